@@ -1,0 +1,5 @@
+//! The `corelay` command.
+
+fn main() -> std::process::ExitCode {
+    corelay::cli::main()
+}

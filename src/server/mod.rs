@@ -1,0 +1,5 @@
+//! Start-up and shutdown.
+
+mod broker;
+
+pub use broker::{Broker, StartError};
