@@ -1,9 +1,42 @@
 //! corelay is a NATS-compatible message broker with one pinned shard per core.
+//!
+//! The library runs a broker inside another program:
+//!
+//! ```
+//! let mut config = corelay::Config::default();
+//! config.host = "127.0.0.1".into();
+//! config.port = 0;
+//! let broker = corelay::Broker::start(&config)?;
+//! assert_ne!(broker.local_addr().port(), 0);
+//! broker.shutdown();
+//! # Ok::<(), corelay::StartError>(())
+//! ```
 
 #[doc(hidden)]
 pub mod cli;
 mod config;
+mod driver;
+mod ids;
+mod mesh;
+mod protocol;
+mod routing;
 mod server;
+mod shard;
+mod short_hash;
+mod subject;
 
 pub use config::{Config, IoMode, Limits, Logging, Runtime};
 pub use server::{Broker, StartError};
+
+/// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
+    pub use crate::mesh::{Letter, Mesh, Origin, Port, Recipient, RingLimits};
+    #[cfg(fuzzing)]
+    pub use crate::protocol::split_check::assert_cuts_do_not_matter;
+    pub use crate::protocol::{Decoder, Message, Op, ParseLimits, ServerInfo};
+    pub use crate::routing::{Resolver, Router, Target};
+    pub use crate::shard::{Arrival, Sent, Shard, Shared};
+    pub use crate::subject::{Trie, Walk};
+}

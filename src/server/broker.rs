@@ -1,30 +1,76 @@
-//! A running broker.
+//! A running broker: a listener, and the shards behind it.
 
-use std::net::{SocketAddr, TcpListener};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-use crate::config::Config;
+use rustix::process::Resource;
+use tracing::{info, warn};
+
+use super::listener::listen;
+use super::machine::{Machine, Plan, cpu_list, raise_limit};
+use crate::config::{Config, IoMode};
+use crate::driver::{Acceptor, Fleet, Kind, Placement};
+use crate::mesh::RingLimits;
+use crate::protocol::ServerInfo;
+use crate::shard::Shared;
 
 /// Why a broker did not start.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
+    /// The CPUs that were asked for cannot be had.
+    #[error("{0}")]
+    Cpus(String),
     /// The listener could not be opened.
     #[error("cannot listen on {0}: {1}")]
-    Listen(String, std::io::Error),
+    Listen(String, io::Error),
+    /// io_uring was demanded, and does not work here.
+    #[error("cannot use io_uring: {}", uring_trouble(.0))]
+    Uring(io::Error),
+    /// The threads could not be started.
+    #[error("cannot start the shards: {0}")]
+    Threads(io::Error),
 }
 
-/// A running broker. Dropping it stops it.
+/// A running broker. Dropping it stops it, as [`Broker::shutdown`] does.
 pub struct Broker {
-    _listener: TcpListener,
+    // Fields drop in order: no connection may arrive once the shards are closing.
+    _acceptor: Acceptor,
+    _fleet: Fleet,
     address: SocketAddr,
 }
 
 impl Broker {
-    /// Starts a broker, which is listening when this returns.
+    /// Starts a broker, which is listening when this returns. It logs through `tracing`, and raises the process's soft
+    /// limits on open files and locked memory to the hard ones.
     pub fn start(config: &Config) -> Result<Self, StartError> {
-        let refuse = |error| StartError::Listen(format!("{}:{}", config.host, config.port), error);
-        let listener = TcpListener::bind((config.host.as_str(), config.port)).map_err(refuse)?;
-        Ok(Self { address: listener.local_addr().map_err(refuse)?, _listener: listener })
+        let plan = Machine::detect().plan(&config.runtime).map_err(StartError::Cpus)?;
+        let open_files_max = raise_limit(Resource::Nofile);
+        raise_limit(Resource::Memlock);
+        let host = if config.host.contains(':') {
+            format!("[{}]", config.host.trim_matches(['[', ']']))
+        } else {
+            config.host.clone()
+        };
+        let cannot_listen = |error| StartError::Listen(format!("{host}:{}", config.port), error);
+        let listener = listen(&config.host, config.port).map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+
+        let info = server_info(config, address.port());
+        let shards = plan.placement.cpus.len();
+        let shared = Shared::new(config, info.clone(), shards, RingLimits::for_max_pending(config.limits.max_pending));
+        let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared)?;
+        let acceptor = Acceptor::start(listener, &fleet, config.limits.max_connections).map_err(StartError::Threads)?;
+
+        info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));
+        info!("  Name:     {}", info.server_name);
+        info!("  ID:       {}", info.server_id);
+        log_plan(&plan, kind);
+        info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
+        info!("Listening for client connections on {host}:{}", address.port());
+        info!("Server is ready");
+        Ok(Self { _acceptor: acceptor, _fleet: fleet, address })
     }
 
     /// Where clients connect.
@@ -32,6 +78,50 @@ impl Broker {
         self.address
     }
 
-    /// Flushes output, closes every connection and waits for the broker's threads.
+    /// Delivers what has been read, flushes output, closes every connection and waits for the broker's threads.
     pub fn shutdown(self) {}
+}
+
+fn server_info(config: &Config, port: u16) -> ServerInfo {
+    let server_id = nkeys::KeyPair::new_server().public_key();
+    let (host, advertised_port) = config.client_advertise.clone().unwrap_or_else(|| (config.host.clone(), None));
+    ServerInfo {
+        server_name: config.server_name.clone().unwrap_or_else(|| server_id.clone()),
+        server_id,
+        host,
+        port: advertised_port.unwrap_or(port),
+        headers: !config.limits.no_header_support,
+        max_payload: config.limits.max_payload,
+    }
+}
+
+fn start_fleet(mode: IoMode, placement: &Placement, shared: &Arc<Shared>) -> Result<(Fleet, Kind), StartError> {
+    if mode != IoMode::Epoll {
+        match Fleet::start(Kind::Uring, placement, shared) {
+            Ok(fleet) => return Ok((fleet, Kind::Uring)),
+            Err(error) if mode == IoMode::Uring => return Err(StartError::Uring(error)),
+            Err(error) => warn!("Using epoll, because io_uring cannot be used: {}", uring_trouble(&error)),
+        }
+    }
+    Ok((Fleet::start(Kind::Epoll, placement, shared).map_err(StartError::Threads)?, Kind::Epoll))
+}
+
+fn uring_trouble(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+            format!("{error}; a seccomp filter, kernel.io_uring_disabled or the kernel's build forbids it")
+        }
+        Some(libc::ENOMEM) => format!("{error}; raise the limit on locked memory (ulimit -l), or run fewer shards"),
+        _ => error.to_string(),
+    }
+}
+
+fn log_plan(Plan { placement, no_spin_because }: &Plan, kind: Kind) {
+    info!("  Shards:   {} on CPUs {}", placement.cpus.len(), cpu_list(&placement.cpus));
+    info!("  I/O:      {}", if kind == Kind::Uring { "uring" } else { "epoll" });
+    match no_spin_because {
+        Some(reason) => info!("  Spin:     off, because {reason}"),
+        None if placement.spin.is_zero() => info!("  Spin:     off"),
+        None => info!("  Spin:     {:?}", placement.spin),
+    }
 }

@@ -1,0 +1,182 @@
+//! The driver for machines where io_uring is missing or forbidden: edge-triggered epoll and plain system calls.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd};
+use std::pin::pin;
+use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use socket2::SockRef;
+use tracing::warn;
+
+use super::mailbox::{Bell, Socket};
+use super::sends::{SEND_SLICES_MAX, send_slices, sent};
+use super::turn::{Io, News, Sockets, Turns};
+use crate::ids::ConnId;
+use crate::shard::{Action, Sent, Shard};
+
+const BELL: Token = Token(usize::MAX);
+const EVENTS_PER_TURN_MAX: usize = 1024;
+/// One connection's share of a turn.
+const READ_BYTES_MAX: usize = 128 << 10;
+/// A turn reads no further connection once it has read this much; they go first in the next.
+const TURN_BYTES_ENOUGH: usize = 1 << 20;
+
+pub struct Epoll {
+    poll: Poll,
+    events: Events,
+    sockets: Sockets<Watched>,
+    /// Sockets that may have input, each once. An edge comes only once, so they stay until a read finds the end.
+    readable: VecDeque<ConnId>,
+    buffer: Box<[u8]>,
+}
+
+struct Watched {
+    socket: Socket,
+    is_listed: bool,
+    /// The end of input is behind whatever is unread, and no further edge will tell of it.
+    is_ending: bool,
+}
+
+impl Epoll {
+    pub fn new(bell: &Bell) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        poll.registry().register(&mut SourceFd(&bell.as_fd().as_raw_fd()), BELL, Interest::READABLE)?;
+        Ok(Self {
+            poll,
+            events: Events::with_capacity(EVENTS_PER_TURN_MAX),
+            sockets: Sockets::new(),
+            readable: VecDeque::new(),
+            buffer: vec![0; READ_BYTES_MAX].into(),
+        })
+    }
+
+    pub fn run(mut self, turns: Turns) {
+        let finished = pin!(turns.run(&mut self)).poll(&mut Context::from_waker(Waker::noop()));
+        assert!(finished.is_ready(), "this driver waits by blocking");
+    }
+
+    fn poll(&mut self, timeout: Option<Duration>) {
+        if let Err(error) = self.poll.poll(&mut self.events, timeout) {
+            assert_eq!(error.kind(), ErrorKind::Interrupted, "epoll_wait failed: {error}");
+        }
+    }
+
+    /// Returns how many bytes it read.
+    fn read(&mut self, shard: &mut Shard, now: Instant, id: ConnId) -> usize {
+        let watched = self.sockets.open(id);
+        watched.is_listed = false;
+        if !shard.wants_input(id) {
+            return 0;
+        }
+        match watched.socket.stream.read(&mut self.buffer) {
+            Ok(len @ 1..) => {
+                shard.handle_input(now, id, &self.buffer[..len]);
+                if len == self.buffer.len() || watched.is_ending {
+                    watched.list(id, &mut self.readable);
+                }
+                return len;
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) if error.kind() == ErrorKind::Interrupted => watched.list(id, &mut self.readable),
+            Ok(0) | Err(_) => shard.handle_input_end(now, id),
+        }
+        0
+    }
+}
+
+impl Watched {
+    fn list(&mut self, id: ConnId, readable: &mut VecDeque<ConnId>) {
+        if !std::mem::replace(&mut self.is_listed, true) {
+            readable.push_back(id);
+        }
+    }
+}
+
+impl Io for Epoll {
+    fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, socket: Socket) {
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        let watch =
+            self.poll.registry().register(&mut SourceFd(&socket.stream.as_raw_fd()), Token(id.index()), interest);
+        self.sockets.insert(id, Watched { socket, is_listed: false, is_ending: false });
+        if let Err(error) = watch {
+            warn!("Closing a new connection that epoll cannot watch: {error}");
+            shard.handle_sent(now, id, Sent::Failed(error.kind()));
+            shard.handle_input_end(now, id);
+        }
+    }
+
+    fn receive(&mut self, shard: &mut Shard, now: Instant) -> News {
+        if self.events.is_empty() {
+            self.poll(Some(Duration::ZERO));
+        }
+        let mut news = News::default();
+        for event in &self.events {
+            if event.token() == BELL {
+                news.bell_rang = true;
+                continue;
+            }
+            let id = ConnId(event.token().0 as u32);
+            // A descriptor that a forked child still holds can report after it was closed here.
+            let Some(watched) = self.sockets.get_mut(id) else { continue };
+            watched.is_ending |= event.is_read_closed() || event.is_error();
+            if event.is_readable() || watched.is_ending {
+                watched.list(id, &mut self.readable);
+            }
+            if event.is_writable() {
+                shard.handle_writable(id);
+            }
+        }
+        self.events.clear();
+        let mut turn_bytes = 0;
+        for _ in 0..self.readable.len() {
+            let id = self.readable.pop_front().expect("counted above");
+            news.from_sockets = true;
+            turn_bytes += self.read(shard, now, id);
+            if turn_bytes >= TURN_BYTES_ENOUGH {
+                break;
+            }
+        }
+        news
+    }
+
+    fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]) {
+        for &id in due {
+            let mut slices = [IoSlice::new(&[]); SEND_SLICES_MAX];
+            let count =
+                slices.iter_mut().zip(send_slices(shard, id)).map(|(to, from)| *to = IoSlice::new(from)).count();
+            let socket = SockRef::from(&self.sockets.open(id).socket.stream);
+            let result = match &slices[..count] {
+                [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+                several => socket.send_vectored_with_flags(several, libc::MSG_NOSIGNAL),
+            };
+            let offered = slices[..count].iter().map(|slice| slice.len()).sum();
+            shard.handle_sent(now, id, sent(result, offered));
+        }
+    }
+
+    fn act(&mut self, id: ConnId, action: Action) {
+        match action {
+            Action::ResumeInput => self.sockets.open(id).list(id, &mut self.readable),
+            Action::EndOutput => _ = self.sockets.open(id).socket.stream.shutdown(Shutdown::Write),
+            Action::Close => {
+                let watched = self.sockets.remove(id);
+                if watched.is_listed {
+                    self.readable.retain(|&listed| listed != id);
+                }
+            }
+        }
+    }
+
+    fn has_news(&self) -> bool {
+        !self.readable.is_empty()
+    }
+
+    async fn wait(&mut self, timeout: Option<Duration>) {
+        self.poll(timeout);
+    }
+}

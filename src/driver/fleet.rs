@@ -1,0 +1,106 @@
+//! The shards' threads: starts all of them or none, and stops them without losing what they have read.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::Kind;
+use super::epoll::Epoll;
+use super::mailbox::{Command, Mailbox};
+use super::turn::Turns;
+use super::uring::Prepared;
+use crate::ids::ShardId;
+use crate::shard::{Shard, Shared};
+
+/// How long a shutdown waits for messages that are between shards, or held for a paused publisher.
+const DELIVERY_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Where and how shards run.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Placement {
+    /// The CPU of each shard.
+    pub cpus: Vec<usize>,
+    pub spin: Duration,
+}
+
+/// Dropping it flushes and closes every connection, and waits for the threads.
+pub struct Fleet {
+    mailboxes: Arc<[Mailbox]>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+enum Driver {
+    Uring(Box<Prepared>),
+    Epoll(Epoll),
+}
+
+impl Fleet {
+    pub fn start(kind: Kind, placement: &Placement, shared: &Arc<Shared>) -> io::Result<Self> {
+        let ends = placement.cpus.iter().map(|_| Mailbox::new()).collect::<io::Result<Vec<_>>>()?;
+        let (mailboxes, receivers): (Vec<_>, Vec<_>) = ends.into_iter().unzip();
+        let prepare = |mailbox: &Mailbox| match kind {
+            Kind::Uring => Prepared::new(&mailbox.bell).map(|prepared| Driver::Uring(Box::new(prepared))),
+            Kind::Epoll => Epoll::new(&mailbox.bell).map(Driver::Epoll),
+        };
+        let drivers = mailboxes.iter().map(prepare).collect::<io::Result<Vec<_>>>()?;
+        let mut fleet = Self { mailboxes: mailboxes.into(), threads: Vec::new() };
+        for (id, (driver, commands)) in ShardId::all(drivers.len()).zip(drivers.into_iter().zip(receivers)) {
+            fleet.spawn(id, driver, commands, placement, Arc::clone(shared))?;
+        }
+        Ok(fleet)
+    }
+
+    /// Returns once the shard is running.
+    fn spawn(
+        &mut self,
+        id: ShardId,
+        driver: Driver,
+        commands: Receiver<Command>,
+        placement: &Placement,
+        shared: Arc<Shared>,
+    ) -> io::Result<()> {
+        let (cpu, spin, mailboxes) = (placement.cpus[id.index()], placement.spin, self.mailboxes());
+        let (report, outcome) = mpsc::channel();
+        let body = move || {
+            let hosted = driver.host().and_then(|run| pin_to(cpu).map(|()| run));
+            let Ok(run) = hosted.map_err(|error| report.send(error)) else { return };
+            // Built after pinning, so that its memory is near its CPU.
+            let shard = Shard::new(id, shared, fastrand::u64(..), Instant::now());
+            drop(report);
+            run(Turns { id, shard, commands, mailboxes, spin });
+        };
+        self.threads.push(thread::Builder::new().name(format!("corelay-{}", id.0)).spawn(body)?);
+        outcome.recv().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn mailboxes(&self) -> Arc<[Mailbox]> {
+        Arc::clone(&self.mailboxes)
+    }
+}
+
+impl Driver {
+    fn host(self) -> io::Result<Box<dyn FnOnce(Turns)>> {
+        Ok(match self {
+            Self::Uring(prepared) => Box::new(prepared.host()?),
+            Self::Epoll(epoll) => Box::new(|turns| epoll.run(turns)),
+        })
+    }
+}
+
+fn pin_to(cpu: usize) -> io::Result<()> {
+    let is_pinned = core_affinity::set_for_current(core_affinity::CoreId { id: cpu });
+    is_pinned.then_some(()).ok_or_else(|| io::Error::other(format!("cannot pin a thread to CPU {cpu}")))
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        let (when_delivered, delivered) = mpsc::channel();
+        self.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::StopReading(when_delivered.clone())));
+        drop(when_delivered);
+        _ = delivered.recv_timeout(DELIVERY_PATIENCE);
+        self.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::CloseAll));
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}

@@ -1,0 +1,65 @@
+//! How other threads reach a shard's thread: commands, and the descriptor that wakes it.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, sync_channel};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::census::Seat;
+use crate::shard::Arrival;
+
+/// Beyond this the sender waits, and new clients wait in the listener's backlog.
+const COMMANDS_MAX: usize = 256;
+
+pub enum Command {
+    Adopt(Socket, Arrival),
+    /// The shard drops the sender once all that it has read is delivered.
+    StopReading(Sender<()>),
+    /// The thread ends when the last connection has.
+    CloseAll,
+}
+
+pub struct Socket {
+    pub stream: TcpStream,
+    pub _seat: Seat,
+}
+
+/// An eventfd that is watched for edges and never read.
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        rustix::io::write(&self.0, &1_u64.to_ne_bytes()).expect("an eventfd takes 2^64 rings");
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub struct Mailbox {
+    commands: SyncSender<Command>,
+    pub bell: Bell,
+}
+
+impl Mailbox {
+    pub fn new() -> io::Result<(Self, Receiver<Command>)> {
+        let (commands, receiver) = sync_channel(COMMANDS_MAX);
+        Ok((Self { commands, bell: Bell::new()? }, receiver))
+    }
+
+    /// A shard that has ended needs no commands, so failure is no error.
+    pub fn send(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            self.bell.ring();
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The loop of a shard's thread, whichever driver does its I/O.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use tracing::debug;
+
+use super::mailbox::{Command, Mailbox, Socket};
+use crate::ids::{ConnId, ShardId};
+use crate::shard::{Action, Shard};
+
+/// New connections that one turn takes on, so that a storm of them leaves the others' latency alone.
+const COMMANDS_PER_TURN_MAX: usize = 16;
+
+/// The sockets of one shard.
+pub trait Io {
+    fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, socket: Socket);
+
+    /// Tells the shard what has happened, without waiting, giving each connection a bounded share.
+    fn receive(&mut self, shard: &mut Shard, now: Instant) -> News;
+
+    /// Offers each of these sockets its output once, and tells the shard what they took.
+    fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]);
+
+    fn act(&mut self, id: ConnId, action: Action);
+
+    /// Whether `receive` is known to have something to tell.
+    fn has_news(&self) -> bool;
+
+    /// Sleeps until a socket or the bell has news, or for the timeout. It may return early.
+    async fn wait(&mut self, timeout: Option<Duration>);
+}
+
+#[derive(Default)]
+pub struct News {
+    pub from_sockets: bool,
+    pub bell_rang: bool,
+}
+
+pub struct Turns {
+    pub id: ShardId,
+    pub shard: Shard,
+    pub commands: Receiver<Command>,
+    pub mailboxes: Arc<[Mailbox]>,
+    /// How long to keep polling after activity.
+    pub spin: Duration,
+}
+
+#[derive(Default)]
+struct Orders {
+    may_have_more: bool,
+    when_delivered: Option<Sender<()>>,
+    is_closing: bool,
+}
+
+impl Turns {
+    /// Returns after [`Command::CloseAll`], once the last connection has closed.
+    pub async fn run(mut self, io: &mut impl Io) {
+        let mut orders = Orders::default();
+        let mut due = Vec::new();
+        let mut spin_until = Instant::now();
+        while !orders.is_closing || self.shard.has_connections() {
+            let now = Instant::now();
+            let news = io.receive(&mut self.shard, now);
+            if news.bell_rang || orders.may_have_more {
+                self.obey(&mut orders, io, now);
+            }
+            let has_moved = self.shard.advance(now);
+            while let Some(sleeper) = self.shard.poll_wake() {
+                self.mailboxes[sleeper.index()].bell.ring();
+            }
+            self.shard.take_flushes(&mut due);
+            io.send(&mut self.shard, now, &due);
+            while let Some((id, action)) = self.shard.poll_action() {
+                io.act(id, action);
+            }
+            orders.when_delivered.take_if(|_| self.shard.has_delivered_all());
+
+            if (news.from_sockets || has_moved) && !self.spin.is_zero() {
+                spin_until = Instant::now() + self.spin;
+            }
+            let is_over = orders.is_closing && !self.shard.has_connections();
+            if now < spin_until || orders.may_have_more || is_over || io.has_news() {
+                std::hint::spin_loop();
+            } else if self.shard.try_sleep() {
+                io.wait(self.shard.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))).await;
+                self.shard.handle_wake();
+            }
+        }
+        debug!("Shard {} stopped: {:?}", self.id.0, self.shard.routing_stats());
+    }
+
+    fn obey(&mut self, orders: &mut Orders, io: &mut impl Io, now: Instant) {
+        orders.may_have_more = true;
+        for _ in 0..COMMANDS_PER_TURN_MAX {
+            match self.commands.try_recv() {
+                Ok(Command::Adopt(socket, arrival)) => {
+                    let id = self.shard.handle_open(now, arrival);
+                    io.adopt(&mut self.shard, now, id, socket);
+                }
+                Ok(Command::StopReading(when_delivered)) => {
+                    self.shard.stop_reading();
+                    orders.when_delivered = Some(when_delivered);
+                }
+                Ok(Command::CloseAll) => {
+                    self.shard.close_all(now);
+                    orders.is_closing = true;
+                }
+                Err(_) => return orders.may_have_more = false,
+            }
+        }
+    }
+}
+
+/// A driver's state for each socket, by connection.
+pub struct Sockets<T>(Vec<Option<T>>);
+
+impl<T> Sockets<T> {
+    pub fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    pub fn insert(&mut self, id: ConnId, socket: T) {
+        if self.0.len() <= id.index() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+        self.0[id.index()] = Some(socket);
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: ConnId) -> Option<&mut T> {
+        self.0[id.index()].as_mut()
+    }
+
+    #[inline]
+    pub fn open(&mut self, id: ConnId) -> &mut T {
+        self.get_mut(id).expect("the shard names only open connections")
+    }
+
+    pub fn remove(&mut self, id: ConnId) -> T {
+        self.0[id.index()].take().expect("the shard closes a connection once")
+    }
+}

@@ -1,0 +1,53 @@
+//! The glommio executor that hosts a shard and parks it when it is idle. Every use of glommio is in this file.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::time::Duration;
+
+use glommio::io::BufferedFile;
+use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
+
+/// The executor's three rings carry next to nothing, and their pages count as locked memory.
+const RING_DEPTH: usize = 16;
+/// Enough for those rings.
+pub const LOCKED_BYTES: usize = 32 << 10;
+
+pub struct Executor(LocalExecutor);
+
+impl Executor {
+    /// Call before pinning the thread, or the executor's helper thread would share the shard's CPU. The pinning is
+    /// ours because glommio's ignores cpusets.
+    pub fn new() -> io::Result<Self> {
+        let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(RING_DEPTH);
+        builder.make().map(Self).map_err(io::Error::from)
+    }
+
+    pub fn run(&self, task: impl Future<Output = ()>) {
+        self.0.run(task);
+    }
+}
+
+/// An eventfd that a task can wait for. It must be made and dropped inside the executor.
+pub struct Signal(BufferedFile);
+
+impl Signal {
+    /// The eventfd must be a blocking one.
+    pub fn new(eventfd: OwnedFd) -> Self {
+        // SAFETY: the descriptor is open, and the file becomes its only owner.
+        Self(unsafe { BufferedFile::from_raw_fd(eventfd.into_raw_fd()) })
+    }
+
+    /// Returns once the eventfd has been written, at the timeout, or earlier.
+    pub async fn wait(&self, timeout: Option<Duration>) {
+        let read = self.0.read_at(0, size_of::<u64>());
+        _ = match timeout {
+            Some(timeout) => glommio::timer::timeout(timeout, read).await,
+            None => read.await,
+        };
+    }
+
+    pub async fn close(self) {
+        _ = self.0.close().await;
+    }
+}

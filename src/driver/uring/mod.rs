@@ -1,0 +1,294 @@
+//! The io_uring driver: one submission per turn for all sends, and receives into buffers that all connections share.
+//!
+//! A connection starts with a multishot receive into small buffers, which costs nothing per message. That gives no
+//! control over how much is read, so one that streams is moved to single receives into large buffers: one per turn.
+
+mod buffers;
+mod host;
+mod ring;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use self::host::{Executor, Signal};
+use self::ring::{Completion, Ring, Size};
+use super::mailbox::{Bell, Socket};
+use super::sends::{send_slices, sent};
+use super::turn::{Io, News, Sockets, Turns};
+use crate::ids::ConnId;
+use crate::shard::{Action, Sent, Shard};
+
+/// Parking in glommio takes several system calls and a `membarrier`, so a shard first waits this long on its own ring.
+const PARK_AFTER: Duration = Duration::from_millis(10);
+/// Full small buffers in a row that show a connection to be streaming.
+const FULL_READS_TO_GROW: u8 = 3;
+/// Reads in a row that would have fitted a small buffer, and show that it no longer is.
+const SHORT_READS_TO_SHRINK: u8 = 16;
+
+/// A ring that is ready for its thread.
+pub struct Prepared {
+    ring: Ring,
+    signal: OwnedFd,
+    bell: RawFd,
+}
+
+impl Prepared {
+    /// Fails where io_uring is missing or forbidden, which glommio would answer with a panic.
+    ///
+    /// An executor locks as much optional buffer memory as the limit lets it, which could leave later shards none for
+    /// their rings. So each shard's need is reserved here, before any executor is made.
+    pub fn new(bell: &Bell) -> io::Result<Self> {
+        let (mut ring, signal) = (Ring::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        ring.register_eventfd(signal.as_fd())?;
+        ring.reserve_locked_memory(host::LOCKED_BYTES)?;
+        Ok(Self { ring, signal, bell: bell.as_fd().as_raw_fd() })
+    }
+
+    /// Call on the shard's thread, one shard at a time. Returns what runs the shard.
+    pub fn host(mut self) -> io::Result<impl FnOnce(Turns)> {
+        self.ring.release_locked_memory()?;
+        let executor = Executor::new()?;
+        Ok(move |turns: Turns| {
+            executor.run(async {
+                let mut uring = Uring::new(self);
+                turns.run(&mut uring).await;
+                uring.signal.close().await;
+            });
+        })
+    }
+}
+
+struct Uring {
+    ring: Ring,
+    signal: Signal,
+    bell: RawFd,
+    sockets: Sockets<Watched>,
+    last_epoch: u32,
+    /// By buffer size: sockets that need a new receive, longest-waiting first.
+    unarmed: [VecDeque<Tag>; 2],
+    completions: Vec<Completion>,
+    send_results: Vec<(usize, io::Result<usize>)>,
+}
+
+struct Watched {
+    socket: Socket,
+    epoch: u32,
+    reading: Reading,
+    /// The buffers that its next receive will use, and how many reads in a row have argued for the others.
+    size: Size,
+    streak: u8,
+    awaits_writable: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    Paused,
+    /// It is in `unarmed`.
+    Queued,
+    Armed(Size),
+    Cancelling,
+}
+
+/// What a completion is about. The epoch tells a closed socket's late completions from its successor's.
+#[derive(Clone, Copy)]
+struct Tag {
+    what: What,
+    epoch: u32,
+    id: ConnId,
+}
+
+#[derive(Clone, Copy)]
+enum What {
+    Received(Size),
+    Writable,
+    Bell,
+}
+
+const BELL: Tag = Tag { what: What::Bell, epoch: 0, id: ConnId(0) };
+
+impl Tag {
+    fn pack(self) -> u64 {
+        let what = match self.what {
+            What::Received(size) => size as u64,
+            What::Writable => 2,
+            What::Bell => 3,
+        };
+        u64::from(self.id.0) << 34 | u64::from(self.epoch) << 2 | what
+    }
+
+    fn unpack(bits: u64) -> Self {
+        let what =
+            [What::Received(Size::Small), What::Received(Size::Large), What::Writable, What::Bell][bits as usize & 3];
+        Self { what, epoch: (bits >> 2) as u32, id: ConnId((bits >> 34) as u32) }
+    }
+}
+
+impl Watched {
+    fn tag(&self, id: ConnId, what: What) -> Tag {
+        Tag { what, epoch: self.epoch, id }
+    }
+
+    fn queue(&mut self, id: ConnId, unarmed: &mut [VecDeque<Tag>; 2]) {
+        self.reading = Reading::Queued;
+        unarmed[self.size as usize].push_back(self.tag(id, What::Received(self.size)));
+    }
+
+    fn note_read(&mut self, len: usize) {
+        let is_long = len >= Size::Small.bytes();
+        let (argues, enough, other) = match self.size {
+            Size::Small => (is_long, FULL_READS_TO_GROW, Size::Large),
+            Size::Large => (!is_long, SHORT_READS_TO_SHRINK, Size::Small),
+        };
+        self.streak = if argues { self.streak + 1 } else { 0 };
+        if self.streak == enough {
+            (self.size, self.streak) = (other, 0);
+        }
+    }
+}
+
+impl Uring {
+    fn new(Prepared { mut ring, signal, bell }: Prepared) -> Self {
+        ring.watch_edges(bell, BELL.pack());
+        Self {
+            ring,
+            signal: Signal::new(signal),
+            bell,
+            sockets: Sockets::new(),
+            last_epoch: 0,
+            unarmed: Default::default(),
+            completions: Vec::new(),
+            send_results: Vec::new(),
+        }
+    }
+
+    fn handle_received(&mut self, shard: &mut Shard, now: Instant, tag: Tag, size: Size, completion: &mut Completion) {
+        let Some(watched) = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) else {
+            return self.ring.with_received(completion, size, |_| {});
+        };
+        self.ring.with_received(completion, size, |bytes| {
+            watched.note_read(bytes.len());
+            shard.handle_input(now, tag.id, bytes);
+        });
+        match completion.result().map_err(|error| error.raw_os_error()) {
+            Ok(1..) | Err(Some(libc::ENOBUFS | libc::ECANCELED | libc::EINTR | libc::EAGAIN)) => {}
+            Ok(0) | Err(_) => shard.handle_input_end(now, tag.id),
+        }
+        if completion.is_last() {
+            watched.queue(tag.id, &mut self.unarmed);
+        } else if watched.reading == Reading::Armed(size) && (watched.size != size || !shard.wants_input(tag.id)) {
+            // A multishot receive cannot be paused. What it completes in the meantime, the shard holds.
+            watched.reading = Reading::Cancelling;
+            self.ring.cancel(tag.pack());
+        }
+    }
+}
+
+/// Starts no more receives than there are buffers, so that sockets which found none do not all fail again.
+fn arm(ring: &mut Ring, sockets: &mut Sockets<Watched>, unarmed: &mut [VecDeque<Tag>; 2], shard: &Shard) {
+    for size in [Size::Small, Size::Large] {
+        let queue = &mut unarmed[size as usize];
+        for tag in queue.drain(..queue.len().min(size.count())) {
+            let Some(watched) = sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) else { continue };
+            watched.reading = if shard.wants_input(tag.id) {
+                ring.receive(watched.socket.stream.as_raw_fd(), size, tag.pack());
+                Reading::Armed(size)
+            } else {
+                Reading::Paused
+            };
+        }
+    }
+}
+
+impl Io for Uring {
+    fn adopt(&mut self, _: &mut Shard, _: Instant, id: ConnId, socket: Socket) {
+        self.last_epoch = self.last_epoch.wrapping_add(1);
+        let (epoch, reading) = (self.last_epoch, Reading::Paused);
+        self.sockets
+            .insert(id, Watched { socket, epoch, reading, size: Size::Small, streak: 0, awaits_writable: false });
+        self.act(id, Action::ResumeInput);
+    }
+
+    fn receive(&mut self, shard: &mut Shard, now: Instant) -> News {
+        let mut news = News::default();
+        let mut completions = std::mem::take(&mut self.completions);
+        self.ring.take_completions(&mut completions);
+        for mut completion in completions.drain(..) {
+            let tag = Tag::unpack(completion.tag);
+            match tag.what {
+                What::Received(size) => {
+                    news.from_sockets = true;
+                    self.handle_received(shard, now, tag, size, &mut completion);
+                }
+                What::Writable => {
+                    if let Some(watched) = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) {
+                        watched.awaits_writable = false;
+                        shard.handle_writable(tag.id);
+                    }
+                }
+                What::Bell => {
+                    news.bell_rang = true;
+                    if completion.is_last() {
+                        self.ring.watch_edges(self.bell, BELL.pack());
+                    }
+                }
+            }
+        }
+        self.completions = completions;
+        news
+    }
+
+    fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]) {
+        let sockets = std::cell::RefCell::new(&mut self.sockets);
+        let sends =
+            due.iter().map(|&id| (sockets.borrow_mut().open(id).socket.stream.as_raw_fd(), send_slices(shard, id)));
+        let arm = |ring: &mut Ring| arm(ring, &mut sockets.borrow_mut(), &mut self.unarmed, shard);
+        self.ring.send_all(sends, &mut self.send_results, arm);
+        for (&id, (offered, result)) in due.iter().zip(self.send_results.drain(..)) {
+            let sent = sent(result, offered);
+            let watched = self.sockets.open(id);
+            if matches!(sent, Sent::Full(_)) && !std::mem::replace(&mut watched.awaits_writable, true) {
+                self.ring.watch_writable(watched.socket.stream.as_raw_fd(), watched.tag(id, What::Writable).pack());
+            }
+            shard.handle_sent(now, id, sent);
+        }
+    }
+
+    fn act(&mut self, id: ConnId, action: Action) {
+        let watched = self.sockets.open(id);
+        match action {
+            Action::ResumeInput if watched.reading == Reading::Paused => watched.queue(id, &mut self.unarmed),
+            Action::ResumeInput => {}
+            Action::EndOutput => _ = watched.socket.stream.shutdown(Shutdown::Write),
+            Action::Close => {
+                // An operation in flight would keep the socket open.
+                if let Reading::Armed(size) = watched.reading {
+                    self.ring.cancel(watched.tag(id, What::Received(size)).pack());
+                }
+                if watched.awaits_writable {
+                    self.ring.cancel(watched.tag(id, What::Writable).pack());
+                }
+                self.ring.close(self.sockets.remove(id).socket.stream.into());
+            }
+        }
+    }
+
+    fn has_news(&self) -> bool {
+        self.ring.has_completions() || self.unarmed.iter().any(|queue| !queue.is_empty())
+    }
+
+    async fn wait(&mut self, timeout: Option<Duration>) {
+        if let Some(timeout) = timeout.filter(|&timeout| timeout <= PARK_AFTER) {
+            self.ring.wait(timeout);
+        } else if !self.ring.wait(PARK_AFTER) {
+            if !self.ring.set_signalling(true) {
+                self.signal.wait(timeout.map(|timeout| timeout - PARK_AFTER)).await;
+            }
+            self.ring.set_signalling(false);
+        }
+    }
+}

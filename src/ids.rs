@@ -1,0 +1,80 @@
+//! Numbers that name things, each with a type of its own.
+
+use std::fmt;
+
+/// The core that owns a connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShardId(pub u8);
+
+impl ShardId {
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+
+    /// The ids of a broker with `count` shards.
+    pub fn all(count: usize) -> impl Iterator<Item = Self> {
+        (0..count).map(|index| Self(u8::try_from(index).expect("the number of shards is validated")))
+    }
+}
+
+/// A connection's slot on its shard. A later connection may reuse it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnId(pub u32);
+
+impl ConnId {
+    /// Connections on one shard, closing ones included. Accepting pauses there.
+    pub const COUNT_MAX: usize = 1 << 20;
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A connection's slot, as any shard can name it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnAddr(u32);
+
+impl ConnAddr {
+    pub fn new(shard: ShardId, conn: ConnId) -> Self {
+        Self(conn.0 << 8 | u32::from(shard.0))
+    }
+
+    pub fn shard(self) -> ShardId {
+        ShardId(self.0 as u8)
+    }
+
+    pub fn conn(self) -> ConnId {
+        ConnId(self.0 >> 8)
+    }
+}
+
+/// The number that INFO and the log give a connection. It is never reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ClientId(pub u64);
+
+impl fmt::Display for ClientId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A subscription on its shard. The generation changes whenever the slot is vacated, so a message that was routed to
+/// one occupant never reaches the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SubId {
+    pub slot: u32,
+    pub generation: u32,
+}
+
+/// A space of subjects that no other account can see.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct AccountId(pub u32);
+
+impl AccountId {
+    /// `$G`, where clients live unless they are given another account.
+    pub const GLOBAL: Self = Self(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}

@@ -1,0 +1,137 @@
+//! Messages on their way from one shard to another, each once, with all its recipients there.
+
+use bytes::Bytes;
+
+use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
+use crate::protocol::{Message, Shape};
+
+/// Who published a message: what another shard needs to know if the queue member or responder has gone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Origin {
+    pub client: ClientId,
+    pub conn: ConnAddr,
+    pub account: AccountId,
+    pub echo: bool,
+    /// The publisher wants a no-responders status if this message reaches nobody.
+    pub wants_status: bool,
+}
+
+/// A message with its origin.
+#[derive(Clone, Copy)]
+pub struct Letter<'a> {
+    pub message: Message<'a>,
+    /// The message's tail again, if it is large and has been shared.
+    pub shared_tail: Option<&'a Bytes>,
+    pub origin: Origin,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Recipient<'a> {
+    Plain(SubId),
+    Member {
+        sub: SubId,
+        group: &'a [u8],
+    },
+    /// The publisher itself, whose request found its only responder gone.
+    Requester,
+}
+
+struct Envelope {
+    origin: Origin,
+    shape: Shape,
+    subject_len: u32,
+    /// 0 if the tail is the next one in `shared_tails`.
+    tail_len: u32,
+    recipients_end: u32,
+    bytes_end: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Address {
+    sub: SubId,
+    /// 0 for a plain subscriber, and `REQUESTER` for the publisher.
+    group_len: u32,
+}
+
+const REQUESTER: u32 = u32::MAX;
+
+/// Emptying a batch keeps its memory, so a warm one never allocates.
+#[derive(Default)]
+pub struct Batch {
+    envelopes: Vec<Envelope>,
+    addresses: Vec<Address>,
+    /// For each message: its subject, its tail unless that is shared, and the names of its queue groups.
+    bytes: Vec<u8>,
+    shared_tails: Vec<Bytes>,
+    /// The memory that the contents take. It survives `clear`, for the sender's books.
+    pub(super) weight_bytes: usize,
+}
+
+impl Batch {
+    #[inline]
+    pub(super) fn push_letter(&mut self, letter: &Letter<'_>) {
+        let Message { subject, tail, shape } = letter.message;
+        self.weight_bytes += size_of::<Envelope>() + subject.len() + tail.len();
+        self.bytes.extend_from_slice(subject);
+        let tail_len = if let Some(shared) = letter.shared_tail {
+            self.shared_tails.push(shared.clone());
+            0
+        } else {
+            self.bytes.extend_from_slice(tail);
+            tail.len() as u32
+        };
+        let (origin, subject_len) = (letter.origin, subject.len() as u32);
+        self.envelopes.push(Envelope { origin, shape, subject_len, tail_len, recipients_end: 0, bytes_end: 0 });
+    }
+
+    /// Adds a recipient to the last letter, which needs at least one.
+    #[inline]
+    pub(super) fn push_recipient(&mut self, recipient: Recipient<'_>) {
+        self.weight_bytes += size_of::<Address>();
+        self.addresses.push(match recipient {
+            Recipient::Plain(sub) => Address { sub, group_len: 0 },
+            Recipient::Member { sub, group } => {
+                self.weight_bytes += group.len();
+                self.bytes.extend_from_slice(group);
+                Address { sub, group_len: group.len() as u32 }
+            }
+            Recipient::Requester => Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER },
+        });
+        let envelope = self.envelopes.last_mut().expect("a letter comes before its recipients");
+        (envelope.recipients_end, envelope.bytes_end) = (self.addresses.len() as u32, self.bytes.len() as u32);
+    }
+
+    /// Visits every recipient of every letter, in the order they were added.
+    #[inline]
+    pub fn for_each(&self, mut visit: impl FnMut(&Letter<'_>, Recipient<'_>)) {
+        let mut shared_tails = self.shared_tails.iter();
+        let (mut bytes_start, mut recipients_start) = (0, 0);
+        for envelope in &self.envelopes {
+            let bytes = &self.bytes[bytes_start..envelope.bytes_end as usize];
+            let (subject, bytes) = bytes.split_at(envelope.subject_len as usize);
+            let (own_tail, mut groups) = bytes.split_at(envelope.tail_len as usize);
+            let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
+            let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape: envelope.shape };
+            let letter = Letter { message, shared_tail, origin: envelope.origin };
+            for &Address { sub, group_len } in &self.addresses[recipients_start..envelope.recipients_end as usize] {
+                let recipient = match group_len {
+                    0 => Recipient::Plain(sub),
+                    REQUESTER => Recipient::Requester,
+                    _ => {
+                        let group = groups.split_off(..group_len as usize).expect("the name was pushed");
+                        Recipient::Member { sub, group }
+                    }
+                };
+                visit(&letter, recipient);
+            }
+            (bytes_start, recipients_start) = (envelope.bytes_end as usize, envelope.recipients_end as usize);
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.envelopes.clear();
+        self.addresses.clear();
+        self.bytes.clear();
+        self.shared_tails.clear();
+    }
+}

@@ -1,0 +1,77 @@
+//! How messages travel between shards.
+//!
+//! What one shard sends to another arrives in the order sent, and nothing is dropped: what a full ring cannot take
+//! waits behind it. Receiving never waits for anything, so shards cannot deadlock.
+//!
+//! Each ordered pair of shards has a ring of batches, and a second one that takes the emptied batches home. A batch's
+//! return is the only signal that a sender needs: it frees room, and it proves that the messages have been delivered.
+
+mod batch;
+mod congestion;
+mod doorbell;
+mod payloads;
+mod port;
+
+use std::sync::atomic;
+
+use crossbeam_queue::ArrayQueue;
+use crossbeam_utils::CachePadded;
+
+pub use self::batch::{Batch, Letter, Origin, Recipient};
+use self::congestion::CongestionBoard;
+use self::doorbell::Doorbell;
+pub use self::payloads::{PayloadPool, SHARED_BYTES_MIN};
+pub use self::port::{Barrier, Port};
+use crate::ids::ShardId;
+
+/// How far one shard can run ahead of another.
+#[derive(Debug, Clone, Copy)]
+pub struct RingLimits {
+    pub batches_max: usize,
+    /// A ring that holds this much takes no further batch.
+    pub bytes_max: usize,
+    /// A batch that holds this much takes no further message.
+    pub batch_bytes_max: usize,
+}
+
+impl RingLimits {
+    /// What is in a ring when a subscriber passes 75% of `max_pending` must fit in the last quarter, with other
+    /// shards' rings beside it.
+    pub fn for_max_pending(max_pending: usize) -> Self {
+        let bytes_max = (max_pending / 32).clamp(1, 512 << 10);
+        Self { batches_max: 32, bytes_max, batch_bytes_max: bytes_max.min(32 << 10) }
+    }
+}
+
+/// The part that all shards share. Each reaches it through its own [`Port`].
+pub struct Mesh {
+    limits: RingLimits,
+    rings: Box<[Ring]>,
+    doorbells: Box<[CachePadded<Doorbell>]>,
+    congestion: Box<[CongestionBoard]>,
+}
+
+struct Ring {
+    full: ArrayQueue<Box<Batch>>,
+    emptied: ArrayQueue<Box<Batch>>,
+}
+
+impl Mesh {
+    pub fn new(shards: usize, limits: RingLimits) -> Self {
+        let ring = |_| Ring { full: ArrayQueue::new(limits.batches_max), emptied: ArrayQueue::new(limits.batches_max) };
+        Self {
+            limits,
+            rings: (0..shards * shards).map(ring).collect(),
+            doorbells: (0..shards).map(|_| CachePadded::new(Doorbell::new())).collect(),
+            congestion: (0..shards).map(|_| CongestionBoard::default()).collect(),
+        }
+    }
+
+    fn shards(&self) -> usize {
+        self.doorbells.len()
+    }
+
+    fn ring(&self, from: ShardId, to: ShardId) -> &Ring {
+        &self.rings[from.index() * self.shards() + to.index()]
+    }
+}

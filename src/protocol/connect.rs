@@ -1,0 +1,115 @@
+//! The options in a client's `CONNECT`.
+
+use serde_json::{Map, Value};
+
+use super::ProtocolError;
+
+const SECRET_FIELDS: [&str; 6] = ["pass", "auth_token", "jwt", "sig", "proxy_sig", "nkey"];
+
+/// The defaults apply to a client that sends no `CONNECT` too, such as a person at a terminal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ConnectOptions {
+    pub verbose: bool,
+    pub pedantic: bool,
+    pub echo: bool,
+    pub headers: bool,
+    pub no_responders: bool,
+    /// Protocol level 1: the client understands an `INFO` at any time.
+    pub takes_info_updates: bool,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self {
+            verbose: true,
+            pedantic: true,
+            echo: true,
+            headers: false,
+            no_responders: false,
+            takes_info_updates: false,
+        }
+    }
+}
+
+impl ConnectOptions {
+    /// Applies a `CONNECT` over these options. As in nats-server, names ignore case and `null` changes nothing.
+    pub fn updated(mut self, json: &[u8], server_has_headers: bool) -> Result<Self, ProtocolError> {
+        const BAD: ProtocolError = ProtocolError::BadJson("CONNECT");
+        let mut level = i64::from(self.takes_info_updates);
+        let mut chooses_account = false;
+        for (name, value) in fields(json).ok_or(BAD)?.iter().filter(|(_, value)| !value.is_null()) {
+            let (flag, text) = (value.as_bool().ok_or(BAD), value.as_str().ok_or(BAD));
+            match name.to_ascii_lowercase().as_str() {
+                "verbose" => self.verbose = flag?,
+                "pedantic" => self.pedantic = flag?,
+                "echo" => self.echo = flag?,
+                "headers" => self.headers = flag? && server_has_headers,
+                "no_responders" => self.no_responders = flag?,
+                "protocol" => level = value.as_i64().ok_or(BAD)?,
+                "account" => chooses_account |= !text?.is_empty(),
+                "new_account" => chooses_account |= flag?,
+                "tls_required" => _ = flag?,
+                "name" | "lang" | "version" | "user" => _ = text?,
+                name if SECRET_FIELDS.contains(&name) => _ = text?,
+                _ => {}
+            }
+        }
+        self.takes_info_updates = level == 1;
+        if chooses_account {
+            Err(ProtocolError::AccountChosen)
+        } else if !matches!(level, 0 | 1) {
+            Err(ProtocolError::BadProtocolLevel)
+        } else if self.no_responders && !self.headers {
+            Err(ProtocolError::NoRespondersNeedsHeaders)
+        } else {
+            Ok(self)
+        }
+    }
+}
+
+/// A `CONNECT`'s JSON without its secrets, for the log.
+pub fn redact_connect(json: &[u8]) -> String {
+    let Some(mut fields) = fields(json) else { return "(not a JSON object)".into() };
+    for (name, value) in &mut fields {
+        if SECRET_FIELDS.iter().any(|secret| name.eq_ignore_ascii_case(secret)) {
+            *value = "[REDACTED]".into();
+        }
+    }
+    Value::Object(fields).to_string()
+}
+
+/// Bytes that are not UTF-8, as in a client's name, are no reason to refuse it.
+pub(super) fn fields(json: &[u8]) -> Option<Map<String, Value>> {
+    serde_json::from_str::<Option<_>>(&String::from_utf8_lossy(json)).ok().map(Option::unwrap_or_default)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn connect(json: &str) -> Result<ConnectOptions, ProtocolError> {
+        ConnectOptions::default().updated(json.as_bytes(), true)
+    }
+
+    #[test]
+    fn names_ignore_case_and_null_keeps_the_default() {
+        let options = connect(r#"{"Verbose":false,"echo":null,"later":[1]}"#).unwrap();
+        assert_eq!(options, ConnectOptions { verbose: false, ..ConnectOptions::default() });
+    }
+
+    #[test]
+    fn wrong_types_and_contradictions_are_errors() {
+        for json in [r#"{"verbose":1}"#, r#"{"name":5}"#, "[]", "", r#"{"protocol":0.5}"#] {
+            assert_eq!(connect(json), Err(ProtocolError::BadJson("CONNECT")), "{json}");
+        }
+        assert_eq!(connect(r#"{"protocol":2}"#), Err(ProtocolError::BadProtocolLevel));
+        assert_eq!(connect(r#"{"no_responders":true}"#), Err(ProtocolError::NoRespondersNeedsHeaders));
+        assert_eq!(connect(r#"{"account":"A"}"#), Err(ProtocolError::AccountChosen));
+    }
+
+    #[test]
+    fn secrets_never_reach_the_log_even_from_broken_json() {
+        assert_eq!(redact_connect(br#"{"PASS":"hush","user":"ann"}"#), r#"{"PASS":"[REDACTED]","user":"ann"}"#);
+        assert!(!redact_connect(br#"{"pass":"hush""#).contains("hush"));
+    }
+}

@@ -1,0 +1,115 @@
+//! Turns a connection's bytes into operations, giving the same result however the bytes are split.
+//!
+//! Operations are read where they lie. Only one that straddles two reads is copied, and only that one.
+
+use std::ops::ControlFlow;
+
+use memchr::memchr;
+
+use super::parse::{NAME_BYTES_MAX, Parsed, parse, parse_plain_pub};
+use super::{Op, ParseLimits, ProtocolError};
+
+/// The unfinished operation of one connection: at most a control line and a payload.
+#[derive(Default)]
+pub struct Decoder {
+    partial: Vec<u8>,
+    /// The operation's full length, once its control line has told it.
+    expected_len: Option<usize>,
+}
+
+impl Decoder {
+    /// Hands each operation in `input` to `handler` until that breaks, and returns how many bytes were taken.
+    #[inline(always)]
+    pub fn feed(
+        &mut self,
+        input: &[u8],
+        limits: &ParseLimits,
+        scratch: &mut Vec<u8>,
+        handler: &mut impl Handler,
+    ) -> Result<usize, ProtocolError> {
+        let mut rest = input;
+        let mut flow = ControlFlow::Continue(());
+        if !self.partial.is_empty() {
+            flow = self.finish_partial(&mut rest, limits, scratch, handler)?;
+        }
+        while flow.is_continue() && !rest.is_empty() {
+            if let Some((message, len)) = parse_plain_pub(rest, limits) {
+                rest = &rest[len..];
+                flow = handler.handle_pub(&message);
+                continue;
+            }
+            self.expected_len = match parse(rest, limits, scratch)? {
+                Parsed::Complete(op, len) => {
+                    rest = &rest[len..];
+                    flow = handler.handle(op);
+                    continue;
+                }
+                Parsed::NeedsLine => None,
+                Parsed::NeedsBytes(len) => Some(len),
+            };
+            self.partial.extend_from_slice(std::mem::take(&mut rest));
+        }
+        Ok(input.len() - rest.len())
+    }
+
+    fn finish_partial(
+        &mut self,
+        rest: &mut &[u8],
+        limits: &ParseLimits,
+        scratch: &mut Vec<u8>,
+        handler: &mut impl Handler,
+    ) -> Result<ControlFlow<()>, ProtocolError> {
+        while !rest.is_empty() {
+            let before = self.partial.len();
+            let wanted = match self.expected_len {
+                Some(len) => len - before,
+                None => memchr(b'\n', rest).map_or(rest.len(), |newline| newline + 1),
+            };
+            let (taken, left) = rest.split_at(wanted.min(rest.len()));
+            self.partial.extend_from_slice(taken);
+            *rest = left;
+            // Parsing again only when the verdict can change keeps a line that trickles in from costing its square.
+            let len = self.partial.len();
+            let can_change = match self.expected_len {
+                Some(expected_len) => len + 1 >= expected_len,
+                None => taken.ends_with(b"\n") || before < NAME_BYTES_MAX || len > limits.control_line_bytes_max,
+            };
+            if !can_change {
+                continue;
+            }
+            match parse(&self.partial, limits, scratch)? {
+                Parsed::Complete(op, _) => {
+                    let flow = handler.handle(op);
+                    self.partial.clear();
+                    return Ok(flow);
+                }
+                Parsed::NeedsLine => {}
+                Parsed::NeedsBytes(len) => self.expected_len = Some(len),
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// The buffer, while it holds nothing, so that its owner can lend one or take it back.
+    pub fn idle_buffer(&mut self) -> Option<&mut Vec<u8>> {
+        self.partial.is_empty().then_some(&mut self.partial)
+    }
+}
+
+/// Whoever carries out operations. Breaking stops the decoder after the current one.
+pub trait Handler {
+    fn handle(&mut self, op: Op<'_>) -> ControlFlow<()>;
+
+    /// Must do what `handle` does with `Op::Pub`. It exists so that the common case can be inlined alone.
+    #[inline]
+    fn handle_pub(&mut self, message: &super::Message<'_>) -> ControlFlow<()> {
+        self.handle(Op::Pub(*message))
+    }
+}
+
+impl<F: FnMut(Op<'_>) -> ControlFlow<()>> Handler for F {
+    #[inline]
+    fn handle(&mut self, op: Op<'_>) -> ControlFlow<()> {
+        self(op)
+    }
+}

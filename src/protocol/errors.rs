@@ -1,0 +1,101 @@
+//! Every `-ERR` text, spelled as nats-server spells it because clients compare them.
+
+use std::fmt::{self, Write};
+
+/// What ends a connection. `Display` is for the log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("unknown protocol operation")]
+    UnknownOperation,
+    #[error("a payload does not end in CRLF at its stated size")]
+    UnterminatedPayload,
+    #[error("maximum control line exceeded")]
+    ControlLineTooLong,
+    #[error("maximum payload exceeded: {0} bytes")]
+    PayloadTooLarge(u32),
+    #[error("{0} has the wrong number of arguments")]
+    WrongArguments(&'static str),
+    #[error("{0} has a bad size")]
+    BadSize(&'static str),
+    #[error("{0} is not a JSON object of the expected form")]
+    BadJson(&'static str),
+    #[error("HPUB from a client without header support")]
+    HeadersNotSupported,
+    #[error("no responders requires headers support")]
+    NoRespondersNeedsHeaders,
+    #[error("invalid client protocol")]
+    BadProtocolLevel,
+    #[error("CONNECT may not choose an account")]
+    AccountChosen,
+    #[error("maximum connections exceeded")]
+    TooManyConnections,
+    #[error("stale connection")]
+    Stale,
+}
+
+impl ProtocolError {
+    /// What the client is told. Where nats-server hangs up without a word, so does corelay.
+    pub fn last_words(self) -> &'static [u8] {
+        match self {
+            Self::UnknownOperation | Self::UnterminatedPayload => b"-ERR 'Unknown Protocol Operation'\r\n",
+            Self::ControlLineTooLong => b"-ERR 'maximum control line exceeded'\r\n",
+            Self::PayloadTooLarge(_) => b"-ERR 'Maximum Payload Violation'\r\n",
+            Self::NoRespondersNeedsHeaders => b"-ERR 'no responders requires headers support'\r\n",
+            Self::BadProtocolLevel => b"-ERR 'invalid client protocol'\r\n",
+            Self::AccountChosen => b"-ERR 'Authorization Violation'\r\n",
+            Self::TooManyConnections => b"-ERR 'maximum connections exceeded'\r\n",
+            Self::Stale => b"-ERR 'Stale Connection'\r\n",
+            Self::WrongArguments(_) | Self::BadSize(_) | Self::BadJson(_) | Self::HeadersNotSupported => b"",
+        }
+    }
+}
+
+/// What costs a client one operation and leaves it connected. `Display` is the text inside `-ERR '…'`.
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+pub enum Refusal<'a> {
+    #[error("Invalid Subject")]
+    InvalidFilter,
+    #[error("Invalid Publish Subject")]
+    InvalidPublishSubject,
+    #[error("maximum subscriptions exceeded")]
+    TooManySubscriptions,
+    #[error("Permissions Violation for Subscription to {}, too many tokens", Quoted(.0))]
+    TooManyTokens(&'a [u8]),
+    #[error("Permissions Violation for Subscription to {} using queue {}", Quoted(.0), Quoted(.1))]
+    ReservedQueue(&'a [u8], &'a [u8]),
+    #[error("Permissions Violation for Publish to {}", Quoted(.0))]
+    ReservedSubject(&'a [u8]),
+    #[error("Permissions Violation for Publish with Reply of {}", Quoted(.0))]
+    ReservedReply(&'a [u8]),
+}
+
+/// A client's bytes in double quotes, escaped so that they cannot end the line.
+struct Quoted<'a>(&'a [u8]);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        for chunk in self.0.utf8_chunks() {
+            for character in chunk.valid().chars() {
+                match character {
+                    '"' | '\\' | '\r' => write!(f, "{}", character.escape_default())?,
+                    _ if character.is_ascii_control() => write!(f, "\\x{:02x}", u32::from(character))?,
+                    _ => f.write_char(character)?,
+                }
+            }
+            chunk.invalid().iter().try_for_each(|byte| write!(f, "\\x{byte:02x}"))?;
+        }
+        f.write_char('"')
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_subject_cannot_break_out_of_its_line() {
+        let text = Refusal::ReservedSubject(b"$NRG.\"\r\x01\xff\xc3\xa9").to_string();
+        assert_eq!(text, r#"Permissions Violation for Publish to "$NRG.\"\r\x01\xffé""#);
+    }
+}

@@ -1,0 +1,64 @@
+//! The `INFO` line.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use super::{ProtocolError, connect};
+use crate::ids::ClientId;
+
+/// The nats-server release whose client protocol corelay speaks. Clients read it to decide which features to use.
+const NATS_VERSION: &str = "2.15.1";
+
+/// What every client is told about this broker.
+#[derive(Debug, Clone, Serialize)]
+pub struct ServerInfo {
+    pub server_id: String,
+    pub server_name: String,
+    pub host: String,
+    pub port: u16,
+    pub headers: bool,
+    pub max_payload: usize,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    server: &'a ServerInfo,
+    version: &'static str,
+    corelay_version: &'static str,
+    proto: u8,
+    /// The Go release that built the server. Some clients insist on the field.
+    go: &'static str,
+    client_id: u64,
+    client_ip: IpAddr,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    connect_info: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remote_account: Option<&'a str>,
+}
+
+impl ServerInfo {
+    /// Appends the greeting or, given the client's account, the update that follows its first `PONG`.
+    pub fn write_line(&self, client: ClientId, client_ip: IpAddr, account: Option<&str>, out: &mut Vec<u8>) {
+        let line = Line {
+            server: self,
+            version: NATS_VERSION,
+            corelay_version: env!("CARGO_PKG_VERSION"),
+            proto: 1,
+            go: "none",
+            client_id: client.0,
+            client_ip: client_ip.to_canonical(),
+            connect_info: account.is_some(),
+            remote_account: account,
+        };
+        out.extend_from_slice(b"INFO ");
+        serde_json::to_writer(&mut *out, &line).expect("strings and numbers serialize");
+        out.extend_from_slice(b" \r\n");
+    }
+
+    /// An `INFO` from a client means nothing, but must be well formed.
+    pub fn check_from_client(json: &[u8]) -> Result<(), ProtocolError> {
+        connect::fields(json).map(drop).ok_or(ProtocolError::BadJson("INFO"))
+    }
+}

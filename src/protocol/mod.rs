@@ -1,0 +1,22 @@
+//! The NATS client protocol: what clients send, and what the broker says back.
+
+mod connect;
+mod decoder;
+mod errors;
+mod info;
+mod message;
+mod parse;
+#[doc(hidden)]
+#[cfg(any(test, fuzzing))]
+pub mod split_check;
+
+pub use connect::{ConnectOptions, redact_connect};
+pub use decoder::{Decoder, Handler};
+pub use errors::{ProtocolError, Refusal};
+pub use info::ServerInfo;
+pub use message::{Message, Shape};
+pub use parse::{Op, ParseLimits};
+
+pub const OK: &[u8] = b"+OK\r\n";
+pub const PING: &[u8] = b"PING\r\n";
+pub const PONG: &[u8] = b"PONG\r\n";

@@ -1,0 +1,19 @@
+//! Who receives a subject.
+//!
+//! Once a change to the [`Router`] has returned, every later [`Resolver::resolve`] on any shard reflects it.
+//!
+//! The router holds the tries that all shards share. Each shard resolves through its own L1, which takes no lock and
+//! writes nothing shared; on a miss it walks the trie, and takes a large result from L2 instead of building it again.
+
+mod generations;
+mod interest;
+mod l1;
+mod l2;
+mod lock;
+mod resolver;
+mod route;
+mod router;
+
+pub use resolver::{Resolver, ResolverStats};
+pub use route::{Budget, Group, Route, Target};
+pub use router::Router;

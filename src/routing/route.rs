@@ -1,0 +1,148 @@
+//! Everyone who matches one subject: plain subscribers, and queue groups apart from them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use smallvec::SmallVec;
+
+use super::interest::Interest;
+use crate::ids::{ClientId, ConnAddr, SubId};
+
+/// A subscription, as any shard can name it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Target {
+    pub conn: ConnAddr,
+    pub sub: SubId,
+}
+
+/// A subscription in a queue group.
+#[derive(Debug, Clone)]
+pub struct Member {
+    pub target: Target,
+    pub client: ClientId,
+    pub budget: Budget,
+}
+
+/// How many more messages may be routed to a queue member, from all shards together. The default has no limit.
+///
+/// The member's own shard enforces its count; this only keeps other shards from sending what it would turn away.
+#[derive(Debug, Clone, Default)]
+pub struct Budget(Option<Arc<AtomicU32>>);
+
+impl Budget {
+    pub fn of(messages: u32) -> Self {
+        Self(Some(Arc::new(AtomicU32::new(messages))))
+    }
+
+    /// Takes one message from the budget, if any is left.
+    #[inline]
+    pub fn claim(&self) -> bool {
+        let take =
+            |left: &Arc<AtomicU32>| left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1));
+        self.0.as_ref().is_none_or(|left| take(left).is_ok())
+    }
+}
+
+/// The matching members that share a queue name, whichever filters they subscribed to.
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    pub name: &'a [u8],
+    members: &'a [NamedMember],
+}
+
+impl<'a> Group<'a> {
+    /// Every member once, starting from the one that `random` selects.
+    #[inline]
+    pub fn members_from(self, random: u32) -> impl Iterator<Item = &'a Member> {
+        let (before, after) = self.members.split_at(((u64::from(random) * self.members.len() as u64) >> 32) as usize);
+        after.iter().chain(before).map(|named| &named.member)
+    }
+}
+
+/// Refilling a route reuses its memory.
+#[derive(Clone, Default)]
+pub struct Route {
+    plain: SmallVec<[Target; 2]>,
+    queues: Option<Box<Queues>>,
+}
+
+#[derive(Clone, Default)]
+struct Queues {
+    names: Vec<u8>,
+    /// Sorted by name.
+    members: Vec<NamedMember>,
+    groups: Vec<Range<usize>>,
+}
+
+#[derive(Clone)]
+struct NamedMember {
+    name: Range<usize>,
+    member: Member,
+}
+
+impl Route {
+    #[inline]
+    pub fn plain(&self) -> &[Target] {
+        &self.plain
+    }
+
+    #[inline]
+    pub fn group_count(&self) -> usize {
+        self.queues.as_ref().map_or(0, |queues| queues.groups.len())
+    }
+
+    #[inline]
+    pub fn groups(&self) -> impl Iterator<Item = Group<'_>> {
+        self.queues.iter().flat_map(|queues| {
+            queues.groups.iter().map(|range| {
+                let members = &queues.members[range.clone()];
+                Group { name: &queues.names[members[0].name.clone()], members }
+            })
+        })
+    }
+
+    pub(super) fn subscriber_count(&self) -> usize {
+        self.plain.len() + self.queues.as_ref().map_or(0, |queues| queues.members.len())
+    }
+
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        self.plain.clear();
+        if let Some(queues) = &mut self.queues {
+            queues.names.clear();
+            queues.members.clear();
+            queues.groups.clear();
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, interest: &Interest) {
+        match interest.plain.entries() {
+            [only] => self.plain.push(*only),
+            several => self.plain.extend_from_slice(several),
+        }
+        let mut name = 0..0;
+        for entry in interest.queue_entries() {
+            let queues = self.queues.get_or_insert_default();
+            if queues.names[name.clone()] != *entry.group {
+                name = queues.names.len()..queues.names.len() + entry.group.len();
+                queues.names.extend_from_slice(&entry.group);
+            }
+            queues.members.push(NamedMember { name: name.clone(), member: entry.member.clone() });
+        }
+    }
+
+    /// Sorts the members that were added into their groups. It needs no lock, so it is apart from `add`.
+    #[inline]
+    pub(super) fn finish(&mut self) {
+        let Some(Queues { names, members, groups }) = self.queues.as_deref_mut() else { return };
+        let name = |named: &NamedMember| &names[named.name.clone()];
+        members.sort_unstable_by(|one, other| name(one).cmp(name(other)));
+        let mut start = 0;
+        for group in members.chunk_by(|one, other| one.name == other.name || name(one) == name(other)) {
+            groups.push(start..start + group.len());
+            start += group.len();
+        }
+    }
+}

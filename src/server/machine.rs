@@ -1,0 +1,131 @@
+//! Fits the runtime settings to the machine: its CPUs, their quota, and the limits of the process.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::config::Runtime;
+use crate::driver::Placement;
+
+const SPIN_DEFAULT: Duration = Duration::from_micros(200);
+
+/// The CPUs that the process may use.
+pub struct Machine {
+    cpus: Vec<usize>,
+    /// How many CPUs' worth of time a cgroup allows, rounded up.
+    quota_cpus: Option<usize>,
+}
+
+/// What was chosen, and why spinning is off if nobody asked for that.
+pub struct Plan {
+    pub placement: Placement,
+    pub no_spin_because: Option<&'static str>,
+}
+
+impl Machine {
+    pub fn detect() -> Self {
+        let cpus = core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect();
+        let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        Self { cpus, quota_cpus: quota_cpus(&membership, |path| fs::read_to_string(path).ok()) }
+    }
+
+    pub fn plan(&self, runtime: &Runtime) -> Result<Plan, String> {
+        let cpus = runtime.cpus.as_ref().unwrap_or(&self.cpus);
+        if let Some(cpu) = cpus.iter().find(|cpu| !self.cpus.contains(cpu)) {
+            return Err(format!("CPU {cpu} is not one that this process may use ({})", cpu_list(&self.cpus)));
+        }
+        if cpus.is_empty() {
+            return Err("cannot find out which CPUs this process may use".into());
+        }
+        let quota_cpus = self.quota_cpus.filter(|_| runtime.cpus.is_none()).unwrap_or(usize::MAX);
+        let shards = runtime.shards.unwrap_or(cpus.len().min(quota_cpus).min(Runtime::SHARDS_MAX));
+        let no_spin_because = match runtime.spin {
+            None if shards > cpus.len() => Some("shards outnumber CPUs"),
+            None if self.quota_cpus.is_some() => Some("a CPU quota applies"),
+            _ => None,
+        };
+        let spin = runtime.spin.unwrap_or(if no_spin_because.is_some() { Duration::ZERO } else { SPIN_DEFAULT });
+        let cpus = cpus.iter().copied().cycle().take(shards).collect();
+        Ok(Plan { placement: Placement { cpus, spin }, no_spin_because })
+    }
+}
+
+/// The tightest quota on this process's cgroup or an ancestor, in either version of cgroups.
+fn quota_cpus(membership: &str, read: impl Fn(&Path) -> Option<String>) -> Option<usize> {
+    let quota_of = |folder: &Path| {
+        let version_1 =
+            || Some(read(&folder.join("cpu.cfs_quota_us"))? + " " + &read(&folder.join("cpu.cfs_period_us"))?);
+        let text = read(&folder.join("cpu.max")).or_else(version_1)?;
+        let mut numbers = text.split_whitespace().map(|word| word.parse::<usize>().ok().filter(|&number| number > 0));
+        Some(numbers.next()??.div_ceil(numbers.next()??))
+    };
+    let quotas = membership.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let root = match controllers {
+            "" => Path::new("/sys/fs/cgroup"),
+            _ => controllers.split(',').any(|name| name == "cpu").then_some(Path::new("/sys/fs/cgroup/cpu"))?,
+        };
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| quota_of(&root.join(group))).min()
+    });
+    quotas.min()
+}
+
+/// Such as `0-3,8`.
+pub fn cpu_list(cpus: &[usize]) -> String {
+    let mut cpus = cpus.to_vec();
+    cpus.sort_unstable();
+    cpus.dedup();
+    let runs = cpus.chunk_by(|one, next| one + 1 == *next).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
+/// Raises the soft limit to the hard one. Returns the limit now in force, unless there is none.
+pub fn raise_limit(resource: Resource) -> Option<u64> {
+    let Rlimit { maximum, .. } = getrlimit(resource);
+    _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    getrlimit(resource).current
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(quota_cpus: Option<usize>, runtime: Runtime) -> Result<(Vec<usize>, u128), String> {
+        let plan = Machine { cpus: vec![2, 3, 4, 8], quota_cpus }.plan(&runtime)?;
+        Ok((plan.placement.cpus, plan.placement.spin.as_micros()))
+    }
+
+    #[test]
+    fn shards_follow_the_cpus_and_spin_only_on_cpus_of_their_own() {
+        let auto = Runtime::default;
+        assert_eq!(plan(None, auto()), Ok((vec![2, 3, 4, 8], 200)));
+        assert_eq!(plan(Some(2), auto()), Ok((vec![2, 3], 0)));
+        let crowded = Runtime { shards: Some(3), cpus: Some(vec![8, 3]), ..auto() };
+        assert_eq!(plan(None, crowded.clone()), Ok((vec![8, 3, 8], 0)));
+        assert_eq!(plan(None, Runtime { spin: Some(Duration::from_micros(5)), ..crowded }).unwrap().1, 5);
+        let error = plan(None, Runtime { cpus: Some(vec![5]), ..auto() }).unwrap_err();
+        assert_eq!(error, "CPU 5 is not one that this process may use (2-4,8)");
+    }
+
+    #[test]
+    fn the_tightest_quota_up_the_tree_counts() {
+        let files = |path: &Path| {
+            let text = match path.to_str()?.strip_prefix("/sys/fs/cgroup/")? {
+                "a/b/cpu.max" | "free/cpu.max" => "max 100000\n",
+                "a/cpu.max" => "150000 100000\n",
+                "cpu/cpu.cfs_quota_us" => "300000\n",
+                "cpu/cpu.cfs_period_us" => "100000\n",
+                _ => return None,
+            };
+            Some(text.to_string())
+        };
+        assert_eq!(quota_cpus("0::/a/b\n", files), Some(2));
+        assert_eq!(quota_cpus("0::/free\n", files), None);
+        assert_eq!(quota_cpus("3:cpuset:/x\n2:cpu,cpuacct:/docker/1\n", files), Some(3));
+    }
+}

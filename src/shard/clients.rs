@@ -1,0 +1,218 @@
+//! One shard's connections and subscriptions: how they begin and how they end.
+//!
+//! A connection's slot is reused only after its subscriptions have left the trie, so a route never names a stranger.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use tracing::{debug, error};
+
+use super::buffers::Buffers;
+use super::connection::{Connection, Phase};
+use super::subscriptions::{Orphans, Subscription, Subscriptions};
+use super::{Action, Shared};
+use crate::config::Limits;
+use crate::ids::{ClientId, ConnAddr, ConnId, ShardId, SubId};
+use crate::protocol::ProtocolError;
+use crate::routing::{Budget, Target};
+
+/// How long a closing connection waits for the client to close too.
+const LINGER: Duration = Duration::from_millis(250);
+/// Subscriptions of closed connections that one turn takes out of the trie.
+const ORPHANS_PER_TURN_MAX: usize = 256;
+
+pub struct Clients {
+    pub id: ShardId,
+    pub shared: Arc<Shared>,
+    pub limits: Limits,
+    /// 75% of `max_pending`.
+    pub congested_above_bytes: usize,
+    pub is_tracing: bool,
+    /// The time of the event being handled.
+    pub now: Instant,
+    pub conns: Slab<Connection>,
+    pub subs: Subscriptions,
+    pub buffers: Buffers,
+    /// Room to put a line or a message together.
+    pub scratch: Vec<u8>,
+    /// Each connection is at most once in this list, once in the timers, and a few times in the actions.
+    pub flush_due: Vec<ConnId>,
+    pub timers: BTreeSet<(Instant, ConnId)>,
+    pub actions: VecDeque<(ConnId, Action)>,
+    /// Bytes ever added to any output. The difference between two readings measures work.
+    pub output_bytes: usize,
+    orphans: VecDeque<(ConnId, Orphans)>,
+}
+
+impl Clients {
+    pub fn new(id: ShardId, shared: Arc<Shared>, now: Instant) -> Self {
+        Self {
+            id,
+            limits: shared.limits,
+            congested_above_bytes: shared.limits.max_pending / 4 * 3,
+            is_tracing: shared.logging.trace,
+            shared,
+            now,
+            conns: Slab::new(),
+            subs: Subscriptions::default(),
+            buffers: Buffers::default(),
+            scratch: Vec::new(),
+            flush_due: Vec::new(),
+            timers: BTreeSet::new(),
+            actions: VecDeque::new(),
+            output_bytes: 0,
+            orphans: VecDeque::new(),
+        }
+    }
+
+    pub fn open(&mut self, client: ClientId, peer: SocketAddr) -> ConnId {
+        let conn = Connection::new(client, peer, self.now + self.limits.ping_interval);
+        debug!("{conn} - Client connection created on shard {}", self.id.0);
+        let id = ConnId(self.conns.insert(conn) as u32);
+        self.reschedule(id);
+        self.write_info(id, None);
+        id
+    }
+
+    #[inline(always)]
+    pub fn address(&self, conn: ConnId) -> ConnAddr {
+        ConnAddr::new(self.id, conn)
+    }
+
+    /// A sid that the connection already uses keeps its first subscription.
+    pub fn subscribe(&mut self, id: ConnId, filter: &[u8], group: Option<&[u8]>, sid: &[u8]) {
+        let address = self.address(id);
+        let conn = &mut self.conns[id.index()];
+        if !conn.takes_output() || self.subs.find(&conn.sids, sid).is_some() {
+            return;
+        }
+        let is_queued = group.is_some();
+        let sub = Subscription {
+            conn: id,
+            sid: sid.into(),
+            delivered: 0,
+            delivered_max: 0,
+            is_queued,
+            filter: filter.into(),
+        };
+        let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
+        match group {
+            Some(group) => self.shared.router.join_group(conn.account, filter, group, target, conn.client),
+            None => self.shared.router.subscribe(conn.account, filter, target),
+        }
+    }
+
+    /// Ends a subscription once it has had `delivered_max` messages in all, which may be now.
+    pub fn unsubscribe_after(&mut self, id: ConnId, sid: &[u8], delivered_max: u32) {
+        let (address, conn) = (self.address(id), &self.conns[id.index()]);
+        let Some(sub_id) = self.subs.find(&conn.sids, sid) else { return };
+        let sub = self.subs.get_mut(sub_id).expect("it was just found");
+        if u64::from(delivered_max) <= sub.delivered {
+            return self.unsubscribe(id, sub_id);
+        }
+        sub.delivered_max = delivered_max;
+        if sub.is_queued {
+            let budget = Budget::of(delivered_max - sub.delivered as u32);
+            self.shared.router.limit_member(conn.account, &sub.filter, Target { conn: address, sub: sub_id }, budget);
+        }
+    }
+
+    pub fn unsubscribe(&mut self, id: ConnId, sub: SubId) {
+        let target = Target { conn: self.address(id), sub };
+        let conn = &mut self.conns[id.index()];
+        self.shared.router.unsubscribe(conn.account, &self.subs.remove(&mut conn.sids, sub).filter, target);
+    }
+
+    /// Ends all of a connection's subscriptions before its next operation.
+    pub fn unsubscribe_all(&mut self, id: ConnId) {
+        let mut orphans = self.conns[id.index()].sids.take();
+        while let Some(sub) = self.subs.next_orphan(&mut orphans) {
+            self.unsubscribe(id, sub);
+        }
+    }
+
+    /// Tells the client what it did wrong, and closes the connection after what waits for it.
+    #[cold]
+    pub fn fail(&mut self, id: ConnId, error: ProtocolError) {
+        if error != ProtocolError::Stale {
+            error!("{} - {error}", self.conns[id.index()]);
+        }
+        self.write(id, error.last_words());
+        self.close(id, error);
+    }
+
+    /// Closes the connection after what waits for it.
+    pub fn close(&mut self, id: ConnId, reason: impl Display) {
+        let conn = &self.conns[id.index()];
+        if conn.takes_input() {
+            debug!("{conn} - Client connection closed: {reason}");
+            let is_reachable = conn.takes_output();
+            let deadline = self.now + self.limits.write_deadline;
+            self.enter(id, if is_reachable { Phase::Flushing { deadline } } else { Phase::Closed });
+            self.finish_if_flushed(id);
+        }
+    }
+
+    pub fn finish_if_flushed(&mut self, id: ConnId) {
+        let conn = &self.conns[id.index()];
+        if matches!(conn.phase, Phase::Flushing { .. }) && conn.output.is_empty() {
+            if conn.input.has_ended {
+                return self.enter(id, Phase::Closed);
+            }
+            self.actions.push_back((id, Action::EndOutput));
+            self.enter(id, Phase::Lingering { deadline: self.now + LINGER });
+        }
+    }
+
+    /// Moves a connection to a later phase, and lets go of what that phase has no use for.
+    #[cold]
+    pub fn enter(&mut self, id: ConnId, phase: Phase) {
+        let conn = &mut self.conns[id.index()];
+        let before = std::mem::replace(&mut conn.phase, phase);
+        if before == Phase::Closed {
+            return;
+        }
+        if matches!(phase, Phase::Unreachable | Phase::Closed) {
+            conn.output.clear(&mut self.buffers);
+            conn.blocked = None;
+        }
+        if before == Phase::Open || phase == Phase::Closed {
+            conn.orphan_sets += 1;
+            self.orphans.push_back((id, conn.sids.take()));
+        }
+        if !conn.takes_input() {
+            self.actions.push_back((id, Action::ResumeInput));
+        }
+        self.update_congestion(id);
+        self.reschedule(id);
+    }
+
+    /// Takes some ended subscriptions out of the trie. A closed connection that has none left is released.
+    pub fn remove_orphans(&mut self) {
+        for _ in 0..ORPHANS_PER_TURN_MAX {
+            let Some((id, orphans)) = self.orphans.front_mut() else { return };
+            let id = *id;
+            if let Some(sub) = self.subs.next_orphan(orphans) {
+                self.unsubscribe(id, sub);
+                continue;
+            }
+            self.orphans.pop_front();
+            let conn = &mut self.conns[id.index()];
+            conn.orphan_sets -= 1;
+            if conn.orphan_sets == 0 && conn.phase == Phase::Closed {
+                if let Some(at) = conn.timer.take() {
+                    self.timers.remove(&(at, id));
+                }
+                self.actions.push_back((id, Action::Close));
+            }
+        }
+    }
+
+    pub fn has_orphans(&self) -> bool {
+        !self.orphans.is_empty()
+    }
+}

@@ -1,0 +1,175 @@
+//! The state of one client's connection.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::output::Output;
+use super::subscriptions::Sids;
+use crate::ids::{AccountId, ClientId, ConnAddr, ShardId};
+use crate::mesh::Barrier;
+use crate::protocol::{ConnectOptions, Decoder};
+
+/// A connection only ever moves down this list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Open,
+    /// Sending failed. What the client sent before it went away is still carried out.
+    Unreachable,
+    /// Input is over; what waits is being sent, until the deadline at the latest.
+    Flushing {
+        deadline: Instant,
+    },
+    /// All is sent and the sending side is shut. Input is discarded until the client closes too, because closing a
+    /// socket with unread input resets it and destroys what the kernel has yet to deliver.
+    Lingering {
+        deadline: Instant,
+    },
+    /// The slot is freed once the subscriptions are out of the trie.
+    Closed,
+}
+
+/// Why a connection's input is not being parsed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pause {
+    /// It has had its share of this turn.
+    Turn,
+    /// The ring to this shard is full.
+    Room(ShardId),
+    /// A `PING` awaits the delivery of earlier publishes.
+    Barrier,
+    /// This subscriber is falling behind.
+    Stall { subscriber: ConnAddr, until: Instant },
+}
+
+pub struct Connection {
+    pub client: ClientId,
+    pub peer: SocketAddr,
+    pub account: AccountId,
+    pub options: ConnectOptions,
+    pub handshake: Handshake,
+    pub phase: Phase,
+    pub sids: Sids,
+    /// Sets of subscriptions that have ended and are still in the trie.
+    pub orphan_sets: u32,
+
+    pub input: Input,
+    /// Covers everything that this connection has sent to other shards.
+    pub barrier: Barrier,
+
+    pub output: Output,
+    /// It is in the list of connections to flush.
+    pub is_flush_due: bool,
+    /// Set while the socket is full.
+    pub blocked: Option<Blocked>,
+    /// Its publishers have been asked to pause.
+    pub is_congested: bool,
+
+    pub keepalive: Keepalive,
+    /// When its entry in the timer queue fires.
+    pub timer: Option<Instant>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Handshake {
+    Greeted,
+    Connected,
+    /// It has had the first `PONG` after its `CONNECT`.
+    Confirmed,
+}
+
+#[derive(Default)]
+pub struct Input {
+    pub decoder: Decoder,
+    pub pause: Option<Pause>,
+    /// What arrived during a pause. The driver stops reading soon, so this is at most a few of its reads.
+    pub held: Vec<u8>,
+    pub held_taken: usize,
+    /// The client has closed its sending side; this takes effect after the held bytes.
+    pub has_ended: bool,
+    /// What is left of the current read, and how much longer slow subscribers may hold that read up.
+    pub read_bytes_left: usize,
+    pub stall_left: Duration,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Blocked {
+    /// When the socket last took anything.
+    pub since: Instant,
+    pub retry_at: Instant,
+    /// It has taken nothing for so long that it no longer slows its publishers.
+    pub is_frozen: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Keepalive {
+    pub check_at: Instant,
+    pub unanswered: u32,
+    /// It has shown life, or been paused, since the last check.
+    pub was_active: bool,
+    pub has_been_pinged: bool,
+}
+
+impl Connection {
+    pub fn new(client: ClientId, peer: SocketAddr, first_ping_at: Instant) -> Self {
+        Self {
+            client,
+            peer,
+            account: AccountId::GLOBAL,
+            options: ConnectOptions::default(),
+            handshake: Handshake::Greeted,
+            phase: Phase::Open,
+            sids: Sids::default(),
+            orphan_sets: 0,
+            input: Input::default(),
+            barrier: Barrier::default(),
+            output: Output::default(),
+            is_flush_due: false,
+            blocked: None,
+            is_congested: false,
+            keepalive: Keepalive { check_at: first_ping_at, unanswered: 0, was_active: false, has_been_pinged: false },
+            timer: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn takes_output(&self) -> bool {
+        matches!(self.phase, Phase::Open)
+    }
+
+    #[inline(always)]
+    pub fn takes_input(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Unreachable)
+    }
+
+    /// The next time that something is due.
+    pub fn deadline(&self) -> Option<Instant> {
+        let by_phase = match self.phase {
+            Phase::Open | Phase::Unreachable => self.keepalive.check_at,
+            Phase::Flushing { deadline } | Phase::Lingering { deadline } => deadline,
+            Phase::Closed => return None,
+        };
+        let retry = self.blocked.filter(|_| !self.is_flush_due).map(|blocked| blocked.retry_at);
+        Some(retry.map_or(by_phase, |retry| retry.min(by_phase)))
+    }
+}
+
+impl Keepalive {
+    /// The answer itself is no traffic: a client that sends nothing else is pinged at every check.
+    pub fn answered(&mut self) {
+        (self.unanswered, self.was_active) = (0, false);
+    }
+}
+
+impl Input {
+    pub fn held_len(&self) -> usize {
+        self.held.len() - self.held_taken
+    }
+}
+
+/// How the log names a connection.
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} - cid:{}", self.peer, self.client)
+    }
+}

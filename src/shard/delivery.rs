@@ -1,0 +1,142 @@
+//! Writes messages and control lines into the output of this shard's connections.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use tracing::debug;
+
+use super::clients::Clients;
+use super::output::copy_short;
+use super::trace;
+use crate::ids::{ConnId, SubId};
+use crate::protocol::{Message, Refusal};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Delivery {
+    Taken,
+    /// Taken, by a subscriber whose publishers should pause.
+    Congested,
+    /// The subscription or its connection has ended.
+    Gone,
+}
+
+impl Clients {
+    /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy.
+    #[inline(always)]
+    pub fn deliver(&mut self, sub_id: SubId, message: &Message<'_>, shared_tail: Option<&Bytes>) -> Delivery {
+        let Some(sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
+        let id = sub.conn;
+        let conn = &mut self.conns[id.index()];
+        if !conn.takes_output() {
+            return Delivery::Gone;
+        }
+        sub.delivered += 1;
+        let is_last = sub.delivered == u64::from(sub.delivered_max);
+        let (subject, sid) = (message.subject, &*sub.sid);
+        let len = "MSG ".len() + subject.len() + 1 + sid.len() + message.tail.len();
+        let is_ordinary = !(message.has_headers() | shared_tail.is_some() | self.is_tracing);
+        // A connection that has a chunk with room already has a flush due, or a socket that is full.
+        if is_ordinary && let Some(room) = conn.output.try_extend(len) {
+            let (name, room) = room.split_at_mut("MSG ".len());
+            name.copy_from_slice(b"MSG ");
+            let (subject_room, room) = room.split_at_mut(subject.len());
+            copy_short(subject_room, subject);
+            room[0] = b' ';
+            let (sid_room, tail_room) = room[1..].split_at_mut(sid.len());
+            copy_short(sid_room, sid);
+            copy_short(tail_room, message.tail);
+            self.output_bytes = self.output_bytes.wrapping_add(len);
+            if !is_last && conn.output.len() <= self.congested_above_bytes {
+                return Delivery::Taken;
+            }
+        } else {
+            self.write_message(sub_id, message, shared_tail);
+        }
+        self.after_delivery(id, sub_id, is_last)
+    }
+
+    #[inline(never)]
+    fn write_message(&mut self, sub_id: SubId, message: &Message<'_>, mut shared_tail: Option<&Bytes>) {
+        let sub = self.subs.get_mut(sub_id).expect("the caller found it");
+        let conn = &mut self.conns[sub.conn.index()];
+        let mut message = *message;
+        if message.has_headers() && !conn.options.headers {
+            message = Message::compose(message.subject, message.reply(), b"", message.payload(), &mut self.scratch);
+            shared_tail = None;
+        }
+        if self.is_tracing {
+            trace::delivery(conn, &sub.sid, &message);
+        }
+        let before = conn.output.len();
+        let name: &[u8] = if message.has_headers() { b"HMSG " } else { b"MSG " };
+        for part in [name, message.subject, b" ", &sub.sid] {
+            conn.output.push(part, &mut self.buffers);
+        }
+        match shared_tail {
+            Some(tail) => conn.output.push_shared(tail.clone()),
+            None => conn.output.push(message.tail, &mut self.buffers),
+        }
+        self.output_bytes = self.output_bytes.wrapping_add(conn.output.len() - before);
+    }
+
+    #[inline(never)]
+    fn after_delivery(&mut self, id: ConnId, sub_id: SubId, is_last: bool) -> Delivery {
+        if is_last {
+            self.unsubscribe(id, sub_id);
+        }
+        self.output_grew(id);
+        let conn = &self.conns[id.index()];
+        match (conn.takes_output(), conn.is_congested) {
+            (false, _) => Delivery::Gone,
+            (true, true) => Delivery::Congested,
+            (true, false) => Delivery::Taken,
+        }
+    }
+
+    /// Tells a requester, through its subscription to the reply, that nobody listens to the request's subject.
+    #[cold]
+    pub fn deliver_no_responders(&mut self, sub: SubId, request: &Message<'_>) {
+        let mut headers = self.buffers.take_vec();
+        let mut tail = self.buffers.take_vec();
+        for part in [b"NATS/1.0 503\r\nNats-Subject: ", request.subject, b"\r\n\r\n"] {
+            headers.extend_from_slice(part);
+        }
+        self.deliver(sub, &Message::compose(request.reply(), b"", &headers, b"", &mut tail), None);
+        self.buffers.give_vec(tail);
+        self.buffers.give_vec(headers);
+    }
+
+    /// Writes a control line.
+    pub fn write(&mut self, id: ConnId, line: &[u8]) {
+        let conn = &mut self.conns[id.index()];
+        if conn.takes_output() && !line.is_empty() {
+            if self.is_tracing {
+                trace::control_line(conn, line);
+            }
+            conn.output.push(line, &mut self.buffers);
+            self.output_bytes = self.output_bytes.wrapping_add(line.len());
+            self.output_grew(id);
+        }
+    }
+
+    #[cold]
+    pub fn refuse(&mut self, id: ConnId, refusal: Refusal<'_>) {
+        debug!("{} - {refusal}", self.conns[id.index()]);
+        self.write_composed(id, |_, line| write!(line, "-ERR '{refusal}'\r\n").expect("a vector takes every write"));
+    }
+
+    pub fn write_info(&mut self, id: ConnId, account: Option<&str>) {
+        self.write_composed(id, |clients, line| {
+            let conn = &clients.conns[id.index()];
+            clients.shared.info.write_line(conn.client, conn.peer.ip(), account, line);
+        });
+    }
+
+    fn write_composed(&mut self, id: ConnId, compose: impl FnOnce(&Self, &mut Vec<u8>)) {
+        let mut line = std::mem::take(&mut self.scratch);
+        line.clear();
+        compose(self, &mut line);
+        self.write(id, &line);
+        self.scratch = line;
+    }
+}

@@ -1,0 +1,157 @@
+//! Takes a message to everyone on its route: into local output, or into the batch for another shard.
+//!
+//! Each plain subscriber gets it, and one member of each queue group. A member that turns out to have gone passes the
+//! message on to the rest of its group, and a request whose only responder has gone is answered with a status.
+
+use bytes::Bytes;
+
+use super::clients::Clients;
+use super::delivery::Delivery;
+use crate::ids::{ConnAddr, ShardId};
+use crate::mesh::{Barrier, Letter, Origin, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
+use crate::protocol::Message;
+use crate::routing::{Group, Resolver, Route, Target};
+
+/// Everything that a message may pass through on its way out of this shard.
+pub struct Dispatcher {
+    pub clients: Clients,
+    pub port: Port,
+    pub payloads: PayloadPool,
+    pub rng: fastrand::Rng,
+}
+
+/// What a publisher's messages have run into.
+#[derive(Default)]
+pub struct Trail {
+    /// Covers all that went to other shards.
+    pub barrier: Barrier,
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Obstacle {
+    FullRing(ShardId),
+    SlowSubscriber(ConnAddr),
+}
+
+impl Dispatcher {
+    #[inline(always)]
+    pub fn publish(&mut self, resolver: &mut Resolver, message: &Message<'_>, origin: &Origin, trail: &mut Trail) {
+        let route = resolver.resolve(origin.account, message.subject);
+        let is_heard = match route.plain() {
+            [only] if route.group_count() == 0 && only.conn.shard() == self.clients.id => {
+                (origin.echo || only.conn != origin.conn) && self.deliver_here(*only, message, None, trail)
+            }
+            _ => self.fan_out(route, message, origin, trail),
+        };
+        if !is_heard && origin.wants_status && message.shape.reply_len != 0 {
+            self.tell_requester(resolver, message, origin);
+        }
+    }
+
+    #[inline(never)]
+    fn fan_out(&mut self, route: &Route, message: &Message<'_>, origin: &Origin, trail: &mut Trail) -> bool {
+        let recipients = route.plain().len() + route.group_count();
+        let shared_tail =
+            (message.tail.len() >= SHARED_BYTES_MIN && recipients > 0).then(|| self.payloads.share(message.tail));
+        let wants_status = origin.wants_status && recipients == 1 && message.shape.reply_len != 0;
+        let letter =
+            Letter { message: *message, shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..*origin } };
+        self.port.begin_letter();
+        let mut is_heard = false;
+        for &target in route.plain() {
+            if origin.echo || target.conn != origin.conn {
+                is_heard |= self.deliver(target, &letter, Recipient::Plain(target.sub), trail);
+            }
+        }
+        for group in route.groups() {
+            is_heard |= self.offer(group, &letter, trail);
+        }
+        is_heard
+    }
+
+    /// Gives the letter to a random member that can take it.
+    #[inline]
+    fn offer(&mut self, group: Group<'_>, letter: &Letter<'_>, trail: &mut Trail) -> bool {
+        group.members_from(self.rng.u32(..)).any(|member| {
+            (letter.origin.echo || member.client != letter.origin.client)
+                && member.budget.claim()
+                && self.deliver(
+                    member.target,
+                    letter,
+                    Recipient::Member { sub: member.target.sub, group: group.name },
+                    trail,
+                )
+        })
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, target: Target, letter: &Letter<'_>, recipient: Recipient<'_>, trail: &mut Trail) -> bool {
+        let shard = target.conn.shard();
+        if shard == self.clients.id {
+            return self.deliver_here(target, &letter.message, letter.shared_tail, trail);
+        }
+        self.port.send(shard, letter, recipient);
+        self.port.extend_barrier(&mut trail.barrier, shard);
+        if self.port.is_backed_up(shard) {
+            trail.obstacle = Some(Obstacle::FullRing(shard));
+        } else if self.clients.shared.mesh.is_congested(target.conn) {
+            trail.obstacle.get_or_insert(Obstacle::SlowSubscriber(target.conn));
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn deliver_here(
+        &mut self,
+        target: Target,
+        message: &Message<'_>,
+        shared_tail: Option<&Bytes>,
+        trail: &mut Trail,
+    ) -> bool {
+        let delivery = self.clients.deliver(target.sub, message, shared_tail);
+        if delivery == Delivery::Congested {
+            trail.obstacle.get_or_insert(Obstacle::SlowSubscriber(target.conn));
+        }
+        delivery != Delivery::Gone
+    }
+
+    /// Delivers what another shard has sent. It never waits and never refuses.
+    #[inline(always)]
+    pub fn receive(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
+        if let Recipient::Plain(sub) | Recipient::Member { sub, .. } = recipient
+            && self.clients.deliver(sub, &letter.message, letter.shared_tail) != Delivery::Gone
+        {
+            return;
+        }
+        self.redirect(resolver, letter, recipient);
+    }
+
+    #[cold]
+    fn redirect(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
+        let Letter { message, origin, .. } = letter;
+        self.port.begin_letter();
+        if let Recipient::Member { group: name, .. } = recipient {
+            let group = resolver.resolve(origin.account, message.subject).groups().find(|group| group.name == name);
+            if group.is_some_and(|group| self.offer(group, letter, &mut Trail::default())) {
+                return;
+            }
+        }
+        if origin.wants_status && origin.conn.shard() == self.clients.id {
+            self.tell_requester(resolver, message, origin);
+        } else if origin.wants_status {
+            self.port.send(origin.conn.shard(), letter, Recipient::Requester);
+        }
+    }
+
+    /// The status goes to the requester alone, and only if it listens to its own reply subject.
+    #[cold]
+    fn tell_requester(&mut self, resolver: &mut Resolver, request: &Message<'_>, origin: &Origin) {
+        let is_still_here =
+            self.clients.conns.get(origin.conn.conn().index()).is_some_and(|conn| conn.client == origin.client);
+        let listeners = resolver.resolve(origin.account, request.reply()).plain();
+        if is_still_here && let Some(listener) = listeners.iter().find(|target| target.conn == origin.conn) {
+            self.clients.deliver_no_responders(listener.sub, request);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Feeds a connection's bytes to its session in order, holding them while it is paused.
+
+use std::time::{Duration, Instant};
+
+use super::connection::{Pause, Phase};
+use super::session::Session;
+use super::{Action, Shard};
+use crate::ids::ConnId;
+use crate::protocol::ParseLimits;
+
+/// The longest that slow subscribers hold up one read.
+const STALL_PER_READ_MAX: Duration = Duration::from_millis(10);
+/// Held or large input counts as several reads of this size.
+const READ_BYTES_MAX: usize = 64 << 10;
+/// A paused connection is read until it holds this much, so that a short pause costs the driver nothing.
+const HELD_BYTES_ENOUGH: usize = 4 << 10;
+/// Another shard does not say when its subscriber has caught up, so a stalled publisher looks this often.
+const STALL_POLL: Duration = Duration::from_millis(1);
+
+impl Shard {
+    /// Takes all of `bytes`, whether or not the connection wants input.
+    pub fn handle_input(&mut self, now: Instant, id: ConnId, bytes: &[u8]) {
+        let clients = &mut self.dispatcher.clients;
+        clients.now = now;
+        let conn = &clients.conns[id.index()];
+        if !conn.takes_input() || self.is_stopping {
+            return;
+        }
+        let mut rest = bytes;
+        if conn.input.pause.is_none() {
+            rest = &bytes[self.feed(id, bytes)..];
+            self.pause_or_end(id, false);
+        }
+        let clients = &mut self.dispatcher.clients;
+        let conn = &mut clients.conns[id.index()];
+        if !rest.is_empty() && conn.takes_input() {
+            let input = &mut conn.input;
+            if input.held.capacity() == 0 {
+                input.held = clients.buffers.take_vec();
+            }
+            input.held.drain(..std::mem::take(&mut input.held_taken));
+            input.held.extend_from_slice(rest);
+        }
+    }
+
+    /// The client has closed its sending side, or reading has failed.
+    pub fn handle_input_end(&mut self, now: Instant, id: ConnId) {
+        let clients = &mut self.dispatcher.clients;
+        clients.now = now;
+        let conn = &mut clients.conns[id.index()];
+        conn.input.has_ended = true;
+        if matches!(conn.phase, Phase::Lingering { .. }) {
+            clients.enter(id, Phase::Closed);
+        } else if conn.input.pause.is_none() {
+            self.pause_or_end(id, false);
+        }
+    }
+
+    /// Once this is false the driver should stop reading, until [`Action::ResumeInput`].
+    pub fn wants_input(&self, id: ConnId) -> bool {
+        let conn = &self.dispatcher.clients.conns[id.index()];
+        !conn.input.has_ended && (conn.input.held_len() < HELD_BYTES_ENOUGH || !conn.takes_input())
+    }
+
+    /// Returns how many bytes were taken: all of them, unless the connection paused or closed.
+    fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
+        let clients = &mut self.dispatcher.clients;
+        let limits = ParseLimits {
+            control_line_bytes_max: clients.limits.max_control_line,
+            payload_bytes_max: clients.limits.max_payload,
+        };
+        let conn = &mut clients.conns[id.index()];
+        conn.keepalive.was_active = true;
+        let input = &mut conn.input;
+        if input.read_bytes_left == 0 {
+            (input.read_bytes_left, input.stall_left) = (bytes.len().min(READ_BYTES_MAX), STALL_PER_READ_MAX);
+        }
+        let mut decoder = std::mem::take(&mut input.decoder);
+        if let Some(buffer) = decoder.idle_buffer() {
+            *buffer = clients.buffers.take_vec();
+        }
+
+        let mut session = Session::begin(&mut self.dispatcher, &mut self.resolver, id);
+        let outcome = decoder.feed(bytes, &limits, &mut self.respelled, &mut session);
+        session.end();
+
+        let clients = &mut self.dispatcher.clients;
+        if let Some(buffer) = decoder.idle_buffer() {
+            clients.buffers.give_vec(std::mem::take(buffer));
+        }
+        let taken = outcome.unwrap_or_else(|error| {
+            clients.fail(id, error);
+            bytes.len()
+        });
+        let input = &mut clients.conns[id.index()].input;
+        input.decoder = decoder;
+        input.read_bytes_left = input.read_bytes_left.saturating_sub(taken);
+        taken
+    }
+
+    /// Call when a connection that is not in the list of paused ones has been fed.
+    fn pause_or_end(&mut self, id: ConnId, has_more: bool) {
+        let clients = &mut self.dispatcher.clients;
+        let conn = &mut clients.conns[id.index()];
+        if has_more {
+            conn.input.pause.get_or_insert(Pause::Turn);
+        }
+        if conn.input.pause.is_some() {
+            self.paused.push_back(id);
+        } else if conn.input.has_ended {
+            clients.close(id, "closed by the client");
+        }
+    }
+
+    /// Gives one read to each paused connection that may go on. Returns whether any did.
+    pub(super) fn resume_paused(&mut self) -> bool {
+        let mut any = false;
+        for _ in 0..self.paused.len() {
+            let id = self.paused.pop_front().expect("counted above");
+            if self.may_resume(id) {
+                any = true;
+                self.resume(id);
+            } else {
+                self.paused.push_back(id);
+            }
+        }
+        any
+    }
+
+    pub(super) fn may_resume(&self, id: ConnId) -> bool {
+        let (clients, port) = (&self.dispatcher.clients, &self.dispatcher.port);
+        let conn = &clients.conns[id.index()];
+        match conn.input.pause.filter(|_| conn.takes_input()) {
+            None | Some(Pause::Turn) => true,
+            Some(Pause::Room(shard)) => !port.is_backed_up(shard),
+            Some(Pause::Barrier) => port.has_passed(conn.barrier),
+            Some(Pause::Stall { subscriber, until }) => {
+                until <= clients.now || !clients.shared.mesh.is_congested(subscriber)
+            }
+        }
+    }
+
+    /// When a stalled publisher must next be looked at.
+    pub(super) fn next_stall_check(&self) -> Option<Instant> {
+        let clients = &self.dispatcher.clients;
+        let stalls = self.paused.iter().filter_map(|id| match clients.conns[id.index()].input.pause {
+            Some(Pause::Stall { until, .. }) => Some(until),
+            _ => None,
+        });
+        stalls.min().map(|until| until.min(clients.now + STALL_POLL))
+    }
+
+    fn resume(&mut self, id: ConnId) {
+        let wanted_input = self.wants_input(id);
+        let clients = &mut self.dispatcher.clients;
+        let conn = &mut clients.conns[id.index()];
+        conn.keepalive.was_active = true;
+        match conn.input.pause.take() {
+            Some(Pause::Barrier) => clients.pong(id),
+            Some(Pause::Stall { until, .. }) => conn.input.stall_left = until.saturating_duration_since(clients.now),
+            _ => {}
+        }
+        let conn = &mut clients.conns[id.index()];
+        let (held, mut taken) = (std::mem::take(&mut conn.input.held), std::mem::take(&mut conn.input.held_taken));
+        if conn.takes_input() && taken < held.len() {
+            let read_len = if conn.input.read_bytes_left == 0 { READ_BYTES_MAX } else { conn.input.read_bytes_left };
+            taken += self.feed(id, &held[taken..held.len().min(taken + read_len)]);
+        }
+        let clients = &mut self.dispatcher.clients;
+        let conn = &mut clients.conns[id.index()];
+        let has_more = conn.takes_input() && taken < held.len();
+        if has_more {
+            (conn.input.held, conn.input.held_taken) = (held, taken);
+        } else {
+            clients.buffers.give_vec(held);
+        }
+        self.pause_or_end(id, has_more);
+        if !wanted_input && self.wants_input(id) {
+            self.dispatcher.clients.actions.push_back((id, Action::ResumeInput));
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! One core's broker. It does no I/O and reads no clock: a driver brings it bytes and the time, and does what it asks.
+//!
+//! A driver's turn goes like this:
+//! 1. report what happened, through the `handle_*` methods;
+//! 2. call [`Shard::advance`], and wake the shards that [`Shard::poll_wake`] names;
+//! 3. try once to send the [`Shard::output`] of each connection in [`Shard::take_flushes`], and report each result to
+//!    [`Shard::handle_sent`] before anything else;
+//! 4. carry out [`Shard::poll_action`];
+//! 5. if [`Shard::try_sleep`] allows, sleep until an event, a wake or [`Shard::deadline`].
+
+mod buffers;
+mod clients;
+mod connection;
+mod delivery;
+mod dispatch;
+mod intake;
+mod output;
+mod sending;
+mod session;
+mod subscriptions;
+mod timers;
+mod trace;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use self::clients::Clients;
+use self::dispatch::Dispatcher;
+use crate::config::{Config, Limits, Logging};
+use crate::ids::{ClientId, ConnId, ShardId};
+use crate::mesh::{Mesh, PayloadPool, Port, RingLimits};
+use crate::protocol::{ProtocolError, ServerInfo};
+use crate::routing::{Resolver, ResolverStats, Router};
+
+/// Batches from other shards that one turn delivers.
+const BATCHES_PER_TURN_MAX: usize = 16;
+
+/// What all the shards of one broker have in common.
+pub struct Shared {
+    limits: Limits,
+    logging: Logging,
+    info: ServerInfo,
+    router: Arc<Router>,
+    mesh: Arc<Mesh>,
+}
+
+impl Shared {
+    pub fn new(config: &Config, info: ServerInfo, shards: usize, rings: RingLimits) -> Arc<Self> {
+        let (router, mesh) = (Arc::new(Router::new(shards)), Arc::new(Mesh::new(shards, rings)));
+        Arc::new(Self { limits: config.limits, logging: config.logging.clone(), info, router, mesh })
+    }
+}
+
+/// A connection that has just been accepted.
+#[derive(Debug, Clone, Copy)]
+pub struct Arrival {
+    pub client: ClientId,
+    pub peer: SocketAddr,
+    /// False beyond `max_connections`: it is greeted, told so and closed.
+    pub is_admitted: bool,
+}
+
+/// What the driver must do to a socket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    /// Read again, if [`Shard::wants_input`].
+    ResumeInput,
+    /// Shut down the sending side.
+    EndOutput,
+    /// Close it, and report nothing more about it. Its id may be reused at once.
+    Close,
+}
+
+/// How a send went.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sent {
+    /// The socket took all the bytes that it was offered.
+    All(usize),
+    /// The socket took only these, and the driver will report when it is writable.
+    Full(usize),
+    Failed(io::ErrorKind),
+}
+
+pub struct Shard {
+    dispatcher: Dispatcher,
+    resolver: Resolver,
+    /// Connections whose input is paused, each once, longest-waiting first.
+    paused: VecDeque<ConnId>,
+    /// Where the parser rewrites a message that is spelled unusually.
+    respelled: Vec<u8>,
+    is_stopping: bool,
+}
+
+impl Shard {
+    /// `seed` drives the choice of queue members.
+    pub fn new(id: ShardId, shared: Arc<Shared>, seed: u64, now: Instant) -> Self {
+        let resolver = Resolver::new(id, Arc::clone(&shared.router));
+        let dispatcher = Dispatcher {
+            port: Port::new(id, Arc::clone(&shared.mesh)),
+            clients: Clients::new(id, shared, now),
+            payloads: PayloadPool::default(),
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        Self { dispatcher, resolver, paused: VecDeque::new(), respelled: Vec::new(), is_stopping: false }
+    }
+
+    pub fn handle_open(&mut self, now: Instant, arrival: Arrival) -> ConnId {
+        let clients = self.clients_at(now);
+        let id = clients.open(arrival.client, arrival.peer);
+        if !arrival.is_admitted {
+            clients.fail(id, ProtocolError::TooManyConnections);
+        }
+        id
+    }
+
+    pub fn handle_writable(&mut self, id: ConnId) {
+        self.dispatcher.clients.flush_soon(id);
+    }
+
+    pub fn handle_sent(&mut self, now: Instant, id: ConnId, sent: Sent) {
+        self.clients_at(now).handle_sent(id, sent);
+    }
+
+    /// Does the work that no socket prompts: rings, paused connections and timers. Returns whether messages moved.
+    pub fn advance(&mut self, now: Instant) -> bool {
+        self.dispatcher.clients.now = now;
+        let mut has_moved = self.receive_batches();
+        if self.dispatcher.port.reclaim() {
+            has_moved = true;
+            self.dispatcher.port.flush();
+        }
+        self.dispatcher.clients.fire_timers();
+        has_moved |= self.resume_paused();
+        self.dispatcher.clients.remove_orphans();
+        self.dispatcher.port.flush();
+        has_moved
+    }
+
+    fn receive_batches(&mut self) -> bool {
+        let dispatcher = &mut self.dispatcher;
+        dispatcher.port.check_mail();
+        for count in 0..BATCHES_PER_TURN_MAX {
+            let Some((from, batch)) = dispatcher.port.receive() else { return count > 0 };
+            batch.for_each(|letter, recipient| dispatcher.receive(&mut self.resolver, letter, recipient));
+            dispatcher.port.send_back(from, batch);
+        }
+        true
+    }
+
+    /// A sleeping shard that must be woken.
+    pub fn poll_wake(&mut self) -> Option<ShardId> {
+        self.dispatcher.port.poll_wake()
+    }
+
+    /// Replaces the contents of `due` with the connections that have output to send.
+    pub fn take_flushes(&mut self, due: &mut Vec<ConnId>) {
+        let clients = &mut self.dispatcher.clients;
+        due.clear();
+        due.extend(clients.flush_due.drain(..).filter(|id| {
+            let conn = &mut clients.conns[id.index()];
+            conn.is_flush_due = false;
+            !conn.output.is_empty()
+        }));
+    }
+
+    pub fn output(&self, id: ConnId) -> impl Iterator<Item = &[u8]> {
+        self.dispatcher.clients.conns[id.index()].output.slices()
+    }
+
+    pub fn poll_action(&mut self) -> Option<(ConnId, Action)> {
+        let clients = &mut self.dispatcher.clients;
+        let (id, action) = clients.actions.pop_front()?;
+        if action == Action::Close {
+            let conn = clients.conns.remove(id.index());
+            if conn.input.pause.is_some() {
+                self.paused.retain(|&paused| paused != id);
+            }
+        }
+        Some((id, action))
+    }
+
+    /// Whether nothing is left to do until an event, a wake or the deadline. If so, other shards now count this one as
+    /// asleep, until [`Shard::handle_wake`].
+    pub fn try_sleep(&mut self) -> bool {
+        let clients = &self.dispatcher.clients;
+        clients.flush_due.is_empty()
+            && !clients.has_orphans()
+            && !self.paused.iter().any(|&id| self.may_resume(id))
+            && self.dispatcher.port.try_sleep(self.is_stopping || !self.paused.is_empty())
+    }
+
+    pub fn handle_wake(&mut self) {
+        self.dispatcher.port.mark_awake();
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        [self.dispatcher.clients.next_timer(), self.next_stall_check()].into_iter().flatten().min()
+    }
+
+    /// The first step of a shutdown: discards input from now on. What has been read is still carried out.
+    pub fn stop_reading(&mut self) {
+        self.is_stopping = true;
+    }
+
+    /// Whether every message that this shard has read is in its subscribers' output.
+    pub fn has_delivered_all(&self) -> bool {
+        self.paused.is_empty() && self.dispatcher.port.is_drained()
+    }
+
+    /// The second step, once every shard has delivered all: closes each connection after its output.
+    pub fn close_all(&mut self, now: Instant) {
+        let clients = self.clients_at(now);
+        let ids: Vec<_> = clients.conns.iter().map(|(index, _)| ConnId(index as u32)).collect();
+        ids.into_iter().for_each(|id| clients.close(id, "the server is shutting down"));
+    }
+
+    pub fn has_connections(&self) -> bool {
+        !self.dispatcher.clients.conns.is_empty()
+    }
+
+    pub fn routing_stats(&self) -> ResolverStats {
+        self.resolver.stats()
+    }
+
+    fn clients_at(&mut self, now: Instant) -> &mut Clients {
+        self.dispatcher.clients.now = now;
+        &mut self.dispatcher.clients
+    }
+}

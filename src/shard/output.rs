@@ -1,0 +1,183 @@
+//! The bytes that wait to be sent on one connection, in order. Appending never moves what is already there.
+//!
+//! It sets no limit of its own: the connection is cut off at `max_pending`.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::buffers::{Buffers, Chunk};
+
+#[derive(Default)]
+pub struct Output {
+    /// The chunk being filled; empty when there is none.
+    last: Chunk,
+    last_len: usize,
+    /// Bytes waiting in all.
+    len: usize,
+    earlier: VecDeque<Segment>,
+    /// Bytes at the start of the oldest segment that have been sent.
+    sent_len: usize,
+    /// How much the last send took, as a guess at how much the next will.
+    size_hint: usize,
+}
+
+enum Segment {
+    Own(Chunk, usize),
+    Shared(Bytes),
+}
+
+impl Segment {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Own(chunk, len) => &chunk[..*len],
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
+
+impl Output {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Appends `len` bytes for the caller to fill, if the current chunk has room for them.
+    #[inline(always)]
+    pub fn try_extend(&mut self, len: usize) -> Option<&mut [u8]> {
+        let room = self.last.get_mut(self.last_len..self.last_len + len)?;
+        self.last_len += len;
+        self.len += len;
+        Some(room)
+    }
+
+    pub fn push(&mut self, mut bytes: &[u8], buffers: &mut Buffers) {
+        self.len += bytes.len();
+        loop {
+            let (fits, rest) = bytes.split_at(bytes.len().min(self.last.len() - self.last_len));
+            self.last[self.last_len..][..fits.len()].copy_from_slice(fits);
+            self.last_len += fits.len();
+            if rest.is_empty() {
+                return;
+            }
+            let next = buffers.take_chunk(rest.len().max(self.last.len() + 1).max(std::mem::take(&mut self.size_hint)));
+            self.seal(next);
+            bytes = rest;
+        }
+    }
+
+    pub fn push_shared(&mut self, bytes: Bytes) {
+        self.len += bytes.len();
+        self.seal(Chunk::default());
+        self.earlier.push_back(Segment::Shared(bytes));
+    }
+
+    fn seal(&mut self, next: Chunk) {
+        let (chunk, len) = (std::mem::replace(&mut self.last, next), std::mem::take(&mut self.last_len));
+        if len > 0 {
+            self.earlier.push_back(Segment::Own(chunk, len));
+        }
+    }
+
+    /// What waits, in order, in pieces that are never empty.
+    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
+        let mut sent_len = self.sent_len;
+        let all = self.earlier.iter().map(Segment::bytes).chain([&self.last[..self.last_len]]);
+        all.map(move |bytes| &bytes[std::mem::take(&mut sent_len)..]).filter(|bytes| !bytes.is_empty())
+    }
+
+    /// Forgets the first `len` bytes.
+    pub fn consume(&mut self, len: usize, buffers: &mut Buffers) {
+        self.len -= len;
+        self.sent_len += len;
+        while let Some(oldest_len) = self.earlier.front().map(|oldest| oldest.bytes().len())
+            && oldest_len <= self.sent_len
+        {
+            self.sent_len -= oldest_len;
+            if let Some(Segment::Own(chunk, _)) = self.earlier.pop_front() {
+                buffers.give_chunk(chunk);
+            }
+        }
+        if self.len == 0 {
+            self.size_hint = if self.last_len > 0 { len } else { 0 };
+            (self.last_len, self.sent_len) = (0, 0);
+            buffers.give_chunk(std::mem::take(&mut self.last));
+        }
+    }
+
+    pub fn clear(&mut self, buffers: &mut Buffers) {
+        self.consume(self.len, buffers);
+    }
+
+    /// Gives back the memory that a past backlog needed.
+    pub fn shrink(&mut self) {
+        self.earlier.shrink_to_fit();
+    }
+}
+
+/// Copies a few bytes without a call into `memcpy`, which costs more than a short copy does.
+#[inline(always)]
+pub fn copy_short(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let end = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[end..][..N].copy_from_slice(&from[end..][..N]);
+    }
+    let to = &mut to[..from.len()];
+    match from.len() {
+        1..4 => [0, from.len() / 2, from.len() - 1].into_iter().for_each(|at| to[at] = from[at]),
+        4..8 => both_ends::<4>(to, from),
+        8..16 => both_ends::<8>(to, from),
+        16..=32 => both_ends::<16>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_yields_what_was_pushed_however_much_each_send_takes() {
+        for seed in 0..20 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut output, mut buffers, mut model) = (Output::default(), Buffers::default(), Vec::new());
+            for step in 0..200 {
+                let bits = rng.u32(0..17);
+                let bytes = vec![step; rng.usize(1..=1 << bits)];
+                match rng.u8(..4) {
+                    0 => output.push_shared(bytes.clone().into()),
+                    1 => output.push(&bytes, &mut buffers),
+                    2 if output.try_extend(bytes.len()).map(|room| room.fill(step)).is_some() => {}
+                    _ => {
+                        let sent = if rng.bool() { model.len() } else { rng.usize(..=model.len()) };
+                        output.consume(sent, &mut buffers);
+                        model.drain(..sent);
+                        assert!(!model.is_empty() || output.last.is_empty(), "seed {seed}: idle, but holds a chunk");
+                        continue;
+                    }
+                }
+                model.extend(bytes);
+                assert!(
+                    output.slices().collect::<Vec<_>>().concat() == model && output.len() == model.len(),
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_short_copy_is_exact_at_every_length() {
+        let source: Vec<u8> = (1..=70).collect();
+        for len in 0..70 {
+            let mut target = [0; 70];
+            copy_short(&mut target, &source[..len]);
+            assert_eq!((&target[..len], target[len]), (&source[..len], 0));
+        }
+    }
+}

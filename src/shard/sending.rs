@@ -1,0 +1,95 @@
+//! What follows from how fast a client reads: pausing its publishers, or cutting it off.
+//!
+//! A subscriber above 75% of `max_pending` that still reads is marked congested, and its publishers pause. One that
+//! has taken nothing for `FROZEN_AFTER` slows nobody, and goes at `max_pending` or `write_deadline`.
+
+use std::time::Duration;
+
+use tracing::{debug, info};
+
+use super::Sent;
+use super::clients::Clients;
+use super::connection::{Blocked, Phase};
+use crate::ids::ConnId;
+
+const FROZEN_AFTER: Duration = Duration::from_millis(100);
+/// The kernel calls a socket writable only once a third of its buffer is free, which can take a steady reader longer
+/// than `FROZEN_AFTER`. Trying a send now and then tells such a reader from one that has stopped.
+const RETRY_AFTER: Duration = Duration::from_millis(20);
+const FROZEN_RETRY_AFTER: Duration = Duration::from_millis(250);
+/// A closing connection that takes nothing for this long is given up, so that it cannot hold up a shutdown.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Clients {
+    /// Call after adding to an open connection's output.
+    pub fn output_grew(&mut self, id: ConnId) {
+        let conn = &self.conns[id.index()];
+        if conn.output.len() > self.limits.max_pending {
+            info!("{conn} - Slow Consumer Detected: MaxPending of {} Exceeded", self.limits.max_pending);
+            return self.enter(id, Phase::Closed);
+        }
+        if conn.blocked.is_none() {
+            self.flush_soon(id);
+        }
+        self.update_congestion(id);
+    }
+
+    pub fn flush_soon(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id.index()];
+        if !conn.is_flush_due && !conn.output.is_empty() {
+            conn.is_flush_due = true;
+            self.flush_due.push(id);
+        }
+    }
+
+    pub fn handle_sent(&mut self, id: ConnId, sent: Sent) {
+        let conn = &mut self.conns[id.index()];
+        match sent {
+            Sent::All(len) => {
+                conn.output.consume(len, &mut self.buffers);
+                conn.blocked = None;
+                self.flush_soon(id);
+                self.finish_if_flushed(id);
+            }
+            Sent::Full(len) => {
+                conn.output.consume(len, &mut self.buffers);
+                self.handle_full_socket(id, len > 0);
+            }
+            Sent::Failed(error) => {
+                debug!("{conn} - Error sending: {error}");
+                let phase = if conn.takes_input() { Phase::Unreachable } else { Phase::Closed };
+                self.enter(id, phase);
+            }
+        }
+        self.update_congestion(id);
+    }
+
+    fn handle_full_socket(&mut self, id: ConnId, took_some: bool) {
+        let conn = &mut self.conns[id.index()];
+        let since = conn.blocked.filter(|_| !took_some).map_or(self.now, |blocked| blocked.since);
+        let deadline = self.limits.write_deadline;
+        let give_up_at = since + if conn.takes_output() { deadline } else { deadline.min(CLOSING_PATIENCE) };
+        if self.now >= give_up_at {
+            let (waited, pending) = (give_up_at - since, conn.output.len());
+            info!("{conn} - Slow Consumer Detected: WriteDeadline of {waited:?} exceeded with {pending} bytes waiting");
+            return self.enter(id, Phase::Closed);
+        }
+        let is_frozen = self.now >= since + FROZEN_AFTER;
+        let retry_at = give_up_at.min(self.now + if is_frozen { FROZEN_RETRY_AFTER } else { RETRY_AFTER });
+        conn.blocked = Some(Blocked { since, retry_at, is_frozen });
+        self.reschedule(id);
+    }
+
+    #[inline]
+    pub fn update_congestion(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id.index()];
+        let is_congested = conn.output.len() > self.congested_above_bytes
+            && conn.takes_output()
+            && !conn.blocked.is_some_and(|blocked| blocked.is_frozen)
+            && !self.limits.no_fast_producer_stall;
+        if conn.is_congested != is_congested {
+            conn.is_congested = is_congested;
+            self.shared.mesh.set_congested(self.id, id, is_congested);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! One shard's subscriptions, by slot. The id of one that has ended never finds another.
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use smallvec::SmallVec;
+
+use crate::ids::{ConnId, SubId};
+use crate::short_hash::ShortHash;
+
+pub struct Subscription {
+    pub conn: ConnId,
+    pub sid: SmallVec<[u8; 16]>,
+    pub delivered: u64,
+    /// It ends when `delivered` gets here; 0 for never.
+    pub delivered_max: u32,
+    pub is_queued: bool,
+    pub filter: Box<[u8]>,
+}
+
+struct Slot {
+    generation: u32,
+    occupant: Option<Subscription>,
+}
+
+/// One connection's subscriptions, by the sids that its client chose.
+#[derive(Default)]
+pub struct Sids(HashTable<(ShortHash, u32)>);
+
+/// The subscriptions that a connection has left behind.
+pub struct Orphans(hashbrown::hash_table::IntoIter<(ShortHash, u32)>);
+
+#[derive(Default)]
+pub struct Subscriptions {
+    slots: Vec<Slot>,
+    vacant: Vec<u32>,
+    hasher: RandomState,
+}
+
+impl Sids {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn take(&mut self) -> Orphans {
+        Orphans(std::mem::take(&mut self.0).into_iter())
+    }
+}
+
+impl Subscriptions {
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: SubId) -> Option<&mut Subscription> {
+        let slot = &mut self.slots[id.slot as usize];
+        slot.occupant.as_mut().filter(|_| slot.generation == id.generation)
+    }
+
+    pub fn find(&self, sids: &Sids, sid: &[u8]) -> Option<SubId> {
+        let has_sid = |slot: u32| self.slots[slot as usize].occupant.as_ref().is_some_and(|sub| *sub.sid == *sid);
+        sids.0.find(self.hash(sid).wide(), |&(_, slot)| has_sid(slot)).map(|&(_, slot)| self.id(slot))
+    }
+
+    /// The sid must be new to the connection.
+    pub fn insert(&mut self, sids: &mut Sids, sub: Subscription) -> SubId {
+        let slot = self.vacant.pop().unwrap_or_else(|| {
+            self.slots.push(Slot { generation: 0, occupant: None });
+            u32::try_from(self.slots.len() - 1).expect("memory runs out first")
+        });
+        let hash = self.hash(&sub.sid);
+        sids.0.insert_unique(hash.wide(), (hash, slot), |&(hash, _)| hash.wide());
+        self.slots[slot as usize].occupant = Some(sub);
+        self.id(slot)
+    }
+
+    /// The subscription must exist.
+    pub fn remove(&mut self, sids: &mut Sids, id: SubId) -> Subscription {
+        let slot = &mut self.slots[id.slot as usize];
+        let sub = slot.occupant.take().expect("the subscription exists");
+        slot.generation = slot.generation.wrapping_add(1);
+        self.vacant.push(id.slot);
+        if let Ok(entry) = sids.0.find_entry(self.hash(&sub.sid).wide(), |&(_, slot)| slot == id.slot) {
+            entry.remove();
+        }
+        sub
+    }
+
+    pub fn next_orphan(&self, orphans: &mut Orphans) -> Option<SubId> {
+        orphans.0.next().map(|(_, slot)| self.id(slot))
+    }
+
+    fn id(&self, slot: u32) -> SubId {
+        SubId { slot, generation: self.slots[slot as usize].generation }
+    }
+
+    fn hash(&self, sid: &[u8]) -> ShortHash {
+        ShortHash::of(sid, &self.hasher)
+    }
+}

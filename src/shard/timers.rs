@@ -1,0 +1,85 @@
+//! What connections do as time passes: keepalive PINGs, retries of a full socket, and the end of closing.
+//!
+//! Each connection has one entry in the queue, at or before its next deadline. Deadlines that move later leave the
+//! entry alone, so traffic costs no work here.
+
+use std::time::{Duration, Instant};
+
+use super::clients::Clients;
+use super::connection::Phase;
+use crate::ids::ConnId;
+use crate::protocol::{PING, ProtocolError};
+
+/// nats-server pings a new client early, to learn its round-trip time, and clients are used to that.
+const FIRST_PING_AFTER: Duration = Duration::from_secs(2);
+const TIMERS_PER_TURN_MAX: usize = 64;
+
+impl Clients {
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    /// Call when a connection's deadline may have moved earlier.
+    pub fn reschedule(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id.index()];
+        if let Some(deadline) = conn.deadline()
+            && conn.timer.is_none_or(|at| deadline < at)
+        {
+            if let Some(at) = conn.timer.replace(deadline) {
+                self.timers.remove(&(at, id));
+            }
+            self.timers.insert((deadline, id));
+        }
+    }
+
+    /// `jitter` lies in `0.0..1.0`, and keeps clients that connected together from being pinged together.
+    pub fn schedule_first_ping(&mut self, id: ConnId, jitter: f32) {
+        let delay = self.limits.ping_interval.min(FIRST_PING_AFTER).mul_f32(1.0 + jitter / 5.0);
+        self.conns[id.index()].keepalive.check_at = self.now + delay;
+        self.reschedule(id);
+    }
+
+    pub fn fire_timers(&mut self) {
+        for _ in 0..TIMERS_PER_TURN_MAX {
+            if self.next_timer().is_none_or(|at| at > self.now) {
+                return;
+            }
+            let (_, id) = self.timers.pop_first().expect("one is due");
+            self.conns[id.index()].timer = None;
+            self.fire(id);
+            self.reschedule(id);
+        }
+    }
+
+    fn fire(&mut self, id: ConnId) {
+        if self.conns[id.index()].blocked.is_some_and(|blocked| blocked.retry_at <= self.now) {
+            self.flush_soon(id);
+        }
+        let conn = &self.conns[id.index()];
+        match conn.phase {
+            Phase::Open | Phase::Unreachable if conn.keepalive.check_at <= self.now => self.check_alive(id),
+            Phase::Flushing { deadline } | Phase::Lingering { deadline } if deadline <= self.now => {
+                self.enter(id, Phase::Closed);
+            }
+            _ => {}
+        }
+    }
+
+    fn check_alive(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id.index()];
+        conn.output.shrink();
+        let keepalive = &mut conn.keepalive;
+        keepalive.check_at = self.now + self.limits.ping_interval;
+        // A paused connection's PONG may be among the bytes that the broker has chosen not to read.
+        let is_paused = conn.input.pause.is_some();
+        if is_paused || std::mem::take(&mut keepalive.was_active) && keepalive.has_been_pinged {
+            return;
+        }
+        if keepalive.unanswered >= self.limits.ping_max {
+            return self.fail(id, ProtocolError::Stale);
+        }
+        keepalive.unanswered += 1;
+        keepalive.has_been_pinged = true;
+        self.write(id, PING);
+    }
+}

@@ -1,0 +1,24 @@
+//! A 32-bit hash that a table keeps beside each index, so that growing the table reads nothing else.
+
+use std::hash::{BuildHasher, Hasher};
+
+use foldhash::fast::RandomState;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ShortHash(u32);
+
+impl ShortHash {
+    #[inline]
+    pub fn of(bytes: &[u8], keys: &RandomState) -> Self {
+        let mut hasher = keys.build_hasher();
+        hasher.write(bytes);
+        let hash = hasher.finish();
+        Self((hash ^ hash >> 32) as u32)
+    }
+
+    /// `hashbrown` takes its bucket from a hash's low bits and its tag from the high ones.
+    #[inline]
+    pub fn wide(self) -> u64 {
+        u64::from(self.0) << 32 | u64::from(self.0)
+    }
+}

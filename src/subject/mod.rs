@@ -1,0 +1,100 @@
+//! Subjects, the filters that match them, and the trie that finds those filters.
+//!
+//! Both are bytes, split into tokens at dots. In a filter, the token `*` stands for any one token and a final `>` for
+//! one or more. In a published subject they are ordinary tokens. A subject with an empty token matches nothing.
+
+mod trie;
+
+pub use trie::{Trie, Walk};
+
+/// The tokens of a subject or filter, empty ones included.
+pub fn tokens(subject: &[u8]) -> impl Iterator<Item = &[u8]> {
+    subject.split(|&byte| byte == b'.')
+}
+
+/// Everything before the first dot.
+#[inline]
+pub fn first_token(subject: &[u8]) -> &[u8] {
+    // Tokens are too short for a vector search to repay its set-up.
+    &subject[..subject.iter().position(|&byte| byte == b'.').unwrap_or(subject.len())]
+}
+
+pub fn is_wildcard(token: &[u8]) -> bool {
+    matches!(token, b"*" | b">")
+}
+
+/// Whether a client may subscribe to this.
+pub fn is_valid_filter(filter: &[u8]) -> bool {
+    has_no_empty_token(filter) && !filter.starts_with(b">.") && !filter.windows(3).any(|run| run == b".>.")
+}
+
+/// Whether a pedantic client may publish to this without a complaint.
+pub fn is_valid_literal(subject: &[u8]) -> bool {
+    tokens(subject).all(|token| !token.is_empty() && !is_wildcard(token))
+}
+
+fn has_no_empty_token(subject: &[u8]) -> bool {
+    let mut previous = b'.';
+    let mut doubled = false;
+    for &byte in subject {
+        doubled |= byte == b'.' && previous == b'.';
+        previous = byte;
+    }
+    !doubled && previous != b'.'
+}
+
+/// The definition of matching, which tests hold the trie and the caches to.
+#[cfg(test)]
+pub fn matches_naively(filter: &[u8], subject: &[u8]) -> bool {
+    let (filter, subject): (Vec<_>, Vec<_>) = (tokens(filter).collect(), tokens(subject).collect());
+    let fits =
+        if filter.last().unwrap() == b">" { subject.len() >= filter.len() } else { subject.len() == filter.len() };
+    fits && subject.iter().all(|token| !token.is_empty())
+        && filter.iter().zip(&subject).all(|(wanted, token)| is_wildcard(wanted) || wanted == token)
+}
+
+/// Subjects and filters from an alphabet so small that they often meet.
+#[cfg(test)]
+pub mod arbitrary {
+    use fastrand::Rng;
+
+    fn join(rng: &mut Rng, alphabet: &[&str]) -> String {
+        (0..rng.usize(1..=4)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect::<Vec<_>>().join(".")
+    }
+
+    pub fn filter(rng: &mut Rng) -> String {
+        let stem = join(rng, &["a", "a", "b", "ab", "a*", "*", "*"]);
+        match rng.u8(..40) {
+            0 => ">".into(),
+            1..8 => stem + ".>",
+            _ => stem,
+        }
+    }
+
+    pub fn subject(rng: &mut Rng) -> String {
+        if rng.u8(..8) == 0 { join(rng, &["a", "b", "", "*", ">"]) } else { join(rng, &["a", "a", "b", "ab", "a*"]) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filter_has_no_empty_token_and_an_arrow_only_at_its_end() {
+        for good in ["a", "*", ">", "a.*.>", "a>.b", "a.>b.c", "*.*"] {
+            assert!(is_valid_filter(good.as_bytes()), "{good}");
+        }
+        for bad in ["", ".", "a.", ".a", "a..b", ">.a", "a.>.b", ">.>"] {
+            assert!(!is_valid_filter(bad.as_bytes()), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_literal_has_no_wildcard_token() {
+        assert!(is_valid_literal(b"a*.>b"));
+        for bad in ["a.*", ">", "a..b", ""] {
+            assert!(!is_valid_literal(bad.as_bytes()), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Finds every stored filter that matches a subject, in time that follows the subject and the wildcards on its path,
+//! not the number of filters.
+//!
+//! This is a Patricia trie over tokens. A node's label is a run of tokens, wildcards included, and every node either
+//! holds a value or has at least two children, so there are fewer than two nodes per filter however deep filters go.
+//! Nothing recurses: a subject of a thousand tokens needs no more stack than one of two.
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::{first_token, has_no_empty_token, is_wildcard, tokens};
+use crate::short_hash::ShortHash;
+
+type NodeId = u32;
+
+/// A map from valid filters to values.
+pub struct Trie<V> {
+    top: Children,
+    nodes: Slab<Node<V>>,
+    hasher: RandomState,
+}
+
+struct Node<V> {
+    label: Label,
+    children: Option<Box<Children>>,
+    value: Option<V>,
+}
+
+struct Label {
+    text: SmallVec<[u8; 16]>,
+    has_wildcard: bool,
+}
+
+/// Nodes by the first token of their label.
+#[derive(Default)]
+struct Children {
+    literal: HashTable<(ShortHash, NodeId)>,
+    star: Option<NodeId>,
+    arrow: Option<NodeId>,
+}
+
+/// The branches that a walk has still to take: at most one per token. Kept between walks so that none allocates.
+#[derive(Default)]
+pub struct Walk(Vec<(NodeId, usize)>);
+
+impl<V> Default for Trie<V> {
+    fn default() -> Self {
+        Self { top: Children::default(), nodes: Slab::new(), hasher: RandomState::default() }
+    }
+}
+
+impl<V> Trie<V> {
+    /// Calls `found` with the value of each filter that matches `subject`.
+    #[inline]
+    pub fn for_each_match<'a>(&'a self, subject: &[u8], walk: &mut Walk, mut found: impl FnMut(&'a V)) {
+        let mut level = Some((&self.top, 0));
+        loop {
+            let mut next = None;
+            if let Some((children, at)) = level.take() {
+                let rest = &subject[at..];
+                if let Some(arrow) = children.arrow
+                    && has_no_empty_token(rest)
+                {
+                    self.node(arrow).value.iter().for_each(&mut found);
+                }
+                next = self.literal_child(children, rest).map(|child| (child, at));
+                if let Some(star) = children.star {
+                    walk.0.extend(next.replace((star, at)));
+                }
+            }
+            let Some((id, at)) = next.or_else(|| walk.0.pop()) else { return };
+            let node = self.node(id);
+            match node.label.matched_len(&subject[at..]) {
+                Some(len) if at + len == subject.len() => node.value.iter().for_each(&mut found),
+                Some(len) => level = node.children.as_deref().map(|children| (children, at + len + 1)),
+                None => {}
+            }
+        }
+    }
+
+    /// The value stored under exactly this filter, which `make` supplies if there is none.
+    pub fn get_or_insert_with(&mut self, filter: &[u8], make: impl FnOnce() -> V) -> &mut V {
+        let (mut parent, mut rest) = (None, filter);
+        let id = loop {
+            let Some(id) = self.child(parent, rest) else {
+                let id = self.nodes.insert(Node { label: Label::new(rest), children: None, value: None }) as NodeId;
+                self.attach(parent, id);
+                break id;
+            };
+            let shared = shared_tokens_len(&self.node(id).label.text, rest);
+            if shared < self.node(id).label.text.len() {
+                self.split(id, shared);
+            }
+            if shared == rest.len() {
+                break id;
+            }
+            (parent, rest) = (Some(id), &rest[shared + 1..]);
+        };
+        self.node_mut(id).value.get_or_insert_with(make)
+    }
+
+    /// Lets `change` alter the value under exactly this filter, and removes the value if `change` returns false.
+    pub fn update(&mut self, filter: &[u8], change: impl FnOnce(&mut V) -> bool) {
+        let Some((parent, id)) = self.find(filter) else { return };
+        let node = self.node_mut(id);
+        if node.value.as_mut().is_none_or(change) {
+            return;
+        }
+        node.value = None;
+        if node.children.is_some() {
+            self.absorb_only_child(id);
+        } else {
+            self.detach(parent, id);
+            self.nodes.remove(id as usize);
+            parent.into_iter().for_each(|parent| self.absorb_only_child(parent));
+        }
+    }
+
+    fn find(&self, filter: &[u8]) -> Option<(Option<NodeId>, NodeId)> {
+        let (mut parent, mut rest) = (None, filter);
+        loop {
+            let id = self.child(parent, rest)?;
+            match rest.strip_prefix(&*self.node(id).label.text)? {
+                [] => return Some((parent, id)),
+                [b'.', tail @ ..] => (parent, rest) = (Some(id), tail),
+                _ => return None,
+            }
+        }
+    }
+
+    /// Moves what follows the first `len` bytes of a node's label, and all that the node holds, into a new child.
+    fn split(&mut self, id: NodeId, len: usize) {
+        let node = self.node_mut(id);
+        let label = Label::new(&node.label.text[len + 1..]);
+        node.label = Label::new(&node.label.text[..len]);
+        let lower = Node { label, children: node.children.take(), value: node.value.take() };
+        let lower = self.nodes.insert(lower) as NodeId;
+        self.attach(Some(id), lower);
+    }
+
+    /// Undoes a split that no longer separates anything.
+    fn absorb_only_child(&mut self, id: NodeId) {
+        let node = self.node(id);
+        let (None, Some(children)) = (&node.value, &node.children) else { return };
+        if children.len() != 1 {
+            return;
+        }
+        let only = children.ids().next().expect("there is one child");
+        let child = self.nodes.remove(only as usize);
+        let node = self.node_mut(id);
+        node.label.text.push(b'.');
+        node.label.text.extend_from_slice(&child.label.text);
+        node.label.has_wildcard |= child.label.has_wildcard;
+        (node.children, node.value) = (child.children, child.value);
+    }
+
+    fn attach(&mut self, parent: Option<NodeId>, id: NodeId) {
+        let branch = self.branch(&self.node(id).label.text);
+        let children = self.children_mut(parent);
+        match branch {
+            Branch::Star => children.star = Some(id),
+            Branch::Arrow => children.arrow = Some(id),
+            Branch::Literal(hash) => {
+                _ = children.literal.insert_unique(hash.wide(), (hash, id), |entry| entry.0.wide())
+            }
+        }
+    }
+
+    fn detach(&mut self, parent: Option<NodeId>, id: NodeId) {
+        let branch = self.branch(&self.node(id).label.text);
+        let children = self.children_mut(parent);
+        match branch {
+            Branch::Star => children.star = None,
+            Branch::Arrow => children.arrow = None,
+            Branch::Literal(hash) => {
+                let literal = &mut children.literal;
+                literal.find_entry(hash.wide(), |entry| entry.1 == id).expect("a node is in its parent").remove();
+                if literal.capacity() > 16 + 8 * literal.len() {
+                    literal.shrink_to(2 * literal.len(), |entry| entry.0.wide());
+                }
+            }
+        }
+        if let (0, Some(parent)) = (children.len(), parent) {
+            self.node_mut(parent).children = None;
+        }
+    }
+
+    /// The child whose label starts with the same token as the filter `rest`.
+    fn child(&self, parent: Option<NodeId>, rest: &[u8]) -> Option<NodeId> {
+        let children = parent.map_or(Some(&self.top), |parent| self.node(parent).children.as_deref())?;
+        match first_token(rest) {
+            b"*" => children.star,
+            b">" => children.arrow,
+            _ => self.literal_child(children, rest),
+        }
+    }
+
+    #[inline]
+    fn literal_child(&self, children: &Children, rest: &[u8]) -> Option<NodeId> {
+        if children.literal.is_empty() {
+            return None;
+        }
+        let token = first_token(rest);
+        let hash = ShortHash::of(token, &self.hasher);
+        let is_it =
+            |entry: &(ShortHash, NodeId)| entry.0 == hash && starts_with_tokens(&self.node(entry.1).label.text, token);
+        children.literal.find(hash.wide(), is_it).map(|entry| entry.1)
+    }
+
+    fn branch(&self, label: &[u8]) -> Branch {
+        match first_token(label) {
+            b"*" => Branch::Star,
+            b">" => Branch::Arrow,
+            token => Branch::Literal(ShortHash::of(token, &self.hasher)),
+        }
+    }
+
+    fn children_mut(&mut self, parent: Option<NodeId>) -> &mut Children {
+        match parent {
+            Some(parent) => self.node_mut(parent).children.get_or_insert_default(),
+            None => &mut self.top,
+        }
+    }
+
+    #[inline]
+    fn node(&self, id: NodeId) -> &Node<V> {
+        &self.nodes[id as usize]
+    }
+
+    fn node_mut(&mut self, id: NodeId) -> &mut Node<V> {
+        &mut self.nodes[id as usize]
+    }
+}
+
+enum Branch {
+    Literal(ShortHash),
+    Star,
+    Arrow,
+}
+
+impl Children {
+    fn len(&self) -> usize {
+        self.literal.len() + usize::from(self.star.is_some()) + usize::from(self.arrow.is_some())
+    }
+
+    fn ids(&self) -> impl Iterator<Item = NodeId> {
+        self.literal.iter().map(|entry| entry.1).chain(self.star).chain(self.arrow)
+    }
+}
+
+impl Label {
+    fn new(text: &[u8]) -> Self {
+        Self { text: SmallVec::from_slice(text), has_wildcard: tokens(text).any(is_wildcard) }
+    }
+
+    /// How many bytes of `rest` this label matches, if it matches up to the end of a token.
+    #[inline]
+    fn matched_len(&self, rest: &[u8]) -> Option<usize> {
+        if !self.has_wildcard {
+            return starts_with_tokens(rest, &self.text).then_some(self.text.len());
+        }
+        let mut at = 0;
+        for wanted in tokens(&self.text) {
+            let rest = rest.get(at..)?;
+            at += 1 + match wanted {
+                b">" => has_no_empty_token(rest).then_some(rest.len())?,
+                b"*" => Some(first_token(rest).len()).filter(|&len| len > 0)?,
+                _ => starts_with_tokens(rest, wanted).then_some(wanted.len())?,
+            };
+        }
+        Some(at - 1)
+    }
+}
+
+#[inline]
+fn starts_with_tokens(text: &[u8], prefix: &[u8]) -> bool {
+    matches!(text.strip_prefix(prefix), Some([] | [b'.', ..]))
+}
+
+/// The length of the whole tokens that start both, of which there is at least one.
+fn shared_tokens_len(one: &[u8], other: &[u8]) -> usize {
+    tokens(one).zip(tokens(other)).take_while(|(a, b)| a == b).map(|(token, _)| token.len() + 1).sum::<usize>() - 1
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::subject::{arbitrary, matches_naively};
+
+    fn matches(trie: &Trie<String>, subject: &str) -> Vec<String> {
+        let mut found = Vec::new();
+        trie.for_each_match(subject.as_bytes(), &mut Walk::default(), |filter| found.push(filter.clone()));
+        found.sort();
+        found
+    }
+
+    fn assert_compressed(trie: &Trie<String>, seed: u64) {
+        let mut reachable = trie.top.len();
+        for (_, node) in &trie.nodes {
+            let children = node.children.as_ref().map_or(0, |children| children.len());
+            assert!(node.value.is_some() || children >= 2, "seed {seed}: a node separates nothing");
+            reachable += children;
+        }
+        assert_eq!(reachable, trie.nodes.len(), "seed {seed}: a node leaked");
+    }
+
+    #[test]
+    fn under_churn_it_agrees_with_the_naive_matcher_and_stays_compressed() {
+        for seed in 0..60 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut trie, mut filters) = (Trie::default(), BTreeSet::new());
+            for step in 0..400 {
+                let mut filter = arbitrary::filter(&mut rng);
+                if rng.usize(..400) > step {
+                    trie.get_or_insert_with(filter.as_bytes(), || filter.clone());
+                    filters.insert(filter);
+                } else {
+                    filter = filters.iter().nth(rng.usize(..=filters.len())).cloned().unwrap_or(filter);
+                    trie.update(filter.as_bytes(), |_| false);
+                    filters.remove(&filter);
+                }
+                assert_compressed(&trie, seed);
+                let subject = arbitrary::subject(&mut rng);
+                let expected = filters.iter().filter(|filter| matches_naively(filter.as_bytes(), subject.as_bytes()));
+                assert_eq!(matches(&trie, &subject), expected.cloned().collect::<Vec<_>>(), "seed {seed}: {subject}");
+            }
+            filters.iter().for_each(|filter| trie.update(filter.as_bytes(), |_| false));
+            assert!(trie.nodes.is_empty(), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_very_deep_filter_is_one_node() {
+        let (filter, subject) = (["*", "a"].repeat(50_000).join("."), ["x", "a"].repeat(50_000).join("."));
+        let mut trie = Trie::default();
+        trie.get_or_insert_with(filter.as_bytes(), || "deep".to_string());
+        assert_eq!((trie.nodes.len(), matches(&trie, &subject)), (1, vec!["deep".to_string()]));
+    }
+}
