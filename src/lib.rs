@@ -23,6 +23,8 @@ mod routing;
 mod server;
 mod shard;
 mod short_hash;
+#[cfg(test)]
+mod sim;
 mod subject;
 
 pub use config::{Config, IoMode, Limits, Logging, Runtime};

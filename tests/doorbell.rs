@@ -18,7 +18,10 @@ fn setup() -> Arc<(Doorbell, [AtomicBool; 2])> {
 
 #[test]
 fn every_batch_is_taken_before_the_receiver_sleeps_or_a_sender_wakes_it() {
-    loom::model(|| {
+    // With three threads, the unbounded search takes minutes.
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
         let shared = setup();
         let senders = [0, 1].map(|sender| {
             let shared = Arc::clone(&shared);

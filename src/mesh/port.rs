@@ -112,8 +112,16 @@ impl Port {
     }
 
     pub fn has_passed(&self, barrier: Barrier) -> bool {
-        let mut relevant = self.busy.iter().filter(|to| barrier.receivers >> (to.0 % 64) & 1 != 0);
-        relevant.all(|to| self.links[to.index()].unreturned[0] > barrier.serial)
+        self.busy_receivers(barrier).all(|to| self.links[to.index()].unreturned[0] > barrier.serial)
+    }
+
+    /// Whether none of the rings that `barrier` depends on is backed up.
+    pub fn has_room(&self, barrier: Barrier) -> bool {
+        !self.busy_receivers(barrier).any(|to| self.is_backed_up(to))
+    }
+
+    fn busy_receivers(&self, barrier: Barrier) -> impl Iterator<Item = ShardId> {
+        self.busy.iter().copied().filter(move |to| barrier.receivers >> (to.0 % 64) & 1 != 0)
     }
 
     /// Whether everything that was sent has been delivered.

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::listener::listen;
 use super::machine::{Machine, Plan, cpu_list, raise_limit};
-use crate::config::{Config, IoMode};
+use crate::config::{Config, ConfigError, IoMode};
 use crate::driver::{Acceptor, Fleet, Kind, Placement};
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
@@ -19,6 +19,9 @@ use crate::shard::Shared;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
+    /// The settings contradict each other or are out of range.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
     /// The CPUs that were asked for cannot be had.
     #[error("{0}")]
     Cpus(String),
@@ -45,6 +48,7 @@ impl Broker {
     /// Starts a broker, which is listening when this returns. It logs through `tracing`, and raises the process's soft
     /// limits on open files and locked memory to the hard ones.
     pub fn start(config: &Config) -> Result<Self, StartError> {
+        config.validate()?;
         let plan = Machine::detect().plan(&config.runtime).map_err(StartError::Cpus)?;
         let open_files_max = raise_limit(Resource::Nofile);
         raise_limit(Resource::Memlock);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::output::Output;
 use super::subscriptions::Sids;
-use crate::ids::{AccountId, ClientId, ConnAddr, ShardId};
+use crate::ids::{AccountId, ClientId, ConnAddr};
 use crate::mesh::Barrier;
 use crate::protocol::{ConnectOptions, Decoder};
 
@@ -34,8 +34,8 @@ pub enum Phase {
 pub enum Pause {
     /// It has had its share of this turn.
     Turn,
-    /// The ring to this shard is full.
-    Room(ShardId),
+    /// A ring that it sends to is full.
+    Room,
     /// A `PING` awaits the delivery of earlier publishes.
     Barrier,
     /// This subscriber is falling behind.

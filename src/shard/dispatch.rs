@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::clients::Clients;
 use super::delivery::Delivery;
-use crate::ids::{ConnAddr, ShardId};
+use crate::ids::ConnAddr;
 use crate::mesh::{Barrier, Letter, Origin, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
 use crate::protocol::Message;
 use crate::routing::{Group, Resolver, Route, Target};
@@ -25,13 +25,8 @@ pub struct Dispatcher {
 pub struct Trail {
     /// Covers all that went to other shards.
     pub barrier: Barrier,
-    pub obstacle: Option<Obstacle>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Obstacle {
-    FullRing(ShardId),
-    SlowSubscriber(ConnAddr),
+    pub has_filled_ring: bool,
+    pub slow_subscriber: Option<ConnAddr>,
 }
 
 impl Dispatcher {
@@ -93,10 +88,9 @@ impl Dispatcher {
         }
         self.port.send(shard, letter, recipient);
         self.port.extend_barrier(&mut trail.barrier, shard);
-        if self.port.is_backed_up(shard) {
-            trail.obstacle = Some(Obstacle::FullRing(shard));
-        } else if self.clients.shared.mesh.is_congested(target.conn) {
-            trail.obstacle.get_or_insert(Obstacle::SlowSubscriber(target.conn));
+        trail.has_filled_ring |= self.port.is_backed_up(shard);
+        if self.clients.shared.mesh.is_congested(target.conn) {
+            trail.slow_subscriber = Some(target.conn);
         }
         true
     }
@@ -111,7 +105,7 @@ impl Dispatcher {
     ) -> bool {
         let delivery = self.clients.deliver(target.sub, message, shared_tail);
         if delivery == Delivery::Congested {
-            trail.obstacle.get_or_insert(Obstacle::SlowSubscriber(target.conn));
+            trail.slow_subscriber = Some(target.conn);
         }
         delivery != Delivery::Gone
     }

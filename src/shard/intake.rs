@@ -132,10 +132,10 @@ impl Shard {
         let conn = &clients.conns[id.index()];
         match conn.input.pause.filter(|_| conn.takes_input()) {
             None | Some(Pause::Turn) => true,
-            Some(Pause::Room(shard)) => !port.is_backed_up(shard),
+            Some(Pause::Room) => port.has_room(conn.barrier),
             Some(Pause::Barrier) => port.has_passed(conn.barrier),
             Some(Pause::Stall { subscriber, until }) => {
-                until <= clients.now || !clients.shared.mesh.is_congested(subscriber)
+                (until <= clients.now || !clients.shared.mesh.is_congested(subscriber)) && port.has_room(conn.barrier)
             }
         }
     }
@@ -144,7 +144,7 @@ impl Shard {
     pub(super) fn next_stall_check(&self) -> Option<Instant> {
         let clients = &self.dispatcher.clients;
         let stalls = self.paused.iter().filter_map(|id| match clients.conns[id.index()].input.pause {
-            Some(Pause::Stall { until, .. }) => Some(until),
+            Some(Pause::Stall { until, .. }) if until > clients.now => Some(until),
             _ => None,
         });
         stalls.min().map(|until| until.min(clients.now + STALL_POLL))

@@ -6,7 +6,7 @@ use tracing::error;
 
 use super::clients::Clients;
 use super::connection::{Connection, Handshake, Pause};
-use super::dispatch::{Dispatcher, Obstacle, Trail};
+use super::dispatch::{Dispatcher, Trail};
 use super::trace;
 use crate::ids::ConnId;
 use crate::mesh::{Barrier, Origin};
@@ -45,7 +45,7 @@ impl<'a> Session<'a> {
     pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
         let clients = &dispatcher.clients;
         let (origin, is_talkative) = profile(clients, id);
-        let trail = Trail { barrier: clients.conns[id.index()].barrier, obstacle: None };
+        let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
         let output_bytes_before = clients.output_bytes;
         let share_bytes = SHARE_BYTES_MIN;
         Self { dispatcher, resolver, id, origin, trail, is_talkative, output_bytes_before, share_bytes }
@@ -91,7 +91,8 @@ impl<'a> Session<'a> {
         if !needs_vetting || self.vet(message) {
             self.dispatcher.publish(self.resolver, message, &self.origin, &mut self.trail);
         }
-        if self.trail.obstacle.is_none() && self.output_bytes() < self.share_bytes {
+        if !self.trail.has_filled_ring && self.trail.slow_subscriber.is_none() && self.output_bytes() < self.share_bytes
+        {
             return ControlFlow::Continue(());
         }
         self.pause_if_needed()
@@ -109,15 +110,15 @@ impl<'a> Session<'a> {
             let subscribers = self.dispatcher.clients.flush_due.len();
             self.share_bytes = (subscribers * SHARE_BYTES_PER_SUBSCRIBER).clamp(SHARE_BYTES_MIN, SHARE_BYTES_MAX);
         }
-        let (obstacle, has_had_share) = (self.trail.obstacle.take(), self.output_bytes() >= self.share_bytes);
+        let has_had_share = self.output_bytes() >= self.share_bytes;
+        let (has_filled_ring, slow) =
+            (std::mem::take(&mut self.trail.has_filled_ring), self.trail.slow_subscriber.take());
         let conn = self.conn();
         let input = &mut conn.input;
-        input.pause = input.pause.or(match obstacle {
-            Some(Obstacle::FullRing(shard)) => Some(Pause::Room(shard)),
-            Some(Obstacle::SlowSubscriber(subscriber)) if !input.stall_left.is_zero() => {
-                Some(Pause::Stall { subscriber, until: now + input.stall_left })
-            }
-            _ => has_had_share.then_some(Pause::Turn),
+        input.pause = input.pause.or(match slow.filter(|_| !input.stall_left.is_zero()) {
+            Some(subscriber) => Some(Pause::Stall { subscriber, until: now + input.stall_left }),
+            None if has_filled_ring => Some(Pause::Room),
+            None => has_had_share.then_some(Pause::Turn),
         });
         if input.pause.is_none() && conn.takes_input() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }

@@ -1,0 +1,17 @@
+//! Runs real shards on a virtual clock and virtual sockets, in an order that a seed decides.
+//!
+//! Shards interleave between the steps of their turns, input arrives cut at any byte, and a shard that goes to sleep
+//! stays asleep until something would really wake it. A lost wake-up therefore shows as a missing message.
+
+mod client;
+mod flow_tests;
+mod routing_tests;
+mod world;
+
+use client::{Client, Event};
+use world::World;
+
+/// How many seeds a test tries. `CORELAY_SIM_SEEDS` asks for a longer run.
+fn seeds(quick: u64) -> std::ops::Range<u64> {
+    0..std::env::var("CORELAY_SIM_SEEDS").map_or(quick, |count| count.parse().expect("CORELAY_SIM_SEEDS is a number"))
+}

@@ -1,0 +1,195 @@
+//! The simulated driver.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::Client;
+use crate::config::{Config, Limits};
+use crate::ids::{ClientId, ShardId};
+use crate::mesh::RingLimits;
+use crate::protocol::ServerInfo;
+use crate::shard::{Action, Arrival, Sent, Shard, Shared};
+
+/// Steps after which shards that are still busy count as stuck in a loop.
+const SETTLE_STEPS_MAX: usize = 2_000_000;
+
+pub struct World {
+    pub seed: u64,
+    pub rng: Rng,
+    pub now: Instant,
+    pub clients: Vec<Client>,
+    /// The most that one read takes.
+    pub read_bytes_max: usize,
+    cores: Vec<Core>,
+}
+
+struct Core {
+    shard: Shard,
+    next: Step,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Receive,
+    Advance,
+    Send,
+    Asleep { deadline: Option<Instant> },
+}
+
+impl World {
+    /// The rings are tiny, so that they fill all the time.
+    pub fn new(seed: u64, shards: usize, limits: Limits) -> Self {
+        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
+        let rings = RingLimits {
+            batches_max: rng.usize(1..4),
+            bytes_max: rng.usize(1..2000),
+            batch_bytes_max: rng.usize(1..400),
+        };
+        let info = ServerInfo {
+            server_id: "N".into(),
+            server_name: "sim".into(),
+            host: "sim".into(),
+            port: 1,
+            headers: true,
+            max_payload: 1,
+        };
+        let shared = Shared::new(&Config { limits, ..Config::default() }, info, shards, rings);
+        let core = |id| Core { shard: Shard::new(id, Arc::clone(&shared), rng.u64(..), now), next: Step::Receive };
+        let cores = ShardId::all(shards).map(core).collect();
+        Self { seed, rng, now, clients: Vec::new(), read_bytes_max: 64 << 10, cores }
+    }
+
+    /// Connects a client to a random shard, and returns its place in `clients`.
+    pub fn connect(&mut self, options: &str) -> usize {
+        let shard = ShardId(self.rng.u8(..self.cores.len() as u8));
+        self.wake(shard);
+        let client = ClientId(self.clients.len() as u64 + 1);
+        let arrival = Arrival { client, peer: ([127, 0, 0, 1], 1).into(), is_admitted: true };
+        let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, arrival));
+        client.send(&format!("CONNECT {{\"verbose\":false,\"pedantic\":false,\"headers\":true{options}}}\r\n"));
+        self.clients.push(client);
+        self.clients.len() - 1
+    }
+
+    /// Lets one shard take one step. Returns false if all are asleep with no reason to wake.
+    pub fn step(&mut self) -> bool {
+        let start = self.rng.usize(..self.cores.len());
+        let in_turn = (0..self.cores.len()).map(|offset| ShardId(((start + offset) % self.cores.len()) as u8));
+        let Some(id) = in_turn.into_iter().find(|&id| self.can_run(id)) else { return false };
+        self.wake(id);
+        self.cores[id.index()].next = match self.cores[id.index()].next {
+            Step::Receive => self.receive(id),
+            Step::Advance => self.advance(id),
+            _ => self.send(id),
+        };
+        true
+    }
+
+    /// Runs until nothing more can happen without the clock or a client.
+    pub fn settle(&mut self) {
+        assert!((0..SETTLE_STEPS_MAX).any(|_| !self.step()), "seed {}: the shards never went to sleep", self.seed);
+    }
+
+    /// Lets time pass a millisecond at a time.
+    pub fn pass_ms(&mut self, millis: u64) {
+        for _ in 0..millis {
+            self.now += Duration::from_millis(1);
+            self.settle();
+        }
+    }
+
+    /// Stops as the real driver does, except that every client closes when told to.
+    pub fn shut_down(&mut self) {
+        ShardId::all(self.cores.len()).for_each(|id| self.wake(id));
+        self.cores.iter_mut().for_each(|core| core.shard.stop_reading());
+        self.settle();
+        for id in ShardId::all(self.cores.len()) {
+            assert!(self.cores[id.index()].shard.has_delivered_all(), "seed {}", self.seed);
+            self.wake(id);
+            self.cores[id.index()].shard.close_all(self.now);
+        }
+        self.settle();
+        assert!(self.cores.iter().all(|core| !core.shard.has_connections()), "seed {}", self.seed);
+    }
+
+    fn can_run(&self, id: ShardId) -> bool {
+        let Core { shard, next: Step::Asleep { deadline } } = &self.cores[id.index()] else { return true };
+        let has_news = |client: &Client| {
+            let has_input = !client.unread.is_empty() || client.has_hung_up && !client.hang_up_is_known;
+            client
+                .conn
+                .is_some_and(|conn| has_input && shard.wants_input(conn) || client.awaits_writable && client.room > 0)
+        };
+        deadline.is_some_and(|deadline| deadline <= self.now)
+            || self.clients.iter().any(|client| client.shard == id && has_news(client))
+    }
+
+    fn wake(&mut self, id: ShardId) {
+        let core = &mut self.cores[id.index()];
+        if matches!(core.next, Step::Asleep { .. }) {
+            core.shard.handle_wake();
+            core.next = Step::Receive;
+        }
+    }
+
+    fn receive(&mut self, id: ShardId) -> Step {
+        let shard = &mut self.cores[id.index()].shard;
+        for client in self.clients.iter_mut().filter(|client| client.shard == id) {
+            let Some(conn) = client.conn.filter(|_| self.rng.u8(..4) != 0) else { continue };
+            if client.room > 0 && std::mem::take(&mut client.awaits_writable) {
+                shard.handle_writable(conn);
+            }
+            // A receive that was under way when the shard paused the connection still completes.
+            if !shard.wants_input(conn) && (self.rng.u8(..8) != 0 || client.unread.len() > self.read_bytes_max) {
+                continue;
+            }
+            let len = client.unread.len().min(self.read_bytes_max);
+            if len > 0 {
+                let len = if len < self.read_bytes_max && self.rng.bool() { self.rng.usize(1..=len) } else { len };
+                shard.handle_input(self.now, conn, &client.unread.drain(..len).collect::<Vec<_>>());
+            } else if client.has_hung_up && !std::mem::replace(&mut client.hang_up_is_known, true) {
+                shard.handle_input_end(self.now, conn);
+            }
+        }
+        if self.rng.u8(..4) == 0 { Step::Receive } else { Step::Advance }
+    }
+
+    fn advance(&mut self, id: ShardId) -> Step {
+        self.cores[id.index()].shard.advance(self.now);
+        while let Some(sleeper) = self.cores[id.index()].shard.poll_wake() {
+            self.wake(sleeper);
+        }
+        Step::Send
+    }
+
+    fn send(&mut self, id: ShardId) -> Step {
+        let (shard, mut due) = (&mut self.cores[id.index()].shard, Vec::new());
+        let owner = |clients: &[Client], conn| {
+            clients.iter().position(|client| client.shard == id && client.conn == Some(conn))
+        };
+        shard.take_flushes(&mut due);
+        for conn in due {
+            let index = owner(&self.clients, conn).expect("the shard flushes only open connections");
+            let client = &mut self.clients[index];
+            let (mut offered, mut taken) = (0, 0);
+            for slice in shard.output(conn) {
+                let fits = &slice[..slice.len().min(client.room)];
+                client.received.extend_from_slice(fits);
+                (client.room, offered, taken) = (client.room - fits.len(), offered + slice.len(), taken + fits.len());
+            }
+            client.awaits_writable = taken < offered;
+            shard.handle_sent(self.now, conn, if taken < offered { Sent::Full(taken) } else { Sent::All(taken) });
+        }
+        while let Some((conn, action)) = shard.poll_action() {
+            let index = owner(&self.clients, conn).expect("the shard acts only on open connections");
+            match action {
+                Action::ResumeInput => {}
+                Action::EndOutput => self.clients[index].hang_up(),
+                Action::Close => self.clients[index].conn = None,
+            }
+        }
+        if shard.try_sleep() { Step::Asleep { deadline: shard.deadline() } } else { Step::Receive }
+    }
+}
