@@ -27,7 +27,9 @@ mod short_hash;
 mod sim;
 mod subject;
 
-pub use config::{Config, IoMode, Limits, Logging, Runtime};
+#[doc(hidden)]
+pub use config::read_in_memory;
+pub use config::{Config, ConfigError, IoMode, Limits, Logging, Runtime};
 pub use server::{Broker, StartError};
 
 /// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.

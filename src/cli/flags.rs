@@ -1,0 +1,251 @@
+//! The broker's flags, and what a command line asks for.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, Command, value_parser};
+
+use super::go_style;
+use crate::config::absent::ABSENT;
+use crate::config::{Config, Loader, Source};
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Action {
+    Run(Box<Config>),
+    /// Help or the version, for standard output.
+    Print(String),
+    /// `-t` found this file valid.
+    Checked(PathBuf),
+}
+
+const SERVER: &str = "Server";
+const LOGGING: &str = "Logging";
+const RUNTIME: &str = "Threads and I/O";
+const GENERAL: &str = "General";
+
+const AFTER_HELP: &str = "\
+-DV is -D and -V together; -VV and -DVV are the same as -V and -DV.
+One dash works like two, and a value follows a space or '=': -port=4222. Turn a switch off with '=false': -T=false.
+Flags override CORELAY_* variables, which override the file.
+nats-server's other flags and keys are refused by name.";
+
+/// The flags that stand for config keys, with those keys. They apply in this order, so `-DV` beats `-D=false`.
+#[rustfmt::skip]
+fn settings() -> Vec<(Arg, &'static [&'static str])> {
+    let server = |name, value_name| valued(name, value_name).help_heading(SERVER);
+    let runtime = |name, value_name| valued(name, value_name).help_heading(RUNTIME);
+    let logging = |flag: Arg| flag.help_heading(LOGGING);
+    vec![
+        (server("addr", "HOST").short('a').visible_alias("net").help("Address to listen on [default: 0.0.0.0]"),
+            &["host"]),
+        (server("port", "PORT").short('p').help("Port to listen on; -1 takes a free one [default: 4222]"), &["port"]),
+        (server("name", "NAME").short('n').visible_alias("server_name").help("Server name [default: its id]"),
+            &["server_name"]),
+        (server("pid", "FILE").short('P').help("Write the process id to this file"), &["pid_file"]),
+        (server("client_advertise", "HOST[:PORT]").help("Address that clients are told"), &["client_advertise"]),
+        (logging(valued("log", "FILE")).short('l').help("Append to this file, not standard error"), &["log_file"]),
+        (logging(switch("debug")).short('D').help("Log connections as they come and go"), &["debug"]),
+        (logging(switch("trace")).short('V').help("Log every operation"), &["trace"]),
+        (switch("DV").hide(true), &["debug", "trace"]),
+        (switch("DVV").hide(true), &["debug", "trace_verbose"]),
+        (switch("VV").hide(true), &["trace_verbose"]),
+        (logging(switch("logtime")).short('T').help("Start lines with the time [default: true]"), &["logtime"]),
+        (logging(switch("logtime_utc")).help("Give that time in UTC"), &["logtime_utc"]),
+        (logging(valued("max_traced_msg_len", "BYTES")).help("Trace this much of a message [default: all]"),
+            &["max_traced_msg_len"]),
+        (runtime("shards", "N").help("Shards to run [default: one per CPU] [env: CORELAY_SHARDS]"), &["shards"]),
+        (runtime("cpus", "LIST").help("CPUs to pin shards to, like 0-3,8 [env: CORELAY_CPUS]"), &["cpus"]),
+        (runtime("io", "DRIVER").help("auto, uring or epoll [default: auto] [env: CORELAY_IO]"), &["io"]),
+        (runtime("spin", "DURATION").help("Polling before sleep, like 200us; 0 for none [env: CORELAY_SPIN]"),
+            &["spin"]),
+    ]
+}
+
+fn valued(name: &'static str, value_name: &'static str) -> Arg {
+    Arg::new(name).long(name).value_name(value_name).value_parser(value_parser!(OsString))
+}
+
+fn switch(name: &'static str) -> Arg {
+    valued(name, "BOOL").num_args(0..=1).require_equals(true).default_missing_value("true")
+}
+
+fn command() -> Command {
+    let general = |name, short| Arg::new(name).long(name).short(short).action(ArgAction::SetTrue).help_heading(GENERAL);
+    let absent_flags = ABSENT.iter().flat_map(|absent| {
+        absent.flags.iter().map(|name| if absent.is_switch() { switch(name) } else { valued(name, "VALUE") }.hide(true))
+    });
+    Command::new("corelay")
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .override_usage("corelay [FLAGS]")
+        .after_help(AFTER_HELP)
+        .no_binary_name(true)
+        .disable_help_flag(true)
+        .args_override_self(true)
+        .arg(valued("config", "FILE").short('c').help_heading(GENERAL).help("Config file in nats-server's format"))
+        .arg(general("test", 't').help("Check the configuration and exit"))
+        .arg(general("version", 'v').help("Print the version"))
+        .arg(general("help", 'h').help("Print this help"))
+        .args(settings().into_iter().map(|(flag, _)| flag))
+        .args(absent_flags)
+}
+
+/// Reads the command line and all that it points to. An error has one line per problem.
+pub(super) fn parse(arguments: Vec<OsString>, source: &dyn Source) -> Result<Action, String> {
+    let mut command = command();
+    command.build();
+    let go_style::Rewritten { flags, spellings, word } = go_style::rewrite(&command, arguments)?;
+    let matches = command.try_get_matches_from_mut(flags).map_err(|error| {
+        error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
+    })?;
+    let asks_for = |name| matches.get_flag(name) || word.as_ref().is_some_and(|word| word.eq_ignore_ascii_case(name));
+    if asks_for("version") {
+        return Ok(Action::Print(format!("corelay: v{}\n", env!("CARGO_PKG_VERSION"))));
+    } else if asks_for("help") {
+        return Ok(Action::Print(command.render_help().to_string()));
+    } else if let Some(word) = word {
+        let is_boolean = word.eq_ignore_ascii_case("true") || word.eq_ignore_ascii_case("false");
+        let hint = if is_boolean { "a switch takes its value after '=', as in -D=false" } else { "-h lists the flags" };
+        return Err(format!("unknown command {word:?}; {hint}"));
+    }
+
+    let given = |id: &str| Some((spellings.get(id)?, matches.get_one::<OsString>(id)?.clone()));
+    let file = given("config").filter(|(_, path)| !path.is_empty()).map(|(_, path)| PathBuf::from(path));
+    let mut loader = Loader::default();
+    if let Some(path) = &file {
+        loader.read_file(path, source);
+    }
+    loader.read_environment(source);
+    for (flag, keys) in settings() {
+        if let Some((spelling, text)) = given(flag.get_id().as_str()) {
+            keys.iter().for_each(|key| loader.set_flag(spelling, key, text.clone()));
+        }
+    }
+    for absent in ABSENT {
+        for (spelling, text) in absent.flags.iter().filter_map(|name| given(name)) {
+            loader.set_absent_flag(spelling, absent, text);
+        }
+    }
+    let config = loader.finish().map_err(|error| error.to_string())?;
+    if matches.get_flag("test") {
+        return file.map(Action::Checked).ok_or_else(|| "-t checks a config file; name one with -c".into());
+    }
+    Ok(Action::Run(Box::new(config)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::config::{IoMode, Memory};
+
+    fn parse_line(line: &str, source: &Memory) -> Result<Action, String> {
+        parse(line.split_whitespace().map(OsString::from).collect(), source)
+    }
+
+    fn config_with(line: &str, source: &Memory) -> Config {
+        match parse_line(line, source) {
+            Ok(Action::Run(config)) => *config,
+            other => panic!("{line}: {other:?}"),
+        }
+    }
+
+    fn config(line: &str) -> Config {
+        config_with(line, &Memory::default())
+    }
+
+    fn error(line: &str) -> String {
+        parse_line(line, &Memory::default()).unwrap_err()
+    }
+
+    #[test]
+    fn every_go_spelling_of_a_flag_works_and_the_last_wins() {
+        for line in ["-p 7", "--p 7", "-p=7", "-port 7", "-port=7", "--port 7", "--port=7", "-p 1 --port 7", "-p 7 --"]
+        {
+            assert_eq!(config(line).port, 7, "{line}");
+        }
+        assert_eq!(config("-p -1").port, 0);
+        assert_eq!(config("-n -D").server_name.as_deref(), Some("-D"));
+        assert_eq!(config("-server_name=a=b").server_name.as_deref(), Some("a=b"));
+        assert_eq!(config(""), Config::default());
+    }
+
+    #[test]
+    fn each_flag_reaches_its_setting() {
+        let mut expected = Config { host: "::1".into(), pid_file: Some("p".into()), ..Config::default() };
+        expected.client_advertise = Some(("h".into(), Some(9)));
+        expected.logging.file = Some("l".into());
+        (expected.logging.logtime, expected.logging.logtime_utc) = (false, true);
+        expected.logging.max_traced_msg_len = Some(5);
+        (expected.runtime.shards, expected.runtime.cpus) = (Some(3), Some(vec![0, 1, 8]));
+        (expected.runtime.io, expected.runtime.spin) = (IoMode::Epoll, Some(Duration::ZERO));
+        let line = "-net ::1 -P p --client_advertise h:9 -l l -T=false --logtime_utc --max_traced_msg_len 5 \
+                    --shards 3 --cpus 0-1,8 --io epoll --spin 0";
+        assert_eq!(config(line), expected);
+    }
+
+    #[test]
+    fn debug_and_trace_are_independent_switches() {
+        for (line, expected) in [
+            ("-D", (true, false)),
+            ("-V", (false, true)),
+            ("-VV", (false, true)),
+            ("-DV", (true, true)),
+            ("--DVV", (true, true)),
+            ("-D -debug=0", (false, false)),
+            ("-DV -D=false", (true, true)),
+        ] {
+            let logging = config(line).logging;
+            assert_eq!((logging.debug, logging.trace), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn flags_override_the_environment_which_overrides_the_file() {
+        let source = Memory::default()
+            .with_file("f", "debug: true, listen: h:1, corelay { shards: 1, io: epoll, spin: 1ms, cpus: 5 }")
+            .with_variable("CORELAY_SHARDS", "2")
+            .with_variable("CORELAY_IO", "uring")
+            .with_variable("CORELAY_CPUS", "");
+        let config = config_with("--shards 3 -D=false -p 2 -c f", &source);
+        assert_eq!((config.host.as_str(), config.port, config.logging.debug), ("h", 2, false));
+        assert_eq!((config.runtime.shards, config.runtime.io), (Some(3), IoMode::Uring));
+        assert_eq!((config.runtime.spin, config.runtime.cpus), (Some(Duration::from_millis(1)), Some(vec![5])));
+    }
+
+    #[test]
+    fn an_error_names_the_flag_or_variable() {
+        assert_eq!(error("-p x"), "flag -p: expected a whole number, found \"x\"");
+        assert_eq!(error("-DV=maybe"), "flag -DV: expected true or false, found \"maybe\"");
+        assert_eq!(error("--shards 0"), "flag --shards: shards: 0 is not between 1 and 256");
+        assert_eq!(error("-port"), "flag -port needs a value");
+        assert_eq!(error("--prot=1"), "unknown flag \"--prot\"; did you mean \"port\"?");
+        assert_eq!(error("-x"), "unknown flag \"-x\"; -h lists them");
+        assert_eq!(error("-t"), "-t checks a config file; name one with -c");
+        assert!(error("-D false").contains("-D=false"));
+        assert!(error("--spin 200").starts_with("flag --spin: \"200\" is not a duration"));
+        let problem = parse_line("", &Memory::default().with_variable("CORELAY_IO", "kqueue")).unwrap_err();
+        assert_eq!(problem, "environment variable CORELAY_IO: expected auto, uring or epoll, found \"kqueue\"");
+    }
+
+    #[test]
+    fn absent_features_are_refused_by_name_unless_switched_off() {
+        for absent in ABSENT {
+            for name in absent.flags {
+                let problem = error(&format!("-{name} {}", if absent.is_switch() { "" } else { "secret" }));
+                assert!(problem.starts_with(&format!("flag -{name}: corelay does not support ")), "{problem}");
+                assert!(!problem.contains("secret"));
+            }
+        }
+        assert_eq!(error("-js -sd d -m 8222").lines().count(), 3);
+        assert_eq!(config("-js=false --tls=false -m 0 --routes="), Config::default());
+    }
+
+    #[test]
+    fn a_path_need_not_be_utf8() {
+        let path = OsString::from_vec(b"caf\xe9".to_vec());
+        let Ok(Action::Run(config)) = parse(vec!["-l".into(), path.clone()], &Memory::default()) else { panic!() };
+        assert_eq!(config.logging.file, Some(path.into()));
+    }
+}
