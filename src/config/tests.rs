@@ -95,6 +95,7 @@ fn the_last_spelling_of_a_key_wins() {
 fn a_bad_value_names_its_line_key_and_cause() {
     for (text, problem) in [
         ("max_payload: plenty", "max_payload: expected a whole number, found the string \"plenty\""),
+        ("max_payload: '4MB'", "max_payload: expected a whole number without quotes"),
         ("max_payload: 2GB", "max_payload: 2147483648 is not between 1 and 2147483647"),
         ("max_payload: -1", "max_payload: -1 is negative"),
         ("max_pending: 1KB", "max_payload: 1048576 is more than max_pending, which is 1024"),

@@ -50,7 +50,12 @@ impl Value {
             Self::Argument(text) => text.to_str().and_then(|text| text.trim().parse().ok()),
             _ => None,
         }
-        .ok_or_else(|| self.mismatch("a whole number"))
+        .ok_or_else(|| match self {
+            Self::Text(text) if text.starts_with(|c: char| c.is_ascii_digit()) => {
+                self.mismatch("a whole number without quotes, like 4096 or 4KB")
+            }
+            _ => self.mismatch("a whole number"),
+        })
     }
 
     pub fn count<T: TryFrom<i64>>(&self) -> Result<T, String> {
