@@ -1,0 +1,101 @@
+package clients
+
+import (
+	"bytes"
+	"net"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+)
+
+// Only a failing test waits this long.
+const patience = 20 * time.Second
+
+// A broker is a process of the binary that SERVER_BIN names. It ends with its test.
+type broker struct {
+	t       *testing.T
+	address string
+	process *exec.Cmd
+	log     bytes.Buffer
+}
+
+func startBroker(t *testing.T) *broker {
+	t.Helper()
+	b := &broker{t: t, address: reserveAddress(t)}
+	t.Cleanup(func() {
+		b.stop()
+		if t.Failed() {
+			t.Logf("the broker's log:\n%s", &b.log)
+		}
+	})
+	b.start()
+	return b
+}
+
+// reserveAddress leaves a port in TIME_WAIT, where the kernel gives it to nobody else but a listener may bind it.
+func reserveAddress(t *testing.T) string {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	defer listener.Close()
+	caller, err := net.Dial("tcp", listener.Addr().String())
+	check(t, err)
+	defer caller.Close()
+	accepted, err := listener.Accept()
+	check(t, err)
+	check(t, accepted.Close())
+	return listener.Addr().String()
+}
+
+func (b *broker) start() {
+	host, port, err := net.SplitHostPort(b.address)
+	check(b.t, err)
+	binary := os.Getenv("SERVER_BIN")
+	if binary == "" {
+		b.t.Fatal("set SERVER_BIN to the broker's binary")
+	}
+	process := exec.Command(binary, "-a", host, "-p", port)
+	// Of two values for one variable, the later wins.
+	process.Env = append([]string{"CORELAY_SHARDS=4"}, os.Environ()...)
+	process.Stderr = &b.log
+	check(b.t, process.Start())
+	b.process = process
+	eventually(b.t, "the broker listens", func() bool {
+		probe, err := net.Dial("tcp", b.address)
+		return err == nil && probe.Close() == nil
+	})
+}
+
+func (b *broker) stop() {
+	if b.process != nil {
+		_ = b.process.Process.Kill()
+		_ = b.process.Wait()
+		b.process = nil
+	}
+}
+
+func (b *broker) connect(options ...nats.Option) *nats.Conn {
+	b.t.Helper()
+	conn, err := nats.Connect(b.address, append(options, nats.Timeout(patience))...)
+	check(b.t, err)
+	b.t.Cleanup(conn.Close)
+	return conn
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
