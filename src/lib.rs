@@ -27,17 +27,15 @@ mod short_hash;
 mod sim;
 mod subject;
 
-#[doc(hidden)]
-pub use config::read_in_memory;
 pub use config::{Config, ConfigError, IoMode, Limits, Logging, Runtime};
 pub use server::{Broker, StartError};
 
 /// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::config::read_in_memory;
     pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
     pub use crate::mesh::{Letter, Mesh, Origin, Port, Recipient, RingLimits};
-    #[cfg(fuzzing)]
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, ServerInfo};
     pub use crate::routing::{Resolver, Router, Target};

@@ -1,6 +1,7 @@
 //! The shards' threads: starts all of them or none, and stops them without losing what they have read.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
@@ -69,7 +70,10 @@ impl Fleet {
             // Built after pinning, so that its memory is near its CPU.
             let shard = Shard::new(id, shared, fastrand::u64(..), Instant::now());
             drop(report);
-            run(Turns { id, shard, commands, mailboxes, spin });
+            // A broken invariant stops the process, so that no shard carries on beside a dead one.
+            if catch_unwind(AssertUnwindSafe(|| run(Turns { id, shard, commands, mailboxes, spin }))).is_err() {
+                std::process::abort();
+            }
         };
         self.threads.push(thread::Builder::new().name(format!("corelay-{}", id.0)).spawn(body)?);
         outcome.recv().map_or(Ok(()), Err)

@@ -11,7 +11,7 @@ use crate::ids::ClientId;
 const NATS_VERSION: &str = "2.15.1";
 
 /// What every client is told about this broker.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct ServerInfo {
     pub server_id: String,
     pub server_name: String,

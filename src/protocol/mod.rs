@@ -6,8 +6,7 @@ mod errors;
 mod info;
 mod message;
 mod parse;
-#[doc(hidden)]
-#[cfg(any(test, fuzzing))]
+
 pub mod split_check;
 
 pub use connect::{ConnectOptions, redact_connect};

@@ -2,8 +2,8 @@
 
 mod broker;
 mod listener;
-mod machine;
 mod log;
+mod machine;
 mod process;
 
 pub use broker::{Broker, StartError};

@@ -47,15 +47,7 @@ impl World {
             bytes_max: rng.usize(1..2000),
             batch_bytes_max: rng.usize(1..400),
         };
-        let info = ServerInfo {
-            server_id: "N".into(),
-            server_name: "sim".into(),
-            host: "sim".into(),
-            port: 1,
-            headers: true,
-            max_payload: 1,
-        };
-        let shared = Shared::new(&Config { limits, ..Config::default() }, info, shards, rings);
+        let shared = Shared::new(&Config { limits, ..Config::default() }, ServerInfo::default(), shards, rings);
         let core = |id| Core { shard: Shard::new(id, Arc::clone(&shared), rng.u64(..), now), next: Step::Receive };
         let cores = ShardId::all(shards).map(core).collect();
         Self { seed, rng, now, clients: Vec::new(), read_bytes_max: 64 << 10, cores }

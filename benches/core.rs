@@ -1,0 +1,161 @@
+//! What each part of the message path costs, without sockets. Run with `cargo bench`.
+
+use std::hint::black_box;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Instant;
+
+use corelay::Config;
+use corelay::internals::{
+    AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Letter, Mesh, Message, Op, Origin, ParseLimits, Port,
+    Recipient, Resolver, RingLimits, Router, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Target, Trie, Walk,
+};
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+
+const BATCH: usize = 1000;
+const G: AccountId = AccountId::GLOBAL;
+
+fn publishes(payload_bytes: usize) -> Vec<u8> {
+    format!("PUB orders.new {payload_bytes}\r\n{}\r\n", "x".repeat(payload_bytes)).repeat(BATCH).into()
+}
+
+fn subjects(count: usize) -> Vec<Vec<u8>> {
+    (0..count).map(|n| format!("orders.{}.{n}", n % 100).into()).collect()
+}
+
+fn target(slot: usize) -> Target {
+    Target { conn: ConnAddr::new(ShardId(0), ConnId(0)), sub: SubId { slot: slot as u32, generation: 0 } }
+}
+
+fn rings() -> RingLimits {
+    RingLimits::for_max_pending(Config::default().limits.max_pending)
+}
+
+fn parser(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("parser");
+    group.throughput(Throughput::Elements(BATCH as u64));
+    let limits = ParseLimits { control_line_bytes_max: 4096, payload_bytes_max: 1 << 20 };
+    let with_headers = b"HPUB orders.new 12 28\r\nNATS/1.0\r\n\r\n0123456789abcdef\r\n".repeat(BATCH);
+    for (name, input, read_bytes) in [
+        ("pub", publishes(16), usize::MAX),
+        ("pub_in_packets", publishes(16), 1460),
+        ("hpub", with_headers, usize::MAX),
+    ] {
+        let (mut decoder, mut scratch) = (Decoder::default(), Vec::new());
+        let mut handler = |op: Op<'_>| {
+            black_box(op);
+            ControlFlow::Continue(())
+        };
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| {
+                for read in input.chunks(read_bytes) {
+                    decoder.feed(read, &limits, &mut scratch, &mut handler).unwrap();
+                }
+            });
+        });
+    }
+}
+
+fn trie(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("trie");
+    for count in [100, 10_000, 1_000_000] {
+        let (mut trie, mut walk, subjects) = (Trie::default(), Walk::default(), subjects(count));
+        subjects.iter().for_each(|subject| _ = trie.get_or_insert_with(subject, || 1));
+        (0..100).for_each(|n| _ = trie.get_or_insert_with(format!("orders.{n}.*").as_bytes(), || 1));
+        let mut next = subjects.iter().cycle();
+        group.bench_function(format!("match_among_{count}"), |bencher| {
+            bencher.iter(|| trie.for_each_match(next.next().unwrap(), &mut walk, |value| _ = black_box(value)));
+        });
+        group.bench_function(format!("insert_and_remove_among_{count}"), |bencher| {
+            bencher.iter(|| {
+                trie.get_or_insert_with(b"orders.7.inbox", || 1);
+                trie.update(b"orders.7.inbox", |_| false);
+            });
+        });
+    }
+}
+
+fn cache(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("cache");
+    let router = Arc::new(Router::new(1));
+    subjects(10_000).iter().enumerate().for_each(|(slot, subject)| router.subscribe(G, subject, target(slot)));
+    (0..1000).for_each(|slot| router.subscribe(G, b"wide.*", target(slot)));
+    let wide = (0..1_000_000).map(|n| format!("wide.{n}").into()).collect();
+    for (name, subjects) in [
+        ("hit_1", subjects(1)),
+        ("hit_5000", subjects(5000)),
+        ("scan", subjects(1_000_000)),
+        ("scan_large_route", wide),
+    ] {
+        let (mut resolver, mut next) = (Resolver::new(ShardId(0), Arc::clone(&router)), subjects.iter().cycle());
+        group.bench_function(name, |bencher| bencher.iter(|| resolver.resolve(G, next.next().unwrap()).plain().len()));
+    }
+}
+
+/// Both ends run on one thread, so this is the cost without cache misses between cores.
+fn ring(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("ring");
+    let mesh = Arc::new(Mesh::new(2, rings()));
+    let [mut sender, mut receiver] = [0, 1].map(|id| Port::new(ShardId(id), Arc::clone(&mesh)));
+    let mut buffer = Vec::new();
+    let origin = Origin { client: ClientId(1), conn: target(0).conn, account: G, echo: true, wants_status: false };
+    let message = Message::compose(b"orders.new", b"", b"", &[0; 128], &mut buffer);
+    let letter = Letter { message, shared_tail: None, origin };
+    for count in [1, BATCH] {
+        group.throughput(Throughput::Elements(count as u64));
+        group.bench_function(format!("round_trip_of_{count}"), |bencher| {
+            bencher.iter(|| {
+                for _ in 0..count {
+                    sender.begin_letter();
+                    sender.send(ShardId(1), &letter, Recipient::Plain(target(0).sub));
+                }
+                sender.flush();
+                receiver.check_mail();
+                while let Some((from, batch)) = receiver.receive() {
+                    batch.for_each(|letter, _| _ = black_box(letter));
+                    receiver.send_back(from, batch);
+                }
+                sender.reclaim()
+            });
+        });
+    }
+}
+
+/// From a publisher's bytes to the subscribers', per delivery.
+fn shard(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("shard");
+    for (payload_bytes, subscribers) in [(16, 1), (128, 1), (128, 50)] {
+        let (now, mut due) = (Instant::now(), Vec::new());
+        let shared = Shared::new(&Config::default(), ServerInfo::default(), 1, rings());
+        let mut shard = Shard::new(ShardId(0), shared, 0, now);
+        let mut connect = |script: &str| {
+            let arrival = Arrival { client: ClientId(1), peer: ([127, 0, 0, 1], 1).into(), is_admitted: true };
+            let id = shard.handle_open(now, arrival);
+            shard.handle_input(
+                now,
+                id,
+                format!("CONNECT {{\"verbose\":false,\"pedantic\":false}}\r\n{script}").as_bytes(),
+            );
+            id
+        };
+        (0..subscribers).for_each(|_| _ = connect("SUB orders.new 1\r\n"));
+        let (publisher, input) = (connect(""), publishes(payload_bytes));
+        group.throughput(Throughput::Elements(BATCH as u64 * subscribers));
+        group.bench_function(format!("relay_{payload_bytes}_bytes_to_{subscribers}"), |bencher| {
+            bencher.iter(|| {
+                shard.handle_input(now, publisher, &input);
+                let mut has_moved = true;
+                while has_moved {
+                    shard.take_flushes(&mut due);
+                    for &id in &due {
+                        shard.handle_sent(now, id, Sent::All(shard.output(id).map(<[u8]>::len).sum()));
+                    }
+                    has_moved = shard.advance(now);
+                }
+            });
+        });
+    }
+}
+
+criterion_group!(benches, parser, trie, cache, ring, shard);
+criterion_main!(benches);
