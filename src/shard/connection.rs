@@ -87,6 +87,8 @@ pub struct Input {
     pub held_taken: usize,
     /// The client has closed its sending side; this takes effect after the held bytes.
     pub has_ended: bool,
+    /// What has come since the connection began to linger.
+    pub discarded_bytes: usize,
     /// What is left of the current read, and how much longer slow subscribers may hold that read up.
     pub read_bytes_left: usize,
     pub stall_left: Duration,

@@ -14,6 +14,8 @@ const STALL_PER_READ_MAX: Duration = Duration::from_millis(10);
 const READ_BYTES_MAX: usize = 64 << 10;
 /// A paused connection is read until it holds this much, so that a short pause costs the driver nothing.
 const HELD_BYTES_ENOUGH: usize = 4 << 10;
+/// A client that floods a lingering connection is not worth reading any further.
+const DISCARDED_BYTES_ENOUGH: usize = 256 << 10;
 /// Another shard does not say when its subscriber has caught up, so a stalled publisher looks this often.
 const STALL_POLL: Duration = Duration::from_millis(1);
 
@@ -22,8 +24,11 @@ impl Shard {
     pub fn handle_input(&mut self, now: Instant, id: ConnId, bytes: &[u8]) {
         let clients = &mut self.dispatcher.clients;
         clients.now = now;
-        let conn = &clients.conns[id.index()];
+        let conn = &mut clients.conns[id.index()];
         if !conn.takes_input() || self.is_stopping {
+            if matches!(conn.phase, Phase::Lingering { .. }) {
+                conn.input.discarded_bytes += bytes.len();
+            }
             return;
         }
         let mut rest = bytes;
@@ -59,7 +64,11 @@ impl Shard {
     /// Once this is false the driver should stop reading, until [`Action::ResumeInput`].
     pub fn wants_input(&self, id: ConnId) -> bool {
         let conn = &self.dispatcher.clients.conns[id.index()];
-        !conn.input.has_ended && (conn.input.held_len() < HELD_BYTES_ENOUGH || !conn.takes_input())
+        let has_room = match conn.phase {
+            Phase::Open | Phase::Unreachable => conn.input.held_len() < HELD_BYTES_ENOUGH,
+            _ => conn.input.discarded_bytes < DISCARDED_BYTES_ENOUGH,
+        };
+        has_room && !conn.input.has_ended
     }
 
     /// Returns how many bytes were taken: all of them, unless the connection paused or closed.
