@@ -12,8 +12,10 @@
 //! # Ok::<(), corelay::StartError>(())
 //! ```
 
+mod bench;
 #[doc(hidden)]
 pub mod cli;
+mod client;
 mod config;
 mod driver;
 mod ids;

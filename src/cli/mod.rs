@@ -7,6 +7,8 @@ mod go_style;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+mod bench;
+
 use std::process::ExitCode;
 
 use crate::config::System;
@@ -40,4 +42,9 @@ fn report(lines: &str, status: ExitCode) -> ExitCode {
         let _ = writeln!(io::stderr(), "corelay: {line}");
     }
     status
+    let mut args = std::env::args_os().skip(1);
+    match args.next() {
+        Some(command) if command == "bench" => bench::main(args),
+        _ => ExitCode::SUCCESS,
+    }
 }

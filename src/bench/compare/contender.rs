@@ -1,0 +1,190 @@
+//! The servers of a comparison: their command lines, their names, and the settings on which each one runs.
+
+use std::path::Path;
+use std::process::Command;
+
+use super::{Options, launch};
+use crate::bench::BenchError;
+use crate::bench::results::{ServerEntry, Spin, Standing};
+use crate::bench::scenario::{Measure, Scenario};
+use crate::client::printable;
+
+const RELAY_LABEL: &str = "bare relay";
+
+pub struct Contender {
+    pub label: String,
+    standing: Standing,
+    line: CommandLine,
+    /// What `-v` prints.
+    version: String,
+    /// The scenarios that it runs, if not all.
+    only: Option<Vec<String>>,
+}
+
+/// `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`, quoted as in a shell, though no shell runs it.
+#[derive(Debug, Default, PartialEq)]
+struct CommandLine {
+    label: Option<String>,
+    env: Vec<(String, String)>,
+    binary: String,
+    args: Vec<String>,
+}
+
+impl CommandLine {
+    fn parse(text: &str) -> Option<Self> {
+        if Path::new(text).is_file() {
+            return Some(Self { binary: text.into(), ..Self::default() });
+        }
+        let mut words = shlex::split(text)?.into_iter().peekable();
+        let label = words.next_if(|word| word.len() > 1 && word.ends_with(':'));
+        let label = label.map(|word| printable(&word.as_bytes()[..word.len() - 1]));
+        let is_name = |name: &str| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
+        let mut env = Vec::new();
+        while let Some((name, value)) = words.peek()?.split_once('=').filter(|(name, _)| is_name(name)) {
+            env.push((name.into(), value.into()));
+            words.next();
+        }
+        Some(Self { label, env, binary: words.next()?, args: words.collect() })
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.envs(self.env.iter().map(|(name, value)| (name, value)));
+        command
+    }
+}
+
+/// The servers, then the peer, then the bare relay.
+pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contender>, BenchError> {
+    let standings = std::iter::once(Standing::Subject).chain(std::iter::repeat(Standing::Other));
+    let given = options.servers.iter().zip(standings).chain(options.peer.iter().map(|text| (text, Standing::Peer)));
+    let mut contenders: Vec<Contender> = Vec::new();
+    for (text, standing) in given {
+        let mut contender = Contender::new(text, standing)?;
+        if contender.label == RELAY_LABEL || contenders.iter().any(|earlier| earlier.label == contender.label) {
+            contender.label = format!("{} #{}", contender.label, contenders.len() + 1);
+        }
+        contenders.push(contender);
+    }
+    for only in &options.only {
+        restrict(&mut contenders, only, scenarios)?;
+    }
+    if options.baselines {
+        contenders.push(Contender::relay()?);
+    }
+    Ok(contenders)
+}
+
+fn restrict(contenders: &mut [Contender], only: &str, scenarios: &[Scenario]) -> Result<(), BenchError> {
+    let refuse = |problem: &str| BenchError::Input(format!("--only {}: {problem}", printable(only.as_bytes())));
+    let (label, names) = only.split_once('=').ok_or_else(|| refuse("write LABEL=SCENARIO,SCENARIO"))?;
+    let contender = contenders.iter_mut().find(|contender| contender.label == label);
+    let contender =
+        contender.ok_or_else(|| refuse("no server has that label; give one as in --server 'LABEL: BINARY'"))?;
+    for name in names.split(',').map(str::trim) {
+        if !scenarios.iter().cloned().chain(crate::bench::scenario::all()).any(|s| s.name.eq_ignore_ascii_case(name)) {
+            return Err(refuse(&format!("there is no scenario {name:?}")));
+        }
+        contender.only.get_or_insert_default().push(name.into());
+    }
+    Ok(())
+}
+
+impl Contender {
+    fn new(text: &str, standing: Standing) -> Result<Self, BenchError> {
+        let failed = |reason: String| BenchError::Launch { command: printable(text.as_bytes()), reason };
+        let line =
+            CommandLine::parse(text).ok_or_else(|| failed("it names no binary, or leaves a quote open".into()))?;
+        let version = launch::version(line.command()).map_err(failed)?;
+        let file_name = Path::new(&line.binary).file_name().unwrap_or_default();
+        let label = line.label.clone().unwrap_or_else(|| printable(file_name.as_encoded_bytes()));
+        Ok(Self { label, standing, line, version, only: None })
+    }
+
+    fn relay() -> Result<Self, BenchError> {
+        let binary = std::env::current_exe().map_err(BenchError::system("find the rig's own binary"))?;
+        Ok(Self {
+            label: RELAY_LABEL.into(),
+            standing: Standing::Baseline,
+            line: CommandLine { binary: binary.to_string_lossy().into(), ..CommandLine::default() },
+            version: "copies bytes between sockets and parses nothing".into(),
+            only: None,
+        })
+    }
+
+    pub fn speaks_nats(&self) -> bool {
+        self.standing != Standing::Baseline
+    }
+
+    fn is_corelay(&self) -> bool {
+        self.version.starts_with("corelay")
+    }
+
+    /// The spin settings on which it runs this load; none if it sits the load out.
+    pub fn spins(&self, load: &Scenario) -> &'static [Spin] {
+        let chosen = self.only.as_ref().is_none_or(|names| names.iter().any(|n| n.eq_ignore_ascii_case(&load.name)));
+        if !chosen || !(self.speaks_nats() || load.suits_relay()) {
+            return &[];
+        }
+        let can_spin = match load.measure() {
+            Measure::Latency => self.is_corelay() || !self.speaks_nats(),
+            Measure::Throughput => self.is_corelay(),
+            Measure::Footprint => false,
+        };
+        if can_spin { &[Spin::Default, Spin::Off] } else { &[Spin::Default] }
+    }
+
+    pub fn command(&self, port: u16, spin: Spin, load: &Scenario) -> Command {
+        let mut command = self.line.command();
+        if self.speaks_nats() {
+            command.args(["-a", "127.0.0.1", "-p", &port.to_string()]).args(&self.line.args);
+            command.envs((spin == Spin::Off).then_some(("CORELAY_SPIN", "0")));
+        } else {
+            command.args(["bench", "relay", "--port", &port.to_string(), "--sinks", &load.subscribers.to_string()]);
+            command.args((spin == Spin::Default && load.measure() == Measure::Latency).then_some("--spin"));
+        }
+        command
+    }
+
+    /// How the report names it. Settings that it inherits from the rig's environment are part of its command.
+    pub fn entry(&self) -> ServerEntry {
+        let CommandLine { env, binary, args, .. } = &self.line;
+        let inherited = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
+            .filter(|(name, _)| {
+                if self.is_corelay() { name.starts_with("CORELAY_") } else { GO_SETTINGS.contains(&name.as_str()) }
+            });
+        let settings = inherited.chain(env.iter().cloned()).map(|(name, value)| format!("{name}={value}"));
+        // Reports get published, and a directory says nothing about the measurement.
+        let binary = Path::new(binary).file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let words: Vec<_> = settings.chain([binary]).chain(args.iter().cloned()).collect();
+        ServerEntry {
+            label: self.label.clone(),
+            standing: self.standing,
+            version: self.version.clone(),
+            command: self.speaks_nats().then(|| printable(words.join(" ").as_bytes())),
+        }
+    }
+}
+
+/// What tunes nats-server from the environment.
+const GO_SETTINGS: [&str; 3] = ["GOGC", "GOMAXPROCS", "GOMEMLIMIT"];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_line_has_a_label_settings_and_arguments() {
+        let expected = CommandLine {
+            label: Some("epoll".into()),
+            env: vec![("CORELAY_IO".into(), "epoll".into())],
+            binary: "my builds/a=b".into(),
+            args: vec!["-c".into(), "x=$HOME".into()],
+        };
+        assert_eq!(CommandLine::parse("epoll: CORELAY_IO=epoll 'my builds/a=b' -c x=$HOME"), Some(expected));
+        for text in ["", "label:", "A=b", "'open"] {
+            assert_eq!(CommandLine::parse(text), None, "{text}");
+        }
+    }
+}

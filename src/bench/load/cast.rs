@@ -1,0 +1,206 @@
+//! Turns a scenario into connections with roles. When it returns, the server knows every subscription.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Setup;
+use super::actor::Actor;
+use super::churn::Churner;
+use super::flow::{Flow, Purpose};
+use super::idle::Idler;
+use super::publisher::Publisher;
+use super::request::{Requester, Responder};
+use super::role::Role;
+use super::schedule::Schedule;
+use super::subjects::{Interest, Subjects};
+use super::subscriber::Subscriber;
+use crate::bench::BenchError;
+use crate::bench::scenario::{Arrivals, Kind, Scenario};
+use crate::client::{ClientError, Connection};
+
+/// Subscriptions are confirmed in pieces of about this size, so that the timeout applies to each piece.
+const SUBSCRIBE_BYTES_MAX: usize = 256 << 10;
+
+pub struct Cast {
+    pub actors: Vec<Actor>,
+    /// Subscribers that are never read.
+    pub frozen: Vec<Connection>,
+    pub server_version: String,
+}
+
+/// One publisher's load, before it is connected.
+struct FlowPlan {
+    flow: Arc<Flow>,
+    subjects: Subjects,
+    /// One for each subscribing connection.
+    interests: Vec<Arc<Interest>>,
+    schedule: Option<Schedule>,
+    window_bytes: usize,
+}
+
+struct Casting<'a> {
+    scenario: &'a Scenario,
+    setup: &'a Setup<'a>,
+    cast: Cast,
+}
+
+pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Cast, BenchError> {
+    let cast = Cast { actors: Vec::new(), frozen: Vec::new(), server_version: String::new() };
+    let mut casting = Casting { scenario, setup, cast };
+    match scenario.kind {
+        Kind::PubSub => casting.pub_sub()?,
+        Kind::Request => casting.request()?,
+        Kind::Idle => casting.idle()?,
+    }
+    Ok(casting.cast)
+}
+
+impl Casting<'_> {
+    fn pub_sub(&mut self) -> Result<(), BenchError> {
+        let scenario = self.scenario;
+        let mut plans: Vec<_> = (0..scenario.publishers).map(|index| measured_flow(scenario, index)).collect();
+        plans.iter().try_for_each(|plan| self.add_subscribers(plan))?;
+        let frozen_interest = Arc::clone(&plans[0].interests[0]);
+        // A server that deals connections out in turn then has as many publishers as subscribers on each shard, and no
+        // publisher on its subscriber's.
+        plans.rotate_left(1);
+        plans.into_iter().try_for_each(|plan| self.add_publisher(plan))?;
+        if let Some(plan) = background_flow(scenario) {
+            self.add_subscribers(&plan)?;
+            self.add_publisher(plan)?;
+        }
+        if scenario.churn > 0 {
+            let schedule = Schedule::new(scenario.churn as f64, Arrivals::Constant, 1, 0);
+            self.add(b"", Churner::new(format!("_INBOX.{}.churn", scenario.prefix), schedule))?;
+        }
+        for _ in 0..scenario.frozen {
+            let connection = self.open(&frozen_interest.subscribe)?;
+            self.cast.frozen.push(connection);
+        }
+        Ok(())
+    }
+
+    fn add_subscribers(&mut self, plan: &FlowPlan) -> Result<(), BenchError> {
+        plan.interests.iter().zip(0..).try_for_each(|(interest, index)| {
+            self.add(&interest.subscribe, Subscriber::new(Arc::clone(&plan.flow), index, Arc::clone(interest)))
+        })
+    }
+
+    fn add_publisher(&mut self, plan: FlowPlan) -> Result<(), BenchError> {
+        let FlowPlan { flow, subjects, interests, schedule, window_bytes } = plan;
+        let line = if self.setup.speaks_nats {
+            [b"PUB ", subjects.names.get(0), format!(" {}\r\n", flow.size).as_bytes()].concat()
+        } else {
+            // A bare relay changes nothing, so it is sent what its subscribers expect.
+            interests[0].lines.get(0).to_vec()
+        };
+        let rotation_bytes: usize =
+            interests.iter().map(|interest| interest.lines.count() * (interest.lines.width + flow.size + 2)).sum();
+        // Messages that nobody subscribes to still occupy the server's input.
+        let message_bytes = (rotation_bytes / subjects.names.count()).max(line.len() + flow.size);
+        let window_msgs = (window_bytes / message_bytes).max(1) as u64;
+        let grace_ns = self.setup.timeout.as_nanos() as u64;
+        self.add(b"", Publisher::new(flow, &line, subjects.names, window_msgs, schedule, grace_ns))
+    }
+
+    fn request(&mut self) -> Result<(), BenchError> {
+        let Scenario { prefix, size, connections, responders, .. } = self.scenario;
+        let subject = format!("{prefix}.service");
+        for _ in 0..*responders {
+            self.add(format!("SUB {subject} workers 1\r\n").as_bytes(), Responder::default())?;
+        }
+        for index in 0..*connections {
+            let inbox = format!("_INBOX.{prefix}.{index}");
+            self.add(format!("SUB {inbox}.* 1\r\n").as_bytes(), Requester::new(&subject, &inbox, size.0))?;
+        }
+        Ok(())
+    }
+
+    fn idle(&mut self) -> Result<(), BenchError> {
+        (0..self.scenario.connections).try_for_each(|index| {
+            let subject = format!("{}.idle.{index}", self.scenario.prefix);
+            self.add(format!("SUB {subject} 1\r\n").as_bytes(), Idler::new(subject))
+        })
+    }
+
+    fn add(&mut self, subscribe: &[u8], role: impl Role + 'static) -> Result<(), BenchError> {
+        let actor = Actor::new(self.open(subscribe)?, Box::new(role));
+        self.cast.actors.push(actor.map_err(BenchError::system("set up a socket"))?);
+        Ok(())
+    }
+
+    fn open(&mut self, subscribe: &[u8]) -> Result<Connection, BenchError> {
+        let Setup { url, timeout, speaks_nats, .. } = *self.setup;
+        let failed = |source: ClientError| BenchError::Server { url: url.clone(), source };
+        let mut connection = if speaks_nats {
+            Connection::open(url, "corelay bench", timeout)
+        } else {
+            Connection::open_raw(url, timeout)
+        }
+        .map_err(failed)?;
+        // Closing with a reset leaves no TIME_WAIT behind, which thousands of connections per run would pile up.
+        socket2::SockRef::from(connection.socket())
+            .set_linger(Some(Duration::ZERO))
+            .map_err(BenchError::system("set up a socket"))?;
+        if speaks_nats {
+            self.check_payload_fits(&connection)?;
+            self.cast.server_version.clone_from(&connection.info().version);
+            pieces(subscribe).try_for_each(|piece| connection.round_trip(piece)).map_err(failed)?;
+        }
+        Ok(connection)
+    }
+
+    fn check_payload_fits(&self, connection: &Connection) -> Result<(), BenchError> {
+        let Scenario { size, background, kind, .. } = self.scenario;
+        let size = size.0.max(background.as_ref().and_then(|background| background.size).map_or(0, |size| size.0));
+        match connection.info().max_payload {
+            Some(limit) if size > limit && *kind != Kind::Idle => Err(BenchError::Input(format!(
+                "{}: its max_payload is {limit} bytes, and the scenario sends {size}",
+                self.setup.url
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Splits operations at line ends.
+fn pieces(mut operations: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let last_newline = memchr::memrchr(b'\n', &operations[..operations.len().min(SUBSCRIBE_BYTES_MAX)])?;
+        operations.split_off(..last_newline + 1)
+    })
+}
+
+fn measured_flow(scenario: &Scenario, index: usize) -> FlowPlan {
+    let size = scenario.size.0;
+    let subjects = Subjects::new(format!("{}.{index}", scenario.prefix), scenario.subjects, scenario.wildcards);
+    let wildcards = (scenario.wildcards > 0).then(|| subjects.wildcards(size));
+    let literals = (scenario.literal_count() > 0).then(|| subjects.literals(scenario.literal_count(), size));
+    let interests: Vec<_> = [wildcards, literals]
+        .into_iter()
+        .flatten()
+        .flat_map(|interest| std::iter::repeat_n(Arc::new(interest), scenario.subscribers))
+        .collect();
+    let publishers = scenario.publishers as f64;
+    let schedule = scenario.rate.map(|rate| {
+        let seed = scenario.seed.wrapping_add(index as u64);
+        Schedule::new(rate as f64 / publishers, scenario.arrivals, scenario.burst, seed)
+            .staggered(index as f64 / publishers)
+    });
+    let purpose = if schedule.is_some() { Purpose::Timed } else { Purpose::Counted };
+    let flow = Arc::new(Flow::new(index as u32, purpose, size, interests.len()));
+    FlowPlan { flow, subjects, interests, schedule, window_bytes: scenario.window.0 / scenario.publishers }
+}
+
+fn background_flow(scenario: &Scenario) -> Option<FlowPlan> {
+    let background = scenario.background.as_ref()?;
+    let (size, count) = (background.size.unwrap_or(scenario.size).0, background.subjects.unwrap_or(1));
+    let subjects = Subjects::new(format!("{}.background", scenario.prefix), count, 0);
+    Some(FlowPlan {
+        flow: Arc::new(Flow::new(scenario.publishers as u32, Purpose::Background, size, 1)),
+        interests: vec![Arc::new(subjects.literals(count, size))],
+        subjects,
+        schedule: Some(Schedule::new(background.rate as f64, background.arrivals, scenario.burst, !scenario.seed)),
+        window_bytes: scenario.window.0,
+    })
+}

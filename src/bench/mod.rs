@@ -1,0 +1,18 @@
+//! The benchmark rig. It drives any NATS server, checks every message that it counts, and times each one from when it
+//! was due, so that a stall is never hidden. `docs/benchmarking.md` is its manual.
+//!
+//! A [`scenario`] describes a load, `load` generates it once, [`single`] and [`compare`] decide which runs to make,
+//! [`results`] sums them up, and [`report`] shows them.
+
+pub mod compare;
+mod error;
+pub mod host;
+mod load;
+mod progress;
+pub mod report;
+pub mod results;
+pub mod scenario;
+pub mod single;
+pub mod units;
+
+pub use error::BenchError;

@@ -1,0 +1,106 @@
+//! What a report says in words: where and how it was measured, and what a reader should beware of.
+
+use super::tables::load_name;
+use crate::bench::results::{Case, RUNS_TRUSTED_MIN, Report, ScenarioReport, Warning};
+use crate::bench::scenario::{Arrivals, Kind, Measure, Scenario};
+use crate::bench::units::{show_bytes, show_count, show_nanos};
+
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Pairs of a name and a value.
+pub fn setting(report: &Report) -> Vec<(String, String)> {
+    let mut generator = plural(report.generator_threads, "thread");
+    generator.extend(report.generator_cpus.iter().map(|cpus| format!(" on CPU {cpus}")));
+    let mut lines = vec![("Date".into(), report.date.clone()), ("Machine".into(), report.machine.to_string())];
+    match &report.server_cpus {
+        Some(cpus) => {
+            let runs = plural(report.runs, "interleaved run");
+            lines.push((
+                "Method".into(),
+                format!("{runs} on loopback; servers on CPU {cpus}, generator with {generator}"),
+            ));
+        }
+        None => {
+            lines.push(("Generator".into(), generator));
+            lines.extend(report.scenarios.iter().map(|scenario| (scenario.name.clone(), load(&scenario.settings))));
+        }
+    }
+    for server in &report.servers {
+        let command = server.command.as_ref().filter(|&command| *command != server.label);
+        let command = command.map(|command| format!(", run as {command}")).unwrap_or_default();
+        let version = server.version.strip_prefix(&format!("{}: ", server.label)).unwrap_or(&server.version);
+        lines.push((server.label.clone(), format!("{version}{command}")));
+    }
+    lines
+}
+
+/// A scenario's description, followed by the settings that shape its figures.
+pub fn load(scenario: &Scenario) -> String {
+    let mut facts = vec![plural(scenario.connection_count(), "connection")];
+    if scenario.kind != Kind::Idle {
+        facts.push(format!("{} payloads", show_bytes(scenario.size.0 as f64)));
+    }
+    if scenario.measure() == Measure::Latency {
+        facts.push(match scenario.arrivals {
+            Arrivals::Constant => "constant arrivals".into(),
+            Arrivals::Poisson => format!("Poisson arrivals from seed {}", scenario.seed),
+            Arrivals::Burst => format!("bursts of {}", scenario.burst),
+        });
+    }
+    let (duration, warmup) = (show_nanos(scenario.duration.0 as f64), show_nanos(scenario.warmup.0 as f64));
+    facts.push(format!("{duration} after a warm-up of {warmup}"));
+    let description = scenario.description.replace(char::is_control, " ");
+    format!("{description} [{}]", facts.join(", ")).trim_start().into()
+}
+
+pub fn notes(report: &Report) -> Vec<String> {
+    let mut notes = Vec::new();
+    if report.server_cpus.is_some() && report.runs < RUNS_TRUSTED_MIN {
+        let runs = plural(report.runs, "run");
+        notes.push(format!("only {runs} of each case; figures to be quoted need at least {RUNS_TRUSTED_MIN}"));
+    }
+    if cfg!(debug_assertions) {
+        notes.push("the rig is a debug build, which is too slow to measure anything".into());
+    }
+    if report.server_cpus.is_none() {
+        let unmeasured =
+            |scenario: &ScenarioReport| scenario.cases.iter().any(|case| case.summary.server_cpu.is_none());
+        if report.measuring(Measure::Footprint).any(unmeasured) {
+            notes.push("give --pid to measure the server's memory and CPU use".into());
+        }
+    }
+    report.scenarios.iter().for_each(|scenario| scenario_notes(report, scenario, &mut notes));
+    notes
+}
+
+fn scenario_notes(report: &Report, scenario: &ScenarioReport, notes: &mut Vec<String>) {
+    let name = &scenario.name;
+    let case_name = |case: &Case| match (case.rate, case.shards) {
+        (Some(rate), _) if !scenario.settings.sweep.rates.is_empty() => {
+            format!("{} at {}/s", case.label(), show_count(rate as f64))
+        }
+        (_, Some(shards)) if !scenario.settings.sweep.shards.is_empty() => {
+            format!("{} on {}", case.label(), plural(shards, "shard"))
+        }
+        _ => case.label(),
+    };
+    for case in &scenario.cases {
+        notes.extend(case.error.iter().map(|error| format!("{name}: FAILED for {}: {error}", case_name(case))));
+    }
+    notes.extend(scenario.skipped.iter().map(|reason| format!("{name}: skipped: {reason}")));
+    let shares = |case: &&Case| {
+        case.server_cpus.as_ref().zip(report.generator_cpus.as_ref()).is_some_and(|(a, b)| a.overlaps(b))
+    };
+    if let Some(case) = scenario.cases.iter().find(shares) {
+        notes.push(format!("{}: the generator shared the server's CPUs", load_name(scenario, case)));
+    }
+    for warning in Warning::ALL {
+        let cases: Vec<_> =
+            scenario.cases.iter().filter(|c| c.summary.warnings.contains(&warning)).map(case_name).collect();
+        if !cases.is_empty() {
+            notes.push(format!("{name}: {} ({})", warning.text(), cases.join(", ")));
+        }
+    }
+}

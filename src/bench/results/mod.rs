@@ -1,0 +1,159 @@
+//! What the rig found, as `--json` prints it. Rates are medians of runs; percentiles come from merged histograms.
+
+mod case;
+mod stats;
+mod verdict;
+
+use serde::Serialize;
+
+pub use self::case::{Case, Spin, Warning};
+pub use self::stats::{Latency, Spread};
+pub use self::verdict::{Figure, HeldRate, Verdict};
+use super::host::{Cpus, Machine};
+use super::scenario::{Measure, Scenario};
+
+/// Fewer runs than this are flagged as too few to quote.
+pub const RUNS_TRUSTED_MIN: usize = 5;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub rig_version: &'static str,
+    pub date: String,
+    pub machine: Machine,
+    pub runs: usize,
+    pub generator_threads: usize,
+    /// Present when the rig started the servers.
+    pub server_cpus: Option<Cpus>,
+    pub generator_cpus: Option<Cpus>,
+    pub servers: Vec<ServerEntry>,
+    /// How late a thread that does nothing else meets its deadlines on the server's CPU.
+    pub jitter: Option<Latency>,
+    pub scenarios: Vec<ScenarioReport>,
+}
+
+#[derive(Serialize)]
+pub struct ServerEntry {
+    pub label: String,
+    pub standing: Standing,
+    pub version: String,
+    pub command: Option<String>,
+}
+
+/// A server's place in a comparison.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Standing {
+    /// Targets are judged for this one.
+    Subject,
+    Other,
+    /// Ratios are to this one.
+    Peer,
+    /// The bare relay.
+    Baseline,
+}
+
+#[derive(Serialize)]
+pub struct ScenarioReport {
+    pub name: String,
+    pub measure: Measure,
+    pub settings: Scenario,
+    /// One for each step of the sweep, server and spin setting.
+    pub cases: Vec<Case>,
+    pub verdicts: Vec<Verdict>,
+    pub held_rates: Vec<HeldRate>,
+    /// What was left out, and why.
+    pub skipped: Vec<String>,
+}
+
+impl Report {
+    pub fn new(runs: usize, generator_threads: usize, server_cpus: Option<Cpus>, generator_cpus: Option<Cpus>) -> Self {
+        Self {
+            rig_version: env!("CARGO_PKG_VERSION"),
+            date: jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M UTC").to_string(),
+            machine: Machine::describe(),
+            runs,
+            generator_threads,
+            server_cpus,
+            generator_cpus,
+            servers: Vec::new(),
+            jitter: None,
+            scenarios: Vec::new(),
+        }
+    }
+
+    pub fn label_of(&self, standing: Standing) -> Option<&str> {
+        label_of(&self.servers, standing)
+    }
+
+    /// What went wrong, if a run failed, if nothing could be run, or, with `check_targets`, if a target was missed.
+    pub fn failure(&self, check_targets: bool) -> Option<String> {
+        let cases =
+            || self.scenarios.iter().flat_map(|scenario| scenario.cases.iter().map(move |case| (scenario, case)));
+        let failed = cases().find_map(|(scenario, case)| {
+            case.error.as_ref().map(|error| format!("{} failed for {}: {error}", scenario.name, case.label()))
+        });
+        let skipped = self.scenarios.iter().flat_map(|scenario| &scenario.skipped).next();
+        let nothing_ran =
+            skipped.filter(|_| cases().next().is_none()).map(|why| format!("nothing could be run: {why}"));
+        let missed = self.scenarios.iter().filter(|scenario| scenario.verdicts.iter().any(|verdict| !verdict.met));
+        let missed: Vec<_> = missed.map(|scenario| scenario.name.as_str()).collect();
+        failed
+            .or(nothing_ran)
+            .or((check_targets && !missed.is_empty()).then(|| format!("missed: {}", missed.join(", "))))
+    }
+
+    pub fn measuring(&self, measure: Measure) -> impl Iterator<Item = &ScenarioReport> {
+        self.scenarios.iter().filter(move |scenario| scenario.measure == measure)
+    }
+}
+
+fn label_of(servers: &[ServerEntry], standing: Standing) -> Option<&str> {
+    servers.iter().find(|server| server.standing == standing).map(|server| server.label.as_str())
+}
+
+impl ScenarioReport {
+    pub fn new(settings: &Scenario, cases: Vec<Case>, skipped: Vec<String>, servers: &[ServerEntry]) -> Self {
+        let mut report = Self {
+            name: settings.name.clone(),
+            measure: settings.measure(),
+            settings: settings.clone(),
+            cases,
+            verdicts: Vec::new(),
+            held_rates: Vec::new(),
+            skipped,
+        };
+        if let Some((subject, peer)) = label_of(servers, Standing::Subject).zip(label_of(servers, Standing::Peer)) {
+            report.verdicts = verdict::judge(&report, subject, peer);
+        }
+        report.held_rates = verdict::held_rates(&report);
+        report
+    }
+
+    /// The cases on default settings that have figures: one for each step of the sweep and server.
+    pub fn defaults(&self) -> impl Iterator<Item = &Case> {
+        self.cases.iter().filter(|case| case.spin == Spin::Default && case.error.is_none())
+    }
+
+    /// The case of `server` on default settings, under the same load as `case`.
+    pub fn counterpart(&self, case: &Case, server: &str) -> Option<&Case> {
+        self.defaults().find(|other| other.server == server && other.has_load_of(case))
+    }
+
+    /// The case whose CPU time stands for `case`: the same without spinning, if the server has that setting.
+    pub fn without_spin<'a>(&'a self, case: &'a Case) -> &'a Case {
+        let matches = |other: &&Case| other.spin == Spin::Off && other.server == case.server && other.has_load_of(case);
+        self.cases.iter().find(matches).unwrap_or(case)
+    }
+
+    /// The cases of each server and spin setting, through the steps of the sweep.
+    pub fn series(&self) -> Vec<Vec<&Case>> {
+        let mut series: Vec<Vec<&Case>> = Vec::new();
+        for case in self.cases.iter().filter(|case| case.error.is_none()) {
+            match series.iter_mut().find(|cases| (&cases[0].server, cases[0].spin) == (&case.server, case.spin)) {
+                Some(cases) => cases.push(case),
+                None => series.push(vec![case]),
+            }
+        }
+        series
+    }
+}

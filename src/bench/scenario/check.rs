@@ -1,0 +1,119 @@
+//! The limits on a scenario's values. A scenario that passes can be run.
+
+use std::ops::RangeInclusive;
+
+use super::{Kind, Measure, Nanos, Scenario};
+use crate::bench::load::{STAMP_BYTES, TIMED_STAMP_BYTES};
+
+const SIZE_BYTES_MAX: usize = 64 << 20;
+const WINDOW_BYTES_MAX: usize = 1 << 30;
+const CONNECTIONS_MAX: usize = 1_000_000;
+const SUBJECTS_MAX: usize = 10_000_000;
+/// Each subscriber's expected control lines are held in a table, some 40 bytes for each subject of each publisher.
+const SUBJECTS_TOTAL_MAX: usize = 50_000_000;
+const RATE_MAX: u64 = 1_000_000_000;
+const SHARDS_MAX: usize = 1024;
+const SWEEP_STEPS_MAX: usize = 100;
+const PREFIX_BYTES_MAX: usize = 1000;
+const TIME_MAX: Nanos = Nanos::from_millis(24 * 3600 * 1000);
+
+/// A value that is out of bounds, by its dotted key.
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    pub key: &'static str,
+    pub rule: String,
+}
+
+fn require(holds: bool, key: &'static str, rule: impl Into<String>) -> Result<(), Problem> {
+    if holds { Ok(()) } else { Err(Problem { key, rule: rule.into() }) }
+}
+
+fn within<T: PartialOrd + std::fmt::Display>(
+    key: &'static str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), Problem> {
+    require(range.contains(&value), key, format!("must be from {} to {}, not {value}", range.start(), range.end()))
+}
+
+/// Whether a top-level key means anything to this kind of scenario.
+pub fn applies(key: &str, kind: Kind) -> bool {
+    match key {
+        "description" | "kind" | "duration" | "warmup" | "prefix" | "shards" | "target" => true,
+        "size" => kind != Kind::Idle,
+        "connections" => kind != Kind::PubSub,
+        "responders" => kind == Kind::Request,
+        _ => kind == Kind::PubSub,
+    }
+}
+
+pub fn check(scenario: &Scenario) -> Result<(), Problem> {
+    check_load(scenario)?;
+    check_sweep(scenario)?;
+    check_target(scenario)
+}
+
+fn check_load(s: &Scenario) -> Result<(), Problem> {
+    require((Nanos::from_millis(1)..=TIME_MAX).contains(&s.duration), "duration", "must be from 1ms to 24h")?;
+    require(s.warmup <= TIME_MAX, "warmup", "must be at most 24h")?;
+    let stamp_bytes = if s.measure() == Measure::Latency { TIMED_STAMP_BYTES } else { STAMP_BYTES };
+    within("size", s.size.0, stamp_bytes..=SIZE_BYTES_MAX)?;
+    let is_token =
+        |token: &str| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic() && !b"*>".contains(&b));
+    require(
+        s.prefix.len() <= PREFIX_BYTES_MAX && s.prefix.split('.').all(is_token),
+        "prefix",
+        format!("must be an ASCII subject of at most {PREFIX_BYTES_MAX} bytes, without wildcards or spaces"),
+    )?;
+    within("shards", s.shards.unwrap_or(1), 1..=SHARDS_MAX)?;
+    within("publishers", s.publishers, 1..=CONNECTIONS_MAX)?;
+    within("subscribers", s.subscribers, 1..=CONNECTIONS_MAX)?;
+    within("connections", s.connections, 1..=CONNECTIONS_MAX)?;
+    within("responders", s.responders, 1..=CONNECTIONS_MAX)?;
+    within("frozen", s.frozen, 0..=CONNECTIONS_MAX)?;
+    let publishers_max = s.publishers.saturating_mul(s.sweep.shards.iter().copied().max().unwrap_or(1).max(1));
+    within("subjects", s.subjects, 1..=SUBJECTS_MAX.min(SUBJECTS_TOTAL_MAX / publishers_max).max(1))?;
+    within("wildcards", s.wildcards, 0..=s.subjects)?;
+    within("literals", s.literal_count(), usize::from(s.wildcards == 0)..=s.subjects)?;
+    within("window", s.window.0, 1..=WINDOW_BYTES_MAX)?;
+    within("rate", s.rate.unwrap_or(1), 1..=RATE_MAX)?;
+    within("burst", s.burst, 1..=RATE_MAX)?;
+    within("churn", s.churn, 0..=RATE_MAX)?;
+    if let Some(background) = &s.background {
+        within("background.rate", background.rate, 1..=RATE_MAX)?;
+        within("background.subjects", background.subjects.unwrap_or(1), 1..=SUBJECTS_MAX)?;
+        within("background.size", background.size.unwrap_or(s.size).0, STAMP_BYTES..=SIZE_BYTES_MAX)?;
+    }
+    Ok(())
+}
+
+fn check_sweep(s: &Scenario) -> Result<(), Problem> {
+    let sweep = &s.sweep;
+    let rule = format!("must list at most {SWEEP_STEPS_MAX} values, each above the last");
+    require(sweep.rates.len() <= SWEEP_STEPS_MAX && sweep.rates.is_sorted_by(|a, b| a < b), "sweep.rates", &rule)?;
+    require(sweep.shards.len() <= SWEEP_STEPS_MAX && sweep.shards.is_sorted_by(|a, b| a < b), "sweep.shards", &rule)?;
+    sweep.rates.iter().try_for_each(|&rate| within("sweep.rates", rate, 1..=RATE_MAX))?;
+    sweep.shards.iter().try_for_each(|&shards| within("sweep.shards", shards, 1..=SHARDS_MAX))?;
+    require(sweep.rates.is_empty() || sweep.shards.is_empty(), "sweep.shards", "cannot be swept along with rates")?;
+    require(sweep.rates.is_empty() || s.rate.is_none(), "rate", "cannot be set when rates are swept")?;
+    require(sweep.shards.is_empty() || s.shards.is_none(), "shards", "cannot be set when shards are swept")?;
+    require(sweep.p99.is_none() || !sweep.rates.is_empty(), "sweep.p99", "needs rates to sweep")
+}
+
+fn check_target(s: &Scenario) -> Result<(), Problem> {
+    let target = s.target;
+    for (key, value, needs) in [
+        ("target.throughput", target.throughput, Some(Measure::Throughput)),
+        ("target.wall_clock", target.wall_clock, Some(Measure::Throughput)),
+        ("target.p50", target.p50, Some(Measure::Latency)),
+        ("target.p99", target.p99, Some(Measure::Latency)),
+        ("target.memory", target.memory, None),
+        ("target.cpu", target.cpu, None),
+    ] {
+        let Some(value) = value else { continue };
+        require(value.is_finite() && value >= 0.0, key, "must be a number that is not negative")?;
+        require(needs.is_none_or(|needs| needs == s.measure()), key, "is not something that this scenario measures")?;
+        require(s.sweep.rates.is_empty() && s.sweep.shards.is_empty(), key, "cannot be set for a sweep")?;
+    }
+    Ok(())
+}

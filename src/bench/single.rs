@@ -1,0 +1,94 @@
+//! Runs one scenario, once, against a server that is already running.
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use super::BenchError;
+use super::host::{Cpus, Process};
+use super::load::{self, Outcome, Setup};
+use super::progress::{Progress, planned};
+use super::report::{HdrLog, SampleFile};
+use super::results::{Case, Report, ScenarioReport, ServerEntry, Spin, Standing};
+use super::scenario::{Measure, Scenario};
+use crate::client::{ServerUrl, printable};
+
+/// Rare enough that drawing the bar does not show in the figures.
+const REDRAW: Duration = Duration::from_millis(250);
+
+pub struct Options {
+    pub url: ServerUrl,
+    /// The server's process, for its CPU time and memory.
+    pub pid: Option<u32>,
+    pub threads: usize,
+    pub generator_cpus: Option<Cpus>,
+    pub timeout: Duration,
+    pub samples: Option<PathBuf>,
+    pub hdr_log: Option<PathBuf>,
+}
+
+pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError> {
+    check(scenario, options)?;
+    let process = options.pid.map(Process::open).transpose()?;
+    let mut samples = options.samples.as_deref().map(SampleFile::create).transpose()?;
+    let mut hdr_log = options.hdr_log.as_deref().map(HdrLog::create).transpose()?;
+    let setup = Setup {
+        url: &options.url,
+        speaks_nats: true,
+        process: process.as_ref(),
+        threads: options.threads,
+        cpus: options.generator_cpus.as_ref(),
+        shares_cpus: options.generator_cpus.is_none() && Cpus::allowed()?.count() <= options.threads,
+        timeout: options.timeout,
+        keep_samples: samples.is_some(),
+    };
+    let points = scenario.points();
+    let progress = Progress::new(points.iter().map(planned).sum());
+    progress.describe(scenario.name.clone());
+    let label = options.url.to_string();
+    let (mut cases, mut version) = (Vec::new(), String::new());
+    for point in &points {
+        let outcome = run_with_progress(point, &setup, &progress)?;
+        let mut case = Case::new(&label, Spin::Default, point, None);
+        samples.as_mut().map(|file| file.append(point.rate.unwrap_or(0), &outcome.samples)).transpose()?;
+        hdr_log.as_mut().map(|log| log.append(&scenario.name, &case, &outcome)).transpose()?;
+        case.add(&outcome);
+        cases.push(case);
+        version = printable(outcome.server_version.as_bytes());
+    }
+    let mut report = Report::new(1, options.threads, None, options.generator_cpus.clone());
+    report.servers.push(ServerEntry { label, standing: Standing::Other, version, command: None });
+    report.scenarios.push(ScenarioReport::new(scenario, cases, Vec::new(), &report.servers));
+    Ok(report)
+}
+
+fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
+    let refuse = |problem: &str| Err(BenchError::Input(format!("{}: {problem}", scenario.name)));
+    if !scenario.sweep.shards.is_empty() {
+        return refuse("a sweep of shards restarts the server, so it needs `corelay bench compare`");
+    }
+    if scenario.measure() != Measure::Latency && (options.samples.is_some() || options.hdr_log.is_some()) {
+        return refuse("--samples and --hdr-log need timed messages; give a --rate, or choose a latency scenario");
+    }
+    options.generator_cpus.as_ref().map_or(Ok(()), |cpus| cpus.check_allowed("--generator-cpus"))
+}
+
+fn run_with_progress(point: &Scenario, setup: &Setup, progress: &Progress) -> Result<Outcome, BenchError> {
+    if !progress.is_shown() {
+        return load::run(point, setup);
+    }
+    let (running, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut left = planned(point);
+            while ended.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
+                progress.advance(REDRAW.min(left));
+                left = left.saturating_sub(REDRAW);
+            }
+            progress.advance(left);
+        });
+        let _running = running;
+        load::run(point, setup)
+    })
+}

@@ -1,0 +1,198 @@
+//! The flags of `corelay bench`.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::bench::host::Cpus;
+use crate::bench::results::{RUNS_TRUSTED_MIN, Report};
+use crate::bench::scenario::{self, Overrides};
+use crate::bench::units::Nanos;
+use crate::bench::{BenchError, compare, report, single};
+
+/// Measures any NATS server's throughput and latency, and verifies every message
+#[derive(Parser)]
+#[command(name = "corelay bench", no_binary_name = true, bin_name = "corelay bench")]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, arg_required_else_help = true)]
+#[command(args_override_self = true)]
+struct Bench {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start server binaries, pinned, and compare them in interleaved runs
+    Compare(Box<CompareArgs>),
+    /// List the built-in scenarios
+    List,
+    /// The baseline that `compare` starts
+    #[command(hide = true)]
+    Relay {
+        #[arg(long)]
+        port: u16,
+        #[arg(long)]
+        sinks: usize,
+        #[arg(long)]
+        spin: bool,
+    },
+}
+
+#[derive(Args)]
+struct RunArgs {
+    /// A built-in scenario, or the path of a scenario file
+    #[arg(required = true)]
+    scenario: Option<String>,
+    /// The server, as nats://[USER:PASSWORD@ | TOKEN@]HOST[:PORT]
+    #[arg(short, long, value_name = "URL", default_value = "nats://127.0.0.1:4222")]
+    server: String,
+    /// The server's process id, to measure its CPU time and memory
+    #[arg(long)]
+    pid: Option<u32>,
+    /// Write each message's due, sent and received times as CSV
+    #[arg(long, value_name = "FILE")]
+    samples: Option<PathBuf>,
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+#[derive(Args)]
+struct CompareArgs {
+    /// Built-in scenarios, scenario files, or the groups targets, extras and all
+    #[arg(value_name = "SCENARIO", default_value = "targets")]
+    scenarios: Vec<String>,
+    /// A server to start, as '[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]'; targets apply to the first
+    #[arg(short, long = "server", value_name = "COMMAND", required = true)]
+    servers: Vec<String>,
+    /// The server that ratios refer to, written in the same way
+    #[arg(long, value_name = "COMMAND")]
+    peer: Option<String>,
+    /// Let one server run only some of the scenarios
+    #[arg(long, value_name = "LABEL=SCENARIO,...")]
+    only: Vec<String>,
+    /// Runs of each server in each scenario
+    #[arg(long, value_name = "N", default_value_t = NonZeroU16::new(RUNS_TRUSTED_MIN as u16).expect("not zero"))]
+    runs: NonZeroU16,
+    /// CPUs for the servers, such as 0-3 [default: the first available]
+    #[arg(long, value_name = "CPUS")]
+    server_cpus: Option<Cpus>,
+    /// Leave out the bare relay and the jitter probe
+    #[arg(long)]
+    no_baselines: bool,
+    /// Exit with an error if a target is missed
+    #[arg(long, requires = "peer")]
+    check: bool,
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+#[derive(Args)]
+struct CommonArgs {
+    /// Generator threads [default: one for each generator CPU, or 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// CPUs for the generator, such as 4-7 [default for compare: the last available]
+    #[arg(long, value_name = "CPUS")]
+    generator_cpus: Option<Cpus>,
+    /// How long a server may stay silent before the run fails
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_timeout)]
+    timeout: Nanos,
+    /// Print the results as JSON instead of tables
+    #[arg(long)]
+    json: bool,
+    /// Write report.html, results.json, results.md and SVG plots into this directory
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Write latencies as an HdrHistogram interval log
+    #[arg(long, value_name = "FILE")]
+    hdr_log: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+fn parse_timeout(text: &str) -> Result<Nanos, String> {
+    text.parse().and_then(|time: Nanos| if time.0 > 0 { Ok(time) } else { Err("it must be above zero".into()) })
+}
+
+/// Runs `corelay bench`, given the arguments after `bench`.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let bench = Bench::parse_from(args);
+    let done = match bench.command {
+        None => run(bench.run),
+        Some(Command::Compare(args)) => run_comparison(*args),
+        Some(Command::List) => {
+            print(&scenario::all().map(|s| format!("{:<14}{}\n", s.name, s.description)).collect::<String>())
+        }
+        Some(Command::Relay { port, sinks, spin }) => {
+            compare::relay::run(port, sinks, spin).map_err(BenchError::system("relay"))
+        }
+    };
+    match done {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("corelay bench: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(args: RunArgs) -> Result<(), BenchError> {
+    let common = &args.common;
+    let scenario = common.overrides.apply(&scenario::load(&args.scenario.expect("clap requires it"))?)?;
+    let options = single::Options {
+        url: args.server.parse()?,
+        pid: args.pid,
+        threads: common.threads.map(usize::from).or(common.generator_cpus.as_ref().map(Cpus::count)).unwrap_or(1),
+        generator_cpus: common.generator_cpus.clone(),
+        timeout: common.timeout.duration(),
+        samples: args.samples,
+        hdr_log: common.hdr_log.clone(),
+    };
+    common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
+    publish(&single::run(&scenario, &options)?, common)
+}
+
+fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
+    let common = &args.common;
+    let scenarios = scenario::select(&args.scenarios)?;
+    let scenarios: Vec<_> = scenarios.iter().map(|s| common.overrides.apply(s)).collect::<Result<_, _>>()?;
+    let options = compare::Options {
+        servers: args.servers,
+        peer: args.peer,
+        only: args.only,
+        runs: args.runs.get().into(),
+        baselines: !args.no_baselines,
+        server_cpus: args.server_cpus,
+        generator_cpus: common.generator_cpus.clone(),
+        threads: common.threads.map(usize::from),
+        timeout: common.timeout.duration(),
+        hdr_log: common.hdr_log.clone(),
+    };
+    common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
+    let report = compare::run(&scenarios, &options)?;
+    publish(&report, common)?;
+    report.failure(args.check).map_or(Ok(()), |failure| Err(BenchError::Unmet(failure)))
+}
+
+fn publish(report: &Report, args: &CommonArgs) -> Result<(), BenchError> {
+    let printed = print(&if args.json { report::json(report) } else { report::text(report) });
+    if let Some(directory) = &args.out {
+        report::write_directory(report, directory)?;
+        eprintln!("The report is in {}", directory.join("report.html").display());
+    }
+    printed
+}
+
+fn print(text: &str) -> Result<(), BenchError> {
+    match io::stdout().write_all(text.as_bytes()) {
+        // A reader such as `head` has seen all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.map_err(BenchError::system("print the results")),
+    }
+}
