@@ -4,6 +4,7 @@ use super::Fault;
 use super::role::{Role, Turn};
 use super::tally::{Clock, Tally};
 use super::wire::{Input, Output, Scratch};
+use crate::bench::BenchError;
 use crate::client::{ClientError, Connection, ServerOp, parse_op, printable};
 
 pub struct Actor {
@@ -14,9 +15,9 @@ pub struct Actor {
 }
 
 impl Actor {
-    pub fn new(connection: Connection, role: Box<dyn Role>) -> std::io::Result<Self> {
+    pub fn new(connection: Connection, role: Box<dyn Role>) -> Result<Self, BenchError> {
         let (stream, unfinished) = connection.into_parts();
-        stream.set_nonblocking(true)?;
+        stream.set_nonblocking(true).map_err(BenchError::system("set up a socket"))?;
         Ok(Self { input: Input::new(unfinished), output: Output::new(stream), role, awaits_pong: false })
     }
 

@@ -1,11 +1,11 @@
 //! Turns a scenario into connections with roles. When it returns, the server knows every subscription.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Setup;
 use super::actor::Actor;
 use super::churn::Churner;
+use super::dialer::Dialer;
 use super::flow::{Flow, Purpose};
 use super::idle::Idler;
 use super::publisher::Publisher;
@@ -16,10 +16,10 @@ use super::subjects::{Interest, Subjects};
 use super::subscriber::Subscriber;
 use crate::bench::BenchError;
 use crate::bench::scenario::{Arrivals, Kind, Scenario};
-use crate::client::{ClientError, Connection};
+use crate::client::Connection;
 
-/// Subscriptions are confirmed in pieces of about this size, so that the timeout applies to each piece.
-const SUBSCRIBE_BYTES_MAX: usize = 256 << 10;
+/// Handshakes in progress at once, where there are thousands to make.
+const DIALERS: usize = 8;
 
 pub struct Cast {
     pub actors: Vec<Actor>,
@@ -41,12 +41,13 @@ struct FlowPlan {
 struct Casting<'a> {
     scenario: &'a Scenario,
     setup: &'a Setup<'a>,
+    dialer: Dialer<'a>,
     cast: Cast,
 }
 
 pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Cast, BenchError> {
     let cast = Cast { actors: Vec::new(), frozen: Vec::new(), server_version: String::new() };
-    let mut casting = Casting { scenario, setup, cast };
+    let mut casting = Casting { scenario, setup, dialer: Dialer::new(scenario, setup), cast };
     match scenario.kind {
         Kind::PubSub => casting.pub_sub()?,
         Kind::Request => casting.request()?,
@@ -74,7 +75,7 @@ impl Casting<'_> {
             self.add(b"", Churner::new(format!("_INBOX.{}.churn", scenario.prefix), schedule))?;
         }
         for _ in 0..scenario.frozen {
-            let connection = self.open(&frozen_interest.subscribe)?;
+            let connection = self.dialer.open(&frozen_interest.subscribe)?;
             self.cast.frozen.push(connection);
         }
         Ok(())
@@ -109,66 +110,48 @@ impl Casting<'_> {
         for _ in 0..*responders {
             self.add(format!("SUB {subject} workers 1\r\n").as_bytes(), Responder::default())?;
         }
-        for index in 0..*connections {
+        self.add_many(*connections, |index| {
             let inbox = format!("_INBOX.{prefix}.{index}");
-            self.add(format!("SUB {inbox}.* 1\r\n").as_bytes(), Requester::new(&subject, &inbox, size.0))?;
-        }
-        Ok(())
+            (format!("SUB {inbox}.* 1\r\n"), Requester::new(&subject, &inbox, size.0))
+        })
     }
 
     fn idle(&mut self) -> Result<(), BenchError> {
-        (0..self.scenario.connections).try_for_each(|index| {
-            let subject = format!("{}.idle.{index}", self.scenario.prefix);
-            self.add(format!("SUB {subject} 1\r\n").as_bytes(), Idler::new(subject))
+        let Scenario { prefix, connections, .. } = self.scenario;
+        self.add_many(*connections, |index| {
+            let subject = format!("{prefix}.idle.{index}");
+            (format!("SUB {subject} 1\r\n"), Idler::new(subject))
         })
     }
 
     fn add(&mut self, subscribe: &[u8], role: impl Role + 'static) -> Result<(), BenchError> {
-        let actor = Actor::new(self.open(subscribe)?, Box::new(role));
-        self.cast.actors.push(actor.map_err(BenchError::system("set up a socket"))?);
+        let connection = self.dialer.open(subscribe)?;
+        self.cast.server_version.clone_from(&connection.info().version);
+        self.cast.actors.push(Actor::new(connection, Box::new(role))?);
         Ok(())
     }
 
-    fn open(&mut self, subscribe: &[u8]) -> Result<Connection, BenchError> {
-        let Setup { url, timeout, speaks_nats, .. } = *self.setup;
-        let failed = |source: ClientError| BenchError::Server { url: url.clone(), source };
-        let mut connection = if speaks_nats {
-            Connection::open(url, "corelay bench", timeout)
-        } else {
-            Connection::open_raw(url, timeout)
-        }
-        .map_err(failed)?;
-        // Closing with a reset leaves no TIME_WAIT behind, which thousands of connections per run would pile up.
-        socket2::SockRef::from(connection.socket())
-            .set_linger(Some(Duration::ZERO))
-            .map_err(BenchError::system("set up a socket"))?;
-        if speaks_nats {
-            self.check_payload_fits(&connection)?;
-            self.cast.server_version.clone_from(&connection.info().version);
-            pieces(subscribe).try_for_each(|piece| connection.round_trip(piece)).map_err(failed)?;
-        }
-        Ok(connection)
+    /// Adds connections whose order does not matter, several at a time. `make` gives each one's SUB and role.
+    fn add_many<R: Role + 'static>(
+        &mut self,
+        count: usize,
+        make: impl Fn(usize) -> (String, R) + Sync,
+    ) -> Result<(), BenchError> {
+        let (subscribe, role) = make(0);
+        self.add(subscribe.as_bytes(), role)?;
+        let dialer = &self.dialer;
+        let open_share = |first: usize| -> Result<Vec<Actor>, BenchError> {
+            let parts = (first..count).step_by(DIALERS).map(&make);
+            parts.map(|(subscribe, role)| Actor::new(dialer.open(subscribe.as_bytes())?, Box::new(role))).collect()
+        };
+        std::thread::scope(|scope| {
+            let shares: Vec<_> = (1..=DIALERS).map(|first| scope.spawn(move || open_share(first))).collect();
+            for share in shares {
+                self.cast.actors.extend(share.join().expect("a panic ends the process")?);
+            }
+            Ok(())
+        })
     }
-
-    fn check_payload_fits(&self, connection: &Connection) -> Result<(), BenchError> {
-        let Scenario { size, background, kind, .. } = self.scenario;
-        let size = size.0.max(background.as_ref().and_then(|background| background.size).map_or(0, |size| size.0));
-        match connection.info().max_payload {
-            Some(limit) if size > limit && *kind != Kind::Idle => Err(BenchError::Input(format!(
-                "{}: its max_payload is {limit} bytes, and the scenario sends {size}",
-                self.setup.url
-            ))),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// Splits operations at line ends.
-fn pieces(mut operations: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        let last_newline = memchr::memrchr(b'\n', &operations[..operations.len().min(SUBSCRIBE_BYTES_MAX)])?;
-        operations.split_off(..last_newline + 1)
-    })
 }
 
 fn measured_flow(scenario: &Scenario, index: usize) -> FlowPlan {

@@ -6,6 +6,7 @@
 mod actor;
 mod cast;
 mod churn;
+mod dialer;
 mod fault;
 mod flow;
 mod idle;

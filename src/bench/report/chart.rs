@@ -176,7 +176,10 @@ pub fn bars(title: &str, keys: &[Key], groups: &[BarGroup]) -> String {
                 area.draw(&Rectangle::new([(LEFT, y + 1), (end.max(LEFT + 1), y + BAR - 1)], bar.color.filled()))?;
                 if let Some(x) = group.target.filter(|_| index == 0).map(x_of) {
                     area.draw(&Rectangle::new([(x - 1, y - 2), (x + 1, y + BAR + 1)], TARGET_COLOR.filled()))?;
-                    end = end.max(x);
+                    // The label belongs to the bar, and steps past the mark only when they would collide.
+                    if x < end + 12 + 7 * bar.label.chars().count() as i32 {
+                        end = end.max(x);
+                    }
                 }
                 area.draw_text(&bar.label, &font(12, HPos::Left), (end + 6, y + BAR / 2))?;
                 y += BAR;

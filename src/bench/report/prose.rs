@@ -52,7 +52,8 @@ pub fn load(scenario: &Scenario) -> String {
     let (duration, warmup) = (show_nanos(scenario.duration.0 as f64), show_nanos(scenario.warmup.0 as f64));
     facts.push(format!("{duration} after a warm-up of {warmup}"));
     let description = scenario.description.replace(char::is_control, " ");
-    format!("{description} [{}]", facts.join(", ")).trim_start().into()
+    let facts = facts.join(", ");
+    if description.is_empty() { facts } else { format!("{}. {facts}.", description.trim_end_matches('.')) }
 }
 
 pub fn notes(report: &Report) -> Vec<String> {

@@ -13,7 +13,7 @@ const GENERATOR_BUSY_MAX: f64 = 0.9;
 /// The generator fell behind if its own delay in sending, at p99, was above this and above the share below of the p99
 /// that it measured.
 const SEND_LAG_NS_MAX: u64 = 20_000;
-const SEND_LAG_SHARE_MAX: f64 = 0.5;
+const SEND_LAG_SHARE_MAX: f64 = 0.25;
 /// Churn or background traffic below this share of its rate was not the load that the scenario describes.
 const SIDE_LOAD_SHARE_MIN: f64 = 0.95;
 
