@@ -21,7 +21,7 @@ fn first_case(report: &Value) -> &Value {
 
 #[test]
 fn throughput_scenarios_run_and_verify() {
-    let server = Server::start();
+    let (server, mut delivered) = (Server::start(), 0);
     for args in [
         "small",
         "large --size 300KiB",
@@ -34,7 +34,9 @@ fn throughput_scenarios_run_and_verify() {
         let run = &first_case(&report)["runs"][0];
         assert_eq!(report["scenarios"][0]["measure"], "throughput", "{args}");
         assert!(run["elapsed_s"].as_f64().unwrap() > 0.0 && run["peak_bytes"].as_u64().unwrap() > 0, "{args}: {run}");
+        delivered += run["delivered"].as_u64().unwrap();
     }
+    assert!(delivered > 0);
 }
 
 #[test]

@@ -109,7 +109,7 @@ struct CommonArgs {
     /// Write report.html, results.json, results.md and SVG plots into this directory
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Write latencies as an HdrHistogram interval log
+    /// Write latencies as an HdrHistogram interval log [default for compare: latency.hlog in --out]
     #[arg(long, value_name = "FILE")]
     hdr_log: Option<PathBuf>,
     #[command(flatten)]
@@ -172,7 +172,7 @@ fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
         generator_cpus: common.generator_cpus.clone(),
         threads: common.threads.map(usize::from),
         timeout: common.timeout.duration(),
-        hdr_log: common.hdr_log.clone(),
+        hdr_log: common.hdr_log.clone().or(common.out.as_ref().map(|directory| directory.join("latency.hlog"))),
     };
     common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
     let report = compare::run(&scenarios, &options)?;

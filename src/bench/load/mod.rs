@@ -1,7 +1,7 @@
 //! The load generator. A run succeeds only if every message arrived once, in order, where it should.
 //!
-//! Each thread runs one event loop over its share of the connections, and each connection plays a role. Once warm, the
-//! path of a message allocates nothing, and reads no clock unless the message is timed.
+//! Each thread runs one event loop over its share of the connections, and each connection plays a role. Frames are
+//! patched and checked in place, and the clock is read for each turn of the loop, never for each message.
 
 mod actor;
 mod cast;
@@ -72,6 +72,8 @@ pub struct Outcome {
     pub server: Option<(u64, Memory)>,
     /// The share of the measured time in which the busiest generator thread had something to do.
     pub generator_busy: f64,
+    /// The largest share of the measured time that a generator thread wanted a CPU of its own and was denied it.
+    pub generator_preempted: f64,
     pub interval_ns: u64,
     /// Latencies by the interval in which they were due; empty for a closed-loop run.
     pub intervals: Vec<Histogram<u64>>,
@@ -95,7 +97,13 @@ pub fn run(scenario: &Scenario, setup: &Setup) -> Result<Outcome, BenchError> {
         hands[hand].push(actor);
     }
     let (started, shifts) = work(scenario, setup, &mut hands, samples_expected)?;
-    Ok(merge(shifts, cast.server_version, setup_time, started + scenario.warmup.duration()))
+    Ok(merge(shifts, spins(scenario, setup), cast.server_version, setup_time, started + scenario.warmup.duration()))
+}
+
+/// A schedule is kept only by never sleeping. Other loads spin where that costs the server nothing, to spare it the
+/// work of waking the generator.
+fn spins(scenario: &Scenario, setup: &Setup) -> bool {
+    scenario.rate.is_some() || scenario.background.is_some() || (scenario.kind != Kind::Idle && !setup.shares_cpus)
 }
 
 /// A little above the number of timed deliveries, since Poisson arrivals vary.
@@ -121,7 +129,7 @@ fn work(
     let timed = scenario.rate.is_some();
     let crew = Crew {
         size: hands.len(),
-        spin: timed || scenario.background.is_some() || (scenario.kind != Kind::Idle && !setup.shares_cpus),
+        spin: spins(scenario, setup),
         speaks_nats: setup.speaks_nats,
         timeout_ns: setup.timeout.as_nanos() as u64,
         settled: AtomicUsize::new(0),
@@ -157,7 +165,7 @@ fn work(
     Ok((start.get().expect("the workers have started").1, shifts?.into_iter().flatten().collect()))
 }
 
-fn merge(shifts: Vec<Shift>, server_version: String, setup: Duration, began: SystemTime) -> Outcome {
+fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duration, began: SystemTime) -> Outcome {
     let first = &shifts[0];
     let mut outcome = Outcome {
         server_version,
@@ -167,16 +175,21 @@ fn merge(shifts: Vec<Shift>, server_version: String, setup: Duration, began: Sys
         counts: Counts::default(),
         server: first.server,
         generator_busy: 0.0,
+        generator_preempted: 0.0,
         interval_ns: first.tally.interval_ns,
         intervals: vec![histogram(); first.tally.intervals.len()],
         send_lag: histogram(),
         samples: Vec::new(),
         gave_up: false,
     };
-    for Shift { elapsed_ns, busy_ns, counts, tally, .. } in shifts {
+    for Shift { elapsed_ns, busy_ns, on_cpu_ns, counts, tally, .. } in shifts {
         outcome.counts = outcome.counts + counts;
         outcome.generator_busy = outcome.generator_busy.max(busy_ns as f64 / elapsed_ns.max(1) as f64);
         outcome.intervals.iter_mut().zip(&tally.intervals).for_each(|(merged, interval)| *merged += interval);
+        if spins {
+            let preempted = elapsed_ns.saturating_sub(on_cpu_ns) as f64 / elapsed_ns.max(1) as f64;
+            outcome.generator_preempted = outcome.generator_preempted.max(preempted);
+        }
         outcome.send_lag += &tally.send_lag;
         outcome.samples.extend(tally.samples.into_iter().flatten());
         outcome.gave_up |= tally.gave_up;

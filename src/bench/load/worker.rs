@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::Fault;
 use super::actor::Actor;
@@ -43,6 +44,8 @@ pub struct Shift {
     pub elapsed_ns: u64,
     /// Time in turns that had something to do.
     pub busy_ns: u64,
+    /// The thread's own CPU time.
+    pub on_cpu_ns: u64,
     pub counts: Counts,
     /// The server's CPU time and memory, from the worker that watched it.
     pub server: Option<(u64, Memory)>,
@@ -110,7 +113,9 @@ impl<'a> Worker<'a> {
 
         let (began_ns, busy_before_ns, counts_before, cpu_before_ns) =
             (self.now_ns, self.busy_ns, self.tally.counts, cpu_ns()?);
+        let on_cpu_before_ns = thread_cpu_ns();
         self.work_until(measured_ns.end)?;
+        let on_cpu_ns = thread_cpu_ns() - on_cpu_before_ns;
         let (elapsed_ns, busy_ns) = (self.now_ns - began_ns, self.busy_ns - busy_before_ns);
         let counts = self.tally.counts - counts_before;
         let cpu_used_ns = cpu_ns()?.zip(cpu_before_ns).map(|(after, before)| after - before);
@@ -124,7 +129,14 @@ impl<'a> Worker<'a> {
             self.settle(&self.crew.closed)?;
         }
         let finished = !self.is_aborted();
-        Ok(finished.then(|| Shift { elapsed_ns, busy_ns, counts, server: cpu_used_ns.zip(memory), tally: self.tally }))
+        Ok(finished.then(|| Shift {
+            elapsed_ns,
+            busy_ns,
+            on_cpu_ns,
+            counts,
+            server: cpu_used_ns.zip(memory),
+            tally: self.tally,
+        }))
     }
 
     fn is_aborted(&self) -> bool {
@@ -217,4 +229,9 @@ impl<'a> Worker<'a> {
         }
         Ok(worked)
     }
+}
+
+fn thread_cpu_ns() -> u64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }

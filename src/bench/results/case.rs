@@ -14,6 +14,8 @@ const GENERATOR_BUSY_MAX: f64 = 0.9;
 /// that it measured.
 const SEND_LAG_NS_MAX: u64 = 20_000;
 const SEND_LAG_SHARE_MAX: f64 = 0.25;
+/// A generator that lost its CPU for more of a run than this was not alone on the machine.
+const PREEMPTED_SHARE_MAX: f64 = 0.05;
 /// Churn or background traffic below this share of its rate was not the load that the scenario describes.
 const SIDE_LOAD_SHARE_MIN: f64 = 0.95;
 
@@ -27,6 +29,7 @@ pub enum Spin {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Warning {
+    Disturbed,
     GeneratorBound,
     GeneratorLate,
     SideLoadShort,
@@ -34,10 +37,12 @@ pub enum Warning {
 }
 
 impl Warning {
-    pub const ALL: [Self; 4] = [Self::GeneratorBound, Self::GeneratorLate, Self::SideLoadShort, Self::Overloaded];
+    pub const ALL: [Self; 5] =
+        [Self::Disturbed, Self::GeneratorBound, Self::GeneratorLate, Self::SideLoadShort, Self::Overloaded];
 
     pub fn text(self) -> &'static str {
         match self {
+            Self::Disturbed => "other work took the generator's CPU for over 5% of a run; measure on an idle machine",
             Self::GeneratorBound => "the generator was the bottleneck, so the wall-clock rate is a lower bound",
             Self::GeneratorLate => "the generator fell behind its schedule, and its delay is a large part of the p99",
             Self::SideLoadShort => "the churn or background traffic fell short of its rate",
@@ -57,6 +62,7 @@ pub struct Run {
     pub resident_bytes: Option<u64>,
     pub peak_bytes: Option<u64>,
     pub generator_busy: f64,
+    pub generator_preempted: f64,
     pub latency: Option<Latency>,
     pub gave_up: bool,
 }
@@ -167,6 +173,7 @@ impl Case {
             resident_bytes: outcome.server.map(|(_, memory)| memory.resident_bytes),
             peak_bytes: outcome.server.map(|(_, memory)| memory.peak_bytes),
             generator_busy: outcome.generator_busy,
+            generator_preempted: outcome.generator_preempted,
             latency: Latency::of(&latencies),
             gave_up: outcome.gave_up,
         });
@@ -201,6 +208,7 @@ impl Case {
             achieved.is_some_and(|achieved| achieved.median < SIDE_LOAD_SHARE_MIN * rate as f64)
         };
         match warning {
+            Warning::Disturbed => self.runs.iter().any(|run| run.generator_preempted > PREEMPTED_SHARE_MAX),
             Warning::GeneratorBound => {
                 self.rate.is_none() && generator_busy.is_some_and(|busy| busy.median > GENERATOR_BUSY_MAX)
             }
@@ -237,6 +245,7 @@ pub(super) mod tests {
             counts: Counts { delivered, ..Counts::default() },
             server: Some((cpu_ns, Memory { resident_bytes: 1, peak_bytes: 1 })),
             generator_busy: 0.5,
+            generator_preempted: 0.0,
             interval_ns: 1_000_000_000,
             intervals: vec![interval],
             send_lag: histogram(),
@@ -269,6 +278,7 @@ pub(super) mod tests {
             [Warning::GeneratorBound]
         );
         assert_eq!(warnings(&Scenario { churn: 10, ..closed }, outcome(5, 1, &[])), [Warning::SideLoadShort]);
+        assert_eq!(warnings(&open, Outcome { generator_preempted: 0.3, ..outcome(5, 1, &[]) }), [Warning::Disturbed]);
         let mut late = outcome(5, 1, &[(900_000, 5)]);
         late.send_lag.record(800_000).unwrap();
         assert_eq!(warnings(&open, late), [Warning::GeneratorLate]);
