@@ -1,12 +1,11 @@
 //! A blocking connection that has passed the handshake. No call waits on a silent server for longer than its timeout.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::json;
-use socket2::{Domain, Socket, Type};
 
 use super::url::Credentials;
 use super::{ProtocolError, ServerOp, ServerUrl, parse_op, printable};
@@ -134,23 +133,12 @@ impl Connection {
 fn connect(url: &ServerUrl, timeout: Duration) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("the host has no address");
     for address in (url.host.as_str(), url.port).to_socket_addrs()? {
-        match connect_to(address, timeout) {
+        match TcpStream::connect_timeout(&address, timeout) {
             Ok(stream) => return Ok(stream),
             Err(error) => failure = error,
         }
     }
     Err(failure)
-}
-
-fn connect_to(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    if address.ip().is_loopback() {
-        // Where BBR is the default it paces sends with timers, which on loopback only adds delay and CPU time. Pacing
-        // outlasts a change made after connecting. Reno is always built in; if it is forbidden, the default stands.
-        let _ = socket.set_tcp_congestion(b"reno");
-    }
-    socket.connect_timeout(&address.into(), timeout)?;
-    Ok(socket.into())
 }
 
 fn connect_line(credentials: &Credentials, name: &str) -> String {

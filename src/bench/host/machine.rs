@@ -15,6 +15,8 @@ pub struct Machine {
     pub memory_bytes: u64,
     pub kernel: String,
     pub is_virtual: bool,
+    /// The default for TCP, which shapes loopback traffic too.
+    pub congestion_control: String,
 }
 
 impl Machine {
@@ -32,6 +34,8 @@ impl Machine {
             cpus: cpuinfo.lines().filter(|line| line.starts_with("processor")).count(),
             memory_bytes: proc_bytes(&read_to_string("/proc/meminfo").unwrap_or_default(), "MemTotal").unwrap_or(0),
             kernel: format!("{} {}", uname.sysname().to_string_lossy(), uname.release().to_string_lossy()),
+            congestion_control: read_to_string("/proc/sys/net/ipv4/tcp_congestion_control")
+                .map_or("unknown".into(), |name| name.trim().into()),
             is_virtual: proc_field(&cpuinfo, "flags").is_some_and(|flags| flags.split(' ').any(|f| f == "hypervisor")),
         }
     }
@@ -39,8 +43,12 @@ impl Machine {
 
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { cpu_model, cpus, kernel, .. } = self;
+        let Self { cpu_model, cpus, kernel, congestion_control, .. } = self;
         let kind = if self.is_virtual { "virtual CPUs" } else { "CPUs" };
-        write!(f, "{cpu_model}, {cpus} {kind}, {}, {kernel}", show_bytes(self.memory_bytes as f64))
+        write!(
+            f,
+            "{cpu_model}, {cpus} {kind}, {}, {kernel}, TCP {congestion_control}",
+            show_bytes(self.memory_bytes as f64)
+        )
     }
 }

@@ -12,6 +12,8 @@ use crate::bench::BenchError;
 use crate::client::printable;
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
+/// What web pages and word processors put in place of spaces and quotes.
+const PASTED_CHARS: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
 
 /// The built-in scenario of this name, or else the file at this path.
 pub fn load(name_or_path: &str) -> Result<Scenario, BenchError> {
@@ -51,8 +53,11 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Scenario, (usize, String)>
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let line = |offset| line_at(text.as_bytes(), offset);
     let located = |error: toml::de::Error| {
-        let message = error.message().replace("unknown field", "unknown key");
-        (line(error.span().map_or(0, |span| span.start)), message.replace(char::is_control, " "))
+        let line = line(error.span().map_or(0, |span| span.start));
+        let message = error.message().replace("unknown field", "unknown key").replace(char::is_control, " ");
+        let pasted = text.lines().nth(line - 1).is_some_and(|text| text.contains(PASTED_CHARS));
+        let hint = if pasted { " (the line has a no-break space or a curly quote; retype it)" } else { "" };
+        (line, message + hint)
     };
     let table = DeTable::parse(&text).map_err(located)?.into_inner();
     if table.is_empty() {
@@ -104,6 +109,7 @@ mod tests {
             ("[target]\np99 = 0.5", 2, "not something that this scenario measures"),
             ("[sweep]\nrates = [2, 1]", 2, "each above the last"),
             ("prefix = \"a b\"", 1, "without wildcards or spaces"),
+            ("\nrate\u{a0}= 5", 2, "no-break space"),
             ("# nothing", 1, "sets nothing"),
         ] {
             let (found, message) = parse("x", text).unwrap_err();

@@ -60,7 +60,7 @@ impl Overrides {
         self.change_load(&mut scenario);
         if scenario != *original {
             scenario.target = Target::default();
-            scenario.description = format!("{} (changed by flags)", original.description).trim_start().into();
+            scenario.description = format!("Changed by flags from the {} scenario", original.name);
         }
         scenario.duration = self.duration.unwrap_or(scenario.duration);
         scenario.warmup = self.warmup.unwrap_or(scenario.warmup);
