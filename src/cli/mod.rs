@@ -2,13 +2,12 @@
 //!
 //! The exit status is 0 for success and 1 for any error, which is printed on standard error, one line per problem.
 
+mod bench;
 mod flags;
 mod go_style;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-mod bench;
-
 use std::process::ExitCode;
 
 use crate::config::System;
@@ -18,8 +17,10 @@ use flags::Action;
 /// Runs the `corelay` command.
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
-    // A subcommand is told by `arguments[0]` here, before the rest is read in Go's style.
-    serve(arguments)
+    match arguments.split_first() {
+        Some((command, rest)) if command == "bench" => bench::main(rest.to_vec()),
+        _ => serve(arguments),
+    }
 }
 
 fn serve(arguments: Vec<OsString>) -> ExitCode {
@@ -42,9 +43,4 @@ fn report(lines: &str, status: ExitCode) -> ExitCode {
         let _ = writeln!(io::stderr(), "corelay: {line}");
     }
     status
-    let mut args = std::env::args_os().skip(1);
-    match args.next() {
-        Some(command) if command == "bench" => bench::main(args),
-        _ => ExitCode::SUCCESS,
-    }
 }
