@@ -24,6 +24,7 @@ mod protocol;
 mod routing;
 mod server;
 mod shard;
+mod short_bytes;
 mod short_hash;
 #[cfg(test)]
 mod sim;

@@ -13,6 +13,7 @@ use super::generations::{Generation, Stripe};
 use super::l2::Handle;
 use super::route::Route;
 use crate::ids::AccountId;
+use crate::short_bytes;
 
 const SETS: usize = 4096;
 const WAYS: usize = 4;
@@ -29,6 +30,13 @@ pub struct Entry {
     /// Set if the route is a large one that is kept elsewhere.
     pub large: Option<Handle>,
     pub route: Route,
+}
+
+impl Entry {
+    #[inline(always)]
+    fn is_for(&self, account: AccountId, subject: &[u8]) -> bool {
+        self.account == account && short_bytes::equal(&self.subject, subject)
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,6 +57,9 @@ pub struct L1 {
     sets: Box<[Set; SETS]>,
     /// Grows to `SETS * WAYS` as subjects are admitted, so that an idle shard pays for none.
     entries: Vec<Entry>,
+    /// The entry that was found twice running. Publishers often repeat a subject, and a repeat needs no hashing.
+    repeated: Option<usize>,
+    last_found: usize,
     hasher: RandomState,
 }
 
@@ -57,6 +68,8 @@ impl L1 {
         Self {
             sets: vec![Set::default(); SETS].try_into().ok().expect("the length is right"),
             entries: Vec::with_capacity(SETS * WAYS),
+            repeated: None,
+            last_found: 0,
             hasher: RandomState::default(),
         }
     }
@@ -64,6 +77,12 @@ impl L1 {
     /// The place of the subject's entry, if it has one or has just earned one.
     #[inline(always)]
     pub fn find(&mut self, account: AccountId, subject: &[u8]) -> Option<usize> {
+        if let Some(index) = self.repeated
+            && self.entries[index].is_for(account, subject)
+        {
+            return Some(index);
+        }
+        self.repeated = None;
         let mut hasher = self.hasher.build_hasher();
         hasher.write(subject);
         hasher.write_u32(account.0);
@@ -73,9 +92,9 @@ impl L1 {
         for way in 0..WAYS {
             if set.tags[way] == tag {
                 let index = usize::from(set.entries[way]);
-                let entry = &self.entries[index];
-                if entry.account == account && *entry.subject == *subject {
+                if self.entries[index].is_for(account, subject) {
                     set.used |= 1 << way;
+                    self.repeated = (std::mem::replace(&mut self.last_found, index) == index).then_some(index);
                     return Some(index);
                 }
             }

@@ -13,7 +13,7 @@ use tracing::{debug, error};
 
 use super::buffers::Buffers;
 use super::connection::{Connection, Phase};
-use super::subscriptions::{Orphans, Subscription, Subscriptions};
+use super::subscriptions::{Orphans, Sid, Subscription, Subscriptions};
 use super::{Action, Shared};
 use crate::config::Limits;
 use crate::ids::{ClientId, ConnAddr, ConnId, ShardId, SubId};
@@ -93,7 +93,7 @@ impl Clients {
         let is_queued = group.is_some();
         let sub = Subscription {
             conn: id,
-            sid: sid.into(),
+            sid: Sid::new(sid),
             delivered: 0,
             delivered_max: 0,
             is_queued,

@@ -6,10 +6,11 @@ use bytes::Bytes;
 use tracing::debug;
 
 use super::clients::Clients;
-use super::output::copy_short;
+
 use super::trace;
 use crate::ids::{ConnId, SubId};
 use crate::protocol::{Message, Refusal};
+use crate::short_bytes;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Delivery {
@@ -32,19 +33,18 @@ impl Clients {
         }
         sub.delivered += 1;
         let is_last = sub.delivered == u64::from(sub.delivered_max);
-        let (subject, sid) = (message.subject, &*sub.sid);
-        let len = "MSG ".len() + subject.len() + 1 + sid.len() + message.tail.len();
-        let is_ordinary = !(message.has_headers() | shared_tail.is_some() | self.is_tracing);
+        let (subject, (sid, sid_len)) = (message.subject, sub.sid.spaced());
+        let len = "MSG ".len() + subject.len() + sid_len + message.tail.len();
+        let is_ordinary = !(message.has_headers() | shared_tail.is_some() | self.is_tracing) & (sid_len <= sid.len());
         // A connection that has a chunk with room already has a flush due, or a socket that is full.
         if is_ordinary && let Some(room) = conn.output.try_extend(len) {
             let (name, room) = room.split_at_mut("MSG ".len());
             name.copy_from_slice(b"MSG ");
             let (subject_room, room) = room.split_at_mut(subject.len());
-            copy_short(subject_room, subject);
-            room[0] = b' ';
-            let (sid_room, tail_room) = room[1..].split_at_mut(sid.len());
-            copy_short(sid_room, sid);
-            copy_short(tail_room, message.tail);
+            short_bytes::copy(subject_room, subject);
+            // The tail is long enough to cover the sid's padding.
+            room[..sid.len()].copy_from_slice(sid);
+            short_bytes::copy(&mut room[sid_len..], message.tail);
             self.output_bytes = self.output_bytes.wrapping_add(len);
             if !is_last && conn.output.len() <= self.congested_above_bytes {
                 return Delivery::Taken;
@@ -65,11 +65,11 @@ impl Clients {
             shared_tail = None;
         }
         if self.is_tracing {
-            trace::delivery(conn, &sub.sid, &message);
+            trace::delivery(conn, sub.sid.bytes(), &message);
         }
         let before = conn.output.len();
         let name: &[u8] = if message.has_headers() { b"HMSG " } else { b"MSG " };
-        for part in [name, message.subject, b" ", &sub.sid] {
+        for part in [name, message.subject, b" ", sub.sid.bytes()] {
             conn.output.push(part, &mut self.buffers);
         }
         match shared_tail {

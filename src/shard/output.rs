@@ -119,25 +119,6 @@ impl Output {
     }
 }
 
-/// Copies a few bytes without a call into `memcpy`, which costs more than a short copy does.
-#[inline(always)]
-pub fn copy_short(to: &mut [u8], from: &[u8]) {
-    #[inline(always)]
-    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let end = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[end..][..N].copy_from_slice(&from[end..][..N]);
-    }
-    let to = &mut to[..from.len()];
-    match from.len() {
-        1..4 => [0, from.len() / 2, from.len() - 1].into_iter().for_each(|at| to[at] = from[at]),
-        4..8 => both_ends::<4>(to, from),
-        8..16 => both_ends::<8>(to, from),
-        16..=32 => both_ends::<16>(to, from),
-        _ => to.copy_from_slice(from),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -168,16 +149,6 @@ mod tests {
                     "seed {seed}"
                 );
             }
-        }
-    }
-
-    #[test]
-    fn a_short_copy_is_exact_at_every_length() {
-        let source: Vec<u8> = (1..=70).collect();
-        for len in 0..70 {
-            let mut target = [0; 70];
-            copy_short(&mut target, &source[..len]);
-            assert_eq!((&target[..len], target[len]), (&source[..len], 0));
         }
     }
 }

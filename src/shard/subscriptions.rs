@@ -2,19 +2,45 @@
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use smallvec::SmallVec;
 
 use crate::ids::{ConnId, SubId};
 use crate::short_hash::ShortHash;
 
 pub struct Subscription {
     pub conn: ConnId,
-    pub sid: SmallVec<[u8; 16]>,
+    pub sid: Sid,
     pub delivered: u64,
     /// It ends when `delivered` gets here; 0 for never.
     pub delivered_max: u32,
     pub is_queued: bool,
     pub filter: Box<[u8]>,
+}
+
+/// The name that a client gave a subscription. Nearly always it is a short number, which a delivery copies as one word.
+pub struct Sid {
+    /// A space, then the sid if it fits.
+    spaced: [u8; 8],
+    len: u32,
+    #[expect(clippy::box_collection, reason = "a thin pointer keeps the subscription within a cache line")]
+    long: Option<Box<Vec<u8>>>,
+}
+
+impl Sid {
+    pub fn new(sid: &[u8]) -> Self {
+        let mut spaced = [b' '; 8];
+        let fits = spaced.get_mut(1..=sid.len()).map(|room| room.copy_from_slice(sid)).is_some();
+        Self { spaced, len: sid.len() as u32, long: (!fits).then(|| Box::new(sid.to_vec())) }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.long.as_ref().map_or_else(|| &self.spaced[1..=self.len as usize], |long| long)
+    }
+
+    /// The word, and the length of a space and the sid, which may be more than the word holds.
+    #[inline(always)]
+    pub fn spaced(&self) -> (&[u8; 8], usize) {
+        (&self.spaced, 1 + self.len as usize)
+    }
 }
 
 struct Slot {
@@ -54,7 +80,7 @@ impl Subscriptions {
     }
 
     pub fn find(&self, sids: &Sids, sid: &[u8]) -> Option<SubId> {
-        let has_sid = |slot: u32| self.slots[slot as usize].occupant.as_ref().is_some_and(|sub| *sub.sid == *sid);
+        let has_sid = |slot: u32| self.slots[slot as usize].occupant.as_ref().is_some_and(|sub| sub.sid.bytes() == sid);
         sids.0.find(self.hash(sid).wide(), |&(_, slot)| has_sid(slot)).map(|&(_, slot)| self.id(slot))
     }
 
@@ -64,7 +90,7 @@ impl Subscriptions {
             self.slots.push(Slot { generation: 0, occupant: None });
             u32::try_from(self.slots.len() - 1).expect("memory runs out first")
         });
-        let hash = self.hash(&sub.sid);
+        let hash = self.hash(sub.sid.bytes());
         sids.0.insert_unique(hash.wide(), (hash, slot), |&(hash, _)| hash.wide());
         self.slots[slot as usize].occupant = Some(sub);
         self.id(slot)
@@ -76,7 +102,7 @@ impl Subscriptions {
         let sub = slot.occupant.take().expect("the subscription exists");
         slot.generation = slot.generation.wrapping_add(1);
         self.vacant.push(id.slot);
-        if let Ok(entry) = sids.0.find_entry(self.hash(&sub.sid).wide(), |&(_, slot)| slot == id.slot) {
+        if let Ok(entry) = sids.0.find_entry(self.hash(sub.sid.bytes()).wide(), |&(_, slot)| slot == id.slot) {
             entry.remove();
         }
         sub

@@ -11,6 +11,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::{first_token, has_no_empty_token, is_wildcard, tokens};
+use crate::short_bytes;
 use crate::short_hash::ShortHash;
 
 type NodeId = u32;
@@ -276,7 +277,7 @@ impl Label {
 
 #[inline]
 fn starts_with_tokens(text: &[u8], prefix: &[u8]) -> bool {
-    matches!(text.strip_prefix(prefix), Some([] | [b'.', ..]))
+    matches!(text.split_at_checked(prefix.len()), Some((start, [] | [b'.', ..])) if short_bytes::equal(start, prefix))
 }
 
 /// The length of the whole tokens that start both, of which there is at least one.

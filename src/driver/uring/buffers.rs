@@ -16,14 +16,17 @@ pub struct BufferGroup {
     buffer_bytes: usize,
     mask: u16,
     tail: u16,
+    /// The buffers that the kernel does not have, most recently used last.
+    spare: Vec<u16>,
 }
 
 impl BufferGroup {
     /// `count` must be a power of two. The group must be unregistered, or the ring idle, before this is dropped.
     pub fn register(uring: &IoUring, id: u16, count: usize, buffer_bytes: usize) -> io::Result<Self> {
         let (offers, buffers) = (Pages::new(count * size_of::<BufRingEntry>())?, Pages::new(count * buffer_bytes)?);
-        let mut group = Self { offers, buffers, buffer_bytes, mask: count as u16 - 1, tail: 0 };
-        (0..count as u16).for_each(|buffer| group.offer(buffer));
+        let spare = (0..count as u16).collect();
+        let group = Self { offers, buffers, buffer_bytes, mask: count as u16 - 1, tail: 0, spare };
+
         // SAFETY: the pages hold `count` entries, and the kernel pins them for as long as it uses them.
         unsafe {
             uring.submitter().register_buf_ring_with_flags(group.offers.start.as_ptr() as u64, count as u16, id, 0)?
@@ -34,11 +37,22 @@ impl BufferGroup {
     /// # Safety
     /// The kernel must have reported filling `len` bytes of this buffer, and that report must be used only once.
     #[inline]
-    pub unsafe fn read_and_return(&mut self, buffer: u16, len: usize, read: impl FnOnce(&[u8])) {
+    pub unsafe fn read(&mut self, buffer: u16, len: usize, read: impl FnOnce(&[u8])) {
         assert!(buffer <= self.mask && len <= self.buffer_bytes);
-        // SAFETY: the range is inside the pages, and the kernel does not touch it until it is offered again below.
+        // SAFETY: the range is inside the pages, and the kernel does not touch it until it is offered again.
         read(unsafe { std::slice::from_raw_parts(self.start_of(buffer), len) });
-        self.offer(buffer);
+        self.spare.push(buffer);
+    }
+
+    /// Offers buffers until the kernel has `count`, or all of them. It uses them in the order offered, so offering no
+    /// more than are needed keeps the same few in the cache.
+    #[inline]
+    pub fn offer_up_to(&mut self, count: usize) {
+        while usize::from(self.mask) + 1 - self.spare.len() < count
+            && let Some(buffer) = self.spare.pop()
+        {
+            self.offer(buffer);
+        }
     }
 
     /// The first `bytes` of the buffers.

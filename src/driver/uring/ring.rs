@@ -64,6 +64,8 @@ impl Completion {
 pub struct Ring {
     uring: IoUring,
     groups: [BufferGroup; 2],
+    /// Receives into large buffers whose completions have not been through `with_received`.
+    large_receives: usize,
     /// Completions that have been taken from the kernel and not yet handed on.
     completed: Vec<Completion>,
     slices: Vec<libc::iovec>,
@@ -89,8 +91,11 @@ impl Ring {
             return Err(too_old());
         }
         let group = |size: Size| BufferGroup::register(&uring, size as u16, size.count(), size.bytes());
+        let mut groups = [group(Size::Small)?, group(Size::Large)?];
+        groups[Size::Small as usize].offer_up_to(usize::MAX);
         Ok(Self {
-            groups: [group(Size::Small)?, group(Size::Large)?],
+            groups,
+            large_receives: 0,
             uring,
             completed: Vec::with_capacity(COMPLETIONS_MAX as usize),
             slices: Vec::with_capacity(SLICES_MAX),
@@ -103,6 +108,8 @@ impl Ring {
         let entry = match size {
             Size::Small => opcode::RecvMulti::new(Fd(socket), size as u16).build(),
             Size::Large => {
+                self.large_receives += 1;
+                self.groups[size as usize].offer_up_to(self.large_receives);
                 let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), 0).buf_group(size as u16);
                 receive.build().flags(squeue::Flags::BUFFER_SELECT)
             }
@@ -213,14 +220,18 @@ impl Ring {
         !self.completed.is_empty()
     }
 
-    /// Lets `read` see the bytes of a receive, and gives their buffer back to the kernel.
+    /// Lets `read` see the bytes of a receive, and frees their buffer. Call it once for each such completion.
     #[inline]
     pub fn with_received(&mut self, completion: &mut Completion, size: Size, read: impl FnOnce(&[u8])) {
-        let Some(buffer) = cqueue::buffer_select(completion.flags) else { return };
-        completion.flags &= !1;
-        // SAFETY: the completion says that the kernel has filled this buffer of the group that `receive` named, and
-        // has let go of it. Clearing the buffer flag above makes this the only use.
-        unsafe { self.groups[size as usize].read_and_return(buffer, completion.result.max(0) as usize, read) }
+        let group = &mut self.groups[size as usize];
+        if let Some(buffer) = cqueue::buffer_select(completion.flags) {
+            completion.flags &= !1;
+            // SAFETY: the completion says that the kernel has filled this buffer of the group that `receive` named, and
+            // has let go of it. Clearing the buffer flag above makes this the only use.
+            unsafe { group.read(buffer, completion.result.max(0) as usize, read) }
+        }
+        self.large_receives -= usize::from(size == Size::Large);
+        group.offer_up_to(if size == Size::Large { self.large_receives } else { usize::MAX });
     }
 
     /// Returns whether anything completed before the timeout.
