@@ -22,7 +22,7 @@ use crate::shard::{Action, Sent, Shard};
 const BELL: Token = Token(usize::MAX);
 const EVENTS_PER_TURN_MAX: usize = 1024;
 /// One connection's share of a turn.
-const READ_BYTES_MAX: usize = 128 << 10;
+const READ_BYTES_MAX: usize = 512 << 10;
 /// A turn reads no further connection once it has read this much; they go first in the next.
 const TURN_BYTES_ENOUGH: usize = 1 << 20;
 

@@ -9,7 +9,7 @@ use crate::shard::{Sent, Shard};
 /// Slices in one send.
 pub const SEND_SLICES_MAX: usize = 64;
 /// A send offers no further slice once it holds this much, so that one backlog cannot make a turn long.
-const SEND_BYTES_ENOUGH: usize = 512 << 10;
+const SEND_BYTES_ENOUGH: usize = 1 << 20;
 
 /// The part of a connection's output that one send offers.
 pub fn send_slices(shard: &Shard, id: ConnId) -> impl Iterator<Item = &[u8]> {

@@ -38,8 +38,8 @@ impl RingLimits {
     /// What is in a ring when a subscriber passes 75% of `max_pending` must fit in the last quarter, with other
     /// shards' rings beside it.
     pub fn for_max_pending(max_pending: usize) -> Self {
-        let bytes_max = (max_pending / 32).clamp(1, 512 << 10);
-        Self { batches_max: 32, bytes_max, batch_bytes_max: bytes_max.min(32 << 10) }
+        let bytes_max = (max_pending / 32).clamp(1, 1 << 20);
+        Self { batches_max: 32, bytes_max, batch_bytes_max: bytes_max.min(64 << 10) }
     }
 }
 

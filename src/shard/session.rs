@@ -15,12 +15,12 @@ use crate::routing::Resolver;
 use crate::subject;
 
 /// Output that one read may cause before the connection gives way to the others.
-const SHARE_BYTES_MIN: usize = 256 << 10;
+const SHARE_BYTES_MIN: usize = 1 << 20;
 /// A wide fan-out gets a larger share, or each of its sends would carry a single message.
-const SHARE_BYTES_PER_SUBSCRIBER: usize = 32 << 10;
+const SHARE_BYTES_PER_SUBSCRIBER: usize = 56 << 10;
 const SHARE_BYTES_MAX: usize = 8 << 20;
 /// What a write to the trie counts for against that share.
-const SUBSCRIPTION_COST_BYTES: usize = 1 << 10;
+const SUBSCRIPTION_COST_BYTES: usize = 2 << 10;
 
 /// nats-server keeps these for its own traffic, and clients must not be able to forge it.
 const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];

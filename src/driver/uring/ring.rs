@@ -19,6 +19,8 @@ const SUBMISSIONS_MAX: u32 = 128;
 const COMPLETIONS_MAX: u32 = 1024;
 /// Slices in all the sends of one submission.
 const SLICES_MAX: usize = 1024;
+/// What a large receive may take when several connections are streaming.
+const SHARED_READ_BYTES_MIN: usize = 128 << 10;
 /// Marks a send's completion; the rest of its tag is its place among the sends.
 const SEND_TAG: u64 = 1 << 63;
 /// Marks a completion that says nothing of use.
@@ -35,7 +37,7 @@ pub enum Size {
 
 impl Size {
     pub const fn bytes(self) -> usize {
-        [4 << 10, 128 << 10][self as usize]
+        [4 << 10, 512 << 10][self as usize]
     }
 
     pub const fn count(self) -> usize {
@@ -110,7 +112,9 @@ impl Ring {
             Size::Large => {
                 self.large_receives += 1;
                 self.groups[size as usize].offer_up_to(self.large_receives);
-                let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), 0).buf_group(size as u16);
+                // Long reads cost the kernel less per byte, but several at once would make a turn long.
+                let len = (size.bytes() / self.large_receives).max(SHARED_READ_BYTES_MIN) as u32;
+                let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), len).buf_group(size as u16);
                 receive.build().flags(squeue::Flags::BUFFER_SELECT)
             }
         };
