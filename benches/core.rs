@@ -157,5 +157,22 @@ fn shard(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, parser, trie, cache, ring, shard);
+/// What grows, and what does not, with the number of shards when the others are idle.
+fn shard_count(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("shard_count");
+    for shards in [2, 16, 64] {
+        let (now, router) = (Instant::now(), Router::new(shards));
+        let mut shard =
+            Shard::new(ShardId(0), Shared::new(&Config::default(), ServerInfo::default(), shards, rings()), 0, now);
+        group.bench_function(format!("empty_turn_among_{shards}"), |bencher| bencher.iter(|| shard.advance(now)));
+        group.bench_function(format!("sub_and_unsub_among_{shards}"), |bencher| {
+            bencher.iter(|| {
+                router.subscribe(G, b"_INBOX.reply", target(0));
+                router.unsubscribe(G, b"_INBOX.reply", target(0));
+            });
+        });
+    }
+}
+
+criterion_group!(benches, parser, trie, cache, ring, shard, shard_count);
 criterion_main!(benches);

@@ -17,6 +17,7 @@ mod bench;
 pub mod cli;
 mod client;
 mod config;
+mod cpu_list;
 mod driver;
 mod ids;
 mod mesh;

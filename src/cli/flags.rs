@@ -76,7 +76,7 @@ fn command() -> Command {
     });
     Command::new("corelay")
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .override_usage("corelay [FLAGS]")
+        .override_usage("corelay [FLAGS]\n       corelay bench --help")
         .after_help(AFTER_HELP)
         .no_binary_name(true)
         .disable_help_flag(true)

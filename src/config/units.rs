@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use super::error::quote;
-
-/// The size of the kernel interface's `cpu_set_t`.
-pub(super) const CPUS_MAX: usize = 1024;
+use crate::cpu_list;
 
 /// The value of a flag such as `-D=false`.
 pub(super) fn switch(text: &str) -> Option<bool> {
@@ -78,20 +76,7 @@ pub(super) fn host_and_port(text: &str) -> Result<(&str, Option<i64>), String> {
 
 /// Appends the CPUs of a list like `0-3,8`, in the order written.
 pub(super) fn extend_cpus(cpus: &mut Vec<usize>, text: &str) -> Result<(), String> {
-    let malformed = || format!("{} is not a list of CPUs like 0-3,8", quote(text));
-    let number = |text: &str| text.trim().parse::<usize>().map_err(|_| malformed());
-    for part in text.split(',') {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last) = (number(first)?, number(last)?);
-        if first > last {
-            return Err(malformed());
-        }
-        if last - first >= CPUS_MAX.saturating_sub(cpus.len()) {
-            return Err(format!("more than {CPUS_MAX} CPUs are listed"));
-        }
-        cpus.extend(first..=last);
-    }
-    Ok(())
+    cpu_list::extend(cpus, text).map_err(|problem| format!("{} {problem}", quote(text)))
 }
 
 #[cfg(test)]
@@ -131,16 +116,6 @@ mod tests {
         assert_eq!(host_and_port("[::1]"), Ok(("::1", None)));
         for text in ["::1", "a:", "a:b", "[::1", "[::1]2", "nats://a:1"] {
             assert!(host_and_port(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn cpu_lists_keep_their_order_and_are_bounded() {
-        let mut cpus = Vec::new();
-        extend_cpus(&mut cpus, "8, 0-2").unwrap();
-        assert_eq!(cpus, [8, 0, 1, 2]);
-        for text in ["", "1,", "3-1", "-1", "a", "0-18446744073709551615", "0-1023,0"] {
-            assert!(extend_cpus(&mut Vec::new(), text).is_err(), "{text}");
         }
     }
 }

@@ -8,8 +8,9 @@ use rustix::process::Resource;
 use tracing::{info, warn};
 
 use super::listener::listen;
-use super::machine::{Machine, Plan, cpu_list, raise_limit};
+use super::machine::{Machine, Plan, raise_limit};
 use crate::config::{Config, ConfigError, IoMode};
+use crate::cpu_list;
 use crate::driver::{Acceptor, Fleet, Kind, Placement};
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
@@ -121,7 +122,7 @@ fn uring_trouble(error: &io::Error) -> String {
 }
 
 fn log_plan(Plan { placement, no_spin_because }: &Plan, kind: Kind) {
-    info!("  Shards:   {} on CPUs {}", placement.cpus.len(), cpu_list(&placement.cpus));
+    info!("  Shards:   {} on CPUs {}", placement.cpus.len(), cpu_list::format(&placement.cpus));
     info!("  I/O:      {}", if kind == Kind::Uring { "uring" } else { "epoll" });
     match no_spin_because {
         Some(reason) => info!("  Spin:     off, because {reason}"),

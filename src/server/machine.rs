@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config::Runtime;
+use crate::cpu_list;
 use crate::driver::Placement;
 
 const SPIN_DEFAULT: Duration = Duration::from_micros(200);
@@ -34,7 +35,7 @@ impl Machine {
     pub fn plan(&self, runtime: &Runtime) -> Result<Plan, String> {
         let cpus = runtime.cpus.as_ref().unwrap_or(&self.cpus);
         if let Some(cpu) = cpus.iter().find(|cpu| !self.cpus.contains(cpu)) {
-            return Err(format!("CPU {cpu} is not one that this process may use ({})", cpu_list(&self.cpus)));
+            return Err(format!("CPU {cpu} is not one that this process may use ({})", cpu_list::format(&self.cpus)));
         }
         if cpus.is_empty() {
             return Err("cannot find out which CPUs this process may use".into());
@@ -70,18 +71,6 @@ fn quota_cpus(membership: &str, read: impl Fn(&Path) -> Option<String>) -> Optio
         Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| quota_of(&root.join(group))).min()
     });
     quotas.min()
-}
-
-/// Such as `0-3,8`.
-pub fn cpu_list(cpus: &[usize]) -> String {
-    let mut cpus = cpus.to_vec();
-    cpus.sort_unstable();
-    cpus.dedup();
-    let runs = cpus.chunk_by(|one, next| one + 1 == *next).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }
 
 /// Raises the soft limit to the hard one. Returns the limit now in force, unless there is none.

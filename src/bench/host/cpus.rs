@@ -1,5 +1,6 @@
 //! Lists of CPUs, written as `taskset -c` takes them.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io;
 use std::str::FromStr;
@@ -8,6 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::Serialize;
 
 use crate::bench::BenchError;
+use crate::cpu_list;
 
 /// At least one CPU, in the order given, without repeats.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -77,29 +79,19 @@ impl FromStr for Cpus {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let number = |text: &str| text.trim().parse().ok().filter(|&cpu: &usize| cpu < CpuSet::MAX_CPU);
-        let mut cpus = Vec::new();
-        for part in text.split(',') {
-            let (first, last) = part.split_once('-').unwrap_or((part, part));
-            let range = number(first).zip(number(last)).filter(|(first, last)| first <= last);
-            let (first, last) = range.ok_or_else(|| format!("{text:?} is not a list of CPUs such as 0-3,8"))?;
-            for cpu in first..=last {
-                if !cpus.contains(&cpu) {
-                    cpus.push(cpu);
-                }
-            }
+        let (mut cpus, mut seen) = (Vec::new(), HashSet::new());
+        cpu_list::extend(&mut cpus, text).map_err(|problem| format!("{text:?} {problem}"))?;
+        if cpus.iter().any(|&cpu| cpu >= CpuSet::MAX_CPU) {
+            return Err(format!("{text:?} names a CPU above {}", CpuSet::MAX_CPU - 1));
         }
+        cpus.retain(|&cpu| seen.insert(cpu));
         Ok(Self(cpus))
     }
 }
 
 impl fmt::Display for Cpus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = self.0.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
-        f.write_str(&runs.collect::<Vec<_>>().join(","))
+        f.write_str(&cpu_list::format(&self.0))
     }
 }
 
