@@ -33,7 +33,10 @@ impl Sid {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        self.long.as_ref().map_or_else(|| &self.spaced[1..=self.len as usize], |long| long)
+        match &self.long {
+            Some(long) => long,
+            None => &self.spaced[1..=self.len as usize],
+        }
     }
 
     /// The word, and the length of a space and the sid, which may be more than the word holds.
