@@ -43,6 +43,6 @@ pub mod internals {
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, ServerInfo};
     pub use crate::routing::{Resolver, Router, Target};
-    pub use crate::shard::{Arrival, Sent, Shard, Shared};
+    pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::subject::{Trie, Walk};
 }

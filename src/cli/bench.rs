@@ -49,7 +49,7 @@ struct RunArgs {
     /// A built-in scenario, or the path of a scenario file
     #[arg(required = true)]
     scenario: Option<String>,
-    /// The server, as nats://[USER:PASSWORD@ | TOKEN@]HOST[:PORT]
+    /// The server, as `nats://[USER:PASSWORD@ | TOKEN@]HOST[:PORT]`
     #[arg(short, long, value_name = "URL", default_value = "nats://127.0.0.1:4222")]
     server: String,
     /// The server's process id, to measure its CPU time and memory
@@ -67,7 +67,7 @@ struct CompareArgs {
     /// Built-in scenarios, scenario files, or the groups targets, extras and all
     #[arg(value_name = "SCENARIO", default_value = "targets")]
     scenarios: Vec<String>,
-    /// A server to start, as '[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]'; targets apply to the first
+    /// A server to start, as `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`; targets apply to the first
     #[arg(short, long = "server", value_name = "COMMAND", required = true)]
     servers: Vec<String>,
     /// The server that ratios refer to, written in the same way

@@ -13,7 +13,8 @@ use tracing::warn;
 
 use super::census::Census;
 use super::fleet::Fleet;
-use super::mailbox::{Bell, Command, Mailbox, Socket};
+use super::mailbox::{Bell, Command, Mailbox};
+use super::socket::Socket;
 use crate::ids::ClientId;
 use crate::shard::Arrival;
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read};
-use std::net::Shutdown;
+
 use std::os::fd::{AsFd, AsRawFd};
 use std::pin::pin;
 use std::task::{Context, Waker};
@@ -13,11 +13,12 @@ use mio::{Events, Interest, Poll, Token};
 use socket2::SockRef;
 use tracing::warn;
 
-use super::mailbox::{Bell, Socket};
+use super::mailbox::Bell;
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
+use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
 use crate::ids::ConnId;
-use crate::shard::{Action, Sent, Shard};
+use crate::shard::{Sent, Shard};
 
 const BELL: Token = Token(usize::MAX);
 const EVENTS_PER_TURN_MAX: usize = 1024;
@@ -159,16 +160,17 @@ impl Io for Epoll {
         }
     }
 
-    fn act(&mut self, id: ConnId, action: Action) {
-        match action {
-            Action::ResumeInput => self.sockets.open(id).list(id, &mut self.readable),
-            Action::EndOutput => _ = self.sockets.open(id).socket.stream.shutdown(Shutdown::Write),
-            Action::Close => {
-                let watched = self.sockets.remove(id);
-                if watched.is_listed {
-                    self.readable.retain(|&listed| listed != id);
-                }
-            }
+    fn socket(&mut self, id: ConnId) -> &Socket {
+        &self.sockets.open(id).socket
+    }
+
+    fn resume_input(&mut self, id: ConnId) {
+        self.sockets.open(id).list(id, &mut self.readable);
+    }
+
+    fn close(&mut self, id: ConnId) {
+        if self.sockets.remove(id).is_listed {
+            self.readable.retain(|&listed| listed != id);
         }
     }
 

@@ -1,13 +1,13 @@
 //! How other threads reach a shard's thread: commands, and the descriptor that wakes it.
 
 use std::io;
-use std::net::TcpStream;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::mpsc::{Receiver, Sender, SyncSender, sync_channel};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::census::Seat;
+use super::socket::Socket;
 use crate::shard::Arrival;
 
 /// Beyond this the sender waits, and new clients wait in the listener's backlog.
@@ -19,11 +19,6 @@ pub enum Command {
     StopReading(Sender<()>),
     /// The thread ends when the last connection has.
     CloseAll,
-}
-
-pub struct Socket {
-    pub stream: TcpStream,
-    pub _seat: Seat,
 }
 
 /// An eventfd that is watched for edges and never read.

@@ -9,6 +9,7 @@ mod epoll;
 mod fleet;
 mod mailbox;
 mod sends;
+mod socket;
 mod turn;
 mod uring;
 

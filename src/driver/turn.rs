@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use tracing::debug;
 
-use super::mailbox::{Command, Mailbox, Socket};
+use super::mailbox::{Command, Mailbox};
+use super::socket::Socket;
 use crate::ids::{ConnId, ShardId};
 use crate::shard::{Action, Shard};
 
@@ -23,7 +24,11 @@ pub trait Io {
     /// Offers each of these sockets its output once, and tells the shard what they took.
     fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]);
 
-    fn act(&mut self, id: ConnId, action: Action);
+    fn socket(&mut self, id: ConnId) -> &Socket;
+
+    fn resume_input(&mut self, id: ConnId);
+
+    fn close(&mut self, id: ConnId);
 
     /// Whether `receive` is known to have something to tell.
     fn has_news(&self) -> bool;
@@ -73,7 +78,14 @@ impl Turns {
             self.shard.take_flushes(&mut due);
             io.send(&mut self.shard, now, &due);
             while let Some((id, action)) = self.shard.poll_action() {
-                io.act(id, action);
+                match action {
+                    Action::ResumeInput => io.resume_input(id),
+                    Action::EndOutput => io.socket(id).end_output(),
+                    Action::CountUnacknowledged => {
+                        self.shard.handle_unacknowledged(now, id, io.socket(id).unacknowledged_bytes())
+                    }
+                    Action::Close => io.close(id),
+                }
             }
             orders.when_delivered.take_if(|_| self.shard.has_delivered_all());
 

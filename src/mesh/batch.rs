@@ -54,6 +54,8 @@ struct Address {
 }
 
 const REQUESTER: u32 = u32::MAX;
+/// A batch becomes at most this many times its weight in output, however many recipients its letters have.
+const EXPANSION_MAX: usize = 8;
 
 /// Emptying a batch keeps its memory, so a warm one never allocates.
 #[derive(Default)]
@@ -63,7 +65,9 @@ pub struct Batch {
     /// For each message: its subject, its tail unless that is shared, and the names of its queue groups.
     bytes: Vec<u8>,
     shared_tails: Vec<Bytes>,
-    /// The memory that the contents take. It survives `clear`, for the sender's books.
+    /// What each recipient of the last letter adds to the weight.
+    recipient_weight_bytes: usize,
+    /// The memory that the contents take, and a part of the output that they will become. It survives `clear`, for the sender's books.
     pub(super) weight_bytes: usize,
 }
 
@@ -72,6 +76,7 @@ impl Batch {
     pub(super) fn push_letter(&mut self, letter: &Letter<'_>) {
         let Message { subject, tail, shape } = letter.message;
         self.weight_bytes += size_of::<Envelope>() + subject.len() + tail.len();
+        self.recipient_weight_bytes = size_of::<Address>() + (subject.len() + tail.len()) / EXPANSION_MAX;
         self.bytes.extend_from_slice(subject);
         let tail_len = if let Some(shared) = letter.shared_tail {
             self.shared_tails.push(shared.clone());
@@ -87,7 +92,7 @@ impl Batch {
     /// Adds a recipient to the last letter, which needs at least one.
     #[inline]
     pub(super) fn push_recipient(&mut self, recipient: Recipient<'_>) {
-        self.weight_bytes += size_of::<Address>();
+        self.weight_bytes += self.recipient_weight_bytes;
         self.addresses.push(match recipient {
             Recipient::Plain(sub) => Address { sub, group_len: 0 },
             Recipient::Member { sub, group } => {

@@ -14,7 +14,18 @@ pub struct Interest {
     /// Names its present subscribers. No two states of any filters share a version.
     pub version: u64,
     pub plain: Roster<Target>,
-    pub queued: Option<Box<Roster<QueueEntry>>>,
+    queued: Option<Box<Queued>>,
+}
+
+#[derive(Default)]
+struct Queued {
+    roster: Roster<QueueEntry>,
+    names_weight: usize,
+}
+
+/// Caches limit routes by their subscribers, so a long queue name counts as the subscribers that would be as large.
+pub fn name_weight(name: &[u8]) -> usize {
+    name.len() / 64
 }
 
 pub struct QueueEntry {
@@ -29,19 +40,32 @@ impl Interest {
 
     #[inline]
     pub fn queue_entries(&self) -> &[QueueEntry] {
-        self.queued.as_ref().map_or(&[], |queued| queued.entries())
+        self.queued.as_ref().map_or(&[], |queued| queued.roster.entries())
     }
 
+    /// Its size, in subscribers; 0 if it has none.
     #[inline]
-    pub fn len(&self) -> usize {
-        self.plain.entries().len() + self.queue_entries().len()
+    pub fn weight(&self) -> usize {
+        let queued = self.queued.as_ref().map_or(0, |queued| queued.roster.entries().len() + queued.names_weight);
+        self.plain.entries().len() + queued
+    }
+
+    pub fn add_member(&mut self, entry: QueueEntry) {
+        let queued = self.queued.get_or_insert_default();
+        queued.names_weight += name_weight(&entry.group);
+        queued.roster.push(entry);
+    }
+
+    pub fn member_mut(&mut self, target: Target) -> Option<&mut Member> {
+        self.queued.as_mut()?.roster.get_mut(target).map(|entry| &mut entry.member)
     }
 
     pub fn remove(&mut self, target: Target) {
-        if !self.plain.remove(target)
+        if self.plain.remove(target).is_none()
             && let Some(queued) = &mut self.queued
+            && let Some(entry) = queued.roster.remove(target)
         {
-            queued.remove(target);
+            queued.names_weight -= name_weight(&entry.group);
         }
     }
 }
@@ -90,18 +114,18 @@ impl<T: Listed> Roster<T> {
         }
     }
 
-    pub fn get_mut(&mut self, target: Target) -> Option<&mut T> {
+    fn get_mut(&mut self, target: Target) -> Option<&mut T> {
         self.position(target).map(|position| &mut self.entries[position])
     }
 
-    fn remove(&mut self, target: Target) -> bool {
-        let Some(position) = self.position(target) else { return false };
-        self.entries.swap_remove(position);
+    fn remove(&mut self, target: Target) -> Option<T> {
+        let position = self.position(target)?;
+        let removed = self.entries.swap_remove(position);
         if let Some(positions) = &mut self.positions {
             positions.remove(&target);
             positions.extend(self.entries.get(position).map(|moved| (moved.target(), position)));
         }
-        true
+        Some(removed)
     }
 
     fn position(&self, target: Target) -> Option<usize> {

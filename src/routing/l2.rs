@@ -82,7 +82,7 @@ impl SharedRoutes {
 }
 
 fn weight(large: &Option<Arc<LargeRoute>>) -> usize {
-    large.as_ref().map_or(0, |large| large.route.subscriber_count())
+    large.as_ref().map_or(0, |large| large.route.weight())
 }
 
 /// Names a held route for as long as it is held.
@@ -146,7 +146,7 @@ impl HeldRoutes {
             self.subscribers = 0;
         }
         let slot = &mut self.slots[index];
-        self.subscribers += large.route.subscriber_count();
+        self.subscribers += large.route.weight();
         self.subscribers -= weight(&slot.large.replace(large));
         slot.serial = slot.serial.wrapping_add(1);
         Handle { slot: index as u16, serial: slot.serial }

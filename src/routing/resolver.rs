@@ -34,6 +34,7 @@ struct Walker {
     signature: Signature,
     /// A large route that is not held.
     large: Route,
+    entries_built: usize,
     stats: ResolverStats,
 }
 
@@ -53,6 +54,7 @@ impl Resolver {
             held: HeldRoutes::new(),
             signature: Signature::default(),
             large: Route::default(),
+            entries_built: 0,
             stats: ResolverStats::default(),
         };
         Self { l1: L1::new(), walker, uncached: Route::default() }
@@ -90,6 +92,12 @@ impl Resolver {
         self.walker.route(found, &entry.route)
     }
 
+    /// How many subscribers have been copied into large routes since the last call: work that the caller may ration.
+    #[inline]
+    pub fn take_entries_built(&mut self) -> usize {
+        std::mem::take(&mut self.walker.entries_built)
+    }
+
     pub fn stats(&self) -> ResolverStats {
         self.walker.stats
     }
@@ -104,7 +112,7 @@ impl Walker {
             let Some(trie) = tries.by_account.get(account.index()) else { return Found::Small };
             let mut subscribers = 0;
             trie.for_each_match(subject, &mut self.walk, |interest| {
-                subscribers += interest.len();
+                subscribers += interest.weight();
                 if subscribers <= SMALL_ROUTE_MAX {
                     small.add(interest);
                 }
@@ -125,6 +133,7 @@ impl Walker {
             Found::Held(_) => {}
             Found::Large => {
                 self.stats.large_builds += 1;
+                self.entries_built += self.large.weight();
                 self.large.finish();
                 return self.held.offer(&self.signature, &self.large, &self.router.l2).map_or(found, Found::Held);
             }
@@ -229,12 +238,21 @@ mod tests {
     }
 
     #[test]
+    fn long_queue_names_are_not_copied_into_an_entry_for_each_subject() {
+        let (router, [mut resolver, _]) = setup();
+        router.join_group(G, b">", &[b'q'; 4000], target(0), ClientId(1));
+        let mut place =
+            |subject: &[u8]| (0..4).map(|_| resolver.resolve(G, subject).groups().next().unwrap().name.as_ptr()).last();
+        assert_eq!(place(b"one"), place(b"other"));
+    }
+
+    #[test]
     fn a_large_route_serves_other_subjects_and_other_shards() {
         let (router, mut resolvers) = setup();
         (0..1000).for_each(|slot| router.join_group(G, b"jobs.*", b"q", target(slot), ClientId(1)));
         for resolver in &mut resolvers {
             for n in 0..100 {
-                assert_eq!(resolver.resolve(G, format!("jobs.{n}").as_bytes()).subscriber_count(), 1000);
+                assert_eq!(resolver.resolve(G, format!("jobs.{n}").as_bytes()).weight(), 1000);
             }
         }
         assert_eq!(resolvers.map(|resolver| resolver.stats().large_builds), [2, 0]);

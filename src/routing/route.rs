@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use smallvec::SmallVec;
 
-use super::interest::Interest;
+use super::interest::{Interest, name_weight};
 use crate::ids::{ClientId, ConnAddr, SubId};
 
 /// A subscription, as any shard can name it.
@@ -102,8 +102,9 @@ impl Route {
         })
     }
 
-    pub(super) fn subscriber_count(&self) -> usize {
-        self.plain.len() + self.queues.as_ref().map_or(0, |queues| queues.members.len())
+    /// Its size, in subscribers.
+    pub(super) fn weight(&self) -> usize {
+        self.plain.len() + self.queues.as_ref().map_or(0, |queues| queues.members.len() + name_weight(&queues.names))
     }
 
     #[inline]

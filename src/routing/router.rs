@@ -37,14 +37,14 @@ impl Router {
     /// `filter` must be valid, and `group` not empty.
     pub fn join_group(&self, account: AccountId, filter: &[u8], group: &[u8], target: Target, client: ClientId) {
         let entry = QueueEntry { group: group.into(), member: Member { target, client, budget: Budget::default() } };
-        self.add(account, filter, |interest| interest.queued.get_or_insert_default().push(entry));
+        self.add(account, filter, |interest| interest.add_member(entry));
     }
 
     /// Replaces a queue member's budget.
     pub fn limit_member(&self, account: AccountId, filter: &[u8], target: Target, budget: Budget) {
         self.update(account, filter, |interest| {
-            if let Some(entry) = interest.queued.as_mut().and_then(|queued| queued.get_mut(target)) {
-                entry.member.budget = budget;
+            if let Some(member) = interest.member_mut(target) {
+                member.budget = budget;
             }
         });
     }
@@ -66,7 +66,7 @@ impl Router {
             trie.update(filter, |interest| {
                 interest.version = version;
                 change(interest);
-                interest.len() > 0
+                interest.weight() > 0
             });
         });
     }

@@ -6,22 +6,21 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slab::Slab;
 use tracing::{debug, error};
 
 use super::buffers::Buffers;
 use super::connection::{Connection, Phase};
+use super::share::{TRIE_WRITE, Work};
 use super::subscriptions::{Orphans, Sid, Subscription, Subscriptions};
 use super::{Action, Shared};
 use crate::config::Limits;
-use crate::ids::{ClientId, ConnAddr, ConnId, ShardId, SubId};
+use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
 use crate::protocol::ProtocolError;
 use crate::routing::{Budget, Target};
 
-/// How long a closing connection waits for the client to close too.
-const LINGER: Duration = Duration::from_millis(250);
 /// Subscriptions of closed connections that one turn takes out of the trie.
 const ORPHANS_PER_TURN_MAX: usize = 256;
 
@@ -43,9 +42,10 @@ pub struct Clients {
     pub flush_due: Vec<ConnId>,
     pub timers: BTreeSet<(Instant, ConnId)>,
     pub actions: VecDeque<(ConnId, Action)>,
-    /// Bytes ever added to any output. The difference between two readings measures work.
-    pub output_bytes: usize,
+    pub work: Work,
     orphans: VecDeque<(ConnId, Orphans)>,
+    /// Queue members that reached their count in this turn, and are still in the trie.
+    spent_members: Vec<(AccountId, Box<[u8]>, Target)>,
 }
 
 impl Clients {
@@ -64,7 +64,8 @@ impl Clients {
             flush_due: Vec::new(),
             timers: BTreeSet::new(),
             actions: VecDeque::new(),
-            output_bytes: 0,
+            work: Work::default(),
+            spent_members: Vec::new(),
             orphans: VecDeque::new(),
         }
     }
@@ -100,6 +101,7 @@ impl Clients {
             filter: filter.into(),
         };
         let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
+        self.work.add(TRIE_WRITE);
         match group {
             Some(group) => self.shared.router.join_group(conn.account, filter, group, target, conn.client),
             None => self.shared.router.subscribe(conn.account, filter, target),
@@ -116,15 +118,24 @@ impl Clients {
         }
         sub.delivered_max = delivered_max;
         if sub.is_queued {
+            self.work.add(TRIE_WRITE);
             let budget = Budget::of(delivered_max - sub.delivered as u32);
             self.shared.router.limit_member(conn.account, &sub.filter, Target { conn: address, sub: sub_id }, budget);
         }
     }
 
-    pub fn unsubscribe(&mut self, id: ConnId, sub: SubId) {
-        let target = Target { conn: self.address(id), sub };
+    pub fn unsubscribe(&mut self, id: ConnId, sub_id: SubId) {
+        let target = Target { conn: self.address(id), sub: sub_id };
         let conn = &mut self.conns[id.index()];
-        self.shared.router.unsubscribe(conn.account, &self.subs.remove(&mut conn.sids, sub).filter, target);
+        let sub = self.subs.remove(&mut conn.sids, sub_id);
+        self.work.add(TRIE_WRITE);
+        if sub.is_queued && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
+            // Its empty budget already keeps messages away, and removing members one message at a time would rebuild
+            // a large group's route for each.
+            self.spent_members.push((conn.account, sub.filter, target));
+        } else {
+            self.shared.router.unsubscribe(conn.account, &sub.filter, target);
+        }
     }
 
     /// Ends all of a connection's subscriptions before its next operation.
@@ -159,12 +170,14 @@ impl Clients {
 
     pub fn finish_if_flushed(&mut self, id: ConnId) {
         let conn = &self.conns[id.index()];
-        if matches!(conn.phase, Phase::Flushing { .. }) && conn.output.is_empty() {
+        if let Phase::Flushing { deadline } = conn.phase
+            && conn.output.is_empty()
+        {
             if conn.input.has_ended {
                 return self.enter(id, Phase::Closed);
             }
             self.actions.push_back((id, Action::EndOutput));
-            self.enter(id, Phase::Lingering { deadline: self.now + LINGER });
+            self.linger(id, deadline, usize::MAX, self.now);
         }
     }
 
@@ -193,6 +206,9 @@ impl Clients {
 
     /// Takes some ended subscriptions out of the trie. A closed connection that has none left is released.
     pub fn remove_orphans(&mut self) {
+        for (account, filter, target) in self.spent_members.drain(..) {
+            self.shared.router.unsubscribe(account, &filter, target);
+        }
         for _ in 0..ORPHANS_PER_TURN_MAX {
             let Some((id, orphans)) = self.orphans.front_mut() else { return };
             let id = *id;

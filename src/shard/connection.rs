@@ -22,11 +22,19 @@ pub enum Phase {
     },
     /// All is sent and the sending side is shut. Input is discarded until the client closes too, because closing a
     /// socket with unread input resets it and destroys what the kernel has yet to deliver.
-    Lingering {
-        deadline: Instant,
-    },
+    Lingering(Linger),
     /// The slot is freed once the subscriptions are out of the trie.
     Closed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Linger {
+    pub deadline: Instant,
+    /// `None` while the driver is counting.
+    pub check_at: Option<Instant>,
+    /// What the kernel held at the last check, and when that last fell.
+    pub unacknowledged_bytes: usize,
+    pub progress_at: Instant,
 }
 
 /// Why a connection's input is not being parsed.
@@ -87,7 +95,7 @@ pub struct Input {
     pub held_taken: usize,
     /// The client has closed its sending side; this takes effect after the held bytes.
     pub has_ended: bool,
-    /// What has come since the connection began to linger.
+    /// What has come since the last check of a lingering connection.
     pub discarded_bytes: usize,
     /// What is left of the current read, and how much longer slow subscribers may hold that read up.
     pub read_bytes_left: usize,
@@ -148,7 +156,8 @@ impl Connection {
     pub fn deadline(&self) -> Option<Instant> {
         let by_phase = match self.phase {
             Phase::Open | Phase::Unreachable => self.keepalive.check_at,
-            Phase::Flushing { deadline } | Phase::Lingering { deadline } => deadline,
+            Phase::Flushing { deadline } => deadline,
+            Phase::Lingering(linger) => linger.check_at?,
             Phase::Closed => return None,
         };
         let retry = self.blocked.filter(|_| !self.is_flush_due).map(|blocked| blocked.retry_at);

@@ -45,7 +45,7 @@ impl Clients {
             // The tail is long enough to cover the sid's padding.
             room[..sid.len()].copy_from_slice(sid);
             short_bytes::copy(&mut room[sid_len..], message.tail);
-            self.output_bytes = self.output_bytes.wrapping_add(len);
+            self.work.add(len);
             if !is_last && conn.output.len() <= self.congested_above_bytes {
                 return Delivery::Taken;
             }
@@ -76,7 +76,7 @@ impl Clients {
             Some(tail) => conn.output.push_shared(tail.clone()),
             None => conn.output.push(message.tail, &mut self.buffers),
         }
-        self.output_bytes = self.output_bytes.wrapping_add(conn.output.len() - before);
+        self.work.add(conn.output.len() - before);
     }
 
     #[inline(never)]
@@ -114,7 +114,7 @@ impl Clients {
                 trace::control_line(conn, line);
             }
             conn.output.push(line, &mut self.buffers);
-            self.output_bytes = self.output_bytes.wrapping_add(line.len());
+            self.work.add(line.len());
             self.output_grew(id);
         }
     }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::clients::Clients;
 use super::delivery::Delivery;
+use super::share::ROUTE_ENTRY;
 use crate::ids::ConnAddr;
 use crate::mesh::{Barrier, Letter, Origin, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
 use crate::protocol::Message;
@@ -37,7 +38,11 @@ impl Dispatcher {
             [only] if route.group_count() == 0 && only.conn.shard() == self.clients.id => {
                 (origin.echo || only.conn != origin.conn) && self.deliver_here(*only, message, None, trail)
             }
-            _ => self.fan_out(route, message, origin, trail),
+            _ => {
+                let is_heard = self.fan_out(route, message, origin, trail);
+                self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+                is_heard
+            }
         };
         if !is_heard && origin.wants_status && message.shape.reply_len != 0 {
             self.tell_requester(resolver, message, origin);
@@ -53,6 +58,7 @@ impl Dispatcher {
         let letter =
             Letter { message: *message, shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..*origin } };
         self.port.begin_letter();
+        self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
         let mut is_heard = false;
         for &target in route.plain() {
             if origin.echo || target.conn != origin.conn {
@@ -69,6 +75,7 @@ impl Dispatcher {
     #[inline]
     fn offer(&mut self, group: Group<'_>, letter: &Letter<'_>, trail: &mut Trail) -> bool {
         group.members_from(self.rng.u32(..)).any(|member| {
+            self.clients.work.add(ROUTE_ENTRY);
             (letter.origin.echo || member.client != letter.origin.client)
                 && member.budget.claim()
                 && self.deliver(
@@ -127,7 +134,9 @@ impl Dispatcher {
         self.port.begin_letter();
         if let Recipient::Member { group: name, .. } = recipient {
             let group = resolver.resolve(origin.account, message.subject).groups().find(|group| group.name == name);
-            if group.is_some_and(|group| self.offer(group, letter, &mut Trail::default())) {
+            let is_taken = group.is_some_and(|group| self.offer(group, letter, &mut Trail::default()));
+            self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+            if is_taken {
                 return;
             }
         }

@@ -14,8 +14,8 @@ const STALL_PER_READ_MAX: Duration = Duration::from_millis(10);
 const READ_BYTES_MAX: usize = 64 << 10;
 /// A paused connection is read until it holds this much, so that a short pause costs the driver nothing.
 const HELD_BYTES_ENOUGH: usize = 4 << 10;
-/// A client that floods a lingering connection is not worth reading any further.
-const DISCARDED_BYTES_ENOUGH: usize = 256 << 10;
+/// A client that floods a lingering connection is read only this much between checks.
+const DISCARDED_BYTES_ENOUGH: usize = 4 << 20;
 /// Another shard does not say when its subscriber has caught up, so a stalled publisher looks this often.
 const STALL_POLL: Duration = Duration::from_millis(1);
 
@@ -26,7 +26,7 @@ impl Shard {
         clients.now = now;
         let conn = &mut clients.conns[id.index()];
         if !conn.takes_input() || self.is_stopping {
-            if matches!(conn.phase, Phase::Lingering { .. }) {
+            if matches!(conn.phase, Phase::Lingering(_)) {
                 conn.input.discarded_bytes += bytes.len();
             }
             return;
@@ -54,7 +54,7 @@ impl Shard {
         clients.now = now;
         let conn = &mut clients.conns[id.index()];
         conn.input.has_ended = true;
-        if matches!(conn.phase, Phase::Lingering { .. }) {
+        if matches!(conn.phase, Phase::Lingering(_)) {
             clients.enter(id, Phase::Closed);
         } else if conn.input.pause.is_none() {
             self.pause_or_end(id, false);
@@ -115,7 +115,7 @@ impl Shard {
             conn.input.pause.get_or_insert(Pause::Turn);
         }
         if conn.input.pause.is_some() {
-            self.paused.push_back(id);
+            self.paused.push(id);
         } else if conn.input.has_ended {
             clients.close(id, "closed by the client");
         }
@@ -123,16 +123,19 @@ impl Shard {
 
     /// Gives one read to each paused connection that may go on. Returns whether any did.
     pub(super) fn resume_paused(&mut self) -> bool {
-        let mut any = false;
-        for _ in 0..self.paused.len() {
-            let id = self.paused.pop_front().expect("counted above");
-            if self.may_resume(id) {
-                any = true;
+        let mut waiting = std::mem::replace(&mut self.paused, std::mem::take(&mut self.paused_before));
+        let count = waiting.len();
+        waiting.retain(|&id| {
+            let may_resume = self.may_resume(id);
+            if may_resume {
                 self.resume(id);
-            } else {
-                self.paused.push_back(id);
             }
-        }
+            !may_resume
+        });
+        let any = waiting.len() < count;
+        // Those that paused again go behind those that got nothing, or one stream would keep a ring to itself.
+        waiting.append(&mut self.paused);
+        self.paused_before = std::mem::replace(&mut self.paused, waiting);
         any
     }
 

@@ -17,11 +17,11 @@ mod intake;
 mod output;
 mod sending;
 mod session;
+mod share;
 mod subscriptions;
 mod timers;
 mod trace;
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -29,6 +29,7 @@ use std::time::Instant;
 
 use self::clients::Clients;
 use self::dispatch::Dispatcher;
+use self::share::Share;
 use crate::config::{Config, Limits, Logging};
 use crate::ids::{ClientId, ConnId, ShardId};
 use crate::mesh::{Mesh, PayloadPool, Port, RingLimits};
@@ -36,7 +37,7 @@ use crate::protocol::{ProtocolError, ServerInfo};
 use crate::routing::{Resolver, ResolverStats, Router};
 
 /// Batches from other shards that one turn delivers.
-const BATCHES_PER_TURN_MAX: usize = 16;
+const BATCHES_PER_TURN_MAX: usize = 32;
 
 /// What all the shards of one broker have in common.
 pub struct Shared {
@@ -70,6 +71,8 @@ pub enum Action {
     ResumeInput,
     /// Shut down the sending side.
     EndOutput,
+    /// Tell [`Shard::handle_unacknowledged`] how many bytes the kernel has yet to get across.
+    CountUnacknowledged,
     /// Close it, and report nothing more about it. Its id may be reused at once.
     Close,
 }
@@ -88,7 +91,9 @@ pub struct Shard {
     dispatcher: Dispatcher,
     resolver: Resolver,
     /// Connections whose input is paused, each once, longest-waiting first.
-    paused: VecDeque<ConnId>,
+    paused: Vec<ConnId>,
+    /// Empty between turns; it only keeps its memory.
+    paused_before: Vec<ConnId>,
     /// Where the parser rewrites a message that is spelled unusually.
     respelled: Vec<u8>,
     is_stopping: bool,
@@ -104,7 +109,14 @@ impl Shard {
             payloads: PayloadPool::default(),
             rng: fastrand::Rng::with_seed(seed),
         };
-        Self { dispatcher, resolver, paused: VecDeque::new(), respelled: Vec::new(), is_stopping: false }
+        Self {
+            dispatcher,
+            resolver,
+            paused: Vec::new(),
+            paused_before: Vec::new(),
+            respelled: Vec::new(),
+            is_stopping: false,
+        }
     }
 
     pub fn handle_open(&mut self, now: Instant, arrival: Arrival) -> ConnId {
@@ -122,6 +134,10 @@ impl Shard {
 
     pub fn handle_sent(&mut self, now: Instant, id: ConnId, sent: Sent) {
         self.clients_at(now).handle_sent(id, sent);
+    }
+
+    pub fn handle_unacknowledged(&mut self, now: Instant, id: ConnId, bytes: usize) {
+        self.clients_at(now).handle_unacknowledged(id, bytes);
     }
 
     /// Does the work that no socket prompts: rings, paused connections and timers. Returns whether messages moved.
@@ -142,10 +158,14 @@ impl Shard {
     fn receive_batches(&mut self) -> bool {
         let dispatcher = &mut self.dispatcher;
         dispatcher.port.check_mail();
+        let mut share = Share::begin(dispatcher.clients.work);
         for count in 0..BATCHES_PER_TURN_MAX {
             let Some((from, batch)) = dispatcher.port.receive() else { return count > 0 };
             batch.for_each(|letter, recipient| dispatcher.receive(&mut self.resolver, letter, recipient));
             dispatcher.port.send_back(from, batch);
+            if share.is_spent(dispatcher.clients.work, dispatcher.clients.flush_due.len()) {
+                break;
+            }
         }
         true
     }
@@ -187,6 +207,7 @@ impl Shard {
     pub fn try_sleep(&mut self) -> bool {
         let clients = &self.dispatcher.clients;
         clients.flush_due.is_empty()
+            && clients.actions.is_empty()
             && !clients.has_orphans()
             && !self.paused.iter().any(|&id| self.may_resume(id))
             && self.dispatcher.port.try_sleep(self.is_stopping || !self.paused.is_empty())

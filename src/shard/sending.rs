@@ -3,13 +3,13 @@
 //! A subscriber above 75% of `max_pending` that still reads is marked congested, and its publishers pause. One that
 //! has taken nothing for `FROZEN_AFTER` slows nobody, and goes at `max_pending` or `write_deadline`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::{debug, info};
 
 use super::Sent;
 use super::clients::Clients;
-use super::connection::{Blocked, Phase};
+use super::connection::{Blocked, Linger, Phase};
 use crate::ids::ConnId;
 
 const FROZEN_AFTER: Duration = Duration::from_millis(100);
@@ -19,6 +19,9 @@ const RETRY_AFTER: Duration = Duration::from_millis(20);
 const FROZEN_RETRY_AFTER: Duration = Duration::from_millis(250);
 /// A closing connection that takes nothing for this long is given up, so that it cannot hold up a shutdown.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How often a lingering connection is looked at, and so the least that it waits for the client to close too.
+const LINGER_CHECK: Duration = Duration::from_millis(250);
 
 impl Clients {
     /// Call after adding to an open connection's output.
@@ -78,6 +81,23 @@ impl Clients {
         let retry_at = give_up_at.min(self.now + if is_frozen { FROZEN_RETRY_AFTER } else { RETRY_AFTER });
         conn.blocked = Some(Blocked { since, retry_at, is_frozen });
         self.reschedule(id);
+    }
+
+    pub fn linger(&mut self, id: ConnId, deadline: Instant, unacknowledged_bytes: usize, progress_at: Instant) {
+        self.conns[id.index()].input.discarded_bytes = 0;
+        let check_at = Some(self.now + LINGER_CHECK);
+        self.enter(id, Phase::Lingering(Linger { deadline, check_at, unacknowledged_bytes, progress_at }));
+    }
+
+    /// Keeps a connection lingering for as long as its client is still taking what the kernel holds.
+    pub fn handle_unacknowledged(&mut self, id: ConnId, bytes: usize) {
+        let Phase::Lingering(linger) = self.conns[id.index()].phase else { return };
+        let progress_at = if bytes < linger.unacknowledged_bytes { self.now } else { linger.progress_at };
+        if bytes == 0 || self.now >= linger.deadline.min(progress_at + CLOSING_PATIENCE) {
+            self.enter(id, Phase::Closed);
+        } else {
+            self.linger(id, linger.deadline, bytes, progress_at);
+        }
     }
 
     #[inline]

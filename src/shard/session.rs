@@ -7,20 +7,13 @@ use tracing::error;
 use super::clients::Clients;
 use super::connection::{Connection, Handshake, Pause};
 use super::dispatch::{Dispatcher, Trail};
+use super::share::Share;
 use super::trace;
 use crate::ids::ConnId;
 use crate::mesh::{Barrier, Origin};
 use crate::protocol::{Handler, Message, OK, Op, PONG, ProtocolError, Refusal, ServerInfo};
 use crate::routing::Resolver;
 use crate::subject;
-
-/// Output that one read may cause before the connection gives way to the others.
-const SHARE_BYTES_MIN: usize = 1 << 20;
-/// A wide fan-out gets a larger share, or each of its sends would carry a single message.
-const SHARE_BYTES_PER_SUBSCRIBER: usize = 56 << 10;
-const SHARE_BYTES_MAX: usize = 8 << 20;
-/// What a write to the trie counts for against that share.
-const SUBSCRIPTION_COST_BYTES: usize = 2 << 10;
 
 /// nats-server keeps these for its own traffic, and clients must not be able to forge it.
 const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
@@ -35,9 +28,7 @@ pub struct Session<'a> {
     trail: Trail,
     /// Each message needs `+OK`, a pedantic check or a trace.
     is_talkative: bool,
-    /// The shard's count of output when this read began, and when its share needs another look.
-    output_bytes_before: usize,
-    share_bytes: usize,
+    share: Share,
 }
 
 impl<'a> Session<'a> {
@@ -46,9 +37,8 @@ impl<'a> Session<'a> {
         let clients = &dispatcher.clients;
         let (origin, is_talkative) = profile(clients, id);
         let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
-        let output_bytes_before = clients.output_bytes;
-        let share_bytes = SHARE_BYTES_MIN;
-        Self { dispatcher, resolver, id, origin, trail, is_talkative, output_bytes_before, share_bytes }
+        let share = Share::begin(clients.work);
+        Self { dispatcher, resolver, id, origin, trail, is_talkative, share }
     }
 
     #[inline]
@@ -91,26 +81,19 @@ impl<'a> Session<'a> {
         if !needs_vetting || self.vet(message) {
             self.dispatcher.publish(self.resolver, message, &self.origin, &mut self.trail);
         }
-        if !self.trail.has_filled_ring && self.trail.slow_subscriber.is_none() && self.output_bytes() < self.share_bytes
+        if !self.trail.has_filled_ring
+            && self.trail.slow_subscriber.is_none()
+            && !self.share.may_be_spent(self.dispatcher.clients.work)
         {
             return ControlFlow::Continue(());
         }
         self.pause_if_needed()
     }
 
-    #[inline(always)]
-    fn output_bytes(&self) -> usize {
-        self.dispatcher.clients.output_bytes.wrapping_sub(self.output_bytes_before)
-    }
-
     #[inline(never)]
     fn pause_if_needed(&mut self) -> ControlFlow<()> {
-        let now = self.dispatcher.clients.now;
-        if self.output_bytes() >= self.share_bytes {
-            let subscribers = self.dispatcher.clients.flush_due.len();
-            self.share_bytes = (subscribers * SHARE_BYTES_PER_SUBSCRIBER).clamp(SHARE_BYTES_MIN, SHARE_BYTES_MAX);
-        }
-        let has_had_share = self.output_bytes() >= self.share_bytes;
+        let clients = &self.dispatcher.clients;
+        let (now, has_had_share) = (clients.now, self.share.is_spent(clients.work, clients.flush_due.len()));
         let (has_filled_ring, slow) =
             (std::mem::take(&mut self.trail.has_filled_ring), self.trail.slow_subscriber.take());
         let conn = self.conn();
@@ -170,12 +153,8 @@ impl<'a> Session<'a> {
         match op {
             Op::HPub(_) if !self.conn().options.headers => return Err(ProtocolError::HeadersNotSupported),
             Op::Pub(message) | Op::HPub(message) => _ = self.publish(&message),
-            Op::Sub { filter, queue, sid } => {
-                self.output_bytes_before = self.output_bytes_before.wrapping_sub(SUBSCRIPTION_COST_BYTES);
-                self.subscribe(filter, queue, sid);
-            }
+            Op::Sub { filter, queue, sid } => self.subscribe(filter, queue, sid),
             Op::Unsub { sid, max } => {
-                self.output_bytes_before = self.output_bytes_before.wrapping_sub(SUBSCRIPTION_COST_BYTES);
                 self.dispatcher.clients.unsubscribe_after(self.id, sid, max);
                 self.acknowledge();
             }

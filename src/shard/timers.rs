@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::Action;
 use super::clients::Clients;
 use super::connection::Phase;
 use crate::ids::ConnId;
@@ -55,11 +56,13 @@ impl Clients {
         if self.conns[id.index()].blocked.is_some_and(|blocked| blocked.retry_at <= self.now) {
             self.flush_soon(id);
         }
-        let conn = &self.conns[id.index()];
+        let conn = &mut self.conns[id.index()];
         match conn.phase {
             Phase::Open | Phase::Unreachable if conn.keepalive.check_at <= self.now => self.check_alive(id),
-            Phase::Flushing { deadline } | Phase::Lingering { deadline } if deadline <= self.now => {
-                self.enter(id, Phase::Closed);
+            Phase::Flushing { deadline } if deadline <= self.now => self.enter(id, Phase::Closed),
+            Phase::Lingering(ref mut linger) if linger.check_at.is_some_and(|at| at <= self.now) => {
+                linger.check_at = None;
+                self.actions.push_back((id, Action::CountUnacknowledged));
             }
             _ => {}
         }

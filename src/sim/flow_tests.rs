@@ -100,7 +100,8 @@ fn a_publisher_that_the_broker_paused_is_not_stale_though_it_answers_no_ping() {
             "seed {seed}: a silent client that is not paused is stale"
         );
         assert!(!feed.world.clients[feed.publisher].unread.is_empty(), "seed {seed}");
-        assert!(!feed.world.clients[feed.publisher].is_closed(), "seed {seed}");
+        let lines = feed.world.clients[feed.publisher].events();
+        assert!(lines.iter().all(|line| *line == Event::Line("PING".into())), "seed {seed}: {lines:?}");
     }
 }
 

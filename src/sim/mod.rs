@@ -4,6 +4,7 @@
 //! stays asleep until something would really wake it. A lost wake-up therefore shows as a missing message.
 
 mod client;
+mod fairness_tests;
 mod flow_tests;
 mod routing_tests;
 mod world;

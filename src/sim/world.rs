@@ -41,12 +41,17 @@ enum Step {
 impl World {
     /// The rings are tiny, so that they fill all the time.
     pub fn new(seed: u64, shards: usize, limits: Limits) -> Self {
-        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
+        let mut rng = Rng::with_seed(!seed);
         let rings = RingLimits {
             batches_max: rng.usize(1..4),
             bytes_max: rng.usize(1..2000),
             batch_bytes_max: rng.usize(1..400),
         };
+        Self::with_rings(seed, shards, limits, rings)
+    }
+
+    pub fn with_rings(seed: u64, shards: usize, limits: Limits, rings: RingLimits) -> Self {
+        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
         let shared = Shared::new(&Config { limits, ..Config::default() }, ServerInfo::default(), shards, rings);
         let core = |id| Core { shard: Shard::new(id, Arc::clone(&shared), rng.u64(..), now), next: Step::Receive };
         let cores = ShardId::all(shards).map(core).collect();
@@ -55,7 +60,12 @@ impl World {
 
     /// Connects a client to a random shard, and returns its place in `clients`.
     pub fn connect(&mut self, options: &str) -> usize {
-        let shard = ShardId(self.rng.u8(..self.cores.len() as u8));
+        let shard = self.rng.u8(..self.cores.len() as u8);
+        self.connect_to(shard, options)
+    }
+
+    pub fn connect_to(&mut self, shard: u8, options: &str) -> usize {
+        let shard = ShardId(shard);
         self.wake(shard);
         let client = ClientId(self.clients.len() as u64 + 1);
         let arrival = Arrival { client, peer: ([127, 0, 0, 1], 1).into(), is_admitted: true };
@@ -104,6 +114,10 @@ impl World {
         }
         self.settle();
         assert!(self.cores.iter().all(|core| !core.shard.has_connections()), "seed {}", self.seed);
+    }
+
+    pub fn large_routes_built(&self) -> u64 {
+        self.cores.iter().map(|core| core.shard.routing_stats().large_builds).sum()
     }
 
     fn can_run(&self, id: ShardId) -> bool {
@@ -179,6 +193,7 @@ impl World {
             match action {
                 Action::ResumeInput => {}
                 Action::EndOutput => self.clients[index].hang_up(),
+                Action::CountUnacknowledged => shard.handle_unacknowledged(self.now, conn, 0),
                 Action::Close => self.clients[index].conn = None,
             }
         }

@@ -3,6 +3,8 @@
 
 use std::io;
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::pin::Pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use glommio::io::BufferedFile;
@@ -29,25 +31,38 @@ impl Executor {
 }
 
 /// An eventfd that a task can wait for. It must be made and dropped inside the executor.
-pub struct Signal(BufferedFile);
+pub struct Signal {
+    file: Rc<BufferedFile>,
+    /// A read outlives a wait that timed out. Glommio cancels a dropped one only later, and until then it could
+    /// swallow the write that the next wait depends on.
+    read: Option<Pin<Box<dyn Future<Output = ()>>>>,
+}
 
 impl Signal {
     /// The eventfd must be a blocking one.
     pub fn new(eventfd: OwnedFd) -> Self {
         // SAFETY: the descriptor is open, and the file becomes its only owner.
-        Self(unsafe { BufferedFile::from_raw_fd(eventfd.into_raw_fd()) })
+        Self { file: Rc::new(unsafe { BufferedFile::from_raw_fd(eventfd.into_raw_fd()) }), read: None }
     }
 
     /// Returns once the eventfd has been written, at the timeout, or earlier.
-    pub async fn wait(&self, timeout: Option<Duration>) {
-        let read = self.0.read_at(0, size_of::<u64>());
-        _ = match timeout {
-            Some(timeout) => glommio::timer::timeout(timeout, read).await,
-            None => read.await,
+    pub async fn wait(&mut self, timeout: Duration) {
+        let file = Rc::clone(&self.file);
+        let read =
+            self.read.get_or_insert_with(|| Box::pin(async move { _ = file.read_at(0, size_of::<u64>()).await }));
+        let finished = async {
+            read.await;
+            Ok(())
         };
+        if glommio::timer::timeout(timeout, finished).await.is_ok() {
+            self.read = None;
+        }
     }
 
     pub async fn close(self) {
-        _ = self.0.close().await;
+        drop(self.read);
+        if let Some(file) = Rc::into_inner(self.file) {
+            _ = file.close().await;
+        }
     }
 }

@@ -9,7 +9,7 @@ mod ring;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::Shutdown;
+
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -17,14 +17,17 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use self::host::{Executor, Signal};
 use self::ring::{Completion, Ring, Size};
-use super::mailbox::{Bell, Socket};
+use super::mailbox::Bell;
 use super::sends::{send_slices, sent};
+use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
 use crate::ids::ConnId;
-use crate::shard::{Action, Sent, Shard};
+use crate::shard::{Sent, Shard};
 
 /// Parking in glommio takes several system calls and a `membarrier`, so a shard first waits this long on its own ring.
 const PARK_AFTER: Duration = Duration::from_millis(10);
+/// How long a shard with no timer at all stays parked.
+const PARK_MAX: Duration = Duration::from_secs(3600);
 /// Full small buffers in a row that show a connection to be streaming.
 const FULL_READS_TO_GROW: u8 = 3;
 /// Reads in a row that would have fitted a small buffer, and show that it no longer is.
@@ -153,7 +156,7 @@ impl Watched {
 
 impl Uring {
     fn new(Prepared { mut ring, signal, bell }: Prepared) -> Self {
-        ring.watch_edges(bell, BELL.pack());
+        ring.watch(bell, libc::POLLIN, BELL.pack());
         Self {
             ring,
             signal: Signal::new(signal),
@@ -210,7 +213,7 @@ impl Io for Uring {
         let (epoch, reading) = (self.last_epoch, Reading::Paused);
         self.sockets
             .insert(id, Watched { socket, epoch, reading, size: Size::Small, streak: 0, awaits_writable: false });
-        self.act(id, Action::ResumeInput);
+        self.resume_input(id);
     }
 
     fn receive(&mut self, shard: &mut Shard, now: Instant) -> News {
@@ -226,14 +229,14 @@ impl Io for Uring {
                 }
                 What::Writable => {
                     if let Some(watched) = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) {
-                        watched.awaits_writable = false;
+                        watched.awaits_writable = !completion.is_last();
                         shard.handle_writable(tag.id);
                     }
                 }
                 What::Bell => {
                     news.bell_rang = true;
                     if completion.is_last() {
-                        self.ring.watch_edges(self.bell, BELL.pack());
+                        self.ring.watch(self.bell, libc::POLLIN, BELL.pack());
                     }
                 }
             }
@@ -252,29 +255,37 @@ impl Io for Uring {
             let sent = sent(result, offered);
             let watched = self.sockets.open(id);
             if matches!(sent, Sent::Full(_)) && !std::mem::replace(&mut watched.awaits_writable, true) {
-                self.ring.watch_writable(watched.socket.stream.as_raw_fd(), watched.tag(id, What::Writable).pack());
+                self.ring.watch(
+                    watched.socket.stream.as_raw_fd(),
+                    libc::POLLOUT,
+                    watched.tag(id, What::Writable).pack(),
+                );
             }
             shard.handle_sent(now, id, sent);
         }
     }
 
-    fn act(&mut self, id: ConnId, action: Action) {
+    fn socket(&mut self, id: ConnId) -> &Socket {
+        &self.sockets.open(id).socket
+    }
+
+    fn resume_input(&mut self, id: ConnId) {
         let watched = self.sockets.open(id);
-        match action {
-            Action::ResumeInput if watched.reading == Reading::Paused => watched.queue(id, &mut self.unarmed),
-            Action::ResumeInput => {}
-            Action::EndOutput => _ = watched.socket.stream.shutdown(Shutdown::Write),
-            Action::Close => {
-                // An operation in flight would keep the socket open.
-                if let Reading::Armed(size) = watched.reading {
-                    self.ring.cancel(watched.tag(id, What::Received(size)).pack());
-                }
-                if watched.awaits_writable {
-                    self.ring.cancel(watched.tag(id, What::Writable).pack());
-                }
-                self.ring.close(self.sockets.remove(id).socket.stream.into());
-            }
+        if watched.reading == Reading::Paused {
+            watched.queue(id, &mut self.unarmed);
         }
+    }
+
+    fn close(&mut self, id: ConnId) {
+        let watched = self.sockets.remove(id);
+        // An operation in flight would keep the socket open.
+        if let Reading::Armed(size) = watched.reading {
+            self.ring.cancel(watched.tag(id, What::Received(size)).pack());
+        }
+        if watched.awaits_writable {
+            self.ring.cancel(watched.tag(id, What::Writable).pack());
+        }
+        self.ring.close(watched.socket.stream.into());
     }
 
     fn has_news(&self) -> bool {
@@ -286,7 +297,7 @@ impl Io for Uring {
             self.ring.wait(timeout);
         } else if !self.ring.wait(PARK_AFTER) {
             if !self.ring.set_signalling(true) {
-                self.signal.wait(timeout.map(|timeout| timeout - PARK_AFTER)).await;
+                self.signal.wait(timeout.map_or(PARK_MAX, |timeout| timeout - PARK_AFTER)).await;
             }
             self.ring.set_signalling(false);
         }

@@ -122,16 +122,11 @@ impl Ring {
         unsafe { self.push(&entry.user_data(tag)) }
     }
 
-    /// Completes when the socket is writable.
-    pub fn watch_writable(&mut self, socket: RawFd, tag: u64) {
+    /// Completes each time that the descriptor becomes ready, until cancelled. A poll that completed once would do so
+    /// at once, for ever, on a half-closed socket, because io_uring always reports that.
+    pub fn watch(&mut self, descriptor: RawFd, events: libc::c_short, tag: u64) {
         // SAFETY: it refers to no memory.
-        unsafe { self.push(&opcode::PollAdd::new(Fd(socket), libc::POLLOUT as u32).build().user_data(tag)) }
-    }
-
-    /// Completes each time that the eventfd is written.
-    pub fn watch_edges(&mut self, eventfd: RawFd, tag: u64) {
-        // SAFETY: it refers to no memory.
-        unsafe { self.push(&opcode::PollAdd::new(Fd(eventfd), libc::POLLIN as u32).multi(true).build().user_data(tag)) }
+        unsafe { self.push(&opcode::PollAdd::new(Fd(descriptor), events as u32).multi(true).build().user_data(tag)) }
     }
 
     pub fn cancel(&mut self, tag: u64) {

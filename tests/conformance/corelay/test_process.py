@@ -4,7 +4,8 @@ import resource
 import select
 import signal
 import socket
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import pytest
@@ -40,6 +41,19 @@ def test_a_signal_flushes_waiting_output_closes_connections_and_exits_with_zero(
     assert server.process.wait(15) == 0
 
 
+def test_a_signal_flushes_output_to_a_slow_worker_that_keeps_replying(server):
+    worker = server.client()
+    backlog(server, [worker], 64)
+    server.send_signal(signal.SIGTERM)
+    for index in range(64):
+        assert worker.next().data == bytes([index]) * 65536
+        # The broker may close once the last messages are in this machine's socket.
+        with suppress(ConnectionError):
+            worker.pub("done")
+        time.sleep(0.02)
+    assert server.process.wait(15) == 0
+
+
 def test_a_subscriber_that_never_reads_does_not_prevent_the_exit(start):
     server = start(config='write_deadline: "1s"')
     backlog(server, [server.client()], 128)
@@ -54,6 +68,13 @@ def test_an_idle_broker_uses_no_cpu(server, relays):
 
 def test_a_broker_whose_output_is_blocked_uses_no_cpu(server):
     backlog(server, [server.client()], 128)
+    assert cpu_share(server.process.pid) < 0.1
+
+
+def test_a_blocked_client_that_has_half_closed_uses_no_cpu(server):
+    client = server.client()
+    backlog(server, [client], 128)
+    client.sock.shutdown(socket.SHUT_WR)
     assert cpu_share(server.process.pid) < 0.1
 
 

@@ -1,0 +1,50 @@
+//! Measures a shard's work without a clock, so that no connection and no ring makes a turn long.
+//!
+//! The unit is one byte of output. Work that produces none is charged as about as many bytes as take as long.
+
+/// What one read, or the rings together, may cause in a turn.
+const SHARE_MIN: usize = 1 << 20;
+/// A wide fan-out gets a larger share, or each of its sends would carry a single message.
+const SHARE_PER_SUBSCRIBER: usize = 56 << 10;
+const SHARE_MAX: usize = 8 << 20;
+
+/// A change to the trie.
+pub const TRIE_WRITE: usize = 2 << 10;
+/// Looking at one subscriber on a route, or copying it into one.
+pub const ROUTE_ENTRY: usize = 16;
+
+/// All the work that a shard has done. It wraps.
+#[derive(Clone, Copy, Default)]
+pub struct Work(usize);
+
+impl Work {
+    #[inline(always)]
+    pub fn add(&mut self, amount: usize) {
+        self.0 = self.0.wrapping_add(amount);
+    }
+}
+
+/// The allowance that begins at some moment.
+pub struct Share {
+    began: Work,
+    size: usize,
+}
+
+impl Share {
+    #[inline]
+    pub fn begin(work: Work) -> Self {
+        Self { began: work, size: SHARE_MIN }
+    }
+
+    /// A quick test that may say yes too early; `is_spent` has the last word.
+    #[inline(always)]
+    pub fn may_be_spent(&self, work: Work) -> bool {
+        work.0.wrapping_sub(self.began.0) >= self.size
+    }
+
+    /// `subscribers` is how many connections have output to send in this turn.
+    pub fn is_spent(&mut self, work: Work, subscribers: usize) -> bool {
+        self.size = (subscribers * SHARE_PER_SUBSCRIBER).clamp(SHARE_MIN, SHARE_MAX);
+        self.may_be_spent(work)
+    }
+}
