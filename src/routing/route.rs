@@ -117,15 +117,21 @@ impl Route {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(&mut self, interest: &Interest) {
         match interest.plain.entries() {
             [only] => self.plain.push(*only),
             several => self.plain.extend_from_slice(several),
         }
+        if !interest.queue_entries().is_empty() {
+            self.add_members(interest);
+        }
+    }
+
+    fn add_members(&mut self, interest: &Interest) {
+        let queues = self.queues.get_or_insert_default();
         let mut name = 0..0;
         for entry in interest.queue_entries() {
-            let queues = self.queues.get_or_insert_default();
             if queues.names[name.clone()] != *entry.group {
                 name = queues.names.len()..queues.names.len() + entry.group.len();
                 queues.names.extend_from_slice(&entry.group);

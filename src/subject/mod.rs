@@ -13,10 +13,20 @@ pub fn tokens(subject: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Everything before the first dot.
-#[inline]
+#[inline(always)]
 pub fn first_token(subject: &[u8]) -> &[u8] {
-    // Tokens are too short for a vector search to repay its set-up.
-    &subject[..subject.iter().position(|&byte| byte == b'.').unwrap_or(subject.len())]
+    // Tokens are too short for a vector search to repay its set-up, so this looks at a word at a time.
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    let mut len = 0;
+    while let Some(eight) = subject[len..].first_chunk() {
+        let differences = u64::from_le_bytes(*eight) ^ (ONES * u64::from(b'.'));
+        let dots = differences.wrapping_sub(ONES) & !differences & (ONES * 0x80);
+        if dots != 0 {
+            return &subject[..len + dots.trailing_zeros() as usize / 8];
+        }
+        len += 8;
+    }
+    &subject[..len + subject[len..].iter().take_while(|&&byte| byte != b'.').count()]
 }
 
 pub fn is_wildcard(token: &[u8]) -> bool {
@@ -87,6 +97,16 @@ mod tests {
         }
         for bad in ["", ".", "a.", ".a", "a..b", ">.a", "a.>.b", ">.>"] {
             assert!(!is_valid_filter(bad.as_bytes()), "{bad}");
+        }
+    }
+
+    #[test]
+    fn the_first_token_ends_at_the_first_dot_wherever_that_is() {
+        for len in 0..20 {
+            let token = "/-".repeat(10)[..len].to_string();
+            for rest in ["", ".", "./.aaaaaaaaa"] {
+                assert_eq!(first_token(format!("{token}{rest}").as_bytes()), token.as_bytes());
+            }
         }
     }
 

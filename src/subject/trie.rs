@@ -56,29 +56,58 @@ impl<V> Trie<V> {
     /// Calls `found` with the value of each filter that matches `subject`.
     #[inline]
     pub fn for_each_match<'a>(&'a self, subject: &[u8], walk: &mut Walk, mut found: impl FnMut(&'a V)) {
-        let mut level = Some((&self.top, 0));
-        loop {
-            let mut next = None;
-            if let Some((children, at)) = level.take() {
-                let rest = &subject[at..];
-                if let Some(arrow) = children.arrow
-                    && has_no_empty_token(rest)
-                {
-                    self.node(arrow).value.iter().for_each(&mut found);
-                }
-                next = self.literal_child(children, rest).map(|child| (child, at));
-                if let Some(star) = children.star {
-                    walk.0.extend(next.replace((star, at)));
-                }
-            }
-            let Some((id, at)) = next.or_else(|| walk.0.pop()) else { return };
+        let mut next = self.descend(&self.top, subject, 0, walk, &mut found);
+        while let Some((id, end)) = next.or_else(|| walk.0.pop()) {
             let node = self.node(id);
-            match node.label.matched_len(&subject[at..]) {
-                Some(len) if at + len == subject.len() => node.value.iter().for_each(&mut found),
-                Some(len) => level = node.children.as_deref().map(|children| (children, at + len + 1)),
-                None => {}
+            next = None;
+            if end == subject.len() {
+                node.value.iter().for_each(&mut found);
+            } else if let Some(children) = &node.children {
+                next = self.descend(children, subject, end + 1, walk, &mut found);
             }
         }
+    }
+
+    /// Matches the labels of `children` to the subject from `at`. Returns one child that fits, with where its label
+    /// ends, and leaves a second in `walk`.
+    #[inline(always)]
+    fn descend<'a>(
+        &'a self,
+        children: &Children,
+        subject: &[u8],
+        at: usize,
+        walk: &mut Walk,
+        found: &mut impl FnMut(&'a V),
+    ) -> Option<(NodeId, usize)> {
+        let rest = &subject[at..];
+        let token = first_token(rest);
+        if token.is_empty() {
+            return None;
+        }
+        if let Some(arrow) = children.arrow
+            && has_no_empty_token(rest)
+        {
+            self.node(arrow).value.iter().for_each(found);
+        }
+        let mut next = None;
+        if !children.literal.is_empty() {
+            let hash = ShortHash::of(token, &self.hasher);
+            children.literal.find(hash.wide(), |&(other, id)| {
+                if other == hash {
+                    next = self.node(id).label.matched_len(rest).map(|len| (id, at + len));
+                }
+                next.is_some()
+            });
+        }
+        if let Some(star) = children.star {
+            let label = &self.node(star).label;
+            if let Some(len) = if label.text.len() == 1 { Some(token.len()) } else { label.matched_len(rest) }
+                && let Some(literal) = next.replace((star, at + len))
+            {
+                walk.0.push(literal);
+            }
+        }
+        next
     }
 
     /// The value stored under exactly this filter, which `make` supplies if there is none.
@@ -194,20 +223,11 @@ impl<V> Trie<V> {
         match first_token(rest) {
             b"*" => children.star,
             b">" => children.arrow,
-            _ => self.literal_child(children, rest),
+            token => {
+                let is_it = |entry: &(ShortHash, NodeId)| first_token(&self.node(entry.1).label.text) == token;
+                children.literal.find(ShortHash::of(token, &self.hasher).wide(), is_it).map(|entry| entry.1)
+            }
         }
-    }
-
-    #[inline]
-    fn literal_child(&self, children: &Children, rest: &[u8]) -> Option<NodeId> {
-        if children.literal.is_empty() {
-            return None;
-        }
-        let token = first_token(rest);
-        let hash = ShortHash::of(token, &self.hasher);
-        let is_it =
-            |entry: &(ShortHash, NodeId)| entry.0 == hash && starts_with_tokens(&self.node(entry.1).label.text, token);
-        children.literal.find(hash.wide(), is_it).map(|entry| entry.1)
     }
 
     fn branch(&self, label: &[u8]) -> Branch {
@@ -257,11 +277,15 @@ impl Label {
     }
 
     /// How many bytes of `rest` this label matches, if it matches up to the end of a token.
-    #[inline]
+    #[inline(always)]
     fn matched_len(&self, rest: &[u8]) -> Option<usize> {
-        if !self.has_wildcard {
-            return starts_with_tokens(rest, &self.text).then_some(self.text.len());
+        if self.has_wildcard {
+            return self.matched_len_by_token(rest);
         }
+        starts_with_tokens(rest, &self.text).then_some(self.text.len())
+    }
+
+    fn matched_len_by_token(&self, rest: &[u8]) -> Option<usize> {
         let mut at = 0;
         for wanted in tokens(&self.text) {
             let rest = rest.get(at..)?;
@@ -275,7 +299,7 @@ impl Label {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn starts_with_tokens(text: &[u8], prefix: &[u8]) -> bool {
     matches!(text.split_at_checked(prefix.len()), Some((start, [] | [b'.', ..])) if short_bytes::equal(start, prefix))
 }
