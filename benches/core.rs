@@ -8,15 +8,18 @@ use std::time::Instant;
 use corelay::Config;
 use corelay::internals::{
     AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Letter, Mesh, Message, Op, Origin, ParseLimits, Port,
-    Recipient, Resolver, RingLimits, Router, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Target, Trie, Walk,
+    Recipient, Resolver, RingLimits, Router, Scratch, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Target, Trie,
+    Walk,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
 const BATCH: usize = 1000;
 const G: AccountId = AccountId::GLOBAL;
 
-fn publishes(payload_bytes: usize) -> Vec<u8> {
-    format!("PUB orders.new {payload_bytes}\r\n{}\r\n", "x".repeat(payload_bytes)).repeat(BATCH).into()
+/// With one subject the messages form runs; with more they take turns, and each is routed alone.
+fn publishes(payload_bytes: usize, subjects: usize) -> Vec<u8> {
+    let frame = |n| format!("PUB orders.{:03} {payload_bytes}\r\n{}\r\n", n % subjects, "x".repeat(payload_bytes));
+    (0..BATCH).map(frame).collect::<String>().into()
 }
 
 fn subjects(count: usize) -> Vec<Vec<u8>> {
@@ -34,14 +37,14 @@ fn rings() -> RingLimits {
 fn parser(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("parser");
     group.throughput(Throughput::Elements(BATCH as u64));
-    let limits = ParseLimits { control_line_bytes_max: 4096, payload_bytes_max: 1 << 20 };
+    let limits = ParseLimits { control_line_bytes_max: 4096, payload_bytes_max: 1 << 20, run_bytes_max: usize::MAX };
     let with_headers = b"HPUB orders.new 12 28\r\nNATS/1.0\r\n\r\n0123456789abcdef\r\n".repeat(BATCH);
     for (name, input, read_bytes) in [
-        ("pub", publishes(16), usize::MAX),
-        ("pub_in_packets", publishes(16), 1460),
+        ("pub", publishes(16, 10), usize::MAX),
+        ("pub_in_packets", publishes(16, 10), 1460),
         ("hpub", with_headers, usize::MAX),
     ] {
-        let (mut decoder, mut scratch) = (Decoder::default(), Vec::new());
+        let (mut decoder, mut scratch) = (Decoder::default(), Scratch::default());
         let mut handler = |op: Op<'_>| {
             black_box(op);
             ControlFlow::Continue(())
@@ -112,7 +115,7 @@ fn ring(criterion: &mut Criterion) {
                 sender.flush();
                 receiver.check_mail();
                 while let Some((from, batch)) = receiver.receive() {
-                    batch.for_each(|letter, _| _ = black_box(letter));
+                    batch.for_each(|parcel| _ = black_box(parcel));
                     receiver.send_back(from, batch);
                 }
                 sender.reclaim()
@@ -124,7 +127,9 @@ fn ring(criterion: &mut Criterion) {
 /// From a publisher's bytes to the subscribers', per delivery.
 fn shard(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("shard");
-    for (payload_bytes, subscribers) in [(16, 1), (128, 1), (128, 50)] {
+    for (payload_bytes, subjects, subscribers) in
+        [(16, 1, 1), (16, 10, 1), (128, 1, 1), (128, 10, 1), (128, 1, 50), (128, 10, 50)]
+    {
         let (now, mut due) = (Instant::now(), Vec::new());
         let shared = Shared::new(&Config::default(), ServerInfo::default(), 1, rings());
         let mut shard = Shard::new(ShardId(0), shared, 0, now);
@@ -138,22 +143,25 @@ fn shard(criterion: &mut Criterion) {
             );
             id
         };
-        (0..subscribers).for_each(|_| _ = connect("SUB orders.new 1\r\n"));
-        let (publisher, input) = (connect(""), publishes(payload_bytes));
+        (0..subscribers).for_each(|_| _ = connect("SUB orders.* 1\r\n"));
+        let (publisher, input) = (connect(""), publishes(payload_bytes, subjects));
         group.throughput(Throughput::Elements(BATCH as u64 * subscribers));
-        group.bench_function(format!("relay_{payload_bytes}_bytes_to_{subscribers}"), |bencher| {
-            bencher.iter(|| {
-                shard.handle_input(now, publisher, &input);
-                let mut has_moved = true;
-                while has_moved {
-                    shard.take_flushes(&mut due);
-                    for &id in &due {
-                        shard.handle_sent(now, id, Sent::All(shard.output(id).map(<[u8]>::len).sum()));
+        group.bench_function(
+            format!("relay_{payload_bytes}_bytes_on_{subjects}_subjects_to_{subscribers}"),
+            |bencher| {
+                bencher.iter(|| {
+                    shard.handle_input(now, publisher, &input);
+                    let mut has_moved = true;
+                    while has_moved {
+                        shard.take_flushes(&mut due);
+                        for &id in &due {
+                            shard.handle_sent(now, id, Sent::All(shard.output(id).map(<[u8]>::len).sum()));
+                        }
+                        has_moved = shard.advance(now);
                     }
-                    has_moved = shard.advance(now);
-                }
-            });
-        });
+                });
+            },
+        );
     }
 }
 

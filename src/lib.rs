@@ -39,9 +39,9 @@ pub use server::{Broker, StartError};
 pub mod internals {
     pub use crate::config::read_in_memory;
     pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
-    pub use crate::mesh::{Letter, Mesh, Origin, Port, Recipient, RingLimits};
+    pub use crate::mesh::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
-    pub use crate::protocol::{Decoder, Message, Op, ParseLimits, ServerInfo};
+    pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
     pub use crate::routing::{Resolver, Router, Target};
     pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::subject::{Trie, Walk};

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
-use crate::protocol::{Message, Shape};
+use crate::protocol::{Message, Run, Shape};
 
 /// Who published a message: what another shard needs to know if the queue member or responder has gone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,14 +36,29 @@ pub enum Recipient<'a> {
     Requester,
 }
 
+/// What a batch holds for one recipient.
+pub enum Parcel<'a> {
+    Letter(&'a Letter<'a>, Recipient<'a>),
+    Run(Run<'a>, SubId),
+}
+
 struct Envelope {
-    origin: Origin,
-    shape: Shape,
+    contents: Contents,
     subject_len: u32,
-    /// 0 if the tail is the next one in `shared_tails`.
-    tail_len: u32,
     recipients_end: u32,
     bytes_end: u32,
+}
+
+enum Contents {
+    /// `tail_len` is 0 if the tail is the next one in `shared_tails`.
+    Letter {
+        origin: Origin,
+        shape: Shape,
+        tail_len: u32,
+    },
+    Run {
+        count: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +66,18 @@ struct Address {
     sub: SubId,
     /// 0 for a plain subscriber, and `REQUESTER` for the publisher.
     group_len: u32,
+}
+
+impl Address {
+    /// A member's group is at the start of `groups`, and is taken off it.
+    #[inline(always)]
+    fn recipient<'a>(self, groups: &mut &'a [u8]) -> Recipient<'a> {
+        match self.group_len {
+            0 => Recipient::Plain(self.sub),
+            REQUESTER => Recipient::Requester,
+            len => Recipient::Member { sub: self.sub, group: groups.split_off(..len as usize).expect("it was pushed") },
+        }
+    }
 }
 
 const REQUESTER: u32 = u32::MAX;
@@ -62,8 +89,9 @@ const EXPANSION_MAX: usize = 8;
 pub struct Batch {
     envelopes: Vec<Envelope>,
     addresses: Vec<Address>,
-    /// For each message: its subject, its tail unless that is shared, and the names of its queue groups.
+    /// For a letter: its subject, its tail unless that is shared, and its queue groups' names. For a run: its frames.
     bytes: Vec<u8>,
+    frame_lens: Vec<u16>,
     shared_tails: Vec<Bytes>,
     /// What each recipient of the last letter adds to the weight.
     recipient_weight_bytes: usize,
@@ -75,8 +103,6 @@ impl Batch {
     #[inline]
     pub(super) fn push_letter(&mut self, letter: &Letter<'_>) {
         let Message { subject, tail, shape } = letter.message;
-        self.weight_bytes += size_of::<Envelope>() + subject.len() + tail.len();
-        self.recipient_weight_bytes = size_of::<Address>() + (subject.len() + tail.len()) / EXPANSION_MAX;
         self.bytes.extend_from_slice(subject);
         let tail_len = if let Some(shared) = letter.shared_tail {
             self.shared_tails.push(shared.clone());
@@ -85,8 +111,24 @@ impl Batch {
             self.bytes.extend_from_slice(tail);
             tail.len() as u32
         };
-        let (origin, subject_len) = (letter.origin, subject.len() as u32);
-        self.envelopes.push(Envelope { origin, shape, subject_len, tail_len, recipients_end: 0, bytes_end: 0 });
+        self.push_envelope(
+            Contents::Letter { origin: letter.origin, shape, tail_len },
+            subject,
+            subject.len() + tail.len(),
+        );
+    }
+
+    pub(super) fn push_run(&mut self, run: Run<'_>) {
+        self.bytes.extend_from_slice(run.frames);
+        self.frame_lens.extend_from_slice(run.frame_lens);
+        self.push_envelope(Contents::Run { count: run.frame_lens.len() }, run.subject(), run.frames.len());
+    }
+
+    #[inline(always)]
+    fn push_envelope(&mut self, contents: Contents, subject: &[u8], len: usize) {
+        self.weight_bytes += size_of::<Envelope>() + len;
+        self.recipient_weight_bytes = size_of::<Address>() + len / EXPANSION_MAX;
+        self.envelopes.push(Envelope { contents, subject_len: subject.len() as u32, recipients_end: 0, bytes_end: 0 });
     }
 
     /// Adds a recipient to the last letter, which needs at least one.
@@ -108,28 +150,29 @@ impl Batch {
 
     /// Visits every recipient of every letter, in the order they were added.
     #[inline]
-    pub fn for_each(&self, mut visit: impl FnMut(&Letter<'_>, Recipient<'_>)) {
-        let mut shared_tails = self.shared_tails.iter();
+    pub fn for_each(&self, mut visit: impl FnMut(Parcel<'_>)) {
+        let (mut shared_tails, mut all_frame_lens) = (self.shared_tails.iter(), &self.frame_lens[..]);
         let (mut bytes_start, mut recipients_start) = (0, 0);
         for envelope in &self.envelopes {
             let bytes = &self.bytes[bytes_start..envelope.bytes_end as usize];
-            let (subject, bytes) = bytes.split_at(envelope.subject_len as usize);
-            let (own_tail, mut groups) = bytes.split_at(envelope.tail_len as usize);
-            let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
-            let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape: envelope.shape };
-            let letter = Letter { message, shared_tail, origin: envelope.origin };
-            for &Address { sub, group_len } in &self.addresses[recipients_start..envelope.recipients_end as usize] {
-                let recipient = match group_len {
-                    0 => Recipient::Plain(sub),
-                    REQUESTER => Recipient::Requester,
-                    _ => {
-                        let group = groups.split_off(..group_len as usize).expect("the name was pushed");
-                        Recipient::Member { sub, group }
-                    }
-                };
-                visit(&letter, recipient);
-            }
+            let addresses = &self.addresses[recipients_start..envelope.recipients_end as usize];
             (bytes_start, recipients_start) = (envelope.bytes_end as usize, envelope.recipients_end as usize);
+            let subject_len = envelope.subject_len as usize;
+            match envelope.contents {
+                Contents::Run { count } => {
+                    let frame_lens = all_frame_lens.split_off(..count).expect("the lengths were pushed");
+                    let run = Run { frames: bytes, frame_lens, subject_len };
+                    addresses.iter().for_each(|address| visit(Parcel::Run(run, address.sub)));
+                }
+                Contents::Letter { origin, shape, tail_len } => {
+                    let (subject, bytes) = bytes.split_at(subject_len);
+                    let (own_tail, mut groups) = bytes.split_at(tail_len as usize);
+                    let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
+                    let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape };
+                    let letter = Letter { message, shared_tail, origin };
+                    addresses.iter().for_each(|address| visit(Parcel::Letter(&letter, address.recipient(&mut groups))));
+                }
+            }
         }
     }
 
@@ -137,6 +180,7 @@ impl Batch {
         self.envelopes.clear();
         self.addresses.clear();
         self.bytes.clear();
+        self.frame_lens.clear();
         self.shared_tails.clear();
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::doorbell::Senders;
 use super::{Batch, Letter, Mesh, Recipient};
-use crate::ids::{ConnAddr, ConnId, ShardId};
+use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
+use crate::protocol::Run;
 
 /// Emptied batches kept for reuse; the rest are freed.
 const SPARE_BATCHES_MAX: usize = 256;
@@ -65,7 +66,7 @@ impl Port {
         }
     }
 
-    /// Starts a letter. Until the next call, `send` must be given the same one, and copies it once per shard.
+    /// Starts a letter or a run. Until the next call, only that one may be sent, and it is copied once per shard.
     #[inline]
     pub fn begin_letter(&mut self) {
         self.last_letter += 1;
@@ -74,6 +75,16 @@ impl Port {
     /// Never refuses. A source that can pause should check `is_backed_up` afterwards.
     #[inline]
     pub fn send(&mut self, to: ShardId, letter: &Letter<'_>, recipient: Recipient<'_>) {
+        self.batch_holding(to, |batch| batch.push_letter(letter)).push_recipient(recipient);
+    }
+
+    pub fn send_run(&mut self, to: ShardId, run: Run<'_>, sub: SubId) {
+        self.batch_holding(to, |batch| batch.push_run(run)).push_recipient(Recipient::Plain(sub));
+    }
+
+    /// The batch that ends with the current letter, which `push` adds if it is not there yet.
+    #[inline(always)]
+    fn batch_holding(&mut self, to: ShardId, push: impl FnOnce(&mut Batch)) -> &mut Batch {
         let link = &self.links[to.index()];
         let is_new = link.last_letter != self.last_letter;
         if is_new && link.open.as_ref().is_none_or(|open| open.weight_bytes >= self.mesh.limits.batch_bytes_max) {
@@ -83,9 +94,9 @@ impl Port {
         let open = link.open.as_mut().expect("a batch stays open for the whole of a letter");
         if is_new {
             link.last_letter = self.last_letter;
-            open.push_letter(letter);
+            push(open);
         }
-        open.push_recipient(recipient);
+        open
     }
 
     #[cold]
@@ -239,8 +250,8 @@ fn first_from(senders: &Senders, start: u8) -> Option<ShardId> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::{AccountId, ClientId, SubId};
-    use crate::mesh::{Origin, RingLimits};
+    use crate::ids::{AccountId, ClientId};
+    use crate::mesh::{Origin, Parcel, RingLimits};
     use crate::protocol::Message;
 
     fn ports() -> [Port; 3] {
@@ -266,7 +277,10 @@ mod tests {
         let mut payloads = Vec::new();
         port.check_mail();
         while let Some((from, batch)) = port.receive() {
-            batch.for_each(|letter, _| payloads.push((letter.message.payload()[0], letter.message.tail.as_ptr())));
+            batch.for_each(|parcel| {
+                let Parcel::Letter(Letter { message, .. }, _) = parcel else { panic!("no run was sent") };
+                payloads.push((message.payload()[0], message.tail.as_ptr()));
+            });
             port.send_back(from, batch);
         }
         payloads

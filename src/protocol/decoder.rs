@@ -7,7 +7,8 @@ use std::ops::ControlFlow;
 use memchr::memchr;
 
 use super::parse::{NAME_BYTES_MAX, Parsed, parse, parse_plain_pub};
-use super::{Op, ParseLimits, ProtocolError};
+use super::run::RUN_MESSAGES_MAX;
+use super::{Message, Op, ParseLimits, ProtocolError, Run};
 
 /// The unfinished operation of one connection: at most a control line and a payload.
 #[derive(Default)]
@@ -17,6 +18,19 @@ pub struct Decoder {
     expected_len: Option<usize>,
 }
 
+/// Working memory that all of a shard's decoders share.
+pub struct Scratch {
+    /// Where a message that is spelled unusually is rewritten.
+    respelled: Vec<u8>,
+    frame_lens: [u16; RUN_MESSAGES_MAX],
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self { respelled: Vec::new(), frame_lens: [0; RUN_MESSAGES_MAX] }
+    }
+}
+
 impl Decoder {
     /// Hands each operation in `input` to `handler` until that breaks, and returns how many bytes were taken.
     #[inline(always)]
@@ -24,21 +38,25 @@ impl Decoder {
         &mut self,
         input: &[u8],
         limits: &ParseLimits,
-        scratch: &mut Vec<u8>,
+        scratch: &mut Scratch,
         handler: &mut impl Handler,
     ) -> Result<usize, ProtocolError> {
         let mut rest = input;
         let mut flow = ControlFlow::Continue(());
         if !self.partial.is_empty() {
-            flow = self.finish_partial(&mut rest, limits, scratch, handler)?;
+            flow = self.finish_partial(&mut rest, limits, &mut scratch.respelled, handler)?;
         }
         while flow.is_continue() && !rest.is_empty() {
             if let Some((message, len)) = parse_plain_pub(rest, limits) {
-                rest = &rest[len..];
-                flow = handler.handle_pub(&message);
+                let taken;
+                (taken, flow) = match Run::gather(rest, (&message, len), limits, &mut scratch.frame_lens) {
+                    Some(run) => handler.handle_run(run),
+                    None => (len, handler.handle_pub(&message)),
+                };
+                rest = &rest[taken..];
                 continue;
             }
-            self.expected_len = match parse(rest, limits, scratch)? {
+            self.expected_len = match parse(rest, limits, &mut scratch.respelled)? {
                 Parsed::Complete(op, len) => {
                     rest = &rest[len..];
                     flow = handler.handle(op);
@@ -102,8 +120,24 @@ pub trait Handler {
 
     /// Must do what `handle` does with `Op::Pub`. It exists so that the common case can be inlined alone.
     #[inline]
-    fn handle_pub(&mut self, message: &super::Message<'_>) -> ControlFlow<()> {
+    fn handle_pub(&mut self, message: &Message<'_>) -> ControlFlow<()> {
         self.handle(Op::Pub(*message))
+    }
+
+    /// Handles at least one message from the start of the run, and returns how many bytes those take.
+    #[inline]
+    fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        self.handle_singly(run)
+    }
+
+    #[inline(never)]
+    fn handle_singly(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        let mut taken = 0;
+        let flow = run.messages().try_for_each(|(message, len)| {
+            taken += len;
+            self.handle_pub(&message)
+        });
+        (taken, flow)
     }
 }
 

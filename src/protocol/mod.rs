@@ -6,15 +6,17 @@ mod errors;
 mod info;
 mod message;
 mod parse;
+mod run;
 
 pub mod split_check;
 
 pub use connect::{ConnectOptions, redact_connect};
-pub use decoder::{Decoder, Handler};
+pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
 pub use info::ServerInfo;
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
+pub use run::Run;
 
 pub const OK: &[u8] = b"+OK\r\n";
 pub const PING: &[u8] = b"PING\r\n";

@@ -40,6 +40,15 @@ pub enum Op<'a> {
 pub struct ParseLimits {
     pub control_line_bytes_max: usize,
     pub payload_bytes_max: usize,
+    /// The most that may be handed over as one run, and so without a chance to pause.
+    pub run_bytes_max: usize,
+}
+
+impl ParseLimits {
+    #[inline(always)]
+    pub(super) fn allow(&self, arguments_len: usize, body_len: usize) -> bool {
+        arguments_len <= self.control_line_bytes_max && body_len <= self.payload_bytes_max
+    }
 }
 
 pub(super) enum Parsed<'a> {
@@ -67,7 +76,7 @@ pub(super) fn parse_plain_pub<'a>(input: &'a [u8], limits: &ParseLimits) -> Opti
         }
     };
     let after = body.get(body_len..)?.strip_prefix(b"\r\n")?;
-    if body_len > limits.payload_bytes_max || arguments.len() - body.len() - 2 > limits.control_line_bytes_max {
+    if !limits.allow(arguments.len() - body.len() - 2, body_len) {
         return None;
     }
     let shape = Shape { reply_len: reply_len as u32, header_len: 0, body_len: body_len as u32 };
@@ -92,7 +101,7 @@ fn word_len(input: &[u8]) -> Option<usize> {
 
 /// Reads `<digits>\r\n`, and returns the number and what follows.
 #[inline(always)]
-fn size_and_line_end(input: &[u8]) -> Option<(usize, &[u8])> {
+pub(super) fn size_and_line_end(input: &[u8]) -> Option<(usize, &[u8])> {
     let (mut size, mut digits) = (0, 0);
     while let digit @ b'0'..=b'9' = *input.get(digits)? {
         if digits == SIZE_DIGITS_MAX {
@@ -284,7 +293,7 @@ fn is_blank_or_return(byte: u8) -> bool {
 mod tests {
     use super::*;
 
-    const LIMITS: ParseLimits = ParseLimits { control_line_bytes_max: 32, payload_bytes_max: 10 };
+    const LIMITS: ParseLimits = ParseLimits { control_line_bytes_max: 32, payload_bytes_max: 10, run_bytes_max: 0 };
 
     fn tail(input: &str) -> String {
         match parse(input.as_bytes(), &LIMITS, &mut Vec::new()) {

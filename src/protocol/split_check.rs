@@ -2,10 +2,10 @@
 
 use std::ops::ControlFlow;
 
-use super::{Decoder, Op, ParseLimits, ProtocolError};
+use super::{Decoder, Op, ParseLimits, ProtocolError, Scratch};
 
 /// Small, so that short inputs reach them.
-const LIMITS: ParseLimits = ParseLimits { control_line_bytes_max: 40, payload_bytes_max: 64 };
+const LIMITS: ParseLimits = ParseLimits { control_line_bytes_max: 40, payload_bytes_max: 64, run_bytes_max: 200 };
 
 /// Panics unless `input` decodes alike whole, byte by byte, and cut and paused at places that `seed` chooses.
 /// Returns how many operations it held.
@@ -22,7 +22,7 @@ fn decode(
     mut piece_len: impl FnMut() -> usize,
     pauses: bool,
 ) -> (Vec<String>, Option<ProtocolError>) {
-    let (mut decoder, mut scratch, mut ops) = (Decoder::default(), Vec::new(), Vec::new());
+    let (mut decoder, mut scratch, mut ops) = (Decoder::default(), Scratch::default(), Vec::new());
     while !input.is_empty() {
         let mut record = |op: Op<'_>| {
             if let Op::Pub(message) | Op::HPub(message) = op {
@@ -43,7 +43,10 @@ fn decode(
 mod tests {
     use super::*;
 
-    const OPS: [&str; 14] = [
+    const OPS: [&str; 17] = [
+        "PUB orders.new 2\r\nhi\r\n",
+        "PUB orders.new 0\r\n\r\n",
+        "PUB orders.new 1 1\r\nx\r\n",
         "PUB orders.new 5\r\nhello\r\n",
         "PUB a _INBOX.reply.to 0\r\n\r\n",
         "PUB a 7 012\r\nPING\r\nPONG\r\n\r\n",

@@ -63,7 +63,9 @@ impl<'a> Group<'a> {
 /// Refilling a route reuses its memory.
 #[derive(Clone, Default)]
 pub struct Route {
+    /// Sorted by connection.
     plain: SmallVec<[Target; 2]>,
+    repeats_a_connection: bool,
     queues: Option<Box<Queues>>,
 }
 
@@ -85,6 +87,12 @@ impl Route {
     #[inline]
     pub fn plain(&self) -> &[Target] {
         &self.plain
+    }
+
+    /// Whether any connection has more than one of the plain subscriptions.
+    #[inline]
+    pub fn repeats_a_connection(&self) -> bool {
+        self.repeats_a_connection
     }
 
     #[inline]
@@ -140,10 +148,20 @@ impl Route {
         }
     }
 
-    /// Sorts the members that were added into their groups. It needs no lock, so it is apart from `add`.
-    #[inline]
+    /// Sorts what was added. It needs no lock, so it is apart from `add`.
+    #[inline(always)]
     pub(super) fn finish(&mut self) {
-        let Some(Queues { names, members, groups }) = self.queues.as_deref_mut() else { return };
+        self.plain.sort_unstable_by_key(|target| target.conn);
+        self.repeats_a_connection = self.plain.windows(2).any(|pair| pair[0].conn == pair[1].conn);
+        if let Some(queues) = &mut self.queues {
+            queues.sort_into_groups();
+        }
+    }
+}
+
+impl Queues {
+    fn sort_into_groups(&mut self) {
+        let Self { names, members, groups } = self;
         let name = |named: &NamedMember| &names[named.name.clone()];
         members.sort_unstable_by(|one, other| name(one).cmp(name(other)));
         let mut start = 0;

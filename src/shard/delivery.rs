@@ -9,7 +9,7 @@ use super::clients::Clients;
 
 use super::trace;
 use crate::ids::{ConnId, SubId};
-use crate::protocol::{Message, Refusal};
+use crate::protocol::{Message, Refusal, Run};
 use crate::short_bytes;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,13 +38,7 @@ impl Clients {
         let is_ordinary = !(message.has_headers() | shared_tail.is_some() | self.is_tracing) & (sid_len <= sid.len());
         // A connection that has a chunk with room already has a flush due, or a socket that is full.
         if is_ordinary && let Some(room) = conn.output.try_extend(len) {
-            let (name, room) = room.split_at_mut("MSG ".len());
-            name.copy_from_slice(b"MSG ");
-            let (subject_room, room) = room.split_at_mut(subject.len());
-            short_bytes::copy(subject_room, subject);
-            // The tail is long enough to cover the sid's padding.
-            room[..sid.len()].copy_from_slice(sid);
-            short_bytes::copy(&mut room[sid_len..], message.tail);
+            write_msg(room, subject, (sid, sid_len), message.tail);
             self.work.add(len);
             if !is_last && conn.output.len() <= self.congested_above_bytes {
                 return Delivery::Taken;
@@ -53,6 +47,24 @@ impl Clients {
             self.write_message(sub_id, message, shared_tail);
         }
         self.after_delivery(id, sub_id, is_last)
+    }
+
+    /// Does what `deliver` would for each message of the run.
+    pub fn deliver_run(&mut self, sub_id: SubId, run: Run<'_>) -> Delivery {
+        let Some(sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
+        let (id, subject, (&sid, sid_len)) = (sub.conn, run.subject(), sub.sid.spaced());
+        let conn = &mut self.conns[id.index()];
+        if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.takes_output() {
+            return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, &message, None));
+        }
+        sub.delivered += run.frame_lens.len() as u64;
+        let len = run.frames.len() + run.frame_lens.len() * sid_len;
+        let mut room = conn.output.extend(len, &mut self.buffers);
+        for tail in run.tails() {
+            room = write_msg(room, subject, (&sid, sid_len), tail);
+        }
+        self.work.add(len);
+        self.after_delivery(id, sub_id, false)
     }
 
     #[inline(never)]
@@ -139,4 +151,18 @@ impl Clients {
         self.write(id, &line);
         self.scratch = line;
     }
+}
+
+/// Writes a `MSG` whose sid fits its word, and returns the room that is left.
+#[inline(always)]
+fn write_msg<'a>(room: &'a mut [u8], subject: &[u8], (sid, sid_len): (&[u8; 8], usize), tail: &[u8]) -> &'a mut [u8] {
+    let (name, room) = room.split_at_mut("MSG ".len());
+    name.copy_from_slice(b"MSG ");
+    let (subject_room, room) = room.split_at_mut(subject.len());
+    short_bytes::copy(subject_room, subject);
+    // The tail is long enough to cover the sid's padding.
+    room[..sid.len()].copy_from_slice(sid);
+    let (tail_room, room) = room[sid_len..].split_at_mut(tail.len());
+    short_bytes::copy(tail_room, tail);
+    room
 }

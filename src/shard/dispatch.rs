@@ -7,10 +7,10 @@ use bytes::Bytes;
 
 use super::clients::Clients;
 use super::delivery::Delivery;
-use super::share::ROUTE_ENTRY;
+use super::share::{ROUTE_ENTRY, SHARE_MIN};
 use crate::ids::ConnAddr;
-use crate::mesh::{Barrier, Letter, Origin, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
-use crate::protocol::Message;
+use crate::mesh::{Barrier, Letter, Origin, Parcel, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
+use crate::protocol::{Message, Run};
 use crate::routing::{Group, Resolver, Route, Target};
 
 /// Everything that a message may pass through on its way out of this shard.
@@ -71,6 +71,36 @@ impl Dispatcher {
         is_heard
     }
 
+    /// Gives each subscriber the start of the run in one piece, and returns how many bytes that was.
+    ///
+    /// Declines where a queue group must share the messages out, or where a connection would get them twice over and
+    /// so out of order.
+    pub fn publish_run(
+        &mut self,
+        resolver: &mut Resolver,
+        run: Run<'_>,
+        origin: &Origin,
+        trail: &mut Trail,
+    ) -> Option<usize> {
+        let route = resolver.resolve(origin.account, run.subject());
+        if route.group_count() > 0 || route.repeats_a_connection() {
+            return None;
+        }
+        let run = run.truncated(SHARE_MIN / route.plain().len().max(1));
+        self.port.begin_letter();
+        self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
+        for &target in route.plain().iter().filter(|target| origin.echo || target.conn != origin.conn) {
+            if target.conn.shard() != self.clients.id {
+                self.port.send_run(target.conn.shard(), run, target.sub);
+                self.note_sent(target, trail);
+            } else if self.clients.deliver_run(target.sub, run) == Delivery::Congested {
+                trail.slow_subscriber = Some(target.conn);
+            }
+        }
+        self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+        Some(run.frames.len())
+    }
+
     /// Gives the letter to a random member that can take it.
     #[inline]
     fn offer(&mut self, group: Group<'_>, letter: &Letter<'_>, trail: &mut Trail) -> bool {
@@ -94,12 +124,17 @@ impl Dispatcher {
             return self.deliver_here(target, &letter.message, letter.shared_tail, trail);
         }
         self.port.send(shard, letter, recipient);
-        self.port.extend_barrier(&mut trail.barrier, shard);
-        trail.has_filled_ring |= self.port.is_backed_up(shard);
+        self.note_sent(target, trail);
+        true
+    }
+
+    #[inline(always)]
+    fn note_sent(&self, target: Target, trail: &mut Trail) {
+        self.port.extend_barrier(&mut trail.barrier, target.conn.shard());
+        trail.has_filled_ring |= self.port.is_backed_up(target.conn.shard());
         if self.clients.shared.mesh.is_congested(target.conn) {
             trail.slow_subscriber = Some(target.conn);
         }
-        true
     }
 
     #[inline(always)]
@@ -119,13 +154,18 @@ impl Dispatcher {
 
     /// Delivers what another shard has sent. It never waits and never refuses.
     #[inline(always)]
-    pub fn receive(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
-        if let Recipient::Plain(sub) | Recipient::Member { sub, .. } = recipient
-            && self.clients.deliver(sub, &letter.message, letter.shared_tail) != Delivery::Gone
-        {
-            return;
+    pub fn receive(&mut self, resolver: &mut Resolver, parcel: Parcel<'_>) {
+        match parcel {
+            Parcel::Run(run, sub) => _ = self.clients.deliver_run(sub, run),
+            Parcel::Letter(letter, recipient) => {
+                if let Recipient::Plain(sub) | Recipient::Member { sub, .. } = recipient
+                    && self.clients.deliver(sub, &letter.message, letter.shared_tail) != Delivery::Gone
+                {
+                    return;
+                }
+                self.redirect(resolver, letter, recipient);
+            }
         }
-        self.redirect(resolver, letter, recipient);
     }
 
     #[cold]

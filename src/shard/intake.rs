@@ -77,6 +77,8 @@ impl Shard {
         let limits = ParseLimits {
             control_line_bytes_max: clients.limits.max_control_line,
             payload_bytes_max: clients.limits.max_payload,
+            // A small part of the room between a subscriber pausing its publishers and being cut off.
+            run_bytes_max: clients.limits.max_pending / 64,
         };
         let conn = &mut clients.conns[id.index()];
         conn.keepalive.was_active = true;
@@ -90,7 +92,7 @@ impl Shard {
         }
 
         let mut session = Session::begin(&mut self.dispatcher, &mut self.resolver, id);
-        let outcome = decoder.feed(bytes, &limits, &mut self.respelled, &mut session);
+        let outcome = decoder.feed(bytes, &limits, &mut self.scratch, &mut session);
         session.end();
 
         let clients = &mut self.dispatcher.clients;

@@ -33,7 +33,7 @@ use self::share::Share;
 use crate::config::{Config, Limits, Logging};
 use crate::ids::{ClientId, ConnId, ShardId};
 use crate::mesh::{Mesh, PayloadPool, Port, RingLimits};
-use crate::protocol::{ProtocolError, ServerInfo};
+use crate::protocol::{ProtocolError, Scratch, ServerInfo};
 use crate::routing::{Resolver, ResolverStats, Router};
 
 /// Batches from other shards that one turn delivers.
@@ -94,8 +94,7 @@ pub struct Shard {
     paused: Vec<ConnId>,
     /// Empty between turns; it only keeps its memory.
     paused_before: Vec<ConnId>,
-    /// Where the parser rewrites a message that is spelled unusually.
-    respelled: Vec<u8>,
+    scratch: Scratch,
     is_stopping: bool,
 }
 
@@ -114,7 +113,7 @@ impl Shard {
             resolver,
             paused: Vec::new(),
             paused_before: Vec::new(),
-            respelled: Vec::new(),
+            scratch: Scratch::default(),
             is_stopping: false,
         }
     }
@@ -161,7 +160,7 @@ impl Shard {
         let mut share = Share::begin(dispatcher.clients.work);
         for count in 0..BATCHES_PER_TURN_MAX {
             let Some((from, batch)) = dispatcher.port.receive() else { return count > 0 };
-            batch.for_each(|letter, recipient| dispatcher.receive(&mut self.resolver, letter, recipient));
+            batch.for_each(|parcel| dispatcher.receive(&mut self.resolver, parcel));
             dispatcher.port.send_back(from, batch);
             if share.is_spent(dispatcher.clients.work, dispatcher.clients.flush_due.len()) {
                 break;

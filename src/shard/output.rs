@@ -64,10 +64,23 @@ impl Output {
             if rest.is_empty() {
                 return;
             }
-            let next = buffers.take_chunk(rest.len().max(self.last.len() + 1).max(std::mem::take(&mut self.size_hint)));
-            self.seal(next);
+            self.start_chunk(rest.len(), buffers);
             bytes = rest;
         }
+    }
+
+    /// Appends `len` bytes for the caller to fill. They must fit the largest chunk.
+    #[inline]
+    pub fn extend(&mut self, len: usize, buffers: &mut Buffers) -> &mut [u8] {
+        if self.last.len() - self.last_len < len {
+            self.start_chunk(len, buffers);
+        }
+        self.try_extend(len).expect("a chunk holds a run")
+    }
+
+    fn start_chunk(&mut self, len: usize, buffers: &mut Buffers) {
+        let next = buffers.take_chunk(len.max(self.last.len() + 1).max(std::mem::take(&mut self.size_hint)));
+        self.seal(next);
     }
 
     pub fn push_shared(&mut self, bytes: Bytes) {

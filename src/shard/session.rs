@@ -11,7 +11,7 @@ use super::share::Share;
 use super::trace;
 use crate::ids::ConnId;
 use crate::mesh::{Barrier, Origin};
-use crate::protocol::{Handler, Message, OK, Op, PONG, ProtocolError, Refusal, ServerInfo};
+use crate::protocol::{Handler, Message, OK, Op, PONG, ProtocolError, Refusal, Run, ServerInfo};
 use crate::routing::Resolver;
 use crate::subject;
 
@@ -81,6 +81,11 @@ impl<'a> Session<'a> {
         if !needs_vetting || self.vet(message) {
             self.dispatcher.publish(self.resolver, message, &self.origin, &mut self.trail);
         }
+        self.after_publish()
+    }
+
+    #[inline(always)]
+    fn after_publish(&mut self) -> ControlFlow<()> {
         if !self.trail.has_filled_ring
             && self.trail.slow_subscriber.is_none()
             && !self.share.may_be_spent(self.dispatcher.clients.work)
@@ -192,6 +197,17 @@ impl Handler for Session<'_> {
     #[inline(always)]
     fn handle_pub(&mut self, message: &Message<'_>) -> ControlFlow<()> {
         if self.is_talkative { self.handle(Op::Pub(*message)) } else { self.publish(message) }
+    }
+
+    #[inline(never)]
+    fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        if !self.is_talkative
+            && !may_be_reserved(run.subject())
+            && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.origin, &mut self.trail)
+        {
+            return (taken, self.after_publish());
+        }
+        self.handle_singly(run)
     }
 }
 

@@ -3,7 +3,7 @@
 //! The unit is one byte of output. Work that produces none is charged as about as many bytes as take as long.
 
 /// What one read, or the rings together, may cause in a turn.
-const SHARE_MIN: usize = 1 << 20;
+pub const SHARE_MIN: usize = 1 << 20;
 /// A wide fan-out gets a larger share, or each of its sends would carry a single message.
 const SHARE_PER_SUBSCRIBER: usize = 56 << 10;
 const SHARE_MAX: usize = 8 << 20;

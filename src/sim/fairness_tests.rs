@@ -14,10 +14,11 @@ fn a_stream_does_not_keep_a_full_ring_to_itself() {
     for seed in seeds(10) {
         let mut world = World::new(seed, 2, Limits::default());
         let [streamer, other, subscriber] = [0, 0, 1].map(|shard| world.connect_to(shard, ""));
-        subscribe_many(&mut world, subscriber, 1, |_| "SUB a 1\r\n".into());
-        (0..3000).for_each(|_| world.clients[streamer].publish("a", "stream"));
+        subscribe_many(&mut world, subscriber, 1, |_| "SUB * 1\r\n".into());
+        // The subjects alternate, so that each message needs room of its own.
+        (0..3000).for_each(|n| world.clients[streamer].publish(["a", "b"][n % 2], "stream"));
         (0..50).for_each(|_| _ = world.step());
-        (0..40).for_each(|_| world.clients[other].publish("a", "other"));
+        (0..40).for_each(|n| world.clients[other].publish(["a", "b"][n % 2], "other"));
         world.settle();
         let events = world.clients[subscriber].events();
         let last = events.iter().rposition(|event| matches!(event, Event::Msg { body, .. } if body == "other"));

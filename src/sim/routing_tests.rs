@@ -13,8 +13,9 @@ const NEVER: usize = usize::MAX;
 const CLIENTS: usize = 7;
 /// These two subscribe once and stay, so that their groups always have a member.
 const ANCHORS: usize = 2;
-const SUBJECTS: [&str; 4] = ["t.a", "t.b", "t.a.x", "t.b.x"];
-const FILTERS: [&str; 6] = ["t.a", "t.*", "t.>", "*.b", "t.*.x", "*.*.x"];
+/// No queue group hears the last two, so that their messages can travel as runs.
+const SUBJECTS: [&str; 6] = ["t.a", "t.b", "t.a.x", "t.b.x", "u.c", "u.d"];
+const FILTERS: [&str; 9] = ["t.a", "t.*", "t.>", "*.b", "t.*.x", "*.*.x", "u.c", "u.d", "u.*"];
 /// Members of the first come and go. The second has only the anchors, so its messages keep their order.
 const GROUPS: [&str; 2] = ["restless", "steady"];
 
@@ -110,6 +111,13 @@ impl Run {
         self.subs.push(Sub { client, filter, group, max, span, ended: None, got: vec![] });
     }
 
+    fn publish(&mut self, client: usize, subject: &'static str) {
+        let padding = if self.world.rng.u8(..25) == 0 { 9000 } else { self.world.rng.usize(..40) };
+        self.world.clients[client].publish(subject, &format!("{} {}", self.publishes.len(), "x".repeat(padding)));
+        let span = self.span(client);
+        self.publishes.push(Publish { client, subject, span });
+    }
+
     fn ping(&mut self, client: usize) {
         self.moment += 1;
         let history = &mut self.histories[client];
@@ -122,12 +130,9 @@ impl Run {
         let client = rng.usize(ANCHORS..CLIENTS);
         match rng.u8(..20) {
             0..9 => {
-                let (subject, padding) =
-                    (rng.choice(SUBJECTS).unwrap(), if rng.u8(..25) == 0 { 9000 } else { rng.usize(..40) });
-                self.world.clients[client]
-                    .publish(subject, &format!("{} {}", self.publishes.len(), "x".repeat(padding)));
-                let span = self.span(client);
-                self.publishes.push(Publish { client, subject, span });
+                let (subject, burst) =
+                    (rng.choice(SUBJECTS).unwrap(), if rng.u8(..4) == 0 { rng.usize(2..7) } else { 1 });
+                (0..burst).for_each(|_| self.publish(client, subject));
             }
             9..13 => {
                 let anyone = rng.usize(..CLIENTS);
@@ -137,7 +142,7 @@ impl Run {
                 let (filter, group, max) =
                     (rng.choice(FILTERS).unwrap(), rng.bool().then_some(GROUPS[0]), rng.usize(..6));
                 let max = (max < 3).then(|| rng.usize(1..6));
-                self.subscribe(client, filter, group, max);
+                self.subscribe(client, filter, group.filter(|_| !filter.starts_with('u')), max);
             }
             15..17 => {
                 let open = (0..self.subs.len())
@@ -262,7 +267,8 @@ impl Run {
             let mut got: Vec<_> = members.flat_map(|sub| sub.got.clone()).collect();
             got.sort_unstable();
             assert!(
-                got.into_iter().eq(0..self.publishes.len()),
+                got.into_iter()
+                    .eq((0..self.publishes.len()).filter(|&index| self.publishes[index].subject.starts_with('t'))),
                 "seed {}: {group} did not get each message once",
                 self.world.seed
             );

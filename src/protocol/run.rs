@@ -1,0 +1,98 @@
+//! Consecutive messages to one subject, which can be routed once and carried as one piece.
+//!
+//! Clients buffer what they publish, so a busy publisher's read is mostly such runs. A run's messages may differ in
+//! size. None has a reply or headers, and each is spelled in the usual way.
+
+use super::parse::{ParseLimits, size_and_line_end};
+use super::{Message, Shape};
+use crate::short_bytes;
+
+pub const RUN_MESSAGES_MAX: usize = 256;
+/// A run is read again for each subscriber, so it should stay in the first-level cache.
+pub const RUN_BYTES_MAX: usize = 16 << 10;
+const NAME_LEN: usize = "PUB ".len();
+
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    /// Whole `PUB` operations, end to end; at least one.
+    pub frames: &'a [u8],
+    pub frame_lens: &'a [u16],
+    pub subject_len: usize,
+}
+
+impl<'a> Run<'a> {
+    /// The run at the start of `input`, if it has at least two messages. `first` and `first_len` are what
+    /// `parse_plain_pub` found there.
+    #[inline(always)]
+    pub(super) fn gather(
+        input: &'a [u8],
+        (first, first_len): (&Message<'a>, usize),
+        limits: &ParseLimits,
+        frame_lens: &'a mut [u16; RUN_MESSAGES_MAX],
+    ) -> Option<Self> {
+        let head = &input[..NAME_LEN + first.subject.len() + 1];
+        let is_repeated = short_bytes::equal(input[first_len..].get(..head.len())?, head);
+        if is_repeated { Self::gather_under(head, input, limits, frame_lens) } else { None }
+    }
+
+    #[inline(never)]
+    fn gather_under(
+        head: &[u8],
+        input: &'a [u8],
+        limits: &ParseLimits,
+        frame_lens: &'a mut [u16; RUN_MESSAGES_MAX],
+    ) -> Option<Self> {
+        let window = &input[..input.len().min(limits.run_bytes_max.min(RUN_BYTES_MAX))];
+        let next_len = |frame: &[u8]| {
+            let (start, rest) = frame.split_at_checked(head.len())?;
+            let (size, body) = size_and_line_end(rest).filter(|_| short_bytes::equal(start, head))?;
+            let after = body.get(size..)?.strip_prefix(b"\r\n")?;
+            limits.allow(frame.len() - body.len() - NAME_LEN - 2, size).then_some(frame.len() - after.len())
+        };
+        let (mut count, mut len) = (0, 0);
+        while count < RUN_MESSAGES_MAX
+            && let Some(frame_len) = next_len(&window[len..])
+        {
+            frame_lens[count] = frame_len as u16;
+            (count, len) = (count + 1, len + frame_len);
+        }
+        let subject_len = head.len() - NAME_LEN - 1;
+        (count > 1).then(|| Self { frames: &input[..len], frame_lens: &frame_lens[..count], subject_len })
+    }
+
+    #[inline]
+    pub fn subject(&self) -> &'a [u8] {
+        &self.frames[NAME_LEN..][..self.subject_len]
+    }
+
+    /// The messages at the start that fit in `bytes`, and at least one.
+    pub fn truncated(self, bytes: usize) -> Self {
+        let (mut count, mut len) = (self.frame_lens.len(), self.frames.len());
+        while count > 1 && len > bytes {
+            count -= 1;
+            len -= usize::from(self.frame_lens[count]);
+        }
+        Self { frames: &self.frames[..len], frame_lens: &self.frame_lens[..count], ..self }
+    }
+
+    /// Each message's tail.
+    #[inline(always)]
+    pub fn tails(self) -> impl Iterator<Item = &'a [u8]> {
+        let mut rest = self.frames;
+        self.frame_lens.iter().map(move |&len| {
+            let frame;
+            (frame, rest) = rest.split_at(usize::from(len));
+            &frame[NAME_LEN + self.subject_len..]
+        })
+    }
+
+    /// Each message, with the bytes that it takes in `frames`.
+    #[inline(always)]
+    pub fn messages(self) -> impl Iterator<Item = (Message<'a>, usize)> {
+        self.tails().map(move |tail| {
+            let (size, _) = size_and_line_end(&tail[1..]).expect("it was read before");
+            let shape = Shape { body_len: size as u32, ..Shape::default() };
+            (Message { subject: self.subject(), tail, shape }, NAME_LEN + self.subject_len + tail.len())
+        })
+    }
+}
