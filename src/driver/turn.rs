@@ -100,7 +100,11 @@ impl Turns {
                 self.shard.handle_wake();
             }
         }
-        debug!("Shard {} stopped: {:?}", self.id.0, self.shard.routing_stats());
+        let stats = self.shard.routing_stats();
+        debug!(
+            "Shard {} stopped after {} trie walks and {} large routes built",
+            self.id.0, stats.walks, stats.large_builds
+        );
     }
 
     fn obey(&mut self, orders: &mut Orders, io: &mut impl Io, now: Instant) {

@@ -26,8 +26,9 @@ pub struct Session<'a> {
     id: ConnId,
     origin: Origin,
     trail: Trail,
-    /// Each message needs `+OK`, a pedantic check or a trace.
+    /// Each message needs `+OK` or a trace.
     is_talkative: bool,
+    is_pedantic: bool,
     share: Share,
 }
 
@@ -35,10 +36,10 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
         let clients = &dispatcher.clients;
-        let (origin, is_talkative) = profile(clients, id);
+        let (origin, is_talkative, is_pedantic) = profile(clients, id);
         let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
         let share = Share::begin(clients.work);
-        Self { dispatcher, resolver, id, origin, trail, is_talkative, share }
+        Self { dispatcher, resolver, id, origin, trail, is_talkative, is_pedantic, share }
     }
 
     #[inline]
@@ -56,12 +57,16 @@ impl<'a> Session<'a> {
         }
     }
 
+    #[inline(always)]
+    fn needs_vetting(&self, subject: &[u8]) -> bool {
+        self.is_talkative || may_be_reserved(subject) || self.is_pedantic && !subject::is_valid_literal(subject)
+    }
+
     /// The checks and answers that few messages need. Returns whether to publish this one.
     #[inline(never)]
     fn vet(&mut self, message: &Message<'_>) -> bool {
-        let is_pedantic = self.conn().options.pedantic;
         let clients = &mut self.dispatcher.clients;
-        if is_pedantic && !subject::is_valid_literal(message.subject) {
+        if self.is_pedantic && !subject::is_valid_literal(message.subject) {
             clients.refuse(self.id, Refusal::InvalidPublishSubject);
         }
         if is_under(message.subject, &RESERVED_SUBJECTS) {
@@ -77,7 +82,7 @@ impl<'a> Session<'a> {
 
     #[inline(always)]
     fn publish(&mut self, message: &Message<'_>) -> ControlFlow<()> {
-        let needs_vetting = self.is_talkative | may_be_reserved(message.subject) | may_be_reserved(&message.tail[1..]);
+        let needs_vetting = self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]);
         if !needs_vetting || self.vet(message) {
             self.dispatcher.publish(self.resolver, message, &self.origin, &mut self.trail);
         }
@@ -149,7 +154,7 @@ impl<'a> Session<'a> {
             // A later CONNECT may log in as someone else, so it keeps nothing of the earlier one's.
             self.dispatcher.clients.unsubscribe_all(self.id);
         }
-        (self.origin, self.is_talkative) = profile(&self.dispatcher.clients, self.id);
+        (self.origin, self.is_talkative, self.is_pedantic) = profile(&self.dispatcher.clients, self.id);
         self.acknowledge();
         Ok(())
     }
@@ -201,8 +206,7 @@ impl Handler for Session<'_> {
 
     #[inline(never)]
     fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
-        if !self.is_talkative
-            && !may_be_reserved(run.subject())
+        if !self.needs_vetting(run.subject())
             && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.origin, &mut self.trail)
         {
             return (taken, self.after_publish());
@@ -224,13 +228,13 @@ impl Clients {
     }
 }
 
-/// How a connection's messages are treated, which only `CONNECT` changes.
+/// The session's `origin`, `is_talkative` and `is_pedantic`, which only `CONNECT` changes.
 #[inline]
-fn profile(clients: &Clients, id: ConnId) -> (Origin, bool) {
+fn profile(clients: &Clients, id: ConnId) -> (Origin, bool, bool) {
     let Connection { client, account, options, .. } = clients.conns[id.index()];
     let origin =
         Origin { client, conn: clients.address(id), account, echo: options.echo, wants_status: options.no_responders };
-    (origin, options.verbose || options.pedantic || clients.is_tracing)
+    (origin, options.verbose || clients.is_tracing, options.pedantic)
 }
 
 /// A test on two bytes that every reserved prefix passes, and `_INBOX` does not.

@@ -16,11 +16,9 @@ pub fn tokens(subject: &[u8]) -> impl Iterator<Item = &[u8]> {
 #[inline(always)]
 pub fn first_token(subject: &[u8]) -> &[u8] {
     // Tokens are too short for a vector search to repay its set-up, so this looks at a word at a time.
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
     let mut len = 0;
     while let Some(eight) = subject[len..].first_chunk() {
-        let differences = u64::from_le_bytes(*eight) ^ (ONES * u64::from(b'.'));
-        let dots = differences.wrapping_sub(ONES) & !differences & (ONES * 0x80);
+        let dots = places_of(b'.', eight);
         if dots != 0 {
             return &subject[..len + dots.trailing_zeros() as usize / 8];
         }
@@ -39,8 +37,34 @@ pub fn is_valid_filter(filter: &[u8]) -> bool {
 }
 
 /// Whether a pedantic client may publish to this without a complaint.
+#[inline]
 pub fn is_valid_literal(subject: &[u8]) -> bool {
-    tokens(subject).all(|token| !token.is_empty() && !is_wildcard(token))
+    is_plainly_literal(subject) || tokens(subject).all(|token| !token.is_empty() && !is_wildcard(token))
+}
+
+/// A quick test that most literals of eight bytes or more pass, and nothing else does.
+#[inline]
+fn is_plainly_literal(subject: &[u8]) -> bool {
+    let doubts = |eight: &[u8; 8]| {
+        let dots = places_of(b'.', eight);
+        dots & dots << 8 | places_of(b'*', eight) | places_of(b'>', eight)
+    };
+    let Some(last) = subject.last_chunk() else { return false };
+    // Words overlap by a byte, so that two dots in a row are always in one.
+    let (mut all_doubts, mut rest) = (doubts(last), subject);
+    while let Some(eight) = rest.first_chunk() {
+        all_doubts |= doubts(eight);
+        rest = &rest[7..];
+    }
+    all_doubts == 0 && subject[0] != b'.' && last[7] != b'.'
+}
+
+/// Sets the top bit of each byte that equals `byte`. It may also set that of a byte after the first such.
+#[inline(always)]
+fn places_of(byte: u8, eight: &[u8; 8]) -> u64 {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    let differences = u64::from_le_bytes(*eight) ^ (ONES * u64::from(byte));
+    differences.wrapping_sub(ONES) & !differences & (ONES * 0x80)
 }
 
 fn has_no_empty_token(subject: &[u8]) -> bool {
@@ -107,6 +131,17 @@ mod tests {
             for rest in ["", ".", "./.aaaaaaaaa"] {
                 assert_eq!(first_token(format!("{token}{rest}").as_bytes()), token.as_bytes());
             }
+        }
+    }
+
+    #[test]
+    fn a_flaw_anywhere_in_a_long_subject_is_found() {
+        for (before, after) in (0..20).flat_map(|before| (0..20).map(move |after| (before, after))) {
+            let with = |middle: &str| {
+                is_valid_literal(format!("{}{middle}{}", "a".repeat(before), "b".repeat(after)).as_bytes())
+            };
+            assert!(!with("..") && !with(".*.") && !with(".>.") && with("x*./x"), "{before}, {after}");
+            assert_eq!(with("."), before > 0 && after > 0);
         }
     }
 

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use glommio::io::BufferedFile;
-use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
+use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement, ReactorErrorKind};
 
 /// The executor's three rings carry next to nothing, and their pages count as locked memory.
 const RING_DEPTH: usize = 16;
@@ -22,7 +22,12 @@ impl Executor {
     /// ours because glommio's ignores cpusets.
     pub fn new() -> io::Result<Self> {
         let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(RING_DEPTH);
-        builder.make().map(Self).map_err(io::Error::from)
+        builder.make().map(Self).map_err(|error| match error {
+            GlommioError::ReactorError(ReactorErrorKind::MemLockLimit(..)) => {
+                io::Error::from_raw_os_error(libc::ENOMEM)
+            }
+            other => other.into(),
+        })
     }
 
     pub fn run(&self, task: impl Future<Output = ()>) {

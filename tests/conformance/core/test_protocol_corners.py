@@ -187,3 +187,27 @@ def test_subjects_and_sids_need_not_be_utf8(server):
     client = server.client(protocol=0)
     client.send(b"SUB \xff.* \xfe\r\nPUB \xff.\x80 \xfd 2\r\nhi\r\n")
     assert [client.line(), client.line()] == [b"MSG \xff.\x80 \xfe \xfd 2", b"hi"]
+
+
+def test_a_burst_on_one_subject_is_checked_and_answered_message_by_message(server):
+    client = server.client(handshake=False)
+    client.connect(pedantic=True, protocol=0)
+    client.send("PUB orders.*.new 0\r\n\r\n" * 3 + "PUB $NRG.x 0\r\n\r\n" * 2 + "PING\r\n")
+    assert [client.line() for _ in range(6)] == (
+        [b"-ERR 'Invalid Publish Subject'"] * 3
+        + [b"-ERR 'Permissions Violation for Publish to \"$NRG.x\"'"] * 2
+        + [b"PONG"]
+    )
+
+
+def test_a_burst_of_mixed_sizes_keeps_its_order_for_one_subscription_or_two(server, crowd):
+    publisher, (single, double) = server.client(), crowd(2)
+    single.sub("a", sid="a-long-subscription-id")
+    payloads = [bytes([n]) * (n * 7 % 300) for n in range(256)]
+    burst = b"".join(b"PUB a %d\r\n%b\r\n" % (len(payload), payload) for payload in payloads)
+    for copies in (1, 2):
+        double.sub("a")
+        publisher.send(burst)
+        publisher.flush()
+        assert [msg.data for msg in single.take()] == payloads
+        assert [msg.data for msg in double.take()] == [payload for payload in payloads for _ in range(copies)]
