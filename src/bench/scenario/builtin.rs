@@ -25,6 +25,7 @@ const FILES: &[(&str, &str)] = scenarios![
     "sweep",
     "scaling",
     "frozen",
+    "rotating",
     "million",
     "fanout-x10",
     "subjects-x10",
