@@ -7,4 +7,5 @@ mod machine;
 mod process;
 
 pub use broker::{Broker, StartError};
+pub(crate) use machine::raise_limit;
 pub(crate) use process::run;

@@ -1,19 +1,17 @@
 //! Makes room for a scenario's connections, or says which limit is in the way.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::Resource;
 
 use crate::bench::BenchError;
+use crate::server::raise_limit;
 
 /// Files beside the connections, in the rig or in a server that inherits its limit.
 const SPARE_FILES: usize = 64;
 
 /// Raises the soft limit on open files to the hard one, and checks that `count` connections to one address fit.
 pub fn reserve_connections(count: usize) -> Result<(), BenchError> {
-    let hard = getrlimit(Resource::Nofile).maximum;
-    // Where raising is forbidden the old limit stands, and is judged below.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
     let needed = count + SPARE_FILES;
-    if let Some(limit) = getrlimit(Resource::Nofile).current.filter(|&limit| limit < needed as u64) {
+    if let Some(limit) = raise_limit(Resource::Nofile).filter(|&limit| limit < needed as u64) {
         return Err(BenchError::TooLarge(format!(
             "{count} connections need {needed} open files, and the limit is {limit}; raise it with `ulimit -n`"
         )));
