@@ -20,6 +20,7 @@ mod config;
 mod cpu_list;
 mod driver;
 mod ids;
+mod jetstream;
 mod mesh;
 mod protocol;
 mod routing;

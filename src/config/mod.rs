@@ -24,6 +24,7 @@ pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 #[cfg(test)]
 pub(crate) use source::Memory;
 pub(crate) use source::{Source, System};
+pub(crate) use units::duration as parse_duration;
 
 impl Config {
     /// Reads and validates a config file in nats-server's format.

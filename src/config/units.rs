@@ -15,7 +15,7 @@ pub(super) fn switch(text: &str) -> Option<bool> {
 }
 
 /// A duration in Go's notation, such as `1m30s` or `1.5ms`.
-pub(super) fn duration(text: &str) -> Result<Duration, String> {
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     let malformed = || format!("{} is not a duration like 200us, 10s or 1m30s (ns, us, ms, s, m, h)", quote(text));
     let too_long = || format!("{} is too long", quote(text));
     let is_numeric = |c: char| c.is_ascii_digit() || c == '.';

@@ -8,7 +8,7 @@ use super::{ProtocolError, connect};
 use crate::ids::ClientId;
 
 /// The nats-server release whose client protocol corelay speaks. Clients read it to decide which features to use.
-const NATS_VERSION: &str = "2.15.1";
+pub const NATS_VERSION: &str = "2.15.1";
 
 /// What every client is told about this broker.
 #[derive(Debug, Clone, Default, Serialize)]

@@ -13,7 +13,7 @@ pub mod split_check;
 pub use connect::{ConnectOptions, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
-pub use info::ServerInfo;
+pub use info::{NATS_VERSION, ServerInfo};
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
 pub use run::Run;

@@ -3,8 +3,10 @@
 //! Both are bytes, split into tokens at dots. In a filter, the token `*` stands for any one token and a final `>` for
 //! one or more. In a published subject they are ordinary tokens. A subject with an empty token matches nothing.
 
+mod relations;
 mod trie;
 
+pub use relations::{filter_matches, filters_overlap, is_subset};
 pub use trie::{Trie, Walk};
 
 /// The tokens of a subject or filter, empty ones included.

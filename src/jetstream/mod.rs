@@ -1,0 +1,5 @@
+//! JetStream: streams that store messages, and consumers that deliver them.
+
+#![allow(dead_code, unused_imports)]
+
+pub mod schema;

@@ -1,0 +1,136 @@
+//! Whether a checked consumer may join those that a stream has, or replace the one of its name.
+
+use serde::Deserialize;
+
+use super::consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy};
+use super::consumer_rules::{ConsumerDefaults, exceeds};
+use super::errors::{ApiError, refuse_if};
+use super::stream_config::{Retention, StreamConfig};
+use crate::subject::filters_overlap;
+
+/// What a request to create a consumer is willing to do.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsumerAction {
+    #[default]
+    #[serde(rename = "")]
+    CreateOrUpdate,
+    Create,
+    Update,
+}
+
+/// What the stream is to do with a consumer's config.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Admission {
+    Create,
+    Update,
+    Unchanged,
+}
+
+impl ConsumerConfig {
+    /// Decides among all of a stream's `consumers`. `is_bound` says whether the one of this name, if there is one, is
+    /// a push consumer that somebody listens to.
+    pub fn admit<'a>(
+        &self,
+        action: ConsumerAction,
+        stream: &StreamConfig,
+        defaults: &ConsumerDefaults,
+        consumers: impl IntoIterator<Item = &'a Self>,
+        is_bound: bool,
+    ) -> Result<Admission, ApiError> {
+        let (namesakes, others): (Vec<_>, Vec<_>) = consumers.into_iter().partition(|other| other.name == self.name);
+        let is_queue = stream.retention == Retention::WorkQueue;
+        let shares_work = is_queue && others.iter().any(|other| self.overlaps(other));
+        if let Some(&old) = namesakes.first() {
+            if old == self {
+                return Ok(Admission::Unchanged);
+            }
+            refuse_if(action == ConsumerAction::Create, ApiError::consumer_already_exists)?;
+            refuse_if(shares_work, ApiError::work_queue_not_unique)?;
+            return Self::check_update(old, self, is_bound).map(|()| Admission::Update);
+        }
+        refuse_if(action == ConsumerAction::Update, ApiError::consumer_does_not_exist)?;
+        let consumers_max =
+            if stream.max_consumers > 0 { stream.max_consumers } else { defaults.consumers_max.map_or(0, i64::from) };
+        refuse_if(exceeds(others.len() as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
+        refuse_if(is_queue && self.ack_policy != AckPolicy::Explicit, ApiError::work_queue_needs_explicit_acks)?;
+        refuse_if(is_queue && self.deliver_policy != DeliverPolicy::All, ApiError::work_queue_needs_deliver_all)?;
+        refuse_if(shares_work && self.filters().is_empty(), ApiError::work_queue_unfiltered)?;
+        refuse_if(shares_work, ApiError::work_queue_not_unique)?;
+        Ok(Admission::Create)
+    }
+
+    fn check_update(old: &Self, new: &Self, is_bound: bool) -> Result<(), ApiError> {
+        let forbid = |happens, rule: &str| refuse_if(happens, || ApiError::consumer_create_failed(rule));
+        let fixed = |changes, setting: &str| forbid(changes, &format!("{setting} can not be updated"));
+        fixed(old.deliver_policy != new.deliver_policy, "deliver policy")?;
+        fixed(old.mem_storage != new.mem_storage, "storage type")?;
+        fixed(old.opt_start_seq != new.opt_start_seq, "start sequence")?;
+        fixed(old.opt_start_time != new.opt_start_time, "start time")?;
+        fixed(old.ack_policy != new.ack_policy, "ack policy")?;
+        fixed(old.replay_policy != new.replay_policy, "replay policy")?;
+        fixed(old.idle_heartbeat != new.idle_heartbeat, "heart beats")?;
+        fixed(old.flow_control != new.flow_control, "flow control")?;
+        forbid(!old.is_push() && new.is_push(), "can not update pull consumer to push based")?;
+        forbid(old.is_push() && !new.is_push(), "can not update push consumer to pull based")?;
+        refuse_if(is_bound && old.deliver_subject != new.deliver_subject, ApiError::consumer_name_in_use)?;
+        fixed(old.max_waiting != new.max_waiting, "max waiting")
+    }
+
+    /// Whether some message could go to both.
+    fn overlaps(&self, other: &Self) -> bool {
+        let (own, theirs) = (self.filters(), other.filters());
+        let meets = |a: &String| theirs.iter().any(|b| filters_overlap(a.as_bytes(), b.as_bytes()));
+        own.is_empty() || theirs.is_empty() || own.iter().any(meets)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::super::consumer_rules::tests::{check, stream};
+    use super::ConsumerAction::{Create, CreateOrUpdate, Update};
+    use super::*;
+
+    fn consumer(name: &str, mut settings: Value) -> ConsumerConfig {
+        settings["durable_name"] = name.into();
+        settings.as_object_mut().unwrap().entry("ack_policy").or_insert("explicit".into());
+        check(settings).unwrap()
+    }
+
+    #[test]
+    fn the_action_says_what_may_happen_to_a_consumer_of_that_name() {
+        let stream = StreamConfig { max_consumers: 1, ..stream(Retention::Limits) };
+        let old = [consumer("A", json!({"deliver_subject": "out"}))];
+        let admit = |name, settings, action, is_bound| {
+            let admission = consumer(name, settings).admit(action, &stream, &Default::default(), &old, is_bound);
+            admission.map_err(|error| error.err_code)
+        };
+        assert_eq!(admit("A", json!({"deliver_subject": "out"}), Create, true), Ok(Admission::Unchanged));
+        assert_eq!(admit("A", json!({"deliver_subject": "new"}), Update, false), Ok(Admission::Update));
+        assert_eq!(admit("A", json!({"deliver_subject": "new"}), Update, true), Err(10013));
+        assert_eq!(admit("A", json!({"deliver_subject": "new"}), Create, false), Err(10148));
+        assert_eq!(admit("A", json!({}), CreateOrUpdate, false), Err(10012));
+        assert_eq!(admit("B", json!({}), Update, false), Err(10149));
+        assert_eq!(admit("B", json!({}), Create, false), Err(10026));
+    }
+
+    #[test]
+    fn the_consumers_of_a_work_queue_never_share_a_message() {
+        let old = [consumer("A", json!({"filter_subject": "s.a.*"})), consumer("B", json!({"filter_subject": "s.b"}))];
+        for (name, settings, expected) in [
+            ("X", json!({"filter_subject": "s.c"}), Ok(Admission::Create)),
+            ("X", json!({}), Err(10099)),
+            ("X", json!({"filter_subjects": ["s.c", "s.*.x"]}), Err(10100)),
+            ("X", json!({"ack_policy": "all"}), Err(10098)),
+            ("X", json!({"deliver_policy": "new"}), Err(10101)),
+            ("A", json!({"filter_subject": "s.a.>"}), Ok(Admission::Update)),
+            ("A", json!({}), Err(10100)),
+        ] {
+            let (new, queue) = (consumer(name, settings), stream(Retention::WorkQueue));
+            let admission = new.admit(CreateOrUpdate, &queue, &Default::default(), &old, false);
+            assert_eq!(admission.map_err(|error| error.err_code), expected, "{new:?}");
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The headers that steer a publish, and the blocks that are built on a stored one.
+//!
+//! Names match exactly, letter case included. The first of a repeated name counts, and an empty value counts as no
+//! header. A value loses the spaces before it and keeps those after it.
+//!
+//! A stream stores a block as it came, guards included, except for a status and `Nats-Request-Info`.
+
+use memchr::{memchr, memchr_iter};
+
+use super::errors::{ApiError, refuse_if};
+
+/// The largest header block that a stream takes.
+pub const BLOCK_BYTES_MAX: usize = u16::MAX as usize;
+
+const VERSION: &[u8] = b"NATS/1.0";
+const LINE_END: &[u8] = b"\r\n";
+/// Describes the client of an imported service, which is no business of whoever reads the stream.
+const REQUEST_INFO: &[u8] = b"Nats-Request-Info";
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PublishHeaders<'a> {
+    pub msg_id: Option<&'a [u8]>,
+    pub expected_stream: Option<&'a [u8]>,
+    /// A sequence that is not a number becomes `u64::MAX`, which no stream reaches.
+    pub expected_last_seq: Option<u64>,
+    pub expected_last_subject_seq: Option<u64>,
+    /// The filter that `expected_last_subject_seq` is about, in place of the message's own subject. It may be invalid.
+    pub expected_last_subject: Option<&'a [u8]>,
+    pub expected_last_msg_id: Option<&'a [u8]>,
+    /// The block is to be stored as `write_stored` gives it.
+    pub needs_rewrite: bool,
+    /// The first header that asks for a feature which the stream does not have.
+    refusal: Option<ApiError>,
+}
+
+impl<'a> PublishHeaders<'a> {
+    /// Reads a block, which may be empty, in one pass. With `takes_short_id`, `Msg-ID` stands in for `Nats-Msg-Id`.
+    pub fn scan(block: &'a [u8], takes_short_id: bool) -> Self {
+        let mut found = Self { needs_rewrite: has_status(block), ..Self::default() };
+        let mut short_id = None;
+        let sequence = |value| number(value).unwrap_or(u64::MAX);
+        for (name, value) in fields(block) {
+            match name {
+                b"Nats-Msg-Id" => keep_first(&mut found.msg_id, value),
+                b"Msg-ID" if takes_short_id => keep_first(&mut short_id, value),
+                b"Nats-Expected-Stream" => keep_first(&mut found.expected_stream, value),
+                b"Nats-Expected-Last-Sequence" => keep_first(&mut found.expected_last_seq, sequence(value)),
+                b"Nats-Expected-Last-Subject-Sequence" => {
+                    keep_first(&mut found.expected_last_subject_seq, sequence(value))
+                }
+                b"Nats-Expected-Last-Subject-Sequence-Subject" => keep_first(&mut found.expected_last_subject, value),
+                b"Nats-Expected-Last-Msg-Id" => keep_first(&mut found.expected_last_msg_id, value),
+                REQUEST_INFO => found.needs_rewrite = true,
+                _ if found.refusal.is_none() => found.refusal = refusal(name, value),
+                _ => {}
+            }
+        }
+        found.msg_id = found.msg_id.or(short_id);
+        found
+    }
+
+    /// Makes every check that needs nothing of the stream but its name.
+    pub fn check(&self, stream: &str) -> Result<(), ApiError> {
+        refuse_if(self.expected_stream.is_some_and(|name| name != stream.as_bytes()), ApiError::wrong_stream)?;
+        let lacks_sequence = self.expected_last_subject.is_some() && self.expected_last_subject_seq.is_none();
+        refuse_if(lacks_sequence, ApiError::subject_sequence_missing)?;
+        self.refusal.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// Refuses a message of a fast batch, which its reply subject marks in place of a header.
+#[inline]
+pub fn check_reply(reply: &[u8]) -> Result<(), ApiError> {
+    refuse_if(reply.ends_with(b".$FI"), ApiError::batches_disabled)
+}
+
+/// What nats-server says to a header whose feature is off.
+fn refusal(name: &[u8], value: &[u8]) -> Option<ApiError> {
+    Some(match name {
+        b"Nats-Rollup" => ApiError::rollup_failed("rollup not permitted"),
+        b"Nats-TTL" if is_ttl(value) => ApiError::ttl_disabled(),
+        b"Nats-TTL" => ApiError::ttl_invalid(),
+        b"Nats-Incr" => ApiError::counters_disabled(),
+        b"Nats-Batch-Id" => ApiError::atomic_disabled(),
+        b"Nats-Schedule" | b"Nats-Schedule-Next" => ApiError::schedules_disabled(),
+        b"Nats-Scheduler" => ApiError::scheduler_invalid(),
+        b"Nats-Stream-Source" => ApiError::source_header_not_allowed(),
+        _ => return None,
+    })
+}
+
+fn is_ttl(value: &[u8]) -> bool {
+    let seconds = || Some(crate::config::parse_duration(str::from_utf8(value).ok()?).ok()?.as_secs());
+    value.eq_ignore_ascii_case(b"never") || number(value).or_else(seconds).is_some_and(|seconds| seconds > 0)
+}
+
+fn keep_first<T>(slot: &mut Option<T>, value: T) {
+    slot.get_or_insert(value);
+}
+
+/// Appends a block without its status, which a reader would take for the server's, and without `Nats-Request-Info`.
+/// Appends nothing if no header is left.
+pub fn write_stored(out: &mut Vec<u8>, block: &[u8]) {
+    let is_kept = |line: &&[u8]| !line.is_empty() && split(line).is_none_or(|(name, _)| name != REQUEST_INFO);
+    let mut kept = lines(block).skip(1).filter(is_kept).peekable();
+    if kept.peek().is_some() {
+        for line in [VERSION].into_iter().chain(kept).chain([&b""[..]]) {
+            out.extend_from_slice(line);
+            out.extend_from_slice(LINE_END);
+        }
+    }
+}
+
+/// Appends the block that a `headers_only` consumer delivers in place of a message.
+pub fn write_headers_only(out: &mut Vec<u8>, stored: &[u8], payload_len: usize) {
+    reopen(out, stored);
+    write_number(out, "Nats-Msg-Size", payload_len as u64);
+    out.extend_from_slice(LINE_END);
+}
+
+/// Appends a block, which may be empty or malformed, so that more fields can follow.
+pub(super) fn reopen(out: &mut Vec<u8>, block: &[u8]) {
+    let mut open = block;
+    while let Some(shorter) = open.strip_suffix(LINE_END) {
+        open = shorter;
+    }
+    out.extend_from_slice(if open.is_empty() { VERSION } else { open });
+    out.extend_from_slice(LINE_END);
+}
+
+pub(super) fn write_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+    for part in [name.as_bytes(), b": ", value, LINE_END] {
+        out.extend_from_slice(part);
+    }
+}
+
+pub(super) fn write_number(out: &mut Vec<u8>, name: &str, value: u64) {
+    write_field(out, name, itoa::Buffer::new().format(value).as_bytes());
+}
+
+pub(super) fn find<'a>(block: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
+    fields(block).find(|&(name, _)| name == wanted).map(|(_, value)| value)
+}
+
+/// Digits and nothing else.
+#[inline]
+pub(super) fn number(text: &[u8]) -> Option<u64> {
+    let add = |sum: u64, &byte: &u8| sum.checked_mul(10)?.checked_add(char::from(byte).to_digit(10)?.into());
+    text.iter().try_fold(0, add).filter(|_| !text.is_empty())
+}
+
+fn has_status(block: &[u8]) -> bool {
+    block.strip_prefix(VERSION).is_some_and(|rest| rest.first().is_some_and(|&byte| byte != b'\r'))
+}
+
+fn fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    lines(block).skip(1).filter_map(split).filter(|(_, value)| !value.is_empty())
+}
+
+/// Each whole line, without its end.
+fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let ends = memchr_iter(b'\n', block).filter(|&end| end > 0 && block[end - 1] == b'\r');
+    ends.scan(0, |start, end| Some(&block[std::mem::replace(start, end + 1)..end - 1]))
+}
+
+fn split(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    let colon = memchr(b':', line)?;
+    let spaces = line[colon + 1..].iter().take_while(|&&byte| byte == b' ').count();
+    Some((&line[..colon], &line[colon + 1 + spaces..]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn block(lines: &str) -> Vec<u8> {
+        format!("NATS/1.0\r\n{}\r\n\r\n", lines.replace('|', "\r\n")).into()
+    }
+
+    #[test]
+    fn names_match_exactly_and_the_first_counts() {
+        let block = block(
+            "nats-msg-id: no|X-Nats-Msg-Id: no|Nats-Msg-Id:  a:b |Nats-Msg-Id: no|Nats-Expected-Stream:|\
+             Nats-Expected-Last-Sequence: x|Nats-Expected-Last-Subject-Sequence-Subject: s.*|\
+             Nats-Expected-Last-Subject-Sequence:0|Nats-Expected-Last-Msg-Id: z",
+        );
+        let expected = PublishHeaders {
+            msg_id: Some(b"a:b "),
+            expected_last_seq: Some(u64::MAX),
+            expected_last_subject_seq: Some(0),
+            expected_last_subject: Some(b"s.*"),
+            expected_last_msg_id: Some(b"z"),
+            ..PublishHeaders::default()
+        };
+        assert_eq!(PublishHeaders::scan(&block, false), expected);
+    }
+
+    #[test]
+    fn the_short_id_counts_only_when_asked_for_and_alone() {
+        let id = |lines, takes_short_id| PublishHeaders::scan(&block(lines), takes_short_id).msg_id.map(<[u8]>::to_vec);
+        assert_eq!(id("Msg-ID: a", false), None);
+        assert_eq!(id("Msg-ID: a", true), Some(b"a".into()));
+        assert_eq!(id("Msg-ID: a|Nats-Msg-Id: b", true), Some(b"b".into()));
+    }
+
+    #[test]
+    fn a_header_of_a_missing_feature_is_refused() {
+        for (lines, err_code) in [
+            ("Nats-Expected-Stream: T", 10060),
+            ("Nats-Expected-Last-Subject-Sequence-Subject: a", 10193),
+            ("A: b|Nats-Rollup: sub|C: d", 10111),
+            ("Nats-TTL: 5s", 10166),
+            ("Nats-TTL: soon", 10165),
+            ("Nats-Incr: +1", 10168),
+            ("Nats-Batch-Id: a", 10174),
+            ("Nats-Schedule: @hourly", 10188),
+        ] {
+            assert_eq!(
+                PublishHeaders::scan(&block(lines), false).check("S").unwrap_err().err_code,
+                err_code,
+                "{lines}"
+            );
+        }
+        assert_eq!(PublishHeaders::scan(&block("Nats-Expected-Stream: S"), false).check("S"), Ok(()));
+    }
+
+    #[test]
+    fn a_status_and_request_info_are_not_stored() {
+        for (given, stored) in [
+            ("NATS/1.0 503 hi\r\nA: b\r\n\r\n", "NATS/1.0\r\nA: b\r\n\r\n"),
+            ("NATS/1.0\r\nNats-Request-Info: {}\r\nA: b\r\n\r\n", "NATS/1.0\r\nA: b\r\n\r\n"),
+            ("NATS/1.0 503\r\n\r\n", ""),
+        ] {
+            assert!(PublishHeaders::scan(given.as_bytes(), false).needs_rewrite);
+            let mut out = Vec::new();
+            write_stored(&mut out, given.as_bytes());
+            assert_eq!(out, stored.as_bytes());
+        }
+    }
+
+    #[test]
+    fn any_bytes_can_be_scanned_and_extended() {
+        let pieces = ["NATS/1.0", "\r", "\n", "\r\n", ":", " ", "Nats-Msg-Id", "x"];
+        for seed in 0..5000 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let block: String = (0..rng.usize(..10)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+            assert_ne!(PublishHeaders::scan(block.as_bytes(), true).msg_id, Some(&b""[..]));
+            let mut out = Vec::new();
+            write_headers_only(&mut out, block.as_bytes(), 7);
+            assert_eq!(find(&out, b"Nats-Msg-Size"), Some(&b"7"[..]), "{block:?}");
+        }
+    }
+}

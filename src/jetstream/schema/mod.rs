@@ -1,0 +1,39 @@
+//! What JetStream's clients send and receive, with nats-server's names, defaults, codes and texts.
+//!
+//! Nothing here keeps state, reads a clock or does I/O. A setting that corelay lacks parses, and is refused when it is
+//! switched on. What runs once per message (`headers`, `pull`, `ack` and `status`) allocates only for odd input.
+
+mod ack;
+mod admission;
+pub mod advisory;
+mod consumer_config;
+mod consumer_rules;
+pub mod direct;
+mod endpoint;
+mod errors;
+pub mod headers;
+mod json;
+mod level;
+mod names;
+mod pull;
+mod request;
+pub mod response;
+pub mod status;
+mod stream_config;
+mod stream_rules;
+mod time;
+
+pub use ack::{Ack, AckSubject, PubAck};
+pub use admission::{Admission, ConsumerAction};
+pub use consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy, ReplayPolicy};
+pub use consumer_rules::ConsumerDefaults;
+pub use endpoint::{Answerer, Endpoint};
+pub use errors::ApiError;
+pub use headers::PublishHeaders;
+pub use level::{API_LEVEL, Metadata, check_required_level};
+pub use names::is_valid_name;
+pub use pull::{PullRefusal, PullRequest};
+pub use request::{Body, Get, Lookup, Purge, Request, StreamQuery};
+pub use stream_config::{Compression, ConsumerLimits, Discard, PersistMode, Retention, Storage, StreamConfig};
+pub use stream_rules::StreamDefaults;
+pub use time::{Timestamp, duration, nanos};

@@ -1,0 +1,129 @@
+//! Times and durations as Go writes them. On the wire a duration is a signed count of nanoseconds.
+
+use std::fmt;
+use std::io::Write;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+pub(super) const MILLISECOND: i64 = 1_000_000;
+pub(super) const SECOND: i64 = 1_000 * MILLISECOND;
+
+const NEVER_TEXT: &str = "0001-01-01T00:00:00Z";
+const NEVER_UNIX_NS: i128 = -62_135_596_800 * SECOND as i128;
+
+/// Nanoseconds since the Unix epoch. 0 means never, and is written as Go's zero time.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Timestamp(pub i64);
+
+impl Timestamp {
+    /// Appends the time in RFC 3339, in UTC and without trailing zeros.
+    pub fn write(self, out: &mut Vec<u8>) {
+        write!(out, "{self}").expect("a vector takes every write");
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            0 => f.write_str(NEVER_TEXT),
+            ns => write!(f, "{}", jiff::Timestamp::from_nanosecond(ns.into()).expect("an i64 spans 585 years")),
+        }
+    }
+}
+
+impl FromStr for Timestamp {
+    type Err = &'static str;
+
+    /// Takes any offset. A time before 1677 or after 2262 becomes the nearest that fits.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const MALFORMED: &str = "expected a time like 2006-01-02T15:04:05Z";
+        // Civil times reach the end of the year 9999, a popular way to write "forever", and jiff's instants do not.
+        let pieces = jiff::fmt::temporal::Pieces::parse(text).map_err(|_| MALFORMED)?;
+        let (time, offset) = pieces.time().zip(pieces.to_numeric_offset()).ok_or(MALFORMED)?;
+        let since_epoch = pieces.date().to_datetime(time).duration_since(jiff::civil::date(1970, 1, 1).at(0, 0, 0, 0));
+        Ok(Self(match since_epoch.as_nanos() - i128::from(offset.seconds()) * i128::from(SECOND) {
+            NEVER_UNIX_NS => 0,
+            ns => ns.clamp(i64::MIN.into(), i64::MAX.into()) as i64,
+        }))
+    }
+}
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+/// A duration from the wire; `None` for zero or less, which mean that it is not set.
+pub fn duration(ns: i64) -> Option<Duration> {
+    (ns > 0).then(|| Duration::from_nanos(ns as u64))
+}
+
+/// A duration for the wire, or the longest that fits.
+pub fn nanos(duration: Duration) -> i64 {
+    duration.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+/// Displays nanoseconds in Go's notation, such as `1m30s` or `1.5ms`.
+pub(super) struct GoDuration(pub i64);
+
+impl fmt::Display for GoDuration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let exact = Duration::from_nanos(self.0.unsigned_abs());
+        f.write_str(if self.0 < 0 { "-" } else { "" })?;
+        // Below a minute, Rust's notation is Go's, except for how a zero is written.
+        let seconds = exact.as_secs();
+        match seconds {
+            0 if exact.is_zero() => return f.write_str("0s"),
+            0..60 => return write!(f, "{exact:?}"),
+            60..3600 => write!(f, "{}m", seconds / 60)?,
+            _ => write!(f, "{}h{}m", seconds / 3600, seconds / 60 % 60)?,
+        }
+        write!(f, "{}s", (seconds % 60 * SECOND as u64 + u64::from(exact.subsec_nanos())) as f64 / SECOND as f64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_written_as_go_writes_them() {
+        for (ns, text) in [
+            (0, "0001-01-01T00:00:00Z"),
+            (SECOND, "1970-01-01T00:00:01Z"),
+            (1_798_189_626_627_828_850, "2026-12-25T09:07:06.62782885Z"),
+            (i64::MAX, "2262-04-11T23:47:16.854775807Z"),
+            (i64::MIN, "1677-09-21T00:12:43.145224192Z"),
+        ] {
+            assert_eq!(Timestamp(ns).to_string(), text);
+            assert_eq!(text.parse(), Ok(Timestamp(ns)));
+        }
+    }
+
+    #[test]
+    fn any_offset_parses_and_far_times_saturate() {
+        assert_eq!("1970-01-01T01:00:01.5+01:00".parse(), Ok(Timestamp(1500 * MILLISECOND)));
+        assert_eq!("9999-12-31T23:59:59Z".parse(), Ok(Timestamp(i64::MAX)));
+        assert_eq!("1000-01-01T00:00:00Z".parse(), Ok(Timestamp(i64::MIN)));
+        for text in ["", "2026-01-01", "2026-01-01T00:00:00", "2026-13-01T00:00:00Z"] {
+            assert!(text.parse::<Timestamp>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_are_written_as_go_writes_them() {
+        for text in ["0s", "7ns", "1.5µs", "100ms", "1s", "59.25s", "1m0s", "1m0.5s", "2h0m1.000000001s"] {
+            assert_eq!(GoDuration(nanos(crate::config::parse_duration(text).unwrap())).to_string(), text);
+        }
+        assert_eq!(GoDuration(-SECOND).to_string(), "-1s");
+    }
+}
