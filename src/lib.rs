@@ -32,7 +32,7 @@ mod short_hash;
 mod sim;
 mod subject;
 
-pub use config::{Config, ConfigError, IoMode, Limits, Logging, Runtime};
+pub use config::{Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval};
 pub use server::{Broker, StartError};
 
 /// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.

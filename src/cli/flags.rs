@@ -19,6 +19,7 @@ pub(super) enum Action {
 }
 
 const SERVER: &str = "Server";
+const JETSTREAM: &str = "JetStream";
 const LOGGING: &str = "Logging";
 const RUNTIME: &str = "Threads and I/O";
 const GENERAL: &str = "General";
@@ -43,6 +44,10 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
             &["server_name"]),
         (server("pid", "FILE").short('P').help("Write the process id to this file"), &["pid_file"]),
         (server("client_advertise", "HOST[:PORT]").help("Address that clients are told"), &["client_advertise"]),
+        (switch("jetstream").visible_alias("js").help_heading(JETSTREAM).help("Store streams and run consumers"),
+            &["jetstream"]),
+        (valued("store_dir", "DIR").visible_alias("sd").help_heading(JETSTREAM).help("Directory for file streams"),
+            &["store_dir"]),
         (logging(valued("log", "FILE")).short('l').help("Append to this file, not standard error"), &["log_file"]),
         (logging(switch("debug")).short('D').help("Log connections as they come and go"), &["debug"]),
         (logging(switch("trace")).short('V').help("Log every operation"), &["trace"]),
@@ -215,6 +220,15 @@ mod tests {
     }
 
     #[test]
+    fn jetstream_flags_override_only_their_part_of_the_block() {
+        let source = Memory::default().with_file("f", "jetstream { enabled: false, store_dir: a, max_mem: 7 }");
+        let jetstream = config_with("-c f -js -sd b", &source).jetstream.unwrap();
+        assert_eq!((jetstream.store_dir, jetstream.max_memory_store), (Some("b".into()), Some(7)));
+        assert_eq!(config("--jetstream --store_dir=b"), config("-js -sd b"));
+        assert_eq!(config_with("-c f -js=false", &Memory::default().with_file("f", "jetstream {}")).jetstream, None);
+    }
+
+    #[test]
     fn an_error_names_the_flag_or_variable() {
         assert_eq!(error("-p x"), "flag -p: expected a whole number, found \"x\"");
         assert_eq!(error("-DV=maybe"), "flag -DV: expected true or false, found \"maybe\"");
@@ -238,8 +252,8 @@ mod tests {
                 assert!(!problem.contains("secret"));
             }
         }
-        assert_eq!(error("-js -sd d -m 8222").lines().count(), 3);
-        assert_eq!(config("-js=false --tls=false -m 0 --routes="), Config::default());
+        assert_eq!(error("--tls --user u -m 8222").lines().count(), 3);
+        assert_eq!(config("--tls=false -m 0 --routes="), Config::default());
     }
 
     #[test]

@@ -18,8 +18,6 @@ enum Off {
     False,
     Zero,
     Empty,
-    /// `false`, `disabled`, or a block that holds `enabled: false`.
-    Disabled,
     /// `true` switches the feature off and `false` is the same as no key.
     Boolean,
 }
@@ -32,9 +30,7 @@ const fn absent(feature: &'static str, off: Off, keys: Names, flags: Names) -> A
 
 #[rustfmt::skip]
 pub(crate) const ABSENT: &[Absent] = &[
-    absent("JetStream", Off::Disabled, &["jetstream"], &["jetstream", "js"]),
-    absent("JetStream", Off::Empty, &["store_dir", "storedir"], &["store_dir", "sd"]),
-    absent("JetStream", Off::Never, &["default_js_domain"], &[]),
+    absent("JetStream domains", Off::Never, &["default_js_domain"], &[]),
     absent("authentication", Off::Never, &["authorization", "no_auth_user"], &["user", "pass", "auth"]),
     absent("accounts", Off::Never, &["accounts", "system_account", "system"], &[]),
     absent("accounts", Off::Boolean, &["no_system_account", "no_system", "no_sys_acc"], &[]),
@@ -75,36 +71,40 @@ pub(crate) const ABSENT: &[Absent] = &[
         &[]),
 ];
 
+/// The same for the keys of the `jetstream` block.
+pub(super) const IN_JETSTREAM: &[Absent] = &[
+    absent("JetStream domains", Off::Empty, &["domain", "extension_hint"], &[]),
+    absent("encrypted streams", Off::Empty, &["key", "ek", "encryption_key"], &[]),
+    absent("encrypted streams", Off::Empty, &["prev_key", "prev_ek", "prev_encryption_key"], &[]),
+    absent("encrypted streams", Off::Never, &["cipher", "tpm"], &[]),
+    absent("clustering", Off::Empty, &["unique_tag"], &[]),
+];
+
+pub(super) const IN_JETSTREAM_LIMITS: &[Absent] = &[absent("atomic batches", Off::Never, &["batch"], &[])];
+
 impl Absent {
-    /// Whether its flags stand alone, as `-js` does, or take a value.
+    /// Whether its flags stand alone, as `-tls` does, or take a value.
     pub fn is_switch(&self) -> bool {
-        matches!(self.off, Off::False | Off::Disabled | Off::Boolean)
+        matches!(self.off, Off::False | Off::Boolean)
     }
 
     /// The refusal never repeats the value, which may be a secret.
     pub(super) fn check(&self, value: &Value) -> Result<(), String> {
-        let is_false = |value: &Value| value.boolean() == Ok(false);
-        let is_any = |text: &str, words: [&str; 2]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
-        let is_off = match (self.off, value) {
-            (Off::Never, _) => false,
-            (Off::Disabled, Value::Text(text)) => is_any(text, ["disabled", "disable"]),
-            (Off::Disabled, Value::Map(entries)) => entries
-                .iter()
-                .rfind(|entry| is_any(&entry.key, ["enabled", "enable"]))
-                .is_some_and(|entry| is_false(&entry.value)),
-            (Off::False | Off::Disabled, _) => is_false(value),
-            (Off::Zero, _) => value.integer() == Ok(0),
-            (Off::Empty, _) => value.text() == Ok(""),
-            (Off::Boolean, _) => return value.boolean().map(drop),
+        let is_off = match self.off {
+            Off::Never => false,
+            Off::False => value.boolean() == Ok(false),
+            Off::Zero => value.integer() == Ok(0),
+            Off::Empty => value.text() == Ok(""),
+            Off::Boolean => return value.boolean().map(drop),
         };
         if is_off { Ok(()) } else { Err(format!("corelay does not support {}", self.feature)) }
     }
 }
 
-pub(super) fn find_key(name: &str) -> Option<&'static Absent> {
-    ABSENT.iter().find(|absent| absent.keys.contains(&name))
+pub(super) fn find_key(table: &'static [Absent], name: &str) -> Option<&'static Absent> {
+    table.iter().find(|absent| absent.keys.contains(&name))
 }
 
-pub(super) fn key_names() -> impl Iterator<Item = &'static str> {
-    ABSENT.iter().flat_map(|absent| absent.keys).copied()
+pub(super) fn key_names(table: &'static [Absent]) -> impl Iterator<Item = &'static str> {
+    table.iter().flat_map(|absent| absent.keys).copied()
 }

@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use super::settings::{Config, IoMode, Limits};
-use super::units;
 use super::value::Value;
+use super::{jetstream, units};
 
 pub(super) struct Key {
     /// The usual name, then its aliases.
@@ -16,7 +16,7 @@ pub(super) struct Key {
 
 type Setter = fn(&mut Config, &Value) -> Result<(), String>;
 
-const fn key(names: &'static [&'static str], set: Setter) -> Key {
+pub(super) const fn key(names: &'static [&'static str], set: Setter) -> Key {
     Key { names, set }
 }
 
@@ -28,6 +28,7 @@ pub(super) const TOP: &[Key] = &[
     key(&["server_name"], |c, v| v.text().map(|name| c.server_name = (!name.is_empty()).then(|| name.into()))),
     key(&["client_advertise"], client_advertise),
     key(&["pid_file", "pidfile"], |c, v| v.path().map(|path| c.pid_file = path)),
+    key(&["store_dir", "storedir"], jetstream::store_dir),
     key(&["max_payload"], |c, v| v.count().map(|n| limit(c, n, |limits| &mut limits.max_payload))),
     key(&["max_control_line"], |c, v| v.count().map(|n| limit(c, n, |limits| &mut limits.max_control_line))),
     key(&["max_pending"], |c, v| v.count().map(|n| limit(c, n, |limits| &mut limits.max_pending))),

@@ -10,14 +10,67 @@ use super::keys::{self, Key};
 use super::settings::Config;
 use super::source::Source;
 use super::value::{Entry, Value};
-use super::{did_you_mean, syntax, validate};
+use super::{did_you_mean, jetstream, syntax, validate};
 
-const BLOCK: &str = "corelay";
+/// What may stand at one level of a file.
+struct Block {
+    keys: &'static [Key],
+    absent: &'static [Absent],
+    /// Keys that do more than set a field, such as those that open another block.
+    special: &'static [(&'static str, Reader)],
+    /// Advice on an unknown key, as the end of a sentence.
+    hint: fn(&str) -> &'static str,
+}
+
+type Reader = fn(&mut Loader, &Value) -> Result<(), String>;
+
+static TOP: Block = Block {
+    keys: keys::TOP,
+    absent: absent::ABSENT,
+    special: &[("corelay", |loader, value| loader.read_map(&OWN, value)), ("jetstream", Loader::read_jetstream)],
+    hint: |name| match name {
+        _ if keys::find(keys::OWN, name).is_some() => "; it belongs in a corelay { } block",
+        _ if keys::find(jetstream::KEYS, name).is_some() => "; it belongs in a jetstream { } block",
+        _ => "",
+    },
+};
+
+static OWN: Block = Block {
+    keys: keys::OWN,
+    absent: &[],
+    special: &[],
+    hint: |name| match name {
+        _ if name.starts_with(|c: char| c.is_ascii_digit()) => "; a list of CPUs with commas needs quotes",
+        _ if keys::find(keys::TOP, name).is_some() => "; it belongs outside the corelay block",
+        _ => "",
+    },
+};
+
+static JETSTREAM: Block = Block {
+    keys: jetstream::KEYS,
+    absent: absent::IN_JETSTREAM,
+    special: &[
+        ("enabled", Loader::enable_jetstream),
+        ("enable", Loader::enable_jetstream),
+        ("limits", |loader, value| loader.read_map(&JETSTREAM_LIMITS, value)),
+    ],
+    hint: |name| if keys::find(jetstream::LIMITS, name).is_some() { "; it belongs in a limits { } block" } else { "" },
+};
+
+static JETSTREAM_LIMITS: Block =
+    Block { keys: jetstream::LIMITS, absent: absent::IN_JETSTREAM_LIMITS, special: &[], hint: |_| "" };
+
+impl Block {
+    fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        keys::names(self.keys).chain(absent::key_names(self.absent)).chain(self.special.iter().map(|(name, _)| *name))
+    }
+}
 
 /// Whatever is applied later overrides what was applied before.
 #[derive(Default)]
 pub(crate) struct Loader {
     config: Config,
+    has_jetstream: bool,
     /// Where each key was last set, by its usual name.
     origins: HashMap<&'static str, Origin>,
     problems: Vec<Problem>,
@@ -26,7 +79,7 @@ pub(crate) struct Loader {
 impl Loader {
     pub fn read_file(&mut self, path: &Path, source: &dyn Source) {
         match syntax::read(path, source) {
-            Ok(entries) => self.top_level(&entries),
+            Ok(entries) => self.read_block(&TOP, &entries),
             Err(problem) => self.problems.push(problem),
         }
     }
@@ -52,6 +105,7 @@ impl Loader {
     }
 
     pub fn finish(mut self) -> Result<Config, ConfigError> {
+        self.config.jetstream = self.has_jetstream.then(|| self.config.jetstream.take().unwrap_or_default());
         // A flag that stands for two keys would say the same thing twice.
         self.problems.dedup();
         for violation in validate::violations(&self.config) {
@@ -61,42 +115,41 @@ impl Loader {
         ConfigError::check(self.problems).map(|()| self.config)
     }
 
-    fn top_level(&mut self, entries: &[Entry]) {
+    fn read_block(&mut self, block: &Block, entries: &[Entry]) {
         for (name, entry, is_last) in by_name(entries) {
-            let (key, absent) = (keys::find(keys::TOP, &name), absent::find_key(&name));
-            if key.is_none() && absent.is_none() && name != BLOCK {
-                let hint =
-                    if keys::find(keys::OWN, &name).is_some() { "; it belongs in a corelay { } block" } else { "" };
-                self.unknown(entry, hint, keys::names(keys::TOP).chain(absent::key_names()).chain([BLOCK]));
-            } else if !is_last {
-                continue;
-            } else if let Some(key) = key {
-                self.set_entry(key, entry);
-            } else if let Some(absent) = absent {
-                self.report(entry, absent.check(&entry.value));
-            } else if let Value::Map(entries) = &*entry.value {
-                self.own_block(entries);
-            } else {
-                self.report(entry, Err(entry.value.mismatch("a map")));
+            let (key, absent) = (keys::find(block.keys, &name), absent::find_key(block.absent, &name));
+            let special = block.special.iter().find(|(special, _)| *special == name);
+            match (key, absent, special) {
+                (None, None, None) => self.unknown(entry, (block.hint)(&name), block.names()),
+                _ if !is_last => {}
+                (Some(key), ..) => self.set_entry(key, entry),
+                (_, Some(absent), _) => self.report(entry, absent.check(&entry.value)),
+                (.., Some((_, read))) => {
+                    let result = read(self, &entry.value);
+                    self.report(entry, result);
+                }
             }
         }
     }
 
-    fn own_block(&mut self, entries: &[Entry]) {
-        for (name, entry, is_last) in by_name(entries) {
-            match keys::find(keys::OWN, &name) {
-                Some(key) if is_last => self.set_entry(key, entry),
-                Some(_) => {}
-                None => {
-                    let hint = match name.starts_with(|c: char| c.is_ascii_digit()) {
-                        true => "; a list of CPUs with commas needs quotes",
-                        false if keys::find(keys::TOP, &name).is_some() => "; it belongs outside the corelay block",
-                        false => "",
-                    };
-                    self.unknown(entry, hint, keys::names(keys::OWN));
-                }
-            }
+    fn read_map(&mut self, block: &Block, value: &Value) -> Result<(), String> {
+        let Value::Map(entries) = value else { return Err(value.mismatch("a map")) };
+        self.read_block(block, entries);
+        Ok(())
+    }
+
+    fn read_jetstream(&mut self, value: &Value) -> Result<(), String> {
+        if let Value::Map(entries) = value {
+            self.has_jetstream = true;
+            self.read_block(&JETSTREAM, entries);
+        } else {
+            self.has_jetstream = jetstream::is_enabled(value)?;
         }
+        Ok(())
+    }
+
+    fn enable_jetstream(&mut self, value: &Value) -> Result<(), String> {
+        value.boolean().map(|on| self.has_jetstream = on)
     }
 
     fn unknown(&mut self, entry: &Entry, hint: &str, known: impl Iterator<Item = &'static str>) {
@@ -115,8 +168,13 @@ impl Loader {
     }
 
     fn set_argument(&mut self, name: &str, text: OsString, origin: Origin) {
-        let key = keys::find(keys::TOP, name).or(keys::find(keys::OWN, name)).expect("flags and variables name keys");
-        if let Err(cause) = self.set(key, &Value::Argument(text), &origin) {
+        let value = Value::Argument(text);
+        let result = match keys::find(keys::TOP, name).or(keys::find(keys::OWN, name)) {
+            Some(key) => self.set(key, &value, &origin),
+            None if name == "jetstream" => self.read_jetstream(&value),
+            None => unreachable!("flags and variables name keys"),
+        };
+        if let Err(cause) = result {
             self.problems.push(origin.problem(cause));
         }
     }

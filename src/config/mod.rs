@@ -5,6 +5,7 @@
 
 pub(crate) mod absent;
 mod error;
+mod jetstream;
 mod keys;
 mod loader;
 mod settings;
@@ -19,6 +20,7 @@ mod value;
 use std::path::Path;
 
 pub use error::ConfigError;
+pub use jetstream::{JetStream, JetStreamLimits, SyncInterval};
 pub(crate) use loader::Loader;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 #[cfg(test)]

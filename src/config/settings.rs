@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::jetstream::JetStream;
+
 /// Everything that a broker needs to start.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -19,6 +21,8 @@ pub struct Config {
     pub pid_file: Option<PathBuf>,
     /// What one connection, or all of them together, may use.
     pub limits: Limits,
+    /// Streams and consumers, which are off unless this is given.
+    pub jetstream: Option<JetStream>,
     /// Threads and I/O.
     pub runtime: Runtime,
     /// What is logged, and where.
@@ -34,6 +38,7 @@ impl Default for Config {
             client_advertise: None,
             pid_file: None,
             limits: Limits::default(),
+            jetstream: None,
             runtime: Runtime::default(),
             logging: Logging::default(),
         }

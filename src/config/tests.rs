@@ -40,6 +40,7 @@ fn every_key_reaches_its_setting() {
             no_header_support: true,
             no_fast_producer_stall: true,
         },
+        jetstream: None,
         runtime: Runtime {
             shards: Some(12),
             cpus: Some(vec![4, 0, 1]),
@@ -136,34 +137,28 @@ fn every_unknown_key_is_reported_but_a_used_variable_is_not() {
 
 #[test]
 fn an_absent_feature_is_refused_unless_it_is_switched_off() {
-    for key in absent::key_names().filter(|key| !key.starts_with("no_sys")) {
+    for key in absent::key_names(absent::ABSENT).filter(|key| !key.starts_with("no_sys")) {
         let problem = error(&format!("\n{key} {{ a: secret }}\nUSE: ${key}, USE: 1, port: $USE"));
         assert!(problem.starts_with(&format!("main:2: {key}: corelay does not support ")), "{problem}");
         assert!(!problem.contains("secret"));
     }
-    for text in ["jetstream: enabled", "jetstream {}", "jetstream { enabled: true }", "http: 8222", "tls: false"] {
+    for text in ["http: 8222", "tls: false"] {
         assert!(error(text).contains("does not support"), "{text}");
     }
-    for text in [
-        "jetstream: false",
-        "JetStream: Disabled",
-        "jetstream { store_dir: d, enabled: false }",
-        "http_port: 0, syslog: off, store_dir: '', no_system_account: true",
-    ] {
-        assert_eq!(config(text), Config::default(), "{text}");
-    }
+    assert_eq!(config("http_port: 0, syslog: off, http_base_path: '', no_system_account: true"), Config::default());
 }
 
 #[test]
 fn no_name_has_two_meanings_and_the_manual_lists_each_supported_one() {
     let supported = || keys::names(keys::TOP).chain(keys::names(keys::OWN));
     let mut seen = HashSet::new();
-    for name in supported().chain(absent::key_names()) {
+    for name in supported().chain(absent::key_names(absent::ABSENT)) {
         assert!(seen.insert(name), "{name}");
     }
     // The published crate has no docs directory.
     if let Ok(manual) = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md")) {
-        supported().for_each(|name| assert!(manual.contains(&format!("`{name}`")), "{name}"));
+        let in_jetstream = keys::names(jetstream::KEYS).chain(keys::names(jetstream::LIMITS));
+        supported().chain(in_jetstream).for_each(|name| assert!(manual.contains(&format!("`{name}`")), "{name}"));
     }
 }
 

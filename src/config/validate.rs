@@ -9,11 +9,14 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::error::{ConfigError, Origin, quote};
+use super::jetstream::{JetStream, SyncInterval};
 use super::settings::{Config, Runtime};
 use crate::cpu_list::CPUS_MAX;
 
 const COUNT_MAX: usize = i32::MAX as usize;
 const PENDING_BYTES_MAX: usize = 1 << 40;
+const STORE_BYTES_MAX: u64 = 1 << 62;
+const WINDOW_MIN: Duration = Duration::from_millis(100);
 const TOKENS_MAX: usize = 255;
 const DURATION_MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// For the names and hosts that every client is sent in INFO.
@@ -54,6 +57,9 @@ pub(super) fn violations(config: &Config) -> Vec<Violation> {
     if let Some(cpus) = &runtime.cpus {
         found.cpus(cpus);
     }
+    if let Some(jetstream) = &config.jetstream {
+        found.jetstream(jetstream);
+    }
     if (limits.max_pending.saturating_add(1)..=COUNT_MAX).contains(&limits.max_payload) {
         let cause = format!("{} is more than max_pending, which is {}", limits.max_payload, limits.max_pending);
         found.add(&["max_payload", "max_pending"], cause);
@@ -82,6 +88,25 @@ impl Findings {
             self.add(keys, format!("the name is longer than {NAME_BYTES_MAX} bytes"));
         } else if name.contains(|c: char| c.is_whitespace() || c.is_control()) {
             self.add(keys, format!("{} cannot contain spaces or control characters", quote(name)));
+        }
+    }
+
+    fn jetstream(&mut self, jetstream: &JetStream) {
+        let limits = &jetstream.limits;
+        self.range("max_memory_store", jetstream.max_memory_store, 0..=STORE_BYTES_MAX);
+        self.range("max_file_store", jetstream.max_file_store, 0..=STORE_BYTES_MAX);
+        self.range("max_memory_stream_bytes", jetstream.max_memory_stream_bytes, 1..=STORE_BYTES_MAX);
+        self.range("max_file_stream_bytes", jetstream.max_file_stream_bytes, 1..=STORE_BYTES_MAX);
+        self.range("max_dedup_pending", jetstream.max_dedup_pending, WINDOW_MIN..=DURATION_MAX);
+        self.range("duplicate_window", limits.duplicate_window, WINDOW_MIN..=DURATION_MAX);
+        self.range("max_ack_pending", limits.max_ack_pending, 1..=COUNT_MAX as u32);
+        self.range("max_request_batch", limits.max_request_batch, 1..=COUNT_MAX as u32);
+        self.range("default_max_consumers", limits.default_max_consumers, 1..=COUNT_MAX as u32);
+        if let SyncInterval::Every(interval) = jetstream.sync_interval {
+            self.range("sync_interval", Some(interval), Duration::from_millis(1)..=DURATION_MAX);
+        }
+        if jetstream.store_dir.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
+            self.add(&["store_dir"], "the path is empty".into());
         }
     }
 

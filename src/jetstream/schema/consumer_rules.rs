@@ -6,6 +6,7 @@ use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
 use super::stream_config::{Retention, StreamConfig};
 use super::time::{GoDuration, MILLISECOND, SECOND, Timestamp};
+use crate::config::JetStream;
 use crate::subject::{self, is_subset};
 
 const ACK_WAIT_NS: i64 = 30 * SECOND;
@@ -24,9 +25,19 @@ pub struct ConsumerDefaults {
     pub consumers_max: Option<u32>,
 }
 
+impl From<&JetStream> for ConsumerDefaults {
+    fn from(JetStream { limits, .. }: &JetStream) -> Self {
+        Self {
+            ack_pending_max: limits.max_ack_pending,
+            request_batch_max: limits.max_request_batch,
+            consumers_max: limits.default_max_consumers,
+        }
+    }
+}
+
 impl Default for ConsumerDefaults {
     fn default() -> Self {
-        Self { ack_pending_max: None, request_batch_max: None, consumers_max: Some(1000) }
+        Self::from(&JetStream::default())
     }
 }
 

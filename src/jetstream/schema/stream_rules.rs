@@ -9,8 +9,10 @@ use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
 use super::stream_config::{Compression, Discard, PersistMode, Retention, Storage, StreamConfig};
 use super::time::{GoDuration, MILLISECOND, nanos};
+use crate::config::JetStream;
 use crate::subject::{filters_overlap, is_subset};
 
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(120);
 const REPLICAS_MAX: i64 = 5;
 const WINDOW_NS_MIN: i64 = 100 * MILLISECOND;
 
@@ -23,14 +25,20 @@ pub struct StreamDefaults {
     pub file_stream_bytes_max: Option<u64>,
 }
 
+impl From<&JetStream> for StreamDefaults {
+    fn from(config: &JetStream) -> Self {
+        Self {
+            duplicate_window: config.max_dedup_pending.unwrap_or(DUPLICATE_WINDOW),
+            duplicate_window_max: config.limits.duplicate_window,
+            memory_stream_bytes_max: config.max_memory_stream_bytes,
+            file_stream_bytes_max: config.max_file_stream_bytes,
+        }
+    }
+}
+
 impl Default for StreamDefaults {
     fn default() -> Self {
-        Self {
-            duplicate_window: Duration::from_secs(120),
-            duplicate_window_max: None,
-            memory_stream_bytes_max: None,
-            file_stream_bytes_max: None,
-        }
+        Self::from(&JetStream::default())
     }
 }
 
