@@ -71,13 +71,14 @@ impl Client {
 /// A burst of every kind of message, and how many deliveries it causes.
 fn burst(serial: &mut usize) -> (String, usize) {
     let mut script = format!("PUB plain 20000\r\n{}\r\n", "x".repeat(20_000));
+    script += &format!("PUB alone 20000\r\n{}\r\n", "x".repeat(20_000));
     script += &"PUB plain 3\r\nrun\r\n".repeat(30);
     for _ in 0..50 {
         *serial += 1;
         script += "PUB plain 2\r\nhi\r\nPUB work back 0\r\n\r\nHPUB plain 12 13\r\nNATS/1.0\r\n\r\nx\r\npub  nobody in 0\r\n\r\n";
         script += &format!("PUB never.again.{serial:09} 0\r\n\r\nPUB wide.{serial:09} 0\r\n\r\n");
     }
-    (script, 2 + 2 * 30 + 50 * (2 + 1 + 2 + 1 + 2 + 40))
+    (script, 2 + 1 + 2 * 30 + 50 * (2 + 1 + 2 + 1 + 2 + 40))
 }
 
 fn assert_relays_without_allocating(io: IoMode, shards: usize) {
@@ -91,6 +92,7 @@ fn assert_relays_without_allocating(io: IoMode, shards: usize) {
     let script = format!("SUB plain 1\r\nSUB work pool 2\r\nSUB never.> 3\r\n{wide}");
     // With two shards, the first subscriber shares the publisher's and the second does not.
     let mut subscribers = [Client::connect(&broker, &script), Client::connect(&broker, &script)];
+    subscribers[0].flush("SUB alone 4\r\n");
     let mut publisher = Client::connect(&broker, "SUB in 1\r\n");
     publisher.flush("CONNECT {\"headers\":true,\"no_responders\":true}\r\nSUB in 1\r\n");
 

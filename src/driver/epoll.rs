@@ -14,6 +14,7 @@ use socket2::SockRef;
 use tracing::warn;
 
 use super::mailbox::Bell;
+use super::reads::{PADDING_BYTES_MAX, padding};
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
 use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
@@ -52,7 +53,7 @@ impl Epoll {
             events: Events::with_capacity(EVENTS_PER_TURN_MAX),
             sockets: Sockets::new(),
             readable: VecDeque::new(),
-            buffer: vec![0; READ_BYTES_MAX].into(),
+            buffer: vec![0; PADDING_BYTES_MAX + READ_BYTES_MAX].into(),
         })
     }
 
@@ -74,10 +75,12 @@ impl Epoll {
         if !shard.wants_input(id) {
             return 0;
         }
-        match watched.socket.stream.read(&mut self.buffer) {
+        let start = padding(self.buffer.as_ptr());
+        let buffer = &mut self.buffer[start..][..READ_BYTES_MAX];
+        match watched.socket.stream.read(buffer) {
             Ok(len @ 1..) => {
-                shard.handle_input(now, id, &self.buffer[..len]);
-                if len == self.buffer.len() || watched.is_ending {
+                shard.handle_input(now, id, &buffer[..len]);
+                if len == buffer.len() || watched.is_ending {
                     watched.list(id, &mut self.readable);
                 }
                 return len;

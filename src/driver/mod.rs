@@ -8,6 +8,7 @@ mod census;
 mod epoll;
 mod fleet;
 mod mailbox;
+mod reads;
 mod sends;
 mod socket;
 mod turn;

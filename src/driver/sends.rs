@@ -6,8 +6,8 @@ use std::io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
 use crate::ids::ConnId;
 use crate::shard::{Sent, Shard};
 
-/// Slices in one send.
-pub const SEND_SLICES_MAX: usize = 64;
+/// Slices in one send. A large message takes two, and one read may bring 64 of them.
+pub const SEND_SLICES_MAX: usize = 128;
 /// A send offers no further slice once it holds this much, so that one backlog cannot make a turn long.
 const SEND_BYTES_ENOUGH: usize = 1 << 20;
 

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use slab::Slab;
 use tracing::{debug, error};
 
@@ -36,6 +37,8 @@ pub struct Clients {
     pub conns: Slab<Connection>,
     pub subs: Subscriptions,
     pub buffers: Buffers,
+    /// The read being handled, if its driver has lent it; otherwise empty.
+    pub lent_input: Bytes,
     /// Room to put a line or a message together.
     pub scratch: Vec<u8>,
     /// Each connection is at most once in this list, once in the timers, and a few times in the actions.
@@ -60,6 +63,7 @@ impl Clients {
             conns: Slab::new(),
             subs: Subscriptions::default(),
             buffers: Buffers::default(),
+            lent_input: Bytes::new(),
             scratch: Vec::new(),
             flush_due: Vec::new(),
             timers: BTreeSet::new(),

@@ -9,8 +9,12 @@ use super::clients::Clients;
 
 use super::trace;
 use crate::ids::{ConnId, SubId};
+use crate::mesh::SHARED_BYTES_MIN;
 use crate::protocol::{Message, Refusal, Run};
 use crate::short_bytes;
+
+/// Behind this much output, a message is unlikely to leave in this turn, so it is copied at once.
+const BACKLOG_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Delivery {
@@ -35,7 +39,9 @@ impl Clients {
         let is_last = sub.delivered == u64::from(sub.delivered_max);
         let (subject, (sid, sid_len)) = (message.subject, sub.sid.spaced());
         let len = "MSG ".len() + subject.len() + sid_len + message.tail.len();
-        let is_ordinary = !(message.has_headers() | shared_tail.is_some() | self.is_tracing) & (sid_len <= sid.len());
+        // Only a large message has a shared tail, or may be lent.
+        let is_large = message.tail.len() >= SHARED_BYTES_MIN;
+        let is_ordinary = !(message.has_headers() | is_large | self.is_tracing) & (sid_len <= sid.len());
         // A connection that has a chunk with room already has a flush due, or a socket that is full.
         if is_ordinary && let Some(room) = conn.output.try_extend(len) {
             write_msg(room, subject, (sid, sid_len), message.tail);
@@ -84,8 +90,13 @@ impl Clients {
         for part in [name, message.subject, b" ", sub.sid.bytes()] {
             conn.output.push(part, &mut self.buffers);
         }
+        let may_leave_now = conn.blocked.is_none() && before < BACKLOG_BYTES_MAX;
+        let is_lent = self.lent_input.as_ptr_range().contains(&message.tail.as_ptr());
         match shared_tail {
             Some(tail) => conn.output.push_shared(tail.clone()),
+            None if message.tail.len() >= SHARED_BYTES_MIN && is_lent && may_leave_now => {
+                conn.output.push_lent(self.lent_input.slice_ref(message.tail));
+            }
             None => conn.output.push(message.tail, &mut self.buffers),
         }
         self.work.add(conn.output.len() - before);

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::connection::{Pause, Phase};
 use super::session::Session;
 use super::{Action, Shard};
@@ -46,6 +48,14 @@ impl Shard {
             input.held.drain(..std::mem::take(&mut input.held_taken));
             input.held.extend_from_slice(rest);
         }
+    }
+
+    /// Does what `handle_input` does, but large messages may be sent from where they lie. No reference to `bytes` is
+    /// left once this turn's sends have been reported, so a slow subscriber never pins a receive buffer.
+    pub fn handle_lent_input(&mut self, now: Instant, id: ConnId, bytes: &Bytes) {
+        self.dispatcher.clients.lent_input = bytes.clone();
+        self.handle_input(now, id, bytes);
+        self.dispatcher.clients.lent_input = Bytes::new();
     }
 
     /// The client has closed its sending side, or reading has failed.

@@ -133,6 +133,8 @@ impl Shard {
 
     pub fn handle_sent(&mut self, now: Instant, id: ConnId, sent: Sent) {
         self.clients_at(now).handle_sent(id, sent);
+        let Dispatcher { clients, payloads, .. } = &mut self.dispatcher;
+        clients.conns[id.index()].output.return_loans(|tail| payloads.share(tail));
     }
 
     pub fn handle_unacknowledged(&mut self, now: Instant, id: ConnId, bytes: usize) {

@@ -20,18 +20,22 @@ pub struct Output {
     sent_len: usize,
     /// How much the last send took, as a guess at how much the next will.
     size_hint: usize,
+    /// Whether any segment may be `Lent`.
+    has_loans: bool,
 }
 
 enum Segment {
     Own(Chunk, usize),
     Shared(Bytes),
+    /// Part of a receive buffer, which the driver wants back after this turn.
+    Lent(Bytes),
 }
 
 impl Segment {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Own(chunk, len) => &chunk[..*len],
-            Self::Shared(bytes) => bytes,
+            Self::Shared(bytes) | Self::Lent(bytes) => bytes,
         }
     }
 }
@@ -84,9 +88,31 @@ impl Output {
     }
 
     pub fn push_shared(&mut self, bytes: Bytes) {
-        self.len += bytes.len();
+        self.push_segment(Segment::Shared(bytes));
+    }
+
+    /// Refers to `bytes` until they are sent, or until [`Output::return_loans`].
+    pub fn push_lent(&mut self, bytes: Bytes) {
+        self.has_loans = true;
+        self.push_segment(Segment::Lent(bytes));
+    }
+
+    fn push_segment(&mut self, segment: Segment) {
+        self.len += segment.bytes().len();
         self.seal(Chunk::default());
-        self.earlier.push_back(Segment::Shared(bytes));
+        self.earlier.push_back(segment);
+    }
+
+    /// Replaces the lent bytes that still wait with copies.
+    #[inline]
+    pub fn return_loans(&mut self, mut copy: impl FnMut(&[u8]) -> Bytes) {
+        if std::mem::take(&mut self.has_loans) {
+            for segment in &mut self.earlier {
+                if let Segment::Lent(bytes) = segment {
+                    *segment = Segment::Shared(copy(bytes));
+                }
+            }
+        }
     }
 
     fn seal(&mut self, next: Chunk) {
@@ -144,10 +170,15 @@ mod tests {
             for step in 0..200 {
                 let bits = rng.u32(0..17);
                 let bytes = vec![step; rng.usize(1..=1 << bits)];
-                match rng.u8(..4) {
+                match rng.u8(..6) {
                     0 => output.push_shared(bytes.clone().into()),
                     1 => output.push(&bytes, &mut buffers),
                     2 if output.try_extend(bytes.len()).map(|room| room.fill(step)).is_some() => {}
+                    3 => output.push_lent(bytes.clone().into()),
+                    4 => {
+                        output.return_loans(Bytes::copy_from_slice);
+                        continue;
+                    }
                     _ => {
                         let sent = if rng.bool() { model.len() } else { rng.usize(..=model.len()) };
                         output.consume(sent, &mut buffers);

@@ -53,6 +53,30 @@ fn a_slow_reader_paces_its_publisher_and_loses_nothing() {
     }
 }
 
+/// The world itself checks that no receive buffer outlives its turn.
+#[test]
+fn large_messages_arrive_whole_and_in_order_however_little_of_them_a_send_takes() {
+    for seed in seeds(20) {
+        let mut world = World::new(seed, 1, Limits::default());
+        let [publisher, subscriber] = [(); 2].map(|()| world.connect(""));
+        world.clients[subscriber].send("SUB feed 1\r\n");
+        world.settle();
+        let mut expected = Vec::new();
+        for _ in 0..10 {
+            for _ in 0..world.rng.usize(..5) {
+                let body = world.rng.alphabetic().to_string().repeat(world.rng.usize(..20_000));
+                world.clients[publisher].publish("feed", &body);
+                expected.push(Event::Msg { subject: "feed".into(), sid: "1".into(), reply: None, body });
+            }
+            world.clients[subscriber].room = world.rng.usize(..60_000);
+            world.settle();
+        }
+        world.clients[subscriber].room = usize::MAX / 2;
+        world.settle();
+        assert!(world.clients[subscriber].events() == expected, "seed {seed}");
+    }
+}
+
 #[test]
 fn a_reader_that_barely_reads_holds_up_each_read_for_ten_milliseconds_at_most_and_is_then_cut_off() {
     for seed in seeds(6) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use fastrand::Rng;
 
 use super::Client;
@@ -27,6 +28,8 @@ pub struct World {
 
 struct Core {
     shard: Shard,
+    /// The reads of this turn.
+    loans: Vec<Bytes>,
     next: Step,
 }
 
@@ -53,7 +56,11 @@ impl World {
     pub fn with_rings(seed: u64, shards: usize, limits: Limits, rings: RingLimits) -> Self {
         let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
         let shared = Shared::new(&Config { limits, ..Config::default() }, ServerInfo::default(), shards, rings);
-        let core = |id| Core { shard: Shard::new(id, Arc::clone(&shared), rng.u64(..), now), next: Step::Receive };
+        let core = |id| Core {
+            loans: Vec::new(),
+            shard: Shard::new(id, Arc::clone(&shared), rng.u64(..), now),
+            next: Step::Receive,
+        };
         let cores = ShardId::all(shards).map(core).collect();
         Self { seed, rng, now, clients: Vec::new(), read_bytes_max: 64 << 10, cores }
     }
@@ -121,7 +128,7 @@ impl World {
     }
 
     fn can_run(&self, id: ShardId) -> bool {
-        let Core { shard, next: Step::Asleep { deadline } } = &self.cores[id.index()] else { return true };
+        let Core { shard, next: Step::Asleep { deadline }, .. } = &self.cores[id.index()] else { return true };
         let has_news = |client: &Client| {
             let has_input = !client.unread.is_empty() || client.has_hung_up && !client.hang_up_is_known;
             client
@@ -141,7 +148,7 @@ impl World {
     }
 
     fn receive(&mut self, id: ShardId) -> Step {
-        let shard = &mut self.cores[id.index()].shard;
+        let Core { shard, loans, .. } = &mut self.cores[id.index()];
         for client in self.clients.iter_mut().filter(|client| client.shard == id) {
             let Some(conn) = client.conn.filter(|_| self.rng.u8(..4) != 0) else { continue };
             if client.room > 0 && std::mem::take(&mut client.awaits_writable) {
@@ -154,7 +161,9 @@ impl World {
             let len = client.unread.len().min(self.read_bytes_max);
             if len > 0 {
                 let len = if len < self.read_bytes_max && self.rng.bool() { self.rng.usize(1..=len) } else { len };
-                shard.handle_input(self.now, conn, &client.unread.drain(..len).collect::<Vec<_>>());
+                let bytes: Bytes = client.unread.drain(..len).collect();
+                shard.handle_lent_input(self.now, conn, &bytes);
+                loans.push(bytes);
             } else if client.has_hung_up && !std::mem::replace(&mut client.hang_up_is_known, true) {
                 shard.handle_input_end(self.now, conn);
             }
@@ -171,7 +180,7 @@ impl World {
     }
 
     fn send(&mut self, id: ShardId) -> Step {
-        let (shard, mut due) = (&mut self.cores[id.index()].shard, Vec::new());
+        let (Core { shard, loans, .. }, mut due) = (&mut self.cores[id.index()], Vec::new());
         let owner = |clients: &[Client], conn| {
             clients.iter().position(|client| client.shard == id && client.conn == Some(conn))
         };
@@ -188,6 +197,7 @@ impl World {
             client.awaits_writable = taken < offered;
             shard.handle_sent(self.now, conn, if taken < offered { Sent::Full(taken) } else { Sent::All(taken) });
         }
+        assert!(loans.drain(..).all(|bytes| bytes.is_unique()), "the shard kept a receive buffer beyond its turn");
         while let Some((conn, action)) = shard.poll_action() {
             let index = owner(&self.clients, conn).expect("the shard acts only on open connections");
             match action {

@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use self::buffers::Size;
 use self::host::{Executor, Signal};
-use self::ring::{Completion, Ring, Size};
+use self::ring::{Completion, Received, Ring};
 use super::mailbox::Bell;
 use super::sends::{send_slices, sent};
 use super::socket::Socket;
@@ -173,9 +174,15 @@ impl Uring {
         let Some(watched) = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) else {
             return self.ring.with_received(completion, size, |_| {});
         };
-        self.ring.with_received(completion, size, |bytes| {
-            watched.note_read(bytes.len());
-            shard.handle_input(now, tag.id, bytes);
+        self.ring.with_received(completion, size, |received| match received {
+            Received::Small(bytes) => {
+                watched.note_read(bytes.len());
+                shard.handle_input(now, tag.id, bytes);
+            }
+            Received::Large(bytes) => {
+                watched.note_read(bytes.len());
+                shard.handle_lent_input(now, tag.id, bytes);
+            }
         });
         match completion.result().map_err(|error| error.raw_os_error()) {
             Ok(1..) | Err(Some(libc::ENOBUFS | libc::ECANCELED | libc::EINTR | libc::EAGAIN)) => {}
@@ -189,20 +196,21 @@ impl Uring {
             self.ring.cancel(tag.pack());
         }
     }
-}
 
-/// Starts no more receives than there are buffers, so that sockets which found none do not all fail again.
-fn arm(ring: &mut Ring, sockets: &mut Sockets<Watched>, unarmed: &mut [VecDeque<Tag>; 2], shard: &Shard) {
-    for size in [Size::Small, Size::Large] {
-        let queue = &mut unarmed[size as usize];
-        for tag in queue.drain(..queue.len().min(size.count())) {
-            let Some(watched) = sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) else { continue };
-            watched.reading = if shard.wants_input(tag.id) {
-                ring.receive(watched.socket.stream.as_raw_fd(), size, tag.pack());
-                Reading::Armed(size)
-            } else {
-                Reading::Paused
-            };
+    /// Starts no more receives than there are buffers, so that sockets which found none do not all fail again.
+    fn arm(&mut self, shard: &Shard) {
+        for size in [Size::Small, Size::Large] {
+            let queue = &mut self.unarmed[size as usize];
+            for tag in queue.drain(..queue.len().min(size.count())) {
+                let watched = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch);
+                let Some(watched) = watched else { continue };
+                watched.reading = if shard.wants_input(tag.id) {
+                    self.ring.receive(watched.socket.stream.as_raw_fd(), size, tag.pack());
+                    Reading::Armed(size)
+                } else {
+                    Reading::Paused
+                };
+            }
         }
     }
 }
@@ -246,11 +254,8 @@ impl Io for Uring {
     }
 
     fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]) {
-        let sockets = std::cell::RefCell::new(&mut self.sockets);
-        let sends =
-            due.iter().map(|&id| (sockets.borrow_mut().open(id).socket.stream.as_raw_fd(), send_slices(shard, id)));
-        let arm = |ring: &mut Ring| arm(ring, &mut sockets.borrow_mut(), &mut self.unarmed, shard);
-        self.ring.send_all(sends, &mut self.send_results, arm);
+        let sends = due.iter().map(|&id| (self.sockets.open(id).socket.stream.as_raw_fd(), send_slices(shard, id)));
+        self.ring.send_all(sends, &mut self.send_results);
         for (&id, (offered, result)) in due.iter().zip(self.send_results.drain(..)) {
             let sent = sent(result, offered);
             let watched = self.sockets.open(id);
@@ -263,6 +268,8 @@ impl Io for Uring {
             }
             shard.handle_sent(now, id, sent);
         }
+        // Only now has the shard let go of the large buffers that it was lent.
+        self.arm(shard);
     }
 
     fn socket(&mut self, id: ConnId) -> &Socket {

@@ -8,10 +8,11 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
+use bytes::Bytes;
 use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{IoUring, Probe, cqueue, opcode, squeue};
 
-use super::buffers::BufferGroup;
+use super::buffers::{LargeBuffers, Size, SmallBuffers};
 use crate::driver::sends::SEND_SLICES_MAX;
 
 const SUBMISSIONS_MAX: u32 = 128;
@@ -26,23 +27,11 @@ const SEND_TAG: u64 = 1 << 63;
 /// Marks a completion that says nothing of use.
 const IGNORED_TAG: u64 = 1 << 62;
 
-/// The two groups of receive buffers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Size {
-    /// Many, for connections that send a little at a time.
-    Small = 0,
-    /// A few, for connections that stream.
-    Large = 1,
-}
-
-impl Size {
-    pub const fn bytes(self) -> usize {
-        [4 << 10, 512 << 10][self as usize]
-    }
-
-    pub const fn count(self) -> usize {
-        [512, 8][self as usize]
-    }
+/// The bytes of one receive.
+pub enum Received<'a> {
+    Small(&'a [u8]),
+    /// References may be kept until the next [`Ring::receive`]. One that is kept longer costs an allocation.
+    Large(&'a Bytes),
 }
 
 pub struct Completion {
@@ -65,7 +54,8 @@ impl Completion {
 
 pub struct Ring {
     uring: IoUring,
-    groups: [BufferGroup; 2],
+    small: SmallBuffers,
+    large: LargeBuffers,
     /// Receives into large buffers whose completions have not been through `with_received`.
     large_receives: usize,
     /// Completions that have been taken from the kernel and not yet handed on.
@@ -92,11 +82,9 @@ impl Ring {
         if !probe.is_supported(opcode::SendZc::CODE) {
             return Err(too_old());
         }
-        let group = |size: Size| BufferGroup::register(&uring, size as u16, size.count(), size.bytes());
-        let mut groups = [group(Size::Small)?, group(Size::Large)?];
-        groups[Size::Small as usize].offer_up_to(usize::MAX);
         Ok(Self {
-            groups,
+            small: SmallBuffers::register(&uring)?,
+            large: LargeBuffers::register(&uring)?,
             large_receives: 0,
             uring,
             completed: Vec::with_capacity(COMPLETIONS_MAX as usize),
@@ -111,7 +99,7 @@ impl Ring {
             Size::Small => opcode::RecvMulti::new(Fd(socket), size as u16).build(),
             Size::Large => {
                 self.large_receives += 1;
-                self.groups[size as usize].offer_up_to(self.large_receives);
+                self.large.offer_up_to(self.large_receives);
                 // Long reads cost the kernel less per byte, but several at once would make a turn long.
                 let len = (size.bytes() / self.large_receives).max(SHARED_READ_BYTES_MIN) as u32;
                 let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), len).buf_group(size as u16);
@@ -141,12 +129,10 @@ impl Ring {
     }
 
     /// Sends each socket its slices without waiting for room, and appends each send's size and result to `results`.
-    /// `before_submit` may queue other operations, to share the system call.
     pub fn send_all<'a>(
         &mut self,
         sends: impl Iterator<Item = (RawFd, impl Iterator<Item = &'a [u8]>)>,
         results: &mut Vec<(usize, io::Result<usize>)>,
-        before_submit: impl FnOnce(&mut Self),
     ) {
         const FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         let mut outstanding = 0;
@@ -176,7 +162,6 @@ impl Ring {
             results.push((offered, Ok(0)));
             outstanding += 1;
         }
-        before_submit(self);
         self.finish_sends(outstanding, results);
     }
 
@@ -221,16 +206,18 @@ impl Ring {
 
     /// Lets `read` see the bytes of a receive, and frees their buffer. Call it once for each such completion.
     #[inline]
-    pub fn with_received(&mut self, completion: &mut Completion, size: Size, read: impl FnOnce(&[u8])) {
-        let group = &mut self.groups[size as usize];
-        if let Some(buffer) = cqueue::buffer_select(completion.flags) {
-            completion.flags &= !1;
+    pub fn with_received(&mut self, completion: &mut Completion, size: Size, read: impl FnOnce(Received<'_>)) {
+        self.large_receives -= usize::from(size == Size::Large);
+        let Some(buffer) = cqueue::buffer_select(completion.flags) else { return };
+        completion.flags &= !1;
+        let len = completion.result.max(0) as usize;
+        match size {
             // SAFETY: the completion says that the kernel has filled this buffer of the group that `receive` named, and
             // has let go of it. Clearing the buffer flag above makes this the only use.
-            unsafe { group.read(buffer, completion.result.max(0) as usize, read) }
+            Size::Small => unsafe { self.small.read(buffer, len, |bytes| read(Received::Small(bytes))) },
+            // SAFETY: as above.
+            Size::Large => read(Received::Large(&unsafe { self.large.take(buffer, len) })),
         }
-        self.large_receives -= usize::from(size == Size::Large);
-        group.offer_up_to(if size == Size::Large { self.large_receives } else { usize::MAX });
     }
 
     /// Returns whether anything completed before the timeout.
@@ -262,7 +249,7 @@ impl Ring {
     /// Holds `bytes` of this user's allowance of locked memory, until `release_locked_memory`.
     pub fn reserve_locked_memory(&mut self, bytes: usize) -> io::Result<()> {
         // SAFETY: no operation uses registered buffers, and the group's memory outlives the registration.
-        unsafe { self.uring.submitter().register_buffers(&[self.groups[Size::Small as usize].memory(bytes)]) }
+        unsafe { self.uring.submitter().register_buffers(&[self.small.memory(bytes)]) }
     }
 
     pub fn release_locked_memory(&mut self) -> io::Result<()> {
