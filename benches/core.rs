@@ -81,8 +81,8 @@ fn trie(criterion: &mut Criterion) {
 fn cache(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("cache");
     let router = Arc::new(Router::new(1));
-    subjects(10_000).iter().enumerate().for_each(|(slot, subject)| router.subscribe(G, subject, target(slot)));
-    (0..1000).for_each(|slot| router.subscribe(G, b"wide.*", target(slot)));
+    subjects(10_000).iter().enumerate().for_each(|(slot, subject)| _ = router.subscribe(G, subject, target(slot)));
+    (0..1000).for_each(|slot| _ = router.subscribe(G, b"wide.*", target(slot)));
     let wide = (0..1_000_000).map(|n| format!("wide.{n}").into()).collect();
     for (name, subjects) in [
         ("hit_1", subjects(1)),

@@ -25,6 +25,17 @@ impl ConnId {
     /// Connections on one shard, closing ones included. Accepting pauses there.
     pub const COUNT_MAX: usize = 1 << 20;
 
+    /// Ids beyond those, under which streams subscribe.
+    pub const SERVICES_MAX: usize = 1 << 16;
+
+    pub fn of_service(number: u16) -> Self {
+        Self(Self::COUNT_MAX as u32 + u32::from(number))
+    }
+
+    pub fn is_service(self) -> bool {
+        self.index() >= Self::COUNT_MAX
+    }
+
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -66,6 +77,16 @@ pub struct SubId {
     pub generation: u32,
 }
 
+impl SubId {
+    /// Set in the slot of a stream's subscription.
+    pub const SERVICE_BIT: u32 = 1 << 31;
+
+    #[inline(always)]
+    pub fn is_service(self) -> bool {
+        self.slot & Self::SERVICE_BIT != 0
+    }
+}
+
 /// A space of subjects that no other account can see.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct AccountId(pub u32);
@@ -78,3 +99,42 @@ impl AccountId {
         self.0 as usize
     }
 }
+
+/// A message's place in its stream; a redelivery keeps it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamSeq(pub u64);
+
+impl StreamSeq {
+    /// Comes before the first message.
+    pub const NONE: Self = Self(0);
+    pub const MAX: Self = Self(u64::MAX);
+
+    #[inline]
+    pub fn plus(self, count: u64) -> Self {
+        Self(self.0.saturating_add(count))
+    }
+
+    #[inline]
+    pub fn next(self) -> Self {
+        self.plus(1)
+    }
+
+    #[inline]
+    pub fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+}
+
+/// How far the second lies before the first; 0 if it does not.
+impl std::ops::Sub for StreamSeq {
+    type Output = u64;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+/// One delivery by one consumer; a redelivery takes the next.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConsumerSeq(pub u64);

@@ -30,6 +30,7 @@ mod short_bytes;
 mod short_hash;
 #[cfg(test)]
 mod sim;
+mod store;
 mod subject;
 
 pub use config::{Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval};

@@ -25,6 +25,8 @@ pub struct JetStream {
     pub max_file_stream_bytes: Option<u64>,
     /// The duplicate window of a stream that sets none, in place of two minutes. Makes `Msg-ID` deduplicate too.
     pub max_dedup_pending: Option<Duration>,
+    /// Bytes of file streams' messages and indexes that all shards together keep in memory. The kernel caches more.
+    pub cache_size: u64,
     /// Refuses API requests that hold unknown fields.
     pub strict: bool,
     /// Ceilings on what streams and consumers may ask for.
@@ -41,6 +43,7 @@ impl Default for JetStream {
             max_memory_stream_bytes: None,
             max_file_stream_bytes: None,
             max_dedup_pending: None,
+            cache_size: 64 << 20,
             strict: true,
             limits: JetStreamLimits::default(),
         }
@@ -77,7 +80,7 @@ impl Default for JetStreamLimits {
             max_ack_pending: None,
             max_request_batch: None,
             duplicate_window: None,
-            default_max_consumers: Some(1000),
+            default_max_consumers: Some(100_000),
         }
     }
 }
@@ -90,6 +93,7 @@ pub(super) const KEYS: &[Key] = &[
     key(&["max_memory_stream_bytes"], |c, v| cap(v).map(|n| of(c).max_memory_stream_bytes = n)),
     key(&["max_file_stream_bytes"], |c, v| cap(v).map(|n| of(c).max_file_stream_bytes = n)),
     key(&["max_dedup_pending"], |c, v| window(v).map(|time| of(c).max_dedup_pending = time)),
+    key(&["cache_size"], |c, v| size(v)?.ok_or_else(|| v.mismatch("a size")).map(|n| of(c).cache_size = n)),
     key(&["strict"], |c, v| v.boolean().map(|on| of(c).strict = on)),
     // These size the queues and logs inside nats-server, and promise nothing to a client.
     key(&["max_buffered_size", "max_outstanding_catchup", "meta_compact_size"], |_, v| size(v).map(drop)),

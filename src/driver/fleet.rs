@@ -1,7 +1,6 @@
 //! The shards' threads: starts all of them or none, and stops them without losing what they have read.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
@@ -9,9 +8,11 @@ use std::time::{Duration, Instant};
 
 use super::Kind;
 use super::epoll::Epoll;
+use super::files::Files;
 use super::mailbox::{Command, Mailbox};
 use super::turn::Turns;
 use super::uring::Prepared;
+use super::workers::Workers;
 use crate::ids::ShardId;
 use crate::shard::{Shard, Shared};
 
@@ -30,6 +31,7 @@ pub struct Placement {
 pub struct Fleet {
     mailboxes: Arc<[Mailbox]>,
     threads: Vec<JoinHandle<()>>,
+    workers: Option<Arc<Workers>>,
 }
 
 enum Driver {
@@ -38,7 +40,12 @@ enum Driver {
 }
 
 impl Fleet {
-    pub fn start(kind: Kind, placement: &Placement, shared: &Arc<Shared>) -> io::Result<Self> {
+    pub fn start(
+        kind: Kind,
+        placement: &Placement,
+        shared: &Arc<Shared>,
+        workers: Option<Arc<Workers>>,
+    ) -> io::Result<Self> {
         let ends = placement.cpus.iter().map(|_| Mailbox::new()).collect::<io::Result<Vec<_>>>()?;
         let (mailboxes, receivers): (Vec<_>, Vec<_>) = ends.into_iter().unzip();
         let prepare = |mailbox: &Mailbox| match kind {
@@ -46,10 +53,11 @@ impl Fleet {
             Kind::Epoll => Epoll::new(&mailbox.bell).map(Driver::Epoll),
         };
         let drivers = mailboxes.iter().map(prepare).collect::<io::Result<Vec<_>>>()?;
-        let mut fleet = Self { mailboxes: mailboxes.into(), threads: Vec::new() };
+        let mut fleet = Self { mailboxes: mailboxes.into(), threads: Vec::new(), workers };
         for (id, (driver, commands)) in ShardId::all(drivers.len()).zip(drivers.into_iter().zip(receivers)) {
             fleet.spawn(id, driver, commands, placement, Arc::clone(shared))?;
         }
+        fleet.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::OpenStreams));
         Ok(fleet)
     }
 
@@ -63,6 +71,7 @@ impl Fleet {
         shared: Arc<Shared>,
     ) -> io::Result<()> {
         let (cpu, spin, mailboxes) = (placement.cpus[id.index()], placement.spin, self.mailboxes());
+        let files = self.workers.clone().map(|workers| Files::new(id, workers, self.mailboxes()));
         let (report, outcome) = mpsc::channel();
         let body = move || {
             let hosted = driver.host().and_then(|run| pin_to(cpu).map(|()| run));
@@ -70,10 +79,7 @@ impl Fleet {
             // Built after pinning, so that its memory is near its CPU.
             let shard = Shard::new(id, shared, fastrand::u64(..), Instant::now());
             drop(report);
-            // A broken invariant stops the process, so that no shard carries on beside a dead one.
-            if catch_unwind(AssertUnwindSafe(|| run(Turns { id, shard, commands, mailboxes, spin }))).is_err() {
-                std::process::abort();
-            }
+            super::or_abort(|| run(Turns { id, shard, commands, mailboxes, files, spin }));
         };
         self.threads.push(thread::Builder::new().name(format!("corelay-{}", id.0)).spawn(body)?);
         outcome.recv().map_or(Ok(()), Err)

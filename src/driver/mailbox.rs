@@ -15,6 +15,8 @@ const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
     Adopt(Socket, Arrival),
+    /// Every shard is running, so streams from the disk may start.
+    OpenStreams,
     /// The shard drops the sender once all that it has read is delivered.
     StopReading(Sender<()>),
     /// The thread ends when the last connection has.

@@ -1,11 +1,13 @@
-//! Threads, sockets and the clock: everything that shards leave to others.
+//! Threads, sockets, files and the clock: everything that shards leave to others.
 //!
 //! One thread accepts connections and deals them out. Each shard has a pinned thread that runs the same turn loop over
 //! either io_uring or epoll.
 
 mod acceptor;
 mod census;
+mod disk;
 mod epoll;
+mod files;
 mod fleet;
 mod mailbox;
 mod reads;
@@ -13,9 +15,19 @@ mod sends;
 mod socket;
 mod turn;
 mod uring;
+mod workers;
 
 pub use acceptor::Acceptor;
+pub use disk::RealDisk;
 pub use fleet::{Fleet, Placement};
+pub use workers::Workers;
+
+/// A broken invariant stops the process, so that no thread carries on beside a dead one.
+fn or_abort(work: impl FnOnce()) {
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
+        std::process::abort();
+    }
+}
 
 /// Which driver does the I/O.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -2,19 +2,24 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tracing::debug;
 
+use super::files::{Attempt, Files};
 use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
+use super::workers::Label;
 use crate::ids::{ConnId, ShardId};
 use crate::shard::{Action, Shard};
+use crate::store::Request;
 
 /// New connections that one turn takes on, so that a storm of them leaves the others' latency alone.
 const COMMANDS_PER_TURN_MAX: usize = 16;
+/// How often a shard with streams is told the time of day.
+const WALL_CLOCK_EVERY: Duration = Duration::from_secs(1);
 
-/// The sockets of one shard.
+/// The sockets of one shard, and the file I/O that it can do without blocking.
 pub trait Io {
     fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, socket: Socket);
 
@@ -29,6 +34,16 @@ pub trait Io {
     fn resume_input(&mut self, id: ConnId);
 
     fn close(&mut self, id: ConnId);
+
+    /// Hands back a request that it cannot do.
+    fn start_on_file(&mut self, label: Label, request: Request) -> Option<(Label, Request)> {
+        Some((label, request))
+    }
+
+    /// What `receive` has found to be over.
+    fn poll_file(&mut self) -> Option<(Label, Attempt)> {
+        None
+    }
 
     /// Whether `receive` is known to have something to tell.
     fn has_news(&self) -> bool;
@@ -48,6 +63,8 @@ pub struct Turns {
     pub shard: Shard,
     pub commands: Receiver<Command>,
     pub mailboxes: Arc<[Mailbox]>,
+    /// `None` without JetStream.
+    pub files: Option<Files>,
     /// How long to keep polling after activity.
     pub spin: Duration,
 }
@@ -60,18 +77,29 @@ struct Orders {
 }
 
 impl Turns {
-    /// Returns after [`Command::CloseAll`], once the last connection has closed.
+    /// Returns after [`Command::CloseAll`], once the last connection has closed and the streams are on disk.
     pub async fn run(mut self, io: &mut impl Io) {
         let mut orders = Orders::default();
         let mut due = Vec::new();
         let mut spin_until = Instant::now();
-        while !orders.is_closing || self.shard.has_connections() {
+        let mut wall_clock_at = spin_until;
+        loop {
             let now = Instant::now();
+            if self.files.is_some() && now >= wall_clock_at {
+                wall_clock_at = now + WALL_CLOCK_EVERY;
+                self.shard.handle_wall_clock(now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+            }
             let news = io.receive(&mut self.shard, now);
             if news.bell_rang || orders.may_have_more {
                 self.obey(&mut orders, io, now);
             }
+            if let Some(files) = &mut self.files {
+                files.finish(&mut self.shard, io, now, news.bell_rang);
+            }
             let has_moved = self.shard.advance(now);
+            if let Some(files) = &mut self.files {
+                files.start(&mut self.shard, io);
+            }
             while let Some(sleeper) = self.shard.poll_wake() {
                 self.mailboxes[sleeper.index()].bell.ring();
             }
@@ -92,8 +120,12 @@ impl Turns {
             if (news.from_sockets || has_moved) && !self.spin.is_zero() {
                 spin_until = Instant::now() + self.spin;
             }
-            let is_over = orders.is_closing && !self.shard.has_connections();
-            if now < spin_until || orders.may_have_more || is_over || io.has_news() {
+            if orders.is_closing && self.shard.has_stopped() && self.files.as_ref().is_none_or(Files::is_idle) {
+                break;
+            }
+            // Spinning would keep the CPU from the thread that does the disk's work.
+            let spins = now < spin_until && !self.files.as_ref().is_some_and(Files::is_awaited);
+            if spins || orders.may_have_more || io.has_news() {
                 std::hint::spin_loop();
             } else if self.shard.try_sleep() {
                 io.wait(self.shard.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))).await;
@@ -115,6 +147,7 @@ impl Turns {
                     let id = self.shard.handle_open(now, arrival);
                     io.adopt(&mut self.shard, now, id, socket);
                 }
+                Ok(Command::OpenStreams) => self.shard.open_streams(),
                 Ok(Command::StopReading(when_delivered)) => {
                     self.shard.stop_reading();
                     orders.when_delivered = Some(when_delivered);

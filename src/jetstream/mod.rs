@@ -1,5 +1,23 @@
-//! JetStream: streams that store messages, and consumers that deliver them.
+//! JetStream: streams, their consumers, and the API that manages both.
+//!
+//! A stream and its consumers live on one shard, in that shard's [`Engine`], and get their messages as any subscriber
+//! does. A command applies at once, and every output waits for the commit that covers what it observed.
+//!
+//! Like the shard, nothing here does I/O or reads a clock, apart from [`Opened::read`] at start-up.
 
-#![allow(dead_code, unused_imports)]
+mod address;
+mod consumer;
+mod context;
+mod engine;
+mod front;
+mod post;
+mod registry;
+mod schema;
+mod service;
+mod stream;
 
-pub mod schema;
+pub use address::StreamSlot;
+pub use context::{Audience, Reach};
+pub use engine::{Engine, Handled};
+pub use post::{Output, Way};
+pub use service::{Capacity, Opened, Service};

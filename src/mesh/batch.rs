@@ -31,6 +31,8 @@ pub enum Recipient<'a> {
     Member {
         sub: SubId,
         group: &'a [u8],
+        /// For a stream's output, the subject that it was routed by; empty otherwise.
+        routed_by: &'a [u8],
     },
     /// The publisher itself, whose request found its only responder gone.
     Requester,
@@ -66,6 +68,7 @@ struct Address {
     sub: SubId,
     /// 0 for a plain subscriber, and `REQUESTER` for the publisher.
     group_len: u32,
+    routed_by_len: u32,
 }
 
 impl Address {
@@ -75,7 +78,11 @@ impl Address {
         match self.group_len {
             0 => Recipient::Plain(self.sub),
             REQUESTER => Recipient::Requester,
-            len => Recipient::Member { sub: self.sub, group: groups.split_off(..len as usize).expect("it was pushed") },
+            len => {
+                let [group, routed_by] =
+                    [len, self.routed_by_len].map(|len| groups.split_off(..len as usize).expect("it was pushed"));
+                Recipient::Member { sub: self.sub, group, routed_by }
+            }
         }
     }
 }
@@ -136,13 +143,16 @@ impl Batch {
     pub(super) fn push_recipient(&mut self, recipient: Recipient<'_>) {
         self.weight_bytes += self.recipient_weight_bytes;
         self.addresses.push(match recipient {
-            Recipient::Plain(sub) => Address { sub, group_len: 0 },
-            Recipient::Member { sub, group } => {
-                self.weight_bytes += group.len();
+            Recipient::Plain(sub) => Address { sub, group_len: 0, routed_by_len: 0 },
+            Recipient::Member { sub, group, routed_by } => {
+                self.weight_bytes += group.len() + routed_by.len();
                 self.bytes.extend_from_slice(group);
-                Address { sub, group_len: group.len() as u32 }
+                self.bytes.extend_from_slice(routed_by);
+                Address { sub, group_len: group.len() as u32, routed_by_len: routed_by.len() as u32 }
             }
-            Recipient::Requester => Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER },
+            Recipient::Requester => {
+                Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER, routed_by_len: 0 }
+            }
         });
         let envelope = self.envelopes.last_mut().expect("a letter comes before its recipients");
         (envelope.recipients_end, envelope.bytes_end) = (self.addresses.len() as u32, self.bytes.len() as u32);

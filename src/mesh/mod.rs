@@ -49,6 +49,8 @@ pub struct Mesh {
     rings: Box<[Ring]>,
     doorbells: Box<[CachePadded<Doorbell>]>,
     congestion: Box<[CongestionBoard]>,
+    /// Connections that have enough output for consumers to wait, which is far less than makes publishers pause.
+    backlogs: Box<[CongestionBoard]>,
 }
 
 struct Ring {
@@ -64,10 +66,11 @@ impl Mesh {
             rings: (0..shards * shards).map(ring).collect(),
             doorbells: (0..shards).map(|_| CachePadded::new(Doorbell::new())).collect(),
             congestion: (0..shards).map(|_| CongestionBoard::default()).collect(),
+            backlogs: (0..shards).map(|_| CongestionBoard::default()).collect(),
         }
     }
 
-    fn shards(&self) -> usize {
+    pub fn shards(&self) -> usize {
         self.doorbells.len()
     }
 

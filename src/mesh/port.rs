@@ -235,6 +235,16 @@ impl Mesh {
     pub fn is_congested(&self, conn: ConnAddr) -> bool {
         self.congestion[conn.shard().index()].get(conn.conn())
     }
+
+    /// For the connection's own shard: asks the consumers that deliver to it to wait or to go on.
+    pub fn set_backlogged(&self, shard: ShardId, conn: ConnId, backlogged: bool) {
+        self.backlogs[shard.index()].set(conn, backlogged);
+    }
+
+    #[inline]
+    pub fn is_backlogged(&self, conn: ConnAddr) -> bool {
+        self.backlogs[conn.shard().index()].get(conn.conn())
+    }
 }
 
 /// The first shard in the set at or after `start`, wrapping round.

@@ -19,6 +19,8 @@ pub struct ServerInfo {
     pub port: u16,
     pub headers: bool,
     pub max_payload: usize,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub jetstream: bool,
 }
 
 #[derive(Serialize)]

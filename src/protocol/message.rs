@@ -22,8 +22,14 @@ pub struct Shape {
 impl<'a> Message<'a> {
     /// Builds a message whose tail lives in `buffer`.
     pub fn compose(subject: &'a [u8], reply: &[u8], headers: &[u8], payload: &[u8], buffer: &'a mut Vec<u8>) -> Self {
-        let body_len = headers.len() + payload.len();
         buffer.clear();
+        let shape = Self::append_tail(reply, headers, payload, buffer);
+        Self { subject, tail: buffer, shape }
+    }
+
+    #[inline]
+    pub fn append_tail(reply: &[u8], headers: &[u8], payload: &[u8], buffer: &mut Vec<u8>) -> Shape {
+        let body_len = headers.len() + payload.len();
         let mut argument = |text: &[u8]| {
             buffer.push(b' ');
             buffer.extend_from_slice(text);
@@ -38,9 +44,7 @@ impl<'a> Message<'a> {
         for part in [b"\r\n", headers, payload, b"\r\n"] {
             buffer.extend_from_slice(part);
         }
-        let shape =
-            Shape { reply_len: reply.len() as u32, header_len: headers.len() as u32, body_len: body_len as u32 };
-        Self { subject, tail: buffer, shape }
+        Shape { reply_len: reply.len() as u32, header_len: headers.len() as u32, body_len: body_len as u32 }
     }
 
     /// Empty if no answer is wanted.
@@ -55,11 +59,19 @@ impl<'a> Message<'a> {
     }
 
     /// Headers and payload together.
+    #[inline]
     pub fn body(&self) -> &'a [u8] {
         let end = self.tail.len() - 2;
         &self.tail[end - self.shape.body_len as usize..end]
     }
 
+    /// Empty if it has none.
+    #[inline]
+    pub fn headers(&self) -> &'a [u8] {
+        &self.body()[..self.shape.header_len as usize]
+    }
+
+    #[inline]
     pub fn payload(&self) -> &'a [u8] {
         &self.body()[self.shape.header_len as usize..]
     }

@@ -15,5 +15,5 @@ mod route;
 mod router;
 
 pub use resolver::{Resolver, ResolverStats};
-pub use route::{Budget, Group, Route, Target};
-pub use router::Router;
+pub use route::{Budget, Group, Member, Route, Target};
+pub use router::{Router, Watchers};

@@ -196,7 +196,7 @@ mod tests {
                     match group {
                         "" => router.subscribe(account, filter.as_bytes(), target(step)),
                         _ => router.join_group(account, filter.as_bytes(), group.as_bytes(), target(step), ClientId(1)),
-                    }
+                    };
                     model.push((account, filter.clone(), group, target(step)));
                 } else {
                     let (account, filter, _, target) = model.swap_remove(rng.usize(..model.len()));
@@ -249,7 +249,7 @@ mod tests {
     #[test]
     fn a_large_route_serves_other_subjects_and_other_shards() {
         let (router, mut resolvers) = setup();
-        (0..1000).for_each(|slot| router.join_group(G, b"jobs.*", b"q", target(slot), ClientId(1)));
+        (0..1000).for_each(|slot| _ = router.join_group(G, b"jobs.*", b"q", target(slot), ClientId(1)));
         for resolver in &mut resolvers {
             for n in 0..100 {
                 assert_eq!(resolver.resolve(G, format!("jobs.{n}").as_bytes()).weight(), 1000);

@@ -63,7 +63,7 @@ impl<'a> Group<'a> {
 /// Refilling a route reuses its memory.
 #[derive(Clone, Default)]
 pub struct Route {
-    /// Sorted by connection.
+    /// Sorted by connection, so streams come last.
     plain: SmallVec<[Target; 2]>,
     repeats_a_connection: bool,
     queues: Option<Box<Queues>>,
@@ -87,6 +87,12 @@ impl Route {
     #[inline]
     pub fn plain(&self) -> &[Target] {
         &self.plain
+    }
+
+    /// Its subscriber, if it has just one and that is in no queue group.
+    #[inline(always)]
+    pub fn only(&self) -> Option<Target> {
+        if let [only] = *self.plain { Some(only).filter(|_| self.group_count() == 0) } else { None }
     }
 
     /// Whether any connection has more than one of the plain subscriptions.

@@ -1,12 +1,18 @@
 //! The subscriptions of all shards: one trie per account, and what caches need in order to trust their copies.
 
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
 use super::generations::Generations;
 use super::interest::{Interest, QueueEntry};
 use super::l2::SharedRoutes;
 use super::lock::ShardedLock;
 use super::route::{Budget, Member, Target};
-use crate::ids::{AccountId, ClientId};
-use crate::subject::Trie;
+use crate::ids::{AccountId, ClientId, ShardId};
+use crate::subject::{Trie, Walk};
+
+/// Those who should be told of a change.
+pub type Watchers = SmallVec<[Target; 1]>;
 
 pub struct Router {
     pub(super) tries: ShardedLock<Tries>,
@@ -18,6 +24,8 @@ pub struct Router {
 pub(super) struct Tries {
     pub by_account: Vec<Trie<Interest>>,
     last_version: u64,
+    /// Who wants to hear of subscriptions to exactly these subjects.
+    watchers: HashMap<AccountId, HashMap<Box<[u8]>, Watchers>>,
 }
 
 impl Router {
@@ -30,14 +38,21 @@ impl Router {
     }
 
     /// `filter` must be valid.
-    pub fn subscribe(&self, account: AccountId, filter: &[u8], target: Target) {
-        self.add(account, filter, |interest| interest.plain.push(target));
+    pub fn subscribe(&self, account: AccountId, filter: &[u8], target: Target) -> Watchers {
+        self.add(account, filter, |interest| interest.plain.push(target))
     }
 
     /// `filter` must be valid, and `group` not empty.
-    pub fn join_group(&self, account: AccountId, filter: &[u8], group: &[u8], target: Target, client: ClientId) {
+    pub fn join_group(
+        &self,
+        account: AccountId,
+        filter: &[u8],
+        group: &[u8],
+        target: Target,
+        client: ClientId,
+    ) -> Watchers {
         let entry = QueueEntry { group: group.into(), member: Member { target, client, budget: Budget::default() } };
-        self.add(account, filter, |interest| interest.add_member(entry));
+        self.add(account, filter, |interest| interest.add_member(entry))
     }
 
     /// Replaces a queue member's budget.
@@ -49,31 +64,67 @@ impl Router {
         });
     }
 
-    pub fn unsubscribe(&self, account: AccountId, filter: &[u8], target: Target) {
-        self.update(account, filter, |interest| interest.remove(target));
+    pub fn unsubscribe(&self, account: AccountId, filter: &[u8], target: Target) -> Watchers {
+        self.update(account, filter, |interest| interest.remove(target))
     }
 
-    fn add(&self, account: AccountId, filter: &[u8], add: impl FnOnce(&mut Interest)) {
+    /// Starts or stops naming `watcher` for changes to the subscriptions to exactly this subject. Each start needs a stop.
+    pub fn watch(&self, account: AccountId, subject: &[u8], watcher: Target, is_on: bool) {
+        self.tries.write(|tries| {
+            let by_subject = tries.watchers.entry(account).or_default();
+            let watchers = by_subject.entry(subject.into()).or_default();
+            if is_on {
+                watchers.push(watcher);
+            } else if let Some(position) = watchers.iter().position(|&other| other == watcher) {
+                watchers.swap_remove(position);
+            }
+            if watchers.is_empty() {
+                by_subject.remove(subject);
+            }
+        });
+    }
+
+    /// Whether a message to `subject` would reach anybody. It builds no route.
+    pub fn has_listener(&self, shard: ShardId, account: AccountId, subject: &[u8], walk: &mut Walk) -> bool {
+        let mut any = false;
+        self.tries.read(shard, |tries| {
+            tries.by_account.get(account.index()).inspect(|trie| trie.for_each_match(subject, walk, |_| any = true));
+        });
+        any
+    }
+
+    /// Whether anybody subscribes to exactly `filter`, in this queue group or, if it is empty, in none.
+    pub fn has_subscription(&self, shard: ShardId, account: AccountId, filter: &[u8], group: &[u8]) -> bool {
+        self.tries.read(shard, |tries| {
+            let interest = tries.by_account.get(account.index()).and_then(|trie| trie.get(filter));
+            interest.is_some_and(|interest| match group {
+                [] => !interest.plain.entries().is_empty(),
+                _ => interest.queue_entries().iter().any(|entry| *entry.group == *group),
+            })
+        })
+    }
+
+    fn add(&self, account: AccountId, filter: &[u8], add: impl FnOnce(&mut Interest)) -> Watchers {
         self.write(account, filter, |trie, version| {
             let interest = trie.get_or_insert_with(filter, || Interest::new(version));
             interest.version = version;
             add(interest);
-        });
+        })
     }
 
-    fn update(&self, account: AccountId, filter: &[u8], change: impl FnOnce(&mut Interest)) {
+    fn update(&self, account: AccountId, filter: &[u8], change: impl FnOnce(&mut Interest)) -> Watchers {
         self.write(account, filter, |trie, version| {
             trie.update(filter, |interest| {
                 interest.version = version;
                 change(interest);
                 interest.weight() > 0
             });
-        });
+        })
     }
 
     /// A cache reads the generation before it walks. Bumping it under the lock therefore leaves no result that is both
     /// stale and marked current, and no shard sees the change while another's cache can still deny it.
-    fn write(&self, account: AccountId, filter: &[u8], write: impl FnOnce(&mut Trie<Interest>, u64)) {
+    fn write(&self, account: AccountId, filter: &[u8], write: impl FnOnce(&mut Trie<Interest>, u64)) -> Watchers {
         self.tries.write(|tries| {
             if tries.by_account.len() <= account.index() {
                 tries.by_account.resize_with(account.index() + 1, Trie::default);
@@ -81,6 +132,7 @@ impl Router {
             tries.last_version += 1;
             write(&mut tries.by_account[account.index()], tries.last_version);
             self.generations.bump(account, filter);
-        });
+            tries.watchers.get(&account).and_then(|by_subject| by_subject.get(filter)).cloned().unwrap_or_default()
+        })
     }
 }

@@ -9,12 +9,14 @@ use tracing::{info, warn};
 
 use super::listener::listen;
 use super::machine::{Machine, Plan, raise_limit};
+use super::storage::{self, Storage};
 use crate::config::{Config, ConfigError, IoMode};
 use crate::cpu_list;
-use crate::driver::{Acceptor, Fleet, Kind, Placement};
+use crate::driver::{Acceptor, Fleet, Kind, Placement, Workers};
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
 use crate::shard::Shared;
+use crate::store::RootError;
 
 /// Why a broker did not start.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +34,9 @@ pub enum StartError {
     /// io_uring was demanded, and does not work here.
     #[error("cannot use io_uring: {}", uring_trouble(.0))]
     Uring(io::Error),
+    /// JetStream's directory cannot be used, for the reason given.
+    #[error("cannot use the store in {0}: {1}")]
+    Store(String, String),
     /// The threads could not be started.
     #[error("cannot start the shards: {0}")]
     Threads(io::Error),
@@ -64,8 +69,23 @@ impl Broker {
 
         let info = server_info(config, address.port());
         let shards = plan.placement.cpus.len();
-        let shared = Shared::new(config, info.clone(), shards, RingLimits::for_max_pending(config.limits.max_pending));
-        let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared)?;
+        let (mut store, mut workers, mut location) = (None, None, None);
+        if let Some(settings) = &config.jetstream {
+            let refusal = |cause: RootError| {
+                StartError::Store(storage::directory(settings).display().to_string(), cause.to_string())
+            };
+            let Storage { disk, opened, capacity } = Storage::open(settings, shards).map_err(refusal)?;
+            (store, location) = (Some((opened, capacity)), Some((settings, disk.root().to_owned(), capacity)));
+            workers = Some(Arc::new(Workers::start(disk).map_err(StartError::Threads)?));
+        }
+        let shared = Shared::with_streams(
+            config,
+            info.clone(),
+            shards,
+            RingLimits::for_max_pending(config.limits.max_pending),
+            store,
+        );
+        let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
         let acceptor = Acceptor::start(listener, &fleet, config.limits.max_connections).map_err(StartError::Threads)?;
 
         info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));
@@ -73,6 +93,7 @@ impl Broker {
         info!("  ID:       {}", info.server_id);
         log_plan(&plan, kind);
         info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
+        location.inspect(|(settings, root, capacity)| storage::log(settings, root, *capacity));
         info!("Listening for client connections on {host}:{}", address.port());
         info!("Server is ready");
         Ok(Self { _acceptor: acceptor, _fleet: fleet, address })
@@ -97,18 +118,24 @@ fn server_info(config: &Config, port: u16) -> ServerInfo {
         port: advertised_port.unwrap_or(port),
         headers: !config.limits.no_header_support,
         max_payload: config.limits.max_payload,
+        jetstream: config.jetstream.is_some(),
     }
 }
 
-fn start_fleet(mode: IoMode, placement: &Placement, shared: &Arc<Shared>) -> Result<(Fleet, Kind), StartError> {
+fn start_fleet(
+    mode: IoMode,
+    placement: &Placement,
+    shared: &Arc<Shared>,
+    workers: Option<Arc<Workers>>,
+) -> Result<(Fleet, Kind), StartError> {
     if mode != IoMode::Epoll {
-        match Fleet::start(Kind::Uring, placement, shared) {
+        match Fleet::start(Kind::Uring, placement, shared, workers.clone()) {
             Ok(fleet) => return Ok((fleet, Kind::Uring)),
             Err(error) if mode == IoMode::Uring => return Err(StartError::Uring(error)),
             Err(error) => warn!("Using epoll, because io_uring cannot be used: {}", uring_trouble(&error)),
         }
     }
-    Ok((Fleet::start(Kind::Epoll, placement, shared).map_err(StartError::Threads)?, Kind::Epoll))
+    Ok((Fleet::start(Kind::Epoll, placement, shared, workers).map_err(StartError::Threads)?, Kind::Epoll))
 }
 
 fn uring_trouble(error: &io::Error) -> String {

@@ -5,6 +5,7 @@ mod listener;
 mod log;
 mod machine;
 mod process;
+mod storage;
 
 pub use broker::{Broker, StartError};
 pub(crate) use machine::raise_limit;

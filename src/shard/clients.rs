@@ -20,10 +20,12 @@ use super::{Action, Shared};
 use crate::config::Limits;
 use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
 use crate::protocol::ProtocolError;
-use crate::routing::{Budget, Target};
+use crate::routing::{Budget, Target, Watchers};
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
 const ORPHANS_PER_TURN_MAX: usize = 256;
+/// Enough output to keep a fast reader's socket full.
+const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
 
 pub struct Clients {
     pub id: ShardId,
@@ -31,6 +33,8 @@ pub struct Clients {
     pub limits: Limits,
     /// 75% of `max_pending`.
     pub congested_above_bytes: usize,
+    /// Where consumers stop delivering to a connection; `None` without JetStream.
+    pub backlogged_above_bytes: Option<usize>,
     pub is_tracing: bool,
     /// The time of the event being handled.
     pub now: Instant,
@@ -46,6 +50,8 @@ pub struct Clients {
     pub timers: BTreeSet<(Instant, ConnId)>,
     pub actions: VecDeque<(ConnId, Action)>,
     pub work: Work,
+    /// Streams to be told in this turn that a subscription to a subject has come or gone.
+    pub notices: Vec<(Target, Box<[u8]>)>,
     orphans: VecDeque<(ConnId, Orphans)>,
     /// Queue members that reached their count in this turn, and are still in the trie.
     spent_members: Vec<(AccountId, Box<[u8]>, Target)>,
@@ -57,6 +63,10 @@ impl Clients {
             id,
             limits: shared.limits,
             congested_above_bytes: shared.limits.max_pending / 4 * 3,
+            backlogged_above_bytes: shared
+                .jetstream
+                .as_ref()
+                .map(|_| (shared.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH)),
             is_tracing: shared.logging.trace,
             shared,
             now,
@@ -69,6 +79,7 @@ impl Clients {
             timers: BTreeSet::new(),
             actions: VecDeque::new(),
             work: Work::default(),
+            notices: Vec::new(),
             spent_members: Vec::new(),
             orphans: VecDeque::new(),
         }
@@ -106,10 +117,16 @@ impl Clients {
         };
         let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
         self.work.add(TRIE_WRITE);
-        match group {
+        let watchers = match group {
             Some(group) => self.shared.router.join_group(conn.account, filter, group, target, conn.client),
             None => self.shared.router.subscribe(conn.account, filter, target),
-        }
+        };
+        self.notify(watchers, filter);
+    }
+
+    fn notify(&mut self, mut watchers: Watchers, filter: &[u8]) {
+        watchers.dedup();
+        self.notices.extend(watchers.into_iter().map(|watcher| (watcher, filter.into())));
     }
 
     /// Ends a subscription once it has had `delivered_max` messages in all, which may be now.
@@ -138,7 +155,8 @@ impl Clients {
             // a large group's route for each.
             self.spent_members.push((conn.account, sub.filter, target));
         } else {
-            self.shared.router.unsubscribe(conn.account, &sub.filter, target);
+            let watchers = self.shared.router.unsubscribe(conn.account, &sub.filter, target);
+            self.notify(watchers, &sub.filter);
         }
     }
 
@@ -210,8 +228,8 @@ impl Clients {
 
     /// Takes some ended subscriptions out of the trie. A closed connection that has none left is released.
     pub fn remove_orphans(&mut self) {
-        for (account, filter, target) in self.spent_members.drain(..) {
-            self.shared.router.unsubscribe(account, &filter, target);
+        while let Some((account, filter, target)) = self.spent_members.pop() {
+            self.notify(self.shared.router.unsubscribe(account, &filter, target), &filter);
         }
         for _ in 0..ORPHANS_PER_TURN_MAX {
             let Some((id, orphans)) = self.orphans.front_mut() else { return };
@@ -233,6 +251,6 @@ impl Clients {
     }
 
     pub fn has_orphans(&self) -> bool {
-        !self.orphans.is_empty()
+        !self.orphans.is_empty() || !self.spent_members.is_empty()
     }
 }

@@ -48,6 +48,8 @@ pub enum Pause {
     Barrier,
     /// This subscriber is falling behind.
     Stall { subscriber: ConnAddr, until: Instant },
+    /// This stream has too much to do.
+    Stream(ConnAddr),
 }
 
 pub struct Connection {
@@ -72,6 +74,8 @@ pub struct Connection {
     pub blocked: Option<Blocked>,
     /// Its publishers have been asked to pause.
     pub is_congested: bool,
+    /// Consumers have been asked to wait with their deliveries to it.
+    pub is_backlogged: bool,
 
     pub keepalive: Keepalive,
     /// When its entry in the timer queue fires.
@@ -137,6 +141,7 @@ impl Connection {
             is_flush_due: false,
             blocked: None,
             is_congested: false,
+            is_backlogged: false,
             keepalive: Keepalive { check_at: first_ping_at, unanswered: 0, was_active: false, has_been_pinged: false },
             timer: None,
         }

@@ -8,10 +8,11 @@ use bytes::Bytes;
 use super::clients::Clients;
 use super::delivery::Delivery;
 use super::share::{ROUTE_ENTRY, SHARE_MIN};
+use super::streams::Streams;
 use crate::ids::ConnAddr;
 use crate::mesh::{Barrier, Letter, Origin, Parcel, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
 use crate::protocol::{Message, Run};
-use crate::routing::{Group, Resolver, Route, Target};
+use crate::routing::{Group, Member, Resolver, Route, Target};
 
 /// Everything that a message may pass through on its way out of this shard.
 pub struct Dispatcher {
@@ -19,6 +20,8 @@ pub struct Dispatcher {
     pub port: Port,
     pub payloads: PayloadPool,
     pub rng: fastrand::Rng,
+    /// `None` without JetStream.
+    pub streams: Option<Box<Streams>>,
 }
 
 /// What a publisher's messages have run into.
@@ -34,12 +37,17 @@ impl Dispatcher {
     #[inline(always)]
     pub fn publish(&mut self, resolver: &mut Resolver, message: &Message<'_>, origin: &Origin, trail: &mut Trail) {
         let route = resolver.resolve(origin.account, message.subject);
-        let is_heard = match route.plain() {
-            [only] if route.group_count() == 0 && only.conn.shard() == self.clients.id => {
-                (origin.echo || only.conn != origin.conn) && self.deliver_here(*only, message, None, trail)
+        let is_heard = match route.only() {
+            Some(only) if self.is_client_here(only) => {
+                (origin.echo || only.conn != origin.conn) && self.deliver_here(only, message, None, trail)
+            }
+            Some(only) if only.sub.is_service() => {
+                self.port.begin_letter();
+                self.serve(only, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
+                true
             }
             _ => {
-                let is_heard = self.fan_out(route, message, origin, trail);
+                let is_heard = self.fan_out(route, message, b"", origin, trail);
                 self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
                 is_heard
             }
@@ -49,8 +57,21 @@ impl Dispatcher {
         }
     }
 
+    #[inline(always)]
+    pub fn is_client_here(&self, target: Target) -> bool {
+        (target.conn.shard() == self.clients.id) & !target.sub.is_service()
+    }
+
+    /// `routed_by` is the subject of the route for a stream's output, and empty otherwise.
     #[inline(never)]
-    fn fan_out(&mut self, route: &Route, message: &Message<'_>, origin: &Origin, trail: &mut Trail) -> bool {
+    pub fn fan_out(
+        &mut self,
+        route: &Route,
+        message: &Message<'_>,
+        routed_by: &[u8],
+        origin: &Origin,
+        trail: &mut Trail,
+    ) -> bool {
         let recipients = route.plain().len() + route.group_count();
         let shared_tail =
             (message.tail.len() >= SHARED_BYTES_MIN && recipients > 0).then(|| self.payloads.share(message.tail));
@@ -61,20 +82,23 @@ impl Dispatcher {
         self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
         let mut is_heard = false;
         for &target in route.plain() {
-            if origin.echo || target.conn != origin.conn {
+            if target.sub.is_service() {
+                self.serve(target, &letter, trail);
+                is_heard = true;
+            } else if origin.echo || target.conn != origin.conn {
                 is_heard |= self.deliver(target, &letter, Recipient::Plain(target.sub), trail);
             }
         }
         for group in route.groups() {
-            is_heard |= self.offer(group, &letter, trail);
+            is_heard |= self.offer(group, &letter, routed_by, trail);
         }
         is_heard
     }
 
     /// Gives each subscriber the start of the run in one piece, and returns how many bytes that was.
     ///
-    /// Declines where a queue group must share the messages out, or where a connection would get them twice over and
-    /// so out of order.
+    /// Declines where a queue group must share the messages out, where a stream takes them, or where a connection would
+    /// get them twice over and so out of order.
     pub fn publish_run(
         &mut self,
         resolver: &mut Resolver,
@@ -83,7 +107,8 @@ impl Dispatcher {
         trail: &mut Trail,
     ) -> Option<usize> {
         let route = resolver.resolve(origin.account, run.subject());
-        if route.group_count() > 0 || route.repeats_a_connection() {
+        let has_stream = route.plain().last().is_some_and(|last| last.sub.is_service());
+        if route.group_count() > 0 || has_stream || route.repeats_a_connection() {
             return None;
         }
         let run = run.truncated(SHARE_MIN / route.plain().len().max(1));
@@ -101,17 +126,20 @@ impl Dispatcher {
         Some(run.frames.len())
     }
 
-    /// Gives the letter to a random member that can take it.
+    /// Gives the letter to a random member that can take it. A stream's output goes to one that keeps up, if any does.
     #[inline]
-    fn offer(&mut self, group: Group<'_>, letter: &Letter<'_>, trail: &mut Trail) -> bool {
-        group.members_from(self.rng.u32(..)).any(|member| {
+    fn offer(&mut self, group: Group<'_>, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) -> bool {
+        let random = self.rng.u32(..);
+        let keeps_up = |member: &&Member| !self.clients.is_backlogged(member.target.conn);
+        let preferred = if routed_by.is_empty() { None } else { group.members_from(random).find(keeps_up) };
+        preferred.into_iter().chain(group.members_from(random)).any(|member| {
             self.clients.work.add(ROUTE_ENTRY);
             (letter.origin.echo || member.client != letter.origin.client)
                 && member.budget.claim()
                 && self.deliver(
                     member.target,
                     letter,
-                    Recipient::Member { sub: member.target.sub, group: group.name },
+                    Recipient::Member { sub: member.target.sub, group: group.name, routed_by },
                     trail,
                 )
         })
@@ -129,7 +157,7 @@ impl Dispatcher {
     }
 
     #[inline(always)]
-    fn note_sent(&self, target: Target, trail: &mut Trail) {
+    pub fn note_sent(&self, target: Target, trail: &mut Trail) {
         self.port.extend_barrier(&mut trail.barrier, target.conn.shard());
         trail.has_filled_ring |= self.port.is_backed_up(target.conn.shard());
         if self.clients.shared.mesh.is_congested(target.conn) {
@@ -138,7 +166,7 @@ impl Dispatcher {
     }
 
     #[inline(always)]
-    fn deliver_here(
+    pub fn deliver_here(
         &mut self,
         target: Target,
         message: &Message<'_>,
@@ -157,6 +185,7 @@ impl Dispatcher {
     pub fn receive(&mut self, resolver: &mut Resolver, parcel: Parcel<'_>) {
         match parcel {
             Parcel::Run(run, sub) => _ = self.clients.deliver_run(sub, run),
+            Parcel::Letter(letter, Recipient::Plain(sub)) if sub.is_service() => _ = self.serve_here(sub, letter),
             Parcel::Letter(letter, recipient) => {
                 if let Recipient::Plain(sub) | Recipient::Member { sub, .. } = recipient
                     && self.clients.deliver(sub, &letter.message, letter.shared_tail) != Delivery::Gone
@@ -172,9 +201,10 @@ impl Dispatcher {
     fn redirect(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
         let Letter { message, origin, .. } = letter;
         self.port.begin_letter();
-        if let Recipient::Member { group: name, .. } = recipient {
-            let group = resolver.resolve(origin.account, message.subject).groups().find(|group| group.name == name);
-            let is_taken = group.is_some_and(|group| self.offer(group, letter, &mut Trail::default()));
+        if let Recipient::Member { group: name, routed_by, .. } = recipient {
+            let subject = if routed_by.is_empty() { message.subject } else { routed_by };
+            let group = resolver.resolve(origin.account, subject).groups().find(|group| group.name == name);
+            let is_taken = group.is_some_and(|group| self.offer(group, letter, routed_by, &mut Trail::default()));
             self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
             if is_taken {
                 return;

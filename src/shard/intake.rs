@@ -18,7 +18,7 @@ const READ_BYTES_MAX: usize = 64 << 10;
 const HELD_BYTES_ENOUGH: usize = 4 << 10;
 /// A client that floods a lingering connection is read only this much between checks.
 const DISCARDED_BYTES_ENOUGH: usize = 4 << 20;
-/// Another shard does not say when its subscriber has caught up, so a stalled publisher looks this often.
+/// Another shard does not say when its subscriber or stream has caught up, so a stalled publisher looks this often.
 const STALL_POLL: Duration = Duration::from_millis(1);
 
 impl Shard {
@@ -158,6 +158,7 @@ impl Shard {
             None | Some(Pause::Turn) => true,
             Some(Pause::Room) => port.has_room(conn.barrier),
             Some(Pause::Barrier) => port.has_passed(conn.barrier),
+            Some(Pause::Stream(stream)) => !clients.shared.mesh.is_congested(stream) && port.has_room(conn.barrier),
             Some(Pause::Stall { subscriber, until }) => {
                 (until <= clients.now || !clients.shared.mesh.is_congested(subscriber)) && port.has_room(conn.barrier)
             }
@@ -169,6 +170,7 @@ impl Shard {
         let clients = &self.dispatcher.clients;
         let stalls = self.paused.iter().filter_map(|id| match clients.conns[id.index()].input.pause {
             Some(Pause::Stall { until, .. }) if until > clients.now => Some(until),
+            Some(Pause::Stream(_)) => Some(clients.now + STALL_POLL),
             _ => None,
         });
         stalls.min().map(|until| until.min(clients.now + STALL_POLL))

@@ -2,7 +2,7 @@
 //!
 //! A driver's turn goes like this:
 //! 1. report what happened, through the `handle_*` methods;
-//! 2. call [`Shard::advance`], and wake the shards that [`Shard::poll_wake`] names;
+//! 2. call [`Shard::advance`], wake the shards that [`Shard::poll_wake`] names, and start [`Shard::poll_disk`];
 //! 3. try once to send the [`Shard::output`] of each connection in [`Shard::take_flushes`], and report each result to
 //!    [`Shard::handle_sent`] before anything else;
 //! 4. carry out [`Shard::poll_action`];
@@ -18,9 +18,11 @@ mod output;
 mod sending;
 mod session;
 mod share;
+mod streams;
 mod subscriptions;
 mod timers;
 mod trace;
+mod wall_clock;
 
 use std::io;
 use std::net::SocketAddr;
@@ -30,8 +32,10 @@ use std::time::Instant;
 use self::clients::Clients;
 use self::dispatch::Dispatcher;
 use self::share::Share;
+use self::streams::Streams;
 use crate::config::{Config, Limits, Logging};
 use crate::ids::{ClientId, ConnId, ShardId};
+use crate::jetstream::{Capacity, Engine, Opened, Service};
 use crate::mesh::{Mesh, PayloadPool, Port, RingLimits};
 use crate::protocol::{ProtocolError, Scratch, ServerInfo};
 use crate::routing::{Resolver, ResolverStats, Router};
@@ -46,12 +50,28 @@ pub struct Shared {
     info: ServerInfo,
     router: Arc<Router>,
     mesh: Arc<Mesh>,
+    jetstream: Option<Arc<Service>>,
 }
 
 impl Shared {
     pub fn new(config: &Config, info: ServerInfo, shards: usize, rings: RingLimits) -> Arc<Self> {
+        Self::with_streams(config, info, shards, rings, None)
+    }
+
+    /// JetStream is on if the config says so and there is a `store`.
+    pub(crate) fn with_streams(
+        config: &Config,
+        info: ServerInfo,
+        shards: usize,
+        rings: RingLimits,
+        store: Option<(Opened, Capacity)>,
+    ) -> Arc<Self> {
         let (router, mesh) = (Arc::new(Router::new(shards)), Arc::new(Mesh::new(shards, rings)));
-        Arc::new(Self { limits: config.limits, logging: config.logging.clone(), info, router, mesh })
+        let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
+            let network = (Arc::clone(&router), Arc::clone(&mesh));
+            Service::new((settings, &config.limits), info.server_name.clone(), network, capacity, opened)
+        });
+        Arc::new(Self { limits: config.limits, logging: config.logging.clone(), info, router, mesh, jetstream })
     }
 }
 
@@ -102,7 +122,9 @@ impl Shard {
     /// `seed` drives the choice of queue members.
     pub fn new(id: ShardId, shared: Arc<Shared>, seed: u64, now: Instant) -> Self {
         let resolver = Resolver::new(id, Arc::clone(&shared.router));
+        let engine = shared.jetstream.clone().map(|service| Engine::new(id, service, !seed));
         let dispatcher = Dispatcher {
+            streams: engine.map(|engine| Box::new(Streams::new(engine, now))),
             port: Port::new(id, Arc::clone(&shared.mesh)),
             clients: Clients::new(id, shared, now),
             payloads: PayloadPool::default(),
@@ -152,6 +174,9 @@ impl Shard {
         self.dispatcher.clients.fire_timers();
         has_moved |= self.resume_paused();
         self.dispatcher.clients.remove_orphans();
+        if self.dispatcher.streams.is_some() {
+            has_moved |= self.dispatcher.advance_streams(&mut self.resolver);
+        }
         self.dispatcher.port.flush();
         has_moved
     }
@@ -210,6 +235,8 @@ impl Shard {
         clients.flush_due.is_empty()
             && clients.actions.is_empty()
             && !clients.has_orphans()
+            && clients.notices.is_empty()
+            && !self.dispatcher.streams.as_ref().is_some_and(|streams| streams.is_busy(&self.dispatcher.port))
             && !self.paused.iter().any(|&id| self.may_resume(id))
             && self.dispatcher.port.try_sleep(self.is_stopping || !self.paused.is_empty())
     }
@@ -219,17 +246,21 @@ impl Shard {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        [self.dispatcher.clients.next_timer(), self.next_stall_check()].into_iter().flatten().min()
+        let streams = self.dispatcher.streams.as_ref().and_then(|streams| streams.deadline());
+        [self.dispatcher.clients.next_timer(), self.next_stall_check(), streams].into_iter().flatten().min()
     }
 
     /// The first step of a shutdown: discards input from now on. What has been read is still carried out.
     pub fn stop_reading(&mut self) {
         self.is_stopping = true;
+        self.dispatcher.streams.iter_mut().for_each(|streams| streams.engine.stop());
     }
 
     /// Whether every message that this shard has read is in its subscribers' output.
     pub fn has_delivered_all(&self) -> bool {
-        self.paused.is_empty() && self.dispatcher.port.is_drained()
+        self.paused.is_empty()
+            && self.dispatcher.port.is_drained()
+            && self.dispatcher.streams.as_ref().is_none_or(|streams| streams.engine.has_answered_all())
     }
 
     /// The second step, once every shard has delivered all: closes each connection after its output.
@@ -239,8 +270,10 @@ impl Shard {
         ids.into_iter().for_each(|id| clients.close(id, "the server is shutting down"));
     }
 
-    pub fn has_connections(&self) -> bool {
-        !self.dispatcher.clients.conns.is_empty()
+    /// After `close_all`: whether the last connection has closed, and the streams are on disk.
+    pub fn has_stopped(&self) -> bool {
+        self.dispatcher.clients.conns.is_empty()
+            && self.dispatcher.streams.as_ref().is_none_or(|streams| streams.engine.has_stopped())
     }
 
     pub fn routing_stats(&self) -> ResolverStats {

@@ -10,7 +10,7 @@ use tracing::{debug, info};
 use super::Sent;
 use super::clients::Clients;
 use super::connection::{Blocked, Linger, Phase};
-use crate::ids::ConnId;
+use crate::ids::{ConnAddr, ConnId};
 
 const FROZEN_AFTER: Duration = Duration::from_millis(100);
 /// The kernel calls a socket writable only once a third of its buffer is free, which can take a steady reader longer
@@ -111,5 +111,17 @@ impl Clients {
             conn.is_congested = is_congested;
             self.shared.mesh.set_congested(self.id, id, is_congested);
         }
+        let is_backlogged =
+            self.backlogged_above_bytes.is_some_and(|bytes| conn.output.len() > bytes || conn.blocked.is_some());
+        if conn.is_backlogged != is_backlogged {
+            conn.is_backlogged = is_backlogged;
+            self.shared.mesh.set_backlogged(self.id, id, is_backlogged);
+        }
+    }
+
+    /// Whether consumers should wait before they deliver more to this connection, on any shard.
+    #[inline]
+    pub fn is_backlogged(&self, conn: ConnAddr) -> bool {
+        self.shared.mesh.is_backlogged(conn)
     }
 }

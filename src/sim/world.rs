@@ -120,7 +120,7 @@ impl World {
             self.cores[id.index()].shard.close_all(self.now);
         }
         self.settle();
-        assert!(self.cores.iter().all(|core| !core.shard.has_connections()), "seed {}", self.seed);
+        assert!(self.cores.iter().all(|core| core.shard.has_stopped()), "seed {}", self.seed);
     }
 
     pub fn large_routes_built(&self) -> u64 {

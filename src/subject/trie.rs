@@ -131,6 +131,11 @@ impl<V> Trie<V> {
         self.node_mut(id).value.get_or_insert_with(make)
     }
 
+    /// The value stored under exactly this filter.
+    pub fn get(&self, filter: &[u8]) -> Option<&V> {
+        self.node(self.find(filter)?.1).value.as_ref()
+    }
+
     /// Lets `change` alter the value under exactly this filter, and removes the value if `change` returns false.
     pub fn update(&mut self, filter: &[u8], change: impl FnOnce(&mut V) -> bool) {
         let Some((parent, id)) = self.find(filter) else { return };

@@ -4,6 +4,7 @@
 //! control over how much is read, so one that streams is moved to single receives into large buffers: one per turn.
 
 mod buffers;
+mod file_ops;
 mod host;
 mod ring;
 
@@ -16,14 +17,18 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 
 use self::buffers::Size;
+use self::file_ops::{FILE_TAG, FileOps};
 use self::host::{Executor, Signal};
 use self::ring::{Completion, Received, Ring};
+use super::files::Attempt;
 use super::mailbox::Bell;
 use super::sends::{send_slices, sent};
 use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
+use super::workers::Label;
 use crate::ids::ConnId;
 use crate::shard::{Sent, Shard};
+use crate::store::Request;
 
 /// Parking in glommio takes several system calls and a `membarrier`, so a shard first waits this long on its own ring.
 const PARK_AFTER: Duration = Duration::from_millis(10);
@@ -75,6 +80,7 @@ struct Uring {
     last_epoch: u32,
     /// By buffer size: sockets that need a new receive, longest-waiting first.
     unarmed: [VecDeque<Tag>; 2],
+    file_ops: FileOps,
     completions: Vec<Completion>,
     send_results: Vec<(usize, io::Result<usize>)>,
 }
@@ -165,6 +171,7 @@ impl Uring {
             sockets: Sockets::new(),
             last_epoch: 0,
             unarmed: Default::default(),
+            file_ops: FileOps::default(),
             completions: Vec::new(),
             send_results: Vec::new(),
         }
@@ -229,6 +236,10 @@ impl Io for Uring {
         let mut completions = std::mem::take(&mut self.completions);
         self.ring.take_completions(&mut completions);
         for mut completion in completions.drain(..) {
+            if completion.tag & FILE_TAG != 0 {
+                self.file_ops.complete(completion.tag, completion.result());
+                continue;
+            }
             let tag = Tag::unpack(completion.tag);
             match tag.what {
                 What::Received(size) => {
@@ -293,6 +304,14 @@ impl Io for Uring {
             self.ring.cancel(watched.tag(id, What::Writable).pack());
         }
         self.ring.close(watched.socket.stream.into());
+    }
+
+    fn start_on_file(&mut self, label: Label, request: Request) -> Option<(Label, Request)> {
+        self.file_ops.start(&mut self.ring, label, request)
+    }
+
+    fn poll_file(&mut self) -> Option<(Label, Attempt)> {
+        self.file_ops.poll()
     }
 
     fn has_news(&self) -> bool {

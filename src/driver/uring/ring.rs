@@ -1,7 +1,8 @@
 //! A shard's own io_uring, behind an interface that is safe to use.
 //!
 //! The kernel may use two kinds of our memory: receive buffers, which live as long as the ring, and the bytes of
-//! sends, which never wait for a socket and are over before [`Ring::send_all`] returns.
+//! sends, which never wait for a socket and are over before [`Ring::send_all`] returns. Files' buffers are their
+//! caller's concern.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -261,6 +262,17 @@ impl Ring {
     unsafe fn push(&mut self, entry: &squeue::Entry) {
         // SAFETY: the caller's promise.
         while unsafe { self.uring.submission().push(entry) }.is_err() {
+            self.submit();
+        }
+    }
+
+    /// Puts them in one submission, as entries that are linked must be.
+    ///
+    /// # Safety
+    /// Whatever memory they refer to must stay valid until they complete.
+    pub unsafe fn push_together(&mut self, entries: &[squeue::Entry]) {
+        // SAFETY: the caller's promise.
+        while unsafe { self.uring.submission().push_multiple(entries) }.is_err() {
             self.submit();
         }
     }

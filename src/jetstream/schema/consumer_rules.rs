@@ -255,8 +255,9 @@ pub(super) fn exceeds(value: i64, ceiling: i64) -> bool {
 pub(super) mod tests {
     use serde_json::{Value, json};
 
+    use super::super::StreamDefaults;
     use super::super::json::convert;
-    use super::super::{ConsumerLimits, StreamDefaults};
+    use super::super::stream_config::ConsumerLimits;
     use super::*;
 
     pub fn stream(retention: Retention) -> StreamConfig {

@@ -5,15 +5,6 @@
 use super::errors::ApiError;
 use crate::subject::filter_matches;
 
-/// Who has what it takes to answer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answerer {
-    /// The single writer of names and limits.
-    Registry,
-    /// The stream that the subject names.
-    Stream,
-}
-
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Verb {
     AccountInfo,
@@ -41,16 +32,14 @@ pub struct Endpoint {
     pub filter: &'static str,
     /// The `type` of its responses.
     pub response_type: &'static str,
-    pub answerer: Answerer,
     pub(super) verb: Verb,
 }
 
 macro_rules! endpoints {
-    ($($filter:literal, $response:literal, $answerer:ident, $verb:expr;)*) => {
+    ($($filter:literal, $response:literal, $verb:expr;)*) => {
         &[$(Endpoint {
             filter: concat!("$JS.API.", $filter),
             response_type: concat!("io.nats.jetstream.api.v1.", $response, "_response"),
-            answerer: Answerer::$answerer,
             verb: $verb,
         }),*]
     };
@@ -66,46 +55,46 @@ macro_rules! unsupported {
 
 impl Endpoint {
     pub const ALL: &[Self] = endpoints! {
-        "INFO", "account_info", Registry, Verb::AccountInfo;
-        "STREAM.CREATE.*", "stream_create", Registry, Verb::StreamCreate;
-        "STREAM.UPDATE.*", "stream_update", Registry, Verb::StreamUpdate;
-        "STREAM.DELETE.*", "stream_delete", Registry, Verb::StreamDelete;
-        "STREAM.NAMES", "stream_names", Registry, Verb::StreamNames;
-        "STREAM.LIST", "stream_list", Registry, Verb::StreamList;
+        "INFO", "account_info", Verb::AccountInfo;
+        "STREAM.CREATE.*", "stream_create", Verb::StreamCreate;
+        "STREAM.UPDATE.*", "stream_update", Verb::StreamUpdate;
+        "STREAM.DELETE.*", "stream_delete", Verb::StreamDelete;
+        "STREAM.NAMES", "stream_names", Verb::StreamNames;
+        "STREAM.LIST", "stream_list", Verb::StreamList;
 
-        "STREAM.INFO.*", "stream_info", Stream, Verb::StreamInfo;
-        "STREAM.PURGE.*", "stream_purge", Stream, Verb::StreamPurge;
-        "STREAM.MSG.GET.*", "stream_msg_get", Stream, Verb::MessageGet;
-        "STREAM.MSG.DELETE.*", "stream_msg_delete", Stream, Verb::MessageDelete;
-        "CONSUMER.CREATE.*", "consumer_create", Stream, Verb::ConsumerCreate;
-        "CONSUMER.CREATE.*.*", "consumer_create", Stream, Verb::ConsumerCreate;
-        "CONSUMER.CREATE.*.*.>", "consumer_create", Stream, Verb::ConsumerCreate;
-        "CONSUMER.DURABLE.CREATE.*.*", "consumer_create", Stream, Verb::DurableCreate;
-        "CONSUMER.DELETE.*.*", "consumer_delete", Stream, Verb::ConsumerDelete;
-        "CONSUMER.INFO.*.*", "consumer_info", Stream, Verb::ConsumerInfo;
-        "CONSUMER.NAMES.*", "consumer_names", Stream, Verb::ConsumerNames;
-        "CONSUMER.LIST.*", "consumer_list", Stream, Verb::ConsumerList;
+        "STREAM.INFO.*", "stream_info", Verb::StreamInfo;
+        "STREAM.PURGE.*", "stream_purge", Verb::StreamPurge;
+        "STREAM.MSG.GET.*", "stream_msg_get", Verb::MessageGet;
+        "STREAM.MSG.DELETE.*", "stream_msg_delete", Verb::MessageDelete;
+        "CONSUMER.CREATE.*", "consumer_create", Verb::ConsumerCreate;
+        "CONSUMER.CREATE.*.*", "consumer_create", Verb::ConsumerCreate;
+        "CONSUMER.CREATE.*.*.>", "consumer_create", Verb::ConsumerCreate;
+        "CONSUMER.DURABLE.CREATE.*.*", "consumer_create", Verb::DurableCreate;
+        "CONSUMER.DELETE.*.*", "consumer_delete", Verb::ConsumerDelete;
+        "CONSUMER.INFO.*.*", "consumer_info", Verb::ConsumerInfo;
+        "CONSUMER.NAMES.*", "consumer_names", Verb::ConsumerNames;
+        "CONSUMER.LIST.*", "consumer_list", Verb::ConsumerList;
 
-        "STREAM.SNAPSHOT.*", "stream_snapshot", Registry, unsupported!("snapshots");
-        "STREAM.RESTORE.*", "stream_restore", Registry, unsupported!("restoring a snapshot");
-        "CONSUMER.PAUSE.*.*", "consumer_pause", Registry, unsupported!("pausing a consumer");
-        "CONSUMER.UNPIN.*.*", "consumer_unpin", Registry, unsupported!("priority groups");
-        "CONSUMER.RESET.*.*", "consumer_reset", Registry, unsupported!("resetting a consumer");
-        "ACCOUNT.PURGE.*", "account_purge", Registry, unsupported!("purging an account");
+        "STREAM.SNAPSHOT.*", "stream_snapshot", unsupported!("snapshots");
+        "STREAM.RESTORE.*", "stream_restore", unsupported!("restoring a snapshot");
+        "CONSUMER.PAUSE.*.*", "consumer_pause", unsupported!("pausing a consumer");
+        "CONSUMER.UNPIN.*.*", "consumer_unpin", unsupported!("priority groups");
+        "CONSUMER.RESET.*.*", "consumer_reset", unsupported!("resetting a consumer");
+        "ACCOUNT.PURGE.*", "account_purge", unsupported!("purging an account");
 
-        "STREAM.PEER.REMOVE.*", "stream_remove_peer", Registry, NO_CLUSTER;
-        "STREAM.PEER.EVACUATE.*", "stream_evacuate_peer", Registry, NO_CLUSTER;
-        "STREAM.CANCEL_MOVE.*", "stream_cancel_move", Registry, NO_CLUSTER;
-        "STREAM.LEADER.STEPDOWN.*", "stream_leader_stepdown", Registry, NO_CLUSTER;
-        "CONSUMER.PEER.REMOVE.*.*", "consumer_remove_peer", Registry, NO_CLUSTER;
-        "CONSUMER.PEER.EVACUATE.*.*", "consumer_evacuate_peer", Registry, NO_CLUSTER;
-        "CONSUMER.LEADER.STEPDOWN.*.*", "consumer_leader_stepdown", Registry, NO_CLUSTER;
-        "META.LEADER.STEPDOWN", "meta_leader_stepdown", Registry, NO_CLUSTER;
-        "META.RESCUE", "meta_rescue", Registry, NO_CLUSTER;
-        "SERVER.REMOVE", "meta_server_remove", Registry, NO_CLUSTER;
-        "SERVER.EVACUATE", "meta_server_evacuate", Registry, NO_CLUSTER;
-        "ACCOUNT.STREAM.MOVE.*.*", "stream_update", Registry, NO_CLUSTER;
-        "ACCOUNT.STREAM.CANCEL_MOVE.*.*", "stream_update", Registry, NO_CLUSTER;
+        "STREAM.PEER.REMOVE.*", "stream_remove_peer", NO_CLUSTER;
+        "STREAM.PEER.EVACUATE.*", "stream_evacuate_peer", NO_CLUSTER;
+        "STREAM.CANCEL_MOVE.*", "stream_cancel_move", NO_CLUSTER;
+        "STREAM.LEADER.STEPDOWN.*", "stream_leader_stepdown", NO_CLUSTER;
+        "CONSUMER.PEER.REMOVE.*.*", "consumer_remove_peer", NO_CLUSTER;
+        "CONSUMER.PEER.EVACUATE.*.*", "consumer_evacuate_peer", NO_CLUSTER;
+        "CONSUMER.LEADER.STEPDOWN.*.*", "consumer_leader_stepdown", NO_CLUSTER;
+        "META.LEADER.STEPDOWN", "meta_leader_stepdown", NO_CLUSTER;
+        "META.RESCUE", "meta_rescue", NO_CLUSTER;
+        "SERVER.REMOVE", "meta_server_remove", NO_CLUSTER;
+        "SERVER.EVACUATE", "meta_server_evacuate", NO_CLUSTER;
+        "ACCOUNT.STREAM.MOVE.*.*", "stream_update", NO_CLUSTER;
+        "ACCOUNT.STREAM.CANCEL_MOVE.*.*", "stream_update", NO_CLUSTER;
     };
 
     pub fn find(subject: &[u8]) -> Option<&'static Self> {

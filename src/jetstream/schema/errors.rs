@@ -40,7 +40,6 @@ errors! {
     required_api_level() = 412, 10185, "JetStream minimum api level required";
 
     // Resources.
-    account_resources_exceeded() = 400, 10002, "resource limits exceeded for account";
     insufficient_resources() = 503, 10023, "insufficient resources";
     maximum_consumers() = 400, 10026, "maximum consumers limit reached";
     maximum_streams() = 400, 10027, "maximum number of streams reached";
@@ -50,19 +49,15 @@ errors! {
 
     // Streams.
     stream_create_failed(cause) = 500, 10049, "{cause}";
-    stream_delete_failed(cause) = 500, 10050, "{cause}";
     stream_failed(cause) = 500, 10051, "{cause}";
     invalid_config(cause) = 500, 10052, "{cause}";
     stream_name_in_use() = 400, 10058, "stream name already in use with a different configuration";
     stream_not_found() = 404, 10059, "stream not found";
-    restore_failed(cause) = 500, 10062, "restore failed: {cause}";
-    snapshot_failed(cause) = 500, 10064, "snapshot failed: {cause}";
     subjects_overlap() = 400, 10065, "subjects overlap with an existing stream";
     stream_update_failed(cause) = 500, 10069, "{cause}";
     replicas_not_supported() = 500, 10074, "replicas > 1 not supported in non-clustered mode";
     stream_name_has_separators() = 400, 10128, "Stream name can not contain path separators";
     replicas_negative() = 400, 10133, "replicas count cannot be negative";
-    stream_offline(cause) = 500, 10194, "stream is offline: {cause}";
 
     // Stored messages.
     no_message_found() = 404, 10037, "no message found";
@@ -80,9 +75,7 @@ errors! {
     rollup_failed(cause) = 500, 10111, "{cause}";
     ttl_invalid() = 400, 10165, "invalid per-message TTL";
     ttl_disabled() = 400, 10166, "per-message TTL is disabled";
-    too_many_requests() = 429, 10167, "too many requests";
     counters_disabled() = 400, 10168, "message counters is disabled";
-    increment_invalid() = 400, 10171, "message counter increment is invalid";
     atomic_disabled() = 400, 10174, "atomic publish is disabled";
     schedules_disabled() = 400, 10188, "message schedules is disabled";
     subject_sequence_missing() = 400, 10193, "missing sequence for expected last sequence per subject";
@@ -98,7 +91,6 @@ errors! {
     durable_not_set() = 400, 10018, "consumer expected to be durable but a durable name was not set";
     ephemeral_with_durable() = 400, 10020, "consumer expected to be ephemeral but a durable name was set in request";
     consumer_name_too_long(max) = 400, 10102, "consumer name is too long, maximum allowed is {max}";
-    consumer_store_failed(cause) = 500, 10104, "error creating store for consumer: {cause}";
     consumer_name_has_separators() = 400, 10127, "Consumer name can not contain path separators";
     filter_mismatch() = 400, 10131, "Consumer create request did not match filtered subject from create subject";
     durable_and_name_differ() = 400, 10132, "Consumer Durable and Name have to be equal if both are provided";

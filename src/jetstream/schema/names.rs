@@ -8,11 +8,6 @@ pub(super) const METADATA_BYTES_MAX: usize = 128 << 10;
 /// For the subjects of a stream and the filters of a consumer, which are compared pair by pair.
 pub(super) const FILTERS_MAX: usize = 4096;
 
-/// Whether a stream or a consumer may have this name. Such a name is one token of a subject, and one file name.
-pub fn is_valid_name(name: &str) -> bool {
-    is_well_formed(name) && name.len() <= NAME_BYTES_MAX
-}
-
 pub(super) fn is_well_formed(name: &str) -> bool {
     !name.is_empty() && !name.contains(['.', '*', '>', '\0']) && !has_space(name) && !has_path_separator(name)
 }
@@ -33,6 +28,10 @@ fn has_space(text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn is_valid_name(name: &str) -> bool {
+        is_well_formed(name) && name.len() <= NAME_BYTES_MAX
+    }
 
     #[test]
     fn a_name_is_one_token_and_one_file_name() {

@@ -16,8 +16,7 @@ use super::{json, level, names};
 #[derive(Debug)]
 pub struct Request {
     pub endpoint: &'static Endpoint,
-    /// The names in the subject, or empty. They need not be valid, since no lookup finds one that is not.
-    pub stream: String,
+    /// The name in the subject, or empty. It need not be valid, since no lookup finds one that is not.
     pub consumer: String,
     pub body: Result<Body, ApiError>,
 }
@@ -93,7 +92,7 @@ impl Request {
         let body = level::check_required_level(headers)
             .and_then(|()| refuse_if(str::from_utf8(subject).is_err(), ApiError::bad_request))
             .and_then(|()| reader.body(endpoint.verb));
-        Some(Self { endpoint, stream, consumer, body })
+        Some(Self { endpoint, consumer, body })
     }
 }
 

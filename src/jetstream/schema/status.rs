@@ -5,6 +5,9 @@ use super::headers::{write_field, write_number};
 pub const FLOW_CONTROL: &[u8] = b"NATS/1.0 100 FlowControl Request\r\n\r\n";
 pub const REQUIRED_API_LEVEL: &[u8] = b"NATS/1.0 412 Required Api Level\r\n\r\n";
 
+/// Whoever would have answered has gone, or has failed.
+pub const UNAVAILABLE: &[u8] = b"NATS/1.0 503\r\n\r\n";
+
 // Answers to pulls.
 pub const NO_MESSAGES: &[u8] = b"NATS/1.0 404 No Messages\r\n\r\n";
 /// Earlier pulls will take every message that this `no_wait` one could have had.
@@ -24,8 +27,6 @@ pub const BATCHES_NOT_SUPPORTED: &[u8] =
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PullEnd {
     Timeout,
-    /// Nobody listens to its reply subject any more.
-    InterestExpired,
     /// The next message is larger than what is left of `max_bytes`.
     ExceedsMaxBytes,
     /// It has its messages, and some of `max_bytes` is left.
@@ -36,7 +37,6 @@ pub enum PullEnd {
 pub fn write_pull_end(out: &mut Vec<u8>, end: PullEnd, pending_msgs: u64, pending_bytes: u64) {
     out.extend_from_slice(match end {
         PullEnd::Timeout => b"NATS/1.0 408 Request Timeout\r\n",
-        PullEnd::InterestExpired => b"NATS/1.0 408 Interest Expired\r\n",
         PullEnd::ExceedsMaxBytes => b"NATS/1.0 409 Message Size Exceeds MaxBytes\r\n",
         PullEnd::BatchCompleted => b"NATS/1.0 409 Batch Completed\r\n",
     });

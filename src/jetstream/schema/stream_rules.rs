@@ -86,6 +86,22 @@ impl StreamConfig {
         forbid(old.persist_mode != new.persist_mode, "change persist mode")
     }
 
+    /// Whether a stream's consumers are within the limits that an update gives it.
+    pub fn check_consumers<'a>(
+        &self,
+        consumers: impl Iterator<Item = &'a super::ConsumerConfig>,
+    ) -> Result<(), ApiError> {
+        let (limits, is_over) = (&self.consumer_limits, |value: i64, limit: i64| limit > 0 && value > limit);
+        let violators = consumers.filter(|it| {
+            is_over(it.inactive_threshold, limits.inactive_threshold)
+                || is_over(it.max_ack_pending, limits.max_ack_pending)
+        });
+        let names = violators.map(|consumer| consumer.name.as_str()).collect::<Vec<_>>().join(", ");
+        refuse_if(!names.is_empty(), || {
+            ApiError::stream_update_failed(format_args!("change to limits violates consumers: {names}"))
+        })
+    }
+
     /// The most that the stream may hold: the lower of `max_bytes` and the server's cap on each stream.
     pub fn bytes_max(&self, defaults: &StreamDefaults) -> Option<u64> {
         let own = (self.max_bytes > 0).then_some(self.max_bytes as u64);

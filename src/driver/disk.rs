@@ -1,0 +1,136 @@
+//! A store's directory on a real filesystem. Only one broker at a time can have it open.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatvfs, seek};
+use rustix::io::Errno;
+
+use crate::store::{Disk, DiskFile, RootError, Space};
+
+pub struct RealDisk {
+    root: PathBuf,
+    /// Locking the directory itself leaves nothing behind, and the lock goes with the process.
+    locked: File,
+}
+
+impl RealDisk {
+    /// Makes the directory, durably, if it is not there.
+    pub fn lock(root: &Path) -> Result<Self, RootError> {
+        let root = std::path::absolute(root)?;
+        let missing = root.ancestors().take_while(|path| !path.exists()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
+        root.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())?;
+        let locked = File::open(&root)?;
+        locked.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => RootError::InUse,
+            TryLockError::Error(error) => error.into(),
+        })?;
+        Ok(Self { root, locked })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub(super) fn open_file(&self, path: &Path) -> io::Result<File> {
+        OpenOptions::new().read(true).write(true).open(self.root.join(path))
+    }
+}
+
+impl Disk for RealDisk {
+    fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(self.open_file(path)?))
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        let mut options = OpenOptions::new();
+        Ok(Box::new(options.read(true).write(true).create(true).truncate(true).mode(0o600).open(self.root.join(path))?))
+    }
+
+    fn create_dir(&self, path: &Path) -> io::Result<()> {
+        DirBuilder::new().mode(0o700).create(self.root.join(path))
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
+        let names = fs::read_dir(self.root.join(path))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
+        let mut names = names.collect::<io::Result<Vec<String>>>()?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(self.root.join(from), self.root.join(to))
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        let path = self.root.join(path);
+        if fs::symlink_metadata(&path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    }
+
+    fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        File::open(self.root.join(path))?.sync_all()
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        let stats = fstatvfs(&self.locked)?;
+        // A filesystem with no limit, such as ramfs, reports no blocks at all.
+        let bytes = |blocks: u64| if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_frsize) };
+        Ok(Space { total_bytes: bytes(stats.f_blocks), free_bytes: bytes(stats.f_bavail) })
+    }
+}
+
+impl DiskFile for File {
+    fn len(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn data_len(&self) -> io::Result<u64> {
+        let mut end = 0;
+        loop {
+            end = match seek(self, SeekFrom::Data(end)).and_then(|data| seek(self, SeekFrom::Hole(data))) {
+                Ok(hole) => hole,
+                Err(Errno::NXIO) => return Ok(end),
+                Err(_) => return self.len(),
+            };
+        }
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match self.read_at(&mut buffer[filled..], offset + filled as u64) {
+                Ok(0) => break,
+                Ok(len) => filled += len,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(filled)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn allocate(&self, len: u64) -> io::Result<()> {
+        match rustix::io::retry_on_intr(|| fallocate(self, FallocateFlags::empty(), 0, len)) {
+            Err(Errno::OPNOTSUPP) => {
+                let zeros = vec![0; 1 << 20];
+                let write = |at: u64| self.write_all_at(&zeros[..zeros.len().min((len - at) as usize)], at);
+                (self.len()?..len).step_by(zeros.len()).try_for_each(write)
+            }
+            allocated => Ok(allocated?),
+        }
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.set_len(len)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

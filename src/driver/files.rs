@@ -1,0 +1,120 @@
+//! One shard's file I/O. An append or a read of a file that is open goes to the driver, if that can do it without
+//! blocking; everything else goes to the workers, which also open files.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Instant;
+
+use hashbrown::HashMap;
+
+use super::mailbox::Mailbox;
+use super::turn::Io;
+use super::workers::{Label, Tray, Workers};
+use crate::ids::ShardId;
+use crate::shard::Shard;
+use crate::store::{Completion, FileId, Request};
+
+/// Segments that all shards together keep open. The one that was used longest ago makes way.
+const OPEN_FILES_MAX: usize = 512;
+
+/// What became of a request that the driver took.
+pub enum Attempt {
+    Done(Completion),
+    /// It was cut short, and a worker should do all of it again to learn why.
+    Unfinished(Request),
+}
+
+pub struct Files {
+    workers: Arc<Workers>,
+    tray: Arc<Tray>,
+    /// With when each was last used.
+    open: HashMap<FileId, (Arc<File>, u64)>,
+    open_max: usize,
+    uses: u64,
+    closes: u64,
+    /// Requests under way: prompt ones, then chores.
+    under_way: [usize; 2],
+    /// Empty between turns; it only keeps its memory.
+    done: Vec<(Label, Completion)>,
+}
+
+impl Files {
+    pub fn new(shard: ShardId, workers: Arc<Workers>, mailboxes: Arc<[Mailbox]>) -> Self {
+        let open_max = (OPEN_FILES_MAX / mailboxes.len()).max(2);
+        let tray = Arc::new(Tray { shard, mailboxes, done: Default::default() });
+        Self { workers, tray, open: HashMap::new(), open_max, uses: 0, closes: 0, under_way: [0; 2], done: Vec::new() }
+    }
+
+    /// Whether a thread that may need this shard's CPU has work that clients wait for.
+    pub fn is_awaited(&self) -> bool {
+        self.under_way[0] > 0
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.under_way == [0; 2]
+    }
+
+    pub fn start(&mut self, shard: &mut Shard, io: &mut impl Io) {
+        while let Some((slot, request)) = shard.poll_disk() {
+            let is_chore = matches!(request, Request::Chore(_));
+            let mut label = Label { slot, is_chore, file: None, closes: self.closes };
+            if let Request::Close(folder, segment) = request {
+                self.closes += 1;
+                let is_gone = |id: &FileId| id.folder == folder && segment.is_none_or(|it| it == id.segment);
+                while let Some(&id) = self.open.keys().find(|id| is_gone(id)) {
+                    self.close(id);
+                }
+                continue;
+            }
+            self.under_way[usize::from(is_chore)] += 1;
+            if let Some((id, (file, used))) = request.file().and_then(|id| Some((id, self.open.get_mut(&id)?))) {
+                self.uses += 1;
+                (label.file, *used) = (Some((id, Arc::clone(file))), self.uses);
+            }
+            if let Some((label, request)) = io.start_on_file(label, request) {
+                self.workers.submit(&self.tray, label, request);
+            }
+        }
+    }
+
+    /// Closing the last descriptor of a removed file frees its blocks, which takes too long for a shard.
+    fn close(&mut self, id: FileId) {
+        let file = self.open.remove(&id).map(|(file, _)| (id, file));
+        let label = Label { slot: crate::jetstream::StreamSlot(0), is_chore: true, file, closes: self.closes };
+        self.workers.submit(&self.tray, label, Request::Close(id.folder, Some(id.segment)));
+    }
+
+    /// Tells the shard what has completed.
+    pub fn finish(&mut self, shard: &mut Shard, io: &mut impl Io, now: Instant, bell_rang: bool) {
+        let mut done = std::mem::take(&mut self.done);
+        if bell_rang && !self.is_idle() {
+            std::mem::swap(&mut done, &mut self.tray.done.lock().expect("a panic aborts"));
+        }
+        while let Some((label, attempt)) = io.poll_file() {
+            match attempt {
+                Attempt::Done(completion) => done.push((label, completion)),
+                Attempt::Unfinished(request) => self.workers.submit(&self.tray, label, request),
+            }
+        }
+        for (label, completion) in done.drain(..) {
+            self.under_way[usize::from(label.is_chore)] -= 1;
+            // A file that was opened before a close may be the one that has gone.
+            if let Some((id, file)) =
+                label.file.filter(|(id, _)| label.closes == self.closes && !self.open.contains_key(id))
+            {
+                self.keep(id, file);
+            }
+            shard.handle_disk(now, label.slot, completion);
+        }
+        self.done = done;
+    }
+
+    fn keep(&mut self, id: FileId, file: Arc<File>) {
+        if self.open.len() >= self.open_max
+            && let Some((&oldest, _)) = self.open.iter().min_by_key(|(_, (_, used))| *used)
+        {
+            self.open.remove(&oldest);
+        }
+        self.open.insert(id, (file, self.uses));
+    }
+}

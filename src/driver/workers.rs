@@ -1,0 +1,114 @@
+//! The threads that do the file work which would block a shard. They are not pinned.
+//!
+//! Long chores have threads of their own, so that an append never waits behind a compaction. The queues need no limit:
+//! each stream has only a few requests under way.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, JoinHandle};
+
+use super::disk::RealDisk;
+use super::mailbox::Mailbox;
+use crate::ids::ShardId;
+use crate::jetstream::StreamSlot;
+use crate::store::{Completion, DiskFile, FileId, Request};
+
+/// They mostly wait for the disk, which can do several syncs at once.
+const PROMPT_THREADS: usize = 12;
+const CHORE_THREADS: usize = 2;
+
+/// What travels with a request and comes back with its completion.
+pub struct Label {
+    pub slot: StreamSlot,
+    pub is_chore: bool,
+    /// The request's file, if it has one and that is open.
+    pub file: Option<(FileId, Arc<File>)>,
+    /// How many times the shard had closed files when it made the request.
+    pub closes: u64,
+}
+
+/// Where one shard's completions go.
+pub struct Tray {
+    pub shard: ShardId,
+    pub mailboxes: Arc<[Mailbox]>,
+    pub done: Mutex<Vec<(Label, Completion)>>,
+}
+
+struct Task(Arc<Tray>, Label, Request);
+
+#[derive(Default)]
+struct Queue {
+    /// With whether the threads are to end once it is empty.
+    tasks: Mutex<(VecDeque<Task>, bool)>,
+    changed: Condvar,
+}
+
+/// Dropping it waits for the work that is under way, and then unlocks the store.
+pub struct Workers {
+    /// For prompt work, then for chores.
+    queues: [Arc<Queue>; 2],
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    pub fn start(disk: RealDisk) -> io::Result<Self> {
+        let (mut workers, disk) = (Self { queues: Default::default(), threads: Vec::new() }, Arc::new(disk));
+        for index in 0..PROMPT_THREADS + CHORE_THREADS {
+            let (queue, disk) = (Arc::clone(&workers.queues[usize::from(index >= PROMPT_THREADS)]), Arc::clone(&disk));
+            let work = move || std::iter::from_fn(|| queue.next()).for_each(|task| task.run(&disk));
+            workers.threads.push(thread::Builder::new().name("corelay-disk".into()).spawn(|| super::or_abort(work))?);
+        }
+        Ok(workers)
+    }
+
+    pub fn submit(&self, tray: &Arc<Tray>, label: Label, request: Request) {
+        let queue = &self.queues[usize::from(label.is_chore)];
+        queue.tasks.lock().expect("a panic aborts").0.push_back(Task(Arc::clone(tray), label, request));
+        queue.changed.notify_one();
+    }
+}
+
+impl Queue {
+    fn next(&self) -> Option<Task> {
+        let is_idle = |(tasks, is_ending): &mut (VecDeque<Task>, bool)| tasks.is_empty() && !*is_ending;
+        self.changed
+            .wait_while(self.tasks.lock().expect("a panic aborts"), is_idle)
+            .expect("a panic aborts")
+            .0
+            .pop_front()
+    }
+}
+
+impl Label {
+    fn open(&mut self, disk: &RealDisk, id: FileId) -> io::Result<&dyn DiskFile> {
+        let file = self.file.take().map_or_else(|| disk.open_file(&id.path()).map(Arc::new), |(_, file)| Ok(file))?;
+        Ok(&*self.file.insert((id, file)).1)
+    }
+}
+
+impl Task {
+    fn run(self, disk: &RealDisk) {
+        let Self(tray, mut label, request) = self;
+        let completion = match (request.file(), request) {
+            (Some(id), Request::Append(append)) => Some(append.run(label.open(disk, id))),
+            (Some(id), Request::Read(read)) => Some(read.run(label.open(disk, id))),
+            (_, request) => request.run(disk),
+        };
+        if let Some(completion) = completion {
+            tray.done.lock().expect("a panic aborts").push((label, completion));
+            tray.mailboxes[tray.shard.index()].bell.ring();
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        for queue in &self.queues {
+            queue.tasks.lock().expect("a panic aborts").1 = true;
+            queue.changed.notify_all();
+        }
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}

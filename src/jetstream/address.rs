@@ -1,0 +1,71 @@
+//! How the trie names a stream. It subscribes as a client does, under ids that no client can have.
+
+use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
+use crate::routing::Target;
+
+/// A stream's place among the broker's. A later stream may reuse it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StreamSlot(pub u16);
+
+impl StreamSlot {
+    /// Streams in one broker. The slot after the last stands for the API.
+    pub const COUNT_MAX: usize = ConnId::SERVICES_MAX - 1;
+    const API: Self = Self(Self::COUNT_MAX as u16);
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// What a message is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Door {
+    Publish,
+    Ack,
+    Pull,
+    FlowControl,
+    DirectGet,
+    /// A subscription to the message's subject has come or gone.
+    Interest,
+    /// An API request that names this stream.
+    Request,
+    /// An API request, on the shard where it was published.
+    Api,
+}
+
+impl Door {
+    pub fn from_byte(byte: u8) -> Self {
+        use Door::*;
+        [Publish, Ack, Pull, FlowControl, DirectGet, Interest, Request, Api][usize::from(byte & 7)]
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Address {
+    pub shard: ShardId,
+    pub slot: StreamSlot,
+    /// Tells a stream from earlier ones in its slot.
+    pub generation: u32,
+}
+
+impl Address {
+    pub fn of_api(shard: ShardId) -> Self {
+        Self { shard, slot: StreamSlot::API, generation: 0 }
+    }
+
+    /// The door and slot in a subscription that [`Address::target`] made.
+    #[inline]
+    pub fn parts(sub: SubId) -> (Door, StreamSlot) {
+        (Door::from_byte((sub.slot >> 16) as u8), StreamSlot(sub.slot as u16))
+    }
+
+    /// Under this the stream asks its publishers to pause.
+    pub fn conn(self) -> ConnAddr {
+        ConnAddr::new(self.shard, ConnId::of_service(self.slot.0))
+    }
+
+    pub fn target(self, door: Door) -> Target {
+        let slot = SubId::SERVICE_BIT | (door as u32) << 16 | u32::from(self.slot.0);
+        Target { conn: self.conn(), sub: SubId { slot, generation: self.generation } }
+    }
+}

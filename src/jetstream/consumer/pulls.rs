@@ -1,0 +1,68 @@
+//! The requests that wait on a pull consumer, at most `max_waiting` of them. They take turns, message by message.
+
+use smallvec::SmallVec;
+
+use crate::jetstream::schema::{PullRequest, nanos};
+use crate::store::Nanos;
+
+pub struct Pull {
+    pub inbox: SmallVec<[u8; 64]>,
+    pub messages_left: u64,
+    /// 0 if it set no limit.
+    pub bytes_left: u64,
+    pub expires_at: Option<Nanos>,
+    /// It ends as soon as the consumer has nothing more for it.
+    pub is_impatient: bool,
+    no_wait: bool,
+    heartbeat: Option<Nanos>,
+    last_heard_at: Nanos,
+}
+
+impl Pull {
+    pub fn new(now: Nanos, inbox: &[u8], request: &PullRequest) -> Self {
+        Self {
+            inbox: inbox.into(),
+            messages_left: request.batch,
+            bytes_left: request.max_bytes.unwrap_or(0),
+            expires_at: request.expires.map(|expires| now.saturating_add(nanos(expires))),
+            is_impatient: request.no_wait && request.expires.is_none(),
+            no_wait: request.no_wait,
+            heartbeat: request.idle_heartbeat.map(nanos),
+            last_heard_at: now,
+        }
+    }
+
+    #[inline]
+    pub fn has_expired(&self, now: Nanos) -> bool {
+        self.expires_at.is_some_and(|at| at <= now)
+    }
+
+    #[inline]
+    pub fn has_room_for(&self, size: u64) -> bool {
+        self.bytes_left == 0 || size <= self.bytes_left
+    }
+
+    /// Counts a delivery, and returns whether that was its last.
+    #[inline]
+    pub fn take(&mut self, now: Nanos, size: u64) -> bool {
+        let is_out_of_bytes = self.bytes_left == size;
+        (self.messages_left, self.bytes_left) = (self.messages_left - 1, self.bytes_left.saturating_sub(size));
+        (self.last_heard_at, self.is_impatient) = (now, self.no_wait);
+        is_out_of_bytes || self.messages_left == 0
+    }
+
+    fn heartbeat_at(&self) -> Option<Nanos> {
+        self.heartbeat.map(|interval| self.last_heard_at.saturating_add(interval))
+    }
+
+    /// Whether to send it a heartbeat now.
+    pub fn poll_heartbeat(&mut self, now: Nanos) -> bool {
+        let is_due = self.heartbeat_at().is_some_and(|at| at <= now);
+        self.last_heard_at = if is_due { now } else { self.last_heard_at };
+        is_due
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.expires_at.into_iter().chain(self.heartbeat_at()).min()
+    }
+}

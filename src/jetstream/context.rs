@@ -1,0 +1,131 @@
+//! What a stream can reach on its shard.
+
+use std::sync::Arc;
+
+use super::Service;
+use super::address::{Address, Door};
+use super::post::{Parts, Post, Way};
+use super::schema::advisory::{Advisory, Client};
+use super::schema::{ApiError, Timestamp, response};
+use crate::ids::{AccountId, ClientId, ShardId};
+use crate::protocol::Message;
+use crate::store::Nanos;
+use crate::subject::Walk;
+
+/// Whether a delivery to a subject may be made now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Nobody,
+    /// Its reader has enough to be going on with.
+    Busy,
+    Ready,
+}
+
+pub trait Audience {
+    fn reach(&mut self, subject: &[u8]) -> Reach;
+}
+
+/// A message for a stream or for the API.
+#[derive(Clone, Copy)]
+pub struct Command<'a> {
+    pub door: Door,
+    pub message: Message<'a>,
+    pub client: ClientId,
+}
+
+pub struct Context {
+    pub shard: ShardId,
+    pub service: Arc<Service>,
+    /// The time of the event being handled.
+    pub now: Nanos,
+    pub post: Post,
+    /// Room to put together a reply subject, a header block or a payload.
+    pub scratch: [Vec<u8>; 2],
+    rng: fastrand::Rng,
+    walk: Walk,
+}
+
+impl Context {
+    pub fn new(shard: ShardId, service: Arc<Service>, seed: u64) -> Self {
+        let (rng, scratch) = (fastrand::Rng::with_seed(seed), Default::default());
+        Self { shard, service, now: 0, post: Post::default(), scratch, rng, walk: Walk::default() }
+    }
+
+    pub fn random(&mut self) -> u64 {
+        self.rng.u64(..)
+    }
+
+    pub fn random_name(&mut self, len: usize) -> String {
+        (0..len).map(|_| self.rng.alphanumeric()).collect()
+    }
+
+    pub fn has_listener(&mut self, subject: &[u8]) -> bool {
+        self.service.router.has_listener(self.shard, AccountId::GLOBAL, subject, &mut self.walk)
+    }
+
+    /// Whether somebody subscribes to exactly this subject, in this queue group or, if it is empty, in none.
+    pub fn has_subscription(&self, subject: &str, group: &str) -> bool {
+        self.service.router.has_subscription(self.shard, AccountId::GLOBAL, subject.as_bytes(), group.as_bytes())
+    }
+
+    /// Hands an advisory to `send`, unless nobody listens for it.
+    pub fn advise(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut Post, Parts<'_>)) {
+        let [mut route, mut payload] = std::mem::take(&mut self.scratch);
+        route.clear();
+        advisory.write_subject(&mut route);
+        if self.has_listener(&route) {
+            payload.clear();
+            advisory.write(&mut payload, &self.random_name(22), Timestamp(self.now));
+            send(&mut self.post, Parts { route: &route, payload: &payload, ..Parts::default() });
+        }
+        self.scratch = [route, payload];
+    }
+
+    /// Hands `send` the answer to an API request, and then the record of both for whoever audits them.
+    pub fn answer(&mut self, command: &Command<'_>, answer: &Answer, mut send: impl FnMut(&mut Post, Way, Parts<'_>)) {
+        let Command { message, client, .. } = command;
+        send(&mut self.post, Way::Answer, Parts { route: message.reply(), payload: &answer.json, ..Parts::default() });
+        self.service.registry.count_answer(answer.is_error);
+        if !answer.is_error && message.subject.starts_with(b"$JS.API.STREAM.MSG.GET.") {
+            return;
+        }
+        let service = Arc::clone(&self.service);
+        let audit = Advisory::Audit {
+            server: &service.server_name,
+            client: Client { acc: "$G", id: client.0 },
+            subject: message.subject,
+            request: message.payload(),
+            response: &answer.json,
+        };
+        self.advise(&audit, |post, parts| send(post, Way::Publish, parts));
+    }
+
+    /// For an answer that waits for no commit.
+    pub fn answer_now(&mut self, command: &Command<'_>, answer: &Answer) {
+        self.answer(command, answer, |post, way, parts| post.push(way, parts));
+    }
+
+    pub fn set_congested(&self, address: Address, is_congested: bool) {
+        self.service.mesh.set_congested(self.shard, address.conn().conn(), is_congested);
+    }
+}
+
+/// A response of the API.
+pub struct Answer {
+    json: Vec<u8>,
+    is_error: bool,
+}
+
+impl Answer {
+    pub fn new(response_type: &str, body: &impl serde::Serialize) -> Self {
+        let mut json = Vec::new();
+        response::write(&mut json, response_type, body);
+        Self { json, is_error: false }
+    }
+
+    pub fn error(response_type: &str, error: &ApiError) -> Self {
+        let mut json = Vec::new();
+        response::write_error(&mut json, response_type, error);
+        Self { json, is_error: true }
+    }
+}

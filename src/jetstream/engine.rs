@@ -1,0 +1,238 @@
+//! One shard's streams: hands each its messages and completions, and gives those that have work a slice of the turn.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use super::Service;
+use super::address::{Address, Door, StreamSlot};
+use super::context::{Audience, Command, Context};
+use super::post::Bag;
+use super::stream::Stream;
+use crate::ids::{ClientId, ShardId, SubId};
+use crate::protocol::Message;
+use crate::routing::Target;
+use crate::store::{Completion, Nanos, Request};
+
+/// With this much waiting to be sent, clients of the API pause.
+const READY_BYTES_ENOUGH: usize = 8 << 20;
+const TIMERS_PER_TURN_MAX: usize = 64;
+
+/// What became of a message.
+pub enum Handled {
+    Taken,
+    /// An API request, which took much longer than a message does.
+    Answered,
+    /// It is for this stream, which may be on another shard.
+    Forward(Target),
+}
+
+struct Hosted {
+    stream: Box<Stream>,
+    is_runnable: bool,
+    /// Its entry in the timers, which is at or before its deadline.
+    timer: Option<Nanos>,
+    cache_bytes: usize,
+}
+
+pub struct Engine {
+    cx: Context,
+    streams: Vec<Option<Hosted>>,
+    /// Each stream is at most once in these two.
+    runnable: VecDeque<StreamSlot>,
+    timers: BTreeSet<(Nanos, StreamSlot)>,
+    /// A stream has a few under way at most.
+    requests: VecDeque<(StreamSlot, Request)>,
+    cache_bytes: usize,
+    /// What the caches held after they were last trimmed.
+    trimmed_bytes: usize,
+    is_api_congested: bool,
+    is_stopping: bool,
+}
+
+impl Engine {
+    pub fn new(shard: ShardId, service: Arc<Service>, seed: u64) -> Self {
+        Self {
+            cx: Context::new(shard, service, seed),
+            streams: Vec::new(),
+            runnable: VecDeque::new(),
+            timers: BTreeSet::new(),
+            requests: VecDeque::new(),
+            cache_bytes: 0,
+            trimmed_bytes: 0,
+            is_api_congested: false,
+            is_stopping: false,
+        }
+    }
+
+    /// Whether the engine of whichever shard has a message for this subscription should be given it.
+    #[inline]
+    pub fn is_everywhere(sub: SubId) -> bool {
+        Address::parts(sub).0 == Door::Api
+    }
+
+    pub fn api(&self) -> Target {
+        Address::of_api(self.cx.shard).target(Door::Api)
+    }
+
+    /// It must never go back.
+    pub fn set_time(&mut self, now: Nanos) {
+        self.cx.now = now;
+    }
+
+    /// Takes over this shard's share of the streams that were on disk.
+    pub fn open_streams(&mut self) {
+        self.cx.service.registry.slots().into_iter().for_each(|slot| self.unpark(slot));
+    }
+
+    #[cold]
+    fn unpark(&mut self, slot: StreamSlot) {
+        if let Some(stream) = self.cx.service.registry.unpark(self.cx.shard, slot) {
+            if self.streams.len() <= slot.index() {
+                self.streams.resize_with(slot.index() + 1, || None);
+            }
+            self.streams[slot.index()] = Some(Hosted { stream, is_runnable: false, timer: None, cache_bytes: 0 });
+            self.wake(slot);
+        }
+    }
+
+    #[inline]
+    fn wake(&mut self, slot: StreamSlot) {
+        if let Some(hosted) = &mut self.streams[slot.index()]
+            && !std::mem::replace(&mut hosted.is_runnable, true)
+        {
+            self.runnable.push_back(slot);
+        }
+    }
+
+    /// Never refuses. A stream that has too much to do marks itself congested, and its sources should pause.
+    #[inline]
+    pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, client: ClientId) -> Handled {
+        let (door, slot) = Address::parts(sub);
+        let command = Command { door, message: *message, client };
+        if door == Door::Api {
+            let stream = self.cx.receive_request(&command);
+            self.update_api_congestion();
+            return stream.map_or(Handled::Answered, |stream| Handled::Forward(stream.target(Door::Request)));
+        }
+        if self.streams.get(slot.index()).is_none_or(Option::is_none) {
+            self.unpark(slot);
+        }
+        match self.streams.get_mut(slot.index()) {
+            Some(Some(Hosted { stream, .. })) if stream.address().generation == sub.generation => {
+                stream.handle(&mut self.cx, &command);
+                self.wake(slot);
+            }
+            _ => self.cx.turn_away(&command),
+        }
+        if door == Door::Request { Handled::Answered } else { Handled::Taken }
+    }
+
+    fn update_api_congestion(&mut self) {
+        let is_congested = self.cx.post.ready_bytes() > READY_BYTES_ENOUGH;
+        if std::mem::replace(&mut self.is_api_congested, is_congested) != is_congested {
+            self.cx.set_congested(Address::of_api(self.cx.shard), is_congested);
+        }
+    }
+
+    pub fn handle_completion(&mut self, slot: StreamSlot, completion: Completion) {
+        let hosted = self.streams[slot.index()].as_mut().expect("a stream stays until its requests are answered");
+        hosted.stream.handle_completion(self.cx.now, completion);
+        self.wake(slot);
+    }
+
+    /// Wakes the streams whose time has come, and returns how many have work.
+    pub fn fire_timers(&mut self) -> usize {
+        for _ in 0..TIMERS_PER_TURN_MAX {
+            let Some(&(_, slot)) = self.timers.first().filter(|(at, _)| *at <= self.cx.now) else { break };
+            self.timers.pop_first();
+            self.streams[slot.index()].iter_mut().for_each(|hosted| hosted.timer = None);
+            self.wake(slot);
+        }
+        self.runnable.len()
+    }
+
+    /// Gives the stream that has waited longest a slice. Returns whether it had to leave work for another.
+    pub fn run_next(&mut self, audience: &mut impl Audience) -> bool {
+        let Some(slot) = self.runnable.pop_front() else { return false };
+        let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
+        let has_more = hosted.stream.run(&mut self.cx, audience, self.is_stopping);
+        self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
+        let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());
+        self.cache_bytes -= std::mem::replace(&mut hosted.cache_bytes, if is_gone { 0 } else { cache_bytes });
+        self.cache_bytes += hosted.cache_bytes;
+        let deadline = hosted.stream.deadline();
+        if is_gone || deadline.is_some_and(|deadline| hosted.timer.is_none_or(|at| deadline < at)) {
+            hosted.timer.take().inspect(|&at| _ = self.timers.remove(&(at, slot)));
+            hosted.timer = deadline.filter(|_| !is_gone);
+            self.timers.extend(hosted.timer.map(|at| (at, slot)));
+        }
+        hosted.is_runnable = has_more && !is_gone;
+        if hosted.is_runnable {
+            self.runnable.push_back(slot);
+        } else if is_gone {
+            self.streams[slot.index()] = None;
+        }
+        self.trim_caches();
+        has_more
+    }
+
+    /// Brings the caches an eighth below their limit, by cutting those that are above an equal share of it.
+    fn trim_caches(&mut self) {
+        let bytes_max = self.cx.service.cache_bytes_per_shard;
+        self.trimmed_bytes = self.trimmed_bytes.min(self.cache_bytes);
+        if self.cache_bytes <= bytes_max.max(self.trimmed_bytes + bytes_max / 16) {
+            return;
+        }
+        let mut holders: Vec<_> = self.streams.iter_mut().flatten().filter(|hosted| hosted.cache_bytes > 0).collect();
+        holders.sort_unstable_by_key(|hosted| hosted.cache_bytes);
+        let (count, mut kept_bytes) = (holders.len(), 0);
+        for (index, hosted) in holders.into_iter().enumerate() {
+            let share_bytes = (bytes_max / 8 * 7).saturating_sub(kept_bytes) / (count - index);
+            hosted.cache_bytes = hosted.stream.trim_cache(share_bytes);
+            kept_bytes += hosted.cache_bytes;
+        }
+        (self.cache_bytes, self.trimmed_bytes) = (kept_bytes, kept_bytes);
+    }
+
+    /// Outputs to publish, in order. The bag should come back through [`Engine::recycle`].
+    pub fn poll_outputs(&mut self) -> Option<Bag> {
+        self.cx.post.poll()
+    }
+
+    pub fn recycle(&mut self, bag: Bag) {
+        self.cx.post.recycle(bag);
+        self.update_api_congestion();
+    }
+
+    pub fn has_outputs(&self) -> bool {
+        self.cx.post.ready_bytes() > 0
+    }
+
+    pub fn poll_request(&mut self) -> Option<(StreamSlot, Request)> {
+        self.requests.pop_front()
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.runnable.is_empty() || !self.requests.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    /// From now on no consumer delivers, and every change is synced at once.
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        (0..self.streams.len()).for_each(|index| self.wake(StreamSlot(index as u16)));
+    }
+
+    /// Whether every command has been carried out and answered.
+    pub fn has_answered_all(&self) -> bool {
+        !self.has_outputs() && self.streams.iter().flatten().all(|hosted| hosted.stream.has_answered_all())
+    }
+
+    /// After `stop`: whether the disk has everything.
+    pub fn has_stopped(&self) -> bool {
+        !self.has_work() && self.streams.iter().flatten().all(|hosted| hosted.stream.has_stopped())
+    }
+}

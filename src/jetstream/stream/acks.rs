@@ -1,0 +1,146 @@
+//! What readers say of their deliveries. An ack that asks for a reply gets it once its effect is durable.
+
+use super::Stream;
+use crate::ids::StreamSeq;
+use crate::jetstream::consumer::{ConsumerId, Unacked};
+use crate::jetstream::context::Context;
+use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::advisory::{Advisory, Delivery};
+use crate::jetstream::schema::{Ack, AckPolicy, AckSubject, nanos, status};
+use crate::protocol::Message;
+use crate::store::{Wait, cost};
+use crate::subject;
+
+impl Stream {
+    /// The consumer that a subject names after `prefix` and the stream, and what follows its name.
+    #[inline]
+    pub(super) fn consumer_in<'a>(&self, subject: &'a [u8], prefix: &str) -> Option<(ConsumerId, &'a [u8])> {
+        let rest = subject.get(prefix.len() + self.config.name.len() + 1..)?;
+        let name = subject::first_token(rest);
+        Some((self.consumers.find(name)?, rest.get(name.len() + 1..).unwrap_or_default()))
+    }
+
+    #[inline]
+    pub(super) fn acknowledge(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Wait> {
+        let Some((id, numbers)) = self.consumer_in(message.subject, "$JS.ACK.") else {
+            self.send_status(cx, message.reply(), status::UNAVAILABLE);
+            return Ok(());
+        };
+        // A crash may have taken back the delivery. Confirming its ack would promise that it will not come again.
+        let was_delivered =
+            |about: &AckSubject| (1..=self.consumers[id].progress.delivered.seq.0).contains(&about.stream_seq);
+        let Some(about) = AckSubject::parse(numbers).filter(was_delivered) else { return Ok(()) };
+        let (seq, ack) = (StreamSeq(about.stream_seq), Ack::parse(message.payload()));
+        self.consumers[id].active_at = cx.now;
+        match ack {
+            Some(Ack::Done) => self.settle_and_sample(cx, id, &about)?,
+            Some(Ack::Next { pull }) => {
+                self.ensure_cursor(id)?;
+                self.settle_and_sample(cx, id, &about)?;
+                self.take_pull(cx, id, message.reply(), b"", pull);
+                return Ok(());
+            }
+            Some(Ack::Term { reason }) => {
+                self.settle(cx, id, seq)?;
+                self.advise_of(cx, id, &about, |delivery| Advisory::Terminated { delivery, reason });
+            }
+            Some(Ack::Nak { delay }) if self.consumers[id].progress.pending().get(seq).is_some() => {
+                self.advise_of(cx, id, &about, Advisory::Nak);
+                match delay {
+                    Some(delay) => self.postpone(id, seq, |wait| cx.now.saturating_add(nanos(delay)) - wait),
+                    None => self.make_due(cx, id, seq),
+                }
+            }
+            Some(Ack::InProgress) => self.postpone(id, seq, |_| cx.now),
+            Some(Ack::Nak { .. }) | None => {}
+        }
+        if !message.reply().is_empty() {
+            self.log_progress_of(id);
+            self.store.require();
+            self.send(cx, Way::Publish, Parts { route: message.reply(), ..Parts::default() });
+        }
+        Ok(())
+    }
+
+    fn advise_of<'a>(
+        &'a mut self,
+        cx: &mut Context,
+        id: ConsumerId,
+        about: &AckSubject,
+        make: impl FnOnce(Delivery<'a>) -> Advisory<'a>,
+    ) {
+        let AckSubject { consumer_seq, stream_seq, deliveries, .. } = *about;
+        let (stream, consumer) = (&self.config.name, &self.consumers[id].config.name);
+        let advisory = make(Delivery { stream, consumer, consumer_seq, stream_seq, deliveries });
+        cx.advise(&advisory, |post, parts| self.outbox.push(post, self.store.required(), Way::Publish, parts));
+    }
+
+    #[inline]
+    fn settle_and_sample(&mut self, cx: &mut Context, id: ConsumerId, about: &AckSubject) -> Result<(), Wait> {
+        let settled = self.settle(cx, id, StreamSeq(about.stream_seq))?;
+        let config = &self.consumers[id].config;
+        if !config.sample_freq.is_empty()
+            && let Some(ack_time) = settled.map(|settled| cx.now - settled.since)
+            && cx.random() % 100 < config.sample_percent().unwrap_or(0).into()
+        {
+            self.advise_of(cx, id, about, |delivery| Advisory::AckSample { delivery, ack_time });
+        }
+        Ok(())
+    }
+
+    /// Returns the message's entry if it was pending. After a wait it goes on from where it stopped.
+    #[inline]
+    fn settle(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) -> Result<Option<Unacked>, Wait> {
+        if self.consumers[id].config.ack_policy == AckPolicy::All {
+            while let Some(earlier) = self.consumers[id].progress.oldest_unsettled().filter(|&oldest| oldest < seq) {
+                self.store.spend(cost::MATCH)?;
+                self.settle_one(cx, id, earlier)?;
+            }
+        }
+        if self.consumers[id].progress.is_unsettled(seq) { self.settle_one(cx, id, seq) } else { Ok(None) }
+    }
+
+    #[inline]
+    fn settle_one(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) -> Result<Option<Unacked>, Wait> {
+        let found = if self.keeps_for_consumers() { self.store.find(seq)? } else { None };
+        let consumer = &mut self.consumers[id];
+        let was_at_limit = consumer.is_at_pending_limit();
+        let settled = consumer.progress.settle(seq);
+        consumer.progress.floor.active_at = cx.now;
+        self.consumers.mark_dirty(id);
+        if was_at_limit {
+            self.consumers.wake(id);
+        }
+        found.inspect(|found| self.release_message(cx, found));
+        Ok(settled)
+    }
+
+    /// Restarts a pending message's wait from the time that `since` makes of its length.
+    fn postpone(&mut self, id: ConsumerId, seq: StreamSeq, since: impl FnOnce(i64) -> i64) {
+        let consumer = &mut self.consumers[id];
+        let Some(mut unacked) = consumer.progress.pending().get(seq).copied() else { return };
+        unacked.since = since(consumer.ack_wait(unacked.deliveries));
+        consumer.progress.replace(unacked);
+        let due_at = consumer.due_at(&unacked);
+        consumer.redeliver_by(due_at);
+        self.consumers.wake_by(id, due_at);
+        self.consumers.mark_dirty(id);
+    }
+
+    /// Queues a pending message for redelivery, or gives it up if it has had all its deliveries.
+    pub(super) fn make_due(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) {
+        let consumer = &mut self.consumers[id];
+        let Some(unacked) = consumer.progress.pending().get(seq).copied() else { return };
+        if consumer.is_out_of_deliveries(&unacked) {
+            consumer.progress.exhaust(seq);
+            let (stream, consumer, deliveries) = (&self.config.name, &consumer.config.name, unacked.deliveries.into());
+            cx.advise(&Advisory::MaxDeliveries { stream, consumer, stream_seq: seq.0, deliveries }, |post, parts| {
+                self.outbox.push(post, self.store.required(), Way::Publish, parts);
+            });
+        } else {
+            consumer.progress.make_due(seq);
+        }
+        self.consumers.mark_dirty(id);
+        self.consumers.wake(id);
+    }
+}

@@ -1,0 +1,249 @@
+//! Answers the API's requests to one stream. An answer leaves once all that it confirms is durable.
+
+use std::sync::Arc;
+
+use super::lookup::stored_message;
+use super::publish::{Halt, refuse_if};
+use super::retention::{Backlog, Removal};
+use super::{Stage, Stream, notes};
+use crate::ids::StreamSeq;
+use crate::jetstream::address::Door;
+use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::advisory::{Action, Advisory};
+use crate::jetstream::schema::response::{
+    Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo,
+};
+use crate::jetstream::schema::{ApiError, Body, Purge, Request, StreamConfig, status};
+use crate::store::{Access, Condition, Filter, Wait};
+
+/// What parsing a request and writing its answer are charged.
+const REQUEST_COST: u32 = 5_000;
+const DELETED: Deleted = Deleted { success: true };
+
+fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
+    let request = Request::parse(message.subject, message.headers(), message.payload(), cx.service.settings.strict);
+    request.expect("the API forwards only requests to its endpoints")
+}
+
+impl Stream {
+    pub(super) fn serve_request(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        self.store.spend(REQUEST_COST)?;
+        let Request { endpoint, consumer, body, .. } = parse(cx, command);
+        let kind = endpoint.response_type;
+        let answer = match body.map_err(Halt::from).and_then(|body| self.carry_out(cx, kind, &consumer, body)) {
+            Ok(answer) => answer,
+            Err(Halt::Refused(error)) => Answer::error(kind, &error),
+            Err(Halt::Wait) => return Err(Wait),
+        };
+        self.answer(cx, command, &answer);
+        Ok(())
+    }
+
+    fn carry_out(&mut self, cx: &mut Context, kind: &str, consumer: &str, body: Body) -> Result<Answer, Halt> {
+        Ok(match body {
+            Body::StreamCreate { config, pedantic } => {
+                let config = config.checked(&cx.service.stream_defaults, pedantic)?;
+                refuse_if(config != *self.config, ApiError::stream_name_in_use)?;
+                Answer::new(kind, &StreamCreated { info: self.info(cx.now)?, did_create: true })
+            }
+            Body::StreamUpdate { config, pedantic } => Answer::new(kind, &self.update(cx, *config, pedantic)?),
+            Body::StreamDelete => return Err(self.begin_deletion(cx).into()),
+            Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx.now, &query)?),
+            Body::StreamPurge(purge) => Answer::new(kind, &Purged { success: true, purged: self.purge(cx, &purge)? }),
+            Body::MessageGet(get) => {
+                let found = self.look_up(cx, &get.lookup)?.ok_or_else(ApiError::no_message_found)?;
+                self.store.charge(found.entry.content_len());
+                Answer::new(kind, &Found { message: stored_message(&self.store, &found, &get) })
+            }
+            Body::MessageDelete { seq, erase } => {
+                self.delete_message(cx, StreamSeq(seq), erase)?;
+                Answer::new(kind, &DELETED)
+            }
+            Body::ConsumerCreate { config, action, pedantic } => {
+                Answer::new(kind, &self.create_consumer(cx, *config, action, pedantic)?)
+            }
+            Body::ConsumerDelete => {
+                self.delete_consumer(cx, self.find_consumer(consumer)?);
+                Answer::new(kind, &DELETED)
+            }
+            Body::ConsumerInfo => Answer::new(kind, &self.describe_consumer(cx, self.find_consumer(consumer)?)?),
+            Body::ConsumerNames { offset } => {
+                let page = Page::new(self.consumers.len(), offset, NAMES_MAX);
+                let names = page.select(self.consumers.ids()).map(|id| &self.consumers[id].config.name);
+                Answer::new(kind, &Consumers { page, consumers: names.collect() })
+            }
+            Body::ConsumerList { offset } => Answer::new(kind, &self.list_consumers(cx, offset)?),
+            Body::AccountInfo | Body::StreamNames { .. } | Body::StreamList { .. } => {
+                unreachable!("it names no stream")
+            }
+        })
+    }
+
+    fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, Halt> {
+        if !self.is_midway() {
+            let service = Arc::clone(&cx.service);
+            let config = Arc::new(config.checked(&service.stream_defaults, pedantic)?);
+            StreamConfig::check_update(&self.config, &config)?;
+            config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
+            service.registry.begin_update(self.address.slot, &config)?;
+            self.listen(&service, Some(&self.config), Some(&config));
+            self.bytes_max = config.bytes_max(&service.stream_defaults).unwrap_or(u64::MAX);
+            (self.backlog, self.config) = (Backlog::after_change(&config), config);
+            self.store.note(|note| note.extend(notes::of_stream(&self.config, self.created)));
+            self.store.require();
+            self.stage = Stage::Applied(self.store.required());
+            self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Modify });
+            _ = self.sweep(cx);
+        }
+        self.enforce_limits(cx)?;
+        if matches!(self.stage, Stage::Applied(ticket) if ticket > self.store.durable()) {
+            return Err(Halt::Wait);
+        }
+        cx.service.registry.confirm_update(self.address.slot);
+        Ok(self.info(cx.now)?)
+    }
+
+    fn purge(&mut self, cx: &mut Context, request: &Purge) -> Result<u64, Halt> {
+        refuse_if(self.config.deny_purge, ApiError::purge_denied)?;
+        let (filter, totals) = (Filter::new(&request.filter), *self.store.totals());
+        let end = request.before_seq.map_or(StreamSeq::MAX, StreamSeq);
+        if !self.is_midway() && filter.is_everything() && request.keep.is_none() && end > totals.last_seq {
+            self.store.clear();
+            self.skip_consumers_to(totals.last_seq.next(), true);
+            return Ok(totals.messages);
+        }
+        if !matches!(self.stage, Stage::Purging { .. }) {
+            let cursor = self.survey(StreamSeq::NONE, StreamSeq::NONE, &filter)?;
+            self.stage =
+                Stage::Purging { left: cursor.left().saturating_sub(request.keep.unwrap_or(0)), cursor, purged: 0 };
+        }
+        loop {
+            let Stage::Purging { cursor, left, purged } = &mut self.stage else { unreachable!("it was set") };
+            self.store.spend(0)?;
+            let next = if *left > 0 { self.store.peek(cursor, &filter)? } else { None };
+            let Some(found) = next.filter(|found| found.entry.seq < end) else {
+                let (purged, first) = (*purged, self.store.first()?);
+                self.skip_consumers_to(first.map_or(totals.last_seq.next(), |(first, _)| first), false);
+                return Ok(purged);
+            };
+            cursor.pass(found.entry.seq);
+            (*left, *purged) = (*left - 1, *purged + 1);
+            self.remove(cx, &found, Removal::Silent);
+        }
+    }
+
+    /// With `is_cleared`, the consumers have not been told of each removal.
+    fn skip_consumers_to(&mut self, first: StreamSeq, is_cleared: bool) {
+        for id in self.consumers.ids().collect::<Vec<_>>() {
+            let consumer = &mut self.consumers[id];
+            consumer.cursor.take_if(|_| is_cleared);
+            if consumer.progress.skip_to(first) {
+                self.consumers.mark_dirty(id);
+            }
+            self.consumers.wake(id);
+        }
+    }
+
+    fn delete_message(&mut self, cx: &mut Context, seq: StreamSeq, erases: bool) -> Result<(), Halt> {
+        refuse_if(self.config.deny_delete, ApiError::delete_denied)?;
+        if !self.is_midway() {
+            let found = self.store.find(seq)?.ok_or_else(|| ApiError::sequence_not_found(seq.0))?;
+            if !erases {
+                self.remove(cx, &found, Removal::Announced);
+                return Ok(());
+            }
+            let id = self.store.read(&found, Access::Single)?.map(|stored| stored.content.id().to_vec());
+            self.store.prepare_erasure()?.map_err(ApiError::message_delete_failed)?;
+            self.withdraw(cx, &found, Removal::Announced);
+            self.store.erase(cx.now, &found, &id.unwrap_or_default());
+            self.stage = Stage::Erasing;
+        }
+        Ok(self.store.erasure()?.map_err(ApiError::message_delete_failed)?)
+    }
+
+    /// The request stays at the head of the inbox until `leave` answers it.
+    fn begin_deletion(&mut self, cx: &mut Context) -> Wait {
+        // Earlier commands get their answers first.
+        self.store.require();
+        if *self.store.condition() == Condition::Ready
+            && self.store.is_writing()
+            && self.store.required() > self.store.durable()
+        {
+            return Wait;
+        }
+        self.stage = Stage::Start;
+        self.store.destroy();
+        if !std::mem::replace(&mut self.is_deaf, true) {
+            self.listen(&cx.service, Some(&self.config), None);
+        }
+        Wait
+    }
+
+    /// Takes a stream that has no files any more, or never had, out of the broker.
+    pub(super) fn leave(&mut self, cx: &mut Context) {
+        let failure = match self.store.condition() {
+            Condition::NotCreated(cause) => {
+                Some(ApiError::stream_create_failed(format_args!("cannot store it: {cause}")))
+            }
+            _ => None,
+        };
+        self.outbox.abandon(&mut cx.post, &self.refusal(&ApiError::stream_not_found()));
+        if !self.is_deaf {
+            self.listen(&cx.service, Some(&self.config), None);
+        }
+        for id in self.consumers.ids().collect::<Vec<_>>() {
+            let consumer = self.consumers.remove(id);
+            self.dismiss(cx, &consumer);
+        }
+        if failure.is_none() {
+            self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Delete });
+        }
+        self.outbox.release(&mut cx.post, self.store.required());
+        cx.service.registry.remove(self.address.slot);
+        let mut is_deletion = failure.is_none();
+        while let Some(command) = self.inbox.front() {
+            match (command.door == Door::Request).then(|| parse(cx, &command)).zip(Some(&failure)) {
+                Some((Request { endpoint, body: Ok(Body::StreamCreate { .. }), .. }, Some(error))) => {
+                    cx.answer_now(&command, &Answer::error(endpoint.response_type, error));
+                }
+                Some((Request { endpoint, .. }, _)) if std::mem::take(&mut is_deletion) => {
+                    cx.answer_now(&command, &Answer::new(endpoint.response_type, &DELETED));
+                }
+                _ => cx.turn_away(&command),
+            }
+            self.inbox.pop();
+        }
+        self.is_gone = true;
+    }
+
+    /// A stream that has failed can be deleted, and refuses everything else.
+    #[cold]
+    pub(super) fn attempt_unready(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        let error = self.failure().ok_or(Wait)?;
+        let to_sender = Parts { route: command.message.reply(), ..Parts::default() };
+        match command.door {
+            Door::Request | Door::Api => {
+                let Request { endpoint, body, .. } = parse(cx, command);
+                if body == Ok(Body::StreamDelete) && !self.store.take_has_outlived_destroy() {
+                    return Err(self.begin_deletion(cx));
+                }
+                cx.answer_now(command, &Answer::error(endpoint.response_type, &error));
+            }
+            Door::Publish if !self.config.no_ack => {
+                cx.post.push(Way::Publish, Parts { payload: &self.refusal(&error), ..to_sender })
+            }
+            Door::Ack | Door::Pull | Door::DirectGet => {
+                cx.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
+            }
+            Door::Publish | Door::FlowControl | Door::Interest => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn refusal(&self, error: &ApiError) -> Vec<u8> {
+        let mut refusal = Vec::new();
+        self.pub_ack.write_error(&mut refusal, error);
+        refusal
+    }
+}

@@ -1,0 +1,199 @@
+//! Creates, updates, describes and deletes a stream's consumers.
+
+use super::publish::Halt;
+use super::{Stage, Stream, notes};
+use crate::ids::StreamSeq;
+use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
+use crate::jetstream::context::Context;
+use crate::jetstream::schema::advisory::{Action, Advisory};
+use crate::jetstream::schema::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
+use crate::jetstream::schema::{Admission, ApiError, ConsumerAction, ConsumerConfig, DeliverPolicy, Timestamp, status};
+use crate::store::{Cursor, Filter, Survey, Wait, cost};
+
+impl Stream {
+    pub(super) fn find_consumer(&self, name: &str) -> Result<ConsumerId, ApiError> {
+        self.consumers.find(name.as_bytes()).ok_or_else(ApiError::consumer_not_found)
+    }
+
+    pub(super) fn create_consumer(
+        &mut self,
+        cx: &mut Context,
+        config: ConsumerConfig,
+        action: ConsumerAction,
+        pedantic: bool,
+    ) -> Result<ConsumerInfo, Halt> {
+        let defaults = cx.service.consumer_defaults;
+        let mut config = config.checked(&self.config, &defaults, pedantic, Timestamp(cx.now))?;
+        while config.name.is_empty() {
+            config.name = Some(cx.random_name(8)).filter(|name| self.find_consumer(name).is_err()).unwrap_or_default();
+        }
+        let namesake = self.find_consumer(&config.name).ok();
+        if let Some(id) = namesake {
+            self.ensure_cursor(id)?;
+            self.update_binding(cx, id);
+        }
+        let is_bound = namesake.is_some_and(|id| self.consumers[id].push.is_bound);
+        let others = self.consumers.iter().map(|consumer| &consumer.config);
+        let id = match (config.admit(action, &self.config, &defaults, others, is_bound)?, namesake) {
+            (Admission::Unchanged, Some(id)) => id,
+            (Admission::Update, Some(id)) => self.update_consumer(cx, id, config)?,
+            _ => self.add_consumer(cx, config)?,
+        };
+        Ok(self.describe_consumer(cx, id)?)
+    }
+
+    fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
+        let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
+        let latest_until = if is_latest { self.store.totals().last_seq } else { StreamSeq::NONE };
+        let mut consumer = Consumer::new(&self.config.name, config, Timestamp(cx.now), latest_until);
+        let start = match self.stage {
+            Stage::Surveying(start, _) => start,
+            _ => self.start_of(&consumer)?,
+        };
+        let cursor = self.survey(start, latest_until, &consumer.filter)?;
+        consumer.progress = Progress::starting_at(cursor.first_listed().filter(|_| is_latest).unwrap_or(start));
+        consumer.cursor = Some(cursor);
+        let id = self.enrol(cx, consumer);
+        let (stream, consumer) = (self.config.name.clone(), self.consumers[id].config.name.clone());
+        self.advise(cx, &Advisory::Consumer { stream: &stream, consumer: &consumer, action: Action::Create });
+        Ok(id)
+    }
+
+    fn start_of(&mut self, Consumer { config, filter, .. }: &Consumer) -> Result<StreamSeq, Wait> {
+        let end = self.store.totals().last_seq.next();
+        let first = self.store.first()?.map_or(end, |(first, _)| first);
+        Ok(first.max(match config.deliver_policy {
+            DeliverPolicy::All | DeliverPolicy::LastPerSubject => first,
+            DeliverPolicy::New => end,
+            DeliverPolicy::Last => Some(self.last_matching(filter)?).filter(|&last| last >= first).unwrap_or(end),
+            DeliverPolicy::ByStartSequence => StreamSeq(config.opt_start_seq),
+            DeliverPolicy::ByStartTime => self.store.seq_from_time(config.opt_start_time.unwrap_or_default().0)?,
+        }))
+    }
+
+    /// Makes a cursor, as the stage of the current command.
+    pub(super) fn survey(&mut self, from: StreamSeq, latest_until: StreamSeq, filter: &Filter) -> Result<Cursor, Wait> {
+        if !matches!(self.stage, Stage::Surveying(..)) {
+            self.stage = Stage::Surveying(from, Box::new(Survey::new(from, latest_until)));
+        }
+        let Stage::Surveying(_, survey) = &mut self.stage else { unreachable!("it was just set") };
+        self.store.survey(survey, filter)
+    }
+
+    /// Logs a new or changed consumer, and lets it hear from its readers.
+    fn enrol(&mut self, cx: &mut Context, mut consumer: Consumer) -> ConsumerId {
+        if !consumer.config.mem_storage {
+            self.store.note(|note| notes::write_consumer(note, &consumer));
+            self.store.require();
+        }
+        consumer.progress.mark_logged();
+        consumer.active_at = cx.now;
+        let id = match self.find_consumer(&consumer.config.name) {
+            Ok(id) => self.consumers.replace(id, consumer),
+            Err(_) => {
+                consumer.listen(&cx.service, &self.config.name, self.address, true);
+                self.consumers.insert(consumer)
+            }
+        };
+        self.update_binding(cx, id);
+        id
+    }
+
+    fn update_consumer(
+        &mut self,
+        cx: &mut Context,
+        id: ConsumerId,
+        config: ConsumerConfig,
+    ) -> Result<ConsumerId, Wait> {
+        let old = &self.consumers[id];
+        let mut new = Consumer::new(&self.config.name, config, old.created, old.latest_until);
+        if old.filter.patterns() != new.filter.patterns() {
+            new.cursor = Some(self.survey(old.progress.delivered.seq.next(), new.latest_until, &new.filter)?);
+            self.start_sweep();
+        }
+        let old = &mut self.consumers[id];
+        let has_moved = old.config.deliver_subject != new.config.deliver_subject;
+        if has_moved {
+            old.watch(&cx.service, self.address, false);
+            new.watch(&cx.service, self.address, true);
+        }
+        new.take_over(old);
+        let id = self.enrol(cx, new);
+        let pending = self.consumers[id].progress.pending().iter_from(StreamSeq::NONE);
+        // What went to the old subject will not be acknowledged, and what is due may have had its last delivery.
+        let due: Vec<_> = pending.filter(|unacked| has_moved || unacked.is_due()).map(|unacked| unacked.seq).collect();
+        due.into_iter().for_each(|seq| self.make_due(cx, id, seq));
+        self.consumers.wake(id);
+        _ = self.sweep(cx);
+        Ok(id)
+    }
+
+    pub(super) fn delete_consumer(&mut self, cx: &mut Context, id: ConsumerId) {
+        let consumer = self.consumers.remove(id);
+        if !consumer.config.mem_storage {
+            self.store.note(|note| notes::write_deletion(note, &consumer));
+            self.store.require();
+        }
+        self.dismiss(cx, &consumer);
+        self.start_sweep();
+        _ = self.sweep(cx);
+    }
+
+    /// Tells those who wait on a consumer, or watch for it, that it has gone.
+    pub(super) fn dismiss(&mut self, cx: &mut Context, consumer: &Consumer) {
+        let stream = self.config.name.clone();
+        consumer.listen(&cx.service, &stream, self.address, false);
+        consumer.pulls.iter().for_each(|pull| self.send_status(cx, &pull.inbox, status::CONSUMER_DELETED));
+        self.advise(
+            cx,
+            &Advisory::Consumer { stream: &stream, consumer: &consumer.config.name, action: Action::Delete },
+        );
+    }
+
+    pub(super) fn describe_consumer(&mut self, cx: &mut Context, id: ConsumerId) -> Result<ConsumerInfo, Wait> {
+        self.ensure_cursor(id)?;
+        self.prune_pulls(cx, id);
+        self.update_binding(cx, id);
+        Ok(self.consumers[id].info(&self.config.name, cx.now))
+    }
+
+    pub(super) fn list_consumers(&mut self, cx: &mut Context, offset: usize) -> Result<Consumers<ConsumerInfo>, Wait> {
+        let page = Page::new(self.consumers.len(), offset, INFOS_MAX);
+        let ids: Vec<_> = page.select(self.consumers.ids()).collect();
+        ids.iter().try_for_each(|&id| self.ensure_cursor(id))?;
+        Ok(Consumers {
+            page,
+            consumers: ids.into_iter().map(|id| self.describe_consumer(cx, id)).collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// Gives a consumer its cursor, if it has none since a restart.
+    #[inline]
+    pub(super) fn ensure_cursor(&mut self, id: ConsumerId) -> Result<(), Wait> {
+        let consumer = &self.consumers[id];
+        if consumer.cursor.is_some() {
+            return Ok(());
+        }
+        let survey = Survey::new(consumer.progress.delivered.seq.next(), consumer.latest_until);
+        self.resuming = Some((id, StreamSeq::NONE, Box::new(survey)));
+        self.resume_consumer()
+    }
+
+    /// A removal reaches the log before the progress that it changed, so some pending messages may be gone.
+    #[cold]
+    pub(super) fn resume_consumer(&mut self) -> Result<(), Wait> {
+        let Some((id, checked_until, survey)) = &mut self.resuming else { return Ok(()) };
+        let consumer = &mut self.consumers[*id];
+        while let Some(seq) = consumer.progress.pending().first_from(checked_until.next()) {
+            self.store.spend(cost::BLOCK)?;
+            if self.store.find(seq)?.is_none() {
+                consumer.progress.settle(seq);
+            }
+            *checked_until = seq;
+        }
+        consumer.cursor = Some(self.store.survey(survey, &consumer.filter)?);
+        self.resuming = None;
+        self.consumers.wake_stalled();
+        Ok(())
+    }
+}

@@ -1,0 +1,303 @@
+//! Hands messages to consumers' readers: redeliveries first, then new ones in stream order.
+//!
+//! A message is taken only when a reader has room for it, so a backlog waits in the stream and not in a connection.
+
+use super::{PACING_POLL, Stream};
+use crate::jetstream::consumer::{ConsumerId, Pull, Unacked};
+use crate::jetstream::context::{Audience, Context, Reach};
+use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::status::{self, PullEnd};
+use crate::jetstream::schema::{AckSubject, PullRequest, Timestamp, headers};
+use crate::protocol::Message;
+use crate::store::{Access, Cursor, Found, Wait};
+
+/// What a delivery is charged, besides a unit for every four bytes.
+const DELIVERY_COST: u32 = 100;
+/// A consumer makes way for the next after this many.
+const DELIVERIES_IN_A_ROW_MAX: usize = 256;
+
+/// Why a consumer has stopped delivering.
+enum Stop {
+    /// It has no reader, or may have no more messages pending.
+    Idle,
+    /// It has delivered everything.
+    Drained,
+    /// It waits for the disk, or its slice is over.
+    Wait,
+    /// Its readers, or the shard's outputs, must catch up first.
+    Paced,
+    /// It can go on after the others.
+    Yield,
+}
+
+impl From<Wait> for Stop {
+    fn from(Wait: Wait) -> Self {
+        Self::Wait
+    }
+}
+
+impl Stream {
+    pub(super) fn receive_pull(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Wait> {
+        match self.consumer_in(message.subject, "$JS.API.CONSUMER.MSG.NEXT.") {
+            Some((id, _)) => {
+                self.ensure_cursor(id)?;
+                self.take_pull(cx, id, message.reply(), message.headers(), message.payload());
+            }
+            None => self.send_status(cx, message.reply(), status::CONSUMER_DELETED),
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_pull(&mut self, cx: &mut Context, id: ConsumerId, inbox: &[u8], headers: &[u8], payload: &[u8]) {
+        if inbox.is_empty() {
+            return;
+        }
+        let request = match PullRequest::parse(headers, payload, &self.consumers[id].config) {
+            Ok(request) => request,
+            Err(refusal) => return self.send_composed(cx, inbox, |headers| refusal.write(headers)),
+        };
+        let waiting_max = self.consumers[id].config.max_waiting as usize;
+        if request.no_wait || self.consumers[id].pulls.len() >= waiting_max {
+            self.prune_pulls(cx, id);
+        }
+        let consumer = &mut self.consumers[id];
+        consumer.active_at = cx.now;
+        let available =
+            consumer.cursor.as_ref().map_or(0, Cursor::left) + consumer.progress.pending().due_count() as u64;
+        let owed = || consumer.pulls.iter().fold(0_u64, |owed, pull| owed.saturating_add(pull.messages_left));
+        if request.no_wait && available == 0 && request.expires.is_none() {
+            self.send_status(cx, inbox, status::NO_MESSAGES);
+        } else if request.no_wait && available > 0 && available < owed() {
+            self.send_status(cx, inbox, status::REQUESTS_PENDING);
+        } else if consumer.pulls.len() < waiting_max {
+            let pull = Pull::new(cx.now, inbox, &request);
+            let deadline = pull.deadline();
+            consumer.pulls.push_back(pull);
+            deadline.inspect(|&at| self.consumers.wake_by(id, at));
+            self.consumers.wake(id);
+        } else if request.idle_heartbeat.is_none() {
+            // A client that asked for heartbeats learns of it by missing them, and so does not retry at once.
+            self.send_status(cx, inbox, status::EXCEEDED_MAX_WAITING);
+        }
+    }
+
+    /// Sends a status that `write` puts together.
+    pub(super) fn send_composed(&mut self, cx: &mut Context, route: &[u8], write: impl FnOnce(&mut Vec<u8>)) {
+        let headers = &mut cx.scratch[0];
+        headers.clear();
+        write(headers);
+        self.outbox.push(
+            &mut cx.post,
+            self.store.required(),
+            Way::Publish,
+            Parts { route, headers, ..Parts::default() },
+        );
+    }
+
+    pub(super) fn end_pull(&mut self, cx: &mut Context, pull: &Pull, end: PullEnd) {
+        self.send_composed(cx, &pull.inbox, |out| {
+            status::write_pull_end(out, end, pull.messages_left, pull.bytes_left)
+        });
+    }
+
+    pub(super) fn resume_flow(&mut self, cx: &mut Context, subject: &[u8]) {
+        if let Some((id, _)) = self.consumer_in(subject, "$JS.FC.") {
+            self.consumers[id].push.handle_answer(subject);
+            if self.consumers[id].push.needs_question() {
+                self.ask_for_flow(cx, id);
+            }
+            self.consumers.wake(id);
+        }
+    }
+
+    fn ask_for_flow(&mut self, cx: &mut Context, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        let reply = consumer.flow_control_prefix(&self.config.name) + &cx.random_name(4);
+        let (route, reply) = (consumer.config.deliver_subject.as_bytes(), consumer.push.ask(reply).as_bytes());
+        let parts = Parts { route, reply, headers: status::FLOW_CONTROL, ..Parts::default() };
+        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+    }
+
+    pub(super) fn serve_consumers(&mut self, cx: &mut Context, audience: &mut impl Audience) {
+        // Outputs reach connections only after this slice, so until then it cannot see them fill.
+        let bytes_max = self.outbox.bytes() + cx.service.delivery_window_bytes / 4;
+        while self.resuming.is_none()
+            && self.outbox.bytes() <= bytes_max
+            && self.store.spend(DELIVERY_COST).is_ok()
+            && let Some(id) = self.consumers.poll_awake()
+        {
+            let mut deliveries = 0..DELIVERIES_IN_A_ROW_MAX;
+            let stop = deliveries.try_for_each(|_| self.deliver_one(cx, audience, id, bytes_max));
+            match stop.err().unwrap_or(Stop::Yield) {
+                Stop::Idle => {}
+                Stop::Drained => self.end_impatient_pulls(cx, id),
+                Stop::Wait if !self.store.is_spent() => self.consumers.stall(id),
+                Stop::Wait | Stop::Yield => self.consumers.wake(id),
+                Stop::Paced => {
+                    self.consumers.stall(id);
+                    self.retry_at.get_or_insert(cx.now + PACING_POLL);
+                }
+            }
+            if deliveries.start > 1 {
+                self.consumers.mark_dirty(id);
+                self.consumers[id].redeliver_at.inspect(|&at| self.consumers.wake_by(id, at));
+            }
+        }
+    }
+
+    fn end_impatient_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
+        self.consumers[id].pulls.retain(|pull| {
+            if pull.is_impatient {
+                let parts = Parts { route: &pull.inbox, headers: status::NO_MESSAGES, ..Parts::default() };
+                self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+            }
+            !pull.is_impatient
+        });
+    }
+
+    /// The message to deliver next, with its entry if it has been delivered before.
+    #[inline]
+    fn next_message(&mut self, id: ConsumerId) -> Result<(Found, Option<Unacked>), Stop> {
+        while let Some(due) = self.consumers[id].progress.next_due() {
+            if let Some(found) = self.store.find(due.seq)? {
+                return Ok((found, Some(due)));
+            }
+            self.consumers[id].progress.settle(due.seq);
+            self.consumers.mark_dirty(id);
+        }
+        let consumer = &mut self.consumers[id];
+        if consumer.is_at_pending_limit() {
+            return Err(Stop::Idle);
+        }
+        let cursor = consumer.cursor.as_mut().expect("it was prepared");
+        Ok((self.store.peek(cursor, &consumer.filter)?.ok_or(Stop::Drained)?, None))
+    }
+
+    /// Makes sure that the first pull, or the push subject, can take a message.
+    #[inline]
+    fn find_reader(&mut self, cx: &mut Context, audience: &mut impl Audience, id: ConsumerId) -> Result<(), Stop> {
+        let consumer = &self.consumers[id];
+        if consumer.config.is_push() {
+            return match audience.reach(consumer.config.deliver_subject.as_bytes()) {
+                Reach::Ready => Ok(()),
+                Reach::Busy => Err(Stop::Paced),
+                Reach::Nobody => {
+                    self.update_binding(cx, id);
+                    Err(Stop::Paced)
+                }
+            };
+        }
+        for _ in 0..consumer.pulls.len() {
+            let pulls = &mut self.consumers[id].pulls;
+            match audience.reach(&pulls[0].inbox) {
+                Reach::Nobody => _ = pulls.pop_front(),
+                _ if pulls[0].has_expired(cx.now) => {
+                    pulls.pop_front().inspect(|expired| self.end_pull(cx, expired, PullEnd::Timeout));
+                }
+                Reach::Ready => return Ok(()),
+                Reach::Busy => pulls.rotate_left(1),
+            }
+        }
+        Err(if self.consumers[id].pulls.is_empty() { Stop::Idle } else { Stop::Paced })
+    }
+
+    #[inline]
+    fn deliver_one(
+        &mut self,
+        cx: &mut Context,
+        audience: &mut impl Audience,
+        id: ConsumerId,
+        bytes_max: usize,
+    ) -> Result<(), Stop> {
+        if !self.consumers[id].has_reader() {
+            return Err(Stop::Idle);
+        }
+        self.ensure_cursor(id)?;
+        let (found, earlier) = self.next_message(id)?;
+        if self.store.is_spent() || self.outbox.bytes() > bytes_max {
+            return Err(Stop::Yield);
+        }
+        let window_bytes = cx.service.delivery_window_bytes;
+        let must_hold = self.store.required() > self.store.durable();
+        if cx.post.ready_bytes() > window_bytes || must_hold && cx.post.held_delivery_bytes() > window_bytes {
+            return Err(Stop::Paced);
+        }
+        self.find_reader(cx, audience, id)?;
+        let consumer = &mut self.consumers[id];
+        let is_sparse = earlier.is_some() || consumer.cursor.as_ref().is_some_and(Cursor::is_listed);
+        let Some(stored) = self.store.read(&found, if is_sparse { Access::Single } else { Access::InOrder })? else {
+            self.lose(cx, &found);
+            return Ok(());
+        };
+
+        let [reply, short_headers] = &mut cx.scratch;
+        let pending = consumer.cursor.as_ref().map_or(0, Cursor::left) - u64::from(earlier.is_none());
+        let deliveries = earlier.map_or(1, |earlier| earlier.deliveries.saturating_add(1));
+        let (consumer_seq, time) = (consumer.progress.delivered.consumer_seq.0 + 1, Timestamp(stored.time));
+        reply.clear();
+        reply.extend_from_slice(consumer.ack_prefix.as_bytes());
+        AckSubject { deliveries: deliveries.into(), stream_seq: stored.seq.0, consumer_seq, time, pending }
+            .write(reply);
+        let content = &stored.content;
+        let mut parts =
+            Parts { route: b"", subject: content.subject, reply, headers: content.headers, payload: content.payload };
+        if consumer.config.headers_only {
+            short_headers.clear();
+            headers::write_headers_only(short_headers, content.headers, content.payload.len());
+            (parts.headers, parts.payload) = (short_headers, b"");
+        }
+        let size = (parts.subject.len() + parts.reply.len() + parts.headers.len() + parts.payload.len()) as u64;
+
+        parts.route = match consumer.pulls.front() {
+            Some(pull) if pull.has_room_for(size) => &pull.inbox,
+            Some(_) => {
+                consumer.pulls.pop_front().inspect(|pull| self.end_pull(cx, pull, PullEnd::ExceedsMaxBytes));
+                return Ok(());
+            }
+            None => consumer.config.deliver_subject.as_bytes(),
+        };
+        if consumer.config.rate_limit_bps > 0 {
+            let burst_bytes = u64::try_from(self.config.max_msg_size).unwrap_or(cx.service.max_payload as u64);
+            if let Err(at) = consumer.push.pay(cx.now, size, consumer.config.rate_limit_bps, burst_bytes) {
+                self.consumers.wake_by(id, at);
+                return Err(Stop::Idle);
+            }
+        }
+        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+        self.store.charge(DELIVERY_COST + (size / 4) as u32);
+        self.account_for_delivery(cx, id, &found, earlier, size);
+        Ok(())
+    }
+
+    #[inline]
+    fn account_for_delivery(
+        &mut self,
+        cx: &mut Context,
+        id: ConsumerId,
+        found: &Found,
+        earlier: Option<Unacked>,
+        size: u64,
+    ) {
+        let consumer = &mut self.consumers[id];
+        let (seq, needs_ack) = (found.entry.seq, consumer.needs_acks());
+        consumer.progress.deliver(cx.now, seq, earlier, needs_ack);
+        consumer.cursor.iter_mut().filter(|_| earlier.is_none()).for_each(|cursor| cursor.pass(seq));
+        (consumer.active_at, consumer.push.last_sent_at) = (cx.now, cx.now);
+        if needs_ack {
+            let deliveries = earlier.map_or(1, |earlier| earlier.deliveries.saturating_add(1));
+            consumer.redeliver_by(cx.now.saturating_add(consumer.ack_wait(deliveries)));
+        }
+        match consumer.pulls.front_mut().map(|pull| pull.take(cx.now, size)) {
+            Some(true) => {
+                let done = consumer.pulls.pop_front().filter(|pull| pull.bytes_left > 0);
+                done.inspect(|pull| self.end_pull(cx, pull, PullEnd::BatchCompleted));
+            }
+            Some(false) if consumer.pulls.len() > 1 => consumer.pulls.rotate_left(1),
+            None if consumer.config.flow_control && consumer.push.count(size) => self.ask_for_flow(cx, id),
+            _ => {}
+        }
+        if !needs_ack {
+            self.release_message(cx, found);
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Reads from a stream without a consumer: single messages, and its state.
+
+use super::{Stage, Stream};
+use crate::ids::StreamSeq;
+use crate::jetstream::context::Context;
+use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::response::{
+    Lost, Page, SUBJECTS_MAX, StoredMessage, StreamDetails, StreamInfo, StreamState,
+};
+use crate::jetstream::schema::{Get, Lookup, StreamQuery, Timestamp, direct, status};
+use crate::protocol::Message;
+use crate::store::{Access, Filter, Found, Nanos, Store, Wait, cost};
+use crate::subject;
+
+/// The most gaps that `deleted_details` lists; `num_deleted` counts them all.
+const DELETED_LISTED_MAX: usize = 1 << 20;
+
+/// A message that [`Stream::look_up`] has just found, and so is whole and in memory.
+pub(super) fn stored_message<'a>(store: &'a Store, found: &Found, get: &Get) -> StoredMessage<'a> {
+    let stored = store.read(found, Access::Single).ok().flatten().expect("it was just read");
+    let (content, time) = (stored.content, Timestamp(stored.time));
+    let headers = if get.no_headers { b"" } else { content.headers };
+    StoredMessage { subject: content.subject, seq: stored.seq.0, headers, payload: content.payload, time }
+}
+
+impl Stream {
+    /// Finds a message and reads it. A damaged one is lost, and the search starts again without it.
+    pub(super) fn look_up(&mut self, cx: &mut Context, lookup: &Lookup) -> Result<Option<Found>, Wait> {
+        loop {
+            let Some(found) = self.search(lookup)? else { return Ok(None) };
+            if self.store.read(&found, Access::Single)?.is_some() {
+                return Ok(Some(found));
+            }
+            self.stage = Stage::Start;
+            self.lose(cx, &found);
+        }
+    }
+
+    fn search(&mut self, lookup: &Lookup) -> Result<Option<Found>, Wait> {
+        let (from, filter) = match lookup {
+            Lookup::Seq(seq) => return self.store.find(StreamSeq(*seq)),
+            Lookup::Last { filter } if subject::is_valid_literal(filter.as_bytes()) => {
+                return self.store.find_subject(filter.as_bytes()).map_or(Ok(None), |id| self.store.last_of(id));
+            }
+            Lookup::Last { filter } => {
+                return self.last_matching(&Filter::new([filter])).and_then(|it| self.store.find(it));
+            }
+            Lookup::Next { seq, filter } => (StreamSeq(*seq), Some(filter)),
+            Lookup::Since { time, filter } => (self.store.seq_from_time(time.0)?, filter.as_ref()),
+        };
+        let filter = Filter::new(filter);
+        if !self.is_midway() {
+            self.stage = Stage::Seeking(self.store.seek(from, &filter));
+        }
+        let Stage::Seeking(cursor) = &mut self.stage else { unreachable!("a get has one stage") };
+        self.store.peek(cursor, &filter)
+    }
+
+    pub(super) fn get_directly(&mut self, cx: &mut Context, request: &Message<'_>) -> Result<(), Wait> {
+        let route = request.reply();
+        let get = match direct::parse(request.subject, request.headers(), request.payload()) {
+            Ok(get) => get,
+            Err(refusal) => {
+                self.send_status(cx, route, refusal);
+                return Ok(());
+            }
+        };
+        let found = self.look_up(cx, &get.lookup)?;
+        self.store.require();
+        let Some(message) = found.map(|found| stored_message(&self.store, &found, &get)) else {
+            self.send_status(cx, route, status::MESSAGE_NOT_FOUND);
+            return Ok(());
+        };
+        let headers = &mut cx.scratch[0];
+        headers.clear();
+        if !get.no_headers {
+            direct::write_headers(headers, &self.config.name, &message);
+        }
+        let parts = Parts { route, headers, payload: message.payload, ..Parts::default() };
+        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+        self.store.charge(message.payload.len() as u32 / 4);
+        Ok(())
+    }
+
+    pub(super) fn state(&mut self) -> Result<StreamState, Wait> {
+        self.store.first().map(|first| self.state_from(first))
+    }
+
+    /// For a list, while the first message's block is being read.
+    pub(super) fn rough_state(&self) -> StreamState {
+        self.state_from(self.store.first_roughly())
+    }
+
+    fn state_from(&self, first: Option<(StreamSeq, Nanos)>) -> StreamState {
+        let (totals, lost) = (self.store.totals(), self.store.lost());
+        let end = if totals.last_seq == StreamSeq::NONE { StreamSeq::NONE } else { totals.last_seq.next() };
+        let (first_seq, first_time) = first.unwrap_or((end, 0));
+        StreamState {
+            messages: totals.messages,
+            bytes: totals.bytes,
+            first_seq: first_seq.0,
+            first_ts: Timestamp(first_time),
+            last_seq: totals.last_seq.0,
+            last_ts: Timestamp(totals.last_time),
+            num_subjects: self.store.subject_count(),
+            num_deleted: (end - first_seq).saturating_sub(totals.messages),
+            lost: (lost.count > 0)
+                .then(|| Lost { msgs: lost.seqs.iter().map(|seq| seq.0).collect(), bytes: lost.bytes }),
+            consumer_count: self.consumers.len(),
+            ..StreamState::default()
+        }
+    }
+
+    pub(super) fn info(&mut self, now: Nanos) -> Result<StreamInfo, Wait> {
+        let state = self.state()?;
+        Ok(StreamInfo { config: (*self.config).clone(), created: self.created, state, ts: Timestamp(now) })
+    }
+
+    pub(super) fn describe(&mut self, now: Nanos, query: &StreamQuery) -> Result<StreamDetails, Wait> {
+        let mut info = self.info(now)?;
+        if !self.is_midway() {
+            let (pass, subjects, next) = (Default::default(), Default::default(), StreamSeq(info.state.first_seq));
+            self.stage = Stage::Describing { pass, subjects, total: 0, next, deleted: Vec::new() };
+        }
+        let Stage::Describing { pass, subjects, total, next, deleted } = &mut self.stage else {
+            unreachable!("it was set")
+        };
+        let filter = query.subjects_filter.as_ref().map(|filter| Filter::new([filter]));
+        while let Some(id) = filter.as_ref().map_or(Ok(None), |filter| self.store.next_subject(pass, filter))? {
+            self.store.charge(4 * cost::REMOVAL);
+            subjects.insert(String::from_utf8_lossy(self.store.subject(id)).into(), self.store.count_of(id));
+            if subjects.len() > query.offset.saturating_add(SUBJECTS_MAX) {
+                subjects.pop_last();
+            }
+            *total += 1;
+            pass.advance();
+        }
+        while query.deleted_details && deleted.len() < DELETED_LISTED_MAX.min(info.state.num_deleted as usize) {
+            self.store.spend(cost::MATCH)?;
+            let live =
+                self.store.first_from(*next)?.map_or(StreamSeq(info.state.last_seq).next(), |found| found.entry.seq);
+            deleted.extend((next.0..live.0).take(DELETED_LISTED_MAX - deleted.len()));
+            if std::mem::replace(next, live.next()) > live {
+                break;
+            }
+        }
+        let page = if *total == 0 { Page::default() } else { Page::new(*total, query.offset, SUBJECTS_MAX) };
+        (info.state.subjects, info.state.deleted) =
+            (page.select(std::mem::take(subjects)).collect(), std::mem::take(deleted));
+        Ok(StreamDetails { page, info })
+    }
+}

@@ -1,0 +1,422 @@
+//! A stream: its store and its consumers, as one state machine that takes commands in order.
+//!
+//! A command that needs the disk, or more than a slice of the turn, returns [`Wait`] and is tried again from the head of
+//! the inbox. It changes nothing before its last wait, unless it keeps a [`Stage`]; while it does, nothing else touches
+//! the store.
+
+mod acks;
+mod admin;
+mod consumers;
+mod delivery;
+mod inbox;
+mod lookup;
+mod notes;
+mod publish;
+mod retention;
+mod timers;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use self::inbox::Inbox;
+pub use self::notes::Saved;
+use self::retention::Backlog;
+use super::Service;
+use super::address::{Address, Door};
+use super::consumer::{ConsumerId, Roster};
+use super::context::{Answer, Audience, Command, Context};
+use super::post::{Outbox, Parts, Way};
+use super::registry::{Card, Listing, Place};
+use super::schema::advisory::{Action, Advisory};
+use super::schema::{ApiError, PubAck, Retention, Storage, StreamConfig, Timestamp, direct};
+use crate::ids::StreamSeq;
+use crate::store::{
+    Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, Request, Store, SubjectPass, Survey, Ticket,
+    Wait,
+};
+
+/// Beyond any of these, the stream's publishers pause.
+const UNWRITTEN_BYTES_ENOUGH: usize = 8 << 20;
+const INBOX_BYTES_ENOUGH: usize = 1 << 20;
+/// With this much unsent, the stream takes no further command.
+const OUTPUT_BYTES_ENOUGH: usize = 16 << 20;
+/// Consumers' progress and unconfirmed removals go to the log within this.
+const FLUSH_AFTER: Nanos = 200 * MILLISECOND;
+/// Nobody says when a reader has caught up, so a stream that waits for one looks this often.
+const PACING_POLL: Nanos = MILLISECOND;
+/// What a command from the inbox is charged, and what one that comes straight from a connection may use.
+const COMMAND_COST: u32 = 100;
+const COMMAND_GRANT: u32 = 400;
+
+/// How far the command at the head of the inbox has come.
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Start,
+    FindingLast(LastSearch),
+    /// Its search is over, and it may still have to wait for something else.
+    Found(StreamSeq),
+    /// A cursor is being made from this sequence.
+    Surveying(StreamSeq, Box<Survey>),
+    Seeking(Cursor),
+    Purging {
+        cursor: Cursor,
+        left: u64,
+        purged: u64,
+    },
+    Describing {
+        pass: SubjectPass,
+        subjects: BTreeMap<String, u64>,
+        total: usize,
+        next: StreamSeq,
+        deleted: Vec<u64>,
+    },
+    Erasing,
+    /// Its change is made, and this commit covers it.
+    Applied(Ticket),
+}
+
+pub struct Stream {
+    address: Address,
+    listing: Arc<Listing>,
+    config: Arc<StreamConfig>,
+    created: Timestamp,
+    pub_ack: PubAck,
+    /// The lower of `max_bytes` and the server's cap.
+    bytes_max: u64,
+    store: Store,
+    consumers: Roster,
+
+    inbox: Inbox,
+    stage: Stage,
+    /// A consumer that is getting its cursor after a restart, and how far its pending messages have been checked.
+    resuming: Option<(ConsumerId, StreamSeq, Box<Survey>)>,
+    backlog: Backlog,
+    outbox: Outbox,
+    /// Cards for the listing, each waiting for its commit; one per commit.
+    cards: VecDeque<(Ticket, Card)>,
+
+    flush_at: Option<Nanos>,
+    retry_at: Option<Nanos>,
+    /// When the oldest message or id is next looked at.
+    expire_at: Option<Nanos>,
+    /// The bytes that the registry counts for it.
+    reported_bytes: u64,
+    is_congested: bool,
+    /// Its creation has yet to be announced.
+    is_new: bool,
+    /// It has left the trie, on its way to being deleted.
+    is_deaf: bool,
+    has_stopped: bool,
+    is_gone: bool,
+    /// It only keeps its memory between uses.
+    matched: Vec<ConsumerId>,
+}
+
+impl Stream {
+    pub fn create(
+        service: &Service,
+        place: Place,
+        config: Arc<StreamConfig>,
+        created: Timestamp,
+        (folder, seed): (Folder, u64),
+    ) -> Self {
+        let store = match config.storage {
+            Storage::Memory => Store::in_memory(),
+            Storage::File => Store::create(folder, seed, vec![notes::of_stream(&config, created)]),
+        };
+        Self { is_new: true, ..Self::new(service, place, config, created, store, Roster::default()) }
+    }
+
+    fn new(
+        service: &Service,
+        Place { address, listing }: Place,
+        config: Arc<StreamConfig>,
+        created: Timestamp,
+        mut store: Store,
+        consumers: Roster,
+    ) -> Self {
+        store.set_durability(service.durability(&config));
+        let stream = Self {
+            address,
+            listing,
+            created,
+            pub_ack: PubAck::new(&config.name),
+            bytes_max: config.bytes_max(&service.stream_defaults).unwrap_or(u64::MAX),
+            backlog: Backlog::after_change(&config),
+            config,
+            store,
+            consumers,
+            inbox: Inbox::default(),
+            stage: Stage::Start,
+            resuming: None,
+            outbox: Outbox::default(),
+            cards: VecDeque::new(),
+            flush_at: None,
+            retry_at: None,
+            expire_at: None,
+            reported_bytes: 0,
+            is_congested: false,
+            is_new: false,
+            is_deaf: false,
+            has_stopped: false,
+            is_gone: false,
+            matched: Vec::new(),
+        };
+        stream.listen(service, None, Some(&stream.config));
+        stream.consumers.iter().for_each(|consumer| consumer.listen(service, &stream.config.name, address, true));
+        stream
+    }
+
+    /// Goes from one config's subscriptions to another's. A subject that both capture is never missed or taken twice,
+    /// unless it moves from one filter to another.
+    fn listen(&self, service: &Service, old: Option<&StreamConfig>, new: Option<&StreamConfig>) {
+        let doors = |config: Option<&StreamConfig>| -> Vec<(String, Door)> {
+            let subjects = config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, Door::Publish));
+            let gets = config.iter().filter(|it| it.allow_direct).flat_map(|it| direct::filters(&it.name));
+            subjects.chain(gets.map(|filter| (filter, Door::DirectGet))).collect()
+        };
+        let (old, new) = (doors(old), doors(new));
+        for (these, others, is_on) in [(&old, &new, false), (&new, &old, true)] {
+            for (filter, door) in these.iter().filter(|door| !others.contains(door)) {
+                service.listen(filter, self.address, *door, is_on);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Carries out a command now if it can, and otherwise in its turn. `run` must follow.
+    #[inline]
+    pub fn handle(&mut self, cx: &mut Context, command: &Command<'_>) {
+        self.store.grant(COMMAND_GRANT);
+        if !self.inbox.is_empty() || self.attempt(cx, command).is_err() {
+            self.inbox.push(command);
+        }
+        self.update_congestion(cx);
+    }
+
+    #[inline]
+    fn attempt(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        if *self.store.condition() != Condition::Ready {
+            return self.attempt_unready(cx, command);
+        }
+        if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH {
+            self.retry_at = Some(cx.now + PACING_POLL);
+            return Err(Wait);
+        }
+        if !self.is_midway() {
+            self.catch_up(cx)?;
+        }
+        match command.door {
+            Door::Publish => self.publish(cx, &command.message)?,
+            Door::Ack => self.acknowledge(cx, &command.message)?,
+            Door::Pull => self.receive_pull(cx, &command.message)?,
+            Door::FlowControl => self.resume_flow(cx, command.message.subject),
+            Door::DirectGet => self.get_directly(cx, &command.message)?,
+            Door::Interest => self.handle_interest(cx, command.message.subject),
+            Door::Request | Door::Api => self.serve_request(cx, command)?,
+        }
+        if self.is_midway() {
+            self.stage = Stage::Start;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_midway(&self) -> bool {
+        !matches!(self.stage, Stage::Start)
+    }
+
+    /// Finishes what must come before any command or delivery.
+    #[inline]
+    fn catch_up(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        if std::mem::take(&mut self.is_new) {
+            self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Create });
+        }
+        if self.resuming.is_some() {
+            self.resume_consumer()?;
+        }
+        self.enforce_limits(cx)
+    }
+
+    #[inline]
+    fn update_congestion(&mut self, cx: &Context) {
+        let is_congested = self.inbox.bytes() > INBOX_BYTES_ENOUGH
+            || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
+        if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
+            cx.set_congested(self.address, is_congested);
+        }
+    }
+
+    pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {
+        self.store.handle_completion(now, completion);
+        self.consumers.wake_stalled();
+    }
+
+    /// Does a slice of each kind of work, and returns whether any is left that waits for nothing.
+    pub fn run(&mut self, cx: &mut Context, audience: &mut impl Audience, is_stopping: bool) -> bool {
+        if self.retry_at.take_if(|at| *at <= cx.now).is_some() | self.store.take_has_fetched() {
+            self.consumers.wake_stalled();
+        }
+        if self.failure().is_some() {
+            self.release(cx);
+        }
+        self.store.refuel();
+        self.drain_inbox(cx);
+        let mut has_more = self.store.is_spent();
+        if *self.store.condition() == Condition::Ready {
+            self.store.refuel();
+            self.fire_timers(cx);
+            let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
+            if is_caught_up && !is_stopping {
+                self.serve_consumers(cx, audience);
+                _ = self.sweep(cx);
+            }
+            if !self.is_midway() {
+                self.expire(cx.now);
+            }
+            has_more |= self.store.is_spent() || is_caught_up && !is_stopping && self.consumers.has_awake();
+            self.persist(cx, is_stopping);
+        }
+        self.has_stopped = is_stopping && self.store.sync_all(cx.now);
+        self.store.advance(cx.now);
+        has_more |= self.store.has_fetched();
+        self.release(cx);
+        if matches!(self.store.condition(), Condition::Destroyed | Condition::NotCreated(_)) {
+            self.leave(cx);
+        }
+        let bytes = if self.is_gone { 0 } else { self.store.totals().bytes };
+        cx.service.registry.report_usage(
+            self.config.storage,
+            std::mem::replace(&mut self.reported_bytes, bytes),
+            bytes,
+        );
+        self.update_congestion(cx);
+        has_more
+    }
+
+    fn drain_inbox(&mut self, cx: &mut Context) {
+        let mut inbox = std::mem::take(&mut self.inbox);
+        while let Some(command) = inbox.front()
+            && self.store.spend(COMMAND_COST).and_then(|()| self.attempt(cx, &command)).is_ok()
+        {
+            inbox.pop();
+        }
+        self.inbox = inbox;
+    }
+
+    /// Logs what is due, and notes what lists are to say once it is durable.
+    fn persist(&mut self, cx: &Context, is_stopping: bool) {
+        if self.consumers.has_dirty() || self.store.has_uncommitted() {
+            self.flush_at.get_or_insert(cx.now + FLUSH_AFTER);
+        }
+        if self.flush_at.take_if(|at| *at <= cx.now || is_stopping).is_some() {
+            self.log_progress();
+            self.store.hurry();
+        }
+        if self.store.wants_checkpoint() {
+            self.log_progress();
+            self.store.checkpoint(cx.now, self.all_notes());
+        }
+        self.store.expect_readers(self.consumers.len() > 0 || self.config.allow_direct);
+        self.draw_card();
+    }
+
+    /// For a stream from the disk, which is durable as it is.
+    fn show_at_once(&mut self, service: &Service) {
+        self.draw_card();
+        self.cards.drain(..).for_each(|(_, card)| self.listing.set(card));
+        self.reported_bytes = self.store.totals().bytes;
+        service.registry.report_usage(self.config.storage, 0, self.reported_bytes);
+    }
+
+    fn draw_card(&mut self) {
+        let (ticket, config, created) = (self.store.covering(), Arc::clone(&self.config), self.created);
+        let card = Card { config, created, state: self.state().unwrap_or_else(|Wait| self.rough_state()) };
+        if self.cards.back().is_some_and(|(other, _)| *other == ticket) {
+            self.cards.pop_back();
+        }
+        self.cards.push_back((ticket, card));
+    }
+
+    /// Lets go of what was waiting for commits that are done. Lists come first, so they never lag behind an ack.
+    fn release(&mut self, cx: &mut Context) {
+        let durable = self.store.durable();
+        while self.cards.front().is_some_and(|(ticket, _)| *ticket <= durable) {
+            self.cards.pop_front().into_iter().for_each(|(_, card)| self.listing.set(card));
+        }
+        self.outbox.release(&mut cx.post, durable);
+        if let Some(error) = self.failure() {
+            self.outbox.abandon(&mut cx.post, &self.refusal(&error));
+            self.stage = Stage::Start;
+        }
+    }
+
+    fn failure(&self) -> Option<ApiError> {
+        let Condition::Failed(cause) = self.store.condition() else { return None };
+        Some(ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")))
+    }
+
+    /// Sends an output once everything that it may have observed is durable.
+    #[inline]
+    fn send(&mut self, cx: &mut Context, way: Way, parts: Parts<'_>) {
+        self.outbox.push(&mut cx.post, self.store.required(), way, parts);
+    }
+
+    /// Sends a message that is only a status.
+    fn send_status(&mut self, cx: &mut Context, route: &[u8], headers: &[u8]) {
+        self.send(cx, Way::Publish, Parts { route, headers, ..Parts::default() });
+    }
+
+    fn advise(&mut self, cx: &mut Context, advisory: &Advisory<'_>) {
+        cx.advise(advisory, |post, parts| self.outbox.push(post, self.store.required(), Way::Publish, parts));
+    }
+
+    /// An answer of the API confirms everything so far, consumers' progress included.
+    fn answer(&mut self, cx: &mut Context, command: &Command<'_>, answer: &Answer) {
+        self.log_progress();
+        self.store.require();
+        cx.answer(command, answer, |post, way, parts| self.outbox.push(post, self.store.required(), way, parts));
+    }
+
+    fn keeps_for_consumers(&self) -> bool {
+        self.config.retention != Retention::Limits
+    }
+
+    pub fn poll_request(&mut self) -> Option<Request> {
+        self.store.poll_request()
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        let own = [self.flush_at, self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline()];
+        let own = own.into_iter().filter(|_| *self.store.condition() == Condition::Ready);
+        own.chain([self.retry_at, self.store.deadline()]).flatten().min()
+    }
+
+    pub fn cache_bytes(&self) -> usize {
+        self.store.cache_bytes()
+    }
+
+    /// Returns what is left.
+    pub fn trim_cache(&mut self, bytes_max: usize) -> usize {
+        self.store.trim_cache(bytes_max);
+        self.store.cache_bytes()
+    }
+
+    pub fn has_answered_all(&self) -> bool {
+        self.inbox.is_empty() && self.outbox.bytes() == 0
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.has_stopped
+    }
+
+    /// It has left the registry, and has no request under way.
+    pub fn is_gone(&self) -> bool {
+        self.is_gone
+    }
+}

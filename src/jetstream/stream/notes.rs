@@ -1,0 +1,120 @@
+//! What a stream keeps in its store besides messages: its config, and its consumers with their progress.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use super::Stream;
+use crate::ids::StreamSeq;
+use crate::jetstream::Service;
+use crate::jetstream::consumer::{Consumer, ConsumerId, Roster};
+use crate::jetstream::registry::Place;
+use crate::jetstream::schema::{ConsumerConfig, StreamConfig, Timestamp};
+use crate::store::{self, Disk, Folder, Put, Reader, Recovered, Store};
+
+/// A note starts with one of these.
+const STREAM: u64 = 1;
+const CONSUMER: u64 = 2;
+const PROGRESS: u64 = 3;
+const DELETION: u64 = 4;
+
+pub fn of_stream(config: &StreamConfig, created: Timestamp) -> Vec<u8> {
+    let mut note = vec![STREAM as u8];
+    note.put_signed(created.0);
+    note.put_bytes(&serde_json::to_vec(config).expect("a config serializes"));
+    note
+}
+
+/// All of a consumer, in place of whatever the log knew of it.
+pub fn write_consumer(note: &mut Vec<u8>, consumer: &Consumer) {
+    note.put(CONSUMER);
+    note.put_signed(consumer.created.0);
+    note.put(consumer.latest_until.0);
+    note.put_bytes(&consumer.config_json);
+    consumer.progress.write(note, true);
+}
+
+pub fn write_deletion(note: &mut Vec<u8>, consumer: &Consumer) {
+    note.put(DELETION);
+    note.put_bytes(consumer.config.name.as_bytes());
+}
+
+impl Stream {
+    pub(super) fn log_progress(&mut self) {
+        while let Some(id) = self.consumers.poll_dirty() {
+            self.log_progress_of(id);
+        }
+    }
+
+    pub(super) fn log_progress_of(&mut self, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        if !consumer.config.mem_storage && consumer.progress.has_changed() {
+            self.store.note(|note| {
+                note.put(PROGRESS);
+                note.put_bytes(consumer.config.name.as_bytes());
+                consumer.progress.write(note, false);
+            });
+        }
+        consumer.progress.mark_logged();
+    }
+
+    pub(super) fn all_notes(&self) -> Vec<Vec<u8>> {
+        let of_consumer = |consumer| {
+            let mut note = Vec::new();
+            write_consumer(&mut note, consumer);
+            note
+        };
+        let consumers = self.consumers.iter().filter(|consumer| !consumer.config.mem_storage).map(of_consumer);
+        [of_stream(&self.config, self.created)].into_iter().chain(consumers).collect()
+    }
+}
+
+/// A stream as it was on disk.
+pub struct Saved {
+    pub folder: Folder,
+    pub config: Arc<StreamConfig>,
+    pub store: Store,
+    created: Timestamp,
+    consumers: BTreeMap<Vec<u8>, Consumer>,
+}
+
+impl Saved {
+    pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
+        let Recovered { store, notes } = store::recover(disk, folder)?;
+        let mut saved =
+            Self { folder, config: Arc::default(), store, created: Timestamp(0), consumers: BTreeMap::new() };
+        let is_read =
+            notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
+        if is_read { Ok(saved) } else { Err(io::Error::new(io::ErrorKind::InvalidData, "its settings cannot be read")) }
+    }
+
+    fn apply(&mut self, note: &mut Reader<'_>) -> Option<()> {
+        match note.number()? {
+            STREAM => {
+                (self.created, self.config) =
+                    (Timestamp(note.signed()?), Arc::new(serde_json::from_slice(note.bytes()?).ok()?))
+            }
+            CONSUMER => {
+                let (created, latest_until) = (Timestamp(note.signed()?), StreamSeq(note.number()?));
+                let config: ConsumerConfig = serde_json::from_slice(note.bytes()?).ok()?;
+                let mut consumer = Consumer::new(&self.config.name, config, created, latest_until);
+                consumer.progress.read(note)?;
+                self.consumers.insert(consumer.config.name.clone().into(), consumer);
+            }
+            PROGRESS => {
+                self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
+            }
+            DELETION => _ = self.consumers.remove(note.bytes()?),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub fn into_stream(self, service: &Service, place: Place) -> Stream {
+        let mut consumers = Roster::default();
+        self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
+        let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
+        stream.show_at_once(service);
+        stream
+    }
+}

@@ -1,0 +1,188 @@
+//! Takes messages out of a stream: for its limits, and once its consumers no longer need them.
+//!
+//! Limits are enforced before the next command or delivery, so no client sees a stream that is over one.
+
+use super::Stream;
+use crate::ids::StreamSeq;
+use crate::jetstream::context::Context;
+use crate::jetstream::post::Way;
+use crate::jetstream::schema::advisory::{Advisory, Delivery};
+use crate::jetstream::schema::{Retention, StreamConfig};
+use crate::store::{Filter, Found, MILLISECOND, Nanos, SubjectId, SubjectPass, Wait, cost};
+
+/// A stream that nobody is using expires messages and ids no more often than this.
+const EXPIRY_GRAIN: Nanos = 20 * MILLISECOND;
+/// nats-server's words for a pending message that went for any reason but a purge.
+const REMOVED_WHILE_PENDING: &[u8] = b"Message deleted by stream limits";
+
+/// Removals that are owed.
+#[derive(Default)]
+pub struct Backlog {
+    /// It may be over `max_msgs_per_subject`.
+    subject: Option<SubjectId>,
+    /// Any subject from here on may be.
+    subjects: Option<SubjectPass>,
+    /// No consumer may need the messages from here on. Commands do not wait for this.
+    pub sweep_from: Option<StreamSeq>,
+}
+
+impl Backlog {
+    /// After an update, or a restart, which may have come between a change and the removals that it called for.
+    pub fn after_change(config: &StreamConfig) -> Self {
+        Self {
+            subject: None,
+            subjects: (config.max_msgs_per_subject > 0).then(SubjectPass::default),
+            sweep_from: (config.retention == Retention::Interest).then_some(StreamSeq::NONE),
+        }
+    }
+
+    #[inline]
+    pub fn note_added(&mut self, config: &StreamConfig, subject: SubjectId) {
+        self.subject = (config.max_msgs_per_subject > 0).then_some(subject);
+    }
+}
+
+/// Whether to tell of pending messages that a removal takes away.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Removal {
+    Announced,
+    Silent,
+}
+
+impl Stream {
+    #[inline]
+    pub(super) fn enforce_limits(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        if let Some(subject) = self.backlog.subject {
+            self.trim_subject(cx, subject)?;
+            self.backlog.subject = None;
+        }
+        if self.backlog.subjects.is_some() {
+            self.trim_all_subjects(cx)?;
+        }
+        while self.is_over_limit(cx.now)? {
+            self.store.spend(0)?;
+            let Some(first) = self.store.first_from(StreamSeq::NONE)? else { break };
+            self.remove(cx, &first, Removal::Announced);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_over_limit(&mut self, now: Nanos) -> Result<bool, Wait> {
+        let (StreamConfig { max_msgs, max_age, .. }, totals) = (&*self.config, self.store.totals());
+        Ok(*max_msgs > 0 && totals.messages > *max_msgs as u64
+            || totals.bytes > self.bytes_max
+            || *max_age > 0 && self.store.first()?.is_some_and(|(_, time)| time.saturating_add(*max_age) <= now))
+    }
+
+    #[inline]
+    fn trim_subject(&mut self, cx: &mut Context, subject: SubjectId) -> Result<(), Wait> {
+        while self.store.count_of(subject) > self.config.max_msgs_per_subject as u64 {
+            self.store.spend(0)?;
+            self.store.first_of(subject)?.inspect(|oldest| self.remove(cx, oldest, Removal::Announced));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn trim_all_subjects(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        while let Some(pass) = &mut self.backlog.subjects
+            && let Some(subject) = self.store.next_subject(pass, &Filter::default())?
+        {
+            self.trim_subject(cx, subject)?;
+            self.backlog.subjects.iter_mut().for_each(SubjectPass::advance);
+        }
+        self.backlog.subjects = None;
+        Ok(())
+    }
+
+    /// Forgets old ids, and sets the time to look at those and the messages again.
+    pub(super) fn expire(&mut self, now: Nanos) {
+        let StreamConfig { duplicate_window, max_age, .. } = *self.config;
+        self.store.expire_ids(now - duplicate_window);
+        let id = self.store.oldest_id_time().map(|time| time.saturating_add(duplicate_window));
+        let message =
+            self.store.first().ok().flatten().filter(|_| max_age > 0).map(|(_, it)| it.saturating_add(max_age));
+        self.expire_at = id.into_iter().chain(message).min().map(|at| at.max(now + EXPIRY_GRAIN));
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
+        self.withdraw(cx, found, removal);
+        self.store.remove(found);
+    }
+
+    /// Takes a message that is about to be removed away from the consumers.
+    #[inline]
+    pub(super) fn withdraw(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
+        let seq = found.entry.seq;
+        self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
+        self.store.charge(self.matched.len() as u32 * 4);
+        for &id in &self.matched {
+            let consumer = &mut self.consumers[id];
+            consumer.cursor.iter_mut().for_each(|cursor| cursor.handle_removed(seq));
+            if !consumer.progress.is_unsettled(seq) {
+                continue;
+            }
+            if let Some(unacked) = consumer.progress.settle(seq).filter(|_| removal == Removal::Announced) {
+                let delivery = Delivery {
+                    stream: &self.config.name,
+                    consumer: &consumer.config.name,
+                    consumer_seq: unacked.consumer_seq.0,
+                    stream_seq: seq.0,
+                    deliveries: unacked.deliveries.into(),
+                };
+                cx.advise(&Advisory::Terminated { delivery, reason: REMOVED_WHILE_PENDING }, |post, parts| {
+                    self.outbox.push(post, self.store.required(), Way::Publish, parts);
+                });
+            }
+            self.consumers.mark_dirty(id);
+            self.consumers.wake(id);
+        }
+    }
+
+    /// Removes a message whose record turned out to be damaged.
+    #[cold]
+    pub(super) fn lose(&mut self, cx: &mut Context, found: &Found) {
+        tracing::error!("Stream '{}' has lost message {} to damage on disk", self.config.name, found.entry.seq.0);
+        self.store.report_lost(found);
+        self.remove(cx, found, Removal::Announced);
+    }
+
+    /// Removes a message that a consumer is done with, if the retention policy says so.
+    #[inline]
+    pub(super) fn release_message(&mut self, cx: &mut Context, found: &Found) {
+        if self.config.retention == Retention::WorkQueue || self.keeps_for_consumers() && !self.is_needed(found) {
+            self.remove(cx, found, Removal::Silent);
+        }
+    }
+
+    fn is_needed(&mut self, found: &Found) -> bool {
+        self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
+        self.store.charge(cost::MATCH + self.matched.len() as u32 * 4);
+        self.matched.iter().any(|&id| self.consumers[id].needs(found.entry.seq))
+    }
+
+    /// Has an interest stream look for messages that nobody needs.
+    pub(super) fn start_sweep(&mut self) {
+        self.backlog.sweep_from = (self.config.retention == Retention::Interest).then_some(StreamSeq::NONE);
+    }
+
+    pub(super) fn sweep(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        let Some(mut from) = self.backlog.sweep_from else { return Ok(()) };
+        if self.consumers.len() == 0 && self.store.totals().messages > 0 {
+            self.store.clear();
+        }
+        // A consumer without a filter needs everything that it has yet to deliver.
+        let unfiltered = self.consumers.iter().filter(|consumer| consumer.filter.is_everything());
+        let until = unfiltered.map(|consumer| consumer.progress.delivered.seq).min().unwrap_or(StreamSeq::MAX);
+        while let Some(found) = self.store.first_from(from)?.filter(|found| found.entry.seq <= until) {
+            self.store.spend(cost::BLOCK)?;
+            from = found.entry.seq.next();
+            self.backlog.sweep_from = Some(from);
+            self.release_message(cx, &found);
+        }
+        self.backlog.sweep_from = None;
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! What consumers do as time passes and readers come and go: redelivery, heartbeats, and the end of pulls and of
+//! consumers that nobody uses.
+
+use super::Stream;
+use crate::ids::StreamSeq;
+use crate::jetstream::consumer::ConsumerId;
+use crate::jetstream::context::Context;
+use crate::jetstream::schema::status::{self, PullEnd};
+use crate::store::{MILLISECOND, Nanos, cost};
+
+/// Looking for overdue messages takes a pass over all that are pending, so passes are this far apart per message.
+const PASS_GAP_PER_PENDING: Nanos = 200;
+/// A consumer that has expired while a long command holds the stream is looked at again this often.
+const BUSY_RETRY: Nanos = 50 * MILLISECOND;
+
+impl Stream {
+    pub(super) fn fire_timers(&mut self, cx: &mut Context) {
+        while !self.store.is_spent()
+            && let Some(id) = self.consumers.poll_timer(cx.now)
+        {
+            self.store.charge(cost::REMOVAL * (1 + self.consumers[id].pulls.len() as u32));
+            if self.consumers[id].active_at == 0 {
+                self.consumers[id].active_at = cx.now;
+                self.update_binding(cx, id);
+            }
+            self.redeliver_overdue(cx, id);
+            self.prune_pulls(cx, id);
+            self.send_heartbeats(cx, id);
+            if !self.expire_if_unused(cx, id) {
+                self.consumers.wake(id);
+                self.consumers.reschedule(id);
+            }
+        }
+    }
+
+    fn redeliver_overdue(&mut self, cx: &mut Context, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        if consumer.redeliver_at.take_if(|at| *at <= cx.now).is_none() {
+            return;
+        }
+        let (mut overdue, mut next) = (Vec::new(), Nanos::MAX);
+        let pending = consumer.progress.pending();
+        for unacked in pending.iter_from(StreamSeq::NONE).filter(|unacked| !unacked.is_due()) {
+            match consumer.due_at(unacked) {
+                at if at <= cx.now => overdue.push(unacked.seq),
+                at => next = next.min(at),
+            }
+        }
+        let soonest = cx.now + PASS_GAP_PER_PENDING * pending.len() as Nanos;
+        self.store.charge(pending.len() as u32 * 2);
+        consumer.redeliver_at = (next < Nanos::MAX).then_some(next.max(soonest));
+        consumer.progress.shrink();
+        overdue.into_iter().for_each(|seq| self.make_due(cx, id, seq));
+    }
+
+    /// Ends the pulls that have expired, and forgets those that nobody listens for any more.
+    pub(super) fn prune_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
+        let mut pulls = std::mem::take(&mut self.consumers[id].pulls);
+        pulls.retain(|pull| {
+            if pull.has_expired(cx.now) {
+                self.consumers[id].active_at = cx.now;
+                self.end_pull(cx, pull, PullEnd::Timeout);
+            }
+            !pull.has_expired(cx.now) && cx.has_listener(&pull.inbox)
+        });
+        self.consumers[id].pulls = pulls;
+    }
+
+    fn send_heartbeats(&mut self, cx: &mut Context, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        let beating =
+            consumer.pulls.iter_mut().filter_map(|pull| pull.poll_heartbeat(cx.now).then(|| pull.inbox.clone()));
+        let mut routes: Vec<_> = beating.collect();
+        if consumer.heartbeat_at().is_some_and(|at| at <= cx.now) {
+            consumer.push.last_sent_at = cx.now;
+            routes.push(consumer.config.deliver_subject.as_bytes().into());
+        }
+        let (delivered, question) = (consumer.progress.delivered, consumer.push.question().map(Vec::from));
+        let is_drained = consumer.cursor.as_ref().is_some_and(|cursor| cursor.left() == 0);
+        let seq = if is_drained { delivered.seq.max(self.store.totals().last_seq) } else { delivered.seq };
+        for route in routes {
+            self.send_composed(cx, &route, |headers| {
+                status::write_heartbeat(headers, delivered.consumer_seq.0, seq.0, question.as_deref());
+            });
+        }
+    }
+
+    /// Returns whether the consumer has gone, or has a timer of its own choosing.
+    fn expire_if_unused(&mut self, cx: &mut Context, id: ConsumerId) -> bool {
+        let consumer = &mut self.consumers[id];
+        if consumer.expires_at().is_none_or(|at| at > cx.now) {
+            return false;
+        }
+        // A reader may still be working on a message, until its ack is overdue.
+        let pending = consumer.progress.pending();
+        if !consumer.pulls.is_empty() || !consumer.config.is_push() && pending.len() > pending.due_count() {
+            consumer.active_at = cx.now;
+            return false;
+        }
+        if self.is_midway() || self.resuming.is_some() {
+            self.consumers.wake_by(id, cx.now + BUSY_RETRY);
+        } else {
+            self.delete_consumer(cx, id);
+        }
+        true
+    }
+
+    /// A subscription to this subject has come or gone.
+    pub(super) fn handle_interest(&mut self, cx: &mut Context, subject: &[u8]) {
+        let pushes_there = |&id: &ConsumerId| self.consumers[id].config.deliver_subject.as_bytes() == subject;
+        let ids: Vec<_> = self.consumers.ids().filter(pushes_there).collect();
+        ids.into_iter().for_each(|id| self.update_binding(cx, id));
+    }
+
+    pub(super) fn update_binding(&mut self, cx: &mut Context, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        let config = &consumer.config;
+        let is_bound = config.is_push() && cx.has_subscription(&config.deliver_subject, &config.deliver_group);
+        if consumer.push.is_bound != is_bound {
+            consumer.push.bind(cx.now, is_bound);
+            consumer.active_at = cx.now;
+            self.consumers.reschedule(id);
+            self.consumers.wake(id);
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Joins a shard to its streams: messages go in as they do to any subscriber, and outputs come out as publishes.
+
+use std::time::{Duration, Instant};
+
+use super::Shard;
+use super::clients::Clients;
+use super::dispatch::{Dispatcher, Trail};
+use super::wall_clock::WallClock;
+use crate::ids::{AccountId, ClientId, SubId};
+use crate::jetstream::{Audience, Engine, Handled, Output, Reach, StreamSlot, Way};
+use crate::mesh::{Barrier, Letter, Origin, Port, Recipient};
+use crate::protocol::Message;
+use crate::routing::{Resolver, Target};
+use crate::store::{Completion, Request};
+
+/// What a message for a stream is charged besides its bytes, and what an API request is.
+const MESSAGE_WORK: usize = 256;
+const REQUEST_WORK: usize = 32 << 10;
+/// What one turn does of each.
+const STREAMS_PER_TURN_MAX: usize = 64;
+const FULL_SLICES_PER_TURN_MAX: usize = 2;
+const BAGS_PER_TURN_MAX: usize = 16;
+
+pub struct Streams {
+    pub engine: Engine,
+    pub clock: WallClock,
+    /// Covers the outputs that went to other shards.
+    barrier: Barrier,
+}
+
+impl Streams {
+    pub fn new(engine: Engine, now: Instant) -> Self {
+        Self { engine, clock: WallClock::new(now), barrier: Barrier::default() }
+    }
+
+    #[inline]
+    fn engine_at(&mut self, now: Instant) -> &mut Engine {
+        self.engine.set_time(self.clock.read(now));
+        &mut self.engine
+    }
+
+    /// Whether it has work that waits for nothing.
+    pub fn is_busy(&self, port: &Port) -> bool {
+        self.engine.has_work() || self.engine.has_outputs() && port.has_room(self.barrier)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.engine.deadline().map(|at| self.clock.instant_of(at))
+    }
+}
+
+struct Listeners<'a> {
+    resolver: &'a mut Resolver,
+    clients: &'a Clients,
+    port: &'a Port,
+}
+
+impl Audience for Listeners<'_> {
+    /// One reader that keeps up is enough, or a stopped one that merely overhears would hold up the others.
+    #[inline]
+    fn reach(&mut self, subject: &[u8]) -> Reach {
+        let (route, clients, port) = (self.resolver.resolve(AccountId::GLOBAL, subject), self.clients, self.port);
+        let is_busy = |target: &Target| clients.is_backlogged(target.conn) || port.is_backed_up(target.conn.shard());
+        let has_free_member = || route.groups().any(|group| group.members_from(0).any(|it| !is_busy(&it.target)));
+        if route.plain().is_empty() && route.group_count() == 0 {
+            Reach::Nobody
+        } else if route.plain().iter().any(|target| clients.shared.mesh.is_congested(target.conn)) {
+            Reach::Busy
+        } else if !route.plain().iter().all(is_busy) || has_free_member() {
+            Reach::Ready
+        } else {
+            Reach::Busy
+        }
+    }
+}
+
+impl Dispatcher {
+    /// Gives the current letter to a stream, or to the API.
+    #[inline(never)]
+    pub fn serve(&mut self, mut target: Target, letter: &Letter<'_>, trail: &mut Trail) {
+        if target.conn.shard() == self.clients.id || Engine::is_everywhere(target.sub) {
+            match self.serve_here(target.sub, letter) {
+                Handled::Forward(stream) => return self.serve(stream, letter, trail),
+                _ if Engine::is_everywhere(target.sub) => target = self.streams().engine.api(),
+                _ => {}
+            }
+            if self.clients.shared.mesh.is_congested(target.conn) {
+                trail.slow_subscriber = Some(target.conn);
+            }
+        } else {
+            self.port.send(target.conn.shard(), letter, Recipient::Plain(target.sub));
+            self.note_sent(target, trail);
+        }
+    }
+
+    #[inline]
+    pub fn serve_here(&mut self, sub: SubId, Letter { message, origin, .. }: &Letter<'_>) -> Handled {
+        let now = self.clients.now;
+        let handled = self.streams().engine_at(now).handle_message(sub, message, origin.client);
+        let work = if matches!(handled, Handled::Answered) { REQUEST_WORK } else { MESSAGE_WORK };
+        self.clients.work.add(work + message.tail.len());
+        handled
+    }
+
+    #[inline]
+    fn streams(&mut self) -> &mut Streams {
+        self.streams.as_mut().expect("only JetStream subscribes as a service")
+    }
+
+    fn own_origin(&mut self) -> Origin {
+        let conn = self.streams().engine.api().conn;
+        Origin { client: ClientId(0), conn, account: AccountId::GLOBAL, echo: true, wants_status: false }
+    }
+
+    /// Returns whether anything moved.
+    pub fn advance_streams(&mut self, resolver: &mut Resolver) -> bool {
+        self.send_notices();
+        let now = self.clients.now;
+        let runnable = self.streams().engine_at(now).fire_timers();
+        let (mut bags, mut full_slices) = (0, 0);
+        self.send_outputs(resolver, &mut bags);
+        for _ in 0..runnable.min(STREAMS_PER_TURN_MAX) {
+            let Self { clients, port, streams: Some(streams), .. } = self else { break };
+            full_slices += usize::from(streams.engine.run_next(&mut Listeners { resolver, clients, port }));
+            self.send_outputs(resolver, &mut bags);
+            if full_slices == FULL_SLICES_PER_TURN_MAX {
+                break;
+            }
+        }
+        bags > 0
+    }
+
+    /// Tells streams of the subscriptions that they watch for.
+    fn send_notices(&mut self) {
+        while let Some((watcher, subject)) = self.clients.notices.pop() {
+            let (mut tail, origin) = (Vec::new(), self.own_origin());
+            let letter =
+                Letter { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
+            self.port.begin_letter();
+            self.serve(watcher, &letter, &mut Trail::default());
+        }
+    }
+
+    fn send_outputs(&mut self, resolver: &mut Resolver, bags: &mut usize) {
+        let mut trail = Trail { barrier: self.streams().barrier, ..Trail::default() };
+        while *bags < BAGS_PER_TURN_MAX
+            && self.port.has_room(trail.barrier)
+            && let Some(bag) = self.streams().engine.poll_outputs()
+        {
+            let origin = self.own_origin();
+            bag.outputs().for_each(|output| self.send_output(resolver, &output, &origin, &mut trail));
+            self.streams().engine.recycle(bag);
+            *bags += 1;
+        }
+        self.streams().barrier = trail.barrier;
+    }
+
+    #[inline]
+    fn send_output(&mut self, resolver: &mut Resolver, output: &Output<'_>, origin: &Origin, trail: &mut Trail) {
+        let Output { way, route: routed_by, message } = output;
+        if *way == Way::Resubmit {
+            let api = self.streams().engine.api();
+            self.port.begin_letter();
+            return self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
+        }
+        let route = resolver.resolve(origin.account, routed_by);
+        match route.only() {
+            Some(only) if self.is_client_here(only) => _ = self.deliver_here(only, message, None, trail),
+            _ => _ = self.fan_out(route, message, routed_by, origin, trail),
+        }
+    }
+}
+
+impl Shard {
+    /// Call before anything else, and then about once a second while it is awake.
+    pub fn handle_wall_clock(&mut self, now: Instant, since_epoch: Duration) {
+        self.dispatcher.streams.iter_mut().for_each(|streams| streams.clock.correct(now, since_epoch));
+    }
+
+    /// Starts the streams from the disk that are this shard's.
+    pub fn open_streams(&mut self) {
+        self.dispatcher.streams.iter_mut().for_each(|streams| streams.engine.open_streams());
+    }
+
+    /// Each must be answered through [`Shard::handle_disk`], unless it has no completion.
+    pub fn poll_disk(&mut self) -> Option<(StreamSlot, Request)> {
+        self.dispatcher.streams.as_mut()?.engine.poll_request()
+    }
+
+    pub fn handle_disk(&mut self, now: Instant, slot: StreamSlot, completion: Completion) {
+        self.dispatcher.streams().engine_at(now).handle_completion(slot, completion);
+    }
+}

@@ -1,0 +1,188 @@
+//! Everything that a stream's log up to some point amounts to, but for the messages' text. Recovery starts from it, and
+//! older segments matter only for the messages that they still hold.
+//!
+//! It replaces the last one atomically, and each of its frames is in the file twice, on pages of its own.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use crc32c::crc32c_append;
+
+use super::block::Block;
+use super::catalog::Segment;
+use super::codec::{Put, Reader};
+use super::dedup::{Dedup, DedupSnapshot, Seen};
+use super::disk::{Disk, DiskFile, SegmentId};
+use super::segment::Seed;
+use super::subjects::{Chunks, Subject, SubjectId, Subjects};
+use super::{FORMAT, Totals};
+use crate::ids::StreamSeq;
+
+pub const CHECKPOINT: &str = "checkpoint";
+pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
+/// All frames but the last have this length.
+const FRAME_BYTES: usize = 256 << 10;
+const FRAME_HEADER_BYTES: usize = 8;
+const PAGE_BYTES: usize = 4096;
+
+/// The small parts of a checkpoint.
+#[derive(Debug, Clone)]
+pub struct Head {
+    pub seed: Seed,
+    /// Replay starts here, in the last of the segments.
+    pub offset: u32,
+    pub next_number: u64,
+    pub totals: Totals,
+    pub last_id: Vec<u8>,
+    pub segments: VecDeque<Segment>,
+    pub notes: Vec<Vec<u8>>,
+}
+
+/// A checkpoint to be written. It shares memory with the store, which goes on changing.
+pub struct Snapshot {
+    pub head: Head,
+    pub subjects: Chunks,
+    pub ids: DedupSnapshot,
+}
+
+pub struct Checkpoint {
+    pub head: Head,
+    pub subjects: Subjects,
+    pub ids: Dedup,
+}
+
+struct Frames<'a> {
+    file: &'a dyn DiskFile,
+    count: u32,
+    pending: Vec<u8>,
+}
+
+impl Frames<'_> {
+    /// Writes the frames that are full, and at the end what is left.
+    fn flush(&mut self, is_end: bool) -> io::Result<()> {
+        let room = FRAME_BYTES - FRAME_HEADER_BYTES;
+        let len = if is_end { self.pending.len() } else { self.pending.len() / room * room };
+        for data in self.pending[..len].chunks(room) {
+            let mut frame = [&[0; 4][..], &(data.len() as u32).to_le_bytes(), data].concat();
+            let checksum = crc32c_append(self.count, &frame[4..]);
+            frame[..4].copy_from_slice(&checksum.to_le_bytes());
+            frame.resize(frame.len().next_multiple_of(PAGE_BYTES), 0);
+            frame.extend_from_within(..);
+            self.file.write(u64::from(self.count) * 2 * FRAME_BYTES as u64, &frame)?;
+            self.count += 1;
+        }
+        self.pending.drain(..len);
+        Ok(())
+    }
+}
+
+impl Snapshot {
+    /// Durable when it returns.
+    pub fn write(&self, disk: &dyn Disk, folder: &Path) -> io::Result<()> {
+        let draft = folder.join(CHECKPOINT_DRAFT);
+        let written = disk.create(&draft).and_then(|file| {
+            self.encode(&mut Frames { file: &*file, count: 0, pending: Vec::new() })?;
+            file.sync()?;
+            disk.rename(&draft, &folder.join(CHECKPOINT))
+        });
+        written.inspect_err(|_| _ = disk.remove(&draft))?;
+        disk.sync_dir(folder)
+    }
+
+    fn encode(&self, frames: &mut Frames<'_>) -> io::Result<()> {
+        let Head { seed, offset, next_number, totals, last_id, segments, notes } = &self.head;
+        let out = &mut frames.pending;
+        let Totals { messages, bytes, last_seq, last_time } = *totals;
+        for number in [FORMAT.into(), seed.0, (*offset).into(), *next_number, messages, bytes, last_seq.0] {
+            out.put(number);
+        }
+        out.put_signed(last_time);
+        out.put_bytes(last_id);
+        out.put(notes.len() as u64);
+        notes.iter().for_each(|note| out.put_bytes(note));
+        out.put(segments.len() as u64);
+        for Segment { id, first_seq, file_bytes, live_bytes, blocks } in segments {
+            for number in [id.number, id.is_packed.into(), first_seq.0, *file_bytes, *live_bytes, blocks.len() as u64] {
+                frames.pending.put(number);
+            }
+            blocks.iter().for_each(|block| block.encode(&mut frames.pending));
+            frames.flush(false)?;
+        }
+        frames.pending.put(self.subjects.iter().map(|chunk| chunk.len() as u64).sum());
+        for chunk in &self.subjects {
+            for Subject { text, count, first, last } in chunk.iter() {
+                frames.pending.put(*count);
+                if *count > 0 {
+                    frames.pending.put(first.0);
+                    frames.pending.put(*last - *first);
+                    frames.pending.put_bytes(text);
+                }
+            }
+            frames.flush(false)?;
+        }
+        for piece in self.ids.pieces().filter(|piece| !piece.is_empty()) {
+            frames.pending.put_bytes(piece);
+            frames.flush(false)?;
+        }
+        frames.pending.put_bytes(b"");
+        frames.flush(true)
+    }
+}
+
+impl Checkpoint {
+    /// Also returns whether a frame had to be taken from its other copy.
+    pub fn read(disk: &dyn Disk, folder: &Path) -> io::Result<(Self, bool)> {
+        let damaged = || io::Error::new(io::ErrorKind::InvalidData, "both copies of its checkpoint are damaged");
+        let file = disk.open(&folder.join(CHECKPOINT))?;
+        let (len, mut data, mut is_worn) = (file.len()?, Vec::new(), false);
+        for (count, start) in (0..).zip((0..len).step_by(2 * FRAME_BYTES)) {
+            let pair = file.read_vec(start, (len - start).min(2 * FRAME_BYTES as u64))?;
+            let copies = [0, pair.len() / 2].map(|at| frame_data(&pair[at..], count));
+            is_worn |= copies.contains(&None);
+            data.extend_from_slice(copies[0].or(copies[1]).ok_or_else(damaged)?);
+        }
+        Ok((Self::decode(&mut Reader(&data)).ok_or_else(damaged)?, is_worn))
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        reader.number().filter(|&format| format == u64::from(FORMAT))?;
+        let (seed, offset, next_number) = (Seed(reader.number()?), reader.narrow()?, reader.number()?);
+        let (messages, bytes, last_seq) = (reader.number()?, reader.number()?, StreamSeq(reader.number()?));
+        let totals = Totals { messages, bytes, last_seq, last_time: reader.signed()? };
+        let last_id = reader.bytes()?.to_vec();
+        let notes = (0..reader.number()?).map(|_| reader.bytes().map(Vec::from)).collect::<Option<_>>()?;
+        let segments: VecDeque<_> = (0..reader.number()?).map(|_| decode_segment(reader)).collect::<Option<_>>()?;
+        segments.back()?;
+
+        let (mut subjects, mut ids) = (Subjects::default(), Dedup::default());
+        for id in (0..reader.narrow()?).map(SubjectId) {
+            if let count @ 1.. = reader.number()? {
+                let first = StreamSeq(reader.number()?);
+                let last = first.plus(reader.number()?);
+                subjects.insert_at(id, Subject { text: reader.bytes()?.into(), count, first, last });
+            }
+        }
+        while let mut piece @ [_, ..] = reader.bytes()? {
+            while let Some(seen) = Seen::read(piece) {
+                piece = &piece[seen.len()..];
+                ids.insert(seen);
+            }
+        }
+        Some(Self { head: Head { seed, offset, next_number, totals, last_id, segments, notes }, subjects, ids })
+    }
+}
+
+fn frame_data(frame: &[u8], count: u32) -> Option<&[u8]> {
+    let (checksum, rest) = frame.split_first_chunk()?;
+    let checked = rest.get(..4 + u32::from_le_bytes(*rest.first_chunk()?) as usize)?;
+    (crc32c_append(count, checked) == u32::from_le_bytes(*checksum)).then_some(&checked[4..])
+}
+
+fn decode_segment(reader: &mut Reader<'_>) -> Option<Segment> {
+    let id = SegmentId { number: reader.number()?, is_packed: reader.number()? != 0 };
+    let (first_seq, file_bytes, live_bytes) = (StreamSeq(reader.number()?), reader.number()?, reader.number()?);
+    let blocks = (0..reader.number()?).map(|_| Block::decode(reader)).collect::<Option<_>>()?;
+    Some(Segment { id, first_seq, file_bytes, live_bytes, blocks: Arc::new(blocks) })
+}

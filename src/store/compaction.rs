@@ -1,0 +1,179 @@
+//! Copies what is left in sealed segments that are mostly gaps into one packed segment, while the stream goes on.
+//!
+//! The sources stay until a checkpoint names the copy, so a crash at any point loses nothing.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::block::{BLOCK_ENTRIES_MAX, Entry, encode_index};
+use super::catalog::{BlockKey, Catalog, Segment};
+use super::disk::{Disk, DiskFile, FileId, Span};
+use super::record::{self, HEADER_BYTES, Kind};
+use super::reserve;
+use super::segment::{self, Seed};
+use super::subjects::SubjectId;
+
+/// A segment with less waste is not worth a copy.
+const WASTE_BYTES_MIN: u64 = 16 << 10;
+/// A segment this small joins its neighbour's copy however full it is, so that small files do not pile up.
+const SMALL_BYTES: u64 = 1 << 20;
+const PACKED_BYTES_MAX: u64 = 32 << 20;
+const SOURCES_MAX: usize = 16;
+const WRITE_BYTES: usize = 1 << 20;
+
+pub fn waste_bytes(segment: &Segment) -> u64 {
+    segment.file_bytes.saturating_sub(segment.live_bytes)
+}
+
+/// The sealed segments whose compaction would free the most. With `is_cramped`, only the one that is cheapest to copy.
+pub fn choose(segments: &VecDeque<Segment>, is_cramped: bool) -> Option<Range<usize>> {
+    let is_sparse = |segment: &Segment| waste_bytes(segment) > segment.live_bytes.max(WASTE_BYTES_MIN);
+    let sparse = (0..segments.len() - 1).filter(|&index| is_sparse(&segments[index]));
+    if is_cramped {
+        return sparse.min_by_key(|&index| segments[index].live_bytes).map(|index| index..index + 1);
+    }
+    let best = sparse.max_by_key(|&index| waste_bytes(&segments[index]))?;
+    let (mut chosen, mut live_bytes) = (best..best + 1, segments[best].live_bytes);
+    let mut joins = |segment: &Segment, count: usize| {
+        let joins = (is_sparse(segment) || segment.file_bytes <= SMALL_BYTES)
+            && count < SOURCES_MAX
+            && live_bytes + segment.live_bytes <= PACKED_BYTES_MAX;
+        live_bytes += if joins { segment.live_bytes } else { 0 };
+        joins
+    };
+    while chosen.start > 0 && joins(&segments[chosen.start - 1], chosen.len()) {
+        chosen.start -= 1;
+    }
+    while chosen.end + 1 < segments.len() && joins(&segments[chosen.end], chosen.len()) {
+        chosen.end += 1;
+    }
+    Some(chosen)
+}
+
+pub struct Compaction {
+    /// As they were when it began.
+    pub sources: Vec<Segment>,
+    pub target: FileId,
+    pub seed: Seed,
+}
+
+pub enum Outcome {
+    Packed(Segment),
+    /// This block has lost a message, and the store must learn that first.
+    Damaged(BlockKey),
+}
+
+struct Packer<'a> {
+    file: &'a dyn DiskFile,
+    salt: u32,
+    packed: Segment,
+    entries: Vec<Entry>,
+    pending: Vec<u8>,
+}
+
+impl Packer<'_> {
+    fn end(&self) -> u32 {
+        self.packed.file_bytes as u32 + self.pending.len() as u32
+    }
+
+    fn push(&mut self, mut entry: Entry, record: &[u8]) -> io::Result<()> {
+        let start = self.pending.len();
+        entry.offset = self.end();
+        self.pending.extend_from_slice(record);
+        record::reseal(&mut self.pending[start..], Kind::Message, self.entries.len() as u16, self.salt, entry.offset);
+        self.entries.push(entry);
+        if self.entries.len() == BLOCK_ENTRIES_MAX {
+            self.close_block();
+        }
+        if self.pending.len() >= WRITE_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    fn close_block(&mut self) {
+        if !self.entries.is_empty() {
+            let (start, offset) = (self.pending.len(), self.end());
+            self.pending.extend_from_slice(&[0; HEADER_BYTES]);
+            encode_index(&self.entries, &mut self.pending);
+            record::seal(&mut self.pending[start..], Kind::Index, 0, self.salt, offset);
+            self.packed.push_block(&self.entries, Span { offset, len: self.end() - offset });
+            self.entries.clear();
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.write(self.packed.file_bytes, &self.pending)?;
+        self.packed.file_bytes += self.pending.len() as u64;
+        self.pending.clear();
+        Ok(())
+    }
+}
+
+impl Compaction {
+    pub fn run(&self, disk: &dyn Disk) -> io::Result<Outcome> {
+        reserve::draw_on(disk, || {
+            let outcome = self.copy(disk);
+            if !matches!(outcome, Ok(Outcome::Packed(_))) {
+                _ = disk.remove(&self.target.path());
+            }
+            outcome
+        })
+    }
+
+    fn copy(&self, disk: &dyn Disk) -> io::Result<Outcome> {
+        let (file, id) = (disk.create(&self.target.path())?, self.target.segment);
+        let (packed, pending) = (Segment::new(id, self.sources[0].first_seq, 0), segment::header(self.seed, id));
+        let mut packer = Packer { file: &*file, salt: self.seed.salt(id), packed, entries: Vec::new(), pending };
+        for source in &self.sources {
+            let (from, salt) =
+                (disk.open(&FileId { segment: source.id, ..self.target }.path())?, self.seed.salt(source.id));
+            for block in source.blocks.iter() {
+                let index = segment::index_in(&segment::read_tolerantly(&*from, block.index)?, salt, block);
+                let entries = index.map_or_else(|| segment::rebuild_index(&*from, salt, block), Ok)?;
+                let live: Vec<_> = block.live_from(0).map(|place| entries[place]).collect();
+                if live.iter().any(|entry| entry.subject == SubjectId::UNKNOWN) {
+                    return Ok(Outcome::Damaged(BlockKey { segment: source.id, first_seq: block.first_seq }));
+                }
+                let is_near = |one: &Entry, next: &Entry| next.offset.wrapping_sub(one.span().end()) < 4096;
+                for run in live.chunk_by(is_near) {
+                    let (offset, end) = (run[0].offset, run[run.len() - 1].span().end());
+                    let bytes = segment::read_tolerantly(&*from, Span { offset, len: end - offset })?;
+                    for entry in run {
+                        packer.push(*entry, &bytes[(entry.offset - offset) as usize..][..entry.span().len as usize])?;
+                    }
+                }
+            }
+        }
+        packer.close_block();
+        packer.flush()?;
+        file.sync()?;
+        disk.sync_dir(&self.target.folder.path())?;
+        Ok(Outcome::Packed(packer.packed))
+    }
+
+    /// Swaps the copy in, less what was removed meanwhile. Returns the segments that are no longer needed.
+    pub fn finish(self, catalog: &mut Catalog, mut packed: Segment) -> Vec<Segment> {
+        let blocks = Arc::make_mut(&mut packed.blocks);
+        let mut copied = 0;
+        for (source, before) in self.sources.iter().flat_map(|source| source.blocks.iter().map(move |it| (source, it)))
+        {
+            let now = catalog.locate(BlockKey { segment: source.id, first_seq: before.first_seq });
+            let now = now.map(|at| catalog.block(at));
+            if now.is_none_or(|now| now.live_count != before.live_count) {
+                for (place, new_place) in before.live_from(0).zip(copied..) {
+                    if now.is_none_or(|now| !now.is_live(place)) {
+                        blocks[new_place / BLOCK_ENTRIES_MAX].kill(new_place % BLOCK_ENTRIES_MAX);
+                    }
+                }
+            }
+            copied += usize::from(before.live_count);
+        }
+        blocks.retain(|block| block.live_count > 0);
+
+        let is_source = |segment: &Segment| self.sources.iter().any(|source| source.id == segment.id);
+        let Some(start) = catalog.segments.iter().position(is_source) else { return vec![packed] };
+        let left = start..start + catalog.segments.range(start..).take_while(|segment| is_source(segment)).count();
+        packed.live_bytes = catalog.segments.range(left.clone()).map(|segment| segment.live_bytes).sum();
+        catalog.replace(left, packed)
+    }
+}

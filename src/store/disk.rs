@@ -1,0 +1,216 @@
+//! The one way to a disk, real or simulated.
+//!
+//! A store never calls [`Disk`] while it serves. It hands out [`Request`]s, which a driver carries out in any order
+//! and answers with [`Completion`]s.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::upkeep::Done;
+
+/// Blocking operations on paths inside the store's directory. A file's bytes are durable after its `sync`, and a change
+/// to a directory after `sync_dir`.
+pub trait Disk: Send + Sync {
+    fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
+    /// An empty file, in place of any that is there.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
+    fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// The names in a directory, sorted.
+    fn list(&self, path: &Path) -> io::Result<Vec<String>>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Removes a file, or a directory with all that it holds.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn sync_dir(&self, path: &Path) -> io::Result<()>;
+    fn space(&self) -> io::Result<Space>;
+}
+
+pub trait DiskFile {
+    fn len(&self) -> io::Result<u64>;
+    /// A length beyond which the file holds only zeros.
+    fn data_len(&self) -> io::Result<u64>;
+    /// Fills as much of `buffer` as the file has, and returns how much that was.
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Extends the file with zeros that later writes can replace without finding the disk full.
+    fn allocate(&self, len: u64) -> io::Result<()>;
+    fn truncate(&self, len: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+
+    /// Up to `len` bytes.
+    fn read_vec(&self, offset: u64, len: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; len as usize];
+        let len = self.read(offset, &mut bytes)?;
+        bytes.truncate(len);
+        Ok(bytes)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// A stream's directory. It is named by a number, so that no name from a client reaches the filesystem.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Folder(pub u64);
+
+impl Folder {
+    pub const PARENT: &str = "streams";
+
+    pub fn path(self) -> PathBuf {
+        format!("{}/{:08}", Self::PARENT, self.0).into()
+    }
+
+    /// Its name while it is being made or removed. Start-up removes what has such a name.
+    pub fn passing_path(self) -> PathBuf {
+        self.path().with_extension("tmp")
+    }
+}
+
+/// One of a stream's files of records. A number is used once in a stream's life.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SegmentId {
+    pub number: u64,
+    /// Compaction wrote it, so it holds only old messages and is never replayed.
+    pub is_packed: bool,
+}
+
+impl SegmentId {
+    pub fn log(number: u64) -> Self {
+        Self { number, is_packed: false }
+    }
+
+    pub fn name(self) -> String {
+        format!("{:012}.{}", self.number, if self.is_packed { "pack" } else { "log" })
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        let (number, extension) = name.split_once('.')?;
+        let number = number.parse().ok().filter(|&number| number < u64::MAX / 2)?;
+        Some(Self { number, is_packed: extension == "pack" }).filter(|id| id.name() == name)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub folder: Folder,
+    pub segment: SegmentId,
+}
+
+impl FileId {
+    pub fn path(self) -> PathBuf {
+        self.folder.path().join(self.segment.name())
+    }
+}
+
+/// Bytes of a segment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Span {
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Span {
+    pub fn end(self) -> u32 {
+        self.offset.saturating_add(self.len)
+    }
+}
+
+pub struct Append {
+    pub file: FileId,
+    pub offset: u32,
+    /// The driver lets go of them before it answers.
+    pub bytes: Arc<Vec<u8>>,
+    /// Sync the file after the write.
+    pub is_synced: bool,
+}
+
+#[derive(Debug)]
+pub enum AppendError {
+    Write(io::Error),
+    Sync(io::Error),
+}
+
+pub struct Read {
+    pub file: FileId,
+    pub offset: u32,
+    /// As long as the read; the driver cuts it to what the file had.
+    pub buffer: Vec<u8>,
+}
+
+/// Work on files, for a thread that may block.
+pub type Job = Box<dyn FnOnce(&dyn Disk) -> Done + Send>;
+
+pub enum Request {
+    Append(Append),
+    Read(Read),
+    /// Short work that clients may be waiting for.
+    Job(Job),
+    /// Long work, which must not hold up the other requests.
+    Chore(Job),
+    /// The file is gone, or all of the folder's are, and a descriptor would keep the space. It has no completion.
+    Close(Folder, Option<SegmentId>),
+}
+
+pub enum Completion {
+    Appended(Result<(), AppendError>),
+    Read(Read, io::Result<()>),
+    Job(Done),
+}
+
+impl Append {
+    /// For a driver that may block.
+    pub fn run(self, file: io::Result<&dyn DiskFile>) -> Completion {
+        let written = file.and_then(|file| file.write(self.offset.into(), &self.bytes).map(|()| file));
+        let sync = |file: &dyn DiskFile| if self.is_synced { file.sync().map_err(AppendError::Sync) } else { Ok(()) };
+        Completion::Appended(written.map_err(AppendError::Write).and_then(sync))
+    }
+}
+
+impl Read {
+    /// For a driver that may block.
+    pub fn run(mut self, file: io::Result<&dyn DiskFile>) -> Completion {
+        let result = file.and_then(|file| file.read(self.offset.into(), &mut self.buffer));
+        let result = result.map(|len| self.buffer.truncate(len));
+        Completion::Read(self, result)
+    }
+}
+
+impl Request {
+    /// The file of an append or a read.
+    pub fn file(&self) -> Option<FileId> {
+        if let Self::Append(Append { file, .. }) | Self::Read(Read { file, .. }) = self { Some(*file) } else { None }
+    }
+
+    /// Carries it out on this thread, with no descriptor kept.
+    pub fn run(self, disk: &dyn Disk) -> Option<Completion> {
+        fn with<T>(file: io::Result<Box<dyn DiskFile>>, run: impl FnOnce(io::Result<&dyn DiskFile>) -> T) -> T {
+            match file {
+                Ok(file) => run(Ok(&*file)),
+                Err(error) => run(Err(error)),
+            }
+        }
+        match self {
+            Self::Append(append) => Some(with(disk.open(&append.file.path()), |file| append.run(file))),
+            Self::Read(read) => Some(with(disk.open(&read.file.path()), |file| read.run(file))),
+            Self::Job(job) | Self::Chore(job) => Some(Completion::Job(job(disk))),
+            Self::Close(..) => None,
+        }
+    }
+}
+
+/// Whether the medium itself failed, so that trying again is unlikely to help.
+pub fn is_medium_error(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN))
+}
+
+pub fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge)
+}
+
+/// Removes what may be gone already.
+pub fn remove_if_there(disk: &dyn Disk, path: &Path) -> io::Result<()> {
+    disk.remove(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

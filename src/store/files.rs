@@ -1,0 +1,283 @@
+//! A file stream's side of the store: its log, its cache and the requests that it has for the driver.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use tracing::{error, warn};
+
+use super::block::encode_index;
+use super::cache::Cache;
+use super::catalog::Segment;
+use super::checkpoint::{Head, Snapshot};
+use super::dedup::Dedup;
+use super::disk::{self, Completion, Disk, FileId, Folder, Request, SegmentId};
+use super::log::{Log, Ticket, Written};
+use super::reading::Fetches;
+use super::record::Kind;
+use super::search::CHAIN_STEPS_MAX;
+use super::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
+use super::space::Space;
+use super::upkeep::{Done, Upkeep};
+use super::{Durability, Medium, Nanos, Store, Totals, reserve};
+
+/// What a stream that is waiting for a read keeps, whatever its share of the cache, so that it always gets on.
+const BLOCKS_KEPT_MIN: usize = CHAIN_STEPS_MAX as usize + 32;
+const EXTENTS_KEPT_MIN: usize = 16;
+
+/// Whether a store can be used.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Condition {
+    /// Its directory is being made.
+    Creating,
+    /// That failed, and left nothing.
+    NotCreated(String),
+    Ready,
+    /// A write or sync failed. Memory is ahead of the disk, so it must serve nothing until a restart.
+    Failed(String),
+    Destroying,
+    Destroyed,
+}
+
+/// Counts the requests that have yet to complete.
+#[derive(Default)]
+pub struct Requests {
+    unsent: VecDeque<Request>,
+    unanswered: usize,
+}
+
+impl Requests {
+    pub fn push(&mut self, request: Request) {
+        self.unanswered += usize::from(!matches!(request, Request::Close(..)));
+        self.unsent.push_back(request);
+    }
+
+    /// Frees something large on another thread.
+    pub fn discard(&mut self, garbage: impl Send + 'static) {
+        self.push(Request::Chore(Box::new(move |_| {
+            drop(garbage);
+            Done::Nothing
+        })));
+    }
+}
+
+pub struct Files {
+    pub folder: Folder,
+    pub seed: Seed,
+    pub log: Log,
+    pub cache: Cache,
+    pub fetches: Fetches,
+    pub space: Space,
+    pub upkeep: Upkeep,
+    /// Whether what is written is likely to be read soon.
+    pub keeps_written: bool,
+}
+
+impl Files {
+    pub fn new(folder: Folder, head: &Head) -> Self {
+        let segment = head.segments.back().expect("a checkpoint has the active segment").id;
+        Self {
+            folder,
+            seed: head.seed,
+            log: Log::new(FileId { folder, segment }, head.offset, head.seed),
+            cache: Cache::default(),
+            fetches: Fetches::default(),
+            space: Space::new(head.next_number),
+            upkeep: Upkeep::default(),
+            keeps_written: false,
+        }
+    }
+}
+
+/// A stream's directory appears whole or not at all.
+fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot) -> io::Result<()> {
+    let (draft, Head { seed, segments, .. }) = (folder.passing_path(), &snapshot.head);
+    let len = reserve::share_of_space(disk, SEGMENT_BYTES_MIN, SEGMENT_BYTES_MIN)?;
+    let made = disk.create_dir(&draft).and_then(|()| {
+        segment::create(disk, &draft, *seed, segments[0].id, len)?;
+        snapshot.write(disk, &draft)?;
+        disk.rename(&draft, &folder.path())?;
+        disk.sync_dir(Folder::PARENT.as_ref())
+    });
+    made.inspect_err(|_| _ = remove_folder(disk, folder))
+}
+
+/// A stream's directory goes whole or not at all.
+fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
+    match reserve::draw_on(disk, || disk.rename(&folder.path(), &folder.passing_path())) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => disk.sync_dir(Folder::PARENT.as_ref())?,
+    }
+    if let Err(error) = disk::remove_if_there(disk, &folder.passing_path()) {
+        warn!("Cannot remove {}: {error}", folder.passing_path().display());
+    }
+    Ok(())
+}
+
+impl Store {
+    /// A new file store whose first notes are these. It is [`Condition::Creating`] until they are on disk.
+    pub fn create(folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
+        let totals = Totals::default();
+        let segments = [Segment::new(SegmentId::log(1), totals.last_seq.next(), SEGMENT_BYTES_MIN.into())].into();
+        let (seed, offset) = (Seed(seed), SEGMENT_HEADER_BYTES);
+        let head = Head { seed, offset, next_number: 2, totals, last_id: Vec::new(), segments, notes };
+        let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
+        let snapshot = Snapshot { head, subjects: Vec::new(), ids: Dedup::default().snapshot() };
+        store.requests.push(Request::Job(Box::new(move |disk| Done::Created(create_folder(disk, folder, &snapshot)))));
+        store.condition = Condition::Creating;
+        store
+    }
+
+    /// Removes the store and its files. It is [`Condition::Destroyed`] once that is durable.
+    pub fn destroy(&mut self) {
+        let garbage = self.forget_all();
+        self.requests.discard((garbage, std::mem::take(&mut self.ids)));
+        self.condition = Condition::Destroying;
+    }
+
+    pub fn set_durability(&mut self, durability: Durability) {
+        self.files_mut().into_iter().for_each(|files| files.log.set_durability(durability));
+    }
+
+    pub fn expect_readers(&mut self, are_expected: bool) {
+        self.files_mut().into_iter().for_each(|files| files.keeps_written = are_expected);
+    }
+
+    /// Starts what is due: reads, the next commit, and housekeeping. Call it after each round of changes.
+    pub fn advance(&mut self, now: Nanos) {
+        if self.condition == Condition::Destroying && self.requests.unanswered == 0 {
+            let Medium::Files(files) = &mut self.medium else { return self.condition = Condition::Destroyed };
+            let folder = files.folder;
+            self.requests.push(Request::Close(folder, None));
+            self.requests.push(Request::Job(Box::new(move |disk| Done::Destroyed(remove_folder(disk, folder)))));
+        }
+        if self.condition != Condition::Ready || self.files().is_none() {
+            return;
+        }
+        self.start_fetches(now);
+        self.keep_up(now);
+        self.provide_space(now);
+        if self.files().is_some_and(|files| files.log.is_commit_due(now)) {
+            self.commit(now, false);
+        }
+        if let Some(append) = self.files_mut().and_then(|files| files.log.poll_append(now)) {
+            self.requests.push(Request::Append(append));
+        }
+    }
+
+    pub fn poll_request(&mut self) -> Option<Request> {
+        self.requests.unsent.pop_front()
+    }
+
+    /// When `advance` next has something to do, if no completion comes first.
+    pub fn deadline(&self) -> Option<Nanos> {
+        let files = self.files().filter(|_| self.condition == Condition::Ready)?;
+        [files.log.deadline(), files.fetches.deadline(), files.upkeep.deadline()].into_iter().flatten().min()
+    }
+
+    pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {
+        self.requests.unanswered -= 1;
+        match completion {
+            Completion::Job(Done::Nothing) => {}
+            Completion::Job(Done::Created(Ok(()))) => self.condition = Condition::Ready,
+            Completion::Job(Done::Created(Err(error))) => self.condition = Condition::NotCreated(error.to_string()),
+            Completion::Job(Done::Destroyed(Ok(()))) => self.condition = Condition::Destroyed,
+            Completion::Job(Done::Destroyed(Err(error))) => {
+                self.fail(&error);
+                self.has_outlived_destroy = true;
+            }
+            _ if self.condition != Condition::Ready => {}
+            Completion::Appended(result) => self.handle_appended(now, result),
+            Completion::Read(read, result) => self.handle_read(now, read, result),
+            Completion::Job(Done::Rebuilt(key, result)) => self.handle_rebuilt(now, key, result),
+            Completion::Job(Done::Prepared(segment, result)) => self.handle_prepared(now, segment, result),
+            Completion::Job(Done::Chore(outcome)) => self.handle_chore(now, outcome),
+        }
+    }
+
+    fn handle_appended(&mut self, now: Nanos, result: Result<(), disk::AppendError>) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let was_stuck = files.log.is_stuck();
+        match files.log.handle_appended(now, result) {
+            Written::Done(segment, offset, mut bytes) => {
+                if files.keeps_written {
+                    files.cache.keep_written(segment, offset, Arc::make_mut(&mut bytes));
+                }
+                files.log.recycle(bytes);
+            }
+            Written::Stuck(error) => {
+                if !was_stuck {
+                    warn!("Cannot write to {} for now: {error}", files.folder.path().display());
+                }
+                if disk::is_full(&error) {
+                    self.requests.push(Request::Job(Box::new(|disk| {
+                        reserve::release(disk);
+                        Done::Nothing
+                    })));
+                }
+                files.space.note_refusal(now, &error);
+            }
+            Written::Failed(error) => self.fail(&error),
+        }
+    }
+
+    pub(super) fn fail(&mut self, cause: &io::Error) {
+        let path = self.files().map(|files| files.folder.path()).unwrap_or_default();
+        error!("Cannot write to {}, so its stream is stopped until a restart: {cause}", path.display());
+        self.condition = Condition::Failed(cause.to_string());
+    }
+
+    pub(super) fn flush_removed(&mut self) {
+        self.files_mut().into_iter().for_each(|files| files.log.flush_removed());
+        self.subjects.release_emptied();
+    }
+
+    pub(super) fn commit(&mut self, now: Nanos, must_sync: bool) -> Ticket {
+        self.flush_removed();
+        let Medium::Files(files) = &mut self.medium else { return Ticket::default() };
+        if files.log.has_staged() {
+            files.upkeep.note_activity(now);
+        }
+        files.log.commit(now, (self.totals.last_seq, self.totals.last_time), must_sync)
+    }
+
+    /// Ends the open block with its index.
+    pub(super) fn close_block(&mut self) {
+        if let Medium::Files(files) = &mut self.medium
+            && !self.catalog.open_entries().is_empty()
+        {
+            let index = files.log.push(Kind::Index, |body| encode_index(self.catalog.open_entries(), body));
+            self.catalog.close_block(index);
+        }
+    }
+
+    /// Syncs all that there is, for a shutdown. Returns whether that is done.
+    pub fn sync_all(&mut self, now: Nanos) -> bool {
+        let Medium::Files(files) = &mut self.medium else { return true };
+        match self.condition {
+            Condition::Ready if files.log.is_synced() || files.log.is_stuck() => true,
+            Condition::Ready => {
+                if files.log.has_staged() || files.log.is_settled() {
+                    self.commit(now, true);
+                }
+                false
+            }
+            Condition::Creating | Condition::Destroying => false,
+            _ => true,
+        }
+    }
+
+    pub fn cache_bytes(&self) -> usize {
+        self.files().map_or(0, |files| files.cache.bytes() + self.catalog.resident_bytes())
+    }
+
+    /// Cuts the cache to about `bytes_max`. Entries get the better part, since they are smaller and used more.
+    pub fn trim_cache(&mut self, bytes_max: usize) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let is_reading = !files.fetches.is_empty() || self.has_fetched;
+        let (blocks_min, extents_min) = if is_reading { (BLOCKS_KEPT_MIN, EXTENTS_KEPT_MIN) } else { (0, 0) };
+        files.cache.trim(bytes_max.saturating_sub(self.catalog.resident_bytes()).max(bytes_max / 2), extents_min);
+        let bytes_max = bytes_max.saturating_sub(files.cache.bytes());
+        self.catalog.trim(bytes_max, blocks_min, |segment, index| index.end() <= files.log.written_until(segment));
+    }
+}

@@ -1,0 +1,460 @@
+//! One stream's messages, in memory or in a segmented log. `docs/storage.md` specifies the files.
+//!
+//! A change applies at once, and is on stable storage when [`Store::durable`] reaches the [`Store::required`] of that
+//! moment. Memory follows the cache, the live subjects and the ids, with a few bits per message besides.
+//!
+//! A store does no I/O and never blocks. A call that needs something from the disk, or has used up its slice of the
+//! turn, changes nothing that can be seen and returns [`Wait`].
+
+mod block;
+mod cache;
+mod catalog;
+mod checkpoint;
+mod codec;
+mod compaction;
+mod cursor;
+mod dedup;
+mod disk;
+mod files;
+mod filter;
+mod log;
+mod reading;
+mod record;
+mod recovery;
+mod reserve;
+mod root;
+mod search;
+mod segment;
+mod shelves;
+mod space;
+mod subjects;
+mod table;
+mod tail;
+mod upkeep;
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+pub use self::block::Entry;
+pub use self::catalog::Found;
+use self::catalog::{Catalog, Segment};
+pub use self::codec::{Put, Reader};
+pub use self::cursor::{Cursor, Survey};
+use self::dedup::{Dedup, Seen};
+pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Request, SegmentId, Space};
+pub use self::files::Condition;
+use self::files::{Files, Requests};
+pub use self::filter::Filter;
+pub use self::log::Ticket;
+pub use self::reading::Access;
+use self::record::Kind;
+pub use self::record::{Content, Stored};
+pub use self::recovery::{Recovered, recover};
+pub use self::root::{RootError, open_root};
+pub use self::search::{LastSearch, SubjectPass};
+use self::shelves::Shelves;
+pub use self::subjects::SubjectId;
+use self::subjects::Subjects;
+use crate::ids::StreamSeq;
+
+/// The version of everything in a store's directory.
+pub const FORMAT: u32 = 1;
+
+/// A length of time, or a time since the Unix epoch.
+pub type Nanos = i64;
+pub const MILLISECOND: Nanos = 1_000_000;
+pub const SECOND: Nanos = 1000 * MILLISECOND;
+
+/// Lost sequences that a store lists; it counts the rest.
+const LOST_LISTED_MAX: usize = 1024;
+
+/// What work is charged, in about as many nanoseconds as it takes.
+pub mod cost {
+    /// What one stream may use in a turn.
+    pub const SLICE: u32 = 100_000;
+    pub const BLOCK: u32 = 50;
+    pub const MATCH: u32 = 25;
+    pub const REMOVAL: u32 = 100;
+}
+
+/// Call again after a completion, or in the next turn if [`Store::is_spent`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Wait;
+
+/// When a commit counts as done.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    /// When it is synced.
+    Always,
+    /// When the kernel has it. It is synced within this time.
+    Every(Nanos),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub messages: u64,
+    /// As [`Store::size_of`] counts them.
+    pub bytes: u64,
+    pub last_seq: StreamSeq,
+    pub last_time: Nanos,
+}
+
+/// The messages that damage has cost since the store was opened.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Lost {
+    pub count: u64,
+    pub bytes: u64,
+    pub seqs: Vec<StreamSeq>,
+}
+
+impl Lost {
+    fn add(&mut self, seq: Option<StreamSeq>, bytes: u64) {
+        (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
+        self.seqs.extend(seq.filter(|_| self.seqs.len() < LOST_LISTED_MAX));
+    }
+
+    fn add_run(&mut self, first: StreamSeq, end: StreamSeq) {
+        self.count = self.count.saturating_add(end - first);
+        self.seqs.extend((first.0..end.0).map(StreamSeq).take(LOST_LISTED_MAX - self.seqs.len()));
+    }
+}
+
+enum Medium {
+    Memory(Shelves),
+    Files(Box<Files>),
+}
+
+pub struct Store {
+    medium: Medium,
+    condition: Condition,
+    catalog: Catalog,
+    subjects: Subjects,
+    ids: Dedup,
+    totals: Totals,
+    /// The first message's sequence and time, where they are known without a search.
+    first: Option<(StreamSeq, Nanos)>,
+    last_id: Vec<u8>,
+    lost: Lost,
+    requests: Requests,
+    fuel: Cell<u32>,
+    has_fetched: bool,
+    has_outlived_destroy: bool,
+}
+
+impl Store {
+    pub fn in_memory() -> Self {
+        Self::new(Medium::Memory(Shelves::default()), [Segment::new(SegmentId::log(0), StreamSeq(1), 0)].into())
+    }
+
+    fn new(medium: Medium, segments: VecDeque<Segment>) -> Self {
+        Self {
+            medium,
+            condition: Condition::Ready,
+            catalog: Catalog::new(segments),
+            subjects: Subjects::default(),
+            ids: Dedup::default(),
+            totals: Totals::default(),
+            first: None,
+            last_id: Vec::new(),
+            lost: Lost::default(),
+            requests: Requests::default(),
+            fuel: Cell::new(cost::SLICE),
+            has_fetched: false,
+            has_outlived_destroy: false,
+        }
+    }
+
+    #[inline]
+    fn files(&self) -> Option<&Files> {
+        if let Medium::Files(files) = &self.medium { Some(files) } else { None }
+    }
+
+    #[inline]
+    fn files_mut(&mut self) -> Option<&mut Files> {
+        if let Medium::Files(files) = &mut self.medium { Some(files) } else { None }
+    }
+
+    /// Nothing else may be called on a store that is not ready, but for what drives its files.
+    #[inline]
+    pub fn condition(&self) -> &Condition {
+        &self.condition
+    }
+
+    #[inline]
+    pub fn totals(&self) -> &Totals {
+        &self.totals
+    }
+
+    pub fn lost(&self) -> &Lost {
+        &self.lost
+    }
+
+    /// The first message's sequence and time.
+    #[inline]
+    pub fn first(&mut self) -> Result<Option<(StreamSeq, Nanos)>, Wait> {
+        if self.first.is_none() && self.totals.messages > 0 {
+            self.first = self.first_from(StreamSeq::NONE)?.map(|found| (found.entry.seq, found.entry.time));
+        }
+        Ok(self.first)
+    }
+
+    /// The same without a read. It may name a message that was removed a moment ago.
+    pub fn first_roughly(&self) -> Option<(StreamSeq, Nanos)> {
+        let block = || self.catalog.block_from(StreamSeq::NONE).map(|at| self.catalog.block(at));
+        self.first.or_else(|| block().map(|block| (block.first_seq, block.last_time)))
+    }
+
+    /// What a message counts for in limits and statistics: what it would take in nats-server's stores.
+    #[inline]
+    pub fn size_of(&self, content_len: usize, has_headers: bool) -> u64 {
+        content_len as u64 + if self.files().is_some() { 30 + 4 * u64::from(has_headers) } else { 16 }
+    }
+
+    #[inline]
+    pub fn size_of_entry(&self, entry: &Entry) -> u64 {
+        self.size_of(entry.content_len() as usize, entry.has_headers())
+    }
+
+    pub fn subject_count(&self) -> u64 {
+        self.subjects.count()
+    }
+
+    #[inline]
+    pub fn find_subject(&self, text: &[u8]) -> Option<SubjectId> {
+        self.subjects.find(text)
+    }
+
+    #[inline]
+    pub fn subject(&self, id: SubjectId) -> &[u8] {
+        self.subjects.text(id)
+    }
+
+    #[inline]
+    pub fn count_of(&self, id: SubjectId) -> u64 {
+        self.subjects.get(id).map_or(0, |subject| subject.count)
+    }
+
+    /// The id of the last message, whether or not that is still there.
+    pub fn last_id(&self) -> &[u8] {
+        &self.last_id
+    }
+
+    /// The message that had this id and came after `expired_until`.
+    #[inline]
+    pub fn seq_of_id(&self, id: &[u8], expired_until: Nanos) -> Option<StreamSeq> {
+        self.ids.find(id, expired_until).map(|seen| seen.seq)
+    }
+
+    pub fn oldest_id_time(&self) -> Option<Nanos> {
+        self.ids.oldest_time()
+    }
+
+    pub fn expire_ids(&mut self, expired_until: Nanos) {
+        while !self.is_spent() && self.ids.expire_one(expired_until) {
+            self.charge(cost::REMOVAL);
+        }
+    }
+
+    /// Stores a message, after [`Store::admit`]. `subject` is what [`Store::find_subject`] gave.
+    #[inline]
+    pub fn append(&mut self, now: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> (StreamSeq, SubjectId) {
+        if self.catalog.is_open_block_full() {
+            self.close_block();
+        }
+        let (seq, time) = self.take_seq(now);
+        let subject_id = subject.unwrap_or_else(|| self.subjects.insert(content.subject));
+        let previous = self.subjects.add_message(subject_id, seq);
+        let stored = Stored { seq, time, subject_id, content };
+        let offset = match &mut self.medium {
+            Medium::Memory(shelves) => shelves.push(&mut self.catalog, &stored),
+            Medium::Files(files) => files.log.push_message(&stored, self.catalog.open_entries().len()),
+        };
+        self.account_for(&stored, Entry::new(&stored, offset, previous), self.catalog.open_entries().len());
+        (seq, subject_id)
+    }
+
+    /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
+    pub fn skip(&mut self, now: Nanos, id: &[u8]) -> StreamSeq {
+        let (seq, time) = self.take_seq(now);
+        self.remember(Seen { time, seq, id });
+        if let Some(files) = self.files_mut() {
+            if !id.is_empty() {
+                files.log.push(Kind::Id, |body| Seen { time, seq, id }.write(body));
+            }
+            files.log.has_skipped = true;
+            files.log.require();
+        }
+        seq
+    }
+
+    /// Times rise strictly, so that a time names a place in the stream.
+    #[inline]
+    fn take_seq(&mut self, now: Nanos) -> (StreamSeq, Nanos) {
+        let totals = &mut self.totals;
+        (totals.last_seq, totals.last_time) = (totals.last_seq.next(), now.max(totals.last_time.saturating_add(1)));
+        self.last_id.clear();
+        (totals.last_seq, totals.last_time)
+    }
+
+    #[inline]
+    fn account_for(&mut self, stored: &Stored<'_>, entry: Entry, place: usize) {
+        self.totals.messages += 1;
+        self.totals.bytes += self.size_of_entry(&entry);
+        self.catalog.add(entry, place);
+        self.remember(Seen { time: stored.time, seq: stored.seq, id: stored.content.id() });
+    }
+
+    #[inline]
+    fn remember(&mut self, seen: Seen<'_>) {
+        if !seen.id.is_empty() {
+            self.ids.insert(seen);
+            self.last_id.extend_from_slice(seen.id);
+        }
+    }
+
+    /// The removal reaches the log with the next commit. No output waits for it until [`Store::require`].
+    #[inline]
+    pub fn remove(&mut self, found: &Found) {
+        self.charge(cost::REMOVAL);
+        self.forget(found);
+        let is_flush_due = match &mut self.medium {
+            Medium::Files(files) => files.log.list_removed(found.entry.seq),
+            Medium::Memory(shelves) => {
+                shelves.tidy(&mut self.catalog, found.at.segment);
+                true
+            }
+        };
+        if is_flush_due {
+            self.flush_removed();
+        }
+    }
+
+    #[inline]
+    fn forget(&mut self, found: &Found) {
+        let entry = &found.entry;
+        self.first.take_if(|first| first.0 == entry.seq);
+        self.totals.messages = self.totals.messages.saturating_sub(1);
+        let bytes = self.totals.bytes.saturating_sub(self.size_of_entry(entry));
+        self.totals.bytes = if self.totals.messages == 0 { 0 } else { bytes };
+        self.subjects.remove_message(entry.subject, entry.seq, entry.previous());
+        self.catalog.kill(found);
+    }
+
+    /// Notes that a message which is about to be removed could not be read.
+    pub fn report_lost(&mut self, found: &Found) {
+        self.lost.add(Some(found.entry.seq), self.size_of_entry(&found.entry));
+    }
+
+    /// Removes every message, in a time that does not depend on how many there are.
+    pub fn clear(&mut self) {
+        self.flush_removed();
+        self.files_mut().into_iter().for_each(|files| files.log.push_twice(Kind::Cleared, |_| {}));
+        let garbage = self.forget_all();
+        self.requests.discard(garbage);
+    }
+
+    fn forget_all(&mut self) -> impl Send + use<> {
+        (self.totals.messages, self.totals.bytes, self.first) = (0, 0, None);
+        let blocks = self.catalog.clear();
+        let bytes = match &mut self.medium {
+            Medium::Memory(shelves) => Some((shelves.clear(), std::mem::take(&mut self.catalog.emptied))),
+            Medium::Files(_) => None,
+        };
+        (blocks, bytes, std::mem::take(&mut self.subjects))
+    }
+
+    /// Logs something for the owner, after the removals so far. Recovery hands it back.
+    pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.flush_removed();
+        if let Some(files) = self.files_mut() {
+            files.log.push_twice(Kind::Note, write);
+        }
+    }
+
+    /// Makes [`Store::required`] cover every change so far. An append or a skip does so by itself.
+    #[inline]
+    pub fn require(&mut self) {
+        self.files_mut().into_iter().for_each(|files| files.log.require());
+    }
+
+    /// Has every change so far written soon, without requiring it.
+    pub fn hurry(&mut self) {
+        self.files_mut().into_iter().for_each(|files| files.log.hurry());
+    }
+
+    /// Whether there are changes that no commit has taken yet.
+    pub fn has_uncommitted(&self) -> bool {
+        self.files().is_some_and(|files| files.log.has_staged())
+    }
+
+    /// The commit that will cover every change so far.
+    pub fn covering(&self) -> Ticket {
+        self.files().map_or(Ticket::default(), |files| files.log.covering())
+    }
+
+    /// The commit that an output which is made now must wait for.
+    #[inline]
+    pub fn required(&self) -> Ticket {
+        self.files().map_or(Ticket::default(), |files| files.log.required())
+    }
+
+    #[inline]
+    pub fn durable(&self) -> Ticket {
+        self.files().map_or(Ticket::default(), |files| files.log.done())
+    }
+
+    #[inline]
+    pub fn unwritten_bytes(&self) -> usize {
+        self.files().map_or(0, |files| files.log.unwritten_bytes())
+    }
+
+    /// Whether a read has ended since the last call, so that whoever waits should ask again.
+    pub fn take_has_fetched(&mut self) -> bool {
+        std::mem::take(&mut self.has_fetched)
+    }
+
+    pub fn has_fetched(&self) -> bool {
+        self.has_fetched
+    }
+
+    /// Whether what is unwritten can be expected to reach the disk soon.
+    pub fn is_writing(&self) -> bool {
+        self.condition == Condition::Ready && self.files().is_some_and(|files| !files.log.is_stuck())
+    }
+
+    /// Whether it has failed because it could not be destroyed, since the last call.
+    pub fn take_has_outlived_destroy(&mut self) -> bool {
+        std::mem::take(&mut self.has_outlived_destroy)
+    }
+
+    /// Starts a slice.
+    pub fn refuel(&self) {
+        self.fuel.set(cost::SLICE);
+    }
+
+    /// Adds to the slice, for work that is rationed in another way.
+    #[inline]
+    pub fn grant(&self, fuel: u32) {
+        self.fuel.set((self.fuel.get() + fuel).min(cost::SLICE));
+    }
+
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.fuel.get() == 0
+    }
+
+    #[inline]
+    pub fn charge(&self, fuel: u32) {
+        self.fuel.set(self.fuel.get().saturating_sub(fuel));
+    }
+
+    /// Charges for work, unless the slice is over.
+    #[inline]
+    pub fn spend(&self, fuel: u32) -> Result<(), Wait> {
+        if self.is_spent() {
+            return Err(Wait);
+        }
+        self.charge(fuel);
+        Ok(())
+    }
+}

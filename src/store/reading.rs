@@ -1,0 +1,219 @@
+//! Fetches the records and indexes that a search waited for. A failed read is tried again, and only a sector that keeps
+//! failing counts as damage.
+
+use std::cell::RefCell;
+use std::io;
+
+use tracing::warn;
+
+use super::block::Entry;
+use super::cache::EXTENT_BYTES;
+use super::catalog::{BlockKey, Found};
+use super::disk::{self, FileId, Read, Request, SegmentId, Span};
+use super::files::Files;
+use super::record::{HEADER_BYTES, Kind, Record, Stored};
+use super::segment::{self, READ_TRIES_MAX};
+use super::subjects::SubjectId;
+use super::upkeep::Done;
+use super::{MILLISECOND, Medium, Nanos, Store, Wait};
+
+/// Reads of one stream at once. Whoever asks beyond that asks again when one ends.
+const FETCHES_MAX: usize = 8;
+const RETRY_AFTER: Nanos = 100 * MILLISECOND;
+/// What a read of one message takes along, since the kernel reads a page anyway.
+const SINGLE_READ_BYTES: u32 = 4 << 10;
+
+/// Whether a reader is likely to want the following messages too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Single,
+    InOrder,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// The span may reach beyond the record that is needed, which has this length.
+    Record(u32),
+    Index(BlockKey),
+    Rebuild(BlockKey),
+}
+
+struct Fetch {
+    segment: SegmentId,
+    span: Span,
+    purpose: Purpose,
+    /// `None` while it is under way.
+    start_at: Option<Nanos>,
+    failures: u8,
+}
+
+#[derive(Default)]
+pub struct Fetches(RefCell<Vec<Fetch>>);
+
+impl Fetches {
+    fn want(&self, segment: SegmentId, span: Span, purpose: Purpose) {
+        let mut fetches = self.0.borrow_mut();
+        let covers = |fetch: &Fetch| match (fetch.purpose, purpose) {
+            (Purpose::Record(_), Purpose::Record(_)) => (fetch.span.offset..fetch.span.end()).contains(&span.offset),
+            (Purpose::Index(one) | Purpose::Rebuild(one), Purpose::Index(other) | Purpose::Rebuild(other)) => {
+                one == other
+            }
+            _ => false,
+        };
+        if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && covers(fetch)) {
+            fetches.push(Fetch { segment, span, purpose, start_at: Some(0), failures: 0 });
+        }
+    }
+
+    fn take(&mut self, is_it: impl Fn(&Fetch) -> bool) -> Fetch {
+        let fetches = self.0.get_mut();
+        let position = fetches.iter().position(|fetch| fetch.start_at.is_none() && is_it(fetch));
+        fetches.swap_remove(position.expect("a completion answers a request"))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.0.borrow().iter().filter_map(|fetch| fetch.start_at).min()
+    }
+}
+
+impl Files {
+    /// `None` if the record is damaged.
+    #[inline]
+    fn record(&self, segment: SegmentId, span: Span, block_end: u32, access: Access) -> Result<Option<&[u8]>, Wait> {
+        let unwritten = self.log.unwritten(segment, span.offset).and_then(|bytes| bytes.get(..span.len as usize));
+        match unwritten.map(|bytes| (bytes, true)).or_else(|| self.cache.get(segment, span)) {
+            Some((bytes, true)) => Ok(Some(&bytes[HEADER_BYTES..])),
+            Some((bytes, false)) => {
+                let record = Record::at(bytes, self.seed.salt(segment), span.offset);
+                Ok(record.filter(|record| record.kind == Kind::Message).map(|record| record.body))
+            }
+            None => {
+                let ahead = if access == Access::InOrder { EXTENT_BYTES as u32 } else { SINGLE_READ_BYTES };
+                let end = span.offset.saturating_add(ahead).min(block_end).min(self.log.written_until(segment));
+                let wide = Span { len: end.max(span.end()) - span.offset, ..span };
+                self.fetches.want(segment, wide, Purpose::Record(span.len));
+                Err(Wait)
+            }
+        }
+    }
+
+    fn retry(&mut self, now: Nanos, mut fetch: Fetch, error: &io::Error) {
+        if fetch.failures == 0 {
+            warn!("Cannot read {}: {error}", FileId { folder: self.folder, segment: fetch.segment }.path().display());
+        }
+        if let Purpose::Record(len) = fetch.purpose {
+            fetch.span.len = len;
+        }
+        (fetch.start_at, fetch.failures) = (Some(now + RETRY_AFTER), fetch.failures.saturating_add(1));
+        self.fetches.0.get_mut().push(fetch);
+    }
+}
+
+impl Store {
+    /// A message's content. `None` means that its record is damaged, and the caller should [`Store::report_lost`].
+    #[inline]
+    pub fn read(&self, found: &Found, access: Access) -> Result<Option<Stored<'_>>, Wait> {
+        let (segment, span) = (self.catalog.segments[found.at.segment].id, found.entry.span());
+        let body = match &self.medium {
+            Medium::Memory(shelves) => Some(&shelves.record(segment, span)[HEADER_BYTES..]),
+            Medium::Files(files) => files.record(segment, span, self.catalog.block(found.at).records.end(), access)?,
+        };
+        Ok(body.and_then(Stored::read).filter(|stored| stored.seq == found.entry.seq))
+    }
+
+    pub(super) fn start_fetches(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        while let Some(key) = self.catalog.poll_wanted() {
+            if let Some(index) = self.catalog.locate(key).map(|at| self.catalog.block(at).index) {
+                let purpose = if index.len == 0 { Purpose::Rebuild(key) } else { Purpose::Index(key) };
+                files.fetches.want(key.segment, index, purpose);
+            }
+        }
+        let (folder, seed, catalog) = (files.folder, files.seed, &self.catalog);
+        let (Files { fetches, cache, .. }, requests) = (&mut **files, &mut self.requests);
+        fetches.0.get_mut().retain_mut(|fetch| {
+            if fetch.start_at.take_if(|at| *at <= now).is_none() {
+                return true;
+            }
+            let file = FileId { folder, segment: fetch.segment };
+            let Purpose::Rebuild(key) = fetch.purpose else {
+                let buffer = cache.buffer(fetch.span.len as usize);
+                requests.push(Request::Read(Read { file, offset: fetch.span.offset, buffer }));
+                return true;
+            };
+            let Some(block) = catalog.locate(key).map(|at| catalog.block(at).clone()) else {
+                self.has_fetched = true;
+                return false;
+            };
+            requests.push(Request::Job(Box::new(move |disk| {
+                let rebuild = |opened: Box<_>| segment::rebuild_index(&*opened, seed.salt(file.segment), &block);
+                Done::Rebuilt(key, disk.open(&file.path()).and_then(rebuild))
+            })));
+            true
+        });
+    }
+
+    pub(super) fn handle_read(&mut self, now: Nanos, mut read: Read, result: io::Result<()>) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let is_read = |fetch: &Fetch| !matches!(fetch.purpose, Purpose::Rebuild(_));
+        let fetch =
+            files.fetches.take(|it| is_read(it) && (it.segment, it.span.offset) == (read.file.segment, read.offset));
+        self.has_fetched = true;
+        if let Err(error) = result {
+            let is_bad_sector = disk::is_medium_error(&error) && fetch.failures >= READ_TRIES_MAX;
+            if !is_bad_sector && error.kind() != io::ErrorKind::NotFound {
+                return files.retry(now, fetch, &error);
+            }
+            read.buffer.clear();
+        }
+        // What the file lacks reads as zeros, which no checksum passes.
+        read.buffer.resize(fetch.span.len as usize, 0);
+        let Purpose::Index(key) = fetch.purpose else {
+            if self.catalog.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
+                files.cache.insert(fetch.segment, fetch.span.offset, read.buffer, false);
+            }
+            return;
+        };
+        let Some(block) = self.catalog.locate(key).map(|at| self.catalog.block(at)) else { return };
+        match segment::index_in(&read.buffer, files.seed.salt(key.segment), block) {
+            Some(entries) => self.admit_block(key, entries),
+            None => {
+                warn!("Rebuilding the damaged index at byte {} of {}", read.offset, read.file.path().display());
+                files.fetches.want(key.segment, Span::default(), Purpose::Rebuild(key));
+            }
+        }
+    }
+
+    pub(super) fn handle_rebuilt(&mut self, now: Nanos, key: BlockKey, result: io::Result<Vec<Entry>>) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let fetch = files.fetches.take(|fetch| fetch.purpose == Purpose::Rebuild(key));
+        self.has_fetched = true;
+        match result {
+            Ok(entries) => self.admit_block(key, entries),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => self.admit_block(key, Vec::new()),
+            Err(error) => files.retry(now, fetch, &error),
+        }
+    }
+
+    /// A message that neither the index nor its own record describes is lost.
+    fn admit_block(&mut self, key: BlockKey, mut entries: Vec<Entry>) {
+        let Some(at) = self.catalog.locate(key) else { return };
+        let block = self.catalog.block(at);
+        let len = entries.len().max(block.count.into());
+        Entry::pad(&mut entries, len);
+        let is_unknown = |found: &Found| found.entry.subject == SubjectId::UNKNOWN;
+        let unknown: Vec<_> =
+            block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown).collect();
+        let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
+        self.catalog.admit(key, entries);
+        for found in unknown {
+            self.lost.add(is_dense.then(|| key.first_seq.plus(found.place as u64)), 0);
+            self.first = None;
+            self.forget(&found);
+        }
+    }
+}

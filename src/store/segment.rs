@@ -1,0 +1,137 @@
+//! Blocking work on one segment's file: making it, walking its records, and overwriting one.
+
+use std::io;
+use std::path::Path;
+
+use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
+use super::disk::{self, Disk, DiskFile, FileId, SegmentId, Span};
+use super::record::{self, Kind, MESSAGE_OVERHEAD_BYTES, Record, Stored};
+use super::reserve;
+
+/// Records start here.
+pub const SEGMENT_HEADER_BYTES: u32 = 32;
+pub const SEGMENT_BYTES_MIN: u32 = 64 << 10;
+pub const SEGMENT_BYTES_MAX: u32 = 64 << 20;
+const PAGE_BYTES: usize = 4096;
+/// A read that fails this often in a row has met a bad sector.
+pub const READ_TRIES_MAX: u8 = 3;
+
+/// A stream's random number, from which each segment's salt follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Seed(pub u64);
+
+impl Seed {
+    #[inline]
+    pub fn salt(self, segment: SegmentId) -> u32 {
+        ((self.0 ^ segment.number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+    }
+}
+
+/// The broker never reads it back, so damage to it costs nothing. It lets a file be salvaged alone.
+pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
+    let mut header = b"corelay segment\n".to_vec();
+    header.extend_from_slice(&super::FORMAT.to_le_bytes());
+    header.extend_from_slice(&seed.salt(segment).to_le_bytes());
+    header.extend_from_slice(&segment.number.to_le_bytes());
+    header
+}
+
+/// Makes an empty segment of `len` bytes. The caller syncs the directory.
+pub fn create(disk: &dyn Disk, folder: &Path, seed: Seed, segment: SegmentId, len: u32) -> io::Result<()> {
+    let path = folder.join(segment.name());
+    let made = disk.create(&path).and_then(|file| {
+        file.allocate(len.into())?;
+        file.write(0, &header(seed, segment))?;
+        file.sync()
+    });
+    made.inspect_err(|_| _ = disk.remove(&path))
+}
+
+/// How large the next segment should be.
+#[derive(Debug, Clone, Copy)]
+pub struct Order {
+    pub wanted_bytes: u32,
+    pub needed_bytes: u32,
+    /// It will let the active segment be freed, so it may take the disk's last space.
+    pub is_for_reclaiming: bool,
+}
+
+/// Makes the next segment, as large as the disk can spare, and returns its length.
+pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: Order) -> io::Result<u32> {
+    let folder = file.folder.path();
+    let make = |len| {
+        create(disk, &folder, seed, file.segment, len)?;
+        disk.sync_dir(&folder).map(|()| len)
+    };
+    match reserve::share_of_space(disk, order.wanted_bytes, order.needed_bytes).and_then(make) {
+        Err(error) if disk::is_full(&error) && order.is_for_reclaiming => {
+            reserve::draw_on(disk, || make(SEGMENT_BYTES_MIN))
+        }
+        made => made,
+    }
+}
+
+/// The whole records in some bytes of a segment, with their offsets. It steps over damage.
+pub fn records(bytes: &[u8], salt: u32, offset: u32) -> impl Iterator<Item = (u32, Record<'_>)> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let (skipped, record) = Record::search(&bytes[at..], salt, offset + at as u32)?;
+        let start = at + skipped;
+        at = start + record.len();
+        Some((offset + start as u32, record))
+    })
+}
+
+/// Reads a span, with zeros for bad sectors and for what the file lacks.
+pub fn read_tolerantly(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; span.len as usize];
+    if file.read(span.offset.into(), &mut bytes).is_ok() {
+        return Ok(bytes);
+    }
+    let mut at = 0;
+    while at < bytes.len() {
+        let offset = span.offset as usize + at;
+        let page = &mut bytes[at..(span.len as usize).min(at + PAGE_BYTES - offset % PAGE_BYTES)];
+        match (1..READ_TRIES_MAX).fold(file.read(offset as u64, page), |got, _| got.or(file.read(offset as u64, page)))
+        {
+            Err(error) if disk::is_medium_error(&error) => page.fill(0),
+            read => _ = read?,
+        }
+        at += page.len();
+    }
+    Ok(bytes)
+}
+
+/// A block's entries, if `bytes` hold its index record whole.
+pub fn index_in(bytes: &[u8], salt: u32, block: &Block) -> Option<Vec<Entry>> {
+    let record = Record::at(bytes, salt, block.index.offset).filter(|record| record.kind == Kind::Index)?;
+    decode_index(record.body).filter(|entries| entries.len() >= block.count.into())
+}
+
+/// A block's entries, from its messages' own records.
+pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
+    let (bytes, mut entries) = (read_tolerantly(file, block.records)?, Vec::new());
+    for (offset, record) in records(&bytes, salt, block.records.offset) {
+        let place = usize::from(record.place);
+        if matches!(record.kind, Kind::Message | Kind::Erased)
+            && (entries.len()..BLOCK_ENTRIES_MAX).contains(&place)
+            && let Some(stored) = Stored::read(record.body)
+        {
+            Entry::pad(&mut entries, place);
+            entries.push(Entry::new(&stored, offset, stored.seq.previous()));
+        }
+    }
+    Entry::pad(&mut entries, block.count.into());
+    Ok(entries)
+}
+
+/// Overwrites a message's subject, headers and payload, and leaves a record that still holds its place.
+pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, span: Span, place: u16) -> io::Result<()> {
+    let file = disk.open(&id.path())?;
+    let mut bytes = read_tolerantly(&*file, span)?;
+    // Zeros would pass for a torn write.
+    bytes[MESSAGE_OVERHEAD_BYTES..].fill(0xff);
+    record::seal(&mut bytes, Kind::Erased, place, seed.salt(id.segment), span.offset);
+    file.write(span.offset.into(), &bytes)?;
+    file.sync()
+}

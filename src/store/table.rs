@@ -1,0 +1,51 @@
+//! A hash table that never stops to move all its entries: it is many small tables, and each grows and shrinks alone.
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+
+use crate::short_hash::ShortHash;
+
+const PARTS: usize = 256;
+
+/// Holds small values by the hash of a key that its owner keeps elsewhere.
+#[derive(Default)]
+pub struct Table<T> {
+    /// Empty until the first insertion.
+    parts: Vec<HashTable<(ShortHash, T)>>,
+    keys: RandomState,
+}
+
+/// A key's part and its hash there, from different bits.
+#[derive(Clone, Copy)]
+pub struct Hashed(usize, ShortHash);
+
+impl<T: Copy + PartialEq> Table<T> {
+    #[inline]
+    pub fn hash(&self, key: &[u8]) -> Hashed {
+        let (hash, spare_bits) = ShortHash::with_spare_bits(key, &self.keys);
+        Hashed(spare_bits as usize % PARTS, hash)
+    }
+
+    #[inline]
+    pub fn find(&self, Hashed(part, hash): Hashed, is_it: impl Fn(T) -> bool) -> Option<T> {
+        self.parts.get(part)?.find(hash.wide(), |&(other, value)| other == hash && is_it(value)).map(|found| found.1)
+    }
+
+    #[inline]
+    pub fn insert(&mut self, Hashed(part, hash): Hashed, value: T) {
+        if self.parts.is_empty() {
+            self.parts.resize_with(PARTS, HashTable::new);
+        }
+        self.parts[part].insert_unique(hash.wide(), (hash, value), |(hash, _)| hash.wide());
+    }
+
+    pub fn remove(&mut self, Hashed(part, hash): Hashed, value: T) {
+        let Some(part) = self.parts.get_mut(part) else { return };
+        if let Ok(entry) = part.find_entry(hash.wide(), |&(_, other)| other == value) {
+            entry.remove();
+        }
+        if part.capacity() > 4 * part.len() + 16 {
+            part.shrink_to(2 * part.len(), |(hash, _)| hash.wide());
+        }
+    }
+}

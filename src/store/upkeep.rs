@@ -1,0 +1,293 @@
+//! Housekeeping on a stream's files, one chore at a time and off the shard: checkpoints, compaction and erasing.
+//!
+//! A segment that is no longer needed is retired, and its file goes once a later checkpoint is durable.
+
+use std::io;
+
+use tracing::warn;
+
+use super::block::Entry;
+use super::catalog::{BlockKey, Found, Segment};
+use super::checkpoint::{Head, Snapshot};
+use super::compaction::{self, Compaction, Outcome};
+use super::dedup::Seen;
+use super::disk::{self, Disk, FileId, Job, Request, SegmentId};
+use super::log::Ticket;
+use super::record::Kind;
+use super::{Condition, MILLISECOND, Medium, Nanos, Store, Wait, reserve, segment};
+
+/// A restart replays about this much log, or twice what a checkpoint takes to write if that is more.
+const TAIL_BYTES_ENOUGH: u64 = 32 << 20;
+/// A busy stream may waste this much in sealed segments, or as much as its messages take, before it compacts. Its oldest
+/// segments are usually about to go by themselves.
+const BUSY_WASTE_BYTES_MAX: u64 = 8 << 20;
+/// A stream that has written nothing for this long tidies up.
+const IDLE_AFTER: Nanos = 1000 * MILLISECOND;
+const REVIEW_EVERY: Nanos = 50 * MILLISECOND;
+const RETRY_AFTER: Nanos = 1000 * MILLISECOND;
+
+/// What a job has to report.
+pub enum Done {
+    Nothing,
+    Created(io::Result<()>),
+    Destroyed(io::Result<()>),
+    Prepared(SegmentId, io::Result<u32>),
+    Rebuilt(BlockKey, io::Result<Vec<Entry>>),
+    Chore(Report),
+}
+
+pub enum Report {
+    /// With the retired segments whose files are still there.
+    Checkpoint(io::Result<()>, Vec<Segment>),
+    Compaction(Compaction, io::Result<Outcome>),
+    Erasure(io::Result<()>),
+}
+
+#[derive(Default)]
+enum Chore {
+    #[default]
+    None,
+    /// The owner is being asked for its notes.
+    CheckpointWanted,
+    /// It starts once this commit is synced.
+    Queued(Ticket, Job),
+    Running,
+}
+
+#[derive(Default)]
+pub struct Upkeep {
+    chore: Chore,
+    retired: Vec<Segment>,
+    /// Those that the running checkpoint will remove.
+    leaving: Vec<SegmentId>,
+    /// Some retired segments hold copies of messages that are still there, which an erasure would miss.
+    has_copies: bool,
+    is_erasure_waiting: bool,
+    erased: Option<io::Result<()>>,
+    /// Log since the last checkpoint, in sealed segments, less the offset where it begins.
+    tail_bytes: i64,
+    /// A copy of the checkpoint is damaged, so a new one is due.
+    pub is_worn: bool,
+    notes_bytes: u64,
+    review_at: Option<Nanos>,
+    idle_at: Nanos,
+    /// The last chore failed. Nothing is logged again until one succeeds.
+    is_troubled: bool,
+    pause_until: Nanos,
+}
+
+impl Upkeep {
+    pub fn note_activity(&mut self, now: Nanos) {
+        self.idle_at = now + IDLE_AFTER;
+        self.review_at = Some(self.review_at.map_or(now + REVIEW_EVERY, |at| at.min(now + REVIEW_EVERY)));
+    }
+
+    pub fn review_soon(&mut self) {
+        self.review_at = Some(0);
+    }
+
+    pub fn note_sealed(&mut self, len: u32) {
+        self.tail_bytes += i64::from(len);
+        self.review_soon();
+    }
+
+    pub fn note_checkpoint_at(&mut self, offset: u32) {
+        self.tail_bytes = -i64::from(offset);
+    }
+
+    pub fn retire(&mut self, segment: Segment) {
+        self.retired.push(segment);
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        match self.chore {
+            Chore::None => self.review_at.map(|at| at.max(self.pause_until)),
+            Chore::CheckpointWanted => Some(0),
+            Chore::Queued(..) | Chore::Running => None,
+        }
+    }
+}
+
+impl Store {
+    pub(super) fn keep_up(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        for emptied in self.catalog.emptied.drain(..) {
+            files.cache.forget(emptied.id);
+            files.upkeep.retire(emptied);
+        }
+        files.upkeep.chore = match std::mem::take(&mut files.upkeep.chore) {
+            Chore::Queued(ticket, job) if ticket <= files.log.done() => {
+                self.requests.push(Request::Chore(job));
+                Chore::Running
+            }
+            chore => chore,
+        };
+        if matches!(files.upkeep.chore, Chore::None) && files.upkeep.deadline().is_some_and(|at| at <= now) {
+            self.review(now);
+        }
+    }
+
+    /// Picks the next chore, if one is worth its cost.
+    fn review(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let (is_idle, is_cramped) = (now >= files.upkeep.idle_at, files.space.is_cramped());
+        files.upkeep.review_at = (!is_idle).then_some(files.upkeep.idle_at);
+        if is_idle {
+            files.log.rest();
+            files.cache.rest();
+        }
+        if is_idle || is_cramped {
+            self.reclaim_space(now);
+        }
+        let Medium::Files(files) = &mut self.medium else { return };
+        let (upkeep, segments) = (&mut files.upkeep, &self.catalog.segments);
+        let sum = |bytes: fn(&Segment) -> u64| segments.range(..segments.len() - 1).map(bytes).sum::<u64>();
+        let state_bytes = sum(|segment| segment.blocks.len() as u64 * 64)
+            + self.subjects.count() * 10
+            + self.subjects.text_bytes()
+            + self.ids.bytes()
+            + upkeep.notes_bytes;
+        // Each frame is written twice.
+        let cost_bytes = 2 * state_bytes;
+        let retired_bytes: u64 = upkeep.retired.iter().map(|segment| segment.file_bytes).sum();
+        let tail_bytes = (upkeep.tail_bytes + i64::from(files.log.end())) as u64;
+        let is_pressing = is_idle || is_cramped || upkeep.is_erasure_waiting;
+        if tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
+            || retired_bytes > if is_pressing { 0 } else { cost_bytes }
+            || upkeep.is_worn
+        {
+            return upkeep.chore = Chore::CheckpointWanted;
+        }
+        let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
+        if !upkeep.is_erasure_waiting
+            && (is_pressing || sum(compaction::waste_bytes) > allowed)
+            && files.log.written_until(segments[segments.len().saturating_sub(2)].id) == u32::MAX
+            && let Some(chosen) = compaction::choose(segments, is_cramped)
+        {
+            let segment = SegmentId { number: files.space.take_number(), is_packed: true };
+            let (sources, target) =
+                (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
+            let compaction = Compaction { sources, target, seed: files.seed };
+            upkeep.chore = Chore::Running;
+            self.requests.push(Request::Chore(Box::new(move |disk| {
+                let outcome = compaction.run(disk);
+                Done::Chore(Report::Compaction(compaction, outcome))
+            })));
+        }
+    }
+
+    /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
+    pub fn wants_checkpoint(&self) -> bool {
+        let is_wanted = |files: &super::Files| matches!(files.upkeep.chore, Chore::CheckpointWanted);
+        self.condition == Condition::Ready && self.files().is_some_and(is_wanted)
+    }
+
+    /// `notes` must amount to all the notes so far.
+    pub fn checkpoint(&mut self, now: Nanos, notes: Vec<Vec<u8>>) {
+        self.close_block();
+        let ticket = self.commit(now, true);
+        let Medium::Files(files) = &mut self.medium else { return };
+        let (folder, upkeep, offset) = (files.folder, &mut files.upkeep, files.log.end());
+        upkeep.note_checkpoint_at(offset);
+        upkeep.notes_bytes = notes.iter().map(|note| note.len() as u64).sum();
+        let mut retired = std::mem::take(&mut upkeep.retired);
+        upkeep.leaving = retired.iter().map(|segment| segment.id).collect();
+        let head = Head {
+            seed: files.seed,
+            offset,
+            next_number: files.space.next_number,
+            totals: self.totals,
+            last_id: self.last_id.clone(),
+            segments: self.catalog.segments.clone(),
+            notes,
+        };
+        let snapshot = Snapshot { head, subjects: self.subjects.snapshot(), ids: self.ids.snapshot() };
+        let job = move |disk: &dyn Disk| {
+            let result = reserve::draw_on(disk, || snapshot.write(disk, &folder.path())).and_then(|()| {
+                let paths = retired.iter().map(|segment| FileId { folder, segment: segment.id }.path());
+                paths.into_iter().try_for_each(|path| disk::remove_if_there(disk, &path))?;
+                if !retired.is_empty() {
+                    disk.sync_dir(&folder.path())?;
+                }
+                retired.clear();
+                Ok(())
+            });
+            Done::Chore(Report::Checkpoint(result, retired))
+        };
+        upkeep.chore = Chore::Queued(ticket, Box::new(job));
+    }
+
+    pub(super) fn handle_chore(&mut self, now: Nanos, report: Report) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let upkeep = &mut files.upkeep;
+        upkeep.chore = Chore::None;
+        upkeep.review_soon();
+        let result = match report {
+            Report::Checkpoint(result, left) => {
+                for segment in upkeep.leaving.drain(..) {
+                    self.requests.push(Request::Close(files.folder, Some(segment)));
+                    files.space.note_freed();
+                }
+                upkeep.retired.extend(left);
+                (upkeep.has_copies, upkeep.is_worn) = (upkeep.has_copies && result.is_err(), result.is_err());
+                result
+            }
+            Report::Compaction(compaction, Ok(Outcome::Packed(packed))) => {
+                let replaced = compaction.finish(&mut self.catalog, packed);
+                self.catalog.emptied.extend(replaced);
+                upkeep.has_copies = true;
+                Ok(())
+            }
+            Report::Compaction(_, Ok(Outcome::Damaged(key))) => {
+                self.catalog.evict(key);
+                _ = self.catalog.locate(key).map(|at| self.catalog.entries(at));
+                Err(io::Error::new(io::ErrorKind::InvalidData, "a message was lost with its index"))
+            }
+            Report::Compaction(_, Err(error)) => Err(error),
+            Report::Erasure(result) => return upkeep.erased = Some(result),
+        };
+        if let Err(error) = &result {
+            upkeep.pause_until = now + RETRY_AFTER;
+            if !upkeep.is_troubled {
+                warn!("Cannot tidy {} for now: {error}", files.folder.path().display());
+            }
+        }
+        upkeep.is_troubled = result.is_err();
+    }
+
+    /// Waits until each message is in one file only, and no chore could copy it. The inner error says that this
+    /// cannot be brought about for now.
+    pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
+        let Some(upkeep) = self.files_mut().map(|files| &mut files.upkeep) else { return Ok(Ok(())) };
+        let is_free = matches!(upkeep.chore, Chore::None);
+        upkeep.is_erasure_waiting = !is_free || upkeep.has_copies && !upkeep.is_troubled;
+        if upkeep.is_erasure_waiting {
+            upkeep.review_soon();
+            return Err(Wait);
+        }
+        Ok(if upkeep.has_copies { Err(io::Error::other("older copies of it cannot be removed")) } else { Ok(()) })
+    }
+
+    /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
+    pub fn erase(&mut self, now: Nanos, found: &Found, id: &[u8]) {
+        let (segment, entry, place) = (self.catalog.key(found.at).segment, found.entry, found.place as u16);
+        if let Medium::Memory(shelves) = &mut self.medium {
+            shelves.erase(segment, entry.span());
+        }
+        self.remove(found);
+        let Medium::Files(files) = &mut self.medium else { return };
+        if !id.is_empty() {
+            files.log.push_twice(Kind::Id, |body| Seen { time: entry.time, seq: entry.seq, id }.write(body));
+        }
+        let (file, seed) = (FileId { folder: files.folder, segment }, files.seed);
+        let job =
+            move |disk: &dyn Disk| Done::Chore(Report::Erasure(segment::erase(disk, file, seed, entry.span(), place)));
+        let ticket = self.commit(now, true);
+        self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::Queued(ticket, Box::new(job)));
+    }
+
+    /// How the last `erase` ended.
+    pub fn erasure(&mut self) -> Result<io::Result<()>, Wait> {
+        self.files_mut().map_or(Ok(Ok(())), |files| files.upkeep.erased.take().ok_or(Wait))
+    }
+}
