@@ -1,0 +1,126 @@
+"""JetStream settings that corelay refuses, and those that only corelay has."""
+
+import signal
+
+import pytest
+
+from jetstream_helpers import SECOND, Stream, backlog, both_storages, error, ok, restart, seqs, stream
+
+UNBUILT_IN_STREAMS = {
+    "mirror": {"name": "ORIGIN"},
+    "mirror_direct": True,
+    "sources": [{"name": "ORIGIN"}],
+    "subject_transform": {"src": "s.>", "dest": "t.>"},
+    "republish": {"src": "s.>", "dest": "out.>"},
+    "first_seq": 100,
+    "compression": "s2",
+    "sealed": True,
+    "allow_rollup_hdrs": True,
+    "allow_msg_ttl": True,
+    "subject_delete_marker_ttl": 60 * SECOND,
+    "allow_msg_counter": True,
+    "allow_atomic": True,
+    "allow_batched": True,
+    "allow_msg_schedules": True,
+    "placement": {"cluster": "east"},
+}
+UNBUILT_IN_CONSUMERS = {
+    "replay_policy": "original",
+    "pause_until": "2200-01-01T00:00:00Z",
+    "priority_policy": "overflow",
+    "priority_groups": ["jobs"],
+    "priority_timeout": 60 * SECOND,
+    "ack_policy": "flow_control",
+    "direct": True,
+    "sourcing": True,
+}
+CAPS = {"memory": 50_000, "file": 80_000}
+
+
+@pytest.fixture
+def extended(start, tmp_path, monkeypatch):
+    """A broker whose `jetstream` block has the three extension keys and nothing else."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # The default store directory is under it.
+    caps = f"max_memory_stream_bytes: {CAPS['memory']}\nmax_file_stream_bytes: {CAPS['file']}"
+    return start(config=f"jetstream {{\n{caps}\nmax_dedup_pending: 300\n}}")
+
+
+def test_an_unbuilt_stream_setting_is_refused_by_name_and_changes_nothing(js):
+    existing = stream(js, "EXISTING")
+    config = existing.info()["config"]
+    for name, value in UNBUILT_IN_STREAMS.items():
+        for refusal in [Stream(existing.client).create(**{name: value}), existing.update(**{name: value})]:
+            assert error(refusal) and name in refusal["error"]["description"], refusal
+    assert error(existing.update(num_replicas=2)) == (500, 10074)
+    assert (existing.client.api("STREAM.NAMES")["streams"], existing.info()["config"]) == (["EXISTING"], config)
+
+
+def test_an_unbuilt_consumer_setting_is_refused_by_name_and_changes_nothing(js):
+    s, existing = backlog(js, 0)
+    config = existing.info("config")
+    for name, value in UNBUILT_IN_CONSUMERS.items():
+        refusal = s.try_consumer("NEW", **{name: value})
+        assert error(refusal) and name in refusal["error"]["description"], refusal
+        assert error(existing.update(**{name: value}))
+    assert (s.consumer_names(), existing.info("config")) == (["C"], config)
+
+
+def test_the_defaults_of_unbuilt_settings_are_accepted(js):
+    switches = {name: False for name, value in UNBUILT_IN_STREAMS.items() if value is True}
+    empty = {"mirror": None, "sources": [], "placement": {"cluster": "", "tags": []}, "consumer_limits": {}}
+    s = stream(js, compression="none", first_seq=0, subject_delete_marker_ttl=0, persist_mode="default", **switches)
+    ok(s.update(**empty))
+    s.fill("s.a")
+    priority = {"priority_policy": "none", "priority_groups": [], "priority_timeout": 0}
+    consumer = s.consumer(replay_policy="instant", pause_until=None, direct=False, sourcing=False, **priority)
+    assert seqs([consumer.one()]) == [1]
+
+
+def test_a_direct_get_of_many_messages_is_refused_rather_than_answered_with_one(js):
+    s = stream(js, allow_direct=True)
+    s.fill("s.a", "s.b")
+    for request in [{"seq": 1, "batch": 2}, {"multi_last": ["s.*"]}]:
+        assert s.direct(**request).status[0] >= 400
+
+
+@both_storages
+def test_a_stream_without_max_bytes_never_grows_past_the_cap(extended, storage):
+    s = stream(extended, storage=storage)
+    for seq in range(1, 101):
+        assert s.publish("s.a", bytes(2000))["seq"] == seq
+        assert s.state("bytes") <= CAPS[storage]
+    assert s.state("bytes") > CAPS[storage] - 2100
+
+
+@both_storages
+def test_the_cap_is_per_stream_and_discard_new_refuses_at_it(extended, storage):
+    for name in "ab":
+        s = stream(extended, name, storage=storage, discard="new")
+        ok(s.publish(f"{name}.x", bytes(CAPS[storage] - 1000)))
+        assert error(s.publish(f"{name}.x", bytes(2000))) == (503, 10077)
+
+
+def test_max_bytes_above_the_cap_is_refused_and_creating_stays_idempotent(extended):
+    s = stream(extended)
+    ok(s.create(subjects=["s.>"]))
+    assert error(s.update(max_bytes=CAPS["file"] + 1))
+    assert error(Stream(s.client, "T").create(max_bytes=CAPS["file"] + 1))
+    ok(s.update(max_bytes=CAPS["file"]))
+
+
+def test_max_dedup_pending_is_the_default_window_in_seconds(extended):
+    windows = [stream(extended), stream(extended, "T", duplicate_window=SECOND)]
+    assert [s.info()["config"]["duplicate_window"] for s in windows] == [300 * SECOND, SECOND]
+
+
+def test_msg_id_deduplicates_with_max_dedup_pending_and_across_a_kill(extended):
+    s, duplicate = stream(extended), {"stream": "S", "seq": 1, "duplicate": True}
+    assert s.publish("s.a", "x", {"Msg-ID": "one"}) == {"stream": "S", "seq": 1}
+    assert s.publish("s.a", "x", {"Msg-ID": "one"}) == s.publish_id("s.a", "one") == duplicate
+    restart(extended, signal.SIGKILL, s)
+    assert s.publish("s.a", "x", {"Msg-ID": "one"}) == duplicate
+
+
+def test_msg_id_is_an_ordinary_header_otherwise(js):
+    s = stream(js)
+    assert [s.publish("s.a", "x", {"Msg-ID": "one"})["seq"] for _ in range(2)] == [1, 2]
