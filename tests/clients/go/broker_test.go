@@ -18,13 +18,14 @@ const patience = 20 * time.Second
 type broker struct {
 	t       *testing.T
 	address string
+	flags   []string
 	process *exec.Cmd
 	log     bytes.Buffer
 }
 
-func startBroker(t *testing.T) *broker {
+func startBroker(t *testing.T, flags ...string) *broker {
 	t.Helper()
-	b := &broker{t: t, address: reserveAddress(t)}
+	b := &broker{t: t, address: reserveAddress(t), flags: flags}
 	t.Cleanup(func() {
 		b.stop()
 		if t.Failed() {
@@ -33,6 +34,11 @@ func startBroker(t *testing.T) *broker {
 	})
 	b.start()
 	return b
+}
+
+func startJetStream(t *testing.T) *broker {
+	t.Helper()
+	return startBroker(t, "-js", "-sd", t.TempDir())
 }
 
 // reserveAddress leaves a port in TIME_WAIT, where the kernel gives it to nobody else but a listener may bind it.
@@ -56,7 +62,7 @@ func (b *broker) start() {
 	if binary == "" {
 		b.t.Fatal("set SERVER_BIN to the broker's binary")
 	}
-	process := exec.Command(binary, "-a", host, "-p", port)
+	process := exec.Command(binary, append([]string{"-a", host, "-p", port}, b.flags...)...)
 	// Of two values for one variable, the later wins.
 	process.Env = append([]string{"CORELAY_SHARDS=4"}, os.Environ()...)
 	process.Stderr = &b.log
@@ -74,6 +80,29 @@ func (b *broker) stop() {
 		_ = b.process.Wait()
 		b.process = nil
 	}
+}
+
+// crash kills the broker with SIGKILL, starts it again, and waits until conns are back.
+func (b *broker) crash(conns ...*nats.Conn) {
+	b.t.Helper()
+	var oldIDs []string
+	for _, conn := range conns {
+		oldIDs = append(oldIDs, conn.ConnectedServerId())
+	}
+	b.stop()
+	b.start()
+	for index, conn := range conns {
+		eventually(b.t, "the client reconnects", func() bool {
+			id := conn.ConnectedServerId()
+			return id != "" && id != oldIDs[index]
+		})
+	}
+}
+
+// connectForGood makes a connection that comes back promptly after any number of restarts.
+func (b *broker) connectForGood(options ...nats.Option) *nats.Conn {
+	b.t.Helper()
+	return b.connect(append(options, nats.MaxReconnects(-1), nats.ReconnectWait(20*time.Millisecond))...)
 }
 
 func (b *broker) connect(options ...nats.Option) *nats.Conn {

@@ -240,7 +240,7 @@ func TestTheLibraryLearnsAboutTheBroker(t *testing.T) {
 
 func TestASubscriptionAndBufferedPublishesOutliveARestart(t *testing.T) {
 	b := startBroker(t)
-	conn := b.connect(nats.MaxReconnects(-1), nats.ReconnectWait(20*time.Millisecond))
+	conn := b.connectForGood()
 	sub := subscribe(t, conn, "a", "")
 	firstID := conn.ConnectedServerId()
 	b.stop()

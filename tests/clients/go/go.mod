@@ -2,7 +2,10 @@ module corelay/tests/clients
 
 go 1.26.0
 
-require github.com/nats-io/nats.go v1.56.0
+require (
+	github.com/creack/pty v1.1.24
+	github.com/nats-io/nats.go v1.56.0
+)
 
 require (
 	github.com/klauspost/compress v1.20.0 // indirect

@@ -3,7 +3,10 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { mkdtemp, rm } from "node:fs/promises";
 import net from "node:net";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { connect } from "@nats-io/transport-node";
@@ -33,22 +36,26 @@ async function reservePort() {
 
 export class Broker {
   #port;
+  #store;
   #process;
   #exited;
   #log = "";
   #clients = [];
 
-  static async start(t) {
+  static async start(t, { jetstream = false } = {}) {
     const broker = new Broker();
     broker.#port = await reservePort();
+    if (jetstream) broker.#store = await mkdtemp(join(tmpdir(), "corelay-"));
     t.after(async () => {
       await Promise.all(broker.#clients.map((client) => client.close()));
       await broker.#stop();
+      if (jetstream) await rm(broker.#store, { recursive: true });
     });
     await broker.#start();
     return broker;
   }
 
+  /** Kills the broker with SIGKILL, and starts it again. */
   async restart() {
     await this.#stop();
     await this.#start();
@@ -62,7 +69,8 @@ export class Broker {
 
   async #start() {
     assert.ok(process.env.SERVER_BIN, "set SERVER_BIN to the broker's binary");
-    this.#process = spawn(process.env.SERVER_BIN, ["-a", HOST, "-p", String(this.#port)], {
+    const storeFlags = this.#store ? ["-js", "-sd", this.#store] : [];
+    this.#process = spawn(process.env.SERVER_BIN, ["-a", HOST, "-p", String(this.#port), ...storeFlags], {
       env: { CORELAY_SHARDS: "4", ...process.env },
       stdio: ["ignore", "ignore", "pipe"],
     });
