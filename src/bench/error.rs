@@ -26,6 +26,8 @@ pub enum BenchError {
     Write { path: PathBuf, source: io::Error },
     #[error("cannot {action}: {source}")]
     System { action: &'static str, source: io::Error },
+    #[error("interrupted")]
+    Interrupted,
     /// The comparison ran to its end, with failed runs or missed targets.
     #[error("{0}")]
     Unmet(String),

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::BenchError;
-use super::host::{Cpus, Process};
+use super::host::{Cpus, Process, interrupt};
 use super::load::{self, Outcome, Setup};
 use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
@@ -30,6 +30,9 @@ pub struct Options {
 
 pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError> {
     check(scenario, options)?;
+    if scenario.kind.is_jetstream() {
+        interrupt::catch()?;
+    }
     let process = options.pid.map(Process::open).transpose()?;
     let mut samples = options.samples.as_deref().map(SampleFile::create).transpose()?;
     let mut hdr_log = options.hdr_log.as_deref().map(HdrLog::create).transpose()?;
@@ -67,6 +70,9 @@ fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
     let refuse = |problem: &str| Err(BenchError::Input(format!("{}: {problem}", scenario.name)));
     if !scenario.sweep.shards.is_empty() {
         return refuse("a sweep of shards restarts the server, so it needs `corelay bench compare`");
+    }
+    if scenario.measure() == Measure::Restart {
+        return refuse("it kills and restarts the server, so it needs `corelay bench compare`");
     }
     if scenario.measure() != Measure::Latency && (options.samples.is_some() || options.hdr_log.is_some()) {
         return refuse("--samples and --hdr-log need timed messages; give a --rate, or choose a latency scenario");

@@ -39,8 +39,16 @@ impl FromStr for Bytes {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const UNITS: [(&str, f64); 6] =
-            [("", 1.0), ("b", 1.0), ("kb", 1e3), ("mb", 1e6), ("kib", 1024.0), ("mib", 1_048_576.0)];
+        const UNITS: [(&str, f64); 8] = [
+            ("", 1.0),
+            ("b", 1.0),
+            ("kb", 1e3),
+            ("mb", 1e6),
+            ("gb", 1e9),
+            ("kib", 1024.0),
+            ("mib", 1_048_576.0),
+            ("gib", 1_073_741_824.0),
+        ];
         let bytes = parse_scaled(text, &UNITS).and_then(|bytes| usize::try_from(bytes).ok());
         bytes.map(Self).ok_or_else(|| format!("{text:?} is not a size such as 128, \"16KiB\" or \"2MiB\""))
     }

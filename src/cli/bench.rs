@@ -64,7 +64,7 @@ struct RunArgs {
 
 #[derive(Args)]
 struct CompareArgs {
-    /// Built-in scenarios, scenario files, or the groups targets, extras and all
+    /// Built-in scenarios, scenario files, or the groups targets, extras, core, jetstream and all
     #[arg(value_name = "SCENARIO", default_value = "targets")]
     scenarios: Vec<String>,
     /// A server to start, as `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`; targets apply to the first
@@ -82,7 +82,10 @@ struct CompareArgs {
     /// CPUs for the servers, such as 0-3 [default: the first available]
     #[arg(long, value_name = "CPUS")]
     server_cpus: Option<Cpus>,
-    /// Leave out the bare relay and the jitter probe
+    /// Where servers keep their streams during a run; it should be on a disk [default: --out, or the current directory]
+    #[arg(long, value_name = "DIR")]
+    store_dir: Option<PathBuf>,
+    /// Leave out the bare relay, the jitter probe and the disk probe
     #[arg(long)]
     no_baselines: bool,
     /// Exit with an error if a target is missed
@@ -127,7 +130,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         None => run(bench.run),
         Some(Command::Compare(args)) => run_comparison(*args),
         Some(Command::List) => {
-            print(&scenario::all().map(|s| format!("{:<14}{}\n", s.name, s.description)).collect::<String>())
+            print(&scenario::all().map(|s| format!("{:<16}{}\n", s.name, s.description)).collect::<String>())
         }
         Some(Command::Relay { port, sinks, spin }) => {
             compare::relay::run(port, sinks, spin).map_err(BenchError::system("relay"))
@@ -173,6 +176,7 @@ fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
         threads: common.threads.map(usize::from),
         timeout: common.timeout.duration(),
         hdr_log: common.hdr_log.clone().or(common.out.as_ref().map(|directory| directory.join("latency.hlog"))),
+        store_dir: args.store_dir.or(common.out.clone()).unwrap_or(".".into()),
     };
     common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
     let report = compare::run(&scenarios, &options)?;

@@ -17,6 +17,8 @@ pub struct ServerInfo {
     pub version: String,
     pub max_payload: Option<usize>,
     pub tls_required: bool,
+    pub headers: bool,
+    pub jetstream: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +41,14 @@ pub enum ClientError {
     Login(String),
     #[error("it reported an error: {0}")]
     Server(String),
+    #[error("nothing is listening on the subject")]
+    NoResponders,
+    #[error("it answered with the status {0}")]
+    Status(String),
+    #[error("it refused: {description} ({code})")]
+    Refused { code: u32, description: String },
+    #[error("it gave an answer that cannot be read: {0}")]
+    Answer(String),
 }
 
 pub struct Connection {
@@ -61,7 +71,7 @@ impl Connection {
         if connection.info.tls_required {
             return Err(ClientError::TlsRequired);
         }
-        match connection.round_trip(connect_line(&url.credentials, name).as_bytes()) {
+        match connection.round_trip(connect_line(&url.credentials, name, connection.info.headers).as_bytes()) {
             Err(ClientError::Server(text)) if text.to_ascii_lowercase().starts_with("auth") => {
                 Err(ClientError::Login(text))
             }
@@ -104,6 +114,37 @@ impl Connection {
         }
     }
 
+    /// Publishes a message, and returns the payload of the first one on `reply`, which the caller has subscribed to.
+    /// `headers` is a whole header block, or empty. Other messages that arrive meanwhile are dropped.
+    pub fn request(
+        &mut self,
+        subject: &[u8],
+        reply: &[u8],
+        headers: &[u8],
+        payload: &[u8],
+    ) -> Result<Vec<u8>, ClientError> {
+        let (op, lengths) = match headers.len() {
+            0 => ("PUB ", format!(" {}\r\n", payload.len())),
+            len => ("HPUB ", format!(" {len} {}\r\n", len + payload.len())),
+        };
+        self.stream.write_all(
+            &[op.as_bytes(), subject, b" ", reply, lengths.as_bytes(), headers, payload, b"\r\n"].concat(),
+        )?;
+        loop {
+            let (is_ping, answer) = self.next_op(|op| match op {
+                ServerOp::Err(text) => Err(ClientError::Server(printable(text))),
+                ServerOp::Message(message) if message.subject == reply => Ok((false, Some(message.answer()?.to_vec()))),
+                op => Ok((op == ServerOp::Ping, None)),
+            })?;
+            if let Some(answer) = answer {
+                return Ok(answer);
+            }
+            if is_ping {
+                self.stream.write_all(b"PONG\r\n")?;
+            }
+        }
+    }
+
     /// The socket, and the bytes already read from it that belong to later operations.
     pub fn into_parts(self) -> (TcpStream, Vec<u8>) {
         (self.stream, self.input)
@@ -141,7 +182,7 @@ fn connect(url: &ServerUrl, timeout: Duration) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-fn connect_line(credentials: &Credentials, name: &str) -> String {
+fn connect_line(credentials: &Credentials, name: &str, headers: bool) -> String {
     let mut options = json!({
         "verbose": false,
         "pedantic": false,
@@ -149,6 +190,8 @@ fn connect_line(credentials: &Credentials, name: &str) -> String {
         "lang": "rust",
         "version": env!("CARGO_PKG_VERSION"),
         "name": name,
+        "headers": headers,
+        "no_responders": headers,
     });
     match credentials {
         Credentials::None => {}

@@ -1,12 +1,15 @@
-//! The small NATS client that corelay's tools share: addresses, the handshake, and a reader of server operations.
+//! The small NATS client that corelay's tools share: addresses, the handshake, requests, and a reader of server
+//! operations.
 //!
 //! It works with any NATS server. It does not reconnect, and it leaves the event loop to its user.
 
 mod connection;
+mod jetstream;
 mod ops;
 mod url;
 
 pub use connection::{ClientError, Connection};
+pub use jetstream::parse_answer;
 pub use ops::{Message, ProtocolError, ServerOp, parse_op};
 pub use url::{ServerUrl, UrlError};
 

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use memchr::memmem::find;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
@@ -53,20 +54,29 @@ pub fn reserved_port() -> (Socket, u16) {
     (socket, port)
 }
 
+/// Generators poll without sleeping, so tests take turns rather than starve each other's servers.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub struct Server {
     child: Child,
     pub port: u16,
-    /// Generators poll without sleeping, so tests take turns rather than starve each other's servers.
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Server {
     pub fn start() -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(args: &[&str]) -> Self {
+        let turn = take_turn();
         let (_reservation, port) = reserved_port();
         let mut command = Command::new(server_binary());
-        let child = command.args(["-a", "127.0.0.1", "-p", &port.to_string()]).stderr(Stdio::null()).spawn().unwrap();
+        command.args(["-a", "127.0.0.1", "-p", &port.to_string()]).args(args);
+        let child = command.stderr(Stdio::null()).spawn().unwrap();
         let mut server = Self { child, port, _turn: turn };
         let deadline = Instant::now() + Duration::from_secs(60);
         while TcpStream::connect(("127.0.0.1", port)).is_err() {
@@ -122,10 +132,17 @@ pub enum Tamper {
     /// Holds the message until the next one has passed.
     Delay,
     Damage,
+    /// Replaces the first text with the second, which is as long.
+    Rewrite(&'static str, &'static str),
 }
 
 /// A proxy that tampers with message number `at` of each connection, and passes everything else on.
 pub fn tampering_proxy(server_port: u16, tamper: Tamper, at: usize) -> String {
+    selective_proxy(server_port, "", tamper, at)
+}
+
+/// As [`tampering_proxy`], counting only the messages that hold `marker` in their control line or payload.
+pub fn selective_proxy(server_port: u16, marker: &'static str, tamper: Tamper, at: usize) -> String {
     serve(move |mut client| {
         let server = TcpStream::connect(("127.0.0.1", server_port))?;
         let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
@@ -144,12 +161,18 @@ pub fn tampering_proxy(server_port: u16, tamper: Tamper, at: usize) -> String {
                 let size: usize = line.split_whitespace().last().unwrap().parse().unwrap();
                 frame.resize(line.len() + size + 2, 0);
                 server.read_exact(&mut frame[line.len()..])?;
+            }
+            if line.starts_with("MSG ") && find(&frame, marker.as_bytes()).is_some() {
                 match tamper {
                     _ if seen != at => frame.append(&mut held),
                     Tamper::Drop => frame.clear(),
                     Tamper::Duplicate => frame = frame.repeat(2),
                     Tamper::Delay => held = std::mem::take(&mut frame),
                     Tamper::Damage => frame[line.len()] ^= 1,
+                    Tamper::Rewrite(from, to) => {
+                        let start = find(&frame, from.as_bytes()).unwrap();
+                        frame[start..][..from.len()].copy_from_slice(to.as_bytes());
+                    }
                 }
                 seen += 1;
             }

@@ -69,7 +69,10 @@ pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contende
     for only in &options.only {
         restrict(&mut contenders, only, scenarios)?;
     }
-    if options.baselines {
+    for scenario in scenarios.iter().filter(|scenario| scenario.kind.is_jetstream()) {
+        contenders.iter().try_for_each(|contender| contender.check_leaves_store_to_rig(scenario))?;
+    }
+    if options.baselines && scenarios.iter().flat_map(Scenario::points).any(|load| load.suits_relay()) {
         contenders.push(Contender::relay()?);
     }
     Ok(contenders)
@@ -129,15 +132,36 @@ impl Contender {
         let can_spin = match load.measure() {
             Measure::Latency => self.is_corelay() || !self.speaks_nats(),
             Measure::Throughput => self.is_corelay(),
-            Measure::Footprint => false,
+            Measure::Footprint | Measure::Stream | Measure::Restart => false,
         };
         if can_spin { &[Spin::Default, Spin::Off] } else { &[Spin::Default] }
     }
 
-    pub fn command(&self, port: u16, spin: Spin, load: &Scenario) -> Command {
+    /// A config file or a store of the command's own would silently replace the scenario's.
+    fn check_leaves_store_to_rig(&self, load: &Scenario) -> Result<(), BenchError> {
+        let names_store = |arg: &&String| {
+            let name = arg.strip_prefix('-').and_then(|flag| flag.trim_start_matches('-').split('=').next());
+            matches!(name, Some("c" | "config" | "sd" | "store_dir"))
+        };
+        match self.line.args.iter().find(names_store).filter(|_| !self.spins(load).is_empty()) {
+            Some(flag) => Err(BenchError::Input(format!(
+                "{}: the rig writes the config file and chooses the store, so {} cannot have {}",
+                load.name,
+                self.label,
+                printable(flag.as_bytes())
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn command(&self, port: u16, spin: Spin, load: &Scenario, config: Option<&Path>) -> Command {
         let mut command = self.line.command();
         if self.speaks_nats() {
-            command.args(["-a", "127.0.0.1", "-p", &port.to_string()]).args(&self.line.args);
+            command.args(["-a", "127.0.0.1", "-p", &port.to_string()]);
+            if let Some(config) = config {
+                command.arg("-c").arg(config);
+            }
+            command.args(&self.line.args);
             command.envs((spin == Spin::Off).then_some(("CORELAY_SPIN", "0")));
         } else {
             command.args(["bench", "relay", "--port", &port.to_string(), "--sinks", &load.subscribers.to_string()]);

@@ -18,7 +18,8 @@ use crate::bench::host::{Cpus, Process};
 use crate::client::{ServerUrl, printable};
 
 const START_TIMEOUT: Duration = Duration::from_secs(20);
-const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// Short, since it is part of the time that a restart is found to take.
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// How long a server that broke off is given to finish dying.
 const EXIT_GRACE: Duration = Duration::from_millis(200);
 /// Another program can take a free port before the server binds it.
@@ -40,26 +41,32 @@ pub struct Running {
 
 impl Running {
     pub fn start(command: impl Fn(u16) -> Command, cpus: &Cpus) -> Result<Self, String> {
-        let attempt = || {
-            let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
-            let port = port.map_err(|error| error.to_string())?.port();
-            let mut spawned = Spawned::new(command(port), Some(cpus)).map_err(|error| error.to_string())?;
-            let pid = spawned.child.id();
-            match spawned.wait_until(START_TIMEOUT, || listens(pid, port).unwrap_or(false)) {
-                Wait::Done => {
-                    let process = Process::open(pid).map_err(|error| error.to_string())?;
-                    Ok(Ok(Self { url: ServerUrl::loopback(port), process, spawned }))
-                }
-                Wait::Exited(status) => Ok(Err(spawned.obituary(status))),
-                Wait::TimedOut => Err(format!("its process did not listen on the port within {START_TIMEOUT:?}")),
-            }
-        };
         for _ in 1..START_ATTEMPTS {
-            if let Ok(running) = attempt()? {
+            if let Ok(running) = Self::attempt(&command, cpus)? {
                 return Ok(running);
             }
         }
-        attempt()?
+        Self::start_once(command, cpus)
+    }
+
+    pub fn start_once(command: impl Fn(u16) -> Command, cpus: &Cpus) -> Result<Self, String> {
+        Self::attempt(command, cpus)?
+    }
+
+    /// The inner error is a server that ended, which another attempt may cure.
+    fn attempt(command: impl Fn(u16) -> Command, cpus: &Cpus) -> Result<Result<Self, String>, String> {
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
+        let port = port.map_err(|error| error.to_string())?.port();
+        let mut spawned = Spawned::new(command(port), Some(cpus)).map_err(|error| error.to_string())?;
+        let pid = spawned.child.id();
+        match spawned.wait_until(START_TIMEOUT, || listens(pid, port).unwrap_or(false)) {
+            Wait::Done => {
+                let process = Process::open(pid).map_err(|error| error.to_string())?;
+                Ok(Ok(Self { url: ServerUrl::loopback(port), process, spawned }))
+            }
+            Wait::Exited(status) => Ok(Err(spawned.obituary(status))),
+            Wait::TimedOut => Err(format!("its process did not listen on the port within {START_TIMEOUT:?}")),
+        }
     }
 
     /// How the server ended, if it has.

@@ -2,24 +2,29 @@
 //! run, so that a change in the machine's mood falls on all of them alike.
 
 mod contender;
+mod disk;
 mod jitter;
 mod launch;
 mod placement;
 pub mod relay;
+mod restart;
+mod store;
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use self::contender::Contender;
 use self::launch::Running;
 use self::placement::{Placement, Seats};
+use self::store::StoreRoot;
 use super::BenchError;
-use super::host::{Cpus, reserve_connections};
+use super::host::{Cpus, interrupt, reserve_connections};
 use super::load::{self, Outcome, Setup, histogram};
 use super::progress::{Progress, planned};
 use super::report::HdrLog;
-use super::results::{Case, Latency, Report, ScenarioReport, Spin};
-use super::scenario::Scenario;
+use super::results::{Case, Latency, Report, ScenarioReport, Spin, Spread, StoreReport};
+use super::scenario::{Kind, Scenario};
 
 pub struct Options {
     /// Command lines. Targets are judged for the first.
@@ -34,6 +39,8 @@ pub struct Options {
     pub threads: Option<usize>,
     pub timeout: Duration,
     pub hdr_log: Option<PathBuf>,
+    /// Where each run of a JetStream scenario gets a directory.
+    pub store_dir: PathBuf,
 }
 
 /// One load, and everything that is to run under it.
@@ -48,21 +55,39 @@ struct Comparison<'a> {
     threads: usize,
     progress: Progress,
     hdr_log: Option<HdrLog>,
+    /// Present if any scenario needs a store.
+    stores: Option<StoreRoot>,
+}
+
+/// All that one run needs to start its server and to put a load on it.
+struct Venue<'a> {
+    contender: &'a Contender,
+    spin: Spin,
+    load: &'a Scenario,
+    seats: &'a Seats,
+    config: Option<PathBuf>,
+    threads: usize,
+    timeout: Duration,
 }
 
 /// A failed run is recorded in its case and the rest go on, so that one fault does not cost a long comparison.
 pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchError> {
     let placement = Placement::choose(options.server_cpus.as_ref(), options.generator_cpus.as_ref())?;
     let contenders = contender::line_up(options, scenarios)?;
-    let plans: Vec<_> = scenarios.iter().map(|scenario| plan(scenario, &contenders, &placement)).collect();
+    let needs_stores = scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
+    let stores =
+        needs_stores.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
+    let plans: Vec<_> =
+        scenarios.iter().map(|scenario| plan(scenario, &contenders, &placement, stores.as_ref())).collect();
     let heats = plans.iter().flat_map(|(heats, _)| heats);
     let run_time: Duration = heats.map(|heat| planned(&heat.load) * heat.entries.len() as u32).sum();
-    let jitter_time = if options.baselines { jitter::DURATION } else { Duration::ZERO };
+    let probe_time = (jitter::DURATION + disk::DURATION * u32::from(needs_stores)) * u32::from(options.baselines);
     let mut comparison = Comparison {
         options,
         threads: options.threads.unwrap_or(placement.generator.count()),
         hdr_log: options.hdr_log.as_deref().map(HdrLog::create).transpose()?,
-        progress: Progress::new((run_time + jitter_time) * options.runs as u32),
+        progress: Progress::new((run_time + probe_time) * options.runs as u32),
+        stores,
     };
 
     let (server_cpus, generator_cpus) = (placement.server.clone(), placement.generator.clone());
@@ -71,6 +96,7 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
     if options.baselines {
         report.jitter = comparison.probe_jitter(&placement.server.one(0))?;
     }
+    report.store = comparison.describe_stores(&placement.server.one(0))?;
     for (index, (scenario, (mut heats, skipped))) in scenarios.iter().zip(plans).enumerate() {
         comparison.progress.announce(&format!("[{}/{}] {}", index + 1, scenarios.len(), scenario.name));
         heats.iter_mut().try_for_each(|heat| comparison.run_heat(heat))?;
@@ -81,11 +107,19 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
 }
 
 /// The heats of a scenario that this machine can hold, and why it cannot hold the others.
-fn plan<'a>(scenario: &Scenario, contenders: &'a [Contender], placement: &Placement) -> (Vec<Heat<'a>>, Vec<String>) {
+fn plan<'a>(
+    scenario: &Scenario,
+    contenders: &'a [Contender],
+    placement: &Placement,
+    stores: Option<&StoreRoot>,
+) -> (Vec<Heat<'a>>, Vec<String>) {
     let (mut heats, mut skipped) = (Vec::new(), Vec::new());
     for load in scenario.points() {
-        match placement.seat(load.shards).and_then(|seats| reserve_connections(load.connection_count()).map(|()| seats))
-        {
+        let seated = placement.seat(load.shards).and_then(|seats| {
+            reserve_connections(load.connection_count())?;
+            stores.map_or(Ok(()), |stores| stores.check_room(&load)).map(|()| seats)
+        });
+        match seated {
             Ok(seats) => {
                 let entries = contenders.iter().flat_map(|contender| {
                     let case = |spin| Case::new(&contender.label, spin, &load, Some(seats.server.clone()));
@@ -114,6 +148,27 @@ impl Comparison<'_> {
         Ok(Latency::of(&lateness))
     }
 
+    fn describe_stores(&self, cpu: &Cpus) -> Result<Option<StoreReport>, BenchError> {
+        let Some(stores) = &self.stores else { return Ok(None) };
+        let (mut latencies, mut rates) = (histogram(), Vec::new());
+        if self.options.baselines {
+            self.progress.describe("disk probe".into());
+            for _ in 0..self.options.runs {
+                interrupt::check()?;
+                let (run_latencies, rate) = disk::probe(stores, cpu)?;
+                latencies += run_latencies;
+                rates.push(rate);
+                self.progress.advance(disk::DURATION);
+            }
+        }
+        Ok(Some(StoreReport {
+            filesystem: stores.filesystem.clone(),
+            in_memory: stores.is_in_memory(),
+            sync_latency: Latency::of(&latencies),
+            write_bytes_per_s: Spread::of(rates.into_iter()),
+        }))
+    }
+
     fn run_heat(&mut self, heat: &mut Heat) -> Result<(), BenchError> {
         let (runs, count) = (self.options.runs, heat.entries.len());
         for round in 0..runs {
@@ -130,6 +185,7 @@ impl Comparison<'_> {
                         Err(error) => case.fail(error),
                     }
                 }
+                interrupt::check()?;
                 self.progress.advance(planned(&heat.load));
             }
         }
@@ -137,19 +193,42 @@ impl Comparison<'_> {
     }
 
     fn run_once(&self, contender: &Contender, spin: Spin, load: &Scenario, seats: &Seats) -> Result<Outcome, String> {
-        let mut server = Running::start(|port| contender.command(port, spin, load), &seats.server)
-            .map_err(|reason| format!("cannot start the server: {reason}"))?;
+        let stores = self.stores.as_ref().filter(|_| load.kind.is_jetstream());
+        let store = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
+        let config = store.as_ref().map(|store| store.configure(load.sync_interval)).transpose();
+        let config = config.map_err(|error| error.to_string())?;
+        let venue =
+            Venue { contender, spin, load, seats, config, threads: self.threads, timeout: self.options.timeout };
+        match load.kind {
+            Kind::Restart => restart::run(&venue),
+            _ => venue.drive(venue.start()?, |setup| load::run(load, setup)),
+        }
+    }
+}
+
+impl Venue<'_> {
+    fn command(&self, port: u16) -> Command {
+        self.contender.command(port, self.spin, self.load, self.config.as_deref())
+    }
+
+    fn start(&self) -> Result<Running, String> {
+        Running::start(|port| self.command(port), &self.seats.server)
+            .map_err(|reason| format!("cannot start the server: {reason}"))
+    }
+
+    /// Does `work` on the server, and then kills it.
+    fn drive<T>(&self, mut server: Running, work: impl FnOnce(&Setup) -> Result<T, BenchError>) -> Result<T, String> {
         let setup = Setup {
             url: &server.url,
-            speaks_nats: contender.speaks_nats(),
+            speaks_nats: self.contender.speaks_nats(),
             process: Some(&server.process),
             threads: self.threads,
-            cpus: Some(&seats.generator),
-            shares_cpus: seats.shared,
-            timeout: self.options.timeout,
+            cpus: Some(&self.seats.generator),
+            shares_cpus: self.seats.shared,
+            timeout: self.timeout,
             keep_samples: false,
         };
-        load::run(load, &setup).map_err(|error| match server.obituary() {
+        work(&setup).map_err(|error| match server.obituary() {
             Some(obituary) => format!("{error}; {obituary}"),
             None => error.to_string(),
         })

@@ -1,6 +1,7 @@
-//! What the rig asks of the machine: CPUs, limits, its description, and what a process uses.
+//! What the rig asks of the machine: CPUs, limits, signals, its description, and what a process uses.
 
 mod cpus;
+pub mod interrupt;
 mod limits;
 mod machine;
 mod process;

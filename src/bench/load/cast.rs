@@ -28,6 +28,13 @@ pub struct Cast {
     pub server_version: String,
 }
 
+impl Cast {
+    pub fn solo(connection: Connection, role: impl Role + 'static) -> Result<Self, BenchError> {
+        let server_version = connection.info().version.clone();
+        Ok(Self { actors: vec![Actor::new(connection, Box::new(role))?], frozen: Vec::new(), server_version })
+    }
+}
+
 /// One publisher's load, before it is connected.
 struct FlowPlan {
     flow: Arc<Flow>,
@@ -52,6 +59,7 @@ pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Cast, BenchError> {
         Kind::PubSub => casting.pub_sub()?,
         Kind::Request => casting.request()?,
         Kind::Idle => casting.idle()?,
+        Kind::Publish | Kind::Consume | Kind::Restart => unreachable!("a stream casts its own roles"),
     }
     Ok(casting.cast)
 }

@@ -16,6 +16,22 @@ pub enum Fault {
     Stray(String),
     #[error("the server has stalled: it did not read or answer before the timeout")]
     Stalled,
+    #[error("publish {expected} was not acknowledged as it should be: {problem}")]
+    Ack { expected: u64, problem: String },
+    #[error("publish {expected} was not acknowledged before the timeout")]
+    Unacknowledged { expected: u64 },
+    #[error(
+        "{expected} publishes were acknowledged, but the stream holds {messages} messages, up to sequence {last_seq}"
+    )]
+    Count { expected: u64, messages: u64, last_seq: u64 },
+    #[error("the id of message {seq} was sent again, and was not reported as its duplicate")]
+    IdForgotten { seq: u64 },
+    #[error("{expected} messages were received, but the consumer counts {got} deliveries")]
+    Deliveries { expected: u64, got: u64 },
+    #[error("{expected} messages were acknowledged, but the consumer's ack floor stays at {got}")]
+    AckFloor { expected: u64, got: u64 },
+    #[error("cannot {action}: {source}")]
+    Api { action: &'static str, source: ClientError },
     #[error("the server broke off: {0}")]
     Connection(#[from] ClientError),
 }

@@ -15,6 +15,7 @@ mod request;
 mod role;
 mod schedule;
 mod stamp;
+mod stream;
 mod subjects;
 mod subscriber;
 mod tally;
@@ -29,8 +30,10 @@ use std::time::{Duration, Instant, SystemTime};
 use hdrhistogram::Histogram;
 
 use self::actor::Actor;
+use self::cast::Cast;
 pub use self::fault::Fault;
 pub use self::stamp::{STAMP_BYTES, TIMED_STAMP_BYTES};
+pub use self::stream::Stream;
 use self::tally::{Clock, Tally};
 pub use self::tally::{Counts, Sample, histogram};
 use self::worker::{Crew, Shift, Worker};
@@ -81,16 +84,30 @@ pub struct Outcome {
     pub samples: Vec<Sample>,
     /// Whether some scheduled messages were never sent.
     pub gave_up: bool,
+    /// Whether the measured time ended early, at the limit on stored data.
+    pub was_cut_short: bool,
 }
 
 /// Runs one point of a scenario.
 pub fn run(scenario: &Scenario, setup: &Setup) -> Result<Outcome, BenchError> {
     reserve_connections(scenario.connection_count())?;
+    if scenario.kind.is_jetstream() {
+        return stream::run(scenario, setup);
+    }
     let samples_expected = setup.keep_samples.then(|| samples_expected(scenario)).transpose()?;
     let connecting = Instant::now();
-    let cast = cast::connect(scenario, setup)?;
-    let setup_time = connecting.elapsed();
+    perform(scenario, setup, cast::connect(scenario, setup)?, connecting, samples_expected)
+}
 
+/// Lets the cast play its roles. `preparing` is when the work to set them up began.
+fn perform(
+    scenario: &Scenario,
+    setup: &Setup,
+    cast: Cast,
+    preparing: Instant,
+    samples_expected: Option<usize>,
+) -> Result<Outcome, BenchError> {
+    let setup_time = preparing.elapsed();
     let mut hands: Vec<Vec<Actor>> = Vec::new();
     hands.resize_with(setup.threads.min(cast.actors.len()), Vec::new);
     for (actor, hand) in cast.actors.into_iter().zip((0..hands.len()).cycle()) {
@@ -132,6 +149,7 @@ fn work(
         spin: spins(scenario, setup),
         speaks_nats: setup.speaks_nats,
         timeout_ns: setup.timeout.as_nanos() as u64,
+        done: AtomicUsize::new(0),
         settled: AtomicUsize::new(0),
         closed: AtomicUsize::new(0),
         failed: AtomicBool::new(false),
@@ -181,6 +199,7 @@ fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duratio
         send_lag: histogram(),
         samples: Vec::new(),
         gave_up: false,
+        was_cut_short: false,
     };
     for Shift { elapsed_ns, busy_ns, on_cpu_ns, counts, tally, .. } in shifts {
         outcome.counts = outcome.counts + counts;
@@ -193,6 +212,7 @@ fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duratio
         outcome.send_lag += &tally.send_lag;
         outcome.samples.extend(tally.samples.into_iter().flatten());
         outcome.gave_up |= tally.gave_up;
+        outcome.was_cut_short |= tally.was_cut_short;
     }
     outcome.samples.sort_unstable_by_key(|sample| (sample.due_ns, sample.publisher, sample.seq, sample.subscriber));
     outcome

@@ -23,6 +23,11 @@ pub trait Role: Send {
         false
     }
 
+    /// Whether the role has a fixed amount to do. The measured time is then the time to settle, with no warm-up.
+    fn is_task(&self) -> bool {
+        false
+    }
+
     /// Sends what is due, and returns whether there was anything.
     fn tick(&mut self, _turn: &mut Turn) -> Result<bool, Fault> {
         Ok(false)

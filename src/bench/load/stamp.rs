@@ -8,6 +8,9 @@ pub const STAMP_BYTES: usize = 16;
 /// The smallest timed payload.
 pub const TIMED_STAMP_BYTES: usize = 32;
 
+/// What a payload holds between its stamps.
+pub const FILLER: u8 = b'.';
+
 const DUE_AT: usize = 8;
 const SENT_AT: usize = 16;
 
@@ -48,5 +51,5 @@ pub fn times(payload: &[u8]) -> (u64, u64) {
 
 /// A control line, a payload of `size` bytes that awaits its stamp, and the closing CRLF.
 pub fn frame(line: &[u8], size: usize) -> Vec<u8> {
-    [line, &vec![b'.'; size], b"\r\n"].concat()
+    [line, &vec![FILLER; size], b"\r\n"].concat()
 }

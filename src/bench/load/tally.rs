@@ -90,6 +90,8 @@ pub struct Tally {
     pub samples: Option<Vec<Sample>>,
     /// Whether a publisher ran out of time with messages still to send.
     pub gave_up: bool,
+    /// Whether the measured time ended early, at the limit on stored data.
+    pub was_cut_short: bool,
 }
 
 impl Tally {
@@ -110,7 +112,20 @@ impl Tally {
             send_lag: touched_histogram(),
             samples,
             gave_up: false,
+            was_cut_short: false,
         }
+    }
+
+    /// Lets the measured time begin now, if it has not yet.
+    pub fn end_warmup(&mut self, now_ns: u64) {
+        let early_ns = self.measured_ns.start.saturating_sub(now_ns);
+        self.measured_ns = self.measured_ns.start - early_ns..self.measured_ns.end - early_ns;
+    }
+
+    /// Lets the measured time end now, if it has not yet.
+    pub fn cut_short(&mut self, now_ns: u64) {
+        self.was_cut_short |= now_ns < self.measured_ns.end;
+        self.measured_ns.end = self.measured_ns.end.min(now_ns);
     }
 
     #[inline]

@@ -18,7 +18,7 @@ use super::role::{Role, Turn};
 use super::tally::{Clock, Counts, Tally};
 use super::wire::Scratch;
 use crate::bench::BenchError;
-use crate::bench::host::{Memory, Process};
+use crate::bench::host::{Memory, Process, interrupt};
 
 /// Sources get a turn at least this often, in connections served.
 const EVENTS_PER_TURN_MAX: usize = 256;
@@ -34,6 +34,7 @@ pub struct Crew {
     pub speaks_nats: bool,
     /// How long the server may be silent while something is outstanding.
     pub timeout_ns: u64,
+    pub done: AtomicUsize,
     pub settled: AtomicUsize,
     pub closed: AtomicUsize,
     pub failed: AtomicBool,
@@ -102,19 +103,25 @@ impl<'a> Worker<'a> {
 
     /// Returns `None` if another worker failed.
     pub fn run(mut self, server: Option<&Process>) -> Result<Option<Shift>, BenchError> {
-        let measured_ns = self.tally.measured_ns.clone();
+        let is_task = self.actors.iter().all(|actor| actor.role.is_task());
         let cpu_ns = || server.map(Process::cpu_ns).transpose();
         for actor in self.actors.iter_mut() {
             // The handshake's last read may have brought more than its PONG.
             actor.receive(&mut self.scratch, &mut self.tally, self.clock, false)?;
         }
         self.for_each_role(|role, turn| role.start(turn))?;
-        self.work_until(measured_ns.start)?;
+        if !is_task {
+            self.work_until(|tally| tally.measured_ns.start)?;
+        }
 
         let (began_ns, busy_before_ns, counts_before, cpu_before_ns) =
             (self.now_ns, self.busy_ns, self.tally.counts, cpu_ns()?);
         let on_cpu_before_ns = thread_cpu_ns();
-        self.work_until(measured_ns.end)?;
+        if is_task {
+            self.settle(&self.crew.done)?;
+        } else {
+            self.work_until(|tally| tally.measured_ns.end)?;
+        }
         let on_cpu_ns = thread_cpu_ns() - on_cpu_before_ns;
         let (elapsed_ns, busy_ns) = (self.now_ns - began_ns, self.busy_ns - busy_before_ns);
         let counts = self.tally.counts - counts_before;
@@ -149,11 +156,11 @@ impl<'a> Worker<'a> {
         })
     }
 
-    /// Takes at least one turn, so that the measured time is never empty.
-    fn work_until(&mut self, end_ns: u64) -> Result<(), BenchError> {
+    /// Takes at least one turn, so that the measured time is never empty. A role may bring the end forward.
+    fn work_until(&mut self, end_ns: fn(&Tally) -> u64) -> Result<(), BenchError> {
         loop {
             self.turn()?;
-            if self.now_ns >= end_ns || self.is_aborted() {
+            if self.now_ns >= end_ns(&self.tally) || self.is_aborted() {
                 return Ok(());
             }
         }
@@ -183,6 +190,7 @@ impl<'a> Worker<'a> {
 
     /// Serves the sockets that are ready, then lets the sources send. Returns whether there was anything to do.
     fn turn(&mut self) -> Result<bool, BenchError> {
+        interrupt::check()?;
         let may_sleep = !self.crew.spin && self.worked_at_ns != self.now_ns;
         match self.poll.poll(&mut self.events, Some(if may_sleep { NAP } else { Duration::ZERO })) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => self.events.clear(),

@@ -1,16 +1,16 @@
 //! The report as one page that needs no other file, no script and no network.
 
-use super::plots::Plot;
+use super::plots::{Plot, Section};
 use super::table::{Table, escape_html};
-use super::{prose, tables};
+use super::{prose, stream_tables, tables};
 use crate::bench::results::Report;
 use crate::bench::scenario::Measure;
 
 const STYLE: &str = include_str!("style.css");
 
 pub fn page(report: &Report, plots: &[Plot]) -> String {
-    let plots_of = |scenario: Option<&str>| {
-        let figures = plots.iter().filter(|plot| plot.scenario.as_deref() == scenario);
+    let plots_of = |section: Section| {
+        let figures = plots.iter().filter(|plot| plot.section == section);
         let figures: String = figures.map(|plot| format!("<figure>{}</figure>\n", plot.svg)).collect();
         format!("<div class=\"plots\">\n{figures}</div>\n")
     };
@@ -19,13 +19,16 @@ pub fn page(report: &Report, plots: &[Plot]) -> String {
         sections.extend(table.map(|table| (table.title.clone(), lead + &legend(&table) + &table.html())));
     };
     add(tables::targets(report), String::new());
-    add(tables::throughput(report), plots_of(None));
+    add(tables::throughput(report), plots_of(Section::Throughput));
     for scenario in report.measuring(Measure::Latency) {
         let about = format!("<p>{}</p>\n", escape_html(&prose::load(&scenario.settings)));
-        add(tables::latency(report, scenario), about + &plots_of(Some(&scenario.name)));
+        add(tables::latency(report, scenario), about + &plots_of(Section::Latency(scenario.name.clone())));
         add(tables::held_rates(scenario), String::new());
     }
     add(tables::footprint(report), String::new());
+    add(stream_tables::throughput(report), plots_of(Section::Stream));
+    add(stream_tables::restart(report), String::new());
+    add(stream_tables::disk(report), String::new());
     add(tables::jitter(report), String::new());
 
     let notes: String = prose::notes(report).iter().map(|note| format!("<li>{}</li>\n", escape_html(note))).collect();

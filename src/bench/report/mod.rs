@@ -5,6 +5,7 @@ mod html;
 mod logs;
 mod plots;
 mod prose;
+mod stream_tables;
 mod table;
 mod tables;
 

@@ -17,32 +17,46 @@ const JITTER_COLOR: RGBColor = RGBColor(222, 200, 60);
 /// A probe that is on time reads a few nanoseconds, which would stretch the axis for nothing.
 const JITTER_SHOWN_NS_MIN: f64 = 1000.0;
 
+/// The part of the report that a plot belongs to.
+#[derive(PartialEq)]
+pub enum Section {
+    Throughput,
+    Stream,
+    /// With the scenario's name.
+    Latency(String),
+}
+
 pub struct Plot {
     /// Its file name, without the extension.
     pub name: String,
-    /// The latency scenario that it belongs to; none for throughput.
-    pub scenario: Option<String>,
+    pub section: Section,
     pub svg: String,
 }
 
 pub fn all(report: &Report) -> Vec<Plot> {
     let mut plots = Vec::new();
-    let mut add = |name: String, scenario: Option<&ScenarioReport>, svg: Option<String>| {
-        plots.extend(svg.map(|svg| Plot { name, scenario: scenario.map(|scenario| scenario.name.clone()), svg }));
+    let mut add = |name: String, section: Section, svg: Option<String>| {
+        plots.extend(svg.map(|svg| Plot { name, section, svg }));
     };
-    add("throughput".into(), None, throughput(report, Figure::Throughput));
-    add("throughput-wall-clock".into(), None, throughput(report, Figure::WallClock));
+    add("throughput".into(), Section::Throughput, throughput(report, Measure::Throughput, Figure::Throughput));
+    add(
+        "throughput-wall-clock".into(),
+        Section::Throughput,
+        throughput(report, Measure::Throughput, Figure::WallClock),
+    );
+    add("jetstream".into(), Section::Stream, throughput(report, Measure::Stream, Figure::WallClock));
     for scenario in report.measuring(Measure::Throughput) {
-        add(format!("{}-shards", scenario.name), None, scaling(report, scenario));
+        add(format!("{}-shards", scenario.name), Section::Throughput, scaling(report, scenario));
     }
     for scenario in report.measuring(Measure::Latency) {
         let name = &scenario.name;
+        let section = || Section::Latency(name.clone());
         if scenario.settings.points().len() > 1 {
-            add(format!("{name}-p50"), Some(scenario), against_load(report, scenario, Figure::P50));
-            add(format!("{name}-p99"), Some(scenario), against_load(report, scenario, Figure::P99));
+            add(format!("{name}-p50"), section(), against_load(report, scenario, Figure::P50));
+            add(format!("{name}-p99"), section(), against_load(report, scenario, Figure::P99));
         } else {
-            add(format!("{name}-percentiles"), Some(scenario), percentiles(report, scenario));
-            add(format!("{name}-timeline"), Some(scenario), timeline(report, scenario));
+            add(format!("{name}-percentiles"), section(), percentiles(report, scenario));
+            add(format!("{name}-timeline"), section(), timeline(report, scenario));
         }
     }
     plots
@@ -93,10 +107,10 @@ fn shards_axis(lines: &[Line]) -> Axis {
 
 /// Bars are multiples of the peer where there is one, since scenarios differ a hundredfold. The bare relay would dwarf
 /// them, and is left to the table.
-fn throughput(report: &Report, figure: Figure) -> Option<String> {
+fn throughput(report: &Report, measure: Measure, figure: Figure) -> Option<String> {
     let (peer, baseline) = (report.label_of(Standing::Peer), report.label_of(Standing::Baseline));
     let (mut groups, mut keys) = (Vec::<BarGroup>::new(), Vec::<Key>::new());
-    for scenario in report.measuring(Measure::Throughput) {
+    for scenario in report.measuring(measure) {
         for case in scenario.defaults().filter(|case| Some(case.server.as_str()) != baseline) {
             let Some(rate) = figure.read(scenario, case) else { continue };
             let (value, label) = match figure.ratio(scenario, case, peer) {

@@ -27,6 +27,7 @@ pub fn setting(report: &Report) -> Vec<(String, String)> {
             lines.extend(report.scenarios.iter().map(|scenario| (scenario.name.clone(), load(&scenario.settings))));
         }
     }
+    lines.extend(report.store.iter().map(|store| ("Stores".into(), format!("on {}", store.filesystem))));
     for server in &report.servers {
         let command = server.command.as_ref().filter(|&command| *command != server.label);
         let command = command.map(|command| format!(", run as {command}")).unwrap_or_default();
@@ -50,7 +51,21 @@ pub fn load(scenario: &Scenario) -> String {
         });
     }
     let (duration, warmup) = (show_nanos(scenario.duration.0 as f64), show_nanos(scenario.warmup.0 as f64));
-    facts.push(format!("{duration} after a warm-up of {warmup}"));
+    if scenario.kind.is_jetstream() {
+        facts.push(plural(scenario.subjects, "subject"));
+        facts.extend(scenario.sync_interval.map(|interval| format!("sync_interval {interval}")));
+    }
+    facts.push(match scenario.kind {
+        Kind::PubSub | Kind::Request | Kind::Idle => format!("{duration} after a warm-up of {warmup}"),
+        Kind::Publish => format!("{} in flight for {duration} after a warm-up of {warmup}", scenario.in_flight),
+        Kind::Consume => format!(
+            "{} messages, {} of {} at a time",
+            scenario.messages,
+            plural(scenario.pulls as usize, "pull"),
+            scenario.batch
+        ),
+        Kind::Restart => format!("{} messages", scenario.messages),
+    });
     let description = scenario.description.replace(char::is_control, " ");
     let facts = facts.join(", ");
     if description.is_empty() { facts } else { format!("{}. {facts}.", description.trim_end_matches('.')) }
@@ -71,6 +86,20 @@ pub fn notes(report: &Report) -> Vec<String> {
         if report.measuring(Measure::Footprint).any(unmeasured) {
             notes.push("give --pid to measure the server's memory and CPU use".into());
         }
+        for scenario in &report.scenarios {
+            notes.extend(scenario.settings.sync_interval.map(|interval| {
+                format!(
+                    "{}: the scenario calls for sync_interval {interval}, which only the server's config can set",
+                    scenario.name
+                )
+            }));
+        }
+    }
+    if let Some(store) = report.store.as_ref().filter(|store| store.in_memory) {
+        notes.push(format!(
+            "the stores were on {}, where a sync does nothing; give a --store-dir on a disk",
+            store.filesystem
+        ));
     }
     report.scenarios.iter().for_each(|scenario| scenario_notes(report, scenario, &mut notes));
     notes

@@ -1,5 +1,6 @@
 //! Which figures go in which table.
 
+use super::stream_tables;
 use super::table::{MET, MISSED, Table, figures, words};
 use crate::bench::results::{Case, Figure, Latency, Report, ScenarioReport, Spread, Standing, Verdict};
 use crate::bench::scenario::Measure;
@@ -8,32 +9,34 @@ use crate::bench::units::{digits, show_bytes, show_count, show_nanos, show_perce
 /// Every table but the targets.
 pub fn all(report: &Report) -> Vec<Table> {
     let latencies = report.measuring(Measure::Latency).flat_map(|s| [latency(report, s), held_rates(s)]);
-    [throughput(report)].into_iter().chain(latencies).chain([footprint(report), jitter(report)]).flatten().collect()
+    let streams = [stream_tables::throughput(report), stream_tables::restart(report), stream_tables::disk(report)];
+    let rest = [footprint(report)].into_iter().chain(streams).chain([jitter(report)]);
+    [throughput(report)].into_iter().chain(latencies).chain(rest).flatten().collect()
 }
 
 fn cell(value: Option<f64>, show: fn(f64) -> String) -> String {
     value.map(show).unwrap_or_default()
 }
 
-fn median(spread: Option<Spread>, show: fn(f64) -> String) -> String {
+pub fn median(spread: Option<Spread>, show: fn(f64) -> String) -> String {
     cell(spread.map(|spread| spread.median), show)
 }
 
 /// The lowest and the highest run.
-fn range(case: &Case, spread: Option<Spread>, show: fn(f64) -> String) -> String {
+pub fn range(case: &Case, spread: Option<Spread>, show: fn(f64) -> String) -> String {
     spread.filter(|_| case.runs.len() > 1).map(|s| format!("{} – {}", show(s.min), show(s.max))).unwrap_or_default()
 }
 
-fn ratio(report: &Report, scenario: &ScenarioReport, case: &Case, figure: Figure) -> String {
+pub fn ratio(report: &Report, scenario: &ScenarioReport, case: &Case, figure: Figure) -> String {
     let peer = report.label_of(Standing::Peer).filter(|&peer| peer != case.server);
     cell(figure.ratio(scenario, case, peer), show_ratio)
 }
 
-fn ratios_legend(report: &Report) -> String {
+pub fn ratios_legend(report: &Report) -> String {
     report.label_of(Standing::Peer).map(|peer| format!(" Ratios are to {peer}.")).unwrap_or_default()
 }
 
-fn setup_time(case: &Case) -> String {
+pub fn setup_time(case: &Case) -> String {
     median(case.summary.setup_s, |seconds| show_nanos(seconds * 1e9))
 }
 
@@ -54,6 +57,7 @@ pub fn targets(report: &Report) -> Option<Table> {
             Figure::WallClock => ("msgs per second", show_count),
             Figure::P50 => ("p50 latency", show_nanos),
             Figure::P99 => ("p99 latency", show_nanos),
+            Figure::Restart => ("time to restart", show_nanos),
             Figure::Memory => ("resident memory", show_bytes),
             Figure::Cpu => ("CPU use", show_percent),
         };

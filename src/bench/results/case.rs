@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{Latency, Spread};
 use crate::bench::host::Cpus;
 use crate::bench::load::{Outcome, histogram};
-use crate::bench::scenario::Scenario;
+use crate::bench::scenario::{Kind, Scenario};
 
 /// A closed-loop generator that is busier than this was rarely waiting for the server.
 const GENERATOR_BUSY_MAX: f64 = 0.9;
@@ -34,11 +34,18 @@ pub enum Warning {
     GeneratorLate,
     SideLoadShort,
     Overloaded,
+    CutShort,
 }
 
 impl Warning {
-    pub const ALL: [Self; 5] =
-        [Self::Disturbed, Self::GeneratorBound, Self::GeneratorLate, Self::SideLoadShort, Self::Overloaded];
+    pub const ALL: [Self; 6] = [
+        Self::Disturbed,
+        Self::GeneratorBound,
+        Self::GeneratorLate,
+        Self::SideLoadShort,
+        Self::Overloaded,
+        Self::CutShort,
+    ];
 
     pub fn text(self) -> &'static str {
         match self {
@@ -47,6 +54,7 @@ impl Warning {
             Self::GeneratorLate => "the generator fell behind its schedule, and its delay is a large part of the p99",
             Self::SideLoadShort => "the churn or background traffic fell short of its rate",
             Self::Overloaded => "some messages could not be sent before the timeout, so latencies are lower bounds",
+            Self::CutShort => "a run filled its store and ended early; raise --store-max to measure for longer",
         }
     }
 }
@@ -65,6 +73,7 @@ pub struct Run {
     pub generator_preempted: f64,
     pub latency: Option<Latency>,
     pub gave_up: bool,
+    pub cut_short: bool,
 }
 
 /// The latency of the messages due in one interval.
@@ -81,6 +90,7 @@ pub struct Moment {
 pub struct Summary {
     pub msgs_per_s: Option<Spread>,
     pub msgs_per_cpu_s: Option<Spread>,
+    pub restart_ns: Option<Spread>,
     /// In cores.
     pub server_cpu: Option<Spread>,
     pub resident_bytes: Option<Spread>,
@@ -176,6 +186,7 @@ impl Case {
             generator_preempted: outcome.generator_preempted,
             latency: Latency::of(&latencies),
             gave_up: outcome.gave_up,
+            cut_short: outcome.was_cut_short,
         });
         self.summary = self.summarize();
         self.summary.warnings = Warning::ALL.into_iter().filter(|&warning| self.deserves(warning)).collect();
@@ -186,9 +197,12 @@ impl Case {
     }
 
     fn summarize(&self) -> Summary {
+        let is_restart = self.load.kind == Kind::Restart;
+        let rate = |run: &Run, seconds: f64| (!is_restart && seconds > 0.0).then(|| run.delivered as f64 / seconds);
         Summary {
-            msgs_per_s: self.spread(|run| Some(run.delivered as f64 / run.elapsed_s)),
-            msgs_per_cpu_s: self.spread(|run| Some(run.delivered as f64 / run.server_cpu_s.filter(|&s| s > 0.0)?)),
+            msgs_per_s: self.spread(|run| rate(run, run.elapsed_s)),
+            msgs_per_cpu_s: self.spread(|run| rate(run, run.server_cpu_s?)),
+            restart_ns: self.spread(|run| is_restart.then(|| (run.elapsed_s * 1e9).round())),
             server_cpu: self.spread(|run| Some(run.server_cpu_s? / run.elapsed_s)),
             resident_bytes: self.spread(|run| Some(run.resident_bytes? as f64)),
             peak_bytes: self.spread(|run| Some(run.peak_bytes? as f64)),
@@ -221,6 +235,7 @@ impl Case {
                     || falls_short(|run| run.background_delivered, background_rate)
             }
             Warning::Overloaded => self.runs.iter().any(|run| run.gave_up),
+            Warning::CutShort => self.runs.iter().any(|run| run.cut_short),
         }
     }
 }
@@ -251,6 +266,7 @@ pub(super) mod tests {
             send_lag: histogram(),
             samples: Vec::new(),
             gave_up: false,
+            was_cut_short: false,
         }
     }
 

@@ -28,7 +28,20 @@ pub struct Report {
     pub servers: Vec<ServerEntry>,
     /// How late a thread that does nothing else meets its deadlines on the server's CPU.
     pub jitter: Option<Latency>,
+    /// Present when the rig gave servers a place for their streams.
+    pub store: Option<StoreReport>,
     pub scenarios: Vec<ScenarioReport>,
+}
+
+/// Where the streams were stored, and what the disk there can do with no server.
+#[derive(Serialize)]
+pub struct StoreReport {
+    pub filesystem: String,
+    pub in_memory: bool,
+    /// Of a small overwrite and its `fdatasync`.
+    pub sync_latency: Option<Latency>,
+    /// Of large appends, each with an `fdatasync`.
+    pub write_bytes_per_s: Option<Spread>,
 }
 
 #[derive(Serialize)]
@@ -77,6 +90,7 @@ impl Report {
             generator_cpus,
             servers: Vec::new(),
             jitter: None,
+            store: None,
             scenarios: Vec::new(),
         }
     }

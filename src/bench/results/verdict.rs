@@ -12,6 +12,7 @@ pub enum Figure {
     WallClock,
     P50,
     P99,
+    Restart,
     Memory,
     Cpu,
 }
@@ -25,6 +26,7 @@ impl Figure {
             Self::WallClock => summary.msgs_per_s?.median,
             Self::P50 => summary.latency.as_ref()?.p50_ns as f64,
             Self::P99 => summary.latency.as_ref()?.p99_ns as f64,
+            Self::Restart => summary.restart_ns?.median,
             Self::Memory => summary.resident_bytes?.median,
             Self::Cpu => summary.server_cpu?.median,
         })
@@ -77,6 +79,7 @@ pub fn judge(scenario: &ScenarioReport, subject: &str, peer: &str) -> Vec<Verdic
         (Figure::WallClock, target.wall_clock),
         (Figure::P50, target.p50),
         (Figure::P99, target.p99),
+        (Figure::Restart, target.restart),
         (Figure::Memory, target.memory),
         (Figure::Cpu, target.cpu),
     ]

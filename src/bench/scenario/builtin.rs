@@ -31,6 +31,14 @@ const FILES: &[(&str, &str)] = scenarios![
     "subjects-x10",
     "reqrep-x10",
     "idle-tenth",
+    "js-publish",
+    "js-dedup",
+    "js-fsync",
+    "js-fsync-one",
+    "js-one",
+    "js-one-default",
+    "js-consume",
+    "js-restart",
 ];
 
 pub fn all() -> impl Iterator<Item = Scenario> {
@@ -41,7 +49,7 @@ pub(super) fn find(name: &str) -> Option<Scenario> {
     all().find(|scenario| scenario.name.eq_ignore_ascii_case(name))
 }
 
-/// Loads names, paths and the groups `targets`, `extras` and `all`, each scenario once.
+/// Loads names, paths and the groups `targets`, `extras`, `core`, `jetstream` and `all`, each scenario once.
 pub fn select(names: &[String]) -> Result<Vec<Scenario>, BenchError> {
     let has_target = |scenario: &Scenario| scenario.target != Target::default();
     let mut selected: Vec<Scenario> = Vec::new();
@@ -50,6 +58,8 @@ pub fn select(names: &[String]) -> Result<Vec<Scenario>, BenchError> {
             "all" => all().collect(),
             "targets" => all().filter(has_target).collect(),
             "extras" => all().filter(|scenario| !has_target(scenario)).collect(),
+            "core" => all().filter(|scenario| !scenario.kind.is_jetstream()).collect(),
+            "jetstream" => all().filter(|scenario| scenario.kind.is_jetstream()).collect(),
             _ => vec![file::load(name)?],
         };
         for scenario in group {
@@ -78,6 +88,8 @@ mod tests {
     #[test]
     fn groups_expand_without_repeats() {
         let selected = select(&["Quiet".into(), "targets".into()]).unwrap();
-        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (11, "quiet", "small"));
+        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (18, "quiet", "small"));
+        let count = |group: &str| select(&[group.into()]).unwrap().len();
+        assert_eq!((count("jetstream"), count("core") + count("jetstream")), (8, count("all")));
     }
 }

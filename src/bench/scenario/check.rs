@@ -15,6 +15,12 @@ const RATE_MAX: u64 = 1_000_000_000;
 const SHARDS_MAX: usize = 1024;
 const SWEEP_STEPS_MAX: usize = 100;
 const PREFIX_BYTES_MAX: usize = 1000;
+const IN_FLIGHT_MAX: u64 = 1_000_000;
+/// With fewer windows than this in a store, the warm-up could leave nothing to measure.
+const WINDOWS_PER_STORE_MIN: u64 = 8;
+const BATCH_MAX: u64 = 1_000_000;
+/// A consumer's default `max_waiting`.
+const PULLS_MAX: u64 = 512;
 const TIME_MAX: Nanos = Nanos::from_millis(24 * 3600 * 1000);
 
 /// A value that is out of bounds, by its dotted key.
@@ -39,9 +45,15 @@ fn within<T: PartialOrd + std::fmt::Display>(
 /// Whether a top-level key means anything to this kind of scenario.
 pub fn applies(key: &str, kind: Kind) -> bool {
     match key {
-        "description" | "kind" | "duration" | "warmup" | "prefix" | "shards" | "target" => true,
+        "description" | "kind" | "prefix" | "shards" | "target" => true,
+        "duration" | "warmup" => !matches!(kind, Kind::Consume | Kind::Restart),
         "size" => kind != Kind::Idle,
-        "connections" => kind != Kind::PubSub,
+        "connections" => matches!(kind, Kind::Request | Kind::Idle),
+        "subjects" => kind == Kind::PubSub || kind.is_jetstream(),
+        "sync_interval" | "store_max" => kind.is_jetstream(),
+        "in_flight" | "ids" => kind == Kind::Publish,
+        "messages" => matches!(kind, Kind::Consume | Kind::Restart),
+        "batch" | "pulls" => kind == Kind::Consume,
         "responders" => kind == Kind::Request,
         _ => kind == Kind::PubSub,
     }
@@ -49,6 +61,7 @@ pub fn applies(key: &str, kind: Kind) -> bool {
 
 pub fn check(scenario: &Scenario) -> Result<(), Problem> {
     check_load(scenario)?;
+    check_stream(scenario)?;
     check_sweep(scenario)?;
     check_target(scenario)
 }
@@ -87,6 +100,26 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
     Ok(())
 }
 
+fn check_stream(s: &Scenario) -> Result<(), Problem> {
+    within("in_flight", s.in_flight, 1..=IN_FLIGHT_MAX)?;
+    within("batch", s.batch, 1..=BATCH_MAX)?;
+    within("pulls", s.pulls, 1..=PULLS_MAX)?;
+    let fitting = s.messages_max();
+    match s.kind {
+        Kind::PubSub | Kind::Request | Kind::Idle => Ok(()),
+        Kind::Publish => require(
+            fitting >= WINDOWS_PER_STORE_MIN * s.in_flight,
+            "store_max",
+            format!("must hold {WINDOWS_PER_STORE_MIN} times the messages in flight, and holds {fitting}"),
+        ),
+        Kind::Consume | Kind::Restart => require(
+            (1..=fitting).contains(&s.messages),
+            "messages",
+            format!("must be from 1 to the {fitting} that fit in `store_max`, not {}", s.messages),
+        ),
+    }
+}
+
 fn check_sweep(s: &Scenario) -> Result<(), Problem> {
     let sweep = &s.sweep;
     let rule = format!("must list at most {SWEEP_STEPS_MAX} values, each above the last");
@@ -101,18 +134,19 @@ fn check_sweep(s: &Scenario) -> Result<(), Problem> {
 }
 
 fn check_target(s: &Scenario) -> Result<(), Problem> {
-    let target = s.target;
-    for (key, value, needs) in [
-        ("target.throughput", target.throughput, Some(Measure::Throughput)),
-        ("target.wall_clock", target.wall_clock, Some(Measure::Throughput)),
-        ("target.p50", target.p50, Some(Measure::Latency)),
-        ("target.p99", target.p99, Some(Measure::Latency)),
-        ("target.memory", target.memory, None),
-        ("target.cpu", target.cpu, None),
+    let (target, measure) = (s.target, s.measure());
+    for (key, value, is_measured) in [
+        ("target.throughput", target.throughput, measure == Measure::Throughput),
+        ("target.wall_clock", target.wall_clock, matches!(measure, Measure::Throughput | Measure::Stream)),
+        ("target.p50", target.p50, measure == Measure::Latency),
+        ("target.p99", target.p99, measure == Measure::Latency),
+        ("target.restart", target.restart, measure == Measure::Restart),
+        ("target.memory", target.memory, true),
+        ("target.cpu", target.cpu, true),
     ] {
         let Some(value) = value else { continue };
         require(value.is_finite() && value >= 0.0, key, "must be a number that is not negative")?;
-        require(needs.is_none_or(|needs| needs == s.measure()), key, "is not something that this scenario measures")?;
+        require(is_measured, key, "is not something that this scenario measures")?;
         require(s.sweep.rates.is_empty() && s.sweep.shards.is_empty(), key, "cannot be set for a sweep")?;
     }
     Ok(())

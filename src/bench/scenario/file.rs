@@ -65,7 +65,7 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Scenario, (usize, String)>
     }
     let scenario = Scenario { name: name.into(), ..toml::from_str(&text).map_err(located)? };
     if let Some(key) = table.keys().find(|key| !applies(key.get_ref(), scenario.kind)) {
-        let kind = format!("{:?}", scenario.kind).to_lowercase();
+        let kind = scenario.kind.name();
         return Err((line(key.span().start), format!("`{}` does not apply when kind is \"{kind}\"", key.get_ref())));
     }
     check(&scenario).map_err(|problem| {
@@ -110,6 +110,11 @@ mod tests {
             ("[sweep]\nrates = [2, 1]", 2, "each above the last"),
             ("prefix = \"a b\"", 1, "without wildcards or spaces"),
             ("\nrate\u{a0}= 5", 2, "no-break space"),
+            ("kind = \"js-consume\"\nduration = \"1s\"", 2, "`duration` does not apply when kind is \"js-consume\""),
+            ("kind = \"js-publish\"\nsync_interval = \"never\"", 2, "neither \"always\" nor a time"),
+            ("kind = \"js-restart\"\nmessages = 99_000_000", 2, "that fit in `store_max`"),
+            ("kind = \"js-publish\"\nstore_max = \"1MiB\"", 2, "must hold 8 times the messages in flight"),
+            ("kind = \"js-publish\"\n[target]\nthroughput = 2", 3, "not something that this scenario measures"),
             ("# nothing", 1, "sets nothing"),
         ] {
             let (found, message) = parse("x", text).unwrap_err();

@@ -4,16 +4,23 @@ mod builtin;
 mod check;
 mod file;
 mod overrides;
+mod sync_interval;
 
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use builtin::{all, select};
 pub use file::load;
 pub use overrides::Overrides;
+pub use sync_interval::SyncInterval;
 
 use super::units::{Bytes, Nanos, from_text};
+
+/// What a stored message is taken to need beside its payload and the prefix: the rest of its subject, and its record.
+const RECORD_OVERHEAD_BYTES: usize = 64;
+/// What its id adds to that.
+const ID_OVERHEAD_BYTES: usize = 56;
 
 /// One scenario file. `docs/benchmarking.md` describes each key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -57,6 +64,21 @@ pub struct Scenario {
     pub connections: usize,
     pub responders: usize,
 
+    /// Publishes to a stream that await their acknowledgement.
+    pub in_flight: u64,
+    /// Whether each of them has a `Nats-Msg-Id`.
+    pub ids: bool,
+    /// What a stream is filled with, before it is consumed or its server restarted.
+    pub messages: u64,
+    /// Messages that one pull asks for.
+    pub batch: u64,
+    /// Pulls that are open at once.
+    pub pulls: u64,
+    /// For the config file that `compare` writes; each server's default if absent.
+    pub sync_interval: Option<SyncInterval>,
+    /// The most that a run may store.
+    pub store_max: Bytes,
+
     pub sweep: Sweep,
     pub target: Target,
 }
@@ -87,18 +109,46 @@ impl Default for Scenario {
             background: None,
             connections: 1,
             responders: 1,
+            in_flight: 4000,
+            ids: false,
+            messages: 500_000,
+            batch: 1000,
+            pulls: 1,
+            sync_interval: None,
+            store_max: Bytes(2 << 30),
             sweep: Sweep::default(),
             target: Target::default(),
         }
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     PubSub,
     Request,
     Idle,
+    Publish,
+    Consume,
+    Restart,
+}
+
+impl Kind {
+    const ALL: [Self; 6] = [Self::PubSub, Self::Request, Self::Idle, Self::Publish, Self::Consume, Self::Restart];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::PubSub => "pubsub",
+            Self::Request => "request",
+            Self::Idle => "idle",
+            Self::Publish => "js-publish",
+            Self::Consume => "js-consume",
+            Self::Restart => "js-restart",
+        }
+    }
+
+    pub fn is_jetstream(self) -> bool {
+        matches!(self, Self::Publish | Self::Consume | Self::Restart)
+    }
 }
 
 /// What a scenario's headline figure is.
@@ -108,6 +158,9 @@ pub enum Measure {
     Throughput,
     Latency,
     Footprint,
+    /// Messages into or out of a stream.
+    Stream,
+    Restart,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -153,6 +206,8 @@ pub struct Target {
     pub p50: Option<f64>,
     pub p99: Option<f64>,
     pub memory: Option<f64>,
+    /// At most this many times the time to recover.
+    pub restart: Option<f64>,
     /// At most this share of one core.
     pub cpu: Option<f64>,
 }
@@ -163,6 +218,27 @@ impl Scenario {
             Kind::Idle => Measure::Footprint,
             Kind::PubSub if self.rate.is_some() || !self.sweep.rates.is_empty() => Measure::Latency,
             Kind::PubSub | Kind::Request => Measure::Throughput,
+            Kind::Publish | Kind::Consume => Measure::Stream,
+            Kind::Restart => Measure::Restart,
+        }
+    }
+
+    /// An estimate, on the high side, of the disk space that one message takes.
+    fn record_bytes(&self) -> u64 {
+        (self.size.0 + self.prefix.len() + RECORD_OVERHEAD_BYTES + usize::from(self.ids) * ID_OVERHEAD_BYTES) as u64
+    }
+
+    /// How many messages fit in `store_max`. Reply subjects and ids number them in 32 bits.
+    pub fn messages_max(&self) -> u64 {
+        (self.store_max.0 as u64 / self.record_bytes()).min(u32::MAX.into())
+    }
+
+    /// The disk space that one run may need.
+    pub fn stored_bytes_max(&self) -> u64 {
+        match self.kind {
+            Kind::PubSub | Kind::Request | Kind::Idle => 0,
+            Kind::Publish => self.store_max.0 as u64,
+            Kind::Consume | Kind::Restart => self.messages * self.record_bytes(),
         }
     }
 
@@ -174,6 +250,7 @@ impl Scenario {
     /// The connections that one run opens.
     pub fn connection_count(&self) -> usize {
         match self.kind {
+            Kind::Publish | Kind::Consume | Kind::Restart => 1,
             Kind::Idle => self.connections,
             Kind::Request => self.connections + self.responders,
             Kind::PubSub => {
@@ -213,12 +290,9 @@ impl FromStr for Kind {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "pubsub" => Ok(Self::PubSub),
-            "request" => Ok(Self::Request),
-            "idle" => Ok(Self::Idle),
-            _ => Err(format!("{text:?} is not a kind of scenario; use pubsub, request or idle")),
-        }
+        (Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()))).ok_or_else(|| {
+            format!("{text:?} is not a kind of scenario; use one of {}", Self::ALL.map(Self::name).join(", "))
+        })
     }
 }
 
@@ -232,6 +306,12 @@ impl FromStr for Arrivals {
             "burst" => Ok(Self::Burst),
             _ => Err(format!("{text:?} is not a pattern of arrivals; use constant, poisson or burst")),
         }
+    }
+}
+
+impl Serialize for Kind {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
     }
 }
 

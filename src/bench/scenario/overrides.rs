@@ -41,6 +41,15 @@ pub struct Overrides {
     /// Bytes on their way to subscribers, at which publishers wait
     #[arg(long, value_name = "SIZE")]
     window: Option<Bytes>,
+    /// Publishes to a stream that await their acknowledgement
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    in_flight: Option<u64>,
+    /// Messages stored before a stream is consumed or its server restarted
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    messages: Option<u64>,
+    /// The most that a JetStream run may store
+    #[arg(long, value_name = "SIZE")]
+    store_max: Option<Bytes>,
     /// The p99 that a rate sweep must hold
     #[arg(long, value_name = "TIME")]
     p99: Option<Nanos>,
@@ -53,8 +62,11 @@ impl Overrides {
     /// The scenario with these flags applied. A target belongs to its load, so a change of load drops it.
     pub fn apply(&self, original: &Scenario) -> Result<Scenario, BenchError> {
         let refuse = |problem: String| BenchError::Input(format!("{}: {problem}", original.name));
-        if let Some(flag) = self.flags_given().find(|flag| !applies(flag, original.kind)) {
-            return Err(refuse(format!("--{flag} does not apply to this kind of scenario")));
+        // `--connections` stands for another key in each kind that has several.
+        let is_taken =
+            |key: &str| if key == "connections" { !original.kind.is_jetstream() } else { applies(key, original.kind) };
+        if let Some(key) = self.flags_given().find(|key| !is_taken(key)) {
+            return Err(refuse(format!("--{} does not apply to this kind of scenario", key.replace('_', "-"))));
         }
         let mut scenario = original.clone();
         self.change_load(&mut scenario);
@@ -66,6 +78,7 @@ impl Overrides {
         scenario.warmup = self.warmup.unwrap_or(scenario.warmup);
         scenario.seed = self.seed.unwrap_or(scenario.seed);
         scenario.window = self.window.unwrap_or(scenario.window);
+        scenario.store_max = self.store_max.unwrap_or(scenario.store_max);
         scenario.sweep.p99 = self.p99.or(scenario.sweep.p99);
         scenario.prefix = self.prefix.clone().unwrap_or(scenario.prefix);
         check(&scenario).map_err(|problem| refuse(format!("{} {}", problem.key, problem.rule)))?;
@@ -81,6 +94,9 @@ impl Overrides {
             ("subjects", self.subjects.is_some()),
             ("arrivals", self.arrivals.is_some()),
             ("burst", self.burst.is_some()),
+            ("connections", self.connections.is_some()),
+            ("in_flight", self.in_flight.is_some()),
+            ("messages", self.messages.is_some()),
         ]
         .into_iter()
         .filter_map(|(flag, given)| given.then_some(flag))
@@ -92,10 +108,12 @@ impl Overrides {
         scenario.publishers = count(self.publishers).unwrap_or(scenario.publishers);
         scenario.arrivals = self.arrivals.or(self.burst.map(|_| Arrivals::Burst)).unwrap_or(scenario.arrivals);
         scenario.burst = self.burst.unwrap_or(scenario.burst);
+        scenario.in_flight = self.in_flight.unwrap_or(scenario.in_flight);
+        scenario.messages = self.messages.unwrap_or(scenario.messages);
         match (count(self.connections), scenario.kind) {
             (None, _) => {}
             (Some(connections), Kind::PubSub) => scenario.subscribers = connections,
-            (Some(connections), Kind::Request | Kind::Idle) => scenario.connections = connections,
+            (Some(connections), _) => scenario.connections = connections,
         }
         if let Some(subjects) = count(self.subjects) {
             scenario.subjects = subjects;
