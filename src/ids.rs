@@ -42,12 +42,20 @@ impl ConnId {
 }
 
 /// A connection's slot, as any shard can name it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnAddr(u32);
 
 impl ConnAddr {
     pub fn new(shard: ShardId, conn: ConnId) -> Self {
         Self(conn.0 << 8 | u32::from(shard.0))
+    }
+
+    pub fn to_bits(self) -> u32 {
+        self.0
+    }
+
+    pub fn from_bits(bits: u32) -> Self {
+        Self(bits)
     }
 
     pub fn shard(self) -> ShardId {

@@ -7,7 +7,7 @@ use super::address::{Address, Door};
 use super::post::{Parts, Post, Way};
 use super::schema::advisory::{Advisory, Client};
 use super::schema::{ApiError, Timestamp, response};
-use crate::ids::{AccountId, ClientId, ShardId};
+use crate::ids::{AccountId, ClientId, ConnAddr, ShardId};
 use crate::protocol::Message;
 use crate::store::Nanos;
 use crate::subject::Walk;
@@ -22,7 +22,8 @@ pub enum Reach {
 }
 
 pub trait Audience {
-    fn reach(&mut self, subject: &[u8]) -> Reach;
+    /// `reader` is the connection that asked for the delivery, which need not be among those who get it.
+    fn reach(&mut self, subject: &[u8], reader: ConnAddr) -> Reach;
 }
 
 /// A message for a stream or for the API.
@@ -31,6 +32,7 @@ pub struct Command<'a> {
     pub door: Door,
     pub message: Message<'a>,
     pub client: ClientId,
+    pub conn: ConnAddr,
 }
 
 pub struct Context {
@@ -63,9 +65,10 @@ impl Context {
         self.service.router.has_listener(self.shard, AccountId::GLOBAL, subject, &mut self.walk)
     }
 
-    /// Whether somebody subscribes to exactly this subject, in this queue group or, if it is empty, in none.
-    pub fn has_subscription(&self, subject: &str, group: &str) -> bool {
-        self.service.router.has_subscription(self.shard, AccountId::GLOBAL, subject.as_bytes(), group.as_bytes())
+    /// Somebody who subscribes to exactly this subject, in this queue group or, if it is empty, in none.
+    pub fn subscriber(&self, subject: &str, group: &str) -> Option<ConnAddr> {
+        let found = self.service.router.subscriber(self.shard, AccountId::GLOBAL, subject.as_bytes(), group.as_bytes());
+        found.map(|target| target.conn)
     }
 
     /// Hands an advisory to `send`, unless nobody listens for it.

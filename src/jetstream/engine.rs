@@ -8,7 +8,8 @@ use super::address::{Address, Door, StreamSlot};
 use super::context::{Audience, Command, Context};
 use super::post::Bag;
 use super::stream::Stream;
-use crate::ids::{ClientId, ShardId, SubId};
+use crate::ids::{ShardId, SubId};
+use crate::mesh::Origin;
 use crate::protocol::Message;
 use crate::routing::Target;
 use crate::store::{Completion, Nanos, Request};
@@ -106,9 +107,9 @@ impl Engine {
 
     /// Never refuses. A stream that has too much to do marks itself congested, and its sources should pause.
     #[inline]
-    pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, client: ClientId) -> Handled {
+    pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (door, slot) = Address::parts(sub);
-        let command = Command { door, message: *message, client };
+        let command = Command { door, message: *message, client: origin.client, conn: origin.conn };
         if door == Door::Api {
             let stream = self.cx.receive_request(&command);
             self.update_api_congestion();

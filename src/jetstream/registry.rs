@@ -51,8 +51,8 @@ struct Entry {
     address: Address,
     listing: Arc<Listing>,
     config: Arc<StreamConfig>,
-    /// Its subjects stay claimed until the update that replaced it is durable.
-    former_config: Option<Arc<StreamConfig>>,
+    /// Their subjects stay claimed until the updates that replaced them are durable.
+    former_configs: Vec<Arc<StreamConfig>>,
     /// The stream itself, until its shard first needs it.
     parked: Option<Box<Stream>>,
 }
@@ -82,7 +82,7 @@ impl Names {
     }
 
     fn check_subjects(&self, config: &StreamConfig) -> Result<(), ApiError> {
-        let claims = self.entries.iter().flat_map(|(_, entry)| entry.former_config.iter().chain([&entry.config]));
+        let claims = self.entries.iter().flat_map(|(_, entry)| entry.former_configs.iter().chain([&entry.config]));
         let mut others = claims.filter(|other| other.name != config.name);
         let overlaps = others.any(|other| config.subjects.iter().any(|subject| other.overlaps(subject)));
         if overlaps { Err(ApiError::subjects_overlap()) } else { Ok(()) }
@@ -97,7 +97,7 @@ impl Names {
         debug!("Stream '{}' is on shard {}", config.name, shard.0);
         let parked = Some(Box::new(make(Place { address, listing: Arc::clone(&listing) })));
         self.by_name.insert(config.name.clone(), slot);
-        self.entries.insert(Entry { address, listing, config, former_config: None, parked });
+        self.entries.insert(Entry { address, listing, config, former_configs: Vec::new(), parked });
         address
     }
 }
@@ -170,12 +170,12 @@ impl Registry {
             self.check_reservation(&names, config)?;
         }
         let entry = &mut names.entries[slot.index()];
-        entry.former_config = Some(std::mem::replace(&mut entry.config, Arc::clone(config)));
+        entry.former_configs.push(std::mem::replace(&mut entry.config, Arc::clone(config)));
         Ok(())
     }
 
     pub fn confirm_update(&self, slot: StreamSlot) {
-        self.names().entries[slot.index()].former_config = None;
+        self.names().entries[slot.index()].former_configs.clear();
     }
 
     pub fn remove(&self, slot: StreamSlot) {

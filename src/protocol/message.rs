@@ -41,9 +41,12 @@ impl<'a> Message<'a> {
             argument(itoa::Buffer::new().format(headers.len()).as_bytes());
         }
         argument(itoa::Buffer::new().format(body_len).as_bytes());
-        for part in [b"\r\n", headers, payload, b"\r\n"] {
-            buffer.extend_from_slice(part);
+        buffer.extend_from_slice(b"\r\n");
+        if !headers.is_empty() {
+            buffer.extend_from_slice(headers);
         }
+        buffer.extend_from_slice(payload);
+        buffer.extend_from_slice(b"\r\n");
         Shape { reply_len: reply.len() as u32, header_len: headers.len() as u32, body_len: body_len as u32 }
     }
 

@@ -93,14 +93,14 @@ impl Router {
         any
     }
 
-    /// Whether anybody subscribes to exactly `filter`, in this queue group or, if it is empty, in none.
-    pub fn has_subscription(&self, shard: ShardId, account: AccountId, filter: &[u8], group: &[u8]) -> bool {
+    /// Somebody who subscribes to exactly `filter`, in this queue group or, if it is empty, in none.
+    pub fn subscriber(&self, shard: ShardId, account: AccountId, filter: &[u8], group: &[u8]) -> Option<Target> {
         self.tries.read(shard, |tries| {
-            let interest = tries.by_account.get(account.index()).and_then(|trie| trie.get(filter));
-            interest.is_some_and(|interest| match group {
-                [] => !interest.plain.entries().is_empty(),
-                _ => interest.queue_entries().iter().any(|entry| *entry.group == *group),
-            })
+            let interest = tries.by_account.get(account.index())?.get(filter)?;
+            match group {
+                [] => interest.plain.entries().first().copied(),
+                _ => interest.queue_entries().iter().find(|entry| *entry.group == *group).map(|it| it.member.target),
+            }
         })
     }
 

@@ -6,11 +6,12 @@ use super::Shard;
 use super::clients::Clients;
 use super::dispatch::{Dispatcher, Trail};
 use super::wall_clock::WallClock;
-use crate::ids::{AccountId, ClientId, SubId};
+use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
 use crate::jetstream::{Audience, Engine, Handled, Output, Reach, StreamSlot, Way};
 use crate::mesh::{Barrier, Letter, Origin, Port, Recipient};
 use crate::protocol::Message;
 use crate::routing::{Resolver, Target};
+use crate::short_bytes;
 use crate::store::{Completion, Request};
 
 /// What a message for a stream is charged besides its bytes, and what an API request is.
@@ -56,9 +57,9 @@ struct Listeners<'a> {
 }
 
 impl Audience for Listeners<'_> {
-    /// One reader that keeps up is enough, or a stopped one that merely overhears would hold up the others.
+    /// The reader sets the pace, or one member of a queue group. Somebody who merely overhears has no say once frozen.
     #[inline]
-    fn reach(&mut self, subject: &[u8]) -> Reach {
+    fn reach(&mut self, subject: &[u8], reader: ConnAddr) -> Reach {
         let (route, clients, port) = (self.resolver.resolve(AccountId::GLOBAL, subject), self.clients, self.port);
         let is_busy = |target: &Target| clients.is_backlogged(target.conn) || port.is_backed_up(target.conn.shard());
         let has_free_member = || route.groups().any(|group| group.members_from(0).any(|it| !is_busy(&it.target)));
@@ -66,10 +67,13 @@ impl Audience for Listeners<'_> {
             Reach::Nobody
         } else if route.plain().iter().any(|target| clients.shared.mesh.is_congested(target.conn)) {
             Reach::Busy
-        } else if !route.plain().iter().all(is_busy) || has_free_member() {
-            Reach::Ready
         } else {
-            Reach::Busy
+            let is_ready = match route.plain().iter().find(|target| target.conn == reader) {
+                Some(reader) => !is_busy(reader),
+                None if route.group_count() > 0 => has_free_member(),
+                None => !route.plain().iter().all(is_busy),
+            };
+            if is_ready { Reach::Ready } else { Reach::Busy }
         }
     }
 }
@@ -96,7 +100,7 @@ impl Dispatcher {
     #[inline]
     pub fn serve_here(&mut self, sub: SubId, Letter { message, origin, .. }: &Letter<'_>) -> Handled {
         let now = self.clients.now;
-        let handled = self.streams().engine_at(now).handle_message(sub, message, origin.client);
+        let handled = self.streams().engine_at(now).handle_message(sub, message, origin);
         let work = if matches!(handled, Handled::Answered) { REQUEST_WORK } else { MESSAGE_WORK };
         self.clients.work.add(work + message.tail.len());
         handled
@@ -148,26 +152,46 @@ impl Dispatcher {
             && let Some(bag) = self.streams().engine.poll_outputs()
         {
             let origin = self.own_origin();
-            bag.outputs().for_each(|output| self.send_output(resolver, &output, &origin, &mut trail));
+            let mut last = None;
+            for output in bag.outputs() {
+                match last {
+                    Some((route, only)) if short_bytes::equal(route, output.route) => {
+                        self.deliver_here(only, &output.message, None, &mut trail);
+                    }
+                    _ => {
+                        last = self.send_output(resolver, &output, &origin, &mut trail).map(|only| (output.route, only))
+                    }
+                }
+            }
             self.streams().engine.recycle(bag);
             *bags += 1;
         }
         self.streams().barrier = trail.barrier;
     }
 
+    /// Returns the output's subscriber, if that is one client on this shard.
     #[inline]
-    fn send_output(&mut self, resolver: &mut Resolver, output: &Output<'_>, origin: &Origin, trail: &mut Trail) {
+    fn send_output(
+        &mut self,
+        resolver: &mut Resolver,
+        output: &Output<'_>,
+        origin: &Origin,
+        trail: &mut Trail,
+    ) -> Option<Target> {
         let Output { way, route: routed_by, message } = output;
         if *way == Way::Resubmit {
             let api = self.streams().engine.api();
             self.port.begin_letter();
-            return self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
+            self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
+            return None;
         }
         let route = resolver.resolve(origin.account, routed_by);
-        match route.only() {
-            Some(only) if self.is_client_here(only) => _ = self.deliver_here(only, message, None, trail),
-            _ => _ = self.fan_out(route, message, routed_by, origin, trail),
-        }
+        let only = route.only().filter(|&only| self.is_client_here(only));
+        match only {
+            Some(only) => self.deliver_here(only, message, None, trail),
+            None => self.fan_out(route, message, routed_by, origin, trail),
+        };
+        only
     }
 }
 

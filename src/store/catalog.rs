@@ -82,6 +82,8 @@ pub struct Catalog {
     resident_bytes: usize,
     spare: Vec<Entry>,
     clock: Cell<u64>,
+    /// Where the last search ended. The next usually ends there too.
+    hint: Cell<At>,
     wanted: RefCell<Vec<BlockKey>>,
 }
 
@@ -95,6 +97,7 @@ impl Catalog {
             resident_bytes: 0,
             spare: Vec::new(),
             clock: Cell::new(0),
+            hint: Cell::new(At { segment: 0, block: 0 }),
             wanted: RefCell::default(),
         }
     }
@@ -217,9 +220,14 @@ impl Catalog {
     /// The first block that ends at or after `seq`.
     #[inline]
     pub fn block_from(&self, seq: StreamSeq) -> Option<At> {
+        let hint = self.hint.get();
+        let hinted = self.segments.get(hint.segment).and_then(|segment| segment.blocks.get(hint.block));
+        if hinted.is_some_and(|block| block.first_seq <= seq && seq <= block.last_seq) {
+            return Some(hint);
+        }
         let segment = self.segments.partition_point(|segment| segment.first_seq <= seq).saturating_sub(1);
         let block = self.segments[segment].blocks.partition_point(|block| block.last_seq < seq);
-        self.at_or_after(At { segment, block })
+        self.at_or_after(At { segment, block }).inspect(|&at| self.hint.set(at))
     }
 
     /// The first block that ends at or after `time`.

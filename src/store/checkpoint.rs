@@ -15,7 +15,7 @@ use super::catalog::Segment;
 use super::codec::{Put, Reader};
 use super::dedup::{Dedup, DedupSnapshot, Seen};
 use super::disk::{Disk, DiskFile, SegmentId};
-use super::segment::Seed;
+use super::segment::{self, Seed};
 use super::subjects::{Chunks, Subject, SubjectId, Subjects};
 use super::{FORMAT, Totals};
 use crate::ids::StreamSeq;
@@ -138,7 +138,7 @@ impl Checkpoint {
         let file = disk.open(&folder.join(CHECKPOINT))?;
         let (len, mut data, mut is_worn) = (file.len()?, Vec::new(), false);
         for (count, start) in (0..).zip((0..len).step_by(2 * FRAME_BYTES)) {
-            let pair = file.read_vec(start, (len - start).min(2 * FRAME_BYTES as u64))?;
+            let pair = segment::read_around_damage(&*file, start, (len - start).min(2 * FRAME_BYTES as u64) as usize)?;
             let copies = [0, pair.len() / 2].map(|at| frame_data(&pair[at..], count));
             is_worn |= copies.contains(&None);
             data.extend_from_slice(copies[0].or(copies[1]).ok_or_else(damaged)?);
@@ -158,6 +158,7 @@ impl Checkpoint {
 
         let (mut subjects, mut ids) = (Subjects::default(), Dedup::default());
         for id in (0..reader.narrow()?).map(SubjectId) {
+            subjects.grow_to(id);
             if let count @ 1.. = reader.number()? {
                 let first = StreamSeq(reader.number()?);
                 let last = first.plus(reader.number()?);

@@ -128,7 +128,7 @@ impl Compaction {
             let (from, salt) =
                 (disk.open(&FileId { segment: source.id, ..self.target }.path())?, self.seed.salt(source.id));
             for block in source.blocks.iter() {
-                let index = segment::index_in(&segment::read_tolerantly(&*from, block.index)?, salt, block);
+                let index = segment::index_in(&segment::read_span(&*from, block.index)?, salt, block);
                 let entries = index.map_or_else(|| segment::rebuild_index(&*from, salt, block), Ok)?;
                 let live: Vec<_> = block.live_from(0).map(|place| entries[place]).collect();
                 if live.iter().any(|entry| entry.subject == SubjectId::UNKNOWN) {
@@ -137,7 +137,7 @@ impl Compaction {
                 let is_near = |one: &Entry, next: &Entry| next.offset.wrapping_sub(one.span().end()) < 4096;
                 for run in live.chunk_by(is_near) {
                     let (offset, end) = (run[0].offset, run[run.len() - 1].span().end());
-                    let bytes = segment::read_tolerantly(&*from, Span { offset, len: end - offset })?;
+                    let bytes = segment::read_span(&*from, Span { offset, len: end - offset })?;
                     for entry in run {
                         packer.push(*entry, &bytes[(entry.offset - offset) as usize..][..entry.span().len as usize])?;
                     }

@@ -15,14 +15,13 @@ use super::disk::{self, Completion, Disk, FileId, Folder, Request, SegmentId};
 use super::log::{Log, Ticket, Written};
 use super::reading::Fetches;
 use super::record::Kind;
-use super::search::CHAIN_STEPS_MAX;
 use super::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
 use super::space::Space;
 use super::upkeep::{Done, Upkeep};
 use super::{Durability, Medium, Nanos, Store, Totals, reserve};
 
 /// What a stream that is waiting for a read keeps, whatever its share of the cache, so that it always gets on.
-const BLOCKS_KEPT_MIN: usize = CHAIN_STEPS_MAX as usize + 32;
+const BLOCKS_KEPT_MIN: usize = 32;
 const EXTENTS_KEPT_MIN: usize = 16;
 
 /// Whether a store can be used.
@@ -246,6 +245,8 @@ impl Store {
         if let Medium::Files(files) = &mut self.medium
             && !self.catalog.open_entries().is_empty()
         {
+            // Its entries leave removed messages out of their subjects' chains, so it must not outlive those removals.
+            files.log.flush_removed();
             let index = files.log.push(Kind::Index, |body| encode_index(self.catalog.open_entries(), body));
             self.catalog.close_block(index);
         }

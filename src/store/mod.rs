@@ -20,6 +20,7 @@ mod filter;
 mod log;
 mod reading;
 mod record;
+mod recount;
 mod recovery;
 mod reserve;
 mod root;
@@ -49,8 +50,10 @@ pub use self::log::Ticket;
 pub use self::reading::Access;
 use self::record::Kind;
 pub use self::record::{Content, Stored};
+use self::recount::Recount;
 pub use self::recovery::{Recovered, recover};
 pub use self::root::{RootError, open_root};
+use self::search::Chain;
 pub use self::search::{LastSearch, SubjectPass};
 use self::shelves::Shelves;
 pub use self::subjects::SubjectId;
@@ -135,6 +138,8 @@ pub struct Store {
     first: Option<(StreamSeq, Nanos)>,
     last_id: Vec<u8>,
     lost: Lost,
+    recount: Option<Box<Recount>>,
+    chain: Option<Chain>,
     requests: Requests,
     fuel: Cell<u32>,
     has_fetched: bool,
@@ -157,6 +162,8 @@ impl Store {
             first: None,
             last_id: Vec::new(),
             lost: Lost::default(),
+            recount: None,
+            chain: None,
             requests: Requests::default(),
             fuel: Cell::new(cost::SLICE),
             has_fetched: false,
@@ -262,7 +269,10 @@ impl Store {
             self.close_block();
         }
         let (seq, time) = self.take_seq(now);
-        let subject_id = subject.unwrap_or_else(|| self.subjects.insert(content.subject));
+        // Admitting it may have committed the removal of the subject's last message, which frees the id.
+        let subject_id = subject
+            .filter(|&id| !self.subjects.text(id).is_empty())
+            .unwrap_or_else(|| self.subjects.insert(content.subject));
         let previous = self.subjects.add_message(subject_id, seq);
         let stored = Stored { seq, time, subject_id, content };
         let offset = match &mut self.medium {
@@ -285,6 +295,15 @@ impl Store {
             files.log.require();
         }
         seq
+    }
+
+    /// Uses up every sequence until `last`.
+    pub fn skip_until(&mut self, last: StreamSeq) {
+        if last > self.totals.last_seq {
+            self.totals.last_seq = last;
+            self.last_id.clear();
+            self.files_mut().into_iter().for_each(|files| files.log.has_skipped = true);
+        }
     }
 
     /// Times rise strictly, so that a time names a place in the stream.
@@ -333,6 +352,10 @@ impl Store {
     fn forget(&mut self, found: &Found) {
         let entry = &found.entry;
         self.first.take_if(|first| first.0 == entry.seq);
+        self.chain = None;
+        if self.recount.is_some() || entry.subject == SubjectId::UNKNOWN {
+            self.recount = Some(Box::default());
+        }
         self.totals.messages = self.totals.messages.saturating_sub(1);
         let bytes = self.totals.bytes.saturating_sub(self.size_of_entry(entry));
         self.totals.bytes = if self.totals.messages == 0 { 0 } else { bytes };
@@ -354,7 +377,8 @@ impl Store {
     }
 
     fn forget_all(&mut self) -> impl Send + use<> {
-        (self.totals.messages, self.totals.bytes, self.first) = (0, 0, None);
+        (self.totals.messages, self.totals.bytes) = (0, 0);
+        (self.first, self.chain, self.recount) = (None, None, None);
         let blocks = self.catalog.clear();
         let bytes = match &mut self.medium {
             Medium::Memory(shelves) => Some((shelves.clear(), std::mem::take(&mut self.catalog.emptied))),

@@ -16,7 +16,7 @@ use super::disk::{self, Disk, FileId, Folder, SegmentId, Span};
 use super::files::Files;
 use super::log::Log;
 use super::record::{Kind, Record, Stored};
-use super::segment::{SEGMENT_BYTES_MAX, SEGMENT_HEADER_BYTES};
+use super::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_HEADER_BYTES};
 use super::subjects::{Subject, SubjectId};
 use super::tail::{self, Item, Tail};
 use super::{Medium, Store, Wait};
@@ -66,9 +66,10 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
     let mut replay = Replay { disk, folder, store, notes: head.notes, is_after_damage: false };
 
+    replay.has_records(first, head.offset)?;
     let mut logs = vec![first];
     for &segment in on_disk.iter().filter(|id| !id.is_packed && id.number > first.number) {
-        if !tail::is_blank(&replay.read(segment, SEGMENT_HEADER_BYTES)?) {
+        if replay.has_records(segment, SEGMENT_HEADER_BYTES)? {
             logs.push(segment);
         }
     }
@@ -105,8 +106,28 @@ impl Replay<'_> {
     fn read(&self, segment: SegmentId, start: u32) -> io::Result<Vec<u8>> {
         let file = self.disk.open(&self.file(segment).path())?;
         match file.data_len()? {
-            len @ ..=FILE_BYTES_MAX => file.read_vec(start.into(), len.saturating_sub(start.into())),
+            len @ ..=FILE_BYTES_MAX => {
+                segment::read_around_damage(&*file, start.into(), len.saturating_sub(start.into()) as usize)
+            }
             _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("{} is too long", segment.name()))),
+        }
+    }
+
+    /// Fails for a file that is unrecognisable, where one with no records is only unused, or torn in its first write.
+    fn has_records(&mut self, segment: SegmentId, start: u32) -> io::Result<bool> {
+        let (file, seed) = (self.disk.open(&self.file(segment).path())?, self.files().seed);
+        let header = segment::read_around_damage(&*file, 0, SEGMENT_HEADER_BYTES as usize)?;
+        let first_page = segment::read_around_damage(&*file, start.into(), 4096)?;
+        if Record::at(&first_page, seed.salt(segment), start).is_some() {
+            return Ok(true);
+        }
+        let bytes = self.read(segment, start)?;
+        let is_blank = tail::is_blank(&bytes);
+        match !is_blank && segment::records(&bytes, seed.salt(segment), start).next().is_some() {
+            false if !is_blank && header != segment::header(seed, segment) => {
+                Err(io::Error::new(io::ErrorKind::InvalidData, format!("nothing in {} can be read", segment.name())))
+            }
+            has_records => Ok(has_records),
         }
     }
 
@@ -206,7 +227,10 @@ impl Replay<'_> {
                 && !stored.content.subject.is_empty()
                 && stored.subject_id.0 < SubjectId::COUNT_MAX.min(self.store.subjects.slots() + SUBJECT_ID_LEAP_MAX)
         };
-        let Some(stored) = Stored::read(record.body).filter(is_plausible) else { return Ok(()) };
+        let Some(stored) = Stored::read(record.body).filter(is_plausible) else {
+            self.is_after_damage = true;
+            return Ok(());
+        };
         self.reach(stored.seq, stored.time, stored.seq);
         if place < self.store.catalog.open_entries().len() {
             self.store.catalog.close_block(Span::default());
@@ -233,7 +257,7 @@ impl Replay<'_> {
             while let Some(found) = self.wait_for(|store| store.scan(&mut from, 0, |entry| entry.subject == id))? {
                 self.store.forget(&found);
             }
-            self.store.subjects.correct_to_empty(id);
+            self.store.subjects.correct_count(id, 0);
         }
         self.store.subjects.release_emptied();
         Ok(())

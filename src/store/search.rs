@@ -6,9 +6,13 @@ use super::subjects::SubjectId;
 use super::{Filter, Nanos, Store, Wait, cost};
 use crate::ids::StreamSeq;
 
-/// The most messages that a search for a subject's first follows back. It starts again after a wait, so all their
-/// blocks must fit the part of the cache that is never taken away.
-pub(super) const CHAIN_STEPS_MAX: u64 = 64;
+/// How far a walk back to a subject's first message has come. Any removal ends it.
+#[derive(Debug, Clone, Copy)]
+pub struct Chain {
+    subject: SubjectId,
+    at: StreamSeq,
+    steps_left: u64,
+}
 
 /// How far a pass over the subjects that match a filter has come.
 #[derive(Debug, Clone, Copy, Default)]
@@ -104,7 +108,7 @@ impl Store {
         let mut last = before;
         let found = self.last_until(id, &mut last);
         if matches!(found, Ok(None)) {
-            self.subjects.correct_to_empty(id);
+            self.subjects.correct_count(id, 0);
         } else if last != before {
             self.subjects.get_mut(id).expect("it was just seen").last = last;
         }
@@ -115,15 +119,12 @@ impl Store {
         let Some(subject) = self.subjects.get(id).filter(|subject| subject.count > 0) else { return Ok(None) };
         let (count, mut first) = (subject.count, subject.first);
         let is_sparse = (subject.last - first) / count > count * u64::from(cost::BLOCK);
-        if count <= CHAIN_STEPS_MAX
-            && is_sparse
-            && let Some(found) = self.first_by_chain(id, count)?
-        {
+        if is_sparse && let Some(found) = self.first_by_chain(id, count)? {
             return Ok(Some(found));
         }
         let found = self.scan(&mut first, 1, |entry| entry.subject == id);
         if matches!(found, Ok(None)) {
-            self.subjects.correct_to_empty(id);
+            self.subjects.correct_count(id, 0);
         } else {
             self.subjects.get_mut(id).expect("it was just seen").first = first;
         }
@@ -131,13 +132,25 @@ impl Store {
     }
 
     /// Gives up where the chain is broken.
-    fn first_by_chain(&mut self, id: SubjectId, count: u64) -> Result<Option<Found>, Wait> {
-        let mut found = self.last_of(id)?;
-        for _ in 1..count {
-            let Some(later) = found else { break };
-            found = self.find(later.entry.previous())?.filter(|earlier| earlier.entry.subject == id);
+    fn first_by_chain(&mut self, subject: SubjectId, count: u64) -> Result<Option<Found>, Wait> {
+        let mut chain = match self.chain.filter(|chain| chain.subject == subject) {
+            Some(chain) => chain,
+            None => Chain {
+                subject,
+                at: self.last_of(subject)?.map_or(StreamSeq::NONE, |it| it.entry.seq),
+                steps_left: count - 1,
+            },
+        };
+        loop {
+            self.chain = Some(chain);
+            match self.find(chain.at)?.filter(|found| found.entry.subject == subject) {
+                Some(found) if chain.steps_left > 0 => {
+                    self.spend(cost::BLOCK)?;
+                    chain = Chain { at: found.entry.previous(), steps_left: chain.steps_left - 1, ..chain };
+                }
+                found => return Ok(found),
+            }
         }
-        Ok(found)
     }
 
     /// The next subject that has messages and matches. The pass stays on it.

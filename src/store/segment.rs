@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
-use super::disk::{self, Disk, DiskFile, FileId, SegmentId, Span};
+use super::disk::{self, AppendError, Disk, DiskFile, FileId, SegmentId, Span};
 use super::record::{self, Kind, MESSAGE_OVERHEAD_BYTES, Record, Stored};
 use super::reserve;
 
@@ -27,7 +27,7 @@ impl Seed {
     }
 }
 
-/// The broker never reads it back, so damage to it costs nothing. It lets a file be salvaged alone.
+/// No record depends on it, so damage to it costs nothing. It lets a file be salvaged alone.
 pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
     let mut header = b"corelay segment\n".to_vec();
     header.extend_from_slice(&super::FORMAT.to_le_bytes());
@@ -82,24 +82,26 @@ pub fn records(bytes: &[u8], salt: u32, offset: u32) -> impl Iterator<Item = (u3
     })
 }
 
-/// Reads a span, with zeros for bad sectors and for what the file lacks.
-pub fn read_tolerantly(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; span.len as usize];
-    if file.read(span.offset.into(), &mut bytes).is_ok() {
+/// Reads `len` bytes, with zeros for what the file lacks. A bad sector reads as ones, so as not to pass for a torn write.
+pub fn read_around_damage(file: &dyn DiskFile, start: u64, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    if file.read(start, &mut bytes).is_ok() {
         return Ok(bytes);
     }
-    let mut at = 0;
-    while at < bytes.len() {
-        let offset = span.offset as usize + at;
-        let page = &mut bytes[at..(span.len as usize).min(at + PAGE_BYTES - offset % PAGE_BYTES)];
-        match (1..READ_TRIES_MAX).fold(file.read(offset as u64, page), |got, _| got.or(file.read(offset as u64, page)))
-        {
-            Err(error) if disk::is_medium_error(&error) => page.fill(0),
+    let (first, rest) = bytes.split_at_mut(len.min(PAGE_BYTES - start as usize % PAGE_BYTES));
+    let mut offset = start;
+    for page in [first].into_iter().chain(rest.chunks_mut(PAGE_BYTES)) {
+        match (1..READ_TRIES_MAX).fold(file.read(offset, page), |got, _| got.or_else(|_| file.read(offset, page))) {
+            Err(error) if disk::is_medium_error(&error) => page.fill(0xff),
             read => _ = read?,
         }
-        at += page.len();
+        offset += page.len() as u64;
     }
     Ok(bytes)
+}
+
+pub fn read_span(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {
+    read_around_damage(file, span.offset.into(), span.len as usize)
 }
 
 /// A block's entries, if `bytes` hold its index record whole.
@@ -110,7 +112,7 @@ pub fn index_in(bytes: &[u8], salt: u32, block: &Block) -> Option<Vec<Entry>> {
 
 /// A block's entries, from its messages' own records.
 pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
-    let (bytes, mut entries) = (read_tolerantly(file, block.records)?, Vec::new());
+    let (bytes, mut entries) = (read_span(file, block.records)?, Vec::new());
     for (offset, record) in records(&bytes, salt, block.records.offset) {
         let place = usize::from(record.place);
         if matches!(record.kind, Kind::Message | Kind::Erased)
@@ -126,12 +128,12 @@ pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Resul
 }
 
 /// Overwrites a message's subject, headers and payload, and leaves a record that still holds its place.
-pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, span: Span, place: u16) -> io::Result<()> {
-    let file = disk.open(&id.path())?;
-    let mut bytes = read_tolerantly(&*file, span)?;
+pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, span: Span, place: u16) -> Result<(), AppendError> {
+    let file = disk.open(&id.path()).map_err(AppendError::Write)?;
+    let mut bytes = read_span(&*file, span).map_err(AppendError::Write)?;
     // Zeros would pass for a torn write.
     bytes[MESSAGE_OVERHEAD_BYTES..].fill(0xff);
     record::seal(&mut bytes, Kind::Erased, place, seed.salt(id.segment), span.offset);
-    file.write(span.offset.into(), &bytes)?;
-    file.sync()
+    file.write(span.offset.into(), &bytes).map_err(AppendError::Write)?;
+    file.sync().map_err(AppendError::Sync)
 }

@@ -39,13 +39,23 @@ pub struct Space {
     rolled_at: Nanos,
     /// The active segment is mostly waste, and should be sealed so that it can go.
     is_reclaiming: bool,
+    /// The last attempt at that failed, and the next is not before this.
+    reclaim_at: Nanos,
     /// Why the disk last gave no space, and when; until it gives some.
     refusal: Option<(Nanos, String)>,
 }
 
 impl Space {
     pub fn new(next_number: u64) -> Self {
-        Self { next_number, spare: Spare::None, needed_bytes: 0, rolled_at: 0, is_reclaiming: false, refusal: None }
+        Self {
+            next_number,
+            spare: Spare::None,
+            needed_bytes: 0,
+            rolled_at: 0,
+            is_reclaiming: false,
+            reclaim_at: 0,
+            refusal: None,
+        }
     }
 
     pub fn take_number(&mut self) -> u64 {
@@ -143,7 +153,9 @@ impl Store {
         } else {
             active.file_bytes.saturating_sub(active.live_bytes) > allowed.max(active.live_bytes)
         };
-        if is_wasteful && !space.is_reclaiming {
+        if is_wasteful && now < space.reclaim_at {
+            files.upkeep.review_by(space.reclaim_at);
+        } else if is_wasteful && !space.is_reclaiming {
             (space.is_reclaiming, space.rolled_at) = (true, now - 100 * FILL_TIME);
             space.note_freed();
         }
@@ -188,7 +200,10 @@ impl Store {
                 if !space.is_cramped() {
                     warn!("Cannot extend {}, so publishes will be refused: {error}", path.display());
                 }
-                (space.spare, space.needed_bytes, space.is_reclaiming) = (Spare::None, 0, false);
+                if std::mem::take(&mut space.is_reclaiming) {
+                    space.reclaim_at = now + 10 * REFUSAL_LASTS;
+                }
+                (space.spare, space.needed_bytes) = (Spare::None, 0);
                 space.note_refusal(now, &error);
                 files.upkeep.review_soon();
             }

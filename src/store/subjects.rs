@@ -91,16 +91,21 @@ impl Subjects {
 
     /// For recovery, which ends with `list_vacant`. The slot must be vacant and the text new.
     pub fn insert_at(&mut self, id: SubjectId, subject: Subject) {
+        self.grow_to(id);
+        self.by_text.insert(self.by_text.hash(&subject.text), id);
+        self.count += u64::from(subject.count > 0);
+        self.text_bytes += subject.text.len() as u64;
+        *self.get_mut(id).expect("it was just made") = subject;
+    }
+
+    /// Makes sure that the slot exists.
+    pub fn grow_to(&mut self, id: SubjectId) {
         while self.slots() <= id.0 {
             match self.chunks.last_mut().filter(|last| last.len() < CHUNK_SUBJECTS) {
                 Some(last) => Arc::make_mut(last).push(Subject::default()),
                 None => self.chunks.push(Arc::default()),
             }
         }
-        self.by_text.insert(self.by_text.hash(&subject.text), id);
-        self.count += u64::from(subject.count > 0);
-        self.text_bytes += subject.text.len() as u64;
-        *self.get_mut(id).expect("it was just made") = subject;
     }
 
     pub fn list_vacant(&mut self) {
@@ -137,10 +142,10 @@ impl Subjects {
         }
     }
 
-    /// For a subject that a search found empty, because a message was lost together with its index.
-    pub fn correct_to_empty(&mut self, id: SubjectId) {
-        if let Some(subject) = self.get_mut(id).filter(|subject| subject.count > 0) {
-            subject.count = 1;
+    /// Lowers a count that still includes messages which were lost.
+    pub fn correct_count(&mut self, id: SubjectId, count: u64) {
+        if self.get(id).is_some_and(|subject| subject.count > count) {
+            self.get_mut(id).expect("it was just seen").count = count + 1;
             self.remove_message(id, StreamSeq::NONE, StreamSeq::NONE);
         }
     }

@@ -11,7 +11,7 @@ use super::catalog::{BlockKey, Found, Segment};
 use super::checkpoint::{Head, Snapshot};
 use super::compaction::{self, Compaction, Outcome};
 use super::dedup::Seen;
-use super::disk::{self, Disk, FileId, Job, Request, SegmentId};
+use super::disk::{self, AppendError, Disk, FileId, Job, Request, SegmentId};
 use super::log::Ticket;
 use super::record::Kind;
 use super::{Condition, MILLISECOND, Medium, Nanos, Store, Wait, reserve, segment};
@@ -40,7 +40,7 @@ pub enum Report {
     /// With the retired segments whose files are still there.
     Checkpoint(io::Result<()>, Vec<Segment>),
     Compaction(Compaction, io::Result<Outcome>),
-    Erasure(io::Result<()>),
+    Erasure(Result<(), AppendError>),
 }
 
 #[derive(Default)]
@@ -79,7 +79,11 @@ pub struct Upkeep {
 impl Upkeep {
     pub fn note_activity(&mut self, now: Nanos) {
         self.idle_at = now + IDLE_AFTER;
-        self.review_at = Some(self.review_at.map_or(now + REVIEW_EVERY, |at| at.min(now + REVIEW_EVERY)));
+        self.review_by(now + REVIEW_EVERY);
+    }
+
+    pub fn review_by(&mut self, at: Nanos) {
+        self.review_at = Some(self.review_at.map_or(at, |set| set.min(at)));
     }
 
     pub fn review_soon(&mut self) {
@@ -120,6 +124,10 @@ impl Store {
                 self.requests.push(Request::Chore(job));
                 Chore::Running
             }
+            Chore::CheckpointWanted if self.recount.is_some() => {
+                files.upkeep.review_soon();
+                Chore::None
+            }
             chore => chore,
         };
         if matches!(files.upkeep.chore, Chore::None) && files.upkeep.deadline().is_some_and(|at| at <= now) {
@@ -132,6 +140,9 @@ impl Store {
         let Medium::Files(files) = &mut self.medium else { return };
         let (is_idle, is_cramped) = (now >= files.upkeep.idle_at, files.space.is_cramped());
         files.upkeep.review_at = (!is_idle).then_some(files.upkeep.idle_at);
+        if self.recount.is_some() {
+            return files.upkeep.review_by(now + REVIEW_EVERY);
+        }
         if is_idle {
             files.log.rest();
             files.cache.rest();
@@ -151,7 +162,9 @@ impl Store {
         let cost_bytes = 2 * state_bytes;
         let retired_bytes: u64 = upkeep.retired.iter().map(|segment| segment.file_bytes).sum();
         let tail_bytes = (upkeep.tail_bytes + i64::from(files.log.end())) as u64;
-        let is_pressing = is_idle || is_cramped || upkeep.is_erasure_waiting;
+        // An erasure that still waits says so again before the next review.
+        let is_erasure_waiting = std::mem::take(&mut upkeep.is_erasure_waiting);
+        let is_pressing = is_idle || is_cramped || is_erasure_waiting;
         if tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
             || retired_bytes > if is_pressing { 0 } else { cost_bytes }
             || upkeep.is_worn
@@ -159,7 +172,7 @@ impl Store {
             return upkeep.chore = Chore::CheckpointWanted;
         }
         let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
-        if !upkeep.is_erasure_waiting
+        if !is_erasure_waiting
             && (is_pressing || sum(compaction::waste_bytes) > allowed)
             && files.log.written_until(segments[segments.len().saturating_sub(2)].id) == u32::MAX
             && let Some(chosen) = compaction::choose(segments, is_cramped)
@@ -179,7 +192,7 @@ impl Store {
     /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
     pub fn wants_checkpoint(&self) -> bool {
         let is_wanted = |files: &super::Files| matches!(files.upkeep.chore, Chore::CheckpointWanted);
-        self.condition == Condition::Ready && self.files().is_some_and(is_wanted)
+        self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
     }
 
     /// `notes` must amount to all the notes so far.
@@ -244,7 +257,9 @@ impl Store {
                 Err(io::Error::new(io::ErrorKind::InvalidData, "a message was lost with its index"))
             }
             Report::Compaction(_, Err(error)) => Err(error),
-            Report::Erasure(result) => return upkeep.erased = Some(result),
+            Report::Erasure(Ok(())) => return upkeep.erased = Some(Ok(())),
+            Report::Erasure(Err(AppendError::Write(error))) => return upkeep.erased = Some(Err(error)),
+            Report::Erasure(Err(AppendError::Sync(error))) => return self.fail(&error),
         };
         if let Err(error) = &result {
             upkeep.pause_until = now + RETRY_AFTER;

@@ -51,6 +51,12 @@ fn is_plainly_literal(subject: &[u8]) -> bool {
         let dots = places_of(b'.', eight);
         dots & dots << 8 | places_of(b'*', eight) | places_of(b'>', eight)
     };
+    is_beyond_doubt(subject, doubts)
+}
+
+/// Whether a subject has eight bytes or more, no dot at either end, and no word with any `doubts`.
+#[inline(always)]
+fn is_beyond_doubt(subject: &[u8], doubts: impl Fn(&[u8; 8]) -> u64) -> bool {
     let Some(last) = subject.last_chunk() else { return false };
     // Words overlap by a byte, so that two dots in a row are always in one.
     let (mut all_doubts, mut rest) = (doubts(last), subject);
@@ -70,6 +76,9 @@ fn places_of(byte: u8, eight: &[u8; 8]) -> u64 {
 }
 
 fn has_no_empty_token(subject: &[u8]) -> bool {
+    if is_beyond_doubt(subject, |eight| places_of(b'.', eight) & places_of(b'.', eight) << 8) {
+        return true;
+    }
     let mut previous = b'.';
     let mut doubled = false;
     for &byte in subject {

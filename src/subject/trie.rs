@@ -31,7 +31,8 @@ struct Node<V> {
 
 struct Label {
     text: SmallVec<[u8; 16]>,
-    has_wildcard: bool,
+    /// Where its first wildcard is.
+    wildcard_at: Option<u32>,
 }
 
 /// Nodes by the first token of their label.
@@ -185,9 +186,7 @@ impl<V> Trie<V> {
         let only = children.ids().next().expect("there is one child");
         let child = self.nodes.remove(only as usize);
         let node = self.node_mut(id);
-        node.label.text.push(b'.');
-        node.label.text.extend_from_slice(&child.label.text);
-        node.label.has_wildcard |= child.label.has_wildcard;
+        node.label = Label::new(&[&node.label.text[..], &child.label.text].join(&b'.'));
         (node.children, node.value) = (child.children, child.value);
     }
 
@@ -278,21 +277,24 @@ impl Children {
 
 impl Label {
     fn new(text: &[u8]) -> Self {
-        Self { text: SmallVec::from_slice(text), has_wildcard: tokens(text).any(is_wildcard) }
+        let literal_len: usize =
+            tokens(text).take_while(|token| !is_wildcard(token)).map(|token| token.len() + 1).sum();
+        Self { text: text.into(), wildcard_at: (literal_len < text.len()).then_some(literal_len as u32) }
     }
 
     /// How many bytes of `rest` this label matches, if it matches up to the end of a token.
     #[inline(always)]
     fn matched_len(&self, rest: &[u8]) -> Option<usize> {
-        if self.has_wildcard {
-            return self.matched_len_by_token(rest);
+        if let Some(wildcard_at) = self.wildcard_at {
+            return self.matched_len_by_token(rest, wildcard_at as usize);
         }
         starts_with_tokens(rest, &self.text).then_some(self.text.len())
     }
 
-    fn matched_len_by_token(&self, rest: &[u8]) -> Option<usize> {
-        let mut at = 0;
-        for wanted in tokens(&self.text) {
+    fn matched_len_by_token(&self, rest: &[u8], mut at: usize) -> Option<usize> {
+        let (literal, wild) = self.text.split_at(at);
+        rest.get(..at).filter(|start| short_bytes::equal(start, literal))?;
+        for wanted in tokens(wild) {
             let rest = rest.get(at..)?;
             at += 1 + match wanted {
                 b">" => has_no_empty_token(rest).then_some(rest.len())?,

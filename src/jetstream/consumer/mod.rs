@@ -23,6 +23,8 @@ use crate::store::{Cursor, Filter, MILLISECOND, Nanos};
 
 /// A pull consumer outlives its `inactive_threshold` by this, so that a client which pulls at just that pace keeps it.
 const INACTIVITY_GRACE: Nanos = 250 * MILLISECOND;
+/// A turn's time is read before its input is, so a wait that starts then is made this much longer, never to end early.
+const TURN_SLACK: Nanos = MILLISECOND;
 
 pub struct Consumer {
     pub config: ConsumerConfig,
@@ -101,7 +103,7 @@ impl Consumer {
     /// Whether anybody could take a message now.
     #[inline]
     pub fn has_reader(&self) -> bool {
-        !self.pulls.is_empty() || self.push.is_bound && !self.push.is_window_full()
+        !self.pulls.is_empty() || self.push.is_bound() && !self.push.is_window_full()
     }
 
     #[inline]
@@ -125,7 +127,7 @@ impl Consumer {
 
     #[inline]
     pub fn due_at(&self, unacked: &Unacked) -> Nanos {
-        unacked.since.saturating_add(self.ack_wait(unacked.deliveries))
+        unacked.since.saturating_add(self.ack_wait(unacked.deliveries)).saturating_add(TURN_SLACK)
     }
 
     #[inline]
@@ -138,14 +140,14 @@ impl Consumer {
     }
 
     pub fn heartbeat_at(&self) -> Option<Nanos> {
-        let interval = Some(self.config.idle_heartbeat).filter(|&interval| interval > 0 && self.push.is_bound)?;
+        let interval = Some(self.config.idle_heartbeat).filter(|&interval| interval > 0 && self.push.is_bound())?;
         Some(self.push.last_sent_at.saturating_add(interval))
     }
 
     /// When it is deleted, unless a reader shows itself.
     pub fn expires_at(&self) -> Option<Nanos> {
         let threshold =
-            Some(self.config.inactive_threshold).filter(|&threshold| threshold > 0 && !self.push.is_bound)?;
+            Some(self.config.inactive_threshold).filter(|&threshold| threshold > 0 && !self.push.is_bound())?;
         let grace = if self.config.is_push() { 0 } else { INACTIVITY_GRACE };
         Some(self.active_at.saturating_add(threshold).saturating_add(grace))
     }
@@ -175,7 +177,7 @@ impl Consumer {
             num_redelivered: self.progress.pending().redelivered_count() + exhausted,
             num_waiting: self.pulls.len(),
             num_pending: self.cursor.as_ref().map_or(0, Cursor::left),
-            push_bound: self.push.is_bound,
+            push_bound: self.push.is_bound(),
             ts: Timestamp(now),
         }
     }

@@ -2,11 +2,13 @@
 
 use smallvec::SmallVec;
 
+use crate::ids::ConnAddr;
 use crate::jetstream::schema::{PullRequest, nanos};
 use crate::store::Nanos;
 
 pub struct Pull {
     pub inbox: SmallVec<[u8; 64]>,
+    pub reader: ConnAddr,
     pub messages_left: u64,
     /// 0 if it set no limit.
     pub bytes_left: u64,
@@ -19,12 +21,13 @@ pub struct Pull {
 }
 
 impl Pull {
-    pub fn new(now: Nanos, inbox: &[u8], request: &PullRequest) -> Self {
+    pub fn new(now: Nanos, inbox: &[u8], reader: ConnAddr, request: &PullRequest) -> Self {
         Self {
             inbox: inbox.into(),
+            reader,
             messages_left: request.batch,
             bytes_left: request.max_bytes.unwrap_or(0),
-            expires_at: request.expires.map(|expires| now.saturating_add(nanos(expires))),
+            expires_at: request.expires.map(|expires| (now + super::TURN_SLACK).saturating_add(nanos(expires))),
             is_impatient: request.no_wait && request.expires.is_none(),
             no_wait: request.no_wait,
             heartbeat: request.idle_heartbeat.map(nanos),

@@ -1,13 +1,14 @@
 //! What holds a push consumer back: flow control, and its rate limit.
 
+use crate::ids::ConnAddr;
 use crate::store::{Nanos, SECOND};
 
 /// Bytes that may go unanswered at first. Each answer doubles it, up to the most.
 const WINDOW_BYTES: (u64, u64) = (2 << 20, 32 << 20);
 
 pub struct Push {
-    /// Somebody subscribes to the deliver subject.
-    pub is_bound: bool,
+    /// Somebody who subscribes to the deliver subject.
+    pub reader: Option<ConnAddr>,
     pub last_sent_at: Nanos,
     window_bytes: u64,
     unanswered_bytes: u64,
@@ -20,14 +21,19 @@ pub struct Push {
 impl Default for Push {
     fn default() -> Self {
         let window_bytes = WINDOW_BYTES.0;
-        Self { is_bound: false, last_sent_at: 0, window_bytes, unanswered_bytes: 0, question: None, paid_until: 0 }
+        Self { reader: None, last_sent_at: 0, window_bytes, unanswered_bytes: 0, question: None, paid_until: 0 }
     }
 }
 
 impl Push {
+    #[inline]
+    pub fn is_bound(&self) -> bool {
+        self.reader.is_some()
+    }
+
     /// A new reader owes no answer to what the last one was asked.
-    pub fn bind(&mut self, now: Nanos, is_bound: bool) {
-        *self = Self { is_bound, last_sent_at: now, paid_until: self.paid_until, ..Self::default() };
+    pub fn bind(&mut self, now: Nanos, reader: Option<ConnAddr>) {
+        *self = Self { reader, last_sent_at: now, paid_until: self.paid_until, ..Self::default() };
     }
 
     #[inline]

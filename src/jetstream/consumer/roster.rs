@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 
+use hashbrown::HashMap;
 use slab::Slab;
 
 use super::Consumer;
@@ -30,6 +31,7 @@ pub struct Roster {
     unfiltered: Vec<ConsumerId>,
     by_filter: Trie<Vec<ConsumerId>>,
     walk: Walk,
+    by_deliver_subject: HashMap<Box<[u8]>, Vec<ConsumerId>>,
     /// Those that may have something to deliver.
     awake: VecDeque<ConsumerId>,
     /// Those that wait for the disk or for a reader to catch up.
@@ -66,6 +68,10 @@ impl Roster {
         self.by_name.get(name).copied()
     }
 
+    pub fn pushing_to(&self, subject: &[u8]) -> Vec<ConsumerId> {
+        self.by_deliver_subject.get(subject).cloned().unwrap_or_default()
+    }
+
     /// Sorted by name.
     pub fn ids(&self) -> impl Iterator<Item = ConsumerId> {
         self.by_name.values().copied()
@@ -85,6 +91,9 @@ impl Roster {
         for pattern in consumer.filter.patterns() {
             self.by_filter.get_or_insert_with(pattern, Vec::new).push(id);
         }
+        if consumer.config.is_push() {
+            self.by_deliver_subject.entry(consumer.config.deliver_subject.as_bytes().into()).or_default().push(id);
+        }
         self.members.insert(Member { consumer, is_awake: false, is_stalled: false, is_dirty: false, timer: None });
         self.wake_by(id, 0);
         id
@@ -98,6 +107,10 @@ impl Roster {
             !ids.is_empty()
         };
         consumer.filter.patterns().iter().for_each(|pattern| self.by_filter.update(pattern, forget));
+        let deliver_subject = consumer.config.deliver_subject.as_bytes();
+        if self.by_deliver_subject.get_mut(deliver_subject).is_some_and(|ids| !forget(ids)) {
+            self.by_deliver_subject.remove(deliver_subject);
+        }
         for ids in [&mut self.unfiltered, &mut self.stalled, &mut self.dirty] {
             forget(ids);
         }
@@ -137,6 +150,11 @@ impl Roster {
         if member.consumer.has_reader() && !member.is_stalled && !std::mem::replace(&mut member.is_awake, true) {
             self.awake.push_back(id);
         }
+    }
+
+    /// Each gets a new one when it next needs it.
+    pub fn forget_cursors(&mut self) {
+        self.members.iter_mut().for_each(|(_, member)| member.consumer.cursor = None);
     }
 
     pub fn has_awake(&self) -> bool {

@@ -112,17 +112,22 @@ impl AckSubject {
 
     /// What a consumer listens to for acks.
     pub fn filter(stream: &str, consumer: &str) -> String {
-        Self::prefix(stream, consumer) + "*.*.*.*.*"
+        Self::prefix(stream, consumer) + ">"
     }
 
     /// Reads what follows the prefix.
     #[inline]
     pub fn parse(numbers: &[u8]) -> Option<Self> {
-        let mut tokens = crate::subject::tokens(numbers);
-        let mut next = || number(tokens.next()?);
+        let mut rest = Some(numbers);
+        let mut next = || {
+            let text = rest?;
+            let token = crate::subject::first_token(text);
+            rest = text.get(token.len() + 1..);
+            number(token)
+        };
         let (deliveries, stream_seq, consumer_seq) = (next()?, next()?, next()?);
         let (time, pending) = (Timestamp(next()?.try_into().ok()?), next()?);
-        tokens.next().is_none().then_some(Self { deliveries, stream_seq, consumer_seq, time, pending })
+        rest.is_none().then_some(Self { deliveries, stream_seq, consumer_seq, time, pending })
     }
 
     /// Appends what follows the prefix.

@@ -7,7 +7,7 @@ use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX,
 use super::stream_config::{Retention, StreamConfig};
 use super::time::{GoDuration, MILLISECOND, SECOND, Timestamp};
 use crate::config::JetStream;
-use crate::subject::{self, is_subset};
+use crate::subject::{self, Trie, Walk, is_subset};
 
 const ACK_WAIT_NS: i64 = 30 * SECOND;
 const MAX_WAITING: i64 = 512;
@@ -201,11 +201,19 @@ impl ConsumerConfig {
         refuse_if(filters.len() > FILTERS_MAX, || {
             ApiError::consumer_create_failed(format_args!("a consumer can have at most {FILTERS_MAX} filters"))
         })?;
+        let (mut places, mut walk) = (Trie::default(), Walk::default());
         for (index, filter) in filters.iter().enumerate() {
             refuse_if(!names::is_valid_filter(filter), || ApiError::invalid_config("invalid subject"))?;
-            // Filters that only share some subjects, as `a.*` and `*.b` do, are allowed.
-            let mut others = filters[..index].iter().chain(&filters[index + 1..]);
-            refuse_if(others.any(|other| is_subset(filter.as_bytes(), other.as_bytes())), ApiError::filters_overlap)?;
+            refuse_if(*places.get_or_insert_with(filter.as_bytes(), || index) != index, ApiError::filters_overlap)?;
+        }
+        // Whatever contains a filter matches its text. Filters that only share some subjects, as `a.*` and `*.b` do,
+        // are allowed.
+        for (index, filter) in filters.iter().map(String::as_bytes).enumerate() {
+            let mut is_contained = false;
+            places.for_each_match(filter, &mut walk, |&other| {
+                is_contained |= other != index && is_subset(filter, filters[other].as_bytes());
+            });
+            refuse_if(is_contained, ApiError::filters_overlap)?;
         }
         Ok(())
     }

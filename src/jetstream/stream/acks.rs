@@ -3,11 +3,10 @@
 use super::Stream;
 use crate::ids::StreamSeq;
 use crate::jetstream::consumer::{ConsumerId, Unacked};
-use crate::jetstream::context::Context;
+use crate::jetstream::context::{Command, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
 use crate::jetstream::schema::{Ack, AckPolicy, AckSubject, nanos, status};
-use crate::protocol::Message;
 use crate::store::{Wait, cost};
 use crate::subject;
 
@@ -21,7 +20,8 @@ impl Stream {
     }
 
     #[inline]
-    pub(super) fn acknowledge(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Wait> {
+    pub(super) fn acknowledge(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        let message = &command.message;
         let Some((id, numbers)) = self.consumer_in(message.subject, "$JS.ACK.") else {
             self.send_status(cx, message.reply(), status::UNAVAILABLE);
             return Ok(());
@@ -37,7 +37,7 @@ impl Stream {
             Some(Ack::Next { pull }) => {
                 self.ensure_cursor(id)?;
                 self.settle_and_sample(cx, id, &about)?;
-                self.take_pull(cx, id, message.reply(), b"", pull);
+                self.take_pull(cx, id, command, pull);
                 return Ok(());
             }
             Some(Ack::Term { reason }) => {

@@ -14,10 +14,10 @@ use crate::jetstream::schema::advisory::{Action, Advisory};
 use crate::jetstream::schema::response::{
     Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo,
 };
-use crate::jetstream::schema::{ApiError, Body, Purge, Request, StreamConfig, status};
+use crate::jetstream::schema::{ApiError, Body, Purge, Request, Storage, StreamConfig, status};
 use crate::store::{Access, Condition, Filter, Wait};
 
-/// What parsing a request and writing its answer are charged.
+/// What parsing a request and writing its answer are charged, besides a unit per byte.
 const REQUEST_COST: u32 = 5_000;
 const DELETED: Deleted = Deleted { success: true };
 
@@ -28,7 +28,13 @@ fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
 
 impl Stream {
     pub(super) fn serve_request(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
-        self.store.spend(REQUEST_COST)?;
+        self.store.spend(0)?;
+        let outcome = self.try_request(cx, command);
+        self.store.charge(REQUEST_COST.saturating_add(command.message.shape.body_len));
+        outcome
+    }
+
+    fn try_request(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let Request { endpoint, consumer, body, .. } = parse(cx, command);
         let kind = endpoint.response_type;
         let answer = match body.map_err(Halt::from).and_then(|body| self.carry_out(cx, kind, &consumer, body)) {
@@ -97,10 +103,12 @@ impl Stream {
             _ = self.sweep(cx);
         }
         self.enforce_limits(cx)?;
-        if matches!(self.stage, Stage::Applied(ticket) if ticket > self.store.durable()) {
+        // On a full disk the old subjects stay claimed, so that a delete behind this can make room.
+        if matches!(self.stage, Stage::Applied(ticket) if ticket <= self.store.durable()) {
+            cx.service.registry.confirm_update(self.address.slot);
+        } else if self.store.is_writing() {
             return Err(Halt::Wait);
         }
-        cx.service.registry.confirm_update(self.address.slot);
         Ok(self.info(cx.now)?)
     }
 
@@ -109,8 +117,11 @@ impl Stream {
         let (filter, totals) = (Filter::new(&request.filter), *self.store.totals());
         let end = request.before_seq.map_or(StreamSeq::MAX, StreamSeq);
         if !self.is_midway() && filter.is_everything() && request.keep.is_none() && end > totals.last_seq {
+            refuse_if(request.before_seq.is_some_and(|seq| seq > i64::MAX as u64), ApiError::bad_request)?;
             self.store.clear();
-            self.skip_consumers_to(totals.last_seq.next(), true);
+            // nats-server's users move a stream's numbering on in this way.
+            request.before_seq.inspect(|&seq| self.store.skip_until(StreamSeq(seq).previous()));
+            self.skip_consumers_to(self.store.totals().last_seq.next(), true);
             return Ok(totals.messages);
         }
         if !matches!(self.stage, Stage::Purging { .. }) {
@@ -148,6 +159,8 @@ impl Stream {
     fn delete_message(&mut self, cx: &mut Context, seq: StreamSeq, erases: bool) -> Result<(), Halt> {
         refuse_if(self.config.deny_delete, ApiError::delete_denied)?;
         if !self.is_midway() {
+            let is_beyond = seq > self.store.totals().last_seq && self.config.storage == Storage::File;
+            refuse_if(is_beyond, || ApiError::message_delete_failed("stream store EOF"))?;
             let found = self.store.find(seq)?.ok_or_else(|| ApiError::sequence_not_found(seq.0))?;
             if !erases {
                 self.remove(cx, &found, Removal::Announced);

@@ -22,6 +22,10 @@ impl Stream {
         action: ConsumerAction,
         pedantic: bool,
     ) -> Result<ConsumerInfo, Halt> {
+        // It must not get what was kept only for a consumer that has gone.
+        if !self.is_midway() {
+            self.sweep(cx)?;
+        }
         let defaults = cx.service.consumer_defaults;
         let mut config = config.checked(&self.config, &defaults, pedantic, Timestamp(cx.now))?;
         while config.name.is_empty() {
@@ -32,7 +36,7 @@ impl Stream {
             self.ensure_cursor(id)?;
             self.update_binding(cx, id);
         }
-        let is_bound = namesake.is_some_and(|id| self.consumers[id].push.is_bound);
+        let is_bound = namesake.is_some_and(|id| self.consumers[id].push.is_bound());
         let others = self.consumers.iter().map(|consumer| &consumer.config);
         let id = match (config.admit(action, &self.config, &defaults, others, is_bound)?, namesake) {
             (Admission::Unchanged, Some(id)) => id,

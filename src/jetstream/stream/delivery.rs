@@ -4,11 +4,10 @@
 
 use super::{PACING_POLL, Stream};
 use crate::jetstream::consumer::{ConsumerId, Pull, Unacked};
-use crate::jetstream::context::{Audience, Context, Reach};
+use crate::jetstream::context::{Audience, Command, Context, Reach};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::status::{self, PullEnd};
 use crate::jetstream::schema::{AckSubject, PullRequest, Timestamp, headers};
-use crate::protocol::Message;
 use crate::store::{Access, Cursor, Found, Wait};
 
 /// What a delivery is charged, besides a unit for every four bytes.
@@ -37,18 +36,20 @@ impl From<Wait> for Stop {
 }
 
 impl Stream {
-    pub(super) fn receive_pull(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Wait> {
+    pub(super) fn receive_pull(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        let message = &command.message;
         match self.consumer_in(message.subject, "$JS.API.CONSUMER.MSG.NEXT.") {
             Some((id, _)) => {
                 self.ensure_cursor(id)?;
-                self.take_pull(cx, id, message.reply(), message.headers(), message.payload());
+                self.take_pull(cx, id, command, message.payload());
             }
             None => self.send_status(cx, message.reply(), status::CONSUMER_DELETED),
         }
         Ok(())
     }
 
-    pub(super) fn take_pull(&mut self, cx: &mut Context, id: ConsumerId, inbox: &[u8], headers: &[u8], payload: &[u8]) {
+    pub(super) fn take_pull(&mut self, cx: &mut Context, id: ConsumerId, command: &Command<'_>, payload: &[u8]) {
+        let (inbox, headers) = (command.message.reply(), command.message.headers());
         if inbox.is_empty() {
             return;
         }
@@ -70,7 +71,7 @@ impl Stream {
         } else if request.no_wait && available > 0 && available < owed() {
             self.send_status(cx, inbox, status::REQUESTS_PENDING);
         } else if consumer.pulls.len() < waiting_max {
-            let pull = Pull::new(cx.now, inbox, &request);
+            let pull = Pull::new(cx.now, inbox, command.conn, &request);
             let deadline = pull.deadline();
             consumer.pulls.push_back(pull);
             deadline.inspect(|&at| self.consumers.wake_by(id, at));
@@ -177,8 +178,8 @@ impl Stream {
     #[inline]
     fn find_reader(&mut self, cx: &mut Context, audience: &mut impl Audience, id: ConsumerId) -> Result<(), Stop> {
         let consumer = &self.consumers[id];
-        if consumer.config.is_push() {
-            return match audience.reach(consumer.config.deliver_subject.as_bytes()) {
+        if let Some(reader) = consumer.push.reader {
+            return match audience.reach(consumer.config.deliver_subject.as_bytes(), reader) {
                 Reach::Ready => Ok(()),
                 Reach::Busy => Err(Stop::Paced),
                 Reach::Nobody => {
@@ -189,7 +190,7 @@ impl Stream {
         }
         for _ in 0..consumer.pulls.len() {
             let pulls = &mut self.consumers[id].pulls;
-            match audience.reach(&pulls[0].inbox) {
+            match audience.reach(&pulls[0].inbox, pulls[0].reader) {
                 Reach::Nobody => _ = pulls.pop_front(),
                 _ if pulls[0].has_expired(cx.now) => {
                     pulls.pop_front().inspect(|expired| self.end_pull(cx, expired, PullEnd::Timeout));

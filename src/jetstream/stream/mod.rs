@@ -213,8 +213,8 @@ impl Stream {
         }
         match command.door {
             Door::Publish => self.publish(cx, &command.message)?,
-            Door::Ack => self.acknowledge(cx, &command.message)?,
-            Door::Pull => self.receive_pull(cx, &command.message)?,
+            Door::Ack => self.acknowledge(cx, command)?,
+            Door::Pull => self.receive_pull(cx, command)?,
             Door::FlowControl => self.resume_flow(cx, command.message.subject),
             Door::DirectGet => self.get_directly(cx, &command.message)?,
             Door::Interest => self.handle_interest(cx, command.message.subject),
@@ -239,6 +239,9 @@ impl Stream {
         }
         if self.resuming.is_some() {
             self.resume_consumer()?;
+        }
+        if self.store.recount()? {
+            self.consumers.forget_cursors();
         }
         self.enforce_limits(cx)
     }

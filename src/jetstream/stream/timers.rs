@@ -18,13 +18,13 @@ impl Stream {
         while !self.store.is_spent()
             && let Some(id) = self.consumers.poll_timer(cx.now)
         {
-            self.store.charge(cost::REMOVAL * (1 + self.consumers[id].pulls.len() as u32));
+            self.store.charge(cost::REMOVAL + 10 * self.consumers[id].pulls.len() as u32);
             if self.consumers[id].active_at == 0 {
                 self.consumers[id].active_at = cx.now;
                 self.update_binding(cx, id);
             }
             self.redeliver_overdue(cx, id);
-            self.prune_pulls(cx, id);
+            self.expire_pulls(cx, id);
             self.send_heartbeats(cx, id);
             if !self.expire_if_unused(cx, id) {
                 self.consumers.wake(id);
@@ -55,13 +55,18 @@ impl Stream {
 
     /// Ends the pulls that have expired, and forgets those that nobody listens for any more.
     pub(super) fn prune_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
+        self.expire_pulls(cx, id);
+        self.consumers[id].pulls.retain(|pull| cx.has_listener(&pull.inbox));
+    }
+
+    fn expire_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
         let mut pulls = std::mem::take(&mut self.consumers[id].pulls);
         pulls.retain(|pull| {
             if pull.has_expired(cx.now) {
                 self.consumers[id].active_at = cx.now;
                 self.end_pull(cx, pull, PullEnd::Timeout);
             }
-            !pull.has_expired(cx.now) && cx.has_listener(&pull.inbox)
+            !pull.has_expired(cx.now)
         });
         self.consumers[id].pulls = pulls;
     }
@@ -87,10 +92,11 @@ impl Stream {
 
     /// Returns whether the consumer has gone, or has a timer of its own choosing.
     fn expire_if_unused(&mut self, cx: &mut Context, id: ConsumerId) -> bool {
-        let consumer = &mut self.consumers[id];
-        if consumer.expires_at().is_none_or(|at| at > cx.now) {
+        if self.consumers[id].expires_at().is_none_or(|at| at > cx.now) {
             return false;
         }
+        self.prune_pulls(cx, id);
+        let consumer = &mut self.consumers[id];
         // A reader may still be working on a message, until its ack is overdue.
         let pending = consumer.progress.pending();
         if !consumer.pulls.is_empty() || !consumer.config.is_push() && pending.len() > pending.due_count() {
@@ -107,17 +113,17 @@ impl Stream {
 
     /// A subscription to this subject has come or gone.
     pub(super) fn handle_interest(&mut self, cx: &mut Context, subject: &[u8]) {
-        let pushes_there = |&id: &ConsumerId| self.consumers[id].config.deliver_subject.as_bytes() == subject;
-        let ids: Vec<_> = self.consumers.ids().filter(pushes_there).collect();
-        ids.into_iter().for_each(|id| self.update_binding(cx, id));
+        self.consumers.pushing_to(subject).into_iter().for_each(|id| self.update_binding(cx, id));
     }
 
     pub(super) fn update_binding(&mut self, cx: &mut Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
         let config = &consumer.config;
-        let is_bound = config.is_push() && cx.has_subscription(&config.deliver_subject, &config.deliver_group);
-        if consumer.push.is_bound != is_bound {
-            consumer.push.bind(cx.now, is_bound);
+        let reader = config.is_push().then(|| cx.subscriber(&config.deliver_subject, &config.deliver_group)).flatten();
+        if consumer.push.is_bound() == reader.is_some() {
+            consumer.push.reader = reader;
+        } else {
+            consumer.push.bind(cx.now, reader);
             consumer.active_at = cx.now;
             self.consumers.reschedule(id);
             self.consumers.wake(id);

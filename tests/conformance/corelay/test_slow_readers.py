@@ -1,11 +1,12 @@
 """A reader that is far behind is paced by its connection, never cut off by its own backlog."""
 
 import socket
+import threading
 import time
 
 import pytest
 
-from jetstream_helpers import Consumer, meta, ok, seqs, stream
+from jetstream_helpers import Consumer, meta, ok, receive, seqs, stream
 
 COUNT, SIZE = 768, 32 * 1024  # 24 times max_pending.
 
@@ -66,3 +67,21 @@ def test_a_stalled_reader_holds_up_neither_the_stream_nor_its_other_readers(behi
     assert s.publish("s.a", bytes(SIZE))["seq"] == COUNT + 1
     assert seqs(s.consumer(ack_policy="none").take(COUNT + 1)) == list(range(1, COUNT + 2))
     assert read_slowly(stalled, COUNT + 1)[-1] == ("STALLED", COUNT + 1)
+
+
+def test_a_paused_reader_is_not_cut_off_because_somebody_overhears_it(start):
+    js = start(jetstream=True, config="max_pending: 8MB")
+    s = stream(js, storage="memory")
+    for _ in range(400):
+        ok(s.publish("s.a", b"x" * 100_000))
+    reader, spy = js.client(), js.client()
+    sid = reader.sub("out.a")
+    spy.sub("out.>")
+    listening = threading.Thread(target=spy.drain, kwargs={"quiet": 1})
+    listening.start()
+    s.consumer(deliver_subject="out.a", ack_policy="none")
+    time.sleep(1.5)
+    try:
+        assert seqs(receive(reader, sid, 400)) == list(range(1, 401))
+    finally:
+        listening.join()
