@@ -1,9 +1,10 @@
 //! Once warm, a real broker relays messages without allocating, within a shard and across shards, on both drivers.
+//! A stream allocates for its tables as they grow and for each block and segment, but not for each message.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -66,6 +67,13 @@ impl Client {
             }
         }
     }
+
+    /// Sends `script`, and returns the control lines of the next `count` messages.
+    fn exchange(&mut self, script: &str, count: usize) -> Vec<String> {
+        self.0.get_mut().write_all(script.as_bytes()).unwrap();
+        let lines = self.0.by_ref().lines().map(Result::unwrap);
+        lines.filter(|line| line.starts_with("MSG ") || line.starts_with("HMSG ")).take(count).collect()
+    }
 }
 
 /// A burst of every kind of message, and how many deliveries it causes.
@@ -111,6 +119,47 @@ fn assert_relays_without_allocating(io: IoMode, shards: usize) {
     assert!(counts.len() < ROUNDS_MAX, "{io:?} with {shards} shards allocated in every round: {counts:?}");
 }
 
+/// Each round publishes with ids to a work queue, pulls the messages, and acknowledges them.
+fn assert_streams_allocate_by_the_block(io: IoMode, storage: &str) {
+    const BATCH: usize = 1000;
+    let (mut config, store) = (Config::default(), tempfile::tempdir().unwrap());
+    (config.host, config.port, config.runtime.io, config.runtime.shards) = ("127.0.0.1".into(), 0, io, Some(2));
+    config.jetstream.get_or_insert_default().store_dir = Some(store.path().into());
+    let broker = match Broker::start(&config) {
+        Err(StartError::Uring(_)) => return,
+        started => started.unwrap(),
+    };
+    let mut clients = [(); 2].map(|()| Client::connect(&broker, "CONNECT {\"headers\":true}\r\n"));
+    let [local, remote] = &mut clients;
+    local.flush("SUB local.* 1\r\n");
+    remote.flush("SUB remote 1\r\n");
+    let request =
+        |subject: &str, reply: &str, body: &str| format!("PUB {subject} {reply} {}\r\n{body}\r\n", body.len());
+    let stream = format!(r#"{{"name":"S","subjects":["s.*"],"retention":"workqueue","storage":"{storage}"}}"#);
+    let consumer = r#"{"stream_name":"S","config":{"durable_name":"C","ack_policy":"explicit"}}"#;
+    remote.exchange(&request("$JS.API.STREAM.CREATE.S", "remote", &stream), 1);
+    remote.exchange(&request("$JS.API.CONSUMER.CREATE.S.C", "remote", consumer), 1);
+
+    let mut round = |round: usize| {
+        let publish =
+            |id| format!("HPUB s.{} local.{id} 35 36\r\nNATS/1.0\r\nNats-Msg-Id: {id:08}\r\n\r\nx\r\n", id % 10);
+        local.exchange(&(round * BATCH..(round + 1) * BATCH).map(publish).collect::<String>(), BATCH);
+        let pull = request("$JS.API.CONSUMER.MSG.NEXT.S.C", "remote", &format!(r#"{{"batch":{BATCH}}}"#));
+        let lines = remote.exchange(&pull, BATCH);
+        remote
+            .flush(&lines.iter().map(|line| request(line.split(' ').nth(3).unwrap(), "", "+ACK")).collect::<String>());
+    };
+    (0..20).for_each(&mut round);
+    let before = BROKER_ALLOCATIONS.load(Ordering::Relaxed);
+    (20..40).for_each(&mut round);
+    let count = BROKER_ALLOCATIONS.load(Ordering::Relaxed) - before;
+    assert!(
+        count < 20 * BATCH / 10,
+        "{io:?} with {storage} storage allocated {count} times for {} messages",
+        20 * BATCH
+    );
+}
+
 /// One test, because the count is for the whole process.
 #[test]
 fn a_warm_broker_allocates_nothing() {
@@ -119,5 +168,6 @@ fn a_warm_broker_allocates_nothing() {
         for shards in [1, 2] {
             assert_relays_without_allocating(io, shards);
         }
+        ["file", "memory"].into_iter().for_each(|storage| assert_streams_allocate_by_the_block(io, storage));
     }
 }

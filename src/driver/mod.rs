@@ -14,6 +14,7 @@ mod reads;
 mod sends;
 mod socket;
 mod turn;
+mod turn_meter;
 mod uring;
 mod workers;
 

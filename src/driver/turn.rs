@@ -9,6 +9,7 @@ use tracing::debug;
 use super::files::{Attempt, Files};
 use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
+use super::turn_meter::TurnMeter;
 use super::workers::Label;
 use crate::ids::{ConnId, ShardId};
 use crate::shard::{Action, Shard};
@@ -83,7 +84,9 @@ impl Turns {
         let mut due = Vec::new();
         let mut spin_until = Instant::now();
         let mut wall_clock_at = spin_until;
+        let mut meter = TurnMeter::new();
         loop {
+            meter.start_turn(self.id);
             let now = Instant::now();
             if self.files.is_some() && now >= wall_clock_at {
                 wall_clock_at = now + WALL_CLOCK_EVERY;

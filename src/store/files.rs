@@ -189,7 +189,7 @@ impl Store {
             Completion::Appended(result) => self.handle_appended(now, result),
             Completion::Read(read, result) => self.handle_read(now, read, result),
             Completion::Job(Done::Rebuilt(key, result)) => self.handle_rebuilt(now, key, result),
-            Completion::Job(Done::Prepared(segment, result)) => self.handle_prepared(now, segment, result),
+            Completion::Job(Done::Prepared(result)) => self.handle_prepared(now, result),
             Completion::Job(Done::Chore(outcome)) => self.handle_chore(now, outcome),
         }
     }

@@ -60,6 +60,8 @@ pub struct Log {
     is_urgent: bool,
     /// A sequence was used up with no record of its own, so only a mark keeps it from being issued again.
     pub has_skipped: bool,
+    /// The number of the segment that follows the next commit, or 0. Its mark names that, so that a missing file shows.
+    pub successor: u64,
     /// Sealed commits. The first is being written, unless it awaits `retry_at`.
     queue: VecDeque<Commit>,
     queued_bytes: usize,
@@ -97,6 +99,7 @@ impl Log {
             required: Ticket(0),
             is_urgent: false,
             has_skipped: false,
+            successor: 0,
             queue: VecDeque::new(),
             queued_bytes: 0,
             is_writing: false,
@@ -231,11 +234,12 @@ impl Log {
         };
         self.sync_at.take_if(|_| is_synced);
         self.is_unvouched = is_synced && self.has_staged();
-        let synced_until = self.synced_until;
+        let (synced_until, successor) = (self.synced_until, std::mem::take(&mut self.successor));
         let mark = |body: &mut Vec<u8>| {
             body.put(synced_until.into());
             body.put(last_seq.0);
             body.put_signed(last_time);
+            body.put(successor);
         };
         if std::mem::take(&mut self.has_skipped) {
             self.push_twice(Kind::Mark, mark);

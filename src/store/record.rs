@@ -23,7 +23,7 @@ pub enum Kind {
     Erased,
     /// The entries of the block of messages that it ends.
     Index,
-    /// Ends every write: how far the file was synced before it, and the last sequence.
+    /// Ends every write: how far the file was synced before it, the last sequence, and any next segment.
     Mark,
     Removed,
     /// Every message so far is removed.

@@ -41,6 +41,8 @@ struct Replay<'a> {
     notes: Vec<Vec<u8>>,
     /// Records were lost since the last that gave a sequence.
     is_after_damage: bool,
+    /// The segment that the last mark said would follow.
+    successor: Option<SegmentId>,
 }
 
 /// The log of the newest segment, as it was found.
@@ -64,7 +66,7 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     let first = *needed.last().expect("a checkpoint has the active segment");
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
-    let mut replay = Replay { disk, folder, store, notes: head.notes, is_after_damage: false };
+    let mut replay = Replay { disk, folder, store, notes: head.notes, is_after_damage: false, successor: None };
 
     replay.has_records(first, head.offset)?;
     let mut logs = vec![first];
@@ -77,6 +79,17 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     for &segment in &logs[1..] {
         replay.roll(segment, newest.end)?;
         newest = replay.segment(segment, SEGMENT_HEADER_BYTES, Some(&segment) == logs.last())?;
+    }
+    if let Some(successor) = replay.successor {
+        if !on_disk.contains(&successor) {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("its newest segment, {}, is missing", successor.name()),
+            ));
+        }
+        // It was never written, but must stay for as long as a replay meets the mark that names it.
+        replay.files().upkeep.retire(Segment::new(successor, StreamSeq::NONE, 1));
+        needed.push(successor);
     }
     replay.resume(&newest)?;
 
@@ -137,6 +150,10 @@ impl Replay<'_> {
 
     fn roll(&mut self, segment: SegmentId, sealed_len: u32) -> io::Result<()> {
         let file_bytes = self.disk.open(&self.file(segment).path())?.len()?;
+        if let Some(missing) = self.successor.take().filter(|&successor| successor != segment) {
+            warn!("{} is missing or blank", self.file(missing).path().display());
+            self.is_after_damage = true;
+        }
         self.files().upkeep.note_sealed(sealed_len);
         self.store.catalog.close_block(Span::default());
         self.store.catalog.start_segment(Segment::new(segment, self.store.totals.last_seq.next(), file_bytes));
@@ -275,6 +292,7 @@ impl Replay<'_> {
                     self.reach(seq, time, seq.next());
                 }
                 self.is_after_damage = false;
+                self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);
             }
             Kind::Removed => {
                 let mut last = StreamSeq::NONE;

@@ -56,16 +56,24 @@ pub struct Order {
     pub is_for_reclaiming: bool,
 }
 
-/// Makes the next segment, as large as the disk can spare, and returns its length.
-pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: Order) -> io::Result<u32> {
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Prepared {
+    pub id: SegmentId,
+    pub len: u32,
+    /// It took the disk's last space, so it is for deletes and acks only, and can go again at the next checkpoint.
+    pub is_from_reserve: bool,
+}
+
+/// Makes the next segment, as large as the disk can spare.
+pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: Order) -> io::Result<Prepared> {
     let folder = file.folder.path();
-    let make = |len| {
+    let make = |len, is_from_reserve| {
         create(disk, &folder, seed, file.segment, len)?;
-        disk.sync_dir(&folder).map(|()| len)
+        disk.sync_dir(&folder).map(|()| Prepared { id: file.segment, len, is_from_reserve })
     };
-    match reserve::share_of_space(disk, order.wanted_bytes, order.needed_bytes).and_then(make) {
+    match reserve::share_of_space(disk, order.wanted_bytes, order.needed_bytes).and_then(|len| make(len, false)) {
         Err(error) if disk::is_full(&error) && order.is_for_reclaiming => {
-            reserve::draw_on(disk, || make(SEGMENT_BYTES_MIN))
+            reserve::draw_on(disk, || make(SEGMENT_BYTES_MIN, true))
         }
         made => made,
     }

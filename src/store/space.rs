@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::catalog::Segment;
 use super::disk::{FileId, Request, SegmentId};
 use super::record::MESSAGE_OVERHEAD_BYTES;
-use super::segment::{self, Order, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
+use super::segment::{self, Order, Prepared, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
 use super::upkeep::Done;
 use super::{MILLISECOND, Medium, Nanos, Store, Wait};
 
@@ -28,7 +28,7 @@ const IDLE_WASTE_BYTES_MAX: u64 = 1 << 20;
 enum Spare {
     None,
     Preparing,
-    Ready(SegmentId, u32),
+    Ready(Prepared),
 }
 
 pub struct Space {
@@ -39,7 +39,9 @@ pub struct Space {
     rolled_at: Nanos,
     /// The active segment is mostly waste, and should be sealed so that it can go.
     is_reclaiming: bool,
-    /// The last attempt at that failed, and the next is not before this.
+    /// The active segment takes no messages.
+    is_on_reserve: bool,
+    /// The last attempt at reclaiming failed, and the next is not before this.
     reclaim_at: Nanos,
     /// Why the disk last gave no space, and when; until it gives some.
     refusal: Option<(Nanos, String)>,
@@ -53,6 +55,7 @@ impl Space {
             needed_bytes: 0,
             rolled_at: 0,
             is_reclaiming: false,
+            is_on_reserve: false,
             reclaim_at: 0,
             refusal: None,
         }
@@ -87,7 +90,10 @@ impl Store {
     pub fn admit(&mut self, now: Nanos, content_len: usize) -> Result<Result<(), String>, Wait> {
         let Medium::Files(files) = &self.medium else { return Ok(Ok(())) };
         let len = (MESSAGE_OVERHEAD_BYTES + content_len) as u32 + SLACK_BYTES;
-        if u64::from(files.log.end() + len) <= self.catalog.active().file_bytes && !files.log.is_stuck() {
+        if u64::from(files.log.end() + len) <= self.catalog.active().file_bytes
+            && !files.log.is_stuck()
+            && !files.space.is_on_reserve
+        {
             return Ok(Ok(()));
         }
         self.make_room(now, SEGMENT_HEADER_BYTES + len)
@@ -100,7 +106,7 @@ impl Store {
         if let Some((_, cause)) = space.refusal.as_ref().filter(|_| files.log.is_stuck()) {
             return Ok(Err(cause.clone()));
         }
-        if matches!(space.spare, Spare::Ready(_, len) if len >= needed_bytes) {
+        if matches!(space.spare, Spare::Ready(spare) if spare.len >= needed_bytes && !spare.is_from_reserve) {
             self.roll(now);
             return Ok(Ok(()));
         }
@@ -112,13 +118,18 @@ impl Store {
     }
 
     fn roll(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let Spare::Ready(Prepared { id, len, is_from_reserve }) =
+            std::mem::replace(&mut files.space.spare, Spare::None)
+        else {
+            panic!("no spare is ready")
+        };
+        files.log.successor = id.number;
         self.close_block();
         self.commit(now, true);
         let Medium::Files(files) = &mut self.medium else { return };
         let space = &mut files.space;
-        let Spare::Ready(id, len) = std::mem::replace(&mut space.spare, Spare::None) else {
-            panic!("no spare is ready")
-        };
+        space.is_on_reserve = is_from_reserve;
         (space.rolled_at, space.needed_bytes, space.is_reclaiming) = (now, 0, false);
         let sealed = self.catalog.active_mut();
         sealed.file_bytes = sealed.file_bytes.max(files.log.end().into());
@@ -140,7 +151,7 @@ impl Store {
         let Medium::Files(files) = &mut self.medium else { return };
         let (space, active) = (&mut files.space, self.catalog.active());
         let allowed = IDLE_WASTE_BYTES_MAX.max(self.totals.bytes / 2);
-        if let Spare::Ready(id, len) = space.spare
+        if let Spare::Ready(Prepared { id, len, .. }) = space.spare
             && u64::from(len) > allowed
             && !space.is_reclaiming
         {
@@ -149,7 +160,7 @@ impl Store {
         }
         let removed_bytes = u64::from(files.log.end()).saturating_sub(active.live_bytes);
         let is_wasteful = if space.is_cramped() {
-            removed_bytes > active.live_bytes.max((SEGMENT_BYTES_MIN / 2).into())
+            !space.is_on_reserve && removed_bytes > active.live_bytes.max((SEGMENT_BYTES_MIN / 2).into())
         } else {
             active.file_bytes.saturating_sub(active.live_bytes) > allowed.max(active.live_bytes)
         };
@@ -165,13 +176,23 @@ impl Store {
         let Medium::Files(files) = &mut self.medium else { return };
         let (space, end, len) = (&mut files.space, files.log.end(), self.catalog.active().file_bytes);
         match space.spare {
-            Spare::Ready(id, spare_len) if spare_len < space.needed_bytes => {
-                files.upkeep.retire(Segment::new(id, self.totals.last_seq, spare_len.into()));
+            Spare::Ready(spare) if spare.is_from_reserve => return self.roll(now),
+            Spare::Ready(spare) if spare.len < space.needed_bytes => {
+                files.upkeep.retire(Segment::new(spare.id, self.totals.last_seq, spare.len.into()));
                 space.spare = Spare::None;
             }
             Spare::Ready(..) if space.is_reclaiming || u64::from(end + SLACK_BYTES) > len => return self.roll(now),
             Spare::Ready(..) | Spare::Preparing => return,
             Spare::None => {}
+        }
+        // Acks and deletes go on in small segments, each freed by a checkpoint, so a full disk takes any number of them.
+        if space.is_cramped()
+            && u64::from(end + SLACK_BYTES / 2) > len
+            && now >= space.reclaim_at
+            && !space.is_reclaiming
+        {
+            space.is_reclaiming = true;
+            space.note_freed();
         }
         let is_needed = space.needed_bytes > 0 || space.is_reclaiming;
         if (is_needed || u64::from(end) > len / 2 && files.log.has_staged()) && space.fresh_refusal(now).is_none() {
@@ -180,19 +201,20 @@ impl Store {
             let needed_bytes = space.needed_bytes.max(SEGMENT_BYTES_MIN).next_multiple_of(4096);
             space.spare = Spare::Preparing;
             let order = Order { wanted_bytes: self.wanted_bytes(now), needed_bytes, is_for_reclaiming };
-            let job =
-                move |disk: &dyn super::Disk| Done::Prepared(file.segment, segment::prepare(disk, file, seed, order));
+            let job = move |disk: &dyn super::Disk| Done::Prepared(segment::prepare(disk, file, seed, order));
             self.requests.push(Request::Job(Box::new(job)));
         }
     }
 
-    pub(super) fn handle_prepared(&mut self, now: Nanos, segment: SegmentId, result: io::Result<u32>) {
+    pub(super) fn handle_prepared(&mut self, now: Nanos, result: io::Result<Prepared>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let (space, path) = (&mut files.space, files.folder.path());
         match result {
-            Ok(len) => {
-                space.spare = Spare::Ready(segment, len);
-                if space.refusal.take_if(|_| !space.is_reclaiming && !files.log.is_stuck()).is_some() {
+            Ok(spare) => {
+                space.spare = Spare::Ready(spare);
+                if spare.is_from_reserve {
+                    space.note_refusal(now, &io::Error::from_raw_os_error(libc::ENOSPC));
+                } else if space.refusal.take_if(|_| !files.log.is_stuck()).is_some() {
                     info!("{} has space again", path.display());
                 }
             }

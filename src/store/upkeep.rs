@@ -31,7 +31,7 @@ pub enum Done {
     Nothing,
     Created(io::Result<()>),
     Destroyed(io::Result<()>),
-    Prepared(SegmentId, io::Result<u32>),
+    Prepared(io::Result<segment::Prepared>),
     Rebuilt(BlockKey, io::Result<Vec<Entry>>),
     Chore(Report),
 }
