@@ -16,6 +16,8 @@ use crate::ids::StreamSeq;
 const LISTED_MAX: u64 = 1 << 16;
 /// Messages are sparse if at least this many others lie between two, on average.
 const SPARSE_GAP_MIN: u64 = 256;
+/// This many messages are quicker to scan than to survey.
+const SCANNED_ANYWAY: u64 = 4096;
 
 /// Its owner reports each matching message that is added or removed.
 #[derive(Debug, Default)]
@@ -101,6 +103,13 @@ enum Stage {
 }
 
 impl Survey {
+    /// For a cursor of which [`Store::should_list`] holds.
+    pub fn to_list(cursor: &Cursor, store: &Store) -> Self {
+        let mut survey = Self { stage: Stage::ListAll, ..Self::new(cursor.next, StreamSeq::NONE) };
+        survey.cursor.listed_until = store.totals.last_seq;
+        survey
+    }
+
     pub fn new(from: StreamSeq, latest_until: StreamSeq) -> Self {
         let tally = Stage::Tally { count: 0, first: StreamSeq::MAX, last: StreamSeq::NONE, is_exact: true };
         let stage = if latest_until >= from && latest_until != StreamSeq::NONE { Stage::ListLatest } else { tally };
@@ -118,6 +127,17 @@ impl Store {
         Cursor { next: from.max(first.unwrap_or(from)), left: first.is_some().into(), ..Cursor::default() }
     }
 
+    /// Whether so much has come since the cursor was made, and so little of it matches, that to list beats to scan.
+    #[inline]
+    pub fn should_list(&self, cursor: &Cursor, filter: &Filter) -> bool {
+        let distance = self.totals.last_seq - cursor.next;
+        let subjects = if filter.is_literal() { filter.patterns().len() as u64 } else { self.subjects.slots().into() };
+        (1..=LISTED_MAX).contains(&cursor.left)
+            && distance >= (cursor.left * SPARSE_GAP_MIN).max(2 * subjects).max(SCANNED_ANYWAY)
+            && !filter.is_everything()
+            && cursor.listed.is_empty()
+    }
+
     /// The cursor's next message.
     #[inline]
     pub fn peek(&self, cursor: &mut Cursor, filter: &Filter) -> Result<Option<Found>, Wait> {
@@ -133,6 +153,9 @@ impl Store {
         cursor.next = cursor.next.max(cursor.listed_until.next());
         let found = if filter.is_everything() {
             self.scan(&mut cursor.next, 0, |_| true)?
+        } else if let ([only], true) = (filter.patterns(), filter.is_literal()) {
+            let id = self.subjects.find(only);
+            self.scan(&mut cursor.next, 2, |entry| Some(entry.subject) == id)?
         } else {
             self.scan(&mut cursor.next, cost::MATCH, |entry| filter.matches(self.subjects.text(entry.subject)))?
         };

@@ -226,7 +226,19 @@ impl Store {
         self.condition = Condition::Failed(cause.to_string());
     }
 
-    pub(super) fn flush_removed(&mut self) {
+    /// Logs the sequences that were skipped, ahead of a record that comes after them and could outlive a torn write.
+    pub(super) fn flush_skipped(&mut self) {
+        let last = (self.totals.last_seq, self.totals.last_time);
+        self.files_mut()
+            .into_iter()
+            .filter(|files| files.log.has_skipped)
+            .for_each(|files| files.log.push_mark(last, 0));
+    }
+
+    pub fn flush_removed(&mut self) {
+        if self.files().is_some_and(|files| files.log.has_removed()) {
+            self.flush_skipped();
+        }
         self.files_mut().into_iter().for_each(|files| files.log.flush_removed());
         self.subjects.release_emptied();
     }
@@ -242,6 +254,7 @@ impl Store {
 
     /// Ends the open block with its index.
     pub(super) fn close_block(&mut self) {
+        self.flush_skipped();
         if let Medium::Files(files) = &mut self.medium
             && !self.catalog.open_entries().is_empty()
         {

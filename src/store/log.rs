@@ -219,22 +219,12 @@ impl Log {
         }
     }
 
-    pub fn is_commit_due(&self, now: Nanos) -> bool {
-        self.queue.is_empty()
-            && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
+    pub fn has_removed(&self) -> bool {
+        self.removed.open.is_some()
     }
 
-    /// Seals what is staged, after `flush_removed`.
-    pub fn commit(&mut self, now: Nanos, (last_seq, last_time): (StreamSeq, Nanos), must_sync: bool) -> Ticket {
-        let is_synced = match self.durability {
-            Durability::Always => true,
-            Durability::Every(interval) => {
-                must_sync || *self.sync_at.get_or_insert(now.saturating_add(interval)) <= now
-            }
-        };
-        self.sync_at.take_if(|_| is_synced);
-        self.is_unvouched = is_synced && self.has_staged();
-        let (synced_until, successor) = (self.synced_until, std::mem::take(&mut self.successor));
+    pub fn push_mark(&mut self, (last_seq, last_time): (StreamSeq, Nanos), successor: u64) {
+        let synced_until = self.synced_until;
         let mark = |body: &mut Vec<u8>| {
             body.put(synced_until.into());
             body.put(last_seq.0);
@@ -246,6 +236,25 @@ impl Log {
         } else {
             self.push(Kind::Mark, mark);
         }
+    }
+
+    pub fn is_commit_due(&self, now: Nanos) -> bool {
+        self.queue.is_empty()
+            && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
+    }
+
+    /// Seals what is staged, after `flush_removed`.
+    pub fn commit(&mut self, now: Nanos, last: (StreamSeq, Nanos), must_sync: bool) -> Ticket {
+        let is_synced = match self.durability {
+            Durability::Always => true,
+            Durability::Every(interval) => {
+                must_sync || *self.sync_at.get_or_insert(now.saturating_add(interval)) <= now
+            }
+        };
+        self.sync_at.take_if(|_| is_synced);
+        self.is_unvouched = is_synced && self.has_staged();
+        let successor = std::mem::take(&mut self.successor);
+        self.push_mark(last, successor);
         let (ticket, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
         (self.staged_at, self.staging, self.is_urgent) = (self.end(), Ticket(ticket.0 + 1), false);
         self.queued_bytes += self.staged.len();

@@ -370,6 +370,7 @@ impl Store {
 
     /// Removes every message, in a time that does not depend on how many there are.
     pub fn clear(&mut self) {
+        self.flush_skipped();
         self.flush_removed();
         self.files_mut().into_iter().for_each(|files| files.log.push_twice(Kind::Cleared, |_| {}));
         let garbage = self.forget_all();
@@ -389,6 +390,7 @@ impl Store {
 
     /// Logs something for the owner, after the removals so far. Recovery hands it back.
     pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.flush_skipped();
         self.flush_removed();
         if let Some(files) = self.files_mut() {
             files.log.push_twice(Kind::Note, write);

@@ -52,6 +52,8 @@ struct Newest {
     synced_until: u32,
     end: u32,
     is_torn: bool,
+    /// The last record, unless it is a mark: a write was cut short after it.
+    unfinished: Option<(Kind, Vec<u8>)>,
 }
 
 pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
@@ -164,8 +166,11 @@ impl Replay<'_> {
         let (bytes, file, seed) = (self.read(segment, start)?, self.file(segment), self.files().seed);
         self.files().log = Log::new(file, start + bytes.len() as u32, seed);
         let mut tail = Tail::new(&bytes, seed.salt(segment), start, is_newest);
-        let (mut synced_until, mut original) = (start, None);
+        let (mut synced_until, mut original, mut last) = (start, None, None);
         for item in &mut tail {
+            if let Item::Record(_, record) = item {
+                last = Some(record);
+            }
             match item {
                 Item::Damage(offset) => {
                     warn!("{} is damaged at byte {offset}", file.path().display());
@@ -183,7 +188,8 @@ impl Replay<'_> {
             }
         }
         let (end, is_torn) = (tail.end(), tail.is_torn());
-        Ok(Newest { start, bytes, synced_until: synced_until.min(end), end, is_torn })
+        let unfinished = last.filter(|last| last.kind != Kind::Mark).map(|last| (last.kind, last.body.into()));
+        Ok(Newest { start, bytes, synced_until: synced_until.min(end), end, is_torn, unfinished })
     }
 
     fn resume(&mut self, newest: &Newest) -> io::Result<()> {
@@ -203,6 +209,12 @@ impl Replay<'_> {
         self.store.catalog.active_mut().file_bytes = file.len()?;
         let files = self.files();
         files.log = Log::new(id, end, files.seed);
+        // Clients are about to see what was kept, so it must be able to take damage as a whole commit can.
+        if let Some((kind @ (Kind::Removed | Kind::Cleared | Kind::Note), body)) = &newest.unfinished {
+            files.log.push_twice(*kind, |out| out.extend_from_slice(body));
+        }
+        files.log.has_skipped = newest.is_torn || newest.unfinished.is_some();
+        files.log.require();
         Ok(())
     }
 

@@ -183,6 +183,18 @@ impl Stream {
         self.resume_consumer()
     }
 
+    /// Does the same, and also replaces a cursor that would have to scan far for few messages.
+    #[inline]
+    pub(super) fn ensure_quick_cursor(&mut self, id: ConsumerId) -> Result<(), Wait> {
+        self.ensure_cursor(id)?;
+        let Consumer { cursor, filter, .. } = &self.consumers[id];
+        let Some(cursor) = cursor.as_ref().filter(|cursor| self.store.should_list(cursor, filter)) else {
+            return Ok(());
+        };
+        self.resuming = Some((id, StreamSeq::MAX, Box::new(Survey::to_list(cursor, &self.store))));
+        self.resume_consumer()
+    }
+
     /// A removal reaches the log before the progress that it changed, so some pending messages may be gone.
     #[cold]
     pub(super) fn resume_consumer(&mut self) -> Result<(), Wait> {

@@ -213,7 +213,7 @@ impl Stream {
         if !self.consumers[id].has_reader() {
             return Err(Stop::Idle);
         }
-        self.ensure_cursor(id)?;
+        self.ensure_quick_cursor(id)?;
         let (found, earlier) = self.next_message(id)?;
         if self.store.is_spent() || self.outbox.bytes() > bytes_max {
             return Err(Stop::Yield);

@@ -89,7 +89,7 @@ pub struct Stream {
 
     inbox: Inbox,
     stage: Stage,
-    /// A consumer that is getting its cursor after a restart, and how far its pending messages have been checked.
+    /// A consumer that is getting a new cursor, and how far its pending messages have been checked.
     resuming: Option<(ConsumerId, StreamSeq, Box<Survey>)>,
     backlog: Backlog,
     outbox: Outbox,
@@ -103,6 +103,8 @@ pub struct Stream {
     /// The bytes that the registry counts for it.
     reported_bytes: u64,
     is_congested: bool,
+    /// A message has gone for another reason than a limit, since the last publish.
+    has_made_room: bool,
     /// Its creation has yet to be announced.
     is_new: bool,
     /// It has left the trie, on its way to being deleted.
@@ -157,6 +159,7 @@ impl Stream {
             expire_at: None,
             reported_bytes: 0,
             is_congested: false,
+            has_made_room: false,
             is_new: false,
             is_deaf: false,
             has_stopped: false,

@@ -142,6 +142,10 @@ impl Stream {
         let (registry, storage) = (&cx.service.registry, self.config.storage);
         let used_bytes = (registry.used_bytes(storage) + self.store.totals().bytes).saturating_sub(self.reported_bytes);
         refuse_if(used_bytes > registry.capacity().of(storage), ApiError::insufficient_resources)?;
+        // If a torn write kept this message and not the removals that made room for it, limits would take others.
+        if std::mem::take(&mut self.has_made_room) {
+            self.store.flush_removed();
+        }
         self.consumers.matching(content.subject, &mut self.matched);
         let is_unwanted = self.matched.is_empty() && self.config.retention == Retention::Interest;
         let subject = self.store.find_subject(content.subject);

@@ -62,7 +62,7 @@ impl Stream {
         while self.is_over_limit(cx.now)? {
             self.store.spend(0)?;
             let Some(first) = self.store.first_from(StreamSeq::NONE)? else { break };
-            self.remove(cx, &first, Removal::Announced);
+            self.evict(cx, &first);
         }
         Ok(())
     }
@@ -79,7 +79,7 @@ impl Stream {
     fn trim_subject(&mut self, cx: &mut Context, subject: SubjectId) -> Result<(), Wait> {
         while self.store.count_of(subject) > self.config.max_msgs_per_subject as u64 {
             self.store.spend(0)?;
-            self.store.first_of(subject)?.inspect(|oldest| self.remove(cx, oldest, Removal::Announced));
+            self.store.first_of(subject)?.inspect(|oldest| self.evict(cx, oldest));
         }
         Ok(())
     }
@@ -109,6 +109,14 @@ impl Stream {
     #[inline]
     pub(super) fn remove(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
         self.withdraw(cx, found, removal);
+        self.store.remove(found);
+        self.has_made_room = true;
+    }
+
+    /// Removes a message for a limit, which a restart would do again.
+    #[inline]
+    fn evict(&mut self, cx: &mut Context, found: &Found) {
+        self.withdraw(cx, found, Removal::Announced);
         self.store.remove(found);
     }
 

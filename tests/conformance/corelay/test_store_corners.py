@@ -47,16 +47,17 @@ def test_a_subject_whose_message_was_lost_with_its_index_takes_new_ones(js):
     s = stream(js, max_msgs_per_subject=1)
     s.fill("s.other")
     ok(s.publish("s.key", "doomed"))
+    first = segments(js)[0]
     for size in (60_000, 200_000, 900_000):
         ok(s.publish("s.big", b"x" * size))
-    eventually(lambda: any(path.suffix == ".pack" for path in segments(js)), 10)
-    eventually(lambda: sum(b"doomed" in path.read_bytes() for path in segments(js)) == 1, 10)
+    # A checkpoint covers the message once its first segment has gone.
+    eventually(lambda: not first.exists(), 10)
     js.stop(signal.SIGINT)
-    (path,) = (path for path in segments(js) if b"doomed" in path.read_bytes())
-    data = bytearray(path.read_bytes().replace(b"doomed", b"dOOmed"))
-    for offset, kind, _ in list(records(data)):
-        data[offset + 17] ^= kind == INDEX
-    path.write_bytes(data)
+    for path in [path for path in segments(js) if b"doomed" in path.read_bytes()]:
+        data = bytearray(path.read_bytes().replace(b"doomed", b"dOOmed"))
+        for offset, kind, _ in list(records(data)):
+            data[offset + 17] ^= kind == INDEX
+        path.write_bytes(data)
     js.start()
     s.client = js.client()
     for body in ("one", "two"):
