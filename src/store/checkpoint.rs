@@ -26,6 +26,9 @@ pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
 const FRAME_BYTES: usize = 256 << 10;
 const FRAME_HEADER_BYTES: usize = 8;
 const PAGE_BYTES: usize = 4096;
+/// No broker writes numbers near these, and sums of smaller ones cannot overflow.
+const OFFSET_MAX: u32 = 1 << 29;
+const COUNT_MAX: u64 = 3 << 62;
 
 /// The small parts of a checkpoint.
 #[derive(Debug, Clone)]
@@ -154,7 +157,9 @@ impl Checkpoint {
         let last_id = reader.bytes()?.to_vec();
         let notes = (0..reader.number()?).map(|_| reader.bytes().map(Vec::from)).collect::<Option<_>>()?;
         let segments: VecDeque<_> = (0..reader.number()?).map(|_| decode_segment(reader)).collect::<Option<_>>()?;
-        segments.back()?;
+        if !is_searchable(&segments, last_seq) || offset > OFFSET_MAX || messages > last_seq.0 || bytes > COUNT_MAX {
+            return None;
+        }
 
         let (mut subjects, mut ids) = (Subjects::default(), Dedup::default());
         for id in (0..reader.narrow()?).map(SubjectId) {
@@ -173,6 +178,22 @@ impl Checkpoint {
         }
         Some(Self { head: Head { seed, offset, next_number, totals, last_id, segments, notes }, subjects, ids })
     }
+}
+
+/// Whether segments and blocks are in the order that the catalog's searches rely on.
+fn is_searchable(segments: &VecDeque<Segment>, last_seq: StreamSeq) -> bool {
+    let mut next = StreamSeq::NONE;
+    let mut reaches = |first: StreamSeq, end: StreamSeq| std::mem::replace(&mut next, end) <= first;
+    let is_sound = |block: &Block| block.live_count > 0 && block.records.end().max(block.index.end()) <= OFFSET_MAX;
+    let are_ordered = segments.iter().all(|Segment { first_seq, blocks, .. }| {
+        reaches(*first_seq, *first_seq)
+            && blocks.iter().all(|it| is_sound(it) && reaches(it.first_seq, it.last_seq.next()))
+    });
+    are_ordered
+        && next <= last_seq.next()
+        && last_seq.0 <= COUNT_MAX
+        && segments.back().is_some_and(|active| !active.id.is_packed)
+        && segments.iter().rev().skip(1).all(|sealed| !sealed.blocks.is_empty())
 }
 
 fn frame_data(frame: &[u8], count: u32) -> Option<&[u8]> {

@@ -7,6 +7,7 @@ use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
 use super::disk::{self, AppendError, Disk, DiskFile, FileId, SegmentId, Span};
 use super::record::{self, Kind, MESSAGE_OVERHEAD_BYTES, Record, Stored};
 use super::reserve;
+use super::subjects::SubjectId;
 
 /// Records start here.
 pub const SEGMENT_HEADER_BYTES: u32 = 32;
@@ -115,7 +116,15 @@ pub fn read_span(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {
 /// A block's entries, if `bytes` hold its index record whole.
 pub fn index_in(bytes: &[u8], salt: u32, block: &Block) -> Option<Vec<Entry>> {
     let record = Record::at(bytes, salt, block.index.offset).filter(|record| record.kind == Kind::Index)?;
-    decode_index(record.body).filter(|entries| entries.len() >= block.count.into())
+    let fits = |entries: &Vec<Entry>| block.live_from(0).all(|place| is_within(&entries[place], block));
+    decode_index(record.body).filter(|entries| entries.len() >= block.count.into() && fits(entries))
+}
+
+fn is_within(entry: &Entry, block: &Block) -> bool {
+    entry.subject == SubjectId::UNKNOWN
+        || (block.first_seq..=block.last_seq).contains(&entry.seq)
+            && block.records.offset <= entry.offset
+            && entry.span().end() <= block.records.end()
 }
 
 /// A block's entries, from its messages' own records.
@@ -126,6 +135,9 @@ pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Resul
         if matches!(record.kind, Kind::Message | Kind::Erased)
             && (entries.len()..BLOCK_ENTRIES_MAX).contains(&place)
             && let Some(stored) = Stored::read(record.body)
+            && entries.last().is_none_or(|last: &Entry| last.seq < stored.seq)
+            && stored.seq <= block.last_seq
+            && (block.first_seq <= stored.seq || !block.is_live(place))
         {
             Entry::pad(&mut entries, place);
             entries.push(Entry::new(&stored, offset, stored.seq.previous()));

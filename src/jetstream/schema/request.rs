@@ -89,7 +89,9 @@ impl Request {
         let endpoint = Endpoint::find(subject)?;
         let [stream, consumer, filter] = endpoint.names(subject).map(|name| String::from_utf8_lossy(name).into_owned());
         let reader = Reader { stream: &stream, consumer: &consumer, filter: &filter, payload, is_strict };
-        let body = level::check_required_level(headers)
+        let is_config = matches!(endpoint.verb, Verb::StreamCreate | Verb::StreamUpdate);
+        let check_level = if is_config { level::check_level_of_stream_config } else { level::check_required_level };
+        let body = check_level(headers)
             .and_then(|()| refuse_if(str::from_utf8(subject).is_err(), ApiError::bad_request))
             .and_then(|()| reader.body(endpoint.verb));
         Some(Self { endpoint, consumer, body })

@@ -124,3 +124,12 @@ def test_msg_id_deduplicates_with_max_dedup_pending_and_across_a_kill(extended):
 def test_msg_id_is_an_ordinary_header_otherwise(js):
     s = stream(js)
     assert [s.publish("s.a", "x", {"Msg-ID": "one"})["seq"] for _ in range(2)] == [1, 2]
+
+
+def test_an_async_stream_can_be_made_as_the_cli_makes_it_and_survives_a_kill(js):
+    s = Stream(js.client())
+    config = json.dumps({"name": "S", "subjects": ["s.>"], "persist_mode": "async"})
+    ok(s.client.request("$JS.API.STREAM.CREATE.S", config, {"Nats-Required-Api-Level": "2"}).json())
+    s.fill("s.a", "s.b")
+    restart(js, signal.SIGKILL, s)
+    assert (s.info()["config"]["persist_mode"], s.stored()) == ("async", [1, 2])
