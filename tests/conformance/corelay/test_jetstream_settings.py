@@ -1,5 +1,6 @@
 """JetStream settings that corelay refuses, and those that only corelay has."""
 
+import json
 import signal
 
 import pytest
