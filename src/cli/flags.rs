@@ -81,7 +81,7 @@ fn command() -> Command {
     });
     Command::new("corelay")
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .override_usage("corelay [FLAGS]\n       corelay bench --help")
+        .override_usage("corelay [FLAGS]\n       corelay bench --help\n       corelay store check DIR")
         .after_help(AFTER_HELP)
         .no_binary_name(true)
         .disable_help_flag(true)

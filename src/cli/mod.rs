@@ -1,10 +1,13 @@
 //! Flags and subcommands.
 //!
 //! The exit status is 0 for success and 1 for any error, which is printed on standard error, one line per problem.
+//! `store check` keeps 1 for damage, and exits with 2 when it cannot check.
 
 mod bench;
 mod flags;
 mod go_style;
+mod read_only_disk;
+mod store;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -19,6 +22,7 @@ pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     match arguments.split_first() {
         Some((command, rest)) if command == "bench" => bench::main(rest.to_vec()),
+        Some((command, rest)) if command == "store" => store::main(rest.to_vec()),
         _ => serve(arguments),
     }
 }

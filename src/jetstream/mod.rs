@@ -21,3 +21,4 @@ pub use context::{Audience, Reach};
 pub use engine::{Engine, Handled};
 pub use post::{Output, Way};
 pub use service::{Capacity, Opened, Service};
+pub use stream::Saved;

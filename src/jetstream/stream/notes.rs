@@ -88,6 +88,13 @@ impl Saved {
         if is_read { Ok(saved) } else { Err(io::Error::new(io::ErrorKind::InvalidData, "its settings cannot be read")) }
     }
 
+    /// The stream's name, if the note holds its config.
+    pub fn name_in(note: &[u8]) -> Option<String> {
+        let mut note = Reader(note);
+        note.number().filter(|&kind| kind == STREAM).and_then(|_| note.signed())?;
+        serde_json::from_slice(note.bytes()?).ok().map(|config: StreamConfig| config.name)
+    }
+
     fn apply(&mut self, note: &mut Reader<'_>) -> Option<()> {
         match note.number()? {
             STREAM => {

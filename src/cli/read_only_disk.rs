@@ -1,0 +1,95 @@
+//! A store's directory that cannot be changed: nothing in it is ever opened for writing.
+//!
+//! Recovery's repairs seem to succeed and are dropped. It reads nothing back that it has repaired.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::store::{Disk, DiskFile, RootError, Space};
+
+pub struct ReadOnlyDisk {
+    root: PathBuf,
+    /// Shared with other checks. It keeps a broker out.
+    _locked: File,
+}
+
+struct ReadOnlyFile(File);
+
+impl ReadOnlyDisk {
+    pub fn lock(root: &Path) -> Result<Self, RootError> {
+        let locked = File::open(root)?;
+        locked.try_lock_shared().map_err(|error| match error {
+            TryLockError::WouldBlock => RootError::InUse,
+            TryLockError::Error(error) => error.into(),
+        })?;
+        Ok(Self { root: root.into(), _locked: locked })
+    }
+}
+
+impl Disk for ReadOnlyDisk {
+    fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(ReadOnlyFile(File::open(self.root.join(path))?)))
+    }
+
+    fn create(&self, _: &Path) -> io::Result<Box<dyn DiskFile>> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn create_dir(&self, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
+        let names = fs::read_dir(self.root.join(path))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
+        let mut names = names.collect::<io::Result<Vec<String>>>()?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    fn rename(&self, _: &Path, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn remove(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync_dir(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+}
+
+impl DiskFile for ReadOnlyFile {
+    fn len(&self) -> io::Result<u64> {
+        self.0.len()
+    }
+
+    fn data_len(&self) -> io::Result<u64> {
+        self.0.data_len()
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(offset, buffer)
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn allocate(&self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn truncate(&self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
