@@ -41,10 +41,12 @@ pub use server::{Broker, StartError};
 pub mod internals {
     pub use crate::config::read_in_memory;
     pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
+    pub use crate::jetstream::fuzz::{assert_notes_are_read_soundly, assert_requests_are_judged_soundly};
     pub use crate::mesh::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
     pub use crate::routing::{Resolver, Router, Target};
     pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
+    pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
     pub use crate::subject::{Trie, Walk};
 }

@@ -10,6 +10,7 @@ mod consumer;
 mod context;
 mod engine;
 mod front;
+pub mod fuzz;
 mod post;
 mod registry;
 mod schema;

@@ -18,6 +18,7 @@ mod dedup;
 mod disk;
 mod files;
 mod filter;
+pub mod fuzz;
 mod log;
 mod reading;
 mod record;

@@ -1,0 +1,190 @@
+//! What the fuzzers run on a store. Their input says how to spoil a sample stream, which is then checked, recovered and
+//! read from end to end.
+
+mod disk;
+mod sample;
+
+use std::path::PathBuf;
+
+use crc32c::crc32c_append;
+
+use self::disk::{Image, MemoryDisk, used_len};
+use self::sample::{Messages, SAMPLE, SEED, Writer};
+use super::block::{decode_index, encode_index};
+use super::record::{self, HEADER_BYTES, Kind};
+use super::segment::{self, Seed};
+use super::{Access, Disk, Folder, Inspection, Recovered, SECOND, SegmentId, Store, Wait, recover};
+use crate::ids::StreamSeq;
+
+pub const FOLDER: Folder = Folder(1);
+/// One input spoils this many places at most, so that something is left.
+const CHANGES_MAX: usize = 8;
+
+/// A disk with an empty stream in [`FOLDER`], whose checkpoint has these notes.
+pub fn stream_with_notes(notes: Vec<Vec<u8>>) -> impl Disk {
+    Writer::new(notes).disk
+}
+
+fn wait_for<T>(store: &mut Store, disk: &dyn Disk, mut search: impl FnMut(&Store) -> Result<T, Wait>) -> T {
+    for round in 1..100 {
+        store.refuel();
+        if let Ok(found) = search(store) {
+            return found;
+        }
+        store.start_fetches(round * SECOND);
+        while let Some(request) = store.poll_request() {
+            request.run(disk).into_iter().for_each(|done| store.handle_completion(0, done));
+        }
+    }
+    panic!("a search never ends");
+}
+
+/// What a broker makes of a stream.
+struct Opened {
+    served: Messages,
+    notes: Vec<Vec<u8>>,
+    inspection: Inspection,
+}
+
+/// `None` if it cannot be opened. Whatever the files hold, the check fails a stream with a message that is not served.
+fn open(disk: &MemoryDisk) -> Option<Opened> {
+    let mut inspection = Inspection::new(FOLDER);
+    inspection.log(disk, |_| {}).ok()?;
+    let Recovered { mut store, notes } = recover(disk, FOLDER).ok()?;
+    inspection.messages(disk, &store, |_| {}).expect("memory can be read");
+    let (mut served, mut from) = (Messages::new(), StreamSeq::NONE);
+    while let Some(found) = wait_for(&mut store, disk, |store| store.first_from(from)) {
+        assert!((from..StreamSeq::MAX).contains(&found.entry.seq), "sequences rise");
+        let read = |store: &Store| {
+            let stored = store.read(&found, Access::InOrder)?;
+            Ok(stored.map(|it| [it.content.subject, it.content.headers, it.content.payload].concat()))
+        };
+        match wait_for(&mut store, disk, read) {
+            Some(whole) => _ = served.insert(found.entry.seq, whole),
+            None => assert!(inspection.is_damaged(), "the check missed {:?}", found.entry.seq),
+        }
+        from = found.entry.seq.next();
+    }
+    Some(Opened { served, notes, inspection })
+}
+
+/// Damage as a disk does it, in six bytes for each place: the file, the kind, the offset and a value.
+///
+/// Nothing is served but what was published, and a second recovery finds what the first did. One bad byte costs one
+/// message at most, which the check names, and revives none.
+pub fn assert_damage_is_contained(input: &[u8]) {
+    let (mut image, changes) = (SAMPLE.image.clone(), input.as_chunks().0);
+    let paths: Vec<_> = image.keys().filter(|path| path.starts_with(FOLDER.path())).cloned().collect();
+    for &[file, kind, low, middle, high, value] in changes.iter().take(CHANGES_MAX) {
+        let path = &paths[usize::from(file) % paths.len()];
+        let Some(bytes) = image.get_mut(path).filter(|bytes| used_len(bytes) > 0) else { continue };
+        let at = u32::from_le_bytes([low, middle, high, 0]) as usize % used_len(bytes);
+        let end = bytes.len().min((at / 512 + 1 + usize::from(value % 8)) * 512);
+        match kind % 8 {
+            0..4 => bytes[at] ^= value,
+            4 => bytes[at / 512 * 512..end].fill(0),
+            5 => bytes.copy_within(at..end, at / 2),
+            6 => bytes.truncate(at),
+            _ => _ = image.remove(path),
+        }
+    }
+    let is_one_byte = matches!(changes, [[_, kind, ..]] if kind % 8 < 4);
+    let disk = MemoryDisk::holding(image);
+    let Some(Opened { served, notes, inspection }) = open(&disk) else {
+        return assert!(!is_one_byte, "one bad byte keeps the stream from opening");
+    };
+    assert!(served.iter().all(|(seq, whole)| SAMPLE.published.get(seq) == Some(whole)), "a message has changed");
+    if is_one_byte {
+        let lost: Vec<_> = SAMPLE.held.keys().filter(|seq| !served.contains_key(seq)).collect();
+        assert!(
+            lost.len() <= 1 && lost.iter().all(|seq| inspection.lost.seqs.contains(seq)),
+            "{lost:?} {inspection:?}"
+        );
+        assert_eq!(served.len() + lost.len(), SAMPLE.held.len(), "a removed message is back");
+        assert_eq!(notes, SAMPLE.notes);
+    }
+    let again = open(&disk).expect("what opened once opens again");
+    assert!(again.served.keys().eq(served.keys()) && again.notes == notes, "a second recovery differs");
+}
+
+fn segments(image: &mut Image) -> impl Iterator<Item = (u32, &mut Vec<u8>)> {
+    let id = |path: &PathBuf| SegmentId::from_name(path.file_name()?.to_str()?);
+    image.iter_mut().filter_map(move |(path, bytes)| Some((Seed(SEED).salt(id(path)?), bytes)))
+}
+
+/// Overwrites part of a record's body, or adds a record to the log.
+fn forge_record(image: &mut Image, [which, at]: [usize; 2], is_new: bool, text: &[u8]) {
+    use Kind::*;
+    let mut records = Vec::new();
+    for (file, (salt, bytes)) in segments(image).enumerate() {
+        let found = segment::records(&bytes[..used_len(bytes)], salt, 0);
+        records.extend(found.map(|(offset, it)| (file, offset as usize, it.len(), it.kind, it.place)));
+    }
+    let (file, mut offset, mut len, mut kind, mut place) =
+        records[if is_new { records.len() - 1 } else { which % records.len() }];
+    let (salt, bytes) = segments(image).nth(file).expect("it was just counted");
+    if is_new {
+        (offset, len, place) = (offset + len, HEADER_BYTES + text.len(), at as u16);
+        kind = [Message, Erased, Index, Mark, Removed, Cleared, Id, Note][which % 8];
+        bytes.resize(bytes.len().max(offset + len), 0);
+    }
+    let record = &mut bytes[offset..offset + len];
+    let start = if is_new { 0 } else { at.min(len - HEADER_BYTES) };
+    record[HEADER_BYTES + start..].iter_mut().zip(text).for_each(|(byte, new)| *byte = *new);
+    record::seal(record, kind, place, salt, offset as u32);
+}
+
+/// Replaces some bytes of the checkpoint, which has one frame.
+fn forge_checkpoint(image: &mut Image, [len, at]: [usize; 2], text: &[u8]) {
+    let file = image.get_mut(&FOLDER.path().join("checkpoint")).expect("the sample has one");
+    let mut data = file[8..][..u32::from_le_bytes([file[4], file[5], file[6], file[7]]) as usize].to_vec();
+    let at = at.min(data.len());
+    data.splice(at..data.len().min(at + len), text.iter().copied());
+    let checked = [&(data.len() as u32).to_le_bytes()[..], &data].concat();
+    *file = [&crc32c_append(0, &checked).to_le_bytes()[..], &checked].concat().repeat(2);
+}
+
+/// Any content under valid checksums. Each change is a kind, two numbers and a length, then that many bytes.
+///
+/// The stream is refused, or else read to its end in order. An index that can be read can be written again.
+pub fn assert_forgery_is_survived(mut input: &[u8]) {
+    if let Some(entries) = decode_index(input) {
+        let mut body = Vec::new();
+        encode_index(&entries, &mut body);
+        assert_eq!(decode_index(&body), Some(entries));
+    }
+    let mut image = SAMPLE.image.clone();
+    for _ in 0..CHANGES_MAX {
+        let Some(&[kind, first, second, len]) = input.split_off(..4) else { break };
+        let text = input.split_off(..input.len().min(usize::from(len % 64))).expect("it is that long");
+        let numbers = [first, second].map(usize::from);
+        match kind % 3 {
+            0 => forge_checkpoint(&mut image, [numbers[0] % 16, numbers[1]], text),
+            kind => forge_record(&mut image, numbers, kind == 1, text),
+        }
+    }
+    open(&MemoryDisk::holding(image));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sample_is_sound_and_has_every_kind_of_file() {
+        let opened = open(&MemoryDisk::holding(SAMPLE.image.clone())).unwrap();
+        assert!(opened.served == SAMPLE.held && opened.inspection.findings.is_empty(), "{:?}", opened.inspection);
+        let mut image = SAMPLE.image.clone();
+        let with_records = segments(&mut image).filter(|(salt, bytes)| segment::records(bytes, *salt, 0).count() > 0);
+        assert!(with_records.count() >= 3);
+        assert!(image.keys().any(|path| path.extension().is_some_and(|extension| extension == "pack")));
+    }
+
+    #[test]
+    fn one_bad_byte_is_contained() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            assert_damage_is_contained(&[rng.u8(..), 0, rng.u8(..), rng.u8(..), 0, rng.u8(1..)]);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! A small stream, written by the store itself: a packed segment, a checkpoint, and a log of two segments with every
+//! kind of record but a purge.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use super::disk::{Image, MemoryDisk};
+use super::{FOLDER, wait_for};
+use crate::ids::StreamSeq;
+use crate::store::{Content, MILLISECOND, Nanos, SECOND, Store};
+
+pub const SEED: u64 = 0x5eed;
+
+/// The subject, headers and payload of each, end to end.
+pub type Messages = BTreeMap<StreamSeq, Vec<u8>>;
+
+#[derive(Default)]
+pub struct Sample {
+    pub image: Image,
+    pub published: Messages,
+    pub held: Messages,
+    pub notes: Vec<Vec<u8>>,
+}
+
+pub static SAMPLE: LazyLock<Sample> = LazyLock::new(|| {
+    let mut writer = Writer::new(vec![b"first".into()]);
+    (1..=40).for_each(|number| writer.publish(number, 1500));
+    (1..=40).filter(|seq| seq % 5 != 0).for_each(|seq| writer.remove(seq, false));
+    writer.pass(SECOND / 2);
+    writer.pass(5 * SECOND);
+    (41..=70).for_each(|number| writer.publish(number, if number % 2 == 0 { 3000 } else { 10 }));
+    [(10, false), (15, true), (43, false), (45, true), (69, false)]
+        .into_iter()
+        .for_each(|it| writer.remove(it.0, it.1));
+    writer.store.skip(writer.now, b"skipped");
+    writer.store.note(|note| note.extend_from_slice(b"second"));
+    writer.sample.notes.push(b"second".into());
+    writer.publish(72, 10);
+    while !writer.store.sync_all(writer.now) {
+        writer.pass(MILLISECOND);
+    }
+    Sample { image: writer.disk.image().clone(), ..writer.sample }
+});
+
+pub struct Writer {
+    pub disk: MemoryDisk,
+    store: Store,
+    now: Nanos,
+    sample: Sample,
+}
+
+impl Writer {
+    /// An empty stream with these notes.
+    pub fn new(notes: Vec<Vec<u8>>) -> Self {
+        let (store, sample) = (Store::create(FOLDER, SEED, notes.clone()), Sample { notes, ..Sample::default() });
+        let mut writer = Self { disk: MemoryDisk::default(), store, now: 0, sample };
+        writer.pass(1000 * SECOND);
+        writer
+    }
+
+    /// Lets time pass, and does all that is then due.
+    fn pass(&mut self, time: Nanos) {
+        self.now += time;
+        loop {
+            self.store.refuel();
+            self.store.advance(self.now);
+            if self.store.wants_checkpoint() {
+                self.store.checkpoint(self.now, self.sample.notes.clone());
+            } else if let Some(request) = self.store.poll_request() {
+                request.run(&self.disk).into_iter().for_each(|done| self.store.handle_completion(self.now, done));
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn publish(&mut self, number: u8, payload_len: usize) {
+        let (subject, headers) = (format!("s.{}", number % 7).into_bytes(), format!("Id: {number:03}").into_bytes());
+        let payload = vec![number; payload_len];
+        let content = Content { subject: &subject, headers: &headers, payload: &payload, id: 4..7 };
+        while self.store.admit(self.now, content.len()) != Ok(Ok(())) {
+            self.pass(MILLISECOND);
+        }
+        let (seq, _) = self.store.append(self.now, content, self.store.find_subject(&subject));
+        let whole = [subject, headers, payload].concat();
+        self.sample.published.insert(seq, whole.clone());
+        self.sample.held.insert(seq, whole);
+        self.pass(200 * MILLISECOND);
+    }
+
+    fn remove(&mut self, seq: u64, is_erased: bool) {
+        let seq = StreamSeq(seq);
+        while is_erased && self.store.prepare_erasure().is_err() {
+            self.pass(MILLISECOND);
+        }
+        let found = wait_for(&mut self.store, &self.disk, |store| store.find(seq)).expect("it was published");
+        if is_erased {
+            self.store.erase(self.now, &found, format!("{:03}", seq.0).as_bytes());
+        } else {
+            self.store.remove(&found);
+            self.store.require();
+        }
+        self.sample.held.remove(&seq);
+        self.pass(MILLISECOND);
+    }
+}
