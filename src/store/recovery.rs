@@ -204,7 +204,11 @@ impl Replay<'_> {
             _ = file.allocate(len.min(SEGMENT_BYTES_MAX.into()));
         }
         // After a failed sync the kernel keeps pages that it will never write, unless they are written again.
-        file.write(synced_until.into(), &newest.bytes[(synced_until - start) as usize..(end - start) as usize])?;
+        // That includes the last page, in which an earlier start may have trimmed a torn write.
+        let mut unvouched = newest.bytes[(synced_until - start) as usize..(end - start) as usize].to_vec();
+        let page_end = u64::from(end).next_multiple_of(4096).min(file.len()?).max(end.into());
+        unvouched.resize(page_end as usize - synced_until as usize, 0);
+        file.write(synced_until.into(), &unvouched)?;
         file.sync()?;
         self.store.catalog.active_mut().file_bytes = file.len()?;
         let files = self.files();

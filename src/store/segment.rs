@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
 use super::disk::{self, AppendError, Disk, DiskFile, FileId, SegmentId, Span};
-use super::record::{self, Kind, MESSAGE_OVERHEAD_BYTES, Record, Stored};
+use super::record::{self, Content, Kind, Record, Stored};
 use super::reserve;
 use super::subjects::SubjectId;
 
@@ -133,12 +133,13 @@ pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Resul
     for (offset, record) in records(&bytes, salt, block.records.offset) {
         let place = usize::from(record.place);
         if matches!(record.kind, Kind::Message | Kind::Erased)
-            && (entries.len()..BLOCK_ENTRIES_MAX).contains(&place)
+            && place < BLOCK_ENTRIES_MAX
             && let Some(stored) = Stored::read(record.body)
             && entries.last().is_none_or(|last: &Entry| last.seq < stored.seq)
             && stored.seq <= block.last_seq
             && (block.first_seq <= stored.seq || !block.is_live(place))
         {
+            // After a restart, a message may take the place of an erased one that ended the log.
             Entry::pad(&mut entries, place);
             entries.push(Entry::new(&stored, offset, stored.seq.previous()));
         }
@@ -148,12 +149,17 @@ pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Resul
 }
 
 /// Overwrites a message's subject, headers and payload, and leaves a record that still holds its place.
-pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, span: Span, place: u16) -> Result<(), AppendError> {
+pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, entry: &Entry, place: u16) -> Result<(), AppendError> {
     let file = disk.open(&id.path()).map_err(AppendError::Write)?;
-    let mut bytes = read_span(&*file, span).map_err(AppendError::Write)?;
-    // Zeros would pass for a torn write.
-    bytes[MESSAGE_OVERHEAD_BYTES..].fill(0xff);
+    // Zeros would pass for a torn write. Nothing is taken from the old record, since that may be damaged.
+    let (span, filler, mut bytes) = (entry.span(), vec![0xff; entry.content_len() as usize], Vec::new());
+    let (subject, rest) = filler.split_at(filler.len().min(1));
+    let (headers, payload) = rest.split_at(rest.len().min(entry.has_headers().into()));
+    let content = Content { subject, headers, payload, id: 0..0 };
+    Stored { seq: entry.seq, time: entry.time, subject_id: entry.subject, content }.write(&mut bytes);
     record::seal(&mut bytes, Kind::Erased, place, seed.salt(id.segment), span.offset);
     file.write(span.offset.into(), &bytes).map_err(AppendError::Write)?;
-    file.sync().map_err(AppendError::Sync)
+    file.sync().map_err(AppendError::Sync)?;
+    // A compaction that failed has removed its copy, which a power cut could still bring back.
+    disk.sync_dir(&id.folder.path()).map_err(AppendError::Write)
 }

@@ -295,8 +295,7 @@ impl Store {
             files.log.push_twice(Kind::Id, |body| Seen { time: entry.time, seq: entry.seq, id }.write(body));
         }
         let (file, seed) = (FileId { folder: files.folder, segment }, files.seed);
-        let job =
-            move |disk: &dyn Disk| Done::Chore(Report::Erasure(segment::erase(disk, file, seed, entry.span(), place)));
+        let job = move |disk: &dyn Disk| Done::Chore(Report::Erasure(segment::erase(disk, file, seed, &entry, place)));
         let ticket = self.commit(now, true);
         self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::Queued(ticket, Box::new(job)));
     }
