@@ -1,11 +1,11 @@
 //! Flows that applications run through async-nats, each against a broker process of its own.
-//!
-//! `SERVER_BIN` names another binary to test, such as nats-server.
+
+#[path = "clients/rust/process.rs"]
+mod process;
 
 use std::collections::BTreeSet;
-use std::env;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::net::{SocketAddr, TcpStream};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use async_nats::client::PublishErrorKind;
@@ -13,6 +13,8 @@ use async_nats::{Client, ConnectOptions, Event, HeaderMap, Message, RequestError
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
+
+use crate::process::{command, reserve_address};
 
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -28,13 +30,7 @@ impl Broker {
     }
 
     fn start_at(address: SocketAddr) -> Self {
-        let binary = env::var_os("SERVER_BIN").unwrap_or(env!("CARGO_BIN_EXE_corelay").into());
-        let process = Command::new(binary)
-            .args(["-a", "127.0.0.1", "-p", &address.port().to_string()])
-            .env("CORELAY_SHARDS", env::var_os("CORELAY_SHARDS").unwrap_or("4".into()))
-            .stderr(Stdio::null())
-            .spawn()
-            .expect("the broker's binary runs");
+        let process = command(address).spawn().expect("the broker's binary runs");
         let mut broker = Self { address, process };
         let deadline = Instant::now() + PATIENCE;
         while TcpStream::connect(address).is_err() {
@@ -65,15 +61,6 @@ impl Drop for Broker {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
-}
-
-/// Leaves a port in TIME_WAIT, where the kernel gives it to nobody else but a listener may bind it.
-fn reserve_address() -> SocketAddr {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let address = listener.local_addr().unwrap();
-    let _caller = TcpStream::connect(address).unwrap();
-    drop(listener.accept().unwrap());
-    address
 }
 
 /// Waits until the broker has carried out all that `client` sent.

@@ -6,6 +6,8 @@
 mod broker;
 #[path = "clients/rust/consumers.rs"]
 mod consumers;
+#[path = "clients/rust/process.rs"]
+mod process;
 #[path = "clients/rust/streams.rs"]
 mod streams;
 

@@ -9,6 +9,7 @@
 mod block;
 mod cache;
 mod catalog;
+mod changes;
 mod check;
 mod checkpoint;
 mod codec;
@@ -29,6 +30,7 @@ mod root;
 mod search;
 mod segment;
 mod shelves;
+mod slice;
 mod space;
 mod subjects;
 mod table;
@@ -44,21 +46,21 @@ use self::catalog::{Catalog, Segment};
 pub use self::check::{Finding, Inspection};
 pub use self::codec::{Put, Reader};
 pub use self::cursor::{Cursor, Survey};
-use self::dedup::{Dedup, Seen};
+use self::dedup::Dedup;
 pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Request, SegmentId, Space};
 pub use self::files::Condition;
 use self::files::{Files, Requests};
 pub use self::filter::Filter;
 pub use self::log::Ticket;
 pub use self::reading::Access;
-use self::record::Kind;
-pub use self::record::{Content, Stored};
+pub use self::record::Content;
 use self::recount::Recount;
 pub use self::recovery::{Recovered, recover};
 pub use self::root::{RootError, check_root, open_root};
 use self::search::Chain;
 pub use self::search::{LastSearch, SubjectPass};
 use self::shelves::Shelves;
+pub use self::slice::{Wait, cost};
 pub use self::subjects::SubjectId;
 use self::subjects::Subjects;
 use crate::ids::StreamSeq;
@@ -73,19 +75,6 @@ pub const SECOND: Nanos = 1000 * MILLISECOND;
 
 /// Lost sequences that a store lists; it counts the rest.
 const LOST_LISTED_MAX: usize = 1024;
-
-/// What work is charged, in about as many nanoseconds as it takes.
-pub mod cost {
-    /// What one stream may use in a turn.
-    pub const SLICE: u32 = 100_000;
-    pub const BLOCK: u32 = 50;
-    pub const MATCH: u32 = 25;
-    pub const REMOVAL: u32 = 100;
-}
-
-/// Call again after a completion, or in the next turn if [`Store::is_spent`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Wait;
 
 /// When a commit counts as done.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -265,141 +254,6 @@ impl Store {
         }
     }
 
-    /// Stores a message, after [`Store::admit`]. `subject` is what [`Store::find_subject`] gave.
-    #[inline]
-    pub fn append(&mut self, now: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> (StreamSeq, SubjectId) {
-        if self.catalog.is_open_block_full() {
-            self.close_block();
-        }
-        let (seq, time) = self.take_seq(now);
-        // Admitting it may have committed the removal of the subject's last message, which frees the id.
-        let subject_id = subject
-            .filter(|&id| !self.subjects.text(id).is_empty())
-            .unwrap_or_else(|| self.subjects.insert(content.subject));
-        let previous = self.subjects.add_message(subject_id, seq);
-        let stored = Stored { seq, time, subject_id, content };
-        let offset = match &mut self.medium {
-            Medium::Memory(shelves) => shelves.push(&mut self.catalog, &stored),
-            Medium::Files(files) => files.log.push_message(&stored, self.catalog.open_entries().len()),
-        };
-        self.account_for(&stored, Entry::new(&stored, offset, previous), self.catalog.open_entries().len());
-        (seq, subject_id)
-    }
-
-    /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
-    pub fn skip(&mut self, now: Nanos, id: &[u8]) -> StreamSeq {
-        let (seq, time) = self.take_seq(now);
-        self.remember(Seen { time, seq, id });
-        if let Some(files) = self.files_mut() {
-            if !id.is_empty() {
-                files.log.push(Kind::Id, |body| Seen { time, seq, id }.write(body));
-            }
-            files.log.has_skipped = true;
-            files.log.require();
-        }
-        seq
-    }
-
-    /// Uses up every sequence until `last`.
-    pub fn skip_until(&mut self, last: StreamSeq) {
-        if last > self.totals.last_seq {
-            self.totals.last_seq = last;
-            self.last_id.clear();
-            self.files_mut().into_iter().for_each(|files| files.log.has_skipped = true);
-        }
-    }
-
-    /// Times rise strictly, so that a time names a place in the stream.
-    #[inline]
-    fn take_seq(&mut self, now: Nanos) -> (StreamSeq, Nanos) {
-        let totals = &mut self.totals;
-        (totals.last_seq, totals.last_time) = (totals.last_seq.next(), now.max(totals.last_time.saturating_add(1)));
-        self.last_id.clear();
-        (totals.last_seq, totals.last_time)
-    }
-
-    #[inline]
-    fn account_for(&mut self, stored: &Stored<'_>, entry: Entry, place: usize) {
-        self.totals.messages += 1;
-        self.totals.bytes += self.size_of_entry(&entry);
-        self.catalog.add(entry, place);
-        self.remember(Seen { time: stored.time, seq: stored.seq, id: stored.content.id() });
-    }
-
-    #[inline]
-    fn remember(&mut self, seen: Seen<'_>) {
-        if !seen.id.is_empty() {
-            self.ids.insert(seen);
-            self.last_id.extend_from_slice(seen.id);
-        }
-    }
-
-    /// The removal reaches the log with the next commit. No output waits for it until [`Store::require`].
-    #[inline]
-    pub fn remove(&mut self, found: &Found) {
-        self.charge(cost::REMOVAL);
-        self.forget(found);
-        let is_flush_due = match &mut self.medium {
-            Medium::Files(files) => files.log.list_removed(found.entry.seq),
-            Medium::Memory(shelves) => {
-                shelves.tidy(&mut self.catalog, found.at.segment);
-                true
-            }
-        };
-        if is_flush_due {
-            self.flush_removed();
-        }
-    }
-
-    #[inline]
-    fn forget(&mut self, found: &Found) {
-        let entry = &found.entry;
-        self.first.take_if(|first| first.0 == entry.seq);
-        self.chain = None;
-        if self.recount.is_some() || entry.subject == SubjectId::UNKNOWN {
-            self.recount = Some(Box::default());
-        }
-        self.totals.messages = self.totals.messages.saturating_sub(1);
-        let bytes = self.totals.bytes.saturating_sub(self.size_of_entry(entry));
-        self.totals.bytes = if self.totals.messages == 0 { 0 } else { bytes };
-        self.subjects.remove_message(entry.subject, entry.seq, entry.previous());
-        self.catalog.kill(found);
-    }
-
-    /// Notes that a message which is about to be removed could not be read.
-    pub fn report_lost(&mut self, found: &Found) {
-        self.lost.add(Some(found.entry.seq), self.size_of_entry(&found.entry));
-    }
-
-    /// Removes every message, in a time that does not depend on how many there are.
-    pub fn clear(&mut self) {
-        self.flush_skipped();
-        self.flush_removed();
-        self.files_mut().into_iter().for_each(|files| files.log.push_twice(Kind::Cleared, |_| {}));
-        let garbage = self.forget_all();
-        self.requests.discard(garbage);
-    }
-
-    fn forget_all(&mut self) -> impl Send + use<> {
-        (self.totals.messages, self.totals.bytes) = (0, 0);
-        (self.first, self.chain, self.recount) = (None, None, None);
-        let blocks = self.catalog.clear();
-        let bytes = match &mut self.medium {
-            Medium::Memory(shelves) => Some((shelves.clear(), std::mem::take(&mut self.catalog.emptied))),
-            Medium::Files(_) => None,
-        };
-        (blocks, bytes, std::mem::take(&mut self.subjects))
-    }
-
-    /// Logs something for the owner, after the removals so far. Recovery hands it back.
-    pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        self.flush_skipped();
-        self.flush_removed();
-        if let Some(files) = self.files_mut() {
-            files.log.push_twice(Kind::Note, write);
-        }
-    }
-
     /// Makes [`Store::required`] cover every change so far. An append or a skip does so by itself.
     #[inline]
     pub fn require(&mut self) {
@@ -454,36 +308,5 @@ impl Store {
     /// Whether it has failed because it could not be destroyed, since the last call.
     pub fn take_has_outlived_destroy(&mut self) -> bool {
         std::mem::take(&mut self.has_outlived_destroy)
-    }
-
-    /// Starts a slice.
-    pub fn refuel(&self) {
-        self.fuel.set(cost::SLICE);
-    }
-
-    /// Adds to the slice, for work that is rationed in another way.
-    #[inline]
-    pub fn grant(&self, fuel: u32) {
-        self.fuel.set((self.fuel.get() + fuel).min(cost::SLICE));
-    }
-
-    #[inline]
-    pub fn is_spent(&self) -> bool {
-        self.fuel.get() == 0
-    }
-
-    #[inline]
-    pub fn charge(&self, fuel: u32) {
-        self.fuel.set(self.fuel.get().saturating_sub(fuel));
-    }
-
-    /// Charges for work, unless the slice is over.
-    #[inline]
-    pub fn spend(&self, fuel: u32) -> Result<(), Wait> {
-        if self.is_spent() {
-            return Err(Wait);
-        }
-        self.charge(fuel);
-        Ok(())
     }
 }

@@ -23,7 +23,7 @@ pub fn check_required_level(headers: &[u8]) -> Result<(), ApiError> {
 
 /// The CLI asks for level 2 whenever it sets `persist_mode`, which works. The level's other settings are refused by name.
 pub fn check_level_of_stream_config(headers: &[u8]) -> Result<(), ApiError> {
-    check_level(headers, API_LEVEL.max(PERSIST_MODE_LEVEL))
+    check_level(headers, PERSIST_MODE_LEVEL)
 }
 
 fn check_level(headers: &[u8], offered: u32) -> Result<(), ApiError> {

@@ -11,6 +11,7 @@ mod delivery;
 mod inbox;
 mod lookup;
 mod notes;
+mod outputs;
 mod publish;
 mod retention;
 mod timers;
@@ -24,11 +25,11 @@ use self::retention::Backlog;
 use super::Service;
 use super::address::{Address, Door};
 use super::consumer::{ConsumerId, Roster};
-use super::context::{Answer, Audience, Command, Context};
-use super::post::{Outbox, Parts, Way};
+use super::context::{Audience, Command, Context};
+use super::post::Outbox;
 use super::registry::{Card, Listing, Place};
 use super::schema::advisory::{Action, Advisory};
-use super::schema::{ApiError, PubAck, Retention, Storage, StreamConfig, Timestamp, direct};
+use super::schema::{PubAck, Retention, Storage, StreamConfig, Timestamp, direct};
 use crate::ids::StreamSeq;
 use crate::store::{
     Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, Request, Store, SubjectPass, Survey, Ticket,
@@ -330,63 +331,6 @@ impl Stream {
         }
         self.store.expect_readers(self.consumers.len() > 0 || self.config.allow_direct);
         self.draw_card();
-    }
-
-    /// For a stream from the disk, which is durable as it is.
-    fn show_at_once(&mut self, service: &Service) {
-        self.draw_card();
-        self.cards.drain(..).for_each(|(_, card)| self.listing.set(card));
-        self.reported_bytes = self.store.totals().bytes;
-        service.registry.report_usage(self.config.storage, 0, self.reported_bytes);
-    }
-
-    fn draw_card(&mut self) {
-        let (ticket, config, created) = (self.store.covering(), Arc::clone(&self.config), self.created);
-        let card = Card { config, created, state: self.state().unwrap_or_else(|Wait| self.rough_state()) };
-        if self.cards.back().is_some_and(|(other, _)| *other == ticket) {
-            self.cards.pop_back();
-        }
-        self.cards.push_back((ticket, card));
-    }
-
-    /// Lets go of what was waiting for commits that are done. Lists come first, so they never lag behind an ack.
-    fn release(&mut self, cx: &mut Context) {
-        let durable = self.store.durable();
-        while self.cards.front().is_some_and(|(ticket, _)| *ticket <= durable) {
-            self.cards.pop_front().into_iter().for_each(|(_, card)| self.listing.set(card));
-        }
-        self.outbox.release(&mut cx.post, durable);
-        if let Some(error) = self.failure() {
-            self.outbox.abandon(&mut cx.post, &self.refusal(&error));
-            self.stage = Stage::Start;
-        }
-    }
-
-    fn failure(&self) -> Option<ApiError> {
-        let Condition::Failed(cause) = self.store.condition() else { return None };
-        Some(ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")))
-    }
-
-    /// Sends an output once everything that it may have observed is durable.
-    #[inline]
-    fn send(&mut self, cx: &mut Context, way: Way, parts: Parts<'_>) {
-        self.outbox.push(&mut cx.post, self.store.required(), way, parts);
-    }
-
-    /// Sends a message that is only a status.
-    fn send_status(&mut self, cx: &mut Context, route: &[u8], headers: &[u8]) {
-        self.send(cx, Way::Publish, Parts { route, headers, ..Parts::default() });
-    }
-
-    fn advise(&mut self, cx: &mut Context, advisory: &Advisory<'_>) {
-        cx.advise(advisory, |post, parts| self.outbox.push(post, self.store.required(), Way::Publish, parts));
-    }
-
-    /// An answer of the API confirms everything so far, consumers' progress included.
-    fn answer(&mut self, cx: &mut Context, command: &Command<'_>, answer: &Answer) {
-        self.log_progress();
-        self.store.require();
-        cx.answer(command, answer, |post, way, parts| self.outbox.push(post, self.store.required(), way, parts));
     }
 
     fn keeps_for_consumers(&self) -> bool {

@@ -1,14 +1,15 @@
 //! A broker process with JetStream and a store of its own, which ends with its test.
 
-use std::env;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use async_nats::Client;
 use async_nats::jetstream::{Context, ContextBuilder};
 use tempfile::TempDir;
+
+use crate::process::{command, reserve_address};
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -71,20 +72,5 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 }
 
 fn spawn(address: SocketAddr, store: &Path) -> Child {
-    Command::new(env::var_os("SERVER_BIN").unwrap_or(env!("CARGO_BIN_EXE_corelay").into()))
-        .args(["-a", "127.0.0.1", "-p", &address.port().to_string(), "-js", "-sd"])
-        .arg(store)
-        .env("CORELAY_SHARDS", env::var_os("CORELAY_SHARDS").unwrap_or("4".into()))
-        .stderr(Stdio::null())
-        .spawn()
-        .expect("the broker's binary runs")
-}
-
-/// Leaves a port in TIME_WAIT, where the kernel gives it to nobody else but a listener may bind it.
-fn reserve_address() -> SocketAddr {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let address = listener.local_addr().unwrap();
-    let _caller = TcpStream::connect(address).unwrap();
-    drop(listener.accept().unwrap());
-    address
+    command(address).args(["-js", "-sd"]).arg(store).spawn().expect("the broker's binary runs")
 }

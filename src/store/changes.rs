@@ -1,0 +1,146 @@
+//! Adds to a store and takes from it. Each change applies at once, and is staged for the next commit.
+
+use super::block::Entry;
+use super::catalog::Found;
+use super::dedup::Seen;
+use super::record::{Content, Kind, Stored};
+use super::subjects::SubjectId;
+use super::{Medium, Nanos, Store, cost};
+use crate::ids::StreamSeq;
+
+impl Store {
+    /// Stores a message, after [`Store::admit`]. `subject` is what [`Store::find_subject`] gave.
+    #[inline]
+    pub fn append(&mut self, now: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> (StreamSeq, SubjectId) {
+        if self.catalog.is_open_block_full() {
+            self.close_block();
+        }
+        let (seq, time) = self.take_seq(now);
+        // Admitting it may have committed the removal of the subject's last message, which frees the id.
+        let subject_id = subject
+            .filter(|&id| !self.subjects.text(id).is_empty())
+            .unwrap_or_else(|| self.subjects.insert(content.subject));
+        let previous = self.subjects.add_message(subject_id, seq);
+        let stored = Stored { seq, time, subject_id, content };
+        let offset = match &mut self.medium {
+            Medium::Memory(shelves) => shelves.push(&mut self.catalog, &stored),
+            Medium::Files(files) => files.log.push_message(&stored, self.catalog.open_entries().len()),
+        };
+        self.account_for(&stored, Entry::new(&stored, offset, previous), self.catalog.open_entries().len());
+        (seq, subject_id)
+    }
+
+    /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
+    pub fn skip(&mut self, now: Nanos, id: &[u8]) -> StreamSeq {
+        let (seq, time) = self.take_seq(now);
+        self.remember(Seen { time, seq, id });
+        if let Some(files) = self.files_mut() {
+            if !id.is_empty() {
+                files.log.push(Kind::Id, |body| Seen { time, seq, id }.write(body));
+            }
+            files.log.has_skipped = true;
+            files.log.require();
+        }
+        seq
+    }
+
+    /// Uses up every sequence until `last`.
+    pub fn skip_until(&mut self, last: StreamSeq) {
+        if last > self.totals.last_seq {
+            self.totals.last_seq = last;
+            self.last_id.clear();
+            self.files_mut().into_iter().for_each(|files| files.log.has_skipped = true);
+        }
+    }
+
+    /// Times rise strictly, so that a time names a place in the stream.
+    #[inline]
+    fn take_seq(&mut self, now: Nanos) -> (StreamSeq, Nanos) {
+        let totals = &mut self.totals;
+        (totals.last_seq, totals.last_time) = (totals.last_seq.next(), now.max(totals.last_time.saturating_add(1)));
+        self.last_id.clear();
+        (totals.last_seq, totals.last_time)
+    }
+
+    #[inline]
+    pub(super) fn account_for(&mut self, stored: &Stored<'_>, entry: Entry, place: usize) {
+        self.totals.messages += 1;
+        self.totals.bytes += self.size_of_entry(&entry);
+        self.catalog.add(entry, place);
+        self.remember(Seen { time: stored.time, seq: stored.seq, id: stored.content.id() });
+    }
+
+    #[inline]
+    fn remember(&mut self, seen: Seen<'_>) {
+        if !seen.id.is_empty() {
+            self.ids.insert(seen);
+            self.last_id.extend_from_slice(seen.id);
+        }
+    }
+
+    /// The removal reaches the log with the next commit. No output waits for it until [`Store::require`].
+    #[inline]
+    pub fn remove(&mut self, found: &Found) {
+        self.charge(cost::REMOVAL);
+        self.forget(found);
+        let is_flush_due = match &mut self.medium {
+            Medium::Files(files) => files.log.list_removed(found.entry.seq),
+            Medium::Memory(shelves) => {
+                shelves.tidy(&mut self.catalog, found.at.segment);
+                true
+            }
+        };
+        if is_flush_due {
+            self.flush_removed();
+        }
+    }
+
+    #[inline]
+    pub(super) fn forget(&mut self, found: &Found) {
+        let entry = &found.entry;
+        self.first.take_if(|first| first.0 == entry.seq);
+        self.chain = None;
+        if self.recount.is_some() || entry.subject == SubjectId::UNKNOWN {
+            self.recount = Some(Box::default());
+        }
+        self.totals.messages = self.totals.messages.saturating_sub(1);
+        let bytes = self.totals.bytes.saturating_sub(self.size_of_entry(entry));
+        self.totals.bytes = if self.totals.messages == 0 { 0 } else { bytes };
+        self.subjects.remove_message(entry.subject, entry.seq, entry.previous());
+        self.catalog.kill(found);
+    }
+
+    /// Notes that a message which is about to be removed could not be read.
+    pub fn report_lost(&mut self, found: &Found) {
+        self.lost.add(Some(found.entry.seq), self.size_of_entry(&found.entry));
+    }
+
+    /// Removes every message, in a time that does not depend on how many there are.
+    pub fn clear(&mut self) {
+        self.flush_skipped();
+        self.flush_removed();
+        self.files_mut().into_iter().for_each(|files| files.log.push_twice(Kind::Cleared, |_| {}));
+        let garbage = self.forget_all();
+        self.requests.discard(garbage);
+    }
+
+    pub(super) fn forget_all(&mut self) -> impl Send + use<> {
+        (self.totals.messages, self.totals.bytes) = (0, 0);
+        (self.first, self.chain, self.recount) = (None, None, None);
+        let blocks = self.catalog.clear();
+        let bytes = match &mut self.medium {
+            Medium::Memory(shelves) => Some((shelves.clear(), std::mem::take(&mut self.catalog.emptied))),
+            Medium::Files(_) => None,
+        };
+        (blocks, bytes, std::mem::take(&mut self.subjects))
+    }
+
+    /// Logs something for the owner, after the removals so far. Recovery hands it back.
+    pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.flush_skipped();
+        self.flush_removed();
+        if let Some(files) = self.files_mut() {
+            files.log.push_twice(Kind::Note, write);
+        }
+    }
+}
