@@ -4,6 +4,8 @@
 //! stays asleep until something would really wake it. A lost wake-up therefore shows as a missing message.
 
 mod client;
+mod crash;
+mod disk;
 mod fairness_tests;
 mod flow_tests;
 mod routing_tests;

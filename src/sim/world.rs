@@ -54,11 +54,15 @@ impl World {
     }
 
     pub fn with_rings(seed: u64, shards: usize, limits: Limits, rings: RingLimits) -> Self {
-        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
         let shared = Shared::new(&Config { limits, ..Config::default() }, ServerInfo::default(), shards, rings);
+        Self::around(seed, shards, &shared, Instant::now())
+    }
+
+    pub fn around(seed: u64, shards: usize, shared: &Arc<Shared>, now: Instant) -> Self {
+        let mut rng = Rng::with_seed(seed);
         let core = |id| Core {
             loans: Vec::new(),
-            shard: Shard::new(id, Arc::clone(&shared), rng.u64(..), now),
+            shard: Shard::new(id, Arc::clone(shared), rng.u64(..), now),
             next: Step::Receive,
         };
         let cores = ShardId::all(shards).map(core).collect();
@@ -127,6 +131,18 @@ impl World {
         self.cores.iter().map(|core| core.shard.routing_stats().large_builds).sum()
     }
 
+    pub fn shard(&mut self, id: ShardId) -> &mut Shard {
+        &mut self.cores[id.index()].shard
+    }
+
+    /// When the first of the sleeping shards wakes by itself.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.cores
+            .iter()
+            .filter_map(|core| if let Step::Asleep { deadline } = core.next { deadline } else { None })
+            .min()
+    }
+
     fn can_run(&self, id: ShardId) -> bool {
         let Core { shard, next: Step::Asleep { deadline }, .. } = &self.cores[id.index()] else { return true };
         let has_news = |client: &Client| {
@@ -139,7 +155,7 @@ impl World {
             || self.clients.iter().any(|client| client.shard == id && has_news(client))
     }
 
-    fn wake(&mut self, id: ShardId) {
+    pub fn wake(&mut self, id: ShardId) {
         let core = &mut self.cores[id.index()];
         if matches!(core.next, Step::Asleep { .. }) {
             core.shard.handle_wake();
@@ -161,7 +177,8 @@ impl World {
             let len = client.unread.len().min(self.read_bytes_max);
             if len > 0 {
                 let len = if len < self.read_bytes_max && self.rng.bool() { self.rng.usize(1..=len) } else { len };
-                let bytes: Bytes = client.unread.drain(..len).collect();
+                let bytes = Bytes::copy_from_slice(&client.unread.make_contiguous()[..len]);
+                client.unread.drain(..len);
                 shard.handle_lent_input(self.now, conn, &bytes);
                 loans.push(bytes);
             } else if client.has_hung_up && !std::mem::replace(&mut client.hang_up_is_known, true) {

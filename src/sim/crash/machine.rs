@@ -1,0 +1,191 @@
+//! One life of a broker: its shards, and the workers that carry out their disk requests late and in any order.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::tally::Moment;
+use crate::config::{Config, JetStream, SyncInterval};
+use crate::ids::ShardId;
+use crate::jetstream::{Capacity, Opened, StreamSlot};
+use crate::mesh::RingLimits;
+use crate::protocol::ServerInfo;
+use crate::shard::Shared;
+use crate::sim::World;
+use crate::sim::disk::SimDisk;
+use crate::store::{Completion, Request};
+
+/// The time of day at the start of a run.
+const SINCE_UNIX_EPOCH: Duration = Duration::from_secs(1_800_000_000);
+/// No request of the store's takes many more operations.
+const OPERATIONS_PER_JOB: u32 = 12;
+
+enum Stage {
+    Requested(Request),
+    Completed(Completion),
+}
+
+struct Task {
+    due: Instant,
+    shard: ShardId,
+    slot: StreamSlot,
+    stage: Stage,
+}
+
+pub struct Machine {
+    pub world: World,
+    pub disk: SimDisk,
+    /// How likely a crash is to strike within an append, and within any other work that writes.
+    pub crash_chances: (f32, f32),
+    /// What it was doing when a crash struck within a request.
+    pub struck: Option<Moment>,
+    /// What the world's clock showed at the start of the run.
+    origin: Instant,
+    shards: usize,
+    tasks: Vec<Task>,
+    delay_us_max: u64,
+    rng: Rng,
+}
+
+impl Machine {
+    pub fn start(disk: SimDisk, opened: Opened, sync_interval: Option<Duration>, now: Duration, mut rng: Rng) -> Self {
+        let settings = JetStream {
+            sync_interval: sync_interval.map_or(SyncInterval::Always, SyncInterval::Every),
+            cache_size: [1, 20 << 10, 300 << 10, 64 << 20][rng.usize(..4)],
+            ..JetStream::default()
+        };
+        let mut config = Config { jetstream: Some(settings), ..Config::default() };
+        config.limits.ping_interval = super::EPOCH * 100_000;
+        let rings = RingLimits {
+            batches_max: rng.usize(1..4),
+            bytes_max: rng.usize(1..20_000),
+            batch_bytes_max: rng.usize(1..4000),
+        };
+        let (shards, capacity) = (rng.usize(1..=4), Capacity { memory_bytes: 1 << 40, file_bytes: 1 << 40 });
+        let shared = Shared::with_streams(&config, ServerInfo::default(), shards, rings, Some((opened, capacity)));
+        let origin = Instant::now();
+        let mut world = World::around(rng.u64(..), shards, &shared, origin + now);
+        for id in ShardId::all(shards) {
+            world.shard(id).handle_wall_clock(origin + now, SINCE_UNIX_EPOCH + now);
+            world.shard(id).open_streams();
+        }
+        let delay_us_max = [0, 100, 2000, 15_000][rng.usize(..4)];
+        Self {
+            world,
+            disk,
+            crash_chances: (0.0, 0.0),
+            struck: None,
+            origin,
+            shards,
+            tasks: Vec::new(),
+            delay_us_max,
+            rng,
+        }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.world.now - self.origin
+    }
+
+    pub fn set_time(&mut self, now: Duration) {
+        self.world.now = self.origin + now;
+    }
+
+    pub fn is_disk_idle(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    /// When a shard or a worker next has something to do.
+    pub fn next_event(&self) -> Option<Duration> {
+        self.tasks.iter().map(|task| task.due).chain(self.world.deadline()).min().map(|at| at - self.origin)
+    }
+
+    /// Lets a shard or a worker take one step. Returns false if none can until time passes.
+    pub fn step(&mut self) -> bool {
+        self.rng.u8(..3) == 0 && self.step_worker() || self.step_shard() || self.step_worker()
+    }
+
+    fn step_shard(&mut self) -> bool {
+        let has_stepped = self.world.step();
+        for shard in ShardId::all(self.shards) {
+            while let Some((slot, request)) = self.world.shard(shard).poll_disk() {
+                self.schedule(shard, slot, Stage::Requested(request));
+            }
+        }
+        has_stepped
+    }
+
+    fn schedule(&mut self, shard: ShardId, slot: StreamSlot, stage: Stage) {
+        // A chore has a thread of its own, and much can happen while it waits.
+        let slowness = if matches!(stage, Stage::Requested(Request::Chore(_))) { 4 } else { 1 };
+        let delay_us = if self.rng.bool() { 0 } else { self.rng.u64(..=self.delay_us_max * slowness) };
+        self.tasks.push(Task { due: self.world.now + Duration::from_micros(delay_us), shard, slot, stage });
+    }
+
+    fn step_worker(&mut self) -> bool {
+        let (now, len) = (self.world.now, self.tasks.len());
+        let start = self.rng.usize(..len.max(1));
+        let Some(index) = (start..start + len).map(|it| it % len).find(|&it| self.tasks[it].due <= now) else {
+            return false;
+        };
+        let Task { shard, slot, stage, .. } = self.tasks.swap_remove(index);
+        match stage {
+            Stage::Requested(request) => {
+                self.run(request).into_iter().for_each(|it| self.schedule(shard, slot, Stage::Completed(it)));
+            }
+            Stage::Completed(completion) => {
+                self.world.wake(shard);
+                self.world.shard(shard).handle_disk(now, slot, completion);
+            }
+        }
+        true
+    }
+
+    fn run(&mut self, request: Request) -> Option<Completion> {
+        let (usual, chance, operations) = match &request {
+            Request::Append(append) if append.offset == 32 && append.file.segment.number > 1 => {
+                (Moment::RollOver, self.crash_chances.1, 3)
+            }
+            Request::Append(_) => (Moment::Append, self.crash_chances.0, 3),
+            Request::Chore(_) => (Moment::Erasure, self.crash_chances.1, OPERATIONS_PER_JOB / 2),
+            _ => (Moment::Other, self.crash_chances.1, OPERATIONS_PER_JOB),
+        };
+        let had_crashed = {
+            let mut device = self.disk.device();
+            (device.activity, device.crash_in) = (None, (self.rng.f32() < chance).then(|| self.rng.u32(..operations)));
+            device.crashed.is_some()
+        };
+        let completion = request.run(&self.disk);
+        let device = self.disk.device();
+        if !had_crashed && device.crashed.is_some() {
+            self.struck = Some(device.activity.map_or(usual, Moment::from));
+        }
+        completion
+    }
+
+    /// Stops as the real driver does, once no client has a request in flight.
+    pub fn shut_down(&mut self) {
+        for id in ShardId::all(self.shards) {
+            self.world.wake(id);
+            self.world.shard(id).stop_reading();
+        }
+        self.finish();
+        for id in ShardId::all(self.shards) {
+            let now = self.world.now;
+            self.world.wake(id);
+            self.world.shard(id).close_all(now);
+        }
+        self.finish();
+        assert!(ShardId::all(self.shards).all(|id| self.world.shard(id).has_stopped()), "a shard never stopped");
+    }
+
+    fn finish(&mut self) {
+        for _ in 0..super::STEPS_AT_ONCE_MAX {
+            if !self.step() {
+                let Some(due) = self.tasks.iter().map(|task| task.due).min() else { return };
+                self.world.now = due;
+            }
+        }
+        panic!("the shards never went to sleep");
+    }
+}

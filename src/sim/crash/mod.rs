@@ -1,0 +1,24 @@
+//! Crashes JetStream over and over, and checks the promises of its store. A seed decides everything.
+//!
+//! Each stream has one client, which predicts every answer from a model and keeps a journal of the model's changes.
+//! After a crash the stream must be as it was at some point of that journal, no earlier than what was confirmed.
+
+mod audit;
+mod life;
+mod machine;
+mod model;
+mod run;
+mod state;
+mod talk;
+mod tally;
+mod tests;
+mod user;
+mod wire;
+mod workload;
+
+use std::time::Duration;
+
+/// The model's unit of time.
+const EPOCH: Duration = Duration::from_secs(3600);
+/// Steps at one instant after which shards count as stuck in a loop.
+const STEPS_AT_ONCE_MAX: usize = 1_000_000;

@@ -1,0 +1,132 @@
+//! All that follows from one seed: a disk, a few streams, and one broker after another.
+
+use std::fmt;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::life::Life;
+use super::machine::Machine;
+use super::tally::{Moment, Tally};
+use super::user::{Conditions, User};
+use super::{EPOCH, wire};
+use crate::jetstream::Opened;
+use crate::sim::disk::{Hit, Image, SimDisk};
+
+pub struct Run {
+    pub rng: Rng,
+    pub users: Vec<User>,
+    pub conditions: Conditions,
+    pub tally: Tally,
+    pub has_long_lives: bool,
+    flips_bits: bool,
+}
+
+/// Names the seed of a run that fails.
+struct Witness(u64);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("Seed {0} failed. To replay it: scripts/simulate --replay {0}", self.0);
+        }
+    }
+}
+
+/// Adds what it went through to `tally`.
+pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
+    let (_witness, mut rng) = (Witness(seed), Rng::with_seed(seed));
+    let users = (0..[1, 1, 2, 3][rng.usize(..4)]).map(|number| User::new(number, rng.u64(..))).collect();
+    let sync_interval = (rng.u8(..4) == 0).then(|| Duration::from_millis(rng.u64(1..2000)));
+    let conditions = Conditions { sync_interval, is_traced, ..Conditions::default() };
+    let (lives, has_long_lives, flips_bits) = (rng.u32(10..100), rng.bool(), rng.bool());
+    let mut run = Run { rng, users, conditions, tally: std::mem::take(tally), has_long_lives, flips_bits };
+    let (mut image, mut was_audited) = (Image::blank(), false);
+    for life in 0..=lives {
+        let machine = run.restart(image, was_audited);
+        (image, was_audited) = Life::new(&mut run, machine, life == lives).live();
+    }
+    run.tally.count("seeds", 1);
+    *tally = run.tally;
+}
+
+impl Run {
+    /// Starts brokers until one gets through its recovery.
+    fn restart(&mut self, mut image: Image, mut may_flip: bool) -> Machine {
+        let mut was_power_cut = false;
+        loop {
+            if self.rng.u8(..100) < 60 {
+                self.trace(format_args!("the power is cut"));
+                self.tally.count("power cuts", 1);
+                if std::mem::take(&mut may_flip) && self.rng.u8(..100) < 15 {
+                    self.flip_bit(&mut image);
+                }
+                image.cut_power(&mut self.rng);
+                was_power_cut = true;
+            }
+            may_flip = false;
+            self.conditions.now += Duration::from_millis(self.rng.u64(1..300));
+            let disk = SimDisk::new(image, self.rng.u64(..));
+            let operations = 4 + 5 * self.users.len() as u32;
+            match self.rng.u8(..100) {
+                0..22 => disk.device().crash_in = Some(self.rng.u32(..operations)),
+                22..24 => disk.device().failure_in = Some(self.rng.u32(..operations)),
+                24 => disk.device().read_failure_percent = 30,
+                _ => {}
+            }
+            let opened = Opened::read(&disk, 1);
+            let mut device = disk.device();
+            // An operator restarts a broker that could not open everything, and it must have done no harm.
+            if device.failures > 0 {
+                self.tally.count("failed reads, writes and syncs", device.failures as usize);
+                device.crash();
+            }
+            if let Some(crashed) = device.crashed.take() {
+                self.count_crash(Moment::Recovery);
+                image = crashed;
+                continue;
+            }
+            (device.crash_in, device.failure_in) = (None, None);
+            drop(device);
+            let opened = opened.unwrap_or_else(|error| panic!("the store cannot be opened: {error}"));
+            if self.rng.u8(..100) < 5 || self.conditions.now > EPOCH * self.users[0].model.epoch + EPOCH / 6 {
+                self.conditions.now = self.next_epoch();
+            }
+            let Conditions { now, sync_interval, .. } = self.conditions;
+            self.users.iter_mut().for_each(|user| user.handle_restart(now, was_power_cut));
+            return Machine::start(disk, opened, sync_interval, now, self.rng.fork());
+        }
+    }
+
+    /// Returns when it starts.
+    pub fn next_epoch(&mut self) -> Duration {
+        self.users.iter_mut().for_each(|user| user.model.epoch += 1);
+        EPOCH * self.users[0].model.epoch
+    }
+
+    pub fn flip_bit(&mut self, image: &mut Image) {
+        if !self.flips_bits || self.users.iter().any(|user| user.damaged.is_some()) {
+            return;
+        }
+        let Some(hit) = image.flip_bit(&mut self.rng) else { return };
+        self.tally.count(hit.name(), 1);
+        let damaged = if let Hit::Message(record) = &hit { wire::serial_in(record) } else { None };
+        self.trace(format_args!("{}: {damaged:?}", hit.name()));
+        for user in self.users.iter_mut().filter(|_| matches!(hit, Hit::Message(_) | Hit::Id)) {
+            // An id may go with its record, so none of those so far is used again.
+            user.workload.ids.clear();
+            user.damaged = damaged;
+        }
+    }
+
+    pub fn count_crash(&mut self, moment: Moment) {
+        self.trace(format_args!("crashes: {moment:?}"));
+        *self.tally.crashes.entry(moment).or_default() += 1;
+    }
+
+    pub fn trace(&self, event: fmt::Arguments<'_>) {
+        if self.conditions.is_traced {
+            println!("{:?} == {event}", self.conditions.now);
+        }
+    }
+}

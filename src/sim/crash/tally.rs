@@ -1,0 +1,72 @@
+//! What runs have been through.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::sim::disk::Activity;
+
+/// What the broker was doing when it crashed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Moment {
+    Recovery,
+    Append,
+    RollOver,
+    Checkpoint,
+    Compaction,
+    Erasure,
+    Creation,
+    Deletion,
+    /// It was between two requests to the disk.
+    Other,
+}
+
+impl From<Activity> for Moment {
+    fn from(activity: Activity) -> Self {
+        match activity {
+            Activity::Creation => Self::Creation,
+            Activity::Deletion => Self::Deletion,
+            Activity::RollOver => Self::RollOver,
+            Activity::Checkpoint => Self::Checkpoint,
+            Activity::Compaction => Self::Compaction,
+        }
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Tally {
+    pub crashes: BTreeMap<Moment, u64>,
+    pub events: BTreeMap<&'static str, u64>,
+    /// Of every byte that clients received, and when.
+    pub digest: u32,
+}
+
+impl Tally {
+    pub fn crash_count(&self) -> u64 {
+        self.crashes.values().sum()
+    }
+
+    pub fn count(&mut self, event: &'static str, times: usize) {
+        *self.events.entry(event).or_default() += times as u64;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{:>12} crashes", self.crash_count())?;
+        for (moment, count) in &self.crashes {
+            let when = match moment {
+                Moment::Recovery => "during recovery",
+                Moment::Append => "during an append",
+                Moment::RollOver => "during a roll-over",
+                Moment::Checkpoint => "during a checkpoint",
+                Moment::Compaction => "during a compaction",
+                Moment::Erasure => "during an erasure",
+                Moment::Creation => "during a stream's creation",
+                Moment::Deletion => "during a stream's deletion",
+                Moment::Other => "at other moments",
+            };
+            writeln!(out, "{count:>12}   {when}")?;
+        }
+        self.events.iter().try_for_each(|(event, count)| writeln!(out, "{count:>12} {event}"))
+    }
+}

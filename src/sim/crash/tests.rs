@@ -1,0 +1,55 @@
+//! The seeds that every test run tries, and the entry point of `scripts/simulate`.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use super::run::run;
+use super::tally::Tally;
+
+fn tally_of(seeds: impl IntoIterator<Item = u64>) -> Tally {
+    let mut tally = Tally::default();
+    seeds.into_iter().for_each(|seed| run(seed, &mut tally, false));
+    tally
+}
+
+#[test]
+fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
+    let tally = tally_of(crate::sim::seeds(40));
+    assert_eq!(tally.crashes.len(), 9, "some kind of moment was never struck:\n{tally}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_eq!(tally_of(100..104), tally_of(100..104));
+}
+
+fn setting(name: &str) -> Option<u64> {
+    let value = std::env::var(format!("CORELAY_SIM_{name}")).ok().filter(|value| !value.is_empty())?;
+    Some(value.parse().unwrap_or_else(|_| panic!("CORELAY_SIM_{name} is no number")))
+}
+
+#[test]
+#[ignore = "scripts/simulate runs it"]
+fn long_run() {
+    let (mut tally, start) = (Tally::default(), Instant::now());
+    if let Some(seed) = setting("REPLAY") {
+        return run(seed, &mut tally, true);
+    }
+    let (crashes, time) = (setting("CRASHES"), setting("SECONDS").map(Duration::from_secs));
+    let first = setting("SEED").unwrap_or(0);
+    let mut seed = first;
+    let mut failures = 0;
+    while crashes.is_none_or(|it| tally.crash_count() < it) && time.is_none_or(|it| start.elapsed() < it) {
+        if catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally, false))).is_err() {
+            failures += 1;
+            assert!(failures < setting("FAILURES").unwrap_or(1));
+        }
+        seed += 1;
+    }
+    println!(
+        "Seeds {first} to {} passed in {:.0?}, with digest {:08x}:\n{tally}",
+        seed - 1,
+        start.elapsed(),
+        tally.digest
+    );
+}

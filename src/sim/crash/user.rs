@@ -1,0 +1,399 @@
+//! The one client of a stream. It keeps many requests in flight, and holds all that it hears to the model.
+//!
+//! A stream's outputs leave in order, so the order in which they arrive is the order in which things happened.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::audit::{Floor, Found};
+use super::model::Model;
+use super::state::{Change, Retention, SLOTS, Serial};
+use super::talk::{Answer, Delivery, Heard, Lookup, Op, StreamView, code};
+use super::wire;
+use super::workload::{Situation, Workload};
+use crate::sim::Client;
+use crate::sim::disk::SimDisk;
+
+/// Commands do not wait for an interest stream to drop what nobody needs, so a client does.
+const SWEEP_TIME: Duration = Duration::from_secs(5);
+/// Consumer state and plain acks are promised to be on disk after this.
+const FLUSH_TIME: Duration = Duration::from_millis(500);
+
+/// What the broker has been put through, and so what it may be excused.
+#[derive(Default)]
+pub struct Conditions {
+    pub now: Duration,
+    pub is_traced: bool,
+    /// A write or sync is going to fail in this life.
+    pub will_fail: bool,
+    /// The disk has failed an operation in this life.
+    pub has_failed: bool,
+    /// Requests sent until then may find the disk full.
+    pub full_until: Option<Duration>,
+    /// How long the server may leave what it has written unsynced.
+    pub sync_interval: Option<Duration>,
+}
+
+impl Conditions {
+    pub fn is_disk_sound(&self) -> bool {
+        !self.has_failed && self.full_until.is_none()
+    }
+}
+
+struct Sent {
+    serial: Serial,
+    op: Op,
+    at: Duration,
+}
+
+struct OpenPull {
+    serial: Serial,
+    left: usize,
+    at: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Floors {
+    after_kill: Floor,
+    after_power_cut: Floor,
+}
+
+enum Phase {
+    /// What must have survived the crash has yet to be asked for.
+    Restarted(Floor),
+    Auditing(Floor, Option<StreamView>),
+    Working,
+    /// The stream has stopped after a disk error.
+    Stopped,
+}
+
+pub struct User {
+    pub name: String,
+    pub model: Model,
+    pub workload: Workload,
+    /// The message whose record has had a bit flipped.
+    pub damaged: Option<Serial>,
+    /// It sends nothing until then.
+    pub resume_at: Duration,
+    pub window: usize,
+    phase: Phase,
+    sent: VecDeque<Sent>,
+    pulls: [Option<OpenPull>; SLOTS],
+    /// Requests to be made before any other.
+    agenda: Vec<Op>,
+    confirmed: Floor,
+    at_crash: Floors,
+    /// Damage has cost this message in this life.
+    lost_seq: Option<u64>,
+    last_serial: Serial,
+}
+
+impl User {
+    pub fn new(number: u8, seed: u64) -> Self {
+        Self {
+            name: format!("S{number}"),
+            model: Model::default(),
+            workload: Workload::new(seed),
+            damaged: None,
+            resume_at: Duration::ZERO,
+            window: 1,
+            phase: Phase::Working,
+            sent: VecDeque::new(),
+            pulls: Default::default(),
+            agenda: Vec::new(),
+            confirmed: Floor::default(),
+            at_crash: Floors::default(),
+            lost_seq: None,
+            last_serial: u64::from(number) * 1_000_000_000,
+        }
+    }
+
+    /// Notes what the broker has promised so far. All that it hears from now on is what might have been.
+    pub fn handle_crash(&mut self, conditions: &Conditions) {
+        if self.is_auditing() {
+            return self.at_crash = Floors::default();
+        }
+        let older_than = |age: Duration| match conditions.is_disk_sound() {
+            true => self.model.journal.partition_point(|(time, _)| *time + age <= conditions.now),
+            false => 0,
+        };
+        let is_async = self.configs().any(|config| config.is_async);
+        let after_kill = self.confirmed.raised_to(older_than(FLUSH_TIME));
+        let interval = conditions.sync_interval.or(is_async.then_some(Duration::from_secs(1)));
+        let after_power_cut = interval.map_or(after_kill, |interval| Floor::at(older_than(interval + FLUSH_TIME)));
+        self.at_crash = Floors { after_kill, after_power_cut };
+    }
+
+    /// After a shutdown, everything must be there.
+    pub fn handle_shutdown(&mut self) {
+        let all = Floor::at(self.model.journal.len());
+        self.at_crash = Floors { after_kill: all, after_power_cut: all };
+    }
+
+    pub fn handle_restart(&mut self, now: Duration, was_power_cut: bool) {
+        let Floors { after_kill, after_power_cut } = self.at_crash;
+        self.phase = Phase::Restarted(if was_power_cut { after_power_cut } else { after_kill });
+        let sweeps = self.configs().any(|config| config.retention == Retention::Interest);
+        self.resume_at = if sweeps { now + SWEEP_TIME } else { now };
+        (self.confirmed, self.lost_seq, self.agenda) = (Floor::default(), None, Vec::new());
+    }
+
+    /// All that the stream has had in this life.
+    fn configs(&self) -> impl Iterator<Item = super::state::Config> {
+        let changes = self.model.journal.iter();
+        let later =
+            changes.filter_map(|(_, it)| if let Change::Configured(config) = it { Some(*config) } else { None });
+        self.model.base.config.into_iter().chain(later)
+    }
+
+    pub fn is_auditing(&self) -> bool {
+        matches!(self.phase, Phase::Restarted(_) | Phase::Auditing(..))
+    }
+
+    pub fn has_stopped_stream(&self) -> bool {
+        matches!(self.phase, Phase::Stopped)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.is_auditing() && self.sent.is_empty() && self.pulls.iter().all(Option::is_none)
+    }
+
+    /// When the oldest request that is owed an answer was sent.
+    pub fn waiting_since(&self) -> Option<Duration> {
+        let sent = self.sent.iter().find(|sent| !sent.op.is_silent()).map(|sent| sent.at);
+        sent.into_iter().chain(self.pulls.iter().flatten().map(|pull| pull.at)).min()
+    }
+
+    pub fn wait_anew(&mut self, now: Duration) {
+        self.sent.iter_mut().for_each(|sent| sent.at = now);
+        self.pulls.iter_mut().flatten().for_each(|pull| pull.at = now);
+    }
+
+    pub fn unanswered(&self) -> Vec<&Op> {
+        self.sent.iter().map(|sent| &sent.op).take(5).collect()
+    }
+
+    /// Has every message read before the stream is changed again.
+    pub fn plan_to_read(&mut self, newest: usize) {
+        let is_direct = self.model.state.config.is_some_and(|config| config.allows_direct);
+        let seqs = self.model.state.messages.keys().rev().take(newest);
+        self.agenda.extend(seqs.map(|&seq| Op::Get { lookup: Lookup::Seq(seq), is_direct }));
+    }
+
+    pub fn has_agenda(&self) -> bool {
+        !self.agenda.is_empty()
+    }
+
+    /// Sends as many requests as `budget` and its window allow.
+    pub fn speak(&mut self, client: &mut Client, conditions: &Conditions, budget: &mut usize) {
+        if conditions.now < self.resume_at {
+            return;
+        }
+        if let Phase::Restarted(floor) = self.phase {
+            self.phase = Phase::Auditing(floor, None);
+            [Op::Info, Op::Consumers].into_iter().for_each(|op| self.send(client, conditions, op));
+        }
+        while !self.is_auditing() && self.has_room() && (*budget > 0 || self.has_agenda()) {
+            let Some(op) = self.agenda.pop().or_else(|| self.make_up(conditions).inspect(|_| *budget -= 1)) else {
+                *budget -= usize::from(self.is_idle());
+                if self.is_idle() { continue } else { break }
+            };
+            self.send(client, conditions, op);
+        }
+    }
+
+    /// Asks for something with an answer, if that is the only way to learn what became of the requests before it.
+    pub fn flush(&mut self, client: &mut Client, conditions: &Conditions) {
+        let is_dropped_by_failure = |op: &Op| matches!(op, Op::Ack { .. } | Op::Get { is_direct: true, .. });
+        let is_unanswered = |op: &Op| op.is_silent() || conditions.will_fail && is_dropped_by_failure(op);
+        if self.sent.back().is_some_and(|last| is_unanswered(&last.op)) {
+            self.send(client, conditions, Op::Info);
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        let is_interest = self.model.state.config.is_some_and(|config| config.retention == Retention::Interest);
+        let is_barrier = |op: &Op| match op {
+            Op::Create(_) | Op::Delete => true,
+            Op::Update(config) => is_interest != (config.retention == Retention::Interest),
+            Op::Dismiss(_) => is_interest,
+            _ => false,
+        };
+        self.sent
+            .back()
+            .is_none_or(|last| last.op.is_silent() || self.sent.len() < self.window && !is_barrier(&last.op))
+    }
+
+    fn make_up(&mut self, conditions: &Conditions) -> Option<Op> {
+        let ops = || self.sent.iter().map(|sent| &sent.op);
+        let changes = |slot| ops().any(|op| matches!(op, Op::Enrol(it, _) | Op::Dismiss(it) if *it == slot));
+        let situation = Situation {
+            state: &self.model.state,
+            serial: self.last_serial + 1,
+            in_flight: self.sent.len(),
+            publishes_in_flight: ops().filter(|op| matches!(op, Op::Publish(_))).count() as u64,
+            is_pulling: self.pulls.each_ref().map(Option::is_some),
+            is_changing: std::array::from_fn(changes),
+            may_pull: !conditions.will_fail,
+            damaged_seq: self.damaged_seq(),
+        };
+        let op = self.workload.next(&situation)?;
+        let is_allowed = !self.has_stopped_stream() || !matches!(op, Op::Create(_) | Op::Delete) && !op.is_silent();
+        is_allowed.then_some(op)
+    }
+
+    fn damaged_seq(&self) -> Option<u64> {
+        self.model.state.seq_of(self.damaged?)
+    }
+
+    fn send(&mut self, client: &mut Client, conditions: &Conditions, op: Op) {
+        self.last_serial += 1;
+        let (serial, at) = (self.last_serial, conditions.now);
+        if conditions.is_traced {
+            println!("{at:?} {} sends {serial} {op:?}", self.name);
+        }
+        wire::write(&mut client.unread, &self.name, serial, &op).expect("it writes to memory");
+        if let Op::Pull { slot, batch, .. } = op {
+            self.pulls[slot] = Some(OpenPull { serial, left: batch, at });
+        }
+        self.sent.push_back(Sent { serial, op, at });
+    }
+
+    /// The broker has nothing to do, so it has carried out the requests that have no answer.
+    pub fn handle_quiet(&mut self, now: Duration) {
+        self.model.now = self.model.now.max(now);
+        if let Some(last) = self.sent.iter().take_while(|sent| sent.op.is_silent()).last() {
+            self.pass_silent(last.serial);
+        }
+    }
+
+    pub fn hear(&mut self, heard: Heard, conditions: &Conditions, disk: &SimDisk) {
+        if conditions.is_traced {
+            println!("{:?} {} hears {heard:?}", conditions.now, self.name);
+        }
+        self.model.now = self.model.now.max(conditions.now);
+        match heard {
+            Heard::Delivery(slot, delivery) => self.hear_delivery(slot, &delivery),
+            Heard::Answer(serial, Answer::Status(status), _) => self.hear_end_of_pull(serial, status),
+            Heard::Answer(serial, Answer::Stopped, _) => self.hear_of_stop(serial, conditions),
+            Heard::Answer(serial, answer, lost) => {
+                assert!(!self.has_stopped_stream(), "{} went on after a failed write: {answer:?}", self.name);
+                self.pass_silent(serial - 1);
+                let sent = self.sent.pop_front().filter(|sent| sent.serial == serial);
+                let sent = sent.unwrap_or_else(|| panic!("{} answered {serial} out of turn: {answer:?}", self.name));
+                if self.is_auditing() {
+                    return self.hear_audit(answer);
+                }
+                self.hear_answer(&sent, &answer, conditions, disk);
+                let is_unreported = matches!(answer, Answer::Stream(_)) && self.lost_seq.is_some_and(|it| lost != [it]);
+                assert!(!is_unreported, "{} reports {lost:?} as lost, not {:?}", self.name, self.lost_seq);
+            }
+        }
+    }
+
+    fn pass_silent(&mut self, until: Serial) {
+        let count = self.sent.partition_point(|sent| sent.serial <= until);
+        for Sent { op, .. } in self.sent.drain(..count) {
+            assert!(op.is_silent(), "{} passed over {op:?}", self.name);
+            self.model.carry_out(&op);
+        }
+    }
+
+    fn hear_audit(&mut self, answer: Answer) {
+        let Phase::Auditing(floor, stream) = &mut self.phase else { unreachable!("it has asked") };
+        let consumers = match answer {
+            Answer::Stream(view) => return *stream = Some(view),
+            Answer::Consumers(consumers) => consumers,
+            Answer::Refused(code::NO_STREAM) if self.sent.is_empty() => [None; SLOTS],
+            Answer::Refused(code::NO_STREAM) => return,
+            other => panic!("after the restart, {} answered {other:?}", self.name),
+        };
+        self.model.restart(&Found { stream: stream.take(), consumers }, *floor, self.damaged);
+        self.model.state.ids.retain(|id, _| self.workload.ids.contains(id));
+        (self.phase, self.damaged) = (Phase::Working, self.damaged.filter(|_| self.damaged_seq().is_some()));
+        self.plan_to_read(usize::from(self.damaged.is_none()));
+    }
+
+    /// Whether a check passes, if need be with the damaged message lost.
+    fn holds(&mut self, check: impl Fn(&Model) -> bool) -> bool {
+        if check(&self.model) {
+            return true;
+        }
+        let Some(seq) = self.damaged_seq() else { return false };
+        self.model.change(Change::Removed(seq));
+        self.lost_seq = Some(seq);
+        check(&self.model)
+    }
+
+    fn hear_answer(&mut self, Sent { op, at, .. }: &Sent, answer: &Answer, conditions: &Conditions, disk: &SimDisk) {
+        if let Answer::DiskError(code, description) = answer {
+            let is_excused = conditions.has_failed || conditions.full_until.is_some_and(|until| *at <= until);
+            assert!(is_excused, "{} refused {op:?} though the disk is well: {description}", self.name);
+            match *code {
+                // A crash may come before it has cleared up.
+                code::NOT_CREATED => [op, &Op::Delete].into_iter().for_each(|op| self.model.carry_out(op)),
+                code::NOT_DELETED if !description.contains("older copies") => self.model.carry_out(op),
+                _ => return,
+            }
+            return self.confirmed.stream = self.model.journal.len();
+        }
+        let is_right = self.holds(|model| model.expect(op) == *answer);
+        assert!(is_right, "{} answered {op:?}\nwith {answer:?}\nnot  {:?}", self.name, self.model.expect(op));
+        if let (Op::Remove { seq, erases: true }, Answer::Done) = (op, answer) {
+            let tag = wire::tag(self.model.state.messages[seq].0.serial);
+            assert!(!disk.device().now.holds(tag.as_bytes()), "{} erased {seq}, and it is still on disk", self.name);
+        }
+        self.model.carry_out(op);
+        let len = self.model.journal.len();
+        match op {
+            Op::Publish(_) if !matches!(answer, Answer::Stored(_)) => {}
+            Op::Publish(_) | Op::Get { is_direct: true, .. } => self.confirmed.stream = len,
+            Op::Ack { slot, .. } => (self.confirmed.stream, self.confirmed.progress[*slot]) = (len, len),
+            _ => self.confirmed = Floor::at(len),
+        }
+        self.lost_seq.take_if(|_| matches!(op, Op::Delete));
+        self.model.enforce_limits();
+        if matches!(op, Op::Update(_) | Op::Dismiss(_)) && !self.model.state.unneeded().is_empty() {
+            self.resume_at = conditions.now + SWEEP_TIME;
+            self.model.now = self.resume_at;
+            self.model.sweep();
+        }
+    }
+
+    fn hear_delivery(&mut self, slot: usize, delivery: &Delivery) {
+        let Some(pull) = &mut self.pulls[slot] else { panic!("{} delivered {delivery:?} unasked", self.name) };
+        let (serial, seq) = (pull.serial, delivery.message.seq);
+        pull.left -= 1;
+        self.pulls[slot].take_if(|pull| pull.left == 0);
+        self.pass_silent(serial);
+        let is_right = self.holds(|model| model.expect_delivery(slot, seq).as_ref() == Some(delivery));
+        let expected = || (self.model.expect_delivery(slot, seq), self.model.owed(slot));
+        assert!(is_right, "consumer {slot} of {} delivered {delivery:?}\nnot {:?}", self.name, expected());
+        self.model.deliver(slot, seq);
+    }
+
+    fn hear_end_of_pull(&mut self, serial: Serial, status: u16) {
+        let slot = self.pulls.iter_mut().position(|pull| pull.take_if(|pull| pull.serial == serial).is_some());
+        let slot = slot.unwrap_or_else(|| panic!("{} ended pull {serial}, which was not open", self.name));
+        self.pass_silent(serial);
+        let is_right = match status {
+            404 => self.holds(|model| model.owed(slot).is_none()),
+            409 => self.sent.iter().any(|sent| matches!(sent.op, Op::Delete | Op::Dismiss(_))),
+            _ => status == 408,
+        };
+        assert!(is_right, "consumer {slot} of {} said {status}, and owes {:?}", self.name, self.model.owed(slot));
+    }
+
+    /// Whatever was in flight may have reached the disk before the write that failed, or with it.
+    fn hear_of_stop(&mut self, serial: Serial, conditions: &Conditions) {
+        assert!(conditions.has_failed && conditions.will_fail, "{} stopped though no write failed", self.name);
+        if !matches!(std::mem::replace(&mut self.phase, Phase::Stopped), Phase::Stopped) {
+            for Sent { op, .. } in &self.sent {
+                self.model.carry_out(op);
+                self.model.enforce_limits();
+                self.model.sweep();
+            }
+        }
+        self.sent.retain(|sent| sent.serial > serial);
+    }
+}

@@ -1,0 +1,81 @@
+//! Flips one bit of synced data, and says what it hit. It knows a segment's layout, and uses none of the store's code.
+
+use fastrand::Rng;
+
+use super::tree::Tree;
+
+const SEGMENT_HEADER_BYTES: usize = 32;
+const RECORD_HEADER_BYTES: usize = 16;
+const KIND_MESSAGE: u8 = 1;
+const KIND_INDEX: u8 = 3;
+const KIND_ID: u8 = 7;
+
+pub enum Hit {
+    Checkpoint,
+    /// With its whole record.
+    Message(Vec<u8>),
+    Index,
+    /// The id of a message that has no record.
+    Id,
+    OtherRecord,
+}
+
+impl Hit {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Checkpoint => "flipped bits in checkpoints",
+            Self::Message(_) => "flipped bits in messages",
+            Self::Index => "flipped bits in indexes",
+            Self::Id | Self::OtherRecord => "flipped bits in other records",
+        }
+    }
+}
+
+/// Each record's kind, offset and length.
+fn records(data: &[u8]) -> impl Iterator<Item = (u8, usize, usize)> {
+    let mut at = SEGMENT_HEADER_BYTES;
+    std::iter::from_fn(move || {
+        let header = data.get(at..at + RECORD_HEADER_BYTES).filter(|header| (1..=8).contains(&header[12]))?;
+        let len = RECORD_HEADER_BYTES + u32::from_le_bytes(*header[8..].first_chunk()?) as usize;
+        data.get(at..at + len)?;
+        at += len;
+        Some((header[12], at - len, len))
+    })
+}
+
+/// A file is hit once at most, because the store keeps two copies of what matters and no more.
+pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
+    let mut files = tree.named_files();
+    files.retain(|(name, _)| *name == "checkpoint" || name.ends_with(".log") || name.ends_with(".pack"));
+    let (name, inode) = rng.choice(files)?;
+    let file = Some(tree.file(inode)).filter(|file| !file.has_flipped_bit && !file.data.is_empty())?;
+    let (hit, offset) = if name == "checkpoint" {
+        // Most of a small checkpoint is padding.
+        let half = file.data.len().div_ceil(2);
+        let within = if rng.bool() { half } else { half.min(400) };
+        (Hit::Checkpoint, (half * rng.usize(..2) + rng.usize(..within)).min(file.data.len() - 1))
+    } else {
+        // The kind is chosen first, or rare kinds would hardly ever be hit.
+        let mut records: Vec<_> = records(&file.data).collect();
+        let wanted = rng.u8(1..=8);
+        if records.iter().any(|record| record.0 == wanted) {
+            records.retain(|record| record.0 == wanted);
+        }
+        let (kind, start, len) = rng.choice(records)?;
+        if !(start..start + len).all(|offset| file.is_synced_at(offset)) {
+            return None;
+        }
+        let hit = match kind {
+            KIND_MESSAGE => Hit::Message(file.data[start..start + len].to_vec()),
+            KIND_INDEX => Hit::Index,
+            KIND_ID => Hit::Id,
+            _ => Hit::OtherRecord,
+        };
+        let within = if rng.u8(..4) == 0 { RECORD_HEADER_BYTES } else { len };
+        (hit, start + rng.usize(..within))
+    };
+    let file = tree.file_mut(inode);
+    file.data[offset] ^= 1 << rng.u8(..8);
+    file.has_flipped_bit = true;
+    Some(hit)
+}

@@ -1,0 +1,310 @@
+//! A disk that keeps only what [`Disk`] promises, and that fills up, fails and flips bits when it is told to.
+//!
+//! A crash does not stop its user. It takes an [`Image`] between two operations, from which the next broker starts.
+
+mod damage;
+mod file;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use fastrand::Rng;
+
+pub use self::damage::Hit;
+use self::tree::{Inode, Tree, name_of, room_for};
+use crate::store::{Disk, DiskFile, Space};
+
+pub const TOTAL_BYTES: usize = 256 << 20;
+const READ_FAILURES_IN_A_ROW_MAX: u8 = 2;
+
+/// What the store is doing, as far as its operations tell.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    Creation,
+    Deletion,
+    RollOver,
+    Checkpoint,
+    Compaction,
+}
+
+/// Decides which unsynced changes a power cut loses.
+struct Loss<'a> {
+    rng: &'a mut Rng,
+    percent: u8,
+}
+
+impl Loss<'_> {
+    fn strikes(&mut self) -> bool {
+        self.rng.u8(..100) < self.percent
+    }
+}
+
+/// A disk, and the kernel's cache of it, at one moment.
+#[derive(Clone)]
+pub struct Image {
+    tree: Tree,
+    /// What other programs have taken.
+    foreign_bytes: usize,
+}
+
+impl Image {
+    pub fn blank() -> Self {
+        Self { tree: Tree::new(), foreign_bytes: 0 }
+    }
+
+    pub fn cut_power(&mut self, rng: &mut Rng) {
+        let percent = [0, 3, 20, 50, 50, 80, 100, 100][rng.usize(..8)];
+        self.tree.cut_power(&mut Loss { rng, percent });
+    }
+
+    pub fn flip_bit(&mut self, rng: &mut Rng) -> Option<Hit> {
+        damage::flip_bit(&mut self.tree, rng)
+    }
+
+    /// Whether these bytes are in any file, or could be after a power cut.
+    pub fn holds(&mut self, bytes: &[u8]) -> bool {
+        self.tree.holds(bytes)
+    }
+
+    pub fn has_file(&self, path: &str) -> bool {
+        self.tree.find(path.as_ref()).is_ok()
+    }
+
+    /// Another program takes all the space but this.
+    pub fn fill(&mut self, free_bytes: usize) {
+        self.foreign_bytes = TOTAL_BYTES.saturating_sub(self.tree.used_bytes() + room_for(free_bytes));
+    }
+
+    pub fn free(&mut self) {
+        self.foreign_bytes = 0;
+    }
+
+    pub fn is_filled(&self) -> bool {
+        self.foreign_bytes > 0
+    }
+
+    fn free_bytes(&self) -> usize {
+        TOTAL_BYTES.saturating_sub(self.foreign_bytes + self.tree.used_bytes())
+    }
+}
+
+pub struct Device {
+    pub now: Image,
+    /// Operations until the crash.
+    pub crash_in: Option<u32>,
+    pub crashed: Option<Image>,
+    /// Writes and syncs until one fails.
+    pub failure_in: Option<u32>,
+    pub read_failure_percent: u8,
+    /// How many operations it has failed, for any reason but a lack of space.
+    pub failures: u32,
+    /// The first that has shown since this was taken.
+    pub activity: Option<Activity>,
+    read_failures: BTreeMap<(Inode, u64), u8>,
+    rng: Rng,
+}
+
+fn is_due(countdown: &mut Option<u32>) -> bool {
+    let is_due = *countdown == Some(0);
+    *countdown = countdown.and_then(|left| left.checked_sub(1));
+    is_due
+}
+
+fn error(code: i32) -> io::Error {
+    io::Error::from_raw_os_error(code)
+}
+
+impl Device {
+    pub fn crash(&mut self) {
+        self.crashed.get_or_insert_with(|| self.now.clone());
+    }
+
+    /// Comes before each operation that changes something.
+    fn begin(&mut self) {
+        if is_due(&mut self.crash_in) {
+            self.crash();
+        }
+    }
+
+    fn fails(&mut self) -> bool {
+        let fails = is_due(&mut self.failure_in);
+        self.failures += u32::from(fails);
+        fails
+    }
+
+    fn note(&mut self, activity: Activity) {
+        self.activity.get_or_insert(activity);
+    }
+
+    fn add(&mut self, path: &Path, is_directory: bool) -> io::Result<Inode> {
+        if self.now.is_filled() && self.now.free_bytes() == 0 && self.rng.bool() {
+            return Err(error(libc::ENOSPC));
+        }
+        self.now.tree.add(path, is_directory)
+    }
+
+    /// How much of this length the file can have.
+    fn reach(&self, inode: Inode, len: usize) -> usize {
+        let room = room_for(self.now.tree.file(inode).len);
+        if len <= room { len } else { len.min(room + self.now.free_bytes()) }
+    }
+
+    fn remove(&mut self, path: &Path) -> io::Result<()> {
+        let inode = self.now.tree.find(path)?;
+        let names = self.now.tree.directory(inode).map(|directory| directory.names.clone()).unwrap_or_default();
+        names.keys().try_for_each(|name| self.remove(&path.join(name)))?;
+        self.begin();
+        self.now.tree.link(path, None)
+    }
+}
+
+#[derive(Clone)]
+pub struct SimDisk(Arc<Mutex<Device>>);
+
+struct Handle(SimDisk, Inode);
+
+impl SimDisk {
+    pub fn new(mut image: Image, seed: u64) -> Self {
+        image.tree.collect_garbage();
+        Self(Arc::new(Mutex::new(Device {
+            now: image,
+            crash_in: None,
+            crashed: None,
+            failure_in: None,
+            read_failure_percent: 0,
+            failures: 0,
+            activity: None,
+            read_failures: BTreeMap::new(),
+            rng: Rng::with_seed(seed),
+        })))
+    }
+
+    pub fn device(&self) -> MutexGuard<'_, Device> {
+        self.0.lock().expect("a panic ends the run")
+    }
+
+    fn changing(&self) -> MutexGuard<'_, Device> {
+        let mut device = self.device();
+        device.begin();
+        device
+    }
+}
+
+impl Disk for SimDisk {
+    fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(Handle(self.clone(), self.device().now.tree.find(path)?)))
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        let mut device = self.changing();
+        match name_of(path).rsplit_once('.') {
+            Some((_, "log")) => device.note(Activity::RollOver),
+            Some((_, "pack")) => device.note(Activity::Compaction),
+            Some(("checkpoint", _)) => device.note(Activity::Checkpoint),
+            _ => {}
+        }
+        let inode = device.now.tree.find(path).or_else(|_| device.add(path, false))?;
+        device.now.tree.file_mut(inode).set_len(0);
+        Ok(Box::new(Handle(self.clone(), inode)))
+    }
+
+    fn create_dir(&self, path: &Path) -> io::Result<()> {
+        let mut device = self.changing();
+        device.note(Activity::Creation);
+        if device.now.tree.find(path).is_ok() { Err(error(libc::EEXIST)) } else { device.add(path, true).map(drop) }
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
+        let tree = &self.device().now.tree;
+        Ok(tree.directory(tree.find(path)?)?.names.keys().cloned().collect())
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let mut device = self.changing();
+        device.note(Activity::Deletion);
+        device.now.tree.rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        self.device().remove(path)
+    }
+
+    fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        let mut device = self.changing();
+        if device.fails() { Err(error(libc::EIO)) } else { device.now.tree.directory_mut(path).map(|it| it.sync()) }
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        Ok(Space { total_bytes: TOTAL_BYTES as u64, free_bytes: self.device().now.free_bytes() as u64 })
+    }
+}
+
+impl DiskFile for Handle {
+    fn len(&self) -> io::Result<u64> {
+        Ok(self.0.device().now.tree.file(self.1).len as u64)
+    }
+
+    fn data_len(&self) -> io::Result<u64> {
+        let device = self.0.device();
+        let file = device.now.tree.file(self.1);
+        Ok(room_for(file.data.len()).min(file.len) as u64)
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let device = &mut *self.0.device();
+        if device.rng.u8(..100) < device.read_failure_percent {
+            let failures = device.read_failures.entry((self.1, offset)).or_default();
+            if *failures < READ_FAILURES_IN_A_ROW_MAX {
+                (*failures, device.failures) = (*failures + 1, device.failures + 1);
+                return Err(error(libc::EIO));
+            }
+        }
+        Ok(device.now.tree.file(self.1).read(offset as usize, buffer))
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let (mut device, offset) = (self.0.changing(), offset as usize);
+        let fits = device.reach(self.1, offset + bytes.len()).saturating_sub(offset);
+        let (len, result) = match device.fails() {
+            true => (device.rng.usize(..=fits), Err(error(libc::EIO))),
+            false if fits < bytes.len() => (fits, Err(error(libc::ENOSPC))),
+            false => (fits, Ok(())),
+        };
+        // A kill can end a write between two of its pages.
+        let first = (room_for(offset + device.rng.usize(..=len)) - offset).min(len);
+        device.now.tree.file_mut(self.1).write(offset, &bytes[..first]);
+        if (1..len).contains(&first) {
+            device.begin();
+        }
+        device.now.tree.file_mut(self.1).write(offset + first, &bytes[first..len]);
+        result
+    }
+
+    fn allocate(&self, len: u64) -> io::Result<()> {
+        let mut device = self.0.changing();
+        let reach = device.reach(self.1, len as usize);
+        let file = device.now.tree.file_mut(self.1);
+        file.set_len(reach.max(file.len));
+        if reach < len as usize { Err(error(libc::ENOSPC)) } else { Ok(()) }
+    }
+
+    fn truncate(&self, len: u64) -> io::Result<()> {
+        self.0.changing().now.tree.file_mut(self.1).set_len(len as usize);
+        Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let device = &mut *self.0.changing();
+        if device.fails() {
+            device.now.tree.file_mut(self.1).fail_to_sync(&mut device.rng);
+            return Err(error(libc::EIO));
+        }
+        if !device.now.tree.file(self.1).is_synced() {
+            device.now.tree.file_mut(self.1).sync();
+        }
+        Ok(())
+    }
+}
