@@ -39,20 +39,30 @@ impl Model {
     /// Goes on from the state that was found. `damaged` is a message that may be missing from it.
     pub fn restart(&mut self, found: &Found, floor: Floor, damaged: Option<Serial>) {
         let consumers = std::array::from_fn(|slot| self.find_progress(found, slot, floor.progress[slot]));
-        let state = self.find_state(floor.stream, |state, next| {
+        let test = |state: &State, next: Option<&Change>| {
             // If the next change brings it closer to what was found, it is enough to try that one.
             let is_passed_over = matches!(next, Some(Change::Progressed(..)))
-                || matches!(next, Some(Change::Removed(seq)) if !found.has(*seq));
+                || matches!(next, Some(Change::Removed(seq) | Change::Evicted(seq)) if !found.has(*seq));
             let mut losses = [None].into_iter().chain(damaged.map(Some)).filter(|_| !is_passed_over);
             losses.find_map(|lost| self.restarted(state, found, &consumers, lost))
-        });
+        };
+        // A torn write may keep messages and not the evictions that they caused, which are then worked out afresh.
+        let evictions =
+            (floor.stream..self.journal.len()).filter(|&it| matches!(self.journal[it].1, Change::Evicted(_)));
+        let state =
+            [usize::MAX].into_iter().chain(evictions).find_map(|until| self.find_state(floor.stream, until, test));
         let Some(state) = state else { self.fail("the stream", found, floor.stream) };
         (self.base, self.state) = (state.clone(), state);
         self.journal.clear();
     }
 
     /// Offers each state from the floor on, with the change that followed it.
-    fn find_state<T>(&self, floor: usize, mut test: impl FnMut(&State, Option<&Change>) -> Option<T>) -> Option<T> {
+    fn find_state<T>(
+        &self,
+        floor: usize,
+        evicts_until: usize,
+        test: impl Fn(&State, Option<&Change>) -> Option<T>,
+    ) -> Option<T> {
         let mut state = self.base.clone();
         for (index, (_, change)) in self.journal.iter().enumerate() {
             if index >= floor
@@ -60,14 +70,16 @@ impl Model {
             {
                 return Some(found);
             }
-            state.apply(change);
+            if index < evicts_until || !matches!(change, Change::Evicted(_)) {
+                state.apply(change);
+            }
         }
         test(&state, None)
     }
 
     fn find_progress(&self, found: &Found, slot: usize, floor: usize) -> Option<Consumer> {
         let view = found.consumers[slot]?;
-        let consumer = self.find_state(floor, |state, _| {
+        let consumer = self.find_state(floor, usize::MAX, |state, _| {
             let consumer = state.consumers[slot].as_ref().filter(|it| {
                 (it.config.version, it.delivered_seq, it.deliveries)
                     == (view.version, view.delivered_seq, view.deliveries)
@@ -114,7 +126,7 @@ impl Model {
     }
 
     fn fail(&self, what: &str, found: &Found, floor: usize) -> ! {
-        let confirmed = self.find_state(floor, |state, _| {
+        let confirmed = self.find_state(floor, usize::MAX, |state, _| {
             Some(Found { stream: state.view(), consumers: std::array::from_fn(|slot| state.consumer_view(slot)) })
         });
         let later: Vec<_> = self.journal[floor..].iter().map(|(_, change)| change).take(40).collect();

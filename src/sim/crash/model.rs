@@ -164,7 +164,7 @@ impl Model {
 
     pub fn enforce_limits(&mut self) {
         while let Some(seq) = self.state.over_limit(self.epoch) {
-            self.change(Change::Removed(seq));
+            self.change(Change::Evicted(seq));
         }
     }
 

@@ -132,6 +132,8 @@ pub enum Change {
     /// It takes the next sequence, and is kept if the flag says so.
     Took(Rc<Publish>, Epoch, bool),
     Removed(u64),
+    /// Removed for a limit.
+    Evicted(u64),
     Enrolled(usize, Box<Consumer>),
     Amended(usize, ConsumerConfig),
     Dismissed(usize),
@@ -173,7 +175,7 @@ impl State {
                     self.messages.insert(self.last_seq, (Rc::clone(publish), *epoch));
                 }
             }
-            Change::Removed(seq) => {
+            Change::Removed(seq) | Change::Evicted(seq) => {
                 let (publish, _) = self.messages.remove(seq).expect("the model removes only what it has");
                 self.bytes -= self.size_of(&publish);
                 self.per_subject[usize::from(publish.subject)] -= 1;

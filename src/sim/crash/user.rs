@@ -238,7 +238,7 @@ impl User {
             damaged_seq: self.damaged_seq(),
         };
         let op = self.workload.next(&situation)?;
-        let is_allowed = !self.has_stopped_stream() || !matches!(op, Op::Create(_) | Op::Delete) && !op.is_silent();
+        let is_allowed = !self.has_stopped_stream() || matches!(op, Op::Publish(_) | Op::Info);
         is_allowed.then_some(op)
     }
 
@@ -276,6 +276,12 @@ impl User {
             Heard::Delivery(slot, delivery) => self.hear_delivery(slot, &delivery),
             Heard::Answer(serial, Answer::Status(status), _) => self.hear_end_of_pull(serial, status),
             Heard::Answer(serial, Answer::Stopped, _) => self.hear_of_stop(serial, conditions),
+            // A stream that has stopped can still be deleted.
+            Heard::Answer(serial, Answer::Done, _) if self.has_stopped_stream() && self.is_deletion(serial) => {
+                (self.phase, self.confirmed, self.lost_seq) =
+                    (Phase::Working, Floor::at(self.model.journal.len()), None);
+                self.sent.clear();
+            }
             Heard::Answer(serial, answer, lost) => {
                 assert!(!self.has_stopped_stream(), "{} went on after a failed write: {answer:?}", self.name);
                 self.pass_silent(serial - 1);
@@ -289,6 +295,10 @@ impl User {
                 assert!(!is_unreported, "{} reports {lost:?} as lost, not {:?}", self.name, self.lost_seq);
             }
         }
+    }
+
+    fn is_deletion(&self, serial: Serial) -> bool {
+        self.sent.back().is_some_and(|last| last.serial == serial && matches!(last.op, Op::Delete))
     }
 
     fn pass_silent(&mut self, until: Serial) {
