@@ -68,7 +68,7 @@ impl<'a> Life<'a> {
             (Event::NextEpoch, 4),
             (Event::Fill, 5),
             (Event::Free, 40),
-            (Event::FlipBit, 3),
+            (Event::FlipBit, 8),
         ];
         let mut events: Vec<_> = chances.into_iter().filter(|it| rng.u8(..100) < it.1).map(|it| it.0).collect();
         let is_filled = machine.disk.device().now.is_filled();

@@ -140,6 +140,11 @@ impl Model {
             Op::Remove { seq, .. } if self.state.messages.contains_key(&seq) => self.change(Change::Removed(seq)),
             Op::Purge { filter, extent } => {
                 self.state.purged(filter, extent).into_iter().for_each(|seq| self.change(Change::Removed(seq)));
+                if let (Filter::All, Extent::Before(end)) = (filter, extent)
+                    && end > self.state.last_seq + 1
+                {
+                    self.change(Change::Advanced(end - 1));
+                }
                 let before_first = self.state.first_seq() - 1;
                 for slot in 0..self.state.consumers.len() {
                     if self.state.consumers[slot].as_ref().is_some_and(|it| it.delivered_seq < before_first) {

@@ -58,7 +58,7 @@ impl Run {
             if self.rng.u8(..100) < 60 {
                 self.trace(format_args!("the power is cut"));
                 self.tally.count("power cuts", 1);
-                if std::mem::take(&mut may_flip) && self.rng.u8(..100) < 15 {
+                if may_flip && self.rng.u8(..100) < 30 {
                     self.flip_bit(&mut image);
                 }
                 image.cut_power(&mut self.rng);

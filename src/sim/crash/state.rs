@@ -131,6 +131,8 @@ pub enum Change {
     Deleted,
     /// It takes the next sequence, and is kept if the flag says so.
     Took(Rc<Publish>, Epoch, bool),
+    /// Sequences up to this one are used up.
+    Advanced(u64),
     Removed(u64),
     /// Removed for a limit.
     Evicted(u64),
@@ -175,6 +177,7 @@ impl State {
                     self.messages.insert(self.last_seq, (Rc::clone(publish), *epoch));
                 }
             }
+            Change::Advanced(seq) => (self.last_seq, self.last_id) = (*seq, None),
             Change::Removed(seq) | Change::Evicted(seq) => {
                 let (publish, _) = self.messages.remove(seq).expect("the model removes only what it has");
                 self.bytes -= self.size_of(&publish);

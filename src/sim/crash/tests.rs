@@ -1,6 +1,5 @@
 //! The seeds that every test run tries, and the entry point of `scripts/simulate`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use super::run::run;
@@ -38,17 +37,13 @@ fn long_run() {
     let (crashes, time) = (setting("CRASHES"), setting("SECONDS").map(Duration::from_secs));
     let first = setting("SEED").unwrap_or(0);
     let mut seed = first;
-    let mut failures = 0;
     while crashes.is_none_or(|it| tally.crash_count() < it) && time.is_none_or(|it| start.elapsed() < it) {
-        if catch_unwind(AssertUnwindSafe(|| run(seed, &mut tally, false))).is_err() {
-            failures += 1;
-            assert!(failures < setting("FAILURES").unwrap_or(1));
-        }
+        run(seed, &mut tally, false);
         seed += 1;
     }
     println!(
         "Seeds {first} to {} passed in {:.0?}, with digest {:08x}:\n{tally}",
-        seed - 1,
+        seed.saturating_sub(1),
         start.elapsed(),
         tally.digest
     );

@@ -270,6 +270,7 @@ fn answer(json: &Value) -> Answer {
         let (code, description) = (count(&error["err_code"]), string(&error["description"]));
         return match code {
             _ if description.contains("stopped after a disk error") => Answer::Stopped,
+            code::NOT_DELETED if description.ends_with("EOF") => Answer::Refused(code::NO_SEQUENCE),
             code::NOT_STORED if description.starts_with("maximum") => Answer::Refused(code),
             code::NOT_STORED | code::NOT_CREATED | code::NOT_DELETED => Answer::DiskError(code, description.into()),
             _ => Answer::Refused(code),

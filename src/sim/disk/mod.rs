@@ -4,6 +4,7 @@
 
 mod damage;
 mod file;
+mod tests;
 mod tree;
 
 use std::collections::BTreeMap;
