@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::run::run;
 use super::tally::Tally;
 
+/// A run panics at the first promise that is broken.
 fn tally_of(seeds: impl IntoIterator<Item = u64>) -> Tally {
     let mut tally = Tally::default();
     seeds.into_iter().for_each(|seed| run(seed, &mut tally, false));
@@ -20,6 +21,26 @@ fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
 #[test]
 fn a_seed_replays_exactly() {
     assert_eq!(tally_of(100..104), tally_of(100..104));
+}
+
+#[test]
+fn a_torn_write_keeps_no_message_without_the_removal_that_made_room_for_it() {
+    tally_of([29]);
+}
+
+#[test]
+fn a_trimmed_tail_stays_trimmed_after_a_failed_sync() {
+    tally_of([75]);
+}
+
+#[test]
+fn a_roll_over_does_not_free_the_subject_of_the_message_that_caused_it() {
+    tally_of([210]);
+}
+
+#[test]
+fn erasing_a_damaged_message_does_not_make_its_record_pass_for_sound() {
+    tally_of([823]);
 }
 
 fn setting(name: &str) -> Option<u64> {

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fastrand::Rng;
 
 pub use self::damage::Hit;
-use self::tree::{Inode, Tree, name_of, room_for};
+use self::tree::{Directory, Inode, Tree, name_of, room_for};
 use crate::store::{Disk, DiskFile, Space};
 
 pub const TOTAL_BYTES: usize = 256 << 20;
@@ -235,7 +235,7 @@ impl Disk for SimDisk {
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let mut device = self.changing();
-        if device.fails() { Err(error(libc::EIO)) } else { device.now.tree.directory_mut(path).map(|it| it.sync()) }
+        if device.fails() { Err(error(libc::EIO)) } else { device.now.tree.directory_mut(path).map(Directory::sync) }
     }
 
     fn space(&self) -> io::Result<Space> {
