@@ -113,10 +113,10 @@ impl Model {
         let last_of_subject = || state.matching(Filter::Subject(publish.subject), 0).next_back().unwrap_or(0);
         let original = publish.id.and_then(|id| state.ids.get(&id)).filter(|(_, epoch)| self.epoch - epoch <= window);
         match (publish.guard, original) {
-            (Some(Guard::LastSeq(seq)), _) if seq != state.last_seq => Answer::Refused(code::WRONG_LAST_SEQ),
-            (Some(Guard::LastSubjectSeq(seq)), _) if seq != last_of_subject() => Answer::Refused(code::WRONG_LAST_SEQ),
+            (Some(Guard::Seq(seq)), _) if seq != state.last_seq => Answer::Refused(code::WRONG_LAST_SEQ),
+            (Some(Guard::SubjectSeq(seq)), _) if seq != last_of_subject() => Answer::Refused(code::WRONG_LAST_SEQ),
             (_, Some(&(seq, _))) => Answer::Duplicate(seq),
-            (Some(Guard::LastId(id)), _) if Some(id) != state.last_id => Answer::Refused(code::WRONG_LAST_ID),
+            (Some(Guard::Id(id)), _) if Some(id) != state.last_id => Answer::Refused(code::WRONG_LAST_ID),
             _ if !state.has_room_for(publish) => Answer::Refused(code::NOT_STORED),
             _ => Answer::Stored(state.last_seq + 1),
         }

@@ -62,11 +62,12 @@ pub struct Config {
     pub id_window: Epoch,
 }
 
+/// What a publish expects of the last message.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Guard {
-    LastSeq(u64),
-    LastSubjectSeq(u64),
-    LastId(Serial),
+    Seq(u64),
+    SubjectSeq(u64),
+    Id(Serial),
 }
 
 /// Its payload follows from its serial and length.

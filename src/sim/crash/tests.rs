@@ -39,6 +39,11 @@ fn a_roll_over_does_not_free_the_subject_of_the_message_that_caused_it() {
 }
 
 #[test]
+fn a_torn_write_keeps_nothing_without_the_skipped_sequence_before_it() {
+    tally_of([575]);
+}
+
+#[test]
 fn erasing_a_damaged_message_does_not_make_its_record_pass_for_sound() {
     tally_of([823]);
 }

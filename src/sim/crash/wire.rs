@@ -34,9 +34,9 @@ fn payload(serial: Serial, len: usize) -> Vec<u8> {
 pub fn headers(id: Option<Serial>, guard: Option<Guard>) -> String {
     let id = id.map(|id| format!("Nats-Msg-Id: id{id}\r\n")).unwrap_or_default();
     let guard = match guard {
-        Some(Guard::LastSeq(seq)) => format!("Nats-Expected-Last-Sequence: {seq}\r\n"),
-        Some(Guard::LastSubjectSeq(seq)) => format!("Nats-Expected-Last-Subject-Sequence: {seq}\r\n"),
-        Some(Guard::LastId(id)) => format!("Nats-Expected-Last-Msg-Id: id{id}\r\n"),
+        Some(Guard::Seq(seq)) => format!("Nats-Expected-Last-Sequence: {seq}\r\n"),
+        Some(Guard::SubjectSeq(seq)) => format!("Nats-Expected-Last-Subject-Sequence: {seq}\r\n"),
+        Some(Guard::Id(id)) => format!("Nats-Expected-Last-Msg-Id: id{id}\r\n"),
         None if id.is_empty() => return id,
         None => String::new(),
     };

@@ -152,9 +152,9 @@ impl Workload {
             if self.burst > 0 && !is_usual { SUBJECTS - 1 } else { self.rng.u8(..SUBJECTS - u8::from(is_usual)) };
         let id = self.chance(self.id_percent).then(|| self.id(at.serial));
         let guard = match self.rng.u8(..40) {
-            0 => Some(Guard::LastSeq(at.state.last_seq + at.publishes_in_flight)),
-            1 => Some(Guard::LastSubjectSeq(at.state.matching(Filter::Subject(subject), 0).next_back().unwrap_or(0))),
-            2 => at.state.last_id.filter(|id| self.ids.contains(id)).map(Guard::LastId),
+            0 => Some(Guard::Seq(at.state.last_seq + at.publishes_in_flight)),
+            1 => Some(Guard::SubjectSeq(at.state.matching(Filter::Subject(subject), 0).next_back().unwrap_or(0))),
+            2 => at.state.last_id.filter(|id| self.ids.contains(id)).map(Guard::Id),
             _ => None,
         };
         let len_max = match self.burst == 0 && self.chance(self.large_percent) {
