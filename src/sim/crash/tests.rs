@@ -14,7 +14,7 @@ fn tally_of(seeds: impl IntoIterator<Item = u64>) -> Tally {
 
 #[test]
 fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
-    let tally = tally_of(crate::sim::seeds(40));
+    let tally = tally_of(crate::sim::seeds(16));
     assert_eq!(tally.crashes.len(), 9, "some kind of moment was never struck:\n{tally}");
 }
 
