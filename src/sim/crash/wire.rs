@@ -13,21 +13,28 @@ use super::state::{
 use super::talk::{Answer, ConsumerView, Delivery, Extent, Heard, Lookup, Message, Op, StreamView, Verb, code};
 
 pub const TAG_BYTES: usize = 12;
+/// Any two differ in two bits at least, so that no flipped bit turns one tag into another.
+const DIGITS: &[u8; 10] = b"ABDGHKMNPS";
 
 /// A payload is this over and over.
 pub fn tag(serial: Serial) -> String {
     format!("<{serial:010}>")
+        .chars()
+        .map(|it| it.to_digit(10).map_or(it, |digit| DIGITS[digit as usize].into()))
+        .collect()
 }
 
 /// The serial of the first payload in some bytes. They must not hold a tag by chance.
 pub fn serial_in(bytes: &[u8]) -> Option<Serial> {
     let mut tags = bytes.windows(TAG_BYTES).filter(|it| (it[0], it[TAG_BYTES - 1]) == (b'<', b'>'));
-    tags.find_map(|tag| str::from_utf8(&tag[1..TAG_BYTES - 1]).ok()?.parse().ok())
+    let add = |serial: Serial, byte: &u8| Some(serial * 10 + DIGITS.iter().position(|digit| digit == byte)? as Serial);
+    tags.find_map(|tag| tag[1..TAG_BYTES - 1].iter().try_fold(0, add))
 }
 
 fn payload(serial: Serial, len: usize) -> Vec<u8> {
-    let mut payload = tag(serial).into_bytes().repeat(len.div_ceil(TAG_BYTES));
-    payload.truncate(len);
+    let mut payload = tag(serial).into_bytes().repeat(len / TAG_BYTES);
+    // Part of a tag and the checksum after it could spell another message's tag.
+    payload.resize(len, b'.');
     payload
 }
 
