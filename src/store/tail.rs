@@ -57,7 +57,9 @@ impl<'a> Tail<'a> {
             return None;
         }
         let len = match Record::search(rest, self.salt, offset) {
-            Some((len, _)) if !self.is_newest || self.is_vouched_for(offset) => len,
+            Some((len, _)) if !self.is_newest => len,
+            // What lies beyond the synced part is judged by itself, since a torn write may follow the damage at once.
+            Some((len, _)) if self.vouched_until() > offset => len.min((self.vouched_until() - offset) as usize),
             Some((len, _)) => Some(len).filter(|&len| !has_blank_sector(rest, offset, len))?,
             None => Some(rest.len()).filter(|_| !self.is_newest)?,
         };
@@ -65,12 +67,9 @@ impl<'a> Tail<'a> {
         Some(Item::Damage(offset))
     }
 
-    fn is_vouched_for(&mut self, offset: u32) -> bool {
-        let later = segment::records(&self.bytes[self.at..], self.salt, offset);
-        offset
-            < *self
-                .vouched_until
-                .get_or_insert_with(|| later.filter_map(|(_, it)| synced_until(&it)).max().unwrap_or(0))
+    fn vouched_until(&mut self) -> u32 {
+        let later = segment::records(&self.bytes[self.at..], self.salt, self.end());
+        *self.vouched_until.get_or_insert_with(|| later.filter_map(|(_, it)| synced_until(&it)).max().unwrap_or(0))
     }
 }
 

@@ -48,6 +48,11 @@ fn erasing_a_damaged_message_does_not_make_its_record_pass_for_sound() {
     tally_of([823]);
 }
 
+#[test]
+fn a_torn_write_right_after_a_damaged_record_is_still_trimmed() {
+    tally_of([5_005_987]);
+}
+
 fn setting(name: &str) -> Option<u64> {
     let value = std::env::var(format!("CORELAY_SIM_{name}")).ok().filter(|value| !value.is_empty())?;
     Some(value.parse().unwrap_or_else(|_| panic!("CORELAY_SIM_{name} is no number")))
