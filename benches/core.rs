@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use corelay::Config;
 use corelay::internals::{
-    AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Letter, Mesh, Message, Op, Origin, ParseLimits, Port,
-    Recipient, Resolver, RingLimits, Router, Scratch, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Target, Trie,
-    Walk,
+    AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Entrance, Letter, Mesh, Message, Op, Origin, ParseLimits,
+    Port, Recipient, Resolver, RingLimits, Router, Scratch, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Target,
+    Trie, Walk,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
@@ -134,7 +134,12 @@ fn shard(criterion: &mut Criterion) {
         let shared = Shared::new(&Config::default(), ServerInfo::default(), 1, rings());
         let mut shard = Shard::new(ShardId(0), shared, 0, now);
         let mut connect = |script: &str| {
-            let arrival = Arrival { client: ClientId(1), peer: ([127, 0, 0, 1], 1).into(), is_admitted: true };
+            let arrival = Arrival {
+                client: ClientId(1),
+                peer: ([127, 0, 0, 1], 1).into(),
+                entrance: Entrance::Tcp,
+                is_admitted: true,
+            };
             let id = shard.handle_open(now, arrival);
             shard.handle_input(
                 now,

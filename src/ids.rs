@@ -71,6 +71,11 @@ impl ConnAddr {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ClientId(pub u64);
 
+impl ClientId {
+    /// The broker's own client in the system account.
+    pub const INTERNAL: Self = Self(u64::MAX);
+}
+
 impl fmt::Display for ClientId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

@@ -12,6 +12,7 @@
 //! # Ok::<(), corelay::StartError>(())
 //! ```
 
+mod auth;
 mod bench;
 #[doc(hidden)]
 pub mod cli;
@@ -32,6 +33,7 @@ mod short_hash;
 mod sim;
 mod store;
 mod subject;
+mod transport;
 
 pub use config::{Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval};
 pub use server::{Broker, StartError};
@@ -49,4 +51,5 @@ pub mod internals {
     pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
     pub use crate::subject::{Trie, Walk};
+    pub use crate::transport::Entrance;
 }

@@ -4,9 +4,11 @@
 //! `keys` says what each key means, `absent` lists the ones that corelay refuses, and `loader` puts them together.
 
 pub(crate) mod absent;
+mod access;
 mod error;
 mod jetstream;
 mod keys;
+mod listeners;
 mod loader;
 mod settings;
 mod source;
@@ -19,8 +21,10 @@ mod value;
 
 use std::path::Path;
 
+pub(crate) use access::*;
 pub use error::ConfigError;
 pub use jetstream::{JetStream, JetStreamLimits, SyncInterval};
+pub(crate) use listeners::*;
 pub(crate) use loader::Loader;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 #[cfg(test)]

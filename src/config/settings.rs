@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::access::Access;
 use super::jetstream::JetStream;
+use super::listeners::Listeners;
 
 /// Everything that a broker needs to start.
 #[derive(Debug, Clone, PartialEq)]
@@ -27,6 +29,8 @@ pub struct Config {
     pub runtime: Runtime,
     /// What is logged, and where.
     pub logging: Logging,
+    pub(crate) access: Access,
+    pub(crate) listeners: Listeners,
 }
 
 impl Default for Config {
@@ -41,6 +45,8 @@ impl Default for Config {
             jetstream: None,
             runtime: Runtime::default(),
             logging: Logging::default(),
+            access: Access::default(),
+            listeners: Listeners::default(),
         }
     }
 }

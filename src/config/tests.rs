@@ -22,6 +22,8 @@ fn every_key_reaches_its_setting() {
         debug: true, trace_headers: true, max_traced_msg_len: 11, logtime: false, logtime_utc: true, logfile: l
         CORELAY { Shards: 12, cpus: [4, 0-1], io: URING, spin: 50us }"#;
     let expected = Config {
+        access: Access::default(),
+        listeners: Listeners::default(),
         host: "h".into(),
         port: 1,
         server_name: Some("n".into()),

@@ -17,6 +17,7 @@ use super::mailbox::{Bell, Command, Mailbox};
 use super::socket::Socket;
 use crate::ids::ClientId;
 use crate::shard::Arrival;
+use crate::transport::Entrance;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -84,8 +85,14 @@ impl Dealer {
         stream.set_nonblocking(true)?;
         self.last_client += 1;
         let seat = self.census.seat(shard);
-        let arrival = Arrival { client: ClientId(self.last_client), peer, is_admitted: seat.is_admitted };
-        self.mailboxes[shard.index()].send(Command::Adopt(Socket { stream, _seat: seat }, arrival));
+        let arrival = Arrival {
+            client: ClientId(self.last_client),
+            peer,
+            entrance: Entrance::Tcp,
+            is_admitted: seat.is_admitted,
+        };
+        self.mailboxes[shard.index()]
+            .send(Command::Adopt(Socket { stream: stream.into(), _seat: Some(seat) }, arrival));
         Ok(())
     }
 }

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use super::Kind;
 use super::epoll::Epoll;
 use super::files::Files;
+use super::helpers::Helpers;
 use super::mailbox::{Command, Mailbox};
+use super::remote::Remote;
 use super::turn::Turns;
 use super::uring::Prepared;
 use super::workers::Workers;
@@ -30,6 +32,8 @@ pub struct Placement {
 /// Dropping it flushes and closes every connection, and waits for the threads.
 pub struct Fleet {
     mailboxes: Arc<[Mailbox]>,
+    shared: Arc<Shared>,
+    helpers: Arc<Helpers>,
     threads: Vec<JoinHandle<()>>,
     workers: Option<Arc<Workers>>,
 }
@@ -53,9 +57,11 @@ impl Fleet {
             Kind::Epoll => Epoll::new(&mailbox.bell).map(Driver::Epoll),
         };
         let drivers = mailboxes.iter().map(prepare).collect::<io::Result<Vec<_>>>()?;
-        let mut fleet = Self { mailboxes: mailboxes.into(), threads: Vec::new(), workers };
+        let mailboxes = mailboxes.into();
+        let helpers = Arc::new(Helpers::start(&mailboxes)?);
+        let mut fleet = Self { mailboxes, shared: Arc::clone(shared), helpers, threads: Vec::new(), workers };
         for (id, (driver, commands)) in ShardId::all(drivers.len()).zip(drivers.into_iter().zip(receivers)) {
-            fleet.spawn(id, driver, commands, placement, Arc::clone(shared))?;
+            fleet.spawn(id, driver, commands, placement)?;
         }
         fleet.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::OpenStreams));
         Ok(fleet)
@@ -68,8 +74,8 @@ impl Fleet {
         driver: Driver,
         commands: Receiver<Command>,
         placement: &Placement,
-        shared: Arc<Shared>,
     ) -> io::Result<()> {
+        let (shared, helpers) = (Arc::clone(&self.shared), Arc::clone(&self.helpers));
         let (cpu, spin, mailboxes) = (placement.cpus[id.index()], placement.spin, self.mailboxes());
         let files = self.workers.clone().map(|workers| Files::new(id, workers, self.mailboxes()));
         let (report, outcome) = mpsc::channel();
@@ -79,10 +85,14 @@ impl Fleet {
             // Built after pinning, so that its memory is near its CPU.
             let shard = Shard::new(id, shared, fastrand::u64(..), Instant::now());
             drop(report);
-            super::or_abort(|| run(Turns { id, shard, commands, mailboxes, files, spin }));
+            super::or_abort(|| run(Turns { id, shard, commands, mailboxes, helpers, files, spin }));
         };
         self.threads.push(thread::Builder::new().name(format!("corelay-{}", id.0)).spawn(body)?);
         outcome.recv().map_or(Ok(()), Err)
+    }
+
+    pub fn remote(&self) -> Remote {
+        Remote { mailboxes: self.mailboxes(), shared: Arc::clone(&self.shared) }
     }
 
     pub(super) fn mailboxes(&self) -> Arc<[Mailbox]> {

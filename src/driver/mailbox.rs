@@ -8,13 +8,14 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, sync_channel};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::socket::Socket;
-use crate::shard::Arrival;
+use crate::shard::{Arrival, Errand};
 
 /// Beyond this the sender waits, and new clients wait in the listener's backlog.
 const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
     Adopt(Socket, Arrival),
+    Visit(Errand),
     /// Every shard is running, so streams from the disk may start.
     OpenStreams,
     /// The shard drops the sender once all that it has read is delivered.

@@ -9,8 +9,10 @@ mod disk;
 mod epoll;
 mod files;
 mod fleet;
+mod helpers;
 mod mailbox;
 mod reads;
+mod remote;
 mod sends;
 mod socket;
 mod turn;
@@ -21,6 +23,7 @@ mod workers;
 pub use acceptor::Acceptor;
 pub use disk::RealDisk;
 pub use fleet::{Fleet, Placement};
+pub use remote::Remote;
 pub use workers::Workers;
 
 /// A broken invariant stops the process, so that no thread carries on beside a dead one.

@@ -1,14 +1,15 @@
 //! A client's socket, and what both drivers do to it directly.
 #![allow(unsafe_code)]
 
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
 use super::census::Seat;
 
 pub struct Socket {
-    pub stream: TcpStream,
-    pub _seat: Seat,
+    pub stream: socket2::Socket,
+    /// `None` for the broker's own client.
+    pub _seat: Option<Seat>,
 }
 
 impl Socket {

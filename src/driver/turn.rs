@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tracing::debug;
 
 use super::files::{Attempt, Files};
+use super::helpers::Helpers;
 use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
 use super::turn_meter::TurnMeter;
@@ -64,6 +65,7 @@ pub struct Turns {
     pub shard: Shard,
     pub commands: Receiver<Command>,
     pub mailboxes: Arc<[Mailbox]>,
+    pub helpers: Arc<Helpers>,
     /// `None` without JetStream.
     pub files: Option<Files>,
     /// How long to keep polling after activity.
@@ -102,6 +104,9 @@ impl Turns {
             let has_moved = self.shard.advance(now);
             if let Some(files) = &mut self.files {
                 files.start(&mut self.shard, io);
+            }
+            while let Some(job) = self.shard.poll_job() {
+                self.helpers.submit(self.id, job);
             }
             while let Some(sleeper) = self.shard.poll_wake() {
                 self.mailboxes[sleeper.index()].bell.ring();
@@ -150,6 +155,7 @@ impl Turns {
                     let id = self.shard.handle_open(now, arrival);
                     io.adopt(&mut self.shard, now, id, socket);
                 }
+                Ok(Command::Visit(errand)) => self.shard.handle_errand(errand),
                 Ok(Command::OpenStreams) => self.shard.open_streams(),
                 Ok(Command::StopReading(when_delivered)) => {
                     self.shard.stop_reading();

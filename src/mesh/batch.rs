@@ -60,6 +60,7 @@ enum Contents {
     },
     Run {
         count: usize,
+        payload_bytes: usize,
     },
 }
 
@@ -128,7 +129,8 @@ impl Batch {
     pub(super) fn push_run(&mut self, run: Run<'_>) {
         self.bytes.extend_from_slice(run.frames);
         self.frame_lens.extend_from_slice(run.frame_lens);
-        self.push_envelope(Contents::Run { count: run.frame_lens.len() }, run.subject(), run.frames.len());
+        let contents = Contents::Run { count: run.frame_lens.len(), payload_bytes: run.payload_bytes };
+        self.push_envelope(contents, run.subject(), run.frames.len());
     }
 
     #[inline(always)]
@@ -169,9 +171,9 @@ impl Batch {
             (bytes_start, recipients_start) = (envelope.bytes_end as usize, envelope.recipients_end as usize);
             let subject_len = envelope.subject_len as usize;
             match envelope.contents {
-                Contents::Run { count } => {
+                Contents::Run { count, payload_bytes } => {
                     let frame_lens = all_frame_lens.split_off(..count).expect("the lengths were pushed");
-                    let run = Run { frames: bytes, frame_lens, subject_len };
+                    let run = Run { frames: bytes, frame_lens, subject_len, payload_bytes };
                     addresses.iter().for_each(|address| visit(Parcel::Run(run, address.sub)));
                 }
                 Contents::Letter { origin, shape, tail_len } => {

@@ -18,6 +18,14 @@ pub struct ConnectOptions {
     pub takes_info_updates: bool,
 }
 
+/// What a client says of itself, for monitoring.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Introduction {
+    pub name: Box<str>,
+    pub lang: Box<str>,
+    pub version: Box<str>,
+}
+
 impl Default for ConnectOptions {
     fn default() -> Self {
         Self {

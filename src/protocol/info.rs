@@ -23,6 +23,20 @@ pub struct ServerInfo {
     pub jetstream: bool,
 }
 
+/// What one client is told besides.
+#[derive(Debug, Default, Serialize)]
+pub struct Greeting<'a> {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auth_required: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nonce: Option<&'a str>,
+    /// Given in the update that follows the client's first `PONG`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_account: Option<&'a str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub acc_is_sys: bool,
+}
+
 #[derive(Serialize)]
 struct Line<'a> {
     #[serde(flatten)]
@@ -36,13 +50,12 @@ struct Line<'a> {
     client_ip: IpAddr,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     connect_info: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    remote_account: Option<&'a str>,
+    #[serde(flatten)]
+    greeting: &'a Greeting<'a>,
 }
 
 impl ServerInfo {
-    /// Appends the greeting or, given the client's account, the update that follows its first `PONG`.
-    pub fn write_line(&self, client: ClientId, client_ip: IpAddr, account: Option<&str>, out: &mut Vec<u8>) {
+    pub fn write_line(&self, client: ClientId, client_ip: IpAddr, greeting: &Greeting<'_>, out: &mut Vec<u8>) {
         let line = Line {
             server: self,
             version: NATS_VERSION,
@@ -51,8 +64,8 @@ impl ServerInfo {
             go: "none",
             client_id: client.0,
             client_ip: client_ip.to_canonical(),
-            connect_info: account.is_some(),
-            remote_account: account,
+            connect_info: greeting.remote_account.is_some(),
+            greeting,
         };
         out.extend_from_slice(b"INFO ");
         serde_json::to_writer(&mut *out, &line).expect("strings and numbers serialize");

@@ -6,16 +6,18 @@ mod errors;
 mod info;
 mod message;
 mod parse;
+mod parting;
 mod run;
 
 pub mod split_check;
 
-pub use connect::{ConnectOptions, redact_connect};
+pub use connect::{ConnectOptions, Introduction, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
-pub use info::{NATS_VERSION, ServerInfo};
+pub use info::{Greeting, NATS_VERSION, ServerInfo};
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
+pub use parting::Parting;
 pub use run::Run;
 
 pub const OK: &[u8] = b"+OK\r\n";

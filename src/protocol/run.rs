@@ -18,6 +18,8 @@ pub struct Run<'a> {
     pub frames: &'a [u8],
     pub frame_lens: &'a [u16],
     pub subject_len: usize,
+    /// Of all the messages together.
+    pub payload_bytes: usize,
 }
 
 impl<'a> Run<'a> {
@@ -47,17 +49,22 @@ impl<'a> Run<'a> {
             let (start, rest) = frame.split_at_checked(head.len())?;
             let (size, body) = size_and_line_end(rest).filter(|_| short_bytes::equal(start, head))?;
             let after = body.get(size..)?.strip_prefix(b"\r\n")?;
-            limits.allow(frame.len() - body.len() - NAME_LEN - 2, size).then_some(frame.len() - after.len())
+            limits.allow(frame.len() - body.len() - NAME_LEN - 2, size).then_some((frame.len() - after.len(), size))
         };
-        let (mut count, mut len) = (0, 0);
+        let (mut count, mut len, mut payload_bytes) = (0, 0, 0);
         while count < RUN_MESSAGES_MAX
-            && let Some(frame_len) = next_len(&window[len..])
+            && let Some((frame_len, size)) = next_len(&window[len..])
         {
             frame_lens[count] = frame_len as u16;
-            (count, len) = (count + 1, len + frame_len);
+            (count, len, payload_bytes) = (count + 1, len + frame_len, payload_bytes + size);
         }
         let subject_len = head.len() - NAME_LEN - 1;
-        (count > 1).then(|| Self { frames: &input[..len], frame_lens: &frame_lens[..count], subject_len })
+        (count > 1).then(|| Self {
+            frames: &input[..len],
+            frame_lens: &frame_lens[..count],
+            subject_len,
+            payload_bytes,
+        })
     }
 
     #[inline]
@@ -72,7 +79,11 @@ impl<'a> Run<'a> {
             count -= 1;
             len -= usize::from(self.frame_lens[count]);
         }
-        Self { frames: &self.frames[..len], frame_lens: &self.frame_lens[..count], ..self }
+        let mut run = Self { frames: &self.frames[..len], frame_lens: &self.frame_lens[..count], ..self };
+        if count < self.frame_lens.len() {
+            run.payload_bytes = run.messages().map(|(message, _)| message.shape.body_len as usize).sum();
+        }
+        run
     }
 
     /// Each message's tail.

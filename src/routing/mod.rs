@@ -5,6 +5,7 @@
 //! The router holds the tries that all shards share. Each shard resolves through its own L1, which takes no lock and
 //! writes nothing shared; on a miss it walks the trie, and takes a large result from L2 instead of building it again.
 
+mod accounts;
 mod generations;
 mod interest;
 mod l1;

@@ -3,6 +3,7 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
+use super::accounts::Names;
 use super::generations::Generations;
 use super::interest::{Interest, QueueEntry};
 use super::l2::SharedRoutes;
@@ -18,6 +19,7 @@ pub struct Router {
     pub(super) tries: ShardedLock<Tries>,
     pub(super) generations: Generations,
     pub(super) l2: SharedRoutes,
+    pub(super) names: Names,
 }
 
 #[derive(Default)]
@@ -34,6 +36,7 @@ impl Router {
             tries: ShardedLock::new(shards, Tries::default()),
             generations: Generations::new(),
             l2: SharedRoutes::new(),
+            names: Names::default(),
         }
     }
 

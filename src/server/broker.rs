@@ -17,6 +17,7 @@ use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
 use crate::shard::Shared;
 use crate::store::RootError;
+use crate::transport::Transports;
 
 /// Why a broker did not start.
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +38,9 @@ pub enum StartError {
     /// JetStream's directory cannot be used, for the reason given.
     #[error("cannot use the store in {0}: {1}")]
     Store(String, String),
+    /// A certificate or key cannot be used, for the reason given.
+    #[error("{0}")]
+    Tls(String),
     /// The threads could not be started.
     #[error("cannot start the shards: {0}")]
     Threads(io::Error),
@@ -67,6 +71,7 @@ impl Broker {
         let listener = listen(&config.host, config.port).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
 
+        let transports = Transports::load(config).map_err(StartError::Tls)?;
         let info = server_info(config, address.port());
         let shards = plan.placement.cpus.len();
         let (mut store, mut workers, mut location) = (None, None, None);
@@ -79,8 +84,7 @@ impl Broker {
             workers = Some(Arc::new(Workers::start(disk).map_err(StartError::Threads)?));
         }
         let shared = Shared::with_streams(
-            config,
-            info.clone(),
+            (config, info.clone(), transports),
             shards,
             RingLimits::for_max_pending(config.limits.max_pending),
             store,

@@ -3,8 +3,6 @@
 //! A connection's slot is reused only after its subscriptions have left the trie, so a route never names a stranger.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fmt::Display;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,11 +14,12 @@ use super::buffers::Buffers;
 use super::connection::{Connection, Phase};
 use super::share::{TRIE_WRITE, Work};
 use super::subscriptions::{Orphans, Sid, Subscription, Subscriptions};
-use super::{Action, Shared};
+use super::{Action, Arrival, Job, Live, Shared};
 use crate::config::Limits;
-use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
-use crate::protocol::ProtocolError;
+use crate::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
+use crate::protocol::{Parting, ProtocolError};
 use crate::routing::{Budget, Target, Watchers};
+use crate::transport::Entrance;
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
 const ORPHANS_PER_TURN_MAX: usize = 256;
@@ -30,6 +29,7 @@ const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
 pub struct Clients {
     pub id: ShardId,
     pub shared: Arc<Shared>,
+    pub(crate) live: Arc<Live>,
     pub limits: Limits,
     /// 75% of `max_pending`.
     pub congested_above_bytes: usize,
@@ -49,6 +49,7 @@ pub struct Clients {
     pub flush_due: Vec<ConnId>,
     pub timers: BTreeSet<(Instant, ConnId)>,
     pub actions: VecDeque<(ConnId, Action)>,
+    pub jobs: VecDeque<Job>,
     pub work: Work,
     /// Streams to be told in this turn that a subscription to a subject has come or gone.
     pub notices: Vec<(Target, Box<[u8]>)>,
@@ -59,15 +60,14 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(id: ShardId, shared: Arc<Shared>, now: Instant) -> Self {
-        Self {
+        let live = shared.live();
+        let mut clients = Self {
             id,
-            limits: shared.limits,
-            congested_above_bytes: shared.limits.max_pending / 4 * 3,
-            backlogged_above_bytes: shared
-                .jetstream
-                .as_ref()
-                .map(|_| (shared.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH)),
-            is_tracing: shared.logging.trace,
+            limits: live.config.limits,
+            congested_above_bytes: 0,
+            backlogged_above_bytes: None,
+            is_tracing: false,
+            live: Arc::clone(&live),
             shared,
             now,
             conns: Slab::new(),
@@ -78,15 +78,31 @@ impl Clients {
             flush_due: Vec::new(),
             timers: BTreeSet::new(),
             actions: VecDeque::new(),
+            jobs: VecDeque::new(),
             work: Work::default(),
             notices: Vec::new(),
             spent_members: Vec::new(),
             orphans: VecDeque::new(),
-        }
+        };
+        clients.adopt(live);
+        clients
     }
 
-    pub fn open(&mut self, client: ClientId, peer: SocketAddr) -> ConnId {
-        let conn = Connection::new(client, peer, self.now + self.limits.ping_interval);
+    /// Puts these settings in force for whatever happens next.
+    pub(crate) fn adopt(&mut self, live: Arc<Live>) {
+        self.limits = live.config.limits;
+        self.congested_above_bytes = self.limits.max_pending / 4 * 3;
+        self.backlogged_above_bytes =
+            self.shared.jetstream.as_ref().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
+        self.is_tracing = live.config.logging.trace;
+        self.live = live;
+    }
+
+    pub fn open(&mut self, arrival: Arrival) -> ConnId {
+        let mut conn = Connection::new(arrival, self.now, self.limits.ping_interval);
+        if arrival.entrance == Entrance::Internal {
+            conn.account = self.live.policy.system_account.expect("the internal client needs a system account");
+        }
         debug!("{conn} - Client connection created on shard {}", self.id.0);
         let id = ConnId(self.conns.insert(conn) as u32);
         self.reschedule(id);
@@ -175,13 +191,14 @@ impl Clients {
             error!("{} - {error}", self.conns[id.index()]);
         }
         self.write(id, error.last_words());
-        self.close(id, error);
+        self.close(id, error.into());
     }
 
     /// Closes the connection after what waits for it.
-    pub fn close(&mut self, id: ConnId, reason: impl Display) {
-        let conn = &self.conns[id.index()];
+    pub fn close(&mut self, id: ConnId, reason: Parting) {
+        let conn = &mut self.conns[id.index()];
         if conn.takes_input() {
+            conn.parting.get_or_insert(reason);
             debug!("{conn} - Client connection closed: {reason}");
             let is_reachable = conn.takes_output();
             let deadline = self.now + self.limits.write_deadline;

@@ -2,13 +2,17 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Arrival;
 use super::output::Output;
 use super::subscriptions::Sids;
+use crate::auth::User;
 use crate::ids::{AccountId, ClientId, ConnAddr};
 use crate::mesh::Barrier;
-use crate::protocol::{ConnectOptions, Decoder};
+use crate::protocol::{ConnectOptions, Decoder, Introduction, Parting};
+use crate::transport::Entrance;
 
 /// A connection only ever moves down this list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,7 +59,16 @@ pub enum Pause {
 pub struct Connection {
     pub client: ClientId,
     pub peer: SocketAddr,
+    pub entrance: Entrance,
+    pub opened_at: Instant,
     pub account: AccountId,
+    /// `None` until it has logged in, and where no login is needed.
+    pub user: Option<Arc<User>>,
+    pub introduction: Option<Box<Introduction>>,
+    /// The first reason that it had to end.
+    pub parting: Option<Parting>,
+    pub received: Volume,
+    pub delivered: Volume,
     pub options: ConnectOptions,
     pub handshake: Handshake,
     pub phase: Phase,
@@ -88,6 +101,27 @@ pub enum Handshake {
     Connected,
     /// It has had the first `PONG` after its `CONNECT`.
     Confirmed,
+}
+
+/// Messages, and the bytes of their headers and payloads.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Volume {
+    pub msgs: u64,
+    pub bytes: u64,
+}
+
+impl Volume {
+    #[inline(always)]
+    pub fn add(&mut self, msgs: usize, bytes: usize) {
+        *self += Self { msgs: msgs as u64, bytes: bytes as u64 };
+    }
+}
+
+impl std::ops::AddAssign for Volume {
+    #[inline(always)]
+    fn add_assign(&mut self, more: Self) {
+        (self.msgs, self.bytes) = (self.msgs + more.msgs, self.bytes + more.bytes);
+    }
 }
 
 #[derive(Default)]
@@ -125,11 +159,19 @@ pub struct Keepalive {
 }
 
 impl Connection {
-    pub fn new(client: ClientId, peer: SocketAddr, first_ping_at: Instant) -> Self {
+    pub fn new(Arrival { client, peer, entrance, .. }: Arrival, now: Instant, ping_interval: Duration) -> Self {
+        let first_ping_at = now + ping_interval;
         Self {
             client,
             peer,
+            entrance,
+            opened_at: now,
             account: AccountId::GLOBAL,
+            user: None,
+            introduction: None,
+            parting: None,
+            received: Volume::default(),
+            delivered: Volume::default(),
             options: ConnectOptions::default(),
             handshake: Handshake::Greeted,
             phase: Phase::Open,

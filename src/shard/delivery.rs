@@ -10,7 +10,7 @@ use super::clients::Clients;
 use super::trace;
 use crate::ids::{ConnId, SubId};
 use crate::mesh::SHARED_BYTES_MIN;
-use crate::protocol::{Message, Refusal, Run};
+use crate::protocol::{Greeting, Message, Refusal, Run};
 use crate::short_bytes;
 
 /// Behind this much output, a message is unlikely to leave in this turn, so it is copied at once.
@@ -36,6 +36,7 @@ impl Clients {
             return Delivery::Gone;
         }
         sub.delivered += 1;
+        conn.delivered.add(1, message.shape.body_len as usize);
         let is_last = sub.delivered == u64::from(sub.delivered_max);
         let (subject, (sid, sid_len)) = (message.subject, sub.sid.spaced());
         let len = "MSG ".len() + subject.len() + sid_len + message.tail.len();
@@ -64,6 +65,7 @@ impl Clients {
             return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, &message, None));
         }
         sub.delivered += run.frame_lens.len() as u64;
+        conn.delivered.add(run.frame_lens.len(), run.payload_bytes);
         let len = run.frames.len() + run.frame_lens.len() * sid_len;
         let mut room = conn.output.extend(len, &mut self.buffers);
         for tail in run.tails() {
@@ -151,7 +153,8 @@ impl Clients {
     pub fn write_info(&mut self, id: ConnId, account: Option<&str>) {
         self.write_composed(id, |clients, line| {
             let conn = &clients.conns[id.index()];
-            clients.shared.info.write_line(conn.client, conn.peer.ip(), account, line);
+            let greeting = Greeting { remote_account: account, ..Greeting::default() };
+            clients.live.info.write_line(conn.client, conn.peer.ip(), &greeting, line);
         });
     }
 

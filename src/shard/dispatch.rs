@@ -95,17 +95,17 @@ impl Dispatcher {
         is_heard
     }
 
-    /// Gives each subscriber the start of the run in one piece, and returns how many bytes that was.
+    /// Gives each subscriber the start of the run in one piece, and returns that piece.
     ///
     /// Declines where a queue group must share the messages out, where a stream takes them, or where a connection would
     /// get them twice over and so out of order.
-    pub fn publish_run(
+    pub fn publish_run<'a>(
         &mut self,
         resolver: &mut Resolver,
-        run: Run<'_>,
+        run: Run<'a>,
         origin: &Origin,
         trail: &mut Trail,
-    ) -> Option<usize> {
+    ) -> Option<Run<'a>> {
         let route = resolver.resolve(origin.account, run.subject());
         let has_stream = route.plain().last().is_some_and(|last| last.sub.is_service());
         if route.group_count() > 0 || has_stream || route.repeats_a_connection() {
@@ -123,7 +123,7 @@ impl Dispatcher {
             }
         }
         self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
-        Some(run.frames.len())
+        Some(run)
     }
 
     /// Gives the letter to a random member that can take it. A stream's output goes to one that keeps up, if any does.

@@ -8,7 +8,7 @@ use super::connection::{Pause, Phase};
 use super::session::Session;
 use super::{Action, Shard};
 use crate::ids::ConnId;
-use crate::protocol::ParseLimits;
+use crate::protocol::{ParseLimits, Parting};
 
 /// The longest that slow subscribers hold up one read.
 const STALL_PER_READ_MAX: Duration = Duration::from_millis(10);
@@ -129,7 +129,7 @@ impl Shard {
         if conn.input.pause.is_some() {
             self.paused.push(id);
         } else if conn.input.has_ended {
-            clients.close(id, "closed by the client");
+            clients.close(id, Parting::ClientClosed);
         }
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A driver's turn goes like this:
 //! 1. report what happened, through the `handle_*` methods;
-//! 2. call [`Shard::advance`], wake the shards that [`Shard::poll_wake`] names, and start [`Shard::poll_disk`];
+//! 2. call [`Shard::advance`], wake the shards that [`Shard::poll_wake`] names, and start [`Shard::poll_disk`] and
+//!    [`Shard::poll_job`];
 //! 3. try once to send the [`Shard::output`] of each connection in [`Shard::take_flushes`], and report each result to
 //!    [`Shard::handle_sent`] before anything else;
 //! 4. carry out [`Shard::poll_action`];
@@ -13,17 +14,21 @@ mod clients;
 mod connection;
 mod delivery;
 mod dispatch;
+mod errands;
 mod intake;
 mod output;
+mod reload;
 mod sending;
 mod session;
 mod share;
+mod shared;
 mod streams;
 mod subscriptions;
 mod timers;
 mod trace;
 mod wall_clock;
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -31,55 +36,28 @@ use std::time::Instant;
 
 use self::clients::Clients;
 use self::dispatch::Dispatcher;
+pub use self::errands::{Cost, Errand, Job};
+pub(crate) use self::reload::Reload;
 use self::share::Share;
+pub(crate) use self::shared::Live;
+pub use self::shared::Shared;
 use self::streams::Streams;
-use crate::config::{Config, Limits, Logging};
 use crate::ids::{ClientId, ConnId, ShardId};
-use crate::jetstream::{Capacity, Engine, Opened, Service};
-use crate::mesh::{Mesh, PayloadPool, Port, RingLimits};
-use crate::protocol::{ProtocolError, Scratch, ServerInfo};
-use crate::routing::{Resolver, ResolverStats, Router};
+use crate::jetstream::Engine;
+use crate::mesh::{PayloadPool, Port};
+use crate::protocol::{Parting, ProtocolError, Scratch};
+use crate::routing::{Resolver, ResolverStats};
+use crate::transport::Entrance;
 
 /// Batches from other shards that one turn delivers.
 const BATCHES_PER_TURN_MAX: usize = 32;
-
-/// What all the shards of one broker have in common.
-pub struct Shared {
-    limits: Limits,
-    logging: Logging,
-    info: ServerInfo,
-    router: Arc<Router>,
-    mesh: Arc<Mesh>,
-    jetstream: Option<Arc<Service>>,
-}
-
-impl Shared {
-    pub fn new(config: &Config, info: ServerInfo, shards: usize, rings: RingLimits) -> Arc<Self> {
-        Self::with_streams(config, info, shards, rings, None)
-    }
-
-    /// JetStream is on if the config says so and there is a `store`.
-    pub(crate) fn with_streams(
-        config: &Config,
-        info: ServerInfo,
-        shards: usize,
-        rings: RingLimits,
-        store: Option<(Opened, Capacity)>,
-    ) -> Arc<Self> {
-        let (router, mesh) = (Arc::new(Router::new(shards)), Arc::new(Mesh::new(shards, rings)));
-        let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
-            let network = (Arc::clone(&router), Arc::clone(&mesh));
-            Service::new((settings, &config.limits), info.server_name.clone(), network, capacity, opened)
-        });
-        Arc::new(Self { limits: config.limits, logging: config.logging.clone(), info, router, mesh, jetstream })
-    }
-}
 
 /// A connection that has just been accepted.
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival {
     pub client: ClientId,
     pub peer: SocketAddr,
+    pub entrance: Entrance,
     /// False beyond `max_connections`: it is greeted, told so and closed.
     pub is_admitted: bool,
 }
@@ -115,6 +93,7 @@ pub struct Shard {
     /// Empty between turns; it only keeps its memory.
     paused_before: Vec<ConnId>,
     scratch: Scratch,
+    errands: VecDeque<Errand>,
     is_stopping: bool,
 }
 
@@ -136,13 +115,14 @@ impl Shard {
             paused: Vec::new(),
             paused_before: Vec::new(),
             scratch: Scratch::default(),
+            errands: VecDeque::new(),
             is_stopping: false,
         }
     }
 
     pub fn handle_open(&mut self, now: Instant, arrival: Arrival) -> ConnId {
         let clients = self.clients_at(now);
-        let id = clients.open(arrival.client, arrival.peer);
+        let id = clients.open(arrival);
         if !arrival.is_admitted {
             clients.fail(id, ProtocolError::TooManyConnections);
         }
@@ -172,6 +152,9 @@ impl Shard {
             self.dispatcher.port.flush();
         }
         self.dispatcher.clients.fire_timers();
+        if !self.errands.is_empty() {
+            self.run_errands(now);
+        }
         has_moved |= self.resume_paused();
         self.dispatcher.clients.remove_orphans();
         if self.dispatcher.streams.is_some() {
@@ -236,6 +219,7 @@ impl Shard {
             && clients.actions.is_empty()
             && !clients.has_orphans()
             && clients.notices.is_empty()
+            && self.errands.is_empty()
             && !self.dispatcher.streams.as_ref().is_some_and(|streams| streams.is_busy(&self.dispatcher.port))
             && !self.paused.iter().any(|&id| self.may_resume(id))
             && self.dispatcher.port.try_sleep(self.is_stopping || !self.paused.is_empty())
@@ -267,7 +251,7 @@ impl Shard {
     pub fn close_all(&mut self, now: Instant) {
         let clients = self.clients_at(now);
         let ids: Vec<_> = clients.conns.iter().map(|(index, _)| ConnId(index as u32)).collect();
-        ids.into_iter().for_each(|id| clients.close(id, "the server is shutting down"));
+        ids.into_iter().for_each(|id| clients.close(id, Parting::ServerShutdown));
     }
 
     /// After `close_all`: whether the last connection has closed, and the streams are on disk.

@@ -11,6 +11,7 @@ use super::Sent;
 use super::clients::Clients;
 use super::connection::{Blocked, Linger, Phase};
 use crate::ids::{ConnAddr, ConnId};
+use crate::protocol::Parting;
 
 const FROZEN_AFTER: Duration = Duration::from_millis(100);
 /// The kernel calls a socket writable only once a third of its buffer is free, which can take a steady reader longer
@@ -26,8 +27,9 @@ const LINGER_CHECK: Duration = Duration::from_millis(250);
 impl Clients {
     /// Call after adding to an open connection's output.
     pub fn output_grew(&mut self, id: ConnId) {
-        let conn = &self.conns[id.index()];
+        let conn = &mut self.conns[id.index()];
         if conn.output.len() > self.limits.max_pending {
+            conn.parting.get_or_insert(Parting::SlowConsumerPendingBytes);
             info!("{conn} - Slow Consumer Detected: MaxPending of {} Exceeded", self.limits.max_pending);
             return self.enter(id, Phase::Closed);
         }
@@ -60,6 +62,7 @@ impl Clients {
             }
             Sent::Failed(error) => {
                 debug!("{conn} - Error sending: {error}");
+                conn.parting.get_or_insert(Parting::WriteError);
                 let phase = if conn.takes_input() { Phase::Unreachable } else { Phase::Closed };
                 self.enter(id, phase);
             }
@@ -73,6 +76,7 @@ impl Clients {
         let deadline = self.limits.write_deadline;
         let give_up_at = since + if conn.takes_output() { deadline } else { deadline.min(CLOSING_PATIENCE) };
         if self.now >= give_up_at {
+            conn.parting.get_or_insert(Parting::SlowConsumerWriteDeadline);
             let (waited, pending) = (give_up_at - since, conn.output.len());
             info!("{conn} - Slow Consumer Detected: WriteDeadline of {waited:?} exceeded with {pending} bytes waiting");
             return self.enter(id, Phase::Closed);

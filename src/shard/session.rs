@@ -5,13 +5,13 @@ use std::ops::ControlFlow;
 use tracing::error;
 
 use super::clients::Clients;
-use super::connection::{Connection, Handshake, Pause};
+use super::connection::{Connection, Handshake, Pause, Volume};
 use super::dispatch::{Dispatcher, Trail};
 use super::share::Share;
 use super::trace;
 use crate::ids::ConnId;
 use crate::mesh::{Barrier, Origin};
-use crate::protocol::{Handler, Message, OK, Op, PONG, ProtocolError, Refusal, Run, ServerInfo};
+use crate::protocol::{Handler, Message, OK, Op, PONG, Parting, ProtocolError, Refusal, Run, ServerInfo};
 use crate::routing::Resolver;
 use crate::subject;
 
@@ -30,6 +30,7 @@ pub struct Session<'a> {
     is_talkative: bool,
     is_pedantic: bool,
     share: Share,
+    received: Volume,
 }
 
 impl<'a> Session<'a> {
@@ -39,12 +40,14 @@ impl<'a> Session<'a> {
         let (origin, is_talkative, is_pedantic) = profile(clients, id);
         let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
         let share = Share::begin(clients.work);
-        Self { dispatcher, resolver, id, origin, trail, is_talkative, is_pedantic, share }
+        Self { dispatcher, resolver, id, origin, trail, is_talkative, is_pedantic, share, received: Volume::default() }
     }
 
     #[inline]
     pub fn end(mut self) {
         self.conn().barrier = self.trail.barrier;
+        let received = self.received;
+        self.conn().received += received;
     }
 
     fn conn(&mut self) -> &mut Connection {
@@ -82,6 +85,7 @@ impl<'a> Session<'a> {
 
     #[inline(always)]
     fn publish(&mut self, message: &Message<'_>) -> ControlFlow<()> {
+        self.received.add(1, message.shape.body_len as usize);
         let needs_vetting = self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]);
         if !needs_vetting || self.vet(message) {
             self.dispatcher.publish(self.resolver, message, &self.origin, &mut self.trail);
@@ -178,7 +182,7 @@ impl<'a> Session<'a> {
             Op::Ok => {}
             Op::Err(words) => {
                 error!("{} - Client Error {}", self.conn(), String::from_utf8_lossy(words));
-                self.dispatcher.clients.close(self.id, "the client reported an error");
+                self.dispatcher.clients.close(self.id, Parting::ParseError);
             }
         }
         Ok(())
@@ -187,7 +191,7 @@ impl<'a> Session<'a> {
     fn trace(&self, op: &Op<'_>) {
         let clients = &self.dispatcher.clients;
         if clients.is_tracing {
-            trace::operation(&clients.conns[self.id.index()], op, &clients.shared.logging);
+            trace::operation(&clients.conns[self.id.index()], op, &clients.live.config.logging);
         }
     }
 }
@@ -212,7 +216,8 @@ impl Handler for Session<'_> {
         if !self.needs_vetting(run.subject())
             && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.origin, &mut self.trail)
         {
-            return (taken, self.after_publish());
+            self.received.add(taken.frame_lens.len(), taken.payload_bytes);
+            return (taken.frames.len(), self.after_publish());
         }
         self.handle_singly(run)
     }

@@ -12,6 +12,7 @@ use crate::ids::{ClientId, ShardId};
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
 use crate::shard::{Action, Arrival, Sent, Shard, Shared};
+use crate::transport::Entrance;
 
 /// Steps after which shards that are still busy count as stuck in a loop.
 const SETTLE_STEPS_MAX: usize = 2_000_000;
@@ -79,7 +80,7 @@ impl World {
         let shard = ShardId(shard);
         self.wake(shard);
         let client = ClientId(self.clients.len() as u64 + 1);
-        let arrival = Arrival { client, peer: ([127, 0, 0, 1], 1).into(), is_admitted: true };
+        let arrival = Arrival { client, peer: ([127, 0, 0, 1], 1).into(), entrance: Entrance::Tcp, is_admitted: true };
         let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, arrival));
         client.send(&format!("CONNECT {{\"verbose\":false,\"pedantic\":false,\"headers\":true{options}}}\r\n"));
         self.clients.push(client);
@@ -189,7 +190,11 @@ impl World {
     }
 
     fn advance(&mut self, id: ShardId) -> Step {
-        self.cores[id.index()].shard.advance(self.now);
+        let shard = &mut self.cores[id.index()].shard;
+        shard.advance(self.now);
+        while let Some(job) = shard.poll_job() {
+            shard.handle_errand((job.run)());
+        }
         while let Some(sleeper) = self.cores[id.index()].shard.poll_wake() {
             self.wake(sleeper);
         }

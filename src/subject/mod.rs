@@ -4,9 +4,11 @@
 //! one or more. In a published subject they are ordinary tokens. A subject with an empty token matches nothing.
 
 mod relations;
+mod transform;
 mod trie;
 
 pub use relations::{filter_matches, filters_overlap, is_subset};
+pub use transform::Transform;
 pub use trie::{Trie, Walk};
 
 /// The tokens of a subject or filter, empty ones included.

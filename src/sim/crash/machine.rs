@@ -62,7 +62,12 @@ impl Machine {
             batch_bytes_max: rng.usize(1..4000),
         };
         let (shards, capacity) = (rng.usize(1..=4), Capacity { memory_bytes: 1 << 40, file_bytes: 1 << 40 });
-        let shared = Shared::with_streams(&config, ServerInfo::default(), shards, rings, Some((opened, capacity)));
+        let shared = Shared::with_streams(
+            (&config, ServerInfo::default(), Default::default()),
+            shards,
+            rings,
+            Some((opened, capacity)),
+        );
         let origin = Instant::now();
         let mut world = World::around(rng.u64(..), shards, &shared, origin + now);
         for id in ShardId::all(shards) {

@@ -1,0 +1,72 @@
+//! Threads for the shards' [`Job`]s. They start with the first job, and give way to the shards when CPUs are short.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Instant;
+
+use rustix::process::setpriority_process;
+use rustix::thread::gettid;
+use tracing::error;
+
+use super::mailbox::{Command, Mailbox};
+use crate::ids::ShardId;
+use crate::shard::{Cost, Job};
+
+const THREADS_PER_COST_MAX: usize = 8;
+
+type Task = (ShardId, Job);
+
+/// The threads end when this is dropped.
+pub struct Helpers {
+    small: Sender<Task>,
+    large: Sender<Task>,
+}
+
+impl Helpers {
+    /// Call on a thread that is not pinned: the helpers inherit its CPUs.
+    pub fn start(mailboxes: &Arc<[Mailbox]>) -> std::io::Result<Self> {
+        Ok(Self { small: start_pool(mailboxes, 5)?, large: start_pool(mailboxes, 19)? })
+    }
+
+    pub fn submit(&self, shard: ShardId, job: Job) {
+        let queue = if job.cost == Cost::Small { &self.small } else { &self.large };
+        _ = queue.send((shard, job));
+    }
+}
+
+/// The first thread starts the others when the first job comes.
+fn start_pool(mailboxes: &Arc<[Mailbox]>, niceness: i32) -> std::io::Result<Sender<Task>> {
+    let (sender, receiver) = mpsc::channel();
+    let mailboxes = Arc::clone(mailboxes);
+    let first = move || {
+        let Ok(task) = receiver.recv() else { return };
+        // Threads inherit it. Failing to give way costs only latency.
+        _ = setpriority_process(Some(gettid()), niceness);
+        let tasks = Arc::new(Mutex::new(receiver));
+        for _ in 1..mailboxes.len().min(THREADS_PER_COST_MAX) {
+            let (tasks, mailboxes) = (Arc::clone(&tasks), Arc::clone(&mailboxes));
+            if let Err(cause) = builder().spawn(move || serve(&tasks, &mailboxes)) {
+                error!("Cannot start another thread for logins: {cause}");
+            }
+        }
+        carry_out(task, &mailboxes);
+        serve(&tasks, &mailboxes);
+    };
+    builder().spawn(first).map(|_| sender)
+}
+
+fn builder() -> thread::Builder {
+    thread::Builder::new().name("corelay-login".into())
+}
+
+fn serve(tasks: &Mutex<Receiver<Task>>, mailboxes: &[Mailbox]) {
+    let next = || tasks.lock().expect("a panic aborts").recv().ok();
+    std::iter::from_fn(next).for_each(|task| carry_out(task, mailboxes));
+}
+
+fn carry_out((shard, job): Task, mailboxes: &[Mailbox]) {
+    if Instant::now() < job.deadline {
+        super::or_abort(|| mailboxes[shard.index()].send(Command::Visit((job.run)())));
+    }
+}

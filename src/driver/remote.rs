@@ -1,0 +1,59 @@
+//! How a thread that is no shard has the shards do something, and waits for what they say.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use super::mailbox::{Command, Mailbox};
+use super::socket::Socket;
+use crate::config::Config;
+use crate::ids::{ClientId, ShardId};
+use crate::protocol::ServerInfo;
+use crate::shard::{Arrival, Reload, Shard, Shared};
+use crate::transport::{Entrance, Transports};
+
+#[derive(Clone)]
+pub struct Remote {
+    pub(super) mailboxes: Arc<[Mailbox]>,
+    pub shared: Arc<Shared>,
+}
+
+impl Remote {
+    /// Has each shard take one short step in each turn until the step gives an answer. The answers are in the shards'
+    /// order; a shard that has stopped gives none.
+    pub fn ask<T, Step>(&self, mut step_for: impl FnMut(ShardId) -> Step) -> Vec<T>
+    where
+        T: Send + 'static,
+        Step: FnMut(&mut Shard, Instant) -> Option<T> + Send + 'static,
+    {
+        let ask_one = |(id, mailbox): (ShardId, &Mailbox)| {
+            let ((sender, receiver), mut step) = (mpsc::channel(), step_for(id));
+            let errand = move |shard: &mut Shard, now| step(shard, now).map(|answer| sender.send(answer)).is_some();
+            mailbox.send(Command::Visit(Box::new(errand)));
+            receiver
+        };
+        let answers: Vec<_> = ShardId::all(self.mailboxes.len()).zip(&*self.mailboxes).map(ask_one).collect();
+        answers.into_iter().filter_map(|answer| answer.recv().ok()).collect()
+    }
+
+    /// Returns once every connection is under the new settings, or says why nothing has changed.
+    pub fn reload(&self, config: &Config, info: ServerInfo, transports: Transports) -> Result<(), String> {
+        let live = self.shared.install(config, info, transports)?;
+        self.ask(|_| {
+            let mut reload = Reload::new(Arc::clone(&live));
+            move |shard, _| reload.step(shard).then_some(())
+        });
+        Ok(())
+    }
+
+    /// A connection to the first shard, in the system account, for the broker's own use.
+    pub fn connect_internally(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        let peer = ([127, 0, 0, 1], 0).into();
+        let arrival = Arrival { client: ClientId::INTERNAL, peer, entrance: Entrance::Internal, is_admitted: true };
+        self.mailboxes[0].send(Command::Adopt(Socket { stream: theirs.into(), _seat: None }, arrival));
+        Ok(ours)
+    }
+}

@@ -1,0 +1,67 @@
+//! What all the shards of one broker have in common, and the part of it that a reload replaces.
+
+use std::sync::{Arc, Mutex};
+
+use crate::auth::Policy;
+use crate::config::Config;
+use crate::jetstream::{Capacity, Opened, Service};
+use crate::mesh::{Mesh, RingLimits};
+use crate::protocol::ServerInfo;
+use crate::routing::Router;
+use crate::transport::Transports;
+
+pub struct Shared {
+    live: Mutex<Arc<Live>>,
+    pub(crate) router: Arc<Router>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) jetstream: Option<Arc<Service>>,
+}
+
+/// The settings in force. Each shard has its own reference, and reads them without a lock.
+pub(crate) struct Live {
+    pub config: Config,
+    pub info: ServerInfo,
+    pub policy: Policy,
+    pub transports: Transports,
+}
+
+impl Shared {
+    pub fn new(config: &Config, info: ServerInfo, shards: usize, rings: RingLimits) -> Arc<Self> {
+        Self::with_streams((config, info, Transports::default()), shards, rings, None)
+    }
+
+    /// JetStream is on if the config says so and there is a `store`.
+    pub(crate) fn with_streams(
+        (config, info, transports): (&Config, ServerInfo, Transports),
+        shards: usize,
+        rings: RingLimits,
+        store: Option<(Opened, Capacity)>,
+    ) -> Arc<Self> {
+        let (router, mesh) = (Arc::new(Router::new(shards)), Arc::new(Mesh::new(shards, rings)));
+        let policy = Policy::new(config, &router);
+        let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
+            let network = (Arc::clone(&router), Arc::clone(&mesh));
+            Service::new((settings, &config.limits), info.server_name.clone(), network, capacity, opened)
+        });
+        let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
+        Arc::new(Self { live, router, mesh, jetstream })
+    }
+
+    pub(crate) fn live(&self) -> Arc<Live> {
+        Arc::clone(&self.live.lock().expect("a panic aborts"))
+    }
+
+    /// Replaces the settings, or changes nothing and says why. Each shard must then run the returned settings'
+    /// [`Reload`](super::Reload), before this is called again.
+    pub(crate) fn install(
+        &self,
+        config: &Config,
+        info: ServerInfo,
+        transports: Transports,
+    ) -> Result<Arc<Live>, String> {
+        let policy = Policy::new(config, &self.router);
+        let live = Arc::new(Live { config: config.clone(), info, policy, transports });
+        *self.live.lock().expect("a panic aborts") = Arc::clone(&live);
+        Ok(live)
+    }
+}
