@@ -3,8 +3,8 @@
 //! When descriptors or memory run out, it pauses: clients wait in the listener's backlog and nothing spins.
 
 use std::io::{self, ErrorKind};
-use std::net::TcpListener;
-use std::sync::Arc;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,8 @@ use tracing::warn;
 
 use super::census::Census;
 use super::fleet::Fleet;
-use super::mailbox::{Bell, Command, Mailbox};
+use super::mailbox::{Bell, Command};
+use super::remote::Remote;
 use super::socket::Socket;
 use crate::ids::ClientId;
 use crate::shard::Arrival;
@@ -21,52 +22,66 @@ use crate::transport::Entrance;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+/// A client on a Unix socket has no address, and is on this machine.
+const LOCAL_PEER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
-/// Dropping it closes the listener.
+pub struct Listener {
+    pub socket: socket2::Socket,
+    pub entrance: Entrance,
+}
+
+/// Dropping it closes the listeners.
 pub struct Acceptor {
     stop: Arc<Bell>,
-    thread: Option<JoinHandle<()>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 struct Dealer {
-    listener: TcpListener,
-    mailboxes: Arc<[Mailbox]>,
+    shards: Remote,
     census: Arc<Census>,
     last_client: u64,
 }
 
 impl Acceptor {
-    pub fn start(listener: TcpListener, fleet: &Fleet, max_connections: usize) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        let mailboxes = fleet.mailboxes();
-        let census = Census::new(mailboxes.len(), max_connections);
-        let dealer = Dealer { listener, mailboxes, census, last_client: 0 };
+    pub fn start(listeners: Vec<Listener>, fleet: &Fleet) -> io::Result<Self> {
+        listeners.iter().try_for_each(|listener| listener.socket.set_nonblocking(true))?;
+        let shards = fleet.remote();
+        let dealer = Dealer { census: Census::new(shards.mailboxes.len()), shards, last_client: 0 };
         let stop = Arc::new(Bell::new()?);
         let stopped = Arc::clone(&stop);
-        let thread = thread::Builder::new().name("corelay-accept".into()).spawn(move || dealer.run(&stopped))?;
-        Ok(Self { stop, thread: Some(thread) })
+        let thread =
+            thread::Builder::new().name("corelay-accept".into()).spawn(move || dealer.run(&listeners, &stopped))?;
+        Ok(Self { stop, thread: Mutex::new(Some(thread)) })
+    }
+
+    /// Closes the listeners, so that new clients are refused once this returns. Open connections carry on.
+    pub fn stop(&self) {
+        self.stop.ring();
+        self.thread.lock().expect("a panic aborts").take().map(JoinHandle::join);
     }
 }
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        self.stop.ring();
-        self.thread.take().map(JoinHandle::join);
+        self.stop();
     }
 }
 
 impl Dealer {
-    fn run(mut self, stop: &Bell) {
+    fn run(mut self, listeners: &[Listener], stop: &Bell) {
+        let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
+        watched.extend(listeners.iter().map(|listener| PollFd::new(&listener.socket, PollFlags::IN)));
         let mut warned_at: Option<Instant> = None;
         let mut is_paused = false;
         loop {
-            let mut watched = [PollFd::new(stop, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
-            // An interrupted wait is as good as a finished one: the listener does not block.
+            // An interrupted wait is as good as a finished one: no listener blocks.
             _ = if is_paused { poll(&mut watched[..1], Some(&PAUSE)) } else { poll(&mut watched, None) };
             if !watched[0].revents().is_empty() {
                 return;
             }
-            let failure = self.accept().err().filter(|error| !is_routine(error));
+            let ready = listeners.iter().zip(&watched[1..]).filter(|(_, watch)| !watch.revents().is_empty());
+            let failure =
+                ready.filter_map(|(listener, _)| self.accept(listener).err()).find(|error| !is_routine(error));
             is_paused = failure.is_some();
             if let Some(error) = failure
                 && warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
@@ -77,22 +92,23 @@ impl Dealer {
         }
     }
 
-    fn accept(&mut self) -> io::Result<()> {
+    fn accept(&mut self, listener: &Listener) -> io::Result<()> {
         let shard = self.census.emptiest().ok_or_else(|| io::Error::other("every shard is full"))?;
-        let (stream, peer) = self.listener.accept()?;
-        // This fails only for a client that has already gone, which the shard finds out by itself.
-        _ = stream.set_nodelay(true);
+        let (stream, peer) = listener.socket.accept()?;
+        if listener.entrance != Entrance::Unix {
+            // This fails only for a client that has already gone, which the shard finds out by itself.
+            _ = stream.set_tcp_nodelay(true);
+        }
         stream.set_nonblocking(true)?;
         self.last_client += 1;
-        let seat = self.census.seat(shard);
+        let seat = self.census.seat(shard, self.shards.shared.live().config.limits.max_connections);
         let arrival = Arrival {
             client: ClientId(self.last_client),
-            peer,
-            entrance: Entrance::Tcp,
+            peer: peer.as_socket().unwrap_or(LOCAL_PEER),
+            entrance: listener.entrance,
             is_admitted: seat.is_admitted,
         };
-        self.mailboxes[shard.index()]
-            .send(Command::Adopt(Socket { stream: stream.into(), _seat: Some(seat) }, arrival));
+        self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket { stream, _seat: Some(seat) }, arrival));
         Ok(())
     }
 }

@@ -10,7 +10,6 @@ use crate::ids::{ConnId, ShardId};
 pub struct Census {
     by_shard: Box<[AtomicUsize]>,
     admitted: AtomicUsize,
-    admitted_max: usize,
 }
 
 /// Counts one connection until it is dropped.
@@ -21,9 +20,9 @@ pub struct Seat {
 }
 
 impl Census {
-    pub fn new(shards: usize, admitted_max: usize) -> Arc<Self> {
+    pub fn new(shards: usize) -> Arc<Self> {
         let by_shard = (0..shards).map(|_| AtomicUsize::new(0)).collect();
-        Arc::new(Self { by_shard, admitted: AtomicUsize::new(0), admitted_max })
+        Arc::new(Self { by_shard, admitted: AtomicUsize::new(0) })
     }
 
     /// The shard with the fewest connections, unless even that one is full.
@@ -32,8 +31,8 @@ impl Census {
         counts.min().filter(|&(count, _)| count < ConnId::COUNT_MAX).map(|(_, shard)| shard)
     }
 
-    pub fn seat(self: &Arc<Self>, shard: ShardId) -> Seat {
-        let is_admitted = self.admitted.load(Relaxed) < self.admitted_max;
+    pub fn seat(self: &Arc<Self>, shard: ShardId, admitted_max: usize) -> Seat {
+        let is_admitted = self.admitted.load(Relaxed) < admitted_max;
         self.admitted.fetch_add(usize::from(is_admitted), Relaxed);
         self.by_shard[shard.index()].fetch_add(1, Relaxed);
         Seat { census: Arc::clone(self), shard, is_admitted }
@@ -53,8 +52,8 @@ mod tests {
 
     #[test]
     fn a_connection_goes_where_there_are_fewest_and_a_freed_seat_admits_the_next() {
-        let census = Census::new(2, 2);
-        let take = || census.seat(census.emptiest().unwrap());
+        let census = Census::new(2);
+        let take = || census.seat(census.emptiest().unwrap(), 2);
         let [_first, second, third] = [take(), take(), take()];
         assert_eq!([&second, &third].map(|seat| (seat.shard.0, seat.is_admitted)), [(1, true), (0, false)]);
         drop(second);

@@ -20,7 +20,7 @@ mod turn_meter;
 mod uring;
 mod workers;
 
-pub use acceptor::Acceptor;
+pub use acceptor::{Acceptor, Listener};
 pub use disk::RealDisk;
 pub use fleet::{Fleet, Placement};
 pub use remote::Remote;

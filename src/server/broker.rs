@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::process::Resource;
 use tracing::{info, warn};
 
-use super::listener::listen;
+use super::listener::Addresses;
 use super::machine::{Machine, Plan, raise_limit};
 use super::storage::{self, Storage};
 use crate::config::{Config, ConfigError, IoMode};
@@ -51,7 +51,7 @@ pub struct Broker {
     // Fields drop in order: no connection may arrive once the shards are closing.
     _acceptor: Acceptor,
     _fleet: Fleet,
-    address: SocketAddr,
+    addresses: Addresses,
 }
 
 impl Broker {
@@ -62,17 +62,10 @@ impl Broker {
         let plan = Machine::detect().plan(&config.runtime).map_err(StartError::Cpus)?;
         let open_files_max = raise_limit(Resource::Nofile);
         raise_limit(Resource::Memlock);
-        let host = if config.host.contains(':') {
-            format!("[{}]", config.host.trim_matches(['[', ']']))
-        } else {
-            config.host.clone()
-        };
-        let cannot_listen = |error| StartError::Listen(format!("{host}:{}", config.port), error);
-        let listener = listen(&config.host, config.port).map_err(cannot_listen)?;
-        let address = listener.local_addr().map_err(cannot_listen)?;
+        let (addresses, listeners) = Addresses::open(config)?;
 
         let transports = Transports::load(config).map_err(StartError::Tls)?;
-        let info = server_info(config, address.port());
+        let info = server_info(config, addresses.tcp.port());
         let shards = plan.placement.cpus.len();
         let (mut store, mut workers, mut location) = (None, None, None);
         if let Some(settings) = &config.jetstream {
@@ -90,7 +83,7 @@ impl Broker {
             store,
         );
         let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
-        let acceptor = Acceptor::start(listener, &fleet, config.limits.max_connections).map_err(StartError::Threads)?;
+        let acceptor = Acceptor::start(listeners, &fleet).map_err(StartError::Threads)?;
 
         info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));
         info!("  Name:     {}", info.server_name);
@@ -98,14 +91,14 @@ impl Broker {
         log_plan(&plan, kind);
         info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
         location.inspect(|(settings, root, capacity)| storage::log(settings, root, *capacity));
-        info!("Listening for client connections on {host}:{}", address.port());
+        addresses.log(config);
         info!("Server is ready");
-        Ok(Self { _acceptor: acceptor, _fleet: fleet, address })
+        Ok(Self { _acceptor: acceptor, _fleet: fleet, addresses })
     }
 
     /// Where clients connect.
     pub fn local_addr(&self) -> SocketAddr {
-        self.address
+        self.addresses.tcp
     }
 
     /// Delivers what has been read, flushes output, closes every connection and waits for the broker's threads.
