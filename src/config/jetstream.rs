@@ -31,6 +31,8 @@ pub struct JetStream {
     pub strict: bool,
     /// Ceilings on what streams and consumers may ask for.
     pub limits: JetStreamLimits,
+    /// The API also answers under `$JS.<domain>.API`. It is one token of a subject.
+    pub(crate) domain: Option<String>,
 }
 
 impl Default for JetStream {
@@ -46,6 +48,7 @@ impl Default for JetStream {
             cache_size: 64 << 20,
             strict: true,
             limits: JetStreamLimits::default(),
+            domain: None,
         }
     }
 }

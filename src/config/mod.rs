@@ -27,6 +27,8 @@ pub use jetstream::{JetStream, JetStreamLimits, SyncInterval};
 pub(crate) use listeners::*;
 pub(crate) use loader::Loader;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};
+#[allow(unused_imports)]
+pub(crate) use settings::{ConfigFile, LogFormat, RemoteSyslog, WriteTimeout};
 #[cfg(test)]
 pub(crate) use source::Memory;
 pub(crate) use source::{Source, System};

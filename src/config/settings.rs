@@ -1,5 +1,6 @@
 //! The settings themselves, with nats-server's names and defaults.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -31,6 +32,19 @@ pub struct Config {
     pub logging: Logging,
     pub(crate) access: Access,
     pub(crate) listeners: Listeners,
+    /// The time in which lame duck mode closes every connection, the grace period included.
+    pub(crate) lame_duck_duration: Duration,
+    /// The time before it closes the first.
+    pub(crate) lame_duck_grace_period: Duration,
+    /// Where the `corelay` binary writes the addresses that it listens on.
+    pub(crate) ports_file_dir: Option<PathBuf>,
+    /// In lower case, each once.
+    pub(crate) server_tags: Vec<String>,
+    pub(crate) server_metadata: BTreeMap<String, String>,
+    /// The file that these settings were read from.
+    pub(crate) file: Option<ConfigFile>,
+    /// Lines to log as warnings when these settings take effect.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Default for Config {
@@ -47,8 +61,23 @@ impl Default for Config {
             logging: Logging::default(),
             access: Access::default(),
             listeners: Listeners::default(),
+            lame_duck_duration: Duration::from_secs(120),
+            lame_duck_grace_period: Duration::from_secs(10),
+            ports_file_dir: None,
+            server_tags: Vec::new(),
+            server_metadata: BTreeMap::new(),
+            file: None,
+            warnings: Vec::new(),
         }
     }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct ConfigFile {
+    /// As it was given.
+    pub path: PathBuf,
+    /// `sha256:` and the hash of what it says, with includes and variables resolved and comments left out.
+    pub digest: String,
 }
 
 /// What clients may use.
@@ -77,6 +106,20 @@ pub struct Limits {
     pub no_header_support: bool,
     /// Never pauses publishers for a subscriber that falls behind.
     pub no_fast_producer_stall: bool,
+    /// What becomes of a connection that misses `write_deadline`.
+    pub(crate) write_timeout: WriteTimeout,
+    /// Matches every subject afresh.
+    pub(crate) no_sublist_cache: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum WriteTimeout {
+    /// For clients, the same as `Close`.
+    #[default]
+    Default,
+    Close,
+    /// It stays for as long as it takes some output within each deadline, and keeps within `max_pending`.
+    Retry,
 }
 
 impl Default for Limits {
@@ -93,6 +136,8 @@ impl Default for Limits {
             ping_max: 2,
             no_header_support: false,
             no_fast_producer_stall: false,
+            write_timeout: WriteTimeout::Default,
+            no_sublist_cache: false,
         }
     }
 }
@@ -147,6 +192,33 @@ pub struct Logging {
     pub logtime_utc: bool,
     /// The file to append to in place of standard error.
     pub file: Option<PathBuf>,
+    /// Traces the system account's traffic too.
+    pub(crate) trace_verbose: bool,
+    /// The size at which `file` is renamed and begun anew.
+    pub(crate) file_bytes_max: Option<u64>,
+    /// How many files are kept then, the current one included; all unless given.
+    pub(crate) files_max: Option<usize>,
+    /// Logs to the local syslog, unless `file` or `remote_syslog` is given.
+    pub(crate) syslog: bool,
+    /// Logs to this one, unless `file` is given.
+    pub(crate) remote_syslog: Option<RemoteSyslog>,
+    pub(crate) format: LogFormat,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum RemoteSyslog {
+    /// At `host:port`.
+    Udp(String),
+    Tcp(String),
+    Unix(PathBuf),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    /// One object on each line.
+    Json,
 }
 
 impl Default for Logging {
@@ -159,6 +231,12 @@ impl Default for Logging {
             logtime: true,
             logtime_utc: false,
             file: None,
+            trace_verbose: false,
+            file_bytes_max: None,
+            files_max: None,
+            syslog: false,
+            remote_syslog: None,
+            format: LogFormat::Text,
         }
     }
 }

@@ -22,8 +22,6 @@ fn every_key_reaches_its_setting() {
         debug: true, trace_headers: true, max_traced_msg_len: 11, logtime: false, logtime_utc: true, logfile: l
         CORELAY { Shards: 12, cpus: [4, 0-1], io: URING, spin: 50us }"#;
     let expected = Config {
-        access: Access::default(),
-        listeners: Listeners::default(),
         host: "h".into(),
         port: 1,
         server_name: Some("n".into()),
@@ -41,6 +39,7 @@ fn every_key_reaches_its_setting() {
             ping_max: 10,
             no_header_support: true,
             no_fast_producer_stall: true,
+            ..Limits::default()
         },
         jetstream: None,
         runtime: Runtime {
@@ -57,7 +56,9 @@ fn every_key_reaches_its_setting() {
             logtime: false,
             logtime_utc: true,
             file: Some("l".into()),
+            ..Logging::default()
         },
+        ..Config::default()
     };
     assert_eq!(config(text), expected);
 }
