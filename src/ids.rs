@@ -94,6 +94,14 @@ impl SubId {
     /// Set in the slot of a stream's subscription.
     pub const SERVICE_BIT: u32 = 1 << 31;
 
+    /// Set as well in the slot of a way into another account.
+    pub const CROSSING_BIT: u32 = 1 << 30;
+
+    #[inline(always)]
+    pub fn is_crossing(self) -> bool {
+        self.slot >= Self::SERVICE_BIT | Self::CROSSING_BIT
+    }
+
     #[inline(always)]
     pub fn is_service(self) -> bool {
         self.slot & Self::SERVICE_BIT != 0

@@ -1,5 +1,21 @@
 //! Who a client is, and what it may do. Nothing here does I/O or reads a clock.
+//!
+//! A [`Policy`] is built from a config and never changes: a reload builds another. No verdict on a subject is cached,
+//! so none can outlive the policy that gave it.
 
+mod account;
+mod imports;
+mod login;
+mod mappings;
+mod password;
+mod permissions;
 mod policy;
+mod replies;
 
+pub use account::{Account, AccountSeat};
+pub use imports::{Import, Service};
+pub use login::{Attempt, Check, Rejection, Verdict};
+pub use mappings::Mapped;
+pub use permissions::Permissions;
 pub use policy::{Policy, User};
+pub use replies::OpenReplies;

@@ -26,7 +26,7 @@ pub struct Helpers {
 impl Helpers {
     /// Call on a thread that is not pinned: the helpers inherit its CPUs.
     pub fn start(mailboxes: &Arc<[Mailbox]>) -> std::io::Result<Self> {
-        Ok(Self { small: start_pool(mailboxes, 5)?, large: start_pool(mailboxes, 19)? })
+        Ok(Self { small: start_pool(mailboxes, 5)?, large: start_pool(mailboxes, 10)? })
     }
 
     pub fn submit(&self, shard: ShardId, job: Job) {
@@ -66,7 +66,7 @@ fn serve(tasks: &Mutex<Receiver<Task>>, mailboxes: &[Mailbox]) {
 }
 
 fn carry_out((shard, job): Task, mailboxes: &[Mailbox]) {
-    if Instant::now() < job.deadline {
+    if job.deadline.is_none_or(|deadline| Instant::now() < deadline) {
         super::or_abort(|| mailboxes[shard.index()].send(Command::Visit((job.run)())));
     }
 }

@@ -28,6 +28,11 @@ pub struct Letter<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Recipient<'a> {
     Plain(SubId),
+    /// A plain subscriber, of a message that was routed by another subject than its own.
+    Routed {
+        sub: SubId,
+        routed_by: &'a [u8],
+    },
     Member {
         sub: SubId,
         group: &'a [u8],
@@ -36,6 +41,24 @@ pub enum Recipient<'a> {
     },
     /// The publisher itself, whose request found its only responder gone.
     Requester,
+}
+
+impl<'a> Recipient<'a> {
+    /// `routed_by` is empty for a message that was routed by its own subject.
+    #[inline(always)]
+    pub fn plain(sub: SubId, routed_by: &'a [u8]) -> Self {
+        if routed_by.is_empty() { Self::Plain(sub) } else { Self::Routed { sub, routed_by } }
+    }
+
+    /// Its subscription and `routed_by`.
+    #[inline(always)]
+    pub fn parts(self) -> Option<(SubId, &'a [u8])> {
+        match self {
+            Self::Plain(sub) => Some((sub, b"")),
+            Self::Routed { sub, routed_by } | Self::Member { sub, routed_by, .. } => Some((sub, routed_by)),
+            Self::Requester => None,
+        }
+    }
 }
 
 /// What a batch holds for one recipient.
@@ -77,7 +100,11 @@ impl Address {
     #[inline(always)]
     fn recipient<'a>(self, groups: &mut &'a [u8]) -> Recipient<'a> {
         match self.group_len {
-            0 => Recipient::Plain(self.sub),
+            0 if self.routed_by_len == 0 => Recipient::Plain(self.sub),
+            0 => {
+                let routed_by = groups.split_off(..self.routed_by_len as usize).expect("it was pushed");
+                Recipient::Routed { sub: self.sub, routed_by }
+            }
             REQUESTER => Recipient::Requester,
             len => {
                 let [group, routed_by] =
@@ -146,6 +173,11 @@ impl Batch {
         self.weight_bytes += self.recipient_weight_bytes;
         self.addresses.push(match recipient {
             Recipient::Plain(sub) => Address { sub, group_len: 0, routed_by_len: 0 },
+            Recipient::Routed { sub, routed_by } => {
+                self.weight_bytes += routed_by.len();
+                self.bytes.extend_from_slice(routed_by);
+                Address { sub, group_len: 0, routed_by_len: routed_by.len() as u32 }
+            }
             Recipient::Member { sub, group, routed_by } => {
                 self.weight_bytes += group.len() + routed_by.len();
                 self.bytes.extend_from_slice(group);

@@ -26,6 +26,29 @@ pub struct Introduction {
     pub version: Box<str>,
 }
 
+/// What a client shows to log in. What it leaves out is empty.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Credentials {
+    pub user: String,
+    pub password: String,
+    pub token: String,
+    pub nkey: String,
+    pub signature: String,
+    pub proxy_signature: String,
+}
+
+impl Credentials {
+    pub fn names_nobody(&self) -> bool {
+        [&self.user, &self.password, &self.token, &self.nkey].iter().all(|given| given.is_empty())
+    }
+
+    /// For the log. Anything but a user's public key may be a seed in the wrong place.
+    pub fn shown_nkey(&self) -> &str {
+        let is_public = self.nkey.starts_with('U') && self.nkey.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        if is_public { &self.nkey } else { "[REDACTED]" }
+    }
+}
+
 impl Default for ConnectOptions {
     fn default() -> Self {
         Self {
@@ -40,8 +63,14 @@ impl Default for ConnectOptions {
 }
 
 impl ConnectOptions {
-    /// Applies a `CONNECT` over these options. As in nats-server, names ignore case and `null` changes nothing.
-    pub fn updated(mut self, json: &[u8], server_has_headers: bool) -> Result<Self, ProtocolError> {
+    /// Applies a `CONNECT` over these options, the introduction and the credentials. As in nats-server, names ignore
+    /// case and `null` changes nothing.
+    pub fn updated(
+        mut self,
+        json: &[u8],
+        server_has_headers: bool,
+        (introduction, credentials): (&mut Introduction, &mut Credentials),
+    ) -> Result<Self, ProtocolError> {
         const BAD: ProtocolError = ProtocolError::BadJson("CONNECT");
         let mut level = i64::from(self.takes_info_updates);
         let mut chooses_account = false;
@@ -57,8 +86,16 @@ impl ConnectOptions {
                 "account" => chooses_account |= !text?.is_empty(),
                 "new_account" => chooses_account |= flag?,
                 "tls_required" => _ = flag?,
-                "name" | "lang" | "version" | "user" => _ = text?,
-                name if SECRET_FIELDS.contains(&name) => _ = text?,
+                "name" => introduction.name = text?.into(),
+                "lang" => introduction.lang = text?.into(),
+                "version" => introduction.version = text?.into(),
+                "user" => credentials.user = text?.into(),
+                "pass" => credentials.password = text?.into(),
+                "auth_token" => credentials.token = text?.into(),
+                "nkey" => credentials.nkey = text?.into(),
+                "sig" => credentials.signature = text?.into(),
+                "proxy_sig" => credentials.proxy_signature = text?.into(),
+                "jwt" => _ = text?,
                 _ => {}
             }
         }
@@ -96,7 +133,7 @@ mod tests {
     use super::*;
 
     fn connect(json: &str) -> Result<ConnectOptions, ProtocolError> {
-        ConnectOptions::default().updated(json.as_bytes(), true)
+        ConnectOptions::default().updated(json.as_bytes(), true, (&mut Default::default(), &mut Default::default()))
     }
 
     #[test]

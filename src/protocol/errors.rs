@@ -27,6 +27,14 @@ pub enum ProtocolError {
     BadProtocolLevel,
     #[error("CONNECT may not choose an account")]
     AccountChosen,
+    #[error("authentication error")]
+    Unauthorized,
+    #[error("Authentication Timeout")]
+    LoginTimeout,
+    #[error("maximum account active connections exceeded")]
+    TooManyAccountConnections,
+    #[error("maximum subscriptions exceeded")]
+    OverSubscribed,
     #[error("maximum connections exceeded")]
     TooManyConnections,
     #[error("stale connection")]
@@ -42,7 +50,10 @@ impl ProtocolError {
             Self::PayloadTooLarge(_) => b"-ERR 'Maximum Payload Violation'\r\n",
             Self::NoRespondersNeedsHeaders => b"-ERR 'no responders requires headers support'\r\n",
             Self::BadProtocolLevel => b"-ERR 'invalid client protocol'\r\n",
-            Self::AccountChosen => b"-ERR 'Authorization Violation'\r\n",
+            Self::AccountChosen | Self::Unauthorized => b"-ERR 'Authorization Violation'\r\n",
+            Self::LoginTimeout => b"-ERR 'Authentication Timeout'\r\n",
+            Self::TooManyAccountConnections => b"-ERR 'maximum account active connections exceeded'\r\n",
+            Self::OverSubscribed => b"-ERR 'maximum subscriptions exceeded'\r\n",
             Self::TooManyConnections => b"-ERR 'maximum connections exceeded'\r\n",
             Self::Stale => b"-ERR 'Stale Connection'\r\n",
             Self::WrongArguments(_) | Self::BadSize(_) | Self::BadJson(_) | Self::HeadersNotSupported => b"",
@@ -61,12 +72,31 @@ pub enum Refusal<'a> {
     TooManySubscriptions,
     #[error("Permissions Violation for Subscription to {}, too many tokens", Quoted(.0))]
     TooManyTokens(&'a [u8]),
-    #[error("Permissions Violation for Subscription to {} using queue {}", Quoted(.0), Quoted(.1))]
-    ReservedQueue(&'a [u8], &'a [u8]),
+    /// The filter and the queue group.
+    #[error("Permissions Violation for Subscription to {}{}", Quoted(.0), UsingQueue(*.1))]
+    Subscription(&'a [u8], Option<&'a [u8]>),
+    /// The same and the sid, of a subscription that a reload has ended.
+    #[error("Permissions Violation for Subscription to {}{} (sid {})", Quoted(.0), UsingQueue(*.1), Quoted(.2))]
+    Revoked(&'a [u8], Option<&'a [u8]>, &'a [u8]),
     #[error("Permissions Violation for Publish to {}", Quoted(.0))]
-    ReservedSubject(&'a [u8]),
+    Publish(&'a [u8]),
     #[error("Permissions Violation for Publish with Reply of {}", Quoted(.0))]
     ReservedReply(&'a [u8]),
+}
+
+impl Refusal<'_> {
+    /// The word that nats-server's log puts before "Violation".
+    pub fn violation(&self) -> &'static str {
+        if matches!(self, Self::Publish(_) | Self::ReservedReply(_)) { "Publish" } else { "Subscription" }
+    }
+}
+
+struct UsingQueue<'a>(Option<&'a [u8]>);
+
+impl fmt::Display for UsingQueue<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |group| write!(f, " using queue {}", Quoted(group)))
+    }
 }
 
 /// A client's bytes in double quotes, escaped so that they cannot end the line.
@@ -95,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_quoted_subject_cannot_break_out_of_its_line() {
-        let text = Refusal::ReservedSubject(b"$NRG.\"\r\x01\xff\xc3\xa9").to_string();
+        let text = Refusal::Publish(b"$NRG.\"\r\x01\xff\xc3\xa9").to_string();
         assert_eq!(text, r#"Permissions Violation for Publish to "$NRG.\"\r\x01\xffé""#);
     }
 }

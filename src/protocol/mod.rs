@@ -11,7 +11,7 @@ mod run;
 
 pub mod split_check;
 
-pub use connect::{ConnectOptions, Introduction, redact_connect};
+pub use connect::{ConnectOptions, Credentials, Introduction, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
 pub use info::{Greeting, NATS_VERSION, ServerInfo};

@@ -58,7 +58,10 @@ impl From<ProtocolError> for Parting {
             PayloadTooLarge(_) => Self::PayloadTooLarge,
             NoRespondersNeedsHeaders => Self::NoRespondersNeedsHeaders,
             BadProtocolLevel => Self::BadProtocolLevel,
-            AccountChosen => Self::AuthenticationFailure,
+            AccountChosen | Unauthorized => Self::AuthenticationFailure,
+            LoginTimeout => Self::AuthenticationTimeout,
+            TooManyAccountConnections => Self::TooManyAccountConnections,
+            OverSubscribed => Self::TooManySubscriptions,
             TooManyConnections => Self::TooManyConnections,
             Stale => Self::Stale,
         }

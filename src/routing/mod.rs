@@ -6,6 +6,7 @@
 //! writes nothing shared; on a miss it walks the trie, and takes a large result from L2 instead of building it again.
 
 mod accounts;
+mod crossing;
 mod generations;
 mod interest;
 mod l1;
@@ -15,6 +16,7 @@ mod resolver;
 mod route;
 mod router;
 
+pub use crossing::Crossing;
 pub use resolver::{Resolver, ResolverStats};
 pub use route::{Budget, Group, Member, Route, Target};
 pub use router::{Router, Watchers};

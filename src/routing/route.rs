@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::interest::{Interest, name_weight};
 use crate::ids::{ClientId, ConnAddr, SubId};
+use crate::subject::Sieve;
 
 /// A subscription, as any shard can name it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +23,8 @@ pub struct Member {
     pub target: Target,
     pub client: ClientId,
     pub budget: Budget,
+    /// What its permissions keep from it, which must go to another member.
+    pub sieve: Option<Arc<Sieve>>,
 }
 
 /// How many more messages may be routed to a queue member, from all shards together. The default has no limit.

@@ -54,17 +54,13 @@ impl Router {
         target: Target,
         client: ClientId,
     ) -> Watchers {
-        let entry = QueueEntry { group: group.into(), member: Member { target, client, budget: Budget::default() } };
+        let member = Member { target, client, budget: Budget::default(), sieve: None };
+        let entry = QueueEntry { group: group.into(), member };
         self.add(account, filter, |interest| interest.add_member(entry))
     }
 
-    /// Replaces a queue member's budget.
-    pub fn limit_member(&self, account: AccountId, filter: &[u8], target: Target, budget: Budget) {
-        self.update(account, filter, |interest| {
-            if let Some(member) = interest.member_mut(target) {
-                member.budget = budget;
-            }
-        });
+    pub fn change_member(&self, account: AccountId, filter: &[u8], target: Target, change: impl FnOnce(&mut Member)) {
+        self.update(account, filter, |interest| _ = interest.member_mut(target).map(change));
     }
 
     pub fn unsubscribe(&self, account: AccountId, filter: &[u8], target: Target) -> Watchers {

@@ -13,12 +13,13 @@ use tracing::{debug, error};
 use super::buffers::Buffers;
 use super::connection::{Connection, Phase};
 use super::share::{TRIE_WRITE, Work};
-use super::subscriptions::{Orphans, Sid, Subscription, Subscriptions};
+use super::subscriptions::{Orphans, Subscription, Subscriptions};
 use super::{Action, Arrival, Job, Live, Shared};
 use crate::config::Limits;
 use crate::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
 use crate::protocol::{Parting, ProtocolError};
 use crate::routing::{Budget, Target, Watchers};
+use crate::subject::Walk;
 use crate::transport::Entrance;
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
@@ -45,6 +46,7 @@ pub struct Clients {
     pub lent_input: Bytes,
     /// Room to put a line or a message together.
     pub scratch: Vec<u8>,
+    pub walk: Walk,
     /// Each connection is at most once in this list, once in the timers, and a few times in the actions.
     pub flush_due: Vec<ConnId>,
     pub timers: BTreeSet<(Instant, ConnId)>,
@@ -75,6 +77,7 @@ impl Clients {
             buffers: Buffers::default(),
             lent_input: Bytes::new(),
             scratch: Vec::new(),
+            walk: Walk::default(),
             flush_due: Vec::new(),
             timers: BTreeSet::new(),
             actions: VecDeque::new(),
@@ -106,7 +109,7 @@ impl Clients {
         debug!("{conn} - Client connection created on shard {}", self.id.0);
         let id = ConnId(self.conns.insert(conn) as u32);
         self.reschedule(id);
-        self.write_info(id, None);
+        self.greet(id);
         id
     }
 
@@ -122,21 +125,16 @@ impl Clients {
         if !conn.takes_output() || self.subs.find(&conn.sids, sid).is_some() {
             return;
         }
-        let is_queued = group.is_some();
-        let sub = Subscription {
-            conn: id,
-            sid: Sid::new(sid),
-            delivered: 0,
-            delivered_max: 0,
-            is_queued,
-            filter: filter.into(),
-        };
+        let sub = Subscription::new(id, filter, group, sid);
         let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
         self.work.add(TRIE_WRITE);
         let watchers = match group {
             Some(group) => self.shared.router.join_group(conn.account, filter, group, target, conn.client),
             None => self.shared.router.subscribe(conn.account, filter, target),
         };
+        if conn.permissions().is_some() {
+            self.screen(id, target.sub);
+        }
         self.notify(watchers, filter);
     }
 
@@ -154,10 +152,11 @@ impl Clients {
             return self.unsubscribe(id, sub_id);
         }
         sub.delivered_max = delivered_max;
-        if sub.is_queued {
+        if sub.group().is_some() {
             self.work.add(TRIE_WRITE);
             let budget = Budget::of(delivered_max - sub.delivered as u32);
-            self.shared.router.limit_member(conn.account, &sub.filter, Target { conn: address, sub: sub_id }, budget);
+            let target = Target { conn: address, sub: sub_id };
+            self.shared.router.change_member(conn.account, &sub.filter, target, |member| member.budget = budget);
         }
     }
 
@@ -166,7 +165,7 @@ impl Clients {
         let conn = &mut self.conns[id.index()];
         let sub = self.subs.remove(&mut conn.sids, sub_id);
         self.work.add(TRIE_WRITE);
-        if sub.is_queued && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
+        if sub.group().is_some() && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
             // Its empty budget already keeps messages away, and removing members one message at a time would rebuild
             // a large group's route for each.
             self.spent_members.push((conn.account, sub.filter, target));
@@ -237,6 +236,7 @@ impl Clients {
             self.orphans.push_back((id, conn.sids.take()));
         }
         if !conn.takes_input() {
+            conn.seat = None;
             self.actions.push_back((id, Action::ResumeInput));
         }
         self.update_congestion(id);

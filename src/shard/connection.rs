@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::Arrival;
 use super::output::Output;
 use super::subscriptions::Sids;
-use crate::auth::User;
+use crate::auth::{AccountSeat, Attempt, OpenReplies, Permissions, User};
 use crate::ids::{AccountId, ClientId, ConnAddr};
 use crate::mesh::Barrier;
 use crate::protocol::{ConnectOptions, Decoder, Introduction, Parting};
@@ -54,6 +54,8 @@ pub enum Pause {
     Stall { subscriber: ConnAddr, until: Instant },
     /// This stream has too much to do.
     Stream(ConnAddr),
+    /// Its credentials are being checked. Until that ends, it is not in the shard's list of paused connections.
+    Login,
 }
 
 pub struct Connection {
@@ -64,6 +66,14 @@ pub struct Connection {
     pub account: AccountId,
     /// `None` until it has logged in, and where no login is needed.
     pub user: Option<Arc<User>>,
+    /// Set while it has yet to log in.
+    pub login_deadline: Option<Instant>,
+    /// `None` if it has shown no credentials.
+    pub attempt: Option<Box<Attempt>>,
+    /// Counts its `CONNECT`s.
+    pub logins: u32,
+    pub seat: Option<AccountSeat>,
+    pub open_replies: Option<Box<OpenReplies>>,
     pub introduction: Option<Box<Introduction>>,
     /// The first reason that it had to end.
     pub parting: Option<Parting>,
@@ -97,6 +107,8 @@ pub struct Connection {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Handshake {
+    /// It has not been sent `INFO` yet.
+    Arrived,
     Greeted,
     Connected,
     /// It has had the first `PONG` after its `CONNECT`.
@@ -168,12 +180,17 @@ impl Connection {
             opened_at: now,
             account: AccountId::GLOBAL,
             user: None,
+            login_deadline: None,
+            attempt: None,
+            logins: 0,
+            seat: None,
+            open_replies: None,
             introduction: None,
             parting: None,
             received: Volume::default(),
             delivered: Volume::default(),
             options: ConnectOptions::default(),
-            handshake: Handshake::Greeted,
+            handshake: Handshake::Arrived,
             phase: Phase::Open,
             sids: Sids::default(),
             orphan_sets: 0,
@@ -199,10 +216,17 @@ impl Connection {
         matches!(self.phase, Phase::Open | Phase::Unreachable)
     }
 
+    #[inline]
+    pub fn permissions(&self) -> Option<&Permissions> {
+        self.user.as_ref()?.permissions.as_ref()
+    }
+
     /// The next time that something is due.
     pub fn deadline(&self) -> Option<Instant> {
         let by_phase = match self.phase {
-            Phase::Open | Phase::Unreachable => self.keepalive.check_at,
+            Phase::Open | Phase::Unreachable => {
+                self.login_deadline.map_or(self.keepalive.check_at, |at| at.min(self.keepalive.check_at))
+            }
             Phase::Flushing { deadline } => deadline,
             Phase::Lingering(linger) => linger.check_at?,
             Phase::Closed => return None,

@@ -10,7 +10,7 @@ use super::clients::Clients;
 use super::trace;
 use crate::ids::{ConnId, SubId};
 use crate::mesh::SHARED_BYTES_MIN;
-use crate::protocol::{Greeting, Message, Refusal, Run};
+use crate::protocol::{Message, OK, Refusal, Run};
 use crate::short_bytes;
 
 /// Behind this much output, a message is unlikely to leave in this turn, so it is copied at once.
@@ -21,15 +21,27 @@ pub enum Delivery {
     Taken,
     /// Taken, by a subscriber whose publishers should pause.
     Congested,
-    /// The subscription or its connection has ended.
+    /// The subscription or its connection has ended, or may not have the message.
     Gone,
 }
 
 impl Clients {
-    /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy.
+    /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy. `routed_by` is the
+    /// subject of the route for a stream's output, and empty otherwise.
     #[inline(always)]
-    pub fn deliver(&mut self, sub_id: SubId, message: &Message<'_>, shared_tail: Option<&Bytes>) -> Delivery {
-        let Some(sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
+    pub fn deliver(
+        &mut self,
+        sub_id: SubId,
+        (message, routed_by): (&Message<'_>, &[u8]),
+        shared_tail: Option<&Bytes>,
+    ) -> Delivery {
+        let Some(mut sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
+        if sub.is_screened() {
+            if !self.passes_screen(sub_id, message, routed_by) {
+                return Delivery::Gone;
+            }
+            sub = self.subs.get_mut(sub_id).expect("it was just there");
+        }
         let id = sub.conn;
         let conn = &mut self.conns[id.index()];
         if !conn.takes_output() {
@@ -62,7 +74,9 @@ impl Clients {
         let (id, subject, (&sid, sid_len)) = (sub.conn, run.subject(), sub.sid.spaced());
         let conn = &mut self.conns[id.index()];
         if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.takes_output() {
-            return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, &message, None));
+            return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, (&message, b""), None));
+        } else if sub.sieve().is_some_and(|sieve| !sieve.admits(subject, b"")) {
+            return Delivery::Gone;
         }
         sub.delivered += run.frame_lens.len() as u64;
         conn.delivered.add(run.frame_lens.len(), run.payload_bytes);
@@ -126,7 +140,7 @@ impl Clients {
         for part in [b"NATS/1.0 503\r\nNats-Subject: ", request.subject, b"\r\n\r\n"] {
             headers.extend_from_slice(part);
         }
-        self.deliver(sub, &Message::compose(request.reply(), b"", &headers, b"", &mut tail), None);
+        self.deliver(sub, (&Message::compose(request.reply(), b"", &headers, b"", &mut tail), b""), None);
         self.buffers.give_vec(tail);
         self.buffers.give_vec(headers);
     }
@@ -147,18 +161,20 @@ impl Clients {
     #[cold]
     pub fn refuse(&mut self, id: ConnId, refusal: Refusal<'_>) {
         debug!("{} - {refusal}", self.conns[id.index()]);
+        self.write_refusal(id, refusal);
+    }
+
+    pub fn write_refusal(&mut self, id: ConnId, refusal: Refusal<'_>) {
         self.write_composed(id, |_, line| write!(line, "-ERR '{refusal}'\r\n").expect("a vector takes every write"));
     }
 
-    pub fn write_info(&mut self, id: ConnId, account: Option<&str>) {
-        self.write_composed(id, |clients, line| {
-            let conn = &clients.conns[id.index()];
-            let greeting = Greeting { remote_account: account, ..Greeting::default() };
-            clients.live.info.write_line(conn.client, conn.peer.ip(), &greeting, line);
-        });
+    pub fn acknowledge(&mut self, id: ConnId) {
+        if self.conns[id.index()].options.verbose {
+            self.write(id, OK);
+        }
     }
 
-    fn write_composed(&mut self, id: ConnId, compose: impl FnOnce(&Self, &mut Vec<u8>)) {
+    pub fn write_composed(&mut self, id: ConnId, compose: impl FnOnce(&Self, &mut Vec<u8>)) {
         let mut line = std::mem::take(&mut self.scratch);
         line.clear();
         compose(self, &mut line);

@@ -39,9 +39,9 @@ impl Dispatcher {
         let route = resolver.resolve(origin.account, message.subject);
         let is_heard = match route.only() {
             Some(only) if self.is_client_here(only) => {
-                (origin.echo || only.conn != origin.conn) && self.deliver_here(only, message, None, trail)
+                (origin.echo || only.conn != origin.conn) && self.deliver_here(only, (message, b""), None, trail)
             }
-            Some(only) if only.sub.is_service() => {
+            Some(only) if only.sub.is_service() && !only.sub.is_crossing() => {
                 self.port.begin_letter();
                 self.serve(only, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
                 true
@@ -82,11 +82,13 @@ impl Dispatcher {
         self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
         let mut is_heard = false;
         for &target in route.plain() {
-            if target.sub.is_service() {
+            if target.sub.is_crossing() {
+                continue;
+            } else if target.sub.is_service() {
                 self.serve(target, &letter, trail);
                 is_heard = true;
             } else if origin.echo || target.conn != origin.conn {
-                is_heard |= self.deliver(target, &letter, Recipient::Plain(target.sub), trail);
+                is_heard |= self.deliver(target, &letter, Recipient::plain(target.sub, routed_by), trail);
             }
         }
         for group in route.groups() {
@@ -135,6 +137,7 @@ impl Dispatcher {
         preferred.into_iter().chain(group.members_from(random)).any(|member| {
             self.clients.work.add(ROUTE_ENTRY);
             (letter.origin.echo || member.client != letter.origin.client)
+                && member.sieve.as_ref().is_none_or(|sieve| sieve.admits(letter.message.subject, routed_by))
                 && member.budget.claim()
                 && self.deliver(
                     member.target,
@@ -149,7 +152,8 @@ impl Dispatcher {
     fn deliver(&mut self, target: Target, letter: &Letter<'_>, recipient: Recipient<'_>, trail: &mut Trail) -> bool {
         let shard = target.conn.shard();
         if shard == self.clients.id {
-            return self.deliver_here(target, &letter.message, letter.shared_tail, trail);
+            let routed_by = recipient.parts().map_or(&[][..], |(_, routed_by)| routed_by);
+            return self.deliver_here(target, (&letter.message, routed_by), letter.shared_tail, trail);
         }
         self.port.send(shard, letter, recipient);
         self.note_sent(target, trail);
@@ -169,7 +173,7 @@ impl Dispatcher {
     pub fn deliver_here(
         &mut self,
         target: Target,
-        message: &Message<'_>,
+        message: (&Message<'_>, &[u8]),
         shared_tail: Option<&Bytes>,
         trail: &mut Trail,
     ) -> bool {
@@ -187,8 +191,8 @@ impl Dispatcher {
             Parcel::Run(run, sub) => _ = self.clients.deliver_run(sub, run),
             Parcel::Letter(letter, Recipient::Plain(sub)) if sub.is_service() => _ = self.serve_here(sub, letter),
             Parcel::Letter(letter, recipient) => {
-                if let Recipient::Plain(sub) | Recipient::Member { sub, .. } = recipient
-                    && self.clients.deliver(sub, &letter.message, letter.shared_tail) != Delivery::Gone
+                if let Some((sub, routed_by)) = recipient.parts()
+                    && self.clients.deliver(sub, (&letter.message, routed_by), letter.shared_tail) != Delivery::Gone
                 {
                     return;
                 }

@@ -14,7 +14,7 @@ pub type Errand = Box<dyn FnMut(&mut Shard, Instant) -> bool + Send>;
 pub struct Job {
     pub cost: Cost,
     /// It is dropped if it has not begun by then.
-    pub deadline: Instant,
+    pub deadline: Option<Instant>,
     /// Runs on a helper thread. The errand goes back to the shard.
     pub run: Box<dyn FnOnce() -> Errand + Send>,
 }

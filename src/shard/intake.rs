@@ -84,9 +84,12 @@ impl Shard {
     /// Returns how many bytes were taken: all of them, unless the connection paused or closed.
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
         let clients = &mut self.dispatcher.clients;
+        if !clients.lets_in(id, bytes) {
+            return bytes.len();
+        }
         let limits = ParseLimits {
             control_line_bytes_max: clients.limits.max_control_line,
-            payload_bytes_max: clients.limits.max_payload,
+            payload_bytes_max: clients.payload_bytes_max(id),
             // A small part of the room between a subscriber pausing its publishers and being cut off.
             run_bytes_max: clients.limits.max_pending / 64,
         };
@@ -126,6 +129,9 @@ impl Shard {
         if has_more {
             conn.input.pause.get_or_insert(Pause::Turn);
         }
+        if conn.input.pause == Some(Pause::Login) {
+            return;
+        }
         if conn.input.pause.is_some() {
             self.paused.push(id);
         } else if conn.input.has_ended {
@@ -156,6 +162,7 @@ impl Shard {
         let conn = &clients.conns[id.index()];
         match conn.input.pause.filter(|_| conn.takes_input()) {
             None | Some(Pause::Turn) => true,
+            Some(Pause::Login) => false,
             Some(Pause::Room) => port.has_room(conn.barrier),
             Some(Pause::Barrier) => port.has_passed(conn.barrier),
             Some(Pause::Stream(stream)) => !clients.shared.mesh.is_congested(stream) && port.has_room(conn.barrier),

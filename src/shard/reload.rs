@@ -1,21 +1,79 @@
 //! Brings a shard and its connections under new settings, a slice at a time.
+//!
+//! Each connection is judged again by the credentials that it gave. One that fails, or whose user has moved to another
+//! account, is closed. One that stays loses the subscriptions that it could no longer make.
 
 use std::sync::Arc;
 
+use tracing::info;
+
+use super::clients::Clients;
+use super::connection::Handshake;
 use super::{Live, Shard};
+use crate::auth::User;
+use crate::ids::{AccountId, ConnId};
+use crate::protocol::{Parting, ProtocolError, Refusal};
+use crate::transport::Entrance;
+
+const SLOTS_PER_STEP_MAX: usize = 128;
 
 pub(crate) struct Reload {
-    live: Arc<Live>,
+    live: Option<Arc<Live>>,
+    next_slot: usize,
 }
 
 impl Reload {
     pub fn new(live: Arc<Live>) -> Self {
-        Self { live }
+        Self { live: Some(live), next_slot: 0 }
     }
 
     /// Returns whether it is done.
     pub fn step(&mut self, shard: &mut Shard) -> bool {
-        shard.dispatcher.clients.adopt(Arc::clone(&self.live));
-        true
+        let clients = &mut shard.dispatcher.clients;
+        self.live.take().into_iter().for_each(|live| clients.adopt(live));
+        let end = clients.conns.capacity().min(self.next_slot + SLOTS_PER_STEP_MAX);
+        for slot in std::mem::replace(&mut self.next_slot, end)..end {
+            let Some(conn) = clients.conns.get(slot) else { continue };
+            // One that has yet to log in will do so under the new settings.
+            let is_in = conn.handshake != Handshake::Arrived && conn.login_deadline.is_none();
+            if is_in && conn.takes_input() && conn.entrance != Entrance::Internal {
+                clients.judge(ConnId(slot as u32));
+            }
+        }
+        end == clients.conns.capacity()
+    }
+}
+
+impl Clients {
+    pub(super) fn readmit(&mut self, id: ConnId, user: Option<Arc<User>>) {
+        let conn = &mut self.conns[id.index()];
+        if user.as_ref().map_or(AccountId::GLOBAL, |user| user.account) != conn.account {
+            return self.close(id, Parting::ClientClosed);
+        }
+        let settings = |user: &Option<Arc<User>>| user.as_ref()?.permissions.as_ref().map(|it| it.settings.clone());
+        let has_changed = settings(&conn.user) != settings(&user);
+        conn.user = user;
+        let max = self.live.policy.account(conn.account).limits.max_subscriptions;
+        if max.is_some_and(|max| conn.sids.len() > max) {
+            self.fail(id, ProtocolError::OverSubscribed);
+        } else if has_changed {
+            self.review_subscriptions(id);
+        }
+    }
+
+    /// All in one turn, so that nothing is delivered under permissions that have ended.
+    fn review_subscriptions(&mut self, id: ConnId) {
+        for sub_id in self.subs.ids(&self.conns[id.index()].sids) {
+            let (sub, conn) = (self.subs.get_mut(sub_id).expect("it was just listed"), &self.conns[id.index()]);
+            if conn.permissions().is_none_or(|it| it.may_subscribe(&sub.filter, sub.group(), &mut self.walk)) {
+                self.screen(id, sub_id);
+                continue;
+            }
+            let (filter, group, sid) = (sub.filter.clone(), sub.group().map(<[u8]>::to_vec), sub.sid.bytes().to_vec());
+            let refusal = Refusal::Revoked(&filter, group.as_deref(), &sid);
+            info!("{conn} - Removed a subscription that is no longer authorized: {refusal}");
+            self.unsubscribe(id, sub_id);
+            self.refuse(id, refusal);
+        }
     }
 }

@@ -9,11 +9,13 @@ use super::connection::{Connection, Handshake, Pause, Volume};
 use super::dispatch::{Dispatcher, Trail};
 use super::share::Share;
 use super::trace;
+use crate::auth::{Mapped, Permissions};
 use crate::ids::ConnId;
 use crate::mesh::{Barrier, Origin};
-use crate::protocol::{Handler, Message, OK, Op, PONG, Parting, ProtocolError, Refusal, Run, ServerInfo};
+use crate::protocol::{Handler, Introduction, Message, Op, PONG, Parting, ProtocolError, Refusal, Run, ServerInfo};
 use crate::routing::Resolver;
 use crate::subject;
+use crate::transport::Entrance;
 
 /// nats-server keeps these for its own traffic, and clients must not be able to forge it.
 const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
@@ -24,11 +26,8 @@ pub struct Session<'a> {
     dispatcher: &'a mut Dispatcher,
     resolver: &'a mut Resolver,
     id: ConnId,
-    origin: Origin,
+    profile: Profile,
     trail: Trail,
-    /// Each message needs `+OK` or a trace.
-    is_talkative: bool,
-    is_pedantic: bool,
     share: Share,
     received: Volume,
 }
@@ -37,10 +36,10 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
         let clients = &dispatcher.clients;
-        let (origin, is_talkative, is_pedantic) = profile(clients, id);
+        let profile = Profile::of(clients, id);
         let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
         let share = Share::begin(clients.work);
-        Self { dispatcher, resolver, id, origin, trail, is_talkative, is_pedantic, share, received: Volume::default() }
+        Self { dispatcher, resolver, id, profile, trail, share, received: Volume::default() }
     }
 
     #[inline]
@@ -55,40 +54,72 @@ impl<'a> Session<'a> {
     }
 
     fn acknowledge(&mut self) {
-        if self.conn().options.verbose {
-            self.dispatcher.clients.write(self.id, OK);
-        }
+        self.dispatcher.clients.acknowledge(self.id);
     }
 
     #[inline(always)]
     fn needs_vetting(&self, subject: &[u8]) -> bool {
-        self.is_talkative || may_be_reserved(subject) || self.is_pedantic && !subject::is_valid_literal(subject)
+        self.profile.vets_all || self.is_odd(subject)
     }
 
-    /// The checks and answers that few messages need. Returns whether to publish this one.
+    #[inline(always)]
+    fn is_odd(&self, subject: &[u8]) -> bool {
+        may_be_reserved(subject) || self.profile.is_pedantic && !subject::is_valid_literal(subject)
+    }
+
+    /// Whether vetting would do nothing to any message without a reply that is published to this subject.
+    fn would_pass_as_it_is(&mut self, subject: &[u8]) -> bool {
+        if self.profile.is_talkative || self.is_odd(subject) {
+            return false;
+        }
+        let Clients { conns, live, walk, .. } = &mut self.dispatcher.clients;
+        let conn = &conns[self.id.index()];
+        conn.permissions().is_none_or(|permissions| permissions.may_publish(subject, walk))
+            && !live.policy.account(conn.account).mappings.cover(subject, walk)
+    }
+
+    /// As in nats-server, a subject is mapped first, and permissions apply to what it becomes.
     #[inline(never)]
-    fn vet(&mut self, message: &Message<'_>) -> bool {
-        let clients = &mut self.dispatcher.clients;
-        if self.is_pedantic && !subject::is_valid_literal(message.subject) {
+    fn map_and_publish(&mut self, message: &Message<'_>) {
+        let Dispatcher { clients, rng, .. } = &mut *self.dispatcher;
+        if self.profile.is_pedantic && !subject::is_valid_literal(message.subject) {
             clients.refuse(self.id, Refusal::InvalidPublishSubject);
         }
+        let mappings = &clients.live.policy.account(self.profile.origin.account).mappings;
+        if mappings.is_empty() {
+            return self.vet_and_publish(message);
+        }
+        let mut subject = clients.buffers.take_vec();
+        match mappings.apply(message.subject, &mut clients.walk, rng, &mut subject) {
+            Mapped::No => self.vet_and_publish(message),
+            Mapped::Renamed => self.vet_and_publish(&Message { subject: &subject, ..*message }),
+            Mapped::Dropped => self.acknowledge(),
+        }
+        self.dispatcher.clients.buffers.give_vec(subject);
+    }
+
+    #[inline(never)]
+    fn vet_and_publish(&mut self, message: &Message<'_>) {
+        let clients = &mut self.dispatcher.clients;
         if is_under(message.subject, &RESERVED_SUBJECTS) {
-            clients.refuse(self.id, Refusal::ReservedSubject(message.subject));
+            clients.refuse(self.id, Refusal::Publish(message.subject));
+        } else if !clients.may_publish(self.id, message.subject) {
+            clients.forbid(self.id, Refusal::Publish(message.subject));
         } else if is_under(message.reply(), &RESERVED_REPLIES) {
             clients.refuse(self.id, Refusal::ReservedReply(message.reply()));
         } else {
             self.acknowledge();
-            return true;
+            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
         }
-        false
     }
 
     #[inline(always)]
     fn publish(&mut self, message: &Message<'_>) -> ControlFlow<()> {
         self.received.add(1, message.shape.body_len as usize);
-        let needs_vetting = self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]);
-        if !needs_vetting || self.vet(message) {
-            self.dispatcher.publish(self.resolver, message, &self.origin, &mut self.trail);
+        if self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]) {
+            self.map_and_publish(message);
+        } else {
+            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
         }
         self.after_publish()
     }
@@ -124,20 +155,27 @@ impl<'a> Session<'a> {
     }
 
     fn subscribe(&mut self, filter: &[u8], queue: Option<&[u8]>, sid: &[u8]) {
-        let (count, limits) = (self.conn().sids.len(), &self.dispatcher.clients.limits);
+        let clients = &mut self.dispatcher.clients;
+        let (conn, limits) = (&clients.conns[self.id.index()], &clients.limits);
+        let maxima = [limits.max_subscriptions, clients.live.policy.account(conn.account).limits.max_subscriptions];
         let refusal = if queue == Some(RESERVED_QUEUE) {
-            Refusal::ReservedQueue(filter, RESERVED_QUEUE)
-        } else if limits.max_subscription_tokens.is_some_and(|max| subject::tokens(filter).count() > max) {
+            Refusal::Subscription(filter, queue)
+        } else if conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut clients.walk)) {
+            return clients.forbid(self.id, Refusal::Subscription(filter, queue));
+        } else if conn.entrance != Entrance::Internal
+            && limits.max_subscription_tokens.is_some_and(|max| subject::tokens(filter).count() > max)
+        {
             Refusal::TooManyTokens(filter)
-        } else if limits.max_subscriptions.is_some_and(|max| count >= max) {
+        } else if conn.entrance != Entrance::Internal && maxima.into_iter().flatten().any(|max| conn.sids.len() >= max)
+        {
             Refusal::TooManySubscriptions
         } else if !subject::is_valid_filter(filter) {
             Refusal::InvalidFilter
         } else {
-            self.dispatcher.clients.subscribe(self.id, filter, queue, sid);
+            clients.subscribe(self.id, filter, queue, sid);
             return self.acknowledge();
         };
-        self.dispatcher.clients.refuse(self.id, refusal);
+        clients.refuse(self.id, refusal);
     }
 
     fn ping(&mut self) {
@@ -150,19 +188,24 @@ impl<'a> Session<'a> {
     }
 
     fn connect(&mut self, json: &[u8]) -> Result<(), ProtocolError> {
-        let has_headers = !self.dispatcher.clients.limits.no_header_support;
-        let conn = self.conn();
-        conn.options = conn.options.updated(json, has_headers)?;
+        let Dispatcher { clients, rng, .. } = &mut *self.dispatcher;
+        let (has_headers, mut credentials) = (!clients.limits.no_header_support, clients.take_credentials(self.id));
+        let conn = &mut clients.conns[self.id.index()];
+        let mut introduction = conn.introduction.take().unwrap_or_default();
+        conn.options = conn.options.updated(json, has_headers, (&mut introduction, &mut credentials))?;
+        conn.introduction = Some(introduction).filter(|it| **it != Introduction::default());
         if conn.handshake == Handshake::Greeted {
             conn.handshake = Handshake::Connected;
-            let jitter = self.dispatcher.rng.f32();
-            self.dispatcher.clients.schedule_first_ping(self.id, jitter);
-        } else {
-            // A later CONNECT may log in as someone else, so it keeps nothing of the earlier one's.
-            self.dispatcher.clients.unsubscribe_all(self.id);
+            clients.schedule_first_ping(self.id, rng.f32());
         }
-        (self.origin, self.is_talkative, self.is_pedantic) = profile(&self.dispatcher.clients, self.id);
-        self.acknowledge();
+        // It may become someone else, so it keeps nothing from before.
+        clients.unsubscribe_all(self.id);
+        clients.log_in(self.id, credentials);
+        self.profile = Profile::of(clients, self.id);
+        // The rest of this read must be parsed under the account's limit.
+        if clients.payload_bytes_max(self.id) != clients.limits.max_payload {
+            self.conn().input.pause.get_or_insert(Pause::Turn);
+        }
         Ok(())
     }
 
@@ -208,13 +251,13 @@ impl Handler for Session<'_> {
 
     #[inline(always)]
     fn handle_pub(&mut self, message: &Message<'_>) -> ControlFlow<()> {
-        if self.is_talkative { self.handle(Op::Pub(*message)) } else { self.publish(message) }
+        if self.profile.is_talkative { self.handle(Op::Pub(*message)) } else { self.publish(message) }
     }
 
     #[inline(never)]
     fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
-        if !self.needs_vetting(run.subject())
-            && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.origin, &mut self.trail)
+        if (!self.needs_vetting(run.subject()) || self.would_pass_as_it_is(run.subject()))
+            && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.trail)
         {
             self.received.add(taken.frame_lens.len(), taken.payload_bytes);
             return (taken.frames.len(), self.after_publish());
@@ -230,19 +273,34 @@ impl Clients {
         if conn.handshake == Handshake::Connected {
             conn.handshake = Handshake::Confirmed;
             if conn.options.takes_info_updates {
-                self.write_info(id, Some("$G"));
+                self.write_info(id);
             }
         }
     }
 }
 
-/// The session's `origin`, `is_talkative` and `is_pedantic`, which only `CONNECT` changes.
-#[inline]
-fn profile(clients: &Clients, id: ConnId) -> (Origin, bool, bool) {
-    let Connection { client, account, options, .. } = clients.conns[id.index()];
-    let origin =
-        Origin { client, conn: clients.address(id), account, echo: options.echo, wants_status: options.no_responders };
-    (origin, options.verbose || clients.is_tracing, options.pedantic)
+/// What only `CONNECT` changes in a session.
+struct Profile {
+    origin: Origin,
+    /// Each message needs `+OK` or a trace.
+    is_talkative: bool,
+    /// Each message needs that, a permission or a look at the mappings.
+    vets_all: bool,
+    is_pedantic: bool,
+}
+
+impl Profile {
+    #[inline]
+    fn of(clients: &Clients, id: ConnId) -> Self {
+        let conn @ &Connection { client, account, options, .. } = &clients.conns[id.index()];
+        let (echo, wants_status) = (options.echo, options.no_responders);
+        let is_talkative = options.verbose || clients.is_tracing;
+        let vets_all = is_talkative
+            || conn.permissions().is_some_and(Permissions::restricts_publishing)
+            || clients.live.policy.account(account).mappings.reach_plain_subjects();
+        let origin = Origin { client, conn: clients.address(id), account, echo, wants_status };
+        Self { origin, is_talkative, vets_all, is_pedantic: options.pedantic }
+    }
 }
 
 /// A test on two bytes that every reserved prefix passes, and `_INBOX` does not.

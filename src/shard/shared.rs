@@ -38,7 +38,8 @@ impl Shared {
         store: Option<(Opened, Capacity)>,
     ) -> Arc<Self> {
         let (router, mesh) = (Arc::new(Router::new(shards)), Arc::new(Mesh::new(shards, rings)));
-        let policy = Policy::new(config, &router);
+        let policy = Policy::new(config, &router, None);
+        policy.subscribe(&router, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
             let network = (Arc::clone(&router), Arc::clone(&mesh));
             Service::new((settings, &config.limits), info.server_name.clone(), network, capacity, opened)
@@ -59,7 +60,9 @@ impl Shared {
         info: ServerInfo,
         transports: Transports,
     ) -> Result<Arc<Live>, String> {
-        let policy = Policy::new(config, &self.router);
+        let before = self.live();
+        let policy = Policy::new(config, &self.router, Some(&before.policy));
+        policy.subscribe(&self.router, Some(&before.policy));
         let live = Arc::new(Live { config: config.clone(), info, policy, transports });
         *self.live.lock().expect("a panic aborts") = Arc::clone(&live);
         Ok(live)

@@ -156,7 +156,7 @@ impl Dispatcher {
             for output in bag.outputs() {
                 match last {
                     Some((route, only)) if short_bytes::equal(route, output.route) => {
-                        self.deliver_here(only, &output.message, None, &mut trail);
+                        self.deliver_here(only, (&output.message, route), None, &mut trail);
                     }
                     _ => {
                         last = self.send_output(resolver, &output, &origin, &mut trail).map(|only| (output.route, only))
@@ -188,7 +188,7 @@ impl Dispatcher {
         let route = resolver.resolve(origin.account, routed_by);
         let only = route.only().filter(|&only| self.is_client_here(only));
         match only {
-            Some(only) => self.deliver_here(only, message, None, trail),
+            Some(only) => self.deliver_here(only, (message, routed_by), None, trail),
             None => self.fan_out(route, message, routed_by, origin, trail),
         };
         only

@@ -1,10 +1,13 @@
 //! One shard's subscriptions, by slot. The id of one that has ended never finds another.
 
+use std::sync::Arc;
+
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use crate::ids::{ConnId, SubId};
 use crate::short_hash::ShortHash;
+use crate::subject::Sieve;
 
 pub struct Subscription {
     pub conn: ConnId,
@@ -12,8 +15,45 @@ pub struct Subscription {
     pub delivered: u64,
     /// It ends when `delivered` gets here; 0 for never.
     pub delivered_max: u32,
-    pub is_queued: bool,
     pub filter: Box<[u8]>,
+    details: Option<Box<Details>>,
+}
+
+/// What most subscriptions do without.
+#[derive(Default)]
+struct Details {
+    group: Option<Box<[u8]>>,
+    sieve: Option<Arc<Sieve>>,
+    /// It has a sieve, or its user may answer what it receives.
+    is_screened: bool,
+}
+
+impl Subscription {
+    pub fn new(conn: ConnId, filter: &[u8], group: Option<&[u8]>, sid: &[u8]) -> Self {
+        let details = group.map(|group| Box::new(Details { group: Some(group.into()), ..Details::default() }));
+        Self { conn, sid: Sid::new(sid), delivered: 0, delivered_max: 0, filter: filter.into(), details }
+    }
+
+    pub fn group(&self) -> Option<&[u8]> {
+        self.details.as_ref()?.group.as_deref()
+    }
+
+    pub fn sieve(&self) -> Option<&Sieve> {
+        self.details.as_ref()?.sieve.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn is_screened(&self) -> bool {
+        self.details.as_ref().is_some_and(|details| details.is_screened)
+    }
+
+    pub fn set_screen(&mut self, sieve: Option<Arc<Sieve>>, opens_replies: bool) {
+        let is_screened = sieve.is_some() || opens_replies;
+        if is_screened || self.is_screened() {
+            let details = self.details.get_or_insert_default();
+            (details.sieve, details.is_screened) = (sieve, is_screened);
+        }
+    }
 }
 
 /// The name that a client gave a subscription. Nearly always it is a short number, which a delivery copies as one word.
@@ -109,6 +149,10 @@ impl Subscriptions {
             entry.remove();
         }
         sub
+    }
+
+    pub fn ids(&self, sids: &Sids) -> Vec<SubId> {
+        sids.0.iter().map(|&(_, slot)| self.id(slot)).collect()
     }
 
     pub fn next_orphan(&self, orphans: &mut Orphans) -> Option<SubId> {

@@ -58,6 +58,9 @@ impl Clients {
         }
         let conn = &mut self.conns[id.index()];
         match conn.phase {
+            Phase::Open | Phase::Unreachable if conn.login_deadline.is_some_and(|at| at <= self.now) => {
+                self.fail(id, ProtocolError::LoginTimeout);
+            }
             Phase::Open | Phase::Unreachable if conn.keepalive.check_at <= self.now => self.check_alive(id),
             Phase::Flushing { deadline } if deadline <= self.now => self.enter(id, Phase::Closed),
             Phase::Lingering(ref mut linger) if linger.check_at.is_some_and(|at| at <= self.now) => {

@@ -4,10 +4,12 @@
 //! one or more. In a published subject they are ordinary tokens. A subject with an empty token matches nothing.
 
 mod relations;
+mod sieve;
 mod transform;
 mod trie;
 
 pub use relations::{filter_matches, filters_overlap, is_subset};
+pub use sieve::Sieve;
 pub use transform::Transform;
 pub use trie::{Trie, Walk};
 

@@ -1,0 +1,305 @@
+//! Judges credentials. Whatever is too slow for a shard comes back as a [`Check`], to be run elsewhere; the attempt is
+//! then judged again, so a verdict always comes from the policy that is in force when it is given.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use hashbrown::HashMap;
+
+use super::password::Password;
+use super::permissions::Permissions;
+use super::policy::User;
+use crate::config::{self, Config, Proof, Secret, Tls};
+use crate::ids::AccountId;
+use crate::protocol::Credentials;
+use crate::routing::Router;
+use crate::transport::Entrance;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What one connection has shown, and what checks have found out about it. It is kept for reloads to judge again.
+#[derive(Default)]
+pub struct Attempt {
+    pub credentials: Credentials,
+    /// The user that its certificate names, on a listener that maps certificates.
+    pub certificate_user: Option<String>,
+    password_finding: Option<(Arc<Password>, bool)>,
+    signature_finding: Option<bool>,
+    /// The trusted key that made the proxy's signature, if any did.
+    proxy_finding: Option<Option<String>>,
+}
+
+pub enum Verdict {
+    /// `None` is a client of `$G` that needed no login.
+    Admit(Option<Arc<User>>),
+    Reject(Rejection),
+    Wait(Check),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rejection {
+    Credentials,
+    ProxyNotTrusted,
+    ProxyRequired,
+}
+
+pub enum Check {
+    Password { expected: Arc<Password>, given: Secret },
+    Signature { key: String, signature: String },
+    Proxy { keys: Vec<String>, signature: String },
+}
+
+impl Check {
+    /// Does the slow part, and returns what notes the result.
+    pub fn run(self, nonce: &str) -> Box<dyn FnOnce(&mut Attempt) + Send> {
+        match self {
+            Self::Password { expected, given } => {
+                let is_right = expected.matches(&given);
+                Box::new(move |attempt| attempt.password_finding = Some((expected, is_right)))
+            }
+            Self::Signature { key, signature } => {
+                let is_right = has_signed(&key, &signature, nonce);
+                Box::new(move |attempt| attempt.signature_finding = Some(is_right))
+            }
+            Self::Proxy { keys, signature } => {
+                let signer = keys.into_iter().find(|key| has_signed(key, &signature, nonce));
+                Box::new(|attempt| attempt.proxy_finding = Some(signer))
+            }
+        }
+    }
+}
+
+fn has_signed(key: &str, signature: &str, nonce: &str) -> bool {
+    let signature = BASE64_URL_SAFE_NO_PAD.decode(signature).or_else(|_| BASE64_STANDARD.decode(signature));
+    let key = nkeys::KeyPair::from_public_key(key);
+    key.ok().zip(signature.ok()).is_some_and(|(key, signature)| key.verify(nonce.as_bytes(), &signature).is_ok())
+}
+
+impl Attempt {
+    pub fn new(credentials: Credentials) -> Self {
+        Self { credentials, ..Self::default() }
+    }
+
+    /// The trusted proxy that it came through.
+    pub fn proxy(&self) -> Option<&str> {
+        self.proxy_finding.as_ref()?.as_deref()
+    }
+
+    fn prove(&self, expected: &Arc<Password>, given: &str) -> Result<(), Verdict> {
+        let given = Secret(given.into());
+        let found = self.password_finding.as_ref().filter(|(checked, _)| Arc::ptr_eq(checked, expected));
+        match found.map(|&(_, is_right)| is_right).or_else(|| expected.matches_quickly(&given)) {
+            Some(is_right) => require(is_right),
+            None => Err(Verdict::Wait(Check::Password { expected: Arc::clone(expected), given })),
+        }
+    }
+}
+
+fn require(condition: bool) -> Result<(), Verdict> {
+    if condition { Ok(()) } else { Err(Verdict::Reject(Rejection::Credentials)) }
+}
+
+pub struct Logins {
+    /// By name or nkey.
+    members: HashMap<String, Member>,
+    has_nkeys: bool,
+    /// The client port's, then the WebSocket port's.
+    gates: [Gate; 2],
+    trusted_proxies: Vec<String>,
+    proxy_required: bool,
+}
+
+struct Member {
+    user: Arc<User>,
+    /// `None` for an nkey.
+    password: Option<Arc<Password>>,
+    /// Which of the gates are open to it.
+    gates: [bool; 2],
+    proxy_required: bool,
+}
+
+/// What one listener asks for.
+struct Gate {
+    needs_login: bool,
+    /// The single user, or one without a name for a token.
+    single: Option<(Arc<User>, Arc<Password>)>,
+    no_auth_user: Option<String>,
+    /// Only the system account has users, and clients without credentials go to `$G`.
+    admits_strangers: bool,
+    maps_certificates: bool,
+    timeout: Duration,
+}
+
+fn gate_of(entrance: Entrance) -> usize {
+    usize::from(entrance == Entrance::WebSocket)
+}
+
+/// A hash that a reload leaves alone keeps what is known about it.
+fn password(secret: &Secret, before: Option<&Arc<Password>>) -> Arc<Password> {
+    before.filter(|before| before.is_hash(secret)).cloned().unwrap_or_else(|| Arc::new(Password::new(secret)))
+}
+
+impl Gate {
+    fn new(config: &Config, own: &config::Login, tls: Option<&Tls>, before: Option<&Self>) -> Self {
+        let access = &config.access;
+        let overrides = own.user.is_some() || own.token.is_some() || own.no_auth_user.is_some();
+        let login = if overrides { own } else { &access.login };
+        let single = login.token.as_ref().map(|token| ("", token));
+        let single =
+            single.or(login.user.as_ref().map(|(name, secret)| (name.as_str(), secret))).map(|(name, secret)| {
+                let user = User { name: name.into(), account: AccountId::GLOBAL, permissions: None };
+                (Arc::new(user), password(secret, before.and_then(|gate| gate.single.as_ref()).map(|(_, it)| it)))
+            });
+        let is_system = |account: &String| access.system_account.as_ref() == Some(account);
+        let admits_strangers = single.is_none()
+            && login.no_auth_user.is_none()
+            && !access.has_authorization_block
+            && access.accounts.len() == 2
+            && access.users.iter().all(|user| is_system(&user.account));
+        let after_tls = tls.map(|tls| tls.timeout + Duration::from_secs(1));
+        Self {
+            needs_login: single.is_some() || !access.users.is_empty(),
+            single,
+            no_auth_user: login.no_auth_user.clone(),
+            admits_strangers,
+            maps_certificates: tls.is_some_and(|tls| tls.verify_and_map),
+            timeout: own.timeout.or(access.login.timeout).or(after_tls).unwrap_or(TIMEOUT),
+        }
+    }
+}
+
+impl Logins {
+    pub(super) fn new(config: &Config, router: &Router, before: Option<&Self>) -> Self {
+        let (access, listeners) = (&config.access, &config.listeners);
+        let member = |settings: &config::User| {
+            let before = before.and_then(|before| before.members.get(&settings.name)?.password.as_ref());
+            let (name, types) = (settings.name.clone(), &settings.connection_types);
+            let permissions = settings.permissions.as_ref().map(Permissions::new);
+            let member = Member {
+                user: Arc::new(User { name: name.clone(), account: router.account_id(&settings.account), permissions }),
+                password: match &settings.proof {
+                    Proof::Password(secret) => Some(password(secret, before)),
+                    Proof::Nkey => None,
+                },
+                gates: ["STANDARD", "WEBSOCKET"].map(|kind| types.is_empty() || types.iter().any(|it| it == kind)),
+                proxy_required: settings.proxy_required,
+            };
+            (name, member)
+        };
+        let websocket = listeners.websocket.as_ref().map(|websocket| (&websocket.login, websocket.tls.as_ref()));
+        let gates = [(0, Some((&access.login, listeners.tls.as_ref()))), (1, websocket)].map(|(index, listener)| {
+            let (login, tls) = listener.unwrap_or((&access.login, None));
+            Gate::new(config, login, tls, before.map(|before| &before.gates[index]))
+        });
+        Self {
+            members: access.users.iter().map(member).collect(),
+            has_nkeys: access.users.iter().any(|user| user.proof == Proof::Nkey),
+            gates,
+            trusted_proxies: access.trusted_proxies.clone(),
+            proxy_required: access.proxy_required,
+        }
+    }
+
+    /// How long a client has to log in; `None` if it need not.
+    pub fn timeout(&self, entrance: Entrance) -> Option<Duration> {
+        let gate = &self.gates[gate_of(entrance)];
+        ((gate.needs_login || self.proxy_required) && entrance != Entrance::Internal).then_some(gate.timeout)
+    }
+
+    /// Whether `INFO` says `auth_required`.
+    pub fn need_credentials(&self, entrance: Entrance) -> bool {
+        let gate = &self.gates[gate_of(entrance)];
+        entrance != Entrance::Internal && gate.needs_login && gate.no_auth_user.is_none()
+    }
+
+    pub fn need_nonce(&self) -> bool {
+        self.has_nkeys || !self.trusted_proxies.is_empty()
+    }
+
+    /// The names that a certificate could be mapped to; none if this listener maps no certificates.
+    pub fn certificate_users(&self, entrance: Entrance) -> impl Iterator<Item = &str> {
+        let gate = gate_of(entrance);
+        let members = self.gates[gate].maps_certificates.then_some(&self.members).into_iter().flatten();
+        members.filter(move |(_, it)| it.gates[gate] && it.password.is_some()).map(|(name, _)| name.as_str())
+    }
+
+    pub fn judge(&self, attempt: &Attempt, entrance: Entrance) -> Verdict {
+        self.identify(attempt, entrance).map_or_else(|verdict| verdict, Verdict::Admit)
+    }
+
+    fn identify(&self, attempt: &Attempt, entrance: Entrance) -> Result<Option<Arc<User>>, Verdict> {
+        let is_proxied = self.is_proxied(attempt)?;
+        let through_proxy = |is_required: bool| {
+            if is_required && !is_proxied { Err(Verdict::Reject(Rejection::ProxyRequired)) } else { Ok(()) }
+        };
+        let (gate, given) = (&self.gates[gate_of(entrance)], &attempt.credentials);
+        if entrance == Entrance::Internal {
+            return Ok(None);
+        } else if !gate.needs_login {
+            return through_proxy(self.proxy_required).map(|()| None);
+        }
+        if let Some(member) = self.claimed_member(attempt, entrance)? {
+            through_proxy(self.proxy_required || member.proxy_required)?;
+            self.check_member(member, attempt, gate)?;
+            return Ok(Some(Arc::clone(&member.user)));
+        }
+        through_proxy(self.proxy_required)?;
+        match &gate.single {
+            Some((user, token)) if user.name.is_empty() => attempt.prove(token, &given.token)?,
+            Some((user, password)) => require(user.name == given.user).and(attempt.prove(password, &given.password))?,
+            None => require(gate.admits_strangers && !gate.maps_certificates && given.names_nobody())?,
+        }
+        Ok(gate.single.as_ref().map(|(user, _)| Arc::clone(user)))
+    }
+
+    fn is_proxied(&self, attempt: &Attempt) -> Result<bool, Verdict> {
+        let (keys, signature) = (&self.trusted_proxies, &attempt.credentials.proxy_signature);
+        match &attempt.proxy_finding {
+            None if signature.is_empty() || keys.is_empty() => Ok(false),
+            None => Err(Verdict::Wait(Check::Proxy { keys: keys.clone(), signature: signature.clone() })),
+            Some(Some(key)) if keys.contains(key) => Ok(true),
+            Some(_) => Err(Verdict::Reject(Rejection::ProxyNotTrusted)),
+        }
+    }
+
+    /// Who the client says that it is, if that is for the list of users to decide.
+    fn claimed_member(&self, attempt: &Attempt, entrance: Entrance) -> Result<Option<&Member>, Verdict> {
+        let (gate, given) = (&self.gates[gate_of(entrance)], &attempt.credentials);
+        let (name, is_nkey) = if self.has_nkeys && !given.nkey.is_empty() {
+            (&given.nkey, Some(true))
+        } else if gate.maps_certificates && !self.members.is_empty() {
+            (attempt.certificate_user.as_ref().ok_or(Verdict::Reject(Rejection::Credentials))?, Some(false))
+        } else if let Some(name) = gate.no_auth_user.as_ref().filter(|_| given.names_nobody()) {
+            (name, None)
+        } else if given.user.is_empty() || gate.single.as_ref().is_some_and(|(user, _)| user.name == given.user) {
+            return Ok(None);
+        } else {
+            (&given.user, Some(false))
+        };
+        let fits = |it: &&Member| it.gates[gate_of(entrance)] && is_nkey.is_none_or(|is| is == it.password.is_none());
+        match self.members.get(name).filter(fits) {
+            None if self.members.is_empty() => Ok(None),
+            member => require(member.is_some()).map(|()| member),
+        }
+    }
+
+    fn check_member(&self, member: &Member, attempt: &Attempt, gate: &Gate) -> Result<(), Verdict> {
+        let (given, is_default) = (&attempt.credentials, gate.no_auth_user.as_ref() == Some(&member.user.name));
+        match (&member.password, attempt.signature_finding) {
+            (None, _) if is_default => Ok(()),
+            (None, Some(is_right)) => require(is_right),
+            (None, None) => {
+                Err(Verdict::Wait(Check::Signature { key: given.nkey.clone(), signature: given.signature.clone() }))
+            }
+            (Some(_), _) if is_default && given.names_nobody() && !gate.maps_certificates => Ok(()),
+            (Some(password), _) => {
+                // A user without a password is there for a certificate, and its name alone must not do elsewhere.
+                let is_mappable = (0..2).any(|index| self.gates[index].maps_certificates && member.gates[index]);
+                require(gate.maps_certificates || is_default || !(is_mappable && password.is_empty()))?;
+                attempt.prove(password, &given.password)
+            }
+        }
+    }
+}

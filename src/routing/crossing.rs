@@ -1,0 +1,41 @@
+//! How the trie and the rings name a way into another account. It subscribes under ids that no client or stream has.
+
+use super::Target;
+use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
+
+const RESPONSES: u32 = 1 << 29;
+const RESPONSE: u32 = 1 << 28;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Crossing {
+    /// The import with this id.
+    Import(u32),
+    /// All the reply subjects that stand in for other accounts' own.
+    Responses,
+    /// One of those, on its way to the shard that remembers the request.
+    Response { slot: u32, secret: u32 },
+}
+
+impl Crossing {
+    /// Requests that one shard can name.
+    pub const SLOTS_MAX: usize = RESPONSE as usize;
+
+    /// `sub` must be a crossing's.
+    pub fn of(sub: SubId) -> Self {
+        match sub.slot & (RESPONSES | RESPONSE) {
+            RESPONSES => Self::Responses,
+            RESPONSE => Self::Response { slot: sub.slot % RESPONSE, secret: sub.generation },
+            _ => Self::Import(sub.generation),
+        }
+    }
+
+    pub fn target(self) -> Target {
+        let (slot, generation) = match self {
+            Self::Import(id) => (0, id),
+            Self::Responses => (RESPONSES, 0),
+            Self::Response { slot, secret } => (RESPONSE | slot, secret),
+        };
+        let conn = ConnAddr::new(ShardId(0), ConnId::of_service(u16::MAX));
+        Target { conn, sub: SubId { slot: SubId::SERVICE_BIT | SubId::CROSSING_BIT | slot, generation } }
+    }
+}
