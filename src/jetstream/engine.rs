@@ -17,6 +17,9 @@ use crate::store::{Completion, Nanos, Request};
 /// With this much waiting to be sent, clients of the API pause.
 const READY_BYTES_ENOUGH: usize = 8 << 20;
 const TIMERS_PER_TURN_MAX: usize = 64;
+/// What one trim frees, unless the caches are small. It frees more for each stream, since it looks at all of them.
+const TRIM_BYTES: usize = 1 << 20;
+const TRIM_BYTES_PER_STREAM: usize = 4 << 10;
 
 /// What became of a message.
 pub enum Handled {
@@ -177,18 +180,19 @@ impl Engine {
         has_more
     }
 
-    /// Brings the caches an eighth below their limit, by cutting those that are above an equal share of it.
+    /// Brings the caches a step below their limit, by cutting those that are above an equal share of it.
     fn trim_caches(&mut self) {
         let bytes_max = self.cx.service.cache_bytes_per_shard;
+        let step_bytes = (TRIM_BYTES + self.streams.len() * TRIM_BYTES_PER_STREAM).min(bytes_max / 8);
         self.trimmed_bytes = self.trimmed_bytes.min(self.cache_bytes);
-        if self.cache_bytes <= bytes_max.max(self.trimmed_bytes + bytes_max / 16) {
+        if self.cache_bytes <= bytes_max.max(self.trimmed_bytes + step_bytes / 2) {
             return;
         }
         let mut holders: Vec<_> = self.streams.iter_mut().flatten().filter(|hosted| hosted.cache_bytes > 0).collect();
         holders.sort_unstable_by_key(|hosted| hosted.cache_bytes);
         let (count, mut kept_bytes) = (holders.len(), 0);
         for (index, hosted) in holders.into_iter().enumerate() {
-            let share_bytes = (bytes_max / 8 * 7).saturating_sub(kept_bytes) / (count - index);
+            let share_bytes = (bytes_max - step_bytes).saturating_sub(kept_bytes) / (count - index);
             hosted.cache_bytes = hosted.stream.trim_cache(share_bytes);
             kept_bytes += hosted.cache_bytes;
         }

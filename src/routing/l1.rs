@@ -19,6 +19,8 @@ const SETS: usize = 4096;
 const WAYS: usize = 4;
 /// Longer subjects are walked every time, which caps an entry's memory.
 const SUBJECT_BYTES_MAX: usize = 512;
+/// Each ack has a subject of its own. Its set has usually left the CPU's cache, and costs more to fetch than a walk does.
+const NEVER_REPEATED: &[u8] = b"$JS.ACK.";
 
 #[derive(Default)]
 pub struct Entry {
@@ -83,6 +85,9 @@ impl L1 {
             return Some(index);
         }
         self.repeated = None;
+        if subject.starts_with(NEVER_REPEATED) {
+            return None;
+        }
         let mut hasher = self.hasher.build_hasher();
         hasher.write(subject);
         hasher.write_u32(account.0);

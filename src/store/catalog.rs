@@ -11,6 +11,7 @@ use hashbrown::HashMap;
 
 use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, place_from};
 use super::disk::{SegmentId, Span};
+use super::recency::Recency;
 use super::{Nanos, Wait};
 use crate::ids::StreamSeq;
 
@@ -67,8 +68,8 @@ pub struct Found {
 }
 
 struct Resident {
+    key: BlockKey,
     entries: Vec<Entry>,
-    used: Cell<u64>,
 }
 
 pub struct Catalog {
@@ -78,10 +79,10 @@ pub struct Catalog {
     pub emptied: Vec<Segment>,
     /// The entries of the last block while it takes more; empty otherwise.
     open: Vec<Entry>,
-    resident: HashMap<BlockKey, Resident>,
+    resident: Recency<Resident>,
+    resident_by_key: HashMap<BlockKey, usize>,
     resident_bytes: usize,
     spare: Vec<Entry>,
-    clock: Cell<u64>,
     /// Where the last search ended. The next usually ends there too.
     hint: Cell<At>,
     wanted: RefCell<Vec<BlockKey>>,
@@ -93,10 +94,10 @@ impl Catalog {
             segments,
             emptied: Vec::new(),
             open: Vec::new(),
-            resident: HashMap::new(),
+            resident: Recency::default(),
+            resident_by_key: HashMap::new(),
             resident_bytes: 0,
             spare: Vec::new(),
-            clock: Cell::new(0),
             hint: Cell::new(At { segment: 0, block: 0 }),
             wanted: RefCell::default(),
         }
@@ -195,7 +196,7 @@ impl Catalog {
         (active.blocks, active.live_bytes) = (Arc::default(), 0);
         self.open = Vec::new();
         self.resident_bytes = 0;
-        std::mem::take(&mut self.resident)
+        (std::mem::take(&mut self.resident), std::mem::take(&mut self.resident_by_key))
     }
 
     #[inline]
@@ -261,9 +262,16 @@ impl Catalog {
             return Ok(&self.open);
         }
         let key = self.key(at);
-        let Some(resident) = self.resident.get(&key) else { return Err(self.want(key)) };
-        resident.used.set(self.tick());
-        Ok(&resident.entries)
+        match self.resident.newest() {
+            Some(newest) if newest.key == key => Ok(&newest.entries),
+            _ => self.look_up(key),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&self, key: BlockKey) -> Result<&[Entry], Wait> {
+        let &place = self.resident_by_key.get(&key).ok_or_else(|| self.want(key))?;
+        Ok(&self.resident.touch(place).entries)
     }
 
     #[cold]
@@ -288,19 +296,15 @@ impl Catalog {
         Ok(entry.map(|&entry| Found { entry, at, place }))
     }
 
-    #[inline]
-    fn tick(&self) -> u64 {
-        self.clock.replace(self.clock.get() + 1)
-    }
-
     pub fn admit(&mut self, key: BlockKey, entries: Vec<Entry>) {
         self.evict(key);
         self.resident_bytes += entries.capacity() * size_of::<Entry>();
-        self.resident.insert(key, Resident { entries, used: Cell::new(self.tick()) });
+        self.resident_by_key.insert(key, self.resident.insert(Resident { key, entries }));
     }
 
     pub fn evict(&mut self, key: BlockKey) {
-        if let Some(Resident { mut entries, .. }) = self.resident.remove(&key) {
+        if let Some(place) = self.resident_by_key.remove(&key) {
+            let mut entries = self.resident.remove(place).entries;
             self.resident_bytes -= entries.capacity() * size_of::<Entry>();
             entries.clear();
             self.spare = entries;
@@ -313,14 +317,12 @@ impl Catalog {
 
     /// Evicts the least recently used entries until `bytes_max` or only `blocks_min` are left.
     pub fn trim(&mut self, bytes_max: usize, blocks_min: usize, is_on_disk: impl Fn(SegmentId, Span) -> bool) {
-        if self.resident_bytes <= bytes_max || self.resident.len() <= blocks_min {
-            return;
-        }
-        let mut by_age: Vec<_> = self.resident.iter().map(|(&key, resident)| (resident.used.get(), key)).collect();
-        by_age.sort_unstable_by_key(|&(used, _)| used);
-        for &(_, key) in &by_age[..by_age.len() - blocks_min] {
-            let can_return = |at| is_on_disk(key.segment, self.block(at).index);
-            if self.resident_bytes > bytes_max && self.locate(key).is_none_or(can_return) {
+        let mut next = self.resident.oldest_key();
+        for _ in blocks_min..self.resident.len() {
+            let Some(place) = next.filter(|_| self.resident_bytes > bytes_max) else { break };
+            let key = self.resident[place].key;
+            next = self.resident.key_after(place);
+            if self.locate(key).is_none_or(|at| is_on_disk(key.segment, self.block(at).index)) {
                 self.evict(key);
             }
         }

@@ -22,6 +22,7 @@ mod filter;
 pub mod fuzz;
 mod log;
 mod reading;
+mod recency;
 mod record;
 mod recount;
 mod recovery;

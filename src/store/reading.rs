@@ -174,7 +174,7 @@ impl Store {
         read.buffer.resize(fetch.span.len as usize, 0);
         let Purpose::Index(key) = fetch.purpose else {
             if self.catalog.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
-                files.cache.insert(fetch.segment, fetch.span.offset, read.buffer, false);
+                files.cache.keep_read(fetch.segment, fetch.span.offset, read.buffer);
             }
             return;
         };

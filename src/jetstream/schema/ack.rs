@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::decimal;
 use super::errors::ApiError;
-use super::headers::number;
 use super::json;
 use super::time::{Timestamp, duration};
 
@@ -118,26 +118,24 @@ impl AckSubject {
     /// Reads what follows the prefix.
     #[inline]
     pub fn parse(numbers: &[u8]) -> Option<Self> {
-        let mut rest = Some(numbers);
-        let mut next = || {
-            let text = rest?;
-            let token = crate::subject::first_token(text);
-            rest = text.get(token.len() + 1..);
-            number(token)
-        };
-        let (deliveries, stream_seq, consumer_seq) = (next()?, next()?, next()?);
-        let (time, pending) = (Timestamp(next()?.try_into().ok()?), next()?);
-        rest.is_none().then_some(Self { deliveries, stream_seq, consumer_seq, time, pending })
+        let (mut dotted, mut rest) = ([0; 4], numbers);
+        for number in &mut dotted {
+            (*number, rest) = decimal::leading_number(rest)?;
+            rest = rest.strip_prefix(b".")?;
+        }
+        let [deliveries, stream_seq, consumer_seq, time] = dotted;
+        let (time, pending) = (Timestamp(time.try_into().ok()?), decimal::number(rest)?);
+        Some(Self { deliveries, stream_seq, consumer_seq, time, pending })
     }
 
     /// Appends what follows the prefix.
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>) {
         for number in [self.deliveries, self.stream_seq, self.consumer_seq, self.time.0.max(0) as u64] {
-            out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+            decimal::append(out, number);
             out.push(b'.');
         }
-        out.extend_from_slice(itoa::Buffer::new().format(self.pending).as_bytes());
+        decimal::append(out, self.pending);
     }
 }
 

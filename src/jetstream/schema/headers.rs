@@ -7,6 +7,7 @@
 
 use memchr::{memchr, memchr_iter};
 
+use super::decimal::number;
 use super::errors::{ApiError, refuse_if};
 
 /// The largest header block that a stream takes.
@@ -142,23 +143,6 @@ pub(super) fn find<'a>(block: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
     fields(block).find(|&(name, _)| name == wanted).map(|(_, value)| value)
 }
 
-/// Digits and nothing else.
-#[inline]
-pub(super) fn number(text: &[u8]) -> Option<u64> {
-    const ZEROS: u64 = u64::from_ne_bytes([b'0'; 8]);
-    // Every ack holds a time of 19 digits, so eight are taken at once: joined in pairs, then fours, then all.
-    let (words, text) = if text.len() < 20 { text.as_chunks() } else { (&[][..], text) };
-    let start = words.iter().try_fold(0, |sum, word: &[u8; 8]| {
-        let digits = u64::from_le_bytes(*word) ^ ZEROS;
-        let pairs = (digits.wrapping_mul(10).wrapping_add(digits >> 8)) & 0x00ff_00ff_00ff_00ff;
-        let fours = pairs.wrapping_mul(100).wrapping_add(pairs >> 16) & 0x0000_ffff_0000_ffff;
-        let are_digits = (digits | digits.wrapping_add(0x0606_0606_0606_0606)) & 0xf0f0_f0f0_f0f0_f0f0 == 0;
-        are_digits.then(|| sum * 100_000_000 + (fours & 0xffff) * 10_000 + (fours >> 32))
-    })?;
-    let add = |sum: u64, &byte: &u8| sum.checked_mul(10)?.checked_add(Some(byte ^ b'0').filter(|&it| it < 10)?.into());
-    text.iter().try_fold(start, add).filter(|_| !text.is_empty() || !words.is_empty())
-}
-
 fn has_status(block: &[u8]) -> bool {
     block.strip_prefix(VERSION).is_some_and(|rest| rest.first().is_some_and(|&byte| byte != b'\r'))
 }
@@ -185,18 +169,6 @@ mod tests {
 
     fn block(lines: &str) -> Vec<u8> {
         format!("NATS/1.0\r\n{}\r\n\r\n", lines.replace('|', "\r\n")).into()
-    }
-
-    #[test]
-    fn a_number_reads_as_the_standard_library_reads_it() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let mut text: Vec<_> = (0..rng.usize(..23)).map(|_| rng.u8(b'0'..=b'9')).collect();
-            text.get_mut(rng.usize(..40)).into_iter().for_each(|byte| *byte = rng.u8(..));
-            let expected =
-                str::from_utf8(&text).ok().filter(|text| !text.starts_with('+')).and_then(|it| it.parse().ok());
-            assert_eq!(number(&text), expected, "{text:?}");
-        }
     }
 
     #[test]

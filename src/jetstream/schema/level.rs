@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::errors::{ApiError, refuse_if};
-use super::headers;
+use super::{decimal, headers};
 use crate::protocol::NATS_VERSION;
 
 /// The highest of nats-server's API levels whose features all work.
@@ -28,7 +28,7 @@ pub fn check_level_of_stream_config(headers: &[u8]) -> Result<(), ApiError> {
 
 fn check_level(headers: &[u8], offered: u32) -> Result<(), ApiError> {
     let Some(required) = headers::find(headers, b"Nats-Required-Api-Level") else { return Ok(()) };
-    refuse_if(headers::number(required).is_none_or(|level| level > offered.into()), ApiError::required_api_level)
+    refuse_if(decimal::number(required).is_none_or(|level| level > offered.into()), ApiError::required_api_level)
 }
 
 /// Makes `metadata` fit to keep: it says what the config needs, and nothing of the server that happens to run it.

@@ -8,6 +8,7 @@ mod admission;
 pub mod advisory;
 mod consumer_config;
 mod consumer_rules;
+mod decimal;
 pub mod direct;
 mod endpoint;
 mod errors;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::consumer_config::ConsumerConfig;
 use super::consumer_rules::exceeds;
 use super::time::{GoDuration, duration};
-use super::{headers, json, level};
+use super::{decimal, json, level};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PullRequest {
@@ -88,7 +88,7 @@ impl Fields {
         if text.starts_with(b"{") {
             serde_json::from_slice(text).or_else(|_| json::decode(text, false)).ok()
         } else {
-            Some(Self { batch: headers::number(text).and_then(|batch| batch.try_into().ok()), ..Self::default() })
+            Some(Self { batch: decimal::number(text).and_then(|batch| batch.try_into().ok()), ..Self::default() })
         }
     }
 }

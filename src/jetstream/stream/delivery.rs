@@ -10,8 +10,8 @@ use crate::jetstream::schema::status::{self, PullEnd};
 use crate::jetstream::schema::{AckSubject, PullRequest, Timestamp, headers};
 use crate::store::{Access, Cursor, Found, Wait};
 
-/// What a delivery is charged, besides a unit for every four bytes.
-const DELIVERY_COST: u32 = 100;
+/// What a delivery is charged, besides a unit for every two bytes. That includes its send, which falls in the same turn.
+const DELIVERY_COST: u32 = 200;
 /// A consumer makes way for the next after this many.
 const DELIVERIES_IN_A_ROW_MAX: usize = 256;
 
@@ -265,7 +265,7 @@ impl Stream {
             }
         }
         self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
-        self.store.charge(DELIVERY_COST + (size / 4) as u32);
+        self.store.charge(DELIVERY_COST + (size / 2) as u32);
         self.account_for_delivery(cx, id, &found, earlier, size);
         Ok(())
     }
