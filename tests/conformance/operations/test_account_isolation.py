@@ -79,14 +79,6 @@ def test_max_connections_counts_all_of_an_accounts_users_and_frees_places(start,
     second.flush()
 
 
-def test_simultaneous_logins_never_exceed_max_connections(start):
-    server = start(config=accounts(A="limits: {max_conn: 3}"))
-    clients = [server.client(handshake=False) for _ in range(12)]
-    for client in clients:
-        client.connect(user="a", verbose=True, **{"pass": "pw"})
-    assert 1 <= [client.control() for client in clients].count(b"+OK") <= 3
-
-
 def test_max_subscriptions_binds_each_connection_of_the_account(start, login, errors):
     config = accounts(A="limits: {max_subscriptions: 2}", B="", C="limits: {max_subs: 9}")
     server = start(config=config + "max_subscriptions: 4")

@@ -116,10 +116,11 @@ def test_a_request_reaches_every_subscriber_and_one_queue_member_and_the_first_r
         caller.pub("help", reply="mine")
     replies = [msg.reply for msg in received(plain, caller)]
     assert sorted(msg.reply for msg in received(first) + received(second)) == sorted(replies)
-    for reply in replies:
-        for responder in (plain, first, second):
-            responder.pub(reply)
-    assert len(received(listener, plain, first, second)) == len(replies) == 20
+    # In turn, because nats-server can let two simultaneous replies through.
+    for responder in (first, plain, second):
+        publish(responder, *replies)
+        responder.flush()
+    assert len(received(listener)) == len(replies) == 20
 
 
 def test_a_reply_may_itself_ask_for_a_reply(linked, received):
