@@ -24,6 +24,8 @@ pub struct Import {
 }
 
 pub struct Service {
+    /// The import's.
+    pub id: u32,
     pub response_type: ResponseType,
     pub response_threshold: Duration,
     pub latency: Option<Sampled>,
@@ -66,12 +68,13 @@ impl Imports {
         imports
     }
 
-    fn add(&mut self, (key, import): (Key, Import), before: &Self) {
+    fn add(&mut self, (key, mut import): (Key, Import), before: &Self) {
         let id = self.ids.get(&key).or(before.ids.get(&key)).copied().unwrap_or_else(|| {
             self.last_id += 1;
             self.last_id
         });
         self.ids.insert(key, id);
+        import.service.iter_mut().for_each(|service| service.id = id);
         self.by_id.entry(id).or_insert(import);
     }
 
@@ -106,6 +109,7 @@ fn configured(
     });
     let export = covering.min_by_key(|export| export.subject != import.subject).filter(|_| is_service);
     let service = is_service.then(|| Service {
+        id: 0,
         response_type: export.map_or_else(ResponseType::default, |export| export.response_type),
         response_threshold: export.and_then(|export| export.response_threshold).unwrap_or(RESPONSE_THRESHOLD),
         latency: export.and_then(|export| export.latency.clone()),
@@ -126,7 +130,7 @@ fn from_system(name: &str, from: AccountId, to: AccountId) -> [(Key, Import); 4]
     .map(|(subject, filter_there, shares)| {
         let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
         let (response_type, response_threshold) = (ResponseType::Singleton, RESPONSE_THRESHOLD);
-        let service = Some(Service { response_type, response_threshold, latency: None, shares });
+        let service = Some(Service { id: 0, response_type, response_threshold, latency: None, shares });
         let key = Key { from, filter: subject.into(), to, filter_there, is_service: true };
         (key, Import { to, rename, service, allows_trace: false })
     })

@@ -12,7 +12,7 @@ mod permissions;
 mod policy;
 mod replies;
 
-pub use account::{Account, AccountSeat};
+pub use account::AccountSeat;
 pub use imports::{Import, Service};
 pub use login::{Attempt, Check, Rejection, Verdict};
 pub use mappings::Mapped;

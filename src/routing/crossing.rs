@@ -5,6 +5,7 @@ use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
 
 const RESPONSES: u32 = 1 << 29;
 const RESPONSE: u32 = 1 << 28;
+const RESPONDER: u32 = RESPONSES | RESPONSE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Crossing {
@@ -14,6 +15,8 @@ pub enum Crossing {
     Responses,
     /// One of those, on its way to the shard that remembers the request.
     Response { slot: u32, secret: u32 },
+    /// Who sent it, if the request is being timed.
+    Responder { slot: u32, secret: u32 },
 }
 
 impl Crossing {
@@ -22,9 +25,11 @@ impl Crossing {
 
     /// `sub` must be a crossing's.
     pub fn of(sub: SubId) -> Self {
-        match sub.slot & (RESPONSES | RESPONSE) {
+        let (slot, secret) = (sub.slot % RESPONSE, sub.generation);
+        match sub.slot & RESPONDER {
             RESPONSES => Self::Responses,
-            RESPONSE => Self::Response { slot: sub.slot % RESPONSE, secret: sub.generation },
+            RESPONSE => Self::Response { slot, secret },
+            RESPONDER => Self::Responder { slot, secret },
             _ => Self::Import(sub.generation),
         }
     }
@@ -34,6 +39,7 @@ impl Crossing {
             Self::Import(id) => (0, id),
             Self::Responses => (RESPONSES, 0),
             Self::Response { slot, secret } => (RESPONSE | slot, secret),
+            Self::Responder { slot, secret } => (RESPONDER | slot, secret),
         };
         let conn = ConnAddr::new(ShardId(0), ConnId::of_service(u16::MAX));
         Target { conn, sub: SubId { slot: SubId::SERVICE_BIT | SubId::CROSSING_BIT | slot, generation } }

@@ -3,16 +3,21 @@
 //! Each plain subscriber gets it, and one member of each queue group. A member that turns out to have gone passes the
 //! message on to the rest of its group, and a request whose only responder has gone is answered with a status.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
+use super::Live;
 use super::clients::Clients;
+use super::crossing::Traveller;
 use super::delivery::Delivery;
+use super::requests::Requests;
 use super::share::{ROUTE_ENTRY, SHARE_MIN};
 use super::streams::Streams;
-use crate::ids::ConnAddr;
+use crate::ids::{ConnAddr, ShardId, SubId};
 use crate::mesh::{Barrier, Letter, Origin, Parcel, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
 use crate::protocol::{Message, Run};
-use crate::routing::{Group, Member, Resolver, Route, Target};
+use crate::routing::{Crossing, Group, Member, Resolver, Route, Target};
 
 /// Everything that a message may pass through on its way out of this shard.
 pub struct Dispatcher {
@@ -20,6 +25,11 @@ pub struct Dispatcher {
     pub port: Port,
     pub payloads: PayloadPool,
     pub rng: fastrand::Rng,
+    /// The ways into other accounts that the messages now being sent have yet to take. Whoever calls `fan_out` follows
+    /// them with `cross`.
+    pub crossings: Vec<SubId>,
+    pub requests: Requests,
+    pub(super) live: Arc<Arc<Live>>,
     /// `None` without JetStream.
     pub streams: Option<Box<Streams>>,
 }
@@ -50,6 +60,8 @@ impl Dispatcher {
                 let is_heard = self.fan_out(route, message, b"", origin, trail);
                 self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
                 is_heard
+                    | (!self.crossings.is_empty()
+                        && self.cross(resolver, 0, Traveller::new(message, b"", origin), trail))
             }
         };
         if !is_heard && origin.wants_status && message.shape.reply_len != 0 {
@@ -82,9 +94,11 @@ impl Dispatcher {
         self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
         let mut is_heard = false;
         for &target in route.plain() {
-            if target.sub.is_crossing() {
-                continue;
-            } else if target.sub.is_service() {
+            if target.sub.is_service() {
+                if target.sub.is_crossing() {
+                    self.crossings.push(target.sub);
+                    continue;
+                }
                 self.serve(target, &letter, trail);
                 is_heard = true;
             } else if origin.echo || target.conn != origin.conn {
@@ -161,9 +175,14 @@ impl Dispatcher {
     }
 
     #[inline(always)]
+    pub fn note_sent_to_shard(&self, shard: ShardId, trail: &mut Trail) {
+        self.port.extend_barrier(&mut trail.barrier, shard);
+        trail.has_filled_ring |= self.port.is_backed_up(shard);
+    }
+
+    #[inline(always)]
     pub fn note_sent(&self, target: Target, trail: &mut Trail) {
-        self.port.extend_barrier(&mut trail.barrier, target.conn.shard());
-        trail.has_filled_ring |= self.port.is_backed_up(target.conn.shard());
+        self.note_sent_to_shard(target.conn.shard(), trail);
         if self.clients.shared.mesh.is_congested(target.conn) {
             trail.slow_subscriber = Some(target.conn);
         }
@@ -189,15 +208,19 @@ impl Dispatcher {
     pub fn receive(&mut self, resolver: &mut Resolver, parcel: Parcel<'_>) {
         match parcel {
             Parcel::Run(run, sub) => _ = self.clients.deliver_run(sub, run),
-            Parcel::Letter(letter, Recipient::Plain(sub)) if sub.is_service() => _ = self.serve_here(sub, letter),
-            Parcel::Letter(letter, recipient) => {
-                if let Some((sub, routed_by)) = recipient.parts()
-                    && self.clients.deliver(sub, (&letter.message, routed_by), letter.shared_tail) != Delivery::Gone
-                {
-                    return;
+            Parcel::Letter(letter, recipient) => match recipient.parts() {
+                Some((sub, routed_by)) if !sub.is_service() => {
+                    if self.clients.deliver(sub, (&letter.message, routed_by), letter.shared_tail) == Delivery::Gone {
+                        self.redirect(resolver, letter, recipient);
+                    }
                 }
-                self.redirect(resolver, letter, recipient);
-            }
+                Some((sub, routed_by)) if sub.is_crossing() => {
+                    let response = Traveller::new(&letter.message, routed_by, &letter.origin);
+                    self.take_response(resolver, Crossing::of(sub), response, &mut Trail::default());
+                }
+                Some((sub, _)) => _ = self.serve_here(sub, letter),
+                None => self.redirect(resolver, letter, recipient),
+            },
         }
     }
 

@@ -12,13 +12,17 @@
 mod buffers;
 mod clients;
 mod connection;
+mod crossing;
 mod delivery;
 mod dispatch;
 mod errands;
 mod intake;
+mod latency;
 mod login;
 mod output;
 mod reload;
+mod requester;
+mod requests;
 mod screening;
 mod sending;
 mod session;
@@ -107,6 +111,9 @@ impl Shard {
         let dispatcher = Dispatcher {
             streams: engine.map(|engine| Box::new(Streams::new(engine, now))),
             port: Port::new(id, Arc::clone(&shared.mesh)),
+            live: Arc::new(shared.live()),
+            crossings: Vec::new(),
+            requests: Default::default(),
             clients: Clients::new(id, shared, now),
             payloads: PayloadPool::default(),
             rng: fastrand::Rng::with_seed(seed),
@@ -156,6 +163,9 @@ impl Shard {
         self.dispatcher.clients.fire_timers();
         if !self.errands.is_empty() {
             self.run_errands(now);
+        }
+        if self.dispatcher.requests.deadline().is_some_and(|at| at <= now) {
+            self.dispatcher.expire_requests(&mut self.resolver);
         }
         has_moved |= self.resume_paused();
         self.dispatcher.clients.remove_orphans();
@@ -233,7 +243,8 @@ impl Shard {
 
     pub fn deadline(&self) -> Option<Instant> {
         let streams = self.dispatcher.streams.as_ref().and_then(|streams| streams.deadline());
-        [self.dispatcher.clients.next_timer(), self.next_stall_check(), streams].into_iter().flatten().min()
+        let Dispatcher { clients, requests, .. } = &self.dispatcher;
+        [clients.next_timer(), requests.deadline(), self.next_stall_check(), streams].into_iter().flatten().min()
     }
 
     /// The first step of a shutdown: discards input from now on. What has been read is still carried out.

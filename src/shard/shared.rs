@@ -1,6 +1,9 @@
 //! What all the shards of one broker have in common, and the part of it that a reload replaces.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use jiff::Timestamp;
 
 use crate::auth::Policy;
 use crate::config::Config;
@@ -12,6 +15,8 @@ use crate::transport::Transports;
 
 pub struct Shared {
     live: Mutex<Arc<Live>>,
+    /// One moment, by both clocks.
+    started: (Instant, Timestamp),
     pub(crate) router: Arc<Router>,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) jetstream: Option<Arc<Service>>,
@@ -45,7 +50,13 @@ impl Shared {
             Service::new((settings, &config.limits), info.server_name.clone(), network, capacity, opened)
         });
         let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
-        Arc::new(Self { live, router, mesh, jetstream })
+        Arc::new(Self { live, started: (Instant::now(), Timestamp::now()), router, mesh, jetstream })
+    }
+
+    /// The time of day, for reports.
+    pub(crate) fn time_of(&self, at: Instant) -> Timestamp {
+        let (instant, time) = self.started;
+        time.saturating_add(at.saturating_duration_since(instant)).unwrap_or(time)
     }
 
     pub(crate) fn live(&self) -> Arc<Live> {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Shard;
 use super::clients::Clients;
+use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use super::wall_clock::WallClock;
 use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
@@ -191,6 +192,9 @@ impl Dispatcher {
             Some(only) => self.deliver_here(only, (message, routed_by), None, trail),
             None => self.fan_out(route, message, routed_by, origin, trail),
         };
+        if !self.crossings.is_empty() {
+            self.cross(resolver, 0, Traveller::new(message, routed_by, origin), trail);
+        }
         only
     }
 }

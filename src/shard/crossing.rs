@@ -1,0 +1,294 @@
+//! Takes messages into other accounts: through imports, and back as the responses to imported services.
+//!
+//! A message crosses on its publisher's shard, straight after its own account's subscribers have had it, so it stays
+//! in order with that publisher's others. As in nats-server, services chain and streams do not: a message that has
+//! crossed once is exported as a stream no further.
+
+use std::sync::Arc;
+
+use super::dispatch::{Dispatcher, Trail};
+use super::latency::{Measurement, Outcome};
+use super::requester::{self, Requester};
+use super::requests::{Request, Ticket};
+use super::share::ROUTE_ENTRY;
+use crate::auth::{Import, Mapped, Service};
+use crate::config::ResponseType;
+use crate::ids::AccountId;
+use crate::mesh::{Letter, Origin, Recipient};
+use crate::protocol::Message;
+use crate::routing::{Crossing, Resolver};
+
+/// Imports form no cycle, but mappings can close one. A message goes no further than this.
+const CROSSINGS_MAX: u8 = 16;
+/// What one crossing is charged, besides its bytes.
+const CROSSING_WORK: usize = 16 * ROUTE_ENTRY;
+/// A consumer's reply subjects say what they acknowledge, and go through imports of their own.
+const ACK_PREFIX: &[u8] = b"$JS.ACK.";
+
+/// A message in the account that `origin` names.
+#[derive(Clone, Copy)]
+pub struct Traveller<'a> {
+    pub message: Message<'a>,
+    /// The subject of the route for a stream's output, and empty otherwise.
+    pub routed_by: &'a [u8],
+    pub origin: Origin,
+    pub past: Past,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Past {
+    crossings: u8,
+    /// Where it first went to a service: the requester's account, and whether that import shares.
+    first_request: Option<(AccountId, bool)>,
+}
+
+impl<'a> Traveller<'a> {
+    pub fn new(message: &Message<'a>, routed_by: &'a [u8], origin: &Origin) -> Self {
+        Self { message: *message, routed_by, origin: *origin, past: Past::default() }
+    }
+
+    fn route(&self) -> &'a [u8] {
+        if self.routed_by.is_empty() { self.message.subject } else { self.routed_by }
+    }
+
+    /// A stream's output keeps its subject.
+    fn moved(mut self, account: AccountId, route: &'a [u8]) -> Self {
+        *if self.routed_by.is_empty() { &mut self.message.subject } else { &mut self.routed_by } = route;
+        self.origin = Origin { account, wants_status: false, ..self.origin };
+        self.past.crossings += 1;
+        self
+    }
+}
+
+impl Dispatcher {
+    /// Follows the crossings that `fan_out` has noted since there were `earlier` ones. Returns whether anybody heard.
+    #[inline(never)]
+    pub fn cross(
+        &mut self,
+        resolver: &mut Resolver,
+        earlier: usize,
+        traveller: Traveller<'_>,
+        trail: &mut Trail,
+    ) -> bool {
+        let (live, mut is_heard) = (self.own_live(), false);
+        for index in earlier..self.crossings.len() {
+            self.clients.work.add(CROSSING_WORK);
+            is_heard |= match Crossing::of(self.crossings[index]) {
+                _ if traveller.past.crossings >= CROSSINGS_MAX => false,
+                Crossing::Import(id) => {
+                    live.policy.imports.get(id).is_some_and(|import| self.import(resolver, import, traveller, trail))
+                }
+                _ => {
+                    let token = traveller.route().strip_prefix(live.policy.response_prefix.as_bytes());
+                    token.and_then(Ticket::read).is_some_and(|ticket| self.respond(resolver, ticket, traveller, trail))
+                }
+            };
+        }
+        self.crossings.truncate(earlier);
+        is_heard
+    }
+
+    /// The settings, by a handle whose count no other shard touches.
+    fn own_live(&mut self) -> Arc<Arc<super::Live>> {
+        if !Arc::ptr_eq(&*self.live, &self.clients.live) {
+            self.live = Arc::new(Arc::clone(&self.clients.live));
+        }
+        Arc::clone(&self.live)
+    }
+
+    /// Gives a message to its route in its present account, and to whatever lies beyond.
+    pub fn spread(&mut self, resolver: &mut Resolver, traveller: Traveller<'_>, trail: &mut Trail) -> bool {
+        let Traveller { message, routed_by, origin, .. } = &traveller;
+        let (route, earlier) = (resolver.resolve(origin.account, traveller.route()), self.crossings.len());
+        let is_heard = self.fan_out(route, message, routed_by, origin, trail);
+        self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+        is_heard | (self.crossings.len() > earlier && self.cross(resolver, earlier, traveller, trail))
+    }
+
+    fn import(
+        &mut self,
+        resolver: &mut Resolver,
+        import: &Import,
+        traveller: Traveller<'_>,
+        trail: &mut Trail,
+    ) -> bool {
+        let [mut renamed, mut mapped] = [(); 2].map(|()| self.clients.buffers.take_vec());
+        import.rename.apply(traveller.route(), &mut self.rng, &mut renamed);
+        let is_heard = if let Some(service) = &import.service {
+            let mappings = &self.clients.live.policy.account(import.to).mappings;
+            match mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut mapped) {
+                Mapped::No => self.request(resolver, service, (import.to, &renamed), traveller, trail),
+                Mapped::Renamed => self.request(resolver, service, (import.to, &mapped), traveller, trail),
+                Mapped::Dropped => false,
+            }
+        } else {
+            traveller.past.crossings == 0 && self.spread(resolver, traveller.moved(import.to, &renamed), trail)
+        };
+        [mapped, renamed].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        is_heard
+    }
+
+    fn request(
+        &mut self,
+        resolver: &mut Resolver,
+        service: &Service,
+        (to, route): (AccountId, &[u8]),
+        traveller: Traveller<'_>,
+        trail: &mut Trail,
+    ) -> bool {
+        let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
+        let Traveller { message, origin, past, .. } = traveller;
+        let (first_account, shares) = past.first_request.unwrap_or((origin.account, service.shares));
+        let via = past.first_request.map(|_| origin.account);
+        let names_server = service.shares || self.clients.live.policy.system_account == Some(to);
+        let mut asker = Requester::of(&self.clients, &Origin { account: first_account, ..origin }, shares);
+        asker.add_route(&self.clients, via, names_server);
+        requester::write_headers(message.headers(), &asker, &mut headers);
+
+        let mut measurement = service.latency.as_ref().and_then(|latency| {
+            let asker = Requester::of(&self.clients, &origin, service.shares);
+            Measurement::begin(latency, (&message, &asker), (to, self.clients.now), &mut self.rng)
+        });
+        let slot = self.stand_in(&traveller, to, service, &mut measurement, &mut reply);
+        let mut request = traveller.moved(to, route);
+        request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
+        request.past.first_request = Some((first_account, shares));
+        self.clients.work.add(request.message.tail.len());
+        let is_heard = self.spread(resolver, request, trail);
+
+        if let Some(unanswerable) = measurement {
+            self.report(resolver, *unanswerable, Outcome::NoReplySubject, trail);
+        } else if let Some(unheard) =
+            slot.filter(|_| !is_heard).and_then(|slot| self.requests.remove(slot)?.measurement)
+        {
+            self.report(resolver, *unheard, Outcome::NoResponders, trail);
+        }
+        [tail, headers, reply].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        is_heard
+    }
+
+    /// Writes the reply subject that a message has in account `to`. If that is a stand-in, it takes the measurement
+    /// and returns the request's slot.
+    fn stand_in(
+        &mut self,
+        Traveller { message, origin, .. }: &Traveller<'_>,
+        to: AccountId,
+        &Service { id: import, response_type, response_threshold: threshold, .. }: &Service,
+        measurement: &mut Option<Box<Measurement>>,
+        out: &mut Vec<u8>,
+    ) -> Option<u32> {
+        let reply = message.reply();
+        if reply.is_empty() || reply.starts_with(ACK_PREFIX) {
+            out.extend_from_slice(reply);
+            return None;
+        }
+        let secret = self.requests.next_secret(measurement.is_some());
+        let slot = self.requests.insert(Request {
+            account: origin.account,
+            reply: reply.into(),
+            responder: to,
+            import,
+            response_type,
+            threshold,
+            expires_at: self.clients.now + threshold,
+            secret,
+            measurement: measurement.take(),
+        });
+        out.extend_from_slice(self.clients.live.policy.response_prefix.as_bytes());
+        Ticket { shard: self.clients.id, slot, secret }.write(out);
+        Some(slot)
+    }
+
+    /// Takes a response to the shard that remembers its request.
+    fn respond(
+        &mut self,
+        resolver: &mut Resolver,
+        ticket: Ticket,
+        traveller: Traveller<'_>,
+        trail: &mut Trail,
+    ) -> bool {
+        let (Ticket { shard, slot, secret }, origin) = (ticket, Origin { wants_status: false, ..traveller.origin });
+        if shard.index() >= self.clients.shared.mesh.shards() {
+            return false;
+        }
+        let mut send = |this: &mut Self, crossing: Crossing, message: Message<'_>, routed_by: &[u8]| {
+            let sub = crossing.target().sub;
+            if shard == this.clients.id {
+                return this.take_response(resolver, crossing, Traveller { message, routed_by, ..traveller }, trail);
+            }
+            this.port.begin_letter();
+            this.port.send(shard, &Letter { message, shared_tail: None, origin }, Recipient::plain(sub, routed_by));
+            this.note_sent_to_shard(shard, trail);
+            true
+        };
+        if ticket.is_measured() {
+            let responder = serde_json::to_vec(&Requester::of(&self.clients, &origin, true)).expect("it is plain data");
+            let mut tail = Vec::new();
+            let message = Message::compose(traveller.route(), b"", b"", &responder, &mut tail);
+            send(self, Crossing::Responder { slot, secret }, message, b"");
+        }
+        send(self, Crossing::Response { slot, secret }, traveller.message, traveller.routed_by)
+    }
+
+    /// On the shard that remembers the request. Returns whether anybody heard.
+    #[inline(never)]
+    pub fn take_response(
+        &mut self,
+        resolver: &mut Resolver,
+        crossing: Crossing,
+        traveller: Traveller<'_>,
+        trail: &mut Trail,
+    ) -> bool {
+        let (Crossing::Response { slot, secret } | Crossing::Responder { slot, secret }) = crossing else {
+            return false;
+        };
+        let (now, Traveller { message, origin, .. }) = (self.clients.now, traveller);
+        let ticket = Ticket { shard: self.clients.id, slot, secret };
+        let Some(request) = self.requests.find(now, ticket, origin.account) else { return false };
+        if let Crossing::Responder { .. } = crossing {
+            request.measurement.iter_mut().for_each(|measurement| measurement.note_responder(message.payload()));
+            return false;
+        }
+        request.expires_at = now + request.threshold;
+        let Request { account, import, response_type, threshold, .. } = *request;
+        if self.clients.live.policy.imports.get(import).is_none() {
+            self.requests.remove(slot);
+            return false;
+        }
+        let [mut route, mut reply, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
+        let mappings = &self.clients.live.policy.account(account).mappings;
+        let mapped = mappings.apply(&request.reply, &mut self.clients.walk, &mut self.rng, &mut route);
+        if mapped == Mapped::No {
+            route.extend_from_slice(&request.reply);
+        }
+        let measurement = self.requests.take_measurement(slot);
+        if response_type == ResponseType::Singleton || message.shape.body_len == 0 {
+            self.requests.remove(slot);
+        }
+
+        let mut response = traveller.moved(account, &route);
+        let way_back =
+            Service { id: import, response_type, response_threshold: threshold, latency: None, shares: false };
+        if self.stand_in(&traveller, account, &way_back, &mut None, &mut reply).is_some() {
+            let subject = response.message.subject;
+            response.message = Message::compose(subject, &reply, message.headers(), message.payload(), &mut tail);
+        }
+        let is_heard = mapped == Mapped::Dropped || self.spread(resolver, response, trail);
+        if !is_heard && self.requests.find(now, ticket, origin.account).is_some() {
+            self.requests.remove(slot);
+        }
+        if let Some(measurement) = measurement {
+            self.report(resolver, *measurement, if is_heard { Outcome::Answered } else { Outcome::Abandoned }, trail);
+        }
+        [tail, reply, route].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        is_heard
+    }
+
+    /// Forgets some of the requests whose threshold has passed.
+    #[cold]
+    pub fn expire_requests(&mut self, resolver: &mut Resolver) {
+        for measurement in self.requests.sweep(self.clients.now) {
+            self.report(resolver, *measurement, Outcome::Unanswered, &mut Trail::default());
+        }
+    }
+}
