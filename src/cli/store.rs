@@ -9,6 +9,7 @@ use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::read_only_disk::ReadOnlyDisk;
+use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
 use crate::jetstream::Saved;
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
@@ -100,7 +101,8 @@ fn size_of_folder(disk: &dyn Disk, folder: Folder) -> u64 {
 }
 
 struct Checked {
-    name: Option<String>,
+    /// Its account's, and its own.
+    name: Option<(String, String)>,
     totals: Option<Totals>,
     inspection: Inspection,
 }
@@ -108,7 +110,7 @@ struct Checked {
 impl Checked {
     fn new(disk: &dyn Disk, folder: Folder, advance: impl FnMut(u64)) -> Self {
         let (mut inspection, mut name) = (Inspection::new(folder), None);
-        let logged = inspection.log(disk, |note| name = name.take().or_else(|| Saved::name_in(note)));
+        let logged = inspection.log(disk, |note| name = name.take().or_else(|| Saved::names_in(note)));
         let totals = logged.and_then(|()| {
             let Saved { store, .. } = Saved::read(disk, folder)?;
             inspection.messages(disk, &store, advance).map(|()| *store.totals())
@@ -119,7 +121,11 @@ impl Checked {
 
     fn describe(&self, folder: Folder) -> String {
         let Inspection { findings, damage_count, lost, .. } = &self.inspection;
-        let name = self.name.as_ref().map_or("a stream".into(), |name| name.escape_debug().to_string());
+        let name = match &self.name {
+            None => "a stream".into(),
+            Some((account, name)) if account == GLOBAL_ACCOUNT => name.escape_debug().to_string(),
+            Some((account, name)) => format!("{} of account {}", name.escape_debug(), account.escape_debug()),
+        };
         let verdict = match self.totals.filter(|_| !self.inspection.is_damaged()) {
             Some(it) => format!("ok, {}, last sequence {}", counted(it.messages, "message"), it.last_seq.0),
             None => "DAMAGED".into(),

@@ -9,6 +9,7 @@ use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
 use crate::config::Config;
 use crate::ids::{ClientId, ShardId};
+use crate::jetstream::{Report, ReportOptions};
 use crate::protocol::ServerInfo;
 use crate::shard::{Arrival, Reload, Shard, Shared};
 use crate::transport::{Entrance, Transports};
@@ -45,6 +46,19 @@ impl Remote {
             move |shard, _| reload.step(shard).then_some(())
         });
         Ok(())
+    }
+
+    /// It asks the shards only for the details of consumers.
+    pub fn jetstream_report(&self, options: &ReportOptions) -> Report {
+        let mut report = self.shared.jetstream.as_ref().map(|service| service.report(options)).unwrap_or_default();
+        if options.consumers && report.consumers > 0 {
+            let censuses = self.ask(|id| {
+                let mut census = report.census(id);
+                move |shard, now| shard.take_census(now, &mut census)
+            });
+            report.add_consumers(censuses, options);
+        }
+        report
     }
 
     /// A connection to the first shard, in the system account, for the broker's own use.

@@ -1,6 +1,6 @@
 //! How the trie names a stream. It subscribes as a client does, under ids that no client can have.
 
-use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
+use crate::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
 use crate::routing::Target;
 
 /// A stream's place among the broker's. A later stream may reuse it.
@@ -42,6 +42,7 @@ impl Door {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Address {
+    pub account: AccountId,
     pub shard: ShardId,
     pub slot: StreamSlot,
     /// Tells a stream from earlier ones in its slot.
@@ -50,7 +51,7 @@ pub struct Address {
 
 impl Address {
     pub fn of_api(shard: ShardId) -> Self {
-        Self { shard, slot: StreamSlot::API, generation: 0 }
+        Self { account: AccountId::GLOBAL, shard, slot: StreamSlot::API, generation: 0 }
     }
 
     /// The door and slot in a subscription that [`Address::target`] made.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::Service;
 use super::address::{Address, Door};
-use super::post::{Parts, Post, Way};
+use super::post::{Outbox, Parts, Post, Way};
 use super::schema::advisory::{Advisory, Client};
 use super::schema::{ApiError, Timestamp, response};
 use crate::ids::{AccountId, ClientId, ConnAddr, ShardId};
 use crate::protocol::Message;
-use crate::store::Nanos;
+use crate::store::{Nanos, Ticket};
 use crate::subject::Walk;
 
 /// Whether a delivery to a subject may be made now.
@@ -23,7 +23,7 @@ pub enum Reach {
 
 pub trait Audience {
     /// `reader` is the connection that asked for the delivery, which need not be among those who get it.
-    fn reach(&mut self, subject: &[u8], reader: ConnAddr) -> Reach;
+    fn reach(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Reach;
 }
 
 /// A message for a stream or for the API.
@@ -62,23 +62,29 @@ impl Context {
     }
 
     pub fn has_listener(&mut self, subject: &[u8]) -> bool {
-        self.service.router.has_listener(self.shard, AccountId::GLOBAL, subject, &mut self.walk)
+        self.service.router.has_listener(self.shard, self.post.account, subject, &mut self.walk)
     }
 
     /// Somebody who subscribes to exactly this subject, in this queue group or, if it is empty, in none.
     pub fn subscriber(&self, subject: &str, group: &str) -> Option<ConnAddr> {
-        let found = self.service.router.subscriber(self.shard, AccountId::GLOBAL, subject.as_bytes(), group.as_bytes());
+        let found = self.service.router.subscriber(self.shard, self.post.account, subject.as_bytes(), group.as_bytes());
         found.map(|target| target.conn)
     }
 
+    /// Sends a stream's advisory once `ticket` is durable.
+    pub fn advise(&mut self, outbox: &mut Outbox, ticket: Ticket, advisory: &Advisory<'_>) {
+        self.compose(advisory, |post, parts| outbox.push(post, ticket, Way::Publish, parts));
+    }
+
     /// Hands an advisory to `send`, unless nobody listens for it.
-    pub fn advise(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut Post, Parts<'_>)) {
+    fn compose(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut Post, Parts<'_>)) {
         let [mut route, mut payload] = std::mem::take(&mut self.scratch);
         route.clear();
         advisory.write_subject(&mut route);
         if self.has_listener(&route) {
             payload.clear();
-            advisory.write(&mut payload, &self.random_name(22), Timestamp(self.now));
+            let id = self.random_name(22);
+            advisory.write(&mut payload, &id, Timestamp(self.now), self.service.domain());
             send(&mut self.post, Parts { route: &route, payload: &payload, ..Parts::default() });
         }
         self.scratch = [route, payload];
@@ -88,19 +94,23 @@ impl Context {
     pub fn answer(&mut self, command: &Command<'_>, answer: &Answer, mut send: impl FnMut(&mut Post, Way, Parts<'_>)) {
         let Command { message, client, .. } = command;
         send(&mut self.post, Way::Answer, Parts { route: message.reply(), payload: &answer.json, ..Parts::default() });
-        self.service.registry.count_answer(answer.is_error);
+        let tenant = self.service.registry.tenant(self.post.account);
+        if tenant.is_served() {
+            tenant.api.count(answer.is_error);
+            self.service.registry.api.count(answer.is_error);
+        }
         if !answer.is_error && message.subject.starts_with(b"$JS.API.STREAM.MSG.GET.") {
             return;
         }
         let service = Arc::clone(&self.service);
         let audit = Advisory::Audit {
             server: &service.server_name,
-            client: Client { acc: "$G", id: client.0 },
+            client: Client { acc: &tenant.name, id: client.0 },
             subject: message.subject,
             request: message.payload(),
             response: &answer.json,
         };
-        self.advise(&audit, |post, parts| send(post, Way::Publish, parts));
+        self.compose(&audit, |post, parts| send(post, Way::Publish, parts));
     }
 
     /// For an answer that waits for no commit.

@@ -3,16 +3,16 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::Service;
 use super::address::{Address, Door, StreamSlot};
 use super::context::{Audience, Command, Context};
 use super::post::Bag;
 use super::stream::Stream;
+use super::{Census, Service};
 use crate::ids::{ShardId, SubId};
 use crate::mesh::Origin;
 use crate::protocol::Message;
 use crate::routing::Target;
-use crate::store::{Completion, Nanos, Request};
+use crate::store::{Completion, Nanos, Request, SECOND};
 
 /// With this much waiting to be sent, clients of the API pause.
 const READY_BYTES_ENOUGH: usize = 8 << 20;
@@ -20,6 +20,9 @@ const TIMERS_PER_TURN_MAX: usize = 64;
 /// What one trim frees, unless the caches are small. It frees more for each stream, since it looks at all of them.
 const TRIM_BYTES: usize = 1 << 20;
 const TRIM_BYTES_PER_STREAM: usize = 4 << 10;
+const REVIEWS_PER_STEP_MAX: usize = 8;
+/// How long a census may wait for the disk, or for streams' long commands.
+const CENSUS_PATIENCE: Nanos = 2 * SECOND;
 
 /// What became of a message.
 pub enum Handled {
@@ -85,12 +88,41 @@ impl Engine {
 
     /// Takes over this shard's share of the streams that were on disk.
     pub fn open_streams(&mut self) {
-        self.cx.service.registry.slots().into_iter().for_each(|slot| self.unpark(slot));
+        while !self.follow_accounts() {}
+    }
+
+    /// Starts or stops a few of the streams whose accounts have gained or lost JetStream. Returns whether it is done.
+    pub fn follow_accounts(&mut self) -> bool {
+        for _ in 0..REVIEWS_PER_STEP_MAX {
+            let Some(slot) = self.cx.service.registry.poll_review(self.cx.shard) else { return true };
+            self.unpark(slot);
+            if let Some(Some(hosted)) = self.streams.get_mut(slot.index()) {
+                hosted.stream.follow_account(&self.cx.service);
+                self.wake(slot);
+            }
+        }
+        false
+    }
+
+    /// Describes a few consumers. Returns whether the census is done.
+    pub fn take_census(&mut self, census: &mut Census) -> bool {
+        let is_patient = self.cx.now < *census.patient_until.get_or_insert(self.cx.now + CENSUS_PATIENCE);
+        let Some((address, consumers)) = census.left.last_mut() else { return true };
+        let hosted = self.streams.get_mut(address.slot.index()).and_then(Option::as_mut);
+        let mut is_done = true;
+        if let Some(Hosted { stream, .. }) = hosted.filter(|hosted| hosted.stream.address() == *address) {
+            self.cx.post.account = address.account;
+            is_done = stream.describe_more_consumers(&mut self.cx, consumers, is_patient);
+            self.wake(address.slot);
+        }
+        census.done.extend(census.left.pop_if(|_| is_done));
+        census.left.is_empty()
     }
 
     #[cold]
     fn unpark(&mut self, slot: StreamSlot) {
-        if let Some(stream) = self.cx.service.registry.unpark(self.cx.shard, slot) {
+        if let Some(mut stream) = self.cx.service.registry.unpark(self.cx.shard, slot) {
+            stream.follow_account(&self.cx.service);
             if self.streams.len() <= slot.index() {
                 self.streams.resize_with(slot.index() + 1, || None);
             }
@@ -113,6 +145,7 @@ impl Engine {
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (door, slot) = Address::parts(sub);
         let command = Command { door, message: *message, client: origin.client, conn: origin.conn };
+        self.cx.post.account = origin.account;
         if door == Door::Api {
             let stream = self.cx.receive_request(&command);
             self.update_api_congestion();
@@ -123,6 +156,7 @@ impl Engine {
         }
         match self.streams.get_mut(slot.index()) {
             Some(Some(Hosted { stream, .. })) if stream.address().generation == sub.generation => {
+                self.cx.post.account = stream.address().account;
                 stream.handle(&mut self.cx, &command);
                 self.wake(slot);
             }
@@ -159,6 +193,7 @@ impl Engine {
     pub fn run_next(&mut self, audience: &mut impl Audience) -> bool {
         let Some(slot) = self.runnable.pop_front() else { return false };
         let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
+        self.cx.post.account = hosted.stream.address().account;
         let has_more = hosted.stream.run(&mut self.cx, audience, self.is_stopping);
         self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
         let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());

@@ -8,40 +8,49 @@ use std::sync::Arc;
 use super::address::{Address, Door};
 use super::context::{Answer, Command, Context};
 use super::post::{Parts, Way};
-use super::schema::response::{AccountLimits, INFOS_MAX, NAMES_MAX, Page, StreamInfo, Streams};
+use super::schema::response::{AccountInfo, INFOS_MAX, NAMES_MAX, Page, SYSTEM_RESPONSE, StreamInfo, Streams, Usage};
 use super::schema::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig, Timestamp, status};
 use super::stream::Stream;
+use super::tenant::Tenant;
 
 impl Context {
     /// Returns the stream that is to answer, if this did not.
     pub fn receive_request(&mut self, command: &Command<'_>) -> Option<Address> {
         let (message, service) = (&command.message, Arc::clone(&self.service));
         let endpoint = Endpoint::find(message.subject)?;
+        let (account, kind) = (self.post.account, endpoint.response_type);
+        let tenant = service.registry.tenant(account);
+        if !tenant.is_served() {
+            let is_system = *tenant.name == service.charter().system_account && message.subject != b"$JS.API.INFO";
+            let kind = if is_system { SYSTEM_RESPONSE } else { kind };
+            self.answer_now(command, &Answer::error(kind, &ApiError::not_enabled_for_account()));
+            return None;
+        }
         if let Ok(name) = str::from_utf8(endpoint.names(message.subject)[0])
-            && let Some(address) = service.registry.find(name)
+            && let Some(address) = service.registry.find(account, name)
         {
             return Some(address);
         }
         let request = Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
-        let kind = endpoint.response_type;
         let answer = match request.body {
-            Ok(Body::StreamCreate { config, pedantic }) => match self.create_stream(*config, pedantic) {
+            Ok(Body::StreamCreate { config, pedantic }) => match self.create_stream(&tenant, *config, pedantic) {
                 Ok(address) => return Some(address),
                 Err(error) => Answer::error(kind, &error),
             },
-            Ok(Body::AccountInfo) => Answer::new(kind, &service.registry.account_info(self.account_limits())),
+            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&tenant)),
             Ok(Body::StreamNames { offset, subject }) => {
-                let cards = service.registry.cards(subject.as_deref());
+                let cards = service.registry.cards(account, subject.as_deref());
                 let page = Page::new(cards.len(), offset, NAMES_MAX);
                 Answer::new(kind, &Streams { page, streams: page.select(&cards).map(|it| &it.config.name).collect() })
             }
             Ok(Body::StreamList { offset, subject }) => {
-                let cards = service.registry.cards(subject.as_deref());
+                let cards = service.registry.cards(account, subject.as_deref());
                 let (page, ts) = (Page::new(cards.len(), offset, INFOS_MAX), Timestamp(self.now));
                 let infos = page.select(cards).map(|card| StreamInfo {
                     config: (*card.config).clone(),
                     created: card.created,
                     state: card.state,
+                    domain: service.domain().into(),
                     ts,
                 });
                 Answer::new(kind, &Streams { page, streams: infos.collect() })
@@ -53,20 +62,23 @@ impl Context {
         None
     }
 
-    fn create_stream(&mut self, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
+    fn create_stream(&mut self, tenant: &Tenant, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
         let (seed, created, service) = (self.random(), Timestamp(self.now), &self.service);
-        let config = Arc::new(config.checked(&service.stream_defaults, pedantic)?);
+        let config = Arc::new(config.checked(&tenant.terms().streams, pedantic)?);
         let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));
-        service.registry.find_or_create(Arc::clone(&config), make)
+        service.registry.find_or_create(self.post.account, Arc::clone(&config), make)
     }
 
-    fn account_limits(&self) -> AccountLimits {
-        let settings = &self.service.settings;
-        let or_none = |limit: Option<u64>| limit.map_or(-1, |limit| limit.try_into().unwrap_or(i64::MAX));
-        AccountLimits {
-            memory_max_stream_bytes: or_none(settings.max_memory_stream_bytes),
-            storage_max_stream_bytes: or_none(settings.max_file_stream_bytes),
-            ..AccountLimits::default()
+    fn account_info(&self, tenant: &Tenant) -> AccountInfo {
+        let (cards, mut usage) = (self.service.registry.cards(self.post.account, None), Usage::default());
+        cards.iter().for_each(|card| card.add_to(&mut usage));
+        AccountInfo {
+            usage,
+            streams: cards.len(),
+            consumers: cards.iter().map(|card| card.state.consumer_count).sum(),
+            limits: tenant.terms().reported(),
+            domain: self.service.domain().into(),
+            api: tenant.api.stats(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::ids::AccountId;
 use crate::protocol::{Message, Shape};
 use crate::store::Ticket;
 
@@ -39,29 +40,33 @@ pub struct Parts<'a> {
 
 /// Outputs, end to end.
 #[derive(Default)]
-pub struct Bag(Vec<u8>);
+pub struct Bag {
+    /// Where all of them are published.
+    pub account: AccountId,
+    bytes: Vec<u8>,
+}
 
 impl Bag {
     #[inline]
     fn push(&mut self, way: Way, Parts { route, subject, reply, headers, payload }: Parts<'_>) -> usize {
-        let start = self.0.len();
-        self.0.extend_from_slice(&[0; FIELDS_BYTES]);
-        self.0.extend_from_slice(route);
-        self.0.extend_from_slice(subject);
-        let tail_start = self.0.len();
-        let Shape { reply_len, header_len, body_len } = Message::append_tail(reply, headers, payload, &mut self.0);
-        let lens = [route.len(), subject.len(), self.0.len() - tail_start].map(|len| len as u32);
-        let fields = &mut self.0[start..start + FIELDS_BYTES];
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(&[0; FIELDS_BYTES]);
+        self.bytes.extend_from_slice(route);
+        self.bytes.extend_from_slice(subject);
+        let tail_start = self.bytes.len();
+        let Shape { reply_len, header_len, body_len } = Message::append_tail(reply, headers, payload, &mut self.bytes);
+        let lens = [route.len(), subject.len(), self.bytes.len() - tail_start].map(|len| len as u32);
+        let fields = &mut self.bytes[start..start + FIELDS_BYTES];
         for (room, len) in fields.chunks_exact_mut(4).zip(lens.into_iter().chain([reply_len, header_len, body_len])) {
             room.copy_from_slice(&len.to_ne_bytes());
         }
         fields[FIELDS_BYTES - 1] = way as u8;
-        self.0.len() - start
+        self.bytes.len() - start
     }
 
     #[inline]
     pub fn outputs(&self) -> impl Iterator<Item = Output<'_>> {
-        let mut rest = &self.0[..];
+        let mut rest = &self.bytes[..];
         std::iter::from_fn(move || {
             let (fields, way) = rest.split_off(..FIELDS_BYTES)?.as_chunks();
             let [route_len, subject_len, tail_len, reply_len, header_len, body_len] =
@@ -78,6 +83,8 @@ impl Bag {
 /// One shard's outputs that wait for nothing but their turn.
 #[derive(Default)]
 pub struct Post {
+    /// That of the stream or the request being handled, and so of whatever is posted.
+    pub account: AccountId,
     ready: VecDeque<Bag>,
     ready_bytes: usize,
     /// Deliveries that all the shard's streams hold back for a commit.
@@ -101,20 +108,25 @@ impl Post {
         if parts.route.is_empty() {
             return;
         }
-        if self.ready.back().is_none_or(|bag| bag.0.len() >= BAG_BYTES_ENOUGH) {
-            self.ready.push_back(self.spare.pop().unwrap_or_default());
+        if self.ready.back().is_none_or(|bag| bag.bytes.len() >= BAG_BYTES_ENOUGH || bag.account != self.account) {
+            let bag = self.empty_bag();
+            self.ready.push_back(bag);
         }
         self.ready_bytes += self.ready.back_mut().expect("it has room").push(way, parts);
     }
 
+    fn empty_bag(&mut self) -> Bag {
+        Bag { account: self.account, ..self.spare.pop().unwrap_or_default() }
+    }
+
     /// It should come back through `recycle`.
     pub fn poll(&mut self) -> Option<Bag> {
-        self.ready.pop_front().inspect(|bag| self.ready_bytes -= bag.0.len())
+        self.ready.pop_front().inspect(|bag| self.ready_bytes -= bag.bytes.len())
     }
 
     pub fn recycle(&mut self, mut bag: Bag) {
-        if self.spare.len() < SPARE_BAGS_MAX && bag.0.capacity() <= 4 * BAG_BYTES_ENOUGH {
-            bag.0.clear();
+        if self.spare.len() < SPARE_BAGS_MAX && bag.bytes.capacity() <= 4 * BAG_BYTES_ENOUGH {
+            bag.bytes.clear();
             self.spare.push(bag);
         }
     }
@@ -145,8 +157,8 @@ impl Outbox {
         if parts.route.is_empty() {
             return;
         }
-        if self.held.back().is_none_or(|last| last.ticket != ticket || last.bag.0.len() >= BAG_BYTES_ENOUGH) {
-            self.held.push_back(Held { ticket, bag: post.spare.pop().unwrap_or_default(), delivery_bytes: 0 });
+        if self.held.back().is_none_or(|last| last.ticket != ticket || last.bag.bytes.len() >= BAG_BYTES_ENOUGH) {
+            self.held.push_back(Held { ticket, bag: post.empty_bag(), delivery_bytes: 0 });
         }
         let last = self.held.back_mut().expect("it has room");
         let len = last.bag.push(way, parts);
@@ -160,14 +172,14 @@ impl Outbox {
     fn pop_until(&mut self, post: &mut Post, durable: Option<Ticket>) -> Option<Bag> {
         self.held.front().filter(|first| durable.is_none_or(|durable| first.ticket <= durable))?;
         let Held { bag, delivery_bytes, .. } = self.held.pop_front()?;
-        self.bytes -= bag.0.len();
+        self.bytes -= bag.bytes.len();
         post.held_delivery_bytes -= delivery_bytes;
         Some(bag)
     }
 
     pub fn release(&mut self, post: &mut Post, durable: Ticket) {
         while let Some(bag) = self.pop_until(post, Some(durable)) {
-            post.ready_bytes += bag.0.len();
+            post.ready_bytes += bag.bytes.len();
             post.ready.push_back(bag);
         }
     }

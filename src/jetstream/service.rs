@@ -1,16 +1,18 @@
 //! What all shards' streams have in common, and how they are brought back from the disk.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use tracing::{error, info, warn};
 
 use super::address::{Address, Door, StreamSlot};
 use super::registry::Registry;
-use super::schema::{self, ConsumerDefaults, Endpoint, PersistMode, Storage, StreamConfig, StreamDefaults};
+use super::schema::{self, PersistMode, StreamConfig};
 use super::stream::Saved;
-use crate::config::{self, Limits, SyncInterval};
-use crate::ids::{AccountId, ShardId};
+use super::{Ailment, Capacity, Charter};
+use crate::config::{self, Config, GLOBAL_ACCOUNT, SyncInterval};
+use crate::ids::AccountId;
 use crate::mesh::Mesh;
 use crate::routing::Router;
 use crate::store::{self, Disk, Durability, Folder, Nanos, RootError, SECOND};
@@ -20,24 +22,12 @@ const ASYNC_SYNC_INTERVAL: Nanos = SECOND;
 /// Deliveries that one shard may have on their way to connections, if `max_pending` allows.
 const DELIVERY_WINDOW_BYTES_MAX: usize = 4 << 20;
 
-/// What all streams together may hold.
-#[derive(Debug, Clone, Copy)]
-pub struct Capacity {
-    pub memory_bytes: u64,
-    pub file_bytes: u64,
-}
-
-impl Capacity {
-    #[inline]
-    pub(super) fn of(self, storage: Storage) -> u64 {
-        if storage == Storage::File { self.file_bytes } else { self.memory_bytes }
-    }
-}
-
 pub struct Service {
+    /// As at start-up. What a reload may change is read from the charter, or from an account's terms.
     pub(super) settings: config::JetStream,
-    pub(super) stream_defaults: StreamDefaults,
-    pub(super) consumer_defaults: ConsumerDefaults,
+    pub(super) charter: Mutex<Arc<Charter>>,
+    pub(super) directory: PathBuf,
+    pub(super) unopened: Vec<Ailment>,
     pub(super) server_name: String,
     pub(super) max_payload: usize,
     /// Every shard's window must fit in what one connection may have pending.
@@ -50,7 +40,10 @@ pub struct Service {
 
 /// A store's streams, before they have shards.
 pub struct Opened {
+    /// Where they are, for reports.
+    pub directory: PathBuf,
     streams: Vec<Saved>,
+    unopened: Vec<Ailment>,
     last_folder: Folder,
 }
 
@@ -60,18 +53,20 @@ impl Opened {
         let (folders, next) = (store::open_root(disk)?, AtomicUsize::new(0));
         let read_some = || {
             let mine = std::iter::from_fn(|| folders.get(next.fetch_add(1, Ordering::Relaxed)));
-            let report = |folder: Folder, cause| {
-                error!("Cannot open the stream in {}, and left its files alone: {cause}", folder.path().display());
-            };
-            mine.filter_map(|&folder| Saved::read(disk, folder).map_err(|cause| report(folder, cause)).ok()).collect()
+            mine.map(|&folder| (folder, Saved::read(disk, folder))).collect()
         };
-        let mut streams: Vec<Saved> = std::thread::scope(|scope| {
+        let mut outcomes: Vec<_> = std::thread::scope(|scope| {
             let helpers: Vec<_> = (1..threads.min(folders.len())).map(|_| scope.spawn(read_some)).collect();
             let own: Vec<_> = read_some();
             own.into_iter().chain(helpers.into_iter().flat_map(|helper| helper.join().expect("it ran"))).collect()
         });
-        streams.sort_by_key(|saved| std::cmp::Reverse(saved.folder));
-        Ok(Self { streams, last_folder: folders.iter().copied().max().unwrap_or(Folder(0)) })
+        outcomes.sort_by_key(|(folder, _)| std::cmp::Reverse(*folder));
+        let (mut streams, mut unopened) = (Vec::new(), Vec::new());
+        for (folder, outcome) in outcomes {
+            outcome.map_or_else(|cause| unopened.push(leave_alone(folder, cause)), |saved| streams.push(saved));
+        }
+        let last_folder = folders.iter().copied().max().unwrap_or(Folder(0));
+        Ok(Self { directory: PathBuf::new(), streams, unopened, last_folder })
     }
 
     pub fn stored_bytes(&self) -> u64 {
@@ -79,51 +74,88 @@ impl Opened {
     }
 }
 
+fn leave_alone(folder: Folder, cause: impl ToString) -> Ailment {
+    let (directory, cause) = (folder.path().display().to_string(), cause.to_string());
+    error!("Cannot open the stream in {directory}, and left its files alone: {cause}");
+    Ailment::Unopened { directory, cause }
+}
+
 impl Service {
     /// Subscribes the API and the opened streams. Each shard takes its share of those with `Engine::open_streams`.
     pub fn new(
-        (settings, limits): (&config::JetStream, &Limits),
+        (settings, Config { limits, access, .. }): (&config::JetStream, &Config),
         server_name: String,
         (router, mesh): (Arc<Router>, Arc<Mesh>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
         let shards = mesh.shards();
-        let service = Self {
+        let mut service = Self {
             settings: settings.clone(),
-            stream_defaults: settings.into(),
-            consumer_defaults: settings.into(),
+            charter: Mutex::default(),
+            directory: opened.directory,
+            unopened: opened.unopened,
             server_name,
             max_payload: limits.max_payload,
             delivery_window_bytes: (limits.max_pending / 4 / shards).clamp(1, DELIVERY_WINDOW_BYTES_MAX),
             cache_bytes_per_shard: settings.cache_size as usize / shards,
             router,
             mesh,
-            registry: Registry::new(shards, capacity, opened.last_folder),
+            registry: Registry::new(shards, opened.last_folder),
         };
-        for endpoint in Endpoint::ALL {
-            service.listen(endpoint.filter, Address::of_api(ShardId(0)), Door::Api, true);
-        }
+        service.registry.quota.set_capacity(capacity);
+        service.apply(Charter::new(settings, access, false));
         for (count, saved) in opened.streams.into_iter().enumerate() {
-            service.restore(saved, count);
+            let folder = saved.folder;
+            let refusal = service.restore(saved, count).err();
+            service.unopened.extend(refusal.map(|cause| leave_alone(folder, cause)));
         }
         Arc::new(service)
     }
 
-    fn restore(&self, saved: Saved, count: usize) {
-        let (name, path) = (saved.config.name.clone(), saved.folder.path());
-        if self.registry.find(&name).is_some() {
-            return error!("Leaving {} alone: a newer stream is also named '{name}'", path.display());
+    fn restore(&self, saved: Saved, count: usize) -> Result<(), String> {
+        let (account, path) = (self.enrol(&saved.account), saved.folder.path());
+        let name = match saved.account.as_str() {
+            GLOBAL_ACCOUNT => saved.config.name.clone(),
+            other => format!("{} > {}", other.escape_debug(), saved.config.name),
+        };
+        if self.registry.find(account, &saved.config.name).is_some() {
+            return Err(format!("a newer stream is also named '{name}'"));
         } else if count >= StreamSlot::COUNT_MAX {
-            return error!("Leaving stream '{name}' in {} alone: there are too many streams", path.display());
+            return Err(format!("there are too many streams for '{name}'"));
         }
         let (messages, lost) = (saved.store.totals().messages, saved.store.lost());
-        info!("  Restored {messages} messages for stream '{name}' from {}", path.display());
+        if self.registry.tenant(account).is_served() {
+            info!("  Restored {messages} messages for stream '{name}' from {}", path.display());
+        } else {
+            warn!("Keeping stream '{name}' in {} until account {:?} has JetStream", path.display(), saved.account);
+        }
         if lost.count > 0 {
             let first: Vec<_> = lost.seqs.iter().take(20).map(|seq| seq.0).collect();
             warn!("Stream '{name}' has lost {} messages to damage, starting with sequences {first:?}", lost.count);
         }
-        self.registry.restore(Arc::clone(&saved.config), |place| saved.into_stream(self, place));
+        self.registry.restore(account, Arc::clone(&saved.config), |place| saved.into_stream(self, place));
+        Ok(())
+    }
+
+    pub(super) fn enrol(&self, name: &str) -> AccountId {
+        let account = self.router.account_id(name);
+        self.registry.enrol(account, name);
+        account
+    }
+
+    pub(super) fn charter(&self) -> Arc<Charter> {
+        Arc::clone(&self.charter.lock().expect("a panic aborts"))
+    }
+
+    /// False once a reload has turned JetStream off.
+    pub fn is_on(&self) -> bool {
+        self.charter().is_on
+    }
+
+    /// Empty if it has none.
+    pub(super) fn domain(&self) -> &str {
+        self.settings.domain.as_deref().unwrap_or_default()
     }
 
     pub(super) fn durability(&self, config: &StreamConfig) -> Durability {
@@ -138,9 +170,9 @@ impl Service {
     pub(super) fn listen(&self, filter: &str, address: Address, door: Door, is_on: bool) {
         let (filter, target) = (filter.as_bytes(), address.target(door));
         match (door, is_on) {
-            (Door::Interest, _) => self.router.watch(AccountId::GLOBAL, filter, target, is_on),
-            (_, true) => _ = self.router.subscribe(AccountId::GLOBAL, filter, target),
-            (_, false) => _ = self.router.unsubscribe(AccountId::GLOBAL, filter, target),
+            (Door::Interest, _) => self.router.watch(address.account, filter, target, is_on),
+            (_, true) => _ = self.router.subscribe(address.account, filter, target),
+            (_, false) => _ = self.router.unsubscribe(address.account, filter, target),
         }
     }
 }

@@ -21,6 +21,8 @@ pub struct ServerInfo {
     pub max_payload: usize,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub jetstream: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
 }
 
 /// What one client is told besides.

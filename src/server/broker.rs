@@ -13,10 +13,10 @@ use super::storage::{self, Storage};
 use crate::config::{Config, ConfigError, IoMode};
 use crate::cpu_list;
 use crate::driver::{Acceptor, Fleet, Kind, Placement, Workers};
+use crate::jetstream::Charter;
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
 use crate::shard::Shared;
-use crate::store::RootError;
 use crate::transport::Transports;
 
 /// Why a broker did not start.
@@ -69,10 +69,10 @@ impl Broker {
         let shards = plan.placement.cpus.len();
         let (mut store, mut workers, mut location) = (None, None, None);
         if let Some(settings) = &config.jetstream {
-            let refusal = |cause: RootError| {
-                StartError::Store(storage::directory(settings).display().to_string(), cause.to_string())
-            };
-            let Storage { disk, opened, capacity } = Storage::open(settings, shards).map_err(refusal)?;
+            let refusal = |cause| StartError::Store(storage::directory(settings).display().to_string(), cause);
+            let Storage { disk, opened, capacity } =
+                Storage::open(settings, shards).map_err(|cause| refusal(cause.to_string()))?;
+            Charter::check(config, capacity).map_err(refusal)?;
             (store, location) = (Some((opened, capacity)), Some((settings, disk.root().to_owned(), capacity)));
             workers = Some(Arc::new(Workers::start(disk).map_err(StartError::Threads)?));
         }
@@ -116,6 +116,7 @@ fn server_info(config: &Config, port: u16) -> ServerInfo {
         headers: !config.limits.no_header_support,
         max_payload: config.limits.max_payload,
         jetstream: config.jetstream.is_some(),
+        domain: config.jetstream.as_ref().and_then(|settings| settings.domain.clone()),
     }
 }
 

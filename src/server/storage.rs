@@ -31,7 +31,8 @@ impl Storage {
             return Err(RootError::NatsServer("../$G/streams".into()));
         }
         let disk = RealDisk::lock(&root)?;
-        let opened = Opened::read(&disk, threads)?;
+        let mut opened = Opened::read(&disk, threads)?;
+        opened.directory = disk.root().to_owned();
         let room_bytes = disk.space()?.free_bytes.saturating_add(opened.stored_bytes());
         let capacity = Capacity {
             memory_bytes: settings.max_memory_store.unwrap_or_else(|| memory_bytes() / 4 * 3),

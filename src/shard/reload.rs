@@ -40,7 +40,7 @@ impl Reload {
                 clients.judge(ConnId(slot as u32));
             }
         }
-        end == clients.conns.capacity()
+        end == clients.conns.capacity() && shard.follow_accounts()
     }
 }
 

@@ -47,7 +47,7 @@ impl Shared {
         policy.subscribe(&router, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
             let network = (Arc::clone(&router), Arc::clone(&mesh));
-            Service::new((settings, &config.limits), info.server_name.clone(), network, capacity, opened)
+            Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
         });
         let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
         Arc::new(Self { live, started: (Instant::now(), Timestamp::now()), router, mesh, jetstream })
@@ -71,10 +71,15 @@ impl Shared {
         info: ServerInfo,
         transports: Transports,
     ) -> Result<Arc<Live>, String> {
+        if self.jetstream.is_none() && config.jetstream.is_some() {
+            return Err("config reload not supported for turning jetstream on; that needs a restart".into());
+        }
+        let charter = self.jetstream.as_ref().map(|service| service.prepare(config)).transpose()?;
         let before = self.live();
         let policy = Policy::new(config, &self.router, Some(&before.policy));
         policy.subscribe(&self.router, Some(&before.policy));
         let live = Arc::new(Live { config: config.clone(), info, policy, transports });
+        self.jetstream.iter().zip(charter).for_each(|(service, charter)| service.apply(charter));
         *self.live.lock().expect("a panic aborts") = Arc::clone(&live);
         Ok(live)
     }

@@ -8,7 +8,7 @@ use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use super::wall_clock::WallClock;
 use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
-use crate::jetstream::{Audience, Engine, Handled, Output, Reach, StreamSlot, Way};
+use crate::jetstream::{Audience, Census, Engine, Handled, Output, Reach, StreamSlot, Way};
 use crate::mesh::{Barrier, Letter, Origin, Port, Recipient};
 use crate::protocol::Message;
 use crate::routing::{Resolver, Target};
@@ -60,8 +60,8 @@ struct Listeners<'a> {
 impl Audience for Listeners<'_> {
     /// The reader sets the pace, or one member of a queue group. Somebody who merely overhears has no say once frozen.
     #[inline]
-    fn reach(&mut self, subject: &[u8], reader: ConnAddr) -> Reach {
-        let (route, clients, port) = (self.resolver.resolve(AccountId::GLOBAL, subject), self.clients, self.port);
+    fn reach(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Reach {
+        let (route, clients, port) = (self.resolver.resolve(account, subject), self.clients, self.port);
         let is_busy = |target: &Target| clients.is_backlogged(target.conn) || port.is_backed_up(target.conn.shard());
         let has_free_member = || route.groups().any(|group| group.members_from(0).any(|it| !is_busy(&it.target)));
         if route.plain().is_empty() && route.group_count() == 0 {
@@ -112,9 +112,9 @@ impl Dispatcher {
         self.streams.as_mut().expect("only JetStream subscribes as a service")
     }
 
-    fn own_origin(&mut self) -> Origin {
+    fn own_origin(&mut self, account: AccountId) -> Origin {
         let conn = self.streams().engine.api().conn;
-        Origin { client: ClientId(0), conn, account: AccountId::GLOBAL, echo: true, wants_status: false }
+        Origin { client: ClientId(0), conn, account, echo: true, wants_status: false }
     }
 
     /// Returns whether anything moved.
@@ -138,7 +138,8 @@ impl Dispatcher {
     /// Tells streams of the subscriptions that they watch for.
     fn send_notices(&mut self) {
         while let Some((watcher, subject)) = self.clients.notices.pop() {
-            let (mut tail, origin) = (Vec::new(), self.own_origin());
+            // A notice has no answer, so its account does not matter.
+            let (mut tail, origin) = (Vec::new(), self.own_origin(AccountId::GLOBAL));
             let letter =
                 Letter { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
             self.port.begin_letter();
@@ -152,7 +153,7 @@ impl Dispatcher {
             && self.port.has_room(trail.barrier)
             && let Some(bag) = self.streams().engine.poll_outputs()
         {
-            let origin = self.own_origin();
+            let origin = self.own_origin(bag.account);
             let mut last = None;
             for output in bag.outputs() {
                 match last {
@@ -208,6 +209,16 @@ impl Shard {
     /// Starts the streams from the disk that are this shard's.
     pub fn open_streams(&mut self) {
         self.dispatcher.streams.iter_mut().for_each(|streams| streams.engine.open_streams());
+    }
+
+    /// A step of a reload. Returns whether every stream has started or stopped as its account requires.
+    pub(super) fn follow_accounts(&mut self) -> bool {
+        self.dispatcher.streams.as_mut().is_none_or(|streams| streams.engine.follow_accounts())
+    }
+
+    /// Takes a short step, and hands the census back once it is done.
+    pub(crate) fn take_census(&mut self, now: Instant, census: &mut Census) -> Option<Census> {
+        self.dispatcher.streams().engine_at(now).take_census(census).then(|| std::mem::take(census))
     }
 
     /// Each must be answered through [`Shard::handle_disk`], unless it has no completion.

@@ -170,7 +170,7 @@ impl Consumer {
             stream_name: stream.into(),
             name: self.config.name.clone(),
             created: self.created,
-            config: self.config.clone(),
+            config: Some(self.config.clone()),
             delivered,
             ack_floor,
             num_ack_pending: self.progress.pending().len(),

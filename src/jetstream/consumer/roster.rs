@@ -2,7 +2,7 @@
 //! each list, so a turn's cost follows the consumers that are active.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::{Index, IndexMut};
+use std::ops::{Bound, Index, IndexMut};
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -75,6 +75,11 @@ impl Roster {
     /// Sorted by name.
     pub fn ids(&self) -> impl Iterator<Item = ConsumerId> {
         self.by_name.values().copied()
+    }
+
+    /// The same, from the first whose name sorts after this one.
+    pub fn ids_after(&self, name: &[u8]) -> impl Iterator<Item = ConsumerId> + use<'_> {
+        self.by_name.range::<[u8], _>((Bound::Excluded(name), Bound::Unbounded)).map(|(_, &id)| id)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Consumer> {

@@ -24,6 +24,18 @@ impl PubAck {
         Self { fields: fields.into() }
     }
 
+    /// An empty `domain` is left out.
+    pub fn in_domain(self, domain: &str) -> Self {
+        let mut fields = self.fields.into_vec();
+        if !domain.is_empty() {
+            fields.truncate(fields.len() - br#""seq":"#.len());
+            fields.extend_from_slice(br#""domain":"#);
+            json::append(&mut fields, domain);
+            fields.extend_from_slice(br#","seq":"#);
+        }
+        Self { fields: fields.into() }
+    }
+
     #[inline]
     pub fn write_stored(&self, out: &mut Vec<u8>, seq: u64) {
         self.write(out, b"{", seq, b"}");

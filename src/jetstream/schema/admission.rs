@@ -50,8 +50,9 @@ impl ConsumerConfig {
             return Self::check_update(old, self, is_bound).map(|()| Admission::Update);
         }
         refuse_if(action == ConsumerAction::Update, ApiError::consumer_does_not_exist)?;
-        let consumers_max =
-            if stream.max_consumers > 0 { stream.max_consumers } else { defaults.consumers_max.map_or(0, i64::from) };
+        let own_max = Some(stream.max_consumers).filter(|&max| max > 0);
+        let chosen_max = own_max.into_iter().chain(defaults.account_consumers_max.map(i64::from)).min();
+        let consumers_max = chosen_max.or(defaults.consumers_max.map(i64::from)).unwrap_or(0);
         refuse_if(exceeds(others.len() as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
         refuse_if(is_queue && self.ack_policy != AckPolicy::Explicit, ApiError::work_queue_needs_explicit_acks)?;
         refuse_if(is_queue && self.deliver_policy != DeliverPolicy::All, ApiError::work_queue_needs_deliver_all)?;

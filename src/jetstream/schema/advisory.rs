@@ -105,7 +105,7 @@ impl Advisory<'_> {
     }
 
     /// Appends the body. No two events may have the same `id`.
-    pub fn write(&self, out: &mut Vec<u8>, id: &str, timestamp: Timestamp) {
+    pub fn write(&self, out: &mut Vec<u8>, id: &str, timestamp: Timestamp, domain: &str) {
         #[derive(Serialize)]
         struct Event<'a> {
             r#type: &'a str,
@@ -113,6 +113,8 @@ impl Advisory<'_> {
             timestamp: Timestamp,
             #[serde(flatten)]
             advisory: &'a Advisory<'a>,
+            #[serde(skip_serializing_if = "is_zero")]
+            domain: &'a str,
         }
         let r#type = match self {
             Self::Stream { .. } => "io.nats.jetstream.advisory.v1.stream_action",
@@ -123,7 +125,7 @@ impl Advisory<'_> {
             Self::MaxDeliveries { .. } => "io.nats.jetstream.advisory.v1.max_deliver",
             Self::AckSample { .. } => "io.nats.jetstream.metric.v1.consumer_ack",
         };
-        json::append(out, &Event { r#type, id, timestamp, advisory: self });
+        json::append(out, &Event { r#type, id, timestamp, advisory: self, domain });
     }
 }
 
@@ -139,7 +141,7 @@ mod tests {
         let advisory = Advisory::Terminated { delivery, reason: b"\"bad\"" };
         let (mut subject, mut body) = (Vec::new(), Vec::new());
         advisory.write_subject(&mut subject);
-        advisory.write(&mut body, "x", Timestamp(1_000_000_000));
+        advisory.write(&mut body, "x", Timestamp(1_000_000_000), "");
         assert_eq!(subject, b"$JS.EVENT.ADVISORY.CONSUMER.MSG_TERMINATED.S.C");
         let expected = json!({
             "type": "io.nats.jetstream.advisory.v1.terminated", "id": "x", "timestamp": "1970-01-01T00:00:01Z",

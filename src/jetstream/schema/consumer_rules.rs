@@ -16,13 +16,15 @@ const MAX_ACK_PENDING: i64 = 1000;
 const INACTIVE_THRESHOLD_NS: i64 = 5 * SECOND;
 const HEARTBEAT_NS_MIN: i64 = 100 * MILLISECOND;
 
-/// What the server's configuration says of every consumer.
+/// What the configuration says of every consumer of an account.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct ConsumerDefaults {
     pub ack_pending_max: Option<u32>,
     pub request_batch_max: Option<u32>,
-    /// For a stream that sets no `max_consumers`.
+    /// For a stream that sets no `max_consumers`, in an account that sets none.
     pub consumers_max: Option<u32>,
+    /// For each stream, whatever it sets.
+    pub account_consumers_max: Option<u32>,
 }
 
 impl From<&JetStream> for ConsumerDefaults {
@@ -31,6 +33,7 @@ impl From<&JetStream> for ConsumerDefaults {
             ack_pending_max: limits.max_ack_pending,
             request_batch_max: limits.max_request_batch,
             consumers_max: limits.default_max_consumers,
+            account_consumers_max: None,
         }
     }
 }

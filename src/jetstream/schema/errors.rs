@@ -35,16 +35,19 @@ errors! {
     clustering_required() = 503, 10010, "JetStream clustering support required";
     invalid_json(cause) = 400, 10025, "invalid JSON: {cause}";
     not_empty_request() = 400, 10038, "expected an empty request payload";
+    not_enabled_for_account() = 503, 10039, "JetStream not enabled for account";
     stream_mismatch() = 400, 10056, "stream name in subject does not match request";
     pedantic(cause) = 400, 10157, "pedantic mode: {cause}";
     required_api_level() = 412, 10185, "JetStream minimum api level required";
 
     // Resources.
+    account_exceeded() = 400, 10002, "resource limits exceeded for account";
     insufficient_resources() = 503, 10023, "insufficient resources";
     maximum_consumers() = 400, 10026, "maximum consumers limit reached";
     maximum_streams() = 400, 10027, "maximum number of streams reached";
     memory_exceeded() = 500, 10028, "insufficient memory resources available";
     storage_exceeded() = 500, 10047, "insufficient storage resources available";
+    max_bytes_required() = 400, 10113, "account requires a stream config to have max bytes set";
     max_stream_bytes_exceeded() = 400, 10122, "stream max bytes exceeds account limit max stream bytes";
 
     // Streams.

@@ -31,6 +31,7 @@ pub use consumer_rules::ConsumerDefaults;
 pub use endpoint::Endpoint;
 pub use errors::ApiError;
 pub use headers::PublishHeaders;
+pub use json::is_zero;
 pub use pull::PullRequest;
 pub use request::{Body, Get, Lookup, Purge, Request, StreamQuery};
 pub use stream_config::{Discard, PersistMode, Retention, Storage, StreamConfig};

@@ -18,6 +18,9 @@ pub const NAMES_MAX: usize = 1024;
 pub const INFOS_MAX: usize = 256;
 pub const SUBJECTS_MAX: usize = 100_000;
 
+/// The `type` of a refusal that comes from no endpoint.
+pub const SYSTEM_RESPONSE: &str = "io.nats.jetstream.api.v1.system_response";
+
 /// Appends a response whose fields are those of `body`.
 pub fn write(out: &mut Vec<u8>, response_type: &str, body: &impl Serialize) {
     #[derive(Serialize)]
@@ -34,15 +37,23 @@ pub fn write_error(out: &mut Vec<u8>, response_type: &str, error: &ApiError) {
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct AccountInfo {
+pub struct Usage {
     pub memory: u64,
     pub storage: u64,
     /// The sums of the streams' `max_bytes`.
     pub reserved_memory: u64,
     pub reserved_storage: u64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct AccountInfo {
+    #[serde(flatten)]
+    pub usage: Usage,
     pub streams: usize,
     pub consumers: usize,
     pub limits: AccountLimits,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub domain: String,
     pub api: ApiStats,
 }
 
@@ -57,21 +68,6 @@ pub struct AccountLimits {
     pub memory_max_stream_bytes: i64,
     pub storage_max_stream_bytes: i64,
     pub max_bytes_required: bool,
-}
-
-impl Default for AccountLimits {
-    fn default() -> Self {
-        Self {
-            max_memory: -1,
-            max_storage: -1,
-            max_streams: -1,
-            max_consumers: -1,
-            max_ack_pending: -1,
-            memory_max_stream_bytes: -1,
-            storage_max_stream_bytes: -1,
-            max_bytes_required: false,
-        }
-    }
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -129,6 +125,8 @@ pub struct StreamInfo {
     pub config: StreamConfig,
     pub created: Timestamp,
     pub state: StreamState,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub domain: String,
     /// When this was true.
     pub ts: Timestamp,
 }
@@ -187,8 +185,8 @@ pub struct ConsumerInfo {
     pub stream_name: String,
     pub name: String,
     pub created: Timestamp,
-    #[serde(serialize_with = "report_consumer")]
-    pub config: ConsumerConfig,
+    #[serde(serialize_with = "report_consumer", skip_serializing_if = "Option::is_none")]
+    pub config: Option<ConsumerConfig>,
     pub delivered: Position,
     pub ack_floor: Position,
     pub num_ack_pending: usize,
@@ -238,15 +236,20 @@ pub struct Purged {
     pub purged: u64,
 }
 
+/// A stream's config as answers show it.
+pub fn reported(config: &StreamConfig) -> serde_json::Value {
+    report_stream(config, serde_json::value::Serializer).expect("a config serializes")
+}
+
 fn report_stream<S: Serializer>(config: &StreamConfig, serializer: S) -> Result<S::Ok, S::Error> {
     let mut config = config.clone();
     level::prepare_to_report(&mut config.metadata);
     config.serialize(serializer)
 }
 
-fn report_consumer<S: Serializer>(config: &ConsumerConfig, serializer: S) -> Result<S::Ok, S::Error> {
+fn report_consumer<S: Serializer>(config: &Option<ConsumerConfig>, serializer: S) -> Result<S::Ok, S::Error> {
     let mut config = config.clone();
-    level::prepare_to_report(&mut config.metadata);
+    config.iter_mut().for_each(|config| level::prepare_to_report(&mut config.metadata));
     config.serialize(serializer)
 }
 
@@ -280,7 +283,8 @@ mod tests {
     #[test]
     fn info_is_flat_and_names_the_level_of_the_server() {
         let never = Timestamp(0);
-        let info = StreamInfo { config: Default::default(), created: never, state: Default::default(), ts: never };
+        let (config, state, domain) = Default::default();
+        let info = StreamInfo { config, created: never, state, domain, ts: never };
         let answer = written(&StreamDetails { page: Page::default(), info });
         assert_eq!(answer["config"]["metadata"]["_nats.level"], API_LEVEL.to_string());
         assert_eq!((&answer["total"], answer["state"].as_object().unwrap().len()), (&json!(0), 7));

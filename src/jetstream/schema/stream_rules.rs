@@ -16,13 +16,14 @@ const DUPLICATE_WINDOW: Duration = Duration::from_secs(120);
 const REPLICAS_MAX: i64 = 5;
 const WINDOW_NS_MIN: i64 = 100 * MILLISECOND;
 
-/// What the server's configuration says of every stream.
+/// What the configuration says of every stream of an account.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct StreamDefaults {
     pub duplicate_window: Duration,
     pub duplicate_window_max: Option<Duration>,
     pub memory_stream_bytes_max: Option<u64>,
     pub file_stream_bytes_max: Option<u64>,
+    pub needs_max_bytes: bool,
 }
 
 impl From<&JetStream> for StreamDefaults {
@@ -32,6 +33,7 @@ impl From<&JetStream> for StreamDefaults {
             duplicate_window_max: config.limits.duplicate_window,
             memory_stream_bytes_max: config.max_memory_stream_bytes,
             file_stream_bytes_max: config.max_file_stream_bytes,
+            needs_max_bytes: false,
         }
     }
 }
@@ -67,7 +69,8 @@ impl StreamConfig {
         if self.subjects.is_empty() {
             self.subjects.push(self.name.clone());
         }
-        let is_over_cap = defaults.stream_bytes_max(self.storage).is_some_and(|cap| self.max_bytes.max(0) as u64 > cap);
+        refuse_if(defaults.needs_max_bytes && self.max_bytes <= 0, ApiError::max_bytes_required)?;
+        let is_over_cap = defaults.stream_bytes_max(self.storage).is_some_and(|cap| self.reserved_bytes() > cap);
         refuse_if(is_over_cap, ApiError::max_stream_bytes_exceeded)?;
         refuse_if(self.num_replicas > 1, ApiError::replicas_not_supported)?;
         Ok(self)
@@ -100,6 +103,11 @@ impl StreamConfig {
         refuse_if(!names.is_empty(), || {
             ApiError::stream_update_failed(format_args!("change to limits violates consumers: {names}"))
         })
+    }
+
+    /// What the stream sets aside of its account's and the server's space.
+    pub fn reserved_bytes(&self) -> u64 {
+        self.max_bytes.max(0) as u64
     }
 
     /// The most that the stream may hold: the lower of `max_bytes` and the server's cap on each stream.

@@ -72,7 +72,7 @@ impl Stream {
         let AckSubject { consumer_seq, stream_seq, deliveries, .. } = *about;
         let (stream, consumer) = (&self.config.name, &self.consumers[id].config.name);
         let advisory = make(Delivery { stream, consumer, consumer_seq, stream_seq, deliveries });
-        cx.advise(&advisory, |post, parts| self.outbox.push(post, self.store.required(), Way::Publish, parts));
+        cx.advise(&mut self.outbox, self.store.required(), &advisory);
     }
 
     #[inline]
@@ -134,9 +134,8 @@ impl Stream {
         if consumer.is_out_of_deliveries(&unacked) {
             consumer.progress.exhaust(seq);
             let (stream, consumer, deliveries) = (&self.config.name, &consumer.config.name, unacked.deliveries.into());
-            cx.advise(&Advisory::MaxDeliveries { stream, consumer, stream_seq: seq.0, deliveries }, |post, parts| {
-                self.outbox.push(post, self.store.required(), Way::Publish, parts);
-            });
+            let advisory = Advisory::MaxDeliveries { stream, consumer, stream_seq: seq.0, deliveries };
+            cx.advise(&mut self.outbox, self.store.required(), &advisory);
         } else {
             consumer.progress.make_due(seq);
         }

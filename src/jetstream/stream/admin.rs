@@ -49,13 +49,15 @@ impl Stream {
     fn carry_out(&mut self, cx: &mut Context, kind: &str, consumer: &str, body: Body) -> Result<Answer, Halt> {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
-                let config = config.checked(&cx.service.stream_defaults, pedantic)?;
+                let config = config.checked(&self.tenant.terms().streams, pedantic)?;
                 refuse_if(config != *self.config, ApiError::stream_name_in_use)?;
-                Answer::new(kind, &StreamCreated { info: self.info(cx.now)?, did_create: true })
+                // This one answer of nats-server's names no domain.
+                let info = StreamInfo { domain: String::new(), ..self.info(cx)? };
+                Answer::new(kind, &StreamCreated { info, did_create: true })
             }
             Body::StreamUpdate { config, pedantic } => Answer::new(kind, &self.update(cx, *config, pedantic)?),
             Body::StreamDelete => return Err(self.begin_deletion(cx).into()),
-            Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx.now, &query)?),
+            Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx, &query)?),
             Body::StreamPurge(purge) => Answer::new(kind, &Purged { success: true, purged: self.purge(cx, &purge)? }),
             Body::MessageGet(get) => {
                 let found = self.look_up(cx, &get.lookup)?.ok_or_else(ApiError::no_message_found)?;
@@ -89,14 +91,14 @@ impl Stream {
     fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, Halt> {
         if !self.is_midway() {
             let service = Arc::clone(&cx.service);
-            let config = Arc::new(config.checked(&service.stream_defaults, pedantic)?);
+            let config = Arc::new(config.checked(&self.tenant.terms().streams, pedantic)?);
             StreamConfig::check_update(&self.config, &config)?;
             config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
-            service.registry.begin_update(self.address.slot, &config)?;
+            service.registry.begin_update(self.address, &config)?;
             self.listen(&service, Some(&self.config), Some(&config));
-            self.bytes_max = config.bytes_max(&service.stream_defaults).unwrap_or(u64::MAX);
-            (self.backlog, self.config) = (Backlog::after_change(&config), config);
-            self.store.note(|note| note.extend(notes::of_stream(&self.config, self.created)));
+            self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
+            (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
+            self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));
             self.store.require();
             self.stage = Stage::Applied(self.store.required());
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Modify });
@@ -109,7 +111,7 @@ impl Stream {
         } else if self.store.is_writing() {
             return Err(Halt::Wait);
         }
-        Ok(self.info(cx.now)?)
+        Ok(self.info(cx)?)
     }
 
     fn purge(&mut self, cx: &mut Context, request: &Purge) -> Result<u64, Halt> {

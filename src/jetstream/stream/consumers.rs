@@ -8,7 +8,9 @@ use crate::jetstream::context::Context;
 use crate::jetstream::schema::advisory::{Action, Advisory};
 use crate::jetstream::schema::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
 use crate::jetstream::schema::{Admission, ApiError, ConsumerAction, ConsumerConfig, DeliverPolicy, Timestamp, status};
-use crate::store::{Cursor, Filter, Survey, Wait, cost};
+use crate::store::{Condition, Cursor, Filter, Survey, Wait, cost};
+
+const DESCRIPTIONS_PER_STEP_MAX: usize = 32;
 
 impl Stream {
     pub(super) fn find_consumer(&self, name: &str) -> Result<ConsumerId, ApiError> {
@@ -26,7 +28,7 @@ impl Stream {
         if !self.is_midway() {
             self.sweep(cx)?;
         }
-        let defaults = cx.service.consumer_defaults;
+        let defaults = self.tenant.terms().consumers;
         let mut config = config.checked(&self.config, &defaults, pedantic, Timestamp(cx.now))?;
         while config.name.is_empty() {
             config.name = Some(cx.random_name(8)).filter(|name| self.find_consumer(name).is_err()).unwrap_or_default();
@@ -95,7 +97,8 @@ impl Stream {
         let id = match self.find_consumer(&consumer.config.name) {
             Ok(id) => self.consumers.replace(id, consumer),
             Err(_) => {
-                consumer.listen(&cx.service, &self.config.name, self.address, true);
+                self.listen_for(&cx.service, &consumer, true);
+                self.listing.consumers().insert(consumer.config.name.clone());
                 self.consumers.insert(consumer)
             }
         };
@@ -117,7 +120,7 @@ impl Stream {
         }
         let old = &mut self.consumers[id];
         let has_moved = old.config.deliver_subject != new.config.deliver_subject;
-        if has_moved {
+        if has_moved && !self.is_dormant {
             old.watch(&cx.service, self.address, false);
             new.watch(&cx.service, self.address, true);
         }
@@ -146,7 +149,8 @@ impl Stream {
     /// Tells those who wait on a consumer, or watch for it, that it has gone.
     pub(super) fn dismiss(&mut self, cx: &mut Context, consumer: &Consumer) {
         let stream = self.config.name.clone();
-        consumer.listen(&cx.service, &stream, self.address, false);
+        self.listen_for(&cx.service, consumer, false);
+        self.listing.consumers().remove(&consumer.config.name);
         consumer.pulls.iter().for_each(|pull| self.send_status(cx, &pull.inbox, status::CONSUMER_DELETED));
         self.advise(
             cx,
@@ -169,6 +173,24 @@ impl Stream {
             page,
             consumers: ids.into_iter().map(|id| self.describe_consumer(cx, id)).collect::<Result<_, _>>()?,
         })
+    }
+
+    /// Adds a few consumers to those `found`, in the order of their names. Returns whether there are no more.
+    pub fn describe_more_consumers(&mut self, cx: &mut Context, found: &mut Vec<ConsumerInfo>, may_wait: bool) -> bool {
+        self.store.refuel();
+        for _ in 0..DESCRIPTIONS_PER_STEP_MAX {
+            let last = found.last().map_or("", |last| &last.name);
+            let Some(id) = self.consumers.ids_after(last.as_bytes()).next() else { return true };
+            let needs_cursor = self.consumers[id].cursor.is_none() && *self.store.condition() == Condition::Ready;
+            if needs_cursor
+                && may_wait
+                && (self.is_midway() || self.catch_up(cx).and_then(|()| self.ensure_cursor(id)).is_err())
+            {
+                return false;
+            }
+            found.push(self.consumers[id].info(&self.config.name, cx.now));
+        }
+        false
     }
 
     /// Gives a consumer its cursor, if it has none since a restart.

@@ -179,7 +179,7 @@ impl Stream {
     fn find_reader(&mut self, cx: &mut Context, audience: &mut impl Audience, id: ConsumerId) -> Result<(), Stop> {
         let consumer = &self.consumers[id];
         if let Some(reader) = consumer.push.reader {
-            return match audience.reach(consumer.config.deliver_subject.as_bytes(), reader) {
+            return match audience.reach(self.address.account, consumer.config.deliver_subject.as_bytes(), reader) {
                 Reach::Ready => Ok(()),
                 Reach::Busy => Err(Stop::Paced),
                 Reach::Nobody => {
@@ -190,7 +190,7 @@ impl Stream {
         }
         for _ in 0..consumer.pulls.len() {
             let pulls = &mut self.consumers[id].pulls;
-            match audience.reach(&pulls[0].inbox, pulls[0].reader) {
+            match audience.reach(self.address.account, &pulls[0].inbox, pulls[0].reader) {
                 Reach::Nobody => _ = pulls.pop_front(),
                 _ if pulls[0].has_expired(cx.now) => {
                     pulls.pop_front().inspect(|expired| self.end_pull(cx, expired, PullEnd::Timeout));

@@ -111,13 +111,13 @@ impl Stream {
         }
     }
 
-    pub(super) fn info(&mut self, now: Nanos) -> Result<StreamInfo, Wait> {
-        let state = self.state()?;
-        Ok(StreamInfo { config: (*self.config).clone(), created: self.created, state, ts: Timestamp(now) })
+    pub(super) fn info(&mut self, cx: &Context) -> Result<StreamInfo, Wait> {
+        let (state, domain) = (self.state()?, cx.service.domain().into());
+        Ok(StreamInfo { config: (*self.config).clone(), created: self.created, state, domain, ts: Timestamp(cx.now) })
     }
 
-    pub(super) fn describe(&mut self, now: Nanos, query: &StreamQuery) -> Result<StreamDetails, Wait> {
-        let mut info = self.info(now)?;
+    pub(super) fn describe(&mut self, cx: &Context, query: &StreamQuery) -> Result<StreamDetails, Wait> {
+        let mut info = self.info(cx)?;
         if !self.is_midway() {
             let (pass, subjects, next) = (Default::default(), Default::default(), StreamSeq(info.state.first_seq));
             self.stage = Stage::Describing { pass, subjects, total: 0, next, deleted: Vec::new() };

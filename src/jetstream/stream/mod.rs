@@ -8,6 +8,7 @@ mod acks;
 mod admin;
 mod consumers;
 mod delivery;
+mod dormancy;
 mod inbox;
 mod lookup;
 mod notes;
@@ -21,15 +22,18 @@ use std::sync::Arc;
 
 use self::inbox::Inbox;
 pub use self::notes::Saved;
+use self::outputs::Outline;
 use self::retention::Backlog;
 use super::Service;
 use super::address::{Address, Door};
 use super::consumer::{ConsumerId, Roster};
 use super::context::{Audience, Command, Context};
+use super::listing::{Card, Listing};
 use super::post::Outbox;
-use super::registry::{Card, Listing, Place};
+use super::registry::Place;
 use super::schema::advisory::{Action, Advisory};
 use super::schema::{PubAck, Retention, Storage, StreamConfig, Timestamp, direct};
+use super::tenant::Tenant;
 use crate::ids::StreamSeq;
 use crate::store::{
     Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, Request, Store, SubjectPass, Survey, Ticket,
@@ -79,6 +83,7 @@ enum Stage {
 
 pub struct Stream {
     address: Address,
+    tenant: Arc<Tenant>,
     listing: Arc<Listing>,
     config: Arc<StreamConfig>,
     created: Timestamp,
@@ -96,6 +101,8 @@ pub struct Stream {
     outbox: Outbox,
     /// Cards for the listing, each waiting for its commit; one per commit.
     cards: VecDeque<(Ticket, Card)>,
+    /// What the last card was drawn from; `None` if it must be drawn again.
+    drawn: Option<Outline>,
 
     flush_at: Option<Nanos>,
     retry_at: Option<Nanos>,
@@ -110,6 +117,8 @@ pub struct Stream {
     is_new: bool,
     /// It has left the trie, on its way to being deleted.
     is_deaf: bool,
+    /// Its account has no JetStream, so neither it nor its consumers are in the trie.
+    is_dormant: bool,
     has_stopped: bool,
     is_gone: bool,
     /// It only keeps its memory between uses.
@@ -126,26 +135,28 @@ impl Stream {
     ) -> Self {
         let store = match config.storage {
             Storage::Memory => Store::in_memory(),
-            Storage::File => Store::create(folder, seed, vec![notes::of_stream(&config, created)]),
+            Storage::File => Store::create(folder, seed, vec![notes::of_stream(&place.tenant.name, &config, created)]),
         };
         Self { is_new: true, ..Self::new(service, place, config, created, store, Roster::default()) }
     }
 
     fn new(
         service: &Service,
-        Place { address, listing }: Place,
+        Place { address, tenant, listing }: Place,
         config: Arc<StreamConfig>,
         created: Timestamp,
         mut store: Store,
         consumers: Roster,
     ) -> Self {
         store.set_durability(service.durability(&config));
-        let stream = Self {
+        listing.consumers().extend(consumers.iter().map(|consumer| consumer.config.name.clone()));
+        let mut stream = Self {
             address,
+            tenant,
             listing,
             created,
-            pub_ack: PubAck::new(&config.name),
-            bytes_max: config.bytes_max(&service.stream_defaults).unwrap_or(u64::MAX),
+            pub_ack: PubAck::new(&config.name).in_domain(service.domain()),
+            bytes_max: config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX),
             backlog: Backlog::after_change(&config),
             config,
             store,
@@ -155,6 +166,7 @@ impl Stream {
             resuming: None,
             outbox: Outbox::default(),
             cards: VecDeque::new(),
+            drawn: None,
             flush_at: None,
             retry_at: None,
             expire_at: None,
@@ -163,18 +175,21 @@ impl Stream {
             has_made_room: false,
             is_new: false,
             is_deaf: false,
+            is_dormant: true,
             has_stopped: false,
             is_gone: false,
             matched: Vec::new(),
         };
-        stream.listen(service, None, Some(&stream.config));
-        stream.consumers.iter().for_each(|consumer| consumer.listen(service, &stream.config.name, address, true));
+        stream.follow_account(service);
         stream
     }
 
     /// Goes from one config's subscriptions to another's. A subject that both capture is never missed or taken twice,
     /// unless it moves from one filter to another.
     fn listen(&self, service: &Service, old: Option<&StreamConfig>, new: Option<&StreamConfig>) {
+        if self.is_dormant {
+            return;
+        }
         let doors = |config: Option<&StreamConfig>| -> Vec<(String, Door)> {
             let subjects = config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, Door::Publish));
             let gets = config.iter().filter(|it| it.allow_direct).flat_map(|it| direct::filters(&it.name));
@@ -275,7 +290,9 @@ impl Stream {
         self.store.refuel();
         self.drain_inbox(cx);
         let mut has_more = self.store.is_spent();
-        if *self.store.condition() == Condition::Ready {
+        if *self.store.condition() == Condition::Ready && self.is_dormant {
+            self.persist(cx, is_stopping);
+        } else if *self.store.condition() == Condition::Ready {
             self.store.refuel();
             self.fire_timers(cx);
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
@@ -296,12 +313,7 @@ impl Stream {
         if matches!(self.store.condition(), Condition::Destroyed | Condition::NotCreated(_)) {
             self.leave(cx);
         }
-        let bytes = if self.is_gone { 0 } else { self.store.totals().bytes };
-        cx.service.registry.report_usage(
-            self.config.storage,
-            std::mem::replace(&mut self.reported_bytes, bytes),
-            bytes,
-        );
+        self.report_usage(&cx.service);
         self.update_congestion(cx);
         has_more
     }
@@ -342,8 +354,9 @@ impl Stream {
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        let own = [self.flush_at, self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline()];
-        let own = own.into_iter().filter(|_| *self.store.condition() == Condition::Ready);
+        let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline()];
+        let own = timers.into_iter().filter(|_| !self.is_dormant).chain([self.flush_at]);
+        let own = own.filter(|_| *self.store.condition() == Condition::Ready);
         own.chain([self.retry_at, self.store.deadline()]).flatten().min()
     }
 

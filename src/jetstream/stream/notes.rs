@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::Stream;
+use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
 use crate::jetstream::Service;
 use crate::jetstream::consumer::{Consumer, ConsumerId, Roster};
@@ -17,12 +18,30 @@ const STREAM: u64 = 1;
 const CONSUMER: u64 = 2;
 const PROGRESS: u64 = 3;
 const DELETION: u64 = 4;
+/// A kind of its own, so that a corelay that knows no accounts leaves the stream alone rather than serve it in `$G`.
+const STREAM_OF_ACCOUNT: u64 = 5;
 
-pub fn of_stream(config: &StreamConfig, created: Timestamp) -> Vec<u8> {
-    let mut note = vec![STREAM as u8];
+pub fn of_stream(account: &str, config: &StreamConfig, created: Timestamp) -> Vec<u8> {
+    let mut note = Vec::new();
+    if account == GLOBAL_ACCOUNT {
+        note.put(STREAM);
+    } else {
+        note.put(STREAM_OF_ACCOUNT);
+        note.put_bytes(account.as_bytes());
+    }
     note.put_signed(created.0);
     note.put_bytes(&serde_json::to_vec(config).expect("a config serializes"));
     note
+}
+
+/// Reads what follows the `kind` of a note that `of_stream` made.
+fn read_stream(kind: u64, note: &mut Reader<'_>) -> Option<(String, Timestamp, StreamConfig)> {
+    let account = match kind {
+        STREAM => GLOBAL_ACCOUNT,
+        STREAM_OF_ACCOUNT => str::from_utf8(note.bytes()?).ok()?,
+        _ => return None,
+    };
+    Some((account.into(), Timestamp(note.signed()?), serde_json::from_slice(note.bytes()?).ok()?))
 }
 
 /// All of a consumer, in place of whatever the log knew of it.
@@ -65,13 +84,14 @@ impl Stream {
             note
         };
         let consumers = self.consumers.iter().filter(|consumer| !consumer.config.mem_storage).map(of_consumer);
-        [of_stream(&self.config, self.created)].into_iter().chain(consumers).collect()
+        [of_stream(&self.tenant.name, &self.config, self.created)].into_iter().chain(consumers).collect()
     }
 }
 
 /// A stream as it was on disk.
 pub struct Saved {
     pub folder: Folder,
+    pub account: String,
     pub config: Arc<StreamConfig>,
     pub store: Store,
     created: Timestamp,
@@ -81,25 +101,24 @@ pub struct Saved {
 impl Saved {
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
         let Recovered { store, notes } = store::recover(disk, folder)?;
-        let mut saved =
-            Self { folder, config: Arc::default(), store, created: Timestamp(0), consumers: BTreeMap::new() };
+        let (account, config, consumers) = Default::default();
+        let mut saved = Self { folder, account, config, store, created: Timestamp(0), consumers };
         let is_read =
             notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
         if is_read { Ok(saved) } else { Err(io::Error::new(io::ErrorKind::InvalidData, "its settings cannot be read")) }
     }
 
-    /// The stream's name, if the note holds its config.
-    pub fn name_in(note: &[u8]) -> Option<String> {
+    /// The stream's account and name, if the note holds its config.
+    pub fn names_in(note: &[u8]) -> Option<(String, String)> {
         let mut note = Reader(note);
-        note.number().filter(|&kind| kind == STREAM).and_then(|_| note.signed())?;
-        serde_json::from_slice(note.bytes()?).ok().map(|config: StreamConfig| config.name)
+        read_stream(note.number()?, &mut note).map(|(account, _, config)| (account, config.name))
     }
 
     fn apply(&mut self, note: &mut Reader<'_>) -> Option<()> {
         match note.number()? {
-            STREAM => {
-                (self.created, self.config) =
-                    (Timestamp(note.signed()?), Arc::new(serde_json::from_slice(note.bytes()?).ok()?))
+            kind @ (STREAM | STREAM_OF_ACCOUNT) => {
+                let (account, created, config) = read_stream(kind, note)?;
+                (self.account, self.created, self.config) = (account, created, Arc::new(config));
             }
             CONSUMER => {
                 let (created, latest_until) = (Timestamp(note.signed()?), StreamSeq(note.number()?));

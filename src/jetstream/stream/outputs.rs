@@ -3,13 +3,25 @@
 use std::sync::Arc;
 
 use super::{Stage, Stream};
+use crate::ids::StreamSeq;
 use crate::jetstream::Service;
 use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::listing::Card;
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::registry::Card;
-use crate::jetstream::schema::ApiError;
 use crate::jetstream::schema::advisory::Advisory;
+use crate::jetstream::schema::{ApiError, Storage};
 use crate::store::{Condition, Wait};
+
+/// A stream's state cannot change unless one of these does.
+#[derive(PartialEq)]
+pub struct Outline {
+    last_seq: StreamSeq,
+    messages: u64,
+    bytes: u64,
+    subjects: u64,
+    lost: u64,
+    consumers: usize,
+}
 
 impl Stream {
     /// Sends an output once everything that it may have observed is durable.
@@ -24,7 +36,7 @@ impl Stream {
     }
 
     pub(super) fn advise(&mut self, cx: &mut Context, advisory: &Advisory<'_>) {
-        cx.advise(advisory, |post, parts| self.outbox.push(post, self.store.required(), Way::Publish, parts));
+        cx.advise(&mut self.outbox, self.store.required(), advisory);
     }
 
     /// An answer of the API confirms everything so far, consumers' progress included.
@@ -37,14 +49,40 @@ impl Stream {
     /// For a stream from the disk, which is durable as it is.
     pub(super) fn show_at_once(&mut self, service: &Service) {
         self.draw_card();
-        self.cards.drain(..).for_each(|(_, card)| self.listing.set(card));
-        self.reported_bytes = self.store.totals().bytes;
-        service.registry.report_usage(self.config.storage, 0, self.reported_bytes);
+        self.cards.drain(..).for_each(|(_, card)| self.listing.set_card(card));
+        self.report_usage(service);
     }
 
+    /// A dormant stream's files count against no limit, as in nats-server. Its memory is still taken.
+    pub(super) fn report_usage(&mut self, service: &Service) {
+        let storage = self.config.storage;
+        let is_counted = !(self.is_gone || self.is_dormant && storage == Storage::File);
+        let bytes = if is_counted { self.store.totals().bytes } else { 0 };
+        let before = std::mem::replace(&mut self.reported_bytes, bytes);
+        if before != bytes {
+            service.registry.quota.report(storage, before, bytes);
+            self.tenant.quota.report(storage, before, bytes);
+        }
+    }
+
+    /// Draws none if the last still holds.
     pub(super) fn draw_card(&mut self) {
-        let (ticket, config, created) = (self.store.covering(), Arc::clone(&self.config), self.created);
-        let card = Card { config, created, state: self.state().unwrap_or_else(|Wait| self.rough_state()) };
+        let totals = self.store.totals();
+        let outline = Some(Outline {
+            last_seq: totals.last_seq,
+            messages: totals.messages,
+            bytes: totals.bytes,
+            subjects: self.store.subject_count(),
+            lost: self.store.lost().count,
+            consumers: self.consumers.len(),
+        });
+        if outline == self.drawn {
+            return;
+        }
+        let (ticket, config, created, state) =
+            (self.store.covering(), Arc::clone(&self.config), self.created, self.state());
+        self.drawn = outline.filter(|_| state.is_ok());
+        let card = Card { config, created, state: state.unwrap_or_else(|Wait| self.rough_state()) };
         if self.cards.back().is_some_and(|(other, _)| *other == ticket) {
             self.cards.pop_back();
         }
@@ -55,10 +93,11 @@ impl Stream {
     pub(super) fn release(&mut self, cx: &mut Context) {
         let durable = self.store.durable();
         while self.cards.front().is_some_and(|(ticket, _)| *ticket <= durable) {
-            self.cards.pop_front().into_iter().for_each(|(_, card)| self.listing.set(card));
+            self.cards.pop_front().into_iter().for_each(|(_, card)| self.listing.set_card(card));
         }
         self.outbox.release(&mut cx.post, durable);
         if let Some(error) = self.failure() {
+            self.listing.failure.get_or_init(|| error.description.to_string());
             self.outbox.abandon(&mut cx.post, &self.refusal(&error));
             self.stage = Stage::Start;
         }

@@ -139,9 +139,10 @@ impl Stream {
 
     #[inline]
     fn keep(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, Halt> {
-        let (registry, storage) = (&cx.service.registry, self.config.storage);
-        let used_bytes = (registry.used_bytes(storage) + self.store.totals().bytes).saturating_sub(self.reported_bytes);
-        refuse_if(used_bytes > registry.capacity().of(storage), ApiError::insufficient_resources)?;
+        let (storage, reported, held) = (self.config.storage, self.reported_bytes, self.store.totals().bytes);
+        let size = self.store.size_of(content.len(), !content.headers.is_empty());
+        refuse_if(cx.service.registry.quota.is_exceeded_by(storage, reported, held), ApiError::insufficient_resources)?;
+        refuse_if(self.tenant.quota.is_exceeded_by(storage, reported, held + size), ApiError::account_exceeded)?;
         // If a torn write kept this message and not the removals that made room for it, limits would take others.
         if std::mem::take(&mut self.has_made_room) {
             self.store.flush_removed();
@@ -150,7 +151,7 @@ impl Stream {
         let is_unwanted = self.matched.is_empty() && self.config.retention == Retention::Interest;
         let subject = self.store.find_subject(content.subject);
         if self.config.discard == Discard::New && !is_unwanted {
-            self.check_room(subject, self.store.size_of(content.len(), !content.headers.is_empty()))?;
+            self.check_room(subject, size)?;
         }
         let is_one_too_many = subject.is_none() && self.store.subject_count() >= SubjectId::COUNT_MAX.into();
         refuse_if(is_one_too_many, || ApiError::store_failed("too many subjects"))?;

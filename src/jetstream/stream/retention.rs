@@ -5,7 +5,6 @@
 use super::Stream;
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
-use crate::jetstream::post::Way;
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
 use crate::jetstream::schema::{Retention, StreamConfig};
 use crate::store::{Filter, Found, MILLISECOND, Nanos, SubjectId, SubjectPass, Wait, cost};
@@ -140,9 +139,11 @@ impl Stream {
                     stream_seq: seq.0,
                     deliveries: unacked.deliveries.into(),
                 };
-                cx.advise(&Advisory::Terminated { delivery, reason: REMOVED_WHILE_PENDING }, |post, parts| {
-                    self.outbox.push(post, self.store.required(), Way::Publish, parts);
-                });
+                cx.advise(
+                    &mut self.outbox,
+                    self.store.required(),
+                    &Advisory::Terminated { delivery, reason: REMOVED_WHILE_PENDING },
+                );
             }
             self.consumers.mark_dirty(id);
             self.consumers.wake(id);

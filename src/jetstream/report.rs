@@ -1,0 +1,274 @@
+//! What `/jsz` and the metrics say of JetStream, in nats-server's shapes. Making a report stalls no shard.
+//!
+//! Streams are described from their listings. Only consumers' details need the shards, which add them to a [`Census`]
+//! a few at a time.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Service;
+use super::address::Address;
+use super::listing::Card;
+use super::schema::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
+use super::schema::{self, Storage, Timestamp, is_zero};
+use super::tenant::Tenant;
+use crate::config::SyncInterval;
+use crate::ids::ShardId;
+use crate::store::{Nanos, SECOND};
+
+const ACCOUNTS_PER_PAGE: usize = 1024;
+/// What nats-server reports beside `sync_always`.
+const USUAL_SYNC_INTERVAL: Nanos = 120 * SECOND;
+
+/// nats-server's `JSzOptions`, without those that only a cluster gives a meaning.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct ReportOptions {
+    /// Details this account alone, if it has JetStream.
+    pub account: String,
+    pub accounts: bool,
+    pub streams: bool,
+    #[serde(rename = "consumer")]
+    pub consumers: bool,
+    pub config: bool,
+    /// Counts streams and consumers as led by this server.
+    pub raft: bool,
+    /// Of accounts, sorted by name. A limit of 0 is 1,024.
+    pub offset: usize,
+    pub limit: usize,
+}
+
+/// nats-server's `JSInfo`, without `server_id` and `now`. The default is that of a server without JetStream.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub stats: Stats,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub disabled: bool,
+    pub config: Settings,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Ceilings>,
+    pub streams: usize,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub streams_leader: usize,
+    pub consumers: usize,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub consumers_leader: usize,
+    pub messages: u64,
+    pub bytes: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub account_details: Vec<AccountDetail>,
+    /// Accounts with JetStream.
+    pub total: usize,
+}
+
+impl Default for Report {
+    fn default() -> Self {
+        Self {
+            stats: Stats::default(),
+            disabled: true,
+            config: Settings::default(),
+            limits: None,
+            streams: 0,
+            streams_leader: 0,
+            consumers: 0,
+            consumers_leader: 0,
+            messages: 0,
+            bytes: 0,
+            account_details: Vec::new(),
+            total: 0,
+        }
+    }
+}
+
+/// nats-server's `JetStreamStats`. An account's reservations are its limits, and `u64::MAX` where it has none.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Stats {
+    #[serde(flatten)]
+    pub usage: Usage,
+    pub accounts: usize,
+    pub ha_assets: usize,
+    pub api: ApiStats,
+}
+
+/// nats-server's `JetStreamConfig`.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Settings {
+    pub max_memory: u64,
+    pub max_storage: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub store_dir: String,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub sync_interval: Nanos,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub sync_always: bool,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub domain: String,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub strict: bool,
+}
+
+/// nats-server's `JSLimitOpts`.
+#[derive(Debug, Clone, Serialize)]
+pub struct Ceilings {
+    #[serde(skip_serializing_if = "is_zero")]
+    max_request_batch: Option<u32>,
+    #[serde(skip_serializing_if = "is_zero")]
+    max_ack_pending: Option<u32>,
+    #[serde(skip_serializing_if = "is_zero")]
+    max_duplicate_window: Option<Nanos>,
+    default_max_consumers: i64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct AccountDetail {
+    pub name: String,
+    pub id: String,
+    #[serde(flatten)]
+    pub stats: Stats,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stream_detail: Vec<StreamDetail>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StreamDetail {
+    pub name: String,
+    created: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    config: Option<Value>,
+    pub state: StreamState,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub consumer_detail: Vec<ConsumerInfo>,
+    pub shard: u8,
+    /// It has stopped after a disk error.
+    #[serde(skip)]
+    pub has_failed: bool,
+    #[serde(skip)]
+    address: Address,
+}
+
+/// One shard's part in describing consumers.
+#[derive(Default)]
+pub struct Census {
+    /// Streams that are yet to be finished, the last one first, each with its consumers so far.
+    pub(super) left: Vec<(Address, Vec<ConsumerInfo>)>,
+    pub(super) done: Vec<(Address, Vec<ConsumerInfo>)>,
+    /// From then on it waits for no disk, and a consumer that has not found its place since a restart shows nothing
+    /// pending.
+    pub(super) patient_until: Option<Nanos>,
+}
+
+impl Report {
+    /// What this shard must add, through `Shard::take_census`, for the details of consumers.
+    pub fn census(&self, shard: ShardId) -> Census {
+        let streams = self.account_details.iter().flat_map(|account| &account.stream_detail);
+        let own = streams.filter(|stream| stream.address.shard == shard && stream.state.consumer_count > 0);
+        Census { left: own.map(|stream| (stream.address, Vec::new())).collect(), ..Census::default() }
+    }
+
+    pub fn add_consumers(&mut self, censuses: Vec<Census>, options: &ReportOptions) {
+        let found = censuses.into_iter().flat_map(|census| census.done);
+        let mut by_slot: HashMap<_, _> = found.map(|(address, consumers)| (address.slot.0, consumers)).collect();
+        for stream in self.account_details.iter_mut().flat_map(|account| &mut account.stream_detail) {
+            stream.consumer_detail = by_slot.remove(&stream.address.slot.0).unwrap_or_default();
+            stream.consumer_detail.iter_mut().for_each(|consumer| _ = consumer.config.take_if(|_| !options.config));
+        }
+    }
+}
+
+impl Service {
+    /// It lacks the details of consumers; `Remote::jetstream_report` gives a whole one.
+    pub fn report(&self, options: &ReportOptions) -> Report {
+        let mut tenants = self.registry.tenants();
+        tenants.retain(|(_, tenant)| tenant.is_served());
+        tenants.sort_by_key(|(_, tenant)| Arc::clone(&tenant.name));
+        let Some(mut report) = self.outline(tenants.len()) else { return Report::default() };
+        let wants_streams = options.streams || options.consumers;
+        let detailed = match tenants.iter().position(|(_, tenant)| *tenant.name == options.account) {
+            Some(index) => index..index + 1,
+            None if options.accounts || wants_streams && options.account.is_empty() => {
+                let limit = if options.limit == 0 { ACCOUNTS_PER_PAGE } else { options.limit };
+                options.offset..options.offset.saturating_add(limit)
+            }
+            None => 0..0,
+        };
+        for (index, (id, tenant)) in tenants.into_iter().enumerate() {
+            let mut detail = detailed.contains(&index).then(|| AccountDetail::new(&tenant));
+            for (address, listing) in self.registry.listings(id) {
+                let Some(card) = listing.card() else { continue };
+                report.count(&card);
+                let Some(AccountDetail { stats, stream_detail, .. }) = &mut detail else { continue };
+                let Usage { memory, storage, .. } = &mut stats.usage;
+                *if card.config.storage == Storage::File { storage } else { memory } += card.state.bytes;
+                stream_detail.extend(wants_streams.then(|| StreamDetail {
+                    name: card.config.name.clone(),
+                    created: card.created,
+                    config: options.config.then(|| response::reported(&card.config)),
+                    state: card.state,
+                    consumer_detail: Vec::new(),
+                    shard: address.shard.0,
+                    has_failed: listing.failure.get().is_some(),
+                    address,
+                }));
+            }
+            report.account_details.extend(detail);
+        }
+        if options.raft {
+            (report.streams_leader, report.consumers_leader) = (report.streams, report.consumers);
+        }
+        report
+    }
+
+    /// A report that has counted no stream yet; `None` if a reload has turned JetStream off.
+    fn outline(&self, accounts: usize) -> Option<Report> {
+        let charter = Some(self.charter()).filter(|charter| charter.is_on)?;
+        let (settings, capacity) = (&charter.settings, self.registry.quota.capacity());
+        Some(Report {
+            stats: Stats { accounts, api: self.registry.api.stats(), ..Stats::default() },
+            disabled: false,
+            config: Settings {
+                max_memory: capacity.memory_bytes,
+                max_storage: capacity.file_bytes,
+                store_dir: self.directory.display().to_string(),
+                sync_interval: match settings.sync_interval {
+                    SyncInterval::Always => USUAL_SYNC_INTERVAL,
+                    SyncInterval::Every(interval) => schema::nanos(interval),
+                },
+                sync_always: settings.sync_interval == SyncInterval::Always,
+                domain: self.domain().into(),
+                strict: settings.strict,
+            },
+            limits: Some(Ceilings {
+                max_request_batch: settings.limits.max_request_batch,
+                max_ack_pending: settings.limits.max_ack_pending,
+                max_duplicate_window: settings.limits.duplicate_window.map(schema::nanos),
+                default_max_consumers: settings.limits.default_max_consumers.map_or(-1, i64::from),
+            }),
+            total: accounts,
+            ..Report::default()
+        })
+    }
+}
+
+impl Report {
+    fn count(&mut self, card: &Card) {
+        card.add_to(&mut self.stats.usage);
+        self.streams += 1;
+        self.consumers += card.state.consumer_count;
+        self.messages += card.state.messages;
+        self.bytes += card.state.bytes;
+    }
+}
+
+impl AccountDetail {
+    fn new(tenant: &Tenant) -> Self {
+        let (name, limits) = (tenant.name.to_string(), tenant.quota.capacity());
+        let usage =
+            Usage { reserved_memory: limits.memory_bytes, reserved_storage: limits.file_bytes, ..Usage::default() };
+        let stats = Stats { usage, api: tenant.api.stats(), ..Stats::default() };
+        Self { id: name.clone(), name, stats, stream_detail: Vec::new() }
+    }
+}
