@@ -95,7 +95,8 @@ impl<'a> Life<'a> {
         (conditions.will_fail, conditions.has_failed) = (will_fail, false);
         conditions.full_until = is_filled.then_some(Duration::MAX);
         for user in &mut run.users {
-            let client = machine.world.connect("");
+            let login = user.account.as_ref().map(|name| format!(r#","user":"{name}","pass":"pw""#));
+            let client = machine.world.connect(&login.unwrap_or_default());
             machine.world.clients[client].send(&format!("SUB {} 1\r\n", wire::inbox(&user.name)));
             user.window = if budget > 1000 { 200 } else { [1, 3, 8, 30][rng.usize(..4)] };
             user.workload.begin_life(budget);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::tally::Moment;
-use crate::config::{Config, JetStream, SyncInterval};
+use crate::config::{Access, Config, JetStream, SyncInterval};
 use crate::ids::ShardId;
 use crate::jetstream::{Capacity, Opened, StreamSlot};
 use crate::mesh::RingLimits;
@@ -48,13 +48,20 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn start(disk: SimDisk, opened: Opened, sync_interval: Option<Duration>, now: Duration, mut rng: Rng) -> Self {
+    pub fn start(
+        disk: SimDisk,
+        opened: Opened,
+        access: Access,
+        sync_interval: Option<Duration>,
+        now: Duration,
+        mut rng: Rng,
+    ) -> Self {
         let settings = JetStream {
             sync_interval: sync_interval.map_or(SyncInterval::Always, SyncInterval::Every),
             cache_size: [1, 20 << 10, 300 << 10, 64 << 20][rng.usize(..4)],
             ..JetStream::default()
         };
-        let mut config = Config { jetstream: Some(settings), ..Config::default() };
+        let mut config = Config { jetstream: Some(settings), access, ..Config::default() };
         config.limits.ping_interval = super::EPOCH * 100_000;
         let rings = RingLimits {
             batches_max: rng.usize(1..4),

@@ -1,6 +1,7 @@
 //! Crashes JetStream over and over, and checks the promises of its store. A seed decides everything.
 //!
 //! Each stream has one client, which predicts every answer from a model and keeps a journal of the model's changes.
+//! In a quarter of the seeds each has an account of its own, and all their streams have one name.
 //! After a crash the stream must be as it was at some point of that journal, no earlier than what was confirmed.
 
 mod audit;

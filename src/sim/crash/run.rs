@@ -10,6 +10,7 @@ use super::machine::Machine;
 use super::tally::{Moment, Tally};
 use super::user::{Conditions, User};
 use super::{EPOCH, wire};
+use crate::config::{self, Access, Account, Proof, Secret};
 use crate::jetstream::Opened;
 use crate::sim::disk::{Hit, Image, SimDisk};
 
@@ -36,7 +37,8 @@ impl Drop for Witness {
 /// Adds what it went through to `tally`.
 pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
     let (_witness, mut rng) = (Witness(seed), Rng::with_seed(seed));
-    let users = (0..[1, 1, 2, 3][rng.usize(..4)]).map(|number| User::new(number, rng.u64(..))).collect();
+    let has_accounts = seed.is_multiple_of(4);
+    let users = (0..[1, 1, 2, 3][rng.usize(..4)]).map(|number| User::new(number, has_accounts, rng.u64(..))).collect();
     let sync_interval = (rng.u8(..4) == 0).then(|| Duration::from_millis(rng.u64(1..2000)));
     let conditions = Conditions { sync_interval, is_traced, ..Conditions::default() };
     let (lives, has_long_lives, flips_bits) = (rng.u32(10..100), rng.bool(), rng.bool());
@@ -94,8 +96,24 @@ impl Run {
             }
             let Conditions { now, sync_interval, .. } = self.conditions;
             self.users.iter_mut().for_each(|user| user.handle_restart(now, was_power_cut));
-            return Machine::start(disk, opened, sync_interval, now, self.rng.fork());
+            return Machine::start(disk, opened, self.access(), sync_interval, now, self.rng.fork());
         }
+    }
+
+    fn access(&self) -> Access {
+        let mut access = Access::default();
+        for name in self.users.iter().filter_map(|user| user.account.as_ref()) {
+            access.accounts.push(Account { jetstream: Some(Default::default()), ..Account::named(name) });
+            access.users.push(config::User {
+                name: name.clone(),
+                proof: Proof::Password(Secret("pw".into())),
+                account: name.clone(),
+                permissions: None,
+                connection_types: Vec::new(),
+                proxy_required: false,
+            });
+        }
+        access
     }
 
     /// Returns when it starts.

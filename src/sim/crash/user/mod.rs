@@ -68,6 +68,8 @@ enum Phase {
 
 pub struct User {
     pub name: String,
+    /// Its own account, whose one user has the same name; `None` in `$G`.
+    pub account: Option<String>,
     pub model: Model,
     pub workload: Workload,
     /// The message whose record has had a bit flipped.
@@ -88,9 +90,11 @@ pub struct User {
 }
 
 impl User {
-    pub fn new(number: u8, seed: u64) -> Self {
+    /// Streams in accounts of their own all have the same name and subjects.
+    pub fn new(number: u8, has_account: bool, seed: u64) -> Self {
         Self {
-            name: format!("S{number}"),
+            name: format!("S{}", if has_account { 0 } else { number }),
+            account: has_account.then(|| format!("A{number}")),
             model: Model::default(),
             workload: Workload::new(seed),
             damaged: None,
