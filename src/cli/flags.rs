@@ -6,29 +6,46 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, Command, value_parser};
 
 use super::go_style;
-use crate::config::absent::ABSENT;
-use crate::config::{Config, Loader, Source};
+use crate::config::{CIPHER_SUITES, CURVES, Config, Loader, Source};
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Action {
     Run(Box<Config>),
     /// Help or the version, for standard output.
     Print(String),
-    /// `-t` found this file valid.
-    Checked(PathBuf),
+    /// `-t` found this file valid, and these settings in it.
+    Checked(PathBuf, Box<Config>),
+    /// The value of `--signal`.
+    Signal(String),
 }
 
 const SERVER: &str = "Server";
 const JETSTREAM: &str = "JetStream";
+const LOGIN: &str = "Authentication";
+const TLS: &str = "TLS";
 const LOGGING: &str = "Logging";
 const RUNTIME: &str = "Threads and I/O";
 const GENERAL: &str = "General";
 
 const AFTER_HELP: &str = "\
--DV is -D and -V together; -VV and -DVV are the same as -V and -DV.
+-DV is -D and -V together; -VV and -DVV also trace the system account.
 One dash works like two, and a value follows a space or '=': -port=4222. Turn a switch off with '=false': -T=false.
 Flags override CORELAY_* variables, which override the file.
-nats-server's other flags and keys are refused by name.";
+nats-server's flags for clustering are refused by name.";
+
+const TLS_HELP: &str = "\
+--tlscert and --tlskey switch TLS on. A config file has more settings, in a tls block:
+
+  tls {
+    cert_file: server.pem
+    key_file: server.key
+    ca_file: clients-ca.pem    # who signs clients' certificates
+    verify: true               # clients must show one
+    verify_and_map: true       # and it names their user
+    min_version: \"1.3\"
+    handshake_first: auto
+  }
+";
 
 /// The flags that stand for config keys, with those keys. They apply in this order, so `-DV` beats `-D=false`.
 #[rustfmt::skip]
@@ -36,6 +53,9 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
     let server = |name, value_name| valued(name, value_name).help_heading(SERVER);
     let runtime = |name, value_name| valued(name, value_name).help_heading(RUNTIME);
     let logging = |flag: Arg| flag.help_heading(LOGGING);
+    let login = |name, value_name| valued(name, value_name).help_heading(LOGIN);
+    let tls = |flag: Arg| flag.help_heading(TLS);
+    let hidden = |name| valued(name, "VALUE").hide(true);
     vec![
         (server("addr", "HOST").short('a').visible_alias("net").help("Address to listen on [default: 0.0.0.0]"),
             &["host"]),
@@ -44,11 +64,30 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
             &["server_name"]),
         (server("pid", "FILE").short('P').help("Write the process id to this file"), &["pid_file"]),
         (server("client_advertise", "HOST[:PORT]").help("Address that clients are told"), &["client_advertise"]),
+        (server("unix_socket", "PATH").help("Also listen on this Unix socket [env: CORELAY_UNIX_SOCKET]"),
+            &["unix_socket"]),
+        (server("http_port", "PORT").short('m').help("Serve monitoring over HTTP on this port"), &["http_port"]),
+        (server("https_port", "PORT").visible_alias("ms").help("The same over HTTPS"), &["https_port"]),
+        (server("ports_file_dir", "DIR").help("Write the listeners' addresses to a file here"), &["ports_file_dir"]),
+        (login("user", "NAME").help("The user that clients must be"), &["user"]),
+        (login("pass", "PASSWORD").help("That user's password, or its bcrypt hash"), &["pass"]),
+        (login("auth", "TOKEN").help("The token that clients must give, or its bcrypt hash"), &["auth"]),
+        (tls(valued("tlscert", "FILE")).help("The server's certificate, which switches TLS on"), &["tlscert"]),
+        (tls(valued("tlskey", "FILE")).help("Its private key"), &["tlskey"]),
+        (tls(valued("tlscacert", "FILE")).help("The authorities that sign clients' certificates"), &["tlscacert"]),
+        (tls(switch("tlsverify")).help("Clients must show a certificate"), &["tlsverify"]),
+        (tls(switch("tls")).help("Require TLS; with =false, do without the file's tls block"), &["tls"]),
         (switch("jetstream").visible_alias("js").help_heading(JETSTREAM).help("Store streams and run consumers"),
             &["jetstream"]),
         (valued("store_dir", "DIR").visible_alias("sd").help_heading(JETSTREAM).help("Directory for file streams"),
             &["store_dir"]),
         (logging(valued("log", "FILE")).short('l').help("Append to this file, not standard error"), &["log_file"]),
+        (logging(valued("log_size_limit", "BYTES")).help("Begin a new file at this size"), &["log_size_limit"]),
+        (logging(switch("syslog")).short('s').help("Log to the local syslog"), &["syslog"]),
+        (logging(valued("remote_syslog", "URL")).short('r').help("Log to this syslog, like udp://localhost:514"),
+            &["remote_syslog"]),
+        (logging(valued("log_format", "FORMAT")).help("text or json [default: text] [env: CORELAY_LOG_FORMAT]"),
+            &["log_format"]),
         (logging(switch("debug")).short('D').help("Log connections as they come and go"), &["debug"]),
         (logging(switch("trace")).short('V').help("Log every operation"), &["trace"]),
         (switch("DV").hide(true), &["debug", "trace"]),
@@ -63,6 +102,13 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
         (runtime("io", "DRIVER").help("auto, uring or epoll [default: auto] [env: CORELAY_IO]"), &["io"]),
         (runtime("spin", "DURATION").help("Polling before sleep, like 200us; 0 for none [env: CORELAY_SPIN]"),
             &["spin"]),
+        (hidden("profile"), &["prof_port"]),
+        (hidden("connect_retries"), &["connect_retries"]),
+        (switch("no_advertise").hide(true), &["no_advertise"]),
+        (hidden("cluster").alias("cluster_listen"), &["cluster"]),
+        (hidden("cluster_advertise"), &["cluster"]),
+        (hidden("cluster_name"), &["cluster"]),
+        (hidden("routes"), &["cluster"]),
     ]
 }
 
@@ -76,9 +122,7 @@ fn switch(name: &'static str) -> Arg {
 
 fn command() -> Command {
     let general = |name, short| Arg::new(name).long(name).short(short).action(ArgAction::SetTrue).help_heading(GENERAL);
-    let absent_flags = ABSENT.iter().flat_map(|absent| {
-        absent.flags.iter().map(|name| if absent.is_switch() { switch(name) } else { valued(name, "VALUE") }.hide(true))
-    });
+    let signal = valued("signal", "SIGNAL[=PID]").visible_alias("sl").help_heading(GENERAL);
     Command::new("corelay")
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .override_usage("corelay [FLAGS]\n       corelay bench --help\n       corelay store check DIR")
@@ -88,13 +132,14 @@ fn command() -> Command {
         .args_override_self(true)
         .arg(valued("config", "FILE").short('c').help_heading(GENERAL).help("Config file in nats-server's format"))
         .arg(general("test", 't').help("Check the configuration and exit"))
+        .arg(signal.help("Tell a running broker to reload, reopen, ldm, term, quit or stop"))
         .arg(general("version", 'v').help("Print the version"))
         .arg(general("help", 'h').help("Print this help"))
+        .arg(general("help_tls", 'h').short(None).help("Print help on TLS"))
         .args(settings().into_iter().map(|(flag, _)| flag))
-        .args(absent_flags)
 }
 
-/// Reads the command line and all that it points to. An error has one line per problem.
+/// Reads the command line and all that it points to, afresh on each call, as a reload needs. An error has one line per problem.
 pub(super) fn parse(arguments: Vec<OsString>, source: &dyn Source) -> Result<Action, String> {
     let mut command = command();
     command.build();
@@ -107,6 +152,13 @@ pub(super) fn parse(arguments: Vec<OsString>, source: &dyn Source) -> Result<Act
         return Ok(Action::Print(format!("corelay: v{}\n", env!("CARGO_PKG_VERSION"))));
     } else if asks_for("help") {
         return Ok(Action::Print(command.render_help().to_string()));
+    } else if matches.get_flag("help_tls") {
+        let (suites, curves) = (CIPHER_SUITES.join("\n  "), CURVES.join("\n  "));
+        return Ok(Action::Print(format!(
+            "{TLS_HELP}\ncipher_suites:\n  {suites}\n\ncurve_preferences:\n  {curves}\n"
+        )));
+    } else if word.is_some() && ["pass", "auth"].iter().any(|&secret| spellings.contains_key(secret)) {
+        return Err("an argument is not a flag; a password or token with spaces needs quotes".into());
     } else if let Some(word) = word {
         let is_boolean = word.eq_ignore_ascii_case("true") || word.eq_ignore_ascii_case("false");
         let hint = if is_boolean { "a switch takes its value after '=', as in -D=false" } else { "-h lists the flags" };
@@ -114,25 +166,23 @@ pub(super) fn parse(arguments: Vec<OsString>, source: &dyn Source) -> Result<Act
     }
 
     let given = |id: &str| Some((spellings.get(id)?, matches.get_one::<OsString>(id)?.clone()));
-    let file = given("config").filter(|(_, path)| !path.is_empty()).map(|(_, path)| PathBuf::from(path));
-    let mut loader = Loader::default();
-    if let Some(path) = &file {
-        loader.read_file(path, source);
+    if let Some((_, signal)) = given("signal").filter(|(_, signal)| !signal.is_empty()) {
+        return Ok(Action::Signal(signal.to_string_lossy().into()));
     }
-    loader.read_environment(source);
+    let file = given("config").filter(|(_, path)| !path.is_empty()).map(|(_, path)| PathBuf::from(path));
+    let mut loader = Loader::new(source);
+    if let Some(path) = &file {
+        loader.read_file(path);
+    }
+    loader.read_environment();
     for (flag, keys) in settings() {
         if let Some((spelling, text)) = given(flag.get_id().as_str()) {
             keys.iter().for_each(|key| loader.set_flag(spelling, key, text.clone()));
         }
     }
-    for absent in ABSENT {
-        for (spelling, text) in absent.flags.iter().filter_map(|name| given(name)) {
-            loader.set_absent_flag(spelling, absent, text);
-        }
-    }
     let config = loader.finish().map_err(|error| error.to_string())?;
     if matches.get_flag("test") {
-        return file.map(Action::Checked).ok_or_else(|| "-t checks a config file; name one with -c".into());
+        return Ok(Action::Checked(file.ok_or("-t checks a config file; name one with -c")?, Box::new(config)));
     }
     Ok(Action::Run(Box::new(config)))
 }
@@ -143,7 +193,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::config::{IoMode, Memory};
+    use crate::config::{IoMode, Memory, Secret};
 
     fn parse_line(line: &str, source: &Memory) -> Result<Action, String> {
         parse(line.split_whitespace().map(OsString::from).collect(), source)
@@ -244,16 +294,47 @@ mod tests {
     }
 
     #[test]
-    fn absent_features_are_refused_by_name_unless_switched_off() {
-        for absent in ABSENT {
-            for name in absent.flags {
-                let problem = error(&format!("-{name} {}", if absent.is_switch() { "" } else { "secret" }));
-                assert!(problem.starts_with(&format!("flag -{name}: corelay does not support ")), "{problem}");
-                assert!(!problem.contains("secret"));
-            }
+    fn clustering_is_refused_by_name_and_profiling_has_no_effect() {
+        for name in ["cluster", "cluster_listen", "cluster_advertise", "cluster_name", "routes"] {
+            assert_eq!(error(&format!("-{name} secret")), format!("flag -{name}: corelay does not support clustering"));
         }
-        assert_eq!(error("--tls --user u -m 8222").lines().count(), 3);
-        assert_eq!(config("--tls=false -m 0 --routes="), Config::default());
+        assert_eq!(config("--tls=false --tlsverify=false -m 0 --routes="), Config::default());
+        let warnings = config("--profile 6060 -no_advertise").warnings;
+        assert_eq!(warnings, ["These settings have no effect in corelay: --profile, -no_advertise"]);
+    }
+
+    #[test]
+    fn login_flags_override_the_file_and_no_error_repeats_them() {
+        let source = Memory::default().with_file("f", "authorization { user: a, password: b }");
+        let login = config_with("-c f --pass 12", &source).access.login;
+        assert_eq!(login.user, Some(("a".into(), Secret("12".into()))));
+        assert_eq!(config("--auth t").access.login.token, Some(Secret("t".into())));
+        assert_eq!(error("--pass secret"), "flag --pass: a password needs a user, or everybody would be let in");
+        assert!(!error("--user u --pass my secret").contains("secret\""));
+    }
+
+    #[test]
+    fn tls_flags_override_only_their_part_of_the_block() {
+        let source = Memory::default().with_file("f", "tls { cert_file: a, key_file: b, ca_file: c, verify: true }");
+        let tls = config_with("-c f --tlscert d --tlskey e", &source).listeners.tls.unwrap();
+        assert_eq!(
+            (tls.certificates, tls.ca_file, tls.verify),
+            (vec![("d".into(), "e".into())], Some("c".into()), true)
+        );
+        assert!(!config_with("-c f --tlsverify=false", &source).listeners.tls.unwrap().verify);
+        assert_eq!(config_with("-c f --tls=false --tlscert d", &source).listeners.tls, None);
+        for flag in ["--tls", "--tlsverify", "--tlscert=a", "--tlscacert=a"] {
+            assert!(error(flag).ends_with(": TLS needs both --tlscert and --tlskey"), "{flag}");
+        }
+        let monitoring = config("-ms -1 --tlscert a --tlskey b").listeners.monitoring;
+        assert_eq!((monitoring.port, monitoring.is_secure), (Some(0), true));
+        assert!(error("-ms 1").starts_with("flag -ms: HTTPS needs"));
+    }
+
+    #[test]
+    fn a_signal_is_sent_without_reading_the_file() {
+        let action = parse_line("-c missing -sl reload=7", &Memory::default());
+        assert_eq!(action, Ok(Action::Signal("reload=7".into())));
     }
 
     #[test]

@@ -11,10 +11,12 @@ mod store;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use crate::config::System;
+use crate::config::{Config, System};
 use crate::server;
+use crate::transport::Transports;
 use flags::Action;
 
 /// Runs the `corelay` command.
@@ -34,11 +36,19 @@ fn serve(arguments: Vec<OsString>) -> ExitCode {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => report(&error.to_string(), ExitCode::FAILURE),
             _ => ExitCode::SUCCESS,
         },
-        Ok(Action::Checked(path)) => {
-            report(&format!("configuration file {} is valid", path.display()), ExitCode::SUCCESS)
-        }
+        Ok(Action::Checked(path, config)) => finish_check(&path, &config),
+        Ok(Action::Signal(_)) => report("signalling another process is not available", ExitCode::FAILURE),
         Err(problems) => report(&problems, ExitCode::FAILURE),
     }
+}
+
+/// Certificates and keys are part of what `-t` checks.
+fn finish_check(path: &Path, config: &Config) -> ExitCode {
+    if let Err(problem) = Transports::load(config) {
+        return report(&format!("{}: {problem}", path.display()), ExitCode::FAILURE);
+    }
+    let warnings: String = config.warnings.iter().map(|line| format!("warning: {line}\n")).collect();
+    report(&format!("{warnings}configuration file {} is valid", path.display()), ExitCode::SUCCESS)
 }
 
 fn report(lines: &str, status: ExitCode) -> ExitCode {

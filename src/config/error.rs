@@ -60,6 +60,14 @@ impl Origin {
     pub fn problem(&self, cause: impl Into<String>) -> Problem {
         Problem { origin: self.clone(), cause: cause.into() }
     }
+
+    /// A problem with `key`. A flag or a variable is its own name for it.
+    pub fn about(&self, key: &str, cause: &str) -> Problem {
+        match self {
+            Self::Flag(_) | Self::Variable(_) => self.problem(cause),
+            _ => self.problem(format!("{key}: {cause}")),
+        }
+    }
 }
 
 impl fmt::Display for Problem {

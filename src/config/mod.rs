@@ -1,15 +1,17 @@
 //! Every setting that a broker runs with, and how a file, the environment and flags set them.
 //!
-//! A key is applied, or it is reported with its place: none is ignored. `syntax` turns text into a tree of values,
-//! `keys` says what each key means, `absent` lists the ones that corelay refuses, and `loader` puts them together.
+//! A key is applied, refused with its place, or named in a warning: none is passed over. `syntax` turns text into a tree
+//! of values, `keys` says what each key means, `reader` walks the one by the other, and `loader` adds the flags.
 
-pub(crate) mod absent;
+mod absent;
 mod access;
+mod digest;
 mod error;
 mod jetstream;
 mod keys;
 mod listeners;
 mod loader;
+mod reader;
 mod settings;
 mod source;
 mod syntax;
@@ -44,8 +46,8 @@ impl Config {
 }
 
 fn read(path: &Path, source: &dyn Source) -> Result<Config, ConfigError> {
-    let mut loader = Loader::default();
-    loader.read_file(path, source);
+    let mut loader = Loader::new(source);
+    loader.read_file(path);
     loader.finish()
 }
 
@@ -69,7 +71,7 @@ pub(crate) fn did_you_mean<'a>(given: &str, known: impl Iterator<Item = &'a str>
     }
     let given = given.to_lowercase();
     known
-        .map(|name| (strsim::osa_distance(&given, name), name))
+        .map(|name| (strsim::osa_distance(&given, &name.to_lowercase()), name))
         .filter(|&(edits, _)| edits <= (given.len() / 3).min(3))
         .min()
         .map_or_else(String::new, |(_, name)| format!("; did you mean \"{name}\"?"))

@@ -7,11 +7,15 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Access, AtFlags, CWD};
+
 /// All of the outside world that a configuration can see.
 pub(crate) trait Source {
     /// The start of a file, up to `bytes_max`.
     fn file(&self, path: &Path, bytes_max: usize) -> io::Result<Vec<u8>>;
     fn variable(&self, name: &str) -> Option<OsString>;
+    /// Whether a file that something else will read, such as a certificate, is there for it.
+    fn try_open(&self, path: &Path) -> io::Result<()>;
 }
 
 /// The real disk and environment.
@@ -26,6 +30,11 @@ impl Source for System {
 
     fn variable(&self, name: &str) -> Option<OsString> {
         std::env::var_os(name)
+    }
+
+    fn try_open(&self, path: &Path) -> io::Result<()> {
+        // Opening a pipe would wait for its writer, and closing it would end that writer.
+        Ok(rustix::fs::accessat(CWD, path, Access::READ_OK, AtFlags::EACCESS)?)
     }
 }
 
@@ -56,6 +65,10 @@ impl Source for Memory {
 
     fn variable(&self, name: &str) -> Option<OsString> {
         self.variables.get(name).cloned()
+    }
+
+    fn try_open(&self, _: &Path) -> io::Result<()> {
+        Ok(())
     }
 }
 

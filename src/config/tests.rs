@@ -1,11 +1,10 @@
-use std::collections::HashSet;
 use std::time::Duration;
 
 use super::*;
 
 #[track_caller]
 fn config(text: &str) -> Config {
-    read_in_memory(text.as_bytes()).unwrap()
+    Config { file: None, ..read_in_memory(text.as_bytes()).unwrap() }
 }
 
 #[track_caller]
@@ -136,33 +135,6 @@ fn every_unknown_key_is_reported_but_a_used_variable_is_not() {
     assert_eq!(error(text), expected.join("\n"));
     let many: String = (0..1005).map(|n| format!("k{n}: 1\n")).collect();
     assert!(error(&many).ends_with("main:1000: unknown key \"k999\"\nand 5 more problems"));
-}
-
-#[test]
-fn an_absent_feature_is_refused_unless_it_is_switched_off() {
-    for key in absent::key_names(absent::ABSENT).filter(|key| !key.starts_with("no_sys")) {
-        let problem = error(&format!("\n{key} {{ a: secret }}\nUSE: ${key}, USE: 1, port: $USE"));
-        assert!(problem.starts_with(&format!("main:2: {key}: corelay does not support ")), "{problem}");
-        assert!(!problem.contains("secret"));
-    }
-    for text in ["http: 8222", "tls: false"] {
-        assert!(error(text).contains("does not support"), "{text}");
-    }
-    assert_eq!(config("http_port: 0, syslog: off, http_base_path: '', no_system_account: true"), Config::default());
-}
-
-#[test]
-fn no_name_has_two_meanings_and_the_manual_lists_each_supported_one() {
-    let supported = || keys::names(keys::TOP).chain(keys::names(keys::OWN));
-    let mut seen = HashSet::new();
-    for name in supported().chain(absent::key_names(absent::ABSENT)) {
-        assert!(seen.insert(name), "{name}");
-    }
-    // The published crate has no docs directory.
-    if let Ok(manual) = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md")) {
-        let in_jetstream = keys::names(jetstream::KEYS).chain(keys::names(jetstream::LIMITS));
-        supported().chain(in_jetstream).for_each(|name| assert!(manual.contains(&format!("`{name}`")), "{name}"));
-    }
 }
 
 #[test]

@@ -1,9 +1,10 @@
-//! The small notations inside values: switches, durations, addresses and CPU lists.
+//! The small notations inside values: switches, durations, addresses, subjects and CPU lists.
 
 use std::time::Duration;
 
 use super::error::quote;
 use crate::cpu_list;
+use crate::subject::{is_valid_filter, is_valid_literal};
 
 /// The value of a flag such as `-D=false`.
 pub(super) fn switch(text: &str) -> Option<bool> {
@@ -72,6 +73,18 @@ pub(super) fn host_and_port(text: &str) -> Result<(&str, Option<i64>), String> {
     }
     let port = rest.strip_prefix(':').and_then(|port| port.trim().parse().ok()).ok_or_else(malformed)?;
     Ok((host.trim(), Some(port)))
+}
+
+/// A subject that may hold wildcards.
+pub(super) fn filter(text: &str) -> Result<String, String> {
+    let is_valid = is_valid_filter(text.as_bytes()) && !text.bytes().any(|byte| byte.is_ascii_whitespace());
+    if is_valid { Ok(text.into()) } else { Err(format!("{} is not a valid subject", quote(text))) }
+}
+
+/// A subject to publish to.
+pub(super) fn literal(text: &str) -> Result<String, String> {
+    let subject = filter(text)?;
+    if is_valid_literal(text.as_bytes()) { Ok(subject) } else { Err(format!("{} cannot hold wildcards", quote(text))) }
 }
 
 /// Appends the CPUs of a list like `0-3,8`, in the order written.

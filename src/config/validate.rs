@@ -18,7 +18,8 @@ const PENDING_BYTES_MAX: usize = 1 << 40;
 const STORE_BYTES_MAX: u64 = 1 << 62;
 const WINDOW_MIN: Duration = Duration::from_millis(100);
 const TOKENS_MAX: usize = 255;
-const DURATION_MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub(super) const DURATION_MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+const CLOSED_CLIENTS_MAX: usize = 10_000_000;
 /// For the names and hosts that every client is sent in INFO.
 const NAME_BYTES_MAX: usize = 1024;
 
@@ -54,6 +55,7 @@ pub(super) fn violations(config: &Config) -> Vec<Violation> {
     found.range("ping_max", Some(limits.ping_max as usize), 1..=COUNT_MAX);
     found.range("shards", runtime.shards, 1..=Runtime::SHARDS_MAX);
     found.range("spin", runtime.spin, Duration::ZERO..=DURATION_MAX);
+    found.range("max_closed_clients", Some(config.listeners.monitoring.max_closed_clients), 1..=CLOSED_CLIENTS_MAX);
     if let Some(cpus) = &runtime.cpus {
         found.cpus(cpus);
     }
@@ -63,6 +65,11 @@ pub(super) fn violations(config: &Config) -> Vec<Violation> {
     if (limits.max_pending.saturating_add(1)..=COUNT_MAX).contains(&limits.max_payload) {
         let cause = format!("{} is more than max_pending, which is {}", limits.max_payload, limits.max_pending);
         found.add(&["max_payload", "max_pending"], cause);
+    }
+    let (grace, duration) = (config.lame_duck_grace_period, config.lame_duck_duration);
+    if grace >= duration {
+        let cause = format!("{grace:?} is not less than lame_duck_duration, which is {duration:?}");
+        found.add(&["lame_duck_grace_period", "lame_duck_duration"], cause);
     }
     found.0
 }

@@ -10,7 +10,7 @@ mod trie;
 
 pub use relations::{filter_matches, filters_overlap, is_subset};
 pub use sieve::Sieve;
-pub use transform::Transform;
+pub use transform::{Transform, TransformError};
 pub use trie::{Trie, Walk};
 
 /// The tokens of a subject or filter, empty ones included.

@@ -1,0 +1,153 @@
+//! Joins imports to exports. Each import that is kept is open to its account, and no message can go round them for ever.
+
+use std::collections::{HashMap, HashSet};
+
+use super::sharing::Sharing;
+use crate::config::access::{Account, Export, Flow, Import, ResponseType};
+use crate::config::error::quote;
+use crate::config::reader::{Placed, Reader};
+use crate::subject::{filters_overlap, is_subset};
+
+/// The place of each account in the list, by its name.
+type Indexes = HashMap<String, usize>;
+
+/// Gives each account the exports and imports that stand at its place in `sharing`.
+pub fn connect(accounts: &mut [Account], sharing: Vec<Sharing>, has_system_account: bool, reader: &mut Reader) {
+    let indexes: Indexes = accounts.iter().map(|account| account.name.clone()).zip(0..).collect();
+    let mut imports = Vec::new();
+    for (account, sharing) in accounts.iter_mut().zip(sharing) {
+        account.exports = merge(sharing.exports, &indexes, has_system_account, reader);
+        imports.push(sharing.imports);
+    }
+    for (importer, imports) in accounts.iter().zip(&mut imports) {
+        let mut seen = HashSet::new();
+        imports.retain(|Placed { value: import, origin }| {
+            let name = if import.flow == Flow::Stream { &import.subject } else { &import.local_subject };
+            let verdict = match indexes.get(&import.account) {
+                None => Err("there is no such account"),
+                _ if !seen.insert((import.flow == Flow::Stream, import.account.clone(), name.clone())) => {
+                    Err("it is imported twice")
+                }
+                Some(&exporter) => check_access(import, &importer.name, &accounts[exporter].exports),
+            };
+            let about = |cause| origin.about("imports", &format!("{}: {cause}", describe(import)));
+            let is_idle = import.account == importer.name && import.rename.is_none();
+            match verdict {
+                Err(cause) => reader.problems.push(about(cause)),
+                Ok(()) if is_idle => reader.warnings.push(about("importing an account's own subject has no effect")),
+                Ok(()) => return true,
+            }
+            false
+        });
+    }
+    if let Some(Placed { value: import, origin }) = find_cycle(&imports, &indexes) {
+        reader.problems.push(origin.about("imports", &format!("{}: the imports form a cycle", describe(import))));
+    }
+    for (account, imports) in accounts.iter_mut().zip(imports) {
+        account.imports = imports.into_iter().map(|import| import.value).collect();
+    }
+}
+
+fn describe(import: &Import) -> String {
+    let flow = if import.flow == Flow::Stream { "stream" } else { "service" };
+    format!("{flow} {} of account {}", quote(&import.subject), quote(&import.account))
+}
+
+/// Makes one export of those with the same subject, which is private if any of them is.
+fn merge(given: Vec<Placed<Export>>, indexes: &Indexes, has_system_account: bool, reader: &mut Reader) -> Vec<Export> {
+    let (mut exports, mut places) = (Vec::<Export>::new(), HashMap::new());
+    for Placed { value: export, origin } in given {
+        let key = (export.flow == Flow::Stream, export.subject.clone());
+        let unknown = export.accounts.iter().find(|name| !indexes.contains_key(*name));
+        let mut cause = unknown.map(|name| format!("there is no account {}", quote(name)));
+        let place = *places.entry(key).or_insert(exports.len());
+        match exports.get_mut(place) {
+            Some(earlier) => absorb(earlier, export),
+            None => exports.push(export),
+        }
+        let export = &exports[place];
+        cause = cause.or(check_latency(export, &exports, has_system_account).err().map(Into::into));
+        reader
+            .problems
+            .extend(cause.map(|cause| origin.about("exports", &format!("{}: {cause}", quote(&export.subject)))));
+    }
+    exports
+}
+
+fn absorb(export: &mut Export, later: Export) {
+    export.accounts.extend(later.accounts);
+    export.account_token_position = later.account_token_position.or(export.account_token_position);
+    if later.response_type != ResponseType::Singleton {
+        export.response_type = later.response_type;
+    }
+    export.response_threshold = later.response_threshold;
+    export.latency = later.latency.or(export.latency.take());
+    export.allow_trace |= later.allow_trace;
+}
+
+fn check_latency(export: &Export, exports: &[Export], has_system_account: bool) -> Result<(), &'static str> {
+    let Some(latency) = &export.latency else { return Ok(()) };
+    if !has_system_account {
+        Err("latency needs a system account")
+    } else if export.response_type != ResponseType::Singleton {
+        Err("latency needs the response type singleton")
+    } else if exports.iter().any(|other| other.flow == Flow::Service && covers(other, &latency.subject)) {
+        Err("the subject for latency cannot be an exported service")
+    } else {
+        Ok(())
+    }
+}
+
+fn covers(export: &Export, subject: &str) -> bool {
+    is_subset(subject.as_bytes(), export.subject.as_bytes())
+}
+
+/// An export of exactly that subject decides alone, so that it can keep private a part of a wider one.
+fn check_access(import: &Import, importer: &str, exports: &[Export]) -> Result<(), &'static str> {
+    let covering: Vec<&Export> =
+        exports.iter().filter(|export| export.flow == import.flow && covers(export, &import.subject)).collect();
+    let is_open = |export: &&Export| {
+        let is_own = |position: usize| import.subject.split('.').nth(position - 1) == Some(importer) && importer != "*";
+        (export.accounts.is_empty() || export.accounts.iter().any(|name| name == importer))
+            && export.account_token_position.is_none_or(is_own)
+    };
+    match covering.iter().find(|export| export.subject == import.subject) {
+        Some(exact) if is_open(exact) => Ok(()),
+        None if covering.iter().any(is_open) => Ok(()),
+        None if covering.is_empty() => Err("no export covers it"),
+        _ => Err("its export is not open to this account"),
+    }
+}
+
+/// An import on a cycle, where each leads to those of its exporter whose local subjects meet its remote one.
+fn find_cycle<'a>(imports: &'a [Vec<Placed<Import>>], indexes: &Indexes) -> Option<&'a Placed<Import>> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Visit {
+        Never,
+        OnThePath,
+        Done,
+    }
+    let mut visits: Vec<Vec<Visit>> = imports.iter().map(|list| vec![Visit::Never; list.len()]).collect();
+    let all = imports.iter().enumerate().flat_map(|(account, list)| (0..list.len()).map(move |index| (account, index)));
+    for (account, index) in all {
+        // Each step is an import, and how many of its exporter's have been tried.
+        let mut path = Vec::from_iter((visits[account][index] == Visit::Never).then_some((account, index, 0)));
+        while let Some((account, index, tried)) = path.pop() {
+            let import = &imports[account][index].value;
+            let exporter = indexes[&import.account];
+            visits[account][index] = Visit::OnThePath;
+            let next = (tried..imports[exporter].len()).find(|&next| {
+                let onward = &imports[exporter][next].value;
+                visits[exporter][next] != Visit::Done
+                    && onward.flow == import.flow
+                    && filters_overlap(onward.local_subject.as_bytes(), import.subject.as_bytes())
+            });
+            match next {
+                Some(next) if visits[exporter][next] == Visit::OnThePath => return Some(&imports[account][index]),
+                Some(next) => path.extend([(account, index, next + 1), (exporter, next, 0)]),
+                None => visits[account][index] = Visit::Done,
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,71 @@
+//! corelay's own keys, in the `corelay` block.
+
+use std::time::Duration;
+
+use super::{Draft, TOP};
+use crate::config::reader::{Block, key};
+use crate::config::settings::{IoMode, LogFormat};
+use crate::config::units;
+use crate::config::value::Value;
+
+pub static BLOCK: Block<Draft> = Block {
+    name: "corelay",
+    keys: &[
+        key(&["shards"], |d, v| v.count().map(|n| d.config.runtime.shards = Some(n))),
+        key(&["cpus"], cpus),
+        key(&["io"], io),
+        key(&["spin"], spin),
+        key(&["log_format"], log_format),
+        key(&["unix_socket"], |d, v| v.path().map(|path| d.config.listeners.unix_socket = path)),
+    ],
+    hint: |name| match name {
+        _ if name.starts_with(|c: char| c.is_ascii_digit()) => "; a list of CPUs with commas needs quotes",
+        _ if TOP.find(name).is_some() => "; it belongs outside the corelay block",
+        _ => "",
+    },
+};
+
+/// The environment variable for each of those.
+pub const VARIABLES: &[(&str, &str)] = &[
+    ("CORELAY_SHARDS", "shards"),
+    ("CORELAY_CPUS", "cpus"),
+    ("CORELAY_IO", "io"),
+    ("CORELAY_SPIN", "spin"),
+    ("CORELAY_LOG_FORMAT", "log_format"),
+    ("CORELAY_UNIX_SOCKET", "unix_socket"),
+];
+
+fn cpus(draft: &mut Draft, value: &Value) -> Result<(), String> {
+    let mut cpus = Vec::new();
+    let mut add = |value: &Value| match value {
+        Value::Integer(number) => units::extend_cpus(&mut cpus, &number.to_string()),
+        Value::Text(_) | Value::Argument(_) => units::extend_cpus(&mut cpus, value.text()?),
+        _ => Err(value.mismatch("a list of CPUs like \"0-3,8\"")),
+    };
+    match value {
+        Value::Array(members) => members.iter().try_for_each(|member| add(member))?,
+        _ => add(value)?,
+    }
+    draft.config.runtime.cpus = Some(cpus);
+    Ok(())
+}
+
+fn io(draft: &mut Draft, value: &Value) -> Result<(), String> {
+    let modes = [("auto", IoMode::Auto), ("uring", IoMode::Uring), ("epoll", IoMode::Epoll)];
+    value.choice(&modes).map(|mode| draft.config.runtime.io = mode)
+}
+
+fn spin(draft: &mut Draft, value: &Value) -> Result<(), String> {
+    draft.config.runtime.spin = Some(match value {
+        Value::Integer(0) => Duration::ZERO,
+        // Bare numbers are seconds elsewhere, but whoever writes 200 here means microseconds.
+        Value::Integer(_) | Value::Float(_) => return Err(value.mismatch("a duration with a unit, like 200us, or 0")),
+        _ => value.duration()?,
+    });
+    Ok(())
+}
+
+fn log_format(draft: &mut Draft, value: &Value) -> Result<(), String> {
+    let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
+    value.choice(&formats).map(|format| draft.config.logging.format = format)
+}
