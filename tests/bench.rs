@@ -200,7 +200,7 @@ fn a_wrong_url_or_a_refused_login_is_one_line() {
         (format!("127.0.0.1:{}", closed.1), "cannot connect: Connection refused"),
         (format!("nats://ann:s3cret@{refusing}"), "it refused the login: Authorization Violation"),
         (mock("HTTP/1.1 400 Bad Request\r\n"), "not the NATS protocol"),
-        (mock("INFO {\"tls_required\":true}\r\n"), "requires TLS"),
+        (format!("tls://ann:s3cret@{}", mock("INFO {}\r\nPONG\r\n")), "it does not offer TLS"),
         (mock("INFO {\"max_payload\":8}\r\nPONG\r\n"), "its max_payload is 8 bytes"),
     ] {
         let error = error_of(bench("small").args(["--server", &url]));

@@ -12,13 +12,14 @@ use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
 use super::results::{Case, Report, ScenarioReport, ServerEntry, Spin, Standing};
 use super::scenario::{Measure, Scenario};
-use crate::client::{ServerUrl, printable};
+use crate::client::{ServerUrl, Tls, printable};
 
 /// Rare enough that drawing the bar does not show in the figures.
 const REDRAW: Duration = Duration::from_millis(250);
 
 pub struct Options {
     pub url: ServerUrl,
+    pub tls: Tls,
     /// The server's process, for its CPU time and memory.
     pub pid: Option<u32>,
     pub threads: usize,
@@ -36,8 +37,10 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     let process = options.pid.map(Process::open).transpose()?;
     let mut samples = options.samples.as_deref().map(SampleFile::create).transpose()?;
     let mut hdr_log = options.hdr_log.as_deref().map(HdrLog::create).transpose()?;
+    let url = ServerUrl { demands_tls: options.url.demands_tls || scenario.tls, ..options.url.clone() };
     let setup = Setup {
-        url: &options.url,
+        url: &url,
+        tls: &options.tls,
         speaks_nats: true,
         process: process.as_ref(),
         threads: options.threads,
@@ -49,7 +52,7 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     let points = scenario.points();
     let progress = Progress::new(points.iter().map(planned).sum());
     progress.describe(scenario.name.clone());
-    let label = options.url.to_string();
+    let label = url.to_string();
     let (mut cases, mut version) = (Vec::new(), String::new());
     for point in &points {
         let outcome = run_with_progress(point, &setup, &progress)?;

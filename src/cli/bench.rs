@@ -13,6 +13,7 @@ use crate::bench::results::{RUNS_TRUSTED_MIN, Report};
 use crate::bench::scenario::{self, Overrides};
 use crate::bench::units::Nanos;
 use crate::bench::{BenchError, compare, report, single};
+use crate::client::{Credentials, ServerUrl, Tls};
 
 /// Measures any NATS server's throughput and latency, and verifies every message
 #[derive(Parser)]
@@ -49,7 +50,7 @@ struct RunArgs {
     /// A built-in scenario, or the path of a scenario file
     #[arg(required = true)]
     scenario: Option<String>,
-    /// The server, as `nats://[USER:PASSWORD@ | TOKEN@]HOST[:PORT]`
+    /// The server, as `nats://[USER:PASSWORD@ | TOKEN@ | SEED@]HOST[:PORT]`, or the same with `tls://`
     #[arg(short, long, value_name = "URL", default_value = "nats://127.0.0.1:4222")]
     server: String,
     /// The server's process id, to measure its CPU time and memory
@@ -82,7 +83,7 @@ struct CompareArgs {
     /// CPUs for the servers, such as 0-3 [default: the first available]
     #[arg(long, value_name = "CPUS")]
     server_cpus: Option<Cpus>,
-    /// Where servers keep their streams during a run; it should be on a disk [default: --out, or the current directory]
+    /// Where servers keep their files during a run; it should be on a disk [default: --out, or the current directory]
     #[arg(long, value_name = "DIR")]
     store_dir: Option<PathBuf>,
     /// Leave out the bare relay, the jitter probe and the disk probe
@@ -116,11 +117,66 @@ struct CommonArgs {
     #[arg(long, value_name = "FILE")]
     hdr_log: Option<PathBuf>,
     #[command(flatten)]
+    login: LoginArgs,
+    #[command(flatten)]
     overrides: Overrides,
+}
+
+/// The names are those of the `nats` tool.
+#[derive(Args)]
+#[command(next_help_heading = "Logging in")]
+struct LoginArgs {
+    /// User name
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["token", "nkey"])]
+    user: Option<String>,
+    /// That user's password [default: $NATS_PASSWORD]
+    #[arg(long, requires = "user", allow_hyphen_values = true)]
+    password: Option<String>,
+    /// Token
+    #[arg(long, conflicts_with = "nkey", allow_hyphen_values = true)]
+    token: Option<String>,
+    /// File with a user's nkey seed
+    #[arg(long, value_name = "FILE")]
+    nkey: Option<PathBuf>,
+    /// Use TLS, and trust the authorities in this PEM file instead of the system's
+    #[arg(long, value_name = "FILE")]
+    tlsca: Option<PathBuf>,
+    /// Use TLS, and show this client certificate
+    #[arg(long, value_name = "FILE", requires = "tlskey")]
+    tlscert: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long, value_name = "FILE", requires = "tlscert")]
+    tlskey: Option<PathBuf>,
+    /// Use TLS, and shake hands before the server's INFO
+    #[arg(long)]
+    tlsfirst: bool,
+}
+
+impl LoginArgs {
+    fn credentials(&self) -> Result<Option<Credentials>, BenchError> {
+        Ok(match (&self.user, &self.token, &self.nkey) {
+            (Some(user), ..) => {
+                let password = self.password.clone().or_else(|| std::env::var("NATS_PASSWORD").ok());
+                Some(Credentials::Password { user: user.clone(), password: password.unwrap_or_default() })
+            }
+            (_, Some(token), _) => Some(Credentials::token_or_seed(token.clone())),
+            (.., Some(path)) => Some(Credentials::from_seed_file(path).map_err(BenchError::Input)?),
+            _ => None,
+        })
+    }
+
+    fn tls(&self) -> Result<Tls, BenchError> {
+        let identity = self.tlscert.as_deref().zip(self.tlskey.as_deref());
+        Tls::load(self.tlsca.as_deref(), identity, self.tlsfirst).map_err(BenchError::Input)
+    }
 }
 
 fn parse_timeout(text: &str) -> Result<Nanos, String> {
     text.parse().and_then(|time: Nanos| if time.0 > 0 { Ok(time) } else { Err("it must be above zero".into()) })
+}
+
+pub(super) fn command() -> clap::Command {
+    <Bench as clap::CommandFactory>::command().name("bench")
 }
 
 /// Runs `corelay bench`, given the arguments after `bench`.
@@ -130,7 +186,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         None => run(bench.run),
         Some(Command::Compare(args)) => run_comparison(*args),
         Some(Command::List) => {
-            print(&scenario::all().map(|s| format!("{:<16}{}\n", s.name, s.description)).collect::<String>())
+            print(&scenario::all().map(|s| format!("{:<20}{}\n", s.name, s.description)).collect::<String>())
         }
         Some(Command::Relay { port, sinks, spin }) => {
             compare::relay::run(port, sinks, spin).map_err(BenchError::system("relay"))
@@ -148,8 +204,10 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn run(args: RunArgs) -> Result<(), BenchError> {
     let common = &args.common;
     let scenario = common.overrides.apply(&scenario::load(&args.scenario.expect("clap requires it"))?)?;
+    let url: ServerUrl = args.server.parse()?;
     let options = single::Options {
-        url: args.server.parse()?,
+        url: ServerUrl { credentials: common.login.credentials()?.unwrap_or(url.credentials), ..url },
+        tls: common.login.tls()?,
         pid: args.pid,
         threads: common.threads.map(usize::from).or(common.generator_cpus.as_ref().map(Cpus::count)).unwrap_or(1),
         generator_cpus: common.generator_cpus.clone(),
@@ -177,6 +235,8 @@ fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
         timeout: common.timeout.duration(),
         hdr_log: common.hdr_log.clone().or(common.out.as_ref().map(|directory| directory.join("latency.hlog"))),
         store_dir: args.store_dir.or(common.out.clone()).unwrap_or(".".into()),
+        credentials: common.login.credentials()?.unwrap_or_default(),
+        tls: common.login.tls()?,
     };
     common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
     let report = compare::run(&scenarios, &options)?;

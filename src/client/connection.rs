@@ -7,8 +7,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::url::Credentials;
-use super::{ProtocolError, ServerOp, ServerUrl, parse_op, printable};
+use super::{Credentials, ProtocolError, ServerOp, ServerUrl, Session, Tls, parse_op, printable};
+
+/// Room for what TLS may have left over, and for a read.
+const RECORDS_BYTES: usize = 96 << 10;
 
 /// What tools need from a server's INFO.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -17,6 +19,8 @@ pub struct ServerInfo {
     pub version: String,
     pub max_payload: Option<usize>,
     pub tls_required: bool,
+    pub tls_available: bool,
+    pub nonce: String,
     pub headers: bool,
     pub jetstream: bool,
 }
@@ -35,8 +39,10 @@ pub enum ClientError {
     Protocol(#[from] ProtocolError),
     #[error("it did not open with a valid INFO, so it is not a NATS server")]
     NoInfo,
-    #[error("it requires TLS, which this client does not speak")]
-    TlsRequired,
+    #[error("it does not offer TLS")]
+    NoTls,
+    #[error("TLS failed: {0}")]
+    Tls(String),
     #[error("it refused the login: {0}")]
     Login(String),
     #[error("it reported an error: {0}")]
@@ -53,6 +59,7 @@ pub enum ClientError {
 
 pub struct Connection {
     stream: TcpStream,
+    session: Option<Box<Session>>,
     /// Bytes read and not yet parsed: at most one operation and one read.
     input: Vec<u8>,
     timeout: Duration,
@@ -60,18 +67,25 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects and logs in under the client name `name`.
-    pub fn open(url: &ServerUrl, name: &str, timeout: Duration) -> Result<Self, ClientError> {
+    /// Connects and logs in under the client name `name`. If TLS was asked for, no credentials are sent without it.
+    pub fn open(url: &ServerUrl, tls: &Tls, name: &str, timeout: Duration) -> Result<Self, ClientError> {
         let mut connection = Self::open_raw(url, timeout)?;
+        if tls.is_first {
+            connection.shake_hands(tls.begin(&url.host)?)?;
+        }
         connection.info = connection.next_op(|op| match op {
             ServerOp::Info(json) => serde_json::from_slice(json).map_err(|_| ClientError::NoInfo),
             ServerOp::Err(text) => Err(ClientError::Server(printable(text))),
             _ => Err(ClientError::NoInfo),
         })?;
-        if connection.info.tls_required {
-            return Err(ClientError::TlsRequired);
+        let ServerInfo { tls_required, tls_available, .. } = connection.info;
+        if !tls.is_first && (tls_required || url.demands_tls || tls.is_asked_for()) {
+            if !(tls_required || tls_available) {
+                return Err(ClientError::NoTls);
+            }
+            connection.shake_hands(tls.begin(&url.host)?)?;
         }
-        match connection.round_trip(connect_line(&url.credentials, name, connection.info.headers).as_bytes()) {
+        match connection.round_trip(connect_line(&url.credentials, name, &connection.info).as_bytes()) {
             Err(ClientError::Server(text)) if text.to_ascii_lowercase().starts_with("auth") => {
                 Err(ClientError::Login(text))
             }
@@ -85,7 +99,7 @@ impl Connection {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(timeout))?;
         stream.set_write_timeout(Some(timeout))?;
-        Ok(Self { stream, input: Vec::new(), timeout, info: ServerInfo::default() })
+        Ok(Self { stream, session: None, input: Vec::new(), timeout, info: ServerInfo::default() })
     }
 
     pub fn info(&self) -> &ServerInfo {
@@ -99,17 +113,17 @@ impl Connection {
     /// Sends `operations` and returns once the server has carried them out. Messages that arrive meanwhile are dropped.
     pub fn round_trip(&mut self, operations: &[u8]) -> Result<(), ClientError> {
         // A server that refuses us says why and then closes, and its reason is worth more than the broken pipe.
-        let sent = self.stream.write_all(&[operations, b"PING\r\n"].concat());
+        let sent = self.send(&[operations, b"PING\r\n"].concat());
         loop {
             let (is_ping, is_pong) = self.next_op(|op| match op {
                 ServerOp::Err(text) => Err(ClientError::Server(printable(text))),
                 op => Ok((op == ServerOp::Ping, op == ServerOp::Pong)),
             })?;
             if is_pong {
-                return Ok(sent?);
+                return sent;
             }
             if is_ping && sent.is_ok() {
-                self.stream.write_all(b"PONG\r\n")?;
+                self.send(b"PONG\r\n")?;
             }
         }
     }
@@ -127,9 +141,7 @@ impl Connection {
             0 => ("PUB ", format!(" {}\r\n", payload.len())),
             len => ("HPUB ", format!(" {len} {}\r\n", len + payload.len())),
         };
-        self.stream.write_all(
-            &[op.as_bytes(), subject, b" ", reply, lengths.as_bytes(), headers, payload, b"\r\n"].concat(),
-        )?;
+        self.send(&[op.as_bytes(), subject, b" ", reply, lengths.as_bytes(), headers, payload, b"\r\n"].concat())?;
         loop {
             let (is_ping, answer) = self.next_op(|op| match op {
                 ServerOp::Err(text) => Err(ClientError::Server(printable(text))),
@@ -140,34 +152,73 @@ impl Connection {
                 return Ok(answer);
             }
             if is_ping {
-                self.stream.write_all(b"PONG\r\n")?;
+                self.send(b"PONG\r\n")?;
             }
         }
     }
 
-    /// The socket, and the bytes already read from it that belong to later operations.
-    pub fn into_parts(self) -> (TcpStream, Vec<u8>) {
-        (self.stream, self.input)
+    /// The socket, its TLS, and the bytes already read from it that belong to later operations.
+    pub fn into_parts(self) -> (TcpStream, Option<Box<Session>>, Vec<u8>) {
+        (self.stream, self.session, self.input)
+    }
+
+    fn shake_hands(&mut self, session: Box<Session>) -> Result<(), ClientError> {
+        // What came in the clear must not pass for part of the session.
+        self.input.clear();
+        self.session = Some(session);
+        let mut shake = || {
+            self.send(b"")?;
+            while self.session.as_ref().is_some_and(|session| session.is_handshaking()) {
+                self.receive()?;
+            }
+            Ok(())
+        };
+        shake().map_err(|error| match error {
+            ClientError::Tls(_) => error,
+            _ => ClientError::Tls(error.to_string()),
+        })
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<(), ClientError> {
+        let Some(session) = &mut self.session else { return Ok(self.stream.write_all(bytes)?) };
+        let mut records = Vec::new();
+        session.seal(bytes, &mut records)?;
+        Ok(self.stream.write_all(&records)?)
+    }
+
+    /// Reads once.
+    fn receive(&mut self) -> Result<(), ClientError> {
+        let Some(session) = &mut self.session else {
+            let mut chunk = [0; 4096];
+            let len = read(&self.stream, &mut chunk, self.timeout)?;
+            self.input.extend_from_slice(&chunk[..len]);
+            return Ok(());
+        };
+        let (mut records, mut outgoing) = (vec![0; RECORDS_BYTES], Vec::new());
+        let start = session.resume(&mut records);
+        let end = start + read(&self.stream, &mut records[start..], self.timeout)?;
+        session.open(&mut records[..end], &mut outgoing, |bytes| self.input.extend_from_slice(bytes))?;
+        Ok(self.stream.write_all(&outgoing)?)
     }
 
     fn next_op<T>(&mut self, handle: impl FnOnce(ServerOp) -> Result<T, ClientError>) -> Result<T, ClientError> {
-        let mut chunk = [0; 4096];
         loop {
             if let Some((op, len)) = parse_op(&self.input)? {
                 let handled = handle(op);
                 self.input.drain(..len);
                 return handled;
             }
-            match self.stream.read(&mut chunk) {
-                Ok(0) => return Err(ClientError::Closed),
-                Ok(len) => self.input.extend_from_slice(&chunk[..len]),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    return Err(ClientError::Timeout(self.timeout));
-                }
-                Err(error) => return Err(error.into()),
-            }
+            self.receive()?;
         }
+    }
+}
+
+fn read(mut stream: &TcpStream, buffer: &mut [u8], timeout: Duration) -> Result<usize, ClientError> {
+    match stream.read(buffer) {
+        Ok(0) => Err(ClientError::Closed),
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(0),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(ClientError::Timeout(timeout)),
+        read => Ok(read?),
     }
 }
 
@@ -182,7 +233,7 @@ fn connect(url: &ServerUrl, timeout: Duration) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-fn connect_line(credentials: &Credentials, name: &str, headers: bool) -> String {
+fn connect_line(credentials: &Credentials, name: &str, info: &ServerInfo) -> String {
     let mut options = json!({
         "verbose": false,
         "pedantic": false,
@@ -190,16 +241,9 @@ fn connect_line(credentials: &Credentials, name: &str, headers: bool) -> String 
         "lang": "rust",
         "version": env!("CARGO_PKG_VERSION"),
         "name": name,
-        "headers": headers,
-        "no_responders": headers,
+        "headers": info.headers,
+        "no_responders": info.headers,
     });
-    match credentials {
-        Credentials::None => {}
-        Credentials::Token(token) => options["auth_token"] = json!(token),
-        Credentials::Password { user, password } => {
-            options["user"] = json!(user);
-            options["pass"] = json!(password);
-        }
-    }
+    credentials.present(&info.nonce, &mut options);
     format!("CONNECT {options}\r\n")
 }

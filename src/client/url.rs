@@ -5,29 +5,22 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 
-use super::printable;
+use super::{Credentials, printable};
 
 const DEFAULT_PORT: u16 = 4222;
 
-/// `[nats://][USER:PASSWORD@ | TOKEN@]HOST[:PORT]`
+/// `[nats:// | tls://][USER:PASSWORD@ | TOKEN@ | SEED@]HOST[:PORT]`
 #[derive(Clone, PartialEq, Eq)]
 pub struct ServerUrl {
     pub host: String,
     pub port: u16,
     pub credentials: Credentials,
-}
-
-/// What a client presents in CONNECT.
-#[derive(Clone, PartialEq, Eq)]
-pub enum Credentials {
-    None,
-    Token(String),
-    Password { user: String, password: String },
+    pub demands_tls: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UrlError {
-    #[error("bad server URL: the scheme `{0}` is not supported; use nats://HOST:PORT")]
+    #[error("bad server URL: the scheme `{0}` is not supported; use nats://HOST:PORT or tls://HOST:PORT")]
     Scheme(String),
     #[error("bad server URL: the host is missing or malformed; use nats://HOST:PORT, with an IPv6 address in brackets")]
     Host,
@@ -39,7 +32,7 @@ pub enum UrlError {
 
 impl ServerUrl {
     pub fn loopback(port: u16) -> Self {
-        Self { host: "127.0.0.1".into(), port, credentials: Credentials::None }
+        Self { host: "127.0.0.1".into(), port, credentials: Credentials::None, demands_tls: false }
     }
 }
 
@@ -48,19 +41,20 @@ impl FromStr for ServerUrl {
 
     fn from_str(text: &str) -> Result<Self, UrlError> {
         let text = text.trim();
-        let rest = match text.split_once("://") {
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("nats") => rest,
+        let (rest, demands_tls) = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("nats") => (rest, false),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tls") => (rest, true),
             Some((scheme, _)) if !scheme.contains([':', '@']) => {
                 return Err(UrlError::Scheme(printable(scheme.as_bytes())));
             }
-            _ => text,
+            _ => (text, false),
         };
         let (credentials, address) = match rest.rsplit_once('@') {
             Some((secret, address)) => (parse_credentials(secret)?, address),
             None => (Credentials::None, rest),
         };
         let (host, port) = parse_address(address.strip_suffix('/').unwrap_or(address))?;
-        Ok(Self { host: host.into(), port, credentials })
+        Ok(Self { host: host.into(), port, credentials, demands_tls })
     }
 }
 
@@ -68,7 +62,7 @@ fn parse_credentials(text: &str) -> Result<Credentials, UrlError> {
     let decode = |part| percent_decode_str(part).decode_utf8().map(String::from).map_err(|_| UrlError::Credentials);
     Ok(match text.split_once(':') {
         Some((user, password)) => Credentials::Password { user: decode(user)?, password: decode(password)? },
-        None => Credentials::Token(decode(text)?),
+        None => Credentials::token_or_seed(decode(text)?),
     })
 }
 
@@ -90,7 +84,8 @@ fn parse_address(text: &str) -> Result<(&str, u16), UrlError> {
 impl fmt::Display for ServerUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port, .. } = self;
-        if host.contains(':') { write!(f, "nats://[{host}]:{port}") } else { write!(f, "nats://{host}:{port}") }
+        let scheme = if self.demands_tls { "tls" } else { "nats" };
+        if host.contains(':') { write!(f, "{scheme}://[{host}]:{port}") } else { write!(f, "{scheme}://{host}:{port}") }
     }
 }
 
@@ -113,6 +108,7 @@ mod tests {
         for (text, shown) in [
             ("localhost", "nats://localhost:4222"),
             (" NATS://10.0.0.1:5222/ ", "nats://10.0.0.1:5222"),
+            ("TLS://ann:pw@host", "tls://host:4222"),
             ("[::1]:7", "nats://[::1]:7"),
         ] {
             assert_eq!(parse(text).unwrap().to_string(), shown);

@@ -11,6 +11,7 @@ use crate::client::printable;
 
 const RELAY_LABEL: &str = "bare relay";
 
+#[derive(Clone)]
 pub struct Contender {
     pub label: String,
     standing: Standing,
@@ -22,7 +23,7 @@ pub struct Contender {
 }
 
 /// `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`, quoted as in a shell, though no shell runs it.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 struct CommandLine {
     label: Option<String>,
     env: Vec<(String, String)>,
@@ -54,7 +55,7 @@ impl CommandLine {
     }
 }
 
-/// The servers, then the peer, then the bare relay.
+/// The servers, then the peer, then the first server again as its own control, then the bare relay.
 pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contender>, BenchError> {
     let standings = std::iter::once(Standing::Subject).chain(std::iter::repeat(Standing::Other));
     let given = options.servers.iter().zip(standings).chain(options.peer.iter().map(|text| (text, Standing::Peer)));
@@ -69,8 +70,12 @@ pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contende
     for only in &options.only {
         restrict(&mut contenders, only, scenarios)?;
     }
-    for scenario in scenarios.iter().filter(|scenario| scenario.kind.is_jetstream()) {
-        contenders.iter().try_for_each(|contender| contender.check_leaves_store_to_rig(scenario))?;
+    for scenario in scenarios.iter().filter(|scenario| scenario.needs_config()) {
+        contenders.iter().try_for_each(|contender| contender.check_leaves_config_to_rig(scenario))?;
+    }
+    if let Some(subject) = contenders.first().filter(|_| scenarios.iter().any(|load| load.target.kept.is_some())) {
+        let label = format!("{} unsecured", subject.label);
+        contenders.push(Contender { label, standing: Standing::Control, ..subject.clone() });
     }
     if options.baselines && scenarios.iter().flat_map(Scenario::points).any(|load| load.suits_relay()) {
         contenders.push(Contender::relay()?);
@@ -95,7 +100,9 @@ fn restrict(contenders: &mut [Contender], only: &str, scenarios: &[Scenario]) ->
 
 impl Contender {
     fn new(text: &str, standing: Standing) -> Result<Self, BenchError> {
-        let failed = |reason: String| BenchError::Launch { command: printable(text.as_bytes()), reason };
+        // With a quote left open, there is no telling where a secret ends.
+        let words = shlex::split(text).unwrap_or_else(|| text.split_whitespace().take(1).map(Into::into).collect());
+        let failed = |reason: String| BenchError::Launch { command: redacted(&words), reason };
         let line =
             CommandLine::parse(text).ok_or_else(|| failed("it names no binary, or leaves a quote open".into()))?;
         let version = launch::version(line.command()).map_err(failed)?;
@@ -126,7 +133,8 @@ impl Contender {
     /// The spin settings on which it runs this load; none if it sits the load out.
     pub fn spins(&self, load: &Scenario) -> &'static [Spin] {
         let chosen = self.only.as_ref().is_none_or(|names| names.iter().any(|n| n.eq_ignore_ascii_case(&load.name)));
-        if !chosen || !(self.speaks_nats() || load.suits_relay()) {
+        let is_needed = self.standing != Standing::Control || load.target.kept.is_some();
+        if !chosen || !is_needed || !(self.speaks_nats() || load.suits_relay()) {
             return &[];
         }
         let can_spin = match load.measure() {
@@ -137,11 +145,17 @@ impl Contender {
         if can_spin { &[Spin::Default, Spin::Off] } else { &[Spin::Default] }
     }
 
+    /// The load as this contender runs it.
+    pub fn variant_of(&self, load: &Scenario) -> Scenario {
+        if self.standing == Standing::Control { load.unsecured() } else { load.clone() }
+    }
+
     /// A config file or a store of the command's own would silently replace the scenario's.
-    fn check_leaves_store_to_rig(&self, load: &Scenario) -> Result<(), BenchError> {
-        let names_store = |arg: &&String| {
-            let name = arg.strip_prefix('-').and_then(|flag| flag.trim_start_matches('-').split('=').next());
-            matches!(name, Some("c" | "config" | "sd" | "store_dir"))
+    fn check_leaves_config_to_rig(&self, load: &Scenario) -> Result<(), BenchError> {
+        let names_store = |arg: &&String| match flag_name(arg) {
+            Some("c" | "config") => true,
+            Some("sd" | "store_dir") => load.kind.is_jetstream(),
+            _ => false,
         };
         match self.line.args.iter().find(names_store).filter(|_| !self.spins(load).is_empty()) {
             Some(flag) => Err(BenchError::Input(format!(
@@ -186,9 +200,31 @@ impl Contender {
             label: self.label.clone(),
             standing: self.standing,
             version: self.version.clone(),
-            command: self.speaks_nats().then(|| printable(words.join(" ").as_bytes())),
+            command: self.speaks_nats().then(|| redacted(&words)),
         }
     }
+}
+
+fn flag_name(word: &str) -> Option<&str> {
+    word.strip_prefix('-')?.trim_start_matches('-').split('=').next()
+}
+
+/// The words as a line, less the values of flags and variables whose names suggest a secret.
+fn redacted(words: &[String]) -> String {
+    let names_secret = |name: &str| {
+        ["pass", "pwd", "auth", "token", "secret", "seed"].iter().any(|hint| name.to_ascii_lowercase().contains(hint))
+    };
+    let mut is_secret = false;
+    let shown = words.iter().map(|word| match word.split_once('=') {
+        _ if std::mem::take(&mut is_secret) => "[REDACTED]".into(),
+        Some((name, _)) if names_secret(name) => format!("{name}=[REDACTED]"),
+        Some(_) => word.clone(),
+        None => {
+            is_secret = flag_name(word).is_some_and(names_secret);
+            word.clone()
+        }
+    });
+    printable(shown.collect::<Vec<_>>().join(" ").as_bytes())
 }
 
 /// What tunes nats-server from the environment.
@@ -197,6 +233,15 @@ const GO_SETTINGS: [&str; 3] = ["GOGC", "GOMAXPROCS", "GOMEMLIMIT"];
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_report_shows_no_secret_of_a_command() {
+        let words = shlex::split("NATS_TOKEN=a corelay --user ann -pass 'b c' --auth=d -p 1").unwrap();
+        assert_eq!(
+            redacted(&words),
+            "NATS_TOKEN=[REDACTED] corelay --user ann -pass [REDACTED] --auth=[REDACTED] -p 1"
+        );
+    }
 
     #[test]
     fn a_command_line_has_a_label_settings_and_arguments() {

@@ -8,6 +8,7 @@ mod launch;
 mod placement;
 pub mod relay;
 mod restart;
+mod setting;
 mod store;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use self::contender::Contender;
 use self::launch::Running;
 use self::placement::{Placement, Seats};
+use self::setting::Setting;
 use self::store::StoreRoot;
 use super::BenchError;
 use super::host::{Cpus, interrupt, reserve_connections};
@@ -25,6 +27,7 @@ use super::progress::{Progress, planned};
 use super::report::HdrLog;
 use super::results::{Case, Latency, Report, ScenarioReport, Spin, Spread, StoreReport};
 use super::scenario::{Kind, Scenario};
+use crate::client::{Credentials, ServerUrl, Tls};
 
 pub struct Options {
     /// Command lines. Targets are judged for the first.
@@ -39,8 +42,11 @@ pub struct Options {
     pub threads: Option<usize>,
     pub timeout: Duration,
     pub hdr_log: Option<PathBuf>,
-    /// Where each run of a JetStream scenario gets a directory.
+    /// Where each run that has a config file gets a directory.
     pub store_dir: PathBuf,
+    /// For servers whose own command asks for them, in scenarios that do not configure their own.
+    pub credentials: Credentials,
+    pub tls: Tls,
 }
 
 /// One load, and everything that is to run under it.
@@ -55,7 +61,7 @@ struct Comparison<'a> {
     threads: usize,
     progress: Progress,
     hdr_log: Option<HdrLog>,
-    /// Present if any scenario needs a store.
+    /// Present if any scenario needs a config file.
     stores: Option<StoreRoot>,
 }
 
@@ -65,7 +71,7 @@ struct Venue<'a> {
     spin: Spin,
     load: &'a Scenario,
     seats: &'a Seats,
-    config: Option<PathBuf>,
+    setting: Setting,
     threads: usize,
     timeout: Duration,
 }
@@ -75,8 +81,9 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
     let placement = Placement::choose(options.server_cpus.as_ref(), options.generator_cpus.as_ref())?;
     let contenders = contender::line_up(options, scenarios)?;
     let needs_stores = scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
+    let needs_configs = scenarios.iter().any(Scenario::needs_config);
     let stores =
-        needs_stores.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
+        needs_configs.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
     let plans: Vec<_> =
         scenarios.iter().map(|scenario| plan(scenario, &contenders, &placement, stores.as_ref())).collect();
     let heats = plans.iter().flat_map(|(heats, _)| heats);
@@ -96,7 +103,9 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
     if options.baselines {
         report.jitter = comparison.probe_jitter(&placement.server.one(0))?;
     }
-    report.store = comparison.describe_stores(&placement.server.one(0))?;
+    if needs_stores {
+        report.store = comparison.describe_stores(&placement.server.one(0))?;
+    }
     for (index, (scenario, (mut heats, skipped))) in scenarios.iter().zip(plans).enumerate() {
         comparison.progress.announce(&format!("[{}/{}] {}", index + 1, scenarios.len(), scenario.name));
         heats.iter_mut().try_for_each(|heat| comparison.run_heat(heat))?;
@@ -193,12 +202,15 @@ impl Comparison<'_> {
     }
 
     fn run_once(&self, contender: &Contender, spin: Spin, load: &Scenario, seats: &Seats) -> Result<Outcome, String> {
-        let stores = self.stores.as_ref().filter(|_| load.kind.is_jetstream());
-        let store = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
-        let config = store.as_ref().map(|store| store.configure(load.sync_interval)).transpose();
-        let config = config.map_err(|error| error.to_string())?;
-        let venue =
-            Venue { contender, spin, load, seats, config, threads: self.threads, timeout: self.options.timeout };
+        let load = &contender.variant_of(load);
+        let stores = self.stores.as_ref().filter(|_| load.needs_config());
+        let directory = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
+        let Options { credentials, tls, timeout, .. } = self.options;
+        let mut setting = Setting { config: None, credentials: credentials.clone(), tls: tls.clone() };
+        if let Some(directory) = &directory {
+            setting.prepare(load, directory).map_err(|error| error.to_string())?;
+        }
+        let venue = Venue { contender, spin, load, seats, setting, threads: self.threads, timeout: *timeout };
         match load.kind {
             Kind::Restart => restart::run(&venue),
             _ => venue.drive(venue.start()?, |setup| load::run(load, setup)),
@@ -208,7 +220,7 @@ impl Comparison<'_> {
 
 impl Venue<'_> {
     fn command(&self, port: u16) -> Command {
-        self.contender.command(port, self.spin, self.load, self.config.as_deref())
+        self.contender.command(port, self.spin, self.load, self.setting.config.as_deref())
     }
 
     fn start(&self) -> Result<Running, String> {
@@ -218,8 +230,10 @@ impl Venue<'_> {
 
     /// Does `work` on the server, and then kills it.
     fn drive<T>(&self, mut server: Running, work: impl FnOnce(&Setup) -> Result<T, BenchError>) -> Result<T, String> {
+        let url = ServerUrl { credentials: self.setting.credentials.clone(), ..server.url.clone() };
         let setup = Setup {
-            url: &server.url,
+            url: &url,
+            tls: &self.setting.tls,
             speaks_nats: self.contender.speaks_nats(),
             process: Some(&server.process),
             threads: self.threads,

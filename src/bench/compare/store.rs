@@ -1,10 +1,11 @@
-//! Where the servers of a comparison keep their streams: a fresh directory for each run, which goes when the run ends.
+//! Where the servers of a comparison keep their files: a fresh directory for each run, which goes when the run ends.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use crate::bench::BenchError;
-use crate::bench::scenario::{Scenario, SyncInterval};
+use crate::bench::scenario::Scenario;
 use crate::bench::units::show_bytes;
 use crate::client::printable;
 
@@ -64,7 +65,8 @@ impl StoreRoot {
 
     pub fn fresh(&self) -> Result<StoreDir, BenchError> {
         let path = PathBuf::from(format!("{}/store-{:016x}", self.path, fastrand::u64(..)));
-        fs::create_dir(&path).map_err(BenchError::write(Path::new(&self.path)))?;
+        // It may come to hold a password and a key.
+        DirBuilder::new().mode(0o700).create(&path).map_err(BenchError::write(Path::new(&self.path)))?;
         Ok(StoreDir(path))
     }
 }
@@ -76,13 +78,6 @@ impl StoreDir {
     pub fn path(&self) -> &Path {
         &self.0
     }
-
-    /// Writes a config file that turns JetStream on in this directory, and returns its path.
-    pub fn configure(&self, sync_interval: Option<SyncInterval>) -> Result<PathBuf, BenchError> {
-        let path = self.0.join("server.conf");
-        fs::write(&path, config(&self.0.to_string_lossy(), sync_interval)).map_err(BenchError::write(&path))?;
-        Ok(path)
-    }
 }
 
 impl Drop for StoreDir {
@@ -92,25 +87,5 @@ impl Drop for StoreDir {
         }
         // Otherwise the next run's first sync would pay for the removal.
         let _ = self.0.parent().map(|root| File::open(root)?.sync_all());
-    }
-}
-
-fn config(directory: &str, sync_interval: Option<SyncInterval>) -> String {
-    let directory = directory.replace('\\', "\\\\").replace('"', "\\\"");
-    let sync_interval = sync_interval.map(|interval| format!("  sync_interval: \"{interval}\"\n")).unwrap_or_default();
-    format!("jetstream {{\n  store_dir: \"{directory}\"\n{sync_interval}}}\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_config_sets_only_what_the_scenario_does() {
-        assert_eq!(config(r#"/a "b"\c"#, None), "jetstream {\n  store_dir: \"/a \\\"b\\\"\\\\c\"\n}\n");
-        for (written, set) in [("Always", "always"), ("2m", "120s"), ("1.5s", "1500ms")] {
-            let text = config("/a", Some(written.parse().unwrap()));
-            assert!(text.ends_with(&format!("  sync_interval: \"{set}\"\n}}\n")), "{text}");
-        }
     }
 }

@@ -16,9 +16,9 @@ pub struct Actor {
 
 impl Actor {
     pub fn new(connection: Connection, role: Box<dyn Role>) -> Result<Self, BenchError> {
-        let (stream, unfinished) = connection.into_parts();
+        let (stream, session, unfinished) = connection.into_parts();
         stream.set_nonblocking(true).map_err(BenchError::system("set up a socket"))?;
-        Ok(Self { input: Input::new(unfinished), output: Output::new(stream), role, awaits_pong: false })
+        Ok(Self { input: Input::new(unfinished), output: Output::new(stream, session), role, awaits_pong: false })
     }
 
     /// Reads and handles all that the socket holds, and returns whether there was anything. A short read has emptied

@@ -25,10 +25,10 @@ impl<'a> Dialer<'a> {
     }
 
     pub fn open(&self, subscribe: &[u8]) -> Result<Connection, BenchError> {
-        let Setup { url, timeout, speaks_nats, .. } = *self.setup;
+        let Setup { url, tls, timeout, speaks_nats, .. } = *self.setup;
         let failed = |source| BenchError::Server { url: url.clone(), source };
         let opened = if speaks_nats {
-            Connection::open(url, "corelay bench", timeout)
+            Connection::open(url, tls, "corelay bench", timeout)
         } else {
             Connection::open_raw(url, timeout)
         };

@@ -40,7 +40,7 @@ use self::worker::{Crew, Shift, Worker};
 use super::BenchError;
 use super::host::{Cpus, Memory, Process, reserve_connections};
 use super::scenario::{Kind, Scenario};
-use crate::client::ServerUrl;
+use crate::client::{ServerUrl, Tls};
 
 /// Samples are held in memory until the run ends, at 40 bytes each.
 const SAMPLES_MAX: f64 = 50e6;
@@ -49,6 +49,7 @@ const SAMPLES_MAX: f64 = 50e6;
 #[derive(Clone, Copy)]
 pub struct Setup<'a> {
     pub url: &'a ServerUrl,
+    pub tls: &'a Tls,
     /// False for the bare relay.
     pub speaks_nats: bool,
     /// The server's process, if it is on this machine and is to be measured.

@@ -3,19 +3,23 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
-use crate::client::ClientError;
+use crate::client::{ClientError, Session};
 
 /// The most that one read takes: large enough to make system calls rare, and small enough to stay in the L2 cache.
 const READ_BYTES: usize = 256 << 10;
 /// A longer unfinished operation stays where it is, since moving it for every read would be quadratic.
 const MOVED_BYTES_MAX: usize = 32 << 10;
 
-/// The buffer that all of a thread's connections read into.
-pub struct Scratch(Box<[u8]>);
+/// The buffers that all of a thread's connections read into.
+pub struct Scratch {
+    plain: Box<[u8]>,
+    /// Empty until a connection has TLS.
+    records: Vec<u8>,
+}
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(vec![1; MOVED_BYTES_MAX + READ_BYTES].into())
+        Self { plain: vec![1; MOVED_BYTES_MAX + READ_BYTES].into(), records: Vec::new() }
     }
 }
 
@@ -38,41 +42,39 @@ impl Input {
         scratch: &mut Scratch,
         parse: impl FnOnce(&[u8], &mut Output) -> Result<usize, E>,
     ) -> Result<(usize, bool), E> {
-        let len = loop {
-            match output.stream.read(&mut scratch.0[MOVED_BYTES_MAX..]) {
-                Ok(0) => return Err(ClientError::Closed.into()),
-                Ok(len) => break len,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break 0,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(ClientError::Io(error).into()),
-            }
+        let (read, len, is_full) = if output.session.is_some() {
+            output.read_records(scratch)?
+        } else {
+            let len = read_some(&output.stream, &mut scratch.plain[MOVED_BYTES_MAX..])?;
+            (len, len, len == READ_BYTES)
         };
         let end = MOVED_BYTES_MAX + len;
         if let Some(start) = MOVED_BYTES_MAX.checked_sub(self.unfinished.len()) {
-            scratch.0[start..MOVED_BYTES_MAX].copy_from_slice(&self.unfinished);
-            let used = parse(&scratch.0[start..end], output)?;
+            scratch.plain[start..MOVED_BYTES_MAX].copy_from_slice(&self.unfinished);
+            let used = parse(&scratch.plain[start..end], output)?;
             self.unfinished.clear();
-            self.unfinished.extend_from_slice(&scratch.0[start + used..end]);
+            self.unfinished.extend_from_slice(&scratch.plain[start + used..end]);
         } else {
-            self.unfinished.extend_from_slice(&scratch.0[MOVED_BYTES_MAX..end]);
+            self.unfinished.extend_from_slice(&scratch.plain[MOVED_BYTES_MAX..end]);
             let used = parse(&self.unfinished, output)?;
             self.unfinished.drain(..used);
         }
-        Ok((len, len == READ_BYTES))
+        Ok((read, is_full))
     }
 }
 
 /// The sending half. Operations go out whole and in order.
 pub struct Output {
     pub stream: TcpStream,
+    session: Option<Box<Session>>,
     /// What the socket had no room for. Senders wait for it to drain, or for replies, so it holds about one batch.
     waiting: Vec<u8>,
     waiting_from: usize,
 }
 
 impl Output {
-    pub fn new(stream: TcpStream) -> Self {
-        Self { stream, waiting: Vec::new(), waiting_from: 0 }
+    pub fn new(stream: TcpStream, session: Option<Box<Session>>) -> Self {
+        Self { stream, session, waiting: Vec::new(), waiting_from: 0 }
     }
 
     pub fn is_drained(&self) -> bool {
@@ -80,6 +82,11 @@ impl Output {
     }
 
     pub fn send(&mut self, bytes: &[u8]) -> Result<(), ClientError> {
+        if let Some(session) = &mut self.session {
+            let was_drained = self.waiting.is_empty();
+            session.seal(bytes, &mut self.waiting)?;
+            return if was_drained { self.flush().map(drop) } else { Ok(()) };
+        }
         let written = if self.is_drained() { write_some(&self.stream, bytes)? } else { 0 };
         self.waiting.extend_from_slice(&bytes[written..]);
         Ok(())
@@ -94,6 +101,36 @@ impl Output {
             self.waiting_from = 0;
         }
         Ok(written > 0)
+    }
+
+    /// Reads and decrypts. Returns the bytes read, the bytes that they held, and whether they filled the buffer.
+    fn read_records(&mut self, Scratch { plain, records }: &mut Scratch) -> Result<(usize, usize, bool), ClientError> {
+        let (session, plain) = (self.session.as_mut().expect("it has TLS"), &mut plain[MOVED_BYTES_MAX..]);
+        records.resize(READ_BYTES, 0);
+        let start = session.resume(records);
+        let read = read_some(&self.stream, &mut records[start..])?;
+        let (mut len, was_drained) = (0, self.waiting.is_empty());
+        session.open(&mut records[..start + read], &mut self.waiting, |bytes| {
+            plain[len..][..bytes.len()].copy_from_slice(bytes);
+            len += bytes.len();
+        })?;
+        if was_drained {
+            self.flush()?;
+        }
+        Ok((read, len, start + read == READ_BYTES))
+    }
+}
+
+/// Returns 0 if the socket holds nothing.
+#[inline]
+fn read_some(mut stream: &TcpStream, buffer: &mut [u8]) -> Result<usize, ClientError> {
+    loop {
+        match stream.read(buffer) {
+            Ok(0) => return Err(ClientError::Closed),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(0),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            read => return Ok(read?),
+        }
     }
 }
 

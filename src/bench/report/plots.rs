@@ -67,7 +67,7 @@ fn color(report: &Report, server: &str) -> RGBColor {
     match report.servers[index].standing {
         Standing::Peer => PEER_COLOR,
         Standing::Baseline => BASELINE_COLOR,
-        Standing::Subject | Standing::Other => SERVER_COLORS[index % SERVER_COLORS.len()],
+        Standing::Subject | Standing::Other | Standing::Control => SERVER_COLORS[index % SERVER_COLORS.len()],
     }
 }
 

@@ -65,7 +65,10 @@ pub fn targets(report: &Report) -> Option<Table> {
         let bound = if verdict.figure == Figure::Cpu { show_percent } else { show_ratio }(verdict.target);
         vec![
             scenario.name.clone(),
-            name.into(),
+            match verdict.unsecured {
+                Some(own) => format!("{name}, of its own {} unsecured", own.map_or("rate".into(), show)),
+                None => name.into(),
+            },
             cell(verdict.measured, show),
             cell(verdict.peer, show),
             cell(verdict.ratio, show_ratio),

@@ -61,6 +61,8 @@ pub enum Standing {
     Other,
     /// Ratios are to this one.
     Peer,
+    /// The subject without a scenario's TLS and permissions, which shows what they cost it.
+    Control,
     /// The bare relay.
     Baseline,
 }
@@ -138,6 +140,9 @@ impl ScenarioReport {
         };
         if let Some((subject, peer)) = label_of(servers, Standing::Subject).zip(label_of(servers, Standing::Peer)) {
             report.verdicts = verdict::judge(&report, subject, peer);
+            if let Some(control) = label_of(servers, Standing::Control) {
+                report.verdicts.extend(verdict::judge_cost(&report, subject, control));
+            }
         }
         report.held_rates = verdict::held_rates(&report);
         report

@@ -49,6 +49,9 @@ pub struct Verdict {
     /// Absent if a run failed or was left out, which misses the target.
     pub measured: Option<f64>,
     pub peer: Option<f64>,
+    /// Present if the ratio is to the subject's own figure without TLS and permissions, and not to the peer's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unsecured: Option<Option<f64>>,
     pub ratio: Option<f64>,
     /// A bound on the ratio; for CPU use, on the figure itself.
     pub target: f64,
@@ -71,7 +74,7 @@ pub fn judge(scenario: &ScenarioReport, subject: &str, peer: &str) -> Vec<Verdic
             case_of(subject).filter(|_| figure != Figure::Cpu).and_then(|c| figure.ratio(scenario, c, Some(peer)));
         let judged = if figure == Figure::Cpu { read(subject) } else { ratio };
         let met = judged.is_some_and(|value| if figure.more_is_better() { value >= target } else { value <= target });
-        Verdict { figure, measured: read(subject), peer: read(peer), ratio, target, met }
+        Verdict { figure, measured: read(subject), peer: read(peer), unsecured: None, ratio, target, met }
     };
     let target = scenario.settings.target;
     [
@@ -86,6 +89,19 @@ pub fn judge(scenario: &ScenarioReport, subject: &str, peer: &str) -> Vec<Verdic
     .into_iter()
     .filter_map(|(figure, target)| Some(verdict(figure, target?)))
     .collect()
+}
+
+/// Holds the subject against itself: how much of its rates does it keep under the scenario's TLS and permissions?
+pub fn judge_cost(scenario: &ScenarioReport, subject: &str, control: &str) -> Vec<Verdict> {
+    let Some(target) = scenario.settings.target.kept else { return Vec::new() };
+    let case_of = |server: &str| scenario.defaults().find(|case| case.server == server);
+    let verdict = |figure: Figure| {
+        let read = |server| figure.read(scenario, case_of(server)?);
+        let ratio = case_of(subject).and_then(|case| figure.ratio(scenario, case, Some(control)));
+        let met = ratio.is_some_and(|ratio| ratio >= target);
+        Verdict { figure, measured: read(subject), peer: None, unsecured: Some(read(control)), ratio, target, met }
+    };
+    [Figure::Throughput, Figure::WallClock].map(verdict).into()
 }
 
 pub fn held_rates(scenario: &ScenarioReport) -> Vec<HeldRate> {
@@ -128,6 +144,18 @@ mod tests {
         assert_eq!(judged(&report), [(Some(10.0), true), (Some(7.0), false)]);
         report.cases[1].fail("lost".into());
         assert_eq!(judged(&report)[0], (None, false));
+    }
+
+    #[test]
+    fn what_permissions_cost_is_judged_against_the_same_server_without_them() {
+        let load = load("medium-permissions").unwrap();
+        let cases = [("ours", 900, 1_500_000_000), ("peer", 100, 1_000_000_000), ("control", 1000, 1_000_000_000)];
+        let cases = cases.map(|(name, msgs, cpu_ns)| case(name, Spin::Default, &load, outcome(msgs, cpu_ns, &[])));
+        let verdicts = judge_cost(&ScenarioReport::new(&load, cases.into(), Vec::new(), &[]), "ours", "control");
+        assert_eq!(
+            verdicts.iter().map(|v| (v.ratio, v.met)).collect::<Vec<_>>(),
+            [(Some(0.6), false), (Some(0.9), true)]
+        );
     }
 
     #[test]

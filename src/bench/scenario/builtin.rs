@@ -19,6 +19,8 @@ const FILES: &[(&str, &str)] = scenarios![
     "churn",
     "reqrep",
     "cross",
+    "medium-permissions",
+    "medium-tls",
     "quiet",
     "busy",
     "idle",
@@ -88,7 +90,7 @@ mod tests {
     #[test]
     fn groups_expand_without_repeats() {
         let selected = select(&["Quiet".into(), "targets".into()]).unwrap();
-        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (18, "quiet", "small"));
+        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (20, "quiet", "small"));
         let count = |group: &str| select(&[group.into()]).unwrap().len();
         assert_eq!((count("jetstream"), count("core") + count("jetstream")), (8, count("all")));
     }

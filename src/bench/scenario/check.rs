@@ -2,8 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Kind, Measure, Nanos, Scenario};
+use super::{Kind, Measure, Nanos, Permissions, Scenario};
 use crate::bench::load::{STAMP_BYTES, TIMED_STAMP_BYTES};
+use crate::subject;
 
 const SIZE_BYTES_MAX: usize = 64 << 20;
 const WINDOW_BYTES_MAX: usize = 1 << 30;
@@ -45,7 +46,7 @@ fn within<T: PartialOrd + std::fmt::Display>(
 /// Whether a top-level key means anything to this kind of scenario.
 pub fn applies(key: &str, kind: Kind) -> bool {
     match key {
-        "description" | "kind" | "prefix" | "shards" | "target" => true,
+        "description" | "kind" | "prefix" | "shards" | "tls" | "permissions" | "target" => true,
         "duration" | "warmup" => !matches!(kind, Kind::Consume | Kind::Restart),
         "size" => kind != Kind::Idle,
         "connections" => matches!(kind, Kind::Request | Kind::Idle),
@@ -78,6 +79,13 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
         "prefix",
         format!("must be an ASCII subject of at most {PREFIX_BYTES_MAX} bytes, without wildcards or spaces"),
     )?;
+    let is_rule = |entry: &String| {
+        let (subject, queue) = entry.split_once(' ').unwrap_or((entry, "q"));
+        let is_filter = |word: &str| !word.contains(char::is_control) && subject::is_valid_filter(word.as_bytes());
+        is_filter(subject) && is_filter(queue)
+    };
+    let has_rules = s.permissions.iter().flat_map(Permissions::entries).all(is_rule);
+    require(has_rules, "permissions", "must list subjects, each with an optional queue name")?;
     within("shards", s.shards.unwrap_or(1), 1..=SHARDS_MAX)?;
     within("publishers", s.publishers, 1..=CONNECTIONS_MAX)?;
     within("subscribers", s.subscribers, 1..=CONNECTIONS_MAX)?;
@@ -138,6 +146,7 @@ fn check_target(s: &Scenario) -> Result<(), Problem> {
     for (key, value, is_measured) in [
         ("target.throughput", target.throughput, measure == Measure::Throughput),
         ("target.wall_clock", target.wall_clock, matches!(measure, Measure::Throughput | Measure::Stream)),
+        ("target.kept", target.kept, measure == Measure::Throughput && s.is_secured()),
         ("target.p50", target.p50, measure == Measure::Latency),
         ("target.p99", target.p99, measure == Measure::Latency),
         ("target.restart", target.restart, measure == Measure::Restart),

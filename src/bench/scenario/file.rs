@@ -115,6 +115,8 @@ mod tests {
             ("kind = \"js-restart\"\nmessages = 99_000_000", 2, "that fit in `store_max`"),
             ("kind = \"js-publish\"\nstore_max = \"1MiB\"", 2, "must hold 8 times the messages in flight"),
             ("kind = \"js-publish\"\n[target]\nthroughput = 2", 3, "not something that this scenario measures"),
+            ("\n[permissions.publish]\nallow = [\"a..b\"]", 2, "`permissions` must list subjects"),
+            ("[target]\nkept = 0.5", 2, "not something that this scenario measures"),
             ("# nothing", 1, "sets nothing"),
         ] {
             let (found, message) = parse("x", text).unwrap_err();

@@ -4,6 +4,7 @@ mod builtin;
 mod check;
 mod file;
 mod overrides;
+mod permissions;
 mod sync_interval;
 
 use std::str::FromStr;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub use builtin::{all, select};
 pub use file::load;
 pub use overrides::Overrides;
+pub use permissions::{PREFIX_MARK, Permissions, Rules};
 pub use sync_interval::SyncInterval;
 
 use super::units::{Bytes, Nanos, from_text};
@@ -39,6 +41,10 @@ pub struct Scenario {
     pub prefix: String,
     /// The CPUs that `compare` gives the server; all of `--server-cpus` if absent.
     pub shards: Option<usize>,
+    /// Whether every connection uses TLS, which `compare` configures.
+    pub tls: bool,
+    /// Of the user that `compare` configures.
+    pub permissions: Option<Permissions>,
 
     /// Each has subjects and subscribers of its own.
     pub publishers: usize,
@@ -94,6 +100,8 @@ impl Default for Scenario {
             size: Bytes(128),
             prefix: "bench".into(),
             shards: None,
+            tls: false,
+            permissions: None,
             publishers: 1,
             subscribers: 1,
             subjects: 1,
@@ -195,7 +203,7 @@ pub struct Sweep {
     pub shards: Vec<usize>,
 }
 
-/// Ratios to the peer, except for `cpu`.
+/// Ratios to the peer, except for `kept` and `cpu`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Target {
@@ -203,6 +211,8 @@ pub struct Target {
     pub throughput: Option<f64>,
     /// At least this many times the wall-clock rate, on default settings.
     pub wall_clock: Option<f64>,
+    /// At least this share of both those rates that the same server has without TLS and permissions.
+    pub kept: Option<f64>,
     pub p50: Option<f64>,
     pub p99: Option<f64>,
     pub memory: Option<f64>,
@@ -277,12 +287,27 @@ impl Scenario {
         if points.is_empty() { vec![plain] } else { points }
     }
 
+    pub fn is_secured(&self) -> bool {
+        self.tls || self.permissions.is_some()
+    }
+
+    /// The same load without TLS and permissions.
+    pub fn unsecured(&self) -> Self {
+        Self { tls: false, permissions: None, ..self.clone() }
+    }
+
+    /// Whether `compare` writes its servers a config file.
+    pub fn needs_config(&self) -> bool {
+        self.kind.is_jetstream() || self.is_secured()
+    }
+
     /// Whether a relay that only copies one socket to others can carry this load.
     pub fn suits_relay(&self) -> bool {
         self.kind == Kind::PubSub
             && (self.publishers, self.subjects, self.wildcards, self.churn, self.frozen) == (1, 1, 0, 0, 0)
             && self.background.is_none()
             && self.shards.is_none()
+            && !self.is_secured()
     }
 }
 

@@ -1,0 +1,97 @@
+//! What a client presents in CONNECT. Nothing here prints a secret, and an nkey's seed never leaves the process.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use nkeys::KeyPair;
+use serde_json::{Value, json};
+
+use super::printable;
+
+const SEED_FILE_BYTES_MAX: u64 = 64 << 10;
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub enum Credentials {
+    #[default]
+    None,
+    Token(String),
+    Password {
+        user: String,
+        password: String,
+    },
+    /// A user's valid seed.
+    Nkey(String),
+}
+
+impl Credentials {
+    /// A user's seed is taken for what it is, since sending it as a token would give it away.
+    pub fn token_or_seed(secret: String) -> Self {
+        if is_user_seed(&secret) { Self::Nkey(secret) } else { Self::Token(secret) }
+    }
+
+    /// Reads a file that holds a user's seed, alone or among other lines.
+    pub fn from_seed_file(path: &Path) -> Result<Self, String> {
+        if path.to_str().is_some_and(is_user_seed) {
+            return Err("an nkey is given as the path of the file that holds its seed".into());
+        }
+        let shown = printable(path.as_os_str().as_encoded_bytes());
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(SEED_FILE_BYTES_MAX).read_to_end(&mut bytes));
+        read.map_err(|error| format!("{shown}: {error}"))?;
+        let text = String::from_utf8_lossy(&bytes);
+        let seed = text.trim_start_matches('\u{feff}').split_whitespace().find(|word| is_user_seed(word));
+        seed.map(|seed| Self::Nkey(seed.into()))
+            .ok_or_else(|| format!("{shown}: it holds no user's nkey seed, which is 58 characters that begin with SU"))
+    }
+
+    /// Adds them to CONNECT's options. `nonce` is from the server's INFO.
+    pub(super) fn present(&self, nonce: &str, options: &mut Value) {
+        match self {
+            Self::None => {}
+            Self::Token(token) => options["auth_token"] = json!(token),
+            Self::Password { user, password } => {
+                options["user"] = json!(user);
+                options["pass"] = json!(password);
+            }
+            Self::Nkey(seed) => {
+                let key = KeyPair::from_seed(seed).expect("the seed was checked");
+                let signature = key.sign(nonce.as_bytes()).expect("a key made from a seed can sign");
+                options["nkey"] = json!(key.public_key());
+                options["sig"] = json!(URL_SAFE_NO_PAD.encode(signature));
+            }
+        }
+    }
+}
+
+fn is_user_seed(text: &str) -> bool {
+    text.starts_with("SU") && text.len() == 58 && KeyPair::from_seed(text).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_signs_the_nonce_and_is_not_sent() {
+        let key = KeyPair::new_user();
+        let (seed, mut options) = (key.seed().unwrap(), json!({}));
+        Credentials::token_or_seed(seed.clone()).present("nonce", &mut options);
+        assert_eq!(options["nkey"], key.public_key());
+        key.verify(b"nonce", &URL_SAFE_NO_PAD.decode(options["sig"].as_str().unwrap()).unwrap()).unwrap();
+        assert!(!options.to_string().contains(&seed));
+    }
+
+    #[test]
+    fn a_seed_file_may_be_saved_on_windows_and_a_mistake_shows_no_secret() {
+        let (file, seed) = (tempfile::NamedTempFile::new().unwrap(), KeyPair::new_user().seed().unwrap());
+        std::fs::write(&file, format!("\u{feff}{seed}\r\n")).unwrap();
+        assert!(Credentials::from_seed_file(file.path()) == Ok(Credentials::Nkey(seed.clone())));
+        std::fs::write(&file, &seed[..57]).unwrap();
+        for path in [file.path(), Path::new(&seed)] {
+            assert!(Credentials::from_seed_file(path).is_err_and(|error| !error.contains(&seed[..20])));
+        }
+    }
+}
