@@ -36,7 +36,7 @@ mod subject;
 mod transport;
 
 pub use config::{Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval};
-pub use server::{Broker, StartError};
+pub use server::{Broker, ReloadError, StartError};
 
 /// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.
 #[doc(hidden)]

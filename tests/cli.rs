@@ -168,11 +168,11 @@ fn sigint_and_sigterm_flush_the_log_and_exit_with_0() {
 }
 
 #[test]
-fn other_signals_are_logged_and_survived() {
+fn signals_that_have_nothing_to_act_on_are_logged_and_survived() {
     let mut process = Process::serve("", &[], &[]);
-    for (signal, name) in [(Signal::HUP, "SIGHUP"), (Signal::USR1, "SIGUSR1"), (Signal::USR2, "SIGUSR2")] {
+    for (signal, text) in [(Signal::HUP, "there is no config file"), (Signal::USR1, "Ignoring SIGUSR1")] {
         process.signal(signal);
-        process.await_text("stderr", &format!("Ignoring {name}"));
+        process.await_text("stderr", text);
     }
     process.stop();
 }
@@ -180,8 +180,7 @@ fn other_signals_are_logged_and_survived() {
 #[test]
 fn the_log_file_is_appended_to_and_reopened_on_sigusr1() {
     let mut process = Process::serve("-l log", &[("log", "earlier\n")], &[]);
-    process.signal(Signal::HUP);
-    process.await_text("log", "SIGHUP");
+    process.await_text("log", "Server is ready");
     fs::rename(process.directory.path().join("log"), process.directory.path().join("log.1")).unwrap();
     process.signal(Signal::USR1);
     process.await_text("log", "reopened");

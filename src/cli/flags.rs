@@ -120,12 +120,12 @@ fn switch(name: &'static str) -> Arg {
     valued(name, "BOOL").num_args(0..=1).require_equals(true).default_missing_value("true")
 }
 
-fn command() -> Command {
+pub(super) fn command() -> Command {
     let general = |name, short| Arg::new(name).long(name).short(short).action(ArgAction::SetTrue).help_heading(GENERAL);
     let signal = valued("signal", "SIGNAL[=PID]").visible_alias("sl").help_heading(GENERAL);
     Command::new("corelay")
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .override_usage("corelay [FLAGS]\n       corelay bench --help\n       corelay store check DIR")
+        .override_usage("corelay [FLAGS]\n       corelay bench --help\n       corelay store check DIR\n       corelay completions SHELL")
         .after_help(AFTER_HELP)
         .no_binary_name(true)
         .disable_help_flag(true)

@@ -4,9 +4,11 @@
 //! `store check` keeps 1 for damage, and exits with 2 when it cannot check.
 
 mod bench;
+mod completions;
 mod flags;
 mod go_style;
 mod read_only_disk;
+mod signal;
 mod store;
 
 use std::ffi::OsString;
@@ -19,29 +21,36 @@ use crate::server;
 use crate::transport::Transports;
 use flags::Action;
 
+const SUBCOMMANDS: [&str; 3] = ["bench", "store", "completions"];
+
 /// Runs the `corelay` command.
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     match arguments.split_first() {
         Some((command, rest)) if command == "bench" => bench::main(rest.to_vec()),
         Some((command, rest)) if command == "store" => store::main(rest.to_vec()),
+        Some((command, rest)) if command == "completions" => completions::main(rest.to_vec()),
         _ => serve(arguments),
     }
 }
 
 fn serve(arguments: Vec<OsString>) -> ExitCode {
-    match flags::parse(arguments, &System) {
-        Ok(Action::Run(config)) => server::run(&config),
-        Ok(Action::Print(text)) => match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => report(&error.to_string(), ExitCode::FAILURE),
-            _ => ExitCode::SUCCESS,
-        },
+    let reread = || match flags::parse(arguments.clone(), &System)? {
+        Action::Run(config) => Ok(*config),
+        _ => unreachable!("the flags alone decide on the action"),
+    };
+    match flags::parse(arguments.clone(), &System) {
+        Ok(Action::Run(config)) => server::run(&config, &reread),
+        Ok(Action::Print(text)) => print(text.as_bytes()),
         Ok(Action::Checked(path, config)) => finish_check(&path, &config),
-        Ok(Action::Signal(_)) => report("signalling another process is not available", ExitCode::FAILURE),
+        Ok(Action::Signal(request)) => {
+            signal::send(&request).map_or_else(|problems| report(&problems, ExitCode::FAILURE), |()| ExitCode::SUCCESS)
+        }
         Err(problems) => report(&problems, ExitCode::FAILURE),
     }
 }
 
+<<<<<<< HEAD
 /// Certificates and keys are part of what `-t` checks.
 fn finish_check(path: &Path, config: &Config) -> ExitCode {
     if let Err(problem) = Transports::load(config) {
@@ -49,6 +58,13 @@ fn finish_check(path: &Path, config: &Config) -> ExitCode {
     }
     let warnings: String = config.warnings.iter().map(|line| format!("warning: {line}\n")).collect();
     report(&format!("{warnings}configuration file {} is valid", path.display()), ExitCode::SUCCESS)
+=======
+fn print(text: &[u8]) -> ExitCode {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => report(&error.to_string(), ExitCode::FAILURE),
+        _ => ExitCode::SUCCESS,
+    }
+>>>>>>> 02b4055 (Reload on SIGHUP, add lame duck mode, and give the log rotation, syslog and JSON)
 }
 
 fn report(lines: &str, status: ExitCode) -> ExitCode {

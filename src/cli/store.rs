@@ -31,6 +31,10 @@ enum Command {
     },
 }
 
+pub(super) fn command() -> clap::Command {
+    <Store as clap::CommandFactory>::command().name("store")
+}
+
 #[derive(Debug, thiserror::Error)]
 enum Refusal {
     #[error("it holds no store")]

@@ -69,6 +69,7 @@ fn system_roots() -> RootCertStore {
 }
 
 fn builder(roots: RootCertStore) -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
     let mut provider = rustls::crypto::ring::default_provider();
     // Go's servers choose this suite whatever the order, so servers that follow the client must get it too.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);

@@ -37,6 +37,9 @@ pub struct Greeting<'a> {
     pub remote_account: Option<&'a str>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub acc_is_sys: bool,
+    /// The broker is in lame duck mode.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ldm: bool,
 }
 
 #[derive(Serialize)]

@@ -2,21 +2,22 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rustix::process::Resource;
 use tracing::{info, warn};
 
+use super::advice;
 use super::listener::Addresses;
 use super::machine::{Machine, Plan, raise_limit};
 use super::storage::{self, Storage};
 use crate::config::{Config, ConfigError, IoMode};
 use crate::cpu_list;
-use crate::driver::{Acceptor, Fleet, Kind, Placement, Workers};
+use crate::driver::{Acceptor, Fleet, Kind, Placement, Remote, Workers};
 use crate::jetstream::Charter;
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
-use crate::shard::Shared;
+use crate::shard::{self, Attendee, Dismissal, Shared};
 use crate::transport::Transports;
 
 /// Why a broker did not start.
@@ -49,9 +50,12 @@ pub enum StartError {
 /// A running broker. Dropping it stops it, as [`Broker::shutdown`] does.
 pub struct Broker {
     // Fields drop in order: no connection may arrive once the shards are closing.
-    _acceptor: Acceptor,
+    pub(super) acceptor: Acceptor,
     _fleet: Fleet,
-    addresses: Addresses,
+    pub(super) addresses: Addresses,
+    pub(super) remote: Remote,
+    /// Held for the whole of a reload.
+    pub(super) reloading: Mutex<()>,
 }
 
 impl Broker {
@@ -65,7 +69,7 @@ impl Broker {
         let (addresses, listeners) = Addresses::open(config)?;
 
         let transports = Transports::load(config).map_err(StartError::Tls)?;
-        let info = server_info(config, addresses.tcp.port());
+        let info = server_info(config, nkeys::KeyPair::new_server().public_key(), addresses.tcp.port());
         let shards = plan.placement.cpus.len();
         let (mut store, mut workers, mut location) = (None, None, None);
         if let Some(settings) = &config.jetstream {
@@ -92,8 +96,9 @@ impl Broker {
         info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
         location.inspect(|(settings, root, capacity)| storage::log(settings, root, *capacity));
         addresses.log(config);
+        advice::log(&shared.live(), &addresses);
         info!("Server is ready");
-        Ok(Self { _acceptor: acceptor, _fleet: fleet, addresses })
+        Ok(Self { acceptor, remote: fleet.remote(), _fleet: fleet, addresses, reloading: Mutex::default() })
     }
 
     /// Where clients connect.
@@ -103,10 +108,17 @@ impl Broker {
 
     /// Delivers what has been read, flushes output, closes every connection and waits for the broker's threads.
     pub fn shutdown(self) {}
+
+    pub(super) fn attendees(&self) -> Vec<Attendee> {
+        self.remote.ask(|_| shard::call_roll()).concat()
+    }
+
+    pub(super) fn dismiss(&self, attendees: &[Attendee], why: Dismissal) {
+        self.remote.ask(|id| shard::dismiss(attendees.iter().filter(|one| one.shard == id).copied().collect(), why));
+    }
 }
 
-fn server_info(config: &Config, port: u16) -> ServerInfo {
-    let server_id = nkeys::KeyPair::new_server().public_key();
+pub(super) fn server_info(config: &Config, server_id: String, port: u16) -> ServerInfo {
     let (host, advertised_port) = config.client_advertise.clone().unwrap_or_else(|| (config.host.clone(), None));
     ServerInfo {
         server_name: config.server_name.clone().unwrap_or_else(|| server_id.clone()),

@@ -37,6 +37,8 @@ pub struct Clients {
     /// Where consumers stop delivering to a connection; `None` without JetStream.
     pub backlogged_above_bytes: Option<usize>,
     pub is_tracing: bool,
+    /// Each `INFO` says that the broker is about to stop.
+    pub is_lame_duck: bool,
     /// The time of the event being handled.
     pub now: Instant,
     pub conns: Slab<Connection>,
@@ -69,6 +71,7 @@ impl Clients {
             congested_above_bytes: 0,
             backlogged_above_bytes: None,
             is_tracing: false,
+            is_lame_duck: false,
             live: Arc::clone(&live),
             shared,
             now,

@@ -41,6 +41,7 @@ impl Clients {
                 nonce: nonce.as_deref(),
                 remote_account: is_confirmed.then(|| policy.account(conn.account).name.as_str()),
                 acc_is_sys: is_confirmed && policy.system_account == Some(conn.account),
+                ldm: clients.is_lame_duck,
             };
             let mut info = clients.live.info.clone();
             info.max_payload = clients.payload_bytes_max(id);

@@ -1,0 +1,234 @@
+//! What differs between two configs, and whether a running broker can follow. No secret is ever part of the answer.
+//!
+//! What nats-server refuses to reload is refused here too. Each struct is taken apart in full, so that a new setting
+//! does not compile until it has been placed on one side or the other.
+
+use std::fmt::Debug;
+
+use crate::config::{Access, Config, JetStream, Limits, Listeners, Logging, Login, Runtime, WebSocket};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Changes {
+    /// The names of changed settings that only a restart can change.
+    pub refused: Vec<&'static str>,
+    /// The other changes, as the log gives them.
+    pub accepted: Vec<String>,
+}
+
+impl Changes {
+    /// `port` is the one that the broker listens on.
+    pub fn between(old: &Config, new: &Config, port: u16) -> Self {
+        let Config {
+            host,
+            port: new_port,
+            server_name,
+            client_advertise,
+            pid_file,
+            limits,
+            jetstream,
+            runtime: Runtime { shards, cpus, io, spin },
+            logging,
+            access,
+            listeners,
+            lame_duck_duration,
+            lame_duck_grace_period,
+            ports_file_dir,
+            server_tags,
+            server_metadata,
+            file: _,
+            warnings: _,
+        } = new;
+        let mut changes = Self::default();
+        changes.fixed("host", &old.host, host);
+        changes.refuse_if("port", ![0, port].contains(new_port));
+        changes.fixed("server_name", &old.server_name, server_name);
+        changes.fixed("shards", &old.runtime.shards, shards);
+        changes.fixed("cpus", &old.runtime.cpus, cpus);
+        changes.fixed("io", &old.runtime.io, io);
+        changes.fixed("spin", &old.runtime.spin, spin);
+        changes.fixed("lame_duck_duration", &old.lame_duck_duration, lame_duck_duration);
+        changes.fixed("lame_duck_grace_period", &old.lame_duck_grace_period, lame_duck_grace_period);
+        changes.named("client_advertise", &old.client_advertise, client_advertise);
+        changes.optional("pid_file", &old.pid_file, pid_file);
+        changes.optional("ports_file_dir", &old.ports_file_dir, ports_file_dir);
+        changes.named("server_tags", &old.server_tags, server_tags);
+        changes.named("server_metadata", &old.server_metadata, server_metadata);
+        changes.limits(&old.limits, limits);
+        changes.logging(&old.logging, logging);
+        changes.access(&old.access, access);
+        changes.listeners(&old.listeners, listeners);
+        changes.jetstream(old.jetstream.as_ref(), jetstream.as_ref());
+        changes
+    }
+
+    fn limits(&mut self, old: &Limits, new: &Limits) {
+        let Limits {
+            max_payload,
+            max_control_line,
+            max_pending,
+            write_deadline,
+            max_connections,
+            max_subscriptions,
+            max_subscription_tokens,
+            ping_interval,
+            ping_max,
+            no_header_support,
+            no_fast_producer_stall,
+            write_timeout,
+            no_sublist_cache,
+        } = new;
+        self.shown("max_payload", &old.max_payload, max_payload);
+        self.shown("max_control_line", &old.max_control_line, max_control_line);
+        self.shown("write_deadline", &old.write_deadline, write_deadline);
+        self.shown("max_connections", &old.max_connections, max_connections);
+        self.shown("ping_interval", &old.ping_interval, ping_interval);
+        self.shown("ping_max", &old.ping_max, ping_max);
+        self.shown("no_fast_producer_stall", &old.no_fast_producer_stall, no_fast_producer_stall);
+        self.fixed("max_pending", &old.max_pending, max_pending);
+        self.fixed("max_subscriptions", &old.max_subscriptions, max_subscriptions);
+        self.fixed("max_subscription_tokens", &old.max_subscription_tokens, max_subscription_tokens);
+        self.fixed("no_header_support", &old.no_header_support, no_header_support);
+        self.fixed("write_timeout", &old.write_timeout, write_timeout);
+        self.fixed("disable_sublist_cache", &old.no_sublist_cache, no_sublist_cache);
+    }
+
+    fn logging(&mut self, old: &Logging, new: &Logging) {
+        let Logging {
+            debug,
+            trace,
+            trace_headers,
+            max_traced_msg_len,
+            logtime,
+            logtime_utc,
+            file,
+            trace_verbose,
+            file_bytes_max,
+            files_max,
+            syslog,
+            remote_syslog,
+            format,
+        } = new;
+        self.shown("debug", &old.debug, debug);
+        self.shown("trace", &old.trace, trace);
+        self.shown("trace_headers", &old.trace_headers, trace_headers);
+        self.shown("trace_verbose", &old.trace_verbose, trace_verbose);
+        self.optional("max_traced_msg_len", &old.max_traced_msg_len, max_traced_msg_len);
+        self.shown("logtime", &old.logtime, logtime);
+        self.shown("logtime_utc", &old.logtime_utc, logtime_utc);
+        self.optional("log_file", &old.file, file);
+        self.shown("syslog", &old.syslog, syslog);
+        self.named("remote_syslog", &old.remote_syslog, remote_syslog);
+        self.named("log_format", &old.format, format);
+        self.fixed("logfile_size_limit", &old.file_bytes_max, file_bytes_max);
+        self.fixed("logfile_max_num", &old.files_max, files_max);
+    }
+
+    fn access(&mut self, old: &Access, new: &Access) {
+        let Access {
+            login: Login { user, token, timeout, no_auth_user },
+            has_authorization_block: _,
+            users,
+            accounts,
+            system_account,
+            trusted_proxies,
+            proxy_required,
+        } = new;
+        self.named("authorization user", &old.login.user, user);
+        self.named("authorization token", &old.login.token, token);
+        self.optional("authorization timeout", &old.login.timeout, timeout);
+        self.named("authorization users", &old.users, users);
+        self.named("accounts", &old.accounts, accounts);
+        self.named("proxies", &old.trusted_proxies, trusted_proxies);
+        self.fixed("proxy_required", &old.proxy_required, proxy_required);
+        self.fixed("system_account", &old.system_account, system_account);
+        match (&old.login.no_auth_user, no_auth_user) {
+            (Some(name), None) if users.iter().all(|user| user.name != *name) => {
+                self.accepted.push("no_auth_user".into())
+            }
+            (old, new) => self.fixed("no_auth_user", old, new),
+        }
+    }
+
+    fn listeners(&mut self, old: &Listeners, new: &Listeners) {
+        let Listeners { tls, allow_non_tls, websocket, unix_socket, proxy_protocol, monitoring, ocsp, ocsp_cache } =
+            new;
+        self.named("tls", &old.tls, tls);
+        self.named("ocsp", &old.ocsp, ocsp);
+        self.named("ocsp_cache", &old.ocsp_cache, ocsp_cache);
+        self.fixed("allow_non_tls", &old.allow_non_tls, allow_non_tls);
+        self.fixed("unix_socket", &old.unix_socket, unix_socket);
+        self.fixed("proxy_protocol", &old.proxy_protocol, proxy_protocol);
+        let was = &old.monitoring;
+        self.fixed(
+            "http",
+            &(&was.host, was.port, was.is_secure),
+            &(&monitoring.host, monitoring.port, monitoring.is_secure),
+        );
+        self.fixed("http_base_path", &was.base_path, &monitoring.base_path);
+        self.fixed("max_closed_clients", &was.max_closed_clients, &monitoring.max_closed_clients);
+        match (&old.websocket, websocket) {
+            (Some(old), Some(new)) => {
+                self.named("websocket tls", &old.tls, &new.tls);
+                self.fixed("websocket", old, &WebSocket { tls: old.tls.clone(), ..new.clone() });
+            }
+            (old, new) => self.fixed("websocket", old, new),
+        }
+    }
+
+    /// What JetStream cannot follow depends on its state, so it does its own refusing.
+    fn jetstream(&mut self, old: Option<&JetStream>, new: Option<&JetStream>) {
+        self.shown("jetstream", &old.is_some(), &new.is_some());
+        let Some((old, new)) = old.zip(new) else { return };
+        self.optional("max_memory_store", &old.max_memory_store, &new.max_memory_store);
+        self.optional("max_file_store", &old.max_file_store, &new.max_file_store);
+        self.named("JetStream limits", &old.limits, &new.limits);
+    }
+
+    fn refuse_if(&mut self, name: &'static str, is_refused: bool) {
+        self.refused.extend(is_refused.then_some(name));
+    }
+
+    fn fixed<T: PartialEq>(&mut self, name: &'static str, old: &T, new: &T) {
+        self.refuse_if(name, old != new);
+    }
+
+    /// For a value that is secret or long.
+    fn named<T: PartialEq>(&mut self, name: &str, old: &T, new: &T) {
+        self.accepted.extend((old != new).then(|| name.into()));
+    }
+
+    fn shown<T: PartialEq + Debug>(&mut self, name: &str, old: &T, new: &T) {
+        self.accepted.extend((old != new).then(|| format!("{name} = {new:?}")));
+    }
+
+    fn optional<T: PartialEq + Debug>(&mut self, name: &str, old: &Option<T>, new: &Option<T>) {
+        let value = || new.as_ref().map_or("unset".into(), |value| format!("{value:?}"));
+        self.accepted.extend((old != new).then(|| format!("{name} = {}", value())));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Secret, read_in_memory};
+
+    fn between(old: &str, new: &str) -> Changes {
+        let [old, new] = [old, new].map(|text| read_in_memory(text.as_bytes()).unwrap());
+        Changes::between(&old, &new, 7)
+    }
+
+    #[test]
+    fn a_free_port_stays_the_one_that_was_taken() {
+        assert_eq!(between("port: -1", "port: -1"), Changes::default());
+        assert_eq!(between("port: -1", "port: 7"), Changes::default());
+        assert_eq!(between("port: 7", "port: -1"), Changes::default());
+        assert_eq!(between("port: 7", "port: 8, max_pending: 9MB").refused, ["port", "max_pending"]);
+    }
+
+    #[test]
+    fn a_changed_secret_is_only_named() {
+        let (old, mut new) = (Config::default(), Config::default());
+        new.access.login.token = Some(Secret("hush".into()));
+        assert_eq!(Changes::between(&old, &new, old.port).accepted, ["authorization token"]);
+    }
+}
