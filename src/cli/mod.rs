@@ -50,7 +50,6 @@ fn serve(arguments: Vec<OsString>) -> ExitCode {
     }
 }
 
-<<<<<<< HEAD
 /// Certificates and keys are part of what `-t` checks.
 fn finish_check(path: &Path, config: &Config) -> ExitCode {
     if let Err(problem) = Transports::load(config) {
@@ -58,13 +57,13 @@ fn finish_check(path: &Path, config: &Config) -> ExitCode {
     }
     let warnings: String = config.warnings.iter().map(|line| format!("warning: {line}\n")).collect();
     report(&format!("{warnings}configuration file {} is valid", path.display()), ExitCode::SUCCESS)
-=======
+}
+
 fn print(text: &[u8]) -> ExitCode {
     match io::stdout().write_all(text) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => report(&error.to_string(), ExitCode::FAILURE),
         _ => ExitCode::SUCCESS,
     }
->>>>>>> 02b4055 (Reload on SIGHUP, add lame duck mode, and give the log rotation, syslog and JSON)
 }
 
 fn report(lines: &str, status: ExitCode) -> ExitCode {
