@@ -23,6 +23,8 @@ mod driver;
 mod ids;
 mod jetstream;
 mod mesh;
+mod metrics;
+mod monitor;
 mod protocol;
 mod routing;
 mod server;
@@ -45,6 +47,7 @@ pub mod internals {
     pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
     pub use crate::jetstream::fuzz::{assert_notes_are_read_soundly, assert_requests_are_judged_soundly};
     pub use crate::mesh::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
+    pub use crate::monitor::assert_requests_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
     pub use crate::routing::{Resolver, Router, Target};

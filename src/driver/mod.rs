@@ -27,7 +27,7 @@ pub use remote::Remote;
 pub use workers::Workers;
 
 /// A broken invariant stops the process, so that no thread carries on beside a dead one.
-fn or_abort(work: impl FnOnce()) {
+pub(crate) fn or_abort(work: impl FnOnce()) {
     if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
         std::process::abort();
     }

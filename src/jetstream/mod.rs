@@ -32,6 +32,7 @@ pub use engine::{Engine, Handled};
 pub use health::{Ailment, HealthScope};
 pub use post::{Output, Way};
 pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail};
+pub use schema::GoDuration;
 pub use service::{Opened, Service};
 pub use stream::Saved;
 pub use tenant::Capacity;

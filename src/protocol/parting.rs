@@ -48,6 +48,13 @@ pub enum Parting {
     ProxyRequired,
 }
 
+impl Parting {
+    /// Whether the client was turned away for what it showed, or failed to show.
+    pub fn is_failed_login(self) -> bool {
+        matches!(self, Self::AuthenticationFailure | Self::ProxyNotTrusted | Self::ProxyRequired)
+    }
+}
+
 impl From<ProtocolError> for Parting {
     fn from(error: ProtocolError) -> Self {
         use ProtocolError::*;

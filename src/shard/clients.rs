@@ -12,11 +12,13 @@ use tracing::{debug, error};
 
 use super::buffers::Buffers;
 use super::connection::{Connection, Phase};
+use super::events::Events;
 use super::share::{TRIE_WRITE, Work};
 use super::subscriptions::{Orphans, Subscription, Subscriptions};
 use super::{Action, Arrival, Job, Live, Shared};
 use crate::config::Limits;
 use crate::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
+use crate::metrics::ShardTotals;
 use crate::protocol::{Parting, ProtocolError};
 use crate::routing::{Budget, Target, Watchers};
 use crate::subject::Walk;
@@ -55,6 +57,8 @@ pub struct Clients {
     pub actions: VecDeque<(ConnId, Action)>,
     pub jobs: VecDeque<Job>,
     pub work: Work,
+    pub totals: ShardTotals,
+    pub events: Events,
     /// Streams to be told in this turn that a subscription to a subject has come or gone.
     pub notices: Vec<(Target, Box<[u8]>)>,
     orphans: VecDeque<(ConnId, Orphans)>,
@@ -86,6 +90,8 @@ impl Clients {
             actions: VecDeque::new(),
             jobs: VecDeque::new(),
             work: Work::default(),
+            totals: ShardTotals::default(),
+            events: Events::default(),
             notices: Vec::new(),
             spent_members: Vec::new(),
             orphans: VecDeque::new(),
@@ -111,6 +117,7 @@ impl Clients {
         }
         debug!("{conn} - Client connection created on shard {}", self.id.0);
         let id = ConnId(self.conns.insert(conn) as u32);
+        self.count_arrival(id);
         self.reschedule(id);
         self.greet(id);
         id
@@ -139,6 +146,7 @@ impl Clients {
             self.screen(id, target.sub);
         }
         self.notify(watchers, filter);
+        self.count_subscribe(id);
     }
 
     fn notify(&mut self, mut watchers: Watchers, filter: &[u8]) {
@@ -164,6 +172,7 @@ impl Clients {
     }
 
     pub fn unsubscribe(&mut self, id: ConnId, sub_id: SubId) {
+        self.count_unsubscribe(id);
         let target = Target { conn: self.address(id), sub: sub_id };
         let conn = &mut self.conns[id.index()];
         let sub = self.subs.remove(&mut conn.sids, sub_id);
@@ -225,6 +234,9 @@ impl Clients {
     /// Moves a connection to a later phase, and lets go of what that phase has no use for.
     #[cold]
     pub fn enter(&mut self, id: ConnId, phase: Phase) {
+        if self.conns[id.index()].phase == Phase::Open {
+            self.count_departure(id);
+        }
         let conn = &mut self.conns[id.index()];
         let before = std::mem::replace(&mut conn.phase, phase);
         if before == Phase::Closed {

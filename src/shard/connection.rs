@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 use super::Arrival;
 use super::output::Output;
 use super::subscriptions::Sids;
+use super::totals::Tally;
 use crate::auth::{AccountSeat, Attempt, OpenReplies, Permissions, User};
 use crate::ids::{AccountId, ClientId, ConnAddr};
 use crate::mesh::Barrier;
+use crate::metrics::Volume;
 use crate::protocol::{ConnectOptions, Decoder, Introduction, Parting};
 use crate::transport::Entrance;
 
@@ -79,6 +81,7 @@ pub struct Connection {
     pub parting: Option<Parting>,
     pub received: Volume,
     pub delivered: Volume,
+    pub tally: Tally,
     pub options: ConnectOptions,
     pub handshake: Handshake,
     pub phase: Phase,
@@ -113,27 +116,6 @@ pub enum Handshake {
     Connected,
     /// It has had the first `PONG` after its `CONNECT`.
     Confirmed,
-}
-
-/// Messages, and the bytes of their headers and payloads.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Volume {
-    pub msgs: u64,
-    pub bytes: u64,
-}
-
-impl Volume {
-    #[inline(always)]
-    pub fn add(&mut self, msgs: usize, bytes: usize) {
-        *self += Self { msgs: msgs as u64, bytes: bytes as u64 };
-    }
-}
-
-impl std::ops::AddAssign for Volume {
-    #[inline(always)]
-    fn add_assign(&mut self, more: Self) {
-        (self.msgs, self.bytes) = (self.msgs + more.msgs, self.bytes + more.bytes);
-    }
 }
 
 #[derive(Default)]
@@ -189,6 +171,7 @@ impl Connection {
             parting: None,
             received: Volume::default(),
             delivered: Volume::default(),
+            tally: Tally::new(now),
             options: ConnectOptions::default(),
             handshake: Handshake::Arrived,
             phase: Phase::Open,

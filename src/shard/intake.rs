@@ -88,7 +88,7 @@ impl Shard {
             return bytes.len();
         }
         let limits = ParseLimits {
-            control_line_bytes_max: clients.limits.max_control_line,
+            control_line_bytes_max: clients.control_line_bytes_max(id),
             payload_bytes_max: clients.payload_bytes_max(id),
             // A small part of the room between a subscriber pausing its publishers and being cut off.
             run_bytes_max: clients.limits.max_pending / 64,
@@ -132,7 +132,10 @@ impl Shard {
         if conn.input.pause == Some(Pause::Login) {
             return;
         }
-        if conn.input.pause.is_some() {
+        if let Some(pause) = conn.input.pause {
+            if matches!(pause, Pause::Stall { .. }) {
+                clients.count_stall(id);
+            }
             self.paused.push(id);
         } else if conn.input.has_ended {
             clients.close(id, Parting::ClientClosed);

@@ -51,8 +51,18 @@ impl Clients {
 
     #[inline]
     pub fn payload_bytes_max(&self, id: ConnId) -> usize {
-        let limits = &self.live.policy.account(self.conns[id.index()].account).limits;
+        let conn = &self.conns[id.index()];
+        if conn.entrance == Entrance::Internal {
+            return super::INTERNAL_BYTES_MAX;
+        }
+        let limits = &self.live.policy.account(conn.account).limits;
         limits.max_payload.map_or(self.limits.max_payload, |max| max.min(self.limits.max_payload))
+    }
+
+    #[inline]
+    pub fn control_line_bytes_max(&self, id: ConnId) -> usize {
+        let is_internal = self.conns[id.index()].entrance == Entrance::Internal;
+        if is_internal { super::INTERNAL_BYTES_MAX } else { self.limits.max_control_line }
     }
 
     /// Call before a connection's input is parsed. Returns whether it may be.
@@ -146,8 +156,9 @@ impl Clients {
         let account = user.as_ref().map_or(AccountId::GLOBAL, |user| user.account);
         (conn.account, conn.user, conn.seat) = (account, user, self.live.policy.account(account).take_seat());
         if conn.seat.is_none() {
-            self.fail(id, ProtocolError::TooManyAccountConnections);
+            return self.fail(id, ProtocolError::TooManyAccountConnections);
         }
+        self.count_login(id);
     }
 
     fn reject(&mut self, id: ConnId, rejection: Rejection) {

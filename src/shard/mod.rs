@@ -16,9 +16,12 @@ mod crossing;
 mod delivery;
 mod dispatch;
 mod errands;
+mod events;
+mod facts;
 mod intake;
 mod latency;
 mod login;
+mod orders;
 mod output;
 mod reload;
 mod requester;
@@ -31,7 +34,9 @@ mod share;
 mod shared;
 mod streams;
 mod subscriptions;
+pub(crate) mod survey;
 mod timers;
+mod totals;
 mod trace;
 mod wall_clock;
 
@@ -44,6 +49,8 @@ use std::time::Instant;
 use self::clients::Clients;
 use self::dispatch::Dispatcher;
 pub use self::errands::{Cost, Errand, Job};
+pub(crate) use self::events::Event;
+pub(crate) use self::facts::{ConnFacts, Departure, SubFacts};
 pub(crate) use self::reload::Reload;
 pub(crate) use self::roll::{Attendee, Dismissal, announce_lame_duck, call_roll, dismiss};
 use self::share::Share;
@@ -59,6 +66,9 @@ use crate::transport::Entrance;
 
 /// Batches from other shards that one turn delivers.
 const BATCHES_PER_TURN_MAX: usize = 32;
+
+/// What the broker's own client may publish at once, whatever `max_payload` says.
+pub(crate) const INTERNAL_BYTES_MAX: usize = 64 << 20;
 
 /// A connection that has just been accepted.
 #[derive(Debug, Clone, Copy)]

@@ -48,6 +48,7 @@ impl Clients {
     }
 
     pub fn handle_sent(&mut self, id: ConnId, sent: Sent) {
+        self.count_delivered(id);
         let conn = &mut self.conns[id.index()];
         match sent {
             Sent::All(len) => {

@@ -5,13 +5,14 @@ use std::ops::ControlFlow;
 use tracing::error;
 
 use super::clients::Clients;
-use super::connection::{Connection, Handshake, Pause, Volume};
+use super::connection::{Connection, Handshake, Pause};
 use super::dispatch::{Dispatcher, Trail};
 use super::share::Share;
 use super::trace;
 use crate::auth::{Mapped, Permissions};
 use crate::ids::ConnId;
 use crate::mesh::{Barrier, Origin};
+use crate::metrics::Volume;
 use crate::protocol::{Handler, Introduction, Message, Op, PONG, Parting, ProtocolError, Refusal, Run, ServerInfo};
 use crate::routing::Resolver;
 use crate::subject;
@@ -45,8 +46,7 @@ impl<'a> Session<'a> {
     #[inline]
     pub fn end(mut self) {
         self.conn().barrier = self.trail.barrier;
-        let received = self.received;
-        self.conn().received += received;
+        self.dispatcher.clients.count_received(self.id, self.received);
     }
 
     fn conn(&mut self) -> &mut Connection {
@@ -219,7 +219,11 @@ impl<'a> Session<'a> {
                 self.acknowledge();
             }
             Op::Ping => self.ping(),
-            Op::Pong => self.conn().keepalive.answered(),
+            Op::Pong => {
+                let now = self.dispatcher.clients.now;
+                self.conn().keepalive.answered();
+                self.conn().note_pong(now);
+            }
             Op::Connect(json) => self.connect(json)?,
             Op::Info(json) => ServerInfo::check_from_client(json)?,
             Op::Ok => {}

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
+use super::events::Bulletin;
 use crate::auth::Policy;
 use crate::config::Config;
 use crate::jetstream::{Capacity, Opened, Service};
@@ -19,6 +20,7 @@ pub struct Shared {
     started: (Instant, Timestamp),
     pub(crate) router: Arc<Router>,
     pub(crate) mesh: Arc<Mesh>,
+    pub(crate) bulletin: Bulletin,
     pub(crate) jetstream: Option<Arc<Service>>,
 }
 
@@ -50,7 +52,7 @@ impl Shared {
             Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
         });
         let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
-        Arc::new(Self { live, started: (Instant::now(), Timestamp::now()), router, mesh, jetstream })
+        Arc::new(Self { live, started: (Instant::now(), Timestamp::now()), router, mesh, bulletin: Bulletin::default(), jetstream })
     }
 
     /// The time of day, for reports.

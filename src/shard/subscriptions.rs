@@ -159,6 +159,19 @@ impl Subscriptions {
         orphans.0.next().map(|(_, slot)| self.id(slot))
     }
 
+    pub fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn in_slot(&self, slot: u32) -> Option<&Subscription> {
+        self.slots[slot as usize].occupant.as_ref()
+    }
+
+    /// One connection's subscriptions, in no particular order.
+    pub fn of<'a>(&'a self, sids: &'a Sids) -> impl Iterator<Item = &'a Subscription> {
+        sids.0.iter().filter_map(|&(_, slot)| self.in_slot(slot))
+    }
+
     fn id(&self, slot: u32) -> SubId {
         SubId { slot, generation: self.slots[slot as usize].generation }
     }

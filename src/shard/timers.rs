@@ -10,9 +10,11 @@ use super::clients::Clients;
 use super::connection::Phase;
 use crate::ids::ConnId;
 use crate::protocol::{PING, ProtocolError};
+use crate::transport::Entrance;
 
 /// nats-server pings a new client early, to learn its round-trip time, and clients are used to that.
 const FIRST_PING_AFTER: Duration = Duration::from_secs(2);
+const NEVER: Duration = Duration::from_secs(365 * 86_400);
 const TIMERS_PER_TURN_MAX: usize = 64;
 
 impl Clients {
@@ -74,6 +76,9 @@ impl Clients {
     fn check_alive(&mut self, id: ConnId) {
         let conn = &mut self.conns[id.index()];
         conn.output.shrink();
+        if conn.entrance == Entrance::Internal {
+            return conn.keepalive.check_at = self.now + NEVER;
+        }
         let keepalive = &mut conn.keepalive;
         keepalive.check_at = self.now + self.limits.ping_interval;
         // A paused connection's PONG may be among the bytes that the broker has chosen not to read.
@@ -86,6 +91,7 @@ impl Clients {
         }
         keepalive.unanswered += 1;
         keepalive.has_been_pinged = true;
+        conn.note_ping(self.now);
         self.write(id, PING);
     }
 }

@@ -36,4 +36,4 @@ pub use pull::PullRequest;
 pub use request::{Body, Get, Lookup, Purge, Request, StreamQuery};
 pub use stream_config::{Discard, PersistMode, Retention, Storage, StreamConfig};
 pub use stream_rules::StreamDefaults;
-pub use time::{Timestamp, nanos};
+pub use time::{GoDuration, Timestamp, nanos};

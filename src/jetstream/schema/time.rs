@@ -73,7 +73,7 @@ pub fn nanos(duration: Duration) -> i64 {
 }
 
 /// Displays nanoseconds in Go's notation, such as `1m30s` or `1.5ms`.
-pub(super) struct GoDuration(pub i64);
+pub struct GoDuration(pub i64);
 
 impl fmt::Display for GoDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,0 +1,90 @@
+//! The counters that shards keep. Each has one writer, so none is atomic, and none but the gauges ever falls.
+
+use std::iter::Sum;
+use std::ops::{AddAssign, Sub};
+
+use serde::Serialize;
+
+/// Messages, and the bytes of their headers and payloads.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Volume {
+    pub msgs: u64,
+    pub bytes: u64,
+}
+
+impl Volume {
+    #[inline(always)]
+    pub fn add(&mut self, msgs: usize, bytes: usize) {
+        *self += Self { msgs: msgs as u64, bytes: bytes as u64 };
+    }
+}
+
+impl AddAssign for Volume {
+    #[inline(always)]
+    fn add_assign(&mut self, more: Self) {
+        (self.msgs, self.bytes) = (self.msgs + more.msgs, self.bytes + more.bytes);
+    }
+}
+
+impl Sub for Volume {
+    type Output = Self;
+
+    #[inline(always)]
+    fn sub(self, earlier: Self) -> Self {
+        Self { msgs: self.msgs - earlier.msgs, bytes: self.bytes - earlier.bytes }
+    }
+}
+
+/// What the clients of one account have done on one shard, or a sum of such.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// The only gauge: those that are open now.
+    pub connections: u64,
+    pub received: Volume,
+    pub delivered: Volume,
+    pub subscribes: u64,
+    pub unsubscribes: u64,
+    pub slow_consumers: u64,
+    pub stale_connections: u64,
+    /// Times that a publisher paused for a slow subscriber.
+    pub stalls: u64,
+}
+
+impl Usage {
+    pub fn subscriptions(&self) -> u64 {
+        self.subscribes.saturating_sub(self.unsubscribes)
+    }
+}
+
+impl Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |mut sum, part| {
+            sum.connections += part.connections;
+            sum.received += part.received;
+            sum.delivered += part.delivered;
+            sum.subscribes += part.subscribes;
+            sum.unsubscribes += part.unsubscribes;
+            sum.slow_consumers += part.slow_consumers;
+            sum.stale_connections += part.stale_connections;
+            sum.stalls += part.stalls;
+            sum
+        })
+    }
+}
+
+/// One shard's counters since it started.
+#[derive(Debug, Clone, Default)]
+pub struct ShardTotals {
+    /// By the account's index. One that has had no client here may lie beyond the end.
+    pub accounts: Vec<Usage>,
+    pub accepted: u64,
+    pub failed_logins: u64,
+    /// Subjects that were matched in the trie, because no cache had them.
+    pub trie_walks: u64,
+}
+
+impl ShardTotals {
+    pub fn usage(&self) -> Usage {
+        self.accounts.iter().copied().sum()
+    }
+}

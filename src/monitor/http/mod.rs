@@ -1,0 +1,215 @@
+//! The monitoring port. However many clients are slow, idle or greedy, `/healthz` is answered promptly.
+//!
+//! One thread moves all bytes without ever waiting for a client or a shard, and answers health checks itself. Workers
+//! make the other reports. When connections or unsent answers reach their limit, the oldest make way.
+
+mod query;
+mod request;
+mod response;
+mod routes;
+mod stream;
+mod visitor;
+
+use std::io::{self, ErrorKind};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use hashbrown::{HashMap, HashSet};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
+use rustls::ServerConnection;
+
+use self::request::Request;
+pub use self::request::assert_requests_are_read_soundly;
+use self::response::Response;
+use self::stream::Stream;
+use self::visitor::{Step, Visitor};
+use super::{Observer, spawn};
+
+const VISITORS_MAX: usize = 1024;
+/// Requests that wait for a worker. The next gets a 503.
+const WAITING_MAX: usize = 512;
+/// All unsent answers together. The newest is kept even if it is larger.
+const ANSWER_BYTES_MAX: usize = 128 << 20;
+const WORKERS: usize = 2;
+/// Few enough that a newcomer is read before others can push it out.
+const ACCEPTS_PER_TURN_MAX: usize = 32;
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+const LISTENER: Token = Token(0);
+const BELL: Token = Token(1);
+
+/// The token of a connection, its answer, and whether that is its last.
+type Answer = (Token, Vec<u8>, bool);
+
+/// Dropping it closes the port and waits for its threads.
+pub struct Server {
+    is_stopping: Arc<AtomicBool>,
+    bell: Arc<Waker>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Server {
+    pub fn start(observer: &Arc<Observer>, listener: TcpListener) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        listener.set_nonblocking(true)?;
+        poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
+        let bell = Arc::new(Waker::new(poll.registry(), BELL)?);
+        let mut server = Self { is_stopping: Arc::default(), bell, threads: Vec::new() };
+        let ((requests, queue), (done, answers)) = (mpsc::sync_channel(WAITING_MAX), mpsc::channel());
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..WORKERS {
+            let (observer, queue, done, bell) = (observer.clone(), queue.clone(), done.clone(), server.bell.clone());
+            server.threads.push(spawn("monitor-report", move || work(&observer, &queue, &done, &bell))?);
+        }
+        let port = Port {
+            observer: Arc::clone(observer),
+            poll,
+            listener,
+            accept_at: None,
+            visitors: HashMap::new(),
+            last_token: BELL,
+            ready: HashSet::new(),
+            requests,
+            answers,
+        };
+        let is_stopping = Arc::clone(&server.is_stopping);
+        server.threads.push(spawn("monitor-http", move || port.run(&is_stopping))?);
+        Ok(server)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.is_stopping.store(true, Ordering::SeqCst);
+        _ = self.bell.wake();
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+fn work(observer: &Observer, queue: &Mutex<Receiver<(Token, Request)>>, done: &Sender<Answer>, bell: &Waker) {
+    let next = || queue.lock().expect("a panic aborts").recv();
+    while let Ok((token, request)) = next() {
+        let bytes = routes::answer(observer, &request).into_bytes(request.is_head, request.is_last);
+        if done.send((token, bytes, request.is_last)).is_err() {
+            return;
+        }
+        _ = bell.wake();
+    }
+}
+
+struct Port {
+    observer: Arc<Observer>,
+    poll: Poll,
+    listener: TcpListener,
+    /// When to try accepting; `None` until the listener has news.
+    accept_at: Option<Instant>,
+    /// No token is used twice, so a late answer never reaches a stranger.
+    visitors: HashMap<Token, Visitor>,
+    last_token: Token,
+    /// Those that may be able to take a step.
+    ready: HashSet<Token>,
+    requests: SyncSender<(Token, Request)>,
+    answers: Receiver<Answer>,
+}
+
+impl Port {
+    fn run(mut self, is_stopping: &AtomicBool) {
+        let mut events = Events::with_capacity(256);
+        while !is_stopping.load(Ordering::SeqCst) {
+            let deadline = self.visitors.values().filter_map(|visitor| visitor.deadline).chain(self.accept_at).min();
+            let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            match self.poll.poll(&mut events, if self.ready.is_empty() { timeout } else { Some(Duration::ZERO) }) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                outcome => outcome.expect("the poll is ours and open"),
+            }
+            let now = Instant::now();
+            for event in &events {
+                match event.token() {
+                    LISTENER => self.accept_at = Some(now),
+                    BELL => {}
+                    token => _ = self.ready.insert(token),
+                }
+            }
+            if self.accept_at.is_some_and(|at| at <= now) {
+                self.accept(now);
+            }
+            while let Ok(answer) = self.answers.try_recv() {
+                self.hand_over(answer, now);
+            }
+            std::mem::take(&mut self.ready).into_iter().for_each(|token| self.step(token, now));
+            self.visitors.retain(|_, visitor| visitor.deadline.is_none_or(|deadline| deadline > now));
+        }
+    }
+
+    fn accept(&mut self, now: Instant) {
+        for _ in 0..ACCEPTS_PER_TURN_MAX {
+            match self.listener.accept() {
+                Ok((socket, _)) => _ = self.welcome(socket, now),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return self.accept_at = None,
+                Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
+                // Out of descriptors, most likely.
+                Err(_) => {
+                    self.drop_oldest(|visitor| visitor.deadline.is_some() && visitor.since + ACCEPT_RETRY <= now);
+                    return self.accept_at = Some(now + ACCEPT_RETRY);
+                }
+            }
+        }
+    }
+
+    fn welcome(&mut self, socket: TcpStream, now: Instant) -> io::Result<()> {
+        if self.visitors.len() >= VISITORS_MAX {
+            self.drop_oldest(|visitor| visitor.deadline.is_some());
+        }
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        let tls = self.observer.https()?.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
+        self.last_token.0 += 1;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), self.last_token, interest)?;
+        self.visitors.insert(self.last_token, Visitor::new(Stream { socket, tls: tls.map(Box::new) }, now));
+        Ok(())
+    }
+
+    /// Returns whether there was one.
+    fn drop_oldest(&mut self, may_go: impl Fn(&Visitor) -> bool) -> bool {
+        let oldest = self.visitors.iter().filter(|(_, visitor)| may_go(visitor)).min_by_key(|(_, it)| it.since);
+        oldest.map(|(&token, _)| token).and_then(|token| self.visitors.remove(&token)).is_some()
+    }
+
+    fn hand_over(&mut self, (token, bytes, is_last): Answer, now: Instant) {
+        while self.visitors.values().map(Visitor::answer_bytes).sum::<usize>() + bytes.len() > ANSWER_BYTES_MAX
+            && self.drop_oldest(|visitor| visitor.answer_bytes() > ANSWER_BYTES_MAX / VISITORS_MAX)
+        {}
+        if let Some(visitor) = self.visitors.get_mut(&token) {
+            visitor.answer(bytes, is_last, now);
+            self.ready.insert(token);
+        }
+    }
+
+    fn step(&mut self, token: Token, now: Instant) {
+        let Some(visitor) = self.visitors.get_mut(&token) else { return };
+        match visitor.step(now) {
+            Step::Blocked => return,
+            Step::Over => return drop(self.visitors.remove(&token)),
+            Step::Again => {}
+            Step::Asked(request) => {
+                let (is_head, is_last) = (request.is_head, request.is_last);
+                let response = if routes::is_urgent(&self.observer, &request) {
+                    routes::answer(&self.observer, &request)
+                } else if self.requests.try_send((token, request)).is_err() {
+                    Response::refusal(503)
+                } else {
+                    return;
+                };
+                visitor.answer(response.into_bytes(is_head, is_last), is_last, now);
+            }
+        }
+        self.ready.insert(token);
+    }
+}

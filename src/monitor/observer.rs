@@ -1,0 +1,122 @@
+//! Where reports get their facts: the shards, the settings in force and the process.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::clock::{Clock, Moment, Time};
+use super::process::{self, CpuMeter};
+use crate::driver::Remote;
+use crate::ids::AccountId;
+use crate::metrics::{ShardTotals, Usage};
+use crate::shard::{Live, Shard};
+
+pub struct Observer {
+    pub remote: Remote,
+    pub http_address: Option<SocketAddr>,
+    pub clock: Clock,
+    pub started: Moment,
+    pub cpu: CpuMeter,
+    pub cores: usize,
+    loaded_at: Mutex<Time>,
+    is_lame_duck: AtomicBool,
+    /// By path.
+    http_requests: Mutex<BTreeMap<&'static str, u64>>,
+}
+
+/// Every shard's counters, in the shards' order.
+pub struct Totals(pub Vec<ShardTotals>);
+
+impl Totals {
+    pub fn usage(&self) -> Usage {
+        self.0.iter().map(ShardTotals::usage).sum()
+    }
+
+    pub fn of(&self, account: AccountId) -> Usage {
+        self.0.iter().filter_map(|shard| shard.accounts.get(account.index()).copied()).sum()
+    }
+
+    pub fn accepted(&self) -> u64 {
+        self.0.iter().map(|shard| shard.accepted).sum()
+    }
+}
+
+impl Observer {
+    pub fn new(remote: Remote, http_address: Option<SocketAddr>) -> Self {
+        let clock = Clock::new();
+        let started = clock.now();
+        Self {
+            remote,
+            http_address,
+            clock,
+            started,
+            cpu: CpuMeter::new(),
+            cores: process::cores(),
+            loaded_at: Mutex::new(started.time),
+            is_lame_duck: AtomicBool::new(false),
+            http_requests: Mutex::default(),
+        }
+    }
+
+    pub fn live(&self) -> Arc<Live> {
+        self.remote.shared.live()
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals(self.survey(|| |shard: &Shard| Some(shard.totals())))
+    }
+
+    /// Runs a survey on every shard, and waits for them all.
+    pub fn survey<T, Step>(&self, begin: impl Fn() -> Step) -> Vec<T>
+    where
+        T: Send + 'static,
+        Step: FnMut(&Shard) -> Option<T> + Send + 'static,
+    {
+        self.remote.ask(|_| {
+            let mut step = begin();
+            move |shard: &mut Shard, _| step(shard)
+        })
+    }
+
+    /// It may have left the config since the broker started.
+    pub fn find_account(&self, name: &str) -> Option<AccountId> {
+        self.remote.shared.router.find_account(name)
+    }
+
+    pub fn account_name(&self, id: AccountId) -> Arc<str> {
+        self.remote.shared.router.account_name(id)
+    }
+
+    /// What the next connection to the monitoring port uses, if that speaks HTTPS.
+    pub fn https(&self) -> io::Result<Option<Arc<rustls::ServerConfig>>> {
+        let live = self.live();
+        let config = || None.ok_or_else(|| io::Error::other("there is no certificate"));
+        live.config.listeners.monitoring.is_secure.then(config).transpose()
+    }
+
+    pub fn note_reload(&self) {
+        *self.loaded_at.lock().expect("a panic aborts") = self.clock.now().time;
+    }
+
+    pub fn loaded_at(&self) -> Time {
+        *self.loaded_at.lock().expect("a panic aborts")
+    }
+
+    pub fn note_lame_duck(&self) {
+        self.is_lame_duck.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_lame_duck(&self) -> bool {
+        self.is_lame_duck.load(Ordering::SeqCst)
+    }
+
+    pub fn count_http_request(&self, path: &'static str) {
+        *self.http_requests.lock().expect("a panic aborts").entry(path).or_default() += 1;
+    }
+
+    pub fn http_requests(&self) -> BTreeMap<&'static str, u64> {
+        self.http_requests.lock().expect("a panic aborts").clone()
+    }
+}

@@ -1,0 +1,138 @@
+//! Accounts and their users: `/accountz`, `/accstatz`, and what a user may learn of itself.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::subsz::SublistStats;
+use super::{jetstream, joined, nanos, sparse, stamped};
+use crate::config::{Account, Export, Flow, Import, Mapping, Permissions, ResponseType, SubjectRules};
+use crate::metrics::{Usage, Volume};
+use crate::monitor::Observer;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct StatzOptions {
+    /// Empty for all.
+    pub accounts: Vec<String>,
+    /// Includes those without connections.
+    pub include_unused: bool,
+}
+
+/// The names of all accounts, or the details of one.
+pub fn accountz(observer: &Observer, name: &str) -> Result<Value, String> {
+    let live = observer.live();
+    let access = &live.config.access;
+    let report = match name {
+        "" => json!({"accounts": access.accounts.iter().map(|account| &account.name).collect::<Vec<_>>()}),
+        _ => json!({"account_detail": account_detail(observer, name)?}),
+    };
+    Ok(stamped(observer, joined(report, sparse(json!({"system_account": access.system_account})))))
+}
+
+pub fn account_detail(observer: &Observer, name: &str) -> Result<Value, String> {
+    let live = observer.live();
+    let access = &live.config.access;
+    let found = access.accounts.iter().find(|account| account.name == name).zip(observer.find_account(name));
+    let (Account { mappings, exports, imports, .. }, id) = found.ok_or(format!("Account {name} does not exist"))?;
+    let totals = observer.totals();
+    let always = json!({
+        "account_name": name,
+        "name_tag": name,
+        "update_time": observer.loaded_at(),
+        "expired": false,
+        "complete": true,
+        "jetstream_enabled": jetstream::is_enabled_for(observer, name),
+        "leafnode_connections": 0,
+        "client_connections": totals.of(id).connections,
+        "subscriptions": totals.of(id).subscriptions(),
+        "sublist_stats": SublistStats::new(&totals, Some(id)),
+    });
+    let if_any = json!({
+        "is_system": access.system_account.as_deref() == Some(name),
+        "mappings": mappings.iter().map(mapping).collect::<Map<_, _>>(),
+        "exports": exports.iter().map(export).collect::<Vec<_>>(),
+        "imports": imports.iter().map(import).collect::<Vec<_>>(),
+    });
+    Ok(joined(always, sparse(if_any)))
+}
+
+fn mapping(Mapping { source, destinations }: &Mapping) -> (String, Value) {
+    let destinations = destinations.iter().map(|it| json!({"subject": it.subject, "weight": it.weight_percent}));
+    (source.clone(), destinations.collect())
+}
+
+fn flow_name(flow: Flow) -> &'static str {
+    if flow == Flow::Stream { "stream" } else { "service" }
+}
+
+fn export(export: &Export) -> Value {
+    let latency = export.latency.as_ref().map(|latency| {
+        let sampling = if latency.percent == 0 { json!("headers") } else { json!(latency.percent) };
+        json!({"sampling": sampling, "results": latency.subject})
+    });
+    sparse(json!({
+        "subject": export.subject,
+        "type": flow_name(export.flow),
+        "response_type": (export.flow == Flow::Service).then_some(match export.response_type {
+            ResponseType::Singleton => "Singleton",
+            ResponseType::Stream => "Streamed",
+            ResponseType::Chunked => "Chunked",
+        }),
+        "service_latency": latency,
+        "approved_accounts": export.accounts,
+    }))
+}
+
+fn import(import: &Import) -> Value {
+    let always = json!({
+        "subject": import.subject,
+        "account": import.account,
+        "local_subject": import.local_subject,
+        "type": flow_name(import.flow),
+        "invalid": false,
+        "share": import.share,
+        "tracking": false,
+    });
+    joined(always, sparse(json!({"to": (import.flow == Flow::Service).then_some(&import.local_subject)})))
+}
+
+pub fn accstatz(observer: &Observer, StatzOptions { accounts, include_unused }: &StatzOptions) -> Value {
+    let (live, totals) = (observer.live(), observer.totals());
+    let names = live.config.access.accounts.iter().map(|account| &account.name);
+    let stats = names.filter(|name| accounts.is_empty() || accounts.contains(name)).filter_map(|name| {
+        let usage = totals.of(observer.find_account(name)?);
+        (*include_unused || usage.connections > 0).then(|| account_stat(name, usage))
+    });
+    stamped(observer, json!({"account_statz": stats.collect::<Vec<_>>()}))
+}
+
+pub fn account_stat(name: &str, usage: Usage) -> Value {
+    let none = Volume::default();
+    let traffic = |volume: Volume| joined(json!(volume), json!({"gateways": none, "routes": none, "leafs": none}));
+    json!({
+        "acc": name,
+        "name": name,
+        "conns": usage.connections,
+        "leafnodes": 0,
+        "total_conns": usage.connections,
+        "num_subscriptions": usage.subscriptions(),
+        "sent": traffic(usage.delivered),
+        "received": traffic(usage.received),
+        "slow_consumers": usage.slow_consumers,
+    })
+}
+
+pub fn user_info(observer: &Observer, account: &str, name: &str) -> Value {
+    let live = observer.live();
+    let user = live.config.access.users.iter().find(|user| user.name == name && user.account == account);
+    let permissions = user.and_then(|user| user.permissions.as_ref()).map(permissions);
+    joined(json!({"user": name, "account": account, "account_name": account}), sparse(json!({"permissions": permissions})))
+}
+
+fn permissions(Permissions { publish, subscribe, responses }: &Permissions) -> Value {
+    let rules = |rules: &SubjectRules| sparse(json!({"allow": rules.allow, "deny": rules.deny}));
+    let responses = responses.map(
+        |it| json!({"max": it.messages_max.map_or(-1, i64::from), "ttl": it.expires_after.map_or(-1, nanos)}),
+    );
+    joined(json!({"publish": rules(publish), "subscribe": rules(subscribe)}), sparse(json!({"responses": responses})))
+}

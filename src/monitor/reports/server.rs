@@ -1,0 +1,185 @@
+//! The broker as a whole: `/varz`, its short form `STATSZ`, and the reports on peers, of which it has none.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{jetstream, joined, nanos, sparse, stamped};
+use crate::config::{Config, Tls, WebSocket, WriteTimeout};
+use crate::monitor::clock::uptime;
+use crate::monitor::{Observer, process};
+use crate::protocol::NATS_VERSION;
+
+pub fn varz(observer: &Observer) -> Value {
+    // Read first: whoever sees a new load time must see that reload's settings.
+    let loaded_at = observer.loaded_at();
+    let (live, totals) = (observer.live(), observer.totals());
+    let usage = totals.usage();
+    let identity = json!({
+        "server_name": live.info.server_name,
+        "version": NATS_VERSION,
+        "corelay_version": env!("CARGO_PKG_VERSION"),
+        "proto": 1,
+        "go": "none",
+        "host": live.info.host,
+        "port": live.info.port,
+        "start": observer.started.time,
+        "uptime": uptime(observer.started.instant.elapsed()),
+        "config_load_time": loaded_at,
+        "mem": process::resident_bytes(),
+        "cores": observer.cores,
+        "gomaxprocs": totals.0.len(),
+        "shards": totals.0.len(),
+        "cpu": observer.cpu.percent(),
+        "jetstream": jetstream::summary(observer, true).unwrap_or_else(|| json!({})),
+    });
+    let traffic = json!({
+        "connections": usage.connections,
+        "total_connections": totals.accepted(),
+        "routes": 0,
+        "remotes": 0,
+        "leafnodes": 0,
+        "in_msgs": usage.received.msgs,
+        "in_bytes": usage.received.bytes,
+        "in_client_msgs": usage.received.msgs,
+        "in_client_bytes": usage.received.bytes,
+        "out_msgs": usage.delivered.msgs,
+        "out_bytes": usage.delivered.bytes,
+        "out_client_msgs": usage.delivered.msgs,
+        "out_client_bytes": usage.delivered.bytes,
+        "slow_consumers": usage.slow_consumers,
+        "slow_consumer_stats": by_kind(usage.slow_consumers),
+        "stale_connections": usage.stale_connections,
+        "stale_connection_stats": by_kind(usage.stale_connections),
+        "stalled_clients": usage.stalls,
+        "subscriptions": usage.subscriptions(),
+        "http_req_stats": observer.http_requests(),
+    });
+    stamped(observer, joined(joined(identity, traffic), settings(observer, &live.config)))
+}
+
+fn settings(observer: &Observer, config: &Config) -> Value {
+    let Config { limits, access, listeners, .. } = config;
+    let (monitoring, tls) = (&listeners.monitoring, listeners.tls.as_ref());
+    let port = observer.http_address.map_or(0, |address| address.port());
+    let login_default = tls.map_or(Duration::from_secs(2), |tls| tls.timeout + Duration::from_secs(1));
+    let always = json!({
+        "max_connections": limits.max_connections,
+        "ping_interval": nanos(limits.ping_interval),
+        "ping_max": limits.ping_max,
+        "http_host": monitoring.host.as_ref().unwrap_or(&config.host),
+        "http_port": if monitoring.is_secure { 0 } else { port },
+        "https_port": if monitoring.is_secure { port } else { 0 },
+        "http_base_path": monitoring.base_path,
+        "auth_timeout": seconds(access.login.timeout.unwrap_or(login_default)),
+        "tls_timeout": seconds(tls.map_or(Tls::default().timeout, |tls| tls.timeout)),
+        "max_control_line": limits.max_control_line,
+        "max_payload": limits.max_payload,
+        "max_pending": limits.max_pending,
+        "write_deadline": nanos(limits.write_deadline),
+        "config_digest": config.file.as_ref().map_or("", |file| &file.digest),
+        "websocket": listeners.websocket.as_ref().map_or_else(|| json!({}), websocket),
+        "cluster": {},
+        "gateway": {},
+        "leaf": {},
+        "mqtt": {},
+    });
+    let proxies: Vec<_> = access.trusted_proxies.iter().map(|key| json!({"key": key})).collect();
+    let if_set = json!({
+        "auth_required": access.login.user.is_some() || access.login.token.is_some() || !access.users.is_empty(),
+        "tls_required": tls.is_some() && !listeners.allow_non_tls,
+        "tls_verify": tls.is_some_and(|tls| tls.verify),
+        "max_subscriptions": limits.max_subscriptions,
+        "write_timeout": match limits.write_timeout {
+            WriteTimeout::Default => "",
+            WriteTimeout::Close => "close",
+            WriteTimeout::Retry => "retry",
+        },
+        "tags": config.server_tags,
+        "metadata": config.server_metadata,
+        "system_account": access.system_account,
+        "proxies": sparse(json!({"trusted": proxies})),
+    });
+    joined(always, sparse(if_set))
+}
+
+fn websocket(settings: &WebSocket) -> Value {
+    let origins = settings.allowed_origins.iter().map(|origin| {
+        let (scheme, default_port) = if origin.is_https { ("https", 443) } else { ("http", 80) };
+        format!("{scheme}://{}", authority(&origin.host, Some(origin.port).filter(|&port| port != default_port)))
+    });
+    let pins = settings.tls.iter().flat_map(|tls| &tls.pinned_certs);
+    sparse(json!({
+        "host": settings.host,
+        "port": settings.port,
+        "advertise": settings.advertise.as_ref().map(|(host, port)| authority(host, *port)),
+        "no_auth_user": settings.login.no_auth_user,
+        "handshake_timeout": settings.handshake_timeout.map(nanos),
+        "auth_timeout": settings.login.timeout.map(seconds),
+        "no_tls": settings.no_tls,
+        "tls_map": settings.tls.as_ref().is_some_and(|tls| tls.verify_and_map),
+        "tls_pinned_certs": pins.map(|pin| super::hex(pin)).collect::<Vec<_>>(),
+        "same_origin": settings.same_origin,
+        "allowed_origins": origins.collect::<Vec<_>>(),
+        "compression": settings.compression,
+    }))
+}
+
+fn authority(host: &str, port: Option<u16>) -> String {
+    let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
+    port.map_or(host.clone(), |port| format!("{host}:{port}"))
+}
+
+/// Without a fraction if it has none, as Go writes a float.
+fn seconds(duration: Duration) -> Value {
+    if duration.subsec_nanos() == 0 { duration.as_secs().into() } else { duration.as_secs_f64().into() }
+}
+
+fn by_kind(clients: u64) -> Value {
+    json!({"clients": clients, "routes": 0, "gateways": 0, "leafs": 0})
+}
+
+pub fn statsz(observer: &Observer) -> Value {
+    let totals = observer.totals();
+    let (live, usage) = (observer.live(), totals.usage());
+    let accounts = live.config.access.accounts.iter().filter_map(|account| observer.find_account(&account.name));
+    // The broker's own client keeps the system account active.
+    let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == live.policy.system_account);
+    let always = json!({
+        "start": observer.started.time,
+        "mem": process::resident_bytes(),
+        "cores": observer.cores,
+        "gomaxprocs": totals.0.len(),
+        "cpu": observer.cpu.percent(),
+        "connections": usage.connections,
+        "total_connections": totals.accepted(),
+        "active_accounts": active.count(),
+        "active_servers": 1,
+        "subscriptions": usage.subscriptions(),
+        "sent": usage.delivered,
+        "sent_to_clients": usage.delivered,
+        "received": usage.received,
+        "received_from_clients": usage.received,
+        "slow_consumers": usage.slow_consumers,
+    });
+    let if_any = json!({
+        "slow_consumer_stats": (usage.slow_consumers > 0).then(|| by_kind(usage.slow_consumers)),
+        "stale_connections": usage.stale_connections,
+        "stale_connection_stats": (usage.stale_connections > 0).then(|| by_kind(usage.stale_connections)),
+        "stalled_clients": usage.stalls,
+        "jetstream": jetstream::summary(observer, false),
+    });
+    joined(always, sparse(if_any))
+}
+
+pub fn routez(observer: &Observer) -> Value {
+    stamped(observer, json!({"server_name": observer.live().info.server_name, "num_routes": 0, "routes": []}))
+}
+
+pub fn gatewayz(observer: &Observer) -> Value {
+    stamped(observer, json!({"outbound_gateways": {}, "inbound_gateways": {}}))
+}
+
+pub fn leafz(observer: &Observer) -> Value {
+    stamped(observer, json!({"leafnodes": 0, "leafs": []}))
+}

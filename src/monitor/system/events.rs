@@ -1,0 +1,164 @@
+//! Publishes what happens to clients and to the broker, and heartbeats for as long as anybody could hear them.
+
+use std::time::{Duration, Instant};
+
+use hashbrown::HashSet;
+use serde_json::{Value, json};
+
+use super::Office;
+use crate::ids::AccountId;
+use crate::metrics::Usage;
+use crate::monitor::clock::Moment;
+use crate::monitor::reports::{self, joined, sparse};
+use crate::shard::{ConnFacts, Departure, Event};
+
+const STATSZ_EVERY: Duration = Duration::from_secs(10);
+/// Heartbeats begin at this interval, and slow down by halves.
+const STATSZ_FIRST_AFTER: Duration = Duration::from_secs(1);
+const CONNS_EVERY: Duration = Duration::from_secs(30);
+/// While events keep coming, accounts' connection counts are published only this often.
+const CONNS_DELAY_MAX: Duration = Duration::from_millis(250);
+
+pub struct Herald<'a> {
+    office: &'a Office,
+    /// `None` while nobody listens.
+    heartbeats: Option<Heartbeats>,
+    /// Accounts whose number of connections has changed since it was last published, which was at `counted_at`.
+    changed: HashSet<AccountId>,
+    counted_at: Instant,
+}
+
+struct Heartbeats {
+    statsz_at: Instant,
+    conns_at: Instant,
+}
+
+impl<'a> Herald<'a> {
+    pub fn new(office: &'a Office) -> Self {
+        Self { office, heartbeats: None, changed: HashSet::new(), counted_at: Instant::now() }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.heartbeats.as_ref().map(|due| due.statsz_at.min(due.conns_at))
+    }
+
+    pub fn tell(&mut self, event: &Event) {
+        let (office, now) = (self.office, self.office.observer.clock.now());
+        match event {
+            Event::Connected(conn) => {
+                let account = office.observer.account_name(conn.account);
+                let body = json!({"client": client(conn, &account, now)});
+                office.publish(format!("$SYS.ACCOUNT.{account}.CONNECT"), &office.advisory("client_connect", body));
+                self.changed.insert(conn.account);
+            }
+            Event::Disconnected(departure) => {
+                let account = office.observer.account_name(departure.conn.account);
+                let advisory = || office.advisory("client_disconnect", farewell(departure, &account, now));
+                office.publish(format!("$SYS.ACCOUNT.{account}.DISCONNECT"), &advisory());
+                if departure.reason.is_failed_login() {
+                    office.publish(self.server_subject("CLIENT.AUTH.ERR"), &advisory());
+                }
+                self.changed.insert(departure.conn.account);
+            }
+        }
+    }
+
+    /// `what` is `LAMEDUCK` or `SHUTDOWN`.
+    pub fn tell_of_server(&self, what: &str) {
+        if self.has_audience() {
+            self.office.publish(self.server_subject(what), &self.office.server());
+        }
+    }
+
+    /// Publishes what is due. `is_idle` says that no event waits.
+    pub fn keep_time(&mut self, now: Instant, is_idle: bool) {
+        if !self.has_audience() {
+            self.heartbeats = None;
+            return self.changed.clear();
+        }
+        let observer = &self.office.observer;
+        // As in nats-server, a broker that has just started is heard from sooner.
+        let statsz_at = now + (now - observer.started.instant).clamp(STATSZ_FIRST_AFTER, STATSZ_EVERY);
+        let due = self.heartbeats.get_or_insert(Heartbeats { statsz_at, conns_at: now + CONNS_EVERY });
+        if due.statsz_at <= now {
+            due.statsz_at = statsz_at;
+            self.office.publish_statsz(None);
+        }
+        let is_heartbeat = due.conns_at <= now;
+        if is_heartbeat {
+            due.conns_at = now + CONNS_EVERY;
+        }
+        self.changed.remove(&AccountId::GLOBAL);
+        if is_heartbeat || !self.changed.is_empty() && (is_idle || self.counted_at + CONNS_DELAY_MAX <= now) {
+            self.tell_counts(is_heartbeat);
+            self.counted_at = now;
+        }
+    }
+
+    fn tell_counts(&mut self, is_heartbeat: bool) {
+        let observer = &self.office.observer;
+        let totals = observer.totals();
+        if is_heartbeat {
+            let known = totals.0.iter().map(|shard| shard.accounts.len()).max().unwrap_or(0);
+            let accounts = (0..known as u32).map(AccountId).filter(|&id| id != AccountId::GLOBAL);
+            self.changed.extend(accounts.filter(|&id| totals.of(id).connections > 0));
+        }
+        for id in self.changed.drain() {
+            let name = observer.account_name(id);
+            for subject in [format!("$SYS.SERVER.ACCOUNT.{name}.CONNS"), format!("$SYS.ACCOUNT.{name}.SERVER.CONNS")] {
+                self.office.publish(subject, &self.office.account_connections(&name, totals.of(id)));
+            }
+        }
+    }
+
+    fn has_audience(&self) -> bool {
+        self.office.observer.remote.shared.bulletin.has_audience()
+    }
+
+    fn server_subject(&self, what: &str) -> String {
+        format!("$SYS.SERVER.{}.{what}", self.office.observer.live().info.server_id)
+    }
+}
+
+impl Office {
+    pub(super) fn account_connections(&self, name: &str, usage: Usage) -> Value {
+        self.advisory("account_connections", reports::account_stat(name, usage))
+    }
+
+    fn advisory(&self, kind: &str, body: Value) -> Value {
+        let head = json!({
+            "type": format!("io.nats.server.advisory.v1.{kind}"),
+            "id": std::iter::repeat_with(fastrand::alphanumeric).take(22).collect::<String>(),
+            "timestamp": self.observer.clock.now().time,
+            "server": self.server(),
+        });
+        joined(head, body)
+    }
+}
+
+fn client(conn: &ConnFacts, account: &str, now: Moment) -> Value {
+    sparse(json!({
+        "start": now.time_of(conn.opened_at),
+        "host": reports::ip_and_port(conn).0,
+        "id": conn.client.0,
+        "acc": account,
+        "name_tag": account,
+        "user": conn.user,
+        "name": conn.introduction.name,
+        "lang": conn.introduction.lang,
+        "ver": conn.introduction.version,
+        "kind": "Client",
+        "client_type": reports::protocol_name(conn),
+    }))
+}
+
+/// Its `sent` and `received` are from the client's side.
+fn farewell(Departure { conn, at, reason, .. }: &Departure, account: &str, now: Moment) -> Value {
+    let end = sparse(json!({"stop": now.time_of(*at), "rtt": conn.rtt.as_nanos() as u64}));
+    json!({
+        "client": joined(client(conn, account, now), end),
+        "sent": conn.received,
+        "received": conn.delivered,
+        "reason": reason.to_string(),
+    })
+}

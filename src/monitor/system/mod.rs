@@ -1,0 +1,216 @@
+//! The system account: events about the broker and its clients, and answers to requests under `$SYS.REQ`.
+//!
+//! The broker takes part as one more client, so routes, imports and flow control apply to it as to any other. One
+//! thread reads that connection and waits for nothing else. A second publishes events and answers the system account.
+//! A third answers requests that other accounts imported, so that they cannot crowd out an operator's.
+
+mod events;
+mod link;
+mod reply;
+mod requests;
+
+use std::io;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use serde_json::{Value, json};
+use tracing::warn;
+
+use self::events::Herald;
+use self::link::{Link, Request};
+use super::reports::{joined, sparse};
+use super::{Observer, spawn};
+use crate::config::Flow;
+use crate::protocol::NATS_VERSION;
+use crate::shard::Event;
+
+/// Events that wait to be published: enough for every client of a full broker to leave at once. Later ones are dropped,
+/// and the log says how many.
+const EVENTS_MAX: usize = 1 << 17;
+/// Requests that wait, from the system account and again from all others. Later ones get no answer.
+const REQUESTS_MAX: usize = 1024;
+
+/// Dropping it announces the shutdown and waits for its threads.
+pub struct System {
+    office: Arc<Office>,
+    queue: Queue,
+    herald: Option<JoinHandle<()>>,
+    others: Vec<JoinHandle<()>>,
+}
+
+/// What the threads share.
+struct Office {
+    observer: Arc<Observer>,
+    link: Link,
+    last_seq: AtomicU64,
+    /// Takes `RELOAD` requests to the thread that carries them out.
+    reloads: Mutex<Option<SyncSender<Request>>>,
+}
+
+enum Work {
+    Event(Event),
+    Request(Request),
+    /// Somebody may have begun to listen.
+    Wake,
+    LameDuck,
+    Stop,
+}
+
+/// Adding to it never waits.
+#[derive(Clone)]
+struct Queue {
+    sender: Sender<Work>,
+    backlog: Arc<Backlog>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    events: AtomicUsize,
+    requests: AtomicUsize,
+    dropped_events: AtomicUsize,
+}
+
+impl Backlog {
+    /// The count that this belongs to, and its limit.
+    fn count_of(&self, work: &Work) -> Option<(&AtomicUsize, usize)> {
+        match work {
+            Work::Event(_) => Some((&self.events, EVENTS_MAX)),
+            Work::Request(_) => Some((&self.requests, REQUESTS_MAX)),
+            _ => None,
+        }
+    }
+}
+
+impl Queue {
+    fn push(&self, work: Work) {
+        if let Some((count, max)) = self.backlog.count_of(&work)
+            && count.fetch_add(1, SeqCst) >= max
+        {
+            count.fetch_sub(1, SeqCst);
+            self.backlog.dropped_events.fetch_add(usize::from(matches!(work, Work::Event(_))), SeqCst);
+        } else {
+            _ = self.sender.send(work);
+        }
+    }
+}
+
+impl System {
+    pub fn start(observer: &Arc<Observer>) -> io::Result<Self> {
+        let (link, socket) = Link::open(observer.remote.clone(), requests::filters(&observer.live().info.server_id))?;
+        let office = Office { observer: Arc::clone(observer), link, last_seq: 0.into(), reloads: Mutex::default() };
+        let ((sender, work), (imports, imported)) = (mpsc::channel(), mpsc::sync_channel(REQUESTS_MAX));
+        let queue = Queue { sender, backlog: Arc::default() };
+        let mut system = Self { office: Arc::new(office), queue, herald: None, others: Vec::new() };
+
+        let (office, queue) = (Arc::clone(&system.office), system.queue.clone());
+        let sort = move |request: Request| match request.origin {
+            Some(_) => _ = imports.try_send(request),
+            None => queue.push(Work::Request(request)),
+        };
+        system.others.push(spawn("system-link", move || office.link.read(socket, sort))?);
+        let office = Arc::clone(&system.office);
+        let answer = move || imported.iter().take_while(|_| office.link.is_open()).for_each(|it| office.answer(it));
+        system.others.push(spawn("system-imports", answer)?);
+        let (office, backlog) = (Arc::clone(&system.office), Arc::clone(&system.queue.backlog));
+        system.herald = Some(spawn("system-events", move || office.run(&work, &backlog))?);
+
+        let queue = system.queue.clone();
+        observer.remote.shared.bulletin.set_reader(move |event| queue.push(Work::Event(event)));
+        Ok(system)
+    }
+
+    /// Call when settings have come into force.
+    pub fn follow_settings(&self) {
+        let live = self.office.observer.live();
+        let access = &live.config.access;
+        let mut imports = access.accounts.iter().flat_map(|account| &account.imports);
+        let is_exported = imports.any(|it| it.flow == Flow::Stream && Some(&it.account) == access.system_account.as_ref());
+        self.office.observer.remote.shared.bulletin.set_exported(is_exported);
+        self.queue.push(Work::Wake);
+    }
+
+    pub fn announce_lame_duck(&self) {
+        self.queue.push(Work::LameDuck);
+    }
+
+    pub fn on_reload_request(&self, reload: impl Fn() -> Result<(), String> + Send + 'static) {
+        let ((sender, requests), office) = (mpsc::sync_channel(16), Arc::downgrade(&self.office));
+        let serve = move || {
+            for request in requests {
+                let outcome = reload();
+                office.upgrade().inspect(|office| office.confirm(&request, outcome));
+            }
+        };
+        match spawn("system-reload", serve) {
+            Ok(_) => *self.office.reloads.lock().expect("a panic aborts") = Some(sender),
+            Err(error) => warn!("Cannot take RELOAD requests: {error}"),
+        }
+    }
+}
+
+impl Drop for System {
+    fn drop(&mut self) {
+        self.office.link.hurry();
+        self.queue.push(Work::Stop);
+        _ = self.herald.take().map(JoinHandle::join);
+        self.office.link.close();
+        self.others.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+impl Office {
+    fn run(&self, queue: &Receiver<Work>, backlog: &Backlog) {
+        let mut herald = Herald::new(self);
+        loop {
+            let next = match herald.deadline() {
+                Some(deadline) => queue.recv_timeout(deadline.saturating_duration_since(Instant::now())),
+                None => queue.recv().map_err(RecvTimeoutError::from),
+            };
+            next.as_ref().ok().and_then(|work| backlog.count_of(work)).map(|(count, _)| count.fetch_sub(1, SeqCst));
+            match next {
+                Ok(Work::Event(event)) => herald.tell(&event),
+                Ok(Work::Request(request)) if self.link.is_open() => self.answer(request),
+                Ok(Work::LameDuck) => herald.tell_of_server("LAMEDUCK"),
+                Ok(Work::Request(_) | Work::Wake) | Err(RecvTimeoutError::Timeout) => {}
+                Ok(Work::Stop) | Err(RecvTimeoutError::Disconnected) => return herald.tell_of_server("SHUTDOWN"),
+            }
+            let is_idle = backlog.events.load(SeqCst) == 0;
+            herald.keep_time(Instant::now(), is_idle);
+            if is_idle && let dropped @ 1.. = backlog.dropped_events.swap(0, SeqCst) {
+                warn!("The system account missed {dropped} events, because they came faster than it could take them");
+            }
+        }
+    }
+
+    /// How every message names its sender. Each call takes the next sequence number.
+    fn server(&self) -> Value {
+        let live = self.observer.live();
+        let jetstream = live.config.jetstream.as_ref();
+        let always = json!({
+            "name": live.info.server_name,
+            "host": live.info.host,
+            "id": live.info.server_id,
+            "ver": NATS_VERSION,
+            "jetstream": jetstream.is_some(),
+            "flags": u8::from(jetstream.is_some()),
+            "seq": self.last_seq.fetch_add(1, SeqCst) + 1,
+            "time": self.observer.clock.now().time,
+        });
+        let domain = jetstream.and_then(|settings| settings.domain.as_ref());
+        let if_set = json!({"domain": domain, "tags": live.config.server_tags, "metadata": live.config.server_metadata});
+        joined(always, sparse(if_set))
+    }
+
+    fn publish(&self, subject: impl AsRef<[u8]>, message: &Value) {
+        self.link.publish(subject.as_ref(), None, message.to_string().as_bytes());
+    }
+
+    fn publish_statsz(&self, subject: Option<&[u8]>) {
+        let heartbeat = format!("$SYS.SERVER.{}.STATSZ", self.observer.live().info.server_id);
+        let statsz = super::reports::statsz(&self.observer);
+        self.publish(subject.unwrap_or(heartbeat.as_bytes()), &json!({"server": self.server(), "statsz": statsz}));
+    }
+}

@@ -1,0 +1,39 @@
+//! What the system account has a shard do to one connection.
+
+use std::time::Instant;
+
+use super::Shard;
+use super::connection::Handshake;
+use crate::ids::ConnId;
+use crate::protocol::{ConnectOptions, Parting};
+
+impl Shard {
+    /// Does for the broker's own client what `CONNECT` and `SUB` would, beyond the reach of clients' limits.
+    pub(crate) fn enlist_internal(&mut self, now: Instant, filters: &[String]) {
+        let clients = self.clients_at(now);
+        let Some(id) = clients.events.internal else { return };
+        let conn = &mut clients.conns[id.index()];
+        (conn.handshake, conn.login_deadline) = (Handshake::Confirmed, None);
+        conn.options = ConnectOptions { verbose: false, pedantic: false, echo: false, headers: true, ..conn.options };
+        for (sid, filter) in filters.iter().enumerate() {
+            clients.subscribe(id, filter.as_bytes(), None, sid.to_string().as_bytes());
+        }
+    }
+
+    /// Tells one client that the broker is a lame duck, so that it moves on. Returns whether it can be told.
+    pub(crate) fn ask_to_leave(&mut self, now: Instant, id: ConnId) -> bool {
+        let clients = self.clients_at(now);
+        let conn = &clients.conns[id.index()];
+        let can_be_told = conn.handshake == Handshake::Confirmed && conn.options.takes_info_updates;
+        if can_be_told {
+            let was_lame_duck = std::mem::replace(&mut clients.is_lame_duck, true);
+            clients.write_info(id);
+            clients.is_lame_duck = was_lame_duck;
+        }
+        can_be_told
+    }
+
+    pub(crate) fn kick(&mut self, now: Instant, id: ConnId) {
+        self.clients_at(now).close(id, Parting::Kicked);
+    }
+}
