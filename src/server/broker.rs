@@ -8,7 +8,7 @@ use rustix::process::Resource;
 use tracing::{info, warn};
 
 use super::advice;
-use super::listener::Addresses;
+use super::listener::{self, Addresses};
 use super::machine::{Machine, Plan, raise_limit};
 use super::storage::{self, Storage};
 use crate::config::{Config, ConfigError, IoMode};
@@ -16,6 +16,7 @@ use crate::cpu_list;
 use crate::driver::{Acceptor, Fleet, Kind, Placement, Remote, Workers};
 use crate::jetstream::Charter;
 use crate::mesh::RingLimits;
+use crate::monitor::Monitor;
 use crate::protocol::ServerInfo;
 use crate::shard::{self, Attendee, Dismissal, Shared};
 use crate::transport::Transports;
@@ -51,6 +52,7 @@ pub enum StartError {
 pub struct Broker {
     // Fields drop in order: no connection may arrive once the shards are closing.
     pub(super) acceptor: Acceptor,
+    pub(super) monitor: Monitor,
     _fleet: Fleet,
     pub(super) addresses: Addresses,
     pub(super) remote: Remote,
@@ -67,6 +69,7 @@ impl Broker {
         let open_files_max = raise_limit(Resource::Nofile);
         raise_limit(Resource::Memlock);
         let (addresses, listeners) = Addresses::open(config)?;
+        let monitor_port = listener::open_monitor_port(config)?;
 
         let transports = Transports::load(config).map_err(StartError::Tls)?;
         let info = server_info(config, nkeys::KeyPair::new_server().public_key(), addresses.tcp.port());
@@ -87,6 +90,7 @@ impl Broker {
             store,
         );
         let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
+        let monitor = Monitor::start(fleet.remote(), monitor_port).map_err(StartError::Threads)?;
         let acceptor = Acceptor::start(listeners, &fleet).map_err(StartError::Threads)?;
 
         info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));
@@ -95,15 +99,21 @@ impl Broker {
         log_plan(&plan, kind);
         info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
         location.inspect(|(settings, root, capacity)| storage::log(settings, root, *capacity));
+        monitor.local_addr().inspect(|address| listener::log_monitor_port(config, address.port()));
         addresses.log(config);
         advice::log(&shared.live(), &addresses);
         info!("Server is ready");
-        Ok(Self { acceptor, remote: fleet.remote(), _fleet: fleet, addresses, reloading: Mutex::default() })
+        Ok(Self { acceptor, monitor, remote: fleet.remote(), _fleet: fleet, addresses, reloading: Mutex::default() })
     }
 
     /// Where clients connect.
     pub fn local_addr(&self) -> SocketAddr {
         self.addresses.tcp
+    }
+
+    /// Where the HTTP endpoints are, if the config asks for them.
+    pub fn monitor_addr(&self) -> Option<SocketAddr> {
+        self.monitor.local_addr()
     }
 
     /// Delivers what has been read, flushes output, closes every connection and waits for the broker's threads.

@@ -65,6 +65,19 @@ impl Addresses {
     }
 }
 
+pub fn open_monitor_port(config: &Config) -> Result<Option<TcpListener>, StartError> {
+    let monitoring = &config.listeners.monitoring;
+    let host = monitoring.host.as_ref().unwrap_or(&config.host);
+    let open = |port| listen(host, port).map_err(|error| StartError::Listen(host_and_port(host, port), error));
+    monitoring.port.map(open).transpose()
+}
+
+pub fn log_monitor_port(config: &Config, port: u16) {
+    let monitoring = &config.listeners.monitoring;
+    let scheme = if monitoring.is_secure { "https" } else { "http" };
+    info!("Starting {scheme} monitor on {}", host_and_port(monitoring.host.as_ref().unwrap_or(&config.host), port));
+}
+
 pub fn host_and_port(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{}]:{port}", host.trim_matches(['[', ']'])) } else { format!("{host}:{port}") }
 }

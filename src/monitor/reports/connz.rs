@@ -164,7 +164,7 @@ fn order(ConnzOptions { sort, state, .. }: &ConnzOptions) -> Result<Order, Strin
 
 pub fn connz(observer: &Observer, options: &ConnzOptions) -> Result<Connz, String> {
     let order = order(options)?;
-    let filter = Some(options.filter_subject.as_bytes()).filter(|filter| !matches!(filter, [] | b">"));
+    let filter = Some(options.filter_subject.as_bytes()).filter(|filter| !matches!(*filter, [] | b">"));
     if filter.is_some() && options.acc.is_empty() {
         return Err("filter by subject only valid with account filtering".into());
     }
