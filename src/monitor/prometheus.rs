@@ -141,7 +141,8 @@ fn add_jetstream(registry: &mut Registry, observer: &Observer) {
     registry.register("corelay_jetstream_api_requests", "Requests to the API", ConstCounter::new(api.total));
     registry.register("corelay_jetstream_api_errors", "Requests that failed", ConstCounter::new(api.errors));
     let streams = report.account_details.into_iter().flat_map(|account| {
-        let labelled = move |it: StreamDetail| (vec![("account", account.name.clone()), ("stream", it.name.clone())], it);
+        let labelled =
+            move |it: StreamDetail| (vec![("account", account.name.clone()), ("stream", it.name.clone())], it);
         account.stream_detail.into_iter().map(labelled)
     });
     register(registry, "stream", &OF_STREAM, &streams.collect::<Vec<_>>());

@@ -78,7 +78,8 @@ impl Clients {
             bytes <= DEPARTED_SUBS_BYTES_MAX
         });
         let number = self.shared.bulletin.departures.fetch_add(1, Relaxed);
-        let departure = Arc::new(Departure { number, conn: self.facts(id), at: self.now, reason, subs: subs.collect() });
+        let departure =
+            Arc::new(Departure { number, conn: self.facts(id), at: self.now, reason, subs: subs.collect() });
         self.announce(|_| Event::Disconnected(Arc::clone(&departure)));
 
         let first = self.first_remembered_departure();

@@ -52,7 +52,14 @@ impl Shared {
             Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
         });
         let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
-        Arc::new(Self { live, started: (Instant::now(), Timestamp::now()), router, mesh, bulletin: Bulletin::default(), jetstream })
+        Arc::new(Self {
+            live,
+            started: (Instant::now(), Timestamp::now()),
+            router,
+            mesh,
+            bulletin: Bulletin::default(),
+            jetstream,
+        })
     }
 
     /// The time of day, for reports.

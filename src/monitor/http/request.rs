@@ -32,7 +32,9 @@ impl Request {
         let target = without_origin(head.path.ok_or(400_u16)?).ok_or(400_u16)?;
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let request = Self {
-            path: percent_encoding::percent_decode_str(if path.is_empty() { "/" } else { path }).decode_utf8_lossy().into(),
+            path: percent_encoding::percent_decode_str(if path.is_empty() { "/" } else { path })
+                .decode_utf8_lossy()
+                .into(),
             query: query.into(),
             is_head: head.method == Some("HEAD"),
             is_last: head.version != Some(1) || head.headers.iter().any(ends_connection),
@@ -99,7 +101,9 @@ mod tests {
     #[test]
     fn a_body_is_never_taken_for_the_next_request() {
         assert!(!parse("GET / HTTP/1.1\r\nContent-Length: 0").is_last);
-        for rest in ["1.0", "1.1\r\ncontent-length: 5", "1.1\r\nTransfer-Encoding: chunked", "1.1\r\nConnection: x, Close"] {
+        for rest in
+            ["1.0", "1.1\r\ncontent-length: 5", "1.1\r\nTransfer-Encoding: chunked", "1.1\r\nConnection: x, Close"]
+        {
             assert!(parse(&format!("GET / HTTP/{rest}")).is_last, "{rest}");
         }
     }

@@ -73,12 +73,15 @@ fn healthz(observer: &Observer, request: &Request) -> Result<Response, String> {
 }
 
 fn front_page(observer: &Observer) -> Response {
-    const URL_SAFE: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_');
+    const URL_SAFE: &percent_encoding::AsciiSet =
+        &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_');
     let live = observer.live();
     let base = percent_encoding::utf8_percent_encode(&live.config.listeners.monitoring.base_path, URL_SAFE);
     let listed = ROUTES.iter().filter(|(_, title, _)| !title.is_empty());
     let items: String = listed.map(|(path, title, _)| format!("<li><a href=\"{base}{path}\">{title}</a>\n")).collect();
     let version = env!("CARGO_PKG_VERSION");
-    let page = format!("<!doctype html>\n<html lang=\"en\">\n<title>corelay</title>\n<h1>corelay {version}</h1>\n<ul>\n{items}</ul>\n");
+    let page = format!(
+        "<!doctype html>\n<html lang=\"en\">\n<title>corelay</title>\n<h1>corelay {version}</h1>\n<ul>\n{items}</ul>\n"
+    );
     Response { status: 200, content_type: "text/html; charset=utf-8", body: page.into() }
 }

@@ -20,7 +20,11 @@ enum Phase {
     Reading,
     /// A worker has its request.
     Waiting,
-    Sending { bytes: Vec<u8>, sent: usize, is_last: bool },
+    Sending {
+        bytes: Vec<u8>,
+        sent: usize,
+        is_last: bool,
+    },
     /// Input is discarded, because closing a socket with unread input would destroy the answer.
     Lingering,
 }
@@ -82,7 +86,11 @@ impl Visitor {
             Phase::Sending { .. } => {
                 self.stream.flush()?;
                 self.input.shrink_to_fit();
-                self.enter(Phase::Reading, now, Some(if self.input.is_empty() { IDLE_PATIENCE } else { HEAD_PATIENCE }));
+                self.enter(
+                    Phase::Reading,
+                    now,
+                    Some(if self.input.is_empty() { IDLE_PATIENCE } else { HEAD_PATIENCE }),
+                );
             }
             Phase::Lingering if self.stream.read(&mut [0; READ_BYTES])? == 0 => return Ok(Step::Over),
             Phase::Lingering => {}

@@ -126,13 +126,15 @@ pub fn user_info(observer: &Observer, account: &str, name: &str) -> Value {
     let live = observer.live();
     let user = live.config.access.users.iter().find(|user| user.name == name && user.account == account);
     let permissions = user.and_then(|user| user.permissions.as_ref()).map(permissions);
-    joined(json!({"user": name, "account": account, "account_name": account}), sparse(json!({"permissions": permissions})))
+    joined(
+        json!({"user": name, "account": account, "account_name": account}),
+        sparse(json!({"permissions": permissions})),
+    )
 }
 
 fn permissions(Permissions { publish, subscribe, responses }: &Permissions) -> Value {
     let rules = |rules: &SubjectRules| sparse(json!({"allow": rules.allow, "deny": rules.deny}));
-    let responses = responses.map(
-        |it| json!({"max": it.messages_max.map_or(-1, i64::from), "ttl": it.expires_after.map_or(-1, nanos)}),
-    );
+    let responses = responses
+        .map(|it| json!({"max": it.messages_max.map_or(-1, i64::from), "ttl": it.expires_after.map_or(-1, nanos)}));
     joined(json!({"publish": rules(publish), "subscribe": rules(subscribe)}), sparse(json!({"responses": responses})))
 }

@@ -203,7 +203,8 @@ fn gather(
         if let Some(filter) = filter {
             let subjects = Subjects::Overlapping(filter.into());
             let query = SubQuery { scope, subjects, group: None, kept_max: usize::MAX, is_one_each: true };
-            let subs = observer.survey(|| survey::subscriptions(query.clone())).into_iter().flat_map(Findings::into_kept);
+            let subs =
+                observer.survey(|| survey::subscriptions(query.clone())).into_iter().flat_map(Findings::into_kept);
             scope = Scope { account, clients: Some(Arc::new(subs.map(|sub| sub.client).collect())) };
         }
         for found in observer.survey(|| survey::connections(scope.clone())) {

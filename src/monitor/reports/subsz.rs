@@ -115,7 +115,8 @@ pub fn subsz(observer: &Observer, options: &SubszOptions) -> Result<Subsz, Strin
         let findings = observer.survey(|| survey::subscriptions(query.clone()));
         report.total = findings.iter().map(|found| found.count).sum();
         let subs = page.of(findings.into_iter().flat_map(Findings::into_kept));
-        report.subscriptions_list = subs.map(|sub| SubDetail::new(&sub, Some(observer.account_name(sub.account)))).collect();
+        report.subscriptions_list =
+            subs.map(|sub| SubDetail::new(&sub, Some(observer.account_name(sub.account)))).collect();
     }
     Ok(report)
 }

@@ -67,7 +67,10 @@ impl Link {
     /// It is subscribed when this returns. The socket is for [`Link::read`].
     pub fn open(remote: Remote, filters: Vec<String>) -> io::Result<(Self, UnixStream)> {
         let (reader, writer) = connect(&remote, &filters)?;
-        Ok((Self { remote, filters, writer: writer.into(), is_closing: false.into(), is_flushed: Default::default() }, reader))
+        Ok((
+            Self { remote, filters, writer: writer.into(), is_closing: false.into(), is_flushed: Default::default() },
+            reader,
+        ))
     }
 
     /// Whether it still takes requests.

@@ -127,7 +127,8 @@ impl System {
         let live = self.office.observer.live();
         let access = &live.config.access;
         let mut imports = access.accounts.iter().flat_map(|account| &account.imports);
-        let is_exported = imports.any(|it| it.flow == Flow::Stream && Some(&it.account) == access.system_account.as_ref());
+        let is_exported =
+            imports.any(|it| it.flow == Flow::Stream && Some(&it.account) == access.system_account.as_ref());
         self.office.observer.remote.shared.bulletin.set_exported(is_exported);
         self.queue.push(Work::Wake);
     }
@@ -200,7 +201,8 @@ impl Office {
             "time": self.observer.clock.now().time,
         });
         let domain = jetstream.and_then(|settings| settings.domain.as_ref());
-        let if_set = json!({"domain": domain, "tags": live.config.server_tags, "metadata": live.config.server_metadata});
+        let if_set =
+            json!({"domain": domain, "tags": live.config.server_tags, "metadata": live.config.server_metadata});
         joined(always, sparse(if_set))
     }
 

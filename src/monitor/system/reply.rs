@@ -39,7 +39,9 @@ struct ServerFilter {
 
 impl ServerFilter {
     fn admits(&self, Live { info, config, .. }: &Live) -> bool {
-        let fits = |ours: &str, wanted: &str| wanted.is_empty() || if self.exact_match { ours == wanted } else { ours.contains(wanted) };
+        let fits = |ours: &str, wanted: &str| {
+            wanted.is_empty() || if self.exact_match { ours == wanted } else { ours.contains(wanted) }
+        };
         let domain = config.jetstream.as_ref().and_then(|settings| settings.domain.as_ref());
         fits(&info.server_name, &self.server_name)
             && fits(&info.host, &self.host)
@@ -56,7 +58,8 @@ impl Request {
         let body = if self.body.is_empty() { b"null" } else { &self.body[..] };
         let fields: Option<serde_json::Map<_, _>> = serde_json::from_slice(body).map_err(malformed)?;
         let fields = fields.into_iter().flatten().filter(|(_, value)| !value.is_null());
-        T::deserialize(Value::Object(fields.map(|(name, value)| (name.to_lowercase(), value)).collect())).map_err(malformed)
+        T::deserialize(Value::Object(fields.map(|(name, value)| (name.to_lowercase(), value)).collect()))
+            .map_err(malformed)
     }
 }
 
@@ -76,9 +79,14 @@ impl Office {
         let json = serde_json::to_vec(&Envelope { server: self.server(), data }).expect("reports serialize");
         let (encoding, payload) = encode(&request.accept_encoding, json).expect("a vector takes every write");
         // The requester would be cut off as a slow consumer.
-        let bytes_max = (self.observer.live().config.limits.max_pending / 4 * 3).min(crate::shard::INTERNAL_BYTES_MAX / 2);
+        let bytes_max =
+            (self.observer.live().config.limits.max_pending / 4 * 3).min(crate::shard::INTERNAL_BYTES_MAX / 2);
         if payload.len() > bytes_max {
-            return Err(format!("the report has {} bytes, and only {bytes_max} can be sent; ask for less", payload.len()).into());
+            return Err(format!(
+                "the report has {} bytes, and only {bytes_max} can be sent; ask for less",
+                payload.len()
+            )
+            .into());
         }
         self.link.publish(reply, encoding, &payload);
         Ok(())

@@ -18,8 +18,20 @@ use crate::subject;
 
 /// Each can be asked of all servers or of one.
 const SERVER_REPORTS: [&str; 14] = [
-    "IDZ", "STATSZ", "VARZ", "SUBSZ", "CONNZ", "ROUTEZ", "GATEWAYZ", "LEAFZ", "ACCOUNTZ", "JSZ", "HEALTHZ", "IPQUEUESZ",
-    "RAFTZ", "PROFILEZ",
+    "IDZ",
+    "STATSZ",
+    "VARZ",
+    "SUBSZ",
+    "CONNZ",
+    "ROUTEZ",
+    "GATEWAYZ",
+    "LEAFZ",
+    "ACCOUNTZ",
+    "JSZ",
+    "HEALTHZ",
+    "IPQUEUESZ",
+    "RAFTZ",
+    "PROFILEZ",
 ];
 const SERVER_ORDERS: [&str; 3] = ["KICK", "LDM", "RELOAD"];
 const ACCOUNT_REPORTS: [&str; 7] = ["SUBSZ", "CONNZ", "LEAFZ", "JSZ", "INFO", "STATZ", "CONNS"];
@@ -92,7 +104,9 @@ impl Office {
             "ROUTEZ" => self.report(request, &reports::routez(observer)),
             "GATEWAYZ" => self.report(request, &reports::gatewayz(observer)),
             "LEAFZ" => self.report(request, &reports::leafz(observer)),
-            "ACCOUNTZ" => self.report(request, &reports::accountz(observer, &request.options::<OneAccount>()?.account)?),
+            "ACCOUNTZ" => {
+                self.report(request, &reports::accountz(observer, &request.options::<OneAccount>()?.account)?)
+            }
             "JSZ" => self.report(request, &reports::jsz(observer, &request.options()?).ok_or(Refusal::Silence)?),
             "HEALTHZ" => self.report(request, &reports::healthz(observer, &request.options()?)),
             "IPQUEUESZ" | "RAFTZ" => self.report(request, &json!({})),
@@ -115,7 +129,9 @@ impl Office {
                 let options = SubszOptions { account: only, subscriptions: true, ..request.options()? };
                 self.report(request, &reports::subsz(observer, &options)?)
             }
-            "CONNZ" => self.report(request, &reports::connz(observer, &ConnzOptions { acc: only, ..request.options()? })?),
+            "CONNZ" => {
+                self.report(request, &reports::connz(observer, &ConnzOptions { acc: only, ..request.options()? })?)
+            }
             "LEAFZ" => self.report(request, &reports::leafz(observer)),
             "JSZ" => {
                 let options = JszOptions { account: only, ..request.options()? };
@@ -164,7 +180,9 @@ impl Office {
         let (request, cause) = match reloads {
             Some(reloads) => match reloads.try_send(request) {
                 Ok(()) => return,
-                Err(TrySendError::Full(request) | TrySendError::Disconnected(request)) => (request, "too many reloads wait"),
+                Err(TrySendError::Full(request) | TrySendError::Disconnected(request)) => {
+                    (request, "too many reloads wait")
+                }
             },
             None => (request, "this broker was not started from a config file that it can read again"),
         };
@@ -178,7 +196,11 @@ impl Office {
         let subject: Box<[u8]> = subject.as_bytes().into();
         let query = SubQuery {
             scope: Scope { account: Some(account.ok_or(Refusal::Silence)?), clients: None },
-            subjects: if subject::is_valid_literal(&subject) { Subjects::Matching(subject) } else { Subjects::Within(subject) },
+            subjects: if subject::is_valid_literal(&subject) {
+                Subjects::Matching(subject)
+            } else {
+                Subjects::Within(subject)
+            },
             group: group.map_err(|error| Refusal::Malformed(error.to_string()))?.map(Vec::into),
             ..SubQuery::default()
         };
