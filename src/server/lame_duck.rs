@@ -32,6 +32,7 @@ impl LameDuck {
     pub fn begin(broker: &Broker) -> Option<Self> {
         info!("Entering lame duck mode, stop accepting new clients");
         broker.acceptor.stop();
+        broker.monitor.announce_lame_duck();
         if broker.attendees().is_empty() {
             return None;
         }

@@ -29,6 +29,8 @@ pub(crate) type Reread<'a> = &'a dyn Fn() -> Result<Config, String>;
 
 enum Request {
     Signal(i32),
+    /// From the system account, which waits for the outcome.
+    Reload(SyncSender<Result<(), String>>),
 }
 
 struct Process<'a> {
@@ -71,6 +73,7 @@ fn serve(config: &Config, reread: Reread, log: &Log) -> Result<(), String> {
     // Whoever can connect can rely on the pid file, so it is written first.
     let pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
     let broker = Broker::start(config).map_err(|error| error.to_string())?;
+    broker.monitor.on_reload_request(move || ask_for_reload(&sender));
     pid_file.into_iter().for_each(PidFile::keep);
     let ports_file = config.ports_file_dir.as_deref().and_then(|directory| {
         PortsFile::write(directory, config, &broker).inspect_err(|cause| error!("Going on, but {cause}")).ok()
@@ -83,6 +86,12 @@ fn serve(config: &Config, reread: Reread, log: &Log) -> Result<(), String> {
     drop(process);
     info!("Server exiting");
     Ok(())
+}
+
+fn ask_for_reload(requests: &SyncSender<Request>) -> Result<(), String> {
+    let (sender, outcome) = mpsc::sync_channel(1);
+    _ = requests.send(Request::Reload(sender));
+    outcome.recv().unwrap_or_else(|_| Err("the server is shutting down".into()))
 }
 
 fn forward_signals(requests: SyncSender<Request>) -> io::Result<()> {
@@ -103,6 +112,10 @@ impl Process<'_> {
             };
             let goes_on = match request {
                 Ok(Request::Signal(signal)) => self.handle_signal(signal),
+                Ok(Request::Reload(outcome)) => {
+                    _ = outcome.send(self.reload());
+                    true
+                }
                 Err(_) => self.lame_duck.as_mut().is_some_and(|duck| duck.advance(&self.broker)),
             };
             if !goes_on {

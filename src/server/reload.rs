@@ -88,6 +88,7 @@ impl Prepared<'_> {
         }
         changes.iter().for_each(|change| info!("Reloaded: {change}"));
         advice::log(&broker.remote.shared.live(), &broker.addresses);
+        broker.monitor.note_reload();
         match &config.file {
             Some(file) => info!("Reloaded server configuration ({})", file.digest),
             None => info!("Reloaded server configuration"),

@@ -72,7 +72,7 @@ impl PortsFile {
         let has_web_tls = listeners.websocket.as_ref().is_some_and(|web| web.tls.is_some());
         let ports = Ports {
             nats: urls(if needs_tls { "tls" } else { "nats" }, Some(broker.addresses.tcp)),
-            monitoring: urls(if listeners.monitoring.is_secure { "https" } else { "http" }, None),
+            monitoring: urls(if listeners.monitoring.is_secure { "https" } else { "http" }, broker.monitor_addr()),
             websocket: urls(if has_web_tls { "wss" } else { "ws" }, broker.addresses.websocket),
         };
         let (mut name, pid) = (program_name(), std::process::id());

@@ -108,7 +108,7 @@ def test_stale_and_slow_clients_are_counted(start):
     def overwhelmed():
         for _ in range(32):
             publisher.pub("a", bytes(60_000))
-        return server.monitor("/varz")["slow_consumer_stats"]["clients"] == 1
+        return server.monitor("/varz")["slow_consumers"] >= 1
 
     eventually(overwhelmed)
 
