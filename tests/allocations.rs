@@ -119,6 +119,47 @@ fn assert_relays_without_allocating(io: IoMode, shards: usize) {
     assert!(counts.len() < ROUNDS_MAX, "{io:?} with {shards} shards allocated in every round: {counts:?}");
 }
 
+const ACCOUNTS: &str = r#"
+listen: "127.0.0.1:-1"
+no_auth_user: asker
+accounts {
+  ASKER {
+    users: [{user: asker, permissions: {publish: [ask, "tell.>"], subscribe: {deny: "in.secret"}}}]
+    mappings {question: ask, "tell.*": "tell.{{partition(4,1)}}.$1"}
+    imports: [{service: {account: SERVICE, subject: serve}, to: ask, share: true}]
+    exports: [{stream: "tell.>"}]
+  }
+  SERVICE {
+    users: [{user: service, password: pw, permissions: {allow_responses: true}}]
+    exports: [{service: serve}]
+    imports: [{stream: {account: ASKER, subject: "tell.>"}, prefix: from}]
+  }
+}"#;
+
+/// Each round sends mapped messages and requests into another account, under permissions, and answers the requests.
+fn assert_crosses_accounts_without_allocating(shards: usize) {
+    const BATCH: usize = 200;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, ACCOUNTS).unwrap();
+    let mut config = Config::from_file(&file).unwrap();
+    config.runtime.shards = Some(shards);
+    let broker = Broker::start(&config).unwrap();
+    let mut asker = Client::connect(&broker, "SUB in.* 1\r\n");
+    let login = r#"CONNECT {"user":"service","pass":"pw","headers":true}"#;
+    let mut service = Client::connect(&broker, &format!("{login}\r\nSUB serve pool 1\r\nSUB from.> 2\r\n"));
+    let mut round = || {
+        let before = BROKER_ALLOCATIONS.load(Ordering::Relaxed);
+        asker.flush(&"PUB tell.all 0\r\n\r\nPUB question in.1 0\r\n\r\n".repeat(BATCH));
+        let lines = service.exchange("", 2 * BATCH);
+        let replies = lines.iter().filter_map(|line| line.strip_prefix("HMSG serve 1 ")?.split(' ').next());
+        service.flush(&replies.map(|reply| format!("PUB {reply} 2\r\nhi\r\n")).collect::<String>());
+        assert_eq!(asker.flush(""), BATCH);
+        BROKER_ALLOCATIONS.load(Ordering::Relaxed) - before
+    };
+    let counts: Vec<_> = (0..ROUNDS_MAX).map(|_| round()).take_while(|&count| count > 0).collect();
+    assert!(counts.len() < ROUNDS_MAX, "{shards} shards with accounts allocated in every round: {counts:?}");
+}
+
 /// Each round publishes with ids to a work queue, pulls the messages, and acknowledges them.
 fn assert_streams_allocate_by_the_block(io: IoMode, storage: &str) {
     const BATCH: usize = 1000;
@@ -164,6 +205,7 @@ fn assert_streams_allocate_by_the_block(io: IoMode, storage: &str) {
 #[test]
 fn a_warm_broker_allocates_nothing() {
     IS_CLIENT.set(true);
+    [1, 2].into_iter().for_each(assert_crosses_accounts_without_allocating);
     for io in [IoMode::Uring, IoMode::Epoll] {
         for shards in [1, 2] {
             assert_relays_without_allocating(io, shards);

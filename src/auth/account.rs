@@ -18,7 +18,7 @@ pub struct Account {
 }
 
 /// Counts one connection against its account until it is dropped.
-pub struct AccountSeat(Arc<AtomicUsize>);
+pub struct AccountSeat(Option<Arc<AtomicUsize>>);
 
 impl Account {
     pub(super) fn new(settings: &config::Account, domain: Option<&str>, before: Option<&Self>) -> Self {
@@ -35,12 +35,19 @@ impl Account {
     pub fn take_seat(&self) -> Option<AccountSeat> {
         let max = self.limits.max_connections.unwrap_or(usize::MAX);
         self.connections.fetch_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1)).ok()?;
-        Some(AccountSeat(Arc::clone(&self.connections)))
+        Some(AccountSeat(Some(Arc::clone(&self.connections))))
+    }
+
+    /// Takes the seat back if there are more than `max_connections`. Shards that do so at once take no more than that.
+    pub fn reclaims(&self, seat: &mut AccountSeat) -> bool {
+        let max = self.limits.max_connections.unwrap_or(usize::MAX);
+        let fewer = |count| (count > max).then(|| count - 1);
+        seat.0.take_if(|connections| connections.fetch_update(Relaxed, Relaxed, fewer).is_ok()).is_some()
     }
 }
 
 impl Drop for AccountSeat {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.0.as_ref().inspect(|connections| _ = connections.fetch_sub(1, Relaxed));
     }
 }

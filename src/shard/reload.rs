@@ -50,11 +50,13 @@ impl Clients {
         if user.as_ref().map_or(AccountId::GLOBAL, |user| user.account) != conn.account {
             return self.close(id, Parting::ClientClosed);
         }
-        let settings = |user: &Option<Arc<User>>| user.as_ref()?.permissions.as_ref().map(|it| it.settings.clone());
-        let has_changed = settings(&conn.user) != settings(&user);
+        let permissions = user.as_ref().and_then(|user| user.permissions.as_ref());
+        let has_changed = conn.permissions().map(|it| &it.settings) != permissions.map(|it| &it.settings);
         conn.user = user;
-        let max = self.live.policy.account(conn.account).limits.max_subscriptions;
-        if max.is_some_and(|max| conn.sids.len() > max) {
+        let account = self.live.policy.account(conn.account);
+        if conn.seat.as_mut().is_some_and(|seat| account.reclaims(seat)) {
+            self.fail(id, ProtocolError::TooManyAccountConnections);
+        } else if account.limits.max_subscriptions.is_some_and(|max| conn.sids.len() > max) {
             self.fail(id, ProtocolError::OverSubscribed);
         } else if has_changed {
             self.review_subscriptions(id);

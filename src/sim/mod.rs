@@ -3,6 +3,7 @@
 //! Shards interleave between the steps of their turns, input arrives cut at any byte, and a shard that goes to sleep
 //! stays asleep until something would really wake it. A lost wake-up therefore shows as a missing message.
 
+mod access_tests;
 mod client;
 mod crash;
 mod disk;

@@ -11,7 +11,7 @@ use crate::config::{Config, Limits};
 use crate::ids::{ClientId, ShardId};
 use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
-use crate::shard::{Action, Arrival, Sent, Shard, Shared};
+use crate::shard::{Action, Arrival, Reload, Sent, Shard, Shared};
 use crate::transport::Entrance;
 
 /// Steps after which shards that are still busy count as stuck in a loop.
@@ -24,6 +24,9 @@ pub struct World {
     pub clients: Vec<Client>,
     /// The most that one read takes.
     pub read_bytes_max: usize,
+    /// Jobs wait for `release_jobs`.
+    pub holds_jobs: bool,
+    shared: Arc<Shared>,
     cores: Vec<Core>,
 }
 
@@ -45,13 +48,17 @@ enum Step {
 impl World {
     /// The rings are tiny, so that they fill all the time.
     pub fn new(seed: u64, shards: usize, limits: Limits) -> Self {
+        Self::configured(seed, shards, &Config { limits, ..Config::default() })
+    }
+
+    pub fn configured(seed: u64, shards: usize, config: &Config) -> Self {
         let mut rng = Rng::with_seed(!seed);
         let rings = RingLimits {
             batches_max: rng.usize(1..4),
             bytes_max: rng.usize(1..2000),
             batch_bytes_max: rng.usize(1..400),
         };
-        Self::with_rings(seed, shards, limits, rings)
+        Self::around(seed, shards, &Shared::new(config, ServerInfo::default(), shards, rings), Instant::now())
     }
 
     pub fn with_rings(seed: u64, shards: usize, limits: Limits, rings: RingLimits) -> Self {
@@ -67,7 +74,16 @@ impl World {
             next: Step::Receive,
         };
         let cores = ShardId::all(shards).map(core).collect();
-        Self { seed, rng, now, clients: Vec::new(), read_bytes_max: 64 << 10, cores }
+        Self {
+            seed,
+            rng,
+            now,
+            clients: Vec::new(),
+            read_bytes_max: 64 << 10,
+            holds_jobs: false,
+            shared: Arc::clone(shared),
+            cores,
+        }
     }
 
     /// Connects a client to a random shard, and returns its place in `clients`.
@@ -111,6 +127,23 @@ impl World {
         for _ in 0..millis {
             self.now += Duration::from_millis(1);
             self.settle();
+        }
+    }
+
+    /// Runs the jobs that have waited, and all that follows from them.
+    pub fn release_jobs(&mut self) {
+        self.holds_jobs = false;
+        ShardId::all(self.cores.len()).for_each(|id| self.wake(id));
+        self.settle();
+    }
+
+    /// Each shard takes up the new settings in its own time.
+    pub fn reload(&mut self, config: &Config) {
+        let live = self.shared.install(config, ServerInfo::default(), Default::default()).unwrap();
+        for id in ShardId::all(self.cores.len()) {
+            let mut reload = Reload::new(Arc::clone(&live));
+            self.wake(id);
+            self.shard(id).handle_errand(Box::new(move |shard, _| reload.step(shard)));
         }
     }
 
@@ -192,7 +225,9 @@ impl World {
     fn advance(&mut self, id: ShardId) -> Step {
         let shard = &mut self.cores[id.index()].shard;
         shard.advance(self.now);
-        while let Some(job) = shard.poll_job() {
+        while !self.holds_jobs
+            && let Some(job) = shard.poll_job()
+        {
             shard.handle_errand((job.run)());
         }
         while let Some(sleeper) = self.cores[id.index()].shard.poll_wake() {
