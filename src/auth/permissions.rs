@@ -3,6 +3,8 @@
 //! A subscription is accepted or refused as nats-server does it, by matching its filter as if that were a subject.
 //! That lets through filters that reach further than the user may see, and those get a [`Sieve`].
 
+use std::sync::Arc;
+
 use crate::config::{self, ResponseAllowance};
 use crate::subject::{Sieve, Trie, Walk, filter_matches, filters_overlap, is_subset};
 
@@ -14,6 +16,7 @@ pub struct Permissions {
     restricts_publishing: bool,
     subscribe_allow: Option<Vec<Rule>>,
     subscribe_deny: Vec<Rule>,
+    denied_to_all_groups: Arc<[Box<[u8]>]>,
     /// Both of those lists, by filter.
     subscribe: Trie<Vec<(Listed, Option<Box<[u8]>>)>>,
 }
@@ -65,7 +68,18 @@ impl Permissions {
         let publishes_unlisted = allow.is_none() && settings.responses.is_none();
         let restricts_publishing = !publishes_unlisted || !deny.is_empty();
         let settings = settings.clone();
-        Self { settings, publish, publishes_unlisted, restricts_publishing, subscribe_allow, subscribe_deny, subscribe }
+        let denied_to_all_groups =
+            subscribe_deny.iter().filter(|it| it.queue.is_none()).map(|it| it.filter.clone()).collect();
+        Self {
+            settings,
+            publish,
+            publishes_unlisted,
+            restricts_publishing,
+            subscribe_allow,
+            subscribe_deny,
+            denied_to_all_groups,
+            subscribe,
+        }
     }
 
     pub fn restricts_publishing(&self) -> bool {
@@ -100,11 +114,13 @@ impl Permissions {
         (is_allowed || self.subscribe_allow.is_none()) && !is_denied
     }
 
-    /// `None` if the user may see all that the filter matches.
-    pub fn sieve(&self, filter: &[u8], group: Option<&[u8]>) -> Option<Sieve> {
+    /// `None` if the user may see all that the filter matches. With `hides_stored`, the denials also apply to the
+    /// subjects of streams' messages, wherever those are delivered.
+    pub fn sieve(&self, filter: &[u8], group: Option<&[u8]>, hides_stored: bool) -> Option<Sieve> {
+        let deny_stored = hides_stored.then(|| Arc::clone(&self.denied_to_all_groups));
         // The verdict on a literal subject was exact.
         if !filter.iter().any(|byte| matches!(byte, b'*' | b'>')) {
-            return None;
+            return hides_stored.then(|| Sieve { deny_stored, ..Sieve::default() });
         }
         let touching = |rules: &[Rule]| -> Vec<_> {
             let rules = rules.iter().filter(|rule| rule.applies_to(group) && filters_overlap(&rule.filter, filter));
@@ -112,7 +128,8 @@ impl Permissions {
         };
         let allow = self.subscribe_allow.as_deref().map(touching);
         let allow = allow.filter(|allow| !allow.iter().any(|wide| is_subset(filter, wide)));
-        Some(Sieve { allow, deny: touching(&self.subscribe_deny) }).filter(|sieve| *sieve != Sieve::default())
+        Some(Sieve { allow, deny: touching(&self.subscribe_deny), deny_stored })
+            .filter(|sieve| *sieve != Sieve::default())
     }
 }
 
@@ -139,7 +156,7 @@ mod tests {
             let rules = SubjectRules { allow: (seed % 3 > 0).then(|| list(3)), deny: list(seed % 4) };
             let settings = config::Permissions { publish: rules.clone(), subscribe: rules.clone(), responses: None };
             let (permissions, filter) = (Permissions::new(&settings), arbitrary::filter(rng));
-            let sieve = permissions.sieve(filter.as_bytes(), None).unwrap_or_default();
+            let sieve = permissions.sieve(filter.as_bytes(), None, false).unwrap_or_default();
             for subject in std::iter::repeat_with(|| arbitrary::subject(rng)).take(20) {
                 let matches = |filter: &String| matches_naively(filter.as_bytes(), subject.as_bytes());
                 let is_open = rules.allow.as_ref().is_none_or(|allow| allow.iter().any(matches))
@@ -164,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_streams_message_is_judged_by_its_route_too() {
-        let sieve = subscribing(&[], &["_INBOX.>", "secret"]).sieve(b">", None).unwrap();
+        let sieve = subscribing(&[], &["_INBOX.>", "secret"]).sieve(b">", None, true).unwrap();
         assert!(sieve.admits(b"orders", b"push.here"));
         assert!(!sieve.admits(b"orders", b"_INBOX.theirs") && !sieve.admits(b"secret", b"push.here"));
     }

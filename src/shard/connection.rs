@@ -75,6 +75,8 @@ pub struct Connection {
     /// Counts its `CONNECT`s.
     pub logins: u32,
     pub seat: Option<AccountSeat>,
+    /// As in nats-server, denials apply to the subjects of streams' messages once a wildcard has overlapped one.
+    pub hides_stored: bool,
     pub open_replies: Option<Box<OpenReplies>>,
     pub introduction: Option<Box<Introduction>>,
     /// The first reason that it had to end.
@@ -166,6 +168,7 @@ impl Connection {
             attempt: None,
             logins: 0,
             seat: None,
+            hides_stored: false,
             open_replies: None,
             introduction: None,
             parting: None,

@@ -96,7 +96,7 @@ impl Clients {
         let conn = &mut self.conns[id.index()];
         conn.attempt = (credentials != Credentials::default()).then(|| Box::new(Attempt::new(credentials)));
         (conn.seat, conn.open_replies, conn.login_deadline) = (None, None, Some(self.now + CHECK_PATIENCE));
-        conn.logins = conn.logins.wrapping_add(1);
+        (conn.logins, conn.hides_stored) = (conn.logins.wrapping_add(1), false);
         if !self.judge(id) {
             self.conns[id.index()].input.pause = Some(Pause::Login);
             self.reschedule(id);

@@ -65,6 +65,7 @@ impl Clients {
 
     /// All in one turn, so that nothing is delivered under permissions that have ended.
     fn review_subscriptions(&mut self, id: ConnId) {
+        self.conns[id.index()].hides_stored = false;
         for sub_id in self.subs.ids(&self.conns[id.index()].sids) {
             let (sub, conn) = (self.subs.get_mut(sub_id).expect("it was just listed"), &self.conns[id.index()]);
             if conn.permissions().is_none_or(|it| it.may_subscribe(&sub.filter, sub.group(), &mut self.walk)) {

@@ -32,7 +32,12 @@ impl Clients {
     pub fn screen(&mut self, id: ConnId, sub_id: SubId) {
         let (target, conn) = (Target { conn: self.address(id), sub: sub_id }, &self.conns[id.index()]);
         let sub = self.subs.get_mut(sub_id).expect("the caller has it");
-        let sieve = conn.permissions().and_then(|it| it.sieve(&sub.filter, sub.group())).map(Arc::new);
+        let sieve =
+            conn.permissions().and_then(|it| it.sieve(&sub.filter, sub.group(), conn.hides_stored)).map(Arc::new);
+        if !conn.hides_stored && sieve.as_ref().is_some_and(|sieve| !sieve.deny.is_empty()) {
+            self.conns[id.index()].hides_stored = true;
+            return self.subs.ids(&self.conns[id.index()].sids).into_iter().for_each(|each| self.screen(id, each));
+        }
         if sub.group().is_some() && sub.sieve() != sieve.as_deref() {
             self.shared.router.change_member(conn.account, &sub.filter, target, |it| it.sieve = sieve.clone());
         }
