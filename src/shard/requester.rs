@@ -53,7 +53,7 @@ impl<'a> Requester<'a> {
         let live = &clients.live;
         let acc = live.policy.find_account(origin.account).map_or("", |account| &account.name);
         let conn = clients.conns.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
-        let rtt = None;
+        let rtt = conn.map(|conn| conn.tally.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
         let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
         let introduction = conn.introduction.as_deref();
         Self {
