@@ -2,6 +2,8 @@
 //!
 //! The server is corelay, or the binary that `SERVER_BIN` names.
 
+#[path = "bench/access.rs"]
+mod access;
 #[path = "bench/jetstream.rs"]
 mod jetstream;
 #[path = "bench/support.rs"]
