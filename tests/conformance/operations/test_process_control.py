@@ -34,8 +34,7 @@ def hang_up(server, config, outcome="Reloaded server configuration", log=None):
 
 @pytest.mark.parametrize(("command", "status"), [("stop", -signal.SIGKILL), ("quit", 0), ("term", 0), ("ldm", 0)])
 def test_signal_ends_the_process_that_it_names(server, command, status):
-    server.client().close()
-    time.sleep(0.1)
+    eventually(lambda: "Server is ready" in server.log)
     assert send(f"{command}={server.process.pid}") == 0
     assert server.process.wait(15) == status
 
@@ -51,7 +50,8 @@ def test_signal_takes_a_pid_file_and_refuses_what_it_does_not_know(start, tmp_pa
 
 def test_the_ports_file_names_a_free_port_follows_a_reload_and_goes_at_exit(tmp_path):
     first, second, config = tmp_path / "first", tmp_path / "second", tmp_path / "server.conf"
-    first.mkdir(), second.mkdir()
+    first.mkdir()
+    second.mkdir()
     text = f'websocket {{ listen: "{HOST}:-1", no_tls: true }}\nports_file_dir: '
     config.write_text(f'{text}"{first}"')
     binary = os.environ["SERVER_BIN"]
@@ -159,7 +159,7 @@ def test_remote_syslog_gets_each_event_with_its_severity(start, scheme):
         if scheme == "tcp":
             daemon.listen()
         server = start(config=f'remote_syslog: "{scheme}://{HOST}:{daemon.getsockname()[1]}"')
-        with (daemon.accept()[0] if scheme == "tcp" else daemon.dup()) as source, source.makefile() as lines:
+        with daemon.accept()[0] if scheme == "tcp" else daemon.dup() as source, source.makefile() as lines:
             source.settimeout(10)
             ready = next(line for line in lines if "Server is ready" in line)
     tag = f"{Path(os.environ['SERVER_BIN']).name}[{server.process.pid}]"
