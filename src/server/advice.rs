@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use tracing::warn;
 
 use super::listener::Addresses;
-use crate::auth::Policy;
+use crate::auth::{Attempt, Policy, Verdict};
 use crate::config::{Config, Proof, Secret, Tls};
 use crate::shard::Live;
 use crate::transport::Entrance;
@@ -24,7 +24,8 @@ fn warnings(config: &Config, policy: &Policy, tcp: SocketAddr, websocket: Option
         ("WebSocket", Entrance::WebSocket, websocket, verifies(web.and_then(|web| web.tls.as_ref()))),
     ];
     let exposed = ports.into_iter().filter_map(|(kind, entrance, address, needs_certificate)| {
-        let address = address.filter(|_| !needs_certificate && !policy.logins.need_credentials(entrance));
+        let admits_anyone = matches!(policy.logins.judge(&Attempt::default(), entrance), Verdict::Admit(_));
+        let address = address.filter(|_| admits_anyone && !needs_certificate);
         let port = address.filter(|address| !address.ip().to_canonical().is_loopback())?.port();
         Some(format!("{kind} port {port} is open beyond loopback with no authentication: whoever reaches it is let in"))
     });
