@@ -5,6 +5,7 @@ use hashbrown::{HashMap, HashSet};
 use tracing::{info, warn};
 
 use super::address::{Address, Door};
+use super::outlet::Outlet;
 use super::schema::Endpoint;
 use super::tenant::Terms;
 use super::{Capacity, Service};
@@ -25,6 +26,7 @@ pub struct Charter {
     served: HashMap<String, AccountJetStream>,
     /// Those in which the API answers, if only to say that they have no JetStream. In the config's order.
     answered: Vec<String>,
+    outlets: HashMap<String, Vec<Outlet>>,
 }
 
 impl Charter {
@@ -40,7 +42,9 @@ impl Charter {
         let served: HashMap<_, _> = ordinary().filter_map(limits_of).collect();
         let answered = access.accounts.iter().filter(|it| served.contains_key(&it.name) || !borrows_the_api(it));
         let answered = answered.map(|account| account.name.clone()).collect();
-        Self { settings: settings.clone(), is_on: true, system_account, served, answered }
+        let mut outlets = HashMap::<_, Vec<_>>::new();
+        Outlet::all(access).for_each(|(account, outlet)| outlets.entry(account.into()).or_default().push(outlet));
+        Self { settings: settings.clone(), is_on: true, system_account, served, answered, outlets }
     }
 
     /// Says why a broker cannot start with this config.
@@ -124,13 +128,19 @@ impl Service {
         let old = self.charter();
         self.registry.quota.set_capacity(self.capacity_under(&new.settings));
         for name in old.served.keys().filter(|name| !new.served.contains_key(*name)) {
-            if let Some(streams @ 1..) = self.registry.set_terms(self.enrol(name), None) {
+            let account = self.enrol(name);
+            self.registry.tenant(account).set_terms(None);
+            if let streams @ 1.. = self.registry.review(account) {
                 warn!("Account {name:?} has lost JetStream; its streams ({streams}) are kept until it has it again");
             }
         }
-        for name in &new.answered {
-            let terms = new.served.get(name).map(|&limits| Terms::new(&new.settings, limits));
-            if let Some(streams @ 1..) = self.registry.set_terms(self.enrol(name), terms) {
+        for (name, &limits) in new.answered.iter().filter_map(|name| new.served.get_key_value(name)) {
+            let account = self.enrol(name);
+            let tenant = self.registry.tenant(account);
+            let has_other_outlets = tenant.set_outlets(new.outlets.get(name).map_or(&[], Vec::as_slice));
+            let has_returned = tenant.set_terms(Some(Terms::new(&new.settings, limits)));
+            let streams = if has_returned || has_other_outlets { self.registry.review(account) } else { 0 };
+            if has_returned && streams > 0 {
                 info!("Account {name:?} has JetStream again, and its streams ({streams}) are back");
             }
         }

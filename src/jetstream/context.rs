@@ -61,14 +61,8 @@ impl Context {
         (0..len).map(|_| self.rng.alphanumeric()).collect()
     }
 
-    pub fn has_listener(&mut self, subject: &[u8]) -> bool {
-        self.service.router.has_listener(self.shard, self.post.account, subject, &mut self.walk)
-    }
-
-    /// Somebody who subscribes to exactly this subject, in this queue group or, if it is empty, in none.
-    pub fn subscriber(&self, subject: &str, group: &str) -> Option<ConnAddr> {
-        let found = self.service.router.subscriber(self.shard, self.post.account, subject.as_bytes(), group.as_bytes());
-        found.map(|target| target.conn)
+    pub fn has_listener(&mut self, (account, subject): (AccountId, &[u8])) -> bool {
+        self.service.router.has_listener(self.shard, account, subject, &mut self.walk)
     }
 
     /// Sends a stream's advisory once `ticket` is durable.
@@ -81,7 +75,7 @@ impl Context {
         let [mut route, mut payload] = std::mem::take(&mut self.scratch);
         route.clear();
         advisory.write_subject(&mut route);
-        if self.has_listener(&route) {
+        if self.has_listener((self.post.account, &route)) {
             payload.clear();
             let id = self.random_name(22);
             advisory.write(&mut payload, &id, Timestamp(self.now), self.service.domain());

@@ -77,6 +77,11 @@ impl Engine {
         Address::parts(sub).0 == Door::Api
     }
 
+    #[inline]
+    pub fn is_pull(sub: SubId) -> bool {
+        Address::parts(sub).0 == Door::Pull
+    }
+
     pub fn api(&self) -> Target {
         Address::of_api(self.cx.shard).target(Door::Api)
     }
@@ -91,7 +96,7 @@ impl Engine {
         while !self.follow_accounts() {}
     }
 
-    /// Starts or stops a few of the streams whose accounts have gained or lost JetStream. Returns whether it is done.
+    /// Reviews a few of the streams whose accounts a reload has changed. Returns whether it is done.
     pub fn follow_accounts(&mut self) -> bool {
         for _ in 0..REVIEWS_PER_STEP_MAX {
             let Some(slot) = self.cx.service.registry.poll_review(self.cx.shard) else { return true };

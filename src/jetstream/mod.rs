@@ -17,6 +17,7 @@ mod front;
 pub mod fuzz;
 mod health;
 mod listing;
+mod outlet;
 mod post;
 mod registry;
 mod report;
@@ -27,6 +28,7 @@ mod tenant;
 
 pub use address::StreamSlot;
 pub use charter::Charter;
+pub use consumer::Inbox;
 pub use context::{Audience, Reach};
 pub use engine::{Engine, Handled};
 pub use health::{Ailment, HealthScope};

@@ -13,7 +13,7 @@ use super::address::{Address, StreamSlot};
 use super::listing::{Card, Listing};
 use super::schema::{ApiError, Storage, StreamConfig};
 use super::stream::Stream;
-use super::tenant::{Quota, Tally, Tenant, Terms};
+use super::tenant::{Quota, Tally, Tenant};
 use crate::ids::{AccountId, ShardId};
 use crate::store::Folder;
 
@@ -43,7 +43,7 @@ struct Space {
 #[derive(Clone, Default)]
 struct Host {
     streams: usize,
-    /// Those that it has yet to take from the disk, or whose accounts have gained or lost JetStream.
+    /// Those that it has yet to take from the disk, or whose accounts a reload has changed.
     to_review: Vec<StreamSlot>,
 }
 
@@ -132,15 +132,12 @@ impl Registry {
         self.names().spaces.iter().map(|(&id, space)| (AccountId(id as u32), Arc::clone(&space.tenant))).collect()
     }
 
-    /// If the account gains or loses JetStream, returns how many streams their shards must now review.
-    pub fn set_terms(&self, account: AccountId, terms: Option<Terms>) -> Option<usize> {
+    /// Has the shards bring the account's streams into line with it, and returns how many there are.
+    pub fn review(&self, account: AccountId) -> usize {
         let Names { spaces, entries, hosts, .. } = &mut *self.names();
-        let space = &spaces[&account.index()];
-        space.tenant.set_terms(terms).then(|| {
-            let slots = space.by_name.values();
-            slots.for_each(|&slot| hosts[entries[slot.index()].address.shard.index()].to_review.push(slot));
-            space.by_name.len()
-        })
+        let slots = spaces[&account.index()].by_name.values();
+        slots.clone().for_each(|&slot| hosts[entries[slot.index()].address.shard.index()].to_review.push(slot));
+        slots.len()
     }
 
     pub fn poll_review(&self, shard: ShardId) -> Option<StreamSlot> {

@@ -169,10 +169,10 @@ impl Service {
     /// Starts or stops sending the messages that match `filter` to a stream's door.
     pub(super) fn listen(&self, filter: &str, address: Address, door: Door, is_on: bool) {
         let (filter, target) = (filter.as_bytes(), address.target(door));
-        match (door, is_on) {
-            (Door::Interest, _) => self.router.watch(address.account, filter, target, is_on),
-            (_, true) => _ = self.router.subscribe(address.account, filter, target),
-            (_, false) => _ = self.router.unsubscribe(address.account, filter, target),
+        if is_on {
+            self.router.subscribe(address.account, filter, target);
+        } else {
+            self.router.unsubscribe(address.account, filter, target);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use crossbeam_utils::CachePadded;
 
+use super::outlet::Outlet;
 use super::schema::response::{AccountLimits, ApiStats};
 use super::schema::{ConsumerDefaults, Storage, StreamDefaults};
 use crate::config::{AccountJetStream, JetStream};
@@ -140,6 +141,7 @@ pub struct Tenant {
     is_served: AtomicBool,
     /// The last that it had, for commands that were on their way when it lost JetStream.
     terms: Mutex<Terms>,
+    outlets: Mutex<Arc<[Outlet]>>,
 }
 
 impl Tenant {
@@ -154,6 +156,15 @@ impl Tenant {
 
     pub fn terms(&self) -> Terms {
         *self.terms.lock().expect("a panic aborts")
+    }
+
+    pub fn outlets(&self) -> Arc<[Outlet]> {
+        Arc::clone(&self.outlets.lock().expect("a panic aborts"))
+    }
+
+    /// Returns whether they have changed.
+    pub fn set_outlets(&self, new: &[Outlet]) -> bool {
+        *std::mem::replace(&mut *self.outlets.lock().expect("a panic aborts"), new.into()) != *new
     }
 
     /// `None` takes JetStream away. Returns whether it has come or gone.

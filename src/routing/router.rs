@@ -92,12 +92,12 @@ impl Router {
         any
     }
 
-    /// Somebody who subscribes to exactly `filter`, in this queue group or, if it is empty, in none.
+    /// Somebody who subscribes to exactly `filter`, in this queue group or, if it is empty, in none. An import is nobody.
     pub fn subscriber(&self, shard: ShardId, account: AccountId, filter: &[u8], group: &[u8]) -> Option<Target> {
         self.tries.read(shard, |tries| {
             let interest = tries.by_account.get(account.index())?.get(filter)?;
             match group {
-                [] => interest.plain.entries().first().copied(),
+                [] => interest.plain.entries().iter().copied().find(|target| !target.sub.is_crossing()),
                 _ => interest.queue_entries().iter().find(|entry| *entry.group == *group).map(|it| it.member.target),
             }
         })

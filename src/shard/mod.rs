@@ -23,6 +23,7 @@ mod latency;
 mod login;
 mod orders;
 mod output;
+mod readers;
 mod reload;
 mod requester;
 mod requests;

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::Shard;
-use super::clients::Clients;
 use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
+use super::readers::Readers;
 use super::wall_clock::WallClock;
-use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
-use crate::jetstream::{Audience, Census, Engine, Handled, Output, Reach, StreamSlot, Way};
+use crate::ids::{AccountId, ClientId, SubId};
+use crate::jetstream::{Census, Engine, Handled, Inbox, Output, StreamSlot, Way};
 use crate::mesh::{Barrier, Letter, Origin, Port, Recipient};
 use crate::protocol::Message;
 use crate::routing::{Resolver, Target};
@@ -28,11 +28,12 @@ pub struct Streams {
     pub clock: WallClock,
     /// Covers the outputs that went to other shards.
     barrier: Barrier,
+    scratch: Vec<u8>,
 }
 
 impl Streams {
     pub fn new(engine: Engine, now: Instant) -> Self {
-        Self { engine, clock: WallClock::new(now), barrier: Barrier::default() }
+        Self { engine, clock: WallClock::new(now), barrier: Barrier::default(), scratch: Vec::new() }
     }
 
     #[inline]
@@ -51,38 +52,35 @@ impl Streams {
     }
 }
 
-struct Listeners<'a> {
-    resolver: &'a mut Resolver,
-    clients: &'a Clients,
-    port: &'a Port,
-}
-
-impl Audience for Listeners<'_> {
-    /// The reader sets the pace, or one member of a queue group. Somebody who merely overhears has no say once frozen.
-    #[inline]
-    fn reach(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Reach {
-        let (route, clients, port) = (self.resolver.resolve(account, subject), self.clients, self.port);
-        let is_busy = |target: &Target| clients.is_backlogged(target.conn) || port.is_backed_up(target.conn.shard());
-        let has_free_member = || route.groups().any(|group| group.members_from(0).any(|it| !is_busy(&it.target)));
-        if route.plain().is_empty() && route.group_count() == 0 {
-            Reach::Nobody
-        } else if route.plain().iter().any(|target| clients.shared.mesh.is_congested(target.conn)) {
-            Reach::Busy
-        } else {
-            let is_ready = match route.plain().iter().find(|target| target.conn == reader) {
-                Some(reader) => !is_busy(reader),
-                None if route.group_count() > 0 => has_free_member(),
-                None => !route.plain().iter().all(is_busy),
-            };
-            if is_ready { Reach::Ready } else { Reach::Busy }
-        }
-    }
-}
-
 impl Dispatcher {
     /// Gives the current letter to a stream, or to the API.
     #[inline(never)]
-    pub fn serve(&mut self, mut target: Target, letter: &Letter<'_>, trail: &mut Trail) {
+    pub fn serve(&mut self, target: Target, letter: &Letter<'_>, trail: &mut Trail) {
+        match Engine::is_pull(target.sub).then(|| self.true_inbox(letter)).flatten() {
+            None => self.hand_over(target, letter, trail),
+            Some((account, inbox)) => self.serve_imported_pull(target, letter, (account, &inbox), trail),
+        }
+    }
+
+    /// Only this shard knows who is behind the reply subject, and the stream must know when they have gone.
+    #[cold]
+    fn serve_imported_pull(
+        &mut self,
+        target: Target,
+        letter: &Letter<'_>,
+        (account, inbox): (AccountId, &[u8]),
+        trail: &mut Trail,
+    ) {
+        let mut subject = self.clients.buffers.take_vec();
+        Inbox::write(&mut subject, letter.message.subject, account, inbox);
+        self.port.begin_letter();
+        self.hand_over(target, &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter }, trail);
+        self.port.begin_letter();
+        self.clients.buffers.give_vec(subject);
+    }
+
+    #[inline(always)]
+    fn hand_over(&mut self, mut target: Target, letter: &Letter<'_>, trail: &mut Trail) {
         if target.conn.shard() == self.clients.id || Engine::is_everywhere(target.sub) {
             match self.serve_here(target.sub, letter) {
                 Handled::Forward(stream) => return self.serve(stream, letter, trail),
@@ -126,7 +124,8 @@ impl Dispatcher {
         self.send_outputs(resolver, &mut bags);
         for _ in 0..runnable.min(STREAMS_PER_TURN_MAX) {
             let Self { clients, port, streams: Some(streams), .. } = self else { break };
-            full_slices += usize::from(streams.engine.run_next(&mut Listeners { resolver, clients, port }));
+            let mut readers = Readers { resolver, clients, port, scratch: &mut streams.scratch };
+            full_slices += usize::from(streams.engine.run_next(&mut readers));
             self.send_outputs(resolver, &mut bags);
             if full_slices == FULL_SLICES_PER_TURN_MAX {
                 break;

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use self::pending::PENDING_MAX;
 pub use self::pending::Unacked;
 pub use self::progress::Progress;
-pub use self::pulls::Pull;
+pub use self::pulls::{Inbox, Pull};
 pub use self::push::Push;
 pub use self::roster::{ConsumerId, Roster};
 use super::Service;
@@ -76,14 +76,6 @@ impl Consumer {
         }
         if self.config.flow_control {
             service.listen(&(self.flow_control_prefix(stream) + "*"), address, Door::FlowControl, is_on);
-        }
-        self.watch(service, address, is_on);
-    }
-
-    /// Asks to hear of subscriptions to a push consumer's subject.
-    pub fn watch(&self, service: &Service, address: Address, is_on: bool) {
-        if self.config.is_push() {
-            service.listen(&self.config.deliver_subject, address, Door::Interest, is_on);
         }
     }
 

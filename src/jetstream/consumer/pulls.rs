@@ -2,12 +2,14 @@
 
 use smallvec::SmallVec;
 
-use crate::ids::ConnAddr;
+use crate::ids::{AccountId, ConnAddr};
 use crate::jetstream::schema::{PullRequest, nanos};
 use crate::store::Nanos;
 
 pub struct Pull {
     pub inbox: SmallVec<[u8; 64]>,
+    /// What `inbox` stands in for, if the pull came through an import.
+    pub behind: Option<Box<Inbox>>,
     pub reader: ConnAddr,
     pub messages_left: u64,
     /// 0 if it set no limit.
@@ -20,10 +22,39 @@ pub struct Pull {
     last_heard_at: Nanos,
 }
 
+/// Where the reader of a pull that came through an import listens.
+pub struct Inbox {
+    account: AccountId,
+    subject: SmallVec<[u8; 64]>,
+}
+
+impl Inbox {
+    /// No client can put a blank in a subject, so none can ask after another account's subscriptions.
+    const MARK: &[u8] = b". ";
+
+    /// Appends a pull's subject, with this behind it.
+    pub fn write(out: &mut Vec<u8>, pull_subject: &[u8], account: AccountId, subject: &[u8]) {
+        [pull_subject, Self::MARK, &account.0.to_ne_bytes(), subject].iter().for_each(|it| out.extend_from_slice(it));
+    }
+
+    #[inline]
+    pub fn read(pull_subject: &[u8]) -> Option<Box<Self>> {
+        let (account, subject) = pull_subject[memchr::memchr(b' ', pull_subject)? + 1..].split_first_chunk()?;
+        Some(Box::new(Self { account: AccountId(u32::from_ne_bytes(*account)), subject: subject.into() }))
+    }
+}
+
 impl Pull {
+    /// The account and subject where its reader must be listening. `account` is its stream's.
+    #[inline]
+    pub fn interest(&self, account: AccountId) -> (AccountId, &[u8]) {
+        self.behind.as_ref().map_or((account, &self.inbox), |inbox| (inbox.account, &inbox.subject))
+    }
+
     pub fn new(now: Nanos, inbox: &[u8], reader: ConnAddr, request: &PullRequest) -> Self {
         Self {
             inbox: inbox.into(),
+            behind: None,
             reader,
             messages_left: request.batch,
             bytes_left: request.max_bytes.unwrap_or(0),

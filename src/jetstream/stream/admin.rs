@@ -95,7 +95,7 @@ impl Stream {
             StreamConfig::check_update(&self.config, &config)?;
             config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
             service.registry.begin_update(self.address, &config)?;
-            self.listen(&service, Some(&self.config), Some(&config));
+            self.ears.listen(&service, Some(&self.config), Some(&config));
             self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
             self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));
@@ -190,7 +190,7 @@ impl Stream {
         self.stage = Stage::Start;
         self.store.destroy();
         if !std::mem::replace(&mut self.is_deaf, true) {
-            self.listen(&cx.service, Some(&self.config), None);
+            self.ears.listen(&cx.service, Some(&self.config), None);
         }
         Wait
     }
@@ -205,7 +205,7 @@ impl Stream {
         };
         self.outbox.abandon(&mut cx.post, &self.refusal(&ApiError::stream_not_found()));
         if !self.is_deaf {
-            self.listen(&cx.service, Some(&self.config), None);
+            self.ears.listen(&cx.service, Some(&self.config), None);
         }
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = self.consumers.remove(id);

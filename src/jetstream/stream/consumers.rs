@@ -97,7 +97,7 @@ impl Stream {
         let id = match self.find_consumer(&consumer.config.name) {
             Ok(id) => self.consumers.replace(id, consumer),
             Err(_) => {
-                self.listen_for(&cx.service, &consumer, true);
+                self.ears.listen_for(&cx.service, &self.config.name, &consumer, true);
                 self.listing.consumers().insert(consumer.config.name.clone());
                 self.consumers.insert(consumer)
             }
@@ -120,9 +120,9 @@ impl Stream {
         }
         let old = &mut self.consumers[id];
         let has_moved = old.config.deliver_subject != new.config.deliver_subject;
-        if has_moved && !self.is_dormant {
-            old.watch(&cx.service, self.address, false);
-            new.watch(&cx.service, self.address, true);
+        if has_moved {
+            self.ears.watch(&cx.service, &old.config, false);
+            self.ears.watch(&cx.service, &new.config, true);
         }
         new.take_over(old);
         let id = self.enrol(cx, new);
@@ -149,7 +149,7 @@ impl Stream {
     /// Tells those who wait on a consumer, or watch for it, that it has gone.
     pub(super) fn dismiss(&mut self, cx: &mut Context, consumer: &Consumer) {
         let stream = self.config.name.clone();
-        self.listen_for(&cx.service, consumer, false);
+        self.ears.listen_for(&cx.service, &self.config.name, consumer, false);
         self.listing.consumers().remove(&consumer.config.name);
         consumer.pulls.iter().for_each(|pull| self.send_status(cx, &pull.inbox, status::CONSUMER_DELETED));
         self.advise(

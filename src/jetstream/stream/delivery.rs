@@ -3,7 +3,7 @@
 //! A message is taken only when a reader has room for it, so a backlog waits in the stream and not in a connection.
 
 use super::{PACING_POLL, Stream};
-use crate::jetstream::consumer::{ConsumerId, Pull, Unacked};
+use crate::jetstream::consumer::{ConsumerId, Inbox, Pull, Unacked};
 use crate::jetstream::context::{Audience, Command, Context, Reach};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::status::{self, PullEnd};
@@ -71,7 +71,8 @@ impl Stream {
         } else if request.no_wait && available > 0 && available < owed() {
             self.send_status(cx, inbox, status::REQUESTS_PENDING);
         } else if consumer.pulls.len() < waiting_max {
-            let pull = Pull::new(cx.now, inbox, command.conn, &request);
+            let mut pull = Pull::new(cx.now, inbox, command.conn, &request);
+            pull.behind = Inbox::read(command.message.subject);
             let deadline = pull.deadline();
             consumer.pulls.push_back(pull);
             deadline.inspect(|&at| self.consumers.wake_by(id, at));
@@ -190,7 +191,8 @@ impl Stream {
         }
         for _ in 0..consumer.pulls.len() {
             let pulls = &mut self.consumers[id].pulls;
-            match audience.reach(self.address.account, &pulls[0].inbox, pulls[0].reader) {
+            let (account, inbox) = pulls[0].interest(self.address.account);
+            match audience.reach(account, inbox, pulls[0].reader) {
                 Reach::Nobody => _ = pulls.pop_front(),
                 _ if pulls[0].has_expired(cx.now) => {
                     pulls.pop_front().inspect(|expired| self.end_pull(cx, expired, PullEnd::Timeout));

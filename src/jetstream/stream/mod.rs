@@ -8,7 +8,7 @@ mod acks;
 mod admin;
 mod consumers;
 mod delivery;
-mod dormancy;
+mod ears;
 mod inbox;
 mod lookup;
 mod notes;
@@ -20,6 +20,7 @@ mod timers;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use self::ears::Ears;
 use self::inbox::Inbox;
 pub use self::notes::Saved;
 use self::outputs::Outline;
@@ -32,7 +33,7 @@ use super::listing::{Card, Listing};
 use super::post::Outbox;
 use super::registry::Place;
 use super::schema::advisory::{Action, Advisory};
-use super::schema::{PubAck, Retention, Storage, StreamConfig, Timestamp, direct};
+use super::schema::{PubAck, Retention, Storage, StreamConfig, Timestamp};
 use super::tenant::Tenant;
 use crate::ids::StreamSeq;
 use crate::store::{
@@ -84,6 +85,7 @@ enum Stage {
 pub struct Stream {
     address: Address,
     tenant: Arc<Tenant>,
+    ears: Ears,
     listing: Arc<Listing>,
     config: Arc<StreamConfig>,
     created: Timestamp,
@@ -117,8 +119,6 @@ pub struct Stream {
     is_new: bool,
     /// It has left the trie, on its way to being deleted.
     is_deaf: bool,
-    /// Its account has no JetStream, so neither it nor its consumers are in the trie.
-    is_dormant: bool,
     has_stopped: bool,
     is_gone: bool,
     /// It only keeps its memory between uses.
@@ -153,6 +153,7 @@ impl Stream {
         let mut stream = Self {
             address,
             tenant,
+            ears: Ears::new(address),
             listing,
             created,
             pub_ack: PubAck::new(&config.name).in_domain(service.domain()),
@@ -175,32 +176,12 @@ impl Stream {
             has_made_room: false,
             is_new: false,
             is_deaf: false,
-            is_dormant: true,
             has_stopped: false,
             is_gone: false,
             matched: Vec::new(),
         };
         stream.follow_account(service);
         stream
-    }
-
-    /// Goes from one config's subscriptions to another's. A subject that both capture is never missed or taken twice,
-    /// unless it moves from one filter to another.
-    fn listen(&self, service: &Service, old: Option<&StreamConfig>, new: Option<&StreamConfig>) {
-        if self.is_dormant {
-            return;
-        }
-        let doors = |config: Option<&StreamConfig>| -> Vec<(String, Door)> {
-            let subjects = config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, Door::Publish));
-            let gets = config.iter().filter(|it| it.allow_direct).flat_map(|it| direct::filters(&it.name));
-            subjects.chain(gets.map(|filter| (filter, Door::DirectGet))).collect()
-        };
-        let (old, new) = (doors(old), doors(new));
-        for (these, others, is_on) in [(&old, &new, false), (&new, &old, true)] {
-            for (filter, door) in these.iter().filter(|door| !others.contains(door)) {
-                service.listen(filter, self.address, *door, is_on);
-            }
-        }
     }
 
     #[inline]
@@ -290,7 +271,7 @@ impl Stream {
         self.store.refuel();
         self.drain_inbox(cx);
         let mut has_more = self.store.is_spent();
-        if *self.store.condition() == Condition::Ready && self.is_dormant {
+        if *self.store.condition() == Condition::Ready && self.ears.is_dormant() {
             self.persist(cx, is_stopping);
         } else if *self.store.condition() == Condition::Ready {
             self.store.refuel();
@@ -355,7 +336,7 @@ impl Stream {
 
     pub fn deadline(&self) -> Option<Nanos> {
         let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline()];
-        let own = timers.into_iter().filter(|_| !self.is_dormant).chain([self.flush_at]);
+        let own = timers.into_iter().filter(|_| !self.ears.is_dormant()).chain([self.flush_at]);
         let own = own.filter(|_| *self.store.condition() == Condition::Ready);
         own.chain([self.retry_at, self.store.deadline()]).flatten().min()
     }

@@ -56,7 +56,7 @@ impl Stream {
     /// A dormant stream's files count against no limit, as in nats-server. Its memory is still taken.
     pub(super) fn report_usage(&mut self, service: &Service) {
         let storage = self.config.storage;
-        let is_counted = !(self.is_gone || self.is_dormant && storage == Storage::File);
+        let is_counted = !(self.is_gone || self.ears.is_dormant() && storage == Storage::File);
         let bytes = if is_counted { self.store.totals().bytes } else { 0 };
         let before = std::mem::replace(&mut self.reported_bytes, bytes);
         if before != bytes {

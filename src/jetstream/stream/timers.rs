@@ -56,7 +56,7 @@ impl Stream {
     /// Ends the pulls that have expired, and forgets those that nobody listens for any more.
     pub(super) fn prune_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
         self.expire_pulls(cx, id);
-        self.consumers[id].pulls.retain(|pull| cx.has_listener(&pull.inbox));
+        self.consumers[id].pulls.retain(|pull| cx.has_listener(pull.interest(self.address.account)));
     }
 
     fn expire_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
@@ -111,15 +111,16 @@ impl Stream {
         true
     }
 
-    /// A subscription to this subject has come or gone.
+    /// A subscription to this subject has come or gone, in its account or in an importing one.
     pub(super) fn handle_interest(&mut self, cx: &mut Context, subject: &[u8]) {
-        self.consumers.pushing_to(subject).into_iter().for_each(|id| self.update_binding(cx, id));
+        let ids: Vec<_> = self.ears.subjects_behind(subject).flat_map(|it| self.consumers.pushing_to(it)).collect();
+        ids.into_iter().for_each(|id| self.update_binding(cx, id));
     }
 
     pub(super) fn update_binding(&mut self, cx: &mut Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
         let config = &consumer.config;
-        let reader = config.is_push().then(|| cx.subscriber(&config.deliver_subject, &config.deliver_group)).flatten();
+        let reader = config.is_push().then(|| self.ears.reader(cx, config)).flatten();
         if consumer.push.is_bound() == reader.is_some() {
             consumer.push.reader = reader;
         } else {

@@ -1,0 +1,52 @@
+//! The ways out of an account, as far as a push consumer must know them to find its reader in another.
+
+use crate::config::{Access, Flow};
+use crate::ids::AccountId;
+use crate::subject::{Transform, filter_matches};
+
+/// An import, seen from the account that messages leave.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Outlet {
+    Stream {
+        filter: String,
+        importer: String,
+        rename: Option<Transform>,
+    },
+    /// As in nats-server, it stands for a subscriber to its filter.
+    Service {
+        filter: String,
+    },
+}
+
+impl Outlet {
+    /// Each with the name of the account that it leads out of.
+    pub fn all(access: &Access) -> impl Iterator<Item = (&str, Self)> {
+        let imports = access.accounts.iter().flat_map(|account| account.imports.iter().map(move |it| (account, it)));
+        imports.map(|(importer, import)| match import.flow {
+            Flow::Service => (&*importer.name, Self::Service { filter: import.local_subject.clone() }),
+            Flow::Stream => {
+                let (filter, rename) = (import.subject.clone(), import.rename.clone());
+                (&*import.account, Self::Stream { filter, importer: importer.name.clone(), rename })
+            }
+        })
+    }
+
+    pub fn is_service_on(&self, subject: &str) -> bool {
+        matches!(self, Self::Service { filter } if filter == subject)
+    }
+
+    /// The account that a message to `subject` is streamed to, and its subject there.
+    pub fn alias(&self, subject: &[u8], id_of: impl FnOnce(&str) -> Option<AccountId>) -> Option<(AccountId, Vec<u8>)> {
+        let Self::Stream { filter, importer, rename } = self else { return None };
+        if !filter_matches(filter.as_bytes(), subject) {
+            return None;
+        }
+        let mut alias = Vec::new();
+        match rename {
+            // An import's renaming can be reversed, so it draws no random number.
+            Some(rename) => rename.apply(subject, &mut fastrand::Rng::with_seed(0), &mut alias),
+            None => alias.extend_from_slice(subject),
+        }
+        Some((id_of(importer)?, alias))
+    }
+}
