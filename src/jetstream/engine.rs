@@ -82,6 +82,11 @@ impl Engine {
         Address::parts(sub).0 == Door::Pull
     }
 
+    #[inline]
+    pub fn is_publish(sub: SubId) -> bool {
+        Address::parts(sub).0 == Door::Publish
+    }
+
     pub fn api(&self) -> Target {
         Address::of_api(self.cx.shard).target(Door::Api)
     }

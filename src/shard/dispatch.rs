@@ -99,7 +99,7 @@ impl Dispatcher {
                     self.crossings.push(target.sub);
                     continue;
                 }
-                self.serve(target, &letter, trail);
+                self.serve_routed(target, &letter, routed_by, trail);
                 is_heard = true;
             } else if origin.echo || target.conn != origin.conn {
                 is_heard |= self.deliver(target, &letter, Recipient::plain(target.sub, routed_by), trail);

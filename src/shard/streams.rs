@@ -62,6 +62,18 @@ impl Dispatcher {
         }
     }
 
+    /// The same for what may be a stream's output. Only another stream sees the subject that it was stored under: an
+    /// import admits a message by its route, so nothing else may choose the request that the API carries out.
+    #[inline]
+    pub fn serve_routed(&mut self, target: Target, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) {
+        if routed_by.is_empty() || Engine::is_publish(target.sub) {
+            return self.serve(target, letter, trail);
+        }
+        self.port.begin_letter();
+        self.serve(target, &Letter { message: Message { subject: routed_by, ..letter.message }, ..*letter }, trail);
+        self.port.begin_letter();
+    }
+
     /// Only this shard knows who is behind the reply subject, and the stream must know when they have gone.
     #[cold]
     fn serve_imported_pull(
