@@ -9,7 +9,9 @@ use tracing::debug;
 use super::files::{Attempt, Files};
 use super::helpers::Helpers;
 use super::mailbox::{Command, Mailbox};
+use super::scheduler;
 use super::socket::Socket;
+use super::spin::Spin;
 use super::turn_meter::TurnMeter;
 use super::workers::Label;
 use crate::ids::{ConnId, ShardId};
@@ -84,12 +86,14 @@ impl Turns {
     pub async fn run(mut self, io: &mut impl Io) {
         let mut orders = Orders::default();
         let mut due = Vec::new();
-        let mut spin_until = Instant::now();
-        let mut wall_clock_at = spin_until;
+        let mut wall_clock_at = Instant::now();
+        let mut spin = Spin::new(self.spin, wall_clock_at);
+        scheduler::ask_for_short_slices();
         let mut meter = TurnMeter::new();
         loop {
             meter.start_turn(self.id);
             let now = Instant::now();
+            spin.start_turn(now, scheduler::time_denied);
             if self.files.is_some() && now >= wall_clock_at {
                 wall_clock_at = now + WALL_CLOCK_EVERY;
                 self.shard.handle_wall_clock(now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -125,14 +129,14 @@ impl Turns {
             }
             orders.when_delivered.take_if(|_| self.shard.has_delivered_all());
 
-            if (news.from_sockets || has_moved) && !self.spin.is_zero() {
-                spin_until = Instant::now() + self.spin;
+            if news.from_sockets || has_moved {
+                spin.note_activity(Instant::now);
             }
             if orders.is_closing && self.shard.has_stopped() && self.files.as_ref().is_none_or(Files::is_idle) {
                 break;
             }
             // Spinning would keep the CPU from the thread that does the disk's work.
-            let spins = now < spin_until && !self.files.as_ref().is_some_and(Files::is_awaited);
+            let spins = !self.files.as_ref().is_some_and(Files::is_awaited) && spin.goes_on(now);
             if spins || orders.may_have_more || io.has_news() {
                 std::hint::spin_loop();
             } else if self.shard.try_sleep() {

@@ -1,0 +1,42 @@
+//! What a shard's thread asks of the kernel's scheduler. Where the kernel lacks or refuses it, the shard runs without.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+/// The least that the kernel allows.
+const SLICE_NS: u64 = 100_000;
+
+/// Lets this thread take the CPU from another task as soon as it wakes, without waiting for the end of that one's slice.
+/// Its share of the CPU stays the same, so this needs no privilege. Kernels before 6.12 ignore it.
+pub fn ask_for_short_slices() {
+    // SAFETY: it holds only integers.
+    let mut settings: libc::sched_attr = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes no more than the size given.
+    let failed = unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size_of_val(&settings), 0) };
+    if failed == 0 && settings.sched_policy == libc::SCHED_OTHER as u32 {
+        settings.sched_runtime = SLICE_NS;
+        // SAFETY: the kernel reads as much as it has just said that it wrote.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0) };
+    }
+}
+
+/// How long this thread has been ready to run while another had its CPU; zero if the kernel will not say.
+pub fn time_denied() -> Duration {
+    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(figures.split(' ').nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{getpriority_process, setpriority_process};
+
+    #[test]
+    fn short_slices_leave_the_niceness_that_the_operator_chose() {
+        let on_its_own_thread = || {
+            setpriority_process(None, 19).unwrap();
+            super::ask_for_short_slices();
+            getpriority_process(None).unwrap()
+        };
+        assert_eq!(std::thread::spawn(on_its_own_thread).join().unwrap(), 19);
+    }
+}
