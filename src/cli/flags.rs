@@ -338,6 +338,20 @@ mod tests {
     }
 
     #[test]
+    fn the_compatibility_page_lists_every_flag() {
+        // The published crate has no docs directory.
+        let Ok(page) = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md")) else {
+            return;
+        };
+        for flag in command().get_arguments() {
+            let names = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default()).map(String::from);
+            for name in names.chain(flag.get_short().map(String::from)) {
+                assert!(page.contains(&format!("`-{name}`")) || page.contains(&format!("`--{name}`")), "{name}");
+            }
+        }
+    }
+
+    #[test]
     fn a_path_need_not_be_utf8() {
         let path = OsString::from_vec(b"caf\xe9".to_vec());
         let Ok(Action::Run(config)) = parse(vec!["-l".into(), path.clone()], &Memory::default()) else { panic!() };

@@ -98,6 +98,8 @@ pub(super) struct Reader {
     pub idle: BTreeSet<String>,
     /// Files that settings name, with their keys.
     pub files: Vec<(String, Placed<PathBuf>)>,
+    /// What the users' copies of default permissions take so far.
+    pub copied_bytes: usize,
     /// Where each key was last set, by its block's name and its usual one.
     origins: HashMap<(&'static str, &'static str), Origin>,
 }

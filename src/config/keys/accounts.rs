@@ -79,7 +79,7 @@ impl Accounts {
             if config.jetstream.is_some() && account.jetstream.is_some() && system.as_ref() == Some(&account.name) {
                 reader.problems.push(origin.about("accounts", "the system account cannot have JetStream"));
             }
-            permissions::apply_default(&mut users, default_permissions.as_ref());
+            permissions::apply_default(&mut users, default_permissions.as_ref(), reader);
             users.iter_mut().for_each(|user| user.value.account.clone_from(&account.name));
             all_users.append(&mut users);
             all_sharing.push(sharing);

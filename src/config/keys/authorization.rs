@@ -86,7 +86,7 @@ impl Authorization {
             let text = "they bind nobody: as in nats-server, they apply only to the users listed in the same block";
             reader.warnings.push(origin.about("default_permissions", text));
         }
-        permissions::apply_default(&mut own_users, self.default_permissions.as_ref());
+        permissions::apply_default(&mut own_users, self.default_permissions.as_ref(), reader);
         own_users.append(users);
         check_names(&own_users, reader);
         access.users = own_users.into_iter().map(|user| user.value).collect();

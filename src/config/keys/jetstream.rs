@@ -32,10 +32,13 @@ pub static BLOCK: Block<Draft> = Block {
         idle(&["max_buffered_msgs"], is_integer),
         idle(&["request_queue_limit"], is_integer),
         idle(&["info_queue_limit"], is_integer),
-        idle(&["max_concurrent_io"], is_integer),
+        idle(&["max_concurrent_io"], |v| match v.integer()? {
+            4..=8192 => Ok(()),
+            count => Err(format!("{count} is not between 4 and 8192")),
+        }),
         // These are for a cluster.
         idle(&["max_outstanding_catchup"], |v| size(v).map(drop)),
-        idle(&["meta_compact"], is_integer),
+        idle(&["meta_compact"], |v| v.count::<u64>().map(drop)),
         idle(&["meta_compact_size"], |v| size(v).map(drop)),
         idle(&["meta_compact_sync"], is_boolean),
         idle(&["unique_tag"], is_text),

@@ -7,12 +7,16 @@ mod accounts;
 mod authorization;
 mod jetstream;
 mod links;
+#[cfg(test)]
+mod manual_tests;
 mod mappings;
 mod monitoring;
 mod own;
 mod permissions;
 mod server;
 mod sharing;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod websocket;
 

@@ -9,6 +9,8 @@ use crate::config::reader::{Block, Outcome, Placed, Reader, block, key, nest};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 
+/// Of default permissions, in all users together.
+const COPIED_BYTES_MAX: usize = 256 << 20;
 const USUAL_ALLOWANCE: ResponseAllowance =
     ResponseAllowance { messages_max: Some(1), expires_after: Some(Duration::from_secs(120)) };
 
@@ -29,9 +31,18 @@ pub fn read(reader: &mut Reader, entry: &Entry) -> Outcome<Permissions> {
     Ok(permissions)
 }
 
-pub fn apply_default(users: &mut [Placed<User>], default: Option<&Permissions>) {
+pub fn apply_default(users: &mut [Placed<User>], default: Option<&Permissions>, reader: &mut Reader) {
+    let Some(default) = default else { return };
+    let lists =
+        [&default.publish, &default.subscribe].into_iter().flat_map(|rules| rules.allow.iter().chain([&rules.deny]));
+    let bytes: usize = lists.flatten().map(|subject| size_of::<String>() + subject.len()).sum();
     for user in users.iter_mut().filter(|user| user.value.permissions.is_none()) {
-        user.value.permissions = default.cloned();
+        reader.copied_bytes += bytes;
+        if reader.copied_bytes > COPIED_BYTES_MAX {
+            let cause = format!("a copy for each user takes more than {} MiB", COPIED_BYTES_MAX >> 20);
+            return reader.problems.push(user.origin.about("default_permissions", &cause));
+        }
+        user.value.permissions = Some(default.clone());
     }
 }
 

@@ -146,6 +146,13 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Whether a word comes next that is not a variable with a name of the usual kind, like `$DB_PASSWORD`.
+    pub fn is_at_plain_word(&self) -> bool {
+        let word = &self.rest[..self.rest.find(ends_word).unwrap_or(self.rest.len())];
+        let is_name = |name: &str| name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'{'));
+        !word.is_empty() && !word.starts_with(['{', '[', '"', '(']) && !word.strip_prefix('$').is_some_and(is_name)
+    }
+
     /// A comment may touch a negative or dotted numeral (`-1#off`); in any other word, `#` and `//` are text.
     fn numeral_before_comment(&self) -> Option<usize> {
         let end = self.rest.find(|c: char| !matches!(c, '0'..='9' | '.' | ':' | '-'))?;

@@ -31,6 +31,10 @@ const EXPANDED_BYTES_MAX: usize = 256 << 20;
 /// What a value counts toward that size, besides its text.
 const VALUE_BYTES: usize = 128;
 
+/// Keys whose values no message may repeat, even in part.
+const SECRET_KEYS: [&str; 9] =
+    ["password", "pass", "token", "key", "ek", "encryption_key", "prev_key", "prev_ek", "prev_encryption_key"];
+
 /// Reads a file and everything that it includes.
 pub(super) fn read(path: &Path, source: &dyn Source) -> Result<Vec<Entry>, Problem> {
     let mut reader = Reader {
@@ -43,6 +47,7 @@ pub(super) fn read(path: &Path, source: &dyn Source) -> Result<Vec<Entry>, Probl
         input_bytes: 0,
         expanded_bytes: 0,
         nesting: 0,
+        bare_secret: None,
     };
     let path: Arc<Path> = path.into();
     let scope = reader.file(path.clone(), &Origin::File(path))?;
@@ -99,6 +104,8 @@ struct Reader<'a> {
     input_bytes: usize,
     expanded_bytes: usize,
     nesting: usize,
+    /// The line of the last secret without quotes, where a stray word may be a piece of it.
+    bare_secret: Option<Origin>,
 }
 
 impl Reader<'_> {
@@ -192,11 +199,23 @@ impl Reader<'_> {
         }
         cursor.skip_blanks();
         if matches!(cursor.peek(), None | Some('\n' | ',' | ';' | '}' | ']')) {
-            return Err(origin.problem(format!("{} has no value", quote(key))));
+            return Err(origin.problem(match self.bare_secret.as_ref() == Some(&origin) {
+                true => "a word has no value; a secret with punctuation needs quotes".into(),
+                false => format!("{} has no value", quote(key)),
+            }));
+        }
+        let is_bare_secret =
+            SECRET_KEYS.iter().any(|secret| secret.eq_ignore_ascii_case(key)) && cursor.is_at_plain_word();
+        if is_bare_secret {
+            self.bare_secret = Some(origin.clone());
         }
         self.count_expanded(key.len(), cursor)?;
         let bytes_before = self.expanded_bytes;
-        let (value, nesting) = self.value(cursor)?;
+        let (value, nesting) = self.value(cursor).map_err(|problem| match is_bare_secret {
+            true => origin
+                .about(key, "this is neither a plain word nor a variable that is set; put a secret in single quotes"),
+            false => problem,
+        })?;
         let extent = Extent { bytes: self.expanded_bytes - bytes_before, nesting };
         self.scope.insert(Slot { entry: Entry { key: key.into(), value, origin, is_variable: false }, extent });
         Ok(())

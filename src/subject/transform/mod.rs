@@ -287,3 +287,6 @@ fn fnv<'a>(bytes: impl Iterator<Item = &'a u8>) -> u32 {
 fn write_number(number: u32, out: &mut Vec<u8>) {
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
 }
+
+#[cfg(test)]
+mod tests;
