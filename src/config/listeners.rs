@@ -41,8 +41,6 @@ pub struct Tls {
     pub pinned_certs: Vec<[u8; 32]>,
     /// Handshakes that may begin in one second.
     pub connection_rate_limit: Option<u64>,
-    /// Trusts any server that this one dials. It dials none, so no check of a client is weakened.
-    pub insecure: bool,
     /// `None` unless clients' certificates are checked with their issuers.
     pub ocsp_peer: Option<OcspPeer>,
 }
@@ -62,7 +60,6 @@ impl Default for Tls {
             min_version: TlsVersion::V1_2,
             pinned_certs: Vec::new(),
             connection_rate_limit: None,
-            insecure: false,
             ocsp_peer: None,
         }
     }

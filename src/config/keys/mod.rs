@@ -107,9 +107,6 @@ pub(super) static TOP: Block<Draft> = Block {
         }),
         key(&["no_header_support"], |d, v| v.boolean().map(|on| d.config.limits.no_header_support = on)),
         key(&["no_fast_producer_stall"], |d, v| v.boolean().map(|on| d.config.limits.no_fast_producer_stall = on)),
-        key(&["no_sublist_cache", "disable_sublist_cache"], |d, v| {
-            v.boolean().map(|on| d.config.limits.no_sublist_cache = on)
-        }),
 
         key(&["debug"], |d, v| v.boolean().map(|on| d.config.logging.debug = on)),
         key(&["trace"], |d, v| v.boolean().map(|on| d.config.logging.trace = on)),
@@ -152,6 +149,7 @@ pub(super) static TOP: Block<Draft> = Block {
 
         idle(&["prof_port"], is_integer),
         idle(&["prof_block_rate"], is_integer),
+        idle(&["no_sublist_cache", "disable_sublist_cache"], is_boolean),
         idle(&["connect_error_reports"], is_integer),
         idle(&["reconnect_error_reports"], is_integer),
         idle(&["feature_flags"], |v| v.map()?.iter().try_for_each(|entry| is_boolean(&entry.value))),

@@ -26,7 +26,7 @@ fn seconds(count: u64) -> Option<Duration> {
 fn the_keys_of_a_running_server_reach_their_settings() {
     let found = config(
         r#"server_tags: [" A ", b, a, ""], server_metadata { K: v }, ports_file_dir: p, write_timeout: retry
-        lame_duck_duration: "1m", lame_duck_grace_period: "2s", no_sublist_cache: true, trace_verbose: true
+        lame_duck_duration: "1m", lame_duck_grace_period: "2s", trace_verbose: true
         log_size_limit: 1KB, log_max_num: 3, syslog: on, remote_syslog: "TCP://[::1]:514/"
         http: "[::1]:-1", http_base_path: "a/../b//c/", max_closed_clients: 4, proxy_protocol: true
         corelay { log_format: JSON, unix_socket: s }"#,
@@ -49,7 +49,7 @@ fn the_keys_of_a_running_server_reach_their_settings() {
         ports_file_dir: Some("p".into()),
         lame_duck_duration: Duration::from_secs(60),
         lame_duck_grace_period: Duration::from_secs(2),
-        limits: Limits { write_timeout: WriteTimeout::Retry, no_sublist_cache: true, ..Limits::default() },
+        limits: Limits { write_timeout: WriteTimeout::Retry, ..Limits::default() },
         logging,
         listeners: Listeners {
             monitoring,
