@@ -108,8 +108,6 @@ pub struct Limits {
     pub no_fast_producer_stall: bool,
     /// What becomes of a connection that misses `write_deadline`.
     pub(crate) write_timeout: WriteTimeout,
-    /// Matches every subject afresh.
-    pub(crate) no_sublist_cache: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -137,7 +135,6 @@ impl Default for Limits {
             no_header_support: false,
             no_fast_producer_stall: false,
             write_timeout: WriteTimeout::Default,
-            no_sublist_cache: false,
         }
     }
 }

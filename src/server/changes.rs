@@ -75,7 +75,6 @@ impl Changes {
             no_header_support,
             no_fast_producer_stall,
             write_timeout,
-            no_sublist_cache,
         } = new;
         self.shown("max_payload", &old.max_payload, max_payload);
         self.shown("max_control_line", &old.max_control_line, max_control_line);
@@ -89,7 +88,6 @@ impl Changes {
         self.fixed("max_subscription_tokens", &old.max_subscription_tokens, max_subscription_tokens);
         self.fixed("no_header_support", &old.no_header_support, no_header_support);
         self.fixed("write_timeout", &old.write_timeout, write_timeout);
-        self.fixed("disable_sublist_cache", &old.no_sublist_cache, no_sublist_cache);
     }
 
     fn logging(&mut self, old: &Logging, new: &Logging) {
