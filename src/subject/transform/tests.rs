@@ -31,10 +31,14 @@ fn each_function_gives_what_nats_server_gives() {
         // FNV-1a gives 0xbf9cf968 for "foobar" and 0xe40c292c for "a".
         ("*.*", "{{partition(1000,2,1)}}", "bar.foo", "720"),
         ("*", "{{partition(1000)}}", "a", "220"),
-        ("a", "{{partition(1000,7)}}", "a", "220"),
     ] {
         assert_eq!(applied(&Transform::new(source, destination).unwrap(), subject), expected, "{destination}");
     }
+}
+
+#[test]
+fn the_partition_of_a_literal_source_is_that_of_the_whole_subject() {
+    assert_eq!(applied(&Transform::new("a", "{{partition(1000,7)}}").unwrap(), "a"), "220");
 }
 
 #[test]
