@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+
 from wire import HOST
 
 USER_KEY = "UDXU4RCSJNZOIQHZNWXHXORDPRTGNJAHAHFRGZNEEJCPQTT2M7NLCNF4"
