@@ -114,8 +114,9 @@ impl Clients {
         let mut conn = Connection::new(arrival, self.now, self.limits.ping_interval);
         if arrival.entrance == Entrance::Internal {
             conn.account = self.live.policy.system_account.expect("the internal client needs a system account");
+        } else {
+            debug!("{conn} - Client connection created on shard {}", self.id.0);
         }
-        debug!("{conn} - Client connection created on shard {}", self.id.0);
         let id = ConnId(self.conns.insert(conn) as u32);
         self.count_arrival(id);
         self.reschedule(id);

@@ -98,7 +98,7 @@ impl Clients {
             message = Message::compose(message.subject, message.reply(), b"", message.payload(), &mut self.scratch);
             shared_tail = None;
         }
-        if self.is_tracing {
+        if self.is_tracing && trace::shows(conn, &self.live.config.logging) {
             trace::delivery(conn, sub.sid.bytes(), &message);
         }
         let before = conn.output.len();
@@ -149,7 +149,7 @@ impl Clients {
     pub fn write(&mut self, id: ConnId, line: &[u8]) {
         let conn = &mut self.conns[id.index()];
         if conn.takes_output() && !line.is_empty() {
-            if self.is_tracing {
+            if self.is_tracing && trace::shows(conn, &self.live.config.logging) {
                 trace::control_line(conn, line);
             }
             conn.output.push(line, &mut self.buffers);

@@ -5,10 +5,17 @@ use tracing::trace;
 use super::connection::Connection;
 use crate::config::Logging;
 use crate::protocol::{Message, Op, redact_connect};
+use crate::transport::Entrance;
+
+/// The broker's own client is traced only with `trace_verbose`.
+pub fn shows(conn: &Connection, logging: &Logging) -> bool {
+    conn.entrance != Entrance::Internal || logging.trace_verbose
+}
 
 #[cold]
 pub fn operation(conn: &Connection, op: &Op<'_>, logging: &Logging) {
     match *op {
+        _ if !shows(conn, logging) => {}
         Op::Pub(message) => publish(conn, "PUB", &message, logging),
         Op::HPub(message) => publish(conn, "HPUB", &message, logging),
         Op::Sub { filter, queue: None, sid } => trace!("{conn} - <<- [SUB {} {}]", text(filter), text(sid)),

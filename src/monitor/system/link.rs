@@ -35,6 +35,9 @@ pub struct Request {
 #[serde(default)]
 pub struct Origin {
     pub user: String,
+    pub acc: String,
+    /// The account that passed the request on, if it crossed more than one import.
+    pub svc: String,
 }
 
 impl From<Message<'_>> for Request {

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Office;
 use super::link::Request;
 use super::reply::Refusal;
-use crate::ids::{ClientId, ConnId};
+use crate::ids::{AccountId, ClientId, ConnId};
 use crate::monitor::reports::{self, ConnzOptions, JszOptions, StatzOptions, SubszOptions};
 use crate::shard::Shard;
 use crate::shard::survey::{self, Scope, SubQuery, Subjects};
@@ -42,7 +42,13 @@ pub fn filters(server_id: &str) -> Vec<String> {
     let of_one = SERVER_REPORTS.iter().chain(&SERVER_ORDERS).map(|name| format!("SERVER.{server_id}.{name}"));
     let of_account = ACCOUNT_REPORTS.iter().map(|name| format!("ACCOUNT.*.{name}"));
     let others = ["SERVER.PING", "USER.*.INFO", "ACCOUNT.NSUBS"].map(String::from);
-    of_all.chain(of_one).chain(of_account).chain(others).map(|rest| format!("$SYS.REQ.{rest}")).collect()
+    of_all
+        .chain(of_one)
+        .chain(of_account)
+        .chain(others)
+        .map(|rest| format!("$SYS.REQ.{rest}"))
+        .chain(["$SYS.DEBUG.SUBSCRIBERS".into()])
+        .collect()
 }
 
 #[derive(Default, Deserialize)]
@@ -76,7 +82,8 @@ impl Office {
             _ if request.reply.is_none() => Ok(()),
             ["SERVER", _, "RELOAD"] => return self.reload(request),
             ["SERVER", _, name] => self.check_filter(&request).and_then(|()| self.about_server(name, &request)),
-            ["ACCOUNT", "NSUBS"] => self.count_subscribers(&request),
+            ["ACCOUNT", "NSUBS"] => self.count_subscribers_of_any(&request),
+            ["SUBSCRIBERS"] => self.count_own_subscribers(&request),
             ["ACCOUNT", account, name] => {
                 self.check_filter(&request).and_then(|()| self.about_account(account, name, &request))
             }
@@ -189,19 +196,36 @@ impl Office {
         self.confirm(&request, Err(cause.to_owned()));
     }
 
-    fn count_subscribers(&self, request: &Request) -> Result<(), Refusal> {
+    fn count_subscribers_of_any(&self, request: &Request) -> Result<(), Refusal> {
         let Subscribers { acc, subject, queue } = request.options()?;
         let account = self.observer.find_account(&acc).filter(|&id| self.observer.totals().of(id).connections > 0);
         let group = queue.map(|queue| base64::prelude::BASE64_STANDARD.decode(queue)).transpose();
-        let subject: Box<[u8]> = subject.as_bytes().into();
+        let group = group.map_err(|error| Refusal::Malformed(error.to_string()))?;
+        self.count_subscribers(request, account, subject.as_bytes(), group.as_deref())
+    }
+
+    /// The body is a subject, and perhaps a space and a queue's name.
+    fn count_own_subscribers(&self, request: &Request) -> Result<(), Refusal> {
+        let account = match &request.origin {
+            Some(origin) => self.observer.find_account(if origin.svc.is_empty() { &origin.acc } else { &origin.svc }),
+            None => self.observer.live().policy.system_account,
+        };
+        let mut words = request.body.trim_ascii().split(|&byte| byte == b' ');
+        self.count_subscribers(request, account, words.next().unwrap_or_default(), words.next())
+    }
+
+    fn count_subscribers(
+        &self,
+        request: &Request,
+        account: Option<AccountId>,
+        subject: &[u8],
+        group: Option<&[u8]>,
+    ) -> Result<(), Refusal> {
+        let subjects = if subject::is_valid_literal(subject) { Subjects::Matching } else { Subjects::Within };
         let query = SubQuery {
             scope: Scope { account: Some(account.ok_or(Refusal::Silence)?), clients: None },
-            subjects: if subject::is_valid_literal(&subject) {
-                Subjects::Matching(subject)
-            } else {
-                Subjects::Within(subject)
-            },
-            group: group.map_err(|error| Refusal::Malformed(error.to_string()))?.map(Vec::into),
+            subjects: subjects(subject.into()),
+            group: group.map(Box::from),
             ..SubQuery::default()
         };
         let findings = self.observer.survey(|| survey::subscriptions(query.clone()));

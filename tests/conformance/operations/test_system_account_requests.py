@@ -100,6 +100,8 @@ def test_requests_about_one_account(server, admin, login):
     stats = admin.request("$SYS.REQ.ACCOUNT.PING.STATZ").json()["data"]["account_statz"]
     assert {"A", "OPS"} <= {stat["acc"] for stat in stats}
     assert admin.request("$SYS.REQ.ACCOUNT.NSUBS", json.dumps({"acc": "A", "subject": "x.y"})).json() == 1
+    admin.sub("own.a", "workers")
+    assert admin.request("$SYS.DEBUG.SUBSCRIBERS", "own.* workers").json() == 1
 
 
 def test_an_account_learns_of_itself_only_whatever_it_asks_for(server, login):
