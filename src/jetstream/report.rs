@@ -137,6 +137,8 @@ pub struct AccountDetail {
 pub struct StreamDetail {
     pub name: String,
     created: Timestamp,
+    /// Tools expect it of a lone server too.
+    cluster: Leadership,
     #[serde(skip_serializing_if = "Option::is_none")]
     config: Option<Value>,
     pub state: StreamState,
@@ -148,6 +150,11 @@ pub struct StreamDetail {
     pub has_failed: bool,
     #[serde(skip)]
     address: Address,
+}
+
+#[derive(Debug, Serialize)]
+struct Leadership {
+    leader: String,
 }
 
 /// One shard's part in describing consumers.
@@ -206,6 +213,7 @@ impl Service {
                 stream_detail.extend(wants_streams.then(|| StreamDetail {
                     name: card.config.name.clone(),
                     created: card.created,
+                    cluster: Leadership { leader: self.server_name.clone() },
                     config: options.config.then(|| response::reported(&card.config)),
                     state: card.state,
                     consumer_detail: Vec::new(),

@@ -156,6 +156,13 @@ def test_subsz_pages_through_one_accounts_subscriptions(start, login):
     assert [entry["account"] for entry in page["subscriptions_list"]] == ["A", "A"]
 
 
+def test_jsz_names_a_lone_server_as_each_streams_leader(start):
+    server = start("--name", "north", jetstream=True, monitor=True)
+    stream(server)
+    (account,) = server.monitor("/jsz?acc=$G&streams=1")["account_details"]
+    assert [detail["cluster"] for detail in account["stream_detail"]] == [{"leader": "north"}]
+
+
 def test_healthz_checks_one_stream_or_consumer(start):
     server = start(jetstream=True, monitor=True)
     stream(server).consumer()
