@@ -16,6 +16,8 @@ use crate::subject::is_subset;
 const RESPONSE_THRESHOLD: Duration = Duration::from_secs(120);
 
 pub struct Import {
+    /// In the account that messages leave.
+    pub filter: String,
     pub to: AccountId,
     pub rename: Rename,
     /// `None` for a stream.
@@ -116,7 +118,10 @@ fn configured(
         shares: import.share,
     });
     let allows_trace = export.map_or(import.allow_trace, |export| export.allow_trace);
-    (Key { from, filter, to, filter_there, is_service }, Import { to, rename, service, allows_trace })
+    (
+        Key { from, filter: filter.clone(), to, filter_there, is_service },
+        Import { filter, to, rename, service, allows_trace },
+    )
 }
 
 /// What every account may ask the system account about itself.
@@ -132,6 +137,6 @@ fn from_system(name: &str, from: AccountId, to: AccountId) -> [(Key, Import); 4]
         let (response_type, response_threshold) = (ResponseType::Singleton, RESPONSE_THRESHOLD);
         let service = Some(Service { id: 0, response_type, response_threshold, latency: None, shares });
         let key = Key { from, filter: subject.into(), to, filter_there, is_service: true };
-        (key, Import { to, rename, service, allows_trace: false })
+        (key, Import { filter: subject.into(), to, rename, service, allows_trace: false })
     })
 }

@@ -31,12 +31,14 @@ pub enum Door {
     Request,
     /// An API request, on the shard where it was published.
     Api,
+    /// A publish whose subject follows a [`Label`](super::Label), and which is owed a verdict.
+    Traced,
 }
 
 impl Door {
     pub fn from_byte(byte: u8) -> Self {
         use Door::*;
-        [Publish, Ack, Pull, FlowControl, DirectGet, Interest, Request, Api][usize::from(byte & 7)]
+        [Publish, Ack, Pull, FlowControl, DirectGet, Interest, Request, Api, Traced][usize::from(byte.min(8))]
     }
 }
 
@@ -58,6 +60,11 @@ impl Address {
     #[inline]
     pub fn parts(sub: SubId) -> (Door, StreamSlot) {
         (Door::from_byte((sub.slot >> 16) as u8), StreamSlot(sub.slot as u16))
+    }
+
+    /// Another door of the stream that has this subscription.
+    pub fn with_door(sub: SubId, door: Door) -> SubId {
+        SubId { slot: sub.slot & !(0xff << 16) | (door as u32) << 16, ..sub }
     }
 
     /// Under this the stream asks its publishers to pause.

@@ -87,6 +87,12 @@ impl Engine {
         Address::parts(sub).0 == Door::Publish
     }
 
+    /// Where a traced message goes in place of `target`, if that stores messages.
+    pub fn traced(target: Target) -> Option<Target> {
+        let sub = Address::with_door(target.sub, Door::Traced);
+        Self::is_publish(target.sub).then_some(Target { sub, ..target })
+    }
+
     pub fn api(&self) -> Target {
         Address::of_api(self.cx.shard).target(Door::Api)
     }

@@ -91,7 +91,10 @@ impl Context {
                     (message.subject, message.reply(), message.headers(), message.payload());
                 self.post.push(Way::Resubmit, Parts { route, reply, headers, payload, ..Parts::default() });
             }
-            Door::Publish => {
+            Door::Publish | Door::Traced => {
+                if *door == Door::Traced {
+                    self.post.refuse_traced(message.subject, "", &ApiError::stream_not_found());
+                }
                 let mut payload = Vec::new();
                 PubAck::new("").write_error(&mut payload, &ApiError::stream_not_found());
                 self.post.push(Way::Publish, Parts { payload: &payload, ..to_sender });

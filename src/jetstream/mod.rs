@@ -25,6 +25,7 @@ mod schema;
 mod service;
 mod stream;
 mod tenant;
+mod verdict;
 
 pub use address::StreamSlot;
 pub use charter::Charter;
@@ -38,3 +39,4 @@ pub use schema::GoDuration;
 pub use service::{Opened, Service};
 pub use stream::Saved;
 pub use tenant::Capacity;
+pub use verdict::{Label, Verdict};

@@ -19,6 +19,8 @@ pub enum Way {
     Answer,
     /// A request for a stream that has gone, which goes to the API again.
     Resubmit,
+    /// What became of a traced message. Its route is that message's label.
+    Verdict,
 }
 
 pub struct Output<'a> {
@@ -75,7 +77,11 @@ impl Bag {
             let (route, subject, tail) = (take(route_len)?, take(subject_len)?, take(tail_len)?);
             let subject = if subject.is_empty() { route } else { subject };
             let message = Message { subject, tail, shape: Shape { reply_len, header_len, body_len } };
-            Some(Output { way: [Way::Publish, Way::Answer, Way::Resubmit][usize::from(way[0])], route, message })
+            Some(Output {
+                way: [Way::Publish, Way::Answer, Way::Resubmit, Way::Verdict][usize::from(way[0])],
+                route,
+                message,
+            })
         })
     }
 }
@@ -187,8 +193,12 @@ impl Outbox {
     /// Drops what waits for a commit that will never come. Whoever awaits an answer gets `refusal` in its place.
     pub fn abandon(&mut self, post: &mut Post, refusal: &[u8]) {
         while let Some(bag) = self.pop_until(post, None) {
-            for Output { route, .. } in bag.outputs().filter(|output| output.way == Way::Answer) {
-                post.push(Way::Publish, Parts { route, payload: refusal, ..Parts::default() });
+            for Output { way, route, message } in bag.outputs() {
+                match way {
+                    Way::Answer => post.push(Way::Publish, Parts { route, payload: refusal, ..Parts::default() }),
+                    Way::Verdict => post.retract_verdict(route, message.payload()),
+                    Way::Publish | Way::Resubmit => {}
+                }
             }
         }
     }

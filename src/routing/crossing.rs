@@ -3,6 +3,7 @@
 use super::Target;
 use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
 
+const TRACE: u32 = 1;
 const RESPONSES: u32 = 1 << 29;
 const RESPONSE: u32 = 1 << 28;
 const RESPONDER: u32 = RESPONSES | RESPONSE;
@@ -17,6 +18,8 @@ pub enum Crossing {
     Response { slot: u32, secret: u32 },
     /// Who sent it, if the request is being timed.
     Responder { slot: u32, secret: u32 },
+    /// A traced message on its way to a subscriber's shard, or word of what became of it.
+    Trace,
 }
 
 impl Crossing {
@@ -30,6 +33,7 @@ impl Crossing {
             RESPONSES => Self::Responses,
             RESPONSE => Self::Response { slot, secret },
             RESPONDER => Self::Responder { slot, secret },
+            _ if slot == TRACE => Self::Trace,
             _ => Self::Import(sub.generation),
         }
     }
@@ -37,6 +41,7 @@ impl Crossing {
     pub fn target(self) -> Target {
         let (slot, generation) = match self {
             Self::Import(id) => (0, id),
+            Self::Trace => (TRACE, 0),
             Self::Responses => (RESPONSES, 0),
             Self::Response { slot, secret } => (RESPONSE | slot, secret),
             Self::Responder { slot, secret } => (RESPONDER | slot, secret),

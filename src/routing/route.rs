@@ -38,6 +38,10 @@ impl Budget {
         Self(Some(Arc::new(AtomicU32::new(messages))))
     }
 
+    pub fn has_any(&self) -> bool {
+        self.0.as_ref().is_none_or(|left| left.load(Ordering::Relaxed) > 0)
+    }
+
     /// Takes one message from the budget, if any is left.
     #[inline]
     pub fn claim(&self) -> bool {

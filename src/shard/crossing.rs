@@ -19,7 +19,7 @@ use crate::protocol::Message;
 use crate::routing::{Crossing, Resolver};
 
 /// Imports form no cycle, but mappings can close one. A message goes no further than this.
-const CROSSINGS_MAX: u8 = 16;
+pub const CROSSINGS_MAX: u8 = 16;
 /// What one crossing is charged, besides its bytes.
 const CROSSING_WORK: usize = 16 * ROUTE_ENTRY;
 /// A consumer's reply subjects say what they acknowledge, and go through imports of their own.
@@ -37,7 +37,7 @@ pub struct Traveller<'a> {
 
 #[derive(Clone, Copy, Default)]
 pub struct Past {
-    crossings: u8,
+    pub crossings: u8,
     /// Where it first went to a service: the requester's account, and whether that import shares.
     first_request: Option<(AccountId, bool)>,
 }
@@ -52,7 +52,7 @@ impl<'a> Traveller<'a> {
     }
 
     /// A stream's output keeps its subject.
-    fn moved(mut self, account: AccountId, route: &'a [u8]) -> Self {
+    pub fn moved(mut self, account: AccountId, route: &'a [u8]) -> Self {
         *if self.routed_by.is_empty() { &mut self.message.subject } else { &mut self.routed_by } = route;
         self.origin = Origin { account, wants_status: false, ..self.origin };
         self.past.crossings += 1;
@@ -117,8 +117,10 @@ impl Dispatcher {
         let is_heard = if let Some(service) = &import.service {
             let mappings = &self.clients.live.policy.account(import.to).mappings;
             match mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut mapped) {
-                Mapped::No => self.request(resolver, service, (import.to, &renamed), traveller, trail),
-                Mapped::Renamed => self.request(resolver, service, (import.to, &mapped), traveller, trail),
+                Mapped::No => self.request(resolver, service, (import.to, &renamed), traveller, trail, Self::spread),
+                Mapped::Renamed => {
+                    self.request(resolver, service, (import.to, &mapped), traveller, trail, Self::spread)
+                }
                 Mapped::Dropped => false,
             }
         } else {
@@ -128,13 +130,15 @@ impl Dispatcher {
         is_heard
     }
 
-    fn request(
+    /// `spread` takes the request on from there, and says whether anybody heard.
+    pub fn request(
         &mut self,
         resolver: &mut Resolver,
         service: &Service,
         (to, route): (AccountId, &[u8]),
         traveller: Traveller<'_>,
         trail: &mut Trail,
+        spread: impl FnOnce(&mut Self, &mut Resolver, Traveller<'_>, &mut Trail) -> bool,
     ) -> bool {
         let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
         let Traveller { message, origin, past, .. } = traveller;
@@ -154,7 +158,7 @@ impl Dispatcher {
         request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
         request.past.first_request = Some((first_account, shares));
         self.clients.work.add(request.message.tail.len());
-        let is_heard = self.spread(resolver, request, trail);
+        let is_heard = spread(self, resolver, request, trail);
 
         if let Some(unanswerable) = measurement {
             self.report(resolver, *unanswerable, Outcome::NoReplySubject, trail);

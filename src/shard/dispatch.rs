@@ -11,6 +11,7 @@ use super::Live;
 use super::clients::Clients;
 use super::crossing::Traveller;
 use super::delivery::Delivery;
+use super::message_trace::Traces;
 use super::requests::Requests;
 use super::share::{ROUTE_ENTRY, SHARE_MIN};
 use super::streams::Streams;
@@ -29,6 +30,7 @@ pub struct Dispatcher {
     /// them with `cross`.
     pub crossings: Vec<SubId>,
     pub requests: Requests,
+    pub traces: Traces,
     pub(super) live: Arc<Arc<Live>>,
     /// `None` without JetStream.
     pub streams: Option<Box<Streams>>,
@@ -215,6 +217,9 @@ impl Dispatcher {
                     }
                 }
                 Some((sub, routed_by)) if sub.is_crossing() => {
+                    if Crossing::of(sub) == Crossing::Trace {
+                        return self.receive_trace(resolver, letter, routed_by);
+                    }
                     let response = Traveller::new(&letter.message, routed_by, &letter.origin);
                     self.take_response(resolver, Crossing::of(sub), response, &mut Trail::default());
                 }
@@ -225,7 +230,7 @@ impl Dispatcher {
     }
 
     #[cold]
-    fn redirect(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
+    pub fn redirect(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
         let Letter { message, origin, .. } = letter;
         self.port.begin_letter();
         if let Recipient::Member { group: name, routed_by, .. } = recipient {
@@ -246,7 +251,7 @@ impl Dispatcher {
 
     /// The status goes to the requester alone, and only if it listens to its own reply subject.
     #[cold]
-    fn tell_requester(&mut self, resolver: &mut Resolver, request: &Message<'_>, origin: &Origin) {
+    pub fn tell_requester(&mut self, resolver: &mut Resolver, request: &Message<'_>, origin: &Origin) {
         let is_still_here =
             self.clients.conns.get(origin.conn.conn().index()).is_some_and(|conn| conn.client == origin.client);
         let listeners = resolver.resolve(origin.account, request.reply()).plain();

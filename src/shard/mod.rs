@@ -21,6 +21,7 @@ mod facts;
 mod intake;
 mod latency;
 mod login;
+mod message_trace;
 mod orders;
 mod output;
 mod readers;
@@ -127,6 +128,7 @@ impl Shard {
             live: Arc::new(shared.live()),
             crossings: Vec::new(),
             requests: Default::default(),
+            traces: Default::default(),
             clients: Clients::new(id, shared, now),
             payloads: PayloadPool::default(),
             rng: fastrand::Rng::with_seed(seed),

@@ -19,7 +19,7 @@ use crate::subject;
 use crate::transport::Entrance;
 
 /// nats-server keeps these for its own traffic, and clients must not be able to forge it.
-const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
+pub const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
 const RESERVED_REPLIES: [&[u8]; 4] = [b"$JS.ACK.", b"_R_.", b"$GR.", b"_GR_."];
 const RESERVED_QUEUE: &[u8] = b"_sys_";
 
@@ -100,15 +100,7 @@ impl<'a> Session<'a> {
 
     #[inline(never)]
     fn vet_and_publish(&mut self, message: &Message<'_>) {
-        let clients = &mut self.dispatcher.clients;
-        if is_under(message.subject, &RESERVED_SUBJECTS) {
-            clients.refuse(self.id, Refusal::Publish(message.subject));
-        } else if !clients.may_publish(self.id, message.subject) {
-            clients.forbid(self.id, Refusal::Publish(message.subject));
-        } else if is_under(message.reply(), &RESERVED_REPLIES) {
-            clients.refuse(self.id, Refusal::ReservedReply(message.reply()));
-        } else {
-            self.acknowledge();
+        if vet(&mut self.dispatcher.clients, self.id, message).is_ok() {
             self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
         }
     }
@@ -212,6 +204,12 @@ impl<'a> Session<'a> {
     fn carry_out(&mut self, op: Op<'_>) -> Result<(), ProtocolError> {
         match op {
             Op::HPub(_) if !self.conn().options.headers => return Err(ProtocolError::HeadersNotSupported),
+            Op::HPub(message)
+                if self.dispatcher.may_trace(&message, self.profile.origin.account)
+                    && self.dispatcher.trace(self.resolver, &message, &self.profile.origin, &mut self.trail) =>
+            {
+                self.received.add(1, message.shape.body_len as usize)
+            }
             Op::Pub(message) | Op::HPub(message) => _ = self.publish(&message),
             Op::Sub { filter, queue, sid } => self.subscribe(filter, queue, sid),
             Op::Unsub { sid, max } => {
@@ -307,12 +305,30 @@ impl Profile {
     }
 }
 
+/// Tells the client whether its message, which has been mapped, may be published.
+#[inline(always)]
+pub fn vet<'m>(clients: &mut Clients, id: ConnId, message: &Message<'m>) -> Result<(), Refusal<'m>> {
+    let mut refusal = Refusal::Publish(message.subject);
+    if is_under(message.subject, &RESERVED_SUBJECTS) {
+        clients.refuse(id, refusal);
+    } else if !clients.may_publish(id, message.subject) {
+        clients.forbid(id, refusal);
+    } else if is_under(message.reply(), &RESERVED_REPLIES) {
+        refusal = Refusal::ReservedReply(message.reply());
+        clients.refuse(id, refusal);
+    } else {
+        clients.acknowledge(id);
+        return Ok(());
+    }
+    Err(refusal)
+}
+
 /// A test on two bytes that every reserved prefix passes, and `_INBOX` does not.
 #[inline(always)]
 fn may_be_reserved(subject: &[u8]) -> bool {
     matches!(subject, [b'$', ..] | [b'_', b'G' | b'R', ..])
 }
 
-fn is_under(subject: &[u8], prefixes: &[&[u8]]) -> bool {
+pub fn is_under(subject: &[u8], prefixes: &[&[u8]]) -> bool {
     prefixes.iter().any(|prefix| subject.starts_with(prefix))
 }

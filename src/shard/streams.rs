@@ -192,7 +192,11 @@ impl Dispatcher {
         trail: &mut Trail,
     ) -> Option<Target> {
         let Output { way, route: routed_by, message } = output;
-        if *way == Way::Resubmit {
+        if matches!(way, Way::Resubmit | Way::Verdict) {
+            if *way == Way::Verdict {
+                self.receive_verdict(resolver, output, origin, trail);
+                return None;
+            }
             let api = self.streams().engine.api();
             self.port.begin_letter();
             self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);

@@ -237,6 +237,9 @@ impl Stream {
     pub(super) fn attempt_unready(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let error = self.failure().ok_or(Wait)?;
         let to_sender = Parts { route: command.message.reply(), ..Parts::default() };
+        if command.door == Door::Traced {
+            cx.post.refuse_traced(command.message.subject, &self.config.name, &error);
+        }
         match command.door {
             Door::Request | Door::Api => {
                 let Request { endpoint, body, .. } = parse(cx, command);
@@ -245,13 +248,13 @@ impl Stream {
                 }
                 cx.answer_now(command, &Answer::error(endpoint.response_type, &error));
             }
-            Door::Publish if !self.config.no_ack => {
+            Door::Publish | Door::Traced if !self.config.no_ack => {
                 cx.post.push(Way::Publish, Parts { payload: &self.refusal(&error), ..to_sender })
             }
             Door::Ack | Door::Pull | Door::DirectGet => {
                 cx.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
             }
-            Door::Publish | Door::FlowControl | Door::Interest => {}
+            Door::Publish | Door::Traced | Door::FlowControl | Door::Interest => {}
         }
         Ok(())
     }

@@ -213,6 +213,7 @@ impl Stream {
         }
         match command.door {
             Door::Publish => self.publish(cx, &command.message)?,
+            Door::Traced => self.publish_traced(cx, &command.message)?,
             Door::Ack => self.acknowledge(cx, command)?,
             Door::Pull => self.receive_pull(cx, command)?,
             Door::FlowControl => self.resume_flow(cx, command.message.subject),

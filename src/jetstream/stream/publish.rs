@@ -7,6 +7,7 @@ use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::{ApiError, Discard, PublishHeaders, Retention, headers};
+use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
 use crate::store::{Content, Filter, SubjectId, Wait};
 use crate::subject;
@@ -52,7 +53,36 @@ fn range_in(whole: &[u8], part: &[u8]) -> Range<usize> {
 impl Stream {
     #[inline]
     pub(super) fn publish(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Wait> {
-        let outcome = self.take(cx, message);
+        let outcome = self.take::<false>(cx, message);
+        self.confirm(cx, message, outcome)
+    }
+
+    /// A dry run makes every check, and as in nats-server is acknowledged only if it fails one.
+    #[cold]
+    pub(super) fn publish_traced(&mut self, cx: &mut Context, labelled: &Message<'_>) -> Result<(), Wait> {
+        let (label, subject) = Label::split(labelled.subject);
+        let message = &Message { subject, ..*labelled };
+        let outcome = if label.is_dry_run() { self.take::<true>(cx, message) } else { self.take::<false>(cx, message) };
+        let verdict = match &outcome {
+            Ok(Stored::New(_)) => Verdict {
+                stream: self.config.name.clone(),
+                subject: Some(String::from_utf8_lossy(subject).into_owned()),
+                nointerest: self.matched.is_empty() && self.config.retention == Retention::Interest,
+                error: None,
+            },
+            Ok(Stored::Duplicate(_)) => Verdict::refused(&self.config.name, "msgid is duplicate"),
+            Err(Halt::Refused(error)) => Verdict::refused(&self.config.name, &error.description),
+            Err(Halt::Wait) => return Err(Wait),
+        };
+        if !label.is_dry_run() || verdict.error.is_some() {
+            self.confirm(cx, message, outcome)?;
+        }
+        self.send(cx, Way::Verdict, Parts { route: label.bytes(), payload: &verdict.to_json(), ..Parts::default() });
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn confirm(&mut self, cx: &mut Context, message: &Message<'_>, outcome: Result<Stored, Halt>) -> Result<(), Wait> {
         let ack = &mut cx.scratch[0];
         ack.clear();
         match outcome {
@@ -68,8 +98,8 @@ impl Stream {
         Ok(())
     }
 
-    #[inline]
-    fn take(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<Stored, Halt> {
+    #[inline(always)]
+    fn take<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<Stored, Halt> {
         let (size, size_max) = (i64::from(message.shape.body_len), i64::from(self.config.max_msg_size));
         refuse_if(size_max >= 0 && size > size_max, ApiError::message_too_large)?;
         headers::check_reply(message.reply())?;
@@ -79,20 +109,21 @@ impl Stream {
         let is_too_large = content.len() > CONTENT_BYTES_MAX || content.subject.len() > SUBJECT_BYTES_MAX;
         refuse_if(is_too_large, ApiError::too_large_to_store)?;
         if content.headers.is_empty() {
-            return self.keep(cx, content);
+            return self.keep::<IS_DRY_RUN>(cx, content);
         }
         let takes_short_id = cx.service.settings.max_dedup_pending.is_some();
         let guards = PublishHeaders::scan(content.headers, takes_short_id);
         if !guards.needs_rewrite {
-            return self.take_guarded(cx, content, &guards);
+            return self.take_guarded::<IS_DRY_RUN>(cx, content, &guards);
         }
         let mut headers = Vec::new();
         headers::write_stored(&mut headers, content.headers);
-        self.take_guarded(cx, Content { headers: &headers, ..content }, &PublishHeaders::scan(&headers, takes_short_id))
+        let guards = PublishHeaders::scan(&headers, takes_short_id);
+        self.take_guarded::<IS_DRY_RUN>(cx, Content { headers: &headers, ..content }, &guards)
     }
 
     #[inline]
-    fn take_guarded(
+    fn take_guarded<const IS_DRY_RUN: bool>(
         &mut self,
         cx: &mut Context,
         content: Content<'_>,
@@ -112,7 +143,8 @@ impl Stream {
         let last_id = self.store.last_id();
         let is_other_id = guards.expected_last_msg_id.is_some_and(|id| id != last_id);
         refuse_if(is_other_id, || ApiError::wrong_last_msg_id(String::from_utf8_lossy(last_id)))?;
-        self.keep(cx, Content { id: guards.msg_id.map_or(0..0, |id| range_in(content.headers, id)), ..content })
+        let id = guards.msg_id.map_or(0..0, |id| range_in(content.headers, id));
+        self.keep::<IS_DRY_RUN>(cx, Content { id, ..content })
     }
 
     fn last_seq_for_guard(&mut self, own: &[u8], other: Option<&[u8]>) -> Result<StreamSeq, Wait> {
@@ -138,7 +170,7 @@ impl Stream {
     }
 
     #[inline]
-    fn keep(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, Halt> {
+    fn keep<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, Halt> {
         let (storage, reported, held) = (self.config.storage, self.reported_bytes, self.store.totals().bytes);
         let size = self.store.size_of(content.len(), !content.headers.is_empty());
         refuse_if(cx.service.registry.quota.is_exceeded_by(storage, reported, held), ApiError::insufficient_resources)?;
@@ -155,6 +187,9 @@ impl Stream {
         }
         let is_one_too_many = subject.is_none() && self.store.subject_count() >= SubjectId::COUNT_MAX.into();
         refuse_if(is_one_too_many, || ApiError::store_failed("too many subjects"))?;
+        if IS_DRY_RUN {
+            return Ok(Stored::New(StreamSeq::NONE));
+        }
         self.store.admit(cx.now, content.len())?.map_err(ApiError::store_failed)?;
         if is_unwanted {
             return Ok(Stored::New(self.store.skip(cx.now, content.id())));
