@@ -15,7 +15,7 @@ use crate::config::{self, Config, Proof, Secret, Tls};
 use crate::ids::AccountId;
 use crate::protocol::Credentials;
 use crate::routing::Router;
-use crate::transport::Entrance;
+use crate::transport::{Directory, Entrance, Identity};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -104,6 +104,7 @@ fn require(condition: bool) -> Result<(), Verdict> {
 pub struct Logins {
     /// By name or nkey.
     members: HashMap<String, Member>,
+    directory: Directory,
     has_nkeys: bool,
     /// The client port's, then the WebSocket port's.
     gates: [Gate; 2],
@@ -195,6 +196,7 @@ impl Logins {
         });
         Self {
             members: access.users.iter().map(member).collect(),
+            directory: Directory::new(access.users.iter().map(|user| user.name.as_str())),
             has_nkeys: access.users.iter().any(|user| user.proof == Proof::Nkey),
             gates,
             trusted_proxies: access.trusted_proxies.clone(),
@@ -218,11 +220,13 @@ impl Logins {
         self.has_nkeys || !self.trusted_proxies.is_empty()
     }
 
-    /// The names that a certificate could be mapped to; none if this listener maps no certificates.
-    pub fn certificate_users(&self, entrance: Entrance) -> impl Iterator<Item = &str> {
-        let gate = gate_of(entrance);
-        let members = self.gates[gate].maps_certificates.then_some(&self.members).into_iter().flatten();
-        members.filter(move |(_, it)| it.gates[gate] && it.password.is_some()).map(|(name, _)| name.as_str())
+    /// The user that a certificate names; none if this listener maps no certificates.
+    pub fn certificate_user(&self, identity: &Identity, entrance: Entrance) -> Option<&str> {
+        let gate = Some(gate_of(entrance)).filter(|&gate| self.gates[gate].maps_certificates)?;
+        identity.find_user(&self.directory, |name| {
+            let (name, member) = self.members.get_key_value(name)?;
+            (member.gates[gate] && member.password.is_some()).then_some(name.as_str())
+        })
     }
 
     pub fn judge(&self, attempt: &Attempt, entrance: Entrance) -> Verdict {

@@ -112,9 +112,10 @@ pub struct Limits {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum WriteTimeout {
-    /// For clients, the same as `Close`.
+    /// It goes once it has taken nothing for that long.
     #[default]
     Default,
+    /// It goes unless all that waited has left by then.
     Close,
     /// It stays for as long as it takes some output within each deadline, and keeps within `max_pending`.
     Retry,

@@ -46,6 +46,11 @@ impl Acceptor {
     pub fn start(listeners: Vec<Listener>, fleet: &Fleet) -> io::Result<Self> {
         listeners.iter().try_for_each(|listener| listener.socket.set_nonblocking(true))?;
         let shards = fleet.remote();
+        if let Some(listener) = listeners.iter().find(|listener| listener.entrance == Entrance::WebSocket)
+            && let Some(address) = listener.socket.local_addr()?.as_socket()
+        {
+            _ = shards.shared.websocket_port.set(address.port());
+        }
         let dealer = Dealer { census: Census::new(shards.mailboxes.len()), shards, last_client: 0 };
         let stop = Arc::new(Bell::new()?);
         let stopped = Arc::clone(&stop);

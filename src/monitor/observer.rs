@@ -92,7 +92,7 @@ impl Observer {
     /// What the next connection to the monitoring port uses, if that speaks HTTPS.
     pub fn https(&self) -> io::Result<Option<Arc<rustls::ServerConfig>>> {
         let live = self.live();
-        let config = || None.ok_or_else(|| io::Error::other("there is no certificate"));
+        let config = || live.transports.https().ok_or_else(|| io::Error::other("there is no certificate"));
         live.config.listeners.monitoring.is_secure.then(config).transpose()
     }
 

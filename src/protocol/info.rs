@@ -30,6 +30,15 @@ pub struct ServerInfo {
 pub struct Greeting<'a> {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub auth_required: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tls_required: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tls_verify: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tls_available: bool,
+    /// The address is still a proxy's.
+    #[serde(skip)]
+    pub hides_client_ip: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nonce: Option<&'a str>,
     /// Given in the update that follows the client's first `PONG`.
@@ -52,7 +61,8 @@ struct Line<'a> {
     /// The Go release that built the server. Some clients insist on the field.
     go: &'static str,
     client_id: u64,
-    client_ip: IpAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client_ip: Option<IpAddr>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     connect_info: bool,
     #[serde(flatten)]
@@ -68,7 +78,7 @@ impl ServerInfo {
             proto: 1,
             go: "none",
             client_id: client.0,
-            client_ip: client_ip.to_canonical(),
+            client_ip: (!greeting.hides_client_ip).then(|| client_ip.to_canonical()),
             connect_info: greeting.remote_account.is_some(),
             greeting,
         };

@@ -22,7 +22,7 @@ use crate::metrics::ShardTotals;
 use crate::protocol::{Parting, ProtocolError};
 use crate::routing::{Budget, Target, Watchers};
 use crate::subject::Walk;
-use crate::transport::Entrance;
+use crate::transport::{Entrance, Workspace};
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
 const ORPHANS_PER_TURN_MAX: usize = 256;
@@ -46,6 +46,7 @@ pub struct Clients {
     pub conns: Slab<Connection>,
     pub subs: Subscriptions,
     pub buffers: Buffers,
+    pub workspace: Workspace,
     /// The read being handled, if its driver has lent it; otherwise empty.
     pub lent_input: Bytes,
     /// Room to put a line or a message together.
@@ -82,6 +83,7 @@ impl Clients {
             conns: Slab::new(),
             subs: Subscriptions::default(),
             buffers: Buffers::default(),
+            workspace: Workspace::default(),
             lent_input: Bytes::new(),
             scratch: Vec::new(),
             walk: Walk::default(),
@@ -119,8 +121,7 @@ impl Clients {
         }
         let id = ConnId(self.conns.insert(conn) as u32);
         self.count_arrival(id);
-        self.reschedule(id);
-        self.greet(id);
+        self.welcome(id, arrival);
         id
     }
 
@@ -222,7 +223,7 @@ impl Clients {
     pub fn finish_if_flushed(&mut self, id: ConnId) {
         let conn = &self.conns[id.index()];
         if let Phase::Flushing { deadline } = conn.phase
-            && conn.output.is_empty()
+            && !conn.has_unsent()
         {
             if conn.input.has_ended {
                 return self.enter(id, Phase::Closed);
@@ -255,6 +256,7 @@ impl Clients {
             conn.seat = None;
             self.actions.push_back((id, Action::ResumeInput));
         }
+        self.wind_down_link(id);
         self.update_congestion(id);
         self.reschedule(id);
     }

@@ -14,7 +14,7 @@ use crate::ids::{AccountId, ClientId, ConnAddr};
 use crate::mesh::Barrier;
 use crate::metrics::Volume;
 use crate::protocol::{ConnectOptions, Decoder, Introduction, Parting};
-use crate::transport::Entrance;
+use crate::transport::{Entrance, Link, Opening};
 
 /// A connection only ever moves down this list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,12 +58,20 @@ pub enum Pause {
     Stream(ConnAddr),
     /// Its credentials are being checked. Until that ends, it is not in the shard's list of paused connections.
     Login,
+    /// A step of its TLS handshake is being taken, on the same terms.
+    Handshake,
 }
 
 pub struct Connection {
     pub client: ClientId,
     pub peer: SocketAddr,
     pub entrance: Entrance,
+    /// False beyond `max_connections`.
+    pub is_admitted: bool,
+    /// Its transport; `None` where the socket carries the protocol's own bytes.
+    pub link: Option<Box<Link>>,
+    /// Set until the protocol begins. It comes with a link.
+    pub opening: Option<Box<Opening>>,
     pub opened_at: Instant,
     pub account: AccountId,
     /// `None` until it has logged in, and where no login is needed.
@@ -129,6 +137,10 @@ pub struct Input {
     pub held_taken: usize,
     /// The client has closed its sending side; this takes effect after the held bytes.
     pub has_ended: bool,
+    /// What its link has taken in and not yet unwrapped. It comes after the held bytes.
+    pub withheld_len: usize,
+    /// Why its link yields no more; this takes effect after all those bytes.
+    pub parting: Option<Parting>,
     /// What has come since the last check of a lingering connection.
     pub discarded_bytes: usize,
     /// What is left of the current read, and how much longer slow subscribers may hold that read up.
@@ -143,6 +155,16 @@ pub struct Blocked {
     pub retry_at: Instant,
     /// It has taken nothing for so long that it no longer slows its publishers.
     pub is_frozen: bool,
+    pub period: Period,
+}
+
+/// One `write_deadline` of a full socket, for `write_timeout` to judge.
+#[derive(Debug, Clone, Copy)]
+pub struct Period {
+    pub ends_at: Instant,
+    /// How much of what waited when it began is still unsent.
+    pub owed_bytes: usize,
+    pub has_taken_any: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -155,12 +177,19 @@ pub struct Keepalive {
 }
 
 impl Connection {
-    pub fn new(Arrival { client, peer, entrance, .. }: Arrival, now: Instant, ping_interval: Duration) -> Self {
+    pub fn new(
+        Arrival { client, peer, entrance, is_admitted }: Arrival,
+        now: Instant,
+        ping_interval: Duration,
+    ) -> Self {
         let first_ping_at = now + ping_interval;
         Self {
             client,
             peer,
             entrance,
+            is_admitted,
+            link: None,
+            opening: None,
             opened_at: now,
             account: AccountId::GLOBAL,
             user: None,
@@ -210,9 +239,10 @@ impl Connection {
     /// The next time that something is due.
     pub fn deadline(&self) -> Option<Instant> {
         let by_phase = match self.phase {
-            Phase::Open | Phase::Unreachable => {
-                self.login_deadline.map_or(self.keepalive.check_at, |at| at.min(self.keepalive.check_at))
-            }
+            Phase::Open | Phase::Unreachable => match &self.opening {
+                Some(opening) => opening.deadline(),
+                None => self.login_deadline.map_or(self.keepalive.check_at, |at| at.min(self.keepalive.check_at)),
+            },
             Phase::Flushing { deadline } => deadline,
             Phase::Lingering(linger) => linger.check_at?,
             Phase::Closed => return None,
@@ -231,13 +261,16 @@ impl Keepalive {
 
 impl Input {
     pub fn held_len(&self) -> usize {
-        self.held.len() - self.held_taken
+        self.held.len() - self.held_taken + self.withheld_len
     }
 }
 
 /// How the log names a connection.
 impl fmt::Display for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(address) = self.websocket().and_then(|websocket| websocket.forwarded_for) {
+            write!(f, "{address}/")?;
+        }
         write!(f, "{} - cid:{}", self.peer, self.client)
     }
 }

@@ -9,13 +9,14 @@ use super::subscriptions::Subscription;
 use crate::ids::{AccountId, ClientId, ConnId, ShardId};
 use crate::metrics::Volume;
 use crate::protocol::{Introduction, Parting};
-use crate::transport::Entrance;
+use crate::transport::{Entrance, TlsFacts};
 
 pub struct ConnFacts {
     pub client: ClientId,
     pub shard: ShardId,
     pub peer: SocketAddr,
     pub entrance: Entrance,
+    pub tls: Option<TlsFacts>,
     pub account: AccountId,
     /// Who it is, or who it claimed to be; empty if it gave no name.
     pub user: Box<str>,
@@ -68,13 +69,14 @@ impl Clients {
             shard: self.id,
             peer: conn.peer,
             entrance: conn.entrance,
+            tls: conn.tls().cloned(),
             account: conn.account,
             user: user_name(conn),
             introduction: conn.introduction.as_deref().cloned().unwrap_or_default(),
             opened_at: conn.opened_at,
             active_at: conn.tally.active_at,
             rtt: conn.tally.rtt(),
-            pending_bytes: conn.output.len(),
+            pending_bytes: conn.unsent_len(),
             received: conn.received,
             delivered: conn.delivered,
             stalls: conn.tally.stalls,

@@ -33,8 +33,26 @@ impl Shard {
             }
             return;
         }
+        let is_paused = conn.input.pause.is_some();
+        if conn.link.is_none() {
+            return self.feed_or_hold(id, bytes, is_paused);
+        }
+        let mut plain = std::mem::take(&mut self.unwrapped);
+        plain.clear();
+        clients.unwrap(id, bytes, &mut plain);
+        if plain.is_empty() && !is_paused {
+            clients.conns[id.index()].keepalive.was_active = true;
+            self.pause_or_end(id, false);
+        } else {
+            self.feed_or_hold(id, &plain, is_paused);
+        }
+        self.unwrapped = plain;
+    }
+
+    #[inline]
+    fn feed_or_hold(&mut self, id: ConnId, bytes: &[u8], is_paused: bool) {
         let mut rest = bytes;
-        if conn.input.pause.is_none() {
+        if !is_paused {
             rest = &bytes[self.feed(id, bytes)..];
             self.pause_or_end(id, false);
         }
@@ -126,10 +144,10 @@ impl Shard {
     fn pause_or_end(&mut self, id: ConnId, has_more: bool) {
         let clients = &mut self.dispatcher.clients;
         let conn = &mut clients.conns[id.index()];
-        if has_more {
+        if has_more || conn.input.withheld_len > 0 {
             conn.input.pause.get_or_insert(Pause::Turn);
         }
-        if conn.input.pause == Some(Pause::Login) {
+        if matches!(conn.input.pause, Some(Pause::Login | Pause::Handshake)) {
             return;
         }
         if let Some(pause) = conn.input.pause {
@@ -137,6 +155,8 @@ impl Shard {
                 clients.count_stall(id);
             }
             self.paused.push(id);
+        } else if let Some(parting) = conn.input.parting {
+            clients.close(id, parting);
         } else if conn.input.has_ended {
             clients.close(id, Parting::ClientClosed);
         }
@@ -165,7 +185,7 @@ impl Shard {
         let conn = &clients.conns[id.index()];
         match conn.input.pause.filter(|_| conn.takes_input()) {
             None | Some(Pause::Turn) => true,
-            Some(Pause::Login) => false,
+            Some(Pause::Login | Pause::Handshake) => false,
             Some(Pause::Room) => port.has_room(conn.barrier),
             Some(Pause::Barrier) => port.has_passed(conn.barrier),
             Some(Pause::Stream(stream)) => !clients.shared.mesh.is_congested(stream) && port.has_room(conn.barrier),
@@ -197,7 +217,12 @@ impl Shard {
             _ => {}
         }
         let conn = &mut clients.conns[id.index()];
-        let (held, mut taken) = (std::mem::take(&mut conn.input.held), std::mem::take(&mut conn.input.held_taken));
+        let (mut held, mut taken) = (std::mem::take(&mut conn.input.held), std::mem::take(&mut conn.input.held_taken));
+        if conn.link.is_some() && held.is_empty() && conn.takes_input() {
+            held = clients.buffers.take_vec();
+            clients.unwrap(id, &[], &mut held);
+        }
+        let conn = &mut clients.conns[id.index()];
         if conn.takes_input() && taken < held.len() {
             let read_len = if conn.input.read_bytes_left == 0 { READ_BYTES_MAX } else { conn.input.read_bytes_left };
             taken += self.feed(id, &held[taken..held.len().min(taken + read_len)]);

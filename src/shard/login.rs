@@ -22,11 +22,15 @@ const CHECK_PATIENCE: Duration = Duration::from_secs(30);
 impl Clients {
     /// Sends the first `INFO`, and starts the time that the client has to log in.
     pub fn greet(&mut self, id: ConnId) {
+        self.await_login(id);
+        self.write_info(id);
+    }
+
+    pub fn await_login(&mut self, id: ConnId) {
         let conn = &mut self.conns[id.index()];
         conn.handshake = Handshake::Greeted;
         conn.login_deadline = self.live.policy.logins.timeout(conn.entrance).map(|timeout| self.now + timeout);
         self.reschedule(id);
-        self.write_info(id);
     }
 
     /// Tells a client what is true of the server, and of its account once it has had its first `PONG`.
@@ -36,15 +40,17 @@ impl Clients {
             let nonce =
                 (conn.handshake == Handshake::Greeted && policy.logins.need_nonce()).then(|| policy.nonce(conn.client));
             let is_confirmed = conn.handshake == Handshake::Confirmed;
-            let greeting = Greeting {
+            let mut greeting = Greeting {
                 auth_required: policy.logins.need_credentials(conn.entrance),
                 nonce: nonce.as_deref(),
                 remote_account: is_confirmed.then(|| policy.account(conn.account).name.as_str()),
                 acc_is_sys: is_confirmed && policy.system_account == Some(conn.account),
                 ldm: clients.is_lame_duck,
+                ..Greeting::default()
             };
             let mut info = clients.live.info.clone();
             info.max_payload = clients.payload_bytes_max(id);
+            clients.describe_listener(conn, &mut info, &mut greeting);
             info.write_line(conn.client, conn.peer.ip(), &greeting, line);
         });
     }
@@ -92,8 +98,9 @@ impl Clients {
     }
 
     /// The connection must have no subscriptions. Unless it is admitted at once, it closes or pauses.
-    pub fn log_in(&mut self, id: ConnId, credentials: Credentials) {
+    pub fn log_in(&mut self, id: ConnId, mut credentials: Credentials) {
         let conn = &mut self.conns[id.index()];
+        conn.add_cookies(&mut credentials);
         conn.attempt = (credentials != Credentials::default()).then(|| Box::new(Attempt::new(credentials)));
         (conn.seat, conn.open_replies, conn.login_deadline) = (None, None, Some(self.now + CHECK_PATIENCE));
         (conn.logins, conn.hides_stored) = (conn.logins.wrapping_add(1), false);
@@ -126,9 +133,10 @@ impl Clients {
         true
     }
 
-    /// The user that the connection's certificate names, among `Logins::certificate_users`.
-    fn certificate_user(&self, _id: ConnId) -> Option<String> {
-        None
+    /// The user that the connection's certificate names.
+    fn certificate_user(&self, id: ConnId) -> Option<String> {
+        let conn = &self.conns[id.index()];
+        self.live.policy.logins.certificate_user(conn.tls()?.client.as_ref()?, conn.entrance).map(str::to_owned)
     }
 
     fn start_check(&mut self, id: ConnId, check: Check) {

@@ -20,6 +20,7 @@ mod events;
 mod facts;
 mod intake;
 mod latency;
+mod links;
 mod login;
 mod message_trace;
 mod orders;
@@ -62,7 +63,7 @@ use self::streams::Streams;
 use crate::ids::{ClientId, ConnId, ShardId};
 use crate::jetstream::Engine;
 use crate::mesh::{PayloadPool, Port};
-use crate::protocol::{Parting, ProtocolError, Scratch};
+use crate::protocol::{Parting, Scratch};
 use crate::routing::{Resolver, ResolverStats};
 use crate::transport::Entrance;
 
@@ -113,6 +114,8 @@ pub struct Shard {
     /// Empty between turns; it only keeps its memory.
     paused_before: Vec<ConnId>,
     scratch: Scratch,
+    /// The protocol's bytes in the read being handled, if that came through a link.
+    unwrapped: Vec<u8>,
     errands: VecDeque<Errand>,
     is_stopping: bool,
 }
@@ -139,18 +142,14 @@ impl Shard {
             paused: Vec::new(),
             paused_before: Vec::new(),
             scratch: Scratch::default(),
+            unwrapped: Vec::new(),
             errands: VecDeque::new(),
             is_stopping: false,
         }
     }
 
     pub fn handle_open(&mut self, now: Instant, arrival: Arrival) -> ConnId {
-        let clients = self.clients_at(now);
-        let id = clients.open(arrival);
-        if !arrival.is_admitted {
-            clients.fail(id, ProtocolError::TooManyConnections);
-        }
-        id
+        self.clients_at(now).open(arrival)
     }
 
     pub fn handle_writable(&mut self, id: ConnId) {
@@ -215,15 +214,19 @@ impl Shard {
     pub fn take_flushes(&mut self, due: &mut Vec<ConnId>) {
         let clients = &mut self.dispatcher.clients;
         due.clear();
-        due.extend(clients.flush_due.drain(..).filter(|id| {
+        due.append(&mut clients.flush_due);
+        let count = due.len();
+        due.retain(|&id| {
             let conn = &mut clients.conns[id.index()];
             conn.is_flush_due = false;
-            !conn.output.is_empty()
-        }));
+            if conn.link.is_some() { clients.wrap(id, count) } else { !conn.output.is_empty() }
+        });
     }
 
     pub fn output(&self, id: ConnId) -> impl Iterator<Item = &[u8]> {
-        self.dispatcher.clients.conns[id.index()].output.slices()
+        let conn = &self.dispatcher.clients.conns[id.index()];
+        let (mut wire, mut slices) = (conn.link.as_ref().map(|link| Some(link.wire())), conn.output.slices());
+        std::iter::from_fn(move || wire.as_mut().map_or_else(|| slices.next(), Option::take))
     }
 
     pub fn poll_action(&mut self) -> Option<(ConnId, Action)> {

@@ -33,6 +33,9 @@ impl Reload {
         self.live.take().into_iter().for_each(|live| clients.adopt(live));
         let end = clients.conns.capacity().min(self.next_slot + SLOTS_PER_STEP_MAX);
         for slot in std::mem::replace(&mut self.next_slot, end)..end {
+            if clients.conns.contains(slot) {
+                clients.check_pin(ConnId(slot as u32));
+            }
             let Some(conn) = clients.conns.get(slot) else { continue };
             // One that has yet to log in will do so under the new settings.
             let is_in = conn.handshake != Handshake::Arrived && conn.login_deadline.is_none();

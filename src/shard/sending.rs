@@ -2,6 +2,9 @@
 //!
 //! A subscriber above 75% of `max_pending` that still reads is marked congested, and its publishers pause. One that
 //! has taken nothing for `FROZEN_AFTER` slows nobody, and goes at `max_pending` or `write_deadline`.
+//!
+//! With `write_timeout: close`, what waits when a socket fills must all leave within `write_deadline`. With `retry`,
+//! each such period in which it takes anything earns another.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +12,8 @@ use tracing::{debug, info};
 
 use super::Sent;
 use super::clients::Clients;
-use super::connection::{Blocked, Linger, Phase};
+use super::connection::{Blocked, Linger, Period, Phase};
+use crate::config::WriteTimeout;
 use crate::ids::{ConnAddr, ConnId};
 use crate::protocol::Parting;
 
@@ -41,7 +45,7 @@ impl Clients {
 
     pub fn flush_soon(&mut self, id: ConnId) {
         let conn = &mut self.conns[id.index()];
-        if !conn.is_flush_due && !conn.output.is_empty() {
+        if !conn.is_flush_due && conn.has_unsent() {
             conn.is_flush_due = true;
             self.flush_due.push(id);
         }
@@ -50,17 +54,19 @@ impl Clients {
     pub fn handle_sent(&mut self, id: ConnId, sent: Sent) {
         self.count_delivered(id);
         let conn = &mut self.conns[id.index()];
+        if let Sent::All(len) | Sent::Full(len) = sent {
+            match &mut conn.link {
+                None => conn.output.consume(len, &mut self.buffers),
+                Some(link) => link.consume(len, &mut self.workspace),
+            }
+        }
         match sent {
-            Sent::All(len) => {
-                conn.output.consume(len, &mut self.buffers);
+            Sent::All(_) => {
                 conn.blocked = None;
                 self.flush_soon(id);
                 self.finish_if_flushed(id);
             }
-            Sent::Full(len) => {
-                conn.output.consume(len, &mut self.buffers);
-                self.handle_full_socket(id, len > 0);
-            }
+            Sent::Full(len) => self.handle_full_socket(id, len),
             Sent::Failed(error) => {
                 debug!("{conn} - Error sending: {error}");
                 conn.parting.get_or_insert(Parting::WriteError);
@@ -71,20 +77,33 @@ impl Clients {
         self.update_congestion(id);
     }
 
-    fn handle_full_socket(&mut self, id: ConnId, took_some: bool) {
+    fn handle_full_socket(&mut self, id: ConnId, taken_len: usize) {
         let conn = &mut self.conns[id.index()];
-        let since = conn.blocked.filter(|_| !took_some).map_or(self.now, |blocked| blocked.since);
-        let deadline = self.limits.write_deadline;
-        let give_up_at = since + if conn.takes_output() { deadline } else { deadline.min(CLOSING_PATIENCE) };
+        let (deadline, pending) = (self.limits.write_deadline, conn.unsent_len());
+        let since = conn.blocked.filter(|_| taken_len == 0).map_or(self.now, |blocked| blocked.since);
+        let fresh = Period { ends_at: self.now + deadline, owed_bytes: pending, has_taken_any: taken_len > 0 };
+        let mut period = conn.blocked.map_or(fresh, |blocked| blocked.period.after(taken_len).unwrap_or(fresh));
+        let give_up_at = match self.limits.write_timeout {
+            _ if !conn.takes_output() => since + deadline.min(CLOSING_PATIENCE),
+            WriteTimeout::Default => since + deadline,
+            WriteTimeout::Retry if self.now >= period.ends_at && period.has_taken_any => {
+                info!(
+                    "{conn} - Slow Consumer State: WriteDeadline of {deadline:?} exceeded with {pending} bytes waiting"
+                );
+                period = Period { has_taken_any: false, ..fresh };
+                period.ends_at
+            }
+            WriteTimeout::Close | WriteTimeout::Retry => period.ends_at,
+        };
         if self.now >= give_up_at {
             conn.parting.get_or_insert(Parting::SlowConsumerWriteDeadline);
-            let (waited, pending) = (give_up_at - since, conn.output.len());
+            let waited = if conn.takes_output() { deadline } else { give_up_at - since };
             info!("{conn} - Slow Consumer Detected: WriteDeadline of {waited:?} exceeded with {pending} bytes waiting");
             return self.enter(id, Phase::Closed);
         }
         let is_frozen = self.now >= since + FROZEN_AFTER;
         let retry_at = give_up_at.min(self.now + if is_frozen { FROZEN_RETRY_AFTER } else { RETRY_AFTER });
-        conn.blocked = Some(Blocked { since, retry_at, is_frozen });
+        conn.blocked = Some(Blocked { since, retry_at, is_frozen, period });
         self.reschedule(id);
     }
 
@@ -128,5 +147,13 @@ impl Clients {
     #[inline]
     pub fn is_backlogged(&self, conn: ConnAddr) -> bool {
         self.shared.mesh.is_backlogged(conn)
+    }
+}
+
+impl Period {
+    /// `None` once all that it owed is sent.
+    fn after(self, taken_len: usize) -> Option<Self> {
+        let owed_bytes = self.owed_bytes.checked_sub(taken_len).filter(|&owed| owed > 0)?;
+        Some(Self { owed_bytes, has_taken_any: self.has_taken_any || taken_len > 0, ..self })
     }
 }

@@ -1,6 +1,6 @@
 //! What all the shards of one broker have in common, and the part of it that a reload replaces.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -18,6 +18,8 @@ pub struct Shared {
     live: Mutex<Arc<Live>>,
     /// One moment, by both clocks.
     started: (Instant, Timestamp),
+    /// Set before the first connection arrives.
+    pub(crate) websocket_port: OnceLock<u16>,
     pub(crate) router: Arc<Router>,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) bulletin: Bulletin,
@@ -55,6 +57,7 @@ impl Shared {
         Arc::new(Self {
             live,
             started: (Instant::now(), Timestamp::now()),
+            websocket_port: OnceLock::new(),
             router,
             mesh,
             bulletin: Bulletin::default(),

@@ -37,7 +37,7 @@ impl Clients {
 
     /// `jitter` lies in `0.0..1.0`, and keeps clients that connected together from being pinged together.
     pub fn schedule_first_ping(&mut self, id: ConnId, jitter: f32) {
-        let delay = self.limits.ping_interval.min(FIRST_PING_AFTER).mul_f32(1.0 + jitter / 5.0);
+        let delay = self.ping_interval(id).min(FIRST_PING_AFTER).mul_f32(1.0 + jitter / 5.0);
         self.conns[id.index()].keepalive.check_at = self.now + delay;
         self.reschedule(id);
     }
@@ -60,6 +60,7 @@ impl Clients {
         }
         let conn = &mut self.conns[id.index()];
         match conn.phase {
+            Phase::Open | Phase::Unreachable if conn.opening.is_some() => _ = self.advance_opening(id),
             Phase::Open | Phase::Unreachable if conn.login_deadline.is_some_and(|at| at <= self.now) => {
                 self.fail(id, ProtocolError::LoginTimeout);
             }
@@ -73,14 +74,21 @@ impl Clients {
         }
     }
 
+    pub fn ping_interval(&self, id: ConnId) -> Duration {
+        let websocket = self.live.config.listeners.websocket.as_ref();
+        let own = websocket.filter(|_| self.conns[id.index()].entrance == Entrance::WebSocket);
+        own.and_then(|own| own.ping_interval).filter(|own| !own.is_zero()).unwrap_or(self.limits.ping_interval)
+    }
+
     fn check_alive(&mut self, id: ConnId) {
+        let ping_interval = self.ping_interval(id);
         let conn = &mut self.conns[id.index()];
         conn.output.shrink();
         if conn.entrance == Entrance::Internal {
             return conn.keepalive.check_at = self.now + NEVER;
         }
         let keepalive = &mut conn.keepalive;
-        keepalive.check_at = self.now + self.limits.ping_interval;
+        keepalive.check_at = self.now + ping_interval;
         // A paused connection's PONG may be among the bytes that the broker has chosen not to read.
         let is_paused = conn.input.pause.is_some();
         if is_paused || std::mem::take(&mut keepalive.was_active) && keepalive.has_been_pinged {

@@ -1,6 +1,23 @@
-//! What lies between a socket and the NATS protocol.
+//! What lies between a socket and the NATS protocol: the PROXY protocol, TLS and WebSocket.
+//!
+//! A connection that needs any of them has an [`Opening`] until they are set up, and a [`Link`] from then on. Neither
+//! does I/O or reads a clock. A plain connection has neither.
 
-use crate::config::Config;
+mod link;
+mod opening;
+mod proxy;
+mod spares;
+mod tls;
+mod websocket;
+
+use std::sync::Arc;
+
+pub use self::link::{Ending, Link, Workspace};
+pub use self::opening::{Opening, Step, Terms};
+use self::tls::Endpoint;
+pub use self::tls::{Directory, Handshake, Identity, PeerCertificate, Progress, TlsFacts};
+pub use self::websocket::WebFacts;
+use crate::config::{Config, HandshakeFirst, Tls};
 
 /// The listener that a connection came through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,11 +31,75 @@ pub enum Entrance {
 
 /// What connections need from files that the config names.
 #[derive(Default)]
-pub struct Transports {}
+pub struct Transports {
+    client: Option<Endpoint>,
+    websocket: Option<Endpoint>,
+}
 
 impl Transports {
     /// Reads the files, so it is not for a shard to call.
-    pub fn load(_config: &Config) -> Result<Self, String> {
-        Ok(Self {})
+    pub fn load(config: &Config) -> Result<Self, String> {
+        let load = |block: &str, tls: Option<&Tls>| {
+            tls.map(Endpoint::load).transpose().map_err(|cause| format!("{block}: {cause}"))
+        };
+        let listeners = &config.listeners;
+        if listeners.ocsp != Default::default() {
+            return Err("ocsp is not available".into());
+        }
+        Ok(Self {
+            client: load("tls", listeners.tls.as_ref())?,
+            websocket: load("websocket tls", listeners.websocket.as_ref().and_then(|web| web.tls.as_ref()))?,
+        })
+    }
+
+    /// For the monitoring port: the client port's certificates, and no demand for the client's.
+    pub fn https(&self) -> Option<Arc<rustls::ServerConfig>> {
+        self.client.as_ref().map(|endpoint| Arc::clone(&endpoint.anonymous))
+    }
+
+    fn endpoint(&self, entrance: Entrance) -> Option<&Endpoint> {
+        if entrance == Entrance::WebSocket { self.websocket.as_ref() } else { self.client.as_ref() }
+    }
+}
+
+/// What TLS a listener asks of its clients.
+#[derive(Clone, Copy)]
+pub struct Security<'a> {
+    pub tls: &'a Tls,
+    /// A client that has had `INFO` in the clear may go on so.
+    pub is_optional: bool,
+    first: HandshakeFirst,
+}
+
+impl<'a> Security<'a> {
+    /// `None` if the listener has no TLS.
+    pub fn of(entrance: Entrance, config: &'a Config) -> Option<Self> {
+        let listeners = &config.listeners;
+        match entrance {
+            Entrance::Internal => None,
+            Entrance::WebSocket => {
+                let tls = listeners.websocket.as_ref()?.tls.as_ref()?;
+                Some(Self { tls, is_optional: false, first: HandshakeFirst::Always })
+            }
+            Entrance::Tcp | Entrance::Unix => {
+                let tls = listeners.tls.as_ref()?;
+                // Nobody can overhear a Unix socket, but where certificates say who may come in, they say it here too.
+                if entrance == Entrance::Unix && !tls::verifies(tls) && tls.pinned_certs.is_empty() {
+                    return Some(Self { tls, is_optional: true, first: HandshakeFirst::No });
+                }
+                let is_optional = listeners.allow_non_tls && tls.handshake_first != HandshakeFirst::Always;
+                Some(Self { tls, is_optional, first: tls.handshake_first })
+            }
+        }
+    }
+
+    pub fn verifies(&self) -> bool {
+        tls::verifies(self.tls)
+    }
+
+    /// Whether a connection with this TLS, or none, passes its listener's `pinned_certs`.
+    pub fn allows(entrance: Entrance, config: &Config, facts: Option<&TlsFacts>) -> bool {
+        Security::of(entrance, config)
+            .is_none_or(|security| facts.is_none() && security.is_optional || tls::is_pinned(security.tls, facts))
     }
 }

@@ -15,7 +15,7 @@ use crate::monitor::Observer;
 use crate::monitor::clock::{Moment, Time, uptime};
 use crate::shard::survey::{self, Findings, Scope, SubQuery, Subjects};
 use crate::shard::{ConnFacts, Departure, SubFacts};
-use crate::transport::Entrance;
+use crate::transport::{Entrance, PeerCertificate, TlsFacts};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -96,6 +96,8 @@ struct ConnInfo {
     lang: Box<str>,
     #[serde(skip_serializing_if = "is_default")]
     version: Box<str>,
+    #[serde(flatten)]
+    tls: Option<TlsInfo>,
     #[serde(skip_serializing_if = "is_default")]
     authorized_user: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -106,6 +108,40 @@ struct ConnInfo {
     subscriptions_list: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     subscriptions_list_detail: Vec<SubDetail>,
+}
+
+#[derive(Serialize)]
+struct TlsInfo {
+    tls_version: &'static str,
+    tls_cipher_suite: &'static str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tls_peer_certs: Vec<PeerCert>,
+    #[serde(skip_serializing_if = "is_default")]
+    tls_first: bool,
+}
+
+#[derive(Serialize)]
+struct PeerCert {
+    subject: String,
+    spki_sha256: String,
+    cert_sha256: String,
+}
+
+impl TlsInfo {
+    fn new(tls: &TlsFacts, shows_users: bool) -> Self {
+        let describe = |certificate: &PeerCertificate| PeerCert {
+            subject: certificate.subject.clone(),
+            spki_sha256: super::hex(&certificate.spki_sha256),
+            cert_sha256: super::hex(&certificate.cert_sha256),
+        };
+        let chain = tls.client.iter().filter(|_| shows_users).flat_map(|client| &client.chain);
+        Self {
+            tls_version: tls.version,
+            tls_cipher_suite: tls.cipher_suite,
+            tls_peer_certs: chain.map(describe).collect(),
+            tls_first: tls.is_first,
+        }
+    }
 }
 
 enum Row {
@@ -267,6 +303,7 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
         name: conn.introduction.name.clone(),
         lang: conn.introduction.lang.clone(),
         version: conn.introduction.version.clone(),
+        tls: conn.tls.as_ref().map(|tls| TlsInfo::new(tls, options.auth)),
         authorized_user: if options.auth { conn.user.to_string() } else { String::new() },
         account: if conn.account == AccountId::GLOBAL { String::new() } else { account.clone() },
         name_tag: account,

@@ -1,0 +1,200 @@
+//! One connection's transport: it unwraps what the socket brings and wraps what the protocol sends, both in order.
+//!
+//! It wraps more only when the socket has taken all that it wrapped before. So a slow client's backlog stays in the
+//! connection's output, where `max_pending` counts it, and an idle link holds no buffer.
+
+use super::spares::Spares;
+use super::tls::{self, Records, TlsFacts};
+use super::websocket::{self, Deflate, WebFacts, WebSocket};
+use crate::config::Limits;
+use crate::protocol::Parting;
+
+/// Room for the framing of a batch, beyond a 128th of its length.
+const FRAMING_BYTES: usize = 64;
+/// Room for an operation's name and line ends.
+const OPERATION_BYTES: usize = 128;
+
+/// Working memory that all of a shard's links share.
+#[derive(Default)]
+pub struct Workspace {
+    pub(super) spares: Spares,
+    deflate: Deflate,
+    /// WebSocket frames on their way into or out of TLS.
+    frames: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Link {
+    pub(super) tls: Option<(Box<Records>, TlsFacts)>,
+    pub(super) websocket: Option<Box<WebSocket>>,
+    /// What is wrapped, and how much of it the socket has taken.
+    wire: Vec<u8>,
+    sent_len: usize,
+    /// What to say once the output is all wrapped.
+    farewell: Option<Parting>,
+}
+
+/// Why a link yields no more input.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Ending {
+    pub parting: Parting,
+    /// What the client did wrong, for the log.
+    pub fault: Option<String>,
+}
+
+impl Ending {
+    pub(super) fn fault(parting: Parting, fault: String) -> Self {
+        Self { parting, fault: Some(fault) }
+    }
+}
+
+impl From<tls::End> for Ending {
+    fn from(end: tls::End) -> Self {
+        match end {
+            tls::End::Closed => Self { parting: Parting::ClientClosed, fault: None },
+            tls::End::Alerted(alert) => Self::fault(Parting::ClientClosed, format!("TLS alert received: {alert:?}")),
+            tls::End::Fault(alert) => Self::fault(Parting::ProtocolViolation, format!("TLS error: {alert:?}")),
+        }
+    }
+}
+
+impl From<&websocket::End> for Ending {
+    fn from(end: &websocket::End) -> Self {
+        let (parting, fault) = match *end {
+            websocket::End::Closed(_) => return Self { parting: Parting::ClientClosed, fault: None },
+            websocket::End::Violation(words) => (Parting::ProtocolViolation, words),
+            websocket::End::Undecodable => (Parting::ProtocolViolation, "a compressed message is corrupt"),
+            websocket::End::TooLarge => (Parting::PayloadTooLarge, "a compressed message exceeds the maximum payload"),
+        };
+        Self::fault(parting, format!("websocket error: {fault}"))
+    }
+}
+
+impl Link {
+    pub fn tls(&self) -> Option<&TlsFacts> {
+        self.tls.as_ref().map(|(_, facts)| facts)
+    }
+
+    pub fn websocket(&self) -> Option<&WebFacts> {
+        self.websocket.as_ref().map(|websocket| &websocket.facts)
+    }
+
+    /// Whether the connection can do without it from now on.
+    pub fn is_needless(&self) -> bool {
+        self.tls.is_none() && self.websocket.is_none() && self.wire.is_empty()
+    }
+
+    /// Appends the protocol's bytes in `input` to `plain`, also where it returns an ending, which takes effect after
+    /// them and the backlog. While the connection `is_paused`, nothing is inflated.
+    pub fn unwrap(
+        &mut self,
+        input: &[u8],
+        (limits, is_paused): (&Limits, bool),
+        plain: &mut Vec<u8>,
+        Workspace { spares, deflate, frames }: &mut Workspace,
+    ) -> Result<(), Ending> {
+        let Some(websocket) = &mut self.websocket else {
+            match &mut self.tls {
+                Some((records, _)) => records.open(input, plain, spares)?,
+                None => plain.extend_from_slice(input),
+            }
+            return Ok(());
+        };
+        frames.clear();
+        let (opened, input) = match &mut self.tls {
+            Some((records, _)) => (records.open(input, frames, spares), &frames[..]),
+            None => (Ok(()), input),
+        };
+        if is_paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
+            websocket.hold(input);
+        } else {
+            websocket.read(input, plain, deflate, limits.max_payload + limits.max_control_line + OPERATION_BYTES)?;
+        }
+        Ok(opened?)
+    }
+
+    /// Input that a later `unwrap` will go on with, even if it is given none.
+    pub fn backlog_len(&self) -> usize {
+        self.websocket.as_ref().map_or(0, |websocket| websocket.backlog_len())
+    }
+
+    /// Wraps up to `len_max` of the `len` bytes in `output`, and returns how many it took.
+    pub fn wrap<'a>(
+        &mut self,
+        output: impl Iterator<Item = &'a [u8]>,
+        (len, len_max): (usize, usize),
+        Workspace { spares, deflate, frames }: &mut Workspace,
+    ) -> usize {
+        if !self.wire.is_empty() || len == 0 && !self.has_unsent() {
+            return 0;
+        }
+        let taken = len.min(self.websocket.as_ref().map_or(len_max, |websocket| websocket.batch_len(len_max)));
+        let farewell = self.farewell.take_if(|_| taken == len);
+        let pieces = output.scan(taken, |left, piece| {
+            let piece = &piece[..piece.len().min(*left)];
+            *left -= piece.len();
+            (!piece.is_empty()).then_some(piece)
+        });
+        self.wire = spares.take(taken + taken / 128 + FRAMING_BYTES);
+        match (&mut self.websocket, &mut self.tls) {
+            (Some(websocket), tls) => {
+                frames.clear();
+                let to = if tls.is_some() { &mut *frames } else { &mut self.wire };
+                websocket.write(pieces, taken, to, deflate);
+                farewell.inspect(|&parting| websocket.write_farewell(parting, to));
+                if let Some((records, _)) = tls {
+                    records.seal([&frames[..]], &mut self.wire);
+                }
+            }
+            (None, Some((records, _))) => records.seal(pieces, &mut self.wire),
+            (None, None) => pieces.for_each(|piece| self.wire.extend_from_slice(piece)),
+        }
+        if let Some(((records, _), _)) = self.tls.as_mut().zip(farewell) {
+            records.seal_farewell(&mut self.wire);
+        }
+        if self.wire.is_empty() {
+            spares.give(&mut self.wire);
+        }
+        taken
+    }
+
+    /// Sends part of an opening, under whatever TLS there is by now.
+    pub fn send_now(&mut self, bytes: &[u8]) {
+        match &mut self.tls {
+            Some((records, _)) => records.seal([bytes], &mut self.wire),
+            None => self.wire.extend_from_slice(bytes),
+        }
+    }
+
+    /// What is ready for the socket.
+    pub fn wire(&self) -> &[u8] {
+        &self.wire[self.sent_len..]
+    }
+
+    pub fn consume(&mut self, len: usize, workspace: &mut Workspace) {
+        self.sent_len += len;
+        if self.sent_len == self.wire.len() {
+            self.sent_len = 0;
+            workspace.spares.give(&mut self.wire);
+        }
+    }
+
+    /// Whether it has something to send even if the protocol has not.
+    pub fn has_unsent(&self) -> bool {
+        !self.wire.is_empty()
+            || self.farewell.is_some()
+            || self.websocket.as_ref().is_some_and(|websocket| websocket.owes_pong())
+    }
+
+    /// Has a close frame and a TLS alert follow the output.
+    pub fn close(&mut self, parting: Parting) {
+        self.farewell = Some(parting).filter(|_| self.tls.is_some() || self.websocket.is_some());
+    }
+
+    /// Forgets what a socket that has failed will never take.
+    pub fn abandon(&mut self, workspace: &mut Workspace) {
+        self.farewell = None;
+        self.websocket.iter_mut().for_each(|websocket| websocket.forget_pongs());
+        self.consume(self.wire().len(), workspace);
+    }
+}

@@ -1,0 +1,290 @@
+//! What comes before the NATS protocol: a PROXY header, a TLS handshake and a WebSocket request, in that order.
+//!
+//! No byte of a client that owes TLS reaches the protocol in the clear. Each stage has a deadline, and holds about
+//! 64 KiB at most, beyond the read that it is given.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::link::{Ending, Link, Workspace};
+use super::proxy::{self, Verdict};
+use super::tls::{self, Handshake, Outcome, Progress};
+use super::websocket::{WebSocket, upgrade};
+use super::{Entrance, Security, Transports};
+use crate::config::{Config, HandshakeFirst};
+use crate::protocol::Parting;
+
+const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Without `handshake_timeout`, nats-server waits for ever.
+const WEBSOCKET_TIMEOUT: Duration = Duration::from_secs(10);
+const THROTTLED: &[u8] = b"-ERR 'Connection throttling is active. Please try again later.'\r\n";
+const NOT_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
+
+pub struct Opening {
+    entrance: Entrance,
+    stage: Stage,
+    /// What has come, and no stage has taken.
+    input: Vec<u8>,
+    deadline: Instant,
+    info: Info,
+}
+
+enum Stage {
+    Proxy,
+    /// It is not yet known whether TLS follows.
+    Choice,
+    Handshake(Handshake),
+    /// The handshake is on another thread.
+    Away,
+    Back(Progress),
+    /// The decrypted request, as far as it has come.
+    Request(Vec<u8>),
+    Done,
+}
+
+/// When `INFO` is sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Info {
+    Now,
+    /// Then, unless the client has begun a handshake.
+    At(Instant),
+    WhenOpen,
+    Sent,
+}
+
+/// What an opening needs of its shard.
+pub enum Step {
+    Wait,
+    /// Send `INFO` in the clear.
+    Greet,
+    /// The client's real address.
+    Proxied(SocketAddr),
+    /// Have another thread take a step of this, and give the result to [`Opening::handle_progress`].
+    Compute(Handshake),
+    /// The protocol begins. `rest` is for the link to unwrap.
+    Open {
+        owes_info: bool,
+        rest: Vec<u8>,
+    },
+}
+
+/// The settings in force, and the time.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub config: &'a Config,
+    pub transports: &'a Transports,
+    pub now: Instant,
+}
+
+impl Opening {
+    /// `None` where the protocol begins at once.
+    pub fn begin(entrance: Entrance, config: &Config, now: Instant) -> Option<Self> {
+        let security = Security::of(entrance, config);
+        let info = match security.map_or(HandshakeFirst::No, |security| security.first) {
+            _ if entrance == Entrance::WebSocket => Info::WhenOpen,
+            HandshakeFirst::No => Info::Now,
+            HandshakeFirst::Always => Info::WhenOpen,
+            HandshakeFirst::Within(delay) => Info::At(now + delay),
+        };
+        let (stage, timeout) = match entrance {
+            Entrance::Internal => return None,
+            Entrance::WebSocket => {
+                let timeout = config.listeners.websocket.as_ref().and_then(|websocket| websocket.handshake_timeout);
+                (Stage::Choice, timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(WEBSOCKET_TIMEOUT))
+            }
+            _ if config.listeners.proxy_protocol => (Stage::Proxy, PROXY_TIMEOUT),
+            _ => (Stage::Choice, security?.tls.timeout),
+        };
+        let began = if let Info::At(at) = info { at } else { now };
+        Some(Self { entrance, stage, input: Vec::new(), deadline: began + timeout, info })
+    }
+
+    /// Whether `INFO` is the first thing on the connection.
+    pub fn greets_first(&self) -> bool {
+        self.info == Info::Now
+    }
+
+    pub fn awaits_proxy(&self) -> bool {
+        matches!(self.stage, Stage::Proxy)
+    }
+
+    /// When `step` is next due without input.
+    pub fn deadline(&self) -> Instant {
+        if let Info::At(at) = self.info { at.min(self.deadline) } else { self.deadline }
+    }
+
+    pub fn hold(&mut self, input: &[u8]) {
+        self.input.extend_from_slice(input);
+    }
+
+    pub fn held_len(&self) -> usize {
+        self.input.len()
+    }
+
+    pub fn handle_progress(&mut self, progress: Progress) {
+        self.stage = Stage::Back(progress);
+    }
+
+    /// Call until it returns `Wait`, `Open` or an ending.
+    pub fn step(&mut self, link: &mut Link, terms: Terms<'_>, workspace: &mut Workspace) -> Result<Step, Ending> {
+        if self.info == Info::Now || matches!(self.info, Info::At(at) if at <= terms.now && !self.has_chosen()) {
+            self.info = Info::Sent;
+            return Ok(Step::Greet);
+        }
+        loop {
+            let step = match std::mem::replace(&mut self.stage, Stage::Done) {
+                Stage::Proxy => self.read_proxy_header(terms)?,
+                Stage::Choice => self.choose(link, terms)?,
+                Stage::Handshake(handshake) => Some(self.gather_record(handshake, link)?),
+                Stage::Away => self.wait_in(Stage::Away),
+                Stage::Back(progress) => self.take_progress(progress, link, terms).map(|()| None)?,
+                Stage::Request(request) => self.read_request(request, link, terms, workspace)?,
+                Stage::Done => {
+                    Some(Step::Open { owes_info: self.info != Info::Sent, rest: std::mem::take(&mut self.input) })
+                }
+            };
+            match step {
+                Some(Step::Wait) if terms.now >= self.deadline => return Err(self.timeout()),
+                Some(step) => return Ok(step),
+                None => {}
+            }
+        }
+    }
+
+    fn has_chosen(&self) -> bool {
+        matches!(self.stage, Stage::Choice) && !self.input.is_empty()
+    }
+
+    fn wait_in(&mut self, stage: Stage) -> Option<Step> {
+        self.stage = stage;
+        Some(Step::Wait)
+    }
+
+    /// Health checks connect and say nothing, so only a PROXY header that never ends is a fault.
+    fn timeout(&self) -> Ending {
+        match self.stage {
+            Stage::Proxy if !self.input.is_empty() => proxy_fault("it did not end in time"),
+            Stage::Proxy | Stage::Request(_) => Ending { parting: Parting::ProtocolViolation, fault: None },
+            _ => Ending { parting: Parting::TlsHandshakeFailure, fault: None },
+        }
+    }
+
+    fn read_proxy_header(&mut self, terms: Terms<'_>) -> Result<Option<Step>, Ending> {
+        let (len, client) = match proxy::parse(&self.input).map_err(proxy_fault)? {
+            Verdict::Incomplete => return Ok(self.wait_in(Stage::Proxy)),
+            Verdict::Absent => (0, None),
+            Verdict::Header { len, client } => (len, client),
+        };
+        self.input = self.input.split_off(len);
+        self.stage = Stage::Choice;
+        if let Some(security) = Security::of(self.entrance, terms.config) {
+            self.deadline = if let Info::At(at) = self.info { at } else { terms.now } + security.tls.timeout;
+        }
+        Ok(client.map(Step::Proxied))
+    }
+
+    fn choose(&mut self, link: &mut Link, terms: Terms<'_>) -> Result<Option<Step>, Ending> {
+        let endpoint = terms.transports.endpoint(self.entrance);
+        let Some((security, endpoint)) = Security::of(self.entrance, terms.config).zip(endpoint) else {
+            self.stage = self.after_tls();
+            return Ok(None);
+        };
+        if let Info::At(_) = self.info {
+            if self.input.is_empty() {
+                return Ok(self.wait_in(Stage::Choice));
+            }
+            self.info = Info::WhenOpen;
+        }
+        if security.is_optional && self.info == Info::Sent {
+            match self.input.first() {
+                Some(&tls::HANDSHAKE) => self.deadline = terms.now + security.tls.timeout,
+                None if terms.now < self.deadline => return Ok(self.wait_in(Stage::Choice)),
+                _ => return Ok(None),
+            }
+        }
+        let limit = security.tls.connection_rate_limit.filter(|_| self.entrance != Entrance::WebSocket);
+        if limit.is_some_and(|limit| !endpoint.admits(limit, terms.now)) {
+            link.send_now(THROTTLED);
+            return Err(Ending { parting: Parting::TooManyConnections, fault: None });
+        }
+        self.stage = Stage::Handshake(Handshake::new(endpoint.config.clone()));
+        Ok(None)
+    }
+
+    fn after_tls(&self) -> Stage {
+        if self.entrance == Entrance::WebSocket { Stage::Request(Vec::new()) } else { Stage::Done }
+    }
+
+    fn gather_record(&mut self, mut handshake: Handshake, link: &mut Link) -> Result<Step, Ending> {
+        handshake.input.append(&mut std::mem::take(&mut self.input));
+        match handshake.next_record_len() {
+            Ok(Some(_)) => {
+                self.stage = Stage::Away;
+                Ok(Step::Compute(handshake))
+            }
+            Ok(None) => {
+                self.stage = Stage::Handshake(handshake);
+                Ok(Step::Wait)
+            }
+            Err(cause) => {
+                if self.entrance == Entrance::WebSocket && handshake.input.starts_with(b"GET ") {
+                    link.send_now(NOT_HTTPS);
+                }
+                Err(handshake_fault(cause))
+            }
+        }
+    }
+
+    fn take_progress(&mut self, progress: Progress, link: &mut Link, terms: Terms<'_>) -> Result<(), Ending> {
+        link.send_now(&progress.output);
+        match progress.outcome.map_err(|cause| handshake_fault(&cause))? {
+            Outcome::Unfinished(handshake) => self.stage = Stage::Handshake(handshake),
+            Outcome::Finished { records, mut facts, rest } => {
+                facts.is_first = self.info != Info::Sent && self.entrance != Entrance::WebSocket;
+                link.tls = Some((records, facts));
+                if !Security::allows(self.entrance, terms.config, link.tls()) {
+                    return Err(handshake_fault("certificate not pinned"));
+                }
+                self.input.splice(..0, rest);
+                self.stage = self.after_tls();
+            }
+        }
+        Ok(())
+    }
+
+    fn read_request(
+        &mut self,
+        mut request: Vec<u8>,
+        link: &mut Link,
+        terms: Terms<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<Option<Step>, Ending> {
+        let gone = Ending { parting: Parting::ServerShutdown, fault: None };
+        let settings = terms.config.listeners.websocket.as_ref().ok_or(gone)?;
+        let judged_len = request.len();
+        let input = std::mem::take(&mut self.input);
+        // The link gives an ending again at its next call, so one that follows a whole request is not lost.
+        let opened = link.unwrap(&input, (&terms.config.limits, false), &mut request, workspace);
+        match upgrade::judge(&request, judged_len, settings) {
+            Ok(None) => opened.map(|()| self.wait_in(Stage::Request(request))),
+            Ok(Some(upgrade)) => {
+                link.send_now(upgrade.response.as_bytes());
+                link.websocket = Some(Box::new(WebSocket::new(upgrade.facts, request.split_off(upgrade.request_len))));
+                Ok(None)
+            }
+            Err(rejection) => {
+                link.send_now(rejection.response().as_bytes());
+                let fault = format!("websocket handshake error: {}", rejection.reason);
+                Err(Ending::fault(Parting::ProtocolViolation, fault))
+            }
+        }
+    }
+}
+
+fn proxy_fault(cause: &str) -> Ending {
+    Ending::fault(Parting::ProtocolViolation, format!("Error reading PROXY protocol header: {cause}"))
+}
+
+fn handshake_fault(cause: &str) -> Ending {
+    Ending::fault(Parting::TlsHandshakeFailure, format!("TLS handshake error: {cause}"))
+}

@@ -1,0 +1,34 @@
+//! Buffers that a shard's links borrow, so that a busy link allocates nothing and an idle one holds nothing.
+
+/// The least capacity in each class: a short message, a whole TLS record, and a batch, which grows as needed.
+const CLASS_BYTES: [usize; 3] = [1 << 10, 20 << 10, 128 << 10];
+/// Spare memory kept in each class; what comes back beyond it is freed.
+const SPARE_BYTES_MAX: usize = 16 << 20;
+
+#[derive(Default)]
+pub struct Spares {
+    buffers: [Vec<Vec<u8>>; CLASS_BYTES.len()],
+    bytes: [usize; CLASS_BYTES.len()],
+}
+
+impl Spares {
+    /// An empty buffer that suits `len` bytes.
+    pub fn take(&mut self, len: usize) -> Vec<u8> {
+        let class = CLASS_BYTES.iter().position(|&size| len <= size).unwrap_or(CLASS_BYTES.len() - 1);
+        let Some(spare) = self.buffers[class].pop() else { return Vec::with_capacity(len.max(CLASS_BYTES[class])) };
+        self.bytes[class] -= spare.capacity();
+        spare
+    }
+
+    /// Leaves `buffer` empty and without memory.
+    pub fn give(&mut self, buffer: &mut Vec<u8>) {
+        let mut buffer = std::mem::take(buffer);
+        if let Some(class) = CLASS_BYTES.iter().rposition(|&size| buffer.capacity() >= size)
+            && self.bytes[class] + buffer.capacity() <= SPARE_BYTES_MAX
+        {
+            buffer.clear();
+            self.bytes[class] += buffer.capacity();
+            self.buffers[class].push(buffer);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The server's own certificates. A client gets the first that suits it and bears the name it asked for.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use x509_parser::extensions::GeneralName;
+
+use super::der::parse_certificate;
+use super::identity::alternative_names;
+use super::pem;
+
+#[derive(Debug)]
+pub struct Certificate {
+    pub key: Arc<CertifiedKey>,
+    hosts: Vec<String>,
+}
+
+impl Certificate {
+    pub fn load(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -> Result<Self, String> {
+        let chain = pem::certificates("cert_file", cert_file)?;
+        let key = provider.key_provider.load_private_key(pem::private_key(key_file)?).map_err(|_| {
+            format!("key_file {key_file:?} is none of RSA with 2048 to 4096 bits, ECDSA on P-256 or P-384, and Ed25519")
+        })?;
+        let leaf = parse_certificate(&chain[0])
+            .ok_or_else(|| format!("cert_file {cert_file:?} does not begin with an X.509 certificate"))?;
+        if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
+            return Err(format!("key_file {key_file:?} does not match the first certificate in {cert_file:?}"));
+        }
+        let hosts = alternative_names(&leaf).iter().filter_map(|name| match name {
+            GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
+            _ => None,
+        });
+        Ok(Self { hosts: hosts.collect(), key: Arc::new(CertifiedKey::new(chain.clone(), key)) })
+    }
+
+    /// rustls gives `host` in lower case.
+    fn bears(&self, host: &str) -> bool {
+        let parent = host.split_once('.').map(|(_, parent)| parent);
+        self.hosts.iter().any(|own| own == host || parent.is_some() && own.strip_prefix("*.") == parent)
+    }
+}
+
+/// There is at least one.
+#[derive(Debug)]
+pub struct Certificates(pub Vec<Certificate>);
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let suits = |certificate: &&Certificate| {
+            hello.server_name().is_none_or(|host| certificate.bears(host))
+                && certificate.key.key.choose_scheme(hello.signature_schemes()).is_some()
+        };
+        self.0.iter().find(suits).or(self.0.first()).map(|certificate| Arc::clone(&certificate.key))
+    }
+}

@@ -1,0 +1,134 @@
+//! The server's side of a TLS handshake, in steps that any thread can take. It takes no byte beyond the handshake's.
+
+use std::sync::Arc;
+
+use rustls::server::UnbufferedServerConnection;
+use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
+use rustls::{ProtocolVersion, ServerConfig};
+
+use super::identity::Identity;
+use super::records::{Records, record_len};
+
+/// All that a client may send in a handshake. A long chain of certificates takes a quarter of it.
+const RECEIVED_BYTES_MAX: usize = 64 << 10;
+
+/// What a handshake settled.
+#[derive(Debug, Clone)]
+pub struct TlsFacts {
+    /// `1.2` or `1.3`.
+    pub version: &'static str,
+    /// By its IANA name.
+    pub cipher_suite: &'static str,
+    /// The handshake came before `INFO`.
+    pub is_first: bool,
+    /// What the client's certificate says, if it was asked for one.
+    pub client: Option<Arc<Identity>>,
+}
+
+pub struct Handshake {
+    config: Arc<ServerConfig>,
+    /// It is made by the first step, so that a client that sends nothing costs nothing.
+    connection: Option<Box<UnbufferedServerConnection>>,
+    /// What has come and is still needed.
+    pub input: Vec<u8>,
+    /// How much of that rustls has seen. It leaves a message there until all of its records have come.
+    offered_len: usize,
+    received_len: usize,
+}
+
+/// What a step came to.
+pub struct Progress {
+    /// For the client, however it went.
+    pub output: Vec<u8>,
+    pub outcome: Result<Outcome, String>,
+}
+
+pub enum Outcome {
+    Unfinished(Handshake),
+    Finished { records: Box<Records>, facts: TlsFacts, rest: Vec<u8> },
+}
+
+impl Handshake {
+    pub fn new(config: Arc<ServerConfig>) -> Self {
+        Self { config, connection: None, input: Vec::new(), offered_len: 0, received_len: 0 }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.connection.is_some()
+    }
+
+    /// The length of the next record, if all of it has come.
+    pub fn next_record_len(&self) -> Result<Option<usize>, &'static str> {
+        let unseen = &self.input[self.offered_len..];
+        match record_len(unseen).map_err(|_| "the client does not speak TLS")? {
+            Some(len) if self.received_len + len > RECEIVED_BYTES_MAX => Err("the handshake is too long"),
+            len => Ok(len.filter(|&len| len <= unseen.len())),
+        }
+    }
+
+    /// Answers the records that have come. This signs and verifies, so it is not for a shard to call.
+    pub fn step(self) -> Progress {
+        let mut output = Vec::new();
+        let outcome = self.answer(&mut output).map_err(|cause| cause.to_string());
+        Progress { output, outcome }
+    }
+
+    fn answer(mut self, output: &mut Vec<u8>) -> Result<Outcome, Box<dyn std::error::Error>> {
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => Box::new(UnbufferedServerConnection::new(Arc::clone(&self.config))?),
+        };
+        while connection.is_handshaking() {
+            let Some(len) = self.next_record_len()? else {
+                self.connection = Some(connection);
+                self.input.shrink_to_fit();
+                return Ok(Outcome::Unfinished(self));
+            };
+            self.offered_len += len;
+            self.received_len += len;
+            if let Err(cause) = self.process(&mut connection, output, |_| true) {
+                // An alert may be waiting.
+                _ = self.process(&mut connection, output, |connection| connection.wants_write());
+                return Err(cause);
+            }
+        }
+        let suite = connection.negotiated_cipher_suite().ok_or("no cipher suite was agreed")?;
+        let facts = TlsFacts {
+            version: if connection.protocol_version() == Some(ProtocolVersion::TLSv1_3) { "1.3" } else { "1.2" },
+            cipher_suite: super::suite_name(suite),
+            is_first: false,
+            client: connection.peer_certificates().map(Identity::of).transpose()?.map(Arc::new),
+        };
+        let (secrets, keys) = connection.dangerous_into_kernel_connection()?;
+        let rest = self.input.split_off(self.offered_len);
+        Ok(Outcome::Finished { records: Box::new(Records::new(secrets, keys)), facts, rest })
+    }
+
+    fn process(
+        &mut self,
+        connection: &mut UnbufferedServerConnection,
+        output: &mut Vec<u8>,
+        goes_on: impl Fn(&UnbufferedServerConnection) -> bool,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let mut is_waiting = false;
+        while !is_waiting && goes_on(connection) {
+            let UnbufferedStatus { discard, state } =
+                connection.process_tls_records(&mut self.input[..self.offered_len]);
+            match state? {
+                ConnectionState::EncodeTlsData(mut data) => {
+                    if let Err(EncodeError::InsufficientSize(need)) = data.encode(&mut []) {
+                        let start = output.len();
+                        output.resize(start + need.required_size, 0);
+                        data.encode(&mut output[start..])?;
+                    }
+                }
+                ConnectionState::TransmitTlsData(data) => data.done(),
+                ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_) => is_waiting = true,
+                _ => return Err("the client broke off".into()),
+            }
+            self.input.drain(..discard);
+            self.offered_len -= discard;
+        }
+        Ok(())
+    }
+}

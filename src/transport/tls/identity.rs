@@ -1,0 +1,73 @@
+//! Who a client's certificate says that it is, in the forms and the order in which nats-server looks for its user.
+
+use ring::digest::{SHA256, digest};
+use rustls::pki_types::CertificateDer;
+use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::GeneralName;
+
+use super::der::parse_certificate;
+use super::names::{Directory, DistinguishedName, Subject};
+
+#[derive(Debug)]
+pub struct Identity {
+    /// The client's own certificate comes first.
+    pub chain: Vec<PeerCertificate>,
+    /// Email addresses, then DNS names, then URIs.
+    names: Vec<String>,
+    /// `None` if the subject has an attribute that a user's name cannot spell.
+    distinguished_name: Option<DistinguishedName>,
+    /// The subject as Go prints it: with its domain components last, and without them.
+    spellings: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct PeerCertificate {
+    pub subject: String,
+    /// What `pinned_certs` lists.
+    pub spki_sha256: [u8; 32],
+    pub cert_sha256: [u8; 32],
+}
+
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    digest(&SHA256, bytes).as_ref().try_into().expect("that is its length")
+}
+
+pub fn alternative_names<'a>(certificate: &'a X509Certificate<'_>) -> &'a [GeneralName<'a>] {
+    certificate.subject_alternative_name().ok().flatten().map_or(&[], |names| &names.value.general_names)
+}
+
+impl Identity {
+    pub fn of(chain: &[CertificateDer<'_>]) -> Result<Self, &'static str> {
+        let chain: Option<Vec<_>> = chain.iter().map(|der| parse_certificate(der)).collect();
+        let chain = chain.filter(|chain| !chain.is_empty()).ok_or("a certificate cannot be parsed")?;
+        let mut names: Vec<_> = alternative_names(&chain[0])
+            .iter()
+            .filter_map(|name| match *name {
+                GeneralName::RFC822Name(name) => Some((0, name)),
+                GeneralName::DNSName(name) => Some((1, name)),
+                GeneralName::URI(name) => Some((2, name)),
+                _ => None,
+            })
+            .collect();
+        names.sort_by_key(|&(rank, _)| rank);
+        let subject = Subject::of(chain[0].subject());
+        let describe = |certificate: &X509Certificate<'_>| PeerCertificate {
+            subject: Subject::of(certificate.subject()).to_string(),
+            spki_sha256: sha256(certificate.public_key().raw),
+            cert_sha256: sha256(certificate.as_raw()),
+        };
+        Ok(Self {
+            chain: chain.iter().map(describe).collect(),
+            names: names.into_iter().map(|(_, name)| name.to_owned()).collect(),
+            distinguished_name: subject.distinguished_name(),
+            spellings: subject.spellings(),
+        })
+    }
+
+    /// The user that this certificate names. `named` finds a user by its exact name.
+    pub fn find_user<User>(&self, directory: &Directory, named: impl Fn(&str) -> Option<User>) -> Option<User> {
+        let by_parts = self.distinguished_name.iter().flat_map(|name| directory.matches(name));
+        let names = self.names.iter().chain(by_parts).chain(&self.spellings);
+        names.filter(|name| !name.is_empty()).find_map(|name| named(name))
+    }
+}

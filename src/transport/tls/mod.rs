@@ -1,0 +1,149 @@
+//! TLS 1.2 and 1.3 for one listener, as its `tls` block asks. What the block forbids is never negotiated.
+//!
+//! Sessions are not resumed, so every client's certificate is judged by the settings and responders of the moment.
+
+mod certificates;
+mod der;
+mod handshake;
+mod identity;
+mod names;
+mod pem;
+mod records;
+mod verifier;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustls::crypto::ring::{cipher_suite, kx_group};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::{ServerConfig, SupportedCipherSuite};
+use tracing::warn;
+
+use self::certificates::{Certificate, Certificates};
+pub use self::handshake::{Handshake, Outcome, Progress, TlsFacts};
+pub use self::identity::{Identity, PeerCertificate};
+pub use self::names::Directory;
+pub use self::records::{End, HANDSHAKE, Records};
+use self::verifier::Verifier;
+use crate::config::{Tls, TlsVersion};
+
+/// Fastest first, which is also the order that nats-server prefers.
+static SUITES: [SupportedCipherSuite; 9] = [
+    cipher_suite::TLS13_AES_128_GCM_SHA256,
+    cipher_suite::TLS13_AES_256_GCM_SHA384,
+    cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+    cipher_suite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256,
+    cipher_suite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
+    cipher_suite::TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
+    cipher_suite::TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384,
+    cipher_suite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
+    cipher_suite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
+];
+const RATE_PERIOD: Duration = Duration::from_secs(1);
+
+/// One listener's TLS.
+pub struct Endpoint {
+    pub config: Arc<ServerConfig>,
+    /// The same, but it asks for no client certificate.
+    pub anonymous: Arc<ServerConfig>,
+    /// When the current second of `connection_rate_limit` began, and the handshakes since.
+    rate: Mutex<Option<(Instant, u64)>>,
+}
+
+impl Endpoint {
+    pub fn load(tls: &Tls) -> Result<Self, String> {
+        let provider =
+            Arc::new(CryptoProvider { cipher_suites: suites(tls), kx_groups: curves(tls)?, ..default_provider() });
+        let certificates = tls.certificates.iter().map(|(cert, key)| Certificate::load(cert, key, &provider));
+        let certificates = Arc::new(Certificates(certificates.collect::<Result<_, _>>()?));
+        if certificates.0.is_empty() {
+            return Err("cert_file and key_file are missing".into());
+        }
+        if tls.ocsp_peer.is_some() {
+            return Err("ocsp_peer is not available".into());
+        }
+        let has_older = provider.cipher_suites.iter().any(|suite| suite.tls13().is_none());
+        let versions = if has_older { rustls::ALL_VERSIONS } else { &[&rustls::version::TLS13] };
+        let build = |verifier| {
+            let builder = ServerConfig::builder_with_provider(Arc::clone(&provider)).with_protocol_versions(versions);
+            let builder = builder.map_err(|error| error.to_string())?.with_client_cert_verifier(verifier);
+            let mut config = builder.with_cert_resolver(Arc::clone(&certificates) as _);
+            config.ignore_client_order = true;
+            config.enable_secret_extraction = true;
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+            config.send_tls13_tickets = 0;
+            Ok::<_, String>(Arc::new(config))
+        };
+        let anonymous = build(WebPkiClientVerifier::no_client_auth())?;
+        // A ca_file that cannot be read is an error even while nothing needs it.
+        let needs_authorities = verifies(tls) || tls.ca_file.is_some();
+        let authorities = needs_authorities.then(|| pem::authorities(tls.ca_file.as_deref())).transpose()?;
+        let config = match authorities.filter(|_| verifies(tls)) {
+            Some(authorities) => build(Arc::new(Verifier::new(authorities, &provider)?))?,
+            None => Arc::clone(&anonymous),
+        };
+        Ok(Self { config, anonymous, rate: Mutex::new(None) })
+    }
+
+    /// Counts a handshake that is about to begin, and says whether it is within `limit` for this second.
+    pub fn admits(&self, limit: u64, now: Instant) -> bool {
+        let mut rate = self.rate.lock().expect("a panic aborts");
+        let (began, count) = rate.filter(|&(began, _)| now < began + RATE_PERIOD).unwrap_or((now, 0));
+        *rate = Some((began, count + 1));
+        if count == limit {
+            warn!("Rejecting connections due to TLS rate limiting: more than {limit} in a second");
+        }
+        count < limit
+    }
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, which docs/transports.md says")]
+fn default_provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// Whether clients must show a certificate.
+pub fn verifies(tls: &Tls) -> bool {
+    tls.verify || tls.verify_and_map
+}
+
+/// Whether `pinned_certs` lets this client in.
+pub fn is_pinned(tls: &Tls, facts: Option<&TlsFacts>) -> bool {
+    let client = facts.and_then(|facts| facts.client.as_ref());
+    tls.pinned_certs.is_empty() || client.is_some_and(|client| tls.pinned_certs.contains(&client.chain[0].spki_sha256))
+}
+
+fn suite_name(suite: SupportedCipherSuite) -> &'static str {
+    match suite.suite().as_str().unwrap_or_default() {
+        "TLS13_AES_128_GCM_SHA256" => "TLS_AES_128_GCM_SHA256",
+        "TLS13_AES_256_GCM_SHA384" => "TLS_AES_256_GCM_SHA384",
+        "TLS13_CHACHA20_POLY1305_SHA256" => "TLS_CHACHA20_POLY1305_SHA256",
+        name => name,
+    }
+}
+
+/// As in Go, the list restricts TLS 1.2 only.
+fn suites(tls: &Tls) -> Vec<SupportedCipherSuite> {
+    for name in tls.cipher_suites.iter().filter(|&name| SUITES.iter().all(|&suite| suite_name(suite) != name)) {
+        warn!("The cipher suite {name} is not available, so no client will get it");
+    }
+    let is_listed =
+        |suite| tls.cipher_suites.is_empty() || tls.cipher_suites.iter().any(|name| name == suite_name(suite));
+    let allows_older = tls.min_version == TlsVersion::V1_2;
+    SUITES.into_iter().filter(|&suite| suite.tls13().is_some() || allows_older && is_listed(suite)).collect()
+}
+
+fn curves(tls: &Tls) -> Result<Vec<&'static dyn SupportedKxGroup>, String> {
+    let known = [("X25519", kx_group::X25519), ("CurveP256", kx_group::SECP256R1), ("CurveP384", kx_group::SECP384R1)];
+    let wanted = &tls.curve_preferences;
+    let allowed = known.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name));
+    let allowed: Vec<_> = allowed.map(|&(_, group)| group).collect();
+    if allowed.is_empty() {
+        return Err("curve_preferences must include X25519, CurveP256 or CurveP384: no other is available".into());
+    }
+    for name in wanted.iter().filter(|&name| known.iter().all(|(known, _)| known != name)) {
+        warn!("The curve {name} is not available, so no client will get it");
+    }
+    Ok(allowed)
+}
