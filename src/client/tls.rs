@@ -2,7 +2,7 @@
 //!
 //! Records are decrypted in the buffer that they were read into, so a read can be as large as the caller likes.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
