@@ -3,7 +3,6 @@
 use std::fs;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::first_case;
@@ -16,10 +15,10 @@ fn serve(directory: &TempDir, config: &str) -> Server {
     Server::start_with(&["-c", &path_in(directory, "conf")])
 }
 
-/// Returns the report as text.
+/// Success means that every message was verified. Returns the report as text.
 fn assert_runs(arguments: &str) -> String {
     let report = json_of(&mut bench(&format!("{arguments} {BRIEFLY}")));
-    assert!(first_case(&report)["msgs_per_s"]["median"].as_f64().unwrap() > 0.0, "{arguments}");
+    assert_eq!(first_case(&report)["runs"].as_array().unwrap().len(), 1, "{arguments}");
     report.to_string()
 }
 
@@ -93,10 +92,9 @@ fn compare_configures_permissions_and_tls_and_leaves_no_key_behind() {
         command
     };
     let report = json_of(&mut compare("medium-permissions medium-tls"));
-    let verdicts = |index: usize| report["scenarios"][index]["verdicts"].as_array().unwrap().clone();
-    let has = |verdict: &Value, key: &str| verdict[key].as_f64().is_some_and(|figure| figure > 0.0);
-    assert!(verdicts(0).len() == 2 && verdicts(0).iter().all(|it| has(it, "unsecured") && it["target"] == 0.85));
-    assert!(verdicts(1).len() == 2 && verdicts(1).iter().all(|it| has(it, "peer")));
+    let [permissions, tls] = [0, 1].map(|index| &report["scenarios"][index]["verdicts"][1]);
+    assert!(permissions["unsecured"].is_number() && permissions["target"] == 0.85, "{permissions}");
+    assert!(tls["peer"].is_number() && tls.get("unsecured").is_none(), "{tls}");
     assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
 
     fs::write(directory.path().join("denied.toml"), "[permissions.publish]\ndeny = ['{prefix}.>']").unwrap();

@@ -69,7 +69,7 @@ def test_a_syslog_daemon_that_reads_nothing_holds_up_no_client(start, tmp_path, 
             client.pub("a", "x" * 500)
         client.flush()
         assert relays(server)
-        assert b"Starting corelay" in daemon.recv(4096)
+        assert f"[{server.process.pid}]: ".encode() in daemon.recv(4096)
 
 
 @pytest.mark.parametrize("is_abstract", [False, True], ids=["path", "abstract"])
