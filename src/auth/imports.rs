@@ -62,7 +62,11 @@ impl Imports {
                 let exports = by_name.get(import.account.as_str()).map_or(&[][..], |exporter| &exporter.exports);
                 imports.add(configured(import, exports, importer, router.account_id(&import.account)), before);
             }
-            if let Some(system) = access.system_account.as_ref().filter(|system| **system != account.name) {
+            // Any other name would not come through as itself in a subject.
+            let is_one_token = !account.name.contains(|c: char| c == '.' || c.is_whitespace());
+            if let Some(system) =
+                access.system_account.as_ref().filter(|system| **system != account.name && is_one_token)
+            {
                 let system = router.account_id(system);
                 from_system(&account.name, importer, system).into_iter().for_each(|import| imports.add(import, before));
             }

@@ -2,6 +2,7 @@
 //! then judged again, so a verdict always comes from the policy that is in force when it is given.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use base64::Engine;
@@ -25,6 +26,8 @@ pub struct Attempt {
     pub credentials: Credentials,
     /// The user that its certificate names, on a listener that maps certificates.
     pub certificate_user: Option<String>,
+    /// The client has stopped sending, and has probably given up.
+    pub has_left: Arc<AtomicBool>,
     password_finding: Option<(Arc<Password>, bool)>,
     signature_finding: Option<bool>,
     /// The trusted key that made the proxy's signature, if any did.
@@ -214,6 +217,11 @@ impl Logins {
     pub fn need_credentials(&self, entrance: Entrance) -> bool {
         let gate = &self.gates[gate_of(entrance)];
         entrance != Entrance::Internal && gate.needs_login && gate.no_auth_user.is_none()
+    }
+
+    /// Whether this is a named user who is not on the list.
+    pub fn has_lost(&self, user: Option<&User>) -> bool {
+        user.is_some_and(|user| !user.name.is_empty() && !self.members.contains_key(&user.name))
     }
 
     pub fn need_nonce(&self) -> bool {

@@ -191,7 +191,14 @@ impl Clients {
 
     /// Ends all of a connection's subscriptions before its next operation.
     pub fn unsubscribe_all(&mut self, id: ConnId) {
-        let mut orphans = self.conns[id.index()].sids.take();
+        let conn = &mut self.conns[id.index()];
+        let mut orphans = conn.sids.take();
+        // One that takes no output has none but those that it has left, and they must go before its account changes.
+        if conn.orphan_sets > 0
+            && let Some((_, left)) = self.orphans.iter_mut().find(|(owner, _)| *owner == id)
+        {
+            std::mem::swap(left, &mut orphans);
+        }
         while let Some(sub) = self.subs.next_orphan(&mut orphans) {
             self.unsubscribe(id, sub);
         }

@@ -2,7 +2,7 @@
 //!
 //! A message crosses on its publisher's shard, straight after its own account's subscribers have had it, so it stays
 //! in order with that publisher's others. As in nats-server, services chain and streams do not: a message that has
-//! crossed once is exported as a stream no further.
+//! crossed once is exported as a stream no further, and a stream's copy crosses nothing.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use super::requests::{Request, Ticket};
 use super::share::ROUTE_ENTRY;
 use crate::auth::{Import, Mapped, Service};
 use crate::config::ResponseType;
-use crate::ids::AccountId;
+use crate::ids::{AccountId, ConnAddr, ConnId};
 use crate::mesh::{Letter, Origin, Recipient};
 use crate::protocol::Message;
-use crate::routing::{Crossing, Resolver};
+use crate::routing::{Crossing, Resolver, Target};
 
 /// Imports form no cycle, but mappings can close one. A message goes no further than this.
-pub const CROSSINGS_MAX: u8 = 16;
+const CROSSINGS_MAX: u8 = 16;
 /// What one crossing is charged, besides its bytes.
 const CROSSING_WORK: usize = 16 * ROUTE_ENTRY;
 /// A consumer's reply subjects say what they acknowledge, and go through imports of their own.
@@ -29,7 +29,7 @@ const ACK_PREFIX: &[u8] = b"$JS.ACK.";
 #[derive(Clone, Copy)]
 pub struct Traveller<'a> {
     pub message: Message<'a>,
-    /// The subject of the route for a stream's output, and empty otherwise.
+    /// Empty for what a client has published or asked. For anything else, the subject of its route.
     pub routed_by: &'a [u8],
     pub origin: Origin,
     pub past: Past,
@@ -38,6 +38,10 @@ pub struct Traveller<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Past {
     pub crossings: u8,
+    /// A stream import made it, and it goes no further.
+    is_copy: bool,
+    /// It reports on another message, and is not reported on in its turn.
+    pub is_report: bool,
     /// Where it first went to a service: the requester's account, and whether that import shares.
     first_request: Option<(AccountId, bool)>,
 }
@@ -51,12 +55,30 @@ impl<'a> Traveller<'a> {
         if self.routed_by.is_empty() { self.message.subject } else { self.routed_by }
     }
 
-    /// A stream's output keeps its subject.
-    pub fn moved(mut self, account: AccountId, route: &'a [u8]) -> Self {
-        *if self.routed_by.is_empty() { &mut self.message.subject } else { &mut self.routed_by } = route;
+    /// As a copy or a response. A stored message keeps the subject that it was stored under.
+    fn moved(mut self, account: AccountId, route: &'a [u8]) -> Self {
+        if self.route() == self.message.subject {
+            self.message.subject = route;
+        }
+        self.routed_by = route;
         self.origin = Origin { account, wants_status: false, ..self.origin };
         self.past.crossings += 1;
         self
+    }
+
+    pub fn copied(mut self, account: AccountId, route: &'a [u8]) -> Self {
+        self.past.is_copy = true;
+        self.moved(account, route)
+    }
+
+    pub fn may_cross(&self) -> bool {
+        !self.past.is_copy && self.past.crossings < CROSSINGS_MAX
+    }
+
+    /// As a request. A service acts on the subject, so it sees only the one that the import has let through.
+    pub fn moved_to_service(self, account: AccountId, route: &'a [u8]) -> Self {
+        let routed_by = if self.routed_by.is_empty() { &[] } else { route };
+        Self { message: Message { subject: route, ..self.message }, routed_by, ..self.moved(account, route) }
     }
 }
 
@@ -74,7 +96,7 @@ impl Dispatcher {
         for index in earlier..self.crossings.len() {
             self.clients.work.add(CROSSING_WORK);
             is_heard |= match Crossing::of(self.crossings[index]) {
-                _ if traveller.past.crossings >= CROSSINGS_MAX => false,
+                _ if !traveller.may_cross() => false,
                 Crossing::Import(id) => {
                     live.policy.imports.get(id).is_some_and(|import| self.import(resolver, import, traveller, trail))
                 }
@@ -124,7 +146,7 @@ impl Dispatcher {
                 Mapped::Dropped => false,
             }
         } else {
-            traveller.past.crossings == 0 && self.spread(resolver, traveller.moved(import.to, &renamed), trail)
+            traveller.past.crossings == 0 && self.spread(resolver, traveller.copied(import.to, &renamed), trail)
         };
         [mapped, renamed].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
         is_heard
@@ -149,12 +171,12 @@ impl Dispatcher {
         asker.add_route(&self.clients, via, names_server);
         requester::write_headers(message.headers(), &asker, &mut headers);
 
-        let mut measurement = service.latency.as_ref().and_then(|latency| {
+        let mut measurement = service.latency.as_ref().filter(|_| !past.is_report).and_then(|latency| {
             let asker = Requester::of(&self.clients, &origin, service.shares);
             Measurement::begin(latency, (&message, &asker), (to, self.clients.now), &mut self.rng)
         });
         let slot = self.stand_in(&traveller, to, service, &mut measurement, &mut reply);
-        let mut request = traveller.moved(to, route);
+        let mut request = traveller.moved_to_service(to, route);
         request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
         request.past.first_request = Some((first_account, shares));
         self.clients.work.add(request.message.tail.len());
@@ -199,7 +221,7 @@ impl Dispatcher {
             measurement: measurement.take(),
         });
         out.extend_from_slice(self.clients.live.policy.response_prefix.as_bytes());
-        Ticket { shard: self.clients.id, slot, secret }.write(out);
+        Ticket { shard: self.clients.id, asker: origin.conn.conn(), slot, secret }.write(out);
         Some(slot)
     }
 
@@ -211,7 +233,8 @@ impl Dispatcher {
         traveller: Traveller<'_>,
         trail: &mut Trail,
     ) -> bool {
-        let (Ticket { shard, slot, secret }, origin) = (ticket, Origin { wants_status: false, ..traveller.origin });
+        let (Ticket { shard, asker, slot, secret }, origin) =
+            (ticket, Origin { wants_status: false, ..traveller.origin });
         if shard.index() >= self.clients.shared.mesh.shards() {
             return false;
         }
@@ -222,7 +245,7 @@ impl Dispatcher {
             }
             this.port.begin_letter();
             this.port.send(shard, &Letter { message, shared_tail: None, origin }, Recipient::plain(sub, routed_by));
-            this.note_sent_to_shard(shard, trail);
+            this.note_sent(Target { conn: ConnAddr::new(shard, asker), sub }, trail);
             true
         };
         if ticket.is_measured() {
@@ -247,7 +270,7 @@ impl Dispatcher {
             return false;
         };
         let (now, Traveller { message, origin, .. }) = (self.clients.now, traveller);
-        let ticket = Ticket { shard: self.clients.id, slot, secret };
+        let ticket = Ticket { shard: self.clients.id, asker: ConnId(0), slot, secret };
         let Some(request) = self.requests.find(now, ticket, origin.account) else { return false };
         if let Crossing::Responder { .. } = crossing {
             request.measurement.iter_mut().for_each(|measurement| measurement.note_responder(message.payload()));

@@ -16,6 +16,7 @@ use super::requests::Requests;
 use super::share::{ROUTE_ENTRY, SHARE_MIN};
 use super::streams::Streams;
 use crate::ids::{ConnAddr, ShardId, SubId};
+use crate::jetstream::Engine;
 use crate::mesh::{Barrier, Letter, Origin, Parcel, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
 use crate::protocol::{Message, Run};
 use crate::routing::{Crossing, Group, Member, Resolver, Route, Target};
@@ -43,6 +44,13 @@ pub struct Trail {
     pub barrier: Barrier,
     pub has_filled_ring: bool,
     pub slow_subscriber: Option<ConnAddr>,
+}
+
+/// JetStream's API takes only what a client has published. Otherwise a reply subject, a deliver subject or an exporter
+/// could make requests that no permission has seen.
+#[inline]
+pub fn is_barred(target: Target, routed_by: &[u8]) -> bool {
+    !routed_by.is_empty() && target.sub.is_service() && Engine::is_everywhere(target.sub)
 }
 
 impl Dispatcher {
@@ -76,7 +84,7 @@ impl Dispatcher {
         (target.conn.shard() == self.clients.id) & !target.sub.is_service()
     }
 
-    /// `routed_by` is the subject of the route for a stream's output, and empty otherwise.
+    /// `routed_by` is empty for what a client has published, and the subject of the route for anything else.
     #[inline(never)]
     pub fn fan_out(
         &mut self,
@@ -99,6 +107,8 @@ impl Dispatcher {
             if target.sub.is_service() {
                 if target.sub.is_crossing() {
                     self.crossings.push(target.sub);
+                    continue;
+                } else if is_barred(target, routed_by) {
                     continue;
                 }
                 self.serve_routed(target, &letter, routed_by, trail);

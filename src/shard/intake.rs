@@ -81,7 +81,7 @@ impl Shard {
         let clients = &mut self.dispatcher.clients;
         clients.now = now;
         let conn = &mut clients.conns[id.index()];
-        conn.input.has_ended = true;
+        conn.note_input_end();
         if matches!(conn.phase, Phase::Lingering(_)) {
             clients.enter(id, Phase::Closed);
         } else if conn.input.pause.is_none() {

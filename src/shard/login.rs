@@ -4,12 +4,13 @@
 //! slow check runs on another thread it is paused, and costs its shard nothing.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use tracing::error;
 
 use super::clients::Clients;
-use super::connection::{Handshake, Pause};
+use super::connection::{Connection, Handshake, Pause};
 use super::{Cost, Errand, Job, Shard};
 use crate::auth::{Attempt, Check, Rejection, User, Verdict};
 use crate::ids::{AccountId, ClientId, ConnId};
@@ -18,6 +19,15 @@ use crate::transport::Entrance;
 
 /// How long credentials that came in time may wait for their check.
 const CHECK_PATIENCE: Duration = Duration::from_secs(30);
+/// The same once the client has closed its side, so that clients that have given up do not keep the others waiting.
+const LEFT_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Connection {
+    pub fn note_input_end(&mut self) {
+        self.input.has_ended = true;
+        self.attempt.iter().for_each(|attempt| attempt.has_left.store(true, Relaxed));
+    }
+}
 
 impl Clients {
     /// Sends the first `INFO`, and starts the time that the client has to log in.
@@ -74,7 +84,9 @@ impl Clients {
     /// Call before a connection's input is parsed. Returns whether it may be.
     #[inline]
     pub fn lets_in(&mut self, id: ConnId, input: &[u8]) -> bool {
-        self.conns[id.index()].login_deadline.is_none() || self.lets_stranger_in(id, input)
+        let conn = &self.conns[id.index()];
+        assert!(conn.handshake != Handshake::Arrived, "a connection is greeted before its input is parsed");
+        conn.login_deadline.is_none() || self.lets_stranger_in(id, input)
     }
 
     /// A client that does not begin with `CONNECT` is judged as one without credentials.
@@ -124,6 +136,10 @@ impl Clients {
                 self.admit(id, user);
                 self.acknowledge(id);
             }
+            // A library gives up at an error, but reconnects after silence, perhaps with other credentials.
+            Verdict::Reject(_) if conn.login_deadline.is_none() && logins.has_lost(conn.user.as_deref()) => {
+                self.close(id, Parting::ClientClosed);
+            }
             Verdict::Reject(rejection) => self.reject(id, rejection),
             Verdict::Wait(check) => {
                 self.start_check(id, check);
@@ -141,13 +157,15 @@ impl Clients {
 
     fn start_check(&mut self, id: ConnId, check: Check) {
         let conn = &mut self.conns[id.index()];
-        conn.attempt.get_or_insert_default();
+        let (has_left, wanted_until) =
+            (Arc::clone(&conn.attempt.get_or_insert_default().has_left), self.now + LEFT_PATIENCE);
         let (login, nonce) = ((conn.client, conn.logins), self.live.policy.nonce(conn.client));
         let cost = if matches!(check, Check::Password { .. }) { Cost::Large } else { Cost::Small };
         let run = move || -> Errand {
-            let mut finding = Some(check.run(&nonce));
+            let is_wanted = !has_left.load(Relaxed) || Instant::now() < wanted_until;
+            let mut finding = is_wanted.then(|| check.run(&nonce));
             Box::new(move |shard, now| {
-                finding.take().into_iter().for_each(|finding| shard.finish_check(now, id, login, finding));
+                shard.finish_check(now, id, login, finding.take());
                 true
             })
         };
@@ -189,13 +207,20 @@ impl Clients {
 }
 
 impl Shard {
-    /// `login` tells the attempt that was checked from a later one in the same slot.
-    fn finish_check(&mut self, now: Instant, id: ConnId, login: (ClientId, u32), finding: impl FnOnce(&mut Attempt)) {
+    /// `login` tells the attempt that was checked from a later one in the same slot. No finding means no check.
+    fn finish_check(
+        &mut self,
+        now: Instant,
+        id: ConnId,
+        login: (ClientId, u32),
+        finding: Option<impl FnOnce(&mut Attempt)>,
+    ) {
         let clients = self.clients_at(now);
         let Some(conn) = clients.conns.get_mut(id.index()) else { return };
         if (conn.client, conn.logins) != login || !conn.takes_input() {
             return;
         }
+        let Some(finding) = finding else { return clients.fail(id, ProtocolError::LoginTimeout) };
         finding(conn.attempt.get_or_insert_default());
         if clients.judge(id)
             && let Some(pause @ Pause::Login) = &mut clients.conns[id.index()].input.pause

@@ -11,10 +11,10 @@ use smallvec::SmallVec;
 
 use super::latency::Measurement;
 use crate::config::ResponseType;
-use crate::ids::{AccountId, ShardId};
+use crate::ids::{AccountId, ConnId, ShardId};
 use crate::routing::Crossing;
 
-/// For one account's requests on one shard: some 500,000. Beyond it, a new request takes the place of an earlier one.
+/// For one account's requests on one shard: some 400,000. Beyond it, a new request takes the place of an earlier one.
 const ACCOUNT_BYTES_MAX: usize = 64 << 20;
 const SLOTS_PER_TURN_MAX: usize = 1024;
 /// Between two sweeps for expired requests: this much, and a microsecond more for each slot.
@@ -44,12 +44,14 @@ impl Request {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ticket {
     pub shard: ShardId,
+    /// Only so that a responder on another shard can pause while this connection is congested.
+    pub asker: ConnId,
     pub slot: u32,
     pub secret: u32,
 }
 
 impl Ticket {
-    const DIGITS: usize = 17;
+    const DIGITS: usize = 22;
 
     pub fn is_measured(self) -> bool {
         self.secret % 2 == 1
@@ -57,7 +59,8 @@ impl Ticket {
 
     /// Appends the last token of the stand-in.
     pub fn write(self, out: &mut Vec<u8>) {
-        let bits = u128::from(self.shard.0) << 60 | u128::from(self.slot) << 32 | u128::from(self.secret);
+        let place = u128::from(self.asker.0 % ConnId::COUNT_MAX as u32) << 8 | u128::from(self.shard.0);
+        let bits = place << 60 | u128::from(self.slot) << 32 | u128::from(self.secret);
         out.extend((0..Self::DIGITS).map(|place| b'A' + (bits >> (4 * place)) as u8 % 16));
     }
 
@@ -65,7 +68,7 @@ impl Ticket {
         let push = |bits: u128, byte: &u8| (b'A'..=b'P').contains(byte).then(|| bits << 4 | u128::from(byte - b'A'));
         let bits = token.iter().rev().try_fold(0, push).filter(|_| token.len() == Self::DIGITS)?;
         let slot = (bits >> 32) as u32 % Crossing::SLOTS_MAX as u32;
-        Some(Self { shard: ShardId((bits >> 60) as u8), slot, secret: bits as u32 })
+        Some(Self { shard: ShardId((bits >> 60) as u8), asker: ConnId((bits >> 68) as u32), slot, secret: bits as u32 })
     }
 }
 
@@ -181,17 +184,24 @@ mod tests {
 
     #[test]
     fn a_ticket_reads_back_and_nothing_else_reads() {
-        let (ticket, mut token) =
-            (Ticket { shard: ShardId(255), slot: (1 << 28) - 1, secret: 0x8000_0001 }, Vec::new());
+        let (ticket, mut token) = (
+            Ticket { shard: ShardId(255), asker: ConnId((1 << 20) - 1), slot: (1 << 28) - 1, secret: 0x8000_0001 },
+            Vec::new(),
+        );
         ticket.write(&mut token);
         assert_eq!(Ticket::read(&token), Some(ticket));
-        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 17]].map(Ticket::read), [None; 3]);
+        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 22]].map(Ticket::read), [None; 3]);
     }
 
     #[test]
     fn a_response_needs_the_secret_the_account_and_time_left() {
         let (mut requests, start) = (Requests::default(), Instant::now());
-        let ticket = Ticket { shard: ShardId(0), slot: requests.insert(request(1, 5, start + SECOND)), secret: 7 };
+        let ticket = Ticket {
+            shard: ShardId(0),
+            asker: ConnId(0),
+            slot: requests.insert(request(1, 5, start + SECOND)),
+            secret: 7,
+        };
         assert!(requests.find(start, ticket, AccountId(9)).is_some());
         assert!(requests.find(start, Ticket { secret: 8, ..ticket }, AccountId(9)).is_none());
         assert!(requests.find(start, ticket, AccountId(1)).is_none());

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::{Event, World, seeds};
 use crate::config::{Config, read_in_memory};
+use crate::shard::Sent;
 use crate::subject::matches_naively;
 
 const ACCOUNTS: [&str; 3] = ["A", "B", "C"];
@@ -246,4 +247,21 @@ fn shards_admit_no_more_than_an_account_allows_between_them() {
             assert_eq!(world.clients.iter().filter(|client| !client.is_closed()).count(), max, "seed {seed}");
         }
     }
+}
+
+#[test]
+fn a_client_that_changes_account_as_its_socket_fails_leaves_no_subscription_behind() {
+    let mut world = World::configured(1, 1, &config(SERVICES));
+    let [leaver, asker] = ["C", "C"].map(|name| log_in(&mut world, name, "pw"));
+    world.clients[leaver].send("SUB left group 1\r\n");
+    world.clients[asker].send("SUB in 1\r\n");
+    world.settle();
+    let (id, conn, now) = (world.clients[leaver].shard, world.clients[leaver].conn.unwrap(), world.now);
+    world.wake(id);
+    world.shard(id).handle_sent(now, conn, Sent::Failed(std::io::ErrorKind::BrokenPipe));
+    world.shard(id).handle_input(now, conn, b"CONNECT {\"user\":\"B\"}\r\n");
+    world.settle();
+    let router = &world.shared.router;
+    assert!(!router.has_listener(id, router.account_id("C"), b"left", &mut Default::default()));
+    assert!(router.has_listener(id, router.account_id("C"), b"in", &mut Default::default()));
 }

@@ -26,7 +26,7 @@ pub struct World {
     pub read_bytes_max: usize,
     /// Jobs wait for `release_jobs`.
     pub holds_jobs: bool,
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     cores: Vec<Core>,
 }
 

@@ -83,6 +83,10 @@ impl Link {
 
     /// A message that meets a broken connection is lost.
     pub fn publish(&self, subject: &[u8], content_encoding: Option<&str>, payload: &[u8]) {
+        // An account's name may have a space, and a subject may not.
+        if subject.iter().any(u8::is_ascii_whitespace) {
+            return;
+        }
         let headers = content_encoding.map(|name| format!("NATS/1.0\r\nContent-Encoding: {name}\r\n\r\n"));
         let (name, rest) = match headers {
             Some(headers) => ("HPUB ", format!(" {} {}\r\n{headers}", headers.len(), headers.len() + payload.len())),

@@ -11,8 +11,8 @@ use crate::jetstream::Engine;
 use crate::mesh::{Letter, Origin, SHARED_BYTES_MIN};
 use crate::protocol::Message;
 use crate::routing::{Crossing, Resolver, Target};
-use crate::shard::crossing::{CROSSINGS_MAX, Traveller};
-use crate::shard::dispatch::{Dispatcher, Trail};
+use crate::shard::crossing::Traveller;
+use crate::shard::dispatch::{Dispatcher, Trail, is_barred};
 use crate::shard::share::ROUTE_ENTRY;
 
 impl Dispatcher {
@@ -52,7 +52,9 @@ impl Dispatcher {
         for target in services {
             self.clients.work.add(message.tail.len());
             is_heard |= if target.sub.is_crossing() {
-                traveller.past.crossings < CROSSINGS_MAX && self.walk_across(resolver, target, traveller, report, trail)
+                traveller.may_cross() && self.walk_across(resolver, target, traveller, report, trail)
+            } else if is_barred(target, traveller.routed_by) {
+                false
             } else {
                 self.walk_to_jetstream(target, &traveller, (report, &approach), trail);
                 true
@@ -120,7 +122,7 @@ impl Dispatcher {
         } else if traveller.past.crossings > 0 {
             return false;
         }
-        let (account, moved) = (live.policy.account(import.to).name.clone(), traveller.moved(import.to, &renamed));
+        let (account, moved) = (live.policy.account(import.to).name.clone(), traveller.copied(import.to, &renamed));
         if import.allows_trace {
             let export = Export::new(import, account, &renamed, &mut self.rng);
             return self.walk(resolver, moved, Some(export), report, trail);
@@ -128,12 +130,7 @@ impl Dispatcher {
         // One event, however many listen. It tells no more of them than the no-responders status does.
         let is_heard = if report.asked.is_dry_run {
             let route = resolver.resolve(import.to, &renamed);
-            let is_dead_end = |target: &Target| {
-                target.sub.is_crossing()
-                    && matches!(Crossing::of(target.sub), Crossing::Import(id)
-                        if live.policy.imports.get(id).is_none_or(|onward| onward.service.is_none()))
-            };
-            !route.plain().iter().all(is_dead_end) || route.group_count() > 0
+            !route.plain().iter().all(|&it| it.sub.is_crossing() || is_barred(it, &renamed)) || route.group_count() > 0
         } else {
             self.spread(resolver, moved, trail)
         };
@@ -160,7 +157,8 @@ impl Dispatcher {
         if mapped == Mapped::Dropped {
             return false;
         } else if report.asked.is_dry_run {
-            return import.allows_trace && self.walk(resolver, traveller.moved(import.to, route), None, report, trail);
+            return import.allows_trace
+                && self.walk(resolver, traveller.moved_to_service(import.to, route), None, report, trail);
         }
         let mut tail = Vec::new();
         let traveller = Traveller { message: disarmed(traveller.message, &mut tail), ..traveller };
