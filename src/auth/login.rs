@@ -85,11 +85,6 @@ impl Attempt {
         Self { credentials, ..Self::default() }
     }
 
-    /// The trusted proxy that it came through.
-    pub fn proxy(&self) -> Option<&str> {
-        self.proxy_finding.as_ref()?.as_deref()
-    }
-
     fn prove(&self, expected: &Arc<Password>, given: &str) -> Result<(), Verdict> {
         let given = Secret(given.into());
         let found = self.password_finding.as_ref().filter(|(checked, _)| Arc::ptr_eq(checked, expected));

@@ -111,6 +111,7 @@ impl Dispatcher {
     }
 
     /// The settings, by a handle whose count no other shard touches.
+    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
     fn own_live(&mut self) -> Arc<Arc<super::Live>> {
         if !Arc::ptr_eq(&*self.live, &self.clients.live) {
             self.live = Arc::new(Arc::clone(&self.clients.live));

@@ -103,11 +103,12 @@ def test_a_stored_subject_cannot_choose_the_request_that_an_import_carries(start
     guest = account("B", f"jetstream: enabled, imports: [{{service: {{account: A, subject: {endpoint}}}, to: out}}]")
     server = start(config=config(owner, guest), jetstream=True)
     victim, subject = created(server, "A", allow_direct=True), "$JS.API.STREAM.DELETE.S"
-    audits = victim.client.sub("$JS.EVENT.ADVISORY.API")
+    overheard = victim.client.sub("$JS.API.STREAM.*.S")
+    victim.client.flush()
     carrier = created(server, "B", "CARRIER", subjects=[subject], no_ack=True)
     carrier.client.pub(subject)
     carrier.consumer(deliver_subject="out")
-    assert victim.client.next(audits).json()["subject"] == "$JS.API.STREAM.INFO.S"
+    assert victim.client.next(overheard).subject == "$JS.API.STREAM.INFO.S"
     victim.fill("s.a")
 
 
