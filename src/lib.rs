@@ -55,4 +55,7 @@ pub mod internals {
     pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
     pub use crate::subject::{Trie, Walk};
     pub use crate::transport::Entrance;
+    pub use crate::transport::fuzz::{
+        assert_frames_ignore_cuts, assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,
+    };
 }

@@ -52,7 +52,7 @@ fn serve(arguments: Vec<OsString>) -> ExitCode {
 
 /// Certificates and keys are part of what `-t` checks.
 fn finish_check(path: &Path, config: &Config) -> ExitCode {
-    if let Err(problem) = Transports::load(config) {
+    if let Err(problem) = Transports::check(config) {
         return report(&format!("{}: {problem}", path.display()), ExitCode::FAILURE);
     }
     let warnings: String = config.warnings.iter().map(|line| format!("warning: {line}\n")).collect();

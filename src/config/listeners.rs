@@ -193,7 +193,7 @@ pub struct WebSocket {
     pub login: Login,
     /// Allows a listener without `tls`. It does not switch off a `tls` that is given.
     pub no_tls: bool,
-    /// The host, and optionally the port, that INFO names in place of the listener's.
+    /// The host, and optionally the port, that a cluster would announce for this listener.
     pub advertise: Option<(String, Option<u16>)>,
     /// A request's `Origin`, if it has one, must be its own scheme, host and port.
     pub same_origin: bool,

@@ -14,6 +14,8 @@ use crate::ids::ShardId;
 use crate::shard::{Cost, Job};
 
 const THREADS_PER_COST_MAX: usize = 8;
+/// These mostly sleep, so their number does not follow the CPUs.
+const WAITING_THREADS: usize = 32;
 
 type Task = (ShardId, Job);
 
@@ -21,22 +23,32 @@ type Task = (ShardId, Job);
 pub struct Helpers {
     small: Sender<Task>,
     large: Sender<Task>,
+    waiting: Sender<Task>,
 }
 
 impl Helpers {
     /// Call on a thread that is not pinned: the helpers inherit its CPUs.
     pub fn start(mailboxes: &Arc<[Mailbox]>) -> std::io::Result<Self> {
-        Ok(Self { small: start_pool(mailboxes, 5)?, large: start_pool(mailboxes, 10)? })
+        let threads = mailboxes.len().min(THREADS_PER_COST_MAX);
+        Ok(Self {
+            small: start_pool(mailboxes, threads, 5)?,
+            large: start_pool(mailboxes, threads, 10)?,
+            waiting: start_pool(mailboxes, WAITING_THREADS, 5)?,
+        })
     }
 
     pub fn submit(&self, shard: ShardId, job: Job) {
-        let queue = if job.cost == Cost::Small { &self.small } else { &self.large };
+        let queue = match job.cost {
+            Cost::Small => &self.small,
+            Cost::Large => &self.large,
+            Cost::Waiting => &self.waiting,
+        };
         _ = queue.send((shard, job));
     }
 }
 
 /// The first thread starts the others when the first job comes.
-fn start_pool(mailboxes: &Arc<[Mailbox]>, niceness: i32) -> std::io::Result<Sender<Task>> {
+fn start_pool(mailboxes: &Arc<[Mailbox]>, threads: usize, niceness: i32) -> std::io::Result<Sender<Task>> {
     let (sender, receiver) = mpsc::channel();
     let mailboxes = Arc::clone(mailboxes);
     let first = move || {
@@ -44,7 +56,7 @@ fn start_pool(mailboxes: &Arc<[Mailbox]>, niceness: i32) -> std::io::Result<Send
         // Threads inherit it. Failing to give way costs only latency.
         _ = setpriority_process(Some(gettid()), niceness);
         let tasks = Arc::new(Mutex::new(receiver));
-        for _ in 1..mailboxes.len().min(THREADS_PER_COST_MAX) {
+        for _ in 1..threads {
             let (tasks, mailboxes) = (Arc::clone(&tasks), Arc::clone(&mailboxes));
             if let Err(cause) = builder().spawn(move || serve(&tasks, &mailboxes)) {
                 error!("Cannot start another thread for logins: {cause}");

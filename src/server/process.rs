@@ -18,6 +18,7 @@ use super::log::Log;
 use super::run_files::{PidFile, PortsFile};
 use super::systemd;
 use crate::config::Config;
+use crate::transport;
 
 /// Beyond this their senders wait, and further signals of one kind merge.
 const REQUESTS_MAX: usize = 16;
@@ -29,6 +30,8 @@ pub(crate) type Reread<'a> = &'a dyn Fn() -> Result<Config, String>;
 
 enum Request {
     Signal(i32),
+    /// The broker's own certificate is revoked.
+    Stop,
     /// From the system account, which waits for the outcome.
     Reload(SyncSender<Result<(), String>>),
 }
@@ -70,6 +73,8 @@ fn serve(config: &Config, reread: Reread, log: &Log) -> Result<(), String> {
     // A signal that arrives during start-up waits here, and is then handled in good order.
     let (sender, requests) = mpsc::sync_channel(REQUESTS_MAX);
     forward_signals(sender.clone()).map_err(|error| format!("cannot handle signals: {error}"))?;
+    let revoked = sender.clone();
+    transport::on_revocation(move || _ = revoked.send(Request::Stop));
     // Whoever can connect can rely on the pid file, so it is written first.
     let pid_file = config.pid_file.as_deref().map(PidFile::write).transpose()?;
     let broker = Broker::start(config).map_err(|error| error.to_string())?;
@@ -112,6 +117,7 @@ impl Process<'_> {
             };
             let goes_on = match request {
                 Ok(Request::Signal(signal)) => self.handle_signal(signal),
+                Ok(Request::Stop) => false,
                 Ok(Request::Reload(outcome)) => {
                     _ = outcome.send(self.reload());
                     true

@@ -19,13 +19,15 @@ pub struct Job {
     pub run: Box<dyn FnOnce() -> Errand + Send>,
 }
 
-/// Jobs of one cost never wait for those of the other.
+/// Jobs of one cost never wait for those of another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cost {
     /// About a millisecond at most, such as a signature.
     Small,
     /// Tens of milliseconds or more, such as bcrypt.
     Large,
+    /// It may wait for another machine, such as an OCSP responder.
+    Waiting,
 }
 
 impl Shard {

@@ -172,7 +172,9 @@ impl Clients {
         let conn = &mut self.conns[id.index()];
         conn.input.pause = Some(Pause::Handshake);
         let (client, deadline) = (conn.client, conn.opening.as_ref().map(|opening| opening.deadline()));
-        let cost = Cost::Small;
+        let security = Security::of(conn.entrance, &self.live.config);
+        let may_ask_responder = handshake.has_begun() && security.is_some_and(|it| it.tls.ocsp_peer.is_some());
+        let cost = if may_ask_responder { Cost::Waiting } else { Cost::Small };
         let run = move || -> Errand {
             let mut progress = Some(handshake.step());
             Box::new(move |shard, _| {

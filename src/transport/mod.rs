@@ -3,6 +3,7 @@
 //! A connection that needs any of them has an [`Opening`] until they are set up, and a [`Link`] from then on. Neither
 //! does I/O or reads a clock. A plain connection has neither.
 
+pub mod fuzz;
 mod link;
 mod opening;
 mod proxy;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 pub use self::link::{Ending, Link, Workspace};
 pub use self::opening::{Opening, Step, Terms};
 use self::tls::Endpoint;
-pub use self::tls::{Directory, Handshake, Identity, PeerCertificate, Progress, TlsFacts};
+pub use self::tls::{Directory, Handshake, Identity, PeerCertificate, Progress, TlsFacts, on_revocation};
 pub use self::websocket::WebFacts;
 use crate::config::{Config, HandshakeFirst, Tls};
 
@@ -37,15 +38,21 @@ pub struct Transports {
 }
 
 impl Transports {
-    /// Reads the files, so it is not for a shard to call.
+    /// Reads the files and fetches OCSP staples, so it is not for a shard to call.
     pub fn load(config: &Config) -> Result<Self, String> {
+        Self::read(config, true)
+    }
+
+    /// Finds what `load` would find wrong with the files, without the network.
+    pub fn check(config: &Config) -> Result<(), String> {
+        Self::read(config, false).map(drop)
+    }
+
+    fn read(config: &Config, staples: bool) -> Result<Self, String> {
         let load = |block: &str, tls: Option<&Tls>| {
-            tls.map(Endpoint::load).transpose().map_err(|cause| format!("{block}: {cause}"))
+            tls.map(|tls| Endpoint::load(tls, config, staples)).transpose().map_err(|cause| format!("{block}: {cause}"))
         };
         let listeners = &config.listeners;
-        if listeners.ocsp != Default::default() {
-            return Err("ocsp is not available".into());
-        }
         Ok(Self {
             client: load("tls", listeners.tls.as_ref())?,
             websocket: load("websocket tls", listeners.websocket.as_ref().and_then(|web| web.tls.as_ref()))?,

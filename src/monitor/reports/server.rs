@@ -88,6 +88,7 @@ fn settings(observer: &Observer, config: &Config) -> Value {
     let if_set = json!({
         "auth_required": access.login.user.is_some() || access.login.token.is_some() || !access.users.is_empty(),
         "tls_required": tls.is_some() && !listeners.allow_non_tls,
+        "tls_ocsp_peer_verify": tls.is_some_and(|tls| tls.ocsp_peer.is_some()),
         "tls_verify": tls.is_some_and(|tls| tls.verify),
         "max_subscriptions": limits.max_subscriptions,
         "write_timeout": match limits.write_timeout {

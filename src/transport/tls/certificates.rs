@@ -10,11 +10,14 @@ use x509_parser::extensions::GeneralName;
 
 use super::der::parse_certificate;
 use super::identity::alternative_names;
+use super::ocsp::Stapler;
 use super::pem;
+use crate::config::{Config, Tls};
 
 #[derive(Debug)]
 pub struct Certificate {
-    pub key: Arc<CertifiedKey>,
+    key: Arc<CertifiedKey>,
+    stapler: Option<Stapler>,
     hosts: Vec<String>,
 }
 
@@ -33,7 +36,11 @@ impl Certificate {
             GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
             _ => None,
         });
-        Ok(Self { hosts: hosts.collect(), key: Arc::new(CertifiedKey::new(chain.clone(), key)) })
+        Ok(Self { hosts: hosts.collect(), stapler: None, key: Arc::new(CertifiedKey::new(chain.clone(), key)) })
+    }
+
+    pub fn with_staple(self, cert_file: &Path, tls: &Tls, config: &Config) -> Result<Self, String> {
+        Ok(Self { stapler: Stapler::start(&self.key, cert_file, tls, config)?, ..self })
     }
 
     /// rustls gives `host` in lower case.
@@ -53,6 +60,7 @@ impl ResolvesServerCert for Certificates {
             hello.server_name().is_none_or(|host| certificate.bears(host))
                 && certificate.key.key.choose_scheme(hello.signature_schemes()).is_some()
         };
-        self.0.iter().find(suits).or(self.0.first()).map(|certificate| Arc::clone(&certificate.key))
+        let chosen = self.0.iter().find(suits).or(self.0.first())?;
+        chosen.stapler.as_ref().map_or_else(|| Some(Arc::clone(&chosen.key)), Stapler::stapled)
     }
 }

@@ -7,8 +7,11 @@ mod der;
 mod handshake;
 mod identity;
 mod names;
+mod ocsp;
 mod pem;
 mod records;
+#[cfg(test)]
+mod tests;
 mod verifier;
 
 use std::sync::{Arc, Mutex};
@@ -24,9 +27,11 @@ use self::certificates::{Certificate, Certificates};
 pub use self::handshake::{Handshake, Outcome, Progress, TlsFacts};
 pub use self::identity::{Identity, PeerCertificate};
 pub use self::names::Directory;
+use self::ocsp::PeerCheck;
+pub use self::ocsp::on_revocation;
 pub use self::records::{End, HANDSHAKE, Records};
 use self::verifier::Verifier;
-use crate::config::{Tls, TlsVersion};
+use crate::config::{Config, Tls, TlsVersion};
 
 /// Fastest first, which is also the order that nats-server prefers.
 static SUITES: [SupportedCipherSuite; 9] = [
@@ -52,17 +57,22 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn load(tls: &Tls) -> Result<Self, String> {
+    /// Without `staples`, no responder is asked.
+    pub fn load(tls: &Tls, config: &Config, staples: bool) -> Result<Self, String> {
         let provider =
             Arc::new(CryptoProvider { cipher_suites: suites(tls), kx_groups: curves(tls)?, ..default_provider() });
-        let certificates = tls.certificates.iter().map(|(cert, key)| Certificate::load(cert, key, &provider));
-        let certificates = Arc::new(Certificates(certificates.collect::<Result<_, _>>()?));
+        let certificates = tls.certificates.iter().map(|(cert_file, key_file)| {
+            let certificate = Certificate::load(cert_file, key_file, &provider)?;
+            if staples { certificate.with_staple(cert_file, tls, config) } else { Ok(certificate) }
+        });
+        let certificates = Arc::new(Certificates(certificates.collect::<Result<_, String>>()?));
         if certificates.0.is_empty() {
             return Err("cert_file and key_file are missing".into());
         }
-        if tls.ocsp_peer.is_some() {
-            return Err("ocsp_peer is not available".into());
+        if tls.ocsp_peer.is_some() && !verifies(tls) {
+            return Err("ocsp_peer needs verify, or clients show no certificate to check".into());
         }
+        let peer_check = tls.ocsp_peer.map(|settings| PeerCheck::new(settings, &config.listeners.ocsp_cache));
         let has_older = provider.cipher_suites.iter().any(|suite| suite.tls13().is_none());
         let versions = if has_older { rustls::ALL_VERSIONS } else { &[&rustls::version::TLS13] };
         let build = |verifier| {
@@ -80,7 +90,7 @@ impl Endpoint {
         let needs_authorities = verifies(tls) || tls.ca_file.is_some();
         let authorities = needs_authorities.then(|| pem::authorities(tls.ca_file.as_deref())).transpose()?;
         let config = match authorities.filter(|_| verifies(tls)) {
-            Some(authorities) => build(Arc::new(Verifier::new(authorities, &provider)?))?,
+            Some(authorities) => build(Arc::new(Verifier::new(authorities, peer_check, &provider)?))?,
             None => Arc::clone(&anonymous),
         };
         Ok(Self { config, anonymous, rate: Mutex::new(None) })

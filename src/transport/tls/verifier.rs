@@ -16,21 +16,27 @@ use x509_parser::time::ASN1Time;
 use x509_parser::x509::X509Version;
 
 use super::der::{is_issued_by, parse_certificate, public_key};
+use super::ocsp::PeerCheck;
 
 #[derive(Debug)]
 pub struct Verifier {
     webpki: Arc<dyn ClientCertVerifier>,
     authorities: Vec<CertificateDer<'static>>,
+    peer_check: Option<PeerCheck>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Verifier {
-    pub fn new(authorities: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Result<Self, String> {
+    pub fn new(
+        authorities: Vec<CertificateDer<'static>>,
+        peer_check: Option<PeerCheck>,
+        provider: &Arc<CryptoProvider>,
+    ) -> Result<Self, String> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities.iter().cloned());
         let webpki = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(provider)).build();
         let webpki = webpki.map_err(|_| "ca_file holds no certificate that can be parsed")?;
-        Ok(Self { webpki, authorities, algorithms: provider.signature_verification_algorithms })
+        Ok(Self { webpki, authorities, peer_check, algorithms: provider.signature_verification_algorithms })
     }
 
     fn is_trusted_directly(&self, certificate: &X509Certificate<'_>, now: UnixTime) -> bool {
@@ -75,6 +81,11 @@ impl ClientCertVerifier for Verifier {
             && !self.is_trusted_directly(&parse(leaf)?, now)
         {
             return Err(error);
+        }
+        if let Some(check) = &self.peer_check
+            && !check.admits(&parse(leaf)?, intermediates, &self.authorities)
+        {
+            return Err(CertificateError::Revoked.into());
         }
         Ok(ClientCertVerified::assertion())
     }

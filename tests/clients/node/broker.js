@@ -11,7 +11,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 import { connect } from "@nats-io/transport-node";
 
-const HOST = "127.0.0.1";
+export const HOST = "127.0.0.1";
 
 /** Only a failing test waits this long. */
 export const PATIENCE_MS = 20_000;
@@ -25,7 +25,7 @@ export async function eventually(what, holds) {
 }
 
 /** Leaves a port in TIME_WAIT, where the kernel gives it to nobody else but a listener may bind it. */
-async function reservePort() {
+export async function reservePort() {
   const listener = net.createServer((accepted) => accepted.destroy()).listen(0, HOST);
   await once(listener, "listening");
   const { port } = listener.address();
@@ -36,14 +36,16 @@ async function reservePort() {
 
 export class Broker {
   #port;
+  #flags;
   #store;
   #process;
   #exited;
   #log = "";
   #clients = [];
 
-  static async start(t, { jetstream = false } = {}) {
+  static async start(t, { jetstream = false, flags = [] } = {}) {
     const broker = new Broker();
+    broker.#flags = flags;
     broker.#port = await reservePort();
     if (jetstream) broker.#store = await mkdtemp(join(tmpdir(), "corelay-"));
     t.after(async () => {
@@ -70,7 +72,8 @@ export class Broker {
   async #start() {
     assert.ok(process.env.SERVER_BIN, "set SERVER_BIN to the broker's binary");
     const storeFlags = this.#store ? ["-js", "-sd", this.#store] : [];
-    this.#process = spawn(process.env.SERVER_BIN, ["-a", HOST, "-p", String(this.#port), ...storeFlags], {
+    const flags = ["-a", HOST, "-p", String(this.#port), ...storeFlags, ...this.#flags];
+    this.#process = spawn(process.env.SERVER_BIN, flags, {
       env: { CORELAY_SHARDS: "4", ...process.env },
       stdio: ["ignore", "ignore", "pipe"],
     });

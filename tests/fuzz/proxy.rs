@@ -1,0 +1,8 @@
+//! Any bytes are read as a PROXY header without a panic, and in the same way however they are split.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    if let Some((&seed, input)) = input.split_first() {
+        corelay::internals::assert_proxy_headers_ignore_cuts(input, u64::from(seed));
+    }
+});
