@@ -18,7 +18,7 @@ pub struct Permissions {
     subscribe_deny: Vec<Rule>,
     denied_to_all_groups: Arc<[Box<[u8]>]>,
     /// Both of those lists, by filter.
-    subscribe: Trie<Vec<(Listed, Option<Box<[u8]>>)>>,
+    subscribe: Trie<Vec<(Listed, Queue)>>,
 }
 
 /// A denial outranks an allowance.
@@ -30,9 +30,11 @@ enum Listed {
 
 struct Rule {
     filter: Box<[u8]>,
-    /// A filter for the names of the queue groups that the rule is limited to.
-    queue: Option<Box<[u8]>>,
+    queue: Queue,
 }
+
+/// A filter for the names of the queue groups that a rule is limited to.
+type Queue = Option<Box<[u8]>>;
 
 impl Rule {
     fn new(entry: &str) -> Self {

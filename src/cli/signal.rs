@@ -34,8 +34,10 @@ fn resolve(request: &str, proc: &Path) -> Result<(Signal, Vec<i32>), String> {
         return Err(format!("unknown signal {command:?}; use one of {}", COMMANDS.map(|(name, _)| name).join(", ")));
     };
     let prefix = target.strip_suffix('*').filter(|prefix| prefix.bytes().all(|byte| byte.is_ascii_digit()));
-    if prefix.is_none() && !target.is_empty() {
-        return Ok((signal, vec![named_pid(target)?]));
+    if request.ends_with('=') {
+        return Err(format!("invalid pid: nothing follows {request:?}"));
+    } else if prefix.is_none() && !target.is_empty() {
+        return Ok((signal, vec![named_pid(target, proc)?]));
     }
     let mut pids = brokers(proc)?;
     pids.retain(|pid| pid.to_string().starts_with(prefix.unwrap_or("")));
@@ -48,7 +50,7 @@ fn resolve(request: &str, proc: &Path) -> Result<(Signal, Vec<i32>), String> {
     }
 }
 
-fn named_pid(target: &str) -> Result<i32, String> {
+fn named_pid(target: &str, proc: &Path) -> Result<i32, String> {
     let parse = |text: &str| text.trim_start_matches('\u{feff}').trim().parse().ok().filter(|&pid: &i32| pid > 0);
     if let Some(pid) = parse(target) {
         return Ok(pid);
@@ -56,8 +58,13 @@ fn named_pid(target: &str) -> Result<i32, String> {
     let mut bytes = Vec::new();
     let read = File::open(target).and_then(|file| file.take(PID_FILE_BYTES_MAX).read_to_end(&mut bytes));
     read.map_err(|error| format!("invalid pid: {target:?} is neither a process id nor a pid file: {error}"))?;
-    parse(&String::from_utf8_lossy(&bytes))
-        .ok_or_else(|| format!("invalid pid: the file {target:?} holds no process id"))
+    let pid = parse(&String::from_utf8_lossy(&bytes))
+        .ok_or_else(|| format!("invalid pid: the file {target:?} holds no process id"))?;
+    // The file outlives its broker, and the id may have gone to another program since.
+    if fs::read(proc.join(format!("{pid}/comm"))).is_ok() && !brokers(proc)?.contains(&pid) {
+        return Err(format!("the pid file {target:?} is stale: process {pid} is no broker"));
+    }
+    Ok(pid)
 }
 
 /// The other processes that serve clients, under this program's name or as `corelay`.
@@ -100,6 +107,19 @@ mod tests {
             fs::write(directory.join("cmdline"), arguments.replace(' ', "\0")).unwrap();
         }
         proc
+    }
+
+    #[test]
+    fn a_stale_pid_file_or_an_empty_variable_signals_nobody() {
+        let proc = machine("corelay", &[("7", "sleep", "sleep 9 "), ("8", "corelay", "corelay -js ")]);
+        let through_file = |pid: &str| {
+            let file = proc.path().join("pid");
+            fs::write(&file, pid).unwrap();
+            resolve(&format!("stop={}", file.display()), proc.path()).map(|(_, pids)| pids)
+        };
+        assert_eq!(through_file("8"), Ok(vec![8]));
+        assert!(through_file("7").unwrap_err().contains("stale"));
+        assert!(resolve("stop=", proc.path()).is_err());
     }
 
     #[test]

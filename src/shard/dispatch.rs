@@ -32,6 +32,7 @@ pub struct Dispatcher {
     pub crossings: Vec<SubId>,
     pub requests: Requests,
     pub traces: Traces,
+    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
     pub(super) live: Arc<Arc<Live>>,
     /// `None` without JetStream.
     pub streams: Option<Box<Streams>>,

@@ -17,7 +17,9 @@ pub struct ConnFacts {
     pub peer: SocketAddr,
     pub entrance: Entrance,
     pub tls: Option<TlsFacts>,
+    /// `$G` for one that has not logged in, as nats-server reports it.
     pub account: AccountId,
+    pub membership: Option<AccountId>,
     /// Who it is, or who it claimed to be; empty if it gave no name.
     pub user: Box<str>,
     pub introduction: Introduction,
@@ -71,6 +73,7 @@ impl Clients {
             entrance: conn.entrance,
             tls: conn.tls().cloned(),
             account: conn.account,
+            membership: conn.membership(),
             user: user_name(conn),
             introduction: conn.introduction.as_deref().cloned().unwrap_or_default(),
             opened_at: conn.opened_at,

@@ -23,6 +23,11 @@ const CHECK_PATIENCE: Duration = Duration::from_secs(30);
 const LEFT_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Connection {
+    /// Its account, if it has logged in or need not.
+    pub fn membership(&self) -> Option<AccountId> {
+        (self.handshake != Handshake::Arrived && self.login_deadline.is_none()).then_some(self.account)
+    }
+
     pub fn note_input_end(&mut self) {
         self.input.has_ended = true;
         self.attempt.iter().for_each(|attempt| attempt.has_left.store(true, Relaxed));

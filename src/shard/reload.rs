@@ -8,7 +8,6 @@ use std::sync::Arc;
 use tracing::info;
 
 use super::clients::Clients;
-use super::connection::Handshake;
 use super::{Live, Shard};
 use crate::auth::User;
 use crate::ids::{AccountId, ConnId};
@@ -38,8 +37,7 @@ impl Reload {
             }
             let Some(conn) = clients.conns.get(slot) else { continue };
             // One that has yet to log in will do so under the new settings.
-            let is_in = conn.handshake != Handshake::Arrived && conn.login_deadline.is_none();
-            if is_in && conn.takes_input() && conn.entrance != Entrance::Internal {
+            if conn.membership().is_some() && conn.takes_input() && conn.entrance != Entrance::Internal {
                 clients.judge(ConnId(slot as u32));
             }
         }

@@ -27,8 +27,13 @@ pub struct Scope {
 }
 
 impl Scope {
-    fn covers(&self, account: AccountId, client: ClientId) -> bool {
-        self.account.is_none_or(|only| only == account) && self.clients.as_ref().is_none_or(|set| set.contains(&client))
+    fn covers(&self, account: Option<AccountId>, client: ClientId) -> bool {
+        self.takes_in(account) && self.clients.as_ref().is_none_or(|set| set.contains(&client))
+    }
+
+    /// A connection that has not logged in is in no account, so no account learns what it tried.
+    fn takes_in(&self, account: Option<AccountId>) -> bool {
+        self.account.is_none() || self.account == account
     }
 }
 
@@ -69,12 +74,12 @@ pub fn connections(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<ConnFa
         let (clients, mut cost) = (&shard.dispatcher.clients, 0);
         while next < clients.conns.capacity() && cost < STEP_COST_MAX {
             let conn = clients.conns.get(next).filter(|conn| conn.tally.is_counted());
-            if let Some(conn) = conn.filter(|conn| scope.covers(conn.account, conn.client)) {
+            if let Some(conn) = conn.filter(|conn| scope.covers(conn.membership(), conn.client)) {
                 let text = conn.introduction.as_ref().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
                 cost += COPY_COST + text / BYTES_PER_COST;
                 findings.keep(clients.facts(ConnId(next as u32)));
             }
-            findings.count += usize::from(conn.is_some_and(|conn| scope.account.is_none_or(|it| it == conn.account)));
+            findings.count += usize::from(conn.is_some_and(|conn| scope.takes_in(conn.membership())));
             (next, cost) = (next + 1, cost + 1);
         }
         (next >= clients.conns.capacity()).then(|| std::mem::take(&mut findings))
@@ -90,8 +95,8 @@ pub fn departures(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<Arc<Dep
         let mut rest = departures.range(departures.partition_point(|departure| departure.number < first)..);
         for departure in rest.by_ref().take(STEP_COST_MAX / 2) {
             next_number = departure.number + 1;
-            findings.count += usize::from(scope.account.is_none_or(|only| only == departure.conn.account));
-            if scope.covers(departure.conn.account, departure.conn.client) {
+            findings.count += usize::from(scope.takes_in(departure.conn.membership));
+            if scope.covers(departure.conn.membership, departure.conn.client) {
                 findings.keep(Arc::clone(departure));
             }
         }
@@ -125,7 +130,7 @@ impl SubQuery {
     fn covers(&self, clients: &Clients, sub: &Subscription) -> bool {
         let conn = &clients.conns[sub.conn.index()];
         conn.tally.is_counted()
-            && self.scope.covers(conn.account, conn.client)
+            && self.scope.covers(conn.membership(), conn.client)
             && match &self.subjects {
                 Subjects::Any => true,
                 Subjects::Matching(subject) => subject::filter_matches(&sub.filter, subject),
@@ -139,6 +144,10 @@ impl SubQuery {
 /// Finds the subscriptions of open connections.
 pub fn subscriptions(query: SubQuery) -> impl FnMut(&Shard) -> Option<Findings<SubFacts>> + Send {
     let (mut next, mut findings, mut is_seen) = (0, Findings::default(), Vec::new());
+    let query_len = match &query.subjects {
+        Subjects::Any => 0,
+        Subjects::Matching(text) | Subjects::Overlapping(text) | Subjects::Within(text) => text.len(),
+    };
     move |shard| {
         let (clients, mut cost) = (&shard.dispatcher.clients, 0);
         if query.is_one_each {
@@ -148,7 +157,7 @@ pub fn subscriptions(query: SubQuery) -> impl FnMut(&Shard) -> Option<Findings<S
             let occupant = clients.subs.in_slot(next as u32);
             (next, cost) = (next + 1, cost + 1);
             let Some(sub) = occupant else { continue };
-            cost += 1 + sub.filter.len() / BYTES_PER_COST;
+            cost += 1 + (sub.filter.len() + query_len) / BYTES_PER_COST;
             if !query.covers(clients, sub)
                 || query.is_one_each && std::mem::replace(&mut is_seen[sub.conn.index()], true)
             {

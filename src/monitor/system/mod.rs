@@ -5,6 +5,7 @@
 //! A third answers requests that other accounts imported, so that they cannot crowd out an operator's.
 
 mod events;
+mod lines;
 mod link;
 mod reply;
 mod requests;
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use self::events::Herald;
+use self::lines::Lines;
 use self::link::{Link, Request};
 use super::reports::{joined, sparse};
 use super::{Observer, spawn};
@@ -30,7 +32,7 @@ use crate::shard::Event;
 /// Events that wait to be published: enough for every client of a full broker to leave at once. Later ones are dropped,
 /// and the log says how many.
 const EVENTS_MAX: usize = 1 << 17;
-/// Requests that wait, from the system account and again from all others. Later ones get no answer.
+/// Requests that wait, from each account. Later ones get no answer.
 const REQUESTS_MAX: usize = 1024;
 
 /// Dropping it announces the shutdown and waits for its threads.
@@ -101,18 +103,22 @@ impl System {
     pub fn start(observer: &Arc<Observer>) -> io::Result<Self> {
         let (link, socket) = Link::open(observer.remote.clone(), requests::filters(&observer.live().info.server_id))?;
         let office = Office { observer: Arc::clone(observer), link, last_seq: 0.into(), reloads: Mutex::default() };
-        let ((sender, work), (imports, imported)) = (mpsc::channel(), mpsc::sync_channel(REQUESTS_MAX));
+        let ((sender, work), (imports, imported)) = (mpsc::channel(), mpsc::channel());
         let queue = Queue { sender, backlog: Arc::default() };
         let mut system = Self { office: Arc::new(office), queue, herald: None, others: Vec::new() };
 
         let (office, queue) = (Arc::clone(&system.office), system.queue.clone());
-        let sort = move |request: Request| match request.origin {
-            Some(_) => _ = imports.try_send(request),
+        let lines = Arc::new(Mutex::new(Lines::new(REQUESTS_MAX)));
+        let waiting = Arc::clone(&lines);
+        let sort = move |request: Request| match request.origin.as_ref().map(|origin| origin.acc.clone()) {
+            // The channel only counts them.
+            Some(account) => _ = lines.lock().expect("a panic aborts").join(account, request).then(|| imports.send(())),
             None => queue.push(Work::Request(request)),
         };
         system.others.push(spawn("system-link", move || office.link.read(socket, sort))?);
         let office = Arc::clone(&system.office);
-        let answer = move || imported.iter().take_while(|_| office.link.is_open()).for_each(|it| office.answer(it));
+        let requests = imported.into_iter().filter_map(move |()| waiting.lock().expect("a panic aborts").serve());
+        let answer = move || requests.take_while(|_| office.link.is_open()).for_each(|it| office.answer(it));
         system.others.push(spawn("system-imports", answer)?);
         let (office, backlog) = (Arc::clone(&system.office), Arc::clone(&system.queue.backlog));
         system.herald = Some(spawn("system-events", move || office.run(&work, &backlog))?);

@@ -106,3 +106,19 @@ def test_latency_reports_that_lead_to_each_others_services_come_to_an_end(start)
     a.pub("la")
     a.flush()
     assert [json.loads(msg.data)["status"] for msg in b.take()] == [400]
+
+
+def test_no_account_learns_of_failed_logins_through_its_list_of_connections(start):
+    server = start(config=accounts(B="") + users(), monitor=True)
+    failed = server.client(handshake=False)
+    failed.connect(user="b", **{"pass": "wrong"})
+    assert failed.closed()
+    login(server, "free").close()
+    asker = login(server, "free")
+
+    def closed_users():
+        answer = asker.request("$SYS.REQ.ACCOUNT.PING.CONNZ", '{"state": 1, "auth": true}').json()
+        return [conn.get("authorized_user") for conn in answer["data"]["connections"]]
+
+    eventually(lambda: "free" in closed_users())
+    assert closed_users() == ["free"]
