@@ -6,9 +6,10 @@ import socket
 import urllib.request
 
 import pytest
-from jetstream_helpers import stream
 from prometheus_client.openmetrics.parser import text_string_to_metric_families as read_open_metrics
 from prometheus_client.parser import text_string_to_metric_families as read_prometheus
+
+from jetstream_helpers import stream
 from wire import HOST, TIMEOUT, eventually
 
 

@@ -6,6 +6,7 @@ import socket
 from urllib.error import HTTPError
 
 import pytest
+
 from jetstream_helpers import nanos, pick, stream
 from wire import HOST, TIMEOUT, eventually, free_port
 

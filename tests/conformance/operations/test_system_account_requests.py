@@ -5,6 +5,7 @@ import json
 import signal
 
 import pytest
+
 from jetstream_helpers import pick
 
 CONFIG = """
