@@ -102,7 +102,7 @@ def test_stale_and_slow_clients_are_counted(start):
     server = start(config='ping_interval: "50ms", ping_max: 1', monitor=True)
     server.client()
     eventually(lambda: server.monitor("/varz")["stale_connections"] == 1)
-    server = start(config="max_payload: 64KB, max_pending: 128KB, no_fast_producer_stall: true", monitor=True)
+    server = start(config='max_payload: 64KB, max_pending: 128KB, write_deadline: "200ms"', monitor=True)
     server.client().sub("a")
     publisher = server.client()
 
