@@ -81,6 +81,11 @@ fn has_signed(key: &str, signature: &str, nonce: &str) -> bool {
 }
 
 impl Attempt {
+    /// The trusted proxy that it came through.
+    pub fn proxy(&self) -> Option<&str> {
+        self.proxy_finding.as_ref()?.as_deref()
+    }
+
     pub fn new(credentials: Credentials) -> Self {
         Self { credentials, ..Self::default() }
     }

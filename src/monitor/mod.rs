@@ -31,9 +31,9 @@ pub struct Monitor {
 
 impl Monitor {
     /// The system account takes requests once this returns, and so does `listener`.
-    pub fn start(remote: Remote, listener: Option<TcpListener>) -> io::Result<Self> {
+    pub fn start(remote: Remote, listener: Option<TcpListener>, websocket_port: Option<u16>) -> io::Result<Self> {
         let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
-        let observer = Arc::new(Observer::new(remote, address));
+        let observer = Arc::new(Observer::new(remote, address, websocket_port));
         let system = observer.live().policy.system_account.map(|_| System::start(&observer)).transpose()?;
         let http = listener.map(|listener| http::Server::start(&observer, listener)).transpose()?;
         let monitor = Self { observer, _http: http, system };

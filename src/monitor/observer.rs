@@ -16,6 +16,7 @@ use crate::shard::{Live, Shard};
 pub struct Observer {
     pub remote: Remote,
     pub http_address: Option<SocketAddr>,
+    pub websocket_port: Option<u16>,
     pub clock: Clock,
     pub started: Moment,
     pub cpu: CpuMeter,
@@ -44,12 +45,13 @@ impl Totals {
 }
 
 impl Observer {
-    pub fn new(remote: Remote, http_address: Option<SocketAddr>) -> Self {
+    pub fn new(remote: Remote, http_address: Option<SocketAddr>, websocket_port: Option<u16>) -> Self {
         let clock = Clock::new();
         let started = clock.now();
         Self {
             remote,
             http_address,
+            websocket_port,
             clock,
             started,
             cpu: CpuMeter::new(),

@@ -90,7 +90,8 @@ impl Broker {
             store,
         );
         let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
-        let monitor = Monitor::start(fleet.remote(), monitor_port).map_err(StartError::Threads)?;
+        let websocket_port = addresses.websocket.map(|address| address.port());
+        let monitor = Monitor::start(fleet.remote(), monitor_port, websocket_port).map_err(StartError::Threads)?;
         let acceptor = Acceptor::start(listeners, &fleet).map_err(StartError::Threads)?;
 
         info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));

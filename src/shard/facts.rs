@@ -22,6 +22,8 @@ pub struct ConnFacts {
     pub membership: Option<AccountId>,
     /// Who it is, or who it claimed to be; empty if it gave no name.
     pub user: Box<str>,
+    /// The key of the trusted proxy that it came through.
+    pub proxy: Option<Box<str>>,
     pub introduction: Introduction,
     pub opened_at: Instant,
     pub active_at: Instant,
@@ -75,6 +77,7 @@ impl Clients {
             account: conn.account,
             membership: conn.membership(),
             user: user_name(conn),
+            proxy: conn.attempt.as_ref().and_then(|attempt| attempt.proxy()).map(Box::from),
             introduction: conn.introduction.as_deref().cloned().unwrap_or_default(),
             opened_at: conn.opened_at,
             active_at: conn.tally.active_at,

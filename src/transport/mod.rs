@@ -64,6 +64,11 @@ impl Transports {
         self.client.as_ref().map(|endpoint| Arc::clone(&endpoint.anonymous))
     }
 
+    /// When the listener's first certificate expires.
+    pub fn not_after(&self, entrance: Entrance) -> Option<jiff::Timestamp> {
+        self.endpoint(entrance).map(|endpoint| endpoint.not_after)
+    }
+
     fn endpoint(&self, entrance: Entrance) -> Option<&Endpoint> {
         if entrance == Entrance::WebSocket { self.websocket.as_ref() } else { self.client.as_ref() }
     }

@@ -104,6 +104,8 @@ struct ConnInfo {
     account: String,
     #[serde(skip_serializing_if = "is_default")]
     name_tag: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    proxy: Option<serde_json::Value>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     subscriptions_list: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -307,6 +309,7 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
         authorized_user: if options.auth { conn.user.to_string() } else { String::new() },
         account: if conn.account == AccountId::GLOBAL { String::new() } else { account.clone() },
         name_tag: account,
+        proxy: conn.proxy.as_ref().map(|key| serde_json::json!({"key": key})),
         subscriptions_list: listed.iter().map(|sub| text(&sub.filter)).collect(),
         subscriptions_list_detail: detailed.iter().map(|sub| SubDetail::new(sub, None)).collect(),
     }

@@ -6,9 +6,11 @@ use serde_json::{Value, json};
 
 use super::{jetstream, joined, nanos, sparse, stamped};
 use crate::config::{Config, Tls, WebSocket, WriteTimeout};
-use crate::monitor::clock::uptime;
+use crate::monitor::clock::{Time, uptime};
 use crate::monitor::{Observer, process};
 use crate::protocol::NATS_VERSION;
+use crate::shard::Live;
+use crate::transport::{Entrance, Security, Transports};
 
 pub fn varz(observer: &Observer) -> Value {
     // Read first: whoever sees a new load time must see that reload's settings.
@@ -55,10 +57,10 @@ pub fn varz(observer: &Observer) -> Value {
         "subscriptions": usage.subscriptions(),
         "http_req_stats": observer.http_requests(),
     });
-    stamped(observer, joined(joined(identity, traffic), settings(observer, &live.config)))
+    stamped(observer, joined(joined(identity, traffic), settings(observer, &live)))
 }
 
-fn settings(observer: &Observer, config: &Config) -> Value {
+fn settings(observer: &Observer, Live { config, transports, .. }: &Live) -> Value {
     let Config { limits, access, listeners, .. } = config;
     let (monitoring, tls) = (&listeners.monitoring, listeners.tls.as_ref());
     let port = observer.http_address.map_or(0, |address| address.port());
@@ -78,7 +80,7 @@ fn settings(observer: &Observer, config: &Config) -> Value {
         "max_pending": limits.max_pending,
         "write_deadline": nanos(limits.write_deadline),
         "config_digest": config.file.as_ref().map_or("", |file| &file.digest),
-        "websocket": listeners.websocket.as_ref().map_or_else(|| json!({}), websocket),
+        "websocket": listeners.websocket.as_ref().map_or_else(|| json!({}), |it| websocket(observer, it, transports)),
         "cluster": {},
         "gateway": {},
         "leaf": {},
@@ -88,8 +90,9 @@ fn settings(observer: &Observer, config: &Config) -> Value {
     let if_set = json!({
         "auth_required": access.login.user.is_some() || access.login.token.is_some() || !access.users.is_empty(),
         "tls_required": tls.is_some() && !listeners.allow_non_tls,
+        "tls_verify": Security::of(Entrance::Tcp, config).is_some_and(|security| security.verifies()),
         "tls_ocsp_peer_verify": tls.is_some_and(|tls| tls.ocsp_peer.is_some()),
-        "tls_verify": tls.is_some_and(|tls| tls.verify),
+        "tls_cert_not_after": transports.not_after(Entrance::Tcp).map(Time),
         "max_subscriptions": limits.max_subscriptions,
         "write_timeout": match limits.write_timeout {
             WriteTimeout::Default => "",
@@ -104,7 +107,7 @@ fn settings(observer: &Observer, config: &Config) -> Value {
     joined(always, sparse(if_set))
 }
 
-fn websocket(settings: &WebSocket) -> Value {
+fn websocket(observer: &Observer, settings: &WebSocket, transports: &Transports) -> Value {
     let origins = settings.allowed_origins.iter().map(|origin| {
         let (scheme, default_port) = if origin.is_https { ("https", 443) } else { ("http", 80) };
         format!("{scheme}://{}", authority(&origin.host, Some(origin.port).filter(|&port| port != default_port)))
@@ -112,7 +115,8 @@ fn websocket(settings: &WebSocket) -> Value {
     let pins = settings.tls.iter().flat_map(|tls| &tls.pinned_certs);
     sparse(json!({
         "host": settings.host,
-        "port": settings.port,
+        "port": observer.websocket_port,
+        "tls_cert_not_after": transports.not_after(Entrance::WebSocket).map(Time),
         "advertise": settings.advertise.as_ref().map(|(host, port)| authority(host, *port)),
         "no_auth_user": settings.login.no_auth_user,
         "handshake_timeout": settings.handshake_timeout.map(nanos),

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use rustls::crypto::CryptoProvider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
@@ -19,6 +20,7 @@ pub struct Certificate {
     key: Arc<CertifiedKey>,
     stapler: Option<Stapler>,
     hosts: Vec<String>,
+    pub not_after: Timestamp,
 }
 
 impl Certificate {
@@ -36,7 +38,13 @@ impl Certificate {
             GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
             _ => None,
         });
-        Ok(Self { hosts: hosts.collect(), stapler: None, key: Arc::new(CertifiedKey::new(chain.clone(), key)) })
+        let not_after = Timestamp::from_second(leaf.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
+        Ok(Self {
+            hosts: hosts.collect(),
+            not_after,
+            stapler: None,
+            key: Arc::new(CertifiedKey::new(chain.clone(), key)),
+        })
     }
 
     pub fn with_staple(self, cert_file: &Path, tls: &Tls, config: &Config) -> Result<Self, String> {

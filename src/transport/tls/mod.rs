@@ -52,6 +52,8 @@ pub struct Endpoint {
     pub config: Arc<ServerConfig>,
     /// The same, but it asks for no client certificate.
     pub anonymous: Arc<ServerConfig>,
+    /// When its first certificate expires.
+    pub not_after: jiff::Timestamp,
     /// When the current second of `connection_rate_limit` began, and the handshakes since.
     rate: Mutex<Option<(Instant, u64)>>,
 }
@@ -93,7 +95,7 @@ impl Endpoint {
             Some(authorities) => build(Arc::new(Verifier::new(authorities, peer_check, &provider)?))?,
             None => Arc::clone(&anonymous),
         };
-        Ok(Self { config, anonymous, rate: Mutex::new(None) })
+        Ok(Self { config, anonymous, not_after: certificates.0[0].not_after, rate: Mutex::new(None) })
     }
 
     /// Counts a handshake that is about to begin, and says whether it is within `limit` for this second.

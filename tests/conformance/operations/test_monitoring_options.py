@@ -208,4 +208,5 @@ def test_https_uses_the_client_ports_certificate_and_asks_for_none(start, ca):
         web.request("GET", "/varz")
         varz = json.load(web.getresponse())
         assert pick(varz, "https_port", "http_port", "tls_required", "tls_verify") == (port, 0, True, True)
+        assert 23 < (nanos(varz["tls_cert_not_after"]) - nanos(varz["now"])) / 3600e9 <= 24
     web.close()
