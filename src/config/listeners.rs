@@ -160,17 +160,11 @@ pub struct OcspCache {
     pub local_store: PathBuf,
     /// A response that says "revoked" outlives its expiry.
     pub preserve_revoked: bool,
-    pub save_interval: Duration,
 }
 
 impl Default for OcspCache {
     fn default() -> Self {
-        Self {
-            is_enabled: true,
-            local_store: "_rc_".into(),
-            preserve_revoked: false,
-            save_interval: Duration::from_secs(300),
-        }
+        Self { is_enabled: true, local_store: "_rc_".into(), preserve_revoked: false }
     }
 }
 

@@ -166,7 +166,12 @@ impl Changes {
         self.fixed("max_closed_clients", &was.max_closed_clients, &monitoring.max_closed_clients);
         match (&old.websocket, websocket) {
             (Some(old), Some(new)) => {
-                self.named("websocket tls", &old.tls, &new.tls);
+                // Beside `no_tls`, a dropped block would turn the port into plaintext.
+                if old.tls.is_some() == new.tls.is_some() {
+                    self.named("websocket tls", &old.tls, &new.tls);
+                } else {
+                    self.refused.push("websocket tls");
+                }
                 self.fixed("websocket", old, &WebSocket { tls: old.tls.clone(), ..new.clone() });
             }
             (old, new) => self.fixed("websocket", old, new),
@@ -221,6 +226,15 @@ mod tests {
         assert_eq!(between("port: -1", "port: 7"), Changes::default());
         assert_eq!(between("port: 7", "port: -1"), Changes::default());
         assert_eq!(between("port: 7", "port: 8, max_pending: 9MB").refused, ["port", "max_pending"]);
+    }
+
+    #[test]
+    fn the_tls_of_websocket_may_change_but_neither_come_nor_go() {
+        let [none, one, other] = ["", "tls { cert_file: a, key_file: b }", "tls { cert_file: c, key_file: d }"]
+            .map(|tls| format!("port: 7, websocket {{ port: 8, no_tls: true\n{tls} }}"));
+        assert_eq!(between(&one, &none).refused, ["websocket tls"]);
+        assert_eq!(between(&none, &one).refused, ["websocket tls"]);
+        assert_eq!(between(&one, &other), Changes { refused: vec![], accepted: vec!["websocket tls".into()] });
     }
 
     #[test]

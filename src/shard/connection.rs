@@ -106,7 +106,7 @@ pub struct Connection {
     pub output: Output,
     /// It is in the list of connections to flush.
     pub is_flush_due: bool,
-    /// Set while the socket is full.
+    /// Set while the socket is full, and with a `write_timeout` until what waited then has left.
     pub blocked: Option<Blocked>,
     /// Its publishers have been asked to pause.
     pub is_congested: bool,

@@ -10,7 +10,7 @@ use super::connection::{Connection, Handshake, Pause, Phase};
 use super::{Arrival, Cost, Errand, Job, Shard};
 use crate::ids::{ClientId, ConnId};
 use crate::protocol::{Credentials, Greeting, Parting, ProtocolError, ServerInfo};
-use crate::transport::{self, Ending, Entrance, Opening, Progress, Security, Step, Terms, TlsFacts, WebFacts};
+use crate::transport::{self, Ending, Entrance, Opening, Pace, Progress, Security, Step, Terms, TlsFacts, WebFacts};
 
 /// What a turn wraps for all its connections together, and the least and the most for one.
 const WRAPPED_BYTES_PER_TURN: usize = 8 << 20;
@@ -116,7 +116,12 @@ impl Clients {
             return;
         }
         let Some(link) = &mut conn.link else { return plain.extend_from_slice(input) };
-        let outcome = link.unwrap(input, (&self.limits, conn.input.pause.is_some()), plain, &mut self.workspace);
+        let pace = match (conn.input.pause, conn.login_deadline) {
+            (Some(_), _) => Pace::Paused,
+            (None, Some(_)) => Pace::BeforeLogin,
+            (None, None) => Pace::Full,
+        };
+        let outcome = link.unwrap(input, (&self.limits, pace), plain, &mut self.workspace);
         conn.input.withheld_len = link.backlog_len();
         let owes_answer = link.has_unsent() && conn.blocked.is_none() && conn.takes_output();
         if let Err(ending) = outcome
@@ -188,6 +193,10 @@ impl Clients {
     fn finish_opening(&mut self, id: ConnId, owes_info: bool) {
         let ping_interval = self.ping_interval(id);
         let conn = &mut self.conns[id.index()];
+        if !Security::lets_begin(conn.entrance, &self.live.config, conn.tls()) {
+            error!("{conn} - TLS handshake error: a reload has asked for a certificate that it did not show");
+            return self.close(id, Parting::TlsHandshakeFailure);
+        }
         conn.opening = None;
         conn.link.take_if(|link| link.is_needless());
         conn.keepalive.check_at = self.now + ping_interval;
@@ -213,6 +222,9 @@ impl Clients {
         let taken = link.wrap(conn.output.slices(), (len, len_max), &mut self.workspace);
         if taken > 0 {
             conn.output.consume(taken, &mut self.buffers);
+            if let Some(blocked) = &mut conn.blocked {
+                blocked.period.note_wrapped(taken, link.wire().len());
+            }
         }
         if link.wire().is_empty() {
             self.finish_if_flushed(id);

@@ -61,8 +61,17 @@ impl Clients {
             }
         }
         match sent {
-            Sent::All(_) => {
-                conn.blocked = None;
+            Sent::All(len) => {
+                // One send may offer only part of what waits, as a link's always does, so the debt can outlast it.
+                let keeps_periods = self.limits.write_timeout != WriteTimeout::Default;
+                let period =
+                    conn.blocked.filter(|_| keeps_periods && conn.has_unsent()).and_then(|it| it.period.after(len));
+                conn.blocked = period.map(|period| Blocked {
+                    since: self.now,
+                    retry_at: self.now + RETRY_AFTER,
+                    is_frozen: false,
+                    period,
+                });
                 self.flush_soon(id);
                 self.finish_if_flushed(id);
             }
@@ -151,9 +160,29 @@ impl Clients {
 }
 
 impl Period {
+    /// The next `plain_len` bytes have become `wire_len`, by framing or compression, and the socket counts those.
+    pub fn note_wrapped(&mut self, plain_len: usize, wire_len: usize) {
+        let owed_len = self.owed_bytes.min(plain_len);
+        self.owed_bytes = self.owed_bytes - owed_len + (owed_len * wire_len).div_ceil(plain_len);
+    }
+
     /// `None` once all that it owed is sent.
     fn after(self, taken_len: usize) -> Option<Self> {
         let owed_bytes = self.owed_bytes.checked_sub(taken_len).filter(|&owed| owed > 0)?;
         Some(Self { owed_bytes, has_taken_any: self.has_taken_any || taken_len > 0, ..self })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_debt_is_paid_in_the_bytes_that_it_was_wrapped_into() {
+        for (owed_bytes, wire_len, expected) in [(3000, 100, 2100), (500, 100, 50), (1, 100, 1), (1000, 1022, 1022)] {
+            let mut period = Period { ends_at: Instant::now(), owed_bytes, has_taken_any: false };
+            period.note_wrapped(1000, wire_len);
+            assert!(period.after(expected - 1).is_some() && period.after(expected).is_none());
+        }
     }
 }

@@ -3,7 +3,7 @@
 
 use super::proxy::{self, Verdict};
 use super::websocket::reader::{PONG_BYTES_MAX, Reader};
-use super::websocket::{Deflate, End, upgrade};
+use super::websocket::{Allowance, Deflate, End, upgrade};
 use crate::config::{WebOrigin, WebSocket};
 
 const INFLATED_BYTES_MAX: usize = 100_000;
@@ -67,12 +67,14 @@ pub(super) fn read_frames(
     seed: u64,
 ) -> (Vec<u8>, Vec<u8>, Option<End>) {
     let (mut reader, mut deflate) = (Reader::new(seed & 1 == 0, seed & 2 == 0), Deflate::default());
+    let call_bytes_enough = if seed & 4 == 0 { usize::MAX } else { 4096 };
+    let allowance = Allowance { message_bytes_max: INFLATED_BYTES_MAX, call_bytes_enough };
     let (mut plain, mut start) = (Vec::new(), 0);
     let outcome = cuts.into_iter().try_for_each(|end| {
         let mut piece = &input[std::mem::replace(&mut start, end)..end];
         while !piece.is_empty() {
             let before = plain.len();
-            reader.read(&mut piece, &mut plain, &mut deflate, INFLATED_BYTES_MAX)?;
+            reader.read(&mut piece, &mut plain, &mut deflate, allowance)?;
             assert!(plain.len() - before <= input.len() + (1 << 20) && reader.pongs.len() < PONG_BYTES_MAX + 128);
         }
         Ok(())
@@ -85,7 +87,9 @@ mod tests {
     use fastrand::Rng;
 
     use super::*;
+    use crate::config::Limits;
     use crate::transport::websocket::{self, WebFacts};
+    use crate::transport::{Link, Pace, Workspace};
 
     const REQUEST: &str = "GET /x?y HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\
         Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\nOrigin: http://a\r\n\
@@ -128,6 +132,23 @@ mod tests {
             assert!(read == (plain, b"\x8a\x01\0".repeat(4), None), "seed {seed}");
             assert_frames_ignore_cuts(&damaged(&frames, &mut rng), seed * 4);
         }
+    }
+
+    #[test]
+    fn before_login_a_link_inflates_about_a_control_line_at_a_time_and_loses_nothing() {
+        let facts = || WebFacts { is_compressed: true, allows_unmasked: true, ..WebFacts::default() };
+        let (data, mut frames) = (vec![b'x'; 900_000], Vec::new());
+        let mut writer = websocket::WebSocket::new(facts(), Vec::new());
+        writer.write([&data[..]].into_iter(), data.len(), &mut frames, &mut Deflate::default());
+        let (mut link, limits) = (Link::default(), Limits::default());
+        link.websocket = Some(Box::new(websocket::WebSocket::new(facts(), frames)));
+        let (mut plain, mut workspace) = (Vec::new(), Workspace::default());
+        while link.backlog_len() > 0 {
+            let before = plain.len();
+            link.unwrap(&[], (&limits, Pace::BeforeLogin), &mut plain, &mut workspace).unwrap();
+            assert!(plain.len() - before < 3 * limits.max_control_line);
+        }
+        assert!(plain == data);
     }
 
     #[test]

@@ -5,7 +5,7 @@
 
 use super::spares::Spares;
 use super::tls::{self, Records, TlsFacts};
-use super::websocket::{self, Deflate, WebFacts, WebSocket};
+use super::websocket::{self, Allowance, Deflate, WebFacts, WebSocket};
 use crate::config::Limits;
 use crate::protocol::Parting;
 
@@ -32,6 +32,15 @@ pub struct Link {
     sent_len: usize,
     /// What to say once the output is all wrapped.
     farewell: Option<Parting>,
+}
+
+/// How much a link may inflate now. The rest stays compressed in its backlog.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Paused,
+    /// About a control line, because what follows `CONNECT` is held for as long as its check takes.
+    BeforeLogin,
+    Full,
 }
 
 /// Why a link yields no more input.
@@ -85,11 +94,11 @@ impl Link {
     }
 
     /// Appends the protocol's bytes in `input` to `plain`, also where it returns an ending, which takes effect after
-    /// them and the backlog. While the connection `is_paused`, nothing is inflated.
+    /// them and the backlog.
     pub fn unwrap(
         &mut self,
         input: &[u8],
-        (limits, is_paused): (&Limits, bool),
+        (limits, pace): (&Limits, Pace),
         plain: &mut Vec<u8>,
         Workspace { spares, deflate, frames }: &mut Workspace,
     ) -> Result<(), Ending> {
@@ -105,10 +114,14 @@ impl Link {
             Some((records, _)) => (records.open(input, frames, spares), &frames[..]),
             None => (Ok(()), input),
         };
-        if is_paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
+        if pace == Pace::Paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
             websocket.hold(input);
         } else {
-            websocket.read(input, plain, deflate, limits.max_payload + limits.max_control_line + OPERATION_BYTES)?;
+            let allowance = Allowance {
+                message_bytes_max: limits.max_payload + limits.max_control_line + OPERATION_BYTES,
+                call_bytes_enough: if pace == Pace::BeforeLogin { limits.max_control_line } else { usize::MAX },
+            };
+            websocket.read(input, plain, deflate, allowance)?;
         }
         Ok(opened?)
     }

@@ -13,7 +13,7 @@ mod websocket;
 
 use std::sync::Arc;
 
-pub use self::link::{Ending, Link, Workspace};
+pub use self::link::{Ending, Link, Pace, Workspace};
 pub use self::opening::{Opening, Step, Terms};
 use self::tls::Endpoint;
 pub use self::tls::{Directory, Handshake, Identity, PeerCertificate, Progress, TlsFacts, on_revocation};
@@ -107,6 +107,13 @@ impl<'a> Security<'a> {
 
     pub fn verifies(&self) -> bool {
         tls::verifies(self.tls)
+    }
+
+    /// Whether a connection with this TLS, or none, may begin the protocol. A reload during its opening may have
+    /// unpinned its certificate, or asked for one.
+    pub fn lets_begin(entrance: Entrance, config: &Config, facts: Option<&TlsFacts>) -> bool {
+        let needs_certificate = Security::of(entrance, config).is_some_and(|security| security.verifies());
+        Self::allows(entrance, config, facts) && !(needs_certificate && facts.is_some_and(|it| it.client.is_none()))
     }
 
     /// Whether a connection with this TLS, or none, passes its listener's `pinned_certs`.

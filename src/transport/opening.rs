@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::link::{Ending, Link, Workspace};
+use super::link::{Ending, Link, Pace, Workspace};
 use super::proxy::{self, Verdict};
 use super::tls::{self, Handshake, Outcome, Progress};
 use super::websocket::{WebSocket, upgrade};
@@ -264,7 +264,7 @@ impl Opening {
         let judged_len = request.len();
         let input = std::mem::take(&mut self.input);
         // The link gives an ending again at its next call, so one that follows a whole request is not lost.
-        let opened = link.unwrap(&input, (&terms.config.limits, false), &mut request, workspace);
+        let opened = link.unwrap(&input, (&terms.config.limits, Pace::BeforeLogin), &mut request, workspace);
         match upgrade::judge(&request, judged_len, settings) {
             Ok(None) => opened.map(|()| self.wait_in(Stage::Request(request))),
             Ok(Some(upgrade)) => {

@@ -194,7 +194,7 @@ fn tls_and_websocket_keys_reach_their_settings() {
     let listeners = config(&format!(
         r#"tls {{ certs: [{{ cert_file: a, key_file: b }}], verify_and_map: true, verify: false, first: auto, timeout: 0
             pinned_certs: [{}], min_version: "1.3", ocsp_peer {{ verify: true, ca_timeout: 7, allowed_clockskew: -1 }} }}
-        ocsp: false, ocsp_cache {{ save_interval: 0 }}
+        ocsp: false, ocsp_cache {{ preserve_revoked: true }}
         ws {{ port: -1, no_tls: true, origins: ["HTTPS://A.b/x", "http://[::1]:8"], authorization {{ token: t }} }}"#,
         "aB".repeat(32)
     ))
@@ -210,7 +210,7 @@ fn tls_and_websocket_keys_reach_their_settings() {
         ..Tls::default()
     };
     assert_eq!(listeners.tls, Some(tls));
-    assert_eq!((listeners.ocsp.mode, Some(listeners.ocsp_cache.save_interval)), (OcspMode::Never, seconds(1)));
+    assert_eq!((listeners.ocsp.mode, listeners.ocsp_cache.preserve_revoked), (OcspMode::Never, true));
     let origin = |is_https, host: &str, port| WebOrigin { is_https, host: host.into(), port };
     let websocket = WebSocket {
         host: "0.0.0.0".into(),

@@ -16,7 +16,6 @@ use crate::config::value::{Entry, Value};
 
 /// How long `handshake_first: auto` waits for a client to begin.
 const FALLBACK_DELAY: Duration = Duration::from_millis(50);
-const SAVE_INTERVAL_MIN: Duration = Duration::from_secs(1);
 
 pub struct TlsDraft {
     pub tls: Tls,
@@ -211,9 +210,7 @@ pub static OCSP_CACHE: Block<OcspCache> = block("ocsp_cache", &[
         v.path().map(|path| cache.local_store = path.unwrap_or(OcspCache::default().local_store))
     }),
     key(&["preserve_revoked"], |cache, v| v.boolean().map(|on| cache.preserve_revoked = on)),
-    key(&["save_interval"], |cache, v| {
-        v.timeout().map(|time| cache.save_interval = time.unwrap_or_default().max(SAVE_INTERVAL_MIN))
-    }),
+    idle(&["save_interval"], |v| v.timeout().map(drop)),
 ]);
 
 pub fn ocsp_cache(reader: &mut Reader, entry: &Entry) -> Outcome<OcspCache> {

@@ -2,6 +2,7 @@
 //!
 //! Sessions are not resumed, so every client's certificate is judged by the settings and responders of the moment.
 
+mod authorities;
 mod certificates;
 mod der;
 mod handshake;

@@ -7,8 +7,8 @@ use super::{BINARY, CLOSE, COMPRESSED, CONTINUATION, CONTROL_BYTES_MAX, FINAL, P
 
 const MASKED: u8 = 0x80;
 const HEADER_BYTES_MAX: usize = 14;
-/// Compressed bytes that are inflated in one go. They can grow about a thousandfold.
-const PIECE_BYTES_MAX: usize = 256;
+/// About the most that one compressed byte inflates to.
+const GROWTH_MAX: usize = 1 << 10;
 /// One call stops inflating after about this much output, so that a small read makes neither a long turn nor a large
 /// buffer. Starting a message counts as `MESSAGE_COST` bytes, and each compressed byte as `INPUT_COST`.
 const INFLATED_BYTES_ENOUGH: usize = 256 << 10;
@@ -16,6 +16,14 @@ const MESSAGE_COST: usize = 1 << 10;
 const INPUT_COST: usize = 4;
 /// Beyond this many unsent answers the older ones are dropped, as RFC 6455 section 5.5.3 allows.
 pub const PONG_BYTES_MAX: usize = 32 << 10;
+
+/// How much may be inflated.
+#[derive(Debug, Clone, Copy)]
+pub struct Allowance {
+    pub message_bytes_max: usize,
+    /// Lowers `INFLATED_BYTES_ENOUGH`. The last piece can yield as much again.
+    pub call_bytes_enough: usize,
+}
 
 /// Why no more frames will be read.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,10 +71,11 @@ impl Reader {
         input: &mut &[u8],
         plain: &mut Vec<u8>,
         deflate: &mut Deflate,
-        inflated_bytes_max: usize,
+        allowance: Allowance,
     ) -> Result<(), End> {
+        let enough = allowance.call_bytes_enough.clamp(GROWTH_MAX, INFLATED_BYTES_ENOUGH);
         let mut cost = 0;
-        while !input.is_empty() && cost < INFLATED_BYTES_ENOUGH {
+        while !input.is_empty() && cost < enough {
             let Some(mut frame) =
                 self.frame.take().map_or_else(|| self.begin(input, deflate), |frame| Ok(Some(frame)))?
             else {
@@ -77,10 +86,10 @@ impl Reader {
                 frame.take(input, len, &mut self.control);
             } else if let Some(inflation) = &mut self.inflation {
                 let start = plain.len();
-                let len = len.min(PIECE_BYTES_MAX);
+                let len = len.min(enough / GROWTH_MAX);
                 frame.take(input, len, &mut deflate.piece);
                 let is_last = frame.left == 0 && !self.is_in_message;
-                deflate.inflate(inflation, is_last, plain, inflated_bytes_max)?;
+                deflate.inflate(inflation, is_last, plain, allowance.message_bytes_max)?;
                 cost += plain.len() - start + len * INPUT_COST;
                 if let Some(finished) = self.inflation.take_if(|_| is_last) {
                     deflate.end_inflation(finished);

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from linux import peak_memory_mib
-from operations.conftest import Authority, WebListener, greeted
+from operations.conftest import Authority, WebListener, WebSocket, greeted
+from operations.test_tls_settings import REFUSED, pin
 from wire import HOST, TIMEOUT, eventually
 
 
@@ -99,6 +100,65 @@ def test_write_timeout_says_whether_a_reader_that_lags_stays(start, policy, stay
     publishing.join()
     assert ("Slow Consumer Detected" not in server.log) == stays
     eventually(lambda: "Slow Consumer Detected" in server.log)
+
+
+def test_write_timeout_close_cuts_off_a_reader_that_lags_behind_a_transport(linked):
+    # Each wrapped batch leaves well within the deadline, but the backlog does not.
+    server, subscriber = linked('write_deadline: "1s"\nwrite_timeout: close')
+    subscriber.sub("a")
+    publishing = threading.Thread(target=flood, args=(server.client(), 900))
+    publishing.start()
+    with suppress(*REFUSED):
+        for _ in range(500):
+            subscriber.next()
+            time.sleep(0.008)
+    publishing.join()
+    assert "Slow Consumer Detected: WriteDeadline" in server.log
+
+
+def reload_with(server, config, outcome="Reloaded server configuration"):
+    (server.folder / "server.conf").write_text(config)
+    server.send_signal(signal.SIGHUP)
+    eventually(lambda: outcome in server.log)
+
+
+def test_a_websocket_that_holds_back_its_request_is_judged_by_the_pins_of_a_reload(start, ca, web):
+    ann, bob = ca.issue("ann"), ca.issue("bob")
+    server = start(config=web.block(ca.block(f'verify: true\npinned_certs: ["{pin(ann)}", "{pin(bob)}"]')))
+    web.client(server, wrap=lambda sock: ca.wrap(sock, ann))
+    stays, goes = (ca.wrap(socket.create_connection((HOST, web.port), TIMEOUT), who) for who in [ann, bob])
+    time.sleep(0.2)
+    reload_with(server, web.block(ca.block(f'verify: true\npinned_certs: ["{pin(ann)}"]')))
+    greeted(server, WebSocket(stays, {})).flush()
+    with goes, pytest.raises(REFUSED):
+        greeted(server, WebSocket(goes, {})).flush()
+
+
+def test_a_client_that_was_greeted_before_a_reload_turned_on_verify_needs_a_certificate(start, ca):
+    server = start(config=ca.block())
+    client = server.client(handshake=False)
+    reload_with(server, ca.block("verify: true"))
+    with pytest.raises(REFUSED):
+        client.sock = ca.wrap(client.sock)
+        client.flush()
+
+
+def test_a_reload_cannot_turn_a_secure_websocket_port_into_plaintext(start, ca, web):
+    server = start(config=web.block("no_tls: true\n" + ca.block()))
+    reload_with(server, web.block(), "websocket tls")
+    web.client(server, wrap=ca.wrap)
+    assert web.open().status == 400
+
+
+def test_what_is_compressed_together_with_a_login_is_carried_out_after_it(start, web):
+    server = start(config=web.block("no_tls: true\ncompression: true") + "authorization { token: t }")
+    subscriber = server.client(auth_token="t")
+    subscriber.sub("a")
+    link, compressor = web.open({"Sec-WebSocket-Extensions": "permessage-deflate"}), zlib.compressobj(wbits=-15)
+    lines = b'CONNECT {"auth_token":"t","name":"%s"}\r\nPUB a 500000\r\n%s\r\n'
+    data = compressor.compress(lines % (os.urandom(1500).hex().encode(), bytes(500_000)))
+    link.send_frame(0x42, (data + compressor.flush(zlib.Z_SYNC_FLUSH))[:-4])
+    assert subscriber.next().data == bytes(500_000)
 
 
 def test_a_small_read_that_inflates_enormously_is_taken_in_slices(start, web):

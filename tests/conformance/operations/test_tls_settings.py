@@ -5,10 +5,12 @@ import os
 import socket
 import ssl
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from operations.conftest import greeted
 from wire import HOST, TIMEOUT
@@ -206,6 +208,91 @@ def test_a_certificate_that_is_itself_in_ca_file_is_trusted(start, ca, authority
         upgraded(server, context_for(ca, version, identity=identities[0]))
         with pytest.raises(REFUSED):
             upgraded(server, context_for(ca, version, identity=identities[1]))
+
+
+CA, NOT_CA = x509.BasicConstraints(True, None), x509.BasicConstraints(False, None)
+SIGNS_NO_CERTIFICATES = x509.KeyUsage(True, *[False] * 8)
+FOR_SERVERS = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH])
+
+
+class Made:
+    """A certificate with these critical extensions. Without an issuer it signs itself."""
+
+    def __init__(self, name, *extensions, issuer=None, expired=False, key=None):
+        self.name, self.key = (
+            x509.Name.from_rfc4514_string(f"CN={name}"),
+            key or ec.generate_private_key(ec.SECP256R1()),
+        )
+        signer, end = issuer or self, datetime.now(UTC) + timedelta(days=-1 if expired else 1)
+        builder = x509.CertificateBuilder(
+            signer.name, self.name, self.key.public_key(), x509.random_serial_number(), end - timedelta(days=2), end
+        )
+        for extension in extensions:
+            builder = builder.add_extension(extension, True)
+        self.pem = builder.sign(signer.key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+        self.chain = self.pem + issuer.chain if issuer else b""
+
+
+@pytest.fixture
+def trusting(start, ca, tmp_path):
+    """`trusting(*certificates)` starts a broker with that `ca_file`, and gives a test of whether it lets one in."""
+
+    def trusting(*listed):
+        ca_file, own_file = tmp_path / "listed.pem", tmp_path / "own.pem"
+        ca_file.write_bytes(b"".join(made.pem for made in listed))
+        server = start(config=ca.block("verify: true").replace(str(ca.file), str(ca_file)))
+
+        def gets_in(made):
+            form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            own_file.write_bytes((made.chain or made.pem) + made.key.private_bytes(*form))
+            try:
+                upgraded(server, context_for(ca, identity=[own_file]))
+            except REFUSED:
+                return False
+            return True
+
+        return gets_in
+
+    return trusting
+
+
+def test_only_a_current_authority_that_may_sign_for_clients_vouches_for_them(trusting):
+    root, short = Made("root", CA), Made("short", x509.BasicConstraints(True, 0))
+    lapsed = Made("renewed", CA, expired=True)
+    unfit = {
+        "no CA": Made("a", NOT_CA),
+        "expired": Made("b", CA, expired=True),
+        "key usage": Made("c", CA, SIGNS_NO_CERTIFICATES),
+        "for servers": Made("d", CA, FOR_SERVERS),
+    }
+    gets_in = trusting(root, short, lapsed, Made("renewed", CA, key=lapsed.key), *unfit.values())
+    unfit["path length"] = Made("e", CA, issuer=short)
+    unfit["key usage of an intermediate"] = Made("f", CA, SIGNS_NO_CERTIFICATES, issuer=root)
+    for issuer in [root, short, lapsed, Made("g", CA, issuer=root)]:
+        assert gets_in(Made("admin", NOT_CA, issuer=issuer)), issuer.name
+    for kind in [NOT_CA, CA]:
+        assert [flaw for flaw, issuer in unfit.items() if gets_in(Made("admin", kind, issuer=issuer))] == []
+
+
+def test_a_ca_file_without_an_authority_admits_only_what_it_lists(trusting):
+    alice = Made("alice", NOT_CA)
+    gets_in = trusting(alice)
+    assert gets_in(alice) and not gets_in(Made("admin", NOT_CA, issuer=alice))
+
+
+def test_a_client_certificate_that_calls_itself_a_ca_is_judged_like_any_other(trusting):
+    root, narrow = Made("root", CA), Made("narrow", CA, x509.NameConstraints([x509.DNSName("a.example")], None))
+    gets_in = trusting(root, narrow)
+    assert gets_in(Made("ann", CA, issuer=root))
+    unknown = x509.UnrecognizedExtension(x509.ObjectIdentifier("1.2.3.4"), b"\x05\0")
+    unfit = {
+        "expired": Made("ann", CA, issuer=root, expired=True),
+        "for servers": Made("ann", CA, FOR_SERVERS, issuer=root),
+        "unknown extension": Made("ann", CA, unknown, issuer=root),
+        "name": Made("ann", CA, x509.SubjectAlternativeName([x509.DNSName("b.example")]), issuer=narrow),
+        "impostor": Made("ann", CA, issuer=Made("root", CA)),
+    }
+    assert [flaw for flaw, made in unfit.items() if gets_in(made)] == []
 
 
 def test_handshakes_beyond_the_rate_limit_are_turned_away(start, ca):

@@ -1,7 +1,6 @@
 //! `ocsp_peer`: lets a client in only if no certificate in its chain that names a responder is revoked.
 
 use jiff::Timestamp;
-use rustls::pki_types::CertificateDer;
 use tracing::warn;
 use x509_parser::certificate::X509Certificate;
 
@@ -10,10 +9,6 @@ use super::fetch::fetch;
 use super::message::{Answer, Question, Status};
 use super::responders;
 use crate::config::{OcspCache, OcspPeer};
-use crate::transport::tls::der::{is_issued_by, parse_certificate};
-
-/// Candidates that the search for a chain tries, since the client chooses them.
-const INTERMEDIATES_TRIED_MAX: usize = 32;
 
 #[derive(Debug)]
 pub struct PeerCheck {
@@ -27,21 +22,10 @@ impl PeerCheck {
         Self { settings, cache }
     }
 
-    /// Call only for a certificate that is trusted, so that no stranger chooses what is dialled.
-    pub fn admits(
-        &self,
-        leaf: &X509Certificate<'_>,
-        intermediates: &[CertificateDer<'_>],
-        authorities: &[CertificateDer<'_>],
-    ) -> bool {
-        let intermediates: Vec<_> = intermediates.iter().filter_map(|der| parse_certificate(der)).collect();
-        let authorities: Vec<_> = authorities.iter().filter_map(|der| parse_certificate(der)).collect();
-        let (mut chain, mut tries) = (vec![leaf], INTERMEDIATES_TRIED_MAX);
-        let verdict = if complete(&mut chain, &intermediates, &authorities, &mut tries) {
-            chain.windows(2).try_for_each(|pair| self.judge(Question { certificate: pair[0], issuer: pair[1] }))
-        } else {
-            Err("its issuer cannot be found".into())
-        };
+    /// Call only with the chain that was verified, so that no stranger chooses what is dialled or who may answer.
+    pub fn admits(&self, leaf: &X509Certificate<'_>, issuers: &[X509Certificate<'_>]) -> bool {
+        let mut links = std::iter::once(leaf).chain(issuers).zip(issuers);
+        let verdict = links.try_for_each(|(certificate, issuer)| self.judge(Question { certificate, issuer }));
         if let Err(cause) = &verdict {
             let outcome = if self.settings.warn_only { "allowed by warn_only" } else { "rejected" };
             warn!("The client {:?} is not OCSP valid, and is {outcome}: {cause}", leaf.subject().to_string());
@@ -87,32 +71,4 @@ impl PeerCheck {
         let is_good = status == Status::Good || status == Status::Unknown && self.settings.unknown_is_good;
         if is_good { Ok(()) } else { Err(format!("a certificate's status is {status}")) }
     }
-}
-
-/// Extends `chain` to an authority. Every signature is checked, so a look-alike cannot stand in for a revoked issuer.
-fn complete<'a, 'der>(
-    chain: &mut Vec<&'a X509Certificate<'der>>,
-    intermediates: &'a [X509Certificate<'der>],
-    authorities: &'a [X509Certificate<'der>],
-    tries: &mut usize,
-) -> bool {
-    let last = chain[chain.len() - 1];
-    if authorities.iter().any(|authority| authority.as_raw() == last.as_raw()) {
-        return true;
-    } else if let Some(authority) = authorities.iter().find(|authority| is_issued_by(last, authority)) {
-        chain.push(authority);
-        return true;
-    }
-    for issuer in intermediates.iter().filter(|issuer| issuer.subject().as_raw() == last.issuer().as_raw()) {
-        let Some(left) = tries.checked_sub(1) else { break };
-        *tries = left;
-        if issuer.is_ca() && issuer.validity().is_valid() && is_issued_by(last, issuer) {
-            chain.push(issuer);
-            if complete(chain, intermediates, authorities, tries) {
-                return true;
-            }
-            chain.pop();
-        }
-    }
-    false
 }
