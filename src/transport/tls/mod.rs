@@ -72,7 +72,8 @@ impl Endpoint {
         if certificates.0.is_empty() {
             return Err("cert_file and key_file are missing".into());
         }
-        if tls.ocsp_peer.is_some() && !verifies(tls) {
+        // As in nats-server, this stops a start and passes `-t`.
+        if staples && tls.ocsp_peer.is_some() && !verifies(tls) {
             return Err("ocsp_peer needs verify, or clients show no certificate to check".into());
         }
         let peer_check = tls.ocsp_peer.map(|settings| PeerCheck::new(settings, &config.listeners.ocsp_cache));
