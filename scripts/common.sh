@@ -16,7 +16,8 @@ step() {
 # Sets `broker` to SERVER_BIN, or else to a fresh debug build.
 find_broker() {
   broker=${SERVER_BIN:-$target/debug/corelay}
-  [[ -n ${SERVER_BIN:-} ]] || cargo build --locked --bin corelay
+  # Naming a test gives the dependencies the features that `cargo test` does, so that neither rebuilds after the other.
+  [[ -n ${SERVER_BIN:-} ]] || cargo build --locked --bin corelay --test cli
 }
 
 # Makes the Python environment, unless it is there with today's requirements.

@@ -114,7 +114,7 @@ impl Clients {
         self.conns[id.index()].attempt.take().map(|attempt| attempt.credentials).unwrap_or_default()
     }
 
-    /// The connection must have no subscriptions. Unless it is admitted at once, it closes or pauses.
+    /// A connection that may become someone else must have no subscriptions. Unless it is admitted at once, it closes or pauses.
     pub fn log_in(&mut self, id: ConnId, mut credentials: Credentials) {
         let conn = &mut self.conns[id.index()];
         conn.add_cookies(&mut credentials);

@@ -186,12 +186,16 @@ impl<'a> Session<'a> {
         let mut introduction = conn.introduction.take().unwrap_or_default();
         conn.options = conn.options.updated(json, has_headers, (&mut introduction, &mut credentials))?;
         conn.introduction = Some(introduction).filter(|it| **it != Introduction::default());
-        if conn.handshake == Handshake::Greeted {
+        let (is_first, entrance) = (conn.handshake == Handshake::Greeted, conn.entrance);
+        let stays_anonymous = conn.user.is_none() && clients.live.policy.logins.timeout(entrance).is_none();
+        if is_first {
             conn.handshake = Handshake::Connected;
             clients.schedule_first_ping(self.id, rng.f32());
         }
-        // It may become someone else, so it keeps nothing from before.
-        clients.unsubscribe_all(self.id);
+        if !(is_first && stays_anonymous) {
+            // It may become someone else, so it keeps nothing from before.
+            clients.unsubscribe_all(self.id);
+        }
         clients.log_in(self.id, credentials);
         self.profile = Profile::of(clients, self.id);
         // The rest of this read must be parsed under the account's limit.
