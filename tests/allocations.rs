@@ -142,7 +142,8 @@ fn assert_crosses_accounts_without_allocating(shards: usize) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, ACCOUNTS).unwrap();
     let mut config = Config::from_file(&file).unwrap();
-    config.runtime.shards = Some(shards);
+    // These rounds are slow enough for a shard to park, and parking in glommio allocates.
+    (config.runtime.io, config.runtime.shards) = (IoMode::Epoll, Some(shards));
     let broker = Broker::start(&config).unwrap();
     let mut asker = Client::connect(&broker, "SUB in.* 1\r\n");
     let login = r#"CONNECT {"user":"service","pass":"pw","headers":true}"#;
