@@ -1,5 +1,6 @@
 """The choice of driver, where the kernel forbids or rations io_uring."""
 
+import contextlib
 import os
 import resource
 import shutil
@@ -42,7 +43,11 @@ def become_ordinary_user():
 def rings(server):
     """How many io_uring instances the broker has open."""
     folder = f"/proc/{server.process.pid}/fd"
-    return sum(os.path.realpath(f"{folder}/{name}").endswith("[io_uring]") for name in os.listdir(folder))
+    count = 0
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):  # closed since the listing
+            count += os.readlink(f"{folder}/{name}").endswith("[io_uring]")
+    return count
 
 
 def test_where_io_uring_is_forbidden_the_broker_says_so_and_serves_on_epoll(start, relays):
