@@ -1,6 +1,8 @@
 //! What a shard's thread asks of the kernel's scheduler. Where the kernel lacks or refuses it, the shard runs without.
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io::Read;
 use std::time::Duration;
 
 /// The least that the kernel allows.
@@ -22,8 +24,11 @@ pub fn ask_for_short_slices() {
 
 /// How long this thread has been ready to run while another had its CPU; zero if the kernel will not say.
 pub fn time_denied() -> Duration {
-    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
-    Duration::from_nanos(figures.split(' ').nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
+    // Three numbers. A shard calls this between messages, so it allocates nothing.
+    let mut figures = [0; 64];
+    let len = File::open("/proc/thread-self/schedstat").and_then(|mut file| file.read(&mut figures)).unwrap_or(0);
+    let nanos = str::from_utf8(&figures[..len]).ok().and_then(|figures| figures.split(' ').nth(1)?.parse().ok());
+    Duration::from_nanos(nanos.unwrap_or(0))
 }
 
 #[cfg(test)]
