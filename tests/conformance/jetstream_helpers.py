@@ -151,6 +151,12 @@ class Stream:
     def direct(self, **request: Any) -> Msg:
         return self.client.request(f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request))
 
+    def direct_batch(self, **request: Any) -> tuple[list[Msg], Msg]:
+        """The messages of a batched direct get, and the status that ends it."""
+        inbox, sid = self.client.inbox()
+        self.client.pub(f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request), inbox)
+        return until_status(self.client, sid)
+
     def try_consumer(self, name: str = "C", action: str = "", **config: Any) -> Json:
         """Ask for a durable consumer, with explicit acks unless told otherwise."""
         config = {"durable_name": name, "ack_policy": "explicit"} | config
@@ -239,7 +245,8 @@ class Consumer:
 
 def stream(server: Server, name: str = "S", **config: Any) -> Stream:
     """Create a stream on a new connection. Stream "S" listens on "s.>" unless told otherwise."""
-    config.setdefault("subjects", [f"{name.lower()}.>"])
+    if not {"subjects", "mirror", "sources"} & config.keys():
+        config["subjects"] = [f"{name.lower()}.>"]
     handle = Stream(server.client(), name)
     ok(handle.create(**config))
     return handle
@@ -307,6 +314,76 @@ def ordered(handle: Stream, **config: Any) -> tuple[Consumer, str]:
         "num_replicas": 1,
     }
     return handle.ephemeral(**(defaults | config)), sid
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def sleep_until(self, seconds: float) -> None:
+        time.sleep(max(0, seconds - self.seconds))
+
+
+def attempt(msg: Msg) -> tuple[int, int]:
+    """The delivery count and stream sequence of a delivered message."""
+    return meta(msg).deliveries, meta(msg).stream_seq
+
+
+def numbering(msg: Msg) -> tuple[int, int, int]:
+    """The delivery count, stream sequence and consumer sequence of a delivered message."""
+    return *attempt(msg), meta(msg).consumer_seq
+
+
+def publish_batch(handle: Stream, batch_id: str, *subjects: str, commit: bool = True) -> Json | None:
+    """Send an atomic batch; returns the answer to its commit."""
+    for number, subject in enumerate(subjects, 1):
+        headers = {"Nats-Batch-Id": batch_id, "Nats-Batch-Sequence": str(number)}
+        if commit and number == len(subjects):
+            return handle.publish(subject, str(number), headers | {"Nats-Batch-Commit": "1"})
+        staged = handle.client.request(subject, str(number), headers)
+        assert (staged.status, staged.data) == (None, b"")
+    return None
+
+
+def bucket(server: Server, history: int = 5, **config: Any) -> Stream:
+    """The stream that client libraries create for key-value bucket "B"."""
+    defaults = {
+        "subjects": ["$KV.B.>"],
+        "max_msgs_per_subject": history,
+        "discard": "new",
+        "allow_rollup_hdrs": True,
+        "allow_direct": True,
+        "deny_delete": True,
+        "duplicate_window": 120 * SECOND,
+        "max_consumers": -1,
+        "max_msgs": -1,
+        "num_replicas": 1,
+    }
+    return stream(server, "KV_B", **(defaults | config))
+
+
+def snapshot(handle: Stream, **request: Any) -> tuple[Json, list[bytes]]:
+    """The answer to a snapshot request and the chunks that follow it."""
+    inbox, sid = handle.client.inbox()
+    response = ok(handle.api("SNAPSHOT", {"deliver_subject": inbox} | request))
+    chunks = []
+    while (msg := handle.client.next(sid)).data:
+        chunks.append(msg.data)
+        if msg.reply:
+            handle.client.pub(msg.reply)
+    assert msg.status is None or msg.status[0] == 204
+    return response, chunks
+
+
+def restore(handle: Stream, taken: Json, chunks: list[bytes]) -> Json:
+    target = ok(handle.api("RESTORE", {"config": taken["config"], "state": taken["state"]}))["deliver_subject"]
+    for chunk in chunks:
+        assert handle.client.request(target, chunk).data == b""
+    return handle.client.request(target).json()
 
 
 class Stopwatch:
