@@ -104,6 +104,7 @@ pub fn place_from(entries: &[Entry], seq: StreamSeq) -> usize {
 pub struct Block {
     pub first_seq: StreamSeq,
     pub last_seq: StreamSeq,
+    /// No message in it or before it is later. So blocks are sorted by this, even where times step back.
     pub last_time: Nanos,
     /// From its first message to the end of its last; other records may lie between.
     pub records: Span,
@@ -131,7 +132,7 @@ impl Block {
 
     #[inline]
     pub fn add(&mut self, entry: &Entry, place: usize) {
-        (self.last_seq, self.last_time) = (entry.seq, entry.time);
+        (self.last_seq, self.last_time) = (entry.seq, entry.time.max(self.last_time));
         self.records.len = entry.span().end() - self.records.offset;
         (self.count, self.live_count) = (place as u16 + 1, self.live_count + 1);
         self.live[place / 64] |= 1 << (place % 64);

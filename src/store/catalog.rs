@@ -118,17 +118,25 @@ impl Catalog {
     /// Adds a message to the open block, or opens one. `place` skips ahead only where recovery lost a record.
     #[inline]
     pub fn add(&mut self, entry: Entry, place: usize) {
+        if self.open.is_empty() {
+            let mut block = Block::starting_with(&entry);
+            block.last_time = block.last_time.max(self.latest_time_in(self.segments.len()));
+            Arc::make_mut(&mut self.active_mut().blocks).push_back(block);
+        }
         let segment = self.segments.back_mut().expect("the active segment stays");
         let blocks = Arc::make_mut(&mut segment.blocks);
-        if self.open.is_empty() {
-            blocks.push_back(Block::starting_with(&entry));
-        }
         if place > self.open.len() {
             Entry::pad(&mut self.open, place);
         }
         blocks.back_mut().expect("a block is open").add(&entry, place);
         segment.live_bytes += u64::from(entry.span().len);
         self.open.push(entry);
+    }
+
+    /// No message in the first `count` segments is later than this.
+    fn latest_time_in(&self, count: usize) -> Nanos {
+        let last = self.segments.range(..count).rev().find_map(|segment| segment.blocks.back());
+        last.map_or(Nanos::MIN, |block| block.last_time)
     }
 
     pub fn is_open_block_full(&self) -> bool {
@@ -177,7 +185,12 @@ impl Catalog {
     }
 
     /// Puts one segment in the place of sealed ones that held the same messages, and returns those.
-    pub fn replace(&mut self, sealed: Range<usize>, packed: Segment) -> Vec<Segment> {
+    pub fn replace(&mut self, sealed: Range<usize>, mut packed: Segment) -> Vec<Segment> {
+        let mut latest = self.latest_time_in(sealed.start);
+        for block in Arc::make_mut(&mut packed.blocks) {
+            latest = latest.max(block.last_time);
+            block.last_time = latest;
+        }
         let replaced: Vec<_> = self.segments.drain(sealed.clone()).collect();
         for segment in &replaced {
             segment

@@ -9,13 +9,54 @@ use super::{Medium, Nanos, Store, cost};
 use crate::ids::StreamSeq;
 
 impl Store {
+    /// No sequence may be placed beyond this, which leaves room for all the messages that could follow.
+    pub const PLACED_SEQ_MAX: StreamSeq = StreamSeq(1 << 63);
+
+    /// Every change from here until [`Store::end_group`] survives a crash together with the others, or none does. Groups
+    /// may nest. Messages need [`Store::admit_group`] first, and [`Store::admit`] always agrees within a group.
+    ///
+    /// A group may outlast a turn, but nothing is committed meanwhile, so it must not wait for a write.
+    #[inline]
+    pub fn begin_group(&mut self) {
+        self.files_mut().into_iter().for_each(|files| files.log.begin_group());
+    }
+
+    #[inline]
+    pub fn end_group(&mut self) {
+        self.files_mut().into_iter().for_each(|files| files.log.end_group());
+    }
+
+    #[inline]
+    pub(super) fn is_in_group(&self) -> bool {
+        self.files().is_some_and(|files| files.log.is_in_group())
+    }
+
     /// Stores a message, after [`Store::admit`]. `subject` is what [`Store::find_subject`] gave.
     #[inline]
     pub fn append(&mut self, now: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> (StreamSeq, SubjectId) {
+        let (seq, time) = self.next_place(now);
+        (seq, self.place(seq, time, content, subject))
+    }
+
+    /// Stores a message under a sequence beyond the last and up to [`Store::PLACED_SEQ_MAX`], with exactly this time.
+    #[inline]
+    pub fn append_at(
+        &mut self,
+        seq: StreamSeq,
+        time: Nanos,
+        content: Content<'_>,
+        subject: Option<SubjectId>,
+    ) -> SubjectId {
+        assert!(self.totals.last_seq < seq && seq <= Self::PLACED_SEQ_MAX, "the caller checks the sequence");
+        self.place(seq, time, content, subject)
+    }
+
+    #[inline]
+    fn place(&mut self, seq: StreamSeq, time: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> SubjectId {
         if self.catalog.is_open_block_full() {
             self.close_block();
         }
-        let (seq, time) = self.take_seq(now);
+        self.take_place(seq, time);
         // Admitting it may have committed the removal of the subject's last message, which frees the id.
         let subject_id = subject
             .filter(|&id| !self.subjects.text(id).is_empty())
@@ -27,12 +68,13 @@ impl Store {
             Medium::Files(files) => files.log.push_message(&stored, self.catalog.open_entries().len()),
         };
         self.account_for(&stored, Entry::new(&stored, offset, previous), self.catalog.open_entries().len());
-        (seq, subject_id)
+        subject_id
     }
 
     /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
     pub fn skip(&mut self, now: Nanos, id: &[u8]) -> StreamSeq {
-        let (seq, time) = self.take_seq(now);
+        let (seq, time) = self.next_place(now);
+        self.take_place(seq, time);
         self.remember(Seen { time, seq, id });
         if let Some(files) = self.files_mut() {
             if !id.is_empty() {
@@ -53,13 +95,27 @@ impl Store {
         }
     }
 
-    /// Times rise strictly, so that a time names a place in the stream.
+    /// Sets the last sequence and its time with no message, unless the stream is beyond it or `last` is beyond
+    /// [`Store::PLACED_SEQ_MAX`]. Outputs wait for it.
+    pub fn set_last(&mut self, last: StreamSeq, time: Nanos) {
+        if (self.totals.last_seq..=Self::PLACED_SEQ_MAX).contains(&last) {
+            self.skip_until(last);
+            self.totals.last_time = time;
+            self.files_mut().into_iter().for_each(|files| files.log.has_skipped = true);
+            self.require();
+        }
+    }
+
+    /// The times that a store gives rise strictly, so that a time names a place in the stream.
     #[inline]
-    fn take_seq(&mut self, now: Nanos) -> (StreamSeq, Nanos) {
-        let totals = &mut self.totals;
-        (totals.last_seq, totals.last_time) = (totals.last_seq.next(), now.max(totals.last_time.saturating_add(1)));
+    fn next_place(&self, now: Nanos) -> (StreamSeq, Nanos) {
+        (self.totals.last_seq.next(), now.max(self.totals.last_time.saturating_add(1)))
+    }
+
+    #[inline]
+    fn take_place(&mut self, seq: StreamSeq, time: Nanos) {
+        (self.totals.last_seq, self.totals.last_time) = (seq, time);
         self.last_id.clear();
-        (totals.last_seq, totals.last_time)
     }
 
     #[inline]

@@ -82,7 +82,14 @@ impl Packer<'_> {
         let start = self.pending.len();
         entry.offset = self.end();
         self.pending.extend_from_slice(record);
-        record::reseal(&mut self.pending[start..], Kind::Message, self.entries.len() as u16, self.salt, entry.offset);
+        record::reseal(
+            &mut self.pending[start..],
+            Kind::Message,
+            false,
+            self.entries.len() as u16,
+            self.salt,
+            entry.offset,
+        );
         self.entries.push(entry);
         if self.entries.len() == BLOCK_ENTRIES_MAX {
             self.close_block();

@@ -155,7 +155,9 @@ impl Store {
         }
         self.start_fetches(now);
         self.keep_up(now);
-        self.provide_space(now);
+        if !self.is_in_group() {
+            self.provide_space(now);
+        }
         if self.files().is_some_and(|files| files.log.is_commit_due(now)) {
             self.commit(now, false);
         }
@@ -271,7 +273,7 @@ impl Store {
         match self.condition {
             Condition::Ready if files.log.is_synced() || files.log.is_stuck() => true,
             Condition::Ready => {
-                if files.log.has_staged() || files.log.is_settled() {
+                if !files.log.is_in_group() && (files.log.has_staged() || files.log.is_settled()) {
                     self.commit(now, true);
                 }
                 false

@@ -60,6 +60,10 @@ pub struct Log {
     is_urgent: bool,
     /// A sequence was used up with no record of its own, so only a mark keeps it from being issued again.
     pub has_skipped: bool,
+    /// Groups that have begun and not ended. There is no commit meanwhile.
+    open_groups: u32,
+    /// A group has begun in the staged commit, so the rest of that commit is kept whole or not at all.
+    is_binding: bool,
     /// The number of the segment that follows the next commit, or 0. Its mark names that, so that a missing file shows.
     pub successor: u64,
     /// Sealed commits. The first is being written, unless it awaits `retry_at`.
@@ -99,6 +103,8 @@ impl Log {
             required: Ticket(0),
             is_urgent: false,
             has_skipped: false,
+            open_groups: 0,
+            is_binding: false,
             successor: 0,
             queue: VecDeque::new(),
             queued_bytes: 0,
@@ -169,12 +175,28 @@ impl Log {
         self.is_urgent |= self.has_staged();
     }
 
+    #[inline]
+    pub fn begin_group(&mut self) {
+        (self.open_groups, self.is_binding) = (self.open_groups + 1, true);
+    }
+
+    #[inline]
+    pub fn end_group(&mut self) {
+        self.open_groups = self.open_groups.checked_sub(1).expect("a group has begun");
+    }
+
+    #[inline]
+    pub fn is_in_group(&self) -> bool {
+        self.open_groups > 0
+    }
+
     /// Returns the record's offset.
     #[inline]
     pub fn push_message(&mut self, stored: &Stored<'_>, place: usize) -> u32 {
         let (start, offset) = (self.staged.len(), self.end());
         stored.write(&mut self.staged);
-        record::seal(&mut self.staged[start..], Kind::Message, place as u16, self.seed.salt(self.file.segment), offset);
+        let salt = self.seed.salt(self.file.segment);
+        record::seal_bound(&mut self.staged[start..], Kind::Message, self.is_binding, place as u16, salt, offset);
         self.required = self.staging;
         offset
     }
@@ -183,7 +205,14 @@ impl Log {
         let (start, offset) = (self.staged.len(), self.end());
         self.staged.extend_from_slice(&[0; HEADER_BYTES]);
         write_body(&mut self.staged);
-        record::seal(&mut self.staged[start..], kind, 0, self.seed.salt(self.file.segment), offset);
+        record::seal_bound(
+            &mut self.staged[start..],
+            kind,
+            self.is_binding,
+            0,
+            self.seed.salt(self.file.segment),
+            offset,
+        );
         Span { offset, len: self.end() - offset }
     }
 
@@ -193,7 +222,7 @@ impl Log {
         self.push(kind, write_body);
         let (copy, offset) = (self.staged.len(), self.end());
         self.staged.extend_from_within(start..);
-        record::reseal(&mut self.staged[copy..], kind, 1, self.seed.salt(self.file.segment), offset);
+        record::reseal(&mut self.staged[copy..], kind, self.is_binding, 1, self.seed.salt(self.file.segment), offset);
     }
 
     /// Returns whether the list of removals has grown long enough to be flushed.
@@ -240,11 +269,13 @@ impl Log {
 
     pub fn is_commit_due(&self, now: Nanos) -> bool {
         self.queue.is_empty()
+            && !self.is_in_group()
             && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
     }
 
     /// Seals what is staged, after `flush_removed`.
     pub fn commit(&mut self, now: Nanos, last: (StreamSeq, Nanos), must_sync: bool) -> Ticket {
+        assert!(!self.is_in_group(), "a group lies within one commit");
         let is_synced = match self.durability {
             Durability::Always => true,
             Durability::Every(interval) => {
@@ -254,6 +285,8 @@ impl Log {
         self.sync_at.take_if(|_| is_synced);
         self.is_unvouched = is_synced && self.has_staged();
         let successor = std::mem::take(&mut self.successor);
+        // The mark is what makes bound records count, so damage to one copy of it must not undo them.
+        self.has_skipped |= std::mem::take(&mut self.is_binding);
         self.push_mark(last, successor);
         let (ticket, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
         (self.staged_at, self.staging, self.is_urgent) = (self.end(), Ticket(ticket.0 + 1), false);
@@ -310,7 +343,11 @@ impl Log {
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        if self.queue.is_empty() { self.sync_at } else { self.retry_at.filter(|_| !self.is_writing) }
+        if self.queue.is_empty() {
+            self.sync_at.filter(|_| !self.is_in_group())
+        } else {
+            self.retry_at.filter(|_| !self.is_writing)
+        }
     }
 
     /// How much of a segment can be read from its file.

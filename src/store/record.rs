@@ -46,6 +46,8 @@ pub struct Record<'a> {
     pub kind: Kind,
     /// For a message, its place in its block. For what is written twice, 0 and then 1.
     pub place: u16,
+    /// It counts only if the log goes on to a record that is not bound.
+    pub is_bound: bool,
     pub body: &'a [u8],
 }
 
@@ -61,7 +63,7 @@ impl<'a> Record<'a> {
         let number = |at| u32::from_le_bytes(field(header, at));
         let kind = Kind::from_byte(header[12]).filter(|_| crc32c_append(salt ^ offset, &header[4..]) == number(0))?;
         let body = rest.get(..number(8) as usize).filter(|body| crc32c(body) == number(4))?;
-        Some(Self { kind, place: u16::from_le_bytes(field(header, 14)), body })
+        Some(Self { kind, place: u16::from_le_bytes(field(header, 14)), is_bound: header[13] & 1 != 0, body })
     }
 
     /// The first whole record in `bytes`, and how far in it starts.
@@ -78,17 +80,22 @@ impl<'a> Record<'a> {
 /// Fills in the header of `record`, which holds room for one and then the body.
 #[inline]
 pub fn seal(record: &mut [u8], kind: Kind, place: u16, salt: u32, offset: u32) {
+    seal_bound(record, kind, false, place, salt, offset);
+}
+
+#[inline]
+pub fn seal_bound(record: &mut [u8], kind: Kind, is_bound: bool, place: u16, salt: u32, offset: u32) {
     let body_checksum = crc32c(&record[HEADER_BYTES..]);
     record[4..8].copy_from_slice(&body_checksum.to_le_bytes());
-    reseal(record, kind, place, salt, offset);
+    reseal(record, kind, is_bound, place, salt, offset);
 }
 
 /// Seals a record that has moved. The body's checksum is left alone, so that damage stays visible.
 #[inline]
-pub fn reseal(record: &mut [u8], kind: Kind, place: u16, salt: u32, offset: u32) {
+pub fn reseal(record: &mut [u8], kind: Kind, is_bound: bool, place: u16, salt: u32, offset: u32) {
     let body_len = (record.len() - HEADER_BYTES) as u32;
     record[8..12].copy_from_slice(&body_len.to_le_bytes());
-    record[12..14].copy_from_slice(&[kind as u8, 0]);
+    record[12..14].copy_from_slice(&[kind as u8, is_bound.into()]);
     record[14..16].copy_from_slice(&place.to_le_bytes());
     let checksum = crc32c_append(salt ^ offset, &record[4..HEADER_BYTES]);
     record[..4].copy_from_slice(&checksum.to_le_bytes());

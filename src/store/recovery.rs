@@ -303,9 +303,12 @@ impl Replay<'_> {
             Kind::Index => self.store.catalog.close_block(Span { offset, len: record.len() as u32 }),
             Kind::Mark => {
                 if let (Some(_), Some(seq), Some(time)) = (body.number(), body.number().map(StreamSeq), body.signed())
-                    && (self.store.totals.last_seq.next()..StreamSeq::MAX).contains(&seq)
+                    && (self.store.totals.last_seq..StreamSeq::MAX).contains(&seq)
                 {
-                    self.reach(seq, time, seq.next());
+                    if seq > self.store.totals.last_seq {
+                        self.reach(seq, time, seq.next());
+                    }
+                    self.store.totals.last_time = time;
                 }
                 self.is_after_damage = false;
                 self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);

@@ -69,11 +69,11 @@ impl Store {
         Ok(None)
     }
 
-    /// Where the messages stored at or after `time` begin.
+    /// Where the messages stored at or after `time` begin. Earlier ones may follow, where times step back.
     pub fn seq_from_time(&self, time: Nanos) -> Result<StreamSeq, Wait> {
         let Some(at) = self.catalog.block_from_time(time) else { return Ok(self.totals.last_seq.next()) };
         let entries = self.catalog.entries(at)?;
-        let found = entries.get(entries.partition_point(|entry| entry.time < time));
+        let found = entries.iter().find(|entry| entry.time >= time);
         Ok(found.map_or(self.catalog.block(at).last_seq.next(), |entry| entry.seq))
     }
 

@@ -16,6 +16,10 @@ use super::{MILLISECOND, Medium, Nanos, Store, Wait};
 
 /// The end of a segment takes no message, so that there is room to record deletes and acks.
 const SLACK_BYTES: u32 = 16 << 10;
+/// What a group's messages may take. It keeps offsets far from what a checkpoint refuses.
+const GROUP_BYTES_MAX: usize = 256 << 20;
+/// More than an entry in an index usually takes.
+const INDEX_ENTRY_BYTES: usize = 16;
 /// After the disk has refused space, publishes are refused for this long without asking it again.
 const REFUSAL_LASTS: Nanos = 100 * MILLISECOND;
 /// A segment should take about this long to fill.
@@ -99,9 +103,23 @@ impl Store {
         self.make_room(now, SEGMENT_HEADER_BYTES + len)
     }
 
+    /// Makes room in one segment for `count` messages whose content comes to `content_len` in all, and for their indexes.
+    #[inline]
+    pub fn admit_group(&mut self, now: Nanos, count: usize, content_len: usize) -> Result<Result<(), String>, Wait> {
+        let len = count.saturating_sub(1).saturating_mul(MESSAGE_OVERHEAD_BYTES + INDEX_ENTRY_BYTES);
+        match len.saturating_add(content_len) {
+            len @ ..=GROUP_BYTES_MAX => self.admit(now, len),
+            _ => Ok(Err(format!("more than {} MiB cannot be stored at once", GROUP_BYTES_MAX >> 20))),
+        }
+    }
+
     #[cold]
     fn make_room(&mut self, now: Nanos, needed_bytes: u32) -> Result<Result<(), String>, Wait> {
         let Medium::Files(files) = &mut self.medium else { return Ok(Ok(())) };
+        // A group was admitted as a whole, and what it adds to that goes into the slack or extends the file.
+        if files.log.is_in_group() {
+            return Ok(Ok(()));
+        }
         let space = &mut files.space;
         if let Some((_, cause)) = space.refusal.as_ref().filter(|_| files.log.is_stuck()) {
             return Ok(Err(cause.clone()));

@@ -2,6 +2,8 @@
 //!
 //! An unreadable stretch is damage if a later mark says that it had been synced. Otherwise it is torn if nothing whole
 //! follows it, or if it holds a sector of zeros: a write that a power cut interrupts is lost by whole sectors.
+//!
+//! Bound records that no other record follows are part of the torn write, which is what keeps a group whole.
 
 use super::codec::Reader;
 use super::record::{Kind, Record};
@@ -16,6 +18,7 @@ pub enum Item<'a> {
 }
 
 /// The records of a segment from some offset on, up to its end or its torn tail.
+#[derive(Clone)]
 pub struct Tail<'a> {
     bytes: &'a [u8],
     salt: u32,
@@ -24,6 +27,8 @@ pub struct Tail<'a> {
     /// A segment is synced before the next is written, so only the newest can be torn.
     is_newest: bool,
     vouched_until: Option<u32>,
+    /// Bound records before this offset are known to count.
+    closed_until: u32,
 }
 
 /// How far a mark says that its file was synced.
@@ -37,7 +42,15 @@ pub fn is_blank(bytes: &[u8]) -> bool {
 
 impl<'a> Tail<'a> {
     pub fn new(bytes: &'a [u8], salt: u32, start: u32, is_newest: bool) -> Self {
-        Self { bytes, salt, start, at: 0, is_newest, vouched_until: None }
+        Self {
+            bytes,
+            salt,
+            start,
+            at: 0,
+            is_newest,
+            vouched_until: None,
+            closed_until: if is_newest { 0 } else { u32::MAX },
+        }
     }
 
     /// Once it is exhausted: where the log goes on.
@@ -67,6 +80,19 @@ impl<'a> Tail<'a> {
         Some(Item::Damage(offset))
     }
 
+    /// Whether the bound record that comes next belongs to a write that was finished.
+    #[cold]
+    fn is_closed(&mut self) -> bool {
+        let mut ahead = Self { closed_until: u32::MAX, ..self.clone() };
+        let closing = ahead.find_map(|item| match item {
+            Item::Record(offset, record) if !record.is_bound => Some(offset),
+            _ => None,
+        });
+        self.vouched_until = ahead.vouched_until;
+        self.closed_until = closing.unwrap_or_else(|| self.vouched_until());
+        self.end() < self.closed_until
+    }
+
     fn vouched_until(&mut self) -> u32 {
         let later = segment::records(&self.bytes[self.at..], self.salt, self.end());
         *self.vouched_until.get_or_insert_with(|| later.filter_map(|(_, it)| synced_until(&it)).max().unwrap_or(0))
@@ -89,6 +115,9 @@ impl<'a> Iterator for Tail<'a> {
         let Some(record) = Record::at(&self.bytes[self.at..], self.salt, offset) else {
             return self.step_over_damage();
         };
+        if record.is_bound && offset >= self.closed_until && !self.is_closed() {
+            return None;
+        }
         self.at += record.len();
         Some(Item::Record(offset, record))
     }

@@ -191,7 +191,8 @@ impl Store {
 
     /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
     pub fn wants_checkpoint(&self) -> bool {
-        let is_wanted = |files: &super::Files| matches!(files.upkeep.chore, Chore::CheckpointWanted);
+        let is_wanted =
+            |files: &super::Files| matches!(files.upkeep.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
         self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
     }
 
@@ -273,6 +274,7 @@ impl Store {
     /// Waits until each message is in one file only, and no chore could copy it. The inner error says that this
     /// cannot be brought about for now.
     pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
+        assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
         let Some(upkeep) = self.files_mut().map(|files| &mut files.upkeep) else { return Ok(Ok(())) };
         let is_free = matches!(upkeep.chore, Chore::None);
         upkeep.is_erasure_waiting = !is_free || upkeep.has_copies && !upkeep.is_troubled;
