@@ -33,12 +33,20 @@ pub enum Door {
     Api,
     /// A publish whose subject follows a [`Label`](super::Label), and which is owed a verdict.
     Traced,
+    /// The answer to a dead letter. This and the next two are a stream's private doors: see `Ears::open`.
+    DeadLetter,
+    /// A chunk of a restore, or the ack of a snapshot's.
+    Transfer,
+    /// What an origin says to its mirror, or to a stream that sources it.
+    Copy,
 }
 
 impl Door {
     pub fn from_byte(byte: u8) -> Self {
         use Door::*;
-        [Publish, Ack, Pull, FlowControl, DirectGet, Interest, Request, Api, Traced][usize::from(byte.min(8))]
+        const ALL: [Door; 12] =
+            [Publish, Ack, Pull, FlowControl, DirectGet, Interest, Request, Api, Traced, DeadLetter, Transfer, Copy];
+        ALL[usize::from(byte).min(ALL.len() - 1)]
     }
 }
 

@@ -103,7 +103,7 @@ impl Context {
             Door::Ack | Door::DirectGet => {
                 self.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
             }
-            Door::FlowControl | Door::Interest => {}
+            Door::FlowControl | Door::Interest | Door::DeadLetter | Door::Transfer | Door::Copy => {}
         }
     }
 }

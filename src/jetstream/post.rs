@@ -21,6 +21,8 @@ pub enum Way {
     Resubmit,
     /// What became of a traced message. Its route is that message's label.
     Verdict,
+    /// A publish whose reply subject gets the status 503 if nobody hears it.
+    Request,
 }
 
 pub struct Output<'a> {
@@ -78,7 +80,7 @@ impl Bag {
             let subject = if subject.is_empty() { route } else { subject };
             let message = Message { subject, tail, shape: Shape { reply_len, header_len, body_len } };
             Some(Output {
-                way: [Way::Publish, Way::Answer, Way::Resubmit, Way::Verdict][usize::from(way[0])],
+                way: [Way::Publish, Way::Answer, Way::Resubmit, Way::Verdict, Way::Request][usize::from(way[0])],
                 route,
                 message,
             })
@@ -197,7 +199,7 @@ impl Outbox {
                 match way {
                     Way::Answer => post.push(Way::Publish, Parts { route, payload: refusal, ..Parts::default() }),
                     Way::Verdict => post.retract_verdict(route, message.payload()),
-                    Way::Publish | Way::Resubmit => {}
+                    Way::Publish | Way::Resubmit | Way::Request => {}
                 }
             }
         }

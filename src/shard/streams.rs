@@ -22,6 +22,7 @@ const REQUEST_WORK: usize = 32 << 10;
 const STREAMS_PER_TURN_MAX: usize = 64;
 const FULL_SLICES_PER_TURN_MAX: usize = 2;
 const BAGS_PER_TURN_MAX: usize = 16;
+const NO_RESPONDERS: &[u8] = b"NATS/1.0 503\r\n\r\n";
 
 pub struct Streams {
     pub engine: Engine,
@@ -168,6 +169,7 @@ impl Dispatcher {
             let mut last = None;
             for output in bag.outputs() {
                 match last {
+                    _ if output.way == Way::Request => self.send_request(resolver, &output, &origin, &mut trail),
                     Some((route, only)) if short_bytes::equal(route, output.route) => {
                         self.deliver_here(only, (&output.message, route), None, &mut trail);
                     }
@@ -180,6 +182,17 @@ impl Dispatcher {
             *bags += 1;
         }
         self.streams().barrier = trail.barrier;
+    }
+
+    #[inline(never)]
+    fn send_request(&mut self, resolver: &mut Resolver, output: &Output<'_>, origin: &Origin, trail: &mut Trail) {
+        let (Output { route, message, .. }, reply) = (output, output.message.reply());
+        if !self.spread(resolver, Traveller::new(message, route, origin), trail) && !reply.is_empty() {
+            let mut tail = self.clients.buffers.take_vec();
+            let status = Message::compose(reply, b"", NO_RESPONDERS, b"", &mut tail);
+            self.spread(resolver, Traveller::new(&status, reply, origin), trail);
+            self.clients.buffers.give_vec(tail);
+        }
     }
 
     /// Returns the output's subscriber, if that is one client on this shard.

@@ -207,6 +207,7 @@ impl Stream {
         if !self.is_deaf {
             self.ears.listen(&cx.service, Some(&self.config), None);
         }
+        self.ears.close(&cx.service, "");
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = self.consumers.remove(id);
             self.dismiss(cx, &consumer);
@@ -255,6 +256,7 @@ impl Stream {
                 cx.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
             }
             Door::Publish | Door::Traced | Door::FlowControl | Door::Interest => {}
+            Door::DeadLetter | Door::Transfer | Door::Copy => {}
         }
         Ok(())
     }

@@ -24,12 +24,14 @@ pub struct Ears {
     outlets: Arc<[Outlet]>,
     /// The deliver subjects behind each subject that it watches in another account.
     by_alias: HashMap<Vec<u8>, Vec<String>>,
+    /// The filters behind its private doors.
+    private: Vec<(String, Door)>,
 }
 
 impl Ears {
     /// It is dormant until its stream has followed its account.
     pub fn new(address: Address) -> Self {
-        Self { address, is_dormant: true, outlets: Arc::default(), by_alias: HashMap::new() }
+        Self { address, is_dormant: true, outlets: Arc::default(), by_alias: HashMap::new(), private: Vec::new() }
     }
 
     #[inline]
@@ -50,6 +52,32 @@ impl Ears {
         for (these, others, is_on) in [(&old, &new, false), (&new, &old, true)] {
             for (filter, door) in these.iter().filter(|door| !others.contains(door)) {
                 service.listen(filter, self.address, *door, is_on);
+            }
+        }
+    }
+
+    /// What matches `filter` in the stream's account comes as a command at `door`, until that is closed or the stream
+    /// goes. Anybody who may publish there can send it.
+    pub fn open(&mut self, service: &Service, filter: String, door: Door) {
+        if !self.is_dormant {
+            service.listen(&filter, self.address, door, true);
+        }
+        self.private.push((filter, door));
+    }
+
+    /// Opens a door under a prefix that nobody can guess, and returns that. It ends in a dot, and a reply subject adds
+    /// one token or more.
+    pub fn open_inbox(&mut self, cx: &mut Context, door: Door) -> String {
+        let prefix = format!("$JSC.R.{}.", cx.random_name(16));
+        self.open(&cx.service, format!("{prefix}>"), door);
+        prefix
+    }
+
+    /// Closes the private doors whose filters start with `prefix`. Commands that are on their way still come.
+    pub fn close(&mut self, service: &Service, prefix: &str) {
+        for (filter, door) in self.private.extract_if(.., |(filter, _)| filter.starts_with(prefix)) {
+            if !self.is_dormant {
+                service.listen(&filter, self.address, door, false);
             }
         }
     }
@@ -122,6 +150,7 @@ impl Stream {
         let config = Some(&*self.config).filter(|_| !self.is_deaf);
         self.ears.listen(service, config.filter(|_| is_dormant), config.filter(|_| !is_dormant));
         self.consumers.iter().for_each(|it| self.ears.listen_for(service, &self.config.name, it, !is_dormant));
+        self.ears.private.iter().for_each(|(filter, door)| service.listen(filter, self.address, *door, !is_dormant));
         self.ears.is_dormant = is_dormant;
         self.restart_consumers();
     }

@@ -220,6 +220,9 @@ impl Stream {
             Door::DirectGet => self.get_directly(cx, &command.message)?,
             Door::Interest => self.handle_interest(cx, command.message.subject),
             Door::Request | Door::Api => self.serve_request(cx, command)?,
+            Door::DeadLetter => {}
+            Door::Transfer => {}
+            Door::Copy => {}
         }
         if self.is_midway() {
             self.stage = Stage::Start;
