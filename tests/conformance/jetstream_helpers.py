@@ -384,25 +384,3 @@ def restore(handle: Stream, taken: Json, chunks: list[bytes]) -> Json:
     for chunk in chunks:
         assert handle.client.request(target, chunk).data == b""
     return handle.client.request(target).json()
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.started = time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.started
-
-    def sleep_until(self, seconds: float) -> None:
-        time.sleep(max(0, seconds - self.seconds))
-
-
-def attempt(msg: Msg) -> tuple[int, int]:
-    """The delivery count and stream sequence of a delivered message."""
-    return meta(msg).deliveries, meta(msg).stream_seq
-
-
-def numbering(msg: Msg) -> tuple[int, int, int]:
-    """The delivery count, stream sequence and consumer sequence of a delivered message."""
-    return *attempt(msg), meta(msg).consumer_seq

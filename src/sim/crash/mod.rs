@@ -5,6 +5,7 @@
 //! After a crash the stream must be as it was at some point of that journal, no earlier than what was confirmed.
 
 mod audit;
+mod features;
 mod life;
 mod machine;
 mod model;

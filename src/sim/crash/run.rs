@@ -24,7 +24,7 @@ pub struct Run {
 }
 
 /// Names the seed of a run that fails.
-struct Witness(u64);
+pub struct Witness(pub u64);
 
 impl Drop for Witness {
     fn drop(&mut self) {

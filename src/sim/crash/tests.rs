@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::features;
 use super::run::run;
 use super::tally::Tally;
 
@@ -53,7 +54,7 @@ fn a_torn_write_right_after_a_damaged_record_is_still_trimmed() {
     tally_of([5_005_987]);
 }
 
-fn setting(name: &str) -> Option<u64> {
+pub fn setting(name: &str) -> Option<u64> {
     let value = std::env::var(format!("CORELAY_SIM_{name}")).ok().filter(|value| !value.is_empty())?;
     Some(value.parse().unwrap_or_else(|_| panic!("CORELAY_SIM_{name} is no number")))
 }
@@ -63,13 +64,15 @@ fn setting(name: &str) -> Option<u64> {
 fn long_run() {
     let (mut tally, start) = (Tally::default(), Instant::now());
     if let Some(seed) = setting("REPLAY") {
-        return run(seed, &mut tally, true);
+        run(seed, &mut tally, true);
+        return features::run(seed, &mut tally, true);
     }
     let (crashes, time) = (setting("CRASHES"), setting("SECONDS").map(Duration::from_secs));
     let first = setting("SEED").unwrap_or(0);
     let mut seed = first;
     while crashes.is_none_or(|it| tally.crash_count() < it) && time.is_none_or(|it| start.elapsed() < it) {
         run(seed, &mut tally, false);
+        features::run(seed, &mut tally, false);
         seed += 1;
     }
     println!(

@@ -1,0 +1,56 @@
+//! Crashes each feature of JetStream, under a workload and a model of its own.
+//!
+//! A workload is a plain function that talks to one [`Broker`] after another on the same disk:
+//!
+//! ```ignore
+//! while let Some(mut broker) = lives.next() {
+//!     model.audit(&mut broker)?;       // Nothing crashes yet, so `?` cannot fire.
+//!     broker.endanger();               // Does nothing in the last life.
+//!     _ = model.work(&mut broker);     // Ends early with `Crashed`.
+//!     lives.end(broker);               // Crashes it, if nothing has.
+//! }
+//! ```
+//!
+//! Whatever a client heard was said before the crash, so it must still hold in the next life.
+
+mod broker;
+mod lives;
+mod msg;
+mod sealing;
+
+use self::broker::{Broker, Crashed};
+use self::lives::Lives;
+use self::msg::{Msg, Stored};
+use super::tally::Tally;
+
+/// Each with the number of seeds that every test run tries.
+const WORKLOADS: &[(&str, Workload, u64)] = &[
+    //
+    ("sealing", sealing::run, 3),
+];
+
+type Workload = fn(&mut Lives) -> Result<(), Crashed>;
+
+fn run_one(name: &'static str, workload: Workload, seed: u64, tally: &mut Tally, is_traced: bool) {
+    let mut lives = Lives::new(seed, tally, is_traced);
+    workload(&mut lives).unwrap_or_else(|Crashed| panic!("the workload {name} gave up at a crash"));
+    tally.count(name, 1);
+}
+
+/// Runs every workload on the seed.
+pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
+    WORKLOADS.iter().for_each(|&(name, workload, _)| run_one(name, workload, seed, tally, is_traced));
+}
+
+/// `CORELAY_SIM_FEATURE` names one workload, and `CORELAY_SIM_REPLAY` one seed to trace.
+#[test]
+fn each_feature_keeps_the_promises() {
+    let (only, replay) = (std::env::var("CORELAY_SIM_FEATURE").ok(), super::tests::setting("REPLAY"));
+    for &(name, workload, seeds) in WORKLOADS.iter().filter(|it| only.as_ref().is_none_or(|only| only == it.0)) {
+        let mut tally = Tally::default();
+        for seed in replay.map_or(crate::sim::seeds(seeds), |seed| seed..seed + 1) {
+            run_one(name, workload, seed, &mut tally, replay.is_some());
+        }
+        assert!(tally.crash_count() > 0, "{name} was never crashed");
+    }
+}
