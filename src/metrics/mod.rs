@@ -1,9 +1,13 @@
 //! The counters that shards keep. Each has one writer, so none is atomic, and none but the gauges ever falls.
 
+mod samples;
+
 use std::iter::Sum;
 use std::ops::{AddAssign, Sub};
 
 use serde::Serialize;
+
+pub use self::samples::{SamplePage, SampledMessage, Stage};
 
 /// Messages, and the bytes of their headers and payloads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
