@@ -37,7 +37,9 @@ mod store;
 mod subject;
 mod transport;
 
-pub use config::{Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval};
+pub use config::{
+    Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval, Tuning,
+};
 pub use server::{Broker, ReloadError, StartError};
 
 /// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.

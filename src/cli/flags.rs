@@ -102,6 +102,13 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
         (runtime("io", "DRIVER").help("auto, uring or epoll [default: auto] [env: CORELAY_IO]"), &["io"]),
         (runtime("spin", "DURATION").help("Polling before sleep, like 200us; 0 for none [env: CORELAY_SPIN]"),
             &["spin"]),
+        (runtime("read_budget", "BYTES")
+            .help("Read from one connection in a turn [default: 512KB] [env: CORELAY_READ_BUDGET]"), &["read_budget"]),
+        (runtime("l1_size", "N").help("Subjects that a shard caches, or off [default: 16384] [env: CORELAY_L1_SIZE]"),
+            &["l1_size"]),
+        (runtime("generation_stripes", "N")
+            .help("Counters that invalidate those caches [default: 256] [env: CORELAY_GENERATION_STRIPES]"),
+            &["generation_stripes"]),
         (hidden("profile"), &["prof_port"]),
         (hidden("connect_retries"), &["connect_retries"]),
         (switch("no_advertise").hide(true), &["no_advertise"]),

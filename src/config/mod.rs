@@ -17,6 +17,7 @@ mod source;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod tuning;
 mod units;
 mod validate;
 mod value;
@@ -34,6 +35,7 @@ pub(crate) use settings::{ConfigFile, LogFormat, RemoteSyslog, WriteTimeout};
 #[cfg(test)]
 pub(crate) use source::Memory;
 pub(crate) use source::{Source, System};
+pub use tuning::Tuning;
 pub(crate) use units::duration as parse_duration;
 
 impl Config {

@@ -152,6 +152,8 @@ pub struct Runtime {
     pub io: IoMode,
     /// How long a shard polls after activity before it sleeps.
     pub spin: Option<Duration>,
+    /// The sizes inside a shard.
+    pub tuning: super::Tuning,
 }
 
 impl Runtime {

@@ -46,6 +46,7 @@ fn every_key_reaches_its_setting() {
             cpus: Some(vec![4, 0, 1]),
             io: IoMode::Uring,
             spin: Some(Duration::from_micros(50)),
+            ..Runtime::default()
         },
         logging: Logging {
             debug: true,

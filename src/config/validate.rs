@@ -55,6 +55,7 @@ pub(super) fn violations(config: &Config) -> Vec<Violation> {
     found.range("ping_max", Some(limits.ping_max as usize), 1..=COUNT_MAX);
     found.range("shards", runtime.shards, 1..=Runtime::SHARDS_MAX);
     found.range("spin", runtime.spin, Duration::ZERO..=DURATION_MAX);
+    runtime.tuning.violations().for_each(|(key, cause)| found.add(&[key], cause));
     found.range("max_closed_clients", Some(config.listeners.monitoring.max_closed_clients), 1..=CLOSED_CLIENTS_MAX);
     if let Some(cpus) = &runtime.cpus {
         found.cpus(cpus);

@@ -18,13 +18,12 @@ use super::reads::{PADDING_BYTES_MAX, padding};
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
 use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
+use crate::config::Tuning;
 use crate::ids::ConnId;
 use crate::shard::{Sent, Shard};
 
 const BELL: Token = Token(usize::MAX);
 const EVENTS_PER_TURN_MAX: usize = 1024;
-/// One connection's share of a turn.
-const READ_BYTES_MAX: usize = 512 << 10;
 /// A turn reads no further connection once it has read this much; they go first in the next.
 const TURN_BYTES_ENOUGH: usize = 1 << 20;
 
@@ -53,7 +52,7 @@ impl Epoll {
             events: Events::with_capacity(EVENTS_PER_TURN_MAX),
             sockets: Sockets::new(),
             readable: VecDeque::new(),
-            buffer: vec![0; PADDING_BYTES_MAX + READ_BYTES_MAX].into(),
+            buffer: vec![0; PADDING_BYTES_MAX + Tuning::READ_BUDGET_MAX].into(),
         })
     }
 
@@ -76,7 +75,7 @@ impl Epoll {
             return 0;
         }
         let start = padding(self.buffer.as_ptr());
-        let buffer = &mut self.buffer[start..][..READ_BYTES_MAX];
+        let buffer = &mut self.buffer[start..][..shard.read_budget()];
         match watched.socket.stream.read(buffer) {
             Ok(len @ 1..) => {
                 shard.handle_input(now, id, &buffer[..len]);

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crossbeam_utils::CachePadded;
 use foldhash::quality::RandomState;
 
+use super::CacheSizes;
 use crate::ids::AccountId;
 use crate::subject::{first_token, is_wildcard};
 
@@ -21,22 +22,27 @@ pub struct Stripe(u8);
 pub struct Generation(u64);
 
 pub struct Generations {
-    stripes: Box<[CachePadded<AtomicU64>; 256]>,
+    stripes: Box<[CachePadded<AtomicU64>; CacheSizes::STRIPES_MAX]>,
+    /// How many of them are used. With one, any change invalidates every entry.
+    count: u64,
     leading_wildcard: CachePadded<AtomicU64>,
     hasher: RandomState,
 }
 
 impl Generations {
-    pub fn new() -> Self {
+    pub fn new(count: usize) -> Self {
+        assert!((1..=CacheSizes::STRIPES_MAX).contains(&count), "the config is validated");
         Self {
             stripes: Box::new(std::array::from_fn(|_| CachePadded::default())),
+            count: count as u64,
             leading_wildcard: CachePadded::default(),
             hasher: RandomState::default(),
         }
     }
 
     pub fn stripe(&self, account: AccountId, subject: &[u8]) -> Stripe {
-        Stripe(self.hasher.hash_one((account, first_token(subject))) as u8)
+        // Scaling the hash spares a division.
+        Stripe((((self.hasher.hash_one((account, first_token(subject))) >> 32) * self.count) >> 32) as u8)
     }
 
     /// Both counters only grow, so their sum changes whenever either does.

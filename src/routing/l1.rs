@@ -9,13 +9,13 @@ use std::hash::{BuildHasher, Hasher};
 use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
+use super::CacheSizes;
 use super::generations::{Generation, Stripe};
 use super::l2::Handle;
 use super::route::Route;
 use crate::ids::AccountId;
 use crate::short_bytes;
 
-const SETS: usize = 4096;
 const WAYS: usize = 4;
 /// Longer subjects are walked every time, which caps an entry's memory.
 const SUBJECT_BYTES_MAX: usize = 512;
@@ -56,8 +56,9 @@ struct Set {
 }
 
 pub struct L1 {
-    sets: Box<[Set; SETS]>,
-    /// Grows to `SETS * WAYS` as subjects are admitted, so that an idle shard pays for none.
+    /// A power of two of them, or none when the cache is off.
+    sets: Box<[Set]>,
+    /// Grows to the cache's size as subjects are admitted, so that an idle shard pays for none.
     entries: Vec<Entry>,
     /// The entry that was found twice running. Publishers often repeat a subject, and a repeat needs no hashing.
     repeated: Option<usize>,
@@ -66,10 +67,12 @@ pub struct L1 {
 }
 
 impl L1 {
-    pub fn new() -> Self {
+    pub fn new(size: usize) -> Self {
+        let is_valid = size == 0 || (size.is_power_of_two() && CacheSizes::L1_ENTRIES.contains(&size));
+        assert!(is_valid, "the config is validated");
         Self {
-            sets: vec![Set::default(); SETS].try_into().ok().expect("the length is right"),
-            entries: Vec::with_capacity(SETS * WAYS),
+            sets: vec![Set::default(); size / WAYS].into(),
+            entries: Vec::with_capacity(size),
             repeated: None,
             last_found: 0,
             hasher: RandomState::default(),
@@ -85,14 +88,14 @@ impl L1 {
             return Some(index);
         }
         self.repeated = None;
-        if subject.starts_with(NEVER_REPEATED) {
+        if self.sets.is_empty() || subject.starts_with(NEVER_REPEATED) {
             return None;
         }
         let mut hasher = self.hasher.build_hasher();
         hasher.write(subject);
         hasher.write_u32(account.0);
         let hash = hasher.finish();
-        let (set_index, tag) = (hash as usize % SETS, ((hash >> 48) as u16).max(1));
+        let (set_index, tag) = (hash as usize & (self.sets.len() - 1), ((hash >> 48) as u16).max(1));
         let set = &mut self.sets[set_index];
         for way in 0..WAYS {
             if set.tags[way] == tag {

@@ -15,8 +15,10 @@ mod lock;
 mod resolver;
 mod route;
 mod router;
+mod sizes;
 
 pub use crossing::Crossing;
 pub use resolver::{Resolver, ResolverStats};
 pub use route::{Budget, Group, Member, Route, Target};
 pub use router::{Router, Watchers};
+pub use sizes::CacheSizes;

@@ -47,6 +47,7 @@ enum Found {
 
 impl Resolver {
     pub fn new(shard: ShardId, router: Arc<Router>) -> Self {
+        let l1 = L1::new(router.l1_entries);
         let walker = Walker {
             shard,
             router,
@@ -57,7 +58,7 @@ impl Resolver {
             entries_built: 0,
             stats: ResolverStats::default(),
         };
-        Self { l1: L1::new(), walker, uncached: Route::default() }
+        Self { l1, walker, uncached: Route::default() }
     }
 
     #[inline(always)]
@@ -155,7 +156,7 @@ impl Walker {
 mod tests {
     use super::*;
     use crate::ids::{ClientId, ConnAddr, ConnId, SubId};
-    use crate::routing::Target;
+    use crate::routing::{CacheSizes, Target};
     use crate::subject::{arbitrary, matches_naively};
 
     const G: AccountId = AccountId::GLOBAL;
@@ -165,7 +166,11 @@ mod tests {
     }
 
     fn setup() -> (Arc<Router>, [Resolver; 2]) {
-        let router = Arc::new(Router::new(2));
+        setup_with(CacheSizes::default())
+    }
+
+    fn setup_with(sizes: CacheSizes) -> (Arc<Router>, [Resolver; 2]) {
+        let router = Arc::new(Router::with_caches(2, sizes));
         (Arc::clone(&router), [0, 1].map(|shard| Resolver::new(ShardId(shard), Arc::clone(&router))))
     }
 
@@ -184,7 +189,8 @@ mod tests {
     fn caches_agree_with_the_naive_matcher_under_churn() {
         for seed in 0..24 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (router, mut resolvers) = setup();
+            let (l1_entries, stripes) = ([16_384, 4, 0, 65_536][seed as usize % 4], [256, 1, 3][seed as usize % 3]);
+            let (router, mut resolvers) = setup_with(CacheSizes { l1_entries, stripes });
             let mut model: Vec<(AccountId, String, &str, Target)> = Vec::new();
             let filters: Vec<_> =
                 (0..rng.usize(2..30)).map(|_| arbitrary::filter(&mut rng)).chain([">".into()]).collect();
@@ -235,6 +241,25 @@ mod tests {
 
         router.subscribe(G, b"*.1", target(2));
         assert_eq!(walks_for(&hot), 20);
+    }
+
+    #[test]
+    fn the_sizes_decide_what_a_hot_subject_costs() {
+        // Walks for 64 warm subjects, first as they are and then after a subscription to an inbox.
+        let walks = |l1_entries, stripes| {
+            let (router, [mut resolver, _]) = setup_with(CacheSizes { l1_entries, stripes });
+            let mut round = || {
+                let before = resolver.stats().walks;
+                (0..64).for_each(|n| _ = resolver.resolve(G, format!("orders.{n}").as_bytes()));
+                resolver.stats().walks - before
+            };
+            let warm = [round(), round(), round()][2];
+            router.subscribe(G, b"_INBOX.x", target(0));
+            (warm, round())
+        };
+        assert_eq!(walks(65_536, 1), (0, 64));
+        assert_eq!(walks(0, 256), (64, 64));
+        assert!(walks(4, 256).0 >= 60);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
+use super::CacheSizes;
 use super::accounts::Names;
 use super::generations::Generations;
 use super::interest::{Interest, QueueEntry};
@@ -20,6 +21,7 @@ pub struct Router {
     pub(super) generations: Generations,
     pub(super) l2: SharedRoutes,
     pub(super) names: Names,
+    pub(super) l1_entries: usize,
 }
 
 #[derive(Default)]
@@ -32,11 +34,16 @@ pub(super) struct Tries {
 
 impl Router {
     pub fn new(shards: usize) -> Self {
+        Self::with_caches(shards, CacheSizes::default())
+    }
+
+    pub(crate) fn with_caches(shards: usize, CacheSizes { l1_entries, stripes }: CacheSizes) -> Self {
         Self {
             tries: ShardedLock::new(shards, Tries::default()),
-            generations: Generations::new(),
+            generations: Generations::new(stripes),
             l2: SharedRoutes::new(),
             names: Names::default(),
+            l1_entries,
         }
     }
 

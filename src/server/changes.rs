@@ -5,7 +5,7 @@
 
 use std::fmt::Debug;
 
-use crate::config::{Access, Config, JetStream, Limits, Listeners, Logging, Login, Runtime, WebSocket};
+use crate::config::{Access, Config, JetStream, Limits, Listeners, Logging, Login, Runtime, Tuning, WebSocket};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
@@ -26,7 +26,7 @@ impl Changes {
             pid_file,
             limits,
             jetstream,
-            runtime: Runtime { shards, cpus, io, spin },
+            runtime: Runtime { shards, cpus, io, spin, tuning: Tuning { read_budget, l1_size, generation_stripes } },
             logging,
             access,
             listeners,
@@ -46,6 +46,9 @@ impl Changes {
         changes.fixed("cpus", &old.runtime.cpus, cpus);
         changes.fixed("io", &old.runtime.io, io);
         changes.fixed("spin", &old.runtime.spin, spin);
+        changes.shown("read_budget", &old.runtime.tuning.read_budget, read_budget);
+        changes.fixed("l1_size", &old.runtime.tuning.l1_size, l1_size);
+        changes.fixed("generation_stripes", &old.runtime.tuning.generation_stripes, generation_stripes);
         changes.fixed("lame_duck_duration", &old.lame_duck_duration, lame_duck_duration);
         changes.fixed("lame_duck_grace_period", &old.lame_duck_grace_period, lame_duck_grace_period);
         changes.named("client_advertise", &old.client_advertise, client_advertise);

@@ -99,6 +99,11 @@ impl Shard {
         has_room && !conn.input.has_ended
     }
 
+    /// The most that a turn should read from one connection.
+    pub fn read_budget(&self) -> usize {
+        self.dispatcher.clients.live.config.runtime.tuning.read_budget
+    }
+
     /// Returns how many bytes were taken: all of them, unless the connection paused or closed.
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
         let clients = &mut self.dispatcher.clients;

@@ -46,7 +46,8 @@ impl Shared {
         rings: RingLimits,
         store: Option<(Opened, Capacity)>,
     ) -> Arc<Self> {
-        let (router, mesh) = (Arc::new(Router::new(shards)), Arc::new(Mesh::new(shards, rings)));
+        let router = Arc::new(Router::with_caches(shards, config.runtime.tuning.caches()));
+        let mesh = Arc::new(Mesh::new(shards, rings));
         let policy = Policy::new(config, &router, None);
         policy.subscribe(&router, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Draft, TOP};
 use crate::config::reader::{Block, key};
 use crate::config::settings::{IoMode, LogFormat};
-use crate::config::units;
 use crate::config::value::Value;
+use crate::config::{tuning, units};
 
 pub static BLOCK: Block<Draft> = Block {
     name: "corelay",
@@ -15,6 +15,9 @@ pub static BLOCK: Block<Draft> = Block {
         key(&["cpus"], cpus),
         key(&["io"], io),
         key(&["spin"], spin),
+        key(&["read_budget"], |d, v| tuning::read_budget(v).map(|n| d.config.runtime.tuning.read_budget = n)),
+        key(&["l1_size"], |d, v| tuning::l1_size(v).map(|n| d.config.runtime.tuning.l1_size = n)),
+        key(&["generation_stripes"], |d, v| v.count().map(|n| d.config.runtime.tuning.generation_stripes = n)),
         key(&["log_format"], log_format),
         key(&["unix_socket"], |d, v| v.path().map(|path| d.config.listeners.unix_socket = path)),
     ],
@@ -31,6 +34,9 @@ pub const VARIABLES: &[(&str, &str)] = &[
     ("CORELAY_CPUS", "cpus"),
     ("CORELAY_IO", "io"),
     ("CORELAY_SPIN", "spin"),
+    ("CORELAY_READ_BUDGET", "read_budget"),
+    ("CORELAY_L1_SIZE", "l1_size"),
+    ("CORELAY_GENERATION_STRIPES", "generation_stripes"),
     ("CORELAY_LOG_FORMAT", "log_format"),
     ("CORELAY_UNIX_SOCKET", "unix_socket"),
 ];

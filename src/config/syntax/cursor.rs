@@ -207,7 +207,7 @@ fn is_digits(text: &str) -> bool {
 }
 
 /// Gives a word the type that its shape suggests; what has no such shape is a string.
-fn classify(word: String) -> Result<Value, String> {
+pub(in crate::config) fn classify(word: String) -> Result<Value, String> {
     let lower = word.to_ascii_lowercase();
     match lower.as_str() {
         "true" | "yes" | "on" => return Ok(Value::Bool(true)),

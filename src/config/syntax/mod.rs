@@ -17,6 +17,7 @@ use std::{iter, mem};
 use super::error::{Origin, Problem, quote};
 use super::source::{Source, decode};
 use super::value::{Entry, Value};
+pub(super) use cursor::classify;
 use cursor::{Cursor, Word};
 
 /// Text read in all, counting a file or an environment variable each time that it is used.

@@ -212,7 +212,7 @@ impl Uring {
                 let watched = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch);
                 let Some(watched) = watched else { continue };
                 watched.reading = if shard.wants_input(tag.id) {
-                    self.ring.receive(watched.socket.stream.as_raw_fd(), size, tag.pack());
+                    self.ring.receive(watched.socket.stream.as_raw_fd(), size, shard.read_budget(), tag.pack());
                     Reading::Armed(size)
                 } else {
                     Reading::Paused

@@ -94,15 +94,15 @@ impl Ring {
         })
     }
 
-    /// Receives into small buffers until cancelled, or once into a large one.
-    pub fn receive(&mut self, socket: RawFd, size: Size, tag: u64) {
+    /// Receives into small buffers until cancelled, or once, up to `budget` bytes, into a large one.
+    pub fn receive(&mut self, socket: RawFd, size: Size, budget: usize, tag: u64) {
         let entry = match size {
             Size::Small => opcode::RecvMulti::new(Fd(socket), size as u16).build(),
             Size::Large => {
                 self.large_receives += 1;
                 self.large.offer_up_to(self.large_receives);
                 // Long reads cost the kernel less per byte, but several at once would make a turn long.
-                let len = (size.bytes() / self.large_receives).max(SHARED_READ_BYTES_MIN) as u32;
+                let len = (size.bytes() / self.large_receives).max(SHARED_READ_BYTES_MIN).min(budget) as u32;
                 let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), len).buf_group(size as u16);
                 receive.build().flags(squeue::Flags::BUFFER_SELECT)
             }
