@@ -12,10 +12,16 @@ use crate::subject::Walk;
 /// Subscribers in a route that an L1 entry holds itself. Larger routes go through L2.
 const SMALL_ROUTE_MAX: usize = 32;
 
-/// How often resolving took more than L1.
+/// How routes were found.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct ResolverStats {
+    pub lookups: u64,
+    /// The lookups that L1 could not answer.
     pub walks: u64,
+    /// The walks for an entry of L1 whose generation was old.
+    pub invalidations: u64,
+    /// Large routes that L2 had, and those that it did not.
+    pub l2_hits: u64,
     pub large_builds: u64,
 }
 
@@ -63,6 +69,7 @@ impl Resolver {
 
     #[inline(always)]
     pub fn resolve(&mut self, account: AccountId, subject: &[u8]) -> &Route {
+        self.walker.stats.lookups += 1;
         let Some(index) = self.l1.find(account, subject) else {
             let found = self.walker.walk(account, subject, &mut self.uncached);
             return self.walker.route(found, &self.uncached);
@@ -84,6 +91,7 @@ impl Resolver {
         let generations = &self.walker.router.generations;
         entry.stripe = generations.stripe(account, subject);
         let before_walk = Some(generations.current(entry.stripe));
+        self.walker.stats.invalidations += u64::from(entry.generation.is_some() && entry.generation != before_walk);
         let found = self.walker.walk(account, subject, &mut entry.route);
         (entry.generation, entry.large) = match found {
             Found::Small => (before_walk, None),
@@ -131,7 +139,7 @@ impl Walker {
         });
         match found {
             Found::Small => small.finish(),
-            Found::Held(_) => {}
+            Found::Held(_) => self.stats.l2_hits += 1,
             Found::Large => {
                 self.stats.large_builds += 1;
                 self.entries_built += self.large.weight();
@@ -241,6 +249,7 @@ mod tests {
 
         router.subscribe(G, b"*.1", target(2));
         assert_eq!(walks_for(&hot), 20);
+        assert_eq!((resolver.stats().lookups, resolver.stats().invalidations), (200_000 + 5 * 20, 20));
     }
 
     #[test]
@@ -280,6 +289,6 @@ mod tests {
                 assert_eq!(resolver.resolve(G, format!("jobs.{n}").as_bytes()).weight(), 1000);
             }
         }
-        assert_eq!(resolvers.map(|resolver| resolver.stats().large_builds), [2, 0]);
+        assert_eq!(resolvers.map(|it| (it.stats().large_builds, it.stats().l2_hits)), [(2, 98), (0, 100)]);
     }
 }
