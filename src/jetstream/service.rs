@@ -30,6 +30,8 @@ pub struct Service {
     pub(super) unopened: Vec<Ailment>,
     pub(super) server_name: String,
     pub(super) max_payload: usize,
+    /// A batch of direct gets ends here, so that it cannot make a slow consumer of whoever asked for it.
+    pub(super) batch_bytes_enough: usize,
     /// Every shard's window must fit in what one connection may have pending.
     pub(super) delivery_window_bytes: usize,
     pub(super) cache_bytes_per_shard: usize,
@@ -97,6 +99,7 @@ impl Service {
             unopened: opened.unopened,
             server_name,
             max_payload: limits.max_payload,
+            batch_bytes_enough: limits.max_pending / 4 * 3,
             delivery_window_bytes: (limits.max_pending / 4 / shards).clamp(1, DELIVERY_WINDOW_BYTES_MAX),
             cache_bytes_per_shard: settings.cache_size as usize / shards,
             router,

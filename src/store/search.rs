@@ -101,6 +101,12 @@ impl Store {
         Ok(None)
     }
 
+    /// The same from wherever `until` is, which may be far beyond the subject's last message.
+    pub fn last_of_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
+        *until = self.subjects.get(id).map_or(StreamSeq::NONE, |subject| subject.last.min(*until));
+        self.last_until(id, until)
+    }
+
     pub fn last_of(&mut self, id: SubjectId) -> Result<Option<Found>, Wait> {
         let Some(before) = self.subjects.get(id).filter(|subject| subject.count > 0).map(|subject| subject.last) else {
             return Ok(None);

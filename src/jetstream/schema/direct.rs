@@ -1,10 +1,64 @@
 //! Direct get: a stored message comes back as a message, and a refusal as a status.
 
-use super::request::{Get, GetFields};
+use serde::Deserialize;
+
+use super::names::{self, FILTERS_MAX};
+use super::request::{Get, GetFields, Lookup};
 use super::response::StoredMessage;
-use super::{headers, json, level, status};
+use super::{Timestamp, headers, json, level, status};
+use crate::subject;
 
 const PREFIX: &str = "$JS.API.DIRECT.GET.";
+/// The most subjects that one `multi_last` may match.
+pub const RESULTS_MAX: usize = 1024;
+
+#[derive(Debug, PartialEq)]
+pub enum Question<'a> {
+    /// The last message of this subject, which is what reading a key asks for.
+    Last(&'a [u8]),
+    One(Get),
+    Many(Batch),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Batch {
+    pub selection: Selection,
+    /// None matches everything.
+    pub filters: Vec<String>,
+    pub count: u64,
+    /// The message that reaches it is the last.
+    pub bytes_max: u64,
+    pub no_headers: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Selection {
+    From(u64),
+    Since(Timestamp),
+    /// Each subject's last message as of a sequence or before a time, without those before `from`.
+    Latest {
+        from: u64,
+        up_to_seq: u64,
+        up_to_time: Option<Timestamp>,
+    },
+}
+
+/// What each answer of a batch says of the others.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Position {
+    pub pending: u64,
+    /// That of the answer before.
+    pub last_seq: u64,
+    pub up_to_seq: Option<u64>,
+}
+
+/// The bodies that clients send most, which can be read without an allocation.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Plain<'a> {
+    Seq(u64),
+    LastBySubj(&'a str),
+}
 
 /// What a stream with `allow_direct` listens to.
 pub fn filters(stream: &str) -> [String; 2] {
@@ -12,54 +66,129 @@ pub fn filters(stream: &str) -> [String; 2] {
 }
 
 /// Reads a request to one of `filters`. An error is the header block to answer with.
-pub fn parse(subject: &[u8], headers: &[u8], payload: &[u8]) -> Result<Get, &'static [u8]> {
+#[inline]
+pub fn parse<'a>(subject: &'a [u8], headers: &[u8], payload: &'a [u8]) -> Result<Question<'a>, &'static [u8]> {
     level::check_required_level(headers).map_err(|_| status::REQUIRED_API_LEVEL)?;
+    let names = subject.get(PREFIX.len()..).unwrap_or_default();
+    let appended = names.iter().position(|&byte| byte == b'.').map(|dot| &names[dot + 1..]);
+    match appended {
+        Some(wanted) if payload.is_empty() && subject::is_valid_literal(wanted) => return Ok(Question::Last(wanted)),
+        Some(_) => {}
+        None => match serde_json::from_slice(payload) {
+            Ok(Plain::Seq(seq @ 1..)) => return Ok(Question::One(Get { lookup: Lookup::Seq(seq), no_headers: false })),
+            Ok(Plain::LastBySubj(wanted)) if subject::is_valid_literal(wanted.as_bytes()) => {
+                return Ok(Question::Last(wanted.as_bytes()));
+            }
+            _ => {}
+        },
+    }
+    parse_in_full(appended, payload)
+}
+
+fn parse_in_full(appended: Option<&[u8]>, payload: &[u8]) -> Result<Question<'static>, &'static [u8]> {
     let mut fields: GetFields = json::decode(payload, false).map_err(|_| status::MALFORMED_REQUEST)?;
-    if let Some(wanted) = subject.splitn(6, |&byte| byte == b'.').nth(5) {
+    if let Some(wanted) = appended {
         if fields != (GetFields { no_hdr: fields.no_hdr, max_bytes: fields.max_bytes, ..GetFields::default() }) {
             return Err(status::BAD_REQUEST);
         }
         fields.last_by_subj = String::from_utf8(wanted.into()).map_err(|_| status::BAD_REQUEST)?;
     }
-    if fields.asks_for_many() {
-        Err(status::BATCHES_NOT_SUPPORTED)
-    } else if fields.names_no_message() {
+    if fields.names_no_message() {
         Err(status::EMPTY_REQUEST)
+    } else if fields.up_to_seq > 0 && fields.up_to_time.is_some() {
+        Err(status::BAD_REQUEST)
+    } else if fields.asks_for_many() {
+        batch_of(fields).map(Question::Many)
     } else {
-        fields.into_get().ok_or(status::BAD_REQUEST)
+        fields.into_get().map(Question::One).ok_or(status::BAD_REQUEST)
+    }
+}
+
+fn batch_of(fields: GetFields) -> Result<Batch, &'static [u8]> {
+    let GetFields { seq, start_time, up_to_seq, up_to_time, next_by_subj, mut multi_last, .. } = fields;
+    let has_next = !next_by_subj.is_empty();
+    if !fields.last_by_subj.is_empty()
+        || seq > 0 && start_time.is_some()
+        || has_next && (!multi_last.is_empty() || !names::is_valid_filter(&next_by_subj))
+        || fields.batch < 0 && multi_last.is_empty()
+    {
+        return Err(status::BAD_REQUEST);
+    }
+    let or_unlimited = |limit: i64| if limit > 0 { limit as u64 } else { u64::MAX };
+    let (count, bytes_max) = (or_unlimited(fields.batch), or_unlimited(fields.max_bytes));
+    if multi_last.is_empty() {
+        let selection = start_time.map_or(Selection::From(seq), Selection::Since);
+        return Ok(Batch { selection, filters: vec![next_by_subj], count, bytes_max, no_headers: fields.no_hdr });
+    }
+    multi_last.retain(|filter| names::is_valid_filter(filter));
+    let selection = Selection::Latest { from: seq, up_to_seq, up_to_time };
+    match multi_last.len() {
+        0 => Err(status::NO_RESULTS),
+        1..=FILTERS_MAX => Ok(Batch { selection, filters: multi_last, count, bytes_max, no_headers: false }),
+        _ => Err(status::TOO_MANY_RESULTS),
     }
 }
 
 /// Appends the header block of an answer: the message's own headers, then those that say where it was stored.
-pub fn write_headers(out: &mut Vec<u8>, stream: &str, message: &StoredMessage) {
+#[inline]
+pub fn write_headers(out: &mut Vec<u8>, stream: &str, message: &StoredMessage, position: Option<Position>) {
     headers::reopen(out, message.headers);
     headers::write_field(out, "Nats-Stream", stream.as_bytes());
     headers::write_field(out, "Nats-Subject", message.subject);
     headers::write_number(out, "Nats-Sequence", message.seq);
     out.extend_from_slice(b"Nats-Time-Stamp: ");
     message.time.write(out);
-    out.extend_from_slice(b"\r\n\r\n");
+    out.extend_from_slice(b"\r\n");
+    position.inspect(|position| position.write(out));
+    out.extend_from_slice(b"\r\n");
+}
+
+pub fn end_of_batch(position: Position) -> Vec<u8> {
+    let mut out = b"NATS/1.0 204 EOB\r\n".to_vec();
+    position.write(&mut out);
+    position.up_to_seq.inspect(|&seq| headers::write_number(&mut out, "Nats-UpTo-Sequence", seq));
+    out.extend_from_slice(b"\r\n");
+    out
+}
+
+impl Position {
+    fn write(&self, out: &mut Vec<u8>) {
+        headers::write_number(out, "Nats-Num-Pending", self.pending);
+        headers::write_number(out, "Nats-Last-Sequence", self.last_seq);
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Lookup, Timestamp};
     use super::*;
 
     #[test]
-    fn a_request_names_one_message_in_its_body_or_its_subject() {
+    fn a_request_names_its_messages_in_its_body_or_its_subject() {
+        let one = |lookup| Ok(Question::One(Get { lookup, no_headers: false }));
+        let many = |selection, filter: &str, count| {
+            let filters = vec![filter.into()];
+            Ok(Question::Many(Batch { selection, filters, count, bytes_max: u64::MAX, no_headers: false }))
+        };
+        let latest = Selection::Latest { from: 0, up_to_seq: 7, up_to_time: None };
         for (names, payload, expected) in [
-            ("S", r#"{"seq":2,"unknown":1}"#, Ok(Lookup::Seq(2))),
-            ("S.a.b", "", Ok(Lookup::Last { filter: "a.b".into() })),
+            ("S", r#"{"seq":2}"#, one(Lookup::Seq(2))),
+            ("S", r#"{"seq":2,"unknown":1}"#, one(Lookup::Seq(2))),
+            ("S", r#"{"last_by_subj":"a.b"}"#, Ok(Question::Last(b"a.b"))),
+            ("S", r#"{"last_by_subj":"a.\u003e"}"#, one(Lookup::Last { filter: "a.>".into() })),
+            ("S.a.b", "", Ok(Question::Last(b"a.b"))),
+            ("S.a.*", "", one(Lookup::Last { filter: "a.*".into() })),
             ("S.a.b", r#"{"seq":2}"#, Err(status::BAD_REQUEST)),
             ("S", "", Err(status::EMPTY_REQUEST)),
+            ("S", r#"{"seq":0}"#, Err(status::EMPTY_REQUEST)),
             ("S", "{", Err(status::MALFORMED_REQUEST)),
             ("S", r#"{"seq":2,"last_by_subj":"a"}"#, Err(status::BAD_REQUEST)),
-            ("S", r#"{"seq":2,"batch":5}"#, Err(status::BATCHES_NOT_SUPPORTED)),
-            ("S", r#"{"multi_last":["a"]}"#, Err(status::BATCHES_NOT_SUPPORTED)),
+            ("S", r#"{"seq":2,"batch":5}"#, many(Selection::From(2), "", 5)),
+            ("S", r#"{"multi_last":["a","b..c"],"up_to_seq":7}"#, many(latest, "a", u64::MAX)),
+            ("S", r#"{"multi_last":[""]}"#, Err(status::NO_RESULTS)),
+            ("S", r#"{"multi_last":["a"],"next_by_subj":"a"}"#, Err(status::BAD_REQUEST)),
         ] {
-            let get = parse(format!("{PREFIX}{names}").as_bytes(), b"", payload.as_bytes());
-            assert_eq!(get.map(|get| get.lookup), expected, "{names} {payload}");
+            let subject = format!("{PREFIX}{names}");
+            assert_eq!(parse(subject.as_bytes(), b"", payload.as_bytes()), expected, "{names} {payload}");
         }
     }
 
@@ -67,7 +196,7 @@ mod tests {
     fn an_answer_keeps_the_headers_of_the_message() {
         let (headers, time) = (b"NATS/1.0\r\nA: b\r\n\r\n", Timestamp(1_000_000_000));
         let mut out = Vec::new();
-        write_headers(&mut out, "S", &StoredMessage { subject: b"s.a", seq: 2, headers, payload: b"", time });
+        write_headers(&mut out, "S", &StoredMessage { subject: b"s.a", seq: 2, headers, payload: b"", time }, None);
         let expected = "NATS/1.0\r\nA: b\r\nNats-Stream: S\r\nNats-Subject: s.a\r\nNats-Sequence: 2\r\n\
                         Nats-Time-Stamp: 1970-01-01T00:00:01Z\r\n\r\n";
         assert_eq!(out, expected.as_bytes());

@@ -263,7 +263,9 @@ impl GetFields {
     }
 
     pub fn names_no_message(&self) -> bool {
-        self.seq == 0 && self.last_by_subj.is_empty() && self.next_by_subj.is_empty() && self.start_time.is_none()
+        let names_no_subject =
+            self.last_by_subj.is_empty() && self.next_by_subj.is_empty() && self.multi_last.is_empty();
+        names_no_subject && self.seq == 0 && self.start_time.is_none()
     }
 
     /// `None` unless the fields name one message in one way.

@@ -20,8 +20,8 @@ pub const MESSAGE_NOT_FOUND: &[u8] = b"NATS/1.0 404 Message Not Found\r\n\r\n";
 pub const EMPTY_REQUEST: &[u8] = b"NATS/1.0 408 Empty Request\r\n\r\n";
 pub const MALFORMED_REQUEST: &[u8] = b"NATS/1.0 408 Malformed Request\r\n\r\n";
 pub const BAD_REQUEST: &[u8] = b"NATS/1.0 408 Bad Request\r\n\r\n";
-pub const BATCHES_NOT_SUPPORTED: &[u8] =
-    b"NATS/1.0 408 Bad Request - corelay does not support batch or multi_last\r\n\r\n";
+pub const NO_RESULTS: &[u8] = b"NATS/1.0 404 No Results\r\n\r\n";
+pub const TOO_MANY_RESULTS: &[u8] = b"NATS/1.0 413 Too Many Results\r\n\r\n";
 
 /// Why a pull ends with some of its allowance unused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

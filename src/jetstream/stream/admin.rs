@@ -62,7 +62,7 @@ impl Stream {
             Body::MessageGet(get) => {
                 let found = self.look_up(cx, &get.lookup)?.ok_or_else(ApiError::no_message_found)?;
                 self.store.charge(found.entry.content_len());
-                Answer::new(kind, &Found { message: stored_message(&self.store, &found, &get) })
+                Answer::new(kind, &Found { message: stored_message(&self.store, &found, get.no_headers) })
             }
             Body::MessageDelete { seq, erase } => {
                 self.delete_message(cx, StreamSeq(seq), erase)?;

@@ -3,12 +3,10 @@
 use super::{Stage, Stream};
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
-use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::response::{
     Lost, Page, SUBJECTS_MAX, StoredMessage, StreamDetails, StreamInfo, StreamState,
 };
-use crate::jetstream::schema::{Get, Lookup, StreamQuery, Timestamp, direct, status};
-use crate::protocol::Message;
+use crate::jetstream::schema::{Lookup, StreamQuery, Timestamp};
 use crate::store::{Access, Filter, Found, Nanos, Store, Wait, cost};
 use crate::subject;
 
@@ -16,18 +14,33 @@ use crate::subject;
 const DELETED_LISTED_MAX: usize = 1 << 20;
 
 /// A message that [`Stream::look_up`] has just found, and so is whole and in memory.
-pub(super) fn stored_message<'a>(store: &'a Store, found: &Found, get: &Get) -> StoredMessage<'a> {
+pub(super) fn stored_message<'a>(store: &'a Store, found: &Found, no_headers: bool) -> StoredMessage<'a> {
     let stored = store.read(found, Access::Single).ok().flatten().expect("it was just read");
     let (content, time) = (stored.content, Timestamp(stored.time));
-    let headers = if get.no_headers { b"" } else { content.headers };
+    let headers = if no_headers { b"" } else { content.headers };
     StoredMessage { subject: content.subject, seq: stored.seq.0, headers, payload: content.payload, time }
 }
 
 impl Stream {
     /// Finds a message and reads it. A damaged one is lost, and the search starts again without it.
     pub(super) fn look_up(&mut self, cx: &mut Context, lookup: &Lookup) -> Result<Option<Found>, Wait> {
+        self.read_found(cx, |stream| stream.search(lookup))
+    }
+
+    /// The same for the last message of one subject.
+    #[inline]
+    pub(super) fn look_up_last(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Option<Found>, Wait> {
+        self.read_found(cx, |stream| stream.store.find_subject(subject).map_or(Ok(None), |id| stream.store.last_of(id)))
+    }
+
+    #[inline]
+    fn read_found(
+        &mut self,
+        cx: &mut Context,
+        search: impl Fn(&mut Self) -> Result<Option<Found>, Wait>,
+    ) -> Result<Option<Found>, Wait> {
         loop {
-            let Some(found) = self.search(lookup)? else { return Ok(None) };
+            let Some(found) = search(self)? else { return Ok(None) };
             if self.store.read(&found, Access::Single)?.is_some() {
                 return Ok(Some(found));
             }
@@ -54,32 +67,6 @@ impl Stream {
         }
         let Stage::Seeking(cursor) = &mut self.stage else { unreachable!("a get has one stage") };
         self.store.peek(cursor, &filter)
-    }
-
-    pub(super) fn get_directly(&mut self, cx: &mut Context, request: &Message<'_>) -> Result<(), Wait> {
-        let route = request.reply();
-        let get = match direct::parse(request.subject, request.headers(), request.payload()) {
-            Ok(get) => get,
-            Err(refusal) => {
-                self.send_status(cx, route, refusal);
-                return Ok(());
-            }
-        };
-        let found = self.look_up(cx, &get.lookup)?;
-        self.store.require();
-        let Some(message) = found.map(|found| stored_message(&self.store, &found, &get)) else {
-            self.send_status(cx, route, status::MESSAGE_NOT_FOUND);
-            return Ok(());
-        };
-        let headers = &mut cx.scratch[0];
-        headers.clear();
-        if !get.no_headers {
-            direct::write_headers(headers, &self.config.name, &message);
-        }
-        let parts = Parts { route, headers, payload: message.payload, ..Parts::default() };
-        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
-        self.store.charge(message.payload.len() as u32 / 4);
-        Ok(())
     }
 
     pub(super) fn state(&mut self) -> Result<StreamState, Wait> {

@@ -8,6 +8,7 @@ mod acks;
 mod admin;
 mod consumers;
 mod delivery;
+mod direct;
 mod ears;
 mod inbox;
 mod lookup;
@@ -77,6 +78,7 @@ enum Stage {
         next: StreamSeq,
         deleted: Vec<u64>,
     },
+    Serving(Box<direct::Serving>),
     Erasing,
     /// Its change is made, and this commit covers it.
     Applied(Ticket),
