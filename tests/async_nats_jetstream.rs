@@ -4,6 +4,8 @@
 
 #[path = "clients/rust/broker.rs"]
 mod broker;
+#[path = "clients/rust/buckets.rs"]
+mod buckets;
 #[path = "clients/rust/consumers.rs"]
 mod consumers;
 #[path = "clients/rust/process.rs"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import filecmp
 import json
 import os
 import subprocess
@@ -176,8 +177,25 @@ def background(run: Run) -> Iterator[str]:
             yield f"{name}, compaction: from {before:.0f} to {broker.disk_mib():.0f} MiB"
 
 
+def objects(run: Run) -> Iterator[str]:
+    mib = 1024 // run.divisor
+    for flags in ([], ["--compress"]):
+        with run.broker() as broker:
+            source, copy = broker.folder / "source", broker.folder / "copy"
+            with source.open("wb") as file:
+                file.writelines(os.urandom(1 << 19).hex().encode() for _ in range(mib))
+            command = [os.environ["NATS_CLI"], "--no-context", "--timeout=60s", f"-s127.0.0.1:{broker.port}", "object"]
+            nats = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
+            nats([*command, "add", "FILES", *flags])
+            put = timed(partial(nats, [*command, "put", "FILES", source, "--name=it", "--no-progress"]))
+            get = timed(partial(nats, [*command, "get", "FILES", "it", "--output", copy, "--no-progress"]))
+            assert filecmp.cmp(source, copy, shallow=False)
+            kind = "a compressed" if flags else "an"
+            yield f"{kind} object of {mib} MiB put in {put:.1f} s and got in {get:.1f} s, peak {broker.peak_mib():.0f} MiB"
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (messages, tables, breadth, churn, background)}
+    parts = {part.__name__: part for part in (messages, tables, breadth, churn, background, objects)}
     parser = argparse.ArgumentParser(prog="scripts/scale", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--corelay", required=True)

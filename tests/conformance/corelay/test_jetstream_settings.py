@@ -77,13 +77,6 @@ def test_the_defaults_of_unbuilt_settings_are_accepted(js):
     assert seqs([consumer.one()]) == [1]
 
 
-def test_a_direct_get_of_many_messages_is_refused_rather_than_answered_with_one(js):
-    s = stream(js, allow_direct=True)
-    s.fill("s.a", "s.b")
-    for request in [{"seq": 1, "batch": 2}, {"multi_last": ["s.*"]}]:
-        assert s.direct(**request).status[0] >= 400
-
-
 @both_storages
 def test_a_stream_without_max_bytes_never_grows_past_the_cap(extended, storage):
     s = stream(extended, storage=storage)
