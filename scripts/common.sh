@@ -8,6 +8,7 @@ fi
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 venv=$target/venv
+source scripts/tools.sh
 
 step() {
   printf '\n== %s\n' "$*"
@@ -32,17 +33,4 @@ make_venv() {
   "$python" -m venv --clear "$venv"
   "$venv/bin/pip" install --quiet --requirement tests/requirements.txt
   echo "$wanted" >"$venv/installed"
-}
-
-# Exports NATS_CLI, the path of the nats command, which is installed unless that is set already.
-find_cli() {
-  local version=v0.5.0
-  if [[ -z ${NATS_CLI:-} ]]; then
-    NATS_CLI=$target/natscli/$version/nats
-    if [[ ! -x $NATS_CLI ]]; then
-      step "Installing the nats command as $NATS_CLI"
-      GOBIN=$(dirname "$NATS_CLI") go install "github.com/nats-io/natscli/nats@$version"
-    fi
-  fi
-  export NATS_CLI
 }

@@ -190,8 +190,8 @@ def objects(run: Run) -> Iterator[str]:
             put = timed(partial(nats, [*command, "put", "FILES", source, "--name=it", "--no-progress"]))
             get = timed(partial(nats, [*command, "get", "FILES", "it", "--output", copy, "--no-progress"]))
             assert filecmp.cmp(source, copy, shallow=False)
-            kind = "a compressed" if flags else "an"
-            yield f"{kind} object of {mib} MiB put in {put:.1f} s and got in {get:.1f} s, peak {broker.peak_mib():.0f} MiB"
+            kind, peak = "a compressed" if flags else "an", broker.peak_mib()
+            yield f"{kind} object of {mib} MiB put in {put:.1f} s and got in {get:.1f} s, peak {peak:.0f} MiB"
 
 
 def main() -> None:
