@@ -6,7 +6,7 @@
 mod access_tests;
 mod client;
 mod crash;
-mod disk;
+pub(crate) mod disk;
 mod fairness_tests;
 mod flow_tests;
 mod routing_tests;

@@ -23,7 +23,7 @@ pub struct Segment {
     pub id: SegmentId,
     /// It has no message before this, and earlier segments have none from here on.
     pub first_seq: StreamSeq,
-    /// What its file takes.
+    /// What its file takes, or would take if it were not compressed.
     pub file_bytes: u64,
     /// The records of the messages that are still there.
     pub live_bytes: u64,

@@ -9,9 +9,10 @@ use super::block::{Block, Entry};
 use super::catalog::Segment;
 use super::checkpoint::{Checkpoint, Head};
 use super::codec::Reader;
-use super::disk::{Disk, DiskFile, FileId, Folder, SegmentId, Span};
+use super::compressed::Compressed;
+use super::disk::{Disk, DiskFile, FileId, Folder, Form, SegmentId, Span};
 use super::record::{Kind, Record, Stored};
-use super::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
+use super::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
 use super::subjects::SubjectId;
 use super::tail::{self, Item, Tail};
 use super::{Lost, Store};
@@ -38,6 +39,8 @@ pub enum Finding {
     Record(SegmentId, u32),
     #[error("{file} has a damaged index at byte {1}; a broker rebuilds it", file = .0.name())]
     Index(SegmentId, u32),
+    #[error("{file} has a damaged page at byte {1}; parity makes up for one in each 128 KiB", file = .0.name())]
+    Page(SegmentId, u64),
     #[error("it records {recorded} {what}, but holds {counted}")]
     Total { what: String, recorded: u64, counted: u64 },
     #[error("a broker cannot open it: {0}")]
@@ -73,8 +76,8 @@ struct Window {
 }
 
 impl Window {
-    fn open(disk: &dyn Disk, folder: Folder, id: SegmentId) -> io::Result<Self> {
-        let file = match disk.open(&FileId { folder, segment: id }.path()) {
+    fn open(disk: &dyn Disk, folder: Folder, id: SegmentId, seed: Seed) -> io::Result<Self> {
+        let file = match segment::open(disk, FileId { folder, segment: id }, seed) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             file => Some(file?),
         };
@@ -139,7 +142,7 @@ impl Inspection {
         for (count, segment) in (1..).zip(&head.segments) {
             let ends = segment.blocks.iter().map(|block| block.records.end().max(block.index.end()));
             let needed = ends.chain((count == head.segments.len()).then_some(head.offset)).max().unwrap_or(0);
-            match Window::open(disk, self.folder, segment.id)? {
+            match Window::open(disk, self.folder, segment.id, head.seed)? {
                 Window { file: None, .. } => self.add(Finding::Missing(segment.id)),
                 Window { len, .. } if len < needed.into() => self.add(Finding::Short(segment.id, len)),
                 _ => {}
@@ -154,8 +157,9 @@ impl Inspection {
         let on_disk: Vec<_> =
             disk.list(&self.folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
         for &id in &on_disk {
-            let is_later = !id.is_packed && id.number > first.id.number;
-            if is_later && !tail::is_blank(&Window::open(disk, self.folder, id)?.rest(SEGMENT_HEADER_BYTES)?) {
+            let is_later = id.form == Form::Log && id.number > first.id.number;
+            if is_later && !tail::is_blank(&Window::open(disk, self.folder, id, head.seed)?.rest(SEGMENT_HEADER_BYTES)?)
+            {
                 logs.push((id, SEGMENT_HEADER_BYTES, SEGMENT_BYTES_MIN.into()));
             }
         }
@@ -164,7 +168,7 @@ impl Inspection {
             if let Some(skipped) = successor.take().filter(|&successor| successor != id) {
                 self.add(if on_disk.contains(&skipped) { Finding::Blank(skipped) } else { Finding::Missing(skipped) });
             }
-            let window = Window::open(disk, self.folder, id)?;
+            let window = Window::open(disk, self.folder, id, head.seed)?;
             let bytes = window.rest(start)?;
             let mut tail = Tail::new(&bytes, head.seed.salt(id), start, count == logs.len());
             for item in &mut tail {
@@ -191,8 +195,13 @@ impl Inspection {
         self.lost = store.lost.clone();
         let by_subject = vec![0; store.subjects.slots() as usize];
         let mut tally = Tally { messages: 0, bytes: 0, by_subject, has_unknown: store.recount.is_some() };
+        let seed = store.files().expect("it was recovered from files").seed;
         for Segment { id, blocks, .. } in &store.catalog.segments {
-            let mut window = Window::open(disk, self.folder, *id)?;
+            let mut window = Window::open(disk, self.folder, *id, seed)?;
+            if id.form == Form::CompressedPack && window.file.is_some() {
+                let pack = Compressed::open(disk, FileId { folder: self.folder, segment: *id }, seed)?;
+                pack.pages.damaged()?.into_iter().for_each(|offset| self.add(Finding::Page(*id, offset)));
+            }
             for block in blocks.iter() {
                 self.block(store, &mut window, block, &mut tally)?;
                 advance(block.records.len.into());

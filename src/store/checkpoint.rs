@@ -14,7 +14,7 @@ use super::block::Block;
 use super::catalog::Segment;
 use super::codec::{Put, Reader};
 use super::dedup::{Dedup, DedupSnapshot, Seen};
-use super::disk::{Disk, DiskFile, SegmentId};
+use super::disk::{Disk, DiskFile, Form, SegmentId};
 use super::segment::{self, Seed};
 use super::subjects::{Chunks, Subject, SubjectId, Subjects};
 use super::{FORMAT, Totals};
@@ -107,7 +107,7 @@ impl Snapshot {
         notes.iter().for_each(|note| out.put_bytes(note));
         out.put(segments.len() as u64);
         for Segment { id, first_seq, file_bytes, live_bytes, blocks } in segments {
-            for number in [id.number, id.is_packed.into(), first_seq.0, *file_bytes, *live_bytes, blocks.len() as u64] {
+            for number in [id.number, id.form as u64, first_seq.0, *file_bytes, *live_bytes, blocks.len() as u64] {
                 frames.pending.put(number);
             }
             blocks.iter().for_each(|block| block.encode(&mut frames.pending));
@@ -150,7 +150,7 @@ impl Checkpoint {
     }
 
     pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        reader.number().filter(|&format| format == u64::from(FORMAT))?;
+        reader.number().filter(|format| (1..=FORMAT.into()).contains(format))?;
         let (seed, offset, next_number) = (Seed(reader.number()?), reader.narrow()?, reader.number()?);
         let (messages, bytes, last_seq) = (reader.number()?, reader.number()?, StreamSeq(reader.number()?));
         let totals = Totals { messages, bytes, last_seq, last_time: reader.signed()? };
@@ -192,7 +192,7 @@ fn is_searchable(segments: &VecDeque<Segment>, last_seq: StreamSeq) -> bool {
     are_ordered
         && next <= last_seq.next()
         && last_seq.0 <= COUNT_MAX
-        && segments.back().is_some_and(|active| !active.id.is_packed)
+        && segments.back().is_some_and(|active| active.id.form == Form::Log)
         && segments.iter().rev().skip(1).all(|sealed| !sealed.blocks.is_empty())
 }
 
@@ -203,7 +203,7 @@ fn frame_data(frame: &[u8], count: u32) -> Option<&[u8]> {
 }
 
 fn decode_segment(reader: &mut Reader<'_>) -> Option<Segment> {
-    let id = SegmentId { number: reader.number()?, is_packed: reader.number()? != 0 };
+    let id = SegmentId { number: reader.number()?, form: *Form::ALL.get(reader.narrow::<usize>()?)? };
     let (first_seq, file_bytes, live_bytes) = (StreamSeq(reader.number()?), reader.number()?, reader.number()?);
     let blocks = (0..reader.number()?).map(|_| Block::decode(reader)).collect::<Option<_>>()?;
     Some(Segment { id, first_seq, file_bytes, live_bytes, blocks: Arc::new(blocks) })

@@ -1,4 +1,5 @@
-//! Copies what is left in sealed segments that are mostly gaps into one packed segment, while the stream goes on.
+//! Copies what is left in sealed segments that are mostly gaps into one packed segment, while the stream goes on. The same
+//! copy compresses them.
 //!
 //! The sources stay until a checkpoint names the copy, so a crash at any point loses nothing.
 
@@ -9,10 +10,11 @@ use std::sync::Arc;
 
 use super::block::{BLOCK_ENTRIES_MAX, Entry, encode_index};
 use super::catalog::{BlockKey, Catalog, Segment};
-use super::disk::{Disk, DiskFile, FileId, Span};
+use super::compressed::Compressor;
+use super::disk::{Disk, DiskFile, FileId, Form, SegmentId, Span};
 use super::record::{self, HEADER_BYTES, Kind};
 use super::reserve;
-use super::segment::{self, Seed};
+use super::segment::{self, SEGMENT_HEADER_BYTES, Seed};
 use super::subjects::SubjectId;
 
 /// A segment with less waste is not worth a copy.
@@ -21,20 +23,35 @@ const WASTE_BYTES_MIN: u64 = 16 << 10;
 const SMALL_BYTES: u64 = 1 << 20;
 const PACKED_BYTES_MAX: u64 = 32 << 20;
 const SOURCES_MAX: usize = 16;
+const READ_BYTES: u32 = 1 << 20;
 const WRITE_BYTES: usize = 1 << 20;
+/// An index takes no more than this for each message, its own header included.
+const INDEX_BYTES_EACH_MAX: u64 = 64;
 
 pub fn waste_bytes(segment: &Segment) -> u64 {
     segment.file_bytes.saturating_sub(segment.live_bytes)
 }
 
+fn is_sparse(segment: &Segment) -> bool {
+    waste_bytes(segment) > segment.live_bytes.max(WASTE_BYTES_MIN)
+}
+
 /// The sealed segments whose compaction would free the most. With `is_cramped`, only the one that is cheapest to copy.
 pub fn choose(segments: &VecDeque<Segment>, is_cramped: bool) -> Option<Range<usize>> {
-    let is_sparse = |segment: &Segment| waste_bytes(segment) > segment.live_bytes.max(WASTE_BYTES_MIN);
     let sparse = (0..segments.len() - 1).filter(|&index| is_sparse(&segments[index]));
     if is_cramped {
         return sparse.min_by_key(|&index| segments[index].live_bytes).map(|index| index..index + 1);
     }
-    let best = sparse.max_by_key(|&index| waste_bytes(&segments[index]))?;
+    sparse.max_by_key(|&index| waste_bytes(&segments[index])).map(|best| with_neighbours(segments, best))
+}
+
+/// The oldest sealed segment that is due to be written again, however full it is.
+pub fn choose_due(segments: &VecDeque<Segment>, is_due: impl Fn(SegmentId) -> bool) -> Option<Range<usize>> {
+    let oldest = segments.range(..segments.len() - 1).position(|segment| is_due(segment.id))?;
+    Some(with_neighbours(segments, oldest))
+}
+
+fn with_neighbours(segments: &VecDeque<Segment>, best: usize) -> Range<usize> {
     let (mut chosen, mut live_bytes) = (best..best + 1, segments[best].live_bytes);
     let mut joins = |segment: &Segment, count: usize| {
         let joins = (is_sparse(segment) || segment.file_bytes <= SMALL_BYTES)
@@ -49,7 +66,7 @@ pub fn choose(segments: &VecDeque<Segment>, is_cramped: bool) -> Option<Range<us
     while chosen.end + 1 < segments.len() && joins(&segments[chosen.end], chosen.len()) {
         chosen.end += 1;
     }
-    Some(chosen)
+    chosen
 }
 
 pub struct Compaction {
@@ -67,6 +84,7 @@ pub enum Outcome {
 
 struct Packer<'a> {
     file: &'a dyn DiskFile,
+    compressor: Option<Compressor<'a>>,
     salt: u32,
     packed: Segment,
     entries: Vec<Entry>,
@@ -109,7 +127,10 @@ impl Packer<'_> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.write(self.packed.file_bytes, &self.pending)?;
+        match &mut self.compressor {
+            Some(compressor) => compressor.write(&self.pending)?,
+            None => self.file.write(self.packed.file_bytes, &self.pending)?,
+        }
         self.packed.file_bytes += self.pending.len() as u64;
         self.pending.clear();
         Ok(())
@@ -127,13 +148,24 @@ impl Compaction {
         })
     }
 
+    fn len_max(&self) -> u64 {
+        let count: u64 = self.sources.iter().flat_map(|it| it.blocks.iter()).map(|it| u64::from(it.live_count)).sum();
+        let live_bytes = self.sources.iter().fold(0, |sum: u64, source| sum.saturating_add(source.live_bytes));
+        live_bytes.saturating_add(u64::from(SEGMENT_HEADER_BYTES) + count * INDEX_BYTES_EACH_MAX)
+    }
+
     fn copy(&self, disk: &dyn Disk) -> io::Result<Outcome> {
         let (file, id) = (disk.create(&self.target.path())?, self.target.segment);
         let (packed, pending) = (Segment::new(id, self.sources[0].first_seq, 0), segment::header(self.seed, id));
-        let mut packer = Packer { file: &*file, salt: self.seed.salt(id), packed, entries: Vec::new(), pending };
+        let compressor =
+            (id.form == Form::CompressedPack).then(|| Compressor::new(&*file, self.target, self.seed, self.len_max()));
+        let mut packer =
+            Packer { file: &*file, compressor, salt: self.seed.salt(id), packed, entries: Vec::new(), pending };
         for source in &self.sources {
-            let (from, salt) =
-                (disk.open(&FileId { segment: source.id, ..self.target }.path())?, self.seed.salt(source.id));
+            let (from, salt) = (
+                segment::open(disk, FileId { segment: source.id, ..self.target }, self.seed)?,
+                self.seed.salt(source.id),
+            );
             for block in source.blocks.iter() {
                 let index = segment::index_in(&segment::read_span(&*from, block.index)?, salt, block);
                 let entries = index.map_or_else(|| segment::rebuild_index(&*from, salt, block), Ok)?;
@@ -141,7 +173,10 @@ impl Compaction {
                 if live.iter().any(|entry| entry.subject == SubjectId::UNKNOWN) {
                     return Ok(Outcome::Damaged(BlockKey { segment: source.id, first_seq: block.first_seq }));
                 }
-                let is_near = |one: &Entry, next: &Entry| next.offset.wrapping_sub(one.span().end()) < 4096;
+                let is_near = |one: &Entry, next: &Entry| {
+                    next.offset.wrapping_sub(one.span().end()) < 4096
+                        && one.offset / READ_BYTES == next.offset / READ_BYTES
+                };
                 for run in live.chunk_by(is_near) {
                     let (offset, end) = (run[0].offset, run[run.len() - 1].span().end());
                     let bytes = segment::read_span(&*from, Span { offset, len: end - offset })?;
@@ -153,6 +188,7 @@ impl Compaction {
         }
         packer.close_block();
         packer.flush()?;
+        packer.compressor.map_or(Ok(()), Compressor::finish)?;
         file.sync()?;
         disk.sync_dir(&self.target.folder.path())?;
         Ok(Outcome::Packed(packer.packed))

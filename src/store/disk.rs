@@ -73,23 +73,45 @@ impl Folder {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentId {
     pub number: u64,
+    pub form: Form,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Form {
+    Log,
     /// Compaction wrote it, so it holds only old messages and is never replayed.
-    pub is_packed: bool,
+    Pack,
+    /// Offsets and lengths in it are those of the plain pack that it stands for.
+    CompressedPack,
+}
+
+impl Form {
+    /// In the order of their numbers in a checkpoint.
+    pub const ALL: [Self; 3] = [Self::Log, Self::Pack, Self::CompressedPack];
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Log => "log",
+            Self::Pack => "pack",
+            Self::CompressedPack => "zpack",
+        }
+    }
 }
 
 impl SegmentId {
     pub fn log(number: u64) -> Self {
-        Self { number, is_packed: false }
+        Self { number, form: Form::Log }
     }
 
     pub fn name(self) -> String {
-        format!("{:012}.{}", self.number, if self.is_packed { "pack" } else { "log" })
+        format!("{:012}.{}", self.number, self.form.extension())
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
         let (number, extension) = name.split_once('.')?;
         let number = number.parse().ok().filter(|&number| number < u64::MAX / 2)?;
-        Some(Self { number, is_packed: extension == "pack" }).filter(|id| id.name() == name)
+        let form = Form::ALL.into_iter().find(|form| form.extension() == extension)?;
+        Some(Self { number, form }).filter(|id| id.name() == name)
     }
 }
 

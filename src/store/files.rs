@@ -19,6 +19,7 @@ use super::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
 use super::space::Space;
 use super::upkeep::{Done, Upkeep};
 use super::{Durability, Medium, Nanos, Store, Totals, reserve};
+use crate::ids::StreamSeq;
 
 /// What a stream that is waiting for a read keeps, whatever its share of the cache, so that it always gets on.
 const BLOCKS_KEPT_MIN: usize = 32;
@@ -70,6 +71,8 @@ pub struct Files {
     pub upkeep: Upkeep,
     /// Whether what is written is likely to be read soon.
     pub keeps_written: bool,
+    /// Whether sealed segments are to be compressed.
+    pub compresses: bool,
 }
 
 impl Files {
@@ -84,6 +87,7 @@ impl Files {
             space: Space::new(head.next_number),
             upkeep: Upkeep::default(),
             keeps_written: false,
+            compresses: false,
         }
     }
 }
@@ -116,14 +120,19 @@ fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
 impl Store {
     /// A new file store whose first notes are these. It is [`Condition::Creating`] until they are on disk.
     pub fn create(folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
-        let totals = Totals::default();
+        Self::create_after(StreamSeq::NONE, folder, seed, notes)
+    }
+
+    /// The same for a store whose first message will follow `last_seq`.
+    pub fn create_after(last_seq: StreamSeq, folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
+        let totals = Totals { last_seq, ..Totals::default() };
         let segments = [Segment::new(SegmentId::log(1), totals.last_seq.next(), SEGMENT_BYTES_MIN.into())].into();
         let (seed, offset) = (Seed(seed), SEGMENT_HEADER_BYTES);
         let head = Head { seed, offset, next_number: 2, totals, last_id: Vec::new(), segments, notes };
         let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
         let snapshot = Snapshot { head, subjects: Vec::new(), ids: Dedup::default().snapshot() };
         store.requests.push(Request::Job(Box::new(move |disk| Done::Created(create_folder(disk, folder, &snapshot)))));
-        store.condition = Condition::Creating;
+        (store.condition, store.totals) = (Condition::Creating, totals);
         store
     }
 
@@ -136,6 +145,14 @@ impl Store {
 
     pub fn set_durability(&mut self, durability: Durability) {
         self.files_mut().into_iter().for_each(|files| files.log.set_durability(durability));
+    }
+
+    /// Turning it on compresses every sealed segment in time. Turning it off leaves those that are compressed.
+    pub fn set_compression(&mut self, compresses: bool) {
+        if let Some(files) = self.files_mut().filter(|files| files.compresses != compresses) {
+            files.compresses = compresses;
+            files.upkeep.review_soon();
+        }
     }
 
     pub fn expect_readers(&mut self, are_expected: bool) {
@@ -190,6 +207,7 @@ impl Store {
             _ if self.condition != Condition::Ready => {}
             Completion::Appended(result) => self.handle_appended(now, result),
             Completion::Read(read, result) => self.handle_read(now, read, result),
+            Completion::Job(Done::Decompressed(read, result)) => self.handle_decompressed(now, read, result),
             Completion::Job(Done::Rebuilt(key, result)) => self.handle_rebuilt(now, key, result),
             Completion::Job(Done::Prepared(result)) => self.handle_prepared(now, result),
             Completion::Job(Done::Chore(outcome)) => self.handle_chore(now, outcome),

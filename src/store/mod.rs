@@ -14,6 +14,7 @@ mod check;
 mod checkpoint;
 mod codec;
 mod compaction;
+mod compressed;
 mod cursor;
 mod dedup;
 mod disk;
@@ -21,6 +22,7 @@ mod files;
 mod filter;
 pub mod fuzz;
 mod log;
+mod parity;
 mod reading;
 mod recency;
 mod record;
@@ -66,8 +68,8 @@ pub use self::subjects::SubjectId;
 use self::subjects::Subjects;
 use crate::ids::StreamSeq;
 
-/// The version of everything in a store's directory.
-pub const FORMAT: u32 = 1;
+/// The version of everything in a store's directory. Each earlier format is a subset of it.
+pub const FORMAT: u32 = 2;
 
 /// A length of time, or a time since the Unix epoch.
 pub type Nanos = i64;
@@ -142,6 +144,11 @@ pub struct Store {
 impl Store {
     pub fn in_memory() -> Self {
         Self::new(Medium::Memory(Shelves::default()), [Segment::new(SegmentId::log(0), StreamSeq(1), 0)].into())
+    }
+
+    /// A store in memory whose first message will follow `last_seq`.
+    pub fn in_memory_after(last_seq: StreamSeq) -> Self {
+        Self { totals: Totals { last_seq, ..Totals::default() }, ..Self::in_memory() }
     }
 
     fn new(medium: Medium, segments: VecDeque<Segment>) -> Self {

@@ -9,10 +9,11 @@ use tracing::warn;
 use super::block::Entry;
 use super::cache::EXTENT_BYTES;
 use super::catalog::{BlockKey, Found};
-use super::disk::{self, FileId, Read, Request, SegmentId, Span};
+use super::compressed::Compressed;
+use super::disk::{self, DiskFile, FileId, Form, Read, Request, SegmentId, Span};
 use super::files::Files;
 use super::record::{HEADER_BYTES, Kind, Record, Stored};
-use super::segment::{self, READ_TRIES_MAX};
+use super::segment::{self, READ_TRIES_MAX, Seed};
 use super::subjects::SubjectId;
 use super::upkeep::Done;
 use super::{MILLISECOND, Medium, Nanos, Store, Wait};
@@ -113,6 +114,18 @@ impl Files {
     }
 }
 
+/// A compressed pack is read by a job, so that no shard decodes it.
+fn request_for(mut read: Read, seed: Seed) -> Request {
+    if read.file.segment.form != Form::CompressedPack {
+        return Request::Read(read);
+    }
+    Request::Job(Box::new(move |disk| {
+        let result = Compressed::open(disk, read.file, seed)
+            .and_then(|pack| pack.read(read.offset.into(), &mut read.buffer).map(|_| pack.pages.mended_at.get()));
+        Done::Decompressed(read, result)
+    }))
+}
+
 impl Store {
     /// A message's content. `None` means that its record is damaged, and the caller should [`Store::report_lost`].
     #[inline]
@@ -142,7 +155,7 @@ impl Store {
             let file = FileId { folder, segment: fetch.segment };
             let Purpose::Rebuild(key) = fetch.purpose else {
                 let buffer = cache.buffer(fetch.span.len as usize);
-                requests.push(Request::Read(Read { file, offset: fetch.span.offset, buffer }));
+                requests.push(request_for(Read { file, offset: fetch.span.offset, buffer }, seed));
                 return true;
             };
             let Some(block) = catalog.locate(key).map(|at| catalog.block(at).clone()) else {
@@ -151,10 +164,19 @@ impl Store {
             };
             requests.push(Request::Job(Box::new(move |disk| {
                 let rebuild = |opened: Box<_>| segment::rebuild_index(&*opened, seed.salt(file.segment), &block);
-                Done::Rebuilt(key, disk.open(&file.path()).and_then(rebuild))
+                Done::Rebuilt(key, segment::open(disk, file, seed).and_then(rebuild))
             })));
             true
         });
+    }
+
+    pub(super) fn handle_decompressed(&mut self, now: Nanos, read: Read, result: io::Result<Option<u64>>) {
+        if let (Ok(Some(offset)), Some(files)) = (&result, self.files_mut())
+            && files.upkeep.note_mended(read.file.segment)
+        {
+            warn!("{} is damaged at byte {offset}; its parity makes up for that", read.file.path().display());
+        }
+        self.handle_read(now, read, result.map(drop));
     }
 
     pub(super) fn handle_read(&mut self, now: Nanos, mut read: Read, result: io::Result<()>) {

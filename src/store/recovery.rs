@@ -11,8 +11,9 @@ use super::block::{BLOCK_ENTRIES_MAX, Entry};
 use super::catalog::Segment;
 use super::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
 use super::codec::Reader;
+use super::compressed::PACK_DRAFT;
 use super::dedup::Seen;
-use super::disk::{self, Disk, FileId, Folder, SegmentId, Span};
+use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
 use super::files::Files;
 use super::log::Log;
 use super::record::{Kind, Record, Stored};
@@ -72,7 +73,7 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
 
     replay.has_records(first, head.offset)?;
     let mut logs = vec![first];
-    for &segment in on_disk.iter().filter(|id| !id.is_packed && id.number > first.number) {
+    for &segment in on_disk.iter().filter(|id| id.form == Form::Log && id.number > first.number) {
         if replay.has_records(segment, SEGMENT_HEADER_BYTES)? {
             logs.push(segment);
         }
@@ -100,7 +101,7 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     needed.extend(logs);
     needed.sort_unstable();
     let unneeded = on_disk.iter().filter(|id| needed.binary_search(id).is_err()).map(|id| id.name());
-    for name in unneeded.chain([CHECKPOINT_DRAFT.into()]) {
+    for name in unneeded.chain([CHECKPOINT_DRAFT.into(), PACK_DRAFT.into()]) {
         disk::remove_if_there(disk, &folder.path().join(name))?;
     }
     disk.sync_dir(&folder.path())?;
@@ -139,7 +140,7 @@ impl Replay<'_> {
         let bytes = self.read(segment, start)?;
         let is_blank = tail::is_blank(&bytes);
         match !is_blank && segment::records(&bytes, seed.salt(segment), start).next().is_some() {
-            false if !is_blank && header != segment::header(seed, segment) => {
+            false if !is_blank && !segment::is_header(&header, seed, segment) => {
                 Err(io::Error::new(io::ErrorKind::InvalidData, format!("nothing in {} can be read", segment.name())))
             }
             has_records => Ok(has_records),

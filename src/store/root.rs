@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use tracing::info;
 
 use super::disk::{self, Disk, Folder};
 use super::{FORMAT, reserve};
@@ -35,6 +36,11 @@ struct Manifest {
 
 /// Changes nothing. Returns the streams' directories, or `None` if no store has been made here yet.
 pub fn check_root(disk: &dyn Disk) -> Result<Option<Vec<Folder>>, RootError> {
+    Ok(read_root(disk)?.map(|(_, folders)| folders))
+}
+
+/// The same, with the store's format.
+fn read_root(disk: &dyn Disk) -> Result<Option<(u64, Vec<Folder>)>, RootError> {
     let names = disk.list(Path::new(""))?;
     // nats-server keeps each account's streams in a directory of its own.
     let is_account = |name: &&String| {
@@ -51,7 +57,9 @@ pub fn check_root(disk: &dyn Disk) -> Result<Option<Vec<Folder>>, RootError> {
     let text = disk.open(Path::new(MANIFEST))?.read_vec(0, MANIFEST_BYTES_MAX)?;
     match serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text)) {
         Ok(Manifest { format }) if format > FORMAT.into() => Err(RootError::Newer(format)),
-        Ok(Manifest { format: 1.. }) => Ok(Some(streams.iter().filter_map(|name| folder_named(name)).collect())),
+        Ok(Manifest { format: format @ 1.. }) => {
+            Ok(Some((format, streams.iter().filter_map(|name| folder_named(name)).collect())))
+        }
         _ => Err(RootError::NoManifest),
     }
 }
@@ -60,15 +68,25 @@ fn folder_named(name: &str) -> Option<Folder> {
     name.parse().ok().filter(|&number| number < u64::MAX / 2).map(Folder).filter(|folder| folder.path().ends_with(name))
 }
 
+fn write_manifest(disk: &dyn Disk) -> io::Result<()> {
+    let file = disk.create(Path::new(MANIFEST_DRAFT))?;
+    let text = serde_json::to_string(&Manifest { format: FORMAT.into() }).expect("a number serializes") + "\n";
+    file.write(0, text.as_bytes())?;
+    file.sync()?;
+    disk.rename(Path::new(MANIFEST_DRAFT), Path::new(MANIFEST))
+}
+
 /// Makes the store if there is none, and removes what an interrupted create or delete left behind.
+///
+/// A store of an earlier format gets a new manifest and nothing else. That is durable before any stream is written to,
+/// so no older broker meets a record that it would misread.
 pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
-    let folders = check_root(disk)?;
-    if folders.is_none() {
-        let file = disk.create(Path::new(MANIFEST_DRAFT))?;
-        let text = serde_json::to_string(&Manifest { format: FORMAT.into() }).expect("a number serializes") + "\n";
-        file.write(0, text.as_bytes())?;
-        file.sync()?;
-        disk.rename(Path::new(MANIFEST_DRAFT), Path::new(MANIFEST))?;
+    let (format, folders) = read_root(disk)?.unwrap_or_default();
+    if format < FORMAT.into() {
+        reserve::draw_on(disk, || write_manifest(disk))?;
+        if format > 0 {
+            info!("The store has gone from format {format} to {FORMAT}, which earlier versions of corelay refuse");
+        }
     }
     let parent = Path::new(Folder::PARENT);
     if disk.list(parent).is_err() {
@@ -81,5 +99,39 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
         disk::remove_if_there(disk, &parent.join(name))?;
     }
     disk.sync_dir(parent)?;
-    Ok(folders.unwrap_or_default())
+    Ok(folders)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::disk::{Image, SimDisk};
+
+    fn format_of(image: Image) -> u64 {
+        read_root(&SimDisk::new(image, 0)).unwrap().unwrap().0
+    }
+
+    #[test]
+    fn a_crash_leaves_either_format_and_an_open_store_has_the_new_one() {
+        let (old, mut rng) = (SimDisk::new(Image::blank(), 0), fastrand::Rng::with_seed(1));
+        open_root(&old).unwrap();
+        let manifest = old.create(Path::new(MANIFEST)).unwrap();
+        manifest.write(0, br#"{"format":1}"#).and_then(|()| manifest.sync()).unwrap();
+        let mut seen = Vec::new();
+        for seed in 0..100 {
+            let mut image = old.device().now.clone();
+            for crash_in in [Some(seed % 10), None] {
+                let disk = SimDisk::new(image, seed.into());
+                disk.device().crash_in = crash_in;
+                open_root(&disk).unwrap();
+                disk.device().crash();
+                image = disk.device().crashed.take().unwrap();
+                image.cut_power(&mut rng);
+                seen.push((crash_in.is_some(), format_of(image.clone())));
+            }
+        }
+        seen.sort_unstable();
+        seen.dedup();
+        assert_eq!(seen, [(false, 2), (true, 1), (true, 2)]);
+    }
 }

@@ -4,7 +4,8 @@ use std::io;
 use std::path::Path;
 
 use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
-use super::disk::{self, AppendError, Disk, DiskFile, FileId, SegmentId, Span};
+use super::compressed::{self, Compressed};
+use super::disk::{self, AppendError, Disk, DiskFile, FileId, Form, SegmentId, Span};
 use super::record::{self, Content, Kind, Record, Stored};
 use super::reserve;
 use super::subjects::SubjectId;
@@ -30,11 +31,28 @@ impl Seed {
 
 /// No record depends on it, so damage to it costs nothing. It lets a file be salvaged alone.
 pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
+    header_of(super::FORMAT, seed, segment)
+}
+
+/// Whether these bytes are the segment's header, in any format.
+pub fn is_header(bytes: &[u8], seed: Seed, segment: SegmentId) -> bool {
+    (1..=super::FORMAT).any(|format| bytes == header_of(format, seed, segment))
+}
+
+fn header_of(format: u32, seed: Seed, segment: SegmentId) -> Vec<u8> {
     let mut header = b"corelay segment\n".to_vec();
-    header.extend_from_slice(&super::FORMAT.to_le_bytes());
+    header.extend_from_slice(&format.to_le_bytes());
     header.extend_from_slice(&seed.salt(segment).to_le_bytes());
     header.extend_from_slice(&segment.number.to_le_bytes());
     header
+}
+
+/// Opens a segment to read its records, whatever its form.
+pub fn open(disk: &dyn Disk, id: FileId, seed: Seed) -> io::Result<Box<dyn DiskFile>> {
+    match id.segment.form {
+        Form::Log | Form::Pack => disk.open(&id.path()),
+        Form::CompressedPack => Ok(Box::new(Compressed::open(disk, id, seed)?)),
+    }
 }
 
 /// Makes an empty segment of `len` bytes. The caller syncs the directory.
@@ -149,8 +167,14 @@ pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Resul
 }
 
 /// Overwrites a message's subject, headers and payload, and leaves a record that still holds its place.
-pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, entry: &Entry, place: u16) -> Result<(), AppendError> {
-    let file = disk.open(&id.path()).map_err(AppendError::Write)?;
+pub fn erase(
+    disk: &dyn Disk,
+    id: FileId,
+    seed: Seed,
+    file_bytes: u64,
+    entry: &Entry,
+    place: u16,
+) -> Result<(), AppendError> {
     // Zeros would pass for a torn write. Nothing is taken from the old record, since that may be damaged.
     let (span, filler, mut bytes) = (entry.span(), vec![0xff; entry.content_len() as usize], Vec::new());
     let (subject, rest) = filler.split_at(filler.len().min(1));
@@ -158,6 +182,10 @@ pub fn erase(disk: &dyn Disk, id: FileId, seed: Seed, entry: &Entry, place: u16)
     let content = Content { subject, headers, payload, id: 0..0 };
     Stored { seq: entry.seq, time: entry.time, subject_id: entry.subject, content }.write(&mut bytes);
     record::seal(&mut bytes, Kind::Erased, place, seed.salt(id.segment), span.offset);
+    if id.segment.form == Form::CompressedPack {
+        return compressed::overwrite(disk, id, seed, file_bytes, span.offset, &bytes);
+    }
+    let file = disk.open(&id.path()).map_err(AppendError::Write)?;
     file.write(span.offset.into(), &bytes).map_err(AppendError::Write)?;
     file.sync().map_err(AppendError::Sync)?;
     // A compaction that failed has removed its copy, which a power cut could still bring back.

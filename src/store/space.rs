@@ -9,6 +9,7 @@ use tracing::{info, warn};
 
 use super::catalog::Segment;
 use super::disk::{FileId, Request, SegmentId};
+use super::files::Files;
 use super::record::MESSAGE_OVERHEAD_BYTES;
 use super::segment::{self, Order, Prepared, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
 use super::upkeep::Done;
@@ -27,6 +28,8 @@ const FILL_TIME: Nanos = 2000 * MILLISECOND;
 const GROWTH_MAX: u64 = 8;
 /// What a quiet stream may keep allocated beyond its needs.
 const IDLE_WASTE_BYTES_MAX: u64 = 1 << 20;
+/// A compressed stream keeps its plain end smaller by this factor, or that would be most of what it takes.
+const COMPRESSED_SCALE: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Spare {
@@ -41,7 +44,7 @@ pub struct Space {
     /// The size of segment that a waiting message needs.
     needed_bytes: u32,
     rolled_at: Nanos,
-    /// The active segment is mostly waste, and should be sealed so that it can go.
+    /// The active segment is mostly waste or is worth compressing, and should be sealed so that it can go.
     is_reclaiming: bool,
     /// The active segment takes no messages.
     is_on_reserve: bool,
@@ -85,6 +88,12 @@ impl Space {
 
     fn fresh_refusal(&self, now: Nanos) -> Option<&str> {
         self.refusal.as_ref().filter(|(at, _)| now < at + REFUSAL_LASTS).map(|(_, cause)| cause.as_str())
+    }
+}
+
+impl Files {
+    fn scale(&self) -> u64 {
+        if self.compresses { COMPRESSED_SCALE } else { 1 }
     }
 }
 
@@ -160,15 +169,17 @@ impl Store {
         let Medium::Files(files) = &self.medium else { return 0 };
         let (used, elapsed) = (u64::from(files.log.end()), (now - files.space.rolled_at).max(1) as u64);
         let by_rate = (used * FILL_TIME as u64 / elapsed).min(self.catalog.active().file_bytes * GROWTH_MAX);
-        let wanted = by_rate.max(self.totals.bytes / 4).clamp(SEGMENT_BYTES_MIN.into(), SEGMENT_BYTES_MAX.into());
+        let wanted = by_rate
+            .max(self.totals.bytes / 4 / files.scale())
+            .clamp(SEGMENT_BYTES_MIN.into(), SEGMENT_BYTES_MAX.into());
         (wanted as u32).next_power_of_two()
     }
 
     /// Gives up allocated space that a stream which has gone quiet, or whose disk is full, has no use for.
     pub(super) fn reclaim_space(&mut self, now: Nanos) {
         let Medium::Files(files) = &mut self.medium else { return };
+        let allowed = IDLE_WASTE_BYTES_MAX.max(self.totals.bytes / 2) / files.scale();
         let (space, active) = (&mut files.space, self.catalog.active());
-        let allowed = IDLE_WASTE_BYTES_MAX.max(self.totals.bytes / 2);
         if let Spare::Ready(Prepared { id, len, .. }) = space.spare
             && u64::from(len) > allowed
             && !space.is_reclaiming
@@ -181,6 +192,7 @@ impl Store {
             !space.is_on_reserve && removed_bytes > active.live_bytes.max((SEGMENT_BYTES_MIN / 2).into())
         } else {
             active.file_bytes.saturating_sub(active.live_bytes) > allowed.max(active.live_bytes)
+                || files.compresses && active.live_bytes > allowed / 2
         };
         if is_wasteful && now < space.reclaim_at {
             files.upkeep.review_by(space.reclaim_at);

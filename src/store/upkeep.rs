@@ -11,7 +11,7 @@ use super::catalog::{BlockKey, Found, Segment};
 use super::checkpoint::{Head, Snapshot};
 use super::compaction::{self, Compaction, Outcome};
 use super::dedup::Seen;
-use super::disk::{self, AppendError, Disk, FileId, Job, Request, SegmentId};
+use super::disk::{self, AppendError, Disk, FileId, Form, Job, Read, Request, SegmentId};
 use super::log::Ticket;
 use super::record::Kind;
 use super::{Condition, MILLISECOND, Medium, Nanos, Store, Wait, reserve, segment};
@@ -33,6 +33,8 @@ pub enum Done {
     Destroyed(io::Result<()>),
     Prepared(io::Result<segment::Prepared>),
     Rebuilt(BlockKey, io::Result<Vec<Entry>>),
+    /// With the offset of a page that had to be rebuilt.
+    Decompressed(Read, io::Result<Option<u64>>),
     Chore(Report),
 }
 
@@ -68,6 +70,8 @@ pub struct Upkeep {
     tail_bytes: i64,
     /// A copy of the checkpoint is damaged, so a new one is due.
     pub is_worn: bool,
+    /// A compressed pack that has used its parity, and is to be written again.
+    mended: Option<SegmentId>,
     notes_bytes: u64,
     review_at: Option<Nanos>,
     idle_at: Nanos,
@@ -97,6 +101,12 @@ impl Upkeep {
 
     pub fn note_checkpoint_at(&mut self, offset: u32) {
         self.tail_bytes = -i64::from(offset);
+    }
+
+    /// Returns whether that is news.
+    pub fn note_mended(&mut self, segment: SegmentId) -> bool {
+        self.review_soon();
+        self.mended.replace(segment) != Some(segment)
     }
 
     pub fn retire(&mut self, segment: Segment) {
@@ -172,12 +182,16 @@ impl Store {
             return upkeep.chore = Chore::CheckpointWanted;
         }
         let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
+        let is_wasteful = is_pressing || sum(compaction::waste_bytes) > allowed;
+        let is_due = |id: SegmentId| upkeep.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
+        let is_anything_due = !is_cramped && (files.compresses || upkeep.mended.is_some());
         if !is_erasure_waiting
-            && (is_pressing || sum(compaction::waste_bytes) > allowed)
             && files.log.written_until(segments[segments.len().saturating_sub(2)].id) == u32::MAX
-            && let Some(chosen) = compaction::choose(segments, is_cramped)
+            && let Some(chosen) = (is_wasteful.then(|| compaction::choose(segments, is_cramped)).flatten())
+                .or_else(|| is_anything_due.then(|| compaction::choose_due(segments, is_due)).flatten())
         {
-            let segment = SegmentId { number: files.space.take_number(), is_packed: true };
+            let form = if files.compresses { Form::CompressedPack } else { Form::Pack };
+            let segment = SegmentId { number: files.space.take_number(), form };
             let (sources, target) =
                 (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
             let compaction = Compaction { sources, target, seed: files.seed };
@@ -288,6 +302,7 @@ impl Store {
     /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
     pub fn erase(&mut self, now: Nanos, found: &Found, id: &[u8]) {
         let (segment, entry, place) = (self.catalog.key(found.at).segment, found.entry, found.place as u16);
+        let file_bytes = self.catalog.segments[found.at.segment].file_bytes;
         if let Medium::Memory(shelves) = &mut self.medium {
             shelves.erase(segment, entry.span());
         }
@@ -297,7 +312,9 @@ impl Store {
             files.log.push_twice(Kind::Id, |body| Seen { time: entry.time, seq: entry.seq, id }.write(body));
         }
         let (file, seed) = (FileId { folder: files.folder, segment }, files.seed);
-        let job = move |disk: &dyn Disk| Done::Chore(Report::Erasure(segment::erase(disk, file, seed, &entry, place)));
+        let job = move |disk: &dyn Disk| {
+            Done::Chore(Report::Erasure(segment::erase(disk, file, seed, file_bytes, &entry, place)))
+        };
         let ticket = self.commit(now, true);
         self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::Queued(ticket, Box::new(job)));
     }

@@ -34,6 +34,6 @@ pub use headers::PublishHeaders;
 pub use json::is_zero;
 pub use pull::PullRequest;
 pub use request::{Body, Get, Lookup, Purge, Request, StreamQuery};
-pub use stream_config::{Discard, PersistMode, Retention, Storage, StreamConfig};
+pub use stream_config::{Compression, Discard, PersistMode, Retention, Storage, StreamConfig};
 pub use stream_rules::StreamDefaults;
 pub use time::{GoDuration, Timestamp, nanos};

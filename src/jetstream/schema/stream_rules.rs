@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::errors::{ApiError, first_unsupported, refuse_if};
 use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
-use super::stream_config::{Compression, Discard, PersistMode, Retention, Storage, StreamConfig};
+use super::stream_config::{Discard, PersistMode, Retention, Storage, StreamConfig};
 use super::time::{GoDuration, MILLISECOND, nanos};
 use crate::config::JetStream;
 use crate::subject::{filters_overlap, is_subset};
@@ -127,10 +127,8 @@ impl StreamConfig {
             (self.mirror_direct, "mirror_direct"),
             (!self.sources.is_empty(), "sources"),
             (self.placement.is_some(), "placement"),
-            (self.compression != Compression::None, "compression"),
             (self.republish.is_some(), "republish"),
             (self.subject_transform.is_some(), "subject_transform"),
-            (self.first_seq != 0, "first_seq"),
             (self.sealed, "sealed"),
             (self.allow_rollup_hdrs, "allow_rollup_hdrs"),
             (self.allow_msg_ttl, "allow_msg_ttl"),
@@ -161,6 +159,8 @@ impl StreamConfig {
         invalid_if(self.num_replicas > REPLICAS_MAX, &format!("maximum replicas is {REPLICAS_MAX}"))?;
         refuse_if(self.num_replicas < 0, ApiError::replicas_negative)?;
         self.num_replicas = self.num_replicas.max(1);
+        let seq_max = crate::store::Store::PLACED_SEQ_MAX.0;
+        invalid_if(self.first_seq > seq_max, &format!("first sequence can be at most {seq_max}"))?;
         let limit = |name: &str, value: i64| {
             refuse_if(pedantic && value < -1, || ApiError::pedantic(format_args!("{name} must be set to -1")))
                 .map(|()| if value > 0 { value } else { -1 })
@@ -301,7 +301,7 @@ mod tests {
             (json!({"num_replicas": 3}), 10074, "replicas > 1"),
             (json!({"num_replicas": -1}), 10133, "negative"),
             (json!({"mirror": {"name": "M"}}), 10052, "corelay does not support mirror"),
-            (json!({"compression": "s2"}), 10052, "corelay does not support compression"),
+            (json!({"first_seq": u64::MAX}), 10052, "first sequence can be at most"),
             (json!({"placement": {"tags": ["a"]}}), 10052, "corelay does not support placement"),
         ] {
             let error = check(settings.clone()).unwrap_err();

@@ -34,7 +34,7 @@ use super::listing::{Card, Listing};
 use super::post::Outbox;
 use super::registry::Place;
 use super::schema::advisory::{Action, Advisory};
-use super::schema::{PubAck, Retention, Storage, StreamConfig, Timestamp};
+use super::schema::{Compression, PubAck, Retention, Storage, StreamConfig, Timestamp};
 use super::tenant::Tenant;
 use crate::ids::StreamSeq;
 use crate::store::{
@@ -135,9 +135,15 @@ impl Stream {
         created: Timestamp,
         (folder, seed): (Folder, u64),
     ) -> Self {
+        let last_seq = StreamSeq(config.first_seq.saturating_sub(1));
         let store = match config.storage {
-            Storage::Memory => Store::in_memory(),
-            Storage::File => Store::create(folder, seed, vec![notes::of_stream(&place.tenant.name, &config, created)]),
+            Storage::Memory => Store::in_memory_after(last_seq),
+            Storage::File => Store::create_after(
+                last_seq,
+                folder,
+                seed,
+                vec![notes::of_stream(&place.tenant.name, &config, created)],
+            ),
         };
         Self { is_new: true, ..Self::new(service, place, config, created, store, Roster::default()) }
     }
@@ -328,6 +334,7 @@ impl Stream {
             self.log_progress();
             self.store.checkpoint(cx.now, self.all_notes());
         }
+        self.store.set_compression(self.config.compression == Compression::S2);
         self.store.expect_readers(self.consumers.len() > 0 || self.config.allow_direct);
         self.draw_card();
     }

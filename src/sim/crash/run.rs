@@ -43,6 +43,7 @@ pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
     let conditions = Conditions { sync_interval, is_traced, ..Conditions::default() };
     let (lives, has_long_lives, flips_bits) = (rng.u32(10..100), rng.bool(), rng.bool());
     let mut run = Run { rng, users, conditions, tally: std::mem::take(tally), has_long_lives, flips_bits };
+    run.users.iter_mut().for_each(|user| user.workload.compresses = seed % 5 == 1);
     let (mut image, mut was_audited) = (Image::blank(), false);
     for life in 0..=lives {
         let machine = run.restart(image, was_audited);

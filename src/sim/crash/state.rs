@@ -53,6 +53,7 @@ pub struct Config {
     pub is_in_memory: bool,
     pub is_async: bool,
     pub allows_direct: bool,
+    pub compresses: bool,
     pub retention: Retention,
     pub discards_new: bool,
     pub max_msgs: Option<usize>,

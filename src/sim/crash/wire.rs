@@ -82,6 +82,7 @@ fn stream_config(stream: &str, config: &Config) -> Value {
         "storage": if config.is_in_memory { "memory" } else { "file" },
         "persist_mode": if config.is_async { "async" } else { "default" },
         "allow_direct": config.allows_direct,
+        "compression": if config.compresses { "s2" } else { "none" },
         "retention": match config.retention {
             Retention::Limits => "limits",
             Retention::Interest => "interest",

@@ -35,6 +35,8 @@ pub struct Situation<'a> {
 pub struct Workload {
     rng: Rng,
     pub ids: Vec<Serial>,
+    /// Most of its streams are compressed, and updates turn that on and off.
+    pub compresses: bool,
     /// Of a publish, a get, a removal, a purge, an update, a change of consumers, a pull, an ack and a look.
     weights: [u32; 9],
     large_percent: u8,
@@ -46,7 +48,7 @@ pub struct Workload {
 impl Workload {
     pub fn new(seed: u64) -> Self {
         let rng = Rng::with_seed(seed);
-        Self { rng, ids: Vec::new(), weights: [1; 9], large_percent: 0, id_percent: 0, burst: 0 }
+        Self { rng, ids: Vec::new(), compresses: false, weights: [1; 9], large_percent: 0, id_percent: 0, burst: 0 }
     }
 
     /// Each life has a mix of its own, with some kinds left out, so that the others get deep.
@@ -108,6 +110,7 @@ impl Workload {
             is_in_memory,
             is_async: !is_in_memory && self.rng.u8(..10) == 0,
             allows_direct: self.rng.bool(),
+            compresses: false,
             retention: [Retention::Limits, Retention::Limits, Retention::Interest, Retention::WorkQueue]
                 [self.rng.usize(..4)],
             discards_new: false,
@@ -123,6 +126,7 @@ impl Workload {
     fn with_limits(&mut self, config: Config) -> Config {
         let scale = [3, 30, 30, 1500][self.rng.usize(..4)];
         Config {
+            compresses: self.compresses && self.chance(75),
             discards_new: self.chance(20),
             max_msgs: self.chance(30).then(|| self.rng.usize(1..=scale)),
             max_bytes: self.chance(25).then(|| self.rng.usize(1..=scale.min(100)) * 3000),

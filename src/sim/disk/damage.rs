@@ -18,6 +18,8 @@ pub enum Hit {
     /// The id of a message that has no record.
     Id,
     OtherRecord,
+    /// Of a compressed pack, whose parity makes up for it.
+    Page,
 }
 
 impl Hit {
@@ -25,6 +27,7 @@ impl Hit {
         match self {
             Self::Checkpoint => "flipped bits in checkpoints",
             Self::Message(_) => "flipped bits in messages",
+            Self::Page => "flipped bits in compressed packs",
             Self::Index => "flipped bits in indexes",
             Self::Id | Self::OtherRecord => "flipped bits in other records",
         }
@@ -46,7 +49,7 @@ fn records(data: &[u8]) -> impl Iterator<Item = (u8, usize, usize)> {
 /// A file is hit once at most, because the store keeps two copies of what matters and no more.
 pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
     let mut files = tree.named_files();
-    files.retain(|(name, _)| *name == "checkpoint" || name.ends_with(".log") || name.ends_with(".pack"));
+    files.retain(|(name, _)| *name == "checkpoint" || name.ends_with(".log") || name.ends_with("pack"));
     let (name, inode) = rng.choice(files)?;
     let file = Some(tree.file(inode)).filter(|file| !file.has_flipped_bit && !file.data.is_empty())?;
     let (hit, offset) = if name == "checkpoint" {
@@ -54,6 +57,8 @@ pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
         let half = file.data.len().div_ceil(2);
         let within = if rng.bool() { half } else { half.min(400) };
         (Hit::Checkpoint, (half * rng.usize(..2) + rng.usize(..within)).min(file.data.len() - 1))
+    } else if name.ends_with(".zpack") {
+        (Hit::Page, Some(rng.usize(..file.data.len())).filter(|&offset| file.is_synced_at(offset))?)
     } else {
         // The kind is chosen first, or rare kinds would hardly ever be hit.
         let mut records: Vec<_> = records(&file.data).collect();

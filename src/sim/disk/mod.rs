@@ -203,7 +203,7 @@ impl Disk for SimDisk {
         let mut device = self.changing();
         match name_of(path).rsplit_once('.') {
             Some((_, "log")) => device.note(Activity::RollOver),
-            Some((_, "pack")) => device.note(Activity::Compaction),
+            Some((_, "pack" | "zpack")) => device.note(Activity::Compaction),
             Some(("checkpoint", _)) => device.note(Activity::Checkpoint),
             _ => {}
         }

@@ -3,14 +3,17 @@
 
 mod disk;
 mod sample;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 
 use crc32c::crc32c_append;
 
 use self::disk::{Image, MemoryDisk, used_len};
-use self::sample::{Messages, SAMPLE, SEED, Writer};
+use self::sample::{Messages, SAMPLES, SEED, Sample, Writer};
 use super::block::{decode_index, encode_index};
+use super::parity::{self, Pages};
 use super::record::{self, HEADER_BYTES, Kind};
 use super::segment::{self, Seed};
 use super::{Access, Disk, Folder, Inspection, Recovered, SECOND, SegmentId, Store, Wait, recover};
@@ -68,12 +71,18 @@ fn open(disk: &MemoryDisk) -> Option<Opened> {
     Some(Opened { served, notes, inspection })
 }
 
+/// The input's first bit picks one.
+fn sample_for(input: &[u8]) -> &'static Sample {
+    &SAMPLES[usize::from(input.first().is_some_and(|&first| first >= 0x80))]
+}
+
 /// Damage as a disk does it, in six bytes for each place: the file, the kind, the offset and a value.
 ///
 /// Nothing is served but what was published, and a second recovery finds what the first did. One bad byte costs one
 /// message at most, which the check names, and revives none.
 pub fn assert_damage_is_contained(input: &[u8]) {
-    let (mut image, changes) = (SAMPLE.image.clone(), input.as_chunks().0);
+    let sample = sample_for(input);
+    let (mut image, changes) = (sample.image.clone(), input.as_chunks().0);
     let paths: Vec<_> = image.keys().filter(|path| path.starts_with(FOLDER.path())).cloned().collect();
     for &[file, kind, low, middle, high, value] in changes.iter().take(CHANGES_MAX) {
         let path = &paths[usize::from(file) % paths.len()];
@@ -93,15 +102,15 @@ pub fn assert_damage_is_contained(input: &[u8]) {
     let Some(Opened { served, notes, inspection }) = open(&disk) else {
         return assert!(!is_one_byte, "one bad byte keeps the stream from opening");
     };
-    assert!(served.iter().all(|(seq, whole)| SAMPLE.published.get(seq) == Some(whole)), "a message has changed");
+    assert!(served.iter().all(|(seq, whole)| sample.published.get(seq) == Some(whole)), "a message has changed");
     if is_one_byte {
-        let lost: Vec<_> = SAMPLE.held.keys().filter(|seq| !served.contains_key(seq)).collect();
+        let lost: Vec<_> = sample.held.keys().filter(|seq| !served.contains_key(seq)).collect();
         assert!(
             lost.len() <= 1 && lost.iter().all(|seq| inspection.lost.seqs.contains(seq)),
             "{lost:?} {inspection:?}"
         );
-        assert_eq!(served.len() + lost.len(), SAMPLE.held.len(), "a removed message is back");
-        assert_eq!(notes, SAMPLE.notes);
+        assert_eq!(served.len() + lost.len(), sample.held.len(), "a removed message is back");
+        assert_eq!(notes, sample.notes);
     }
     let again = open(&disk).expect("what opened once opens again");
     assert!(again.served.keys().eq(served.keys()) && again.notes == notes, "a second recovery differs");
@@ -131,7 +140,21 @@ fn forge_record(image: &mut Image, [which, at]: [usize; 2], is_new: bool, text: 
     let record = &mut bytes[offset..offset + len];
     let start = if is_new { 0 } else { at.min(len - HEADER_BYTES) };
     record[HEADER_BYTES + start..].iter_mut().zip(text).for_each(|(byte, new)| *byte = *new);
-    record::seal(record, kind, place, salt, offset as u32);
+    record::seal_bound(record, kind, which >= 0xc0, place, salt, offset as u32);
+}
+
+/// Overwrites part of the table or the frames of a compressed pack, if there is one.
+fn forge_page(image: &mut Image, [high, low]: [usize; 2], text: &[u8]) -> Option<()> {
+    let id = |path: &PathBuf| SegmentId::from_name(path.file_name()?.to_str()?);
+    let path = image.keys().find(|path| path.extension().is_some_and(|extension| extension == "zpack"))?.clone();
+    let (salt, disk) =
+        (Seed(SEED).salt(id(&path)?), MemoryDisk::holding([(path.clone(), image[&path].clone())].into()));
+    let file = || disk.open(&path).expect("it was just put there");
+    let mut data = Pages::new(file(), salt).read(0, 4000).ok()??;
+    data.iter_mut().skip(high % 16 * 256 + low).zip(text).for_each(|(byte, new)| *byte = *new);
+    parity::write_stripe(&*file(), salt, 0, &data).ok()?;
+    image.append(&mut disk.image());
+    Some(())
 }
 
 /// Replaces some bytes of the checkpoint, which has one frame.
@@ -153,38 +176,16 @@ pub fn assert_forgery_is_survived(mut input: &[u8]) {
         encode_index(&entries, &mut body);
         assert_eq!(decode_index(&body), Some(entries));
     }
-    let mut image = SAMPLE.image.clone();
+    let mut image = sample_for(input).image.clone();
     for _ in 0..CHANGES_MAX {
         let Some(&[kind, first, second, len]) = input.split_off(..4) else { break };
         let text = input.split_off(..input.len().min(usize::from(len % 64))).expect("it is that long");
         let numbers = [first, second].map(usize::from);
-        match kind % 3 {
+        match kind % 4 {
+            3 => _ = forge_page(&mut image, numbers, text),
             0 => forge_checkpoint(&mut image, [numbers[0] % 16, numbers[1]], text),
             kind => forge_record(&mut image, numbers, kind == 1, text),
         }
     }
     open(&MemoryDisk::holding(image));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_sample_is_sound_and_has_every_kind_of_file() {
-        let opened = open(&MemoryDisk::holding(SAMPLE.image.clone())).unwrap();
-        assert!(opened.served == SAMPLE.held && opened.inspection.findings.is_empty(), "{:?}", opened.inspection);
-        let mut image = SAMPLE.image.clone();
-        let with_records = segments(&mut image).filter(|(salt, bytes)| segment::records(bytes, *salt, 0).count() > 0);
-        assert!(with_records.count() >= 3);
-        assert!(image.keys().any(|path| path.extension().is_some_and(|extension| extension == "pack")));
-    }
-
-    #[test]
-    fn one_bad_byte_is_contained() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..200 {
-            assert_damage_is_contained(&[rng.u8(..), 0, rng.u8(..), rng.u8(..), 0, rng.u8(1..)]);
-        }
-    }
 }

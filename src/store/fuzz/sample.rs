@@ -1,5 +1,5 @@
-//! A small stream, written by the store itself: a packed segment, a checkpoint, and a log of two segments with every
-//! kind of record but a purge.
+//! Two small streams, written by the store itself. The first has a packed segment, a checkpoint, and a log of two segments
+//! with a group and every kind of record but a purge. The second is the same with compression.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -22,8 +22,11 @@ pub struct Sample {
     pub notes: Vec<Vec<u8>>,
 }
 
-pub static SAMPLE: LazyLock<Sample> = LazyLock::new(|| {
+pub static SAMPLES: LazyLock<[Sample; 2]> = LazyLock::new(|| [false, true].map(sample));
+
+fn sample(compresses: bool) -> Sample {
     let mut writer = Writer::new(vec![b"first".into()]);
+    writer.store.set_compression(compresses);
     (1..=40).for_each(|number| writer.publish(number, 1500));
     (1..=40).filter(|seq| seq % 5 != 0).for_each(|seq| writer.remove(seq, false));
     writer.pass(SECOND / 2);
@@ -33,20 +36,22 @@ pub static SAMPLE: LazyLock<Sample> = LazyLock::new(|| {
         .into_iter()
         .for_each(|it| writer.remove(it.0, it.1));
     writer.store.skip(writer.now, b"skipped");
+    writer.store.begin_group();
     writer.store.note(|note| note.extend_from_slice(b"second"));
     writer.sample.notes.push(b"second".into());
     writer.publish(72, 10);
+    writer.store.end_group();
     while !writer.store.sync_all(writer.now) {
         writer.pass(MILLISECOND);
     }
     Sample { image: writer.disk.image().clone(), ..writer.sample }
-});
+}
 
 pub struct Writer {
     pub disk: MemoryDisk,
-    store: Store,
-    now: Nanos,
-    sample: Sample,
+    pub store: Store,
+    pub now: Nanos,
+    pub sample: Sample,
 }
 
 impl Writer {
@@ -59,7 +64,7 @@ impl Writer {
     }
 
     /// Lets time pass, and does all that is then due.
-    fn pass(&mut self, time: Nanos) {
+    pub fn pass(&mut self, time: Nanos) {
         self.now += time;
         loop {
             self.store.refuel();
@@ -74,21 +79,31 @@ impl Writer {
         }
     }
 
-    fn publish(&mut self, number: u8, payload_len: usize) {
+    pub fn publish(&mut self, number: u8, payload_len: usize) {
         let (subject, headers) = (format!("s.{}", number % 7).into_bytes(), format!("Id: {number:03}").into_bytes());
         let payload = vec![number; payload_len];
-        let content = Content { subject: &subject, headers: &headers, payload: &payload, id: 4..7 };
+        self.store_message(Content { subject: &subject, headers: &headers, payload: &payload, id: 4..7 });
+    }
+
+    /// Passes the time that a stream takes to tidy up.
+    #[cfg(test)]
+    pub fn rest(&mut self) {
+        (0..3).for_each(|_| self.pass(SECOND));
+    }
+
+    pub fn store_message(&mut self, content: Content<'_>) {
+        let Content { subject, headers, payload, .. } = content;
         while self.store.admit(self.now, content.len()) != Ok(Ok(())) {
             self.pass(MILLISECOND);
         }
-        let (seq, _) = self.store.append(self.now, content, self.store.find_subject(&subject));
+        let (seq, _) = self.store.append(self.now, content, self.store.find_subject(subject));
         let whole = [subject, headers, payload].concat();
         self.sample.published.insert(seq, whole.clone());
         self.sample.held.insert(seq, whole);
         self.pass(200 * MILLISECOND);
     }
 
-    fn remove(&mut self, seq: u64, is_erased: bool) {
+    pub fn remove(&mut self, seq: u64, is_erased: bool) {
         let seq = StreamSeq(seq);
         while is_erased && self.store.prepare_erasure().is_err() {
             self.pass(MILLISECOND);

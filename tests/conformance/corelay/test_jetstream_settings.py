@@ -13,8 +13,6 @@ UNBUILT_IN_STREAMS = {
     "sources": [{"name": "ORIGIN"}],
     "subject_transform": {"src": "s.>", "dest": "t.>"},
     "republish": {"src": "s.>", "dest": "out.>"},
-    "first_seq": 100,
-    "compression": "s2",
     "sealed": True,
     "allow_rollup_hdrs": True,
     "allow_msg_ttl": True,

@@ -1,0 +1,215 @@
+//! Groups, placed messages and compression, on a disk in memory that the tests cut and spoil.
+
+use std::path::PathBuf;
+
+use super::disk::{Image, MemoryDisk, used_len};
+use super::sample::{Messages, SAMPLES, SEED, Writer};
+use super::{FOLDER, assert_damage_is_contained, assert_forgery_is_survived, open, segments, wait_for};
+use crate::ids::StreamSeq;
+use crate::store::disk::{FileId, SegmentId};
+use crate::store::segment::{self, Seed};
+use crate::store::{Access, Content, Finding, MILLISECOND, SECOND, recover};
+
+fn files_ending<'a>(image: &'a Image, extension: &'a str) -> impl Iterator<Item = &'a PathBuf> {
+    image.keys().filter(move |path| path.extension().is_some_and(|it| it == extension))
+}
+
+fn served(image: &Image) -> Messages {
+    open(&MemoryDisk::holding(image.clone())).unwrap().served
+}
+
+fn text(payload: &[u8]) -> Content<'_> {
+    Content { subject: b"s", payload, ..Content::default() }
+}
+
+#[test]
+fn the_samples_are_sound_and_have_every_kind_of_file() {
+    for (sample, extension, logs) in [(&SAMPLES[0], "pack", 3), (&SAMPLES[1], "zpack", 1)] {
+        let opened = open(&MemoryDisk::holding(sample.image.clone())).unwrap();
+        assert!(opened.served == sample.held && opened.inspection.findings.is_empty(), "{:?}", opened.inspection);
+        let mut image = sample.image.clone();
+        let with_records = segments(&mut image).filter(|(salt, bytes)| segment::records(bytes, *salt, 0).count() > 0);
+        assert!(with_records.count() >= logs);
+        assert!(files_ending(&image, extension).count() > 0);
+    }
+}
+
+#[test]
+fn one_bad_byte_is_contained() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        assert_damage_is_contained(&[rng.u8(..), 0, rng.u8(..), rng.u8(..), 0, rng.u8(1..)]);
+    }
+}
+
+#[test]
+fn a_forged_table_or_frame_is_survived() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..30 {
+        assert_forgery_is_survived(&[0x83, 0, rng.u8(32..80), 2, rng.u8(..), rng.u8(..)]);
+    }
+}
+
+/// Two messages, and then a group of two more, a removal and a note. With the log's path and where the group lies in it.
+fn with_group() -> (Writer, PathBuf, std::ops::Range<usize>) {
+    let mut writer = Writer::new(Vec::new());
+    (1..=2).for_each(|number| writer.publish(number, 10));
+    let end = |writer: &Writer| writer.store.files().unwrap().log.end() as usize;
+    let start = end(&writer);
+    assert_eq!(writer.store.admit_group(writer.now, 2, 100), Ok(Ok(())));
+    writer.store.begin_group();
+    writer.publish(3, 10);
+    writer.remove(1, false);
+    writer.store.note(|note| note.push(7));
+    writer.pass(5 * SECOND);
+    assert_eq!(served(&writer.disk.image()).len(), 2, "nothing is written while a group is open");
+    writer.publish(4, 10);
+    writer.store.end_group();
+    writer.pass(MILLISECOND);
+    let group = start..end(&writer);
+    (writer, FOLDER.path().join(SegmentId::log(1).name()), group)
+}
+
+#[test]
+fn a_group_that_is_cut_anywhere_is_kept_whole_or_not_at_all() {
+    let (writer, log, group) = with_group();
+    let mut outcomes = Vec::new();
+    for cut in group.start..=group.end {
+        let mut image = writer.disk.image().clone();
+        image.get_mut(&log).unwrap()[cut..group.end].fill(0);
+        let opened = open(&MemoryDisk::holding(image)).unwrap();
+        assert!(!opened.inspection.is_damaged());
+        outcomes.push((opened.served.keys().map(|seq| seq.0).collect::<Vec<_>>(), opened.notes.len()));
+    }
+    outcomes.dedup();
+    assert_eq!(outcomes, [(vec![1, 2], 0), (vec![2, 3, 4], 1)]);
+}
+
+#[test]
+fn one_bad_byte_in_the_last_group_costs_one_message_at_most() {
+    let (writer, log, group) = with_group();
+    for at in group {
+        let mut image = writer.disk.image().clone();
+        image.get_mut(&log).unwrap()[at] ^= 0x10;
+        let opened = open(&MemoryDisk::holding(image)).unwrap();
+        let seqs: Vec<_> = opened.served.keys().map(|seq| seq.0).collect();
+        assert!(matches!(seqs[..], [2, 3, 4] | [2, 3] | [2, 4]) && opened.notes.len() == 1, "byte {at}: {seqs:?}");
+    }
+}
+
+#[test]
+fn placed_messages_keep_their_sequences_and_times() {
+    let mut writer = Writer::new(Vec::new());
+    let time_of = |number: u64| if number == 5 { 900 } else { 100 - number as i64 % 7 };
+    for number in 1..=1100 {
+        while writer.store.admit(writer.now, 1) != Ok(Ok(())) {
+            writer.pass(MILLISECOND);
+        }
+        writer.store.append_at(StreamSeq(number << 33), time_of(number), text(b""), writer.store.find_subject(b"s"));
+    }
+    let last = StreamSeq(2000 << 33);
+    for (seq, time) in [(last, 7), (last, 6), (last.previous(), 5)] {
+        writer.store.set_last(seq, time);
+        writer.pass(MILLISECOND);
+    }
+    let mut store = recover(&writer.disk, FOLDER).unwrap().store;
+    assert_eq!((store.totals().last_seq, store.totals().last_time, store.lost().count), (last, 6, 0));
+    for number in 1..=1100 {
+        let found = wait_for(&mut store, &writer.disk, |store| store.find(StreamSeq(number << 33)));
+        assert_eq!(found.unwrap().entry.time, time_of(number));
+    }
+    for (time, seq) in [(0, StreamSeq(1 << 33)), (101, StreamSeq(5 << 33)), (901, last.next())] {
+        assert_eq!(wait_for(&mut store, &writer.disk, |store| store.seq_from_time(time)), seq);
+    }
+}
+
+/// An idle stream of 100 messages of 4,000 bytes, each random in its first `random_len`.
+fn compressed(random_len: usize) -> Writer {
+    let (mut writer, mut rng) = (Writer::new(Vec::new()), fastrand::Rng::with_seed(3));
+    for _ in 0..100 {
+        let mut payload = vec![b'-'; 4000];
+        rng.fill(&mut payload[..random_len]);
+        writer.store_message(text(&payload));
+    }
+    writer.store.set_compression(true);
+    writer.rest();
+    writer
+}
+
+fn stored_bytes(writer: &Writer) -> usize {
+    let image = writer.disk.image();
+    image.iter().filter(|(path, _)| path.starts_with(FOLDER.path())).map(|(_, bytes)| used_len(bytes)).sum()
+}
+
+#[test]
+fn an_idle_stream_shrinks_and_random_bytes_hardly_grow() {
+    for (random_len, bytes_max) in [(100, 60_000), (4000, 445_000)] {
+        let writer = compressed(random_len);
+        assert!(stored_bytes(&writer) < bytes_max, "{}", stored_bytes(&writer));
+        assert_eq!(served(&writer.disk.image()), writer.sample.held);
+    }
+}
+
+#[test]
+fn a_bad_page_in_each_stripe_costs_nothing_and_two_cost_their_frames() {
+    let writer = compressed(4000);
+    let sound = writer.disk.image().clone();
+    let pack = files_ending(&sound, "zpack").max_by_key(|path| sound[*path].len()).unwrap();
+    let spoil = |pages: &[usize]| {
+        let mut image = sound.clone();
+        pages.iter().for_each(|page| image.get_mut(pack).unwrap()[page * 4096..][..4096].fill(0));
+        open(&MemoryDisk::holding(image)).unwrap()
+    };
+    for pages in [[0, 33], [1, 32], [31, sound[pack].len() / 4096 - 1]] {
+        let opened = spoil(&pages);
+        assert_eq!(opened.served, writer.sample.held);
+        assert!(matches!(opened.inspection.findings[..], [Finding::Page(..), Finding::Page(..)]));
+    }
+    let opened = spoil(&[36, 37]);
+    assert!((1..=18).contains(&opened.inspection.lost.count), "{:?}", opened.inspection.lost);
+    assert_eq!(opened.served.len() + opened.inspection.lost.count as usize, 100);
+}
+
+#[test]
+fn a_pack_that_has_used_its_parity_is_written_again() {
+    let mut writer = compressed(100);
+    let pack = files_ending(&writer.disk.image(), "zpack").next().unwrap().clone();
+    writer.disk.image().get_mut(&pack).unwrap()[4200] ^= 1;
+    writer.store.trim_cache(0);
+    let found = wait_for(&mut writer.store, &writer.disk, |store| store.find(StreamSeq(1))).unwrap();
+    assert!(wait_for(&mut writer.store, &writer.disk, |store| Ok(store.read(&found, Access::Single)?.is_some())));
+    writer.rest();
+    let opened = open(&writer.disk).unwrap();
+    assert!(opened.served == writer.sample.held && opened.inspection.findings.is_empty(), "{:?}", opened.inspection);
+}
+
+#[test]
+fn erasing_takes_a_message_out_of_its_frames() {
+    let mut writer = compressed(100);
+    let holds = |writer: &Writer, bytes: &[u8]| {
+        let names = crate::store::Disk::list(&writer.disk, &FOLDER.path()).unwrap();
+        names.iter().filter_map(|name| SegmentId::from_name(name)).any(|segment| {
+            let file = segment::open(&writer.disk, FileId { folder: FOLDER, segment }, Seed(SEED)).unwrap();
+            memchr::memmem::find(&file.read_vec(0, file.len().unwrap()).unwrap(), bytes).is_some()
+        })
+    };
+    // The ninth lies in two frames.
+    for seq in [9, 100] {
+        let secret = writer.sample.held[&StreamSeq(seq)][..50].to_vec();
+        assert!(holds(&writer, &secret));
+        writer.remove(seq, true);
+        assert!(writer.store.erasure().unwrap().is_ok() && !holds(&writer, &secret));
+    }
+    let opened = open(&writer.disk).unwrap();
+    assert!(opened.served == writer.sample.held && opened.inspection.findings.is_empty(), "{:?}", opened.inspection);
+}
+
+#[test]
+fn compaction_writes_plain_packs_once_compression_is_off() {
+    let mut writer = compressed(100);
+    writer.store.set_compression(false);
+    (1..=100).filter(|seq| seq % 10 != 0).for_each(|seq| writer.remove(seq, false));
+    writer.rest();
+    let image = writer.disk.image().clone();
+    assert_eq!((files_ending(&image, "zpack").count(), served(&image)), (0, writer.sample.held));
+}
