@@ -40,7 +40,8 @@ def test_there_is_an_archive_of_the_format_that_is_written_today(js):
 
 def test_store_check_passes_it(store):
     result = subprocess.run([os.environ["SERVER_BIN"], "store", "check", store], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "4 streams checked, no damage")
+    count = len(json.loads(store.with_name("expected.json").read_text()))
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, f"{count} streams checked, no damage")
 
 
 def test_it_opens_whole(store, start):
@@ -57,6 +58,7 @@ def test_it_opens_whole(store, start):
             for consumer, info in wanted["consumers"].items():
                 assert known_part(Consumer(client, name, consumer).info(), without_version(info)) == info
         server.restart(signal.SIGKILL)
+    assert json.loads((store / "jetstream/corelay.json").read_text()) == {"format": 2}
     assert "[WRN]" not in server.log and "[ERR]" not in server.log
 
 
