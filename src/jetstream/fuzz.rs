@@ -7,9 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::consumer::Progress;
+use super::schema::directives::{Directives, Rollup, Ttl};
 use super::schema::{
-    Ack, AckSubject, ApiError, Body, ConsumerConfig, ConsumerDefaults, Lookup, PubAck, PublishHeaders, PullRequest,
-    Request, StreamConfig, StreamDefaults, Timestamp, direct, headers,
+    Ack, AckSubject, ApiError, Body, ConsumerConfig, ConsumerDefaults, Lookup, Pattern, PubAck, PublishHeaders,
+    PullRequest, Request, StreamConfig, StreamDefaults, Timestamp, direct, headers,
 };
 use super::stream::Saved;
 use crate::store::fuzz::{FOLDER, stream_with_notes};
@@ -112,7 +113,12 @@ fn pull(block: &[u8], payload: &[u8]) {
 /// Rewriting a block for the store keeps all that steers the publish, and is needed once.
 fn publish(block: &[u8]) {
     let (scanned, mut stored) = (PublishHeaders::scan(block, true), Vec::new());
-    scanned.check("S").err().iter().for_each(assert_is_well_formed);
+    let asked = Directives::scan(block);
+    asked.rollup.and_then(|value| Rollup::parse(value).err()).iter().for_each(assert_is_well_formed);
+    asked.ttl.and_then(Ttl::parse).inspect(|ttl| assert!(ttl.deadline(0) >= SECOND));
+    if let Some(pattern) = asked.schedule.and_then(|text| Pattern::parse(text, None)) {
+        pattern.next(SECOND, SECOND).inspect(|&next| assert!(next > SECOND || !pattern.repeats()));
+    }
     headers::write_stored(&mut stored, block);
     let mut rescanned = PublishHeaders::scan(&stored, true);
     assert!(!std::mem::replace(&mut rescanned.needs_rewrite, scanned.needs_rewrite));

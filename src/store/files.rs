@@ -183,6 +183,14 @@ impl Store {
         }
     }
 
+    /// Has another thread do something that may block. A completion follows.
+    pub fn run_aside(&mut self, job: impl FnOnce() + Send + 'static) {
+        self.requests.push(Request::Job(Box::new(move |_| {
+            job();
+            Done::Nothing
+        })));
+    }
+
     pub fn poll_request(&mut self) -> Option<Request> {
         self.requests.unsent.pop_front()
     }

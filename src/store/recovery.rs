@@ -33,6 +33,8 @@ pub struct Recovered {
     pub store: Store,
     /// The checkpoint's notes, then those in the log.
     pub notes: Vec<Vec<u8>>,
+    /// The first and last sequence of each run of messages that the log removed, but for a clearing of all.
+    pub removed: Vec<(StreamSeq, StreamSeq)>,
 }
 
 struct Replay<'a> {
@@ -40,6 +42,7 @@ struct Replay<'a> {
     folder: Folder,
     store: Store,
     notes: Vec<Vec<u8>>,
+    removed: Vec<(StreamSeq, StreamSeq)>,
     /// Records were lost since the last that gave a sequence.
     is_after_damage: bool,
     /// The segment that the last mark said would follow.
@@ -69,7 +72,8 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     let first = *needed.last().expect("a checkpoint has the active segment");
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
-    let mut replay = Replay { disk, folder, store, notes: head.notes, is_after_damage: false, successor: None };
+    let mut replay =
+        Replay { disk, folder, store, notes: head.notes, removed: Vec::new(), is_after_damage: false, successor: None };
 
     replay.has_records(first, head.offset)?;
     let mut logs = vec![first];
@@ -107,11 +111,11 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     disk.sync_dir(&folder.path())?;
     // It is listed with its first message from the start. An unreadable index is no reason not to open.
     _ = replay.wait_for(|store| store.first_from(StreamSeq::NONE));
-    let Replay { mut store, notes, .. } = replay;
+    let Replay { mut store, notes, removed, .. } = replay;
     _ = store.first();
     store.trim_cache(0);
     store.subjects.list_vacant();
-    Ok(Recovered { store, notes })
+    Ok(Recovered { store, notes, removed })
 }
 
 impl Replay<'_> {
@@ -319,6 +323,7 @@ impl Replay<'_> {
                 while let (Some(distance), Some(len)) = (body.signed(), body.number()) {
                     let first = StreamSeq(last.0.wrapping_add_signed(distance));
                     last = first.plus(len);
+                    self.removed.push((first, last));
                     for seq in first.0..=last.min(self.store.totals.last_seq).0 {
                         self.wait_for(|store| store.find(StreamSeq(seq)))?.inspect(|found| self.store.forget(found));
                     }

@@ -212,12 +212,22 @@ impl Store {
 
     /// `notes` must amount to all the notes so far.
     pub fn checkpoint(&mut self, now: Nanos, notes: Vec<Vec<u8>>) {
+        self.checkpoint_with(now, notes, (0, Vec::new));
+    }
+
+    /// The same, with about `more_bytes` of further notes that are too many to write on the shard.
+    pub fn checkpoint_with(
+        &mut self,
+        now: Nanos,
+        notes: Vec<Vec<u8>>,
+        (more_bytes, more): (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + 'static),
+    ) {
         self.close_block();
         let ticket = self.commit(now, true);
         let Medium::Files(files) = &mut self.medium else { return };
         let (folder, upkeep, offset) = (files.folder, &mut files.upkeep, files.log.end());
         upkeep.note_checkpoint_at(offset);
-        upkeep.notes_bytes = notes.iter().map(|note| note.len() as u64).sum();
+        upkeep.notes_bytes = (notes.iter().map(Vec::len).sum::<usize>() + more_bytes) as u64;
         let mut retired = std::mem::take(&mut upkeep.retired);
         upkeep.leaving = retired.iter().map(|segment| segment.id).collect();
         let head = Head {
@@ -229,8 +239,9 @@ impl Store {
             segments: self.catalog.segments.clone(),
             notes,
         };
-        let snapshot = Snapshot { head, subjects: self.subjects.snapshot(), ids: self.ids.snapshot() };
+        let mut snapshot = Snapshot { head, subjects: self.subjects.snapshot(), ids: self.ids.snapshot() };
         let job = move |disk: &dyn Disk| {
+            snapshot.head.notes.extend(more());
             let result = reserve::draw_on(disk, || snapshot.write(disk, &folder.path())).and_then(|()| {
                 let paths = retired.iter().map(|segment| FileId { folder, segment: segment.id }.path());
                 paths.into_iter().try_for_each(|path| disk::remove_if_there(disk, &path))?;

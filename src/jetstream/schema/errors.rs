@@ -85,6 +85,21 @@ errors! {
     batches_disabled() = 400, 10205, "batch publish is disabled";
     scheduler_invalid() = 400, 10212, "message schedules invalid scheduler";
     source_header_not_allowed() = 400, 10227, "message stream source header is not allowed";
+    stream_sealed() = 400, 10109, "invalid operation on sealed stream";
+    transform_source_invalid(cause) = 400, 10155, "stream transform source: {cause}";
+    transform_destination_invalid(cause) = 400, 10156, "stream transform: {cause}";
+    guard_overtaken() = 400, 10164, "wrong last sequence";
+    id_repeated_in_batch() = 400, 10201, "atomic publish batch contains duplicate message id";
+    increment_missing() = 400, 10169, "message counter increment is missing";
+    increment_has_payload() = 400, 10170, "message counter has payload";
+    increment_invalid() = 400, 10171, "message counter increment is invalid";
+    counter_broken() = 400, 10172, "message counter is broken";
+    schedule_pattern_invalid() = 400, 10189, "message schedules pattern is invalid";
+    schedule_target_invalid() = 400, 10190, "message schedules target is invalid";
+    schedule_ttl_invalid() = 400, 10191, "message schedules invalid per-message TTL";
+    schedule_rollup_invalid() = 400, 10192, "message schedules invalid rollup";
+    schedule_source_invalid() = 400, 10203, "message schedules source is invalid";
+    schedule_zone_invalid() = 400, 10223, "message schedules time zone is invalid";
 
     // Consumers.
     consumer_create_failed(cause) = 500, 10012, "{cause}";

@@ -8,13 +8,14 @@
 use memchr::{memchr, memchr_iter};
 
 use super::decimal::number;
+use super::directives::Directives;
 use super::errors::{ApiError, refuse_if};
 
 /// The largest header block that a stream takes.
 pub const BLOCK_BYTES_MAX: usize = u16::MAX as usize;
 
 const VERSION: &[u8] = b"NATS/1.0";
-const LINE_END: &[u8] = b"\r\n";
+pub const LINE_END: &[u8] = b"\r\n";
 /// Describes the client of an imported service, which is no business of whoever reads the stream.
 const REQUEST_INFO: &[u8] = b"Nats-Request-Info";
 
@@ -30,8 +31,8 @@ pub struct PublishHeaders<'a> {
     pub expected_last_msg_id: Option<&'a [u8]>,
     /// The block is to be stored as `write_stored` gives it.
     pub needs_rewrite: bool,
-    /// The first header that asks for a feature which the stream does not have.
-    refusal: Option<ApiError>,
+    /// It may have [`Directives`].
+    pub has_directives: bool,
 }
 
 impl<'a> PublishHeaders<'a> {
@@ -52,20 +53,21 @@ impl<'a> PublishHeaders<'a> {
                 b"Nats-Expected-Last-Subject-Sequence-Subject" => keep_first(&mut found.expected_last_subject, value),
                 b"Nats-Expected-Last-Msg-Id" => keep_first(&mut found.expected_last_msg_id, value),
                 REQUEST_INFO => found.needs_rewrite = true,
-                _ if found.refusal.is_none() => found.refusal = refusal(name, value),
-                _ => {}
+                _ => found.has_directives |= Directives::may_include(name),
             }
         }
         found.msg_id = found.msg_id.or(short_id);
         found
     }
 
-    /// Makes every check that needs nothing of the stream but its name.
-    pub fn check(&self, stream: &str) -> Result<(), ApiError> {
-        refuse_if(self.expected_stream.is_some_and(|name| name != stream.as_bytes()), ApiError::wrong_stream)?;
-        let lacks_sequence = self.expected_last_subject.is_some() && self.expected_last_subject_seq.is_none();
-        refuse_if(lacks_sequence, ApiError::subject_sequence_missing)?;
-        self.refusal.clone().map_or(Ok(()), Err)
+    #[inline]
+    pub fn check_stream(&self, stream: &str) -> Result<(), ApiError> {
+        refuse_if(self.expected_stream.is_some_and(|name| name != stream.as_bytes()), ApiError::wrong_stream)
+    }
+
+    pub fn expects_anything(&self) -> bool {
+        self.expected_stream.or(self.expected_last_subject).or(self.expected_last_msg_id).is_some()
+            || self.expected_last_seq.or(self.expected_last_subject_seq).is_some()
     }
 }
 
@@ -75,26 +77,6 @@ pub fn check_reply(reply: &[u8]) -> Result<(), ApiError> {
     refuse_if(reply.ends_with(b".$FI"), ApiError::batches_disabled)
 }
 
-/// What nats-server says to a header whose feature is off.
-fn refusal(name: &[u8], value: &[u8]) -> Option<ApiError> {
-    Some(match name {
-        b"Nats-Rollup" => ApiError::rollup_failed("rollup not permitted"),
-        b"Nats-TTL" if is_ttl(value) => ApiError::ttl_disabled(),
-        b"Nats-TTL" => ApiError::ttl_invalid(),
-        b"Nats-Incr" => ApiError::counters_disabled(),
-        b"Nats-Batch-Id" => ApiError::atomic_disabled(),
-        b"Nats-Schedule" | b"Nats-Schedule-Next" => ApiError::schedules_disabled(),
-        b"Nats-Scheduler" => ApiError::scheduler_invalid(),
-        b"Nats-Stream-Source" => ApiError::source_header_not_allowed(),
-        _ => return None,
-    })
-}
-
-fn is_ttl(value: &[u8]) -> bool {
-    let seconds = || Some(crate::config::parse_duration(str::from_utf8(value).ok()?).ok()?.as_secs());
-    value.eq_ignore_ascii_case(b"never") || number(value).or_else(seconds).is_some_and(|seconds| seconds > 0)
-}
-
 fn keep_first<T>(slot: &mut Option<T>, value: T) {
     slot.get_or_insert(value);
 }
@@ -102,13 +84,33 @@ fn keep_first<T>(slot: &mut Option<T>, value: T) {
 /// Appends a block without its status, which a reader would take for the server's, and without `Nats-Request-Info`.
 /// Appends nothing if no header is left.
 pub fn write_stored(out: &mut Vec<u8>, block: &[u8]) {
-    let is_kept = |line: &&[u8]| !line.is_empty() && split(line).is_none_or(|(name, _)| name != REQUEST_INFO);
-    let mut kept = lines(block).skip(1).filter(is_kept).peekable();
-    if kept.peek().is_some() {
-        for line in [VERSION].into_iter().chain(kept).chain([&b""[..]]) {
-            out.extend_from_slice(line);
-            out.extend_from_slice(LINE_END);
-        }
+    write_without(out, block, |name| name == REQUEST_INFO);
+}
+
+/// Appends a block without its status and the headers that are named. Appends nothing if no header is left.
+pub fn write_without(out: &mut Vec<u8>, block: &[u8], is_dropped: impl Fn(&[u8]) -> bool) {
+    let start = out.len();
+    reopen_without(out, block, is_dropped);
+    if out.len() - start > VERSION.len() + LINE_END.len() {
+        out.extend_from_slice(LINE_END);
+    } else {
+        out.truncate(start);
+    }
+}
+
+/// Appends a block, which may be empty, with this value as the only one of its name.
+pub fn write_with(out: &mut Vec<u8>, block: &[u8], name: &str, value: &[u8]) {
+    reopen_without(out, block, |other| other == name.as_bytes());
+    write_field(out, name, value);
+    out.extend_from_slice(LINE_END);
+}
+
+/// Appends a block without its status and the headers that are named, so that more fields can follow.
+pub fn reopen_without(out: &mut Vec<u8>, block: &[u8], is_dropped: impl Fn(&[u8]) -> bool) {
+    let is_kept = |line: &&[u8]| !line.is_empty() && split(line).is_none_or(|(name, _)| !is_dropped(name));
+    for line in [VERSION].into_iter().chain(lines(block).skip(1).filter(is_kept)) {
+        out.extend_from_slice(line);
+        out.extend_from_slice(LINE_END);
     }
 }
 
@@ -120,7 +122,7 @@ pub fn write_headers_only(out: &mut Vec<u8>, stored: &[u8], payload_len: usize) 
 }
 
 /// Appends a block, which may be empty or malformed, so that more fields can follow.
-pub(super) fn reopen(out: &mut Vec<u8>, block: &[u8]) {
+pub fn reopen(out: &mut Vec<u8>, block: &[u8]) {
     let mut open = block;
     while let Some(shorter) = open.strip_suffix(LINE_END) {
         open = shorter;
@@ -129,17 +131,17 @@ pub(super) fn reopen(out: &mut Vec<u8>, block: &[u8]) {
     out.extend_from_slice(LINE_END);
 }
 
-pub(super) fn write_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+pub fn write_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
     for part in [name.as_bytes(), b": ", value, LINE_END] {
         out.extend_from_slice(part);
     }
 }
 
-pub(super) fn write_number(out: &mut Vec<u8>, name: &str, value: u64) {
+pub fn write_number(out: &mut Vec<u8>, name: &str, value: u64) {
     write_field(out, name, itoa::Buffer::new().format(value).as_bytes());
 }
 
-pub(super) fn find<'a>(block: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
+pub fn find<'a>(block: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
     fields(block).find(|&(name, _)| name == wanted).map(|(_, value)| value)
 }
 
@@ -148,7 +150,11 @@ fn has_status(block: &[u8]) -> bool {
 }
 
 fn fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    lines(block).skip(1).filter_map(split).filter(|(_, value)| !value.is_empty())
+    all_fields(block).filter(|(_, value)| !value.is_empty())
+}
+
+pub(super) fn all_fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    lines(block).skip(1).filter_map(split)
 }
 
 /// Each whole line, without its end.
@@ -198,24 +204,13 @@ mod tests {
     }
 
     #[test]
-    fn a_header_of_a_missing_feature_is_refused() {
-        for (lines, err_code) in [
-            ("Nats-Expected-Stream: T", 10060),
-            ("Nats-Expected-Last-Subject-Sequence-Subject: a", 10193),
-            ("A: b|Nats-Rollup: sub|C: d", 10111),
-            ("Nats-TTL: 5s", 10166),
-            ("Nats-TTL: soon", 10165),
-            ("Nats-Incr: +1", 10168),
-            ("Nats-Batch-Id: a", 10174),
-            ("Nats-Schedule: @hourly", 10188),
-        ] {
-            assert_eq!(
-                PublishHeaders::scan(&block(lines), false).check("S").unwrap_err().err_code,
-                err_code,
-                "{lines}"
-            );
+    fn any_header_that_asks_for_more_is_noticed() {
+        for name in ["Rollup", "TTL", "Incr", "Batch-Id", "Stream-Source", "Schedule", "Schedule-Next", "Scheduler"] {
+            let block = block(&format!("A: b|Nats-{name}: x|C: d"));
+            assert!(PublishHeaders::scan(&block, false).has_directives, "{name}");
+            assert_ne!(Directives::scan(&block), Directives::default(), "{name}");
         }
-        assert_eq!(PublishHeaders::scan(&block("Nats-Expected-Stream: S"), false).check("S"), Ok(()));
+        assert!(!PublishHeaders::scan(&block("Nats-Msg-Id: a|nats-rollup: sub"), false).has_directives);
     }
 
     #[test]

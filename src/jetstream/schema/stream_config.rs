@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::json::is_zero;
 use super::level::Metadata;
+use super::transform::{Republish, SubjectTransform};
 
 /// Durations are in nanoseconds. After `checked`, a count or size is positive, or -1 for no limit, and two configs
 /// that ask for the same stream are equal.
@@ -55,9 +56,9 @@ pub struct StreamConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub first_seq: u64,
     #[serde(skip_serializing_if = "is_zero")]
-    pub subject_transform: Option<Value>,
+    pub subject_transform: Option<SubjectTransform>,
     #[serde(skip_serializing_if = "is_zero")]
-    pub republish: Option<Value>,
+    pub republish: Option<Republish>,
     pub mirror_direct: bool,
     pub sealed: bool,
     pub allow_rollup_hdrs: bool,

@@ -57,13 +57,15 @@ impl StreamConfig {
     /// Fills in the defaults and checks all that does not depend on other streams. A `pedantic` request is refused
     /// where another would have a value adjusted.
     pub fn checked(mut self, defaults: &StreamDefaults, pedantic: bool) -> Result<Self, ApiError> {
-        level::prepare_to_store(&mut self.metadata, if self.persist_mode == PersistMode::Async { 2 } else { 0 });
+        let required_level = self.message_level().max(if self.persist_mode == PersistMode::Async { 2 } else { 0 });
+        level::prepare_to_store(&mut self.metadata, required_level);
         self.placement = self.placement.filter(|placement| !is_blank(placement));
         self.check_name()?;
         self.check_texts()?;
         self.settle_counts(pedantic)?;
         self.settle_windows(defaults, pedantic)?;
         self.check_supported()?;
+        self.settle_message_settings(pedantic)?;
         self.check_policies()?;
         self.check_subjects()?;
         if self.subjects.is_empty() {
@@ -72,6 +74,7 @@ impl StreamConfig {
         refuse_if(defaults.needs_max_bytes && self.max_bytes <= 0, ApiError::max_bytes_required)?;
         let is_over_cap = defaults.stream_bytes_max(self.storage).is_some_and(|cap| self.reserved_bytes() > cap);
         refuse_if(is_over_cap, ApiError::max_stream_bytes_exceeded)?;
+        self.settle_transforms(pedantic)?;
         refuse_if(self.num_replicas > 1, ApiError::replicas_not_supported)?;
         Ok(self)
     }
@@ -86,6 +89,7 @@ impl StreamConfig {
         forbid(is_queue(old) != is_queue(new), "change retention policy to/from workqueue")?;
         forbid(old.deny_delete && !new.deny_delete, "cancel deny message deletes")?;
         forbid(old.deny_purge && !new.deny_purge, "cancel deny purge")?;
+        Self::check_message_update(old, new)?;
         forbid(old.persist_mode != new.persist_mode, "change persist mode")
     }
 
@@ -127,15 +131,8 @@ impl StreamConfig {
             (self.mirror_direct, "mirror_direct"),
             (!self.sources.is_empty(), "sources"),
             (self.placement.is_some(), "placement"),
-            (self.republish.is_some(), "republish"),
-            (self.subject_transform.is_some(), "subject_transform"),
             (self.sealed, "sealed"),
-            (self.allow_rollup_hdrs, "allow_rollup_hdrs"),
-            (self.allow_msg_ttl, "allow_msg_ttl"),
-            (self.subject_delete_marker_ttl != 0, "subject_delete_marker_ttl"),
-            (self.allow_msg_counter, "allow_msg_counter"),
             (self.allow_atomic, "allow_atomic"),
-            (self.allow_msg_schedules, "allow_msg_schedules"),
             (self.allow_batched, "allow_batched"),
         ]);
         unsupported.map(ApiError::invalid_config).map_or(Ok(()), Err)

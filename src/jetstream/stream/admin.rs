@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::intake::Intake;
 use super::lookup::stored_message;
 use super::publish::{Halt, refuse_if};
 use super::retention::{Backlog, Removal};
@@ -97,6 +98,7 @@ impl Stream {
             service.registry.begin_update(self.address, &config)?;
             self.ears.listen(&service, Some(&self.config), Some(&config));
             self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
+            self.intake = Intake::new(&config, cx.random());
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
             self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));
             self.store.require();
@@ -147,7 +149,7 @@ impl Stream {
     }
 
     /// With `is_cleared`, the consumers have not been told of each removal.
-    fn skip_consumers_to(&mut self, first: StreamSeq, is_cleared: bool) {
+    pub(super) fn skip_consumers_to(&mut self, first: StreamSeq, is_cleared: bool) {
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = &mut self.consumers[id];
             consumer.cursor.take_if(|_| is_cleared);

@@ -6,23 +6,33 @@
 
 mod acks;
 mod admin;
+mod agenda;
 mod consumers;
+mod counter;
+mod deadlines;
 mod delivery;
 mod direct;
 mod ears;
+mod expiry;
 mod inbox;
+mod intake;
 mod lookup;
 mod notes;
 mod outputs;
 mod publish;
+mod republish;
 mod retention;
+mod schedules;
 mod timers;
+mod zones;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use self::agenda::Agenda;
 use self::ears::Ears;
 use self::inbox::Inbox;
+use self::intake::Intake;
 pub use self::notes::Saved;
 use self::outputs::Outline;
 use self::retention::Backlog;
@@ -102,6 +112,8 @@ pub struct Stream {
     /// A consumer that is getting a new cursor, and how far its pending messages have been checked.
     resuming: Option<(ConsumerId, StreamSeq, Box<Survey>)>,
     backlog: Backlog,
+    intake: Intake,
+    agenda: Agenda,
     outbox: Outbox,
     /// Cards for the listing, each waiting for its commit; one per commit.
     cards: VecDeque<(Ticket, Card)>,
@@ -167,6 +179,8 @@ impl Stream {
             pub_ack: PubAck::new(&config.name).in_domain(service.domain()),
             bytes_max: config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX),
             backlog: Backlog::after_change(&config),
+            intake: Intake::new(&config, created.0 as u64),
+            agenda: Agenda::default(),
             config,
             store,
             consumers,
@@ -292,6 +306,7 @@ impl Stream {
             if is_caught_up && !is_stopping {
                 self.serve_consumers(cx, audience);
                 _ = self.sweep(cx);
+                _ = self.fire_schedules(cx);
             }
             if !self.is_midway() {
                 self.expire(cx.now);
@@ -332,10 +347,11 @@ impl Stream {
         }
         if self.store.wants_checkpoint() {
             self.log_progress();
-            self.store.checkpoint(cx.now, self.all_notes());
+            self.store.checkpoint_with(cx.now, self.all_notes(), self.agenda.snapshot());
         }
         self.store.set_compression(self.config.compression == Compression::S2);
-        self.store.expect_readers(self.consumers.len() > 0 || self.config.allow_direct);
+        let is_read = self.consumers.len() > 0 || self.config.allow_direct || self.config.allow_msg_counter;
+        self.store.expect_readers(is_read);
         self.draw_card();
     }
 

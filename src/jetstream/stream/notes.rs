@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::Stream;
+use super::agenda::{self, Agenda};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
 use crate::jetstream::Service;
@@ -96,15 +97,17 @@ pub struct Saved {
     pub store: Store,
     created: Timestamp,
     consumers: BTreeMap<Vec<u8>, Consumer>,
+    agenda: Agenda,
 }
 
 impl Saved {
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
-        let Recovered { store, notes } = store::recover(disk, folder)?;
-        let (account, config, consumers) = Default::default();
-        let mut saved = Self { folder, account, config, store, created: Timestamp(0), consumers };
+        let Recovered { store, notes, removed } = store::recover(disk, folder)?;
+        let (account, config, consumers, agenda) = Default::default();
+        let mut saved = Self { folder, account, config, store, created: Timestamp(0), consumers, agenda };
         let is_read =
             notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
+        saved.agenda.forget_runs(&removed);
         if is_read { Ok(saved) } else { Err(io::Error::new(io::ErrorKind::InvalidData, "its settings cannot be read")) }
     }
 
@@ -130,6 +133,7 @@ impl Saved {
             PROGRESS => {
                 self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
             }
+            kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,
             DELETION => _ = self.consumers.remove(note.bytes()?),
             _ => return None,
         }
@@ -140,6 +144,7 @@ impl Saved {
         let mut consumers = Roster::default();
         self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
         let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
+        stream.agenda = self.agenda;
         stream.show_at_once(service);
         stream
     }

@@ -1,8 +1,11 @@
-//! Takes messages out of a stream: for its limits, and once its consumers no longer need them.
+//! Takes messages out of a stream: for its limits and rollups, and once its consumers no longer need them.
 //!
-//! Limits are enforced before the next command or delivery, so no client sees a stream that is over one.
+//! Rollups are finished and limits enforced before the next command or delivery, so no client sees either half done.
+
+use smallvec::SmallVec;
 
 use super::Stream;
+use super::agenda::Removals;
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
@@ -17,8 +20,8 @@ const REMOVED_WHILE_PENDING: &[u8] = b"Message deleted by stream limits";
 /// Removals that are owed.
 #[derive(Default)]
 pub struct Backlog {
-    /// It may be over `max_msgs_per_subject`.
-    subject: Option<SubjectId>,
+    /// They may be over `max_msgs_per_subject`: one for each message of the last command.
+    added_to: SmallVec<[SubjectId; 2]>,
     /// Any subject from here on may be.
     subjects: Option<SubjectPass>,
     /// No consumer may need the messages from here on. Commands do not wait for this.
@@ -29,7 +32,7 @@ impl Backlog {
     /// After an update, or a restart, which may have come between a change and the removals that it called for.
     pub fn after_change(config: &StreamConfig) -> Self {
         Self {
-            subject: None,
+            added_to: SmallVec::new(),
             subjects: (config.max_msgs_per_subject > 0).then(SubjectPass::default),
             sweep_from: (config.retention == Retention::Interest).then_some(StreamSeq::NONE),
         }
@@ -37,7 +40,9 @@ impl Backlog {
 
     #[inline]
     pub fn note_added(&mut self, config: &StreamConfig, subject: SubjectId) {
-        self.subject = (config.max_msgs_per_subject > 0).then_some(subject);
+        if config.max_msgs_per_subject > 0 {
+            self.added_to.push(subject);
+        }
     }
 }
 
@@ -51,14 +56,19 @@ pub enum Removal {
 impl Stream {
     #[inline]
     pub(super) fn enforce_limits(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        if let Some(subject) = self.backlog.subject {
+        if !self.agenda.rollups.is_empty() {
+            self.roll_up(cx)?;
+        }
+        while let Some(&subject) = self.backlog.added_to.last() {
             self.trim_subject(cx, subject)?;
-            self.backlog.subject = None;
+            self.backlog.added_to.pop();
         }
         if self.backlog.subjects.is_some() {
             self.trim_all_subjects(cx)?;
         }
-        while self.is_over_limit(cx.now)? {
+        // A marker may be larger than the message that it replaces, so the limits of size come last.
+        self.remove_expired(cx)?;
+        while self.is_over_limit() {
             self.store.spend(0)?;
             let Some(first) = self.store.first_from(StreamSeq::NONE)? else { break };
             self.evict(cx, &first);
@@ -67,11 +77,31 @@ impl Stream {
     }
 
     #[inline]
-    fn is_over_limit(&mut self, now: Nanos) -> Result<bool, Wait> {
-        let (StreamConfig { max_msgs, max_age, .. }, totals) = (&*self.config, self.store.totals());
-        Ok(*max_msgs > 0 && totals.messages > *max_msgs as u64
-            || totals.bytes > self.bytes_max
-            || *max_age > 0 && self.store.first()?.is_some_and(|(_, time)| time.saturating_add(*max_age) <= now))
+    fn is_over_limit(&self) -> bool {
+        let (max_msgs, totals) = (self.config.max_msgs, self.store.totals());
+        max_msgs > 0 && totals.messages > max_msgs as u64 || totals.bytes > self.bytes_max
+    }
+
+    /// It comes before the limits, which then remove nothing that it has made room for.
+    fn roll_up(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        while let Some(&Removals { subject, before }) = self.agenda.rollups.front() {
+            self.store.spend(0)?;
+            let oldest = match subject {
+                Some(id) => self.store.first_of(id)?,
+                None => self.store.first_from(StreamSeq::NONE)?,
+            };
+            if let Some(found) = oldest.filter(|found| found.entry.seq < before) {
+                self.remove(cx, &found, Removal::Silent);
+                continue;
+            }
+            // As after a purge, consumers move up to the first message.
+            if subject.is_none() {
+                let first = oldest.map_or(self.store.totals().last_seq.next(), |found| found.entry.seq);
+                self.skip_consumers_to(first, false);
+            }
+            self.agenda.rollups.pop_front();
+        }
+        Ok(())
     }
 
     #[inline]
@@ -95,14 +125,15 @@ impl Stream {
         Ok(())
     }
 
-    /// Forgets old ids, and sets the time to look at those and the messages again.
+    /// Forgets old ids, and sets the time to look at those, the messages and the schedules again.
     pub(super) fn expire(&mut self, now: Nanos) {
-        let StreamConfig { duplicate_window, max_age, .. } = *self.config;
+        let duplicate_window = self.config.duplicate_window;
+        _ = self.agenda.forget_cleared(&self.store);
         self.store.expire_ids(now - duplicate_window);
         let id = self.store.oldest_id_time().map(|time| time.saturating_add(duplicate_window));
-        let message =
-            self.store.first().ok().flatten().filter(|_| max_age > 0).map(|(_, it)| it.saturating_add(max_age));
-        self.expire_at = id.into_iter().chain(message).min().map(|at| at.max(now + EXPIRY_GRAIN));
+        let message = self.next_expiry().ok().flatten();
+        self.expire_at =
+            [id, message, self.next_firing()].into_iter().flatten().min().map(|at| at.max(now + EXPIRY_GRAIN));
     }
 
     #[inline]
@@ -114,7 +145,7 @@ impl Stream {
 
     /// Removes a message for a limit, which a restart would do again.
     #[inline]
-    fn evict(&mut self, cx: &mut Context, found: &Found) {
+    pub(super) fn evict(&mut self, cx: &mut Context, found: &Found) {
         self.withdraw(cx, found, Removal::Announced);
         self.store.remove(found);
     }
@@ -123,6 +154,7 @@ impl Stream {
     #[inline]
     pub(super) fn withdraw(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
         let seq = found.entry.seq;
+        self.agenda.forget(seq);
         self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
         self.store.charge(self.matched.len() as u32 * 4);
         for &id in &self.matched {

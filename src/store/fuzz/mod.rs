@@ -53,7 +53,7 @@ struct Opened {
 fn open(disk: &MemoryDisk) -> Option<Opened> {
     let mut inspection = Inspection::new(FOLDER);
     inspection.log(disk, |_| {}).ok()?;
-    let Recovered { mut store, notes } = recover(disk, FOLDER).ok()?;
+    let Recovered { mut store, notes, .. } = recover(disk, FOLDER).ok()?;
     inspection.messages(disk, &store, |_| {}).expect("memory can be read");
     let (mut served, mut from) = (Messages::new(), StreamSeq::NONE);
     while let Some(found) = wait_for(&mut store, disk, |store| store.first_from(from)) {

@@ -1,0 +1,227 @@
+//! What a stream's messages have left it to do: rollups to finish, lifetimes to end and schedules to fire.
+//!
+//! Each item is logged as a note in one group with the message that calls for it, and a checkpoint holds those that
+//! are still open. So a restart finds every item of a message that survived, and reads no message to do so.
+
+use std::collections::VecDeque;
+
+use super::deadlines::{Deadlines, Due, Entries};
+use crate::ids::StreamSeq;
+use crate::jetstream::schema::StreamConfig;
+use crate::jetstream::schema::directives::{Directives, Ttl};
+use crate::store::{Nanos, Put, Reader, Store, SubjectId, Wait, cost};
+
+/// The kinds of note.
+pub const KINDS: std::ops::RangeInclusive<u64> = ROLLUP..=AGED;
+const ROLLUP: u64 = 10;
+const TTLS: u64 = 11;
+const SCHEDULES: u64 = 12;
+const UNSCHEDULED: u64 = 13;
+const AGED: u64 = 14;
+
+/// Messages with a TTL in one stream, and likewise schedules. A publish of one more is refused.
+pub const TIMED_MAX: usize = 1 << 26;
+/// The deadline of a message that never expires.
+pub const NEVER: Nanos = Nanos::MAX;
+/// The time of a schedule that came from an archive, until its message has been read.
+pub const UNPLANNED: Nanos = Nanos::MIN;
+/// About what a deadline takes in a checkpoint.
+const ENCODED_BYTES: usize = 8;
+
+/// Every message before `before` is to go, or every one of a subject.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Removals {
+    /// If the number is used again, that is for messages after `before`.
+    pub subject: Option<SubjectId>,
+    pub before: StreamSeq,
+}
+
+#[derive(Default)]
+pub struct Agenda {
+    /// Two for each message of a batch at most, since they are finished before the next command.
+    pub(super) rollups: VecDeque<Removals>,
+    pub(super) ttls: Deadlines,
+    pub(super) schedules: Deadlines,
+    /// No message before this can expire.
+    pub(super) aged_from: StreamSeq,
+    /// The disk had no room for a marker, so nothing expires before this.
+    pub(super) stalled_until: Nanos,
+    /// Nothing expires or fires, for as long as its sequences are not the stream's own to give.
+    pub is_held: bool,
+}
+
+impl Agenda {
+    pub(super) fn owe(&mut self, store: &mut Store, removals: Removals) {
+        store.note(|note| write_rollup(note, removals, self.rollups.is_empty()));
+        self.rollups.push_back(removals);
+    }
+
+    pub(super) fn expire_at(&mut self, store: &mut Store, due: Due) {
+        store.note(|note| write_deadlines(note, TTLS, &[due]));
+        self.ttls.set(due);
+    }
+
+    pub(super) fn fire_at(&mut self, store: &mut Store, due: Due) {
+        store.note(|note| write_deadlines(note, SCHEDULES, &[due]));
+        self.schedules.set(due);
+    }
+
+    /// Stops a schedule whose message stays.
+    pub(super) fn unschedule(&mut self, store: &mut Store, seq: StreamSeq) {
+        store.note(|note| [UNSCHEDULED, seq.0].into_iter().for_each(|number| note.put(number)));
+        self.schedules.remove(seq);
+    }
+
+    /// Takes up the TTL and the schedule of a message that is stored as it is. Call it in one group with the append.
+    pub fn track_archived(
+        &mut self,
+        store: &mut Store,
+        config: &StreamConfig,
+        seq: StreamSeq,
+        time: Nanos,
+        headers: &[u8],
+    ) {
+        let directives = Directives::scan(headers);
+        if let Some(ttl) = ttl_of_copy(config, &directives) {
+            self.expire_at(store, Due { seq, at: ttl.deadline(time) });
+        }
+        if config.allow_msg_schedules && directives.schedule.is_some() {
+            self.fire_at(store, Due { seq, at: UNPLANNED });
+        }
+    }
+
+    /// The log's record of the removal says the same to a restart.
+    #[inline]
+    pub(super) fn forget(&mut self, seq: StreamSeq) {
+        for deadlines in [&mut self.ttls, &mut self.schedules] {
+            if !deadlines.is_empty() {
+                deadlines.remove(seq);
+            }
+        }
+    }
+
+    /// Forgets the messages that went all at once, in a purge.
+    pub(super) fn forget_cleared(&mut self, store: &Store) -> Result<(), Wait> {
+        for deadlines in [&mut self.ttls, &mut self.schedules].into_iter().filter(|it| !it.is_empty()) {
+            let first = store.first_roughly().map_or(StreamSeq::MAX, |(first, _)| first);
+            while let Some(seq) = deadlines.first_from(StreamSeq::NONE).filter(|&seq| seq < first) {
+                store.spend(4 * cost::REMOVAL)?;
+                deadlines.remove(seq);
+            }
+        }
+        Ok(())
+    }
+
+    /// What a checkpoint holds of it: about how many bytes, and the means to write them on another thread.
+    pub fn snapshot(&self) -> (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + use<>) {
+        let (rollups, aged_from) = (self.rollups.clone(), self.aged_from);
+        let tables = [(TTLS, self.ttls.snapshot()), (SCHEDULES, self.schedules.snapshot())];
+        let write = move || {
+            let of_rollup = |removals| note_of(|note| write_rollup(note, removals, false));
+            let of_table = |(kind, chunks): (u64, Vec<Entries>)| {
+                chunks.into_iter().map(move |entries| note_of(|note| write_deadlines(note, kind, &entries)))
+            };
+            let aged = note_of(|note| [AGED, aged_from.0].into_iter().for_each(|number| note.put(number)));
+            let notes = rollups.into_iter().map(of_rollup).chain(tables.into_iter().flat_map(of_table));
+            notes.chain(Some(aged).filter(|_| aged_from != StreamSeq::NONE)).collect()
+        };
+        ((self.ttls.len() + self.schedules.len()) * ENCODED_BYTES, write)
+    }
+
+    /// Applies a note of one of its [`KINDS`].
+    pub(super) fn read(&mut self, kind: u64, note: &mut Reader<'_>) -> Option<()> {
+        match kind {
+            ROLLUP => {
+                if note.number()? == 1 {
+                    self.rollups.clear();
+                }
+                let before = StreamSeq(note.number()?);
+                let subject = note.narrow::<u32>()?.checked_sub(1).map(SubjectId);
+                self.rollups.push_back(Removals { subject, before });
+            }
+            TTLS | SCHEDULES => {
+                let deadlines = if kind == TTLS { &mut self.ttls } else { &mut self.schedules };
+                let mut last = Due { seq: StreamSeq::NONE, at: 0 };
+                while !note.is_empty() {
+                    let seq = StreamSeq(last.seq.0.checked_add(note.number()?)?);
+                    last = Due { seq, at: last.at.wrapping_add(note.signed()?) };
+                    deadlines.set(last);
+                }
+            }
+            UNSCHEDULED => self.schedules.remove(StreamSeq(note.number()?)),
+            AGED => self.aged_from = StreamSeq(note.number()?),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// After the notes: forgets the runs of messages that the log has removed since its checkpoint.
+    pub(super) fn forget_runs(&mut self, runs: &[(StreamSeq, StreamSeq)]) {
+        for deadlines in [&mut self.ttls, &mut self.schedules].into_iter().filter(|it| !it.is_empty()) {
+            for &(first, last) in runs {
+                while let Some(seq) = deadlines.first_from(first).filter(|&seq| seq <= last) {
+                    deadlines.remove(seq);
+                }
+            }
+        }
+    }
+}
+
+/// A message from another stream is never refused for its TTL. As in nats-server, `never` holds even where others do not.
+pub fn ttl_of_copy(config: &StreamConfig, directives: &Directives<'_>) -> Option<Ttl> {
+    directives.ttl.and_then(Ttl::parse).filter(|&ttl| config.allow_msg_ttl || ttl == Ttl::Never)
+}
+
+fn note_of(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut note = Vec::new();
+    write(&mut note);
+    note
+}
+
+/// With `are_others_done`, the log has all the removals of the earlier ones, so a restart need not look at them.
+fn write_rollup(note: &mut Vec<u8>, Removals { subject, before }: Removals, are_others_done: bool) {
+    let subject = subject.map_or(0, |id| u64::from(id.0) + 1);
+    [ROLLUP, are_others_done.into(), before.0, subject].into_iter().for_each(|number| note.put(number));
+}
+
+fn write_deadlines(note: &mut Vec<u8>, kind: u64, entries: &[Due]) {
+    note.put(kind);
+    let mut last = Due { seq: StreamSeq::NONE, at: 0 };
+    for &due in entries {
+        note.put(due.seq - last.seq);
+        note.put_signed(due.at.wrapping_sub(last.at));
+        last = due;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_gives_back_every_item_but_those_of_messages_removed_since() {
+        let (mut agenda, store) = (Agenda { aged_from: StreamSeq(9), ..Agenda::default() }, &mut Store::in_memory());
+        agenda.owe(store, Removals { subject: Some(SubjectId(0)), before: StreamSeq(5) });
+        agenda.owe(store, Removals { subject: None, before: StreamSeq(6) });
+        for (seq, at) in (1..600).map(StreamSeq).zip([NEVER, 7, UNPLANNED].into_iter().cycle()) {
+            agenda.expire_at(store, Due { seq, at });
+            agenda.fire_at(store, Due { seq, at: at / 2 });
+        }
+        let mut copy = Agenda::default();
+        for note in agenda.snapshot().1() {
+            let note = &mut Reader(&note);
+            copy.read(note.number().unwrap(), note).unwrap();
+        }
+        copy.forget_runs(&[(StreamSeq(200), StreamSeq(300))]);
+        (200..=300).for_each(|seq| agenda.forget(StreamSeq(seq)));
+        let all = |it: &Agenda| {
+            let times = (0..700).map(|seq| (it.ttls.get(StreamSeq(seq)), it.schedules.get(StreamSeq(seq))));
+            (it.rollups.clone(), it.aged_from, it.ttls.len(), times.collect::<Vec<_>>())
+        };
+        assert_eq!(all(&copy), all(&agenda));
+        while copy.forget_cleared(store).is_err() {
+            store.refuel();
+        }
+        assert!(copy.ttls.is_empty() && copy.schedules.is_empty());
+    }
+}

@@ -1,0 +1,140 @@
+//! Removes messages whose time is up, by `max_age` or by their own TTL, before any client could see them.
+//!
+//! A subject's last message goes in one group with the marker that takes its place, so no crash loses or doubles one.
+
+use super::Stream;
+use super::agenda::NEVER;
+use super::intake::{Draft, Effects, Origin};
+use super::retention::Removal;
+use crate::ids::StreamSeq;
+use crate::jetstream::context::Context;
+use crate::jetstream::schema::directives::{self, Ttl};
+use crate::jetstream::schema::{Discard, GoDuration, headers};
+use crate::store::{Access, Found, Nanos, SECOND, Wait, cost};
+
+const MARKER_REASON: &str = "Nats-Marker-Reason";
+/// After the disk had no room for a marker.
+const RETRY_AFTER: Nanos = SECOND;
+const MARKER_COST: u32 = 1_000;
+
+/// A Key-Value purge says as much as a marker does.
+fn is_marker(block: &[u8]) -> bool {
+    headers::find(block, MARKER_REASON.as_bytes()).is_some() || headers::find(block, b"KV-Operation") == Some(b"PURGE")
+}
+
+impl Stream {
+    #[inline]
+    pub(super) fn remove_expired(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        while self.next_expiry()?.is_some_and(|at| at <= cx.now) {
+            self.store.spend(0)?;
+            self.expire_one(cx)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn next_expiry(&mut self) -> Result<Option<Nanos>, Wait> {
+        let config = &self.config;
+        // A sealed stream can take no marker.
+        if config.max_age == 0 && self.agenda.ttls.is_empty()
+            || self.agenda.is_held
+            || config.sealed && config.subject_delete_marker_ttl > 0
+        {
+            return Ok(None);
+        }
+        let by_age = self.first_to_age()?.map_or(NEVER, |(_, at)| at);
+        let soonest = by_age.min(self.agenda.ttls.soonest().unwrap_or(NEVER));
+        Ok((soonest != NEVER).then(|| soonest.max(self.agenda.stalled_until)))
+    }
+
+    /// The next message that `max_age` will remove, and when.
+    #[inline]
+    fn first_to_age(&mut self) -> Result<Option<(StreamSeq, Nanos)>, Wait> {
+        let max_age = self.config.max_age;
+        let mut first = if max_age > 0 { self.store.first()? } else { None };
+        while let Some((seq, _)) = first
+            && !self.agenda.ttls.is_empty()
+            && self.agenda.ttls.get(seq) == Some(NEVER)
+        {
+            if seq >= self.agenda.aged_from {
+                self.store.spend(cost::REMOVAL)?;
+                self.agenda.aged_from = seq.next();
+            }
+            first = self.store.first_from(self.agenda.aged_from)?.map(|found| (found.entry.seq, found.entry.time));
+        }
+        Ok(first.map(|(seq, time)| (seq, time.saturating_add(max_age))))
+    }
+
+    fn expire_one(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        let aged = self.first_to_age()?.filter(|&(_, at)| at <= cx.now).map(|(seq, at)| (at, seq));
+        let timed = self.agenda.ttls.first_due(cx.now).map(|due| (due.at, due.seq));
+        let Some((_, seq)) = aged.into_iter().chain(timed).min() else { return Ok(()) };
+        self.store.charge(if timed.is_some() { 3 * cost::REMOVAL } else { 1 });
+        let Some(found) = self.store.find(seq)? else {
+            self.agenda.forget(seq);
+            return Ok(());
+        };
+        if self.config.subject_delete_marker_ttl == 0 || self.store.count_of(found.entry.subject) != 1 {
+            self.evict(cx, &found);
+            return Ok(());
+        }
+        if found.entry.has_headers() {
+            match self.store.read(&found, Access::InOrder)?.map(|stored| is_marker(stored.content.headers)) {
+                Some(false) => {}
+                Some(true) => {
+                    self.evict(cx, &found);
+                    return Ok(());
+                }
+                None => {
+                    self.lose(cx, &found);
+                    return Ok(());
+                }
+            }
+        }
+        self.replace_with_marker(cx, &found)
+    }
+
+    fn replace_with_marker(&mut self, cx: &mut Context, found: &Found) -> Result<(), Wait> {
+        let (seq, marker) = (found.entry.seq, self.draft_marker(found));
+        let bytes = self.store.totals().bytes + self.store.size_of(marker.content().len(), true);
+        // Under `discard: new`, no other message may give way to it.
+        if self.config.discard == Discard::New
+            && bytes.saturating_sub(self.store.size_of_entry(&found.entry)) > self.bytes_max
+        {
+            self.evict(cx, found);
+            return Ok(());
+        }
+        if self.store.admit(cx.now, marker.log_len())?.is_err() {
+            self.agenda.stalled_until = cx.now + RETRY_AFTER;
+            return Ok(());
+        }
+        // Making room may have moved its segment in the catalog.
+        let Some(found) = self.store.find(seq)? else { return Ok(()) };
+        self.store.begin_group();
+        self.remove(cx, &found, Removal::Silent);
+        self.apply_message(cx, &marker);
+        self.store.end_group();
+        self.store.charge(MARKER_COST);
+        Ok(())
+    }
+
+    fn draft_marker(&self, replaced: &Found) -> Draft<'static> {
+        let (subject, seconds) =
+            (self.store.subject(replaced.entry.subject), self.config.subject_delete_marker_ttl / SECOND);
+        let mut block = Vec::new();
+        headers::reopen(&mut block, b"");
+        headers::write_field(&mut block, MARKER_REASON, b"MaxAge");
+        headers::write_field(&mut block, directives::TTL, GoDuration(seconds * SECOND).to_string().as_bytes());
+        headers::write_field(&mut block, directives::ROLLUP, b"sub");
+        block.extend_from_slice(headers::LINE_END);
+        let follows = self.republishes(subject).then_some(replaced.entry.seq);
+        Draft {
+            origin: Origin::Stream,
+            subject: subject.to_vec().into(),
+            headers: block.into(),
+            payload: Default::default(),
+            id: 0..0,
+            effects: Effects { ttl: Some(Ttl::Seconds(seconds as u64)), follows, ..Effects::default() },
+        }
+    }
+}
