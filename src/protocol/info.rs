@@ -9,6 +9,8 @@ use crate::ids::ClientId;
 
 /// The nats-server release whose client protocol corelay speaks. Clients read it to decide which features to use.
 pub const NATS_VERSION: &str = "2.15.1";
+/// The highest of nats-server's JetStream API levels whose features all work.
+pub const API_LEVEL: u32 = 2;
 
 /// What every client is told about this broker.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -58,6 +60,7 @@ struct Line<'a> {
     version: &'static str,
     corelay_version: &'static str,
     proto: u8,
+    api_lvl: u32,
     /// The Go release that built the server. Some clients insist on the field.
     go: &'static str,
     client_id: u64,
@@ -76,6 +79,7 @@ impl ServerInfo {
             version: NATS_VERSION,
             corelay_version: env!("CARGO_PKG_VERSION"),
             proto: 1,
+            api_lvl: API_LEVEL,
             go: "none",
             client_id: client.0,
             client_ip: (!greeting.hides_client_ip).then(|| client_ip.to_canonical()),

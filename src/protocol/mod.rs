@@ -14,7 +14,7 @@ pub mod split_check;
 pub use connect::{ConnectOptions, Credentials, Introduction, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
-pub use info::{Greeting, NATS_VERSION, ServerInfo};
+pub use info::{API_LEVEL, Greeting, NATS_VERSION, ServerInfo};
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
 pub use parting::Parting;

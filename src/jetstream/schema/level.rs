@@ -4,11 +4,7 @@ use std::collections::BTreeMap;
 
 use super::errors::{ApiError, refuse_if};
 use super::{decimal, headers};
-use crate::protocol::NATS_VERSION;
-
-/// The highest of nats-server's API levels whose features all work.
-pub const API_LEVEL: u32 = 0;
-const PERSIST_MODE_LEVEL: u32 = 2;
+use crate::protocol::{API_LEVEL, NATS_VERSION};
 
 const REQUIRED_LEVEL_KEY: &str = "_nats.req.level";
 const LEVEL_KEY: &str = "_nats.level";
@@ -18,17 +14,8 @@ pub type Metadata = BTreeMap<String, String>;
 
 /// Refuses a request whose headers ask for more than `API_LEVEL`.
 pub fn check_required_level(headers: &[u8]) -> Result<(), ApiError> {
-    check_level(headers, API_LEVEL)
-}
-
-/// The CLI asks for level 2 whenever it sets `persist_mode`, which works. The level's other settings are refused by name.
-pub fn check_level_of_stream_config(headers: &[u8]) -> Result<(), ApiError> {
-    check_level(headers, PERSIST_MODE_LEVEL)
-}
-
-fn check_level(headers: &[u8], offered: u32) -> Result<(), ApiError> {
     let Some(required) = headers::find(headers, b"Nats-Required-Api-Level") else { return Ok(()) };
-    refuse_if(decimal::number(required).is_none_or(|level| level > offered.into()), ApiError::required_api_level)
+    refuse_if(decimal::number(required).is_none_or(|level| level > API_LEVEL.into()), ApiError::required_api_level)
 }
 
 /// Makes `metadata` fit to keep: it says what the config needs, and nothing of the server that happens to run it.

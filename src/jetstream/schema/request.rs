@@ -89,9 +89,7 @@ impl Request {
         let endpoint = Endpoint::find(subject)?;
         let [stream, consumer, filter] = endpoint.names(subject).map(|name| String::from_utf8_lossy(name).into_owned());
         let reader = Reader { stream: &stream, consumer: &consumer, filter: &filter, payload, is_strict };
-        let is_config = matches!(endpoint.verb, Verb::StreamCreate | Verb::StreamUpdate);
-        let check_level = if is_config { level::check_level_of_stream_config } else { level::check_required_level };
-        let body = check_level(headers)
+        let body = level::check_required_level(headers)
             .and_then(|()| refuse_if(str::from_utf8(subject).is_err(), ApiError::bad_request))
             .and_then(|()| reader.body(endpoint.verb));
         Some(Self { endpoint, consumer, body })
@@ -167,6 +165,7 @@ impl Reader<'_> {
         let (config, pedantic) = self.stream_config().map_err(ApiError::invalid_json)?;
         refuse_if(config.name != self.stream, ApiError::stream_mismatch)?;
         refuse_if(names::has_path_separator(self.stream), ApiError::stream_name_has_separators)?;
+        refuse_if(config.sealed, || ApiError::invalid_config("stream configuration for create can not be sealed"))?;
         Ok(Body::StreamCreate { config, pedantic })
     }
 

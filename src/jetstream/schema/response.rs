@@ -9,9 +9,10 @@ use serde::{Serialize, Serializer};
 use super::consumer_config::ConsumerConfig;
 use super::errors::ApiError;
 use super::json::{self, is_zero};
-use super::level::{self, API_LEVEL};
+use super::level;
 use super::stream_config::StreamConfig;
 use super::time::Timestamp;
+use crate::protocol::API_LEVEL;
 
 /// The most that one page holds of names, of infos, and of a stream's subjects.
 pub const NAMES_MAX: usize = 1024;

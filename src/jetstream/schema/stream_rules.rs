@@ -87,10 +87,20 @@ impl StreamConfig {
         invalid_if(old.name != new.name, "stream configuration name must match original")?;
         forbid(old.storage != new.storage, "change storage type")?;
         forbid(is_queue(old) != is_queue(new), "change retention policy to/from workqueue")?;
+        forbid(old.sealed && !new.sealed, "unseal a sealed stream")?;
         forbid(old.deny_delete && !new.deny_delete, "cancel deny message deletes")?;
         forbid(old.deny_purge && !new.deny_purge, "cancel deny purge")?;
         Self::check_message_update(old, new)?;
         forbid(old.persist_mode != new.persist_mode, "change persist mode")
+    }
+
+    /// Turns off, in an update that has been checked, what could change a sealed stream.
+    pub fn settle_seal(mut self) -> Self {
+        if self.sealed {
+            (self.max_age, self.discard) = (0, Discard::New);
+            (self.deny_delete, self.deny_purge, self.allow_rollup_hdrs) = (true, true, false);
+        }
+        self
     }
 
     /// Whether a stream's consumers are within the limits that an update gives it.
@@ -131,7 +141,6 @@ impl StreamConfig {
             (self.mirror_direct, "mirror_direct"),
             (!self.sources.is_empty(), "sources"),
             (self.placement.is_some(), "placement"),
-            (self.sealed, "sealed"),
             (self.allow_atomic, "allow_atomic"),
             (self.allow_batched, "allow_batched"),
         ]);

@@ -92,8 +92,9 @@ impl Stream {
     fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, Halt> {
         if !self.is_midway() {
             let service = Arc::clone(&cx.service);
-            let config = Arc::new(config.checked(&self.tenant.terms().streams, pedantic)?);
+            let config = config.checked(&self.tenant.terms().streams, pedantic)?;
             StreamConfig::check_update(&self.config, &config)?;
+            let config = Arc::new(config.settle_seal());
             config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
             service.registry.begin_update(self.address, &config)?;
             self.ears.listen(&service, Some(&self.config), Some(&config));
@@ -117,6 +118,7 @@ impl Stream {
     }
 
     fn purge(&mut self, cx: &mut Context, request: &Purge) -> Result<u64, Halt> {
+        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
         refuse_if(self.config.deny_purge, ApiError::purge_denied)?;
         let (filter, totals) = (Filter::new(&request.filter), *self.store.totals());
         let end = request.before_seq.map_or(StreamSeq::MAX, StreamSeq);
@@ -161,6 +163,7 @@ impl Stream {
     }
 
     fn delete_message(&mut self, cx: &mut Context, seq: StreamSeq, erases: bool) -> Result<(), Halt> {
+        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
         refuse_if(self.config.deny_delete, ApiError::delete_denied)?;
         if !self.is_midway() {
             let is_beyond = seq > self.store.totals().last_seq && self.config.storage == Storage::File;
