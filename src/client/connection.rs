@@ -16,6 +16,8 @@ const RECORDS_BYTES: usize = 96 << 10;
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct ServerInfo {
+    pub server_id: String,
+    pub client_id: u64,
     pub version: String,
     pub max_payload: Option<usize>,
     pub tls_required: bool,

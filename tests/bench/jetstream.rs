@@ -56,6 +56,20 @@ fn publishing_runs_and_leaves_no_stream() {
 }
 
 #[test]
+fn a_bucket_is_put_to_and_read_back_and_a_wrong_ack_fails_the_run() {
+    let (_store, server) = start();
+    for scenario in ["kv-put --subjects 300", "kv-get --subjects 300", "kv-get --subjects 1"] {
+        let report = json_of(bench(&format!("{scenario} --warmup 0 --duration 150ms")).args(server.flags()));
+        assert_eq!(report["scenarios"][0]["measure"], "stream", "{scenario}");
+    }
+    // The first put after the 300 that fill the bucket.
+    let proxy = selective_proxy(server.port, "\"seq\":301", Tamper::Rewrite(":301", ":300"), 0);
+    let error = error_of(bench("kv-put --subjects 300 --warmup 0 --duration 50ms --server").arg(proxy));
+    assert!(error.contains("publish 301 was not acknowledged as it should be"), "{error}");
+    assert_eq!(stream_count(&server), 0);
+}
+
+#[test]
 fn a_run_ends_when_its_store_is_full() {
     let (_store, server) = start();
     let report =

@@ -24,7 +24,7 @@ fn fill_and_restart(venue: &Venue) -> Result<Outcome, String> {
     // Dropping a server sends it SIGKILL, and waits until it is gone.
     let (stream, filled) = venue.drive(venue.start()?, |setup| {
         let mut stream = Stream::create(venue.load, setup)?;
-        stream.store(setup).map(|filled| (stream, filled))
+        stream.fill(setup).map(|filled| (stream, filled))
     })?;
     let (setup, began, restarting) = (filling.elapsed(), SystemTime::now(), Instant::now());
     // A second attempt would hide a recovery that failed.

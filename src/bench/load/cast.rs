@@ -59,7 +59,9 @@ pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Cast, BenchError> {
         Kind::PubSub => casting.pub_sub()?,
         Kind::Request => casting.request()?,
         Kind::Idle => casting.idle()?,
-        Kind::Publish | Kind::Consume | Kind::Restart => unreachable!("a stream casts its own roles"),
+        Kind::Publish | Kind::Consume | Kind::Restart | Kind::Put | Kind::Get => {
+            unreachable!("a stream casts its own roles")
+        }
     }
     Ok(casting.cast)
 }

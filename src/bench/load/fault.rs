@@ -21,15 +21,18 @@ pub enum Fault {
     #[error("publish {expected} was not acknowledged before the timeout")]
     Unacknowledged { expected: u64 },
     #[error(
-        "{expected} publishes were acknowledged, but the stream holds {messages} messages, up to sequence {last_seq}"
+        "{expected} publishes were acknowledged, of which {kept} should be left, but the stream holds {messages} \
+         messages, up to sequence {last_seq}"
     )]
-    Count { expected: u64, messages: u64, last_seq: u64 },
+    Count { expected: u64, kept: u64, messages: u64, last_seq: u64 },
     #[error("the id of message {seq} was sent again, and was not reported as its duplicate")]
     IdForgotten { seq: u64 },
     #[error("{expected} messages were received, but the consumer counts {got} deliveries")]
     Deliveries { expected: u64, got: u64 },
     #[error("{expected} messages were acknowledged, but the consumer's ack floor stays at {got}")]
     AckFloor { expected: u64, got: u64 },
+    #[error("the get of `{key}` failed: {problem}")]
+    Get { key: String, problem: String },
     #[error("cannot {action}: {source}")]
     Api { action: &'static str, source: ClientError },
     #[error("the server broke off: {0}")]

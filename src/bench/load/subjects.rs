@@ -30,6 +30,10 @@ impl Rows {
     pub fn count(&self) -> usize {
         self.bytes.len() / self.width
     }
+
+    pub fn prefixed(&self, prefix: &[u8]) -> Self {
+        Self::build(self.count(), |row, index| row.extend(prefix.iter().chain(self.get(index))))
+    }
 }
 
 /// The subscriptions of one connection, and the messages that they bring.
@@ -62,6 +66,12 @@ impl Subjects {
             }
         });
         Self { root, groups, names }
+    }
+
+    /// `ROOT.keyINDEX`, as the keys of a bucket.
+    pub fn keys(root: &str, count: usize) -> Rows {
+        let width = digits_for(count);
+        Rows::build(count, |row, index| write!(row, "{root}.key{index:0width$}").expect("a Vec takes every write"))
     }
 
     /// Literal subscriptions on `count` of the subjects, spread evenly through the rotation.
@@ -109,8 +119,12 @@ fn sid(index: usize, count: usize) -> usize {
     first + index
 }
 
+fn digits_for(count: usize) -> usize {
+    (count - 1).max(1).ilog10() as usize + 1
+}
+
 fn push_token(subject: &mut Vec<u8>, index: usize, count: usize) {
-    let width = (count - 1).max(1).ilog10() as usize + 1;
+    let width = digits_for(count);
     write!(subject, ".{index:0width$}").expect("a Vec takes every write");
 }
 

@@ -52,12 +52,14 @@ pub fn load(scenario: &Scenario) -> String {
     }
     let (duration, warmup) = (show_nanos(scenario.duration.0 as f64), show_nanos(scenario.warmup.0 as f64));
     if scenario.kind.is_jetstream() {
-        facts.push(plural(scenario.subjects, "subject"));
+        facts.push(plural(scenario.subjects, if scenario.kind.is_key_value() { "key" } else { "subject" }));
         facts.extend(scenario.sync_interval.map(|interval| format!("sync_interval {interval}")));
     }
     facts.push(match scenario.kind {
         Kind::PubSub | Kind::Request | Kind::Idle => format!("{duration} after a warm-up of {warmup}"),
-        Kind::Publish => format!("{} in flight for {duration} after a warm-up of {warmup}", scenario.in_flight),
+        Kind::Publish | Kind::Put | Kind::Get => {
+            format!("{} in flight for {duration} after a warm-up of {warmup}", scenario.in_flight)
+        }
         Kind::Consume => format!(
             "{} messages, {} of {} at a time",
             scenario.messages,

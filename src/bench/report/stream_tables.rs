@@ -24,8 +24,9 @@ pub fn throughput(report: &Report) -> Option<Table> {
     Table::new(
         "JetStream throughput",
         &format!(
-            "Messages acknowledged per second of wall clock, as the median and range of the runs, with the server's \
-             CPU use and peak memory, and how busy the generator was. The page cache is not counted as memory.{}",
+            "Messages acknowledged, or gets answered, per second of wall clock, as the median and range of the runs, \
+             with the server's CPU use and peak memory, and how busy the generator was. The page cache is not counted \
+             as memory.{}",
             ratios_legend(report)
         ),
         [words("Scenario"), words("Server")].into_iter().chain(headings.map(figures)).collect(),

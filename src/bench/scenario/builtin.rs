@@ -41,6 +41,8 @@ const FILES: &[(&str, &str)] = scenarios![
     "js-one-default",
     "js-consume",
     "js-restart",
+    "kv-put",
+    "kv-get",
 ];
 
 pub fn all() -> impl Iterator<Item = Scenario> {
@@ -90,8 +92,8 @@ mod tests {
     #[test]
     fn groups_expand_without_repeats() {
         let selected = select(&["Quiet".into(), "targets".into()]).unwrap();
-        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (20, "quiet", "small"));
+        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (22, "quiet", "small"));
         let count = |group: &str| select(&[group.into()]).unwrap().len();
-        assert_eq!((count("jetstream"), count("core") + count("jetstream")), (8, count("all")));
+        assert_eq!((count("jetstream"), count("core") + count("jetstream")), (10, count("all")));
     }
 }

@@ -52,7 +52,8 @@ pub fn applies(key: &str, kind: Kind) -> bool {
         "connections" => matches!(kind, Kind::Request | Kind::Idle),
         "subjects" => kind == Kind::PubSub || kind.is_jetstream(),
         "sync_interval" | "store_max" => kind.is_jetstream(),
-        "in_flight" | "ids" => kind == Kind::Publish,
+        "in_flight" => kind == Kind::Publish || kind.is_key_value(),
+        "ids" => kind == Kind::Publish,
         "messages" => matches!(kind, Kind::Consume | Kind::Restart),
         "batch" | "pulls" => kind == Kind::Consume,
         "responders" => kind == Kind::Request,
@@ -120,6 +121,14 @@ fn check_stream(s: &Scenario) -> Result<(), Problem> {
             "store_max",
             format!("must hold {WINDOWS_PER_STORE_MIN} times the messages in flight, and holds {fitting}"),
         ),
+        Kind::Put => require(
+            fitting >= WINDOWS_PER_STORE_MIN * (s.in_flight + s.messages_filled()),
+            "store_max",
+            format!("must hold {WINDOWS_PER_STORE_MIN} times the keys and the puts in flight, and holds {fitting}"),
+        ),
+        Kind::Get => {
+            require(fitting >= s.messages_filled(), "store_max", format!("must hold every key, and holds {fitting}"))
+        }
         Kind::Consume | Kind::Restart => require(
             (1..=fitting).contains(&s.messages),
             "messages",

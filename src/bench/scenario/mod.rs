@@ -21,6 +21,8 @@ use super::units::{Bytes, Nanos, from_text};
 
 /// What a stored message is taken to need beside its payload and the prefix: the rest of its subject, and its record.
 const RECORD_OVERHEAD_BYTES: usize = 64;
+/// What stands in place of the prefix in a bucket's subjects.
+const BUCKET_PREFIX_BYTES: usize = "$KV.bench".len();
 /// What its id adds to that.
 const ID_OVERHEAD_BYTES: usize = 56;
 
@@ -70,9 +72,9 @@ pub struct Scenario {
     pub connections: usize,
     pub responders: usize,
 
-    /// Publishes to a stream that await their acknowledgement.
+    /// Publishes, puts or gets that await their answer.
     pub in_flight: u64,
-    /// Whether each of them has a `Nats-Msg-Id`.
+    /// Whether each publish has a `Nats-Msg-Id`.
     pub ids: bool,
     /// What a stream is filled with, before it is consumed or its server restarted.
     pub messages: u64,
@@ -138,10 +140,13 @@ pub enum Kind {
     Publish,
     Consume,
     Restart,
+    Put,
+    Get,
 }
 
 impl Kind {
-    const ALL: [Self; 6] = [Self::PubSub, Self::Request, Self::Idle, Self::Publish, Self::Consume, Self::Restart];
+    const ALL: [Self; 8] =
+        [Self::PubSub, Self::Request, Self::Idle, Self::Publish, Self::Consume, Self::Restart, Self::Put, Self::Get];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -151,11 +156,17 @@ impl Kind {
             Self::Publish => "js-publish",
             Self::Consume => "js-consume",
             Self::Restart => "js-restart",
+            Self::Put => "kv-put",
+            Self::Get => "kv-get",
         }
     }
 
     pub fn is_jetstream(self) -> bool {
-        matches!(self, Self::Publish | Self::Consume | Self::Restart)
+        matches!(self, Self::Publish | Self::Consume | Self::Restart) || self.is_key_value()
+    }
+
+    pub fn is_key_value(self) -> bool {
+        matches!(self, Self::Put | Self::Get)
     }
 }
 
@@ -228,14 +239,15 @@ impl Scenario {
             Kind::Idle => Measure::Footprint,
             Kind::PubSub if self.rate.is_some() || !self.sweep.rates.is_empty() => Measure::Latency,
             Kind::PubSub | Kind::Request => Measure::Throughput,
-            Kind::Publish | Kind::Consume => Measure::Stream,
+            Kind::Publish | Kind::Consume | Kind::Put | Kind::Get => Measure::Stream,
             Kind::Restart => Measure::Restart,
         }
     }
 
     /// An estimate, on the high side, of the disk space that one message takes.
     fn record_bytes(&self) -> u64 {
-        (self.size.0 + self.prefix.len() + RECORD_OVERHEAD_BYTES + usize::from(self.ids) * ID_OVERHEAD_BYTES) as u64
+        let prefix_bytes = if self.kind.is_key_value() { BUCKET_PREFIX_BYTES } else { self.prefix.len() };
+        (self.size.0 + prefix_bytes + RECORD_OVERHEAD_BYTES + usize::from(self.ids) * ID_OVERHEAD_BYTES) as u64
     }
 
     /// How many messages fit in `store_max`. Reply subjects and ids number them in 32 bits.
@@ -243,12 +255,17 @@ impl Scenario {
         (self.store_max.0 as u64 / self.record_bytes()).min(u32::MAX.into())
     }
 
+    /// What a stream is filled with, where that comes before the measurement.
+    pub fn messages_filled(&self) -> u64 {
+        if self.kind.is_key_value() { self.subjects as u64 } else { self.messages }
+    }
+
     /// The disk space that one run may need.
     pub fn stored_bytes_max(&self) -> u64 {
         match self.kind {
             Kind::PubSub | Kind::Request | Kind::Idle => 0,
-            Kind::Publish => self.store_max.0 as u64,
-            Kind::Consume | Kind::Restart => self.messages * self.record_bytes(),
+            Kind::Publish | Kind::Put => self.store_max.0 as u64,
+            Kind::Consume | Kind::Restart | Kind::Get => self.messages_filled() * self.record_bytes(),
         }
     }
 
@@ -260,7 +277,7 @@ impl Scenario {
     /// The connections that one run opens.
     pub fn connection_count(&self) -> usize {
         match self.kind {
-            Kind::Publish | Kind::Consume | Kind::Restart => 1,
+            Kind::Publish | Kind::Consume | Kind::Restart | Kind::Put | Kind::Get => 1,
             Kind::Idle => self.connections,
             Kind::Request => self.connections + self.responders,
             Kind::PubSub => {

@@ -20,7 +20,7 @@ pub struct Overrides {
     /// Publishers, each with subjects and subscribers of its own
     #[arg(long, value_name = "N", value_parser = parse_count)]
     publishers: Option<u64>,
-    /// Subjects in rotation
+    /// Subjects in rotation, or keys in a bucket
     #[arg(long, value_name = "N", value_parser = parse_count)]
     subjects: Option<u64>,
     /// Measured time of each run, such as 500ms or 10s
@@ -41,7 +41,7 @@ pub struct Overrides {
     /// Bytes on their way to subscribers, at which publishers wait
     #[arg(long, value_name = "SIZE")]
     window: Option<Bytes>,
-    /// Publishes to a stream that await their acknowledgement
+    /// Publishes to a stream, puts or gets that await their answer
     #[arg(long, value_name = "N", value_parser = parse_count)]
     in_flight: Option<u64>,
     /// Messages stored before a stream is consumed or its server restarted

@@ -31,9 +31,10 @@ pub struct Acks {
 }
 
 impl Acks {
-    pub fn new(stream: &str, inbox: &str) -> Self {
+    /// `stored` publishes have been acknowledged already.
+    pub fn new(stream: &str, inbox: &str, stored: u64) -> Self {
         let reply_prefix = format!("{inbox}.").into_bytes();
-        Self { stream: stream.into(), reply_prefix, count: 0, expected: Vec::new(), digits: 0..0 }
+        Self { stream: stream.into(), reply_prefix, count: stored, expected: Vec::new(), digits: 0..0 }
     }
 
     pub fn count(&self) -> u64 {
@@ -125,7 +126,7 @@ mod tests {
 
     /// How many acknowledgements were accepted, and how many of them had to be parsed.
     fn read(input: &str, last: u64) -> Result<(u64, u64), String> {
-        let (mut acks, mut input, mut parsed) = (Acks::new("S1", "in"), input.as_bytes(), 0);
+        let (mut acks, mut input, mut parsed) = (Acks::new("S1", "in", 0), input.as_bytes(), 0);
         loop {
             input = &input[acks.take_expected(input, last)..];
             let Ok(Some((ServerOp::Message(message), len))) = parse_op(input) else {

@@ -43,6 +43,23 @@ struct StoredMessage {
     data: String,
 }
 
+/// The stream that nats.go makes for a bucket with nothing but a name.
+fn bucket_config(name: &str, root: &str) -> Value {
+    json!({
+        "name": name,
+        "subjects": [format!("{root}.>")],
+        "retention": "limits",
+        "storage": "file",
+        "num_replicas": 1,
+        "max_msgs_per_subject": 1,
+        "discard": "new",
+        "duplicate_window": Duration::from_secs(120).as_nanos() as u64,
+        "deny_delete": true,
+        "allow_rollup_hdrs": true,
+        "allow_direct": true,
+    })
+}
+
 /// A connection for a few calls in a row. It answers PINGs only during a call, so it is not kept through a run.
 pub struct Admin<'a> {
     stream: &'a Stream<'a>,
@@ -64,7 +81,11 @@ impl<'a> Admin<'a> {
     pub fn create_stream(&mut self) -> Result<(), BenchError> {
         let Stream { name, root, scenario, .. } = self.stream;
         let filter = if scenario.subjects == 1 { root.clone() } else { format!("{root}.>") };
-        let config = json!({ "name": name, "subjects": [filter], "storage": "file" });
+        let config = if scenario.kind.is_key_value() {
+            bucket_config(name, root)
+        } else {
+            json!({ "name": name, "subjects": [filter], "storage": "file" })
+        };
         self.call::<IgnoredAny>("create the stream", &format!("STREAM.CREATE.{name}"), Some(config))?;
         Ok(())
     }
@@ -88,26 +109,29 @@ impl<'a> Admin<'a> {
         Ok(())
     }
 
-    /// Checks that the stream holds as many messages as were acknowledged, and that the last one reads back.
+    /// Checks that the stream holds as many messages as were acknowledged, or one for each key, and that the last one reads back.
     pub fn check_contents(&mut self) -> Result<(), BenchError> {
         let Stream { ref name, scenario, stored: expected, .. } = *self.stream;
         let info: StreamInfo = self.call("read the stream's state", &format!("STREAM.INFO.{name}"), None)?;
         let StreamState { messages, last_seq } = info.state;
-        if (messages, last_seq) != (expected, expected) {
-            return Err(Fault::Count { expected, messages, last_seq }.into());
+        let kept = if scenario.kind.is_key_value() { expected.min(scenario.subjects as u64) } else { expected };
+        if (messages, last_seq) != (kept, expected) {
+            return Err(Fault::Count { expected, kept, messages, last_seq }.into());
         }
         let last = json!({ "seq": expected });
         let Found { message } = self.call("read the last message", &format!("STREAM.MSG.GET.{name}"), Some(last))?;
         let mut sent = vec![stamp::FILLER; scenario.size.0];
         stamp::put_seq(&mut sent, expected);
         let require = |holds: bool, part| if holds { Ok(()) } else { Err(Fault::Damaged { expected, part }) };
-        require(message.subject.as_bytes() == frames::subject(&self.stream.subjects().names, expected), "subject")?;
+        let subjects = self.stream.subjects();
+        let subject = subjects.get(self.stream.order().index(expected, subjects.count()));
+        require(message.subject.as_bytes() == subject, "subject")?;
         Ok(require(message.data == BASE64_STANDARD.encode(sent), "payload")?)
     }
 
     /// Publishes the last id again, which shows whether the server did the work of remembering ids.
     pub fn check_last_id_is_known(&mut self, id_prefix: &str) -> Result<(), BenchError> {
-        let (seq, subjects) = (self.stream.stored, self.stream.subjects().names);
+        let (seq, subjects) = (self.stream.stored, self.stream.subjects());
         let (subject, headers) = (frames::subject(&subjects, seq), frames::id_headers(id_prefix, seq));
         let ack: Ack = self.request("repeat a message id", subject, &headers, b"")?;
         if ack.duplicate && ack.seq == seq { Ok(()) } else { Err(Fault::IdForgotten { seq }.into()) }

@@ -1,4 +1,4 @@
-//! The publishes of a stream. Message `n`, counted from 1, is meant to get sequence `n`: it carries that number in its
+//! The requests to a stream. Message `n`, counted from 1, is meant to get sequence `n`: it carries that number in its
 //! payload, its reply subject and its id. Frames are rendered once, and patched in place for each write.
 
 use crate::bench::load::stamp;
@@ -28,9 +28,30 @@ pub fn id_headers(id_prefix: &str, seq: u64) -> Vec<u8> {
     [b"NATS/1.0\r\nNats-Msg-Id: ", id_prefix.as_bytes(), &token(seq), b"\r\n\r\n"].concat()
 }
 
-/// The subject of message `seq`.
+/// How messages are dealt out to subjects.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Rotation,
+    /// Each subject once, and from then on as if at random. In rotation, a put would always replace the oldest message
+    /// and a get would read the log from end to end, which no application's keys do.
+    Scattered,
+}
+
+impl Order {
+    /// Which of `count` subjects message `seq` has.
+    #[inline(always)]
+    pub fn index(self, seq: u64, count: usize) -> usize {
+        if self == Self::Scattered && seq > count as u64 {
+            fastrand::Rng::with_seed(seq.wrapping_mul(0x9e37_79b9_7f4a_7c15)).usize(..count)
+        } else {
+            ((seq - 1) % count as u64) as usize
+        }
+    }
+}
+
+/// The subject of message `seq`, in rotation.
 pub fn subject(subjects: &Rows, seq: u64) -> &[u8] {
-    subjects.get(((seq - 1) % subjects.count() as u64) as usize)
+    subjects.get(Order::Rotation.index(seq, subjects.count()))
 }
 
 pub struct Frames {
@@ -42,11 +63,12 @@ pub struct Frames {
     id_at: Option<usize>,
     payload_at: usize,
     subjects: Rows,
+    order: Order,
     made: u64,
 }
 
 impl Frames {
-    /// Acknowledgements come to `INBOX.*`.
+    /// Answers come to `INBOX.*`. A `size` of 0 makes requests without a stamp.
     pub fn new(subjects: Rows, inbox: &str, id_prefix: Option<&str>, size: usize, in_flight: u64) -> Self {
         let headers = id_prefix.map(|prefix| id_headers(prefix, 0)).unwrap_or_default();
         let (op, lengths) = match headers.len() {
@@ -64,8 +86,14 @@ impl Frames {
             id_at: id_prefix.map(|_| head.len() - b"\r\n\r\n".len() - TOKEN_BYTES),
             payload_at: head.len(),
             subjects,
+            order: Order::Rotation,
             made: 0,
         }
+    }
+
+    /// Goes on in this order, from the message after `made`.
+    pub fn in_order(self, order: Order, made: u64) -> Self {
+        Self { order, made, ..self }
     }
 
     pub fn made(&self) -> u64 {
@@ -76,9 +104,13 @@ impl Frames {
     pub fn make(&mut self, count: u64) -> &[u8] {
         let len = (count as usize * self.frame_len).min(self.bytes.len());
         let (width, names) = (self.subjects.width, &self.subjects.bytes[..]);
-        let (mut seq, mut name_at) = (self.made, (self.made % self.subjects.count() as u64) as usize * width);
+        let (subject_count, is_stamped) = (self.subjects.count(), self.payload_at < self.frame_len - 2);
+        let (mut seq, mut name_at) = (self.made, (self.made % subject_count as u64) as usize * width);
         for frame in self.bytes[..len].chunks_exact_mut(self.frame_len) {
             seq += 1;
+            if self.order == Order::Scattered {
+                name_at = Order::Scattered.index(seq, subject_count) * width;
+            }
             frame[self.subject_at..][..width].copy_from_slice(&names[name_at..][..width]);
             name_at = if name_at + width == names.len() { 0 } else { name_at + width };
             let token = token(seq);
@@ -86,7 +118,9 @@ impl Frames {
             if let Some(id_at) = self.id_at {
                 frame[id_at..][..TOKEN_BYTES].copy_from_slice(&token);
             }
-            stamp::put_seq(&mut frame[self.payload_at..self.frame_len - 2], seq);
+            if is_stamped {
+                stamp::put_seq(&mut frame[self.payload_at..self.frame_len - 2], seq);
+            }
         }
         self.made = seq;
         &self.bytes[..len]
@@ -103,6 +137,15 @@ mod tests {
         for seq in [0, 9, 10, 0xff, 0x0123_4567, 0x89ab_cdef, 0x1_ffff_fffe] {
             assert_eq!(token(seq), format!("{:08x}", seq as u32).as_bytes());
         }
+    }
+
+    #[test]
+    fn a_scattered_order_reaches_each_subject_once_and_then_all_of_them_evenly() {
+        let indexes = |seqs: std::ops::RangeInclusive<u64>| seqs.map(|seq| Order::Scattered.index(seq, 10));
+        assert!(indexes(1..=10).eq(0..10));
+        let mut pairs = [[0; 10]; 10];
+        indexes(11..=20_010).zip(indexes(12..=20_011)).for_each(|(one, next)| pairs[one][next] += 1);
+        assert!(pairs.as_flattened().iter().all(|count| (140..260).contains(count)), "{pairs:?}");
     }
 
     #[test]

@@ -64,7 +64,7 @@ impl Puller {
     pub fn new(stream: &Stream, inbox: &str, timeout: Duration) -> Self {
         let (scenario, name) = (stream.scenario, &stream.name);
         Self {
-            subjects: stream.subjects().names,
+            subjects: stream.subjects(),
             size: scenario.size.0,
             line_end: format!(" {}\r\n", scenario.size.0).into_bytes(),
             pull_head: format!("PUB $JS.API.CONSUMER.MSG.NEXT.{name}.{CONSUMER} {inbox}.pull"),
