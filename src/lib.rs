@@ -19,6 +19,7 @@ pub mod cli;
 mod client;
 mod config;
 mod cpu_list;
+mod dissect;
 mod driver;
 mod ids;
 mod jetstream;
@@ -46,6 +47,9 @@ pub use server::{Broker, ReloadError, StartError};
 #[doc(hidden)]
 pub mod internals {
     pub use crate::config::read_in_memory;
+    pub use crate::dissect::fuzz::{
+        assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
+    };
     pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
     pub use crate::jetstream::fuzz::{assert_notes_are_read_soundly, assert_requests_are_judged_soundly};
     pub use crate::mesh::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};

@@ -132,7 +132,7 @@ pub(super) fn command() -> Command {
     let signal = valued("signal", "SIGNAL[=PID]").visible_alias("sl").help_heading(GENERAL);
     Command::new("corelay")
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .override_usage("corelay [FLAGS]\n       corelay bench --help\n       corelay store check DIR\n       corelay completions SHELL")
+        .override_usage("corelay [FLAGS]\n       corelay bench --help\n       corelay dissect FILE\n       corelay store check DIR\n       corelay completions SHELL")
         .after_help(AFTER_HELP)
         .no_binary_name(true)
         .disable_help_flag(true)

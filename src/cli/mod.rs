@@ -5,6 +5,7 @@
 
 mod bench;
 mod completions;
+mod dissect;
 mod flags;
 mod go_style;
 mod read_only_disk;
@@ -21,13 +22,14 @@ use crate::server;
 use crate::transport::Transports;
 use flags::Action;
 
-const SUBCOMMANDS: [&str; 3] = ["bench", "store", "completions"];
+const SUBCOMMANDS: [&str; 4] = ["bench", "dissect", "store", "completions"];
 
 /// Runs the `corelay` command.
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     match arguments.split_first() {
         Some((command, rest)) if command == "bench" => bench::main(rest.to_vec()),
+        Some((command, rest)) if command == "dissect" => dissect::main(rest.to_vec()),
         Some((command, rest)) if command == "store" => store::main(rest.to_vec()),
         Some((command, rest)) if command == "completions" => completions::main(rest.to_vec()),
         _ => serve(arguments),

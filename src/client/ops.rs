@@ -1,11 +1,10 @@
 //! Reads a server's operations in place, with no allocation, however the bytes were split on their way.
 
 use super::{ClientError, printable};
+use crate::protocol::DeliveryLine;
 
 /// INFO is the longest line; a large cluster's list of addresses stays far below this.
 const LINE_BYTES_MAX: usize = 1 << 20;
-/// Above the 64 MiB that NATS servers can be configured to carry.
-const MESSAGE_BYTES_MAX: usize = 128 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ServerOp<'a> {
@@ -62,11 +61,15 @@ pub fn parse_op(input: &[u8]) -> Result<Option<(ServerOp<'_>, usize)>, ProtocolE
     let (name, args) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
     let is = |expected: &[u8]| name.eq_ignore_ascii_case(expected);
     let op = if is(b"MSG") || is(b"HMSG") {
-        let head = Head::parse(args, is(b"HMSG")).ok_or_else(|| ProtocolError::Malformed(printable(line)))?;
+        let head = DeliveryLine::parse(args, is(b"HMSG")).ok_or_else(|| ProtocolError::Malformed(printable(line)))?;
         let end = line_len + head.total_len;
         return match input.get(end..end + 2) {
             None => Ok(None),
-            Some(b"\r\n") => Ok(Some((ServerOp::Message(head.with_body(&input[line_len..end])), end + 2))),
+            Some(b"\r\n") => {
+                let (headers, payload) = input[line_len..end].split_at(head.headers_len);
+                let message = Message { subject: head.subject, sid: head.sid, reply: head.reply, headers, payload };
+                Ok(Some((ServerOp::Message(message), end + 2)))
+            }
             Some(_) => Err(ProtocolError::WrongLength(printable(line))),
         };
     } else if is(b"PING") {
@@ -84,43 +87,6 @@ pub fn parse_op(input: &[u8]) -> Result<Option<(ServerOp<'_>, usize)>, ProtocolE
         return Err(ProtocolError::Malformed(printable(line)));
     };
     Ok(Some((op, line_len)))
-}
-
-/// The arguments of a MSG or HMSG line.
-struct Head<'a> {
-    subject: &'a [u8],
-    sid: &'a [u8],
-    reply: Option<&'a [u8]>,
-    headers_len: usize,
-    total_len: usize,
-}
-
-impl<'a> Head<'a> {
-    fn parse(args: &'a [u8], has_headers: bool) -> Option<Self> {
-        let mut fields = args.split(u8::is_ascii_whitespace).filter(|field| !field.is_empty());
-        let (subject, sid) = (fields.next()?, fields.next()?);
-        let total_len = parse_len(fields.next_back()?)?;
-        let headers_len = if has_headers { parse_len(fields.next_back()?)? } else { 0 };
-        let reply = fields.next();
-        (fields.next().is_none() && headers_len <= total_len).then_some(Self {
-            subject,
-            sid,
-            reply,
-            headers_len,
-            total_len,
-        })
-    }
-
-    fn with_body(self, body: &'a [u8]) -> Message<'a> {
-        let (headers, payload) = body.split_at(self.headers_len);
-        Message { subject: self.subject, sid: self.sid, reply: self.reply, headers, payload }
-    }
-}
-
-fn parse_len(digits: &[u8]) -> Option<usize> {
-    digits.iter().try_fold(0, |len: usize, &digit| {
-        digit.is_ascii_digit().then(|| len * 10 + usize::from(digit - b'0')).filter(|&len| len <= MESSAGE_BYTES_MAX)
-    })
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::ProtocolError;
 
-const SECRET_FIELDS: [&str; 6] = ["pass", "auth_token", "jwt", "sig", "proxy_sig", "nkey"];
+pub const SECRET_FIELDS: [&str; 6] = ["pass", "auth_token", "jwt", "sig", "proxy_sig", "nkey"];
 
 /// The defaults apply to a client that sends no `CONNECT` too, such as a person at a terminal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

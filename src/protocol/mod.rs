@@ -4,6 +4,7 @@ mod connect;
 mod decoder;
 mod errors;
 mod info;
+mod line;
 mod message;
 mod parse;
 mod parting;
@@ -11,10 +12,11 @@ mod run;
 
 pub mod split_check;
 
-pub use connect::{ConnectOptions, Credentials, Introduction, redact_connect};
+pub use connect::{ConnectOptions, Credentials, Introduction, SECRET_FIELDS, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
 pub use info::{API_LEVEL, Greeting, NATS_VERSION, ServerInfo};
+pub use line::{ControlLine, DeliveryLine, Sender, Verb};
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
 pub use parting::Parting;

@@ -114,7 +114,7 @@ pub(super) fn size_and_line_end(input: &[u8]) -> Option<(usize, &[u8])> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Name {
+pub(super) enum Name {
     Pub,
     HPub,
     Sub,
@@ -176,7 +176,7 @@ pub(super) fn parse<'a>(
 }
 
 /// Fails at the first byte that no name has, so that a stray HTTP or TLS client is not kept waiting.
-fn parse_name(input: &[u8]) -> Result<Option<(Name, usize)>, ProtocolError> {
+pub(super) fn parse_name(input: &[u8]) -> Result<Option<(Name, usize)>, ProtocolError> {
     for (text, name, needs_blank) in NAMES {
         if !text.iter().zip(input).all(|(wanted, byte)| *wanted == byte.to_ascii_uppercase()) {
             continue;
@@ -191,16 +191,20 @@ fn parse_name(input: &[u8]) -> Result<Option<(Name, usize)>, ProtocolError> {
 }
 
 /// What the control line of a `PUB` or `HPUB` says.
-struct PubLine<'a> {
+pub(super) struct PubLine<'a> {
     is_hpub: bool,
-    subject: &'a [u8],
-    reply: &'a [u8],
-    shape: Shape,
+    pub subject: &'a [u8],
+    pub reply: &'a [u8],
+    pub shape: Shape,
     /// The length of the arguments, if they are spelled as a delivery spells them.
     plain_len: Option<usize>,
 }
 
-fn parse_pub_line<'a>(arguments: &'a [u8], is_hpub: bool, limits: &ParseLimits) -> Result<PubLine<'a>, ProtocolError> {
+pub(super) fn parse_pub_line<'a>(
+    arguments: &'a [u8],
+    is_hpub: bool,
+    limits: &ParseLimits,
+) -> Result<PubLine<'a>, ProtocolError> {
     let name = if is_hpub { "HPUB" } else { "PUB" };
     let (words, count) = split::<4>(arguments, is_blank);
     let (subject, reply, header_size, size): (_, &[u8], &[u8], _) = match (is_hpub, count) {
@@ -247,7 +251,7 @@ impl<'a> PubLine<'a> {
     }
 }
 
-fn parse_sub(arguments: &[u8]) -> Result<Op<'_>, ProtocolError> {
+pub(super) fn parse_sub(arguments: &[u8]) -> Result<Op<'_>, ProtocolError> {
     match split(arguments, is_blank_or_return) {
         ([filter, sid, _], 2) => Ok(Op::Sub { filter, queue: None, sid }),
         ([filter, queue, sid], 3) => Ok(Op::Sub { filter, queue: Some(queue), sid }),
@@ -263,7 +267,7 @@ fn parse_unsub(arguments: &[u8]) -> Result<Op<'_>, ProtocolError> {
 }
 
 /// The first `N` words, and how many there are in all.
-fn split<const N: usize>(arguments: &[u8], separates: impl Fn(u8) -> bool) -> ([&[u8]; N], usize) {
+pub(super) fn split<const N: usize>(arguments: &[u8], separates: impl Fn(u8) -> bool) -> ([&[u8]; N], usize) {
     let (mut words, mut count) = ([&b""[..]; N], 0);
     for word in arguments.split(|&byte| separates(byte)).filter(|word| !word.is_empty()) {
         if let Some(place) = words.get_mut(count) {
@@ -281,7 +285,7 @@ fn parse_size(digits: &[u8]) -> Option<u32> {
     digits.iter().try_fold(0, |size, digit| digit.is_ascii_digit().then(|| size * 10 + u32::from(digit - b'0')))
 }
 
-fn is_blank(byte: u8) -> bool {
+pub(super) fn is_blank(byte: u8) -> bool {
     byte == b' ' || byte == b'\t'
 }
 

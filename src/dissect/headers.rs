@@ -1,0 +1,77 @@
+//! Reads a header block in place, as far as it makes sense: a line without a colon is passed over.
+
+use memchr::memchr;
+
+use super::secrets;
+
+#[derive(Clone, Copy)]
+pub struct Headers<'a> {
+    first_line: &'a [u8],
+    rest: &'a [u8],
+    shows_secrets: bool,
+}
+
+pub struct Header<'a> {
+    pub name: &'a [u8],
+    pub value: &'a [u8],
+    /// The whole line, or only the name where the value is masked.
+    pub line: &'a [u8],
+}
+
+impl<'a> Headers<'a> {
+    pub fn new(block: &'a [u8], shows_secrets: bool) -> Self {
+        let (first_line, rest) =
+            if block.starts_with(b"NATS/") { split_at_byte(block, b'\n') } else { (&b""[..], block) };
+        Self { first_line: first_line.trim_ascii_end(), rest, shows_secrets }
+    }
+
+    /// Such as `NATS/1.0`.
+    pub fn version(&self) -> Option<&'a [u8]> {
+        Some(split_at_byte(self.first_line, b' ').0).filter(|version| !version.is_empty())
+    }
+
+    pub fn major_and_minor(&self) -> Option<(u64, u64)> {
+        let (major, minor) = split_at_byte(self.version()?.strip_prefix(b"NATS/")?, b'.');
+        number(major).zip(number(minor))
+    }
+
+    fn status_and_description(&self) -> (&'a [u8], &'a [u8]) {
+        split_at_byte(split_at_byte(self.first_line, b' ').1.trim_ascii_start(), b' ')
+    }
+
+    pub fn status(&self) -> Option<u64> {
+        number(self.status_and_description().0)
+    }
+
+    pub fn description(&self) -> Option<&'a [u8]> {
+        Some(self.status_and_description().1.trim_ascii_start()).filter(|text| !text.is_empty())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Header<'a>> + use<'a> {
+        let (mut rest, shows_secrets) = (self.rest, self.shows_secrets);
+        std::iter::from_fn(move || {
+            while !rest.is_empty() {
+                let line;
+                (line, rest) = split_at_byte(rest, b'\n');
+                let line = line.strip_suffix(b"\r").unwrap_or(line);
+                let Some(colon) = line.iter().position(|&byte| byte == b':') else { continue };
+                let name = &line[..colon];
+                return Some(if shows_secrets || !secrets::is_secret_header(name) {
+                    Header { name, value: line[colon + 1..].trim_ascii_start(), line }
+                } else {
+                    Header { name, value: secrets::MASK.as_bytes(), line: name }
+                });
+            }
+            None
+        })
+    }
+}
+
+fn split_at_byte(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
+    memchr(separator, bytes).map_or((bytes, b""), |at| (&bytes[..at], &bytes[at + 1..]))
+}
+
+fn number(digits: &[u8]) -> Option<u64> {
+    let is_number = (1..=9).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
+    is_number.then(|| digits.iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))
+}

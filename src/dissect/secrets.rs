@@ -1,0 +1,50 @@
+//! Says what counts as a credential. Applications' own payloads are not searched for any.
+
+use serde_json::{Map, Value};
+
+use crate::protocol::SECRET_FIELDS;
+
+pub const MASK: &str = "[REDACTED]";
+
+/// Beside the protocol's own names: a client that misnames an option has still sent its secret.
+const SECRET_WORDS: [&str; 5] = ["pass", "token", "secret", "seed", "jwt"];
+const SECRET_HEADERS: [&str; 6] =
+    ["Authorization", "Proxy-Authorization", "Cookie", "Set-Cookie", "X-Api-Key", "X-Auth-Token"];
+
+pub fn is_secret_header(name: &[u8]) -> bool {
+    let name = name.trim_ascii();
+    SECRET_HEADERS.iter().any(|secret| name.eq_ignore_ascii_case(secret.as_bytes()))
+}
+
+/// An auth callout carries the whole CONNECT of another client.
+pub fn is_secret_payload(subject: &[u8]) -> bool {
+    subject == b"$SYS.REQ.USER.AUTH"
+}
+
+fn is_secret_option(name: &str) -> bool {
+    let has = |word: &str| name.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()));
+    SECRET_FIELDS.iter().any(|secret| name.eq_ignore_ascii_case(secret)) || SECRET_WORDS.into_iter().any(has)
+}
+
+/// Masks at any depth, which the JSON parser has bounded. That an option is empty is no secret.
+pub fn mask(options: &mut Map<String, Value>) {
+    for (name, value) in options {
+        let is_blank = value.is_null() || value.is_boolean() || value.as_str() == Some("");
+        if !is_blank && is_secret_option(name) { *value = MASK.into() } else { mask_within(value) }
+    }
+}
+
+fn mask_within(value: &mut Value) {
+    match value {
+        Value::Object(options) => mask(options),
+        Value::Array(values) => values.iter_mut().for_each(mask_within),
+        Value::String(text) => {
+            if let Some((scheme, rest)) = text.split_once("://")
+                && let Some((_login, host)) = rest.rsplit_once('@')
+            {
+                *text = format!("{scheme}://{MASK}@{host}");
+            }
+        }
+        _ => {}
+    }
+}
