@@ -10,7 +10,7 @@ use super::consumer::Progress;
 use super::schema::directives::{Directives, Rollup, Ttl};
 use super::schema::{
     Ack, AckSubject, ApiError, Body, ConsumerConfig, ConsumerDefaults, Lookup, Pattern, PubAck, PublishHeaders,
-    PullRequest, Request, StreamConfig, StreamDefaults, Timestamp, direct, headers,
+    PullRequest, Request, StreamConfig, StreamDefaults, direct, headers,
 };
 use super::stream::Saved;
 use crate::store::fuzz::{FOLDER, stream_with_notes};
@@ -58,9 +58,9 @@ fn judge(body: Body) -> Result<(), ApiError> {
         Body::StreamCreate { config, pedantic } | Body::StreamUpdate { config, pedantic } => {
             assert_is_settled(*config, |config| config.checked(&StreamDefaults::default(), pedantic))
         }
-        Body::ConsumerCreate { config, pedantic, .. } => assert_is_settled(*config, |it| {
-            it.checked(&STREAM, &ConsumerDefaults::default(), pedantic, Timestamp(SECOND))
-        }),
+        Body::ConsumerCreate { config, pedantic, .. } => {
+            assert_is_settled(*config, |it| it.checked(&STREAM, &ConsumerDefaults::default(), pedantic))
+        }
         Body::MessageGet(get) => {
             assert_is_valid(&get.lookup);
             Ok(())

@@ -99,6 +99,17 @@ impl Router {
         any
     }
 
+    /// Whether such a subscriber, in no queue group, would get a message to `subject`.
+    pub fn has_plain(&self, shard: ShardId, account: AccountId, subject: &[u8], is_it: fn(&Target) -> bool) -> bool {
+        let (mut any, mut walk) = (false, Walk::default());
+        self.tries.read(shard, |tries| {
+            if let Some(trie) = tries.by_account.get(account.index()) {
+                trie.for_each_match(subject, &mut walk, |interest| any |= interest.plain.entries().iter().any(is_it));
+            }
+        });
+        any
+    }
+
     /// Somebody who subscribes to exactly `filter`, in this queue group or, if it is empty, in none. An import is nobody.
     pub fn subscriber(&self, shard: ShardId, account: AccountId, filter: &[u8], group: &[u8]) -> Option<Target> {
         self.tries.read(shard, |tries| {

@@ -46,7 +46,7 @@ impl Store {
 
     /// The first message at or after `from` that is wanted. `from` moves up to it, or as far as the search came.
     #[inline]
-    pub(super) fn scan(
+    pub fn scan(
         &self,
         from: &mut StreamSeq,
         cost_each: u32,

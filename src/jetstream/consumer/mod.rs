@@ -1,25 +1,32 @@
 //! A consumer: a position in a stream, and the readers that it is shared between. Its stream drives it.
 
+mod courier;
+mod info;
+mod lanes;
+mod letters;
 mod pending;
 mod progress;
 mod pulls;
 mod push;
+mod replay;
 mod roster;
 
 use std::collections::VecDeque;
 
+use self::courier::Courier;
+pub use self::letters::Letter;
 use self::pending::PENDING_MAX;
 pub use self::pending::Unacked;
 pub use self::progress::Progress;
-pub use self::pulls::{Inbox, Pull};
+pub use self::pulls::{Inbox, Pin, Pull};
 pub use self::push::Push;
+pub use self::replay::Replay;
 pub use self::roster::{ConsumerId, Roster};
 use super::Service;
 use super::address::{Address, Door};
-use super::schema::response::{ConsumerInfo, Position};
-use super::schema::{AckPolicy, AckSubject, ConsumerConfig, PullRequest, Timestamp};
+use super::schema::{AckPolicy, AckSubject, ConsumerConfig, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp};
 use crate::ids::StreamSeq;
-use crate::store::{Cursor, Filter, MILLISECOND, Nanos};
+use crate::store::{Cursor, Filter, Found, MILLISECOND, Nanos, Store};
 
 /// A pull consumer outlives its `inactive_threshold` by this, so that a client which pulls at just that pace keeps it.
 const INACTIVITY_GRACE: Nanos = 250 * MILLISECOND;
@@ -44,6 +51,15 @@ pub struct Consumer {
     pub active_at: Nanos,
     /// No pending message is due before this.
     pub redeliver_at: Option<Nanos>,
+    /// One from the disk starts with its first timer.
+    pub has_started: bool,
+    /// The end of its pause, until that has been announced.
+    pub resumes_at: Option<Nanos>,
+    pub pin: Option<Box<Pin>>,
+    /// `None` once it has caught up.
+    pub replay: Option<Replay>,
+    /// `None` unless it has dead letters.
+    pub courier: Option<Box<Courier>>,
 }
 
 impl Consumer {
@@ -52,6 +68,11 @@ impl Consumer {
             filter: Filter::new(config.filters()),
             ack_prefix: AckSubject::prefix(stream, &config.name),
             config_json: serde_json::to_vec(&config).expect("a config serializes"),
+            courier: config.dead_letter_subject().map(|subject| Box::new(Courier::new(subject))),
+            resumes_at: config.pause_until.map(|until| until.0),
+            has_started: false,
+            pin: None,
+            replay: None,
             config,
             created,
             latest_until,
@@ -85,6 +106,116 @@ impl Consumer {
         std::mem::swap(&mut self.progress, &mut old.progress);
         std::mem::swap(&mut self.pulls, &mut old.pulls);
         std::mem::swap(&mut self.push, &mut old.push);
+        (self.has_started, self.resumes_at, self.replay) = (old.has_started, old.resumes_at, old.replay.take());
+        match (&mut self.courier, old.courier.take()) {
+            (Some(new), Some(old)) if new.subject == old.subject => *new = old,
+            (Some(_), _) => {}
+            (None, _) => self.progress.give_up_letters(),
+        }
+        let ConsumerConfig { priority_policy, priority_groups, .. } = &self.config;
+        let pins = *priority_policy == PriorityPolicy::PinnedClient;
+        self.pin = old.pin.take().filter(|pin| pins && priority_groups.contains(&pin.group));
+        for Pull { claim, .. } in &mut self.pulls {
+            let name = claim.group.map(|place| &old.config.priority_groups[place as usize]);
+            claim.group = priority_groups.iter().position(|group| Some(group) == name).map(|place| place as u32);
+        }
+        if *priority_policy == PriorityPolicy::Prioritized {
+            self.pulls.make_contiguous().sort_by_key(|pull| pull.claim.rank());
+        }
+    }
+
+    /// For one that is new, or back from the disk. `last_seq` is its stream's.
+    pub fn start(&mut self, now: Nanos, last_seq: StreamSeq) {
+        self.has_started = true;
+        self.resumes_at.take_if(|at| *at <= now);
+        let replays = self.config.replay_policy == ReplayPolicy::Original && self.progress.delivered.seq < last_seq;
+        self.replay = replays.then(|| Replay::new(last_seq));
+    }
+
+    pub fn pause(&mut self, now: Nanos, until: Option<Timestamp>) {
+        self.config.set_pause(until);
+        self.config_json = serde_json::to_vec(&self.config).expect("a config serializes");
+        self.resumes_at = until.map(|until| until.0).filter(|&at| at > now);
+    }
+
+    /// Has its lanes follow its config. Unless nothing is pending or held, a recount must come before it delivers.
+    pub fn begin_recount(&mut self) {
+        self.progress.begin_recount(self.config.max_ack_pending_per_subject(), &self.filter);
+    }
+
+    /// Puts a pull behind those that are to be served before it.
+    #[inline]
+    pub fn queue_pull(&mut self, pull: Pull) {
+        if self.config.priority_policy == PriorityPolicy::Prioritized {
+            self.pulls.insert(self.pulls.partition_point(|other| other.claim.rank() <= pull.claim.rank()), pull);
+        } else {
+            self.pulls.push_back(pull);
+        }
+    }
+
+    /// Has the first pull make way for the others of its standing.
+    #[inline]
+    pub fn rotate_pulls(&mut self) {
+        match self.config.priority_policy {
+            PriorityPolicy::Prioritized => self.pulls.pop_front().into_iter().for_each(|pull| self.queue_pull(pull)),
+            _ => self.pulls.rotate_left(1),
+        }
+    }
+
+    /// The messages that it has yet to deliver for the first time. It must have its cursor.
+    #[inline]
+    pub fn undelivered_count(&self) -> u64 {
+        self.cursor.as_ref().map_or(0, Cursor::left) + self.progress.lanes.as_ref().map_or(0, |it| it.held_count())
+    }
+
+    /// Moves beyond a message that has had its first delivery.
+    #[inline]
+    pub fn pass(&mut self, store: &Store, found: &Found) {
+        let (entry, was_held) = (&found.entry, self.holds(store, found));
+        self.cursor.iter_mut().filter(|_| !was_held).for_each(|cursor| cursor.pass(entry.seq));
+        self.progress.lanes.iter_mut().for_each(|lanes| lanes.add_pending(store.subject(entry.subject), entry.seq));
+        self.replay.iter_mut().for_each(|replay| replay.handle_delivered(entry.time));
+    }
+
+    /// It has caught up once it has to wait, with all delivered that was there at the start.
+    #[inline]
+    pub fn end_replay_if_caught_up(&mut self) {
+        if let Some(Replay { until, .. }) = self.replay
+            && (self.undelivered_count() == 0 || self.progress.delivered.seq >= until && !self.has_reader())
+        {
+            self.replay = None;
+        }
+    }
+
+    /// The dead letter to send now.
+    pub fn next_letter(&mut self) -> Option<StreamSeq> {
+        self.courier.as_mut()?.next(self.progress.letters().unwrap_or(&Default::default()))
+    }
+
+    #[inline]
+    pub fn has_letters_to_send(&self) -> bool {
+        self.courier.as_ref().is_some_and(|courier| courier.has_work())
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.has_reader() || self.has_letters_to_send()
+    }
+
+    /// A message that matches its filter is about to leave the store.
+    #[inline]
+    pub fn handle_removed(&mut self, store: &Store, Found { entry, .. }: &Found) {
+        self.cursor.iter_mut().for_each(|cursor| cursor.handle_removed(entry.seq));
+        self.progress.cancel_letter(entry.seq);
+        if let Some(lanes) = &mut self.progress.lanes {
+            lanes.handle_removed(store.subject(entry.subject), entry.seq);
+        }
+    }
+
+    /// Whether it has passed over this message, and has yet to deliver it.
+    #[inline]
+    pub fn holds(&self, store: &Store, Found { entry, .. }: &Found) -> bool {
+        self.progress.lanes.as_ref().is_some_and(|lanes| lanes.holds(store.subject(entry.subject), entry.seq))
     }
 
     #[inline]
@@ -106,8 +237,9 @@ impl Consumer {
 
     /// Whether a stream that keeps messages for its consumers must keep this one, which matches the filter.
     #[inline]
-    pub fn needs(&self, seq: StreamSeq) -> bool {
-        seq > self.progress.delivered.seq || self.progress.is_unsettled(seq)
+    pub fn needs(&self, store: &Store, found: &Found) -> bool {
+        let (seq, progress) = (found.entry.seq, &self.progress);
+        seq > progress.delivered.seq || progress.is_unsettled(seq) || progress.owes(seq) || self.holds(store, found)
     }
 
     /// How long an ack may take after this many deliveries.
@@ -145,32 +277,9 @@ impl Consumer {
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        let own = [self.redeliver_at, self.heartbeat_at(), self.expires_at()];
+        let pin = self.pin.as_ref().map(|pin| pin.expires_at);
+        let letters = self.courier.as_ref().and_then(|courier| courier.deadline());
+        let own = [self.redeliver_at, self.heartbeat_at(), self.expires_at(), self.resumes_at, pin, letters];
         own.into_iter().flatten().chain(self.pulls.iter().filter_map(Pull::deadline)).min()
-    }
-
-    /// It must have its cursor.
-    pub fn info(&self, stream: &str, now: Nanos) -> ConsumerInfo {
-        let Progress { delivered, floor, .. } = self.progress;
-        let [delivered, ack_floor] = [delivered, floor].map(|mark| Position {
-            consumer_seq: mark.consumer_seq.0,
-            stream_seq: mark.seq.0,
-            last_active: (mark.active_at != 0).then_some(Timestamp(mark.active_at)),
-        });
-        let exhausted = if self.config.max_deliver == 1 { 0 } else { self.progress.exhausted_count() };
-        ConsumerInfo {
-            stream_name: stream.into(),
-            name: self.config.name.clone(),
-            created: self.created,
-            config: Some(self.config.clone()),
-            delivered,
-            ack_floor,
-            num_ack_pending: self.progress.pending().len(),
-            num_redelivered: self.progress.pending().redelivered_count() + exhausted,
-            num_waiting: self.pulls.len(),
-            num_pending: self.cursor.as_ref().map_or(0, Cursor::left),
-            push_bound: self.push.is_bound(),
-            ts: Timestamp(now),
-        }
     }
 }

@@ -93,7 +93,7 @@ impl Pending {
         self.position(seq).map(|position| &self.entries[position])
     }
 
-    /// Adds a message after all the others, or replaces one that is there. It is not due.
+    /// Adds a message, or replaces one that is there. It is not due.
     #[inline]
     pub fn put(&mut self, unacked: Unacked) {
         let unacked = Unacked { state: State::Delivered, ..unacked };
@@ -103,7 +103,10 @@ impl Pending {
             let before = std::mem::replace(&mut self.entries[position], unacked);
             self.uncount(&before);
         } else {
-            return;
+            match self.entries.binary_search_by_key(&unacked.seq, |entry| entry.seq) {
+                Ok(settled) => self.entries[settled] = unacked,
+                Err(position) => self.entries.insert(position, unacked),
+            }
         }
         self.len += 1;
         self.redelivered_count += usize::from(unacked.deliveries > 1);
@@ -137,12 +140,27 @@ impl Pending {
     pub fn make_due(&mut self, seq: StreamSeq) {
         if let Some(position) = self.position(seq).filter(|&position| !self.entries[position].is_due()) {
             self.entries[position].state = State::Due;
-            if self.due.len() > 2 * self.len + 64 {
-                self.due = self.entries.iter().filter(|it| it.is_due() && it.seq != seq).map(|it| it.seq).collect();
-            }
-            self.due.push_back(seq);
             self.due_count += 1;
+            self.queue(seq);
         }
+    }
+
+    /// Puts a message that is due in the queue for redelivery.
+    pub fn queue(&mut self, seq: StreamSeq) {
+        if self.due.len() > 2 * self.len + 64 {
+            self.queue_all();
+        } else if self.get(seq).is_some_and(Unacked::is_due) {
+            self.due.push_back(seq);
+        }
+    }
+
+    pub fn queue_all(&mut self) {
+        self.due = self.entries.iter().filter(|it| it.is_due()).map(|it| it.seq).collect();
+    }
+
+    /// Takes the next out of the queue. It stays due, and comes again only when it is queued.
+    pub fn set_next_aside(&mut self) {
+        self.due.pop_front();
     }
 
     /// It stays the next until it is put or removed.

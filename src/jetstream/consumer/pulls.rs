@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::ids::{AccountId, ConnAddr};
+use crate::jetstream::schema::consumer_priority::{Claim, PinId};
 use crate::jetstream::schema::{PullRequest, nanos};
 use crate::store::Nanos;
 
@@ -17,9 +18,19 @@ pub struct Pull {
     pub expires_at: Option<Nanos>,
     /// It ends as soon as the consumer has nothing more for it.
     pub is_impatient: bool,
+    pub claim: Claim,
     no_wait: bool,
     heartbeat: Option<Nanos>,
     last_heard_at: Nanos,
+}
+
+/// The one client whose pulls are served. A restart forgets it.
+pub struct Pin {
+    pub id: PinId,
+    pub group: String,
+    pub since: Nanos,
+    /// Each of the client's pulls puts this off.
+    pub expires_at: Nanos,
 }
 
 /// Where the reader of a pull that came through an import listens.
@@ -60,6 +71,7 @@ impl Pull {
             bytes_left: request.max_bytes.unwrap_or(0),
             expires_at: request.expires.map(|expires| (now + super::TURN_SLACK).saturating_add(nanos(expires))),
             is_impatient: request.no_wait && request.expires.is_none(),
+            claim: request.claim,
             no_wait: request.no_wait,
             heartbeat: request.idle_heartbeat.map(nanos),
             last_heard_at: now,

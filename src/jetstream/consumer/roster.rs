@@ -152,7 +152,7 @@ impl Roster {
     #[inline]
     pub fn wake(&mut self, id: ConsumerId) {
         let member = &mut self.members[id.0 as usize];
-        if member.consumer.has_reader() && !member.is_stalled && !std::mem::replace(&mut member.is_awake, true) {
+        if member.consumer.has_work() && !member.is_stalled && !std::mem::replace(&mut member.is_awake, true) {
             self.awake.push_back(id);
         }
     }

@@ -44,6 +44,26 @@ pub enum Advisory<'a> {
         stream_seq: u64,
         deliveries: u64,
     },
+    Pause {
+        stream: &'a str,
+        consumer: &'a str,
+        paused: bool,
+        pause_until: Timestamp,
+    },
+    Pinned {
+        account: &'a str,
+        stream: &'a str,
+        consumer: &'a str,
+        group: &'a str,
+        pinned_id: &'a str,
+    },
+    Unpinned {
+        account: &'a str,
+        stream: &'a str,
+        consumer: &'a str,
+        group: &'a str,
+        reason: &'a str,
+    },
     /// A metric, for the share of acks that `sample_freq` asks for.
     AckSample {
         #[serde(flatten)]
@@ -95,6 +115,9 @@ impl Advisory<'_> {
                 &["ADVISORY.CONSUMER.MSG_TERMINATED", delivery.stream, delivery.consumer]
             }
             Self::MaxDeliveries { stream, consumer, .. } => &["ADVISORY.CONSUMER.MAX_DELIVERIES", stream, consumer],
+            Self::Pause { stream, consumer, .. } => &["ADVISORY.CONSUMER.PAUSE", stream, consumer],
+            Self::Pinned { stream, consumer, .. } => &["ADVISORY.CONSUMER.PINNED", stream, consumer],
+            Self::Unpinned { stream, consumer, .. } => &["ADVISORY.CONSUMER.UNPINNED", stream, consumer],
             Self::AckSample { delivery, .. } => &["METRIC.CONSUMER.ACK", delivery.stream, delivery.consumer],
         };
         out.extend_from_slice(b"$JS.EVENT");
@@ -123,6 +146,9 @@ impl Advisory<'_> {
             Self::Nak(_) => "io.nats.jetstream.advisory.v1.nak",
             Self::Terminated { .. } => "io.nats.jetstream.advisory.v1.terminated",
             Self::MaxDeliveries { .. } => "io.nats.jetstream.advisory.v1.max_deliver",
+            Self::Pause { .. } => "io.nats.jetstream.advisory.v1.consumer_pause",
+            Self::Pinned { .. } => "io.nats.jetstream.advisory.v1.consumer_group_pinned",
+            Self::Unpinned { .. } => "io.nats.jetstream.advisory.v1.consumer_group_unpinned",
             Self::AckSample { .. } => "io.nats.jetstream.metric.v1.consumer_ack",
         };
         json::append(out, &Event { r#type, id, timestamp, advisory: self, domain });

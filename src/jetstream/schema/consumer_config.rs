@@ -70,13 +70,8 @@ pub struct ConsumerConfig {
     pub mem_storage: bool,
     #[serde(skip_serializing_if = "is_zero")]
     pub metadata: Metadata,
-
-    // The rest are refused unless they are off.
     pub replay_policy: ReplayPolicy,
-    #[serde(skip_serializing_if = "is_zero")]
-    pub direct: bool,
-    #[serde(skip_serializing_if = "is_zero")]
-    pub sourcing: bool,
+    /// It stays once it has passed. Only a request to pause changes it.
     #[serde(skip_serializing_if = "is_zero")]
     pub pause_until: Option<Timestamp>,
     #[serde(skip_serializing_if = "is_zero")]
@@ -85,6 +80,12 @@ pub struct ConsumerConfig {
     pub priority_policy: PriorityPolicy,
     #[serde(skip_serializing_if = "is_zero")]
     pub priority_timeout: i64,
+
+    // The rest are refused unless they are off.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub direct: bool,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub sourcing: bool,
 }
 
 impl ConsumerConfig {

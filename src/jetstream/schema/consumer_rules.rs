@@ -1,6 +1,6 @@
 //! The defaults that a consumer's settings get, and the rules that they must keep, in nats-server's order.
 
-use super::consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy, ReplayPolicy};
+use super::consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy};
 use super::errors::{ApiError, first_unsupported, refuse_if};
 use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
@@ -14,6 +14,8 @@ const MAX_WAITING: i64 = 512;
 const MAX_ACK_PENDING: i64 = 1000;
 /// How long a consumer without a durable name outlives its last reader.
 const INACTIVE_THRESHOLD_NS: i64 = 5 * SECOND;
+/// How long a pinned client may go without pulling.
+const PRIORITY_TIMEOUT_NS: i64 = 120 * SECOND;
 const HEARTBEAT_NS_MIN: i64 = 100 * MILLISECOND;
 
 /// What the configuration says of every consumer of an account.
@@ -52,10 +54,8 @@ impl ConsumerConfig {
         stream: &StreamConfig,
         defaults: &ConsumerDefaults,
         pedantic: bool,
-        now: Timestamp,
     ) -> Result<Self, ApiError> {
-        level::prepare_to_store(&mut self.metadata, 0);
-        self.pause_until = self.pause_until.filter(|&end| end > now);
+        self.set_pause(self.pause_until);
         self.settle_negatives(pedantic)?;
         self.fill_defaults(stream, defaults, pedantic)?;
         self.check_supported()?;
@@ -66,6 +66,8 @@ impl ConsumerConfig {
         self.check_filters()?;
         self.check_start()?;
         self.check_remainder()?;
+        self.check_priority()?;
+        self.check_extensions()?;
         if self.is_durable() {
             self.name.clone_from(&self.durable_name);
         } else if self.inactive_threshold <= 0 {
@@ -74,14 +76,16 @@ impl ConsumerConfig {
         Ok(self)
     }
 
+    /// Also notes the API level that the config now needs.
+    pub fn set_pause(&mut self, until: Option<Timestamp>) {
+        self.pause_until = until.filter(|&until| until != Timestamp::default());
+        let needs_level = self.pause_until.is_some() || self.priority_policy != PriorityPolicy::None;
+        level::prepare_to_store(&mut self.metadata, needs_level.into());
+    }
+
     fn check_supported(&self) -> Result<(), ApiError> {
         let unsupported = first_unsupported(&[
-            (self.replay_policy == ReplayPolicy::Original, "replay_policy original"),
             (self.ack_policy == AckPolicy::FlowControl, "ack_policy flow_control"),
-            (self.pause_until.is_some(), "pause_until"),
-            (!self.priority_groups.is_empty(), "priority_groups"),
-            (self.priority_policy != PriorityPolicy::None, "priority_policy"),
-            (self.priority_timeout != 0, "priority_timeout"),
             (self.direct, "direct"),
             (self.sourcing, "sourcing"),
         ]);
@@ -133,6 +137,9 @@ impl ConsumerConfig {
         adjusts(is_inherited, "inactive_threshold must be set if it's configured in stream limits")?;
         if needs_acks {
             fill(&mut self.max_ack_pending, defaults.ack_pending_max.map_or(i64::MAX, i64::from).min(MAX_ACK_PENDING));
+        }
+        if self.priority_policy == PriorityPolicy::PinnedClient {
+            fill(&mut self.priority_timeout, PRIORITY_TIMEOUT_NS);
         }
         if !self.is_push() {
             fill(&mut self.max_waiting, MAX_WAITING);
@@ -278,7 +285,7 @@ pub(super) mod tests {
 
     fn check_on(stream: &StreamConfig, settings: Value, pedantic: bool) -> Result<ConsumerConfig, ApiError> {
         let config: ConsumerConfig = convert(settings, true).unwrap();
-        config.checked(stream, &ConsumerDefaults::default(), pedantic, Timestamp(SECOND))
+        config.checked(stream, &ConsumerDefaults::default(), pedantic)
     }
 
     pub fn check(settings: Value) -> Result<ConsumerConfig, ApiError> {
@@ -324,8 +331,9 @@ pub(super) mod tests {
             (json!({"deliver_subject": "s.loop"}), 10081),
             (json!({"deliver_subject": "out", "max_waiting": 5}), 10080),
             (json!({"deliver_subject": "out", "flow_control": true}), 10108),
-            (json!({"replay_policy": "original"}), 10012),
-            (json!({"pause_until": "2100-01-01T00:00:00Z"}), 10012),
+            (json!({"priority_timeout": 1}), 10197),
+            (json!({"priority_policy": "overflow", "priority_groups": ["a", ""]}), 10161),
+            (json!({"priority_policy": "overflow", "priority_groups": ["g".repeat(17)]}), 10162),
         ] {
             assert_eq!(check(settings.clone()).unwrap_err().err_code, err_code, "{settings}");
         }

@@ -2,6 +2,7 @@
 //!
 //! Pulls, direct gets and acks are not among them: only a consumer or a stream that exists listens for those.
 
+use super::consumer_control::Control;
 use super::errors::ApiError;
 use crate::subject::filter_matches;
 
@@ -23,6 +24,7 @@ pub(super) enum Verb {
     ConsumerInfo,
     ConsumerNames,
     ConsumerList,
+    ConsumerControl(fn(&[u8], bool) -> Result<Control, ApiError>),
     Refuse(fn() -> ApiError),
 }
 
@@ -77,9 +79,9 @@ impl Endpoint {
 
         "STREAM.SNAPSHOT.*", "stream_snapshot", unsupported!("snapshots");
         "STREAM.RESTORE.*", "stream_restore", unsupported!("restoring a snapshot");
-        "CONSUMER.PAUSE.*.*", "consumer_pause", unsupported!("pausing a consumer");
-        "CONSUMER.UNPIN.*.*", "consumer_unpin", unsupported!("priority groups");
-        "CONSUMER.RESET.*.*", "consumer_reset", unsupported!("resetting a consumer");
+        "CONSUMER.PAUSE.*.*", "consumer_pause", Verb::ConsumerControl(Control::pause);
+        "CONSUMER.UNPIN.*.*", "consumer_unpin", Verb::ConsumerControl(Control::unpin);
+        "CONSUMER.RESET.*.*", "consumer_reset", Verb::ConsumerControl(Control::reset);
         "ACCOUNT.PURGE.*", "account_purge", unsupported!("purging an account");
 
         "STREAM.PEER.REMOVE.*", "stream_remove_peer", NO_CLUSTER;

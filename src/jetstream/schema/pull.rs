@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::consumer_config::ConsumerConfig;
+use super::consumer_config::{ConsumerConfig, PriorityPolicy};
+use super::consumer_priority::{Claim, PinId};
 use super::consumer_rules::exceeds;
 use super::time::{GoDuration, duration};
 use super::{decimal, json, level};
@@ -19,6 +20,7 @@ pub struct PullRequest {
     pub expires: Option<Duration>,
     pub no_wait: bool,
     pub idle_heartbeat: Option<Duration>,
+    pub claim: Claim,
 }
 
 /// Why a pull is not taken.
@@ -45,9 +47,7 @@ struct Fields {
     min_ack_pending: Option<i64>,
     id: Option<String>,
     priority: Option<i64>,
-    /// Means nothing to a consumer without priority groups.
-    #[serde(rename = "group")]
-    _group: Option<serde::de::IgnoredAny>,
+    group: Option<String>,
 }
 
 impl PullRequest {
@@ -62,28 +62,56 @@ impl PullRequest {
         let bad_if = |is_broken, cause| refuse_if(is_broken, PullRefusal::BadRequest(cause));
         refuse_if(consumer.is_push(), PullRefusal::PushBased)?;
         refuse_if(level::check_required_level(headers).is_err(), PullRefusal::RequiredApiLevel)?;
-        let fields = Fields::parse(payload.trim_ascii()).ok_or(PullRefusal::BadRequest("invalid JSON"))?;
+        let payload = payload.trim_ascii();
+        let fields = Fields::parse(payload).ok_or(PullRefusal::BadRequest("invalid JSON"))?;
         let [batch, max_bytes, expires, heartbeat] =
             [fields.batch, fields.max_bytes, fields.expires, fields.idle_heartbeat].map(Option::unwrap_or_default);
         bad_if(heartbeat > 0 && heartbeat > expires / 2, "heartbeat value too large")?;
         refuse_if(exceeds(batch, consumer.max_batch), PullRefusal::ExceedsBatch(consumer.max_batch))?;
         refuse_if(exceeds(expires, consumer.max_expires), PullRefusal::ExceedsExpires(consumer.max_expires))?;
         refuse_if(exceeds(max_bytes, consumer.max_bytes), PullRefusal::ExceedsMaxBytes(consumer.max_bytes))?;
-        let sets_threshold = fields.min_pending.unwrap_or(0) != 0 || fields.min_ack_pending.unwrap_or(0) != 0;
-        bad_if(sets_threshold, "Not a Overflow Priority consumer")?;
-        bad_if(fields.id.is_some_and(|id| !id.is_empty()), "Not a Pinned Client Priority consumer")?;
-        bad_if(!(0..=9).contains(&fields.priority.unwrap_or(0)), "Priority must be between 0 and 9")?;
         Ok(Self {
             batch: batch.max(1) as u64,
             max_bytes: (max_bytes > 0).then_some(max_bytes as u64),
             expires: (expires != 0).then(|| duration(expires).unwrap_or_default()),
             no_wait: fields.no_wait.unwrap_or(false),
             idle_heartbeat: duration(heartbeat),
+            claim: if payload.starts_with(b"{") { fields.claim(consumer)? } else { Claim::default() },
         })
     }
 }
 
 impl Fields {
+    fn claim(
+        &self,
+        ConsumerConfig { priority_policy, priority_groups, .. }: &ConsumerConfig,
+    ) -> Result<Claim, PullRefusal> {
+        let bad_if = |is_broken: bool, cause| if is_broken { Err(PullRefusal::BadRequest(cause)) } else { Ok(()) };
+        let [min_pending, min_ack_pending, priority] =
+            [self.min_pending, self.min_ack_pending, self.priority].map(Option::unwrap_or_default);
+        let [id, group] = [&self.id, &self.group].map(|text| text.as_deref().filter(|text| !text.is_empty()));
+        let sets_threshold = min_pending != 0 || min_ack_pending != 0;
+        bad_if(sets_threshold && *priority_policy != PriorityPolicy::Overflow, "Not a Overflow Priority consumer")?;
+        bad_if(
+            id.is_some() && *priority_policy != PriorityPolicy::PinnedClient,
+            "Not a Pinned Client Priority consumer",
+        )?;
+        bad_if(!(0..=9).contains(&priority), "Priority must be between 0 and 9")?;
+        if *priority_policy == PriorityPolicy::None {
+            return Ok(Claim::default());
+        }
+        bad_if(group.is_none(), "Priority Group missing")?;
+        let place = priority_groups.iter().position(|name| Some(name.as_str()) == group);
+        bad_if(place.is_none(), "Invalid Priority Group")?;
+        Ok(Claim {
+            group: place.map(|place| place as u32),
+            priority: priority as u8,
+            pin: id.map(PinId::new),
+            min_pending: min_pending.max(0) as u64,
+            min_ack_pending: min_ack_pending.max(0) as u64,
+        })
+    }
+
     fn parse(text: &[u8]) -> Option<Self> {
         if text.starts_with(b"{") {
             serde_json::from_slice(text).or_else(|_| json::decode(text, false)).ok()
@@ -116,7 +144,14 @@ mod tests {
 
     #[test]
     fn a_pull_is_empty_a_number_or_json() {
-        let one = PullRequest { batch: 1, max_bytes: None, expires: None, no_wait: false, idle_heartbeat: None };
+        let one = PullRequest {
+            batch: 1,
+            max_bytes: None,
+            expires: None,
+            no_wait: false,
+            idle_heartbeat: None,
+            claim: Claim::default(),
+        };
         let ns = |ns| Some(Duration::from_nanos(ns));
         for (payload, expected) in [
             ("", one),

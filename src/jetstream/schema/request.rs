@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::admission::ConsumerAction;
 use super::consumer_config::ConsumerConfig;
+use super::consumer_control::Control;
 use super::endpoint::{Endpoint, Verb};
 use super::errors::{ApiError, refuse_if};
 use super::stream_config::StreamConfig;
@@ -37,6 +38,7 @@ pub enum Body {
     ConsumerCreate { config: Box<ConsumerConfig>, action: ConsumerAction, pedantic: bool },
     ConsumerDelete,
     ConsumerInfo,
+    ConsumerControl(Control),
     ConsumerNames { offset: usize },
     ConsumerList { offset: usize },
 }
@@ -131,6 +133,7 @@ impl Reader<'_> {
             Verb::DurableCreate => self.consumer_create(true),
             Verb::ConsumerDelete => bodiless(Body::ConsumerDelete),
             Verb::ConsumerInfo => bodiless(Body::ConsumerInfo),
+            Verb::ConsumerControl(read) => read(self.payload, self.is_strict).map(Body::ConsumerControl),
             Verb::ConsumerNames => self.consumer_page().map(|offset| Body::ConsumerNames { offset }),
             Verb::ConsumerList => self.consumer_page().map(|offset| Body::ConsumerList { offset }),
             Verb::Refuse(error) => Err(error()),

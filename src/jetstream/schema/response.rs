@@ -7,6 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Serialize, Serializer};
 
 use super::consumer_config::ConsumerConfig;
+use super::consumer_control::Standing;
 use super::errors::ApiError;
 use super::json::{self, is_zero};
 use super::level;
@@ -196,6 +197,8 @@ pub struct ConsumerInfo {
     pub num_pending: u64,
     #[serde(skip_serializing_if = "is_zero")]
     pub push_bound: bool,
+    #[serde(flatten)]
+    pub standing: Standing,
     pub ts: Timestamp,
 }
 

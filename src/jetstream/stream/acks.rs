@@ -2,10 +2,11 @@
 
 use super::Stream;
 use crate::ids::StreamSeq;
-use crate::jetstream::consumer::{ConsumerId, Unacked};
+use crate::jetstream::consumer::{ConsumerId, Letter, Unacked};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
+use crate::jetstream::schema::consumer_letter::Cause;
 use crate::jetstream::schema::{Ack, AckPolicy, AckSubject, nanos, status};
 use crate::store::{Wait, cost};
 use crate::subject;
@@ -31,6 +32,11 @@ impl Stream {
             |about: &AckSubject| (1..=self.consumers[id].progress.delivered.seq.0).contains(&about.stream_seq);
         let Some(about) = AckSubject::parse(numbers).filter(was_delivered) else { return Ok(()) };
         let (seq, ack) = (StreamSeq(about.stream_seq), Ack::parse(message.payload()));
+        if self.consumers[id].progress.lanes.is_some()
+            && self.store.find(seq)?.is_some_and(|found| self.consumers[id].holds(&self.store, &found))
+        {
+            return Ok(());
+        }
         self.consumers[id].active_at = cx.now;
         match ack {
             Some(Ack::Done) => self.settle_and_sample(cx, id, &about)?,
@@ -41,7 +47,7 @@ impl Stream {
                 return Ok(());
             }
             Some(Ack::Term { reason }) => {
-                self.settle(cx, id, seq)?;
+                self.terminate(cx, id, &about, reason)?;
                 self.advise_of(cx, id, &about, |delivery| Advisory::Terminated { delivery, reason });
             }
             Some(Ack::Nak { delay }) if self.consumers[id].progress.pending().get(seq).is_some() => {
@@ -91,20 +97,50 @@ impl Stream {
     /// Returns the message's entry if it was pending. After a wait it goes on from where it stopped.
     #[inline]
     fn settle(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) -> Result<Option<Unacked>, Wait> {
+        self.settle_earlier(cx, id, seq)?;
+        let progress = &mut self.consumers[id].progress;
+        if !progress.is_unsettled(seq) {
+            return Ok(None);
+        }
+        // One that ran out of deliveries has been handled after all.
+        progress.cancel_letter(seq);
+        self.settle_one(cx, id, seq)
+    }
+
+    #[inline]
+    fn settle_earlier(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) -> Result<(), Wait> {
         if self.consumers[id].config.ack_policy == AckPolicy::All {
             while let Some(earlier) = self.consumers[id].progress.oldest_unsettled().filter(|&oldest| oldest < seq) {
                 self.store.spend(cost::MATCH)?;
                 self.settle_one(cx, id, earlier)?;
             }
         }
-        if self.consumers[id].progress.is_unsettled(seq) { self.settle_one(cx, id, seq) } else { Ok(None) }
+        Ok(())
+    }
+
+    fn terminate(&mut self, cx: &mut Context, id: ConsumerId, about: &AckSubject, reason: &[u8]) -> Result<(), Wait> {
+        let seq = StreamSeq(about.stream_seq);
+        if self.consumers[id].courier.is_none() {
+            return self.settle(cx, id, seq).map(drop);
+        }
+        self.settle_earlier(cx, id, seq)?;
+        let progress = &mut self.consumers[id].progress;
+        if progress.is_unsettled(seq) {
+            let claimed = about.deliveries.try_into().unwrap_or(u32::MAX);
+            let deliveries = progress.settle(seq).map_or(claimed, |unacked| unacked.deliveries);
+            progress.floor.active_at = cx.now;
+            self.owe_letter(cx, id, seq, Letter { deliveries, cause: Cause::terminated(reason) });
+            self.consumers.mark_dirty(id);
+            self.consumers.wake(id);
+        }
+        Ok(())
     }
 
     #[inline]
     fn settle_one(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) -> Result<Option<Unacked>, Wait> {
         let found = if self.keeps_for_consumers() { self.store.find(seq)? } else { None };
         let consumer = &mut self.consumers[id];
-        let was_at_limit = consumer.is_at_pending_limit();
+        let was_at_limit = consumer.is_at_pending_limit() || consumer.progress.lanes.is_some();
         let settled = consumer.progress.settle(seq);
         consumer.progress.floor.active_at = cx.now;
         self.consumers.mark_dirty(id);
@@ -136,6 +172,7 @@ impl Stream {
             let (stream, consumer, deliveries) = (&self.config.name, &consumer.config.name, unacked.deliveries.into());
             let advisory = Advisory::MaxDeliveries { stream, consumer, stream_seq: seq.0, deliveries };
             cx.advise(&mut self.outbox, self.store.required(), &advisory);
+            self.owe_letter(cx, id, seq, Letter { deliveries: unacked.deliveries, cause: Cause::MaxDeliver });
         } else {
             consumer.progress.make_due(seq);
         }

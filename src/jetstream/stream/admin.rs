@@ -77,6 +77,7 @@ impl Stream {
                 Answer::new(kind, &DELETED)
             }
             Body::ConsumerInfo => Answer::new(kind, &self.describe_consumer(cx, self.find_consumer(consumer)?)?),
+            Body::ConsumerControl(control) => self.control_consumer(cx, kind, consumer, control)?,
             Body::ConsumerNames { offset } => {
                 let page = Page::new(self.consumers.len(), offset, NAMES_MAX);
                 let names = page.select(self.consumers.ids()).map(|id| &self.consumers[id].config.name);

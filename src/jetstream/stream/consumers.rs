@@ -8,7 +8,7 @@ use crate::jetstream::context::Context;
 use crate::jetstream::schema::advisory::{Action, Advisory};
 use crate::jetstream::schema::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
 use crate::jetstream::schema::{Admission, ApiError, ConsumerAction, ConsumerConfig, DeliverPolicy, Timestamp, status};
-use crate::store::{Condition, Cursor, Filter, Survey, Wait, cost};
+use crate::store::{Condition, Cursor, Filter, Survey, Wait};
 
 const DESCRIPTIONS_PER_STEP_MAX: usize = 32;
 
@@ -20,7 +20,7 @@ impl Stream {
     pub(super) fn create_consumer(
         &mut self,
         cx: &mut Context,
-        config: ConsumerConfig,
+        mut config: ConsumerConfig,
         action: ConsumerAction,
         pedantic: bool,
     ) -> Result<ConsumerInfo, Halt> {
@@ -29,7 +29,10 @@ impl Stream {
             self.sweep(cx)?;
         }
         let defaults = self.tenant.terms().consumers;
-        let mut config = config.checked(&self.config, &defaults, pedantic, Timestamp(cx.now))?;
+        if let Ok(id) = self.find_consumer(&config.name) {
+            config.pause_until = self.consumers[id].config.pause_until;
+        }
+        let mut config = config.checked(&self.config, &defaults, pedantic)?;
         while config.name.is_empty() {
             config.name = Some(cx.random_name(8)).filter(|name| self.find_consumer(name).is_err()).unwrap_or_default();
         }
@@ -45,7 +48,11 @@ impl Stream {
             (Admission::Update, Some(id)) => self.update_consumer(cx, id, config)?,
             _ => self.add_consumer(cx, config)?,
         };
-        Ok(self.describe_consumer(cx, id)?)
+        let info = self.describe_consumer(cx, id)?;
+        if info.standing.paused {
+            self.advise_of_pause(cx, id);
+        }
+        Ok(info)
     }
 
     fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
@@ -59,6 +66,8 @@ impl Stream {
         let cursor = self.survey(start, latest_until, &consumer.filter)?;
         consumer.progress = Progress::starting_at(cursor.first_listed().filter(|_| is_latest).unwrap_or(start));
         consumer.cursor = Some(cursor);
+        consumer.begin_recount();
+        consumer.start(cx.now, self.store.totals().last_seq);
         let id = self.enrol(cx, consumer);
         let (stream, consumer) = (self.config.name.clone(), self.consumers[id].config.name.clone());
         self.advise(cx, &Advisory::Consumer { stream: &stream, consumer: &consumer, action: Action::Create });
@@ -88,11 +97,6 @@ impl Stream {
 
     /// Logs a new or changed consumer, and lets it hear from its readers.
     fn enrol(&mut self, cx: &mut Context, mut consumer: Consumer) -> ConsumerId {
-        if !consumer.config.mem_storage {
-            self.store.note(|note| notes::write_consumer(note, &consumer));
-            self.store.require();
-        }
-        consumer.progress.mark_logged();
         consumer.active_at = cx.now;
         let id = match self.find_consumer(&consumer.config.name) {
             Ok(id) => self.consumers.replace(id, consumer),
@@ -102,8 +106,18 @@ impl Stream {
                 self.consumers.insert(consumer)
             }
         };
+        self.log_consumer(id);
         self.update_binding(cx, id);
         id
+    }
+
+    pub(super) fn log_consumer(&mut self, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        if !consumer.config.mem_storage {
+            self.store.note(|note| notes::write_consumer(note, consumer));
+            self.store.require();
+        }
+        consumer.progress.mark_logged();
     }
 
     fn update_consumer(
@@ -114,8 +128,13 @@ impl Stream {
     ) -> Result<ConsumerId, Wait> {
         let old = &self.consumers[id];
         let mut new = Consumer::new(&self.config.name, config, old.created, old.latest_until);
-        if old.filter.patterns() != new.filter.patterns() {
+        let is_refiltered = old.filter.patterns() != new.filter.patterns();
+        let needs_recount = is_refiltered && old.progress.lanes.is_some()
+            || old.config.max_ack_pending_per_subject() != new.config.max_ack_pending_per_subject();
+        if is_refiltered && !needs_recount {
             new.cursor = Some(self.survey(old.progress.delivered.seq.next(), new.latest_until, &new.filter)?);
+        }
+        if is_refiltered {
             self.start_sweep();
         }
         let old = &mut self.consumers[id];
@@ -125,6 +144,8 @@ impl Stream {
             self.ears.watch(&cx.service, &new.config, true);
         }
         new.take_over(old);
+        // If the answer has to wait for the recount, the request is tried again and finds nothing left to change.
+        new.cursor.take_if(|_| needs_recount);
         let id = self.enrol(cx, new);
         let pending = self.consumers[id].progress.pending().iter_from(StreamSeq::NONE);
         // What went to the old subject will not be acknowledged, and what is due may have had its last delivery.
@@ -160,6 +181,7 @@ impl Stream {
 
     pub(super) fn describe_consumer(&mut self, cx: &mut Context, id: ConsumerId) -> Result<ConsumerInfo, Wait> {
         self.ensure_cursor(id)?;
+        self.consumers[id].progress.tighten_floor(&self.store)?;
         self.prune_pulls(cx, id);
         self.update_binding(cx, id);
         Ok(self.consumers[id].info(&self.config.name, cx.now))
@@ -191,47 +213,5 @@ impl Stream {
             found.push(self.consumers[id].info(&self.config.name, cx.now));
         }
         false
-    }
-
-    /// Gives a consumer its cursor, if it has none since a restart.
-    #[inline]
-    pub(super) fn ensure_cursor(&mut self, id: ConsumerId) -> Result<(), Wait> {
-        let consumer = &self.consumers[id];
-        if consumer.cursor.is_some() {
-            return Ok(());
-        }
-        let survey = Survey::new(consumer.progress.delivered.seq.next(), consumer.latest_until);
-        self.resuming = Some((id, StreamSeq::NONE, Box::new(survey)));
-        self.resume_consumer()
-    }
-
-    /// Does the same, and also replaces a cursor that would have to scan far for few messages.
-    #[inline]
-    pub(super) fn ensure_quick_cursor(&mut self, id: ConsumerId) -> Result<(), Wait> {
-        self.ensure_cursor(id)?;
-        let Consumer { cursor, filter, .. } = &self.consumers[id];
-        let Some(cursor) = cursor.as_ref().filter(|cursor| self.store.should_list(cursor, filter)) else {
-            return Ok(());
-        };
-        self.resuming = Some((id, StreamSeq::MAX, Box::new(Survey::to_list(cursor, &self.store))));
-        self.resume_consumer()
-    }
-
-    /// A removal reaches the log before the progress that it changed, so some pending messages may be gone.
-    #[cold]
-    pub(super) fn resume_consumer(&mut self) -> Result<(), Wait> {
-        let Some((id, checked_until, survey)) = &mut self.resuming else { return Ok(()) };
-        let consumer = &mut self.consumers[*id];
-        while let Some(seq) = consumer.progress.pending().first_from(checked_until.next()) {
-            self.store.spend(cost::BLOCK)?;
-            if self.store.find(seq)?.is_none() {
-                consumer.progress.settle(seq);
-            }
-            *checked_until = seq;
-        }
-        consumer.cursor = Some(self.store.survey(survey, &consumer.filter)?);
-        self.resuming = None;
-        self.consumers.wake_stalled();
-        Ok(())
     }
 }

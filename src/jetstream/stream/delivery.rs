@@ -3,24 +3,27 @@
 //! A message is taken only when a reader has room for it, so a backlog waits in the stream and not in a connection.
 
 use super::{PACING_POLL, Stream};
-use crate::jetstream::consumer::{ConsumerId, Inbox, Pull, Unacked};
-use crate::jetstream::context::{Audience, Command, Context, Reach};
+use crate::jetstream::consumer::{ConsumerId, Unacked};
+use crate::jetstream::context::{Audience, Context, Reach};
 use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::consumer_priority::add_pin;
 use crate::jetstream::schema::status::{self, PullEnd};
-use crate::jetstream::schema::{AckSubject, PullRequest, Timestamp, headers};
-use crate::store::{Access, Cursor, Found, Wait};
+use crate::jetstream::schema::{AckSubject, PriorityPolicy, Timestamp, headers};
+use crate::store::{Access, Cursor, Found, Wait, cost};
 
 /// What a delivery is charged, besides a unit for every two bytes. That includes its send, which falls in the same turn.
-const DELIVERY_COST: u32 = 200;
+pub(super) const DELIVERY_COST: u32 = 200;
 /// A consumer makes way for the next after this many.
 const DELIVERIES_IN_A_ROW_MAX: usize = 256;
 
 /// Why a consumer has stopped delivering.
-enum Stop {
+pub(super) enum Stop {
     /// It has no reader, or may have no more messages pending.
     Idle,
     /// It has delivered everything.
     Drained,
+    /// It is paused, or none of its pulls may have the next message.
+    Declined,
     /// It waits for the disk, or its slice is over.
     Wait,
     /// Its readers, or the shard's outputs, must catch up first.
@@ -36,72 +39,6 @@ impl From<Wait> for Stop {
 }
 
 impl Stream {
-    pub(super) fn receive_pull(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
-        let message = &command.message;
-        match self.consumer_in(message.subject, "$JS.API.CONSUMER.MSG.NEXT.") {
-            Some((id, _)) => {
-                self.ensure_cursor(id)?;
-                self.take_pull(cx, id, command, message.payload());
-            }
-            None => self.send_status(cx, message.reply(), status::CONSUMER_DELETED),
-        }
-        Ok(())
-    }
-
-    pub(super) fn take_pull(&mut self, cx: &mut Context, id: ConsumerId, command: &Command<'_>, payload: &[u8]) {
-        let (inbox, headers) = (command.message.reply(), command.message.headers());
-        if inbox.is_empty() {
-            return;
-        }
-        let request = match PullRequest::parse(headers, payload, &self.consumers[id].config) {
-            Ok(request) => request,
-            Err(refusal) => return self.send_composed(cx, inbox, |headers| refusal.write(headers)),
-        };
-        let waiting_max = self.consumers[id].config.max_waiting as usize;
-        if request.no_wait || self.consumers[id].pulls.len() >= waiting_max {
-            self.prune_pulls(cx, id);
-        }
-        let consumer = &mut self.consumers[id];
-        consumer.active_at = cx.now;
-        let available =
-            consumer.cursor.as_ref().map_or(0, Cursor::left) + consumer.progress.pending().due_count() as u64;
-        let owed = || consumer.pulls.iter().fold(0_u64, |owed, pull| owed.saturating_add(pull.messages_left));
-        if request.no_wait && available == 0 && request.expires.is_none() {
-            self.send_status(cx, inbox, status::NO_MESSAGES);
-        } else if request.no_wait && available > 0 && available < owed() {
-            self.send_status(cx, inbox, status::REQUESTS_PENDING);
-        } else if consumer.pulls.len() < waiting_max {
-            let mut pull = Pull::new(cx.now, inbox, command.conn, &request);
-            pull.behind = Inbox::read(command.message.subject);
-            let deadline = pull.deadline();
-            consumer.pulls.push_back(pull);
-            deadline.inspect(|&at| self.consumers.wake_by(id, at));
-            self.consumers.wake(id);
-        } else if request.idle_heartbeat.is_none() {
-            // A client that asked for heartbeats learns of it by missing them, and so does not retry at once.
-            self.send_status(cx, inbox, status::EXCEEDED_MAX_WAITING);
-        }
-    }
-
-    /// Sends a status that `write` puts together.
-    pub(super) fn send_composed(&mut self, cx: &mut Context, route: &[u8], write: impl FnOnce(&mut Vec<u8>)) {
-        let headers = &mut cx.scratch[0];
-        headers.clear();
-        write(headers);
-        self.outbox.push(
-            &mut cx.post,
-            self.store.required(),
-            Way::Publish,
-            Parts { route, headers, ..Parts::default() },
-        );
-    }
-
-    pub(super) fn end_pull(&mut self, cx: &mut Context, pull: &Pull, end: PullEnd) {
-        self.send_composed(cx, &pull.inbox, |out| {
-            status::write_pull_end(out, end, pull.messages_left, pull.bytes_left)
-        });
-    }
-
     pub(super) fn resume_flow(&mut self, cx: &mut Context, subject: &[u8]) {
         if let Some((id, _)) = self.consumer_in(subject, "$JS.FC.") {
             self.consumers[id].push.handle_answer(subject);
@@ -129,10 +66,13 @@ impl Stream {
             && let Some(id) = self.consumers.poll_awake()
         {
             let mut deliveries = 0..DELIVERIES_IN_A_ROW_MAX;
-            let stop = deliveries.try_for_each(|_| self.deliver_one(cx, audience, id, bytes_max));
+            let letters =
+                if self.consumers[id].has_letters_to_send() { self.send_letters(cx, id, bytes_max) } else { Ok(()) };
+            let stop =
+                letters.and_then(|()| deliveries.try_for_each(|_| self.deliver_one(cx, audience, id, bytes_max)));
             match stop.err().unwrap_or(Stop::Yield) {
                 Stop::Idle => {}
-                Stop::Drained => self.end_impatient_pulls(cx, id),
+                Stop::Drained | Stop::Declined => self.end_impatient_pulls(cx, id),
                 Stop::Wait if !self.store.is_spent() => self.consumers.stall(id),
                 Stop::Wait | Stop::Yield => self.consumers.wake(id),
                 Stop::Paced => {
@@ -145,16 +85,6 @@ impl Stream {
                 self.consumers[id].redeliver_at.inspect(|&at| self.consumers.wake_by(id, at));
             }
         }
-    }
-
-    fn end_impatient_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
-        self.consumers[id].pulls.retain(|pull| {
-            if pull.is_impatient {
-                let parts = Parts { route: &pull.inbox, headers: status::NO_MESSAGES, ..Parts::default() };
-                self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
-            }
-            !pull.is_impatient
-        });
     }
 
     /// The message to deliver next, with its entry if it has been delivered before.
@@ -172,7 +102,34 @@ impl Stream {
             return Err(Stop::Idle);
         }
         let cursor = consumer.cursor.as_mut().expect("it was prepared");
-        Ok((self.store.peek(cursor, &consumer.filter)?.ok_or(Stop::Drained)?, None))
+        let Some(lanes) = &mut consumer.progress.lanes else {
+            return Ok((self.store.peek(cursor, &consumer.filter)?.ok_or(Stop::Drained)?, None));
+        };
+        if let Some(held) = lanes.next_ready(&self.store)? {
+            return Ok((held, None));
+        }
+        loop {
+            let found = self.store.peek(cursor, &consumer.filter)?.ok_or(Stop::Drained)?;
+            if !lanes.hold_back(self.store.subject(found.entry.subject), found.entry.seq) {
+                return Ok((found, None));
+            }
+            cursor.pass(found.entry.seq);
+            self.store.spend(2 * cost::MATCH)?;
+        }
+    }
+
+    /// Whether the stream may add to its outputs in this slice.
+    #[inline]
+    pub(super) fn check_room_for_output(&self, cx: &Context, bytes_max: usize) -> Result<(), Stop> {
+        if self.store.is_spent() || self.outbox.bytes() > bytes_max {
+            return Err(Stop::Yield);
+        }
+        let window_bytes = cx.service.delivery_window_bytes;
+        let must_hold = self.store.required() > self.store.durable();
+        if cx.post.ready_bytes() > window_bytes || must_hold && cx.post.held_delivery_bytes() > window_bytes {
+            return Err(Stop::Paced);
+        }
+        Ok(())
     }
 
     /// Makes sure that the first pull, or the push subject, can take a message.
@@ -215,26 +172,32 @@ impl Stream {
         if !self.consumers[id].has_reader() {
             return Err(Stop::Idle);
         }
+        if self.consumers[id].resumes_at.is_some_and(|at| at > cx.now) {
+            return Err(Stop::Declined);
+        }
         self.ensure_quick_cursor(id)?;
         let (found, earlier) = self.next_message(id)?;
-        if self.store.is_spent() || self.outbox.bytes() > bytes_max {
-            return Err(Stop::Yield);
+        self.check_room_for_output(cx, bytes_max)?;
+        let pending = self.consumers[id].undelivered_count() - u64::from(earlier.is_none());
+        let policy = self.consumers[id].config.priority_policy;
+        match policy {
+            PriorityPolicy::None => self.find_reader(cx, audience, id)?,
+            _ => self.choose_pull(cx, audience, id, pending + 1)?,
         }
-        let window_bytes = cx.service.delivery_window_bytes;
-        let must_hold = self.store.required() > self.store.durable();
-        if cx.post.ready_bytes() > window_bytes || must_hold && cx.post.held_delivery_bytes() > window_bytes {
-            return Err(Stop::Paced);
-        }
-        self.find_reader(cx, audience, id)?;
         let consumer = &mut self.consumers[id];
+        if let Some(replay) = consumer.replay.as_mut().filter(|_| earlier.is_none())
+            && let Err(at) = replay.admit(cx.now, found.entry.time)
+        {
+            self.consumers.wake_by(id, at);
+            return Err(Stop::Idle);
+        }
         let is_sparse = earlier.is_some() || consumer.cursor.as_ref().is_some_and(Cursor::is_listed);
         let Some(stored) = self.store.read(&found, if is_sparse { Access::Single } else { Access::InOrder })? else {
             self.lose(cx, &found);
             return Ok(());
         };
 
-        let [reply, short_headers] = &mut cx.scratch;
-        let pending = consumer.cursor.as_ref().map_or(0, Cursor::left) - u64::from(earlier.is_none());
+        let [reply, own_headers] = &mut cx.scratch;
         let deliveries = earlier.map_or(1, |earlier| earlier.deliveries.saturating_add(1));
         let (consumer_seq, time) = (consumer.progress.delivered.consumer_seq.0 + 1, Timestamp(stored.time));
         reply.clear();
@@ -244,12 +207,23 @@ impl Stream {
         let content = &stored.content;
         let mut parts =
             Parts { route: b"", subject: content.subject, reply, headers: content.headers, payload: content.payload };
-        if consumer.config.headers_only {
-            short_headers.clear();
-            headers::write_headers_only(short_headers, content.headers, content.payload.len());
-            (parts.headers, parts.payload) = (short_headers, b"");
+        let (is_pinning, mut headers_len) = (policy == PriorityPolicy::PinnedClient, content.headers.len());
+        if consumer.config.headers_only || is_pinning {
+            own_headers.clear();
+            if consumer.config.headers_only {
+                headers::write_headers_only(own_headers, content.headers, content.payload.len());
+                parts.payload = b"";
+            } else {
+                own_headers.extend_from_slice(content.headers);
+            }
+            // As in nats-server, the pin does not count against `max_bytes`.
+            headers_len = own_headers.len();
+            if is_pinning {
+                add_pin(own_headers, consumer.pin.as_ref().map(|pin| pin.id));
+            }
+            parts.headers = own_headers;
         }
-        let size = (parts.subject.len() + parts.reply.len() + parts.headers.len() + parts.payload.len()) as u64;
+        let size = (parts.subject.len() + parts.reply.len() + headers_len + parts.payload.len()) as u64;
 
         parts.route = match consumer.pulls.front() {
             Some(pull) if pull.has_room_for(size) => &pull.inbox,
@@ -259,6 +233,11 @@ impl Stream {
             }
             None => consumer.config.deliver_subject.as_bytes(),
         };
+        if is_pinning && consumer.pin.is_none() && consumer.pulls[0].claim.group.is_some() {
+            // The next call delivers the message, with the pin.
+            self.pin_first(cx, id);
+            return Ok(());
+        }
         if consumer.config.rate_limit_bps > 0 {
             let burst_bytes = u64::try_from(self.config.max_msg_size).unwrap_or(cx.service.max_payload as u64);
             if let Err(at) = consumer.push.pay(cx.now, size, consumer.config.rate_limit_bps, burst_bytes) {
@@ -284,7 +263,9 @@ impl Stream {
         let consumer = &mut self.consumers[id];
         let (seq, needs_ack) = (found.entry.seq, consumer.needs_acks());
         consumer.progress.deliver(cx.now, seq, earlier, needs_ack);
-        consumer.cursor.iter_mut().filter(|_| earlier.is_none()).for_each(|cursor| cursor.pass(seq));
+        if earlier.is_none() {
+            consumer.pass(&self.store, found);
+        }
         (consumer.active_at, consumer.push.last_sent_at) = (cx.now, cx.now);
         if needs_ack {
             let deliveries = earlier.map_or(1, |earlier| earlier.deliveries.saturating_add(1));
@@ -295,10 +276,11 @@ impl Stream {
                 let done = consumer.pulls.pop_front().filter(|pull| pull.bytes_left > 0);
                 done.inspect(|pull| self.end_pull(cx, pull, PullEnd::BatchCompleted));
             }
-            Some(false) if consumer.pulls.len() > 1 => consumer.pulls.rotate_left(1),
+            Some(false) if consumer.pulls.len() > 1 => consumer.rotate_pulls(),
             None if consumer.config.flow_control && consumer.push.count(size) => self.ask_for_flow(cx, id),
             _ => {}
         }
+        self.consumers[id].end_replay_if_caught_up();
         if !needs_ack {
             self.release_message(cx, found);
         }

@@ -8,7 +8,9 @@ mod acks;
 mod admin;
 mod agenda;
 mod consumers;
+mod control;
 mod counter;
+mod dead_letters;
 mod deadlines;
 mod delivery;
 mod direct;
@@ -19,8 +21,11 @@ mod intake;
 mod lookup;
 mod notes;
 mod outputs;
+mod priority;
 mod publish;
+mod pulls;
 mod republish;
+mod resumption;
 mod retention;
 mod schedules;
 mod timers;
@@ -109,8 +114,10 @@ pub struct Stream {
 
     inbox: Inbox,
     stage: Stage,
-    /// A consumer that is getting a new cursor, and how far its pending messages have been checked.
-    resuming: Option<(ConsumerId, StreamSeq, Box<Survey>)>,
+    /// A consumer that is getting a new cursor.
+    resuming: Option<Box<resumption::Resumption>>,
+    /// Where its dead letters are answered, once it has sent one.
+    letter_inbox: Option<String>,
     backlog: Backlog,
     intake: Intake,
     agenda: Agenda,
@@ -187,6 +194,7 @@ impl Stream {
             inbox: Inbox::default(),
             stage: Stage::Start,
             resuming: None,
+            letter_inbox: None,
             outbox: Outbox::default(),
             cards: VecDeque::new(),
             drawn: None,
@@ -242,7 +250,7 @@ impl Stream {
             Door::DirectGet => self.get_directly(cx, &command.message)?,
             Door::Interest => self.handle_interest(cx, command.message.subject),
             Door::Request | Door::Api => self.serve_request(cx, command)?,
-            Door::DeadLetter => {}
+            Door::DeadLetter => self.receive_receipt(cx, command)?,
             Door::Transfer => {}
             Door::Copy => {}
         }

@@ -21,6 +21,9 @@ const PROGRESS: u64 = 3;
 const DELETION: u64 = 4;
 /// A kind of its own, so that a corelay that knows no accounts leaves the stream alone rather than serve it in `$G`.
 const STREAM_OF_ACCOUNT: u64 = 5;
+/// For progress with held messages or dead letters, which a corelay that knows neither would misread.
+const EXTENDED_CONSUMER: u64 = 30;
+const EXTENDED_PROGRESS: u64 = 31;
 
 pub fn of_stream(account: &str, config: &StreamConfig, created: Timestamp) -> Vec<u8> {
     let mut note = Vec::new();
@@ -47,7 +50,7 @@ fn read_stream(kind: u64, note: &mut Reader<'_>) -> Option<(String, Timestamp, S
 
 /// All of a consumer, in place of whatever the log knew of it.
 pub fn write_consumer(note: &mut Vec<u8>, consumer: &Consumer) {
-    note.put(CONSUMER);
+    note.put(if consumer.progress.is_extended() { EXTENDED_CONSUMER } else { CONSUMER });
     note.put_signed(consumer.created.0);
     note.put(consumer.latest_until.0);
     note.put_bytes(&consumer.config_json);
@@ -70,7 +73,7 @@ impl Stream {
         let consumer = &mut self.consumers[id];
         if !consumer.config.mem_storage && consumer.progress.has_changed() {
             self.store.note(|note| {
-                note.put(PROGRESS);
+                note.put(if consumer.progress.is_extended() { EXTENDED_PROGRESS } else { PROGRESS });
                 note.put_bytes(consumer.config.name.as_bytes());
                 consumer.progress.write(note, false);
             });
@@ -123,14 +126,14 @@ impl Saved {
                 let (account, created, config) = read_stream(kind, note)?;
                 (self.account, self.created, self.config) = (account, created, Arc::new(config));
             }
-            CONSUMER => {
+            CONSUMER | EXTENDED_CONSUMER => {
                 let (created, latest_until) = (Timestamp(note.signed()?), StreamSeq(note.number()?));
                 let config: ConsumerConfig = serde_json::from_slice(note.bytes()?).ok()?;
                 let mut consumer = Consumer::new(&self.config.name, config, created, latest_until);
                 consumer.progress.read(note)?;
                 self.consumers.insert(consumer.config.name.clone().into(), consumer);
             }
-            PROGRESS => {
+            PROGRESS | EXTENDED_PROGRESS => {
                 self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
             }
             kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,

@@ -148,6 +148,9 @@ impl Stream {
         headers::check_reply(message.reply())?;
         let content =
             Content { subject: message.subject, headers: message.headers(), payload: message.payload(), id: 0..0 };
+        if self.config.retention == Retention::Interest {
+            self.refuse_unwanted_letter(&content)?;
+        }
         if !self.intake.is_plain {
             return self.take_fully(cx, content, IS_DRY_RUN);
         }

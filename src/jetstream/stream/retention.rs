@@ -159,7 +159,7 @@ impl Stream {
         self.store.charge(self.matched.len() as u32 * 4);
         for &id in &self.matched {
             let consumer = &mut self.consumers[id];
-            consumer.cursor.iter_mut().for_each(|cursor| cursor.handle_removed(seq));
+            consumer.handle_removed(&self.store, found);
             if !consumer.progress.is_unsettled(seq) {
                 continue;
             }
@@ -201,7 +201,7 @@ impl Stream {
     fn is_needed(&mut self, found: &Found) -> bool {
         self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
         self.store.charge(cost::MATCH + self.matched.len() as u32 * 4);
-        self.matched.iter().any(|&id| self.consumers[id].needs(found.entry.seq))
+        self.matched.iter().any(|&id| self.consumers[id].needs(&self.store, found))
     }
 
     /// Has an interest stream look for messages that nobody needs.

@@ -19,10 +19,20 @@ impl Stream {
             && let Some(id) = self.consumers.poll_timer(cx.now)
         {
             self.store.charge(cost::REMOVAL + 10 * self.consumers[id].pulls.len() as u32);
+            if !self.consumers[id].has_started {
+                self.start_stored(cx, id);
+            }
             if self.consumers[id].active_at == 0 {
                 self.consumers[id].active_at = cx.now;
                 self.update_binding(cx, id);
             }
+            if self.consumers[id].resumes_at.take_if(|at| *at <= cx.now).is_some() {
+                self.advise_of_pause(cx, id);
+            }
+            if let Some(pin) = self.consumers[id].pin.take_if(|pin| pin.expires_at <= cx.now) {
+                self.unpin(cx, id, &pin.group, "timeout");
+            }
+            self.review_letters(cx, id);
             self.redeliver_overdue(cx, id);
             self.expire_pulls(cx, id);
             self.send_heartbeats(cx, id);
@@ -30,6 +40,16 @@ impl Stream {
                 self.consumers.wake(id);
                 self.consumers.reschedule(id);
             }
+        }
+    }
+
+    #[cold]
+    fn start_stored(&mut self, cx: &Context, id: ConsumerId) {
+        let consumer = &mut self.consumers[id];
+        consumer.start(cx.now, self.store.totals().last_seq);
+        if let Err(error) = consumer.config.check_extensions() {
+            let (stream, name) = (&self.config.name, &consumer.config.name);
+            tracing::warn!("Consumer '{stream} > {name}' does without a setting: {}", error.description);
         }
     }
 
@@ -81,7 +101,7 @@ impl Stream {
             routes.push(consumer.config.deliver_subject.as_bytes().into());
         }
         let (delivered, question) = (consumer.progress.delivered, consumer.push.question().map(Vec::from));
-        let is_drained = consumer.cursor.as_ref().is_some_and(|cursor| cursor.left() == 0);
+        let is_drained = consumer.cursor.is_some() && consumer.undelivered_count() == 0;
         let seq = if is_drained { delivered.seq.max(self.store.totals().last_seq) } else { delivered.seq };
         for route in routes {
             self.send_composed(cx, &route, |headers| {

@@ -24,11 +24,6 @@ UNBUILT_IN_STREAMS = {
     "placement": {"cluster": "east"},
 }
 UNBUILT_IN_CONSUMERS = {
-    "replay_policy": "original",
-    "pause_until": "2200-01-01T00:00:00Z",
-    "priority_policy": "overflow",
-    "priority_groups": ["jobs"],
-    "priority_timeout": 60 * SECOND,
     "ack_policy": "flow_control",
     "direct": True,
     "sourcing": True,

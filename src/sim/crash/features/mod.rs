@@ -14,9 +14,11 @@
 //! Whatever a client heard was said before the crash, so it must still hold in the next life.
 
 mod broker;
+mod dead_letters;
 mod lives;
 mod msg;
 mod sealing;
+mod subject_order;
 
 use self::broker::{Broker, Crashed};
 use self::lives::Lives;
@@ -26,6 +28,8 @@ use super::tally::Tally;
 /// Each with the number of seeds that every test run tries.
 const WORKLOADS: &[(&str, Workload, u64)] = &[
     //
+    ("dead letters", dead_letters::run, 4),
+    ("subject order", subject_order::run, 6),
     ("sealing", sealing::run, 3),
 ];
 

@@ -1,169 +1,56 @@
-//! How far a consumer has come: the part of it that survives a restart.
-//!
-//! It is logged as changes. A message that is delivered and acknowledged between two notes is in neither.
+//! Progress as the log has it. Each note leaves it as it was at one moment, with its lanes and its letters.
 
-use std::collections::BTreeSet;
-
-use super::pending::{Pending, Unacked};
+use super::{Mark, Progress};
 use crate::ids::{ConsumerSeq, StreamSeq};
-use crate::store::{Nanos, Put, Reader};
+use crate::jetstream::consumer::Unacked;
+use crate::store::{Put, Reader};
 
-/// Messages that ran out of deliveries and are remembered. Beyond it the oldest counts as acknowledged.
-const EXHAUSTED_MAX: usize = 1 << 20;
+/// The bits of a note's first number.
+const IS_WHOLE: u64 = 1;
+const HAS_LANES: u64 = 2;
+const HAS_LETTERS: u64 = 4;
 
 /// How a note says what became of a message. A number from `DELIVERED` on is that many deliveries, less one.
 const SETTLED: u64 = 0;
 const EXHAUSTED: u64 = 1;
 const DELIVERED: u64 = 2;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Mark {
-    pub consumer_seq: ConsumerSeq,
-    pub seq: StreamSeq,
-    /// 0 for never.
-    pub active_at: Nanos,
-}
-
-#[derive(Default)]
-pub struct Progress {
-    pub delivered: Mark,
-    pub floor: Mark,
-    pending: Pending,
-    /// They take no place among the pending, but a stream keeps them until they are acknowledged.
-    exhausted: BTreeSet<StreamSeq>,
-    /// The log knows the messages up to here, but for those in `changed`.
-    logged_until: StreamSeq,
-    changed: Vec<StreamSeq>,
-    /// The next note must replace all that the log knows.
-    is_reset: bool,
-}
-
 impl Progress {
-    pub fn starting_at(seq: StreamSeq) -> Self {
-        let mark = Mark { seq: seq.previous(), ..Mark::default() };
-        Self { delivered: mark, floor: mark, ..Self::default() }
-    }
-
-    #[inline]
-    pub fn pending(&self) -> &Pending {
-        &self.pending
-    }
-
-    #[inline]
-    pub fn next_due(&mut self) -> Option<Unacked> {
-        self.pending.next_due()
-    }
-
-    pub fn exhausted_count(&self) -> usize {
-        self.exhausted.len()
-    }
-
-    /// The oldest message that was delivered and has not been acknowledged.
-    pub fn oldest_unsettled(&self) -> Option<StreamSeq> {
-        self.pending.oldest().map(|oldest| oldest.seq).into_iter().chain(self.exhausted.first().copied()).min()
-    }
-
-    #[inline]
-    pub fn is_unsettled(&self, seq: StreamSeq) -> bool {
-        seq <= self.delivered.seq && (self.pending.get(seq).is_some() || self.exhausted.contains(&seq))
-    }
-
-    #[inline]
-    fn note_change(&mut self, seq: StreamSeq) {
-        if seq <= self.logged_until {
-            self.changed.push(seq);
-        }
-    }
-
-    /// `earlier` is the message's entry if it is being delivered again.
-    #[inline]
-    pub fn deliver(&mut self, now: Nanos, seq: StreamSeq, earlier: Option<Unacked>, needs_ack: bool) {
-        let consumer_seq = ConsumerSeq(self.delivered.consumer_seq.0 + 1);
-        self.delivered = Mark { consumer_seq, seq: seq.max(self.delivered.seq), active_at: now };
-        match earlier {
-            Some(it) => self.replace(Unacked::new(seq, it.consumer_seq, it.deliveries.saturating_add(1), now)),
-            None if needs_ack => self.pending.put(Unacked::new(seq, consumer_seq, 1, now)),
-            None => self.floor = Mark { active_at: 0, ..self.delivered },
-        }
-    }
-
-    pub fn replace(&mut self, unacked: Unacked) {
-        self.pending.put(unacked);
-        self.note_change(unacked.seq);
-    }
-
-    pub fn make_due(&mut self, seq: StreamSeq) {
-        self.pending.make_due(seq);
-        self.note_change(seq);
-    }
-
-    /// Returns its entry if it was pending.
-    #[inline]
-    pub fn settle(&mut self, seq: StreamSeq) -> Option<Unacked> {
-        let was_oldest = self.pending.oldest().is_some_and(|oldest| oldest.seq == seq);
-        let settled = self.pending.remove(seq);
-        if settled.is_some() || self.exhausted.remove(&seq) {
-            self.note_change(seq);
-        }
-        if was_oldest {
-            self.raise_floor();
-        }
-        settled
-    }
-
-    #[inline]
-    fn raise_floor(&mut self) {
-        (self.floor.consumer_seq, self.floor.seq) = match self.pending.oldest() {
-            Some(oldest) => (ConsumerSeq(oldest.consumer_seq.0.saturating_sub(1)), oldest.seq.previous()),
-            None => (self.delivered.consumer_seq, self.delivered.seq),
-        };
-    }
-
-    pub fn exhaust(&mut self, seq: StreamSeq) {
-        self.settle(seq);
-        self.exhausted.insert(seq);
-        if let Some(&oldest) = self.exhausted.first().filter(|_| self.exhausted.len() > EXHAUSTED_MAX) {
-            self.settle(oldest);
-        }
-    }
-
-    /// Moves past messages that a purge has removed, which is all those before `first`. Returns whether it moved.
-    pub fn skip_to(&mut self, first: StreamSeq) -> bool {
-        let moves =
-            self.delivered.seq.next() < first || self.delivered.seq < first && self.oldest_unsettled().is_some();
-        if moves {
-            (self.pending, self.is_reset) = (Pending::default(), true);
-            self.exhausted.clear();
-            self.delivered.seq = first.previous();
-            self.raise_floor();
-        }
-        moves
+    /// Whether its notes may have lanes or letters.
+    pub fn is_extended(&self) -> bool {
+        self.lanes.is_some() || self.letters.is_some()
     }
 
     pub fn has_changed(&self) -> bool {
-        self.is_reset || !self.changed.is_empty() || self.delivered.seq > self.logged_until
-    }
-
-    pub fn shrink(&mut self) {
-        self.pending.shrink();
-        self.changed.shrink_to_fit();
+        self.is_reset
+            || !self.changed.is_empty()
+            || self.delivered.seq > self.logged_until
+            || self.lanes.as_ref().is_some_and(|lanes| lanes.has_changed())
+            || self.letters.as_ref().is_some_and(|letters| letters.has_changed())
     }
 
     /// Call once the changes so far have been logged, or need not be.
     pub fn mark_logged(&mut self) {
         (self.logged_until, self.is_reset) = (self.delivered.seq, false);
         self.changed.clear();
+        self.lanes.iter_mut().for_each(|lanes| lanes.mark_logged());
+        self.lanes.take_if(|lanes| lanes.is_spent());
+        self.letters.iter_mut().for_each(|letters| letters.mark_logged());
+        self.letters.take_if(|letters| letters.len() == 0);
     }
 
     /// Appends all of it, or else the changes since `mark_logged`.
     pub fn write(&self, out: &mut Vec<u8>, is_whole: bool) {
         let is_whole = is_whole || self.is_reset;
-        out.put(is_whole.into());
+        let bits = [(is_whole, IS_WHOLE), (self.lanes.is_some(), HAS_LANES), (self.letters.is_some(), HAS_LETTERS)];
+        out.put(bits.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum());
         for Mark { consumer_seq, seq, active_at } in [self.delivered, self.floor] {
             out.put(consumer_seq.0);
             out.put(seq.0);
             out.put_signed(active_at);
         }
+        self.lanes.iter().for_each(|lanes| lanes.write(out, is_whole));
+        self.letters.iter().for_each(|letters| letters.write(out, is_whole));
         let (changed, from) =
             if is_whole { (&[][..], StreamSeq::NONE) } else { (&self.changed[..], self.logged_until.next()) };
         let new = self.pending.iter_from(from).map(|it| it.seq).chain(self.exhausted.range(from..).copied());
@@ -185,7 +72,8 @@ impl Progress {
 
     /// Applies what `write` wrote.
     pub fn read(&mut self, note: &mut Reader<'_>) -> Option<()> {
-        if note.number()? != 0 {
+        let bits = note.number().filter(|&bits| bits <= IS_WHOLE | HAS_LANES | HAS_LETTERS)?;
+        if bits & IS_WHOLE != 0 {
             *self = Self::default();
         }
         for mark in [&mut self.delivered, &mut self.floor] {
@@ -194,6 +82,13 @@ impl Progress {
                 seq: StreamSeq(note.number()?),
                 active_at: note.signed()?,
             };
+        }
+        if bits & HAS_LANES != 0 {
+            self.lanes.get_or_insert_default().read(note)?;
+            self.is_floor_loose = true;
+        }
+        if bits & HAS_LETTERS != 0 {
+            self.letters.get_or_insert_default().read(note)?;
         }
         let mut last = Unacked::new(StreamSeq::NONE, ConsumerSeq(0), 0, 0);
         while !note.is_empty() {
@@ -223,6 +118,8 @@ impl Progress {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::jetstream::consumer::Letter;
+    use crate::jetstream::schema::consumer_letter::Cause;
 
     /// What a restart must bring back.
     fn essence(progress: &Progress) -> impl PartialEq + std::fmt::Debug {
@@ -231,7 +128,9 @@ mod tests {
             .map(|it| (it.seq, it.consumer_seq, it.deliveries, if it.is_due() { 0 } else { it.since }))
             .collect();
         assert_eq!(pending.len(), progress.pending.len());
-        (progress.delivered, progress.floor, pending, progress.exhausted.clone())
+        let letters = progress.letters().into_iter();
+        let letters = letters.flat_map(|all| all.seqs_from(StreamSeq::NONE).map(|seq| (seq, all.get(seq).cloned())));
+        (progress.delivered, progress.floor, pending, progress.exhausted.clone(), letters.collect::<Vec<_>>())
     }
 
     #[test]
@@ -247,6 +146,12 @@ mod tests {
                     70..80 => live.make_due(some),
                     80..88 => live.next_due().into_iter().for_each(|it| live.deliver(now, it.seq, Some(it), true)),
                     88..91 if live.pending.get(some).is_some() => live.exhaust(some),
+                    92 | 93 if live.settle(some).is_some() => {
+                        let cause = if rng.bool() { Cause::MaxDeliver } else { Cause::terminated(b"why") };
+                        live.owe(some, Letter { deliveries: rng.u32(1..9), cause });
+                    }
+                    94 => _ = live.cancel_letter(some),
+                    95 => live.give_up_letter(some),
                     91 => _ = live.skip_to(live.delivered.seq.plus(rng.u64(1..3))),
                     _ => {
                         let mut note = Vec::new();

@@ -1,0 +1,36 @@
+//! Keeps the gaps between stored messages, until the consumer has caught up with its stream.
+
+use crate::ids::StreamSeq;
+use crate::store::{MILLISECOND, Nanos};
+
+/// A shorter gap is not kept.
+const GAP_MIN: Nanos = MILLISECOND;
+
+pub struct Replay {
+    /// The stream's last message when the replay began.
+    pub until: StreamSeq,
+    /// When the last message that it delivered was stored.
+    last_time: Option<Nanos>,
+    /// Since when a reader has been waiting for the next.
+    waiting_since: Option<Nanos>,
+}
+
+impl Replay {
+    pub fn new(until: StreamSeq) -> Self {
+        Self { until, last_time: None, waiting_since: None }
+    }
+
+    /// Lets the message that was stored at `time` go, or says when it can.
+    pub fn admit(&mut self, now: Nanos, time: Nanos) -> Result<(), Nanos> {
+        let Some(gap) = self.last_time.map(|last| time.saturating_sub(last)).filter(|&gap| gap > GAP_MIN) else {
+            return Ok(());
+        };
+        let due_at = self.waiting_since.get_or_insert(now).saturating_add(gap);
+        if due_at > now { Err(due_at) } else { Ok(()) }
+    }
+
+    pub fn handle_delivered(&mut self, time: Nanos) {
+        // A subject that was held back brings older messages, and the time since those has been kept already.
+        (self.last_time, self.waiting_since) = (self.last_time.max(Some(time)), None);
+    }
+}

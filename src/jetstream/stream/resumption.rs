@@ -1,0 +1,70 @@
+//! Gives a consumer a cursor, after a restart or a change. The stream takes no command meanwhile.
+
+use super::Stream;
+use crate::ids::StreamSeq;
+use crate::jetstream::consumer::{Consumer, ConsumerId};
+use crate::store::{Survey, Wait, cost};
+
+pub struct Resumption {
+    id: ConsumerId,
+    /// How far its pending messages have been checked.
+    checked_until: StreamSeq,
+    /// Where the count of its held messages goes on, unless that is done.
+    recount_from: Option<StreamSeq>,
+    survey: Survey,
+}
+
+impl Stream {
+    /// Gives a consumer its cursor, if it has none since a restart.
+    #[inline]
+    pub(super) fn ensure_cursor(&mut self, id: ConsumerId) -> Result<(), Wait> {
+        let consumer = &mut self.consumers[id];
+        if consumer.cursor.is_some() {
+            return Ok(());
+        }
+        let survey = Survey::new(consumer.progress.delivered.seq.next(), consumer.latest_until);
+        consumer.begin_recount();
+        let (checked_until, recount_from) = (StreamSeq::NONE, Some(StreamSeq::NONE));
+        self.resuming = Some(Box::new(Resumption { id, checked_until, recount_from, survey }));
+        self.resume_consumer()
+    }
+
+    /// Does the same, and also replaces a cursor that would have to scan far for few messages.
+    #[inline]
+    pub(super) fn ensure_quick_cursor(&mut self, id: ConsumerId) -> Result<(), Wait> {
+        self.ensure_cursor(id)?;
+        let Consumer { cursor, filter, .. } = &self.consumers[id];
+        let Some(cursor) = cursor.as_ref().filter(|cursor| self.store.should_list(cursor, filter)) else {
+            return Ok(());
+        };
+        let survey = Survey::to_list(cursor, &self.store);
+        self.resuming = Some(Box::new(Resumption { id, checked_until: StreamSeq::MAX, recount_from: None, survey }));
+        self.resume_consumer()
+    }
+
+    /// A removal reaches the log before the progress that it changed, so some pending messages may be gone.
+    #[cold]
+    pub(super) fn resume_consumer(&mut self) -> Result<(), Wait> {
+        let Some(Resumption { id, checked_until, recount_from, survey }) = self.resuming.as_deref_mut() else {
+            return Ok(());
+        };
+        let consumer = &mut self.consumers[*id];
+        while let Some(seq) = consumer.progress.pending().first_from(checked_until.next()) {
+            self.store.spend(cost::BLOCK)?;
+            match (self.store.find(seq)?, &mut consumer.progress.lanes) {
+                (None, _) => _ = consumer.progress.settle(seq),
+                (Some(found), Some(lanes)) => lanes.add_pending(self.store.subject(found.entry.subject), seq),
+                (Some(_), None) => {}
+            }
+            *checked_until = seq;
+        }
+        if let Some((lanes, next)) = consumer.progress.lanes.as_mut().zip(recount_from.as_mut()) {
+            lanes.recount(&self.store, next, consumer.progress.delivered.seq)?;
+        }
+        *recount_from = None;
+        consumer.cursor = Some(self.store.survey(survey, &consumer.filter)?);
+        self.resuming = None;
+        self.consumers.wake_stalled();
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! With a limit for each subject, no message overtakes too many unacknowledged ones of its own, and none is skipped.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Broker, Crashed, Lives, Msg};
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Fate {
+    Open,
+    /// An ack or a removal was sent, which a crash may take back.
+    MaybeDone,
+    Done,
+}
+
+struct Model {
+    retention: &'static str,
+    limit: usize,
+    messages: BTreeMap<u64, (String, Fate)>,
+    /// The reply subjects of deliveries, by sequence. They outlast a crash, as a worker's would.
+    in_hand: BTreeMap<u64, String>,
+}
+
+pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
+    let (retention, limit) = (["limits", "interest", "workqueue"][lives.rng.usize(..3)], lives.rng.usize(1..3));
+    let mut model = Model { retention, limit, messages: BTreeMap::new(), in_hand: BTreeMap::new() };
+    while let Some(mut broker) = lives.next() {
+        model.audit(&mut broker)?;
+        broker.endanger();
+        _ = model.work(&mut broker);
+        if broker.is_last {
+            model.drain(&mut broker)?;
+        }
+        lives.end(broker);
+    }
+    Ok(())
+}
+
+/// The delivery count, the stream sequence and the count of messages left.
+fn numbers(msg: &Msg) -> [u64; 3] {
+    let tokens: Vec<_> = msg.reply.split('.').collect();
+    [4, 5, 8].map(|place| tokens[place].parse().unwrap())
+}
+
+impl Model {
+    fn enrol(&self, broker: &mut Broker, max_ack_pending: u8) -> Result<Value, Crashed> {
+        let config = json!({
+            "durable_name": "C", "ack_policy": "explicit", "ack_wait": 700_000_000, "max_ack_pending": max_ack_pending,
+            "metadata": {"corelay.max_ack_pending_per_subject": self.limit.to_string()},
+        });
+        broker.ok("CONSUMER.CREATE.S.C", json!({"stream_name": "S", "config": config}))
+    }
+
+    fn audit(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
+        broker.ok("STREAM.CREATE.S", json!({"name": "S", "subjects": ["s.*"], "retention": self.retention}))?;
+        self.enrol(broker, 100)?;
+        if self.retention == "interest" {
+            broker.ok("CONSUMER.CREATE.S.OTHER", json!({"stream_name": "S", "config": {"durable_name": "OTHER"}}))?;
+        }
+        let stored: BTreeMap<_, _> = broker.messages("S")?.into_iter().map(|it| (it.seq, it.subject)).collect();
+        for (seq, (_, fate)) in self.messages.iter_mut().filter(|(seq, _)| !stored.contains_key(seq)) {
+            assert!(std::mem::replace(fate, Fate::Done) != Fate::Open, "message {seq} has gone");
+        }
+        stored.into_iter().for_each(|(seq, subject)| _ = self.messages.entry(seq).or_insert((subject, Fate::Open)));
+        self.check_info(broker).map(drop)
+    }
+
+    fn check_info(&self, broker: &mut Broker) -> Result<Value, Crashed> {
+        let info = broker.ok("CONSUMER.INFO.S.C", Value::Null)?;
+        let left = ["num_pending", "num_ack_pending"].map(|key| info[key].as_u64().unwrap() as usize).iter().sum();
+        let up_to = |most: Fate| self.messages.iter().filter(move |(_, (_, fate))| *fate <= most).map(|(seq, _)| *seq);
+        assert!((up_to(Fate::Open).count()..=up_to(Fate::MaybeDone).count()).contains(&left), "{info}");
+        let floor = info["ack_floor"]["stream_seq"].as_u64().unwrap();
+        assert!(up_to(Fate::Open).next().is_none_or(|oldest| floor < oldest), "{info}");
+        Ok(info)
+    }
+
+    fn raise(&mut self, seq: u64, to: Fate) {
+        self.messages.get_mut(&seq).into_iter().filter(|(_, fate)| *fate < to).for_each(|(_, fate)| *fate = to);
+    }
+
+    fn fetch(&mut self, broker: &mut Broker, batch: usize) -> Result<Vec<Msg>, Crashed> {
+        let pull = json!({"batch": batch, "expires": 20_000_000}).to_string();
+        let (sub, mut fetched) = (broker.ask("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], pull.as_bytes()), Vec::new());
+        while fetched.len() < batch
+            && let Some(msg) = broker.next(sub, Duration::from_secs(60))?.filter(|msg| msg.status().is_none())
+        {
+            let [_, seq, _] = numbers(&msg);
+            assert!(self.messages[&seq].1 != Fate::Done, "message {seq} has come back");
+            let earlier = self.messages.range(..seq).filter(|(_, it)| it.0 == msg.subject && it.1 == Fate::Open);
+            assert!(earlier.count() < self.limit, "message {seq} has overtaken others on {}", msg.subject);
+            self.in_hand.insert(seq, msg.reply.clone());
+            fetched.push(msg);
+        }
+        Ok(fetched)
+    }
+
+    fn answer(&mut self, broker: &mut Broker, verb: u8) -> Result<(), Crashed> {
+        let place = broker.rng.usize(..self.in_hand.len().max(1));
+        let Some((seq, reply)) = self.in_hand.keys().nth(place).copied().and_then(|it| self.in_hand.remove_entry(&it))
+        else {
+            return Ok(());
+        };
+        self.raise(seq, if verb == 0 { Fate::Open } else { Fate::MaybeDone });
+        match verb {
+            0 => broker.publish(&reply, "", &[], b"-NAK"),
+            1 => broker.publish(&reply, "", &[], b"+TERM"),
+            2 => broker.publish(&reply, "", &[], b"+ACK"),
+            _ => {
+                let sub = broker.ask(&reply, &[], b"+ACK");
+                broker.next(sub, Duration::from_secs(1))?.inspect(|_| self.raise(seq, Fate::Done));
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
+        let last = self.messages.keys().last().map_or(1, |&last| last);
+        let (seq, subject) =
+            (broker.rng.u64(last.saturating_sub(20).max(1)..=last), format!("s.{}", broker.rng.u8(..3)));
+        let kind = broker.rng.u8(..8);
+        let (endpoint, body) = match kind {
+            0 => ("PURGE", Value::Null),
+            1 => ("PURGE", json!({"seq": seq})),
+            2 => ("PURGE", json!({"filter": subject})),
+            _ => ("MSG.DELETE", json!({"seq": seq, "no_erase": true})),
+        };
+        let is_hit =
+            |it: u64, on: &str| [true, it < seq, on == subject].get(usize::from(kind)).map_or(it == seq, |&is| is);
+        let hit: Vec<_> = self.messages.iter().filter(|(it, (on, _))| is_hit(**it, on)).map(|(it, _)| *it).collect();
+        hit.iter().for_each(|&seq| self.raise(seq, Fate::MaybeDone));
+        broker.api(&format!("STREAM.{endpoint}.S"), body)?;
+        hit.iter().for_each(|&seq| self.raise(seq, Fate::Done));
+        Ok(())
+    }
+
+    fn work(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
+        for _ in 0..broker.rng.u8(..70) {
+            let small = broker.rng.u8(..5);
+            match broker.rng.u8(..100) {
+                0..32 => {
+                    let subject = format!("s.{}", broker.rng.u8(..=small));
+                    let seq = broker.request(&subject, &[], b"")?.json()["seq"].as_u64().unwrap();
+                    self.messages.insert(seq, (subject, Fate::Open));
+                }
+                32..54 => _ = self.fetch(broker, usize::from(small) + 1)?,
+                54..84 => self.answer(broker, small)?,
+                84..88 => self.remove(broker)?,
+                88..91 => _ = self.check_info(broker)?,
+                91..93 => _ = self.enrol(broker, small + 1)?,
+                93..96 => _ = broker.ask("$JS.API.CONSUMER.MSG.NEXT.S.OTHER", &[], br#"{"batch":99,"no_wait":true}"#),
+                _ => broker.pass(Duration::from_millis(200 * u64::from(small)))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
+        broker.pass(Duration::from_secs(1))?;
+        let mut left = self.check_info(broker)?["num_pending"].as_u64().unwrap();
+        while let Some(msg) = self.fetch(broker, 1)?.pop() {
+            let [deliveries, seq, pending] = numbers(&msg);
+            left -= u64::from(deliveries == 1);
+            assert_eq!(pending, left);
+            broker.request(&msg.reply, &[], b"+ACK")?;
+            self.raise(seq, Fate::Done);
+        }
+        assert!(self.messages.values().all(|(_, fate)| *fate != Fate::Open), "a message was skipped");
+        let info = self.check_info(broker)?;
+        assert_eq!((left, &info["ack_floor"]["stream_seq"]), (0, &info["delivered"]["stream_seq"]), "{info}");
+        broker.api("CONSUMER.DELETE.S.OTHER", Value::Null)?;
+        assert!(self.retention == "limits" || broker.messages("S")?.is_empty());
+        Ok(())
+    }
+}
