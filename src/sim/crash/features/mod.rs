@@ -15,8 +15,12 @@
 
 mod broker;
 mod dead_letters;
+mod counters;
+mod expiry;
 mod lives;
 mod msg;
+mod rollups;
+mod schedules;
 mod sealing;
 mod subject_order;
 
@@ -30,6 +34,10 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     //
     ("dead letters", dead_letters::run, 4),
     ("subject order", subject_order::run, 6),
+    ("rollups", rollups::run, 3),
+    ("expiry", expiry::run, 3),
+    ("counters", counters::run, 2),
+    ("schedules", schedules::run, 3),
     ("sealing", sealing::run, 3),
 ];
 
