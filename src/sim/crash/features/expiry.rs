@@ -7,7 +7,6 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{Broker, Crashed, Lives, Stored};
-use crate::jetstream::schema::Timestamp;
 use crate::store::{Nanos, SECOND};
 
 const MAX_AGE: Nanos = 2 * SECOND;
@@ -38,7 +37,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
 }
 
 pub(super) fn nanos(time: &str) -> Nanos {
-    time.parse::<Timestamp>().unwrap().0
+    time.parse::<jiff::Timestamp>().unwrap().as_nanosecond() as Nanos
 }
 
 pub(super) fn time_of(info: &Value) -> Nanos {

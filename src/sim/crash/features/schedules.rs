@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use super::expiry::{nanos, time_of};
 use super::{Broker, Crashed, Lives, Stored};
-use crate::jetstream::schema::Timestamp;
 use crate::store::{MILLISECOND, Nanos, SECOND};
 
 /// Each has its index in its subject and its target.
@@ -60,7 +59,9 @@ fn work(plans: &mut Vec<Plan>, broker: &mut Broker) -> Result<(), Crashed> {
                 let (index, now) = (plans.len(), time_of(&broker.ok("STREAM.INFO.S", Value::Null)?));
                 let at = (broker.rng.u8(..4) > 0).then(|| now + broker.rng.i64(0..3000) * MILLISECOND);
                 let repeating = broker.rng.choice(["@every 2s", "*/2 * * * * *"]).unwrap();
-                let pattern = at.map_or(repeating.into(), |at| format!("@at {}", Timestamp(at)));
+                let pattern = at.map_or(repeating.into(), |at| {
+                    format!("@at {}", jiff::Timestamp::from_nanosecond(at.into()).unwrap())
+                });
                 plans.push(Plan { at, ..Plan::default() });
                 let headers = [("Nats-Schedule", &*pattern), ("Nats-Schedule-Target", &*format!("s.due.{index}"))];
                 assert!(broker.request(&format!("s.plan.{index}"), &headers, b"x")?.json()["error"].is_null());
