@@ -202,10 +202,36 @@ fn assert_streams_allocate_by_the_block(io: IoMode, storage: &str) {
     );
 }
 
+/// Each round puts every key of a bucket again, and then of one that renames and republishes them.
+fn assert_puts_allocate_by_the_block(storage: &str) {
+    const KEYS: usize = 1000;
+    let (mut config, store) = (Config::default(), tempfile::tempdir().unwrap());
+    (config.host, config.port, config.runtime.io) = ("127.0.0.1".into(), 0, IoMode::Epoll);
+    config.runtime.shards = Some(1);
+    config.jetstream.get_or_insert_default().store_dir = Some(store.path().into());
+    let broker = Broker::start(&config).unwrap();
+    let mut client = Client::connect(&broker, "CONNECT {\"headers\":true}\r\nSUB ack 1\r\nSUB out.> 2\r\n");
+    let renaming = r#","subject_transform":{"src":"B.*","dest":"b.$1"},"republish":{"src":">","dest":"out.>"}"#;
+    for (name, more, outputs) in [("A", "", KEYS), ("B", renaming, 2 * KEYS)] {
+        let bucket = r#""max_msgs_per_subject":1,"discard":"new","subject_delete_marker_ttl":1000000000"#;
+        let stream = format!(r#"{{"name":"{name}","subjects":["{name}.*"],"storage":"{storage}",{bucket}{more}}}"#);
+        client.exchange(&format!("PUB $JS.API.STREAM.CREATE.{name} ack {}\r\n{stream}\r\n", stream.len()), 1);
+        let puts: String = (0..KEYS).map(|key| format!("PUB {name}.{key} ack 1\r\nx\r\n")).collect();
+        let mut rounds = |count| {
+            let before = BROKER_ALLOCATIONS.load(Ordering::Relaxed);
+            (0..count).for_each(|_| _ = client.exchange(&puts, outputs));
+            BROKER_ALLOCATIONS.load(Ordering::Relaxed) - before
+        };
+        let (_, count) = (rounds(4), rounds(6));
+        assert!(count < 6 * KEYS / 10, "{storage} bucket {name} allocated {count} times for {} puts", 6 * KEYS);
+    }
+}
+
 /// One test, because the count is for the whole process.
 #[test]
 fn a_warm_broker_allocates_nothing() {
     IS_CLIENT.set(true);
+    ["file", "memory"].into_iter().for_each(assert_puts_allocate_by_the_block);
     [1, 2].into_iter().for_each(assert_crosses_accounts_without_allocating);
     for io in [IoMode::Uring, IoMode::Epoll] {
         for shards in [1, 2] {

@@ -46,8 +46,6 @@ pub struct Agenda {
     pub(super) aged_from: StreamSeq,
     /// The disk had no room for a marker, so nothing expires before this.
     pub(super) stalled_until: Nanos,
-    /// Nothing expires or fires, for as long as its sequences are not the stream's own to give.
-    pub is_held: bool,
 }
 
 impl Agenda {

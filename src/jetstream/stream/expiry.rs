@@ -36,10 +36,7 @@ impl Stream {
     pub(super) fn next_expiry(&mut self) -> Result<Option<Nanos>, Wait> {
         let config = &self.config;
         // A sealed stream can take no marker.
-        if config.max_age == 0 && self.agenda.ttls.is_empty()
-            || self.agenda.is_held
-            || config.sealed && config.subject_delete_marker_ttl > 0
-        {
+        if config.max_age == 0 && self.agenda.ttls.is_empty() || config.sealed && config.subject_delete_marker_ttl > 0 {
             return Ok(None);
         }
         let by_age = self.first_to_age()?.map_or(NEVER, |(_, at)| at);

@@ -33,13 +33,11 @@ pub enum Origin {
     Source,
     /// Another stream, whose sequence and time it keeps.
     Mirror(StreamSeq, Nanos),
-    /// It is stored as it is, and has no effect but for its own TTL and schedule.
-    Archive(StreamSeq, Nanos),
 }
 
 impl Origin {
     fn place(self) -> Option<(StreamSeq, Nanos)> {
-        if let Self::Mirror(seq, time) | Self::Archive(seq, time) = self { Some((seq, time)) } else { None }
+        if let Self::Mirror(seq, time) = self { Some((seq, time)) } else { None }
     }
 }
 
@@ -196,9 +194,8 @@ impl Stream {
         origin: Origin,
         mut ahead: Option<&mut Ahead>,
     ) -> Result<Checked<'a>, Halt> {
-        let is_archived = matches!(origin, Origin::Archive(..));
-        let size_max = if is_archived { -1 } else { self.config.max_msg_size };
-        refuse_if(self.config.sealed && !is_archived, ApiError::stream_sealed)?;
+        let size_max = self.config.max_msg_size;
+        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
         check_size(&given, size_max)?;
         let is_misplaced = |(seq, _)| seq <= self.store.totals().last_seq || seq > Store::PLACED_SEQ_MAX;
         refuse_if(origin.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
@@ -206,10 +203,10 @@ impl Stream {
         let takes_short_id = cx.service.settings.max_dedup_pending.is_some();
         let guards = PublishHeaders::scan(given.headers, takes_short_id);
         let (headers, payload, effects) = (given.headers.into(), given.payload.into(), Effects::default());
-        let subject = if is_archived { given.subject.into() } else { self.intake.rename(given.subject) };
+        let subject = self.intake.rename(given.subject);
         refuse_if(subject.is_empty(), || ApiError::store_failed("it has no subject"))?;
         let mut draft = Draft { origin, subject, headers, payload, id: 0..0, effects };
-        if guards.needs_rewrite && !is_archived {
+        if guards.needs_rewrite {
             draft.headers = Vec::new().into();
             headers::write_stored(draft.headers.to_mut(), given.headers);
         }
@@ -226,9 +223,7 @@ impl Stream {
         if origin == Origin::Publisher {
             self.check_last_id(&guards)?;
         }
-        if !is_archived {
-            self.plan_effects(cx, &mut draft, &asked, ahead.as_deref())?;
-        }
+        self.plan_effects(cx, &mut draft, &asked, ahead.as_deref())?;
         draft.id = match &draft.headers {
             Cow::Borrowed(block) => guards.msg_id.map(|id| range_in(block, id)),
             Cow::Owned(block) => PublishHeaders::scan(block, takes_short_id).msg_id.map(|id| range_in(block, id)),
@@ -237,7 +232,6 @@ impl Stream {
 
         check_size(&draft.content(), size_max)?;
         let room = match ahead.as_deref() {
-            _ if is_archived => Room::Any,
             Some(ahead) => Room::After(ahead, draft.effects.rollup.is_some()),
             None if draft.effects.rollup.is_some() => Room::ForRollup,
             None => Room::Own,
@@ -329,9 +323,8 @@ impl Stream {
     /// Stores a draft that the store has admitted. The removals that it calls for come with [`Stream::catch_up`].
     pub(super) fn apply_message(&mut self, cx: &mut Context, draft: &Draft<'_>) -> StreamSeq {
         let (content, effects, place) = (draft.content(), &draft.effects, draft.origin.place());
-        let is_archived = matches!(draft.origin, Origin::Archive(..));
         self.consumers.matching(content.subject, &mut self.matched);
-        let is_kept = is_archived || !self.is_unwanted();
+        let is_kept = !self.is_unwanted();
         let subject = self.store.find_subject(content.subject);
         let has_earlier = subject.is_some_and(|id| self.store.count_of(id) > 0);
         let purged = effects.purges.as_ref().and_then(|subject| self.store.find_subject(subject));
@@ -352,9 +345,7 @@ impl Stream {
         if purged.is_some() {
             agenda.owe(store, Removals { subject: purged, before: seq });
         }
-        if is_archived {
-            agenda.track_archived(store, &self.config, seq, time, content.headers);
-        } else if is_kept {
+        if is_kept {
             effects.ttl.inspect(|ttl| agenda.expire_at(store, Due { seq, at: ttl.deadline(time) }));
             effects.fires_at.inspect(|&at| agenda.fire_at(store, Due { seq, at }));
             effects.stops.inspect(|&schedule| agenda.unschedule(store, schedule));

@@ -38,7 +38,6 @@ impl Stored {
 /// What a message needs under `discard: new`.
 #[derive(Clone, Copy)]
 pub(super) enum Room<'a> {
-    Any,
     Own,
     /// A full subject does not refuse it.
     ForRollup,
@@ -298,7 +297,6 @@ impl Stream {
         let subject = self.store.find_subject(content.subject);
         if self.config.discard == Discard::New && !self.is_unwanted() {
             match room {
-                Room::Any => {}
                 Room::Own | Room::ForRollup => self.check_room(subject, size, matches!(room, Room::ForRollup))?,
                 Room::After(ahead, is_rollup) => {
                     let earlier = ahead.subjects.get(content.subject).map_or(0, |it| it.messages);

@@ -121,7 +121,7 @@ impl Stream {
 
     #[inline]
     pub(super) fn next_firing(&self) -> Option<Nanos> {
-        self.agenda.schedules.soonest().filter(|_| !self.agenda.is_held && !self.config.sealed)
+        self.agenda.schedules.soonest().filter(|_| !self.config.sealed)
     }
 
     /// Fires those that are due, in a slice of their own.

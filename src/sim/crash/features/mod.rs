@@ -14,8 +14,8 @@
 //! Whatever a client heard was said before the crash, so it must still hold in the next life.
 
 mod broker;
-mod dead_letters;
 mod counters;
+mod dead_letters;
 mod expiry;
 mod lives;
 mod msg;
@@ -34,10 +34,10 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     //
     ("dead letters", dead_letters::run, 4),
     ("subject order", subject_order::run, 6),
-    ("rollups", rollups::run, 3),
-    ("expiry", expiry::run, 3),
+    ("rollups", rollups::run, 6),
+    ("expiry", expiry::run, 6),
     ("counters", counters::run, 2),
-    ("schedules", schedules::run, 3),
+    ("schedules", schedules::run, 6),
     ("sealing", sealing::run, 3),
 ];
 
