@@ -39,7 +39,8 @@ mod subject;
 mod transport;
 
 pub use config::{
-    Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval, Tuning,
+    BatchLimits, Config, ConfigError, IoMode, JetStream, JetStreamLimits, Limits, Logging, Runtime, SyncInterval,
+    Tuning,
 };
 pub use server::{Broker, ReloadError, StartError};
 

@@ -71,6 +71,41 @@ pub struct JetStreamLimits {
     pub duplicate_window: Option<Duration>,
     /// On the consumers of a stream that sets no `max_consumers`.
     pub default_max_consumers: Option<u32>,
+    /// On atomic and fast batches.
+    pub batch: BatchLimits,
+}
+
+/// Ceilings on the batches that publishers have open. `None` is the default.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[non_exhaustive]
+pub struct BatchLimits {
+    /// On those of each kind in one stream: 50 atomic and 1,000 fast ones.
+    pub max_inflight_per_stream: Option<u32>,
+    /// On those of each kind in all streams: 1,000 atomic and 50,000 fast ones.
+    pub max_inflight_total: Option<u32>,
+    /// On the messages of an atomic batch: 1,000.
+    pub max_msgs: Option<u32>,
+    /// On the time between two messages: 10 seconds.
+    pub timeout: Option<Duration>,
+}
+
+impl BatchLimits {
+    /// In one stream, and in all.
+    pub(crate) fn atomic_batches_max(&self) -> (u32, u32) {
+        (self.max_inflight_per_stream.unwrap_or(50), self.max_inflight_total.unwrap_or(1000))
+    }
+
+    pub(crate) fn fast_batches_max(&self) -> (u32, u32) {
+        (self.max_inflight_per_stream.unwrap_or(1000), self.max_inflight_total.unwrap_or(50_000))
+    }
+
+    pub(crate) fn messages_max(&self) -> u32 {
+        self.max_msgs.unwrap_or(1000)
+    }
+
+    pub(crate) fn silence_max(&self) -> Duration {
+        self.timeout.unwrap_or(Duration::from_secs(10))
+    }
 }
 
 impl Default for JetStreamLimits {
@@ -80,6 +115,7 @@ impl Default for JetStreamLimits {
             max_request_batch: None,
             duplicate_window: None,
             default_max_consumers: Some(100_000),
+            batch: BatchLimits::default(),
         }
     }
 }

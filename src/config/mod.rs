@@ -26,7 +26,7 @@ use std::path::Path;
 
 pub(crate) use access::*;
 pub use error::ConfigError;
-pub use jetstream::{JetStream, JetStreamLimits, SyncInterval};
+pub use jetstream::{BatchLimits, JetStream, JetStreamLimits, SyncInterval};
 pub(crate) use listeners::*;
 pub(crate) use loader::Loader;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};

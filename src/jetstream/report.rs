@@ -120,6 +120,14 @@ pub struct Ceilings {
     max_ack_pending: Option<u32>,
     #[serde(skip_serializing_if = "is_zero")]
     max_duplicate_window: Option<Nanos>,
+    #[serde(skip_serializing_if = "is_zero")]
+    max_batch_inflight_per_stream: Option<u32>,
+    #[serde(skip_serializing_if = "is_zero")]
+    max_batch_inflight_total: Option<u32>,
+    #[serde(skip_serializing_if = "is_zero")]
+    max_batch_size: Option<u32>,
+    #[serde(skip_serializing_if = "is_zero")]
+    max_batch_timeout: Option<Nanos>,
     default_max_consumers: i64,
 }
 
@@ -253,6 +261,10 @@ impl Service {
                 max_request_batch: settings.limits.max_request_batch,
                 max_ack_pending: settings.limits.max_ack_pending,
                 max_duplicate_window: settings.limits.duplicate_window.map(schema::nanos),
+                max_batch_inflight_per_stream: settings.limits.batch.max_inflight_per_stream,
+                max_batch_inflight_total: settings.limits.batch.max_inflight_total,
+                max_batch_size: settings.limits.batch.max_msgs,
+                max_batch_timeout: settings.limits.batch.timeout.map(schema::nanos),
                 default_max_consumers: settings.limits.default_max_consumers.map_or(-1, i64::from),
             }),
             total: accounts,

@@ -38,6 +38,7 @@ pub struct Service {
     pub(super) router: Arc<Router>,
     pub(super) mesh: Arc<Mesh>,
     pub(super) registry: Registry,
+    pub(super) batches: super::stream::Census,
 }
 
 /// A store's streams, before they have shards.
@@ -105,6 +106,7 @@ impl Service {
             router,
             mesh,
             registry: Registry::new(shards, opened.last_folder),
+            batches: Default::default(),
         };
         service.registry.quota.set_capacity(capacity);
         service.apply(Charter::new(settings, access, false));

@@ -84,6 +84,7 @@ pub struct Terms {
     pub limits: AccountJetStream,
     pub streams: StreamDefaults,
     pub consumers: ConsumerDefaults,
+    pub batches: crate::config::BatchLimits,
 }
 
 impl Terms {
@@ -93,6 +94,7 @@ impl Terms {
         let (streams, consumers) = (StreamDefaults::from(settings), ConsumerDefaults::from(settings));
         Self {
             limits,
+            batches: settings.limits.batch,
             streams: StreamDefaults {
                 memory_stream_bytes_max: lower(streams.memory_stream_bytes_max, limits.memory_max_stream_bytes),
                 file_stream_bytes_max: lower(streams.file_stream_bytes_max, limits.store_max_stream_bytes),

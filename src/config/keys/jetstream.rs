@@ -57,17 +57,17 @@ pub static LIMITS: Block<Draft> = block("jetstream.limits", &[
     key(&["max_request_batch"], |d, v| ceiling(v).map(|n| of(d).limits.max_request_batch = n)),
     key(&["duplicate_window"], |d, v| window(v).map(|time| of(d).limits.duplicate_window = time)),
     key(&["default_max_consumers"], default_max_consumers),
-    // Any ceiling on replicated streams or atomic batches holds, because there are none.
+    // Any ceiling on replicated streams holds, because there are none.
     idle(&["max_ha_assets"], is_integer),
-    nest(&["batch"], |r, _, e| r.read(&BATCH, e)),
+    nest(&["batch"], |r, d, e| r.fill(&BATCH, d, e)),
 ]);
 
 #[rustfmt::skip]
-pub static BATCH: Block<()> = block("jetstream.limits.batch", &[
-    idle(&["max_inflight_per_stream"], is_integer),
-    idle(&["max_inflight_total"], is_integer),
-    idle(&["max_msgs"], is_integer),
-    idle(&["timeout"], |v| v.duration_with_unit().map(drop)),
+pub static BATCH: Block<Draft> = block("jetstream.limits.batch", &[
+    key(&["max_inflight_per_stream"], |d, v| positive(v).map(|n| of(d).limits.batch.max_inflight_per_stream = n)),
+    key(&["max_inflight_total"], |d, v| positive(v).map(|n| of(d).limits.batch.max_inflight_total = n)),
+    key(&["max_msgs"], |d, v| positive(v).map(|n| of(d).limits.batch.max_msgs = n)),
+    key(&["timeout"], |d, v| v.duration_with_unit().map(|t| of(d).limits.batch.timeout = (!t.is_zero()).then_some(t))),
 ]);
 
 pub fn read(reader: &mut Reader, draft: &mut Draft, entry: &Entry) -> Outcome {
@@ -137,6 +137,11 @@ fn ceiling(value: &Value) -> Result<Option<u32>, String> {
     if matches!(value.integer()?, -1 | 0) { Ok(None) } else { value.count().map(Some) }
 }
 
+/// Anything else means the default.
+fn positive(value: &Value) -> Result<Option<u32>, String> {
+    value.integer().map(|count| (count > 0).then(|| count.try_into().unwrap_or(u32::MAX)))
+}
+
 fn window(value: &Value) -> Result<Option<Duration>, String> {
     value.duration().map(|time| (!time.is_zero()).then_some(time))
 }
@@ -184,6 +189,7 @@ mod tests {
                 max_request_batch: Some(2),
                 duplicate_window: Some(Duration::from_secs(3)),
                 default_max_consumers: None,
+                batch: Default::default(),
             },
             ..JetStream::default()
         };

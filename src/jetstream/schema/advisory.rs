@@ -20,6 +20,12 @@ pub enum Advisory<'a> {
         consumer: &'a str,
         action: Action,
     },
+    BatchAbandoned {
+        stream: &'a str,
+        #[serde(serialize_with = "as_text")]
+        batch: &'a [u8],
+        reason: super::batch::Abandonment,
+    },
     /// A request to the API, and its answer.
     Audit {
         server: &'a str,
@@ -109,6 +115,7 @@ impl Advisory<'_> {
         let tokens: &[&str] = match self {
             Self::Stream { stream, action } => &["ADVISORY.STREAM", past(action), stream],
             Self::Consumer { stream, consumer, action } => &["ADVISORY.CONSUMER", past(action), stream, consumer],
+            Self::BatchAbandoned { stream, .. } => &["ADVISORY.STREAM.BATCH_ABANDONED", stream],
             Self::Audit { .. } => &["ADVISORY.API"],
             Self::Nak(about) => &["ADVISORY.CONSUMER.MSG_NAKED", about.stream, about.consumer],
             Self::Terminated { delivery, .. } => {
@@ -142,6 +149,7 @@ impl Advisory<'_> {
         let r#type = match self {
             Self::Stream { .. } => "io.nats.jetstream.advisory.v1.stream_action",
             Self::Consumer { .. } => "io.nats.jetstream.advisory.v1.consumer_action",
+            Self::BatchAbandoned { .. } => "io.nats.jetstream.advisory.v1.stream_batch_abandoned",
             Self::Audit { .. } => "io.nats.jetstream.advisory.v1.api_audit",
             Self::Nak(_) => "io.nats.jetstream.advisory.v1.nak",
             Self::Terminated { .. } => "io.nats.jetstream.advisory.v1.terminated",

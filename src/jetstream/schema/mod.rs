@@ -6,6 +6,7 @@
 mod ack;
 mod admission;
 pub mod advisory;
+pub mod batch;
 mod consumer_config;
 pub mod consumer_control;
 mod consumer_extensions;

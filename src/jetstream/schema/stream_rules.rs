@@ -57,7 +57,10 @@ impl StreamConfig {
     /// Fills in the defaults and checks all that does not depend on other streams. A `pedantic` request is refused
     /// where another would have a value adjusted.
     pub fn checked(mut self, defaults: &StreamDefaults, pedantic: bool) -> Result<Self, ApiError> {
-        let required_level = self.message_level().max(if self.persist_mode == PersistMode::Async { 2 } else { 0 });
+        let required_level = self
+            .message_level()
+            .max(self.batch_level())
+            .max(if self.persist_mode == PersistMode::Async { 2 } else { 0 });
         level::prepare_to_store(&mut self.metadata, required_level);
         self.placement = self.placement.filter(|placement| !is_blank(placement));
         self.check_name()?;
@@ -67,6 +70,7 @@ impl StreamConfig {
         self.check_supported()?;
         self.settle_message_settings(pedantic)?;
         self.check_policies()?;
+        self.check_batching()?;
         self.check_subjects()?;
         if self.subjects.is_empty() {
             self.subjects.push(self.name.clone());
@@ -141,8 +145,6 @@ impl StreamConfig {
             (self.mirror_direct, "mirror_direct"),
             (!self.sources.is_empty(), "sources"),
             (self.placement.is_some(), "placement"),
-            (self.allow_atomic, "allow_atomic"),
-            (self.allow_batched, "allow_batched"),
         ]);
         unsupported.map(ApiError::invalid_config).map_or(Ok(()), Err)
     }

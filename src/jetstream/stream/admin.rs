@@ -100,6 +100,7 @@ impl Stream {
             service.registry.begin_update(self.address, &config)?;
             self.ears.listen(&service, Some(&self.config), Some(&config));
             self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
+            self.batches.follow(&config);
             self.intake = Intake::new(&config, cx.random());
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
             self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));

@@ -7,6 +7,8 @@
 mod acks;
 mod admin;
 mod agenda;
+mod atomic;
+mod batches;
 mod consumers;
 mod control;
 mod counter;
@@ -16,6 +18,7 @@ mod delivery;
 mod direct;
 mod ears;
 mod expiry;
+mod fast;
 mod inbox;
 mod intake;
 mod lookup;
@@ -35,6 +38,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use self::agenda::Agenda;
+use self::batches::Batches;
+pub use self::batches::Census;
 use self::ears::Ears;
 use self::inbox::Inbox;
 use self::intake::Intake;
@@ -94,6 +99,7 @@ enum Stage {
         deleted: Vec<u64>,
     },
     Serving(Box<direct::Serving>),
+    Committing(Box<atomic::Commit>),
     Erasing,
     /// Its change is made, and this commit covers it.
     Applied(Ticket),
@@ -119,6 +125,7 @@ pub struct Stream {
     /// Where its dead letters are answered, once it has sent one.
     letter_inbox: Option<String>,
     backlog: Backlog,
+    batches: Batches,
     intake: Intake,
     agenda: Agenda,
     outbox: Outbox,
@@ -195,6 +202,7 @@ impl Stream {
             stage: Stage::Start,
             resuming: None,
             letter_inbox: None,
+            batches: Batches::default(),
             outbox: Outbox::default(),
             cards: VecDeque::new(),
             drawn: None,
@@ -242,6 +250,8 @@ impl Stream {
             self.catch_up(cx)?;
         }
         match command.door {
+            Door::Publish if self.is_batched(&command.message) => self.publish_batched(cx, &command.message)?,
+            Door::Traced if self.is_batched(&command.message) => self.publish_batched_traced(cx, &command.message)?,
             Door::Publish => self.publish(cx, &command.message)?,
             Door::Traced => self.publish_traced(cx, &command.message)?,
             Door::Ack => self.acknowledge(cx, command)?,
@@ -304,6 +314,7 @@ impl Stream {
         }
         self.store.refuel();
         self.drain_inbox(cx);
+        self.expire_batches(cx);
         let mut has_more = self.store.is_spent();
         if *self.store.condition() == Condition::Ready && self.ears.is_dormant() {
             self.persist(cx, is_stopping);
@@ -375,7 +386,7 @@ impl Stream {
         let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline()];
         let own = timers.into_iter().filter(|_| !self.ears.is_dormant()).chain([self.flush_at]);
         let own = own.filter(|_| *self.store.condition() == Condition::Ready);
-        own.chain([self.retry_at, self.store.deadline()]).flatten().min()
+        own.chain([self.retry_at, self.batches.expire_at, self.store.deadline()]).flatten().min()
     }
 
     pub fn cache_bytes(&self) -> usize {

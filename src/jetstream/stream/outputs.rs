@@ -76,7 +76,7 @@ impl Stream {
             lost: self.store.lost().count,
             consumers: self.consumers.len(),
         });
-        if outline == self.drawn {
+        if outline == self.drawn || matches!(self.stage, Stage::Committing(_)) {
             return;
         }
         let (ticket, config, created, state) =

@@ -18,8 +18,6 @@ UNBUILT_IN_STREAMS = {
     "allow_msg_ttl": True,
     "subject_delete_marker_ttl": 60 * SECOND,
     "allow_msg_counter": True,
-    "allow_atomic": True,
-    "allow_batched": True,
     "allow_msg_schedules": True,
     "placement": {"cluster": "east"},
 }

@@ -13,6 +13,7 @@
 //!
 //! Whatever a client heard was said before the crash, so it must still hold in the next life.
 
+mod batches;
 mod broker;
 mod counters;
 mod dead_letters;
@@ -38,6 +39,7 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("expiry", expiry::run, 6),
     ("counters", counters::run, 2),
     ("schedules", schedules::run, 6),
+    ("batches", batches::run, 6),
     ("sealing", sealing::run, 3),
 ];
 
