@@ -227,11 +227,36 @@ fn assert_puts_allocate_by_the_block(storage: &str) {
     }
 }
 
+/// Each round's messages go to a mirror and to a source that renames them, and the latter's consumer shows them.
+fn assert_copies_allocate_by_the_block() {
+    const BATCH: usize = 1000;
+    let (mut config, store) = (Config::default(), tempfile::tempdir().unwrap());
+    (config.host, config.port, config.runtime.shards) = ("127.0.0.1".into(), 0, Some(2));
+    config.jetstream.get_or_insert_default().store_dir = Some(store.path().into());
+    let broker = Broker::start(&config).unwrap();
+    let mut client = Client::connect(&broker, "CONNECT {\"headers\":true}\r\nSUB back 1\r\n");
+    for (endpoint, body) in [
+        ("STREAM.CREATE.S", r#"{"name":"S","subjects":["s"]}"#),
+        ("STREAM.CREATE.M", r#"{"name":"M","mirror":{"name":"S"}}"#),
+        ("STREAM.CREATE.T", r#"{"name":"T","sources":[{"name":"M","subject_transforms":[{"src":"s","dest":"t"}]}]}"#),
+        ("CONSUMER.CREATE.T", r#"{"stream_name":"T","config":{"deliver_subject":"back"}}"#),
+    ] {
+        client.exchange(&format!("PUB $JS.API.{endpoint} back {}\r\n{body}\r\n", body.len()), 1);
+    }
+    let mut round = |_| _ = client.exchange(&"PUB s 1\r\nx\r\n".repeat(BATCH), BATCH);
+    (0..5).for_each(&mut round);
+    let before = BROKER_ALLOCATIONS.load(Ordering::Relaxed);
+    (0..10).for_each(&mut round);
+    let count = BROKER_ALLOCATIONS.load(Ordering::Relaxed) - before;
+    assert!(count < 10 * BATCH / 5, "copying allocated {count} times for {} messages", 10 * BATCH);
+}
+
 /// One test, because the count is for the whole process.
 #[test]
 fn a_warm_broker_allocates_nothing() {
     IS_CLIENT.set(true);
     ["file", "memory"].into_iter().for_each(assert_puts_allocate_by_the_block);
+    assert_copies_allocate_by_the_block();
     [1, 2].into_iter().for_each(assert_crosses_accounts_without_allocating);
     for io in [IoMode::Uring, IoMode::Epoll] {
         for shards in [1, 2] {

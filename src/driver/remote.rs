@@ -50,7 +50,8 @@ impl Remote {
 
     /// It asks the shards only for the details of consumers.
     pub fn jetstream_report(&self, options: &ReportOptions) -> Report {
-        let mut report = self.shared.jetstream.as_ref().map(|service| service.report(options)).unwrap_or_default();
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
+        let mut report = self.shared.jetstream.as_ref().map(|service| service.report(options, now)).unwrap_or_default();
         if options.consumers && report.consumers > 0 {
             let censuses = self.ask(|id| {
                 let mut census = report.census(id);

@@ -87,6 +87,11 @@ impl Engine {
         Address::parts(sub).0 == Door::Publish
     }
 
+    #[inline]
+    pub fn is_copy(sub: SubId) -> bool {
+        Address::parts(sub).0 == Door::Copy
+    }
+
     /// Where a traced message goes in place of `target`, if that stores messages.
     pub fn traced(target: Target) -> Option<Target> {
         let sub = Address::with_door(target.sub, Door::Traced);

@@ -47,6 +47,7 @@ impl Context {
                 let cards = service.registry.cards(account, subject.as_deref());
                 let (page, ts) = (Page::new(cards.len(), offset, INFOS_MAX), Timestamp(self.now));
                 let infos = page.select(cards).map(|card| StreamInfo {
+                    origins: card.gauges.read(&card.config, self.now),
                     config: (*card.config).clone(),
                     created: card.created,
                     state: card.state,
@@ -64,7 +65,8 @@ impl Context {
 
     fn create_stream(&mut self, tenant: &Tenant, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
         let (seed, created, service) = (self.random(), Timestamp(self.now), &self.service);
-        let config = Arc::new(config.checked(&tenant.terms().streams, pedantic)?);
+        let config = config.checked(&tenant.terms().streams, pedantic)?;
+        let config = Arc::new(service.check_lineage(self.post.account, config, pedantic)?);
         let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));
         service.registry.find_or_create(self.post.account, Arc::clone(&config), make)
     }

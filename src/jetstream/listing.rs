@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use super::lineage::Gauges;
 use super::schema::response::{StreamState, Usage};
 use super::schema::{Storage, StreamConfig, Timestamp};
 
@@ -12,6 +13,7 @@ pub struct Card {
     pub config: Arc<StreamConfig>,
     pub created: Timestamp,
     pub state: StreamState,
+    pub gauges: Gauges,
 }
 
 impl Card {

@@ -23,6 +23,8 @@ pub enum Way {
     Verdict,
     /// A publish whose reply subject gets the status 503 if nobody hears it.
     Request,
+    /// The same from a copy to the API of its origin's account, which nothing else hears.
+    ToOrigin,
 }
 
 pub struct Output<'a> {
@@ -80,7 +82,8 @@ impl Bag {
             let subject = if subject.is_empty() { route } else { subject };
             let message = Message { subject, tail, shape: Shape { reply_len, header_len, body_len } };
             Some(Output {
-                way: [Way::Publish, Way::Answer, Way::Resubmit, Way::Verdict, Way::Request][usize::from(way[0])],
+                way: [Way::Publish, Way::Answer, Way::Resubmit, Way::Verdict, Way::Request, Way::ToOrigin]
+                    [usize::from(way[0])],
                 route,
                 message,
             })
@@ -199,7 +202,7 @@ impl Outbox {
                 match way {
                     Way::Answer => post.push(Way::Publish, Parts { route, payload: refusal, ..Parts::default() }),
                     Way::Verdict => post.retract_verdict(route, message.payload()),
-                    Way::Publish | Way::Resubmit | Way::Request => {}
+                    Way::Publish | Way::Resubmit | Way::Request | Way::ToOrigin => {}
                 }
             }
         }

@@ -10,6 +10,7 @@ use slab::Slab;
 use tracing::debug;
 
 use super::address::{Address, StreamSlot};
+use super::lineage::StandIns;
 use super::listing::{Card, Listing};
 use super::schema::{ApiError, Storage, StreamConfig};
 use super::stream::Stream;
@@ -63,6 +64,7 @@ pub struct Registry {
     /// Of all accounts together.
     pub quota: Quota,
     pub api: Tally,
+    pub stand_ins: StandIns,
 }
 
 impl Names {
@@ -111,7 +113,7 @@ impl Registry {
     pub fn new(shards: usize, last_folder: Folder) -> Self {
         let (entries, spaces, hosts) = (Slab::new(), BTreeMap::new(), vec![Host::default(); shards]);
         let names = Mutex::new(Names { entries, spaces, hosts, last_generation: 0, last_folder });
-        Self { names, quota: Quota::default(), api: Tally::default() }
+        Self { names, quota: Quota::default(), api: Tally::default(), stand_ins: StandIns::default() }
     }
 
     fn names(&self) -> MutexGuard<'_, Names> {
@@ -147,6 +149,11 @@ impl Registry {
     pub fn find(&self, account: AccountId, name: &str) -> Option<Address> {
         let names = self.names();
         names.space(account).by_name.get(name).map(|slot| names.entries[slot.index()].address)
+    }
+
+    pub fn config(&self, account: AccountId, name: &str) -> Option<Arc<StreamConfig>> {
+        let names = self.names();
+        names.space(account).by_name.get(name).map(|slot| Arc::clone(&names.entries[slot.index()].config))
     }
 
     /// Takes in a stream from the disk, whatever today's limits are. It stays parked until its account has JetStream.

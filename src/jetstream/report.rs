@@ -13,6 +13,7 @@ use super::Service;
 use super::address::Address;
 use super::listing::Card;
 use super::schema::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
+use super::schema::source::OriginsInfo;
 use super::schema::{self, Storage, Timestamp, is_zero};
 use super::tenant::Tenant;
 use crate::config::SyncInterval;
@@ -152,6 +153,8 @@ pub struct StreamDetail {
     pub state: StreamState,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consumer_detail: Vec<ConsumerInfo>,
+    #[serde(flatten)]
+    origins: OriginsInfo,
     pub shard: u8,
     /// It has stopped after a disk error.
     #[serde(skip)]
@@ -196,7 +199,7 @@ impl Report {
 
 impl Service {
     /// It lacks the details of consumers; `Remote::jetstream_report` gives a whole one.
-    pub fn report(&self, options: &ReportOptions) -> Report {
+    pub fn report(&self, options: &ReportOptions, now: Nanos) -> Report {
         let mut tenants = self.registry.tenants();
         tenants.retain(|(_, tenant)| tenant.is_served());
         tenants.sort_by_key(|(_, tenant)| Arc::clone(&tenant.name));
@@ -223,6 +226,7 @@ impl Service {
                     created: card.created,
                     cluster: Leadership { leader: self.server_name.clone() },
                     config: options.config.then(|| response::reported(&card.config)),
+                    origins: card.gauges.read(&card.config, now),
                     state: card.state,
                     consumer_detail: Vec::new(),
                     shard: address.shard.0,

@@ -35,6 +35,7 @@ mod sending;
 mod session;
 mod share;
 mod shared;
+mod sourcing;
 mod streams;
 mod subscriptions;
 pub(crate) mod survey;

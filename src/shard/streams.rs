@@ -69,6 +69,8 @@ impl Dispatcher {
     pub fn serve_routed(&mut self, target: Target, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) {
         if routed_by.is_empty() || Engine::is_publish(target.sub) {
             return self.serve(target, letter, trail);
+        } else if Engine::is_copy(target.sub) {
+            return self.serve_copy(target, letter, routed_by, trail);
         }
         self.port.begin_letter();
         self.serve(target, &Letter { message: Message { subject: routed_by, ..letter.message }, ..*letter }, trail);
@@ -169,7 +171,9 @@ impl Dispatcher {
             let mut last = None;
             for output in bag.outputs() {
                 match last {
-                    _ if output.way == Way::Request => self.send_request(resolver, &output, &origin, &mut trail),
+                    _ if matches!(output.way, Way::Request | Way::ToOrigin) => {
+                        self.send_request(resolver, &output, &origin, &mut trail)
+                    }
                     Some((route, only)) if short_bytes::equal(route, output.route) => {
                         self.deliver_here(only, (&output.message, route), None, &mut trail);
                     }
@@ -187,7 +191,11 @@ impl Dispatcher {
     #[inline(never)]
     fn send_request(&mut self, resolver: &mut Resolver, output: &Output<'_>, origin: &Origin, trail: &mut Trail) {
         let (Output { route, message, .. }, reply) = (output, output.message.reply());
-        if !self.spread(resolver, Traveller::new(message, route, origin), trail) && !reply.is_empty() {
+        let is_heard = match output.way {
+            Way::ToOrigin => self.ask_origin(resolver, message, origin, trail),
+            _ => self.spread(resolver, Traveller::new(message, route, origin), trail),
+        };
+        if !is_heard && !reply.is_empty() {
             let mut tail = self.clients.buffers.take_vec();
             let status = Message::compose(reply, b"", NO_RESPONDERS, b"", &mut tail);
             self.spread(resolver, Traveller::new(&status, reply, origin), trail);

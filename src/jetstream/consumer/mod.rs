@@ -32,6 +32,8 @@ use crate::store::{Cursor, Filter, Found, MILLISECOND, Nanos, Store};
 const INACTIVITY_GRACE: Nanos = 250 * MILLISECOND;
 /// A turn's time is read before its input is, so a wait that starts then is made this much longer, never to end early.
 const TURN_SLACK: Nanos = MILLISECOND;
+/// What flow control acknowledges is never overdue. This is a century, which a time can still be added to.
+const FLOW_CONTROL_ACK_WAIT: Nanos = 100 * 365 * 86_400_000 * MILLISECOND;
 
 pub struct Consumer {
     pub config: ConsumerConfig,
@@ -245,6 +247,9 @@ impl Consumer {
     /// How long an ack may take after this many deliveries.
     #[inline]
     pub fn ack_wait(&self, deliveries: u32) -> Nanos {
+        if self.config.ack_policy == AckPolicy::FlowControl {
+            return FLOW_CONTROL_ACK_WAIT;
+        }
         let backoff = &self.config.backoff;
         *backoff.get(deliveries as usize - 1).or(backoff.last()).unwrap_or(&self.config.ack_wait)
     }
@@ -265,7 +270,9 @@ impl Consumer {
 
     pub fn heartbeat_at(&self) -> Option<Nanos> {
         let interval = Some(self.config.idle_heartbeat).filter(|&interval| interval > 0 && self.push.is_bound())?;
-        Some(self.push.last_sent_at.saturating_add(interval))
+        // Copies' heartbeats fall together, so that an idle shard wakes once for all of them.
+        let early = if self.config.feeds_a_copy() { self.push.last_sent_at % interval } else { 0 };
+        Some((self.push.last_sent_at - early).saturating_add(interval))
     }
 
     /// When it is deleted, unless a reader shows itself.

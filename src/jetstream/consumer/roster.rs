@@ -27,6 +27,8 @@ struct Member {
 #[derive(Default)]
 pub struct Roster {
     members: Slab<Member>,
+    /// Those that feed a copy and are in no list.
+    hidden: usize,
     by_name: BTreeMap<Box<[u8]>, ConsumerId>,
     unfiltered: Vec<ConsumerId>,
     by_filter: Trie<Vec<ConsumerId>>,
@@ -77,9 +79,14 @@ impl Roster {
         self.by_name.values().copied()
     }
 
-    /// The same, from the first whose name sorts after this one.
-    pub fn ids_after(&self, name: &[u8]) -> impl Iterator<Item = ConsumerId> + use<'_> {
-        self.by_name.range::<[u8], _>((Bound::Excluded(name), Bound::Unbounded)).map(|(_, &id)| id)
+    pub fn listed_len(&self) -> usize {
+        self.len() - self.hidden
+    }
+
+    /// Those that lists show, from the first whose name sorts after this one.
+    pub fn listed_after(&self, name: &[u8]) -> impl Iterator<Item = ConsumerId> + use<'_> {
+        let ids = self.by_name.range::<[u8], _>((Bound::Excluded(name), Bound::Unbounded)).map(|(_, &id)| id);
+        ids.filter(|&id| !self[id].config.direct)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Consumer> {
@@ -89,6 +96,7 @@ impl Roster {
     /// Its name must be new. Its timer fires at once.
     pub fn insert(&mut self, consumer: Consumer) -> ConsumerId {
         let id = ConsumerId(self.members.vacant_key() as u32);
+        self.hidden += usize::from(consumer.config.direct);
         self.by_name.insert(consumer.config.name.as_bytes().into(), id);
         if consumer.filter.is_everything() {
             self.unfiltered.push(id);
@@ -106,6 +114,7 @@ impl Roster {
 
     pub fn remove(&mut self, id: ConsumerId) -> Consumer {
         let Member { consumer, timer, .. } = self.members.remove(id.0 as usize);
+        self.hidden -= usize::from(consumer.config.direct);
         self.by_name.remove(consumer.config.name.as_bytes());
         let forget = |ids: &mut Vec<ConsumerId>| {
             ids.retain(|&other| other != id);

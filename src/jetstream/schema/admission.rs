@@ -54,7 +54,10 @@ impl ConsumerConfig {
         let chosen_max = own_max.into_iter().chain(defaults.account_consumers_max.map(i64::from)).min();
         let consumers_max = chosen_max.or(defaults.consumers_max.map(i64::from)).unwrap_or(0);
         refuse_if(exceeds(others.len() as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
-        refuse_if(is_queue && self.ack_policy != AckPolicy::Explicit, ApiError::work_queue_needs_explicit_acks)?;
+        refuse_if(
+            is_queue && !matches!(self.ack_policy, AckPolicy::Explicit | AckPolicy::FlowControl),
+            ApiError::work_queue_needs_explicit_acks,
+        )?;
         refuse_if(is_queue && self.deliver_policy != DeliverPolicy::All, ApiError::work_queue_needs_deliver_all)?;
         refuse_if(shares_work && self.filters().is_empty(), ApiError::work_queue_unfiltered)?;
         refuse_if(shares_work, ApiError::work_queue_not_unique)?;
@@ -65,6 +68,8 @@ impl ConsumerConfig {
         let forbid = |happens, rule: &str| refuse_if(happens, || ApiError::consumer_create_failed(rule));
         let fixed = |changes, setting: &str| forbid(changes, &format!("{setting} can not be updated"));
         fixed(old.deliver_policy != new.deliver_policy, "deliver policy")?;
+        fixed(old.direct != new.direct, "direct")?;
+        fixed(old.sourcing != new.sourcing, "sourcing")?;
         fixed(old.mem_storage != new.mem_storage, "storage type")?;
         fixed(old.opt_start_seq != new.opt_start_seq, "start sequence")?;
         fixed(old.opt_start_time != new.opt_start_time, "start time")?;

@@ -81,9 +81,10 @@ pub struct ConsumerConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub priority_timeout: i64,
 
-    // The rest are refused unless they are off.
+    /// It is hidden from lists, and never stored.
     #[serde(skip_serializing_if = "is_zero")]
     pub direct: bool,
+    /// It feeds a mirror or a source.
     #[serde(skip_serializing_if = "is_zero")]
     pub sourcing: bool,
 }
@@ -131,7 +132,7 @@ pub enum AckPolicy {
     /// An ack covers every earlier delivery too.
     All,
     Explicit,
-    /// Refused by `checked`.
+    /// An answer to flow control covers every delivery up to the one that it names.
     FlowControl,
 }
 

@@ -1,7 +1,7 @@
 //! The defaults that a consumer's settings get, and the rules that they must keep, in nats-server's order.
 
 use super::consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy};
-use super::errors::{ApiError, first_unsupported, refuse_if};
+use super::errors::{ApiError, refuse_if};
 use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
 use super::stream_config::{Retention, StreamConfig};
@@ -58,7 +58,7 @@ impl ConsumerConfig {
         self.set_pause(self.pause_until);
         self.settle_negatives(pedantic)?;
         self.fill_defaults(stream, defaults, pedantic)?;
-        self.check_supported()?;
+        self.check_feeding(pedantic)?;
         self.check_names()?;
         self.check_basics(stream)?;
         if self.is_push() { self.check_push(stream) } else { self.check_pull(stream, defaults) }?;
@@ -80,16 +80,8 @@ impl ConsumerConfig {
     pub fn set_pause(&mut self, until: Option<Timestamp>) {
         self.pause_until = until.filter(|&until| until != Timestamp::default());
         let needs_level = self.pause_until.is_some() || self.priority_policy != PriorityPolicy::None;
-        level::prepare_to_store(&mut self.metadata, needs_level.into());
-    }
-
-    fn check_supported(&self) -> Result<(), ApiError> {
-        let unsupported = first_unsupported(&[
-            (self.ack_policy == AckPolicy::FlowControl, "ack_policy flow_control"),
-            (self.direct, "direct"),
-            (self.sourcing, "sourcing"),
-        ]);
-        unsupported.map(ApiError::consumer_create_failed).map_or(Ok(()), Err)
+        let required_level = if self.ack_policy == AckPolicy::FlowControl { 4 } else { needs_level.into() };
+        level::prepare_to_store(&mut self.metadata, required_level);
     }
 
     fn settle_negatives(&mut self, pedantic: bool) -> Result<(), ApiError> {
@@ -126,7 +118,7 @@ impl ConsumerConfig {
         };
         let (limits, needs_acks) = (stream.consumer_limits, self.ack_policy != AckPolicy::None);
         fill(&mut self.max_deliver, -1);
-        fill(&mut self.ack_wait, if needs_acks { ACK_WAIT_NS } else { 0 });
+        fill(&mut self.ack_wait, if needs_acks && self.ack_policy != AckPolicy::FlowControl { ACK_WAIT_NS } else { 0 });
         if let Some(&first) = self.backoff.first() {
             adjusts(self.ack_wait != first, "first backoff value has to equal batch AckWait")?;
             self.ack_wait = first;

@@ -11,6 +11,7 @@ use super::consumer_control::Standing;
 use super::errors::ApiError;
 use super::json::{self, is_zero};
 use super::level;
+use super::source::OriginsInfo;
 use super::stream_config::StreamConfig;
 use super::time::Timestamp;
 use crate::protocol::API_LEVEL;
@@ -129,6 +130,8 @@ pub struct StreamInfo {
     pub state: StreamState,
     #[serde(skip_serializing_if = "is_zero")]
     pub domain: String,
+    #[serde(flatten)]
+    pub origins: OriginsInfo,
     /// When this was true.
     pub ts: Timestamp,
 }
@@ -288,7 +291,7 @@ mod tests {
     fn info_is_flat_and_names_the_level_of_the_server() {
         let never = Timestamp(0);
         let (config, state, domain) = Default::default();
-        let info = StreamInfo { config, created: never, state, domain, ts: never };
+        let info = StreamInfo { origins: OriginsInfo::default(), config, created: never, state, domain, ts: never };
         let answer = written(&StreamDetails { page: Page::default(), info });
         assert_eq!(answer["config"]["metadata"]["_nats.level"], API_LEVEL.to_string());
         assert_eq!((&answer["total"], answer["state"].as_object().unwrap().len()), (&json!(0), 7));

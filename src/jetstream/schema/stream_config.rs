@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::json::is_zero;
 use super::level::Metadata;
+use super::source::Source;
 use super::transform::{Republish, SubjectTransform};
 
 /// Durations are in nanoseconds. After `checked`, a count or size is positive, or -1 for no limit, and two configs
@@ -49,9 +50,9 @@ pub struct StreamConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub placement: Option<Value>,
     #[serde(skip_serializing_if = "is_zero")]
-    pub mirror: Option<Value>,
+    pub mirror: Option<Source>,
     #[serde(skip_serializing_if = "is_zero")]
-    pub sources: Vec<Value>,
+    pub sources: Vec<Source>,
     pub compression: Compression,
     #[serde(skip_serializing_if = "is_zero")]
     pub first_seq: u64,

@@ -67,12 +67,13 @@ impl StreamConfig {
         self.check_texts()?;
         self.settle_counts(pedantic)?;
         self.settle_windows(defaults, pedantic)?;
+        self.check_origins()?;
         self.check_supported()?;
         self.settle_message_settings(pedantic)?;
         self.check_policies()?;
         self.check_batching()?;
         self.check_subjects()?;
-        if self.subjects.is_empty() {
+        if self.subjects.is_empty() && self.origins().is_empty() {
             self.subjects.push(self.name.clone());
         }
         refuse_if(defaults.needs_max_bytes && self.max_bytes <= 0, ApiError::max_bytes_required)?;
@@ -94,6 +95,7 @@ impl StreamConfig {
         forbid(old.sealed && !new.sealed, "unseal a sealed stream")?;
         forbid(old.deny_delete && !new.deny_delete, "cancel deny message deletes")?;
         forbid(old.deny_purge && !new.deny_purge, "cancel deny purge")?;
+        Self::check_mirror_update(old, new)?;
         Self::check_message_update(old, new)?;
         forbid(old.persist_mode != new.persist_mode, "change persist mode")
     }
@@ -113,7 +115,7 @@ impl StreamConfig {
         consumers: impl Iterator<Item = &'a super::ConsumerConfig>,
     ) -> Result<(), ApiError> {
         let (limits, is_over) = (&self.consumer_limits, |value: i64, limit: i64| limit > 0 && value > limit);
-        let violators = consumers.filter(|it| {
+        let violators = consumers.filter(|it| !it.feeds_a_copy()).filter(|it| {
             is_over(it.inactive_threshold, limits.inactive_threshold)
                 || is_over(it.max_ack_pending, limits.max_ack_pending)
         });
@@ -140,12 +142,7 @@ impl StreamConfig {
     }
 
     fn check_supported(&self) -> Result<(), ApiError> {
-        let unsupported = first_unsupported(&[
-            (self.mirror.is_some(), "mirror"),
-            (self.mirror_direct, "mirror_direct"),
-            (!self.sources.is_empty(), "sources"),
-            (self.placement.is_some(), "placement"),
-        ]);
+        let unsupported = first_unsupported(&[(self.placement.is_some(), "placement")]);
         unsupported.map(ApiError::invalid_config).map_or(Ok(()), Err)
     }
 
@@ -186,7 +183,7 @@ impl StreamConfig {
         invalid_if((1..WINDOW_NS_MIN).contains(&self.max_age), "max age needs to be >= 100ms")?;
         let age_max = if self.max_age == 0 { i64::MAX } else { self.max_age };
         let server_max = defaults.duplicate_window_max.map_or(i64::MAX, nanos);
-        if self.duplicate_window == 0 {
+        if self.duplicate_window == 0 && self.origins().is_empty() {
             let usual = nanos(defaults.duplicate_window);
             let adjusts = |happens: bool, rule: &str| refuse_if(pedantic && happens, || ApiError::pedantic(rule));
             adjusts(usual > server_max, "duplicate window limits are higher than current limits")?;
@@ -198,7 +195,7 @@ impl StreamConfig {
         invalid_if(window > age_max, "duplicates window can not be larger then max age")?;
         let rule = format!("duplicates window can not be larger then server limit of {}", GoDuration(server_max));
         invalid_if(window > server_max, &rule)?;
-        invalid_if(window < WINDOW_NS_MIN, "duplicates window needs to be >= 100ms")
+        invalid_if((1..WINDOW_NS_MIN).contains(&window), "duplicates window needs to be >= 100ms")
     }
 
     fn check_policies(&self) -> Result<(), ApiError> {
@@ -308,7 +305,6 @@ mod tests {
             (json!({"persist_mode": "async", "storage": "memory"}), 10052, "file storage"),
             (json!({"num_replicas": 3}), 10074, "replicas > 1"),
             (json!({"num_replicas": -1}), 10133, "negative"),
-            (json!({"mirror": {"name": "M"}}), 10052, "corelay does not support mirror"),
             (json!({"first_seq": u64::MAX}), 10052, "first sequence can be at most"),
             (json!({"placement": {"tags": ["a"]}}), 10052, "corelay does not support placement"),
         ] {

@@ -137,7 +137,12 @@ impl Stream {
     }
 
     #[inline]
-    fn settle_one(&mut self, cx: &mut Context, id: ConsumerId, seq: StreamSeq) -> Result<Option<Unacked>, Wait> {
+    pub(super) fn settle_one(
+        &mut self,
+        cx: &mut Context,
+        id: ConsumerId,
+        seq: StreamSeq,
+    ) -> Result<Option<Unacked>, Wait> {
         let found = if self.keeps_for_consumers() { self.store.find(seq)? } else { None };
         let consumer = &mut self.consumers[id];
         let was_at_limit = consumer.is_at_pending_limit() || consumer.progress.lanes.is_some();

@@ -38,6 +38,9 @@ impl Stream {
     fn try_request(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let Request { endpoint, consumer, body, .. } = parse(cx, command);
         let kind = endpoint.response_type;
+        if self.serve_copy(cx, command, (kind, &consumer), &body)? {
+            return Ok(());
+        }
         let answer = match body.map_err(Halt::from).and_then(|body| self.carry_out(cx, kind, &consumer, body)) {
             Ok(answer) => answer,
             Err(Halt::Refused(error)) => Answer::error(kind, &error),
@@ -51,6 +54,7 @@ impl Stream {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
                 let config = config.checked(&self.tenant.terms().streams, pedantic)?;
+                let config = cx.service.check_lineage(self.address.account, config, pedantic)?;
                 refuse_if(config != *self.config, ApiError::stream_name_in_use)?;
                 // This one answer of nats-server's names no domain.
                 let info = StreamInfo { domain: String::new(), ..self.info(cx)? };
@@ -79,8 +83,8 @@ impl Stream {
             Body::ConsumerInfo => Answer::new(kind, &self.describe_consumer(cx, self.find_consumer(consumer)?)?),
             Body::ConsumerControl(control) => self.control_consumer(cx, kind, consumer, control)?,
             Body::ConsumerNames { offset } => {
-                let page = Page::new(self.consumers.len(), offset, NAMES_MAX);
-                let names = page.select(self.consumers.ids()).map(|id| &self.consumers[id].config.name);
+                let page = Page::new(self.consumers.listed_len(), offset, NAMES_MAX);
+                let names = page.select(self.consumers.listed_after(b"")).map(|id| &self.consumers[id].config.name);
                 Answer::new(kind, &Consumers { page, consumers: names.collect() })
             }
             Body::ConsumerList { offset } => Answer::new(kind, &self.list_consumers(cx, offset)?),
@@ -94,15 +98,18 @@ impl Stream {
         if !self.is_midway() {
             let service = Arc::clone(&cx.service);
             let config = config.checked(&self.tenant.terms().streams, pedantic)?;
+            let config = service.check_lineage(self.address.account, config, pedantic)?;
             StreamConfig::check_update(&self.config, &config)?;
             let config = Arc::new(config.settle_seal());
             config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
+            self.make_feeds_durable(cx, &config)?;
             service.registry.begin_update(self.address, &config)?;
             self.ears.listen(&service, Some(&self.config), Some(&config));
             self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
             self.batches.follow(&config);
             self.intake = Intake::new(&config, cx.random());
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
+            self.follow_origins(&service);
             self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));
             self.store.require();
             self.stage = Stage::Applied(self.store.required());
@@ -214,6 +221,7 @@ impl Stream {
         if !self.is_deaf {
             self.ears.listen(&cx.service, Some(&self.config), None);
         }
+        self.end_copying(cx);
         self.ears.close(&cx.service, "");
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = self.consumers.remove(id);

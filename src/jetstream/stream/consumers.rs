@@ -43,6 +43,7 @@ impl Stream {
         }
         let is_bound = namesake.is_some_and(|id| self.consumers[id].push.is_bound());
         let others = self.consumers.iter().map(|consumer| &consumer.config);
+        let others = others.filter(|other| !other.feeds_a_copy() || other.name == config.name);
         let id = match (config.admit(action, &self.config, &defaults, others, is_bound)?, namesake) {
             (Admission::Unchanged, Some(id)) => id,
             (Admission::Update, Some(id)) => self.update_consumer(cx, id, config)?,
@@ -55,7 +56,7 @@ impl Stream {
         Ok(info)
     }
 
-    fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
+    pub(super) fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
         let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { self.store.totals().last_seq } else { StreamSeq::NONE };
         let mut consumer = Consumer::new(&self.config.name, config, Timestamp(cx.now), latest_until);
@@ -70,11 +71,13 @@ impl Stream {
         consumer.start(cx.now, self.store.totals().last_seq);
         let id = self.enrol(cx, consumer);
         let (stream, consumer) = (self.config.name.clone(), self.consumers[id].config.name.clone());
-        self.advise(cx, &Advisory::Consumer { stream: &stream, consumer: &consumer, action: Action::Create });
+        if !self.consumers[id].config.direct {
+            self.advise(cx, &Advisory::Consumer { stream: &stream, consumer: &consumer, action: Action::Create });
+        }
         Ok(id)
     }
 
-    fn start_of(&mut self, Consumer { config, filter, .. }: &Consumer) -> Result<StreamSeq, Wait> {
+    pub(super) fn start_of(&mut self, Consumer { config, filter, .. }: &Consumer) -> Result<StreamSeq, Wait> {
         let end = self.store.totals().last_seq.next();
         let first = self.store.first()?.map_or(end, |(first, _)| first);
         Ok(first.max(match config.deliver_policy {
@@ -96,7 +99,7 @@ impl Stream {
     }
 
     /// Logs a new or changed consumer, and lets it hear from its readers.
-    fn enrol(&mut self, cx: &mut Context, mut consumer: Consumer) -> ConsumerId {
+    pub(super) fn enrol(&mut self, cx: &mut Context, mut consumer: Consumer) -> ConsumerId {
         consumer.active_at = cx.now;
         let id = match self.find_consumer(&consumer.config.name) {
             Ok(id) => self.consumers.replace(id, consumer),
@@ -120,7 +123,7 @@ impl Stream {
         consumer.progress.mark_logged();
     }
 
-    fn update_consumer(
+    pub(super) fn update_consumer(
         &mut self,
         cx: &mut Context,
         id: ConsumerId,
@@ -173,6 +176,10 @@ impl Stream {
         self.ears.listen_for(&cx.service, &self.config.name, consumer, false);
         self.listing.consumers().remove(&consumer.config.name);
         consumer.pulls.iter().for_each(|pull| self.send_status(cx, &pull.inbox, status::CONSUMER_DELETED));
+        self.dismiss_feed(cx, consumer);
+        if consumer.config.direct {
+            return;
+        }
         self.advise(
             cx,
             &Advisory::Consumer { stream: &stream, consumer: &consumer.config.name, action: Action::Delete },
@@ -188,8 +195,8 @@ impl Stream {
     }
 
     pub(super) fn list_consumers(&mut self, cx: &mut Context, offset: usize) -> Result<Consumers<ConsumerInfo>, Wait> {
-        let page = Page::new(self.consumers.len(), offset, INFOS_MAX);
-        let ids: Vec<_> = page.select(self.consumers.ids()).collect();
+        let page = Page::new(self.consumers.listed_len(), offset, INFOS_MAX);
+        let ids: Vec<_> = page.select(self.consumers.listed_after(b"")).collect();
         ids.iter().try_for_each(|&id| self.ensure_cursor(id))?;
         Ok(Consumers {
             page,
@@ -202,7 +209,7 @@ impl Stream {
         self.store.refuel();
         for _ in 0..DESCRIPTIONS_PER_STEP_MAX {
             let last = found.last().map_or("", |last| &last.name);
-            let Some(id) = self.consumers.ids_after(last.as_bytes()).next() else { return true };
+            let Some(id) = self.consumers.listed_after(last.as_bytes()).next() else { return true };
             let needs_cursor = self.consumers[id].cursor.is_none() && *self.store.condition() == Condition::Ready;
             if needs_cursor
                 && may_wait

@@ -49,7 +49,7 @@ impl Stream {
         }
     }
 
-    fn ask_for_flow(&mut self, cx: &mut Context, id: ConsumerId) {
+    pub(super) fn ask_for_flow(&mut self, cx: &mut Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
         let reply = consumer.flow_control_prefix(&self.config.name) + &cx.random_name(4);
         let (route, reply) = (consumer.config.deliver_subject.as_bytes(), consumer.push.ask(reply).as_bytes());
@@ -277,7 +277,9 @@ impl Stream {
                 done.inspect(|pull| self.end_pull(cx, pull, PullEnd::BatchCompleted));
             }
             Some(false) if consumer.pulls.len() > 1 => consumer.rotate_pulls(),
-            None if consumer.config.flow_control && consumer.push.count(size) => self.ask_for_flow(cx, id),
+            None if consumer.config.flow_control && (consumer.push.count(size) || consumer.wants_acks()) => {
+                self.ask_for_flow(cx, id)
+            }
             _ => {}
         }
         self.consumers[id].end_replay_if_caught_up();

@@ -82,6 +82,14 @@ impl Ears {
         }
     }
 
+    /// The same for the door with just this filter.
+    pub fn close_one(&mut self, service: &Service, filter: &str, door: Door) {
+        let position = self.private.iter().position(|it| it.0 == filter && it.1 == door);
+        if position.map(|position| self.private.swap_remove(position)).is_some() && !self.is_dormant {
+            service.listen(filter, self.address, door, false);
+        }
+    }
+
     pub fn listen_for(&mut self, service: &Service, stream: &str, consumer: &Consumer, is_on: bool) {
         if !self.is_dormant {
             consumer.listen(service, stream, self.address, is_on);

@@ -93,14 +93,22 @@ impl Stream {
             num_deleted: (end - first_seq).saturating_sub(totals.messages),
             lost: (lost.count > 0)
                 .then(|| Lost { msgs: lost.seqs.iter().map(|seq| seq.0).collect(), bytes: lost.bytes }),
-            consumer_count: self.consumers.len(),
+            consumer_count: self.consumers.listed_len(),
             ..StreamState::default()
         }
     }
 
     pub(super) fn info(&mut self, cx: &Context) -> Result<StreamInfo, Wait> {
         let (state, domain) = (self.state()?, cx.service.domain().into());
-        Ok(StreamInfo { config: (*self.config).clone(), created: self.created, state, domain, ts: Timestamp(cx.now) })
+        let origins = self.gauges().read(&self.config, cx.now);
+        Ok(StreamInfo {
+            config: (*self.config).clone(),
+            created: self.created,
+            state,
+            domain,
+            origins,
+            ts: Timestamp(cx.now),
+        })
     }
 
     pub(super) fn describe(&mut self, cx: &Context, query: &StreamQuery) -> Result<StreamDetails, Wait> {

@@ -11,6 +11,7 @@ mod atomic;
 mod batches;
 mod consumers;
 mod control;
+mod copying;
 mod counter;
 mod dead_letters;
 mod deadlines;
@@ -19,6 +20,7 @@ mod direct;
 mod ears;
 mod expiry;
 mod fast;
+mod feeding;
 mod inbox;
 mod intake;
 mod lookup;
@@ -128,6 +130,7 @@ pub struct Stream {
     batches: Batches,
     intake: Intake,
     agenda: Agenda,
+    copying: Option<Box<copying::Copying>>,
     outbox: Outbox,
     /// Cards for the listing, each waiting for its commit; one per commit.
     cards: VecDeque<(Ticket, Card)>,
@@ -195,6 +198,7 @@ impl Stream {
             backlog: Backlog::after_change(&config),
             intake: Intake::new(&config, created.0 as u64),
             agenda: Agenda::default(),
+            copying: None,
             config,
             store,
             consumers,
@@ -218,6 +222,7 @@ impl Stream {
             is_gone: false,
             matched: Vec::new(),
         };
+        stream.follow_origins(service);
         stream.follow_account(service);
         stream
     }
@@ -239,6 +244,9 @@ impl Stream {
 
     #[inline]
     fn attempt(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        if self.copying.is_some() && command.door != Door::Copy {
+            self.pause_copying();
+        }
         if *self.store.condition() != Condition::Ready {
             return self.attempt_unready(cx, command);
         }
@@ -256,13 +264,13 @@ impl Stream {
             Door::Traced => self.publish_traced(cx, &command.message)?,
             Door::Ack => self.acknowledge(cx, command)?,
             Door::Pull => self.receive_pull(cx, command)?,
-            Door::FlowControl => self.resume_flow(cx, command.message.subject),
+            Door::FlowControl => self.receive_flow_answer(cx, &command.message)?,
             Door::DirectGet => self.get_directly(cx, &command.message)?,
             Door::Interest => self.handle_interest(cx, command.message.subject),
             Door::Request | Door::Api => self.serve_request(cx, command)?,
             Door::DeadLetter => self.receive_receipt(cx, command)?,
             Door::Transfer => {}
-            Door::Copy => {}
+            Door::Copy => self.receive_copy(cx, command)?,
         }
         if self.is_midway() {
             self.stage = Stage::Start;
@@ -315,6 +323,7 @@ impl Stream {
         self.store.refuel();
         self.drain_inbox(cx);
         self.expire_batches(cx);
+        self.pause_copying();
         let mut has_more = self.store.is_spent();
         if *self.store.condition() == Condition::Ready && self.ears.is_dormant() {
             self.persist(cx, is_stopping);
@@ -322,6 +331,7 @@ impl Stream {
             self.store.refuel();
             self.fire_timers(cx);
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
+            let is_caught_up = self.run_copying(cx, is_caught_up && !is_stopping);
             if is_caught_up && !is_stopping {
                 self.serve_consumers(cx, audience);
                 _ = self.sweep(cx);
@@ -383,7 +393,7 @@ impl Stream {
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline()];
+        let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline(), self.copying_deadline()];
         let own = timers.into_iter().filter(|_| !self.ears.is_dormant()).chain([self.flush_at]);
         let own = own.filter(|_| *self.store.condition() == Condition::Ready);
         own.chain([self.retry_at, self.batches.expire_at, self.store.deadline()]).flatten().min()

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::agenda::{self, Agenda};
+use super::copying::{POSITION, Positions};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
 use crate::jetstream::Service;
@@ -88,7 +89,11 @@ impl Stream {
             note
         };
         let consumers = self.consumers.iter().filter(|consumer| !consumer.config.mem_storage).map(of_consumer);
-        [of_stream(&self.tenant.name, &self.config, self.created)].into_iter().chain(consumers).collect()
+        [of_stream(&self.tenant.name, &self.config, self.created)]
+            .into_iter()
+            .chain(consumers)
+            .chain(self.position_notes())
+            .collect()
     }
 }
 
@@ -101,13 +106,14 @@ pub struct Saved {
     created: Timestamp,
     consumers: BTreeMap<Vec<u8>, Consumer>,
     agenda: Agenda,
+    positions: Positions,
 }
 
 impl Saved {
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
         let Recovered { store, notes, removed } = store::recover(disk, folder)?;
-        let (account, config, consumers, agenda) = Default::default();
-        let mut saved = Self { folder, account, config, store, created: Timestamp(0), consumers, agenda };
+        let (account, config, consumers, agenda, positions) = Default::default();
+        let mut saved = Self { folder, account, config, store, created: Timestamp(0), consumers, agenda, positions };
         let is_read =
             notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
         saved.agenda.forget_runs(&removed);
@@ -137,6 +143,7 @@ impl Saved {
                 self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
             }
             kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,
+            POSITION => self.positions.read(note)?,
             DELETION => _ = self.consumers.remove(note.bytes()?),
             _ => return None,
         }
@@ -148,6 +155,7 @@ impl Saved {
         self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
         let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
         stream.agenda = self.agenda;
+        stream.resume_copying(self.positions);
         stream.show_at_once(service);
         stream
     }

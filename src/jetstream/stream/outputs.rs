@@ -74,7 +74,7 @@ impl Stream {
             bytes: totals.bytes,
             subjects: self.store.subject_count(),
             lost: self.store.lost().count,
-            consumers: self.consumers.len(),
+            consumers: self.consumers.listed_len(),
         });
         if outline == self.drawn || matches!(self.stage, Stage::Committing(_)) {
             return;
@@ -82,7 +82,8 @@ impl Stream {
         let (ticket, config, created, state) =
             (self.store.covering(), Arc::clone(&self.config), self.created, self.state());
         self.drawn = outline.filter(|_| state.is_ok());
-        let card = Card { config, created, state: state.unwrap_or_else(|Wait| self.rough_state()) };
+        let card =
+            Card { config, created, gauges: self.gauges(), state: state.unwrap_or_else(|Wait| self.rough_state()) };
         if self.cards.back().is_some_and(|(other, _)| *other == ticket) {
             self.cards.pop_back();
         }

@@ -35,6 +35,7 @@ impl Stream {
             self.review_letters(cx, id);
             self.redeliver_overdue(cx, id);
             self.expire_pulls(cx, id);
+            self.tend_feed(cx, id);
             self.send_heartbeats(cx, id);
             if !self.expire_if_unused(cx, id) {
                 self.consumers.wake(id);

@@ -5,12 +5,9 @@ import signal
 
 import pytest
 
-from jetstream_helpers import SECOND, Stream, backlog, both_storages, error, ok, restart, seqs, stream
+from jetstream_helpers import SECOND, Stream, both_storages, error, ok, restart, seqs, stream
 
 UNBUILT_IN_STREAMS = {
-    "mirror": {"name": "ORIGIN"},
-    "mirror_direct": True,
-    "sources": [{"name": "ORIGIN"}],
     "subject_transform": {"src": "s.>", "dest": "t.>"},
     "republish": {"src": "s.>", "dest": "out.>"},
     "sealed": True,
@@ -20,11 +17,6 @@ UNBUILT_IN_STREAMS = {
     "allow_msg_counter": True,
     "allow_msg_schedules": True,
     "placement": {"cluster": "east"},
-}
-UNBUILT_IN_CONSUMERS = {
-    "ack_policy": "flow_control",
-    "direct": True,
-    "sourcing": True,
 }
 CAPS = {"memory": 50_000, "file": 80_000}
 
@@ -45,16 +37,6 @@ def test_an_unbuilt_stream_setting_is_refused_by_name_and_changes_nothing(js):
             assert error(refusal) and name in refusal["error"]["description"], refusal
     assert error(existing.update(num_replicas=2)) == (500, 10074)
     assert (existing.client.api("STREAM.NAMES")["streams"], existing.info()["config"]) == (["EXISTING"], config)
-
-
-def test_an_unbuilt_consumer_setting_is_refused_by_name_and_changes_nothing(js):
-    s, existing = backlog(js, 0)
-    config = existing.info("config")
-    for name, value in UNBUILT_IN_CONSUMERS.items():
-        refusal = s.try_consumer("NEW", **{name: value})
-        assert error(refusal) and name in refusal["error"]["description"], refusal
-        assert error(existing.update(**{name: value}))
-    assert (s.consumer_names(), existing.info("config")) == (["C"], config)
 
 
 def test_the_defaults_of_unbuilt_settings_are_accepted(js):

@@ -15,6 +15,7 @@
 
 mod batches;
 mod broker;
+mod copying;
 mod counters;
 mod dead_letters;
 mod expiry;
@@ -40,6 +41,7 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("counters", counters::run, 2),
     ("schedules", schedules::run, 6),
     ("batches", batches::run, 6),
+    ("copying", copying::run, 3),
     ("sealing", sealing::run, 3),
 ];
 

@@ -1,0 +1,175 @@
+//! Asks each origin for a consumer, and asks again for as long as it has none that works.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::link::Phase;
+use super::{BUSY_RETRY, Copying, asker, next_tick};
+use crate::ids::StreamSeq;
+use crate::jetstream::Service;
+use crate::jetstream::address::Door;
+use crate::jetstream::context::Context;
+use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::source_wire::{self, Grant, IDENTITY_HEADER};
+use crate::jetstream::schema::{AckSubject, ApiError, Role, headers};
+use crate::jetstream::stream::Stream;
+use crate::protocol::Message;
+
+/// What making a request is charged.
+const REQUEST_COST: u32 = 10_000;
+const TOKEN_LEN: usize = 16;
+const IDENTITY_BYTES_MAX: usize = 64;
+
+impl Stream {
+    pub(super) fn tend_links(&mut self, cx: &mut Context, copying: &mut Copying) {
+        if self.find_positions(copying).is_err() {
+            return copying.wake_by(if self.store.is_spent() { cx.now } else { cx.now + BUSY_RETRY });
+        }
+        for index in 0..copying.links.len() {
+            let link = &copying.links[index];
+            match link.phase {
+                // What it holds comes first, and others may make room for that without a word.
+                _ if !link.held.is_empty() => copying.wake_by(next_tick(cx.now)),
+                Phase::Down { .. } if self.config.sealed => {}
+                _ if link.deadline() > cx.now => copying.wake_by(link.deadline()),
+                _ if self.store.spend(REQUEST_COST).is_err() => return copying.wake_by(cx.now),
+                Phase::Down { .. } => self.ask_origin(cx, copying, index),
+                Phase::Asking { .. } | Phase::Up | Phase::Overrun => {
+                    let error = ApiError::copying_not_set_up(copying.role, "nothing comes from the origin's consumer");
+                    self.drop_link(cx, copying, index, Some(error));
+                }
+            }
+        }
+        // These follow the requests above, so that an origin's messages are wanted all the while.
+        self.send_farewells(cx, copying);
+    }
+
+    pub(super) fn send_farewells(&mut self, cx: &mut Context, copying: &mut Copying) {
+        for route in copying.farewells.drain(..) {
+            self.store.require();
+            self.send(cx, Way::ToOrigin, Parts { route: route.as_bytes(), ..Parts::default() });
+        }
+    }
+
+    fn ask_origin(&mut self, cx: &mut Context, copying: &mut Copying, index: usize) {
+        let (service, link) = (Arc::clone(&cx.service), &mut copying.links[index]);
+        if link.source.external.is_none() && service.registry.find(self.address.account, &link.source.name).is_none() {
+            link.set_error(&self.config.name, Some(ApiError::stream_not_found()));
+            let retry_at = link.back_off(cx.now, true);
+            return copying.wake_by(retry_at);
+        }
+        if copying.inbox.is_empty() {
+            copying.inbox = self.ears.open_inbox(cx, Door::Copy);
+        }
+        let mut block = Vec::new();
+        let (route, payload) = if let Some(consumer) = &link.source.consumer {
+            // Any value asks for the origin's identity.
+            source_wire::write_identity(&mut block, "-");
+            link.deliver_subject.clone_from(&consumer.deliver_subject);
+            (link.source.request_subject("RESET", &consumer.name), Vec::new())
+        } else {
+            if !link.identity.is_empty() {
+                source_wire::write_identity(&mut block, &link.identity);
+            }
+            link.deliver_subject = link.source.deliver_subject(copying.role, &cx.random_name(TOKEN_LEN));
+            let last_seq = copying.role.pick(self.store.totals().last_seq.0, link.position);
+            let asker = asker(&self.config, &self.tenant.name, &service);
+            link.source.creation(&asker, &link.stable_name, &link.deliver_subject, last_seq)
+        };
+        link.reply_subject = copying.inbox.clone() + &cx.random_name(TOKEN_LEN);
+        link.phase = Phase::Asking { since: cx.now };
+        // It listens first: the answer comes ahead of the deliveries that follow from it.
+        let listeners = copying.routes.entry(link.deliver_subject.as_bytes().into()).or_default();
+        if listeners.is_empty() {
+            self.ears.open(&service, link.deliver_subject.clone(), Door::Copy);
+        }
+        listeners.push(index);
+        copying.routes.insert(link.reply_subject.as_bytes().into(), vec![index]);
+        let (route, reply) = (route.as_bytes(), link.reply_subject.as_bytes());
+        self.send(cx, Way::ToOrigin, Parts { route, reply, headers: &block, payload: &payload, ..Parts::default() });
+        let deadline = link.deadline();
+        copying.wake_by(deadline);
+    }
+
+    #[cold]
+    pub(super) fn receive_grant(
+        &mut self,
+        cx: &mut Context,
+        copying: &mut Copying,
+        index: usize,
+        answer: &Message<'_>,
+    ) {
+        let (role, link) = (copying.role, &mut copying.links[index]);
+        copying.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
+        let grant = match Grant::read(role, answer.payload()) {
+            _ if answer.payload().is_empty() => {
+                Err(ApiError::copying_not_set_up(role, "no account's API takes requests for the origin's consumers"))
+            }
+            Ok(grant) if link.source.consumer.is_some() && !grant.takes_acks => {
+                Err(ApiError::copying_needs_flow_control_acks(role))
+            }
+            outcome => outcome,
+        };
+        let identity = headers::find(answer.headers(), IDENTITY_HEADER.as_bytes())
+            .filter(|it| it.len() <= IDENTITY_BYTES_MAX && it.iter().all(u8::is_ascii_alphanumeric))
+            .map(String::from_utf8_lossy);
+        let is_mismatch = grant.as_ref().is_err_and(|error| error.err_code == ApiError::IDENTITY_MISMATCH);
+        if let Some(identity) = identity.filter(|it| role == Role::Source && *it != link.identity)
+            && (is_mismatch || grant.is_ok())
+        {
+            if !link.identity.is_empty() {
+                tracing::info!("Stream '{}' starts again on '{}', which is new", self.config.name, link.source.name);
+                link.position = 0;
+                link.gauge.seq.store(0, Relaxed);
+            }
+            link.identity = identity.into();
+            self.log_position(&mut copying.positions, link);
+        }
+        let Grant { consumer, takes_acks, delivered, pending } = match grant {
+            Ok(grant) => grant,
+            Err(error) => return self.drop_link(cx, copying, index, Some(error).filter(|_| !is_mismatch)),
+        };
+        link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
+        link.flow_prefix = format!("$JS.FC.{}.{consumer}.", link.source.name);
+        (link.consumer, link.takes_acks, link.phase) = (consumer, takes_acks, Phase::Up);
+        (link.received, link.done, link.confirmed, link.pending) =
+            (delivered.consumer_seq, delivered, delivered, pending);
+        link.gauge.heard_at.store(cx.now, Relaxed);
+        link.show_lag();
+        link.forget_refusal(&self.config.name);
+        let totals = self.store.totals();
+        if role == Role::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.config.sealed {
+            self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time);
+        }
+        let deadline = link.deadline();
+        copying.wake_by(deadline);
+    }
+
+    /// Gives up a link's consumer, and asks for another after a while.
+    #[cold]
+    pub(super) fn drop_link(&mut self, cx: &Context, copying: &mut Copying, index: usize, error: Option<ApiError>) {
+        self.hang_up(&cx.service, copying, index);
+        let link = &mut copying.links[index];
+        link.set_error(&self.config.name, error);
+        let retry_at = link.back_off(cx.now, false);
+        copying.wake_by(retry_at);
+    }
+
+    /// A link keeps the messages that it holds: its origin may have gone with the originals.
+    pub(super) fn hang_up(&mut self, service: &Service, copying: &mut Copying, index: usize) {
+        let link = &mut copying.links[index];
+        if link.is_connected() && !link.takes_acks {
+            copying.farewells.push(link.source.request_subject("DELETE", &link.consumer));
+        }
+        (link.phase, link.owes_answer, link.answers) = (Phase::Down { retry_at: 0 }, false, 0);
+        copying.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
+        let subject = std::mem::take(&mut link.deliver_subject);
+        if let Some(listeners) = copying.routes.get_mut(subject.as_bytes()) {
+            listeners.retain(|&other| other != index);
+            if listeners.is_empty() {
+                copying.routes.remove(subject.as_bytes());
+                self.ears.close_one(service, &subject, Door::Copy);
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! A stream as an origin: the consumers through which mirrors and sources read it.
+//!
+//! A stream that keeps messages by its limits feeds a copy through a hidden consumer, which is never logged. One that
+//! keeps them for its consumers uses a durable one, whose messages stay until the copy answers flow control with how
+//! far it has stored them.
+
+use super::Stream;
+use super::publish::{Halt, refuse_if};
+use crate::ids::StreamSeq;
+use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
+use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::source_wire::{self, Delivered, IDENTITY_HEADER};
+use crate::jetstream::schema::{
+    AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
+};
+use crate::protocol::Message;
+use crate::store::{Wait, cost};
+
+/// Consumers of one stream, beyond which it feeds no further copy. No configured limit counts those.
+const CONSUMERS_MAX: usize = 1 << 16;
+/// What follows the name that a copy asks for in that of a hidden consumer, after a dash.
+const SUFFIX_LEN: usize = 8;
+
+/// The durable consumer that stands for a hidden one.
+fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
+    ConsumerConfig {
+        direct: false,
+        mem_storage: false,
+        durable_name: config.name.clone(),
+        ack_policy: AckPolicy::FlowControl,
+        ack_wait: 0,
+        max_deliver: 0,
+        inactive_threshold: 0,
+        ..config
+    }
+}
+
+impl Consumer {
+    /// Whether to ask its reader how far it has stored the messages, without waiting for a heartbeat.
+    #[inline]
+    pub(super) fn wants_acks(&self) -> bool {
+        let is_drained = || self.config.sourcing && self.undelivered_count() == 0;
+        let is_half_full = || self.progress.pending().len() as i64 * 2 >= self.config.max_ack_pending;
+        self.is_owed_acks() && (is_half_full() || is_drained())
+    }
+
+    #[inline]
+    fn is_owed_acks(&self) -> bool {
+        let is_pending = || self.progress.pending().len() > 0;
+        self.config.ack_policy == AckPolicy::FlowControl && self.push.question().is_none() && is_pending()
+    }
+}
+
+impl Stream {
+    /// Answers a request that a copy makes, and returns whether it was one.
+    pub(super) fn serve_copy(
+        &mut self,
+        cx: &mut Context,
+        command: &Command<'_>,
+        (kind, consumer): (&str, &str),
+        body: &Result<Body, ApiError>,
+    ) -> Result<bool, Wait> {
+        let Command { message, .. } = command;
+        let expected = headers::find(message.headers(), IDENTITY_HEADER.as_bytes());
+        let identity = || source_wire::identity(self.created);
+        let outcome = match body {
+            Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => match expected {
+                Some(other) if other != identity().as_bytes() => Err(ApiError::identity_mismatch(&identity()).into()),
+                _ => self.create_feed(cx, (**config).clone()),
+            },
+            _ if expected.is_some() && message.subject.starts_with(b"$JS.API.CONSUMER.RESET.") => {
+                self.find_consumer(consumer).map_err(Halt::from).map(|id| self.rewind_feed(cx, id))
+            }
+            _ => return Ok(false),
+        };
+        let answer = match outcome {
+            Ok(id) => Answer::new(kind, &self.describe_consumer(cx, id)?),
+            Err(Halt::Refused(error)) => Answer::error(kind, &error),
+            Err(Halt::Wait) => return Err(Wait),
+        };
+        let mut block = Vec::new();
+        source_wire::write_identity(&mut block, &source_wire::identity(self.created));
+        self.log_progress();
+        self.store.require();
+        cx.answer(command, &answer, |post, way, parts| {
+            let headers = if way == Way::Answer { &block } else { parts.headers };
+            self.outbox.push(post, self.store.required(), way, Parts { headers, ..parts });
+        });
+        Ok(true)
+    }
+
+    fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, Halt> {
+        if !self.is_midway() {
+            self.sweep(cx)?;
+        }
+        if config.direct && config.sourcing && !config.name.is_empty() {
+            if self.keeps_for_consumers() || self.find_consumer(&config.name).is_ok() {
+                config = made_durable(config);
+            } else {
+                config.name = format!("{}-{}", config.name, cx.random_name(SUFFIX_LEN));
+            }
+        }
+        let mut config = self.checked_feed(config)?;
+        if config.name.is_empty() {
+            config.name = cx.random_name(2 * SUFFIX_LEN);
+        }
+        let Ok(id) = self.find_consumer(&config.name) else {
+            refuse_if(self.consumers.len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
+            return Ok(self.add_consumer(cx, config)?);
+        };
+        let old = &self.consumers[id].config;
+        let is_same_kind = (old.direct, old.sourcing, old.ack_policy, old.mem_storage, old.is_push())
+            == (config.direct, config.sourcing, config.ack_policy, config.mem_storage, config.is_push());
+        refuse_if(!is_same_kind || old.flow_control != config.flow_control, || {
+            ApiError::consumer_create_failed("direct, sourcing and the settings that they imply can not be updated")
+        })?;
+        (config.deliver_policy, config.opt_start_seq) = (old.deliver_policy, old.opt_start_seq);
+        (config.opt_start_time, config.pause_until) = (old.opt_start_time, old.pause_until);
+        let id = if *old == config { id } else { self.update_consumer(cx, id, config)? };
+        Ok(self.rewind_feed(cx, id))
+    }
+
+    /// The stream's `consumer_limits` are for its users' consumers.
+    fn checked_feed(&self, config: ConsumerConfig) -> Result<ConsumerConfig, ApiError> {
+        let stream = StreamConfig { consumer_limits: Default::default(), ..(*self.config).clone() };
+        let config = ConsumerConfig { mem_storage: config.mem_storage || config.direct, ..config };
+        config.checked(&stream, &self.tenant.terms().consumers, false)
+    }
+
+    /// Goes back to the first message that the copy has not confirmed. Any other kind of consumer is left alone. Doing
+    /// it again before a delivery changes nothing, so a request may wait after it.
+    fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId) -> ConsumerId {
+        let consumer = &mut self.consumers[id];
+        if consumer.config.ack_policy != AckPolicy::FlowControl {
+            return id;
+        }
+        consumer.push.bind(cx.now, None);
+        if consumer.progress.pending().len() > 0 {
+            consumer.progress.restart_at(consumer.progress.floor.seq.next());
+            consumer.cursor = None;
+            self.log_consumer(id);
+        }
+        id
+    }
+
+    /// Comes before an update that has the stream keep messages for its consumers, of which a copy must then be one.
+    /// Each starts where its hidden consumer did, since only the copy knows how much of that is safe.
+    pub(super) fn make_feeds_durable(&mut self, cx: &mut Context, new: &StreamConfig) -> Result<(), Halt> {
+        if self.keeps_for_consumers() || new.retention == Retention::Limits {
+            return Ok(());
+        }
+        let is_hidden_feed = |id: &ConsumerId| self.consumers[*id].config.direct && self.consumers[*id].config.sourcing;
+        for id in self.consumers.ids().filter(is_hidden_feed).collect::<Vec<_>>() {
+            let mut config = self.consumers[id].config.clone();
+            let Some((name, _)) = config.name.rsplit_once('-') else { continue };
+            config.name = name.into();
+            if self.find_consumer(&config.name).is_err() {
+                // Nobody listens here. The copy gives a subject when it asks again.
+                config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
+                let config = self.checked_feed(made_durable(config))?;
+                let mut twin = Consumer::new(&self.config.name, config, Timestamp(cx.now), StreamSeq::NONE);
+                twin.progress = Progress::starting_at(self.start_of(&twin)?);
+                self.enrol(cx, twin);
+            }
+            self.delete_consumer(cx, id);
+        }
+        Ok(())
+    }
+
+    /// Takes an answer to flow control as an ack of every delivery up to the one that it names.
+    pub(super) fn receive_flow_answer(&mut self, cx: &mut Context, answer: &Message<'_>) -> Result<(), Wait> {
+        let is_awaited = |id: &ConsumerId| {
+            let Consumer { config, push, .. } = &self.consumers[*id];
+            config.ack_policy == AckPolicy::FlowControl && push.question() == Some(answer.subject)
+        };
+        let acknowledged = self.consumer_in(answer.subject, "$JS.FC.").map(|(id, _)| id).filter(is_awaited);
+        let until = StreamSeq(acknowledged.map_or(0, |_| Delivered::read(answer.headers()).stream_seq));
+        let mut has_settled = false;
+        while let Some(id) = acknowledged
+            && let Some(oldest) = self.consumers[id].progress.oldest_unsettled().filter(|&oldest| oldest <= until)
+        {
+            self.store.spend(cost::MATCH)?;
+            self.settle_one(cx, id, oldest)?;
+            has_settled = true;
+        }
+        self.resume_flow(cx, answer.subject);
+        // A reader that confirms nothing is asked again with the next heartbeat, and not in a loop.
+        acknowledged
+            .filter(|&id| has_settled && self.consumers[id].wants_acks())
+            .inspect(|&id| self.ask_for_flow(cx, id));
+        Ok(())
+    }
+
+    /// Comes before a push consumer's heartbeat.
+    pub(super) fn tend_feed(&mut self, cx: &mut Context, id: ConsumerId) {
+        let Consumer { config, .. } = &self.consumers[id];
+        let is_feed = config.feeds_a_copy() || config.ack_policy == AckPolicy::FlowControl;
+        if !is_feed || self.consumers[id].heartbeat_at().is_none_or(|at| at > cx.now) {
+            return;
+        }
+        // A stream that stops listening sends no notice, as a client does.
+        self.update_binding(cx, id);
+        if self.consumers[id].push.is_bound() && self.consumers[id].is_owed_acks() {
+            self.ask_for_flow(cx, id);
+        }
+    }
+
+    /// A copy hears at once that its consumer has gone.
+    pub(super) fn dismiss_feed(&mut self, cx: &mut Context, Consumer { config, push, .. }: &Consumer) {
+        if config.sourcing && push.is_bound() {
+            self.send_status(cx, config.deliver_subject.as_bytes(), status::CONSUMER_DELETED);
+        }
+    }
+}

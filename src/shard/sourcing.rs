@@ -1,0 +1,79 @@
+//! The way between a stream and the origins that it copies.
+//!
+//! Its requests are the only messages of the broker's own that reach the API. Their subjects are a user's choice, so
+//! they go where a client's would, through mappings and imported services, but nothing hears them on the way. At the
+//! end only the API does, and only as a request to create, reset or delete a consumer.
+
+use super::crossing::Traveller;
+use super::dispatch::{Dispatcher, Trail};
+use crate::auth::Mapped;
+use crate::jetstream::{Engine, is_request_of_a_copy};
+use crate::mesh::{Letter, Origin};
+use crate::protocol::Message;
+use crate::routing::{Crossing, Resolver, Target};
+
+impl Dispatcher {
+    /// Returns whether any account's API has taken it.
+    #[cold]
+    pub fn ask_origin(
+        &mut self,
+        resolver: &mut Resolver,
+        request: &Message<'_>,
+        origin: &Origin,
+        trail: &mut Trail,
+    ) -> bool {
+        let mut mapped = Vec::new();
+        let Some(subject) = self.map_in(origin.account, request.subject, &mut mapped) else { return false };
+        self.approach_api(resolver, Traveller::new(&Message { subject, ..*request }, b"", origin), trail)
+    }
+
+    fn map_in<'a>(
+        &mut self,
+        account: crate::ids::AccountId,
+        subject: &'a [u8],
+        mapped: &'a mut Vec<u8>,
+    ) -> Option<&'a [u8]> {
+        let mappings = &self.clients.live.policy.account(account).mappings;
+        match mappings.apply(subject, &mut self.clients.walk, &mut self.rng, mapped) {
+            Mapped::No => Some(subject),
+            Mapped::Renamed => Some(mapped),
+            Mapped::Dropped => None,
+        }
+    }
+
+    fn approach_api(&mut self, resolver: &mut Resolver, traveller: Traveller<'_>, trail: &mut Trail) -> bool {
+        let Traveller { message, origin, .. } = traveller;
+        let targets = resolver.resolve(origin.account, message.subject).plain().iter();
+        let (crossings, doors): (Vec<Target>, Vec<_>) =
+            targets.filter(|target| target.sub.is_service()).partition(|target| target.sub.is_crossing());
+        if let Some(&api) = doors.iter().find(|door| Engine::is_everywhere(door.sub)) {
+            let is_allowed = is_request_of_a_copy(message.subject);
+            if is_allowed {
+                self.port.begin_letter();
+                self.serve(api, &Letter { message, shared_tail: None, origin }, trail);
+            }
+            return is_allowed;
+        }
+        let live = std::sync::Arc::clone(&self.clients.live);
+        crossings.iter().filter(|_| traveller.may_cross()).any(|crossing| {
+            let Crossing::Import(id) = Crossing::of(crossing.sub) else { return false };
+            let Some(import) = live.policy.imports.get(id) else { return false };
+            let Some(service) = &import.service else { return false };
+            let (mut renamed, mut mapped) = (Vec::new(), Vec::new());
+            import.rename.apply(message.subject, &mut self.rng, &mut renamed);
+            let Some(route) = self.map_in(import.to, &renamed, &mut mapped) else { return false };
+            self.request(resolver, service, (import.to, route), traveller, trail, Self::approach_api)
+        })
+    }
+
+    /// A copy needs both subjects of a delivery: its route, then a space and the one that it was stored under.
+    #[inline(never)]
+    pub fn serve_copy(&mut self, target: Target, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) {
+        let mut subject = self.clients.buffers.take_vec();
+        [routed_by, b" ", letter.message.subject].into_iter().for_each(|part| subject.extend_from_slice(part));
+        self.port.begin_letter();
+        self.serve(target, &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter }, trail);
+        self.port.begin_letter();
+        self.clients.buffers.give_vec(subject);
+    }
+}
