@@ -1,4 +1,5 @@
 //! Once warm, a real broker relays messages without allocating, within a shard and across shards, on both drivers.
+//! That holds with every message sampled, too.
 //! A stream allocates for its tables as they grow and for each block and segment, but not for each message.
 #![allow(unsafe_code)]
 
@@ -89,8 +90,18 @@ fn burst(serial: &mut usize) -> (String, usize) {
     (script, 2 + 1 + 2 * 30 + 50 * (2 + 1 + 2 + 1 + 2 + 40))
 }
 
-fn assert_relays_without_allocating(io: IoMode, shards: usize) {
-    let mut config = Config::default();
+/// Without a monitoring port, nothing is sampled.
+fn config(is_sampling: bool) -> Config {
+    if !is_sampling {
+        return Config::default();
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "http: \"127.0.0.1:-1\", corelay { latency_sampling: all }").unwrap();
+    Config::from_file(&file).unwrap()
+}
+
+fn assert_relays_without_allocating(io: IoMode, shards: usize, is_sampling: bool) {
+    let mut config = config(is_sampling);
     (config.host, config.port, config.runtime.io, config.runtime.shards) = ("127.0.0.1".into(), 0, io, Some(shards));
     let broker = match Broker::start(&config) {
         Err(StartError::Uring(error)) => return eprintln!("io_uring is not available here: {error}"),
@@ -164,7 +175,7 @@ fn assert_crosses_accounts_without_allocating(shards: usize) {
 /// Each round publishes with ids to a work queue, pulls the messages, and acknowledges them.
 fn assert_streams_allocate_by_the_block(io: IoMode, storage: &str) {
     const BATCH: usize = 1000;
-    let (mut config, store) = (Config::default(), tempfile::tempdir().unwrap());
+    let (mut config, store) = (config(storage == "file"), tempfile::tempdir().unwrap());
     (config.host, config.port, config.runtime.io, config.runtime.shards) = ("127.0.0.1".into(), 0, io, Some(2));
     config.jetstream.get_or_insert_default().store_dir = Some(store.path().into());
     let broker = match Broker::start(&config) {
@@ -259,8 +270,8 @@ fn a_warm_broker_allocates_nothing() {
     assert_copies_allocate_by_the_block();
     [1, 2].into_iter().for_each(assert_crosses_accounts_without_allocating);
     for io in [IoMode::Uring, IoMode::Epoll] {
-        for shards in [1, 2] {
-            assert_relays_without_allocating(io, shards);
+        for (shards, is_sampling) in [(1, false), (2, false), (2, true)] {
+            assert_relays_without_allocating(io, shards, is_sampling);
         }
         ["file", "memory"].into_iter().for_each(|storage| assert_streams_allocate_by_the_block(io, storage));
     }

@@ -109,6 +109,9 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
         (runtime("generation_stripes", "N")
             .help("Counters that invalidate those caches [default: 256] [env: CORELAY_GENERATION_STRIPES]"),
             &["generation_stripes"]),
+        (runtime("latency_sampling", "N")
+            .help("Time one message in N, all, auto or off [default: auto] [env: CORELAY_LATENCY_SAMPLING]"),
+            &["latency_sampling"]),
         (hidden("profile"), &["prof_port"]),
         (hidden("connect_retries"), &["connect_retries"]),
         (switch("no_advertise").hide(true), &["no_advertise"]),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::access::Login;
+use crate::metrics::Sampling;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Listeners {
@@ -229,10 +230,19 @@ pub struct Monitoring {
     pub base_path: String,
     /// Closed connections that `/connz` remembers.
     pub max_closed_clients: usize,
+    /// The messages that `/latencyz` times.
+    pub latency_sampling: Sampling,
 }
 
 impl Default for Monitoring {
     fn default() -> Self {
-        Self { host: None, port: None, is_secure: false, base_path: String::new(), max_closed_clients: 10_000 }
+        Self {
+            host: None,
+            port: None,
+            is_secure: false,
+            base_path: String::new(),
+            max_closed_clients: 10_000,
+            latency_sampling: Sampling::Auto,
+        }
     }
 }

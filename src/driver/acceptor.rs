@@ -113,7 +113,7 @@ impl Dealer {
             entrance: listener.entrance,
             is_admitted: seat.is_admitted,
         };
-        self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket { stream, _seat: Some(seat) }, arrival));
+        self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket::new(stream, Some(seat)), arrival));
         Ok(())
     }
 }

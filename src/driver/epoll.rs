@@ -76,8 +76,14 @@ impl Epoll {
         }
         let start = padding(self.buffer.as_ptr());
         let buffer = &mut self.buffer[start..][..shard.read_budget()];
-        match watched.socket.stream.read(buffer) {
-            Ok(len @ 1..) => {
+        let read = if watched.socket.follow_timestamps(shard.wants_kernel_time(id)) {
+            watched.socket.read_stamped(buffer)
+        } else {
+            watched.socket.stream.read(buffer).map(|len| (len, None))
+        };
+        match read {
+            Ok((len @ 1.., received)) => {
+                shard.handle_kernel_time(received);
                 shard.handle_input(now, id, &buffer[..len]);
                 if len == buffer.len() || watched.is_ending {
                     watched.list(id, &mut self.readable);
@@ -86,7 +92,7 @@ impl Epoll {
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) if error.kind() == ErrorKind::Interrupted => watched.list(id, &mut self.readable),
-            Ok(0) | Err(_) => shard.handle_input_end(now, id),
+            Ok((0, _)) | Err(_) => shard.handle_input_end(now, id),
         }
         0
     }
@@ -101,7 +107,8 @@ impl Watched {
 }
 
 impl Io for Epoll {
-    fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, socket: Socket) {
+    fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, mut socket: Socket) {
+        socket.follow_timestamps(shard.wants_kernel_time(id));
         let interest = Interest::READABLE | Interest::WRITABLE;
         let watch =
             self.poll.registry().register(&mut SourceFd(&socket.stream.as_raw_fd()), Token(id.index()), interest);

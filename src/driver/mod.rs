@@ -5,6 +5,7 @@
 
 mod acceptor;
 mod census;
+mod clocks;
 mod disk;
 mod epoll;
 mod files;
@@ -23,6 +24,7 @@ mod uring;
 mod workers;
 
 pub use acceptor::{Acceptor, Listener};
+pub use clocks::stopwatch;
 pub use disk::RealDisk;
 pub use fleet::{Fleet, Placement};
 pub use remote::Remote;

@@ -28,14 +28,20 @@ impl Remote {
         T: Send + 'static,
         Step: FnMut(&mut Shard, Instant) -> Option<T> + Send + 'static,
     {
-        let ask_one = |(id, mailbox): (ShardId, &Mailbox)| {
-            let ((sender, receiver), mut step) = (mpsc::channel(), step_for(id));
-            let errand = move |shard: &mut Shard, now| step(shard, now).map(|answer| sender.send(answer)).is_some();
-            mailbox.send(Command::Visit(Box::new(errand)));
-            receiver
-        };
-        let answers: Vec<_> = ShardId::all(self.mailboxes.len()).zip(&*self.mailboxes).map(ask_one).collect();
+        let answers: Vec<_> = ShardId::all(self.mailboxes.len()).map(|id| self.ask_one(id, step_for(id))).collect();
         answers.into_iter().filter_map(|answer| answer.recv().ok()).collect()
+    }
+
+    /// The same for one shard, without waiting.
+    pub fn ask_one<T: Send + 'static>(
+        &self,
+        id: ShardId,
+        mut step: impl FnMut(&mut Shard, Instant) -> Option<T> + Send + 'static,
+    ) -> mpsc::Receiver<T> {
+        let (sender, receiver) = mpsc::channel();
+        let errand = move |shard: &mut Shard, now| step(shard, now).map(|answer| sender.send(answer)).is_some();
+        self.mailboxes[id.index()].send(Command::Visit(Box::new(errand)));
+        receiver
     }
 
     /// Returns once every connection is under the new settings, or says why nothing has changed.
@@ -68,7 +74,7 @@ impl Remote {
         theirs.set_nonblocking(true)?;
         let peer = ([127, 0, 0, 1], 0).into();
         let arrival = Arrival { client: ClientId::INTERNAL, peer, entrance: Entrance::Internal, is_admitted: true };
-        self.mailboxes[0].send(Command::Adopt(Socket { stream: theirs.into(), _seat: None }, arrival));
+        self.mailboxes[0].send(Command::Adopt(Socket::new(theirs.into(), None), arrival));
         Ok(ours)
     }
 }

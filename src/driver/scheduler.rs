@@ -5,6 +5,10 @@ use std::fs::File;
 use std::io::Read;
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::metrics::ThreadUsage;
+
 /// The least that the kernel allows.
 const SLICE_NS: u64 = 100_000;
 
@@ -29,6 +33,23 @@ pub fn time_denied() -> Duration {
     let len = File::open("/proc/thread-self/schedstat").and_then(|mut file| file.read(&mut figures)).unwrap_or(0);
     let nanos = str::from_utf8(&figures[..len]).ok().and_then(|figures| figures.split(' ').nth(1)?.parse().ok());
     Duration::from_nanos(nanos.unwrap_or(0))
+}
+
+/// What the kernel has counted for this thread.
+pub fn thread_usage() -> ThreadUsage {
+    // The times in `rusage` may be a tick old.
+    let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    // SAFETY: it holds only integers.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes one `rusage`.
+    unsafe { libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage) };
+    ThreadUsage {
+        cpu_ns: cpu.as_nanos() as u64,
+        voluntary_switches: usage.ru_nvcsw as u64,
+        involuntary_switches: usage.ru_nivcsw as u64,
+        minor_faults: usage.ru_minflt as u64,
+        major_faults: usage.ru_majflt as u64,
+    }
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use super::spin::Spin;
 use super::turn_meter::TurnMeter;
 use super::workers::Label;
 use crate::ids::{ConnId, ShardId};
+use crate::metrics::Counter;
 use crate::shard::{Action, Shard};
 use crate::store::Request;
 
@@ -89,16 +90,23 @@ impl Turns {
         let mut wall_clock_at = Instant::now();
         let mut spin = Spin::new(self.spin, wall_clock_at);
         scheduler::ask_for_short_slices();
-        let mut meter = TurnMeter::new();
+        let mut meter = TurnMeter::new(self.id, &mut self.shard);
+        let mut has_slept = false;
         loop {
-            meter.start_turn(self.id);
             let now = Instant::now();
+            meter.start_turn(&mut self.shard, now);
             spin.start_turn(now, scheduler::time_denied);
             if self.files.is_some() && now >= wall_clock_at {
                 wall_clock_at = now + WALL_CLOCK_EVERY;
                 self.shard.handle_wall_clock(now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
             }
             let news = io.receive(&mut self.shard, now);
+            if news.from_sockets {
+                meter.end_receiving();
+            }
+            if std::mem::take(&mut has_slept) && news.bell_rang {
+                self.shard.count(Counter::WakeupsReceived, 1);
+            }
             if news.bell_rang || orders.may_have_more {
                 self.obey(&mut orders, io, now);
             }
@@ -114,8 +122,12 @@ impl Turns {
             }
             while let Some(sleeper) = self.shard.poll_wake() {
                 self.mailboxes[sleeper.index()].bell.ring();
+                self.shard.count(Counter::WakeupsSent, 1);
             }
             self.shard.take_flushes(&mut due);
+            if !due.is_empty() {
+                meter.start_sending(&mut self.shard);
+            }
             io.send(&mut self.shard, now, &due);
             while let Some((id, action)) = self.shard.poll_action() {
                 match action {
@@ -140,7 +152,10 @@ impl Turns {
             if spins || orders.may_have_more || io.has_news() {
                 std::hint::spin_loop();
             } else if self.shard.try_sleep() {
-                io.wait(self.shard.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))).await;
+                let now = Instant::now();
+                meter.start_sleep(&mut self.shard, now);
+                io.wait(self.shard.deadline().map(|deadline| deadline.saturating_duration_since(now))).await;
+                has_slept = true;
                 self.shard.handle_wake();
             }
         }

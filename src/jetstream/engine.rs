@@ -10,6 +10,7 @@ use super::stream::Stream;
 use super::{Census, Service};
 use crate::ids::{ShardId, SubId};
 use crate::mesh::Origin;
+use crate::metrics::Timesheet;
 use crate::protocol::Message;
 use crate::routing::Target;
 use crate::store::{Completion, Nanos, Request, SECOND};
@@ -184,6 +185,23 @@ impl Engine {
             _ => self.cx.turn_away(&command),
         }
         if door == Door::Request { Handled::Answered } else { Handled::Taken }
+    }
+
+    fn stream_of(&mut self, sub: SubId) -> Option<&mut Stream> {
+        let (door, slot) = Address::parts(sub);
+        let stream = &mut *self.streams.get_mut(slot.index())?.as_mut()?.stream;
+        (door != Door::Api && stream.address().generation == sub.generation).then_some(stream)
+    }
+
+    /// What the stream behind this subscription holds back.
+    pub fn output_bytes(&mut self, sub: SubId) -> Option<usize> {
+        self.stream_of(sub).map(|stream| stream.output_bytes())
+    }
+
+    /// Has the answer to the message that was just handled carry this timesheet.
+    pub fn await_answer(&mut self, sub: SubId, output_bytes_before: usize, sheet: &Timesheet) {
+        let now = self.cx.now;
+        self.stream_of(sub).into_iter().for_each(|stream| stream.await_answer(now, output_bytes_before, sheet));
     }
 
     fn update_api_congestion(&mut self) {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::ids::AccountId;
+use crate::metrics::Timesheet;
 use crate::protocol::{Message, Shape};
 use crate::store::Ticket;
 
@@ -50,6 +51,8 @@ pub struct Bag {
     /// Where all of them are published.
     pub account: AccountId,
     bytes: Vec<u8>,
+    /// Of the sampled commands that some answer: where the answer ends, and how long the command was in the inbox.
+    timesheets: Vec<(usize, Timesheet, u64)>,
 }
 
 impl Bag {
@@ -68,6 +71,14 @@ impl Bag {
         }
         fields[FIELDS_BYTES - 1] = way as u8;
         self.bytes.len() - start
+    }
+
+    /// The timesheet of the command that this output answers, if that was sampled, and its time in the inbox.
+    #[inline]
+    pub fn timesheet(&self, output: &Output<'_>) -> Option<(&Timesheet, u64)> {
+        let end = output.message.tail.as_ptr_range().end.addr() - self.bytes.as_ptr().addr();
+        let index = self.timesheets.binary_search_by_key(&end, |&(end, ..)| end).ok()?;
+        Some((&self.timesheets[index].1, self.timesheets[index].2))
     }
 
     #[inline]
@@ -138,6 +149,7 @@ impl Post {
     pub fn recycle(&mut self, mut bag: Bag) {
         if self.spare.len() < SPARE_BAGS_MAX && bag.bytes.capacity() <= 4 * BAG_BYTES_ENOUGH {
             bag.bytes.clear();
+            bag.timesheets.clear();
             self.spare.push(bag);
         }
     }
@@ -177,6 +189,13 @@ impl Outbox {
         if !parts.subject.is_empty() {
             last.delivery_bytes += len;
             post.held_delivery_bytes += len;
+        }
+    }
+
+    /// Gives the timesheet to the last output, if there has been one since it held `bytes_before`.
+    pub fn attach(&mut self, bytes_before: usize, sheet: &Timesheet, queued_ns: u64) {
+        if let Some(Held { bag, .. }) = self.held.back_mut().filter(|_| self.bytes > bytes_before) {
+            bag.timesheets.push((bag.bytes.len(), *sheet, queued_ns));
         }
     }
 

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
+use crate::metrics::Timesheet;
 use crate::protocol::{Message, Run, Shape};
 
 /// Who published a message: what another shard needs to know if the queue member or responder has gone.
@@ -128,6 +129,10 @@ pub struct Batch {
     bytes: Vec<u8>,
     frame_lens: Vec<u16>,
     shared_tails: Vec<Bytes>,
+    runs: usize,
+    /// Of the sampled letters, each with its letter's number.
+    timesheets: Vec<(usize, Timesheet)>,
+    pub(super) depth: usize,
     /// What each recipient of the last letter adds to the weight.
     recipient_weight_bytes: usize,
     /// The memory that the contents take, and a part of the output that they will become. It survives `clear`, for the sender's books.
@@ -154,6 +159,7 @@ impl Batch {
     }
 
     pub(super) fn push_run(&mut self, run: Run<'_>) {
+        self.runs += 1;
         self.bytes.extend_from_slice(run.frames);
         self.frame_lens.extend_from_slice(run.frame_lens);
         let contents = Contents::Run { count: run.frame_lens.len(), payload_bytes: run.payload_bytes };
@@ -192,12 +198,37 @@ impl Batch {
         (envelope.recipients_end, envelope.bytes_end) = (self.addresses.len() as u32, self.bytes.len() as u32);
     }
 
+    /// Gives the timesheet to the last letter.
+    pub(super) fn attach(&mut self, sheet: &Timesheet) {
+        self.timesheets.push((self.envelopes.len() - 1, *sheet));
+    }
+
+    #[inline]
+    pub(crate) fn timesheets(&self) -> &[(usize, Timesheet)] {
+        &self.timesheets
+    }
+
+    pub fn messages(&self) -> usize {
+        self.envelopes.len() - self.runs + self.frame_lens.len()
+    }
+
+    /// The batches to the same shard that had not come back when this one was begun, and itself.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
     /// Visits every recipient of every letter, in the order they were added.
     #[inline]
     pub fn for_each(&self, mut visit: impl FnMut(Parcel<'_>)) {
+        self.for_each_numbered(|_, parcel| visit(parcel));
+    }
+
+    /// The same, with the number of each one's letter or run.
+    #[inline]
+    pub fn for_each_numbered(&self, mut visit: impl FnMut(usize, Parcel<'_>)) {
         let (mut shared_tails, mut all_frame_lens) = (self.shared_tails.iter(), &self.frame_lens[..]);
         let (mut bytes_start, mut recipients_start) = (0, 0);
-        for envelope in &self.envelopes {
+        for (number, envelope) in self.envelopes.iter().enumerate() {
             let bytes = &self.bytes[bytes_start..envelope.bytes_end as usize];
             let addresses = &self.addresses[recipients_start..envelope.recipients_end as usize];
             (bytes_start, recipients_start) = (envelope.bytes_end as usize, envelope.recipients_end as usize);
@@ -206,7 +237,7 @@ impl Batch {
                 Contents::Run { count, payload_bytes } => {
                     let frame_lens = all_frame_lens.split_off(..count).expect("the lengths were pushed");
                     let run = Run { frames: bytes, frame_lens, subject_len, payload_bytes };
-                    addresses.iter().for_each(|address| visit(Parcel::Run(run, address.sub)));
+                    addresses.iter().for_each(|address| visit(number, Parcel::Run(run, address.sub)));
                 }
                 Contents::Letter { origin, shape, tail_len } => {
                     let (subject, bytes) = bytes.split_at(subject_len);
@@ -214,7 +245,9 @@ impl Batch {
                     let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
                     let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape };
                     let letter = Letter { message, shared_tail, origin };
-                    addresses.iter().for_each(|address| visit(Parcel::Letter(&letter, address.recipient(&mut groups))));
+                    addresses
+                        .iter()
+                        .for_each(|address| visit(number, Parcel::Letter(&letter, address.recipient(&mut groups))));
                 }
             }
         }
@@ -226,5 +259,7 @@ impl Batch {
         self.bytes.clear();
         self.frame_lens.clear();
         self.shared_tails.clear();
+        self.timesheets.clear();
+        self.runs = 0;
     }
 }

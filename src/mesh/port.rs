@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::doorbell::Senders;
 use super::{Batch, Letter, Mesh, Recipient};
 use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
+use crate::metrics::Timesheet;
 use crate::protocol::Run;
 
 /// Emptied batches kept for reuse; the rest are freed.
@@ -72,6 +73,18 @@ impl Port {
         self.last_letter += 1;
     }
 
+    pub fn last_letter(&self) -> u64 {
+        self.last_letter
+    }
+
+    /// Sends the timesheet along to each shard that has had a letter since `letter_before`.
+    pub(crate) fn attach(&mut self, letter_before: u64, sheet: &Timesheet) {
+        for to in &self.busy {
+            let link = &mut self.links[to.index()];
+            link.open.iter_mut().filter(|_| link.last_letter > letter_before).for_each(|open| open.attach(sheet));
+        }
+    }
+
     /// Never refuses. A source that can pause should check `is_backed_up` afterwards.
     #[inline]
     pub fn send(&mut self, to: ShardId, letter: &Letter<'_>, recipient: Recipient<'_>) {
@@ -107,7 +120,9 @@ impl Port {
         }
         self.last_batch += 1;
         link.unreturned.push_back(self.last_batch);
-        link.backlog.extend(link.open.replace(self.spare.pop().unwrap_or_default()));
+        let mut batch = self.spare.pop().unwrap_or_default();
+        batch.depth = link.unreturned.len();
+        link.backlog.extend(link.open.replace(batch));
         self.push_batches(to, false);
     }
 

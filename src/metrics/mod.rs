@@ -1,13 +1,26 @@
-//! The counters that shards keep. Each has one writer, so none is atomic, and none but the gauges ever falls.
+//! The counters and histograms that shards keep. Each has one writer, so none is atomic, and none but the gauges
+//! ever falls.
 
+mod counters;
+mod histograms;
+mod recorder;
 mod samples;
+mod sampling;
+mod timesheet;
+mod turns;
 
 use std::iter::Sum;
 use std::ops::{AddAssign, Sub};
 
 use serde::Serialize;
 
+pub use self::counters::{Counter, Counters};
+pub use self::histograms::{Distribution, Distributions, Histograms, Measure};
+pub use self::recorder::Recorder;
 pub use self::samples::{SamplePage, SampledMessage, Stage};
+pub use self::sampling::{Sampler, Sampling};
+pub use self::timesheet::{Identity, Timesheet};
+pub use self::turns::{Phases, SlowTurn, ThreadUsage, TurnWork};
 
 /// Messages, and the bytes of their headers and payloads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]

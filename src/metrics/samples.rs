@@ -66,6 +66,8 @@ pub struct SampledMessage {
     pub bytes: u32,
     /// How many subscriptions on the receiver's shard got it.
     pub recipients: u32,
+    /// How many messages it stands for.
+    pub weight: u32,
     /// When its first stage began.
     pub start_ns: u64,
     pub total_ns: u64,

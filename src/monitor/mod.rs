@@ -5,6 +5,7 @@
 
 mod clock;
 mod http;
+mod latency;
 mod observer;
 mod process;
 mod prometheus;

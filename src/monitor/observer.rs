@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::clock::{Clock, Moment, Time};
+use super::latency::Ledger;
 use super::process::{self, CpuMeter};
-use crate::driver::Remote;
+use crate::driver::{Remote, stopwatch};
 use crate::ids::AccountId;
 use crate::metrics::{ShardTotals, Usage};
 use crate::shard::{Live, Shard};
@@ -21,6 +22,7 @@ pub struct Observer {
     pub started: Moment,
     pub cpu: CpuMeter,
     pub cores: usize,
+    pub latency: Ledger,
     loaded_at: Mutex<Time>,
     is_lame_duck: AtomicBool,
     /// By path.
@@ -49,6 +51,7 @@ impl Observer {
         let clock = Clock::new();
         let started = clock.now();
         Self {
+            latency: Ledger::new(remote.shared.mesh.shards(), stopwatch().ns_of(started.instant)),
             remote,
             http_address,
             websocket_port,

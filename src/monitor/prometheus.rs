@@ -9,7 +9,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use super::{Observer, process, reports};
+use super::{Observer, latency, process, reports};
 use crate::jetstream::{ReportOptions, StreamDetail};
 use crate::metrics::{ShardTotals, Usage};
 
@@ -87,6 +87,7 @@ pub fn scrape(observer: &Observer) -> String {
     let mut registry = Registry::default();
     add_process(&mut registry, observer);
     add_clients(&mut registry, observer);
+    latency::register(&mut registry, observer);
     add_jetstream(&mut registry, observer);
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes every write");

@@ -165,6 +165,7 @@ impl Changes {
             &(&was.host, was.port, was.is_secure),
             &(&monitoring.host, monitoring.port, monitoring.is_secure),
         );
+        self.named("latency_sampling", &was.latency_sampling, &monitoring.latency_sampling);
         self.fixed("http_base_path", &was.base_path, &monitoring.base_path);
         self.fixed("max_closed_clients", &was.max_closed_clients, &monitoring.max_closed_clients);
         match (&old.websocket, websocket) {

@@ -13,6 +13,7 @@ use tracing::{debug, error};
 use super::buffers::Buffers;
 use super::connection::{Connection, Phase};
 use super::events::Events;
+use super::probe::Probe;
 use super::share::{TRIE_WRITE, Work};
 use super::subscriptions::{Orphans, Subscription, Subscriptions};
 use super::{Action, Arrival, Job, Live, Shared};
@@ -59,6 +60,7 @@ pub struct Clients {
     pub jobs: VecDeque<Job>,
     pub work: Work,
     pub totals: ShardTotals,
+    pub probe: Probe,
     pub events: Events,
     /// Streams to be told in this turn that a subscription to a subject has come or gone.
     pub notices: Vec<(Target, Box<[u8]>)>,
@@ -93,6 +95,7 @@ impl Clients {
             jobs: VecDeque::new(),
             work: Work::default(),
             totals: ShardTotals::default(),
+            probe: Probe::new(now),
             events: Events::default(),
             notices: Vec::new(),
             spent_members: Vec::new(),
@@ -109,6 +112,7 @@ impl Clients {
         self.backlogged_above_bytes =
             self.shared.jetstream.as_ref().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
         self.is_tracing = live.config.logging.trace;
+        self.probe.follow_settings(&live.config);
         self.live = live;
     }
 
@@ -262,6 +266,9 @@ impl Clients {
         if !conn.takes_input() {
             conn.seat = None;
             self.actions.push_back((id, Action::ResumeInput));
+        }
+        if matches!(phase, Phase::Unreachable | Phase::Closed) {
+            self.abandon_timesheets(id);
         }
         self.wind_down_link(id);
         self.update_congestion(id);

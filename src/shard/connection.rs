@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Arrival;
 use super::output::Output;
+use super::probe::{HeldReads, Queue};
 use super::subscriptions::Sids;
 use super::totals::Tally;
 use crate::auth::{AccountSeat, Attempt, OpenReplies, Permissions, User};
@@ -104,6 +105,8 @@ pub struct Connection {
     pub barrier: Barrier,
 
     pub output: Output,
+    /// Of the sampled messages in it.
+    pub timesheets: Queue,
     /// It is in the list of connections to flush.
     pub is_flush_due: bool,
     /// Set while the socket is full, and with a `write_timeout` until what waited then has left.
@@ -135,6 +138,8 @@ pub struct Input {
     /// What arrived during a pause. The driver stops reading soon, so this is at most a few of its reads.
     pub held: Vec<u8>,
     pub held_taken: usize,
+    /// When those bytes came, while messages are sampled.
+    pub held_reads: Option<Box<HeldReads>>,
     /// The client has closed its sending side; this takes effect after the held bytes.
     pub has_ended: bool,
     /// What its link has taken in and not yet unwrapped. It comes after the held bytes.
@@ -212,6 +217,7 @@ impl Connection {
             input: Input::default(),
             barrier: Barrier::default(),
             output: Output::default(),
+            timesheets: Queue::default(),
             is_flush_due: false,
             blocked: None,
             is_congested: false,

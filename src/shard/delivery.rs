@@ -47,6 +47,7 @@ impl Clients {
         if !conn.takes_output() {
             return Delivery::Gone;
         }
+        self.probe.note_delivery(id);
         sub.delivered += 1;
         conn.delivered.add(1, message.shape.body_len as usize);
         let is_last = sub.delivered == u64::from(sub.delivered_max);
@@ -135,6 +136,7 @@ impl Clients {
     /// Tells a requester, through its subscription to the reply, that nobody listens to the request's subject.
     #[cold]
     pub fn deliver_no_responders(&mut self, sub: SubId, request: &Message<'_>) {
+        self.probe.note_answer();
         let mut headers = self.buffers.take_vec();
         let mut tail = self.buffers.take_vec();
         for part in [b"NATS/1.0 503\r\nNats-Subject: ", request.subject, b"\r\n\r\n"] {

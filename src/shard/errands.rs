@@ -44,6 +44,7 @@ impl Shard {
     pub(super) fn run_errands(&mut self, now: Instant) {
         for _ in 0..self.errands.len().min(STEPS_PER_TURN_MAX) {
             let mut errand = self.errands.pop_front().expect("they were counted");
+            self.dispatcher.clients.probe.turn.errands += 1;
             if !errand(self, now) {
                 self.errands.push_back(errand);
             }

@@ -26,6 +26,7 @@ impl Shard {
     pub fn handle_input(&mut self, now: Instant, id: ConnId, bytes: &[u8]) {
         let clients = &mut self.dispatcher.clients;
         clients.now = now;
+        clients.probe.note_read(now, bytes.len());
         let conn = &mut clients.conns[id.index()];
         if !conn.takes_input() || self.is_stopping {
             if matches!(conn.phase, Phase::Lingering(_)) {
@@ -64,6 +65,7 @@ impl Shard {
                 input.held = clients.buffers.take_vec();
             }
             input.held.drain(..std::mem::take(&mut input.held_taken));
+            clients.probe.note_held(&mut input.held_reads, input.held.len(), rest.len());
             input.held.extend_from_slice(rest);
         }
     }
@@ -230,6 +232,7 @@ impl Shard {
         let conn = &mut clients.conns[id.index()];
         if conn.takes_input() && taken < held.len() {
             let read_len = if conn.input.read_bytes_left == 0 { READ_BYTES_MAX } else { conn.input.read_bytes_left };
+            clients.probe.note_resumed(&held[taken..]);
             taken += self.feed(id, &held[taken..held.len().min(taken + read_len)]);
         }
         let clients = &mut self.dispatcher.clients;
@@ -238,6 +241,7 @@ impl Shard {
         if has_more {
             (conn.input.held, conn.input.held_taken) = (held, taken);
         } else {
+            clients.probe.note_released(&mut conn.input.held_reads);
             clients.buffers.give_vec(held);
         }
         self.pause_or_end(id, has_more);

@@ -25,6 +25,7 @@ mod login;
 mod message_trace;
 mod orders;
 mod output;
+mod probe;
 mod readers;
 mod reload;
 mod requester;
@@ -55,6 +56,7 @@ use self::dispatch::Dispatcher;
 pub use self::errands::{Cost, Errand, Job};
 pub(crate) use self::events::Event;
 pub(crate) use self::facts::{ConnFacts, Departure, SubFacts};
+pub(crate) use self::probe::{Flight, LogPage, Stopwatch};
 pub(crate) use self::reload::Reload;
 pub(crate) use self::roll::{Attendee, Dismissal, announce_lame_duck, call_roll, dismiss};
 use self::share::Share;
@@ -197,7 +199,7 @@ impl Shard {
         let mut share = Share::begin(dispatcher.clients.work);
         for count in 0..BATCHES_PER_TURN_MAX {
             let Some((from, batch)) = dispatcher.port.receive() else { return count > 0 };
-            batch.for_each(|parcel| dispatcher.receive(&mut self.resolver, parcel));
+            dispatcher.receive_batch(&mut self.resolver, &batch);
             dispatcher.port.send_back(from, batch);
             if share.is_spent(dispatcher.clients.work, dispatcher.clients.flush_due.len()) {
                 break;

@@ -15,6 +15,8 @@ pub struct Output {
     last_len: usize,
     /// Bytes waiting in all.
     len: usize,
+    /// Bytes that have ever left.
+    consumed: u64,
     earlier: VecDeque<Segment>,
     /// Bytes at the start of the oldest segment that have been sent.
     sent_len: usize,
@@ -48,6 +50,10 @@ impl Output {
 
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    pub fn consumed(&self) -> u64 {
+        self.consumed
     }
 
     /// Appends `len` bytes for the caller to fill, if the current chunk has room for them.
@@ -132,6 +138,7 @@ impl Output {
     /// Forgets the first `len` bytes.
     pub fn consume(&mut self, len: usize, buffers: &mut Buffers) {
         self.len -= len;
+        self.consumed += len as u64;
         self.sent_len += len;
         while let Some(oldest_len) = self.earlier.front().map(|oldest| oldest.bytes().len())
             && oldest_len <= self.sent_len

@@ -59,7 +59,12 @@ impl Clients {
                 None => conn.output.consume(len, &mut self.buffers),
                 Some(link) => link.consume(len, &mut self.workspace),
             }
+            self.probe.note_send(len);
+            if !conn.timesheets.is_empty() {
+                self.finish_timesheets(id);
+            }
         }
+        let conn = &mut self.conns[id.index()];
         match sent {
             Sent::All(len) => {
                 // One send may offer only part of what waits, as a link's always does, so the debt can outlast it.

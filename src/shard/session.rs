@@ -22,6 +22,8 @@ use crate::transport::Entrance;
 pub const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
 const RESERVED_REPLIES: [&[u8]; 4] = [b"$JS.ACK.", b"_R_.", b"$GR.", b"_GR_."];
 const RESERVED_QUEUE: &[u8] = b"_sys_";
+/// Fewer messages than this between two samples are not worth a run.
+const UNSAMPLED_RUN_MIN: u64 = 16;
 
 pub struct Session<'a> {
     dispatcher: &'a mut Dispatcher,
@@ -31,6 +33,8 @@ pub struct Session<'a> {
     trail: Trail,
     share: Share,
     received: Volume,
+    /// The message that brings `received` to this is sampled.
+    sample_at: u64,
 }
 
 impl<'a> Session<'a> {
@@ -40,13 +44,17 @@ impl<'a> Session<'a> {
         let profile = Profile::of(clients, id);
         let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
         let share = Share::begin(clients.work);
-        Self { dispatcher, resolver, id, profile, trail, share, received: Volume::default() }
+        let sample_at = clients.probe.sampler.countdown;
+        Self { dispatcher, resolver, id, profile, trail, share, received: Volume::default(), sample_at }
     }
 
     #[inline]
     pub fn end(mut self) {
         self.conn().barrier = self.trail.barrier;
-        self.dispatcher.clients.count_received(self.id, self.received);
+        let clients = &mut self.dispatcher.clients;
+        clients.count_received(self.id, self.received);
+        clients.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
+        clients.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(clients.work));
     }
 
     fn conn(&mut self) -> &mut Connection {
@@ -108,12 +116,53 @@ impl<'a> Session<'a> {
     #[inline(always)]
     fn publish(&mut self, message: &Message<'_>) -> ControlFlow<()> {
         self.received.add(1, message.shape.body_len as usize);
+        if self.received.msgs >= self.sample_at {
+            self.route_sampled(message);
+        } else {
+            self.route(message);
+        }
+        self.after_publish()
+    }
+
+    #[inline(always)]
+    fn route(&mut self, message: &Message<'_>) {
         if self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]) {
             self.map_and_publish(message);
         } else {
             self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
         }
-        self.after_publish()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn route_sampled(&mut self, message: &Message<'_>) {
+        let ordinal = self.conn().received.msgs + self.received.msgs;
+        self.dispatcher.follow_publish(self.id, ordinal, message);
+        self.route(message);
+        self.dispatcher.stop_following();
+        self.sample_at = self.received.msgs + self.dispatcher.clients.probe.sampler.countdown;
+    }
+
+    /// A sampled message goes alone, and the run is cut before it. That has the rest gathered again, so where the next
+    /// sample is near, the messages up to it go singly.
+    #[cold]
+    #[inline(never)]
+    fn handle_sampled_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        let mut taken = 0;
+        for (index, (message, len)) in run.messages().enumerate() {
+            let unsampled = self.sample_at.saturating_sub(self.received.msgs + 1);
+            if unsampled >= UNSAMPLED_RUN_MIN && index == 0 {
+                let lens = &run.frame_lens[..unsampled as usize];
+                return self.handle_run(run.truncated(lens.iter().copied().map(usize::from).sum()));
+            } else if unsampled >= UNSAMPLED_RUN_MIN {
+                break;
+            }
+            taken += len;
+            if self.handle_pub(&message).is_break() {
+                return (taken, ControlFlow::Break(()));
+            }
+        }
+        (taken, ControlFlow::Continue(()))
     }
 
     #[inline(always)]
@@ -262,6 +311,9 @@ impl Handler for Session<'_> {
 
     #[inline(never)]
     fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        if self.received.msgs + run.frame_lens.len() as u64 >= self.sample_at {
+            return self.handle_sampled_run(run);
+        }
         if (!self.needs_vetting(run.subject()) || self.would_pass_as_it_is(run.subject()))
             && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.trail)
         {

@@ -36,10 +36,15 @@ impl Share {
         Self { began: work, size: SHARE_MIN }
     }
 
+    #[inline(always)]
+    pub fn used(&self, work: Work) -> usize {
+        work.0.wrapping_sub(self.began.0)
+    }
+
     /// A quick test that may say yes too early; `is_spent` has the last word.
     #[inline(always)]
     pub fn may_be_spent(&self, work: Work) -> bool {
-        work.0.wrapping_sub(self.began.0) >= self.size
+        self.used(work) >= self.size
     }
 
     /// `subscribers` is how many connections have output to send in this turn.

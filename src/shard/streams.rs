@@ -113,6 +113,9 @@ impl Dispatcher {
 
     #[inline]
     pub fn serve_here(&mut self, sub: SubId, Letter { message, origin, .. }: &Letter<'_>) -> Handled {
+        if self.clients.probe.is_following {
+            self.follow_into_stream(sub, message);
+        }
         let now = self.clients.now;
         let handled = self.streams().engine_at(now).handle_message(sub, message, origin);
         let work = if matches!(handled, Handled::Answered) { REQUEST_WORK } else { MESSAGE_WORK };
@@ -139,6 +142,7 @@ impl Dispatcher {
         self.send_outputs(resolver, &mut bags);
         for _ in 0..runnable.min(STREAMS_PER_TURN_MAX) {
             let Self { clients, port, streams: Some(streams), .. } = self else { break };
+            clients.probe.turn.stream_slices += 1;
             let mut readers = Readers { resolver, clients, port, scratch: &mut streams.scratch };
             full_slices += usize::from(streams.engine.run_next(&mut readers));
             self.send_outputs(resolver, &mut bags);
@@ -170,6 +174,9 @@ impl Dispatcher {
             let origin = self.own_origin(bag.account);
             let mut last = None;
             for output in bag.outputs() {
+                if let Some((sheet, queued_ns)) = bag.timesheet(&output) {
+                    self.follow_answer(sheet, queued_ns);
+                }
                 match last {
                     _ if matches!(output.way, Way::Request | Way::ToOrigin) => {
                         self.send_request(resolver, &output, &origin, &mut trail)
@@ -181,6 +188,7 @@ impl Dispatcher {
                         last = self.send_output(resolver, &output, &origin, &mut trail).map(|only| (output.route, only))
                     }
                 }
+                self.stop_following();
             }
             self.streams().engine.recycle(bag);
             *bags += 1;

@@ -49,6 +49,7 @@ impl Clients {
             }
             let (_, id) = self.timers.pop_first().expect("one is due");
             self.conns[id.index()].timer = None;
+            self.probe.turn.timers += 1;
             self.fire(id);
             self.reschedule(id);
         }

@@ -75,6 +75,7 @@ impl Clients {
             self.events.internal = Some(id);
         } else {
             self.totals.accepted += 1;
+            self.probe.turn.new_connections += 1;
             self.count_in(id, Some(self.conns[id.index()].account));
         }
     }
@@ -148,11 +149,13 @@ impl Clients {
 
     pub fn count_subscribe(&mut self, id: ConnId) {
         self.conns[id.index()].tally.active_at = self.now;
+        self.probe.turn.subscription_changes += 1;
         self.count(id, |usage| usage.subscribes += 1);
     }
 
     pub fn count_unsubscribe(&mut self, id: ConnId) {
         self.conns[id.index()].tally.active_at = self.now;
+        self.probe.turn.subscription_changes += 1;
         self.count(id, |usage| usage.unsubscribes += 1);
     }
 

@@ -9,6 +9,7 @@ mod crash;
 pub(crate) mod disk;
 mod fairness_tests;
 mod flow_tests;
+mod latency_tests;
 mod routing_tests;
 mod world;
 

@@ -1,5 +1,6 @@
 //! corelay's own keys, in the `corelay` block.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::{Draft, TOP};
@@ -7,6 +8,7 @@ use crate::config::reader::{Block, key};
 use crate::config::settings::{IoMode, LogFormat};
 use crate::config::value::Value;
 use crate::config::{tuning, units};
+use crate::metrics::Sampling;
 
 pub static BLOCK: Block<Draft> = Block {
     name: "corelay",
@@ -18,6 +20,7 @@ pub static BLOCK: Block<Draft> = Block {
         key(&["read_budget"], |d, v| tuning::read_budget(v).map(|n| d.config.runtime.tuning.read_budget = n)),
         key(&["l1_size"], |d, v| tuning::l1_size(v).map(|n| d.config.runtime.tuning.l1_size = n)),
         key(&["generation_stripes"], |d, v| v.count().map(|n| d.config.runtime.tuning.generation_stripes = n)),
+        key(&["latency_sampling"], latency_sampling),
         key(&["log_format"], log_format),
         key(&["unix_socket"], |d, v| v.path().map(|path| d.config.listeners.unix_socket = path)),
     ],
@@ -37,6 +40,7 @@ pub const VARIABLES: &[(&str, &str)] = &[
     ("CORELAY_READ_BUDGET", "read_budget"),
     ("CORELAY_L1_SIZE", "l1_size"),
     ("CORELAY_GENERATION_STRIPES", "generation_stripes"),
+    ("CORELAY_LATENCY_SAMPLING", "latency_sampling"),
     ("CORELAY_LOG_FORMAT", "log_format"),
     ("CORELAY_UNIX_SOCKET", "unix_socket"),
 ];
@@ -68,6 +72,17 @@ fn spin(draft: &mut Draft, value: &Value) -> Result<(), String> {
         Value::Integer(_) | Value::Float(_) => return Err(value.mismatch("a duration with a unit, like 200us, or 0")),
         _ => value.duration()?,
     });
+    Ok(())
+}
+
+fn latency_sampling(draft: &mut Draft, value: &Value) -> Result<(), String> {
+    let words = [("auto", Sampling::Auto), ("off", Sampling::Off), ("all", Sampling::OneIn(NonZeroU32::MIN))];
+    let number = value.count().ok().or_else(|| value.text().ok()?.trim().parse().ok());
+    draft.config.listeners.monitoring.latency_sampling = match number {
+        Some(period) => NonZeroU32::new(period).map_or(Sampling::Off, Sampling::OneIn),
+        None if value.boolean() == Ok(false) => Sampling::Off,
+        None => value.choice(&words).map_err(|_| value.mismatch("auto, off, all, or N for one message in N"))?,
+    };
     Ok(())
 }
 

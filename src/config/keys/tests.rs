@@ -42,7 +42,8 @@ fn the_keys_of_a_running_server_reach_their_settings() {
         ..Logging::default()
     };
     let (host, base_path) = (Some("::1".into()), "/b/c".into());
-    let monitoring = Monitoring { host, port: Some(0), is_secure: false, base_path, max_closed_clients: 4 };
+    let monitoring =
+        Monitoring { host, port: Some(0), is_secure: false, base_path, max_closed_clients: 4, ..Monitoring::default() };
     let expected = Config {
         server_tags: texts(&["a", "b"]),
         server_metadata: [("K".into(), "v".into())].into(),

@@ -7,6 +7,7 @@ mod buffers;
 mod file_ops;
 mod host;
 mod ring;
+mod stamps;
 
 use std::collections::VecDeque;
 use std::io;
@@ -92,6 +93,8 @@ struct Watched {
     /// The buffers that its next receive will use, and how many reads in a row have argued for the others.
     size: Size,
     streak: u8,
+    /// Its last receive asked for the kernel's timestamps.
+    is_stamped: bool,
     awaits_writable: bool,
 }
 
@@ -148,8 +151,8 @@ impl Watched {
         unarmed[self.size as usize].push_back(self.tag(id, What::Received(self.size)));
     }
 
-    fn note_read(&mut self, len: usize) {
-        let is_long = len >= Size::Small.bytes();
+    /// A long read fills a small buffer.
+    fn note_read(&mut self, is_long: bool) {
         let (argues, enough, other) = match self.size {
             Size::Small => (is_long, FULL_READS_TO_GROW, Size::Large),
             Size::Large => (!is_long, SHORT_READS_TO_SHRINK, Size::Small),
@@ -179,15 +182,18 @@ impl Uring {
 
     fn handle_received(&mut self, shard: &mut Shard, now: Instant, tag: Tag, size: Size, completion: &mut Completion) {
         let Some(watched) = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) else {
-            return self.ring.with_received(completion, size, |_| {});
+            return self.ring.with_received(completion, (size, false), |_, _| {});
         };
-        self.ring.with_received(completion, size, |received| match received {
-            Received::Small(bytes) => {
-                watched.note_read(bytes.len());
+        self.ring.with_received(completion, (size, watched.is_stamped), |received, time| match received {
+            Received::Small([], _) => {}
+            Received::Small(bytes, is_full) => {
+                watched.note_read(is_full);
+                shard.handle_kernel_time(time);
                 shard.handle_input(now, tag.id, bytes);
             }
             Received::Large(bytes) => {
-                watched.note_read(bytes.len());
+                watched.note_read(bytes.len() >= Size::Small.bytes());
+                shard.handle_kernel_time(time);
                 shard.handle_lent_input(now, tag.id, bytes);
             }
         });
@@ -197,7 +203,11 @@ impl Uring {
         }
         if completion.is_last() {
             watched.queue(tag.id, &mut self.unarmed);
-        } else if watched.reading == Reading::Armed(size) && (watched.size != size || !shard.wants_input(tag.id)) {
+        } else if watched.reading == Reading::Armed(size)
+            && (watched.size != size
+                || !shard.wants_input(tag.id)
+                || watched.socket.follow_timestamps(shard.wants_kernel_time(tag.id)) != watched.is_stamped)
+        {
             // A multishot receive cannot be paused. What it completes in the meantime, the shard holds.
             watched.reading = Reading::Cancelling;
             self.ring.cancel(tag.pack());
@@ -212,7 +222,13 @@ impl Uring {
                 let watched = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch);
                 let Some(watched) = watched else { continue };
                 watched.reading = if shard.wants_input(tag.id) {
-                    self.ring.receive(watched.socket.stream.as_raw_fd(), size, shard.read_budget(), tag.pack());
+                    watched.is_stamped = watched.socket.follow_timestamps(shard.wants_kernel_time(tag.id));
+                    self.ring.receive(
+                        watched.socket.stream.as_raw_fd(),
+                        (size, watched.is_stamped),
+                        shard.read_budget(),
+                        tag.pack(),
+                    );
                     Reading::Armed(size)
                 } else {
                     Reading::Paused
@@ -226,8 +242,10 @@ impl Io for Uring {
     fn adopt(&mut self, _: &mut Shard, _: Instant, id: ConnId, socket: Socket) {
         self.last_epoch = self.last_epoch.wrapping_add(1);
         let (epoch, reading) = (self.last_epoch, Reading::Paused);
-        self.sockets
-            .insert(id, Watched { socket, epoch, reading, size: Size::Small, streak: 0, awaits_writable: false });
+        self.sockets.insert(
+            id,
+            Watched { socket, epoch, reading, size: Size::Small, streak: 0, is_stamped: false, awaits_writable: false },
+        );
         self.resume_input(id);
     }
 

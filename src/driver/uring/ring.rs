@@ -14,6 +14,7 @@ use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{IoUring, Probe, cqueue, opcode, squeue};
 
 use super::buffers::{LargeBuffers, Size, SmallBuffers};
+use super::stamps::Stamps;
 use crate::driver::sends::SEND_SLICES_MAX;
 
 const SUBMISSIONS_MAX: u32 = 128;
@@ -30,7 +31,8 @@ const IGNORED_TAG: u64 = 1 << 62;
 
 /// The bytes of one receive.
 pub enum Received<'a> {
-    Small(&'a [u8]),
+    /// With whether they filled their buffer.
+    Small(&'a [u8], bool),
     /// References may be kept until the next [`Ring::receive`]. One that is kept longer costs an allocation.
     Large(&'a Bytes),
 }
@@ -57,6 +59,7 @@ pub struct Ring {
     uring: IoUring,
     small: SmallBuffers,
     large: LargeBuffers,
+    stamps: Stamps,
     /// Receives into large buffers whose completions have not been through `with_received`.
     large_receives: usize,
     /// Completions that have been taken from the kernel and not yet handed on.
@@ -65,7 +68,8 @@ pub struct Ring {
     headers: Vec<libc::msghdr>,
 }
 
-// SAFETY: the pointers in `slices` and `headers` mean nothing between calls, and the ring is not tied to a thread.
+// SAFETY: the pointers in `slices` and `headers` mean nothing between calls, those in `stamps` lead into its own heap
+// memory, and the ring is not tied to a thread.
 unsafe impl Send for Ring {}
 
 impl Ring {
@@ -86,6 +90,7 @@ impl Ring {
         Ok(Self {
             small: SmallBuffers::register(&uring)?,
             large: LargeBuffers::register(&uring)?,
+            stamps: Stamps::new(),
             large_receives: 0,
             uring,
             completed: Vec::with_capacity(COMPLETIONS_MAX as usize),
@@ -95,19 +100,25 @@ impl Ring {
     }
 
     /// Receives into small buffers until cancelled, or once, up to `budget` bytes, into a large one.
-    pub fn receive(&mut self, socket: RawFd, size: Size, budget: usize, tag: u64) {
+    pub fn receive(&mut self, socket: RawFd, (size, is_stamped): (Size, bool), budget: usize, tag: u64) {
         let entry = match size {
+            Size::Small if is_stamped => {
+                opcode::RecvMsgMulti::new(Fd(socket), self.stamps.multishot_header(), size as u16).build()
+            }
             Size::Small => opcode::RecvMulti::new(Fd(socket), size as u16).build(),
             Size::Large => {
                 self.large_receives += 1;
                 self.large.offer_up_to(self.large_receives);
                 // Long reads cost the kernel less per byte, but several at once would make a turn long.
                 let len = (size.bytes() / self.large_receives).max(SHARED_READ_BYTES_MIN).min(budget) as u32;
-                let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), len).buf_group(size as u16);
-                receive.build().flags(squeue::Flags::BUFFER_SELECT)
+                let receive = match is_stamped.then(|| self.stamps.lend(tag, len as usize)).flatten() {
+                    Some(header) => opcode::RecvMsg::new(Fd(socket), header).buf_group(size as u16).build(),
+                    None => opcode::Recv::new(Fd(socket), std::ptr::null_mut(), len).buf_group(size as u16).build(),
+                };
+                receive.flags(squeue::Flags::BUFFER_SELECT)
             }
         };
-        // SAFETY: the kernel picks the buffer from a group that outlives the operation.
+        // SAFETY: the kernel picks the buffer from a group that outlives the operation, as does the header.
         unsafe { self.push(&entry.user_data(tag)) }
     }
 
@@ -205,20 +216,34 @@ impl Ring {
         !self.completed.is_empty()
     }
 
-    /// Lets `read` see the bytes of a receive, and frees their buffer. Call it once for each such completion.
+    /// Lets `read` see the bytes of a receive, which are none at the end of input, and their timestamp. Then it frees
+    /// their buffer. Call it once for each such completion, with the size and stamping that `receive` was given.
     #[inline]
-    pub fn with_received(&mut self, completion: &mut Completion, size: Size, read: impl FnOnce(Received<'_>)) {
+    pub fn with_received(
+        &mut self,
+        completion: &mut Completion,
+        (size, is_stamped): (Size, bool),
+        read: impl FnOnce(Received<'_>, Option<Duration>),
+    ) {
         self.large_receives -= usize::from(size == Size::Large);
+        // SAFETY: a large receive is a single one, and this is its completion.
+        let time = (size == Size::Large).then(|| unsafe { self.stamps.take(completion.tag) }).flatten();
         let Some(buffer) = cqueue::buffer_select(completion.flags) else { return };
         completion.flags &= !1;
         let len = completion.result.max(0) as usize;
-        match size {
+        if size == Size::Large {
             // SAFETY: the completion says that the kernel has filled this buffer of the group that `receive` named, and
             // has let go of it. Clearing the buffer flag above makes this the only use.
-            Size::Small => unsafe { self.small.read(buffer, len, |bytes| read(Received::Small(bytes))) },
-            // SAFETY: as above.
-            Size::Large => read(Received::Large(&unsafe { self.large.take(buffer, len) })),
+            return read(Received::Large(&unsafe { self.large.take(buffer, len) }), time);
         }
+        let read_small = |bytes: &[u8]| {
+            let (bytes, time) = if is_stamped { self.stamps.unpack(bytes) } else { (bytes, None) };
+            // The kernel counts what it put before the bytes.
+            completion.result = completion.result.min(bytes.len() as i32);
+            read(Received::Small(bytes, len == size.bytes()), time);
+        };
+        // SAFETY: as above.
+        unsafe { self.small.read(buffer, len, read_small) }
     }
 
     /// Returns whether anything completed before the timeout.

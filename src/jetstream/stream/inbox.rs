@@ -1,9 +1,13 @@
 //! The commands that wait for a stream, in order. It sets no limit of its own: the stream pauses their sources.
 
+use std::collections::VecDeque;
+
 use crate::ids::{ClientId, ConnAddr};
 use crate::jetstream::address::Door;
 use crate::jetstream::context::Command;
+use crate::metrics::Timesheet;
 use crate::protocol::{Message, Shape};
+use crate::store::Nanos;
 
 const FIELDS_BYTES: usize = 36;
 /// An empty inbox keeps no larger buffer.
@@ -13,6 +17,11 @@ const KEPT_BYTES_MAX: usize = 1 << 20;
 pub struct Inbox {
     bytes: Vec<u8>,
     taken: usize,
+    /// How many commands have ever come and gone.
+    pushed: u64,
+    popped: u64,
+    /// Of sampled commands, each with its number and when it came.
+    timesheets: VecDeque<(u64, Nanos, Timesheet)>,
 }
 
 impl Inbox {
@@ -27,6 +36,7 @@ impl Inbox {
     }
 
     pub fn push(&mut self, Command { door, message, client, conn }: &Command<'_>) {
+        self.pushed += 1;
         if self.taken > self.bytes() {
             self.bytes.drain(..std::mem::take(&mut self.taken));
         }
@@ -53,12 +63,21 @@ impl Inbox {
         })
     }
 
-    pub fn pop(&mut self) {
+    /// Gives the timesheet to the last command.
+    pub fn attach(&mut self, now: Nanos, sheet: &Timesheet) {
+        self.timesheets.push_back((self.pushed, now, *sheet));
+    }
+
+    /// Returns the command's timesheet, if it has one, and when it came.
+    pub fn pop(&mut self) -> Option<(Nanos, Timesheet)> {
+        self.popped += 1;
         self.taken += self.front().map_or(0, |it| FIELDS_BYTES + it.message.subject.len() + it.message.tail.len());
         if self.bytes() == 0 {
             self.bytes.clear();
             self.bytes.shrink_to(KEPT_BYTES_MAX);
             self.taken = 0;
         }
+        self.timesheets.front().filter(|(number, ..)| *number <= self.popped)?;
+        self.timesheets.pop_front().map(|(_, came, sheet)| (came, sheet))
     }
 }

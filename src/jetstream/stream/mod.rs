@@ -34,6 +34,7 @@ mod resumption;
 mod retention;
 mod schedules;
 mod timers;
+mod timesheets;
 mod zones;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -358,9 +359,12 @@ impl Stream {
     fn drain_inbox(&mut self, cx: &mut Context) {
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front()
+            && let bytes_before = self.outbox.bytes()
             && self.store.spend(COMMAND_COST).and_then(|()| self.attempt(cx, &command)).is_ok()
         {
-            inbox.pop();
+            if let Some((came, sheet)) = inbox.pop() {
+                self.outbox.attach(bytes_before, &sheet, (cx.now - came) as u64);
+            }
         }
         self.inbox = inbox;
     }

@@ -3,6 +3,7 @@
 //! One thread moves all bytes without ever waiting for a client or a shard, and answers health checks itself. Workers
 //! make the other reports. When connections or unsent answers reach their limit, the oldest make way.
 
+mod page;
 mod query;
 mod request;
 mod response;

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use super::request::Request;
+use crate::monitor::latency::{LatencyOptions, SampleOptions};
 use crate::monitor::reports::{ConnzOptions, HealthOptions, JszOptions, State, SubszOptions};
 
 pub fn flag(request: &Request, name: &str) -> Result<bool, String> {
@@ -91,7 +92,24 @@ pub fn healthz(request: &Request) -> Result<HealthOptions, String> {
     })
 }
 
+pub fn latencyz(request: &Request) -> Result<LatencyOptions, String> {
+    let is_given = !request.parameter("slowest").is_empty();
+    Ok(LatencyOptions {
+        since: request.parameter("since").into(),
+        buckets: flag(request, "buckets")?,
+        slowest: is_given.then(|| number(request, "slowest", "uint")).transpose()?,
+    })
+}
+
+pub fn samples(request: &Request) -> Result<SampleOptions, String> {
+    Ok(SampleOptions {
+        shard: number(request, "shard", "uint")?,
+        cursor: number(request, "cursor", "uint64")?,
+        limit: number(request, "limit", "uint")?,
+    })
+}
+
 /// For fuzzers.
 pub fn read_every_option(request: &Request) {
-    _ = (connz(request), subsz(request), jsz(request), healthz(request));
+    _ = (connz(request), subsz(request), jsz(request), healthz(request), latencyz(request), samples(request));
 }

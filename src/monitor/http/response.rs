@@ -18,6 +18,11 @@ impl Response {
         Self { status: 200, content_type: JSON, body: serde_json::to_vec_pretty(report).expect("reports serialize") }
     }
 
+    /// For what only programs read.
+    pub fn compact_json(report: &impl Serialize) -> Self {
+        Self { status: 200, content_type: JSON, body: serde_json::to_vec(report).expect("reports serialize") }
+    }
+
     pub fn text(status: u16, text: impl Into<String>) -> Self {
         Self { status, content_type: TEXT, body: text.into().into_bytes() }
     }

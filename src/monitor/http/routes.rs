@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::query;
 use super::request::Request;
 use super::response::{JSON, Response};
+use super::{page, query};
 use crate::monitor::reports::{self, StatzOptions};
-use crate::monitor::{Observer, prometheus};
+use crate::monitor::{Observer, latency, prometheus};
 
 /// An error is the text of a 400.
 type Handler = fn(&Observer, &Request) -> Result<Response, String>;
@@ -14,7 +14,7 @@ type Handler = fn(&Observer, &Request) -> Result<Response, String>;
 const HEALTH: &str = "/healthz";
 
 /// Each path, what the front page says of it, and its handler.
-const ROUTES: [(&str, &str, Handler); 15] = [
+const ROUTES: &[(&str, &str, Handler)] = &[
     ("/", "", |observer, _| Ok(front_page(observer))),
     ("/varz", "Settings and totals", |observer, _| Ok(Response::json(&reports::varz(observer)))),
     ("/connz", "Connections", |observer, request| {
@@ -32,6 +32,13 @@ const ROUTES: [(&str, &str, Handler); 15] = [
         let options = StatzOptions { accounts: Vec::new(), include_unused: query::flag(request, "unused")? };
         Ok(Response::json(&reports::accstatz(observer, &options)))
     }),
+    ("/latencyz", "Latency", |observer, request| {
+        Ok(Response::json(&latency::latencyz(observer, &query::latencyz(request)?)?))
+    }),
+    ("/latencyz/samples", "", |observer, request| {
+        Ok(Response::compact_json(&latency::samples(observer, &query::samples(request)?)?))
+    }),
+    ("/latencyz/trace", "Trace for Perfetto", |observer, _| Ok(Response::compact_json(&latency::trace(observer)))),
     (HEALTH, "Health check", healthz),
     ("/metrics", "Prometheus metrics", |observer, _| {
         Ok(Response { status: 200, content_type: prometheus::CONTENT_TYPE, body: prometheus::scrape(observer).into() })
@@ -73,15 +80,7 @@ fn healthz(observer: &Observer, request: &Request) -> Result<Response, String> {
 }
 
 fn front_page(observer: &Observer) -> Response {
-    const URL_SAFE: &percent_encoding::AsciiSet =
-        &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_');
-    let live = observer.live();
-    let base = percent_encoding::utf8_percent_encode(&live.config.listeners.monitoring.base_path, URL_SAFE);
-    let listed = ROUTES.iter().filter(|(_, title, _)| !title.is_empty());
-    let items: String = listed.map(|(path, title, _)| format!("<li><a href=\"{base}{path}\">{title}</a>\n")).collect();
-    let version = env!("CARGO_PKG_VERSION");
-    let page = format!(
-        "<!doctype html>\n<html lang=\"en\">\n<title>corelay</title>\n<h1>corelay {version}</h1>\n<ul>\n{items}</ul>\n"
-    );
+    let links = ROUTES.iter().filter(|(_, title, _)| !title.is_empty()).map(|&(path, title, _)| (path, title));
+    let page = page::render(&observer.live().config.listeners.monitoring.base_path, links);
     Response { status: 200, content_type: "text/html; charset=utf-8", body: page.into() }
 }

@@ -1,0 +1,23 @@
+//! The clocks that time sampled messages. Reports give `CLOCK_MONOTONIC`, which other processes on the host can read.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::shard::Stopwatch;
+
+/// An `Instant` is of that clock, but does not show its value. The closest of a few pairs of readings tells it.
+static ORIGIN: LazyLock<(Instant, u64)> = LazyLock::new(|| {
+    let pair = |_| {
+        let (before, value, after) = (Instant::now(), clock_gettime(ClockId::Monotonic), Instant::now());
+        (after - before, before + (after - before) / 2, Duration::try_from(value).unwrap_or_default().as_nanos() as u64)
+    };
+    let (_, instant, ns) = (0..8).map(pair).min().expect("there are some");
+    (instant, ns)
+});
+
+pub fn stopwatch() -> Stopwatch {
+    let time_of_day = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Stopwatch { origin: *ORIGIN, now: Instant::now, time_of_day }
+}

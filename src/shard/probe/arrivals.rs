@@ -1,0 +1,97 @@
+//! When the bytes being parsed arrived, even if they were held during a pause. In doubt, it takes the later time.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::Probe;
+
+/// A connection's held reads that are told apart. Further ones join the last.
+const HELD_READS_MAX: usize = 32;
+const SPARE_LISTS_MAX: usize = 64;
+
+/// The kernel's receive timestamp, by the time of day.
+pub type KernelTime = Option<Duration>;
+
+#[derive(Clone, Copy)]
+pub struct Read {
+    pub received: KernelTime,
+    /// The start of the turn that read it.
+    pub taken_at: Instant,
+}
+
+/// The reads that a connection's held bytes came in, oldest first, each with its length.
+pub struct HeldReads(VecDeque<(usize, Read)>);
+
+pub struct Arrivals {
+    pub announced: KernelTime,
+    latest: Read,
+    /// Where the held bytes that are being parsed lie; empty while `latest` is being parsed.
+    held: Range<usize>,
+    #[expect(clippy::vec_box, reason = "a connection has room for a pointer only")]
+    spare: Vec<Box<HeldReads>>,
+}
+
+impl Arrivals {
+    pub fn new(now: Instant) -> Self {
+        Self { announced: None, latest: Read { received: None, taken_at: now }, held: 0..0, spare: Vec::new() }
+    }
+
+    /// The read that completed the message which ends with `tail`.
+    pub fn of(&self, tail: &[u8], held_reads: Option<&HeldReads>) -> Option<Read> {
+        if self.held.is_empty() {
+            return Some(self.latest);
+        }
+        // One that straddled two reads has been copied elsewhere, and ended at the start.
+        let last_byte = Some(tail.as_ptr_range().end.addr() - 1).filter(|at| self.held.contains(at));
+        let (behind, mut newer) = (self.held.end - last_byte.unwrap_or(self.held.start), 0);
+        let read = held_reads?.0.iter().rev().find(|(len, _)| {
+            newer += len;
+            newer >= behind
+        });
+        read.map(|&(_, read)| read)
+    }
+}
+
+impl Probe {
+    #[inline]
+    pub fn note_read(&mut self, now: Instant, len: usize) {
+        self.turn.reads += 1;
+        self.turn.read_bytes += len as u64;
+        let arrivals = &mut self.arrivals;
+        (arrivals.latest, arrivals.held) = (Read { received: arrivals.announced.take(), taken_at: now }, 0..0);
+    }
+
+    /// `len` bytes of the latest read are being held, behind `earlier_len` others.
+    pub fn note_held(&mut self, reads: &mut Option<Box<HeldReads>>, earlier_len: usize, mut len: usize) {
+        if !self.is_on() {
+            return self.note_released(reads);
+        }
+        let fresh = || Box::new(HeldReads(VecDeque::with_capacity(HELD_READS_MAX)));
+        let HeldReads(reads) = &mut **reads.get_or_insert_with(|| self.arrivals.spare.pop().unwrap_or_else(fresh));
+        let mut parsed_len = reads.iter().map(|(len, _)| len).sum::<usize>().saturating_sub(earlier_len);
+        while let Some(&(oldest_len, _)) = reads.front().filter(|(len, _)| *len <= parsed_len) {
+            parsed_len -= oldest_len;
+            reads.pop_front();
+        }
+        if reads.len() == HELD_READS_MAX {
+            len += reads.pop_back().map_or(0, |(len, _)| len);
+        }
+        reads.push_back((len, self.arrivals.latest));
+    }
+
+    /// `held` is all that the connection holds, and its start is about to be parsed.
+    #[inline]
+    pub fn note_resumed(&mut self, held: &[u8]) {
+        self.arrivals.held = held.as_ptr().addr()..held.as_ptr_range().end.addr();
+    }
+
+    /// The connection holds nothing any more.
+    #[inline]
+    pub fn note_released(&mut self, reads: &mut Option<Box<HeldReads>>) {
+        if let Some(mut reads) = reads.take().filter(|_| self.arrivals.spare.len() < SPARE_LISTS_MAX) {
+            reads.0.clear();
+            self.arrivals.spare.push(reads);
+        }
+    }
+}

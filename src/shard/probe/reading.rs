@@ -1,0 +1,74 @@
+//! Hands what the probe has to the monitor, each part in one short step.
+
+use std::time::Instant;
+
+use crate::metrics::{Counter, Counters, Histograms, SlowTurn, Timesheet};
+use crate::shard::Shard;
+
+/// Timesheets that one step copies from the log.
+const COPIED_PER_STEP_MAX: usize = 256;
+
+/// What a shard's flight recorder holds.
+#[derive(Default)]
+pub(crate) struct Flight {
+    pub turns: Vec<SlowTurn>,
+    pub messages: Vec<Timesheet>,
+}
+
+/// A part of a shard's log, while it is being copied.
+#[derive(Default)]
+pub(crate) struct LogPage {
+    pub limit: usize,
+    pub next: u64,
+    pub end: u64,
+    pub missed: u64,
+    pub abandoned: u64,
+    pub sheets: Vec<Timesheet>,
+}
+
+impl Shard {
+    /// Exchanges the histograms for empty ones, and returns the counters.
+    pub(crate) fn take_histograms(&mut self, empty: &mut Box<Histograms>) -> Counters {
+        let (routing, clients) = (self.resolver.stats(), &mut self.dispatcher.clients);
+        if let Some(books) = &mut clients.probe.books {
+            books.record_laps();
+            std::mem::swap(&mut books.histograms, empty);
+        }
+        let (mut counters, usage) = (clients.probe.counters, clients.totals.usage());
+        counters[Counter::ReceivedMessages] = usage.received.msgs;
+        counters[Counter::SentMessages] = usage.delivered.msgs;
+        counters[Counter::L1Hits] = routing.lookups - routing.walks;
+        counters[Counter::L1Misses] = routing.walks;
+        counters[Counter::Invalidations] = routing.invalidations;
+        counters[Counter::L2Hits] = routing.l2_hits;
+        counters[Counter::L2Misses] = routing.large_builds;
+        counters
+    }
+
+    pub(crate) fn flight(&self, now: Instant, since_ns: u64) -> Flight {
+        let probe = &self.dispatcher.clients.probe;
+        let Some((books, stopwatch)) = probe.books.as_ref().zip(probe.stopwatch) else { return Flight::default() };
+        let now_ns = stopwatch.ns_of(now);
+        Flight {
+            turns: books.slow_turns.recent(now_ns, since_ns),
+            messages: books.slow_messages.recent(now_ns, since_ns),
+        }
+    }
+
+    /// Returns whether the page is done.
+    pub(crate) fn copy_log(&self, page: &mut LogPage) -> bool {
+        let probe = &self.dispatcher.clients.probe;
+        let Some(books) = &probe.books else {
+            page.next = 0;
+            return true;
+        };
+        let first = books.log_end - books.log.len() as u64;
+        page.missed += first.saturating_sub(page.next);
+        page.next = page.next.clamp(first, books.log_end);
+        let count = ((books.log_end - page.next) as usize).min(page.limit - page.sheets.len()).min(COPIED_PER_STEP_MAX);
+        page.sheets.extend(books.log.range((page.next - first) as usize..).take(count));
+        page.next += count as u64;
+        (page.end, page.abandoned) = (books.log_end, probe.counters[Counter::AbandonedSamples]);
+        page.next == page.end || page.sheets.len() == page.limit
+    }
+}

@@ -1,0 +1,198 @@
+//! Sampled messages on the virtual clock, where each stage's time is known exactly.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use super::{Event, World, seeds};
+use crate::config::Config;
+use crate::ids::ShardId;
+use crate::metrics::{SampledMessage, Sampling, Stage};
+use crate::shard::{LogPage, Stopwatch};
+
+const MS: u64 = 1_000_000;
+
+thread_local! {
+    static CLOCK: Cell<(Instant, u64)> = Cell::new((Instant::now(), 0));
+}
+
+fn now_ns() -> u64 {
+    CLOCK.get().1
+}
+
+fn timed_world(seed: u64, shards: usize, period: u32) -> World {
+    let mut config = Config::default();
+    config.limits.max_pending = 1 << 20;
+    config.listeners.monitoring.port = Some(0);
+    config.listeners.monitoring.latency_sampling = Sampling::OneIn(period.try_into().unwrap());
+    let mut world = World::configured(seed, shards, &config);
+    CLOCK.set((world.now, 0));
+    let stopwatch = Stopwatch {
+        origin: (world.now, 0),
+        now: || CLOCK.get().0 + Duration::from_nanos(now_ns()),
+        time_of_day: || Duration::from_secs(1000) + Duration::from_nanos(now_ns()),
+    };
+    ShardId::all(shards).for_each(|id| world.shard(id).lend_stopwatch(stopwatch));
+    world
+}
+
+/// No shard runs meanwhile.
+fn skip(world: &mut World, ns: u64) {
+    CLOCK.set((CLOCK.get().0, now_ns() + ns));
+    world.now += Duration::from_nanos(ns);
+}
+
+fn page(world: &mut World, shard: u8, cursor: u64, limit: usize) -> LogPage {
+    let mut page = LogPage { limit, next: cursor, ..LogPage::default() };
+    while !world.shard(ShardId(shard)).copy_log(&mut page) {}
+    page
+}
+
+fn samples(world: &mut World, shard: u8) -> Vec<SampledMessage> {
+    page(world, shard, 0, usize::MAX).sheets.iter().map(|sheet| sheet.report(ShardId(shard))).collect()
+}
+
+fn subscriber(world: &mut World, shard: u8, subscription: &str) -> usize {
+    let client = world.connect_to(shard, "");
+    world.clients[client].send(&format!("SUB {subscription} 1\r\n"));
+    world.settle();
+    client
+}
+
+fn stages_ms(message: &SampledMessage) -> Vec<(Stage, u64)> {
+    message.stages_ns.iter().filter(|(_, ns)| **ns > 0).map(|(&stage, ns)| (stage, ns / MS)).collect()
+}
+
+#[test]
+fn a_sample_begins_when_its_message_is_read_and_ends_when_its_receiver_has_it() {
+    const MESSAGES: u64 = 400;
+    for seed in seeds(8) {
+        let period = [1, 30][seed as usize % 2];
+        let mut world = timed_world(seed, 2, period);
+        let readers = [(0, "plain"), (1, "plain"), (0, "jobs pool"), (1, "jobs pool")]
+            .map(|(shard, subscription)| subscriber(&mut world, shard, subscription));
+        let publisher = world.connect_to(0, "");
+        // When each message had been read, and each receiver had it.
+        let (mut unread, mut read_at, mut received_at) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+        for ordinal in 1..=MESSAGES {
+            let subject = if ordinal % 100 < 90 { "plain" } else { "jobs" };
+            world.clients[publisher].publish(subject, &ordinal.to_string());
+            unread.push(world.clients[publisher].unread.len());
+        }
+        let (all_len, mut last_ordinals) = (world.clients[publisher].unread.len(), [0; 2]);
+        world.read_bytes_max = 1500;
+        loop {
+            readers.iter().for_each(|&reader| world.clients[reader].room = world.rng.usize(1..400));
+            if !world.step() {
+                break;
+            }
+            let read_len = all_len - world.clients[publisher].unread.len();
+            for ordinal in read_at.len()..unread.partition_point(|&end| end <= read_len) {
+                read_at.insert(ordinal as u64 + 1, now_ns());
+            }
+            for reader in readers {
+                for event in world.clients[reader].events() {
+                    let Event::Msg { body, .. } = event else { continue };
+                    let ordinal: u64 = body.parse().unwrap();
+                    received_at.insert((ordinal, reader as u64 + 1), now_ns());
+                    let is_in_order = |last: &mut u64| std::mem::replace(last, ordinal) < ordinal;
+                    assert!(last_ordinals.get_mut(reader).is_none_or(is_in_order), "seed {seed}");
+                }
+            }
+            skip(&mut world, 1000);
+        }
+        assert_eq!(received_at.len(), 2 * 360 + 40, "seed {seed}");
+        let all = [samples(&mut world, 0), samples(&mut world, 1)].concat();
+        for it in &all {
+            assert_eq!((it.cid, it.from_shard, it.weight), (publisher as u64 + 1, 0, period), "seed {seed}");
+            assert_eq!(it.start_ns, read_at[&it.ordinal], "seed {seed}: {it:?}");
+            assert_eq!(it.start_ns + it.total_ns, received_at[&(it.ordinal, it.receiver_cid)], "seed {seed}: {it:?}");
+            assert_eq!(it.stages_ns.values().sum::<u64>(), it.total_ns, "seed {seed}");
+            assert_eq!(it.stages_ns.contains_key(&Stage::Ring), it.shard == 1, "seed {seed}");
+        }
+        let distinct: BTreeSet<_> = all.iter().map(|it| (it.ordinal, it.receiver_cid)).collect();
+        assert_eq!(distinct.len(), all.len(), "seed {seed}");
+        assert!(if period == 1 { all.len() == received_at.len() } else { (4..70).contains(&all.len()) }, "seed {seed}");
+    }
+}
+
+#[test]
+fn the_kernel_a_ring_and_a_full_socket_each_get_their_own_time() {
+    let mut world = timed_world(0, 2, 1);
+    let (reader, publisher) = (subscriber(&mut world, 1, "a"), world.connect_to(0, ""));
+    world.settle();
+    world.clients[reader].room = 5;
+    skip(&mut world, 100 * MS);
+    let (now, conn) = (world.now, world.clients[publisher].conn.unwrap());
+    let shard = world.shard(ShardId(0));
+    shard.handle_kernel_time(Some(Duration::from_millis(1_000_098)));
+    shard.handle_input(now, conn, b"PUB a 2\r\nhi\r\n");
+    shard.advance(now);
+    skip(&mut world, 3 * MS);
+    world.wake(ShardId(1));
+    world.settle();
+    skip(&mut world, 7 * MS);
+    world.clients[reader].room = 100;
+    world.settle();
+    let [message] = &samples(&mut world, 1)[..] else { panic!("there was one message") };
+    assert_eq!(stages_ms(message), [(Stage::Socket, 2), (Stage::Ring, 3), (Stage::Output, 7)]);
+    assert_eq!((message.start_ns, message.total_ns, message.bytes), (98 * MS, 12 * MS, 2));
+}
+
+#[test]
+fn a_publisher_that_waits_for_a_slow_reader_is_paused_even_for_a_quick_one() {
+    let mut world = timed_world(0, 1, 1);
+    let (slow, quick) = (subscriber(&mut world, 0, "slow"), subscriber(&mut world, 0, "quick"));
+    let publisher = world.connect("");
+    world.clients[slow].room = 0;
+    world.clients[publisher].publish("slow", &"x".repeat(800_000));
+    world.settle();
+    for _ in 0..2 {
+        world.clients[publisher].publish("quick", "");
+        world.settle();
+        skip(&mut world, 2 * MS);
+    }
+    world.clients[slow].room = usize::MAX / 2;
+    world.settle();
+    let found: BTreeSet<_> = samples(&mut world, 0).iter().map(|it| (it.receiver_cid - 1, stages_ms(it))).collect();
+    let expected = [(slow, Stage::Output, 4), (quick, Stage::Paused, 4), (quick, Stage::Paused, 2)];
+    assert_eq!(found, expected.map(|(client, stage, ms)| (client as u64, vec![(stage, ms)])).into());
+}
+
+#[test]
+fn a_fan_out_is_followed_to_each_receiver_about_as_often() {
+    let mut world = timed_world(0, 1, 1);
+    let mut counts = [0; 5];
+    (0..5).for_each(|_| _ = subscriber(&mut world, 0, "a"));
+    let publisher = world.connect("");
+    (0..1000).for_each(|_| world.clients[publisher].publish("a", ""));
+    world.settle();
+    for message in samples(&mut world, 0) {
+        assert_eq!(message.recipients, 5);
+        counts[message.receiver_cid as usize - 1] += 1;
+    }
+    assert!(counts.iter().all(|count| (150..250).contains(count)), "{counts:?}");
+}
+
+#[test]
+fn the_log_says_what_it_has_lost() {
+    let mut world = timed_world(0, 1, 1);
+    let (reader, publisher) = (subscriber(&mut world, 0, "a"), world.connect(""));
+    (0..1500).for_each(|_| world.clients[publisher].publish("a", ""));
+    world.settle();
+    let mut config = world.shared.live().config.clone();
+    config.listeners.monitoring.latency_sampling = Sampling::Auto;
+    world.reload(&config);
+    world.settle();
+    let LogPage { missed, next, end, sheets, .. } = page(&mut world, 0, 100, 300);
+    assert_eq!((missed, sheets[0].report(ShardId(0)).ordinal, next, end), (376, 477, 776, 1500));
+    assert_eq!(page(&mut world, 0, u64::MAX, 1).next, 1500);
+
+    world.clients[reader].room = 0;
+    world.clients[publisher].publish("a", "");
+    world.clients[publisher].publish("a", &"x".repeat(600_000));
+    world.clients[publisher].publish("a", &"x".repeat(600_000));
+    world.settle();
+    let LogPage { end, abandoned, .. } = page(&mut world, 0, 0, 1);
+    assert_eq!((world.clients[reader].is_closed(), end, abandoned), (true, 1500, 2));
+}
