@@ -22,6 +22,7 @@ mod cpu_list;
 mod dissect;
 mod driver;
 mod ids;
+mod import;
 mod jetstream;
 mod mesh;
 mod metrics;

@@ -125,7 +125,7 @@ struct CommonArgs {
 /// The names are those of the `nats` tool.
 #[derive(Args)]
 #[command(next_help_heading = "Logging in")]
-struct LoginArgs {
+pub(super) struct LoginArgs {
     /// User name
     #[arg(long, value_name = "NAME", conflicts_with_all = ["token", "nkey"])]
     user: Option<String>,
@@ -153,7 +153,7 @@ struct LoginArgs {
 }
 
 impl LoginArgs {
-    fn credentials(&self) -> Result<Option<Credentials>, BenchError> {
+    pub(super) fn credentials(&self) -> Result<Option<Credentials>, BenchError> {
         Ok(match (&self.user, &self.token, &self.nkey) {
             (Some(user), ..) => {
                 let password = self.password.clone().or_else(|| std::env::var("NATS_PASSWORD").ok());
@@ -165,13 +165,13 @@ impl LoginArgs {
         })
     }
 
-    fn tls(&self) -> Result<Tls, BenchError> {
+    pub(super) fn tls(&self) -> Result<Tls, BenchError> {
         let identity = self.tlscert.as_deref().zip(self.tlskey.as_deref());
         Tls::load(self.tlsca.as_deref(), identity, self.tlsfirst).map_err(BenchError::Input)
     }
 }
 
-fn parse_timeout(text: &str) -> Result<Nanos, String> {
+pub(super) fn parse_timeout(text: &str) -> Result<Nanos, String> {
     text.parse().and_then(|time: Nanos| if time.0 > 0 { Ok(time) } else { Err("it must be above zero".into()) })
 }
 

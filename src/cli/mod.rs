@@ -1,13 +1,14 @@
 //! Flags and subcommands.
 //!
 //! The exit status is 0 for success and 1 for any error, which is printed on standard error, one line per problem.
-//! `store check` keeps 1 for damage, and exits with 2 when it cannot check.
+//! `store check` keeps 1 for damage and `store import` for what it left behind; both exit with 2 when they cannot work.
 
 mod bench;
 mod completions;
 mod dissect;
 mod flags;
 mod go_style;
+mod import;
 mod read_only_disk;
 mod signal;
 mod store;

@@ -1,4 +1,4 @@
-//! `corelay store check`: reports on each stream of a stopped broker, and changes nothing.
+//! `corelay store`. Its `check` reports on each stream of a stopped broker, and changes nothing.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -11,6 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::read_only_disk::ReadOnlyDisk;
 use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
+use crate::import::counted;
 use crate::jetstream::Saved;
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
 
@@ -29,6 +30,9 @@ enum Command {
         /// The directory given to -sd, or the jetstream directory in it
         dir: PathBuf,
     },
+    /// Copy a running nats-server's streams and consumers, or catch up with them. Exits with 1 if any was not
+    /// imported, and with 2 if it cannot go on
+    Import(Box<super::import::ImportArgs>),
 }
 
 pub(super) fn command() -> clap::Command {
@@ -59,7 +63,10 @@ impl From<RootError> for Refusal {
 
 /// Runs `corelay store`, given the arguments after `store`.
 pub fn main(arguments: Vec<OsString>) -> ExitCode {
-    let Command::Check { dir } = Store::parse_from(arguments).command;
+    let dir = match Store::parse_from(arguments).command {
+        Command::Check { dir } => dir,
+        Command::Import(args) => return super::import::main(*args),
+    };
     match open(&dir) {
         Ok((disk, folders)) if check(&disk, &folders) == 0 => ExitCode::SUCCESS,
         Ok(_) => ExitCode::FAILURE,
@@ -154,8 +161,4 @@ fn describe_lost(lost: &Lost) -> String {
         parts.push(format!("{unlisted} not listed"));
     }
     format!("{} lost, by sequence: {}", counted(lost.count, "message"), parts.join(", "))
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -7,10 +7,12 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Credentials, ProtocolError, ServerOp, ServerUrl, Session, Tls, parse_op, printable};
+use super::{Credentials, Message, ProtocolError, ServerOp, ServerUrl, Session, Tls, parse_op, printable};
 
 /// Room for what TLS may have left over, and for a read.
 const RECORDS_BYTES: usize = 96 << 10;
+
+const READ_BYTES: usize = 64 << 10;
 
 /// What tools need from a server's INFO.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -62,8 +64,9 @@ pub enum ClientError {
 pub struct Connection {
     stream: TcpStream,
     session: Option<Box<Session>>,
-    /// Bytes read and not yet parsed: at most one operation and one read.
+    /// Bytes read, which from `parsed` on are at most one operation and one read.
     input: Vec<u8>,
+    parsed: usize,
     timeout: Duration,
     info: ServerInfo,
 }
@@ -101,7 +104,7 @@ impl Connection {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(timeout))?;
         stream.set_write_timeout(Some(timeout))?;
-        Ok(Self { stream, session: None, input: Vec::new(), timeout, info: ServerInfo::default() })
+        Ok(Self { stream, session: None, input: Vec::new(), parsed: 0, timeout, info: ServerInfo::default() })
     }
 
     pub fn info(&self) -> &ServerInfo {
@@ -159,14 +162,37 @@ impl Connection {
         }
     }
 
+    /// Waits for a message, and hands over that and all others that have arrived whole.
+    pub fn receive_messages(
+        &mut self,
+        mut take: impl FnMut(Message<'_>) -> Result<(), ClientError>,
+    ) -> Result<(), ClientError> {
+        let mut has_taken = false;
+        while !has_taken || parse_op(&self.input[self.parsed..])?.is_some() {
+            let is_ping = self.next_op(|op| match op {
+                ServerOp::Err(text) => Err(ClientError::Server(printable(text))),
+                ServerOp::Message(message) => {
+                    has_taken = true;
+                    take(message).map(|()| false)
+                }
+                op => Ok(op == ServerOp::Ping),
+            })?;
+            if is_ping {
+                self.send(b"PONG\r\n")?;
+            }
+        }
+        Ok(())
+    }
+
     /// The socket, its TLS, and the bytes already read from it that belong to later operations.
-    pub fn into_parts(self) -> (TcpStream, Option<Box<Session>>, Vec<u8>) {
+    pub fn into_parts(mut self) -> (TcpStream, Option<Box<Session>>, Vec<u8>) {
+        self.input.drain(..self.parsed);
         (self.stream, self.session, self.input)
     }
 
     fn shake_hands(&mut self, session: Box<Session>) -> Result<(), ClientError> {
         // What came in the clear must not pass for part of the session.
-        self.input.clear();
+        (self.input, self.parsed) = (Vec::new(), 0);
         self.session = Some(session);
         let mut shake = || {
             self.send(b"")?;
@@ -181,7 +207,8 @@ impl Connection {
         })
     }
 
-    fn send(&mut self, bytes: &[u8]) -> Result<(), ClientError> {
+    /// Sends whole operations.
+    pub fn send(&mut self, bytes: &[u8]) -> Result<(), ClientError> {
         let Some(session) = &mut self.session else { return Ok(self.stream.write_all(bytes)?) };
         let mut records = Vec::new();
         session.seal(bytes, &mut records)?;
@@ -190,8 +217,9 @@ impl Connection {
 
     /// Reads once.
     fn receive(&mut self) -> Result<(), ClientError> {
+        self.input.drain(..std::mem::take(&mut self.parsed));
         let Some(session) = &mut self.session else {
-            let mut chunk = [0; 4096];
+            let mut chunk = [0; READ_BYTES];
             let len = read(&self.stream, &mut chunk, self.timeout)?;
             self.input.extend_from_slice(&chunk[..len]);
             return Ok(());
@@ -205,9 +233,9 @@ impl Connection {
 
     fn next_op<T>(&mut self, handle: impl FnOnce(ServerOp) -> Result<T, ClientError>) -> Result<T, ClientError> {
         loop {
-            if let Some((op, len)) = parse_op(&self.input)? {
+            if let Some((op, len)) = parse_op(&self.input[self.parsed..])? {
                 let handled = handle(op);
-                self.input.drain(..len);
+                self.parsed += len;
                 return handled;
             }
             self.receive()?;

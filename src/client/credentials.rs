@@ -24,6 +24,11 @@ pub enum Credentials {
     },
     /// A user's valid seed.
     Nkey(String),
+    /// The same, with the JWT that a server in operator mode asks for.
+    Jwt {
+        jwt: String,
+        seed: String,
+    },
 }
 
 impl Credentials {
@@ -34,6 +39,25 @@ impl Credentials {
 
     /// Reads a file that holds a user's seed, alone or among other lines.
     pub fn from_seed_file(path: &Path) -> Result<Self, String> {
+        Self::read_file(path).map(|(seed, _)| Self::Nkey(seed))
+    }
+
+    /// Reads a file that holds a user's JWT and seed.
+    pub fn from_creds_file(path: &Path) -> Result<Self, String> {
+        let (seed, text) = Self::read_file(path)?;
+        let jwt = text.split_whitespace().find(|word| word.starts_with("eyJ") && word.split('.').count() == 3);
+        let lack = || format!("{}: it holds no user's JWT", printable(path.as_os_str().as_encoded_bytes()));
+        jwt.map(|jwt| Self::Jwt { jwt: jwt.into(), seed }).ok_or_else(lack)
+    }
+
+    /// That of a user who has a seed.
+    pub fn public_key(&self) -> Option<String> {
+        let (Self::Nkey(seed) | Self::Jwt { seed, .. }) = self else { return None };
+        KeyPair::from_seed(seed).ok().map(|key| key.public_key())
+    }
+
+    /// The seed in a file, and all its text.
+    fn read_file(path: &Path) -> Result<(String, String), String> {
         if path.to_str().is_some_and(is_user_seed) {
             return Err("an nkey is given as the path of the file that holds its seed".into());
         }
@@ -42,8 +66,9 @@ impl Credentials {
         let read = File::open(path).and_then(|file| file.take(SEED_FILE_BYTES_MAX).read_to_end(&mut bytes));
         read.map_err(|error| format!("{shown}: {error}"))?;
         let text = String::from_utf8_lossy(&bytes);
-        let seed = text.trim_start_matches('\u{feff}').split_whitespace().find(|word| is_user_seed(word));
-        seed.map(|seed| Self::Nkey(seed.into()))
+        let text = text.trim_start_matches('\u{feff}');
+        let seed = text.split_whitespace().find(|word| is_user_seed(word));
+        seed.map(|seed| (seed.into(), text.into()))
             .ok_or_else(|| format!("{shown}: it holds no user's nkey seed, which is 58 characters that begin with SU"))
     }
 
@@ -56,10 +81,13 @@ impl Credentials {
                 options["user"] = json!(user);
                 options["pass"] = json!(password);
             }
-            Self::Nkey(seed) => {
+            Self::Nkey(seed) | Self::Jwt { seed, .. } => {
                 let key = KeyPair::from_seed(seed).expect("the seed was checked");
                 let signature = key.sign(nonce.as_bytes()).expect("a key made from a seed can sign");
-                options["nkey"] = json!(key.public_key());
+                match self {
+                    Self::Jwt { jwt, .. } => options["jwt"] = json!(jwt),
+                    _ => options["nkey"] = json!(key.public_key()),
+                }
                 options["sig"] = json!(URL_SAFE_NO_PAD.encode(signature));
             }
         }
@@ -82,6 +110,18 @@ mod tests {
         assert_eq!(options["nkey"], key.public_key());
         key.verify(b"nonce", &URL_SAFE_NO_PAD.decode(options["sig"].as_str().unwrap()).unwrap()).unwrap();
         assert!(!options.to_string().contains(&seed));
+    }
+
+    #[test]
+    fn a_creds_file_gives_its_jwt_and_a_signature() {
+        let (file, key) = (tempfile::NamedTempFile::new().unwrap(), KeyPair::new_user());
+        let (seed, mut options) = (key.seed().unwrap(), json!({}));
+        std::fs::write(&file, format!("-----BEGIN NATS USER JWT-----\r\neyJa.b.c\r\n------END\r\n{seed}\r\n")).unwrap();
+        Credentials::from_creds_file(file.path()).unwrap().present("nonce", &mut options);
+        assert_eq!((&options["jwt"], options.get("nkey")), (&json!("eyJa.b.c"), None));
+        key.verify(b"nonce", &URL_SAFE_NO_PAD.decode(options["sig"].as_str().unwrap()).unwrap()).unwrap();
+        std::fs::write(&file, &seed).unwrap();
+        assert!(Credentials::from_creds_file(file.path()).is_err_and(|error| error.ends_with("no user's JWT")));
     }
 
     #[test]

@@ -71,7 +71,7 @@ impl Context {
     }
 
     /// Hands an advisory to `send`, unless nobody listens for it.
-    fn compose(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut Post, Parts<'_>)) {
+    pub fn compose(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut Post, Parts<'_>)) {
         let [mut route, mut payload] = std::mem::take(&mut self.scratch);
         route.clear();
         advisory.write_subject(&mut route);

@@ -37,6 +37,10 @@ impl Context {
                 Ok(address) => return Some(address),
                 Err(error) => Answer::error(kind, &error),
             },
+            Ok(Body::StreamRestore(config)) => match self.begin_restore(&tenant, *config, command.client) {
+                Ok(address) => return Some(address),
+                Err(error) => Answer::error(kind, &error),
+            },
             Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&tenant)),
             Ok(Body::StreamNames { offset, subject }) => {
                 let cards = service.registry.cards(account, subject.as_deref());

@@ -9,6 +9,7 @@
 //! Like the shard, nothing here does I/O or reads a clock, apart from [`Opened::read`] at start-up.
 
 mod address;
+mod archive;
 mod charter;
 mod consumer;
 mod context;
@@ -18,6 +19,7 @@ pub mod fuzz;
 mod health;
 mod lineage;
 mod listing;
+pub mod offline;
 mod outlet;
 mod post;
 mod registry;

@@ -45,9 +45,10 @@ pub struct Service {
 pub struct Opened {
     /// Where they are, for reports.
     pub directory: PathBuf,
-    streams: Vec<Saved>,
-    unopened: Vec<Ailment>,
-    last_folder: Folder,
+    /// The newest first.
+    pub(super) streams: Vec<Saved>,
+    pub(super) unopened: Vec<Ailment>,
+    pub(super) last_folder: Folder,
 }
 
 impl Opened {
@@ -66,7 +67,8 @@ impl Opened {
         outcomes.sort_by_key(|(folder, _)| std::cmp::Reverse(*folder));
         let (mut streams, mut unopened) = (Vec::new(), Vec::new());
         for (folder, outcome) in outcomes {
-            outcome.map_or_else(|cause| unopened.push(leave_alone(folder, cause)), |saved| streams.push(saved));
+            let outcome = outcome.map(|saved| saved.unless_unrestored(disk));
+            outcome.map_or_else(|cause| unopened.push(leave_alone(folder, cause)), |saved| streams.extend(saved));
         }
         let last_folder = folders.iter().copied().max().unwrap_or(Folder(0));
         Ok(Self { directory: PathBuf::new(), streams, unopened, last_folder })
@@ -118,7 +120,7 @@ impl Service {
         Arc::new(service)
     }
 
-    fn restore(&self, saved: Saved, count: usize) -> Result<(), String> {
+    fn restore(&self, mut saved: Saved, count: usize) -> Result<(), String> {
         let (account, path) = (self.enrol(&saved.account), saved.folder.path());
         let name = match saved.account.as_str() {
             GLOBAL_ACCOUNT => saved.config.name.clone(),
@@ -139,6 +141,7 @@ impl Service {
             let first: Vec<_> = lost.seqs.iter().take(20).map(|seq| seq.0).collect();
             warn!("Stream '{name}' has lost {} messages to damage, starting with sequences {first:?}", lost.count);
         }
+        saved.close_import();
         self.registry.restore(account, Arc::clone(&saved.config), |place| saved.into_stream(self, place));
         Ok(())
     }

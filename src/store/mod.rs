@@ -20,6 +20,7 @@ mod dedup;
 mod disk;
 mod files;
 mod filter;
+mod frozen;
 pub mod fuzz;
 mod log;
 mod parity;
@@ -38,6 +39,7 @@ mod space;
 mod subjects;
 mod table;
 mod tail;
+mod transfer;
 mod upkeep;
 
 use std::cell::Cell;
@@ -54,6 +56,7 @@ pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Re
 pub use self::files::Condition;
 use self::files::{Files, Requests};
 pub use self::filter::Filter;
+pub use self::frozen::{Frozen, Sight};
 pub use self::log::Ticket;
 pub use self::reading::Access;
 pub use self::record::Content;
@@ -66,6 +69,7 @@ use self::shelves::Shelves;
 pub use self::slice::{Wait, cost};
 pub use self::subjects::SubjectId;
 use self::subjects::Subjects;
+pub use self::transfer::Delegated;
 use crate::ids::StreamSeq;
 
 /// The version of everything in a store's directory. Each earlier format is a subset of it.

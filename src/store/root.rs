@@ -17,7 +17,12 @@ const MANIFEST_BYTES_MAX: u64 = 64 << 10;
 pub enum RootError {
     #[error("another broker has it open")]
     InUse,
-    #[error("it holds nats-server's data (in {0}), which corelay cannot open; choose another directory")]
+    #[error(
+        "it holds nats-server's data (in {0}), which corelay cannot open. To move in: \
+         (1) with nats-server running, run `corelay store import --from nats://HOST:PORT --store-dir NEW_DIR` \
+         for each account; (2) stop the publishers and consumers, and run it again to catch up; \
+         (3) stop nats-server, and start corelay with NEW_DIR as its store directory"
+    )]
     NatsServer(String),
     #[error("it has format {0}, and this version of corelay reads up to format {FORMAT}; use a newer one")]
     Newer(u64),

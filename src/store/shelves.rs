@@ -1,12 +1,14 @@
 //! Where a memory stream keeps its records: each segment is one block and one buffer. Segments that are mostly gaps are
 //! repacked, so memory stays within about twice what the messages take.
 
+use std::sync::Arc;
+
 use hashbrown::HashMap;
 
 use super::block::BLOCK_ENTRIES_MAX;
 use super::catalog::{At, Catalog, Segment};
 use super::disk::{SegmentId, Span};
-use super::record::{MESSAGE_OVERHEAD_BYTES, Stored};
+use super::record::{HEADER_BYTES, MESSAGE_OVERHEAD_BYTES, Stored};
 
 /// A segment takes no message that would bring it beyond this, unless it is empty.
 const SHELF_BYTES_MAX: usize = 256 << 10;
@@ -15,14 +17,15 @@ const JOINED_BYTES_MAX: u64 = 32 << 10;
 
 #[derive(Default)]
 pub struct Shelves {
-    sealed: HashMap<SegmentId, Vec<u8>>,
+    /// Shared with the snapshots that are under way.
+    sealed: HashMap<SegmentId, Arc<Vec<u8>>>,
     active: Vec<u8>,
     active_number: u64,
     spare: Vec<u8>,
 }
 
 impl Shelves {
-    /// Returns the record's offset. It has no checksums.
+    /// Returns the record's offset. Its header holds only its length.
     #[inline]
     pub fn push(&mut self, catalog: &mut Catalog, stored: &Stored<'_>) -> u32 {
         let is_full = self.active.len() + MESSAGE_OVERHEAD_BYTES + stored.content.len() > SHELF_BYTES_MAX;
@@ -31,7 +34,20 @@ impl Shelves {
         }
         let offset = self.active.len() as u32;
         stored.write(&mut self.active);
+        let record = &mut self.active[offset as usize..];
+        let len = record.len() as u32;
+        record[..4].copy_from_slice(&len.to_ne_bytes());
         offset
+    }
+
+    /// That of the record at the start of `bytes`.
+    pub fn record_len(bytes: &[u8]) -> usize {
+        u32::from_ne_bytes(*bytes.first_chunk().expect("a record has a header")) as usize
+    }
+
+    /// A segment's records as they are now.
+    pub fn share(&self, segment: SegmentId) -> Arc<Vec<u8>> {
+        self.sealed.get(&segment).map_or_else(|| Arc::new(self.active.clone()), Arc::clone)
     }
 
     #[cold]
@@ -43,7 +59,7 @@ impl Shelves {
         }
         catalog.close_block(Span::default());
         catalog.active_mut().file_bytes = full.len() as u64;
-        self.sealed.insert(SegmentId::log(self.active_number), full);
+        self.sealed.insert(SegmentId::log(self.active_number), Arc::new(full));
         self.active_number += 1;
         catalog.start_segment(Segment::new(SegmentId::log(self.active_number), next.seq, 0));
         self.tidy(catalog, catalog.segments.len().saturating_sub(2));
@@ -56,16 +72,16 @@ impl Shelves {
     }
 
     pub fn erase(&mut self, segment: SegmentId, span: Span) {
-        let bytes = self.sealed.get_mut(&segment).unwrap_or(&mut self.active);
-        bytes[span.offset as usize..span.end() as usize].fill(0);
+        let bytes = self.sealed.get_mut(&segment).map_or(&mut self.active, Arc::make_mut);
+        bytes[span.offset as usize + HEADER_BYTES..span.end() as usize].fill(0);
     }
 
     /// Call after a removal from this segment. The oldest is left alone, since it is usually about to go.
     #[inline]
     pub fn tidy(&mut self, catalog: &mut Catalog, index: usize) {
         while let Some(emptied) = catalog.emptied.pop() {
-            let bytes = self.sealed.remove(&emptied.id).filter(|bytes| bytes.capacity() <= 2 * SHELF_BYTES_MAX);
-            self.spare = bytes.unwrap_or_default();
+            let bytes = self.sealed.remove(&emptied.id).and_then(Arc::into_inner);
+            self.spare = bytes.filter(|bytes| bytes.capacity() <= 2 * SHELF_BYTES_MAX).unwrap_or_default();
             self.spare.clear();
         }
         if (1..catalog.segments.len() - 1).contains(&index)
@@ -98,7 +114,7 @@ impl Shelves {
         let Segment { id, first_seq, .. } = catalog.segments[first];
         let mut packed = Segment { live_bytes, ..Segment::new(id, first_seq, live_bytes) };
         packed.push_block(&kept, Span::default());
-        self.sealed.insert(id, bytes);
+        self.sealed.insert(id, Arc::new(bytes));
         catalog.replace(first..last + 1, packed);
         catalog.admit(catalog.key(At { segment: first, block: 0 }), kept);
     }

@@ -60,6 +60,8 @@ enum Chore {
 pub struct Upkeep {
     chore: Chore,
     retired: Vec<Segment>,
+    /// A snapshot reads the segments whose numbers are below this, so their files stay. 0 if none is under way.
+    pub held_below: u64,
     /// Those that the running checkpoint will remove.
     leaving: Vec<SegmentId>,
     /// Some retired segments hold copies of messages that are still there, which an erasure would miss.
@@ -170,7 +172,8 @@ impl Store {
             + upkeep.notes_bytes;
         // Each frame is written twice.
         let cost_bytes = 2 * state_bytes;
-        let retired_bytes: u64 = upkeep.retired.iter().map(|segment| segment.file_bytes).sum();
+        let retired_bytes: u64 =
+            upkeep.retired.iter().filter(|it| it.id.number >= upkeep.held_below).map(|it| it.file_bytes).sum();
         let tail_bytes = (upkeep.tail_bytes + i64::from(files.log.end())) as u64;
         // An erasure that still waits says so again before the next review.
         let is_erasure_waiting = std::mem::take(&mut upkeep.is_erasure_waiting);
@@ -186,6 +189,7 @@ impl Store {
         let is_due = |id: SegmentId| upkeep.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
         let is_anything_due = !is_cramped && (files.compresses || upkeep.mended.is_some());
         if !is_erasure_waiting
+            && upkeep.held_below == 0
             && files.log.written_until(segments[segments.len().saturating_sub(2)].id) == u32::MAX
             && let Some(chosen) = (is_wasteful.then(|| compaction::choose(segments, is_cramped)).flatten())
                 .or_else(|| is_anything_due.then(|| compaction::choose_due(segments, is_due)).flatten())
@@ -228,7 +232,7 @@ impl Store {
         let (folder, upkeep, offset) = (files.folder, &mut files.upkeep, files.log.end());
         upkeep.note_checkpoint_at(offset);
         upkeep.notes_bytes = (notes.iter().map(Vec::len).sum::<usize>() + more_bytes) as u64;
-        let mut retired = std::mem::take(&mut upkeep.retired);
+        let mut retired: Vec<_> = upkeep.retired.extract_if(.., |it| it.id.number >= upkeep.held_below).collect();
         upkeep.leaving = retired.iter().map(|segment| segment.id).collect();
         let head = Head {
             seed: files.seed,
@@ -256,6 +260,24 @@ impl Store {
         upkeep.chore = Chore::Queued(ticket, Box::new(job));
     }
 
+    /// Waits for a checkpoint that covers every change so far, and says whether it could be written. `has_asked` is
+    /// false at the first call.
+    pub fn insist_on_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
+        let Medium::Files(files) = &mut self.medium else { return Ok(true) };
+        let upkeep = &mut files.upkeep;
+        match upkeep.chore {
+            _ if files.log.is_stuck() => Ok(false),
+            Chore::None if !std::mem::replace(has_asked, true) => {
+                (upkeep.is_worn, upkeep.is_troubled) = (true, false);
+                upkeep.review_soon();
+                Err(Wait)
+            }
+            Chore::None if upkeep.is_worn && upkeep.is_troubled => Ok(false),
+            _ if *has_asked && !upkeep.is_worn => Ok(true),
+            _ => Err(Wait),
+        }
+    }
+
     pub(super) fn handle_chore(&mut self, now: Nanos, report: Report) {
         let Medium::Files(files) = &mut self.medium else { return };
         let upkeep = &mut files.upkeep;
@@ -268,7 +290,8 @@ impl Store {
                     files.space.note_freed();
                 }
                 upkeep.retired.extend(left);
-                (upkeep.has_copies, upkeep.is_worn) = (upkeep.has_copies && result.is_err(), result.is_err());
+                let has_left = result.is_err() || upkeep.retired.iter().any(|it| it.id.number < upkeep.held_below);
+                (upkeep.has_copies, upkeep.is_worn) = (upkeep.has_copies && has_left, result.is_err());
                 result
             }
             Report::Compaction(compaction, Ok(Outcome::Packed(packed))) => {
@@ -302,7 +325,7 @@ impl Store {
         assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
         let Some(upkeep) = self.files_mut().map(|files| &mut files.upkeep) else { return Ok(Ok(())) };
         let is_free = matches!(upkeep.chore, Chore::None);
-        upkeep.is_erasure_waiting = !is_free || upkeep.has_copies && !upkeep.is_troubled;
+        upkeep.is_erasure_waiting = !is_free || upkeep.has_copies && !upkeep.is_troubled && upkeep.held_below == 0;
         if upkeep.is_erasure_waiting {
             upkeep.review_soon();
             return Err(Wait);

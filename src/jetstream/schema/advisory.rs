@@ -37,6 +37,7 @@ pub enum Advisory<'a> {
         #[serde(serialize_with = "as_text")]
         response: &'a [u8],
     },
+    Transfer(super::transfer::Transfer<'a>),
     Nak(Delivery<'a>),
     Terminated {
         #[serde(flatten)]
@@ -117,6 +118,7 @@ impl Advisory<'_> {
             Self::Consumer { stream, consumer, action } => &["ADVISORY.CONSUMER", past(action), stream, consumer],
             Self::BatchAbandoned { stream, .. } => &["ADVISORY.STREAM.BATCH_ABANDONED", stream],
             Self::Audit { .. } => &["ADVISORY.API"],
+            Self::Transfer(it) => &["ADVISORY.STREAM", it.names().0, it.stream],
             Self::Nak(about) => &["ADVISORY.CONSUMER.MSG_NAKED", about.stream, about.consumer],
             Self::Terminated { delivery, .. } => {
                 &["ADVISORY.CONSUMER.MSG_TERMINATED", delivery.stream, delivery.consumer]
@@ -151,6 +153,7 @@ impl Advisory<'_> {
             Self::Consumer { .. } => "io.nats.jetstream.advisory.v1.consumer_action",
             Self::BatchAbandoned { .. } => "io.nats.jetstream.advisory.v1.stream_batch_abandoned",
             Self::Audit { .. } => "io.nats.jetstream.advisory.v1.api_audit",
+            Self::Transfer(transfer) => transfer.names().1,
             Self::Nak(_) => "io.nats.jetstream.advisory.v1.nak",
             Self::Terminated { .. } => "io.nats.jetstream.advisory.v1.terminated",
             Self::MaxDeliveries { .. } => "io.nats.jetstream.advisory.v1.max_deliver",

@@ -16,6 +16,8 @@ pub(super) enum Verb {
     StreamList,
     StreamInfo,
     StreamPurge,
+    StreamSnapshot,
+    StreamRestore,
     MessageGet,
     MessageDelete,
     ConsumerCreate,
@@ -66,6 +68,8 @@ impl Endpoint {
 
         "STREAM.INFO.*", "stream_info", Verb::StreamInfo;
         "STREAM.PURGE.*", "stream_purge", Verb::StreamPurge;
+        "STREAM.SNAPSHOT.*", "stream_snapshot", Verb::StreamSnapshot;
+        "STREAM.RESTORE.*", "stream_restore", Verb::StreamRestore;
         "STREAM.MSG.GET.*", "stream_msg_get", Verb::MessageGet;
         "STREAM.MSG.DELETE.*", "stream_msg_delete", Verb::MessageDelete;
         "CONSUMER.CREATE.*", "consumer_create", Verb::ConsumerCreate;
@@ -77,8 +81,6 @@ impl Endpoint {
         "CONSUMER.NAMES.*", "consumer_names", Verb::ConsumerNames;
         "CONSUMER.LIST.*", "consumer_list", Verb::ConsumerList;
 
-        "STREAM.SNAPSHOT.*", "stream_snapshot", unsupported!("snapshots");
-        "STREAM.RESTORE.*", "stream_restore", unsupported!("restoring a snapshot");
         "CONSUMER.PAUSE.*.*", "consumer_pause", Verb::ConsumerControl(Control::pause);
         "CONSUMER.UNPIN.*.*", "consumer_unpin", Verb::ConsumerControl(Control::unpin);
         "CONSUMER.RESET.*.*", "consumer_reset", Verb::ConsumerControl(Control::reset);

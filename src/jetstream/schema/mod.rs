@@ -34,6 +34,7 @@ pub mod status;
 mod stream_config;
 mod stream_rules;
 mod time;
+pub mod transfer;
 mod transform;
 
 pub use ack::{Ack, AckSubject, PubAck};

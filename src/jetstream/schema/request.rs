@@ -12,6 +12,7 @@ use super::endpoint::{Endpoint, Verb};
 use super::errors::{ApiError, refuse_if};
 use super::stream_config::StreamConfig;
 use super::time::Timestamp;
+use super::transfer::{RestoreRequest, SnapshotRequest};
 use super::{json, level, names};
 
 #[derive(Debug)]
@@ -33,6 +34,8 @@ pub enum Body {
     StreamList { offset: usize, subject: Option<String> },
     StreamInfo(StreamQuery),
     StreamPurge(Purge),
+    StreamSnapshot(SnapshotRequest),
+    StreamRestore(Box<StreamConfig>),
     MessageGet(Get),
     MessageDelete { seq: u64, erase: bool },
     ConsumerCreate { config: Box<ConsumerConfig>, action: ConsumerAction, pedantic: bool },
@@ -127,6 +130,9 @@ impl Reader<'_> {
             Verb::StreamList => self.stream_page().map(|(offset, subject)| Body::StreamList { offset, subject }),
             Verb::StreamInfo => self.stream_info(),
             Verb::StreamPurge => self.purge(),
+            Verb::StreamSnapshot | Verb::StreamRestore if self.is_empty() => Err(ApiError::bad_request()),
+            Verb::StreamSnapshot => self.decode().map(Body::StreamSnapshot),
+            Verb::StreamRestore => self.decode::<RestoreRequest>()?.into_config(self.stream).map(Body::StreamRestore),
             Verb::MessageGet => self.message_get(),
             Verb::MessageDelete => self.message_delete(),
             Verb::ConsumerCreate => self.consumer_create(false),
@@ -326,7 +332,7 @@ mod tests {
             ("STREAM.MSG.GET.S", "", 10003),
             ("STREAM.MSG.GET.S", r#"{"seq":1,"last_by_subj":"a"}"#, 10003),
             ("STREAM.MSG.DELETE.S", "{}", 10003),
-            ("STREAM.SNAPSHOT.S", "", 10051),
+            ("STREAM.SNAPSHOT.S", "", 10003),
             ("STREAM.LEADER.STEPDOWN.S", "", 10010),
         ] {
             assert_eq!(parse(endpoint, payload), Err(err_code), "{endpoint} {payload}");

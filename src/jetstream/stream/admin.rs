@@ -41,7 +41,8 @@ impl Stream {
         if self.serve_copy(cx, command, (kind, &consumer), &body)? {
             return Ok(());
         }
-        let answer = match body.map_err(Halt::from).and_then(|body| self.carry_out(cx, kind, &consumer, body)) {
+        let answer = match body.map_err(Halt::from).and_then(|body| self.carry_out(cx, command, kind, &consumer, body))
+        {
             Ok(answer) => answer,
             Err(Halt::Refused(error)) => Answer::error(kind, &error),
             Err(Halt::Wait) => return Err(Wait),
@@ -50,7 +51,14 @@ impl Stream {
         Ok(())
     }
 
-    fn carry_out(&mut self, cx: &mut Context, kind: &str, consumer: &str, body: Body) -> Result<Answer, Halt> {
+    fn carry_out(
+        &mut self,
+        cx: &mut Context,
+        command: &Command<'_>,
+        kind: &str,
+        consumer: &str,
+        body: Body,
+    ) -> Result<Answer, Halt> {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
                 let config = config.checked(&self.tenant.terms().streams, pedantic)?;
@@ -64,6 +72,8 @@ impl Stream {
             Body::StreamDelete => return Err(self.begin_deletion(cx).into()),
             Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx, &query)?),
             Body::StreamPurge(purge) => Answer::new(kind, &Purged { success: true, purged: self.purge(cx, &purge)? }),
+            Body::StreamSnapshot(request) => self.begin_backup(cx, kind, command.client, request)?,
+            Body::StreamRestore(_) => return Err(ApiError::restore_name_in_use().into()),
             Body::MessageGet(get) => {
                 let found = self.look_up(cx, &get.lookup)?.ok_or_else(ApiError::no_message_found)?;
                 self.store.charge(found.entry.content_len());
@@ -211,6 +221,9 @@ impl Stream {
 
     /// Takes a stream that has no files any more, or never had, out of the broker.
     pub(super) fn leave(&mut self, cx: &mut Context) {
+        if self.transfers.is_restoring() {
+            return self.leave_unrestored(cx);
+        }
         let failure = match self.store.condition() {
             Condition::NotCreated(cause) => {
                 Some(ApiError::stream_create_failed(format_args!("cannot store it: {cause}")))

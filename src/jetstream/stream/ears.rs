@@ -141,7 +141,7 @@ impl Ears {
 impl Stream {
     /// Enters or leaves the trie, and moves its watches, as its account now requires.
     pub fn follow_account(&mut self, service: &Service) {
-        let (is_served, outlets) = (self.tenant.is_served(), self.tenant.outlets());
+        let (is_served, outlets) = (self.tenant.is_served() && !self.transfers.is_restoring(), self.tenant.outlets());
         if is_served == self.ears.is_dormant {
             self.set_dormant(service, !is_served);
         }

@@ -8,6 +8,7 @@ mod acks;
 mod admin;
 mod agenda;
 mod atomic;
+mod backup;
 mod batches;
 mod consumers;
 mod control;
@@ -23,18 +24,22 @@ mod fast;
 mod feeding;
 mod inbox;
 mod intake;
+mod loading;
 mod lookup;
 mod notes;
+pub mod offline;
 mod outputs;
 mod priority;
 mod publish;
 mod pulls;
 mod republish;
+mod restore;
 mod resumption;
 mod retention;
 mod schedules;
 mod timers;
 mod timesheets;
+pub mod transfers;
 mod zones;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -120,6 +125,7 @@ pub struct Stream {
     bytes_max: u64,
     store: Store,
     consumers: Roster,
+    transfers: transfers::Transfers,
 
     inbox: Inbox,
     stage: Stage,
@@ -203,6 +209,7 @@ impl Stream {
             config,
             store,
             consumers,
+            transfers: Default::default(),
             inbox: Inbox::default(),
             stage: Stage::Start,
             resuming: None,
@@ -248,6 +255,9 @@ impl Stream {
         if self.copying.is_some() && command.door != Door::Copy {
             self.pause_copying();
         }
+        if self.transfers.is_restoring() {
+            return self.attempt_restoring(cx, command);
+        }
         if *self.store.condition() != Condition::Ready {
             return self.attempt_unready(cx, command);
         }
@@ -270,8 +280,8 @@ impl Stream {
             Door::Interest => self.handle_interest(cx, command.message.subject),
             Door::Request | Door::Api => self.serve_request(cx, command)?,
             Door::DeadLetter => self.receive_receipt(cx, command)?,
-            Door::Transfer => {}
             Door::Copy => self.receive_copy(cx, command)?,
+            Door::Transfer => self.receive_chunk_ack(command),
         }
         if self.is_midway() {
             self.stage = Stage::Start;
@@ -325,7 +335,7 @@ impl Stream {
         self.drain_inbox(cx);
         self.expire_batches(cx);
         self.pause_copying();
-        let mut has_more = self.store.is_spent();
+        let mut has_more = self.store.is_spent() | self.run_transfers(cx, audience, is_stopping);
         if *self.store.condition() == Condition::Ready && self.ears.is_dormant() {
             self.persist(cx, is_stopping);
         } else if *self.store.condition() == Condition::Ready {
@@ -400,7 +410,9 @@ impl Stream {
         let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline(), self.copying_deadline()];
         let own = timers.into_iter().filter(|_| !self.ears.is_dormant()).chain([self.flush_at]);
         let own = own.filter(|_| *self.store.condition() == Condition::Ready);
-        own.chain([self.retry_at, self.batches.expire_at, self.store.deadline()]).flatten().min()
+        own.chain([self.retry_at, self.batches.expire_at, self.store.deadline(), self.transfers.deadline()])
+            .flatten()
+            .min()
     }
 
     pub fn cache_bytes(&self) -> usize {

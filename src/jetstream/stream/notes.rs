@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Stream;
 use super::agenda::{self, Agenda};
 use super::copying::{POSITION, Positions};
+use super::transfers::{self, Arrival};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
 use crate::jetstream::Service;
@@ -58,6 +59,14 @@ pub fn write_consumer(note: &mut Vec<u8>, consumer: &Consumer) {
     consumer.progress.write(note, true);
 }
 
+/// Reads what follows the kind of a note that `write_consumer` made.
+fn read_consumer(stream: &str, note: &mut Reader<'_>) -> Option<Consumer> {
+    let (created, latest_until) = (Timestamp(note.signed()?), StreamSeq(note.number()?));
+    let config: ConsumerConfig = serde_json::from_slice(note.bytes()?).ok()?;
+    let mut consumer = Consumer::new(stream, config, created, latest_until);
+    consumer.progress.read(note).map(|()| consumer)
+}
+
 pub fn write_deletion(note: &mut Vec<u8>, consumer: &Consumer) {
     note.put(DELETION);
     note.put_bytes(consumer.config.name.as_bytes());
@@ -93,6 +102,7 @@ impl Stream {
             .into_iter()
             .chain(consumers)
             .chain(self.position_notes())
+            .chain(self.transfers.notes())
             .collect()
     }
 }
@@ -107,13 +117,15 @@ pub struct Saved {
     consumers: BTreeMap<Vec<u8>, Consumer>,
     agenda: Agenda,
     positions: Positions,
+    pub(super) arrival: Arrival,
 }
 
 impl Saved {
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
         let Recovered { store, notes, removed } = store::recover(disk, folder)?;
-        let (account, config, consumers, agenda, positions) = Default::default();
-        let mut saved = Self { folder, account, config, store, created: Timestamp(0), consumers, agenda, positions };
+        let (account, config, consumers, agenda, positions, arrival) = Default::default();
+        let mut saved =
+            Self { folder, account, config, store, created: Timestamp(0), consumers, agenda, positions, arrival };
         let is_read =
             notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
         saved.agenda.forget_runs(&removed);
@@ -126,6 +138,14 @@ impl Saved {
         read_stream(note.number()?, &mut note).map(|(account, _, config)| (account, config.name))
     }
 
+    /// The consumer, if the note holds all of one.
+    pub fn consumer_in(stream: &str, note: &[u8]) -> Option<Consumer> {
+        let mut note = Reader(note);
+        note.number()
+            .filter(|&kind| matches!(kind, CONSUMER | EXTENDED_CONSUMER))
+            .and_then(|_| read_consumer(stream, &mut note))
+    }
+
     fn apply(&mut self, note: &mut Reader<'_>) -> Option<()> {
         match note.number()? {
             kind @ (STREAM | STREAM_OF_ACCOUNT) => {
@@ -133,10 +153,7 @@ impl Saved {
                 (self.account, self.created, self.config) = (account, created, Arc::new(config));
             }
             CONSUMER | EXTENDED_CONSUMER => {
-                let (created, latest_until) = (Timestamp(note.signed()?), StreamSeq(note.number()?));
-                let config: ConsumerConfig = serde_json::from_slice(note.bytes()?).ok()?;
-                let mut consumer = Consumer::new(&self.config.name, config, created, latest_until);
-                consumer.progress.read(note)?;
+                let consumer = read_consumer(&self.config.name, note)?;
                 self.consumers.insert(consumer.config.name.clone().into(), consumer);
             }
             PROGRESS | EXTENDED_PROGRESS => {
@@ -144,6 +161,7 @@ impl Saved {
             }
             kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,
             POSITION => self.positions.read(note)?,
+            kind @ (transfers::UNRESTORED | transfers::IMPORTED) => self.arrival.apply(kind, note)?,
             DELETION => _ = self.consumers.remove(note.bytes()?),
             _ => return None,
         }
@@ -156,6 +174,7 @@ impl Saved {
         let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
         stream.agenda = self.agenda;
         stream.resume_copying(self.positions);
+        stream.transfers = self.arrival.into();
         stream.show_at_once(service);
         stream
     }

@@ -56,7 +56,8 @@ impl Stream {
     /// A dormant stream's files count against no limit, as in nats-server. Its memory is still taken.
     pub(super) fn report_usage(&mut self, service: &Service) {
         let storage = self.config.storage;
-        let is_counted = !(self.is_gone || self.ears.is_dormant() && storage == Storage::File);
+        let is_counted =
+            !(self.is_gone || self.ears.is_dormant() && !self.transfers.is_restoring() && storage == Storage::File);
         let bytes = if is_counted { self.store.totals().bytes } else { 0 };
         let before = std::mem::replace(&mut self.reported_bytes, bytes);
         if before != bytes {
@@ -76,7 +77,7 @@ impl Stream {
             lost: self.store.lost().count,
             consumers: self.consumers.listed_len(),
         });
-        if outline == self.drawn || matches!(self.stage, Stage::Committing(_)) {
+        if outline == self.drawn || matches!(self.stage, Stage::Committing(_)) || self.transfers.is_restoring() {
             return;
         }
         let (ticket, config, created, state) =

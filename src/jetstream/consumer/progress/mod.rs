@@ -117,6 +117,10 @@ impl Progress {
         }
     }
 
+    pub fn exhausted(&self) -> impl Iterator<Item = StreamSeq> {
+        self.exhausted.iter().copied()
+    }
+
     pub fn exhausted_count(&self) -> usize {
         self.exhausted.len()
     }

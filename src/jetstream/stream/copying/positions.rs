@@ -81,6 +81,18 @@ impl Stream {
         }
     }
 
+    /// For a stream that is being restored or imported. Only a checkpoint makes it durable. Its origin may have been
+    /// restored too, so whichever stream has that name counts as the same.
+    pub(in super::super) fn load_position(&mut self, key: SourceKey, seq: u64) {
+        let logged = &mut self.copying.get_or_insert_with(Copying::new).positions.logged;
+        logged.extend((logged.len() < 2 * POSITIONS_MAX).then(|| (key, Position { seq, identity: String::new() })));
+    }
+
+    /// Unless others are loaded, they will be read from the messages.
+    pub(in super::super) fn forget_positions(&mut self) {
+        self.copying.iter_mut().for_each(|copying| copying.positions.logged.clear());
+    }
+
     pub(in super::super) fn position_notes(&self) -> impl Iterator<Item = Vec<u8>> {
         self.copying.iter().flat_map(|copying| &copying.positions.logged).map(|(&key, position)| {
             let mut note = Vec::new();

@@ -21,6 +21,7 @@ mod dead_letters;
 mod expiry;
 mod lives;
 mod msg;
+mod restoring;
 mod rollups;
 mod schedules;
 mod sealing;
@@ -42,6 +43,7 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("schedules", schedules::run, 6),
     ("batches", batches::run, 6),
     ("copying", copying::run, 3),
+    ("restoring", restoring::run, 3),
     ("sealing", sealing::run, 3),
 ];
 

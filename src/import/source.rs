@@ -1,0 +1,206 @@
+//! The server that is imported from. Only requests that read are ever sent to it.
+//!
+//! A request that gets no answer is made again over a new connection, a few times.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::client::{ClientError, Connection, Credentials, ServerUrl, Tls, parse_answer};
+use crate::jetstream::offline::{Pair, Timestamp};
+
+const CLIENT_NAME: &str = "corelay store import";
+const STREAM_NOT_FOUND: u32 = 10059;
+/// New connections in a row that bring no answer.
+pub const RETRIES_MAX: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Deserialize)]
+pub struct StreamInfo {
+    pub config: Value,
+    pub created: Timestamp,
+    pub state: State,
+    /// How far each of its sources has come.
+    #[serde(default)]
+    pub sources: Vec<Value>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub messages: u64,
+    pub bytes: u64,
+    pub first_seq: u64,
+    pub last_seq: u64,
+    pub last_ts: Timestamp,
+    pub num_deleted: u64,
+    pub deleted: Vec<u64>,
+}
+
+impl State {
+    /// Whether it holds the same messages as at an earlier time.
+    pub fn is_as(&self, earlier: &Self) -> bool {
+        (self.messages, self.last_seq) == (earlier.messages, earlier.last_seq)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct ConsumerInfo {
+    pub name: String,
+    pub created: Timestamp,
+    pub config: Value,
+    pub delivered: Pair,
+    pub ack_floor: Pair,
+    pub num_ack_pending: u64,
+    pub num_redelivered: u64,
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    total: usize,
+    #[serde(alias = "streams", alias = "consumers")]
+    members: Option<Vec<T>>,
+    /// Those whose servers did not answer.
+    missing: Option<Vec<String>>,
+}
+
+pub struct Source {
+    url: ServerUrl,
+    tls: Tls,
+    timeout: Duration,
+    pub(super) connection: Connection,
+    inbox: String,
+    replies: u64,
+    account: Option<String>,
+    identity: String,
+}
+
+/// Whether the server has gone, or never answers, so that other streams would fare no better.
+pub fn is_out_of_reach(error: &ClientError) -> bool {
+    use ClientError::*;
+    matches!(error, Connect(_) | Closed | Io(_) | Tls(_) | Login(_) | NoInfo | Protocol(_))
+}
+
+/// Whether it may go better on a new connection.
+pub fn may_pass(error: &ClientError) -> bool {
+    use ClientError::*;
+    match error {
+        Server(text) => !text.to_ascii_lowercase().starts_with("permissions"),
+        // A cluster is choosing a leader.
+        Refused { code, .. } => *code == 10008,
+        error => matches!(error, Connect(_) | Timeout(_) | Closed | Io(_) | Tls(_) | Protocol(_)),
+    }
+}
+
+impl Source {
+    pub fn connect(url: ServerUrl, tls: Tls, timeout: Duration) -> Result<Self, ClientError> {
+        let inbox = format!("_INBOX.{}", std::iter::repeat_with(fastrand::alphanumeric).take(22).collect::<String>());
+        let connection = open(&url, &tls, timeout, &inbox)?;
+        let mut source =
+            Self { url, tls, timeout, connection, inbox, replies: 0, account: None, identity: String::new() };
+        // A user need not be allowed to ask this.
+        let user = source
+            .request_once("$SYS.REQ.USER.INFO", b"")
+            .ok()
+            .and_then(|it| serde_json::from_slice::<Value>(&it).ok());
+        source.account = user.and_then(|user| Some(user["data"]["account"].as_str()?.into()));
+        let address = format!("{}:{}", source.url.host.to_ascii_lowercase(), source.url.port);
+        source.identity = match (&source.account, &source.url.credentials) {
+            (Some(account), _) => format!("{address}, account {account}"),
+            (None, Credentials::Password { user, .. }) => format!("{address}, user {user}"),
+            (None, credentials) => {
+                credentials.public_key().map_or(address.clone(), |key| format!("{address}, user {key}"))
+            }
+        };
+        Ok(source)
+    }
+
+    /// The account there, if the server says.
+    pub fn account(&self) -> Option<&str> {
+        self.account.as_deref()
+    }
+
+    /// The address and the account. It holds no secret.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// Answers to earlier requests never come on it.
+    pub(super) fn new_reply(&mut self) -> String {
+        self.replies += 1;
+        format!("{}.{}", self.inbox, self.replies)
+    }
+
+    /// Gives `error` back once it has tried often enough. `retries` counts the tries since the last answer.
+    pub(super) fn recover(&mut self, mut error: ClientError, retries: &mut u32) -> Result<(), ClientError> {
+        while may_pass(&error) && *retries < RETRIES_MAX {
+            std::thread::sleep(RETRY_PAUSE * (*retries).pow(2));
+            *retries += 1;
+            match open(&self.url, &self.tls, self.timeout, &self.inbox) {
+                Ok(connection) => {
+                    self.connection = connection;
+                    return Ok(());
+                }
+                Err(cause) => error = cause,
+            }
+        }
+        Err(error)
+    }
+
+    fn request_once(&mut self, subject: &str, body: &[u8]) -> Result<Vec<u8>, ClientError> {
+        let reply = self.new_reply();
+        self.connection.request(subject.as_bytes(), reply.as_bytes(), b"", body)
+    }
+
+    pub(super) fn ask<T: DeserializeOwned>(&mut self, endpoint: &str, body: &Value) -> Result<T, ClientError> {
+        if endpoint.contains(|c: char| c.is_ascii_whitespace() || c.is_control()) {
+            return Err(ClientError::Answer("a name with white space in it".into()));
+        }
+        let (subject, body, mut retries) = (format!("$JS.API.{endpoint}"), body.to_string(), 0);
+        loop {
+            match self.request_once(&subject, body.as_bytes()).and_then(|answer| parse_answer(&answer)) {
+                Err(error) => self.recover(error, &mut retries)?,
+                answer => return answer,
+            }
+        }
+    }
+
+    fn all_pages<T: DeserializeOwned>(&mut self, endpoint: &str) -> Result<Vec<T>, ClientError> {
+        let mut all = Vec::new();
+        loop {
+            let Page { total, members, missing } = self.ask(endpoint, &json!({"offset": all.len()}))?;
+            if let Some(name) = missing.iter().flatten().next() {
+                return Err(ClientError::Status(format!("that {} is offline", name.escape_debug())));
+            }
+            let members: Vec<T> = members.unwrap_or_default();
+            let is_last = members.is_empty() || all.len() + members.len() >= total;
+            all.extend(members);
+            if is_last {
+                return Ok(all);
+            }
+        }
+    }
+
+    pub(super) fn stream_names(&mut self) -> Result<Vec<String>, ClientError> {
+        self.all_pages("STREAM.NAMES")
+    }
+
+    pub(super) fn consumers(&mut self, stream: &str) -> Result<Vec<ConsumerInfo>, ClientError> {
+        self.all_pages(&format!("CONSUMER.LIST.{stream}"))
+    }
+
+    /// `None` only if the server says that there is no such stream.
+    pub(super) fn stream_info(&mut self, stream: &str, lists_gaps: bool) -> Result<Option<StreamInfo>, ClientError> {
+        match self.ask(&format!("STREAM.INFO.{stream}"), &json!({"deleted_details": lists_gaps})) {
+            Err(ClientError::Refused { code: STREAM_NOT_FOUND, .. }) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+}
+
+fn open(url: &ServerUrl, tls: &Tls, timeout: Duration, inbox: &str) -> Result<Connection, ClientError> {
+    let mut connection = Connection::open(url, tls, CLIENT_NAME, timeout)?;
+    connection.round_trip(format!("SUB {inbox}.> 1\r\n").as_bytes()).map(|()| connection)
+}

@@ -1,0 +1,99 @@
+//! A consumer as nats-server's backups hold it. Whatever that cannot express errs towards redelivery.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fault, damaged};
+use crate::ids::{ConsumerSeq, StreamSeq};
+use crate::jetstream::consumer::{Consumer, Progress, Unacked};
+use crate::jetstream::schema::{ConsumerConfig, Timestamp, is_zero};
+use crate::store::Nanos;
+
+/// A consumer with more unsettled messages is written as if it stood at its ack floor, to keep its entry small.
+const UNSETTLED_LISTED_MAX: usize = 1 << 19;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    config: ConsumerConfig,
+    state: State,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct State {
+    delivered: Pair,
+    ack_floor: Pair,
+    #[serde(skip_serializing_if = "is_zero")]
+    pending: BTreeMap<u64, Pending>,
+    /// Deliveries after the first. A message that is here and not pending is out of deliveries.
+    #[serde(skip_serializing_if = "is_zero")]
+    redelivered: BTreeMap<u64, u64>,
+}
+
+/// A place among a consumer's deliveries, and in its stream.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pair {
+    pub consumer_seq: u64,
+    pub stream_seq: u64,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Pending {
+    sequence: u64,
+    timestamp: Nanos,
+}
+
+/// With nothing pending.
+pub fn progress_at(delivered: Pair, floor: Pair) -> Progress {
+    let mut progress = Progress::default();
+    for (mark, pair) in [(&mut progress.delivered, delivered), (&mut progress.floor, floor)] {
+        (mark.consumer_seq, mark.seq) = (ConsumerSeq(pair.consumer_seq), StreamSeq(pair.stream_seq));
+    }
+    progress
+}
+
+pub fn write(Consumer { config, progress, .. }: &Consumer) -> Vec<u8> {
+    let [delivered, ack_floor] = [progress.delivered, progress.floor]
+        .map(|mark| Pair { consumer_seq: mark.consumer_seq.0, stream_seq: mark.seq.0 });
+    let mut state = State { delivered, ack_floor, ..State::default() };
+    let owed = progress.letters().into_iter().flat_map(|letters| letters.seqs_from(StreamSeq::NONE));
+    let spent: Vec<_> = progress.exhausted().chain(owed).collect();
+    // Nor has it a way to say that messages below the last delivery are still held back.
+    if progress.pending().len() + spent.len() > UNSETTLED_LISTED_MAX || progress.lanes.is_some() {
+        state.ack_floor.stream_seq = spent.iter().map(|seq| seq.previous().0).fold(ack_floor.stream_seq, u64::min);
+        state.delivered = state.ack_floor;
+    } else {
+        for unacked in progress.pending().iter_from(StreamSeq::NONE) {
+            let pending = Pending { sequence: unacked.consumer_seq.0, timestamp: unacked.since };
+            state.pending.insert(unacked.seq.0, pending);
+            state
+                .redelivered
+                .extend((unacked.deliveries > 1).then(|| (unacked.seq.0, (unacked.deliveries - 1).into())));
+        }
+        state.redelivered.extend(spent.iter().map(|seq| (seq.0, config.max_deliver.max(1) as u64)));
+    }
+    serde_json::to_vec(&Saved { config: config.clone(), state }).expect("it serializes")
+}
+
+/// Its config has yet to be checked.
+pub fn read(stream: &str, name: &str, json: &[u8], now: Nanos) -> Result<Consumer, Fault> {
+    let Saved { mut config, state } =
+        serde_json::from_slice(json).map_err(|error| damaged(format_args!("consumer {name:?}: {error}")))?;
+    if config.name.is_empty() {
+        config.name = if config.is_durable() { config.durable_name.clone() } else { name.into() };
+    }
+    let mut progress = progress_at(state.delivered, state.ack_floor);
+    let spent = state.redelivered.keys().filter(|seq| config.max_deliver > 0 && !state.pending.contains_key(seq));
+    spent.for_each(|&seq| progress.exhaust(StreamSeq(seq)));
+    for (&seq, pending) in &state.pending {
+        let earlier = state.redelivered.get(&seq).map_or(0, |&count| count.min((u32::MAX - 1).into()) as u32);
+        let since = pending.timestamp.clamp(0, now);
+        progress.replace(Unacked::new(StreamSeq(seq), ConsumerSeq(pending.sequence), earlier + 1, since));
+    }
+    let mut consumer = Consumer::new(stream, config, Timestamp(now), StreamSeq::NONE);
+    consumer.progress = progress;
+    Ok(consumer)
+}

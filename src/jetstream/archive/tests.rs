@@ -1,0 +1,111 @@
+//! An archive reads back as it was written, or not at all.
+
+use super::frames::{self, Channel};
+use super::*;
+use crate::jetstream::schema::response::StreamState;
+use crate::sim::disk::{Image, SimDisk};
+use crate::store::Store;
+
+type Message = (u64, Vec<u8>);
+
+fn archive_of(messages: &[Message]) -> Vec<u8> {
+    let mut store = Store::in_memory();
+    for (seq, payload) in messages {
+        let content = Content { subject: b"s", headers: b"NATS/1.0\r\nNats-Msg-Id: a\r\n\r\n", payload, id: 23..24 };
+        store.append_at(StreamSeq(*seq), 1, content, store.find_subject(b"s"));
+    }
+    let state = StreamState { first_seq: 1, last_seq: store.totals().last_seq.0, ..StreamState::default() };
+    let mut writer = Writer::new("S".into(), state, vec![vec![99]], store.freeze(1).unwrap(), 1);
+    let (disk, mut archive) = (SimDisk::new(Image::blank(), 1), Vec::new());
+    while !writer.is_done() {
+        archive.extend(writer.step(&disk).unwrap());
+    }
+    archive
+}
+
+fn read(archive: &[u8], chunk_bytes: usize) -> Result<Vec<Message>, Fault> {
+    let (mut reader, mut items) = (Reader::new("S".into(), 1 << 20, 1), Vec::new());
+    for chunk in archive.chunks(chunk_bytes) {
+        items.extend(reader.step(chunk, false)?);
+    }
+    while !matches!(items.last(), Some(Item::End)) {
+        items.extend(reader.step(b"", true)?);
+    }
+    let mut messages = Vec::new();
+    for item in items {
+        let Item::Messages(bytes) = item else { continue };
+        let mut rest = &bytes[..];
+        while let Some((entry, after)) = Entry::read(rest) {
+            messages.push((entry.seq.0, entry.content.payload.to_vec()));
+            rest = after;
+        }
+    }
+    Ok(messages)
+}
+
+fn framed(entries: &[u8]) -> Vec<u8> {
+    let mut archive = frames::START.to_vec();
+    frames::write(&mut archive, Channel::Entries, entries);
+    archive
+}
+
+#[test]
+fn an_archive_reads_back_however_it_is_cut_into_chunks() {
+    let payload =
+        |seq: u64| format!("{seq:x}").repeat(if seq == 70 { 100_000 } else { seq as usize % 90 }).into_bytes();
+    let messages: Vec<_> = (1..2000).map(|count| (count * 7, payload(count * 7))).collect();
+    let archive = archive_of(&messages);
+    for chunk_bytes in [7, 4096, usize::MAX] {
+        assert_eq!(read(&archive, chunk_bytes).as_ref(), Ok(&messages));
+    }
+}
+
+#[test]
+fn no_cut_and_no_flipped_bit_changes_what_is_read() {
+    let messages = [(1, b"one".repeat(9)), (5, Vec::new())];
+    let archive = archive_of(&messages);
+    for at in 0..archive.len() {
+        assert_eq!(read(&archive[..at], 64), Err(Fault::Cut), "cut at {at}");
+        for bit in 0..8 {
+            let mut flipped = archive.clone();
+            flipped[at] ^= 1 << bit;
+            assert!(read(&flipped, 64).ok().is_none_or(|read| read == messages), "bit {bit} of byte {at}");
+        }
+    }
+}
+
+#[test]
+fn another_format_is_named() {
+    let tar = [&b"meta.inf"[..], &[0; 249], b"ustar", &[0; 250]].concat();
+    assert_eq!(read(&framed(&tar), 100), Err(Fault::Tar));
+    assert_eq!(read(&framed(b"NATSARC2"), 100), Err(Fault::Newer("NATSARC2".into())));
+    for archive in [&b"\x1f\x8b\x08"[..], &framed(b"text"), &framed(&[7; 500])] {
+        assert_eq!(read(archive, 100), Err(Fault::Foreign));
+    }
+}
+
+#[test]
+fn impossible_entries_under_valid_checksums_are_refused() {
+    let with = |state: &str, seqs: &[u64], last: &[u8]| {
+        let mut entries = MAGIC.to_vec();
+        let content = Content { subject: STATE_NAME, payload: state.as_bytes(), ..Content::default() };
+        Entry { content: content.clone(), ..Entry::default() }.write(&mut entries);
+        seqs.iter()
+            .for_each(|&seq| Entry { seq: StreamSeq(seq), time: 1, content: content.clone() }.write(&mut entries));
+        read(&framed(&[&entries, last].concat()), 9).map(|messages| messages.len()).map_err(|fault| fault.to_string())
+    };
+    let (state, end) = (r#"{"first_seq":2,"last_seq":9}"#, &[0; 5][..]);
+    assert_eq!(with(state, &[2, 9], end), Ok(2));
+    for (refusal, cause) in [
+        (with(state, &[1], end), "sequence 1 is out of order"),
+        (with(state, &[3, 3], end), "sequence 3 is out of order"),
+        (with(state, &[], &[0; 10]), "something follows its end"),
+        (with(state, &[], &[1, 2, 3, 0, 0xff, 0xff, 0xff, 0x7f]), "message 3 of the archive exceeds max_payload"),
+        (with(state, &[], &[0xff; 60]), "an entry cannot be read"),
+        (with(r#"{"first_seq":5}"#, &[], end), "first and last sequence are impossible"),
+        (with(r#"{"consumer_count":1}"#, &[], end), "a consumer is missing"),
+        (with("[", &[], end), "its state"),
+    ] {
+        assert!(refusal.as_ref().is_err_and(|text| text.contains(cause)), "{refusal:?}");
+    }
+}

@@ -1,0 +1,133 @@
+//! Fills a dormant stream with another's messages and consumers, as they are: for a restore, and for an import.
+//!
+//! Nothing is taken on trust, so whatever is loaded could have come from a client. The stream's own limits wait until it
+//! is served.
+
+use super::copying::POSITION;
+use super::publish::{Halt, check_size, range_in, refuse_if};
+use super::{Stream, notes};
+use crate::ids::StreamSeq;
+use crate::jetstream::archive::Entry;
+use crate::jetstream::consumer::Consumer;
+use crate::jetstream::context::Context;
+use crate::jetstream::schema::source_wire::SourceKey;
+use crate::jetstream::schema::{ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders};
+use crate::store::{Content, Found, Nanos, Reader, Store, SubjectId, Wait};
+
+/// What a message is charged, besides its bytes.
+const MESSAGE_COST: u32 = 300;
+const CONSUMER_COST: u32 = 10_000;
+/// Loading waits while this much has yet to be written.
+const UNWRITTEN_BYTES_ENOUGH: usize = 4 << 20;
+
+/// Why a client could not have published it.
+fn flaw_of(content: &Content<'_>) -> Option<&'static str> {
+    if content.subject.is_empty() || content.subject.iter().any(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n')) {
+        return Some("its subject is not valid");
+    }
+    check_size(content, -1).is_err().then_some("it is too large")
+}
+
+impl Stream {
+    /// Its id is remembered if `keeps_id`.
+    pub(super) fn load_message(&mut self, cx: &mut Context, entry: &Entry<'_>, keeps_id: bool) -> Result<(), Halt> {
+        let (Entry { seq, time, content }, totals) = (entry, *self.store.totals());
+        let refusal = |flaw: &str| ApiError::store_failed(format_args!("message {} cannot be stored: {flaw}", seq.0));
+        flaw_of(content).map_or(Ok(()), |flaw| Err(refusal(flaw)))?;
+        refuse_if(*seq <= totals.last_seq || *seq > Store::PLACED_SEQ_MAX, || refusal("its sequence is out of order"))?;
+        refuse_if(!is_plausible(*time), || refusal("its time is not valid"))?;
+        let subject = self.store.find_subject(content.subject);
+        let is_one_too_many = subject.is_none() && self.store.subject_count() >= SubjectId::COUNT_MAX.into();
+        refuse_if(is_one_too_many, || refusal("there are too many subjects"))?;
+        if self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing() {
+            return Err(Halt::Wait);
+        }
+        self.store.spend(MESSAGE_COST)?;
+        self.store.admit(cx.now, content.len())?.map_err(|cause| refusal(&cause))?;
+        self.store.charge(content.len() as u32 / 4);
+        let takes_short_id = cx.service.settings.max_dedup_pending.is_some();
+        let id = keeps_id.then(|| PublishHeaders::scan(content.headers, takes_short_id).msg_id).flatten();
+        let content = Content { id: id.map_or(0..0, |id| range_in(content.headers, id)), ..content.clone() };
+        self.store.begin_group();
+        self.agenda.track_archived(&mut self.store, &self.config, *seq, *time, content.headers);
+        self.store.append_at(*seq, *time, content, subject);
+        self.store.end_group();
+        self.store.expire_ids(cx.now - self.config.duplicate_window);
+        Ok(())
+    }
+
+    /// Removes a message with no effect on the consumers, whose progress is loaded afterwards.
+    pub(super) fn unload_message(&mut self, found: &Found) {
+        self.agenda.forget(found.entry.seq);
+        self.store.remove(found);
+    }
+
+    /// Uses up the sequences of the last messages, which are gone. A `time` of 0 is not known.
+    pub(super) fn load_last(&mut self, seq: StreamSeq, time: Nanos) {
+        let totals = *self.store.totals();
+        if seq > totals.last_seq {
+            self.store.set_last(seq, if time != 0 && is_plausible(time) { time } else { totals.last_time });
+        }
+    }
+
+    /// Adds a consumer with its progress, in place of any of its name.
+    pub(super) fn load_consumer(
+        &mut self,
+        mut consumer: Consumer,
+        defaults: &ConsumerDefaults,
+    ) -> Result<(), ApiError> {
+        self.store.charge(CONSUMER_COST + 20 * self.consumers.len() as u32);
+        // A mirror or a source makes its hidden consumer again when it needs one.
+        if consumer.config.direct {
+            return Ok(());
+        }
+        let config = ConsumerConfig { num_replicas: consumer.config.num_replicas.min(1), ..consumer.config.clone() };
+        let config = config.checked(&self.config, defaults, false)?;
+        if !config.feeds_a_copy() {
+            let others = self.consumers.iter().map(|other| &other.config);
+            let others = others.filter(|other| other.name != config.name && !other.feeds_a_copy());
+            config.admit(ConsumerAction::Create, &self.config, defaults, others, false)?;
+        }
+        let progress = &consumer.progress;
+        let is_sound = !config.name.is_empty()
+            && progress.delivered.consumer_seq.0 <= Store::PLACED_SEQ_MAX.0
+            && progress.pending().first_from(progress.delivered.seq.next()).is_none()
+            && progress.pending().iter_from(StreamSeq::NONE).all(|unacked| is_plausible(unacked.since));
+        if !is_sound {
+            return Err(ApiError::consumer_create_failed("its name or its progress is impossible"));
+        }
+        if config != consumer.config {
+            let mut given = consumer;
+            consumer = Consumer::new(&self.config.name, config, given.created, given.latest_until);
+            consumer.take_over(&mut given);
+        }
+        if !consumer.config.mem_storage {
+            self.store.note(|note| notes::write_consumer(note, &consumer));
+        }
+        consumer.progress.mark_logged();
+        self.find_consumer(&consumer.config.name).into_iter().for_each(|id| _ = self.consumers.remove(id));
+        self.listing.consumers().insert(consumer.config.name.clone());
+        self.consumers.insert(consumer);
+        Ok(())
+    }
+
+    /// Of a stream's own notes, a snapshot holds the positions of its sources. The rest follows from its messages.
+    pub(super) fn load_note(&mut self, note: &[u8]) -> Result<(), ApiError> {
+        let mut note = Reader(note);
+        let position = note.number().filter(|&kind| kind == POSITION).and_then(|_| note.number().zip(note.number()));
+        let unknown = || ApiError::restore_failed("the archive has a note that this version of corelay cannot read");
+        position.map(|(key, seq)| self.load_position(SourceKey(key), seq)).ok_or_else(unknown)
+    }
+
+    /// Waits until all that was loaded is in a durable checkpoint. `has_asked` starts as false.
+    pub(super) fn save_loaded(&mut self, has_asked: &mut bool) -> Result<(), Halt> {
+        self.store.first()?;
+        let is_saved: Result<bool, Wait> = self.store.insist_on_checkpoint(has_asked);
+        refuse_if(!is_saved?, || ApiError::store_failed("the disk is full, or cannot be written to"))
+    }
+}
+
+/// Within 1970 and 2116, so that sums and differences of times cannot overflow.
+fn is_plausible(time: Nanos) -> bool {
+    (0..Nanos::MAX / 2).contains(&time)
+}

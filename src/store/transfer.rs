@@ -1,0 +1,63 @@
+//! What a store offers to those who fill or copy all of it: work on another thread, and ids taken over in bulk.
+
+use std::sync::{Arc, Mutex};
+
+use super::dedup::Seen;
+use super::upkeep::Done;
+use super::{Disk, Nanos, Request, Store, Wait, cost};
+
+/// The result of [`Store::delegate`], once there is one. The store's owner is woken for it.
+pub struct Delegated<T>(Arc<Mutex<Option<T>>>);
+
+impl<T> Delegated<T> {
+    pub fn take(&self) -> Option<T> {
+        self.0.lock().expect("a panic aborts").take()
+    }
+}
+
+impl Store {
+    /// Has a few milliseconds of work done on a thread that may block. The store's files outlast it.
+    pub fn delegate<T: Send + 'static>(&mut self, work: impl FnOnce(&dyn Disk) -> T + Send + 'static) -> Delegated<T> {
+        let result = Arc::new(Mutex::new(None));
+        let slot = Arc::clone(&result);
+        self.requests.push(Request::Job(Box::new(move |disk| {
+            let value = work(disk);
+            *slot.lock().expect("a panic aborts") = Some(value);
+            Done::Nothing
+        })));
+        Delegated(result)
+    }
+
+    /// Frees something large on another thread.
+    pub fn discard(&mut self, garbage: impl Send + 'static) {
+        self.requests.discard(garbage);
+    }
+
+    /// Carries out the store's requests on this thread, in a driver's place. Returns whether there were any.
+    pub fn run_requests(&mut self, disk: &dyn Disk, now: Nanos) -> bool {
+        let mut has_run = false;
+        while let Some(request) = self.poll_request() {
+            request.run(disk).into_iter().for_each(|completion| self.handle_completion(now, completion));
+            has_run = true;
+        }
+        has_run
+    }
+
+    /// Takes ids from the front of a piece of a [`Frozen`](super::Frozen) store's, oldest first, and stops at what is
+    /// no id. Only a checkpoint makes them durable.
+    pub fn adopt_ids(&mut self, piece: &mut &[u8], expired_until: Nanos) -> Result<(), Wait> {
+        while let Some(seen) = Seen::read(piece) {
+            self.spend(cost::REMOVAL)?;
+            if seen.time > expired_until && !seen.id.is_empty() {
+                self.ids.insert(seen);
+            }
+            *piece = &piece[seen.len()..];
+        }
+        Ok(())
+    }
+
+    /// Only a checkpoint makes it durable.
+    pub fn adopt_last_id(&mut self, id: Vec<u8>) {
+        self.last_id = id;
+    }
+}

@@ -1,0 +1,202 @@
+"""`corelay store import`, from a real nats-server."""
+
+import os
+import random
+import signal
+import subprocess
+
+from jetstream_helpers import SECOND, Consumer, Stream, bucket, error, from_now, ok, pick, seqs, stream
+from wire import eventually
+
+HOUR = 3600 * SECOND
+ACCOUNTS = """accounts {
+  A: {jetstream: enabled, users: [{user: a, password: secret-a}]}
+  B: {jetstream: enabled, users: [{user: b, password: secret-b}]}
+}"""
+
+
+def login(server, user):
+    return server.client(**{"user": user, "pass": f"secret-{user}"})
+
+
+def settings(config):
+    return {key: value for key, value in config.items() if key != "metadata"}
+
+
+def everything(client):
+    """Each stream's settings, state and messages, and its durable consumers' settings and ack floors."""
+    found = {}
+    for name in ok(client.api("STREAM.NAMES"))["streams"] or []:
+        handle = Stream(client, name)
+        info = handle.info()
+        consumers = {
+            it["name"]: (it["created"], settings(it["config"]), pick(it["ack_floor"], "consumer_seq", "stream_seq"))
+            for it in ok(client.api(f"CONSUMER.LIST.{name}"))["consumers"]
+            if it["config"].get("durable_name")
+        }
+        state = pick(info["state"], "messages", "bytes", "first_seq", "last_seq", "num_subjects", "num_deleted")
+        found[name] = (info["created"], settings(info["config"]), state, handle.messages(), consumers)
+    return found
+
+
+def test_two_accounts_move_in_and_a_second_run_catches_up(peer, run_import, serve):
+    source = peer(config=ACCOUNTS)
+    a, b = login(source, "a"), login(source, "b")
+    orders = Stream(a, "ORDERS")
+    ok(orders.create(subjects=["orders.*"]))
+    for number in range(1, 21):
+        ok(orders.publish(f"orders.{number % 3}", os.urandom(number), {"Nats-Msg-Id": str(number)}))
+    for seq in (1, 7, 8, 20):
+        ok(orders.remove(seq))
+    half, done = orders.consumer("HALF", ack_wait=HOUR), orders.consumer("DONE", filter_subject="orders.1")
+    late = orders.consumer("LATE", deliver_policy="by_start_sequence", opt_start_seq=10, ack_wait=HOUR)
+    orders.consumer("GONE")
+    orders.ephemeral(inactive_threshold=HOUR)
+    held = half.take(6)
+    half.ack(held[0], held[1], held[4])
+    done.ack(*done.take(2))
+    late.take(2)
+    jobs = orders.sibling("JOBS", subjects=["jobs"], retention="workqueue")
+    jobs.fill(*["jobs"] * 6)
+    worker = jobs.consumer("W", ack_wait=HOUR)
+    work = worker.take(4)
+    worker.ack(work[0], work[2])
+    doomed, reborn = orders.sibling("DOOMED"), orders.sibling("REBORN")
+    reborn.fill("REBORN", "REBORN")
+    scratch = orders.sibling("SCRATCH", storage="memory")
+    kv = Stream(b, "KV_B")
+    ok(kv.create(subjects=["$KV.B.>"], max_msgs_per_subject=2, allow_rollup_hdrs=True, allow_direct=True))
+    kv.fill(*[f"$KV.B.{key}" for key in "xyxxzy"])
+    namesake = kv.sibling("ORDERS", subjects=["orders.*"])
+    namesake.fill("orders.b")
+
+    def import_both():
+        before = everything(a), everything(b), half.info("delivered")
+        said = run_import(source, "--user", "a", "--password", "secret-a", "--account", "A")
+        said += run_import(source, "--user", "b", "--password", "secret-b", "--account", "B")
+        assert (everything(a), everything(b), half.info("delivered")) == before and "secret" not in said
+        return said
+
+    said = import_both()
+    assert "ORDERS: 16 messages (16 added, 0 removed), last sequence 20, 4 consumers; verified" in said
+    assert "consumer HALF: acks above its floor" in said and "1 ephemeral consumer left out" in said
+    assert "SCRATCH: left out" in said
+
+    orders.fill("orders.0", "orders.1", "orders.2")
+    ok(orders.remove(12)), ok(orders.remove(23)), ok(orders.purge(seq=3))
+    ok(orders.update(description="changed", max_msgs=1000))
+    half.ack(held[2])
+    ok(done.update(max_deliver=5))
+    ok(Consumer(a, "ORDERS", "GONE").api("DELETE"))
+    orders.consumer("NEW", deliver_policy="new")
+    worker.ack(work[1])
+    jobs.fill("jobs")
+    for gone in (doomed, reborn, scratch):
+        ok(gone.api("DELETE"))
+    orders.sibling("REBORN").fill("REBORN")
+    kv.fill("$KV.B.y", "$KV.B.y")
+    ok(kv.publish("$KV.B.z", "", {"KV-Operation": "PURGE", "Nats-Rollup": "sub"}))
+    ok(namesake.purge(seq=1000))
+    said = import_both()
+    assert "ORDERS: 16 messages (2 added, 2 removed), last sequence 23, 4 consumers; verified" in said
+    assert "DOOMED: removed" in said and "the source has recreated it" in said
+
+    broker = serve(ACCOUNTS)
+    here = login(broker, "a")
+    assert everything(here) == everything(a) and everything(login(broker, "b")) == everything(b)
+    assert seqs(Consumer(here, "ORDERS", "HALF").take(3)) == [5, 6, 9]
+    assert seqs(Consumer(here, "ORDERS", "DONE").take(1)) == [13]
+    assert seqs(Consumer(here, "ORDERS", "LATE").take(1)) == [10]
+    assert seqs(Consumer(here, "JOBS", "W").take(4)) == [4, 5, 6, 7]
+    assert pick(Stream(here, "ORDERS").publish_id("orders.0", "19"), "seq", "duplicate") == (19, True)
+    assert Stream(here, "ORDERS").publish("orders.0")["seq"] == 24
+    assert seqs(Consumer(here, "ORDERS", "NEW").take(1)) == [24]
+
+
+def test_it_destroys_nothing_that_it_did_not_import(peer, run_import, serve, store, failed_start):
+    source, other = peer(), peer()
+    theirs = {name: stream(source, name) for name in ("MINE", "USED", "WATCHED", "THINNED", "CLASH", "ELSEWHERE")}
+    for name, handle in theirs.items():
+        handle.fill(*[f"{name.lower()}.a"] * 3)
+    stream(other, "ELSEWHERE").fill("elsewhere.b")
+    stream(other, "ONLY_THERE")
+    run_import(other)
+    run_import(source, *[f"--stream={name}" for name in ("USED", "WATCHED", "THINNED")])
+    broker = serve()
+    mine = stream(broker, "MINE", subjects=["mine.>", "clash.a"])
+    mine.fill("mine.here", "used.here")
+    Stream(mine.client, "WATCHED").consumer("OWN")
+    assert "in use" in run_import(source, status=2)
+    before = everything(mine.client)
+    ok(Stream(mine.client, "THINNED").remove(2))
+    broker.stop()
+
+    ok(theirs["WATCHED"].api("DELETE"))
+    ok(theirs["THINNED"].remove(3))
+    said = run_import(source, status=1)
+    for refusal in (
+        "MINE: NOT IMPORTED: a stream of this name was made on corelay",
+        "USED: NOT IMPORTED: it has stored messages on corelay since",
+        "WATCHED: NOT IMPORTED: the copy no longer matches the source, but has the consumer OWN",
+        "CLASH: NOT IMPORTED: its subjects overlap with those of MINE",
+        f"ELSEWHERE: NOT IMPORTED: a stream of this name was imported from 127.0.0.1:{other.port}",
+    ):
+        assert refusal in said
+    broker.start()
+    before["THINNED"] = everything(source.client())["THINNED"]
+    assert everything(broker.client()) == before
+
+    for directory in (source.folder / "store", source.folder / "store/jetstream"):
+        paths = set(source.folder.rglob("*"))
+        command = [os.environ["SERVER_BIN"], "store", "import", "--from", f"127.0.0.1:{source.port}"]
+        result = subprocess.run([*command, "--store-dir", directory], capture_output=True, text=True, check=False)
+        assert result.returncode == 2 and "nats-server's data" in result.stderr
+        assert set(source.folder.rglob("*")) == paths
+    assert "corelay store import --from" in failed_start(source.folder / "store")
+
+
+def test_a_killed_import_resumes_with_large_and_far_flung_messages(peer, import_command, run_import, serve, store):
+    source = peer()
+    s = stream(source)
+    for number in range(14):
+        ok(s.publish("s.large", random.Random(number).randbytes(900_000)))
+    sparse = s.sibling("SPARSE", first_seq=1 << 40)
+    sparse.fill(*["SPARSE"] * 3)
+    importing = subprocess.Popen(import_command(source), stdout=subprocess.DEVNULL)
+    eventually(lambda: any(b"s.large" in path.read_bytes() for path in store.glob("*/streams/*1/*3.log")), 30)
+    importing.send_signal(signal.SIGKILL)
+    importing.wait()
+    said = run_import(source)
+    assert "S: 14 messages" in said and "(14 added" not in said and "2 streams imported and verified" in said
+    assert everything(serve().client()) == everything(s.client)
+
+
+def test_sealed_streams_buckets_lifetimes_schedules_mirrors_and_sources_carry_on(peer, run_import, serve):
+    source = peer()
+    kv = bucket(source, allow_msg_ttl=True, subject_delete_marker_ttl=HOUR, history=1)
+    kv.fill("$KV.B.k", "$KV.B.k")
+    sealed = stream(source, "SEALED", compression="s2")
+    sealed.fill("sealed.a")
+    ok(sealed.update(sealed=True))
+    origin = stream(source, "ORIGIN")
+    mirror = stream(source, "MIRROR", mirror={"name": "ORIGIN"})
+    sources = [{"name": "ORIGIN", "filter_subject": f"origin.{token}"} for token in "ab"]
+    gathered = stream(source, "GATHERED", sources=sources)
+    origin.fill("origin.a", "origin.b", "origin.a")
+    eventually(lambda: mirror.stored() == gathered.stored() == [1, 2, 3])
+    ok(gathered.purge())
+    timed = stream(source, "TIMED", allow_msg_ttl=True, allow_msg_schedules=True)
+    ok(timed.publish("timed.short", "", {"Nats-TTL": "2s"}))
+    schedule = {"Nats-Schedule": f"@at {from_now(2)}", "Nats-Schedule-Target": "timed.fired"}
+    ok(timed.publish("timed.plan", "", schedule))
+    expected = everything(kv.client)
+    run_import(source)
+
+    here = serve().client()
+    found = everything(here)
+    assert [found[name] == expected[name] for name in expected if name != "TIMED"] == [True] * 5
+    assert error(Stream(here, "SEALED").publish("sealed.a")) == (400, 10109)
+    Stream(here, "ORIGIN").fill("origin.b")
+    eventually(lambda: Stream(here, "MIRROR").stored() == [1, 2, 3, 4] and Stream(here, "GATHERED").stored())
+    assert [(it["seq"], it["subject"]) for it in Stream(here, "GATHERED").messages()] == [(4, "origin.b")]
+    eventually(lambda: [it["subject"] for it in Stream(here, "TIMED").messages()] == ["timed.fired"])
