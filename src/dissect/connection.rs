@@ -284,7 +284,9 @@ impl<O: Observer> Listener for Reporter<'_, O> {
     #[inline]
     fn operation(&mut self, operation: &Operation<'_>) {
         let verb = operation.line.verb;
-        if !self.facts.knows_server
+        if self.facts.kind == Kind::Ignored {
+            return;
+        } else if !self.facts.knows_server
             && let Some(sender) = verb.sender()
         {
             self.facts.learn_role(self.end, sender);
@@ -295,7 +297,9 @@ impl<O: Observer> Listener for Reporter<'_, O> {
     }
 
     fn notice(&mut self, notice: Notice) {
-        if matches!(notice, Notice::Encrypted | Notice::OtherProtocol(_)) {
+        if self.facts.kind == Kind::Ignored {
+            return;
+        } else if matches!(notice, Notice::Encrypted | Notice::OtherProtocol(_)) {
             self.facts.kind = Kind::Ignored;
         }
         self.observer.notice(&self.place, notice);

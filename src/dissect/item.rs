@@ -54,6 +54,7 @@ pub struct Operation<'a> {
     /// Headers and payload, as far as they were captured without a gap and could be kept.
     pub body: &'a [u8],
     pub wire_len: usize,
+    pub has_gap: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -158,6 +159,11 @@ impl<'a> Item<'a> {
         Some(self.total_len()? - self.operation.body.len() as u64).filter(|&len| len > 0)
     }
 
+    /// Whether what is missing was lost in the capture, and not for lack of memory.
+    pub fn has_gap(&self) -> bool {
+        self.operation.has_gap
+    }
+
     pub fn latency_ns(&self) -> Option<i64> {
         self.request.map(|request| self.place.stamp.time_ns - request.time_ns)
     }
@@ -202,7 +208,14 @@ impl<'a> Item<'a> {
 
     /// The few options that say who is speaking, without the cost of `options`.
     pub fn introduction(&self) -> Option<Introduction<'a>> {
-        serde_json::from_slice(self.json().filter(|json| json.starts_with(b"{"))?).ok()
+        let mut it: Introduction<'a> =
+            serde_json::from_slice(self.json().filter(|json| json.starts_with(b"{"))?).ok()?;
+        for text in [&mut it.server_name, &mut it.name, &mut it.lang, &mut it.version] {
+            if let Some(masked) = secrets::without_login(text).filter(|_| !self.shows_secrets) {
+                *text = masked.into();
+            }
+        }
+        Some(it)
     }
 }
 

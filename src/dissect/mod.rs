@@ -87,6 +87,8 @@ struct Listing<'a> {
     settings: &'a Settings,
     first_time_ns: Option<i64>,
     saw_nats: bool,
+    /// Messages of which not all could be held.
+    shortened_count: u64,
     requests: Requests,
     printer: Printer<'a>,
     warnings: Warnings<'a>,
@@ -98,6 +100,7 @@ impl<'a> Dissector<'a> {
             settings,
             first_time_ns: None,
             saw_nats: false,
+            shortened_count: 0,
             requests: Requests::default(),
             printer: Printer::new(Out::new(output), settings.form, settings.shows_utc),
             warnings: Warnings::new(warnings),
@@ -131,7 +134,8 @@ impl<'a> Dissector<'a> {
         if !self.flows.commons.observer.printer.out.has_failed() {
             self.flows.finish();
         }
-        let Listing { printer, warnings, saw_nats, first_time_ns, .. } = &mut self.flows.commons.observer;
+        let Listing { printer, warnings, saw_nats, first_time_ns, shortened_count, settings, .. } =
+            &mut self.flows.commons.observer;
         printer.finish();
         printer.out.close().map_err(DissectError::Output)?;
         warnings.finish();
@@ -145,6 +149,9 @@ impl<'a> Dissector<'a> {
         }
         if let count @ 1.. = self.flows.forgotten_count {
             warnings.warn(format_args!("too many connections at once: lost track of an idle one {count} times"));
+        }
+        if *shortened_count > 0 && (settings.filter.is_some() || matches!(settings.form, Form::Tree | Form::Json)) {
+            warnings.warn(format_args!("to bound memory, {shortened_count} payloads were read in part or not at all"));
         }
         match outcome {
             Err(truncated @ CaptureError::Truncated(_)) => warnings.warn(truncated),
@@ -164,6 +171,7 @@ impl Observer for Listing<'_> {
         item.elapsed_ns = place.stamp.time_ns - self.first_time_ns.unwrap_or_default();
         if line.verb.has_body() {
             item.request = self.requests.handle_message(place, line);
+            self.shortened_count += u64::from(item.missing_len().is_some() && !item.has_gap());
         }
         if (subjects.is_empty() || subjects.iter().any(|wanted| filter_matches(wanted, line.subject)))
             && filter.as_ref().is_none_or(|filter| filter.selects(&item))

@@ -58,6 +58,7 @@ struct Body {
     left_len: u32,
     /// False for a message that a second look found, so that no byte is searched more than twice.
     may_look_again: bool,
+    has_gap: bool,
 }
 
 enum Scan<'a> {
@@ -81,11 +82,13 @@ fn scan(input: &[u8]) -> Scan<'_> {
         Err(error) => return Scan::Bad(error, line_len),
     };
     if !line.verb.has_body() {
-        return Scan::Whole(Operation { line, body: b"", wire_len: line_len });
+        return Scan::Whole(Operation { line, body: b"", wire_len: line_len, has_gap: false });
     }
     let end = line_len + line.total_len as usize;
     match input.get(end..) {
-        Some([b'\r', b'\n', ..]) => Scan::Whole(Operation { line, body: &input[line_len..end], wire_len: end + 2 }),
+        Some([b'\r', b'\n', ..]) => {
+            Scan::Whole(Operation { line, body: &input[line_len..end], wire_len: end + 2, has_gap: false })
+        }
         None | Some([] | [b'\r']) => Scan::NeedsBody(line, line_len),
         Some(_) => Scan::Bad(ProtocolError::UnterminatedPayload, line_len),
     }
@@ -118,6 +121,7 @@ impl Reader {
 
     pub fn handle_gap(&mut self, len: u64, pool: &mut Pool, out: &mut impl Listener) {
         if let State::Body(body) = self.state {
+            let body = Body { has_gap: true, ..body };
             let left_len = u64::from(body.left_len).checked_sub(len);
             if let Some(left_len @ 1..) = left_len {
                 self.state = State::Body(Body { left_len: left_len as u32, keep_len: self.held.len() as u32, ..body });
@@ -220,7 +224,13 @@ impl Reader {
         };
         self.held.extend_from_slice(text);
         let (line_len, keep_len) = (text.len() as u32, keep_len as u32);
-        self.state = State::Body(Body { line_len, keep_len, left_len: line.total_len + 2, may_look_again: true });
+        self.state = State::Body(Body {
+            line_len,
+            keep_len,
+            left_len: line.total_len + 2,
+            may_look_again: true,
+            has_gap: false,
+        });
     }
 
     fn continue_body<'a>(
@@ -250,7 +260,8 @@ impl Reader {
     fn complete(&mut self, body: Body, pool: &mut Pool, out: &mut impl Listener) {
         let (text, kept) = self.held.split_at(body.line_len as usize);
         let line = ControlLine::parse(text).expect("it was read before");
-        out.operation(&Operation { line, body: kept, wire_len: text.len() + line.total_len as usize + 2 });
+        let wire_len = text.len() + line.total_len as usize + 2;
+        out.operation(&Operation { line, body: kept, wire_len, has_gap: body.has_gap });
         pool.give_back(take(&mut self.held));
         self.state = State::Line;
     }
@@ -265,10 +276,11 @@ impl Reader {
         self.state = State::Seeking;
         self.skipped_len += text.len() as u64;
         if body.may_look_again && kept.len() == total_len {
-            self.handle_bytes(kept, pool, out);
-            self.handle_bytes(&b"\r"[..2 - body.left_len as usize], pool, out);
-            if let State::Body(found) = &mut self.state {
-                found.may_look_again = false;
+            for bytes in [kept, &b"\r"[..2 - body.left_len as usize]] {
+                self.handle_bytes(bytes, pool, out);
+                if let State::Body(found) = &mut self.state {
+                    found.may_look_again = false;
+                }
             }
         } else {
             self.lose_place(total_len, pool);
@@ -323,6 +335,8 @@ fn looks_genuine(line: &ControlLine<'_>, text: &[u8], may_be_cut: bool) -> bool 
             Verb::Unsub => is_number(line.text),
             // Without its H, an HPUB or HMSG reads as a message whose reply is the size of its headers.
             Verb::Pub | Verb::Msg => !may_be_cut || line.reply.is_empty() || !is_number(line.reply),
+            // Likewise an UNSUB with a count, without its UN.
+            Verb::Sub => !may_be_cut || !is_number(line.subject),
             _ => true,
         }
 }

@@ -39,12 +39,16 @@ fn mask_within(value: &mut Value) {
         Value::Object(options) => mask(options),
         Value::Array(values) => values.iter_mut().for_each(mask_within),
         Value::String(text) => {
-            if let Some((scheme, rest)) = text.split_once("://")
-                && let Some((_login, host)) = rest.rsplit_once('@')
-            {
-                *text = format!("{scheme}://{MASK}@{host}");
+            if let Some(masked) = without_login(text) {
+                *text = masked;
             }
         }
         _ => {}
     }
+}
+
+/// `None` unless the text is a URL with a login.
+pub fn without_login(text: &str) -> Option<String> {
+    let (before, host) = text.rsplit_once('@')?;
+    Some(format!("{}://{MASK}@{host}", before.split_once("://")?.0))
 }

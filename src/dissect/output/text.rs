@@ -80,7 +80,7 @@ pub fn write_summary(out: &mut Out<'_>, item: &Item<'_>) {
         out.raw(" headers=").number(len);
     }
     number(out, " bytes=", item.payload_len(), "");
-    number(out, " missing=", item.missing_len(), "");
+    number(out, " missing=", item.missing_len().filter(|_| item.has_gap()), "");
     text(out, " '", item.error(), "'");
     if let Some((request, latency_ns)) = item.request.zip(item.latency_ns()) {
         out.raw(" request=").number(request.frame).raw(" latency=");
