@@ -1,7 +1,5 @@
 //! Reads a header block in place, as far as it makes sense: a line without a colon is passed over.
 
-use memchr::memchr;
-
 use super::secrets;
 
 #[derive(Clone, Copy)]
@@ -68,7 +66,8 @@ impl<'a> Headers<'a> {
 }
 
 fn split_at_byte(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
-    memchr(separator, bytes).map_or((bytes, b""), |at| (&bytes[..at], &bytes[at + 1..]))
+    // Header lines are too short for a vector search to repay its set-up.
+    bytes.iter().position(|&byte| byte == separator).map_or((bytes, b""), |at| (&bytes[..at], &bytes[at + 1..]))
 }
 
 fn number(digits: &[u8]) -> Option<u64> {

@@ -134,6 +134,7 @@ impl<'a> Item<'a> {
         filled(self.text_of(Verb::Sub)?)
     }
 
+    #[inline]
     pub fn max_msgs(&self) -> Option<u64> {
         str::from_utf8(self.text_of(Verb::Unsub)?).ok()?.parse().ok()
     }
@@ -168,6 +169,7 @@ impl<'a> Item<'a> {
         self.request.map(|request| self.place.stamp.time_ns - request.time_ns)
     }
 
+    #[inline]
     pub fn headers(&self) -> Option<Headers<'a>> {
         let Operation { line, body, .. } = self.operation;
         let block = body.get(..line.headers_len as usize).unwrap_or_else(|| {
@@ -177,6 +179,7 @@ impl<'a> Item<'a> {
         filled(block).map(|block| Headers::new(block, self.shows_secrets))
     }
 
+    #[inline]
     pub fn payload(&self) -> Option<&'a [u8]> {
         let Operation { line, body, .. } = self.operation;
         let is_masked = !self.shows_secrets && secrets::is_secret_payload(line.subject);
@@ -191,7 +194,9 @@ impl<'a> Item<'a> {
     /// Those of INFO or CONNECT, if they are a JSON object. They are parsed only when asked for.
     pub fn options(&self) -> Option<&Map<String, Value>> {
         let parse = || {
-            let mut options = serde_json::from_str(&String::from_utf8_lossy(self.json()?)).ok()?;
+            let json = self.json()?;
+            let text = str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::Borrowed);
+            let mut options = serde_json::from_str(&text).ok()?;
             if !self.shows_secrets {
                 secrets::mask(&mut options);
             }

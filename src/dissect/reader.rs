@@ -70,7 +70,14 @@ enum Scan<'a> {
     Bad(ProtocolError, usize),
 }
 
+/// The common case: a plainly spelled message, with all of it at hand.
 #[inline(always)]
+fn scan_plain(input: &[u8]) -> Option<Operation<'_>> {
+    let (line, line_len) = ControlLine::parse_plain(input)?;
+    let (body, rest) = input[line_len..].split_at_checked(line.total_len as usize)?;
+    rest.starts_with(b"\r\n").then_some(Operation { line, body, wire_len: line_len + body.len() + 2, has_gap: false })
+}
+
 fn scan(input: &[u8]) -> Scan<'_> {
     let Some(newline) = memchr(b'\n', input) else {
         let is_hopeless = !Verb::could_begin(input);
@@ -160,6 +167,11 @@ impl Reader {
 
     fn read_in_place<'a>(&mut self, mut input: &'a [u8], pool: &mut Pool, out: &mut impl Listener) -> &'a [u8] {
         while !input.is_empty() {
+            if let Some(operation) = scan_plain(input) {
+                out.operation(&operation);
+                input = &input[operation.wire_len..];
+                continue;
+            }
             match scan(input) {
                 Scan::Whole(operation) => {
                     out.operation(&operation);

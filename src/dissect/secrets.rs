@@ -22,8 +22,13 @@ pub fn is_secret_payload(subject: &[u8]) -> bool {
 }
 
 fn is_secret_option(name: &str) -> bool {
-    let has = |word: &str| name.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()));
-    SECRET_FIELDS.iter().any(|secret| name.eq_ignore_ascii_case(secret)) || SECRET_WORDS.into_iter().any(has)
+    let has_word_at = |at: usize| {
+        let is_word = |word: &str| {
+            name.as_bytes()[at..].get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word.as_bytes()))
+        };
+        SECRET_WORDS.into_iter().any(|word| word.as_bytes()[0] == name.as_bytes()[at] | 0x20 && is_word(word))
+    };
+    SECRET_FIELDS.iter().any(|secret| name.eq_ignore_ascii_case(secret)) || (0..name.len()).any(has_word_at)
 }
 
 /// Masks at any depth, which the JSON parser has bounded. That an option is empty is no secret.

@@ -3,7 +3,9 @@
 //! A client's line is read by the broker's own parser, so what is accepted here is what the broker accepts, apart from
 //! its configured limits.
 
-use super::parse::{Name, is_blank, parse_name, parse_pub_line, parse_sub, split};
+use super::parse::{
+    Name, is_blank, parse_name, parse_pub_line, parse_size, parse_sub, size_and_line_end, split, word_len,
+};
 use super::{Op, ParseLimits, ProtocolError};
 
 /// Above the 64 MiB that NATS servers can be configured to carry.
@@ -86,8 +88,30 @@ pub struct ControlLine<'a> {
 }
 
 impl<'a> ControlLine<'a> {
-    /// Reads a line, which includes its line feed.
-    #[inline]
+    /// The way nearly every message's line is spelled: upper case, single spaces and CRLF. Returns the line at the
+    /// front of `input` and its length. `None` decides nothing.
+    #[inline(always)]
+    pub fn parse_plain(input: &'a [u8]) -> Option<(Self, usize)> {
+        let (verb, rest) = match input {
+            [b'P', b'U', b'B', b' ', rest @ ..] => (Verb::Pub, rest),
+            [b'M', b'S', b'G', b' ', rest @ ..] => (Verb::Msg, rest),
+            [b'H', b'P', b'U', b'B', b' ', rest @ ..] => (Verb::HPub, rest),
+            [b'H', b'M', b'S', b'G', b' ', rest @ ..] => (Verb::HMsg, rest),
+            _ => return None,
+        };
+        let (subject, rest) = word_and_space(rest)?;
+        let (sid, rest) = if matches!(verb, Verb::Msg | Verb::HMsg) { word_and_space(rest)? } else { (&b""[..], rest) };
+        let (reply, (headers_len, total_len, body)) = match sizes_and_line_end(rest, verb) {
+            Some(sizes) => (&b""[..], sizes),
+            None => {
+                let (reply, rest) = word_and_space(rest)?;
+                (reply, sizes_and_line_end(rest, verb)?)
+            }
+        };
+        Some((Self { verb, subject, reply, sid, text: b"", headers_len, total_len }, input.len() - body.len()))
+    }
+
+    /// Reads a line in any spelling. It includes its line feed.
     pub fn parse(line: &'a [u8]) -> Result<Self, ProtocolError> {
         let starts_with = |name: &[u8]| {
             line.get(name.len()).is_some_and(|&next| is_blank(next)) && line[..name.len()].eq_ignore_ascii_case(name)
@@ -143,6 +167,25 @@ impl<'a> ControlLine<'a> {
     }
 }
 
+#[inline(always)]
+fn word_and_space(input: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (word, rest) = input.split_at(word_len(input)?);
+    Some((word, rest.strip_prefix(b" ")?))
+}
+
+/// The size of the headers, that of the whole message, and what follows the line.
+#[inline(always)]
+fn sizes_and_line_end(input: &[u8], verb: Verb) -> Option<(u32, u32, &[u8])> {
+    let (headers_len, rest) = if verb.has_headers() {
+        let (digits, rest) = word_and_space(input)?;
+        (parse_size(digits)?, rest)
+    } else {
+        (0, input)
+    };
+    let (total_len, body) = size_and_line_end(rest)?;
+    (headers_len as usize..=MESSAGE_BYTES_MAX).contains(&total_len).then_some((headers_len, total_len as u32, body))
+}
+
 /// The arguments of a MSG or HMSG line.
 pub struct DeliveryLine<'a> {
     pub subject: &'a [u8],
@@ -186,6 +229,22 @@ mod tests {
             assert_eq!(ControlLine::parse(odd.as_bytes()), ControlLine::parse(plain.as_bytes()));
             assert!((0..odd.len()).all(|len| Verb::could_begin(&odd.as_bytes()[..len])));
         }
+    }
+
+    #[test]
+    fn the_quick_reading_never_disagrees_with_the_general_one() {
+        let words = ["a.b", "_INBOX.abcdefgh", "0", "7", "12", "999999999", "0000000001", "", "\t", "\r", "é\x01"];
+        let (mut rng, mut quick_count) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let mut line = String::from(rng.choice(["PUB", "HPUB", "MSG", "HMSG"]).unwrap());
+            (0..rng.u8(1..7)).for_each(|_| line.extend([" ", rng.choice(words).unwrap()]));
+            line += "\r\n";
+            if let Some((quick, len)) = ControlLine::parse_plain(format!("{line}and more").as_bytes()) {
+                assert_eq!((Ok(quick), len), (ControlLine::parse(line.as_bytes()), line.len()), "{line:?}");
+                quick_count += 1;
+            }
+        }
+        assert!(quick_count > 100);
     }
 
     #[test]

@@ -86,7 +86,7 @@ pub(super) fn parse_plain_pub<'a>(input: &'a [u8], limits: &ParseLimits) -> Opti
 /// How many bytes come before the first blank or control character, looking at eight at a time. `None` if there are
 /// none, or if the input ends too soon to tell.
 #[inline(always)]
-fn word_len(input: &[u8]) -> Option<usize> {
+pub(super) fn word_len(input: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
     let mut len = 0;
     loop {
@@ -278,7 +278,7 @@ pub(super) fn split<const N: usize>(arguments: &[u8], separates: impl Fn(u8) -> 
     (words, count)
 }
 
-fn parse_size(digits: &[u8]) -> Option<u32> {
+pub(super) fn parse_size(digits: &[u8]) -> Option<u32> {
     if !(1..=SIZE_DIGITS_MAX).contains(&digits.len()) {
         return None;
     }

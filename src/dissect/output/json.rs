@@ -50,7 +50,7 @@ fn number(out: &mut Out<'_>, key: &str, value: Option<u64>) {
 /// Goes on from `write_place`.
 pub fn write_operation(out: &mut Out<'_>, item: &Item<'_>) {
     let verb = item.verb();
-    out.raw(verb.name()).raw("\",\"").raw(fields::name_of(verb)).raw("\":true");
+    out.verb(verb).raw("\",\"").raw(fields::name_of(verb)).raw("\":true");
     text(out, "nats.subject", item.subject());
     text(out, "nats.reply_to", item.reply());
     text(out, "nats.subscription.id", item.sid());

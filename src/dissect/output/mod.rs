@@ -8,7 +8,8 @@ mod text;
 
 pub use out::{Out, one_line};
 
-use super::item::{Item, Notice, Place};
+use super::item::{Item, Notice};
+use crate::protocol::Sender;
 use stats::Stats;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -30,7 +31,8 @@ pub struct Printer<'a> {
     shows_utc: bool,
     /// What every line from one place starts with. A frame often has hundreds.
     prefix: Vec<u8>,
-    prefixed: Option<Place>,
+    /// The frame, the connection and the side that it is for.
+    prefixed: Option<(u64, u64, Sender)>,
     stats: Stats,
 }
 
@@ -44,8 +46,9 @@ impl<'a> Printer<'a> {
         if let Form::Stats { .. } = self.form {
             return self.stats.count(item);
         }
-        if self.prefixed.as_ref() != Some(item.place) {
-            self.prefixed = Some(*item.place);
+        let place = Some((item.place.stamp.frame, item.place.connection, item.place.sender));
+        if self.prefixed != place {
+            self.prefixed = place;
             self.prefix.clear();
             match self.form {
                 Form::Json => json::write_place(&mut self.prefix, item),

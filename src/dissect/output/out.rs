@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use base64::Engine;
 
+use crate::protocol::Verb;
+
 const SPILL_BYTES: usize = 64 << 10;
 /// Long values are written in pieces of this size, since escaping may make them six times longer. A multiple of 3.
 const PIECE_BYTES: usize = 48 << 10;
@@ -32,10 +34,19 @@ impl<'a> Out<'a> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, number: u64) -> &mut Self {
         write_number(&mut self.buffer, number);
         self
+    }
+
+    /// The commonest names are copied with a fixed length, which needs no call.
+    #[inline(always)]
+    pub fn verb(&mut self, verb: Verb) -> &mut Self {
+        match verb.name().as_bytes() {
+            &[first, second, third] => self.raw([first, second, third]),
+            name => self.raw(name),
+        }
     }
 
     pub fn seconds(&mut self, nanos: i64) -> &mut Self {
@@ -178,7 +189,7 @@ pub fn one_line(bytes: &[u8]) -> String {
     line
 }
 
-#[inline]
+#[inline(always)]
 pub fn write_number(buffer: &mut Vec<u8>, number: u64) {
     let digit = |number: u64| b'0' + (number % 10) as u8;
     // Most numbers are short, and a copy of a fixed length needs no call.
@@ -186,18 +197,40 @@ pub fn write_number(buffer: &mut Vec<u8>, number: u64) {
         0..10 => buffer.push(digit(number)),
         10..100 => buffer.extend_from_slice(&[digit(number / 10), digit(number)]),
         100..1000 => buffer.extend_from_slice(&[digit(number / 100), digit(number / 10), digit(number)]),
-        _ => buffer.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+        _ => write_long_number(buffer, number),
     }
+}
+
+fn write_long_number(buffer: &mut Vec<u8>, number: u64) {
+    const EIGHT_DIGITS: u64 = 100_000_000;
+    if number >= EIGHT_DIGITS {
+        write_number(buffer, number / EIGHT_DIGITS);
+        return buffer.extend_from_slice(&eight_digits(number % EIGHT_DIGITS));
+    }
+    let digits = u64::from_le_bytes(eight_digits(number));
+    let zeros = (digits ^ u64::from_ne_bytes([b'0'; 8])).trailing_zeros() as usize / 8;
+    buffer.extend_from_slice(&(digits >> (8 * zeros)).to_le_bytes());
+    buffer.truncate(buffer.len() - zeros);
+}
+
+/// With leading zeros. Each step splits every lane in two, and divides by multiplying.
+#[inline(always)]
+fn eight_digits(number: u64) -> [u8; 8] {
+    let fours = (number / 10_000) | ((number % 10_000) << 32);
+    let hundreds = ((fours * 10_486) >> 20) & 0x7f_0000_007f;
+    let pairs = hundreds | ((fours - hundreds * 100) << 16);
+    let tens = ((pairs * 103) >> 10) & 0x000f_000f_000f_000f;
+    (tens | ((pairs - tens * 10) << 8) | u64::from_ne_bytes([b'0'; 8])).to_le_bytes()
 }
 
 pub fn write_seconds(buffer: &mut Vec<u8>, nanos: i64, decimals: usize) {
     const SECOND: u64 = 1_000_000_000;
     buffer.extend((nanos < 0).then_some(b'-'));
     write_number(buffer, nanos.unsigned_abs() / SECOND);
-    buffer.push(b'.');
-    // The leading 1 keeps the zeros.
-    let mut digits = itoa::Buffer::new();
-    buffer.extend_from_slice(&digits.format(SECOND + nanos.unsigned_abs() % SECOND).as_bytes()[1..=decimals]);
+    let fraction = nanos.unsigned_abs() % SECOND;
+    buffer.extend_from_slice(&[b'.', b'0' + (fraction / (SECOND / 10)) as u8]);
+    buffer.extend_from_slice(&eight_digits(fraction % (SECOND / 10)));
+    buffer.truncate(buffer.len() - (9 - decimals));
 }
 
 pub fn write_ip(buffer: &mut Vec<u8>, ip: IpAddr) {
@@ -262,6 +295,20 @@ mod tests {
             assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
         }
         assert_eq!(written(|out| _ = out.text(&[b'"'; 2 * PIECE_BYTES + 1])), "\"".repeat(2 * PIECE_BYTES + 1));
+    }
+
+    #[test]
+    fn numbers_are_written_as_the_standard_library_writes_them() {
+        let (mut rng, mut buffer) = (fastrand::Rng::with_seed(1), Vec::new());
+        let edges = (0..20).flat_map(|power| [10u64.pow(power) - 1, 10u64.pow(power)]);
+        for number in
+            (0..10_000).map(|half| half * 10_001).chain(edges).chain((0..640).map(|at| rng.u64(..) >> (at % 64)))
+        {
+            buffer.clear();
+            write_number(&mut buffer, number);
+            assert_eq!(buffer, number.to_string().as_bytes());
+        }
+        assert_eq!(written(|out| _ = out.seconds(-12_003_456_789)), "-12.003456789");
     }
 
     #[test]

@@ -69,7 +69,7 @@ fn number(out: &mut Out<'_>, label: &str, value: Option<u64>, end: &str) {
 }
 
 pub fn write_summary(out: &mut Out<'_>, item: &Item<'_>) {
-    out.raw(item.verb().name());
+    out.verb(item.verb());
     text(out, " ", item.subject(), "");
     text(out, " group=", item.group(), "");
     text(out, " sid=", item.sid(), "");
@@ -108,7 +108,7 @@ pub fn write_tree(out: &mut Out<'_>, item: &Item<'_>) {
     write_summary(out, item);
     out.raw("    frame.time_epoch: ").seconds(item.place.stamp.time_ns).raw("\n");
     out.raw("    tcp.stream: ").number(item.place.connection).raw("\n");
-    out.raw("    nats.op: ").raw(item.verb().name()).raw("\n");
+    out.raw("    nats.op: ").verb(item.verb()).raw("\n");
     text(out, "    nats.subject: ", item.subject(), "\n");
     text(out, "    nats.reply_to: ", item.reply(), "\n");
     text(out, "    nats.subscription.id: ", item.sid(), "\n");
