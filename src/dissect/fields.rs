@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use serde_json::{Map, Value as Json};
+use serde_json::Value as Json;
 
 use super::item::Item;
 use crate::protocol::Verb;
@@ -183,24 +183,25 @@ impl Field {
             Self::Plain(_, getter) => getter(item, probe),
             Self::Operation(verb) => item.verb() == *verb && probe(Value::Present),
             Self::Option(verb, path) => {
-                item.verb() == *verb && item.options().is_some_and(|it| within(it, path, probe))
+                item.verb() == *verb
+                    && item
+                        .options()
+                        .is_some_and(|all| all.iter().any(|(name, value)| within(name, value, path, probe)))
             }
         }
     }
 }
 
 /// Names ignore case, as they do for a server, and dots lead into nested objects.
-fn within(options: &Map<String, Json>, path: &str, probe: Probe<'_>) -> bool {
-    options.iter().any(|(name, value)| match path.split_at_checked(name.len()) {
-        Some((head, rest)) if head.eq_ignore_ascii_case(name) => follow(value, rest, probe),
-        _ => false,
-    })
+fn within(name: &str, value: &Json, path: &str, probe: Probe<'_>) -> bool {
+    path.split_at_checked(name.len())
+        .is_some_and(|(head, rest)| head.eq_ignore_ascii_case(name) && follow(value, rest, probe))
 }
 
 fn follow(value: &Json, rest: &str, probe: Probe<'_>) -> bool {
     match (value, rest.strip_prefix('.')) {
         (Json::Array(values), _) => values.iter().any(|value| follow(value, rest, probe)),
-        (Json::Object(options), Some(path)) => within(options, path, probe),
+        (Json::Object(options), Some(path)) => options.iter().any(|(name, value)| within(name, value, path, probe)),
         _ if !rest.is_empty() => false,
         (Json::Null, _) => false,
         (Json::Object(_), _) => probe(Value::Present),

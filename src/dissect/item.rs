@@ -5,9 +5,8 @@ use std::cell::OnceCell;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use serde_json::{Map, Value};
-
 use super::headers::Headers;
+use super::options::{self, Options};
 use super::secrets;
 use crate::protocol::{ControlLine, ProtocolError, Sender, Verb};
 
@@ -97,7 +96,7 @@ pub struct Item<'a> {
     pub request: Option<Stamp>,
     operation: &'a Operation<'a>,
     shows_secrets: bool,
-    options: OnceCell<Option<Box<Map<String, Value>>>>,
+    options: OnceCell<Option<Options<'a>>>,
 }
 
 impl<'a> Item<'a> {
@@ -192,17 +191,15 @@ impl<'a> Item<'a> {
     }
 
     /// Those of INFO or CONNECT, if they are a JSON object. They are parsed only when asked for.
-    pub fn options(&self) -> Option<&Map<String, Value>> {
+    pub fn options(&self) -> Option<&Options<'a>> {
         let parse = || {
-            let json = self.json()?;
-            let text = str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::Borrowed);
-            let mut options = serde_json::from_str(&text).ok()?;
+            let mut options = options::parse(self.json()?)?;
             if !self.shows_secrets {
-                secrets::mask(&mut options);
+                options.iter_mut().for_each(|(name, value)| secrets::mask(name, value));
             }
-            Some(Box::new(options))
+            Some(options)
         };
-        self.options.get_or_init(parse).as_deref()
+        self.options.get_or_init(parse).as_ref()
     }
 
     /// What stands in the place of options that are no JSON object. Nobody can tell which part of it is secret.

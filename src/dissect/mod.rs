@@ -14,6 +14,7 @@ mod flows;
 pub mod fuzz;
 mod headers;
 mod item;
+mod options;
 mod output;
 mod packet;
 mod pool;

@@ -1,6 +1,6 @@
 //! Says what counts as a credential. Applications' own payloads are not searched for any.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::protocol::SECRET_FIELDS;
 
@@ -32,16 +32,14 @@ fn is_secret_option(name: &str) -> bool {
 }
 
 /// Masks at any depth, which the JSON parser has bounded. That an option is empty is no secret.
-pub fn mask(options: &mut Map<String, Value>) {
-    for (name, value) in options {
-        let is_blank = value.is_null() || value.is_boolean() || value.as_str() == Some("");
-        if !is_blank && is_secret_option(name) { *value = MASK.into() } else { mask_within(value) }
-    }
+pub fn mask(name: &str, value: &mut Value) {
+    let is_blank = value.is_null() || value.is_boolean() || value.as_str() == Some("");
+    if !is_blank && is_secret_option(name) { *value = MASK.into() } else { mask_within(value) }
 }
 
 fn mask_within(value: &mut Value) {
     match value {
-        Value::Object(options) => mask(options),
+        Value::Object(options) => options.iter_mut().for_each(|(name, value)| mask(name, value)),
         Value::Array(values) => values.iter_mut().for_each(mask_within),
         Value::String(text) => {
             if let Some(masked) = without_login(text) {
