@@ -4,18 +4,17 @@
 
 #[path = "bench/access.rs"]
 mod access;
+#[path = "bench/experiments.rs"]
+mod experiments;
 #[path = "bench/jetstream.rs"]
 mod jetstream;
 #[path = "bench/support.rs"]
 mod support;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use rustix::process::Signal;
 use serde_json::Value;
 use support::{Server, Tamper, bench, error_of, json_of, mock, path_in, server_binary, tampering_proxy};
 
@@ -90,18 +89,8 @@ fn samples_and_the_interval_log_hold_the_run_and_the_seed_repeats_it() {
 #[test]
 fn a_server_frozen_for_200_ms_shows_in_the_percentiles() {
     let server = Server::start();
-    let mut watcher = TcpStream::connect(("127.0.0.1", server.port)).unwrap();
-    watcher.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    watcher.write_all(b"CONNECT {\"verbose\":false}\r\nSUB bench.0 1\r\nUNSUB 1 100\r\n").unwrap();
-    let report = std::thread::scope(|scope| {
-        let run = scope.spawn(|| json_of(bench("quiet --rate 1000 --warmup 0 --duration 3s").args(server.flags())));
-        let lines = BufReader::new(&watcher).split(b'\n').map(Result::unwrap);
-        assert_eq!(lines.filter(|line| line.starts_with(b"MSG bench.0 ")).take(100).count(), 100);
-        server.signal(Signal::STOP);
-        std::thread::sleep(Duration::from_millis(200));
-        server.signal(Signal::CONT);
-        run.join().unwrap()
-    });
+    let run = || json_of(bench("quiet --rate 1000 --warmup 0 --duration 3s").args(server.flags()));
+    let report = server.freeze_during(Duration::from_millis(200), run);
     // The slowest 1% are the 30 messages due first in the stall. A closed loop would have sent only one of them.
     let latency = &first_case(&report)["latency"];
     assert_eq!(latency["count"], 3000);

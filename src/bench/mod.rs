@@ -2,12 +2,16 @@
 //! was due, so that a stall is never hidden. `docs/benchmarking.md` is its manual.
 //!
 //! A [`scenario`] describes a load, `load` generates it once, [`single`] and [`compare`] decide which runs to make,
-//! [`results`] sums them up, and [`report`] shows them.
+//! [`results`] sums them up, and [`report`] shows them. A [`grid`] varies the broker's settings, and `explain` adds the
+//! server's view of each message.
 
 pub mod compare;
 mod error;
+mod explain;
+pub mod grid;
 pub mod host;
 mod load;
+pub mod monitor;
 mod progress;
 pub mod report;
 pub mod results;

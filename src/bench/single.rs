@@ -6,13 +6,15 @@ use std::thread;
 use std::time::Duration;
 
 use super::BenchError;
+use super::explain::{Explainer, Mark, sampling_for};
 use super::host::{Cpus, Process, interrupt};
 use super::load::{self, Outcome, Setup};
+use super::monitor::{Monitor, MonitorError};
 use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
 use super::results::{Case, Report, ScenarioReport, ServerEntry, Spin, Standing};
 use super::scenario::{Measure, Scenario};
-use crate::client::{ServerUrl, Tls, printable};
+use crate::client::{Connection, ServerUrl, Tls, printable};
 
 /// Rare enough that drawing the bar does not show in the figures.
 const REDRAW: Duration = Duration::from_millis(250);
@@ -27,6 +29,8 @@ pub struct Options {
     pub timeout: Duration,
     pub samples: Option<PathBuf>,
     pub hdr_log: Option<PathBuf>,
+    /// Where to ask the server for its view of each message.
+    pub explain: Option<Monitor>,
 }
 
 pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError> {
@@ -47,16 +51,24 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
         cpus: options.generator_cpus.as_ref(),
         shares_cpus: options.generator_cpus.is_none() && Cpus::allowed()?.count() <= options.threads,
         timeout: options.timeout,
-        keep_samples: samples.is_some(),
+        keep_samples: samples.is_some() || options.explain.is_some(),
     };
+    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, &setup))?;
     let points = scenario.points();
     let progress = Progress::new(points.iter().map(planned).sum());
     progress.describe(scenario.name.clone());
     let label = url.to_string();
     let (mut cases, mut version) = (Vec::new(), String::new());
     for point in &points {
+        let mark = options.explain.as_ref().map(|monitor| Mark::set(monitor, sampling_for(point)));
+        let mark = mark.transpose().map_err(unexplained)?;
         let outcome = run_with_progress(point, &setup, &progress)?;
         let mut case = Case::new(&label, Spin::Default, point, None);
+        case.explanation = mark.map(|mark| {
+            let mut explainer = Explainer::new(1, sampling_for(point));
+            explainer.add(&outcome.samples, &outcome.roster, mark.read_on());
+            explainer.explanation()
+        });
         samples.as_mut().map(|file| file.append(point.rate.unwrap_or(0), &outcome.samples)).transpose()?;
         hdr_log.as_mut().map(|log| log.append(&scenario.name, &case, &outcome)).transpose()?;
         case.add(&outcome);
@@ -80,7 +92,27 @@ fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
     if scenario.measure() != Measure::Latency && (options.samples.is_some() || options.hdr_log.is_some()) {
         return refuse("--samples and --hdr-log need timed messages; give a --rate, or choose a latency scenario");
     }
+    if scenario.measure() != Measure::Latency && options.explain.is_some() {
+        return refuse("--explain needs timed messages; give a --rate, or choose a latency scenario");
+    }
     options.generator_cpus.as_ref().map_or(Ok(()), |cpus| cpus.check_allowed("--generator-cpus"))
+}
+
+/// Client ids repeat from server to server, so another server's samples would match, and mean nothing.
+fn check_monitor(monitor: &Monitor, setup: &Setup) -> Result<(), BenchError> {
+    let connection = Connection::open(setup.url, setup.tls, "corelay bench", setup.timeout);
+    let connection = connection.map_err(|source| BenchError::Server { url: setup.url.clone(), source })?;
+    let problem = match monitor.server_id() {
+        Ok(id) if id == connection.info().server_id => return Ok(()),
+        Ok(_) => format!("it belongs to another server than {}", setup.url),
+        Err(MonitorError::NotFound(_)) => "it is no monitoring port, or its http_base_path is missing".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(unexplained(format!("{monitor}: {problem}; start the server with -m PORT, and name that with --monitor")))
+}
+
+fn unexplained(problem: String) -> BenchError {
+    BenchError::Input(format!("--explain: {problem}"))
 }
 
 fn run_with_progress(point: &Scenario, setup: &Setup, progress: &Progress) -> Result<Outcome, BenchError> {

@@ -8,12 +8,16 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::bench::grid::Grid;
 use crate::bench::host::Cpus;
+use crate::bench::monitor::Monitor;
 use crate::bench::results::{RUNS_TRUSTED_MIN, Report};
 use crate::bench::scenario::{self, Overrides};
 use crate::bench::units::Nanos;
 use crate::bench::{BenchError, compare, report, single};
 use crate::client::{Credentials, ServerUrl, Tls};
+
+const EXPLAINED_BY_DEFAULT: &str = "quiet";
 
 /// Measures any NATS server's throughput and latency, and verifies every message
 #[derive(Parser)]
@@ -47,8 +51,8 @@ enum Command {
 
 #[derive(Args)]
 struct RunArgs {
-    /// A built-in scenario, or the path of a scenario file
-    #[arg(required = true)]
+    /// A built-in scenario, or the path of a scenario file [default with --explain: quiet]
+    #[arg(required_unless_present = "explain")]
     scenario: Option<String>,
     /// The server, as `nats://[USER:PASSWORD@ | TOKEN@ | SEED@]HOST[:PORT]`, or the same with `tls://`
     #[arg(short, long, value_name = "URL", default_value = "nats://127.0.0.1:4222")]
@@ -56,6 +60,9 @@ struct RunArgs {
     /// The server's process id, to measure its CPU time and memory
     #[arg(long)]
     pid: Option<u32>,
+    /// The server's monitoring port, as `PORT` or `http://HOST[:PORT][/PATH]` [default: 8222 on the server's host]
+    #[arg(long, value_name = "URL", requires = "explain")]
+    monitor: Option<String>,
     /// Write each message's due, sent and received times as CSV
     #[arg(long, value_name = "FILE")]
     samples: Option<PathBuf>,
@@ -77,6 +84,10 @@ struct CompareArgs {
     /// Let one server run only some of the scenarios
     #[arg(long, value_name = "LABEL=SCENARIO,...")]
     only: Vec<String>,
+    /// Run corelay on each of these values, and on every combination with those of another --grid. SETTING is io, spin,
+    /// shards, read_budget, l1_size, generation_stripes or latency_sampling
+    #[arg(long, value_name = "SETTING=VALUE,...", conflicts_with = "check")]
+    grid: Vec<String>,
     /// Runs of each server in each scenario
     #[arg(long, value_name = "N", default_value_t = NonZeroU16::new(RUNS_TRUSTED_MIN as u16).expect("not zero"))]
     runs: NonZeroU16,
@@ -107,6 +118,9 @@ struct CommonArgs {
     /// How long a server may stay silent before the run fails
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_timeout)]
     timeout: Nanos,
+    /// Say where the slowest 1% spent their time, by joining each message's times with corelay's own
+    #[arg(long)]
+    explain: bool,
     /// Print the results as JSON instead of tables
     #[arg(long)]
     json: bool,
@@ -203,9 +217,12 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 fn run(args: RunArgs) -> Result<(), BenchError> {
     let common = &args.common;
-    let scenario = common.overrides.apply(&scenario::load(&args.scenario.expect("clap requires it"))?)?;
+    let scenario =
+        common.overrides.apply(&scenario::load(args.scenario.as_deref().unwrap_or(EXPLAINED_BY_DEFAULT))?)?;
     let url: ServerUrl = args.server.parse()?;
+    let monitor = || Monitor::parse(args.monitor.as_deref(), &url.host, common.timeout.duration());
     let options = single::Options {
+        explain: common.explain.then(monitor).transpose().map_err(BenchError::Input)?,
         url: ServerUrl { credentials: common.login.credentials()?.unwrap_or(url.credentials), ..url },
         tls: common.login.tls()?,
         pid: args.pid,
@@ -227,6 +244,8 @@ fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
         servers: args.servers,
         peer: args.peer,
         only: args.only,
+        grid: Grid::parse(&args.grid)?,
+        explain: common.explain,
         runs: args.runs.get().into(),
         baselines: !args.no_baselines,
         server_cpus: args.server_cpus,

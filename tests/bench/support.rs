@@ -93,7 +93,23 @@ impl Server {
         [format!("--server=nats://127.0.0.1:{}", self.port), format!("--pid={}", self.child.id())]
     }
 
-    pub fn signal(&self, signal: Signal) {
+    /// Stops the server for this long, once it has relayed 100 messages of a run.
+    pub fn freeze_during<T: Send>(&self, time: Duration, run: impl FnOnce() -> T + Send) -> T {
+        let mut watcher = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        watcher.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        watcher.write_all(b"CONNECT {\"verbose\":false}\r\nSUB bench.0 1\r\nUNSUB 1 100\r\n").unwrap();
+        thread::scope(|scope| {
+            let run = scope.spawn(run);
+            let lines = BufReader::new(&watcher).split(b'\n').map(Result::unwrap);
+            assert_eq!(lines.filter(|line| line.starts_with(b"MSG bench.0 ")).take(100).count(), 100);
+            self.signal(Signal::STOP);
+            thread::sleep(time);
+            self.signal(Signal::CONT);
+            run.join().unwrap()
+        })
+    }
+
+    fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 }
@@ -115,6 +131,18 @@ fn serve(handle: impl Fn(TcpStream) -> io::Result<()> + Copy + Send + 'static) -
         }
     });
     address
+}
+
+/// A monitoring port that gives each of these paths its JSON, and knows no other.
+pub fn mock_monitor(pages: &'static [(&str, &str)]) -> String {
+    serve(move |mut client| {
+        let head: Vec<_> =
+            BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        match pages.iter().find(|(path, _)| head[0].starts_with(&format!("GET {path}"))) {
+            Some((_, json)) => write!(client, "HTTP/1.0 200 OK\r\n\r\n{json}"),
+            None => client.write_all(b"HTTP/1.0 404 Not Found\r\n\r\n"),
+        }
+    })
 }
 
 /// A server that says `script` and then only listens.

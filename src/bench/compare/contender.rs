@@ -57,7 +57,9 @@ impl CommandLine {
 
 /// The servers, then the peer, then the first server again as its own control, then the bare relay.
 pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contender>, BenchError> {
-    let standings = std::iter::once(Standing::Subject).chain(std::iter::repeat(Standing::Other));
+    // Targets are for default settings, so a grid has no subject to judge.
+    let has_subject = options.grid.is_empty();
+    let standings = has_subject.then_some(Standing::Subject).into_iter().chain(std::iter::repeat(Standing::Other));
     let given = options.servers.iter().zip(standings).chain(options.peer.iter().map(|text| (text, Standing::Peer)));
     let mut contenders: Vec<Contender> = Vec::new();
     for (text, standing) in given {
@@ -73,7 +75,9 @@ pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contende
     for scenario in scenarios.iter().filter(|scenario| scenario.needs_config()) {
         contenders.iter().try_for_each(|contender| contender.check_leaves_config_to_rig(scenario))?;
     }
-    if let Some(subject) = contenders.first().filter(|_| scenarios.iter().any(|load| load.target.kept.is_some())) {
+    if let Some(subject) =
+        contenders.first().filter(|_| has_subject && scenarios.iter().any(|load| load.target.kept.is_some()))
+    {
         let label = format!("{} unsecured", subject.label);
         contenders.push(Contender { label, standing: Standing::Control, ..subject.clone() });
     }
@@ -126,8 +130,13 @@ impl Contender {
         self.standing != Standing::Baseline
     }
 
-    fn is_corelay(&self) -> bool {
+    pub fn is_corelay(&self) -> bool {
         self.version.starts_with("corelay")
+    }
+
+    /// The peer keeps its own settings even if it is corelay, so that ratios are to one thing.
+    pub fn follows_grid(&self) -> bool {
+        self.is_corelay() && self.standing != Standing::Peer
     }
 
     /// The spin settings on which it runs this load; none if it sits the load out.

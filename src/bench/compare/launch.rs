@@ -33,36 +33,63 @@ struct Spawned {
     output: File,
 }
 
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub clients: u16,
+    pub monitoring: Option<u16>,
+}
+
+impl Ports {
+    fn find_free(is_monitored: bool) -> io::Result<Self> {
+        // Both are held at once, so that they differ.
+        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+        let (clients, monitoring) = (bind()?, is_monitored.then(bind).transpose()?);
+        let port = |listener: &TcpListener| listener.local_addr().map(|address| address.port());
+        Ok(Self { clients: port(&clients)?, monitoring: monitoring.as_ref().map(port).transpose()? })
+    }
+}
+
 pub struct Running {
     pub url: ServerUrl,
+    pub monitoring_port: Option<u16>,
     pub process: Process,
     spawned: Spawned,
 }
 
 impl Running {
-    pub fn start(command: impl Fn(u16) -> Command, cpus: &Cpus) -> Result<Self, String> {
+    pub fn start(command: impl Fn(Ports) -> Command, is_monitored: bool, cpus: &Cpus) -> Result<Self, String> {
         for _ in 1..START_ATTEMPTS {
-            if let Ok(running) = Self::attempt(&command, cpus)? {
+            if let Ok(running) = Self::attempt(&command, is_monitored, cpus)? {
                 return Ok(running);
             }
         }
-        Self::start_once(command, cpus)
+        Self::start_once(command, is_monitored, cpus)
     }
 
-    pub fn start_once(command: impl Fn(u16) -> Command, cpus: &Cpus) -> Result<Self, String> {
-        Self::attempt(command, cpus)?
+    pub fn start_once(command: impl Fn(Ports) -> Command, is_monitored: bool, cpus: &Cpus) -> Result<Self, String> {
+        Self::attempt(command, is_monitored, cpus)?
     }
 
     /// The inner error is a server that ended, which another attempt may cure.
-    fn attempt(command: impl Fn(u16) -> Command, cpus: &Cpus) -> Result<Result<Self, String>, String> {
-        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
-        let port = port.map_err(|error| error.to_string())?.port();
-        let mut spawned = Spawned::new(command(port), Some(cpus)).map_err(|error| error.to_string())?;
+    fn attempt(
+        command: impl Fn(Ports) -> Command,
+        is_monitored: bool,
+        cpus: &Cpus,
+    ) -> Result<Result<Self, String>, String> {
+        let ports = Ports::find_free(is_monitored).map_err(|error| error.to_string())?;
+        let mut spawned = Spawned::new(command(ports), Some(cpus)).map_err(|error| error.to_string())?;
         let pid = spawned.child.id();
-        match spawned.wait_until(START_TIMEOUT, || listens(pid, port).unwrap_or(false)) {
+        let is_ready =
+            || [ports.clients].into_iter().chain(ports.monitoring).all(|port| listens(pid, port).unwrap_or(false));
+        match spawned.wait_until(START_TIMEOUT, is_ready) {
             Wait::Done => {
                 let process = Process::open(pid).map_err(|error| error.to_string())?;
-                Ok(Ok(Self { url: ServerUrl::loopback(port), process, spawned }))
+                Ok(Ok(Self {
+                    url: ServerUrl::loopback(ports.clients),
+                    monitoring_port: ports.monitoring,
+                    process,
+                    spawned,
+                }))
             }
             Wait::Exited(status) => Ok(Err(spawned.obituary(status))),
             Wait::TimedOut => Err(format!("its process did not listen on the port within {START_TIMEOUT:?}")),

@@ -3,6 +3,7 @@
 
 mod contender;
 mod disk;
+mod heat;
 mod jitter;
 mod launch;
 mod placement;
@@ -10,24 +11,27 @@ pub mod relay;
 mod restart;
 mod setting;
 mod store;
+mod venue;
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
 use self::contender::Contender;
-use self::launch::Running;
-use self::placement::{Placement, Seats};
+use self::heat::{Entry, Heat};
+use self::placement::Placement;
 use self::setting::Setting;
 use self::store::StoreRoot;
+use self::venue::Venue;
 use super::BenchError;
-use super::host::{Cpus, interrupt, reserve_connections};
-use super::load::{self, Outcome, Setup, histogram};
+use super::explain::Explainer;
+use super::grid::Grid;
+use super::host::{Cpus, interrupt};
+use super::load::{Outcome, histogram};
 use super::progress::{Progress, planned};
 use super::report::HdrLog;
-use super::results::{Case, Latency, Report, ScenarioReport, Spin, Spread, StoreReport};
+use super::results::{Latency, Report, ScenarioReport, Spread, StoreReport};
 use super::scenario::{Kind, Scenario};
-use crate::client::{Credentials, ServerUrl, Tls};
+use crate::client::{Credentials, Tls};
 
 pub struct Options {
     /// Command lines. Targets are judged for the first.
@@ -35,6 +39,10 @@ pub struct Options {
     pub peer: Option<String>,
     /// `LABEL=SCENARIO,...`, for a server that is to run only some scenarios.
     pub only: Vec<String>,
+    /// The settings on which each corelay among `servers` runs.
+    pub grid: Grid,
+    /// Whether to say where the time of timed scenarios went.
+    pub explain: bool,
     pub runs: usize,
     pub baselines: bool,
     pub server_cpus: Option<Cpus>,
@@ -49,13 +57,6 @@ pub struct Options {
     pub tls: Tls,
 }
 
-/// One load, and everything that is to run under it.
-struct Heat<'a> {
-    load: Scenario,
-    seats: Seats,
-    entries: Vec<(&'a Contender, Case)>,
-}
-
 struct Comparison<'a> {
     options: &'a Options,
     threads: usize,
@@ -65,27 +66,19 @@ struct Comparison<'a> {
     stores: Option<StoreRoot>,
 }
 
-/// All that one run needs to start its server and to put a load on it.
-struct Venue<'a> {
-    contender: &'a Contender,
-    spin: Spin,
-    load: &'a Scenario,
-    seats: &'a Seats,
-    setting: Setting,
-    threads: usize,
-    timeout: Duration,
-}
-
 /// A failed run is recorded in its case and the rest go on, so that one fault does not cost a long comparison.
 pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchError> {
     let placement = Placement::choose(options.server_cpus.as_ref(), options.generator_cpus.as_ref())?;
     let contenders = contender::line_up(options, scenarios)?;
+    heat::check(scenarios, &contenders, options)?;
     let needs_stores = scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
     let needs_configs = scenarios.iter().any(Scenario::needs_config);
     let stores =
         needs_configs.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
-    let plans: Vec<_> =
-        scenarios.iter().map(|scenario| plan(scenario, &contenders, &placement, stores.as_ref())).collect();
+    let plans: Vec<_> = scenarios
+        .iter()
+        .map(|scenario| heat::plan(scenario, &contenders, &placement, stores.as_ref(), options))
+        .collect();
     let heats = plans.iter().flat_map(|(heats, _)| heats);
     let run_time: Duration = heats.map(|heat| planned(&heat.load) * heat.entries.len() as u32).sum();
     let probe_time = (jitter::DURATION + disk::DURATION * u32::from(needs_stores)) * u32::from(options.baselines);
@@ -100,6 +93,7 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
     let (server_cpus, generator_cpus) = (placement.server.clone(), placement.generator.clone());
     let mut report = Report::new(options.runs, comparison.threads, Some(server_cpus), Some(generator_cpus));
     report.servers = contenders.iter().map(Contender::entry).collect();
+    report.grid = options.grid.clone();
     if options.baselines {
         report.jitter = comparison.probe_jitter(&placement.server.one(0))?;
     }
@@ -109,41 +103,10 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
     for (index, (scenario, (mut heats, skipped))) in scenarios.iter().zip(plans).enumerate() {
         comparison.progress.announce(&format!("[{}/{}] {}", index + 1, scenarios.len(), scenario.name));
         heats.iter_mut().try_for_each(|heat| comparison.run_heat(heat))?;
-        let cases = heats.into_iter().flat_map(|heat| heat.entries).map(|(_, case)| case).collect();
+        let cases = heats.into_iter().flat_map(|heat| heat.entries).map(|entry| entry.case).collect();
         report.scenarios.push(ScenarioReport::new(scenario, cases, skipped, &report.servers));
     }
     Ok(report)
-}
-
-/// The heats of a scenario that this machine can hold, and why it cannot hold the others.
-fn plan<'a>(
-    scenario: &Scenario,
-    contenders: &'a [Contender],
-    placement: &Placement,
-    stores: Option<&StoreRoot>,
-) -> (Vec<Heat<'a>>, Vec<String>) {
-    let (mut heats, mut skipped) = (Vec::new(), Vec::new());
-    for load in scenario.points() {
-        let seated = placement.seat(load.shards).and_then(|seats| {
-            reserve_connections(load.connection_count())?;
-            stores.map_or(Ok(()), |stores| stores.check_room(&load)).map(|()| seats)
-        });
-        match seated {
-            Ok(seats) => {
-                let entries = contenders.iter().flat_map(|contender| {
-                    let case = |spin| Case::new(&contender.label, spin, &load, Some(seats.server.clone()));
-                    contender.spins(&load).iter().map(move |&spin| (contender, case(spin)))
-                });
-                heats.push(Heat { entries: entries.collect(), load, seats });
-            }
-            Err(reason) => {
-                // The steps of a sweep only grow.
-                skipped.push(reason.to_string());
-                break;
-            }
-        }
-    }
-    (heats, skipped)
 }
 
 impl Comparison<'_> {
@@ -183,13 +146,16 @@ impl Comparison<'_> {
         for round in 0..runs {
             // Each round starts with another server, so that none always follows the same one.
             for turn in 0..count {
-                let (contender, case) = &mut heat.entries[(round + turn) % count];
-                self.progress.describe(format!("{}: {}, run {} of {runs}", heat.load.name, case.label(), round + 1));
-                if case.error.is_none() {
-                    match self.run_once(contender, case.spin, &heat.load, &heat.seats) {
+                let entry = &mut heat.entries[(round + turn) % count];
+                let label = entry.case.label();
+                self.progress.describe(format!("{}: {label}, run {} of {runs}", heat.load.name, round + 1));
+                if entry.case.error.is_none() {
+                    let (outcome, case) = (self.run_once(entry, &heat.load), &mut entry.case);
+                    match outcome {
                         Ok(outcome) => {
                             self.hdr_log.as_mut().map(|log| log.append(&heat.load.name, case, &outcome)).transpose()?;
                             case.add(&outcome);
+                            case.explanation = entry.explainer.as_ref().map(Explainer::explanation);
                         }
                         Err(error) => case.fail(error),
                     }
@@ -201,7 +167,8 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    fn run_once(&self, contender: &Contender, spin: Spin, load: &Scenario, seats: &Seats) -> Result<Outcome, String> {
+    fn run_once(&self, entry: &mut Entry, load: &Scenario) -> Result<Outcome, String> {
+        let Entry { contender, seats, case, explainer } = entry;
         let load = &contender.variant_of(load);
         let stores = self.stores.as_ref().filter(|_| load.needs_config());
         let directory = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
@@ -210,41 +177,20 @@ impl Comparison<'_> {
         if let Some(directory) = &directory {
             setting.prepare(load, directory).map_err(|error| error.to_string())?;
         }
-        let venue = Venue { contender, spin, load, seats, setting, threads: self.threads, timeout: *timeout };
+        let venue = Venue {
+            contender,
+            spin: case.spin,
+            point: &case.settings,
+            load,
+            seats,
+            setting,
+            threads: self.threads,
+            timeout: *timeout,
+            is_explained: explainer.is_some(),
+        };
         match load.kind {
             Kind::Restart => restart::run(&venue),
-            _ => venue.drive(venue.start()?, |setup| load::run(load, setup)),
+            _ => venue.run(explainer.as_mut()),
         }
-    }
-}
-
-impl Venue<'_> {
-    fn command(&self, port: u16) -> Command {
-        self.contender.command(port, self.spin, self.load, self.setting.config.as_deref())
-    }
-
-    fn start(&self) -> Result<Running, String> {
-        Running::start(|port| self.command(port), &self.seats.server)
-            .map_err(|reason| format!("cannot start the server: {reason}"))
-    }
-
-    /// Does `work` on the server, and then kills it.
-    fn drive<T>(&self, mut server: Running, work: impl FnOnce(&Setup) -> Result<T, BenchError>) -> Result<T, String> {
-        let url = ServerUrl { credentials: self.setting.credentials.clone(), ..server.url.clone() };
-        let setup = Setup {
-            url: &url,
-            tls: &self.setting.tls,
-            speaks_nats: self.contender.speaks_nats(),
-            process: Some(&server.process),
-            threads: self.threads,
-            cpus: Some(&self.seats.generator),
-            shares_cpus: self.seats.shared,
-            timeout: self.timeout,
-            keep_samples: false,
-        };
-        work(&setup).map_err(|error| match server.obituary() {
-            Some(obituary) => format!("{error}; {obituary}"),
-            None => error.to_string(),
-        })
     }
 }

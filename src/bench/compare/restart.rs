@@ -5,8 +5,8 @@
 
 use std::time::{Instant, SystemTime};
 
-use super::Venue;
 use super::launch::Running;
+use super::venue::Venue;
 use crate::bench::BenchError;
 use crate::bench::load::{Outcome, Stream};
 
@@ -28,7 +28,7 @@ fn fill_and_restart(venue: &Venue) -> Result<Outcome, String> {
     })?;
     let (setup, began, restarting) = (filling.elapsed(), SystemTime::now(), Instant::now());
     // A second attempt would hide a recovery that failed.
-    let server = Running::start_once(|port| venue.command(port), &venue.seats.server)
+    let server = Running::start_once(|ports| venue.command(ports), venue.is_monitored(), &venue.seats.server)
         .map_err(|reason| format!("cannot start the server again: {reason}"))?;
     let recovered = venue.drive(server, |again| {
         stream.await_contents(again)?;

@@ -1,11 +1,13 @@
-//! What the rig asks of the machine: CPUs, limits, signals, its description, and what a process uses.
+//! What the rig asks of the machine: its clock, CPUs, limits, signals, its description, and what a process uses.
 
+mod clock;
 mod cpus;
 pub mod interrupt;
 mod limits;
 mod machine;
 mod process;
 
+pub use clock::{monotonic_ns, monotonic_ns_at};
 pub use cpus::Cpus;
 pub use limits::reserve_connections;
 pub use machine::Machine;

@@ -1,5 +1,6 @@
 //! Turns a scenario into connections with roles. When it returns, the server knows every subscription.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Setup;
@@ -21,17 +22,29 @@ use crate::client::Connection;
 /// Handshakes in progress at once, where there are thousands to make.
 const DIALERS: usize = 8;
 
+#[derive(Default)]
 pub struct Cast {
     pub actors: Vec<Actor>,
     /// Subscribers that are never read.
     pub frozen: Vec<Connection>,
     pub server_version: String,
+    pub roster: Roster,
+}
+
+/// What the server calls a run's connections and times.
+#[derive(Default)]
+pub struct Roster {
+    /// When the run's clock started, on `CLOCK_MONOTONIC`.
+    pub origin_ns: u64,
+    /// The client ids of publishers, and of subscribers by publisher and number.
+    pub publishers: HashMap<u32, u64>,
+    pub subscribers: HashMap<(u32, u32), u64>,
 }
 
 impl Cast {
     pub fn solo(connection: Connection, role: impl Role + 'static) -> Result<Self, BenchError> {
         let server_version = connection.info().version.clone();
-        Ok(Self { actors: vec![Actor::new(connection, Box::new(role))?], frozen: Vec::new(), server_version })
+        Ok(Self { actors: vec![Actor::new(connection, Box::new(role))?], server_version, ..Self::default() })
     }
 }
 
@@ -53,8 +66,7 @@ struct Casting<'a> {
 }
 
 pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Cast, BenchError> {
-    let cast = Cast { actors: Vec::new(), frozen: Vec::new(), server_version: String::new() };
-    let mut casting = Casting { scenario, setup, dialer: Dialer::new(scenario, setup), cast };
+    let mut casting = Casting { scenario, setup, dialer: Dialer::new(scenario, setup), cast: Cast::default() };
     match scenario.kind {
         Kind::PubSub => casting.pub_sub()?,
         Kind::Request => casting.request()?,
@@ -92,9 +104,12 @@ impl Casting<'_> {
     }
 
     fn add_subscribers(&mut self, plan: &FlowPlan) -> Result<(), BenchError> {
-        plan.interests.iter().zip(0..).try_for_each(|(interest, index)| {
-            self.add(&interest.subscribe, Subscriber::new(Arc::clone(&plan.flow), index, Arc::clone(interest)))
-        })
+        for (interest, index) in plan.interests.iter().zip(0..) {
+            let subscriber = Subscriber::new(Arc::clone(&plan.flow), index, Arc::clone(interest));
+            let client_id = self.add(&interest.subscribe, subscriber)?;
+            self.cast.roster.subscribers.insert((plan.flow.index, index), client_id);
+        }
+        Ok(())
     }
 
     fn add_publisher(&mut self, plan: FlowPlan) -> Result<(), BenchError> {
@@ -111,7 +126,10 @@ impl Casting<'_> {
         let message_bytes = (rotation_bytes / subjects.names.count()).max(line.len() + flow.size);
         let window_msgs = (window_bytes / message_bytes).max(1) as u64;
         let grace_ns = self.setup.timeout.as_nanos() as u64;
-        self.add(b"", Publisher::new(flow, &line, subjects.names, window_msgs, schedule, grace_ns))
+        let index = flow.index;
+        let client_id = self.add(b"", Publisher::new(flow, &line, subjects.names, window_msgs, schedule, grace_ns))?;
+        self.cast.roster.publishers.insert(index, client_id);
+        Ok(())
     }
 
     fn request(&mut self) -> Result<(), BenchError> {
@@ -134,11 +152,13 @@ impl Casting<'_> {
         })
     }
 
-    fn add(&mut self, subscribe: &[u8], role: impl Role + 'static) -> Result<(), BenchError> {
+    /// Returns the connection's client id.
+    fn add(&mut self, subscribe: &[u8], role: impl Role + 'static) -> Result<u64, BenchError> {
         let connection = self.dialer.open(subscribe)?;
+        let client_id = connection.info().client_id;
         self.cast.server_version.clone_from(&connection.info().version);
         self.cast.actors.push(Actor::new(connection, Box::new(role))?);
-        Ok(())
+        Ok(client_id)
     }
 
     /// Adds connections whose order does not matter, several at a time. `make` gives each one's SUB and role.

@@ -31,6 +31,7 @@ use hdrhistogram::Histogram;
 
 use self::actor::Actor;
 use self::cast::Cast;
+pub use self::cast::Roster;
 pub use self::fault::Fault;
 pub use self::stamp::{STAMP_BYTES, TIMED_STAMP_BYTES};
 pub use self::stream::Stream;
@@ -38,7 +39,8 @@ use self::tally::{Clock, Tally};
 pub use self::tally::{Counts, Sample, histogram};
 use self::worker::{Crew, Shift, Worker};
 use super::BenchError;
-use super::host::{Cpus, Memory, Process, reserve_connections};
+use super::host::{Cpus, Memory, Process, monotonic_ns_at, reserve_connections};
+use super::monitor::CacheCounts;
 use super::scenario::{Kind, Scenario};
 use crate::client::{ServerUrl, Tls};
 
@@ -82,7 +84,11 @@ pub struct Outcome {
     /// Latencies by the interval in which they were due; empty for a closed-loop run.
     pub intervals: Vec<Histogram<u64>>,
     pub send_lag: Histogram<u64>,
+    /// In the order that they were due.
     pub samples: Vec<Sample>,
+    pub roster: Roster,
+    /// Present if the server was asked for them, and had them.
+    pub caches: Option<CacheCounts>,
     /// Whether some scheduled messages were never sent.
     pub gave_up: bool,
     /// Whether the measured time ended early, at the limit on stored data.
@@ -114,8 +120,10 @@ fn perform(
     for (actor, hand) in cast.actors.into_iter().zip((0..hands.len()).cycle()) {
         hands[hand].push(actor);
     }
-    let (started, shifts) = work(scenario, setup, &mut hands, samples_expected)?;
-    Ok(merge(shifts, spins(scenario, setup), cast.server_version, setup_time, started + scenario.warmup.duration()))
+    let ((clock, started), shifts) = work(scenario, setup, &mut hands, samples_expected)?;
+    let began = started + scenario.warmup.duration();
+    let roster = Roster { origin_ns: monotonic_ns_at(clock.0), ..cast.roster };
+    Ok(Outcome { roster, ..merge(shifts, spins(scenario, setup), cast.server_version, setup_time, began) })
 }
 
 /// A schedule is kept only by never sleeping. Other loads spin where that costs the server nothing, to spare it the
@@ -125,13 +133,13 @@ fn spins(scenario: &Scenario, setup: &Setup) -> bool {
 }
 
 /// A little above the number of timed deliveries, since Poisson arrivals vary.
-fn samples_expected(scenario: &Scenario) -> Result<usize, BenchError> {
+pub fn samples_expected(scenario: &Scenario) -> Result<usize, BenchError> {
     let copies = scenario.literal_count() as f64 / scenario.subjects as f64 + f64::from(scenario.wildcards > 0);
     let published = scenario.rate.unwrap_or(0) as f64 * scenario.duration.duration().as_secs_f64();
     let expected = published * copies * scenario.subscribers as f64;
     if expected > SAMPLES_MAX {
         return Err(BenchError::Input(format!(
-            "--samples keeps at most {SAMPLES_MAX} messages, and this run would have {expected:.0}; shorten it"
+            "--samples and --explain keep at most {SAMPLES_MAX} messages, and this run would have {expected:.0}; shorten it"
         )));
     }
     Ok((expected * 1.05) as usize + 1000)
@@ -143,7 +151,7 @@ fn work(
     setup: &Setup,
     hands: &mut [Vec<Actor>],
     samples_expected: Option<usize>,
-) -> Result<(SystemTime, Vec<Shift>), BenchError> {
+) -> Result<((Clock, SystemTime), Vec<Shift>), BenchError> {
     let timed = scenario.rate.is_some();
     let crew = Crew {
         size: hands.len(),
@@ -181,7 +189,7 @@ fn work(
             .collect();
         workers.into_iter().map(|worker| worker.join().expect("a panic ends the process")).collect()
     });
-    Ok((start.get().expect("the workers have started").1, shifts?.into_iter().flatten().collect()))
+    Ok((*start.get().expect("the workers have started"), shifts?.into_iter().flatten().collect()))
 }
 
 fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duration, began: SystemTime) -> Outcome {
@@ -199,6 +207,8 @@ fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duratio
         intervals: vec![histogram(); first.tally.intervals.len()],
         send_lag: histogram(),
         samples: Vec::new(),
+        roster: Roster::default(),
+        caches: None,
         gave_up: false,
         was_cut_short: false,
     };

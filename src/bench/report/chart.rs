@@ -7,14 +7,15 @@ use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, ValueFormatte
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-const WIDTH: u32 = 760;
+pub const WIDTH: u32 = 760;
+pub const PLOT_HEIGHT: u32 = 330;
 const TITLE_HEIGHT: u32 = 34;
 const LEGEND_ROW_HEIGHT: i32 = 20;
 const INK: RGBColor = RGBColor(40, 44, 52);
 const GRID: RGBColor = RGBColor(226, 229, 233);
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
-type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
 
 /// An axis with labelled ticks, from the first of which to the last it runs.
 #[derive(Clone)]
@@ -103,12 +104,12 @@ pub struct BarGroup {
 }
 
 /// Plotters scales a font's size down by a fifth in SVG.
-fn font(size: u32, anchor: HPos) -> TextStyle<'static> {
+pub fn font(size: u32, anchor: HPos) -> TextStyle<'static> {
     ("sans-serif", f64::from(size) * 1.24).into_font().color(&INK).pos(Pos::new(anchor, VPos::Center))
 }
 
 /// Draws the title and the legend, and has `body` fill the `height` below them.
-fn frame(title: &str, keys: &[Key], height: u32, body: impl FnOnce(&Area) -> Drawn) -> String {
+pub fn frame(title: &str, keys: &[Key], height: u32, body: impl FnOnce(&Area) -> Drawn) -> String {
     let (mut x, mut y) = (16, TITLE_HEIGHT as i32 + 8);
     let mut places = Vec::new();
     for key in keys {
@@ -136,18 +137,28 @@ fn frame(title: &str, keys: &[Key], height: u32, body: impl FnOnce(&Area) -> Dra
     svg
 }
 
+/// Draws the axes and their grid, and returns the chart that they span.
+pub fn axes<'a, 'b>(
+    area: &'a Area<'b>,
+    x: &Axis,
+    y: &Axis,
+) -> Drawn<ChartContext<'a, SVGBackend<'b>, Cartesian2d<Axis, Axis>>> {
+    let mut builder = ChartBuilder::on(area);
+    builder.margin(12).margin_right(32).x_label_area_size(44).y_label_area_size(76);
+    let mut chart = builder.build_cartesian_2d(x.clone(), y.clone())?;
+    let mut mesh = chart.configure_mesh();
+    mesh.x_labels(x.ticks.len()).y_labels(y.ticks.len()).max_light_lines(0).bold_line_style(GRID).axis_style(GRID);
+    mesh.label_style(font(12, HPos::Left)).axis_desc_style(font(13, HPos::Left));
+    mesh.x_desc(&x.title).y_desc(&y.title).draw()?;
+    Ok(chart)
+}
+
 pub fn lines(title: &str, x: Axis, y: Axis, lines: &[Line]) -> String {
     /// A line with more points than this is a curve, and gets no dots.
     const DOTTED_POINTS_MAX: usize = 16;
     let keys: Vec<_> = lines.iter().map(|line| line.key.clone()).collect();
-    frame(title, &keys, 330, |area| {
-        let mut builder = ChartBuilder::on(area);
-        builder.margin(12).margin_right(32).x_label_area_size(44).y_label_area_size(76);
-        let mut chart = builder.build_cartesian_2d(x.clone(), y.clone())?;
-        let mut mesh = chart.configure_mesh();
-        mesh.x_labels(x.ticks.len()).y_labels(y.ticks.len()).max_light_lines(0).bold_line_style(GRID).axis_style(GRID);
-        mesh.label_style(font(12, HPos::Left)).axis_desc_style(font(13, HPos::Left));
-        mesh.x_desc(&x.title).y_desc(&y.title).draw()?;
+    frame(title, &keys, PLOT_HEIGHT, |area| {
+        let mut chart = axes(area, &x, &y)?;
         // The first line matters most, so it goes on top.
         for Line { key, points } in lines.iter().rev() {
             let dot = if points.len() <= DOTTED_POINTS_MAX { 3 } else { 0 };

@@ -2,8 +2,8 @@
 
 use super::plots::{Plot, Section};
 use super::table::{Table, escape_html};
-use super::{prose, stream_tables, tables};
-use crate::bench::results::Report;
+use super::{explanation, grid, prose, stream_tables, tables};
+use crate::bench::results::{Report, ScenarioReport};
 use crate::bench::scenario::Measure;
 
 const STYLE: &str = include_str!("style.css");
@@ -19,15 +19,30 @@ pub fn page(report: &Report, plots: &[Plot]) -> String {
         sections.extend(table.map(|table| (table.title.clone(), lead + &legend(&table) + &table.html())));
     };
     add(tables::targets(report), String::new());
-    add(tables::throughput(report), plots_of(Section::Throughput));
-    for scenario in report.measuring(Measure::Latency) {
-        let about = format!("<p>{}</p>\n", escape_html(&prose::load(&scenario.settings)));
-        add(tables::latency(report, scenario), about + &plots_of(Section::Latency(scenario.name.clone())));
-        add(tables::held_rates(scenario), String::new());
+    let about = |scenario: &ScenarioReport| format!("<p>{}</p>\n", escape_html(&prose::load(&scenario.settings)));
+    for scenario in &report.scenarios {
+        let findings = explanation::findings(scenario).into_iter().map(|it| format!("<p>{}</p>\n", escape_html(&it)));
+        let plot = plots_of(Section::Explanation(scenario.name.clone()));
+        add(explanation::table(scenario), findings.collect::<String>() + &plot);
     }
-    add(tables::footprint(report), String::new());
-    add(stream_tables::throughput(report), plots_of(Section::Stream));
-    add(stream_tables::restart(report), String::new());
+    if report.grid.is_empty() {
+        add(tables::throughput(report), plots_of(Section::Throughput));
+        for scenario in report.measuring(Measure::Latency) {
+            add(
+                tables::latency(report, scenario),
+                about(scenario) + &plots_of(Section::Latency(scenario.name.clone())),
+            );
+            add(tables::held_rates(scenario), String::new());
+        }
+        add(tables::footprint(report), String::new());
+        add(stream_tables::throughput(report), plots_of(Section::Stream));
+        add(stream_tables::restart(report), String::new());
+    } else {
+        for scenario in &report.scenarios {
+            add(grid::table(report, scenario), about(scenario) + &plots_of(Section::Grid(scenario.name.clone())));
+            add(tables::held_rates(scenario), String::new());
+        }
+    }
     add(stream_tables::disk(report), String::new());
     add(tables::jitter(report), String::new());
 

@@ -16,7 +16,8 @@ fn create(path: &Path) -> Result<BufWriter<File>, BenchError> {
     File::create(path).map(BufWriter::new).map_err(BenchError::write(path))
 }
 
-/// Values are nanoseconds. Each interval is tagged `SCENARIO/SERVER/RATE`, with `/spin0` where spinning was off.
+/// Values are nanoseconds. Each interval is tagged `SCENARIO/SERVER/RATE`, with `/spin0` where spinning was off,
+/// or with the point of the grid.
 pub struct HdrLog {
     path: PathBuf,
     file: BufWriter<File>,
@@ -30,9 +31,13 @@ impl HdrLog {
 
     pub fn append(&mut self, scenario: &str, case: &Case, outcome: &Outcome) -> Result<(), BenchError> {
         let Some(rate) = case.rate else { return Ok(()) };
-        let spin = if case.spin == Spin::Off { "/spin0" } else { "" };
+        let variant = match case.spin {
+            _ if !case.settings.is_empty() => &format!("/{}", case.settings),
+            Spin::Off => "/spin0",
+            Spin::Default => "",
+        };
         let server = case.server.trim_start_matches("nats://");
-        let tag = format!("{scenario}/{server}/{rate}{spin}").replace([',', ' '], "_");
+        let tag = format!("{scenario}/{server}/{rate}{variant}").replace([',', ' '], "_");
         self.write(&tag, outcome).map_err(BenchError::write(&self.path))
     }
 

@@ -1,6 +1,8 @@
 //! Shows a [`Report`]: as text, as Markdown, as JSON, as one self-contained HTML page, and as SVG plots.
 
 mod chart;
+mod explanation;
+mod grid;
 mod html;
 mod logs;
 mod plots;
@@ -8,6 +10,7 @@ mod prose;
 mod stream_tables;
 mod table;
 mod tables;
+mod whiskers;
 
 use std::fs;
 use std::path::Path;
@@ -21,6 +24,10 @@ use super::results::Report;
 pub fn text(report: &Report) -> String {
     let mut parts = vec![prose::setting(report).iter().map(|(name, value)| format!("{name}: {value}\n")).collect()];
     parts.extend(tables::all(report).iter().map(Table::text));
+    for scenario in &report.scenarios {
+        parts.extend(explanation::table(scenario).as_ref().map(Table::text));
+        parts.push(explanation::findings(scenario).iter().map(|finding| format!("{finding}\n")).collect());
+    }
     parts.push(prose::notes(report).iter().map(|note| format!("Note: {note}\n")).collect());
     // The verdicts come last, where a terminal leaves them in view.
     parts.extend(tables::targets(report).as_ref().map(Table::text));
@@ -37,6 +44,10 @@ fn markdown(report: &Report) -> String {
     let setting = prose::setting(report).into_iter().map(|(name, value)| bullet(format!("{name}: {value}")));
     let mut parts = vec!["# Benchmark results\n".into(), setting.collect::<String>()];
     parts.extend(tables::targets(report).into_iter().chain(tables::all(report)).map(|table| table.markdown()));
+    for scenario in &report.scenarios {
+        let findings = || explanation::findings(scenario).into_iter().map(bullet).collect::<String>();
+        parts.extend(explanation::table(scenario).map(|table| format!("{}\n{}", table.markdown(), findings())));
+    }
     let notes: String = prose::notes(report).into_iter().map(bullet).collect();
     parts.extend((!notes.is_empty()).then(|| format!("## Notes\n\n{notes}")));
     parts.join("\n")

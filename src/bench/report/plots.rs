@@ -4,6 +4,7 @@ use plotters::style::RGBColor;
 
 use super::chart::{self, Axis, Bar, BarGroup, Key, Line, TARGET_COLOR};
 use super::tables::load_name;
+use super::{explanation, grid};
 use crate::bench::results::{Case, Figure, Report, ScenarioReport, Spin, Standing};
 use crate::bench::scenario::Measure;
 use crate::bench::units::{digits, show_count, show_nanos, show_ratio};
@@ -22,8 +23,10 @@ const JITTER_SHOWN_NS_MIN: f64 = 1000.0;
 pub enum Section {
     Throughput,
     Stream,
-    /// With the scenario's name.
+    /// These have the scenario's name.
     Latency(String),
+    Grid(String),
+    Explanation(String),
 }
 
 pub struct Plot {
@@ -34,6 +37,19 @@ pub struct Plot {
 }
 
 pub fn all(report: &Report) -> Vec<Plot> {
+    let mut plots = if report.grid.is_empty() {
+        by_server(report)
+    } else {
+        report.scenarios.iter().flat_map(|scenario| grid::plots(report, scenario)).collect()
+    };
+    for scenario @ ScenarioReport { name, .. } in &report.scenarios {
+        let (name, section) = (format!("{name}-explained"), Section::Explanation(name.clone()));
+        plots.extend(explanation::plot(scenario).map(|svg| Plot { name, section, svg }));
+    }
+    plots
+}
+
+fn by_server(report: &Report) -> Vec<Plot> {
     let mut plots = Vec::new();
     let mut add = |name: String, section: Section, svg: Option<String>| {
         plots.extend(svg.map(|svg| Plot { name, section, svg }));
@@ -71,7 +87,7 @@ fn color(report: &Report, server: &str) -> RGBColor {
     }
 }
 
-fn key(report: &Report, case: &Case) -> Key {
+pub fn key(report: &Report, case: &Case) -> Key {
     let RGBColor(red, green, blue) = color(report, &case.server);
     let shade = |channel: u8| {
         if case.spin == Spin::Off { channel + ((255 - u16::from(channel)) * 11 / 20) as u8 } else { channel }

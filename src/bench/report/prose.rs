@@ -1,9 +1,9 @@
 //! What a report says in words: where and how it was measured, and what a reader should beware of.
 
-use super::tables::load_name;
+use super::tables::{case_name, load_name};
 use crate::bench::results::{Case, RUNS_TRUSTED_MIN, Report, ScenarioReport, Warning};
 use crate::bench::scenario::{Arrivals, Kind, Measure, Scenario};
-use crate::bench::units::{show_bytes, show_count, show_nanos};
+use crate::bench::units::{show_bytes, show_nanos};
 
 fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -26,6 +26,12 @@ pub fn setting(report: &Report) -> Vec<(String, String)> {
             lines.push(("Generator".into(), generator));
             lines.extend(report.scenarios.iter().map(|scenario| (scenario.name.clone(), load(&scenario.settings))));
         }
+    }
+    if !report.grid.is_empty() {
+        let axes: Vec<_> =
+            report.grid.0.iter().map(|axis| format!("{}={}", axis.setting, axis.values.join(","))).collect();
+        lines
+            .push(("Grid".into(), format!("{}, of {}", plural(report.grid.points().len(), "point"), axes.join(" × "))));
     }
     lines.extend(report.store.iter().map(|store| ("Stores".into(), format!("on {}", store.filesystem))));
     for server in &report.servers {
@@ -79,6 +85,15 @@ pub fn notes(report: &Report) -> Vec<String> {
         let runs = plural(report.runs, "run");
         notes.push(format!("only {runs} of each case; figures to be quoted need at least {RUNS_TRUSTED_MIN}"));
     }
+    let is_explained = |scenario: &ScenarioReport| scenario.cases.iter().any(|case| case.explanation.is_some());
+    if report.scenarios.iter().any(is_explained) {
+        notes.push("timing messages slows the server, so quote figures from runs without --explain".into());
+        let untimed = report.scenarios.iter().filter(|scenario| scenario.measure != Measure::Latency);
+        let untimed: Vec<_> = untimed.map(|scenario| scenario.name.as_str()).collect();
+        notes.extend(
+            (!untimed.is_empty()).then(|| format!("not explained, for lack of a rate: {}", untimed.join(", "))),
+        );
+    }
     if cfg!(debug_assertions) {
         notes.push("the rig is a debug build, which is too slow to measure anything".into());
     }
@@ -109,16 +124,10 @@ pub fn notes(report: &Report) -> Vec<String> {
 
 fn scenario_notes(report: &Report, scenario: &ScenarioReport, notes: &mut Vec<String>) {
     let name = &scenario.name;
-    let case_name = |case: &Case| match (case.rate, case.shards) {
-        (Some(rate), _) if !scenario.settings.sweep.rates.is_empty() => {
-            format!("{} at {}/s", case.label(), show_count(rate as f64))
-        }
-        (_, Some(shards)) if !scenario.settings.sweep.shards.is_empty() => {
-            format!("{} on {}", case.label(), plural(shards, "shard"))
-        }
-        _ => case.label(),
-    };
+    let case_name = |case: &Case| case_name(scenario, case);
     for case in &scenario.cases {
+        let problems = case.explanation.iter().flat_map(|explanation| &explanation.problems);
+        notes.extend(problems.map(|problem| format!("{name}: explaining {}: {problem}", case_name(case))));
         notes.extend(case.error.iter().map(|error| format!("{name}: FAILED for {}: {error}", case_name(case))));
     }
     notes.extend(scenario.skipped.iter().map(|reason| format!("{name}: skipped: {reason}")));

@@ -1,13 +1,17 @@
 //! Which figures go in which table.
 
-use super::stream_tables;
 use super::table::{MET, MISSED, Table, figures, words};
+use super::{grid, stream_tables};
 use crate::bench::results::{Case, Figure, Latency, Report, ScenarioReport, Spread, Standing, Verdict};
 use crate::bench::scenario::Measure;
 use crate::bench::units::{digits, show_bytes, show_count, show_nanos, show_percent, show_ratio};
 
-/// Every table but the targets.
+/// Every table but the targets and the explanations.
 pub fn all(report: &Report) -> Vec<Table> {
+    if !report.grid.is_empty() {
+        let grids = report.scenarios.iter().flat_map(|s| [grid::table(report, s), held_rates(s)]);
+        return grids.chain([stream_tables::disk(report), jitter(report)]).flatten().collect();
+    }
     let latencies = report.measuring(Measure::Latency).flat_map(|s| [latency(report, s), held_rates(s)]);
     let streams = [stream_tables::throughput(report), stream_tables::restart(report), stream_tables::disk(report)];
     let rest = [footprint(report)].into_iter().chain(streams).chain([jitter(report)]);
@@ -46,6 +50,27 @@ pub fn load_name(scenario: &ScenarioReport, case: &Case) -> String {
         Some(1) => format!("{}, 1 shard", scenario.name),
         Some(shards) => format!("{}, {shards} shards", scenario.name),
         None => scenario.name.clone(),
+    }
+}
+
+/// The step of the scenario's sweep; empty if it has none.
+pub fn step_name(scenario: &ScenarioReport, case: &Case) -> String {
+    let sweep = &scenario.settings.sweep;
+    match (case.rate, case.shards) {
+        (Some(rate), _) if !sweep.rates.is_empty() => format!("{}/s", show_count(rate as f64)),
+        (_, Some(1)) if !sweep.shards.is_empty() => "1 shard".into(),
+        (_, Some(shards)) if !sweep.shards.is_empty() => format!("{shards} shards"),
+        _ => String::new(),
+    }
+}
+
+/// The case's label, with that step.
+pub fn case_name(scenario: &ScenarioReport, case: &Case) -> String {
+    match step_name(scenario, case) {
+        step if step.is_empty() => case.label(),
+        step => {
+            format!("{} {} {step}", case.label(), if scenario.settings.sweep.rates.is_empty() { "on" } else { "at" })
+        }
     }
 }
 

@@ -4,8 +4,11 @@ use hdrhistogram::Histogram;
 use serde::Serialize;
 
 use super::{Latency, Spread};
+use crate::bench::explain::Explanation;
+use crate::bench::grid::Point;
 use crate::bench::host::Cpus;
 use crate::bench::load::{Outcome, histogram};
+use crate::bench::monitor::CacheCounts;
 use crate::bench::scenario::{Kind, Scenario};
 
 /// A closed-loop generator that is busier than this was rarely waiting for the server.
@@ -72,6 +75,8 @@ pub struct Run {
     pub generator_busy: f64,
     pub generator_preempted: f64,
     pub latency: Option<Latency>,
+    #[serde(flatten)]
+    pub caches: Option<CacheCounts>,
     pub gave_up: bool,
     pub cut_short: bool,
 }
@@ -101,6 +106,7 @@ pub struct Summary {
     pub latency: Option<Latency>,
     pub p99_ns_by_run: Option<Spread>,
     pub send_lag_p99_ns: Option<u64>,
+    pub l1_hit_rate: Option<Spread>,
     pub warnings: Vec<Warning>,
 }
 
@@ -108,6 +114,9 @@ pub struct Summary {
 pub struct Case {
     pub server: String,
     pub spin: Spin,
+    /// Its point in the grid.
+    #[serde(skip_serializing_if = "Point::is_empty")]
+    pub settings: Point,
     pub rate: Option<u64>,
     pub shards: Option<usize>,
     pub server_cpus: Option<Cpus>,
@@ -115,6 +124,8 @@ pub struct Case {
     pub error: Option<String>,
     #[serde(flatten)]
     pub summary: Summary,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<Explanation>,
     pub runs: Vec<Run>,
     pub timeline: Vec<Moment>,
     #[serde(skip)]
@@ -130,6 +141,8 @@ impl Case {
         Self {
             server: server.into(),
             spin,
+            settings: Point::default(),
+            explanation: None,
             rate: load.rate,
             shards: load.shards,
             server_cpus,
@@ -143,8 +156,13 @@ impl Case {
         }
     }
 
+    pub fn at(self, settings: Point) -> Self {
+        Self { settings, ..self }
+    }
+
     pub fn label(&self) -> String {
         match self.spin {
+            _ if !self.settings.is_empty() => format!("{} ({})", self.server, self.settings),
             Spin::Default => self.server.clone(),
             Spin::Off => format!("{} (spin 0)", self.server),
         }
@@ -156,7 +174,7 @@ impl Case {
 
     pub fn fail(&mut self, error: String) {
         self.error = Some(error);
-        self.summary = Summary::default();
+        (self.summary, self.explanation) = (Summary::default(), None);
     }
 
     pub fn add(&mut self, outcome: &Outcome) {
@@ -185,6 +203,7 @@ impl Case {
             generator_busy: outcome.generator_busy,
             generator_preempted: outcome.generator_preempted,
             latency: Latency::of(&latencies),
+            caches: outcome.caches,
             gave_up: outcome.gave_up,
             cut_short: outcome.was_cut_short,
         });
@@ -211,6 +230,7 @@ impl Case {
             latency: Latency::of(&self.latencies),
             p99_ns_by_run: self.spread(|run| Some(run.latency.as_ref()?.p99_ns as f64)),
             send_lag_p99_ns: (!self.send_lags.is_empty()).then(|| self.send_lags.value_at_quantile(0.99)),
+            l1_hit_rate: self.spread(|run| run.caches?.hit_rate()),
             warnings: Vec::new(),
         }
     }
@@ -246,7 +266,7 @@ pub(super) mod tests {
 
     use super::*;
     use crate::bench::host::Memory;
-    use crate::bench::load::Counts;
+    use crate::bench::load::{Counts, Roster};
 
     /// A run of one second, with latencies given as pairs of nanoseconds and how many messages took them.
     pub fn outcome(delivered: u64, cpu_ns: u64, latencies: &[(u64, u64)]) -> Outcome {
@@ -265,6 +285,8 @@ pub(super) mod tests {
             intervals: vec![interval],
             send_lag: histogram(),
             samples: Vec::new(),
+            roster: Roster::default(),
+            caches: None,
             gave_up: false,
             was_cut_short: false,
         }

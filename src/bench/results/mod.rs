@@ -9,6 +9,7 @@ use serde::Serialize;
 pub use self::case::{Case, Spin, Warning};
 pub use self::stats::{Latency, Spread};
 pub use self::verdict::{Figure, HeldRate, Verdict};
+use super::grid::Grid;
 use super::host::{Cpus, Machine};
 use super::scenario::{Measure, Scenario};
 
@@ -26,6 +27,8 @@ pub struct Report {
     pub server_cpus: Option<Cpus>,
     pub generator_cpus: Option<Cpus>,
     pub servers: Vec<ServerEntry>,
+    #[serde(skip_serializing_if = "Grid::is_empty")]
+    pub grid: Grid,
     /// How late a thread that does nothing else meets its deadlines on the server's CPU.
     pub jitter: Option<Latency>,
     /// Present when the rig gave servers a place for their streams.
@@ -72,7 +75,7 @@ pub struct ScenarioReport {
     pub name: String,
     pub measure: Measure,
     pub settings: Scenario,
-    /// One for each step of the sweep, server and spin setting.
+    /// One for each step of the sweep, server, and spin setting or point of the grid.
     pub cases: Vec<Case>,
     pub verdicts: Vec<Verdict>,
     pub held_rates: Vec<HeldRate>,
@@ -91,6 +94,7 @@ impl Report {
             server_cpus,
             generator_cpus,
             servers: Vec::new(),
+            grid: Grid::default(),
             jitter: None,
             store: None,
             scenarios: Vec::new(),
@@ -164,11 +168,11 @@ impl ScenarioReport {
         self.cases.iter().find(matches).unwrap_or(case)
     }
 
-    /// The cases of each server and spin setting, through the steps of the sweep.
+    /// The cases of each server, and spin setting or point of the grid, through the steps of the sweep.
     pub fn series(&self) -> Vec<Vec<&Case>> {
         let mut series: Vec<Vec<&Case>> = Vec::new();
         for case in self.cases.iter().filter(|case| case.error.is_none()) {
-            match series.iter_mut().find(|cases| (&cases[0].server, cases[0].spin) == (&case.server, case.spin)) {
+            match series.iter_mut().find(|cases| cases[0].label() == case.label()) {
                 Some(cases) => cases.push(case),
                 None => series.push(vec![case]),
             }

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{Case, ScenarioReport, Spin};
+use crate::bench::grid::Point;
 
 /// A figure that can have a target.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -63,6 +64,8 @@ pub struct Verdict {
 pub struct HeldRate {
     pub server: String,
     pub spin: Spin,
+    #[serde(skip_serializing_if = "Point::is_empty")]
+    pub settings: Point,
     pub rate: Option<u64>,
 }
 
@@ -113,6 +116,7 @@ pub fn held_rates(scenario: &ScenarioReport) -> Vec<HeldRate> {
     let held = |cases: Vec<&Case>| HeldRate {
         server: cases[0].server.clone(),
         spin: cases[0].spin,
+        settings: cases[0].settings.clone(),
         rate: cases.iter().filter(holds).filter_map(|case| case.rate).max(),
     };
     scenario.series().into_iter().map(held).collect()

@@ -29,6 +29,8 @@ const FILES: &[(&str, &str)] = scenarios![
     "frozen",
     "rotating",
     "million",
+    "hot",
+    "hot-paced",
     "fanout-x10",
     "subjects-x10",
     "reqrep-x10",
