@@ -140,7 +140,9 @@ fn scenario_notes(report: &Report, scenario: &ScenarioReport, notes: &mut Vec<St
     for warning in Warning::ALL {
         let cases: Vec<_> =
             scenario.cases.iter().filter(|c| c.summary.warnings.contains(&warning)).map(case_name).collect();
-        if !cases.is_empty() {
+        if cases.len() > 1 && cases.len() == scenario.cases.len() {
+            notes.push(format!("{name}: {} (in every case)", warning.text()));
+        } else if !cases.is_empty() {
             notes.push(format!("{name}: {} ({})", warning.text(), cases.join(", ")));
         }
     }
