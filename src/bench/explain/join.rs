@@ -32,8 +32,8 @@ impl<'a> Join<'a> {
         Self { roster, shares_clock: log.shares_clock, records, writes_ns }
     }
 
-    /// `None` if the server did not sample this delivery.
-    pub fn divide(&self, sample: &Sample) -> Option<Times> {
+    /// Its parts, and how many messages it stands for. `None` if the server did not sample this delivery.
+    pub fn divide(&self, sample: &Sample) -> Option<(Times, u32)> {
         let publisher = self.roster.publishers.get(&sample.publisher)?;
         let subscriber = self.roster.subscribers.get(&(sample.publisher, sample.subscriber))?;
         let record = self.records.get(&(*publisher, sample.seq + 1, *subscriber))?;
@@ -50,11 +50,12 @@ impl<'a> Join<'a> {
             walk.until(Part::Broker(stage), stage_end_ns);
         }
         walk.until(if self.shares_clock { Part::Outbound } else { Part::Transit }, u64::MAX);
-        Some(walk.times)
+        Some((walk.times, record.weight.max(1)))
     }
 
     /// The kernel stamps a read with the arrival of its newest bytes, so a broker that has not been reading takes every
-    /// message for new. But on one machine, a message is waiting for the broker by the time that its publisher writes again.
+    /// message for new. But on one machine, a message is waiting for the broker by the time that its publisher writes
+    /// again.
     fn next_write_ns(&self, sample: &Sample) -> u64 {
         let writes_ns = &self.writes_ns[&sample.publisher];
         writes_ns.get(writes_ns.partition_point(|&at_ns| at_ns <= sample.sent_ns)).copied().unwrap_or(u64::MAX)
@@ -102,7 +103,7 @@ pub(super) mod tests {
     fn divided(samples: &[Sample], messages: &[SampledMessage], shares_clock: bool) -> Value {
         let (roster, log) = (roster(), Log { shares_clock, messages: messages.into(), ..Log::default() });
         let join = Join::new(samples, &roster, &log);
-        json!(samples.iter().map(|sample| join.divide(sample)).collect::<Vec<_>>())
+        json!(samples.iter().map(|sample| Some(join.divide(sample)?.0)).collect::<Vec<_>>())
     }
 
     #[test]
@@ -148,7 +149,7 @@ pub(super) mod tests {
                 vec![SampledMessage { start_ns: ORIGIN_NS - 500 + rng.u64(..2000), ..record(0, 0, &stages) }];
             let (roster, log) = (roster(), Log { shares_clock: rng.bool(), messages, ..Log::default() });
             let samples = [sample(0, times), sample(1, [times[1] + rng.u64(..500); 3])];
-            let parts = Join::new(&samples, &roster, &log).divide(&samples[0]).unwrap();
+            let (parts, _) = Join::new(&samples, &roster, &log).divide(&samples[0]).unwrap();
             assert_eq!(Part::all().map(|part| parts.get(part)).sum::<u64>(), times[2] - times[0], "seed {seed}");
         }
     }

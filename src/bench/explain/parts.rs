@@ -79,7 +79,7 @@ impl Part {
             Self::Broker(Stage::Ring) => "on the way to another shard",
             Self::Broker(Stage::Stream) => "in a stream's inbox",
             Self::Broker(Stage::Sync) => "waiting for a stream's commit",
-            Self::Broker(Stage::Output) => "in its subscriber's output",
+            Self::Broker(Stage::Output) => "in its subscriber's output, behind the rest of the turn or a full socket",
             Self::Broker(Stage::Send) => "in the broker's send call",
             Self::Outbound => "in the kernel, or waiting for the subscriber to read it",
             Self::Transit => "on the way to the broker and back, which has another clock",

@@ -61,12 +61,16 @@ pub struct Delivery {
     pub seq: u64,
     pub latency_ns: u64,
     pub parts_ns: Times,
+    /// The messages that it stands for.
+    pub weight: u32,
 }
 
+/// Times are weighted, or the moments in which `auto` sampled densely would count for more than the others.
 #[derive(Default)]
 struct Sums {
     deliveries: u64,
     matched: u64,
+    weight: f64,
     times_ns: [f64; Part::COUNT],
     largest_in: [u64; Part::COUNT],
 }
@@ -103,7 +107,7 @@ impl Explainer {
         let log = log.unwrap_or_default();
         let join = Join::new(samples, roster, &log);
         self.runs += 1;
-        samples.iter().for_each(|sample| self.all.add(join.divide(sample).as_ref()));
+        samples.iter().for_each(|sample| self.all.add(join.divide(sample)));
 
         // The runs of a case follow one schedule, so each has as many deliveries as this one.
         let to_come = samples.len() * self.runs_planned.saturating_sub(self.runs);
@@ -117,7 +121,9 @@ impl Explainer {
         let run = self.runs;
         self.slowest.extend(slowest.into_iter().map(|sample| {
             let (Sample { publisher, subscriber, seq, .. }, latency_ns) = (*sample, latency_ns(sample));
-            let delivery = |parts_ns| Box::new(Delivery { run, publisher, subscriber, seq, latency_ns, parts_ns });
+            let delivery = |(parts_ns, weight)| {
+                Box::new(Delivery { run, publisher, subscriber, seq, latency_ns, parts_ns, weight })
+            };
             (latency_ns, join.divide(sample).map(delivery))
         }));
         self.slowest.sort_by_key(|&(latency_ns, _)| Reverse(latency_ns));
@@ -127,7 +133,7 @@ impl Explainer {
     pub fn explanation(&self) -> Explanation {
         let slowest = &self.slowest[..self.slowest.len().min(self.all.deliveries.div_ceil(100) as usize)];
         let mut sums = Sums::default();
-        slowest.iter().for_each(|(_, delivery)| sums.add(delivery.as_ref().map(|delivery| &delivery.parts_ns)));
+        slowest.iter().for_each(|(_, delivery)| sums.add(delivery.as_ref().map(|it| (it.parts_ns, it.weight))));
         Explanation {
             sampling: self.sampling.clone(),
             shares_clock: self.sampling.is_some() && self.shares_clock,
@@ -170,27 +176,28 @@ impl Explainer {
 }
 
 impl Sums {
-    fn add(&mut self, times: Option<&Times>) {
+    fn add(&mut self, matched: Option<(Times, u32)>) {
         self.deliveries += 1;
-        let Some(times) = times else { return };
+        let Some((times, weight)) = matched else { return };
         self.matched += 1;
-        Part::all().for_each(|part| self.times_ns[part.index()] += times.get(part) as f64);
+        self.weight += f64::from(weight);
+        Part::all().for_each(|part| self.times_ns[part.index()] += times.get(part) as f64 * f64::from(weight));
         self.largest_in[times.largest().index()] += 1;
     }
 
     fn breakdown(&self) -> Breakdown {
-        let Self { deliveries, matched, times_ns, largest_in } = *self;
+        let Self { deliveries, matched, weight, times_ns, largest_in } = *self;
         let total_ns: f64 = times_ns.iter().sum();
         let parts = Part::all().filter(|part| times_ns[part.index()] > 0.0).map(|part| Portion {
             part,
             side: part.side(),
-            mean_ns: times_ns[part.index()] / matched as f64,
+            mean_ns: times_ns[part.index()] / weight,
             share: times_ns[part.index()] / total_ns,
             largest_in: largest_in[part.index()],
         });
         let mut breakdown = Breakdown { deliveries, matched, parts: parts.collect(), ..Breakdown::default() };
         if total_ns > 0.0 {
-            breakdown.mean_ns = Some(total_ns / matched as f64);
+            breakdown.mean_ns = Some(total_ns / weight);
             breakdown.outside_share = Some(breakdown.share(|side| side != Side::Inside));
         }
         breakdown
@@ -211,7 +218,7 @@ impl Breakdown {
 mod tests {
     use super::super::join::tests::{record, roster, sample};
     use super::*;
-    use crate::metrics::Stage;
+    use crate::metrics::{SampledMessage, Stage};
 
     /// 5,000 deliveries that take 10 ns in `route`, of which the first `slow` also wait `slow_ns` for their subscriber.
     fn add_run(explainer: &mut Explainer, (slow, slow_ns): (u64, u64), one_in: u64, missed: u64) {
@@ -237,6 +244,14 @@ mod tests {
         assert_eq!((slowest.outside_share, slowest.portion(Part::Outbound).unwrap().largest_in), (Some(0.9), 100));
         assert_eq!((all.matched, all.portion(Part::Broker(Stage::Route)).unwrap().largest_in), (10_000, 9800));
         assert_eq!((worst.len(), worst[0].run, problems.len()), (10, 1, 0));
+    }
+
+    #[test]
+    fn a_sample_counts_for_the_messages_that_it_stands_for() {
+        let (mut explainer, samples) = (Explainer::new(1, 1), [sample(0, [0, 0, 100]), sample(1, [0, 0, 200])]);
+        let messages = vec![record(0, 0, &[]), SampledMessage { weight: 9, ..record(1, 0, &[]) }];
+        explainer.add(&samples, &roster(), Ok(Log { messages, ..Log::default() }));
+        assert_eq!(explainer.explanation().all.mean_ns, Some(190.0));
     }
 
     #[test]
