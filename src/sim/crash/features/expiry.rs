@@ -44,6 +44,14 @@ pub(super) fn time_of(info: &Value) -> Nanos {
     nanos(info["ts"].as_str().unwrap())
 }
 
+/// Meanwhile a crash strikes most writes, unless this is the last life.
+pub(super) fn pass_in_peril(broker: &mut Broker, time: Duration) -> Result<(), Crashed> {
+    let usual = std::mem::replace(&mut broker.machine.crash_chances.0, if broker.is_last { 0.0 } else { 0.7 });
+    broker.pass(time)?;
+    broker.machine.crash_chances.0 = usual;
+    Ok(())
+}
+
 fn is_marker(stored: &Stored) -> bool {
     stored.header("Nats-Marker-Reason") == Some("MaxAge")
 }
@@ -89,6 +97,16 @@ impl Model {
     }
 
     fn work(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
+        // Markers that come together make a write of many sectors, which a power cut can tear between any two records.
+        if broker.rng.bool() {
+            for _ in 0..8 {
+                self.published += 1;
+                let subject = format!("marked.{:0>200}.1", self.published);
+                broker.publish(&subject, "", &[("Nats-TTL", "1")], b"x");
+            }
+            broker.pass(Duration::from_millis(900))?;
+            pass_in_peril(broker, Duration::from_millis(200))?;
+        }
         for _ in 0..broker.rng.u8(..8) {
             self.published += 1;
             let stream = broker.rng.choice(["aged", "marked", "marked"]).unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::expiry::{nanos, time_of};
+use super::expiry::{nanos, pass_in_peril, time_of};
 use super::{Broker, Crashed, Lives, Stored};
 use crate::store::{MILLISECOND, Nanos, SECOND};
 
@@ -38,7 +38,22 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     Ok(())
 }
 
+fn once_at(time: Nanos) -> String {
+    format!("@at {}", jiff::Timestamp::from_nanosecond(time.into()).unwrap())
+}
+
 fn work(plans: &mut Vec<Plan>, broker: &mut Broker) -> Result<(), Crashed> {
+    // Firings that come together make a write of many sectors, which a power cut can tear between any two records.
+    if broker.rng.bool() {
+        let at = time_of(&broker.ok("STREAM.INFO.S", Value::Null)?) + 400 * MILLISECOND;
+        for _ in 0..8 {
+            let (subject, target) = (format!("s.plan.{}", plans.len()), format!("s.due.{}", plans.len()));
+            broker.publish(&subject, "", &[("Nats-Schedule", &once_at(at)), ("Nats-Schedule-Target", &target)], b"");
+            plans.push(Plan { at: Some(at), ..Plan::default() });
+        }
+        broker.pass(Duration::from_millis(350))?;
+        pass_in_peril(broker, Duration::from_millis(100))?;
+    }
     for _ in 0..broker.rng.u8(..6) {
         let is_running = |plan: &Plan| plan.at.is_none() && plan.is_confirmed && !plan.may_be_stopped;
         match plans.iter().position(is_running).filter(|_| broker.rng.u8(..5) == 0) {
@@ -59,9 +74,7 @@ fn work(plans: &mut Vec<Plan>, broker: &mut Broker) -> Result<(), Crashed> {
                 let (index, now) = (plans.len(), time_of(&broker.ok("STREAM.INFO.S", Value::Null)?));
                 let at = (broker.rng.u8(..4) > 0).then(|| now + broker.rng.i64(0..3000) * MILLISECOND);
                 let repeating = broker.rng.choice(["@every 2s", "*/2 * * * * *"]).unwrap();
-                let pattern = at.map_or(repeating.into(), |at| {
-                    format!("@at {}", jiff::Timestamp::from_nanosecond(at.into()).unwrap())
-                });
+                let pattern = at.map_or(repeating.into(), once_at);
                 plans.push(Plan { at, ..Plan::default() });
                 let headers = [("Nats-Schedule", &*pattern), ("Nats-Schedule-Target", &*format!("s.due.{index}"))];
                 assert!(broker.request(&format!("s.plan.{index}"), &headers, b"x")?.json()["error"].is_null());
