@@ -10,7 +10,7 @@ use crate::ids::ClientId;
 /// The nats-server release whose client protocol corelay speaks. Clients read it to decide which features to use.
 pub const NATS_VERSION: &str = "2.15.1";
 /// The highest of nats-server's JetStream API levels whose features all work.
-pub const API_LEVEL: u32 = 2;
+pub const API_LEVEL: u32 = 4;
 
 /// What every client is told about this broker.
 #[derive(Debug, Clone, Default, Serialize)]

@@ -86,7 +86,9 @@ def test_a_letter_follows_an_import_to_a_stream_and_never_to_the_api(start):
     purge = "$JS.API.STREAM.PURGE.DEAD"
     wanted = imports(imported("service", "B", "dead"), imported("service", "B", purge, "to: purge"))
     exports = f'exports: [{{service: dead}}, {{service: "{purge}"}}]'
-    server = start(config=accounts(A="jetstream: enabled\n" + wanted, B="jetstream: enabled\n" + exports), jetstream=True)
+    server = start(
+        config=accounts(A="jetstream: enabled\n" + wanted, B="jetstream: enabled\n" + exports), jetstream=True
+    )
     s, dead = (Stream(server.client(user=user, **{"pass": "pw"}), name) for user, name in [("a", "S"), ("b", "DEAD")])
     ok(s.create(subjects=["s"], retention="workqueue"))
     ok(dead.create(subjects=["dead"]))

@@ -7,17 +7,7 @@ import pytest
 
 from jetstream_helpers import SECOND, Stream, both_storages, error, ok, restart, seqs, stream
 
-UNBUILT_IN_STREAMS = {
-    "subject_transform": {"src": "s.>", "dest": "t.>"},
-    "republish": {"src": "s.>", "dest": "out.>"},
-    "sealed": True,
-    "allow_rollup_hdrs": True,
-    "allow_msg_ttl": True,
-    "subject_delete_marker_ttl": 60 * SECOND,
-    "allow_msg_counter": True,
-    "allow_msg_schedules": True,
-    "placement": {"cluster": "east"},
-}
+SWITCHES = ["sealed", "mirror_direct", "allow_rollup_hdrs", "allow_msg_ttl", "allow_msg_counter", "allow_msg_schedules"]
 CAPS = {"memory": 50_000, "file": 80_000}
 
 
@@ -29,18 +19,18 @@ def extended(start, tmp_path, monkeypatch):
     return start(config=f"jetstream {{\n{caps}\nmax_dedup_pending: 300\n}}")
 
 
-def test_an_unbuilt_stream_setting_is_refused_by_name_and_changes_nothing(js):
+def test_a_setting_that_needs_a_cluster_is_refused_and_changes_nothing(js):
     existing = stream(js, "EXISTING")
     config = existing.info()["config"]
-    for name, value in UNBUILT_IN_STREAMS.items():
-        for refusal in [Stream(existing.client).create(**{name: value}), existing.update(**{name: value})]:
-            assert error(refusal) and name in refusal["error"]["description"], refusal
+    placement = {"cluster": "east"}
+    for refusal in [Stream(existing.client).create(placement=placement), existing.update(placement=placement)]:
+        assert error(refusal) and "placement" in refusal["error"]["description"], refusal
     assert error(existing.update(num_replicas=2)) == (500, 10074)
     assert (existing.client.api("STREAM.NAMES")["streams"], existing.info()["config"]) == (["EXISTING"], config)
 
 
-def test_the_defaults_of_unbuilt_settings_are_accepted(js):
-    switches = {name: False for name, value in UNBUILT_IN_STREAMS.items() if value is True}
+def test_the_defaults_that_clients_spell_out_are_accepted(js):
+    switches = dict.fromkeys(SWITCHES, False)
     empty = {"mirror": None, "sources": [], "placement": {"cluster": "", "tags": []}, "consumer_limits": {}}
     s = stream(js, compression="none", first_seq=0, subject_delete_marker_ttl=0, persist_mode="default", **switches)
     ok(s.update(**empty))
