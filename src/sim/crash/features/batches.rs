@@ -28,7 +28,8 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let mut model = Model::default();
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
-        broker.endanger();
+        // Only a crash within an append can tear a batch.
+        broker.machine.crash_chances = if broker.is_last { (0.0, 0.0) } else { (0.4, 0.02) };
         _ = model.work(&mut broker);
         lives.end(broker);
     }
@@ -57,7 +58,7 @@ impl Model {
 
     fn work(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
         let (publisher, reader) = (broker.client.unwrap(), broker.connect(""));
-        for _ in 0..broker.rng.u8(..5) {
+        for _ in 0..broker.rng.u8(1..6) {
             broker.client = Some(publisher);
             self.begun += 1;
             let is_atomic = broker.rng.u8(..4) > 0;

@@ -41,7 +41,7 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("expiry", expiry::run, 6),
     ("counters", counters::run, 2),
     ("schedules", schedules::run, 6),
-    ("batches", batches::run, 6),
+    ("batches", batches::run, 8),
     ("copying", copying::run, 3),
     ("restoring", restoring::run, 3),
     ("sealing", sealing::run, 3),
