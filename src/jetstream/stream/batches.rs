@@ -161,7 +161,9 @@ impl Stream {
     #[cold]
     fn drop_silent_batches(&mut self, cx: &mut Context) {
         let Batches { atomic, fast, expire_at } = &mut self.batches;
-        let silent: Vec<_> = atomic.extract_if(.., |_, batch| batch.expires_at <= cx.now).map(|(id, _)| id).collect();
+        let silent: Vec<_> =
+            atomic.iter().filter(|(_, batch)| batch.expires_at <= cx.now).map(|(id, _)| id.clone()).collect();
+        atomic.retain(|_, batch| batch.expires_at > cx.now);
         fast.retain(|_, batch| batch.expires_at > cx.now);
         let times = atomic.values().map(|batch| batch.expires_at).chain(fast.values().map(|batch| batch.expires_at));
         *expire_at = times.min().map(|at| at.max(cx.now + PASS_GAP));
