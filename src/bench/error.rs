@@ -17,7 +17,7 @@ pub enum BenchError {
     #[error("{0}")]
     TooLarge(String),
     #[error("{url}: {source}")]
-    Server { url: ServerUrl, source: ClientError },
+    Server { url: Box<ServerUrl>, source: ClientError },
     #[error("the run failed: {0}")]
     Run(#[from] Fault),
     #[error("cannot start {command}: {reason}")]

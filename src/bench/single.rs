@@ -101,7 +101,7 @@ fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
 /// Client ids repeat from server to server, so another server's samples would match, and mean nothing.
 fn check_monitor(monitor: &Monitor, setup: &Setup) -> Result<(), BenchError> {
     let connection = Connection::open(setup.url, setup.tls, "corelay bench", setup.timeout);
-    let connection = connection.map_err(|source| BenchError::Server { url: setup.url.clone(), source })?;
+    let connection = connection.map_err(|source| BenchError::Server { url: Box::new(setup.url.clone()), source })?;
     let problem = match monitor.server_id() {
         Ok(id) if id == connection.info().server_id => return Ok(()),
         Ok(_) => format!("it belongs to another server than {}", setup.url),

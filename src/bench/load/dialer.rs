@@ -26,7 +26,7 @@ impl<'a> Dialer<'a> {
 
     pub fn open(&self, subscribe: &[u8]) -> Result<Connection, BenchError> {
         let Setup { url, tls, timeout, speaks_nats, .. } = *self.setup;
-        let failed = |source| BenchError::Server { url: url.clone(), source };
+        let failed = |source| BenchError::Server { url: Box::new(url.clone()), source };
         let opened = if speaks_nats {
             Connection::open(url, tls, "corelay bench", timeout)
         } else {
