@@ -1,11 +1,15 @@
 """`corelay store import`, from a real nats-server."""
 
+import json
 import os
 import random
 import signal
+import struct
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
-from jetstream_helpers import SECOND, Consumer, Stream, bucket, error, from_now, ok, pick, seqs, stream
+from jetstream_helpers import SECOND, Consumer, Stream, bucket, error, from_now, ok, pick, restore, seqs, stream
 from wire import eventually
 
 HOUR = 3600 * SECOND
@@ -155,13 +159,66 @@ def test_it_destroys_nothing_that_it_did_not_import(peer, run_import, serve, sto
     assert "corelay store import --from" in failed_start(source.folder / "store")
 
 
-def test_a_killed_import_resumes_with_large_and_far_flung_messages(peer, import_command, run_import, serve, store):
+def archive(seqs):
+    """A backup with a message at each of these sequences, in one uncompressed frame."""
+
+    def number(value):
+        return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + number(value >> 7)
+
+    def entry(name, time, seq, body):
+        return b"".join(map(number, (len(name), 2 * time, seq, 0, len(body)))) + name + body
+
+    state = json.dumps({"first_seq": seqs[0], "last_seq": seqs[-1]}).encode()
+    messages = b"".join(entry(b"SPARSE", 1_700_000_000 * SECOND + seq, seq, b"x") for seq in seqs)
+    data, crc = b"NATSARC1" + entry(b"state.json", 0, 0, state) + messages + bytes(5), 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return b"\xff\x06\x00\x00S2sTwO" + struct.pack("<II", 1 | (len(data) + 4) << 8, masked) + data
+
+
+def test_removals_are_found_among_more_gaps_than_the_source_could_list(peer, run_import, serve):
+    source, kept = peer(), sorted(random.Random(1).sample(range(1, 700_000), 200))
+    sparse = Stream(source.client(), "SPARSE")
+    ok(restore(sparse, {"config": {"name": "SPARSE", "storage": "file"}, "state": {}}, [archive(kept)]))
+    assert "200 messages (200 added, 0 removed)" in run_import(source)
+    for index in (199, 120, 119, 3):
+        ok(sparse.remove(kept.pop(index)))
+    assert "196 messages (0 added, 4 removed)" in run_import(source)
+    assert Stream(serve().client(), "SPARSE").stored() == kept
+
+
+def test_a_source_that_keeps_changing_is_caught_up_with_once_it_stops(peer, run_import, serve):
+    source, is_over = peer(), threading.Event()
+    s = stream(source, max_msgs_per_subject=2)
+
+    def publish():
+        rng = random.Random(1)
+        while not is_over.is_set():
+            ok(s.publish(f"s.{rng.randrange(150)}"))
+
+    s.fill(*[f"s.{number}" for number in range(300)])
+    with ThreadPoolExecutor() as pool:
+        publishing = pool.submit(publish)
+        try:
+            run_import(source)
+        finally:
+            is_over.set()
+        publishing.result()
+    said = run_import(source)
+    assert "1 stream imported and verified" in said and "afresh" not in said
+    assert everything(serve().client()) == everything(s.client)
+
+
+def test_a_killed_import_resumes_with_large_messages(peer, import_command, run_import, serve, store):
     source = peer()
     s = stream(source)
     for number in range(14):
         ok(s.publish("s.large", random.Random(number).randbytes(900_000)))
-    sparse = s.sibling("SPARSE", first_seq=1 << 40)
-    sparse.fill(*["SPARSE"] * 3)
+    s.sibling("T", first_seq=1 << 40).fill("T", "T")
     importing = subprocess.Popen(import_command(source), stdout=subprocess.DEVNULL)
     eventually(lambda: any(b"s.large" in path.read_bytes() for path in store.glob("*/streams/*1/*3.log")), 30)
     importing.send_signal(signal.SIGKILL)
