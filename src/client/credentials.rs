@@ -26,7 +26,7 @@ pub enum Credentials {
     Nkey(String),
     /// The same, with the JWT that a server in operator mode asks for.
     Jwt {
-        jwt: String,
+        jwt: Box<str>,
         seed: String,
     },
 }

@@ -40,10 +40,8 @@ pub fn copy(stream: &mut Offline<'_>, there: &[ConsumerInfo]) -> Outcome {
     }
     for info in &durable {
         let is_taken = own.contains(&info.name);
-        let notes = match is_taken
-            .then(|| Err("one of this name was made on corelay".into()))
-            .unwrap_or_else(|| put(stream, info))
-        {
+        let made = if is_taken { Err("one of this name was made on corelay".into()) } else { put(stream, info) };
+        let notes = match made {
             Ok(notes) => notes,
             Err(cause) => {
                 outcome.failed += 1;
