@@ -231,6 +231,10 @@ impl Store {
                     files.cache.keep_written(segment, offset, Arc::make_mut(&mut bytes));
                 }
                 files.log.recycle(bytes);
+                // A sealed segment cannot be copied until now, and an idle stream has no other review coming.
+                if segment != self.catalog.active().id {
+                    files.upkeep.review_soon();
+                }
             }
             Written::Stuck(error) => {
                 if !was_stuck {

@@ -213,3 +213,20 @@ fn compaction_writes_plain_packs_once_compression_is_off() {
     let image = writer.disk.image().clone();
     assert_eq!((files_ending(&image, "zpack").count(), served(&image)), (0, writer.sample.held));
 }
+
+#[test]
+fn an_idle_stream_compresses_a_segment_whose_sealing_was_slow() {
+    let mut writer = Writer::new(Vec::new());
+    writer.store_message(text(&vec![b'-'; 100_000]));
+    writer.store.checkpoint(writer.now, Vec::new());
+    writer.rest();
+    writer.store.set_compression(true);
+    for _ in 0..3 {
+        (0..2).for_each(|_| writer.store.advance(writer.now));
+        while let Some(request) = writer.store.poll_request() {
+            request.run(&writer.disk).into_iter().for_each(|done| writer.store.handle_completion(writer.now, done));
+        }
+    }
+    writer.rest();
+    assert_eq!(files_ending(&writer.disk.image(), "zpack").count(), 1);
+}
