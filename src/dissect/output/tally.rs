@@ -49,6 +49,9 @@ impl<T> Row<T> {
     }
 }
 
+/// A key, its label and its counts.
+pub type Ranked<'a, T> = (&'a [u8], T, Counts);
+
 pub struct Tally<T> {
     rows: Vec<Row<T>>,
     keys: Vec<u8>,
@@ -112,7 +115,7 @@ impl<T: Copy> Tally<T> {
     }
 
     /// The `top` busiest rows, or all for 0, and the sum of the rest.
-    pub fn ranking(&self, top: usize) -> (Vec<(&[u8], T, Counts)>, Counts) {
+    pub fn ranking(&self, top: usize) -> (Vec<Ranked<'_, T>>, Counts) {
         let mut rows: Vec<_> = self.rows.iter().map(|row| (row.key(&self.keys), row.label, row.counts)).collect();
         rows.sort_unstable_by_key(|&(key, _, counts)| (Reverse(counts.operations()), key));
         let mut rest = self.folded;
