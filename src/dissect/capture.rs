@@ -126,6 +126,11 @@ impl<'a> Capture<'a> {
         }
     }
 
+    /// Whether the last read took all that had come, so that the next may block.
+    pub fn has_caught_up(&self) -> bool {
+        self.end < self.buffer.len()
+    }
+
     /// Hands over every whole frame that has been read.
     pub fn drain(&mut self, mut handle: impl FnMut(&Frame<'_>)) -> Result<(), CaptureError> {
         loop {

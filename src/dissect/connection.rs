@@ -92,6 +92,10 @@ impl Connection {
         self.reassemblies.iter().any(Reassembly::is_waiting)
     }
 
+    pub fn is_unsettled(&self, segment: &Segment<'_>) -> bool {
+        self.reassemblies[self.end_of(segment)].is_unsettled()
+    }
+
     fn end_of(&self, segment: &Segment<'_>) -> usize {
         usize::from(segment.source != self.talk.facts.ends[0])
     }
@@ -135,6 +139,17 @@ impl Connection {
         }
     }
 
+    pub fn settle(&mut self, commons: &mut Commons<impl Observer>) {
+        let Commons { early, unfinished, observer } = commons;
+        for (end, reassembly) in self.reassemblies.iter_mut().enumerate() {
+            reassembly
+                .settle(early, &mut |stamp, piece| self.talk.handle_piece(end, stamp, piece, unfinished, observer));
+        }
+        if self.talk.facts.kind == Kind::Ignored {
+            self.finish(commons);
+        }
+    }
+
     pub fn handle_time(&mut self, now_ns: i64, packets: u8, commons: &mut Commons<impl Observer>) {
         let Commons { early, unfinished, observer } = commons;
         for (end, reassembly) in self.reassemblies.iter_mut().enumerate() {
@@ -159,9 +174,8 @@ impl Connection {
 
 impl Talk {
     fn handle_piece(&mut self, end: usize, stamp: Stamp, piece: Piece<'_>, pool: &mut Pool, out: &mut impl Observer) {
-        let mut opening = Opening::default();
+        let opening = self.openings[end];
         if self.facts.kind == Kind::Undecided {
-            opening = self.openings[end];
             self.decide(end, &piece, pool);
         }
         if self.facts.kind != Kind::Nats {
@@ -169,14 +183,15 @@ impl Talk {
         }
         let reader = &mut self.readers[end];
         let mut out = Reporter { place: self.facts.place(end, stamp), facts: &mut self.facts, end, observer: out };
+        self.openings[end] = Opening::default();
+        if !opening.is_refuted {
+            reader.handle_bytes(&opening.bytes[..opening.len.into()], pool, &mut out);
+        }
         match piece {
             Piece::Bytes(bytes) if !out.facts.is_plain && reader.is_idle() && is_tls(bytes, reader.is_sure()) => {
                 out.notice(Notice::Encrypted);
             }
-            Piece::Bytes(bytes) => {
-                reader.handle_bytes(&opening.bytes[..opening.len.into()], pool, &mut out);
-                reader.handle_bytes(bytes, pool, &mut out);
-            }
+            Piece::Bytes(bytes) => reader.handle_bytes(bytes, pool, &mut out),
             Piece::Gap(len, cause) => {
                 out.notice(Notice::Gap(len, cause));
                 reader.handle_gap(len, pool, &mut out);
@@ -186,6 +201,7 @@ impl Talk {
                 reader.handle_bytes(bytes, pool, &mut out);
                 reader.finish(pool, &mut out);
             }
+            Piece::Stray(len) => out.notice(Notice::Skipped(len)),
             Piece::End => reader.finish(pool, &mut out),
         }
     }
@@ -199,17 +215,13 @@ impl Talk {
                 opening.is_refuted = true;
                 b""
             }
-            Piece::Earlier(_) | Piece::End => return,
+            Piece::Earlier(_) | Piece::Stray(_) | Piece::End => return,
         };
         match opening.extend(bytes) {
             Some(sender) => {
                 facts.kind = Kind::Nats;
                 facts.learn_role(end, sender);
                 self.readers[end] = Reader::at_start();
-                let other = std::mem::take(&mut self.openings[1 - end]);
-                if other.len > 0 && !other.is_refuted {
-                    self.readers[1 - end].lose_place(other.len.into(), pool);
-                }
             }
             None if opening.is_refuted => {
                 self.readers[end].lose_place(bytes.len(), pool);

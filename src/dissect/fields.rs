@@ -143,7 +143,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 pub fn nearest(unknown: &str) -> String {
     let unknown = unknown.to_lowercase();
     // An option keeps its key, and a name may have been typed without its protocol.
-    let key = unknown.splitn(3, '.').nth(2);
+    let key = unknown.splitn(3, '.').nth(2).filter(|key| !key.is_empty());
     let options =
         key.into_iter().flat_map(|key| [Verb::Info, Verb::Connect].map(|it| format!("{}.{key}", name_of(it))));
     let distance = |name: &String| {

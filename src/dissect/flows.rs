@@ -25,6 +25,9 @@ pub struct Flows<O> {
     hasher: RandomState,
     /// The slots of connections that have, or lately had, a hole.
     waiting: HashSet<u32>,
+    /// The slot and sender of the one direction that may be unsettled. It is settled before any other is read, so its
+    /// wait changes no order.
+    unsettled: Option<(u32, Endpoint)>,
     swept: Stamp,
     next_id: u64,
     /// Open NATS connections that were forgotten for lack of room.
@@ -40,6 +43,7 @@ impl<O: Observer> Flows<O> {
             slots: HashTable::new(),
             hasher: RandomState::default(),
             waiting: HashSet::new(),
+            unsettled: None,
             swept: Stamp::default(),
             next_id: 0,
             forgotten_count: 0,
@@ -49,8 +53,14 @@ impl<O: Observer> Flows<O> {
 
     pub fn handle_segment(&mut self, segment: &Segment<'_>, stamp: Stamp) {
         let slot = self.slot_of(segment);
+        if self.unsettled.is_some_and(|direction| direction != (slot, segment.source)) && !segment.is_empty() {
+            self.settle();
+        }
         let connection = &mut self.connections[slot as usize];
         connection.handle_segment(segment, stamp, &mut self.commons);
+        if connection.is_unsettled(segment) {
+            self.unsettled = Some((slot, segment.source));
+        }
         if connection.is_waiting() {
             self.waiting.insert(slot);
         }
@@ -62,8 +72,19 @@ impl<O: Observer> Flows<O> {
         }
     }
 
+    /// Stops waiting for segments from before the first that a direction showed.
+    pub fn settle(&mut self) {
+        if let Some((slot, _)) = self.unsettled.take()
+            && let Some(connection) = self.connections.get_mut(slot as usize)
+        {
+            connection.settle(&mut self.commons);
+            self.waiting.extend(connection.is_waiting().then_some(slot));
+        }
+    }
+
     /// Ends every connection, in the order of their last frames.
     pub fn finish(&mut self) {
+        self.settle();
         let mut order: Vec<_> = self.connections.iter().map(|(slot, it)| (it.last_frame, slot)).collect();
         order.sort_unstable();
         for (_, slot) in order {
@@ -115,6 +136,7 @@ impl<O: Observer> Flows<O> {
     #[cold]
     fn sweep(&mut self, now: Stamp) {
         self.swept = now;
+        self.settle();
         let mut slots: Vec<_> = std::mem::take(&mut self.waiting).into_iter().collect();
         slots.sort_unstable();
         for slot in slots {

@@ -113,6 +113,9 @@ impl<'a> Dissector<'a> {
     fn read(&mut self, capture: &mut Capture<'_>) -> Result<(), CaptureError> {
         loop {
             capture.drain(|frame| self.handle_frame(frame))?;
+            if capture.has_caught_up() {
+                self.flows.settle();
+            }
             let out = &mut self.flows.commons.observer.printer.out;
             out.flush();
             if out.has_failed() || !capture.fill()? {

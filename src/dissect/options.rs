@@ -7,10 +7,16 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
+/// Parsed, an object takes over a hundred times its shortest spelling. Real options have a handful.
+const BRACKETS_MAX: usize = 10_000;
+
 pub type Options<'a> = Vec<(Cow<'a, str>, Value)>;
 
 /// `None` unless it is a JSON object. As for a server, bytes that are not UTF-8 are no reason to refuse it.
 pub fn parse(json: &[u8]) -> Option<Options<'_>> {
+    if json.len() > BRACKETS_MAX && memchr::memchr2_iter(b'{', b'[', json).count() > BRACKETS_MAX {
+        return None;
+    }
     match str::from_utf8(json) {
         Ok(text) => parse_text(text),
         Err(_) => {

@@ -29,6 +29,13 @@ pub struct Segment<'a> {
     pub cut_len: usize,
 }
 
+impl Segment<'_> {
+    /// Whether it adds nothing to its direction's stream.
+    pub fn is_empty(&self) -> bool {
+        self.data.is_empty() && self.cut_len == 0 && !self.is_fin
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unread {
     /// Another protocol, or a fragment that completes nothing.

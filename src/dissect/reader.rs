@@ -37,6 +37,8 @@ pub struct Reader {
     state: State,
     /// Every byte since the connection's start has been seen.
     is_sure: bool,
+    /// The message being read was found amid other bytes, and nothing but its own line speaks for it.
+    is_guessing: bool,
     /// Since the last operation.
     skipped_len: u64,
 }
@@ -146,11 +148,16 @@ impl Reader {
     pub fn lose_place(&mut self, skipped_len: usize, pool: &mut Pool) {
         self.skipped_len += (self.held.len() + skipped_len) as u64;
         pool.give_back(take(&mut self.held));
-        (self.state, self.is_sure) = (State::Seeking, false);
+        (self.state, self.is_sure, self.is_guessing) = (State::Seeking, false, false);
     }
 
     /// Reports what is left over. Anything that still comes is read as after a gap.
     pub fn finish(&mut self, pool: &mut Pool, out: &mut impl Listener) {
+        if let State::Body(body) = self.state
+            && self.is_guessing
+        {
+            self.reject_body(body, pool, out);
+        }
         if !matches!(self.state, State::Seeking) && !self.held.is_empty() {
             self.held.clear();
             out.notice(Notice::Unfinished);
@@ -257,6 +264,9 @@ impl Reader {
         body.left_len -= content.len() as u32;
         while let Some((&byte, after)) = rest.split_first().filter(|_| body.left_len > 0) {
             if byte != if body.left_len == 2 { b'\r' } else { b'\n' } {
+                if !self.is_guessing {
+                    out.notice(Notice::Malformed(ProtocolError::UnterminatedPayload));
+                }
                 self.reject_body(body, pool, out);
                 return rest;
             }
@@ -275,27 +285,27 @@ impl Reader {
         let wire_len = text.len() + line.total_len as usize + 2;
         out.operation(&Operation { line, body: kept, wire_len, has_gap: body.has_gap });
         pool.give_back(take(&mut self.held));
-        self.state = State::Line;
+        (self.state, self.is_guessing) = (State::Line, false);
     }
 
     /// The size was wrong, so what was taken for the body may hold operations.
     #[cold]
     fn reject_body(&mut self, body: Body, pool: &mut Pool, out: &mut impl Listener) {
-        out.notice(Notice::Malformed(ProtocolError::UnterminatedPayload));
         let held = take(&mut self.held);
         let (text, kept) = held.split_at(body.line_len as usize);
         let total_len = ControlLine::parse(text).expect("it was read before").total_len as usize;
-        self.state = State::Seeking;
+        let passed_len = total_len - body.left_len.saturating_sub(2) as usize;
+        (self.state, self.is_guessing) = (State::Seeking, false);
         self.skipped_len += text.len() as u64;
-        if body.may_look_again && kept.len() == total_len {
-            for bytes in [kept, &b"\r"[..2 - body.left_len as usize]] {
+        if body.may_look_again && kept.len() == passed_len {
+            for bytes in [kept, &b"\r"[..usize::from(body.left_len == 1)]] {
                 self.handle_bytes(bytes, pool, out);
                 if let State::Body(found) = &mut self.state {
                     found.may_look_again = false;
                 }
             }
         } else {
-            self.lose_place(total_len, pool);
+            self.lose_place(passed_len, pool);
         }
         pool.give_back(held);
     }
@@ -314,7 +324,10 @@ impl Reader {
                     at += it.wire_len;
                     continue;
                 }
-                Scan::NeedsBody(line, line_len) if is_likely(&line, &rest[..line_len]) => break,
+                Scan::NeedsBody(line, line_len) if is_likely(&line, &rest[..line_len]) => {
+                    self.is_guessing = at == start && (start > 0 || self.skipped_len > 0);
+                    break;
+                }
                 Scan::NeedsLine if at > start => break,
                 Scan::NeedsLine => {
                     self.skipped_len += start as u64;

@@ -1,7 +1,8 @@
 //! Puts one direction of a TCP connection in order: each byte comes out once, or is counted in a gap.
 //!
 //! Where retransmissions disagree, bytes already handed over stand. Segments beyond a hole wait for it to be filled,
-//! until the hole is clearly lost or memory runs short.
+//! until the hole is clearly lost or memory runs short. Where the start was not captured, the first segment seen need not
+//! be the earliest, so the direction is unsettled at first: all its segments wait, until `settle` is called.
 
 use std::collections::VecDeque;
 
@@ -16,8 +17,12 @@ const EARLY_SEGMENTS_MAX: usize = 8192;
 /// What the receiver has acknowledged will not be sent again, but a capture from several queues may show it late.
 const ACKED_PATIENCE_NS: i64 = 1_000_000_000;
 const ACKED_PATIENCE_PACKETS: u8 = 32;
-/// For a hole that nobody acknowledges, as when only one direction was captured.
-const PATIENCE_NS: i64 = 30_000_000_000;
+/// For a hole that the receiver lacks too. Linux retransmits for about this long.
+const UNACKED_PATIENCE_NS: i64 = 900_000_000_000;
+/// For a hole in a direction whose receiver is not in the capture.
+const ONE_WAY_PATIENCE_NS: i64 = 30_000_000_000;
+/// How much data may be captured ahead of its own SYN.
+const BEFORE_SYN_BYTES_MAX: i64 = 1 << 20;
 /// A sequence number further than this from what has been seen does not belong to the same connection.
 const NEAR_BYTES_MAX: i64 = 1 << 26;
 /// TCP's largest window.
@@ -28,6 +33,8 @@ pub enum Piece<'a> {
     Gap(u64, GapCause),
     /// Bytes from just before the first that were seen, in a direction whose start was not captured.
     Earlier(&'a [u8]),
+    /// So many bytes from further back, which join nothing that was seen.
+    Stray(u64),
     End,
 }
 
@@ -44,13 +51,14 @@ pub struct Reassembly {
     /// The sequence number of offset 0.
     base: Option<u32>,
     saw_start: bool,
+    is_unsettled: bool,
     has_ended: bool,
     /// Packets seen since the first hole was acknowledged.
     waited_packets: u8,
     /// The lowest offset seen, the next to hand over, and the highest that the receiver acknowledged.
     first: i64,
     next: i64,
-    acked: i64,
+    acked: Option<i64>,
     /// By offset.
     early: VecDeque<Early>,
     /// The latest frame that added to what has been handed over.
@@ -60,11 +68,18 @@ pub struct Reassembly {
 impl Reassembly {
     /// Says where the direction starts, unless that is known already. Returns whether it was not.
     pub fn start_at(&mut self, seq: u32) -> bool {
-        let is_news = self.base.is_none();
+        let is_news = self.could_start_at(seq);
         if is_news {
-            (self.base, self.saw_start) = (Some(seq), true);
+            self.base.get_or_insert(seq);
+            (self.first, self.saw_start) = (self.offset(seq).unwrap_or_default(), true);
         }
         is_news
+    }
+
+    fn could_start_at(&self, seq: u32) -> bool {
+        self.offset(seq).is_none_or(|offset| {
+            self.is_unsettled && !self.saw_start && (0..BEFORE_SYN_BYTES_MAX).contains(&(self.first - offset))
+        })
     }
 
     fn offset(&self, seq: u32) -> Option<i64> {
@@ -75,7 +90,8 @@ impl Reassembly {
     /// Whether the segment belongs to a later connection between the same ports.
     pub fn is_stranger(&self, segment: &Segment<'_>) -> bool {
         if segment.is_syn {
-            return self.base.is_some_and(|base| base != segment.seq.wrapping_add(1));
+            let seq = segment.seq.wrapping_add(1);
+            return !self.could_start_at(seq) && self.offset(seq) != Some(self.first);
         }
         let Some(offset) = self.offset(segment.seq).filter(|_| !segment.data.is_empty() && !segment.is_reset) else {
             return false;
@@ -88,8 +104,13 @@ impl Reassembly {
         self.has_ended
     }
 
+    pub fn is_unsettled(&self) -> bool {
+        self.is_unsettled
+    }
+
+    /// Whether it has a hole.
     pub fn is_waiting(&self) -> bool {
-        !self.early.is_empty()
+        !self.early.is_empty() && !self.is_unsettled
     }
 
     pub fn stamp(&self) -> Stamp {
@@ -98,7 +119,7 @@ impl Reassembly {
 
     pub fn handle_ack(&mut self, ack: u32) {
         if let Some(offset) = self.offset(ack).filter(|offset| offset - self.next < NEAR_BYTES_MAX) {
-            self.acked = self.acked.max(offset);
+            self.acked = self.acked.max(Some(offset));
         }
     }
 
@@ -110,18 +131,18 @@ impl Reassembly {
         out: &mut impl FnMut(Stamp, Piece<'_>),
     ) {
         let Segment { data, cut_len, is_fin, .. } = *segment;
-        if data.is_empty() && cut_len == 0 && !is_fin {
+        if segment.is_empty() {
             return;
         }
         let seq = segment.seq.wrapping_add(segment.is_syn.into());
-        self.base.get_or_insert(seq);
-        let offset = self.offset(seq).unwrap_or_default();
-        // A single old byte is a keep-alive.
-        if !self.saw_start && data.len() > 1 && (offset + 1..=offset + data.len() as i64).contains(&self.first) {
-            out(stamp, Piece::Earlier(&data[..(self.first - offset) as usize]));
-            self.first = offset;
+        if self.base.is_none() {
+            (self.base, self.is_unsettled) = (Some(seq), true);
         }
-        while offset > self.next {
+        let offset = self.offset(seq).unwrap_or_default();
+        if self.is_unsettled && !self.saw_start {
+            self.first = self.first.min(offset);
+        }
+        while self.is_unsettled || offset > self.next {
             let mut copy = Vec::new();
             // An empty segment is charged too, so that the budget bounds their number.
             if self.early.len() < EARLY_SEGMENTS_MAX && pool.reserve(&mut copy, data.len().max(1), EARLY_BYTES_MAX) {
@@ -130,20 +151,43 @@ impl Reassembly {
                 return self.early.insert(at, Early { offset, data: copy, cut_len, is_fin, stamp });
             }
             match self.early.front() {
+                _ if self.is_unsettled => self.settle(pool, out),
                 Some(early) if early.offset < offset => self.give_up_hole(pool, out),
                 _ => self.skip_to(offset, stamp, out),
+            }
+        }
+        // A single old byte is a keep-alive.
+        if offset < self.first && !self.saw_start && data.len() > 1 {
+            match data.get(..(self.first - offset) as usize) {
+                Some(earlier) => {
+                    out(stamp, Piece::Earlier(earlier));
+                    self.first = offset;
+                }
+                None => out(stamp, Piece::Stray(data.len() as u64)),
             }
         }
         self.hand_over(offset, (data, cut_len, is_fin), stamp, out);
         self.hand_over_early(pool, out);
     }
 
+    /// Starts reading at the earliest byte known of, if reading has not started.
+    pub fn settle(&mut self, pool: &mut Pool, out: &mut impl FnMut(Stamp, Piece<'_>)) {
+        if std::mem::take(&mut self.is_unsettled) {
+            self.next = self.first;
+            self.hand_over_early(pool, out);
+        }
+    }
+
     /// Gives up the holes that will not be filled. `packets` counts the connection's packets since the last call.
     pub fn handle_time(&mut self, now_ns: i64, packets: u8, pool: &mut Pool, out: &mut impl FnMut(Stamp, Piece<'_>)) {
-        while let Some(early) = self.early.front() {
-            let (is_acked, waited_ns) = (self.acked >= early.offset, now_ns - early.stamp.time_ns);
+        while let Some(early) = self.early.front().filter(|_| !self.is_unsettled) {
+            let (is_acked, waited_ns) = (self.acked >= Some(early.offset), now_ns - early.stamp.time_ns);
             self.waited_packets = if is_acked { self.waited_packets.saturating_add(packets) } else { 0 };
-            let patience_ns = if is_acked { ACKED_PATIENCE_NS } else { PATIENCE_NS };
+            let patience_ns = match self.acked {
+                _ if is_acked => ACKED_PATIENCE_NS,
+                Some(_) => UNACKED_PATIENCE_NS,
+                None => ONE_WAY_PATIENCE_NS,
+            };
             if waited_ns <= patience_ns && self.waited_packets <= ACKED_PATIENCE_PACKETS {
                 return;
             }
@@ -153,12 +197,13 @@ impl Reassembly {
 
     /// Hands over all that waits, since nothing more is expected.
     pub fn finish(&mut self, pool: &mut Pool, out: &mut impl FnMut(Stamp, Piece<'_>)) {
+        self.settle(pool, out);
         while self.is_waiting() {
             self.give_up_hole(pool, out);
         }
         // A FIN that was not captured accounts for one.
-        if !self.has_ended && self.acked > self.next + 1 {
-            self.skip_to(self.acked, self.stamp, out);
+        if let Some(acked) = self.acked.filter(|&acked| !self.has_ended && acked > self.next + 1) {
+            self.skip_to(acked, self.stamp, out);
         }
         out(self.stamp, Piece::End);
     }

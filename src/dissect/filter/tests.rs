@@ -87,6 +87,7 @@ fn a_bad_filter_is_told_what_is_wrong_and_where() {
         ("nats.reply", "did you mean `nats.reply_to`?"),
         ("nats.header.nam", "did you mean `nats.header.name`?"),
         ("nats.conect.lang", "did you mean `nats.connect.lang`?"),
+        ("nats.info.", "did you mean `nats.info`?"),
         ("nats.subject ==", "expected a value, but found the end"),
         ("nats.subject == and nats.pub", "expected a value"),
         ("nats.subject = 1", "write `==`"),

@@ -136,6 +136,14 @@ fn control_bytes_are_escaped_in_every_form() {
 }
 
 #[test]
+fn options_of_countless_objects_are_not_parsed() {
+    for (count, key) in [(9_000, "nats.info.a"), (11_000, "nats.features.unreadable")] {
+        let info = format!("INFO {{\"a\":[{}0]}}\r\n", "{},".repeat(count));
+        assert!(objects(&capture_of(&[(SERVER, info.as_bytes())])).0[0].contains_key(key), "{count}");
+    }
+}
+
+#[test]
 fn stats_sum_up_by_operation_subject_and_connection() {
     let text = printed(&sample(), STATS);
     let rows: Vec<_> = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();

@@ -85,11 +85,45 @@ fn false_sizes_within_false_sizes_are_searched_only_twice() {
 }
 
 #[test]
-fn segments_from_just_before_the_first_are_still_read() {
-    let mut packets = from_client(&mut wire(), &["PING\r\n", "PONG\r\n"]);
-    packets.reverse();
-    packets.push(packets[1].clone());
-    assert_lists(&packets, &["PONG", "PING"], &[]);
+fn a_size_that_was_guessed_and_never_met_hides_nothing() {
+    let packets = from_client(&mut wire(), &["xx\r\nPUB fake 99999\r\nyy\r\n", "SUB a 1\r\n", "PING\r\n"]);
+    assert_eq!(brief(&pcap(RAW_IP, WHOLE, &packets)).0, ["SUB a sid=1", "PING"]);
+    let cut_short = from_client(&mut wire(), &["PUB a 99\r\nPING\r\n"]);
+    assert_lists(&cut_short, &[], &["the data ends within an operation"]);
+}
+
+#[test]
+fn the_first_segments_may_come_in_any_order_with_or_without_their_handshake() {
+    for seed in 0..100 {
+        let mut wire = Wire::new("10.0.0.1:50000", ["10.0.0.2:4222", "10.0.0.2:9000"][seed % 2]);
+        let mut packets = if seed % 4 < 2 { wire.handshake() } else { Vec::new() };
+        let sent = ["IN", "FO {}\r\nMSG a 1 7\r\nx\r\n", "PING\r\nPO", "NG\r\n"];
+        packets.extend(sent.map(|data| wire.send(SERVER, data)));
+        packets.extend(packets.clone());
+        fastrand::Rng::with_seed(seed as u64).shuffle(&mut packets);
+        packets.push(wire.send(CLIENT, "PING\r\n"));
+        assert_lists(&packets, &["INFO", "MSG a sid=1 bytes=7", "PONG", "PING"], &[]);
+    }
+}
+
+#[test]
+fn segments_from_before_those_already_listed_are_read_or_reported() {
+    let mut wire = wire();
+    let [first, second, third] = ["SUB a 1\r\n", "SUB b 2\r\n", "SUB c 3\r\n"].map(|data| wire.send(CLIENT, data));
+    let packets = [third, wire.send(SERVER, "PING\r\n"), first, second.clone(), second];
+    assert_lists(
+        &packets,
+        &["SUB c sid=3", "PING", "SUB b sid=2"],
+        &["skipped 9 bytes that are not a whole operation"],
+    );
+}
+
+#[test]
+fn a_hole_that_the_receiver_lacks_too_outwaits_a_slow_retransmission() {
+    let mut wire = wire();
+    let (handshake, lacking) = (wire.handshake(), wire.packet(SERVER, wire.seqs[SERVER], ACK, b""));
+    let [first, second] = ["PING\r\n", "PONG\r\n"].map(|data| wire.send(CLIENT, data));
+    assert_lists(&[handshake, vec![second], vec![lacking; 31_000], vec![first]].concat(), &["PING", "PONG"], &[]);
 }
 
 #[test]
@@ -198,6 +232,8 @@ fn other_ports_count_if_they_are_named_or_open_with_info() {
     assert_eq!([&late[0]["nats.direction"], &late[1]["nats.direction"]], ["server->client", "client->server"]);
     let eager = opened(&mut elsewhere(), &[(CLIENT, b"CONNECT {}\r\n"), (SERVER, INFO.as_bytes())]);
     assert_lists(&eager, &["CONNECT", "INFO"], &[]);
+    let crossed = opened(&mut elsewhere(), &[(CLIENT, b"CONN"), (SERVER, INFO.as_bytes()), (CLIENT, b"ECT {}\r\n")]);
+    assert_lists(&crossed, &["INFO", "CONNECT"], &[]);
 
     let redis: [(usize, &[u8]); 3] = [(CLIENT, b"INFO\r\nPING\r\n"), (SERVER, b"+OK\r\n"), (SERVER, INFO.as_bytes())];
     let capture = pcap(RAW_IP, WHOLE, &opened(&mut elsewhere(), &redis));
