@@ -33,8 +33,12 @@ pub struct Courier {
     /// Those that have yet to be sent. A round finds any that did not fit.
     fresh: VecDeque<StreamSeq>,
     away: VecDeque<Away>,
-    /// Where the round goes on, and how many more it may send.
+    /// A round goes from where the last one stopped to the end, and then from the start to there.
     round_from: StreamSeq,
+    /// `NONE` between rounds.
+    round_until: StreamSeq,
+    second_leg_until: StreamSeq,
+    /// How many more it may send.
     credit: u32,
     round_at: Option<Nanos>,
     gap: Nanos,
@@ -51,6 +55,8 @@ impl Courier {
             fresh: VecDeque::new(),
             away: VecDeque::new(),
             round_from: StreamSeq::NONE,
+            round_until: StreamSeq::NONE,
+            second_leg_until: StreamSeq::NONE,
             credit: 0,
             round_at: Some(0),
             gap: GAP.0,
@@ -77,12 +83,19 @@ impl Courier {
         if !self.has_work() {
             return None;
         }
-        let is_here = |seq: &StreamSeq| self.away.iter().all(|away| away.seq != *seq);
-        let next = self.fresh.front().copied().or_else(|| letters.seqs_from(self.round_from).find(is_here));
-        if next.is_none() {
-            (self.round_from, self.credit) = (StreamSeq::NONE, 0);
+        self.fresh.front().copied().or_else(|| self.next_of_round(letters))
+    }
+
+    fn next_of_round(&mut self, letters: &Letters) -> Option<StreamSeq> {
+        while self.round_until != StreamSeq::NONE {
+            let is_here = |seq: &StreamSeq| self.away.iter().all(|away| away.seq != *seq);
+            if let Some(seq) = letters.seqs_from(self.round_from).find(is_here).filter(|&seq| seq < self.round_until) {
+                return Some(seq);
+            }
+            (self.round_from, self.round_until) = (StreamSeq::NONE, std::mem::take(&mut self.second_leg_until));
         }
-        next
+        self.credit = 0;
+        None
     }
 
     /// `awaited_bytes` is its size, if an answer may come.
@@ -99,8 +112,7 @@ impl Courier {
         self.has_complained &= !is_stored;
         if is_stored && away.is_some_and(|away| away.is_retry) {
             (self.gap, self.is_in_vain) = (GAP.0, false);
-            // A round that has come to the end is over.
-            self.credit = self.credit.saturating_add(if self.round_from == StreamSeq::NONE { 0 } else { 2 });
+            self.credit = self.credit.saturating_add(if self.round_until == StreamSeq::NONE { 0 } else { 2 });
         }
     }
 
@@ -112,13 +124,11 @@ impl Courier {
         if std::mem::take(&mut self.is_in_vain) {
             self.gap = (2 * self.gap).min(GAP.1);
         }
-        let Some(letters) = letters.filter(|letters| letters.len() > 0) else {
-            (self.gap, self.credit) = (GAP.0, 0);
+        if letters.is_none_or(|letters| letters.len() == 0) {
+            (self.gap, self.credit, self.round_until) = (GAP.0, 0, StreamSeq::NONE);
             return self.fresh.shrink_to_fit();
-        };
-        if letters.seqs_from(self.round_from).next().is_none() {
-            self.round_from = StreamSeq::NONE;
         }
+        (self.round_until, self.second_leg_until) = (StreamSeq::MAX, self.round_from);
         (self.gap, self.credit) = if is_captured(&self.subject) { (self.gap, ROUND_LETTERS) } else { (GAP.0, 0) };
         self.round_at = Some(now + self.gap);
     }

@@ -1,4 +1,4 @@
-"""Every example in docs/patterns.md and docs/jetstream.md prints what the page says it does."""
+"""Every example in the pages below prints what its page says it does."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from wire import HOST
 
 DOCS = Path(__file__).parents[3] / "docs"
-PAGES = {name: (DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("patterns", "jetstream")}
+PAGES = {name: (DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("patterns", "consumers", "jetstream")}
 PAGE_URL = "nats://127.0.0.1:4222"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n\n```text\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CONFIG = re.compile(r"^```conf\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -34,7 +34,7 @@ def test_no_example_goes_unchecked(page):
 @pytest.mark.parametrize(("page", "section"), sections_with("```python"))
 def test_the_example_prints_what_the_page_shows(start, page, section):
     ((program, output),) = EXAMPLE.findall(section)
-    server = start(jetstream=page == "jetstream", config="".join(CONFIG.findall(section)) or None)
+    server = start(jetstream=page != "patterns", config="".join(CONFIG.findall(section)) or None)
     # Any other address would reach a broker that this test did not start.
     assert set(re.findall(r"connect\((.*)", program)) <= {f'"{PAGE_URL}")', '":memory:")'}
     program = program.replace(PAGE_URL, f"nats://{HOST}:{server.port}")

@@ -22,13 +22,18 @@ fn enrol(broker: &mut Broker, config: Value) -> Result<Value, Crashed> {
 fn a_replay_keeps_its_gaps_across_pulls_until_it_has_caught_up() {
     with_stream(json!({"name": "S", "storage": "memory"}), |broker| {
         let store = |broker: &mut Broker, gaps: &[u32]| {
-            gaps.iter().try_for_each(|&gap| broker.pass(gap * SECOND).and_then(|()| broker.request("S", &[], b"").map(drop)))
+            gaps.iter()
+                .try_for_each(|&gap| broker.pass(gap * SECOND).and_then(|()| broker.request("S", &[], b"").map(drop)))
         };
         // In whole seconds, with pulls that expire meanwhile.
         let waits = |broker: &mut Broker, count| -> Result<Vec<u64>, Crashed> {
             let wait = |_| {
                 let start = broker.machine.now();
-                while broker.request("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], br#"{"expires":4000000000}"#)?.reply.is_empty() {}
+                while broker
+                    .request("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], br#"{"expires":4000000000}"#)?
+                    .reply
+                    .is_empty()
+                {}
                 Ok((broker.machine.now() - start).as_secs_f64().round() as u64)
             };
             (0..count).map(wait).collect()
@@ -62,7 +67,7 @@ fn refused_letters_are_tried_ever_less_often_and_block_no_other() {
         broker.ok("STREAM.CREATE.DEAD", dead.clone())?;
         count_after(broker, 70)?;
         assert_eq!((broker.messages("DEAD")?.len(), broker.messages("S")?.len()), (1, 40));
-        assert_eq!(count_after(broker, 120)?, 2 * 40);
+        assert_eq!(count_after(broker, 120)?, 4 * 32);
 
         dead["max_msg_size"] = (-1).into();
         broker.ok("STREAM.UPDATE.DEAD", dead)?;

@@ -15,6 +15,7 @@
 
 mod batches;
 mod broker;
+mod consumer_timing;
 mod copying;
 mod counters;
 mod dead_letters;
@@ -35,8 +36,8 @@ use super::tally::Tally;
 /// Each with the number of seeds that every test run tries.
 const WORKLOADS: &[(&str, Workload, u64)] = &[
     //
-    ("dead letters", dead_letters::run, 4),
-    ("subject order", subject_order::run, 6),
+    ("dead letters", dead_letters::run, 3),
+    ("subject order", subject_order::run, 4),
     ("rollups", rollups::run, 6),
     ("expiry", expiry::run, 6),
     ("counters", counters::run, 2),

@@ -82,7 +82,8 @@ impl Model {
     }
 
     fn fetch(&mut self, broker: &mut Broker, batch: usize) -> Result<Vec<Msg>, Crashed> {
-        let pull = json!({"batch": batch, "expires": 20_000_000}).to_string();
+        // One that asks for a single message outlasts any read from the disk.
+        let pull = json!({"batch": batch, "expires": if batch == 1 { 500_000_000 } else { 20_000_000 }}).to_string();
         let (sub, mut fetched) = (broker.ask("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], pull.as_bytes()), Vec::new());
         while fetched.len() < batch
             && let Some(msg) = broker.next(sub, Duration::from_secs(60))?.filter(|msg| msg.status().is_none())
