@@ -79,7 +79,9 @@ impl Courier {
 
     /// It stays the next until it is sent, or is not owed any more.
     pub fn next(&mut self, letters: &Letters) -> Option<StreamSeq> {
-        while self.fresh.pop_front_if(|seq| letters.get(*seq).is_none()).is_some() {}
+        while self.fresh.front().is_some_and(|&seq| letters.get(seq).is_none()) {
+            self.fresh.pop_front();
+        }
         if !self.has_work() {
             return None;
         }
@@ -117,7 +119,7 @@ impl Courier {
     }
 
     pub fn handle_timeout(&mut self, now: Nanos, letters: Option<&Letters>, is_captured: impl FnOnce(&str) -> bool) {
-        while self.away.pop_front_if(|away| away.until <= now).is_some() {}
+        self.away.retain(|away| away.until > now);
         if self.round_at.take_if(|at| *at <= now).is_none() {
             return;
         }

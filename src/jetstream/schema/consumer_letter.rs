@@ -31,7 +31,7 @@ impl Cause {
     pub fn terminated(words: &[u8]) -> Self {
         let words = String::from_utf8_lossy(&words[..words.len().min(2 * DETAIL_BYTES_MAX)]);
         let mut line = words.replace(|it: char| it.is_control() || matches!(it, '\u{2028}' | '\u{2029}'), " ");
-        line.truncate(line.floor_char_boundary(DETAIL_BYTES_MAX));
+        line.truncate((0..=DETAIL_BYTES_MAX).rfind(|&end| line.is_char_boundary(end)).unwrap_or(0));
         Self::Terminated(line.trim().into())
     }
 
