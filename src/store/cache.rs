@@ -66,6 +66,11 @@ impl Cache {
         })
     }
 
+    /// Where the extent that `get` would try for this offset starts, or 0. One that starts earlier would be hidden by it.
+    pub fn last_start(&self, segment: SegmentId, offset: u32) -> u32 {
+        self.by_start.range((segment, 0)..=(segment, offset)).next_back().map_or(0, |(&(_, start), _)| start)
+    }
+
     /// A buffer of this length, with whatever it held before.
     pub fn buffer(&mut self, len: usize) -> Vec<u8> {
         let fitting = self.spare.iter().rposition(|spare| (len..=4 * len).contains(&spare.capacity()));

@@ -41,6 +41,7 @@ mod table;
 mod tail;
 mod transfer;
 mod upkeep;
+mod warming;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -70,6 +71,7 @@ pub use self::slice::{Wait, cost};
 pub use self::subjects::SubjectId;
 use self::subjects::Subjects;
 pub use self::transfer::Delegated;
+pub use self::warming::WARMED_AT_ONCE;
 use crate::ids::StreamSeq;
 
 /// The version of everything in a store's directory. Each earlier format is a subset of it.

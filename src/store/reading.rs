@@ -21,8 +21,10 @@ use super::{MILLISECOND, Medium, Nanos, Store, Wait};
 /// Reads of one stream at once. Whoever asks beyond that asks again when one ends.
 const FETCHES_MAX: usize = 8;
 const RETRY_AFTER: Nanos = 100 * MILLISECOND;
-/// What a read of one message takes along, since the kernel reads a page anyway.
-const SINGLE_READ_BYTES: u32 = 4 << 10;
+/// A read of one message takes the whole window around it, so that random reads do not cache the same bytes many times.
+const WINDOW_BYTES: u32 = 8 << 10;
+/// And this much more, for the record that lies across the window's end.
+const OVERHANG_BYTES: u32 = 512;
 
 /// Whether a reader is likely to want the following messages too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,8 +35,8 @@ pub enum Access {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
-    /// The span may reach beyond the record that is needed, which has this length.
-    Record(u32),
+    /// The record that is needed, which the read may reach beyond.
+    Record(Span),
     Index(BlockKey),
     Rebuild(BlockKey),
 }
@@ -55,13 +57,18 @@ impl Fetches {
     fn want(&self, segment: SegmentId, span: Span, purpose: Purpose) {
         let mut fetches = self.0.borrow_mut();
         let covers = |fetch: &Fetch| match (fetch.purpose, purpose) {
-            (Purpose::Record(_), Purpose::Record(_)) => (fetch.span.offset..fetch.span.end()).contains(&span.offset),
+            (Purpose::Record(_), Purpose::Record(record)) => {
+                (fetch.span.offset..fetch.span.end()).contains(&record.offset)
+            }
             (Purpose::Index(one) | Purpose::Rebuild(one), Purpose::Index(other) | Purpose::Rebuild(other)) => {
                 one == other
             }
             _ => false,
         };
-        if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && covers(fetch)) {
+        // A completion is matched to its fetch by where it starts.
+        let is_in_the_way = |fetch: &Fetch| covers(fetch) || span.len > 0 && fetch.span.offset == span.offset;
+        if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && is_in_the_way(fetch))
+        {
             fetches.push(Fetch { segment, span, purpose, start_at: Some(0), failures: 0 });
         }
     }
@@ -82,32 +89,39 @@ impl Fetches {
 }
 
 impl Files {
-    /// `None` if the record is damaged.
+    /// A record's bytes, and whether they can be trusted.
     #[inline]
-    fn record(&self, segment: SegmentId, span: Span, block_end: u32, access: Access) -> Result<Option<&[u8]>, Wait> {
+    fn record(&self, segment: SegmentId, span: Span, block_end: u32, access: Access) -> Result<(&[u8], bool), Wait> {
         let unwritten = self.log.unwritten(segment, span.offset).and_then(|bytes| bytes.get(..span.len as usize));
-        match unwritten.map(|bytes| (bytes, true)).or_else(|| self.cache.get(segment, span)) {
-            Some((bytes, true)) => Ok(Some(&bytes[HEADER_BYTES..])),
-            Some((bytes, false)) => {
-                let record = Record::at(bytes, self.seed.salt(segment), span.offset);
-                Ok(record.filter(|record| record.kind == Kind::Message).map(|record| record.body))
+        let found = unwritten.map(|bytes| (bytes, true)).or_else(|| self.cache.get(segment, span));
+        found.ok_or_else(|| self.fetch(segment, span, block_end, access))
+    }
+
+    #[cold]
+    fn fetch(&self, segment: SegmentId, record: Span, block_end: u32, access: Access) -> Wait {
+        let window = record.offset - record.offset % WINDOW_BYTES;
+        let (offset, end) = match access {
+            Access::InOrder => (record.offset, record.offset.saturating_add(EXTENT_BYTES as u32)),
+            Access::Single => {
+                let offset = window.max(self.cache.last_start(segment, record.offset));
+                (offset, window.saturating_add(WINDOW_BYTES + OVERHANG_BYTES))
             }
-            None => {
-                let ahead = if access == Access::InOrder { EXTENT_BYTES as u32 } else { SINGLE_READ_BYTES };
-                let end = span.offset.saturating_add(ahead).min(block_end).min(self.log.written_until(segment));
-                let wide = Span { len: end.max(span.end()) - span.offset, ..span };
-                self.fetches.want(segment, wide, Purpose::Record(span.len));
-                Err(Wait)
-            }
-        }
+        };
+        let end = end.min(block_end).min(self.log.written_until(segment)).max(record.end());
+        self.fetches.want(segment, Span { offset, len: end - offset }, Purpose::Record(record));
+        Wait
     }
 
     fn retry(&mut self, now: Nanos, mut fetch: Fetch, error: &io::Error) {
         if fetch.failures == 0 {
             warn!("Cannot read {}: {error}", FileId { folder: self.folder, segment: fetch.segment }.path().display());
         }
-        if let Purpose::Record(len) = fetch.purpose {
-            fetch.span.len = len;
+        if let Purpose::Record(record) = fetch.purpose {
+            fetch.span = record;
+            if self.fetches.0.get_mut().iter().any(|it| (it.segment, it.span.offset) == (fetch.segment, record.offset))
+            {
+                return;
+            }
         }
         (fetch.start_at, fetch.failures) = (Some(now + RETRY_AFTER), fetch.failures.saturating_add(1));
         self.fetches.0.get_mut().push(fetch);
@@ -130,12 +144,24 @@ impl Store {
     /// A message's content. `None` means that its record is damaged, and the caller should [`Store::report_lost`].
     #[inline]
     pub fn read(&self, found: &Found, access: Access) -> Result<Option<Stored<'_>>, Wait> {
-        let (segment, span) = (self.catalog.segments[found.at.segment].id, found.entry.span());
-        let body = match &self.medium {
-            Medium::Memory(shelves) => Some(&shelves.record(segment, span)[HEADER_BYTES..]),
-            Medium::Files(files) => files.record(segment, span, self.catalog.block(found.at).records.end(), access)?,
+        let body = match (self.unchecked_record(found, access)?, self.files()) {
+            ((bytes, false), Some(files)) => {
+                let salt = files.seed.salt(self.catalog.segments[found.at.segment].id);
+                let record = Record::at(bytes, salt, found.entry.offset);
+                record.filter(|record| record.kind == Kind::Message).map(|record| record.body)
+            }
+            ((bytes, _), _) => Some(&bytes[HEADER_BYTES..]),
         };
         Ok(body.and_then(Stored::read).filter(|stored| stored.seq == found.entry.seq))
+    }
+
+    #[inline]
+    pub(super) fn unchecked_record(&self, found: &Found, access: Access) -> Result<(&[u8], bool), Wait> {
+        let (segment, span) = (self.catalog.segments[found.at.segment].id, found.entry.span());
+        match &self.medium {
+            Medium::Memory(shelves) => Ok((shelves.record(segment, span), true)),
+            Medium::Files(files) => files.record(segment, span, self.catalog.block(found.at).records.end(), access),
+        }
     }
 
     pub(super) fn start_fetches(&mut self, now: Nanos) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::table::Table;
+use super::table::{Hashed, Table};
 use crate::ids::StreamSeq;
 use crate::short_bytes;
 
@@ -80,6 +80,17 @@ impl Subjects {
     #[inline]
     pub fn find(&self, text: &[u8]) -> Option<SubjectId> {
         self.by_text.find(self.by_text.hash(text), |id| short_bytes::equal(self.text(id), text))
+    }
+
+    #[inline]
+    pub fn hash(&self, text: &[u8]) -> Hashed {
+        self.by_text.hash(text)
+    }
+
+    /// Most likely the subject that has this hash. It reads nothing of it.
+    #[inline]
+    pub fn guess(&self, hash: Hashed) -> Option<&Subject> {
+        self.get(self.by_text.find(hash, |_| true)?)
     }
 
     /// Gives a new subject an id. A message must follow.

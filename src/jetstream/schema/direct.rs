@@ -65,12 +65,18 @@ pub fn filters(stream: &str) -> [String; 2] {
     [format!("{PREFIX}{stream}"), format!("{PREFIX}{stream}.>")]
 }
 
+/// What follows the stream's name in the subject of a request.
+#[inline]
+pub fn appended_subject(subject: &[u8]) -> Option<&[u8]> {
+    let names = subject.get(PREFIX.len()..)?;
+    memchr::memchr(b'.', names).map(|dot| &names[dot + 1..])
+}
+
 /// Reads a request to one of `filters`. An error is the header block to answer with.
 #[inline]
 pub fn parse<'a>(subject: &'a [u8], headers: &[u8], payload: &'a [u8]) -> Result<Question<'a>, &'static [u8]> {
     level::check_required_level(headers).map_err(|_| status::REQUIRED_API_LEVEL)?;
-    let names = subject.get(PREFIX.len()..).unwrap_or_default();
-    let appended = names.iter().position(|&byte| byte == b'.').map(|dot| &names[dot + 1..]);
+    let appended = appended_subject(subject);
     match appended {
         Some(wanted) if payload.is_empty() && subject::is_valid_literal(wanted) => return Ok(Question::Last(wanted)),
         Some(_) => {}

@@ -1,5 +1,6 @@
 //! The commands that wait for a stream, in order. It sets no limit of its own: the stream pauses their sources.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use crate::ids::{ClientId, ConnAddr};
@@ -20,8 +21,14 @@ pub struct Inbox {
     /// How many commands have ever come and gone.
     pushed: u64,
     popped: u64,
+    seen: Cell<u64>,
     /// Of sampled commands, each with its number and when it came.
     timesheets: VecDeque<(u64, Nanos, Timesheet)>,
+}
+
+#[inline]
+fn bytes_of(Command { message, .. }: &Command<'_>) -> usize {
+    FIELDS_BYTES + message.subject.len() + message.tail.len()
 }
 
 impl Inbox {
@@ -49,7 +56,23 @@ impl Inbox {
 
     #[inline]
     pub fn front(&self) -> Option<Command<'_>> {
-        let (fields, rest) = self.bytes[self.taken..].split_first_chunk::<FIELDS_BYTES>()?;
+        self.at(self.taken)
+    }
+
+    /// The commands from the front, if there are several and the first is not among the `count` that were last seen so.
+    #[inline]
+    pub fn unseen(&self, count: usize) -> Option<impl Iterator<Item = Command<'_>>> {
+        if self.popped < self.seen.get() || self.pushed - self.popped < 2 {
+            return None;
+        }
+        self.seen.set(self.pushed.min(self.popped + count as u64));
+        let mut start = self.taken;
+        Some(std::iter::from_fn(move || self.at(start).inspect(|command| start += bytes_of(command))))
+    }
+
+    #[inline]
+    fn at(&self, start: usize) -> Option<Command<'_>> {
+        let (fields, rest) = self.bytes[start..].split_first_chunk::<FIELDS_BYTES>()?;
         let [door, subject_len, tail_len, reply_len, header_len, body_len, conn] =
             std::array::from_fn(|index| u32::from_ne_bytes(fields.as_chunks().0[index]));
         let (subject, rest) = rest.split_at(subject_len as usize);
@@ -71,7 +94,7 @@ impl Inbox {
     /// Returns the command's timesheet, if it has one, and when it came.
     pub fn pop(&mut self) -> Option<(Nanos, Timesheet)> {
         self.popped += 1;
-        self.taken += self.front().map_or(0, |it| FIELDS_BYTES + it.message.subject.len() + it.message.tail.len());
+        self.taken += self.front().map_or(0, |command| bytes_of(&command));
         if self.bytes() == 0 {
             self.bytes.clear();
             self.bytes.shrink_to(KEPT_BYTES_MAX);

@@ -25,6 +25,7 @@ mod feeding;
 mod inbox;
 mod intake;
 mod loading;
+mod lookahead;
 mod lookup;
 mod notes;
 pub mod offline;
@@ -244,7 +245,7 @@ impl Stream {
     #[inline]
     pub fn handle(&mut self, cx: &mut Context, command: &Command<'_>) {
         self.store.grant(COMMAND_GRANT);
-        if !self.inbox.is_empty() || self.attempt(cx, command).is_err() {
+        if !self.inbox.is_empty() || self.key_to_warm(command).is_some() || self.attempt(cx, command).is_err() {
             self.inbox.push(command);
         }
         self.update_congestion(cx);
@@ -370,8 +371,12 @@ impl Stream {
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front()
             && let bytes_before = self.outbox.bytes()
-            && self.store.spend(COMMAND_COST).and_then(|()| self.attempt(cx, &command)).is_ok()
+            && self.store.spend(COMMAND_COST).is_ok()
         {
+            self.look_ahead(&inbox);
+            if self.attempt(cx, &command).is_err() {
+                break;
+            }
             if let Some((came, sheet)) = inbox.pop() {
                 self.outbox.attach(bytes_before, &sheet, (cx.now - came) as u64);
             }
