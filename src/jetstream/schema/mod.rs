@@ -47,7 +47,7 @@ pub use headers::PublishHeaders;
 pub use json::is_zero;
 pub use pattern::Pattern;
 pub use pull::PullRequest;
-pub use request::{Body, Get, Lookup, Purge, Request, StreamQuery};
+pub use request::{Body, Lookup, Purge, Request, StreamQuery};
 pub use source_rules::{Role, SOURCES_MAX};
 pub use stream_config::{Compression, Discard, PersistMode, Retention, Storage, StreamConfig};
 pub use stream_rules::StreamDefaults;
