@@ -107,6 +107,11 @@ impl Resolver {
         std::mem::take(&mut self.walker.entries_built)
     }
 
+    #[inline(always)]
+    pub fn walks(&self) -> u64 {
+        self.walker.stats.walks
+    }
+
     pub fn stats(&self) -> ResolverStats {
         self.walker.stats
     }

@@ -43,7 +43,7 @@ impl<'a> Session<'a> {
         let clients = &dispatcher.clients;
         let profile = Profile::of(clients, id);
         let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
-        let share = Share::begin(clients.work);
+        let share = Share::begin(clients.work.with_walks(resolver.walks()));
         let sample_at = clients.probe.sampler.countdown;
         Self { dispatcher, resolver, id, profile, trail, share, received: Volume::default(), sample_at }
     }
@@ -54,7 +54,8 @@ impl<'a> Session<'a> {
         let clients = &mut self.dispatcher.clients;
         clients.count_received(self.id, self.received);
         clients.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
-        clients.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(clients.work));
+        let work = clients.work.with_walks(self.resolver.walks());
+        clients.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(work));
     }
 
     fn conn(&mut self) -> &mut Connection {
@@ -169,7 +170,7 @@ impl<'a> Session<'a> {
     fn after_publish(&mut self) -> ControlFlow<()> {
         if !self.trail.has_filled_ring
             && self.trail.slow_subscriber.is_none()
-            && !self.share.may_be_spent(self.dispatcher.clients.work)
+            && !self.share.may_be_spent(self.dispatcher.clients.work.with_walks(self.resolver.walks()))
         {
             return ControlFlow::Continue(());
         }
@@ -179,7 +180,8 @@ impl<'a> Session<'a> {
     #[inline(never)]
     fn pause_if_needed(&mut self) -> ControlFlow<()> {
         let clients = &self.dispatcher.clients;
-        let (now, has_had_share) = (clients.now, self.share.is_spent(clients.work, clients.flush_due.len()));
+        let work = clients.work.with_walks(self.resolver.walks());
+        let (now, has_had_share) = (clients.now, self.share.is_spent(work, clients.flush_due.len()));
         let (has_filled_ring, slow) =
             (std::mem::take(&mut self.trail.has_filled_ring), self.trail.slow_subscriber.take());
         let conn = self.conn();

@@ -10,6 +10,8 @@ const SHARE_MAX: usize = 8 << 20;
 
 /// A change to the trie.
 pub const TRIE_WRITE: usize = 2 << 10;
+/// Matching a subject that no cache had. In a large trie that takes as long as several cache misses.
+pub const TRIE_WALK: usize = 1 << 10;
 /// Looking at one subscriber on a route, or copying it into one.
 pub const ROUTE_ENTRY: usize = 16;
 
@@ -21,6 +23,12 @@ impl Work {
     #[inline(always)]
     pub fn add(&mut self, amount: usize) {
         self.0 = self.0.wrapping_add(amount);
+    }
+
+    /// With all the walks that the shard's resolver has counted.
+    #[inline(always)]
+    pub fn with_walks(self, walks: u64) -> Self {
+        Self(self.0.wrapping_add((walks as usize).wrapping_mul(TRIE_WALK)))
     }
 }
 

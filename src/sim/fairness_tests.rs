@@ -2,6 +2,7 @@
 
 use super::{Event, World, seeds};
 use crate::config::Limits;
+use crate::ids::ShardId;
 use crate::mesh::RingLimits;
 
 fn subscribe_many(world: &mut World, client: usize, count: usize, line: impl Fn(usize) -> String) {
@@ -54,6 +55,20 @@ fn messages_that_reach_nobody_on_a_long_route_still_use_up_their_share_of_the_tu
     assert_eq!(world.clients[loner].events(), []);
     world.settle();
     assert_eq!(world.clients[loner].events(), [Event::Line("PONG".into())]);
+}
+
+#[test]
+fn subjects_that_no_cache_has_use_up_their_share_of_the_turn() {
+    let mut world = World::new(0, 1, Limits::default());
+    let scanner = world.connect("");
+    world.settle();
+    let input: String = (0..5000).map(|number| format!("PUB a.{number} 0\r\n\r\n")).collect();
+    let (now, conn) = (world.now, world.clients[scanner].conn.unwrap());
+    world.wake(ShardId(0));
+    world.shard(ShardId(0)).handle_input(now, conn, input.as_bytes());
+    assert_eq!(world.shard(ShardId(0)).routing_stats().walks, 1024);
+    world.settle();
+    assert_eq!(world.shard(ShardId(0)).routing_stats().walks, 5000);
 }
 
 #[test]

@@ -31,6 +31,7 @@ const FILES: &[(&str, &str)] = scenarios![
     "million",
     "hot",
     "hot-paced",
+    "flood",
     "fanout-x10",
     "subjects-x10",
     "reqrep-x10",

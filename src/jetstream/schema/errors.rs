@@ -184,11 +184,6 @@ pub(super) fn refuse_if(is_broken: bool, error: impl FnOnce() -> ApiError) -> Re
     if is_broken { Err(error()) } else { Ok(()) }
 }
 
-/// Names the first of `settings` that is switched on, as one that corelay lacks.
-pub(super) fn first_unsupported(settings: &[(bool, &str)]) -> Option<String> {
-    settings.iter().find(|(is_on, _)| *is_on).map(|(_, name)| format!("corelay does not support {name}"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

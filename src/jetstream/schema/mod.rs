@@ -1,7 +1,7 @@
 //! What JetStream's clients send and receive, with nats-server's names, defaults, codes and texts.
 //!
-//! Nothing here keeps state, reads a clock or does I/O. A setting that corelay lacks parses, and is refused when it is
-//! switched on. What runs once per message (`headers`, `pull`, `ack` and `status`) allocates only for odd input.
+//! Nothing here keeps state, reads a clock or does I/O. What runs once per message (`headers`, `pull`, `ack` and
+//! `status`) allocates only for odd input.
 
 mod ack;
 mod admission;

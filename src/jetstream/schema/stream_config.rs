@@ -45,8 +45,7 @@ pub struct StreamConfig {
     pub persist_mode: PersistMode,
     #[serde(skip_serializing_if = "is_zero")]
     pub metadata: Metadata,
-
-    // The rest are refused unless they are off.
+    /// Refused unless it is blank.
     #[serde(skip_serializing_if = "is_zero")]
     pub placement: Option<Value>,
     #[serde(skip_serializing_if = "is_zero")]

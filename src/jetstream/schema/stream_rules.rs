@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::errors::{ApiError, first_unsupported, refuse_if};
+use super::errors::{ApiError, refuse_if};
 use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
 use super::stream_config::{Discard, PersistMode, Retention, Storage, StreamConfig};
@@ -68,7 +68,7 @@ impl StreamConfig {
         self.settle_counts(pedantic)?;
         self.settle_windows(defaults, pedantic)?;
         self.check_origins()?;
-        self.check_supported()?;
+        invalid_if(self.placement.is_some(), "corelay does not support placement")?;
         self.settle_message_settings(pedantic)?;
         self.check_policies()?;
         self.check_batching()?;
@@ -139,11 +139,6 @@ impl StreamConfig {
     /// Whether the stream captures any subject that `filter` matches.
     pub fn overlaps(&self, filter: &str) -> bool {
         self.subjects.iter().any(|subject| filters_overlap(subject.as_bytes(), filter.as_bytes()))
-    }
-
-    fn check_supported(&self) -> Result<(), ApiError> {
-        let unsupported = first_unsupported(&[(self.placement.is_some(), "placement")]);
-        unsupported.map(ApiError::invalid_config).map_or(Ok(()), Err)
     }
 
     pub(super) fn check_name(&self) -> Result<(), ApiError> {
