@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import bare
 from broker import Broker, Client
 
 RARE_EVERY = 100_000
@@ -164,6 +165,10 @@ def background(run: Run) -> Iterator[str]:
             client.fill(
                 count + count // 9, lambda number: b"s.%s.%d" % (b"go" if number % 10 else b"stay", number % 1000)
             )
+            if binary == run.corelay:
+                sends = sorted(bare.replay(broker.files(), broker.cpu))
+                over, usual = sum(micros > 1000 for micros in sends), sends[len(sends) // 2]
+                yield f"no broker, {len(sends):,} sends of {usual} µs: {over} over 1 ms, the longest {sends[-1]} µs"
             broker.restart_cold()
             client = Client(broker)
             client.create_consumer()
