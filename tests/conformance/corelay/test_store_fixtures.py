@@ -8,7 +8,21 @@ from pathlib import Path
 
 import pytest
 
-from jetstream_helpers import Consumer, Stream, ok, pick, restart, seqs
+from jetstream_helpers import (
+    SECOND,
+    Consumer,
+    Stream,
+    error,
+    ok,
+    payload,
+    pick,
+    restart,
+    seqs,
+    stored_headers,
+    stream,
+    until_status,
+)
+from wire import eventually
 
 ARCHIVES = sorted((Path(__file__).parents[2] / "fixtures").glob("store-*.tar.xz"))
 
@@ -51,6 +65,8 @@ def test_it_opens_whole(store, start):
         client = server.client()
         assert client.api("STREAM.NAMES")["streams"] == sorted(expected)
         for name, wanted in expected.items():
+            if wanted is None:
+                continue
             s = Stream(client, name)
             assert known_part(s.info(subjects_filter=">"), without_version(wanted["info"])) == wanted["info"]
             assert s.messages() == wanted["messages"]
@@ -82,3 +98,49 @@ def test_it_goes_on_from_where_it_was(store, start):
     worker.ack(*unacknowledged)
     restart(server, signal.SIGKILL, jobs)
     assert jobs.stored() == [52]
+
+
+def subjects(handle):
+    return sorted(handle.info(subjects_filter=">")["state"].get("subjects", {}))
+
+
+@pytest.mark.parametrize("store", ARCHIVES[1:], ids=lambda path: path.name, indirect=True)
+def test_what_format_2_added_goes_on_too(store, start):
+    server = start("-js", "-sd", str(store))
+    client, places = server.client(), ("checkpoint", "log")
+
+    due = Stream(client, "DUE")
+    eventually(lambda: subjects(due) == [f"due.{place}.{it}" for place in places for it in ("fired", "never")], 15)
+    assert due.state("messages") == 4
+
+    timed = Stream(client, "TIMED")
+    assert subjects(timed) == [f"timed.{place}.{it}" for place in places for it in ("batch", "brief", "never", "plan")]
+    closing = {"Nats-Batch-Id": "open", "Nats-Batch-Sequence": "2", "Nats-Batch-Commit": "1"}
+    assert error(timed.publish("timed.open", "x", closing)) == (400, 10176)
+    ok(timed.update(max_age=SECOND // 10, duplicate_window=SECOND // 10))
+    eventually(lambda: subjects(timed) == [f"timed.{place}.never" for place in places])
+
+    assert Stream(client, "COUNTS").publish("counts.a", "", {"Nats-Incr": "+1"})["val"] == str(1 << 70)
+
+    sourced, mirror = Stream(client, "SOURCED"), Stream(client, "MIRROR")
+    for name in ("EAST", "WEST"):
+        ok(Stream(client, name).publish(f"{name.lower()}.new"))
+    eventually(lambda: {"east.new", "west.new"} <= set(subjects(sourced)) and mirror.stored() == [1, 3, 4], 15)
+    assert sourced.span() == (2, 46, 47)
+
+    letters = stream(server, "LETTERS")
+    eventually(lambda: letters.state("messages") == 2, 15)
+    found = [(payload(it), stored_headers(it)["Corelay-Dead-Letter-Detail"]) for it in letters.messages()]
+    assert sorted(found) == [(b"1", place) for place in places]
+
+    def fetch(consumer):
+        return seqs(until_status(client, consumer.pull(batch=10, no_wait=True))[0])
+
+    ordered = [Consumer(client, "STEERED", f"ordered_{place}") for place in places]
+    assert [fetch(it) for it in ordered] == [[], []]
+    ok(Stream(client, "STEERED").remove(3))
+    assert [fetch(it) for it in ordered] == [[4], [4]]
+    for paused in (Consumer(client, "STEERED", f"paused_{place}") for place in places):
+        assert paused.available(20) == []
+        ok(paused.api("PAUSE"))
+        assert fetch(paused) == [1, 2, 4]
