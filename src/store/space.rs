@@ -185,7 +185,8 @@ impl Store {
             && !space.is_reclaiming
         {
             files.upkeep.retire(Segment::new(id, active.first_seq, len.into()));
-            space.spare = Spare::None;
+            // A message that asked for it and was refused since must not have it made again. One that waits asks anew.
+            (space.spare, space.needed_bytes) = (Spare::None, 0);
         }
         let removed_bytes = u64::from(files.log.end()).saturating_sub(active.live_bytes);
         let is_wasteful = if space.is_cramped() {

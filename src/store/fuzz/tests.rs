@@ -230,3 +230,21 @@ fn an_idle_stream_compresses_a_segment_whose_sealing_was_slow() {
     writer.rest();
     assert_eq!(files_ending(&writer.disk.image(), "zpack").count(), 1);
 }
+
+#[test]
+fn space_that_a_message_asked_for_and_never_took_is_given_up_once() {
+    let Writer { mut store, disk, mut now, .. } = Writer::new(Vec::new());
+    store.set_compression(true);
+    assert!(store.admit(now, 200_000).is_err());
+    let mut has_work = true;
+    for _ in 0..20 {
+        now += crate::store::SECOND;
+        if store.wants_checkpoint() {
+            store.checkpoint(now, Vec::new());
+        }
+        store.advance(now);
+        has_work = store.run_requests(&disk, now) || store.wants_checkpoint();
+    }
+    assert!(!has_work && store.deadline().is_none());
+    assert_eq!(files_ending(&disk.image(), "log").count(), 1);
+}
