@@ -27,7 +27,7 @@ impl Store {
     }
 
     #[inline]
-    pub(super) fn is_in_group(&self) -> bool {
+    pub fn is_in_group(&self) -> bool {
         self.files().is_some_and(|files| files.log.is_in_group())
     }
 

@@ -112,7 +112,9 @@ pub struct Part<'a> {
 impl<'a> Part<'a> {
     pub fn find(block: &'a [u8]) -> Option<Self> {
         let id = headers::find(block, b"Nats-Batch-Id")?;
-        let step = match headers::find(block, COMMIT.as_bytes()) {
+        // Unlike other headers, it counts even if it is empty.
+        let commit = headers::all_fields(block).find(|&(name, _)| name == COMMIT.as_bytes());
+        let step = match commit.map(|(_, value)| value) {
             None => Some(Step::Add),
             Some(b"1") => Some(Step::Commit),
             Some(b"eob") => Some(Step::End),

@@ -11,7 +11,7 @@ use super::publish::{Halt, refuse_if};
 use super::{Stage, Stream};
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::batch::{self, Abandonment, ID_BYTES_MAX, Part, Step};
-use crate::jetstream::schema::{ApiError, PubAck, headers, nanos};
+use crate::jetstream::schema::{ApiError, PubAck, PublishHeaders, headers, nanos};
 use crate::store::{Content, Nanos};
 
 /// What one batch may stage, and what those of all streams may.
@@ -97,6 +97,11 @@ impl Atomic {
 }
 
 impl Stream {
+    /// If so it must not wait for its outputs to leave: what it has republished is held until its group has ended.
+    pub(super) fn is_storing_batch(&self) -> bool {
+        matches!(self.stage, Stage::Committing(_)) && self.store.is_in_group()
+    }
+
     pub(super) fn take_atomic(
         &mut self,
         cx: &mut Context,
@@ -174,6 +179,11 @@ impl Stream {
         })
     }
 
+    fn has_seen_id(&self, cx: &Context, headers: &[u8]) -> bool {
+        let guards = PublishHeaders::scan(headers, cx.service.settings.max_dedup_pending.is_some());
+        guards.msg_id.is_some_and(|id| self.original_of(cx, id).is_some())
+    }
+
     fn go_on_committing(&mut self, cx: &mut Context, commit: &mut Commit) -> Result<(), Halt> {
         while let Some(Staged { subject, headers, payload }) = commit.batch.staged.front() {
             let content = Content { subject, headers, payload, id: 0..0 };
@@ -181,9 +191,12 @@ impl Stream {
             self.store.spend(0)?;
             let expects_id = headers::find(headers, EXPECTED_LAST_ID.as_bytes()).is_some();
             refuse_if(expects_id, || ApiError::atomic_header_unsupported(EXPECTED_LAST_ID))?;
-            let draft = match self.check_message(cx, content, Origin::Publisher, Some(&mut commit.ahead))? {
-                Checked::Draft(draft) => draft.into_owned(),
-                Checked::Duplicate(_) => return Err(ApiError::id_repeated_in_batch().into()),
+            let draft = match self.check_message(cx, content, Origin::Publisher, Some(&mut commit.ahead)) {
+                Ok(Checked::Draft(draft)) => draft.into_owned(),
+                Err(Halt::Wait) => return Err(Halt::Wait),
+                // A batch that is sent again fails its guards too, and its publisher needs to know that it is stored.
+                Err(refusal) if !self.has_seen_id(cx, headers) => return Err(refusal),
+                Err(_) | Ok(Checked::Duplicate(_)) => return Err(ApiError::id_repeated_in_batch().into()),
             };
             self.store.charge(cost);
             commit.log_len += draft.log_len();

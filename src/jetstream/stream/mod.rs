@@ -262,7 +262,7 @@ impl Stream {
         if *self.store.condition() != Condition::Ready {
             return self.attempt_unready(cx, command);
         }
-        if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH {
+        if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH && !self.is_storing_batch() {
             self.retry_at = Some(cx.now + PACING_POLL);
             return Err(Wait);
         }

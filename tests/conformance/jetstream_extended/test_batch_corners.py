@@ -48,6 +48,26 @@ def test_each_message_is_checked_against_those_before_it(js):
     assert payload(counts.get(3)) == b'{"val":"6"}'
 
 
+def test_a_batch_that_is_sent_again_is_a_duplicate_whatever_its_guards_say(js):
+    s = stream(js, allow_atomic=True)
+    for subject, guard in [("s.a", "Nats-Expected-Last-Sequence"), ("s.b", "Nats-Expected-Last-Subject-Sequence")]:
+        messages = (subject, {"Nats-Msg-Id": subject, guard: "0"}), ("s.c", {})
+        ok(commit(s, *messages))
+        assert error(commit(s, *messages)) == (400, 10201)
+    assert error(s.publish("s.a", "x", part(1) | {"Nats-Batch-Commit": ""})) == (400, 10200)
+    assert s.span() == (4, 1, 4)
+
+
+def test_a_large_batch_commits_in_a_stream_that_republishes(js):
+    s = stream(js, allow_atomic=True, republish={"src": "s.>", "dest": "seen.>"})
+    sid = s.client.sub("seen.last")
+    for number in range(1, 20):
+        s.client.pub("s.a", bytes(1_000_000), headers=part(number))
+    s.client.pub("s.last", "x", headers=part(20) | COMMIT)
+    assert s.client.next(sid, 30).headers["Nats-Sequence"] == "20"
+    assert s.span() == (20, 1, 20)
+
+
 def test_a_thousand_messages_commit_and_the_limits_then_apply(js):
     s = stream(js, allow_atomic=True, max_msgs_per_subject=1)
     for number in range(1, 1001):
