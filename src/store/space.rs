@@ -243,6 +243,8 @@ impl Store {
         match result {
             Ok(spare) => {
                 space.spare = Spare::Ready(spare);
+                // A stream that went idle while it was being made has no other review coming.
+                files.upkeep.review_by(now + FILL_TIME);
                 if spare.is_from_reserve {
                     space.note_refusal(now, &io::Error::from_raw_os_error(libc::ENOSPC));
                 } else if space.refusal.take_if(|_| !files.log.is_stuck()).is_some() {
