@@ -100,11 +100,17 @@ impl Router {
     }
 
     /// Whether such a subscriber, in no queue group, would get a message to `subject`.
-    pub fn has_plain(&self, shard: ShardId, account: AccountId, subject: &[u8], is_it: fn(&Target) -> bool) -> bool {
+    pub fn has_plain(
+        &self,
+        shard: ShardId,
+        account: AccountId,
+        subject: &[u8],
+        is_it: impl Fn(&Target) -> bool,
+    ) -> bool {
         let (mut any, mut walk) = (false, Walk::default());
         self.tries.read(shard, |tries| {
             if let Some(trie) = tries.by_account.get(account.index()) {
-                trie.for_each_match(subject, &mut walk, |interest| any |= interest.plain.entries().iter().any(is_it));
+                trie.for_each_match(subject, &mut walk, |interest| any |= interest.plain.entries().iter().any(&is_it));
             }
         });
         any

@@ -36,12 +36,18 @@ impl Stream {
     pub(super) fn next_expiry(&mut self) -> Result<Option<Nanos>, Wait> {
         let config = &self.config;
         // A sealed stream can take no marker.
-        if config.max_age == 0 && self.agenda.ttls.is_empty() || config.sealed && config.subject_delete_marker_ttl > 0 {
+        if config.max_age == 0 && self.agenda.ttls.is_empty() || config.sealed && self.leaves_markers() {
             return Ok(None);
         }
         let by_age = self.first_to_age()?.map_or(NEVER, |(_, at)| at);
         let soonest = by_age.min(self.agenda.ttls.soonest().unwrap_or(NEVER));
         Ok((soonest != NEVER).then(|| soonest.max(self.agenda.stalled_until)))
+    }
+
+    /// A counter stream holds only totals.
+    #[inline]
+    fn leaves_markers(&self) -> bool {
+        self.config.subject_delete_marker_ttl > 0 && !self.config.allow_msg_counter
     }
 
     /// The next message that `max_age` will remove, and when.
@@ -71,7 +77,7 @@ impl Stream {
             self.agenda.forget(seq);
             return Ok(());
         };
-        if self.config.subject_delete_marker_ttl == 0 || self.store.count_of(found.entry.subject) != 1 {
+        if !self.leaves_markers() || self.store.count_of(found.entry.subject) != 1 {
             self.evict(cx, &found);
             return Ok(());
         }
@@ -92,6 +98,7 @@ impl Stream {
     }
 
     fn replace_with_marker(&mut self, cx: &mut Context, found: &Found) -> Result<(), Wait> {
+        self.pace_republishing(cx)?;
         let (seq, marker) = (found.entry.seq, self.draft_marker(found));
         let bytes = self.store.totals().bytes + self.store.size_of(marker.content().len(), true);
         // Under `discard: new`, no other message may give way to it.

@@ -197,6 +197,7 @@ impl Stream {
         let size_max = self.config.max_msg_size;
         refuse_if(self.config.sealed, ApiError::stream_sealed)?;
         check_size(&given, size_max)?;
+        self.pace_republishing(cx)?;
         let is_misplaced = |(seq, _)| seq <= self.store.totals().last_seq || seq > Store::PLACED_SEQ_MAX;
         refuse_if(origin.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
 
