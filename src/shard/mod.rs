@@ -1,4 +1,5 @@
 //! One core's broker. It does no I/O and reads no clock: a driver brings it bytes and the time, and does what it asks.
+//! A driver may also lend it a [`Stopwatch`] to time sampled messages, on which none of its decisions depends.
 //!
 //! A driver's turn goes like this:
 //! 1. report what happened, through the `handle_*` methods;

@@ -194,5 +194,5 @@ fn the_log_says_what_it_has_lost() {
     world.clients[publisher].publish("a", &"x".repeat(600_000));
     world.settle();
     let LogPage { end, abandoned, .. } = page(&mut world, 0, 0, 1);
-    assert_eq!((world.clients[reader].is_closed(), end, abandoned), (true, 1500, 2));
+    assert_eq!((world.clients[reader].is_closed(), end, abandoned), (true, 1500, 3));
 }

@@ -97,6 +97,19 @@ def test_a_stopped_process_is_blamed_on_the_socket(timed, size):
     assert max(shard["stages_ns"], key=lambda stage: shard["stages_ns"][stage]["p99"]) == "socket"
 
 
+def test_a_stop_shows_even_if_the_client_keeps_sending(timed):
+    server = timed()
+    client = server.client()
+    count = await_timestamps(server, client)
+    freeze(server)
+    for _ in range(100):
+        client.pub("warm", "x" * 500)
+        time.sleep(0.005)
+    server.send_signal(signal.SIGCONT)
+    first = samples(server, client, count + 1)[-1]
+    assert first["stages_ns"]["socket"] > 250 * MS
+
+
 def test_a_shard_that_is_stopped_while_it_polls_is_recorded_as_off_the_cpu(timed):
     # Beside other work a shard may give up polling, and one that is stopped in its sleep has no turn to record.
     for _ in range(10):
