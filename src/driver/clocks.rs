@@ -17,7 +17,10 @@ static ORIGIN: LazyLock<(Instant, u64)> = LazyLock::new(|| {
     (instant, ns)
 });
 
+pub fn time_of_day() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
 pub fn stopwatch() -> Stopwatch {
-    let time_of_day = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     Stopwatch { origin: *ORIGIN, now: Instant::now, time_of_day }
 }

@@ -13,7 +13,9 @@ use mio::{Events, Interest, Poll, Token};
 use socket2::SockRef;
 use tracing::warn;
 
+use super::clocks::time_of_day;
 use super::mailbox::Bell;
+use super::pieces::Pieces;
 use super::reads::{PADDING_BYTES_MAX, padding};
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
 use super::socket::Socket;
@@ -26,12 +28,6 @@ const BELL: Token = Token(usize::MAX);
 const EVENTS_PER_TURN_MAX: usize = 1024;
 /// A turn reads no further connection once it has read this much; they go first in the next.
 const TURN_BYTES_ENOUGH: usize = 1 << 20;
-/// A read has only the timestamp of its newest segment, which would hide a stall behind which a client kept sending.
-/// So the backlog of a connection that usually sends little is read in some pieces of this size first.
-const PIECE_BYTES: usize = 4 << 10;
-const PIECES_MAX: u8 = 16;
-/// Reads in a row that would have fitted a piece, and show that it usually sends little.
-const SHORT_READS_ENOUGH: u8 = 16;
 
 pub struct Epoll {
     poll: Poll,
@@ -47,8 +43,7 @@ struct Watched {
     is_listed: bool,
     /// The end of input is behind whatever is unread, and no further edge will tell of it.
     is_ending: bool,
-    short_reads: u8,
-    pieces_left: u8,
+    pieces: Pieces,
 }
 
 impl Epoll {
@@ -84,7 +79,7 @@ impl Epoll {
         }
         let start = padding(self.buffer.as_ptr());
         let is_stamped = watched.socket.follow_timestamps(shard.wants_kernel_time(id));
-        let len_max = if is_stamped && watched.pieces_left > 0 { PIECE_BYTES } else { shard.read_budget() };
+        let len_max = watched.pieces.next_len().filter(|_| is_stamped).unwrap_or(shard.read_budget());
         let buffer = &mut self.buffer[start..][..len_max];
         let read = if is_stamped {
             watched.socket.read_stamped(buffer)
@@ -93,7 +88,7 @@ impl Epoll {
         };
         match read {
             Ok((len @ 1.., received)) => {
-                watched.note_read(len);
+                watched.pieces.note_read(len, || received.map(|at| time_of_day().saturating_sub(at)));
                 shard.handle_kernel_time(received);
                 shard.handle_input(now, id, &buffer[..len]);
                 if len == buffer.len() || watched.is_ending {
@@ -110,16 +105,6 @@ impl Epoll {
 }
 
 impl Watched {
-    fn note_read(&mut self, len: usize) {
-        if len >= PIECE_BYTES {
-            (self.short_reads, self.pieces_left) = (0, self.pieces_left.saturating_sub(1));
-        } else if self.short_reads < SHORT_READS_ENOUGH {
-            self.short_reads += 1;
-        } else {
-            self.pieces_left = PIECES_MAX;
-        }
-    }
-
     fn list(&mut self, id: ConnId, readable: &mut VecDeque<ConnId>) {
         if !std::mem::replace(&mut self.is_listed, true) {
             readable.push_back(id);
@@ -133,10 +118,7 @@ impl Io for Epoll {
         let interest = Interest::READABLE | Interest::WRITABLE;
         let watch =
             self.poll.registry().register(&mut SourceFd(&socket.stream.as_raw_fd()), Token(id.index()), interest);
-        self.sockets.insert(
-            id,
-            Watched { socket, is_listed: false, is_ending: false, short_reads: 0, pieces_left: PIECES_MAX },
-        );
+        self.sockets.insert(id, Watched { socket, is_listed: false, is_ending: false, pieces: Pieces::new() });
         if let Err(error) = watch {
             warn!("Closing a new connection that epoll cannot watch: {error}");
             shard.handle_sent(now, id, Sent::Failed(error.kind()));

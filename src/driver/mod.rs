@@ -12,6 +12,7 @@ mod files;
 mod fleet;
 mod helpers;
 mod mailbox;
+mod pieces;
 mod reads;
 mod remote;
 mod scheduler;

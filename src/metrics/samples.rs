@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// From the kernel's receive timestamp to the turn that read it.
+    /// From the kernel's receive timestamp to the turn that read it, or to the read if it came during that turn.
     Socket,
     /// Read, and held while its publisher was paused.
     Paused,

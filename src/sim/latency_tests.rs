@@ -4,11 +4,16 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::disk::{Image, SimDisk};
 use super::{Event, World, seeds};
-use crate::config::Config;
+use crate::config::{Config, JetStream};
 use crate::ids::ShardId;
+use crate::jetstream::{Capacity, Opened, StreamSlot};
+use crate::mesh::RingLimits;
 use crate::metrics::{SampledMessage, Sampling, Stage};
-use crate::shard::{LogPage, Stopwatch};
+use crate::protocol::ServerInfo;
+use crate::shard::{LogPage, Shared, Stopwatch};
+use crate::store::Request;
 
 const MS: u64 = 1_000_000;
 
@@ -20,12 +25,19 @@ fn now_ns() -> u64 {
     CLOCK.get().1
 }
 
-fn timed_world(seed: u64, shards: usize, period: u32) -> World {
+fn timed_config(period: u32) -> Config {
     let mut config = Config::default();
     config.limits.max_pending = 1 << 20;
     config.listeners.monitoring.port = Some(0);
     config.listeners.monitoring.latency_sampling = Sampling::OneIn(period.try_into().unwrap());
-    let mut world = World::configured(seed, shards, &config);
+    config
+}
+
+fn timed_world(seed: u64, shards: usize, period: u32) -> World {
+    with_stopwatch(World::configured(seed, shards, &timed_config(period)), shards)
+}
+
+fn with_stopwatch(mut world: World, shards: usize) -> World {
     CLOCK.set((world.now, 0));
     let stopwatch = Stopwatch {
         origin: (world.now, 0),
@@ -137,6 +149,95 @@ fn the_kernel_a_ring_and_a_full_socket_each_get_their_own_time() {
     let [message] = &samples(&mut world, 1)[..] else { panic!("there was one message") };
     assert_eq!(stages_ms(message), [(Stage::Socket, 2), (Stage::Ring, 3), (Stage::Output, 7)]);
     assert_eq!((message.start_ns, message.total_ns, message.bytes), (98 * MS, 12 * MS, 2));
+}
+
+#[test]
+fn a_stop_within_a_turn_is_the_sockets_time_for_what_came_meanwhile() {
+    let mut world = timed_world(0, 1, 1);
+    let client = subscriber(&mut world, 0, "a");
+    skip(&mut world, 100 * MS);
+    let (began, conn) = (world.now, world.clients[client].conn.unwrap());
+    skip(&mut world, 50 * MS);
+    let shard = world.shard(ShardId(0));
+    for received_ms in [1_000_099, 1_000_110] {
+        shard.handle_kernel_time(Some(Duration::from_millis(received_ms)));
+        shard.handle_input(began, conn, b"PUB a 0\r\n\r\n");
+    }
+    world.wake(ShardId(0));
+    world.settle();
+    let found: Vec<_> = samples(&mut world, 0).iter().map(stages_ms).collect();
+    assert_eq!(found, [vec![(Stage::Socket, 1), (Stage::Parse, 50)], vec![(Stage::Socket, 40)]]);
+}
+
+/// One shard with JetStream, whose disk works only when it is told to.
+struct Stored {
+    world: World,
+    disk: SimDisk,
+    requests: Vec<(StreamSlot, Request)>,
+}
+
+impl Stored {
+    fn new() -> Self {
+        let config = Config { jetstream: Some(JetStream { cache_size: 1, ..JetStream::default() }), ..timed_config(1) };
+        let disk = SimDisk::new(Image::blank(), 0);
+        let store = (Opened::read(&disk, 1).unwrap(), Capacity { memory_bytes: 1 << 40, file_bytes: 1 << 40 });
+        let rings = RingLimits::for_max_pending(config.limits.max_pending);
+        let shared = Shared::with_streams((&config, ServerInfo::default(), Default::default()), 1, rings, Some(store));
+        let now = Instant::now();
+        let mut world = with_stopwatch(World::around(0, 1, &shared, now), 1);
+        world.shard(ShardId(0)).handle_wall_clock(now, Duration::from_secs(1_800_000_000));
+        world.shard(ShardId(0)).open_streams();
+        Self { world, disk, requests: Vec::new() }
+    }
+
+    /// Runs the shard, and those of its requests that are allowed.
+    fn settle(&mut self, is_allowed: impl Fn(&Request) -> bool) {
+        for _ in 0..100_000 {
+            let has_stepped = self.world.step();
+            self.requests.extend(std::iter::from_fn(|| self.world.shard(ShardId(0)).poll_disk()));
+            if has_stepped {
+                continue;
+            }
+            let Some(index) = self.requests.iter().position(|(_, request)| is_allowed(request)) else { return };
+            let ((slot, request), now) = (self.requests.remove(index), self.world.now);
+            self.world.wake(ShardId(0));
+            request.run(&self.disk).into_iter().for_each(|it| self.world.shard(ShardId(0)).handle_disk(now, slot, it));
+        }
+        panic!("the shard never went to sleep");
+    }
+}
+
+#[test]
+fn a_publish_behind_a_read_of_the_disk_waits_in_the_stream_and_then_for_its_sync() {
+    let mut stored = Stored::new();
+    let client = stored.world.connect("");
+    stored.world.clients[client].send("SUB back 1\r\n");
+    stored.world.clients[client].publish("$JS.API.STREAM.CREATE.S back", r#"{"name":"S","subjects":["s"]}"#);
+    stored.settle(|_| true);
+    for _ in 0..30 {
+        stored.world.clients[client].publish("s", &"x".repeat(20_000));
+        stored.settle(|_| true);
+    }
+    stored.world.clients[client].publish("$JS.API.STREAM.MSG.GET.S back", r#"{"seq":1}"#);
+    // The one without a reply has no answer, and must not take its neighbour's timesheet.
+    ["s", "s back"].into_iter().for_each(|subject| stored.world.clients[client].publish(subject, "behind"));
+    stored.settle(|_| false);
+    skip(&mut stored.world, 2 * MS);
+    stored.world.clients[client].publish("s back", "later");
+    stored.settle(|_| false);
+    skip(&mut stored.world, 3 * MS);
+    stored.settle(|request| !matches!(request, Request::Append(_)));
+    skip(&mut stored.world, 7 * MS);
+    stored.settle(|_| true);
+
+    let answers = samples(&mut stored.world, 0).into_iter().filter(|it| it.ordinal > 31);
+    let found: Vec<_> = answers.map(|it| (it.ordinal, it.is_answer, stages_ms(&it))).collect();
+    let expected = [
+        (32, true, vec![(Stage::Stream, 5)]),
+        (34, true, vec![(Stage::Stream, 5), (Stage::Sync, 7)]),
+        (35, true, vec![(Stage::Stream, 3), (Stage::Sync, 7)]),
+    ];
+    assert_eq!(found, expected);
 }
 
 #[test]

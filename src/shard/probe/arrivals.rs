@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::Probe;
+use super::{Probe, Stopwatch};
 
 /// A connection's held reads that are told apart. Further ones join the last.
 const HELD_READS_MAX: usize = 32;
@@ -16,7 +16,7 @@ pub type KernelTime = Option<Duration>;
 #[derive(Clone, Copy)]
 pub struct Read {
     pub received: KernelTime,
-    /// The start of the turn that read it.
+    /// The start of the turn that read it, or the read itself if the bytes came after that.
     pub taken_at: Instant,
 }
 
@@ -26,6 +26,8 @@ pub struct HeldReads(VecDeque<(usize, Read)>);
 pub struct Arrivals {
     pub announced: KernelTime,
     latest: Read,
+    /// The time of day less the stopwatch's time, when they were last compared. It wraps.
+    day_lead_ns: u64,
     /// Where the held bytes that are being parsed lie; empty while `latest` is being parsed.
     held: Range<usize>,
     #[expect(clippy::vec_box, reason = "a connection has room for a pointer only")]
@@ -34,7 +36,24 @@ pub struct Arrivals {
 
 impl Arrivals {
     pub fn new(now: Instant) -> Self {
-        Self { announced: None, latest: Read { received: None, taken_at: now }, held: 0..0, spare: Vec::new() }
+        let latest = Read { received: None, taken_at: now };
+        Self { announced: None, latest, day_lead_ns: 0, held: 0..0, spare: Vec::new() }
+    }
+
+    /// Returns the time of day, and the stopwatch's time.
+    pub fn compare_clocks(&mut self, stopwatch: &Stopwatch) -> (Duration, u64) {
+        // In this order, a preemption between the two cannot make a message older than it is.
+        let (time_of_day, now_ns) = ((stopwatch.time_of_day)(), stopwatch.now_ns());
+        self.day_lead_ns = (time_of_day.as_nanos() as u64).wrapping_sub(now_ns);
+        (time_of_day, now_ns)
+    }
+
+    /// A shard that polls is nearly always within a turn when it loses its CPU. What comes meanwhile waits in the
+    /// socket, though the turn that reads it has begun, so only such a read costs a look at the clock.
+    #[inline]
+    fn taken_at(&self, stopwatch: &Stopwatch, began: Instant, received: Duration) -> Instant {
+        let began_ns = stopwatch.ns_of(began).wrapping_add(self.day_lead_ns);
+        if received.as_nanos() as u64 > began_ns { (stopwatch.now)() } else { began }
     }
 
     /// The read that completed the message which ends with `tail`.
@@ -59,7 +78,9 @@ impl Probe {
         self.turn.reads += 1;
         self.turn.read_bytes += len as u64;
         let arrivals = &mut self.arrivals;
-        (arrivals.latest, arrivals.held) = (Read { received: arrivals.announced.take(), taken_at: now }, 0..0);
+        let received = arrivals.announced.take();
+        let taken_at = received.zip(self.stopwatch.as_ref()).map_or(now, |(at, it)| arrivals.taken_at(it, now, at));
+        (arrivals.latest, arrivals.held) = (Read { received, taken_at }, 0..0);
     }
 
     /// `len` bytes of the latest read are being held, behind `earlier_len` others.

@@ -73,9 +73,8 @@ impl Dispatcher {
         let stopwatch = probe.stopwatch.expect("nothing is sampled without one");
         let Read { received, taken_at } = (probe.arrivals.of(message.tail, conn.input.held_reads.as_deref()))
             .unwrap_or(Read { received: None, taken_at: now });
-        // In this order, a preemption between the two clocks cannot make the message older than it is.
-        let age = received.map(|received| (stopwatch.time_of_day)().saturating_sub(received));
-        let parsed_ns = stopwatch.now_ns();
+        let (time_of_day, parsed_ns) = probe.arrivals.compare_clocks(&stopwatch);
+        let age = received.map(|received| time_of_day.saturating_sub(received));
         let weight = probe.sampler.take(parsed_ns);
         if conn.client == ClientId::INTERNAL {
             return;

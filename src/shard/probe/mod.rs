@@ -163,7 +163,7 @@ impl Probe {
         let Some(stopwatch) = self.stopwatch.filter(|_| monitoring.port.is_some()) else { return };
         let sampling = monitoring.latency_sampling;
         if sampling != self.sampler.sampling() {
-            let seed = stopwatch.now_ns();
+            let (_, seed) = self.arrivals.compare_clocks(&stopwatch);
             (self.sampler, self.following) = (Sampler::new(sampling, seed), Following::new(!seed));
             if sampling != Sampling::Off {
                 self.books.get_or_insert_with(Books::new).make_room(sampling);

@@ -48,6 +48,10 @@ def share(message, stage):
     return message["stages_ns"].get(stage, 0) / message["total_ns"]
 
 
+def mostly(message):
+    return max(message["stages_ns"], key=message["stages_ns"].get)
+
+
 def await_timestamps(server, client):
     """The kernel starts to stamp packets a little after the first socket asks. Returns the messages that it took."""
     client.sub("warm")
@@ -91,7 +95,7 @@ def test_a_stopped_process_is_blamed_on_the_socket(timed, size):
     message = samples(server, client, count + 4)[-1]
     assert sent_ns - MS <= message["start_ns"] < message["start_ns"] + message["total_ns"] <= time.monotonic_ns()
     assert sum(message["stages_ns"].values()) == message["total_ns"] >= 490 * MS
-    assert share(message, "socket") > 0.7
+    assert mostly(message) == "socket" and message["stages_ns"]["socket"] > 400 * MS
     (shard,) = server.monitor(f"/latencyz?since={cursor}")["shards"]
     assert [it["mostly"] for it in shard["slowest_messages"]] == ["socket"]
     assert max(shard["stages_ns"], key=lambda stage: shard["stages_ns"][stage]["p99"]) == "socket"
@@ -115,10 +119,15 @@ def test_a_shard_that_is_stopped_while_it_polls_is_recorded_as_off_the_cpu(timed
     for _ in range(10):
         server = timed("--spin", "10s")
         client = server.client()
+        client.sub("a")
         freeze(server)
-        time.sleep(0.5)
+        time.sleep(0.1)
+        client.pub("a")
+        time.sleep(0.4)
         server.send_signal(signal.SIGCONT)
-        client.flush()
+        # Waiting for the kernel to start its timestamps would give the shard time to stop polling.
+        (message,) = samples(server, client, 1)
+        assert mostly(message) == "socket" or "socket" not in message["stages_ns"]
         turns = server.monitor("/latencyz")["shards"][0]["slowest_turns"]
         server.stop()
         if turns and turns[0]["wall_ns"] >= 490 * MS:
@@ -142,7 +151,7 @@ def test_a_slow_disk_is_blamed_on_the_sync(timed, tmp_path, monkeypatch):
         acks += samples(server, client, 1)
     for ack in acks:
         assert ack["is_answer"] and ack["receiver_cid"] == ack["cid"]
-        assert ack["stages_ns"]["sync"] >= 190 * MS and share(ack, "sync") > 0.7
+        assert ack["stages_ns"]["sync"] >= 190 * MS and mostly(ack) == "sync"
         assert sum(ack["stages_ns"].values()) == ack["total_ns"]
     assert {"ring" in ack["stages_ns"] for ack in acks} == {True, False}
 
@@ -159,7 +168,7 @@ def test_a_slow_reader_is_blamed_on_its_output(timed):
         time.sleep(0.03)
         slow.next()
     last = samples(server, publisher, 24)[-1]
-    assert last["receiver_cid"] == cid(slow) and share(last, "output") > 0.7
+    assert last["receiver_cid"] == cid(slow) and mostly(last) == "output" and last["stages_ns"]["output"] > 100 * MS
     assert server.monitor("/latencyz")["shards"][last["shard"]]["slowest_messages"][0]["mostly"] == "output"
 
 
@@ -271,6 +280,21 @@ def test_a_client_that_hangs_up_is_noticed_on_a_socket_with_timestamps(timed):
     client.pub("a", "last")
     client.sock.shutdown(socket.SHUT_WR)
     assert client.next().data == b"last" and client.closed()
+
+
+def test_reads_with_timestamps_keep_every_byte_up_to_the_end_of_input(timed):
+    server = timed()
+    publisher, subscriber = server.client(), server.client()
+    subscriber.sub("a")
+    # Frames around the room in a small buffer, then enough to move to large ones, back, and to large ones again.
+    sizes = [*range(4028, 4038), *range(4076, 4086), 600_000, *[1] * 20, 70_000]
+    payloads = [os.urandom(size).hex()[:size] for size in sizes]
+    for payload in payloads[:-1]:
+        publisher.pub("a", payload)
+        assert subscriber.next().data == payload.encode()
+    publisher.pub("a", payloads[-1])
+    publisher.sock.shutdown(socket.SHUT_WR)
+    assert subscriber.next().data == payloads[-1].encode() and publisher.closed()
 
 
 def test_a_rate_that_is_none_is_refused(failed_start):

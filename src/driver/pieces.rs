@@ -1,0 +1,68 @@
+//! Lets a stall show in the timestamps of a connection that usually sends little, for one more read per burst.
+//!
+//! A read has only the timestamp of its newest segment, which would hide a stall behind which a client kept sending. So
+//! such a connection is read a piece at a time, until a piece turns out not to have waited.
+
+use std::time::Duration;
+
+const PIECE_BYTES: usize = 4 << 10;
+const PIECES_MAX: u8 = 16;
+/// Reads in a row that would have fitted a piece, and show that it usually sends little.
+const SHORT_READS_ENOUGH: u8 = 16;
+/// A piece that waited less is the start of a burst or a large message, and no backlog.
+const STALL_MIN: Duration = Duration::from_millis(1);
+
+pub struct Pieces {
+    short_reads: u8,
+    left: u8,
+}
+
+impl Pieces {
+    pub fn new() -> Self {
+        Self { short_reads: 0, left: PIECES_MAX }
+    }
+
+    /// `None` if the next read may be as long as any.
+    #[inline]
+    pub fn next_len(&self) -> Option<usize> {
+        (self.left > 0).then_some(PIECE_BYTES)
+    }
+
+    /// `waited` says how long ago the bytes came, if that is known. It is called only for a full piece.
+    #[inline]
+    pub fn note_read(&mut self, len: usize, waited: impl FnOnce() -> Option<Duration>) {
+        if len >= PIECE_BYTES {
+            let goes_on = self.left > 0 && waited().is_some_and(|waited| waited >= STALL_MIN);
+            (self.short_reads, self.left) = (0, if goes_on { self.left - 1 } else { 0 });
+        } else if self.short_reads < SHORT_READS_ENOUGH {
+            self.short_reads += 1;
+        } else {
+            self.left = PIECES_MAX;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reads_of_a_megabyte(pieces: &mut Pieces, waited: Option<Duration>) -> usize {
+        let (mut left, mut reads) = (1 << 20, 0);
+        while left > 0 {
+            let len = pieces.next_len().unwrap_or(left);
+            pieces.note_read(len, || waited);
+            (left, reads) = (left - len, reads + 1);
+        }
+        reads
+    }
+
+    #[test]
+    fn only_a_quiet_connections_backlog_is_read_in_many_pieces() {
+        let mut pieces = Pieces::new();
+        for (waited, reads) in [(Some(STALL_MIN / 2), 2), (Some(STALL_MIN), 17), (None, 2)] {
+            assert_eq!(reads_of_a_megabyte(&mut pieces, waited), reads);
+            assert_eq!(reads_of_a_megabyte(&mut pieces, waited), 1);
+            (0..=SHORT_READS_ENOUGH).for_each(|_| pieces.note_read(100, || panic!("a short read needs no clock")));
+        }
+    }
+}
