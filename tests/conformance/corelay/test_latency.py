@@ -28,6 +28,19 @@ def timed(start):
     )
 
 
+@pytest.fixture
+def preloaded(timed, tmp_path, monkeypatch):
+    """`preloaded(source)` starts one with that library. It uses epoll: on io_uring there is no call to intercept."""
+
+    def begin(source, **more):
+        library = tmp_path / "preloaded.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name(source)], check=True)
+        monkeypatch.setenv("LD_PRELOAD", str(library))
+        return timed("--io", "epoll", **more)
+
+    return begin
+
+
 def cid(client):
     return client.info["client_id"]
 
@@ -114,33 +127,24 @@ def test_a_stop_shows_even_if_the_client_keeps_sending(timed):
     assert first["stages_ns"]["socket"] > 250 * MS
 
 
-def test_a_shard_that_is_stopped_while_it_polls_is_recorded_as_off_the_cpu(timed):
-    # Beside other work a shard may give up polling, and one that is stopped in its sleep has no turn to record.
-    for _ in range(10):
-        server = timed("--spin", "10s")
-        client = server.client()
-        client.sub("a")
-        freeze(server)
-        time.sleep(0.1)
-        client.pub("a")
-        time.sleep(0.4)
-        server.send_signal(signal.SIGCONT)
-        # Waiting for the kernel to start its timestamps would give the shard time to stop polling.
-        (message,) = samples(server, client, 1)
-        assert mostly(message) == "socket" or "socket" not in message["stages_ns"]
-        turns = server.monitor("/latencyz")["shards"][0]["slowest_turns"]
-        server.stop()
-        if turns and turns[0]["wall_ns"] >= 490 * MS:
-            break
-    assert turns[0]["wall_ns"] >= turns[0]["off_cpu_ns"] >= 490 * MS > 10 * turns[0]["cpu_ns"]
+def test_a_shard_that_is_stopped_as_it_polls_a_socket_is_recorded_as_off_the_cpu(preloaded):
+    server = preloaded("stop_in_read.c")
+    client = server.client()
+    count = await_timestamps(server, client)
+    (server.folder / "stop").touch()
+    client.send("PONG\r\n")
+    eventually(lambda: not (server.folder / "stop").exists())
+    os.waitpid(server.process.pid, os.WUNTRACED)
+    client.pub("warm")
+    time.sleep(0.5)
+    server.send_signal(signal.SIGCONT)
+    assert mostly(samples(server, client, count + 1)[-1]) == "socket"
+    turn = server.monitor("/latencyz")["shards"][0]["slowest_turns"][0]
+    assert turn["wall_ns"] >= turn["off_cpu_ns"] >= 490 * MS > 10 * turn["cpu_ns"]
 
 
-def test_a_slow_disk_is_blamed_on_the_sync(timed, tmp_path, monkeypatch):
-    library = tmp_path / "slow_sync.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("slow_sync.c")], check=True)
-    monkeypatch.setenv("LD_PRELOAD", str(library))
-    # On io_uring a sync is no call that a library could delay.
-    server = timed("--io", "epoll", shards=2, jetstream=True)
+def test_a_slow_disk_is_blamed_on_the_sync(preloaded):
+    server = preloaded("slow_sync.c", shards=2, jetstream=True)
     stream(server).fill("s.a")
     clients = {cid(client): client for client in (server.client() for _ in range(4))}
     by_shard = {it["shard"]: it["cid"] for it in server.monitor("/connz")["connections"] if it["cid"] in clients}
@@ -175,8 +179,9 @@ def test_a_slow_reader_is_blamed_on_its_output(timed):
 def test_a_huge_fan_out_is_blamed_on_routing(timed):
     server = timed("-D")
     publisher, crowd = server.client(), server.client()
-    crowd.send("".join(f"SUB a {sid}\r\n" for sid in range(30_000)))
-    crowd.flush()
+    for first in range(0, 30_000, 2000):
+        crowd.send("".join(f"SUB a {sid}\r\n" for sid in range(first, first + 2000)))
+        crowd.flush()
     expected = sum(len(f"MSG a {sid} 0\r\n\r\n") for sid in range(30_000))
     cursor = server.monitor("/latencyz?since=start")["cursor"]
     for _ in range(9):
