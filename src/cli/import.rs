@@ -103,7 +103,7 @@ fn summarize(&Tally { verified, changing, removed, left_out, failed }: &Tally) -
         (changing, "still changing (stop the publishers and run this again)"),
         (removed, "removed"),
         (left_out, "left out"),
-        (failed, "streams or consumers NOT IMPORTED"),
+        (failed, if failed == 1 { "stream or consumer NOT IMPORTED" } else { "streams or consumers NOT IMPORTED" }),
     ];
     text.extend(others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")));
     text

@@ -2,7 +2,8 @@
 //!
 //! A round adds what is new and then removes what the source no longer has, so a copy never lacks a message below its
 //! last sequence. Consumers are read before the messages, so none is ahead of them. A source that stood still through
-//! a round must then have the copy's counts exactly.
+//! a round must then have the copy's counts exactly. Since equal counts can hide one message too many and one too few,
+//! nothing is removed on a guess.
 
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
@@ -168,7 +169,8 @@ impl<'a> Job<'_, 'a> {
         stream.set_positions(if is_same { &info.sources } else { &[] });
         let mut provenance = stream.provenance().cloned().unwrap_or_default();
         provenance.close(&totals);
-        stream.set_provenance(Provenance { may_lack: provenance.may_lack && !is_same, ..provenance });
+        let may_lack = matches!(verdict, Verdict::Different(_)) || provenance.may_lack && !is_same;
+        stream.set_provenance(Provenance { may_lack, ..provenance });
         Ok((verdict, consumers))
     }
 
@@ -192,18 +194,16 @@ impl<'a> Job<'_, 'a> {
         Ok(stream.totals().messages - before.messages)
     }
 
-    /// Takes the cheapest way that makes the counts agree. Returns whether that was to read the source's messages again.
+    /// Returns whether it had to read the source's messages again.
     fn remove_gone(&mut self, stream: &mut Offline<'_>, state: &State) -> Result<bool, Failure> {
         let may_lack = stream.provenance().is_some_and(|provenance| provenance.may_lack);
         let is_settled = |stream: &Offline<'_>| !may_lack && stream.totals().messages <= state.messages;
         let end = StreamSeq(state.last_seq).next();
         stream.remove_between(StreamSeq::NONE, if state.messages == 0 { end } else { StreamSeq(state.first_seq) })?;
-        if !is_settled(stream) {
-            stream.trim_subjects()?;
-        }
-        if is_settled(stream) || state.num_deleted == 0 {
+        if state.num_deleted == 0 {
             return Ok(false);
         }
+        // Even if the counts agree: a source that cannot read a message for a moment says that it has none.
         if state.num_deleted <= GAPS_LISTED_MAX {
             let State { first_seq, deleted, .. } = self.info_of(stream, true)?.state;
             stream.remove_between(StreamSeq::NONE, StreamSeq(first_seq))?;
@@ -213,6 +213,11 @@ impl<'a> Job<'_, 'a> {
             if stream.totals().messages <= state.messages {
                 return Ok(false);
             }
+        } else if !is_settled(stream) {
+            stream.remove_superseded()?;
+        }
+        if is_settled(stream) {
+            return Ok(false);
         }
         let mut next = StreamSeq(state.first_seq);
         self.progress.begin(self.name, "comparing", state.messages);

@@ -89,8 +89,9 @@ pub fn run(
     let mut import = Import { source, depot, account: &options.account, here, progress, tally: Tally::default() };
     let mut there = BTreeMap::new();
     for name in names {
+        let is_copy = import.here.get(&name).is_some_and(|stream| stream.provenance().is_some());
         match import.source.stream_info(&name, false) {
-            Ok(None) if !import.here.contains_key(&name) && options.streams.contains(&name) => {
+            Ok(None) if !is_copy && options.streams.contains(&name) => {
                 import.report(&name, Err(Failure::Refused("the source has no such stream".into())))?
             }
             Ok(info) => _ = there.insert(name, info),

@@ -25,8 +25,8 @@ def store(tmp_path):
 
 @pytest.fixture
 def import_command(store):
-    def import_command(source, *flags):
-        url = f"nats://127.0.0.1:{source.port}"
+    def import_command(source, *flags, url=None):
+        url = url or f"nats://127.0.0.1:{source.port}"
         return [os.environ["SERVER_BIN"], "store", "import", "--from", url, "--store-dir", str(store), *flags]
 
     return import_command
@@ -36,9 +36,9 @@ def import_command(store):
 def run_import(import_command):
     """`run_import(source, *flags, status=0)` gives all that the import printed."""
 
-    def run_import(source, *flags, status=0):
+    def run_import(source, *flags, status=0, url=None):
         result = subprocess.run(
-            import_command(source, *flags), capture_output=True, text=True, timeout=120, check=False
+            import_command(source, *flags, url=url), capture_output=True, text=True, timeout=120, check=False
         )
         assert result.returncode == status, result.stdout + result.stderr
         return result.stdout + result.stderr

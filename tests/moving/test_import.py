@@ -3,13 +3,30 @@
 import json
 import os
 import random
+import select
 import signal
+import socket
 import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from jetstream_helpers import SECOND, Consumer, Stream, bucket, error, from_now, ok, pick, restore, seqs, stream
+import pytest
+
+from jetstream_helpers import (
+    SECOND,
+    Consumer,
+    Stream,
+    bucket,
+    error,
+    from_now,
+    ok,
+    pick,
+    restore,
+    seqs,
+    snapshot,
+    stream,
+)
 from wire import eventually
 
 HOUR = 3600 * SECOND
@@ -129,6 +146,7 @@ def test_it_destroys_nothing_that_it_did_not_import(peer, run_import, serve, sto
     broker = serve()
     mine = stream(broker, "MINE", subjects=["mine.>", "clash.a"])
     mine.fill("mine.here", "used.here")
+    stream(broker, "LOCAL")
     Stream(mine.client, "WATCHED").consumer("OWN")
     assert "in use" in run_import(source, status=2)
     before = everything(mine.client)
@@ -146,6 +164,7 @@ def test_it_destroys_nothing_that_it_did_not_import(peer, run_import, serve, sto
         f"ELSEWHERE: NOT IMPORTED: a stream of this name was imported from 127.0.0.1:{other.port}",
     ):
         assert refusal in said
+    assert "the source has no such stream" in run_import(source, "--stream=LOCAL", status=1)
     broker.start()
     before["THINNED"] = everything(source.client())["THINNED"]
     assert everything(broker.client()) == before
@@ -159,8 +178,8 @@ def test_it_destroys_nothing_that_it_did_not_import(peer, run_import, serve, sto
     assert "corelay store import --from" in failed_start(source.folder / "store")
 
 
-def archive(seqs):
-    """A backup with a message at each of these sequences, in one uncompressed frame."""
+def archive(seqs, consumer=None, last_seq=None):
+    """A backup with a message at each of these sequences and perhaps the consumer C, in one uncompressed frame."""
 
     def number(value):
         return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + number(value >> 7)
@@ -168,9 +187,12 @@ def archive(seqs):
     def entry(name, time, seq, body):
         return b"".join(map(number, (len(name), 2 * time, seq, 0, len(body)))) + name + body
 
-    state = json.dumps({"first_seq": seqs[0], "last_seq": seqs[-1]}).encode()
+    state = {"first_seq": seqs[0], "last_seq": last_seq or seqs[-1], "consumer_count": int(bool(consumer))}
+    head = entry(b"state.json", 0, 0, json.dumps(state).encode())
+    if consumer:
+        head += entry(b"consumers/C", 0, 0, json.dumps(consumer).encode())
     messages = b"".join(entry(b"SPARSE", 1_700_000_000 * SECOND + seq, seq, b"x") for seq in seqs)
-    data, crc = b"NATSARC1" + entry(b"state.json", 0, 0, state) + messages + bytes(5), 0xFFFFFFFF
+    data, crc = b"NATSARC1" + head + messages + bytes(5), 0xFFFFFFFF
     for byte in data:
         crc ^= byte
         for _ in range(8):
@@ -257,3 +279,96 @@ def test_sealed_streams_buckets_lifetimes_schedules_mirrors_and_sources_carry_on
     eventually(lambda: Stream(here, "MIRROR").stored() == [1, 2, 3, 4] and Stream(here, "GATHERED").stored())
     assert [(it["seq"], it["subject"]) for it in Stream(here, "GATHERED").messages()] == [(4, "origin.b")]
     eventually(lambda: [it["subject"] for it in Stream(here, "TIMED").messages()] == ["timed.fired"])
+
+
+@pytest.mark.parametrize("gap", [1, 600_000])
+def test_a_subjects_oldest_message_stays_if_the_source_removed_a_later_one(peer, run_import, serve, gap):
+    source = peer()
+    s = Stream(source.client(), "SPARSE")
+    config = {"name": "SPARSE", "storage": "file", "max_msgs_per_subject": 2}
+    ok(restore(s, {"config": config, "state": {}}, [archive([1, 1 + gap])]))
+    run_import(source)
+    ok(s.remove(1 + gap))
+    s.fill("SPARSE")
+    assert "2 messages (1 added, 1 removed)" in run_import(source)
+    assert Stream(serve().client(), "SPARSE").stored() == [1, 2 + gap]
+
+
+def test_a_bucket_with_many_gaps_keeps_each_keys_last_value(peer, run_import, serve):
+    source = peer()
+    s = Stream(source.client(), "SPARSE")
+    config = {"name": "SPARSE", "storage": "file", "subjects": ["SPARSE", "other"], "max_msgs_per_subject": 1}
+    ok(restore(s, {"config": config, "state": {}}, [archive([1], last_seq=600_000)]))
+    s.fill("other")
+    run_import(source)
+    s.fill("other")
+    assert "2 messages (1 added, 1 removed)" in run_import(source)
+    assert Stream(serve().client(), "SPARSE").stored() == [1, 600_002]
+
+
+def test_consumers_that_the_source_had_restored_skip_nothing(peer, run_import, serve):
+    source = peer()
+    s = stream(source)
+    consumers = [s.consumer(policy, deliver_policy=policy, ack_wait=HOUR) for policy in ("new", "last")]
+    s.fill("s.a", "s.a", "s.a")
+    for consumer in consumers:
+        consumer.take(2)
+    backup = snapshot(s)
+    ok(s.api("DELETE"))
+    ok(restore(s, *backup))
+    run_import(source)
+    here = serve().client()
+    assert [Consumer(here, "S", policy).info("num_pending") for policy in ("new", "last")] == [3, 3]
+
+
+def test_it_logs_in_by_url_and_outlasts_dropped_connections(peer, run_import, serve):
+    source, drops = peer(config=ACCOUNTS), []
+    s = Stream(login(source, "a"))
+    ok(s.create(subjects=["s"]))
+    for number in range(100):
+        ok(s.publish("s", random.Random(number).randbytes(3000)))
+
+    def relay(near, far):
+        """Returns whether it cut the connection, which it does in the middle of some answer."""
+        passed = 0
+        while passed < 150_000:
+            ready = select.select([near, far], [], [])[0][0]
+            if not (data := ready.recv(1000)):
+                return False
+            (far if ready is near else near).sendall(data)
+            passed += len(data)
+        return True
+
+    def accept(listener):
+        while not drops or drops[-1]:
+            with listener.accept()[0] as near, socket.create_connection(("127.0.0.1", source.port)) as far:
+                drops.append(relay(near, far))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, args=[listener], daemon=True).start()
+        said = run_import(source, url=f"nats://a:secret-a@127.0.0.1:{listener.getsockname()[1]}")
+    assert "100 messages (100 added" in said and "secret" not in said and drops.count(True) >= 2
+    assert everything(serve().client()) == everything(s.client)
+
+
+def test_no_progress_in_an_archive_harms_the_broker(serve):
+    broker, most = serve(), 2**64 - 1
+    pending = {seq: {"Sequence": most, "Timestamp": 2**63 - 1} for seq in (0, 2, 2**40, most)}
+    states = [
+        {"delivered": {"stream_seq": most}, "ack_floor": {"stream_seq": most, "consumer_seq": most}},
+        {"delivered": {"stream_seq": most}, "pending": pending, "redelivered": {2: most, 3: most}},
+        {"delivered": {"stream_seq": 3}, "pending": {0: pending[0], 2: pending[2]}, "redelivered": {most: most}},
+        {"delivered": {"stream_seq": 1}, "ack_floor": {"stream_seq": 3}},
+    ]
+    for index, state in enumerate(states):
+        s = Stream(broker.client(), f"S{index}")
+        consumer = {"config": {"durable_name": "C", "ack_policy": "explicit", "max_deliver": 5}, "state": state}
+        config = {"name": s.name, "storage": "file", "retention": "workqueue"}
+        if "error" not in restore(s, {"config": config, "state": {}}, [archive([1, 2, 3], consumer)]):
+            s.fill(s.name)
+            delivered = Consumer(s.client, s.name).available()
+    assert seqs(delivered) == [2, 3, 4]
+    before = everything(broker.client())
+    broker.stop()
+    broker.start()
+    assert everything(broker.client()) == before

@@ -201,12 +201,16 @@ impl Offline<'_> {
         })
     }
 
-    /// Removes the messages that are beyond `max_msgs_per_subject`.
-    pub fn trim_subjects(&mut self) -> Result<(), Trouble> {
-        let (mut pass, count_max) = (SubjectPass::default(), self.config().max_msgs_per_subject);
+    /// Removes all but each subject's last message, if the stream keeps only one. Under a higher limit the oldest may
+    /// still be at the source, where a later one was deleted, acknowledged or expired in its place.
+    pub fn remove_superseded(&mut self) -> Result<(), Trouble> {
+        if self.config().max_msgs_per_subject != 1 {
+            return Ok(());
+        }
+        let mut pass = SubjectPass::default();
         self.finish(|stream, _| {
-            while let Some(id) = stream.store.next_subject(&mut pass, &Filter::default())?.filter(|_| count_max > 0) {
-                while stream.store.count_of(id) > count_max as u64 {
+            while let Some(id) = stream.store.next_subject(&mut pass, &Filter::default())? {
+                while stream.store.count_of(id) > 1 {
                     stream.store.spend(0)?;
                     stream.store.first_of(id)?.inspect(|oldest| stream.unload_message(oldest));
                 }
@@ -223,8 +227,11 @@ impl Offline<'_> {
         delivered: Option<Pair>,
         mut floor: Pair,
     ) -> Result<(), Trouble> {
-        // A mirror's times are its origin's, so they do not say what it held when the consumer was created.
-        let has_own_times = self.config().mirror.is_none();
+        // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
+        // has given the stream and its consumers new creation times.
+        let oldest = self.finish(|stream, _| Ok(stream.store.first_from(StreamSeq::NONE)?))?;
+        let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created().0);
+        let has_own_times = self.config().mirror.is_none() && !is_restored;
         let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created.0)?))?;
         let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
