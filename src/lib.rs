@@ -53,7 +53,9 @@ pub mod internals {
         assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
     };
     pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
-    pub use crate::jetstream::fuzz::{assert_notes_are_read_soundly, assert_requests_are_judged_soundly};
+    pub use crate::jetstream::fuzz::{
+        assert_archives_are_read_soundly, assert_notes_are_read_soundly, assert_requests_are_judged_soundly,
+    };
     pub use crate::mesh::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
     pub use crate::monitor::assert_requests_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use super::archive::fuzz::assert_archives_are_read_soundly;
 use super::consumer::Progress;
 use super::schema::directives::{Directives, Rollup, Ttl};
 use super::schema::{

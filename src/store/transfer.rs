@@ -1,5 +1,6 @@
 //! What a store offers to those who fill or copy all of it: work on another thread, and ids taken over in bulk.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::dedup::Seen;
@@ -16,6 +17,9 @@ impl<T> Delegated<T> {
 }
 
 impl Store {
+    /// The times that may come from outside: 1970 to 2116, so that their sums and differences cannot overflow.
+    pub const LOADED_TIMES: Range<Nanos> = 0..Nanos::MAX / 2;
+
     /// Has a few milliseconds of work done on a thread that may block. The store's files outlast it.
     pub fn delegate<T: Send + 'static>(&mut self, work: impl FnOnce(&dyn Disk) -> T + Send + 'static) -> Delegated<T> {
         let result = Arc::new(Mutex::new(None));
@@ -46,7 +50,7 @@ impl Store {
     /// Takes ids from the front of a piece of a [`Frozen`](super::Frozen) store's, oldest first, and stops at what is
     /// no id. Only a checkpoint makes them durable.
     pub fn adopt_ids(&mut self, piece: &mut &[u8], expired_until: Nanos) -> Result<(), Wait> {
-        while let Some(seen) = Seen::read(piece) {
+        while let Some(seen) = Seen::read(piece).filter(|seen| Self::LOADED_TIMES.contains(&seen.time)) {
             self.spend(cost::REMOVAL)?;
             if seen.time > expired_until && !seen.id.is_empty() {
                 self.ids.insert(seen);

@@ -80,7 +80,9 @@ impl<'a> Frame<'a> {
                 PLAIN => (block.len() <= s2::BLOCK_BYTES_MAX).then(|| out.extend_from_slice(block)),
                 _ => s2::decompress(block, out),
             };
-            unpacked.is_some() && checksum(&out[start..]) == *expected
+            // A record takes two bytes at least, and far more once it is read.
+            let is_bounded = self.kind != EXTRA || out.len() - start <= BLOCK_BYTES;
+            unpacked.is_some() && is_bounded && checksum(&out[start..]) == *expected
         });
         if is_whole { Ok(()) } else { Err(damaged("a block fails its checksum")) }
     }

@@ -7,6 +7,7 @@
 
 mod consumers;
 mod frames;
+pub mod fuzz;
 mod reader;
 mod s2;
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! An archive reads back as it was written, or not at all.
 
-use super::frames::{self, Channel};
+use super::frames::{self, Channel, Frame};
+use super::fuzz::{assert_archives_are_read_soundly, read};
 use super::*;
 use crate::jetstream::schema::response::StreamState;
 use crate::sim::disk::{Image, SimDisk};
@@ -21,26 +22,6 @@ fn archive_of(messages: &[Message]) -> Vec<u8> {
         archive.extend(writer.step(&disk).unwrap());
     }
     archive
-}
-
-fn read(archive: &[u8], chunk_bytes: usize) -> Result<Vec<Message>, Fault> {
-    let (mut reader, mut items) = (Reader::new("S".into(), 1 << 20, 1), Vec::new());
-    for chunk in archive.chunks(chunk_bytes) {
-        items.extend(reader.step(chunk, false)?);
-    }
-    while !matches!(items.last(), Some(Item::End)) {
-        items.extend(reader.step(b"", true)?);
-    }
-    let mut messages = Vec::new();
-    for item in items {
-        let Item::Messages(bytes) = item else { continue };
-        let mut rest = &bytes[..];
-        while let Some((entry, after)) = Entry::read(rest) {
-            messages.push((entry.seq.0, entry.content.payload.to_vec()));
-            rest = after;
-        }
-    }
-    Ok(messages)
 }
 
 fn framed(entries: &[u8]) -> Vec<u8> {
@@ -107,5 +88,48 @@ fn impossible_entries_under_valid_checksums_are_refused() {
         (with("[", &[], end), "its state"),
     ] {
         assert!(refusal.as_ref().is_err_and(|text| text.contains(cause)), "{refusal:?}");
+    }
+}
+
+#[test]
+fn forged_archives_are_refused_or_read_in_order() {
+    let archive = archive_of(&[(1, b"one".repeat(9)), (5, Vec::new()), (300, b"three".into())]);
+    let (mut rest, mut pieces) = (&archive[frames::START.len()..], Vec::new());
+    while let Some(frame) = Frame::read(rest) {
+        let (channel, mut bytes) = (frame.channel().unwrap().unwrap(), Vec::new());
+        frame.unpack(&mut bytes).unwrap();
+        pieces.extend(bytes.chunks(255).map(|piece| (channel as u8, piece.to_vec())));
+        rest = &rest[frame.len..];
+    }
+    for seed in 0..1000 {
+        let (mut rng, mut pieces) = (fastrand::Rng::with_seed(seed), pieces.clone());
+        // Without corelay's frames, no checksum covers the whole.
+        pieces.retain(|(kind, _)| seed % 2 == 0 || *kind == Channel::Entries as u8);
+        for _ in 0..rng.u8(1..3) {
+            let index = rng.usize(..pieces.len());
+            let (kind, bytes) = &mut pieces[index];
+            let at = rng.usize(..bytes.len());
+            match rng.u8(..8) {
+                0 => *kind = rng.u8(..),
+                1 => bytes.truncate(at + 1),
+                2 => bytes[at..].iter_mut().take(9).for_each(|byte| *byte = 0xff),
+                _ => bytes[at] = rng.u8(..),
+            }
+        }
+        let input: Vec<_> =
+            pieces.iter().flat_map(|(kind, bytes)| [&[*kind, bytes.len() as u8], &bytes[..]].concat()).collect();
+        println!("seed {seed}");
+        assert_archives_are_read_soundly(&input);
+    }
+}
+
+#[test]
+fn a_frame_of_notes_holds_no_more_than_corelay_writes() {
+    for (len, is_taken) in [(64 << 10, true), ((64 << 10) + 1, false)] {
+        let block = vec![0; len];
+        let checksum = crc32c::crc32c(&block).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+        let body = [&b"corelay"[..], &checksum, &snap::raw::Encoder::new().compress_vec(&block).unwrap()].concat();
+        let frame = [&(0xc0 | (body.len() as u32) << 8).to_le_bytes()[..], &body].concat();
+        assert_eq!(Frame::read(&frame).unwrap().unpack(&mut Vec::new()).is_ok(), is_taken);
     }
 }

@@ -91,6 +91,9 @@ impl Stream {
         let progress = &consumer.progress;
         let is_sound = !config.name.is_empty()
             && progress.delivered.consumer_seq.0 <= Store::PLACED_SEQ_MAX.0
+            && [consumer.created.0, progress.delivered.active_at, progress.floor.active_at]
+                .into_iter()
+                .all(is_plausible)
             && progress.pending().first_from(progress.delivered.seq.next()).is_none()
             && progress.pending().iter_from(StreamSeq::NONE).all(|unacked| is_plausible(unacked.since));
         if !is_sound {
@@ -127,7 +130,6 @@ impl Stream {
     }
 }
 
-/// Within 1970 and 2116, so that sums and differences of times cannot overflow.
 fn is_plausible(time: Nanos) -> bool {
-    (0..Nanos::MAX / 2).contains(&time)
+    Store::LOADED_TIMES.contains(&time)
 }

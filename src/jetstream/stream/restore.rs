@@ -266,7 +266,9 @@ impl Stream {
                     let adopted = self.store.adopt_ids(&mut rest, cx.now - self.config.duplicate_window);
                     restore.loaded_bytes = bytes.len() - rest.len();
                     adopted?;
-                    refuse_if(!rest.is_empty(), || ApiError::restore_failed(Fault::Damaged("an id is cut".into())))?;
+                    refuse_if(!rest.is_empty(), || {
+                        ApiError::restore_failed(Fault::Damaged("an id cannot be read".into()))
+                    })?;
                 }
                 _ => self.store.spend(0)?,
             }
