@@ -74,7 +74,7 @@ impl Stream {
         wants_answer: bool,
     ) -> Result<usize, Wait> {
         let Some(found) = self.store.find(seq)? else {
-            self.consumers[id].progress.cancel_letter(seq);
+            self.consumers[id].progress.forget(seq);
             return Ok(0);
         };
         let Some(stored) = self.store.read(&found, Access::Single)? else {

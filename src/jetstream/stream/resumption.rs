@@ -7,7 +7,7 @@ use crate::store::{Survey, Wait, cost};
 
 pub struct Resumption {
     id: ConsumerId,
-    /// How far its pending messages have been checked.
+    /// How far its pending messages and dead letters have been checked.
     checked_until: StreamSeq,
     /// Where the count of its held messages goes on, unless that is done.
     recount_from: Option<StreamSeq>,
@@ -42,17 +42,18 @@ impl Stream {
         self.resume_consumer()
     }
 
-    /// A removal reaches the log before the progress that it changed, so some pending messages may be gone.
+    /// A removal reaches the log before the progress that it changed, so a pending or owed message may be gone.
     #[cold]
     pub(super) fn resume_consumer(&mut self) -> Result<(), Wait> {
         let Some(Resumption { id, checked_until, recount_from, survey }) = self.resuming.as_deref_mut() else {
             return Ok(());
         };
         let consumer = &mut self.consumers[*id];
-        while let Some(seq) = consumer.progress.pending().first_from(checked_until.next()) {
+        while let Some(seq) = consumer.progress.first_open_from(checked_until.next()) {
             self.store.spend(cost::BLOCK)?;
-            match (self.store.find(seq)?, &mut consumer.progress.lanes) {
-                (None, _) => _ = consumer.progress.settle(seq),
+            let is_pending = !consumer.progress.owes(seq);
+            match (self.store.find(seq)?, consumer.progress.lanes.as_mut().filter(|_| is_pending)) {
+                (None, _) => consumer.progress.forget(seq),
                 (Some(found), Some(lanes)) => lanes.add_pending(self.store.subject(found.entry.subject), seq),
                 (Some(_), None) => {}
             }

@@ -104,6 +104,18 @@ impl Progress {
         self.letters.as_mut().is_some_and(|letters| letters.remove(seq))
     }
 
+    /// For a message that the stream does not have any more.
+    pub fn forget(&mut self, seq: StreamSeq) {
+        self.cancel_letter(seq);
+        self.settle(seq);
+    }
+
+    /// The first message from `seq` on that is pending, or for which a letter is owed.
+    pub fn first_open_from(&self, seq: StreamSeq) -> Option<StreamSeq> {
+        let owed = self.letters().and_then(|letters| letters.seqs_from(seq).next());
+        self.pending.first_from(seq).into_iter().chain(owed).min()
+    }
+
     /// Its message stays, as one that is out of deliveries does.
     pub fn give_up_letter(&mut self, seq: StreamSeq) {
         if self.cancel_letter(seq) && seq <= self.delivered.seq {

@@ -48,6 +48,34 @@ fn a_replay_keeps_its_gaps_across_pulls_until_it_has_caught_up() {
 }
 
 #[test]
+fn no_letter_is_owed_after_a_restart_for_a_message_that_has_gone() {
+    let mut tally = Tally::default();
+    let mut lives = Lives::new(1, &mut tally, false);
+    let mut run = || -> Result<(), Crashed> {
+        let mut broker = lives.next().unwrap();
+        broker.ok("STREAM.CREATE.S", json!({"name": "S", "retention": "workqueue"}))?;
+        let metadata = json!({"corelay.dead_letter_subject": "DEAD", "corelay.max_ack_pending_per_subject": "1"});
+        enrol(&mut broker, json!({"durable_name": "C", "ack_policy": "explicit", "metadata": metadata}))?;
+        for _ in 0..2 {
+            broker.request("S", &[], b"")?;
+            let job = broker.request("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], b"")?;
+            broker.request(&job.reply, &[], b"+TERM")?;
+        }
+        broker.ok("STREAM.MSG.DELETE.S", json!({"seq": 1, "no_erase": true}))?;
+        lives.end(broker);
+
+        let mut broker = lives.next().unwrap();
+        assert_eq!(broker.ok("CONSUMER.INFO.S.C", Value::Null)?["num_dead_letters_owed"], 1);
+        // The letter that is still owed holds up nothing on its subject.
+        broker.request("S", &[], b"next")?;
+        let job = broker.request("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], br#"{"expires":1000000000}"#)?;
+        assert_eq!(job.reply.split('.').nth(5), Some("3"));
+        Ok(())
+    };
+    run().unwrap();
+}
+
+#[test]
 fn refused_letters_are_tried_ever_less_often_and_block_no_other() {
     with_stream(json!({"name": "S", "storage": "memory", "retention": "workqueue"}), |broker| {
         let metadata = json!({"corelay.dead_letter_subject": "DEAD"});
