@@ -53,7 +53,7 @@ fn no_letter_is_owed_after_a_restart_for_a_message_that_has_gone() {
     let mut lives = Lives::new(1, &mut tally, false);
     let mut run = || -> Result<(), Crashed> {
         let mut broker = lives.next().unwrap();
-        broker.ok("STREAM.CREATE.S", json!({"name": "S", "retention": "workqueue"}))?;
+        broker.ok("STREAM.CREATE.S", json!({"name": "S", "retention": "interest"}))?;
         let metadata = json!({"corelay.dead_letter_subject": "DEAD", "corelay.max_ack_pending_per_subject": "1"});
         enrol(&mut broker, json!({"durable_name": "C", "ack_policy": "explicit", "metadata": metadata}))?;
         for _ in 0..2 {
@@ -61,6 +61,8 @@ fn no_letter_is_owed_after_a_restart_for_a_message_that_has_gone() {
             let job = broker.request("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], b"")?;
             broker.request(&job.reply, &[], b"+TERM")?;
         }
+        // Its progress is logged by then, and the removal gives no cause to log it again.
+        broker.pass(2 * SECOND)?;
         broker.ok("STREAM.MSG.DELETE.S", json!({"seq": 1, "no_erase": true}))?;
         lives.end(broker);
 
