@@ -69,6 +69,7 @@ impl Context {
 
     fn create_stream(&mut self, tenant: &Tenant, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
         let (seed, created, service) = (self.random(), Timestamp(self.now), &self.service);
+        config.check_mirror_direct()?;
         let config = config.checked(&tenant.terms().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.post.account, config, pedantic)?);
         let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));

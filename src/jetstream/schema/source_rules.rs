@@ -130,6 +130,13 @@ impl StreamConfig {
         })
     }
 
+    /// For a new stream only: a mirror that was promoted keeps the setting.
+    pub fn check_mirror_direct(&self) -> Result<(), ApiError> {
+        refuse_if(self.mirror_direct && self.mirror.is_none(), || {
+            ApiError::invalid_config("stream has no mirror but does have mirror direct")
+        })
+    }
+
     /// A mirror may stop being one, and that is all.
     pub(super) fn check_mirror_update(old: &Self, new: &Self) -> Result<(), ApiError> {
         let has_changed = new.mirror.is_some() && new.mirror != old.mirror;

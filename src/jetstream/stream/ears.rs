@@ -160,6 +160,9 @@ impl Stream {
         self.consumers.iter().for_each(|it| self.ears.listen_for(service, &self.config.name, it, !is_dormant));
         self.ears.private.iter().for_each(|(filter, door)| service.listen(filter, self.address, *door, !is_dormant));
         self.ears.is_dormant = is_dormant;
+        if !is_dormant {
+            self.reconnect_origins(service);
+        }
         self.restart_consumers();
     }
 

@@ -6,13 +6,13 @@
 
 use super::Stream;
 use super::publish::{Halt, refuse_if};
-use crate::ids::StreamSeq;
+use crate::ids::{ClientId, StreamSeq};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::source_wire::{self, Delivered, IDENTITY_HEADER};
 use crate::jetstream::schema::{
-    AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
+    AckPolicy, ApiError, Body, ConsumerAction, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
 };
 use crate::protocol::Message;
 use crate::store::{Wait, cost};
@@ -21,6 +21,8 @@ use crate::store::{Wait, cost};
 const CONSUMERS_MAX: usize = 1 << 16;
 /// What follows the name that a copy asks for in that of a hidden consumer, after a dash.
 const SUFFIX_LEN: usize = 8;
+/// The sender of whatever a stream sends. No connection has this number.
+const A_STREAM: ClientId = ClientId(0);
 
 /// The durable consumer that stands for a hidden one.
 fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
@@ -65,6 +67,12 @@ impl Stream {
         let expected = headers::find(message.headers(), IDENTITY_HEADER.as_bytes());
         let identity = || source_wire::identity(self.created);
         let outcome = match body {
+            Ok(Body::ConsumerCreate { config, action, pedantic })
+                if config.feeds_a_copy() && command.client != A_STREAM =>
+            {
+                let Err(error) = self.admit_among_feeds(config, *action, *pedantic) else { return Ok(false) };
+                Err(error.into())
+            }
             Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => match expected {
                 Some(other) if other != identity().as_bytes() => Err(ApiError::identity_mismatch(&identity()).into()),
                 _ => self.create_feed(cx, (**config).clone()),
@@ -88,6 +96,23 @@ impl Stream {
             self.outbox.push(post, self.store.required(), way, Parts { headers, ..parts });
         });
         Ok(true)
+    }
+
+    /// Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way, which
+    /// does not count such consumers, so they are counted here first.
+    fn admit_among_feeds(
+        &self,
+        config: &ConsumerConfig,
+        action: ConsumerAction,
+        pedantic: bool,
+    ) -> Result<(), ApiError> {
+        let defaults = self.tenant.terms().consumers;
+        let mut config = config.clone();
+        if let Ok(id) = self.find_consumer(&config.name) {
+            config.pause_until = self.consumers[id].config.pause_until;
+        }
+        let all = self.consumers.iter().map(|consumer| &consumer.config);
+        config.checked(&self.config, &defaults, pedantic)?.admit(action, &self.config, &defaults, all, false).map(drop)
     }
 
     fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, Halt> {

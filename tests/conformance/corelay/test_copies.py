@@ -1,5 +1,7 @@
 """What corelay promises of mirrors and sources beyond what nats-server does."""
 
+import signal
+
 from access_helpers import accounts, imported, imports
 from jetstream_helpers import Stream, error, ok, payload, stream
 from wire import eventually
@@ -74,3 +76,49 @@ def test_an_origin_is_found_under_the_servers_own_domain(start):
     s.fill("s.a")
     m = s.sibling("M", mirror={"name": "S", "external": {"api": "$JS.hub.API"}})
     eventually(lambda: m.messages() == s.messages())
+
+
+def test_a_client_gains_nothing_by_posing_as_a_copy(js):
+    s = stream(js, max_consumers=1)
+    s.consumer()
+    assert error(s.try_consumer("MORE", sourcing=True)) == (400, 10026)
+    hidden = {"stream_name": "S", "config": {"direct": True, "deliver_subject": "to.me"}}
+    assert error(s.client.api("CONSUMER.CREATE.S", hidden)) == (400, 10026)
+
+    queue = stream(js, "Q", retention="workqueue")
+    queue.consumer("FIRST", filter_subject="q.a", sourcing=True)
+    assert error(queue.try_consumer("RIVAL", filter_subject="q.a", sourcing=True)) == (400, 10100)
+    assert error(s.client.api("CONSUMER.CREATE.Q", hidden | {"stream_name": "Q"})) == (400, 10098)
+
+    t = queue.sibling("T", sources=[{"name": "Q", "filter_subject": "q.b"}])
+    (name,) = eventually(lambda: set(queue.consumer_names()) - {"FIRST"})
+    theft = {"name": name, "direct": True, "sourcing": True, "deliver_subject": "to.me", "filter_subject": "q.b"}
+    error(s.client.api("CONSUMER.CREATE.Q", {"stream_name": "Q", "config": theft}))
+    queue.fill("q.b")
+    eventually(lambda: t.state("messages") == 1)
+
+
+def test_a_copy_catches_up_at_once_when_its_account_has_jetstream_again(start):
+    on = "jetstream: enabled\n"
+    exports = 'exports: [{service: "$JS.API.CONSUMER.>"}, {stream: "to.b.>"}]'
+    wanted = imports(
+        imported("service", "A", "$JS.API.CONSUMER.>", 'to: "JS.A.API.CONSUMER.>"'), imported("stream", "A", "to.b.>")
+    )
+    server = start(config=accounts(A=on + exports, B=on + wanted), jetstream=True)
+    a, b = (Stream(server.client(user=name, **{"pass": "pw"})) for name in "ab")
+
+    def reload(setting):
+        with open(server.args[server.args.index("-c") + 1], "w") as file:
+            file.write(accounts(A=on + exports, B=setting + wanted))
+        server.send_signal(signal.SIGHUP)
+        eventually(lambda: ("error" not in b.client.api("INFO")) == bool(setting))
+
+    ok(a.create(subjects=["s.>"]))
+    ok(b.create(mirror={"name": "S", "external": {"api": "JS.A.API", "deliver": "to.b"}}))
+    a.fill("s.a")
+    eventually(lambda: b.state("messages") == 1)
+    reload("")
+    a.fill("s.b")
+    reload(on)
+    # Less than the silence after which it would ask again anyway.
+    eventually(lambda: b.state("messages") == 2, 7)

@@ -39,6 +39,7 @@ def test_impossible_mirrors_and_sources_are_refused(js):
     assert error(t.create(sources=[{"name": "S"}], max_msg_size=99)) == (400, 10046)
     assert error(t.create(mirror={"name": "T"})) == (500, 10052)
     assert error(t.create(mirror={"name": "S"}, allow_atomic=True)) == (400, 10198)
+    assert error(t.create(mirror_direct=True)) == (500, 10052)
     twice = [{"name": "S", "consumer": named}, {"name": "S", "consumer": named, "subject_transforms": [rename]}]
     assert error(t.create(sources=twice)) == (400, 10216)
     assert error(s.update(subjects=[], mirror={"name": "OTHER"})) == (400, 10055)

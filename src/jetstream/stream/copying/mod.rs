@@ -122,6 +122,8 @@ impl Stream {
     fn replace_links(&mut self, service: &Service, copying: &mut Copying, mut links: Vec<Link>) {
         let places: HashMap<_, _> = links.iter().enumerate().map(|(index, link)| (link.key, index)).collect();
         let durables: HashSet<_> = links.iter().filter_map(Link::deletion_of_durable).collect();
+        // A source may be added again before the request that deletes its consumer has gone out.
+        copying.farewells.retain(|farewell| !durables.contains(farewell));
         let mut kept = Vec::new();
         for index in 0..copying.links.len() {
             let old = &copying.links[index];
@@ -169,6 +171,14 @@ impl Stream {
     #[inline]
     pub(super) fn pause_copying(&mut self) {
         self.with_copying(Self::close_group);
+    }
+
+    /// For a stream that has been dormant, and so has missed whatever its origins sent.
+    pub(super) fn reconnect_origins(&mut self, service: &Service) {
+        self.with_copying(|stream, copying| {
+            (0..copying.links.len()).for_each(|index| stream.hang_up(service, copying, index));
+            copying.wake_by(0);
+        });
     }
 
     /// For a stream that is being deleted.

@@ -35,6 +35,38 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     Ok(())
 }
 
+/// A sourced counter stores far more than it is sent, so a run of its messages outgrows the room that was reserved for
+/// it. Only their group then keeps the end of a segment from coming between them and their position.
+pub fn run_across_segments(lives: &mut Lives) -> Result<(), Crashed> {
+    let source = json!({"name": "COUNT", "subject_transforms": [{"src": "COUNT.*", "dest": "total"}]});
+    while let Some(mut broker) = lives.next() {
+        broker.pass(Duration::from_secs(2))?;
+        let [origin, copy] = ["COUNT", "TOTAL"].map(|name| last_seq(&mut broker, name));
+        assert_eq!(copy?, origin?, "the copy has gaps or duplicates");
+        // A new stream has the smallest segments.
+        for (name, mut config) in [("COUNT", json!({"subjects": ["COUNT.*"]})), ("TOTAL", json!({"sources": [source]}))]
+        {
+            (config["name"], config["allow_msg_counter"]) = (name.into(), true.into());
+            broker.api(&format!("STREAM.DELETE.{name}"), json!(null))?;
+            broker.ok(&format!("STREAM.CREATE.{name}"), config)?;
+        }
+        let count = |broker: &mut Broker, subjects: std::ops::Range<u8>| {
+            subjects.for_each(|it| broker.publish(&format!("COUNT.{it:0400}"), "", &[("Nats-Incr", "+1")], b""));
+            broker.pass(Duration::from_millis(200))
+        };
+        count(&mut broker, 0..13)?;
+        broker.machine.disk.device().crash_in = Some(broker.rng.u32(..12));
+        _ = count(&mut broker, 13..22);
+        lives.end(broker);
+    }
+    Ok(())
+}
+
+/// `None` if there is no such stream.
+fn last_seq(broker: &mut Broker, stream: &str) -> Result<Option<u64>, Crashed> {
+    Ok(broker.api(&format!("STREAM.INFO.{stream}"), json!(null))?["state"]["last_seq"].as_u64())
+}
+
 fn create(broker: &mut Broker) -> Result<(), Crashed> {
     let sources = ORIGINS.map(|name| json!({"name": name}));
     for config in [
@@ -99,7 +131,7 @@ impl Model {
                 (words.next() == Some(name)).then(|| (words.next().unwrap().parse::<u64>().unwrap(), &copy.payload))
             });
             let (seqs, payloads): (Vec<_>, Vec<_>) = copies.unzip();
-            let last_seq = broker.ok(&format!("STREAM.INFO.{name}"), json!(null))?["state"]["last_seq"].as_u64();
+            let last_seq = last_seq(broker, name)?;
             assert_eq!(seqs, Vec::from_iter(1..=last_seq.unwrap()), "{name} has gaps or duplicates in its copy");
             for (&seq, payload) in acked {
                 assert_eq!(payloads[seq as usize - 1], payload, "message {seq} of {name}");
@@ -107,4 +139,38 @@ impl Model {
         }
         Ok(())
     }
+}
+
+#[test]
+fn a_full_disk_holds_up_copies_and_loses_nothing() -> Result<(), Crashed> {
+    const COUNT: u64 = 60;
+    for seed in crate::sim::seeds(2) {
+        let mut tally = Default::default();
+        let mut broker = Lives::new(seed, &mut tally, false).next().unwrap();
+        for config in [
+            json!({"name": "JOBS", "storage": "memory", "retention": "interest"}),
+            json!({"name": "MIRROR", "mirror": {"name": "JOBS"}}),
+            json!({"name": "SOURCED", "sources": [{"name": "JOBS"}]}),
+        ] {
+            broker.ok(&format!("STREAM.CREATE.{}", config["name"].as_str().unwrap()), config)?;
+        }
+        broker.pass(Duration::from_secs(1))?;
+        broker.machine.disk.device().now.fill(0);
+        let payloads = Vec::from_iter((1..=COUNT).map(|number| number.to_string().repeat(4000).into_bytes()));
+        for payload in &payloads {
+            assert!(broker.request("JOBS", &[], payload)?.json()["error"].is_null());
+        }
+        broker.pass(Duration::from_secs(15))?;
+        let copied = last_seq(&mut broker, "MIRROR")?.min(last_seq(&mut broker, "SOURCED")?).unwrap();
+        assert!(copied < COUNT, "the disk was never full");
+        assert!(broker.messages("JOBS")?.len() as u64 >= COUNT - copied, "more was acknowledged than copied");
+
+        broker.machine.disk.device().now.free();
+        broker.pass(Duration::from_secs(15))?;
+        for name in ["MIRROR", "SOURCED"] {
+            assert!(broker.messages(name)?.iter().map(|it| &it.payload).eq(&payloads), "{name} differs");
+        }
+        assert_eq!(broker.messages("JOBS")?, []);
+    }
+    Ok(())
 }

@@ -44,6 +44,7 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("schedules", schedules::run, 6),
     ("batches", batches::run, 8),
     ("copying", copying::run, 3),
+    ("copying across segments", copying::run_across_segments, 4),
     ("restoring", restoring::run, 3),
     ("sealing", sealing::run, 3),
 ];
