@@ -8,6 +8,7 @@ use std::cell::Cell;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use corelay::{Broker, Config, IoMode, StartError};
@@ -100,6 +101,20 @@ fn config(is_sampling: bool) -> Config {
     Config::from_file(&file).unwrap()
 }
 
+/// Parking in glommio allocates, and a shard parks while a slow client reads. So each gets a PONG every millisecond,
+/// until the sender is dropped.
+fn keep_awake(broker: &Broker, shards: usize) -> Sender<()> {
+    let mut clients: Vec<_> = (0..shards).map(|_| Client::connect(broker, "")).collect();
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || {
+        IS_CLIENT.set(true);
+        while receiver.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
+            clients.iter_mut().for_each(|client| _ = client.0.get_mut().write_all(b"PONG\r\n"));
+        }
+    });
+    sender
+}
+
 fn assert_relays_without_allocating(io: IoMode, shards: usize, is_sampling: bool) {
     let mut config = config(is_sampling);
     (config.host, config.port, config.runtime.io, config.runtime.shards) = ("127.0.0.1".into(), 0, io, Some(shards));
@@ -115,6 +130,7 @@ fn assert_relays_without_allocating(io: IoMode, shards: usize, is_sampling: bool
     let mut publisher = Client::connect(&broker, "SUB in 1\r\n");
     publisher.flush("CONNECT {\"headers\":true,\"no_responders\":true}\r\nSUB in 1\r\n");
 
+    let _company = keep_awake(&broker, shards);
     let mut serial = 0;
     let mut round = || {
         let before = BROKER_ALLOCATIONS.load(Ordering::Relaxed);
