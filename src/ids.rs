@@ -74,6 +74,8 @@ pub struct ClientId(pub u64);
 impl ClientId {
     /// The broker's own client in the system account.
     pub const INTERNAL: Self = Self(u64::MAX);
+    /// The sender of what the broker publishes by itself, such as a stream's outputs. No connection has this number.
+    pub const BROKER: Self = Self(0);
 }
 
 impl fmt::Display for ClientId {

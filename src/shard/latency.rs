@@ -138,7 +138,7 @@ impl Dispatcher {
         trail: &mut Trail,
     ) {
         let (conn, mut tail) = (self.clients.address(ConnId::of_service(u16::MAX)), Vec::new());
-        let origin = Origin { client: ClientId(0), conn, account, echo: true, wants_status: false };
+        let origin = Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false };
         let mut report = Traveller::new(&Message::compose(subject, b"", b"", json, &mut tail), subject, &origin);
         report.past.is_report = true;
         self.spread(resolver, report, trail);

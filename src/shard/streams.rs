@@ -130,7 +130,7 @@ impl Dispatcher {
 
     fn own_origin(&mut self, account: AccountId) -> Origin {
         let conn = self.streams().engine.api().conn;
-        Origin { client: ClientId(0), conn, account, echo: true, wants_status: false }
+        Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
     }
 
     /// Returns whether anything moved.

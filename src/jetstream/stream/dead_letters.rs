@@ -15,9 +15,6 @@ use crate::jetstream::schema::{ApiError, Timestamp};
 use crate::routing::Target;
 use crate::store::{Access, Content, Wait};
 
-/// What streams publish comes from this client, which no connection is.
-const STREAMS: ClientId = ClientId(0);
-
 /// Whether a stream takes this subject, or an import that may lead to one.
 fn is_captured(cx: &Context, subject: &str) -> bool {
     let captures =
@@ -127,7 +124,7 @@ impl Stream {
         let seq = tokens.next().and_then(|seq| str::from_utf8(seq).ok()?.parse().ok()).map(StreamSeq);
         let id = tokens.next().and_then(|name| self.consumers.find(name));
         // A subscriber that overhears the letter may answer too, and has stored nothing.
-        let Some((id, seq)) = id.zip(seq).filter(|_| command.client == STREAMS) else { return Ok(()) };
+        let Some((id, seq)) = id.zip(seq).filter(|_| command.client == ClientId::BROKER) else { return Ok(()) };
         let found = if self.keeps_for_consumers() { self.store.find(seq)? } else { None };
         let consumer = &mut self.consumers[id];
         let Some(courier) = &mut consumer.courier else { return Ok(()) };

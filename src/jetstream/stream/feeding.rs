@@ -21,8 +21,6 @@ use crate::store::{Wait, cost};
 const CONSUMERS_MAX: usize = 1 << 16;
 /// What follows the name that a copy asks for in that of a hidden consumer, after a dash.
 const SUFFIX_LEN: usize = 8;
-/// The sender of whatever a stream sends. No connection has this number.
-const A_STREAM: ClientId = ClientId(0);
 
 /// The durable consumer that stands for a hidden one.
 fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
@@ -68,7 +66,7 @@ impl Stream {
         let identity = || source_wire::identity(self.created);
         let outcome = match body {
             Ok(Body::ConsumerCreate { config, action, pedantic })
-                if config.feeds_a_copy() && command.client != A_STREAM =>
+                if config.feeds_a_copy() && command.client != ClientId::BROKER =>
             {
                 let Err(error) = self.admit_among_feeds(config, *action, *pedantic) else { return Ok(false) };
                 Err(error.into())

@@ -140,7 +140,8 @@ impl Dispatcher {
         let ((headers, payload), mut tail) = (report.asked.encoding.encode(json), Vec::new());
         let message = Message::compose(&report.asked.destination, b"", headers.as_bytes(), &payload, &mut tail);
         let conn = self.clients.address(ConnId::of_service(u16::MAX));
-        let origin = Origin { client: ClientId(0), conn, account: report.account, echo: true, wants_status: false };
+        let origin =
+            Origin { client: ClientId::BROKER, conn, account: report.account, echo: true, wants_status: false };
         self.spread(resolver, Traveller::new(&message, b"", &origin), trail);
     }
 }

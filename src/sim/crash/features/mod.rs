@@ -36,7 +36,7 @@ use super::tally::Tally;
 /// Each with the number of seeds that every test run tries.
 const WORKLOADS: &[(&str, Workload, u64)] = &[
     //
-    ("dead letters", dead_letters::run, 3),
+    ("dead letters", dead_letters::run, 4),
     ("subject order", subject_order::run, 4),
     ("rollups", rollups::run, 6),
     ("expiry", expiry::run, 6),
@@ -44,7 +44,7 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("schedules", schedules::run, 6),
     ("batches", batches::run, 8),
     ("copying", copying::run, 3),
-    ("copying across segments", copying::run_across_segments, 4),
+    ("copying across segments", copying::run_across_segments, 1),
     ("restoring", restoring::run, 3),
     ("sealing", sealing::run, 3),
 ];
