@@ -17,5 +17,5 @@ find_peer() {
 }
 
 find_cli() {
-  go_program NATS_CLI natscli github.com/nats-io/natscli/nats nats v0.5.0
+  go_program NATS_CLI natscli github.com/nats-io/natscli/nats nats v0.5.1
 }
