@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"syscall"
 	"testing"
 	"time"
 
@@ -43,6 +44,9 @@ func startJetStream(t *testing.T) *broker {
 
 // reserveAddress leaves a port in TIME_WAIT, where the kernel gives it to nobody else but a listener may bind it.
 func reserveAddress(t *testing.T) string {
+	// A child that another test forks meanwhile would keep the listener open until its exec, and pass for the broker.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
 	defer listener.Close()

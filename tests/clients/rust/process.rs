@@ -1,7 +1,7 @@
 //! How the async-nats tests run a broker. `SERVER_BIN` names another binary to test, such as nats-server.
 
 use std::env;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
 pub fn command(address: SocketAddr) -> Command {
@@ -17,5 +17,7 @@ pub fn reserve_address() -> SocketAddr {
     let address = listener.local_addr().unwrap();
     let _caller = TcpStream::connect(address).unwrap();
     drop(listener.accept().unwrap());
+    // A child that another test forks meanwhile holds the listener until its exec, and would pass for the broker.
+    socket2::SockRef::from(&listener).shutdown(Shutdown::Both).unwrap();
     address
 }
