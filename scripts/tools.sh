@@ -13,7 +13,7 @@ go_program() {
 }
 
 find_peer() {
-  go_program NATS_SERVER peer github.com/nats-io/nats-server/v2 nats-server v2.15.1
+  go_program NATS_SERVER peer github.com/nats-io/nats-server/v2 nats-server v2.15.3
 }
 
 find_cli() {
