@@ -10,7 +10,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::{first_token, has_no_empty_token, is_wildcard, tokens};
+use super::{filters_overlap, first_token, has_no_empty_token, is_wildcard, tokens};
 use crate::short_bytes;
 use crate::short_hash::ShortHash;
 
@@ -109,6 +109,25 @@ impl<V> Trie<V> {
             }
         }
         next
+    }
+
+    /// Whether `accepts` holds for the value of a filter that has some subject in common with `filter`.
+    pub fn any_overlap(&self, filter: &[u8], mut accepts: impl FnMut(&V) -> bool) -> bool {
+        let mut branches = vec![(None, filter)];
+        while let Some((parent, rest)) = branches.pop() {
+            let Some(children) = self.children_of(parent) else { continue };
+            let takes_any = is_wildcard(first_token(rest));
+            let every = takes_any.then(|| children.literal.iter().map(|entry| entry.1));
+            let same = if takes_any { None } else { self.child(parent, rest) };
+            for id in every.into_iter().flatten().chain(same).chain(children.star).chain(children.arrow) {
+                let node = self.node(id);
+                if filters_overlap(&node.label.text, rest) && node.value.as_ref().is_some_and(&mut accepts) {
+                    return true;
+                }
+                branches.extend(node.label.rest_of_overlap(rest).map(|left| (Some(id), left)));
+            }
+        }
+        false
     }
 
     /// The value stored under exactly this filter, which `make` supplies if there is none.
@@ -223,7 +242,7 @@ impl<V> Trie<V> {
 
     /// The child whose label starts with the same token as the filter `rest`.
     fn child(&self, parent: Option<NodeId>, rest: &[u8]) -> Option<NodeId> {
-        let children = parent.map_or(Some(&self.top), |parent| self.node(parent).children.as_deref())?;
+        let children = self.children_of(parent)?;
         match first_token(rest) {
             b"*" => children.star,
             b">" => children.arrow,
@@ -240,6 +259,10 @@ impl<V> Trie<V> {
             b">" => Branch::Arrow,
             token => Branch::Literal(ShortHash::of(token, &self.hasher)),
         }
+    }
+
+    fn children_of(&self, parent: Option<NodeId>) -> Option<&Children> {
+        parent.map_or(Some(&self.top), |parent| self.node(parent).children.as_deref())
     }
 
     fn children_mut(&mut self, parent: Option<NodeId>) -> &mut Children {
@@ -289,6 +312,20 @@ impl Label {
             return self.matched_len_by_token(rest, wildcard_at as usize);
         }
         starts_with_tokens(rest, &self.text).then_some(self.text.len())
+    }
+
+    /// The part of `filter` that the labels below this one must overlap, if this one overlaps its start.
+    fn rest_of_overlap<'a>(&self, mut filter: &'a [u8]) -> Option<&'a [u8]> {
+        for own in tokens(&self.text) {
+            match first_token(filter) {
+                b">" => break,
+                token if token == own || is_wildcard(token) || is_wildcard(own) => {
+                    filter = filter.get(token.len() + 1..)?;
+                }
+                _ => return None,
+            }
+        }
+        Some(filter)
     }
 
     fn matched_len_by_token(&self, rest: &[u8], mut at: usize) -> Option<usize> {
@@ -359,6 +396,10 @@ mod tests {
                 let subject = arbitrary::subject(&mut rng);
                 let expected = filters.iter().filter(|filter| matches_naively(filter.as_bytes(), subject.as_bytes()));
                 assert_eq!(matches(&trie, &subject), expected.cloned().collect::<Vec<_>>(), "seed {seed}: {subject}");
+                let (other, mut met) = (arbitrary::filter(&mut rng), BTreeSet::new());
+                trie.any_overlap(other.as_bytes(), |filter| !met.insert(filter.clone()));
+                let expected = filters.iter().filter(|filter| filters_overlap(filter.as_bytes(), other.as_bytes()));
+                assert_eq!(met, expected.cloned().collect(), "seed {seed}: {other}");
             }
             filters.iter().for_each(|filter| trie.update(filter.as_bytes(), |_| false));
             assert!(trie.nodes.is_empty(), "seed {seed}");
