@@ -75,7 +75,7 @@ pub use self::warming::WARMED_AT_ONCE;
 use crate::ids::StreamSeq;
 
 /// The version of everything in a store's directory. Each earlier format is a subset of it.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// A length of time, or a time since the Unix epoch.
 pub type Nanos = i64;

@@ -137,6 +137,6 @@ mod tests {
         }
         seen.sort_unstable();
         seen.dedup();
-        assert_eq!(seen, [(false, 2), (true, 1), (true, 2)]);
+        assert_eq!(seen, [(false, FORMAT.into()), (true, 1), (true, FORMAT.into())]);
     }
 }

@@ -74,7 +74,7 @@ def test_it_opens_whole(store, start):
             for consumer, info in wanted["consumers"].items():
                 assert known_part(Consumer(client, name, consumer).info(), without_version(info)) == info
         server.restart(signal.SIGKILL)
-    assert json.loads((store / "jetstream/corelay.json").read_text()) == {"format": 2}
+    assert json.loads((store / "jetstream/corelay.json").read_text()) == {"format": 3}
     assert "[WRN]" not in server.log and "[ERR]" not in server.log
 
 
