@@ -1,6 +1,8 @@
 //! Which accounts have JetStream, and how much of it. A reload changes all of that or none: whatever can be refused is
 //! refused while a [`Charter`] is drawn up, and putting one into force cannot fail.
 
+use std::sync::atomic::Ordering;
+
 use hashbrown::{HashMap, HashSet};
 use tracing::{info, warn};
 
@@ -27,6 +29,7 @@ pub struct Charter {
     /// Those in which the API answers, if only to say that they have no JetStream. In the config's order.
     answered: Vec<String>,
     outlets: HashMap<String, Vec<Outlet>>,
+    max_payload: usize,
 }
 
 impl Charter {
@@ -44,7 +47,11 @@ impl Charter {
         let answered = answered.map(|account| account.name.clone()).collect();
         let mut outlets = HashMap::<_, Vec<_>>::new();
         Outlet::all(access).for_each(|(account, outlet)| outlets.entry(account.into()).or_default().push(outlet));
-        Self { settings: settings.clone(), is_on: true, system_account, served, answered, outlets }
+        Self { settings: settings.clone(), is_on: true, system_account, served, answered, outlets, max_payload: 0 }
+    }
+
+    pub(super) fn with_max_payload(self, max_payload: usize) -> Self {
+        Self { max_payload, ..self }
     }
 
     /// Says why a broker cannot start with this config.
@@ -112,7 +119,7 @@ impl Service {
         check_change(&old.settings, settings)?;
         let new = Charter::new(settings, &config.access, old.served.contains_key(GLOBAL_ACCOUNT));
         new.check_promises(self.capacity_under(settings), &old)?;
-        Ok(new)
+        Ok(new.with_max_payload(config.limits.max_payload))
     }
 
     fn capacity_under(&self, settings: &JetStream) -> Capacity {
@@ -127,6 +134,7 @@ impl Service {
     pub fn apply(&self, new: Charter) {
         let old = self.charter();
         self.registry.quota.set_capacity(self.capacity_under(&new.settings));
+        self.max_payload.store(new.max_payload, Ordering::Relaxed);
         for name in old.served.keys().filter(|name| !new.served.contains_key(*name)) {
             let account = self.enrol(name);
             self.registry.tenant(account).set_terms(None);

@@ -29,7 +29,8 @@ pub struct Service {
     pub(super) directory: PathBuf,
     pub(super) unopened: Vec<Ailment>,
     pub(super) server_name: String,
-    pub(super) max_payload: usize,
+    /// The charter's, for readers on the message path, which take no lock.
+    pub(super) max_payload: AtomicUsize,
     /// A batch of direct gets ends here, so that it cannot make a slow consumer of whoever asked for it.
     pub(super) batch_bytes_enough: usize,
     /// Every shard's window must fit in what one connection may have pending.
@@ -101,7 +102,7 @@ impl Service {
             directory: opened.directory,
             unopened: opened.unopened,
             server_name,
-            max_payload: limits.max_payload,
+            max_payload: AtomicUsize::default(),
             batch_bytes_enough: limits.max_pending / 4 * 3,
             delivery_window_bytes: (limits.max_pending / 4 / shards).clamp(1, DELIVERY_WINDOW_BYTES_MAX),
             cache_bytes_per_shard: settings.cache_size as usize / shards,
@@ -111,7 +112,7 @@ impl Service {
             batches: Default::default(),
         };
         service.registry.quota.set_capacity(capacity);
-        service.apply(Charter::new(settings, access, false));
+        service.apply(Charter::new(settings, access, false).with_max_payload(limits.max_payload));
         for (count, saved) in opened.streams.into_iter().enumerate() {
             let folder = saved.folder;
             let refusal = service.restore(saved, count).err();
@@ -154,6 +155,11 @@ impl Service {
 
     pub(super) fn charter(&self) -> Arc<Charter> {
         Arc::clone(&self.charter.lock().expect("a panic aborts"))
+    }
+
+    /// The limit that is in force, which a reload may change.
+    pub(super) fn max_payload(&self) -> usize {
+        self.max_payload.load(Ordering::Relaxed)
     }
 
     /// False once a reload has turned JetStream off.

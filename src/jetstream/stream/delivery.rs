@@ -239,7 +239,7 @@ impl Stream {
             return Ok(());
         }
         if consumer.config.rate_limit_bps > 0 {
-            let burst_bytes = u64::try_from(self.config.max_msg_size).unwrap_or(cx.service.max_payload as u64);
+            let burst_bytes = u64::try_from(self.config.max_msg_size).unwrap_or(cx.service.max_payload() as u64);
             if let Err(at) = consumer.push.pay(cx.now, size, consumer.config.rate_limit_bps, burst_bytes) {
                 self.consumers.wake_by(id, at);
                 return Err(Stop::Idle);

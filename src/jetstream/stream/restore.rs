@@ -118,7 +118,7 @@ impl Stream {
             Storage::File => Store::create(folder, seed, first_notes),
         };
         // A stream adds headers to some messages, so they may be a little larger than a client could send.
-        let reader = Reader::new(config.name.clone(), service.max_payload + headers::BLOCK_BYTES_MAX, created.0);
+        let reader = Reader::new(config.name.clone(), service.max_payload() + headers::BLOCK_BYTES_MAX, created.0);
         // In an account without JetStream it starts dormant.
         let (tenant, unserved) = (Arc::clone(&place.tenant), Arc::new(Tenant::default()));
         let place = Place { tenant: unserved, ..place };
