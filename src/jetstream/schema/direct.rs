@@ -115,10 +115,13 @@ fn batch_of(fields: GetFields) -> Result<Batch, &'static [u8]> {
     let has_next = !next_by_subj.is_empty();
     if !fields.last_by_subj.is_empty()
         || seq > 0 && start_time.is_some()
-        || has_next && (!multi_last.is_empty() || !names::is_valid_filter(&next_by_subj))
+        || has_next && !multi_last.is_empty()
         || fields.batch < 0 && multi_last.is_empty()
     {
         return Err(status::BAD_REQUEST);
+    }
+    if has_next && !names::is_valid_filter(&next_by_subj) {
+        return Err(status::MESSAGE_NOT_FOUND);
     }
     let or_unlimited = |limit: i64| if limit > 0 { limit as u64 } else { u64::MAX };
     let (count, bytes_max) = (or_unlimited(fields.batch), or_unlimited(fields.max_bytes));
@@ -138,29 +141,21 @@ fn batch_of(fields: GetFields) -> Result<Batch, &'static [u8]> {
 /// Appends the header block of an answer: the message's own headers, then those that say where it was stored.
 #[inline]
 pub fn write_headers(out: &mut Vec<u8>, stream: &str, message: &StoredMessage, position: Option<Position>) {
-    headers::reopen(out, message.headers);
-    headers::write_field(out, "Nats-Stream", stream.as_bytes());
-    headers::write_field(out, "Nats-Subject", message.subject);
-    headers::write_number(out, "Nats-Sequence", message.seq);
-    out.extend_from_slice(b"Nats-Time-Stamp: ");
-    message.time.write(out);
-    out.extend_from_slice(b"\r\n");
-    position.inspect(|position| position.write(out));
-    out.extend_from_slice(b"\r\n");
+    let numbers = position.map(Position::numbers);
+    headers::write_located(out, stream, message, numbers.as_ref().map_or(&[], |numbers| numbers));
 }
 
 pub fn end_of_batch(position: Position) -> Vec<u8> {
     let mut out = b"NATS/1.0 204 EOB\r\n".to_vec();
-    position.write(&mut out);
+    position.numbers().into_iter().for_each(|(name, number)| headers::write_number(&mut out, name, number));
     position.up_to_seq.inspect(|&seq| headers::write_number(&mut out, "Nats-UpTo-Sequence", seq));
     out.extend_from_slice(b"\r\n");
     out
 }
 
 impl Position {
-    fn write(&self, out: &mut Vec<u8>) {
-        headers::write_number(out, "Nats-Num-Pending", self.pending);
-        headers::write_number(out, "Nats-Last-Sequence", self.last_seq);
+    fn numbers(self) -> [(&'static str, u64); 2] {
+        [("Nats-Num-Pending", self.pending), (headers::LAST_SEQUENCE, self.last_seq)]
     }
 }
 
@@ -190,6 +185,10 @@ mod tests {
             ("S", r#"{"seq":2,"last_by_subj":"a"}"#, Err(status::BAD_REQUEST)),
             ("S", r#"{"seq":2,"batch":5}"#, many(Selection::From(2), "", 5)),
             ("S", r#"{"multi_last":["a","b..c"],"up_to_seq":7}"#, many(latest, "a", u64::MAX)),
+            ("S", r#"{"last_by_subj":"a."}"#, one(Lookup::Malformed)),
+            ("S", r#"{"next_by_subj":"a.>.b"}"#, one(Lookup::Malformed)),
+            ("S", r#"{"next_by_subj":"a..b","batch":2}"#, Err(status::MESSAGE_NOT_FOUND)),
+            ("S", r#"{"seq":2,"last_by_subj":"a."}"#, Err(status::BAD_REQUEST)),
             ("S", r#"{"multi_last":[""]}"#, Err(status::NO_RESULTS)),
             ("S", r#"{"multi_last":["a"],"next_by_subj":"a"}"#, Err(status::BAD_REQUEST)),
         ] {

@@ -10,6 +10,7 @@ use memchr::{memchr, memchr_iter};
 use super::decimal::number;
 use super::directives::Directives;
 use super::errors::{ApiError, refuse_if};
+use super::response::StoredMessage;
 
 /// The largest header block that a stream takes.
 pub const BLOCK_BYTES_MAX: usize = u16::MAX as usize;
@@ -18,6 +19,8 @@ const VERSION: &[u8] = b"NATS/1.0";
 pub const LINE_END: &[u8] = b"\r\n";
 /// Describes the client of an imported service, which is no business of whoever reads the stream.
 const REQUEST_INFO: &[u8] = b"Nats-Request-Info";
+pub const LAST_SEQUENCE: &str = "Nats-Last-Sequence";
+pub const MSG_SIZE: &str = "Nats-Msg-Size";
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PublishHeaders<'a> {
@@ -116,9 +119,39 @@ pub fn reopen_without(out: &mut Vec<u8>, block: &[u8], is_dropped: impl Fn(&[u8]
 
 /// Appends the block that a `headers_only` consumer delivers in place of a message.
 pub fn write_headers_only(out: &mut Vec<u8>, stored: &[u8], payload_len: usize) {
-    reopen(out, stored);
-    write_number(out, "Nats-Msg-Size", payload_len as u64);
+    reopen_to_replace(out, stored, |name| name == MSG_SIZE.as_bytes());
+    write_number(out, MSG_SIZE, payload_len as u64);
     out.extend_from_slice(LINE_END);
+}
+
+/// Appends the block of a direct get's answer or of a republish: the message's own headers, then those that say where it
+/// is stored, then `numbers`.
+///
+/// A message that an earlier stream sent has headers of those names already. They go, since clients read the first.
+#[inline]
+pub fn write_located(out: &mut Vec<u8>, stream: &str, message: &StoredMessage<'_>, numbers: &[(&str, u64)]) {
+    reopen_to_replace(out, message.headers, |name| {
+        matches!(name, b"Nats-Stream" | b"Nats-Subject" | b"Nats-Sequence" | b"Nats-Time-Stamp")
+            || numbers.iter().any(|(other, _)| other.as_bytes() == name)
+    });
+    write_field(out, "Nats-Stream", stream.as_bytes());
+    write_field(out, "Nats-Subject", message.subject);
+    write_number(out, "Nats-Sequence", message.seq);
+    out.extend_from_slice(b"Nats-Time-Stamp: ");
+    message.time.write(out);
+    out.extend_from_slice(LINE_END);
+    numbers.iter().for_each(|&(name, number)| write_number(out, name, number));
+    out.extend_from_slice(LINE_END);
+}
+
+/// As [`reopen_without`], but a block that has none of those headers keeps its bytes, however malformed.
+#[inline]
+fn reopen_to_replace(out: &mut Vec<u8>, block: &[u8], is_replaced: impl Fn(&[u8]) -> bool) {
+    if !block.is_empty() && all_fields(block).any(|(name, _)| is_replaced(name)) {
+        reopen_without(out, block, is_replaced);
+    } else {
+        reopen(out, block);
+    }
 }
 
 /// Appends a block, which may be empty or malformed, so that more fields can follow.
@@ -225,6 +258,22 @@ mod tests {
             write_stored(&mut out, given.as_bytes());
             assert_eq!(out, stored.as_bytes());
         }
+    }
+
+    #[test]
+    fn a_header_that_the_broker_adds_replaces_those_of_its_name() {
+        let stored =
+            block("Nats-Stream: OLD|A: b|Nats-Sequence:|Nats-Msg-Size: 9|Nats-Stream: OLDER|Nats-Last-Sequence: 7");
+        let time = crate::jetstream::schema::Timestamp(1_000_000_000);
+        let message = StoredMessage { subject: b"s.a", seq: 2, headers: &stored, payload: b"", time };
+        let mut out = Vec::new();
+        write_located(&mut out, "S", &message, &[(LAST_SEQUENCE, 1)]);
+        let expected = "A: b|Nats-Msg-Size: 9|Nats-Stream: S|Nats-Subject: s.a|Nats-Sequence: 2|\
+                        Nats-Time-Stamp: 1970-01-01T00:00:01Z|Nats-Last-Sequence: 1";
+        assert_eq!(out, block(expected));
+        out.clear();
+        write_headers_only(&mut out, &block("Nats-Msg-Size: 9|A: b"), 0);
+        assert_eq!(out, block("A: b|Nats-Msg-Size: 0"));
     }
 
     #[test]

@@ -86,6 +86,8 @@ pub enum Lookup {
         time: Timestamp,
         filter: Option<String>,
     },
+    /// Its filter is not valid, and so matches nothing. Clients report an empty key as not found only on that answer.
+    Malformed,
 }
 
 impl Request {
@@ -278,7 +280,8 @@ impl GetFields {
 
     /// `None` unless the fields name one message in one way.
     pub fn into_get(self) -> Option<Get> {
-        let (last, next) = (optional_filter(self.last_by_subj).ok()?, optional_filter(self.next_by_subj).ok()?);
+        let [last, next] = [self.last_by_subj, self.next_by_subj].map(|it| Some(it).filter(|it| !it.is_empty()));
+        let is_malformed = last.iter().chain(&next).any(|filter| !names::is_valid_filter(filter));
         let lookup = match (self.seq, self.start_time, last, next) {
             (0, None, Some(filter), None) => Lookup::Last { filter },
             (0, Some(time), None, filter) => Lookup::Since { time, filter },
@@ -286,7 +289,7 @@ impl GetFields {
             (seq @ 1.., None, None, None) => Lookup::Seq(seq),
             _ => return None,
         };
-        Some(Get { lookup, no_headers: self.no_hdr })
+        Some(Get { lookup: if is_malformed { Lookup::Malformed } else { lookup }, no_headers: self.no_hdr })
     }
 }
 

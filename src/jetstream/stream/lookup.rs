@@ -51,6 +51,7 @@ impl Stream {
 
     fn search(&mut self, lookup: &Lookup) -> Result<Option<Found>, Wait> {
         let (from, filter) = match lookup {
+            Lookup::Malformed => return Ok(None),
             Lookup::Seq(seq) => return self.store.find(StreamSeq(*seq)),
             Lookup::Last { filter } if subject::is_valid_literal(filter.as_bytes()) => {
                 return self.store.find_subject(filter.as_bytes()).map_or(Ok(None), |id| self.store.last_of(id));

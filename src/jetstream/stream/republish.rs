@@ -10,6 +10,7 @@ use crate::ids::{ConnAddr, StreamSeq};
 use crate::jetstream::address::{Address, Door};
 use crate::jetstream::context::Context;
 use crate::jetstream::post::{Parts, Way};
+use crate::jetstream::schema::response::StoredMessage;
 use crate::jetstream::schema::{Renaming, Republish, Timestamp, headers};
 use crate::routing::Target;
 use crate::store::{Content, Nanos, SECOND, Wait};
@@ -109,19 +110,16 @@ impl Stream {
             return;
         }
         let totals = self.store.totals();
+        let (subject, seq, time) = (content.subject, totals.last_seq.0, Timestamp(totals.last_time));
+        let message = StoredMessage { subject, seq, headers: content.headers, payload: content.payload, time };
+        let numbers = [(headers::LAST_SEQUENCE, previous.0), (headers::MSG_SIZE, content.payload.len() as u64)];
         block.clear();
-        headers::reopen(block, content.headers);
-        headers::write_field(block, "Nats-Stream", self.config.name.as_bytes());
-        headers::write_field(block, "Nats-Subject", content.subject);
-        headers::write_number(block, "Nats-Sequence", totals.last_seq.0);
-        block.extend_from_slice(b"Nats-Time-Stamp: ");
-        Timestamp(totals.last_time).write(block);
-        block.extend_from_slice(headers::LINE_END);
-        headers::write_number(block, "Nats-Last-Sequence", previous.0);
-        if *is_headers_only {
-            headers::write_number(block, "Nats-Msg-Size", content.payload.len() as u64);
-        }
-        block.extend_from_slice(headers::LINE_END);
+        headers::write_located(
+            block,
+            &self.config.name,
+            &message,
+            if *is_headers_only { &numbers } else { &numbers[..1] },
+        );
         let payload = if *is_headers_only { &[] } else { content.payload };
         let [route, block] = &cx.scratch;
         let bytes = route.len() + block.len() + payload.len();
