@@ -6,7 +6,7 @@ use crate::ids::StreamSeq;
 use crate::jetstream::schema::consumer_letter::Cause;
 use crate::store::{Put, Reader};
 
-/// Beyond this the oldest is given up.
+/// A consumer that owes this many delivers nothing new.
 pub const LETTERS_MAX: usize = 1 << 20;
 /// Beyond this a new letter goes without its reader's words.
 const DETAIL_BYTES_MAX: usize = 16 << 20;

@@ -1,6 +1,7 @@
 //! A consumer: a position in a stream, and the readers that it is shared between. Its stream drives it.
 
 mod courier;
+mod filter_index;
 mod info;
 mod lanes;
 mod letters;
@@ -106,6 +107,7 @@ impl Consumer {
     pub fn take_over(&mut self, old: &mut Self) {
         self.cursor = self.cursor.take().or(old.cursor.take());
         std::mem::swap(&mut self.progress, &mut old.progress);
+        self.keep_delays(old);
         std::mem::swap(&mut self.pulls, &mut old.pulls);
         std::mem::swap(&mut self.push, &mut old.push);
         (self.has_started, self.resumes_at, self.replay) = (old.has_started, old.resumes_at, old.replay.take());
@@ -123,6 +125,16 @@ impl Consumer {
         }
         if *priority_policy == PriorityPolicy::Prioritized {
             self.pulls.make_contiguous().sort_by_key(|pull| pull.claim.rank());
+        }
+    }
+
+    /// A nak's delay is kept as a wait that ends at the right time, so a wait of another length must begin at another.
+    fn keep_delays(&mut self, old: &Self) {
+        let delayed = self.progress.pending().iter_from(StreamSeq::NONE).filter(|it| it.is_delayed());
+        for mut unacked in delayed.copied().collect::<Vec<_>>() {
+            let change = self.ack_wait(unacked.deliveries).saturating_sub(old.ack_wait(unacked.deliveries));
+            unacked.since = unacked.since.saturating_sub(change);
+            self.progress.replace(unacked);
         }
     }
 
@@ -208,7 +220,6 @@ impl Consumer {
     #[inline]
     pub fn handle_removed(&mut self, store: &Store, Found { entry, .. }: &Found) {
         self.cursor.iter_mut().for_each(|cursor| cursor.handle_removed(entry.seq));
-        self.progress.cancel_letter(entry.seq);
         if let Some(lanes) = &mut self.progress.lanes {
             lanes.handle_removed(store.subject(entry.subject), entry.seq);
         }
@@ -231,10 +242,12 @@ impl Consumer {
         !self.pulls.is_empty() || self.push.is_bound() && !self.push.is_window_full()
     }
 
+    /// Whether it may deliver nothing new, because too much of what it has delivered is not settled.
     #[inline]
     pub fn is_at_pending_limit(&self) -> bool {
         let limit = usize::try_from(self.config.max_ack_pending).ok().filter(|&limit| limit > 0);
         self.progress.pending().len() >= limit.unwrap_or(PENDING_MAX).min(PENDING_MAX)
+            || self.progress.has_given_up_too_many()
     }
 
     /// Whether a stream that keeps messages for its consumers must keep this one, which matches the filter.
@@ -242,6 +255,19 @@ impl Consumer {
     pub fn needs(&self, store: &Store, found: &Found) -> bool {
         let (seq, progress) = (found.entry.seq, &self.progress);
         seq > progress.delivered.seq || progress.is_unsettled(seq) || progress.owes(seq) || self.holds(store, found)
+    }
+
+    /// Whether it needs every message from this one on that matches its filter.
+    pub fn needs_all_from(&self, seq: StreamSeq) -> bool {
+        seq > self.progress.delivered.seq.max(self.latest_until)
+    }
+
+    /// It needs no message before this one. `None` if it is known to need none at all.
+    pub fn first_needed(&self) -> Option<StreamSeq> {
+        let progress = &self.progress;
+        let held = progress.lanes.as_ref().and_then(|lanes| lanes.held_from());
+        let ahead = self.cursor.as_ref().is_none_or(|cursor| cursor.left() > 0).then(|| progress.delivered.seq.next());
+        [progress.first_open_from(StreamSeq::NONE), held, ahead].into_iter().flatten().min()
     }
 
     /// How long an ack may take after this many deliveries.

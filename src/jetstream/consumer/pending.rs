@@ -13,6 +13,8 @@ pub const PENDING_MAX: usize = 1 << 22;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
     Delivered,
+    /// A nak has said when it is to come again.
+    Delayed,
     /// It is in the queue for redelivery.
     Due,
     Settled,
@@ -32,6 +34,15 @@ pub struct Unacked {
 impl Unacked {
     pub fn new(seq: StreamSeq, consumer_seq: ConsumerSeq, deliveries: u32, since: Nanos) -> Self {
         Self { seq, consumer_seq, deliveries, since, state: State::Delivered }
+    }
+
+    /// The same message with a wait that begins at `since`. `is_delayed` says that a nak has chosen its end.
+    pub fn waiting(self, since: Nanos, is_delayed: bool) -> Self {
+        Self { since, state: if is_delayed { State::Delayed } else { State::Delivered }, ..self }
+    }
+
+    pub fn is_delayed(&self) -> bool {
+        self.state == State::Delayed
     }
 
     pub fn is_due(&self) -> bool {
@@ -96,7 +107,7 @@ impl Pending {
     /// Adds a message, or replaces one that is there. It is not due.
     #[inline]
     pub fn put(&mut self, unacked: Unacked) {
-        let unacked = Unacked { state: State::Delivered, ..unacked };
+        let unacked = unacked.waiting(unacked.since, unacked.is_delayed());
         if self.entries.back().is_none_or(|last| last.seq < unacked.seq) {
             self.entries.push_back(unacked);
         } else if let Some(position) = self.position(unacked.seq) {

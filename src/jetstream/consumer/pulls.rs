@@ -101,9 +101,13 @@ impl Pull {
         self.heartbeat.map(|interval| self.last_heard_at.saturating_add(interval))
     }
 
+    pub fn is_owed_heartbeat(&self, now: Nanos) -> bool {
+        self.heartbeat_at().is_some_and(|at| at <= now)
+    }
+
     /// Whether to send it a heartbeat now.
     pub fn poll_heartbeat(&mut self, now: Nanos) -> bool {
-        let is_due = self.heartbeat_at().is_some_and(|at| at <= now);
+        let is_due = self.is_owed_heartbeat(now);
         self.last_heard_at = if is_due { now } else { self.last_heard_at };
         is_due
     }

@@ -6,7 +6,6 @@ use super::consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy};
 use super::consumer_rules::{ConsumerDefaults, exceeds};
 use super::errors::{ApiError, refuse_if};
 use super::stream_config::{Retention, StreamConfig};
-use crate::subject::filters_overlap;
 
 /// What a request to create a consumer is willing to do.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -27,21 +26,29 @@ pub enum Admission {
     Unchanged,
 }
 
+/// What an admission needs to know of the consumers that a stream has.
+#[derive(Default)]
+pub struct Siblings<'a> {
+    pub namesake: Option<&'a ConsumerConfig>,
+    /// Those that count against the limit on consumers.
+    pub count: usize,
+    /// Another than the namesake could get a message that the new config matches. Only a work queue asks.
+    pub overlaps: bool,
+}
+
 impl ConsumerConfig {
-    /// Decides among all of a stream's `consumers`. `is_bound` says whether the one of this name, if there is one, is
-    /// a push consumer that somebody listens to.
-    pub fn admit<'a>(
+    /// `is_bound` says whether its namesake, if it has one, is a push consumer that somebody listens to.
+    pub fn admit(
         &self,
         action: ConsumerAction,
         stream: &StreamConfig,
         defaults: &ConsumerDefaults,
-        consumers: impl IntoIterator<Item = &'a Self>,
+        siblings: Siblings<'_>,
         is_bound: bool,
     ) -> Result<Admission, ApiError> {
-        let (namesakes, others): (Vec<_>, Vec<_>) = consumers.into_iter().partition(|other| other.name == self.name);
         let is_queue = stream.retention == Retention::WorkQueue;
-        let shares_work = is_queue && others.iter().any(|other| self.overlaps(other));
-        if let Some(&old) = namesakes.first() {
+        let shares_work = is_queue && siblings.overlaps;
+        if let Some(old) = siblings.namesake {
             if old == self {
                 return Ok(Admission::Unchanged);
             }
@@ -53,7 +60,7 @@ impl ConsumerConfig {
         let own_max = Some(stream.max_consumers).filter(|&max| max > 0);
         let chosen_max = own_max.into_iter().chain(defaults.account_consumers_max.map(i64::from)).min();
         let consumers_max = chosen_max.or(defaults.consumers_max.map(i64::from)).unwrap_or(0);
-        refuse_if(exceeds(others.len() as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
+        refuse_if(exceeds(siblings.count as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
         refuse_if(
             is_queue && !matches!(self.ack_policy, AckPolicy::Explicit | AckPolicy::FlowControl),
             ApiError::work_queue_needs_explicit_acks,
@@ -82,13 +89,6 @@ impl ConsumerConfig {
         refuse_if(is_bound && old.deliver_subject != new.deliver_subject, ApiError::consumer_name_in_use)?;
         fixed(old.max_waiting != new.max_waiting, "max waiting")
     }
-
-    /// Whether some message could go to both.
-    fn overlaps(&self, other: &Self) -> bool {
-        let (own, theirs) = (self.filters(), other.filters());
-        let meets = |a: &String| theirs.iter().any(|b| filters_overlap(a.as_bytes(), b.as_bytes()));
-        own.is_empty() || theirs.is_empty() || own.iter().any(meets)
-    }
 }
 
 #[cfg(test)]
@@ -98,6 +98,16 @@ mod tests {
     use super::super::consumer_rules::tests::{check, stream};
     use super::ConsumerAction::{Create, CreateOrUpdate, Update};
     use super::*;
+    use crate::ids::StreamSeq;
+    use crate::jetstream::consumer::{Consumer, Roster};
+
+    fn roster(configs: impl IntoIterator<Item = ConsumerConfig>) -> Roster {
+        let mut roster = Roster::default();
+        for config in configs {
+            roster.insert(Consumer::new("S", config, Default::default(), StreamSeq::NONE));
+        }
+        roster
+    }
 
     fn consumer(name: &str, mut settings: Value) -> ConsumerConfig {
         settings["durable_name"] = name.into();
@@ -108,9 +118,10 @@ mod tests {
     #[test]
     fn the_action_says_what_may_happen_to_a_consumer_of_that_name() {
         let stream = StreamConfig { max_consumers: 1, ..stream(Retention::Limits) };
-        let old = [consumer("A", json!({"deliver_subject": "out"}))];
+        let old = roster([consumer("A", json!({"deliver_subject": "out"}))]);
         let admit = |name, settings, action, is_bound| {
-            let admission = consumer(name, settings).admit(action, &stream, &Default::default(), &old, is_bound);
+            let new = consumer(name, settings);
+            let admission = new.admit(action, &stream, &Default::default(), old.siblings_of(&new, false), is_bound);
             admission.map_err(|error| error.err_code)
         };
         assert_eq!(admit("A", json!({"deliver_subject": "out"}), Create, true), Ok(Admission::Unchanged));
@@ -124,7 +135,10 @@ mod tests {
 
     #[test]
     fn the_consumers_of_a_work_queue_never_share_a_message() {
-        let old = [consumer("A", json!({"filter_subject": "s.a.*"})), consumer("B", json!({"filter_subject": "s.b"}))];
+        let old = roster([
+            consumer("A", json!({"filter_subject": "s.a.*"})),
+            consumer("B", json!({"filter_subject": "s.b"})),
+        ]);
         for (name, settings, expected) in [
             ("X", json!({"filter_subject": "s.c"}), Ok(Admission::Create)),
             ("X", json!({}), Err(10099)),
@@ -135,7 +149,7 @@ mod tests {
             ("A", json!({}), Err(10100)),
         ] {
             let (new, queue) = (consumer(name, settings), stream(Retention::WorkQueue));
-            let admission = new.admit(CreateOrUpdate, &queue, &Default::default(), &old, false);
+            let admission = new.admit(CreateOrUpdate, &queue, &Default::default(), old.siblings_of(&new, true), false);
             assert_eq!(admission.map_err(|error| error.err_code), expected, "{new:?}");
         }
     }

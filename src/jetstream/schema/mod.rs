@@ -38,7 +38,7 @@ pub mod transfer;
 mod transform;
 
 pub use ack::{Ack, AckSubject, PubAck};
-pub use admission::{Admission, ConsumerAction};
+pub use admission::{Admission, ConsumerAction, Siblings};
 pub use consumer_config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy, ReplayPolicy};
 pub use consumer_rules::ConsumerDefaults;
 pub use endpoint::Endpoint;

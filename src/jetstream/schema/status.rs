@@ -33,6 +33,7 @@ pub enum PullEnd {
     BatchCompleted,
     /// Its client is not the pinned one any more.
     WrongPinId,
+    ServerShutdown,
 }
 
 /// Clients count what they have asked for, so the end of a pull says how much of that will not come.
@@ -42,6 +43,7 @@ pub fn write_pull_end(out: &mut Vec<u8>, end: PullEnd, pending_msgs: u64, pendin
         PullEnd::ExceedsMaxBytes => b"NATS/1.0 409 Message Size Exceeds MaxBytes\r\n",
         PullEnd::BatchCompleted => b"NATS/1.0 409 Batch Completed\r\n",
         PullEnd::WrongPinId => b"NATS/1.0 423 Nats-Wrong-Pin-Id\r\n",
+        PullEnd::ServerShutdown => b"NATS/1.0 409 Server Shutdown\r\n",
     });
     write_number(out, "Nats-Pending-Messages", pending_msgs);
     write_number(out, "Nats-Pending-Bytes", pending_bytes);

@@ -8,7 +8,7 @@ use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
 use crate::jetstream::schema::consumer_letter::Cause;
 use crate::jetstream::schema::{Ack, AckPolicy, AckSubject, nanos, status};
-use crate::store::{Wait, cost};
+use crate::store::{Nanos, Wait, cost};
 use crate::subject;
 
 impl Stream {
@@ -53,11 +53,11 @@ impl Stream {
             Some(Ack::Nak { delay }) if self.consumers[id].progress.pending().get(seq).is_some() => {
                 self.advise_of(cx, id, &about, Advisory::Nak);
                 match delay {
-                    Some(delay) => self.postpone(id, seq, |wait| cx.now.saturating_add(nanos(delay)) - wait),
+                    Some(delay) => self.postpone(cx, id, seq, Some(nanos(delay))),
                     None => self.make_due(cx, id, seq),
                 }
             }
-            Some(Ack::InProgress) => self.postpone(id, seq, |_| cx.now),
+            Some(Ack::InProgress) => self.postpone(cx, id, seq, None),
             Some(Ack::Nak { .. }) | None => {}
         }
         if !message.reply().is_empty() {
@@ -148,6 +148,7 @@ impl Stream {
         let was_at_limit = consumer.is_at_pending_limit() || consumer.progress.lanes.is_some();
         let settled = consumer.progress.settle(seq);
         consumer.progress.floor.active_at = cx.now;
+        self.consumers.forget_stray(id, seq);
         self.consumers.mark_dirty(id);
         if was_at_limit {
             self.consumers.wake(id);
@@ -156,11 +157,12 @@ impl Stream {
         Ok(settled)
     }
 
-    /// Restarts a pending message's wait from the time that `since` makes of its length.
-    fn postpone(&mut self, id: ConsumerId, seq: StreamSeq, since: impl FnOnce(i64) -> i64) {
+    /// Has a pending message come again after a nak's delay, or else after a whole new wait.
+    fn postpone(&mut self, cx: &Context, id: ConsumerId, seq: StreamSeq, delay: Option<Nanos>) {
         let consumer = &mut self.consumers[id];
-        let Some(mut unacked) = consumer.progress.pending().get(seq).copied() else { return };
-        unacked.since = since(consumer.ack_wait(unacked.deliveries));
+        let Some(unacked) = consumer.progress.pending().get(seq).copied() else { return };
+        let since = delay.map_or(cx.now, |delay| cx.now.saturating_add(delay) - consumer.ack_wait(unacked.deliveries));
+        let unacked = unacked.waiting(since, delay.is_some());
         consumer.progress.replace(unacked);
         let due_at = consumer.due_at(&unacked);
         consumer.redeliver_by(due_at);
@@ -173,7 +175,16 @@ impl Stream {
         let consumer = &mut self.consumers[id];
         let Some(unacked) = consumer.progress.pending().get(seq).copied() else { return };
         if consumer.is_out_of_deliveries(&unacked) {
+            let had_room = !consumer.progress.has_given_up_too_many();
             consumer.progress.exhaust(seq);
+            if had_room && consumer.progress.has_given_up_too_many() {
+                tracing::warn!(
+                    "Consumer '{} > {}' has too many messages that are out of deliveries, and delivers nothing new \
+                     until some are acknowledged or removed",
+                    self.config.name,
+                    consumer.config.name
+                );
+            }
             let (stream, consumer, deliveries) = (&self.config.name, &consumer.config.name, unacked.deliveries.into());
             let advisory = Advisory::MaxDeliveries { stream, consumer, stream_seq: seq.0, deliveries };
             cx.advise(&mut self.outbox, self.store.required(), &advisory);

@@ -6,6 +6,7 @@ use super::intake::Intake;
 use super::lookup::stored_message;
 use super::publish::{Halt, refuse_if};
 use super::retention::{Backlog, Removal};
+use super::sweep::Sweep;
 use super::{Stage, Stream, notes};
 use crate::ids::StreamSeq;
 use crate::jetstream::address::Door;
@@ -94,7 +95,7 @@ impl Stream {
             Body::ConsumerControl(control) => self.control_consumer(cx, kind, consumer, control)?,
             Body::ConsumerNames { offset } => {
                 let page = Page::new(self.consumers.listed_len(), offset, NAMES_MAX);
-                let names = page.select(self.consumers.listed_after(b"")).map(|id| &self.consumers[id].config.name);
+                let names = self.consumers.page(page).into_iter().map(|id| &self.consumers[id].config.name);
                 Answer::new(kind, &Consumers { page, consumers: names.collect() })
             }
             Body::ConsumerList { offset } => Answer::new(kind, &self.list_consumers(cx, offset)?),
@@ -118,13 +119,14 @@ impl Stream {
             self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
             self.batches.follow(&config);
             self.intake = Intake::new(&config, cx.random());
+            let has_new_retention = config.retention != self.config.retention;
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
+            self.owe_sweep(has_new_retention.then(Sweep::of_everything));
             self.follow_origins(&service);
             self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));
             self.store.require();
             self.stage = Stage::Applied(self.store.required());
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Modify });
-            _ = self.sweep(cx);
         }
         self.enforce_limits(cx)?;
         // On a full disk the old subjects stay claimed, so that a delete behind this can make room.
@@ -171,6 +173,7 @@ impl Stream {
 
     /// With `is_cleared`, the consumers have not been told of each removal.
     pub(super) fn skip_consumers_to(&mut self, first: StreamSeq, is_cleared: bool) {
+        self.consumers.forget_strays_before(first);
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = &mut self.consumers[id];
             consumer.cursor.take_if(|_| is_cleared);

@@ -1,13 +1,16 @@
 //! Creates, updates, describes and deletes a stream's consumers.
 
 use super::publish::Halt;
+use super::sweep::Sweep;
 use super::{Stage, Stream, notes};
 use crate::ids::StreamSeq;
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::advisory::{Action, Advisory};
 use crate::jetstream::schema::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
-use crate::jetstream::schema::{Admission, ApiError, ConsumerAction, ConsumerConfig, DeliverPolicy, Timestamp, status};
+use crate::jetstream::schema::{
+    Admission, ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, DeliverPolicy, Retention, Timestamp, status,
+};
 use crate::store::{Condition, Cursor, Filter, Survey, Wait};
 
 const DESCRIPTIONS_PER_STEP_MAX: usize = 32;
@@ -24,10 +27,6 @@ impl Stream {
         action: ConsumerAction,
         pedantic: bool,
     ) -> Result<ConsumerInfo, Halt> {
-        // It must not get what was kept only for a consumer that has gone.
-        if !self.is_midway() {
-            self.sweep(cx)?;
-        }
         let defaults = self.tenant.terms().consumers;
         if let Ok(id) = self.find_consumer(&config.name) {
             config.pause_until = self.consumers[id].config.pause_until;
@@ -42,18 +41,30 @@ impl Stream {
             self.update_binding(cx, id);
         }
         let is_bound = namesake.is_some_and(|id| self.consumers[id].push.is_bound());
-        let others = self.consumers.iter().map(|consumer| &consumer.config);
-        let others = others.filter(|other| !other.feeds_a_copy() || other.name == config.name);
-        let id = match (config.admit(action, &self.config, &defaults, others, is_bound)?, namesake) {
+        let id = match (self.admit_consumer(&config, action, &defaults, is_bound)?, namesake) {
             (Admission::Unchanged, Some(id)) => id,
             (Admission::Update, Some(id)) => self.update_consumer(cx, id, config)?,
             _ => self.add_consumer(cx, config)?,
         };
+        if namesake.is_none() {
+            self.consumers.revoke_exemption(id);
+        }
         let info = self.describe_consumer(cx, id)?;
         if info.standing.paused {
             self.advise_of_pause(cx, id);
         }
         Ok(info)
+    }
+
+    fn admit_consumer(
+        &self,
+        config: &ConsumerConfig,
+        action: ConsumerAction,
+        defaults: &ConsumerDefaults,
+        is_bound: bool,
+    ) -> Result<Admission, ApiError> {
+        let siblings = self.consumers.siblings_of(config, self.config.retention == Retention::WorkQueue);
+        config.admit(action, &self.config, defaults, siblings, is_bound)
     }
 
     pub(super) fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
@@ -102,7 +113,10 @@ impl Stream {
     pub(super) fn enrol(&mut self, cx: &mut Context, mut consumer: Consumer) -> ConsumerId {
         consumer.active_at = cx.now;
         let id = match self.find_consumer(&consumer.config.name) {
-            Ok(id) => self.consumers.replace(id, consumer),
+            Ok(id) => {
+                self.consumers.replace(id, consumer);
+                id
+            }
             Err(_) => {
                 self.ears.listen_for(&cx.service, &self.config.name, &consumer, true);
                 self.listing.consumers().insert(consumer.config.name.clone());
@@ -132,13 +146,14 @@ impl Stream {
         let old = &self.consumers[id];
         let mut new = Consumer::new(&self.config.name, config, old.created, old.latest_until);
         let is_refiltered = old.filter.patterns() != new.filter.patterns();
-        let needs_recount = is_refiltered && old.progress.lanes.is_some()
+        let has_open = old.progress.first_open_from(StreamSeq::NONE).is_some();
+        let needs_recount = is_refiltered && (has_open || old.progress.lanes.is_some())
             || old.config.max_ack_pending_per_subject() != new.config.max_ack_pending_per_subject();
         if is_refiltered && !needs_recount {
             new.cursor = Some(self.survey(old.progress.delivered.seq.next(), new.latest_until, &new.filter)?);
         }
         if is_refiltered {
-            self.start_sweep();
+            self.owe_sweep(Sweep::of_consumer(&self.consumers[id]));
         }
         let old = &mut self.consumers[id];
         let has_moved = old.config.deliver_subject != new.config.deliver_subject;
@@ -155,19 +170,17 @@ impl Stream {
         let due: Vec<_> = pending.filter(|unacked| has_moved || unacked.is_due()).map(|unacked| unacked.seq).collect();
         due.into_iter().for_each(|seq| self.make_due(cx, id, seq));
         self.consumers.wake(id);
-        _ = self.sweep(cx);
         Ok(id)
     }
 
     pub(super) fn delete_consumer(&mut self, cx: &mut Context, id: ConsumerId) {
         let consumer = self.consumers.remove(id);
+        self.owe_sweep(Sweep::of_consumer(&consumer));
         if !consumer.config.mem_storage {
             self.store.note(|note| notes::write_deletion(note, &consumer));
             self.store.require();
         }
         self.dismiss(cx, &consumer);
-        self.start_sweep();
-        _ = self.sweep(cx);
     }
 
     /// Tells those who wait on a consumer, or watch for it, that it has gone.
@@ -196,7 +209,7 @@ impl Stream {
 
     pub(super) fn list_consumers(&mut self, cx: &mut Context, offset: usize) -> Result<Consumers<ConsumerInfo>, Wait> {
         let page = Page::new(self.consumers.listed_len(), offset, INFOS_MAX);
-        let ids: Vec<_> = page.select(self.consumers.listed_after(b"")).collect();
+        let ids = self.consumers.page(page);
         ids.iter().try_for_each(|&id| self.ensure_cursor(id))?;
         Ok(Consumers {
             page,

@@ -1,6 +1,7 @@
 //! Pauses, unpins and resets a consumer.
 
 use super::publish::{Halt, refuse_if};
+use super::sweep::Sweep;
 use super::{Stage, Stream};
 use crate::ids::StreamSeq;
 use crate::jetstream::consumer::{ConsumerId, Replay};
@@ -73,6 +74,7 @@ impl Stream {
         let consumer = &self.consumers[id];
         let (filter, latest_until) = (Filter::new(consumer.config.filters()), consumer.latest_until);
         let cursor = self.survey(start, latest_until, &filter)?;
+        self.owe_sweep(Sweep::of_consumer(&self.consumers[id]));
         let consumer = &mut self.consumers[id];
         consumer.progress.restart_at(start);
         consumer.begin_recount();
@@ -80,8 +82,6 @@ impl Stream {
         consumer.replay.iter_mut().for_each(|replay| *replay = Replay::new(replay.until));
         self.log_consumer(id);
         self.consumers.wake(id);
-        self.start_sweep();
-        _ = self.sweep(cx);
         Ok(WasReset { info: self.describe_consumer(cx, id)?, reset_seq: start.0 })
     }
 }

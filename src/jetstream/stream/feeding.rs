@@ -12,7 +12,7 @@ use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::source_wire::{self, Delivered, IDENTITY_HEADER};
 use crate::jetstream::schema::{
-    AckPolicy, ApiError, Body, ConsumerAction, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
+    AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
 };
 use crate::protocol::Message;
 use crate::store::{Wait, cost};
@@ -65,12 +65,8 @@ impl Stream {
         let expected = headers::find(message.headers(), IDENTITY_HEADER.as_bytes());
         let identity = || source_wire::identity(self.created);
         let outcome = match body {
-            Ok(Body::ConsumerCreate { config, action, pedantic })
-                if config.feeds_a_copy() && command.client != ClientId::BROKER =>
-            {
-                let Err(error) = self.admit_among_feeds(config, *action, *pedantic) else { return Ok(false) };
-                Err(error.into())
-            }
+            // Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way.
+            Ok(Body::ConsumerCreate { .. }) if command.client != ClientId::BROKER => return Ok(false),
             Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => match expected {
                 Some(other) if other != identity().as_bytes() => Err(ApiError::identity_mismatch(&identity()).into()),
                 _ => self.create_feed(cx, (**config).clone()),
@@ -96,27 +92,7 @@ impl Stream {
         Ok(true)
     }
 
-    /// Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way, which
-    /// does not count such consumers, so they are counted here first.
-    fn admit_among_feeds(
-        &self,
-        config: &ConsumerConfig,
-        action: ConsumerAction,
-        pedantic: bool,
-    ) -> Result<(), ApiError> {
-        let defaults = self.tenant.terms().consumers;
-        let mut config = config.clone();
-        if let Ok(id) = self.find_consumer(&config.name) {
-            config.pause_until = self.consumers[id].config.pause_until;
-        }
-        let all = self.consumers.iter().map(|consumer| &consumer.config);
-        config.checked(&self.config, &defaults, pedantic)?.admit(action, &self.config, &defaults, all, false).map(drop)
-    }
-
     fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, Halt> {
-        if !self.is_midway() {
-            self.sweep(cx)?;
-        }
         if config.direct && config.sourcing && !config.name.is_empty() {
             if self.keeps_for_consumers() || self.find_consumer(&config.name).is_ok() {
                 config = made_durable(config);

@@ -11,7 +11,9 @@ use crate::jetstream::archive::Entry;
 use crate::jetstream::consumer::Consumer;
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::source_wire::SourceKey;
-use crate::jetstream::schema::{ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders};
+use crate::jetstream::schema::{
+    ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders, Retention, Siblings,
+};
 use crate::store::{Content, Found, Nanos, Reader, Store, SubjectId, Wait};
 
 /// What a message is charged, besides its bytes.
@@ -76,7 +78,7 @@ impl Stream {
         mut consumer: Consumer,
         defaults: &ConsumerDefaults,
     ) -> Result<(), ApiError> {
-        self.store.charge(CONSUMER_COST + 20 * self.consumers.len() as u32);
+        self.store.charge(CONSUMER_COST);
         // A mirror or a source makes its hidden consumer again when it needs one.
         if consumer.config.direct {
             return Ok(());
@@ -84,8 +86,9 @@ impl Stream {
         let config = ConsumerConfig { num_replicas: consumer.config.num_replicas.min(1), ..consumer.config.clone() };
         let config = config.checked(&self.config, defaults, false)?;
         if !config.feeds_a_copy() {
-            let others = self.consumers.iter().map(|other| &other.config);
-            let others = others.filter(|other| other.name != config.name && !other.feeds_a_copy());
+            let siblings = self.consumers.siblings_of(&config, self.config.retention == Retention::WorkQueue);
+            let count = siblings.count.saturating_sub(siblings.namesake.is_some().into());
+            let others = Siblings { namesake: None, count, ..siblings };
             config.admit(ConsumerAction::Create, &self.config, defaults, others, false)?;
         }
         let progress = &consumer.progress;

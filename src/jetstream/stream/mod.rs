@@ -38,6 +38,7 @@ mod restore;
 mod resumption;
 mod retention;
 mod schedules;
+mod sweep;
 mod timers;
 mod timesheets;
 pub mod transfers;
@@ -55,6 +56,7 @@ use self::intake::Intake;
 pub use self::notes::Saved;
 use self::outputs::Outline;
 use self::retention::Backlog;
+use self::sweep::Sweeps;
 use super::Service;
 use super::address::{Address, Door};
 use super::consumer::{ConsumerId, Roster};
@@ -135,6 +137,7 @@ pub struct Stream {
     /// Where its dead letters are answered, once it has sent one.
     letter_inbox: Option<String>,
     backlog: Backlog,
+    sweeps: Sweeps,
     batches: Batches,
     intake: Intake,
     agenda: Agenda,
@@ -204,6 +207,7 @@ impl Stream {
             pub_ack: PubAck::new(&config.name).in_domain(service.domain()),
             bytes_max: config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX),
             backlog: Backlog::after_change(&config),
+            sweeps: Sweeps::default(),
             intake: Intake::new(&config, created.0 as u64),
             agenda: Agenda::default(),
             copying: None,
@@ -346,11 +350,13 @@ impl Stream {
             let is_caught_up = self.run_copying(cx, is_caught_up && !is_stopping);
             if is_caught_up && !is_stopping {
                 self.serve_consumers(cx, audience);
-                _ = self.sweep(cx);
                 _ = self.fire_schedules(cx);
             }
             if !self.is_midway() {
                 self.expire(cx.now);
+            }
+            if is_stopping {
+                self.end_all_pulls(cx);
             }
             has_more |= self.store.is_spent() || is_caught_up && !is_stopping && self.consumers.has_awake();
             self.persist(cx, is_stopping);

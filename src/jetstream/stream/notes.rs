@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Stream;
 use super::agenda::{self, Agenda};
 use super::copying::{POSITION, Positions};
+use super::sweep::{SWEEP, Sweeps};
 use super::transfers::{self, Arrival};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
@@ -101,6 +102,7 @@ impl Stream {
         [of_stream(&self.tenant.name, &self.config, self.created)]
             .into_iter()
             .chain(consumers)
+            .chain(self.sweeps.notes())
             .chain(self.position_notes())
             .chain(self.transfers.notes())
             .collect()
@@ -116,6 +118,7 @@ pub struct Saved {
     created: Timestamp,
     consumers: BTreeMap<Vec<u8>, Consumer>,
     agenda: Agenda,
+    sweeps: Sweeps,
     positions: Positions,
     pub(super) arrival: Arrival,
 }
@@ -123,9 +126,19 @@ pub struct Saved {
 impl Saved {
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
         let Recovered { store, notes, removed } = store::recover(disk, folder)?;
-        let (account, config, consumers, agenda, positions, arrival) = Default::default();
-        let mut saved =
-            Self { folder, account, config, store, created: Timestamp(0), consumers, agenda, positions, arrival };
+        let (account, config, consumers, agenda, sweeps, positions, arrival) = Default::default();
+        let mut saved = Self {
+            folder,
+            account,
+            config,
+            store,
+            created: Timestamp(0),
+            consumers,
+            agenda,
+            sweeps,
+            positions,
+            arrival,
+        };
         let is_read =
             notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
         saved.agenda.forget_runs(&removed);
@@ -160,6 +173,7 @@ impl Saved {
                 self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
             }
             kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,
+            SWEEP => self.sweeps.read(note)?,
             POSITION => self.positions.read(note)?,
             kind @ (transfers::UNRESTORED | transfers::IMPORTED) => self.arrival.apply(kind, note)?,
             DELETION => _ = self.consumers.remove(note.bytes()?),
@@ -173,6 +187,7 @@ impl Saved {
         self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
         let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
         stream.agenda = self.agenda;
+        stream.sweeps = self.sweeps;
         stream.resume_copying(self.positions);
         stream.transfers = self.arrival.into();
         stream.show_at_once(service);

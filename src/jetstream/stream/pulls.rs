@@ -84,6 +84,15 @@ impl Stream {
         });
     }
 
+    /// Without a status, a reader that reconnects may go on waiting for a pull that no longer exists.
+    pub(super) fn end_all_pulls(&mut self, cx: &mut Context) {
+        for id in self.consumers.ids().filter(|&id| !self.consumers[id].pulls.is_empty()).collect::<Vec<_>>() {
+            for pull in std::mem::take(&mut self.consumers[id].pulls) {
+                self.end_pull(cx, &pull, PullEnd::ServerShutdown);
+            }
+        }
+    }
+
     pub(super) fn end_impatient_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
         self.consumers[id].pulls.retain(|pull| {
             if pull.is_impatient {

@@ -7,7 +7,7 @@ use crate::store::{Survey, Wait, cost};
 
 pub struct Resumption {
     id: ConsumerId,
-    /// How far its pending messages and dead letters have been checked.
+    /// How far its unsettled messages and dead letters have been checked.
     checked_until: StreamSeq,
     /// Where the count of its held messages goes on, unless that is done.
     recount_from: Option<StreamSeq>,
@@ -42,23 +42,30 @@ impl Stream {
         self.resume_consumer()
     }
 
-    /// A removal reaches the log before the progress that it changed, so a pending or owed message may be gone.
+    /// A removal reaches the log before the progress that it changed, so an unsettled or owed message may be gone.
     #[cold]
     pub(super) fn resume_consumer(&mut self) -> Result<(), Wait> {
         let Some(Resumption { id, checked_until, recount_from, survey }) = self.resuming.as_deref_mut() else {
             return Ok(());
         };
-        let consumer = &mut self.consumers[*id];
-        while let Some(seq) = consumer.progress.first_open_from(checked_until.next()) {
+        while let Some(seq) = self.consumers[*id].progress.first_open_from(checked_until.next()) {
             self.store.spend(cost::BLOCK)?;
-            let is_pending = !consumer.progress.owes(seq);
-            match (self.store.find(seq)?, consumer.progress.lanes.as_mut().filter(|_| is_pending)) {
-                (None, _) => consumer.progress.forget(seq),
-                (Some(found), Some(lanes)) => lanes.add_pending(self.store.subject(found.entry.subject), seq),
-                (Some(_), None) => {}
-            }
+            let subject = self.store.find(seq)?.map(|found| self.store.subject(found.entry.subject));
             *checked_until = seq;
+            let Consumer { progress, filter, .. } = &mut self.consumers[*id];
+            let Some(subject) = subject else {
+                progress.forget(seq);
+                continue;
+            };
+            let is_pending = progress.pending().get(seq).is_some();
+            if let Some(lanes) = progress.lanes.as_mut().filter(|_| is_pending) {
+                lanes.add_pending(subject, seq);
+            }
+            if !filter.matches(subject) {
+                self.consumers.add_stray(*id, seq);
+            }
         }
+        let consumer = &mut self.consumers[*id];
         if let Some((lanes, next)) = consumer.progress.lanes.as_mut().zip(recount_from.as_mut()) {
             lanes.recount(&self.store, next, consumer.progress.delivered.seq)?;
         }

@@ -7,9 +7,10 @@ use smallvec::SmallVec;
 use super::Stream;
 use super::agenda::Removals;
 use crate::ids::StreamSeq;
+use crate::jetstream::consumer::ConsumerId;
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
-use crate::jetstream::schema::{Retention, StreamConfig};
+use crate::jetstream::schema::{Discard, Retention, StreamConfig};
 use crate::store::{Filter, Found, MILLISECOND, Nanos, SubjectId, SubjectPass, Wait, cost};
 
 /// A stream that nobody is using expires messages and ids no more often than this.
@@ -24,18 +25,14 @@ pub struct Backlog {
     added_to: SmallVec<[SubjectId; 2]>,
     /// Any subject from here on may be.
     subjects: Option<SubjectPass>,
-    /// No consumer may need the messages from here on. Commands do not wait for this.
-    pub sweep_from: Option<StreamSeq>,
 }
 
 impl Backlog {
     /// After an update, or a restart, which may have come between a change and the removals that it called for.
     pub fn after_change(config: &StreamConfig) -> Self {
-        Self {
-            added_to: SmallVec::new(),
-            subjects: (config.max_msgs_per_subject > 0).then(SubjectPass::default),
-            sweep_from: (config.retention == Retention::Interest).then_some(StreamSeq::NONE),
-        }
+        // A subject that refuses messages at its limit keeps those that it has when that is lowered.
+        let trims_subjects = config.max_msgs_per_subject > 0 && !config.discard_new_per_subject;
+        Self { added_to: SmallVec::new(), subjects: trims_subjects.then(SubjectPass::default) }
     }
 
     #[inline]
@@ -56,6 +53,9 @@ pub enum Removal {
 impl Stream {
     #[inline]
     pub(super) fn enforce_limits(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        if !self.sweeps.is_empty() {
+            self.sweep(cx)?;
+        }
         if !self.agenda.rollups.is_empty() {
             self.roll_up(cx)?;
         }
@@ -68,7 +68,8 @@ impl Stream {
         }
         // A marker may be larger than the message that it replaces, so the limits of size come last.
         self.remove_expired(cx)?;
-        while self.is_over_limit() {
+        // Under `discard: new`, a stream that is over a lowered limit refuses messages until it is below.
+        while self.config.discard == Discard::Old && self.is_over_limit() {
             self.store.spend(0)?;
             let Some(first) = self.store.first_from(StreamSeq::NONE)? else { break };
             self.evict(cx, &first);
@@ -158,9 +159,13 @@ impl Stream {
         self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
         self.store.charge(self.matched.len() as u32 * 4);
         for &id in &self.matched {
+            self.consumers[id].handle_removed(&self.store, found);
+        }
+        self.consumers.take_strays(seq, &mut self.matched);
+        for &id in &self.matched {
             let consumer = &mut self.consumers[id];
-            consumer.handle_removed(&self.store, found);
-            if !consumer.progress.is_unsettled(seq) {
+            let was_owed = consumer.progress.cancel_letter(seq);
+            if !was_owed && !consumer.progress.is_unsettled(seq) {
                 continue;
             }
             if let Some(unacked) = consumer.progress.settle(seq).filter(|_| removal == Removal::Announced) {
@@ -193,37 +198,19 @@ impl Stream {
     /// Removes a message that a consumer is done with, if the retention policy says so.
     #[inline]
     pub(super) fn release_message(&mut self, cx: &mut Context, found: &Found) {
-        if self.config.retention == Retention::WorkQueue || self.keeps_for_consumers() && !self.is_needed(found) {
+        if self.config.retention == Retention::WorkQueue
+            || self.keeps_for_consumers() && self.keeper_of(found).is_none()
+        {
             self.remove(cx, found, Removal::Silent);
         }
     }
 
-    fn is_needed(&mut self, found: &Found) -> bool {
-        self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
-        self.store.charge(cost::MATCH + self.matched.len() as u32 * 4);
-        self.matched.iter().any(|&id| self.consumers[id].needs(&self.store, found))
-    }
-
-    /// Has an interest stream look for messages that nobody needs.
-    pub(super) fn start_sweep(&mut self) {
-        self.backlog.sweep_from = (self.config.retention == Retention::Interest).then_some(StreamSeq::NONE);
-    }
-
-    pub(super) fn sweep(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        let Some(mut from) = self.backlog.sweep_from else { return Ok(()) };
-        if self.consumers.len() == 0 && self.store.totals().messages > 0 {
-            self.store.clear();
-        }
-        // A consumer without a filter needs everything that it has yet to deliver.
-        let unfiltered = self.consumers.iter().filter(|consumer| consumer.filter.is_everything());
-        let until = unfiltered.map(|consumer| consumer.progress.delivered.seq).min().unwrap_or(StreamSeq::MAX);
-        while let Some(found) = self.store.first_from(from)?.filter(|found| found.entry.seq <= until) {
-            self.store.spend(cost::BLOCK)?;
-            from = found.entry.seq.next();
-            self.backlog.sweep_from = Some(from);
-            self.release_message(cx, &found);
-        }
-        self.backlog.sweep_from = None;
-        Ok(())
+    /// A consumer that needs this message.
+    pub(super) fn keeper_of(&mut self, found: &Found) -> Option<ConsumerId> {
+        self.store.charge(cost::MATCH);
+        self.consumers.find_matching(self.store.subject(found.entry.subject), |consumer| {
+            self.store.charge(4);
+            consumer.needs(&self.store, found)
+        })
     }
 }

@@ -3,7 +3,7 @@
 
 use super::Stream;
 use crate::ids::StreamSeq;
-use crate::jetstream::consumer::ConsumerId;
+use crate::jetstream::consumer::{ConsumerId, Pull};
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::status::{self, PullEnd};
 use crate::store::{MILLISECOND, Nanos, cost};
@@ -93,6 +93,11 @@ impl Stream {
     }
 
     fn send_heartbeats(&mut self, cx: &mut Context, id: ConsumerId) {
+        // The reader of a `no_wait` pull acknowledges nothing until that ends, so it would wait in vain for room.
+        let is_overdue = |pull: &Pull| pull.is_impatient && pull.is_owed_heartbeat(cx.now);
+        if self.consumers[id].is_at_pending_limit() && self.consumers[id].pulls.iter().any(is_overdue) {
+            self.end_impatient_pulls(cx, id);
+        }
         let consumer = &mut self.consumers[id];
         let beating =
             consumer.pulls.iter_mut().filter_map(|pull| pull.poll_heartbeat(cx.now).then(|| pull.inbox.clone()));

@@ -234,8 +234,8 @@ impl State {
         }
         let (&first, (_, epoch)) = self.messages.first_key_value()?;
         let is_old = config.max_age.is_some_and(|age| now - epoch > age);
-        (is_old || exceeds(self.messages.len(), config.max_msgs) || exceeds(self.bytes, config.max_bytes))
-            .then_some(first)
+        let is_too_large = exceeds(self.messages.len(), config.max_msgs) || exceeds(self.bytes, config.max_bytes);
+        (is_old || is_too_large && !config.discards_new).then_some(first)
     }
 
     /// What an interest stream has no reason to keep.

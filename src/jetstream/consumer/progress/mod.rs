@@ -12,7 +12,7 @@ use super::pending::{Pending, Unacked};
 use crate::ids::{ConsumerSeq, StreamSeq};
 use crate::store::{Filter, Nanos, Store, Wait};
 
-/// Messages that ran out of deliveries and are remembered. Beyond it the oldest counts as acknowledged.
+/// A consumer delivers nothing new while this many of its messages are out of deliveries.
 const EXHAUSTED_MAX: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -92,10 +92,13 @@ impl Progress {
     }
 
     pub fn owe(&mut self, seq: StreamSeq, letter: Letter) {
-        let letters = self.letters.get_or_insert_default();
-        letters.insert(seq, letter);
-        let oldest = letters.seqs_from(StreamSeq::NONE).next().filter(|_| letters.len() > LETTERS_MAX);
-        oldest.into_iter().for_each(|oldest| self.give_up_letter(oldest));
+        self.letters.get_or_insert_default().insert(seq, letter);
+    }
+
+    /// Whether it remembers as many messages that it will not deliver again as it may. Those pending can add to them.
+    #[inline]
+    pub fn has_given_up_too_many(&self) -> bool {
+        self.exhausted.len() >= EXHAUSTED_MAX || self.letters().is_some_and(|letters| letters.len() >= LETTERS_MAX)
     }
 
     /// Returns whether it was owed.
@@ -110,10 +113,10 @@ impl Progress {
         self.settle(seq);
     }
 
-    /// The first message from `seq` on that is pending, or for which a letter is owed.
+    /// The first message from `seq` on that is unsettled, or for which a letter is owed.
     pub fn first_open_from(&self, seq: StreamSeq) -> Option<StreamSeq> {
         let owed = self.letters().and_then(|letters| letters.seqs_from(seq).next());
-        self.pending.first_from(seq).into_iter().chain(owed).min()
+        [self.pending.first_from(seq), self.exhausted.range(seq..).next().copied(), owed].into_iter().flatten().min()
     }
 
     /// Its message stays, as one that is out of deliveries does.
@@ -225,9 +228,6 @@ impl Progress {
         if self.exhausted.insert(seq) {
             self.note_change(seq);
         }
-        if let Some(&oldest) = self.exhausted.first().filter(|_| self.exhausted.len() > EXHAUSTED_MAX) {
-            self.settle(oldest);
-        }
     }
 
     /// Moves past messages that a purge has removed, which is all those before `first`. Returns whether it moved.
@@ -247,5 +247,24 @@ impl Progress {
     pub fn shrink(&mut self) {
         self.pending.shrink();
         self.changed.shrink_to_fit();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn at_the_limit_of_messages_out_of_deliveries_none_is_forgotten_and_an_ack_makes_room() {
+        let (limit, mut progress) = (EXHAUSTED_MAX as u64, Progress::starting_at(StreamSeq(EXHAUSTED_MAX as u64 + 1)));
+        progress.exhausted = (2..=limit).map(StreamSeq).collect();
+        assert!(!progress.has_given_up_too_many());
+        progress.deliver(1, StreamSeq(limit + 1), None, true);
+        progress.exhaust(StreamSeq(limit + 1));
+        progress.exhaust(StreamSeq(1));
+        assert!(progress.has_given_up_too_many() && progress.is_unsettled(StreamSeq(1)));
+        progress.settle(StreamSeq(1));
+        progress.settle(StreamSeq(2));
+        assert!(!progress.has_given_up_too_many());
     }
 }

@@ -9,11 +9,13 @@ use crate::store::{Put, Reader};
 const IS_WHOLE: u64 = 1;
 const HAS_LANES: u64 = 2;
 const HAS_LETTERS: u64 = 4;
+/// Set in every note since format 3.
+const MARKS_DELAYS: u64 = 8;
 
-/// How a note says what became of a message. A number from `DELIVERED` on is that many deliveries, less one.
+/// How a note says what became of a message. Any other number is twice its deliveries, plus 1 if a nak has delayed it.
+/// Without [`MARKS_DELAYS`] it is its deliveries plus 1.
 const SETTLED: u64 = 0;
 const EXHAUSTED: u64 = 1;
-const DELIVERED: u64 = 2;
 
 impl Progress {
     /// Whether its notes may have lanes or letters.
@@ -43,7 +45,7 @@ impl Progress {
     pub fn write(&self, out: &mut Vec<u8>, is_whole: bool) {
         let is_whole = is_whole || self.is_reset;
         let bits = [(is_whole, IS_WHOLE), (self.lanes.is_some(), HAS_LANES), (self.letters.is_some(), HAS_LETTERS)];
-        out.put(bits.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum());
+        out.put(MARKS_DELAYS + bits.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum::<u64>());
         for Mark { consumer_seq, seq, active_at } in [self.delivered, self.floor] {
             out.put(consumer_seq.0);
             out.put(seq.0);
@@ -63,7 +65,7 @@ impl Progress {
             };
             // One that is due has waited since the epoch.
             let since = if unacked.is_due() { 0 } else { unacked.since };
-            out.put(DELIVERED + u64::from(unacked.deliveries) - 1);
+            out.put(2 * u64::from(unacked.deliveries) + u64::from(unacked.is_delayed()));
             out.put_signed(unacked.consumer_seq.0.wrapping_sub(last.consumer_seq.0) as i64);
             out.put_signed(since.wrapping_sub(last.since));
             (last.consumer_seq, last.since) = (unacked.consumer_seq, since);
@@ -72,7 +74,7 @@ impl Progress {
 
     /// Applies what `write` wrote.
     pub fn read(&mut self, note: &mut Reader<'_>) -> Option<()> {
-        let bits = note.number().filter(|&bits| bits <= IS_WHOLE | HAS_LANES | HAS_LETTERS)?;
+        let bits = note.number().filter(|&bits| bits <= IS_WHOLE | HAS_LANES | HAS_LETTERS | MARKS_DELAYS)?;
         if bits & IS_WHOLE != 0 {
             *self = Self::default();
         }
@@ -103,10 +105,12 @@ impl Progress {
                     };
                 }
                 fate => {
-                    last.deliveries = (fate - DELIVERED + 1).try_into().ok()?;
+                    let (deliveries, is_delayed) =
+                        if bits & MARKS_DELAYS != 0 { (fate / 2, fate % 2 == 1) } else { (fate - 1, false) };
+                    last.deliveries = deliveries.try_into().ok()?;
                     last.consumer_seq.0 = last.consumer_seq.0.wrapping_add_signed(note.signed()?);
                     last.since = last.since.wrapping_add(note.signed()?);
-                    self.pending.put(last);
+                    self.pending.put(last.waiting(last.since, is_delayed));
                 }
             }
         }
@@ -125,7 +129,7 @@ mod tests {
     fn essence(progress: &Progress) -> impl PartialEq + std::fmt::Debug {
         let pending = progress.pending.iter_from(StreamSeq::NONE);
         let pending: Vec<_> = pending
-            .map(|it| (it.seq, it.consumer_seq, it.deliveries, if it.is_due() { 0 } else { it.since }))
+            .map(|it| (it.seq, it.consumer_seq, it.deliveries, it.is_delayed(), if it.is_due() { 0 } else { it.since }))
             .collect();
         assert_eq!(pending.len(), progress.pending.len());
         let letters = progress.letters().into_iter();
@@ -149,6 +153,9 @@ mod tests {
                     92 | 93 if live.settle(some).is_some() => {
                         let cause = if rng.bool() { Cause::MaxDeliver } else { Cause::terminated(b"why") };
                         live.owe(some, Letter { deliveries: rng.u32(1..9), cause });
+                    }
+                    96 => {
+                        live.pending.get(some).copied().into_iter().for_each(|it| live.replace(it.waiting(now, true)))
                     }
                     94 => _ = live.cancel_letter(some),
                     95 => live.give_up_letter(some),
