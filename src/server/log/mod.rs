@@ -85,9 +85,9 @@ impl Log {
         self.sender.send(Severity::Fatal, cause.into());
     }
 
-    /// Opens the log file again, after it has been rotated.
+    /// Opens the log file again, after it has been rotated. What was logged before still goes to the old file.
     pub fn reopen(&self) {
-        self.sender.queue.reopen.store(true, Ordering::Release);
+        self.sender.queue.reopen();
         self.sender.writer.unpark();
     }
 
@@ -277,6 +277,26 @@ mod tests {
         let dropped: usize = counts.map(|count| count.parse::<usize>().unwrap()).sum();
         assert!(dropped > 0);
         assert_eq!(lines.iter().filter(|line| *line == "[INF] x").count() + dropped, sent);
+    }
+
+    #[test]
+    fn lines_that_wait_when_the_file_is_reopened_go_to_the_rotated_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, rotated] = ["log", "log.1"].map(|name| folder.path().join(name));
+        let sink = Sink::open(&Logging { file: Some(path.clone()), ..untimed() }).unwrap();
+        let queue = Arc::new(Queue::default());
+        queue.push(Line::now(Severity::Info, "before".into()));
+        std::fs::rename(&path, &rotated).unwrap();
+        queue.reopen();
+        queue.push(Line::now(Severity::Info, "after".into()));
+        queue.finish.store(true, Ordering::Release);
+        Writer::new(queue, sink).run();
+        let texts = |path| {
+            let log = std::fs::read_to_string(path).unwrap();
+            log.lines().map(|line| line.split_once("[INF] ").unwrap().1.to_owned()).collect::<Vec<_>>()
+        };
+        assert_eq!(texts(rotated), ["before"]);
+        assert_eq!(texts(path), ["Log file reopened", "after"]);
     }
 
     #[test]

@@ -16,17 +16,26 @@ pub enum Entry {
     Line(Line),
     /// Later lines go here.
     Switch(Box<Sink>),
+    /// Earlier lines go to the file that is open, and later ones to whatever has its name by then.
+    Reopen,
+}
+
+/// A stalled output holds one `Switch` and one `Reopen`, however many signals come.
+enum Queued {
+    Line(Line),
+    /// To `next_sink`.
+    Switch,
+    Reopen,
 }
 
 #[derive(Default)]
 pub struct Queue {
-    /// `None` stands for `next_sink`, so that a stalled output holds one of those however many reloads there are.
-    entries: SegQueue<Option<Line>>,
+    entries: SegQueue<Queued>,
     next_sink: Mutex<Option<Box<Sink>>>,
+    holds_reopen: AtomicBool,
     queued_lines: AtomicUsize,
     queued_bytes: AtomicUsize,
     pub dropped_lines: AtomicUsize,
-    pub reopen: AtomicBool,
     pub finish: AtomicBool,
 }
 
@@ -36,7 +45,7 @@ impl Queue {
         let lines_before = self.queued_lines.fetch_add(1, Ordering::Relaxed);
         let bytes_before = self.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
         if lines_before < LINES_MAX && bytes_before + bytes <= BYTES_MAX {
-            self.entries.push(Some(line));
+            self.entries.push(Queued::Line(line));
         } else {
             self.release(&line);
             self.dropped_lines.fetch_add(1, Ordering::Relaxed);
@@ -45,17 +54,27 @@ impl Queue {
 
     pub fn switch(&self, sink: Sink) {
         if self.next_sink.lock().expect("a panic aborts").replace(Box::new(sink)).is_none() {
-            self.entries.push(None);
+            self.entries.push(Queued::Switch);
+        }
+    }
+
+    pub fn reopen(&self) {
+        if !self.holds_reopen.swap(true, Ordering::AcqRel) {
+            self.entries.push(Queued::Reopen);
         }
     }
 
     pub fn pop(&self) -> Option<Entry> {
         match self.entries.pop()? {
-            Some(line) => {
+            Queued::Line(line) => {
                 self.release(&line);
                 Some(Entry::Line(line))
             }
-            None => self.next_sink.lock().expect("a panic aborts").take().map(Entry::Switch),
+            Queued::Switch => self.next_sink.lock().expect("a panic aborts").take().map(Entry::Switch),
+            Queued::Reopen => {
+                self.holds_reopen.store(false, Ordering::Release);
+                Some(Entry::Reopen)
+            }
         }
     }
 

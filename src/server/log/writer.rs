@@ -25,10 +25,6 @@ impl Writer {
         loop {
             // Read before the queue, so that every line sent before `finish` is seen.
             let is_last_round = self.queue.finish.load(Ordering::Acquire);
-            if self.queue.reopen.swap(false, Ordering::Acquire) {
-                let line = self.sink.reopen();
-                self.append(&line, 1);
-            }
             let mut is_drained = false;
             while !is_drained && self.batch.len() <= self.sink.batch_bytes_max() {
                 match self.queue.pop() {
@@ -36,6 +32,11 @@ impl Writer {
                     Some(Entry::Switch(sink)) => {
                         self.write_batch();
                         self.sink = *sink;
+                    }
+                    Some(Entry::Reopen) => {
+                        self.write_batch();
+                        let outcome = self.sink.reopen();
+                        self.append(&outcome, 1);
                     }
                     None => is_drained = true,
                 }

@@ -133,7 +133,7 @@ def test_a_subscriber_is_cut_off_at_write_deadline_though_below_max_pending(star
         publisher.pub("feed", bytes(65536))
     eventually(lambda: unheard(publisher, "feed"), 15)
     assert stuck.closed()
-    assert "Slow Consumer" in server.log
+    eventually(lambda: "Slow Consumer" in server.log)
 
 
 def test_a_subscriber_that_rests_within_both_limits_loses_nothing(server):

@@ -53,8 +53,8 @@ def rings(server):
 def test_where_io_uring_is_forbidden_the_broker_says_so_and_serves_on_epoll(start, relays):
     server = start(preexec=forbid_io_uring)
     assert relays(server)
-    assert len([line for line in server.log.splitlines() if "epoll" in line and "io_uring" in line]) == 1
     assert server.stop() == 0
+    assert len([line for line in server.log.splitlines() if "epoll" in line and "io_uring" in line]) == 1
 
 
 def test_where_io_uring_is_forbidden_asking_for_it_is_an_error(failed_start):
