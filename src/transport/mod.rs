@@ -4,6 +4,7 @@
 //! does I/O or reads a clock. A plain connection has neither.
 
 pub mod fuzz;
+pub mod http_head;
 mod link;
 mod opening;
 mod proxy;

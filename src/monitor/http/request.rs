@@ -3,8 +3,8 @@
 
 use std::borrow::Cow;
 
-/// Room for a browser's or a proxy's cookies.
-pub const HEAD_BYTES_MAX: usize = 16 << 10;
+use crate::transport::http_head::HEAD_BYTES_MAX;
+
 const HEADERS_MAX: usize = 128;
 
 #[derive(Debug, Clone, PartialEq, Eq)]

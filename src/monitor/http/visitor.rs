@@ -3,9 +3,10 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
-use super::request::{HEAD_BYTES_MAX, Request};
+use super::request::Request;
 use super::response::Response;
 use super::stream::Stream;
+use crate::transport::http_head::{HEAD_BYTES_MAX, due_for_parsing};
 
 /// For the TLS handshake and the first request together, and for each later request once it has begun.
 const HEAD_PATIENCE: Duration = Duration::from_secs(5);
@@ -46,11 +47,14 @@ pub struct Visitor {
     phase: Phase,
     /// At most `HEAD_BYTES_MAX`.
     input: Vec<u8>,
+    /// How much of `input` is known to hold no whole request.
+    seen_len: usize,
 }
 
 impl Visitor {
     pub fn new(stream: Stream, now: Instant) -> Self {
-        Self { stream, deadline: Some(now + HEAD_PATIENCE), since: now, phase: Phase::Reading, input: Vec::new() }
+        let deadline = Some(now + HEAD_PATIENCE);
+        Self { stream, deadline, since: now, phase: Phase::Reading, input: Vec::new(), seen_len: 0 }
     }
 
     pub fn answer_bytes(&self) -> usize {
@@ -99,20 +103,24 @@ impl Visitor {
     }
 
     fn read_request(&mut self, now: Instant) -> io::Result<Step> {
-        match Request::parse(&self.input) {
+        // Blank lines may come before a request.
+        let blank_len = self.input.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+        self.input.drain(..blank_len);
+        match due_for_parsing(&self.input, self.seen_len).map_or(Ok(None), Request::parse) {
             Ok(Some((request, len))) => {
                 self.input.drain(..len);
+                self.seen_len = 0;
                 self.enter(Phase::Waiting, now, None);
                 return Ok(Step::Asked(request));
             }
             Ok(None) => {
+                self.seen_len = self.input.len();
                 let mut buffer = [0; READ_BYTES];
                 let len = self.stream.read(&mut buffer[..READ_BYTES.min(HEAD_BYTES_MAX - self.input.len())])?;
                 if len == 0 {
                     return Ok(Step::Over);
                 }
                 self.deadline = self.deadline.min(Some(now + HEAD_PATIENCE));
-                self.input.reserve_exact(len);
                 self.input.extend_from_slice(&buffer[..len]);
             }
             Err(status) => self.answer(Response::refusal(status).into_bytes(false, true), true, now),

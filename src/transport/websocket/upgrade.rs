@@ -5,13 +5,11 @@ use std::net::IpAddr;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use memchr::memrchr;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 use crate::config::{WebOrigin, WebSocket};
+use crate::transport::http_head::{HEAD_BYTES_MAX, due_for_parsing};
 
-/// Room for several times the cookies that a browser sends to one site in practice.
-pub const REQUEST_BYTES_MAX: usize = 32 << 10;
 const HEADERS_MAX: usize = 128;
 const KEY_SUFFIX: &str = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 
@@ -76,19 +74,17 @@ fn require(holds: bool, status: &'static str, reason: &'static str) -> Result<()
 /// `None` asks for more. `judged_len` is how long `bytes` were at the last call.
 pub fn judge(bytes: &[u8], judged_len: usize, settings: &WebSocket) -> Result<Option<Upgrade>, Rejection> {
     require(bytes.first().is_none_or(u8::is_ascii_alphabetic), BAD_REQUEST, "the client does not speak HTTP")?;
-    let bytes = &bytes[..bytes.len().min(REQUEST_BYTES_MAX)];
-    // Parsing only when a line has ended keeps a request that trickles in from costing its square.
-    if let Some(newline) = memrchr(b'\n', &bytes[judged_len..]) {
+    if let Some(head) = due_for_parsing(bytes, judged_len) {
         let mut headers = [httparse::EMPTY_HEADER; HEADERS_MAX];
         let mut request = httparse::Request::new(&mut headers);
-        match request.parse(&bytes[..=judged_len + newline]) {
+        match request.parse(head) {
             Ok(httparse::Status::Complete(len)) => return Request(request).answer(len, settings).map(Some),
             Ok(httparse::Status::Partial) => {}
             Err(httparse::Error::TooManyHeaders) => require(false, TOO_LARGE, "too many headers")?,
             Err(_) => require(false, BAD_REQUEST, "malformed request")?,
         }
     }
-    require(bytes.len() < REQUEST_BYTES_MAX, TOO_LARGE, "the request is too long").map(|()| None)
+    require(bytes.len() < HEAD_BYTES_MAX, TOO_LARGE, "the request is too long").map(|()| None)
 }
 
 struct Request<'a, 'b>(httparse::Request<'a, 'b>);

@@ -93,6 +93,13 @@ def test_malformed_and_endless_requests_are_refused(start, dial):
         assert read_to_end(sock).split()[1] == status
 
 
+def test_a_request_may_have_60_kb_of_cookies_and_blank_lines_before_it(start, dial):
+    sock = dial(start(monitor=True))
+    request = b"\r\n\r\nGET /healthz HTTP/1.1\r\nCookie: " + b"x" * 60_000 + b"\r\n"
+    sock.sendall(request + b"\r\n" + request + b"Connection: close\r\n\r\n")
+    assert read_to_end(sock).count(b"HTTP/1.1 200 ") == 2
+
+
 def test_pipelined_requests_are_answered_in_order_and_a_body_is_no_request(start, dial):
     sock = dial(start(monitor=True))
     body = b"GET /leafz HTTP/1.1\r\n\r\n"

@@ -113,7 +113,7 @@ def test_write_timeout_close_cuts_off_a_reader_that_lags_behind_a_transport(link
             subscriber.next()
             time.sleep(0.008)
     publishing.join()
-    assert "Slow Consumer Detected: WriteDeadline" in server.log
+    eventually(lambda: "Slow Consumer Detected: WriteDeadline" in server.log)
 
 
 def reload_with(server, config, outcome="Reloaded server configuration"):
@@ -189,9 +189,14 @@ def test_a_client_that_breaks_a_rule_always_gets_the_close_frame(start, web):
         assert frame[1] == (1002).to_bytes(2, "big") + reason
 
 
+def test_a_websocket_request_may_have_60_kb_of_cookies(start, web):
+    start(config=web.block())
+    assert web.open({"Cookie": "; ".join(f"c{n}={'x' * 4000}" for n in range(15))}).status == 101
+
+
 def test_openings_that_are_too_long_end_at_once(start, ca, web):
     server = start(config=ca.block() + web.block())
-    assert web.open({"Cookie": "x" * 40_000}).status == 431
+    assert web.open({"Cookie": "x" * 70_000}).status == 431
     client = server.client(handshake=False)
     with suppress(ConnectionError):
         client.send(b"\x16\x03\x01\x00\x04\x01\x00\xff\xff" + (b"\x16\x03\x01\x00\x01\0" * 20_000))
