@@ -4,10 +4,9 @@
 //!
 //! ```
 //! let mut config = corelay::Config::default();
-//! config.host = "127.0.0.1".into();
 //! config.port = 0;
 //! let broker = corelay::Broker::start(&config)?;
-//! assert_ne!(broker.local_addr().port(), 0);
+//! assert!(broker.local_addr().ip().is_loopback() && broker.local_addr().port() != 0);
 //! broker.shutdown();
 //! # Ok::<(), corelay::StartError>(())
 //! ```

@@ -57,7 +57,8 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
     let tls = |flag: Arg| flag.help_heading(TLS);
     let hidden = |name| valued(name, "VALUE").hide(true);
     vec![
-        (server("addr", "HOST").short('a').visible_alias("net").help("Address to listen on [default: 0.0.0.0]"),
+        (server("addr", "HOST").short('a').visible_alias("net")
+            .help("Address to listen on [default: localhost, or 0.0.0.0 with a config file or a login]"),
             &["host"]),
         (server("port", "PORT").short('p').help("Port to listen on; -1 takes a free one [default: 4222]"), &["port"]),
         (server("name", "NAME").short('n').visible_alias("server_name").help("Server name [default: its id]"),
@@ -248,6 +249,25 @@ mod tests {
         let line = "-net ::1 -P p --client_advertise h:9 -l l -T=false --logtime_utc --max_traced_msg_len 5 \
                     --shards 3 --cpus 0-1,8 --io epoll --spin 0";
         assert_eq!(config(line), expected);
+    }
+
+    #[test]
+    fn only_a_broker_with_no_file_no_address_and_no_login_keeps_to_loopback() {
+        let plain = || Memory::default().with_file("f", "").with_file("g", "host: 10.0.0.1");
+        let image = plain().with_variable("CORELAY_DEFAULT_HOST", "::");
+        for (line, host, host_in_image) in [
+            ("", "localhost", "::"),
+            ("-js -p 7 -m 8 --auth= --tlscert f --tlskey f", "localhost", "::"),
+            ("-a 127.0.0.1", "127.0.0.1", "127.0.0.1"),
+            ("-c g", "10.0.0.1", "10.0.0.1"),
+            ("-c f", "0.0.0.0", "0.0.0.0"),
+            ("--auth t", "0.0.0.0", "0.0.0.0"),
+            ("--user u --pass p", "0.0.0.0", "0.0.0.0"),
+            ("--tlsverify --tlscert f --tlskey f", "0.0.0.0", "0.0.0.0"),
+        ] {
+            assert_eq!(config_with(line, &plain()).host, host, "{line}");
+            assert_eq!(config_with(line, &image).host, host_in_image, "{line}");
+        }
     }
 
     #[test]

@@ -40,7 +40,7 @@ impl Hash {
     fn value(&mut self, value: &Value) -> fmt::Result {
         match value {
             Value::Bool(value) => write!(self, "{value}"),
-            Value::Integer(value) | Value::Size(value) => write!(self, "{value}"),
+            Value::Integer(value) | Value::Size(value, _) => write!(self, "{value}"),
             Value::Float(value) => write!(self, "{value}"),
             Value::Date(value) => write!(self, "\"{value}\""),
             Value::Text(text) => self.text(text),

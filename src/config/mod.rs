@@ -31,7 +31,7 @@ pub(crate) use listeners::*;
 pub(crate) use loader::Loader;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 #[allow(unused_imports)]
-pub(crate) use settings::{ConfigFile, LogFormat, RemoteSyslog, WriteTimeout};
+pub(crate) use settings::{ConfigFile, LOOPBACK_HOST, LogFormat, RemoteSyslog, WriteTimeout};
 #[cfg(test)]
 pub(crate) use source::Memory;
 pub(crate) use source::{Source, System};

@@ -8,11 +8,17 @@ use super::access::Access;
 use super::jetstream::JetStream;
 use super::listeners::Listeners;
 
+/// As a host, this is the loopback address of both families, whatever a resolver says.
+pub(crate) const LOOPBACK_HOST: &str = "localhost";
+/// As a host, this is every address of both families.
+pub(super) const ANY_HOST: &str = "0.0.0.0";
+
 /// Everything that a broker needs to start.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// The address or host name to listen on.
+    /// The address or host name to listen on. The default is `localhost`, which is the loopback address of both IPv4
+    /// and IPv6, and `0.0.0.0` is every address. A config file that names no host gives `0.0.0.0`.
     pub host: String,
     /// The port to listen on; 0 takes any free one.
     pub port: u16,
@@ -50,7 +56,7 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            host: "0.0.0.0".into(),
+            host: LOOPBACK_HOST.into(),
             port: 4222,
             server_name: None,
             client_advertise: None,

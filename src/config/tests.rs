@@ -68,7 +68,7 @@ fn zero_and_empty_mean_the_default_except_for_max_connections() {
     let text = "host: '', port: 0, server_name: '', client_advertise: '', pid_file: '', log_file: '', max_payload: 0
         max_control_line: 0, max_pending: 0, write_deadline: 0s, ping_interval: 0, ping_max: 0, max_subs: -1
         max_traced_msg_len: 0";
-    assert_eq!(config(text), Config::default());
+    assert_eq!(config(text), Config { host: "0.0.0.0".into(), ..Config::default() });
     assert_eq!(config("max_connections: 0").limits.max_connections, 0);
     assert_eq!(config("max_connections: -1").limits.max_connections, 0);
 }
@@ -89,6 +89,28 @@ fn listen_takes_a_port_or_a_host_and_port() {
 }
 
 #[test]
+fn a_duration_needs_no_quotes_though_it_looks_like_a_size() {
+    let tls = "cert_file: main, key_file: main";
+    for text in [
+        "ping_interval: TIME, write_deadline: TIME, lame_duck_duration: 9m, lame_duck_grace_period: TIME",
+        "EVERY: TIME, ping_interval: $EVERY, corelay { spin: TIME }",
+        "jetstream { sync: TIME, max_dedup_pending: TIME, limits { duplicate_window: TIME, batch { timeout: TIME } } }",
+        "authorization { timeout: TIME, users: [{user: a, permissions { allow_responses { expires: TIME } } }] }",
+        "accounts { A { exports: [{service: a, response_threshold: TIME}] } }, ocsp_cache { save_interval: TIME }",
+        "websocket { port: 1, no_tls: true, handshake_timeout: TIME, ping_interval: TIME, authorization { timeout: TIME } }",
+        &format!("tls {{ {tls}, timeout: TIME, handshake_first: TIME }}"),
+        &format!("tls {{ {tls}, ocsp_peer {{ verify: true, ca_timeout: TIME, allowed_clockskew: TIME }} }}"),
+    ] {
+        assert_eq!(config(&text.replace("TIME", "3m")), config(&text.replace("TIME", "'180s'")), "{text}");
+    }
+    let responses = |time| {
+        format!("authorization {{ users: [{{user: a, permissions {{ allow_responses {{ ttl: {time} }} }} }}] }}")
+    };
+    assert_eq!(config(&responses("-1m")), config(&responses("'-1s'")));
+    assert_eq!(config("max_payload: 2m").limits.max_payload, 2_000_000);
+}
+
+#[test]
 fn the_last_spelling_of_a_key_wins() {
     assert_eq!(config("port: x, PORT: 2, Port: 3").port, 3);
     assert_eq!(config("max_conn: 1, max_connections: 2, max_conn: 3").limits.max_connections, 3);
@@ -105,7 +127,9 @@ fn a_bad_value_names_its_line_key_and_cause() {
         ("max_pending: 1KB", "max_payload: 1048576 is more than max_pending, which is 1024"),
         ("max_sub_tokens: 0", "max_subscription_tokens: 0 is not between 1 and 255"),
         ("ping_max: 5g", "ping_max: 5000000000 is too large"),
-        ("ping_interval: 2m", "ping_interval: without quotes this is the number 2000000"),
+        ("ping_interval: 2k", "ping_interval: \"2k\" is not a duration"),
+        ("ping_interval: 2M", "ping_interval: \"2M\" is not a duration"),
+        ("ping_interval: -2m", "ping_interval: \"-2m\" is negative"),
         ("write_deadline: 9223372036854775807", "write_deadline: 9223372036854775807s is not between"),
         ("port: 65536", "port: 65536 is not a port"),
         ("listen: localhost", "listen: expected host:port"),

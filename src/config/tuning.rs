@@ -70,7 +70,7 @@ fn typed(value: &Value) -> Result<Value, String> {
 
 pub(super) fn read_budget(value: &Value) -> Result<usize, String> {
     match typed(value)? {
-        size @ (Value::Integer(_) | Value::Size(_)) => size.count(),
+        size @ (Value::Integer(_) | Value::Size(..)) => size.count(),
         _ => Err(value.mismatch("a size like 64KB")),
     }
 }
@@ -78,7 +78,7 @@ pub(super) fn read_budget(value: &Value) -> Result<usize, String> {
 pub(super) fn l1_size(value: &Value) -> Result<usize, String> {
     match typed(value)? {
         Value::Bool(false) => Ok(0),
-        count @ (Value::Integer(_) | Value::Size(_)) => count.count(),
+        count @ (Value::Integer(_) | Value::Size(..)) => count.count(),
         _ => Err(value.mismatch("a number of subjects, or off")),
     }
 }

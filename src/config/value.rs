@@ -15,8 +15,8 @@ use super::validate::DURATION_MAX;
 pub(super) enum Value {
     Bool(bool),
     Integer(i64),
-    /// An integer that was written with a size suffix, already multiplied out.
-    Size(i64),
+    /// An integer with a size suffix: multiplied out, and as it was written, since `2m` is also a duration.
+    Size(i64, String),
     Float(f64),
     Date(jiff::Timestamp),
     Text(String),
@@ -48,7 +48,7 @@ impl Value {
 
     pub fn integer(&self) -> Result<i64, String> {
         match self {
-            Self::Integer(value) | Self::Size(value) => Some(*value),
+            Self::Integer(value) | Self::Size(value, _) => Some(*value),
             Self::Argument(text) => text.to_str().and_then(|text| text.trim().parse().ok()),
             _ => None,
         }
@@ -138,10 +138,7 @@ impl Value {
         match self {
             Self::Integer(_) => self.count().map(Duration::from_secs),
             Self::Float(seconds) => Duration::try_from_secs_f64(*seconds).map_err(|_| self.mismatch("a duration")),
-            // nats-server takes an unquoted 2m for two million seconds, which nobody means.
-            Self::Size(value) => {
-                Err(format!("without quotes this is the number {value}; write a duration in quotes, like \"2m\""))
-            }
+            Self::Size(_, word) => units::duration(word),
             Self::Text(_) | Self::Argument(_) => units::duration(self.text()?),
             _ => Err(self.mismatch("a duration like \"10s\"")),
         }
@@ -165,7 +162,8 @@ impl Value {
 
     /// The same, or `None` for a negative one.
     pub fn signed_duration(&self) -> Result<Option<Duration>, String> {
-        match self.text().ok().and_then(|text| text.strip_prefix('-')) {
+        let word = if let Self::Size(_, word) = self { Some(word.as_str()) } else { self.text().ok() };
+        match word.and_then(|word| word.strip_prefix('-')) {
             Some(magnitude) => units::duration(magnitude).map(|time| time.is_zero().then_some(time)),
             None => self.duration_with_unit().map(Some),
         }
@@ -175,7 +173,7 @@ impl Value {
     fn wrong_kind(&self, expected: &str) -> String {
         let found = match self {
             Self::Bool(_) => "a boolean",
-            Self::Integer(_) | Self::Size(_) | Self::Float(_) => "a number",
+            Self::Integer(_) | Self::Size(..) | Self::Float(_) => "a number",
             Self::Date(_) => "a date",
             Self::Text(_) => "a string",
             Self::Array(_) => "an array",
@@ -188,7 +186,7 @@ impl Value {
     pub fn mismatch(&self, expected: &str) -> String {
         let found = match self {
             Self::Bool(value) => format!("the boolean {value}"),
-            Self::Integer(value) | Self::Size(value) => format!("the number {value}"),
+            Self::Integer(value) | Self::Size(value, _) => format!("the number {value}"),
             Self::Float(value) => format!("the number {value:?}"),
             Self::Date(value) => format!("the date {value}"),
             Self::Text(text) => format!("the string {}", quote(text)),

@@ -1,6 +1,6 @@
 //! Accepts connections on a thread of its own, and gives each to the shard that has the fewest.
 //!
-//! When descriptors or memory run out, it pauses: clients wait in the listener's backlog and nothing spins.
+//! When memory or the descriptors for connections run out, it pauses: clients wait in the listener's backlog and nothing spins.
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -12,6 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::warn;
 
 use super::census::Census;
+use super::descriptors::DescriptorBudget;
 use super::fleet::Fleet;
 use super::mailbox::{Bell, Command};
 use super::remote::Remote;
@@ -99,6 +100,8 @@ impl Dealer {
 
     fn accept(&mut self, listener: &Listener) -> io::Result<()> {
         let shard = self.census.emptiest().ok_or_else(|| io::Error::other("every shard is full"))?;
+        let live = self.shards.shared.live();
+        DescriptorBudget::now(live.config.jetstream.is_some()).check_client_connection(&listener.socket)?;
         let (stream, peer) = listener.socket.accept()?;
         if listener.entrance != Entrance::Unix {
             // This fails only for a client that has already gone, which the shard finds out by itself.
@@ -106,7 +109,7 @@ impl Dealer {
         }
         stream.set_nonblocking(true)?;
         self.last_client += 1;
-        let seat = self.census.seat(shard, self.shards.shared.live().config.limits.max_connections);
+        let seat = self.census.seat(shard, live.config.limits.max_connections);
         let arrival = Arrival {
             client: ClientId(self.last_client),
             peer: peer.as_socket().unwrap_or(LOCAL_PEER),

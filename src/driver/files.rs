@@ -7,15 +7,13 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 
+use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
 use super::workers::{Label, Tray, Workers};
 use crate::ids::ShardId;
 use crate::shard::Shard;
 use crate::store::{Completion, FileId, Request};
-
-/// Segments that all shards together keep open. The one that was used longest ago makes way.
-const OPEN_FILES_MAX: usize = 512;
 
 /// What became of a request that the driver took.
 pub enum Attempt {
@@ -29,7 +27,6 @@ pub struct Files {
     tray: Arc<Tray>,
     /// With when each was last used.
     open: HashMap<FileId, (Arc<File>, u64)>,
-    open_max: usize,
     uses: u64,
     closes: u64,
     /// Requests under way: prompt ones, then chores.
@@ -40,9 +37,8 @@ pub struct Files {
 
 impl Files {
     pub fn new(shard: ShardId, workers: Arc<Workers>, mailboxes: Arc<[Mailbox]>) -> Self {
-        let open_max = (OPEN_FILES_MAX / mailboxes.len()).max(2);
         let tray = Arc::new(Tray { shard, mailboxes, done: Default::default() });
-        Self { workers, tray, open: HashMap::new(), open_max, uses: 0, closes: 0, under_way: [0; 2], done: Vec::new() }
+        Self { workers, tray, open: HashMap::new(), uses: 0, closes: 0, under_way: [0; 2], done: Vec::new() }
     }
 
     /// Whether a thread that may need this shard's CPU has work that clients wait for.
@@ -109,8 +105,10 @@ impl Files {
         self.done = done;
     }
 
+    /// Beyond this shard's share of the descriptors, the file that was used longest ago makes way.
     fn keep(&mut self, id: FileId, file: Arc<File>) {
-        if self.open.len() >= self.open_max
+        let open_max = (DescriptorBudget::now(true).open_segments_max() / self.tray.mailboxes.len()).max(2);
+        while self.open.len() >= open_max
             && let Some((&oldest, _)) = self.open.iter().min_by_key(|(_, (_, used))| *used)
         {
             self.open.remove(&oldest);

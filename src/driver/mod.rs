@@ -6,6 +6,7 @@
 mod acceptor;
 mod census;
 mod clocks;
+mod descriptors;
 mod disk;
 mod epoll;
 mod files;
@@ -26,6 +27,7 @@ mod workers;
 
 pub use acceptor::{Acceptor, Listener};
 pub use clocks::stopwatch;
+pub use descriptors::DescriptorBudget;
 pub use disk::RealDisk;
 pub use fleet::{Fleet, Placement};
 pub use remote::Remote;

@@ -31,12 +31,12 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// The system account takes requests once this returns, and so does `listener`.
-    pub fn start(remote: Remote, listener: Option<TcpListener>, websocket_port: Option<u16>) -> io::Result<Self> {
-        let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+    /// The system account takes requests once this returns, and so do `listeners`, which share one port.
+    pub fn start(remote: Remote, listeners: Vec<TcpListener>, websocket_port: Option<u16>) -> io::Result<Self> {
+        let address = listeners.first().map(TcpListener::local_addr).transpose()?;
         let observer = Arc::new(Observer::new(remote, address, websocket_port));
         let system = observer.live().policy.system_account.map(|_| System::start(&observer)).transpose()?;
-        let http = listener.map(|listener| http::Server::start(&observer, listener)).transpose()?;
+        let http = address.map(|_| http::Server::start(&observer, listeners)).transpose()?;
         let monitor = Self { observer, _http: http, system };
         monitor.system.iter().for_each(System::follow_settings);
         Ok(monitor)

@@ -1,7 +1,7 @@
 //! Opens the sockets that clients connect to: all of them or none.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -9,12 +9,14 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tracing::{info, warn};
 
 use super::StartError;
-use crate::config::Config;
+use crate::config::{Config, LOOPBACK_HOST};
 use crate::driver::Listener;
 use crate::transport::Entrance;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
+/// A port that IPv4 has free may be taken in IPv6, so the search for one that both have may need another try.
+const FREE_PORT_TRIES_MAX: usize = 16;
 
 /// Where a broker listens. Dropping it removes the Unix socket's file.
 pub struct Addresses {
@@ -28,9 +30,9 @@ impl Addresses {
         let mut listeners = Vec::new();
         let mut open = |host: &str, port, entrance| {
             let cannot = |error| StartError::Listen(host_and_port(host, port), error);
-            let listener = listen(host, port).map_err(cannot)?;
-            let address = listener.local_addr().map_err(cannot)?;
-            listeners.push(Listener { socket: listener.into(), entrance });
+            let sockets = listen(host, port).map_err(cannot)?;
+            let address = sockets[0].local_addr().map_err(cannot)?;
+            listeners.extend(sockets.into_iter().map(|socket| Listener { socket: socket.into(), entrance }));
             Ok::<_, StartError>(address)
         };
         let tcp = open(&config.host, config.port, Entrance::Tcp)?;
@@ -58,6 +60,9 @@ impl Addresses {
             info!("Listening for local clients on {}", file.path.display());
         }
         info!("Listening for client connections on {}", host_and_port(&config.host, self.tcp.port()));
+        if config.host == LOOPBACK_HOST {
+            info!("Only this machine can connect, over loopback; -a 0.0.0.0 opens the broker to the network");
+        }
         if config.listeners.tls.is_some() {
             let need = if config.listeners.allow_non_tls { "available" } else { "required" };
             info!("TLS {need} for client connections");
@@ -65,11 +70,12 @@ impl Addresses {
     }
 }
 
-pub fn open_monitor_port(config: &Config) -> Result<Option<TcpListener>, StartError> {
+/// There is no socket if monitoring is off.
+pub fn open_monitor_port(config: &Config) -> Result<Vec<TcpListener>, StartError> {
     let monitoring = &config.listeners.monitoring;
     let host = monitoring.host.as_ref().unwrap_or(&config.host);
     let open = |port| listen(host, port).map_err(|error| StartError::Listen(host_and_port(host, port), error));
-    monitoring.port.map(open).transpose()
+    monitoring.port.map_or(Ok(Vec::new()), open)
 }
 
 pub fn log_monitor_port(config: &Config, port: u16) {
@@ -82,8 +88,29 @@ pub fn host_and_port(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{}]:{port}", host.trim_matches(['[', ']'])) } else { format!("{host}:{port}") }
 }
 
+/// One socket or more, all on the same port.
+fn listen(host: &str, port: u16) -> io::Result<Vec<TcpListener>> {
+    if host == LOOPBACK_HOST { listen_on_loopback(port) } else { listen_on_host(host, port).map(|socket| vec![socket]) }
+}
+
+/// A machine without IPv6 has only the first socket. A port that is taken in IPv6 alone is an error, because clients
+/// that dial `localhost` would reach its owner.
+fn listen_on_loopback(port: u16) -> io::Result<Vec<TcpListener>> {
+    let mut tries_left = if port == 0 { FREE_PORT_TRIES_MAX } else { 1 };
+    loop {
+        tries_left -= 1;
+        let ipv4 = bind((Ipv4Addr::LOCALHOST, port).into())?;
+        match bind((Ipv6Addr::LOCALHOST, ipv4.local_addr()?.port()).into()) {
+            Ok(ipv6) => return Ok(vec![ipv4, ipv6]),
+            Err(error) if error.kind() != ErrorKind::AddrInUse => return Ok(vec![ipv4]),
+            Err(error) if tries_left == 0 => return Err(error),
+            Err(_) => {}
+        }
+    }
+}
+
 /// As in nats-server, the unspecified address of either family means both, and a name prefers IPv4.
-pub fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
+fn listen_on_host(host: &str, port: u16) -> io::Result<TcpListener> {
     let addresses = (host.trim_start_matches('[').trim_end_matches(']'), port).to_socket_addrs()?;
     let address =
         addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("the name has no address"))?;

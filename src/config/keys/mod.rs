@@ -31,6 +31,10 @@ use server::{limit, positive};
 #[derive(Default)]
 pub(super) struct Draft {
     config: Config,
+    /// What a key or a flag says.
+    host: Option<String>,
+    /// What `CORELAY_DEFAULT_HOST` says.
+    default_host: Option<String>,
     has_jetstream: bool,
     authorization: authorization::Authorization,
     accounts: accounts::Accounts,
@@ -60,6 +64,7 @@ impl Draft {
             config.listeners.websocket = self.websocket.and_then(|web| web.finish(&config.access, reader));
             self.monitoring.finish(&mut config.listeners, reader);
         }
+        config.host = self.host.unwrap_or_else(|| server::default_host(&config, self.default_host));
         config
     }
 }
@@ -80,7 +85,7 @@ pub(super) static TOP: Block<Draft> = Block {
     },
     keys: &[
         key(&["listen"], server::listen),
-        key(&["host", "net"], |d, v| v.text().map(|text| d.config.host = server::host(text))),
+        key(&["host", "net"], |d, v| v.text().map(|text| d.host = Some(server::host(text)))),
         key(&["port"], |d, v| server::client_port(v.integer()?).map(|port| d.config.port = port)),
         key(&["server_name"], |d, v| v.name().map(|name| d.config.server_name = name)),
         key(&["server_tags"], server::tags),
@@ -169,9 +174,10 @@ pub(super) static TOP: Block<Draft> = Block {
     ],
 };
 
-/// What only a flag can say, or a flag says otherwise than the key of its name.
+/// What only a flag or a variable can say, or a flag says otherwise than the key of its name.
 #[rustfmt::skip]
 static FLAGS: Block<Draft> = block("flags", &[
+    key(&["default_host"], |d, v| v.text().map(|text| d.default_host = Some(server::host(text)))),
     key(&["user"], |d, v| v.secret().map(|name| d.authorization.login.user = name.0)),
     key(&["pass"], |d, v| v.secret().map(|password| d.authorization.login.password = password)),
     key(&["auth"], |d, v| v.secret().map(|token| d.authorization.login.token = token)),

@@ -31,8 +31,9 @@ pub static BLOCK: Block<Draft> = Block {
     },
 };
 
-/// The environment variable for each of those.
+/// Each environment variable, and the key that it stands for.
 pub const VARIABLES: &[(&str, &str)] = &[
+    ("CORELAY_DEFAULT_HOST", "default_host"),
     ("CORELAY_SHARDS", "shards"),
     ("CORELAY_CPUS", "cpus"),
     ("CORELAY_IO", "io"),

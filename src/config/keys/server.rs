@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::Draft;
-use crate::config::settings::{Config, Limits, Logging, RemoteSyslog, WriteTimeout};
+use crate::config::settings::{ANY_HOST, Config, LOOPBACK_HOST, Limits, Logging, RemoteSyslog, WriteTimeout};
 use crate::config::units;
 use crate::config::value::Value;
 
@@ -27,7 +27,18 @@ pub fn max_subscriptions(draft: &mut Draft, value: &Value) -> Result<(), String>
 
 pub fn host(text: &str) -> String {
     let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
-    if bare.is_empty() { Config::default().host } else { bare.into() }
+    if bare.is_empty() { ANY_HOST } else { bare }.into()
+}
+
+/// The host when no key or flag names one. A broker that has neither a file nor a login is not for the network, unless
+/// `CORELAY_DEFAULT_HOST` says so.
+pub fn default_host(config: &Config, from_environment: Option<String>) -> String {
+    let login = &config.access.login;
+    let needs_certificate = config.listeners.tls.as_ref().is_some_and(|tls| tls.verify);
+    if config.file.is_some() || login.user.is_some() || login.token.is_some() || needs_certificate {
+        return ANY_HOST.into();
+    }
+    from_environment.unwrap_or_else(|| LOOPBACK_HOST.into())
 }
 
 /// The port to bind, where 0 takes a free one. `None` is what a config writes as 0.
@@ -47,7 +58,7 @@ pub fn client_port(number: i64) -> Result<u16, String> {
 /// A port, or a host and a port. The host may be empty.
 pub fn address(value: &Value) -> Result<(&str, i64), String> {
     let address = match value {
-        Value::Integer(number) | Value::Size(number) => ("", Some(*number)),
+        Value::Integer(number) | Value::Size(number, _) => ("", Some(*number)),
         Value::Text(text) => units::host_and_port(text)?,
         _ => ("", None),
     };
@@ -57,7 +68,8 @@ pub fn address(value: &Value) -> Result<(&str, i64), String> {
 
 pub fn listen(draft: &mut Draft, value: &Value) -> Result<(), String> {
     let (name, number) = address(value)?;
-    (draft.config.host, draft.config.port) = (host(name), client_port(number)?);
+    draft.config.port = client_port(number)?;
+    draft.host = Some(host(name));
     Ok(())
 }
 

@@ -58,6 +58,7 @@ fn the_keys_of_a_running_server_reach_their_settings() {
             unix_socket: Some("s".into()),
             ..Listeners::default()
         },
+        host: "0.0.0.0".into(),
         file: found.file.clone(),
         ..Config::default()
     };

@@ -222,7 +222,8 @@ pub(in crate::config) fn classify(word: String) -> Result<Value, String> {
     } else if suffix.is_empty() {
         number.parse().map(Value::Integer).map_err(|_| out_of_range())
     } else if let Some(factor) = size_factor(suffix) {
-        number.parse().ok().and_then(|number| factor.checked_mul(number)).map(Value::Size).ok_or_else(out_of_range)
+        let size = number.parse().ok().and_then(|number| factor.checked_mul(number)).ok_or_else(out_of_range)?;
+        Ok(Value::Size(size, word))
     } else if suffix.strip_prefix('.').is_some_and(is_digits) {
         lower.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::Float).ok_or_else(out_of_range)
     } else if word.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte }).eq(*b"0000-00-00T00:00:00Z") {

@@ -8,7 +8,7 @@ use crate::config::Memory;
 fn to_json(value: &Value) -> Json {
     match value {
         Value::Bool(value) => json!(value),
-        Value::Integer(value) | Value::Size(value) => json!(value),
+        Value::Integer(value) | Value::Size(value, _) => json!(value),
         Value::Float(value) => json!(value),
         Value::Date(value) => json!({ "seconds": value.as_second() }),
         Value::Text(text) => json!(text),

@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 use hashbrown::{HashMap, HashSet};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::ServerConnection;
 
 use self::request::Request;
@@ -31,6 +32,7 @@ use self::response::Response;
 use self::stream::Stream;
 use self::visitor::{Step, Visitor};
 use super::{Observer, spawn};
+use crate::driver::DescriptorBudget;
 
 const VISITORS_MAX: usize = 1024;
 /// Requests that wait for a worker. The next gets a 503.
@@ -56,10 +58,12 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(observer: &Arc<Observer>, listener: TcpListener) -> io::Result<Self> {
+    pub fn start(observer: &Arc<Observer>, listeners: Vec<TcpListener>) -> io::Result<Self> {
         let poll = Poll::new()?;
-        listener.set_nonblocking(true)?;
-        poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
+        for listener in &listeners {
+            listener.set_nonblocking(true)?;
+            poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
+        }
         let bell = Arc::new(Waker::new(poll.registry(), BELL)?);
         let mut server = Self { is_stopping: Arc::default(), bell, threads: Vec::new() };
         let ((requests, queue), (done, answers)) = (mpsc::sync_channel(WAITING_MAX), mpsc::channel());
@@ -71,7 +75,7 @@ impl Server {
         let port = Port {
             observer: Arc::clone(observer),
             poll,
-            listener,
+            listeners,
             accept_at: None,
             visitors: HashMap::new(),
             last_token: BELL,
@@ -104,11 +108,16 @@ fn work(observer: &Observer, queue: &Mutex<Receiver<(Token, Request)>>, done: &S
     }
 }
 
+/// If the question fails, `accept` answers it.
+fn has_caller(listener: &TcpListener) -> bool {
+    poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+}
+
 struct Port {
     observer: Arc<Observer>,
     poll: Poll,
-    listener: TcpListener,
-    /// When to try accepting; `None` until the listener has news.
+    listeners: Vec<TcpListener>,
+    /// When to try accepting; `None` until a listener has news.
     accept_at: Option<Instant>,
     /// No token is used twice, so a late answer never reaches a stranger.
     visitors: HashMap<Token, Visitor>,
@@ -150,8 +159,8 @@ impl Port {
 
     fn accept(&mut self, now: Instant) {
         for _ in 0..ACCEPTS_PER_TURN_MAX {
-            match self.listener.accept() {
-                Ok((socket, _)) => _ = self.welcome(socket, now),
+            match self.next_connection() {
+                Ok(socket) => _ = self.welcome(socket, now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return self.accept_at = None,
                 Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
                 // Out of descriptors, most likely.
@@ -161,6 +170,15 @@ impl Port {
                 }
             }
         }
+    }
+
+    /// The listeners take turns, so that a flood on one keeps nobody out of another.
+    fn next_connection(&mut self) -> io::Result<TcpStream> {
+        let budget = DescriptorBudget::now(self.observer.live().config.jetstream.is_some());
+        self.listeners.rotate_left(1);
+        let listener = self.listeners.iter().find(|listener| has_caller(listener)).ok_or(ErrorKind::WouldBlock)?;
+        budget.check_monitoring_connection(listener)?;
+        listener.accept().map(|(socket, _)| socket)
     }
 
     fn welcome(&mut self, socket: TcpStream, now: Instant) -> io::Result<()> {

@@ -1,5 +1,6 @@
 """The broker as a process: signals, descriptors, CPU and logs."""
 
+import os
 import resource
 import select
 import signal
@@ -10,6 +11,7 @@ from functools import partial
 
 import pytest
 
+from jetstream_helpers import Stream, ok
 from linux import cpu_share
 from wire import HOST, TIMEOUT, eventually
 
@@ -112,6 +114,26 @@ def test_running_out_of_descriptors_pauses_accepting_until_some_are_free(start, 
                 callers.remove(caller)
     assert relays(server)
     assert len(server.log.splitlines()) < 100
+
+
+@pytest.mark.parametrize("port", ["port", "http_port"])
+def test_a_crowd_on_either_port_leaves_descriptors_for_many_new_streams(start, port):
+    server = start(jetstream=True, monitor=True)
+    client = server.client()
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (128, 128))
+    with ExitStack() as stack:
+        for _ in range(140):
+            stack.enter_context(socket.create_connection((HOST, getattr(server, port)), TIMEOUT))
+        eventually(lambda: len(os.listdir(f"/proc/{server.process.pid}/fd")) >= 88)
+        # Their segments outnumber the reserve.
+        for number in range(40):
+            stream = Stream(client, f"S{number}")
+            ok(stream.create(subjects=[f"s{number}"]))
+            ok(stream.publish(f"s{number}", b"kept"))
+        if port == "port":
+            assert server.monitor("/healthz")["status"] == "ok"
+    assert server.stop() == 0
+    assert "[ERR]" not in server.log
 
 
 def test_a_trace_shows_operations_but_no_credentials(start):
