@@ -53,8 +53,8 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(disk: RealDisk) -> io::Result<Self> {
-        let (mut workers, disk) = (Self { queues: Default::default(), threads: Vec::new() }, Arc::new(disk));
+    pub fn start(disk: Arc<RealDisk>) -> io::Result<Self> {
+        let mut workers = Self { queues: Default::default(), threads: Vec::new() };
         for index in 0..PROMPT_THREADS + CHORE_THREADS {
             let (queue, disk) = (Arc::clone(&workers.queues[usize::from(index >= PROMPT_THREADS)]), Arc::clone(&disk));
             let work = move || std::iter::from_fn(|| queue.next()).for_each(|task| task.run(&disk));

@@ -33,6 +33,14 @@ impl Quota {
         self.bytes_max[Storage::File as usize].store(file_bytes, Ordering::Relaxed);
     }
 
+    pub fn set_file_bytes_max(&self, bytes: u64) {
+        self.bytes_max[Storage::File as usize].store(bytes, Ordering::Relaxed);
+    }
+
+    pub fn file_bytes_used(&self) -> u64 {
+        self.used_bytes(Storage::File)
+    }
+
     pub fn capacity(&self) -> Capacity {
         Capacity { memory_bytes: self.bytes_max(Storage::Memory), file_bytes: self.bytes_max(Storage::File) }
     }
@@ -54,8 +62,20 @@ impl Quota {
         bytes_max != Self::UNLIMITED && (self.used_bytes(storage) + now).saturating_sub(before) > bytes_max
     }
 
+    /// What the other streams leave to one that last reported `before`.
+    pub fn room_for(&self, storage: Storage, before: u64) -> u64 {
+        self.bytes_max(storage).saturating_sub(self.used_bytes(storage).saturating_sub(before))
+    }
+
     pub fn report(&self, storage: Storage, before: u64, now: u64) {
         self.used_bytes[storage as usize].fetch_add(now.wrapping_sub(before), Ordering::Relaxed);
+    }
+}
+
+impl super::Service {
+    /// Of all accounts together.
+    pub fn quota(&self) -> &Quota {
+        &self.registry.quota
     }
 }
 

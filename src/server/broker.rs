@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::advice;
 use super::listener::{self, Addresses};
 use super::machine::{Machine, Plan, raise_limit};
-use super::storage::{self, Storage};
+use super::storage::{self, Storage, Watcher};
 use crate::config::{Config, ConfigError, IoMode};
 use crate::cpu_list;
 use crate::driver::{Acceptor, Fleet, Kind, Placement, Remote, Workers};
@@ -53,6 +53,7 @@ pub struct Broker {
     // Fields drop in order: no connection may arrive once the shards are closing.
     pub(super) acceptor: Acceptor,
     pub(super) monitor: Monitor,
+    _watcher: Option<Watcher>,
     _fleet: Fleet,
     pub(super) addresses: Addresses,
     pub(super) remote: Remote,
@@ -74,14 +75,15 @@ impl Broker {
         let transports = Transports::load(config).map_err(StartError::Tls)?;
         let info = server_info(config, nkeys::KeyPair::new_server().public_key(), addresses.tcp.port());
         let shards = plan.placement.cpus.len();
-        let (mut store, mut workers, mut location) = (None, None, None);
+        let (mut store, mut workers, mut location, mut to_watch) = (None, None, None, None);
         if let Some(settings) = &config.jetstream {
             let refusal = |cause| StartError::Store(storage::directory(settings).display().to_string(), cause);
-            let Storage { disk, opened, capacity } =
+            let Storage { watched, opened, capacity } =
                 Storage::open(settings, shards).map_err(|cause| refusal(cause.to_string()))?;
             Charter::check(config, capacity).map_err(refusal)?;
-            (store, location) = (Some((opened, capacity)), Some((settings, disk.root().to_owned(), capacity)));
-            workers = Some(Arc::new(Workers::start(disk).map_err(StartError::Threads)?));
+            (store, location) = (Some((opened, capacity)), Some((settings, watched.disk.root().to_owned(), capacity)));
+            workers = Some(Arc::new(Workers::start(Arc::clone(&watched.disk)).map_err(StartError::Threads)?));
+            to_watch = Some(watched);
         }
         let shared = Shared::with_streams(
             (config, info.clone(), transports),
@@ -90,6 +92,8 @@ impl Broker {
             store,
         );
         let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
+        let watcher = to_watch.zip(shared.jetstream.clone()).map(|(watched, service)| Watcher::start(watched, service));
+        let watcher = watcher.transpose().map_err(StartError::Threads)?;
         let websocket_port = addresses.websocket.map(|address| address.port());
         let monitor = Monitor::start(fleet.remote(), monitor_port, websocket_port).map_err(StartError::Threads)?;
         let acceptor = Acceptor::start(listeners, &fleet).map_err(StartError::Threads)?;
@@ -104,7 +108,15 @@ impl Broker {
         addresses.log(config);
         advice::log(&shared.live(), &addresses);
         info!("Server is ready");
-        Ok(Self { acceptor, monitor, remote: fleet.remote(), _fleet: fleet, addresses, reloading: Mutex::default() })
+        Ok(Self {
+            acceptor,
+            monitor,
+            remote: fleet.remote(),
+            _watcher: watcher,
+            _fleet: fleet,
+            addresses,
+            reloading: Mutex::default(),
+        })
     }
 
     /// Where clients connect.

@@ -1,11 +1,10 @@
 //! Fits the runtime settings to the machine: its CPUs, their quota, and the limits of the process.
 
-use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::cgroup::Cgroups;
 use crate::config::Runtime;
 use crate::cpu_list;
 use crate::driver::Placement;
@@ -28,8 +27,7 @@ pub struct Plan {
 impl Machine {
     pub fn detect() -> Self {
         let cpus = core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect();
-        let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        Self { cpus, quota_cpus: quota_cpus(&membership, |path| fs::read_to_string(path).ok()) }
+        Self { cpus, quota_cpus: Cgroups::of_this_process().quota_cpus() }
     }
 
     pub fn plan(&self, runtime: &Runtime) -> Result<Plan, String> {
@@ -53,24 +51,11 @@ impl Machine {
     }
 }
 
-/// The tightest quota on this process's cgroup or an ancestor, in either version of cgroups.
-fn quota_cpus(membership: &str, read: impl Fn(&Path) -> Option<String>) -> Option<usize> {
-    let quota_of = |folder: &Path| {
-        let version_1 =
-            || Some(read(&folder.join("cpu.cfs_quota_us"))? + " " + &read(&folder.join("cpu.cfs_period_us"))?);
-        let text = read(&folder.join("cpu.max")).or_else(version_1)?;
-        let mut numbers = text.split_whitespace().map(|word| word.parse::<usize>().ok().filter(|&number| number > 0));
-        Some(numbers.next()??.div_ceil(numbers.next()??))
-    };
-    let quotas = membership.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let root = match controllers {
-            "" => Path::new("/sys/fs/cgroup"),
-            _ => controllers.split(',').any(|name| name == "cpu").then_some(Path::new("/sys/fs/cgroup/cpu"))?,
-        };
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| quota_of(&root.join(group))).min()
-    });
-    quotas.min()
+/// The machine's memory, or the limit of the process's cgroup if that is lower.
+pub fn memory_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    let installed_bytes = system.totalram as u64 * u64::from(system.mem_unit);
+    Cgroups::of_this_process().memory_bytes_max().map_or(installed_bytes, |bytes| bytes.min(installed_bytes))
 }
 
 /// Raises the soft limit to the hard one. Returns the limit now in force, unless there is none.
@@ -99,22 +84,5 @@ mod tests {
         assert_eq!(plan(None, Runtime { spin: Some(Duration::from_micros(5)), ..crowded }).unwrap().1, 5);
         let error = plan(None, Runtime { cpus: Some(vec![5]), ..auto() }).unwrap_err();
         assert_eq!(error, "CPU 5 is not one that this process may use (2-4,8)");
-    }
-
-    #[test]
-    fn the_tightest_quota_up_the_tree_counts() {
-        let files = |path: &Path| {
-            let text = match path.to_str()?.strip_prefix("/sys/fs/cgroup/")? {
-                "a/b/cpu.max" | "free/cpu.max" => "max 100000\n",
-                "a/cpu.max" => "150000 100000\n",
-                "cpu/cpu.cfs_quota_us" => "300000\n",
-                "cpu/cpu.cfs_period_us" => "100000\n",
-                _ => return None,
-            };
-            Some(text.to_string())
-        };
-        assert_eq!(quota_cpus("0::/a/b\n", files), Some(2));
-        assert_eq!(quota_cpus("0::/free\n", files), None);
-        assert_eq!(quota_cpus("3:cpuset:/x\n2:cpu,cpuacct:/docker/1\n", files), Some(3));
     }
 }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod broker;
+mod cgroup;
 mod changes;
 mod lame_duck;
 mod listener;

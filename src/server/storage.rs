@@ -1,20 +1,28 @@
 //! Opens JetStream's store, and fits its limits to the machine.
 
+mod disk_share;
+mod throttle;
+mod watcher;
+
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::sync::Arc;
 
 use tracing::{info, warn};
 
+use self::disk_share::DiskShare;
+pub use self::watcher::{Watched, Watcher};
+use super::machine::memory_bytes;
 use crate::config::{JetStream, SyncInterval};
 use crate::driver::RealDisk;
 use crate::jetstream::{Capacity, Opened};
-use crate::store::{Disk, RootError};
+use crate::store::RootError;
 
 /// nats-server keeps its data in a directory of this name too, which lets a broker notice it.
 const SUBDIRECTORY: &str = "jetstream";
 
 pub struct Storage {
-    pub disk: RealDisk,
+    pub watched: Watched,
     pub opened: Opened,
     pub capacity: Capacity,
 }
@@ -33,12 +41,14 @@ impl Storage {
         let disk = RealDisk::lock(&root)?;
         let mut opened = Opened::read(&disk, threads)?;
         opened.directory = disk.root().to_owned();
-        let room_bytes = disk.space()?.free_bytes.saturating_add(opened.stored_bytes());
-        let capacity = Capacity {
-            memory_bytes: settings.max_memory_store.unwrap_or_else(|| memory_bytes() / 4 * 3),
-            file_bytes: settings.max_file_store.unwrap_or(room_bytes / 4 * 3),
+        let mut share = DiskShare::default();
+        let (file_bytes, disk_share) = match settings.max_file_store {
+            Some(bytes) => (bytes, None),
+            None => (share.limit_bytes(&disk, opened.stored_bytes())?, Some(share)),
         };
-        Ok(Self { disk, opened, capacity })
+        let capacity =
+            Capacity { memory_bytes: settings.max_memory_store.unwrap_or_else(|| memory_bytes() / 4 * 3), file_bytes };
+        Ok(Self { watched: Watched { disk: Arc::new(disk), disk_share }, opened, capacity })
     }
 }
 
@@ -56,12 +66,4 @@ pub fn log(settings: &JetStream, root: &Path, Capacity { memory_bytes, file_byte
     if settings.store_dir.is_none() {
         warn!("JetStream is using a temporary directory, which a reboot may empty; set store_dir");
     }
-}
-
-/// The machine's memory, or its container's limit if that is lower.
-fn memory_bytes() -> u64 {
-    let system = rustix::system::sysinfo();
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok());
-    limits.fold(system.totalram as u64 * u64::from(system.mem_unit), u64::min)
 }

@@ -11,7 +11,7 @@ use super::Stream;
 use super::agenda::{self, Removals, TIMED_MAX};
 use super::counter::Total;
 use super::deadlines::Due;
-use super::publish::{Halt, Room, Stored, check_size, range_in, refuse_if};
+use super::publish::{Candidate, Displacement, Halt, Room, Stored, check_size, range_in, refuse_if};
 use super::republish::Republisher;
 use super::zones::Zones;
 use crate::ids::StreamSeq;
@@ -49,6 +49,7 @@ pub struct Intake {
     pub republisher: Option<Republisher>,
     pub zones: Zones,
     pub rng: fastrand::Rng,
+    pub displacement: Displacement,
     /// It only keeps its memory between uses.
     spare_subject: Vec<u8>,
 }
@@ -60,7 +61,15 @@ impl Intake {
         let is_special = config.sealed || config.allow_msg_counter || config.allow_msg_schedules;
         let is_plain = !is_special && renaming.is_none() && republisher.is_none();
         let (zones, rng) = (Zones::default(), fastrand::Rng::with_seed(seed));
-        Self { is_plain, renaming, republisher, zones, rng, spare_subject: Vec::new() }
+        Self {
+            is_plain,
+            renaming,
+            republisher,
+            zones,
+            rng,
+            displacement: Displacement::default(),
+            spare_subject: Vec::new(),
+        }
     }
 
     /// The subject that a message is stored under.
@@ -135,6 +144,9 @@ pub enum Checked<'a> {
 pub struct Ahead {
     pub(super) messages: u64,
     pub(super) bytes: u64,
+    /// Of the stored messages that they are known to remove.
+    pub(super) replaced_bytes: u64,
+    pub(super) has_rolled_up_all: bool,
     pub(super) subjects: HashMap<Vec<u8>, SubjectAhead>,
     ids: HashSet<Vec<u8>>,
     /// Of the message that is being checked.
@@ -150,9 +162,11 @@ pub(super) struct SubjectAhead {
 }
 
 impl Ahead {
-    fn add(&mut self, store: &Store, draft: &Draft<'_>) {
+    fn add(&mut self, store: &Store, draft: &Draft<'_>, replaced_bytes: u64) {
         let content = draft.content();
         self.messages += 1;
+        self.replaced_bytes += replaced_bytes;
+        self.has_rolled_up_all |= draft.effects.rollup == Some(Rollup::All);
         self.bytes += store.size_of(content.len(), !content.headers.is_empty());
         self.ids.extend(Some(content.id().to_vec()).filter(|id| !id.is_empty()));
         self.search = LastSearch::default();
@@ -237,12 +251,14 @@ impl Stream {
             None if draft.effects.rollup.is_some() => Room::ForRollup,
             None => Room::Own,
         };
-        self.check_space(cx, &draft.content(), room)?;
+        let candidate = Candidate { content: &draft.content(), rollup: draft.effects.rollup, ahead: ahead.as_deref() };
+        let replaced_bytes = self.check_publish_quotas(cx, candidate)?;
+        self.check_space(&draft.content(), room)?;
         let is_full = |count: usize| count as u64 + ahead.as_ref().map_or(0, |it| it.messages) >= TIMED_MAX as u64;
         let is_one_too_many = asked.ttl.is_some() && is_full(self.agenda.ttls.len())
             || asked.schedule.is_some() && is_full(self.agenda.schedules.len());
         refuse_if(is_one_too_many, || ApiError::store_failed("too many messages with a TTL or a schedule"))?;
-        ahead.into_iter().for_each(|ahead| ahead.add(&self.store, &draft));
+        ahead.into_iter().for_each(|ahead| ahead.add(&self.store, &draft, replaced_bytes));
         Ok(Checked::Draft(draft))
     }
 

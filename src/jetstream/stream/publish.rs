@@ -3,8 +3,11 @@
 //! A message that asks for nothing but its guards, in a stream that only stores, takes the short way here. Any other goes
 //! through `intake`, which makes the same checks among its own.
 
+mod quotas;
+
 use std::ops::Range;
 
+pub(super) use self::quotas::{Candidate, Displacement};
 use super::intake::{Ahead, Checked, Origin};
 use super::{Stage, Stream};
 use crate::ids::StreamSeq;
@@ -261,7 +264,8 @@ impl Stream {
 
     #[inline]
     fn keep<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, Halt> {
-        let subject = self.check_space(cx, &content, Room::Own)?;
+        self.check_publish_quotas(cx, Candidate { content: &content, rollup: None, ahead: None })?;
+        let subject = self.check_space(&content, Room::Own)?;
         if IS_DRY_RUN {
             return Ok(Stored::New(StreamSeq::NONE));
         }
@@ -281,18 +285,10 @@ impl Stream {
 
     /// Returns the message's subject if the store knows it, and leaves its consumers in `matched`.
     #[inline(always)]
-    pub(super) fn check_space(
-        &mut self,
-        cx: &Context,
-        content: &Content<'_>,
-        room: Room<'_>,
-    ) -> Result<Option<SubjectId>, Halt> {
+    pub(super) fn check_space(&mut self, content: &Content<'_>, room: Room<'_>) -> Result<Option<SubjectId>, Halt> {
         let (messages_ahead, bytes_ahead) =
             if let Room::After(it, _) = room { (it.messages, it.bytes) } else { (0, 0) };
-        let (storage, reported, held) = (self.config.storage, self.reported_bytes, self.store.totals().bytes);
         let size = bytes_ahead + self.store.size_of(content.len(), !content.headers.is_empty());
-        refuse_if(cx.service.registry.quota.is_exceeded_by(storage, reported, held), ApiError::insufficient_resources)?;
-        refuse_if(self.tenant.quota.is_exceeded_by(storage, reported, held + size), ApiError::account_exceeded)?;
         self.consumers.matching(content.subject, &mut self.matched);
         let subject = self.store.find_subject(content.subject);
         if self.config.discard == Discard::New && !self.is_unwanted() {
