@@ -70,6 +70,14 @@ impl ApiError {
         Self { code: 500, err_code: role.pick(10029, 10045), description: cause.to_string().into() }
     }
 
+    pub fn mirror_has_diverged(last_seq: u64) -> Self {
+        let cause = format_args!(
+            "the origin was made anew or has lost messages, so its sequences up to {last_seq} are not those of the mirror; \
+             promote or delete the mirror, and make another"
+        );
+        Self::copying_not_set_up(Role::Mirror, cause)
+    }
+
     pub fn is_about_setup(&self) -> bool {
         matches!(self.err_code, 10029 | 10045)
     }

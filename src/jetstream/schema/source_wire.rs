@@ -1,6 +1,8 @@
 //! What passes between a copy and its origin, and the header that a sourced message gets. Names and formats are
 //! nats-server's, so that streams and consumers which came from one carry on.
 
+use std::ops::RangeInclusive;
+
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::json;
@@ -15,6 +17,10 @@ pub const API_PREFIX: &str = "$JS.API";
 pub const SOURCE_HEADER: &str = "Nats-Stream-Source";
 /// Tells an origin from earlier streams of its name.
 pub const IDENTITY_HEADER: &str = "Nats-Stream-Identity";
+const IDENTITY_BYTES_MAX: usize = 64;
+/// Gives a [`LastCopied`]. nats-server has no such header, and ignores it.
+const LAST_COPIED_HEADER: &str = "Corelay-Last-Copied";
+const EMPTY_BLOCK: &[u8] = b"NATS/1.0\r\n";
 /// How long an origin keeps a hidden consumer that nobody listens to.
 const INACTIVE_THRESHOLD_NS: i64 = 10 * SECOND;
 
@@ -27,6 +33,13 @@ pub fn short_hash(text: &str) -> String {
 
 pub fn identity(created: Timestamp) -> String {
     short_hash(&created.to_string())
+}
+
+/// It goes into headers, so it may hold only letters and digits.
+pub fn read_identity(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes)
+        .ok()
+        .filter(|_| bytes.len() <= IDENTITY_BYTES_MAX && bytes.iter().all(u8::is_ascii_alphanumeric))
 }
 
 /// What tells a source from the others of its stream.
@@ -43,6 +56,15 @@ pub struct SourceKey(pub u64);
 impl Label {
     pub fn text(&self) -> String {
         format!("{} {}", self.origin, self.subjects)
+    }
+
+    /// The origin, whichever consumer it is read through.
+    pub fn stream(&self) -> &str {
+        self.origin.rsplit_once(":C=").map_or(&self.origin, |(stream, _)| stream)
+    }
+
+    pub fn filters(&self) -> impl Iterator<Item = &str> {
+        self.subjects.split(' ').take(1).flat_map(|filters| filters.split('\x0c'))
     }
 
     pub fn key(&self) -> SourceKey {
@@ -65,11 +87,11 @@ impl Label {
     }
 
     /// The source of a stored message, and its sequence in the origin.
-    pub fn read(block: &[u8]) -> Option<(SourceKey, u64)> {
+    pub fn parse(block: &[u8]) -> Option<(Self, u64)> {
         let mut words = headers::find(block, SOURCE_HEADER.as_bytes())?.split(|&byte| byte == b' ');
         let mut word = || str::from_utf8(words.next()?).ok();
         let (origin, seq) = (word()?.into(), word()?.parse().ok()?);
-        Some((Self { origin, subjects: format!("{} {}", word()?, word()?) }.key(), seq))
+        Some((Self { origin, subjects: format!("{} {}", word()?, word()?) }, seq))
     }
 }
 
@@ -81,35 +103,92 @@ pub struct Provenance<'a> {
     pub identity: &'a str,
 }
 
+/// What a copy has for `Nats-Stream-Source`.
+pub enum SourceHeader<'a> {
+    /// The original's, if that has one.
+    Kept,
+    Own(Provenance<'a>),
+    Dropped,
+}
+
+/// The lines of a block's fields, with their ends.
+#[inline]
+fn field_lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
+    block.split_inclusive(|&byte| byte == b'\n').skip(1).filter(|line| line.ends_with(b"\n") && *line != b"\r\n")
+}
+
+#[inline]
+fn is_source_line(line: &[u8]) -> bool {
+    line.strip_prefix(SOURCE_HEADER.as_bytes()).is_some_and(|rest| rest.starts_with(b":"))
+}
+
+/// The length of a block of headers before any source added its own.
+pub fn published_len(block: &[u8]) -> usize {
+    match field_lines(block).filter(|line| !is_source_line(line)).map(<[u8]>::len).sum() {
+        0 => 0,
+        len => EMPTY_BLOCK.len() + len + 2,
+    }
+}
+
 /// Writes the headers of a message's copy into `out`. What the origin has checked is not for the copy to check again.
 #[inline]
-pub fn write_copied_headers(out: &mut Vec<u8>, block: &[u8], provenance: Option<Provenance<'_>>) {
-    const EMPTY: &[u8] = b"NATS/1.0\r\n";
+pub fn write_copied_headers(out: &mut Vec<u8>, block: &[u8], source: SourceHeader<'_>) {
+    let keeps_source = matches!(source, SourceHeader::Kept);
     let is_dropped = |line: &[u8]| {
-        let is_source = || line.strip_prefix(SOURCE_HEADER.as_bytes()).is_some_and(|rest| rest.starts_with(b":"));
-        line.starts_with(b"Nats-Expected-") || line.starts_with(b"Nats-Batch-") || provenance.is_some() && is_source()
+        line.starts_with(b"Nats-Expected-") || line.starts_with(b"Nats-Batch-") || !keeps_source && is_source_line(line)
     };
     out.clear();
-    let lines = || block.split_inclusive(|&byte| byte == b'\n').skip(1);
-    if provenance.is_none() && !lines().any(is_dropped) {
+    if !matches!(source, SourceHeader::Own(_)) && !field_lines(block).any(is_dropped) {
         return out.extend_from_slice(block);
     }
-    out.extend_from_slice(EMPTY);
-    for line in lines().filter(|line| line.ends_with(b"\n") && *line != b"\r\n" && !is_dropped(line)) {
-        out.extend_from_slice(line);
-    }
+    out.extend_from_slice(EMPTY_BLOCK);
+    field_lines(block).filter(|line| !is_dropped(line)).for_each(|line| out.extend_from_slice(line));
     // A last line that ends in a bare LF would swallow the next.
     if !out.ends_with(b"\r\n") {
         out.extend_from_slice(b"\r\n");
     }
-    provenance.inspect(|it| it.label.write(out, it.seq, it.subject, it.identity));
-    if out.len() == EMPTY.len() { out.clear() } else { out.extend_from_slice(b"\r\n") }
+    if let SourceHeader::Own(Provenance { label, seq, subject, identity }) = source {
+        label.write(out, seq, subject, identity);
+    }
+    if out.len() == EMPTY_BLOCK.len() { out.clear() } else { out.extend_from_slice(b"\r\n") }
 }
 
-pub fn write_identity(out: &mut Vec<u8>, identity: &str) {
-    headers::reopen(out, b"");
-    headers::write_field(out, IDENTITY_HEADER, identity.as_bytes());
-    out.extend_from_slice(b"\r\n");
+/// The last sequence of its origin that a copy has, and the bounds that it knows of that message's time.
+#[derive(Debug, PartialEq)]
+pub struct LastCopied {
+    pub seq: u64,
+    pub times: RangeInclusive<i64>,
+}
+
+impl LastCopied {
+    pub fn read(block: &[u8]) -> Option<Self> {
+        let mut words = str::from_utf8(headers::find(block, LAST_COPIED_HEADER.as_bytes())?).ok()?.split(' ');
+        Some(Self {
+            seq: words.next()?.parse().ok()?,
+            times: words.next()?.parse().ok()?..=words.next()?.parse().ok()?,
+        })
+    }
+}
+
+/// The headers that say which origin a request is meant for, or an answer is from. `identity` may be empty.
+pub fn expectations(identity: &str, last_copied: Option<&LastCopied>) -> Vec<u8> {
+    let mut block = EMPTY_BLOCK.to_vec();
+    if !identity.is_empty() {
+        headers::write_field(&mut block, IDENTITY_HEADER, identity.as_bytes());
+    }
+    if let Some(LastCopied { seq, times }) = last_copied {
+        headers::write_field(
+            &mut block,
+            LAST_COPIED_HEADER,
+            format!("{seq} {} {}", times.start(), times.end()).as_bytes(),
+        );
+    }
+    if block == EMPTY_BLOCK {
+        block.clear()
+    } else {
+        block.extend_from_slice(b"\r\n")
+    }
+    block
 }
 
 /// The deliveries so far, as a heartbeat and an answer to flow control give them.
@@ -138,6 +217,8 @@ impl Delivered {
 pub struct Grant {
     pub consumer: String,
     pub takes_acks: bool,
+    /// There is at least one.
+    pub filters: Vec<String>,
     pub delivered: Delivered,
     pub pending: u64,
 }
@@ -162,6 +243,10 @@ impl Grant {
         #[derive(Deserialize)]
         struct ConfigFields {
             ack_policy: AckPolicy,
+            #[serde(default)]
+            filter_subject: String,
+            #[serde(default)]
+            filter_subjects: Vec<String>,
         }
         match serde_json::from_slice(payload).unwrap_or_default() {
             Fields { error: Some(ErrorFields { code, err_code, description }), .. } => {
@@ -171,11 +256,29 @@ impl Grant {
                 if super::names::is_well_formed(&name) =>
             {
                 let takes_acks = config.ack_policy == AckPolicy::FlowControl;
-                Ok(Self { consumer: name, takes_acks, delivered, pending: num_pending })
+                let mut filters = config.filter_subjects;
+                if filters.is_empty() {
+                    filters.push(or_everything(&config.filter_subject).into());
+                }
+                Ok(Self { consumer: name, takes_acks, filters, delivered, pending: num_pending })
             }
             _ => Err(ApiError::copying_not_set_up(role, "invalid consumer create response")),
         }
     }
+}
+
+fn metadata_key(role: Role, key: &str) -> String {
+    format!("_nats.{}.{key}", role.pick("mirror", "src"))
+}
+
+/// What the names of the consumers of copies in this role start with.
+pub fn consumer_prefix(role: Role) -> &'static str {
+    role.pick("JS_MIRROR_", "JS_SRC_")
+}
+
+/// Whether a copy with this deliver subject has no `external`, or one without a deliver prefix.
+pub fn is_local_delivery(subject: &str) -> bool {
+    subject.starts_with("$JS.S.") || subject.starts_with("$JS.M.")
 }
 
 /// The stream that asks.
@@ -186,21 +289,38 @@ pub struct Asker<'a> {
     pub domain: &'a str,
 }
 
-impl Asker<'_> {
+impl<'a> Asker<'a> {
+    /// The copy that a consumer was made for.
+    pub fn of(config: &'a ConsumerConfig) -> Option<Self> {
+        [Role::Source, Role::Mirror].into_iter().find_map(|role| {
+            let entry = |key| config.metadata.get(&metadata_key(role, key)).map(String::as_str);
+            let (account, domain) = (entry("acc").unwrap_or_default(), entry("domain").unwrap_or_default());
+            Some(Self { role, stream: entry("stream")?, account, domain })
+        })
+    }
+
+    /// The names of the consumers of a config's origins, in their order.
+    pub fn consumer_names(&self, origins: &[Source]) -> Vec<String> {
+        let mut counts = hashbrown::HashMap::<&str, usize>::new();
+        origins.iter().for_each(|source| *counts.entry(&source.name).or_default() += 1);
+        origins.iter().map(|it| self.consumer_name((counts[&*it.name] > 1).then(|| it.label()).as_ref())).collect()
+    }
+
     /// It stays the same across restarts. Only a stream with several sources of one name needs their `label`.
-    pub fn consumer_name(&self, label: Option<&Label>) -> String {
+    fn consumer_name(&self, label: Option<&Label>) -> String {
         let words = [self.stream, self.account, self.domain];
         let own = short_hash(&words.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" "));
-        match (self.role, label) {
-            (Role::Mirror, _) => format!("JS_MIRROR_{own}"),
-            (Role::Source, None) => format!("JS_SRC_{}", short_hash(&own)),
-            (Role::Source, Some(label)) => format!("JS_SRC_{}", short_hash(&format!("{own} {}", label.text()))),
-        }
+        let hash = match (self.role, label) {
+            (Role::Mirror, _) => own,
+            (Role::Source, None) => short_hash(&own),
+            (Role::Source, Some(label)) => short_hash(&format!("{own} {}", label.text())),
+        };
+        format!("{}{hash}", consumer_prefix(self.role))
     }
 
     fn metadata(&self) -> Metadata {
         let entries = [("stream", self.stream), ("acc", self.account), ("domain", self.domain)];
-        let key = |key| format!("_nats.{}.{key}", self.role.pick("mirror", "src"));
+        let key = |key| metadata_key(self.role, key);
         entries.into_iter().filter(|(_, value)| !value.is_empty()).map(|(it, value)| (key(it), value.into())).collect()
     }
 }
@@ -280,13 +400,16 @@ mod tests {
         write_copied_headers(
             &mut out,
             block,
-            Some(Provenance { label: &label, seq: 7, subject: b"s.a", identity: "I" }),
+            SourceHeader::Own(Provenance { label: &label, seq: 7, subject: b"s.a", identity: "I" }),
         );
         assert_eq!(out, b"NATS/1.0\r\nA: b\r\nNats-Stream-Source: S 7 s.* > s.a I\r\n\r\n");
-        assert_eq!(Label::read(&out), Some((label.key(), 7)));
-        write_copied_headers(&mut out, block, None);
+        assert_eq!(Label::parse(&out).map(|(label, seq)| (label.key(), seq)), Some((label.key(), 7)));
+        assert_eq!(published_len(&out), b"NATS/1.0\r\nA: b\r\n\r\n".len());
+        write_copied_headers(&mut out, block, SourceHeader::Dropped);
+        assert_eq!(out, b"NATS/1.0\r\nA: b\r\n\r\n");
+        write_copied_headers(&mut out, block, SourceHeader::Kept);
         assert_eq!(out, b"NATS/1.0\r\nA: b\r\nNats-Stream-Source: R 1 > > s.a\r\n\r\n");
-        write_copied_headers(&mut out, b"NATS/1.0\r\nNats-Batch-Id: x\r\n\r\n", None);
+        write_copied_headers(&mut out, b"NATS/1.0\r\nNats-Batch-Id: x\r\n\r\n", SourceHeader::Kept);
         assert_eq!(out, b"");
     }
 }

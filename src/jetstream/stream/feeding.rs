@@ -4,13 +4,15 @@
 //! keeps them for its consumers uses a durable one, whose messages stay until the copy answers flow control with how
 //! far it has stored them.
 
+use hashbrown::HashSet;
+
 use super::Stream;
 use super::publish::{Halt, refuse_if};
 use crate::ids::{ClientId, StreamSeq};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::source_wire::{self, Delivered, IDENTITY_HEADER};
+use crate::jetstream::schema::source_wire::{self, Asker, Delivered, IDENTITY_HEADER, LastCopied};
 use crate::jetstream::schema::{
     AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
 };
@@ -63,16 +65,16 @@ impl Stream {
     ) -> Result<bool, Wait> {
         let Command { message, .. } = command;
         let expected = headers::find(message.headers(), IDENTITY_HEADER.as_bytes());
-        let identity = || source_wire::identity(self.created);
+        let last_copied = || LastCopied::read(message.headers());
         let outcome = match body {
             // Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way.
             Ok(Body::ConsumerCreate { .. }) if command.client != ClientId::BROKER => return Ok(false),
-            Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => match expected {
-                Some(other) if other != identity().as_bytes() => Err(ApiError::identity_mismatch(&identity()).into()),
-                _ => self.create_feed(cx, (**config).clone()),
-            },
+            Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => {
+                self.check_expectations(expected, last_copied()).and_then(|()| self.create_feed(cx, (**config).clone()))
+            }
             _ if expected.is_some() && message.subject.starts_with(b"$JS.API.CONSUMER.RESET.") => {
-                self.find_consumer(consumer).map_err(Halt::from).map(|id| self.rewind_feed(cx, id))
+                let id = self.check_expectations(None, last_copied()).and_then(|()| Ok(self.find_consumer(consumer)?));
+                id.map(|id| self.rewind_feed(cx, id, StreamSeq::MAX))
             }
             _ => return Ok(false),
         };
@@ -81,8 +83,7 @@ impl Stream {
             Err(Halt::Refused(error)) => Answer::error(kind, &error),
             Err(Halt::Wait) => return Err(Wait),
         };
-        let mut block = Vec::new();
-        source_wire::write_identity(&mut block, &source_wire::identity(self.created));
+        let block = source_wire::expectations(&source_wire::identity(self.created), None);
         self.log_progress();
         self.store.require();
         cx.answer(command, &answer, |post, way, parts| {
@@ -90,6 +91,31 @@ impl Stream {
             self.outbox.push(post, self.store.required(), way, Parts { headers, ..parts });
         });
         Ok(true)
+    }
+
+    /// Refuses a copy that has come to where it is in another stream of this name, or in messages that this one has lost.
+    fn check_expectations(&self, identity: Option<&[u8]>, last_copied: Option<LastCopied>) -> Result<(), Halt> {
+        let own = source_wire::identity(self.created);
+        let is_same = identity.is_none_or(|expected| expected == own.as_bytes())
+            && last_copied.map_or(Ok(true), |last| self.has_had(&last))?;
+        refuse_if(!is_same, || ApiError::identity_mismatch(&own))
+    }
+
+    /// Whether the copy's last message is one of this stream's, as far as the messages that are left can tell.
+    fn has_had(&self, LastCopied { seq, times }: &LastCopied) -> Result<bool, Wait> {
+        let (seq, totals) = (StreamSeq(*seq), self.store.totals());
+        if totals.last_seq < seq {
+            return Ok(false);
+        }
+        let next_time = match self.store.first_from(seq)? {
+            Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
+            next => next.map_or(totals.last_time, |next| next.entry.time),
+        };
+        // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
+        // what follows, it only shows that the clock has stepped back.
+        let after = times.end().saturating_add(1);
+        let newer = self.store.first_from(self.store.seq_from_time(after)?)?;
+        Ok(!newer.is_some_and(|it| it.entry.seq < seq && (after..=next_time).contains(&it.entry.time)))
     }
 
     fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, Halt> {
@@ -106,7 +132,9 @@ impl Stream {
         }
         let Ok(id) = self.find_consumer(&config.name) else {
             refuse_if(self.consumers.len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
-            return Ok(self.add_consumer(cx, config)?);
+            let id = self.add_consumer(cx, config)?;
+            self.delete_superseded_feeds(cx, id, true);
+            return Ok(id);
         };
         let old = &self.consumers[id].config;
         let is_same_kind = (old.direct, old.sourcing, old.ack_policy, old.mem_storage, old.is_push())
@@ -114,10 +142,53 @@ impl Stream {
         refuse_if(!is_same_kind || old.flow_control != config.flow_control, || {
             ApiError::consumer_create_failed("direct, sourcing and the settings that they imply can not be updated")
         })?;
+        // A copy that was restored, or has a wider filter now, wants messages that its consumer has passed.
+        let wanted = self.start_of(&Consumer::new(&self.config.name, config.clone(), self.created, StreamSeq::NONE))?;
+        let old = &self.consumers[id].config;
         (config.deliver_policy, config.opt_start_seq) = (old.deliver_policy, old.opt_start_seq);
         (config.opt_start_time, config.pause_until) = (old.opt_start_time, old.pause_until);
         let id = if *old == config { id } else { self.update_consumer(cx, id, config)? };
-        Ok(self.rewind_feed(cx, id))
+        self.rewind_feed(cx, id, wanted);
+        self.delete_superseded_feeds(cx, id, false);
+        Ok(id)
+    }
+
+    /// A consumer's name depends on the account and the domain of its copy. So a restore or an import can bring one
+    /// along that the copy will never ask for again, and for which the stream would keep every message. It goes once
+    /// the copy has another with the same filters.
+    ///
+    /// A namesake in another account may read this stream too, so that account's consumer gives way only to one that
+    /// `is_new`, and only if nobody reads it.
+    fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
+        let config = &self.consumers[id].config;
+        let is_local = |it: &Asker<'_>| {
+            *it.account == *self.tenant.name && source_wire::is_local_delivery(&config.deliver_subject)
+        };
+        let Some(asker) = Asker::of(config).filter(|it| !config.direct && is_local(it)) else { return };
+        let prefix = source_wire::consumer_prefix(asker.role);
+        let is_of_same_copy = |other: &ConsumerConfig| {
+            other.sourcing
+                && other.filters() == config.filters()
+                && source_wire::is_local_delivery(&other.deliver_subject)
+                && Asker::of(other)
+                    .is_some_and(|it| it.stream == asker.stream && (is_new || it.account == asker.account))
+        };
+        let feeds = self.consumers.listed_after(prefix.as_bytes());
+        let mut others: Vec<_> = feeds.take_while(|&it| self.consumers[it].config.name.starts_with(prefix)).collect();
+        self.store.charge(others.len() as u32 * cost::MATCH);
+        others.retain(|&other| other != id && is_of_same_copy(&self.consumers[other].config));
+        let Some(copy) = others.first().and_then(|_| cx.service.registry.config(self.address.account, asker.stream))
+        else {
+            return;
+        };
+        let names: HashSet<_> = asker.consumer_names(copy.origins()).into_iter().collect();
+        others.retain(|&other| !names.contains(&self.consumers[other].config.name));
+        for other in others {
+            self.update_binding(cx, other);
+            if !self.consumers[other].push.is_bound() {
+                self.delete_consumer(cx, other);
+            }
+        }
     }
 
     /// The stream's `consumer_limits` are for its users' consumers.
@@ -127,16 +198,16 @@ impl Stream {
         config.checked(&stream, &self.tenant.terms().consumers, false)
     }
 
-    /// Goes back to the first message that the copy has not confirmed. Any other kind of consumer is left alone. Doing
-    /// it again before a delivery changes nothing, so a request may wait after it.
-    fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId) -> ConsumerId {
+    /// Goes back to the first message that the copy has not confirmed, or to `wanted` if that is earlier. Any other kind
+    /// of consumer is left alone. Doing it again before a delivery changes nothing, so a request may wait after it.
+    fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId, wanted: StreamSeq) -> ConsumerId {
         let consumer = &mut self.consumers[id];
         if consumer.config.ack_policy != AckPolicy::FlowControl {
             return id;
         }
         consumer.push.bind(cx.now, None);
-        if consumer.progress.pending().len() > 0 {
-            consumer.progress.restart_at(consumer.progress.floor.seq.next());
+        if consumer.progress.pending().len() > 0 || wanted <= consumer.progress.delivered.seq {
+            consumer.progress.restart_at(wanted.min(consumer.progress.floor.seq.next()));
             consumer.cursor = None;
             self.log_consumer(id);
         }

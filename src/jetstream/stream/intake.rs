@@ -208,7 +208,9 @@ impl Stream {
         origin: Origin,
         mut ahead: Option<&mut Ahead>,
     ) -> Result<Checked<'a>, Halt> {
-        let size_max = self.config.max_msg_size;
+        // A copy has been held to `max_msg_size` already, without the headers that brokers have added.
+        let size_max =
+            if matches!(origin, Origin::Source | Origin::Mirror(..)) { -1 } else { self.config.max_msg_size };
         refuse_if(self.config.sealed, ApiError::stream_sealed)?;
         check_size(&given, size_max)?;
         self.pace_republishing(cx)?;

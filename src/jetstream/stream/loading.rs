@@ -10,7 +10,6 @@ use crate::ids::StreamSeq;
 use crate::jetstream::archive::Entry;
 use crate::jetstream::consumer::Consumer;
 use crate::jetstream::context::Context;
-use crate::jetstream::schema::source_wire::SourceKey;
 use crate::jetstream::schema::{
     ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders, Retention, Siblings,
 };
@@ -120,9 +119,9 @@ impl Stream {
     /// Of a stream's own notes, a snapshot holds the positions of its sources. The rest follows from its messages.
     pub(super) fn load_note(&mut self, note: &[u8]) -> Result<(), ApiError> {
         let mut note = Reader(note);
-        let position = note.number().filter(|&kind| kind == POSITION).and_then(|_| note.number().zip(note.number()));
-        let unknown = || ApiError::restore_failed("the archive has a note that this version of corelay cannot read");
-        position.map(|(key, seq)| self.load_position(SourceKey(key), seq)).ok_or_else(unknown)
+        let position = note.number().filter(|&kind| kind == POSITION).and_then(|_| self.load_position_note(&mut note));
+        position
+            .ok_or_else(|| ApiError::restore_failed("the archive has a note that this version of corelay cannot read"))
     }
 
     /// Waits until all that was loaded is in a durable checkpoint. `has_asked` starts as false.

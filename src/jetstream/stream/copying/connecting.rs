@@ -3,37 +3,40 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::link::Phase;
-use super::{BUSY_RETRY, Copying, asker, next_tick};
+use super::link::{Link, Phase};
+use super::{BUSY_RETRY, Copying, Positions, asker, next_tick};
 use crate::ids::StreamSeq;
 use crate::jetstream::Service;
 use crate::jetstream::address::Door;
 use crate::jetstream::context::Context;
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::source_wire::{self, Grant, IDENTITY_HEADER};
+use crate::jetstream::schema::source_wire::{self, Grant, IDENTITY_HEADER, LastCopied};
 use crate::jetstream::schema::{AckSubject, ApiError, Role, headers};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
+use crate::store::{Nanos, Wait};
 
 /// What making a request is charged.
 const REQUEST_COST: u32 = 10_000;
 const TOKEN_LEN: usize = 16;
-const IDENTITY_BYTES_MAX: usize = 64;
 
 impl Stream {
     pub(super) fn tend_links(&mut self, cx: &mut Context, copying: &mut Copying) {
-        if self.find_positions(copying).is_err() {
+        if self.find_positions(cx.now, copying).is_err() {
             return copying.wake_by(if self.store.is_spent() { cx.now } else { cx.now + BUSY_RETRY });
         }
         for index in 0..copying.links.len() {
             let link = &copying.links[index];
             match link.phase {
                 // What it holds comes first, and others may make room for that without a word.
-                _ if !link.held.is_empty() => copying.wake_by(next_tick(cx.now)),
+                _ if link.is_behind() => copying.wake_by(next_tick(cx.now)),
                 Phase::Down { .. } if self.config.sealed => {}
                 _ if link.deadline() > cx.now => copying.wake_by(link.deadline()),
                 _ if self.store.spend(REQUEST_COST).is_err() => return copying.wake_by(cx.now),
-                Phase::Down { .. } => self.ask_origin(cx, copying, index),
+                Phase::Down { .. } => match self.last_copied(copying.role, link) {
+                    Ok(last_copied) => self.ask_origin(cx, copying, index, last_copied),
+                    Err(Wait) => copying.wake_by(cx.now + BUSY_RETRY),
+                },
                 Phase::Asking { .. } | Phase::Up | Phase::Overrun => {
                     let error = ApiError::copying_not_set_up(copying.role, "nothing comes from the origin's consumer");
                     self.drop_link(cx, copying, index, Some(error));
@@ -51,7 +54,7 @@ impl Stream {
         }
     }
 
-    fn ask_origin(&mut self, cx: &mut Context, copying: &mut Copying, index: usize) {
+    fn ask_origin(&mut self, cx: &mut Context, copying: &mut Copying, index: usize, last_copied: Option<LastCopied>) {
         let (service, link) = (Arc::clone(&cx.service), &mut copying.links[index]);
         if link.source.external.is_none() && service.registry.find(self.address.account, &link.source.name).is_none() {
             link.set_error(&self.config.name, Some(ApiError::stream_not_found()));
@@ -61,18 +64,15 @@ impl Stream {
         if copying.inbox.is_empty() {
             copying.inbox = self.ears.open_inbox(cx, Door::Copy);
         }
-        let mut block = Vec::new();
+        // A request to reset a consumer gets the origin's identity if it gives any.
+        let identity = if link.source.consumer.is_some() { "-" } else { &link.position.identity };
+        let block = source_wire::expectations(identity, last_copied.as_ref());
         let (route, payload) = if let Some(consumer) = &link.source.consumer {
-            // Any value asks for the origin's identity.
-            source_wire::write_identity(&mut block, "-");
             link.deliver_subject.clone_from(&consumer.deliver_subject);
             (link.source.request_subject("RESET", &consumer.name), Vec::new())
         } else {
-            if !link.identity.is_empty() {
-                source_wire::write_identity(&mut block, &link.identity);
-            }
             link.deliver_subject = link.source.deliver_subject(copying.role, &cx.random_name(TOKEN_LEN));
-            let last_seq = copying.role.pick(self.store.totals().last_seq.0, link.position);
+            let last_seq = copying.role.pick(self.store.totals().last_seq.0, link.position.span.last_seq());
             let asker = asker(&self.config, &self.tenant.name, &service);
             link.source.creation(&asker, &link.stable_name, &link.deliver_subject, last_seq)
         };
@@ -110,25 +110,25 @@ impl Stream {
             }
             outcome => outcome,
         };
-        let identity = headers::find(answer.headers(), IDENTITY_HEADER.as_bytes())
-            .filter(|it| it.len() <= IDENTITY_BYTES_MAX && it.iter().all(u8::is_ascii_alphanumeric))
-            .map(String::from_utf8_lossy);
-        let is_mismatch = grant.as_ref().is_err_and(|error| error.err_code == ApiError::IDENTITY_MISMATCH);
-        if let Some(identity) = identity.filter(|it| role == Role::Source && *it != link.identity)
-            && (is_mismatch || grant.is_ok())
-        {
-            if !link.identity.is_empty() {
-                tracing::info!("Stream '{}' starts again on '{}', which is new", self.config.name, link.source.name);
-                link.position = 0;
-                link.gauge.seq.store(0, Relaxed);
-            }
-            link.identity = identity.into();
-            self.log_position(&mut copying.positions, link);
-        }
-        let Grant { consumer, takes_acks, delivered, pending } = match grant {
+        let identity = headers::find(answer.headers(), IDENTITY_HEADER.as_bytes()).and_then(source_wire::read_identity);
+        let identity = identity.unwrap_or_default();
+        let Grant { consumer, takes_acks, filters, delivered, pending } = match grant {
             Ok(grant) => grant,
-            Err(error) => return self.drop_link(cx, copying, index, Some(error).filter(|_| !is_mismatch)),
+            Err(error) if error.err_code != ApiError::IDENTITY_MISMATCH => {
+                return self.drop_link(cx, copying, index, Some(error));
+            }
+            Err(_) if role == Role::Mirror => {
+                let error = ApiError::mirror_has_diverged(self.store.totals().last_seq.0);
+                return self.drop_link(cx, copying, index, Some(error));
+            }
+            Err(_) => {
+                self.start_again(&mut copying.positions, link, identity);
+                return self.drop_link(cx, copying, index, None);
+            }
         };
+        if role == Role::Source {
+            self.accept_origin(cx.now, &mut copying.positions, link, identity, filters);
+        }
         link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
         link.flow_prefix = format!("$JS.FC.{}.{consumer}.", link.source.name);
         (link.consumer, link.takes_acks, link.phase) = (consumer, takes_acks, Phase::Up);
@@ -139,10 +139,38 @@ impl Stream {
         link.forget_refusal(&self.config.name);
         let totals = self.store.totals();
         if role == Role::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.config.sealed {
-            self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time);
+            // The origin had issued those sequences by now, so a later message under one of them is another.
+            self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.now));
         }
         let deadline = link.deadline();
         copying.wake_by(deadline);
+    }
+
+    /// Logs what a source learns of the origin that has given it a consumer with these `filters`.
+    fn accept_origin(
+        &mut self,
+        now: Nanos,
+        positions: &mut Positions,
+        link: &mut Link,
+        identity: &str,
+        filters: Vec<String>,
+    ) {
+        let mut position = link.position.clone();
+        if !position.identity.is_empty() && position.identity != identity {
+            self.start_again(positions, link, identity);
+        } else {
+            position.identity = identity.into();
+            position.span.date(now);
+            if position != link.position {
+                link.position = position;
+                self.log_position(positions, link);
+            }
+        }
+        if link.source.consumer.is_some()
+            && let Some(whole) = positions.logged.set_filters(link.key, filters)
+        {
+            self.store.note(|note| note.extend(whole));
+        }
     }
 
     /// Gives up a link's consumer, and asks for another after a while.

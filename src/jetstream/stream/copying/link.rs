@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::history::{History, Position};
 use super::next_tick;
 use crate::jetstream::lineage::Gauge;
 use crate::jetstream::schema::source::Source;
-use crate::jetstream::schema::source_wire::{Asker, Delivered, Label, SourceKey};
+use crate::jetstream::schema::source_wire::{Delivered, Label, SourceKey};
 use crate::jetstream::schema::{ApiError, Renaming};
 use crate::jetstream::stream::inbox::Inbox;
 use crate::store::{MILLISECOND, Nanos, SECOND};
@@ -66,18 +67,19 @@ pub struct Link {
     pub owes_answer: bool,
     pub is_busy: bool,
 
-    /// The origin's sequence of the last message that a source has dealt with, and which origin of that name it was.
-    pub position: u64,
-    pub identity: String,
+    /// How far a source has come.
+    pub position: Position,
+    /// A message that is later than this has not been copied before.
+    pub copied_until: Option<Nanos>,
     pub is_unlogged: bool,
 }
 
 impl Link {
-    pub fn new(source: &Source, asker: &Asker<'_>, has_namesake: bool) -> Self {
+    pub fn new(source: &Source, stable_name: String) -> Self {
         let label = source.label();
         Self {
             key: label.key(),
-            stable_name: asker.consumer_name(has_namesake.then_some(&label)),
+            stable_name,
             label,
             renamings: source.subject_transforms.iter().filter_map(|transform| transform.compile()).collect(),
             source: source.clone(),
@@ -100,10 +102,27 @@ impl Link {
             answers: 0,
             owes_answer: false,
             is_busy: false,
-            position: 0,
-            identity: String::new(),
+            position: Position::default(),
+            copied_until: None,
             is_unlogged: false,
         }
+    }
+
+    /// Takes what the log has. No group is open, so that is all that the source has done.
+    pub fn resume(&mut self, logged: &History) {
+        self.position = logged.position(self.key);
+        self.copied_until = logged.copied_until(self.key);
+        self.gauge.seq.store(self.position.span.last_seq(), Relaxed);
+    }
+
+    /// Whether it has dropped deliveries, for which it must ask again.
+    pub fn has_dropped_some(&self) -> bool {
+        matches!(self.phase, Phase::Overrun) && self.done.consumer_seq != self.received
+    }
+
+    /// Whether some delivery has yet to be stored.
+    pub fn is_behind(&self) -> bool {
+        !self.held.is_empty() || self.has_dropped_some()
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {

@@ -1,12 +1,14 @@
 //! Mirrors and sources. Each message of an origin is copied once and in order, whatever crashes.
 //!
-//! What the origin removes before it is copied is missed, unless the origin keeps messages for its consumers.
+//! What the origin removes before it is copied is missed, unless the origin keeps messages for its consumers. A mirror
+//! whose origin issues sequences again cannot hold both messages, so it stops and says why.
 //!
 //! A stream reads each origin through a push consumer with flow control, which it asks the API for as a client would,
 //! so one way serves every shard and account. A mirror's position is its last sequence. A source's is logged in one
 //! group with the messages that moved it. Flow control is answered, and so acknowledges, only once both are durable.
 
 mod connecting;
+mod history;
 mod link;
 mod positions;
 mod receiving;
@@ -107,10 +109,11 @@ impl Stream {
         }
         let (config, tenant) = (Arc::clone(&self.config), Arc::clone(&self.tenant));
         self.with_copying(|stream, copying| {
-            let asker = asker(&config, &tenant.name, service);
-            let mut counts = HashMap::<&str, usize>::new();
-            config.origins().iter().for_each(|source| *counts.entry(&source.name).or_default() += 1);
-            let links = config.origins().iter().map(|source| Link::new(source, &asker, counts[&*source.name] > 1));
+            if copying.role == Role::Mirror && config.mirror.is_none() {
+                stream.log_end_of_mirror(copying);
+            }
+            let names = asker(&config, &tenant.name, service).consumer_names(config.origins());
+            let links = config.origins().iter().zip(names).map(|(source, name)| Link::new(source, name));
             stream.replace_links(service, copying, links.collect());
             copying.role = config.role();
             if config.mirror.is_none() || !config.mirror_direct {
@@ -120,6 +123,7 @@ impl Stream {
     }
 
     fn replace_links(&mut self, service: &Service, copying: &mut Copying, mut links: Vec<Link>) {
+        copying.positions.handle_new_config(&copying.links);
         let places: HashMap<_, _> = links.iter().enumerate().map(|(index, link)| (link.key, index)).collect();
         let durables: HashSet<_> = links.iter().filter_map(Link::deletion_of_durable).collect();
         // A source may be added again before the request that deletes its consumer has gone out.
@@ -175,6 +179,8 @@ impl Stream {
 
     /// For a stream that has been dormant, and so has missed whatever its origins sent.
     pub(super) fn reconnect_origins(&mut self, service: &Service) {
+        // The names of its consumers depend on its account, which a stream has only once its restore has begun.
+        self.follow_origins(service);
         self.with_copying(|stream, copying| {
             (0..copying.links.len()).for_each(|index| stream.hang_up(service, copying, index));
             copying.wake_by(0);

@@ -3,19 +3,17 @@
 //!
 //! A run of messages and the positions that it moves make one group.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
-
 use hashbrown::HashMap;
 
 use super::Copying;
+use super::history::{History, REMEMBERED_MAX, Span};
 use super::link::Link;
 use crate::ids::StreamSeq;
-use crate::jetstream::schema::source_wire::{Label, SourceKey};
-use crate::jetstream::schema::{ApiError, Role, SOURCES_MAX};
+use crate::jetstream::schema::source_wire::{Label, LastCopied, SourceKey};
+use crate::jetstream::schema::{ApiError, Role};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::publish::Halt;
-use crate::store::{Access, Nanos, Put, Reader, Wait};
+use crate::store::{Access, Nanos, Reader, Wait};
 
 /// The kind of its notes.
 pub const POSITION: u64 = 20;
@@ -23,44 +21,37 @@ pub const POSITION: u64 = 20;
 const GROUP_BYTES: usize = 16 << 10;
 /// What a message takes in the log besides its content, with its share of an index and of the notes.
 const MESSAGE_OVERHEAD_BYTES: usize = 160;
-/// Those of removed sources are kept too, in case they are added again, until there are more than this.
-const POSITIONS_MAX: usize = 2 * SOURCES_MAX;
+/// An archive or an import that gives more positions than this loses the rest.
+const LOADED_MAX: usize = 2 * REMEMBERED_MAX;
 /// What reading the source of a stored message is charged.
 const SEARCH_COST: u32 = 1000;
 
 #[derive(Default)]
-struct Position {
-    seq: u64,
-    identity: String,
-}
-
-impl Position {
-    fn write(&self, key: SourceKey, note: &mut Vec<u8>) {
-        note.put(POSITION);
-        note.put(key.0);
-        note.put(self.seq);
-        note.put_bytes(self.identity.as_bytes());
-    }
-}
-
-#[derive(Default)]
 pub struct Positions {
     /// As the log has them.
-    logged: BTreeMap<SourceKey, Position>,
+    pub(super) logged: History,
+    /// Whether `logged` knows which sources the config lists, and their links know their positions.
+    is_up_to_date: bool,
+    /// The time of the stream's last message when it was first served. Positions that came without times end by then.
+    undated_until: Option<Nanos>,
     /// The room that is left in the open group.
     group_bytes: Option<usize>,
     /// The links that have moved in it.
     moved: Vec<usize>,
     /// The next message to look at, and what the earlier ones gave.
-    search: Option<(StreamSeq, HashMap<SourceKey, u64>)>,
+    search: Option<(StreamSeq, HashMap<SourceKey, (Label, u64)>)>,
 }
 
 impl Positions {
     /// Reads what follows the kind of a note.
     pub fn read(&mut self, note: &mut Reader<'_>) -> Option<()> {
-        let (key, seq) = (SourceKey(note.number()?), note.number()?);
-        self.logged.insert(key, Position { seq, identity: str::from_utf8(note.bytes()?).ok()?.into() });
-        Some(())
+        self.logged.read(note)
+    }
+
+    /// Comes before these links are replaced.
+    pub(super) fn handle_new_config(&mut self, old: &[Link]) {
+        old.iter().for_each(|link| self.logged.identify(link.key, &link.label));
+        self.is_up_to_date = false;
     }
 }
 
@@ -81,24 +72,28 @@ impl Stream {
         }
     }
 
-    /// For a stream that is being restored or imported. Only a checkpoint makes it durable. Its origin may have been
-    /// restored too, so whichever stream has that name counts as the same.
+    /// For a stream that is being imported. Only a checkpoint makes it durable. Whichever stream has the origin's name
+    /// counts as the same, unless it has not come that far.
     pub(in super::super) fn load_position(&mut self, key: SourceKey, seq: u64) {
         let logged = &mut self.copying.get_or_insert_with(Copying::new).positions.logged;
-        logged.extend((logged.len() < 2 * POSITIONS_MAX).then(|| (key, Position { seq, identity: String::new() })));
+        if logged.len() < LOADED_MAX {
+            logged.insert(key, Span::undated(seq));
+        }
+    }
+
+    /// For a stream that is being restored. Reads what follows the kind of a note.
+    pub(in super::super) fn load_position_note(&mut self, note: &mut Reader<'_>) -> Option<()> {
+        let logged = &mut self.copying.get_or_insert_with(Copying::new).positions.logged;
+        if logged.len() < LOADED_MAX { logged.read(note) } else { Some(()) }
     }
 
     /// Unless others are loaded, they will be read from the messages.
     pub(in super::super) fn forget_positions(&mut self) {
-        self.copying.iter_mut().for_each(|copying| copying.positions.logged.clear());
+        self.copying.iter_mut().for_each(|copying| copying.positions.logged = History::default());
     }
 
     pub(in super::super) fn position_notes(&self) -> impl Iterator<Item = Vec<u8>> {
-        self.copying.iter().flat_map(|copying| &copying.positions.logged).map(|(&key, position)| {
-            let mut note = Vec::new();
-            position.write(key, &mut note);
-            note
-        })
+        self.copying.iter().flat_map(|copying| copying.positions.logged.notes())
     }
 
     /// Sees to it that a group is open, and has room for a message.
@@ -132,42 +127,85 @@ impl Stream {
     }
 
     pub(super) fn log_position(&mut self, positions: &mut Positions, link: &mut Link) {
-        let position = positions.logged.entry(link.key).or_default();
-        (position.seq, link.is_unlogged) = (link.position, false);
-        position.identity.clone_from(&link.identity);
-        self.store.note(|note| position.write(link.key, note));
+        link.is_unlogged = false;
+        self.store.note(positions.logged.set_position(link.key, &link.position));
     }
 
-    /// Gives each source that is not connected its logged position. A source that the log knows nothing of may yet
-    /// have messages in a stream that was imported or restored, so their headers are read, once.
-    pub(super) fn find_positions(&mut self, copying: &mut Copying) -> Result<(), Wait> {
+    /// Has a source go through another origin of that name from its start, passing over what it has copied before.
+    pub(super) fn start_again(&mut self, positions: &mut Positions, link: &mut Link, identity: &str) {
+        let (stream, origin) = (&self.config.name, &link.source.name);
+        tracing::info!("Stream '{stream}' starts again on '{origin}', which has been restored or made anew");
+        let mut span = link.position.span;
+        span.date(positions.undated_until.unwrap_or(Nanos::MAX));
+        let whole = positions.logged.start_again(link.key, span, identity);
+        self.store.note(|note| note.extend(whole));
+        link.resume(&positions.logged);
+    }
+
+    /// For a mirror that is being promoted, so that a source of the same origin goes on after it.
+    pub(super) fn log_end_of_mirror(&mut self, Copying { links, positions, .. }: &mut Copying) {
+        let totals = *self.store.totals();
+        let mut span = Span::undated(totals.last_seq.0);
+        span.date(totals.last_time);
+        for link in links {
+            positions.logged.insert(link.key, span);
+            positions.logged.identify(link.key, &link.label);
+        }
+        positions.logged.notes().for_each(|whole| self.store.note(|note| note.extend(whole)));
+    }
+
+    /// What an origin must have had, for the link to go on after it.
+    pub(super) fn last_copied(&self, role: Role, link: &Link) -> Result<Option<LastCopied>, Wait> {
+        if role == Role::Source {
+            return Ok(link.position.span.last_copied());
+        }
+        let totals = self.store.totals();
+        let times = match self.store.find(totals.last_seq)? {
+            Some(last) => last.entry.time..=last.entry.time,
+            None if totals.last_time == 0 => Nanos::MIN..=Nanos::MAX,
+            // The last sequence may be one that the mirror passed over, and then this is only a bound.
+            None => Nanos::MIN..=totals.last_time,
+        };
+        let has_begun = totals.last_seq.0 >= link.source.opt_start_seq.max(1);
+        Ok(has_begun.then_some(LastCopied { seq: totals.last_seq.0, times }))
+    }
+
+    /// Logs which sources have come and gone, and gives each new link its position.
+    pub(super) fn find_positions(&mut self, now: Nanos, copying: &mut Copying) -> Result<(), Wait> {
         let Copying { role: Role::Source, links, positions, .. } = copying else { return Ok(()) };
+        if positions.is_up_to_date {
+            return Ok(());
+        }
+        let mut notes = Vec::new();
         if positions.logged.is_empty() && !links.is_empty() {
-            let (from, found) = positions.search.get_or_insert_default();
-            while let Some(next) = self.store.first_from(*from)? {
-                self.store.spend(SEARCH_COST)?;
-                let stored = if next.entry.has_headers() { self.store.read(&next, Access::InOrder)? } else { None };
-                let source = stored.and_then(|stored| Label::read(stored.content.headers));
-                found.extend(source.filter(|(key, _)| found.len() < POSITIONS_MAX || found.contains_key(key)));
-                *from = next.entry.seq.next();
-            }
+            self.search_positions(positions)?;
+            notes.extend(positions.logged.notes());
         }
-        let found = positions.search.take().unwrap_or_default().1;
+        let listed: Vec<_> = links.iter().map(|link| (link.key, &link.label)).collect();
+        notes.extend(positions.logged.follow(&listed, now));
         self.store.begin_group();
-        for link in links.iter_mut().filter(|link| link.consumer.is_empty()) {
-            if let Some(Position { seq, identity }) = positions.logged.get(&link.key) {
-                link.position = *seq;
-                link.identity.clone_from(identity);
-            } else {
-                link.position = found.get(&link.key).copied().unwrap_or(0);
-                self.log_position(positions, link);
-            }
-            link.gauge.seq.store(link.position, Relaxed);
-        }
+        notes.into_iter().for_each(|whole| self.store.note(|note| note.extend(whole)));
         self.store.end_group();
-        if positions.logged.len() > POSITIONS_MAX {
-            let keys: hashbrown::HashSet<_> = links.iter().map(|link| link.key).collect();
-            positions.logged.retain(|key, _| keys.contains(key));
+        links.iter_mut().for_each(|link| link.resume(&positions.logged));
+        let last_time = self.store.totals().last_time;
+        positions.undated_until.get_or_insert(if last_time == 0 { now } else { last_time });
+        positions.is_up_to_date = true;
+        Ok(())
+    }
+
+    /// A stream that was imported or restored without positions may yet have sourced messages, so their headers are read.
+    fn search_positions(&mut self, positions: &mut Positions) -> Result<(), Wait> {
+        let (from, found) = positions.search.get_or_insert_default();
+        while let Some(next) = self.store.first_from(*from)? {
+            self.store.spend(SEARCH_COST)?;
+            let stored = if next.entry.has_headers() { self.store.read(&next, Access::InOrder)? } else { None };
+            let source = stored.and_then(|stored| Label::parse(stored.content.headers)).map(|it| (it.0.key(), it));
+            found.extend(source.filter(|(key, _)| found.len() < REMEMBERED_MAX || found.contains_key(key)));
+            *from = next.entry.seq.next();
+        }
+        for (key, (label, seq)) in positions.search.take().unwrap_or_default().1 {
+            positions.logged.insert(key, Span::undated(seq));
+            positions.logged.identify(key, &label);
         }
         Ok(())
     }

@@ -10,16 +10,18 @@ use super::{Copying, next_tick};
 use crate::ids::StreamSeq;
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::source_wire::{self, Delivered, Provenance};
+use crate::jetstream::schema::source_wire::{self, Delivered, Provenance, SourceHeader};
 use crate::jetstream::schema::{AckSubject, ApiError, Role, headers, status};
 use crate::jetstream::stream::intake::Origin;
-use crate::jetstream::stream::publish::Halt;
+use crate::jetstream::stream::publish::{Halt, check_size, refuse_if};
 use crate::jetstream::stream::{COMMAND_COST, Stream};
 use crate::protocol::Message;
 use crate::store::{Content, Store, Wait};
 
 /// With this much waiting in one stream, a link drops what comes, and later asks for it again.
 const HELD_BYTES_ENOUGH: usize = 8 << 20;
+/// With this much, a link does not even keep the one message that would show when there is room again.
+const HELD_BYTES_MAX: usize = 32 << 20;
 /// So many answers to one flow-control request show that none reaches the origin.
 const ANSWERS_MAX: u32 = 3;
 
@@ -102,7 +104,7 @@ impl Stream {
         message: &Message<'_>,
         about: &AckSubject,
     ) -> Result<bool, Wait> {
-        let last_seq = copying.role.pick(self.store.totals().last_seq.0, copying.links[index].position);
+        let last_seq = copying.role.pick(self.store.totals().last_seq.0, copying.links[index].position.span.last_seq());
         // A durable consumer starts again from the last ack that it remembers.
         let outcome =
             if about.stream_seq > last_seq { self.store_copy(cx, copying, index, message, about) } else { Ok(()) };
@@ -130,24 +132,45 @@ impl Stream {
         message: &Message<'_>,
         &AckSubject { stream_seq: seq, time, .. }: &AckSubject,
     ) -> Result<(), Halt> {
-        let (role, link, [renamed, block]) = (copying.role, &copying.links[index], &mut copying.scratch);
-        let provenance = Provenance { label: &link.label, seq, subject: message.subject, identity: &link.identity };
-        source_wire::write_copied_headers(block, message.headers(), role.pick(None, Some(provenance)));
+        if copying.role == Role::Mirror {
+            self.draft_copy(copying, index, message, seq)?;
+            let content = copying.drafted(message);
+            return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time.0)).map(drop);
+        }
+        let link = &copying.links[index];
+        let may_be_known = link.copied_until.is_some_and(|until| time.0 <= until);
+        if may_be_known && copying.positions.logged.was_copied(link.key, message.subject, seq, time.0) {
+            self.reserve_in_group(cx.now, copying, 0)?;
+        } else {
+            self.draft_copy(copying, index, message, seq)?;
+            let content_len = copying.drafted(message).len();
+            self.reserve_in_group(cx.now, copying, content_len)?;
+            self.store_message(cx, copying.drafted(message), Origin::Source)?;
+        }
+        let link = &mut copying.links[index];
+        link.position.span.extend(seq, time.0);
+        link.gauge.seq.store(seq, Relaxed);
+        copying.note_moved(index);
+        Ok(())
+    }
+
+    /// Works out the subject and the headers of a copy. What a broker has added never makes a message too large: it does
+    /// not count against `max_msg_size`, and a copy that could not be stored with its source's header goes without.
+    #[inline]
+    fn draft_copy(&mut self, copying: &mut Copying, index: usize, message: &Message<'_>, seq: u64) -> Result<(), Halt> {
+        let is_beyond = |max| source_wire::published_len(message.headers()) + message.payload().len() > max;
+        refuse_if(usize::try_from(self.config.max_msg_size).is_ok_and(is_beyond), ApiError::message_too_large)?;
+        let (link, [renamed, block]) = (&copying.links[index], &mut copying.scratch);
         if !link.renamings.iter().any(|renaming| renaming.apply(message.subject, &mut self.intake.rng, renamed)) {
             message.subject.clone_into(renamed);
         }
-        if role == Role::Source {
-            let content_len = renamed.len() + block.len() + message.payload().len();
-            self.reserve_in_group(cx.now, copying, content_len)?;
-        }
-        let [subject, headers] = &copying.scratch;
-        let content = Content { subject, headers, payload: message.payload(), id: 0..0 };
-        self.store_message(cx, content, role.pick(Origin::Mirror(StreamSeq(seq), time.0), Origin::Source))?;
-        if role == Role::Source {
-            let link = &mut copying.links[index];
-            link.position = seq;
-            link.gauge.seq.store(seq, Relaxed);
-            copying.note_moved(index);
+        let identity = &link.position.identity;
+        let own = SourceHeader::Own(Provenance { label: &link.label, seq, subject: message.subject, identity });
+        source_wire::write_copied_headers(block, message.headers(), copying.role.pick(SourceHeader::Kept, own));
+        let content = copying.drafted(message);
+        let fits = check_size(&content, -1).is_ok() && self.store.size_of(content.len(), true) <= self.bytes_max;
+        if !fits && copying.role == Role::Source {
+            source_wire::write_copied_headers(&mut copying.scratch[1], message.headers(), SourceHeader::Dropped);
         }
         Ok(())
     }
@@ -170,7 +193,7 @@ impl Stream {
             link.show_lag();
             if !held.is_empty() {
                 link.held = held;
-            } else if matches!(link.phase, Phase::Overrun) && link.done.consumer_seq != link.received {
+            } else if link.has_dropped_some() && copying.held_bytes < HELD_BYTES_MAX {
                 self.drop_link(cx, copying, index, None);
             }
         }
@@ -210,7 +233,7 @@ impl Stream {
                 link.pending = 0;
                 link.hear(cx.now);
                 link.show_lag();
-                if link.held.is_empty() {
+                if !link.is_behind() {
                     link.set_error(&self.config.name, None);
                 }
             }
@@ -224,7 +247,7 @@ impl Stream {
         busy.retain(|&index| {
             let link = &mut links[index];
             let has_news = link.takes_acks && link.done != link.confirmed;
-            if link.owes_answer && (link.held.is_empty() || has_news) {
+            if link.owes_answer && (!link.is_behind() || has_news) {
                 block.clear();
                 link.done.write(block);
                 self.store.require();
@@ -234,18 +257,25 @@ impl Stream {
                     link.set_error(&self.config.name, Some(ApiError::copying_stalled()));
                 }
             }
-            link.is_busy = !link.held.is_empty();
+            link.is_busy = link.is_behind();
             link.is_busy
         });
     }
 }
 
 impl Copying {
+    /// The copy of the message that [`Stream::draft_copy`] was given last.
+    #[inline]
+    fn drafted<'a>(&'a self, message: &Message<'a>) -> Content<'a> {
+        let [subject, headers] = &self.scratch;
+        Content { subject, headers, payload: message.payload(), id: 0..0 }
+    }
+
     #[cold]
     fn hold(&mut self, index: usize, command: &Command<'_>) {
         let link = &mut self.links[index];
         // Each keeps one message, which shows when there is room again.
-        if self.held_bytes >= HELD_BYTES_ENOUGH && !link.held.is_empty() {
+        if self.held_bytes >= if link.held.is_empty() { HELD_BYTES_MAX } else { HELD_BYTES_ENOUGH } {
             link.phase = Phase::Overrun;
         }
         if matches!(link.phase, Phase::Up) {
