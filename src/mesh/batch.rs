@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::BatchSeq;
 use crate::ids::{AccountId, ClientId, ConnAddr, SubId};
 use crate::metrics::Timesheet;
 use crate::protocol::{Message, Run, Shape};
@@ -133,6 +134,7 @@ pub struct Batch {
     /// Of the sampled letters, each with its letter's number.
     timesheets: Vec<(usize, Timesheet)>,
     pub(super) depth: usize,
+    pub(super) seq: BatchSeq,
     /// What each recipient of the last letter adds to the weight.
     recipient_weight_bytes: usize,
     /// The memory that the contents take, and a part of the output that they will become. It survives `clear`, for the sender's books.

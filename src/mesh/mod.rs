@@ -1,7 +1,11 @@
 //! How messages travel between shards.
 //!
-//! What one shard sends to another arrives in the order sent, and nothing is dropped: what a full ring cannot take
-//! waits behind it. Receiving never waits for anything, so shards cannot deadlock.
+//! A shard receives a message before anything that the message may have caused, whichever shards the two come from.
+//! Nothing is dropped: what a full ring cannot take waits behind it.
+//!
+//! A sender numbers all that it has for every receiver before it lets any of it go, and a receiver takes batches by
+//! number. An effect is numbered after its cause has gone, and so after all that preceded its cause. A receiver waits
+//! only for a batch whose ring it has emptied, and the sender then waits for nothing, so shards cannot deadlock.
 //!
 //! Each ordered pair of shards has a ring of batches, and a second one that takes the emptied batches home. A batch's
 //! return is the only signal that a sender needs: it frees room, and it proves that the messages have been delivered.
@@ -11,6 +15,7 @@ mod congestion;
 mod doorbell;
 mod payloads;
 mod port;
+mod sequencer;
 
 use std::sync::atomic;
 
@@ -22,13 +27,16 @@ use self::congestion::CongestionBoard;
 use self::doorbell::Doorbell;
 pub use self::payloads::{PayloadPool, SHARED_BYTES_MIN};
 pub use self::port::{Barrier, Port};
+pub use self::sequencer::BatchSeq;
+use self::sequencer::Sequencer;
 use crate::ids::ShardId;
 
 /// How far one shard can run ahead of another.
 #[derive(Debug, Clone, Copy)]
 pub struct RingLimits {
+    /// The slots of a ring.
     pub batches_max: usize,
-    /// A ring that holds this much takes no further batch.
+    /// With this much and one more batch on the way to a shard, the sources pause.
     pub bytes_max: usize,
     /// A batch that holds this much takes no further message.
     pub batch_bytes_max: usize,
@@ -48,6 +56,7 @@ pub struct Mesh {
     limits: RingLimits,
     rings: Box<[Ring]>,
     doorbells: Box<[CachePadded<Doorbell>]>,
+    sequencers: Box<[CachePadded<Sequencer>]>,
     congestion: Box<[CongestionBoard]>,
     /// Connections that have enough output for consumers to wait, which is far less than makes publishers pause.
     backlogs: Box<[CongestionBoard]>,
@@ -65,6 +74,7 @@ impl Mesh {
             limits,
             rings: (0..shards * shards).map(ring).collect(),
             doorbells: (0..shards).map(|_| CachePadded::new(Doorbell::new())).collect(),
+            sequencers: (0..shards).map(|_| CachePadded::default()).collect(),
             congestion: (0..shards).map(|_| CongestionBoard::default()).collect(),
             backlogs: (0..shards).map(|_| CongestionBoard::default()).collect(),
         }

@@ -4,13 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::doorbell::Senders;
-use super::{Batch, Letter, Mesh, Recipient};
+use super::sequencer::ReorderBuffer;
+use super::{Batch, BatchSeq, Letter, Mesh, Recipient, RingLimits};
 use crate::ids::{ConnAddr, ConnId, ShardId, SubId};
 use crate::metrics::Timesheet;
 use crate::protocol::Run;
 
 /// Emptied batches kept for reuse; the rest are freed.
 const SPARE_BATCHES_MAX: usize = 256;
+/// Each turn closes its batches, however little they hold. So that a receiver's short absence pauses nobody, a link may
+/// have this many batches for each slot of its ring.
+const BATCHES_PER_SLOT_MAX: usize = 4;
 
 /// A point in this shard's sending. It has passed once the receivers have delivered everything before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -32,9 +36,7 @@ pub struct Port {
     /// Numbers batches across all links, in the order they were opened.
     last_batch: u64,
     last_letter: u64,
-    senders: Senders,
-    /// Where the next search of `senders` starts, so that each gets its turn.
-    next_sender: u8,
+    arrived: ReorderBuffer<(ShardId, Box<Batch>)>,
     to_wake: Vec<ShardId>,
 }
 
@@ -42,13 +44,33 @@ pub struct Port {
 #[derive(Default)]
 struct Link {
     open: Option<Box<Batch>>,
-    /// Full batches that the ring has no room for. Their sources pause, so each adds at most one message.
+    /// Closed batches that are not in the ring yet.
     backlog: VecDeque<Box<Batch>>,
+    /// How many of those, from the oldest, have their number.
+    numbered: usize,
     /// The serial of each batch that is open, in the backlog or in the ring; oldest first.
     unreturned: VecDeque<u64>,
     ring_batches: usize,
-    ring_bytes: usize,
+    /// The weight of the backlog and the ring.
+    closed_bytes: usize,
+    /// Its sources pause, so each adds at most one more message.
+    is_backed_up: bool,
     last_letter: u64,
+}
+
+impl Link {
+    fn close_batch(&mut self, limits: &RingLimits) {
+        if let Some(batch) = self.open.take() {
+            self.closed_bytes += batch.weight_bytes;
+            self.backlog.push_back(batch);
+            self.measure(limits);
+        }
+    }
+
+    fn measure(&mut self, limits: &RingLimits) {
+        self.is_backed_up = self.closed_bytes >= limits.bytes_max + limits.batch_bytes_max
+            || self.ring_batches + self.backlog.len() >= limits.batches_max * BATCHES_PER_SLOT_MAX;
+    }
 }
 
 impl Port {
@@ -60,8 +82,7 @@ impl Port {
             spare: Vec::with_capacity(SPARE_BATCHES_MAX),
             last_batch: 0,
             last_letter: 0,
-            senders: Senders::default(),
-            next_sender: 0,
+            arrived: ReorderBuffer::with_capacity(mesh.limits.batches_max),
             to_wake: Vec::with_capacity(mesh.shards()),
             mesh,
         }
@@ -122,13 +143,19 @@ impl Port {
         link.unreturned.push_back(self.last_batch);
         let mut batch = self.spare.pop().unwrap_or_default();
         batch.depth = link.unreturned.len();
-        link.backlog.extend(link.open.replace(batch));
-        self.push_batches(to, false);
+        link.close_batch(&self.mesh.limits);
+        link.open = Some(batch);
+    }
+
+    /// Whether a `flush` is due as soon as the message at hand has been routed.
+    #[inline]
+    pub fn has_full_batch(&self, to: ShardId) -> bool {
+        self.links[to.index()].open.as_ref().is_some_and(|open| open.weight_bytes >= self.mesh.limits.batch_bytes_max)
     }
 
     #[inline]
     pub fn is_backed_up(&self, to: ShardId) -> bool {
-        !self.links[to.index()].backlog.is_empty()
+        self.links[to.index()].is_backed_up
     }
 
     /// Moves `barrier` behind what has just been sent to `to`.
@@ -164,7 +191,8 @@ impl Port {
                 any = true;
                 link.unreturned.pop_front();
                 link.ring_batches -= 1;
-                link.ring_bytes -= std::mem::take(&mut batch.weight_bytes);
+                link.closed_bytes -= std::mem::take(&mut batch.weight_bytes);
+                link.measure(&self.mesh.limits);
                 if self.spare.len() < SPARE_BATCHES_MAX {
                     self.spare.push(batch);
                 }
@@ -174,42 +202,65 @@ impl Port {
         any
     }
 
-    /// Puts whatever the rings have room for into them, batches that are not full included.
+    /// Closes and numbers every batch, and then puts whatever the rings have room for into them.
+    ///
+    /// Call it before any output goes to a socket, and never while a message has reached only some of its recipients.
     pub fn flush(&mut self) {
+        for to in &self.busy {
+            let link = &mut self.links[to.index()];
+            link.close_batch(&self.mesh.limits);
+            for batch in link.backlog.range_mut(link.numbered..) {
+                batch.seq = self.mesh.sequencers[to.index()].take();
+            }
+            link.numbered = link.backlog.len();
+        }
         for index in 0..self.busy.len() {
-            self.push_batches(self.busy[index], true);
+            self.push_batches(self.busy[index]);
         }
     }
 
-    fn push_batches(&mut self, to: ShardId, open_too: bool) {
-        let (link, limits) = (&mut self.links[to.index()], self.mesh.limits);
-        let before = link.ring_batches;
-        while link.ring_batches < limits.batches_max && link.ring_bytes < limits.bytes_max {
-            let Some(batch) = link.backlog.pop_front().or_else(|| link.open.take_if(|_| open_too)) else { break };
-            link.ring_batches += 1;
-            link.ring_bytes += batch.weight_bytes;
+    fn push_batches(&mut self, to: ShardId) {
+        let link = &mut self.links[to.index()];
+        let count = link.numbered.min(self.mesh.limits.batches_max - link.ring_batches);
+        if count == 0 {
+            return;
+        }
+        link.numbered -= count;
+        link.ring_batches += count;
+        for batch in link.backlog.drain(..count) {
             assert!(self.mesh.ring(self.id, to).full.push(batch).is_ok(), "the sender counts the ring's slots");
         }
-        if link.ring_batches > before && self.mesh.doorbells[to.index()].announce_batch(self.id.index()) {
+        if self.mesh.doorbells[to.index()].announce_batch(self.id.index()) {
             self.to_wake.push(to);
         }
     }
 
-    /// Notes which rings have news. Once per turn, so that a busy sender cannot prolong the turn for ever.
+    /// Empties the rings that have news. That frees no slot, so a busy sender cannot prolong it.
     pub fn check_mail(&mut self) {
-        self.mesh.doorbells[self.id.index()].take_senders(&mut self.senders);
+        let mut senders = Senders::default();
+        self.mesh.doorbells[self.id.index()].take_senders(&mut senders);
+        while let Some(from) = take_first(&mut senders) {
+            while let Some(batch) = self.mesh.ring(from, self.id).full.pop() {
+                self.arrived.insert(batch.seq, (from, batch));
+            }
+        }
     }
 
-    /// The next batch from another shard. It must be given to `send_back`.
+    /// The next batch in order, if `check_mail` has found it. It must be given to `send_back`.
     pub fn receive(&mut self) -> Option<(ShardId, Box<Batch>)> {
-        while let Some(from) = first_from(&self.senders, self.next_sender) {
-            self.next_sender = from.0.wrapping_add(1);
-            if let Some(batch) = self.mesh.ring(from, self.id).full.pop() {
-                return Some((from, batch));
-            }
-            self.senders[from.index() / 64] &= !(1 << (from.0 % 64));
-        }
-        None
+        self.arrived.pop()
+    }
+
+    /// The end of the batches that other shards have numbered for this one.
+    #[inline]
+    pub fn numbered_end(&self) -> BatchSeq {
+        self.mesh.sequencers[self.id.index()].end()
+    }
+
+    /// The end of the batches that `receive` has yielded.
+    #[inline]
+    pub fn delivered_end(&self) -> BatchSeq {
+        self.arrived.next_seq()
     }
 
     /// Tells the sender that the batch's messages are in their subscribers' output.
@@ -228,10 +279,10 @@ impl Port {
 
     /// Whether this shard may sleep until it is woken. Call `mark_awake` afterwards.
     pub fn try_sleep(&self, awaits_delivery: bool) -> bool {
-        let has_unsent = |to: &ShardId| self.links[to.index()].open.is_some() || self.is_backed_up(*to);
-        let awaits_returns = awaits_delivery || self.busy.iter().any(has_unsent);
+        let needs_room = |link: &Link| link.open.is_some() || !link.backlog.is_empty() || link.is_backed_up;
+        let awaits_returns = awaits_delivery || self.busy.iter().any(|to| needs_room(&self.links[to.index()]));
         let has_returns = || self.busy.iter().any(|&to| !self.mesh.ring(self.id, to).emptied.is_empty());
-        self.senders == Senders::default()
+        !self.arrived.has_next()
             && self.mesh.doorbells[self.id.index()].try_sleep(awaits_returns.then_some(has_returns))
     }
 
@@ -262,21 +313,19 @@ impl Mesh {
     }
 }
 
-/// The first shard in the set at or after `start`, wrapping round.
-fn first_from(senders: &Senders, start: u8) -> Option<ShardId> {
-    let (first_word, words) = (usize::from(start) / 64, senders.len());
-    (0..=words).find_map(|step| {
-        let word = (first_word + step) % words;
-        let bits = if step == 0 { senders[word] & u64::MAX << (start % 64) } else { senders[word] };
-        (bits != 0).then(|| ShardId((word * 64) as u8 + bits.trailing_zeros() as u8))
-    })
+/// Removes the lowest shard from the set.
+fn take_first(senders: &mut Senders) -> Option<ShardId> {
+    let (index, word) = senders.iter_mut().enumerate().find(|(_, word)| **word != 0)?;
+    let bit = word.trailing_zeros();
+    *word &= !(1 << bit);
+    Some(ShardId((index * 64) as u8 + bit as u8))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::ids::{AccountId, ClientId};
-    use crate::mesh::{Origin, Parcel, RingLimits};
+    use crate::mesh::{Origin, Parcel};
     use crate::protocol::Message;
 
     fn ports() -> [Port; 3] {
@@ -314,7 +363,7 @@ mod tests {
     #[test]
     fn what_a_full_ring_cannot_take_follows_in_order_and_holds_up_its_barrier_only() {
         let [mut sender, mut slow, mut quick] = ports();
-        let barrier = (0..5).map(|payload| send(&mut sender, 1, payload, 1)).last().unwrap();
+        let barrier = (0..9).map(|payload| send(&mut sender, 1, payload, 1)).last().unwrap();
         let other = send(&mut sender, 2, 9, 1);
         assert!(sender.is_backed_up(ShardId(1)) && !sender.is_backed_up(ShardId(2)));
         let mut rounds = Vec::new();
@@ -325,7 +374,7 @@ mod tests {
             sender.reclaim();
             assert!(sender.has_passed(other));
         }
-        assert_eq!(rounds, [vec![0, 1], vec![2, 3], vec![4]]);
+        assert_eq!(rounds, [vec![0, 1], vec![2, 3], vec![4, 5], vec![6, 7], vec![8]]);
     }
 
     #[test]
@@ -338,8 +387,26 @@ mod tests {
     }
 
     #[test]
-    fn senders_take_turns() {
-        let senders = [1 << 3 | 1 << 40, 0, 1, 0];
-        assert_eq!([0, 4, 41, 129].map(|start| first_from(&senders, start).unwrap().0), [3, 40, 128, 3]);
+    fn a_receiver_sleeps_until_a_cause_has_left_its_backlog_and_then_takes_it_before_the_effect() {
+        let [mut reactor, mut observer, mut publisher] = ports();
+        let payloads = |port: &mut Port| receive(port).iter().map(|got| got.0).collect::<Vec<_>>();
+        (0..3).for_each(|payload| _ = send(&mut publisher, 1, payload, 1));
+        send(&mut publisher, 0, 3, 1);
+        publisher.flush();
+        assert_eq!(payloads(&mut reactor), [3]);
+        send(&mut reactor, 1, 4, 1);
+        reactor.flush();
+        assert_eq!(payloads(&mut observer), [0, 1]);
+        assert!(observer.try_sleep(false) && !publisher.try_sleep(false));
+        publisher.reclaim();
+        publisher.flush();
+        assert_eq!(publisher.poll_wake(), Some(ShardId(1)));
+        assert_eq!(payloads(&mut observer), [2, 4]);
+    }
+
+    #[test]
+    fn every_sender_is_found_once() {
+        let mut senders = [1 << 3 | 1 << 40, 0, 1, 1 << 63];
+        assert!(std::iter::from_fn(|| take_first(&mut senders)).eq([3, 40, 128, 255].map(ShardId)));
     }
 }

@@ -108,6 +108,11 @@ impl Decoder {
         Ok(ControlFlow::Continue(()))
     }
 
+    /// How much it holds of the unfinished operation.
+    pub fn partial_len(&self) -> usize {
+        self.partial.len()
+    }
+
     /// The buffer, while it holds nothing, so that its owner can lend one or take it back.
     pub fn idle_buffer(&mut self) -> Option<&mut Vec<u8>> {
         self.partial.is_empty().then_some(&mut self.partial)

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Arrival;
+use super::input_order::InputOrder;
 use super::output::Output;
 use super::probe::{HeldReads, Queue};
 use super::subscriptions::Sids;
 use super::totals::Tally;
 use crate::auth::{AccountSeat, Attempt, OpenReplies, Permissions, User};
 use crate::ids::{AccountId, ClientId, ConnAddr};
-use crate::mesh::Barrier;
+use crate::mesh::{Barrier, BatchSeq};
 use crate::metrics::Volume;
 use crate::protocol::{ConnectOptions, Decoder, Introduction, Parting};
 use crate::transport::{Entrance, Link, Opening};
@@ -53,6 +54,10 @@ pub enum Pause {
     Room,
     /// A `PING` awaits the delivery of earlier publishes.
     Barrier,
+    /// Its input may be an effect of the batches before this one, which its shard has yet to deliver.
+    Causes(BatchSeq),
+    /// Its response has yet to be passed on by the requester's shard, and its next message must not get ahead.
+    Relay,
     /// This subscriber is falling behind.
     Stall { subscriber: ConnAddr, until: Instant },
     /// This stream has too much to do.
@@ -135,6 +140,7 @@ pub enum Handshake {
 pub struct Input {
     pub decoder: Decoder,
     pub pause: Option<Pause>,
+    pub order: InputOrder,
     /// What arrived during a pause. The driver stops reading soon, so this is at most a few of its reads.
     pub held: Vec<u8>,
     pub held_taken: usize,

@@ -44,6 +44,10 @@ pub struct Trail {
     /// Covers all that went to other shards.
     pub barrier: Barrier,
     pub has_filled_ring: bool,
+    /// The port should be flushed before the next message, and not only when the turn ends.
+    pub is_flush_due: bool,
+    /// A response has gone to a shard that will pass it on to a third.
+    pub awaits_relay: bool,
     pub slow_subscriber: Option<ConnAddr>,
 }
 
@@ -191,6 +195,7 @@ impl Dispatcher {
     pub fn note_sent_to_shard(&self, shard: ShardId, trail: &mut Trail) {
         self.port.extend_barrier(&mut trail.barrier, shard);
         trail.has_filled_ring |= self.port.is_backed_up(shard);
+        trail.is_flush_due |= self.port.has_full_batch(shard);
     }
 
     #[inline(always)]

@@ -60,13 +60,31 @@ pub struct Events {
     pub departures: VecDeque<Arc<Departure>>,
     /// The broker's own client, while it is open.
     pub internal: Option<ConnId>,
+    /// The events since the last flush of the rings.
+    unposted: Vec<Event>,
+}
+
+impl Events {
+    pub fn has_unposted(&self) -> bool {
+        !self.unposted.is_empty()
+    }
 }
 
 impl Clients {
-    pub fn announce(&self, event: impl FnOnce(&Self) -> Event) {
-        let bulletin = &self.shared.bulletin;
-        if let Some(reader) = bulletin.reader.get().filter(|_| bulletin.has_audience()) {
-            reader(event(self));
+    pub fn announce(&mut self, event: impl FnOnce(&Self) -> Event) {
+        if self.shared.bulletin.has_audience() {
+            let event = event(self);
+            self.events.unposted.push(event);
+        }
+    }
+
+    /// Call after a flush of the rings, so that word of a departure cannot overtake the client's last messages.
+    #[inline]
+    pub fn post_events(&mut self) {
+        for event in self.events.unposted.drain(..) {
+            if let Some(reader) = self.shared.bulletin.reader.get() {
+                reader(event);
+            }
         }
     }
 

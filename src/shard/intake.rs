@@ -24,10 +24,15 @@ const STALL_POLL: Duration = Duration::from_millis(1);
 impl Shard {
     /// Takes all of `bytes`, whether or not the connection wants input.
     pub fn handle_input(&mut self, now: Instant, id: ConnId, bytes: &[u8]) {
+        self.clients_at(now).probe.note_read(now, bytes.len());
+        let numbered_end = self.dispatcher.port.numbered_end();
+        if self.dispatcher.port.delivered_end() < numbered_end {
+            // These bytes come after those batches, and delivering them now saves holding the bytes.
+            self.receive_batches();
+        }
         let clients = &mut self.dispatcher.clients;
-        clients.now = now;
-        clients.probe.note_read(now, bytes.len());
         let conn = &mut clients.conns[id.index()];
+        conn.input.order.note_read(numbered_end);
         if !conn.takes_input() || self.is_stopping {
             if matches!(conn.phase, Phase::Lingering(_)) {
                 conn.input.discarded_bytes += bytes.len();
@@ -106,9 +111,17 @@ impl Shard {
         self.dispatcher.clients.live.config.runtime.tuning.read_budget
     }
 
-    /// Returns how many bytes were taken: all of them, unless the connection paused or closed.
+    /// Returns how many bytes were taken. Of a new read, that is all of them, unless the connection paused or closed.
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
         let clients = &mut self.dispatcher.clients;
+        let input = &mut clients.conns[id.index()].input;
+        let bytes = match input.order.admit(bytes.len(), self.dispatcher.port.delivered_end()) {
+            Ok(len) => &bytes[..len],
+            Err(awaited_end) => {
+                input.pause = Some(Pause::Causes(awaited_end));
+                return 0;
+            }
+        };
         if !clients.lets_in(id, bytes) {
             return bytes.len();
         }
@@ -143,6 +156,7 @@ impl Shard {
         });
         let input = &mut clients.conns[id.index()].input;
         input.decoder = decoder;
+        input.order.note_parsed(taken);
         input.read_bytes_left = input.read_bytes_left.saturating_sub(taken);
         taken
     }
@@ -194,7 +208,8 @@ impl Shard {
             None | Some(Pause::Turn) => true,
             Some(Pause::Login | Pause::Handshake) => false,
             Some(Pause::Room) => port.has_room(conn.barrier),
-            Some(Pause::Barrier) => port.has_passed(conn.barrier),
+            Some(Pause::Barrier | Pause::Relay) => port.has_passed(conn.barrier),
+            Some(Pause::Causes(awaited_end)) => awaited_end <= port.delivered_end(),
             Some(Pause::Stream(stream)) => !clients.shared.mesh.is_congested(stream) && port.has_room(conn.barrier),
             Some(Pause::Stall { subscriber, until }) => {
                 (until <= clients.now || !clients.shared.mesh.is_congested(subscriber)) && port.has_room(conn.barrier)
@@ -232,7 +247,7 @@ impl Shard {
         let conn = &mut clients.conns[id.index()];
         if conn.takes_input() && taken < held.len() {
             let read_len = if conn.input.read_bytes_left == 0 { READ_BYTES_MAX } else { conn.input.read_bytes_left };
-            clients.probe.note_resumed(&held[taken..]);
+            clients.probe.note_resumed(&held[taken..], conn.input.decoder.partial_len());
             taken += self.feed(id, &held[taken..held.len().min(taken + read_len)]);
         }
         let clients = &mut self.dispatcher.clients;

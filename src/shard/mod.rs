@@ -19,6 +19,7 @@ mod dispatch;
 mod errands;
 mod events;
 mod facts;
+mod input_order;
 mod intake;
 mod latency;
 mod links;
@@ -74,6 +75,13 @@ use crate::transport::Entrance;
 /// Batches from other shards that one turn delivers.
 const BATCHES_PER_TURN_MAX: usize = 32;
 
+/// What the batches of the present turn have used. A turn delivers some before its reads, and the rest after them.
+#[derive(Default)]
+struct Received {
+    batches: usize,
+    work: usize,
+}
+
 /// What the broker's own client may publish at once, whatever `max_payload` says.
 pub(crate) const INTERNAL_BYTES_MAX: usize = 64 << 20;
 
@@ -117,6 +125,7 @@ pub struct Shard {
     paused: Vec<ConnId>,
     /// Empty between turns; it only keeps its memory.
     paused_before: Vec<ConnId>,
+    received: Received,
     scratch: Scratch,
     /// The protocol's bytes in the read being handled, if that came through a link.
     unwrapped: Vec<u8>,
@@ -145,6 +154,7 @@ impl Shard {
             resolver,
             paused: Vec::new(),
             paused_before: Vec::new(),
+            received: Received::default(),
             scratch: Scratch::default(),
             unwrapped: Vec::new(),
             errands: VecDeque::new(),
@@ -173,7 +183,8 @@ impl Shard {
     /// Does the work that no socket prompts: rings, paused connections and timers. Returns whether messages moved.
     pub fn advance(&mut self, now: Instant) -> bool {
         self.dispatcher.clients.now = now;
-        let mut has_moved = self.receive_batches();
+        self.receive_batches();
+        let mut has_moved = std::mem::take(&mut self.received).batches > 0;
         if self.dispatcher.port.reclaim() {
             has_moved = true;
             self.dispatcher.port.flush();
@@ -191,22 +202,29 @@ impl Shard {
             has_moved |= self.dispatcher.advance_streams(&mut self.resolver);
         }
         self.dispatcher.port.flush();
+        self.dispatcher.clients.post_events();
         has_moved
     }
 
-    fn receive_batches(&mut self) -> bool {
-        let dispatcher = &mut self.dispatcher;
+    /// Delivers the batches that are next in order, as far as this turn's share goes.
+    fn receive_batches(&mut self) {
+        let Self { dispatcher, resolver, received, .. } = self;
         dispatcher.port.check_mail();
-        let mut share = Share::begin(dispatcher.clients.work);
-        for count in 0..BATCHES_PER_TURN_MAX {
-            let Some((from, batch)) = dispatcher.port.receive() else { return count > 0 };
-            dispatcher.receive_batch(&mut self.resolver, &batch);
-            dispatcher.port.send_back(from, batch);
-            if share.is_spent(dispatcher.clients.work, dispatcher.clients.flush_due.len()) {
-                break;
+        let mut share = Share::resume(dispatcher.clients.work, received.work);
+        while received.batches < BATCHES_PER_TURN_MAX
+            && !share.is_spent(dispatcher.clients.work, dispatcher.clients.flush_due.len())
+            && let Some((from, batch)) = dispatcher.port.receive()
+        {
+            let last_letter = dispatcher.port.last_letter();
+            dispatcher.receive_batch(resolver, &batch);
+            if dispatcher.port.last_letter() != last_letter {
+                // The return lets the sender's barrier pass, so what the batch has sent further must be numbered first.
+                dispatcher.port.flush();
             }
+            dispatcher.port.send_back(from, batch);
+            received.batches += 1;
         }
-        true
+        received.work = share.used(dispatcher.clients.work);
     }
 
     /// A sleeping shard that must be woken.
@@ -253,6 +271,7 @@ impl Shard {
             && clients.actions.is_empty()
             && !clients.has_orphans()
             && clients.notices.is_empty()
+            && !clients.events.has_unposted()
             && self.errands.is_empty()
             && !self.dispatcher.streams.as_ref().is_some_and(|streams| streams.is_busy(&self.dispatcher.port))
             && !self.paused.iter().any(|&id| self.may_resume(id))

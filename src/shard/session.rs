@@ -168,7 +168,7 @@ impl<'a> Session<'a> {
 
     #[inline(always)]
     fn after_publish(&mut self) -> ControlFlow<()> {
-        if !self.trail.has_filled_ring
+        if !(self.trail.has_filled_ring | self.trail.is_flush_due)
             && self.trail.slow_subscriber.is_none()
             && !self.share.may_be_spent(self.dispatcher.clients.work.with_walks(self.resolver.walks()))
         {
@@ -179,6 +179,10 @@ impl<'a> Session<'a> {
 
     #[inline(never)]
     fn pause_if_needed(&mut self) -> ControlFlow<()> {
+        if std::mem::take(&mut self.trail.is_flush_due) {
+            self.dispatcher.port.flush();
+        }
+        let awaits_relay = std::mem::take(&mut self.trail.awaits_relay);
         let clients = &self.dispatcher.clients;
         let work = clients.work.with_walks(self.resolver.walks());
         let (now, has_had_share) = (clients.now, self.share.is_spent(work, clients.flush_due.len()));
@@ -187,6 +191,7 @@ impl<'a> Session<'a> {
         let conn = self.conn();
         let input = &mut conn.input;
         input.pause = input.pause.or(match slow {
+            _ if awaits_relay => Some(Pause::Relay),
             Some(stream) if stream.conn().is_service() => Some(Pause::Stream(stream)),
             Some(subscriber) if !input.stall_left.is_zero() => {
                 Some(Pause::Stall { subscriber, until: now + input.stall_left })

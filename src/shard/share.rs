@@ -44,6 +44,12 @@ impl Share {
         Self { began: work, size: SHARE_MIN }
     }
 
+    /// An allowance of which `used` was spent before other work came between.
+    #[inline]
+    pub fn resume(work: Work, used: usize) -> Self {
+        Self::begin(Work(work.0.wrapping_sub(used)))
+    }
+
     #[inline(always)]
     pub fn used(&self, work: Work) -> usize {
         work.0.wrapping_sub(self.began.0)

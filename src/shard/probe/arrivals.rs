@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::{Probe, Stopwatch};
+use crate::protocol::Message;
 
 /// A connection's held reads that are told apart. Further ones join the last.
 const HELD_READS_MAX: usize = 32;
@@ -30,6 +31,8 @@ pub struct Arrivals {
     day_lead_ns: u64,
     /// Where the held bytes that are being parsed lie; empty while `latest` is being parsed.
     held: Range<usize>,
+    /// How much of their first operation came before them.
+    partial_len: usize,
     #[expect(clippy::vec_box, reason = "a connection has room for a pointer only")]
     spare: Vec<Box<HeldReads>>,
 }
@@ -37,7 +40,7 @@ pub struct Arrivals {
 impl Arrivals {
     pub fn new(now: Instant) -> Self {
         let latest = Read { received: None, taken_at: now };
-        Self { announced: None, latest, day_lead_ns: 0, held: 0..0, spare: Vec::new() }
+        Self { announced: None, latest, day_lead_ns: 0, held: 0..0, partial_len: 0, spare: Vec::new() }
     }
 
     /// Returns the time of day, and the stopwatch's time.
@@ -56,14 +59,19 @@ impl Arrivals {
         if received.as_nanos() as u64 > began_ns { (stopwatch.now)() } else { began }
     }
 
-    /// The read that completed the message which ends with `tail`.
-    pub fn of(&self, tail: &[u8], held_reads: Option<&HeldReads>) -> Option<Read> {
+    /// The read that completed the message.
+    pub fn of(&self, message: &Message<'_>, held_reads: Option<&HeldReads>) -> Option<Read> {
         if self.held.is_empty() {
             return Some(self.latest);
         }
-        // One that straddled two reads has been copied elsewhere, and ended at the start.
-        let last_byte = Some(tail.as_ptr_range().end.addr() - 1).filter(|at| self.held.contains(at));
-        let (behind, mut newer) = (self.held.end - last_byte.unwrap_or(self.held.start), 0);
+        let mut last_byte = message.tail.as_ptr_range().end.addr() - 1;
+        if !self.held.contains(&last_byte) {
+            // It began before the held bytes, and has been copied elsewhere.
+            let name = if message.has_headers() { "HPUB " } else { "PUB " };
+            let len = name.len() + message.subject.len() + message.tail.len();
+            last_byte = self.held.start + len.saturating_sub(self.partial_len + 1);
+        }
+        let (behind, mut newer) = (self.held.end.saturating_sub(last_byte), 0);
         let read = held_reads?.0.iter().rev().find(|(len, _)| {
             newer += len;
             newer >= behind
@@ -103,7 +111,8 @@ impl Probe {
 
     /// `held` is all that the connection holds, and its start is about to be parsed.
     #[inline]
-    pub fn note_resumed(&mut self, held: &[u8]) {
+    pub fn note_resumed(&mut self, held: &[u8], partial_len: usize) {
+        self.arrivals.partial_len = partial_len;
         self.arrivals.held = held.as_ptr().addr()..held.as_ptr_range().end.addr();
     }
 

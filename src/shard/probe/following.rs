@@ -71,7 +71,7 @@ impl Dispatcher {
         let (conn, now) = (&self.clients.conns[id.index()], self.clients.now);
         let probe = &mut self.clients.probe;
         let stopwatch = probe.stopwatch.expect("nothing is sampled without one");
-        let Read { received, taken_at } = (probe.arrivals.of(message.tail, conn.input.held_reads.as_deref()))
+        let Read { received, taken_at } = (probe.arrivals.of(message, conn.input.held_reads.as_deref()))
             .unwrap_or(Read { received: None, taken_at: now });
         let (time_of_day, parsed_ns) = probe.arrivals.compare_clocks(&stopwatch);
         let age = received.map(|received| time_of_day.saturating_sub(received));
