@@ -28,6 +28,10 @@ pub struct Import {
 pub struct Service {
     /// The import's.
     pub id: u32,
+    /// Its place among the imports of this policy, from 0.
+    pub index: usize,
+    /// The same for all imports of one export, within this policy.
+    pub export: u32,
     pub response_type: ResponseType,
     pub response_threshold: Duration,
     pub latency: Option<Sampled>,
@@ -50,6 +54,16 @@ pub struct Imports {
     by_id: HashMap<u32, Import>,
     ids: HashMap<Key, u32>,
     last_id: u32,
+    /// Numbers the exports that are imported, by account and subject.
+    exports: HashMap<(AccountId, String), u32>,
+}
+
+/// An import that has no numbers yet.
+struct Candidate<'a> {
+    key: Key,
+    import: Import,
+    /// For a service, the subject of its export.
+    export: &'a str,
 }
 
 impl Imports {
@@ -74,13 +88,18 @@ impl Imports {
         imports
     }
 
-    fn add(&mut self, (key, mut import): (Key, Import), before: &Self) {
+    fn add(&mut self, Candidate { key, mut import, export }: Candidate<'_>, before: &Self) {
         let id = self.ids.get(&key).or(before.ids.get(&key)).copied().unwrap_or_else(|| {
             self.last_id += 1;
             self.last_id
         });
         self.ids.insert(key, id);
-        import.service.iter_mut().for_each(|service| service.id = id);
+        if let Some(service) = &mut import.service {
+            let next_export = self.exports.len() as u32;
+            service.id = id;
+            service.index = self.by_id.len();
+            service.export = *self.exports.entry((import.to, export.into())).or_insert(next_export);
+        }
         self.by_id.entry(id).or_insert(import);
     }
 
@@ -100,12 +119,12 @@ impl Imports {
     }
 }
 
-fn configured(
-    import: &config::Import,
-    exports: &[config::Export],
+fn configured<'a>(
+    import: &'a config::Import,
+    exports: &'a [config::Export],
     importer: AccountId,
     exporter: AccountId,
-) -> (Key, Import) {
+) -> Candidate<'a> {
     let rename = import.rename.clone().map_or(Rename::Same, Rename::Transform);
     let (here, there) = ((importer, import.local_subject.clone()), (exporter, import.subject.clone()));
     let is_service = import.flow == Flow::Service;
@@ -116,20 +135,23 @@ fn configured(
     let export = covering.min_by_key(|export| export.subject != import.subject).filter(|_| is_service);
     let service = is_service.then(|| Service {
         id: 0,
+        index: 0,
+        export: 0,
         response_type: export.map_or_else(ResponseType::default, |export| export.response_type),
         response_threshold: export.and_then(|export| export.response_threshold).unwrap_or(RESPONSE_THRESHOLD),
         latency: export.and_then(|export| export.latency.clone()),
         shares: import.share,
     });
     let allows_trace = export.map_or(import.allow_trace, |export| export.allow_trace);
-    (
-        Key { from, filter: filter.clone(), to, filter_there, is_service },
-        Import { filter, to, rename, service, allows_trace },
-    )
+    Candidate {
+        key: Key { from, filter: filter.clone(), to, filter_there, is_service },
+        import: Import { filter, to, rename, service, allows_trace },
+        export: export.map_or(&import.subject, |export| &export.subject),
+    }
 }
 
 /// What every account may ask the system account about itself.
-fn from_system(name: &str, from: AccountId, to: AccountId) -> [(Key, Import); 4] {
+fn from_system(name: &str, from: AccountId, to: AccountId) -> [Candidate<'static>; 4] {
     [
         ("$SYS.REQ.ACCOUNT.PING.CONNZ", format!("$SYS.REQ.ACCOUNT.{name}.CONNZ"), false),
         ("$SYS.REQ.SERVER.PING.CONNZ", format!("$SYS.REQ.ACCOUNT.{name}.CONNZ"), false),
@@ -139,8 +161,10 @@ fn from_system(name: &str, from: AccountId, to: AccountId) -> [(Key, Import); 4]
     .map(|(subject, filter_there, shares)| {
         let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
         let (response_type, response_threshold) = (ResponseType::Singleton, RESPONSE_THRESHOLD);
-        let service = Some(Service { id: 0, response_type, response_threshold, latency: None, shares });
+        let service =
+            Some(Service { id: 0, index: 0, export: 0, response_type, response_threshold, latency: None, shares });
         let key = Key { from, filter: subject.into(), to, filter_there, is_service: true };
-        (key, Import { filter: subject.into(), to, rename, service, allows_trace: false })
+        let import = Import { filter: subject.into(), to, rename, service, allows_trace: false };
+        Candidate { key, import, export: subject }
     })
 }

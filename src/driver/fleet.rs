@@ -87,7 +87,8 @@ impl Fleet {
             drop(report);
             super::or_abort(|| run(Turns { id, shard, commands, mailboxes, helpers, files, spin }));
         };
-        self.threads.push(thread::Builder::new().name(format!("corelay-{}", id.0)).spawn(body)?);
+        let builder = thread::Builder::new().name(format!("corelay-{}", id.0)).stack_size(crate::shard::STACK_BYTES);
+        self.threads.push(builder.spawn(body)?);
         outcome.recv().map_or(Ok(()), Err)
     }
 

@@ -70,10 +70,7 @@ impl Resolver {
     #[inline(always)]
     pub fn resolve(&mut self, account: AccountId, subject: &[u8]) -> &Route {
         self.walker.stats.lookups += 1;
-        let Some(index) = self.l1.find(account, subject) else {
-            let found = self.walker.walk(account, subject, &mut self.uncached);
-            return self.walker.route(found, &self.uncached);
-        };
+        let Some(index) = self.l1.find(account, subject) else { return self.walk(account, subject) };
         let entry = self.l1.entry(index);
         let is_current = entry.generation == Some(self.walker.router.generations.current(entry.stripe));
         match entry.large {
@@ -83,6 +80,18 @@ impl Resolver {
             }
             _ => self.refill(index, account, subject),
         }
+    }
+
+    /// For a subject that will be resolved once more and never again, which L1 would take for a repeating one.
+    pub fn resolve_uncached(&mut self, account: AccountId, subject: &[u8]) -> &Route {
+        self.walker.stats.lookups += 1;
+        self.walk(account, subject)
+    }
+
+    #[inline(always)]
+    fn walk(&mut self, account: AccountId, subject: &[u8]) -> &Route {
+        let found = self.walker.walk(account, subject, &mut self.uncached);
+        self.walker.route(found, &self.uncached)
     }
 
     #[inline(never)]

@@ -18,7 +18,8 @@ use super::share::{TRIE_WRITE, Work};
 use super::subscriptions::{Orphans, Subscription, Subscriptions};
 use super::{Action, Arrival, Job, Live, Shared};
 use crate::config::Limits;
-use crate::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
+use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
+use crate::mesh::Origin;
 use crate::metrics::ShardTotals;
 use crate::protocol::{Parting, ProtocolError};
 use crate::routing::{Budget, Target, Watchers};
@@ -33,7 +34,9 @@ const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
 pub struct Clients {
     pub id: ShardId,
     pub shared: Arc<Shared>,
-    pub(crate) live: Arc<Live>,
+    /// A message that crosses accounts clones this, so it has a count that no other shard touches.
+    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
+    pub(crate) live: Arc<Arc<Live>>,
     pub limits: Limits,
     /// 75% of `max_pending`.
     pub congested_above_bytes: usize,
@@ -79,7 +82,7 @@ impl Clients {
             backlogged_above_bytes: None,
             is_tracing: false,
             is_lame_duck: false,
-            live: Arc::clone(&live),
+            live: Arc::new(Arc::clone(&live)),
             shared,
             now,
             conns: Slab::new(),
@@ -113,7 +116,7 @@ impl Clients {
             self.shared.jetstream.as_ref().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
         self.is_tracing = live.config.logging.trace;
         self.probe.follow_settings(&live.config);
-        self.live = live;
+        self.live = Arc::new(live);
     }
 
     pub fn open(&mut self, arrival: Arrival) -> ConnId {
@@ -132,6 +135,12 @@ impl Clients {
     #[inline(always)]
     pub fn address(&self, conn: ConnId) -> ConnAddr {
         ConnAddr::new(self.id, conn)
+    }
+
+    /// The origin of what the broker publishes in its own name.
+    pub fn own_origin(&self, account: AccountId) -> Origin {
+        let conn = self.address(ConnId::of_service(u16::MAX));
+        Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
     }
 
     /// A sid that the connection already uses keeps its first subscription.

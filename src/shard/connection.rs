@@ -56,8 +56,6 @@ pub enum Pause {
     Barrier,
     /// Its input may be an effect of the batches before this one, which its shard has yet to deliver.
     Causes(BatchSeq),
-    /// Its response has yet to be passed on by the requester's shard, and its next message must not get ahead.
-    Relay,
     /// This subscriber is falling behind.
     Stall { subscriber: ConnAddr, until: Instant },
     /// This stream has too much to do.
@@ -141,6 +139,8 @@ pub struct Input {
     pub decoder: Decoder,
     pub pause: Option<Pause>,
     pub order: InputOrder,
+    /// The requester's shard has yet to pass on its last response, so any pause lasts until its barrier has passed.
+    pub awaits_relay: bool,
     /// What arrived during a pause. The driver stops reading soon, so this is at most a few of its reads.
     pub held: Vec<u8>,
     pub held_taken: usize,

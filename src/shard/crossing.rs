@@ -5,6 +5,7 @@
 //! crossed once is exported as a stream no further, and a stream's copy crosses nothing.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::dispatch::{Dispatcher, Trail};
 use super::latency::{Measurement, Outcome};
@@ -18,8 +19,6 @@ use crate::mesh::{Letter, Origin, Recipient};
 use crate::protocol::Message;
 use crate::routing::{Crossing, Resolver, Target};
 
-/// Imports form no cycle, but mappings can close one. A message goes no further than this.
-const CROSSINGS_MAX: u8 = 16;
 /// What one crossing is charged, besides its bytes.
 const CROSSING_WORK: usize = 16 * ROUTE_ENTRY;
 /// A consumer's reply subjects say what they acknowledge, and go through imports of their own.
@@ -37,13 +36,22 @@ pub struct Traveller<'a> {
 
 #[derive(Clone, Copy, Default)]
 pub struct Past {
-    pub crossings: u8,
+    pub has_crossed: bool,
+    services_passed: u16,
     /// A stream import made it, and it goes no further.
     is_copy: bool,
     /// It reports on another message, and is not reported on in its turn.
     pub is_report: bool,
     /// Where it first went to a service: the requester's account, and whether that import shares.
     first_request: Option<(AccountId, bool)>,
+}
+
+/// How long a stand-in works, and for how many responses.
+#[derive(Clone, Copy)]
+struct ResponseTerms {
+    import: u32,
+    response_type: ResponseType,
+    threshold: Duration,
 }
 
 impl<'a> Traveller<'a> {
@@ -62,7 +70,7 @@ impl<'a> Traveller<'a> {
         }
         self.routed_by = route;
         self.origin = Origin { account, wants_status: false, ..self.origin };
-        self.past.crossings += 1;
+        self.past.has_crossed = true;
         self
     }
 
@@ -72,11 +80,12 @@ impl<'a> Traveller<'a> {
     }
 
     pub fn may_cross(&self) -> bool {
-        !self.past.is_copy && self.past.crossings < CROSSINGS_MAX
+        !self.past.is_copy
     }
 
     /// As a request. A service acts on the subject, so it sees only the one that the import has let through.
-    pub fn moved_to_service(self, account: AccountId, route: &'a [u8]) -> Self {
+    pub fn moved_to_service(mut self, account: AccountId, route: &'a [u8]) -> Self {
+        self.past.services_passed += 1;
         let routed_by = if self.routed_by.is_empty() { &[] } else { route };
         Self { message: Message { subject: route, ..self.message }, routed_by, ..self.moved(account, route) }
     }
@@ -92,7 +101,8 @@ impl Dispatcher {
         traveller: Traveller<'_>,
         trail: &mut Trail,
     ) -> bool {
-        let (live, mut is_heard) = (self.own_live(), false);
+        let (live, mut is_heard) = (Arc::clone(&self.clients.live), false);
+        self.budget.enter_route(self.crossings.len() - earlier);
         for index in earlier..self.crossings.len() {
             self.clients.work.add(CROSSING_WORK);
             is_heard |= match Crossing::of(self.crossings[index]) {
@@ -107,16 +117,29 @@ impl Dispatcher {
             };
         }
         self.crossings.truncate(earlier);
+        self.leave_route(traveller.origin.account);
         is_heard
     }
 
-    /// The settings, by a handle whose count no other shard touches.
-    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
-    fn own_live(&mut self) -> Arc<Arc<super::Live>> {
-        if !Arc::ptr_eq(&*self.live, &self.clients.live) {
-            self.live = Arc::new(Arc::clone(&self.clients.live));
+    pub fn leave_route(&mut self, account: AccountId) {
+        self.budget.leave_route(self.clients.now, &self.clients.live.policy.account(account).name);
+    }
+
+    /// Runs `pass`, unless the message has been through this service's export or has spent its budget. Returns whether
+    /// anybody heard.
+    pub fn within_budget(
+        &mut self,
+        service: &Service,
+        Traveller { message, past, .. }: &Traveller<'_>,
+        pass: impl FnOnce(&mut Self) -> bool,
+    ) -> bool {
+        let len = message.subject.len() + message.tail.len();
+        if !self.budget.enter_service(service, past.services_passed.into(), len) {
+            return false;
         }
-        Arc::clone(&self.live)
+        let is_heard = pass(self);
+        self.budget.leave_service();
+        is_heard
     }
 
     /// Gives a message to its route in its present account, and to whatever lies beyond.
@@ -135,6 +158,20 @@ impl Dispatcher {
         traveller: Traveller<'_>,
         trail: &mut Trail,
     ) -> bool {
+        let mut pass = |this: &mut Self| this.pass_import(resolver, import, traveller, trail);
+        match &import.service {
+            Some(service) => self.within_budget(service, &traveller, pass),
+            None => !traveller.past.has_crossed && pass(self),
+        }
+    }
+
+    fn pass_import(
+        &mut self,
+        resolver: &mut Resolver,
+        import: &Import,
+        traveller: Traveller<'_>,
+        trail: &mut Trail,
+    ) -> bool {
         let [mut renamed, mut mapped] = [(); 2].map(|()| self.clients.buffers.take_vec());
         import.rename.apply(traveller.route(), &mut self.rng, &mut renamed);
         let is_heard = if let Some(service) = &import.service {
@@ -147,7 +184,7 @@ impl Dispatcher {
                 Mapped::Dropped => false,
             }
         } else {
-            traveller.past.crossings == 0 && self.spread(resolver, traveller.copied(import.to, &renamed), trail)
+            self.spread(resolver, traveller.copied(import.to, &renamed), trail)
         };
         [mapped, renamed].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
         is_heard
@@ -176,7 +213,12 @@ impl Dispatcher {
             let asker = Requester::of(&self.clients, &origin, service.shares);
             Measurement::begin(latency, (&message, &asker), (to, self.clients.now), &mut self.rng)
         });
-        let slot = self.stand_in(&traveller, to, service, &mut measurement, &mut reply);
+        let terms = ResponseTerms {
+            import: service.id,
+            response_type: service.response_type,
+            threshold: service.response_threshold,
+        };
+        let slot = self.stand_in(resolver, &traveller, to, terms, &mut measurement, &mut reply);
         let mut request = traveller.moved_to_service(to, route);
         request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
         request.past.first_request = Some((first_account, shares));
@@ -198,9 +240,10 @@ impl Dispatcher {
     /// and returns the request's slot.
     fn stand_in(
         &mut self,
+        resolver: &mut Resolver,
         Traveller { message, origin, .. }: &Traveller<'_>,
         to: AccountId,
-        &Service { id: import, response_type, response_threshold: threshold, .. }: &Service,
+        ResponseTerms { import, response_type, threshold }: ResponseTerms,
         measurement: &mut Option<Box<Measurement>>,
         out: &mut Vec<u8>,
     ) -> Option<u32> {
@@ -222,8 +265,28 @@ impl Dispatcher {
             measurement: measurement.take(),
         });
         out.extend_from_slice(self.clients.live.policy.response_prefix.as_bytes());
-        Ticket { shard: self.clients.id, asker: origin.conn.conn(), slot, secret }.write(out);
+        let is_relayed = self.clients.shared.mesh.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
+        Ticket { shard: self.clients.id, asker: origin.conn.conn(), slot, secret, is_relayed }.write(out);
         Some(slot)
+    }
+
+    /// Whether a response to this reply subject may go on from here to another shard.
+    fn may_leave_shard(&mut self, resolver: &mut Resolver, account: AccountId, reply: &[u8]) -> bool {
+        let (here, policy) = (self.clients.id, &self.clients.live.policy);
+        if policy.account(account).mappings.cover(reply, &mut self.clients.walk) {
+            return true;
+        }
+        let leads_away = |target: &Target| match target.sub.is_crossing().then(|| Crossing::of(target.sub)) {
+            None => target.conn.shard() != here,
+            Some(Crossing::Import(id)) => policy.imports.get(id).is_some_and(|import| import.service.is_some()),
+            Some(_) => {
+                let ticket = reply.strip_prefix(policy.response_prefix.as_bytes()).and_then(Ticket::read);
+                ticket.is_some_and(|ticket| ticket.shard != here || ticket.is_relayed)
+            }
+        };
+        let route = resolver.resolve_uncached(account, reply);
+        route.plain().iter().any(leads_away)
+            || route.groups().any(|group| group.members_from(0).any(|member| leads_away(&member.target)))
     }
 
     /// Takes a response to the shard that remembers its request.
@@ -234,14 +297,21 @@ impl Dispatcher {
         traveller: Traveller<'_>,
         trail: &mut Trail,
     ) -> bool {
-        let (Ticket { shard, asker, slot, secret }, origin) =
+        let (Ticket { shard, asker, slot, secret, is_relayed }, origin) =
             (ticket, Origin { wants_status: false, ..traveller.origin });
-        if shard.index() >= self.clients.shared.mesh.shards() {
+        let is_remote = shard != self.clients.id;
+        if shard.index() >= self.clients.shared.mesh.shards()
+            || !self.budget.admit_response(traveller.message.tail.len(), is_remote)
+        {
             return false;
+        }
+        if is_remote && is_relayed {
+            trail.awaits_relay = true;
+            trail.is_flush_due = true;
         }
         let mut send = |this: &mut Self, crossing: Crossing, message: Message<'_>, routed_by: &[u8]| {
             let sub = crossing.target().sub;
-            if shard == this.clients.id {
+            if !is_remote {
                 return this.take_response(resolver, crossing, Traveller { message, routed_by, ..traveller }, trail);
             }
             this.port.begin_letter();
@@ -271,7 +341,7 @@ impl Dispatcher {
             return false;
         };
         let (now, Traveller { message, origin, .. }) = (self.clients.now, traveller);
-        let ticket = Ticket { shard: self.clients.id, asker: ConnId(0), slot, secret };
+        let ticket = Ticket { shard: self.clients.id, asker: ConnId(0), slot, secret, is_relayed: false };
         let Some(request) = self.requests.find(now, ticket, origin.account) else { return false };
         if let Crossing::Responder { .. } = crossing {
             request.measurement.iter_mut().for_each(|measurement| measurement.note_responder(message.payload()));
@@ -295,9 +365,8 @@ impl Dispatcher {
         }
 
         let mut response = traveller.moved(account, &route);
-        let way_back =
-            Service { id: import, response_type, response_threshold: threshold, latency: None, shares: false };
-        if self.stand_in(&traveller, account, &way_back, &mut None, &mut reply).is_some() {
+        let terms = ResponseTerms { import, response_type, threshold };
+        if self.stand_in(resolver, &traveller, account, terms, &mut None, &mut reply).is_some() {
             let subject = response.message.subject;
             response.message = Message::compose(subject, &reply, message.headers(), message.payload(), &mut tail);
         }

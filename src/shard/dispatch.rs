@@ -3,13 +3,11 @@
 //! Each plain subscriber gets it, and one member of each queue group. A member that turns out to have gone passes the
 //! message on to the rest of its group, and a request whose only responder has gone is answered with a status.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 
-use super::Live;
 use super::clients::Clients;
 use super::crossing::Traveller;
+use super::crossing_budget::CrossingBudget;
 use super::delivery::Delivery;
 use super::message_trace::Traces;
 use super::requests::Requests;
@@ -30,10 +28,9 @@ pub struct Dispatcher {
     /// The ways into other accounts that the messages now being sent have yet to take. Whoever calls `fan_out` follows
     /// them with `cross`.
     pub crossings: Vec<SubId>,
+    pub budget: CrossingBudget,
     pub requests: Requests,
     pub traces: Traces,
-    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
-    pub(super) live: Arc<Arc<Live>>,
     /// `None` without JetStream.
     pub streams: Option<Box<Streams>>,
 }

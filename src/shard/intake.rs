@@ -204,11 +204,14 @@ impl Shard {
     pub(super) fn may_resume(&self, id: ConnId) -> bool {
         let (clients, port) = (&self.dispatcher.clients, &self.dispatcher.port);
         let conn = &clients.conns[id.index()];
+        if conn.input.awaits_relay && conn.takes_input() && !port.has_passed(conn.barrier) {
+            return false;
+        }
         match conn.input.pause.filter(|_| conn.takes_input()) {
             None | Some(Pause::Turn) => true,
             Some(Pause::Login | Pause::Handshake) => false,
             Some(Pause::Room) => port.has_room(conn.barrier),
-            Some(Pause::Barrier | Pause::Relay) => port.has_passed(conn.barrier),
+            Some(Pause::Barrier) => port.has_passed(conn.barrier),
             Some(Pause::Causes(awaited_end)) => awaited_end <= port.delivered_end(),
             Some(Pause::Stream(stream)) => !clients.shared.mesh.is_congested(stream) && port.has_room(conn.barrier),
             Some(Pause::Stall { subscriber, until }) => {
@@ -233,6 +236,7 @@ impl Shard {
         let clients = &mut self.dispatcher.clients;
         let conn = &mut clients.conns[id.index()];
         conn.keepalive.was_active = true;
+        conn.input.awaits_relay = false;
         match conn.input.pause.take() {
             Some(Pause::Barrier) => clients.pong(id),
             Some(Pause::Stall { until, .. }) => conn.input.stall_left = until.saturating_duration_since(clients.now),

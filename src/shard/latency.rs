@@ -10,8 +10,7 @@ use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use super::requester::Requester;
 use crate::config::Sampled;
-use crate::ids::{AccountId, ClientId, ConnId};
-use crate::mesh::Origin;
+use crate::ids::AccountId;
 use crate::protocol::Message;
 use crate::routing::Resolver;
 
@@ -137,8 +136,7 @@ impl Dispatcher {
         json: &[u8],
         trail: &mut Trail,
     ) {
-        let (conn, mut tail) = (self.clients.address(ConnId::of_service(u16::MAX)), Vec::new());
-        let origin = Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false };
+        let (origin, mut tail) = (self.clients.own_origin(account), Vec::new());
         let mut report = Traveller::new(&Message::compose(subject, b"", b"", json, &mut tail), subject, &origin);
         report.past.is_report = true;
         self.spread(resolver, report, trail);

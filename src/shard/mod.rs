@@ -14,6 +14,7 @@ mod buffers;
 mod clients;
 mod connection;
 mod crossing;
+mod crossing_budget;
 mod delivery;
 mod dispatch;
 mod errands;
@@ -54,6 +55,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use self::clients::Clients;
+pub(crate) use self::crossing_budget::STACK_BYTES;
 use self::dispatch::Dispatcher;
 pub use self::errands::{Cost, Errand, Job};
 pub(crate) use self::events::Event;
@@ -141,8 +143,8 @@ impl Shard {
         let dispatcher = Dispatcher {
             streams: engine.map(|engine| Box::new(Streams::new(engine, now))),
             port: Port::new(id, Arc::clone(&shared.mesh)),
-            live: Arc::new(shared.live()),
             crossings: Vec::new(),
+            budget: Default::default(),
             requests: Default::default(),
             traces: Default::default(),
             clients: Clients::new(id, shared, now),

@@ -48,10 +48,12 @@ pub struct Ticket {
     pub asker: ConnId,
     pub slot: u32,
     pub secret: u32,
+    /// That shard will pass the response on to another, so the responder must wait until it has.
+    pub is_relayed: bool,
 }
 
 impl Ticket {
-    const DIGITS: usize = 22;
+    const DIGITS: usize = 23;
 
     pub fn is_measured(self) -> bool {
         self.secret % 2 == 1
@@ -60,7 +62,8 @@ impl Ticket {
     /// Appends the last token of the stand-in.
     pub fn write(self, out: &mut Vec<u8>) {
         let place = u128::from(self.asker.0 % ConnId::COUNT_MAX as u32) << 8 | u128::from(self.shard.0);
-        let bits = place << 60 | u128::from(self.slot) << 32 | u128::from(self.secret);
+        let bits =
+            u128::from(self.is_relayed) << 88 | place << 60 | u128::from(self.slot) << 32 | u128::from(self.secret);
         out.extend((0..Self::DIGITS).map(|place| b'A' + (bits >> (4 * place)) as u8 % 16));
     }
 
@@ -68,7 +71,8 @@ impl Ticket {
         let push = |bits: u128, byte: &u8| (b'A'..=b'P').contains(byte).then(|| bits << 4 | u128::from(byte - b'A'));
         let bits = token.iter().rev().try_fold(0, push).filter(|_| token.len() == Self::DIGITS)?;
         let slot = (bits >> 32) as u32 % Crossing::SLOTS_MAX as u32;
-        Some(Self { shard: ShardId((bits >> 60) as u8), asker: ConnId((bits >> 68) as u32), slot, secret: bits as u32 })
+        let (shard, asker) = (ShardId((bits >> 60) as u8), ConnId((bits >> 68) as u32 % ConnId::COUNT_MAX as u32));
+        Some(Self { shard, asker, slot, secret: bits as u32, is_relayed: bits >> 88 != 0 })
     }
 }
 
@@ -185,12 +189,18 @@ mod tests {
     #[test]
     fn a_ticket_reads_back_and_nothing_else_reads() {
         let (ticket, mut token) = (
-            Ticket { shard: ShardId(255), asker: ConnId((1 << 20) - 1), slot: (1 << 28) - 1, secret: 0x8000_0001 },
+            Ticket {
+                shard: ShardId(255),
+                asker: ConnId((1 << 20) - 1),
+                slot: (1 << 28) - 1,
+                secret: 0x8000_0001,
+                is_relayed: true,
+            },
             Vec::new(),
         );
         ticket.write(&mut token);
         assert_eq!(Ticket::read(&token), Some(ticket));
-        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 22]].map(Ticket::read), [None; 3]);
+        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 23]].map(Ticket::read), [None; 3]);
     }
 
     #[test]
@@ -201,6 +211,7 @@ mod tests {
             asker: ConnId(0),
             slot: requests.insert(request(1, 5, start + SECOND)),
             secret: 7,
+            is_relayed: false,
         };
         assert!(requests.find(start, ticket, AccountId(9)).is_some());
         assert!(requests.find(start, Ticket { secret: 8, ..ticket }, AccountId(9)).is_none());

@@ -190,14 +190,14 @@ impl<'a> Session<'a> {
             (std::mem::take(&mut self.trail.has_filled_ring), self.trail.slow_subscriber.take());
         let conn = self.conn();
         let input = &mut conn.input;
+        input.awaits_relay |= awaits_relay;
         input.pause = input.pause.or(match slow {
-            _ if awaits_relay => Some(Pause::Relay),
             Some(stream) if stream.conn().is_service() => Some(Pause::Stream(stream)),
             Some(subscriber) if !input.stall_left.is_zero() => {
                 Some(Pause::Stall { subscriber, until: now + input.stall_left })
             }
             _ if has_filled_ring => Some(Pause::Room),
-            _ => has_had_share.then_some(Pause::Turn),
+            _ => (has_had_share || awaits_relay).then_some(Pause::Turn),
         });
         if input.pause.is_none() && conn.takes_input() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }

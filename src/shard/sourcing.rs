@@ -55,15 +55,20 @@ impl Dispatcher {
             return is_allowed;
         }
         let live = std::sync::Arc::clone(&self.clients.live);
-        crossings.iter().filter(|_| traveller.may_cross()).any(|crossing| {
+        self.budget.enter_route(crossings.len());
+        let is_taken = crossings.iter().any(|crossing| {
             let Crossing::Import(id) = Crossing::of(crossing.sub) else { return false };
             let Some(import) = live.policy.imports.get(id) else { return false };
             let Some(service) = &import.service else { return false };
-            let (mut renamed, mut mapped) = (Vec::new(), Vec::new());
-            import.rename.apply(message.subject, &mut self.rng, &mut renamed);
-            let Some(route) = self.map_in(import.to, &renamed, &mut mapped) else { return false };
-            self.request(resolver, service, (import.to, route), traveller, trail, Self::approach_api)
-        })
+            self.within_budget(service, &traveller, |this| {
+                let (mut renamed, mut mapped) = (Vec::new(), Vec::new());
+                import.rename.apply(message.subject, &mut this.rng, &mut renamed);
+                let Some(route) = this.map_in(import.to, &renamed, &mut mapped) else { return false };
+                this.request(resolver, service, (import.to, route), traveller, trail, Self::approach_api)
+            })
+        });
+        self.leave_route(origin.account);
+        is_taken
     }
 
     /// A copy needs both subjects of a delivery: its route, then a space and the one that it was stored under.

@@ -7,7 +7,7 @@ use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use super::readers::Readers;
 use super::wall_clock::WallClock;
-use crate::ids::{AccountId, ClientId, SubId};
+use crate::ids::{AccountId, SubId};
 use crate::jetstream::{Census, Engine, Handled, Inbox, Output, StreamSlot, Way};
 use crate::mesh::{Barrier, Letter, Origin, Port, Recipient};
 use crate::protocol::Message;
@@ -128,11 +128,6 @@ impl Dispatcher {
         self.streams.as_mut().expect("only JetStream subscribes as a service")
     }
 
-    fn own_origin(&mut self, account: AccountId) -> Origin {
-        let conn = self.streams().engine.api().conn;
-        Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
-    }
-
     /// Returns whether anything moved.
     pub fn advance_streams(&mut self, resolver: &mut Resolver) -> bool {
         self.send_notices();
@@ -157,7 +152,7 @@ impl Dispatcher {
     fn send_notices(&mut self) {
         while let Some((watcher, subject)) = self.clients.notices.pop() {
             // A notice has no answer, so its account does not matter.
-            let (mut tail, origin) = (Vec::new(), self.own_origin(AccountId::GLOBAL));
+            let (mut tail, origin) = (Vec::new(), self.clients.own_origin(AccountId::GLOBAL));
             let letter =
                 Letter { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
             self.port.begin_letter();
@@ -171,7 +166,7 @@ impl Dispatcher {
             && self.port.has_room(trail.barrier)
             && let Some(bag) = self.streams().engine.poll_outputs()
         {
-            let origin = self.own_origin(bag.account);
+            let origin = self.clients.own_origin(bag.account);
             let mut last = None;
             for output in bag.outputs() {
                 if let Some((sheet, queued_ns)) = bag.timesheet(&output) {
@@ -192,6 +187,9 @@ impl Dispatcher {
             }
             self.streams().engine.recycle(bag);
             *bags += 1;
+            if std::mem::take(&mut trail.is_flush_due) {
+                self.port.flush();
+            }
         }
         self.streams().barrier = trail.barrier;
     }

@@ -22,7 +22,7 @@ use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use super::session::{self, RESERVED_SUBJECTS};
 use crate::auth::Mapped;
-use crate::ids::{AccountId, ClientId, ConnId};
+use crate::ids::AccountId;
 use crate::mesh::Origin;
 use crate::protocol::{Message, Refusal};
 use crate::routing::Resolver;
@@ -139,9 +139,7 @@ impl Dispatcher {
         self.clients.work.add(json.len());
         let ((headers, payload), mut tail) = (report.asked.encoding.encode(json), Vec::new());
         let message = Message::compose(&report.asked.destination, b"", headers.as_bytes(), &payload, &mut tail);
-        let conn = self.clients.address(ConnId::of_service(u16::MAX));
-        let origin =
-            Origin { client: ClientId::BROKER, conn, account: report.account, echo: true, wants_status: false };
+        let origin = self.clients.own_origin(report.account);
         self.spread(resolver, Traveller::new(&message, b"", &origin), trail);
     }
 }

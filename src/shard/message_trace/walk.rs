@@ -49,6 +49,7 @@ impl Dispatcher {
             is_heard |= self.note(report, call, outcome);
         }
         self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+        self.budget.enter_route(services.len());
         for target in services {
             self.clients.work.add(message.tail.len());
             is_heard |= if target.sub.is_crossing() {
@@ -60,6 +61,7 @@ impl Dispatcher {
                 true
             };
         }
+        self.leave_route(origin.account);
         is_heard
     }
 
@@ -115,13 +117,14 @@ impl Dispatcher {
         };
         let live = Arc::clone(&self.clients.live);
         let Some(import) = live.policy.imports.get(id) else { return false };
-        let mut renamed = Vec::new();
-        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
         if let Some(service) = &import.service {
-            return self.walk_to_service(resolver, (import, service, &renamed), traveller, report, trail);
-        } else if traveller.past.crossings > 0 {
+            let pass = |this: &mut Self| this.walk_to_service(resolver, (import, service), traveller, report, trail);
+            return self.within_budget(service, &traveller, pass);
+        } else if traveller.past.has_crossed {
             return false;
         }
+        let mut renamed = Vec::new();
+        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
         let (account, moved) = (live.policy.account(import.to).name.clone(), traveller.copied(import.to, &renamed));
         if import.allows_trace {
             let export = Export::new(import, account, &renamed, &mut self.rng);
@@ -143,16 +146,18 @@ impl Dispatcher {
     fn walk_to_service(
         &mut self,
         resolver: &mut Resolver,
-        (import, service, renamed): (&Import, &Service, &[u8]),
+        (import, service): (&Import, &Service),
         traveller: Traveller<'_>,
         report: &mut Report,
         trail: &mut Trail,
     ) -> bool {
-        let (exporter, mut buffer) = (self.clients.live.policy.account(import.to), Vec::new());
-        let mapped = exporter.mappings.apply(renamed, &mut self.clients.walk, &mut self.rng, &mut buffer);
-        let route = if mapped == Mapped::Renamed { &buffer } else { renamed };
+        let (mut renamed, mut buffer) = (Vec::new(), Vec::new());
+        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
+        let exporter = self.clients.live.policy.account(import.to);
+        let mapped = exporter.mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut buffer);
+        let route = if mapped == Mapped::Renamed { &buffer } else { &renamed };
         // The exporter's mappings are its own business, unless it allows tracing.
-        let (from, to) = (text(traveller.message.subject), text(if import.allows_trace { route } else { renamed }));
+        let (from, to) = (text(traveller.message.subject), text(if import.allows_trace { route } else { &renamed }));
         report.add(self.clients.now, Event::ServiceImport { acc: exporter.name.clone(), from, to });
         if mapped == Mapped::Dropped {
             return false;
