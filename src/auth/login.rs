@@ -12,7 +12,7 @@ use hashbrown::HashMap;
 use super::password::Password;
 use super::permissions::Permissions;
 use super::policy::User;
-use crate::config::{self, Config, Proof, Secret, Tls};
+use crate::config::{self, Config, GLOBAL_ACCOUNT, Proof, Secret, Tls};
 use crate::ids::AccountId;
 use crate::protocol::Credentials;
 use crate::routing::Router;
@@ -153,7 +153,11 @@ impl Gate {
         let single = login.token.as_ref().map(|token| ("", token));
         let single =
             single.or(login.user.as_ref().map(|(name, secret)| (name.as_str(), secret))).map(|(name, secret)| {
-                let user = User { name: name.into(), account: AccountId::GLOBAL, permissions: None };
+                let label = match name {
+                    "" => format!("{GLOBAL_ACCOUNT}/token"),
+                    _ => format!("{GLOBAL_ACCOUNT}/user:{name}"),
+                };
+                let user = User { name: name.into(), label, account: AccountId::GLOBAL, permissions: None };
                 (Arc::new(user), password(secret, before.and_then(|gate| gate.single.as_ref()).map(|(_, it)| it)))
             });
         let is_system = |account: &String| access.system_account.as_ref() == Some(account);
@@ -181,8 +185,15 @@ impl Logins {
             let before = before.and_then(|before| before.members.get(&settings.name)?.password.as_ref());
             let (name, types) = (settings.name.clone(), &settings.connection_types);
             let permissions = settings.permissions.as_ref().map(Permissions::new);
+            let kind = if matches!(settings.proof, Proof::Nkey) { "nkey" } else { "user" };
+            let label = format!("{}/{kind}:{name}", settings.account);
             let member = Member {
-                user: Arc::new(User { name: name.clone(), account: router.account_id(&settings.account), permissions }),
+                user: Arc::new(User {
+                    name: name.clone(),
+                    label,
+                    account: router.account_id(&settings.account),
+                    permissions,
+                }),
                 password: match &settings.proof {
                     Proof::Password(secret) => Some(password(secret, before)),
                     Proof::Nkey => None,

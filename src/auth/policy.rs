@@ -20,6 +20,8 @@ const NONCE_BYTES: usize = 11;
 pub struct User {
     /// A name or a public nkey; empty for a token.
     pub name: String,
+    /// How the log names it, such as `ORDERS/user:ann`. It holds no secret.
+    pub label: String,
     pub account: AccountId,
     pub permissions: Option<Permissions>,
 }

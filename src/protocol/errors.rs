@@ -85,9 +85,22 @@ pub enum Refusal<'a> {
 }
 
 impl Refusal<'_> {
-    /// The word that nats-server's log puts before "Violation".
-    pub fn violation(&self) -> &'static str {
-        if matches!(self, Self::Publish(_) | Self::ReservedReply(_)) { "Publish" } else { "Subscription" }
+    /// What the log says of it, in nats-server's words, if the client has tried something that it may not do.
+    pub fn violation(&self) -> Option<String> {
+        Some(match *self {
+            Self::Publish(subject) => format!("Publish Violation - Subject {}", Quoted(subject)),
+            Self::ReservedReply(reply) => format!("Publish Violation - Reply {}", Quoted(reply)),
+            Self::Subscription(filter, None) => format!("Subscription Violation - Subject {}", Quoted(filter)),
+            Self::Subscription(filter, Some(group)) => {
+                format!("Subscription Violation - Subject {}, Queue: {}", Quoted(filter), Quoted(group))
+            }
+            Self::TooManyTokens(filter) => {
+                format!("Subscription Violation Too Many Tokens - Subject {}", Quoted(filter))
+            }
+            Self::InvalidFilter | Self::InvalidPublishSubject | Self::TooManySubscriptions | Self::Revoked(..) => {
+                return None;
+            }
+        })
     }
 }
 

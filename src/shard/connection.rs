@@ -277,12 +277,22 @@ impl Input {
     }
 }
 
-/// How the log names a connection.
+/// How the log names a connection, as in `10.0.0.7:4711 - cid:5 - "v1.2:go:billing" - "ORDERS/user:ann"`.
 impl fmt::Display for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(address) = self.websocket().and_then(|websocket| websocket.forwarded_for) {
             write!(f, "{address}/")?;
         }
-        write!(f, "{} - cid:{}", self.peer, self.client)
+        write!(f, "{} - cid:{}", self.peer, self.client)?;
+        if let Some(Introduction { name, lang, version }) = self.introduction.as_deref() {
+            let version = if version.is_empty() { String::new() } else { format!("v{version}") };
+            let parts: Vec<&str> = [&*version, lang, name].into_iter().filter(|part| !part.is_empty()).collect();
+            write!(f, " - {:?}", parts.join(":"))?;
+        }
+        // While it logs in again, it is no longer the user that it was.
+        match self.user.as_ref().filter(|_| self.login_deadline.is_none()) {
+            Some(user) => write!(f, " - {:?}", user.label),
+            None => Ok(()),
+        }
     }
 }

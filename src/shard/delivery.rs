@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use bytes::Bytes;
-use tracing::debug;
+use tracing::{debug, error};
 
 use super::clients::Clients;
 
@@ -160,13 +160,14 @@ impl Clients {
         }
     }
 
+    /// Tells the client, and the operator too if the client has tried something that it may not do.
     #[cold]
     pub fn refuse(&mut self, id: ConnId, refusal: Refusal<'_>) {
-        debug!("{} - {refusal}", self.conns[id.index()]);
-        self.write_refusal(id, refusal);
-    }
-
-    pub fn write_refusal(&mut self, id: ConnId, refusal: Refusal<'_>) {
+        let conn = &self.conns[id.index()];
+        match refusal.violation() {
+            Some(violation) => error!("{conn} - {violation}"),
+            None => debug!("{conn} - {refusal}"),
+        }
         self.write_composed(id, |_, line| write!(line, "-ERR '{refusal}'\r\n").expect("a vector takes every write"));
     }
 

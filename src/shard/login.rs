@@ -204,6 +204,7 @@ impl Clients {
                 error!("{conn} - authentication error - Nkey {}", given.shown_nkey())
             }
             Some(given) if !given.user.is_empty() => error!("{conn} - authentication error - User {:?}", given.user),
+            Some(given) if !given.token.is_empty() => error!("{conn} - authentication error - Token \"[REDACTED]\""),
             _ => error!("{conn} - authentication error"),
         }
         self.write(id, ProtocolError::Unauthorized.last_words());

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use tracing::error;
-
 use super::clients::Clients;
 use crate::ids::{ConnId, SubId};
-use crate::protocol::{Message, Refusal};
+use crate::protocol::Message;
 use crate::routing::Target;
 
 impl Clients {
@@ -17,15 +15,6 @@ impl Clients {
         let opened = conn.open_replies.as_mut().zip(permissions.responses());
         permissions.may_publish(subject, &mut self.walk)
             || opened.is_some_and(|(replies, allowance)| replies.spend(self.now, subject, allowance))
-    }
-
-    /// Refuses what the user's permissions forbid, and lets the operator know.
-    #[cold]
-    pub fn forbid(&mut self, id: ConnId, refusal: Refusal<'_>) {
-        let conn = &self.conns[id.index()];
-        let (kind, user) = (refusal.violation(), conn.user.as_ref().map_or("", |user| &user.name));
-        error!("{conn} - {kind} Violation - User {user:?}: {refusal}");
-        self.write_refusal(id, refusal);
     }
 
     /// Makes a subscription's deliveries follow its user's present permissions.

@@ -206,10 +206,10 @@ impl<'a> Session<'a> {
         let clients = &mut self.dispatcher.clients;
         let (conn, limits) = (&clients.conns[self.id.index()], &clients.limits);
         let maxima = [limits.max_subscriptions, clients.live.policy.account(conn.account).limits.max_subscriptions];
-        let refusal = if queue == Some(RESERVED_QUEUE) {
+        let refusal = if queue == Some(RESERVED_QUEUE)
+            || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut clients.walk))
+        {
             Refusal::Subscription(filter, queue)
-        } else if conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut clients.walk)) {
-            return clients.forbid(self.id, Refusal::Subscription(filter, queue));
         } else if conn.entrance != Entrance::Internal
             && limits.max_subscription_tokens.is_some_and(|max| subject::tokens(filter).count() > max)
         {
@@ -371,18 +371,15 @@ impl Profile {
 /// Tells the client whether its message, which has been mapped, may be published.
 #[inline(always)]
 pub fn vet<'m>(clients: &mut Clients, id: ConnId, message: &Message<'m>) -> Result<(), Refusal<'m>> {
-    let mut refusal = Refusal::Publish(message.subject);
-    if is_under(message.subject, &RESERVED_SUBJECTS) {
-        clients.refuse(id, refusal);
-    } else if !clients.may_publish(id, message.subject) {
-        clients.forbid(id, refusal);
+    let refusal = if is_under(message.subject, &RESERVED_SUBJECTS) || !clients.may_publish(id, message.subject) {
+        Refusal::Publish(message.subject)
     } else if is_under(message.reply(), &RESERVED_REPLIES) {
-        refusal = Refusal::ReservedReply(message.reply());
-        clients.refuse(id, refusal);
+        Refusal::ReservedReply(message.reply())
     } else {
         clients.acknowledge(id);
         return Ok(());
-    }
+    };
+    clients.refuse(id, refusal);
     Err(refusal)
 }
 

@@ -74,7 +74,7 @@ impl Dispatcher {
         if session::is_under(destination, &RESERVED_SUBJECTS)
             || conn.permissions().is_some_and(|permissions| !permissions.may_publish(destination, &mut clients.walk))
         {
-            clients.forbid(id, Refusal::Publish(destination));
+            clients.refuse(id, Refusal::Publish(destination));
             return true;
         }
         let mut report = Report::new(self.traces.waiting.next_id(), asked, message, origin.account);
