@@ -86,7 +86,7 @@ impl Context {
 
     /// Hands `send` the answer to an API request, and then the record of both for whoever audits them.
     pub fn answer(&mut self, command: &Command<'_>, answer: &Answer, mut send: impl FnMut(&mut Post, Way, Parts<'_>)) {
-        let Command { message, client, .. } = command;
+        let message = &command.message;
         send(&mut self.post, Way::Answer, Parts { route: message.reply(), payload: &answer.json, ..Parts::default() });
         let tenant = self.service.registry.tenant(self.post.account);
         if tenant.is_served() {
@@ -99,7 +99,7 @@ impl Context {
         let service = Arc::clone(&self.service);
         let audit = Advisory::Audit {
             server: &service.server_name,
-            client: Client { acc: &tenant.name, id: client.0 },
+            client: &Client::of(message.headers(), &tenant.name),
             subject: message.subject,
             request: message.payload(),
             response: &answer.json,

@@ -25,3 +25,5 @@ pub use run::Run;
 pub const OK: &[u8] = b"+OK\r\n";
 pub const PING: &[u8] = b"PING\r\n";
 pub const PONG: &[u8] = b"PONG\r\n";
+/// Tells a service, or JetStream's API, who has made a request.
+pub const REQUEST_INFO_HEADER: &[u8] = b"Nats-Request-Info";

@@ -1,4 +1,5 @@
-//! What a service is told about whoever asks. A client cannot forge it: the header is replaced at every crossing.
+//! What a service, or JetStream's API, is told about whoever asks. A client cannot forge it: the header is replaced at
+//! every crossing, and on the way to the API.
 
 use std::net::IpAddr;
 
@@ -8,9 +9,9 @@ use serde::Serialize;
 use super::clients::Clients;
 use crate::ids::AccountId;
 use crate::mesh::Origin;
+use crate::protocol::REQUEST_INFO_HEADER;
 use crate::transport::Entrance;
 
-const HEADER: &[u8] = b"Nats-Request-Info";
 const VERSION_LINE: &[u8] = b"NATS/1.0";
 
 /// nats-server's `ClientInfo`.
@@ -87,7 +88,9 @@ impl<'a> Requester<'a> {
 /// Clients differ in what they take for the end of a line, so every such end becomes a CRLF.
 pub fn write_headers(given: &[u8], requester: &Requester<'_>, out: &mut Vec<u8>) {
     let is_ours = |line: &[u8]| {
-        line.split(|&byte| byte == b':').next().is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(HEADER))
+        line.split(|&byte| byte == b':')
+            .next()
+            .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(REQUEST_INFO_HEADER))
     };
     let mut lines = given.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty()).peekable();
     let first = lines.next_if(|line| line.starts_with(VERSION_LINE)).unwrap_or(VERSION_LINE);
@@ -95,7 +98,7 @@ pub fn write_headers(given: &[u8], requester: &Requester<'_>, out: &mut Vec<u8>)
         out.extend_from_slice(line);
         out.extend_from_slice(b"\r\n");
     }
-    out.extend_from_slice(HEADER);
+    out.extend_from_slice(REQUEST_INFO_HEADER);
     out.extend_from_slice(b": ");
     serde_json::to_writer(&mut *out, requester).expect("it is plain data");
     out.extend_from_slice(b"\r\n\r\n");

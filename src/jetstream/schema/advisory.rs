@@ -1,11 +1,15 @@
 //! What JetStream publishes about itself under `$JS.EVENT`. The subject comes apart from the body, so that an event
 //! which nobody listens for need not be written.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 
+use super::headers;
 use super::json::{self, is_zero};
 use super::response::as_text;
 use super::time::Timestamp;
+use crate::protocol::REQUEST_INFO_HEADER;
 
 #[derive(Debug, Clone, Copy, Serialize)]
 #[serde(untagged)]
@@ -29,7 +33,7 @@ pub enum Advisory<'a> {
     /// A request to the API, and its answer.
     Audit {
         server: &'a str,
-        client: Client<'a>,
+        client: &'a Client,
         #[serde(serialize_with = "as_text")]
         subject: &'a [u8],
         #[serde(serialize_with = "as_text", skip_serializing_if = "is_zero")]
@@ -98,12 +102,26 @@ pub struct Delivery<'a> {
 }
 
 /// Who made a request.
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Client<'a> {
-    /// The account, which is `$G` where none is configured.
-    pub acc: &'a str,
-    #[serde(skip_serializing_if = "is_zero")]
-    pub id: u64,
+#[derive(Debug, Clone)]
+pub struct Client {
+    /// The JSON of nats-server's `ClientInfo`, which the requester's shard has put in a header.
+    info: Vec<u8>,
+    account: Arc<str>,
+}
+
+impl Client {
+    /// A request without that header is the broker's own, and has only its `account`.
+    pub fn of(request_headers: &[u8], account: &Arc<str>) -> Self {
+        let info = headers::find(request_headers, REQUEST_INFO_HEADER).unwrap_or_default();
+        Self { info: info.into(), account: Arc::clone(account) }
+    }
+}
+
+impl Serialize for Client {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let info = serde_json::from_slice(&self.info).unwrap_or_else(|_| serde_json::json!({"acc": *self.account}));
+        info.serialize(serializer)
+    }
 }
 
 impl Advisory<'_> {

@@ -13,7 +13,7 @@ mod consumer_extensions;
 pub mod consumer_letter;
 pub mod consumer_priority;
 mod consumer_rules;
-mod decimal;
+pub mod decimal;
 pub mod direct;
 pub mod directives;
 mod endpoint;

@@ -98,7 +98,7 @@ pub struct Transfer<'a> {
     pub stream: &'a str,
     #[serde(flatten)]
     pub event: Event<'a>,
-    pub client: Client<'a>,
+    pub client: &'a Client,
 }
 
 #[derive(Debug, Clone, Copy, Serialize)]

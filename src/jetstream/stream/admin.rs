@@ -12,7 +12,7 @@ use crate::ids::StreamSeq;
 use crate::jetstream::address::Door;
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::advisory::{Action, Advisory};
+use crate::jetstream::schema::advisory::{Action, Advisory, Client};
 use crate::jetstream::schema::response::{
     Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo,
 };
@@ -73,7 +73,9 @@ impl Stream {
             Body::StreamDelete => return Err(self.begin_deletion(cx).into()),
             Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx, &query)?),
             Body::StreamPurge(purge) => Answer::new(kind, &Purged { success: true, purged: self.purge(cx, &purge)? }),
-            Body::StreamSnapshot(request) => self.begin_backup(cx, kind, command.client, request)?,
+            Body::StreamSnapshot(request) => {
+                self.begin_backup(cx, kind, Client::of(command.message.headers(), &self.tenant.name), request)?
+            }
             Body::StreamRestore(_) => return Err(ApiError::restore_name_in_use().into()),
             Body::MessageGet(get) => {
                 let found = self.look_up(cx, &get.lookup)?.ok_or_else(ApiError::no_message_found)?;

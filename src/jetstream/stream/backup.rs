@@ -9,11 +9,12 @@ use tracing::{info, warn};
 
 use super::publish::{Halt, refuse_if};
 use super::{Stream, notes};
-use crate::ids::{ClientId, ConnAddr, StreamSeq};
+use crate::ids::{ConnAddr, StreamSeq};
 use crate::jetstream::address::Door;
 use crate::jetstream::archive::Writer;
 use crate::jetstream::context::{Answer, Audience, Command, Context, Reach};
 use crate::jetstream::post::Parts;
+use crate::jetstream::schema::advisory::Client;
 use crate::jetstream::schema::response::StreamState;
 use crate::jetstream::schema::transfer::{Event, SnapshotBegun, SnapshotRequest};
 use crate::jetstream::schema::{ApiError, ConsumerConfig, Timestamp};
@@ -63,7 +64,7 @@ impl From<Wait> for Stop {
 
 pub struct Backup {
     request: SnapshotRequest,
-    client: ClientId,
+    client: Client,
     started: Timestamp,
     /// Of the subjects on which chunks are acknowledged.
     prefix: String,
@@ -92,7 +93,7 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         kind: &str,
-        client: ClientId,
+        client: Client,
         request: SnapshotRequest,
     ) -> Result<Answer, Halt> {
         request.check()?;
@@ -116,7 +117,7 @@ impl Stream {
         let writer = Writer::new(name, StreamState { consumer_count, ..state.clone() }, notes, frozen, cx.now);
         self.transfers.backups.push(Backup {
             request,
-            client,
+            client: client.clone(),
             started: Timestamp(cx.now),
             prefix,
             ticket,
@@ -129,7 +130,7 @@ impl Stream {
             moved_at: cx.now,
             wake_at: None,
         });
-        self.advise_of_transfer(cx, client, Event::SnapshotCreate { state: &state });
+        self.advise_of_transfer(cx, &client, Event::SnapshotCreate { state: &state });
         Ok(Answer::new(kind, &SnapshotBegun { config: &self.config, state: &state }))
     }
 
@@ -287,7 +288,7 @@ impl Stream {
         self.send_or_post(cx, Parts { route, headers: headers.as_bytes(), ..Parts::default() });
         self.ears.close(&cx.service, &backup.prefix);
         let event = Event::SnapshotComplete { start: backup.started, end: Timestamp(cx.now), error: &error };
-        self.advise_of_transfer(cx, backup.client, event);
+        self.advise_of_transfer(cx, &backup.client, event);
         let (account, stream) = (self.tenant.name.escape_debug(), &self.config.name);
         match error.as_str() {
             "" => info!("Completed snapshot for stream '{account} > {stream}'"),

@@ -20,6 +20,7 @@ use crate::jetstream::consumer::Roster;
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::registry::Place;
+use crate::jetstream::schema::advisory::Client;
 use crate::jetstream::schema::advisory::{Action, Advisory};
 use crate::jetstream::schema::response::{self, StreamInfo};
 use crate::jetstream::schema::transfer::{Event, RESTORED_RESPONSE, RestoreBegun};
@@ -43,6 +44,8 @@ enum Unpacking {
 
 pub struct Restore {
     client: ClientId,
+    /// What advisories say of that client; `None` until the request has been answered.
+    requester: Option<Client>,
     started: Timestamp,
     /// Where chunks go; empty until the request has been answered.
     subject: String,
@@ -125,6 +128,7 @@ impl Stream {
         let mut stream = Self { tenant, ..Self::new(service, place, config, created, store, Roster::default()) };
         stream.transfers.restore = Some(Box::new(Restore {
             client,
+            requester: None,
             started: created,
             subject: String::new(),
             active_at: created.0,
@@ -180,13 +184,14 @@ impl Stream {
             (_, Some(failure)) if is_own => failure.clone(),
             (_, Some(_)) => return cx.turn_away(command),
             _ if is_own => {
-                let (name, client) = (&self.config.name, restore.client);
+                let (name, client) = (&self.config.name, Client::of(message.headers(), &self.tenant.name));
+                restore.requester = Some(client.clone());
                 info!("Starting restore for stream '{} > {name}'", self.tenant.name.escape_debug());
                 (restore.subject, restore.active_at) =
                     (format!("$JS.SNAPSHOT.RESTORE.{name}.{}", cx.random_name(22)), cx.now);
                 cx.service.listen(&restore.subject, self.address, Door::Transfer, true);
                 let answer = Answer::new(endpoint.response_type, &RestoreBegun { deliver_subject: &restore.subject });
-                self.advise_of_transfer(cx, client, Event::RestoreCreate {});
+                self.advise_of_transfer(cx, &client, Event::RestoreCreate {});
                 return cx.answer_now(command, &answer);
             }
             (Ok(Body::StreamRestore(_)), _) => ApiError::restore_name_in_use(),
@@ -358,9 +363,11 @@ impl Stream {
         self.retry_at = Some(cx.now);
     }
 
-    fn advise_of_end(&mut self, cx: &mut Context, Restore { client, started, received_bytes, .. }: &Restore) {
+    fn advise_of_end(&mut self, cx: &mut Context, Restore { requester, started, received_bytes, .. }: &Restore) {
         let event = Event::RestoreComplete { start: *started, end: Timestamp(cx.now), bytes: *received_bytes };
-        self.advise_of_transfer(cx, *client, event);
+        if let Some(client) = requester {
+            self.advise_of_transfer(cx, client, event);
+        }
     }
 
     /// Gives up its name, now that it has no files, and then says why.

@@ -6,7 +6,6 @@ use tracing::warn;
 use super::backup::Backup;
 use super::restore::Restore;
 use super::{Saved, Stream};
-use crate::ids::ClientId;
 use crate::jetstream::context::{Audience, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::advisory::{Advisory, Client};
@@ -147,10 +146,9 @@ impl Stream {
         }
     }
 
-    pub(super) fn advise_of_transfer(&mut self, cx: &mut Context, client: ClientId, event: Event<'_>) {
-        let (stream, account) = (self.config.name.clone(), self.tenant.name.clone());
-        let advisory =
-            Advisory::Transfer(Transfer { stream: &stream, event, client: Client { acc: &account, id: client.0 } });
+    pub(super) fn advise_of_transfer(&mut self, cx: &mut Context, client: &Client, event: Event<'_>) {
+        let stream = self.config.name.clone();
+        let advisory = Advisory::Transfer(Transfer { stream: &stream, event, client });
         match self.store.condition() {
             Condition::Ready if !self.transfers.is_restoring() => self.advise(cx, &advisory),
             _ => cx.compose(&advisory, |post, parts| post.push(Way::Publish, parts)),
