@@ -25,7 +25,9 @@ pub use self::replay::Replay;
 pub use self::roster::{ConsumerId, Roster};
 use super::Service;
 use super::address::{Address, Door};
-use super::schema::{AckPolicy, AckSubject, ConsumerConfig, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp};
+use super::schema::{
+    AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp,
+};
 use crate::ids::StreamSeq;
 use crate::store::{Cursor, Filter, Found, MILLISECOND, Nanos, Store};
 
@@ -146,7 +148,7 @@ impl Consumer {
         self.replay = replays.then(|| Replay::new(last_seq));
     }
 
-    pub fn pause(&mut self, now: Nanos, until: Option<Timestamp>) {
+    pub fn pause(&mut self, now: Nanos, until: Option<GivenTime>) {
         self.config.set_pause(until);
         self.config_json = serde_json::to_vec(&self.config).expect("a config serializes");
         self.resumes_at = until.map(|until| until.0).filter(|&at| at > now);

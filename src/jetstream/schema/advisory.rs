@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::headers;
 use super::json::{self, is_zero};
 use super::response::as_text;
-use super::time::Timestamp;
+use super::time::{GivenTime, Timestamp};
 use crate::protocol::REQUEST_INFO_HEADER;
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -59,7 +59,7 @@ pub enum Advisory<'a> {
         stream: &'a str,
         consumer: &'a str,
         paused: bool,
-        pause_until: Timestamp,
+        pause_until: GivenTime,
     },
     Pinned {
         account: &'a str,

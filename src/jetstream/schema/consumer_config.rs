@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::json::is_zero;
 use super::level::Metadata;
-use super::time::Timestamp;
+use super::time::GivenTime;
 
 /// Durations are in nanoseconds. After `checked`, a number that is not positive sets no limit, and two configs that
 /// ask for the same consumer are equal.
@@ -24,7 +24,7 @@ pub struct ConsumerConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub opt_start_seq: u64,
     #[serde(skip_serializing_if = "is_zero")]
-    pub opt_start_time: Option<Timestamp>,
+    pub opt_start_time: Option<GivenTime>,
     pub ack_policy: AckPolicy,
     #[serde(skip_serializing_if = "is_zero")]
     pub ack_wait: i64,
@@ -73,7 +73,7 @@ pub struct ConsumerConfig {
     pub replay_policy: ReplayPolicy,
     /// It stays once it has passed. Only a request to pause changes it.
     #[serde(skip_serializing_if = "is_zero")]
-    pub pause_until: Option<Timestamp>,
+    pub pause_until: Option<GivenTime>,
     #[serde(skip_serializing_if = "is_zero")]
     pub priority_groups: Vec<String>,
     #[serde(skip_serializing_if = "is_zero")]

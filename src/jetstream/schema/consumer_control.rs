@@ -7,13 +7,13 @@ use super::consumer_priority::check_group_name;
 use super::errors::{ApiError, refuse_if};
 use super::json::{self, is_zero};
 use super::response::ConsumerInfo;
-use super::time::Timestamp;
+use super::time::{GivenTime, Timestamp};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Control {
     /// Without a time, it resumes the consumer.
     Pause {
-        until: Option<Timestamp>,
+        until: Option<GivenTime>,
     },
     Unpin {
         group: String,
@@ -29,12 +29,12 @@ impl Control {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Fields {
-            pause_until: Option<Timestamp>,
+            pause_until: Option<GivenTime>,
         }
         // A body that does not even look like JSON counts as none.
         let payload = if matches!(payload.trim_ascii_start(), [b'{' | b'[', ..]) { payload } else { b"" };
         let Fields { pause_until } = json::decode(payload, is_strict).map_err(ApiError::invalid_json)?;
-        Ok(Self::Pause { until: pause_until.filter(|until| !is_zero(until)) })
+        Ok(Self::Pause { until: pause_until.filter(|until| !until.is_never()) })
     }
 
     /// nats-server lets unknown fields pass here and in a reset, however strict it is.
@@ -82,7 +82,7 @@ impl ConsumerConfig {
 #[derive(Debug, Serialize)]
 pub struct Paused {
     pub paused: bool,
-    pub pause_until: Timestamp,
+    pub pause_until: GivenTime,
     #[serde(skip_serializing_if = "is_zero")]
     pub pause_remaining: i64,
 }

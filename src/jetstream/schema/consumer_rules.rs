@@ -5,7 +5,7 @@ use super::errors::{ApiError, refuse_if};
 use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
 use super::stream_config::{Retention, StreamConfig};
-use super::time::{GoDuration, MILLISECOND, SECOND, Timestamp};
+use super::time::{GivenTime, GoDuration, MILLISECOND, SECOND};
 use crate::config::JetStream;
 use crate::subject::{self, Trie, Walk, is_subset};
 
@@ -77,8 +77,8 @@ impl ConsumerConfig {
     }
 
     /// Also notes the API level that the config now needs.
-    pub fn set_pause(&mut self, until: Option<Timestamp>) {
-        self.pause_until = until.filter(|&until| until != Timestamp::default());
+    pub fn set_pause(&mut self, until: Option<GivenTime>) {
+        self.pause_until = until.filter(|until| !until.is_never());
         let needs_level = self.pause_until.is_some() || self.priority_policy != PriorityPolicy::None;
         let required_level = if self.ack_policy == AckPolicy::FlowControl { 4 } else { needs_level.into() };
         level::prepare_to_store(&mut self.metadata, required_level);

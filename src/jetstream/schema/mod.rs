@@ -51,5 +51,5 @@ pub use request::{Body, Lookup, Purge, Request, StreamQuery};
 pub use source_rules::{Role, SOURCES_MAX};
 pub use stream_config::{Compression, Discard, PersistMode, Retention, Storage, StreamConfig};
 pub use stream_rules::StreamDefaults;
-pub use time::{GoDuration, Timestamp, nanos};
+pub use time::{GivenTime, GoDuration, Timestamp, nanos};
 pub use transform::{Renaming, Republish, SubjectTransform};

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::errors::ApiError;
 use super::json::is_zero;
-use super::time::Timestamp;
+use super::time::GivenTime;
 use super::{StreamConfig, SubjectTransform};
 
 /// A stream's `mirror`, or one of its `sources`.
@@ -15,7 +15,7 @@ pub struct Source {
     #[serde(skip_serializing_if = "is_zero")]
     pub opt_start_seq: u64,
     #[serde(skip_serializing_if = "is_zero")]
-    pub opt_start_time: Option<Timestamp>,
+    pub opt_start_time: Option<GivenTime>,
     #[serde(skip_serializing_if = "is_zero")]
     pub filter_subject: String,
     /// Their sources are its filters.

@@ -5,13 +5,15 @@ use std::io::Write;
 use std::str::FromStr;
 use std::time::Duration;
 
+use jiff::civil::{DateTime, date};
+use jiff::tz::Offset;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 pub(super) const MILLISECOND: i64 = 1_000_000;
 pub(super) const SECOND: i64 = 1_000 * MILLISECOND;
 
 const NEVER_TEXT: &str = "0001-01-01T00:00:00Z";
-const NEVER_UNIX_NS: i128 = -62_135_596_800 * SECOND as i128;
+const NEVER: DateTime = date(1, 1, 1).at(0, 0, 0, 0);
 
 /// Nanoseconds since the Unix epoch. 0 means never, and is written as Go's zero time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,17 +38,75 @@ impl fmt::Display for Timestamp {
 impl FromStr for Timestamp {
     type Err = &'static str;
 
-    /// Takes any offset. A time before 1677 or after 2262 becomes the nearest that fits.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(|GivenTime(ns, ..)| Self(ns))
+    }
+}
+
+/// A time in a config, which reads back as it was given. Its first field is the nearest [`Timestamp`], which lies
+/// between 1677 and 2262, and two are equal if that is the same.
+///
+/// Civil times reach the end of the year 9999, a popular way to write "forever", and jiff's instants do not.
+#[derive(Debug, Clone, Copy)]
+pub struct GivenTime(pub i64, DateTime, Offset);
+
+impl GivenTime {
+    /// Whether it is Go's zero time, which clients send for none.
+    pub fn is_never(&self) -> bool {
+        (self.1, self.2) == (NEVER, Offset::UTC)
+    }
+}
+
+impl Default for GivenTime {
+    fn default() -> Self {
+        Self(0, NEVER, Offset::UTC)
+    }
+}
+
+impl PartialEq for GivenTime {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl fmt::Display for GivenTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(_, civil, offset) = self;
+        let minutes = offset.seconds().abs() / 60;
+        match offset.signum() {
+            0 => write!(f, "{civil}Z"),
+            sign => write!(f, "{civil}{}{:02}:{:02}", if sign < 0 { '-' } else { '+' }, minutes / 60, minutes % 60),
+        }
+    }
+}
+
+impl FromStr for GivenTime {
+    type Err = &'static str;
+
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const MALFORMED: &str = "expected a time like 2006-01-02T15:04:05Z";
-        // Civil times reach the end of the year 9999, a popular way to write "forever", and jiff's instants do not.
         let pieces = jiff::fmt::temporal::Pieces::parse(text).map_err(|_| MALFORMED)?;
         let (time, offset) = pieces.time().zip(pieces.to_numeric_offset()).ok_or(MALFORMED)?;
-        let since_epoch = pieces.date().to_datetime(time).duration_since(jiff::civil::date(1970, 1, 1).at(0, 0, 0, 0));
-        Ok(Self(match since_epoch.as_nanos() - i128::from(offset.seconds()) * i128::from(SECOND) {
-            NEVER_UNIX_NS => 0,
-            ns => ns.clamp(i64::MIN.into(), i64::MAX.into()) as i64,
-        }))
+        let civil = pieces.date().to_datetime(time);
+        // RFC 3339 has no way to write these, so no client could read them back.
+        if civil.year() < 0 || offset.seconds() % 60 != 0 || offset.seconds().abs() >= 24 * 3600 {
+            return Err(MALFORMED);
+        }
+        let since_epoch = civil.duration_since(date(1970, 1, 1).at(0, 0, 0, 0)) - offset.duration_since(Offset::UTC);
+        let given = Self(since_epoch.as_nanos().clamp(i64::MIN.into(), i64::MAX.into()) as i64, civil, offset);
+        Ok(if given.is_never() { Self::default() } else { given })
+    }
+}
+
+impl Serialize for GivenTime {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for GivenTime {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 
@@ -116,6 +176,20 @@ mod tests {
         assert_eq!("1000-01-01T00:00:00Z".parse(), Ok(Timestamp(i64::MIN)));
         for text in ["", "2026-01-01", "2026-01-01T00:00:00", "2026-13-01T00:00:00Z"] {
             assert!(text.parse::<Timestamp>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_given_time_reads_back_as_it_was_given() {
+        for (text, ns) in [
+            ("1970-01-01T00:00:00Z", 0),
+            ("0001-01-01T00:00:00Z", 0),
+            ("1970-01-01T05:30:01.5+05:30", 1500 * MILLISECOND),
+            ("9999-12-31T23:59:59.999999999-08:00", i64::MAX),
+            ("1000-01-01T00:00:00Z", i64::MIN),
+        ] {
+            let given: GivenTime = text.parse().unwrap();
+            assert_eq!((given.to_string().as_str(), given.0, given.is_never()), (text, ns, text == NEVER_TEXT));
         }
     }
 

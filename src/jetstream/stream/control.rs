@@ -8,7 +8,7 @@ use crate::jetstream::consumer::{ConsumerId, Replay};
 use crate::jetstream::context::{Answer, Context};
 use crate::jetstream::schema::advisory::Advisory;
 use crate::jetstream::schema::consumer_control::{Control, Paused, Unpinned, WasReset};
-use crate::jetstream::schema::{ApiError, Timestamp};
+use crate::jetstream::schema::{ApiError, GivenTime, Timestamp};
 use crate::store::Filter;
 
 impl Stream {
@@ -32,8 +32,9 @@ impl Stream {
         })
     }
 
-    fn pause(&mut self, cx: &mut Context, id: ConsumerId, until: Option<Timestamp>) -> Paused {
-        if self.consumers[id].config.pause_until != until {
+    fn pause(&mut self, cx: &mut Context, id: ConsumerId, until: Option<GivenTime>) -> Paused {
+        let [old, new] = [self.consumers[id].config.pause_until, until].map(|time| time.map(|it| it.to_string()));
+        if old != new {
             self.consumers[id].pause(cx.now, until);
             self.log_consumer(id);
             self.advise_of_pause(cx, id);

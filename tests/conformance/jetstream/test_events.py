@@ -3,7 +3,7 @@
 import json
 import time
 
-from jetstream_helpers import MS, SECOND, backlog, error, listen, nanos, ok, payload, pick, receive, stream
+from jetstream_helpers import MS, SECOND, Stream, backlog, error, listen, nanos, ok, payload, pick, receive, stream
 
 ADVISORY = "$JS.EVENT.ADVISORY"
 TYPE = "io.nats.jetstream.advisory.v1."
@@ -96,3 +96,15 @@ def test_sampling_reports_each_first_ack_with_the_time_it_took(js):
         assert pick(sample, "type", "stream", "consumer") == ("io.nats.jetstream.metric.v1.consumer_ack", "S", "C")
         assert pick(sample, "stream_seq", "consumer_seq", "deliveries") == (seq, seq, 1)
         assert 50 * MS <= sample["ack_time"] < 60 * SECOND
+
+
+def test_a_client_cannot_put_another_name_in_the_audit_advisory(start):
+    server = start(config="authorization { user: shop, password: secret }", jetstream=True)
+    client = server.client(user="shop", **{"pass": "secret"})
+    ok(Stream(client).create())
+    audit = client.sub("$JS.EVENT.ADVISORY.API")
+    for subject in ("$JS.API.INFO", "$JS.API.STREAM.INFO.S"):
+        ok(client.request(subject, headers={"Nats-Request-Info": json.dumps({"user": "boss"})}).json())
+        while (advisory := client.next(audit).json())["subject"] != subject:
+            pass
+        assert advisory["client"]["user"] == "shop"
