@@ -51,7 +51,7 @@ pub mod internals {
     pub use crate::dissect::fuzz::{
         assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
     };
-    pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
+    pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
     pub use crate::jetstream::fuzz::{
         assert_archives_are_read_soundly, assert_notes_are_read_soundly, assert_requests_are_judged_soundly,
     };
@@ -62,6 +62,7 @@ pub mod internals {
     pub use crate::routing::{Resolver, Router, Target};
     pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
+    pub use crate::store::{Content, Store};
     pub use crate::subject::{Trie, Walk};
     pub use crate::transport::Entrance;
     pub use crate::transport::fuzz::{

@@ -17,6 +17,8 @@ use crate::ids::StreamSeq;
 
 /// Blocks that may be asked for between two polls. Whoever asks beyond that asks again.
 const WANTED_MAX: usize = 8;
+/// About what a memory stream's segment takes besides its entries and records: its block, and its places in the tables.
+const MEMORY_SEGMENT_BYTES: usize = 1024;
 
 #[derive(Debug, Clone)]
 pub struct Segment {
@@ -326,6 +328,12 @@ impl Catalog {
 
     pub fn resident_bytes(&self) -> usize {
         self.resident_bytes
+    }
+
+    /// For a memory stream, whose segments have one block each.
+    pub fn memory_bytes(&self) -> usize {
+        let unsealed = self.open.capacity() + self.spare.capacity();
+        self.resident_bytes + unsealed * size_of::<Entry>() + self.segments.len() * MEMORY_SEGMENT_BYTES
     }
 
     /// Evicts the least recently used entries until `bytes_max` or only `blocks_min` are left.

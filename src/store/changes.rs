@@ -146,7 +146,7 @@ impl Store {
                 true
             }
         };
-        if is_flush_due {
+        if is_flush_due || self.subjects.has_many_emptied() {
             self.flush_removed();
         }
     }
@@ -158,11 +158,18 @@ impl Store {
         self.chain = None;
         if self.recount.is_some() || entry.subject == SubjectId::UNKNOWN {
             self.recount = Some(Box::default());
+            self.known_counts.take();
+        }
+        if let filter_count @ 1.. = self.known_counts.get_mut().filter_count() {
+            self.known_counts.get_mut().handle_removed(entry.seq, self.subjects.text(entry.subject));
+            self.charge(filter_count as u32 * cost::MATCH);
         }
         self.totals.messages = self.totals.messages.saturating_sub(1);
         let bytes = self.totals.bytes.saturating_sub(self.size_of_entry(entry));
         self.totals.bytes = if self.totals.messages == 0 { 0 } else { bytes };
-        self.subjects.remove_message(entry.subject, entry.seq, entry.previous());
+        if self.subjects.remove_message(entry.subject, entry.seq, entry.previous()) {
+            self.charge(cost::SEEK);
+        }
         self.catalog.kill(found);
     }
 
@@ -183,6 +190,7 @@ impl Store {
     pub(super) fn forget_all(&mut self) -> impl Send + use<> {
         (self.totals.messages, self.totals.bytes) = (0, 0);
         (self.first, self.chain, self.recount) = (None, None, None);
+        self.known_counts.take();
         let blocks = self.catalog.clear();
         let bytes = match &mut self.medium {
             Medium::Memory(shelves) => Some((shelves.clear(), std::mem::take(&mut self.catalog.emptied))),

@@ -113,16 +113,16 @@ impl Snapshot {
             blocks.iter().for_each(|block| block.encode(&mut frames.pending));
             frames.flush(false)?;
         }
-        frames.pending.put(self.subjects.iter().map(|chunk| chunk.len() as u64).sum());
-        for chunk in &self.subjects {
-            for Subject { text, count, first, last } in chunk.iter() {
-                frames.pending.put(*count);
-                if *count > 0 {
-                    frames.pending.put(first.0);
-                    frames.pending.put(*last - *first);
-                    frames.pending.put_bytes(text);
-                }
+        frames.pending.put(self.subjects.slots().into());
+        for id in (0..self.subjects.slots()).map(SubjectId) {
+            let Some(Subject { text, count: count @ 1.., first, last }) = self.subjects.get(id) else {
+                frames.pending.put(0);
+                continue;
+            };
+            for number in [*count, first.0, *last - *first] {
+                frames.pending.put(number);
             }
+            frames.pending.put_bytes(text);
             frames.flush(false)?;
         }
         for piece in self.ids.pieces().filter(|piece| !piece.is_empty()) {

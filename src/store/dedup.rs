@@ -53,6 +53,7 @@ impl<'a> Seen<'a> {
 #[derive(Default)]
 pub struct Dedup {
     full: VecDeque<Arc<Vec<u8>>>,
+    full_capacity: usize,
     /// The chunk after the full ones.
     open: Vec<u8>,
     oldest: Position,
@@ -79,6 +80,10 @@ impl Dedup {
         self.bytes
     }
 
+    pub fn memory_bytes(&self) -> usize {
+        self.full_capacity + self.open.capacity() + self.by_id.memory_bytes()
+    }
+
     #[inline]
     fn chunk(&self, position: Position) -> &[u8] {
         self.full.get(position.chunk.wrapping_sub(self.oldest.chunk) as usize).map_or(&self.open, |full| full)
@@ -99,6 +104,7 @@ impl Dedup {
     #[inline]
     pub fn insert(&mut self, seen: Seen<'_>) {
         if self.open.len() >= CHUNK_BYTES {
+            self.full_capacity += self.open.capacity();
             self.full.push_back(Arc::new(std::mem::replace(&mut self.open, Vec::with_capacity(CHUNK_BYTES + 256))));
         }
         let chunk = self.oldest.chunk.wrapping_add(self.full.len() as u32);
@@ -120,7 +126,8 @@ impl Dedup {
         let end = usize::from(self.oldest.offset) + len;
         if end < self.chunk(self.oldest).len() {
             self.oldest.offset = end as u16;
-        } else if self.full.pop_front().is_some() {
+        } else if let Some(expired) = self.full.pop_front() {
+            self.full_capacity -= expired.capacity();
             self.oldest = Position { chunk: self.oldest.chunk.wrapping_add(1), offset: 0 };
         } else {
             *self = Self::default();

@@ -130,7 +130,7 @@ impl Store {
         let (seed, offset) = (Seed(seed), SEGMENT_HEADER_BYTES);
         let head = Head { seed, offset, next_number: 2, totals, last_id: Vec::new(), segments, notes };
         let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
-        let snapshot = Snapshot { head, subjects: Vec::new(), ids: Dedup::default().snapshot() };
+        let snapshot = Snapshot { head, subjects: Default::default(), ids: Dedup::default().snapshot() };
         store.requests.push(Request::Job(Box::new(move |disk| Done::Created(create_folder(disk, folder, &snapshot)))));
         (store.condition, store.totals) = (Condition::Creating, totals);
         store

@@ -12,7 +12,7 @@ const TRIED_IN_TURN_MAX: usize = 4;
 pub struct Filter {
     patterns: Vec<Box<[u8]>>,
     is_literal: bool,
-    trie: Option<Box<(Trie<()>, RefCell<Walk>)>>,
+    trie: Option<Box<(Trie<usize>, RefCell<Walk>)>>,
 }
 
 impl Filter {
@@ -28,7 +28,7 @@ impl Filter {
         let is_literal = |pattern: &[u8]| !subject::tokens(pattern).any(subject::is_wildcard);
         let trie = (patterns.len() > TRIED_IN_TURN_MAX).then(|| {
             let mut trie = Trie::default();
-            patterns.iter().for_each(|pattern| *trie.get_or_insert_with(pattern, || ()));
+            patterns.iter().enumerate().for_each(|(place, pattern)| _ = trie.get_or_insert_with(pattern, || place));
             Box::new((trie, RefCell::default()))
         });
         Self { is_literal: !patterns.is_empty() && patterns.iter().all(|pattern| is_literal(pattern)), patterns, trie }
@@ -50,11 +50,17 @@ impl Filter {
 
     #[inline]
     pub fn matches(&self, subject: &[u8]) -> bool {
-        if let Some((trie, walk)) = self.trie.as_deref() {
-            let mut matches = false;
-            trie.for_each_match(subject, &mut walk.borrow_mut(), |()| matches = true);
-            return matches;
-        }
-        self.is_everything() || self.patterns.iter().any(|pattern| subject::filter_matches(pattern, subject))
+        self.is_everything() || self.first_match(subject).is_some()
+    }
+
+    /// The place of the first of its patterns that matches.
+    #[inline]
+    pub(super) fn first_match(&self, subject: &[u8]) -> Option<usize> {
+        let Some((trie, walk)) = self.trie.as_deref() else {
+            return self.patterns.iter().position(|pattern| subject::filter_matches(pattern, subject));
+        };
+        let mut first: Option<usize> = None;
+        trie.for_each_match(subject, &mut walk.borrow_mut(), |&place| first = Some(first.unwrap_or(place).min(place)));
+        first
     }
 }

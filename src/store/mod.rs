@@ -20,6 +20,7 @@ mod dedup;
 mod disk;
 mod files;
 mod filter;
+mod footprint;
 mod frozen;
 pub mod fuzz;
 mod log;
@@ -43,7 +44,7 @@ mod transfer;
 mod upkeep;
 mod warming;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
 pub use self::block::Entry;
@@ -51,6 +52,7 @@ pub use self::catalog::Found;
 use self::catalog::{Catalog, Segment};
 pub use self::check::{Finding, Inspection};
 pub use self::codec::{Put, Reader};
+use self::cursor::KnownCounts;
 pub use self::cursor::{Cursor, Survey};
 use self::dedup::Dedup;
 pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Request, SegmentId, Space};
@@ -65,11 +67,11 @@ use self::recount::Recount;
 pub use self::recovery::{Recovered, recover};
 pub use self::root::{RootError, check_root, open_root};
 use self::search::Chain;
-pub use self::search::{LastSearch, SubjectPass};
+pub use self::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};
 use self::shelves::Shelves;
 pub use self::slice::{Wait, cost};
-pub use self::subjects::SubjectId;
 use self::subjects::Subjects;
+pub use self::subjects::{SubjectId, SubjectPass};
 pub use self::transfer::Delegated;
 pub use self::warming::WARMED_AT_ONCE;
 use crate::ids::StreamSeq;
@@ -141,6 +143,7 @@ pub struct Store {
     lost: Lost,
     recount: Option<Box<Recount>>,
     chain: Option<Chain>,
+    known_counts: RefCell<KnownCounts>,
     requests: Requests,
     fuel: Cell<u32>,
     has_fetched: bool,
@@ -170,6 +173,7 @@ impl Store {
             lost: Lost::default(),
             recount: None,
             chain: None,
+            known_counts: RefCell::default(),
             requests: Requests::default(),
             fuel: Cell::new(cost::SLICE),
             has_fetched: false,

@@ -114,7 +114,7 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
     let Replay { mut store, notes, removed, .. } = replay;
     _ = store.first();
     store.trim_cache(0);
-    store.subjects.list_vacant();
+    store.subjects.ensure_index();
     Ok(Recovered { store, notes, removed })
 }
 

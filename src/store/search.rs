@@ -1,8 +1,17 @@
 //! Finds single messages. Each search may return [`Wait`], and keeps its progress for the next call.
 
+mod listing;
+mod next;
+mod race;
+#[cfg(test)]
+mod tests;
+
+pub use self::listing::SubjectListing;
+pub use self::next::NextSearch;
+use self::race::{Race, SCAN_STEP, Side};
 use super::block::{Entry, place_from};
 use super::catalog::Found;
-use super::subjects::SubjectId;
+use super::subjects::{SubjectId, SubjectPass};
 use super::{Filter, Nanos, Store, Wait, cost};
 use crate::ids::StreamSeq;
 
@@ -14,22 +23,24 @@ pub struct Chain {
     steps_left: u64,
 }
 
-/// How far a pass over the subjects that match a filter has come.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct SubjectPass(u32);
-
-impl SubjectPass {
-    /// Moves beyond the subject that [`Store::next_subject`] gave.
-    pub fn advance(&mut self) {
-        self.0 += 1;
-    }
+/// How far a search for the last message that matches a filter has come.
+#[derive(Debug, Default)]
+pub struct LastSearch {
+    race: Race,
+    pass: SubjectPass,
+    /// The last match among the subjects so far.
+    best: StreamSeq,
+    /// The scan has found no match after this.
+    until: Option<StreamSeq>,
 }
 
-/// How far a search for the last message that matches a filter has come.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct LastSearch {
-    pass: SubjectPass,
-    best: StreamSeq,
+/// How far a search for a subject's last message as of some sequence has come.
+#[derive(Debug, Default)]
+pub struct AsOfSearch {
+    race: Race,
+    /// One side comes down the subject's chain from its last message, and the other scans back from the sequence.
+    chain: Option<StreamSeq>,
+    scan: Option<StreamSeq>,
 }
 
 impl Store {
@@ -101,10 +112,37 @@ impl Store {
         Ok(None)
     }
 
-    /// The same from wherever `until` is, which may be far beyond the subject's last message.
+    /// The same for a walk down the subject's chain, whose `until` may start far beyond its last message.
     pub fn last_of_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
         *until = self.subjects.get(id).map_or(StreamSeq::NONE, |subject| subject.last.min(*until));
         self.last_until(id, until)
+    }
+
+    /// The subject's last message at or before `as_of`, which may lie anywhere.
+    pub fn last_as_of(&self, search: &mut AsOfSearch, id: SubjectId, as_of: StreamSeq) -> Result<Option<Found>, Wait> {
+        let Some(subject) = self.subjects.get(id).filter(|subject| subject.first <= as_of) else { return Ok(None) };
+        let AsOfSearch { race, chain, scan } = search;
+        let chain = chain.get_or_insert(subject.last);
+        if *chain <= as_of {
+            return self.last_until(id, chain);
+        }
+        race.run(&mut &*self, |_, side| {
+            if side == Side::Scan {
+                return self.last_until(id, scan.get_or_insert(as_of));
+            }
+            loop {
+                match self.last_until(id, chain)? {
+                    Some(found) if found.entry.seq > as_of => *chain = found.entry.previous(),
+                    found => return Ok(found),
+                }
+                self.spend(cost::REMOVAL)?;
+            }
+        })
+    }
+
+    /// Bounds that meet name a subject's one message, so its block need not be read.
+    pub(super) fn only_seq_of(&self, id: SubjectId) -> Option<StreamSeq> {
+        self.subjects.get(id).filter(|subject| subject.first == subject.last).map(|subject| subject.last)
     }
 
     pub fn last_of(&mut self, id: SubjectId) -> Result<Option<Found>, Wait> {
@@ -162,35 +200,74 @@ impl Store {
     /// The next subject that has messages and matches. The pass stays on it.
     pub fn next_subject(&self, pass: &mut SubjectPass, filter: &Filter) -> Result<Option<SubjectId>, Wait> {
         loop {
-            let id = if filter.is_literal() {
-                let Some(text) = filter.patterns().get(pass.0 as usize) else { return Ok(None) };
-                self.subjects.find(text)
-            } else if pass.0 < self.subjects.slots() {
-                self.spend(cost::MATCH)?;
-                Some(SubjectId(pass.0)).filter(|&id| filter.matches(self.subjects.text(id)))
-            } else {
-                return Ok(None);
-            };
-            if let Some(id) = id.filter(|&id| self.count_of(id) > 0) {
+            if let Some(id) = pass.current().filter(|&id| self.count_of(id) > 0) {
                 return Ok(Some(id));
             }
             pass.advance();
+            self.spend(0)?;
+            let Some(cost) = pass.step(&self.subjects, filter) else { return Ok(None) };
+            self.charge(cost);
         }
+    }
+
+    /// Tells whether an entry's subject matches, and what each such test costs.
+    #[inline]
+    pub(super) fn matcher(&self, filter: &Filter) -> (u32, impl Fn(&Entry) -> bool) {
+        let only = match filter.patterns() {
+            [only] if filter.is_literal() => Some(self.subjects.find(only)),
+            _ => None,
+        };
+        let matches = move |entry: &Entry| match only {
+            Some(id) => Some(entry.subject) == id,
+            None => filter.is_everything() || filter.matches(self.subjects.text(entry.subject)),
+        };
+        (if only.is_some() || filter.is_everything() { 2 } else { cost::MATCH }, matches)
     }
 
     /// The store must not change between the calls of one search.
     pub fn last_matching(&mut self, search: &mut LastSearch, filter: &Filter) -> Result<Option<Found>, Wait> {
-        if filter.is_everything()
-            && let Some(last) = self.find(self.totals.last_seq)?
-        {
-            return Ok(Some(last));
+        let LastSearch { race, pass, best, until } = search;
+        let until = until.get_or_insert(self.totals.last_seq);
+        if filter.is_everything() {
+            return self.scan_back(until, filter);
         }
-        while let Some(id) = self.next_subject(&mut search.pass, filter)? {
-            if self.subjects.get(id).is_some_and(|subject| subject.last > search.best) {
-                search.best = search.best.max(self.last_of(id)?.map_or(StreamSeq::NONE, |last| last.entry.seq));
+        let seq = race.run(self, |store, side| match side {
+            Side::Subjects => store.last_by_subject(pass, best, filter),
+            Side::Scan => Ok(store.scan_back(until, filter)?.map_or(StreamSeq::NONE, |found| found.entry.seq)),
+        })?;
+        self.find(seq)
+    }
+
+    fn last_by_subject(
+        &mut self,
+        pass: &mut SubjectPass,
+        best: &mut StreamSeq,
+        filter: &Filter,
+    ) -> Result<StreamSeq, Wait> {
+        while let Some(id) = self.next_subject(pass, filter)? {
+            if self.subjects.get(id).is_some_and(|subject| subject.last > *best) {
+                *best = self.last_of(id)?.map_or(*best, |last| last.entry.seq.max(*best));
             }
-            search.pass.advance();
+            pass.advance();
         }
-        self.find(search.best)
+        Ok(*best)
+    }
+
+    /// The last message at or before `until` that matches. `until` moves down to it, or as far as the search came.
+    fn scan_back(&self, until: &mut StreamSeq, filter: &Filter) -> Result<Option<Found>, Wait> {
+        let (cost_each, matches) = self.matcher(filter);
+        while let Some(at) = self.catalog.block_until(*until) {
+            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+            let end = entries.partition_point(|entry| entry.seq <= *until);
+            // The places of lost records repeat the sequence before them, and a step must not end among those.
+            let start = entries.get(end.saturating_sub(SCAN_STEP)).map_or(0, |entry| place_from(entries, entry.seq));
+            if let Some(place) = (start..end).rfind(|&place| block.is_live(place) && matches(&entries[place])) {
+                *until = entries[place].seq;
+                return Ok(Some(Found { entry: entries[place], at, place }));
+            }
+            *until = if start == 0 { block.first_seq } else { entries[start].seq }.previous();
+            self.spend(cost::BLOCK + (end - start) as u32 * cost_each)?;
+        }
+        Ok(None)
     }
 }

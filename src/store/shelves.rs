@@ -19,6 +19,7 @@ const JOINED_BYTES_MAX: u64 = 32 << 10;
 pub struct Shelves {
     /// Shared with the snapshots that are under way.
     sealed: HashMap<SegmentId, Arc<Vec<u8>>>,
+    sealed_capacity: usize,
     active: Vec<u8>,
     active_number: u64,
     spare: Vec<u8>,
@@ -59,10 +60,25 @@ impl Shelves {
         }
         catalog.close_block(Span::default());
         catalog.active_mut().file_bytes = full.len() as u64;
-        self.sealed.insert(SegmentId::log(self.active_number), Arc::new(full));
+        self.seal(SegmentId::log(self.active_number), full);
         self.active_number += 1;
         catalog.start_segment(Segment::new(SegmentId::log(self.active_number), next.seq, 0));
         self.tidy(catalog, catalog.segments.len().saturating_sub(2));
+    }
+
+    fn seal(&mut self, segment: SegmentId, bytes: Vec<u8>) {
+        self.sealed_capacity += bytes.capacity();
+        self.sealed.insert(segment, Arc::new(bytes));
+    }
+
+    fn unseal(&mut self, segment: SegmentId) -> Option<Arc<Vec<u8>>> {
+        let bytes = self.sealed.remove(&segment)?;
+        self.sealed_capacity -= bytes.capacity();
+        Some(bytes)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.sealed_capacity + self.active.capacity() + self.spare.capacity()
     }
 
     #[inline]
@@ -72,15 +88,18 @@ impl Shelves {
     }
 
     pub fn erase(&mut self, segment: SegmentId, span: Span) {
-        let bytes = self.sealed.get_mut(&segment).map_or(&mut self.active, Arc::make_mut);
-        bytes[span.offset as usize + HEADER_BYTES..span.end() as usize].fill(0);
+        let body = span.offset as usize + HEADER_BYTES..span.end() as usize;
+        let Some(bytes) = self.unseal(segment) else { return self.active[body].fill(0) };
+        let mut bytes = Arc::unwrap_or_clone(bytes);
+        bytes[body].fill(0);
+        self.seal(segment, bytes);
     }
 
     /// Call after a removal from this segment. The oldest is left alone, since it is usually about to go.
     #[inline]
     pub fn tidy(&mut self, catalog: &mut Catalog, index: usize) {
         while let Some(emptied) = catalog.emptied.pop() {
-            let bytes = self.sealed.remove(&emptied.id).and_then(Arc::into_inner);
+            let bytes = self.unseal(emptied.id).and_then(Arc::into_inner);
             self.spare = bytes.filter(|bytes| bytes.capacity() <= 2 * SHELF_BYTES_MAX).unwrap_or_default();
             self.spare.clear();
         }
@@ -101,7 +120,7 @@ impl Shelves {
         let (mut bytes, mut kept) = (Vec::with_capacity(live_bytes as usize), Vec::new());
         for segment in first..=last {
             let at = At { segment, block: 0 };
-            let old = self.sealed.remove(&catalog.key(at).segment).expect("a sealed segment has its bytes");
+            let old = self.unseal(catalog.key(at).segment).expect("a sealed segment has its bytes");
             let entries = catalog.entries(at).expect("a memory stream keeps every block");
             for place in catalog.block(at).live_from(0) {
                 let (mut entry, span) = (entries[place], entries[place].span());
@@ -114,7 +133,7 @@ impl Shelves {
         let Segment { id, first_seq, .. } = catalog.segments[first];
         let mut packed = Segment { live_bytes, ..Segment::new(id, first_seq, live_bytes) };
         packed.push_block(&kept, Span::default());
-        self.sealed.insert(id, Arc::new(bytes));
+        self.seal(id, bytes);
         catalog.replace(first..last + 1, packed);
         catalog.admit(catalog.key(At { segment: first, block: 0 }), kept);
     }

@@ -9,6 +9,14 @@ pub mod cost {
     pub const BLOCK: u32 = 50;
     pub const MATCH: u32 = 25;
     pub const REMOVAL: u32 = 100;
+    /// A search of the subjects' index, or a change to it.
+    pub const SEEK: u32 = 500;
+
+    /// Matching one subject, which may be long.
+    #[inline]
+    pub fn of_match(subject: &[u8]) -> u32 {
+        MATCH + subject.len() as u32 / 4
+    }
 }
 
 /// Call again after a completion, or in the next turn if [`Store::is_spent`].
@@ -25,6 +33,13 @@ impl Store {
     #[inline]
     pub fn grant(&self, fuel: u32) {
         self.fuel.set((self.fuel.get() + fuel).min(cost::SLICE));
+    }
+
+    /// Cuts what is left of the slice down to `share`, and returns the rest, for [`Store::grant`].
+    pub(super) fn withhold_beyond(&self, share: u32) -> u32 {
+        let fuel = self.fuel.get();
+        self.fuel.set(fuel.min(share));
+        fuel.saturating_sub(share)
     }
 
     #[inline]

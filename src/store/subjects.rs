@@ -1,50 +1,44 @@
 //! The subjects that a stream's messages have, each under a number that records and indexes use in its place.
 //!
-//! A snapshot costs a pointer per 256 subjects: chunks are shared, and copied when they next change.
+//! A subject takes under 150 bytes besides its text, and gives them back when it goes. A literal is found by its hash, and
+//! the matches of a wildcard through an [`Index`].
 
-use std::sync::Arc;
+mod index;
+mod pass;
+mod slots;
+mod tree;
+mod walk;
 
-use smallvec::SmallVec;
+use std::ops::Range;
 
+use self::index::Index;
+pub use self::pass::SubjectPass;
+use self::slots::Slots;
+pub use self::slots::{Chunks, Subject, SubjectId};
+use super::filter::Filter;
+use super::footprint::ALLOCATION_OVERHEAD_BYTES;
 use super::table::{Hashed, Table};
 use crate::ids::StreamSeq;
 use crate::short_bytes;
 
-const CHUNK_SUBJECTS: usize = 256;
-
-/// Reused once its subject has no messages and the log says so.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct SubjectId(pub u32);
-
-impl SubjectId {
-    /// Stands in an index for a record that could not be read.
-    pub const UNKNOWN: Self = Self(u32::MAX);
-    /// Subjects in one stream. A publish to one more is refused.
-    pub const COUNT_MAX: u32 = 1 << 30;
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Subject {
-    /// Empty in a vacant slot.
-    pub text: SmallVec<[u8; 24]>,
-    pub count: u64,
-    /// Its messages lie between these two. They are bounds: a removal leaves them loose, and a search tightens them.
-    pub first: StreamSeq,
-    pub last: StreamSeq,
-}
-
-pub type Chunks = Vec<Arc<Vec<Subject>>>;
+/// Fewer subjects are quicker to try in turn than to keep in an index.
+const INDEXED_SLOTS_MIN: u32 = 128;
+/// The most ids that `emptied` keeps room for.
+const EMPTIED_KEPT_MAX: usize = 1024;
 
 #[derive(Default)]
 pub struct Subjects {
-    chunks: Chunks,
+    slots: Slots,
     by_text: Table<SubjectId>,
-    vacant: Vec<SubjectId>,
+    /// Of those that have messages. There is none during recovery, and while there are few slots.
+    index: Option<Index>,
     /// Subjects whose count has reached 0 since `release_emptied`.
     emptied: Vec<SubjectId>,
     /// Those that have messages.
     count: u64,
     text_bytes: u64,
+    /// What the texts take that are too long for their slots.
+    spilled_bytes: usize,
 }
 
 impl Subjects {
@@ -56,24 +50,30 @@ impl Subjects {
         self.text_bytes
     }
 
+    pub fn memory_bytes(&self) -> usize {
+        let index_bytes = self.index.as_ref().map_or(0, Index::memory_bytes);
+        self.slots.memory_bytes() + self.spilled_bytes + self.by_text.memory_bytes() + index_bytes
+    }
+
     /// Every id is below this.
     pub fn slots(&self) -> u32 {
-        self.chunks.last().map_or(0, |last| (self.chunks.len() - 1) * CHUNK_SUBJECTS + last.len()) as u32
+        self.slots.all().slots()
     }
 
     #[inline]
     pub fn get(&self, id: SubjectId) -> Option<&Subject> {
-        self.chunks.get(id.0 as usize / CHUNK_SUBJECTS)?.get(id.0 as usize % CHUNK_SUBJECTS)
+        self.slots.all().get(id)
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: SubjectId) -> Option<&mut Subject> {
-        Arc::make_mut(self.chunks.get_mut(id.0 as usize / CHUNK_SUBJECTS)?).get_mut(id.0 as usize % CHUNK_SUBJECTS)
+        self.slots.get_mut(id)
     }
 
+    /// It is empty for a vacant slot.
     #[inline]
     pub fn text(&self, id: SubjectId) -> &[u8] {
-        self.get(id).map_or(&[], |subject| &subject.text)
+        self.slots.all().text(id)
     }
 
     /// It may have no messages.
@@ -93,34 +93,49 @@ impl Subjects {
         self.get(self.by_text.find(hash, |_| true)?)
     }
 
+    /// Where the filter's subjects stand in the order of all texts, if they stand together and that order is kept.
+    pub fn ranks_of(&self, filter: &Filter) -> Option<Range<usize>> {
+        match filter.patterns() {
+            [] => self.ranks_under(b""),
+            [pattern] => self.ranks_under(walk::prefix_of_all(pattern)?),
+            _ => None,
+        }
+    }
+
+    fn ranks_under(&self, prefix: &[u8]) -> Option<Range<usize>> {
+        self.index.as_ref().map(|index| index.ranks_under(self.slots.all(), prefix))
+    }
+
+    pub fn id_at(&self, rank: usize) -> Option<SubjectId> {
+        self.index.as_ref()?.id_at(rank)
+    }
+
     /// Gives a new subject an id. A message must follow.
     pub fn insert(&mut self, text: &[u8]) -> SubjectId {
-        let id = self.vacant.pop().unwrap_or(SubjectId(self.slots()));
+        let id = self.slots.lowest_vacant();
         self.insert_at(id, Subject { text: text.into(), ..Subject::default() });
+        self.ensure_index();
         id
     }
 
-    /// For recovery, which ends with `list_vacant`. The slot must be vacant and the text new.
+    /// For recovery, which ends with `ensure_index`. The slot must be vacant and the text new.
     pub fn insert_at(&mut self, id: SubjectId, subject: Subject) {
-        self.grow_to(id);
         self.by_text.insert(self.by_text.hash(&subject.text), id);
         self.count += u64::from(subject.count > 0);
         self.text_bytes += subject.text.len() as u64;
-        *self.get_mut(id).expect("it was just made") = subject;
+        self.spilled_bytes += spilled_bytes(&subject);
+        self.slots.insert(id, subject);
     }
 
     /// Makes sure that the slot exists.
     pub fn grow_to(&mut self, id: SubjectId) {
-        while self.slots() <= id.0 {
-            match self.chunks.last_mut().filter(|last| last.len() < CHUNK_SUBJECTS) {
-                Some(last) => Arc::make_mut(last).push(Subject::default()),
-                None => self.chunks.push(Arc::default()),
-            }
-        }
+        self.slots.grow_to(id);
     }
 
-    pub fn list_vacant(&mut self) {
-        self.vacant = (0..self.slots()).rev().map(SubjectId).filter(|&id| self.text(id).is_empty()).collect();
+    pub fn ensure_index(&mut self) {
+        if self.index.is_none() && self.slots() >= INDEXED_SLOTS_MIN {
+            self.index = Some(Index::of(self.slots.all()));
+        }
     }
 
     /// Returns a bound on the subject's previous message.
@@ -133,13 +148,16 @@ impl Subjects {
         }
         (subject.first, subject.last) = (seq, seq);
         self.count += 1;
+        if let Some(index) = &mut self.index {
+            index.insert(self.slots.all(), id);
+        }
         StreamSeq::NONE
     }
 
-    /// `previous` is what `add_message` returned for it.
+    /// `previous` is what `add_message` returned for it. Returns whether the subject left the index.
     #[inline]
-    pub fn remove_message(&mut self, id: SubjectId, seq: StreamSeq, previous: StreamSeq) {
-        let Some(subject) = self.get_mut(id).filter(|subject| subject.count > 0) else { return };
+    pub fn remove_message(&mut self, id: SubjectId, seq: StreamSeq, previous: StreamSeq) -> bool {
+        let Some(subject) = self.get_mut(id).filter(|subject| subject.count > 0) else { return false };
         subject.count -= 1;
         if subject.first == seq {
             subject.first = seq.next();
@@ -147,10 +165,14 @@ impl Subjects {
         if subject.last == seq {
             subject.last = previous;
         }
-        if subject.count == 0 {
-            self.count -= 1;
-            self.emptied.push(id);
+        if subject.count > 0 {
+            return false;
         }
+        self.count -= 1;
+        self.emptied.push(id);
+        let Some(index) = &mut self.index else { return false };
+        index.remove(self.slots.all(), id);
+        true
     }
 
     /// Lowers a count that still includes messages which were lost.
@@ -161,19 +183,31 @@ impl Subjects {
         }
     }
 
+    /// Whether so many wait for `release_emptied` that any more would make it a long step.
+    #[inline]
+    pub fn has_many_emptied(&self) -> bool {
+        self.emptied.len() >= EMPTIED_KEPT_MAX
+    }
+
     /// Call once the removals are in the log, so that a replay finds each id free before it is used again.
     pub fn release_emptied(&mut self) {
         while let Some(id) = self.emptied.pop() {
-            if self.get(id).is_some_and(|subject| subject.count == 0 && !subject.text.is_empty()) {
-                let text = std::mem::take(&mut self.get_mut(id).expect("it was just seen").text);
-                self.by_text.remove(self.by_text.hash(&text), id);
-                self.text_bytes -= text.len() as u64;
-                self.vacant.push(id);
+            if self.get(id).is_some_and(|subject| subject.count == 0)
+                && let Some(subject) = self.slots.remove(id)
+            {
+                self.by_text.remove(self.by_text.hash(&subject.text), id);
+                self.text_bytes -= subject.text.len() as u64;
+                self.spilled_bytes -= spilled_bytes(&subject);
             }
         }
+        self.emptied.shrink_to(EMPTIED_KEPT_MAX);
     }
 
     pub fn snapshot(&self) -> Chunks {
-        self.chunks.clone()
+        self.slots.all().clone()
     }
+}
+
+fn spilled_bytes(subject: &Subject) -> usize {
+    if subject.text.spilled() { subject.text.len() + ALLOCATION_OVERHEAD_BYTES } else { 0 }
 }

@@ -13,6 +13,8 @@ pub struct Table<T> {
     /// Empty until the first insertion.
     parts: Vec<HashTable<(ShortHash, T)>>,
     keys: RandomState,
+    /// What the parts' entries take, with their spare room.
+    allocated_bytes: usize,
 }
 
 /// A key's part and its hash there, from different bits.
@@ -36,7 +38,10 @@ impl<T: Copy + PartialEq> Table<T> {
         if self.parts.is_empty() {
             self.parts.resize_with(PARTS, HashTable::new);
         }
-        self.parts[part].insert_unique(hash.wide(), (hash, value), |(hash, _)| hash.wide());
+        let part = &mut self.parts[part];
+        self.allocated_bytes -= part.allocation_size();
+        part.insert_unique(hash.wide(), (hash, value), |(hash, _)| hash.wide());
+        self.allocated_bytes += part.allocation_size();
     }
 
     pub fn remove(&mut self, Hashed(part, hash): Hashed, value: T) {
@@ -44,8 +49,15 @@ impl<T: Copy + PartialEq> Table<T> {
         if let Ok(entry) = part.find_entry(hash.wide(), |&(_, other)| other == value) {
             entry.remove();
         }
-        if part.capacity() > 4 * part.len() + 16 {
-            part.shrink_to(2 * part.len(), |(hash, _)| hash.wide());
+        // The capacity would leave out the buckets of removed entries.
+        if part.num_buckets() > 4 * part.len() + 16 {
+            self.allocated_bytes -= part.allocation_size();
+            part.shrink_to(part.len() + part.len() / 2, |(hash, _)| hash.wide());
+            self.allocated_bytes += part.allocation_size();
         }
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.parts.capacity() * size_of::<HashTable<T>>() + self.allocated_bytes
     }
 }

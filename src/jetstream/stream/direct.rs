@@ -10,7 +10,7 @@ use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::direct::{self, Batch, Position, Question, RESULTS_MAX, Selection};
 use crate::jetstream::schema::{Timestamp, status};
 use crate::protocol::Message;
-use crate::store::{Access, Cursor, Filter, Found, SubjectPass, Survey, Wait, cost};
+use crate::store::{Access, AsOfSearch, Cursor, Filter, Found, SubjectPass, Survey, Wait, cost};
 
 /// What an answer is charged, besides a unit for every four bytes.
 const ANSWER_COST: u32 = 300;
@@ -29,10 +29,10 @@ pub struct Serving {
 enum Step {
     Counting(Survey),
     Reading(Cursor),
-    /// Finding each subject's last message; `until` is how far down the current subject's search has come.
+    /// Finding each subject's last message; `search` is that of the current subject.
     Gathering {
         pass: SubjectPass,
-        until: StreamSeq,
+        search: AsOfSearch,
         seqs: BTreeSet<StreamSeq>,
     },
     Listing(BTreeSet<StreamSeq>),
@@ -90,8 +90,8 @@ impl Stream {
     fn begin_batch(&mut self, cx: &mut Context, route: &[u8], batch: Batch) -> Result<(), Wait> {
         let mut position = Position::default();
         let step = match batch.selection {
-            Selection::From(seq) => Step::Counting(Survey::new(StreamSeq(seq), StreamSeq::NONE)),
-            Selection::Since(time) => Step::Counting(Survey::new(self.store.seq_from_time(time.0)?, StreamSeq::NONE)),
+            Selection::From(seq) => Step::Counting(Survey::of_page(StreamSeq(seq), batch.count)),
+            Selection::Since(time) => Step::Counting(Survey::of_page(self.store.seq_from_time(time.0)?, batch.count)),
             Selection::Latest { up_to_seq, up_to_time, .. } => {
                 let until = match (up_to_time, up_to_seq) {
                     (Some(Timestamp(time)), _) => self.store.seq_from_time(time)?.previous(),
@@ -99,7 +99,7 @@ impl Stream {
                     (None, seq) => StreamSeq(seq),
                 };
                 position.up_to_seq = Some(until.0);
-                Step::Gathering { pass: SubjectPass::default(), until, seqs: BTreeSet::new() }
+                Step::Gathering { pass: SubjectPass::default(), search: AsOfSearch::default(), seqs: BTreeSet::new() }
             }
         };
         self.store.charge(batch.filters.len() as u32 * cost::BLOCK);
@@ -172,18 +172,18 @@ impl Stream {
     }
 
     fn gather(&mut self, serving: &mut Serving) -> Result<Option<&'static [u8]>, Wait> {
-        let (Step::Gathering { pass, until, seqs }, Selection::Latest { from, .. }, Some(up_to_seq)) =
+        let (Step::Gathering { pass, search, seqs }, Selection::Latest { from, .. }, Some(up_to_seq)) =
             (&mut serving.step, serving.batch.selection, serving.position.up_to_seq)
         else {
             return Ok(None);
         };
         while let Some(id) = self.store.next_subject(pass, &serving.filter)? {
-            self.store.spend(cost::MATCH)?;
-            seqs.extend(self.store.last_of_until(id, until)?.map(|found| found.entry.seq));
+            seqs.extend(self.store.last_as_of(search, id, StreamSeq(up_to_seq))?.map(|found| found.entry.seq));
+            self.store.charge(cost::REMOVAL);
             if seqs.len() > RESULTS_MAX {
                 return Ok(Some(status::TOO_MANY_RESULTS));
             }
-            *until = StreamSeq(up_to_seq);
+            *search = AsOfSearch::default();
             pass.advance();
         }
         if seqs.is_empty() {

@@ -7,7 +7,7 @@ use crate::jetstream::schema::response::{
     Lost, Page, SUBJECTS_MAX, StoredMessage, StreamDetails, StreamInfo, StreamState,
 };
 use crate::jetstream::schema::{Lookup, StreamQuery, Timestamp};
-use crate::store::{Access, Filter, Found, Nanos, Store, Wait, cost};
+use crate::store::{Access, Filter, Found, Nanos, NextSearch, Store, SubjectListing, Wait, cost};
 use crate::subject;
 
 /// The most gaps that `deleted_details` lists; `num_deleted` counts them all.
@@ -64,10 +64,10 @@ impl Stream {
         };
         let filter = Filter::new(filter);
         if !self.is_midway() {
-            self.stage = Stage::Seeking(self.store.seek(from, &filter));
+            self.stage = Stage::Seeking(NextSearch::new(from));
         }
-        let Stage::Seeking(cursor) = &mut self.stage else { unreachable!("a get has one stage") };
-        self.store.peek(cursor, &filter)
+        let Stage::Seeking(search) = &mut self.stage else { unreachable!("a get has one stage") };
+        search.go_on(&mut self.store, &filter)
     }
 
     pub(super) fn state(&mut self) -> Result<StreamState, Wait> {
@@ -115,21 +115,13 @@ impl Stream {
     pub(super) fn describe(&mut self, cx: &Context, query: &StreamQuery) -> Result<StreamDetails, Wait> {
         let mut info = self.info(cx)?;
         if !self.is_midway() {
-            let (pass, subjects, next) = (Default::default(), Default::default(), StreamSeq(info.state.first_seq));
-            self.stage = Stage::Describing { pass, subjects, total: 0, next, deleted: Vec::new() };
+            let list = |filter| SubjectListing::new(&self.store, Filter::new([filter]), query.offset, SUBJECTS_MAX);
+            let subjects = query.subjects_filter.as_ref().map(list);
+            self.stage = Stage::Describing { subjects, next: StreamSeq(info.state.first_seq), deleted: Vec::new() };
         }
-        let Stage::Describing { pass, subjects, total, next, deleted } = &mut self.stage else {
-            unreachable!("it was set")
-        };
-        let filter = query.subjects_filter.as_ref().map(|filter| Filter::new([filter]));
-        while let Some(id) = filter.as_ref().map_or(Ok(None), |filter| self.store.next_subject(pass, filter))? {
-            self.store.charge(4 * cost::REMOVAL);
-            subjects.insert(String::from_utf8_lossy(self.store.subject(id)).into(), self.store.count_of(id));
-            if subjects.len() > query.offset.saturating_add(SUBJECTS_MAX) {
-                subjects.pop_last();
-            }
-            *total += 1;
-            pass.advance();
+        let Stage::Describing { subjects, next, deleted } = &mut self.stage else { unreachable!("it was set") };
+        if let Some(subjects) = subjects {
+            subjects.go_on(&self.store)?;
         }
         while query.deleted_details && deleted.len() < DELETED_LISTED_MAX.min(info.state.num_deleted as usize) {
             self.store.spend(cost::MATCH)?;
@@ -140,9 +132,10 @@ impl Stream {
                 break;
             }
         }
-        let page = if *total == 0 { Page::default() } else { Page::new(*total, query.offset, SUBJECTS_MAX) };
-        (info.state.subjects, info.state.deleted) =
-            (page.select(std::mem::take(subjects)).collect(), std::mem::take(deleted));
+        let (total, counts) = subjects.take().map(SubjectListing::finish).unwrap_or_default();
+        let page = if total == 0 { Page::default() } else { Page::new(total, query.offset, SUBJECTS_MAX) };
+        info.state.subjects = counts;
+        info.state.deleted = std::mem::take(deleted);
         Ok(StreamDetails { page, info })
     }
 }

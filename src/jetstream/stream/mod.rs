@@ -44,7 +44,7 @@ mod timesheets;
 pub mod transfers;
 mod zones;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use self::agenda::Agenda;
@@ -69,8 +69,8 @@ use super::schema::{Compression, PubAck, Retention, Storage, StreamConfig, Times
 use super::tenant::Tenant;
 use crate::ids::StreamSeq;
 use crate::store::{
-    Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, Request, Store, SubjectPass, Survey, Ticket,
-    Wait,
+    Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, NextSearch, Request, Store, SubjectListing,
+    Survey, Ticket, Wait,
 };
 
 /// Beyond any of these, the stream's publishers pause.
@@ -96,16 +96,14 @@ enum Stage {
     Found(StreamSeq),
     /// A cursor is being made from this sequence.
     Surveying(StreamSeq, Box<Survey>),
-    Seeking(Cursor),
+    Seeking(NextSearch),
     Purging {
         cursor: Cursor,
         left: u64,
         purged: u64,
     },
     Describing {
-        pass: SubjectPass,
-        subjects: BTreeMap<String, u64>,
-        total: usize,
+        subjects: Option<SubjectListing>,
         next: StreamSeq,
         deleted: Vec<u64>,
     },

@@ -37,7 +37,7 @@ impl Stream {
         let Some(cursor) = cursor.as_ref().filter(|cursor| self.store.should_list(cursor, filter)) else {
             return Ok(());
         };
-        let survey = Survey::to_list(cursor, &self.store);
+        let survey = Survey::to_list(cursor);
         self.resuming = Some(Box::new(Resumption { id, checked_until: StreamSeq::MAX, recount_from: None, survey }));
         self.resume_consumer()
     }

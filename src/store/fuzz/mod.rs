@@ -11,7 +11,8 @@ use std::path::PathBuf;
 use crc32c::crc32c_append;
 
 use self::disk::{Image, MemoryDisk, used_len};
-use self::sample::{Messages, SAMPLES, SEED, Sample, Writer};
+pub(super) use self::sample::Writer;
+use self::sample::{Messages, SAMPLES, SEED, Sample};
 use super::block::{decode_index, encode_index};
 use super::parity::{self, Pages};
 use super::record::{self, HEADER_BYTES, Kind};
