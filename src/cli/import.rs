@@ -6,12 +6,12 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::bench::LoginArgs;
+use super::read_only_disk::ReadOnlyDisk;
 use crate::bench::units::Nanos;
-use crate::client::{Credentials, ServerUrl, printable};
-use crate::config::GLOBAL_ACCOUNT;
+use crate::client::{Credentials, ServerUrl};
 use crate::driver::RealDisk;
-use crate::import::{self, ImportError, Options, Progress, Source, Tally, counted};
-use crate::store::{Folder, RootError};
+use crate::import::{self, ImportError, Options, Progress, Source, Tally};
+use crate::store::{Disk, Folder, RootError};
 
 #[derive(Args)]
 pub struct ImportArgs {
@@ -21,12 +21,19 @@ pub struct ImportArgs {
     /// The directory that corelay will be given as -sd or store_dir. It is made if need be
     #[arg(long, value_name = "DIR", alias = "store_dir")]
     store_dir: PathBuf,
-    /// The account on corelay that gets the streams. The login decides whose they are at the source
-    #[arg(long, value_name = "NAME", default_value = GLOBAL_ACCOUNT, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    account: String,
+    /// The account on corelay that gets the streams [default: the one that an earlier run filled, or else the one that
+    /// has the name of the source's]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    account: Option<String>,
     /// Import only this stream; it may be repeated
     #[arg(long = "stream", value_name = "NAME")]
     streams: Vec<String>,
+    /// Remove, empty or replace a copy, or a consumer's, where the source has lost or deleted its own
+    #[arg(long)]
+    overwrite: bool,
+    /// Say what a run would do, and write nothing
+    #[arg(long)]
+    dry_run: bool,
     /// How long the server may stay silent before a request is made again
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = super::bench::parse_timeout)]
     timeout: Nanos,
@@ -39,10 +46,11 @@ pub struct ImportArgs {
 
 pub fn main(args: ImportArgs) -> ExitCode {
     let mut progress = Progress::default();
+    let is_dry_run = args.dry_run;
     match run(args, &mut progress) {
         Ok(tally) => {
-            progress.say(&summarize(&tally));
-            if tally.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+            progress.say(&tally.summary(is_dry_run));
+            if tally.is_success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
         }
         Err(problem) => super::report(&problem, ExitCode::from(2)),
     }
@@ -65,21 +73,31 @@ fn run(args: ImportArgs, progress: &mut Progress) -> Result<Tally, String> {
         ImportError::Store(RootError::NatsServer(place)) => {
             format!("cannot import into {dir:?}: it holds nats-server's data (in {place}); choose a new directory")
         }
-        ImportError::Store(error) => format!("cannot import into {dir:?}: {error}"),
+        error => format!("cannot import into {dir:?}: {error}"),
     };
     let root = find_root(dir).map_err(|error| explain(error.into()))?;
-    let lock = || RealDisk::lock(&root).map_err(|error| explain(error.into()));
+    let lock = || lock_store(&root, args.dry_run).map_err(|error| explain(error.into()));
     // A source that cannot be reached leaves no new directory behind.
     let existing = root.exists().then(lock).transpose()?;
     let mut source = Source::connect(url, tls, args.timeout.duration()).map_err(|error| explain(error.into()))?;
     let disk = existing.map_or_else(lock, Ok)?;
-    let (from, account) = (printable(source.identity().as_bytes()), printable(args.account.as_bytes()));
-    progress.say(&format!("Importing from {from} into account {account} of {}", root.display()));
-    if source.account().is_some_and(|there| there != GLOBAL_ACCOUNT) && args.account == GLOBAL_ACCOUNT {
-        progress.say("note: a broker that has accounts does not serve $G; --account names another");
-    }
-    import::run(&mut source, &disk, &Options { account: args.account, streams: args.streams }, progress)
-        .map_err(explain)
+    let options = Options {
+        root,
+        account: args.account,
+        streams: args.streams,
+        overwrites: args.overwrite,
+        is_dry_run: args.dry_run,
+    };
+    import::run(&mut source, &*disk, &options, progress).map_err(explain)
+}
+
+/// Only a real run makes the directory.
+fn lock_store(root: &Path, is_dry_run: bool) -> Result<Box<dyn Disk>, RootError> {
+    Ok(match (is_dry_run, root.exists()) {
+        (false, _) => Box::new(RealDisk::lock(root)?),
+        (true, true) => Box::new(ReadOnlyDisk::lock(root)?),
+        (true, false) => Box::new(ReadOnlyDisk::absent(root)),
+    })
 }
 
 /// The `jetstream` directory, whether it was given or its parent. It changes nothing.
@@ -95,16 +113,4 @@ fn find_root(dir: &Path) -> Result<PathBuf, RootError> {
         Some(account) => Err(RootError::NatsServer(account.join(Folder::PARENT).display().to_string())),
         None => Ok(root),
     }
-}
-
-fn summarize(&Tally { verified, changing, removed, left_out, failed }: &Tally) -> String {
-    let mut text = format!("{} imported and verified", counted(verified, "stream"));
-    let others = [
-        (changing, "still changing (stop the publishers and run this again)"),
-        (removed, "removed"),
-        (left_out, "left out"),
-        (failed, if failed == 1 { "stream or consumer NOT IMPORTED" } else { "streams or consumers NOT IMPORTED" }),
-    ];
-    text.extend(others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")));
-    text
 }

@@ -11,7 +11,7 @@ use crate::store::{Disk, DiskFile, RootError, Space};
 pub struct ReadOnlyDisk {
     root: PathBuf,
     /// Shared with other checks. It keeps a broker out.
-    _locked: File,
+    _locked: Option<File>,
 }
 
 struct ReadOnlyFile(File);
@@ -23,7 +23,12 @@ impl ReadOnlyDisk {
             TryLockError::WouldBlock => RootError::InUse,
             TryLockError::Error(error) => error.into(),
         })?;
-        Ok(Self { root: root.into(), _locked: locked })
+        Ok(Self { root: root.into(), _locked: Some(locked) })
+    }
+
+    /// For a directory that does not exist.
+    pub fn absent(root: &Path) -> Self {
+        Self { root: root.into(), _locked: None }
     }
 }
 

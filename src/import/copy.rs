@@ -2,257 +2,267 @@
 //!
 //! A round adds what is new and then removes what the source no longer has, so a copy never lacks a message below its
 //! last sequence. Consumers are read before the messages, so none is ahead of them. A source that stood still through
-//! a round must then have the copy's counts exactly. Since equal counts can hide one message too many and one too few,
-//! nothing is removed on a guess.
+//! a round must then have the copy's counts exactly. A copy that is replaced stays until the new one is durable.
 
-use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
-
-use super::source::{State, StreamInfo};
-use super::{Failure, Progress, Source, Tally, consumers, counted, ownership, settings};
+use super::acks::{self, Acks};
+use super::consumers::Plan;
+use super::losses::{self, Loss};
+use super::messages::Messages;
+use super::report::{Notes, Outcome, Report};
+use super::source::{ConsumerInfo, State, StreamInfo};
+use super::{Failure, Progress, Source, counted, ownership, settings};
 use crate::ids::StreamSeq;
-use crate::jetstream::offline::{Depot, Offline, Provenance};
+use crate::jetstream::offline::{Creation, Depot, Offline, Provenance, Storage};
 
 /// How often a stream that keeps changing is caught up with, in one run.
 const ROUNDS_MAX: usize = 3;
-/// A server lists its gaps in one answer, which must stay well within what it lets wait for a client.
-const GAPS_LISTED_MAX: u64 = 500_000;
-/// An interruption loses the work of about this long, or of a few megabytes.
-const WRITE_EVERY: Duration = Duration::from_millis(200);
+
+/// A stream at the source, and its consumers a moment earlier.
+pub struct Reading {
+    pub consumers: Vec<ConsumerInfo>,
+    pub info: StreamInfo,
+}
+
+impl Reading {
+    pub fn take(source: &mut Source, name: &str) -> Result<Self, Failure> {
+        let consumers = source.consumers(name)?;
+        Ok(Self { consumers, info: source.info(name, false)? })
+    }
+
+    /// Whether nothing has changed since an earlier one, apart from the coming and going of short-lived consumers.
+    fn is_as(&self, earlier: &Self) -> bool {
+        let is_short_lived = |info: &ConsumerInfo| {
+            settings::of_consumer(&info.config).is_ok_and(|(config, _)| losses::is_short_lived(&config))
+        };
+        let are_all_in =
+            |these: &[ConsumerInfo], those| these.iter().all(|it| it.stands_still_in(those) || is_short_lived(it));
+        self.info.state.is_as(&earlier.info.state)
+            && are_all_in(&self.consumers, &earlier.consumers)
+            && are_all_in(&earlier.consumers, &self.consumers)
+    }
+
+    /// Refuses a copy that catching up would harm. If the user `overwrites` it, this says what the source has lost.
+    pub fn check(
+        &self,
+        source: &mut Source,
+        copy: &mut Offline<'_>,
+        overwrites: bool,
+    ) -> Result<Option<Loss>, Failure> {
+        match losses::of_stream(source, copy, &self.info, &self.consumers)? {
+            Some(loss) if !overwrites => Err(Failure::Refused(loss.as_refusal())),
+            Some(loss) if loss.needs_new_copy() => {
+                ownership::check_disposable(copy).map_err(Failure::Refused)?;
+                Ok(Some(loss))
+            }
+            loss => Ok(loss),
+        }
+    }
+}
 
 pub struct Job<'j, 'a> {
     pub source: &'j mut Source,
     pub depot: &'j mut Depot<'a>,
     pub account: &'j str,
     pub name: &'j str,
+    pub overwrites: bool,
     pub progress: &'j mut Progress,
-    pub tally: &'j mut Tally,
 }
 
-/// What this run has done to a stream.
-#[derive(Default)]
-struct Changes {
+/// Whether a copy holds anything from an earlier run, which the source may have lost since.
+#[derive(Clone, Copy, PartialEq)]
+enum Age {
+    New,
+    Earlier,
+}
+
+/// The last round of catching up, and what all rounds have done.
+struct Rounds {
+    /// An info from before the one that the last round went by.
+    earlier: StreamInfo,
+    last: Reading,
+    after: Reading,
     added: u64,
     removed: u64,
-    notes: Vec<String>,
 }
 
 enum Verdict {
-    Same,
-    /// The source changed meanwhile.
-    Behind,
+    Copied(Report),
     /// The source stood still, and its counts are others.
     Different(String),
 }
 
-fn refused(cause: impl Into<String>) -> Failure {
-    Failure::Refused(cause.into())
-}
-
 impl<'a> Job<'_, 'a> {
-    /// Returns the lines of its report. `copy` is what an earlier import from this source made, untouched since.
-    pub fn run(mut self, mut copy: Option<Offline<'a>>) -> Result<Vec<String>, Failure> {
-        let mut flaw = match &mut copy {
-            Some(stream) => self.find_flaw(stream)?,
-            None => None,
-        };
-        loop {
-            let mut changes = Changes::default();
-            if let Some(flaw) = flaw.take() {
-                let stream = copy.take().expect("only a copy has a flaw");
-                ownership::check_disposable(&stream).map_err(refused)?;
-                stream.destroy()?;
-                changes.notes.push(format!("copied afresh, since {flaw}"));
-            }
-            let is_new = copy.is_none();
-            let opened = self.open(copy.take())?;
-            let stream = copy.insert(opened);
-            let outcome = self.catch_up(stream, &mut changes);
-            // What a failed round has copied is worth keeping too.
-            let saved = stream.save();
-            match outcome.and_then(|outcome| Ok(saved.map(|()| outcome)?))? {
-                (Verdict::Different(how), _) if is_new => return Err(refused(format!("its counts differ: {how}"))),
-                (Verdict::Different(how), _) => flaw = Some(how),
-                (verdict, consumers) => return Ok(self.describe(stream, &verdict, changes, consumers)),
+    /// `copy` is what an earlier import from this source made. It has stored no message since.
+    pub fn run(mut self, copy: Option<Offline<'a>>, earlier: StreamInfo) -> Result<Report, Failure> {
+        let reading = Reading::take(self.source, self.name)?;
+        let mut notes = Notes::default();
+        let Some(mut copy) = copy else { return self.make_new(None, earlier, reading, notes) };
+        if let Some(loss) = reading.check(self.source, &mut copy, self.overwrites)? {
+            notes.add(format!("overwritten, since {loss}"));
+            if loss.needs_new_copy() {
+                return self.make_new(Some(copy), earlier, reading, notes);
             }
         }
-    }
-
-    fn info(&mut self, lists_gaps: bool) -> Result<StreamInfo, Failure> {
-        self.source
-            .stream_info(self.name, lists_gaps)?
-            .ok_or_else(|| refused("the source removed it during the import"))
-    }
-
-    fn info_of(&mut self, stream: &Offline<'_>, lists_gaps: bool) -> Result<StreamInfo, Failure> {
-        let info = self.info(lists_gaps)?;
-        if info.created == stream.created() {
-            Ok(info)
-        } else {
-            Err(refused("the source recreated it during the import"))
+        self.mark_as_open(&mut copy);
+        match self.fill(&mut copy, Age::Earlier, earlier, reading, notes)? {
+            Verdict::Copied(report) => Ok(report),
+            Verdict::Different(how) => self.replace_incomplete(copy, &how),
         }
     }
 
-    /// Why the source's stream does not continue the copy.
-    fn find_flaw(&mut self, stream: &mut Offline<'_>) -> Result<Option<String>, Failure> {
-        let info = self.info(false)?;
-        if info.created != stream.created() {
-            return Ok(Some("the source has recreated it".into()));
+    /// For a copy that lacks messages which the source has, since they were removed on corelay.
+    fn replace_incomplete(&mut self, copy: Offline<'a>, how: &str) -> Result<Report, Failure> {
+        ownership::check_disposable(&copy).map_err(Failure::Refused)?;
+        let earlier = self.source.info_of_copy(&copy, false)?;
+        let reading = Reading::take(self.source, self.name)?;
+        if !self.overwrites
+            && let Some((name, loss)) = losses::of_consumers(&copy, &reading.consumers).pop_first()
+        {
+            return Err(Failure::Refused(format!("{how}, and as for the consumer {name}, {}", loss.as_refusal())));
         }
-        // A server that loses its last messages in a crash gives their sequences to others.
-        let is_reissued = match stream.last_message()? {
-            Some((seq, time)) => self.source.message(self.name, seq)?.is_some_and(|there| there.time.0 != time),
-            None => false,
-        };
-        let has_gone_back = is_reissued || info.state.last_seq < stream.totals().last_seq.0;
-        Ok(has_gone_back.then(|| "the source has lost messages that it had".into()))
+        let mut notes = Notes::default();
+        notes.add(format!("copied afresh, since {how}"));
+        self.make_new(Some(copy), earlier, reading, notes)
     }
 
-    /// Marks the copy as being imported, or makes one.
-    fn open(&mut self, copy: Option<Offline<'a>>) -> Result<Offline<'a>, Failure> {
-        let source = self.source.identity().to_owned();
-        let Some(mut stream) = copy else {
-            let info = self.info(false)?;
-            let (config, _) = settings::of_stream(&info.config)?;
-            return Ok(self.depot.create(
-                self.account,
-                (config, info.created),
-                Provenance { source, ..Default::default() },
-            )?);
+    fn make_new(
+        &mut self,
+        old: Option<Offline<'a>>,
+        earlier: StreamInfo,
+        reading: Reading,
+        notes: Notes,
+    ) -> Result<Report, Failure> {
+        let (config, _) = settings::of_stream(&reading.info.config)?;
+        let provenance = Provenance { source: self.source.identity().into(), ..Provenance::default() };
+        let creation = if old.is_some() { Creation::Replacement } else { Creation::First };
+        let mut stream = self.depot.create(self.account, (config, reading.info.created), provenance, creation)?;
+        let report = match self.fill(&mut stream, Age::New, earlier, reading, notes)? {
+            Verdict::Copied(report) => report,
+            Verdict::Different(how) => return Err(Failure::Refused(format!("its counts differ: {how}"))),
         };
-        let mut provenance = stream.provenance().cloned().unwrap_or_default();
-        provenance.may_lack |= provenance.left_with.take().is_some_and(|(_, count)| count != stream.totals().messages);
-        stream.set_provenance(Provenance { source, ..provenance });
-        Ok(stream)
+        if let Some(old) = old {
+            stream.replace(old)?;
+        }
+        Ok(report)
+    }
+
+    fn mark_as_open(&self, copy: &mut Offline<'_>) {
+        let mut provenance = copy.provenance().cloned().unwrap_or_default();
+        provenance.may_lack |= provenance.left_with.take().is_some_and(|(_, count)| count != copy.totals().messages);
+        copy.set_provenance(Provenance { source: self.source.identity().into(), ..provenance });
+    }
+
+    fn fill(
+        &mut self,
+        stream: &mut Offline<'_>,
+        age: Age,
+        earlier: StreamInfo,
+        reading: Reading,
+        mut notes: Notes,
+    ) -> Result<Verdict, Failure> {
+        let rounds = self.catch_up(stream, age, earlier, reading, &mut notes);
+        let verdict = rounds.and_then(|rounds| self.conclude(stream, &rounds, notes));
+        // What a failed round has copied is worth keeping too.
+        let saved = stream.save();
+        let verdict = verdict?;
+        saved?;
+        Ok(verdict)
     }
 
     fn catch_up(
         &mut self,
         stream: &mut Offline<'_>,
-        changes: &mut Changes,
-    ) -> Result<(Verdict, consumers::Outcome), Failure> {
-        let mut rounds = 0;
-        let (there, info, after) = loop {
-            let (there, info) = (self.source.consumers(self.name)?, self.info_of(stream, false)?);
-            let (config, _) = settings::of_stream(&info.config)?;
+        age: Age,
+        mut earlier: StreamInfo,
+        mut reading: Reading,
+        notes: &mut Notes,
+    ) -> Result<Rounds, Failure> {
+        let (mut count, mut added, mut removed) = (0, 0, 0);
+        loop {
+            let (config, _) = settings::of_stream(&reading.info.config)?;
             if config != *stream.config() {
                 stream.set_config(config);
-                changes.notes.push("its settings were updated".into());
+                notes.add("its settings were updated");
             }
-            changes.added += self.add_new(stream, &info.state)?;
+            let mut messages = Messages { source: self.source, name: self.name, progress: self.progress };
+            added += messages.add_new(stream, &reading.info.state)?;
             let before = stream.totals().messages;
-            let has_read_all = self.remove_gone(stream, &info.state)?;
-            (changes.removed, rounds) = (changes.removed + before - stream.totals().messages, rounds + 1);
-            let after = self.info_of(stream, false)?;
-            if after.state.is_as(&info.state) || has_read_all || rounds == ROUNDS_MAX {
-                break (there, info, after);
+            let has_read_all = messages.remove_gone(stream, &reading.info.state)?;
+            removed += before - stream.totals().messages;
+            count += 1;
+            let consumers = self.source.consumers(self.name)?;
+            let after = Reading { consumers, info: self.source.info_of_copy(stream, false)? };
+            if after.is_as(&reading) || has_read_all || count == ROUNDS_MAX {
+                return Ok(Rounds { earlier, last: reading, after, added, removed });
             }
-        };
-        changes.notes.extend(settings::of_stream(&info.config)?.1);
-        let consumers = consumers::copy(stream, &there);
-        let (totals, State { messages, bytes, last_seq, .. }) = (stream.totals(), &info.state);
-        let verdict = match (totals.messages, totals.last_seq.0) {
-            _ if !after.state.is_as(&info.state) => Verdict::Behind,
-            here if here == (*messages, *last_seq) => Verdict::Same,
-            (count, last) => Verdict::Different(format!(
-                "the copy had {} up to sequence {last}, and the source {messages} up to {last_seq}",
-                counted(count, "message")
-            )),
-        };
-        let is_same = matches!(verdict, Verdict::Same);
-        if is_same && totals.bytes != *bytes {
-            changes
-                .notes
-                .push(format!("it takes {} bytes here and {bytes} there: a subject may not be UTF-8", totals.bytes));
+            if age == Age::Earlier && !self.overwrites {
+                after.check(self.source, stream, false)?;
+            }
+            earlier = std::mem::replace(&mut reading, after).info;
         }
-        // Where the source was still moving, its positions may be beyond the messages that were copied.
-        stream.set_positions(if is_same { &info.sources } else { &[] });
-        let mut provenance = stream.provenance().cloned().unwrap_or_default();
-        provenance.close(&totals);
-        let may_lack = matches!(verdict, Verdict::Different(_)) || provenance.may_lack && !is_same;
-        stream.set_provenance(Provenance { may_lack, ..provenance });
-        Ok((verdict, consumers))
     }
 
-    /// Returns how many.
-    fn add_new(&mut self, stream: &mut Offline<'_>, state: &State) -> Result<u64, Failure> {
-        let (before, mut written_at) = (stream.totals(), Instant::now());
-        let first = state.first_seq.max(before.last_seq.next().0);
-        let count = state.messages.min(state.last_seq.saturating_add(1).saturating_sub(first));
-        if count > 0 {
-            self.progress.begin(self.name, "copying", count);
-            self.source.fetch(self.name, (first..=state.last_seq, count), |message| {
-                stream.add_message(&message.entry())?;
-                self.progress.advance();
-                if written_at.elapsed() >= WRITE_EVERY {
-                    written_at = stream.step().map(|_| Instant::now())?;
-                }
-                Ok(ControlFlow::Continue(()))
-            })?;
+    /// Verifies the messages, and copies the consumers and the sources' positions.
+    fn conclude(&mut self, stream: &mut Offline<'_>, rounds: &Rounds, mut notes: Notes) -> Result<Verdict, Failure> {
+        let Rounds { last: Reading { consumers, info }, after, added, removed, .. } = rounds;
+        let (totals, State { messages, last_seq, .. }) = (stream.totals(), &info.state);
+        let has_still_messages = after.info.state.is_as(&info.state);
+        if has_still_messages && (totals.messages, totals.last_seq.0) != (*messages, *last_seq) {
+            close(stream, true);
+            let (count, last) = (counted(totals.messages, "message"), totals.last_seq.0);
+            let how = format!("the copy had {count} up to sequence {last}, and the source {messages} up to {last_seq}");
+            return Ok(Verdict::Different(how));
         }
-        stream.set_last(StreamSeq(state.last_seq), state.last_ts);
-        Ok(stream.totals().messages - before.messages)
-    }
+        settings::of_stream(&info.config)?.1.report("the stream", &mut notes);
+        let acks = acks::read(self.source, self.name, consumers, &after.consumers)?;
+        let is_still = after.is_as(&rounds.last) && !acks.iter().any(|acks| matches!(acks, Acks::Changing));
+        let consumer_count =
+            Plan::new(stream, consumers, self.overwrites).carry_out(stream, consumers, acks, &mut notes);
+        // An info's positions are read after its last sequence, so in a changing stream they may be beyond that.
+        let with_positions =
+            if has_still_messages || rounds.earlier.created != info.created { info } else { &rounds.earlier };
+        self.copy_positions(stream, with_positions, &mut notes)?;
+        check_subjects(stream, &info.state, has_still_messages, &mut notes);
+        close(stream, !has_still_messages && stream.provenance().is_some_and(|provenance| provenance.may_lack));
 
-    /// Returns whether it had to read the source's messages again.
-    fn remove_gone(&mut self, stream: &mut Offline<'_>, state: &State) -> Result<bool, Failure> {
-        let may_lack = stream.provenance().is_some_and(|provenance| provenance.may_lack);
-        let is_settled = |stream: &Offline<'_>| !may_lack && stream.totals().messages <= state.messages;
-        let end = StreamSeq(state.last_seq).next();
-        stream.remove_between(StreamSeq::NONE, if state.messages == 0 { end } else { StreamSeq(state.first_seq) })?;
-        if state.num_deleted == 0 {
-            return Ok(false);
-        }
-        // Even if the counts agree: a source that cannot read a message for a moment says that it has none.
-        if state.num_deleted <= GAPS_LISTED_MAX {
-            let State { first_seq, deleted, .. } = self.info_of(stream, true)?.state;
-            stream.remove_between(StreamSeq::NONE, StreamSeq(first_seq))?;
-            for run in deleted.chunk_by(|one, next| one.checked_add(1) == Some(*next)) {
-                stream.remove_between(StreamSeq(run[0]), StreamSeq(run[run.len() - 1]).next())?;
-            }
-            if stream.totals().messages <= state.messages {
-                return Ok(false);
-            }
-        } else if !is_settled(stream) {
-            stream.remove_superseded()?;
-        }
-        if is_settled(stream) {
-            return Ok(false);
-        }
-        let mut next = StreamSeq(state.first_seq);
-        self.progress.begin(self.name, "comparing", state.messages);
-        self.source.fetch(self.name, (next.0..=state.last_seq, state.messages), |message| {
-            stream.remove_between(next, StreamSeq(message.seq))?;
-            next = StreamSeq(message.seq).next();
-            self.progress.advance();
-            Ok(if is_settled(stream) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        })?;
-        if !is_settled(stream) {
-            stream.remove_between(next, end)?;
-        }
-        Ok(true)
-    }
-
-    fn describe(
-        &mut self,
-        stream: &Offline<'_>,
-        verdict: &Verdict,
-        changes: Changes,
-        consumers: consumers::Outcome,
-    ) -> Vec<String> {
-        let (totals, Changes { added, removed, notes }) = (stream.totals(), changes);
-        let (count, verdict) = match verdict {
-            Verdict::Same => (&mut self.tally.verified, "verified"),
-            _ => (&mut self.tally.changing, "still changing at the source"),
+        let (outcome, verdict) = match (is_still, notes.has_omission()) {
+            (true, false) => (Outcome::Verified, "verified"),
+            (true, true) => (Outcome::Verified, "INCOMPLETE"),
+            (false, false) => (Outcome::Changing, "still changing at the source"),
+            (false, true) => (Outcome::Changing, "INCOMPLETE, and still changing at the source"),
         };
-        *count += 1;
-        self.tally.failed += consumers.failed;
         let summary = format!(
             "{} ({added} added, {removed} removed), last sequence {}, {}; {verdict}",
             counted(totals.messages, "message"),
             totals.last_seq.0,
-            counted(consumers.imported, "consumer"),
+            counted(consumer_count, "consumer"),
         );
-        [summary].into_iter().chain(notes).chain(consumers.notes).collect()
+        Ok(Verdict::Copied(Report { outcome, summary, notes }))
+    }
+
+    fn copy_positions(&self, stream: &mut Offline<'_>, info: &StreamInfo, notes: &mut Notes) -> Result<(), Failure> {
+        let reported = self.source.reports_positions().then_some((&info.sources[..], StreamSeq(info.state.last_seq)));
+        for origin in stream.set_positions(reported)? {
+            let cause = "nats-server before 2.15 does not give it, so messages that were removed may be copied again";
+            notes.add_omission(&format!("its position in {origin}"), cause);
+        }
+        Ok(())
+    }
+}
+
+/// Notes what the import leaves, so that the next run sees what has happened on corelay in between.
+fn close(stream: &mut Offline<'_>, may_lack: bool) {
+    let mut provenance = stream.provenance().cloned().unwrap_or_default();
+    provenance.close(&stream.totals());
+    stream.set_provenance(Provenance { may_lack, ..provenance });
+}
+
+/// A subject may really hold U+FFFD. Equal sizes show that, but a memory stream's size is counted in another way.
+fn check_subjects(stream: &Offline<'_>, state: &State, has_still_messages: bool, notes: &mut Notes) {
+    let differs =
+        has_still_messages && (stream.config().storage == Storage::Memory || stream.totals().bytes != state.bytes);
+    if differs && stream.provenance().is_some_and(|provenance| provenance.may_have_altered_subjects) {
+        let cause = "the API gives U+FFFD in place of such bytes; move this stream with a backup";
+        notes.add_omission("subjects that are not UTF-8", cause);
     }
 }

@@ -44,6 +44,11 @@ fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D:
 }
 
 impl Message {
+    /// JSON cannot hold a subject that is not UTF-8, so a server replaces the bytes that are not.
+    pub fn may_be_altered(&self) -> bool {
+        self.subject.contains(char::REPLACEMENT_CHARACTER)
+    }
+
     pub fn entry(&self) -> Entry<'_> {
         let content = Content { subject: self.subject.as_bytes(), headers: &self.hdrs, payload: &self.data, id: 0..0 };
         Entry { seq: StreamSeq(self.seq), time: self.time.0, content }
@@ -58,8 +63,28 @@ fn unless_missing(answer: Result<Answer, ClientError>) -> Result<Option<Message>
 }
 
 impl Source {
-    pub(super) fn message(&mut self, stream: &str, seq: StreamSeq) -> Result<Option<Message>, ClientError> {
+    fn message(&mut self, stream: &str, seq: StreamSeq) -> Result<Option<Message>, ClientError> {
         unless_missing(self.ask(&format!("STREAM.MSG.GET.{stream}"), &json!({"seq": seq.0})))
+    }
+
+    /// The last message that is not beyond `last`. It takes a request for each halving of the sequences at most.
+    pub(super) fn last_message_until(&mut self, stream: &str, last: StreamSeq) -> Result<Option<Message>, ClientError> {
+        if let Some(message) = self.message(stream, last)? {
+            return Ok(Some(message));
+        }
+        let (mut unknown, mut best) = (1..last.0, None);
+        while !unknown.is_empty() {
+            let middle = unknown.start.midpoint(unknown.end);
+            let answer = self.ask(&format!("STREAM.MSG.GET.{stream}"), &json!({"seq": middle, "next_by_subj": ">"}));
+            match unless_missing(answer)?.filter(|message| (middle..unknown.end).contains(&message.seq)) {
+                Some(message) => {
+                    unknown.start = message.seq + 1;
+                    best = Some(message);
+                }
+                None => unknown.end = middle,
+            }
+        }
+        Ok(best)
     }
 
     /// Hands over the messages with these sequences in order, until `take` has had enough. There are about `count`.

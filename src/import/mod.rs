@@ -1,26 +1,38 @@
 //! `corelay store import`: copies the streams of one account of a running NATS server into a stopped broker's store.
 //!
 //! It only ever reads from the source, and changes only those streams and consumers here that an import from the same
-//! source made. It may be killed at any moment and run again: each run brings the copies into line with the source.
+//! source made. It may be killed at any moment and run again: each run brings the copies into line with the source,
+//! but keeps what the source has lost unless it is told to overwrite that.
 
+mod acks;
 mod consumers;
 mod copy;
+mod destination;
 mod fetching;
 mod lanes;
+mod losses;
+mod messages;
 mod ownership;
+mod preview;
 mod progress;
+mod report;
 mod settings;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::SystemTime;
 
-use self::copy::Job;
+use self::copy::{Job, Reading};
+use self::destination::{Destination, SeveralAccounts};
+use self::losses::Loss;
 pub use self::progress::Progress;
+pub use self::report::Tally;
+use self::report::{Notes, Outcome, Report};
 pub use self::source::Source;
 use self::source::StreamInfo;
 use crate::client::{ClientError, printable};
-use crate::jetstream::offline::{Depot, Offline, Storage, StreamConfig, Trouble};
+use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
 use crate::store::{Disk, Nanos, RootError};
 
 /// Why an import cannot go on at all.
@@ -30,6 +42,8 @@ pub enum ImportError {
     Source(#[from] ClientError),
     #[error(transparent)]
     Store(#[from] RootError),
+    #[error(transparent)]
+    Account(#[from] SeveralAccounts),
 }
 
 /// Why one stream cannot be imported.
@@ -43,26 +57,20 @@ enum Failure {
     Refused(String),
 }
 
-/// What became of the streams.
-#[derive(Debug, Default)]
-pub struct Tally {
-    /// Their counts are the source's.
-    pub verified: u64,
-    /// The source changed them as fast as they were copied.
-    pub changing: u64,
-    pub removed: u64,
-    /// Memory streams, which no store holds.
-    pub left_out: u64,
-    /// Streams and consumers that should have been carried over, and were not.
-    pub failed: u64,
-}
-
 pub struct Options {
-    /// The account here.
-    pub account: String,
+    /// The store's directory, for the report.
+    pub root: PathBuf,
+    /// The account here, if the user names it.
+    pub account: Option<String>,
     /// All, if it is empty.
     pub streams: Vec<String>,
+    /// Copies give way to a source that has lost its own.
+    pub overwrites: bool,
+    pub is_dry_run: bool,
 }
+
+/// The source's streams by name, with `None` for one that it says it has not.
+type Infos = BTreeMap<String, Option<StreamInfo>>;
 
 fn wall_clock() -> Nanos {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as Nanos)
@@ -75,86 +83,134 @@ pub fn run(
     options: &Options,
     progress: &mut Progress,
 ) -> Result<Tally, ImportError> {
-    let (depot, saved, unopened) = Depot::open(disk, wall_clock)?;
-    unopened.iter().for_each(|ailment| progress.say(&format!("note: {ailment}")));
-    let mut here = BTreeMap::new();
-    for saved in saved.into_iter().filter(|saved| saved.account == options.account) {
-        here.entry(saved.config.name.clone()).or_insert_with(|| depot.take(saved));
+    let open = if options.is_dry_run { Depot::inspect } else { Depot::open };
+    let (depot, saved, unopened) = open(disk, wall_clock)?;
+    let streams = depot.take_newest(saved);
+    let (there, failures) = read_infos(source, &streams, &options.streams)?;
+    let Destination { account, note } = match &options.account {
+        Some(account) => Destination { account: account.clone(), note: None },
+        None => Destination::choose(source.account(), accounts_with_copies(source, &streams, &there))?,
+    };
+    let verb = if options.is_dry_run { "Dry run, which writes nothing: importing" } else { "Importing" };
+    let (from, into) = (printable(source.identity().as_bytes()), printable(account.as_bytes()));
+    progress.say(&format!("{verb} from {from} into account {into} of {}", options.root.display()));
+    for note in note.into_iter().chain(unopened.iter().map(ToString::to_string)) {
+        progress.say(&format!("note: {note}"));
     }
-    let imported = here.iter().filter(|(_, stream)| stream.provenance().is_some()).map(|(name, _)| name.clone());
-    let mut names: BTreeSet<_> = source.stream_names()?.into_iter().chain(imported).collect();
-    names.extend(options.streams.iter().cloned());
-    names.retain(|name| options.streams.is_empty() || options.streams.contains(name));
 
-    let mut import = Import { source, depot, account: &options.account, here, progress, tally: Tally::default() };
-    let mut there = BTreeMap::new();
+    let streams: Vec<_> = streams.into_iter().filter(|stream| stream.account() == account).collect();
+    let known_as = ownership::names_of_source(source.identity(), &streams, &there);
+    let here = streams.into_iter().map(|stream| (stream.config().name.clone(), stream)).collect();
+    let mut import = Import { source, depot, account, options, here, known_as, progress, tally: Tally::default() };
+    for (name, error) in failures {
+        import.report(&name, Err(error.into()))?;
+    }
+    import.copy_all(there).map(|()| import.tally)
+}
+
+/// Asks for each stream that the source lists or that has a copy here. Also returns those that it fails to describe.
+fn read_infos(
+    source: &mut Source,
+    here: &[Offline<'_>],
+    chosen: &[String],
+) -> Result<(Infos, Vec<(String, ClientError)>), ClientError> {
+    let mut names: BTreeSet<_> = source.stream_names()?.into_iter().collect();
+    names.extend(here.iter().filter(|stream| stream.provenance().is_some()).map(|it| it.config().name.clone()));
+    if !chosen.is_empty() {
+        names = chosen.iter().cloned().collect();
+    }
+    let (mut infos, mut failures) = (Infos::new(), Vec::new());
     for name in names {
-        let is_copy = import.here.get(&name).is_some_and(|stream| stream.provenance().is_some());
-        match import.source.stream_info(&name, false) {
-            Ok(None) if !is_copy && options.streams.contains(&name) => {
-                import.report(&name, Err(Failure::Refused("the source has no such stream".into())))?
-            }
-            Ok(info) => _ = there.insert(name, info),
-            Err(error) => import.report(&name, Err(error.into()))?,
+        match source.stream_info(&name, false) {
+            Ok(info) => _ = infos.insert(name, info),
+            Err(error) if source::is_out_of_reach(&error) => return Err(error),
+            Err(error) => failures.push((name, error)),
         }
     }
-    import.copy_all(&there).map(|()| import.tally)
+    Ok((infos, failures))
+}
+
+fn accounts_with_copies(source: &Source, streams: &[Offline<'_>], there: &Infos) -> BTreeSet<String> {
+    let known_as = ownership::names_of_source(source.identity(), streams, there);
+    streams.iter().filter(|stream| ownership::came_from(stream, &known_as)).map(|it| it.account().into()).collect()
 }
 
 struct Import<'a> {
     source: &'a mut Source,
     depot: Depot<'a>,
-    account: &'a str,
+    account: String,
+    options: &'a Options,
     /// The account's streams that have not been dealt with.
     here: BTreeMap<String, Offline<'a>>,
+    /// What earlier imports have called this source.
+    known_as: BTreeSet<String>,
     progress: &'a mut Progress,
     tally: Tally,
 }
 
 impl Import<'_> {
-    /// `there` has `None` for a stream that the source has not.
-    fn copy_all(&mut self, there: &BTreeMap<String, Option<StreamInfo>>) -> Result<(), ImportError> {
-        let known_as = ownership::names_of_source(self.source.identity(), &self.here, there);
-        let (mut verdicts, mut staying) = (Vec::new(), Vec::new());
+    fn copy_all(&mut self, there: Infos) -> Result<(), ImportError> {
+        let mut admitted = BTreeMap::new();
         for (name, info) in there {
-            let verdict =
-                self.here.get(name).map_or(Ok(()), |stream| ownership::check(stream, info.as_ref(), &known_as));
-            let is_ours = self.here.get(name).is_some_and(|stream| ownership::came_from(stream, &known_as));
-            match (info, verdict) {
-                (Some(info), Ok(())) => verdicts.push((name, info)),
-                (None, _) if !is_ours => {}
-                (None, Ok(())) => self.remove(name)?,
-                (_, Err(cause)) => self.report(name, Err(Failure::Refused(cause)))?,
+            let is_copy = self.here.get(&name).is_some_and(|stream| ownership::came_from(stream, &self.known_as));
+            match info {
+                Some(info) => match self.admit(&name, &info) {
+                    Ok(()) => _ = admitted.insert(name, info),
+                    Err(failure) => self.report(&name, Err(failure))?,
+                },
+                None if is_copy => {
+                    let outcome = self.remove(&name);
+                    self.report(&name, outcome)?;
+                }
+                None if self.options.streams.contains(&name) => {
+                    self.report(&name, Err(Failure::Refused("the source has no such stream".into())))?;
+                }
+                None => {}
             }
         }
-        let is_staying = |name: &&String| verdicts.iter().all(|(other, _)| other != name);
-        staying.extend(self.here.iter().filter(|(name, _)| is_staying(name)).map(|(_, it)| it.config().clone()));
-        for (name, info) in verdicts {
-            let outcome = self.copy(name, info, &staying);
+        let staying = self.here.iter().filter(|(name, _)| !admitted.contains_key(*name));
+        let staying: Vec<_> = staying.map(|(_, stream)| stream.config().clone()).collect();
+        for (name, info) in admitted {
+            let outcome = self.copy(&name, info, &staying);
             self.progress.end_stream();
-            self.report(name, outcome)?;
+            self.report(&name, outcome)?;
         }
         Ok(())
     }
 
-    fn remove(&mut self, name: &str) -> Result<(), ImportError> {
-        let destroyed = self.here.remove(name).map_or(Ok(()), Offline::destroy);
-        self.tally.removed += u64::from(destroyed.is_ok());
-        self.report(
-            name,
-            destroyed.map(|()| vec!["removed, since the source no longer has it".into()]).map_err(Failure::from),
-        )
+    /// Refuses a stream whose namesake here must stay as it is.
+    fn admit(&mut self, name: &str, info: &StreamInfo) -> Result<(), Failure> {
+        let (config, _) = settings::of_stream(&info.config)?;
+        let Some(stream) = self.here.get_mut(name) else { return Ok(()) };
+        ownership::check(stream, Some(info), &self.known_as).map_err(Failure::Refused)?;
+        // A copy that is kept keeps its subjects, which must be known before another stream is given them.
+        if config.subjects != stream.config().subjects {
+            Reading::take(self.source, name)?.check(self.source, stream, self.options.overwrites)?;
+        }
+        Ok(())
     }
 
-    /// Returns the lines of its report. `staying` are the streams here whose subjects it must not take.
-    fn copy(&mut self, name: &str, info: &StreamInfo, staying: &[StreamConfig]) -> Result<Vec<String>, Failure> {
-        let (config, _) = settings::of_stream(&info.config)?;
-        if config.storage == Storage::Memory {
-            self.here.remove(name).map_or(Ok(()), Offline::destroy)?;
-            self.tally.left_out += 1;
-            let advice = "move it with `nats stream backup` and `nats stream restore` once corelay runs";
-            return Ok(vec![format!("left out, since a store holds no memory stream; {advice}")]);
+    /// For a copy whose source has no stream of its name.
+    fn remove(&mut self, name: &str) -> Result<Report, Failure> {
+        ownership::check(&self.here[name], None, &self.known_as).map_err(Failure::Refused)?;
+        if !self.options.overwrites {
+            return Err(Failure::Refused(Loss::Gone.as_refusal()));
         }
+        let stream = self.here.remove(name).expect("it was just seen");
+        let messages = counted(stream.totals().messages, "message");
+        let verb = if self.options.is_dry_run {
+            "would be removed"
+        } else {
+            stream.destroy()?;
+            "removed"
+        };
+        let summary = format!("{verb} with its {messages}, since {}", Loss::Gone);
+        Ok(Report { outcome: Outcome::Removed, summary, notes: Notes::default() })
+    }
+
+    /// `staying` are the streams here whose subjects it must not take.
+    fn copy(&mut self, name: &str, info: StreamInfo, staying: &[StreamConfig]) -> Result<Report, Failure> {
+        let (config, _) = settings::of_stream(&info.config)?;
         if let Some(other) = staying.iter().find(|other| config.subjects.iter().any(|subject| other.overlaps(subject)))
         {
             return Err(Failure::Refused(format!(
@@ -162,17 +218,25 @@ impl Import<'_> {
                 other.name
             )));
         }
-        let Self { source, depot, account, progress, tally, .. } = self;
-        Job { source, depot, account, name, progress, tally }.run(self.here.remove(name))
+        let (copy, overwrites) = (self.here.remove(name), self.options.overwrites);
+        let Self { source, depot, account, progress, .. } = self;
+        if self.options.is_dry_run {
+            preview::describe(source, depot, name, copy, overwrites)
+        } else {
+            Job { source, depot, account, name, overwrites, progress }.run(copy, info)
+        }
     }
 
     /// A source that refuses one stream may still give the others.
-    fn report(&mut self, name: &str, outcome: Result<Vec<String>, Failure>) -> Result<(), ImportError> {
+    fn report(&mut self, name: &str, outcome: Result<Report, Failure>) -> Result<(), ImportError> {
         let lines = match outcome {
-            Ok(lines) => lines,
+            Ok(report) => {
+                self.tally.count(&report);
+                [&[report.summary], report.notes.lines()].concat()
+            }
             Err(Failure::Source(error)) if source::is_out_of_reach(&error) => return Err(error.into()),
             Err(failure) => {
-                self.tally.failed += 1;
+                self.tally.count_failure();
                 let whose = if matches!(failure, Failure::Source(_)) { "the source failed: " } else { "" };
                 vec![format!("NOT IMPORTED: {whose}{failure}")]
             }

@@ -11,12 +11,11 @@ const ADVICE: &str = "to replace it, delete it on corelay and import again";
 /// so it gives away another address of the server.
 pub fn names_of_source(
     identity: &str,
-    here: &BTreeMap<String, Offline<'_>>,
+    here: &[Offline<'_>],
     there: &BTreeMap<String, Option<StreamInfo>>,
 ) -> BTreeSet<String> {
-    let is_same = |name: &String, stream: &Offline<'_>| matches!(there.get(name), Some(Some(info)) if info.created == stream.created());
-    let proven =
-        here.iter().filter(|(name, stream)| is_same(name, stream)).filter_map(|(_, stream)| stream.provenance());
+    let is_same = |stream: &&Offline<'_>| matches!(there.get(&stream.config().name), Some(Some(info)) if info.created == stream.created());
+    let proven = here.iter().filter(is_same).filter_map(Offline::provenance);
     proven.map(|provenance| provenance.source.clone()).chain([identity.into()]).collect()
 }
 
@@ -41,9 +40,9 @@ pub fn check(stream: &Offline<'_>, there: Option<&StreamInfo>, source_names: &BT
 }
 
 /// The names of the consumers that no import made.
-pub fn own_consumers(stream: &Offline<'_>) -> Vec<String> {
+pub fn own_consumers(stream: &Offline<'_>) -> BTreeSet<String> {
     let imported: BTreeSet<_> = stream.provenance().into_iter().flat_map(|it| &it.consumers).collect();
-    stream.consumers().into_iter().filter(|(_, created)| !imported.contains(&created.0)).map(|(name, _)| name).collect()
+    stream.consumers().filter(|view| !imported.contains(&view.created.0)).map(|view| view.config.name.clone()).collect()
 }
 
 /// For a copy that would have to go, or to begin again.

@@ -55,7 +55,11 @@ pub struct Opened {
 impl Opened {
     /// Reads every stream, on up to `threads` threads. One that cannot be read is reported and left as it is.
     pub fn read(disk: &dyn Disk, threads: usize) -> Result<Self, RootError> {
-        let (folders, next) = (store::open_root(disk)?, AtomicUsize::new(0));
+        Ok(Self::read_folders(disk, &store::open_root(disk)?, threads))
+    }
+
+    pub(super) fn read_folders(disk: &dyn Disk, folders: &[Folder], threads: usize) -> Self {
+        let next = AtomicUsize::new(0);
         let read_some = || {
             let mine = std::iter::from_fn(|| folders.get(next.fetch_add(1, Ordering::Relaxed)));
             mine.map(|&folder| (folder, Saved::read(disk, folder))).collect()
@@ -72,7 +76,7 @@ impl Opened {
             outcome.map_or_else(|cause| unopened.push(leave_alone(folder, cause)), |saved| streams.extend(saved));
         }
         let last_folder = folders.iter().copied().max().unwrap_or(Folder(0));
-        Ok(Self { directory: PathBuf::new(), streams, unopened, last_folder })
+        Self { directory: PathBuf::new(), streams, unopened, last_folder }
     }
 
     pub fn stored_bytes(&self) -> u64 {

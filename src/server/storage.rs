@@ -40,6 +40,7 @@ impl Storage {
         }
         let disk = RealDisk::lock(&root)?;
         let mut opened = Opened::read(&disk, threads)?;
+        opened.load_memory_streams(&disk);
         opened.directory = disk.root().to_owned();
         let mut share = DiskShare::default();
         let (file_bytes, disk_share) = match settings.max_file_store {

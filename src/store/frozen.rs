@@ -109,9 +109,7 @@ impl Frozen {
                 Ok(Some(false)) => rounds = 0,
                 Err(Wait) => {
                     (rounds, *now) = (rounds + 1, *now + SECOND);
-                    store.start_fetches(*now);
-                    store.trim_cache(CACHE_BYTES_MAX);
-                    store.run_requests(disk, *now);
+                    store.run_reads(disk, *now, CACHE_BYTES_MAX);
                 }
             }
         }

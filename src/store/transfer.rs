@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::dedup::Seen;
 use super::upkeep::Done;
-use super::{Disk, Nanos, Request, Store, Wait, cost};
+use super::{Condition, Disk, Nanos, Request, Store, Wait, cost};
 
 /// The result of [`Store::delegate`], once there is one. The store's owner is woken for it.
 pub struct Delegated<T>(Arc<Mutex<Option<T>>>);
@@ -45,6 +45,23 @@ impl Store {
             has_run = true;
         }
         has_run
+    }
+
+    /// Carries out the reads that a [`Wait`] was for, and starts no other work. Returns whether there were any.
+    pub fn run_reads(&mut self, disk: &dyn Disk, now: Nanos, cache_bytes_max: usize) -> bool {
+        self.start_fetches(now);
+        self.trim_cache(cache_bytes_max);
+        self.run_requests(disk, now)
+    }
+
+    /// Removes the store and its files on this thread. Returns whether it could.
+    pub fn destroy_now(&mut self, disk: &dyn Disk) -> bool {
+        self.destroy();
+        while self.condition == Condition::Destroying {
+            self.advance(0);
+            self.run_requests(disk, 0);
+        }
+        self.condition == Condition::Destroyed
     }
 
     /// Takes ids from the front of a piece of a [`Frozen`](super::Frozen) store's, oldest first, and stops at what is

@@ -45,7 +45,7 @@ def settings(config):
 
 
 def everything(client):
-    """Each stream's settings, state and messages, and its durable consumers' settings and ack floors."""
+    """Each stream's settings, state and messages, and its consumers' settings and ack floors."""
     found = {}
     for name in ok(client.api("STREAM.NAMES"))["streams"] or []:
         handle = Stream(client, name)
@@ -53,7 +53,6 @@ def everything(client):
         consumers = {
             it["name"]: (it["created"], settings(it["config"]), pick(it["ack_floor"], "consumer_seq", "stream_seq"))
             for it in ok(client.api(f"CONSUMER.LIST.{name}"))["consumers"]
-            if it["config"].get("durable_name")
         }
         state = pick(info["state"], "messages", "bytes", "first_seq", "last_seq", "num_subjects", "num_deleted")
         found[name] = (info["created"], settings(info["config"]), state, handle.messages(), consumers)
@@ -91,17 +90,16 @@ def test_two_accounts_move_in_and_a_second_run_catches_up(peer, run_import, serv
     namesake = kv.sibling("ORDERS", subjects=["orders.*"])
     namesake.fill("orders.b")
 
-    def import_both():
+    def import_both(*flags):
         before = everything(a), everything(b), half.info("delivered")
-        said = run_import(source, "--user", "a", "--password", "secret-a", "--account", "A")
-        said += run_import(source, "--user", "b", "--password", "secret-b", "--account", "B")
+        said = run_import(source, "--user", "a", "--password", "secret-a", *flags)
+        said += run_import(source, "--user", "b", "--password", "secret-b", "--account", "B", *flags)
         assert (everything(a), everything(b), half.info("delivered")) == before and "secret" not in said
         return said
 
     said = import_both()
-    assert "ORDERS: 16 messages (16 added, 0 removed), last sequence 20, 4 consumers; verified" in said
-    assert "consumer HALF: acks above its floor" in said and "1 ephemeral consumer left out" in said
-    assert "SCRATCH: left out" in said
+    assert "ORDERS: 16 messages (16 added, 0 removed), last sequence 20, 5 consumers; verified" in said
+    assert "SCRATCH: 0 messages" in said
 
     orders.fill("orders.0", "orders.1", "orders.2")
     ok(orders.remove(12)), ok(orders.remove(23)), ok(orders.purge(seq=3))
@@ -118,16 +116,18 @@ def test_two_accounts_move_in_and_a_second_run_catches_up(peer, run_import, serv
     kv.fill("$KV.B.y", "$KV.B.y")
     ok(kv.publish("$KV.B.z", "", {"KV-Operation": "PURGE", "Nats-Rollup": "sub"}))
     ok(namesake.purge(seq=1000))
-    said = import_both()
-    assert "ORDERS: 16 messages (2 added, 2 removed), last sequence 23, 4 consumers; verified" in said
+    said = import_both("--overwrite")
+    assert "ORDERS: 16 messages (2 added, 2 removed), last sequence 23, 5 consumers; verified" in said
     assert "DOOMED: removed" in said and "the source has recreated it" in said
 
     broker = serve(ACCOUNTS)
     here = login(broker, "a")
     assert everything(here) == everything(a) and everything(login(broker, "b")) == everything(b)
-    assert seqs(Consumer(here, "ORDERS", "HALF").take(3)) == [5, 6, 9]
+    for consumer, unacked in ((Consumer(here, "ORDERS", "HALF"), held[3::2]), (Consumer(here, "JOBS", "W"), work[3:])):
+        consumer.ack(*unacked, body="-NAK")
+    assert seqs(Consumer(here, "ORDERS", "HALF").take(3)) == [5, 9, 10]
     assert seqs(Consumer(here, "ORDERS", "DONE").take(1)) == [13]
-    assert seqs(Consumer(here, "ORDERS", "LATE").take(1)) == [10]
+    assert seqs(Consumer(here, "ORDERS", "LATE").take(1)) == [13]
     assert seqs(Consumer(here, "JOBS", "W").take(4)) == [4, 5, 6, 7]
     assert pick(Stream(here, "ORDERS").publish_id("orders.0", "19"), "seq", "duplicate") == (19, True)
     assert Stream(here, "ORDERS").publish("orders.0")["seq"] == 24
@@ -318,7 +318,8 @@ def test_consumers_that_the_source_had_restored_skip_nothing(peer, run_import, s
     ok(restore(s, *backup))
     run_import(source)
     here = serve().client()
-    assert [Consumer(here, "S", policy).info("num_pending") for policy in ("new", "last")] == [3, 3]
+    counts = [Consumer(here, "S", policy).info("num_ack_pending", "num_pending") for policy in ("new", "last")]
+    assert counts == [(2, 1), (2, 1)]
 
 
 def test_it_logs_in_by_url_and_outlasts_dropped_connections(peer, run_import, serve):

@@ -21,14 +21,14 @@ struct Saved {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct State {
-    delivered: Pair,
-    ack_floor: Pair,
+pub(super) struct State {
+    pub delivered: Pair,
+    pub ack_floor: Pair,
     #[serde(skip_serializing_if = "is_zero")]
-    pending: BTreeMap<u64, Pending>,
+    pub pending: BTreeMap<u64, Pending>,
     /// Deliveries after the first. A message that is here and not pending is out of deliveries.
     #[serde(skip_serializing_if = "is_zero")]
-    redelivered: BTreeMap<u64, u64>,
+    pub redelivered: BTreeMap<u64, u64>,
 }
 
 /// A place among a consumer's deliveries, and in its stream.
@@ -41,9 +41,23 @@ pub struct Pair {
 
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Pending {
-    sequence: u64,
-    timestamp: Nanos,
+pub(super) struct Pending {
+    pub sequence: u64,
+    pub timestamp: Nanos,
+}
+
+impl State {
+    pub(super) fn into_progress(self, max_deliver: i64, now: Nanos) -> Progress {
+        let mut progress = progress_at(self.delivered, self.ack_floor);
+        let spent = self.redelivered.keys().filter(|seq| max_deliver > 0 && !self.pending.contains_key(seq));
+        spent.for_each(|&seq| progress.exhaust(StreamSeq(seq)));
+        for (&seq, pending) in &self.pending {
+            let earlier = self.redelivered.get(&seq).map_or(0, |&count| count.min((u32::MAX - 1).into()) as u32);
+            let since = pending.timestamp.clamp(0, now);
+            progress.replace(Unacked::new(StreamSeq(seq), ConsumerSeq(pending.sequence), earlier + 1, since));
+        }
+        progress
+    }
 }
 
 /// With nothing pending.
@@ -85,14 +99,7 @@ pub fn read(stream: &str, name: &str, json: &[u8], now: Nanos) -> Result<Consume
     if config.name.is_empty() {
         config.name = if config.is_durable() { config.durable_name.clone() } else { name.into() };
     }
-    let mut progress = progress_at(state.delivered, state.ack_floor);
-    let spent = state.redelivered.keys().filter(|seq| config.max_deliver > 0 && !state.pending.contains_key(seq));
-    spent.for_each(|&seq| progress.exhaust(StreamSeq(seq)));
-    for (&seq, pending) in &state.pending {
-        let earlier = state.redelivered.get(&seq).map_or(0, |&count| count.min((u32::MAX - 1).into()) as u32);
-        let since = pending.timestamp.clamp(0, now);
-        progress.replace(Unacked::new(StreamSeq(seq), ConsumerSeq(pending.sequence), earlier + 1, since));
-    }
+    let progress = state.into_progress(config.max_deliver, now);
     let mut consumer = Consumer::new(stream, config, Timestamp(now), StreamSeq::NONE);
     consumer.progress = progress;
     Ok(consumer)

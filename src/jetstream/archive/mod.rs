@@ -10,12 +10,15 @@ mod frames;
 pub mod fuzz;
 mod reader;
 mod s2;
+mod states;
+mod store_files;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 pub use self::consumers::{Pair, progress_at};
 pub use self::reader::{Item, Reader, Summary};
+pub use self::states::{ConsumerStates, Format};
 pub use self::writer::Writer;
 use crate::ids::StreamSeq;
 use crate::store::{self, Content, Nanos, Put};

@@ -98,7 +98,8 @@ impl Stream {
             write_consumer(&mut note, consumer);
             note
         };
-        let consumers = self.consumers.iter().filter(|consumer| !consumer.config.mem_storage).map(of_consumer);
+        let stores_all = self.transfers.stores_memory_consumers();
+        let consumers = self.consumers.iter().filter(|it| stores_all || !it.config.mem_storage).map(of_consumer);
         [of_stream(&self.tenant.name, &self.config, self.created)]
             .into_iter()
             .chain(consumers)

@@ -2,29 +2,30 @@
 //!
 //! The stream is dormant, so nothing in it expires, fires or is delivered. It is the broker's own code that writes it.
 
+mod consumers;
+mod positions;
+
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::Value;
-
+pub use self::consumers::{ConsumerView, Standing};
 use super::publish::Halt;
-use super::transfers::Provenance;
+use super::transfers::{Provenance, Transfers};
 use super::{Saved, Stream, notes};
 use crate::config::{Config, JetStream};
 use crate::ids::{ShardId, StreamSeq};
 use crate::jetstream::address::Address;
-use crate::jetstream::archive::{Entry, Pair, progress_at};
-use crate::jetstream::consumer::{Consumer, Roster};
+use crate::jetstream::archive::Entry;
+use crate::jetstream::consumer::Roster;
 use crate::jetstream::context::Context;
 use crate::jetstream::registry::Place;
-use crate::jetstream::schema::source::Source;
-use crate::jetstream::schema::{ConsumerConfig, ConsumerDefaults, DeliverPolicy, StreamConfig, Timestamp};
+use crate::jetstream::schema::{StreamConfig, Timestamp};
 use crate::jetstream::tenant::Tenant;
 use crate::jetstream::{Ailment, Capacity, Opened, Service};
 use crate::mesh::{Mesh, RingLimits};
 use crate::routing::Router;
-use crate::store::{Condition, Disk, Filter, Folder, Found, Nanos, RootError, Store, SubjectPass, Totals, cost};
+use crate::store::{self, Condition, Disk, Filter, Folder, Found, Nanos, RootError, Store, SubjectPass, Totals};
 
 const CACHE_BYTES_MAX: usize = 8 << 20;
 /// Steps in which nothing moves, before the disk is given up on.
@@ -34,6 +35,7 @@ const IDLE_STEPS_MAX: usize = 8;
 pub struct Depot<'a> {
     disk: &'a dyn Disk,
     clock: fn() -> Nanos,
+    mode: Mode,
     service: Arc<Service>,
     last_folder: Folder,
 }
@@ -43,17 +45,70 @@ pub struct Depot<'a> {
 #[error("{0}")]
 pub struct Trouble(String);
 
+/// A depot, its streams with the newest first, and what is wrong with those that cannot be read.
+type Contents<'a> = (Depot<'a>, Vec<Saved>, Vec<Ailment>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    ReadWrite,
+    ReadOnly,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Creation {
+    First,
+    /// It counts for nothing until [`Offline::replace`], and the next opening of the store removes it.
+    Replacement,
+}
+
+/// The last message that a stream holds.
+pub struct LastMessage {
+    pub seq: StreamSeq,
+    pub time: Nanos,
+    /// By its own TTL.
+    pub expires_at: Option<Nanos>,
+    pub is_schedule: bool,
+}
+
 impl<'a> Depot<'a> {
-    /// With the streams, newest first, and what is wrong with those that cannot be read.
-    pub fn open(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<(Self, Vec<Saved>, Vec<Ailment>), RootError> {
-        let mut opened = Opened::read(disk, 1)?;
+    /// Makes the store if there is none.
+    pub fn open(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Contents<'a>, RootError> {
+        Ok(Self::with(disk, clock, Opened::read(disk, 1)?, Mode::ReadWrite))
+    }
+
+    /// For a disk that cannot be written to, and need hold no store. Its streams must only be read.
+    pub fn inspect(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Contents<'a>, RootError> {
+        let folders = match store::check_root(disk) {
+            Err(RootError::Io(error)) if error.kind() == io::ErrorKind::NotFound => None,
+            folders => folders?,
+        };
+        Ok(Self::with(disk, clock, Opened::read_folders(disk, &folders.unwrap_or_default(), 1), Mode::ReadOnly))
+    }
+
+    fn with(disk: &'a dyn Disk, clock: fn() -> Nanos, mut opened: Opened, mode: Mode) -> Contents<'a> {
         let (streams, unopened) = (std::mem::take(&mut opened.streams), std::mem::take(&mut opened.unopened));
         let (config, last_folder) = (Config::default(), opened.last_folder);
         let mesh = Mesh::new(1, RingLimits::for_max_pending(config.limits.max_pending));
         let (links, capacity) =
             ((Arc::new(Router::new(1)), Arc::new(mesh)), Capacity { memory_bytes: 0, file_bytes: 0 });
         let service = Service::new((&JetStream::default(), &config), String::new(), links, capacity, opened);
-        Ok((Self { disk, clock, service, last_folder }, streams, unopened))
+        (Self { disk, clock, mode, service, last_folder }, streams, unopened)
+    }
+
+    /// Of several streams with one name only the newest counts, as in the broker. It is the first.
+    pub fn take_newest(&self, streams: Vec<Saved>) -> Vec<Offline<'a>> {
+        let mut newest = BTreeMap::<_, Offline<'a>>::new();
+        for saved in streams {
+            let key = (saved.account.clone(), saved.config.name.clone());
+            let stream = self.take(saved);
+            match newest.get(&key).map(|newer| newer.provenance().and_then(|it| it.replaces)) {
+                None => _ = newest.insert(key, stream),
+                // A run ended between the two steps of a replacement. If this fails too, the next tries again.
+                Some(Some(folder)) if folder == stream.folder.0 && self.mode == Mode::ReadWrite => _ = stream.destroy(),
+                Some(_) => {}
+            }
+        }
+        newest.into_values().collect()
     }
 
     fn place(account: &str) -> Place {
@@ -61,43 +116,57 @@ impl<'a> Depot<'a> {
         Place { address, tenant, listing: Arc::default() }
     }
 
-    fn host(&self, stream: Stream) -> Offline<'a> {
+    fn host(&self, stream: Stream, folder: Folder) -> Offline<'a> {
         let mut cx = Context::new(ShardId(0), Arc::clone(&self.service), 0);
         cx.now = (self.clock)();
-        Offline { stream, cx, disk: self.disk, clock: self.clock }
+        Offline { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
     }
 
     pub fn take(&self, saved: Saved) -> Offline<'a> {
-        let place = Self::place(&saved.account);
-        self.host(saved.into_stream(&self.service, place))
+        let (place, folder) = (Self::place(&saved.account), saved.folder);
+        self.host(saved.into_stream(&self.service, place), folder)
     }
 
-    /// A file stream, whose config has been checked. It has its provenance from the moment that it exists.
+    /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
+    pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> Offline<'a> {
+        let (store, place) = (Store::in_memory(), Self::place(""));
+        self.host(Stream::new(&self.service, place, config.into(), created, store, Roster::default()), Folder(0))
+    }
+
+    /// The config has been checked. Whatever its storage, the stream is kept in files until a broker serves it. It has
+    /// its provenance from the moment that it exists.
     pub fn create(
         &mut self,
         account: &str,
         (config, created): (StreamConfig, Timestamp),
         provenance: Provenance,
+        creation: Creation,
     ) -> Result<Offline<'a>, Trouble> {
-        let mut first_notes = vec![notes::of_stream(account, &config, created), Vec::new()];
-        provenance.write(&mut first_notes[1]);
+        let transfers = Transfers::of_import(provenance, creation == Creation::Replacement);
+        let first_notes = [notes::of_stream(account, &config, created)].into_iter().chain(transfers.notes()).collect();
         self.last_folder.0 += 1;
         let (store, place) = (Store::create(self.last_folder, fastrand::u64(..), first_notes), Self::place(account));
-        let mut offline =
-            self.host(Stream::new(&self.service, place, config.into(), created, store, Roster::default()));
-        offline.stream.transfers.provenance = Some(provenance);
+        let mut stream = Stream::new(&self.service, place, config.into(), created, store, Roster::default());
+        stream.transfers = transfers;
+        let mut offline = self.host(stream, self.last_folder);
         offline.step().map(|_| offline)
     }
 }
 
 pub struct Offline<'a> {
     stream: Stream,
+    folder: Folder,
+    mode: Mode,
     cx: Context,
     disk: &'a dyn Disk,
     clock: fn() -> Nanos,
 }
 
 impl Offline<'_> {
+    pub fn account(&self) -> &str {
+        &self.stream.tenant.name
+    }
+
     pub fn config(&self) -> &StreamConfig {
         &self.stream.config
     }
@@ -115,15 +184,13 @@ impl Offline<'_> {
         self.stream.transfers.provenance.as_ref()
     }
 
-    /// Their names, and when they were created.
-    pub fn consumers(&self) -> Vec<(String, Timestamp)> {
-        self.stream.consumers.iter().map(|consumer| (consumer.config.name.clone(), consumer.created)).collect()
-    }
-
     /// Does a driver's work. Returns whether there was any.
     pub fn step(&mut self) -> Result<bool, Trouble> {
-        let Self { stream, cx, disk, clock } = self;
+        let Self { stream, cx, disk, clock, mode, .. } = self;
         cx.now = cx.now.max(clock());
+        if *mode == Mode::ReadOnly {
+            return Ok(stream.store.run_reads(*disk, cx.now, CACHE_BYTES_MAX));
+        }
         if *stream.store.condition() == Condition::Ready {
             stream.store.hurry();
             stream.persist(cx, false);
@@ -180,11 +247,26 @@ impl Offline<'_> {
         self.stream.load_last(seq, time.0);
     }
 
-    /// The sequence and time of the last message that is there.
-    pub fn last_message(&mut self) -> Result<Option<(StreamSeq, Nanos)>, Trouble> {
+    /// `None` if there is no such message.
+    pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Nanos>, Trouble> {
+        self.finish(|stream, _| Ok(stream.store.find(seq)?.map(|found| found.entry.time)))
+    }
+
+    /// At or shortly before the first message.
+    pub fn first_seq(&self) -> Option<StreamSeq> {
+        self.stream.store.first_roughly().map(|(seq, _)| seq)
+    }
+
+    pub fn last_message(&mut self) -> Result<Option<LastMessage>, Trouble> {
         let mut search = Default::default();
         let last = self.finish(|stream, _| Ok(stream.store.last_matching(&mut search, &Filter::default())?))?;
-        Ok(last.map(|Found { entry, .. }| (entry.seq, entry.time)))
+        let agenda = &self.stream.agenda;
+        Ok(last.map(|Found { entry, .. }| LastMessage {
+            seq: entry.seq,
+            time: entry.time,
+            expires_at: agenda.ttls.get(entry.seq),
+            is_schedule: agenda.schedules.get(entry.seq).is_some(),
+        }))
     }
 
     /// Removes the messages from `first` on that come before `end`.
@@ -220,77 +302,21 @@ impl Offline<'_> {
         })
     }
 
-    /// Adds a consumer that has nothing pending, in place of any of its name. Without `delivered`, it stands at its floor.
-    pub fn put_consumer(
-        &mut self,
-        (config, created): (ConsumerConfig, Timestamp),
-        delivered: Option<Pair>,
-        mut floor: Pair,
-    ) -> Result<(), Trouble> {
-        // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
-        // has given the stream and its consumers new creation times.
-        let oldest = self.finish(|stream, _| Ok(stream.store.first_from(StreamSeq::NONE)?))?;
-        let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created().0);
-        let has_own_times = self.config().mirror.is_none() && !is_restored;
-        let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created.0)?))?;
-        let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
-        let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
-        let mut consumer = Consumer::new(&self.config().name, config, created, latest_until);
-        // A server may give the floor as 0 until the first ack, wherever the consumer began.
-        if delivered.is_none() && floor.stream_seq == 0 {
-            let start = self.start_of(&consumer, Some(at_creation).filter(|_| has_own_times))?;
-            floor.stream_seq = start.previous().0;
-        }
-        consumer.progress = progress_at(delivered.unwrap_or(floor), floor);
-        let defaults = ConsumerDefaults { consumers_max: None, ..ConsumerDefaults::default() };
-        self.stream.load_consumer(consumer, &defaults).map_err(|error| Trouble(error.description.into()))
-    }
-
-    /// At or before the first message that the consumer delivered.
-    fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, Trouble> {
-        let (Consumer { config, filter, .. }, mut next, mut last) = (consumer, StreamSeq::NONE, None);
-        self.finish(|Stream { store, .. }, _| match (config.deliver_policy, at_creation) {
-            (DeliverPolicy::ByStartSequence, _) => Ok(StreamSeq(config.opt_start_seq)),
-            (DeliverPolicy::ByStartTime, _) => Ok(store.seq_from_time(config.opt_start_time.unwrap_or_default().0)?),
-            (DeliverPolicy::New, Some(end)) => Ok(end),
-            (DeliverPolicy::Last, Some(end)) => {
-                while let Some(Found { entry, .. }) = store.first_from(next)?.filter(|found| found.entry.seq < end) {
-                    store.spend(cost::MATCH)?;
-                    last = filter.matches(store.subject(entry.subject)).then_some(entry.seq).or(last);
-                    next = entry.seq.next();
-                }
-                Ok(last.unwrap_or(end))
-            }
-            _ => Ok(StreamSeq::NONE),
-        })
-    }
-
-    pub fn remove_consumer(&mut self, name: &str) {
-        if let Ok(id) = self.stream.find_consumer(name) {
-            let consumer = self.stream.consumers.remove(id);
-            self.stream.store.note(|note| notes::write_deletion(note, &consumer));
-        }
-    }
-
-    /// Takes them from the `sources` of a stream's info. If that gives none, the messages' headers will.
-    pub fn set_positions(&mut self, reported: &[Value]) {
-        self.stream.forget_positions();
-        let config = Arc::clone(&self.stream.config);
-        // The info names no consumer.
-        let key_of = |source: Source| Source { consumer: None, ..source }.label().key();
-        let position = |info: &Value| Some((key_of(Source::deserialize(info).ok()?), info["seq"].as_u64()?));
-        let positions: BTreeMap<_, _> = reported.iter().filter_map(position).collect();
-        for source in &config.sources {
-            positions
-                .get(&key_of(source.clone()))
-                .inspect(|&&seq| self.stream.load_position(source.label().key(), seq));
-        }
-    }
-
     /// Makes everything so far durable, and quick to open.
     pub fn save(&mut self) -> Result<(), Trouble> {
         let mut has_asked = false;
         self.finish(|stream, _| stream.save_loaded(&mut has_asked))
+    }
+
+    /// Makes a [`Creation::Replacement`] count, and only then removes the stream that it replaces.
+    pub fn replace(&mut self, old: Offline<'_>) -> Result<(), Trouble> {
+        self.set_provenance(Provenance {
+            replaces: Some(old.folder.0),
+            ..self.provenance().cloned().unwrap_or_default()
+        });
+        self.stream.transfers.is_draft = false;
+        self.save()?;
+        old.destroy()
     }
 
     pub fn destroy(mut self) -> Result<(), Trouble> {

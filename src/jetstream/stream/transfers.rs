@@ -1,8 +1,13 @@
 //! What a stream keeps of its way in and out: the restore or the import that fills it, and the snapshots under way.
 
+mod volatile;
+
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use self::volatile::Volatile;
 use super::backup::Backup;
 use super::restore::Restore;
 use super::{Saved, Stream};
@@ -29,6 +34,12 @@ pub struct Provenance {
     pub may_lack: bool,
     /// When each consumer that was imported had been created.
     pub consumers: Vec<Nanos>,
+    /// How many deliveries each of them had made at the source, by its name.
+    pub deliveries: BTreeMap<String, u64>,
+    /// A subject held the character that the source's API puts in place of bytes that are not UTF-8.
+    pub may_have_altered_subjects: bool,
+    /// The number of the folder that held the copy before this one.
+    pub replaces: Option<u64>,
 }
 
 impl Provenance {
@@ -47,6 +58,7 @@ impl Provenance {
 pub struct Arrival {
     is_unrestored: bool,
     pub provenance: Option<Provenance>,
+    volatile: Option<Volatile>,
 }
 
 impl Arrival {
@@ -64,15 +76,28 @@ pub struct Transfers {
     pub(super) restore: Option<Box<Restore>>,
     pub(super) backups: Vec<Backup>,
     pub(super) provenance: Option<Provenance>,
+    /// An import is filling it, to replace another. Until then it is no stream.
+    pub(super) is_draft: bool,
+    volatile: Option<Volatile>,
 }
 
 impl From<Arrival> for Transfers {
-    fn from(Arrival { provenance, .. }: Arrival) -> Self {
-        Self { provenance, ..Self::default() }
+    fn from(Arrival { provenance, volatile, .. }: Arrival) -> Self {
+        let volatile = volatile.or(provenance.is_some().then_some(Volatile::Consumers));
+        Self { provenance, volatile, ..Self::default() }
     }
 }
 
 impl Transfers {
+    pub(super) fn of_import(provenance: Provenance, is_draft: bool) -> Self {
+        Self { provenance: Some(provenance), is_draft, volatile: Some(Volatile::Consumers), ..Self::default() }
+    }
+
+    /// Whether a checkpoint must hold the consumers with `mem_storage` too.
+    pub(super) fn stores_memory_consumers(&self) -> bool {
+        self.volatile.is_some()
+    }
+
     /// If so the stream is dormant and in no list, and answers as if it were not there.
     #[inline]
     pub fn is_restoring(&self) -> bool {
@@ -90,7 +115,8 @@ impl Transfers {
             provenance.write(&mut note);
             note
         });
-        of_import.chain(self.restore.iter().filter(|it| !it.is_whole()).map(|_| unrestored_note()))
+        let is_unfinished = self.is_draft || self.restore.as_ref().is_some_and(|it| !it.is_whole());
+        of_import.chain(is_unfinished.then(unrestored_note))
     }
 }
 
@@ -106,12 +132,8 @@ impl Saved {
         if !self.arrival.is_unrestored {
             return Some(self);
         }
-        warn!("Removing what was left of an interrupted restore of stream '{}'", self.config.name);
-        self.store.destroy();
-        while *self.store.condition() == Condition::Destroying {
-            self.store.advance(0);
-            self.store.run_requests(disk, 0);
-        }
+        warn!("Removing what was left of an interrupted restore or import of stream '{}'", self.config.name);
+        self.store.destroy_now(disk);
         None
     }
 
@@ -129,6 +151,9 @@ impl Stream {
     /// Does a slice of a restore or of the snapshots, and returns whether more can be done at once.
     #[inline]
     pub(super) fn run_transfers(&mut self, cx: &mut Context, audience: &mut impl Audience, is_stopping: bool) -> bool {
+        if self.transfers.volatile.is_some() {
+            self.release_volatile();
+        }
         if !self.transfers.is_restoring() && self.transfers.backups.is_empty() {
             return false;
         }

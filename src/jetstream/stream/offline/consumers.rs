@@ -1,0 +1,115 @@
+//! The consumers of a stream that is being imported.
+
+use super::{Offline, Trouble};
+use crate::ids::StreamSeq;
+use crate::jetstream::archive::{Pair, progress_at};
+use crate::jetstream::consumer::{Consumer, Progress};
+use crate::jetstream::schema::{ConsumerConfig, ConsumerDefaults, DeliverPolicy, Timestamp};
+use crate::jetstream::stream::{Stream, notes};
+use crate::store::{Found, cost};
+
+pub struct ConsumerView<'a> {
+    pub config: &'a ConsumerConfig,
+    pub created: Timestamp,
+    /// How many it has made.
+    pub deliveries: u64,
+    /// How many of those are below its ack floor.
+    pub settled: u64,
+}
+
+/// Where a consumer is to carry on.
+pub enum Standing {
+    Exact(Box<Progress>),
+    /// Nothing is pending.
+    Settled {
+        delivered: Pair,
+        floor: Pair,
+    },
+    /// It delivers everything above its ack floor again.
+    AtFloor(Pair),
+}
+
+/// A consumer that has been taken out of its stream.
+pub struct RemovedConsumer(Consumer);
+
+impl Offline<'_> {
+    pub fn consumers(&self) -> impl Iterator<Item = ConsumerView<'_>> {
+        self.stream.consumers.iter().map(|Consumer { config, created, progress, .. }| ConsumerView {
+            config,
+            created: *created,
+            deliveries: progress.delivered.consumer_seq.0,
+            settled: progress.floor.consumer_seq.0,
+        })
+    }
+
+    /// Adds a consumer, in place of any of its name.
+    pub fn put_consumer(
+        &mut self,
+        (config, created): (ConsumerConfig, Timestamp),
+        standing: Standing,
+    ) -> Result<(), Trouble> {
+        // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
+        // has given the stream and its consumers new creation times.
+        let oldest = self.finish(|stream, _| Ok(stream.store.first_from(StreamSeq::NONE)?))?;
+        let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created().0);
+        let has_own_times = self.config().mirror.is_none() && !is_restored;
+        let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created.0)?))?;
+        let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
+        let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
+        let mut consumer = Consumer::new(&self.config().name, config, created, latest_until);
+        consumer.progress = match standing {
+            Standing::Exact(progress) => *progress,
+            Standing::Settled { delivered, floor } => progress_at(delivered, floor),
+            Standing::AtFloor(mut floor) => {
+                // A server may give the floor as 0 until the first ack, wherever the consumer began.
+                if floor.stream_seq == 0 {
+                    floor.stream_seq =
+                        self.start_of(&consumer, Some(at_creation).filter(|_| has_own_times))?.previous().0;
+                }
+                progress_at(floor, floor)
+            }
+        };
+        self.load_consumer(consumer)
+    }
+
+    /// At or before the first message that the consumer delivered.
+    fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, Trouble> {
+        let (Consumer { config, filter, .. }, mut next, mut last) = (consumer, StreamSeq::NONE, None);
+        self.finish(|Stream { store, .. }, _| match (config.deliver_policy, at_creation) {
+            (DeliverPolicy::ByStartSequence, _) => Ok(StreamSeq(config.opt_start_seq)),
+            (DeliverPolicy::ByStartTime, _) => Ok(store.seq_from_time(config.opt_start_time.unwrap_or_default().0)?),
+            (DeliverPolicy::New, Some(end)) => Ok(end),
+            (DeliverPolicy::Last, Some(end)) => {
+                while let Some(Found { entry, .. }) = store.first_from(next)?.filter(|found| found.entry.seq < end) {
+                    store.spend(cost::MATCH)?;
+                    last = filter.matches(store.subject(entry.subject)).then_some(entry.seq).or(last);
+                    next = entry.seq.next();
+                }
+                Ok(last.unwrap_or(end))
+            }
+            _ => Ok(StreamSeq::NONE),
+        })
+    }
+
+    pub fn remove_consumer(&mut self, name: &str) -> Option<RemovedConsumer> {
+        let consumer = self.stream.consumers.remove(self.stream.find_consumer(name).ok()?);
+        self.stream.store.note(|note| notes::write_deletion(note, &consumer));
+        Some(RemovedConsumer(consumer))
+    }
+
+    pub fn put_back(&mut self, RemovedConsumer(consumer): RemovedConsumer) -> Result<(), Trouble> {
+        self.load_consumer(consumer)
+    }
+
+    fn load_consumer(&mut self, consumer: Consumer) -> Result<(), Trouble> {
+        let name = consumer.config.name.clone();
+        let defaults = ConsumerDefaults { consumers_max: None, ..ConsumerDefaults::default() };
+        self.stream.load_consumer(consumer, &defaults).map_err(|error| Trouble(error.description.into()))?;
+        // Loading logs all the others.
+        let loaded = self.stream.find_consumer(&name).ok().map(|id| &self.stream.consumers[id]);
+        if let Some(consumer) = loaded.filter(|consumer| consumer.config.mem_storage) {
+            self.stream.store.note(|note| notes::write_consumer(note, consumer));
+        }
+        Ok(())
+    }
+}
