@@ -40,6 +40,8 @@ pub struct Context {
     pub service: Arc<Service>,
     /// The time of the event being handled.
     pub now: Nanos,
+    /// Who sent the command that a stream is carrying out, or carried out last.
+    pub client: ClientId,
     pub post: Post,
     /// Room to put together a reply subject, a header block or a payload.
     pub scratch: [Vec<u8>; 2],
@@ -50,7 +52,16 @@ pub struct Context {
 impl Context {
     pub fn new(shard: ShardId, service: Arc<Service>, seed: u64) -> Self {
         let (rng, scratch) = (fastrand::Rng::with_seed(seed), Default::default());
-        Self { shard, service, now: 0, post: Post::default(), scratch, rng, walk: Walk::default() }
+        Self {
+            shard,
+            service,
+            now: 0,
+            client: ClientId::BROKER,
+            post: Post::default(),
+            scratch,
+            rng,
+            walk: Walk::default(),
+        }
     }
 
     pub fn random(&mut self) -> u64 {

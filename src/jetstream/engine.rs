@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::address::{Address, Door, StreamSlot};
 use super::context::{Audience, Command, Context};
 use super::post::Bag;
-use super::stream::Stream;
+use super::stream::{PACING_POLL, Stream};
 use super::{Census, Service};
 use crate::ids::{ShardId, SubId};
 use crate::mesh::Origin;
@@ -133,7 +133,7 @@ impl Engine {
         let hosted = self.streams.get_mut(address.slot.index()).and_then(Option::as_mut);
         let mut is_done = true;
         if let Some(Hosted { stream, .. }) = hosted.filter(|hosted| hosted.stream.address() == *address) {
-            self.cx.post.account = address.account;
+            self.cx.post.speak_for(*address);
             is_done = stream.describe_more_consumers(&mut self.cx, consumers, is_patient);
             self.wake(address.slot);
         }
@@ -167,7 +167,7 @@ impl Engine {
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (door, slot) = Address::parts(sub);
         let command = Command { door, message: *message, client: origin.client, conn: origin.conn };
-        self.cx.post.account = origin.account;
+        self.cx.post.speak_for(Address { account: origin.account, ..Address::of_api(self.cx.shard) });
         if door == Door::Api {
             let stream = self.cx.receive_request(&command);
             self.update_api_congestion();
@@ -178,7 +178,7 @@ impl Engine {
         }
         match self.streams.get_mut(slot.index()) {
             Some(Some(Hosted { stream, .. })) if stream.address().generation == sub.generation => {
-                self.cx.post.account = stream.address().account;
+                self.cx.post.speak_for(stream.address());
                 stream.handle(&mut self.cx, &command);
                 self.wake(slot);
             }
@@ -205,7 +205,8 @@ impl Engine {
     }
 
     fn update_api_congestion(&mut self) {
-        let is_congested = self.cx.post.ready_bytes() > READY_BYTES_ENOUGH;
+        let is_held = self.cx.service.mesh.backpressure.is_held(self.api().conn);
+        let is_congested = is_held || self.cx.post.ready_bytes() > READY_BYTES_ENOUGH;
         if std::mem::replace(&mut self.is_api_congested, is_congested) != is_congested {
             self.cx.set_congested(Address::of_api(self.cx.shard), is_congested);
         }
@@ -219,6 +220,9 @@ impl Engine {
 
     /// Wakes the streams whose time has come, and returns how many have work.
     pub fn fire_timers(&mut self) -> usize {
+        if self.is_api_congested {
+            self.update_api_congestion();
+        }
         for _ in 0..TIMERS_PER_TURN_MAX {
             let Some(&(_, slot)) = self.timers.first().filter(|(at, _)| *at <= self.cx.now) else { break };
             self.timers.pop_first();
@@ -232,7 +236,7 @@ impl Engine {
     pub fn run_next(&mut self, audience: &mut impl Audience) -> bool {
         let Some(slot) = self.runnable.pop_front() else { return false };
         let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
-        self.cx.post.account = hosted.stream.address().account;
+        self.cx.post.speak_for(hosted.stream.address());
         let has_more = hosted.stream.run(&mut self.cx, audience, self.is_stopping);
         self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
         let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());
@@ -296,7 +300,8 @@ impl Engine {
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        self.timers.first().map(|&(at, _)| at)
+        let api = self.is_api_congested.then_some(self.cx.now + PACING_POLL);
+        self.timers.first().map(|&(at, _)| at).into_iter().chain(api).min()
     }
 
     /// From now on no consumer delivers, and every change is synced at once.

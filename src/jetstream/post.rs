@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::ids::AccountId;
+use super::address::Address;
+use crate::ids::{AccountId, ConnAddr};
 use crate::metrics::Timesheet;
 use crate::protocol::{Message, Shape};
 use crate::store::Ticket;
@@ -50,6 +51,8 @@ pub struct Parts<'a> {
 pub struct Bag {
     /// Where all of them are published.
     pub account: AccountId,
+    /// The stream that sends them, or the API.
+    pub sender: ConnAddr,
     bytes: Vec<u8>,
     /// Of the sampled commands that some answer: where the answer ends, and how long the command was in the inbox.
     timesheets: Vec<(usize, Timesheet, u64)>,
@@ -107,6 +110,7 @@ impl Bag {
 pub struct Post {
     /// That of the stream or the request being handled, and so of whatever is posted.
     pub account: AccountId,
+    sender: ConnAddr,
     ready: VecDeque<Bag>,
     ready_bytes: usize,
     /// Deliveries that all the shard's streams hold back for a commit.
@@ -115,6 +119,13 @@ pub struct Post {
 }
 
 impl Post {
+    /// What is posted from now on comes from this stream, or from the API in this account.
+    #[inline]
+    pub fn speak_for(&mut self, sender: Address) {
+        self.account = sender.account;
+        self.sender = sender.conn();
+    }
+
     #[inline]
     pub fn ready_bytes(&self) -> usize {
         self.ready_bytes
@@ -130,7 +141,8 @@ impl Post {
         if parts.route.is_empty() {
             return;
         }
-        if self.ready.back().is_none_or(|bag| bag.bytes.len() >= BAG_BYTES_ENOUGH || bag.account != self.account) {
+        let is_own = |bag: &Bag| bag.account == self.account && bag.sender == self.sender;
+        if self.ready.back().is_none_or(|bag| bag.bytes.len() >= BAG_BYTES_ENOUGH || !is_own(bag)) {
             let bag = self.empty_bag();
             self.ready.push_back(bag);
         }
@@ -138,7 +150,7 @@ impl Post {
     }
 
     fn empty_bag(&mut self) -> Bag {
-        Bag { account: self.account, ..self.spare.pop().unwrap_or_default() }
+        Bag { account: self.account, sender: self.sender, ..self.spare.pop().unwrap_or_default() }
     }
 
     /// It should come back through `recycle`.

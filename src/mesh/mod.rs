@@ -10,6 +10,7 @@
 //! Each ordered pair of shards has a ring of batches, and a second one that takes the emptied batches home. A batch's
 //! return is the only signal that a sender needs: it frees room, and it proves that the messages have been delivered.
 
+mod backpressure;
 mod batch;
 mod congestion;
 mod doorbell;
@@ -22,6 +23,7 @@ use std::sync::atomic;
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 
+pub use self::backpressure::{Backpressure, Hold, Senders};
 pub use self::batch::{Batch, Letter, Origin, Parcel, Recipient};
 use self::congestion::CongestionBoard;
 use self::doorbell::Doorbell;
@@ -60,6 +62,7 @@ pub struct Mesh {
     congestion: Box<[CongestionBoard]>,
     /// Connections that have enough output for consumers to wait, which is far less than makes publishers pause.
     backlogs: Box<[CongestionBoard]>,
+    pub backpressure: Backpressure,
 }
 
 struct Ring {
@@ -76,6 +79,7 @@ impl Mesh {
             doorbells: (0..shards).map(|_| CachePadded::new(Doorbell::new())).collect(),
             sequencers: (0..shards).map(|_| CachePadded::default()).collect(),
             congestion: (0..shards).map(|_| CongestionBoard::default()).collect(),
+            backpressure: Backpressure::new(shards),
             backlogs: (0..shards).map(|_| CongestionBoard::default()).collect(),
         }
     }

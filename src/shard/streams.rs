@@ -6,6 +6,7 @@ use super::Shard;
 use super::crossing::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use super::readers::Readers;
+use super::requester::{self, Requester};
 use super::wall_clock::WallClock;
 use crate::ids::{AccountId, SubId};
 use crate::jetstream::{Census, Engine, Handled, Inbox, Output, StreamSlot, Way};
@@ -58,6 +59,7 @@ impl Dispatcher {
     #[inline(never)]
     pub fn serve(&mut self, target: Target, letter: &Letter<'_>, trail: &mut Trail) {
         match Engine::is_pull(target.sub).then(|| self.true_inbox(letter)).flatten() {
+            None if Engine::is_everywhere(target.sub) => self.serve_request(target, letter, trail),
             None => self.hand_over(target, letter, trail),
             Some((account, inbox)) => self.serve_imported_pull(target, letter, (account, &inbox), trail),
         }
@@ -75,6 +77,23 @@ impl Dispatcher {
         self.port.begin_letter();
         self.serve(target, &Letter { message: Message { subject: routed_by, ..letter.message }, ..*letter }, trail);
         self.port.begin_letter();
+    }
+
+    /// Only this shard knows who a client is, and advisories must say. An import has done the same for its requests.
+    #[inline(never)]
+    fn serve_request(&mut self, api: Target, letter: &Letter<'_>, trail: &mut Trail) {
+        let Letter { message, origin, .. } = letter;
+        let conn = self.clients.conns.get(origin.conn.conn().index());
+        if !conn.is_some_and(|conn| conn.client == origin.client && conn.account == origin.account) {
+            return self.hand_over(api, letter, trail);
+        }
+        let [mut headers, mut tail] = [(); 2].map(|()| self.clients.buffers.take_vec());
+        requester::write_headers(message.headers(), &Requester::of(&self.clients, origin, true), &mut headers);
+        let message = Message::compose(message.subject, message.reply(), &headers, message.payload(), &mut tail);
+        self.port.begin_letter();
+        self.hand_over(api, &Letter { message, shared_tail: None, origin: *origin }, trail);
+        self.port.begin_letter();
+        [tail, headers].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
     }
 
     /// Only this shard knows who is behind the reply subject, and the stream must know when they have gone.
@@ -166,7 +185,7 @@ impl Dispatcher {
             && self.port.has_room(trail.barrier)
             && let Some(bag) = self.streams().engine.poll_outputs()
         {
-            let origin = self.clients.own_origin(bag.account);
+            let origin = Origin { conn: bag.sender, ..self.clients.own_origin(bag.account) };
             let mut last = None;
             for output in bag.outputs() {
                 if let Some((sheet, queued_ns)) = bag.timesheet(&output) {

@@ -270,20 +270,28 @@ impl Stream {
     #[cold]
     pub(super) fn attempt_unready(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let error = self.failure().ok_or(Wait)?;
+        let is_deletion = command.door == Door::Request && parse(cx, command).body == Ok(Body::StreamDelete);
+        if is_deletion && !self.store.take_has_outlived_destroy() {
+            return Err(self.begin_deletion(cx));
+        }
+        self.refuse_command(cx, command, &error);
+        Ok(())
+    }
+
+    /// The refusal waits for no commit, so it may overtake the answers to earlier commands.
+    #[cold]
+    pub(super) fn refuse_command(&self, cx: &mut Context, command: &Command<'_>, error: &ApiError) {
         let to_sender = Parts { route: command.message.reply(), ..Parts::default() };
         if command.door == Door::Traced {
-            cx.post.refuse_traced(command.message.subject, &self.config.name, &error);
+            cx.post.refuse_traced(command.message.subject, &self.config.name, error);
         }
         match command.door {
             Door::Request | Door::Api => {
-                let Request { endpoint, body, .. } = parse(cx, command);
-                if body == Ok(Body::StreamDelete) && !self.store.take_has_outlived_destroy() {
-                    return Err(self.begin_deletion(cx));
-                }
-                cx.answer_now(command, &Answer::error(endpoint.response_type, &error));
+                let response_type = parse(cx, command).endpoint.response_type;
+                cx.answer_now(command, &Answer::error(response_type, error));
             }
             Door::Publish | Door::Traced if !self.config.no_ack => {
-                cx.post.push(Way::Publish, Parts { payload: &self.refusal(&error), ..to_sender })
+                cx.post.push(Way::Publish, Parts { payload: &self.refusal(error), ..to_sender })
             }
             Door::Ack | Door::Pull | Door::DirectGet => {
                 cx.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
@@ -291,7 +299,6 @@ impl Stream {
             Door::Publish | Door::Traced | Door::FlowControl | Door::Interest => {}
             Door::DeadLetter | Door::Transfer | Door::Copy => {}
         }
-        Ok(())
     }
 
     pub(super) fn refusal(&self, error: &ApiError) -> Vec<u8> {

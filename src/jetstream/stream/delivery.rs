@@ -126,7 +126,10 @@ impl Stream {
         }
         let window_bytes = cx.service.delivery_window_bytes;
         let must_hold = self.store.required() > self.store.durable();
-        if cx.post.ready_bytes() > window_bytes || must_hold && cx.post.held_delivery_bytes() > window_bytes {
+        if self.hold(cx).is_some()
+            || cx.post.ready_bytes() > window_bytes
+            || must_hold && cx.post.held_delivery_bytes() > window_bytes
+        {
             return Err(Stop::Paced);
         }
         Ok(())

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::lookup::stored_message;
-use super::{OUTPUT_BYTES_ENOUGH, PACING_POLL, Stage, Stream};
+use super::{Stage, Stream};
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::direct::{self, Batch, Position, Question, RESULTS_MAX, Selection};
 use crate::jetstream::schema::{Timestamp, status};
+use crate::mesh::Hold;
 use crate::protocol::Message;
 use crate::store::{Access, AsOfSearch, Cursor, Filter, Found, SubjectPass, Survey, Wait, cost};
 
@@ -139,9 +140,9 @@ impl Stream {
             && serving.output_bytes < cx.service.batch_bytes_enough
         {
             self.store.spend(0)?;
-            if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH {
-                self.retry_at = Some(cx.now + PACING_POLL);
-                return Err(Wait);
+            self.wait_for_output_room(cx)?;
+            if self.hold(cx) == Some(Hold::Refuse) && serving.position.last_seq > 0 {
+                break;
             }
             let (next, left) = match &mut serving.step {
                 Step::Reading(cursor) => (self.store.peek(cursor, &serving.filter)?, cursor.left()),

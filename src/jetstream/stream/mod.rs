@@ -30,6 +30,7 @@ mod lookup;
 mod notes;
 pub mod offline;
 mod outputs;
+mod pacing;
 mod priority;
 mod publish;
 mod pulls;
@@ -55,6 +56,7 @@ use self::inbox::Inbox;
 use self::intake::Intake;
 pub use self::notes::Saved;
 use self::outputs::Outline;
+pub use self::pacing::PACING_POLL;
 use self::retention::Backlog;
 use self::sweep::Sweeps;
 use super::Service;
@@ -68,20 +70,14 @@ use super::schema::advisory::{Action, Advisory};
 use super::schema::{Compression, PubAck, Retention, Storage, StreamConfig, Timestamp};
 use super::tenant::Tenant;
 use crate::ids::StreamSeq;
+use crate::mesh::Senders;
 use crate::store::{
     Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, NextSearch, Request, Store, SubjectListing,
     Survey, Ticket, Wait,
 };
 
-/// Beyond any of these, the stream's publishers pause.
-const UNWRITTEN_BYTES_ENOUGH: usize = 8 << 20;
-const INBOX_BYTES_ENOUGH: usize = 1 << 20;
-/// With this much unsent, the stream takes no further command.
-const OUTPUT_BYTES_ENOUGH: usize = 16 << 20;
 /// Consumers' progress and unconfirmed removals go to the log within this.
 const FLUSH_AFTER: Nanos = 200 * MILLISECOND;
-/// Nobody says when a reader has caught up, so a stream that waits for one looks this often.
-const PACING_POLL: Nanos = MILLISECOND;
 /// What a command from the inbox is charged, and what one that comes straight from a connection may use.
 const COMMAND_COST: u32 = 100;
 const COMMAND_GRANT: u32 = 400;
@@ -129,6 +125,7 @@ pub struct Stream {
     transfers: transfers::Transfers,
 
     inbox: Inbox,
+    senders: Senders,
     stage: Stage,
     /// A consumer that is getting a new cursor.
     resuming: Option<Box<resumption::Resumption>>,
@@ -214,6 +211,7 @@ impl Stream {
             consumers,
             transfers: Default::default(),
             inbox: Inbox::default(),
+            senders: Senders::default(),
             stage: Stage::Start,
             resuming: None,
             letter_inbox: None,
@@ -248,7 +246,7 @@ impl Stream {
     pub fn handle(&mut self, cx: &mut Context, command: &Command<'_>) {
         self.store.grant(COMMAND_GRANT);
         if !self.inbox.is_empty() || self.key_to_warm(command).is_some() || self.attempt(cx, command).is_err() {
-            self.inbox.push(command);
+            self.queue(cx, command);
         }
         self.update_congestion(cx);
     }
@@ -264,13 +262,16 @@ impl Stream {
         if *self.store.condition() != Condition::Ready {
             return self.attempt_unready(cx, command);
         }
-        if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH && !self.is_storing_batch() {
-            self.retry_at = Some(cx.now + PACING_POLL);
-            return Err(Wait);
+        if !self.is_storing_batch() {
+            self.wait_for_output_room(cx)?;
         }
         if !self.is_midway() {
             self.catch_up(cx)?;
+            if self.refuse_in_runaway_cycle(cx, command) {
+                return Ok(());
+            }
         }
+        cx.client = command.client;
         match command.door {
             Door::Publish if self.is_batched(&command.message) => self.publish_batched(cx, &command.message)?,
             Door::Traced if self.is_batched(&command.message) => self.publish_batched_traced(cx, &command.message)?,
@@ -310,15 +311,6 @@ impl Stream {
             self.consumers.forget_cursors();
         }
         self.enforce_limits(cx)
-    }
-
-    #[inline]
-    fn update_congestion(&mut self, cx: &Context) {
-        let is_congested = self.inbox.bytes() > INBOX_BYTES_ENOUGH
-            || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
-        if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
-            cx.set_congested(self.address, is_congested);
-        }
     }
 
     pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {

@@ -3,11 +3,12 @@
 //! A firing is one group with the schedule's next time, or with its removal, so no crash loses or doubles one. Firings
 //! that were missed while the broker was down become one. They take turns with commands, and never hold those up.
 
+use super::Stream;
 use super::agenda::UNPLANNED;
 use super::deadlines::Due;
 use super::intake::{Ahead, Checked, Draft, Origin};
+use super::pacing::UNWRITTEN_BYTES_ENOUGH;
 use super::publish::{Halt, refuse_if};
-use super::{OUTPUT_BYTES_ENOUGH, Stream, UNWRITTEN_BYTES_ENOUGH};
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::directives::{self, Directives, Rollup, Ttl};
@@ -141,8 +142,8 @@ impl Stream {
     fn fire_all_due(&mut self, cx: &mut Context) -> Result<(), Wait> {
         loop {
             self.catch_up(cx)?;
-            let has_room = self.store.unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH
-                && self.outbox.bytes() + cx.post.ready_bytes() <= OUTPUT_BYTES_ENOUGH;
+            self.wait_for_output_room(cx)?;
+            let has_room = self.store.unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH;
             let Some(due) = self.agenda.schedules.first_due(cx.now).filter(|_| has_room) else { return Ok(()) };
             self.store.spend(FIRING_COST)?;
             self.fire_schedule(cx, due)?;

@@ -1,0 +1,91 @@
+//! Keeps a stream from making outputs faster than they are taken, and from taking in more than it can work through.
+//!
+//! Nothing is dropped to that end. A stream whose outputs back up takes no command, so its own inbox fills and its
+//! senders pause in their turn.
+
+use super::Stream;
+use crate::jetstream::address::Door;
+use crate::jetstream::context::{Command, Context};
+use crate::jetstream::schema::ApiError;
+use crate::mesh::Hold;
+use crate::store::{MILLISECOND, Nanos, Wait};
+
+/// Beyond either of these, the stream's publishers pause.
+pub const UNWRITTEN_BYTES_ENOUGH: usize = 8 << 20;
+const INBOX_BYTES_ENOUGH: usize = 1 << 20;
+/// With this much unsent, the stream takes no further command.
+const OUTPUT_BYTES_ENOUGH: usize = 16 << 20;
+/// Nobody says when a reader has caught up, so a stream that waits for one looks this often.
+pub const PACING_POLL: Nanos = MILLISECOND;
+
+impl Stream {
+    /// Waits while its outputs have backed up, here or in a stream that captures them.
+    #[inline]
+    pub(super) fn wait_for_output_room(&mut self, cx: &Context) -> Result<(), Wait> {
+        if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH {
+            return self.retry_soon(cx);
+        }
+        self.wait_for_receivers(cx)
+    }
+
+    #[inline]
+    pub(super) fn wait_for_receivers(&mut self, cx: &Context) -> Result<(), Wait> {
+        if matches!(self.hold(cx), Some(Hold::WaitFor(_))) { self.retry_soon(cx) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn retry_soon(&mut self, cx: &Context) -> Result<(), Wait> {
+        self.retry_at = Some(cx.now + PACING_POLL);
+        Err(Wait)
+    }
+
+    #[inline]
+    pub(super) fn hold(&self, cx: &Context) -> Option<Hold> {
+        cx.service.mesh.backpressure.hold_on(self.address.conn())
+    }
+
+    /// Refuses a command that would feed a cycle of streams which has run away. Returns whether it did.
+    #[inline]
+    pub(super) fn refuse_in_runaway_cycle(&mut self, cx: &mut Context, command: &Command<'_>) -> bool {
+        if self.hold(cx) != Some(Hold::Refuse) {
+            return false;
+        }
+        match command.door {
+            Door::Publish | Door::Traced => match &mut self.intake.republisher {
+                Some(republisher) => republisher.warn_of_cycle(&self.config.name),
+                None => return false,
+            },
+            Door::DirectGet | Door::Request => {}
+            _ => return false,
+        }
+        self.refuse_command(
+            cx,
+            command,
+            &ApiError::store_failed("its outputs come back faster than it can store them"),
+        );
+        true
+    }
+
+    /// Puts a command in the inbox, and holds its sender if that has added too much to a congested one.
+    pub(super) fn queue(&mut self, cx: &Context, command: &Command<'_>) {
+        let bytes_before = self.inbox.bytes();
+        self.inbox.push(command);
+        if bytes_before > INBOX_BYTES_ENOUGH {
+            let bytes = self.inbox.bytes() - bytes_before;
+            self.senders.add(&cx.service.mesh.backpressure, command.conn, self.address.conn(), bytes);
+        }
+    }
+
+    #[inline]
+    pub(super) fn update_congestion(&mut self, cx: &Context) {
+        let is_inbox_full = self.inbox.bytes() > INBOX_BYTES_ENOUGH;
+        if !is_inbox_full {
+            self.senders.release(&cx.service.mesh.backpressure, self.address.conn());
+        }
+        let is_congested =
+            is_inbox_full || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
+        if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
+            cx.set_congested(self.address, is_congested);
+        }
+    }
+}
