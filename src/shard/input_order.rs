@@ -20,6 +20,11 @@ impl InputOrder {
         self.rest_awaits = numbered_end;
     }
 
+    /// Makes all that is held wait as if it had just been read.
+    pub fn restart(&mut self, numbered_end: BatchSeq) {
+        *self = Self { rest_awaits: numbered_end, ..Self::default() };
+    }
+
     /// How many of the next `len` bytes may be parsed, or else what they wait for.
     #[inline]
     pub fn admit(&mut self, len: usize, delivered_end: BatchSeq) -> Result<usize, BatchSeq> {

@@ -236,7 +236,10 @@ impl Shard {
         let clients = &mut self.dispatcher.clients;
         let conn = &mut clients.conns[id.index()];
         conn.keepalive.was_active = true;
-        conn.input.awaits_relay = false;
+        if std::mem::take(&mut conn.input.awaits_relay) {
+            // The response may have been passed on to this very shard.
+            conn.input.order.restart(self.dispatcher.port.numbered_end());
+        }
         match conn.input.pause.take() {
             Some(Pause::Barrier) => clients.pong(id),
             Some(Pause::Stall { until, .. }) => conn.input.stall_left = until.saturating_duration_since(clients.now),

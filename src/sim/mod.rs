@@ -4,6 +4,7 @@
 //! stays asleep until something would really wake it. A lost wake-up therefore shows as a missing message.
 
 mod access_tests;
+mod causality_tests;
 mod client;
 mod crash;
 pub(crate) mod disk;
