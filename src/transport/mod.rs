@@ -17,7 +17,10 @@ use std::sync::Arc;
 pub use self::link::{Ending, Link, Pace, Workspace};
 pub use self::opening::{Opening, Step, Terms};
 use self::tls::Endpoint;
-pub use self::tls::{Directory, Handshake, Identity, PeerCertificate, Progress, TlsFacts, on_revocation};
+pub use self::tls::{
+    Directory, HEADER_BYTES as RECORD_HEADER_BYTES, Handshake, HelloFilter, Identity, PeerCertificate, Progress,
+    TlsFacts, client_config, on_revocation, record_len,
+};
 pub use self::websocket::WebFacts;
 use crate::config::{Config, HandshakeFirst, Tls};
 

@@ -191,7 +191,7 @@ impl Port {
         self.last_token.0 += 1;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), self.last_token, interest)?;
-        self.visitors.insert(self.last_token, Visitor::new(Stream { socket, tls: tls.map(Box::new) }, now));
+        self.visitors.insert(self.last_token, Visitor::new(Stream::new(socket, tls), now));
         Ok(())
     }
 

@@ -1,27 +1,36 @@
-//! Finds the chain by which `ca_file` vouches for a client. Every certificate in it is current, is fit for clients, and
-//! may sign the one before it.
+//! Finds the chain by which trusted certificates vouch for a peer, under the rules of Go's `crypto/x509`. Every
+//! certificate in it is current, is fit for the peer's role, demands nothing unknown, and may sign the one before it.
 //!
-//! webpki builds chains, but takes an anchor for a bare name and key and ignores key usage, so those are judged here.
-//! So are three kinds of certificate that home-made authorities often produce, and that webpki has no place for: one
-//! that is itself in `ca_file`, one of version 1, and one that calls itself a CA.
+//! webpki builds chains from [normalized](super::normalized) copies, and checks their signatures, dates, path lengths
+//! and name constraints. The rest is judged here, and so is the trusted certificate, which webpki takes for a bare key.
 
 use std::sync::Arc;
 
-use rustls::pki_types::{CertificateDer, SignatureVerificationAlgorithm, TrustAnchor, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, SignatureVerificationAlgorithm, TrustAnchor, UnixTime};
 use rustls::{CertificateError, OtherError};
-use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
+use webpki::{EndEntityCert, Error, KeyUsage, VerifiedPath};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::{ParsedExtension, X509Extension};
 use x509_parser::time::ASN1Time;
 use x509_parser::x509::X509Version;
 
-use super::der::{is_issued_by, parse_certificate};
+use super::der::parse_certificate;
+use super::normalized::{Normalized, OnOriginals};
+use super::policies;
 
-/// The issuers of a certificate, nearest first. One that is itself in `ca_file` has none.
+/// The issuers of a certificate, nearest first. One that is itself trusted has none.
 type Issuers = Vec<CertificateDer<'static>>;
+
+/// What the peer is.
+#[derive(Debug, Clone, Copy)]
+pub enum Role {
+    Client,
+    Server,
+}
 
 #[derive(Debug)]
 pub struct Authorities {
+    role: Role,
     listed: Vec<CertificateDer<'static>>,
     /// Those of `listed` that may sign, which can be none.
     signers: Vec<CertificateDer<'static>>,
@@ -32,15 +41,16 @@ pub struct Authorities {
 
 impl Authorities {
     pub fn new(
+        role: Role,
         listed: Vec<CertificateDer<'static>>,
         algorithms: &'static [&'static dyn SignatureVerificationAlgorithm],
     ) -> Self {
         let (signers, anchors) = listed
             .iter()
-            .filter(|der| parse_certificate(der).is_some_and(|it| may_sign(&it)))
+            .filter(|der| parse_certificate(der).is_some_and(|it| may_sign(&it, role)))
             .filter_map(|der| Some((der.clone(), webpki::anchor_from_trusted_cert(der).ok()?.to_owned())))
             .unzip();
-        Self { listed, signers, anchors, algorithms }
+        Self { role, listed, signers, anchors, algorithms }
     }
 
     pub fn vouch_for(
@@ -49,103 +59,128 @@ impl Authorities {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<Issuers, CertificateError> {
-        let is_usable = is_current(leaf, now) && is_for_clients(leaf);
-        if is_usable && self.listed.iter().any(|der| **der == *leaf.as_raw()) {
-            return Ok(Vec::new());
+        if !is_understood(leaf) {
+            return Err(CertificateError::UnhandledCriticalExtension);
         }
-        self.build_chain(&leaf.as_raw().into(), intermediates, now).or_else(|error| {
-            let signer = (is_usable && is_home_made(leaf)).then(|| self.direct_signer(leaf, now)).flatten();
-            signer.map(|signer| vec![signer.clone()]).ok_or_else(|| explain(error))
-        })
+        if !is_fit_for(leaf, self.role) {
+            return Err(CertificateError::InvalidPurpose);
+        }
+        if self.listed.iter().any(|der| **der == *leaf.as_raw()) {
+            return if is_current(leaf, now) { Ok(Vec::new()) } else { Err(CertificateError::Expired) };
+        }
+        let issuers = intermediates.iter().filter_map(|der| parse_certificate(der));
+        let issuers: Vec<_> = issuers.filter(|issuer| may_sign(issuer, self.role)).collect();
+        let sent = std::iter::once(leaf).chain(&issuers).zip(0..=u16::MAX);
+        let copies: Option<Vec<_>> = sent.map(|(original, position)| Normalized::new(original, position)).collect();
+        self.build_chain(&copies.ok_or(CertificateError::BadEncoding)?, now).map_err(explain)
     }
 
-    fn build_chain(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<Issuers, webpki::Error> {
-        let (leaf, usage) = (EndEntityCert::try_from(leaf)?, KeyUsage::client_auth());
+    /// The first of `copies` is the peer's own.
+    fn build_chain(&self, copies: &[Normalized<'_>], now: UnixTime) -> Result<Issuers, Error> {
+        let leaf = EndEntityCert::try_from(copies[0].der())?;
+        let intermediates: Vec<_> = copies[1..].iter().map(|copy| CertificateDer::from(&**copy.der())).collect();
+        let algorithms: Vec<_> = self.algorithms.iter().map(|&algorithm| OnOriginals { algorithm, copies }).collect();
+        let algorithms: Vec<_> = algorithms.iter().map(|it| it as &dyn SignatureVerificationAlgorithm).collect();
+        // The copies name no usage, so webpki passes them for either.
+        let usage = KeyUsage::client_auth();
         // After a refusal webpki tries other paths, such as the one to a renewed authority.
-        let check = |path: &VerifiedPath<'_>| self.judge(path, now).map(drop);
-        let path =
-            leaf.verify_for_usage(self.algorithms, &self.anchors, intermediates, now, usage, None, Some(&check))?;
-        self.judge(&path, now)
+        let check = |path: &VerifiedPath<'_>| self.judge(path, copies, now).map(drop);
+        let path = leaf.verify_for_usage(&algorithms, &self.anchors, &intermediates, now, usage, None, Some(&check))?;
+        self.judge(&path, copies, now)
     }
 
     /// Checks what webpki leaves out.
-    fn judge<'a>(&self, path: &'a VerifiedPath<'a>, now: UnixTime) -> Result<Issuers, webpki::Error> {
-        let mut issuers: Issuers = path.intermediate_certificates().map(|it| it.der().into_owned()).collect();
-        if !issuers.iter().all(|der| parse_certificate(der).is_some_and(|it| may_sign(&it))) {
-            return Err(webpki::Error::EndEntityUsedAsCa);
+    fn judge<'a>(
+        &self,
+        path: &'a VerifiedPath<'a>,
+        copies: &[Normalized<'_>],
+        now: UnixTime,
+    ) -> Result<Issuers, Error> {
+        let mut chain = vec![copies[0].original()];
+        for issuer in path.intermediate_certificates() {
+            chain.push(copies.iter().find(|copy| *copy.der() == issuer.der()).ok_or(Error::UnknownIssuer)?.original());
+        }
+        if !policies::are_satisfied(&chain) {
+            return Err(Error::UnsupportedCriticalExtension);
         }
         let at = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
-        let der = &self.signers[at.ok_or(webpki::Error::UnknownIssuer)?];
-        let signer = parse_certificate(der).ok_or(webpki::Error::BadDer)?;
+        let der = &self.signers[at.ok_or(Error::UnknownIssuer)?];
+        let signer = parse_certificate(der).ok_or(Error::BadDer)?;
         if !is_current(&signer, now) {
-            return Err(webpki::Error::InvalidCertValidity);
+            return Err(Error::InvalidCertValidity);
         }
+        let intermediates = &chain[1..];
         let len_max = signer.basic_constraints().ok().flatten().and_then(|it| it.value.path_len_constraint);
-        if len_max.is_some_and(|len_max| issuers.len() > len_max as usize) {
-            return Err(webpki::Error::PathLenConstraintViolated);
+        if len_max.is_some_and(|len_max| intermediates.len() > len_max as usize) {
+            return Err(Error::PathLenConstraintViolated);
         }
-        issuers.push(der.clone());
-        Ok(issuers)
-    }
-
-    /// Only webpki can apply name constraints, so an authority that has any does not count.
-    fn direct_signer(&self, leaf: &X509Certificate<'_>, now: UnixTime) -> Option<&CertificateDer<'static>> {
-        self.signers.iter().find(|der| {
-            parse_certificate(der).is_some_and(|signer| {
-                is_current(&signer, now) && matches!(signer.name_constraints(), Ok(None)) && is_issued_by(leaf, &signer)
-            })
-        })
+        Ok(intermediates.iter().map(|issuer| issuer.as_raw().to_vec().into()).chain([der.clone()]).collect())
     }
 }
 
-fn may_sign(certificate: &X509Certificate<'_>) -> bool {
-    (certificate.is_ca() || is_version_1(certificate))
+/// Checks that a server's certificate has `name` among its alternative names.
+pub fn check_name(leaf: &X509Certificate<'_>, name: &ServerName<'_>) -> Result<(), CertificateError> {
+    let copy = Normalized::new(leaf, 0).ok_or(CertificateError::BadEncoding)?;
+    EndEntityCert::try_from(copy.der()).and_then(|leaf| leaf.verify_is_valid_for_subject_name(name)).map_err(explain)
+}
+
+/// webpki refuses an intermediate of version 1, because it has no basic constraints.
+fn may_sign(certificate: &X509Certificate<'_>, role: Role) -> bool {
+    (certificate.is_ca() || certificate.version() == X509Version::V1)
         && certificate.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
-        && is_for_clients(certificate)
+        && is_understood(certificate)
+        && is_fit_for(certificate, role)
 }
 
-fn is_for_clients(certificate: &X509Certificate<'_>) -> bool {
-    certificate.extended_key_usage().is_ok_and(|uses| uses.is_none_or(|uses| uses.value.any || uses.value.client_auth))
+fn is_fit_for(certificate: &X509Certificate<'_>, role: Role) -> bool {
+    certificate.extended_key_usage().is_ok_and(|uses| {
+        uses.is_none_or(|uses| match role {
+            Role::Client => uses.value.any || uses.value.client_auth,
+            Role::Server => uses.value.any || uses.value.server_auth,
+        })
+    })
 }
 
 fn is_current(certificate: &X509Certificate<'_>, now: UnixTime) -> bool {
     ASN1Time::from_timestamp(now.as_secs() as i64).is_ok_and(|now| certificate.validity().is_valid_at(now))
 }
 
-fn is_version_1(certificate: &X509Certificate<'_>) -> bool {
-    certificate.version() == X509Version::V1 && certificate.extensions().is_empty()
-}
-
-/// Whether it is of version 1 or calls itself a CA, and demands nothing that goes unchecked here.
-fn is_home_made(leaf: &X509Certificate<'_>) -> bool {
-    use ParsedExtension::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAlternativeName};
-    let is_understood = |extension: &X509Extension<'_>| {
-        !extension.critical
-            || matches!(
-                extension.parsed_extension(),
-                BasicConstraints(_) | KeyUsage(_) | ExtendedKeyUsage(_) | SubjectAlternativeName(_)
-            )
+/// Whether its extensions are unambiguous, and demand nothing that goes unchecked.
+fn is_understood(certificate: &X509Certificate<'_>) -> bool {
+    let is_known = |extension: &X509Extension<'_>| {
+        matches!(
+            extension.parsed_extension(),
+            ParsedExtension::BasicConstraints(_)
+                | ParsedExtension::KeyUsage(_)
+                | ParsedExtension::ExtendedKeyUsage(_)
+                | ParsedExtension::SubjectAlternativeName(_)
+                | ParsedExtension::NameConstraints(_)
+                | ParsedExtension::CRLDistributionPoints(_)
+                | ParsedExtension::CertificatePolicies(_)
+                | ParsedExtension::PolicyMappings(_)
+                | ParsedExtension::PolicyConstraints(_)
+                | ParsedExtension::InhibitAnyPolicy(_)
+        )
     };
-    is_version_1(leaf) || leaf.is_ca() && leaf.extensions_map().is_ok() && leaf.extensions().iter().all(is_understood)
+    let extensions = certificate.extensions();
+    (extensions.is_empty() || certificate.version() == X509Version::V3)
+        && certificate.extensions_map().is_ok()
+        && certificate.policy_constraints().is_ok()
+        && extensions.iter().all(|extension| !extension.critical || is_known(extension))
 }
 
-/// This chooses the alert that the client gets.
-fn explain(error: webpki::Error) -> CertificateError {
+/// This chooses the alert that the peer gets.
+fn explain(error: Error) -> CertificateError {
     match error {
-        webpki::Error::BadDer | webpki::Error::BadDerTime => CertificateError::BadEncoding,
-        webpki::Error::CertExpired { time, not_after } => CertificateError::ExpiredContext { time, not_after },
-        webpki::Error::CertNotValidYet { time, not_before } => {
-            CertificateError::NotValidYetContext { time, not_before }
+        Error::BadDer | Error::BadDerTime => CertificateError::BadEncoding,
+        Error::CertExpired { time, not_after } => CertificateError::ExpiredContext { time, not_after },
+        Error::CertNotValidYet { time, not_before } => CertificateError::NotValidYetContext { time, not_before },
+        Error::CertNotValidForName(names) => {
+            CertificateError::NotValidForNameContext { expected: names.expected, presented: names.presented }
         }
-        webpki::Error::InvalidCertValidity => CertificateError::Expired,
-        webpki::Error::UnknownIssuer => CertificateError::UnknownIssuer,
-        webpki::Error::InvalidSignatureForPublicKey => CertificateError::BadSignature,
-        webpki::Error::RequiredEkuNotFoundContext(_) => CertificateError::InvalidPurpose,
+        Error::InvalidCertValidity => CertificateError::Expired,
+        Error::UnknownIssuer => CertificateError::UnknownIssuer,
+        Error::InvalidSignatureForPublicKey => CertificateError::BadSignature,
         error => CertificateError::Other(OtherError(Arc::new(error))),
     }
 }

@@ -25,26 +25,14 @@ pub struct Certificate {
 
 impl Certificate {
     pub fn load(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -> Result<Self, String> {
-        let chain = pem::certificates("cert_file", cert_file)?;
-        let key = provider.key_provider.load_private_key(pem::private_key(key_file)?).map_err(|_| {
-            format!("key_file {key_file:?} is none of RSA with 2048 to 4096 bits, ECDSA on P-256 or P-384, and Ed25519")
-        })?;
-        let leaf = parse_certificate(&chain[0])
-            .ok_or_else(|| format!("cert_file {cert_file:?} does not begin with an X.509 certificate"))?;
-        if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
-            return Err(format!("key_file {key_file:?} does not match the first certificate in {cert_file:?}"));
-        }
+        let key = load_pair(cert_file, key_file, provider)?;
+        let leaf = parse_certificate(&key.cert[0]).expect("it was loaded");
         let hosts = alternative_names(&leaf).iter().filter_map(|name| match name {
             GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
             _ => None,
         });
         let not_after = Timestamp::from_second(leaf.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
-        Ok(Self {
-            hosts: hosts.collect(),
-            not_after,
-            stapler: None,
-            key: Arc::new(CertifiedKey::new(chain.clone(), key)),
-        })
+        Ok(Self { hosts: hosts.collect(), not_after, stapler: None, key: Arc::new(key) })
     }
 
     pub fn with_staple(self, cert_file: &Path, tls: &Tls, config: &Config) -> Result<Self, String> {
@@ -56,6 +44,20 @@ impl Certificate {
         let parent = host.split_once('.').map(|(_, parent)| parent);
         self.hosts.iter().any(|own| own == host || parent.is_some() && own.strip_prefix("*.") == parent)
     }
+}
+
+/// A chain, and the key of its first certificate.
+pub fn load_pair(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
+    let chain = pem::certificates("cert_file", cert_file)?;
+    let key = provider.key_provider.load_private_key(pem::private_key(key_file)?).map_err(|_| {
+        format!("key_file {key_file:?} is none of RSA with 2048 to 4096 bits, ECDSA on P-256 or P-384, and Ed25519")
+    })?;
+    let leaf = parse_certificate(&chain[0])
+        .ok_or_else(|| format!("cert_file {cert_file:?} does not begin with an X.509 certificate"))?;
+    if key.public_key().is_some_and(|public| *public != *leaf.public_key().raw) {
+        return Err(format!("key_file {key_file:?} does not match the first certificate in {cert_file:?}"));
+    }
+    Ok(CertifiedKey::new(chain, key))
 }
 
 /// There is at least one.

@@ -1,12 +1,16 @@
-//! Walks DER values, and checks the signature on a certificate or an OCSP response.
+//! Walks and writes DER values, and checks the signature on a certificate or an OCSP response.
 
 use x509_parser::asn1_rs::{Any, FromDer};
 use x509_parser::certificate::X509Certificate;
 
 use super::default_provider;
 
+pub const INTEGER: u8 = 0x02;
 pub const BIT_STRING: u8 = 0x03;
+pub const OCTET_STRING: u8 = 0x04;
+pub const IDENTIFIER: u8 = 0x06;
 pub const SEQUENCE: u8 = 0x30;
+pub const FIELD_0: u8 = 0xa0;
 
 /// Values that follow each other.
 #[derive(Clone, Copy)]
@@ -30,6 +34,13 @@ impl<'a> Values<'a> {
         let before = self.0;
         self.take(*before.first()?).map(|_| &before[..before.len() - self.0.len()])
     }
+}
+
+pub fn encode(tag: u8, content: &[u8]) -> Vec<u8> {
+    let len = content.len().to_be_bytes();
+    let len = &len[(content.len().leading_zeros() as usize / 8).min(len.len() - 1)..];
+    let count = (content.len() >= 0x80).then_some(0x80 | len.len() as u8);
+    [&[tag], count.as_slice(), len, content].concat()
 }
 
 /// The three fields that a certificate and an OCSP response both begin with.

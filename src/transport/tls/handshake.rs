@@ -6,6 +6,7 @@ use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
 use rustls::{ProtocolVersion, ServerConfig};
 
+use super::hello::HelloFilter;
 use super::identity::Identity;
 use super::records::{Records, record_len};
 
@@ -29,10 +30,11 @@ pub struct Handshake {
     config: Arc<ServerConfig>,
     /// It is made by the first step, so that a client that sends nothing costs nothing.
     connection: Option<Box<UnbufferedServerConnection>>,
-    /// What has come and is still needed.
+    /// What has come, and no step has taken.
     pub input: Vec<u8>,
-    /// How much of that rustls has seen. It leaves a message there until all of its records have come.
-    offered_len: usize,
+    filter: HelloFilter,
+    /// What rustls has seen and still needs. It leaves a message here until all of its records have come.
+    offered: Vec<u8>,
     received_len: usize,
 }
 
@@ -50,7 +52,8 @@ pub enum Outcome {
 
 impl Handshake {
     pub fn new(config: Arc<ServerConfig>) -> Self {
-        Self { config, connection: None, input: Vec::new(), offered_len: 0, received_len: 0 }
+        let filter = HelloFilter::default();
+        Self { config, connection: None, input: Vec::new(), filter, offered: Vec::new(), received_len: 0 }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -59,7 +62,10 @@ impl Handshake {
 
     /// The length of the next record, if all of it has come.
     pub fn next_record_len(&self) -> Result<Option<usize>, &'static str> {
-        let unseen = &self.input[self.offered_len..];
+        self.first_record_len(&self.input)
+    }
+
+    fn first_record_len(&self, unseen: &[u8]) -> Result<Option<usize>, &'static str> {
         match record_len(unseen).map_err(|_| "the client does not speak TLS")? {
             Some(len) if self.received_len + len > RECEIVED_BYTES_MAX => Err("the handshake is too long"),
             len => Ok(len.filter(|&len| len <= unseen.len())),
@@ -78,13 +84,17 @@ impl Handshake {
             Some(connection) => connection,
             None => Box::new(UnbufferedServerConnection::new(Arc::clone(&self.config))?),
         };
+        let input = std::mem::take(&mut self.input);
+        let mut unseen = &input[..];
         while connection.is_handshaking() {
-            let Some(len) = self.next_record_len()? else {
+            let Some(len) = self.first_record_len(unseen)? else {
                 self.connection = Some(connection);
-                self.input.shrink_to_fit();
+                self.input = unseen.to_vec();
+                self.offered.shrink_to_fit();
                 return Ok(Outcome::Unfinished(self));
             };
-            self.offered_len += len;
+            self.filter.pass(&unseen[..len], connection.protocol_version(), &mut self.offered)?;
+            unseen = &unseen[len..];
             self.received_len += len;
             if let Err(cause) = self.process(&mut connection, output, |_| true) {
                 // An alert may be waiting.
@@ -100,8 +110,7 @@ impl Handshake {
             client: connection.peer_certificates().map(Identity::of).transpose()?.map(Arc::new),
         };
         let (secrets, keys) = connection.dangerous_into_kernel_connection()?;
-        let rest = self.input.split_off(self.offered_len);
-        Ok(Outcome::Finished { records: Box::new(Records::new(secrets, keys)), facts, rest })
+        Ok(Outcome::Finished { records: Box::new(Records::new(secrets, keys)), facts, rest: unseen.to_vec() })
     }
 
     fn process(
@@ -112,8 +121,7 @@ impl Handshake {
     ) -> Result<(), Box<dyn std::error::Error>> {
         let mut is_waiting = false;
         while !is_waiting && goes_on(connection) {
-            let UnbufferedStatus { discard, state } =
-                connection.process_tls_records(&mut self.input[..self.offered_len]);
+            let UnbufferedStatus { discard, state } = connection.process_tls_records(&mut self.offered);
             match state? {
                 ConnectionState::EncodeTlsData(mut data) => {
                     if let Err(EncodeError::InsufficientSize(need)) = data.encode(&mut []) {
@@ -126,8 +134,7 @@ impl Handshake {
                 ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_) => is_waiting = true,
                 _ => return Err("the client broke off".into()),
             }
-            self.input.drain(..discard);
-            self.offered_len -= discard;
+            self.offered.drain(..discard);
         }
         Ok(())
     }

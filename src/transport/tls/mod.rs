@@ -4,18 +4,22 @@
 
 mod authorities;
 mod certificates;
+mod client;
 mod der;
 mod handshake;
+mod hello;
 mod identity;
 mod names;
+mod normalized;
 mod ocsp;
 mod pem;
+mod policies;
 mod records;
 #[cfg(test)]
 mod tests;
 mod verifier;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use rustls::crypto::ring::{cipher_suite, kx_group};
@@ -25,12 +29,14 @@ use rustls::{ServerConfig, SupportedCipherSuite};
 use tracing::warn;
 
 use self::certificates::{Certificate, Certificates};
+pub use self::client::client_config;
 pub use self::handshake::{Handshake, Outcome, Progress, TlsFacts};
+pub use self::hello::HelloFilter;
 pub use self::identity::{Identity, PeerCertificate};
 pub use self::names::Directory;
 use self::ocsp::PeerCheck;
 pub use self::ocsp::on_revocation;
-pub use self::records::{End, HANDSHAKE, Records};
+pub use self::records::{End, HANDSHAKE, HEADER_BYTES, Records, record_len};
 use self::verifier::Verifier;
 use crate::config::{Config, Tls, TlsVersion};
 
@@ -48,7 +54,7 @@ static SUITES: [SupportedCipherSuite; 9] = [
 ];
 const RATE_PERIOD: Duration = Duration::from_secs(1);
 
-/// One listener's TLS.
+/// One listener's TLS. Its clients' handshakes must pass through a [`HelloFilter`].
 pub struct Endpoint {
     pub config: Arc<ServerConfig>,
     /// The same, but it asks for no client certificate.
@@ -139,13 +145,14 @@ fn suite_name(suite: SupportedCipherSuite) -> &'static str {
 
 /// As in Go, the list restricts TLS 1.2 only.
 fn suites(tls: &Tls) -> Vec<SupportedCipherSuite> {
+    static UNMASKING: LazyLock<[SupportedCipherSuite; 9]> = LazyLock::new(|| SUITES.map(hello::with_unmasking));
     for name in tls.cipher_suites.iter().filter(|&name| SUITES.iter().all(|&suite| suite_name(suite) != name)) {
         warn!("The cipher suite {name} is not available, so no client will get it");
     }
     let is_listed =
         |suite| tls.cipher_suites.is_empty() || tls.cipher_suites.iter().any(|name| name == suite_name(suite));
     let allows_older = tls.min_version == TlsVersion::V1_2;
-    SUITES.into_iter().filter(|&suite| suite.tls13().is_some() || allows_older && is_listed(suite)).collect()
+    UNMASKING.into_iter().filter(|&suite| suite.tls13().is_some() || allows_older && is_listed(suite)).collect()
 }
 
 fn curves(tls: &Tls) -> Result<Vec<&'static dyn SupportedKxGroup>, String> {

@@ -11,7 +11,7 @@ use rustls::{AlertDescription, ConnectionTrafficSecrets, ExtractedSecrets, Proto
 use crate::transport::spares::Spares;
 
 pub const HEADER_BYTES: usize = 5;
-const PLAIN_BYTES_MAX: usize = 16 << 10;
+pub const PLAIN_BYTES_MAX: usize = 16 << 10;
 const BODY_BYTES_MAX: usize = PLAIN_BYTES_MAX + 2048;
 const TAG_BYTES: usize = 16;
 const EXPLICIT_NONCE_BYTES: usize = 8;

@@ -7,8 +7,9 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
 use x509_parser::certificate::X509Certificate;
 
-use super::authorities::Authorities;
+use super::authorities::{Authorities, Role};
 use super::der::{parse_certificate, public_key};
+use super::hello::unmask;
 use super::ocsp::PeerCheck;
 
 #[derive(Debug)]
@@ -32,12 +33,12 @@ impl Verifier {
             return Err("ca_file holds no certificate that can be parsed".into());
         }
         let algorithms = provider.signature_verification_algorithms;
-        let authorities = Authorities::new(authorities, algorithms.all);
+        let authorities = Authorities::new(Role::Client, authorities, algorithms.all);
         Ok(Self { authorities, hints: roots.subjects(), peer_check, algorithms })
     }
 }
 
-fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
+pub fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
     parse_certificate(der).ok_or(CertificateError::BadEncoding.into())
 }
 
@@ -68,14 +69,8 @@ impl ClientCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let certificate = parse(certificate)?;
-        let (key_algorithm, key) = public_key(&certificate).ok_or(CertificateError::BadEncoding)?;
-        let of_scheme = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
-        let is_valid = of_scheme.flat_map(|(_, algorithms)| *algorithms).any(|algorithm| {
-            *algorithm.public_key_alg_id() == *key_algorithm
-                && algorithm.verify_signature(key, message, signed.signature()).is_ok()
-        });
-        is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
+        // In this version the client signs the messages themselves, not their hash.
+        verify_tls12_signature(&unmask(message), certificate, signed, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -84,11 +79,37 @@ impl ClientCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let certificate = parse(certificate)?;
-        verify_tls13_signature_with_raw_key(message, &certificate.public_key().raw.into(), signed, &self.algorithms)
+        verify_tls13_signature(message, certificate, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
+}
+
+/// rustls's own check would parse the certificate with webpki, which refuses some that are sound.
+pub fn verify_tls12_signature(
+    message: &[u8],
+    certificate: &CertificateDer<'_>,
+    signed: &DigitallySignedStruct,
+    algorithms: &WebPkiSupportedAlgorithms,
+) -> Result<HandshakeSignatureValid, Error> {
+    let certificate = parse(certificate)?;
+    let (key_algorithm, key) = public_key(&certificate).ok_or(CertificateError::BadEncoding)?;
+    let of_scheme = algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+    let is_valid = of_scheme.flat_map(|(_, algorithms)| *algorithms).any(|algorithm| {
+        *algorithm.public_key_alg_id() == *key_algorithm
+            && algorithm.verify_signature(key, message, signed.signature()).is_ok()
+    });
+    is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
+}
+
+pub fn verify_tls13_signature(
+    message: &[u8],
+    certificate: &CertificateDer<'_>,
+    signed: &DigitallySignedStruct,
+    algorithms: &WebPkiSupportedAlgorithms,
+) -> Result<HandshakeSignatureValid, Error> {
+    let certificate = parse(certificate)?;
+    verify_tls13_signature_with_raw_key(message, &certificate.public_key().raw.into(), signed, algorithms)
 }

@@ -6,15 +6,14 @@ use jiff::Timestamp;
 use ring::digest::{self, Algorithm};
 use x509_parser::certificate::X509Certificate;
 
-use crate::transport::tls::der::{SEQUENCE, Signed, Values, is_issued_by, parse_certificate, public_key};
+use crate::transport::tls::der::{
+    FIELD_0, IDENTIFIER, INTEGER, OCTET_STRING, SEQUENCE, Signed, Values, encode, is_issued_by, parse_certificate,
+    public_key,
+};
 
-const INTEGER: u8 = 0x02;
-const OCTET_STRING: u8 = 0x04;
 const NULL: u8 = 0x05;
-const IDENTIFIER: u8 = 0x06;
 const ENUMERATED: u8 = 0x0a;
 const TIME: u8 = 0x18;
-const FIELD_0: u8 = 0xa0;
 
 const SHA1: &[u8] = b"\x2b\x0e\x03\x02\x1a";
 const SHA256: &[u8] = b"\x60\x86\x48\x01\x65\x03\x04\x02\x01";
@@ -134,11 +133,4 @@ fn each(mut values: Values<'_>) -> impl Iterator<Item = &[u8]> {
 fn time(text: &[u8]) -> Option<Timestamp> {
     let civil = jiff::civil::DateTime::strptime("%Y%m%d%H%M%S", text.strip_suffix(b"Z")?.get(..14)?).ok()?;
     jiff::tz::Offset::UTC.to_timestamp(civil).ok()
-}
-
-fn encode(tag: u8, content: &[u8]) -> Vec<u8> {
-    let len = content.len().to_be_bytes();
-    let len = &len[(content.len().leading_zeros() as usize / 8).min(len.len() - 1)..];
-    let count = (content.len() >= 0x80).then_some(0x80 | len.len() as u8);
-    [&[tag], count.as_slice(), len, content].concat()
 }

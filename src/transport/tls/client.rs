@@ -1,0 +1,86 @@
+//! TLS for the tools that dial a server. They judge certificates, and read their own, as the broker does.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::client::Resumption;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::sign::SingleCertAndKey;
+use rustls::{CipherSuite, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+
+use super::authorities::{Authorities, Role, check_name};
+use super::certificates::load_pair;
+use super::verifier::{parse, verify_tls12_signature, verify_tls13_signature};
+use super::{default_provider, pem};
+
+/// `authorities` replace the system's. `identity` is a certificate file and its key file.
+pub fn client_config(authorities: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig, String> {
+    let mut provider = default_provider();
+    // Go's servers choose this suite whatever the order, so servers that follow the client must get it too.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    let trusted = match authorities {
+        Some(path) => pem::certificates("ca_file", path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let identity = identity.map(|(cert_file, key_file)| load_pair(cert_file, key_file, &provider)).transpose()?;
+    let algorithms = provider.signature_verification_algorithms;
+    let verifier = ServerVerifier { authorities: Authorities::new(Role::Server, trusted, algorithms.all), algorithms };
+
+    let builder = ClientConfig::builder_with_provider(Arc::new(provider)).with_safe_default_protocol_versions();
+    let builder = builder.map_err(|error| error.to_string())?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match identity {
+        Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
+        None => builder.with_no_client_auth(),
+    };
+    // Each connection stands for a client of its own, which has no session to resume.
+    config.resumption = Resumption::disabled();
+    Ok(config)
+}
+
+/// Accepts a server that holds the key of a certificate that is vouched for, and that has the name that was dialled.
+#[derive(Debug)]
+struct ServerVerifier {
+    authorities: Authorities,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for ServerVerifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _staple: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let leaf = parse(leaf)?;
+        self.authorities.vouch_for(&leaf, intermediates, now)?;
+        check_name(&leaf, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signed, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
