@@ -14,6 +14,8 @@ COPY --from=build /source/target/release/corelay /usr/local/bin/corelay
 USER 10001:10001
 WORKDIR /data
 VOLUME /data
+# The store is in the volume unless store_dir says otherwise.
+ENV STATE_DIRECTORY=/data
 # A published port cannot reach the container's loopback. Unlike -a, this leaves a config file's host alone.
 ENV CORELAY_DEFAULT_HOST=0.0.0.0
 EXPOSE 4222 8222

@@ -3,11 +3,14 @@
 use std::io;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, sync_channel};
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::socket::Socket;
+use super::workers::Workers;
+use crate::jetstream::Service;
 use crate::shard::{Arrival, Errand};
 
 /// Beyond this the sender waits, and new clients wait in the listener's backlog.
@@ -18,6 +21,8 @@ pub enum Command {
     Visit(Errand),
     /// Every shard is running, so streams from the disk may start.
     OpenStreams,
+    /// A reload is switching JetStream on in a broker that started without it.
+    AddJetStream(Arc<Service>, Arc<Workers>),
     /// The shard drops the sender once all that it has read is delivered.
     StopReading(Sender<()>),
     /// The thread ends when the last connection has.

@@ -7,9 +7,10 @@ use std::time::Instant;
 
 use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
+use super::workers::Workers;
 use crate::config::Config;
 use crate::ids::{ClientId, ShardId};
-use crate::jetstream::{Report, ReportOptions};
+use crate::jetstream::{Report, ReportOptions, Service};
 use crate::protocol::ServerInfo;
 use crate::shard::{Arrival, Reload, Shard, Shared};
 use crate::transport::{Entrance, Transports};
@@ -54,10 +55,20 @@ impl Remote {
         Ok(())
     }
 
+    /// Returns once every shard of a broker that started without JetStream has an engine for `service`.
+    pub fn add_jetstream(&self, service: Arc<Service>, workers: &Arc<Workers>) {
+        for mailbox in self.mailboxes.iter() {
+            mailbox.send(Command::AddJetStream(Arc::clone(&service), Arc::clone(workers)));
+        }
+        // A shard obeys its commands in order.
+        self.ask(|_| |_, _| Some(()));
+        _ = self.shared.jetstream.set(service);
+    }
+
     /// It asks the shards only for the details of consumers.
     pub fn jetstream_report(&self, options: &ReportOptions) -> Report {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
-        let mut report = self.shared.jetstream.as_ref().map(|service| service.report(options, now)).unwrap_or_default();
+        let mut report = self.shared.jetstream.get().map(|service| service.report(options, now)).unwrap_or_default();
         if options.consumers && report.consumers > 0 {
             let censuses = self.ask(|id| {
                 let mut census = report.census(id);

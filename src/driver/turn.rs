@@ -176,6 +176,11 @@ impl Turns {
                 }
                 Ok(Command::Visit(errand)) => self.shard.handle_errand(errand),
                 Ok(Command::OpenStreams) => self.shard.open_streams(),
+                Ok(Command::AddJetStream(service, workers)) => {
+                    self.files = Some(Files::new(self.id, workers, Arc::clone(&self.mailboxes)));
+                    self.shard.add_jetstream(now, service);
+                    self.shard.handle_wall_clock(now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+                }
                 Ok(Command::StopReading(when_delivered)) => {
                     self.shard.stop_reading();
                     orders.when_delivered = Some(when_delivered);

@@ -37,7 +37,7 @@ pub fn of_stream(json: &Value) -> Result<(StreamConfig, Adjustments), Failure> {
     let (mut config, unknown_keys) = read_foreign::<StreamConfig>(json).map_err(|error| refusal(&error))?;
     let mut adjustments = Adjustments { unknown_keys, ..Adjustments::default() };
     adjustments.limit_replicas(&mut config.num_replicas);
-    let placement = config.placement.take().filter(|it| it.as_object().is_none_or(|members| !members.is_empty()));
+    let placement = config.placement.take().filter(|it| *it != Default::default());
     adjustments.of_cluster.extend(placement.map(|placement| format!("its placement {placement} is dropped")));
     let config = config.checked(&StreamDefaults::default(), false).map_err(|error| refusal(&error.description))?;
     Ok((config.settle_seal(), adjustments))

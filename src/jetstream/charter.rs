@@ -30,6 +30,7 @@ pub struct Charter {
     answered: Vec<String>,
     outlets: HashMap<String, Vec<Outlet>>,
     max_payload: usize,
+    server_tags: Vec<String>,
 }
 
 impl Charter {
@@ -47,11 +48,16 @@ impl Charter {
         let answered = answered.map(|account| account.name.clone()).collect();
         let mut outlets = HashMap::<_, Vec<_>>::new();
         Outlet::all(access).for_each(|(account, outlet)| outlets.entry(account.into()).or_default().push(outlet));
-        Self { settings: settings.clone(), is_on: true, system_account, served, answered, outlets, max_payload: 0 }
+        Self { settings: settings.clone(), is_on: true, system_account, served, answered, outlets, ..Self::default() }
     }
 
-    pub(super) fn with_max_payload(self, max_payload: usize) -> Self {
-        Self { max_payload, ..self }
+    pub(super) fn switched_off(settings: &JetStream) -> Self {
+        Self { settings: settings.clone(), ..Self::default() }
+    }
+
+    /// Adds what JetStream needs from outside its own block.
+    pub(super) fn with_server_settings(self, config: &Config) -> Self {
+        Self { max_payload: config.limits.max_payload, server_tags: config.server_tags.clone(), ..self }
     }
 
     /// Says why a broker cannot start with this config.
@@ -114,12 +120,12 @@ impl Service {
     pub fn prepare(&self, config: &Config) -> Result<Charter, String> {
         let old = self.charter();
         let Some(settings) = &config.jetstream else {
-            return Ok(Charter { settings: old.settings.clone(), ..Charter::default() });
+            return Ok(Charter::switched_off(&old.settings));
         };
         check_change(&old.settings, settings)?;
         let new = Charter::new(settings, &config.access, old.served.contains_key(GLOBAL_ACCOUNT));
         new.check_promises(self.capacity_under(settings), &old)?;
-        Ok(new.with_max_payload(config.limits.max_payload))
+        Ok(new.with_server_settings(config))
     }
 
     fn capacity_under(&self, settings: &JetStream) -> Capacity {
@@ -135,6 +141,7 @@ impl Service {
         let old = self.charter();
         self.registry.quota.set_capacity(self.capacity_under(&new.settings));
         self.max_payload.store(new.max_payload, Ordering::Relaxed);
+        self.registry.set_server_tags(&new.server_tags);
         for name in old.served.keys().filter(|name| !new.served.contains_key(*name)) {
             let account = self.enrol(name);
             self.registry.tenant(account).set_terms(None);

@@ -21,6 +21,8 @@ const TIMERS_PER_TURN_MAX: usize = 64;
 /// What one trim frees, unless the caches are small. It frees more for each stream, since it looks at all of them.
 const TRIM_BYTES: usize = 1 << 20;
 const TRIM_BYTES_PER_STREAM: usize = 4 << 10;
+/// However small the caches are, they grow by this much for each stream before the next trim, which pays for its pass.
+const GROWTH_BYTES_PER_STREAM_MIN: usize = 256;
 const REVIEWS_PER_STEP_MAX: usize = 8;
 /// How long a census may wait for the disk, or for streams' long commands.
 const CENSUS_PATIENCE: Nanos = 2 * SECOND;
@@ -119,6 +121,7 @@ impl Engine {
             let Some(slot) = self.cx.service.registry.poll_review(self.cx.shard) else { return true };
             self.unpark(slot);
             if let Some(Some(hosted)) = self.streams.get_mut(slot.index()) {
+                hosted.stream.come_online(&self.cx.service);
                 hosted.stream.follow_account(&self.cx.service);
                 self.wake(slot);
             }
@@ -263,7 +266,8 @@ impl Engine {
         let bytes_max = self.cx.service.cache_bytes_per_shard;
         let step_bytes = (TRIM_BYTES + self.streams.len() * TRIM_BYTES_PER_STREAM).min(bytes_max / 8);
         self.trimmed_bytes = self.trimmed_bytes.min(self.cache_bytes);
-        if self.cache_bytes <= bytes_max.max(self.trimmed_bytes + step_bytes / 2) {
+        let growth_bytes = (step_bytes / 2).max(self.streams.len() * GROWTH_BYTES_PER_STREAM_MIN);
+        if self.cache_bytes <= bytes_max.max(self.trimmed_bytes + growth_bytes) {
             return;
         }
         let mut holders: Vec<_> = self.streams.iter_mut().flatten().filter(|hosted| hosted.cache_bytes > 0).collect();

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::address::{Address, Door};
 use super::context::{Answer, Command, Context};
 use super::post::{Parts, Way};
-use super::schema::response::{AccountInfo, INFOS_MAX, NAMES_MAX, Page, SYSTEM_RESPONSE, StreamInfo, Streams, Usage};
+use super::registry::ListQuery;
+use super::schema::response::{AccountInfo, INFOS_MAX, NAMES_MAX, SYSTEM_RESPONSE, StreamInfo, StreamList, Streams};
 use super::schema::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig, Timestamp, status};
 use super::stream::Stream;
 use super::tenant::Tenant;
@@ -20,6 +21,9 @@ impl Context {
         let endpoint = Endpoint::find(message.subject)?;
         let (account, kind) = (self.post.account, endpoint.response_type);
         let tenant = service.registry.tenant(account);
+        if endpoint.is_account_purge() {
+            return self.purge_account(command, &tenant);
+        }
         if !tenant.is_served() {
             let is_system = *tenant.name == service.charter().system_account && message.subject != b"$JS.API.INFO";
             let kind = if is_system { SYSTEM_RESPONSE } else { kind };
@@ -43,22 +47,13 @@ impl Context {
             },
             Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&tenant)),
             Ok(Body::StreamNames { offset, subject }) => {
-                let cards = service.registry.cards(account, subject.as_deref());
-                let page = Page::new(cards.len(), offset, NAMES_MAX);
-                Answer::new(kind, &Streams { page, streams: page.select(&cards).map(|it| &it.config.name).collect() })
+                let query = ListQuery { filter: subject.as_deref(), includes_offline: true, offset, limit: NAMES_MAX };
+                let (page, listings) = service.registry.page(account, query);
+                let names = listings.iter().filter_map(|listing| Some(listing.card()?.config.name.clone()));
+                Answer::new(kind, &Streams { page, streams: names.collect() })
             }
             Ok(Body::StreamList { offset, subject }) => {
-                let cards = service.registry.cards(account, subject.as_deref());
-                let (page, ts) = (Page::new(cards.len(), offset, INFOS_MAX), Timestamp(self.now));
-                let infos = page.select(cards).map(|card| StreamInfo {
-                    origins: card.gauges.read(&card.config, self.now),
-                    config: (*card.config).clone(),
-                    created: card.created,
-                    state: card.state,
-                    domain: service.domain().into(),
-                    ts,
-                });
-                Answer::new(kind, &Streams { page, streams: infos.collect() })
+                Answer::new(kind, &self.list_streams(offset, subject.as_deref()))
             }
             Ok(_) => Answer::error(kind, &ApiError::stream_not_found()),
             Err(error) => Answer::error(kind, &error),
@@ -76,13 +71,32 @@ impl Context {
         service.registry.find_or_create(self.post.account, Arc::clone(&config), make)
     }
 
+    fn list_streams(&self, offset: usize, filter: Option<&str>) -> StreamList {
+        let (registry, account) = (&self.service.registry, self.post.account);
+        let (page, listings) =
+            registry.page(account, ListQuery { filter, includes_offline: false, offset, limit: INFOS_MAX });
+        let infos = listings.iter().filter_map(|listing| listing.card()).map(|card| StreamInfo {
+            origins: card.gauges.read(&card.config, self.now),
+            config: (*card.config).clone(),
+            created: card.created,
+            state: card.state,
+            domain: self.service.domain().into(),
+            ts: Timestamp(self.now),
+        });
+        let offline = registry.offline(account, filter, NAMES_MAX);
+        StreamList {
+            online: Streams { page, streams: infos.collect() },
+            missing: offline.keys().cloned().collect(),
+            offline,
+        }
+    }
+
     fn account_info(&self, tenant: &Tenant) -> AccountInfo {
-        let (cards, mut usage) = (self.service.registry.cards(self.post.account, None), Usage::default());
-        cards.iter().for_each(|card| card.add_to(&mut usage));
+        let (usage, streams, consumers) = self.service.registry.usage(self.post.account);
         AccountInfo {
             usage,
-            streams: cards.len(),
-            consumers: cards.iter().map(|card| card.state.consumer_count).sum(),
+            streams,
+            consumers,
             limits: tenant.terms().reported(),
             domain: self.service.domain().into(),
             api: tenant.api.stats(),
@@ -96,7 +110,8 @@ impl Context {
             Door::Request | Door::Api => {
                 let (route, reply, headers, payload) =
                     (message.subject, message.reply(), message.headers(), message.payload());
-                self.post.push(Way::Resubmit, Parts { route, reply, headers, payload, ..Parts::default() });
+                let parts = Parts { route, reply, headers, payload, ..Parts::default() };
+                self.as_sender_of(message.subject, |cx| cx.post.push(Way::Resubmit, parts));
             }
             Door::Publish | Door::Traced => {
                 if *door == Door::Traced {

@@ -1,6 +1,7 @@
 //! Whether every stream is in service, for `/healthz`. It asks no shard anything.
 
 use super::Service;
+use super::listing::Outage;
 
 /// Narrows a check to one account, one of its streams, and one of that stream's consumers. An empty name is all.
 #[derive(Debug, Clone, Copy, Default)]
@@ -16,6 +17,8 @@ pub enum Ailment {
     /// It is named by its directory, since its own name may be what cannot be read.
     #[error("JetStream stream in {directory} could not be recovered: {cause}")]
     Unopened { directory: String, cause: String },
+    #[error("JetStream stream '{account} > {stream}' could not be recovered: {cause}")]
+    Offline { account: String, stream: String, cause: String },
     #[error("JetStream stream '{account} > {stream}' write error: {cause}")]
     Stopped { account: String, stream: String, cause: String },
     #[error("JetStream account {account:?} not found")]
@@ -30,7 +33,7 @@ impl Service {
     /// Empty if all is well. Streams of accounts without JetStream are not expected to be in service.
     pub fn health(&self, scope: HealthScope<'_>) -> Vec<Ailment> {
         let is_in = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
-        let mut ailments = if scope.account.is_empty() && self.is_on() { self.unopened.clone() } else { Vec::new() };
+        let mut ailments = if scope.account.is_empty() && self.is_on() { self.unopened.ailments() } else { Vec::new() };
         let (mut has_account, mut has_stream, mut has_consumer) = (false, false, false);
         let tenants = self.registry.tenants().into_iter();
         for (id, tenant) in tenants.filter(|(_, tenant)| tenant.is_served() && is_in(scope.account, &tenant.name)) {
@@ -39,10 +42,12 @@ impl Service {
                 let Some(card) = listing.card().filter(|card| is_in(scope.stream, &card.config.name)) else { continue };
                 has_stream = true;
                 has_consumer |= listing.consumers().contains(scope.consumer);
-                ailments.extend(listing.failure.get().map(|cause| Ailment::Stopped {
-                    account: tenant.name.to_string(),
-                    stream: card.config.name.clone(),
-                    cause: cause.clone(),
+                ailments.extend(listing.outage().map(|outage| {
+                    let (account, stream) = (tenant.name.to_string(), card.config.name.clone());
+                    match outage {
+                        Outage::Offline(cause) => Ailment::Offline { account, stream, cause },
+                        Outage::Stopped(cause) => Ailment::Stopped { account, stream, cause },
+                    }
                 }));
             }
         }

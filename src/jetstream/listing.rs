@@ -1,8 +1,10 @@
 //! What a stream tells other threads of itself, so that lists, reports and health checks need not ask its shard.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::address::StreamSlot;
+use super::catalog::AccountListing;
 use super::lineage::Gauges;
 use super::schema::response::{StreamState, Usage};
 use super::schema::{Storage, StreamConfig, Timestamp};
@@ -27,18 +29,63 @@ impl Card {
     }
 }
 
+/// Why a stream is out of service.
+#[derive(Clone)]
+pub enum Outage {
+    /// Its files could not be opened.
+    Offline(String),
+    /// A disk error has stopped it until a restart.
+    Stopped(String),
+}
+
+/// The default is in no account's lists, which suits a stream that a tool has opened.
 #[derive(Default)]
 pub struct Listing {
+    owner: Option<(Arc<AccountListing>, StreamSlot)>,
     /// Empty until the stream is durable.
     card: Mutex<Option<Card>>,
     consumers: Mutex<BTreeSet<String>>,
-    /// Why the stream has stopped.
-    pub failure: OnceLock<String>,
+    outage: Mutex<Option<Outage>>,
 }
 
 impl Listing {
+    pub fn new(account: Arc<AccountListing>, slot: StreamSlot) -> Self {
+        Self { owner: Some((account, slot)), ..Self::default() }
+    }
+
+    /// The first card puts the stream in its account's lists.
     pub fn set_card(&self, card: Card) {
-        *self.card.lock().expect("a panic aborts") = Some(card);
+        self.replace_card(Some(card));
+    }
+
+    /// Takes the stream out of its account's lists.
+    pub fn withdraw(&self) {
+        self.replace_card(None);
+    }
+
+    fn replace_card(&self, new: Option<Card>) {
+        let mut card = self.card.lock().expect("a panic aborts");
+        let old = std::mem::replace(&mut *card, new);
+        let Some((account, slot)) = &self.owner else { return };
+        account.recount(old.as_ref(), card.as_ref());
+        match (&old, &*card) {
+            (None, Some(first)) => account.insert(&first.config.name, *slot),
+            (Some(last), None) => account.remove(&last.config.name),
+            _ => {}
+        }
+    }
+
+    pub fn set_outage(&self, outage: Option<Outage>) {
+        *self.outage.lock().expect("a panic aborts") = outage;
+    }
+
+    pub fn outage(&self) -> Option<Outage> {
+        self.outage.lock().expect("a panic aborts").clone()
+    }
+
+    /// The cause, if the stream is offline.
+    pub fn offline_cause(&self) -> Option<String> {
+        if let Some(Outage::Offline(cause)) = self.outage() { Some(cause) } else { None }
     }
 
     pub fn card(&self) -> Option<Card> {

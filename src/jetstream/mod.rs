@@ -10,6 +10,7 @@
 
 mod address;
 mod archive;
+mod catalog;
 mod charter;
 mod consumer;
 mod context;
@@ -31,13 +32,14 @@ mod tenant;
 mod verdict;
 
 pub use address::StreamSlot;
+pub use catalog::NameIndex;
 pub use charter::Charter;
 pub use consumer::Inbox;
 pub use context::{Audience, Reach};
 pub use engine::{Engine, Handled};
 pub use health::{Ailment, HealthScope};
 pub use post::{Output, Way};
-pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail};
+pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail, UnservedStream};
 pub use schema::GoDuration;
 pub use schema::source_wire::is_request_of_a_copy;
 pub use service::{Opened, Service};

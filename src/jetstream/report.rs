@@ -17,7 +17,7 @@ use super::schema::source::OriginsInfo;
 use super::schema::{self, Storage, Timestamp, is_zero};
 use super::tenant::Tenant;
 use crate::config::SyncInterval;
-use crate::ids::ShardId;
+use crate::ids::{AccountId, ShardId};
 use crate::store::{Nanos, SECOND};
 
 const ACCOUNTS_PER_PAGE: usize = 1024;
@@ -64,6 +64,35 @@ pub struct Report {
     pub account_details: Vec<AccountDetail>,
     /// Accounts with JetStream.
     pub total: usize,
+    #[serde(skip_serializing_if = "Unserved::is_empty")]
+    pub unserved: Unserved,
+}
+
+/// The streams of accounts that do not have JetStream, which no other figure counts.
+#[derive(Debug, Default, Serialize)]
+pub struct Unserved {
+    pub streams: usize,
+    pub messages: u64,
+    pub bytes: u64,
+    /// Sorted by account and name, and as many as a page has accounts.
+    pub stream_detail: Vec<UnservedStream>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct UnservedStream {
+    pub account: String,
+    pub name: String,
+    pub storage: Storage,
+    pub messages: u64,
+    pub bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    offline_reason: Option<String>,
+}
+
+impl Unserved {
+    fn is_empty(&self) -> bool {
+        self.streams == 0
+    }
 }
 
 impl Default for Report {
@@ -81,6 +110,7 @@ impl Default for Report {
             bytes: 0,
             account_details: Vec::new(),
             total: 0,
+            unserved: Unserved::default(),
         }
     }
 }
@@ -156,7 +186,10 @@ pub struct StreamDetail {
     #[serde(flatten)]
     origins: OriginsInfo,
     pub shard: u8,
-    /// It has stopped after a disk error.
+    /// Its files could not be opened, so its state is not known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    offline_reason: Option<String>,
+    /// It is offline, or has stopped after a disk error.
     #[serde(skip)]
     pub has_failed: bool,
     #[serde(skip)]
@@ -201,14 +234,15 @@ impl Service {
     /// It lacks the details of consumers; `Remote::jetstream_report` gives a whole one.
     pub fn report(&self, options: &ReportOptions, now: Nanos) -> Report {
         let mut tenants = self.registry.tenants();
-        tenants.retain(|(_, tenant)| tenant.is_served());
         tenants.sort_by_key(|(_, tenant)| Arc::clone(&tenant.name));
+        let (tenants, unserved): (Vec<_>, Vec<_>) = tenants.into_iter().partition(|(_, tenant)| tenant.is_served());
         let Some(mut report) = self.outline(tenants.len()) else { return Report::default() };
+        let limit = if options.limit == 0 { ACCOUNTS_PER_PAGE } else { options.limit };
+        report.unserved = self.describe_unserved(&unserved, limit);
         let wants_streams = options.streams || options.consumers;
         let detailed = match tenants.iter().position(|(_, tenant)| *tenant.name == options.account) {
             Some(index) => index..index + 1,
             None if options.accounts || wants_streams && options.account.is_empty() => {
-                let limit = if options.limit == 0 { ACCOUNTS_PER_PAGE } else { options.limit };
                 options.offset..options.offset.saturating_add(limit)
             }
             None => 0..0,
@@ -230,7 +264,8 @@ impl Service {
                     state: card.state,
                     consumer_detail: Vec::new(),
                     shard: address.shard.0,
-                    has_failed: listing.failure.get().is_some(),
+                    has_failed: listing.outage().is_some(),
+                    offline_reason: listing.offline_cause(),
                     address,
                 }));
             }
@@ -240,6 +275,27 @@ impl Service {
             (report.streams_leader, report.consumers_leader) = (report.streams, report.consumers);
         }
         report
+    }
+
+    fn describe_unserved(&self, tenants: &[(AccountId, Arc<Tenant>)], details_max: usize) -> Unserved {
+        let mut unserved = Unserved::default();
+        for (id, tenant) in tenants {
+            for (_, listing) in self.registry.listings(*id) {
+                let Some(Card { config, state, .. }) = listing.card() else { continue };
+                unserved.streams += 1;
+                unserved.messages += state.messages;
+                unserved.bytes += state.bytes;
+                unserved.stream_detail.extend((unserved.streams <= details_max).then(|| UnservedStream {
+                    account: tenant.name.to_string(),
+                    name: config.name.clone(),
+                    storage: config.storage,
+                    messages: state.messages,
+                    bytes: state.bytes,
+                    offline_reason: listing.offline_cause(),
+                }));
+            }
+        }
+        unserved
     }
 
     /// A report that has counted no stream yet; `None` if a reload has turned JetStream off.

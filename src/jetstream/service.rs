@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use tracing::{error, info, warn};
+use tracing::{info, warn};
 
-use super::address::{Address, Door, StreamSlot};
+use super::address::{Address, Door};
+use super::catalog::{NameIndex, Unopened, UnopenedStreams};
 use super::registry::Registry;
 use super::schema::{self, PersistMode, StreamConfig};
 use super::stream::Saved;
-use super::{Ailment, Capacity, Charter};
+use super::{Capacity, Charter};
 use crate::config::{self, Config, GLOBAL_ACCOUNT, SyncInterval};
 use crate::ids::AccountId;
 use crate::mesh::Mesh;
@@ -27,7 +28,7 @@ pub struct Service {
     pub(super) settings: config::JetStream,
     pub(super) charter: Mutex<Arc<Charter>>,
     pub(super) directory: PathBuf,
-    pub(super) unopened: Vec<Ailment>,
+    pub(super) unopened: UnopenedStreams,
     pub(super) server_name: String,
     /// The charter's, for readers on the message path, which take no lock.
     pub(super) max_payload: AtomicUsize,
@@ -48,18 +49,20 @@ pub struct Opened {
     pub directory: PathBuf,
     /// The newest first.
     pub(super) streams: Vec<Saved>,
-    pub(super) unopened: Vec<Ailment>,
+    pub(super) unopened: Vec<Unopened>,
+    pub name_index: NameIndex,
     pub(super) last_folder: Folder,
 }
 
 impl Opened {
-    /// Reads every stream, on up to `threads` threads. One that cannot be read is reported and left as it is.
+    /// Reads every stream, on up to `threads` threads. One that cannot be read is left as it is.
     pub fn read(disk: &dyn Disk, threads: usize) -> Result<Self, RootError> {
         Ok(Self::read_folders(disk, &store::open_root(disk)?, threads))
     }
 
+    /// The same for a store whose root has been checked.
     pub(super) fn read_folders(disk: &dyn Disk, folders: &[Folder], threads: usize) -> Self {
-        let next = AtomicUsize::new(0);
+        let (name_index, next) = (NameIndex::read(disk), AtomicUsize::new(0));
         let read_some = || {
             let mine = std::iter::from_fn(|| folders.get(next.fetch_add(1, Ordering::Relaxed)));
             mine.map(|&folder| (folder, Saved::read(disk, folder))).collect()
@@ -72,11 +75,13 @@ impl Opened {
         outcomes.sort_by_key(|(folder, _)| std::cmp::Reverse(*folder));
         let (mut streams, mut unopened) = (Vec::new(), Vec::new());
         for (folder, outcome) in outcomes {
-            let outcome = outcome.map(|saved| saved.unless_unrestored(disk));
-            outcome.map_or_else(|cause| unopened.push(leave_alone(folder, cause)), |saved| streams.extend(saved));
+            match outcome {
+                Ok(saved) => streams.extend(saved.unless_unrestored(disk)),
+                Err(cause) => unopened.push(Unopened::identify(disk, folder, &cause, &name_index)),
+            }
         }
-        let last_folder = folders.iter().copied().max().unwrap_or(Folder(0));
-        Self { directory: PathBuf::new(), streams, unopened, last_folder }
+        let last_folder = folders.iter().copied().chain(name_index.last_folder()).max().unwrap_or(Folder(0));
+        Self { directory: PathBuf::new(), streams, unopened, name_index, last_folder }
     }
 
     pub fn stored_bytes(&self) -> u64 {
@@ -84,27 +89,45 @@ impl Opened {
     }
 }
 
-fn leave_alone(folder: Folder, cause: impl ToString) -> Ailment {
-    let (directory, cause) = (folder.path().display().to_string(), cause.to_string());
-    error!("Cannot open the stream in {directory}, and left its files alone: {cause}");
-    Ailment::Unopened { directory, cause }
-}
-
 impl Service {
     /// Subscribes the API and the opened streams. Each shard takes its share of those with `Engine::open_streams`.
     pub fn new(
-        (settings, Config { limits, access, .. }): (&config::JetStream, &Config),
+        (settings, config): (&config::JetStream, &Config),
+        server_name: String,
+        network: (Arc<Router>, Arc<Mesh>),
+        capacity: Capacity,
+        opened: Opened,
+    ) -> Arc<Self> {
+        let charter = Charter::new(settings, &config.access, false).with_server_settings(config);
+        Self::under(charter, &config.limits, server_name, network, capacity, opened)
+    }
+
+    /// The same for shards that have no engine yet. It subscribes nothing until a reload's charter switches it on.
+    pub fn switched_off(
+        (settings, config): (&config::JetStream, &Config),
+        server_name: String,
+        network: (Arc<Router>, Arc<Mesh>),
+        capacity: Capacity,
+        opened: Opened,
+    ) -> Arc<Self> {
+        Self::under(Charter::switched_off(settings), &config.limits, server_name, network, capacity, opened)
+    }
+
+    fn under(
+        charter: Charter,
+        limits: &config::Limits,
         server_name: String,
         (router, mesh): (Arc<Router>, Arc<Mesh>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
+        let settings = &charter.settings;
         let shards = mesh.shards();
-        let mut service = Self {
+        let service = Self {
             settings: settings.clone(),
             charter: Mutex::default(),
             directory: opened.directory,
-            unopened: opened.unopened,
+            unopened: UnopenedStreams::default(),
             server_name,
             max_payload: AtomicUsize::default(),
             batch_bytes_enough: limits.max_pending / 4 * 3,
@@ -116,28 +139,20 @@ impl Service {
             batches: Default::default(),
         };
         service.registry.quota.set_capacity(capacity);
-        service.apply(Charter::new(settings, access, false).with_max_payload(limits.max_payload));
-        for (count, saved) in opened.streams.into_iter().enumerate() {
-            let folder = saved.folder;
-            let refusal = service.restore(saved, count).err();
-            service.unopened.extend(refusal.map(|cause| leave_alone(folder, cause)));
-        }
+        service.apply(charter);
+        service.register_all(opened.streams, opened.unopened);
         Arc::new(service)
     }
 
-    fn restore(&self, mut saved: Saved, count: usize) -> Result<(), String> {
+    /// The registry must have room for it, and its name must be free.
+    pub(super) fn restore(&self, mut saved: Saved) {
         let (account, path) = (self.enrol(&saved.account), saved.folder.path());
         let name = match saved.account.as_str() {
             GLOBAL_ACCOUNT => saved.config.name.clone(),
             other => format!("{} > {}", other.escape_debug(), saved.config.name),
         };
-        if self.registry.find(account, &saved.config.name).is_some() {
-            return Err(format!("a newer stream is also named '{name}'"));
-        } else if count >= StreamSlot::COUNT_MAX {
-            return Err(format!("there are too many streams for '{name}'"));
-        }
         let (messages, lost) = (saved.store.totals().messages, saved.store.lost());
-        if self.registry.tenant(account).is_served() {
+        if self.registry.tenant(account).is_served() || !self.is_on() {
             info!("  Restored {messages} messages for stream '{name}' from {}", path.display());
         } else {
             warn!("Keeping stream '{name}' in {} until account {:?} has JetStream", path.display(), saved.account);
@@ -147,8 +162,7 @@ impl Service {
             warn!("Stream '{name}' has lost {} messages to damage, starting with sequences {first:?}", lost.count);
         }
         saved.close_import();
-        self.registry.restore(account, Arc::clone(&saved.config), |place| saved.into_stream(self, place));
-        Ok(())
+        self.registry.restore(account, Arc::clone(&saved.config), saved.folder, |place| saved.into_stream(self, place));
     }
 
     pub(super) fn enrol(&self, name: &str) -> AccountId {

@@ -10,7 +10,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::{Observer, latency, process, reports};
-use crate::jetstream::{ReportOptions, StreamDetail};
+use crate::jetstream::{ReportOptions, StreamDetail, UnservedStream};
 use crate::metrics::{ShardTotals, Usage};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -52,8 +52,13 @@ const OF_STREAM: [Measure<StreamDetail>; 8] = [
     ("last_sequence", Level, "The last sequence number issued", |it| it.state.last_seq),
     ("subjects", Level, "Subjects with a stored message", |it| it.state.num_subjects),
     ("consumers", Level, "Consumers", |it| it.state.consumer_count as u64),
-    ("failed", Level, "1 if it has stopped after a disk error", |it| it.has_failed.into()),
+    ("failed", Level, "1 if it is offline, or has stopped after a disk error", |it| it.has_failed.into()),
     ("shard", Level, "The shard that it lives on", |it| it.shard.into()),
+];
+
+const OF_UNSERVED_STREAM: [Measure<UnservedStream>; 2] = [
+    ("messages", Level, "Messages in a stream whose account does not have JetStream", |it| it.messages),
+    ("bytes", Level, "Bytes in a stream whose account does not have JetStream", |it| it.bytes),
 ];
 
 /// The values of one metric, as they were read.
@@ -147,4 +152,9 @@ fn add_jetstream(registry: &mut Registry, observer: &Observer) {
         account.stream_detail.into_iter().map(labelled)
     });
     register(registry, "stream", &OF_STREAM, &streams.collect::<Vec<_>>());
+    let count = ConstGauge::new(report.unserved.streams as i64);
+    registry.register("corelay_jetstream_unserved_streams", "Streams of accounts that do not have JetStream", count);
+    let labelled = |it: UnservedStream| (vec![("account", it.account.clone()), ("stream", it.name.clone())], it);
+    let unserved: Vec<_> = report.unserved.stream_detail.into_iter().map(labelled).collect();
+    register(registry, "unserved_stream", &OF_UNSERVED_STREAM, &unserved);
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::process::Resource;
 use tracing::{info, warn};
@@ -10,11 +10,10 @@ use tracing::{info, warn};
 use super::advice;
 use super::listener::{self, Addresses};
 use super::machine::{Machine, Plan, raise_limit};
-use super::storage::{self, Storage, Watcher};
+use super::storage::{Storage, Watcher};
 use crate::config::{Config, ConfigError, IoMode};
 use crate::cpu_list;
 use crate::driver::{Acceptor, Fleet, Kind, Placement, Remote, Workers};
-use crate::jetstream::Charter;
 use crate::mesh::RingLimits;
 use crate::monitor::Monitor;
 use crate::protocol::ServerInfo;
@@ -53,7 +52,8 @@ pub struct Broker {
     // Fields drop in order: no connection may arrive once the shards are closing.
     pub(super) acceptor: Acceptor,
     pub(super) monitor: Monitor,
-    _watcher: Option<Watcher>,
+    /// Set once JetStream has been on.
+    pub(super) watcher: OnceLock<Watcher>,
     _fleet: Fleet,
     pub(super) addresses: Addresses,
     pub(super) remote: Remote,
@@ -75,16 +75,10 @@ impl Broker {
         let transports = Transports::load(config).map_err(StartError::Tls)?;
         let info = server_info(config, nkeys::KeyPair::new_server().public_key(), addresses.tcp.port());
         let shards = plan.placement.cpus.len();
-        let (mut store, mut workers, mut location, mut to_watch) = (None, None, None, None);
-        if let Some(settings) = &config.jetstream {
-            let refusal = |cause| StartError::Store(storage::directory(settings).display().to_string(), cause);
-            let Storage { watched, opened, capacity } =
-                Storage::open(settings, shards).map_err(|cause| refusal(cause.to_string()))?;
-            Charter::check(config, capacity).map_err(refusal)?;
-            (store, location) = (Some((opened, capacity)), Some((settings, watched.disk.root().to_owned(), capacity)));
-            workers = Some(Arc::new(Workers::start(Arc::clone(&watched.disk)).map_err(StartError::Threads)?));
-            to_watch = Some(watched);
-        }
+        let found = config.jetstream.as_ref().map(|settings| Storage::open(settings, config, shards));
+        let (storage, opened) = found.transpose()?.unzip();
+        let store = opened.zip(storage.as_ref().map(|storage| storage.capacity));
+        let workers = storage.as_ref().map(|storage| Arc::clone(&storage.workers));
         let shared = Shared::with_streams(
             (config, info.clone(), transports),
             shards,
@@ -92,8 +86,6 @@ impl Broker {
             store,
         );
         let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
-        let watcher = to_watch.zip(shared.jetstream.clone()).map(|(watched, service)| Watcher::start(watched, service));
-        let watcher = watcher.transpose().map_err(StartError::Threads)?;
         let websocket_port = addresses.websocket.map(|address| address.port());
         let monitor = Monitor::start(fleet.remote(), monitor_port, websocket_port).map_err(StartError::Threads)?;
         let acceptor = Acceptor::start(listeners, &fleet).map_err(StartError::Threads)?;
@@ -103,7 +95,11 @@ impl Broker {
         info!("  ID:       {}", info.server_id);
         log_plan(&plan, kind);
         info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
-        location.inspect(|(settings, root, capacity)| storage::log(settings, root, *capacity));
+        let mut watcher = OnceLock::new();
+        if let (Some(storage), Some(settings), Some(service)) = (storage, &config.jetstream, shared.jetstream.get()) {
+            storage.log(settings);
+            watcher = storage.watch(Arc::clone(service), fleet.remote())?.into();
+        }
         monitor.local_addr().inspect(|address| listener::log_monitor_port(config, address.port()));
         addresses.log(config);
         advice::log(&shared.live(), &addresses);
@@ -112,7 +108,7 @@ impl Broker {
             acceptor,
             monitor,
             remote: fleet.remote(),
-            _watcher: watcher,
+            watcher,
             _fleet: fleet,
             addresses,
             reloading: Mutex::default(),

@@ -1,14 +1,16 @@
 //! Puts a running broker under another config, wholly or not at all.
 
 use std::cmp::Reverse;
-use std::sync::MutexGuard;
+use std::sync::{Arc, MutexGuard};
 
 use tracing::info;
 
 use super::advice;
 use super::broker::{Broker, server_info};
 use super::changes::Changes;
-use crate::config::{Config, ConfigError};
+use super::storage::Storage;
+use crate::config::{Config, ConfigError, JetStream};
+use crate::jetstream::Service;
 use crate::shard::Dismissal;
 use crate::transport::Transports;
 
@@ -36,6 +38,8 @@ pub(super) struct Prepared<'a> {
     config: &'a Config,
     transports: Transports,
     changes: Vec<String>,
+    /// JetStream, if this reload is the first to switch it on.
+    first_jetstream: Option<(Storage, Arc<Service>)>,
     _alone: MutexGuard<'a, ()>,
 }
 
@@ -53,14 +57,34 @@ impl Broker {
         if !changes.refused.is_empty() {
             return Err(ReloadError::NeedsRestart(changes.refused));
         }
-        // `commit` checks this too, but by then the process has opened its files.
-        match &self.remote.shared.jetstream {
-            Some(service) => drop(service.prepare(config).map_err(ReloadError::Conflict)?),
-            None if config.jetstream.is_some() => return Err(ReloadError::NeedsRestart(vec!["turning jetstream on"])),
-            None => {}
-        }
         let transports = Transports::load(config).map_err(ReloadError::Tls)?;
-        Ok(Prepared { broker: self, config, transports, changes: changes.accepted, _alone: alone })
+        let running = self.remote.shared.jetstream.get();
+        let to_open = config.jetstream.as_ref().filter(|_| running.is_none());
+        let first_jetstream = to_open.map(|settings| self.open_jetstream(settings, config)).transpose()?;
+        // `commit` checks this too, but by then the process has opened its files.
+        if let Some(service) = running.or(first_jetstream.as_ref().map(|(_, service)| service)) {
+            service.prepare(config).map_err(ReloadError::Conflict)?;
+        }
+        Ok(Prepared { broker: self, config, transports, changes: changes.accepted, first_jetstream, _alone: alone })
+    }
+
+    /// No shard or client sees anything of it yet.
+    fn open_jetstream(&self, settings: &JetStream, config: &Config) -> Result<(Storage, Arc<Service>), ReloadError> {
+        let shared = &self.remote.shared;
+        let found = Storage::open(settings, config, shared.mesh.shards());
+        let (storage, opened) = found.map_err(|error| ReloadError::Conflict(error.to_string()))?;
+        let (name, network) = (shared.live().info.server_name.clone(), (shared.router.clone(), shared.mesh.clone()));
+        let service = Service::switched_off((settings, config), name, network, storage.capacity, opened);
+        Ok((storage, service))
+    }
+
+    /// Gives every shard its engine, so that the rest of the reload finds JetStream merely switched off.
+    fn adopt_jetstream(&self, storage: Storage, service: Arc<Service>) -> Result<(), ReloadError> {
+        let workers = Arc::clone(&storage.workers);
+        let watcher = storage.watch(Arc::clone(&service), self.remote.clone());
+        _ = self.watcher.set(watcher.map_err(|error| ReloadError::Conflict(error.to_string()))?);
+        self.remote.add_jetstream(service, &workers);
+        Ok(())
     }
 
     /// Closes the newest connections.
@@ -78,7 +102,11 @@ impl Broker {
 impl Prepared<'_> {
     /// `when_certain` runs once the reload cannot fail, and before it is logged.
     pub fn commit(self, when_certain: impl FnOnce()) -> Result<(), ReloadError> {
-        let Self { broker, config, transports, changes, _alone } = self;
+        let Self { broker, config, transports, changes, first_jetstream, _alone } = self;
+        if let Some(((storage, service), settings)) = first_jetstream.zip(config.jetstream.as_ref()) {
+            storage.log(settings);
+            broker.adopt_jetstream(storage, service)?;
+        }
         let old = broker.remote.shared.live();
         let info = server_info(config, old.info.server_id.clone(), broker.local_addr().port());
         broker.remote.reload(config, info, transports).map_err(ReloadError::Conflict)?;

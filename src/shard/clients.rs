@@ -113,7 +113,7 @@ impl Clients {
         self.limits = live.config.limits;
         self.congested_above_bytes = self.limits.max_pending / 4 * 3;
         self.backlogged_above_bytes =
-            self.shared.jetstream.as_ref().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
+            self.shared.jetstream.get().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
         self.is_tracing = live.config.logging.trace;
         self.probe.follow_settings(&live.config);
         self.live = Arc::new(live);

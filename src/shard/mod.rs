@@ -68,7 +68,7 @@ pub(crate) use self::shared::Live;
 pub use self::shared::Shared;
 use self::streams::Streams;
 use crate::ids::{ClientId, ConnId, ShardId};
-use crate::jetstream::Engine;
+use crate::jetstream::{Engine, Service};
 use crate::mesh::{PayloadPool, Port};
 use crate::protocol::{Parting, Scratch};
 use crate::routing::{Resolver, ResolverStats};
@@ -139,7 +139,7 @@ impl Shard {
     /// `seed` drives the choice of queue members.
     pub fn new(id: ShardId, shared: Arc<Shared>, seed: u64, now: Instant) -> Self {
         let resolver = Resolver::new(id, Arc::clone(&shared.router));
-        let engine = shared.jetstream.clone().map(|service| Engine::new(id, service, !seed));
+        let engine = shared.jetstream.get().map(|service| Engine::new(id, Arc::clone(service), !seed));
         let dispatcher = Dispatcher {
             streams: engine.map(|engine| Box::new(Streams::new(engine, now))),
             port: Port::new(id, Arc::clone(&shared.mesh)),
@@ -162,6 +162,12 @@ impl Shard {
             errands: VecDeque::new(),
             is_stopping: false,
         }
+    }
+
+    /// For a shard that started without JetStream. Nothing may have subscribed for `service` yet.
+    pub(crate) fn add_jetstream(&mut self, now: Instant, service: Arc<Service>) {
+        let engine = Engine::new(self.dispatcher.clients.id, service, self.dispatcher.rng.u64(..));
+        self.dispatcher.streams = Some(Box::new(Streams::new(engine, now)));
     }
 
     pub fn handle_open(&mut self, now: Instant, arrival: Arrival) -> ConnId {

@@ -23,7 +23,8 @@ pub struct Shared {
     pub(crate) router: Arc<Router>,
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) bulletin: Bulletin,
-    pub(crate) jetstream: Option<Arc<Service>>,
+    /// Set once every shard has an engine for it. It stays when a reload switches JetStream off.
+    pub(crate) jetstream: OnceLock<Arc<Service>>,
 }
 
 /// The settings in force. Each shard has its own reference, and reads them without a lock.
@@ -62,7 +63,7 @@ impl Shared {
             router,
             mesh,
             bulletin: Bulletin::default(),
-            jetstream,
+            jetstream: jetstream.map(OnceLock::from).unwrap_or_default(),
         })
     }
 
@@ -84,15 +85,12 @@ impl Shared {
         info: ServerInfo,
         transports: Transports,
     ) -> Result<Arc<Live>, String> {
-        if self.jetstream.is_none() && config.jetstream.is_some() {
-            return Err("config reload not supported for turning jetstream on; that needs a restart".into());
-        }
-        let charter = self.jetstream.as_ref().map(|service| service.prepare(config)).transpose()?;
+        let charter = self.jetstream.get().map(|service| service.prepare(config)).transpose()?;
         let before = self.live();
         let policy = Policy::new(config, &self.router, Some(&before.policy));
         policy.subscribe(&self.router, Some(&before.policy));
         let live = Arc::new(Live { config: config.clone(), info, policy, transports });
-        self.jetstream.iter().zip(charter).for_each(|(service, charter)| service.apply(charter));
+        self.jetstream.get().into_iter().zip(charter).for_each(|(service, charter)| service.apply(charter));
         *self.live.lock().expect("a panic aborts") = Arc::clone(&live);
         Ok(live)
     }

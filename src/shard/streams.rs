@@ -273,7 +273,7 @@ impl Shard {
     }
 
     /// A step of a reload. Returns whether every stream has started or stopped as its account requires.
-    pub(super) fn follow_accounts(&mut self) -> bool {
+    pub(crate) fn follow_accounts(&mut self) -> bool {
         self.dispatcher.streams.as_mut().is_none_or(|streams| streams.engine.follow_accounts())
     }
 

@@ -136,6 +136,16 @@ impl Store {
         store
     }
 
+    /// Stands for a directory that could not be opened. It reads and writes nothing, and can only be destroyed.
+    pub fn unopened(folder: Folder, cause: String) -> Self {
+        // Dropping the requests drops the one that would have made the directory.
+        Self {
+            condition: Condition::Failed(cause),
+            requests: Requests::default(),
+            ..Self::create(folder, 0, Vec::new())
+        }
+    }
+
     /// Removes the store and its files. It is [`Condition::Destroyed`] once that is durable.
     pub fn destroy(&mut self) {
         let garbage = self.forget_all();

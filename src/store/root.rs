@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::disk::{self, Disk, Folder};
 use super::{FORMAT, reserve};
@@ -101,7 +101,10 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     disk.sync_dir(Path::new(""))?;
     disk.sync_dir(parent)?;
     for name in disk.list(parent)?.iter().filter(|name| name.strip_suffix(".tmp").and_then(folder_named).is_some()) {
-        disk::remove_if_there(disk, &parent.join(name))?;
+        // What is left of a deleted stream that could not be read may be beyond removing too, and harms no other.
+        if let Err(error) = disk::remove_if_there(disk, &parent.join(name)) {
+            warn!("Cannot remove {}: {error}", parent.join(name).display());
+        }
     }
     disk.sync_dir(parent)?;
     Ok(folders)

@@ -9,6 +9,7 @@ use crate::subject::filter_matches;
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Verb {
     AccountInfo,
+    AccountPurge,
     StreamCreate,
     StreamUpdate,
     StreamDelete,
@@ -51,12 +52,6 @@ macro_rules! endpoints {
 
 const NO_CLUSTER: Verb = Verb::Refuse(ApiError::clustering_required);
 
-macro_rules! unsupported {
-    ($feature:literal) => {
-        Verb::Refuse(|| ApiError::stream_failed(concat!("corelay does not support ", $feature)))
-    };
-}
-
 impl Endpoint {
     pub const ALL: &[Self] = endpoints! {
         "INFO", "account_info", Verb::AccountInfo;
@@ -84,7 +79,7 @@ impl Endpoint {
         "CONSUMER.PAUSE.*.*", "consumer_pause", Verb::ConsumerControl(Control::pause);
         "CONSUMER.UNPIN.*.*", "consumer_unpin", Verb::ConsumerControl(Control::unpin);
         "CONSUMER.RESET.*.*", "consumer_reset", Verb::ConsumerControl(Control::reset);
-        "ACCOUNT.PURGE.*", "account_purge", unsupported!("purging an account");
+        "ACCOUNT.PURGE.*", "account_purge", Verb::AccountPurge;
 
         "STREAM.PEER.REMOVE.*", "stream_remove_peer", NO_CLUSTER;
         "STREAM.PEER.EVACUATE.*", "stream_evacuate_peer", NO_CLUSTER;
@@ -103,6 +98,11 @@ impl Endpoint {
 
     pub fn find(subject: &[u8]) -> Option<&'static Self> {
         Self::ALL.iter().find(|endpoint| filter_matches(endpoint.filter.as_bytes(), subject))
+    }
+
+    /// Its wildcard stands for an account, and not for a stream.
+    pub fn is_account_purge(&self) -> bool {
+        matches!(self.verb, Verb::AccountPurge)
     }
 
     /// The stream, consumer and filter that a matching `subject` names; each is empty if it names none.

@@ -32,6 +32,7 @@ macro_rules! errors {
 errors! {
     // Requests.
     bad_request() = 400, 10003, "bad request";
+    no_suitable_peers(cause) = 400, 10005, "no suitable peers for placement, {cause}";
     clustering_required() = 503, 10010, "JetStream clustering support required";
     invalid_json(cause) = 400, 10025, "invalid JSON: {cause}";
     not_empty_request() = 400, 10038, "expected an empty request payload";
@@ -61,6 +62,7 @@ errors! {
     replicas_not_supported() = 500, 10074, "replicas > 1 not supported in non-clustered mode";
     stream_name_has_separators() = 400, 10128, "Stream name can not contain path separators";
     replicas_negative() = 400, 10133, "replicas count cannot be negative";
+    stream_offline(cause) = 500, 10194, "stream is offline: {cause}";
 
     // Stored messages.
     no_message_found() = 404, 10037, "no message found";

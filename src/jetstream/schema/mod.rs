@@ -24,6 +24,7 @@ mod level;
 mod message_rules;
 mod names;
 mod pattern;
+mod placement;
 mod pull;
 mod request;
 pub mod response;

@@ -27,6 +27,7 @@ pub struct Request {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Body {
     AccountInfo,
+    AccountPurge,
     StreamCreate { config: Box<StreamConfig>, pedantic: bool },
     StreamUpdate { config: Box<StreamConfig>, pedantic: bool },
     StreamDelete,
@@ -125,6 +126,7 @@ impl Reader<'_> {
         let bodiless = |body| refuse_if(!self.is_empty(), ApiError::not_empty_request).map(|()| body);
         match verb {
             Verb::AccountInfo => Ok(Body::AccountInfo),
+            Verb::AccountPurge => Ok(Body::AccountPurge),
             Verb::StreamCreate => self.stream_create(),
             Verb::StreamUpdate => self.stream_update(),
             Verb::StreamDelete => bodiless(Body::StreamDelete),

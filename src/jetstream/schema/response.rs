@@ -113,6 +113,19 @@ pub struct Streams<T> {
     pub streams: Vec<T>,
 }
 
+/// A page of `StreamInfo`s. Offline streams are in no page, so that a client can count its way through the pages.
+#[derive(Debug, Serialize)]
+pub struct StreamList {
+    #[serde(flatten)]
+    pub online: Streams<StreamInfo>,
+    /// The names of the offline streams.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub missing: Vec<String>,
+    /// The same, with their causes.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub offline: BTreeMap<String, String>,
+}
+
 /// A page of names or of `ConsumerInfo`s.
 #[derive(Debug, Serialize)]
 pub struct Consumers<T> {
@@ -235,6 +248,12 @@ pub struct StoredMessage<'a> {
 #[derive(Debug, Serialize)]
 pub struct Deleted {
     pub success: bool,
+}
+
+/// The answer to the purge of an account.
+#[derive(Debug, Serialize)]
+pub struct Initiated {
+    pub initiated: bool,
 }
 
 #[derive(Debug, Serialize)]

@@ -1,10 +1,10 @@
 //! A stream's settings, as they are on the wire.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::json::is_zero;
 use super::level::Metadata;
+use super::placement::Placement;
 use super::source::Source;
 use super::transform::{Republish, SubjectTransform};
 
@@ -45,9 +45,8 @@ pub struct StreamConfig {
     pub persist_mode: PersistMode,
     #[serde(skip_serializing_if = "is_zero")]
     pub metadata: Metadata,
-    /// Refused unless it is blank.
     #[serde(skip_serializing_if = "is_zero")]
-    pub placement: Option<Value>,
+    pub placement: Option<Placement>,
     #[serde(skip_serializing_if = "is_zero")]
     pub mirror: Option<Source>,
     #[serde(skip_serializing_if = "is_zero")]

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
-
 use super::errors::{ApiError, refuse_if};
 use super::level;
 use super::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
+use super::placement::Placement;
 use super::stream_config::{Discard, PersistMode, Retention, Storage, StreamConfig};
 use super::time::{GoDuration, MILLISECOND, nanos};
 use crate::config::JetStream;
-use crate::subject::{filters_overlap, is_subset};
+use crate::subject::{Trie, filters_overlap, is_subset};
 
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(120);
 const REPLICAS_MAX: i64 = 5;
@@ -62,13 +61,13 @@ impl StreamConfig {
             .max(self.batch_level())
             .max(if self.persist_mode == PersistMode::Async { 2 } else { 0 });
         level::prepare_to_store(&mut self.metadata, required_level);
-        self.placement = self.placement.filter(|placement| !is_blank(placement));
+        // Clients send a placement such as `{"cluster":"","tags":[]}` to ask for none.
+        self.placement = self.placement.filter(|placement| *placement != Placement::default());
         self.check_name()?;
         self.check_texts()?;
         self.settle_counts(pedantic)?;
         self.settle_windows(defaults, pedantic)?;
         self.check_origins()?;
-        invalid_if(self.placement.is_some(), "corelay does not support placement")?;
         self.settle_message_settings(pedantic)?;
         self.check_policies()?;
         self.check_batching()?;
@@ -80,6 +79,7 @@ impl StreamConfig {
         let is_over_cap = defaults.stream_bytes_max(self.storage).is_some_and(|cap| self.reserved_bytes() > cap);
         refuse_if(is_over_cap, ApiError::max_stream_bytes_exceeded)?;
         self.settle_transforms(pedantic)?;
+        self.placement.iter().try_for_each(Placement::check)?;
         refuse_if(self.num_replicas > 1, ApiError::replicas_not_supported)?;
         Ok(self)
     }
@@ -207,13 +207,23 @@ impl StreamConfig {
 
     fn check_subjects(&self) -> Result<(), ApiError> {
         invalid_if(self.subjects.len() > FILTERS_MAX, &format!("a stream can have at most {FILTERS_MAX} subjects"))?;
-        for (index, subject) in self.subjects.iter().enumerate() {
+        let mut counts = Trie::<usize>::default();
+        for subject in &self.subjects {
             invalid_if(!names::is_valid_filter(subject), "invalid subject")?;
+            *counts.get_or_insert_with(subject.as_bytes(), || 0) += 1;
+        }
+        for (index, subject) in self.subjects.iter().enumerate() {
             if !self.no_ack {
                 check_answers_no_api(subject.as_bytes())?;
             }
+            counts.update(subject.as_bytes(), |count| {
+                *count -= 1;
+                *count > 0
+            });
             let mut later = self.subjects[index + 1..].iter();
-            if let Some(other) = later.find(|other| filters_overlap(subject.as_bytes(), other.as_bytes())) {
+            if counts.any_overlap(subject.as_bytes(), |_| true)
+                && let Some(other) = later.find(|other| filters_overlap(subject.as_bytes(), other.as_bytes()))
+            {
                 return Err(ApiError::invalid_config(format_args!("subject {subject:?} overlaps with {other:?}")));
             }
         }
@@ -236,20 +246,9 @@ fn invalid_if(is_broken: bool, rule: &str) -> Result<(), ApiError> {
     refuse_if(is_broken, || ApiError::invalid_config(rule))
 }
 
-/// Clients send a placement such as `{"cluster":"","tags":[]}` to ask for none.
-fn is_blank(value: &Value) -> bool {
-    match value {
-        Value::Null => true,
-        Value::String(text) => text.is_empty(),
-        Value::Array(members) => members.is_empty(),
-        Value::Object(members) => members.values().all(is_blank),
-        Value::Bool(_) | Value::Number(_) => false,
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::super::json::convert;
     use super::super::time::SECOND;
@@ -301,7 +300,7 @@ mod tests {
             (json!({"num_replicas": 3}), 10074, "replicas > 1"),
             (json!({"num_replicas": -1}), 10133, "negative"),
             (json!({"first_seq": u64::MAX}), 10052, "first sequence can be at most"),
-            (json!({"placement": {"tags": ["a"]}}), 10052, "corelay does not support placement"),
+            (json!({"placement": {"preferred": "a"}}), 10052, "preferred server not permitted"),
         ] {
             let error = check(settings.clone()).unwrap_err();
             assert!(error.err_code == err_code && error.description.contains(text), "{settings}: {error}");

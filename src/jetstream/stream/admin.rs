@@ -70,7 +70,7 @@ impl Stream {
                 Answer::new(kind, &StreamCreated { info, did_create: true })
             }
             Body::StreamUpdate { config, pedantic } => Answer::new(kind, &self.update(cx, *config, pedantic)?),
-            Body::StreamDelete => return Err(self.begin_deletion(cx).into()),
+            Body::StreamDelete | Body::AccountPurge => return Err(self.begin_deletion(cx).into()),
             Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx, &query)?),
             Body::StreamPurge(purge) => Answer::new(kind, &Purged { success: true, purged: self.purge(cx, &purge)? }),
             Body::StreamSnapshot(request) => {
@@ -256,6 +256,10 @@ impl Stream {
                 Some((Request { endpoint, body: Ok(Body::StreamCreate { .. }), .. }, Some(error))) => {
                     cx.answer_now(&command, &Answer::error(endpoint.response_type, error));
                 }
+                Some((Request { body: Ok(Body::AccountPurge), .. }, _)) => {
+                    is_deletion = false;
+                    cx.turn_away(&command);
+                }
                 Some((Request { endpoint, .. }, _)) if std::mem::take(&mut is_deletion) => {
                     cx.answer_now(&command, &Answer::new(endpoint.response_type, &DELETED));
                 }
@@ -270,7 +274,8 @@ impl Stream {
     #[cold]
     pub(super) fn attempt_unready(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let error = self.failure().ok_or(Wait)?;
-        let is_deletion = command.door == Door::Request && parse(cx, command).body == Ok(Body::StreamDelete);
+        let is_deletion = command.door == Door::Request
+            && matches!(parse(cx, command).body, Ok(Body::StreamDelete | Body::AccountPurge));
         if is_deletion && !self.store.take_has_outlived_destroy() {
             return Err(self.begin_deletion(cx));
         }
@@ -288,7 +293,8 @@ impl Stream {
         match command.door {
             Door::Request | Door::Api => {
                 let response_type = parse(cx, command).endpoint.response_type;
-                cx.answer_now(command, &Answer::error(response_type, error));
+                let answer = Answer::error(response_type, error);
+                cx.as_sender_of(command.message.subject, |cx| cx.answer_now(command, &answer));
             }
             Door::Publish | Door::Traced if !self.config.no_ack => {
                 cx.post.push(Way::Publish, Parts { payload: &self.refusal(error), ..to_sender })

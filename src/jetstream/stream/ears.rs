@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use super::Stream;
 use crate::ids::{AccountId, ConnAddr};
@@ -50,7 +50,8 @@ impl Ears {
         };
         let (old, new) = (doors(old), doors(new));
         for (these, others, is_on) in [(&old, &new, false), (&new, &old, true)] {
-            for (filter, door) in these.iter().filter(|door| !others.contains(door)) {
+            let others: HashSet<_> = others.iter().map(|(filter, door)| (filter, *door as u8)).collect();
+            for (filter, door) in these.iter().filter(|(filter, door)| !others.contains(&(filter, *door as u8))) {
                 service.listen(filter, self.address, *door, is_on);
             }
         }

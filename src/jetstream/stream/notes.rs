@@ -1,5 +1,7 @@
 //! What a stream keeps in its store besides messages: its config, and its consumers with their progress.
 
+mod unopened;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;

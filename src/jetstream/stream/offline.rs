@@ -86,7 +86,8 @@ impl<'a> Depot<'a> {
     }
 
     fn with(disk: &'a dyn Disk, clock: fn() -> Nanos, mut opened: Opened, mode: Mode) -> Contents<'a> {
-        let (streams, unopened) = (std::mem::take(&mut opened.streams), std::mem::take(&mut opened.unopened));
+        let streams = std::mem::take(&mut opened.streams);
+        let unopened = opened.unopened.drain(..).map(Ailment::from).collect();
         let (config, last_folder) = (Config::default(), opened.last_folder);
         let mesh = Mesh::new(1, RingLimits::for_max_pending(config.limits.max_pending));
         let (links, capacity) =

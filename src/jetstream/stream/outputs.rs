@@ -6,7 +6,7 @@ use super::{Stage, Stream};
 use crate::ids::StreamSeq;
 use crate::jetstream::Service;
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::listing::Card;
+use crate::jetstream::listing::{Card, Outage};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::advisory::Advisory;
 use crate::jetstream::schema::{ApiError, Storage};
@@ -99,7 +99,9 @@ impl Stream {
         }
         self.outbox.release(&mut cx.post, durable);
         if let Some(error) = self.failure() {
-            self.listing.failure.get_or_init(|| error.description.to_string());
+            if self.listing.outage().is_none() {
+                self.listing.set_outage(Some(Outage::Stopped(error.description.to_string())));
+            }
             self.outbox.abandon(&mut cx.post, &self.refusal(&error));
             self.stage = Stage::Start;
         }
@@ -107,6 +109,9 @@ impl Stream {
 
     pub(super) fn failure(&self) -> Option<ApiError> {
         let Condition::Failed(cause) = self.store.condition() else { return None };
-        Some(ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")))
+        Some(match self.listing.offline_cause() {
+            Some(cause) => ApiError::stream_offline(cause),
+            None => ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")),
+        })
     }
 }

@@ -46,7 +46,9 @@ impl From<Ailment> for Trouble {
         let (text, none) = (ailment.to_string(), String::new);
         let (status_code, kind, place) = match ailment {
             Ailment::Unopened { .. } => (503, "STREAM", Default::default()),
-            Ailment::Stopped { account, stream, .. } => (503, "STREAM", [account, stream, none()]),
+            Ailment::Offline { account, stream, .. } | Ailment::Stopped { account, stream, .. } => {
+                (503, "STREAM", [account, stream, none()])
+            }
             Ailment::NoAccount { account } => (404, "ACCOUNT", [account, none(), none()]),
             Ailment::NoStream { account, stream } => (404, "STREAM", [account, stream, none()]),
             Ailment::NoConsumer { account, stream, consumer } => (404, "CONSUMER", [account, stream, consumer]),
@@ -92,6 +94,6 @@ fn troubles(observer: &Observer, options: &HealthOptions) -> Vec<Trouble> {
         return general(500, "CONNECTION", "failed to be ready for connections: the server is in lame duck mode");
     }
     let skips_streams = options.js_enabled || options.js_enabled_only || options.js_server_only;
-    let service = observer.remote.shared.jetstream.iter().filter(|_| !skips_streams);
+    let service = observer.remote.shared.jetstream.get().into_iter().filter(|_| !skips_streams);
     service.flat_map(|service| service.health(HealthScope { account, stream, consumer })).map(Trouble::from).collect()
 }

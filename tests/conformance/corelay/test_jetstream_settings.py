@@ -12,9 +12,8 @@ CAPS = {"memory": 50_000, "file": 80_000}
 
 
 @pytest.fixture
-def extended(start, tmp_path, monkeypatch):
+def extended(start):
     """A broker whose `jetstream` block has the three extension keys and nothing else."""
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # The default store directory is under it.
     caps = f"max_memory_stream_bytes: {CAPS['memory']}\nmax_file_stream_bytes: {CAPS['file']}"
     return start(config=f"jetstream {{\n{caps}\nmax_dedup_pending: 300\n}}")
 

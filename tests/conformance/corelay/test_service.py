@@ -29,7 +29,7 @@ def test_a_refused_change_is_named(start):
     for change, name in [
         ("server_name: two", "server_name"),
         ("corelay { spin: 7ms }", "spin"),
-        ("jetstream {}", "jetstream"),
+        ("jetstream { store_dir: server.conf }", "server.conf/jetstream"),
         (f'websocket {{ listen: "{HOST}:-1", no_tls: true }}', "websocket"),
         ("max_paylod: 1", "server.conf:1"),
     ]:

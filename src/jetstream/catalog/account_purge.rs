@@ -1,0 +1,50 @@
+//! Lets the system account delete every stream of an account, whether or not that account still has JetStream.
+//!
+//! The request goes to one stream at a time. Each deletes itself and hands the request back to the API, which answers
+//! once none is left. So the answer, like that to a delete, confirms what is durable.
+
+use std::sync::Arc;
+
+use tracing::info;
+
+use crate::jetstream::address::Address;
+use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::schema::response::Initiated;
+use crate::jetstream::schema::{ApiError, Endpoint, Request};
+use crate::jetstream::tenant::Tenant;
+
+impl Context {
+    /// Returns the stream that is to go next, unless this has answered.
+    pub(in crate::jetstream) fn purge_account(&mut self, command: &Command<'_>, sender: &Tenant) -> Option<Address> {
+        let (message, service) = (&command.message, Arc::clone(&self.service));
+        let Request { endpoint, body, .. } =
+            Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
+        let name = String::from_utf8_lossy(endpoint.names(message.subject)[0]);
+        let answer = if *sender.name != service.charter().system_account {
+            Answer::error(
+                endpoint.response_type,
+                &ApiError::stream_failed("only the system account can purge an account"),
+            )
+        } else if let Err(error) = body {
+            Answer::error(endpoint.response_type, &error)
+        } else if let Some(stream) = service.router.find_account(&name).and_then(|id| service.registry.last_listed(id))
+        {
+            return Some(stream);
+        } else {
+            info!("Purged the streams of account {name:?}");
+            Answer::new(endpoint.response_type, &Initiated { initiated: true })
+        };
+        self.answer_now(command, &answer);
+        None
+    }
+
+    /// What `act` posts goes to the account that sent this request: the current stream's own, unless it is a purge.
+    pub(in crate::jetstream) fn as_sender_of(&mut self, subject: &[u8], act: impl FnOnce(&mut Self)) {
+        let own = self.post.account;
+        if Endpoint::find(subject).is_some_and(Endpoint::is_account_purge) {
+            self.post.account = self.service.enrol(&self.service.charter().system_account);
+        }
+        act(self);
+        self.post.account = own;
+    }
+}

@@ -1,0 +1,218 @@
+//! No client can make anew a stream that is on the disk and could not be opened, so no sequence is issued twice.
+//!
+//! Such a stream is offline: it keeps its name and subjects, and answers with the cause until it is opened or deleted.
+//! If not even its name is known, any name may be the one, and no stream is created until its directory opens or goes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Mutex, MutexGuard};
+
+use hashbrown::HashMap;
+use tracing::{error, info};
+
+use super::{Identity, NameIndex};
+use crate::jetstream::address::Address;
+use crate::jetstream::listing::Outage;
+use crate::jetstream::stream::{Saved, Stream};
+use crate::jetstream::{Ailment, Service};
+use crate::store::{Disk, Folder, Inspection};
+
+/// A stream's directory that could not be opened.
+pub struct Unopened {
+    folder: Folder,
+    cause: String,
+    identity: Option<Identity>,
+}
+
+impl Unopened {
+    /// Finds out whose directory it is.
+    pub fn identify(disk: &dyn Disk, folder: Folder, cause: &io::Error, index: &NameIndex) -> Self {
+        let mut logged = None;
+        let is_whole = Inspection::new(folder).log(disk, |note| logged = Saved::identity_in(note).or(logged.take()));
+        let identity = match (logged, index.get(folder)) {
+            // The part of the log that could not be read may have changed its subjects.
+            (Some(logged), Some(indexed)) if is_whole.is_err() && indexed.is_named_as(&logged) => Some(indexed.clone()),
+            (logged, indexed) => logged.or_else(|| indexed.cloned()),
+        };
+        Self { folder, cause: cause.to_string(), identity }
+    }
+}
+
+impl From<Unopened> for Ailment {
+    fn from(Unopened { folder, cause, identity }: Unopened) -> Self {
+        match identity {
+            Some(it) => Self::Offline { account: it.account, stream: it.name, cause: describe(folder, &cause) },
+            None => Self::Unopened { directory: folder.path().display().to_string(), cause },
+        }
+    }
+}
+
+fn describe(folder: Folder, cause: &str) -> String {
+    format!("cannot open {}: {cause}", folder.path().display())
+}
+
+#[derive(Clone, PartialEq)]
+enum Standing {
+    /// The registry has it under its name.
+    Offline(Address),
+    /// With the cause.
+    Nameless(String),
+    /// The registry cannot take it, for this cause, which only a restart can end.
+    Refused(String),
+}
+
+/// The directories whose streams are not in service.
+#[derive(Default)]
+pub struct UnopenedStreams(Mutex<BTreeMap<Folder, Standing>>);
+
+impl UnopenedStreams {
+    fn standings(&self) -> MutexGuard<'_, BTreeMap<Folder, Standing>> {
+        self.0.lock().expect("a panic aborts")
+    }
+
+    /// Of those that are in no account's list.
+    pub fn ailments(&self) -> Vec<Ailment> {
+        let ailment = |(folder, standing): (&Folder, &Standing)| match standing {
+            Standing::Offline(_) => None,
+            Standing::Nameless(cause) | Standing::Refused(cause) => {
+                Some(Ailment::Unopened { directory: folder.path().display().to_string(), cause: cause.clone() })
+            }
+        };
+        self.standings().iter().filter_map(ailment).collect()
+    }
+}
+
+impl Service {
+    /// Registers what start-up found, which is sorted newest first. Of two streams with one name, the newer gets it.
+    pub(in crate::jetstream) fn register_all(&self, streams: Vec<Saved>, unopened: Vec<Unopened>) {
+        let names = unopened.iter().rev().filter_map(|it| Some((it.identity.as_ref()?, it.folder)));
+        let newest: HashMap<_, _> = names.map(|(it, folder)| ((&*it.account, &*it.name), folder)).collect();
+        for saved in streams {
+            if newest.get(&(&*saved.account, &*saved.config.name)).is_some_and(|&other| other > saved.folder) {
+                self.set_standing(saved.folder, Some(Standing::Refused(name_taken(&saved.config.name))));
+            } else {
+                self.register_saved(saved);
+            }
+        }
+        drop(newest);
+        // They come last, since what is known of their subjects may be out of date and must give way.
+        unopened.into_iter().for_each(|unopened| self.register_unopened(unopened));
+    }
+
+    fn register_saved(&self, saved: Saved) {
+        let folder = saved.folder;
+        let refusal = self.check_room_for(&saved.account, &saved.config.name).err();
+        if refusal.is_none() {
+            self.restore(saved);
+        }
+        self.set_standing(folder, refusal.map(Standing::Refused));
+    }
+
+    fn register_unopened(&self, Unopened { folder, cause, identity }: Unopened) {
+        let Some(mut identity) = identity else { return self.set_standing(folder, Some(Standing::Nameless(cause))) };
+        if let Err(refusal) = self.check_room_for(&identity.account, &identity.name) {
+            return self.set_standing(folder, Some(Standing::Refused(format!("{cause}; {refusal}"))));
+        }
+        let (account, cause) = (self.enrol(&identity.account), describe(folder, &cause));
+        error!("Stream '{} > {}' is offline, and its files are left alone: {cause}", identity.account, identity.name);
+        identity.subjects.retain(|subject| !self.registry.is_subject_taken(account, subject));
+        let config = std::sync::Arc::new(identity.into_config());
+        let make = |place| Stream::offline(self, place, config.clone(), folder, cause);
+        let address = self.registry.restore(account, config.clone(), folder, make);
+        self.set_standing(folder, Some(Standing::Offline(address)));
+    }
+
+    fn check_room_for(&self, account: &str, name: &str) -> Result<(), String> {
+        if self.registry.find(self.enrol(account), name).is_some() {
+            Err(name_taken(name))
+        } else if self.registry.is_full() {
+            Err(format!("there are too many streams for '{name}'"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `None` says that the directory is in service, or gone.
+    fn set_standing(&self, folder: Folder, standing: Option<Standing>) {
+        let mut standings = self.unopened.standings();
+        if standings.get(&folder) == standing.as_ref() {
+            return;
+        }
+        let directory = folder.path().display().to_string();
+        match &standing {
+            Some(Standing::Refused(cause)) => {
+                error!("Cannot open the stream in {directory}, and left its files alone: {cause}")
+            }
+            Some(Standing::Nameless(cause)) => error!(
+                "Cannot open the stream in {directory}, and left its files alone: {cause}. Its name is not known, so \
+                 no stream can be created until it opens or that directory is moved out of the store"
+            ),
+            Some(Standing::Offline(_)) | None => {}
+        }
+        let is_nameless = |standing: &Standing| matches!(standing, Standing::Nameless(_));
+        let is_now_nameless = standing.as_ref().is_some_and(is_nameless);
+        let before = match standing {
+            Some(standing) => standings.insert(folder, standing),
+            None => standings.remove(&folder),
+        };
+        if is_now_nameless || before.as_ref().is_some_and(is_nameless) {
+            self.registry.suspend_creation(standings.iter().find_map(|(&folder, standing)| match standing {
+                Standing::Nameless(cause) => Some(describe(folder, cause)),
+                _ => None,
+            }));
+        }
+    }
+
+    /// The directories that are worth [`Service::reopen`].
+    pub fn unopened_folders(&self) -> Vec<Folder> {
+        let mut standings = self.unopened.standings();
+        standings.retain(|_, standing| match standing {
+            Standing::Offline(address) => self.registry.offline_listing(*address).is_some(),
+            _ => true,
+        });
+        standings.iter().filter(|(_, it)| !matches!(it, Standing::Refused(_))).map(|(&folder, _)| folder).collect()
+    }
+
+    /// Tries a directory again, and blocks meanwhile. Every shard must then run `Engine::follow_accounts`, before this
+    /// directory is tried once more.
+    pub fn reopen(&self, disk: &dyn Disk, folder: Folder) {
+        let standing = self.unopened.standings().get(&folder).cloned();
+        match standing {
+            Some(Standing::Offline(address)) => self.reopen_offline(disk, folder, address),
+            Some(Standing::Nameless(_)) => self.reopen_nameless(disk, folder),
+            Some(Standing::Refused(_)) | None => {}
+        }
+    }
+
+    fn reopen_offline(&self, disk: &dyn Disk, folder: Folder, address: Address) {
+        let Some(listing) = self.registry.offline_listing(address) else { return };
+        let account = self.registry.tenant(address.account);
+        let is_same = |saved: &Saved| {
+            saved.account == *account.name && self.registry.find(address.account, &saved.config.name) == Some(address)
+        };
+        let cause = match Saved::read(disk, folder).map(|saved| saved.unless_unrestored(disk)) {
+            Ok(Some(saved)) if is_same(&saved) => return self.registry.offer_reopened(address, saved),
+            Ok(Some(_)) => "it now holds another stream, which a restart will open".into(),
+            Ok(None) => "it held only an interrupted restore, so delete the stream".into(),
+            Err(error) => error.to_string(),
+        };
+        listing.set_outage(Some(Outage::Offline(describe(folder, &cause))));
+    }
+
+    fn reopen_nameless(&self, disk: &dyn Disk, folder: Folder) {
+        match Saved::read(disk, folder).map(|saved| saved.unless_unrestored(disk)) {
+            Ok(Some(saved)) => self.register_saved(saved),
+            Err(error) if !disk.list(&folder.path()).is_err_and(|it| it.kind() == io::ErrorKind::NotFound) => {
+                self.register_unopened(Unopened::identify(disk, folder, &error, &NameIndex::default()));
+            }
+            Ok(None) | Err(_) => {
+                info!("{} has gone from the store", folder.path().display());
+                self.set_standing(folder, None);
+            }
+        }
+    }
+}
+
+fn name_taken(name: &str) -> String {
+    format!("a newer stream is also named '{name}'")
+}

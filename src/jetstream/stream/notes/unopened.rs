@@ -1,0 +1,54 @@
+//! An offline stream stands in for one whose files could not be opened. Its store has failed from the start, so it
+//! answers everything with the cause and can be deleted. The real stream takes its place once the files open.
+
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::{Saved, Stream, read_stream};
+use crate::jetstream::Service;
+use crate::jetstream::catalog::Identity;
+use crate::jetstream::consumer::Roster;
+use crate::jetstream::listing::Outage;
+use crate::jetstream::registry::Place;
+use crate::jetstream::schema::{StreamConfig, Timestamp};
+use crate::store::{Condition, Folder, Reader, Store};
+
+impl Saved {
+    /// `None` unless the note holds a stream's config.
+    pub fn identity_in(note: &[u8]) -> Option<Identity> {
+        let mut note = Reader(note);
+        read_stream(note.number()?, &mut note).map(|(account, _, config)| Identity::new(&account, &config))
+    }
+}
+
+impl Stream {
+    pub fn offline(service: &Service, place: Place, config: Arc<StreamConfig>, folder: Folder, cause: String) -> Self {
+        place.listing.set_outage(Some(Outage::Offline(cause.clone())));
+        let store = Store::unopened(folder, cause);
+        let mut stream = Self::new(service, place, config, Timestamp::default(), store, Roster::default());
+        stream.show_at_once(service);
+        stream
+    }
+
+    /// Becomes the stream that has been opened for it, if there is one. A deletion that is under way goes on instead.
+    pub fn come_online(&mut self, service: &Service) {
+        let Some(mut saved) = service.registry.take_reopened(self.address.slot) else { return };
+        if !matches!(self.store.condition(), Condition::Failed(_)) {
+            return;
+        }
+        let messages = saved.store.totals().messages;
+        info!("Stream '{} > {}' is online again, with {messages} messages", saved.account, saved.config.name);
+        if !self.is_deaf {
+            self.ears.listen(service, Some(&self.config), None);
+        }
+        saved.close_import();
+        service.registry.bring_online(self.address, &saved.config);
+        let place =
+            Place { address: self.address, tenant: Arc::clone(&self.tenant), listing: Arc::clone(&self.listing) };
+        let offline = std::mem::replace(self, saved.into_stream(service, place));
+        self.listing.set_outage(None);
+        self.inbox = offline.inbox;
+        self.is_congested = offline.is_congested;
+    }
+}
