@@ -27,6 +27,7 @@ const SUBCOMMANDS: [&str; 4] = ["bench", "dissect", "store", "completions"];
 
 /// Runs the `corelay` command.
 pub fn main() -> ExitCode {
+    crate::driver::survive_file_size_limit();
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     match arguments.split_first() {
         Some((command, rest)) if command == "bench" => bench::main(rest.to_vec()),

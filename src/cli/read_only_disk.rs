@@ -6,12 +6,13 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::store::{Disk, DiskFile, RootError, Space};
+use crate::store::{Disk, DiskFile, Reserve, RootError, Space};
 
 pub struct ReadOnlyDisk {
     root: PathBuf,
     /// Shared with other checks. It keeps a broker out.
     _locked: Option<File>,
+    reserve: Reserve,
 }
 
 struct ReadOnlyFile(File);
@@ -23,12 +24,12 @@ impl ReadOnlyDisk {
             TryLockError::WouldBlock => RootError::InUse,
             TryLockError::Error(error) => error.into(),
         })?;
-        Ok(Self { root: root.into(), _locked: Some(locked) })
+        Ok(Self { root: root.into(), _locked: Some(locked), reserve: Reserve::default() })
     }
 
     /// For a directory that does not exist.
     pub fn absent(root: &Path) -> Self {
-        Self { root: root.into(), _locked: None }
+        Self { root: root.into(), _locked: None, reserve: Reserve::default() }
     }
 }
 
@@ -66,6 +67,10 @@ impl Disk for ReadOnlyDisk {
 
     fn space(&self) -> io::Result<Space> {
         Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn reserve(&self) -> &Reserve {
+        &self.reserve
     }
 }
 

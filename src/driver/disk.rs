@@ -4,21 +4,52 @@ use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+use std::thread;
+use std::time::Duration;
 
-use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatvfs, seek};
+use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, fstatvfs, seek, syncfs};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use signal_hook::consts::SIGXFSZ;
 
-use crate::store::{Disk, DiskFile, RootError, Space};
+use crate::store::{Disk, DiskFile, Reserve, RootError, Space};
+
+/// A job that finds no descriptor tries this often, so that a brief shortage fails no request.
+const DESCRIPTOR_TRIES_MAX: u32 = 10;
+const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(20);
+
+/// Has a write beyond `RLIMIT_FSIZE` fail with an error, where by default it ends the process.
+pub fn survive_file_size_limit() {
+    static CAUGHT: Once = Once::new();
+    CAUGHT.call_once(|| _ = signal_hook::flag::register(SIGXFSZ, Arc::default()).expect("it may be caught"));
+}
+
+fn lacks_descriptor(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+fn with_descriptor<T>(work: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    for _ in 1..DESCRIPTOR_TRIES_MAX {
+        match work() {
+            Err(error) if lacks_descriptor(&error) => thread::sleep(DESCRIPTOR_PAUSE),
+            done => return done,
+        }
+    }
+    work()
+}
 
 pub struct RealDisk {
     root: PathBuf,
     /// Locking the directory itself leaves nothing behind, and the lock goes with the process.
     locked: File,
+    reserve: Reserve,
 }
 
 impl RealDisk {
     /// Makes the directory, durably, if it is not there.
     pub fn lock(root: &Path) -> Result<Self, RootError> {
+        survive_file_size_limit();
         let root = std::path::absolute(root)?;
         let missing = root.ancestors().take_while(|path| !path.exists()).count();
         DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
@@ -28,7 +59,7 @@ impl RealDisk {
             TryLockError::WouldBlock => RootError::InUse,
             TryLockError::Error(error) => error.into(),
         })?;
-        Ok(Self { root, locked })
+        Ok(Self { root, locked, reserve: Reserve::default() })
     }
 
     pub fn root(&self) -> &Path {
@@ -42,12 +73,13 @@ impl RealDisk {
 
 impl Disk for RealDisk {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
-        Ok(Box::new(self.open_file(path)?))
+        Ok(Box::new(with_descriptor(|| self.open_file(path))?))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
         let mut options = OpenOptions::new();
-        Ok(Box::new(options.read(true).write(true).create(true).truncate(true).mode(0o600).open(self.root.join(path))?))
+        options.read(true).write(true).create(true).truncate(true).mode(0o600);
+        Ok(Box::new(with_descriptor(|| options.open(self.root.join(path)))?))
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {
@@ -55,7 +87,8 @@ impl Disk for RealDisk {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
-        let names = fs::read_dir(self.root.join(path))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
+        let entries = with_descriptor(|| fs::read_dir(self.root.join(path)))?;
+        let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
         let mut names = names.collect::<io::Result<Vec<String>>>()?;
         names.sort_unstable();
         Ok(names)
@@ -67,11 +100,19 @@ impl Disk for RealDisk {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         let path = self.root.join(path);
-        if fs::symlink_metadata(&path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+        if fs::symlink_metadata(&path)?.is_dir() {
+            with_descriptor(|| fs::remove_dir_all(&path))
+        } else {
+            fs::remove_file(path)
+        }
     }
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
-        File::open(self.root.join(path))?.sync_all()
+        match File::open(self.root.join(path)) {
+            // A failure here can stop a stream, and syncing the whole filesystem takes no new descriptor.
+            Err(error) if lacks_descriptor(&error) => Ok(syncfs(&self.locked)?),
+            directory => directory?.sync_all(),
+        }
     }
 
     fn space(&self) -> io::Result<Space> {
@@ -79,6 +120,14 @@ impl Disk for RealDisk {
         // A filesystem with no limit, such as ramfs, reports no blocks at all.
         let bytes = |blocks: u64| if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_frsize) };
         Ok(Space { total_bytes: bytes(stats.f_blocks), free_bytes: bytes(stats.f_bavail) })
+    }
+
+    fn reserve(&self) -> &Reserve {
+        &self.reserve
+    }
+
+    fn file_bytes_max(&self) -> u64 {
+        getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
     }
 }
 
@@ -132,5 +181,9 @@ impl DiskFile for File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn drop_cache(&self) -> io::Result<()> {
+        Ok(fadvise(self, 0, None, Advice::DontNeed)?)
     }
 }

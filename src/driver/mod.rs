@@ -28,7 +28,7 @@ mod workers;
 pub use acceptor::{Acceptor, Listener};
 pub use clocks::stopwatch;
 pub use descriptors::DescriptorBudget;
-pub use disk::RealDisk;
+pub use disk::{RealDisk, survive_file_size_limit};
 pub use fleet::{Fleet, Placement};
 pub use remote::Remote;
 pub use workers::Workers;

@@ -204,7 +204,9 @@ impl Store {
         self.flush_skipped();
         self.flush_removed();
         if let Some(files) = self.files_mut() {
+            let start = files.log.end();
             files.log.push_twice(Kind::Note, write);
+            files.upkeep.note_logged_note((files.log.end() - start) / 2);
         }
     }
 }

@@ -1,31 +1,34 @@
 //! Everything that a stream's log up to some point amounts to, but for the messages' text. Recovery starts from it, and
 //! older segments matter only for the messages that they still hold.
 //!
-//! It replaces the last one atomically, and each of its frames is in the file twice, on pages of its own.
+//! It replaces the last one atomically.
+
+mod frames;
 
 use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use crc32c::crc32c_append;
-
+use self::frames::Frames;
+pub use self::frames::file_bytes_max;
 use super::block::Block;
 use super::catalog::Segment;
 use super::codec::{Put, Reader};
 use super::dedup::{Dedup, DedupSnapshot, Seen};
-use super::disk::{Disk, DiskFile, Form, SegmentId};
-use super::segment::{self, Seed};
+use super::disk::{Disk, Form, SegmentId};
+use super::segment::Seed;
 use super::subjects::{Chunks, Subject, SubjectId, Subjects};
 use super::{FORMAT, Totals};
 use crate::ids::StreamSeq;
 
 pub const CHECKPOINT: &str = "checkpoint";
 pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
-/// All frames but the last have this length.
-const FRAME_BYTES: usize = 256 << 10;
-const FRAME_HEADER_BYTES: usize = 8;
-const PAGE_BYTES: usize = 4096;
+/// More than a checkpoint takes for its head, for a segment or a block, and for a subject besides its text.
+pub const HEAD_BYTES: u64 = 256;
+pub const SEGMENT_BYTES: u64 = 32;
+pub const BLOCK_BYTES: u64 = 176;
+pub const SUBJECT_BYTES: u64 = 16;
 /// No broker writes numbers near these, and sums of smaller ones cannot overflow.
 const OFFSET_MAX: u32 = 1 << 29;
 const COUNT_MAX: u64 = 3 << 62;
@@ -56,42 +59,18 @@ pub struct Checkpoint {
     pub ids: Dedup,
 }
 
-struct Frames<'a> {
-    file: &'a dyn DiskFile,
-    count: u32,
-    pending: Vec<u8>,
-}
-
-impl Frames<'_> {
-    /// Writes the frames that are full, and at the end what is left.
-    fn flush(&mut self, is_end: bool) -> io::Result<()> {
-        let room = FRAME_BYTES - FRAME_HEADER_BYTES;
-        let len = if is_end { self.pending.len() } else { self.pending.len() / room * room };
-        for data in self.pending[..len].chunks(room) {
-            let mut frame = [&[0; 4][..], &(data.len() as u32).to_le_bytes(), data].concat();
-            let checksum = crc32c_append(self.count, &frame[4..]);
-            frame[..4].copy_from_slice(&checksum.to_le_bytes());
-            frame.resize(frame.len().next_multiple_of(PAGE_BYTES), 0);
-            frame.extend_from_within(..);
-            self.file.write(u64::from(self.count) * 2 * FRAME_BYTES as u64, &frame)?;
-            self.count += 1;
-        }
-        self.pending.drain(..len);
-        Ok(())
-    }
-}
-
 impl Snapshot {
-    /// Durable when it returns.
-    pub fn write(&self, disk: &dyn Disk, folder: &Path) -> io::Result<()> {
+    /// Durable when it returns the length of its file.
+    pub fn write(&self, disk: &dyn Disk, folder: &Path) -> io::Result<u64> {
         let draft = folder.join(CHECKPOINT_DRAFT);
         let written = disk.create(&draft).and_then(|file| {
-            self.encode(&mut Frames { file: &*file, count: 0, pending: Vec::new() })?;
+            self.encode(&mut Frames::new(&*file))?;
             file.sync()?;
-            disk.rename(&draft, &folder.join(CHECKPOINT))
+            let len = file.len()?;
+            disk.rename(&draft, &folder.join(CHECKPOINT)).map(|()| len)
         });
-        written.inspect_err(|_| _ = disk.remove(&draft))?;
-        disk.sync_dir(folder)
+        let len = written.inspect_err(|_| _ = disk.remove(&draft))?;
+        disk.sync_dir(folder).map(|()| len)
     }
 
     fn encode(&self, frames: &mut Frames<'_>) -> io::Result<()> {
@@ -135,17 +114,11 @@ impl Snapshot {
 }
 
 impl Checkpoint {
-    /// Also returns whether a frame had to be taken from its other copy.
+    /// Also returns whether its file has damage that could be made up for.
     pub fn read(disk: &dyn Disk, folder: &Path) -> io::Result<(Self, bool)> {
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "both copies of its checkpoint are damaged");
         let file = disk.open(&folder.join(CHECKPOINT))?;
-        let (len, mut data, mut is_worn) = (file.len()?, Vec::new(), false);
-        for (count, start) in (0..).zip((0..len).step_by(2 * FRAME_BYTES)) {
-            let pair = segment::read_around_damage(&*file, start, (len - start).min(2 * FRAME_BYTES as u64) as usize)?;
-            let copies = [0, pair.len() / 2].map(|at| frame_data(&pair[at..], count));
-            is_worn |= copies.contains(&None);
-            data.extend_from_slice(copies[0].or(copies[1]).ok_or_else(damaged)?);
-        }
+        let frames::Contents { data, is_worn } = frames::read(&*file)?.ok_or_else(damaged)?;
         Ok((Self::decode(&mut Reader(&data)).ok_or_else(damaged)?, is_worn))
     }
 
@@ -194,12 +167,6 @@ fn is_searchable(segments: &VecDeque<Segment>, last_seq: StreamSeq) -> bool {
         && last_seq.0 <= COUNT_MAX
         && segments.back().is_some_and(|active| active.id.form == Form::Log)
         && segments.iter().rev().skip(1).all(|sealed| !sealed.blocks.is_empty())
-}
-
-fn frame_data(frame: &[u8], count: u32) -> Option<&[u8]> {
-    let (checksum, rest) = frame.split_first_chunk()?;
-    let checked = rest.get(..4 + u32::from_le_bytes(*rest.first_chunk()?) as usize)?;
-    (crc32c_append(count, checked) == u32::from_le_bytes(*checksum)).then_some(&checked[4..])
 }
 
 fn decode_segment(reader: &mut Reader<'_>) -> Option<Segment> {

@@ -8,10 +8,10 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::block::{BLOCK_ENTRIES_MAX, Entry, encode_index};
+use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, encode_index};
 use super::catalog::{BlockKey, Catalog, Segment};
 use super::compressed::Compressor;
-use super::disk::{Disk, DiskFile, FileId, Form, SegmentId, Span};
+use super::disk::{self, Disk, DiskFile, FileId, Form, SegmentId, Span};
 use super::record::{self, HEADER_BYTES, Kind};
 use super::reserve;
 use super::segment::{self, SEGMENT_HEADER_BYTES, Seed};
@@ -36,37 +36,71 @@ fn is_sparse(segment: &Segment) -> bool {
     waste_bytes(segment) > segment.live_bytes.max(WASTE_BYTES_MIN)
 }
 
-/// The sealed segments whose compaction would free the most. With `is_cramped`, only the one that is cheapest to copy.
-pub fn choose(segments: &VecDeque<Segment>, is_cramped: bool) -> Option<Range<usize>> {
-    let sparse = (0..segments.len() - 1).filter(|&index| is_sparse(&segments[index]));
-    if is_cramped {
-        return sparse.min_by_key(|&index| segments[index].live_bytes).map(|index| index..index + 1);
-    }
-    sparse.max_by_key(|&index| waste_bytes(&segments[index])).map(|best| with_neighbours(segments, best))
+/// About what the copy of a segment takes, and exactly that for a pack that has all its messages.
+fn packed_bytes(segment: &Segment) -> u64 {
+    let index_bytes = |block: &Block| u64::from(block.index.len) * u64::from(block.live_count) / u64::from(block.count);
+    segment.live_bytes.saturating_add(segment.blocks.iter().map(index_bytes).sum())
 }
 
-/// The oldest sealed segment that is due to be written again, however full it is.
-pub fn choose_due(segments: &VecDeque<Segment>, is_due: impl Fn(SegmentId) -> bool) -> Option<Range<usize>> {
-    let oldest = segments.range(..segments.len() - 1).position(|segment| is_due(segment.id))?;
-    Some(with_neighbours(segments, oldest))
+/// On a full disk, a copy is worth freeing an eighth of what it writes.
+fn is_worth_squeezing(segment: &Segment) -> bool {
+    let gain_bytes_min = WASTE_BYTES_MIN.max(segment.live_bytes / 8);
+    waste_bytes(segment) > gain_bytes_min && segment.file_bytes.saturating_sub(packed_bytes(segment)) > gain_bytes_min
 }
 
-fn with_neighbours(segments: &VecDeque<Segment>, best: usize) -> Range<usize> {
-    let (mut chosen, mut live_bytes) = (best..best + 1, segments[best].live_bytes);
-    let mut joins = |segment: &Segment, count: usize| {
-        let joins = (is_sparse(segment) || segment.file_bytes <= SMALL_BYTES)
-            && count < SOURCES_MAX
-            && live_bytes + segment.live_bytes <= PACKED_BYTES_MAX;
-        live_bytes += if joins { segment.live_bytes } else { 0 };
-        joins
-    };
-    while chosen.start > 0 && joins(&segments[chosen.start - 1], chosen.len()) {
-        chosen.start -= 1;
+/// Chooses the sealed segments to copy.
+pub struct Candidates<'a> {
+    pub segments: &'a VecDeque<Segment>,
+    /// These are left out.
+    pub unreadable: &'a [SegmentId],
+    /// The disk is sure to have room for a pack of this size. Neighbours are joined only within it.
+    pub pack_bytes_max: u64,
+}
+
+impl Candidates<'_> {
+    fn sealed(&self) -> impl Iterator<Item = (usize, &Segment)> {
+        let sealed = self.segments.range(..self.segments.len() - 1).enumerate();
+        sealed.filter(|(_, segment)| !self.unreadable.contains(&segment.id))
     }
-    while chosen.end + 1 < segments.len() && joins(&segments[chosen.end], chosen.len()) {
-        chosen.end += 1;
+
+    /// Those whose compaction would free the most.
+    pub fn sparsest(&self) -> Option<Range<usize>> {
+        let (best, _) = self.sealed().filter(|(_, it)| is_sparse(it)).max_by_key(|(_, it)| waste_bytes(it))?;
+        Some(self.with_neighbours(best))
     }
-    chosen
+
+    /// For a full disk: the one that frees the most for what its copy takes, among those that are sure to fit if any is.
+    pub fn cheapest(&self) -> Option<Range<usize>> {
+        let cost = |it: &Segment| (it.live_bytes > self.pack_bytes_max, it.live_bytes / (waste_bytes(it) >> 10));
+        let (best, _) = self.sealed().filter(|(_, it)| is_worth_squeezing(it)).min_by_key(|(_, it)| cost(it))?;
+        Some(best..best + 1)
+    }
+
+    /// The oldest that is due to be written again, however full it is.
+    pub fn oldest(&self, is_due: impl Fn(SegmentId) -> bool) -> Option<Range<usize>> {
+        let (oldest, _) = self.sealed().find(|(_, segment)| is_due(segment.id))?;
+        Some(self.with_neighbours(oldest))
+    }
+
+    fn with_neighbours(&self, best: usize) -> Range<usize> {
+        let segments = self.segments;
+        let (mut chosen, mut live_bytes) = (best..best + 1, segments[best].live_bytes);
+        let mut joins = |segment: &Segment, count: usize| {
+            let joins = (is_sparse(segment) || segment.file_bytes <= SMALL_BYTES)
+                && count < SOURCES_MAX
+                && live_bytes + segment.live_bytes <= PACKED_BYTES_MAX.min(self.pack_bytes_max)
+                && !self.unreadable.contains(&segment.id);
+            live_bytes += if joins { segment.live_bytes } else { 0 };
+            joins
+        };
+        while chosen.start > 0 && joins(&segments[chosen.start - 1], chosen.len()) {
+            chosen.start -= 1;
+        }
+        while chosen.end + 1 < segments.len() && joins(&segments[chosen.end], chosen.len()) {
+            chosen.end += 1;
+        }
+        chosen
+    }
 }
 
 pub struct Compaction {
@@ -80,6 +114,25 @@ pub enum Outcome {
     Packed(Segment),
     /// This block has lost a message, and the store must learn that first.
     Damaged(BlockKey),
+    Unreadable(SegmentId, io::Error),
+}
+
+/// Why a copy ended early.
+enum Halt {
+    Source(Outcome),
+    Failed(io::Error),
+}
+
+impl From<io::Error> for Halt {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Halt {
+    fn reading(source: &Segment, error: io::Error) -> Self {
+        if disk::is_passing(&error) { Self::Failed(error) } else { Self::Source(Outcome::Unreadable(source.id, error)) }
+    }
 }
 
 struct Packer<'a> {
@@ -139,12 +192,12 @@ impl Packer<'_> {
 
 impl Compaction {
     pub fn run(&self, disk: &dyn Disk) -> io::Result<Outcome> {
-        reserve::draw_on(disk, || {
-            let outcome = self.copy(disk);
-            if !matches!(outcome, Ok(Outcome::Packed(_))) {
-                _ = disk.remove(&self.target.path());
-            }
-            outcome
+        let bytes = self.sources.iter().map(packed_bytes).fold(0, u64::saturating_add);
+        let _claim = reserve::claim_for_pack(disk, self.target.folder, bytes)?;
+        reserve::draw_on(disk, bytes, || match self.copy(disk).inspect_err(|_| _ = disk.remove(&self.target.path())) {
+            Ok(packed) => Ok(Outcome::Packed(packed)),
+            Err(Halt::Source(outcome)) => Ok(outcome),
+            Err(Halt::Failed(error)) => Err(error),
         })
     }
 
@@ -154,7 +207,7 @@ impl Compaction {
         live_bytes.saturating_add(u64::from(SEGMENT_HEADER_BYTES) + count * INDEX_BYTES_EACH_MAX)
     }
 
-    fn copy(&self, disk: &dyn Disk) -> io::Result<Outcome> {
+    fn copy(&self, disk: &dyn Disk) -> Result<Segment, Halt> {
         let (file, id) = (disk.create(&self.target.path())?, self.target.segment);
         let (packed, pending) = (Segment::new(id, self.sources[0].first_seq, 0), segment::header(self.seed, id));
         let compressor =
@@ -162,16 +215,18 @@ impl Compaction {
         let mut packer =
             Packer { file: &*file, compressor, salt: self.seed.salt(id), packed, entries: Vec::new(), pending };
         for source in &self.sources {
-            let (from, salt) = (
-                segment::open(disk, FileId { segment: source.id, ..self.target }, self.seed)?,
-                self.seed.salt(source.id),
-            );
+            let (salt, unreadable) = (self.seed.salt(source.id), |error| Halt::reading(source, error));
+            let from =
+                segment::open(disk, FileId { segment: source.id, ..self.target }, self.seed).map_err(unreadable)?;
             for block in source.blocks.iter() {
-                let index = segment::index_in(&segment::read_span(&*from, block.index)?, salt, block);
-                let entries = index.map_or_else(|| segment::rebuild_index(&*from, salt, block), Ok)?;
+                let index =
+                    segment::index_in(&segment::read_span(&*from, block.index).map_err(unreadable)?, salt, block);
+                let entries =
+                    index.map_or_else(|| segment::rebuild_index(&*from, salt, block), Ok).map_err(unreadable)?;
                 let live: Vec<_> = block.live_from(0).map(|place| entries[place]).collect();
                 if live.iter().any(|entry| entry.subject == SubjectId::UNKNOWN) {
-                    return Ok(Outcome::Damaged(BlockKey { segment: source.id, first_seq: block.first_seq }));
+                    let key = BlockKey { segment: source.id, first_seq: block.first_seq };
+                    return Err(Halt::Source(Outcome::Damaged(key)));
                 }
                 let is_near = |one: &Entry, next: &Entry| {
                     next.offset.wrapping_sub(one.span().end()) < 4096
@@ -179,7 +234,7 @@ impl Compaction {
                 };
                 for run in live.chunk_by(is_near) {
                     let (offset, end) = (run[0].offset, run[run.len() - 1].span().end());
-                    let bytes = segment::read_span(&*from, Span { offset, len: end - offset })?;
+                    let bytes = segment::read_span(&*from, Span { offset, len: end - offset }).map_err(unreadable)?;
                     for entry in run {
                         packer.push(*entry, &bytes[(entry.offset - offset) as usize..][..entry.span().len as usize])?;
                     }
@@ -191,7 +246,7 @@ impl Compaction {
         packer.compressor.map_or(Ok(()), Compressor::finish)?;
         file.sync()?;
         disk.sync_dir(&self.target.folder.path())?;
-        Ok(Outcome::Packed(packer.packed))
+        Ok(packer.packed)
     }
 
     /// Swaps the copy in, less what was removed meanwhile. Returns the segments that are no longer needed.

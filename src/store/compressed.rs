@@ -207,7 +207,7 @@ pub fn overwrite(
         file.sync()?;
         disk.rename(&draft, &id.path())
     };
-    reserve::draw_on(disk, || replace().inspect_err(|_| _ = disk.remove(&draft))).map_err(AppendError::Write)?;
+    reserve::draw_on(disk, len, || replace().inspect_err(|_| _ = disk.remove(&draft))).map_err(AppendError::Write)?;
     // Until the new name is durable, a power cut brings back bytes that a later erasure would take to be gone.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Sync)
 }

@@ -7,6 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::reserve::Reserve;
 use super::upkeep::Done;
 
 /// Blocking operations on paths inside the store's directory. A file's bytes are durable after its `sync`, and a change
@@ -23,6 +24,12 @@ pub trait Disk: Send + Sync {
     fn remove(&self, path: &Path) -> io::Result<()>;
     fn sync_dir(&self, path: &Path) -> io::Result<()>;
     fn space(&self) -> io::Result<Space>;
+    fn reserve(&self) -> &Reserve;
+
+    /// No write may reach beyond this in any file.
+    fn file_bytes_max(&self) -> u64 {
+        u64::MAX
+    }
 }
 
 pub trait DiskFile {
@@ -36,6 +43,11 @@ pub trait DiskFile {
     fn allocate(&self, len: u64) -> io::Result<()>;
     fn truncate(&self, len: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+
+    /// After a sync, whether or not that failed: has reads show what the disk holds.
+    fn drop_cache(&self) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Up to `len` bytes.
     fn read_vec(&self, offset: u64, len: u64) -> io::Result<Vec<u8>> {
@@ -229,7 +241,21 @@ pub fn is_medium_error(error: &io::Error) -> bool {
 }
 
 pub fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge)
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+pub fn is_full_or_too_large(error: &io::Error) -> bool {
+    is_full(error) || error.kind() == io::ErrorKind::FileTooLarge
+}
+
+/// Whether the same work may succeed once space, memory or descriptors are free.
+pub fn is_passing(error: &io::Error) -> bool {
+    is_full_or_too_large(error) || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+}
+
+/// How far messages may reach in a segment. The rest of what a file may hold is for the records that are not admitted.
+pub fn log_bytes_max(disk: &dyn Disk) -> u64 {
+    disk.file_bytes_max() / 4 * 3
 }
 
 /// Removes what may be gone already.

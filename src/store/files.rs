@@ -15,6 +15,7 @@ use super::disk::{self, Completion, Disk, FileId, Folder, Request, SegmentId};
 use super::log::{Log, Ticket, Written};
 use super::reading::Fetches;
 use super::record::Kind;
+use super::reserve::{Demand, Grant};
 use super::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
 use super::space::Space;
 use super::upkeep::{Done, Upkeep};
@@ -78,6 +79,8 @@ pub struct Files {
 impl Files {
     pub fn new(folder: Folder, head: &Head) -> Self {
         let segment = head.segments.back().expect("a checkpoint has the active segment").id;
+        let mut upkeep = Upkeep::default();
+        upkeep.note_checkpoint(head.offset, head.notes.iter().map(Vec::len).sum());
         Self {
             folder,
             seed: head.seed,
@@ -85,7 +88,7 @@ impl Files {
             cache: Cache::default(),
             fetches: Fetches::default(),
             space: Space::new(head.next_number),
-            upkeep: Upkeep::default(),
+            upkeep,
             keeps_written: false,
             compresses: false,
         }
@@ -93,27 +96,34 @@ impl Files {
 }
 
 /// A stream's directory appears whole or not at all.
-fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot) -> io::Result<()> {
+fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: Demand) -> io::Result<Grant> {
     let (draft, Head { seed, segments, .. }) = (folder.passing_path(), &snapshot.head);
-    let len = reserve::share_of_space(disk, SEGMENT_BYTES_MIN, SEGMENT_BYTES_MIN)?;
-    let made = disk.create_dir(&draft).and_then(|()| {
-        segment::create(disk, &draft, *seed, segments[0].id, len)?;
-        snapshot.write(disk, &draft)?;
+    let make = || {
+        disk.create_dir(&draft)?;
+        segment::create(disk, &draft, *seed, segments[0].id, SEGMENT_BYTES_MIN)?;
+        reserve::write_checkpoint(disk, folder, || snapshot.write(disk, &draft))?;
         disk.rename(&draft, &folder.path())?;
         disk.sync_dir(Folder::PARENT.as_ref())
+    };
+    let made = reserve::cover_checkpoint(disk, folder, demand).and_then(|grant| {
+        let covered_bytes = Ok(grant.covered_bytes?);
+        let _claim = reserve::claim_for_messages(disk, SEGMENT_BYTES_MIN, SEGMENT_BYTES_MIN)?;
+        make().inspect_err(|_| _ = remove_folder(disk, folder))?;
+        Ok(Grant { covered_bytes, ..grant })
     });
-    made.inspect_err(|_| _ = remove_folder(disk, folder))
+    made.inspect_err(|_| reserve::forget(disk, folder))
 }
 
 /// A stream's directory goes whole or not at all.
 fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
-    match reserve::draw_on(disk, || disk.rename(&folder.path(), &folder.passing_path())) {
+    match reserve::draw_on(disk, 0, || disk.rename(&folder.path(), &folder.passing_path())) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => disk.sync_dir(Folder::PARENT.as_ref())?,
     }
     if let Err(error) = disk::remove_if_there(disk, &folder.passing_path()) {
         warn!("Cannot remove {}: {error}", folder.passing_path().display());
     }
+    reserve::forget(disk, folder);
     Ok(())
 }
 
@@ -131,7 +141,9 @@ impl Store {
         let head = Head { seed, offset, next_number: 2, totals, last_id: Vec::new(), segments, notes };
         let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
         let snapshot = Snapshot { head, subjects: Default::default(), ids: Dedup::default().snapshot() };
-        store.requests.push(Request::Job(Box::new(move |disk| Done::Created(create_folder(disk, folder, &snapshot)))));
+        let demand = store.poll_demand().expect("nothing is reserved yet");
+        let job = move |disk: &dyn Disk| Done::Created(create_folder(disk, folder, &snapshot, demand));
+        store.requests.push(Request::Job(Box::new(job)));
         (store.condition, store.totals) = (Condition::Creating, totals);
         store
     }
@@ -182,6 +194,7 @@ impl Store {
         }
         self.start_fetches(now);
         self.keep_up(now);
+        self.reserve_for_checkpoint();
         if !self.is_in_group() {
             self.provide_space(now);
         }
@@ -208,14 +221,18 @@ impl Store {
     /// When `advance` next has something to do, if no completion comes first.
     pub fn deadline(&self) -> Option<Nanos> {
         let files = self.files().filter(|_| self.condition == Condition::Ready)?;
-        [files.log.deadline(), files.fetches.deadline(), files.upkeep.deadline()].into_iter().flatten().min()
+        let Files { log, fetches, upkeep, space, .. } = files;
+        [log.deadline(), fetches.deadline(), upkeep.deadline(), space.pressure.deadline()].into_iter().flatten().min()
     }
 
     pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {
         self.requests.unanswered -= 1;
         match completion {
             Completion::Job(Done::Nothing) => {}
-            Completion::Job(Done::Created(Ok(()))) => self.condition = Condition::Ready,
+            Completion::Job(Done::Created(Ok(grant))) => {
+                self.condition = Condition::Ready;
+                self.handle_reserved(now, Ok(grant));
+            }
             Completion::Job(Done::Created(Err(error))) => self.condition = Condition::NotCreated(error.to_string()),
             Completion::Job(Done::Destroyed(Ok(()))) => self.condition = Condition::Destroyed,
             Completion::Job(Done::Destroyed(Err(error))) => {
@@ -228,6 +245,7 @@ impl Store {
             Completion::Job(Done::Decompressed(read, result)) => self.handle_decompressed(now, read, result),
             Completion::Job(Done::Rebuilt(key, result)) => self.handle_rebuilt(now, key, result),
             Completion::Job(Done::Prepared(result)) => self.handle_prepared(now, result),
+            Completion::Job(Done::Reserved(result)) => self.handle_reserved(now, result),
             Completion::Job(Done::Chore(outcome)) => self.handle_chore(now, outcome),
         }
     }
@@ -246,17 +264,18 @@ impl Store {
                     files.upkeep.review_soon();
                 }
             }
-            Written::Stuck(error) => {
+            Written::Blanked => {}
+            Written::Stuck(len, error) => {
                 if !was_stuck {
                     warn!("Cannot write to {} for now: {error}", files.folder.path().display());
                 }
                 if disk::is_full(&error) {
-                    self.requests.push(Request::Job(Box::new(|disk| {
-                        reserve::release(disk);
+                    self.requests.push(Request::Job(Box::new(move |disk| {
+                        reserve::release(disk, len as u64);
                         Done::Nothing
                     })));
                 }
-                files.space.note_refusal(now, &error);
+                files.space.note_failed_write(now, &error);
             }
             Written::Failed(error) => self.fail(&error),
         }

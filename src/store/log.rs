@@ -27,6 +27,8 @@ struct Commit {
     offset: u32,
     bytes: Arc<Vec<u8>>,
     is_synced: bool,
+    /// Its bytes are zeros that go over a torn write, and the next commit has the same offset.
+    is_blank: bool,
 }
 
 /// Removed sequences as runs, each given by its distance from the end of the one before and its length less one.
@@ -58,6 +60,10 @@ pub struct Log {
     staging: Ticket,
     required: Ticket,
     is_urgent: bool,
+    /// The staged commit has a record that a client could notice, which an index or a plain mark is not.
+    has_changes: bool,
+    /// The last sealed commit that had such a record, or that an output waits for.
+    last_change: Ticket,
     /// A sequence was used up with no record of its own, so only a mark keeps it from being issued again.
     pub has_skipped: bool,
     /// Groups that have begun and not ended. There is no commit meanwhile.
@@ -72,6 +78,8 @@ pub struct Log {
     is_writing: bool,
     retry_at: Option<Nanos>,
     done: Ticket,
+    /// The last commit that was written has not been synced.
+    has_unsynced: bool,
     /// Of the active segment.
     synced_until: u32,
     sync_at: Option<Nanos>,
@@ -84,8 +92,10 @@ pub struct Log {
 pub enum Written {
     /// These bytes are now at this offset. The log would like the buffer, or another, back.
     Done(SegmentId, u32, Arc<Vec<u8>>),
-    /// It will be tried again.
-    Stuck(io::Error),
+    /// A torn write has been overwritten.
+    Blanked,
+    /// This many bytes will be tried again.
+    Stuck(usize, io::Error),
     Failed(io::Error),
 }
 
@@ -102,6 +112,8 @@ impl Log {
             staging: Ticket(1),
             required: Ticket(0),
             is_urgent: false,
+            has_changes: false,
+            last_change: Ticket(0),
             has_skipped: false,
             open_groups: 0,
             is_binding: false,
@@ -111,11 +123,19 @@ impl Log {
             is_writing: false,
             retry_at: None,
             done: Ticket(0),
+            has_unsynced: false,
             synced_until: end,
             sync_at: None,
             is_unvouched: false,
             spare: None,
         }
+    }
+
+    /// For a new log: has this many bytes after its end zeroed and synced before anything is written there.
+    pub fn blank_first(&mut self, len: u32) {
+        let (segment, offset, bytes) = (self.file.segment, self.staged_at, Arc::new(vec![0; len as usize]));
+        self.queued_bytes += bytes.len();
+        self.queue.push_back(Commit { ticket: self.done, segment, offset, bytes, is_synced: true, is_blank: true });
     }
 
     pub fn set_durability(&mut self, durability: Durability) {
@@ -159,9 +179,9 @@ impl Log {
         self.retry_at.is_some()
     }
 
-    /// The commit that will cover everything so far.
+    /// The commit that will cover every change so far. So housekeeping that finds the disk full holds up no read.
     pub fn covering(&self) -> Ticket {
-        Ticket(self.staging.0 - u64::from(!self.has_staged()))
+        if self.has_staged() { self.staging } else { self.last_change }
     }
 
     /// Makes outputs from now on wait for everything so far.
@@ -203,6 +223,7 @@ impl Log {
 
     pub fn push(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) -> Span {
         let (start, offset) = (self.staged.len(), self.end());
+        self.has_changes |= !matches!(kind, Kind::Index | Kind::Mark);
         self.staged.extend_from_slice(&[0; HEADER_BYTES]);
         write_body(&mut self.staged);
         record::seal_bound(
@@ -261,6 +282,7 @@ impl Log {
             body.put(successor);
         };
         if std::mem::take(&mut self.has_skipped) {
+            self.has_changes = true;
             self.push_twice(Kind::Mark, mark);
         } else {
             self.push(Kind::Mark, mark);
@@ -289,11 +311,14 @@ impl Log {
         self.has_skipped |= std::mem::take(&mut self.is_binding);
         self.push_mark(last, successor);
         let (ticket, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
+        if std::mem::take(&mut self.has_changes) || self.required == ticket {
+            self.last_change = ticket;
+        }
         (self.staged_at, self.staging, self.is_urgent) = (self.end(), Ticket(ticket.0 + 1), false);
         self.queued_bytes += self.staged.len();
         std::mem::swap(&mut self.staged, Arc::make_mut(&mut bytes));
         self.staged.clear();
-        self.queue.push_back(Commit { ticket, segment: self.file.segment, offset, bytes, is_synced });
+        self.queue.push_back(Commit { ticket, segment: self.file.segment, offset, bytes, is_synced, is_blank: false });
         ticket
     }
 
@@ -321,21 +346,32 @@ impl Log {
     pub fn handle_appended(&mut self, now: Nanos, result: Result<(), AppendError>) -> Written {
         self.is_writing = false;
         match result {
-            Err(AppendError::Write(error)) if is_passing(&error) => {
-                self.retry_at = Some(now + RETRY_AFTER);
-                return Written::Stuck(error);
+            Err(AppendError::Write(error)) if disk::is_passing(&error) => return self.retry_later(now, error),
+            // A filesystem that copies on write may find no space until now. The retry writes all that was unsynced.
+            Err(AppendError::Sync(error)) if disk::is_full(&error) && !self.has_unsynced => {
+                return self.retry_later(now, error);
             }
             // The kernel may have dropped the pages, so a second sync would succeed without them.
             Err(AppendError::Write(error) | AppendError::Sync(error)) => return Written::Failed(error),
             Ok(()) => {}
         }
-        let Commit { ticket, segment, offset, bytes, is_synced } = self.queue.pop_front().expect("it was written");
+        let Commit { ticket, segment, offset, bytes, is_synced, is_blank } =
+            self.queue.pop_front().expect("it was written");
         (self.done, self.retry_at) = (ticket, None);
+        self.has_unsynced = !is_synced;
         self.queued_bytes -= bytes.len();
+        if is_blank {
+            return Written::Blanked;
+        }
         if is_synced && segment == self.file.segment {
             self.synced_until = offset + bytes.len() as u32;
         }
         Written::Done(segment, offset, bytes)
+    }
+
+    fn retry_later(&mut self, now: Nanos, error: io::Error) -> Written {
+        self.retry_at = Some(now + RETRY_AFTER);
+        Written::Stuck(self.queue.front().map_or(0, |commit| commit.bytes.len()), error)
     }
 
     pub fn recycle(&mut self, buffer: Arc<Vec<u8>>) {
@@ -365,9 +401,4 @@ impl Log {
         let commit = self.queue.iter().rfind(|commit| commit.segment == segment && commit.offset <= offset)?;
         commit.bytes.get((offset - commit.offset) as usize..)
     }
-}
-
-/// Whether a write may succeed once space, memory or descriptors are free.
-fn is_passing(error: &io::Error) -> bool {
-    disk::is_full(error) || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }

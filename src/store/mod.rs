@@ -65,6 +65,7 @@ pub use self::reading::Access;
 pub use self::record::Content;
 use self::recount::Recount;
 pub use self::recovery::{Recovered, recover};
+pub use self::reserve::Reserve;
 pub use self::root::{RootError, check_root, open_root};
 use self::search::Chain;
 pub use self::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};

@@ -6,7 +6,7 @@ use std::io;
 
 use tracing::warn;
 
-use super::block::Entry;
+use super::block::{Block, Entry};
 use super::cache::EXTENT_BYTES;
 use super::catalog::{BlockKey, Found};
 use super::compressed::Compressed;
@@ -17,6 +17,7 @@ use super::segment::{self, READ_TRIES_MAX, Seed};
 use super::subjects::SubjectId;
 use super::upkeep::Done;
 use super::{MILLISECOND, Medium, Nanos, Store, Wait};
+use crate::ids::StreamSeq;
 
 /// Reads of one stream at once. Whoever asks beyond that asks again when one ends.
 const FETCHES_MAX: usize = 8;
@@ -257,11 +258,24 @@ impl Store {
         let unknown: Vec<_> =
             block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown).collect();
         let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
+        let witness = first_missing(block, &entries).filter(|_| !unknown.is_empty());
         self.catalog.admit(key, entries);
         for found in unknown {
             self.lost.add(is_dense.then(|| key.first_seq.plus(found.place as u64)), 0);
             self.first = None;
             self.forget(&found);
         }
+        // Replaying this removal reads the block, and so finds the loss again until a checkpoint has it.
+        if let (Some(seq), Some(files)) = (witness, self.files_mut()) {
+            files.log.list_removed(seq);
+            files.upkeep.want_checkpoint();
+        }
     }
+}
+
+/// The first sequence in a block under which no message is known to be there.
+fn first_missing(block: &Block, entries: &[Entry]) -> Option<StreamSeq> {
+    let known = block.live_from(0).map(|place| entries[place]).filter(|entry| entry.subject != SubjectId::UNKNOWN);
+    let seq = known.fold(block.first_seq, |seq, entry| if entry.seq == seq { seq.next() } else { seq });
+    (seq <= block.last_seq).then_some(seq)
 }

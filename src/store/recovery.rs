@@ -3,10 +3,13 @@
 //! It yields every synced record that is whole, and makes what it keeps durable before the store serves. It removes
 //! only files that the checkpoint has no use for, and changes nothing unless it could read the rest.
 
+mod newest;
+
 use std::io;
 
 use tracing::warn;
 
+use self::newest::Newest;
 use super::block::{BLOCK_ENTRIES_MAX, Entry};
 use super::catalog::Segment;
 use super::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
@@ -17,7 +20,7 @@ use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
 use super::files::Files;
 use super::log::Log;
 use super::record::{Kind, Record, Stored};
-use super::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_HEADER_BYTES};
+use super::segment::{self, Order, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
 use super::subjects::{Subject, SubjectId};
 use super::tail::{self, Item, Tail};
 use super::{Medium, Store, Wait};
@@ -49,24 +52,28 @@ struct Replay<'a> {
     successor: Option<SegmentId>,
 }
 
-/// The log of the newest segment, as it was found.
-struct Newest {
-    start: u32,
-    bytes: Vec<u8>,
-    synced_until: u32,
-    end: u32,
-    is_torn: bool,
-    /// The last record, unless it is a mark: a write was cut short after it.
-    unfinished: Option<(Kind, Vec<u8>)>,
+/// How the end of the log is made sure of.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Rewriting,
+    /// Rewriting has failed for lack of space, and left the file to be read as it is on the disk.
+    Rereading,
 }
 
 pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
+    match recover_by(Method::Rewriting, disk, folder)? {
+        Some(recovered) => Ok(recovered),
+        None => Ok(recover_by(Method::Rereading, disk, folder)?.expect("rereading needs no space")),
+    }
+}
+
+/// `None` if the method needs space that the disk lacks.
+fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<Recovered>> {
     let (Checkpoint { mut head, subjects, ids }, is_worn) = Checkpoint::read(disk, &folder.path())?;
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
     head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
     let mut files = Files::new(folder, &head);
     files.upkeep.is_worn = is_worn;
-    files.upkeep.note_checkpoint_at(head.offset);
     files.upkeep.review_soon();
     let mut needed: Vec<_> = head.segments.iter().map(|segment| segment.id).collect();
     let first = *needed.last().expect("a checkpoint has the active segment");
@@ -98,7 +105,6 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
         replay.files().upkeep.retire(Segment::new(successor, StreamSeq::NONE, 1));
         needed.push(successor);
     }
-    replay.resume(&newest)?;
 
     // The checkpoint's name may not be durable yet, and what goes next is safe to lose only once it is.
     disk.sync_dir(&folder.path())?;
@@ -109,13 +115,16 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
         disk::remove_if_there(disk, &folder.path().join(name))?;
     }
     disk.sync_dir(&folder.path())?;
+    if !replay.resume(&newest, method)? {
+        return Ok(None);
+    }
     // It is listed with its first message from the start. An unreadable index is no reason not to open.
     _ = replay.wait_for(|store| store.first_from(StreamSeq::NONE));
     let Replay { mut store, notes, removed, .. } = replay;
     _ = store.first();
     store.trim_cache(0);
     store.subjects.ensure_index();
-    Ok(Recovered { store, notes, removed })
+    Ok(Some(Recovered { store, notes, removed }))
 }
 
 impl Replay<'_> {
@@ -197,33 +206,52 @@ impl Replay<'_> {
         Ok(Newest { start, bytes, synced_until: synced_until.min(end), end, is_torn, unfinished })
     }
 
-    fn resume(&mut self, newest: &Newest) -> io::Result<()> {
-        let Newest { start, synced_until, end, .. } = *newest;
+    /// Readies the log for its next write. Returns whether the disk had the space for that.
+    fn resume(&mut self, newest: &Newest, method: Method) -> io::Result<bool> {
         let id = self.file(self.store.catalog.active().id);
-        let file = self.disk.open(&id.path())?;
-        let len = file.len()?;
-        if newest.is_torn {
+        let (file, end) = (self.disk.open(&id.path())?, newest.end);
+        if newest.is_torn && method == Method::Rewriting {
             warn!("Trimming an unfinished write at byte {end} of {}", id.path().display());
-            file.truncate(end.into())?;
-            // Without the space, the next publish moves to a new segment.
-            _ = file.allocate(len.min(SEGMENT_BYTES_MAX.into()));
         }
-        // After a failed sync the kernel keeps pages that it will never write, unless they are written again.
-        // That includes the last page, in which an earlier start may have trimmed a torn write.
-        let mut unvouched = newest.bytes[(synced_until - start) as usize..(end - start) as usize].to_vec();
-        let page_end = u64::from(end).next_multiple_of(4096).min(file.len()?).max(end.into());
-        unvouched.resize(page_end as usize - synced_until as usize, 0);
-        file.write(synced_until.into(), &unvouched)?;
-        file.sync()?;
-        self.store.catalog.active_mut().file_bytes = file.len()?;
+        let torn_bytes = match method {
+            Method::Rereading => newest.cut(&*file)?,
+            Method::Rewriting => match newest.rewrite(self.disk, &*file) {
+                Err(error) if disk::is_full_or_too_large(&error) => return Ok(false),
+                rewritten => rewritten.map(|()| 0)?,
+            },
+        };
+        // The limit on the size of files may be lower than when the segment was made.
+        let bytes_max = disk::log_bytes_max(self.disk);
+        self.store.catalog.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
         let files = self.files();
         files.log = Log::new(id, end, files.seed);
-        // Clients are about to see what was kept, so it must be able to take damage as a whole commit can.
-        if let Some((kind @ (Kind::Removed | Kind::Cleared | Kind::Note), body)) = &newest.unfinished {
-            files.log.push_twice(*kind, |out| out.extend_from_slice(body));
+        if torn_bytes > 0 {
+            files.log.blank_first(torn_bytes);
+        } else if u64::from(end) > bytes_max {
+            self.start_segment(end)?;
         }
-        files.log.has_skipped = newest.is_torn || newest.unfinished.is_some();
-        files.log.require();
+        // Clients are about to see what was kept, so it must be able to take damage as a whole commit can. On a full disk
+        // that write would hold up every read.
+        if method == Method::Rewriting {
+            let log = &mut self.files().log;
+            if let Some((kind @ (Kind::Removed | Kind::Cleared | Kind::Note), body)) = &newest.unfinished {
+                log.push_twice(*kind, |out| out.extend_from_slice(body));
+            }
+            log.has_skipped = newest.is_torn || newest.unfinished.is_some();
+            log.require();
+        }
+        Ok(true)
+    }
+
+    /// Goes on in a new segment, without a further write to the one that ends here.
+    fn start_segment(&mut self, end: u32) -> io::Result<()> {
+        let (seed, segment) = (self.files().seed, SegmentId::log(self.files().space.take_number()));
+        let order = Order { wanted_bytes: 0, needed_bytes: SEGMENT_BYTES_MIN, purpose: Purpose::Removals };
+        let file = self.file(segment);
+        segment::prepare(self.disk, file, seed, order)?;
+        self.successor = None;
+        self.roll(segment, end)?;
+        self.files().log = Log::new(file, SEGMENT_HEADER_BYTES, seed);
         Ok(())
     }
 
@@ -343,7 +371,10 @@ impl Replay<'_> {
                 }
                 self.store.ids.insert(seen);
             }
-            Kind::Note => self.notes.push(record.body.into()),
+            Kind::Note => {
+                self.files().upkeep.note_logged_note(record.len() as u32);
+                self.notes.push(record.body.into());
+            }
         }
         Ok(())
     }

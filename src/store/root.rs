@@ -73,12 +73,23 @@ fn folder_named(name: &str) -> Option<Folder> {
     name.parse().ok().filter(|&number| number < u64::MAX / 2).map(Folder).filter(|folder| folder.path().ends_with(name))
 }
 
+fn manifest_text() -> String {
+    serde_json::to_string(&Manifest { format: FORMAT.into() }).expect("a number serializes") + "\n"
+}
+
 fn write_manifest(disk: &dyn Disk) -> io::Result<()> {
     let file = disk.create(Path::new(MANIFEST_DRAFT))?;
-    let text = serde_json::to_string(&Manifest { format: FORMAT.into() }).expect("a number serializes") + "\n";
-    file.write(0, text.as_bytes())?;
+    file.write(0, manifest_text().as_bytes())?;
     file.sync()?;
     disk.rename(Path::new(MANIFEST_DRAFT), Path::new(MANIFEST))
+}
+
+/// For a disk that has no room for a draft. A manifest lies within one sector, so a crash leaves the old or the new one.
+fn overwrite_manifest(disk: &dyn Disk) -> io::Result<()> {
+    let file = disk.open(Path::new(MANIFEST))?;
+    let len = file.len()?.min(u16::MAX.into()) as usize;
+    file.write(0, format!("{:len$}", manifest_text()).as_bytes())?;
+    file.sync()
 }
 
 /// Makes the store if there is none, and removes what an interrupted create or delete left behind.
@@ -88,14 +99,17 @@ fn write_manifest(disk: &dyn Disk) -> io::Result<()> {
 pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     let (format, folders) = read_root(disk)?.unwrap_or_default();
     if format < FORMAT.into() {
-        reserve::draw_on(disk, || write_manifest(disk))?;
+        match reserve::draw_on(disk, MANIFEST_BYTES_MAX, || write_manifest(disk)) {
+            Err(error) if format > 0 && disk::is_full(&error) => overwrite_manifest(disk)?,
+            written => written?,
+        }
         if format > 0 {
             info!("The store has gone from format {format} to {FORMAT}, which earlier versions of corelay refuse");
         }
     }
     let parent = Path::new(Folder::PARENT);
     if disk.list(parent).is_err() {
-        reserve::draw_on(disk, || disk.create_dir(parent))?;
+        reserve::draw_on(disk, 0, || disk.create_dir(parent))?;
     }
     // A broker that was killed may have left names that are not durable yet.
     disk.sync_dir(Path::new(""))?;

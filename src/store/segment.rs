@@ -66,33 +66,49 @@ pub fn create(disk: &dyn Disk, folder: &Path, seed: Seed, segment: SegmentId, le
     made.inspect_err(|_| _ = disk.remove(&path))
 }
 
+/// What a segment is made for. It takes what those later in this list take, too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Messages,
+    /// Those that replace expired messages. It may take most of the reserve.
+    Markers,
+    /// Deletes and acks. It lets the active segment be freed, so it may take the disk's last space.
+    Removals,
+}
+
 /// How large the next segment should be.
 #[derive(Debug, Clone, Copy)]
 pub struct Order {
     pub wanted_bytes: u32,
     pub needed_bytes: u32,
-    /// It will let the active segment be freed, so it may take the disk's last space.
-    pub is_for_reclaiming: bool,
+    /// What it must serve, if the disk has no space for messages.
+    pub purpose: Purpose,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Prepared {
     pub id: SegmentId,
     pub len: u32,
-    /// It took the disk's last space, so it is for deletes and acks only, and can go again at the next checkpoint.
-    pub is_from_reserve: bool,
+    pub purpose: Purpose,
 }
 
 /// Makes the next segment, as large as the disk can spare.
 pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: Order) -> io::Result<Prepared> {
     let folder = file.folder.path();
-    let make = |len, is_from_reserve| {
+    let make = |len, purpose| {
         create(disk, &folder, seed, file.segment, len)?;
-        disk.sync_dir(&folder).map(|()| Prepared { id: file.segment, len, is_from_reserve })
+        disk.sync_dir(&folder).inspect_err(|_| _ = disk.remove(&file.path()))?;
+        Ok(Prepared { id: file.segment, len, purpose })
     };
-    match reserve::share_of_space(disk, order.wanted_bytes, order.needed_bytes).and_then(|len| make(len, false)) {
-        Err(error) if disk::is_full(&error) && order.is_for_reclaiming => {
-            reserve::draw_on(disk, || make(SEGMENT_BYTES_MIN, true))
+    let make_from_reserve = |len: u32| reserve::draw_on(disk, len.into(), || make(len, order.purpose));
+    let claim = reserve::claim_for_messages(disk, order.wanted_bytes, order.needed_bytes);
+    match claim.and_then(|claim| make(claim.bytes() as u32, Purpose::Messages)) {
+        Err(error) if disk::is_full(&error) && order.purpose == Purpose::Markers => {
+            let _claim = reserve::claim_for_markers(disk, order.needed_bytes)?;
+            make_from_reserve(order.needed_bytes)
+        }
+        Err(error) if disk::is_full_or_too_large(&error) && order.purpose == Purpose::Removals => {
+            make_from_reserve(SEGMENT_BYTES_MIN)
         }
         made => made,
     }
@@ -186,8 +202,15 @@ pub fn erase(
         return compressed::overwrite(disk, id, seed, file_bytes, span.offset, &bytes);
     }
     let file = disk.open(&id.path()).map_err(AppendError::Write)?;
-    file.write(span.offset.into(), &bytes).map_err(AppendError::Write)?;
-    file.sync().map_err(AppendError::Sync)?;
+    // A filesystem that copies on write needs space for this, and may not say so until the sync.
+    let overwrite = || {
+        file.write(span.offset.into(), &bytes)?;
+        match file.sync() {
+            Err(error) if disk::is_full(&error) => Err(error),
+            synced => Ok(synced),
+        }
+    };
+    reserve::draw_on(disk, span.len.into(), overwrite).map_err(AppendError::Write)?.map_err(AppendError::Sync)?;
     // A compaction that failed has removed its copy, which a power cut could still bring back.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Write)
 }

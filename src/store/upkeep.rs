@@ -8,13 +8,14 @@ use tracing::warn;
 
 use super::block::Entry;
 use super::catalog::{BlockKey, Found, Segment};
-use super::checkpoint::{Head, Snapshot};
-use super::compaction::{self, Compaction, Outcome};
+use super::checkpoint::{self, Head, Snapshot};
+use super::compaction::{self, Candidates, Compaction, Outcome};
 use super::dedup::Seen;
 use super::disk::{self, AppendError, Disk, FileId, Form, Job, Read, Request, SegmentId};
+use super::files::Files;
 use super::log::Ticket;
 use super::record::Kind;
-use super::{Condition, MILLISECOND, Medium, Nanos, Store, Wait, reserve, segment};
+use super::{Condition, MILLISECOND, Medium, Nanos, SECOND, Store, Wait, reserve, segment};
 
 /// A restart replays about this much log, or twice what a checkpoint takes to write if that is more.
 const TAIL_BYTES_ENOUGH: u64 = 32 << 20;
@@ -25,13 +26,20 @@ const BUSY_WASTE_BYTES_MAX: u64 = 8 << 20;
 const IDLE_AFTER: Nanos = 1000 * MILLISECOND;
 const REVIEW_EVERY: Nanos = 50 * MILLISECOND;
 const RETRY_AFTER: Nanos = 1000 * MILLISECOND;
+/// Compaction leaves a segment that it could not read alone for this long.
+const UNREADABLE_FOR: Nanos = 60 * SECOND;
+/// Notes in the log hold room in the reserve until a checkpoint sums them up. Fewer are not worth one.
+const LOGGED_NOTES_BYTES_MIN: u64 = 64 << 10;
+/// A stream that wastes more than this looks out for others that are short of space.
+const SHARED_WASTE_BYTES_MIN: u64 = 128 << 10;
 
 /// What a job has to report.
 pub enum Done {
     Nothing,
-    Created(io::Result<()>),
+    Created(io::Result<reserve::Grant>),
     Destroyed(io::Result<()>),
     Prepared(io::Result<segment::Prepared>),
+    Reserved(io::Result<reserve::Grant>),
     Rebuilt(BlockKey, io::Result<Vec<Entry>>),
     /// With the offset of a page that had to be rebuilt.
     Decompressed(Read, io::Result<Option<u64>>),
@@ -70,11 +78,18 @@ pub struct Upkeep {
     erased: Option<io::Result<()>>,
     /// Log since the last checkpoint, in sealed segments, less the offset where it begins.
     tail_bytes: i64,
-    /// A copy of the checkpoint is damaged, so a new one is due.
+    /// A new checkpoint is due, as when the file of the last is damaged.
     pub is_worn: bool,
     /// A compressed pack that has used its parity, and is to be written again.
     mended: Option<SegmentId>,
+    /// Segments that compaction could not read, and when it tries them again.
+    unreadable: (Vec<SegmentId>, Nanos),
+    /// The notes of the last checkpoint.
     notes_bytes: u64,
+    /// The notes since. The next checkpoint's exceed the last one's by no more than this.
+    logged_notes_bytes: u64,
+    /// What a checkpoint would have taken for its head and the catalog at the last review.
+    catalog_bytes: u64,
     review_at: Option<Nanos>,
     idle_at: Nanos,
     /// The last chore failed. Nothing is logged again until one succeeds.
@@ -101,8 +116,24 @@ impl Upkeep {
         self.review_soon();
     }
 
-    pub fn note_checkpoint_at(&mut self, offset: u32) {
+    pub fn note_checkpoint(&mut self, offset: u32, notes_bytes: usize) {
         self.tail_bytes = -i64::from(offset);
+        self.notes_bytes = notes_bytes as u64;
+        self.logged_notes_bytes = 0;
+    }
+
+    pub fn note_logged_note(&mut self, len: u32) {
+        self.logged_notes_bytes += u64::from(len);
+    }
+
+    pub fn want_checkpoint(&mut self) {
+        self.is_worn = true;
+        self.review_soon();
+    }
+
+    /// Whether a chore is under way that may free space.
+    pub fn is_busy(&self) -> bool {
+        !matches!(self.chore, Chore::None) && !self.is_troubled
     }
 
     /// Returns whether that is news.
@@ -125,8 +156,23 @@ impl Upkeep {
 }
 
 impl Store {
+    /// A bound on the data of a checkpoint that began now.
+    #[inline]
+    pub(super) fn checkpoint_bytes(&self) -> u64 {
+        let Some(Files { upkeep, .. }) = self.files() else { return 0 };
+        self.subjects.count() * checkpoint::SUBJECT_BYTES
+            + self.subjects.text_bytes()
+            + self.ids.bytes()
+            + upkeep.catalog_bytes
+            + upkeep.notes_bytes
+            + upkeep.logged_notes_bytes
+    }
+
     pub(super) fn keep_up(&mut self, now: Nanos) {
         let Medium::Files(files) = &mut self.medium else { return };
+        if files.space.pressure.handle_timeout(now) {
+            files.upkeep.review_soon();
+        }
         for emptied in self.catalog.emptied.drain(..) {
             files.cache.forget(emptied.id);
             files.upkeep.retire(emptied);
@@ -150,67 +196,99 @@ impl Store {
     /// Picks the next chore, if one is worth its cost.
     fn review(&mut self, now: Nanos) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (is_idle, is_cramped) = (now >= files.upkeep.idle_at, files.space.is_cramped());
+        let is_idle = now >= files.upkeep.idle_at;
+        let is_cramped = files.space.is_cramped() || files.space.pressure.is_felt();
         files.upkeep.review_at = (!is_idle).then_some(files.upkeep.idle_at);
         if self.recount.is_some() {
             return files.upkeep.review_by(now + REVIEW_EVERY);
         }
+        let (segments, vacant_slots) =
+            (&self.catalog.segments, u64::from(self.subjects.slots()) - self.subjects.count());
+        let bytes_of = |it: &Segment| checkpoint::SEGMENT_BYTES + it.blocks.len() as u64 * checkpoint::BLOCK_BYTES;
+        files.upkeep.catalog_bytes = checkpoint::HEAD_BYTES + vacant_slots + segments.iter().map(bytes_of).sum::<u64>();
+        let waste_bytes = files.space.spare_bytes() + segments.iter().map(compaction::waste_bytes).sum::<u64>();
+        files.space.pressure.watch(now, waste_bytes > SHARED_WASTE_BYTES_MIN);
         if is_idle {
             files.log.rest();
             files.cache.rest();
         }
         if is_idle || is_cramped {
-            self.reclaim_space(now);
+            self.reclaim_space(now, is_idle, is_cramped);
         }
         let Medium::Files(files) = &mut self.medium else { return };
-        let (upkeep, segments) = (&mut files.upkeep, &self.catalog.segments);
-        let sum = |bytes: fn(&Segment) -> u64| segments.range(..segments.len() - 1).map(bytes).sum::<u64>();
-        let state_bytes = sum(|segment| segment.blocks.len() as u64 * 64)
-            + self.subjects.count() * 10
-            + self.subjects.text_bytes()
-            + self.ids.bytes()
-            + upkeep.notes_bytes;
-        // Each frame is written twice.
-        let cost_bytes = 2 * state_bytes;
+        // An erasure that still waits says so again before the next review.
+        let is_erasure_waiting = std::mem::take(&mut files.upkeep.is_erasure_waiting);
+        let is_pressing = is_idle || is_cramped || is_erasure_waiting;
+        if self.is_checkpoint_due(is_pressing) {
+            self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::CheckpointWanted);
+        } else if !is_erasure_waiting {
+            self.compact(now, is_pressing, is_cramped);
+        }
+    }
+
+    fn is_checkpoint_due(&self, is_pressing: bool) -> bool {
+        let Some(Files { upkeep, log, .. }) = self.files() else { return false };
+        // Notes in the log mostly replace each other.
+        let data_bytes = self.checkpoint_bytes() - upkeep.logged_notes_bytes;
+        let cost_bytes = 2 * data_bytes;
         let retired_bytes: u64 =
             upkeep.retired.iter().filter(|it| it.id.number >= upkeep.held_below).map(|it| it.file_bytes).sum();
-        let tail_bytes = (upkeep.tail_bytes + i64::from(files.log.end())) as u64;
-        // An erasure that still waits says so again before the next review.
-        let is_erasure_waiting = std::mem::take(&mut upkeep.is_erasure_waiting);
-        let is_pressing = is_idle || is_cramped || is_erasure_waiting;
-        if tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
+        let tail_bytes = (upkeep.tail_bytes + i64::from(log.end())) as u64;
+        tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
             || retired_bytes > if is_pressing { 0 } else { cost_bytes }
+            || is_pressing && upkeep.logged_notes_bytes > LOGGED_NOTES_BYTES_MIN.max(data_bytes / 8)
             || upkeep.is_worn
-        {
-            return upkeep.chore = Chore::CheckpointWanted;
+    }
+
+    /// Starts a compaction, if one is worth its cost.
+    fn compact(&mut self, now: Nanos, is_pressing: bool, is_cramped: bool) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let (upkeep, segments) = (&mut files.upkeep, &self.catalog.segments);
+        if upkeep.held_below > 0 || files.log.written_until(segments[segments.len().saturating_sub(2)].id) < u32::MAX {
+            return;
         }
-        let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
-        let is_wasteful = is_pressing || sum(compaction::waste_bytes) > allowed;
-        let is_due = |id: SegmentId| upkeep.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
-        let is_anything_due = !is_cramped && (files.compresses || upkeep.mended.is_some());
-        if !is_erasure_waiting
-            && upkeep.held_below == 0
-            && files.log.written_until(segments[segments.len().saturating_sub(2)].id) == u32::MAX
-            && let Some(chosen) = (is_wasteful.then(|| compaction::choose(segments, is_cramped)).flatten())
-                .or_else(|| is_anything_due.then(|| compaction::choose_due(segments, is_due)).flatten())
-        {
-            let form = if files.compresses { Form::CompressedPack } else { Form::Pack };
-            let segment = SegmentId { number: files.space.take_number(), form };
-            let (sources, target) =
-                (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
-            let compaction = Compaction { sources, target, seed: files.seed };
-            upkeep.chore = Chore::Running;
-            self.requests.push(Request::Chore(Box::new(move |disk| {
-                let outcome = compaction.run(disk);
-                Done::Chore(Report::Compaction(compaction, outcome))
-            })));
+        match &mut upkeep.unreadable {
+            (unreadable, retry_at) if unreadable.is_empty() || *retry_at <= now => unreadable.clear(),
+            &mut (_, retry_at) => upkeep.review_by(retry_at),
         }
+        let candidates =
+            Candidates { segments, unreadable: &upkeep.unreadable.0, pack_bytes_max: files.space.pack_bytes_max() };
+        let chosen = if is_cramped {
+            candidates.cheapest()
+        } else {
+            let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
+            let waste_bytes: u64 = segments.range(..segments.len() - 1).map(compaction::waste_bytes).sum();
+            let is_due =
+                |id: SegmentId| upkeep.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
+            (is_pressing || waste_bytes > allowed)
+                .then(|| candidates.sparsest())
+                .flatten()
+                .or_else(|| candidates.oldest(is_due))
+        };
+        let Some(chosen) = chosen else {
+            // Compression, which the pressure has held up, may be due.
+            if files.space.pressure.relieve() {
+                upkeep.review_by(now + REVIEW_EVERY);
+            }
+            return;
+        };
+        // A plain copy of a compressed pack would free nothing.
+        let compresses = files.compresses || is_cramped && segments[chosen.start].id.form == Form::CompressedPack;
+        let form = if compresses { Form::CompressedPack } else { Form::Pack };
+        let segment = SegmentId { number: files.space.take_number(), form };
+        let (sources, target) = (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
+        let compaction = Compaction { sources, target, seed: files.seed };
+        upkeep.chore = Chore::Running;
+        self.requests.push(Request::Chore(Box::new(move |disk| {
+            let outcome = compaction.run(disk);
+            Done::Chore(Report::Compaction(compaction, outcome))
+        })));
     }
 
     /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
     pub fn wants_checkpoint(&self) -> bool {
         let is_wanted =
-            |files: &super::Files| matches!(files.upkeep.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
+            |files: &Files| matches!(files.upkeep.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
         self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
     }
 
@@ -230,8 +308,7 @@ impl Store {
         let ticket = self.commit(now, true);
         let Medium::Files(files) = &mut self.medium else { return };
         let (folder, upkeep, offset) = (files.folder, &mut files.upkeep, files.log.end());
-        upkeep.note_checkpoint_at(offset);
-        upkeep.notes_bytes = (notes.iter().map(Vec::len).sum::<usize>() + more_bytes) as u64;
+        upkeep.note_checkpoint(offset, notes.iter().map(Vec::len).sum::<usize>() + more_bytes);
         let mut retired: Vec<_> = upkeep.retired.extract_if(.., |it| it.id.number >= upkeep.held_below).collect();
         upkeep.leaving = retired.iter().map(|segment| segment.id).collect();
         let head = Head {
@@ -246,7 +323,8 @@ impl Store {
         let mut snapshot = Snapshot { head, subjects: self.subjects.snapshot(), ids: self.ids.snapshot() };
         let job = move |disk: &dyn Disk| {
             snapshot.head.notes.extend(more());
-            let result = reserve::draw_on(disk, || snapshot.write(disk, &folder.path())).and_then(|()| {
+            let written = reserve::write_checkpoint(disk, folder, || snapshot.write(disk, &folder.path()));
+            let result = written.and_then(|()| {
                 let paths = retired.iter().map(|segment| FileId { folder, segment: segment.id }.path());
                 paths.into_iter().try_for_each(|path| disk::remove_if_there(disk, &path))?;
                 if !retired.is_empty() {
@@ -255,6 +333,7 @@ impl Store {
                 retired.clear();
                 Ok(())
             });
+            reserve::refill(disk);
             Done::Chore(Report::Checkpoint(result, retired))
         };
         upkeep.chore = Chore::Queued(ticket, Box::new(job));
@@ -268,8 +347,8 @@ impl Store {
         match upkeep.chore {
             _ if files.log.is_stuck() => Ok(false),
             Chore::None if !std::mem::replace(has_asked, true) => {
-                (upkeep.is_worn, upkeep.is_troubled) = (true, false);
-                upkeep.review_soon();
+                upkeep.is_troubled = false;
+                upkeep.want_checkpoint();
                 Err(Wait)
             }
             Chore::None if upkeep.is_worn && upkeep.is_troubled => Ok(false),
@@ -287,6 +366,8 @@ impl Store {
             Report::Checkpoint(result, left) => {
                 for segment in upkeep.leaving.drain(..) {
                     self.requests.push(Request::Close(files.folder, Some(segment)));
+                }
+                if result.is_ok() {
                     files.space.note_freed();
                 }
                 upkeep.retired.extend(left);
@@ -303,7 +384,14 @@ impl Store {
             Report::Compaction(_, Ok(Outcome::Damaged(key))) => {
                 self.catalog.evict(key);
                 _ = self.catalog.locate(key).map(|at| self.catalog.entries(at));
-                Err(io::Error::new(io::ErrorKind::InvalidData, "a message was lost with its index"))
+                upkeep.pause_until = now + REVIEW_EVERY;
+                Ok(())
+            }
+            Report::Compaction(_, Ok(Outcome::Unreadable(segment, error))) => {
+                warn!("Cannot compact {} for now: {error}", FileId { folder: files.folder, segment }.path().display());
+                upkeep.unreadable.0.push(segment);
+                upkeep.unreadable.1 = now + UNREADABLE_FOR;
+                Ok(())
             }
             Report::Compaction(_, Err(error)) => Err(error),
             Report::Erasure(Ok(())) => return upkeep.erased = Some(Ok(())),
@@ -317,6 +405,10 @@ impl Store {
             }
         }
         upkeep.is_troubled = result.is_err();
+        // A publish that waits for space goes on waiting only if it finds the next chore under way.
+        if files.space.is_cramped() && !upkeep.is_erasure_waiting {
+            self.keep_up(now);
+        }
     }
 
     /// Waits until each message is in one file only, and no chore could copy it. The inner error says that this

@@ -44,7 +44,7 @@ pub struct Agenda {
     pub(super) schedules: Deadlines,
     /// No message before this can expire.
     pub(super) aged_from: StreamSeq,
-    /// The disk had no room for a marker, so nothing expires before this.
+    /// The log could not be written when a marker was due, so nothing expires before this.
     pub(super) stalled_until: Nanos,
 }
 

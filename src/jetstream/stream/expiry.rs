@@ -1,6 +1,7 @@
 //! Removes messages whose time is up, by `max_age` or by their own TTL, before any client could see them.
 //!
 //! A subject's last message goes in one group with the marker that takes its place, so no crash loses or doubles one.
+//! Markers may use the disk's reserve. Once that is spent a message goes without one, or its space could never be freed.
 
 use super::Stream;
 use super::agenda::NEVER;
@@ -13,7 +14,7 @@ use crate::jetstream::schema::{Discard, GoDuration, headers};
 use crate::store::{Access, Found, Nanos, SECOND, Wait, cost};
 
 const MARKER_REASON: &str = "Nats-Marker-Reason";
-/// After the disk had no room for a marker.
+/// While the log cannot be written.
 const RETRY_AFTER: Nanos = SECOND;
 const MARKER_COST: u32 = 1_000;
 
@@ -108,12 +109,17 @@ impl Stream {
             self.evict(cx, found);
             return Ok(());
         }
-        if self.store.admit(cx.now, marker.log_len())?.is_err() {
+        let has_room = self.store.admit_marker(cx.now, marker.log_len())?;
+        if !has_room && !self.store.is_writing() {
             self.agenda.stalled_until = cx.now + RETRY_AFTER;
             return Ok(());
         }
         // Making room may have moved its segment in the catalog.
         let Some(found) = self.store.find(seq)? else { return Ok(()) };
+        if !has_room {
+            self.evict(cx, &found);
+            return Ok(());
+        }
         self.store.begin_group();
         self.remove(cx, &found, Removal::Silent);
         self.apply_message(cx, &marker);

@@ -228,7 +228,7 @@ impl<'a> Life<'a> {
                 }
             }
             Event::Fill => {
-                // The store keeps a sixteenth of the disk free of messages.
+                // The store keeps about a sixteenth of the disk free of messages.
                 let kept = if run.rng.bool() { 0 } else { TOTAL_BYTES / 16 };
                 device.now.fill(if run.rng.bool() { kept } else { kept + run.rng.usize(..200 << 10) });
                 run.conditions.full_until = Some(Duration::MAX);

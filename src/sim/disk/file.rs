@@ -18,6 +18,8 @@ pub struct File {
     former_lens: Vec<usize>,
     unsynced: BTreeMap<usize, Unsynced>,
     pub has_flipped_bit: bool,
+    /// A write was taken although there was no space to copy it to, so the next sync fails.
+    pub is_overdrawn: bool,
 }
 
 #[derive(Clone, Default)]
@@ -80,6 +82,18 @@ impl File {
         self.unsynced.retain(|_, sector| sector.is_dropped || rng.u8(..4) != 0);
         let pages = self.unsynced.range_mut(..self.data.len().div_ceil(SECTOR_BYTES));
         pages.for_each(|(_, sector)| sector.is_dropped = true);
+    }
+
+    /// Has the sectors that a failed sync left clean read as the medium holds them.
+    pub fn drop_cache(&mut self) {
+        let (dropped, dirty) = std::mem::take(&mut self.unsynced).into_iter().partition(|it| it.1.is_dropped);
+        self.unsynced = dirty;
+        for (sector, Unsynced { mut versions, .. }) in dropped {
+            let mut old = versions.swap_remove(0);
+            old.resize(SECTOR_BYTES, 0);
+            self.put(sector * SECTOR_BYTES, &old);
+        }
+        self.data.truncate(self.len);
     }
 
     pub fn is_synced(&self) -> bool {

@@ -16,7 +16,7 @@ use fastrand::Rng;
 
 pub use self::damage::Hit;
 use self::tree::{Directory, Inode, Tree, name_of, room_for};
-use crate::store::{Disk, DiskFile, Space};
+use crate::store::{Disk, DiskFile, Reserve, Space};
 
 pub const TOTAL_BYTES: usize = 256 << 20;
 const READ_FAILURES_IN_A_ROW_MAX: u8 = 2;
@@ -47,13 +47,20 @@ impl Loss<'_> {
 #[derive(Clone)]
 pub struct Image {
     tree: Tree,
+    total_bytes: usize,
     /// What other programs have taken.
     foreign_bytes: usize,
+    /// As on Btrfs, every write needs free space, even over what is allocated or written. Cutting a file may, too.
+    pub copies_on_write: bool,
 }
 
 impl Image {
     pub fn blank() -> Self {
-        Self { tree: Tree::new(), foreign_bytes: 0 }
+        Self::of_size(TOTAL_BYTES)
+    }
+
+    pub fn of_size(total_bytes: usize) -> Self {
+        Self { tree: Tree::new(), total_bytes, foreign_bytes: 0, copies_on_write: false }
     }
 
     pub fn cut_power(&mut self, rng: &mut Rng) {
@@ -76,7 +83,7 @@ impl Image {
 
     /// Another program takes all the space but this.
     pub fn fill(&mut self, free_bytes: usize) {
-        self.foreign_bytes = TOTAL_BYTES.saturating_sub(self.tree.used_bytes() + room_for(free_bytes));
+        self.foreign_bytes = self.total_bytes.saturating_sub(self.tree.used_bytes() + room_for(free_bytes));
     }
 
     pub fn free(&mut self) {
@@ -88,7 +95,7 @@ impl Image {
     }
 
     fn free_bytes(&self) -> usize {
-        TOTAL_BYTES.saturating_sub(self.foreign_bytes + self.tree.used_bytes())
+        self.total_bytes.saturating_sub(self.foreign_bytes + self.tree.used_bytes())
     }
 }
 
@@ -100,6 +107,10 @@ pub struct Device {
     /// Writes and syncs until one fails.
     pub failure_in: Option<u32>,
     pub read_failure_percent: u8,
+    /// How often opening a file or a directory finds no descriptor.
+    pub descriptor_failure_percent: u8,
+    /// As `ulimit -f` sets it.
+    pub file_bytes_max: u64,
     /// How many operations it has failed, for any reason but a lack of space.
     pub failures: u32,
     /// The first that has shown since this was taken.
@@ -136,6 +147,19 @@ impl Device {
         fails
     }
 
+    fn take_descriptor(&mut self) -> io::Result<()> {
+        let fails = self.descriptor_failure_percent > 0 && self.rng.u8(..100) < self.descriptor_failure_percent;
+        if fails { Err(error(libc::EMFILE)) } else { Ok(()) }
+    }
+
+    fn check_size(&self, len: u64) -> io::Result<()> {
+        if len > self.file_bytes_max { Err(error(libc::EFBIG)) } else { Ok(()) }
+    }
+
+    fn cannot_copy(&self, len: usize) -> bool {
+        self.now.copies_on_write && self.now.free_bytes() < len
+    }
+
     fn note(&mut self, activity: Activity) {
         self.activity.get_or_insert(activity);
     }
@@ -163,24 +187,27 @@ impl Device {
 }
 
 #[derive(Clone)]
-pub struct SimDisk(Arc<Mutex<Device>>);
+pub struct SimDisk(Arc<Mutex<Device>>, Arc<Reserve>);
 
 struct Handle(SimDisk, Inode);
 
 impl SimDisk {
     pub fn new(mut image: Image, seed: u64) -> Self {
         image.tree.collect_garbage();
-        Self(Arc::new(Mutex::new(Device {
+        let device = Device {
             now: image,
             crash_in: None,
             crashed: None,
             failure_in: None,
             read_failure_percent: 0,
+            descriptor_failure_percent: 0,
+            file_bytes_max: u64::MAX,
             failures: 0,
             activity: None,
             read_failures: BTreeMap::new(),
             rng: Rng::with_seed(seed),
-        })))
+        };
+        Self(Arc::new(Mutex::new(device)), Arc::default())
     }
 
     pub fn device(&self) -> MutexGuard<'_, Device> {
@@ -196,11 +223,13 @@ impl SimDisk {
 
 impl Disk for SimDisk {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+        self.device().take_descriptor()?;
         Ok(Box::new(Handle(self.clone(), self.device().now.tree.find(path)?)))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
         let mut device = self.changing();
+        device.take_descriptor()?;
         match name_of(path).rsplit_once('.') {
             Some((_, "log")) => device.note(Activity::RollOver),
             Some((_, "pack" | "zpack")) => device.note(Activity::Compaction),
@@ -219,6 +248,7 @@ impl Disk for SimDisk {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
+        self.device().take_descriptor()?;
         let tree = &self.device().now.tree;
         Ok(tree.directory(tree.find(path)?)?.names.keys().cloned().collect())
     }
@@ -239,7 +269,16 @@ impl Disk for SimDisk {
     }
 
     fn space(&self) -> io::Result<Space> {
-        Ok(Space { total_bytes: TOTAL_BYTES as u64, free_bytes: self.device().now.free_bytes() as u64 })
+        let image = &self.device().now;
+        Ok(Space { total_bytes: image.total_bytes as u64, free_bytes: image.free_bytes() as u64 })
+    }
+
+    fn reserve(&self) -> &Reserve {
+        &self.1
+    }
+
+    fn file_bytes_max(&self) -> u64 {
+        self.device().file_bytes_max
     }
 }
 
@@ -268,6 +307,13 @@ impl DiskFile for Handle {
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let (mut device, offset) = (self.0.changing(), offset as usize);
+        device.check_size((offset + bytes.len()) as u64)?;
+        if device.cannot_copy(bytes.len()) {
+            if device.rng.bool() {
+                return Err(error(libc::ENOSPC));
+            }
+            device.now.tree.file_mut(self.1).is_overdrawn = true;
+        }
         let fits = device.reach(self.1, offset + bytes.len()).saturating_sub(offset);
         let (len, result) = match device.fails() {
             true => (device.rng.usize(..=fits), Err(error(libc::EIO))),
@@ -286,6 +332,7 @@ impl DiskFile for Handle {
 
     fn allocate(&self, len: u64) -> io::Result<()> {
         let mut device = self.0.changing();
+        device.check_size(len)?;
         let reach = device.reach(self.1, len as usize);
         let file = device.now.tree.file_mut(self.1);
         file.set_len(reach.max(file.len));
@@ -293,7 +340,11 @@ impl DiskFile for Handle {
     }
 
     fn truncate(&self, len: u64) -> io::Result<()> {
-        self.0.changing().now.tree.file_mut(self.1).set_len(len as usize);
+        let mut device = self.0.changing();
+        if device.cannot_copy(1) && device.rng.bool() {
+            return Err(error(libc::ENOSPC));
+        }
+        device.now.tree.file_mut(self.1).set_len(len as usize);
         Ok(())
     }
 
@@ -303,9 +354,20 @@ impl DiskFile for Handle {
             device.now.tree.file_mut(self.1).fail_to_sync(&mut device.rng);
             return Err(error(libc::EIO));
         }
+        if device.now.tree.file(self.1).is_overdrawn {
+            let file = device.now.tree.file_mut(self.1);
+            file.is_overdrawn = false;
+            file.fail_to_sync(&mut device.rng);
+            return Err(error(libc::ENOSPC));
+        }
         if !device.now.tree.file(self.1).is_synced() {
             device.now.tree.file_mut(self.1).sync();
         }
+        Ok(())
+    }
+
+    fn drop_cache(&self) -> io::Result<()> {
+        self.0.device().now.tree.file_mut(self.1).drop_cache();
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::store::{Disk, DiskFile, Space};
+use crate::store::{Disk, DiskFile, Reserve, Space};
 
 static PAGE: [u8; 4096] = [0; 4096];
 
@@ -13,7 +13,7 @@ static PAGE: [u8; 4096] = [0; 4096];
 pub type Image = BTreeMap<PathBuf, Vec<u8>>;
 
 #[derive(Clone, Default)]
-pub struct MemoryDisk(Arc<Mutex<Image>>);
+pub struct MemoryDisk(Arc<Mutex<Image>>, Arc<Reserve>);
 
 struct MemoryFile(MemoryDisk, PathBuf);
 
@@ -25,7 +25,7 @@ pub fn used_len(bytes: &[u8]) -> usize {
 
 impl MemoryDisk {
     pub fn holding(image: Image) -> Self {
-        Self(Arc::new(Mutex::new(image)))
+        Self(Arc::new(Mutex::new(image)), Arc::default())
     }
 
     pub fn image(&self) -> MutexGuard<'_, Image> {
@@ -76,6 +76,10 @@ impl Disk for MemoryDisk {
 
     fn space(&self) -> io::Result<Space> {
         Ok(Space { total_bytes: 1 << 30, free_bytes: 1 << 30 })
+    }
+
+    fn reserve(&self) -> &Reserve {
+        &self.1
     }
 }
 

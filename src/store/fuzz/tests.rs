@@ -248,3 +248,44 @@ fn space_that_a_message_asked_for_and_never_took_is_given_up_once() {
     assert!(!has_work && store.deadline().is_none());
     assert_eq!(files_ending(&disk.image(), "log").count(), 1);
 }
+
+/// A stream of several sealed segments, with the path of its first.
+fn with_sealed_segments() -> (Writer, PathBuf) {
+    let mut writer = Writer::new(Vec::new());
+    (1..=200).for_each(|number| writer.publish(number, 4000));
+    writer.store.checkpoint(writer.now, Vec::new());
+    writer.rest();
+    writer.store.trim_cache(0);
+    (writer, FOLDER.path().join(SegmentId::log(1).name()))
+}
+
+#[test]
+fn a_segment_that_cannot_be_read_does_not_hold_up_the_compression_of_later_ones() {
+    let (mut writer, first) = with_sealed_segments();
+    let bytes = writer.disk.image().remove(&first).unwrap();
+    writer.store.set_compression(true);
+    writer.rest();
+    let is_log = |segment: &&crate::store::Segment| segment.id.form == crate::store::disk::Form::Log;
+    let logs = |writer: &Writer| writer.store.catalog.segments.iter().filter(is_log).count();
+    assert!(logs(&writer) == 2 && files_ending(&writer.disk.image(), "zpack").count() > 0);
+    writer.disk.image().insert(first, bytes);
+    writer.pass(60 * SECOND);
+    writer.rest();
+    assert_eq!((logs(&writer), served(&writer.disk.image())), (1, writer.sample.held));
+}
+
+#[test]
+fn a_loss_that_was_found_is_in_the_log_before_any_checkpoint_has_it() {
+    // Recovery reads the first segment in any case.
+    let (mut writer, _) = with_sealed_segments();
+    let second = writer.store.catalog.segments[1].clone();
+    writer.disk.image().get_mut(&FOLDER.path().join(second.id.name())).unwrap().clear();
+    assert!(wait_for(&mut writer.store, &writer.disk, |store| store.find(second.first_seq)).is_none());
+    let (messages, checkpoint) = (writer.store.totals().messages, FOLDER.path().join("checkpoint"));
+    let before = writer.disk.image()[&checkpoint].clone();
+    writer.store.require();
+    assert!(messages < 200 && writer.store.required() > writer.store.durable());
+    writer.pass(MILLISECOND);
+    assert!(writer.disk.image()[&checkpoint] == before);
+    assert_eq!(recover(&writer.disk, FOLDER).unwrap().store.totals().messages, messages);
+}

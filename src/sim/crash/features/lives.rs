@@ -18,6 +18,8 @@ pub struct Lives<'a> {
     pub access: Access,
     /// Since the start of the run. A workload may move it on between two lives.
     pub now: Duration,
+    /// The next broker's limit on the size of a file.
+    pub file_bytes_max: u64,
     image: Option<Image>,
     left: u32,
     tally: &'a mut Tally,
@@ -28,7 +30,22 @@ pub struct Lives<'a> {
 impl<'a> Lives<'a> {
     pub fn new(seed: u64, tally: &'a mut Tally, is_traced: bool) -> Self {
         let (mut rng, access, now, image) = (Rng::with_seed(seed), Access::default(), Duration::ZERO, Image::blank());
-        Self { left: rng.u32(5..16), rng, access, now, image: Some(image), tally, is_traced, _witness: Witness(seed) }
+        Self {
+            left: rng.u32(5..16),
+            rng,
+            access,
+            now,
+            file_bytes_max: u64::MAX,
+            image: Some(image),
+            tally,
+            is_traced,
+            _witness: Witness(seed),
+        }
+    }
+
+    /// The disk between two lives.
+    pub fn image(&mut self) -> &mut Image {
+        self.image.as_mut().expect("the last broker was handed to `end`")
     }
 
     /// Starts brokers until one gets through its recovery.
@@ -43,6 +60,7 @@ impl<'a> Lives<'a> {
             self.now += Duration::from_millis(self.rng.u64(1..300));
             let disk = SimDisk::new(image, self.rng.u64(..));
             disk.device().crash_in = (self.rng.u8(..100) < 20).then(|| self.rng.u32(..12));
+            disk.device().file_bytes_max = self.file_bytes_max;
             let opened = Opened::read(&disk, 1);
             let crashed = disk.device().crashed.take();
             if let Some(crashed) = crashed {

@@ -26,6 +26,7 @@ mod restoring;
 mod rollups;
 mod schedules;
 mod sealing;
+mod space;
 mod subject_order;
 
 use self::broker::{Broker, Crashed};
@@ -47,6 +48,9 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
     ("copying across segments", copying::run_across_segments, 1),
     ("restoring", restoring::run, 3),
     ("sealing", sealing::run, 3),
+    ("full disk", space::run, 2),
+    ("copy on write", space::run_copying_on_write, 2),
+    ("limits of the process", space::run_with_limits, 2),
 ];
 
 type Workload = fn(&mut Lives) -> Result<(), Crashed>;
