@@ -13,8 +13,10 @@ use hashbrown::{HashMap, HashSet};
 use super::congestion::CongestionBoard;
 use crate::ids::ConnAddr;
 
-/// What one sender may add to a congested inbox before it is held. A consumer's deliveries in flight stay below it.
-const ALLOWANCE_BYTES: usize = 16 << 20;
+/// What one sender may add to a congested inbox before it is held.
+const ALLOWANCE_BYTES: usize = 2 << 20;
+/// The same for a consumer's deliveries. Those stop by themselves, so their stream is not held for what is on its way.
+const DELIVERY_ALLOWANCE_BYTES: usize = 16 << 20;
 /// What a sender in a cycle may add before it must refuse.
 const CYCLE_ALLOWANCE_BYTES: usize = 32 << 20;
 /// Beyond this much from all senders together, each is held at its next message.
@@ -96,11 +98,19 @@ pub struct Senders {
 
 impl Senders {
     /// Counts a message, and holds its sender if that has used up its allowance.
-    pub fn add(&mut self, backpressure: &Backpressure, sender: ConnAddr, receiver: ConnAddr, bytes: usize) {
+    pub fn add(
+        &mut self,
+        backpressure: &Backpressure,
+        sender: ConnAddr,
+        receiver: ConnAddr,
+        bytes: usize,
+        is_delivery: bool,
+    ) {
         let (added, hold) = self.added.entry(sender).or_default();
         *added += bytes;
         self.bytes += bytes;
-        let is_beyond = *added > ALLOWANCE_BYTES || self.bytes > SHARED_ALLOWANCE_BYTES;
+        let allowance_bytes = if is_delivery { DELIVERY_ALLOWANCE_BYTES } else { ALLOWANCE_BYTES };
+        let is_beyond = *added > allowance_bytes || self.bytes > SHARED_ALLOWANCE_BYTES;
         if is_beyond && !matches!(hold, Some(Hold::WaitFor(_))) {
             let in_cycle = if *added > CYCLE_ALLOWANCE_BYTES { Hold::Refuse } else { Hold::Proceed };
             *hold = Some(backpressure.hold(sender, receiver, in_cycle));
@@ -130,12 +140,12 @@ mod tests {
     fn a_sender_waits_once_it_has_used_its_allowance_and_until_every_receiver_has_caught_up() {
         let (backpressure, [sender, light, one, other]) = (Backpressure::new(1), streams());
         let (mut of_one, mut of_other) = (Senders::default(), Senders::default());
-        of_one.add(&backpressure, sender, one, ALLOWANCE_BYTES);
+        of_one.add(&backpressure, sender, one, ALLOWANCE_BYTES, false);
         assert_eq!(backpressure.hold_on(sender), None);
-        of_one.add(&backpressure, sender, one, 1);
-        of_one.add(&backpressure, light, one, 1);
+        of_one.add(&backpressure, sender, one, 1, false);
+        of_one.add(&backpressure, light, one, ALLOWANCE_BYTES + 1, true);
         assert_eq!([sender, light].map(|it| backpressure.hold_on(it)), [Some(Hold::WaitFor(one)), None]);
-        of_other.add(&backpressure, sender, other, ALLOWANCE_BYTES + 1);
+        of_other.add(&backpressure, sender, other, ALLOWANCE_BYTES + 1, false);
         of_one.release(&backpressure, one);
         assert_eq!(backpressure.hold_on(sender), Some(Hold::WaitFor(other)));
         of_other.release(&backpressure, other);
@@ -146,14 +156,14 @@ mod tests {
     fn the_sender_that_closes_a_cycle_goes_on_and_then_refuses() {
         let (backpressure, [a, b, c]) = (Backpressure::new(1), streams());
         let [mut of_a, mut of_b, mut of_c] = std::array::from_fn(|_| Senders::default());
-        of_b.add(&backpressure, a, b, CYCLE_ALLOWANCE_BYTES);
-        of_c.add(&backpressure, b, c, CYCLE_ALLOWANCE_BYTES);
-        of_a.add(&backpressure, c, a, CYCLE_ALLOWANCE_BYTES);
+        of_b.add(&backpressure, a, b, CYCLE_ALLOWANCE_BYTES, false);
+        of_c.add(&backpressure, b, c, CYCLE_ALLOWANCE_BYTES, false);
+        of_a.add(&backpressure, c, a, CYCLE_ALLOWANCE_BYTES, false);
         assert_eq!(backpressure.hold_on(c), Some(Hold::Proceed));
-        of_a.add(&backpressure, c, a, 1);
+        of_a.add(&backpressure, c, a, 1, false);
         assert_eq!(backpressure.hold_on(c), Some(Hold::Refuse));
         of_c.release(&backpressure, c);
-        of_a.add(&backpressure, c, a, 1);
+        of_a.add(&backpressure, c, a, 1, false);
         assert_eq!(backpressure.hold_on(c), Some(Hold::WaitFor(a)));
     }
 }

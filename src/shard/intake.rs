@@ -8,6 +8,7 @@ use super::connection::{Pause, Phase};
 use super::session::Session;
 use super::{Action, Shard};
 use crate::ids::ConnId;
+use crate::mesh::Hold;
 use crate::protocol::{ParseLimits, Parting};
 
 /// The longest that slow subscribers hold up one read.
@@ -114,6 +115,11 @@ impl Shard {
     /// Returns how many bytes were taken. Of a new read, that is all of them, unless the connection paused or closed.
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
         let clients = &mut self.dispatcher.clients;
+        // The client has flooded a stream that its messages reach by a way which it cannot see from here.
+        if let Some(Hold::WaitFor(stream)) = clients.shared.mesh.backpressure.hold_on(clients.address(id)) {
+            clients.conns[id.index()].input.pause = Some(Pause::Stream(stream));
+            return 0;
+        }
         let input = &mut clients.conns[id.index()].input;
         let bytes = match input.order.admit(bytes.len(), self.dispatcher.port.delivered_end()) {
             Ok(len) => &bytes[..len],

@@ -72,7 +72,8 @@ impl Stream {
         self.inbox.push(command);
         if bytes_before > INBOX_BYTES_ENOUGH {
             let bytes = self.inbox.bytes() - bytes_before;
-            self.senders.add(&cx.service.mesh.backpressure, command.conn, self.address.conn(), bytes);
+            let is_delivery = command.door == Door::Copy || command.message.reply().starts_with(b"$JS.ACK.");
+            self.senders.add(&cx.service.mesh.backpressure, command.conn, self.address.conn(), bytes, is_delivery);
         }
     }
 
