@@ -19,6 +19,13 @@ def log_in(server: Server, account: str) -> Client:
     return server.client(user=account.lower(), **{"pass": "pw"})
 
 
+def publish(client: Client, headers: dict[str, str] | None) -> None:
+    """Returns once the broker has taken the request along its paths, which is slow in an unoptimised build."""
+    client.pub("s0", "hello", reply="answer", headers=headers)
+    client.send("PING\r\n")
+    assert client.control(timeout=60) == b"PONG"
+
+
 def exporting(subject: str) -> str:
     return f'exports: [{{service: "{subject}", allow_trace: true}}]\n'
 
@@ -47,12 +54,11 @@ def test_a_path_ends_where_it_returns_to_an_export(start, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_paths_that_multiply_without_a_cycle_are_cut_short_but_reach_every_account(start, kind):
+def test_paths_that_multiply_without_a_cycle_are_cut_short_and_spare_the_later_imports(start, kind):
     server = start(config=layers(1, *[3] * 30))
     client, last = log_in(server, "L0N0"), log_in(server, "L1N2")
     last.sub("s1")
-    client.pub("s0", "hello", reply="answer", headers=KINDS[kind])
-    client.flush()
+    publish(client, KINDS[kind])
     assert len(last.take()) == (kind != "dry run")
     eventually(lambda: EXCESS in server.log)
 
@@ -68,7 +74,7 @@ def test_every_path_of_a_large_config_is_taken_and_leads_a_response_back(start, 
     client.sub("answer")
     service.sub(f"s{len(widths) - 1}")
     for headers in (None, KINDS["traced"]):
-        client.pub("s0", "hello", reply="answer", headers=headers)
+        publish(client, headers)
         requests = [service.next() for _ in range(copies)]
         service.pub(requests[-1].reply, "done")
         assert client.next().data == b"done"
@@ -80,7 +86,6 @@ def test_a_chain_beyond_the_limit_ends_with_a_line_in_the_log(start):
     client, near, far = (log_in(server, f"L{layer}N0") for layer in (0, 1024, 1025))
     near.sub("s1024")
     far.sub("s1025")
-    client.pub("s0", "hello", headers=KINDS["traced"])
-    client.flush()
+    publish(client, KINDS["traced"])
     assert (len(near.take()), len(far.take())) == (1, 0)
     eventually(lambda: EXCESS in server.log)
