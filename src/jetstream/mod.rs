@@ -20,6 +20,7 @@ pub mod fuzz;
 mod health;
 mod lineage;
 mod listing;
+mod memory_limit;
 pub mod offline;
 mod outlet;
 mod post;

@@ -8,6 +8,7 @@ use tracing::{info, warn};
 
 use super::address::{Address, Door};
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
+use super::memory_limit::MemoryLimit;
 use super::registry::Registry;
 use super::schema::{self, PersistMode, StreamConfig};
 use super::stream::Saved;
@@ -40,6 +41,7 @@ pub struct Service {
     pub(super) router: Arc<Router>,
     pub(super) mesh: Arc<Mesh>,
     pub(super) registry: Registry,
+    pub(super) memory_limit: MemoryLimit,
     pub(super) batches: super::stream::Census,
 }
 
@@ -136,6 +138,7 @@ impl Service {
             router,
             mesh,
             registry: Registry::new(shards, opened.last_folder),
+            memory_limit: MemoryLimit::new(settings.max_memory_store.is_none().then_some(capacity.memory_bytes)),
             batches: Default::default(),
         };
         service.registry.quota.set_capacity(capacity);

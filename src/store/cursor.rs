@@ -6,12 +6,14 @@
 
 mod count;
 mod known;
+mod matches;
 
 use std::collections::BTreeSet;
 
 use self::count::Count;
 use self::known::Known;
 pub use self::known::KnownCounts;
+pub use self::matches::Matches;
 use super::catalog::Found;
 use super::search::AsOfSearch;
 use super::subjects::{Subject, SubjectId, SubjectPass};

@@ -53,7 +53,7 @@ use self::catalog::{Catalog, Segment};
 pub use self::check::{Finding, Inspection};
 pub use self::codec::{Put, Reader};
 use self::cursor::KnownCounts;
-pub use self::cursor::{Cursor, Survey};
+pub use self::cursor::{Cursor, Matches, Survey};
 use self::dedup::Dedup;
 pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Request, SegmentId, Space};
 pub use self::files::Condition;

@@ -113,6 +113,7 @@ pub struct Content<'a> {
 }
 
 impl<'a> Content<'a> {
+    #[expect(clippy::len_without_is_empty, reason = "a message always has a subject")]
     pub fn len(&self) -> usize {
         self.subject.len() + self.headers.len() + self.payload.len()
     }

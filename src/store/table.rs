@@ -50,9 +50,9 @@ impl<T: Copy + PartialEq> Table<T> {
             entry.remove();
         }
         // The capacity would leave out the buckets of removed entries.
-        if part.num_buckets() > 4 * part.len() + 16 {
+        if part.num_buckets() > 3 * part.len() + 16 {
             self.allocated_bytes -= part.allocation_size();
-            part.shrink_to(part.len() + part.len() / 2, |(hash, _)| hash.wide());
+            part.shrink_to(part.len() + part.len() / 4, |(hash, _)| hash.wide());
             self.allocated_bytes += part.allocation_size();
         }
     }

@@ -4,7 +4,9 @@ use super::decimal::number;
 use super::errors::ApiError;
 use super::headers;
 use super::time::SECOND;
+use crate::subject;
 
+pub const MARKER_REASON: &str = "Nats-Marker-Reason";
 pub const ROLLUP: &str = "Nats-Rollup";
 pub const TTL: &str = "Nats-TTL";
 pub const INCREMENT: &str = "Nats-Incr";
@@ -76,10 +78,18 @@ impl<'a> Directives<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rollup {
     Subject,
+    /// Those of every subject that its own matches, which has a wildcard.
+    Matching,
     All,
 }
 
 impl Rollup {
+    /// What it means on a message with this subject. Clients purge several keys at once by a rollup on a wildcard.
+    pub fn on(self, subject: &[u8]) -> Self {
+        let is_filter = || !subject::is_valid_literal(subject) && subject::is_valid_filter(subject);
+        if self == Self::Subject && is_filter() { Self::Matching } else { self }
+    }
+
     pub fn parse(value: &[u8]) -> Result<Self, ApiError> {
         if value.eq_ignore_ascii_case(b"sub") {
             Ok(Self::Subject)

@@ -9,7 +9,8 @@ use super::deadlines::{Deadlines, Due, Entries};
 use crate::ids::StreamSeq;
 use crate::jetstream::schema::StreamConfig;
 use crate::jetstream::schema::directives::{Directives, Ttl};
-use crate::store::{Nanos, Put, Reader, Store, SubjectId, Wait, cost};
+use crate::store::{Matches, Nanos, Put, Reader, Store, SubjectId, Wait, cost};
+use crate::subject::is_valid_filter;
 
 /// The kinds of note.
 pub const KINDS: std::ops::RangeInclusive<u64> = ROLLUP..=AGED;
@@ -28,18 +29,27 @@ pub const UNPLANNED: Nanos = Nanos::MIN;
 /// About what a deadline takes in a checkpoint.
 const ENCODED_BYTES: usize = 8;
 
-/// Every message before `before` is to go, or every one of a subject.
-#[derive(Debug, Clone, Copy, PartialEq)]
+/// Every message of the scope before `before` is to go.
+#[derive(Debug, Clone, PartialEq)]
 pub struct Removals {
-    /// If the number is used again, that is for messages after `before`.
-    pub subject: Option<SubjectId>,
+    pub scope: Scope,
     pub before: StreamSeq,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Scope {
+    All,
+    /// If the number is used again, that is for messages after `before`.
+    Subject(SubjectId),
+    Matching(Box<[u8]>),
 }
 
 #[derive(Default)]
 pub struct Agenda {
     /// Two for each message of a batch at most, since they are finished before the next command.
     pub(super) rollups: VecDeque<Removals>,
+    /// How far the first rollup has come, if its scope is a filter.
+    pub(super) matches: Option<Box<Matches>>,
     pub(super) ttls: Deadlines,
     pub(super) schedules: Deadlines,
     /// No message before this can expire.
@@ -50,7 +60,7 @@ pub struct Agenda {
 
 impl Agenda {
     pub(super) fn owe(&mut self, store: &mut Store, removals: Removals) {
-        store.note(|note| write_rollup(note, removals, self.rollups.is_empty()));
+        store.note(|note| write_rollup(note, &removals, self.rollups.is_empty()));
         self.rollups.push_back(removals);
     }
 
@@ -115,7 +125,7 @@ impl Agenda {
         let (rollups, aged_from) = (self.rollups.clone(), self.aged_from);
         let tables = [(TTLS, self.ttls.snapshot()), (SCHEDULES, self.schedules.snapshot())];
         let write = move || {
-            let of_rollup = |removals| note_of(|note| write_rollup(note, removals, false));
+            let of_rollup = |removals| note_of(|note| write_rollup(note, &removals, false));
             let of_table = |(kind, chunks): (u64, Vec<Entries>)| {
                 chunks.into_iter().map(move |entries| note_of(|note| write_deadlines(note, kind, &entries)))
             };
@@ -123,7 +133,10 @@ impl Agenda {
             let notes = rollups.into_iter().map(of_rollup).chain(tables.into_iter().flat_map(of_table));
             notes.chain(Some(aged).filter(|_| aged_from != StreamSeq::NONE)).collect()
         };
-        ((self.ttls.len() + self.schedules.len()) * ENCODED_BYTES, write)
+        let filter_len =
+            |removals: &Removals| if let Scope::Matching(filter) = &removals.scope { filter.len() } else { 0 };
+        let filter_bytes: usize = self.rollups.iter().map(filter_len).sum();
+        ((self.ttls.len() + self.schedules.len()) * ENCODED_BYTES + filter_bytes, write)
     }
 
     /// Applies a note of one of its [`KINDS`].
@@ -134,8 +147,12 @@ impl Agenda {
                     self.rollups.clear();
                 }
                 let before = StreamSeq(note.number()?);
-                let subject = note.narrow::<u32>()?.checked_sub(1).map(SubjectId);
-                self.rollups.push_back(Removals { subject, before });
+                let scope = match note.narrow::<u32>()?.checked_sub(1) {
+                    Some(id) => Scope::Subject(SubjectId(id)),
+                    None if note.is_empty() => Scope::All,
+                    None => Scope::Matching(note.bytes().filter(|filter| is_valid_filter(filter))?.into()),
+                };
+                self.rollups.push_back(Removals { scope, before });
             }
             TTLS | SCHEDULES => {
                 let deadlines = if kind == TTLS { &mut self.ttls } else { &mut self.schedules };
@@ -177,9 +194,12 @@ fn note_of(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 }
 
 /// With `are_others_done`, the log has all the removals of the earlier ones, so a restart need not look at them.
-fn write_rollup(note: &mut Vec<u8>, Removals { subject, before }: Removals, are_others_done: bool) {
-    let subject = subject.map_or(0, |id| u64::from(id.0) + 1);
+fn write_rollup(note: &mut Vec<u8>, Removals { scope, before }: &Removals, are_others_done: bool) {
+    let subject = if let Scope::Subject(id) = scope { u64::from(id.0) + 1 } else { 0 };
     [ROLLUP, are_others_done.into(), before.0, subject].into_iter().for_each(|number| note.put(number));
+    if let Scope::Matching(filter) = scope {
+        note.put_bytes(filter);
+    }
 }
 
 fn write_deadlines(note: &mut Vec<u8>, kind: u64, entries: &[Due]) {
@@ -199,8 +219,9 @@ mod tests {
     #[test]
     fn a_checkpoint_gives_back_every_item_but_those_of_messages_removed_since() {
         let (mut agenda, store) = (Agenda { aged_from: StreamSeq(9), ..Agenda::default() }, &mut Store::in_memory());
-        agenda.owe(store, Removals { subject: Some(SubjectId(0)), before: StreamSeq(5) });
-        agenda.owe(store, Removals { subject: None, before: StreamSeq(6) });
+        agenda.owe(store, Removals { scope: Scope::Subject(SubjectId(0)), before: StreamSeq(5) });
+        agenda.owe(store, Removals { scope: Scope::All, before: StreamSeq(6) });
+        agenda.owe(store, Removals { scope: Scope::Matching(b"a.*"[..].into()), before: StreamSeq(7) });
         for (seq, at) in (1..600).map(StreamSeq).zip([NEVER, 7, UNPLANNED].into_iter().cycle()) {
             agenda.expire_at(store, Due { seq, at });
             agenda.fire_at(store, Due { seq, at: at / 2 });

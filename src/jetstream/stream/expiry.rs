@@ -9,11 +9,10 @@ use super::intake::{Draft, Effects, Origin};
 use super::retention::Removal;
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
-use crate::jetstream::schema::directives::{self, Ttl};
+use crate::jetstream::schema::directives::{self, MARKER_REASON, Ttl};
 use crate::jetstream::schema::{Discard, GoDuration, headers};
 use crate::store::{Access, Found, Nanos, SECOND, Wait, cost};
 
-const MARKER_REASON: &str = "Nats-Marker-Reason";
 /// While the log cannot be written.
 const RETRY_AFTER: Nanos = SECOND;
 const MARKER_COST: u32 = 1_000;

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::Stream;
-use super::agenda::{self, Removals, TIMED_MAX};
+use super::agenda::{self, Removals, Scope, TIMED_MAX};
 use super::counter::Total;
 use super::deadlines::Due;
 use super::publish::{Candidate, Displacement, Halt, Room, Stored, check_size, range_in, refuse_if};
@@ -116,7 +116,11 @@ impl Draft<'_> {
 
     /// The content that the store must admit for it, its notes included.
     pub fn log_len(&self) -> usize {
-        self.content().len() + if self.headers.is_empty() && self.effects.stops.is_none() { 0 } else { NOTES_BYTES_MAX }
+        // A note is logged twice.
+        let filter_bytes = if self.effects.rollup == Some(Rollup::Matching) { 2 * self.subject.len() } else { 0 };
+        self.content().len()
+            + filter_bytes
+            + if self.headers.is_empty() && self.effects.stops.is_none() { 0 } else { NOTES_BYTES_MAX }
     }
 
     pub fn into_owned(self) -> Draft<'static> {
@@ -146,7 +150,7 @@ pub struct Ahead {
     pub(super) bytes: u64,
     /// Of the stored messages that they are known to remove.
     pub(super) replaced_bytes: u64,
-    pub(super) has_rolled_up_all: bool,
+    pub(super) has_rolled_up_others: bool,
     pub(super) subjects: HashMap<Vec<u8>, SubjectAhead>,
     ids: HashSet<Vec<u8>>,
     /// Of the message that is being checked.
@@ -166,7 +170,7 @@ impl Ahead {
         let content = draft.content();
         self.messages += 1;
         self.replaced_bytes += replaced_bytes;
-        self.has_rolled_up_all |= draft.effects.rollup == Some(Rollup::All);
+        self.has_rolled_up_others |= matches!(draft.effects.rollup, Some(Rollup::All | Rollup::Matching));
         self.bytes += store.size_of(content.len(), !content.headers.is_empty());
         self.ids.extend(Some(content.id().to_vec()).filter(|id| !id.is_empty()));
         self.search = LastSearch::default();
@@ -294,11 +298,14 @@ impl Stream {
         let subject_ahead = ahead.and_then(|ahead| ahead.subjects.get(&*draft.subject));
         if let Some(value) = asked.rollup {
             refuse_if(is_published && !allows_rollups, || ApiError::rollup_failed("rollup not permitted"))?;
-            let rollup = Rollup::parse(value);
+            // The rollup that a stream gave a marker or a schedule is about that one subject, in a copy too.
+            let is_own = asked.schedule.is_some()
+                || headers::find(&draft.headers, directives::MARKER_REASON.as_bytes()).is_some();
+            let rollup = Rollup::parse(value).map(|rollup| if is_own { rollup } else { rollup.on(&draft.subject) });
             draft.effects.rollup = if is_published { Some(rollup?) } else { rollup.ok().filter(|_| allows_rollups) };
         }
         match draft.effects.rollup {
-            Some(Rollup::Subject) if subject_ahead.is_some() => {
+            Some(Rollup::Subject | Rollup::Matching) if subject_ahead.is_some() => {
                 Err(ApiError::rollup_failed("batch rollup sub invalid"))
             }
             Some(Rollup::All) if ahead.is_some_and(|ahead| ahead.messages > 0) => {
@@ -345,7 +352,7 @@ impl Stream {
         self.consumers.matching(content.subject, &mut self.matched);
         let is_kept = !self.is_unwanted();
         let subject = self.store.find_subject(content.subject);
-        let has_earlier = subject.is_some_and(|id| self.store.count_of(id) > 0);
+        let with_earlier = subject.filter(|&id| self.store.count_of(id) > 0);
         let purged = effects.purges.as_ref().and_then(|subject| self.store.find_subject(subject));
 
         self.store.begin_group();
@@ -356,13 +363,13 @@ impl Stream {
         }
         let (seq, time) = (self.store.totals().last_seq, self.store.totals().last_time);
         let (agenda, store) = (&mut self.agenda, &mut self.store);
-        match effects.rollup {
-            Some(Rollup::Subject) if has_earlier => agenda.owe(store, Removals { subject, before: seq }),
-            Some(Rollup::All) => agenda.owe(store, Removals { subject: None, before: seq }),
-            _ => {}
-        }
-        if purged.is_some() {
-            agenda.owe(store, Removals { subject: purged, before: seq });
+        let rolled_up = effects.rollup.and_then(|rollup| match rollup {
+            Rollup::Subject => with_earlier.map(Scope::Subject),
+            Rollup::Matching => Some(Scope::Matching(content.subject.into())),
+            Rollup::All => Some(Scope::All),
+        });
+        for scope in rolled_up.into_iter().chain(purged.map(Scope::Subject)) {
+            agenda.owe(store, Removals { scope, before: seq });
         }
         if is_kept {
             effects.ttl.inspect(|ttl| agenda.expire_at(store, Due { seq, at: ttl.deadline(time) }));

@@ -149,6 +149,8 @@ pub struct Stream {
     expire_at: Option<Nanos>,
     /// The bytes that the registry counts for it.
     reported_bytes: u64,
+    /// What the default memory limit counts for it.
+    reported_memory_bytes: u64,
     is_congested: bool,
     /// A message has gone for another reason than a limit, since the last publish.
     has_made_room: bool,
@@ -223,6 +225,7 @@ impl Stream {
             retry_at: None,
             expire_at: None,
             reported_bytes: 0,
+            reported_memory_bytes: 0,
             is_congested: false,
             has_made_room: false,
             is_new: false,

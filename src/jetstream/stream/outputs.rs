@@ -64,6 +64,8 @@ impl Stream {
             service.registry.quota.report(storage, before, bytes);
             self.tenant.quota.report(storage, before, bytes);
         }
+        let memory_bytes = if is_counted { self.store.memory_bytes() } else { 0 };
+        service.memory_limit.report(std::mem::replace(&mut self.reported_memory_bytes, memory_bytes), memory_bytes);
     }
 
     /// Draws none if the last still holds.

@@ -18,6 +18,7 @@ use crate::jetstream::address::{Address, Door};
 use crate::jetstream::archive::{Entry, Fault, Item, Reader, Summary};
 use crate::jetstream::consumer::Roster;
 use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::memory_limit::Pressure;
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::registry::Place;
 use crate::jetstream::schema::advisory::Client;
@@ -332,6 +333,7 @@ impl Stream {
         match storage {
             // Its own limit would drop the oldest messages, as its config asks. The server's cap must not.
             _ if bytes > self.bytes_max && self.config.max_bytes <= 0 => Err(ApiError::max_stream_bytes_exceeded()),
+            _ if self.memory_pressure(cx) != Pressure::Below => Err(ApiError::memory_exceeded()),
             _ if !quotas.iter().any(|quota| quota.is_exceeded_by(storage, self.reported_bytes, bytes)) => Ok(()),
             Storage::File => Err(ApiError::storage_exceeded()),
             Storage::Memory => Err(ApiError::memory_exceeded()),

@@ -5,13 +5,13 @@
 use smallvec::SmallVec;
 
 use super::Stream;
-use super::agenda::Removals;
+use super::agenda::{Removals, Scope};
 use crate::ids::StreamSeq;
 use crate::jetstream::consumer::ConsumerId;
 use crate::jetstream::context::Context;
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
 use crate::jetstream::schema::{Discard, Retention, StreamConfig};
-use crate::store::{Filter, Found, MILLISECOND, Nanos, SubjectId, SubjectPass, Wait, cost};
+use crate::store::{Filter, Found, MILLISECOND, Matches, Nanos, SubjectId, SubjectPass, Wait, cost};
 
 /// A stream that nobody is using expires messages and ids no more often than this.
 const EXPIRY_GRAIN: Nanos = 20 * MILLISECOND;
@@ -85,22 +85,27 @@ impl Stream {
 
     /// It comes before the limits, which then remove nothing that it has made room for.
     fn roll_up(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        while let Some(&Removals { subject, before }) = self.agenda.rollups.front() {
+        while let Some(Removals { scope, before }) = self.agenda.rollups.front() {
             self.store.spend(0)?;
-            let oldest = match subject {
-                Some(id) => self.store.first_of(id)?,
-                None => self.store.first_from(StreamSeq::NONE)?,
+            let oldest = match scope {
+                Scope::All => self.store.first_from(StreamSeq::NONE)?,
+                Scope::Subject(id) => self.store.first_of(*id)?,
+                Scope::Matching(filter) => {
+                    let begin = || Box::new(Matches::new(Filter::new([filter])));
+                    self.agenda.matches.get_or_insert_with(begin).next(&self.store)?
+                }
             };
-            if let Some(found) = oldest.filter(|found| found.entry.seq < before) {
+            if let Some(found) = oldest.filter(|found| found.entry.seq < *before) {
                 self.remove(cx, &found, Removal::Silent);
                 continue;
             }
             // As after a purge, consumers move up to the first message.
-            if subject.is_none() {
+            if *scope == Scope::All {
                 let first = oldest.map_or(self.store.totals().last_seq.next(), |found| found.entry.seq);
                 self.skip_consumers_to(first, false);
             }
             self.agenda.rollups.pop_front();
+            self.agenda.matches = None;
         }
         Ok(())
     }

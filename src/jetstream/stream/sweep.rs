@@ -25,13 +25,13 @@ pub struct Sweep {
 }
 
 enum Step {
-    Counting(Survey),
+    Counting(Box<Survey>),
     Removing(Cursor),
 }
 
 impl Sweep {
     fn new(filter: Filter, from: StreamSeq) -> Self {
-        Self { filter, from, step: Step::Counting(Survey::new(from, StreamSeq::NONE)) }
+        Self { filter, from, step: Step::Counting(Box::new(Survey::new(from, StreamSeq::NONE))) }
     }
 
     pub fn of_everything() -> Self {

@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 
 from fault_helpers import MIB, broker, small_disk
-from jetstream_helpers import Json, Stream, both_storages, error, ok, stream
+from jetstream_helpers import Json, Stream, both_storages, error, ok, restore, snapshot, stream
 from wire import Server, eventually, free_port
 
 LIMIT = 10_000
@@ -113,15 +114,65 @@ def test_the_default_file_limit_follows_other_programs_and_not_the_brokers_own_f
         ok(Stream(server.client(), "T").create(max_bytes=20 * MIB))
 
 
-@pytest.mark.parametrize("limit_file", ["system.slice/memory.max", "memory/system.slice/memory.limit_in_bytes"])
-def test_the_default_memory_limit_follows_an_ancestor_of_the_brokers_cgroup(tmp_path, limit_file):
-    """The broker runs in a private namespace, where made-up files stand for the kernel's."""
+def in_cgroup(tmp_path: Path, limit_bytes: int, *flags: str, limit_file: str = "system.slice/memory.max") -> Server:
+    """A broker in a private namespace, where made-up files stand for the kernel's."""
     (tmp_path / "tree" / limit_file).parent.mkdir(parents=True)
-    (tmp_path / "tree" / limit_file).write_text(f"{400 * MIB}\n")
+    (tmp_path / "tree" / limit_file).write_text(f"{limit_bytes}\n")
     (tmp_path / "own").write_text("4:memory:/system.slice/a.service\n0::/system.slice/a.service\n")
     script = 'mount --bind "$0/tree" /sys/fs/cgroup && mount --bind "$0/own" /proc/$$/cgroup && exec "$@"'
     wrapper = ["unshare", "-rm", "sh", "-c", script, str(tmp_path)]
     if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
         pytest.skip("mounting in a private namespace is not permitted here")
-    with monitored(broker(tmp_path, wrapper=wrapper)) as server:
+    return broker(tmp_path, *flags, wrapper=wrapper)
+
+
+@pytest.mark.parametrize("limit_file", ["system.slice/memory.max", "memory/system.slice/memory.limit_in_bytes"])
+def test_the_default_memory_limit_follows_an_ancestor_of_the_brokers_cgroup(tmp_path, limit_file):
+    with monitored(in_cgroup(tmp_path, 400 * MIB, limit_file=limit_file)) as server:
         assert limits(server)["max_memory"] == 300 * MIB
+
+
+def publish_small(s: Stream, thousands: int) -> Json:
+    """Each counts for 20 bytes. Returns the last one's ack."""
+    for _ in range(thousands):
+        s.client.send(f"PUB {s.name.lower()}.a 1\r\nx\r\n" * 999)
+        ack = s.publish(f"{s.name.lower()}.a")
+    return ack
+
+
+def test_the_default_memory_limit_counts_what_small_messages_really_take(tmp_path):
+    with in_cgroup(tmp_path, 2 * MIB) as server:
+        s, rolling = stream(server, storage="memory"), stream(server, "R", storage="memory", max_msgs=2)
+        rolling.fill("r.a", "r.a")
+        assert error(publish_small(s, 21)) == (503, 10023)
+        messages, counted = s.state("messages", "bytes")
+        # A record and its entry in the index take 80 bytes.
+        assert counted == 20 * messages and 1.25 * MIB < 80 * messages < 1.5 * MIB
+        rolling.fill("r.a", "r.a")
+        ok(stream(server, "F").publish("f.a"))
+        taken = snapshot(s)
+        ok(s.api("DELETE"))
+        ok(publish_small(other := stream(server, "T", storage="memory"), 10))
+        assert error(restore(s, *taken)) == (500, 10028)
+        ok(other.purge())
+        ok(publish_small(other, 15))
+
+
+def test_a_memory_limit_in_the_config_counts_the_messages_bytes_alone(tmp_path):
+    (tmp_path / "server.conf").write_text("jetstream { max_memory_store: 500000 }")
+    with in_cgroup(tmp_path, 2 * MIB, "-c", "server.conf") as server:
+        s = stream(server, storage="memory")
+        assert error(publish_small(s, 26)) == (503, 10023)
+        assert s.state("messages") == 25_001
+
+
+@both_storages
+def test_at_the_limit_a_rollup_on_a_wildcard_counts_what_it_removes(limited, storage):
+    s = stream(limited, storage=storage, allow_rollup_hdrs=True)
+    for subject in ["s.a.1", "s.a.2", "s.b.1"]:
+        ok(s.publish(subject, BODY))
+    use_up_the_rest(limited, storage)
+    lenient = Stream(limited.client(pedantic=False))
+    assert "error" in lenient.publish("s.b.*", BODY * 2, {"Nats-Rollup": "sub"})
+    ok(lenient.publish("s.a.*", BODY + BODY[:900], {"Nats-Rollup": "sub"}))
+    assert s.stored() == [3, 4]

@@ -6,9 +6,10 @@
 use super::{Ahead, Halt, Stream, refuse_if};
 use crate::ids::StreamSeq;
 use crate::jetstream::context::Context;
+use crate::jetstream::memory_limit::Pressure;
 use crate::jetstream::schema::directives::Rollup;
-use crate::jetstream::schema::{ApiError, Discard};
-use crate::store::{Content, Store, SubjectId, Totals, Wait, cost};
+use crate::jetstream::schema::{ApiError, Discard, Storage};
+use crate::store::{Content, Filter, Matches, Store, SubjectId, Totals, Wait, cost};
 
 /// The stored messages that a publish would remove.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,15 +28,33 @@ pub struct Displacement {
     next: StreamSeq,
     messages: u64,
     bytes: u64,
+    /// Where the question is a rollup on a wildcard instead: that, the store's totals, and how far it has come.
+    matching: Option<Box<(Vec<u8>, Totals, Matches)>>,
 }
 
 impl Displacement {
+    /// As [`Displacement::measure`], for the messages that match a filter.
+    fn measure_matching(&mut self, store: &Store, filter: &[u8], bytes_enough: u64) -> Result<u64, Wait> {
+        let totals = *store.totals();
+        if !self.matching.as_deref().is_some_and(|(asked, then, _)| asked == filter && *then == totals) {
+            *self = Self::default();
+        }
+        let begin = || Box::new((filter.into(), totals, Matches::new(Filter::new([filter]))));
+        let (.., matches) = &mut **self.matching.get_or_insert_with(begin);
+        while self.bytes < bytes_enough {
+            store.spend(cost::BLOCK)?;
+            let Some(found) = matches.next(store)? else { break };
+            self.bytes += store.size_of_entry(&found.entry);
+        }
+        Ok(self.bytes)
+    }
+
     /// It stops counting at `bytes_enough`.
     fn measure(&mut self, store: &Store, displaced: Displaced, bytes_enough: u64) -> Result<u64, Wait> {
         let question = Some((displaced, *store.totals()));
         if self.question != question {
             let next = if matches!(displaced, Displaced::Subject(_)) { StreamSeq::MAX } else { StreamSeq::NONE };
-            *self = Self { question, next, messages: 0, bytes: 0 };
+            *self = Self { question, next, ..Self::default() };
         }
         while self.bytes < bytes_enough {
             store.spend(cost::BLOCK)?;
@@ -76,9 +95,11 @@ impl Stream {
         let Candidate { content, ahead, .. } = candidate;
         let (storage, reported, held) = (self.config.storage, self.reported_bytes, self.store.totals().bytes);
         let added = ahead.map_or(0, |it| it.bytes) + self.store.size_of(content.len(), !content.headers.is_empty());
+        let pressure = self.memory_pressure(cx);
+        refuse_if(pressure == Pressure::Beyond, ApiError::insufficient_resources)?;
         // As in nats-server, the server takes the message that crosses its limit, and an account does not.
         let (bytes_max, refusal): (_, fn() -> ApiError) =
-            if cx.service.registry.quota.is_exceeded_by(storage, reported, held) {
+            if pressure == Pressure::AtLimit || cx.service.registry.quota.is_exceeded_by(storage, reported, held) {
                 (held, ApiError::insufficient_resources)
             } else if self.tenant.quota.is_exceeded_by(storage, reported, held + added) {
                 (held.max(self.tenant.quota.room_for(storage, reported)), ApiError::account_exceeded)
@@ -86,6 +107,14 @@ impl Stream {
                 return Ok(0);
             };
         self.check_displacement(candidate, added, bytes_max, refusal)
+    }
+
+    #[inline]
+    pub(in crate::jetstream::stream) fn memory_pressure(&self, cx: &Context) -> Pressure {
+        match self.config.storage {
+            Storage::Memory => cx.service.memory_limit.pressure(self.reported_memory_bytes, self.store.memory_bytes()),
+            Storage::File => Pressure::Below,
+        }
     }
 
     /// Refuses a message unless the stream will hold `bytes_max` at most, after `added` has come and removals are done.
@@ -124,12 +153,15 @@ impl Stream {
     fn replaced_bytes(&mut self, candidate: Candidate<'_>, bytes_enough: u64) -> Result<u64, Wait> {
         let Candidate { content, rollup, ahead } = candidate;
         // An earlier draft may have been credited with the same messages.
-        if ahead.is_some_and(|ahead| ahead.has_rolled_up_all || ahead.subjects.contains_key(content.subject)) {
+        if ahead.is_some_and(|ahead| ahead.has_rolled_up_others || ahead.subjects.contains_key(content.subject)) {
             return Ok(0);
         }
         let per_subject_max = self.config.max_msgs_per_subject;
         match (rollup, self.store.find_subject(content.subject)) {
             (Some(Rollup::All), _) => Ok(self.store.totals().bytes),
+            (Some(Rollup::Matching), _) if ahead.is_none_or(|ahead| ahead.messages == 0) => {
+                self.intake.displacement.measure_matching(&self.store, content.subject, bytes_enough)
+            }
             (Some(Rollup::Subject), Some(id)) => {
                 self.intake.displacement.measure(&self.store, Displaced::Subject(id), bytes_enough)
             }

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::broker::Sub;
 use super::{Broker, Crashed, Lives};
+use crate::subject::matches_naively;
 
 /// More than one slice can remove.
 const BULK: usize = 1200;
@@ -44,7 +45,8 @@ impl Model {
         self.sent.truncate(last);
         let mut expected: Vec<(u64, &str)> = Vec::new();
         for ((subject, rollup), seq) in self.sent.iter().zip(1..) {
-            rollup.inspect(|&rollup| expected.retain(|(_, other)| rollup == "sub" && other != subject));
+            let is_replaced = |other: &str| matches_naively(subject.as_bytes(), other.as_bytes());
+            rollup.inspect(|&rollup| expected.retain(|(_, other)| rollup == "sub" && !is_replaced(other)));
             expected.push((seq, subject));
         }
         assert_eq!(state["messages"], expected.len());
@@ -63,11 +65,12 @@ impl Model {
     fn work(&mut self, broker: &mut Broker, reply: &str) -> Result<(), Crashed> {
         if broker.rng.u8(..4) == 0 && !std::mem::replace(&mut self.has_sent_bulk, true) {
             (0..BULK).for_each(|_| self.send(broker, "", "s.in.bulk", None, 0));
-            let rollup = broker.rng.choice(["sub", "all"]);
-            self.send(broker, reply, "s.in.bulk", rollup, 0);
+            let rollups = [("s.in.bulk", "sub"), ("s.in.bulk", "all"), ("s.*.bulk", "sub")];
+            let (subject, rollup) = broker.rng.choice(rollups).unwrap();
+            self.send(broker, reply, subject, Some(rollup), 0);
         }
         for _ in 0..broker.rng.u8(..25) {
-            let subject = format!("s.{}", broker.rng.u8(..4));
+            let subject = format!("s.{}", broker.rng.choice(["0", "1", "2", "3", "*"]).unwrap());
             let rollup = [Some("all"), Some("sub"), Some("sub"), Some("sub")].get(broker.rng.usize(..12)).copied();
             let (len, steps) = ([3, 3, 3, 20_000][broker.rng.usize(..4)], broker.rng.usize(..8));
             self.send(broker, reply, &subject, rollup.flatten(), len);
