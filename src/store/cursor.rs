@@ -88,8 +88,8 @@ impl Cursor {
 pub struct Survey {
     /// Where the messages start that it has yet to count.
     from: StreamSeq,
-    /// The most messages that will be read from the cursor.
-    reads_max: u64,
+    /// About how many messages will be read from the cursor.
+    likely_reads: u64,
     stage: Stage,
     pass: SubjectPass,
     /// The quickest way so far to count by scanning.
@@ -167,7 +167,7 @@ impl Survey {
         let has_latest = latest_until >= from && latest_until != StreamSeq::NONE;
         Self {
             from,
-            reads_max: u64::MAX,
+            likely_reads: u64::MAX,
             stage: if has_latest { Stage::ListLatest(latest_until, AsOfSearch::default()) } else { Stage::Plan },
             pass: SubjectPass::default(),
             count: Count::default(),
@@ -178,9 +178,9 @@ impl Survey {
         }
     }
 
-    /// For a cursor of which no more than `len_max` messages will be read. It counts all the others too.
-    pub fn of_page(from: StreamSeq, len_max: u64) -> Self {
-        Self { reads_max: len_max, ..Self::new(from, StreamSeq::NONE) }
+    /// For a cursor of which about `len` messages will be read. That only makes it quicker: it has all the others too.
+    pub fn of_page(from: StreamSeq, len: u64) -> Self {
+        Self { likely_reads: len, ..Self::new(from, StreamSeq::NONE) }
     }
 
     fn go_on(&mut self, store: &Store, filter: &Filter) -> Result<Cursor, Wait> {
@@ -245,7 +245,7 @@ impl Survey {
 
     /// How much of a span the reads will go through, if its `count` matches lie evenly.
     fn share_read(&self, span: u64, count: u64) -> u64 {
-        (u128::from(span) * u128::from(self.reads_max.min(count)) / u128::from(count.max(1))) as u64
+        (u128::from(span) * u128::from(self.likely_reads.min(count)) / u128::from(count.max(1))) as u64
     }
 
     fn tally(&mut self, store: &Store, filter: &Filter) -> Result<Outcome, Wait> {

@@ -90,9 +90,10 @@ impl Stream {
     #[cold]
     fn begin_batch(&mut self, cx: &mut Context, route: &[u8], batch: Batch) -> Result<(), Wait> {
         let mut position = Position::default();
+        let page_len = self.likely_page_len(cx, &batch);
         let step = match batch.selection {
-            Selection::From(seq) => Step::Counting(Survey::of_page(StreamSeq(seq), batch.count)),
-            Selection::Since(time) => Step::Counting(Survey::of_page(self.store.seq_from_time(time.0)?, batch.count)),
+            Selection::From(seq) => Step::Counting(Survey::of_page(StreamSeq(seq), page_len)),
+            Selection::Since(time) => Step::Counting(Survey::of_page(self.store.seq_from_time(time.0)?, page_len)),
             Selection::Latest { up_to_seq, up_to_time, .. } => {
                 let until = match (up_to_time, up_to_seq) {
                     (Some(Timestamp(time)), _) => self.store.seq_from_time(time)?.previous(),
@@ -108,6 +109,14 @@ impl Stream {
         self.stage =
             Stage::Serving(Box::new(Serving { batch, filter, step, position, sent_bytes: 0, output_bytes: 0 }));
         self.serve_batch(cx, route)
+    }
+
+    /// A limit on bytes may end a page long before its count does.
+    fn likely_page_len(&self, cx: &Context, batch: &Batch) -> u64 {
+        let totals = self.store.totals();
+        let mean_bytes = (totals.bytes / totals.messages.max(1)).max(1);
+        let bytes_max = batch.bytes_max.min(cx.service.batch_bytes_enough as u64);
+        batch.count.min(bytes_max / mean_bytes + 1)
     }
 
     fn serve_batch(&mut self, cx: &mut Context, route: &[u8]) -> Result<(), Wait> {
