@@ -84,7 +84,9 @@ impl Plan {
 
 /// The error says why corelay refuses it.
 fn put(stream: &mut Offline<'_>, info: &ConsumerInfo, acks: Acks, notes: &mut Notes) -> Result<(), String> {
-    let (config, adjustments) = settings::of_consumer(&info.config)?;
+    let (mut config, adjustments) = settings::of_consumer(&info.config)?;
+    // A name that the server chose is not in the config.
+    config.name.clone_from(&info.name);
     let ConsumerInfo { delivered, ack_floor, .. } = *info;
     let shortfall = shortfall(stream, info);
     let (standing, cause) = match acks {

@@ -63,7 +63,7 @@ fn unless_missing(answer: Result<Answer, ClientError>) -> Result<Option<Message>
 }
 
 impl Source {
-    fn message(&mut self, stream: &str, seq: StreamSeq) -> Result<Option<Message>, ClientError> {
+    pub(super) fn message(&mut self, stream: &str, seq: StreamSeq) -> Result<Option<Message>, ClientError> {
         unless_missing(self.ask(&format!("STREAM.MSG.GET.{stream}"), &json!({"seq": seq.0})))
     }
 

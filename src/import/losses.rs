@@ -5,14 +5,18 @@
 
 use std::collections::BTreeMap;
 
-use super::source::{ConsumerInfo, StreamInfo};
+use super::source::{ConsumerInfo, State, StreamInfo};
 use super::{Failure, Source, counted, ownership, settings, wall_clock};
 use crate::ids::StreamSeq;
-use crate::jetstream::offline::{ConsumerConfig, ConsumerView, LastMessage, Offline, Retention, StreamConfig};
+use crate::jetstream::offline::{
+    ConsumerConfig, ConsumerView, Directives, LastMessage, Offline, Retention, Rollup, StreamConfig,
+};
 use crate::store::{Nanos, SECOND};
 
 /// The longest inactivity that the official clients allow the consumers behind their watchers and ordered reads.
 const SHORT_LIFE_MAX: Nanos = 300 * SECOND;
+/// Old versions of nats-server store another creation time for a consumer than they give until their next restart.
+const CREATED_DRIFT_MAX: Nanos = SECOND;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Loss {
@@ -82,7 +86,9 @@ pub fn of_stream(
     // Both are read again, so that they cover whatever removed the last of those messages a moment ago.
     let info = source.info_of_copy(copy, false)?;
     let (config, _) = settings::of_stream(&info.config)?;
-    let is_explained = limits_explain_removal(&config, &info, &last)
+    let is_explained = has_expired(&config, &info, &last)
+        || is_displaced(&config, &info.state, &last, copy.subject_count())
+        || is_rolled_up(source, &config, &info.state)?
         || config.retention != Retention::Limits && consumers_explain_removal(copy, &source.consumers(&name)?, &last);
     Ok((!is_explained).then(|| Loss::Emptied(copy.totals().messages)))
 }
@@ -97,21 +103,38 @@ fn count_damaged(source: &mut Source, copy: &mut Offline<'_>, info: &StreamInfo)
     Ok(count)
 }
 
-/// Whether the stream's settings could have removed the copy's last message, and so all before it.
-fn limits_explain_removal(config: &StreamConfig, info: &StreamInfo, last: &LastMessage) -> bool {
+/// Whether the copy's last message has come to its end, and so probably all before it.
+fn has_expired(config: &StreamConfig, info: &StreamInfo, last: &LastMessage) -> bool {
     let now = info.ts.map_or_else(wall_clock, |ts| ts.0);
     let aged_at = (config.max_age > 0).then(|| last.time.saturating_add(config.max_age));
-    let has_expired = [aged_at, last.expires_at].into_iter().flatten().any(|at| at <= now);
-    let has_limit = config.max_msgs > 0 || config.max_bytes > 0 || config.max_msgs_per_subject > 0;
-    let may_be_displaced = (has_limit || config.allow_rollup_hdrs) && info.state.messages > 0;
-    has_expired || may_be_displaced || last.is_schedule
+    last.is_schedule || [aged_at, last.expires_at].into_iter().flatten().any(|at| at <= now)
+}
+
+/// Whether the source holds enough newer messages to have pushed out all of the copy's, which has `subject_count`.
+fn is_displaced(config: &StreamConfig, state: &State, last: &LastMessage, subject_count: u64) -> bool {
+    let added = state.last_seq.saturating_sub(last.seq.0);
+    let by_count = config.max_msgs > 0 && added >= config.max_msgs as u64;
+    // A stream that rolls is below its limit by up to a message, whose size is not known.
+    let by_size = config.max_bytes > 0 && state.bytes.saturating_add(last.bytes) >= config.max_bytes as u64 / 2;
+    let by_subject = (config.max_msgs_per_subject > 0 || config.allow_rollup_hdrs) && added >= subject_count;
+    added > 0 && (by_count || by_size || by_subject)
+}
+
+/// Whether the source's first message has replaced all before it.
+fn is_rolled_up(source: &mut Source, config: &StreamConfig, state: &State) -> Result<bool, Failure> {
+    if !config.allow_rollup_hdrs || state.messages == 0 {
+        return Ok(false);
+    }
+    let first = source.message(&config.name, StreamSeq(state.first_seq))?;
+    let rollup = first.and_then(|first| Rollup::parse(Directives::scan(first.entry().content.headers).rollup?).ok());
+    Ok(rollup == Some(Rollup::All))
 }
 
 /// Whether consumers could have been done with all of the copy's messages since it was made.
 fn consumers_explain_removal(copy: &Offline<'_>, there: &[ConsumerInfo], last: &LastMessage) -> bool {
     let here: BTreeMap<_, _> = copy.consumers().map(|view| (&view.config.name, view)).collect();
     let settled_before = |info: &ConsumerInfo| {
-        let view = here.get(&info.name).filter(|view| view.created == info.created);
+        let view = here.get(&info.name).filter(|view| !is_recreated(view, info));
         view.map_or(0, |view| view.settled.min(imported_deliveries(copy, view)))
     };
     let deliveries = there.iter().map(|info| info.delivered.consumer_seq.saturating_sub(settled_before(info)));
@@ -127,11 +150,15 @@ pub fn of_consumers(copy: &Offline<'_>, there: &[ConsumerInfo]) -> BTreeMap<Stri
     let loss_of = |view: &ConsumerView<'_>| match find(there, view) {
         None => Some(Loss::Gone),
         Some(info) if info.is_sourcing() => None,
-        Some(info) if info.created != view.created => Some(Loss::Recreated),
+        Some(info) if is_recreated(view, info) => Some(Loss::Recreated),
         Some(info) => (info.delivered.consumer_seq < imported_deliveries(copy, view)).then_some(Loss::WentBack),
     };
     let lasting = copy.consumers().filter(|view| !is_short_lived(view.config) && !own.contains(&view.config.name));
     lasting.filter_map(|view| Some((view.config.name.clone(), loss_of(&view)?))).collect()
+}
+
+fn is_recreated(view: &ConsumerView<'_>, info: &ConsumerInfo) -> bool {
+    view.created.0.abs_diff(info.created.0) > CREATED_DRIFT_MAX as u64
 }
 
 fn find<'a>(there: &'a [ConsumerInfo], view: &ConsumerView<'_>) -> Option<&'a ConsumerInfo> {

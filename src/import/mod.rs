@@ -32,6 +32,7 @@ use self::report::{Notes, Outcome, Report};
 pub use self::source::Source;
 use self::source::StreamInfo;
 use crate::client::{ClientError, printable};
+use crate::jetstream::Ailment;
 use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
 use crate::store::{Disk, Nanos, RootError};
 
@@ -101,7 +102,8 @@ pub fn run(
     let streams: Vec<_> = streams.into_iter().filter(|stream| stream.account() == account).collect();
     let known_as = ownership::names_of_source(source.identity(), &streams, &there);
     let here = streams.into_iter().map(|stream| (stream.config().name.clone(), stream)).collect();
-    let mut import = Import { source, depot, account, options, here, known_as, progress, tally: Tally::default() };
+    let mut import =
+        Import { source, depot, account, options, here, unopened, known_as, progress, tally: Tally::default() };
     for (name, error) in failures {
         import.report(&name, Err(error.into()))?;
     }
@@ -142,6 +144,8 @@ struct Import<'a> {
     options: &'a Options,
     /// The account's streams that have not been dealt with.
     here: BTreeMap<String, Offline<'a>>,
+    /// The streams of any account that cannot be opened.
+    unopened: Vec<Ailment>,
     /// What earlier imports have called this source.
     known_as: BTreeSet<String>,
     progress: &'a mut Progress,
@@ -181,13 +185,24 @@ impl Import<'_> {
     /// Refuses a stream whose namesake here must stay as it is.
     fn admit(&mut self, name: &str, info: &StreamInfo) -> Result<(), Failure> {
         let (config, _) = settings::of_stream(&info.config)?;
-        let Some(stream) = self.here.get_mut(name) else { return Ok(()) };
+        let Some(stream) = self.here.get_mut(name) else { return self.check_name_is_free(name) };
         ownership::check(stream, Some(info), &self.known_as).map_err(Failure::Refused)?;
         // A copy that is kept keeps its subjects, which must be known before another stream is given them.
         if config.subjects != stream.config().subjects {
             Reading::take(self.source, name)?.check(self.source, stream, self.options.overwrites)?;
         }
         Ok(())
+    }
+
+    /// A new stream would hide one of its name that cannot be opened, and one whose name cannot be read may have any.
+    fn check_name_is_free(&self, name: &str) -> Result<(), Failure> {
+        let may_have_name = |ailment: &&Ailment| match ailment {
+            Ailment::Offline { account, stream, .. } => *account == self.account && stream == name,
+            _ => true,
+        };
+        self.unopened.iter().find(may_have_name).map_or(Ok(()), |ailment| {
+            Err(Failure::Refused(format!("it could hide a stream that is here; mend or remove that first: {ailment}")))
+        })
     }
 
     /// For a copy whose source has no stream of its name.

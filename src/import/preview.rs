@@ -4,7 +4,7 @@ use super::consumers::Plan;
 use super::copy::Reading;
 use super::report::{Notes, Outcome, Report};
 use super::source::State;
-use super::{Failure, Source, acks, counted, settings};
+use super::{Failure, Source, acks, counted, ownership, settings};
 use crate::jetstream::offline::{Depot, Offline};
 
 pub fn describe(
@@ -27,7 +27,7 @@ pub fn describe(
     adjustments.report("the stream", &mut notes);
     let state = source.info(name, copy.is_some() && info.state.can_list_gaps())?.state;
     let (added, removed) = match &copy {
-        Some(copy) => compare(copy, &state, &mut notes),
+        Some(copy) => compare(copy, &state, &mut notes)?,
         None => (state.messages, 0),
     };
     if copy.as_ref().is_some_and(|copy| *copy.config() != config) {
@@ -47,13 +47,14 @@ pub fn describe(
 }
 
 /// How many messages would be added and removed. Both may be too high if the state does not list its gaps.
-fn compare(copy: &Offline<'_>, state: &State, notes: &mut Notes) -> (u64, u64) {
+fn compare(copy: &Offline<'_>, state: &State, notes: &mut Notes) -> Result<(u64, u64), Failure> {
     let totals = copy.totals();
     let first_new = state.first_seq.max(totals.last_seq.next().0);
     let gaps = state.deleted.iter().filter(|&&seq| seq >= first_new).count() as u64;
     let added = state.last_seq.saturating_add(1).saturating_sub(first_new + gaps).min(state.messages);
     if totals.messages + added < state.messages {
+        ownership::check_disposable(copy).map_err(Failure::Refused)?;
         notes.add("it would be copied afresh, since it lacks messages that the source has");
     }
-    (added, (totals.messages + added).saturating_sub(state.messages))
+    Ok((added, (totals.messages + added).saturating_sub(state.messages)))
 }

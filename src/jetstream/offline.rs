@@ -2,6 +2,7 @@
 
 pub use super::archive::{ConsumerStates, Entry, Format as SnapshotFormat, Pair};
 pub use super::consumer::Progress as ConsumerProgress;
+pub use super::schema::directives::{Directives, Rollup};
 pub use super::schema::transfer::read_foreign;
 pub use super::schema::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults, Timestamp};
 pub use super::stream::offline::{ConsumerView, Creation, Depot, LastMessage, Offline, Standing, Trouble};

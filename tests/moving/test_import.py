@@ -349,7 +349,7 @@ def test_it_logs_in_by_url_and_outlasts_dropped_connections(peer, run_import, se
         threading.Thread(target=accept, args=[listener], daemon=True).start()
         said = run_import(source, url=f"nats://a:secret-a@127.0.0.1:{listener.getsockname()[1]}")
     assert "100 messages (100 added" in said and "secret" not in said and drops.count(True) >= 2
-    assert everything(serve().client()) == everything(s.client)
+    assert everything(login(serve(ACCOUNTS), "a")) == everything(s.client)
 
 
 def test_no_progress_in_an_archive_harms_the_broker(serve):

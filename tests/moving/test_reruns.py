@@ -1,11 +1,13 @@
 """`corelay store import` run again: it follows what a source removes, and keeps what a source loses."""
 
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from jetstream_helpers import SECOND, Consumer, Stream, ok, seqs, stream
+from jetstream_helpers import SECOND, Consumer, Stream, bucket, ok, seqs, stream
 from wire import Server, eventually
 
 HOUR = 3600 * SECOND
@@ -15,6 +17,11 @@ def files(folder: Path) -> dict[Path, tuple[int, bytes]]:
     return {path: (path.stat().st_mtime_ns, path.read_bytes() if path.is_file() else b"") for path in folder.rglob("*")}
 
 
+def start_again(source: Server) -> None:
+    with mock.patch.dict(os.environ, SERVER_BIN=os.environ["NATS_SERVER"]):
+        source.start()
+
+
 def damage(source: Server, pattern: str) -> None:
     """Restarts the source without the files and folders that match."""
     source.stop()
@@ -22,7 +29,7 @@ def damage(source: Server, pattern: str) -> None:
     assert paths
     for path in paths:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    source.start()
+    start_again(source)
 
 
 def lose_the_stream(source: Server) -> None:
@@ -98,7 +105,7 @@ def test_messages_that_the_source_reports_as_damaged_stay_in_the_copy(peer, run_
     (block,) = (source.folder / "store").rglob("*.blk")
     block.write_bytes(block.read_bytes().replace(b"payload-2", b"PAYLOAD-2"))
     (block.parent / "index.db").unlink()
-    source.start()
+    start_again(source)
     assert "S: NOT IMPORTED" in run_import(source, status=1)
     assert Stream(serve().client()).stored() == [1, 2, 3, 4, 5]
 
@@ -107,19 +114,51 @@ def test_a_copy_may_be_emptied_by_acks_and_by_limits(peer, run_import, serve):
     source = peer()
     queues = [stream(source, retention.upper(), retention=retention) for retention in ("workqueue", "interest")]
     workers = [queue.consumer(ack_wait=HOUR) for queue in queues]
-    aging, rolling = stream(source, "AGING"), stream(source, "ROLLING", max_msgs=3)
-    for s in [*queues, aging, rolling]:
+    limits = {"COUNT": {"max_msgs": 3}, "BYTES": {"max_bytes": 130}, "KEYS": {"max_msgs_per_subject": 3}}
+    rolling = [stream(source, name, **limit) for name, limit in limits.items()]
+    aging, rolled = stream(source, "AGING"), stream(source, "ROLLED", allow_rollup_hdrs=True)
+    rolled.fill("rolled.b")
+    for s in [*queues, aging, rolled, *rolling]:
         s.fill(*[f"{s.name.lower()}.a"] * 3)
     taken = [worker.take(2) for worker in workers]
     run_import(source)
     for worker, messages in zip(workers, taken, strict=True):
         worker.ack(*messages, *worker.take(1))
     ok(aging.update(max_age=SECOND // 10, duplicate_window=SECOND // 10))
-    rolling.fill(*["rolling.a"] * 3)
+    for s in rolling:
+        s.fill(*[f"{s.name.lower()}.a"] * 3)
+    ok(rolled.publish("rolled.a", "x", {"Nats-Rollup": "all"}))
     eventually(lambda: [s.state("messages") for s in [*queues, aging]] == [0, 0, 0])
-    assert "4 streams imported and verified" in run_import(source)
+    assert "7 streams imported and verified" in run_import(source)
     here = serve().client()
-    assert [Stream(here, s.name).stored() for s in [*queues, aging, rolling]] == [[], [], [], [4, 5, 6]]
+    assert [Stream(here, s.name).stored() for s in [*queues, aging, rolled, *rolling]] == [
+        [],
+        [],
+        [],
+        [5],
+        *[[4, 5, 6]] * 3,
+    ]
+
+
+def test_one_put_does_not_explain_that_all_keys_of_a_bucket_are_gone(peer, run_import, serve):
+    source = peer()
+    kv = bucket(source, history=1)
+    kv.fill("$KV.B.a", "$KV.B.b", "$KV.B.c")
+    run_import(source)
+    ok(kv.purge())
+    kv.fill("$KV.B.a")
+    assert "none of the copy's 3 messages" in run_import(source, status=1)
+    assert Stream(serve().client(), kv.name).stored() == [1, 2, 3]
+
+
+def test_a_copy_that_cannot_be_opened_is_not_hidden_by_a_new_one(peer, run_import, store):
+    source = peer()
+    stream(source).fill("s.a")
+    run_import(source)
+    (folder,) = store.glob("*/streams/*")
+    (folder / "checkpoint").write_bytes(b"damaged")
+    assert "S: NOT IMPORTED: it could hide a stream that is here" in run_import(source, "--overwrite", status=1)
+    assert list(store.glob("*/streams/*")) == [folder]
 
 
 @pytest.mark.parametrize("lost", ["obs/C", "obs/C/o.dat", "obs/C, and is made again"])

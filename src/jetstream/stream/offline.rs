@@ -65,6 +65,7 @@ pub enum Creation {
 pub struct LastMessage {
     pub seq: StreamSeq,
     pub time: Nanos,
+    pub bytes: u64,
     /// By its own TTL.
     pub expires_at: Option<Nanos>,
     pub is_schedule: bool,
@@ -180,6 +181,10 @@ impl Offline<'_> {
         *self.stream.store.totals()
     }
 
+    pub fn subject_count(&self) -> u64 {
+        self.stream.store.subject_count()
+    }
+
     /// `None` unless it was imported.
     pub fn provenance(&self) -> Option<&Provenance> {
         self.stream.transfers.provenance.as_ref()
@@ -265,6 +270,7 @@ impl Offline<'_> {
         Ok(last.map(|Found { entry, .. }| LastMessage {
             seq: entry.seq,
             time: entry.time,
+            bytes: self.stream.store.size_of_entry(&entry),
             expires_at: agenda.ttls.get(entry.seq),
             is_schedule: agenda.schedules.get(entry.seq).is_some(),
         }))
