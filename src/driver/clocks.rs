@@ -1,4 +1,4 @@
-//! The clocks that time sampled messages. Reports give `CLOCK_MONOTONIC`, which other processes on the host can read.
+//! The time of day, and the clocks that time sampled messages. Reports give `CLOCK_MONOTONIC`, which other processes on the host can read.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
@@ -19,6 +19,16 @@ static ORIGIN: LazyLock<(Instant, u64)> = LazyLock::new(|| {
 
 pub fn time_of_day() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Readings of one moment. If the thread lost its CPU between the two, that would look like a step of the time of day.
+pub fn now_and_time_of_day() -> (Instant, Duration) {
+    loop {
+        let (now, time_of_day) = (Instant::now(), time_of_day());
+        if now.elapsed() < Duration::from_millis(10) {
+            return (now, time_of_day);
+        }
+    }
 }
 
 pub fn stopwatch() -> Stopwatch {

@@ -22,7 +22,7 @@ use crate::store::Request;
 /// New connections that one turn takes on, so that a storm of them leaves the others' latency alone.
 const COMMANDS_PER_TURN_MAX: usize = 16;
 /// How often a shard with streams is told the time of day.
-const WALL_CLOCK_EVERY: Duration = Duration::from_secs(1);
+const WALL_CLOCK_EVERY: Duration = Duration::from_millis(10);
 
 /// The sockets of one shard, and the file I/O that it can do without blocking.
 pub trait Io {
@@ -98,7 +98,8 @@ impl Turns {
             spin.start_turn(now, scheduler::time_denied);
             if self.files.is_some() && now >= wall_clock_at {
                 wall_clock_at = now + WALL_CLOCK_EVERY;
-                self.shard.handle_wall_clock(now, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+                let (read_at, time_of_day) = super::clocks::now_and_time_of_day();
+                self.shard.handle_wall_clock(read_at, time_of_day);
             }
             let news = io.receive(&mut self.shard, now);
             if news.from_sockets {

@@ -35,11 +35,28 @@ pub struct Command<'a> {
     pub conn: ConnAddr,
 }
 
+/// One moment, as timers and as timestamps have it.
+#[derive(Debug, Clone, Copy)]
+pub struct Clock {
+    pub now: Nanos,
+    pub time_of_day: Nanos,
+}
+
+impl Clock {
+    /// When a timer must fire to meet this time of day, unless that steps meanwhile.
+    #[inline]
+    pub fn timer_for(self, time_of_day: Nanos) -> Nanos {
+        time_of_day.saturating_sub(self.time_of_day - self.now)
+    }
+}
+
 pub struct Context {
     pub shard: ShardId,
     pub service: Arc<Service>,
-    /// The time of the event being handled.
+    /// The time of the event being handled, by a clock that never steps. Timers use it.
     pub now: Nanos,
+    /// The sum of the steps that the time of day has made since that clock started from it.
+    pub stepped: Nanos,
     /// Who sent the command that a stream is carrying out, or carried out last.
     pub client: ClientId,
     pub post: Post,
@@ -56,12 +73,24 @@ impl Context {
             shard,
             service,
             now: 0,
+            stepped: 0,
             client: ClientId::BROKER,
             post: Post::default(),
             scratch,
             rng,
             walk: Walk::default(),
         }
+    }
+
+    /// What timestamps show, and what is stored.
+    #[inline]
+    pub fn time_of_day(&self) -> Nanos {
+        self.now + self.stepped
+    }
+
+    #[inline]
+    pub fn clock(&self) -> Clock {
+        Clock { now: self.now, time_of_day: self.time_of_day() }
     }
 
     pub fn random(&mut self) -> u64 {
@@ -89,7 +118,7 @@ impl Context {
         if self.has_listener((self.post.account, &route)) {
             payload.clear();
             let id = self.random_name(22);
-            advisory.write(&mut payload, &id, Timestamp(self.now), self.service.domain());
+            advisory.write(&mut payload, &id, Timestamp(self.time_of_day()), self.service.domain());
             send(&mut self.post, Parts { route: &route, payload: &payload, ..Parts::default() });
         }
         self.scratch = [route, payload];

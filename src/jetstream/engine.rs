@@ -110,6 +110,18 @@ impl Engine {
         self.cx.now = now;
     }
 
+    /// The time of day has jumped by `size`.
+    #[cold]
+    pub fn handle_clock_step(&mut self, size: Nanos) {
+        self.cx.stepped += size;
+        for index in 0..self.streams.len() {
+            if let Some(hosted) = &mut self.streams[index] {
+                hosted.stream.handle_clock_step(&self.cx, size);
+                self.wake(StreamSlot(index as u16));
+            }
+        }
+    }
+
     /// Takes over this shard's share of the streams that were on disk.
     pub fn open_streams(&mut self) {
         while !self.follow_accounts() {}

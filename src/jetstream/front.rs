@@ -63,7 +63,7 @@ impl Context {
     }
 
     fn create_stream(&mut self, tenant: &Tenant, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
-        let (seed, created, service) = (self.random(), Timestamp(self.now), &self.service);
+        let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
         config.check_mirror_direct()?;
         let config = config.checked(&tenant.terms().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.post.account, config, pedantic)?);
@@ -76,12 +76,12 @@ impl Context {
         let (page, listings) =
             registry.page(account, ListQuery { filter, includes_offline: false, offset, limit: INFOS_MAX });
         let infos = listings.iter().filter_map(|listing| listing.card()).map(|card| StreamInfo {
-            origins: card.gauges.read(&card.config, self.now),
+            origins: card.gauges.read(&card.config, self.time_of_day()),
             config: (*card.config).clone(),
             created: card.created,
             state: card.state,
             domain: self.service.domain().into(),
-            ts: Timestamp(self.now),
+            ts: Timestamp(self.time_of_day()),
         });
         let offline = registry.offline(account, filter, NAMES_MAX);
         StreamList {

@@ -262,9 +262,13 @@ impl Dispatcher {
 }
 
 impl Shard {
-    /// Call before anything else, and then about once a second while it is awake.
+    /// Call before anything else, and then every few milliseconds while it is awake.
     pub fn handle_wall_clock(&mut self, now: Instant, since_epoch: Duration) {
-        self.dispatcher.streams.iter_mut().for_each(|streams| streams.clock.correct(now, since_epoch));
+        if let Some(streams) = &mut self.dispatcher.streams
+            && let Some(step) = streams.clock.compare(now, since_epoch)
+        {
+            streams.engine_at(now).handle_clock_step(step);
+        }
     }
 
     /// Starts the streams from the disk that are this shard's.

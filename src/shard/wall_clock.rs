@@ -1,42 +1,47 @@
-//! The time of day, for streams. It never goes back: when the system's clock does, it runs at half speed until they meet.
+//! The time for a shard's streams. It starts at the time of day and then follows the monotonic clock, so it never
+//! steps. Steps of the time of day are reported apart from it.
 
 use std::time::{Duration, Instant};
 
 use crate::store::{MILLISECOND, Nanos};
 
-/// A smaller difference from the system's clock may only be the delay between reading the two.
+/// A smaller difference from the system's clock is not worth a note in every stream's log.
 const TOLERANCE: Nanos = 50 * MILLISECOND;
-/// A far deadline is looked at again after this, so that it follows a change of the system's clock.
+/// A far deadline is looked at again after this, so that an `Instant` can always hold it.
 const DEADLINE_MAX: Nanos = 3_600_000 * MILLISECOND;
 
 pub struct WallClock {
     /// The last reading.
     instant: Instant,
     time: Nanos,
-    /// How far it is ahead of the system's clock.
-    lead: Nanos,
+    /// The time of day less `time`; `None` until it has first been told the time of day.
+    offset: Option<Nanos>,
 }
 
 impl WallClock {
     pub fn new(now: Instant) -> Self {
-        Self { instant: now, time: 0, lead: 0 }
+        Self { instant: now, time: 0, offset: None }
     }
 
     #[inline]
     pub fn read(&mut self, now: Instant) -> Nanos {
         if now > self.instant {
-            let elapsed = (now - std::mem::replace(&mut self.instant, now)).as_nanos() as Nanos;
-            let held_back = self.lead.min(elapsed / 2);
-            (self.time, self.lead) = (self.time + elapsed - held_back, self.lead - held_back);
+            self.time += (now - std::mem::replace(&mut self.instant, now)).as_nanos() as Nanos;
         }
         self.time
     }
 
-    pub fn correct(&mut self, now: Instant, since_epoch: Duration) {
-        let lead = self.read(now) - since_epoch.as_nanos() as Nanos;
-        if lead.abs() > TOLERANCE {
-            (self.time, self.lead) = (self.time - lead.min(0), lead.max(0));
-        }
+    /// Returns the step that the time of day has made since the last call, if any.
+    pub fn compare(&mut self, now: Instant, since_epoch: Duration) -> Option<Nanos> {
+        let offset = since_epoch.as_nanos() as Nanos - self.read(now);
+        let Some(known) = self.offset else {
+            self.time += offset;
+            self.offset = Some(0);
+            return None;
+        };
+        let step = Some(offset - known).filter(|step| step.abs() > TOLERANCE)?;
+        self.offset = Some(offset);
+        Some(step)
     }
 
     /// It may be early, and is never late.
@@ -48,14 +53,16 @@ impl WallClock {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::SECOND;
 
     #[test]
-    fn it_jumps_forward_and_slows_in_place_of_going_back() {
+    fn it_keeps_its_pace_and_reports_each_step_once() {
         let (start, seconds) = (Instant::now(), Duration::from_secs);
         let mut clock = WallClock::new(start);
-        clock.correct(start, seconds(100));
-        clock.correct(start, seconds(96));
-        let readings = [0, 2, 8, 10].map(|elapsed| clock.read(start + seconds(elapsed)) / (1000 * MILLISECOND));
-        assert_eq!(readings, [100, 101, 104, 106]);
+        let seen = [(0, 100), (1, 101), (2, 502), (3, 503), (4, 104)].map(|(elapsed, time_of_day)| {
+            let step = clock.compare(start + seconds(elapsed), seconds(time_of_day));
+            (clock.read(start + seconds(elapsed)) / SECOND, step.map(|step| step / SECOND))
+        });
+        assert_eq!(seen, [(100, None), (101, None), (102, Some(400)), (103, None), (104, Some(-400))]);
     }
 }

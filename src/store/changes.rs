@@ -5,7 +5,7 @@ use super::catalog::Found;
 use super::dedup::Seen;
 use super::record::{Content, Kind, Stored};
 use super::subjects::SubjectId;
-use super::{Medium, Nanos, Store, cost};
+use super::{Medium, Nanos, SECOND, Store, cost};
 use crate::ids::StreamSeq;
 
 impl Store {
@@ -106,10 +106,13 @@ impl Store {
         }
     }
 
-    /// The times that a store gives rise strictly, so that a time names a place in the stream.
+    /// The times that a store gives rise strictly, so that a time names a place in the stream. They follow a clock that
+    /// has been set back by more than a second, or every message would be from the future until it had caught up.
     #[inline]
     fn next_place(&self, now: Nanos) -> (StreamSeq, Nanos) {
-        (self.totals.last_seq.next(), now.max(self.totals.last_time.saturating_add(1)))
+        let after_last = self.totals.last_time.saturating_add(1);
+        let time = if after_last.saturating_sub(now) > SECOND { now } else { now.max(after_last) };
+        (self.totals.last_seq.next(), time)
     }
 
     #[inline]

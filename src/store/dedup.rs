@@ -94,10 +94,10 @@ impl Dedup {
         Seen::read(&self.chunk(position)[position.offset.into()..])
     }
 
-    /// The message that had this id and came after `expired_until`.
+    /// The message that had this id and that `is_recent` holds for.
     #[inline]
-    pub fn find(&self, id: &[u8], expired_until: Nanos) -> Option<Seen<'_>> {
-        let is_it = |position| self.at(position).is_some_and(|seen| seen.id == id && seen.time > expired_until);
+    pub fn find(&self, id: &[u8], is_recent: impl Fn(&Seen<'_>) -> bool) -> Option<Seen<'_>> {
+        let is_it = |position| self.at(position).is_some_and(|seen| seen.id == id && is_recent(&seen));
         self.at(self.by_id.find(self.by_id.hash(id), is_it)?)
     }
 
@@ -113,13 +113,13 @@ impl Dedup {
         self.bytes += seen.len() as u64;
     }
 
-    pub fn oldest_time(&self) -> Option<Nanos> {
-        self.at(self.oldest).map(|seen| seen.time)
+    pub fn oldest(&self) -> Option<Seen<'_>> {
+        self.at(self.oldest)
     }
 
-    /// Forgets the oldest id if it came no later than `expired_until`, and returns whether it did.
-    pub fn expire_one(&mut self, expired_until: Nanos) -> bool {
-        let Some(seen) = self.at(self.oldest).filter(|seen| seen.time <= expired_until) else { return false };
+    /// Forgets the oldest id unless `is_recent` holds for it, and returns whether it did.
+    pub fn expire_one(&mut self, is_recent: impl Fn(&Seen<'_>) -> bool) -> bool {
+        let Some(seen) = self.at(self.oldest).filter(|seen| !is_recent(seen)) else { return false };
         let (hash, len) = (self.by_id.hash(seen.id), seen.len());
         self.by_id.remove(hash, self.oldest);
         self.bytes -= len as u64;
@@ -152,14 +152,14 @@ mod tests {
         for number in 1..=3000 {
             dedup.insert(Seen { time: number, seq: StreamSeq(number as u64), id: &id(number) });
         }
-        while dedup.expire_one(1000) {}
+        while dedup.expire_one(|seen| seen.time > 1000) {}
         for number in 1..=3001 {
-            let found = dedup.find(&id(number), 0).map(|seen| seen.seq.0 as i64);
+            let found = dedup.find(&id(number), |seen| seen.time > 0).map(|seen| seen.seq.0 as i64);
             assert_eq!(found, (1001..=3000).contains(&number).then_some(number));
         }
-        assert_eq!(dedup.find(&id(1500), 1500), None);
+        assert_eq!(dedup.find(&id(1500), |seen| seen.time > 1500), None);
         assert_eq!(dedup.snapshot().pieces().map(|piece| piece.len() as u64).sum::<u64>(), dedup.bytes());
-        while dedup.expire_one(3000) {}
+        while dedup.expire_one(|seen| seen.time > 3000) {}
         assert_eq!((dedup.bytes(), dedup.open.capacity(), dedup.full.capacity()), (0, 0, 0));
     }
 }

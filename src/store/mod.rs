@@ -257,18 +257,20 @@ impl Store {
         &self.last_id
     }
 
-    /// The message that had this id and came after `expired_until`.
+    /// The message that had this id, and for whose sequence and time `is_recent` holds.
     #[inline]
-    pub fn seq_of_id(&self, id: &[u8], expired_until: Nanos) -> Option<StreamSeq> {
-        self.ids.find(id, expired_until).map(|seen| seen.seq)
+    pub fn seq_of_id(&self, id: &[u8], is_recent: impl Fn(StreamSeq, Nanos) -> bool) -> Option<StreamSeq> {
+        self.ids.find(id, |seen| is_recent(seen.seq, seen.time)).map(|seen| seen.seq)
     }
 
-    pub fn oldest_id_time(&self) -> Option<Nanos> {
-        self.ids.oldest_time()
+    /// The sequence and time of the message that had the oldest id.
+    pub fn oldest_id(&self) -> Option<(StreamSeq, Nanos)> {
+        self.ids.oldest().map(|seen| (seen.seq, seen.time))
     }
 
-    pub fn expire_ids(&mut self, expired_until: Nanos) {
-        while !self.is_spent() && self.ids.expire_one(expired_until) {
+    /// Forgets the oldest ids, up to the first for whose sequence and time `is_recent` holds.
+    pub fn expire_ids(&mut self, is_recent: impl Fn(StreamSeq, Nanos) -> bool) {
+        while !self.is_spent() && self.ids.expire_one(|seen| is_recent(seen.seq, seen.time)) {
             self.charge(cost::REMOVAL);
         }
     }

@@ -25,6 +25,7 @@ pub use self::replay::Replay;
 pub use self::roster::{ConsumerId, Roster};
 use super::Service;
 use super::address::{Address, Door};
+use super::context::Clock;
 use super::schema::{
     AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp,
 };
@@ -141,17 +142,28 @@ impl Consumer {
     }
 
     /// For one that is new, or back from the disk. `last_seq` is its stream's.
-    pub fn start(&mut self, now: Nanos, last_seq: StreamSeq) {
+    pub fn start(&mut self, clock: Clock, last_seq: StreamSeq) {
         self.has_started = true;
-        self.resumes_at.take_if(|at| *at <= now);
+        self.resumes_at = self.end_of_pause(clock).filter(|&at| at > clock.now);
         let replays = self.config.replay_policy == ReplayPolicy::Original && self.progress.delivered.seq < last_seq;
         self.replay = replays.then(|| Replay::new(last_seq));
     }
 
-    pub fn pause(&mut self, now: Nanos, until: Option<GivenTime>) {
+    pub fn pause(&mut self, clock: Clock, until: Option<GivenTime>) {
         self.config.set_pause(until);
         self.config_json = serde_json::to_vec(&self.config).expect("a config serializes");
-        self.resumes_at = until.map(|until| until.0).filter(|&at| at > now);
+        self.resumes_at = self.end_of_pause(clock).filter(|&at| at > clock.now);
+    }
+
+    fn end_of_pause(&self, clock: Clock) -> Option<Nanos> {
+        self.config.pause_until.map(|until| clock.timer_for(until.0))
+    }
+
+    /// The time of day has jumped by `size`, and `clock` has the new one. A pause follows it, and waits for acks do not.
+    pub fn handle_clock_step(&mut self, clock: Clock, size: Nanos) {
+        let is_announced = self.resumes_at.is_none();
+        self.resumes_at = self.end_of_pause(clock).filter(|&at| at > clock.now || !is_announced);
+        self.progress.shift_waits(size);
     }
 
     /// Has its lanes follow its config. Unless nothing is pending or held, a recount must come before it delivers.
@@ -282,6 +294,7 @@ impl Consumer {
         *backoff.get(deliveries as usize - 1).or(backoff.last()).unwrap_or(&self.config.ack_wait)
     }
 
+    /// As a time of day.
     #[inline]
     pub fn due_at(&self, unacked: &Unacked) -> Nanos {
         unacked.since.saturating_add(self.ack_wait(unacked.deliveries)).saturating_add(TURN_SLACK)

@@ -26,7 +26,7 @@ pub struct Unacked {
     /// That of its first delivery.
     pub consumer_seq: ConsumerSeq,
     pub deliveries: u32,
-    /// When its wait for an ack began.
+    /// The time of day at which its wait for an ack began.
     pub since: Nanos,
     state: State,
 }
@@ -184,6 +184,10 @@ impl Pending {
             };
         }
         None
+    }
+
+    pub fn shift_waits(&mut self, by: Nanos) {
+        self.entries.iter_mut().for_each(|entry| entry.since = entry.since.saturating_add(by));
     }
 
     pub fn shrink(&mut self) {

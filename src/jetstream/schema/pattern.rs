@@ -49,6 +49,16 @@ impl Pattern {
         !matches!(self, Self::At(_))
     }
 
+    /// The firing that was planned for `at`, after the time of day has jumped by `step` to `now`.
+    pub fn after_clock_step(&self, at: i64, step: i64, now: i64) -> i64 {
+        match self {
+            Self::Every(_) => at.saturating_add(step),
+            // After a small correction, a firing that has just happened is not repeated.
+            Self::Cron(..) if step < -60 * SECOND => self.next(now, now).map_or(at, |next| next.min(at)),
+            Self::Cron(..) | Self::At(_) => at,
+        }
+    }
+
     /// The firing that follows the time `last`. Those that would be before `now` are left out, except for a single one.
     pub fn next(&self, last: i64, now: i64) -> Option<i64> {
         let nearest_second = |time: i64| time.saturating_add(SECOND / 2).div_euclid(SECOND).saturating_mul(SECOND);

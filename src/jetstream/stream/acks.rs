@@ -86,7 +86,7 @@ impl Stream {
         let settled = self.settle(cx, id, StreamSeq(about.stream_seq))?;
         let config = &self.consumers[id].config;
         if !config.sample_freq.is_empty()
-            && let Some(ack_time) = settled.map(|settled| cx.now - settled.since)
+            && let Some(ack_time) = settled.map(|settled| (cx.time_of_day() - settled.since).max(0))
             && cx.random() % 100 < config.sample_percent().unwrap_or(0).into()
         {
             self.advise_of(cx, id, about, |delivery| Advisory::AckSample { delivery, ack_time });
@@ -128,7 +128,7 @@ impl Stream {
         if progress.is_unsettled(seq) {
             let claimed = about.deliveries.try_into().unwrap_or(u32::MAX);
             let deliveries = progress.settle(seq).map_or(claimed, |unacked| unacked.deliveries);
-            progress.floor.active_at = cx.now;
+            progress.floor.active_at = cx.time_of_day();
             self.owe_letter(cx, id, seq, Letter { deliveries, cause: Cause::terminated(reason) });
             self.consumers.mark_dirty(id);
             self.consumers.wake(id);
@@ -147,7 +147,7 @@ impl Stream {
         let consumer = &mut self.consumers[id];
         let was_at_limit = consumer.is_at_pending_limit() || consumer.progress.lanes.is_some();
         let settled = consumer.progress.settle(seq);
-        consumer.progress.floor.active_at = cx.now;
+        consumer.progress.floor.active_at = cx.time_of_day();
         self.consumers.forget_stray(id, seq);
         self.consumers.mark_dirty(id);
         if was_at_limit {
@@ -161,10 +161,11 @@ impl Stream {
     fn postpone(&mut self, cx: &Context, id: ConsumerId, seq: StreamSeq, delay: Option<Nanos>) {
         let consumer = &mut self.consumers[id];
         let Some(unacked) = consumer.progress.pending().get(seq).copied() else { return };
-        let since = delay.map_or(cx.now, |delay| cx.now.saturating_add(delay) - consumer.ack_wait(unacked.deliveries));
+        let wait = consumer.ack_wait(unacked.deliveries);
+        let since = cx.time_of_day().saturating_add(delay.map_or(0, |delay| delay - wait));
         let unacked = unacked.waiting(since, delay.is_some());
         consumer.progress.replace(unacked);
-        let due_at = consumer.due_at(&unacked);
+        let due_at = cx.clock().timer_for(consumer.due_at(&unacked));
         consumer.redeliver_by(due_at);
         self.consumers.wake_by(id, due_at);
         self.consumers.mark_dirty(id);

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use super::ages::{Ages, ClockStep};
 use super::deadlines::{Deadlines, Due, Entries};
 use crate::ids::StreamSeq;
 use crate::jetstream::schema::StreamConfig;
@@ -13,12 +14,13 @@ use crate::store::{Matches, Nanos, Put, Reader, Store, SubjectId, Wait, cost};
 use crate::subject::is_valid_filter;
 
 /// The kinds of note.
-pub const KINDS: std::ops::RangeInclusive<u64> = ROLLUP..=AGED;
+pub const KINDS: [u64; 6] = [ROLLUP, TTLS, SCHEDULES, UNSCHEDULED, AGED, CLOCK_STEP];
 const ROLLUP: u64 = 10;
 const TTLS: u64 = 11;
 const SCHEDULES: u64 = 12;
 const UNSCHEDULED: u64 = 13;
 const AGED: u64 = 14;
+const CLOCK_STEP: u64 = 16;
 
 /// Messages with a TTL in one stream, and likewise schedules. A publish of one more is refused.
 pub const TIMED_MAX: usize = 1 << 26;
@@ -52,6 +54,9 @@ pub struct Agenda {
     pub(super) matches: Option<Box<Matches>>,
     pub(super) ttls: Deadlines,
     pub(super) schedules: Deadlines,
+    pub(super) ages: Ages,
+    /// Steps of the clock that the schedules have yet to follow, each with the next schedule to look at.
+    pub(super) replans: VecDeque<(ClockStep, StreamSeq)>,
     /// No message before this can expire.
     pub(super) aged_from: StreamSeq,
     /// The log could not be written when a marker was due, so nothing expires before this.
@@ -78,6 +83,22 @@ impl Agenda {
     pub(super) fn unschedule(&mut self, store: &mut Store, seq: StreamSeq) {
         store.note(|note| [UNSCHEDULED, seq.0].into_iter().for_each(|number| note.put(number)));
         self.schedules.remove(seq);
+    }
+
+    pub(super) fn log_clock_step(&mut self, store: &mut Store, step: ClockStep) {
+        if store.totals().messages > 0 || store.oldest_id().is_some() {
+            store.note(|note| write_clock_step(note, step));
+            self.follow_clock_step(step);
+        }
+        self.stalled_until = 0;
+        if !self.schedules.is_empty() {
+            self.replans.push_back((step, StreamSeq::NONE));
+        }
+    }
+
+    fn follow_clock_step(&mut self, step: ClockStep) {
+        self.ages.handle_step(step);
+        self.ttls.shift(step.size);
     }
 
     /// Takes up the TTL and the schedule of a message that is stored as it is. Call it in one group with the append.
@@ -124,13 +145,18 @@ impl Agenda {
     pub fn snapshot(&self) -> (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + use<>) {
         let (rollups, aged_from) = (self.rollups.clone(), self.aged_from);
         let tables = [(TTLS, self.ttls.snapshot()), (SCHEDULES, self.schedules.snapshot())];
+        // They come first, since each moves the TTLs that are known when it is read.
+        let steps: Vec<_> = self.ages.steps().map(|step| note_of(|note| write_clock_step(note, step))).collect();
         let write = move || {
             let of_rollup = |removals| note_of(|note| write_rollup(note, &removals, false));
             let of_table = |(kind, chunks): (u64, Vec<Entries>)| {
                 chunks.into_iter().map(move |entries| note_of(|note| write_deadlines(note, kind, &entries)))
             };
             let aged = note_of(|note| [AGED, aged_from.0].into_iter().for_each(|number| note.put(number)));
-            let notes = rollups.into_iter().map(of_rollup).chain(tables.into_iter().flat_map(of_table));
+            let notes = steps
+                .into_iter()
+                .chain(rollups.into_iter().map(of_rollup))
+                .chain(tables.into_iter().flat_map(of_table));
             notes.chain(Some(aged).filter(|_| aged_from != StreamSeq::NONE)).collect()
         };
         let filter_len =
@@ -164,6 +190,9 @@ impl Agenda {
                 }
             }
             UNSCHEDULED => self.schedules.remove(StreamSeq(note.number()?)),
+            CLOCK_STEP => {
+                self.follow_clock_step(ClockStep { last_seq: StreamSeq(note.number()?), size: note.signed()? })
+            }
             AGED => self.aged_from = StreamSeq(note.number()?),
             _ => return None,
         }
@@ -200,6 +229,12 @@ fn write_rollup(note: &mut Vec<u8>, Removals { scope, before }: &Removals, are_o
     if let Scope::Matching(filter) = scope {
         note.put_bytes(filter);
     }
+}
+
+fn write_clock_step(note: &mut Vec<u8>, step: ClockStep) {
+    note.put(CLOCK_STEP);
+    note.put(step.last_seq.0);
+    note.put_signed(step.size);
 }
 
 fn write_deadlines(note: &mut Vec<u8>, kind: u64, entries: &[Due]) {

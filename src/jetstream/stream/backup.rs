@@ -114,11 +114,12 @@ impl Stream {
         info!("Starting snapshot for stream '{} > {name}'", self.tenant.name.escape_debug());
         let prefix = format!("$JS.SNAPSHOT.ACK.{name}.{}.", cx.random_name(22));
         self.ears.open(&cx.service, format!("{prefix}>"), Door::Transfer);
-        let writer = Writer::new(name, StreamState { consumer_count, ..state.clone() }, notes, frozen, cx.now);
+        let writer =
+            Writer::new(name, StreamState { consumer_count, ..state.clone() }, notes, frozen, cx.time_of_day());
         self.transfers.backups.push(Backup {
             request,
             client: client.clone(),
-            started: Timestamp(cx.now),
+            started: Timestamp(cx.time_of_day()),
             prefix,
             ticket,
             receiver: Receiver::AwaitedUntil(cx.now + SUBSCRIBER_PATIENCE),
@@ -287,7 +288,7 @@ impl Stream {
         let route = backup.request.deliver_subject.as_bytes();
         self.send_or_post(cx, Parts { route, headers: headers.as_bytes(), ..Parts::default() });
         self.ears.close(&cx.service, &backup.prefix);
-        let event = Event::SnapshotComplete { start: backup.started, end: Timestamp(cx.now), error: &error };
+        let event = Event::SnapshotComplete { start: backup.started, end: Timestamp(cx.time_of_day()), error: &error };
         self.advise_of_transfer(cx, &backup.client, event);
         let (account, stream) = (self.tenant.name.escape_debug(), &self.config.name);
         match error.as_str() {

@@ -70,7 +70,7 @@ impl Stream {
     pub(super) fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
         let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { self.store.totals().last_seq } else { StreamSeq::NONE };
-        let mut consumer = Consumer::new(&self.config.name, config, Timestamp(cx.now), latest_until);
+        let mut consumer = Consumer::new(&self.config.name, config, Timestamp(cx.time_of_day()), latest_until);
         let start = match self.stage {
             Stage::Surveying(start, _) => start,
             _ => self.start_of(&consumer)?,
@@ -79,7 +79,7 @@ impl Stream {
         consumer.progress = Progress::starting_at(cursor.first_listed().filter(|_| is_latest).unwrap_or(start));
         consumer.cursor = Some(cursor);
         consumer.begin_recount();
-        consumer.start(cx.now, self.store.totals().last_seq);
+        consumer.start(cx.clock(), self.store.totals().last_seq);
         let id = self.enrol(cx, consumer);
         let (stream, consumer) = (self.config.name.clone(), self.consumers[id].config.name.clone());
         if !self.consumers[id].config.direct {
@@ -204,7 +204,7 @@ impl Stream {
         self.consumers[id].progress.tighten_floor(&self.store)?;
         self.prune_pulls(cx, id);
         self.update_binding(cx, id);
-        Ok(self.consumers[id].info(&self.config.name, cx.now))
+        Ok(self.consumers[id].info(&self.config.name, cx.time_of_day()))
     }
 
     pub(super) fn list_consumers(&mut self, cx: &mut Context, offset: usize) -> Result<Consumers<ConsumerInfo>, Wait> {
@@ -230,7 +230,7 @@ impl Stream {
             {
                 return false;
             }
-            found.push(self.consumers[id].info(&self.config.name, cx.now));
+            found.push(self.consumers[id].info(&self.config.name, cx.time_of_day()));
         }
         false
     }

@@ -35,13 +35,13 @@ impl Stream {
     fn pause(&mut self, cx: &mut Context, id: ConsumerId, until: Option<GivenTime>) -> Paused {
         let [old, new] = [self.consumers[id].config.pause_until, until].map(|time| time.map(|it| it.to_string()));
         if old != new {
-            self.consumers[id].pause(cx.now, until);
+            self.consumers[id].pause(cx.clock(), until);
             self.log_consumer(id);
             self.advise_of_pause(cx, id);
             self.consumers.reschedule(id);
             self.consumers.wake(id);
         }
-        let pause_remaining = self.consumers[id].config.pause_remaining(Timestamp(cx.now));
+        let pause_remaining = self.consumers[id].config.pause_remaining(Timestamp(cx.time_of_day()));
         Paused { paused: pause_remaining > 0, pause_until: until.unwrap_or_default(), pause_remaining }
     }
 
@@ -50,7 +50,7 @@ impl Stream {
         let advisory = Advisory::Pause {
             stream: &self.config.name,
             consumer: &config.name,
-            paused: config.pause_remaining(Timestamp(cx.now)) > 0,
+            paused: config.pause_remaining(Timestamp(cx.time_of_day())) > 0,
             pause_until: config.pause_until.unwrap_or_default(),
         };
         cx.advise(&mut self.outbox, self.store.required(), &advisory);

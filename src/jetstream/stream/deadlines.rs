@@ -95,6 +95,16 @@ impl Deadlines {
         self.len += 1;
     }
 
+    /// Moves every time but the highest, which means never.
+    pub fn shift(&mut self, by: Nanos) {
+        let shift = |at: &mut Nanos| *at = if *at == Nanos::MAX { *at } else { at.saturating_add(by) };
+        for chunk in self.chunks.values_mut() {
+            Arc::make_mut(&mut chunk.entries).iter_mut().for_each(|due| shift(&mut due.at));
+            shift(&mut chunk.soonest);
+        }
+        self.by_time = self.chunks.iter().map(|(&key, chunk)| (chunk.soonest, key)).collect();
+    }
+
     pub fn remove(&mut self, seq: StreamSeq) {
         let Some((&key, chunk)) = self.chunks.range_mut(..=seq).next_back() else { return };
         let Ok(place) = place_of(&chunk.entries, seq) else { return };

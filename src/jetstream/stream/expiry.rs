@@ -25,7 +25,7 @@ fn is_marker(block: &[u8]) -> bool {
 impl Stream {
     #[inline]
     pub(super) fn remove_expired(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        while self.next_expiry()?.is_some_and(|at| at <= cx.now) {
+        while self.next_expiry(cx.time_of_day())?.is_some_and(|at| at <= cx.time_of_day()) {
             self.store.spend(0)?;
             self.expire_one(cx)?;
         }
@@ -33,13 +33,13 @@ impl Stream {
     }
 
     #[inline]
-    pub(super) fn next_expiry(&mut self) -> Result<Option<Nanos>, Wait> {
+    pub(super) fn next_expiry(&mut self, time_of_day: Nanos) -> Result<Option<Nanos>, Wait> {
         let config = &self.config;
         // A sealed stream can take no marker.
         if config.max_age == 0 && self.agenda.ttls.is_empty() || config.sealed && self.leaves_markers() {
             return Ok(None);
         }
-        let by_age = self.first_to_age()?.map_or(NEVER, |(_, at)| at);
+        let by_age = self.first_to_age(time_of_day)?.map_or(NEVER, |(_, at)| at);
         let soonest = by_age.min(self.agenda.ttls.soonest().unwrap_or(NEVER));
         Ok((soonest != NEVER).then(|| soonest.max(self.agenda.stalled_until)))
     }
@@ -52,7 +52,7 @@ impl Stream {
 
     /// The next message that `max_age` will remove, and when.
     #[inline]
-    fn first_to_age(&mut self) -> Result<Option<(StreamSeq, Nanos)>, Wait> {
+    fn first_to_age(&mut self, time_of_day: Nanos) -> Result<Option<(StreamSeq, Nanos)>, Wait> {
         let max_age = self.config.max_age;
         let mut first = if max_age > 0 { self.store.first()? } else { None };
         while let Some((seq, _)) = first
@@ -65,12 +65,20 @@ impl Stream {
             }
             first = self.store.first_from(self.agenda.aged_from)?.map(|found| (found.entry.seq, found.entry.time));
         }
-        Ok(first.map(|(seq, time)| (seq, time.saturating_add(max_age))))
+        Ok(first.map(|first| (first.0, self.start_of_age(first, time_of_day).saturating_add(max_age))))
+    }
+
+    /// The time of day from which the age of the oldest message, or of the oldest id, counts.
+    #[inline]
+    pub(super) fn start_of_age(&mut self, oldest: (StreamSeq, Nanos), time_of_day: Nanos) -> Nanos {
+        self.agenda.ages.check_oldest(oldest, self.store.totals().last_seq, time_of_day);
+        self.agenda.ages.start(oldest.0, oldest.1)
     }
 
     fn expire_one(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        let aged = self.first_to_age()?.filter(|&(_, at)| at <= cx.now).map(|(seq, at)| (at, seq));
-        let timed = self.agenda.ttls.first_due(cx.now).map(|due| (due.at, due.seq));
+        let aged =
+            self.first_to_age(cx.time_of_day())?.filter(|&(_, at)| at <= cx.time_of_day()).map(|(seq, at)| (at, seq));
+        let timed = self.agenda.ttls.first_due(cx.time_of_day()).map(|due| (due.at, due.seq));
         let Some((_, seq)) = aged.into_iter().chain(timed).min() else { return Ok(()) };
         self.store.charge(if timed.is_some() { 3 * cost::REMOVAL } else { 1 });
         let Some(found) = self.store.find(seq)? else {
@@ -110,7 +118,7 @@ impl Stream {
         }
         let has_room = self.store.admit_marker(cx.now, marker.log_len())?;
         if !has_room && !self.store.is_writing() {
-            self.agenda.stalled_until = cx.now + RETRY_AFTER;
+            self.agenda.stalled_until = cx.time_of_day() + RETRY_AFTER;
             return Ok(());
         }
         // Making room may have moved its segment in the catalog.

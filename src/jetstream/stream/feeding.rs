@@ -229,7 +229,7 @@ impl Stream {
                 // Nobody listens here. The copy gives a subject when it asks again.
                 config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
                 let config = self.checked_feed(made_durable(config))?;
-                let mut twin = Consumer::new(&self.config.name, config, Timestamp(cx.now), StreamSeq::NONE);
+                let mut twin = Consumer::new(&self.config.name, config, Timestamp(cx.time_of_day()), StreamSeq::NONE);
                 twin.progress = Progress::starting_at(self.start_of(&twin)?);
                 self.enrol(cx, twin);
             }

@@ -357,9 +357,9 @@ impl Stream {
 
         self.store.begin_group();
         match place {
-            _ if is_kept => self.put(cx.now, content.clone(), subject, place),
+            _ if is_kept => self.put(cx.time_of_day(), content.clone(), subject, place),
             Some((seq, time)) => self.store.set_last(seq, time),
-            None => _ = self.store.skip(cx.now, content.id()),
+            None => _ = self.store.skip(cx.time_of_day(), content.id()),
         }
         let (seq, time) = (self.store.totals().last_seq, self.store.totals().last_time);
         let (agenda, store) = (&mut self.agenda, &mut self.store);

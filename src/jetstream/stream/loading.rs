@@ -53,7 +53,7 @@ impl Stream {
         self.agenda.track_archived(&mut self.store, &self.config, *seq, *time, content.headers);
         self.store.append_at(*seq, *time, content, subject);
         self.store.end_group();
-        self.store.expire_ids(cx.now - self.config.duplicate_window);
+        self.store.expire_ids(|_, time| time > cx.time_of_day() - self.config.duplicate_window);
         Ok(())
     }
 

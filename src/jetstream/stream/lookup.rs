@@ -101,14 +101,14 @@ impl Stream {
 
     pub(super) fn info(&mut self, cx: &Context) -> Result<StreamInfo, Wait> {
         let (state, domain) = (self.state()?, cx.service.domain().into());
-        let origins = self.gauges().read(&self.config, cx.now);
+        let origins = self.gauges().read(&self.config, cx.time_of_day());
         Ok(StreamInfo {
             config: (*self.config).clone(),
             created: self.created,
             state,
             domain,
             origins,
-            ts: Timestamp(cx.now),
+            ts: Timestamp(cx.time_of_day()),
         })
     }
 

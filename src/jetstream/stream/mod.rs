@@ -7,9 +7,11 @@
 mod acks;
 mod admin;
 mod agenda;
+mod ages;
 mod atomic;
 mod backup;
 mod batches;
+mod clock_steps;
 mod consumers;
 mod control;
 mod copying;
@@ -346,7 +348,7 @@ impl Stream {
                 _ = self.fire_schedules(cx);
             }
             if !self.is_midway() {
-                self.expire(cx.now);
+                self.expire(cx.clock());
             }
             if is_stopping {
                 self.end_all_pulls(cx);

@@ -72,7 +72,7 @@ impl Stream {
         cx.advise(&mut self.outbox, self.store.required(), &advisory);
         let mut pulls = std::mem::take(&mut consumer.pulls);
         let expires_at = cx.now.saturating_add(consumer.config.priority_timeout);
-        consumer.pin = Some(Box::new(Pin { id: pin_id, group, since: cx.now, expires_at }));
+        consumer.pin = Some(Box::new(Pin { id: pin_id, group, since: cx.time_of_day(), expires_at }));
         pulls.retain(|pull| pull.claim.pin.inspect(|_| self.end_pull(cx, pull, PullEnd::WrongPinId)).is_none());
         pulls[0].claim.pin = Some(pin_id);
         self.consumers[id].pulls = pulls;

@@ -239,7 +239,8 @@ impl Stream {
     #[inline]
     pub(super) fn original_of(&self, cx: &Context, id: &[u8]) -> Option<StreamSeq> {
         let window = self.config.duplicate_window;
-        self.store.seq_of_id(id, cx.now - window).filter(|_| window > 0)
+        let is_recent = |seq, time| self.agenda.ages.start(seq, time) > cx.time_of_day() - window;
+        self.store.seq_of_id(id, is_recent).filter(|_| window > 0)
     }
 
     #[inline]
@@ -271,9 +272,9 @@ impl Stream {
         }
         self.store.admit(cx.now, content.len())?.map_err(ApiError::store_failed)?;
         if self.is_unwanted() {
-            return Ok(Stored::New(self.store.skip(cx.now, content.id())));
+            return Ok(Stored::New(self.store.skip(cx.time_of_day(), content.id())));
         }
-        self.put(cx.now, content, subject, None);
+        self.put(cx.time_of_day(), content, subject, None);
         Ok(Stored::New(self.store.totals().last_seq))
     }
 

@@ -99,7 +99,7 @@ impl Context {
         config: StreamConfig,
         client: ClientId,
     ) -> Result<Address, ApiError> {
-        let (seed, created, service) = (self.random(), Timestamp(self.now), &self.service);
+        let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
         let config = config.checked(&tenant.terms().streams, false)?.settle_seal();
         let config = Arc::new(service.check_lineage(self.post.account, config, false)?);
         let make =
@@ -269,7 +269,7 @@ impl Stream {
                 }
                 Item::Ids(bytes) => {
                     let mut rest = &bytes[restore.loaded_bytes..];
-                    let adopted = self.store.adopt_ids(&mut rest, cx.now - self.config.duplicate_window);
+                    let adopted = self.store.adopt_ids(&mut rest, cx.time_of_day() - self.config.duplicate_window);
                     restore.loaded_bytes = bytes.len() - rest.len();
                     adopted?;
                     refuse_if(!rest.is_empty(), || {
@@ -356,7 +356,7 @@ impl Stream {
         );
         self.show_at_once(&cx.service);
         self.advise_of_end(cx, restore);
-        let (config, created, ts) = ((*self.config).clone(), self.created, Timestamp(cx.now));
+        let (config, created, ts) = ((*self.config).clone(), self.created, Timestamp(cx.time_of_day()));
         let info = StreamInfo { config, created, state, domain: String::new(), origins: Default::default(), ts };
         let mut payload = Vec::new();
         response::write(&mut payload, RESTORED_RESPONSE, &info);
@@ -366,7 +366,8 @@ impl Stream {
     }
 
     fn advise_of_end(&mut self, cx: &mut Context, Restore { requester, started, received_bytes, .. }: &Restore) {
-        let event = Event::RestoreComplete { start: *started, end: Timestamp(cx.now), bytes: *received_bytes };
+        let event =
+            Event::RestoreComplete { start: *started, end: Timestamp(cx.time_of_day()), bytes: *received_bytes };
         if let Some(client) = requester {
             self.advise_of_transfer(cx, client, event);
         }

@@ -8,7 +8,7 @@ use super::Stream;
 use super::agenda::{Removals, Scope};
 use crate::ids::StreamSeq;
 use crate::jetstream::consumer::ConsumerId;
-use crate::jetstream::context::Context;
+use crate::jetstream::context::{Clock, Context};
 use crate::jetstream::schema::advisory::{Advisory, Delivery};
 use crate::jetstream::schema::{Discard, Retention, StreamConfig};
 use crate::store::{Filter, Found, MILLISECOND, Matches, Nanos, SubjectId, SubjectPass, Wait, cost};
@@ -132,14 +132,15 @@ impl Stream {
     }
 
     /// Forgets old ids, and sets the time to look at those, the messages and the schedules again.
-    pub(super) fn expire(&mut self, now: Nanos) {
-        let duplicate_window = self.config.duplicate_window;
+    pub(super) fn expire(&mut self, clock: Clock) {
+        let (window, ages) = (self.config.duplicate_window, &self.agenda.ages);
+        self.store.expire_ids(|seq, time| ages.start(seq, time) > clock.time_of_day - window);
         _ = self.agenda.forget_cleared(&self.store);
-        self.store.expire_ids(now - duplicate_window);
-        let id = self.store.oldest_id_time().map(|time| time.saturating_add(duplicate_window));
-        let message = self.next_expiry().ok().flatten();
-        self.expire_at =
-            [id, message, self.next_firing()].into_iter().flatten().min().map(|at| at.max(now + EXPIRY_GRAIN));
+        let id =
+            self.store.oldest_id().map(|oldest| self.start_of_age(oldest, clock.time_of_day).saturating_add(window));
+        let message = self.next_expiry(clock.time_of_day).ok().flatten();
+        let soonest = [id, message, self.next_firing()].into_iter().flatten().min();
+        self.expire_at = soonest.map(|at| clock.timer_for(at).max(clock.now + EXPIRY_GRAIN));
     }
 
     #[inline]

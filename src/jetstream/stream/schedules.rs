@@ -39,7 +39,7 @@ fn may_pass(error: &ApiError) -> bool {
 }
 
 impl Stream {
-    fn pattern_of(&mut self, asked: &Directives<'_>) -> Result<Option<Pattern>, Halt> {
+    pub(super) fn pattern_of(&mut self, asked: &Directives<'_>) -> Result<Option<Pattern>, Halt> {
         let zone = asked.schedule_zone.map(|name| self.intake.zones.get(&mut self.store, name)).transpose()?;
         let zone = zone.map(|zone| zone.ok_or_else(ApiError::schedule_zone_invalid)).transpose()?;
         self.store.charge(PLANNING_COST);
@@ -59,7 +59,7 @@ impl Stream {
         }
         refuse_if(!self.config.allow_msg_schedules, ApiError::schedules_disabled)?;
         let Some(pattern) = self.pattern_of(asked)? else { return Ok(()) };
-        let first = pattern.next(cx.now, cx.now).ok_or_else(ApiError::schedule_pattern_invalid)?;
+        let first = pattern.next(cx.time_of_day(), cx.time_of_day()).ok_or_else(ApiError::schedule_pattern_invalid)?;
         refuse_if(asked.schedule_ttl.is_some_and(|ttl| Ttl::parse(ttl).is_none()), ApiError::schedule_ttl_invalid)?;
         refuse_if(asked.schedule_rollup.is_some_and(|rollup| rollup != b"sub"), ApiError::schedule_rollup_invalid)?;
         refuse_if(asked.schedule_ttl.is_some() && !self.config.allow_msg_ttl, ApiError::ttl_disabled)?;
@@ -122,13 +122,14 @@ impl Stream {
 
     #[inline]
     pub(super) fn next_firing(&self) -> Option<Nanos> {
-        self.agenda.schedules.soonest().filter(|_| !self.config.sealed)
+        let soonest = if self.agenda.replans.is_empty() { self.agenda.schedules.soonest() } else { Some(UNPLANNED) };
+        soonest.filter(|_| !self.config.sealed)
     }
 
     /// Fires those that are due, in a slice of their own.
     #[inline]
     pub(super) fn fire_schedules(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        if self.next_firing().is_none_or(|at| at > cx.now) {
+        if self.next_firing().is_none_or(|at| at > cx.time_of_day()) {
             return Ok(());
         }
         // The other work of this turn must still show as unfinished.
@@ -142,9 +143,12 @@ impl Stream {
     fn fire_all_due(&mut self, cx: &mut Context) -> Result<(), Wait> {
         loop {
             self.catch_up(cx)?;
+            self.replan_schedules(cx)?;
             self.wait_for_output_room(cx)?;
             let has_room = self.store.unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH;
-            let Some(due) = self.agenda.schedules.first_due(cx.now).filter(|_| has_room) else { return Ok(()) };
+            let Some(due) = self.agenda.schedules.first_due(cx.time_of_day()).filter(|_| has_room) else {
+                return Ok(());
+            };
             self.store.spend(FIRING_COST)?;
             self.fire_schedule(cx, due)?;
         }
@@ -165,19 +169,19 @@ impl Stream {
         let next = match (self.pattern_of(&asked), asked.schedule_target) {
             (Err(Halt::Wait), _) => return Err(Wait),
             (Err(Halt::Refused(error)), _) if error == ApiError::schedule_zone_invalid() => {
-                self.postpone_firing(seq, cx.now + ZONE_RETRY_AFTER, &error);
+                self.postpone_firing(seq, cx.time_of_day() + ZONE_RETRY_AFTER, &error);
                 return Ok(());
             }
             (Ok(Some(pattern)), Some(_)) if at == UNPLANNED => {
                 // A later message that is no firing has stopped it.
                 let last = self.last_body(cx, &scheduler)?.unwrap_or_default().0;
                 let is_running = last == block || Directives::scan(&last).scheduler.is_some();
-                pattern.next(found.entry.time, cx.now).filter(|_| is_running).map(|first| first.max(0))
+                pattern.next(found.entry.time, cx.time_of_day()).filter(|_| is_running).map(|first| first.max(0))
             }
             (Ok(Some(pattern)), Some(target)) if is_publishable(target) => {
                 let sampled = asked.schedule_source.map_or(Ok(None), |source| self.last_body(cx, source))?;
                 let (carried, payload) = sampled.as_ref().map_or((&block, &payload), |body| (&body.0, &body.1));
-                let next = pattern.next(at, cx.now).filter(|_| pattern.repeats());
+                let next = pattern.next(at, cx.time_of_day()).filter(|_| pattern.repeats());
                 let headers = &firing_headers(carried, &scheduler, &asked, next.map(|next| pattern.format(next)));
                 return self.store_firing(cx, seq, Content { subject: target, headers, payload, id: 0..0 }, next);
             }
@@ -208,7 +212,7 @@ impl Stream {
             }
             Err(Halt::Wait) => return Err(Wait),
             Err(Halt::Refused(error)) if may_pass(&error) => {
-                self.postpone_firing(schedule, cx.now + RETRY_AFTER, &error)
+                self.postpone_firing(schedule, cx.time_of_day() + RETRY_AFTER, &error)
             }
             Err(Halt::Refused(error)) => {
                 tracing::warn!("Stream '{}' skips a firing of message {}: {error}", self.config.name, schedule.0);
@@ -218,7 +222,7 @@ impl Stream {
         Ok(())
     }
 
-    fn plan_firing(&mut self, seq: StreamSeq, next: Option<Nanos>) {
+    pub(super) fn plan_firing(&mut self, seq: StreamSeq, next: Option<Nanos>) {
         match next {
             Some(at) => self.agenda.fire_at(&mut self.store, Due { seq, at }),
             None => self.agenda.unschedule(&mut self.store, seq),

@@ -47,7 +47,7 @@ impl Stream {
     #[cold]
     fn start_stored(&mut self, cx: &Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
-        consumer.start(cx.now, self.store.totals().last_seq);
+        consumer.start(cx.clock(), self.store.totals().last_seq);
         if let Err(error) = consumer.config.check_extensions() {
             let (stream, name) = (&self.config.name, &consumer.config.name);
             tracing::warn!("Consumer '{stream} > {name}' does without a setting: {}", error.description);
@@ -62,7 +62,7 @@ impl Stream {
         let (mut overdue, mut next) = (Vec::new(), Nanos::MAX);
         let pending = consumer.progress.pending();
         for unacked in pending.iter_from(StreamSeq::NONE).filter(|unacked| !unacked.is_due()) {
-            match consumer.due_at(unacked) {
+            match cx.clock().timer_for(consumer.due_at(unacked)) {
                 at if at <= cx.now => overdue.push(unacked.seq),
                 at => next = next.min(at),
             }

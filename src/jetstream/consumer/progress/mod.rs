@@ -244,6 +244,12 @@ impl Progress {
         moves
     }
 
+    /// Moves the times at which the waits for acks began.
+    pub fn shift_waits(&mut self, by: Nanos) {
+        self.pending.shift_waits(by);
+        self.is_reset |= self.pending.len() > 0;
+    }
+
     pub fn shrink(&mut self) {
         self.pending.shrink();
         self.changed.shrink_to_fit();

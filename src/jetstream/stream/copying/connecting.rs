@@ -1,8 +1,5 @@
 //! Asks each origin for a consumer, and asks again for as long as it has none that works.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::link::{Link, Phase};
 use super::{BUSY_RETRY, Copying, Positions, asker, next_tick};
 use crate::ids::StreamSeq;
@@ -15,6 +12,7 @@ use crate::jetstream::schema::{AckSubject, ApiError, Role, headers};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
 use crate::store::{Nanos, Wait};
+use std::sync::Arc;
 
 /// What making a request is charged.
 const REQUEST_COST: u32 = 10_000;
@@ -22,7 +20,7 @@ const TOKEN_LEN: usize = 16;
 
 impl Stream {
     pub(super) fn tend_links(&mut self, cx: &mut Context, copying: &mut Copying) {
-        if self.find_positions(cx.now, copying).is_err() {
+        if self.find_positions(cx.time_of_day(), copying).is_err() {
             return copying.wake_by(if self.store.is_spent() { cx.now } else { cx.now + BUSY_RETRY });
         }
         for index in 0..copying.links.len() {
@@ -127,20 +125,20 @@ impl Stream {
             }
         };
         if role == Role::Source {
-            self.accept_origin(cx.now, &mut copying.positions, link, identity, filters);
+            self.accept_origin(cx.time_of_day(), &mut copying.positions, link, identity, filters);
         }
         link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
         link.flow_prefix = format!("$JS.FC.{}.{consumer}.", link.source.name);
         (link.consumer, link.takes_acks, link.phase) = (consumer, takes_acks, Phase::Up);
         (link.received, link.done, link.confirmed, link.pending) =
             (delivered.consumer_seq, delivered, delivered, pending);
-        link.gauge.heard_at.store(cx.now, Relaxed);
+        link.note_contact(cx.clock());
         link.show_lag();
         link.forget_refusal(&self.config.name);
         let totals = self.store.totals();
         if role == Role::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.config.sealed {
             // The origin had issued those sequences by now, so a later message under one of them is another.
-            self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.now));
+            self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.time_of_day()));
         }
         let deadline = link.deadline();
         copying.wake_by(deadline);

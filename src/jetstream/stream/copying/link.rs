@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::history::{History, Position};
 use super::next_tick;
+use crate::jetstream::context::Clock;
 use crate::jetstream::lineage::Gauge;
 use crate::jetstream::schema::source::Source;
 use crate::jetstream::schema::source_wire::{Delivered, Label, SourceKey};
@@ -42,6 +43,7 @@ pub struct Link {
     pub gauge: Arc<Gauge>,
     pub phase: Phase,
     failures: u32,
+    heard_at: Nanos,
     error: Option<ApiError>,
 
     /// The subjects that it listens to: for deliveries, and for the answer to its request. Empty if it does not.
@@ -86,6 +88,7 @@ impl Link {
             gauge: Arc::default(),
             phase: Phase::Down { retry_at: 0 },
             failures: 0,
+            heard_at: 0,
             error: None,
             deliver_subject: String::new(),
             reply_subject: String::new(),
@@ -144,7 +147,7 @@ impl Link {
         match self.phase {
             Phase::Down { retry_at } => retry_at,
             Phase::Asking { since } => next_tick(since + ANSWER_WAIT_MAX),
-            Phase::Up | Phase::Overrun => next_tick(self.gauge.heard_at.load(Relaxed) + SILENCE_MAX),
+            Phase::Up | Phase::Overrun => next_tick(self.heard_at + SILENCE_MAX),
         }
     }
 
@@ -157,9 +160,15 @@ impl Link {
     }
 
     #[inline]
-    pub fn hear(&mut self, now: Nanos) {
+    pub fn hear(&mut self, clock: Clock) {
         self.failures = 0;
-        self.gauge.heard_at.store(now, Relaxed);
+        self.note_contact(clock);
+    }
+
+    #[inline]
+    pub fn note_contact(&mut self, clock: Clock) {
+        self.heard_at = clock.now;
+        self.gauge.heard_at.store(clock.time_of_day, Relaxed);
     }
 
     #[inline]

@@ -89,7 +89,7 @@ impl Stream {
         }
         let link = &mut copying.links[index];
         (link.received, link.pending) = (about.consumer_seq, about.pending);
-        link.hear(cx.now);
+        link.hear(cx.clock());
         link.show_lag();
         Ok(())
     }
@@ -226,12 +226,12 @@ impl Stream {
                     link.answers = 0;
                 }
                 link.owes_answer = true;
-                link.hear(cx.now);
+                link.hear(cx.clock());
                 copying.mark_busy(index);
             }
             None => {
                 link.pending = 0;
-                link.hear(cx.now);
+                link.hear(cx.clock());
                 link.show_lag();
                 if !link.is_behind() {
                     link.set_error(&self.config.name, None);

@@ -69,7 +69,7 @@ fn copy_next(files: &Store, memory: &mut Store, duplicate_window: Nanos) -> Resu
     let subject = memory.find_subject(stored.content.subject);
     memory.append_at(stored.seq, stored.time, stored.content, subject);
     memory.refuel();
-    memory.expire_ids(stored.time - duplicate_window);
+    memory.expire_ids(|_, time| time > stored.time - duplicate_window);
     Ok(true)
 }
 
