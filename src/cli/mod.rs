@@ -1,7 +1,8 @@
 //! Flags and subcommands.
 //!
 //! The exit status is 0 for success and 1 for any error, which is printed on standard error, one line per problem.
-//! `store check` keeps 1 for damage and `store import` for what it left behind; both exit with 2 when they cannot work.
+//! `store check` and `store repair` keep 1 for damage, and `store import` for what it left behind. Each exits with 2 when
+//! it cannot work.
 
 mod bench;
 mod completions;
@@ -10,6 +11,7 @@ mod flags;
 mod go_style;
 mod import;
 mod read_only_disk;
+mod repair;
 mod signal;
 mod store;
 

@@ -1,9 +1,10 @@
-//! `corelay store`. Its `check` reports on each stream of a stopped broker, and changes nothing.
+//! `corelay store`, and its `check`, which reports on each stream of a stopped broker, and changes nothing.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -13,6 +14,7 @@ use crate::config::GLOBAL_ACCOUNT;
 use crate::ids::StreamSeq;
 use crate::import::counted;
 use crate::jetstream::Saved;
+use crate::jetstream::offline::StreamConfig;
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
 
 /// Works on the data of a stopped broker
@@ -30,6 +32,9 @@ enum Command {
         /// The directory given to -sd, or the jetstream directory in it
         dir: PathBuf,
     },
+    /// Salvage what can be read into a new store, and leave the old one as it is. Exits with 1 if there was damage, and
+    /// with 2 if it made no new store
+    Repair(super::repair::RepairArgs),
     /// Copy a running nats-server's streams and consumers, or catch up with them. Exits with 1 if any was not
     /// imported, and with 2 if it cannot go on
     Import(Box<super::import::ImportArgs>),
@@ -40,7 +45,7 @@ pub(super) fn command() -> clap::Command {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Refusal {
+pub(super) enum Refusal {
     #[error("it holds no store")]
     NoStore,
     #[error("a broker has it open; stop that first")]
@@ -65,6 +70,7 @@ impl From<RootError> for Refusal {
 pub fn main(arguments: Vec<OsString>) -> ExitCode {
     let dir = match Store::parse_from(arguments).command {
         Command::Check { dir } => dir,
+        Command::Repair(args) => return super::repair::main(&args),
         Command::Import(args) => return super::import::main(*args),
     };
     match open(&dir) {
@@ -74,28 +80,34 @@ pub fn main(arguments: Vec<OsString>) -> ExitCode {
     }
 }
 
-fn open(dir: &Path) -> Result<(ReadOnlyDisk, Vec<Folder>), Refusal> {
+pub(super) fn lock(dir: &Path) -> Result<ReadOnlyDisk, Refusal> {
     let inner = dir.join("jetstream");
     // This refuses what is no directory, such as a named pipe, whose opening would block.
     dir.read_dir().map_err(RootError::Io)?;
-    let disk = ReadOnlyDisk::lock(if inner.is_dir() { &inner } else { dir })?;
+    Ok(ReadOnlyDisk::lock(if inner.is_dir() { &inner } else { dir })?)
+}
+
+fn open(dir: &Path) -> Result<(ReadOnlyDisk, Vec<Folder>), Refusal> {
+    let disk = lock(dir)?;
     let folders = store::check_root(&disk)?.ok_or(Refusal::NoStore)?;
     Ok((disk, folders))
 }
 
+/// It counts the bytes of these streams.
+pub(super) fn progress_bar(disk: &dyn Disk, folders: &[Folder]) -> ProgressBar {
+    let style = ProgressStyle::with_template("[{bar:30}] {percent:>3}% {bytes}/{total_bytes} {wide_msg}");
+    let bar = ProgressBar::new(folders.iter().map(|&folder| size_of_folder(disk, folder)).sum());
+    bar.with_style(style.expect("a valid template").progress_chars("=> "))
+}
+
 /// Prints the report, and returns how many streams are damaged.
 fn check(disk: &dyn Disk, folders: &[Folder]) -> usize {
-    let sizes: Vec<_> = folders.iter().map(|&folder| size_of_folder(disk, folder)).collect();
-    let style = ProgressStyle::with_template("[{bar:30}] {percent:>3}% {bytes}/{total_bytes} {wide_msg}");
-    let bar = ProgressBar::new(sizes.iter().sum()).with_style(style.expect("a valid template").progress_chars("=> "));
+    let bar = progress_bar(disk, folders);
     // With standard output gone, the status is all that is left to say it.
     let print = |text: &str| bar.suspend(|| _ = writeln!(io::stdout(), "{text}"));
     let mut damaged = 0;
-    for (&folder, size) in folders.iter().zip(sizes) {
-        let end = bar.position() + size;
-        bar.set_message(folder.path().display().to_string());
-        let checked = Checked::new(disk, folder, |bytes| bar.inc(bytes));
-        bar.set_position(end);
+    for &folder in folders {
+        let checked = Checked::new(disk, folder, &bar);
         damaged += usize::from(checked.inspection.is_damaged());
         print(&checked.describe(folder));
     }
@@ -111,47 +123,60 @@ fn size_of_folder(disk: &dyn Disk, folder: Folder) -> u64 {
     names.iter().filter_map(|name| disk.open(&folder.path().join(name)).ok()?.data_len().ok()).sum()
 }
 
-struct Checked {
+pub(super) struct Checked {
     /// Its account's, and its own.
     name: Option<(String, String)>,
-    totals: Option<Totals>,
+    /// `None` if it does not open.
+    contents: Option<(Totals, Arc<StreamConfig>)>,
     inspection: Inspection,
 }
 
 impl Checked {
-    fn new(disk: &dyn Disk, folder: Folder, advance: impl FnMut(u64)) -> Self {
+    pub(super) fn new(disk: &dyn Disk, folder: Folder, bar: &ProgressBar) -> Self {
+        let end = bar.position() + size_of_folder(disk, folder);
+        bar.set_message(folder.path().display().to_string());
         let (mut inspection, mut name) = (Inspection::new(folder), None);
         let logged = inspection.log(disk, |note| name = name.take().or_else(|| Saved::names_in(note)));
-        let totals = logged.and_then(|()| {
-            let Saved { store, .. } = Saved::read(disk, folder)?;
-            inspection.messages(disk, &store, advance).map(|()| *store.totals())
+        let contents = logged.and_then(|()| {
+            let Saved { store, config, .. } = Saved::read(disk, folder)?;
+            inspection.messages(disk, &store, |bytes| bar.inc(bytes)).map(|()| (*store.totals(), config))
         });
-        let totals = totals.map_err(|cause| inspection.add(Finding::Unreadable(cause))).ok();
-        Self { name, totals, inspection }
+        let contents = contents.map_err(|cause| inspection.add(Finding::Unreadable(cause))).ok();
+        bar.set_position(end);
+        Self { name, contents, inspection }
     }
 
-    fn describe(&self, folder: Folder) -> String {
-        let Inspection { findings, damage_count, lost, .. } = &self.inspection;
-        let name = match &self.name {
-            None => "a stream".into(),
-            Some((account, name)) if account == GLOBAL_ACCOUNT => name.escape_debug().to_string(),
-            Some((account, name)) => format!("{} of account {}", name.escape_debug(), account.escape_debug()),
-        };
-        let verdict = match self.totals.filter(|_| !self.inspection.is_damaged()) {
-            Some(it) => format!("ok, {}, last sequence {}", counted(it.messages, "message"), it.last_seq.0),
+    /// Its account and its config, unless it is damaged.
+    pub(super) fn as_sound(&self) -> Option<(String, Arc<StreamConfig>)> {
+        let ((account, _), (_, config)) = self.name.clone().zip(self.contents.clone())?;
+        (!self.inspection.is_damaged()).then_some((account, config))
+    }
+
+    pub(super) fn describe(&self, folder: Folder) -> String {
+        let name = self.name.as_ref().map_or("a stream".into(), |(account, name)| describe_name(account, name));
+        let verdict = match self.contents.as_ref().filter(|_| !self.inspection.is_damaged()) {
+            Some((it, _)) => format!("ok, {}, last sequence {}", counted(it.messages, "message"), it.last_seq.0),
             None => "DAMAGED".into(),
         };
         let mut lines = vec![format!("{name} in {}: {verdict}", folder.path().display())];
-        lines.extend(findings.iter().map(Finding::to_string));
-        if let unlisted @ 1.. = damage_count.saturating_sub(findings.len() as u64) {
-            lines.push(format!("and {unlisted} more"));
-        }
-        lines.extend((lost.count > 0).then(|| describe_lost(lost)));
+        lines.extend(self.describe_findings());
+        lines.extend(Some(&self.inspection.lost).filter(|lost| lost.count > 0).map(describe_lost));
         lines.join("\n  ")
+    }
+
+    pub(super) fn describe_findings(&self) -> impl Iterator<Item = String> {
+        let Inspection { findings, damage_count, .. } = &self.inspection;
+        let unlisted = damage_count.saturating_sub(findings.len() as u64);
+        findings.iter().map(Finding::to_string).chain((unlisted > 0).then(|| format!("and {unlisted} more")))
     }
 }
 
-fn describe_lost(lost: &Lost) -> String {
+pub(super) fn describe_name(account: &str, name: &str) -> String {
+    let name = name.escape_debug();
+    if account == GLOBAL_ACCOUNT { name.to_string() } else { format!("{name} of account {}", account.escape_debug()) }
+}
+
+pub(super) fn describe_lost(lost: &Lost) -> String {
     let run = |run: &[StreamSeq]| match run {
         [first, .., last] => format!("{}-{}", first.0, last.0),
         _ => run[0].0.to_string(),

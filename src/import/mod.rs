@@ -73,7 +73,7 @@ pub struct Options {
 /// The source's streams by name, with `None` for one that it says it has not.
 type Infos = BTreeMap<String, Option<StreamInfo>>;
 
-fn wall_clock() -> Nanos {
+pub fn wall_clock() -> Nanos {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as Nanos)
 }
 

@@ -5,5 +5,6 @@ pub use super::consumer::Progress as ConsumerProgress;
 pub use super::schema::directives::{Directives, Rollup};
 pub use super::schema::transfer::read_foreign;
 pub use super::schema::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults, Timestamp};
+pub use super::stream::offline::repair::{ConfigSource, Repair, Salvaged};
 pub use super::stream::offline::{ConsumerView, Creation, Depot, LastMessage, Offline, Standing, Trouble};
 pub use super::stream::transfers::Provenance;

@@ -69,6 +69,11 @@ fn read_root(disk: &dyn Disk) -> Result<Option<(u64, Vec<Folder>)>, RootError> {
     }
 }
 
+/// The streams' directories, whatever the manifest says.
+pub fn list_folders(disk: &dyn Disk) -> io::Result<Vec<Folder>> {
+    Ok(disk.list(Path::new(Folder::PARENT))?.iter().filter_map(|name| folder_named(name)).collect())
+}
+
 fn folder_named(name: &str) -> Option<Folder> {
     name.parse().ok().filter(|&number| number < u64::MAX / 2).map(Folder).filter(|folder| folder.path().ends_with(name))
 }

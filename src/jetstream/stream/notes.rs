@@ -118,7 +118,7 @@ pub struct Saved {
     pub account: String,
     pub config: Arc<StreamConfig>,
     pub store: Store,
-    created: Timestamp,
+    pub(super) created: Timestamp,
     consumers: BTreeMap<Vec<u8>, Consumer>,
     agenda: Agenda,
     sweeps: Sweeps,
@@ -127,21 +127,15 @@ pub struct Saved {
 }
 
 impl Saved {
+    /// Before any note.
+    pub(super) fn blank(folder: Folder, store: Store) -> Self {
+        let (account, config, consumers, agenda, sweeps, positions, arrival) = Default::default();
+        Self { folder, account, config, store, created: Timestamp(0), consumers, agenda, sweeps, positions, arrival }
+    }
+
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
         let Recovered { store, notes, removed } = store::recover(disk, folder)?;
-        let (account, config, consumers, agenda, sweeps, positions, arrival) = Default::default();
-        let mut saved = Self {
-            folder,
-            account,
-            config,
-            store,
-            created: Timestamp(0),
-            consumers,
-            agenda,
-            sweeps,
-            positions,
-            arrival,
-        };
+        let mut saved = Self::blank(folder, store);
         let is_read =
             notes.iter().all(|note| saved.apply(&mut Reader(note)).is_some()) && !saved.config.name.is_empty();
         saved.agenda.forget_runs(&removed);
@@ -162,7 +156,7 @@ impl Saved {
             .and_then(|_| read_consumer(stream, &mut note))
     }
 
-    fn apply(&mut self, note: &mut Reader<'_>) -> Option<()> {
+    pub(super) fn apply(&mut self, note: &mut Reader<'_>) -> Option<()> {
         match note.number()? {
             kind @ (STREAM | STREAM_OF_ACCOUNT) => {
                 let (account, created, config) = read_stream(kind, note)?;

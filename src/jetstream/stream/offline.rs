@@ -4,6 +4,7 @@
 
 mod consumers;
 mod positions;
+pub mod repair;
 
 use std::collections::BTreeMap;
 use std::io;

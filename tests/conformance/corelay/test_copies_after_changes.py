@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import pytest
+
 from access_helpers import accounts, imported, imports
 from jetstream_helpers import Stream, ok, payload, restart, restore, snapshot, stored_headers, stream
 from wire import eventually

@@ -12,9 +12,9 @@ import pytest
 
 from jetstream_helpers import Stream, ok, stream
 from linux import peak_memory_mib
+from store_helpers import INDEX, MESSAGE, NOTE, REMOVED, check, check_command, find, flip, overwrite, records
 
 ARCHIVE = Path(__file__).parents[2] / "fixtures/store-1.tar.xz"
-MESSAGE, INDEX, REMOVED, NOTE = 1, 3, 5, 8
 MIB = 1 << 20
 
 
@@ -28,23 +28,6 @@ def store(tmp_path):
 def orders(store):
     """Sequences up to 20 are in its packed segment, and those from 61 to 70 in its log."""
     return store / "jetstream/streams/00000001"
-
-
-def command(directory):
-    return [os.environ["SERVER_BIN"], "store", "check", str(directory)]
-
-
-def contents(folder):
-    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
-
-
-def check(directory):
-    """The exit status and the output of a check, which must change nothing."""
-    before = contents(directory)
-    result = subprocess.run(command(directory), capture_output=True, text=True, timeout=60)
-    assert contents(directory) == before
-    assert (result.stdout if result.returncode == 2 else result.stderr) == ""
-    return result.returncode, result.stdout + result.stderr
 
 
 def damage_report(directory, name):
@@ -61,36 +44,6 @@ def refusal(directory):
     assert (status, len(output.splitlines())) == (2, 1), output
     assert str(directory) in output
     return output.replace(str(directory), "")
-
-
-def records(path):
-    """The offset, kind and body of each record, by the layout in docs/storage.md."""
-    data, offset = path.read_bytes(), 32
-    while data[offset : offset + 16].strip(b"\0"):
-        length, kind = struct.unpack_from("<IB", data, offset + 8)
-        yield offset, kind, data[offset + 16 : offset + 16 + length]
-        offset += 16 + length
-
-
-def find(folder, pattern, kind, seq=None):
-    """The file and offset of the last such record."""
-    found = [
-        (path, offset)
-        for path in sorted(folder.glob(pattern))
-        for offset, its_kind, body in records(path)
-        if its_kind == kind and (seq is None or body.startswith(struct.pack("<Q", seq)))
-    ]
-    return found[-1]
-
-
-def overwrite(path, offset, data):
-    with path.open("r+b") as file:
-        file.seek(offset)
-        file.write(data)
-
-
-def flip(path, offset):
-    overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 0x10]))
 
 
 @pytest.mark.parametrize("inner", ["", "jetstream"])
@@ -217,12 +170,14 @@ def test_it_works_on_a_read_only_filesystem(store):
     remount = ["unshare", "-rm", "sh", "-c", 'mount --bind -o ro "$0" "$0" && test ! -w "$0" && exec "$@"', store]
     if subprocess.run([*remount, "true"], capture_output=True).returncode != 0:
         pytest.skip("mounting in a private namespace is not permitted here")
-    assert subprocess.run([*remount, *command(store)], capture_output=True).returncode == 0
+    assert subprocess.run([*remount, *check_command(store)], capture_output=True).returncode == 0
 
 
 def test_a_terminal_gets_a_progress_bar(store):
     screen, terminal = pty.openpty()
-    subprocess.run(command(store), stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True)
+    subprocess.run(
+        check_command(store), stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True
+    )
     os.close(terminal)
     shown = b""
     with suppress(OSError):
@@ -238,7 +193,7 @@ def test_memory_does_not_follow_the_size_of_a_stream(js):
         ok(s.publish("s.a", body))
     assert js.stop() == 0
     # A child's own peak starts from what its parent had before the exec, so the kernel is asked while it runs.
-    with subprocess.Popen(command(js.folder / "store"), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(check_command(js.folder / "store"), stdout=subprocess.DEVNULL) as process:
         peak = 0
         with suppress(AssertionError, OSError):
             while process.poll() is None:

@@ -1,0 +1,279 @@
+//! Fills a new store from a damaged one. A sound stream is copied as it is. Any other is written anew from what can be
+//! read of it, under the same sequences, and never issues a sequence that the old one may have issued.
+
+use std::io;
+use std::sync::Arc;
+
+use super::{Depot, Offline, Trouble};
+use crate::ids::StreamSeq;
+use crate::jetstream::archive::Entry;
+use crate::jetstream::catalog::{Identity, NameIndex};
+use crate::jetstream::schema::directives::{Directives, Rollup};
+use crate::jetstream::schema::{StreamConfig, StreamDefaults, Timestamp};
+use crate::jetstream::stream::{Saved, notes};
+use crate::store::salvage::{self, Note, Outcome, Salvage};
+use crate::store::{Disk, Folder, Nanos, Reader, RootError, Store};
+
+/// The sequences that a stream leaves out when the end of its log is lost. A segment holds under 2 million messages.
+const SKIPPED_SEQS: u64 = 1_000_000_000;
+/// How a stream's config starts in its note, and the most that comes before that: a length, an account and a time.
+const CONFIG_START: &[u8] = br#"{"name":""#;
+const BEFORE_CONFIG_BYTES_MAX: usize = 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RepairError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Write(#[from] Trouble),
+}
+
+/// Where the config of a salvaged stream came from.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum ConfigSource {
+    /// A checkpoint or a log, under a valid checksum.
+    Store,
+    DamagedCheckpoint,
+    User,
+    /// It was lost, so the stream has one with no limits.
+    Placeholder,
+}
+
+/// What has become of a damaged stream.
+pub struct Salvaged {
+    pub account: String,
+    pub config: Arc<StreamConfig>,
+    pub config_source: ConfigSource,
+    /// Whether another stream has its name or its subjects, so that it has a config with neither.
+    pub was_renamed: bool,
+    pub messages: u64,
+    pub last_seq: StreamSeq,
+    pub consumers: Vec<String>,
+    pub unreadable_notes: u64,
+    /// The last of its messages that the old stream may have removed.
+    pub may_have_returned_until: Option<StreamSeq>,
+    pub outcome: Outcome,
+}
+
+pub struct Repair<'a> {
+    old: &'a dyn Disk,
+    old_names: NameIndex,
+    depot: Depot<'a>,
+    /// The account and the config of each stream in the new store.
+    streams: Vec<(String, Arc<StreamConfig>)>,
+}
+
+impl<'a> Repair<'a> {
+    /// `new` is empty.
+    pub fn new(old: &'a dyn Disk, new: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Self, RootError> {
+        Ok(Self { old, old_names: NameIndex::read(old), depot: Depot::open(new, clock)?.0, streams: Vec::new() })
+    }
+
+    /// Sound streams come first, so that they keep their names and subjects.
+    pub fn copy(&mut self, folder: Folder, account: String, config: Arc<StreamConfig>) -> io::Result<()> {
+        self.streams.push((account, config));
+        salvage::copy_stream(self.old, self.depot.disk, folder)
+    }
+
+    /// `given` has been checked, and takes the place of the stream's config. The stream goes to `account` if its own is
+    /// not known. There is none if the files are only those of an interrupted restore.
+    pub fn salvage(
+        &mut self,
+        folder: Folder,
+        given: Option<StreamConfig>,
+        account: &str,
+    ) -> Result<Option<Salvaged>, RepairError> {
+        let mut settings = Settings::new(folder);
+        let mut salvage = Salvage::begin(self.old, folder, |note| settings.take(note))?;
+        let Settings { saved, source, unreadable_notes } = settings;
+        let Some(mut saved) = saved.unless_unrestored(self.old) else { return Ok(None) };
+        let mut identity = Identity::new(&saved.account, &saved.config);
+        if saved.account.is_empty() {
+            identity = self.old_names.get(folder).cloned().unwrap_or_else(|| Identity::new(account, &saved.config));
+            saved.account.clone_from(&identity.account);
+            saved.created = Timestamp((self.depot.clock)());
+        }
+        let (config, config_source) = match (given, source) {
+            (Some(given), _) => (given, ConfigSource::User),
+            (None, ConfigSource::Placeholder) => (placeholder(identity, folder), source),
+            (None, _) => ((*saved.config).clone(), source),
+        };
+        let was_renamed = self.clashes(&saved.account, &config);
+        saved.config = Arc::new(if was_renamed { renamed(config, folder) } else { config });
+        let (account, config) = (saved.account.clone(), Arc::clone(&saved.config));
+        self.streams.push((account.clone(), Arc::clone(&config)));
+
+        saved.store =
+            Store::create(folder, fastrand::u64(..), vec![notes::of_stream(&account, &config, saved.created)]);
+        let mut stream = self.depot.take(saved);
+        stream.step()?;
+        stream.forget_stale_notes(salvage.outcome.doubtful_until.is_some() || !salvage.outcome.has_checkpoint);
+        let may_have_returned_until = stream.load_salvage(self.old, &mut salvage)?;
+        stream.save()?;
+        Ok(Some(Salvaged {
+            account,
+            config,
+            config_source,
+            was_renamed,
+            messages: stream.totals().messages,
+            last_seq: stream.totals().last_seq,
+            consumers: stream.stream.consumers.iter().map(|consumer| consumer.config.name.clone()).collect(),
+            unreadable_notes,
+            may_have_returned_until,
+            outcome: salvage.outcome,
+        }))
+    }
+
+    fn clashes(&self, account: &str, config: &StreamConfig) -> bool {
+        let mut others = self.streams.iter().filter(|(other, _)| other == account).map(|(_, other)| other);
+        others.any(|other| other.name == config.name || config.subjects.iter().any(|subject| other.overlaps(subject)))
+    }
+}
+
+fn recovered_name(folder: Folder) -> String {
+    format!("RECOVERED_{}", folder.0)
+}
+
+/// A config that removes nothing. The name is empty if that is lost too.
+fn placeholder(Identity { name, subjects, .. }: Identity, folder: Folder) -> StreamConfig {
+    let checked = |name, subjects| {
+        StreamConfig { name, subjects, ..StreamConfig::default() }.checked(&StreamDefaults::default(), false)
+    };
+    checked(name, subjects)
+        .or_else(|_| checked(recovered_name(folder), Vec::new()))
+        .expect("a config needs only a name")
+}
+
+/// The same config for a stream that takes nothing away from another.
+fn renamed(config: StreamConfig, folder: Folder) -> StreamConfig {
+    let name = recovered_name(folder);
+    let subjects = vec![name.clone()];
+    let (mirror, sources, mirror_direct, republish, subject_transform) = Default::default();
+    StreamConfig { name, subjects, mirror, sources, mirror_direct, republish, subject_transform, ..config }
+}
+
+/// What a stream's notes add up to.
+struct Settings {
+    saved: Saved,
+    source: ConfigSource,
+    unreadable_notes: u64,
+}
+
+impl Settings {
+    fn new(folder: Folder) -> Self {
+        Self { saved: Saved::blank(folder, Store::in_memory()), source: ConfigSource::Placeholder, unreadable_notes: 0 }
+    }
+
+    fn take(&mut self, note: Note<'_>) {
+        match note {
+            Note::Whole(note) => {
+                self.unreadable_notes += u64::from(self.saved.apply(&mut Reader(note)).is_none());
+                if Saved::names_in(note).is_some() {
+                    self.source = ConfigSource::Store;
+                }
+            }
+            Note::Remains(bytes) if self.saved.account.is_empty() => self.take_remains(bytes),
+            Note::Remains(_) => {}
+        }
+    }
+
+    /// Takes the notes of the copy that has the most, up to the first on which the copies disagree.
+    fn take_remains(&mut self, bytes: &[u8]) {
+        let starts = memchr::memmem::find_iter(bytes, CONFIG_START);
+        let copies: Vec<_> = starts.filter_map(|at| notes_around(bytes, at)).take(2).collect();
+        let Some(longest) = copies.iter().max_by_key(|notes| notes.len()) else { return };
+        let is_agreed =
+            |&(index, note): &(usize, &&[u8])| copies.iter().all(|it| it.get(index).is_none_or(|other| other == note));
+        for (_, note) in longest.iter().enumerate().take_while(is_agreed) {
+            self.source = ConfigSource::DamagedCheckpoint;
+            self.saved.apply(&mut Reader(note));
+        }
+        // Either config may have a wrong limit, but the name, the account and the subjects are safe to keep where they agree.
+        if self.source == ConfigSource::Placeholder
+            && copies.iter().all(|it| Saved::identity_in(it[0]) == Saved::identity_in(longest[0]))
+        {
+            self.saved.apply(&mut Reader(longest[0]));
+        }
+    }
+}
+
+/// The notes of a damaged checkpoint for as long as they make sense, if the config in its first starts at `at`.
+fn notes_around(bytes: &[u8], at: usize) -> Option<Vec<&[u8]>> {
+    let holds_config = |&start: &usize| {
+        let mut reader = Reader(&bytes[start..]);
+        reader.bytes().is_some_and(|note| bytes.len() - reader.0.len() > at && Saved::names_in(note).is_some())
+    };
+    // The earliest start is the right one: the last byte of a length can pass for a whole length.
+    let start = (at.saturating_sub(BEFORE_CONFIG_BYTES_MAX).max(1)..at).find(holds_config)?;
+    // The count of notes comes just before, and all its bytes but the last have their top bit set.
+    let count_at = bytes[..start - 1].iter().rposition(|&byte| byte < 0x80).map_or(0, |before| before + 1);
+    let count = Reader(&bytes[count_at..]).narrow().unwrap_or(1_usize).max(1);
+    let (mut reader, mut trial) = (Reader(&bytes[start..]), Saved::blank(Folder(0), Store::in_memory()));
+    let notes = std::iter::from_fn(|| reader.bytes()).take(count);
+    Some(notes.take_while(|note| trial.apply(&mut Reader(note)).is_some()).collect())
+}
+
+impl Offline<'_> {
+    /// Drops what notes said about messages by the old store's numbering. The messages themselves bring their TTLs
+    /// and schedules.
+    ///
+    /// Progress is logged as changes, so where `some_are_lost` a message may look acknowledged and not be. Each consumer
+    /// then goes back to its ack floor, and nothing is removed for want of a consumer that may be among the lost.
+    fn forget_stale_notes(&mut self, some_are_lost: bool) {
+        let stream = &mut self.stream;
+        stream.agenda = Default::default();
+        if !some_are_lost {
+            return;
+        }
+        stream.sweeps = Default::default();
+        for id in stream.consumers.ids().collect::<Vec<_>>() {
+            let consumer = &mut stream.consumers[id];
+            if consumer.progress.floor.seq < consumer.progress.delivered.seq {
+                consumer.progress.restart_at(consumer.progress.floor.seq.next());
+                consumer.begin_recount();
+            }
+        }
+    }
+
+    /// Returns the last message that the old stream may have removed.
+    fn load_salvage(&mut self, old: &dyn Disk, salvage: &mut Salvage) -> Result<Option<StreamSeq>, RepairError> {
+        let (doubtful_until, mut last_doubtful) = (salvage.outcome.doubtful_until, None);
+        salvage.show_messages(old, |seq, time, content| {
+            let entry = Entry { seq, time, content };
+            self.finish(|stream, cx| stream.load_message(cx, &entry, false))?;
+            last_doubtful = Some(seq).filter(|_| Some(seq) <= doubtful_until).or(last_doubtful);
+            Ok::<_, RepairError>(self.roll_up(&entry)?)
+        })?;
+        let expired_until = (self.clock)() - self.config().duplicate_window;
+        salvage.show_ids(old, expired_until, |mut id| {
+            Ok::<_, RepairError>(self.finish(|stream, _| Ok(stream.store.adopt_ids(&mut id, expired_until)?))?)
+        })?;
+        let mut last_seq = salvage.outcome.last_seq.max(StreamSeq(self.config().first_seq.saturating_sub(1)));
+        // A mirror's sequences are its origin's, from which it copies the lost messages again.
+        if !salvage.outcome.is_end_known && self.config().mirror.is_none() {
+            last_seq = last_seq.plus(SKIPPED_SEQS).min(Store::PLACED_SEQ_MAX);
+            salvage.last_id.clear();
+        }
+        self.stream.load_last(last_seq, salvage.last_time);
+        self.stream.store.adopt_last_id(std::mem::take(&mut salvage.last_id));
+        Ok(last_doubtful)
+    }
+
+    /// A rollup says itself which messages it has removed, even if the record of that is lost.
+    fn roll_up(&mut self, Entry { seq, content, .. }: &Entry<'_>) -> Result<(), Trouble> {
+        let asked = Directives::scan(content.headers).rollup.filter(|_| self.config().allows_rollups());
+        let Some(Ok(rollup)) = asked.map(Rollup::parse) else { return Ok(()) };
+        self.finish(|stream, _| {
+            loop {
+                stream.store.spend(0)?;
+                let oldest = match (rollup, stream.store.find_subject(content.subject)) {
+                    (Rollup::Subject, Some(subject)) => stream.store.first_of(subject)?,
+                    (Rollup::Subject, None) => None,
+                    (Rollup::All, _) => stream.store.first_from(StreamSeq::NONE)?,
+                };
+                let Some(found) = oldest.filter(|found| found.entry.seq < *seq) else { return Ok(()) };
+                stream.unload_message(&found);
+            }
+        })
+    }
+}
