@@ -69,6 +69,11 @@ impl Cursor {
         self.next = seq.next();
     }
 
+    /// Whether it will pass over this message, which matches its filter and lies ahead of it.
+    pub fn skips(&self, seq: StreamSeq) -> bool {
+        seq <= self.listed_until && !self.listed.contains(&seq)
+    }
+
     /// Whether its next messages are far apart.
     #[inline]
     pub fn is_listed(&self) -> bool {

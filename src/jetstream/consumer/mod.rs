@@ -268,7 +268,9 @@ impl Consumer {
     #[inline]
     pub fn needs(&self, store: &Store, found: &Found) -> bool {
         let (seq, progress) = (found.entry.seq, &self.progress);
-        seq > progress.delivered.seq || progress.is_unsettled(seq) || progress.owes(seq) || self.holds(store, found)
+        let is_superseded = || seq <= self.latest_until && self.cursor.as_ref().is_some_and(|cursor| cursor.skips(seq));
+        let is_ahead = seq > progress.delivered.seq && !is_superseded();
+        is_ahead || progress.is_unsettled(seq) || progress.owes(seq) || self.holds(store, found)
     }
 
     /// Whether it needs every message from this one on that matches its filter.

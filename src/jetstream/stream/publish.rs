@@ -353,6 +353,8 @@ impl Stream {
         }
         let oldest = replacing.map_or(Ok(None), |id| self.store.first_of(id))?;
         let freed = oldest.map_or(0, |oldest| self.store.size_of_entry(&oldest.entry));
-        refuse_if((totals.bytes + size).saturating_sub(freed) > self.bytes_max, ApiError::max_bytes_reached)
+        // A bucket that is over a lowered limit must still take what shrinks it, such as a key's deletion.
+        let is_growth = size > freed;
+        refuse_if(is_growth && totals.bytes + size - freed > self.bytes_max, ApiError::max_bytes_reached)
     }
 }

@@ -60,7 +60,7 @@ impl State {
         let replaced = self.matching(Filter::Subject(publish.subject), 0).next().filter(|_| replaces);
         let freed = replaced.map_or(0, |seq| self.size_of(&self.messages[&seq].0));
         (replaces || config.max_msgs.is_none_or(|max| self.messages.len() < max))
-            && config.max_bytes.is_none_or(|max| self.bytes + self.size_of(publish) - freed <= max)
+            && config.max_bytes.is_none_or(|max| self.bytes + self.size_of(publish) - freed <= max.max(self.bytes))
     }
 
     fn new_consumer(&self, config: ConsumerConfig) -> Consumer {

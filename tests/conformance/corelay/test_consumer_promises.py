@@ -27,6 +27,26 @@ def test_a_bucket_over_its_lowered_limit_keeps_its_keys_through_a_restart(js):
     assert s.stored() == [4]
 
 
+def test_a_bucket_over_its_lowered_size_takes_only_what_does_not_grow_it(js):
+    s = stream(js, discard="new", max_msgs_per_subject=1)
+    for key in "abc":
+        ok(s.publish(f"s.{key}", "x" * 500))
+    ok(s.update(max_bytes=100))
+    assert "error" in s.publish("s.a", "x" * 501) and "error" in s.publish("s.d", "")
+    ok(s.publish("s.a", "", {"KV-Operation": "DEL"}))
+    assert s.stored() == [2, 3, 4]
+
+
+def test_an_interest_stream_keeps_nothing_for_a_consumer_that_will_skip_it(js):
+    s = stream(js, retention="interest")
+    worker = s.consumer()
+    s.fill("s.a", "s.a")
+    s.consumer("LATEST", deliver_policy="last_per_subject", filter_subject="s.>")
+    for msg in worker.available():
+        s.client.request(msg.reply, "+ACK")
+    assert s.stored() == [2]
+
+
 @both_signals
 def test_the_backlog_of_a_consumer_in_memory_outlasts_updates_and_other_consumers(js, how):
     s = stream(js, retention="interest")
