@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 use tracing::{error, info};
@@ -27,11 +27,12 @@ pub struct Unopened {
 impl Unopened {
     /// Finds out whose directory it is.
     pub fn identify(disk: &dyn Disk, folder: Folder, cause: &io::Error, index: &NameIndex) -> Self {
-        let mut logged = None;
-        let is_whole = Inspection::new(folder).log(disk, |note| logged = Saved::identity_in(note).or(logged.take()));
+        let (mut inspection, mut logged) = (Inspection::new(folder), None);
+        let outcome = inspection.log(disk, |note| logged = Saved::identity_in(note).or(logged.take()));
+        let is_whole = outcome.is_ok() && !inspection.is_damaged();
         let identity = match (logged, index.get(folder)) {
             // The part of the log that could not be read may have changed its subjects.
-            (Some(logged), Some(indexed)) if is_whole.is_err() && indexed.is_named_as(&logged) => Some(indexed.clone()),
+            (Some(logged), Some(indexed)) if !is_whole && indexed.is_named_as(&logged) => Some(indexed.clone()),
             (logged, indexed) => logged.or_else(|| indexed.cloned()),
         };
         Self { folder, cause: cause.to_string(), identity }
@@ -116,7 +117,7 @@ impl Service {
         let (account, cause) = (self.enrol(&identity.account), describe(folder, &cause));
         error!("Stream '{} > {}' is offline, and its files are left alone: {cause}", identity.account, identity.name);
         identity.subjects.retain(|subject| !self.registry.is_subject_taken(account, subject));
-        let config = std::sync::Arc::new(identity.into_config());
+        let config = Arc::new(identity.into_config());
         let make = |place| Stream::offline(self, place, config.clone(), folder, cause);
         let address = self.registry.restore(account, config.clone(), folder, make);
         self.set_standing(folder, Some(Standing::Offline(address)));

@@ -7,6 +7,7 @@ from jetstream_helpers import Stream, error, ok, pick, stream
 from wire import HOST, Client, Server, eventually
 
 RELOADED = "Reloaded server configuration"
+NO_RESPONDERS = (503, "")
 
 
 def accounts(app: str = "jetstream: enabled") -> str:
@@ -42,14 +43,14 @@ def test_a_reload_opens_the_streams_on_disk_and_can_switch_them_off_and_on_again
     server = start(config="", monitor=True)
     client = server.client()
     reload(server, on, "another broker has it open")
-    assert client.request("$JS.API.INFO").status == 503 and not server.client().info.get("jetstream")
+    assert client.request("$JS.API.INFO").status == NO_RESPONDERS and not server.client().info.get("jetstream")
     first.stop()
     for seq in [2, 3]:
         reload(server, on)
         assert [Stream(client, name).publish(name)["seq"] for name in names] == [seq] * 6
         assert server.client().info["jetstream"] and server.monitor("/jsz")["streams"] == 6
         reload(server, "")
-        assert client.request("$JS.API.INFO").status == client.request("S0").status == 503
+        assert client.request("$JS.API.INFO").status == client.request("S0").status == NO_RESPONDERS
     assert server.stop() == 0
     assert Stream(start(config=on).client(), "S5").stored() == [1, 2, 3]
 
@@ -57,7 +58,7 @@ def test_a_reload_opens_the_streams_on_disk_and_can_switch_them_off_and_on_again
 def test_a_refused_reload_leaves_jetstream_off_and_the_store_free(start, tmp_path):
     server, on = start(config=""), f'jetstream {{ store_dir: "{tmp_path}/store" }}'
     reload(server, f'{on}\npid_file: "{tmp_path}/missing/pid"', "Failed to reload")
-    assert server.client().request("$JS.API.INFO").status == 503
+    assert server.client().request("$JS.API.INFO").status == NO_RESPONDERS
     stream(start(config=on)).fill("s.a")
 
 

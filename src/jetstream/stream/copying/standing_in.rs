@@ -25,7 +25,7 @@ impl Stream {
         };
         let (registry, account, origin) = (&cx.service.registry, self.address.account, &link.source.name);
         let has_copied = link.is_connected() || self.store.totals().last_seq.0 > 0;
-        if registry.find(account, origin).is_some() {
+        if registry.config(account, origin).is_some() {
             return self.stop_standing_in(&cx.service, copying);
         } else if copying.stands_in_for.is_some() {
             return;
