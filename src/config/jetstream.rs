@@ -7,11 +7,11 @@ use std::time::Duration;
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct JetStream {
-    /// The directory that holds file streams; chosen at start-up unless given.
+    /// The directory that holds file streams. Unless given, it is in `$STATE_DIRECTORY` or the user's data directory.
     pub store_dir: Option<PathBuf>,
     /// Bytes in all memory streams together; chosen at start-up unless given.
     pub max_memory_store: Option<u64>,
-    /// Bytes in all file streams together; chosen at start-up unless given.
+    /// Bytes in all file streams together. Unless given, it follows the room on the disk.
     pub max_file_store: Option<u64>,
     /// When what is written reaches stable storage.
     pub sync_interval: SyncInterval,
