@@ -169,3 +169,19 @@ def test_a_subject_that_is_not_utf8_is_named(peer, run_import):
     assert (
         "subjects that are not UTF-8: NOT IMPORTED" in said and "1 stream imported and verified, 1 INCOMPLETE" in said
     )
+
+
+@pytest.mark.parametrize("account", ["$G", "OTHER"])
+def test_an_interest_stream_that_another_sources_still_empties(peer, run_import, serve, account):
+    source = peer()
+    origin = stream(source, "ORIGIN", retention="interest")
+    gathered = stream(source, "GATHERED", sources=[{"name": "ORIGIN"}])
+    eventually(origin.consumer_names, 15)
+    origin.fill("origin.a", "origin.a")
+    eventually(lambda: gathered.stored() == [1, 2] and origin.stored() == [], 15)
+    run_import(source, "--account", account)
+    config = "accounts { OTHER: {jetstream: enabled, users: [{user: u, password: p}]} }\nno_auth_user: u"
+    here = serve(config if account == "OTHER" else None).client()
+    Stream(here, "ORIGIN").fill("origin.a")
+    eventually(lambda: Stream(here, "GATHERED").stored() == [1, 2, 3] and Stream(here, "ORIGIN").stored() == [], 15)
+    assert len(Stream(here, "ORIGIN").consumer_names()) == 1

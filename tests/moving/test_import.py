@@ -51,7 +51,11 @@ def everything(client):
         handle = Stream(client, name)
         info = handle.info()
         consumers = {
-            it["name"]: (it["created"], settings(it["config"]), pick(it["ack_floor"], "consumer_seq", "stream_seq"))
+            it["name"]: (
+                it["created"],
+                settings({"name": it["name"]} | it["config"]),
+                pick(it["ack_floor"], "consumer_seq", "stream_seq"),
+            )
             for it in ok(client.api(f"CONSUMER.LIST.{name}"))["consumers"]
         }
         state = pick(info["state"], "messages", "bytes", "first_seq", "last_seq", "num_subjects", "num_deleted")
