@@ -20,6 +20,8 @@ pub const IDENTITY_HEADER: &str = "Nats-Stream-Identity";
 const IDENTITY_BYTES_MAX: usize = 64;
 /// Gives a [`LastCopied`]. nats-server has no such header, and ignores it.
 const LAST_COPIED_HEADER: &str = "Corelay-Last-Copied";
+/// Gives an origin's creation time, in nanoseconds. nats-server does not send it.
+const CREATED_HEADER: &str = "Corelay-Created";
 const EMPTY_BLOCK: &[u8] = b"NATS/1.0\r\n";
 /// How long an origin keeps a hidden consumer that nobody listens to.
 const INACTIVE_THRESHOLD_NS: i64 = 10 * SECOND;
@@ -170,7 +172,31 @@ impl LastCopied {
     }
 }
 
-/// The headers that say which origin a request is meant for, or an answer is from. `identity` may be empty.
+/// Which stream of its name has answered a copy.
+pub struct Respondent<'a> {
+    /// Empty if it has not said.
+    pub identity: &'a str,
+    pub created: Option<Timestamp>,
+}
+
+impl<'a> Respondent<'a> {
+    pub fn read(block: &'a [u8]) -> Self {
+        let identity = headers::find(block, IDENTITY_HEADER.as_bytes()).and_then(read_identity).unwrap_or_default();
+        let created = headers::find(block, CREATED_HEADER.as_bytes()).and_then(decimal::number);
+        Self { identity, created: created.and_then(|it| it.try_into().ok()).map(Timestamp) }
+    }
+
+    /// The headers of an answer from the stream that was `created` then.
+    pub fn headers(created: Timestamp) -> Vec<u8> {
+        let mut block = EMPTY_BLOCK.to_vec();
+        headers::write_field(&mut block, IDENTITY_HEADER, identity(created).as_bytes());
+        headers::write_number(&mut block, CREATED_HEADER, created.0.max(0) as u64);
+        block.extend_from_slice(b"\r\n");
+        block
+    }
+}
+
+/// The headers that say which origin a request is meant for. `identity` may be empty.
 pub fn expectations(identity: &str, last_copied: Option<&LastCopied>) -> Vec<u8> {
     let mut block = EMPTY_BLOCK.to_vec();
     if !identity.is_empty() {

@@ -112,7 +112,7 @@ impl Agenda {
     ) {
         let directives = Directives::scan(headers);
         if let Some(ttl) = ttl_of_copy(config, &directives) {
-            self.expire_at(store, Due { seq, at: ttl.deadline(time) });
+            self.expire_at(store, Due { seq, at: ttl.deadline(self.ages.start(seq, time)) });
         }
         if config.allow_msg_schedules && directives.schedule.is_some() {
             self.fire_at(store, Due { seq, at: UNPLANNED });

@@ -12,7 +12,7 @@ use crate::ids::{ClientId, StreamSeq};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::source_wire::{self, Asker, Delivered, IDENTITY_HEADER, LastCopied};
+use crate::jetstream::schema::source_wire::{self, Asker, Delivered, IDENTITY_HEADER, LastCopied, Respondent};
 use crate::jetstream::schema::{
     AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp, headers, status,
 };
@@ -83,7 +83,7 @@ impl Stream {
             Err(Halt::Refused(error)) => Answer::error(kind, &error),
             Err(Halt::Wait) => return Err(Wait),
         };
-        let block = source_wire::expectations(&source_wire::identity(self.created), None);
+        let block = Respondent::headers(self.created);
         self.log_progress();
         self.store.require();
         cx.answer(command, &answer, |post, way, parts| {

@@ -7,8 +7,8 @@ use crate::jetstream::Service;
 use crate::jetstream::address::Door;
 use crate::jetstream::context::Context;
 use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::source_wire::{self, Grant, IDENTITY_HEADER, LastCopied};
-use crate::jetstream::schema::{AckSubject, ApiError, Role, headers};
+use crate::jetstream::schema::source_wire::{self, Grant, LastCopied, Respondent};
+use crate::jetstream::schema::{AckSubject, ApiError, Role};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
 use crate::store::{Nanos, Wait};
@@ -108,8 +108,7 @@ impl Stream {
             }
             outcome => outcome,
         };
-        let identity = headers::find(answer.headers(), IDENTITY_HEADER.as_bytes()).and_then(source_wire::read_identity);
-        let identity = identity.unwrap_or_default();
+        let origin = Respondent::read(answer.headers());
         let Grant { consumer, takes_acks, filters, delivered, pending } = match grant {
             Ok(grant) => grant,
             Err(error) if error.err_code != ApiError::IDENTITY_MISMATCH => {
@@ -120,12 +119,12 @@ impl Stream {
                 return self.drop_link(cx, copying, index, Some(error));
             }
             Err(_) => {
-                self.start_again(&mut copying.positions, link, identity);
+                self.start_again(&mut copying.positions, link, &origin);
                 return self.drop_link(cx, copying, index, None);
             }
         };
         if role == Role::Source {
-            self.accept_origin(cx.time_of_day(), &mut copying.positions, link, identity, filters);
+            self.accept_origin(cx.time_of_day(), &mut copying.positions, link, &origin, filters);
         }
         link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
         link.flow_prefix = format!("$JS.FC.{}.{consumer}.", link.source.name);
@@ -150,14 +149,14 @@ impl Stream {
         now: Nanos,
         positions: &mut Positions,
         link: &mut Link,
-        identity: &str,
+        origin: &Respondent<'_>,
         filters: Vec<String>,
     ) {
         let mut position = link.position.clone();
-        if !position.identity.is_empty() && position.identity != identity {
-            self.start_again(positions, link, identity);
+        if !position.identity.is_empty() && position.identity != origin.identity {
+            self.start_again(positions, link, origin);
         } else {
-            position.identity = identity.into();
+            position.identity = origin.identity.into();
             position.span.date(now);
             if position != link.position {
                 link.position = position;

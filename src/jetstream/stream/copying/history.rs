@@ -52,6 +52,18 @@ impl Span {
         }
     }
 
+    /// Comes when a new origin was `created`. Copies of the old one's messages that look later than that were stamped
+    /// by a clock that has since stepped back. Those may be copied twice, since otherwise the new origin's own messages
+    /// would pass for copied.
+    pub fn end_before(&mut self, created: Nanos) {
+        if let Some((earliest, latest)) = &mut self.times
+            && Nanos::MIN < *earliest
+            && *earliest < created
+        {
+            *latest = (*latest).min(created - 1);
+        }
+    }
+
     pub fn last_copied(&self) -> Option<LastCopied> {
         let (earliest, latest) = self.times.unwrap_or((Nanos::MIN, Nanos::MAX));
         (self.last_seq > 0).then_some(LastCopied { seq: self.last_seq, times: earliest..=latest })
@@ -410,6 +422,14 @@ mod tests {
         assert_eq!(replayed(history.notes()).records, history.records);
         assert!(history.was_copied(source.key(), b"s.a", 3, 30));
         assert!(!history.was_copied(source.key(), b"s.a", 4, 51));
+    }
+
+    #[test]
+    fn a_message_that_was_stamped_in_the_future_hides_none_of_a_new_origin() {
+        let mut span = Span::default();
+        [(1, 10), (2, 9000), (3, 30)].into_iter().for_each(|(seq, time)| span.extend(seq, time));
+        span.end_before(40);
+        assert_eq!([span.contains(3, 30), span.contains(1, 41)], [true, false]);
     }
 
     #[test]

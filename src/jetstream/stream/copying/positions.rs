@@ -9,7 +9,7 @@ use super::Copying;
 use super::history::{History, REMEMBERED_MAX, Span};
 use super::link::Link;
 use crate::ids::StreamSeq;
-use crate::jetstream::schema::source_wire::{Label, LastCopied, SourceKey};
+use crate::jetstream::schema::source_wire::{Label, LastCopied, Respondent, SourceKey};
 use crate::jetstream::schema::{ApiError, Role};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::publish::Halt;
@@ -132,12 +132,15 @@ impl Stream {
     }
 
     /// Has a source go through another origin of that name from its start, passing over what it has copied before.
-    pub(super) fn start_again(&mut self, positions: &mut Positions, link: &mut Link, identity: &str) {
-        let (stream, origin) = (&self.config.name, &link.source.name);
-        tracing::info!("Stream '{stream}' starts again on '{origin}', which has been restored or made anew");
+    pub(super) fn start_again(&mut self, positions: &mut Positions, link: &mut Link, origin: &Respondent<'_>) {
+        let (stream, name) = (&self.config.name, &link.source.name);
+        tracing::info!("Stream '{stream}' starts again on '{name}', which has been restored or made anew");
         let mut span = link.position.span;
+        if let Some(created) = origin.created.filter(|_| link.position.identity != origin.identity) {
+            span.end_before(created.0);
+        }
         span.date(positions.undated_until.unwrap_or(Nanos::MAX));
-        let whole = positions.logged.start_again(link.key, span, identity);
+        let whole = positions.logged.start_again(link.key, span, origin.identity);
         self.store.note(|note| note.extend(whole));
         link.resume(&positions.logged);
     }

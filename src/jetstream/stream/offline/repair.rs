@@ -10,6 +10,7 @@ use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::{Identity, NameIndex};
 use crate::jetstream::schema::directives::{Directives, Rollup};
 use crate::jetstream::schema::{StreamConfig, StreamDefaults, Timestamp};
+use crate::jetstream::stream::agenda::Agenda;
 use crate::jetstream::stream::{Saved, notes};
 use crate::store::salvage::{self, Note, Outcome, Salvage};
 use crate::store::{Disk, Folder, Nanos, Reader, RootError, Store};
@@ -221,7 +222,7 @@ impl Offline<'_> {
     /// then goes back to its ack floor, and nothing is removed for want of a consumer that may be among the lost.
     fn forget_stale_notes(&mut self, some_are_lost: bool) {
         let stream = &mut self.stream;
-        stream.agenda = Default::default();
+        stream.agenda = Agenda { ages: std::mem::take(&mut stream.agenda.ages), ..Agenda::default() };
         if !some_are_lost {
             return;
         }
