@@ -11,6 +11,8 @@ mod walk;
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use self::index::Index;
 pub use self::pass::SubjectPass;
 use self::slots::Slots;
@@ -113,13 +115,15 @@ impl Subjects {
     /// Gives a new subject an id. A message must follow.
     pub fn insert(&mut self, text: &[u8]) -> SubjectId {
         let id = self.slots.lowest_vacant();
-        self.insert_at(id, Subject { text: text.into(), ..Subject::default() });
+        self.insert_at(id, Subject { text: SmallVec::from_slice(text), ..Subject::default() });
         self.ensure_index();
         id
     }
 
     /// For recovery, which ends with `ensure_index`. The slot must be vacant and the text new.
-    pub fn insert_at(&mut self, id: SubjectId, subject: Subject) {
+    pub fn insert_at(&mut self, id: SubjectId, mut subject: Subject) {
+        // A `SmallVec` that is converted from a slice rounds its capacity up to a power of two.
+        subject.text.shrink_to_fit();
         self.by_text.insert(self.by_text.hash(&subject.text), id);
         self.count += u64::from(subject.count > 0);
         self.text_bytes += subject.text.len() as u64;

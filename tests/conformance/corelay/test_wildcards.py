@@ -99,8 +99,9 @@ def test_a_republish_of_a_republished_message_has_each_header_once(js):
     ok(s.publish("s.a", "body", {"Own": "kept"}))
     copy = s.client.next(sid)
     names = [line.split(":")[0] for line in copy.raw_headers.decode().split("\r\n")[1:] if line]
-    assert len(names) == len(set(names)) == 7
-    assert [copy.headers[name] for name in ["Own", "Nats-Stream", "Nats-Subject"]] == ["kept", "T", "t.a"]
+    assert len(names) == len(set(names))
+    expected = {"Own": "kept", "Nats-Stream": "T", "Nats-Subject": "t.a", "Nats-Sequence": "1", "Nats-Msg-Size": "0"}
+    assert {name: copy.headers[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("malformed", ["s.", "s..a", ".", "s.>.a", "s. a"])
