@@ -268,9 +268,10 @@ impl Offline<'_> {
             loop {
                 stream.store.spend(0)?;
                 let oldest = match (rollup, stream.store.find_subject(content.subject)) {
-                    (Rollup::Subject, Some(subject)) => stream.store.first_of(subject)?,
-                    (Rollup::Subject, None) => None,
                     (Rollup::All, _) => stream.store.first_from(StreamSeq::NONE)?,
+                    // A wildcard counts as a literal, since a broker of format 2 removed no other subject for it.
+                    (Rollup::Subject | Rollup::Matching, Some(subject)) => stream.store.first_of(subject)?,
+                    (Rollup::Subject | Rollup::Matching, None) => None,
                 };
                 let Some(found) = oldest.filter(|found| found.entry.seq < *seq) else { return Ok(()) };
                 stream.unload_message(&found);
