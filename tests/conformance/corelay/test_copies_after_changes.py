@@ -2,11 +2,13 @@
 
 import shutil
 import signal
+import time
 
 import pytest
 
 from access_helpers import accounts, imported, imports
-from jetstream_helpers import Stream, ok, payload, restart, restore, snapshot, stored_headers, stream
+from fault_helpers import broker, shim
+from jetstream_helpers import Stream, nanos, ok, payload, restart, restore, snapshot, stored_headers, stream
 from wire import eventually
 
 DIVERGED = 10029
@@ -185,6 +187,33 @@ def test_a_mirror_follows_a_new_origin_that_starts_after_it(js):
     put(s, "b3 b4")
     comes_to(m, "a1 a2 b3 b4")
     comes_to(late, "b4")
+
+
+def test_a_step_of_the_clock_misleads_no_copy(tmp_path):
+    with broker(tmp_path, wrapper=shim(tmp_path)) as server:
+        s = stream(server)
+        t, m = s.sibling("T", sources=[{"name": "S"}]), s.sibling("M", mirror={"name": "S"})
+
+        def is_ahead() -> bool:
+            return nanos(s.info()["ts"]) > time.time_ns() + 3600 * 10**9
+
+        put(s, "a1")
+        (tmp_path / "jump").touch()
+        eventually(is_ahead, 15)
+        put(s, "a2")
+        (tmp_path / "jump").unlink()
+        eventually(lambda: not is_ahead(), 15)
+        put(s, "a3")
+        comes_to(t, "a1 a2 a3")
+        comes_to(m, "a1 a2 a3")
+        ok(s.remove(3))
+        restart(server, signal.SIGINT, s, t, m)
+        put(s, "a4")
+        comes_to(t, "a1 a2 a3 a4")
+        comes_to(m, "a1 a2 a3 a4")
+        ok(s.api("DELETE"))
+        put(stream(server), "b1")
+        comes_to(t, "a1 a2 a3 a4 b1")
 
 
 def test_copies_in_another_account_notice_a_restored_origin(start):

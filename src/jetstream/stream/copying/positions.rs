@@ -38,8 +38,15 @@ pub struct Positions {
     group_bytes: Option<usize>,
     /// The links that have moved in it.
     moved: Vec<usize>,
-    /// The next message to look at, and what the earlier ones gave.
-    search: Option<(StreamSeq, HashMap<SourceKey, (Label, u64)>)>,
+    search: Search,
+}
+
+/// How far the reading of the stored messages' headers has come.
+#[derive(Default)]
+struct Search {
+    from: StreamSeq,
+    /// The last sequence of each source in the messages before that.
+    found: HashMap<SourceKey, (Label, u64)>,
 }
 
 impl Positions {
@@ -198,7 +205,7 @@ impl Stream {
 
     /// A stream that was imported or restored without positions may yet have sourced messages, so their headers are read.
     fn search_positions(&mut self, positions: &mut Positions) -> Result<(), Wait> {
-        let (from, found) = positions.search.get_or_insert_default();
+        let Search { from, found } = &mut positions.search;
         while let Some(next) = self.store.first_from(*from)? {
             self.store.spend(SEARCH_COST)?;
             let stored = if next.entry.has_headers() { self.store.read(&next, Access::InOrder)? } else { None };
@@ -206,7 +213,7 @@ impl Stream {
             found.extend(source.filter(|(key, _)| found.len() < REMEMBERED_MAX || found.contains_key(key)));
             *from = next.entry.seq.next();
         }
-        for (key, (label, seq)) in positions.search.take().unwrap_or_default().1 {
+        for (key, (label, seq)) in std::mem::take(&mut positions.search).found {
             positions.logged.insert(key, Span::undated(seq));
             positions.logged.identify(key, &label);
         }
