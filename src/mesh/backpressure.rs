@@ -4,7 +4,7 @@
 //! answers cannot see where its outputs end up, so the receiver counts what each sender adds and holds it from here.
 //!
 //! Waiting streams could form a cycle, in which none would ever go on. The sender that would close one is not made to
-//! wait. If it then keeps adding to the receiver's inbox, it must refuse the commands that make it send.
+//! wait. If it then keeps sending to the receiver, it must refuse the commands that make it send.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -13,7 +13,7 @@ use hashbrown::{HashMap, HashSet};
 use super::congestion::CongestionBoard;
 use crate::ids::ConnAddr;
 
-/// What one sender may add to a congested inbox before it is held.
+/// What one sender may send to a congested stream before it is held.
 const ALLOWANCE_BYTES: usize = 2 << 20;
 /// The same for a consumer's deliveries. Those stop by themselves, so their stream is not held for what is on its way.
 const DELIVERY_ALLOWANCE_BYTES: usize = 16 << 20;
@@ -88,7 +88,7 @@ impl Backpressure {
     }
 }
 
-/// What each sender has added to one stream's inbox since that became congested.
+/// What each sender has sent to one stream since that became congested.
 #[derive(Default)]
 pub struct Senders {
     /// At most one entry for each connection and stream.
@@ -117,7 +117,7 @@ impl Senders {
         }
     }
 
-    /// Call once the inbox is no longer congested.
+    /// Call once the stream is no longer congested.
     #[inline]
     pub fn release(&mut self, backpressure: &Backpressure, receiver: ConnAddr) {
         if self.bytes > 0 {

@@ -27,7 +27,7 @@ pub struct Inbox {
 }
 
 #[inline]
-fn bytes_of(Command { message, .. }: &Command<'_>) -> usize {
+pub fn bytes_of(Command { message, .. }: &Command<'_>) -> usize {
     FIELDS_BYTES + message.subject.len() + message.tail.len()
 }
 

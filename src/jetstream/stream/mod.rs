@@ -251,7 +251,10 @@ impl Stream {
     pub fn handle(&mut self, cx: &mut Context, command: &Command<'_>) {
         self.store.grant(COMMAND_GRANT);
         if !self.inbox.is_empty() || self.key_to_warm(command).is_some() || self.attempt(cx, command).is_err() {
-            self.queue(cx, command);
+            self.inbox.push(command);
+        }
+        if self.is_congested {
+            self.count_sender(cx, command);
         }
         self.update_congestion(cx);
     }

@@ -3,7 +3,7 @@
 //! Nothing is dropped to that end. A stream whose outputs back up takes no command, so its own inbox fills and its
 //! senders pause in their turn.
 
-use super::Stream;
+use super::{Stream, inbox};
 use crate::jetstream::address::Door;
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::schema::ApiError;
@@ -66,27 +66,21 @@ impl Stream {
         true
     }
 
-    /// Puts a command in the inbox, and holds its sender if that has added too much to a congested one.
-    pub(super) fn queue(&mut self, cx: &Context, command: &Command<'_>) {
-        let bytes_before = self.inbox.bytes();
-        self.inbox.push(command);
-        if bytes_before > INBOX_BYTES_ENOUGH {
-            let bytes = self.inbox.bytes() - bytes_before;
-            let is_delivery = command.door == Door::Copy || command.message.reply().starts_with(b"$JS.ACK.");
-            self.senders.add(&cx.service.mesh.backpressure, command.conn, self.address.conn(), bytes, is_delivery);
-        }
+    /// For a command that has come although the stream is congested. Its sender is held if it has sent too many.
+    #[cold]
+    pub(super) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {
+        let (backpressure, bytes) = (&cx.service.mesh.backpressure, inbox::bytes_of(command));
+        let is_delivery = command.door == Door::Copy || command.message.reply().starts_with(b"$JS.ACK.");
+        self.senders.add(backpressure, command.conn, self.address.conn(), bytes, is_delivery);
     }
 
     #[inline]
     pub(super) fn update_congestion(&mut self, cx: &Context) {
-        let is_inbox_full = self.inbox.bytes() > INBOX_BYTES_ENOUGH;
-        if !is_inbox_full {
-            self.senders.release(&cx.service.mesh.backpressure, self.address.conn());
-        }
-        let is_congested =
-            is_inbox_full || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
+        let is_congested = self.inbox.bytes() > INBOX_BYTES_ENOUGH
+            || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
         if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
             cx.set_congested(self.address, is_congested);
+            self.senders.release(&cx.service.mesh.backpressure, self.address.conn());
         }
     }
 }
