@@ -82,7 +82,8 @@ impl Opened {
                 Err(cause) => unopened.push(Unopened::identify(disk, folder, &cause, &name_index)),
             }
         }
-        let last_folder = folders.iter().copied().chain(name_index.last_folder()).max().unwrap_or(Folder(0));
+        let retired = name_index.last_folder().max(store::last_leftover(disk));
+        let last_folder = folders.iter().copied().chain(retired).max().unwrap_or(Folder(0));
         Self { directory: PathBuf::new(), streams, unopened, name_index, last_folder }
     }
 

@@ -67,7 +67,7 @@ pub use self::record::Content;
 use self::recount::Recount;
 pub use self::recovery::{Recovered, recover};
 pub use self::reserve::Reserve;
-pub use self::root::{RootError, check_root, list_folders, open_root};
+pub use self::root::{RootError, check_root, last_leftover, list_folders, open_root};
 use self::search::Chain;
 pub use self::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};
 use self::shelves::Shelves;

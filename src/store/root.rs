@@ -82,6 +82,15 @@ fn manifest_text() -> String {
     serde_json::to_string(&Manifest { format: FORMAT.into() }).expect("a number serializes") + "\n"
 }
 
+fn leftover_named(name: &str) -> Option<Folder> {
+    name.strip_suffix(".tmp").and_then(folder_named)
+}
+
+/// The highest number among the leftovers that [`open_root`] could not remove. A new stream needs a higher one.
+pub fn last_leftover(disk: &dyn Disk) -> Option<Folder> {
+    disk.list(Path::new(Folder::PARENT)).ok()?.iter().filter_map(|name| leftover_named(name)).max()
+}
+
 fn write_manifest(disk: &dyn Disk) -> io::Result<()> {
     let file = disk.create(Path::new(MANIFEST_DRAFT))?;
     file.write(0, manifest_text().as_bytes())?;
@@ -119,7 +128,7 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     // A broker that was killed may have left names that are not durable yet.
     disk.sync_dir(Path::new(""))?;
     disk.sync_dir(parent)?;
-    for name in disk.list(parent)?.iter().filter(|name| name.strip_suffix(".tmp").and_then(folder_named).is_some()) {
+    for name in disk.list(parent)?.iter().filter(|name| leftover_named(name).is_some()) {
         // What is left of a deleted stream that could not be read may be beyond removing too, and harms no other.
         if let Err(error) = disk::remove_if_there(disk, &parent.join(name)) {
             warn!("Cannot remove {}: {error}", parent.join(name).display());

@@ -1,13 +1,16 @@
 """A stream that cannot be opened keeps its name and subjects, says why, and comes back by itself."""
 
 import json
+import os
 import signal
+import subprocess
 import urllib.error
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
+from fault_helpers import broker
 from jetstream_helpers import Stream, error, ok, stream
 from wire import Server, eventually
 
@@ -127,3 +130,20 @@ def test_no_directory_gets_a_number_that_the_index_still_lists(stopped):
     (root(stopped) / "streams/00000002").rename(stopped.folder / "aside")
     ok(Stream(started(stopped).client, "U").create())
     assert sorted(path.name for path in (root(stopped) / "streams").iterdir()) == ["00000001", "00000003"]
+
+
+def test_a_deleted_directory_that_cannot_be_removed_is_in_nobodys_way(tmp_path):
+    as_a_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    (probe := tmp_path / "probe").touch(0)
+    if subprocess.run(["sh", "-c", '"$@" true && ! "$@" cat "$0"', probe, *as_a_user], capture_output=True).returncode:
+        pytest.skip("a file cannot be made unreadable here")
+    with broker(tmp_path, wrapper=as_a_user) as server:
+        stream(server).fill("s.a")
+        server.stop()
+        (root(server) / "streams/00000001").chmod(0)
+        s = started(server)
+        assert error(s.publish("s.a")) == OFFLINE
+        ok(s.api("DELETE"))
+        server.restart()
+        assert stream(server).publish("s.a")["seq"] == 1
+    (root(server) / "streams/00000001.tmp").chmod(0o700)
