@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::frames::Frames;
-pub use self::frames::file_bytes_max;
+pub use self::frames::{file_bytes_max, read_remains};
 use super::block::Block;
 use super::catalog::Segment;
 use super::codec::{Put, Reader};

@@ -169,6 +169,17 @@ pub fn read(file: &dyn DiskFile) -> io::Result<Option<Contents>> {
     read_striped(file, len)
 }
 
+/// The start of the data in a file that [`read`] gives up on, for a salvage. A large checkpoint yields what comes before
+/// the damage. Any other yields its own bytes, with the damage and with both copies.
+pub fn read_remains(file: &dyn DiskFile) -> io::Result<Vec<u8>> {
+    let bytes = read_around_damage(file, 0, file.len()?.min((DATA_FRAMES_MAX * FRAME_BYTES) as u64) as usize)?;
+    let frames = bytes.chunks(FRAME_BYTES).enumerate().map_while(|(at, frame)| data_in(frame, striped_seed(at)));
+    let mut data = Vec::new();
+    // The stream of Snappy's chunks is cut short, and what was decoded until then stays in `data`.
+    _ = FrameDecoder::new(&frames.collect::<Vec<_>>().concat()[..]).read_to_end(&mut data);
+    Ok(if data.is_empty() { bytes } else { data })
+}
+
 /// Formats 1 and 2 write any number of frames twice.
 fn read_doubled(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
     let mut contents = Contents { data: Vec::new(), is_worn: false };
@@ -262,6 +273,15 @@ mod tests {
         let file = written(&five_frames);
         file.write(0, &vec![1; 5 * FRAME_BYTES]).unwrap();
         assert!(read_back(&*file).is_none());
+    }
+
+    #[test]
+    fn what_comes_before_damage_beyond_repair_remains() {
+        let data = noise(600_000);
+        let file = written(&data);
+        file.write(3 * FRAME_BYTES as u64, &vec![1; 5 * FRAME_BYTES]).unwrap();
+        let remains = read_remains(&*file).unwrap();
+        assert!(read_back(&*file).is_none() && remains.len() > FRAME_BYTES && data.starts_with(&remains));
     }
 
     #[test]

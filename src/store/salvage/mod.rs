@@ -17,15 +17,13 @@ use std::io;
 use self::extent::{Extent, message_in};
 use self::seq_set::SeqSet;
 use self::survey::Survey;
-use super::checkpoint::{CHECKPOINT, CHECKPOINT_DRAFT, Checkpoint};
+use super::checkpoint::{CHECKPOINT, CHECKPOINT_DRAFT, Checkpoint, read_remains};
 use super::dedup::{Dedup, Seen};
 use super::disk::{self, Disk, Folder, SegmentId};
 use super::record::{Content, Kind, Record};
 use super::{Lost, Nanos, segment};
 use crate::ids::StreamSeq;
 
-/// The notes come early in a checkpoint, so this much of a damaged one holds them, in each copy.
-const REMAINS_BYTES_MAX: u64 = 1 << 20;
 const COPY_BYTES: usize = 1 << 20;
 
 /// What the store's owner wanted remembered.
@@ -89,11 +87,7 @@ impl Salvage {
         } else {
             for name in [CHECKPOINT, CHECKPOINT_DRAFT] {
                 if let Some(file) = unless_lost(disk.open(&folder.path().join(name)))? {
-                    see(Note::Remains(&segment::read_around_damage(
-                        &*file,
-                        0,
-                        file.len()?.min(REMAINS_BYTES_MAX) as usize,
-                    )?));
+                    see(Note::Remains(&read_remains(&*file)?));
                 }
             }
             survey.without_checkpoint(&mut see)?;
