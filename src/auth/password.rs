@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, OnceLock};
 
-use ring::digest::{Digest, SHA256, digest};
+use aws_lc_rs::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use crate::config::Secret;

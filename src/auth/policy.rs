@@ -1,9 +1,8 @@
 //! One config's users and accounts, in the form in which shards consult them.
 
+use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use ring::hmac;
-use ring::rand::SystemRandom;
 
 use super::account::Account;
 use super::imports::Imports;
@@ -50,7 +49,6 @@ impl Policy {
             Account::new(settings.get(&id).copied().unwrap_or(&removed), domain, before)
         };
         let count = settings.keys().map(|id| id.index() + 1).chain(before.map(|it| it.accounts.len())).max();
-        let new_key = || hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new()).expect("Linux has getrandom");
         let new_prefix =
             || format!("_R_.{}.", std::iter::repeat_with(fastrand::alphanumeric).take(6).collect::<String>());
         Self {
@@ -59,7 +57,7 @@ impl Policy {
             imports: Imports::new(access, router, before.map_or(&Imports::default(), |before| &before.imports)),
             response_prefix: before.map_or_else(new_prefix, |before| before.response_prefix.clone()),
             accounts: (0..count.unwrap_or(1) as u32).map(AccountId).map(account).collect(),
-            nonce_key: before.map_or_else(new_key, |before| before.nonce_key.clone()),
+            nonce_key: before.map_or_else(new_nonce_key, |before| before.nonce_key.clone()),
         }
     }
 
@@ -88,4 +86,11 @@ impl Policy {
     pub fn nonce(&self, client: ClientId) -> String {
         BASE64_URL_SAFE_NO_PAD.encode(&hmac::sign(&self.nonce_key, &client.0.to_le_bytes()).as_ref()[..NONCE_BYTES])
     }
+}
+
+/// It comes straight from the kernel, because AWS-LC's generator takes tens of milliseconds to seed at its first use.
+fn new_nonce_key() -> hmac::Key {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret).expect("Linux has getrandom");
+    hmac::Key::new(hmac::HMAC_SHA256, &secret)
 }

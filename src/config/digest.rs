@@ -4,7 +4,7 @@
 
 use std::fmt::{self, Write};
 
-use ring::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256};
 
 use super::value::{Entry, Value};
 

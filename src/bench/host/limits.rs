@@ -5,8 +5,8 @@ use rustix::process::Resource;
 use crate::bench::BenchError;
 use crate::server::raise_limit;
 
-/// Files beside the connections, in the rig or in a server that inherits its limit.
-const SPARE_FILES: usize = 64;
+/// Files beside the connections, in the rig or in a server that inherits its limit and keeps a reserve.
+const SPARE_FILES: usize = 128;
 
 /// Raises the soft limit on open files to the hard one, and checks that `count` connections to one address fit.
 pub fn reserve_connections(count: usize) -> Result<(), BenchError> {

@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use ring::digest::{SHA256, digest};
+use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::json;
 

@@ -50,7 +50,9 @@ impl Certificate {
 pub fn load_pair(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
     let chain = pem::certificates("cert_file", cert_file)?;
     let key = provider.key_provider.load_private_key(pem::private_key(key_file)?).map_err(|_| {
-        format!("key_file {key_file:?} is none of RSA with 2048 to 4096 bits, ECDSA on P-256 or P-384, and Ed25519")
+        format!(
+            "key_file {key_file:?} is none of RSA with 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, and Ed25519"
+        )
     })?;
     let leaf = parse_certificate(&chain[0])
         .ok_or_else(|| format!("cert_file {cert_file:?} does not begin with an X.509 certificate"))?;

@@ -12,6 +12,7 @@ use rustls::{CipherSuite, ClientConfig, DigitallySignedStruct, Error, SignatureS
 
 use super::authorities::{Authorities, Role, check_name};
 use super::certificates::load_pair;
+use super::p521::P521;
 use super::verifier::{parse, verify_tls12_signature, verify_tls13_signature};
 use super::{default_provider, pem};
 
@@ -20,6 +21,7 @@ pub fn client_config(authorities: Option<&Path>, identity: Option<(&Path, &Path)
     let mut provider = default_provider();
     // Go's servers choose this suite whatever the order, so servers that follow the client must get it too.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.kx_groups.push(&P521);
     let trusted = match authorities {
         Some(path) => pem::certificates("ca_file", path)?,
         None => rustls_native_certs::load_native_certs().certs,

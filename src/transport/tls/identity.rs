@@ -1,6 +1,6 @@
 //! Who a client's certificate says that it is, in the forms and the order in which nats-server looks for its user.
 
-use ring::digest::{SHA256, digest};
+use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::GeneralName;

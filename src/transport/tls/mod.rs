@@ -12,6 +12,7 @@ mod identity;
 mod names;
 mod normalized;
 mod ocsp;
+mod p521;
 mod pem;
 mod policies;
 mod records;
@@ -22,7 +23,7 @@ mod verifier;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use rustls::crypto::ring::{cipher_suite, kx_group};
+use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{ServerConfig, SupportedCipherSuite};
@@ -52,6 +53,16 @@ static SUITES: [SupportedCipherSuite; 9] = [
     cipher_suite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
     cipher_suite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
 ];
+/// By nats-server's names, which are all that a config may give.
+static CURVES: [(&str, &dyn SupportedKxGroup); 7] = [
+    ("X25519MLKEM768", kx_group::X25519MLKEM768),
+    ("SecP256r1MLKEM768", kx_group::SECP256R1MLKEM768),
+    ("SecP384r1MLKEM1024", kx_group::SECP384R1MLKEM1024),
+    ("X25519", kx_group::X25519),
+    ("CurveP256", kx_group::SECP256R1),
+    ("CurveP384", kx_group::SECP384R1),
+    ("CurveP521", &p521::P521),
+];
 const RATE_PERIOD: Duration = Duration::from_secs(1);
 
 /// One listener's TLS. Its clients' handshakes must pass through a [`HelloFilter`].
@@ -69,7 +80,7 @@ impl Endpoint {
     /// Without `staples`, no responder is asked.
     pub fn load(tls: &Tls, config: &Config, staples: bool) -> Result<Self, String> {
         let provider =
-            Arc::new(CryptoProvider { cipher_suites: suites(tls), kx_groups: curves(tls)?, ..default_provider() });
+            Arc::new(CryptoProvider { cipher_suites: suites(tls), kx_groups: curves(tls), ..default_provider() });
         let certificates = tls.certificates.iter().map(|(cert_file, key_file)| {
             let certificate = Certificate::load(cert_file, key_file, &provider)?;
             if staples { certificate.with_staple(cert_file, tls, config) } else { Ok(certificate) }
@@ -118,11 +129,6 @@ impl Endpoint {
     }
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, which docs/transports.md says")]
-fn default_provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
 /// Whether clients must show a certificate.
 pub fn verifies(tls: &Tls) -> bool {
     tls.verify || tls.verify_and_map
@@ -155,16 +161,8 @@ fn suites(tls: &Tls) -> Vec<SupportedCipherSuite> {
     UNMASKING.into_iter().filter(|&suite| suite.tls13().is_some() || allows_older && is_listed(suite)).collect()
 }
 
-fn curves(tls: &Tls) -> Result<Vec<&'static dyn SupportedKxGroup>, String> {
-    let known = [("X25519", kx_group::X25519), ("CurveP256", kx_group::SECP256R1), ("CurveP384", kx_group::SECP384R1)];
-    let wanted = &tls.curve_preferences;
-    let allowed = known.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name));
-    let allowed: Vec<_> = allowed.map(|&(_, group)| group).collect();
-    if allowed.is_empty() {
-        return Err("curve_preferences must include X25519, CurveP256 or CurveP384: no other is available".into());
-    }
-    for name in wanted.iter().filter(|&name| known.iter().all(|(known, _)| known != name)) {
-        warn!("The curve {name} is not available, so no client will get it");
-    }
-    Ok(allowed)
+fn curves(tls: &Tls) -> Vec<&'static dyn SupportedKxGroup> {
+    let is_listed =
+        |name| tls.curve_preferences.is_empty() || tls.curve_preferences.iter().any(|listed| listed == name);
+    CURVES.iter().filter(|&&(name, _)| is_listed(name)).map(|&(_, group)| group).collect()
 }

@@ -41,8 +41,10 @@ pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
         return Err(format!("key_file {path:?} is encrypted; remove its passphrase with `openssl pkey`"));
     }
-    PrivateKeyDer::from_pem_slice(text.as_bytes())
-        .map_err(|_| format!("key_file {path:?} holds no private key in PEM form"))
+    let labelled = PrivateKeyDer::from_pem_slice(text.as_bytes())
+        .map_err(|_| format!("key_file {path:?} holds no private key in PEM form"))?;
+    // Some tools put one format under another's label, and Go goes by the content.
+    Ok(PrivateKeyDer::try_from(labelled.secret_der().to_vec()).unwrap_or(labelled))
 }
 
 fn read(key: &str, path: &Path) -> Result<String, String> {

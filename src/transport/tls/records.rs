@@ -3,7 +3,7 @@
 //! rustls allocates for every record and keeps buffers for every connection. So it does the handshake and derives the
 //! keys, and this does what kernel TLS would: RFC 8446 section 5, RFC 5288 and RFC 7905.
 
-use ring::aead::{self, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::aead::{self, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use rustls::kernel::KernelConnection;
 use rustls::server::ServerConnectionData;
 use rustls::{AlertDescription, ConnectionTrafficSecrets, ExtractedSecrets, ProtocolVersion};

@@ -60,6 +60,11 @@ fn connect(suite: SupportedCipherSuite, rng: &mut Rng) -> (ClientConnection, Box
     }
 }
 
+#[test]
+fn every_curve_that_a_config_may_name_is_available() {
+    assert!(crate::config::CURVES.iter().all(|name| CURVES.iter().any(|(known, _)| known == name)));
+}
+
 fn suites_for_ecdsa() -> impl Iterator<Item = SupportedCipherSuite> {
     SUITES.into_iter().filter(|&suite| !suite_name(suite).contains("RSA"))
 }

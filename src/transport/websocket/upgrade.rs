@@ -3,9 +3,9 @@
 use std::fmt::Write;
 use std::net::IpAddr;
 
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 use crate::config::{WebOrigin, WebSocket};
 use crate::transport::http_head::{HEAD_BYTES_MAX, due_for_parsing};

@@ -1,13 +1,14 @@
 """Unusual certificates get in only where Go's rules let them, and wrong ones of the same shape stay out."""
 
+import math
 import socket
 import ssl
 from collections.abc import Sequence
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from fault_helpers import Identity, Move, broker, der, der_fields, gets_in, is_nats_server, pem
 from wire import HOST, TIMEOUT, free_port
@@ -147,6 +148,43 @@ def test_an_odd_server_name_works_with_a_client_certificate_a_second_hello_and_h
     with context.wrap_socket(socket.create_connection((HOST, https_port), TIMEOUT), server_hostname="a:1") as https:
         https.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
         assert b" 200 " in https.recv(100)
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_p521_serves_for_both_keys_and_for_the_exchange(start, tmp_path, ca, version):
+    server, client = (Identity(tmp_path, name, ca, curve=ec.SECP521R1) for name in ("server", "client"))
+    context = context_for(ca, client, version)
+    context.set_ecdh_curve("secp521r1")
+    connection = start(config=server.block(verify=True)).client(handshake=False)
+    connection.sock = context.wrap_socket(connection.sock)
+    connection.connect()
+    connection.flush()
+
+
+@pytest.mark.parametrize("curve", [ec.SECP256R1, ec.SECP384R1, ec.SECP521R1])
+def test_a_sec1_key_may_lack_its_public_half_and_have_the_wrong_label(start, tmp_path, ca, curve):
+    identity = Identity(tmp_path, "server", ca, curve=curve)
+    *fields, _public = der_fields(identity.key_der(serialization.PrivateFormat.TraditionalOpenSSL))
+    identity.key_file.write_text(pem("PRIVATE KEY", der(0x30, *fields)))
+    assert gets_in(start(config=identity.block()), ca)
+
+
+def rsa_key_of_6144_bits() -> rsa.RSAPrivateKey:
+    """Its primes are given, because finding two of this size takes many seconds."""
+    p, q, e = (13 << 3068) + 355, (15 << 3068) + 799, 65537
+    d = pow(e, -1, math.lcm(p - 1, q - 1))
+    numbers = rsa.RSAPrivateNumbers(p, q, d, d % (p - 1), d % (q - 1), pow(q, -1, p), rsa.RSAPublicNumbers(e, p * q))
+    return numbers.private_key(unsafe_skip_rsa_key_validation=True)
+
+
+def test_an_rsa_key_of_6144_bits_serves_the_server_and_a_client(start, tmp_path, ca):
+    identity = Identity(tmp_path, "large", ca)
+    identity.key = rsa_key_of_6144_bits()
+    *before, _key, extensions = der_fields(identity.certificate.tbs_certificate_bytes)
+    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    rewrite(identity, der(0x30, *before, identity.key.public_key().public_bytes(*form), extensions))
+    identity.key_file.write_text(pem("PRIVATE KEY", identity.key_der(serialization.PrivateFormat.PKCS8)))
+    assert gets_in(start(config=identity.block(verify=True)), ca, identity)
 
 
 def test_the_importer_trusts_a_server_under_the_same_rules(tmp_path, ca):

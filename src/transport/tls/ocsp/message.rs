@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use aws_lc_rs::digest::{self, Algorithm};
 use jiff::Timestamp;
-use ring::digest::{self, Algorithm};
 use x509_parser::certificate::X509Certificate;
 
 use crate::transport::tls::der::{
@@ -106,6 +106,11 @@ impl Question<'_> {
         };
         Some(Answer { status, this_update, next_update })
     }
+}
+
+/// Whether it has the form of an answer, rather than of a refusal. It may still be forged.
+pub fn is_successful(response: &[u8]) -> bool {
+    open(response).is_some()
 }
 
 /// The signed part of a successful response, and the certificates that came with it.
