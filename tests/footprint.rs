@@ -11,6 +11,8 @@ const SUBJECTS: u64 = 15_000;
 /// Besides its text.
 const BYTES_PER_SUBJECT_MAX: i64 = 150;
 
+type SubjectOf = fn(u64) -> String;
+
 thread_local! {
     static HELD_BYTES: Cell<i64> = const { Cell::new(0) };
 }
@@ -47,7 +49,7 @@ fn append(store: &mut Store, subject: &str, id: &str, payload_len: usize) {
 }
 
 fn remove_all_but_one_in(store: &mut Store, period: u64) {
-    for seq in (1..=store.totals().last_seq.0).filter(|&seq| scrambled(seq) % period != 0 || period == u64::MAX) {
+    for seq in (1..=store.totals().last_seq.0).filter(|&seq| !scrambled(seq).is_multiple_of(period)) {
         store.find(StreamSeq(seq)).unwrap().inspect(|found| store.remove(found));
     }
 }
@@ -68,7 +70,7 @@ fn held_while_emptying(subject_of: impl Fn(u64) -> String) -> [(i64, i64); 4] {
 
 #[test]
 fn a_subject_of_any_shape_takes_under_150_bytes_and_its_text_and_gives_them_back() {
-    let shapes: [(&str, fn(u64) -> String); 5] = [
+    let shapes: [(&str, SubjectOf); 5] = [
         ("short", |number| format!("s.{number:05}")),
         ("entities", |number| format!("orders.{:05}.{}", number / 3, ["new", "pay", "end"][number as usize % 3])),
         ("random", |number| format!("$KV.bucket.{:010x}.{:010x}", scrambled(number), scrambled(!number))),

@@ -9,12 +9,15 @@ use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::consumer_priority::add_pin;
 use crate::jetstream::schema::status::{self, PullEnd};
 use crate::jetstream::schema::{AckSubject, PriorityPolicy, Timestamp, headers};
-use crate::store::{Access, Cursor, Found, Wait, cost};
+use crate::store::{Access, Cursor, Found, MILLISECOND, Nanos, Wait, cost};
 
 /// What a delivery is charged, besides a unit for every two bytes. That includes its send, which falls in the same turn.
 pub(super) const DELIVERY_COST: u32 = 200;
 /// A consumer makes way for the next after this many.
 const DELIVERIES_IN_A_ROW_MAX: usize = 256;
+/// Once the disk's margin is spent, a consumer with this many pending messages waits for acks.
+const PENDING_ON_A_FULL_DISK_MAX: usize = 1000;
+const FULL_DISK_POLL: Nanos = 100 * MILLISECOND;
 
 /// Why a consumer has stopped delivering.
 pub(super) enum Stop {
@@ -135,6 +138,17 @@ impl Stream {
         Ok(())
     }
 
+    /// Whether the disk has room to record one more pending message of this consumer.
+    #[inline]
+    fn check_room_for_progress(&mut self, cx: &Context, id: ConsumerId) -> Result<(), Stop> {
+        if self.consumers[id].progress.pending().len() < PENDING_ON_A_FULL_DISK_MAX || self.store.admit_progress(cx.now)
+        {
+            return Ok(());
+        }
+        self.retry_at.get_or_insert(cx.now + FULL_DISK_POLL);
+        Err(Stop::Wait)
+    }
+
     /// Makes sure that the first pull, or the push subject, can take a message.
     #[inline]
     fn find_reader(&mut self, cx: &mut Context, audience: &mut impl Audience, id: ConsumerId) -> Result<(), Stop> {
@@ -181,6 +195,9 @@ impl Stream {
         self.ensure_quick_cursor(id)?;
         let (found, earlier) = self.next_message(id)?;
         self.check_room_for_output(cx, bytes_max)?;
+        if earlier.is_none() {
+            self.check_room_for_progress(cx, id)?;
+        }
         let pending = self.consumers[id].undelivered_count() - u64::from(earlier.is_none());
         let policy = self.consumers[id].config.priority_policy;
         match policy {
@@ -265,7 +282,7 @@ impl Stream {
     ) {
         let consumer = &mut self.consumers[id];
         let (seq, needs_ack) = (found.entry.seq, consumer.needs_acks());
-        consumer.progress.deliver(cx.now, seq, earlier, needs_ack);
+        consumer.progress.deliver(cx.time_of_day(), seq, earlier, needs_ack);
         if earlier.is_none() {
             consumer.pass(&self.store, found);
         }

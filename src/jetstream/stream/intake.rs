@@ -212,9 +212,8 @@ impl Stream {
         origin: Origin,
         mut ahead: Option<&mut Ahead>,
     ) -> Result<Checked<'a>, Halt> {
-        // A copy has been held to `max_msg_size` already, without the headers that brokers have added.
-        let size_max =
-            if matches!(origin, Origin::Source | Origin::Mirror(..)) { -1 } else { self.config.max_msg_size };
+        // A copy or a firing has been held to `max_msg_size` already, without the headers that brokers have added.
+        let size_max = if origin == Origin::Publisher { self.config.max_msg_size } else { -1 };
         refuse_if(self.config.sealed, ApiError::stream_sealed)?;
         check_size(&given, size_max)?;
         self.pace_republishing(cx)?;

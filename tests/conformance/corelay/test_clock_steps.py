@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+
 from fault_helpers import PATIENCE, broker, shim
 from jetstream_helpers import SECOND, nanos, ok, restart, seqs, stream
 from wire import eventually

@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+
 from jetstream_helpers import MS, SECOND, Stopwatch, both_signals, error, ok, restart, seqs, stream
 
 

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from jetstream_helpers import SECOND, ok, stream
+from jetstream_helpers import SECOND, ok, payload, stream
 from linux import peak_memory_mib
 from wire import eventually
 
@@ -13,6 +13,14 @@ def test_a_counter_that_expires_leaves_no_marker_and_starts_again(js):
     ok(s.publish("s.a", "", {"Nats-Incr": "5"}))
     eventually(lambda: s.state("first_seq") == 2)
     assert ok(s.publish("s.a", "", {"Nats-Incr": "1"}))["val"] == "1"
+
+
+def test_the_headers_that_a_firing_gains_do_not_make_it_too_large(js):
+    s = stream(js, allow_msg_schedules=True, max_msg_size=150)
+    plan = {"Nats-Schedule": "@at 2020-01-01T00:00:00Z", "Nats-Schedule-Target": "s.due"}
+    ok(s.publish("s.plan." + "x" * 150, "run", plan))
+    eventually(lambda: s.state("last_seq") == 2)
+    assert (s.get(2)["subject"], payload(s.get(2))) == ("s.due", b"run")
 
 
 def test_a_republish_is_no_request_to_the_api(js):

@@ -144,3 +144,12 @@ def test_what_format_2_added_goes_on_too(store, start):
         assert paused.available(20) == []
         ok(paused.api("PAUSE"))
         assert fetch(paused) == [1, 2, 4]
+
+
+@pytest.mark.parametrize("store", ARCHIVES[2:], ids=lambda path: path.name, indirect=True)
+def test_what_format_3_added_goes_on_too(store, start):
+    client = start("-js", "-sd", str(store)).client()
+    assert [it for it in subjects(Stream(client, "WIDE")) if "rolled" in it] == ["wide.rolled.*"]
+    delayed = Consumer(client, "WIDE", "delayed")
+    ok(delayed.update(ack_wait=1))
+    assert delayed.available() == [] and delayed.info("num_ack_pending") == 1

@@ -159,12 +159,12 @@ impl Progress {
 
     /// `earlier` is the message's entry if it is being delivered again.
     #[inline]
-    pub fn deliver(&mut self, now: Nanos, seq: StreamSeq, earlier: Option<Unacked>, needs_ack: bool) {
+    pub fn deliver(&mut self, time_of_day: Nanos, seq: StreamSeq, earlier: Option<Unacked>, needs_ack: bool) {
         let consumer_seq = ConsumerSeq(self.delivered.consumer_seq.0 + 1);
-        self.delivered = Mark { consumer_seq, seq: seq.max(self.delivered.seq), active_at: now };
+        self.delivered = Mark { consumer_seq, seq: seq.max(self.delivered.seq), active_at: time_of_day };
         match earlier {
-            Some(it) => self.replace(Unacked::new(seq, it.consumer_seq, it.deliveries.saturating_add(1), now)),
-            None if needs_ack => self.replace(Unacked::new(seq, consumer_seq, 1, now)),
+            Some(it) => self.replace(Unacked::new(seq, it.consumer_seq, it.deliveries.saturating_add(1), time_of_day)),
+            None if needs_ack => self.replace(Unacked::new(seq, consumer_seq, 1, time_of_day)),
             None => self.floor = Mark { active_at: 0, ..self.delivered },
         }
     }
