@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::thread;
@@ -134,6 +134,11 @@ impl Disk for RealDisk {
 impl DiskFile for File {
     fn len(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
+    }
+
+    fn allocated_len(&self) -> io::Result<u64> {
+        // `st_blocks` counts in 512 bytes.
+        self.metadata().map(|it| it.len().min(it.blocks() * 512))
     }
 
     fn data_len(&self) -> io::Result<u64> {

@@ -44,6 +44,11 @@ pub trait DiskFile {
     fn truncate(&self, len: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 
+    /// Its length, less what takes no space on the disk.
+    fn allocated_len(&self) -> io::Result<u64> {
+        self.len()
+    }
+
     /// After a sync, whether or not that failed: has reads show what the disk holds.
     fn drop_cache(&self) -> io::Result<()> {
         Ok(())

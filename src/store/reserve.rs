@@ -1,9 +1,8 @@
 //! Space can always be freed: what checkpoints, compaction, deletes and acks need of a disk is set aside before messages
 //! get any of it.
 //!
-//! Other programs do not ask, so a ballast file holds the most important part: room for the largest checkpoint, and for
-//! the records of deletes. Work that finds the disk full is given what it needs of that. All of this blocks, so only jobs
-//! call it.
+//! Other programs do not ask, so a ballast file holds the most important part: room for checkpoints, and for the records
+//! of deletes. Work that finds the disk full is given what it needs of that. All of this blocks, so only jobs call it.
 
 mod ballast;
 mod ledger;
@@ -19,6 +18,8 @@ use super::segment::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 
 /// What the ballast holds for deletes and acks.
 const REMOVAL_BYTES: (u64, u64) = (192 << 10, 1 << 20);
+/// The ballast follows the growth of checkpoints in steps, so that not every new stream extends it.
+const GROWTH_STEP_BYTES: u64 = 256 << 10;
 /// Work is given this much of the ballast beyond its own length, for the filesystem's records of it.
 const OVERHEAD_BYTES: u64 = 16 << 10;
 
@@ -98,7 +99,10 @@ impl<'a> Budget<'a> {
     }
 
     fn ballast_bytes_wanted(&self) -> u64 {
-        (self.removal_bytes() + self.state.ledger.largest_bytes()).min(self.file_bytes_max)
+        let (needed_bytes, largest_bytes) = (self.state.ledger.needed_bytes(), self.state.ledger.largest_bytes());
+        // A checkpoint keeps what it grew by, and the one after it must still fit.
+        let growth_bytes = (needed_bytes - largest_bytes) / GROWTH_STEP_BYTES * GROWTH_STEP_BYTES;
+        (self.removal_bytes() + largest_bytes + growth_bytes).min(self.file_bytes_max)
     }
 
     /// Call when there is space for messages.
@@ -225,7 +229,9 @@ fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, demand: Deman
         budget.state.ledger.set(folder, Lengths { next_bytes, ..before });
         let is_too_large = next_bytes > budget.file_bytes_max;
         if !is_too_large && budget.for_messages().is_some() {
-            return budget.fit_ballast().map(|()| covered_bytes);
+            // After a start, the ballast may be for streams that have yet to ask. A tight disk would not give it back.
+            let is_kept = budget.ballast_bytes > budget.ballast_bytes_wanted().max(budget.free_bytes);
+            return if is_kept { Ok(covered_bytes) } else { budget.fit_ballast().map(|()| covered_bytes) };
         } else if !is_too_large && next_bytes <= before.next_bytes {
             return Ok(covered_bytes);
         } else if headroom_bytes == 0 {
@@ -337,6 +343,15 @@ mod tests {
     }
 
     #[test]
+    fn the_first_stream_to_ask_after_a_start_on_a_full_disk_leaves_the_ballast_to_the_others() {
+        let disk = disk_of(32 * MIB);
+        ballast::grow(&disk, 8 * MIB).unwrap();
+        disk.device().now.fill(0);
+        ask(&disk, 1, 100).unwrap();
+        assert_eq!(ballast::len(&disk).unwrap(), 8 * MIB);
+    }
+
+    #[test]
     fn another_program_gets_neither_the_room_for_a_checkpoint_nor_more_of_it_than_was_drawn() {
         let disk = disk_of(32 * MIB);
         ask(&disk, 1, 4 * MIB).unwrap();
@@ -349,10 +364,23 @@ mod tests {
     }
 
     #[test]
+    fn a_checkpoint_that_has_grown_leaves_room_for_the_next_although_another_program_takes_the_rest() {
+        let disk = disk_of(32 * MIB);
+        ask(&disk, 1, 4 * MIB).unwrap();
+        for _ in 0..3 {
+            disk.device().now.fill(0);
+            write_checkpoint(&disk, Folder(1), || write(&disk, "draft", 4 * MIB)).unwrap();
+            disk.rename("draft".as_ref(), "checkpoint".as_ref()).unwrap();
+            disk.sync_dir("".as_ref()).unwrap();
+            refill(&disk);
+        }
+    }
+
+    #[test]
     fn the_ballast_shrinks_with_the_largest_checkpoint() {
         let disk = disk_of(32 * MIB);
         ask(&disk, 1, 4 * MIB).unwrap();
-        assert_eq!(ballast::len(&disk).unwrap(), MIB + file_bytes_max(4 * MIB));
+        assert!(ballast::len(&disk).unwrap() > 2 * file_bytes_max(4 * MIB));
         forget(&disk, Folder(1));
         ask(&disk, 2, 100).unwrap();
         assert_eq!(ballast::len(&disk).unwrap(), MIB + 8192);

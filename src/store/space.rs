@@ -181,11 +181,20 @@ impl Store {
     }
 
     /// Makes room in one segment for `count` messages whose content comes to `content_len` in all, and for their indexes.
+    /// `payload_len` of that content is known never to reach a checkpoint.
     #[inline]
-    pub fn admit_group(&mut self, now: Nanos, count: usize, content_len: usize) -> Result<Result<(), String>, Wait> {
+    pub fn admit_group(
+        &mut self,
+        now: Nanos,
+        count: usize,
+        content_len: usize,
+        payload_len: usize,
+    ) -> Result<Result<(), String>, Wait> {
         let len = count.saturating_sub(1).saturating_mul(MESSAGE_OVERHEAD_BYTES + INDEX_ENTRY_BYTES);
         match len.saturating_add(content_len) {
-            len @ ..=GROUP_BYTES_MAX => self.admit_growing(now, len, if count > 1 { len as u64 } else { 0 }),
+            len @ ..=GROUP_BYTES_MAX => {
+                self.admit_growing(now, len, if count > 1 { len.saturating_sub(payload_len) as u64 } else { 0 })
+            }
             _ => Ok(Err(format!("more than {} MiB cannot be stored at once", GROUP_BYTES_MAX >> 20))),
         }
     }
@@ -202,6 +211,11 @@ impl Store {
         files.space.needed_bytes = SEGMENT_HEADER_BYTES + room_for(content_len);
         files.space.is_marker_waiting = true;
         Err(Wait)
+    }
+
+    /// Whether the log can be written, and it was for lack of space that the disk last gave no segment.
+    pub fn only_lacks_space(&self) -> bool {
+        self.is_writing() && self.files().and_then(|it| it.space.refusal.as_ref()).is_some_and(Refusal::is_for_space)
     }
 
     /// Whether a consumer's progress, which is logged without being admitted, may grow large. Ask again after a while.

@@ -96,7 +96,7 @@ mod tests {
     #[test]
     fn beyond_the_limit_of_steps_no_message_is_taken_for_older_than_it_is() {
         let mut ages = Ages::default();
-        let size_after = |seq: u64| if seq % 2 == 0 { DAY } else { -3 * DAY };
+        let size_after = |seq: u64| if seq.is_multiple_of(2) { DAY } else { -3 * DAY };
         let last = 2 * STEPS_MAX as u64;
         (1..=last).for_each(|seq| ages.handle_step(ClockStep { last_seq: StreamSeq(seq), size: size_after(seq) }));
         assert_eq!(ages.steps().count(), STEPS_MAX);

@@ -204,7 +204,8 @@ impl Stream {
             commit.batch.staged.pop_front();
         }
         if !commit.is_admitted {
-            self.store.admit_group(cx.now, commit.drafts.len(), commit.log_len)?.map_err(ApiError::store_failed)?;
+            let (count, payload_len) = (commit.drafts.len(), commit.drafts.iter().map(|it| it.payload.len()).sum());
+            self.store.admit_group(cx.now, count, commit.log_len, payload_len)?.map_err(ApiError::store_failed)?;
             self.store.begin_group();
             commit.is_admitted = true;
         }

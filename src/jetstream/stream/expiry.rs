@@ -13,7 +13,7 @@ use crate::jetstream::schema::directives::{self, MARKER_REASON, Ttl};
 use crate::jetstream::schema::{Discard, GoDuration, headers};
 use crate::store::{Access, Found, Nanos, SECOND, Wait, cost};
 
-/// While the log cannot be written.
+/// While a marker cannot be written, and removing its message would not cure that.
 const RETRY_AFTER: Nanos = SECOND;
 const MARKER_COST: u32 = 1_000;
 
@@ -117,7 +117,7 @@ impl Stream {
             return Ok(());
         }
         let has_room = self.store.admit_marker(cx.now, marker.log_len())?;
-        if !has_room && !self.store.is_writing() {
+        if !has_room && !self.store.only_lacks_space() {
             self.agenda.stalled_until = cx.time_of_day() + RETRY_AFTER;
             return Ok(());
         }

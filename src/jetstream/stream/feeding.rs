@@ -111,6 +111,12 @@ impl Stream {
             Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
             next => next.map_or(totals.last_time, |next| next.entry.time),
         };
+        // It has issued that sequence itself, and is younger than the message. A creation time that is later than what
+        // follows only shows that the clock has stepped back.
+        let is_younger = *times.end() < self.created.0 && self.created.0 <= next_time;
+        if self.began_empty && self.config.first_seq <= seq.0 && is_younger {
+            return Ok(false);
+        }
         // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
         // what follows, it only shows that the clock has stepped back.
         let after = times.end().saturating_add(1);

@@ -23,7 +23,7 @@ const UNWRITTEN_BYTES_ENOUGH: usize = 4 << 20;
 
 /// Why a client could not have published it.
 fn flaw_of(content: &Content<'_>) -> Option<&'static str> {
-    if content.subject.is_empty() || content.subject.iter().any(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n')) {
+    if content.subject.is_empty() || content.subject.iter().any(|byte| matches!(byte, b' ' | b'\t' | b'\n')) {
         return Some("its subject is not valid");
     }
     check_size(content, -1).is_err().then_some("it is too large")

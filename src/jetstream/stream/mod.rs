@@ -119,6 +119,8 @@ pub struct Stream {
     listing: Arc<Listing>,
     config: Arc<StreamConfig>,
     created: Timestamp,
+    /// It has issued all its sequences itself, unlike a mirror and a stream that was restored or imported.
+    began_empty: bool,
     pub_ack: PubAck,
     /// The lower of `max_bytes` and the server's cap.
     bytes_max: u64,
@@ -175,16 +177,16 @@ impl Stream {
         (folder, seed): (Folder, u64),
     ) -> Self {
         let last_seq = StreamSeq(config.first_seq.saturating_sub(1));
+        let began_empty = config.mirror.is_none();
         let store = match config.storage {
             Storage::Memory => Store::in_memory_after(last_seq),
-            Storage::File => Store::create_after(
-                last_seq,
-                folder,
-                seed,
-                vec![notes::of_stream(&place.tenant.name, &config, created)],
-            ),
+            Storage::File => {
+                let mut first_notes = vec![notes::of_stream(&place.tenant.name, &config, created)];
+                first_notes.extend(began_empty.then(notes::of_empty_beginning));
+                Store::create_after(last_seq, folder, seed, first_notes)
+            }
         };
-        Self { is_new: true, ..Self::new(service, place, config, created, store, Roster::default()) }
+        Self { is_new: true, began_empty, ..Self::new(service, place, config, created, store, Roster::default()) }
     }
 
     fn new(
@@ -203,6 +205,7 @@ impl Stream {
             ears: Ears::new(address),
             listing,
             created,
+            began_empty: false,
             pub_ack: PubAck::new(&config.name).in_domain(service.domain()),
             bytes_max: config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX),
             backlog: Backlog::after_change(&config),

@@ -26,6 +26,7 @@ const PROGRESS: u64 = 3;
 const DELETION: u64 = 4;
 /// A kind of its own, so that a corelay that knows no accounts leaves the stream alone rather than serve it in `$G`.
 const STREAM_OF_ACCOUNT: u64 = 5;
+const BEGAN_EMPTY: u64 = 6;
 /// For progress with held messages or dead letters, which a corelay that knows neither would misread.
 const EXTENDED_CONSUMER: u64 = 30;
 const EXTENDED_PROGRESS: u64 = 31;
@@ -40,6 +41,12 @@ pub fn of_stream(account: &str, config: &StreamConfig, created: Timestamp) -> Ve
     }
     note.put_signed(created.0);
     note.put_bytes(&serde_json::to_vec(config).expect("a config serializes"));
+    note
+}
+
+pub fn of_empty_beginning() -> Vec<u8> {
+    let mut note = Vec::new();
+    note.put(BEGAN_EMPTY);
     note
 }
 
@@ -104,6 +111,7 @@ impl Stream {
         let consumers = self.consumers.iter().filter(|it| stores_all || !it.config.mem_storage).map(of_consumer);
         [of_stream(&self.tenant.name, &self.config, self.created)]
             .into_iter()
+            .chain(self.began_empty.then(of_empty_beginning))
             .chain(consumers)
             .chain(self.sweeps.notes())
             .chain(self.position_notes())
@@ -119,6 +127,7 @@ pub struct Saved {
     pub config: Arc<StreamConfig>,
     pub store: Store,
     pub(super) created: Timestamp,
+    began_empty: bool,
     consumers: BTreeMap<Vec<u8>, Consumer>,
     agenda: Agenda,
     sweeps: Sweeps,
@@ -130,7 +139,8 @@ impl Saved {
     /// Before any note.
     pub(super) fn blank(folder: Folder, store: Store) -> Self {
         let (account, config, consumers, agenda, sweeps, positions, arrival) = Default::default();
-        Self { folder, account, config, store, created: Timestamp(0), consumers, agenda, sweeps, positions, arrival }
+        let (created, began_empty) = (Timestamp(0), false);
+        Self { folder, account, config, store, created, began_empty, consumers, agenda, sweeps, positions, arrival }
     }
 
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
@@ -170,6 +180,7 @@ impl Saved {
                 self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
             }
             kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,
+            BEGAN_EMPTY => self.began_empty = true,
             SWEEP => self.sweeps.read(note)?,
             POSITION => self.positions.read(note)?,
             kind @ (transfers::UNRESTORED | transfers::IMPORTED) => self.arrival.apply(kind, note)?,
@@ -183,6 +194,7 @@ impl Saved {
         let mut consumers = Roster::default();
         self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
         let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
+        stream.began_empty = self.began_empty;
         stream.agenda = self.agenda;
         stream.sweeps = self.sweeps;
         stream.resume_copying(self.positions);

@@ -51,10 +51,12 @@ impl Stream {
             return false;
         }
         match command.door {
-            Door::Publish | Door::Traced => match &mut self.intake.republisher {
-                Some(republisher) => republisher.warn_of_cycle(&self.config.name),
-                None => return false,
-            },
+            Door::Publish | Door::Traced => {
+                if !self.would_go_round(command) {
+                    return false;
+                }
+                self.intake.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.config.name));
+            }
             Door::DirectGet | Door::Request => {}
             _ => return false,
         }

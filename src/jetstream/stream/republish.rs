@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Stream;
 use crate::ids::{ClientId, StreamSeq};
-use crate::jetstream::context::Context;
+use crate::jetstream::context::{Command, Context};
 use crate::jetstream::post::{Parts, Way};
 use crate::jetstream::schema::response::StoredMessage;
 use crate::jetstream::schema::{Renaming, Republish, Timestamp, decimal, headers};
@@ -53,6 +53,14 @@ impl Stream {
     #[inline]
     pub(super) fn republishes(&self, subject: &[u8]) -> bool {
         self.intake.republisher.as_ref().is_some_and(|republisher| republisher.renaming.matches(subject))
+    }
+
+    /// Whether the message has been republished twice or more, and would be again. Streams that merely wait for each
+    /// other form a cycle too, but their messages do not.
+    #[cold]
+    pub(super) fn would_go_round(&mut self, Command { message, client, .. }: &Command<'_>) -> bool {
+        let subject = self.intake.rename(message.subject);
+        self.republishes(&subject) && next_hop(message.headers(), *client).is_some_and(|hop| hop > 1)
     }
 
     /// Call before storing a message.

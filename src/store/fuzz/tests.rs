@@ -56,7 +56,7 @@ fn with_group() -> (Writer, PathBuf, std::ops::Range<usize>) {
     (1..=2).for_each(|number| writer.publish(number, 10));
     let end = |writer: &Writer| writer.store.files().unwrap().log.end() as usize;
     let start = end(&writer);
-    assert_eq!(writer.store.admit_group(writer.now, 2, 100), Ok(Ok(())));
+    assert_eq!(writer.store.admit_group(writer.now, 2, 100, 0), Ok(Ok(())));
     writer.store.begin_group();
     writer.publish(3, 10);
     writer.remove(1, false);

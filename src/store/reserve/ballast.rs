@@ -1,4 +1,4 @@
-//! The file that holds space back from other programs. Only its length matters, so a crash can do it no harm.
+//! The file that holds space back from other programs. Only its size matters, so a crash can do it no harm.
 
 use std::io;
 use std::path::Path;
@@ -7,10 +7,11 @@ use crate::store::disk::{self, Disk};
 
 const NAME: &str = "reserve";
 
+/// What removing it would free. That is less than its length in a sparse copy, and where allocating reserves nothing.
 pub fn len(disk: &dyn Disk) -> io::Result<u64> {
     match disk.open(Path::new(NAME)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
-        file => file?.len(),
+        file => file?.allocated_len(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::store::{MILLISECOND, Nanos, SECOND};
+use crate::store::{MILLISECOND, Nanos, SECOND, disk};
 
 /// After this long the disk is asked again.
 pub const REFUSAL_LASTS: Nanos = 100 * MILLISECOND;
@@ -11,6 +11,7 @@ const PATIENCE: Nanos = SECOND;
 
 pub struct Refusal {
     cause: String,
+    is_for_space: bool,
     since: Nanos,
     stands_until: Nanos,
 }
@@ -19,11 +20,16 @@ impl Refusal {
     /// `earlier` is the last refusal, if the disk has given no space since.
     pub fn after(earlier: Option<&Self>, now: Nanos, error: &io::Error) -> Self {
         let since = earlier.map_or(now, |earlier| earlier.since);
-        Self { cause: error.to_string(), since, stands_until: now + REFUSAL_LASTS }
+        let is_for_space = disk::is_full_or_too_large(error);
+        Self { cause: error.to_string(), is_for_space, since, stands_until: now + REFUSAL_LASTS }
     }
 
     pub fn cause(&self) -> &str {
         &self.cause
+    }
+
+    pub fn is_for_space(&self) -> bool {
+        self.is_for_space
     }
 
     pub fn stands(&self, now: Nanos) -> bool {

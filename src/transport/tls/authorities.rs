@@ -166,6 +166,8 @@ fn is_understood(certificate: &X509Certificate<'_>) -> bool {
     (extensions.is_empty() || certificate.version() == X509Version::V3)
         && certificate.extensions_map().is_ok()
         && certificate.policy_constraints().is_ok()
+        && certificate.policy_mappings().is_ok()
+        && certificate.inhibit_anypolicy().is_ok()
         && extensions.iter().all(|extension| !extension.critical || is_known(extension))
 }
 

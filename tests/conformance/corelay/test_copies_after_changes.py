@@ -176,6 +176,21 @@ def test_a_mirror_goes_on_after_a_restore_unless_sequences_are_issued_again(js):
     comes_to(m, "a1 a2 a3 b2 b4")
 
 
+@pytest.mark.parametrize("config", [{"retention": "interest"}, {"max_msgs_per_subject": 1}], ids=["interest", "limits"])
+def test_a_mirror_stays_stopped_when_a_new_origin_has_passed_it_and_removed_the_evidence(js, config):
+    s = stream(js, **config)
+    m = s.sibling("M", mirror={"name": "S"})
+    eventually(lambda: m.info()["mirror"]["active"] >= 0)
+    put(s, "a1 b2")
+    comes_to(m, "a1 b2")
+    ok(s.api("DELETE"))
+    ok(s.create(subjects=["s.>"], **config))
+    put(s, "c1 c2 c3")
+    restart(js, signal.SIGKILL, s, m)
+    eventually(lambda: mirror_error(m) == DIVERGED)
+    assert held(m) == "a1 b2"
+
+
 def test_a_mirror_follows_a_new_origin_that_starts_after_it(js):
     s = stream(js)
     put(s, "a1 a2")

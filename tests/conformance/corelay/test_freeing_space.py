@@ -59,16 +59,27 @@ def test_overwriting_large_values_goes_on_in_a_bucket_of_half_the_disk(server, s
     assert s.state("messages", "last_seq") == (keys, 4 * keys)
 
 
-def test_a_stream_with_a_subject_for_each_message_turns_over_within_half_the_disk(server):
-    s = stream(server, max_bytes=DISK_BYTES // 2)
+def test_a_stream_that_is_a_quarter_subjects_turns_over_within_45_percent_of_the_disk(server):
+    """Two checkpoints with those subjects take another 30%, and the margins of so small a disk 12%."""
+    s = stream(server, max_bytes=DISK_BYTES * 45 // 100)
     assert first_stall(s.client, 24_000, lambda _: frame(f"s.{os.urandom(100).hex()}", 600)) is None
-    assert s.state("bytes") > DISK_BYTES * 0.49
+    assert s.state("bytes") > DISK_BYTES * 0.44
 
 
 def test_streams_that_share_the_disk_all_turn_over(server):
     handles = [stream(server, f"S{number}", max_bytes=DISK_BYTES // 10) for number in range(4)]
     assert first_stall(handles[0].client, 16_000, lambda n: frame(long_subject(f"s{n % 4}"), 600)) is None
     assert [handle.state("last_seq") for handle in handles] == [4000] * 4
+
+
+def test_the_payloads_of_a_batch_need_no_room_in_a_checkpoint(server):
+    s = stream(server, allow_atomic=True)
+    assert first_stall(s.client, 600, lambda _: frame("s.b", 10_000)) is None
+    time.sleep(1.5)
+    for number in range(1, 6):
+        headers = {"Nats-Batch-Id": "b", "Nats-Batch-Sequence": str(number)}
+        answer = s.client.request("s.a", bytes(500_000), headers | ({"Nats-Batch-Commit": "1"} if number == 5 else {}))
+    assert ok(answer.json())["seq"] == 605
 
 
 def test_an_idle_stream_gives_up_its_waste_for_one_that_is_refused(server):
@@ -139,6 +150,16 @@ def test_a_store_with_no_reserve_and_no_room_for_a_checkpoint_is_freed_by_a_purg
     assert first_stall(s.client, 300, lambda _: frame("s.a", 10_000)) is None
 
 
+def test_a_reserve_that_a_copy_has_made_sparse_is_allocated_again(server, disk):
+    stream(server).fill("s.a")
+    server.stop()
+    size = (reserve := disk / "store/jetstream/reserve").stat().st_size
+    os.truncate(reserve, 0)
+    os.truncate(reserve, 2 * size)
+    server.start()
+    eventually(lambda: reserve.stat().st_blocks * 512 >= size // 2)
+
+
 def limit_files(size: int) -> list[str]:
     return ["prlimit", "--core=0", f"--fsize={size}"]
 
@@ -173,6 +194,19 @@ def test_a_tool_whose_output_passes_the_limit_on_files_ends_by_itself(tmp_path):
     with open(tmp_path / "report", "wb") as report:
         command = [*limit_files(10), os.environ["SERVER_BIN"], "store", "check", tmp_path / "store"]
         assert subprocess.run(command, stdout=report, stderr=report).returncode in (0, 1, 2)
+
+
+def test_running_out_of_descriptors_costs_no_marker(tmp_path):
+    with broker(tmp_path) as server:
+        s = stream(server, subject_delete_marker_ttl=600 * SECOND)
+        assert first_stall(s.client, 3000, lambda n: frame(f"s.{n}", 1)) is None
+        time.sleep(3)
+        ok(s.update(max_age=6 * SECOND, duplicate_window=SECOND))
+        limits = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        time.sleep(8)
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
+        eventually(lambda: s.state("last_seq") == 6000)
 
 
 def test_running_out_of_descriptors_stops_no_stream(tmp_path):

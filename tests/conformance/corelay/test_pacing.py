@@ -1,6 +1,8 @@
 """What the broker itself sends to a stream is paced, so it is neither lost nor piled up."""
 
-from jetstream_helpers import ok, stream
+from concurrent.futures import ThreadPoolExecutor
+
+from jetstream_helpers import Stream, ok, stream
 from linux import peak_memory_mib
 from wire import eventually
 
@@ -32,6 +34,38 @@ def test_a_message_that_two_streams_republish_to_each_other_comes_to_rest(js):
     ok(one.publish("one.a"))
     eventually(lambda: "in a cycle" in js.log)
     assert (one.state("messages"), two.state("messages")) == (9, 9)
+
+
+def test_a_cycle_that_doubles_its_messages_at_each_hop_takes_bounded_memory(start):
+    def account(name, other):
+        imports = ", ".join(f'{{stream: {{account: {other}, subject: "out.{it}"}}, prefix: s}}' for it in "a*")
+        users = f"users: [{{user: {name}, password: {name}}}]"
+        return f"{name} {{ jetstream: enabled, {users}, exports: [{{stream: 'out.*'}}], imports: [{imports}] }}"
+
+    server = start(jetstream=True, config=f"accounts {{\n{account('A', 'B')}\n{account('B', 'A')}\n}}")
+    a, b = (Stream(server.client(user=name, **{"pass": name})) for name in "AB")
+    for s in (a, b):
+        ok(s.create(subjects=["s.>"], storage="memory", max_msgs=1, republish={"src": "s.>", "dest": "out.a"}))
+    ok(a.publish("s.first", bytes(MIB // 16)))
+    eventually(lambda: "in a cycle" in server.log, 30)
+    eventually(lambda: a.info().get("state", {}).get("last_seq", 0) > 1000, 60)
+    assert peak_memory_mib(server.process.pid) < 300
+
+
+def test_two_streams_that_copy_to_each_other_without_a_loop_lose_nothing_in_a_burst(start):
+    js, count = start("--shards", "2", jetstream=True), 70
+    a = stream(js, "A", republish={"src": "a.in", "dest": "b.copy"})
+    b = stream(js, "B", republish={"src": "b.in", "dest": "a.copy"})
+    senders = [(client := js.client(), subject, *client.inbox()) for subject in ["a.in", "b.in"] * count]
+
+    def publish(client, subject, inbox, sid):
+        client.pub(subject, bytes(1_000_000), inbox)
+        return client.next(sid, 60).json()
+
+    with ThreadPoolExecutor(len(senders)) as pool:
+        for ack in pool.map(publish, *zip(*senders, strict=True)):
+            ok(ack)
+    eventually(lambda: (a.state("messages"), b.state("messages")) == (2 * count, 2 * count), 30)
 
 
 def test_a_message_that_a_client_forwards_with_its_headers_is_republished_every_time(js):

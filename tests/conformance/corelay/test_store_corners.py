@@ -107,5 +107,6 @@ def test_a_segment_in_which_nothing_can_be_read_is_left_alone_and_costs_only_its
     path.write_bytes(garbage)
     js.start()
     other.client = js.client()
-    assert (other.client.api("STREAM.NAMES")["streams"], other.stored()) == (["T"], [1])
+    assert (other.client.api("STREAM.NAMES")["streams"], other.stored()) == (["S", "T"], [1])
+    assert "offline" in other.client.api("STREAM.INFO.S")["error"]["description"]
     assert path.read_bytes() == garbage

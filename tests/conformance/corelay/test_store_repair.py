@@ -230,6 +230,21 @@ def test_a_rollup_removes_again_what_a_lost_log_said_it_had(js, repair):
     assert Stream(client).stored() == [2, 3]
 
 
+def test_a_rollup_that_a_copy_did_not_obey_removes_nothing_in_a_repair(js, repair):
+    s = stream(js, allow_rollup_hdrs=True)
+    t = s.sibling("T", subjects=["t"], sources=[{"name": "S"}])
+    t.fill("t", "t")
+    ok(s.publish("s.a", "x", {"Nats-Rollup": "all"}))
+    eventually(lambda: t.state("messages") == 3)
+    ok(t.update(allow_rollup_hdrs=True))
+    t.fill("t", "t")
+    js.stop(signal.SIGKILL)
+    log, offset = find(folder_of(js, 2), "*.log", MESSAGE, 4)
+    flip(log, offset + 20)
+    _, client = repair(js.folder / "store")
+    assert Stream(client, "T").stored() == [1, 2, 3, 5]
+
+
 def test_a_salvaged_stream_gives_way_to_one_that_was_made_in_its_place(js, repair, tmp_path):
     stream(js).fill("s.old")
     assert js.stop() == 0
@@ -242,6 +257,35 @@ def test_a_salvaged_stream_gives_way_to_one_that_was_made_in_its_place(js, repai
     report, client = repair(js.folder / "store")
     assert "renamed" in report
     assert [Stream(client, name).get(1)["subject"] for name in ("S", "RECOVERED_7")] == ["s.new", "s.old"]
+
+
+def test_a_subject_with_a_carriage_return_is_salvaged(js, repair):
+    s = stream(js)
+    s.client.send(b"PUB s.a\rb 1\r\nx\r\n")
+    s.fill("s.a", "s.a")
+    js.stop(signal.SIGKILL)
+    log, offset = find(folder_of(js), "*.log", MESSAGE, 2)
+    flip(log, offset + 20)
+    _, client = repair(js.folder / "store")
+    assert [it["subject"] for it in Stream(client).messages()] == ["s.a\rb", "s.a"]
+
+
+def test_the_later_of_two_namesakes_keeps_the_name_if_it_opened(js, repair, tmp_path):
+    stream(js).fill("s.old")
+    assert js.stop() == 0
+    folder_of(js).rename(tmp_path / "aside")
+    js.start()
+    s = stream(js)
+    for text in ("first", "DAMAGED", "third"):
+        ok(s.publish("s.new", text))
+    assert js.stop() == 0
+    (later,) = folder_of(js).parent.iterdir()
+    later.rename(later := folder_of(js, 7))
+    (tmp_path / "aside").rename(folder_of(js))
+    log = later / "000000000001.log"
+    log.write_bytes(log.read_bytes().replace(b"DAMAGED", b"damaged"))
+    _, client = repair(js.folder / "store")
+    assert ok(Stream(client).publish("s.new"))["seq"] == 4
 
 
 def test_copies_get_their_lost_messages_from_their_origin_again(js, repair):

@@ -117,7 +117,7 @@ impl Stream {
             return Ok(());
         }
         self.close_group(copying);
-        self.store.admit_group(now, 1, len + GROUP_BYTES)?.map_err(ApiError::store_failed)?;
+        self.store.admit_group(now, 1, len + GROUP_BYTES, 0)?.map_err(ApiError::store_failed)?;
         self.store.begin_group();
         copying.positions.group_bytes = Some(GROUP_BYTES);
         Ok(())

@@ -50,5 +50,6 @@ impl Stream {
         self.listing.set_outage(None);
         self.inbox = offline.inbox;
         self.is_congested = offline.is_congested;
+        self.senders = offline.senders;
     }
 }

@@ -9,7 +9,8 @@ use crate::ids::StreamSeq;
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::{Identity, NameIndex};
 use crate::jetstream::schema::directives::{Directives, Rollup};
-use crate::jetstream::schema::{StreamConfig, StreamDefaults, Timestamp};
+use crate::jetstream::schema::source_wire::SOURCE_HEADER;
+use crate::jetstream::schema::{StreamConfig, StreamDefaults, Timestamp, headers};
 use crate::jetstream::stream::agenda::Agenda;
 use crate::jetstream::stream::{Saved, notes};
 use crate::store::salvage::{self, Note, Outcome, Salvage};
@@ -60,8 +61,8 @@ pub struct Repair<'a> {
     old: &'a dyn Disk,
     old_names: NameIndex,
     depot: Depot<'a>,
-    /// The account and the config of each stream in the new store.
-    streams: Vec<(String, Arc<StreamConfig>)>,
+    /// The directory, the account and the config of each stream in the new store.
+    streams: Vec<(Folder, String, Arc<StreamConfig>)>,
 }
 
 impl<'a> Repair<'a> {
@@ -72,7 +73,7 @@ impl<'a> Repair<'a> {
 
     /// Sound streams come first, so that they keep their names and subjects.
     pub fn copy(&mut self, folder: Folder, account: String, config: Arc<StreamConfig>) -> io::Result<()> {
-        self.streams.push((account, config));
+        self.streams.push((folder, account, config));
         salvage::copy_stream(self.old, self.depot.disk, folder)
     }
 
@@ -99,17 +100,18 @@ impl<'a> Repair<'a> {
             (None, ConfigSource::Placeholder) => (placeholder(identity, folder), source),
             (None, _) => ((*saved.config).clone(), source),
         };
-        let was_renamed = self.clashes(&saved.account, &config);
+        let was_renamed = self.clashes(folder, &saved.account, &config);
         saved.config = Arc::new(if was_renamed { renamed(config, folder) } else { config });
         let (account, config) = (saved.account.clone(), Arc::clone(&saved.config));
-        self.streams.push((account.clone(), Arc::clone(&config)));
+        self.streams.push((folder, account.clone(), Arc::clone(&config)));
 
         saved.store =
             Store::create(folder, fastrand::u64(..), vec![notes::of_stream(&account, &config, saved.created)]);
         let mut stream = self.depot.take(saved);
         stream.step()?;
+        let owed: Vec<_> = stream.stream.agenda.rollups.iter().map(|it| it.before).collect();
         stream.forget_stale_notes(salvage.outcome.doubtful_until.is_some() || !salvage.outcome.has_checkpoint);
-        let may_have_returned_until = stream.load_salvage(self.old, &mut salvage)?;
+        let may_have_returned_until = stream.load_salvage(self.old, &mut salvage, &owed)?;
         stream.save()?;
         Ok(Some(Salvaged {
             account,
@@ -125,9 +127,15 @@ impl<'a> Repair<'a> {
         }))
     }
 
-    fn clashes(&self, account: &str, config: &StreamConfig) -> bool {
-        let mut others = self.streams.iter().filter(|(other, _)| other == account).map(|(_, other)| other);
-        others.any(|other| other.name == config.name || config.subjects.iter().any(|subject| other.overlaps(subject)))
+    /// Of two streams with one name that both open, a broker serves the later one, and so must the new store.
+    fn clashes(&self, folder: Folder, account: &str, config: &StreamConfig) -> bool {
+        self.streams.iter().filter(|(_, other, _)| other == account).any(|(other_folder, _, other)| {
+            if other.name == config.name {
+                *other_folder > folder || Saved::read(self.old, folder).is_err()
+            } else {
+                config.subjects.iter().any(|subject| other.overlaps(subject))
+            }
+        })
     }
 }
 
@@ -236,14 +244,25 @@ impl Offline<'_> {
         }
     }
 
-    /// Returns the last message that the old stream may have removed.
-    fn load_salvage(&mut self, old: &dyn Disk, salvage: &mut Salvage) -> Result<Option<StreamSeq>, RepairError> {
+    /// Returns the last message that the old stream may have removed. The rollups of the `owed` may be unfinished.
+    fn load_salvage(
+        &mut self,
+        old: &dyn Disk,
+        salvage: &mut Salvage,
+        owed: &[StreamSeq],
+    ) -> Result<Option<StreamSeq>, RepairError> {
         let (doubtful_until, mut last_doubtful) = (salvage.outcome.doubtful_until, None);
         salvage.show_messages(old, |seq, time, content| {
             let entry = Entry { seq, time, content };
             self.finish(|stream, cx| stream.load_message(cx, &entry, false))?;
             last_doubtful = Some(seq).filter(|_| Some(seq) <= doubtful_until).or(last_doubtful);
-            Ok::<_, RepairError>(self.roll_up(&entry)?)
+            // A copy may have been stored while the stream allowed no rollups, and then it has removed nothing.
+            let is_copy = self.config().mirror.is_some()
+                || headers::find(entry.content.headers, SOURCE_HEADER.as_bytes()).is_some();
+            if owed.contains(&seq) || Some(seq) <= doubtful_until && !is_copy {
+                self.roll_up(&entry)?;
+            }
+            Ok::<_, RepairError>(())
         })?;
         let expired_until = (self.clock)() - self.config().duplicate_window;
         salvage.show_ids(old, expired_until, |mut id| {
