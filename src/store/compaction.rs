@@ -42,9 +42,10 @@ fn packed_bytes(segment: &Segment) -> u64 {
     segment.live_bytes.saturating_add(segment.blocks.iter().map(index_bytes).sum())
 }
 
-/// On a full disk, a copy is worth freeing an eighth of what it writes.
+/// On a full disk, a copy is worth freeing an eighth of what it writes. That includes the unused end of a small log,
+/// which is a quarter of the segments that a full disk gives out.
 fn is_worth_squeezing(segment: &Segment) -> bool {
-    let gain_bytes_min = WASTE_BYTES_MIN.max(segment.live_bytes / 8);
+    let gain_bytes_min = (WASTE_BYTES_MIN / 2).max(segment.live_bytes / 8);
     waste_bytes(segment) > gain_bytes_min && segment.file_bytes.saturating_sub(packed_bytes(segment)) > gain_bytes_min
 }
 
@@ -70,10 +71,11 @@ impl Candidates<'_> {
     }
 
     /// For a full disk: the one that frees the most for what its copy takes, among those that are sure to fit if any is.
-    pub fn cheapest(&self) -> Option<Range<usize>> {
+    /// With `has_margin`, its neighbours share the copy, and so the checkpoint that frees them.
+    pub fn cheapest(&self, has_margin: bool) -> Option<Range<usize>> {
         let cost = |it: &Segment| (it.live_bytes > self.pack_bytes_max, it.live_bytes / (waste_bytes(it) >> 10));
         let (best, _) = self.sealed().filter(|(_, it)| is_worth_squeezing(it)).min_by_key(|(_, it)| cost(it))?;
-        Some(best..best + 1)
+        Some(if has_margin { self.with_neighbours(best) } else { best..best + 1 })
     }
 
     /// The oldest that is due to be written again, however full it is.

@@ -126,6 +126,10 @@ impl Space {
         if let Spare::Ready(spare) = self.spare { spare.len.into() } else { 0 }
     }
 
+    pub fn has_margin(&self) -> bool {
+        !self.is_margin_spent
+    }
+
     pub fn pack_bytes_max(&self) -> u64 {
         self.pack_bytes_max
     }

@@ -254,7 +254,7 @@ impl Store {
         let candidates =
             Candidates { segments, unreadable: &upkeep.unreadable.0, pack_bytes_max: files.space.pack_bytes_max() };
         let chosen = if is_cramped {
-            candidates.cheapest()
+            candidates.cheapest(files.space.has_margin())
         } else {
             let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
             let waste_bytes: u64 = segments.range(..segments.len() - 1).map(compaction::waste_bytes).sum();

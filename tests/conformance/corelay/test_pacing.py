@@ -45,10 +45,10 @@ def test_a_cycle_that_doubles_its_messages_at_each_hop_takes_bounded_memory(star
     server = start(jetstream=True, config=f"accounts {{\n{account('A', 'B')}\n{account('B', 'A')}\n}}")
     a, b = (Stream(server.client(user=name, **{"pass": name})) for name in "AB")
     for s in (a, b):
-        ok(s.create(subjects=["s.>"], storage="memory", max_msgs=1, republish={"src": "s.>", "dest": "out.a"}))
-    ok(a.publish("s.first", bytes(MIB // 16)))
+        ok(s.create(subjects=["s.>"], storage="memory", max_msgs=1, republish={"src": "s.out.a", "dest": "out.a"}))
+    ok(a.publish("s.out.a", bytes(MIB // 16)))
     eventually(lambda: "in a cycle" in server.log, 30)
-    eventually(lambda: a.info().get("state", {}).get("last_seq", 0) > 1000, 60)
+    eventually(lambda: a.client.api("STREAM.LIST")["streams"][0]["state"]["last_seq"] > 1000, 60)
     assert peak_memory_mib(server.process.pid) < 300
 
 
