@@ -11,31 +11,26 @@
 //! # Ok::<(), corelay::StartError>(())
 //! ```
 
+mod accounts;
 mod auth;
-mod bench;
+mod base;
 #[doc(hidden)]
 pub mod cli;
-mod client;
 mod config;
-mod cpu_list;
-mod dissect;
 mod driver;
-mod ids;
-mod import;
 mod jetstream;
-mod mesh;
 mod metrics;
 mod monitor;
 mod protocol;
-mod routing;
+mod rings;
 mod server;
 mod shard;
-mod short_bytes;
-mod short_hash;
 #[cfg(test)]
 mod sim;
 mod store;
 mod subject;
+mod sublist;
+mod tools;
 mod transport;
 
 pub use config::{
@@ -47,23 +42,23 @@ pub use server::{Broker, ReloadError, StartError};
 /// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
     pub use crate::config::read_in_memory;
-    pub use crate::dissect::fuzz::{
-        assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
-    };
-    pub use crate::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
     pub use crate::jetstream::fuzz::{
         assert_archives_are_read_soundly, assert_notes_are_read_soundly, assert_requests_are_judged_soundly,
     };
-    pub use crate::mesh::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
     pub use crate::monitor::assert_requests_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
-    pub use crate::routing::{Resolver, Router, Target};
+    pub use crate::rings::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
     pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
     pub use crate::store::{Content, Store};
     pub use crate::subject::{Trie, Walk};
+    pub use crate::sublist::{Resolver, Router, Target};
+    pub use crate::tools::dissect::fuzz::{
+        assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
+    };
     pub use crate::transport::Entrance;
     pub use crate::transport::fuzz::{
         assert_frames_ignore_cuts, assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,

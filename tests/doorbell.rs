@@ -4,7 +4,7 @@ use loom::sync::Arc;
 use loom::sync::atomic::{self, AtomicBool, Ordering};
 use loom::thread;
 
-#[path = "../src/mesh/doorbell.rs"]
+#[path = "../src/rings/doorbell.rs"]
 mod doorbell;
 
 use doorbell::{Doorbell, Senders};

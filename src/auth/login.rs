@@ -12,10 +12,10 @@ use hashbrown::HashMap;
 use super::password::Password;
 use super::permissions::Permissions;
 use super::policy::User;
+use crate::base::ids::AccountId;
 use crate::config::{self, Config, GLOBAL_ACCOUNT, Proof, Secret, Tls};
-use crate::ids::AccountId;
 use crate::protocol::Credentials;
-use crate::routing::Router;
+use crate::sublist::Router;
 use crate::transport::{Directory, Entrance, Identity};
 
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -3,19 +3,16 @@
 //! A [`Policy`] is built from a config and never changes: a reload builds another. No verdict on a subject is cached,
 //! so none can outlive the policy that gave it.
 
-mod account;
-mod imports;
 mod login;
-mod mappings;
 mod password;
 mod permissions;
 mod policy;
 mod replies;
 
-pub use account::AccountSeat;
-pub use imports::{Import, Service};
+pub use crate::accounts::account::AccountSeat;
+pub use crate::accounts::imports::{Import, Service};
+pub use crate::accounts::mappings::Mapped;
 pub use login::{Attempt, Check, Rejection, Verdict};
-pub use mappings::Mapped;
 pub use permissions::Permissions;
 pub use policy::{Policy, User};
 pub use replies::OpenReplies;

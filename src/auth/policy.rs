@@ -4,13 +4,13 @@ use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
-use super::account::Account;
-use super::imports::Imports;
 use super::login::Logins;
 use super::permissions::Permissions;
+use crate::accounts::account::Account;
+use crate::accounts::imports::Imports;
+use crate::base::ids::{AccountId, ClientId};
 use crate::config::Config;
-use crate::ids::{AccountId, ClientId};
-use crate::routing::{Crossing, Router};
+use crate::sublist::{Crossing, Router};
 
 /// As many as nats-server sends.
 const NONCE_BYTES: usize = 11;

@@ -8,14 +8,14 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::bench::grid::Grid;
-use crate::bench::host::Cpus;
-use crate::bench::monitor::Monitor;
-use crate::bench::results::{RUNS_TRUSTED_MIN, Report};
-use crate::bench::scenario::{self, Overrides};
-use crate::bench::units::Nanos;
-use crate::bench::{BenchError, compare, report, single};
-use crate::client::{Credentials, ServerUrl, Tls};
+use crate::tools::bench::grid::Grid;
+use crate::tools::bench::host::Cpus;
+use crate::tools::bench::monitor::Monitor;
+use crate::tools::bench::results::{RUNS_TRUSTED_MIN, Report};
+use crate::tools::bench::scenario::{self, Overrides};
+use crate::tools::bench::units::Nanos;
+use crate::tools::bench::{BenchError, compare, report, single};
+use crate::tools::client::{Credentials, ServerUrl, Tls};
 
 const EXPLAINED_BY_DEFAULT: &str = "quiet";
 

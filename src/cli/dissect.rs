@@ -15,8 +15,8 @@ use clap::Parser;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::SIGINT;
 
-use crate::dissect::{self, DissectError, Filter, Form, Settings, one_line};
 use crate::subject::is_valid_filter;
+use crate::tools::dissect::{self, DissectError, Filter, Form, Settings, one_line};
 
 /// How long a pipe is still read after Ctrl-C, which reaches `tcpdump` too and makes it write what it holds.
 const INTERRUPT_GRACE: Duration = Duration::from_millis(500);

@@ -7,11 +7,11 @@ use clap::Args;
 
 use super::bench::LoginArgs;
 use super::read_only_disk::ReadOnlyDisk;
-use crate::bench::units::Nanos;
-use crate::client::{Credentials, ServerUrl};
 use crate::driver::RealDisk;
-use crate::import::{self, ImportError, Options, Progress, Source, Tally};
 use crate::store::{Disk, Folder, RootError};
+use crate::tools::bench::units::Nanos;
+use crate::tools::client::{Credentials, ServerUrl};
+use crate::tools::migrate::{self, ImportError, Options, Progress, Source, Tally};
 
 #[derive(Args)]
 pub struct ImportArgs {
@@ -63,7 +63,7 @@ fn run(args: ImportArgs, progress: &mut Progress) -> Result<Tally, String> {
         args.creds.as_deref().map(Credentials::from_creds_file).transpose()?.or(given).unwrap_or(url.credentials);
     let (tls, shown, dir) = (args.login.tls().map_err(|error| error.to_string())?, url.to_string(), &args.store_dir);
     let explain = |error: ImportError| match error {
-        ImportError::Source(crate::client::ClientError::NoResponders) => {
+        ImportError::Source(crate::tools::client::ClientError::NoResponders) => {
             format!("cannot import from {shown}: it has no JetStream")
         }
         ImportError::Source(error) => format!("cannot import from {shown}: {error}"),
@@ -88,7 +88,7 @@ fn run(args: ImportArgs, progress: &mut Progress) -> Result<Tally, String> {
         overwrites: args.overwrite,
         is_dry_run: args.dry_run,
     };
-    import::run(&mut source, &*disk, &options, progress).map_err(explain)
+    migrate::run(&mut source, &*disk, &options, progress).map_err(explain)
 }
 
 /// Only a real run makes the directory.

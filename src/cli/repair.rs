@@ -13,9 +13,9 @@ use super::read_only_disk::ReadOnlyDisk;
 use super::store::{Checked, Refusal, describe_lost, describe_name, progress_bar};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::driver::RealDisk;
-use crate::import::{counted, wall_clock};
 use crate::jetstream::offline::{ConfigSource, Repair, Salvaged, Storage, StreamConfig, StreamDefaults};
 use crate::store::{self, Disk, Folder, RootError};
+use crate::tools::migrate::{counted, wall_clock};
 
 /// The new store has this name until it is whole, so that no broker takes a part for all of it.
 const UNFINISHED: &str = "jetstream.unfinished";

@@ -10,12 +10,12 @@ use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::read_only_disk::ReadOnlyDisk;
+use crate::base::ids::StreamSeq;
 use crate::config::GLOBAL_ACCOUNT;
-use crate::ids::StreamSeq;
-use crate::import::counted;
 use crate::jetstream::Saved;
 use crate::jetstream::offline::StreamConfig;
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
+use crate::tools::migrate::counted;
 
 /// Works on the data of a stopped broker
 #[derive(Parser)]

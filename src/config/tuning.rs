@@ -2,7 +2,7 @@
 
 use super::syntax::classify;
 use super::value::Value;
-use crate::routing::CacheSizes;
+use crate::sublist::CacheSizes;
 
 /// The sizes inside a shard. The defaults suit every load that the benchmarks cover.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

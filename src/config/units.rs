@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::error::quote;
-use crate::cpu_list;
+use crate::base::cpu_list;
 use crate::subject::{is_valid_filter, is_valid_literal};
 
 /// The value of a flag such as `-D=false`.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::error::{ConfigError, Origin, quote};
 use super::jetstream::{JetStream, SyncInterval};
 use super::settings::{Config, Runtime};
-use crate::cpu_list::CPUS_MAX;
+use crate::base::cpu_list::CPUS_MAX;
 
 const COUNT_MAX: usize = i32::MAX as usize;
 const PENDING_BYTES_MAX: usize = 1 << 40;

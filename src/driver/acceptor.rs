@@ -17,7 +17,7 @@ use super::fleet::Fleet;
 use super::mailbox::{Bell, Command};
 use super::remote::Remote;
 use super::socket::Socket;
-use crate::ids::ClientId;
+use crate::base::ids::ClientId;
 use crate::shard::Arrival;
 use crate::transport::Entrance;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::ids::{ConnId, ShardId};
+use crate::base::ids::{ConnId, ShardId};
 
 /// Only the acceptor adds to these counts.
 pub struct Census {

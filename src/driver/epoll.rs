@@ -20,8 +20,8 @@ use super::reads::{PADDING_BYTES_MAX, padding};
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
 use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
+use crate::base::ids::ConnId;
 use crate::config::Tuning;
-use crate::ids::ConnId;
 use crate::shard::{Sent, Shard};
 
 const BELL: Token = Token(usize::MAX);

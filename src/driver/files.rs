@@ -11,7 +11,7 @@ use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
 use super::workers::{Label, Tray, Workers};
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::shard::Shard;
 use crate::store::{Completion, FileId, Request};
 

@@ -15,7 +15,7 @@ use super::remote::Remote;
 use super::turn::Turns;
 use super::uring::Prepared;
 use super::workers::Workers;
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::shard::{Shard, Shared};
 
 /// How long a shutdown waits for messages that are between shards, or held for a paused publisher.

@@ -10,7 +10,7 @@ use rustix::thread::gettid;
 use tracing::error;
 
 use super::mailbox::{Command, Mailbox};
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::shard::{Cost, Job};
 
 const THREADS_PER_COST_MAX: usize = 8;

@@ -3,7 +3,7 @@
 use std::io;
 use std::io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
 
-use crate::ids::ConnId;
+use crate::base::ids::ConnId;
 use crate::shard::{Sent, Shard};
 
 /// Slices in one send. A large message takes two, and one read may bring 64 of them.

@@ -14,7 +14,7 @@ use super::socket::Socket;
 use super::spin::Spin;
 use super::turn_meter::TurnMeter;
 use super::workers::Label;
-use crate::ids::{ConnId, ShardId};
+use crate::base::ids::{ConnId, ShardId};
 use crate::metrics::Counter;
 use crate::shard::{Action, Shard};
 use crate::store::Request;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tracing::{Level, debug, enabled};
 
 use super::{clocks, scheduler};
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::metrics::{Counter, Phases, SlowTurn, ThreadUsage, TurnWork};
 use crate::shard::{Shard, Stopwatch};
 

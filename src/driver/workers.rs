@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 
 use super::disk::RealDisk;
 use super::mailbox::Mailbox;
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::jetstream::StreamSlot;
 use crate::store::{Completion, DiskFile, FileId, Request};
 

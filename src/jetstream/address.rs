@@ -1,7 +1,7 @@
 //! How the trie names a stream. It subscribes as a client does, under ids that no client can have.
 
-use crate::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
-use crate::routing::Target;
+use crate::base::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
+use crate::sublist::Target;
 
 /// A stream's place among the broker's. A later stream may reuse it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

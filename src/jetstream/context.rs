@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Service;
 use super::address::{Address, Door};
-use super::post::{Outbox, Parts, Post, Way};
-use super::schema::advisory::{Advisory, Client};
-use super::schema::{ApiError, Timestamp, response};
-use crate::ids::{AccountId, ClientId, ConnAddr, ShardId};
+use super::api::advisory::{Advisory, Client};
+use super::api::{ApiError, Timestamp, response};
+use super::output::{Outbox, Parts, Post, Way};
+use crate::base::ids::{AccountId, ClientId, ConnAddr, ShardId};
 use crate::protocol::Message;
 use crate::store::{Nanos, Ticket};
 use crate::subject::Walk;

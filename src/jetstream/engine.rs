@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use super::address::{Address, Door, StreamSlot};
 use super::context::{Audience, Command, Context};
-use super::post::Bag;
+use super::output::Bag;
 use super::stream::{PACING_POLL, Stream};
 use super::{Census, Service};
-use crate::ids::{ShardId, SubId};
-use crate::mesh::Origin;
+use crate::base::ids::{ShardId, SubId};
 use crate::metrics::Timesheet;
 use crate::protocol::Message;
-use crate::routing::Target;
+use crate::rings::Origin;
 use crate::store::{Completion, Nanos, Request, SECOND};
+use crate::sublist::Target;
 
 /// With this much waiting to be sent, clients of the API pause.
 const READY_BYTES_ENOUGH: usize = 8 << 20;

@@ -6,13 +6,14 @@ use std::sync::LazyLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::api::message::directives::{Directives, Rollup, Ttl};
+use super::api::message::{direct, headers};
+use super::api::{
+    Ack, AckSubject, ApiError, Body, ConsumerConfig, ConsumerDefaults, Lookup, Pattern, PubAck, PublishHeaders,
+    PullRequest, Request, StreamConfig, StreamDefaults,
+};
 pub use super::archive::fuzz::assert_archives_are_read_soundly;
 use super::consumer::Progress;
-use super::schema::directives::{Directives, Rollup, Ttl};
-use super::schema::{
-    Ack, AckSubject, ApiError, Body, ConsumerConfig, ConsumerDefaults, Lookup, Pattern, PubAck, PublishHeaders,
-    PullRequest, Request, StreamConfig, StreamDefaults, direct, headers,
-};
 use super::stream::Saved;
 use crate::store::fuzz::{FOLDER, stream_with_notes};
 use crate::store::{Put, Reader, SECOND};

@@ -1,10 +1,10 @@
 //! What a tool needs to fill the streams of a broker that is not running.
 
+pub use super::api::message::directives::{Directives, Rollup};
+pub use super::api::stream::transfer::read_foreign;
+pub use super::api::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults, Timestamp};
 pub use super::archive::{ConsumerStates, Entry, Format as SnapshotFormat, Pair};
 pub use super::consumer::Progress as ConsumerProgress;
-pub use super::schema::directives::{Directives, Rollup};
-pub use super::schema::transfer::read_foreign;
-pub use super::schema::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults, Timestamp};
+pub use super::stream::backup::Provenance;
 pub use super::stream::offline::repair::{ConfigSource, Repair, Salvaged};
 pub use super::stream::offline::{ConsumerView, Creation, Depot, LastMessage, Offline, Standing, Trouble};
-pub use super::stream::transfers::Provenance;

@@ -1,7 +1,7 @@
 //! The ways out of an account, as far as a push consumer must know them to find its reader in another.
 
+use crate::base::ids::AccountId;
 use crate::config::{Access, Flow};
-use crate::ids::AccountId;
 use crate::subject::{Transform, filter_matches};
 
 /// An import, seen from the account that messages leave.

@@ -11,13 +11,13 @@ use serde_json::Value;
 
 use super::Service;
 use super::address::Address;
-use super::listing::Card;
-use super::schema::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
-use super::schema::source::OriginsInfo;
-use super::schema::{self, Storage, Timestamp, is_zero};
-use super::tenant::Tenant;
+use super::api::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
+use super::api::stream::source::OriginsInfo;
+use super::api::{self, Storage, Timestamp, is_zero};
+use super::catalog::account::Tenant;
+use super::catalog::listing::Card;
+use crate::base::ids::{AccountId, ShardId};
 use crate::config::SyncInterval;
-use crate::ids::{AccountId, ShardId};
 use crate::store::{Nanos, SECOND};
 
 const ACCOUNTS_PER_PAGE: usize = 1024;
@@ -311,7 +311,7 @@ impl Service {
                 store_dir: self.directory.display().to_string(),
                 sync_interval: match settings.sync_interval {
                     SyncInterval::Always => USUAL_SYNC_INTERVAL,
-                    SyncInterval::Every(interval) => schema::nanos(interval),
+                    SyncInterval::Every(interval) => api::nanos(interval),
                 },
                 sync_always: settings.sync_interval == SyncInterval::Always,
                 domain: self.domain().into(),
@@ -320,11 +320,11 @@ impl Service {
             limits: Some(Ceilings {
                 max_request_batch: settings.limits.max_request_batch,
                 max_ack_pending: settings.limits.max_ack_pending,
-                max_duplicate_window: settings.limits.duplicate_window.map(schema::nanos),
+                max_duplicate_window: settings.limits.duplicate_window.map(api::nanos),
                 max_batch_inflight_per_stream: settings.limits.batch.max_inflight_per_stream,
                 max_batch_inflight_total: settings.limits.batch.max_inflight_total,
                 max_batch_size: settings.limits.batch.max_msgs,
-                max_batch_timeout: settings.limits.batch.timeout.map(schema::nanos),
+                max_batch_timeout: settings.limits.batch.timeout.map(api::nanos),
                 default_max_consumers: settings.limits.default_max_consumers.map_or(-1, i64::from),
             }),
             total: accounts,

@@ -7,17 +7,17 @@ use std::sync::{Arc, Mutex};
 use tracing::{info, warn};
 
 use super::address::{Address, Door};
+use super::api::{self, PersistMode, StreamConfig};
+use super::catalog::memory_limit::MemoryLimit;
+use super::catalog::registry::Registry;
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
-use super::memory_limit::MemoryLimit;
-use super::registry::Registry;
-use super::schema::{self, PersistMode, StreamConfig};
 use super::stream::Saved;
 use super::{Capacity, Charter};
+use crate::base::ids::AccountId;
 use crate::config::{self, Config, GLOBAL_ACCOUNT, SyncInterval};
-use crate::ids::AccountId;
-use crate::mesh::Mesh;
-use crate::routing::Router;
+use crate::rings::Mesh;
 use crate::store::{self, Disk, Durability, Folder, Nanos, RootError, SECOND};
+use crate::sublist::Router;
 
 /// How often a stream with `persist_mode: async` is synced, on a server that otherwise syncs before every ack.
 const ASYNC_SYNC_INTERVAL: Nanos = SECOND;
@@ -196,7 +196,7 @@ impl Service {
 
     pub(super) fn durability(&self, config: &StreamConfig) -> Durability {
         match (self.settings.sync_interval, config.persist_mode) {
-            (SyncInterval::Every(interval), _) => Durability::Every(schema::nanos(interval)),
+            (SyncInterval::Every(interval), _) => Durability::Every(api::nanos(interval)),
             (SyncInterval::Always, PersistMode::Async) => Durability::Every(ASYNC_SYNC_INTERVAL),
             (SyncInterval::Always, PersistMode::Default) => Durability::Always,
         }

@@ -1,7 +1,7 @@
 //! What travels with a sampled message. Each stage begins where the last ended, so they add up to the whole.
 
 use super::{SampledMessage, Stage};
-use crate::ids::{ClientId, ShardId};
+use crate::base::ids::{ClientId, ShardId};
 
 /// A published message, as its client can name it too.
 #[derive(Debug, Clone, Copy, Default)]

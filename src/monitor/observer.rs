@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 use super::clock::{Clock, Moment, Time};
 use super::latency::Ledger;
 use super::process::{self, CpuMeter};
+use crate::base::ids::AccountId;
 use crate::driver::{Remote, stopwatch};
-use crate::ids::AccountId;
 use crate::metrics::{ShardTotals, Usage};
 use crate::shard::{Live, Shard};
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use super::{ProtocolError, connect};
-use crate::ids::ClientId;
+use crate::base::ids::ClientId;
 
 /// The nats-server release whose client protocol corelay speaks. Clients read it to decide which features to use.
 pub const NATS_VERSION: &str = "2.15.1";

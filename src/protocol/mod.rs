@@ -1,5 +1,6 @@
 //! The NATS client protocol: what clients send, and what the broker says back.
 
+mod close_reason;
 mod connect;
 mod decoder;
 mod errors;
@@ -7,11 +8,11 @@ mod info;
 mod line;
 mod message;
 mod parse;
-mod parting;
 mod run;
 
 pub mod split_check;
 
+pub use close_reason::Parting;
 pub use connect::{ConnectOptions, Credentials, Introduction, SECRET_FIELDS, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
@@ -19,7 +20,6 @@ pub use info::{API_LEVEL, Greeting, NATS_VERSION, ServerInfo};
 pub use line::{ControlLine, DeliveryLine, Sender, Verb};
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
-pub use parting::Parting;
 pub use run::Run;
 
 pub const OK: &[u8] = b"+OK\r\n";

@@ -5,7 +5,7 @@
 
 use super::parse::{ParseLimits, size_and_line_end};
 use super::{Message, Shape};
-use crate::short_bytes;
+use crate::base::short_bytes;
 
 pub const RUN_MESSAGES_MAX: usize = 256;
 /// A run is read again for each subscriber, so it should stay in the first-level cache.

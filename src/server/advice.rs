@@ -53,7 +53,7 @@ mod tests {
     fn advice(text: &str, host: &str) -> Vec<String> {
         let config = read_in_memory(text.as_bytes()).unwrap();
         let address = SocketAddr::new(host.parse().unwrap(), 7);
-        let policy = Policy::new(&config, &crate::routing::Router::new(1), None);
+        let policy = Policy::new(&config, &crate::sublist::Router::new(1), None);
         let all = warnings(&config, &policy, address, config.listeners.websocket.as_ref().map(|_| address));
         all.iter().map(|warning| warning.split(' ').next().unwrap().into()).collect()
     }

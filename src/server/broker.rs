@@ -11,12 +11,12 @@ use super::advice;
 use super::listener::{self, Addresses};
 use super::machine::{Machine, Plan, raise_limit};
 use super::storage::{Storage, Watcher};
+use crate::base::cpu_list;
 use crate::config::{Config, ConfigError, IoMode};
-use crate::cpu_list;
 use crate::driver::{Acceptor, Fleet, Kind, Placement, Remote, Workers};
-use crate::mesh::RingLimits;
 use crate::monitor::Monitor;
 use crate::protocol::ServerInfo;
+use crate::rings::RingLimits;
 use crate::shard::{self, Attendee, Dismissal, Shared};
 use crate::transport::Transports;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::cgroup::Cgroups;
+use crate::base::cpu_list;
 use crate::config::Runtime;
-use crate::cpu_list;
 use crate::driver::Placement;
 
 const SPIN_DEFAULT: Duration = Duration::from_micros(200);

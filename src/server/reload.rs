@@ -130,8 +130,8 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::client::{Connection, ServerUrl, Tls};
     use crate::config::IoMode;
+    use crate::tools::client::{Connection, ServerUrl, Tls};
 
     #[test]
     fn a_broker_inside_a_program_takes_all_of_a_config_or_none() {

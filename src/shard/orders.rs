@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::Shard;
-use super::connection::Handshake;
-use crate::ids::ConnId;
+use super::conn::Handshake;
+use crate::base::ids::ConnId;
 use crate::protocol::{ConnectOptions, Parting};
 
 impl Shard {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use tracing::info;
 
-use super::clients::Clients;
+use super::conn::clients::Clients;
 use super::{Live, Shard};
 use crate::auth::User;
-use crate::ids::{AccountId, ConnId};
+use crate::base::ids::{AccountId, ConnId};
 use crate::protocol::{Parting, ProtocolError, Refusal};
 use crate::transport::Entrance;
 

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::Shard;
-use super::connection::{Connection, Handshake};
-use crate::ids::{ClientId, ConnId, ShardId};
+use super::conn::{Connection, Handshake};
+use crate::base::ids::{ClientId, ConnId, ShardId};
 use crate::protocol::{Parting, ProtocolError};
 use crate::transport::Entrance;
 

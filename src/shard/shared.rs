@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::events::Bulletin;
+use super::observe::events::Bulletin;
 use crate::auth::Policy;
 use crate::config::Config;
 use crate::jetstream::{Capacity, Opened, Service};
-use crate::mesh::{Mesh, RingLimits};
 use crate::protocol::ServerInfo;
-use crate::routing::Router;
+use crate::rings::{Mesh, RingLimits};
+use crate::sublist::Router;
 use crate::transport::Transports;
 
 pub struct Shared {

@@ -4,13 +4,13 @@
 //! they go where a client's would, through mappings and imported services, but nothing hears them on the way. At the
 //! end only the API does, and only as a request to create, reset or delete a consumer.
 
-use super::crossing::Traveller;
+use super::dispatch::imports::Traveller;
 use super::dispatch::{Dispatcher, Trail};
 use crate::auth::Mapped;
 use crate::jetstream::{Engine, is_request_of_a_copy};
-use crate::mesh::{Letter, Origin};
 use crate::protocol::Message;
-use crate::routing::{Crossing, Resolver, Target};
+use crate::rings::{Letter, Origin};
+use crate::sublist::{Crossing, Resolver, Target};
 
 impl Dispatcher {
     /// Returns whether any account's API has taken it.
@@ -29,7 +29,7 @@ impl Dispatcher {
 
     fn map_in<'a>(
         &mut self,
-        account: crate::ids::AccountId,
+        account: crate::base::ids::AccountId,
         subject: &'a [u8],
         mapped: &'a mut Vec<u8>,
     ) -> Option<&'a [u8]> {

@@ -3,18 +3,18 @@
 use std::time::{Duration, Instant};
 
 use super::Shard;
-use super::crossing::Traveller;
+use super::dispatch::imports::Traveller;
+use super::dispatch::readers::Readers;
+use super::dispatch::requester::{self, Requester};
 use super::dispatch::{Dispatcher, Trail};
-use super::readers::Readers;
-use super::requester::{self, Requester};
 use super::wall_clock::WallClock;
-use crate::ids::{AccountId, SubId};
+use crate::base::ids::{AccountId, SubId};
+use crate::base::short_bytes;
 use crate::jetstream::{Census, Engine, Handled, Inbox, Output, StreamSlot, Way};
-use crate::mesh::{Barrier, Letter, Origin, Port, Recipient};
 use crate::protocol::Message;
-use crate::routing::{Resolver, Target};
-use crate::short_bytes;
+use crate::rings::{Barrier, Letter, Origin, Port, Recipient};
 use crate::store::{Completion, Request};
+use crate::sublist::{Resolver, Target};
 
 /// What a message for a stream is charged besides its bytes, and what an API request is.
 const MESSAGE_WORK: usize = 256;

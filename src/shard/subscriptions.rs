@@ -5,8 +5,8 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use crate::ids::{ConnId, SubId};
-use crate::short_hash::ShortHash;
+use crate::base::ids::{ConnId, SubId};
+use crate::base::short_hash::ShortHash;
 use crate::subject::Sieve;
 
 pub struct Subscription {

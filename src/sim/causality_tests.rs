@@ -11,11 +11,11 @@ use fastrand::Rng;
 
 use super::disk::{Image, SimDisk};
 use super::{Event, World, seeds};
+use crate::base::ids::ShardId;
 use crate::config::{JetStream, read_in_memory};
-use crate::ids::ShardId;
 use crate::jetstream::{Capacity, Opened};
-use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
+use crate::rings::RingLimits;
 use crate::shard::Shared;
 
 /// Every client reaches every subject, in its own account or through an import.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::ids::{ConnId, ShardId};
+use crate::base::ids::{ConnId, ShardId};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Event {

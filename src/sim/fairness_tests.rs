@@ -1,9 +1,9 @@
 //! One client's load must not starve, or cut off, another.
 
 use super::{Event, World, seeds};
+use crate::base::ids::ShardId;
 use crate::config::Limits;
-use crate::ids::ShardId;
-use crate::mesh::RingLimits;
+use crate::rings::RingLimits;
 
 fn subscribe_many(world: &mut World, client: usize, count: usize, line: impl Fn(usize) -> String) {
     (0..count).for_each(|sid| world.clients[client].send(&line(sid)));

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::disk::{Image, SimDisk};
 use super::{Event, World, seeds};
+use crate::base::ids::ShardId;
 use crate::config::{Config, JetStream};
-use crate::ids::ShardId;
 use crate::jetstream::{Capacity, Opened, StreamSlot};
-use crate::mesh::RingLimits;
 use crate::metrics::{SampledMessage, Sampling, Stage};
 use crate::protocol::ServerInfo;
+use crate::rings::RingLimits;
 use crate::shard::{LogPage, Shared, Stopwatch};
 use crate::store::Request;
 

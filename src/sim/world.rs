@@ -7,10 +7,10 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::Client;
+use crate::base::ids::{ClientId, ShardId};
 use crate::config::{Config, Limits};
-use crate::ids::{ClientId, ShardId};
-use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
+use crate::rings::RingLimits;
 use crate::shard::{Action, Arrival, Reload, Sent, Shard, Shared};
 use crate::transport::Entrance;
 

@@ -1,12 +1,12 @@
 //! Adds to a store and takes from it. Each change applies at once, and is staged for the next commit.
 
-use super::block::Entry;
-use super::catalog::Found;
-use super::dedup::Seen;
-use super::record::{Content, Kind, Stored};
-use super::subjects::SubjectId;
+use super::index::block::Entry;
+use super::index::dedup::Seen;
+use super::index::messages::Found;
+use super::index::subjects::SubjectId;
+use super::log::record::{Content, Kind, Stored};
 use super::{Medium, Nanos, SECOND, Store, cost};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 
 impl Store {
     /// No sequence may be placed beyond this, which leaves room for all the messages that could follow.

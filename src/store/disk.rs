@@ -7,8 +7,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::reserve::Reserve;
-use super::upkeep::Done;
+use super::maintenance::Done;
+use super::maintenance::reserve::Reserve;
 
 /// Blocking operations on paths inside the store's directory. A file's bytes are durable after its `sync`, and a change
 /// to a directory after `sync_dir`.

@@ -6,21 +6,22 @@ use std::sync::Arc;
 
 use tracing::{error, warn};
 
-use super::block::encode_index;
-use super::cache::Cache;
-use super::catalog::Segment;
-use super::checkpoint::{Head, Snapshot};
-use super::dedup::Dedup;
 use super::disk::{self, Completion, Disk, FileId, Folder, Request, SegmentId};
+use super::index::block::encode_index;
+use super::index::dedup::Dedup;
+use super::index::messages::Segment;
+use super::log::record::Kind;
+use super::log::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
 use super::log::{Log, Ticket, Written};
-use super::reading::Fetches;
-use super::record::Kind;
-use super::reserve::{Demand, Grant};
-use super::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
-use super::space::Space;
-use super::upkeep::{Done, Upkeep};
-use super::{Durability, Medium, Nanos, Store, Totals, reserve};
-use crate::ids::StreamSeq;
+use super::maintenance::checkpoint::{Head, Snapshot};
+use super::maintenance::reserve;
+use super::maintenance::reserve::{Demand, Grant};
+use super::maintenance::space::Space;
+use super::maintenance::{Done, Upkeep};
+use super::read::Fetches;
+use super::read::cache::Cache;
+use super::{Durability, Medium, Nanos, Store, Totals};
+use crate::base::ids::StreamSeq;
 
 /// What a stream that is waiting for a read keeps, whatever its share of the cache, so that it always gets on.
 const BLOCKS_KEPT_MIN: usize = 32;

@@ -6,8 +6,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
+use super::FORMAT;
 use super::disk::{self, Disk, Folder};
-use super::{FORMAT, reserve};
+use super::maintenance::reserve;
 
 const MANIFEST: &str = "corelay.json";
 const MANIFEST_DRAFT: &str = "corelay.json.tmp";

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::dedup::Seen;
-use super::upkeep::Done;
+use super::index::dedup::Seen;
+use super::maintenance::Done;
 use super::{Condition, Disk, Nanos, Request, Store, Wait, cost};
 
 /// The result of [`Store::delegate`], once there is one. The store's owner is woken for it.

@@ -3,13 +3,13 @@
 //! Both are bytes, split into tokens at dots. In a filter, the token `*` stands for any one token and a final `>` for
 //! one or more. In a published subject they are ordinary tokens. A subject with an empty token matches nothing.
 
+mod deny_filter;
 mod relations;
-mod sieve;
 mod transform;
 mod trie;
 
+pub use deny_filter::Sieve;
 pub use relations::{filter_matches, filters_overlap, is_subset};
-pub use sieve::Sieve;
 pub use transform::{Transform, TransformError};
 pub use trie::{Trie, Walk};
 

@@ -11,8 +11,8 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::{filters_overlap, first_token, has_no_empty_token, is_wildcard, tokens};
-use crate::short_bytes;
-use crate::short_hash::ShortHash;
+use crate::base::short_bytes;
+use crate::base::short_hash::ShortHash;
 
 type NodeId = u32;
 

@@ -27,7 +27,7 @@ use super::sends::{send_slices, sent};
 use super::socket::Socket;
 use super::turn::{Io, News, Sockets, Turns};
 use super::workers::Label;
-use crate::ids::ConnId;
+use crate::base::ids::ConnId;
 use crate::shard::{Sent, Shard};
 use crate::store::Request;
 

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, damaged};
-use crate::ids::{ConsumerSeq, StreamSeq};
+use crate::base::ids::{ConsumerSeq, StreamSeq};
+use crate::jetstream::api::{ConsumerConfig, Timestamp, is_zero};
 use crate::jetstream::consumer::{Consumer, Progress, Unacked};
-use crate::jetstream::schema::{ConsumerConfig, Timestamp, is_zero};
 use crate::store::Nanos;
 
 /// A consumer with more unsettled messages is written as if it stood at its ack floor, to keep its entry small.

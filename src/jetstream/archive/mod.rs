@@ -20,7 +20,7 @@ pub use self::consumers::{Pair, progress_at};
 pub use self::reader::{Item, Reader, Summary};
 pub use self::states::{ConsumerStates, Format};
 pub use self::writer::Writer;
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::store::{self, Content, Nanos, Put};
 
 const MAGIC: &[u8] = b"NATSARC1";

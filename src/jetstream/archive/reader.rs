@@ -7,9 +7,9 @@ use serde::Deserialize;
 use super::frames::{self, Channel, Frame};
 use super::{CONSUMER_PREFIX, Entry, Fault, Head, MAGIC, RECORD_BYTES_MAX, STATE_NAME, STEP_BYTES};
 use super::{consumers, damaged, extra};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::Timestamp;
 use crate::jetstream::consumer::Consumer;
-use crate::jetstream::schema::Timestamp;
 use crate::jetstream::stream::Saved;
 use crate::store::{self, Nanos, Store};
 

@@ -116,7 +116,7 @@ mod tests {
     use super::super::frames;
     use super::super::states::{ConsumerStates, Format};
     use super::*;
-    use crate::ids::StreamSeq;
+    use crate::base::ids::StreamSeq;
     use crate::store::Put;
 
     /// Its floor is 5. Message 7 is pending after two deliveries, and message 3 is out of deliveries.

@@ -3,7 +3,7 @@
 use super::frames::{self, Channel, Frame};
 use super::fuzz::{assert_archives_are_read_soundly, read};
 use super::*;
-use crate::jetstream::schema::response::StreamState;
+use crate::jetstream::api::response::StreamState;
 use crate::sim::disk::{Image, SimDisk};
 use crate::store::Store;
 

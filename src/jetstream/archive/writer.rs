@@ -4,8 +4,8 @@ use std::io;
 
 use super::frames::{self, Channel};
 use super::{CONSUMER_PREFIX, Entry, MAGIC, STATE_NAME, STEP_BYTES, consumers, extra};
-use crate::ids::StreamSeq;
-use crate::jetstream::schema::response::StreamState;
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::response::StreamState;
 use crate::jetstream::stream::Saved;
 use crate::store::{Content, Disk, Frozen, Nanos, Put, Sight};
 

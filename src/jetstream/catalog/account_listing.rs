@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::jetstream::address::StreamSlot;
-use crate::jetstream::listing::Card;
-use crate::jetstream::schema::response::Usage;
+use crate::jetstream::api::response::Usage;
+use crate::jetstream::catalog::listing::Card;
 
 #[derive(Default)]
 pub struct AccountListing {

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use tracing::info;
 
 use crate::jetstream::address::Address;
+use crate::jetstream::api::response::Initiated;
+use crate::jetstream::api::{ApiError, Endpoint, Request};
+use crate::jetstream::catalog::account::Tenant;
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::schema::response::Initiated;
-use crate::jetstream::schema::{ApiError, Endpoint, Request};
-use crate::jetstream::tenant::Tenant;
 
 impl Context {
     /// Returns the stream that is to go next, unless this has answered.

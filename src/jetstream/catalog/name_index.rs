@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::jetstream::Service;
-use crate::jetstream::schema::{StreamConfig, is_zero};
+use crate::jetstream::api::{StreamConfig, is_zero};
 use crate::store::{Disk, Folder};
 use crate::subject::is_valid_filter;
 

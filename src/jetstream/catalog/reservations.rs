@@ -1,6 +1,6 @@
 //! The sums of streams' `max_bytes`, for an account or for the server.
 
-use crate::jetstream::schema::{Storage, StreamConfig};
+use crate::jetstream::api::{Storage, StreamConfig};
 
 /// By `Storage`. Streams from the disk are held to no limit, so a sum may not fit in 64 bits.
 #[derive(Clone, Copy, Default)]

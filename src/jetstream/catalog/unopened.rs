@@ -12,7 +12,7 @@ use tracing::{error, info};
 
 use super::{Identity, NameIndex};
 use crate::jetstream::address::Address;
-use crate::jetstream::listing::Outage;
+use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::stream::{Saved, Stream};
 use crate::jetstream::{Ailment, Service};
 use crate::store::{Disk, Folder, Inspection};

@@ -1,9 +1,9 @@
 //! What the API says of a consumer.
 
 use super::{Consumer, Progress};
-use crate::jetstream::schema::Timestamp;
-use crate::jetstream::schema::consumer_control::{GroupState, Standing};
-use crate::jetstream::schema::response::{ConsumerInfo, Position};
+use crate::jetstream::api::Timestamp;
+use crate::jetstream::api::consumer::control::{GroupState, Standing};
+use crate::jetstream::api::response::{ConsumerInfo, Position};
 use crate::store::Nanos;
 
 impl Consumer {

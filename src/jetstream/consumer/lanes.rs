@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::store::{Filter, Found, Put, Reader, Store, Wait, cost};
 
 type Subject = SmallVec<[u8; 32]>;

@@ -1,35 +1,35 @@
 //! A consumer: a position in a stream, and the readers that it is shared between. Its stream drives it.
 
-mod courier;
+mod dead_letter_sender;
+mod dead_letters;
 mod filter_index;
 mod info;
 mod lanes;
-mod letters;
 mod pending;
 mod progress;
 mod pulls;
 mod push;
 mod replay;
-mod roster;
+mod table;
 
 use std::collections::VecDeque;
 
-use self::courier::Courier;
-pub use self::letters::Letter;
+use self::dead_letter_sender::Courier;
+pub use self::dead_letters::Letter;
 use self::pending::PENDING_MAX;
 pub use self::pending::Unacked;
 pub use self::progress::Progress;
 pub use self::pulls::{Inbox, Pin, Pull};
 pub use self::push::Push;
 pub use self::replay::Replay;
-pub use self::roster::{ConsumerId, Roster};
+pub use self::table::{ConsumerId, Roster};
 use super::Service;
 use super::address::{Address, Door};
-use super::context::Clock;
-use super::schema::{
+use super::api::{
     AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp,
 };
-use crate::ids::StreamSeq;
+use super::context::Clock;
+use crate::base::ids::StreamSeq;
 use crate::store::{Cursor, Filter, Found, MILLISECOND, Nanos, Store};
 
 /// A pull consumer outlives its `inactive_threshold` by this, so that a client which pulls at just that pace keeps it.

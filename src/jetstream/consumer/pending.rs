@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use crate::ids::{ConsumerSeq, StreamSeq};
+use crate::base::ids::{ConsumerSeq, StreamSeq};
 use crate::store::Nanos;
 
 /// However `max_ack_pending` is set, a consumer delivers nothing new beyond this.

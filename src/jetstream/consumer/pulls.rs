@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use crate::ids::{AccountId, ConnAddr};
-use crate::jetstream::schema::consumer_priority::{Claim, PinId};
-use crate::jetstream::schema::{PullRequest, nanos};
+use crate::base::ids::{AccountId, ConnAddr};
+use crate::jetstream::api::consumer::priority::{Claim, PinId};
+use crate::jetstream::api::{PullRequest, nanos};
 use crate::store::Nanos;
 
 pub struct Pull {

@@ -1,6 +1,6 @@
 //! What holds a push consumer back: flow control, and its rate limit.
 
-use crate::ids::ConnAddr;
+use crate::base::ids::ConnAddr;
 use crate::store::{Nanos, SECOND};
 
 /// Bytes that may go unanswered at first. Each answer doubles it, up to the most.

@@ -1,6 +1,6 @@
 //! Keeps the gaps between stored messages, until the consumer has caught up with its stream.
 
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::store::{MILLISECOND, Nanos};
 
 /// A shorter gap is not kept.

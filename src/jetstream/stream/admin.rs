@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
-use super::intake::Intake;
-use super::lookup::stored_message;
-use super::publish::{Halt, refuse_if};
+use super::ingest::Intake;
+use super::ingest::publish::{Halt, refuse_if};
+use super::query::lookup::stored_message;
+use super::retention::sweep::Sweep;
 use super::retention::{Backlog, Removal};
-use super::sweep::Sweep;
 use super::{Stage, Stream, notes};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::jetstream::address::Door;
+use crate::jetstream::api::advisory::{Action, Advisory, Client};
+use crate::jetstream::api::message::status;
+use crate::jetstream::api::response::{Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo};
+use crate::jetstream::api::{ApiError, Body, Purge, Request, Storage, StreamConfig};
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::advisory::{Action, Advisory, Client};
-use crate::jetstream::schema::response::{
-    Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo,
-};
-use crate::jetstream::schema::{ApiError, Body, Purge, Request, Storage, StreamConfig, status};
+use crate::jetstream::output::{Parts, Way};
 use crate::store::{Access, Condition, Filter, Wait};
 
 /// What parsing a request and writing its answer are charged, besides a unit per byte.

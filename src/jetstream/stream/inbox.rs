@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-use crate::ids::{ClientId, ConnAddr};
+use crate::base::ids::{ClientId, ConnAddr};
 use crate::jetstream::address::Door;
 use crate::jetstream::context::Command;
 use crate::metrics::Timesheet;

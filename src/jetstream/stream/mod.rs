@@ -4,75 +4,50 @@
 //! the inbox. It changes nothing before its last wait, unless it keeps a [`Stage`]; while it does, nothing else touches
 //! the store.
 
-mod acks;
 mod admin;
-mod agenda;
-mod ages;
-mod atomic;
-mod backup;
-mod batches;
-mod clock_steps;
+pub mod backup;
 mod consumers;
-mod control;
-mod copying;
-mod counter;
-mod dead_letters;
-mod deadlines;
-mod delivery;
-mod direct;
-mod ears;
-mod expiry;
-mod fast;
-mod feeding;
 mod inbox;
-mod intake;
-mod loading;
-mod lookahead;
-mod lookup;
+mod ingest;
 mod notes;
 pub mod offline;
 mod outputs;
 mod pacing;
-mod priority;
-mod publish;
-mod pulls;
-mod republish;
-mod restore;
-mod resumption;
+mod query;
 mod retention;
-mod schedules;
-mod sweep;
-mod timers;
+mod sourcing;
+mod subscriptions;
 mod timesheets;
-pub mod transfers;
-mod zones;
 
+use self::consumers::resumption;
+use self::ingest::atomic;
+use self::query::direct;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use self::agenda::Agenda;
-use self::batches::Batches;
-pub use self::batches::Census;
-use self::ears::Ears;
 use self::inbox::Inbox;
-use self::intake::Intake;
+use self::ingest::Intake;
+use self::ingest::batches::Batches;
+pub use self::ingest::batches::Census;
 pub use self::notes::Saved;
 use self::outputs::Outline;
 pub use self::pacing::PACING_POLL;
 use self::retention::Backlog;
-use self::sweep::Sweeps;
+use self::retention::agenda::Agenda;
+use self::retention::sweep::Sweeps;
+use self::subscriptions::Ears;
 use super::Service;
 use super::address::{Address, Door};
+use super::api::advisory::{Action, Advisory};
+use super::api::{Compression, PubAck, Retention, Storage, StreamConfig, Timestamp};
+use super::catalog::account::Tenant;
+use super::catalog::listing::{Card, Listing};
+use super::catalog::registry::Place;
 use super::consumer::{ConsumerId, Roster};
 use super::context::{Audience, Command, Context};
-use super::listing::{Card, Listing};
-use super::post::Outbox;
-use super::registry::Place;
-use super::schema::advisory::{Action, Advisory};
-use super::schema::{Compression, PubAck, Retention, Storage, StreamConfig, Timestamp};
-use super::tenant::Tenant;
-use crate::ids::StreamSeq;
-use crate::mesh::Senders;
+use super::output::Outbox;
+use crate::base::ids::StreamSeq;
+use crate::rings::Senders;
 use crate::store::{
     Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, NextSearch, Request, Store, SubjectListing,
     Survey, Ticket, Wait,
@@ -126,7 +101,7 @@ pub struct Stream {
     bytes_max: u64,
     store: Store,
     consumers: Roster,
-    transfers: transfers::Transfers,
+    transfers: backup::Transfers,
 
     inbox: Inbox,
     senders: Senders,
@@ -140,7 +115,7 @@ pub struct Stream {
     batches: Batches,
     intake: Intake,
     agenda: Agenda,
-    copying: Option<Box<copying::Copying>>,
+    copying: Option<Box<sourcing::Copying>>,
     outbox: Outbox,
     /// Cards for the listing, each waiting for its commit; one per commit.
     cards: VecDeque<(Ticket, Card)>,

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::{Stage, Stream};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::jetstream::Service;
+use crate::jetstream::api::advisory::Advisory;
+use crate::jetstream::api::{ApiError, Storage};
+use crate::jetstream::catalog::listing::{Card, Outage};
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::listing::{Card, Outage};
-use crate::jetstream::post::{Parts, Way};
-use crate::jetstream::schema::advisory::Advisory;
-use crate::jetstream::schema::{ApiError, Storage};
+use crate::jetstream::output::{Parts, Way};
 use crate::store::{Condition, Wait};
 
 /// A stream's state cannot change unless one of these does.

@@ -5,9 +5,9 @@
 
 use super::{Stream, inbox};
 use crate::jetstream::address::Door;
+use crate::jetstream::api::ApiError;
 use crate::jetstream::context::{Command, Context};
-use crate::jetstream::schema::ApiError;
-use crate::mesh::Hold;
+use crate::rings::Hold;
 use crate::store::{MILLISECOND, Nanos, Wait};
 
 /// Beyond either of these, the stream's publishers pause.

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::metrics::{SampledMessage, SlowTurn, Stage};
 use crate::monitor::Observer;
 use crate::monitor::clock::Time;

@@ -11,8 +11,8 @@ pub use self::metrics::register;
 pub use self::report::{LatencyOptions, latencyz};
 pub use self::trace::trace;
 use super::Observer;
+use crate::base::ids::ShardId;
 use crate::driver::stopwatch;
-use crate::ids::ShardId;
 use crate::metrics::SamplePage;
 use crate::shard::LogPage;
 

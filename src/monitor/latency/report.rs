@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 
 use super::flight::{Flights, MessageEntry, TurnEntry};
 use super::ledger::Figures;
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::metrics::{Counter, Distribution, Measure, Stage};
 use crate::monitor::Observer;
 use crate::monitor::clock::Time;

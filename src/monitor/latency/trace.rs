@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::flight::Flights;
-use crate::ids::ShardId;
+use crate::base::ids::ShardId;
 use crate::monitor::Observer;
 
 /// Tracks of a shard are numbered from this times its process id. It has fewer messages than that.

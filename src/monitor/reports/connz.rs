@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::subsz::SubDetail;
 use super::{Page, Stamp, is_default, nanos, text};
-use crate::ids::{AccountId, ClientId};
+use crate::base::ids::{AccountId, ClientId};
 use crate::jetstream::GoDuration;
 use crate::monitor::Observer;
 use crate::monitor::clock::{Moment, Time, uptime};
-use crate::shard::survey::{self, Findings, Scope, SubQuery, Subjects};
+use crate::shard::observe::survey::{self, Findings, Scope, SubQuery, Subjects};
 use crate::shard::{ConnFacts, Departure, SubFacts};
 use crate::transport::{Entrance, PeerCertificate, TlsFacts};
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Page, Stamp, is_default, text};
-use crate::ids::AccountId;
+use crate::base::ids::AccountId;
 use crate::monitor::observer::{Observer, Totals};
 use crate::shard::SubFacts;
-use crate::shard::survey::{self, Findings, Scope, SubQuery, Subjects};
+use crate::shard::observe::survey::{self, Findings, Scope, SubQuery, Subjects};
 use crate::subject;
 
 #[derive(Default, Deserialize)]

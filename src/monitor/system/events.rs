@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 use serde_json::{Value, json};
 
 use super::Office;
-use crate::ids::AccountId;
+use crate::base::ids::AccountId;
 use crate::metrics::Usage;
 use crate::monitor::clock::Moment;
 use crate::monitor::reports::{self, joined, sparse};

@@ -12,8 +12,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use tracing::warn;
 
-use crate::client::{Message, ServerOp, parse_op};
 use crate::driver::Remote;
+use crate::tools::client::{Message, ServerOp, parse_op};
 
 /// Far more than any options need. A longer request is cut there, and so refused as bad JSON.
 const BODY_BYTES_MAX: usize = 64 << 10;

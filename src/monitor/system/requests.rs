@@ -10,10 +10,10 @@ use serde_json::json;
 use super::Office;
 use super::link::Request;
 use super::reply::Refusal;
-use crate::ids::{AccountId, ClientId, ConnId};
+use crate::base::ids::{AccountId, ClientId, ConnId};
 use crate::monitor::reports::{self, ConnzOptions, JszOptions, StatzOptions, SubszOptions};
 use crate::shard::Shard;
-use crate::shard::survey::{self, Scope, SubQuery, Subjects};
+use crate::shard::observe::survey::{self, Scope, SubQuery, Subjects};
 use crate::subject;
 
 /// Each can be asked of all servers or of one.

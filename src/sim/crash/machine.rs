@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::tally::Moment;
+use crate::base::ids::ShardId;
 use crate::config::{Access, Config, JetStream, SyncInterval};
-use crate::ids::ShardId;
 use crate::jetstream::{Capacity, Opened, StreamSlot};
-use crate::mesh::RingLimits;
 use crate::protocol::ServerInfo;
+use crate::rings::RingLimits;
 use crate::shard::Shared;
 use crate::sim::World;
 use crate::sim::disk::SimDisk;

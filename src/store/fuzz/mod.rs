@@ -13,12 +13,12 @@ use crc32c::crc32c_append;
 use self::disk::{Image, MemoryDisk, used_len};
 pub(super) use self::sample::Writer;
 use self::sample::{Messages, SAMPLES, SEED, Sample};
-use super::block::{decode_index, encode_index};
-use super::parity::{self, Pages};
-use super::record::{self, HEADER_BYTES, Kind};
-use super::segment::{self, Seed};
+use super::index::block::{decode_index, encode_index};
+use super::log::parity::{self, Pages};
+use super::log::record::{self, HEADER_BYTES, Kind};
+use super::log::segment::{self, Seed};
 use super::{Access, Disk, Folder, Inspection, Recovered, SECOND, SegmentId, Store, Wait, recover};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 
 pub const FOLDER: Folder = Folder(1);
 /// One input spoils this many places at most, so that something is left.

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use super::disk::{Image, MemoryDisk};
 use super::{FOLDER, wait_for};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::store::{Content, MILLISECOND, Nanos, SECOND, Store};
 
 pub const SEED: u64 = 0x5eed;

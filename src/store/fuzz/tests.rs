@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use super::disk::{Image, MemoryDisk, used_len};
 use super::sample::{Messages, SAMPLES, SEED, Writer};
 use super::{FOLDER, assert_damage_is_contained, assert_forgery_is_survived, open, segments, wait_for};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
 use crate::store::disk::{FileId, SegmentId};
-use crate::store::segment::{self, Seed};
+use crate::store::log::segment::{self, Seed};
 use crate::store::{Access, Content, Finding, MILLISECOND, SECOND, recover};
 
 fn files_ending<'a>(image: &'a Image, extension: &'a str) -> impl Iterator<Item = &'a PathBuf> {

@@ -6,9 +6,9 @@
 use std::io;
 
 use crate::store::disk::{self, Disk, DiskFile};
-use crate::store::record::Kind;
-use crate::store::reserve;
-use crate::store::segment::SEGMENT_BYTES_MAX;
+use crate::store::log::record::Kind;
+use crate::store::log::segment::SEGMENT_BYTES_MAX;
+use crate::store::maintenance::reserve;
 
 const PAGE_BYTES: u64 = 4096;
 

@@ -6,10 +6,10 @@ mod notes;
 
 use std::collections::BTreeSet;
 
+use super::dead_letters::{LETTERS_MAX, Letter, Letters};
 use super::lanes::Lanes;
-use super::letters::{LETTERS_MAX, Letter, Letters};
 use super::pending::{Pending, Unacked};
-use crate::ids::{ConsumerSeq, StreamSeq};
+use crate::base::ids::{ConsumerSeq, StreamSeq};
 use crate::store::{Filter, Nanos, Store, Wait};
 
 /// A consumer delivers nothing new while this many of its messages are out of deliveries.

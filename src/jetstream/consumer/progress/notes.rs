@@ -1,7 +1,7 @@
 //! Progress as the log has it. Each note leaves it as it was at one moment, with its lanes and its letters.
 
 use super::{Mark, Progress};
-use crate::ids::{ConsumerSeq, StreamSeq};
+use crate::base::ids::{ConsumerSeq, StreamSeq};
 use crate::jetstream::consumer::Unacked;
 use crate::store::{Put, Reader};
 
@@ -122,8 +122,8 @@ impl Progress {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::jetstream::api::consumer::dead_letter::Cause;
     use crate::jetstream::consumer::Letter;
-    use crate::jetstream::schema::consumer_letter::Cause;
 
     /// What a restart must bring back.
     fn essence(progress: &Progress) -> impl PartialEq + std::fmt::Debug {

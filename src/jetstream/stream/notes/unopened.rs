@@ -7,11 +7,11 @@ use tracing::info;
 
 use super::{Saved, Stream, read_stream};
 use crate::jetstream::Service;
+use crate::jetstream::api::{StreamConfig, Timestamp};
 use crate::jetstream::catalog::Identity;
+use crate::jetstream::catalog::listing::Outage;
+use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::consumer::Roster;
-use crate::jetstream::listing::Outage;
-use crate::jetstream::registry::Place;
-use crate::jetstream::schema::{StreamConfig, Timestamp};
 use crate::store::{Condition, Folder, Reader, Store};
 
 impl Saved {

@@ -1,10 +1,10 @@
 //! The consumers of a stream that is being imported.
 
 use super::{Offline, Trouble};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::{ConsumerConfig, ConsumerDefaults, DeliverPolicy, Timestamp};
 use crate::jetstream::archive::{Pair, progress_at};
 use crate::jetstream::consumer::{Consumer, Progress};
-use crate::jetstream::schema::{ConsumerConfig, ConsumerDefaults, DeliverPolicy, Timestamp};
 use crate::jetstream::stream::{Stream, notes};
 use crate::store::{Found, cost};
 

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Offline, Trouble};
-use crate::ids::StreamSeq;
-use crate::jetstream::schema::headers;
-use crate::jetstream::schema::source::Source;
-use crate::jetstream::schema::source_wire::{Label, SOURCE_HEADER};
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::message::source_wire::{Label, SOURCE_HEADER};
+use crate::jetstream::api::stream::source::Source;
 use crate::store::{Access, cost};
 
 /// The last message of a source that the stream holds.

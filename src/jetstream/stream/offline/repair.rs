@@ -5,15 +5,16 @@ use std::io;
 use std::sync::Arc;
 
 use super::{Depot, Offline, Trouble};
-use crate::ids::StreamSeq;
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::message::directives::{Directives, Rollup};
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::message::source_wire::SOURCE_HEADER;
+use crate::jetstream::api::{StreamConfig, StreamDefaults, Timestamp};
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::{Identity, NameIndex};
-use crate::jetstream::schema::directives::{Directives, Rollup};
-use crate::jetstream::schema::source_wire::SOURCE_HEADER;
-use crate::jetstream::schema::{StreamConfig, StreamDefaults, Timestamp, headers};
-use crate::jetstream::stream::agenda::Agenda;
+use crate::jetstream::stream::retention::agenda::Agenda;
 use crate::jetstream::stream::{Saved, notes};
-use crate::store::salvage::{self, Note, Outcome, Salvage};
+use crate::store::recovery::salvage::{self, Note, Outcome, Salvage};
 use crate::store::{Disk, Folder, Nanos, Reader, RootError, Store};
 
 /// The sequences that a stream leaves out when the end of its log is lost. A segment holds under 2 million messages.

@@ -1,0 +1,132 @@
+//! Where an API request arrives: on the shard of the client that sent it.
+//!
+//! One that names a stream goes on to that stream's shard over the same ring as the client's publishes, and so stays in
+//! order with them. The rest are answered here, from the registry.
+
+use std::sync::Arc;
+
+use super::address::{Address, Door};
+use super::api::message::status;
+use super::api::response::{AccountInfo, INFOS_MAX, NAMES_MAX, SYSTEM_RESPONSE, StreamInfo, StreamList, Streams};
+use super::api::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig, Timestamp};
+use super::catalog::account::Tenant;
+use super::catalog::registry::ListQuery;
+use super::context::{Answer, Command, Context};
+use super::output::{Parts, Way};
+use super::stream::Stream;
+
+impl Context {
+    /// Returns the stream that is to answer, if this did not.
+    pub fn receive_request(&mut self, command: &Command<'_>) -> Option<Address> {
+        let (message, service) = (&command.message, Arc::clone(&self.service));
+        let endpoint = Endpoint::find(message.subject)?;
+        let (account, kind) = (self.post.account, endpoint.response_type);
+        let tenant = service.registry.tenant(account);
+        if endpoint.is_account_purge() {
+            return self.purge_account(command, &tenant);
+        }
+        if !tenant.is_served() {
+            let is_system = *tenant.name == service.charter().system_account && message.subject != b"$JS.API.INFO";
+            let kind = if is_system { SYSTEM_RESPONSE } else { kind };
+            self.answer_now(command, &Answer::error(kind, &ApiError::not_enabled_for_account()));
+            return None;
+        }
+        if let Ok(name) = str::from_utf8(endpoint.names(message.subject)[0])
+            && let Some(address) = service.registry.find(account, name)
+        {
+            return Some(address);
+        }
+        let request = Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
+        let answer = match request.body {
+            Ok(Body::StreamCreate { config, pedantic }) => match self.create_stream(&tenant, *config, pedantic) {
+                Ok(address) => return Some(address),
+                Err(error) => Answer::error(kind, &error),
+            },
+            Ok(Body::StreamRestore(config)) => match self.begin_restore(&tenant, *config, command.client) {
+                Ok(address) => return Some(address),
+                Err(error) => Answer::error(kind, &error),
+            },
+            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&tenant)),
+            Ok(Body::StreamNames { offset, subject }) => {
+                let query = ListQuery { filter: subject.as_deref(), includes_offline: true, offset, limit: NAMES_MAX };
+                let (page, listings) = service.registry.page(account, query);
+                let names = listings.iter().filter_map(|listing| Some(listing.card()?.config.name.clone()));
+                Answer::new(kind, &Streams { page, streams: names.collect() })
+            }
+            Ok(Body::StreamList { offset, subject }) => {
+                Answer::new(kind, &self.list_streams(offset, subject.as_deref()))
+            }
+            Ok(_) => Answer::error(kind, &ApiError::stream_not_found()),
+            Err(error) => Answer::error(kind, &error),
+        };
+        self.answer_now(command, &answer);
+        None
+    }
+
+    fn create_stream(&mut self, tenant: &Tenant, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
+        let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
+        config.check_mirror_direct()?;
+        let config = config.checked(&tenant.terms().streams, pedantic)?;
+        let config = Arc::new(service.check_lineage(self.post.account, config, pedantic)?);
+        let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));
+        service.registry.find_or_create(self.post.account, Arc::clone(&config), make)
+    }
+
+    fn list_streams(&self, offset: usize, filter: Option<&str>) -> StreamList {
+        let (registry, account) = (&self.service.registry, self.post.account);
+        let (page, listings) =
+            registry.page(account, ListQuery { filter, includes_offline: false, offset, limit: INFOS_MAX });
+        let infos = listings.iter().filter_map(|listing| listing.card()).map(|card| StreamInfo {
+            origins: card.gauges.read(&card.config, self.time_of_day()),
+            config: (*card.config).clone(),
+            created: card.created,
+            state: card.state,
+            domain: self.service.domain().into(),
+            ts: Timestamp(self.time_of_day()),
+        });
+        let offline = registry.offline(account, filter, NAMES_MAX);
+        StreamList {
+            online: Streams { page, streams: infos.collect() },
+            missing: offline.keys().cloned().collect(),
+            offline,
+        }
+    }
+
+    fn account_info(&self, tenant: &Tenant) -> AccountInfo {
+        let (usage, streams, consumers) = self.service.registry.usage(self.post.account);
+        AccountInfo {
+            usage,
+            streams,
+            consumers,
+            limits: tenant.terms().reported(),
+            domain: self.service.domain().into(),
+            api: tenant.api.stats(),
+        }
+    }
+
+    /// Deals with a message whose stream was deleted while it was on its way.
+    pub fn turn_away(&mut self, Command { door, message, .. }: &Command<'_>) {
+        let to_sender = Parts { route: message.reply(), ..Parts::default() };
+        match door {
+            Door::Request | Door::Api => {
+                let (route, reply, headers, payload) =
+                    (message.subject, message.reply(), message.headers(), message.payload());
+                let parts = Parts { route, reply, headers, payload, ..Parts::default() };
+                self.as_sender_of(message.subject, |cx| cx.post.push(Way::Resubmit, parts));
+            }
+            Door::Publish | Door::Traced => {
+                if *door == Door::Traced {
+                    self.post.refuse_traced(message.subject, "", &ApiError::stream_not_found());
+                }
+                let mut payload = Vec::new();
+                PubAck::new("").write_error(&mut payload, &ApiError::stream_not_found());
+                self.post.push(Way::Publish, Parts { payload: &payload, ..to_sender });
+            }
+            Door::Pull => self.post.push(Way::Publish, Parts { headers: status::CONSUMER_DELETED, ..to_sender }),
+            Door::Ack | Door::DirectGet => {
+                self.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
+            }
+            Door::FlowControl | Door::Interest | Door::DeadLetter | Door::Transfer | Door::Copy => {}
+        }
+    }
+}

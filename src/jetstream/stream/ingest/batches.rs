@@ -1,0 +1,185 @@
+//! The batches that are open on a stream. They are limited in number and in bytes, and go when their publishers fall
+//! silent. None outlives the process.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::atomic::Atomic;
+use super::fast::Fast;
+use super::publish::{Halt, check_size, refuse_if};
+use crate::jetstream::api::advisory::Advisory;
+use crate::jetstream::api::message::batch::{Abandonment, FastReply, Part};
+use crate::jetstream::api::{ApiError, PubAck, StreamConfig};
+use crate::jetstream::context::Context;
+use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::stream::Stream;
+use crate::jetstream::{Label, Verdict};
+use crate::protocol::Message;
+use crate::store::{Content, MILLISECOND, Nanos, Wait};
+
+/// Looking for silent batches takes a pass over all that are open, so passes are this far apart.
+const PASS_GAP: Nanos = 10 * MILLISECOND;
+
+/// What the batches of all streams have taken.
+#[derive(Default)]
+pub struct Census {
+    pub(in crate::jetstream::stream) atomic: Arc<AtomicUsize>,
+    pub(super) fast: Arc<AtomicUsize>,
+    pub(super) staged_bytes: Arc<AtomicUsize>,
+}
+
+/// A share of one count of the [`Census`], which goes back when it is dropped.
+pub struct Claim {
+    total: Arc<AtomicUsize>,
+    own: usize,
+}
+
+impl Claim {
+    pub fn empty(total: &Arc<AtomicUsize>) -> Self {
+        Self { total: Arc::clone(total), own: 0 }
+    }
+
+    pub fn one(total: &Arc<AtomicUsize>, total_max: u32) -> Option<Self> {
+        let mut claim = Self::empty(total);
+        claim.grow(1, total_max as usize).then_some(claim)
+    }
+
+    pub fn own(&self) -> usize {
+        self.own
+    }
+
+    /// Returns whether there was room.
+    pub fn grow(&mut self, more: usize, total_max: usize) -> bool {
+        let add = |total: usize| Some(total + more).filter(|&total| total <= total_max);
+        self.total.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).map(|_| self.own += more).is_ok()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.own, Ordering::Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct Batches {
+    pub(in crate::jetstream::stream) atomic: BTreeMap<Box<[u8]>, Atomic>,
+    pub(super) fast: BTreeMap<Box<[u8]>, Fast>,
+    /// None expires before this.
+    pub expire_at: Option<Nanos>,
+}
+
+impl Batches {
+    pub(super) fn expire_by(&mut self, at: Nanos) {
+        self.expire_at = Some(self.expire_at.map_or(at, |set| set.min(at)));
+    }
+
+    /// Drops those that the stream no longer allows.
+    pub fn follow(&mut self, config: &StreamConfig) {
+        self.atomic.retain(|_, _| config.allow_atomic);
+        self.fast.retain(|_, _| config.allow_batched);
+    }
+}
+
+impl Stream {
+    /// Whether a message belongs to a kind of batch that the stream allows. Any other is an ordinary publish.
+    #[inline]
+    pub(in crate::jetstream::stream) fn is_batched(&self, message: &Message<'_>) -> bool {
+        let StreamConfig { allow_atomic, allow_batched, .. } = *self.config;
+        (allow_atomic | allow_batched)
+            && match FastReply::is_meant_by(message.reply()) {
+                true => allow_batched,
+                false => allow_atomic && Part::find(message.headers()).is_some(),
+            }
+    }
+
+    pub(in crate::jetstream::stream) fn publish_batched(
+        &mut self,
+        cx: &mut Context,
+        message: &Message<'_>,
+    ) -> Result<(), Wait> {
+        self.take_batched(cx, message).map(drop)
+    }
+
+    /// A dry run leaves the batch as it is.
+    #[cold]
+    pub(in crate::jetstream::stream) fn publish_batched_traced(
+        &mut self,
+        cx: &mut Context,
+        labelled: &Message<'_>,
+    ) -> Result<(), Wait> {
+        let (label, subject) = Label::split(labelled.subject);
+        let refusal = if label.is_dry_run() { None } else { self.take_batched(cx, &Message { subject, ..*labelled })? };
+        let (stream, subject) = (self.config.name.clone(), Some(String::from_utf8_lossy(subject).into_owned()));
+        let verdict = match refusal {
+            Some(error) => Verdict::refused(&stream, &error.description),
+            None => Verdict { stream, subject, nointerest: false, error: None },
+        };
+        self.send(cx, Way::Verdict, Parts { route: label.bytes(), payload: &verdict.to_json(), ..Parts::default() });
+        Ok(())
+    }
+
+    /// Returns the refusal that it answered with, if any.
+    fn take_batched(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<Option<ApiError>, Wait> {
+        match self.try_batched(cx, message) {
+            Ok(()) => Ok(None),
+            Err(Halt::Wait) => Err(Wait),
+            Err(Halt::Refused(error)) => {
+                self.tell(cx, message.reply(), |ack, out| ack.write_error(out, &error));
+                Ok(Some(error))
+            }
+        }
+    }
+
+    fn try_batched(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Halt> {
+        let (reply, headers) = (message.reply(), message.headers());
+        let content = Content { subject: message.subject, headers, payload: message.payload(), id: 0..0 };
+        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
+        check_size(&content, self.config.max_msg_size)?;
+        if FastReply::is_meant_by(reply) {
+            return self.take_fast(cx, reply, content);
+        }
+        self.take_atomic(cx, reply, &Part::find(headers).expect("it is batched"), content)
+    }
+
+    /// Answers a publisher, once all that is stored so far is durable.
+    pub(in crate::jetstream::stream) fn tell(
+        &mut self,
+        cx: &mut Context,
+        reply: &[u8],
+        write: impl FnOnce(&PubAck, &mut Vec<u8>),
+    ) {
+        if !self.config.no_ack {
+            let payload = &mut cx.scratch[0];
+            payload.clear();
+            write(&self.pub_ack, payload);
+            let parts = Parts { route: reply, payload, ..Parts::default() };
+            self.outbox.push(&mut cx.post, self.store.required(), Way::Answer, parts);
+        }
+    }
+
+    pub(super) fn announce_abandonment(&mut self, cx: &mut Context, id: &[u8], reason: Abandonment) {
+        let advisory = Advisory::BatchAbandoned { stream: &self.config.name, batch: id, reason };
+        cx.advise(&mut self.outbox, self.store.required(), &advisory);
+    }
+
+    #[inline]
+    pub(in crate::jetstream::stream) fn expire_batches(&mut self, cx: &mut Context) {
+        if self.batches.expire_at.is_some_and(|at| at <= cx.now) {
+            self.drop_silent_batches(cx);
+        }
+    }
+
+    #[cold]
+    fn drop_silent_batches(&mut self, cx: &mut Context) {
+        let Batches { atomic, fast, expire_at } = &mut self.batches;
+        let silent: Vec<_> =
+            atomic.iter().filter(|(_, batch)| batch.expires_at <= cx.now).map(|(id, _)| id.clone()).collect();
+        atomic.retain(|_, batch| batch.expires_at > cx.now);
+        fast.retain(|_, batch| batch.expires_at > cx.now);
+        let times = atomic.values().map(|batch| batch.expires_at).chain(fast.values().map(|batch| batch.expires_at));
+        *expire_at = times.min().map(|at| at.max(cx.now + PASS_GAP));
+        silent.iter().for_each(|id| self.announce_abandonment(cx, id, Abandonment::Timeout));
+    }
+}

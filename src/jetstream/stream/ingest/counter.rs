@@ -1,0 +1,147 @@
+//! Counters: each subject's last message holds its exact total, so a total is as durable as that message.
+//!
+//! A message from a source holds that source's total. The stream adds the change since the last that it saw, which it
+//! keeps in a header, so a message that it misses or gets twice does not spoil the sum.
+
+use std::collections::BTreeMap;
+
+use num_bigint::BigInt;
+use serde::Deserialize;
+
+use super::Draft;
+use super::publish::{Halt, refuse_if};
+use crate::jetstream::api::message::directives::{self, Directives};
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::{ApiError, PublishHeaders};
+use crate::jetstream::context::Context;
+use crate::jetstream::stream::Stream;
+use crate::store::Access;
+
+/// Of an increment and of a total. The time that a conversion takes grows with the square of this.
+const DIGITS_MAX: usize = 10_000;
+const SOURCES: &str = "Nats-Counter-Sources";
+/// What an increment is charged, and what each byte of its total and its sources is.
+const COST: u32 = 600;
+const COST_PER_BYTE: u32 = 20;
+
+/// The last total of each stream's subjects.
+type Sources = BTreeMap<String, BTreeMap<String, String>>;
+
+#[derive(Clone, Default)]
+pub struct Total {
+    value: BigInt,
+    pub text: String,
+    /// The value of the header, or nothing.
+    sources: Vec<u8>,
+}
+
+/// An optional sign and then digits.
+fn parse_integer(text: &[u8]) -> Option<BigInt> {
+    let digits = text.strip_prefix(b"+").or(text.strip_prefix(b"-")).unwrap_or(text);
+    let is_integer = (1..=DIGITS_MAX).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
+    is_integer.then(|| BigInt::parse_bytes(text, 10))?
+}
+
+fn value_in(payload: &[u8]) -> Result<BigInt, ApiError> {
+    #[derive(Deserialize)]
+    struct Body {
+        val: String,
+    }
+    let body = serde_json::from_slice::<Body>(payload).ok();
+    body.and_then(|body| parse_integer(body.val.as_bytes())).ok_or_else(ApiError::counter_broken)
+}
+
+impl Total {
+    /// Takes in a source's total, and returns by how much that has changed. `origin` is a `Nats-Stream-Source`.
+    fn follow_source(&mut self, origin: &[u8], subject: &[u8], value: &BigInt) -> Result<BigInt, ApiError> {
+        let mut sources = match &self.sources[..] {
+            [] => Sources::new(),
+            json => serde_json::from_slice(json).map_err(|_| ApiError::counter_broken())?,
+        };
+        let field = |index| origin.split(|&byte| byte == b' ').nth(index);
+        let [stream, subject] =
+            [field(0).unwrap_or_default(), field(4).unwrap_or(subject)].map(|it| String::from_utf8_lossy(it).into());
+        let before = sources.entry(stream).or_default().insert(subject, value.to_string());
+        self.sources = serde_json::to_vec(&sources).expect("every key is a string");
+        Ok(value - before.and_then(|text| parse_integer(text.as_bytes())).unwrap_or_default())
+    }
+}
+
+impl Stream {
+    /// Whether a publisher may send this increment, if it is one.
+    pub(super) fn check_increment(
+        &self,
+        payload: &[u8],
+        guards: &PublishHeaders<'_>,
+        asked: &Directives<'_>,
+    ) -> Result<(), Halt> {
+        let Some(increment) = asked.increment else { return Ok(()) };
+        refuse_if(parse_integer(increment).is_none(), ApiError::increment_invalid)?;
+        refuse_if(!self.config.allow_msg_counter, ApiError::counters_disabled)?;
+        refuse_if(!payload.is_empty(), ApiError::increment_has_payload)?;
+        refuse_if(asked.rollup.is_some() || guards.expects_anything(), ApiError::increment_invalid)
+    }
+
+    /// Makes the draft hold its subject's new total. `ahead` is the total after the earlier drafts of its group.
+    pub(super) fn add_increment(
+        &mut self,
+        cx: &mut Context,
+        draft: &mut Draft<'_>,
+        asked: &Directives<'_>,
+        ahead: Option<&Total>,
+    ) -> Result<(), Halt> {
+        let given = asked.increment.ok_or_else(ApiError::increment_missing)?;
+        let mut total = ahead.map_or_else(|| self.total_of(cx, &draft.subject), |total| Ok(total.clone()))?;
+        let change = match asked.stream_source {
+            None => parse_integer(given).ok_or_else(ApiError::increment_invalid)?,
+            Some(origin) => {
+                let change = total.follow_source(origin, &draft.subject, &value_in(&draft.payload)?)?;
+                draft.set_header(directives::INCREMENT, change.to_string().as_bytes());
+                change
+            }
+        };
+        total.value += change;
+        total.text = total.value.to_string();
+        self.store.charge(COST + COST_PER_BYTE * (total.text.len() + total.sources.len()) as u32);
+        refuse_if(total.text.trim_start_matches('-').len() > DIGITS_MAX, ApiError::message_too_large)?;
+        if !total.sources.is_empty() {
+            draft.set_header(SOURCES, &total.sources);
+        }
+        draft.payload = [br#"{"val":""#, total.text.as_bytes(), br#""}"#].concat().into();
+        draft.effects.total = Some(total);
+        Ok(())
+    }
+
+    /// The increment that finds a total damaged is refused, so that its sender knows. Later ones go on from the last good one.
+    fn total_of(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Total, Halt> {
+        let Some(found) = self.last_on(subject)? else { return Ok(Total::default()) };
+        let Some(stored) = self.store.read(&found, Access::Single)? else {
+            self.lose(cx, &found);
+            return Err(ApiError::counter_broken().into());
+        };
+        let sources = headers::find(stored.content.headers, SOURCES.as_bytes()).unwrap_or_default().to_vec();
+        Ok(Total { value: value_in(stored.content.payload)?, text: String::new(), sources })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_integer_is_a_sign_and_digits_of_a_bounded_number() {
+        assert_eq!(["+007", "-7"].map(|text| parse_integer(text.as_bytes())), [Some(7.into()), Some((-7).into())]);
+        for text in ["", "+", "-+1", "1_000", "1.5", "1 ", "0x1", &"9".repeat(DIGITS_MAX + 1)] {
+            assert_eq!(parse_integer(text.as_bytes()), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_source_counts_for_the_change_in_its_own_total() {
+        let mut total = Total::default();
+        for (origin, value, change) in [("A 1 > > a.x", 5, 5), ("B 1", 2, 2), ("A 9 > > a.x", 3, -2), ("B 1", 2, 0)] {
+            assert_eq!(total.follow_source(origin.as_bytes(), b"all", &value.into()), Ok(change.into()));
+        }
+        assert_eq!(total.sources, br#"{"A":{"a.x":"3"},"B":{"all":"2"}}"#);
+    }
+}

@@ -1,0 +1,165 @@
+//! Fast batches: each message is stored as it comes, and one ack stands for many. An ack leaves once all that it stands
+//! for is durable. A gap or a refusal ends the batch, unless its publisher allows gaps.
+
+use super::Origin;
+use super::batches::Claim;
+use super::publish::{Halt, Stored, refuse_if};
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::message::batch::{self, FastReply, Flow, ID_BYTES_MAX, Step};
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::{ApiError, PubAck, nanos};
+use crate::jetstream::context::Context;
+use crate::jetstream::stream::Stream;
+use crate::store::{Content, Nanos};
+
+/// Messages between two acks, which a stream's batches share.
+const FLOW_MAX: u16 = 500;
+
+pub struct Fast {
+    pace: Pace,
+    timeout: Nanos,
+    pub expires_at: Nanos,
+    _place: Claim,
+}
+
+/// How far a batch has come. Its sequences are the publisher's, but for `stored`.
+#[derive(Clone, Copy)]
+struct Pace {
+    last: u64,
+    acked: u64,
+    flow: u16,
+    flow_max: u16,
+    allows_gaps: bool,
+    stored: StreamSeq,
+}
+
+impl Pace {
+    fn ack(&self) -> Flow<'static> {
+        Flow::Ack { seq: self.acked, msgs: self.flow }
+    }
+
+    /// Returns whether an ack is due, and then moves the flow towards the batch's share among `batches`.
+    fn advance(&mut self, batches: usize) -> bool {
+        let due = (self.last - self.acked) / u64::from(self.flow) * u64::from(self.flow);
+        if due > 0 {
+            let share = ((usize::from(FLOW_MAX) / batches) as u16).clamp(1, self.flow_max);
+            (self.acked, self.flow) = (self.acked + due, share.clamp(self.flow / 2, self.flow * 2));
+        }
+        due > 0
+    }
+}
+
+impl Stream {
+    pub(super) fn take_fast(&mut self, cx: &mut Context, reply: &[u8], content: Content<'_>) -> Result<(), Halt> {
+        let asked = FastReply::parse(reply).ok_or_else(ApiError::fast_pattern_invalid)?;
+        refuse_if(asked.id.len() > ID_BYTES_MAX, ApiError::fast_id_invalid)?;
+        let mut pace = match self.batches.fast.get_mut(asked.id) {
+            Some(batch) => {
+                batch.expires_at = cx.now.saturating_add(batch.timeout);
+                batch.pace
+            }
+            None => self.open_fast(cx, &asked)?,
+        };
+        match self.follow_fast(cx, reply, &asked, &mut pace, content) {
+            Err(Halt::Wait) => Err(Halt::Wait),
+            Ok(true) => {
+                self.batches.fast.get_mut(asked.id).expect("it is open").pace = pace;
+                Ok(())
+            }
+            ended => {
+                self.batches.fast.remove(asked.id);
+                ended.map(drop)
+            }
+        }
+    }
+
+    fn open_fast(&mut self, cx: &Context, asked: &FastReply<'_>) -> Result<Pace, Halt> {
+        let FastReply { id, flow_max, allows_gaps, seq, step } = *asked;
+        refuse_if(seq != 1 || step == Step::Ping, ApiError::fast_id_unknown)?;
+        let limits = self.tenant.terms().batches;
+        let ((stream_max, total_max), timeout) = (limits.fast_batches_max(), nanos(limits.silence_max()));
+        refuse_if(self.batches.fast.len() >= stream_max as usize, ApiError::fast_too_many)?;
+        let _place = Claim::one(&cx.service.batches.fast, total_max).ok_or_else(ApiError::fast_too_many)?;
+        // One that has company starts slowly.
+        let flow = if self.batches.fast.is_empty() { flow_max.min(FLOW_MAX) } else { 1 };
+        let pace = Pace { last: 0, acked: 0, flow, flow_max, allows_gaps, stored: StreamSeq::NONE };
+        let expires_at = cx.now.saturating_add(timeout);
+        self.batches.fast.insert(id.into(), Fast { pace, timeout, expires_at, _place });
+        self.batches.expire_by(expires_at);
+        Ok(pace)
+    }
+
+    /// Returns whether the batch goes on. It says nothing before its last wait.
+    fn follow_fast(
+        &mut self,
+        cx: &mut Context,
+        reply: &[u8],
+        asked: &FastReply<'_>,
+        pace: &mut Pace,
+        content: Content<'_>,
+    ) -> Result<bool, Halt> {
+        let asks_for_level = batch::asks_for_level(content.headers)?;
+        // A ping names the last message that was sent, and not the next.
+        let (due, step) = (pace.last + 1, asked.step);
+        let seq = if step == Step::Ping { (asked.seq + 1).max(due) } else { asked.seq };
+        let is_broken = seq < due || seq > due && !pace.allows_gaps;
+        let has_message = !is_broken && matches!(step, Step::Add | Step::Commit);
+        let outcome = match has_message.then(|| self.store_fast(cx, content, asks_for_level)) {
+            Some(Err(Halt::Wait)) => return Err(Halt::Wait),
+            Some(Err(Halt::Refused(error))) => Some(Err(error)),
+            Some(Ok(stored)) => Some(Ok(stored)),
+            None => None,
+        };
+
+        if seq != due {
+            self.tell(cx, reply, |_, out| Flow::Gap { last_seq: due, seq }.write(out));
+        }
+        if !is_broken {
+            pace.last = if has_message { seq } else { seq - 1 };
+        }
+        if seq == 1 && step == Step::Add && has_message {
+            self.tell(cx, reply, |_, out| pace.ack().write(out));
+        }
+        let is_first_and_strict = seq == 1 && !pace.allows_gaps;
+        let last = match outcome {
+            Some(Err(error)) if is_first_and_strict => return Err(error.into()),
+            Some(Err(error)) => {
+                self.tell(cx, reply, |_, out| Flow::Err { seq, error: &error }.write(out));
+                if pace.allows_gaps && step == Step::Add {
+                    return Ok(true);
+                }
+                pace.last -= 1;
+                Some(Stored::New(pace.stored))
+            }
+            Some(Ok(stored @ Stored::Duplicate(_))) => {
+                (step == Step::Commit).then_some(if is_first_and_strict { stored } else { Stored::New(pace.stored) })
+            }
+            Some(Ok(stored)) => {
+                pace.stored = stored.seq();
+                (step == Step::Commit).then_some(stored)
+            }
+            None => (is_broken || step == Step::End).then_some(Stored::New(pace.stored)),
+        };
+        if let Some(last) = &last {
+            self.tell(cx, reply, |ack, out| {
+                match last {
+                    Stored::Duplicate(original) => ack.write_duplicate(out, original.0),
+                    _ => ack.write_stored(out, last.seq().0),
+                }
+                PubAck::add_batch(out, asked.id, pace.last);
+            });
+        } else if pace.advance(self.batches.fast.len()) || step == Step::Ping {
+            self.tell(cx, reply, |_, out| pace.ack().write(out));
+        }
+        Ok(last.is_none())
+    }
+
+    fn store_fast(&mut self, cx: &mut Context, content: Content<'_>, asks_for_level: bool) -> Result<Stored, Halt> {
+        if !asks_for_level {
+            return self.store_message(cx, content, Origin::Publisher);
+        }
+        let mut block = Vec::new();
+        headers::write_without(&mut block, content.headers, |name| name == batch::REQUIRED_LEVEL.as_bytes());
+        self.store_message(cx, Content { headers: &block, ..content }, Origin::Publisher)
+    }
+}

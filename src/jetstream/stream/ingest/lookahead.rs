@@ -1,0 +1,40 @@
+//! Serves a large bucket's gets and puts from the inbox, where the next few keys can be seen and warmed together.
+
+use crate::jetstream::address::Door;
+use crate::jetstream::api::message::direct;
+use crate::jetstream::context::Command;
+use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::inbox::Inbox;
+use crate::store::{Condition, WARMED_AT_ONCE};
+
+/// The tables of fewer subjects stay in the CPU's cache anyway.
+const SUBJECTS_MIN: u64 = 4096;
+/// Copying a larger message to the inbox would cost more than its misses.
+const TAIL_BYTES_MAX: usize = 2048;
+
+impl Stream {
+    /// The subject whose last message the command will look up, and whether it will read it, if that is worth warming.
+    #[inline]
+    pub(in crate::jetstream::stream) fn key_to_warm<'a>(
+        &self,
+        Command { door, message, .. }: &Command<'a>,
+    ) -> Option<(&'a [u8], bool)> {
+        match door {
+            _ if self.store.subject_count() < SUBJECTS_MIN || message.tail.len() > TAIL_BYTES_MAX => None,
+            Door::Publish if self.config.max_msgs_per_subject > 0 => Some((message.subject, false)),
+            Door::DirectGet => direct::appended_subject(message.subject).map(|subject| (subject, true)),
+            _ => None,
+        }
+    }
+
+    /// Call before each command.
+    #[inline]
+    pub(in crate::jetstream::stream) fn look_ahead(&self, inbox: &Inbox) {
+        if self.store.subject_count() >= SUBJECTS_MIN
+            && *self.store.condition() == Condition::Ready
+            && let Some(mut commands) = inbox.unseen(WARMED_AT_ONCE)
+        {
+            self.store.warm(std::array::from_fn(|_| self.key_to_warm(&commands.next()?)));
+        }
+    }
+}

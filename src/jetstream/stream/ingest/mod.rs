@@ -1,0 +1,395 @@
+//! The way into a stream for any message, whoever sends it and whatever it asks for.
+//!
+//! A check may wait or refuse, and changes nothing. It gives a [`Draft`], which is then stored without fail, together
+//! with all that it leaves the stream to do: after a crash there is both or neither.
+
+pub mod atomic;
+pub mod batches;
+mod counter;
+mod fast;
+mod lookahead;
+pub mod publish;
+mod republish;
+mod schedules;
+mod zones;
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use self::counter::Total;
+use self::publish::{Candidate, Displacement, Halt, Room, Stored, check_size, range_in, refuse_if};
+use self::republish::Republisher;
+use self::zones::Zones;
+use super::Stream;
+use super::retention::agenda::{self, Removals, Scope, TIMED_MAX};
+use super::retention::deadlines::Due;
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::{ApiError, PublishHeaders, Renaming, StreamConfig};
+use crate::jetstream::context::Context;
+use crate::store::{Content, LastSearch, Nanos, SECOND, Store};
+
+/// The most that the notes of one message take in the log.
+const NOTES_BYTES_MAX: usize = 512;
+
+/// Where a message comes from. Only a publisher's is held to its guards, or refused for a header.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Origin {
+    Publisher,
+    /// The stream itself: a marker, or the firing of a schedule.
+    Stream,
+    /// Another stream. Its id may make it a duplicate.
+    Source,
+    /// Another stream, whose sequence and time it keeps.
+    Mirror(StreamSeq, Nanos),
+}
+
+impl Origin {
+    fn place(self) -> Option<(StreamSeq, Nanos)> {
+        if let Self::Mirror(seq, time) = self { Some((seq, time)) } else { None }
+    }
+}
+
+/// What a stream's config means for the messages that come in.
+pub struct Intake {
+    /// A message whose headers ask for nothing needs nothing of this module.
+    pub is_plain: bool,
+    renaming: Option<Renaming>,
+    pub republisher: Option<Republisher>,
+    pub zones: Zones,
+    pub rng: fastrand::Rng,
+    pub displacement: Displacement,
+    /// It only keeps its memory between uses.
+    spare_subject: Vec<u8>,
+}
+
+impl Intake {
+    pub fn new(config: &StreamConfig, seed: u64) -> Self {
+        let renaming = config.subject_transform.as_ref().and_then(|transform| transform.compile());
+        let republisher = config.republish.as_ref().and_then(Republisher::new);
+        let is_special = config.sealed || config.allow_msg_counter || config.allow_msg_schedules;
+        let is_plain = !is_special && renaming.is_none() && republisher.is_none();
+        let (zones, rng) = (Zones::default(), fastrand::Rng::with_seed(seed));
+        Self {
+            is_plain,
+            renaming,
+            republisher,
+            zones,
+            rng,
+            displacement: Displacement::default(),
+            spare_subject: Vec::new(),
+        }
+    }
+
+    /// The subject that a message is stored under.
+    pub fn rename<'a>(&mut self, subject: &'a [u8]) -> Cow<'a, [u8]> {
+        match &self.renaming {
+            Some(renaming) if renaming.apply(subject, &mut self.rng, &mut self.spare_subject) => {
+                std::mem::take(&mut self.spare_subject).into()
+            }
+            _ => subject.into(),
+        }
+    }
+}
+
+/// What storing a message brings about.
+#[derive(Default)]
+pub struct Effects {
+    pub rollup: Option<Rollup>,
+    pub ttl: Option<Ttl>,
+    /// It is a schedule, which first fires then.
+    pub fires_at: Option<Nanos>,
+    /// The schedule on its subject, which it stops.
+    pub stops: Option<StreamSeq>,
+    /// The subject of a schedule that it removes.
+    pub purges: Option<Vec<u8>>,
+    pub total: Option<Total>,
+    /// It is to be republished, after this message of its subject.
+    pub follows: Option<StreamSeq>,
+}
+
+/// A message as it is to be stored. Nothing else may change the stream before that, but for its group's earlier drafts.
+pub struct Draft<'a> {
+    pub(super) origin: Origin,
+    pub(super) subject: Cow<'a, [u8]>,
+    pub(super) headers: Cow<'a, [u8]>,
+    pub(super) payload: Cow<'a, [u8]>,
+    pub(super) id: Range<usize>,
+    pub(super) effects: Effects,
+}
+
+impl Draft<'_> {
+    pub fn content(&self) -> Content<'_> {
+        Content { subject: &self.subject, headers: &self.headers, payload: &self.payload, id: self.id.clone() }
+    }
+
+    /// The content that the store must admit for it, its notes included.
+    pub fn log_len(&self) -> usize {
+        // A note is logged twice.
+        let filter_bytes = if self.effects.rollup == Some(Rollup::Matching) { 2 * self.subject.len() } else { 0 };
+        self.content().len()
+            + filter_bytes
+            + if self.headers.is_empty() && self.effects.stops.is_none() { 0 } else { NOTES_BYTES_MAX }
+    }
+
+    pub fn into_owned(self) -> Draft<'static> {
+        let Self { origin, subject, headers, payload, id, effects } = self;
+        let [subject, headers, payload] = [subject, headers, payload].map(|part| Cow::Owned(part.into_owned()));
+        Draft { origin, subject, headers, payload, id, effects }
+    }
+
+    pub(super) fn set_header(&mut self, name: &str, value: &[u8]) {
+        let mut block = Vec::new();
+        headers::write_with(&mut block, &self.headers, name, value);
+        self.headers = block.into();
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is only ever returned, and a box would allocate")]
+pub enum Checked<'a> {
+    Draft(Draft<'a>),
+    /// With the sequence of the original.
+    Duplicate(StreamSeq),
+}
+
+/// The drafts that are to be stored ahead of a message, in one group with it.
+#[derive(Default)]
+pub struct Ahead {
+    pub(super) messages: u64,
+    pub(super) bytes: u64,
+    /// Of the stored messages that they are known to remove.
+    pub(super) replaced_bytes: u64,
+    pub(super) has_rolled_up_others: bool,
+    pub(super) subjects: HashMap<Vec<u8>, SubjectAhead>,
+    ids: HashSet<Vec<u8>>,
+    /// Of the message that is being checked.
+    pub(super) search: LastSearch,
+}
+
+#[derive(Default)]
+pub(super) struct SubjectAhead {
+    pub messages: u64,
+    pub last: StreamSeq,
+    pub is_schedule: bool,
+    pub total: Option<Total>,
+}
+
+impl Ahead {
+    fn add(&mut self, store: &Store, draft: &Draft<'_>, replaced_bytes: u64) {
+        let content = draft.content();
+        self.messages += 1;
+        self.replaced_bytes += replaced_bytes;
+        self.has_rolled_up_others |= matches!(draft.effects.rollup, Some(Rollup::All | Rollup::Matching));
+        self.bytes += store.size_of(content.len(), !content.headers.is_empty());
+        self.ids.extend(Some(content.id().to_vec()).filter(|id| !id.is_empty()));
+        self.search = LastSearch::default();
+        let subject = self.subjects.entry(content.subject.into()).or_default();
+        *subject = SubjectAhead {
+            messages: subject.messages + 1,
+            last: store.totals().last_seq.plus(self.messages),
+            is_schedule: draft.effects.fires_at.is_some(),
+            total: draft.effects.total.clone(),
+        };
+    }
+}
+
+impl Stream {
+    /// Checks and stores one message. [`Stream::catch_up`] must come before the next. The `id` of `content` is not used.
+    pub(super) fn store_message(
+        &mut self,
+        cx: &mut Context,
+        content: Content<'_>,
+        origin: Origin,
+    ) -> Result<Stored, Halt> {
+        let draft = match self.check_message(cx, content, origin, None)? {
+            Checked::Draft(draft) => draft,
+            Checked::Duplicate(original) => return Ok(Stored::Duplicate(original)),
+        };
+        self.store.admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
+        let seq = self.apply_message(cx, &draft);
+        if let Cow::Owned(buffer) = draft.subject {
+            self.intake.spare_subject = buffer;
+        }
+        Ok(draft.effects.total.map_or(Stored::New(seq), |total| Stored::Counted(seq, total.text.into())))
+    }
+
+    /// With `ahead`, the message is the next of a group, and joins that unless it is refused. Its check uses no stage.
+    pub(super) fn check_message<'a>(
+        &mut self,
+        cx: &mut Context,
+        given: Content<'a>,
+        origin: Origin,
+        mut ahead: Option<&mut Ahead>,
+    ) -> Result<Checked<'a>, Halt> {
+        // A copy or a firing has been held to `max_msg_size` already, without the headers that brokers have added.
+        let size_max = if origin == Origin::Publisher { self.config.max_msg_size } else { -1 };
+        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
+        check_size(&given, size_max)?;
+        self.pace_republishing(cx)?;
+        let is_misplaced = |(seq, _)| seq <= self.store.totals().last_seq || seq > Store::PLACED_SEQ_MAX;
+        refuse_if(origin.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
+
+        let takes_short_id = cx.service.settings.max_dedup_pending.is_some();
+        let guards = PublishHeaders::scan(given.headers, takes_short_id);
+        let (headers, payload, effects) = (given.headers.into(), given.payload.into(), Effects::default());
+        let subject = self.intake.rename(given.subject);
+        refuse_if(subject.is_empty(), || ApiError::store_failed("it has no subject"))?;
+        let mut draft = Draft { origin, subject, headers, payload, id: 0..0, effects };
+        if guards.needs_rewrite {
+            draft.headers = Vec::new().into();
+            headers::write_stored(draft.headers.to_mut(), given.headers);
+        }
+        let asked = if guards.has_directives { Directives::scan(given.headers) } else { Directives::default() };
+        if origin == Origin::Publisher {
+            self.check_publisher(cx, &mut draft, &guards, &asked, ahead.as_deref_mut())?;
+        }
+        if let Some(id) = guards.msg_id.filter(|_| origin.place().is_none()) {
+            refuse_if(ahead.as_ref().is_some_and(|it| it.ids.contains(id)), ApiError::id_repeated_in_batch)?;
+            if let Some(original) = self.original_of(cx, id) {
+                return Ok(Checked::Duplicate(original));
+            }
+        }
+        if origin == Origin::Publisher {
+            self.check_last_id(&guards)?;
+        }
+        self.plan_effects(cx, &mut draft, &asked, ahead.as_deref())?;
+        draft.id = match &draft.headers {
+            Cow::Borrowed(block) => guards.msg_id.map(|id| range_in(block, id)),
+            Cow::Owned(block) => PublishHeaders::scan(block, takes_short_id).msg_id.map(|id| range_in(block, id)),
+        }
+        .unwrap_or(0..0);
+
+        check_size(&draft.content(), size_max)?;
+        let room = match ahead.as_deref() {
+            Some(ahead) => Room::After(ahead, draft.effects.rollup.is_some()),
+            None if draft.effects.rollup.is_some() => Room::ForRollup,
+            None => Room::Own,
+        };
+        let candidate = Candidate { content: &draft.content(), rollup: draft.effects.rollup, ahead: ahead.as_deref() };
+        let replaced_bytes = self.check_publish_quotas(cx, candidate)?;
+        self.check_space(&draft.content(), room)?;
+        let is_full = |count: usize| count as u64 + ahead.as_ref().map_or(0, |it| it.messages) >= TIMED_MAX as u64;
+        let is_one_too_many = asked.ttl.is_some() && is_full(self.agenda.ttls.len())
+            || asked.schedule.is_some() && is_full(self.agenda.schedules.len());
+        refuse_if(is_one_too_many, || ApiError::store_failed("too many messages with a TTL or a schedule"))?;
+        ahead.into_iter().for_each(|ahead| ahead.add(&self.store, &draft, replaced_bytes));
+        Ok(Checked::Draft(draft))
+    }
+
+    /// Makes the checks that nats-server makes before it looks for a duplicate.
+    fn check_publisher(
+        &mut self,
+        cx: &mut Context,
+        draft: &mut Draft<'_>,
+        guards: &PublishHeaders<'_>,
+        asked: &Directives<'_>,
+        mut ahead: Option<&mut Ahead>,
+    ) -> Result<(), Halt> {
+        refuse_if(asked.batch_id.is_some() && ahead.is_none(), ApiError::atomic_disabled)?;
+        self.check_increment(&draft.payload, guards, asked)?;
+        guards.check_stream(&self.config.name)?;
+        refuse_if(!self.config.allow_msg_ttl && asked.ttl.and_then(Ttl::parse).is_some(), ApiError::ttl_disabled)?;
+        self.check_sequences(&draft.subject, guards, ahead.as_deref_mut())?;
+        self.check_schedule(cx, draft, asked)?;
+        self.check_cancellation(cx, &draft.subject, asked, ahead.as_deref())?;
+        refuse_if(asked.stream_source.is_some(), ApiError::source_header_not_allowed)
+    }
+
+    fn plan_effects(
+        &mut self,
+        cx: &mut Context,
+        draft: &mut Draft<'_>,
+        asked: &Directives<'_>,
+        ahead: Option<&Ahead>,
+    ) -> Result<(), Halt> {
+        let (is_published, allows_rollups) = (draft.origin == Origin::Publisher, self.config.allows_rollups());
+        let subject_ahead = ahead.and_then(|ahead| ahead.subjects.get(&*draft.subject));
+        if let Some(value) = asked.rollup {
+            refuse_if(is_published && !allows_rollups, || ApiError::rollup_failed("rollup not permitted"))?;
+            // The rollup that a stream gave a marker or a schedule is about that one subject, in a copy too.
+            let is_own = asked.schedule.is_some()
+                || headers::find(&draft.headers, directives::MARKER_REASON.as_bytes()).is_some();
+            let rollup = Rollup::parse(value).map(|rollup| if is_own { rollup } else { rollup.on(&draft.subject) });
+            draft.effects.rollup = if is_published { Some(rollup?) } else { rollup.ok().filter(|_| allows_rollups) };
+        }
+        match draft.effects.rollup {
+            Some(Rollup::Subject | Rollup::Matching) if subject_ahead.is_some() => {
+                Err(ApiError::rollup_failed("batch rollup sub invalid"))
+            }
+            Some(Rollup::All) if ahead.is_some_and(|ahead| ahead.messages > 0) => {
+                Err(ApiError::rollup_failed("batch rollup all invalid"))
+            }
+            _ => Ok(()),
+        }?;
+        draft.effects.purges = asked.ended_schedule().filter(|_| allows_rollups).map(Vec::from);
+        if self.config.allow_msg_counter {
+            self.add_increment(cx, draft, asked, subject_ahead.and_then(|it| it.total.as_ref()))?;
+        }
+        self.plan_ttl(draft, asked)?;
+        if asked.scheduler.is_none() && draft.effects.rollup.is_none() {
+            draft.effects.stops = match subject_ahead {
+                Some(earlier) => earlier.is_schedule.then_some(earlier.last),
+                None => self.schedule_on(&draft.subject)?,
+            };
+        }
+        draft.effects.follows = match subject_ahead {
+            _ if !self.republishes(&draft.subject) => None,
+            Some(earlier) => Some(earlier.last),
+            None => Some(self.last_seq_of(&draft.subject)?),
+        };
+        Ok(())
+    }
+
+    fn plan_ttl(&self, draft: &mut Draft<'_>, asked: &Directives<'_>) -> Result<(), Halt> {
+        let mut ttl = agenda::ttl_of_copy(&self.config, asked);
+        refuse_if(draft.origin == Origin::Publisher && asked.ttl.is_some() && ttl.is_none(), ApiError::ttl_invalid)?;
+        // A message that went before an older marker on its subject would not be the last, and would leave none.
+        let seconds_min = (self.config.subject_delete_marker_ttl / SECOND) as u64;
+        if matches!(ttl, Some(Ttl::Seconds(seconds)) if seconds < seconds_min) && self.config.max_msgs_per_subject != 1
+        {
+            ttl = Some(Ttl::Seconds(seconds_min));
+            draft.set_header(directives::TTL, itoa::Buffer::new().format(seconds_min).as_bytes());
+        }
+        draft.effects.ttl = ttl;
+        Ok(())
+    }
+
+    /// Stores a draft that the store has admitted. The removals that it calls for come with [`Stream::catch_up`].
+    pub(super) fn apply_message(&mut self, cx: &mut Context, draft: &Draft<'_>) -> StreamSeq {
+        let (content, effects, place) = (draft.content(), &draft.effects, draft.origin.place());
+        self.consumers.matching(content.subject, &mut self.matched);
+        let is_kept = !self.is_unwanted();
+        let subject = self.store.find_subject(content.subject);
+        let with_earlier = subject.filter(|&id| self.store.count_of(id) > 0);
+        let purged = effects.purges.as_ref().and_then(|subject| self.store.find_subject(subject));
+
+        self.store.begin_group();
+        match place {
+            _ if is_kept => self.put(cx.time_of_day(), content.clone(), subject, place),
+            Some((seq, time)) => self.store.set_last(seq, time),
+            None => _ = self.store.skip(cx.time_of_day(), content.id()),
+        }
+        let (seq, time) = (self.store.totals().last_seq, self.store.totals().last_time);
+        let (agenda, store) = (&mut self.agenda, &mut self.store);
+        let rolled_up = effects.rollup.and_then(|rollup| match rollup {
+            Rollup::Subject => with_earlier.map(Scope::Subject),
+            Rollup::Matching => Some(Scope::Matching(content.subject.into())),
+            Rollup::All => Some(Scope::All),
+        });
+        for scope in rolled_up.into_iter().chain(purged.map(Scope::Subject)) {
+            agenda.owe(store, Removals { scope, before: seq });
+        }
+        if is_kept {
+            effects.ttl.inspect(|ttl| agenda.expire_at(store, Due { seq, at: ttl.deadline(time) }));
+            effects.fires_at.inspect(|&at| agenda.fire_at(store, Due { seq, at }));
+            effects.stops.inspect(|&schedule| agenda.unschedule(store, schedule));
+        }
+        self.store.end_group();
+        if let Some(previous) = effects.follows.filter(|_| is_kept) {
+            self.republish(cx, &content, previous);
+        }
+        seq
+    }
+}

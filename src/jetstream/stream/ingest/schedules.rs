@@ -1,0 +1,261 @@
+//! Messages that make their stream store another, later or again and again.
+//!
+//! A firing is one group with the schedule's next time, or with its removal, so no crash loses or doubles one. Firings
+//! that were missed while the broker was down become one. They take turns with commands, and never hold those up.
+
+use super::publish::{Halt, refuse_if};
+use super::{Ahead, Checked, Draft, Origin};
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::{ApiError, Pattern};
+use crate::jetstream::context::Context;
+use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::pacing::UNWRITTEN_BYTES_ENOUGH;
+use crate::jetstream::stream::retention::agenda::UNPLANNED;
+use crate::jetstream::stream::retention::deadlines::Due;
+use crate::store::{Access, Content, Nanos, SECOND, Wait};
+use crate::subject;
+
+/// After a firing was refused for want of space, and after its zone could not be found.
+const RETRY_AFTER: Nanos = SECOND;
+const ZONE_RETRY_AFTER: Nanos = 60 * SECOND;
+/// What working out a time is charged, and what a firing is besides its bytes.
+const PLANNING_COST: u32 = 2_000;
+const FIRING_COST: u32 = 2_000;
+
+/// A message's headers and payload.
+type Body = (Vec<u8>, Vec<u8>);
+
+/// Those that would make a firing a schedule itself, or keep it from being stored.
+fn is_left_behind(name: &[u8]) -> bool {
+    name.starts_with(directives::SCHEDULE.as_bytes())
+        || name.starts_with(b"Nats-Expected-")
+        || matches!(name, b"Nats-Msg-Id" | b"Msg-ID" | b"Nats-TTL" | b"Nats-Rollup")
+}
+
+/// Some are about the message itself, and would come again.
+fn may_pass(error: &ApiError) -> bool {
+    ![ApiError::message_too_large(), ApiError::headers_too_large(), ApiError::too_large_to_store()].contains(error)
+}
+
+impl Stream {
+    pub(in crate::jetstream::stream) fn pattern_of(&mut self, asked: &Directives<'_>) -> Result<Option<Pattern>, Halt> {
+        let zone = asked.schedule_zone.map(|name| self.intake.zones.get(&mut self.store, name)).transpose()?;
+        let zone = zone.map(|zone| zone.ok_or_else(ApiError::schedule_zone_invalid)).transpose()?;
+        self.store.charge(PLANNING_COST);
+        let parse = |text| Pattern::parse(text, zone).ok_or_else(ApiError::schedule_pattern_invalid);
+        Ok(asked.schedule.map(parse).transpose()?)
+    }
+
+    /// Makes a publisher's draft a schedule, if it asks to be one.
+    pub(super) fn check_schedule(
+        &mut self,
+        cx: &Context,
+        draft: &mut Draft<'_>,
+        asked: &Directives<'_>,
+    ) -> Result<(), Halt> {
+        if asked.schedule.or(asked.schedule_zone).is_none() {
+            return Ok(());
+        }
+        refuse_if(!self.config.allow_msg_schedules, ApiError::schedules_disabled)?;
+        let Some(pattern) = self.pattern_of(asked)? else { return Ok(()) };
+        let first = pattern.next(cx.time_of_day(), cx.time_of_day()).ok_or_else(ApiError::schedule_pattern_invalid)?;
+        refuse_if(asked.schedule_ttl.is_some_and(|ttl| Ttl::parse(ttl).is_none()), ApiError::schedule_ttl_invalid)?;
+        refuse_if(asked.schedule_rollup.is_some_and(|rollup| rollup != b"sub"), ApiError::schedule_rollup_invalid)?;
+        refuse_if(asked.schedule_ttl.is_some() && !self.config.allow_msg_ttl, ApiError::ttl_disabled)?;
+        let is_sibling = |other: &[u8]| {
+            let is_own = |own: &String| subject::filter_matches(own.as_bytes(), other);
+            is_publishable(other) && *other != *draft.subject && self.config.subjects.iter().any(is_own)
+        };
+        refuse_if(!asked.schedule_target.is_some_and(is_sibling), ApiError::schedule_target_invalid)?;
+        let is_unfit = |source| !is_sibling(source) || Some(source) == asked.schedule_target;
+        refuse_if(asked.schedule_source.is_some_and(is_unfit), ApiError::schedule_source_invalid)?;
+        match asked.rollup {
+            Some(rollup) => refuse_if(Rollup::parse(rollup) != Ok(Rollup::Subject), ApiError::schedule_rollup_invalid)?,
+            None => draft.set_header(directives::ROLLUP, b"sub"),
+        }
+        (draft.effects.rollup, draft.effects.fires_at) = (Some(Rollup::Subject), Some(first.max(0)));
+        Ok(())
+    }
+
+    /// A publisher may name a scheduler only to end its schedule.
+    pub(super) fn check_cancellation(
+        &mut self,
+        cx: &mut Context,
+        own_subject: &[u8],
+        asked: &Directives<'_>,
+        ahead: Option<&Ahead>,
+    ) -> Result<(), Halt> {
+        if asked.schedule_next.or(asked.scheduler).is_none() {
+            return Ok(());
+        }
+        let scheduler = asked.ended_schedule().filter(|&it| is_publishable(it) && it != own_subject);
+        let scheduler = scheduler.ok_or_else(ApiError::scheduler_invalid)?;
+        refuse_if(!self.config.allow_msg_schedules, ApiError::schedules_disabled)?;
+        let is_other = match ahead.and_then(|ahead| ahead.subjects.get(scheduler)) {
+            Some(earlier) => !earlier.is_schedule,
+            None => {
+                self.last_body(cx, scheduler)?.is_some_and(|(block, _)| Directives::scan(&block).schedule.is_none())
+            }
+        };
+        refuse_if(is_other, ApiError::scheduler_invalid)
+    }
+
+    /// The running schedule on a subject. It has rolled up the earlier messages, so it is the first.
+    pub(super) fn schedule_on(&mut self, subject: &[u8]) -> Result<Option<StreamSeq>, Wait> {
+        if self.agenda.schedules.is_empty() {
+            return Ok(None);
+        }
+        let first = self.store.find_subject(subject).map_or(Ok(None), |id| self.store.first_of(id))?;
+        Ok(first.map(|found| found.entry.seq).filter(|&seq| self.agenda.schedules.get(seq).is_some()))
+    }
+
+    fn last_body(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Option<Body>, Wait> {
+        while let Some(found) = self.last_on(subject)? {
+            match self.store.read(&found, Access::Single)? {
+                Some(stored) => return Ok(Some((stored.content.headers.into(), stored.content.payload.into()))),
+                None => self.lose(cx, &found),
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    pub(in crate::jetstream::stream) fn next_firing(&self) -> Option<Nanos> {
+        let soonest = if self.agenda.replans.is_empty() { self.agenda.schedules.soonest() } else { Some(UNPLANNED) };
+        soonest.filter(|_| !self.config.sealed)
+    }
+
+    /// Fires those that are due, in a slice of their own.
+    #[inline]
+    pub(in crate::jetstream::stream) fn fire_schedules(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        if self.next_firing().is_none_or(|at| at > cx.time_of_day()) {
+            return Ok(());
+        }
+        // The other work of this turn must still show as unfinished.
+        let was_spent = self.store.is_spent();
+        self.store.refuel();
+        let outcome = self.fire_all_due(cx);
+        self.store.charge(if was_spent { u32::MAX } else { 0 });
+        outcome
+    }
+
+    fn fire_all_due(&mut self, cx: &mut Context) -> Result<(), Wait> {
+        loop {
+            self.catch_up(cx)?;
+            self.replan_schedules(cx)?;
+            self.wait_for_output_room(cx)?;
+            let has_room = self.store.unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH;
+            let Some(due) = self.agenda.schedules.first_due(cx.time_of_day()).filter(|_| has_room) else {
+                return Ok(());
+            };
+            self.store.spend(FIRING_COST)?;
+            self.fire_schedule(cx, due)?;
+        }
+    }
+
+    fn fire_schedule(&mut self, cx: &mut Context, Due { seq, at }: Due) -> Result<(), Wait> {
+        let Some(found) = self.store.find(seq)? else {
+            self.agenda.forget(seq);
+            return Ok(());
+        };
+        let Some(stored) = self.store.read(&found, Access::InOrder)? else {
+            self.lose(cx, &found);
+            return Ok(());
+        };
+        let (scheduler, block) = (stored.content.subject.to_vec(), stored.content.headers.to_vec());
+        let (asked, payload) = (Directives::scan(&block), stored.content.payload.to_vec());
+        self.store.charge(found.entry.content_len() / 2);
+        let next = match (self.pattern_of(&asked), asked.schedule_target) {
+            (Err(Halt::Wait), _) => return Err(Wait),
+            (Err(Halt::Refused(error)), _) if error == ApiError::schedule_zone_invalid() => {
+                self.postpone_firing(seq, cx.time_of_day() + ZONE_RETRY_AFTER, &error);
+                return Ok(());
+            }
+            (Ok(Some(pattern)), Some(_)) if at == UNPLANNED => {
+                // A later message that is no firing has stopped it.
+                let last = self.last_body(cx, &scheduler)?.unwrap_or_default().0;
+                let is_running = last == block || Directives::scan(&last).scheduler.is_some();
+                pattern.next(found.entry.time, cx.time_of_day()).filter(|_| is_running).map(|first| first.max(0))
+            }
+            (Ok(Some(pattern)), Some(target)) if is_publishable(target) => {
+                let sampled = asked.schedule_source.map_or(Ok(None), |source| self.last_body(cx, source))?;
+                let (carried, payload) = sampled.as_ref().map_or((&block, &payload), |body| (&body.0, &body.1));
+                let next = pattern.next(at, cx.time_of_day()).filter(|_| pattern.repeats());
+                let headers = &firing_headers(carried, &scheduler, &asked, next.map(|next| pattern.format(next)));
+                return self.store_firing(cx, seq, Content { subject: target, headers, payload, id: 0..0 }, next);
+            }
+            _ => None,
+        };
+        self.plan_firing(seq, next);
+        Ok(())
+    }
+
+    fn store_firing(
+        &mut self,
+        cx: &mut Context,
+        schedule: StreamSeq,
+        firing: Content<'_>,
+        next: Option<Nanos>,
+    ) -> Result<(), Wait> {
+        let admitted = self.check_message(cx, firing, Origin::Stream, None).and_then(|checked| {
+            let Checked::Draft(draft) = checked else { unreachable!("a firing has no id") };
+            self.store.admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
+            Ok(draft)
+        });
+        match admitted {
+            Ok(draft) => {
+                self.store.begin_group();
+                self.apply_message(cx, &draft);
+                self.plan_firing(schedule, next);
+                self.store.end_group();
+            }
+            Err(Halt::Wait) => return Err(Wait),
+            Err(Halt::Refused(error)) if may_pass(&error) => {
+                self.postpone_firing(schedule, cx.time_of_day() + RETRY_AFTER, &error)
+            }
+            Err(Halt::Refused(error)) => {
+                tracing::warn!("Stream '{}' skips a firing of message {}: {error}", self.config.name, schedule.0);
+                self.plan_firing(schedule, next);
+            }
+        }
+        Ok(())
+    }
+
+    pub(in crate::jetstream::stream) fn plan_firing(&mut self, seq: StreamSeq, next: Option<Nanos>) {
+        match next {
+            Some(at) => self.agenda.fire_at(&mut self.store, Due { seq, at }),
+            None => self.agenda.unschedule(&mut self.store, seq),
+        }
+    }
+
+    /// It is not logged, since the disk may be full, and a restart tries again at once.
+    fn postpone_firing(&mut self, seq: StreamSeq, at: Nanos, cause: &ApiError) {
+        tracing::debug!("Stream '{}' cannot fire message {} for now: {cause}", self.config.name, seq.0);
+        self.agenda.schedules.set(Due { seq, at });
+    }
+}
+
+/// A header's value may hold what no subject on the wire can.
+fn is_publishable(subject: &[u8]) -> bool {
+    subject::is_valid_literal(subject) && !subject.iter().any(u8::is_ascii_whitespace)
+}
+
+/// `next` is the time of the firing after this one.
+fn firing_headers(carried: &[u8], scheduler: &[u8], asked: &Directives<'_>, next: Option<String>) -> Vec<u8> {
+    let mut block = Vec::new();
+    headers::reopen_without(&mut block, carried, is_left_behind);
+    let next = next.as_ref().map_or(directives::PURGE, |next| next.as_bytes());
+    let fields = [
+        (directives::SCHEDULER, Some(scheduler)),
+        (directives::SCHEDULE_NEXT, Some(next)),
+        (directives::TTL, asked.schedule_ttl),
+        (directives::ROLLUP, asked.schedule_rollup),
+    ];
+    for (name, value) in fields {
+        value.inspect(|value| headers::write_field(&mut block, name, value));
+    }
+    block.extend_from_slice(headers::LINE_END);
+    block
+}

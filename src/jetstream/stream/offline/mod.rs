@@ -1,0 +1,337 @@
+//! A stream with no broker around it, for an import to fill. Every call blocks until the disk has done what it needs.
+//!
+//! The stream is dormant, so nothing in it expires, fires or is delivered. It is the broker's own code that writes it.
+
+mod consumers;
+mod positions;
+pub mod repair;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+pub use self::consumers::{ConsumerView, Standing};
+use super::backup::{Provenance, Transfers};
+use super::ingest::publish::Halt;
+use super::{Saved, Stream, notes};
+use crate::base::ids::{ShardId, StreamSeq};
+use crate::config::{Config, JetStream};
+use crate::jetstream::address::Address;
+use crate::jetstream::api::{StreamConfig, Timestamp};
+use crate::jetstream::archive::Entry;
+use crate::jetstream::catalog::account::Tenant;
+use crate::jetstream::catalog::registry::Place;
+use crate::jetstream::consumer::Roster;
+use crate::jetstream::context::Context;
+use crate::jetstream::{Ailment, Capacity, Opened, Service};
+use crate::rings::{Mesh, RingLimits};
+use crate::store::{self, Condition, Disk, Filter, Folder, Found, Nanos, RootError, Store, SubjectPass, Totals};
+use crate::sublist::Router;
+
+const CACHE_BYTES_MAX: usize = 8 << 20;
+/// Steps in which nothing moves, before the disk is given up on.
+const IDLE_STEPS_MAX: usize = 8;
+
+/// A store's directory, and the means to open its streams.
+pub struct Depot<'a> {
+    disk: &'a dyn Disk,
+    clock: fn() -> Nanos,
+    mode: Mode,
+    service: Arc<Service>,
+    last_folder: Folder,
+}
+
+/// Why a stream cannot take something.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Trouble(String);
+
+/// A depot, its streams with the newest first, and what is wrong with those that cannot be read.
+type Contents<'a> = (Depot<'a>, Vec<Saved>, Vec<Ailment>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    ReadWrite,
+    ReadOnly,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Creation {
+    First,
+    /// It counts for nothing until [`Offline::replace`], and the next opening of the store removes it.
+    Replacement,
+}
+
+/// The last message that a stream holds.
+pub struct LastMessage {
+    pub seq: StreamSeq,
+    pub time: Nanos,
+    pub bytes: u64,
+    /// By its own TTL.
+    pub expires_at: Option<Nanos>,
+    pub is_schedule: bool,
+}
+
+impl<'a> Depot<'a> {
+    /// Makes the store if there is none.
+    pub fn open(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Contents<'a>, RootError> {
+        Ok(Self::with(disk, clock, Opened::read(disk, 1)?, Mode::ReadWrite))
+    }
+
+    /// For a disk that cannot be written to, and need hold no store. Its streams must only be read.
+    pub fn inspect(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Contents<'a>, RootError> {
+        let folders = match store::check_root(disk) {
+            Err(RootError::Io(error)) if error.kind() == io::ErrorKind::NotFound => None,
+            folders => folders?,
+        };
+        Ok(Self::with(disk, clock, Opened::read_folders(disk, &folders.unwrap_or_default(), 1), Mode::ReadOnly))
+    }
+
+    fn with(disk: &'a dyn Disk, clock: fn() -> Nanos, mut opened: Opened, mode: Mode) -> Contents<'a> {
+        let streams = std::mem::take(&mut opened.streams);
+        let unopened = opened.unopened.drain(..).map(Ailment::from).collect();
+        let (config, last_folder) = (Config::default(), opened.last_folder);
+        let mesh = Mesh::new(1, RingLimits::for_max_pending(config.limits.max_pending));
+        let (links, capacity) =
+            ((Arc::new(Router::new(1)), Arc::new(mesh)), Capacity { memory_bytes: 0, file_bytes: 0 });
+        let service = Service::new((&JetStream::default(), &config), String::new(), links, capacity, opened);
+        (Self { disk, clock, mode, service, last_folder }, streams, unopened)
+    }
+
+    /// Of several streams with one name only the newest counts, as in the broker. It is the first.
+    pub fn take_newest(&self, streams: Vec<Saved>) -> Vec<Offline<'a>> {
+        let mut newest = BTreeMap::<_, Offline<'a>>::new();
+        for saved in streams {
+            let key = (saved.account.clone(), saved.config.name.clone());
+            let stream = self.take(saved);
+            match newest.get(&key).map(|newer| newer.provenance().and_then(|it| it.replaces)) {
+                None => _ = newest.insert(key, stream),
+                // A run ended between the two steps of a replacement. If this fails too, the next tries again.
+                Some(Some(folder)) if folder == stream.folder.0 && self.mode == Mode::ReadWrite => _ = stream.destroy(),
+                Some(_) => {}
+            }
+        }
+        newest.into_values().collect()
+    }
+
+    fn place(account: &str) -> Place {
+        let (address, tenant) = (Address::of_api(ShardId(0)), Arc::new(Tenant::named(account.into())));
+        Place { address, tenant, listing: Arc::default() }
+    }
+
+    fn host(&self, stream: Stream, folder: Folder) -> Offline<'a> {
+        let mut cx = Context::new(ShardId(0), Arc::clone(&self.service), 0);
+        cx.now = (self.clock)();
+        Offline { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
+    }
+
+    pub fn take(&self, saved: Saved) -> Offline<'a> {
+        let (place, folder) = (Self::place(&saved.account), saved.folder);
+        self.host(saved.into_stream(&self.service, place), folder)
+    }
+
+    /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
+    pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> Offline<'a> {
+        let (store, place) = (Store::in_memory(), Self::place(""));
+        self.host(Stream::new(&self.service, place, config.into(), created, store, Roster::default()), Folder(0))
+    }
+
+    /// The config has been checked. Whatever its storage, the stream is kept in files until a broker serves it. It has
+    /// its provenance from the moment that it exists.
+    pub fn create(
+        &mut self,
+        account: &str,
+        (config, created): (StreamConfig, Timestamp),
+        provenance: Provenance,
+        creation: Creation,
+    ) -> Result<Offline<'a>, Trouble> {
+        let transfers = Transfers::of_import(provenance, creation == Creation::Replacement);
+        let first_notes = [notes::of_stream(account, &config, created)].into_iter().chain(transfers.notes()).collect();
+        self.last_folder.0 += 1;
+        let (store, place) = (Store::create(self.last_folder, fastrand::u64(..), first_notes), Self::place(account));
+        let mut stream = Stream::new(&self.service, place, config.into(), created, store, Roster::default());
+        stream.transfers = transfers;
+        let mut offline = self.host(stream, self.last_folder);
+        offline.step().map(|_| offline)
+    }
+}
+
+pub struct Offline<'a> {
+    stream: Stream,
+    folder: Folder,
+    mode: Mode,
+    cx: Context,
+    disk: &'a dyn Disk,
+    clock: fn() -> Nanos,
+}
+
+impl Offline<'_> {
+    pub fn account(&self) -> &str {
+        &self.stream.tenant.name
+    }
+
+    pub fn config(&self) -> &StreamConfig {
+        &self.stream.config
+    }
+
+    pub fn created(&self) -> Timestamp {
+        self.stream.created
+    }
+
+    pub fn totals(&self) -> Totals {
+        *self.stream.store.totals()
+    }
+
+    pub fn subject_count(&self) -> u64 {
+        self.stream.store.subject_count()
+    }
+
+    /// `None` unless it was imported.
+    pub fn provenance(&self) -> Option<&Provenance> {
+        self.stream.transfers.provenance.as_ref()
+    }
+
+    /// Does a driver's work. Returns whether there was any.
+    pub fn step(&mut self) -> Result<bool, Trouble> {
+        let Self { stream, cx, disk, clock, mode, .. } = self;
+        cx.now = cx.now.max(clock());
+        if *mode == Mode::ReadOnly {
+            return Ok(stream.store.run_reads(*disk, cx.now, CACHE_BYTES_MAX));
+        }
+        if *stream.store.condition() == Condition::Ready {
+            stream.store.hurry();
+            stream.persist(cx, false);
+            stream.cards.clear();
+        }
+        stream.store.advance(cx.now);
+        stream.store.trim_cache(CACHE_BYTES_MAX);
+        let has_run = stream.store.run_requests(*disk, cx.now);
+        match stream.store.condition() {
+            Condition::Failed(cause) | Condition::NotCreated(cause) => {
+                Err(Trouble(format!("the disk failed: {cause}")))
+            }
+            _ => Ok(has_run),
+        }
+    }
+
+    fn finish<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Stream, &mut Context) -> Result<T, Halt>,
+    ) -> Result<T, Trouble> {
+        let mut idle_steps = 0;
+        while idle_steps < IDLE_STEPS_MAX {
+            self.stream.store.refuel();
+            let recounted = self.stream.store.recount().map_err(Halt::from);
+            match recounted.and_then(|_| attempt(&mut self.stream, &mut self.cx)) {
+                Ok(value) => return Ok(value),
+                Err(Halt::Refused(error)) => return Err(Trouble(error.description.into())),
+                Err(Halt::Wait) if self.stream.store.is_spent() => {}
+                Err(Halt::Wait) => idle_steps = if self.step()? { 0 } else { idle_steps + 1 },
+            }
+        }
+        Err(Trouble("the disk is full, or keeps failing".into()))
+    }
+
+    /// It reaches the log ahead of every later change.
+    pub fn set_provenance(&mut self, provenance: Provenance) {
+        self.stream.store.note(|note| provenance.write(note));
+        self.stream.transfers.provenance = Some(provenance);
+    }
+
+    /// It has been checked.
+    pub fn set_config(&mut self, config: StreamConfig) {
+        let Stream { store, tenant, created, .. } = &mut self.stream;
+        store.note(|note| note.extend(notes::of_stream(&tenant.name, &config, *created)));
+        self.stream.config = Arc::new(config);
+    }
+
+    pub fn add_message(&mut self, entry: &Entry<'_>) -> Result<(), Trouble> {
+        self.finish(|stream, cx| stream.load_message(cx, entry, true))
+    }
+
+    /// Uses up the sequences until this one.
+    pub fn set_last(&mut self, seq: StreamSeq, time: Timestamp) {
+        self.stream.load_last(seq, time.0);
+    }
+
+    /// `None` if there is no such message.
+    pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Nanos>, Trouble> {
+        self.finish(|stream, _| Ok(stream.store.find(seq)?.map(|found| found.entry.time)))
+    }
+
+    /// At or shortly before the first message.
+    pub fn first_seq(&self) -> Option<StreamSeq> {
+        self.stream.store.first_roughly().map(|(seq, _)| seq)
+    }
+
+    pub fn last_message(&mut self) -> Result<Option<LastMessage>, Trouble> {
+        let mut search = Default::default();
+        let last = self.finish(|stream, _| Ok(stream.store.last_matching(&mut search, &Filter::default())?))?;
+        let agenda = &self.stream.agenda;
+        Ok(last.map(|Found { entry, .. }| LastMessage {
+            seq: entry.seq,
+            time: entry.time,
+            bytes: self.stream.store.size_of_entry(&entry),
+            expires_at: agenda.ttls.get(entry.seq),
+            is_schedule: agenda.schedules.get(entry.seq).is_some(),
+        }))
+    }
+
+    /// Removes the messages from `first` on that come before `end`.
+    pub fn remove_between(&mut self, mut first: StreamSeq, end: StreamSeq) -> Result<(), Trouble> {
+        self.finish(|stream, _| {
+            while first < end
+                && let Some(found) = stream.store.first_from(first)?.filter(|found| found.entry.seq < end)
+            {
+                stream.store.spend(0)?;
+                stream.unload_message(&found);
+                first = found.entry.seq.next();
+            }
+            Ok(())
+        })
+    }
+
+    /// Removes all but each subject's last message, if the stream keeps only one. Under a higher limit the oldest may
+    /// still be at the source, where a later one was deleted, acknowledged or expired in its place.
+    pub fn remove_superseded(&mut self) -> Result<(), Trouble> {
+        if self.config().max_msgs_per_subject != 1 {
+            return Ok(());
+        }
+        let mut pass = SubjectPass::default();
+        self.finish(|stream, _| {
+            while let Some(id) = stream.store.next_subject(&mut pass, &Filter::default())? {
+                while stream.store.count_of(id) > 1 {
+                    stream.store.spend(0)?;
+                    stream.store.first_of(id)?.inspect(|oldest| stream.unload_message(oldest));
+                }
+                pass.advance();
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes everything so far durable, and quick to open.
+    pub fn save(&mut self) -> Result<(), Trouble> {
+        let mut has_asked = false;
+        self.finish(|stream, _| stream.save_loaded(&mut has_asked))
+    }
+
+    /// Makes a [`Creation::Replacement`] count, and only then removes the stream that it replaces.
+    pub fn replace(&mut self, old: Offline<'_>) -> Result<(), Trouble> {
+        self.set_provenance(Provenance {
+            replaces: Some(old.folder.0),
+            ..self.provenance().cloned().unwrap_or_default()
+        });
+        self.stream.transfers.is_draft = false;
+        self.save()?;
+        old.destroy()
+    }
+
+    pub fn destroy(mut self) -> Result<(), Trouble> {
+        self.stream.store.destroy();
+        while *self.stream.store.condition() != Condition::Destroyed {
+            self.step()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,4 @@
+//! Reads a stream without a consumer.
+
+pub mod direct;
+pub mod lookup;

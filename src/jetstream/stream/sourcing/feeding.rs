@@ -1,0 +1,302 @@
+//! A stream as an origin: the consumers through which mirrors and sources read it.
+//!
+//! A stream that keeps messages by its limits feeds a copy through a hidden consumer, which is never logged. One that
+//! keeps them for its consumers uses a durable one, whose messages stay until the copy answers flow control with how
+//! far it has stored them.
+
+use hashbrown::HashSet;
+
+use crate::base::ids::{ClientId, StreamSeq};
+use crate::jetstream::api::message::source_wire::{self, Asker, Delivered, IDENTITY_HEADER, LastCopied, Respondent};
+use crate::jetstream::api::message::{headers, status};
+use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp};
+use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
+use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
+use crate::protocol::Message;
+use crate::store::{Wait, cost};
+
+/// Consumers of one stream, beyond which it feeds no further copy. No configured limit counts those.
+const CONSUMERS_MAX: usize = 1 << 16;
+/// What follows the name that a copy asks for in that of a hidden consumer, after a dash.
+const SUFFIX_LEN: usize = 8;
+
+/// The durable consumer that stands for a hidden one.
+fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
+    ConsumerConfig {
+        direct: false,
+        mem_storage: false,
+        durable_name: config.name.clone(),
+        ack_policy: AckPolicy::FlowControl,
+        ack_wait: 0,
+        max_deliver: 0,
+        inactive_threshold: 0,
+        ..config
+    }
+}
+
+impl Consumer {
+    /// Whether to ask its reader how far it has stored the messages, without waiting for a heartbeat.
+    #[inline]
+    pub(in crate::jetstream::stream) fn wants_acks(&self) -> bool {
+        let is_drained = || self.config.sourcing && self.undelivered_count() == 0;
+        let is_half_full = || self.progress.pending().len() as i64 * 2 >= self.config.max_ack_pending;
+        self.is_owed_acks() && (is_half_full() || is_drained())
+    }
+
+    #[inline]
+    fn is_owed_acks(&self) -> bool {
+        let is_pending = || self.progress.pending().len() > 0;
+        self.config.ack_policy == AckPolicy::FlowControl && self.push.question().is_none() && is_pending()
+    }
+}
+
+impl Stream {
+    /// Answers a request that a copy makes, and returns whether it was one.
+    pub(in crate::jetstream::stream) fn serve_copy(
+        &mut self,
+        cx: &mut Context,
+        command: &Command<'_>,
+        (kind, consumer): (&str, &str),
+        body: &Result<Body, ApiError>,
+    ) -> Result<bool, Wait> {
+        let Command { message, .. } = command;
+        let expected = headers::find(message.headers(), IDENTITY_HEADER.as_bytes());
+        let last_copied = || LastCopied::read(message.headers());
+        let outcome = match body {
+            // Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way.
+            Ok(Body::ConsumerCreate { .. }) if command.client != ClientId::BROKER => return Ok(false),
+            Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => {
+                self.check_expectations(expected, last_copied()).and_then(|()| self.create_feed(cx, (**config).clone()))
+            }
+            _ if expected.is_some() && message.subject.starts_with(b"$JS.API.CONSUMER.RESET.") => {
+                let id = self.check_expectations(None, last_copied()).and_then(|()| Ok(self.find_consumer(consumer)?));
+                id.map(|id| self.rewind_feed(cx, id, StreamSeq::MAX))
+            }
+            _ => return Ok(false),
+        };
+        let answer = match outcome {
+            Ok(id) => Answer::new(kind, &self.describe_consumer(cx, id)?),
+            Err(Halt::Refused(error)) => Answer::error(kind, &error),
+            Err(Halt::Wait) => return Err(Wait),
+        };
+        let block = Respondent::headers(self.created);
+        self.log_progress();
+        self.store.require();
+        cx.answer(command, &answer, |post, way, parts| {
+            let headers = if way == Way::Answer { &block } else { parts.headers };
+            self.outbox.push(post, self.store.required(), way, Parts { headers, ..parts });
+        });
+        Ok(true)
+    }
+
+    /// Refuses a copy that has come to where it is in another stream of this name, or in messages that this one has lost.
+    fn check_expectations(&self, identity: Option<&[u8]>, last_copied: Option<LastCopied>) -> Result<(), Halt> {
+        let own = source_wire::identity(self.created);
+        let is_same = identity.is_none_or(|expected| expected == own.as_bytes())
+            && last_copied.map_or(Ok(true), |last| self.has_had(&last))?;
+        refuse_if(!is_same, || ApiError::identity_mismatch(&own))
+    }
+
+    /// Whether the copy's last message is one of this stream's, as far as the messages that are left can tell.
+    fn has_had(&self, LastCopied { seq, times }: &LastCopied) -> Result<bool, Wait> {
+        let (seq, totals) = (StreamSeq(*seq), self.store.totals());
+        if totals.last_seq < seq {
+            return Ok(false);
+        }
+        let next_time = match self.store.first_from(seq)? {
+            Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
+            next => next.map_or(totals.last_time, |next| next.entry.time),
+        };
+        // It has issued that sequence itself, and is younger than the message. A creation time that is later than what
+        // follows only shows that the clock has stepped back.
+        let is_younger = *times.end() < self.created.0 && self.created.0 <= next_time;
+        if self.began_empty && self.config.first_seq <= seq.0 && is_younger {
+            return Ok(false);
+        }
+        // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
+        // what follows, it only shows that the clock has stepped back.
+        let after = times.end().saturating_add(1);
+        let newer = self.store.first_from(self.store.seq_from_time(after)?)?;
+        Ok(!newer.is_some_and(|it| it.entry.seq < seq && (after..=next_time).contains(&it.entry.time)))
+    }
+
+    fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, Halt> {
+        if config.direct && config.sourcing && !config.name.is_empty() {
+            if self.keeps_for_consumers() || self.find_consumer(&config.name).is_ok() {
+                config = made_durable(config);
+            } else {
+                config.name = format!("{}-{}", config.name, cx.random_name(SUFFIX_LEN));
+            }
+        }
+        let mut config = self.checked_feed(config)?;
+        if config.name.is_empty() {
+            config.name = cx.random_name(2 * SUFFIX_LEN);
+        }
+        let Ok(id) = self.find_consumer(&config.name) else {
+            refuse_if(self.consumers.len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
+            let id = self.add_consumer(cx, config)?;
+            self.delete_superseded_feeds(cx, id, true);
+            return Ok(id);
+        };
+        let old = &self.consumers[id].config;
+        let is_same_kind = (old.direct, old.sourcing, old.ack_policy, old.mem_storage, old.is_push())
+            == (config.direct, config.sourcing, config.ack_policy, config.mem_storage, config.is_push());
+        refuse_if(!is_same_kind || old.flow_control != config.flow_control, || {
+            ApiError::consumer_create_failed("direct, sourcing and the settings that they imply can not be updated")
+        })?;
+        // A copy that was restored, or has a wider filter now, wants messages that its consumer has passed.
+        let wanted = self.start_of(&Consumer::new(&self.config.name, config.clone(), self.created, StreamSeq::NONE))?;
+        let old = &self.consumers[id].config;
+        (config.deliver_policy, config.opt_start_seq) = (old.deliver_policy, old.opt_start_seq);
+        (config.opt_start_time, config.pause_until) = (old.opt_start_time, old.pause_until);
+        let id = if *old == config { id } else { self.update_consumer(cx, id, config)? };
+        self.rewind_feed(cx, id, wanted);
+        self.delete_superseded_feeds(cx, id, false);
+        Ok(id)
+    }
+
+    /// A consumer's name depends on the account and the domain of its copy. So a restore or an import can bring one
+    /// along that the copy will never ask for again, and for which the stream would keep every message. It goes once
+    /// the copy has another with the same filters.
+    ///
+    /// A namesake in another account may read this stream too, so that account's consumer gives way only to one that
+    /// `is_new`, and only if nobody reads it.
+    fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
+        let config = &self.consumers[id].config;
+        let is_local = |it: &Asker<'_>| {
+            *it.account == *self.tenant.name && source_wire::is_local_delivery(&config.deliver_subject)
+        };
+        let Some(asker) = Asker::of(config).filter(|it| !config.direct && is_local(it)) else { return };
+        let prefix = source_wire::consumer_prefix(asker.role);
+        let is_of_same_copy = |other: &ConsumerConfig| {
+            other.sourcing
+                && other.filters() == config.filters()
+                && source_wire::is_local_delivery(&other.deliver_subject)
+                && Asker::of(other)
+                    .is_some_and(|it| it.stream == asker.stream && (is_new || it.account == asker.account))
+        };
+        let feeds = self.consumers.listed_after(prefix.as_bytes());
+        let mut others: Vec<_> = feeds.take_while(|&it| self.consumers[it].config.name.starts_with(prefix)).collect();
+        self.store.charge(others.len() as u32 * cost::MATCH);
+        others.retain(|&other| other != id && is_of_same_copy(&self.consumers[other].config));
+        let Some(copy) = others.first().and_then(|_| cx.service.registry.config(self.address.account, asker.stream))
+        else {
+            return;
+        };
+        let names: HashSet<_> = asker.consumer_names(copy.origins()).into_iter().collect();
+        others.retain(|&other| !names.contains(&self.consumers[other].config.name));
+        for other in others {
+            self.update_binding(cx, other);
+            if !self.consumers[other].push.is_bound() {
+                self.delete_consumer(cx, other);
+            }
+        }
+    }
+
+    /// The stream's `consumer_limits` are for its users' consumers.
+    fn checked_feed(&self, config: ConsumerConfig) -> Result<ConsumerConfig, ApiError> {
+        let stream = StreamConfig { consumer_limits: Default::default(), ..(*self.config).clone() };
+        let config = ConsumerConfig { mem_storage: config.mem_storage || config.direct, ..config };
+        config.checked(&stream, &self.tenant.terms().consumers, false)
+    }
+
+    /// Goes back to the first message that the copy has not confirmed, or to `wanted` if that is earlier. Any other kind
+    /// of consumer is left alone. Doing it again before a delivery changes nothing, so a request may wait after it.
+    fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId, wanted: StreamSeq) -> ConsumerId {
+        let consumer = &mut self.consumers[id];
+        if consumer.config.ack_policy != AckPolicy::FlowControl {
+            return id;
+        }
+        consumer.push.bind(cx.now, None);
+        if consumer.progress.pending().len() > 0 || wanted <= consumer.progress.delivered.seq {
+            consumer.progress.restart_at(wanted.min(consumer.progress.floor.seq.next()));
+            consumer.cursor = None;
+            self.log_consumer(id);
+        }
+        id
+    }
+
+    /// Comes before an update that has the stream keep messages for its consumers, of which a copy must then be one.
+    /// Each starts where its hidden consumer did, since only the copy knows how much of that is safe.
+    pub(in crate::jetstream::stream) fn make_feeds_durable(
+        &mut self,
+        cx: &mut Context,
+        new: &StreamConfig,
+    ) -> Result<(), Halt> {
+        if self.keeps_for_consumers() || new.retention == Retention::Limits {
+            return Ok(());
+        }
+        let is_hidden_feed = |id: &ConsumerId| self.consumers[*id].config.direct && self.consumers[*id].config.sourcing;
+        for id in self.consumers.ids().filter(is_hidden_feed).collect::<Vec<_>>() {
+            let mut config = self.consumers[id].config.clone();
+            let Some((name, _)) = config.name.rsplit_once('-') else { continue };
+            config.name = name.into();
+            if self.find_consumer(&config.name).is_err() {
+                // Nobody listens here. The copy gives a subject when it asks again.
+                config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
+                let config = self.checked_feed(made_durable(config))?;
+                let mut twin = Consumer::new(&self.config.name, config, Timestamp(cx.time_of_day()), StreamSeq::NONE);
+                twin.progress = Progress::starting_at(self.start_of(&twin)?);
+                self.enrol(cx, twin);
+            }
+            self.delete_consumer(cx, id);
+        }
+        Ok(())
+    }
+
+    /// Takes an answer to flow control as an ack of every delivery up to the one that it names.
+    pub(in crate::jetstream::stream) fn receive_flow_answer(
+        &mut self,
+        cx: &mut Context,
+        answer: &Message<'_>,
+    ) -> Result<(), Wait> {
+        let is_awaited = |id: &ConsumerId| {
+            let Consumer { config, push, .. } = &self.consumers[*id];
+            config.ack_policy == AckPolicy::FlowControl && push.question() == Some(answer.subject)
+        };
+        let acknowledged = self.consumer_in(answer.subject, "$JS.FC.").map(|(id, _)| id).filter(is_awaited);
+        let until = StreamSeq(acknowledged.map_or(0, |_| Delivered::read(answer.headers()).stream_seq));
+        let mut has_settled = false;
+        while let Some(id) = acknowledged
+            && let Some(oldest) = self.consumers[id].progress.oldest_unsettled().filter(|&oldest| oldest <= until)
+        {
+            self.store.spend(cost::MATCH)?;
+            self.settle_one(cx, id, oldest)?;
+            has_settled = true;
+        }
+        self.resume_flow(cx, answer.subject);
+        // A reader that confirms nothing is asked again with the next heartbeat, and not in a loop.
+        acknowledged
+            .filter(|&id| has_settled && self.consumers[id].wants_acks())
+            .inspect(|&id| self.ask_for_flow(cx, id));
+        Ok(())
+    }
+
+    /// Comes before a push consumer's heartbeat.
+    pub(in crate::jetstream::stream) fn tend_feed(&mut self, cx: &mut Context, id: ConsumerId) {
+        let Consumer { config, .. } = &self.consumers[id];
+        let is_feed = config.feeds_a_copy() || config.ack_policy == AckPolicy::FlowControl;
+        if !is_feed || self.consumers[id].heartbeat_at().is_none_or(|at| at > cx.now) {
+            return;
+        }
+        // A stream that stops listening sends no notice, as a client does.
+        self.update_binding(cx, id);
+        if self.consumers[id].push.is_bound() && self.consumers[id].is_owed_acks() {
+            self.ask_for_flow(cx, id);
+        }
+    }
+
+    /// A copy hears at once that its consumer has gone.
+    pub(in crate::jetstream::stream) fn dismiss_feed(
+        &mut self,
+        cx: &mut Context,
+        Consumer { config, push, .. }: &Consumer,
+    ) {
+        if config.sourcing && push.is_bound() {
+            self.send_status(cx, config.deliver_subject.as_bytes(), status::CONSUMER_DELETED);
+        }
+    }
+}

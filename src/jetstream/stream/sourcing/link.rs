@@ -1,0 +1,197 @@
+//! The connection to one origin.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::history::{History, Position};
+use super::next_tick;
+use crate::jetstream::api::message::source_wire::{Delivered, Label, SourceKey};
+use crate::jetstream::api::stream::source::Source;
+use crate::jetstream::api::{ApiError, Renaming};
+use crate::jetstream::catalog::lineage::Gauge;
+use crate::jetstream::context::Clock;
+use crate::jetstream::stream::inbox::Inbox;
+use crate::store::{MILLISECOND, Nanos, SECOND};
+
+/// The wait before the first new attempt. It doubles with each failure, up to the most.
+const RETRY_AFTER: Nanos = 50 * MILLISECOND;
+const RETRY_AFTER_MAX: Nanos = 4 * SECOND;
+/// An origin that has said nothing for this long is asked again.
+const SILENCE_MAX: Nanos = 10 * SECOND;
+/// A request may wait this long for an origin's disk, or for its search for the start.
+const ANSWER_WAIT_MAX: Nanos = 30 * SECOND;
+
+pub enum Phase {
+    Down {
+        retry_at: Nanos,
+    },
+    Asking {
+        since: Nanos,
+    },
+    Up,
+    /// It holds all that it may, drops further deliveries, and asks for them again when it has room.
+    Overrun,
+}
+
+pub struct Link {
+    pub source: Source,
+    pub label: Label,
+    pub key: SourceKey,
+    /// The name that it asks for. A hidden consumer's has a suffix.
+    pub stable_name: String,
+    pub renamings: Vec<Renaming>,
+    pub gauge: Arc<Gauge>,
+    pub phase: Phase,
+    failures: u32,
+    heard_at: Nanos,
+    error: Option<ApiError>,
+
+    /// The subjects that it listens to: for deliveries, and for the answer to its request. Empty if it does not.
+    pub deliver_subject: String,
+    pub reply_subject: String,
+    /// Of the last consumer that it had.
+    pub consumer: String,
+    pub ack_prefix: String,
+    pub flow_prefix: String,
+    pub takes_acks: bool,
+
+    /// The consumer's sequence of the last delivery, and the messages that the origin had left then.
+    pub received: u64,
+    pub pending: u64,
+    /// The last delivery that needs nothing more, and the last that the origin was told of.
+    pub done: Delivered,
+    pub confirmed: Delivered,
+    /// Deliveries that the stream cannot take yet.
+    pub held: Inbox,
+    /// The reply subject of the last flow-control request, and how often it has been answered.
+    pub question: Vec<u8>,
+    pub answers: u32,
+    pub owes_answer: bool,
+    pub is_busy: bool,
+
+    /// How far a source has come.
+    pub position: Position,
+    /// A message that is later than this has not been copied before.
+    pub copied_until: Option<Nanos>,
+    pub is_unlogged: bool,
+}
+
+impl Link {
+    pub fn new(source: &Source, stable_name: String) -> Self {
+        let label = source.label();
+        Self {
+            key: label.key(),
+            stable_name,
+            label,
+            renamings: source.subject_transforms.iter().filter_map(|transform| transform.compile()).collect(),
+            source: source.clone(),
+            gauge: Arc::default(),
+            phase: Phase::Down { retry_at: 0 },
+            failures: 0,
+            heard_at: 0,
+            error: None,
+            deliver_subject: String::new(),
+            reply_subject: String::new(),
+            consumer: String::new(),
+            ack_prefix: String::new(),
+            flow_prefix: String::new(),
+            takes_acks: false,
+            received: 0,
+            pending: 0,
+            done: Delivered::default(),
+            confirmed: Delivered::default(),
+            held: Inbox::default(),
+            question: Vec::new(),
+            answers: 0,
+            owes_answer: false,
+            is_busy: false,
+            position: Position::default(),
+            copied_until: None,
+            is_unlogged: false,
+        }
+    }
+
+    /// Takes what the log has. No group is open, so that is all that the source has done.
+    pub fn resume(&mut self, logged: &History) {
+        self.position = logged.position(self.key);
+        self.copied_until = logged.copied_until(self.key);
+        self.gauge.seq.store(self.position.span.last_seq(), Relaxed);
+    }
+
+    /// Whether it has dropped deliveries, for which it must ask again.
+    pub fn has_dropped_some(&self) -> bool {
+        matches!(self.phase, Phase::Overrun) && self.done.consumer_seq != self.received
+    }
+
+    /// Whether some delivery has yet to be stored.
+    pub fn is_behind(&self) -> bool {
+        !self.held.is_empty() || self.has_dropped_some()
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.source == other.source && self.stable_name == other.stable_name
+    }
+
+    /// The request that deletes its durable consumer, unless that is the user's or it is known to have none.
+    pub fn deletion_of_durable(&self) -> Option<String> {
+        let may_have_one = self.source.consumer.is_none() && (self.takes_acks || self.consumer.is_empty());
+        may_have_one.then(|| self.source.request_subject("DELETE", &self.stable_name))
+    }
+
+    pub fn is_connected(&self) -> bool {
+        matches!(self.phase, Phase::Up | Phase::Overrun)
+    }
+
+    /// When it next has to act, unless its origin speaks.
+    pub fn deadline(&self) -> Nanos {
+        match self.phase {
+            Phase::Down { retry_at } => retry_at,
+            Phase::Asking { since } => next_tick(since + ANSWER_WAIT_MAX),
+            Phase::Up | Phase::Overrun => next_tick(self.heard_at + SILENCE_MAX),
+        }
+    }
+
+    /// Returns when to try again.
+    pub fn back_off(&mut self, now: Nanos, is_cheap: bool) -> Nanos {
+        let wait = (RETRY_AFTER << self.failures.min(8)).min(RETRY_AFTER_MAX);
+        let retry_at = if wait < SECOND / 2 { now + wait } else { next_tick(if is_cheap { now } else { now + wait }) };
+        (self.phase, self.failures) = (Phase::Down { retry_at }, self.failures.saturating_add(1));
+        retry_at
+    }
+
+    #[inline]
+    pub fn hear(&mut self, clock: Clock) {
+        self.failures = 0;
+        self.note_contact(clock);
+    }
+
+    #[inline]
+    pub fn note_contact(&mut self, clock: Clock) {
+        self.heard_at = clock.now;
+        self.gauge.heard_at.store(clock.time_of_day, Relaxed);
+    }
+
+    #[inline]
+    pub fn show_lag(&self) {
+        self.gauge.lag.store(self.pending.saturating_add(self.received - self.done.consumer_seq), Relaxed);
+    }
+
+    /// An error about the way to the origin stands until something has come that way.
+    pub fn forget_refusal(&mut self, stream: &str) {
+        if self.error.as_ref().is_some_and(|error| !error.is_about_setup()) {
+            self.set_error(stream, None);
+        }
+    }
+
+    /// Logs an error when it is new, and not at every attempt.
+    #[inline]
+    pub fn set_error(&mut self, stream: &str, error: Option<ApiError>) {
+        if error != self.error {
+            if let Some(error) = &error {
+                tracing::warn!("Stream '{stream}' cannot copy '{}' for now: {:?}", self.source.name, error.description);
+            }
+            self.gauge.set_error(error.clone());
+            self.error = error;
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! Stores what origins deliver. A message that the stream refuses is never skipped: it waits, with those behind it.
+//!
+//! They wait apart from the stream's commands, since it takes a command to make room. Flow control goes unanswered
+//! meanwhile, which stops the origin.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::link::Phase;
+use super::{Copying, next_tick};
+use crate::base::ids::StreamSeq;
+use crate::jetstream::api::message::source_wire::{self, Delivered, Provenance, SourceHeader};
+use crate::jetstream::api::message::{headers, status};
+use crate::jetstream::api::{AckSubject, ApiError, Role};
+use crate::jetstream::context::{Command, Context};
+use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::stream::ingest::Origin;
+use crate::jetstream::stream::ingest::publish::{Halt, check_size, refuse_if};
+use crate::jetstream::stream::{COMMAND_COST, Stream};
+use crate::protocol::Message;
+use crate::store::{Content, Store, Wait};
+
+/// With this much waiting in one stream, a link drops what comes, and later asks for it again.
+const HELD_BYTES_ENOUGH: usize = 8 << 20;
+/// With this much, a link does not even keep the one message that would show when there is room again.
+const HELD_BYTES_MAX: usize = 32 << 20;
+/// So many answers to one flow-control request show that none reaches the origin.
+const ANSWERS_MAX: u32 = 3;
+
+/// Whether the stream is only as full as its config wants it to get.
+fn is_full(error: &ApiError) -> bool {
+    let limits = [ApiError::max_msgs_reached, ApiError::max_bytes_reached, ApiError::max_msgs_per_subject_reached];
+    limits.iter().any(|limit| limit() == *error)
+}
+
+impl Stream {
+    /// The command's subject is the route, and for a stream's output a space and the subject that it shows.
+    pub(in super::super) fn receive_copy(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
+        let both = command.message.subject;
+        let (route, subject) = memchr::memchr(b' ', both).map_or((both, both), |at| (&both[..at], &both[at + 1..]));
+        let command = Command { message: Message { subject, ..command.message }, ..*command };
+        self.with_copying(|stream, copying| stream.dispatch_copy(cx, copying, route, &command)).unwrap_or(Ok(()))
+    }
+
+    #[inline]
+    fn dispatch_copy(
+        &mut self,
+        cx: &mut Context,
+        copying: &mut Copying,
+        route: &[u8],
+        command: &Command<'_>,
+    ) -> Result<(), Wait> {
+        let (message, reply) = (&command.message, command.message.reply());
+        let Some(listeners) = copying.routes.get(route) else {
+            return self.stand_in(cx, copying, &Message { subject: route, ..*message });
+        };
+        if copying.links[listeners[0]].reply_subject.as_bytes() == route {
+            self.receive_grant(cx, copying, listeners[0], message);
+            return Ok(());
+        }
+        let connected = || listeners.iter().copied().filter(|&index| copying.links[index].is_connected());
+        if let Some(index) = connected().find(|&index| reply.starts_with(copying.links[index].ack_prefix.as_bytes())) {
+            return self.receive_delivery(cx, copying, index, command);
+        }
+        let is_shared = listeners.len() > 1;
+        for index in connected().collect::<smallvec::SmallVec<[_; 2]>>() {
+            self.receive_status(cx, copying, index, message, is_shared);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn receive_delivery(
+        &mut self,
+        cx: &mut Context,
+        copying: &mut Copying,
+        index: usize,
+        command: &Command<'_>,
+    ) -> Result<(), Wait> {
+        let link = &copying.links[index];
+        let about = AckSubject::parse(&command.message.reply()[link.ack_prefix.len()..]);
+        let is_next = |it: &AckSubject| Some(it.consumer_seq) == link.received.checked_add(1);
+        let Some(about) = about.filter(|it| is_next(it) && it.stream_seq <= Store::PLACED_SEQ_MAX.0) else {
+            self.drop_link(cx, copying, index, None);
+            return Ok(());
+        };
+        let is_first_in_line = link.held.is_empty() && matches!(link.phase, Phase::Up);
+        if !(is_first_in_line && self.try_to_store(cx, copying, index, &command.message, &about)?) {
+            copying.hold(index, command);
+            copying.wake_by(next_tick(cx.now));
+        }
+        let link = &mut copying.links[index];
+        (link.received, link.pending) = (about.consumer_seq, about.pending);
+        link.hear(cx.clock());
+        link.show_lag();
+        Ok(())
+    }
+
+    /// Returns whether the message needs nothing more.
+    #[inline]
+    fn try_to_store(
+        &mut self,
+        cx: &mut Context,
+        copying: &mut Copying,
+        index: usize,
+        message: &Message<'_>,
+        about: &AckSubject,
+    ) -> Result<bool, Wait> {
+        let last_seq = copying.role.pick(self.store.totals().last_seq.0, copying.links[index].position.span.last_seq());
+        // A durable consumer starts again from the last ack that it remembers.
+        let outcome =
+            if about.stream_seq > last_seq { self.store_copy(cx, copying, index, message, about) } else { Ok(()) };
+        let link = &mut copying.links[index];
+        match outcome {
+            Ok(()) => {
+                link.done = Delivered { consumer_seq: about.consumer_seq, stream_seq: about.stream_seq };
+                link.set_error(&self.config.name, None);
+                Ok(true)
+            }
+            Err(Halt::Refused(error)) => {
+                link.set_error(&self.config.name, Some(error).filter(|error| !is_full(error)));
+                Ok(false)
+            }
+            Err(Halt::Wait) => Err(Wait),
+        }
+    }
+
+    #[inline]
+    fn store_copy(
+        &mut self,
+        cx: &mut Context,
+        copying: &mut Copying,
+        index: usize,
+        message: &Message<'_>,
+        &AckSubject { stream_seq: seq, time, .. }: &AckSubject,
+    ) -> Result<(), Halt> {
+        if copying.role == Role::Mirror {
+            self.draft_copy(copying, index, message, seq)?;
+            let content = copying.drafted(message);
+            return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time.0)).map(drop);
+        }
+        let link = &copying.links[index];
+        let may_be_known = link.copied_until.is_some_and(|until| time.0 <= until);
+        if may_be_known && copying.positions.logged.was_copied(link.key, message.subject, seq, time.0) {
+            self.reserve_in_group(cx.now, copying, 0)?;
+        } else {
+            self.draft_copy(copying, index, message, seq)?;
+            let content_len = copying.drafted(message).len();
+            self.reserve_in_group(cx.now, copying, content_len)?;
+            self.store_message(cx, copying.drafted(message), Origin::Source)?;
+        }
+        let link = &mut copying.links[index];
+        link.position.span.extend(seq, time.0);
+        link.gauge.seq.store(seq, Relaxed);
+        copying.note_moved(index);
+        Ok(())
+    }
+
+    /// Works out the subject and the headers of a copy. What a broker has added never makes a message too large: it does
+    /// not count against `max_msg_size`, and a copy that could not be stored with its source's header goes without.
+    #[inline]
+    fn draft_copy(&mut self, copying: &mut Copying, index: usize, message: &Message<'_>, seq: u64) -> Result<(), Halt> {
+        let is_beyond = |max| source_wire::published_len(message.headers()) + message.payload().len() > max;
+        refuse_if(usize::try_from(self.config.max_msg_size).is_ok_and(is_beyond), ApiError::message_too_large)?;
+        let (link, [renamed, block]) = (&copying.links[index], &mut copying.scratch);
+        if !link.renamings.iter().any(|renaming| renaming.apply(message.subject, &mut self.intake.rng, renamed)) {
+            message.subject.clone_into(renamed);
+        }
+        let identity = &link.position.identity;
+        let own = SourceHeader::Own(Provenance { label: &link.label, seq, subject: message.subject, identity });
+        source_wire::write_copied_headers(block, message.headers(), copying.role.pick(SourceHeader::Kept, own));
+        let content = copying.drafted(message);
+        let fits = check_size(&content, -1).is_ok() && self.store.size_of(content.len(), true) <= self.bytes_max;
+        if !fits && copying.role == Role::Source {
+            source_wire::write_copied_headers(&mut copying.scratch[1], message.headers(), SourceHeader::Dropped);
+        }
+        Ok(())
+    }
+
+    /// Tries the messages that wait.
+    pub(super) fn store_held(&mut self, cx: &mut Context, copying: &mut Copying) {
+        for place in 0..copying.busy.len() {
+            let index = copying.busy[place];
+            let mut held = std::mem::take(&mut copying.links[index].held);
+            copying.held_bytes -= held.bytes();
+            while let Some(Command { message, .. }) = held.front()
+                && let Some(about) = AckSubject::parse(&message.reply()[copying.links[index].ack_prefix.len()..])
+                && self.store.spend(COMMAND_COST).and_then(|()| self.catch_up(cx)).is_ok()
+                && matches!(self.try_to_store(cx, copying, index, &message, &about), Ok(true))
+            {
+                held.pop();
+            }
+            copying.held_bytes += held.bytes();
+            let link = &mut copying.links[index];
+            link.show_lag();
+            if !held.is_empty() {
+                link.held = held;
+            } else if link.has_dropped_some() && copying.held_bytes < HELD_BYTES_MAX {
+                self.drop_link(cx, copying, index, None);
+            }
+        }
+        // The others get their turn at the room that comes next.
+        if copying.busy.len() > 1 {
+            copying.busy.rotate_left(1);
+        }
+    }
+
+    /// A status on a subject that several consumers share may be another's.
+    fn receive_status(&mut self, cx: &Context, copying: &mut Copying, index: usize, it: &Message<'_>, is_shared: bool) {
+        let (link, block) = (&mut copying.links[index], it.headers());
+        let is_heartbeat = block.starts_with(b"NATS/1.0 100 ") && it.reply().is_empty();
+        let has_missed_some = is_heartbeat && Delivered::read(block).consumer_seq != link.received;
+        if !is_shared && (has_missed_some || block == status::CONSUMER_DELETED) {
+            // There is nothing left to delete, or the consumer will soon go by itself.
+            link.phase = Phase::Down { retry_at: 0 };
+            return self.drop_link(cx, copying, index, None);
+        }
+        let question = if is_heartbeat { headers::find(block, b"Nats-Consumer-Stalled") } else { Some(it.reply()) };
+        match question {
+            // It answers only on its own consumer's subjects, and nothing that would make that a wildcard.
+            Some(question)
+                if question
+                    .strip_prefix(link.flow_prefix.as_bytes())
+                    .is_some_and(|id| !id.is_empty() && id.iter().all(u8::is_ascii_alphanumeric)) =>
+            {
+                if link.question != question {
+                    question.clone_into(&mut link.question);
+                    link.answers = 0;
+                }
+                link.owes_answer = true;
+                link.hear(cx.clock());
+                copying.mark_busy(index);
+            }
+            None => {
+                link.pending = 0;
+                link.hear(cx.clock());
+                link.show_lag();
+                if !link.is_behind() {
+                    link.set_error(&self.config.name, None);
+                }
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// Each answer waits for the commit that covers what it confirms.
+    pub(super) fn answer_origins(&mut self, cx: &mut Context, copying: &mut Copying) {
+        let Copying { busy, links, scratch: [block, _], .. } = copying;
+        busy.retain(|&index| {
+            let link = &mut links[index];
+            let has_news = link.takes_acks && link.done != link.confirmed;
+            if link.owes_answer && (!link.is_behind() || has_news) {
+                block.clear();
+                link.done.write(block);
+                self.store.require();
+                self.send(cx, Way::Publish, Parts { route: &link.question, headers: block, ..Parts::default() });
+                (link.confirmed, link.owes_answer, link.answers) = (link.done, false, link.answers.saturating_add(1));
+                if link.answers > ANSWERS_MAX {
+                    link.set_error(&self.config.name, Some(ApiError::copying_stalled()));
+                }
+            }
+            link.is_busy = link.is_behind();
+            link.is_busy
+        });
+    }
+}
+
+impl Copying {
+    /// The copy of the message that [`Stream::draft_copy`] was given last.
+    #[inline]
+    fn drafted<'a>(&'a self, message: &Message<'a>) -> Content<'a> {
+        let [subject, headers] = &self.scratch;
+        Content { subject, headers, payload: message.payload(), id: 0..0 }
+    }
+
+    #[cold]
+    fn hold(&mut self, index: usize, command: &Command<'_>) {
+        let link = &mut self.links[index];
+        // Each keeps one message, which shows when there is room again.
+        if self.held_bytes >= if link.held.is_empty() { HELD_BYTES_MAX } else { HELD_BYTES_ENOUGH } {
+            link.phase = Phase::Overrun;
+        }
+        if matches!(link.phase, Phase::Up) {
+            self.held_bytes -= link.held.bytes();
+            link.held.push(command);
+            self.held_bytes += link.held.bytes();
+        }
+        self.mark_busy(index);
+    }
+}

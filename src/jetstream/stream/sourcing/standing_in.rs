@@ -1,0 +1,65 @@
+//! `mirror_direct`: a mirror answers the direct gets for its origin while its account has no stream of that name.
+//!
+//! An origin that is there answers for itself, so a client reads what it has written.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Copying, next_tick};
+use crate::jetstream::Service;
+use crate::jetstream::address::Door;
+use crate::jetstream::api::message::{direct, status};
+use crate::jetstream::context::Context;
+use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::stream::Stream;
+use crate::protocol::Message;
+use crate::store::Wait;
+
+/// A mirror starts to answer once it is this close to its origin.
+const LAG_MAX: u64 = 10;
+
+impl Stream {
+    pub(super) fn review_standing_in(&mut self, cx: &Context, copying: &mut Copying) {
+        let Some(link) = copying.links.first().filter(|_| self.config.mirror.is_some() && self.config.mirror_direct)
+        else {
+            return;
+        };
+        let (registry, account, origin) = (&cx.service.registry, self.address.account, &link.source.name);
+        let has_copied = link.is_connected() || self.store.totals().last_seq.0 > 0;
+        if registry.config(account, origin).is_some() {
+            return self.stop_standing_in(&cx.service, copying);
+        } else if copying.stands_in_for.is_some() {
+            return;
+        }
+        if has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && registry.stand_ins.claim(account, origin) {
+            direct::filters(origin).into_iter().for_each(|filter| self.ears.open(&cx.service, filter, Door::Copy));
+            copying.stands_in_for = Some(origin.clone());
+        } else {
+            copying.wake_by(next_tick(cx.now));
+        }
+    }
+
+    pub(super) fn stop_standing_in(&mut self, service: &Service, copying: &mut Copying) {
+        if let Some(origin) = copying.stands_in_for.take() {
+            direct::filters(&origin).iter().for_each(|filter| self.ears.close_one(service, filter, Door::Copy));
+            service.registry.stand_ins.release(self.address.account, origin);
+        }
+    }
+
+    /// Takes whatever is for no link. That may also be for one that has hung up.
+    pub(super) fn stand_in(&mut self, cx: &mut Context, copying: &mut Copying, get: &Message<'_>) -> Result<(), Wait> {
+        let Some(origin) = copying.stands_in_for.as_ref().filter(|_| get.subject.starts_with(b"$JS.API.DIRECT.GET."))
+        else {
+            return Ok(());
+        };
+        let Some(config) = cx.service.registry.config(self.address.account, origin).filter(|_| !self.is_midway())
+        else {
+            return self.get_directly(cx, get);
+        };
+        // The origin is back. It has had this request too, if it takes any.
+        if !config.allow_direct {
+            cx.post.push(Way::Publish, Parts { route: get.reply(), headers: status::UNAVAILABLE, ..Parts::default() });
+        }
+        self.stop_standing_in(&cx.service, copying);
+        Ok(())
+    }
+}

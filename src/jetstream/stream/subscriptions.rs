@@ -1,0 +1,178 @@
+//! What a stream listens to, and where it watches for its push consumers' readers: in its account, and in those that
+//! import their subjects.
+//!
+//! A stream whose account has no JetStream is dormant: nothing reaches it, and nothing in it expires or is delivered.
+//! Commands that were already on their way are still carried out, and what it owes the disk is still written.
+
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+
+use super::Stream;
+use crate::base::ids::{AccountId, ConnAddr};
+use crate::jetstream::Service;
+use crate::jetstream::address::{Address, Door};
+use crate::jetstream::api::message::direct;
+use crate::jetstream::api::{ConsumerConfig, StreamConfig};
+use crate::jetstream::consumer::Consumer;
+use crate::jetstream::context::Context;
+use crate::jetstream::outlet::Outlet;
+
+pub struct Ears {
+    address: Address,
+    is_dormant: bool,
+    /// Those that its watches were set up for.
+    outlets: Arc<[Outlet]>,
+    /// The deliver subjects behind each subject that it watches in another account.
+    by_alias: HashMap<Vec<u8>, Vec<String>>,
+    /// The filters behind its private doors.
+    private: Vec<(String, Door)>,
+}
+
+impl Ears {
+    /// It is dormant until its stream has followed its account.
+    pub fn new(address: Address) -> Self {
+        Self { address, is_dormant: true, outlets: Arc::default(), by_alias: HashMap::new(), private: Vec::new() }
+    }
+
+    #[inline]
+    pub fn is_dormant(&self) -> bool {
+        self.is_dormant
+    }
+
+    /// Goes from one config's subscriptions to another's. A subject that both capture is never missed or taken twice,
+    /// unless it moves from one filter to another.
+    pub fn listen(&self, service: &Service, old: Option<&StreamConfig>, new: Option<&StreamConfig>) {
+        let doors = |config: Option<&StreamConfig>| -> Vec<(String, Door)> {
+            let config = config.filter(|_| !self.is_dormant);
+            let subjects = config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, Door::Publish));
+            let gets = config.iter().filter(|it| it.allow_direct).flat_map(|it| direct::filters(&it.name));
+            subjects.chain(gets.map(|filter| (filter, Door::DirectGet))).collect()
+        };
+        let (old, new) = (doors(old), doors(new));
+        for (these, others, is_on) in [(&old, &new, false), (&new, &old, true)] {
+            let others: HashSet<_> = others.iter().map(|(filter, door)| (filter, *door as u8)).collect();
+            for (filter, door) in these.iter().filter(|(filter, door)| !others.contains(&(filter, *door as u8))) {
+                service.listen(filter, self.address, *door, is_on);
+            }
+        }
+    }
+
+    /// What matches `filter` in the stream's account comes as a command at `door`, until that is closed or the stream
+    /// goes. Anybody who may publish there can send it.
+    pub fn open(&mut self, service: &Service, filter: String, door: Door) {
+        if !self.is_dormant {
+            service.listen(&filter, self.address, door, true);
+        }
+        self.private.push((filter, door));
+    }
+
+    /// Opens a door under a prefix that nobody can guess, and returns that. It ends in a dot, and a reply subject adds
+    /// one token or more.
+    pub fn open_inbox(&mut self, cx: &mut Context, door: Door) -> String {
+        let prefix = format!("$JSC.R.{}.", cx.random_name(16));
+        self.open(&cx.service, format!("{prefix}>"), door);
+        prefix
+    }
+
+    /// Closes the private doors whose filters start with `prefix`. Commands that are on their way still come.
+    pub fn close(&mut self, service: &Service, prefix: &str) {
+        for (filter, door) in self.private.extract_if(.., |(filter, _)| filter.starts_with(prefix)) {
+            if !self.is_dormant {
+                service.listen(&filter, self.address, door, false);
+            }
+        }
+    }
+
+    /// The same for the door with just this filter.
+    pub fn close_one(&mut self, service: &Service, filter: &str, door: Door) {
+        let position = self.private.iter().position(|it| it.0 == filter && it.1 == door);
+        if position.map(|position| self.private.swap_remove(position)).is_some() && !self.is_dormant {
+            service.listen(filter, self.address, door, false);
+        }
+    }
+
+    pub fn listen_for(&mut self, service: &Service, stream: &str, consumer: &Consumer, is_on: bool) {
+        if !self.is_dormant {
+            consumer.listen(service, stream, self.address, is_on);
+            self.watch(service, &consumer.config, is_on);
+        }
+    }
+
+    /// Asks to hear of subscriptions to a push consumer's subject.
+    pub fn watch(&mut self, service: &Service, config: &ConsumerConfig, is_on: bool) {
+        if self.is_dormant || !config.is_push() {
+            return;
+        }
+        let (subject, watcher) = (&config.deliver_subject, self.address.target(Door::Interest));
+        service.router.watch(self.address.account, subject.as_bytes(), watcher, is_on);
+        for (account, alias) in self.aliases(service, subject).collect::<Vec<_>>() {
+            service.router.watch(account, &alias, watcher, is_on);
+            let subjects = self.by_alias.entry(alias.clone()).or_default();
+            if is_on {
+                subjects.push(subject.clone());
+            } else if let Some(position) = subjects.iter().position(|other| other == subject) {
+                subjects.swap_remove(position);
+            }
+            if subjects.is_empty() {
+                self.by_alias.remove(&alias);
+            }
+        }
+    }
+
+    fn aliases(&self, service: &Service, subject: &str) -> impl Iterator<Item = (AccountId, Vec<u8>)> {
+        self.outlets.iter().filter_map(|it| it.alias(subject.as_bytes(), |name| service.router.find_account(name)))
+    }
+
+    /// The deliver subjects that a subscription to this one, in some account, may be for.
+    pub fn subjects_behind<'a>(&'a self, subject: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        self.by_alias.get(subject).into_iter().flatten().map(String::as_bytes).chain([subject])
+    }
+
+    /// Somebody who subscribes to exactly a push consumer's subject, or to what an import makes of it.
+    pub fn reader(&self, cx: &Context, config: &ConsumerConfig) -> Option<ConnAddr> {
+        let (subject, group) = (&config.deliver_subject, config.deliver_group.as_bytes());
+        let find = |account, subject: &[u8]| cx.service.router.subscriber(cx.shard, account, subject, group);
+        let own = find(self.address.account, subject.as_bytes());
+        let any = own.or_else(|| self.aliases(&cx.service, subject).find_map(|(account, alias)| find(account, &alias)));
+        let is_served = || group.is_empty() && self.outlets.iter().any(|outlet| outlet.is_service_on(subject));
+        any.map(|target| target.conn).or_else(|| is_served().then(|| self.address.conn()))
+    }
+}
+
+impl Stream {
+    /// Enters or leaves the trie, and moves its watches, as its account now requires.
+    pub fn follow_account(&mut self, service: &Service) {
+        let (is_served, outlets) = (self.tenant.is_served() && !self.transfers.is_restoring(), self.tenant.outlets());
+        if is_served == self.ears.is_dormant {
+            self.set_dormant(service, !is_served);
+        }
+        if outlets != self.ears.outlets {
+            self.consumers.iter().for_each(|consumer| self.ears.watch(service, &consumer.config, false));
+            self.ears.outlets = outlets;
+            self.consumers.iter().for_each(|consumer| self.ears.watch(service, &consumer.config, true));
+            self.restart_consumers();
+        }
+    }
+
+    fn set_dormant(&mut self, service: &Service, is_dormant: bool) {
+        self.ears.is_dormant = false;
+        let config = Some(&*self.config).filter(|_| !self.is_deaf);
+        self.ears.listen(service, config.filter(|_| is_dormant), config.filter(|_| !is_dormant));
+        self.consumers.iter().for_each(|it| self.ears.listen_for(service, &self.config.name, it, !is_dormant));
+        self.ears.private.iter().for_each(|(filter, door)| service.listen(filter, self.address, *door, !is_dormant));
+        self.ears.is_dormant = is_dormant;
+        if !is_dormant {
+            self.reconnect_origins(service);
+        }
+        self.restart_consumers();
+    }
+
+    /// Each looks for its reader again, and gives one the usual time to come.
+    fn restart_consumers(&mut self) {
+        for id in self.consumers.ids().collect::<Vec<_>>() {
+            self.consumers[id].active_at = 0;
+            self.consumers.wake_by(id, 0);
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! One shard's connections and subscriptions: how they begin and how they end.
+//!
+//! A connection's slot is reused only after its subscriptions have left the trie, so a route never names a stranger.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use slab::Slab;
+use tracing::{debug, error};
+
+use super::buffers::Buffers;
+use super::{Connection, Phase};
+use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
+use crate::config::Limits;
+use crate::metrics::ShardTotals;
+use crate::protocol::{Parting, ProtocolError};
+use crate::rings::Origin;
+use crate::shard::observe::events::Events;
+use crate::shard::observe::probe::Probe;
+use crate::shard::share::{TRIE_WRITE, Work};
+use crate::shard::subscriptions::{Orphans, Subscription, Subscriptions};
+use crate::shard::{Action, Arrival, Job, Live, Shared};
+use crate::subject::Walk;
+use crate::sublist::{Budget, Target, Watchers};
+use crate::transport::{Entrance, Workspace};
+
+/// Subscriptions of closed connections that one turn takes out of the trie.
+const ORPHANS_PER_TURN_MAX: usize = 256;
+/// Enough output to keep a fast reader's socket full.
+const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
+
+pub struct Clients {
+    pub id: ShardId,
+    pub shared: Arc<Shared>,
+    /// A message that crosses accounts clones this, so it has a count that no other shard touches.
+    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
+    pub(crate) live: Arc<Arc<Live>>,
+    pub limits: Limits,
+    /// 75% of `max_pending`.
+    pub congested_above_bytes: usize,
+    /// Where consumers stop delivering to a connection; `None` without JetStream.
+    pub backlogged_above_bytes: Option<usize>,
+    pub is_tracing: bool,
+    /// Each `INFO` says that the broker is about to stop.
+    pub is_lame_duck: bool,
+    /// The time of the event being handled.
+    pub now: Instant,
+    pub conns: Slab<Connection>,
+    pub subs: Subscriptions,
+    pub buffers: Buffers,
+    pub workspace: Workspace,
+    /// The read being handled, if its driver has lent it; otherwise empty.
+    pub lent_input: Bytes,
+    /// Room to put a line or a message together.
+    pub scratch: Vec<u8>,
+    pub walk: Walk,
+    /// Each connection is at most once in this list, once in the timers, and a few times in the actions.
+    pub flush_due: Vec<ConnId>,
+    pub timers: BTreeSet<(Instant, ConnId)>,
+    pub actions: VecDeque<(ConnId, Action)>,
+    pub jobs: VecDeque<Job>,
+    pub work: Work,
+    pub totals: ShardTotals,
+    pub probe: Probe,
+    pub events: Events,
+    /// Streams to be told in this turn that a subscription to a subject has come or gone.
+    pub notices: Vec<(Target, Box<[u8]>)>,
+    orphans: VecDeque<(ConnId, Orphans)>,
+    /// Queue members that reached their count in this turn, and are still in the trie.
+    spent_members: Vec<(AccountId, Box<[u8]>, Target)>,
+}
+
+impl Clients {
+    pub fn new(id: ShardId, shared: Arc<Shared>, now: Instant) -> Self {
+        let live = shared.live();
+        let mut clients = Self {
+            id,
+            limits: live.config.limits,
+            congested_above_bytes: 0,
+            backlogged_above_bytes: None,
+            is_tracing: false,
+            is_lame_duck: false,
+            live: Arc::new(Arc::clone(&live)),
+            shared,
+            now,
+            conns: Slab::new(),
+            subs: Subscriptions::default(),
+            buffers: Buffers::default(),
+            workspace: Workspace::default(),
+            lent_input: Bytes::new(),
+            scratch: Vec::new(),
+            walk: Walk::default(),
+            flush_due: Vec::new(),
+            timers: BTreeSet::new(),
+            actions: VecDeque::new(),
+            jobs: VecDeque::new(),
+            work: Work::default(),
+            totals: ShardTotals::default(),
+            probe: Probe::new(now),
+            events: Events::default(),
+            notices: Vec::new(),
+            spent_members: Vec::new(),
+            orphans: VecDeque::new(),
+        };
+        clients.adopt(live);
+        clients
+    }
+
+    /// Puts these settings in force for whatever happens next.
+    pub(crate) fn adopt(&mut self, live: Arc<Live>) {
+        self.limits = live.config.limits;
+        self.congested_above_bytes = self.limits.max_pending / 4 * 3;
+        self.backlogged_above_bytes =
+            self.shared.jetstream.get().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
+        self.is_tracing = live.config.logging.trace;
+        self.probe.follow_settings(&live.config);
+        self.live = Arc::new(live);
+    }
+
+    pub fn open(&mut self, arrival: Arrival) -> ConnId {
+        let mut conn = Connection::new(arrival, self.now, self.limits.ping_interval);
+        if arrival.entrance == Entrance::Internal {
+            conn.account = self.live.policy.system_account.expect("the internal client needs a system account");
+        } else {
+            debug!("{conn} - Client connection created on shard {}", self.id.0);
+        }
+        let id = ConnId(self.conns.insert(conn) as u32);
+        self.count_arrival(id);
+        self.welcome(id, arrival);
+        id
+    }
+
+    #[inline(always)]
+    pub fn address(&self, conn: ConnId) -> ConnAddr {
+        ConnAddr::new(self.id, conn)
+    }
+
+    /// The origin of what the broker publishes in its own name.
+    pub fn own_origin(&self, account: AccountId) -> Origin {
+        let conn = self.address(ConnId::of_service(u16::MAX));
+        Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
+    }
+
+    /// A sid that the connection already uses keeps its first subscription.
+    pub fn subscribe(&mut self, id: ConnId, filter: &[u8], group: Option<&[u8]>, sid: &[u8]) {
+        let address = self.address(id);
+        let conn = &mut self.conns[id.index()];
+        if !conn.takes_output() || self.subs.find(&conn.sids, sid).is_some() {
+            return;
+        }
+        let sub = Subscription::new(id, filter, group, sid);
+        let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
+        self.work.add(TRIE_WRITE);
+        let watchers = match group {
+            Some(group) => self.shared.router.join_group(conn.account, filter, group, target, conn.client),
+            None => self.shared.router.subscribe(conn.account, filter, target),
+        };
+        if conn.permissions().is_some() {
+            self.screen(id, target.sub);
+        }
+        self.notify(watchers, filter);
+        self.count_subscribe(id);
+    }
+
+    fn notify(&mut self, mut watchers: Watchers, filter: &[u8]) {
+        watchers.dedup();
+        self.notices.extend(watchers.into_iter().map(|watcher| (watcher, filter.into())));
+    }
+
+    /// Ends a subscription once it has had `delivered_max` messages in all, which may be now.
+    pub fn unsubscribe_after(&mut self, id: ConnId, sid: &[u8], delivered_max: u32) {
+        let (address, conn) = (self.address(id), &self.conns[id.index()]);
+        let Some(sub_id) = self.subs.find(&conn.sids, sid) else { return };
+        let sub = self.subs.get_mut(sub_id).expect("it was just found");
+        if u64::from(delivered_max) <= sub.delivered {
+            return self.unsubscribe(id, sub_id);
+        }
+        sub.delivered_max = delivered_max;
+        if sub.group().is_some() {
+            self.work.add(TRIE_WRITE);
+            let budget = Budget::of(delivered_max - sub.delivered as u32);
+            let target = Target { conn: address, sub: sub_id };
+            self.shared.router.change_member(conn.account, &sub.filter, target, |member| member.budget = budget);
+        }
+    }
+
+    pub fn unsubscribe(&mut self, id: ConnId, sub_id: SubId) {
+        self.count_unsubscribe(id);
+        let target = Target { conn: self.address(id), sub: sub_id };
+        let conn = &mut self.conns[id.index()];
+        let sub = self.subs.remove(&mut conn.sids, sub_id);
+        self.work.add(TRIE_WRITE);
+        if sub.group().is_some() && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
+            // Its empty budget already keeps messages away, and removing members one message at a time would rebuild
+            // a large group's route for each.
+            self.spent_members.push((conn.account, sub.filter, target));
+        } else {
+            let watchers = self.shared.router.unsubscribe(conn.account, &sub.filter, target);
+            self.notify(watchers, &sub.filter);
+        }
+    }
+
+    /// Ends all of a connection's subscriptions before its next operation.
+    pub fn unsubscribe_all(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id.index()];
+        let mut orphans = conn.sids.take();
+        // One that takes no output has none but those that it has left, and they must go before its account changes.
+        if conn.orphan_sets > 0
+            && let Some((_, left)) = self.orphans.iter_mut().find(|(owner, _)| *owner == id)
+        {
+            std::mem::swap(left, &mut orphans);
+        }
+        while let Some(sub) = self.subs.next_orphan(&mut orphans) {
+            self.unsubscribe(id, sub);
+        }
+    }
+
+    /// Tells the client what it did wrong, and closes the connection after what waits for it.
+    #[cold]
+    pub fn fail(&mut self, id: ConnId, error: ProtocolError) {
+        if error != ProtocolError::Stale {
+            error!("{} - {error}", self.conns[id.index()]);
+        }
+        self.write(id, error.last_words());
+        self.close(id, error.into());
+    }
+
+    /// Closes the connection after what waits for it.
+    pub fn close(&mut self, id: ConnId, reason: Parting) {
+        let conn = &mut self.conns[id.index()];
+        if conn.takes_input() {
+            conn.parting.get_or_insert(reason);
+            debug!("{conn} - Client connection closed: {reason}");
+            let is_reachable = conn.takes_output();
+            let deadline = self.now + self.limits.write_deadline;
+            self.enter(id, if is_reachable { Phase::Flushing { deadline } } else { Phase::Closed });
+            self.finish_if_flushed(id);
+        }
+    }
+
+    pub fn finish_if_flushed(&mut self, id: ConnId) {
+        let conn = &self.conns[id.index()];
+        if let Phase::Flushing { deadline } = conn.phase
+            && !conn.has_unsent()
+        {
+            if conn.input.has_ended {
+                return self.enter(id, Phase::Closed);
+            }
+            self.actions.push_back((id, Action::EndOutput));
+            self.linger(id, deadline, usize::MAX, self.now);
+        }
+    }
+
+    /// Moves a connection to a later phase, and lets go of what that phase has no use for.
+    #[cold]
+    pub fn enter(&mut self, id: ConnId, phase: Phase) {
+        if self.conns[id.index()].phase == Phase::Open {
+            self.count_departure(id);
+        }
+        let conn = &mut self.conns[id.index()];
+        let before = std::mem::replace(&mut conn.phase, phase);
+        if before == Phase::Closed {
+            return;
+        }
+        if matches!(phase, Phase::Unreachable | Phase::Closed) {
+            conn.output.clear(&mut self.buffers);
+            conn.blocked = None;
+        }
+        if before == Phase::Open || phase == Phase::Closed {
+            conn.orphan_sets += 1;
+            self.orphans.push_back((id, conn.sids.take()));
+        }
+        if !conn.takes_input() {
+            conn.seat = None;
+            self.actions.push_back((id, Action::ResumeInput));
+        }
+        if matches!(phase, Phase::Unreachable | Phase::Closed) {
+            self.abandon_timesheets(id);
+        }
+        self.wind_down_link(id);
+        self.update_congestion(id);
+        self.reschedule(id);
+    }
+
+    /// Takes some ended subscriptions out of the trie. A closed connection that has none left is released.
+    pub fn remove_orphans(&mut self) {
+        while let Some((account, filter, target)) = self.spent_members.pop() {
+            self.notify(self.shared.router.unsubscribe(account, &filter, target), &filter);
+        }
+        for _ in 0..ORPHANS_PER_TURN_MAX {
+            let Some((id, orphans)) = self.orphans.front_mut() else { return };
+            let id = *id;
+            if let Some(sub) = self.subs.next_orphan(orphans) {
+                self.unsubscribe(id, sub);
+                continue;
+            }
+            self.orphans.pop_front();
+            let conn = &mut self.conns[id.index()];
+            conn.orphan_sets -= 1;
+            if conn.orphan_sets == 0 && conn.phase == Phase::Closed {
+                if let Some(at) = conn.timer.take() {
+                    self.timers.remove(&(at, id));
+                }
+                self.actions.push_back((id, Action::Close));
+            }
+        }
+    }
+
+    pub fn has_orphans(&self) -> bool {
+        !self.orphans.is_empty() || !self.spent_members.is_empty()
+    }
+}

@@ -1,0 +1,204 @@
+//! Takes a traced message to one subscriber, and tells the report what became of it. Every call gets one answer.
+//!
+//! The subscriber's own shard describes it and delivers in one step, so a report names the queue member that really got
+//! the message, and a subscription that the message ends. Calls use the rings, as the message itself would.
+
+use super::report::{CLIENT, Event};
+use super::text;
+use crate::base::ids::{ConnAddr, ShardId, SubId};
+use crate::jetstream::{Label, Output};
+use crate::protocol::Message;
+use crate::rings::{Letter, Origin, Recipient};
+use crate::shard::conn::Connection;
+use crate::shard::dispatch::{Dispatcher, Trail};
+use crate::shard::share::ROUTE_ENTRY;
+use crate::sublist::{Crossing, Group, Member, Resolver, Target};
+use crate::transport::Entrance;
+
+/// What a call and an answer are charged.
+const CALL_WORK: usize = 64 * ROUTE_ENTRY;
+
+/// A place in a report.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Call {
+    pub shard: ShardId,
+    pub report: u64,
+    pub place: u32,
+    pub is_dry_run: bool,
+}
+
+pub enum Outcome {
+    /// Another shard will answer.
+    Sent,
+    Taken(Option<Event>),
+    Declined(Option<Event>),
+}
+
+impl Call {
+    pub fn label(self) -> Label {
+        let mut label = Label::new(self.is_dry_run);
+        let [shard, rest @ ..] = label.contents_mut();
+        *shard = self.shard.0;
+        rest[..8].copy_from_slice(&self.report.to_ne_bytes());
+        rest[8..].copy_from_slice(&self.place.to_ne_bytes());
+        label
+    }
+
+    fn of(label: Label) -> Self {
+        let [shard, report @ .., a, b, c, d] = label.contents();
+        let (report, place) = (u64::from_ne_bytes(report), u32::from_ne_bytes([a, b, c, d]));
+        Self { shard: ShardId(shard), report, place, is_dry_run: label.is_dry_run() }
+    }
+}
+
+pub fn name_of(conn: &Connection) -> Option<String> {
+    conn.introduction.as_ref().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
+}
+
+/// What goes over a ring has a note in place of `routed_by`: a label, and for a call its target and queue group too.
+fn noted(note: &[u8]) -> Recipient<'_> {
+    Recipient::Routed { sub: Crossing::Trace.target().sub, routed_by: note }
+}
+
+impl Dispatcher {
+    /// The letter must be the port's current one. `group` is empty unless others may take the target's place.
+    pub(super) fn call(
+        &mut self,
+        call: Call,
+        target: Target,
+        group: &[u8],
+        letter: &Letter<'_>,
+        trail: &mut Trail,
+    ) -> Outcome {
+        self.clients.work.add(CALL_WORK);
+        if target.conn.shard() == self.clients.id {
+            return self.call_here(call, target, letter, trail);
+        }
+        let words = [target.conn.to_bits(), target.sub.slot, target.sub.generation].map(u32::to_ne_bytes);
+        let note = [call.label().bytes(), words.as_flattened(), group].concat();
+        self.port.send(target.conn.shard(), letter, noted(&note));
+        self.note_sent(target, trail);
+        Outcome::Sent
+    }
+
+    fn call_here(&mut self, call: Call, target: Target, letter: &Letter<'_>, trail: &mut Trail) -> Outcome {
+        let Letter { message, shared_tail, origin } = letter;
+        let Some(sub) = self.clients.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
+        let conn = &self.clients.conns[sub.conn.index()];
+        let (cid, name, is_listed) = (conn.client.0, name_of(conn), conn.entrance != Entrance::Internal);
+        let (filter, queue) = (text(&sub.filter), sub.group().map(text));
+        let obstacle = if !origin.echo && conn.client == origin.client {
+            Some("of no echo")
+        } else if sub.sieve().is_some_and(|sieve| !sieve.admits(message.subject, b"")) {
+            Some("subscription denies this subject")
+        } else if conn.takes_output()
+            && (call.is_dry_run || self.deliver_here(target, (message, b""), *shared_tail, trail))
+        {
+            None
+        } else {
+            Some("client is closed")
+        };
+        let error = obstacle.map(|obstacle| format!("Not delivered because {obstacle}"));
+        let event =
+            is_listed.then_some(Event::Egress { kind: CLIENT, cid, name, acc: None, sub: filter, queue, error });
+        if obstacle.is_none() { Outcome::Taken(event) } else { Outcome::Declined(event) }
+    }
+
+    /// Calls on a random member that can take the letter, or else on one that can say why it may not.
+    pub(super) fn call_group(
+        &mut self,
+        call: Call,
+        group: Group<'_>,
+        letter: &Letter<'_>,
+        trail: &mut Trail,
+    ) -> Outcome {
+        let Letter { message, origin, .. } = letter;
+        let is_barred = |member: &&Member| {
+            !origin.echo && member.client == origin.client
+                || member.sieve.as_ref().is_some_and(|sieve| !sieve.admits(message.subject, b""))
+        };
+        let random = self.rng.u32(..);
+        for member in group.members_from(random) {
+            self.clients.work.add(ROUTE_ENTRY);
+            if !is_barred(&member) && if call.is_dry_run { member.budget.has_any() } else { member.budget.claim() } {
+                match self.call(call, member.target, group.name, letter, trail) {
+                    Outcome::Declined(_) => {}
+                    outcome => return outcome,
+                }
+            }
+        }
+        let barred = group.members_from(random).find(is_barred);
+        barred.map_or(Outcome::Declined(None), |member| self.call(call, member.target, b"", letter, trail))
+    }
+
+    /// Takes a call or an answer from another shard.
+    #[cold]
+    pub fn receive_trace(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, note: &[u8]) {
+        let (label, rest) = Label::split(note);
+        let (call, trail) = (Call::of(label), &mut Trail::default());
+        let Some((words, group)) = rest.split_first_chunk::<12>() else {
+            let event = serde_json::from_slice(letter.message.payload()).expect("another shard wrote it");
+            return self.answer(resolver, call, event, &letter.origin, trail);
+        };
+        let [conn, slot, generation] = std::array::from_fn(|index| u32::from_ne_bytes(words.as_chunks().0[index]));
+        let target = Target { conn: ConnAddr::from_bits(conn), sub: SubId { slot, generation } };
+        let mut outcome = self.call(call, target, group, letter, trail);
+        if matches!(outcome, Outcome::Declined(_)) && !group.is_empty() {
+            let route = resolver.resolve(letter.origin.account, letter.message.subject);
+            if let Some(group) = route.groups().find(|it| it.name == group) {
+                self.port.begin_letter();
+                outcome = self.call_group(call, group, letter, trail);
+            }
+            self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+        }
+        if let Outcome::Declined(_) = outcome {
+            self.redirect(resolver, letter, Recipient::Plain(target.sub));
+        }
+        if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
+            self.answer(resolver, call, event, &letter.origin, trail);
+        }
+    }
+
+    /// Takes what a stream on this shard says of a traced message.
+    #[cold]
+    pub fn receive_verdict(
+        &mut self,
+        resolver: &mut Resolver,
+        output: &Output<'_>,
+        origin: &Origin,
+        trail: &mut Trail,
+    ) {
+        let verdict = serde_json::from_slice(output.message.payload()).expect("a stream wrote it");
+        self.answer(resolver, Call::of(Label::split(output.route).0), Some(Event::JetStream(verdict)), origin, trail);
+    }
+
+    fn answer(
+        &mut self,
+        resolver: &mut Resolver,
+        call: Call,
+        event: Option<Event>,
+        origin: &Origin,
+        trail: &mut Trail,
+    ) {
+        self.clients.work.add(CALL_WORK);
+        if call.shard != self.clients.id {
+            let (json, mut tail) = (serde_json::to_vec(&event).expect("it is plain data"), Vec::new());
+            let message = Message::compose(b"", b"", b"", &json, &mut tail);
+            self.port.begin_letter();
+            self.port.send(
+                call.shard,
+                &Letter { message, shared_tail: None, origin: *origin },
+                noted(call.label().bytes()),
+            );
+            self.note_sent_to_shard(call.shard, trail);
+        } else if let Some(mut report) = self.traces.waiting.remove(call.report) {
+            report.fill(self.clients.now, call.place, event);
+            if report.is_complete() {
+                self.send_report(resolver, report, trail);
+            } else {
+                self.traces.waiting.insert(report);
+                self.shed_reports(resolver, trail);
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Reports on the way that one message took, when its headers ask for that.
+//!
+//! A traced message reaches those that it would otherwise, in the same order with its publisher's others; a dry run
+//! reaches nobody and changes nothing. A report shows nothing beyond an import that does not allow tracing.
+//!
+//! Traced messages allocate, and have a path of their own. The others pay only for [`Dispatcher::may_trace`], and only
+//! if they have headers.
+
+mod calls;
+mod encoding;
+mod export;
+mod report;
+mod request;
+mod walk;
+
+use memchr::memmem::Finder;
+use tracing::error;
+
+use self::report::{Event, Report, Waiting};
+use self::request::{Asked, DESTINATION};
+use super::imports::Traveller;
+use super::{Dispatcher, Trail};
+use crate::auth::Mapped;
+use crate::base::ids::AccountId;
+use crate::protocol::{Message, Refusal};
+use crate::rings::Origin;
+use crate::shard::peer::session::{self, RESERVED_SUBJECTS};
+use crate::subject;
+use crate::sublist::Resolver;
+
+/// How much of an invalid destination the log shows.
+const LOGGED_BYTES_MAX: usize = 128;
+
+pub struct Traces {
+    destination_header: Box<Finder<'static>>,
+    waiting: Waiting,
+}
+
+impl Default for Traces {
+    fn default() -> Self {
+        Self { destination_header: Box::new(Finder::new(DESTINATION)), waiting: Waiting::default() }
+    }
+}
+
+impl Dispatcher {
+    /// False for nearly all messages that are not to be traced.
+    #[inline]
+    pub fn may_trace(&self, message: &Message<'_>, account: AccountId) -> bool {
+        self.traces.destination_header.find(message.headers()).is_some()
+            || self.clients.live.policy.account(account).message_trace.is_some()
+    }
+
+    /// Does all that there is to do with a client's message, or returns false if it is to be published untraced.
+    #[inline(never)]
+    pub fn trace(
+        &mut self,
+        resolver: &mut Resolver,
+        message: &Message<'_>,
+        origin: &Origin,
+        trail: &mut Trail,
+    ) -> bool {
+        let (clients, id) = (&mut self.clients, origin.conn.conn());
+        let by_account = clients.live.policy.account(origin.account).message_trace.as_ref();
+        let Some(asked) = Asked::read(message.headers(), by_account, &mut self.rng) else { return false };
+        let (conn, destination) = (&clients.conns[id.index()], &asked.destination[..]);
+        if !is_subject(destination) || destination.len() > clients.limits.max_control_line {
+            let start = String::from_utf8_lossy(&destination[..destination.len().min(LOGGED_BYTES_MAX)]);
+            error!("{conn} - Cannot trace a message: {start:?} is not a subject to send the report to");
+            if asked.is_dry_run {
+                clients.acknowledge(id);
+            }
+            return asked.is_dry_run;
+        }
+        if session::is_under(destination, &RESERVED_SUBJECTS)
+            || conn.permissions().is_some_and(|permissions| !permissions.may_publish(destination, &mut clients.walk))
+        {
+            clients.refuse(id, Refusal::Publish(destination));
+            return true;
+        }
+        let mut report = Report::new(self.traces.waiting.next_id(), asked, message, origin.account);
+        self.admit(resolver, message, origin, &mut report, trail);
+        if report.is_complete() {
+            self.send_report(resolver, report, trail);
+        } else {
+            self.traces.waiting.insert(report);
+            self.shed_reports(resolver, trail);
+        }
+        true
+    }
+
+    /// Maps and vets the message as a session does.
+    fn admit(
+        &mut self,
+        resolver: &mut Resolver,
+        message: &Message<'_>,
+        origin: &Origin,
+        report: &mut Report,
+        trail: &mut Trail,
+    ) {
+        let (clients, id, mut renamed) = (&mut self.clients, origin.conn.conn(), Vec::new());
+        if clients.conns[id.index()].options.pedantic && !subject::is_valid_literal(message.subject) {
+            clients.refuse(id, Refusal::InvalidPublishSubject);
+        }
+        let mappings = &clients.live.policy.account(origin.account).mappings;
+        let mapped = mappings.apply(message.subject, &mut clients.walk, &mut self.rng, &mut renamed);
+        let admitted =
+            Message { subject: if mapped == Mapped::Renamed { &renamed } else { message.subject }, ..*message };
+        let error = if mapped == Mapped::Dropped {
+            clients.acknowledge(id);
+            Some("Not delivered because its mapping drops a share of messages".into())
+        } else {
+            session::vet(clients, id, &admitted).err().map(|refusal| refusal.to_string())
+        };
+        let (is_refused, conn) = (error.is_some(), &clients.conns[id.index()]);
+        let (name, acc) = (calls::name_of(conn), clients.live.policy.account(origin.account).name.clone());
+        let subj = text(message.subject);
+        report.add(clients.now, Event::Ingress { kind: report::CLIENT, cid: conn.client.0, name, acc, subj, error });
+        if mapped == Mapped::Renamed {
+            report.add(clients.now, Event::Mapping { to: text(&renamed) });
+        }
+        if !is_refused
+            && !self.walk(resolver, Traveller::new(&admitted, b"", origin), None, report, trail)
+            && origin.wants_status
+            && !message.reply().is_empty()
+        {
+            self.tell_requester(resolver, &admitted, origin);
+        }
+    }
+
+    /// Sends the oldest reports as they are, while too many wait.
+    fn shed_reports(&mut self, resolver: &mut Resolver, trail: &mut Trail) {
+        while let Some(report) = self.traces.waiting.poll_excess() {
+            self.send_report(resolver, report, trail);
+        }
+    }
+
+    fn send_report(&mut self, resolver: &mut Resolver, report: Report, trail: &mut Trail) {
+        let json = report.to_json(&self.clients);
+        self.clients.work.add(json.len());
+        let ((headers, payload), mut tail) = (report.asked.encoding.encode(json), Vec::new());
+        let message = Message::compose(&report.asked.destination, b"", headers.as_bytes(), &payload, &mut tail);
+        let origin = self.clients.own_origin(report.account);
+        self.spread(resolver, Traveller::new(&message, b"", &origin), trail);
+    }
+}
+
+/// Unlike a subject from a control line, one from a header may hold blanks and line ends.
+fn is_subject(subject: &[u8]) -> bool {
+    subject::is_valid_literal(subject) && !subject.iter().any(u8::is_ascii_whitespace)
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}

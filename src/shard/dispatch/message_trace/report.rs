@@ -1,0 +1,268 @@
+//! One message's report, in nats-server's JSON, and the reports that wait to hear from other shards or from streams.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::export::Export;
+use super::request::{self, Asked};
+use crate::base::ids::AccountId;
+use crate::jetstream::Verdict;
+use crate::protocol::{Message, NATS_VERSION};
+use crate::shard::conn::clients::Clients;
+
+/// nats-server's number for a connection that is no route, gateway or leaf node.
+pub const CLIENT: u8 = 0;
+
+/// Beyond this, a report takes no further event and says that it is incomplete.
+const REPORT_BYTES_MAX: usize = 4 << 20;
+/// Beyond this on a shard, the oldest reports leave incomplete.
+const WAITING_BYTES_MAX: usize = 64 << 20;
+/// What a report and a step are charged, besides their texts.
+const REPORT_BYTES: usize = 512;
+const STEP_BYTES: usize = 256;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type")]
+pub enum Event {
+    #[serde(rename = "in")]
+    Ingress {
+        kind: u8,
+        cid: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
+        acc: String,
+        subj: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    },
+    #[serde(rename = "sm")]
+    Mapping { to: String },
+    #[serde(rename = "se")]
+    StreamExport { acc: String, to: String },
+    #[serde(rename = "si")]
+    ServiceImport { acc: String, from: String, to: String },
+    #[serde(rename = "js")]
+    JetStream(Verdict),
+    #[serde(rename = "eg")]
+    Egress {
+        kind: u8,
+        cid: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        acc: Option<String>,
+        sub: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        queue: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    },
+}
+
+impl Event {
+    fn text_bytes(&self) -> usize {
+        let len = |text: &Option<String>| text.as_ref().map_or(0, String::len);
+        match self {
+            Self::Ingress { name, acc, subj, error, .. } => len(name) + acc.len() + subj.len() + len(error),
+            Self::Mapping { to } => to.len(),
+            Self::StreamExport { acc, to } => acc.len() + to.len(),
+            Self::ServiceImport { acc, from, to } => acc.len() + from.len() + to.len(),
+            Self::JetStream(Verdict { stream, subject, error, .. }) => stream.len() + len(subject) + len(error),
+            Self::Egress { name, acc, sub, queue, error, .. } => {
+                len(name) + len(acc) + sub.len() + len(queue) + len(error)
+            }
+        }
+    }
+}
+
+/// How a message came to a subscriber or a stream.
+#[derive(Default)]
+pub struct Approach {
+    /// `None` in the publisher's own.
+    pub account: Option<String>,
+    pub export: Option<Export>,
+}
+
+enum Step {
+    Awaited(Arc<Approach>),
+    /// An event, after the export that led to it.
+    Known(Instant, Option<Box<Event>>, Event),
+    /// Its subscriber had gone, or is the broker's own.
+    Blank,
+}
+
+pub struct Report {
+    pub id: u64,
+    pub asked: Asked,
+    pub account: AccountId,
+    headers: Vec<u8>,
+    message_bytes: u32,
+    steps: Vec<Step>,
+    awaited: usize,
+    bytes: usize,
+    has_gaps: bool,
+}
+
+#[derive(Serialize)]
+struct Stamped<'a> {
+    #[serde(flatten)]
+    event: &'a Event,
+    ts: String,
+}
+
+#[derive(Serialize)]
+struct Whole<'a> {
+    server: Value,
+    request: Value,
+    events: Vec<Stamped<'a>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    incomplete: bool,
+}
+
+impl Report {
+    pub fn new(id: u64, asked: Asked, message: &Message<'_>, account: AccountId) -> Self {
+        let (headers, message_bytes) = (message.headers().to_vec(), message.shape.body_len);
+        Self { id, asked, account, headers, message_bytes, steps: Vec::new(), awaited: 0, bytes: 0, has_gaps: false }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.awaited == 0
+    }
+
+    fn weight_bytes(&self) -> usize {
+        REPORT_BYTES + self.asked.destination.len() + self.headers.len() + self.bytes
+    }
+
+    fn charge(&mut self, bytes: usize) -> bool {
+        let fits = self.bytes + bytes <= REPORT_BYTES_MAX;
+        self.bytes += if fits { bytes } else { 0 };
+        self.has_gaps |= !fits;
+        fits
+    }
+
+    pub fn add(&mut self, now: Instant, event: Event) {
+        if self.charge(STEP_BYTES + event.text_bytes()) {
+            self.steps.push(Step::Known(now, None, event));
+        }
+    }
+
+    /// Keeps a place for an event, which must then be given to `fill`. Half of the room stays free for the texts.
+    pub fn reserve(&mut self, approach: &Arc<Approach>) -> u32 {
+        if self.steps.len() * STEP_BYTES >= REPORT_BYTES_MAX / 2 || !self.charge(STEP_BYTES) {
+            self.has_gaps = true;
+            return u32::MAX;
+        }
+        self.awaited += 1;
+        self.steps.push(Step::Awaited(Arc::clone(approach)));
+        self.steps.len() as u32 - 1
+    }
+
+    pub fn fill(&mut self, now: Instant, place: u32, event: Option<Event>) {
+        let Some(step @ Step::Awaited(_)) = self.steps.get_mut(place as usize) else { return };
+        self.awaited -= 1;
+        let (Step::Awaited(approach), Some(mut event)) = (std::mem::replace(step, Step::Blank), event) else { return };
+        let export = approach.export.as_ref();
+        if let Event::Egress { acc, sub, .. } = &mut event {
+            acc.clone_from(&approach.account);
+            export.inspect(|export| *sub = export.narrowed_to(sub));
+        }
+        let export = export.map(|it| Box::new(Event::StreamExport { acc: it.account.clone(), to: it.to.clone() }));
+        if self.charge(event.text_bytes() + export.as_ref().map_or(0, |export| export.text_bytes())) {
+            self.steps[place as usize] = Step::Known(now, export, event);
+        }
+    }
+
+    pub fn to_json(&self, clients: &Clients) -> Vec<u8> {
+        let (info, config) = (&clients.live.info, &clients.live.config);
+        let time = |at| clients.shared.time_of(at).to_string();
+        let mut server = json!({
+            "name": info.server_name,
+            "host": info.host,
+            "id": info.server_id,
+            "domain": info.domain,
+            "ver": NATS_VERSION,
+            "tags": Some(&config.server_tags).filter(|tags| !tags.is_empty()),
+            "metadata": Some(&config.server_metadata).filter(|metadata| !metadata.is_empty()),
+            "jetstream": info.jetstream,
+            "flags": u8::from(info.jetstream),
+            "seq": self.id * clients.shared.mesh.shards() as u64 + u64::from(clients.id.0),
+            "time": time(clients.now),
+        });
+        server.as_object_mut().expect("it was just made").retain(|_, value| !value.is_null());
+        let mut events = Vec::new();
+        for step in &self.steps {
+            if let Step::Known(at, export, event) = step {
+                events
+                    .extend(export.as_deref().into_iter().chain([event]).map(|event| Stamped { event, ts: time(*at) }));
+            }
+        }
+        let request = json!({"header": request::by_name(&self.headers), "msgsize": self.message_bytes});
+        let whole = Whole { server, request, events, incomplete: self.has_gaps || !self.is_complete() };
+        serde_json::to_vec(&whole).expect("it is plain data")
+    }
+}
+
+#[derive(Default)]
+pub struct Waiting {
+    reports: BTreeMap<u64, Report>,
+    bytes: usize,
+    last_id: u64,
+}
+
+impl Waiting {
+    pub fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn insert(&mut self, report: Report) {
+        self.bytes += report.weight_bytes();
+        self.reports.insert(report.id, report);
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Report> {
+        self.reports.remove(&id).inspect(|report| self.bytes -= report.weight_bytes())
+    }
+
+    /// The oldest, if too many wait.
+    pub fn poll_excess(&mut self) -> Option<Report> {
+        let oldest = *self.reports.keys().next().filter(|_| self.bytes > WAITING_BYTES_MAX)?;
+        self.remove(oldest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::encoding::Encoding;
+    use super::*;
+
+    fn report(id: u64, header_bytes: usize) -> Report {
+        let asked = Asked { destination: b"t".into(), is_dry_run: false, encoding: Encoding::Unasked };
+        let mut tail = Vec::new();
+        Report::new(id, asked, &Message::compose(b"a", b"", &vec![0; header_bytes], b"", &mut tail), AccountId::GLOBAL)
+    }
+
+    #[test]
+    fn a_report_stops_growing_at_its_limit_and_still_completes() {
+        let (mut report, approach, now) = (report(1, 0), Arc::default(), Instant::now());
+        let places: Vec<_> = (0..20_000).map(|_| report.reserve(&approach)).collect();
+        assert!(!report.is_complete());
+        places.into_iter().for_each(|place| report.fill(now, place, Some(Event::Mapping { to: "x".repeat(1000) })));
+        assert!(report.is_complete() && report.has_gaps);
+        assert!((REPORT_BYTES_MAX - 1000..=REPORT_BYTES_MAX).contains(&report.bytes));
+    }
+
+    #[test]
+    fn the_oldest_reports_give_way() {
+        let mut waiting = Waiting::default();
+        (1..=5).for_each(|id| waiting.insert(report(id, WAITING_BYTES_MAX / 4)));
+        let shed: Vec<_> = std::iter::from_fn(|| waiting.poll_excess()).map(|report| report.id).collect();
+        assert_eq!(shed, [1, 2]);
+        (3..=5).for_each(|id| assert!(waiting.remove(id).is_some()));
+        assert_eq!(waiting.bytes, 0);
+    }
+}

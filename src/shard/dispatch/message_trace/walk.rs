@@ -1,0 +1,182 @@
+//! Takes a traced message along its routes and through imports, by the rules of `fan_out` and `cross`.
+
+use std::sync::Arc;
+
+use super::calls::{Call, Outcome};
+use super::export::Export;
+use super::report::{Approach, Event, Report};
+use super::{request, text};
+use crate::auth::{Import, Mapped, Service};
+use crate::jetstream::Engine;
+use crate::protocol::Message;
+use crate::rings::{Letter, Origin, SHARED_BYTES_MIN};
+use crate::shard::dispatch::imports::Traveller;
+use crate::shard::dispatch::{Dispatcher, Trail, is_barred};
+use crate::shard::share::ROUTE_ENTRY;
+use crate::sublist::{Crossing, Resolver, Target};
+
+impl Dispatcher {
+    /// `export` is the stream import that has just brought the message here. Returns whether anybody heard.
+    pub(super) fn walk(
+        &mut self,
+        resolver: &mut Resolver,
+        traveller: Traveller<'_>,
+        export: Option<Export>,
+        report: &mut Report,
+        trail: &mut Trail,
+    ) -> bool {
+        let Traveller { message, origin, .. } = traveller;
+        let account =
+            (origin.account != report.account).then(|| self.clients.live.policy.account(origin.account).name.clone());
+        let approach = Arc::new(Approach { account, export });
+        let route = resolver.resolve(origin.account, message.subject);
+        let (services, clients): (Vec<Target>, Vec<Target>) = route.plain().iter().partition(|it| it.sub.is_service());
+        let recipients = route.plain().len() + route.group_count();
+        let shared_tail = (message.tail.len() >= SHARED_BYTES_MIN && recipients > services.len())
+            .then(|| self.payloads.share(message.tail));
+        let wants_status = origin.wants_status && recipients == 1 && !message.reply().is_empty();
+        let letter = Letter { message, shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..origin } };
+        let mut is_heard = false;
+        self.port.begin_letter();
+        for target in clients {
+            let call = self.new_call(report, &approach);
+            let outcome = self.call(call, target, b"", &letter, trail);
+            is_heard |= self.note(report, call, outcome);
+        }
+        for group in route.groups() {
+            let call = self.new_call(report, &approach);
+            let outcome = self.call_group(call, group, &letter, trail);
+            is_heard |= self.note(report, call, outcome);
+        }
+        self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+        self.budget.enter_route(services.len());
+        for target in services {
+            self.clients.work.add(message.tail.len());
+            is_heard |= if target.sub.is_crossing() {
+                traveller.may_cross() && self.walk_across(resolver, target, traveller, report, trail)
+            } else if is_barred(target, traveller.routed_by) {
+                false
+            } else {
+                self.walk_to_jetstream(target, &traveller, (report, &approach), trail);
+                true
+            };
+        }
+        self.leave_route(origin.account);
+        is_heard
+    }
+
+    fn new_call(&self, report: &mut Report, approach: &Arc<Approach>) -> Call {
+        let (place, is_dry_run) = (report.reserve(approach), report.asked.is_dry_run);
+        Call { shard: self.clients.id, report: report.id, place, is_dry_run }
+    }
+
+    /// Returns whether anybody heard.
+    fn note(&self, report: &mut Report, call: Call, outcome: Outcome) -> bool {
+        let is_heard = !matches!(outcome, Outcome::Declined(_));
+        if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
+            report.fill(self.clients.now, call.place, event);
+        }
+        is_heard
+    }
+
+    /// Only a message to be stored makes an event. A dry run of a request or an ack goes nowhere.
+    fn walk_to_jetstream(
+        &mut self,
+        target: Target,
+        &Traveller { message, origin, .. }: &Traveller<'_>,
+        (report, approach): (&mut Report, &Arc<Approach>),
+        trail: &mut Trail,
+    ) {
+        self.port.begin_letter();
+        if let Some(stream) = Engine::traced(target) {
+            let subject = [self.new_call(report, approach).label().bytes(), message.subject].concat();
+            let mut tail = Vec::new();
+            let message = Message { subject: &subject, ..disarmed(message, &mut tail) };
+            self.serve(stream, &Letter { message, shared_tail: None, origin }, trail);
+        } else if !report.asked.is_dry_run {
+            self.serve(target, &Letter { message, shared_tail: None, origin }, trail);
+        }
+    }
+
+    fn walk_across(
+        &mut self,
+        resolver: &mut Resolver,
+        crossing: Target,
+        traveller: Traveller<'_>,
+        report: &mut Report,
+        trail: &mut Trail,
+    ) -> bool {
+        let Crossing::Import(id) = Crossing::of(crossing.sub) else {
+            // A response makes no event: the requester has allowed no tracing, and its reply subject is its own.
+            let (earlier, mut tail) = (self.crossings.len(), Vec::new());
+            let message = disarmed(traveller.message, &mut tail);
+            return report.asked.is_dry_run || {
+                self.crossings.push(crossing.sub);
+                self.cross(resolver, earlier, Traveller { message, ..traveller }, trail)
+            };
+        };
+        let live = Arc::clone(&self.clients.live);
+        let Some(import) = live.policy.imports.get(id) else { return false };
+        if let Some(service) = &import.service {
+            let pass = |this: &mut Self| this.walk_to_service(resolver, (import, service), traveller, report, trail);
+            return self.within_budget(service, &traveller, pass);
+        } else if traveller.past.has_crossed {
+            return false;
+        }
+        let mut renamed = Vec::new();
+        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
+        let (account, moved) = (live.policy.account(import.to).name.clone(), traveller.copied(import.to, &renamed));
+        if import.allows_trace {
+            let export = Export::new(import, account, &renamed, &mut self.rng);
+            return self.walk(resolver, moved, Some(export), report, trail);
+        }
+        // One event, however many listen. It tells no more of them than the no-responders status does.
+        let is_heard = if report.asked.is_dry_run {
+            let route = resolver.resolve(import.to, &renamed);
+            !route.plain().iter().all(|&it| it.sub.is_crossing() || is_barred(it, &renamed)) || route.group_count() > 0
+        } else {
+            self.spread(resolver, moved, trail)
+        };
+        if is_heard {
+            report.add(self.clients.now, Event::StreamExport { acc: account, to: text(&renamed) });
+        }
+        is_heard
+    }
+
+    fn walk_to_service(
+        &mut self,
+        resolver: &mut Resolver,
+        (import, service): (&Import, &Service),
+        traveller: Traveller<'_>,
+        report: &mut Report,
+        trail: &mut Trail,
+    ) -> bool {
+        let (mut renamed, mut buffer) = (Vec::new(), Vec::new());
+        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
+        let exporter = self.clients.live.policy.account(import.to);
+        let mapped = exporter.mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut buffer);
+        let route = if mapped == Mapped::Renamed { &buffer } else { &renamed };
+        // The exporter's mappings are its own business, unless it allows tracing.
+        let (from, to) = (text(traveller.message.subject), text(if import.allows_trace { route } else { &renamed }));
+        report.add(self.clients.now, Event::ServiceImport { acc: exporter.name.clone(), from, to });
+        if mapped == Mapped::Dropped {
+            return false;
+        } else if report.asked.is_dry_run {
+            return import.allows_trace
+                && self.walk(resolver, traveller.moved_to_service(import.to, route), None, report, trail);
+        }
+        let mut tail = Vec::new();
+        let traveller = Traveller { message: disarmed(traveller.message, &mut tail), ..traveller };
+        self.request(resolver, service, (import.to, route), traveller, trail, |this, resolver, request, trail| {
+            if import.allows_trace {
+                this.walk(resolver, request, None, report, trail)
+            } else {
+                this.spread(resolver, request, trail)
+            }
+        })
+    }
+}
+
+fn disarmed<'a>(message: Message<'a>, tail: &'a mut Vec<u8>) -> Message<'a> {
+    Message::compose(message.subject, message.reply(), &request::disarmed(message.headers()), message.payload(), tail)
+}

@@ -1,0 +1,130 @@
+//! What a service, or JetStream's API, is told about whoever asks. A client cannot forge it: the header is replaced at
+//! every crossing, and on the way to the API.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::base::ids::AccountId;
+use crate::protocol::REQUEST_INFO_HEADER;
+use crate::rings::Origin;
+use crate::shard::conn::clients::Clients;
+use crate::transport::Entrance;
+
+const VERSION_LINE: &[u8] = b"NATS/1.0";
+
+/// nats-server's `ClientInfo`.
+#[derive(Default, Serialize)]
+pub struct Requester<'a> {
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "as_text")]
+    start: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<u64>,
+    acc: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    svc: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    user: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    name: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    lang: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    ver: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rtt: Option<u64>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    server: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    kind: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    client_type: &'a str,
+}
+
+fn as_text<S: serde::Serializer>(time: &Option<Timestamp>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&time.unwrap_or_default())
+}
+
+impl<'a> Requester<'a> {
+    /// Without `is_detailed`, or for anybody but a client of this shard, it holds little more than the account.
+    pub fn of(clients: &'a Clients, origin: &Origin, is_detailed: bool) -> Self {
+        let live = &clients.live;
+        let acc = live.policy.find_account(origin.account).map_or("", |account| &account.name);
+        let conn = clients.conns.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
+        let rtt = conn.map(|conn| conn.tally.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
+        let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
+        let introduction = conn.introduction.as_deref();
+        Self {
+            start: Some(clients.shared.time_of(conn.opened_at)),
+            host: Some(conn.peer.ip().to_canonical()),
+            id: Some(conn.client.0),
+            acc,
+            svc: "",
+            user: conn.user.as_ref().map_or("", |user| if user.name.is_empty() { "[REDACTED]" } else { &user.name }),
+            name: introduction.map_or("", |it| &it.name),
+            lang: introduction.map_or("", |it| &it.lang),
+            ver: introduction.map_or("", |it| &it.version),
+            rtt,
+            server: &live.info.server_name,
+            kind: "Client",
+            client_type: if conn.entrance == Entrance::WebSocket { "websocket" } else { "nats" },
+        }
+    }
+
+    /// `via` is the last account that a chain of services has led through.
+    pub fn add_route(&mut self, clients: &'a Clients, via: Option<AccountId>, names_server: bool) {
+        self.svc = via.and_then(|via| clients.live.policy.find_account(via)).map_or("", |account| &account.name);
+        if names_server {
+            self.server = &clients.live.info.server_name;
+        }
+    }
+}
+
+/// Appends a header block: `given`, with the requester in place of whatever claimed to be it.
+///
+/// Clients differ in what they take for the end of a line, so every such end becomes a CRLF.
+pub fn write_headers(given: &[u8], requester: &Requester<'_>, out: &mut Vec<u8>) {
+    let is_ours = |line: &[u8]| {
+        line.split(|&byte| byte == b':')
+            .next()
+            .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(REQUEST_INFO_HEADER))
+    };
+    let mut lines = given.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty()).peekable();
+    let first = lines.next_if(|line| line.starts_with(VERSION_LINE)).unwrap_or(VERSION_LINE);
+    for line in [first].into_iter().chain(lines.filter(|line| !is_ours(line))) {
+        out.extend_from_slice(line);
+        out.extend_from_slice(b"\r\n");
+    }
+    out.extend_from_slice(REQUEST_INFO_HEADER);
+    out.extend_from_slice(b": ");
+    serde_json::to_writer(&mut *out, requester).expect("it is plain data");
+    out.extend_from_slice(b"\r\n\r\n");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_the_header_survives_and_all_others_do() {
+        let requester = Requester { acc: "A\r\n", ..Requester::default() };
+        let cases = [
+            ("", "NATS/1.0\r\n"),
+            ("NATS/1.0 100 Hi\r\nA: Nats-Request-Info: x\r\n\r\n", "NATS/1.0 100 Hi\r\nA: Nats-Request-Info: x\r\n"),
+            ("NATS/1.0\r\nNats-Request-Info: x\r\n nats-request-info :y\r\nB: 1\r\n\r\n", "NATS/1.0\r\nB: 1\r\n"),
+            ("NATS/1.0\nNats-Request-Info: x\r\n\r\nB: 1\rNATS-REQUEST-INFO: y", "NATS/1.0\r\nB: 1\r\n"),
+            ("Nats-Request-Info: x\r\n\r\n", "NATS/1.0\r\n"),
+        ];
+        for (given, kept) in cases {
+            let mut out = Vec::new();
+            write_headers(given.as_bytes(), &requester, &mut out);
+            assert_eq!(
+                String::from_utf8(out).unwrap(),
+                format!("{kept}Nats-Request-Info: {{\"acc\":\"A\\r\\n\"}}\r\n\r\n")
+            );
+        }
+    }
+}

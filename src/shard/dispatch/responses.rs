@@ -1,0 +1,238 @@
+//! Requests that have gone to another account, and the reply subjects that stand in for their own there.
+//!
+//! The shard that sent a request on remembers it. The stand-in names that shard, a slot and a secret, and works only in
+//! the account that got the request, until its responses are done or its threshold has passed.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::service_latency::Measurement;
+use crate::base::ids::{AccountId, ConnId, ShardId};
+use crate::config::ResponseType;
+use crate::sublist::Crossing;
+
+/// For one account's requests on one shard: some 400,000. Beyond it, a new request takes the place of an earlier one.
+const ACCOUNT_BYTES_MAX: usize = 64 << 20;
+const SLOTS_PER_TURN_MAX: usize = 1024;
+/// Between two sweeps for expired requests: this much, and a microsecond more for each slot.
+const SWEEP_REST_MIN: Duration = Duration::from_millis(20);
+
+pub struct Request {
+    /// The requester's account, and its reply subject there.
+    pub account: AccountId,
+    pub reply: SmallVec<[u8; 48]>,
+    pub responder: AccountId,
+    /// It is answered only for as long as this import stands.
+    pub import: u32,
+    pub response_type: ResponseType,
+    pub threshold: Duration,
+    pub expires_at: Instant,
+    pub secret: u32,
+    pub measurement: Option<Box<Measurement>>,
+}
+
+impl Request {
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.reply.len() + self.measurement.as_ref().map_or(0, |it| it.bytes)
+    }
+}
+
+/// Where a request is remembered.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    pub shard: ShardId,
+    /// Only so that a responder on another shard can pause while this connection is congested.
+    pub asker: ConnId,
+    pub slot: u32,
+    pub secret: u32,
+    /// That shard will pass the response on to another, so the responder must wait until it has.
+    pub is_relayed: bool,
+}
+
+impl Ticket {
+    const DIGITS: usize = 23;
+
+    pub fn is_measured(self) -> bool {
+        self.secret % 2 == 1
+    }
+
+    /// Appends the last token of the stand-in.
+    pub fn write(self, out: &mut Vec<u8>) {
+        let place = u128::from(self.asker.0 % ConnId::COUNT_MAX as u32) << 8 | u128::from(self.shard.0);
+        let bits =
+            u128::from(self.is_relayed) << 88 | place << 60 | u128::from(self.slot) << 32 | u128::from(self.secret);
+        out.extend((0..Self::DIGITS).map(|place| b'A' + (bits >> (4 * place)) as u8 % 16));
+    }
+
+    pub fn read(token: &[u8]) -> Option<Self> {
+        let push = |bits: u128, byte: &u8| (b'A'..=b'P').contains(byte).then(|| bits << 4 | u128::from(byte - b'A'));
+        let bits = token.iter().rev().try_fold(0, push).filter(|_| token.len() == Self::DIGITS)?;
+        let slot = (bits >> 32) as u32 % Crossing::SLOTS_MAX as u32;
+        let (shard, asker) = (ShardId((bits >> 60) as u8), ConnId((bits >> 68) as u32 % ConnId::COUNT_MAX as u32));
+        Some(Self { shard, asker, slot, secret: bits as u32, is_relayed: bits >> 88 != 0 })
+    }
+}
+
+#[derive(Default)]
+pub struct Requests {
+    slots: Slab<Request>,
+    bytes_by_account: Vec<usize>,
+    /// At or after the first expiry.
+    sweep_at: Option<Instant>,
+    /// In a sweep: its next slot, and the first expiry among the requests that it has left or not seen.
+    sweep: Option<(usize, Option<Instant>)>,
+    eviction_hand: usize,
+    /// Secrets are SipHashes of a count, so that some say nothing about the next.
+    secrets: (RandomState, u64),
+}
+
+impl Requests {
+    pub fn next_secret(&mut self, is_measured: bool) -> u32 {
+        let (hasher, count) = &mut self.secrets;
+        *count += 1;
+        (hasher.hash_one(*count) as u32) << 1 | u32::from(is_measured)
+    }
+
+    /// Returns its slot.
+    pub fn insert(&mut self, request: Request) -> u32 {
+        let account = request.account;
+        if self.bytes_by_account.len() <= account.index() {
+            self.bytes_by_account.resize(account.index() + 1, 0);
+        }
+        while self.bytes_by_account[account.index()] >= ACCOUNT_BYTES_MAX || self.slots.len() >= Crossing::SLOTS_MAX {
+            self.eviction_hand = (self.eviction_hand + 1) % self.slots.capacity();
+            let is_full = self.slots.len() >= Crossing::SLOTS_MAX;
+            if self.slots.get(self.eviction_hand).is_some_and(|other| is_full || other.account == account) {
+                self.remove(self.eviction_hand as u32);
+            }
+        }
+        self.bytes_by_account[account.index()] += request.bytes();
+        let first = self.sweep.as_mut().map_or(&mut self.sweep_at, |(_, first)| first);
+        *first = earlier(*first, request.expires_at);
+        self.slots.insert(request) as u32
+    }
+
+    /// The request that a response in account `responder` may answer now.
+    pub fn find(&mut self, now: Instant, ticket: Ticket, responder: AccountId) -> Option<&mut Request> {
+        let request = self.slots.get_mut(ticket.slot as usize)?;
+        (request.secret == ticket.secret && request.responder == responder && now < request.expires_at)
+            .then_some(request)
+    }
+
+    pub fn take_measurement(&mut self, slot: u32) -> Option<Box<Measurement>> {
+        let request = self.slots.get_mut(slot as usize)?;
+        request.measurement.take().inspect(|it| self.bytes_by_account[request.account.index()] -= it.bytes)
+    }
+
+    pub fn remove(&mut self, slot: u32) -> Option<Request> {
+        let request = self.slots.try_remove(slot as usize)?;
+        self.bytes_by_account[request.account.index()] -= request.bytes();
+        Some(request)
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.sweep_at
+    }
+
+    /// Looks at some slots, and returns the measurements of the requests that expired there.
+    #[expect(clippy::vec_box, reason = "they are boxed already")]
+    pub fn sweep(&mut self, now: Instant) -> Vec<Box<Measurement>> {
+        let (start, mut first) = self.sweep.take().unwrap_or_default();
+        let (end, mut expired) = (self.slots.capacity().min(start + SLOTS_PER_TURN_MAX), Vec::new());
+        for slot in start..end {
+            match self.slots.get(slot).map(|request| request.expires_at) {
+                Some(at) if at <= now => expired.extend(self.remove(slot as u32).and_then(|it| it.measurement)),
+                Some(at) => first = earlier(first, at),
+                None => {}
+            }
+        }
+        if end < self.slots.capacity() {
+            self.sweep = Some((end, first));
+        } else {
+            self.sweep_at = first.map(|at| at.max(now + SWEEP_REST_MIN + Duration::from_micros(end as u64)));
+            if self.slots.is_empty() {
+                self.slots = Slab::new();
+            }
+        }
+        expired
+    }
+}
+
+fn earlier(one: Option<Instant>, other: Instant) -> Option<Instant> {
+    Some(one.map_or(other, |one| one.min(other)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn request(account: u32, reply_len: usize, expires_at: Instant) -> Request {
+        Request {
+            account: AccountId(account),
+            reply: vec![b'r'; reply_len].into(),
+            responder: AccountId(9),
+            import: 1,
+            response_type: ResponseType::Singleton,
+            threshold: SECOND,
+            expires_at,
+            secret: 7,
+            measurement: None,
+        }
+    }
+
+    #[test]
+    fn a_ticket_reads_back_and_nothing_else_reads() {
+        let (ticket, mut token) = (
+            Ticket {
+                shard: ShardId(255),
+                asker: ConnId((1 << 20) - 1),
+                slot: (1 << 28) - 1,
+                secret: 0x8000_0001,
+                is_relayed: true,
+            },
+            Vec::new(),
+        );
+        ticket.write(&mut token);
+        assert_eq!(Ticket::read(&token), Some(ticket));
+        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 23]].map(Ticket::read), [None; 3]);
+    }
+
+    #[test]
+    fn a_response_needs_the_secret_the_account_and_time_left() {
+        let (mut requests, start) = (Requests::default(), Instant::now());
+        let ticket = Ticket {
+            shard: ShardId(0),
+            asker: ConnId(0),
+            slot: requests.insert(request(1, 5, start + SECOND)),
+            secret: 7,
+            is_relayed: false,
+        };
+        assert!(requests.find(start, ticket, AccountId(9)).is_some());
+        assert!(requests.find(start, Ticket { secret: 8, ..ticket }, AccountId(9)).is_none());
+        assert!(requests.find(start, ticket, AccountId(1)).is_none());
+        assert!(requests.find(start + SECOND, ticket, AccountId(9)).is_none());
+    }
+
+    #[test]
+    fn sweeps_free_everything_and_then_stop() {
+        let (mut requests, start) = (Requests::default(), Instant::now());
+        (0..3000).for_each(|count| _ = requests.insert(request(1, 5, start + SECOND * (1 + count % 3))));
+        let sweeps = std::iter::from_fn(|| requests.deadline().map(|at| requests.sweep(at))).take(100).count();
+        assert!(sweeps <= 12, "{sweeps}");
+        assert_eq!((requests.slots.capacity(), requests.bytes_by_account[1]), (0, 0));
+    }
+
+    #[test]
+    fn an_account_at_its_limit_pushes_out_only_its_own() {
+        let (mut requests, at) = (Requests::default(), Instant::now());
+        let other = requests.insert(request(2, 5, at));
+        (0..70).for_each(|_| _ = requests.insert(request(1, 1 << 20, at)));
+        assert_eq!((requests.slots.len(), requests.slots[other as usize].account), (65, AccountId(2)));
+    }
+}

@@ -1,0 +1,114 @@
+//! Tells the system account who comes and goes, and remembers the last who went.
+//!
+//! While nobody could hear an event, none is made and no thread is woken.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use super::facts::{ConnFacts, Departure};
+use crate::base::ids::ConnId;
+use crate::protocol::Parting;
+use crate::shard::conn::clients::Clients;
+
+/// What is kept of a closed connection's subscriptions: about forty ordinary ones.
+const DEPARTED_SUBS_BYTES_MAX: usize = 4 << 10;
+/// Forgotten departures that one new departure frees.
+const EVICTIONS_MAX: usize = 4;
+
+pub enum Event {
+    Connected(Box<ConnFacts>),
+    Disconnected(Arc<Departure>),
+}
+
+/// Where all shards post their events.
+#[derive(Default)]
+pub struct Bulletin {
+    reader: OnceLock<Box<dyn Fn(Event) + Send + Sync>>,
+    /// Clients in the system account.
+    listeners: AtomicIsize,
+    is_exported: AtomicBool,
+    departures: AtomicU64,
+}
+
+impl Bulletin {
+    /// `reader` runs on shards, so it must never wait. Only the first is kept.
+    pub fn set_reader(&self, reader: impl Fn(Event) + Send + Sync + 'static) {
+        _ = self.reader.set(Box::new(reader));
+    }
+
+    /// Says whether events can be heard with no client in the system account, as through an export.
+    pub fn set_exported(&self, is_exported: bool) {
+        self.is_exported.store(is_exported, SeqCst);
+    }
+
+    pub fn has_audience(&self) -> bool {
+        self.listeners.load(SeqCst) > 0 || self.is_exported.load(SeqCst)
+    }
+
+    pub(super) fn count_listener(&self, change: isize) {
+        self.listeners.fetch_add(change, SeqCst);
+    }
+}
+
+/// One shard's part.
+#[derive(Default)]
+pub struct Events {
+    /// Oldest first, and about `max_closed_clients` at most. That limit is for all shards together, so the oldest here
+    /// may already count as forgotten.
+    pub departures: VecDeque<Arc<Departure>>,
+    /// The broker's own client, while it is open.
+    pub internal: Option<ConnId>,
+    /// The events since the last flush of the rings.
+    unposted: Vec<Event>,
+}
+
+impl Events {
+    pub fn has_unposted(&self) -> bool {
+        !self.unposted.is_empty()
+    }
+}
+
+impl Clients {
+    pub fn announce(&mut self, event: impl FnOnce(&Self) -> Event) {
+        if self.shared.bulletin.has_audience() {
+            let event = event(self);
+            self.events.unposted.push(event);
+        }
+    }
+
+    /// Call after a flush of the rings, so that word of a departure cannot overtake the client's last messages.
+    #[inline]
+    pub fn post_events(&mut self) {
+        for event in self.events.unposted.drain(..) {
+            if let Some(reader) = self.shared.bulletin.reader.get() {
+                reader(event);
+            }
+        }
+    }
+
+    pub fn remember_departure(&mut self, id: ConnId, reason: Parting) {
+        let mut bytes = 0;
+        let subs = self.subs.of(&self.conns[id.index()].sids).map(|sub| self.sub_facts(sub));
+        let subs = subs.take_while(|sub| {
+            bytes += sub.bytes();
+            bytes <= DEPARTED_SUBS_BYTES_MAX
+        });
+        let number = self.shared.bulletin.departures.fetch_add(1, Relaxed);
+        let departure =
+            Arc::new(Departure { number, conn: self.facts(id), at: self.now, reason, subs: subs.collect() });
+        self.announce(|_| Event::Disconnected(Arc::clone(&departure)));
+
+        let first = self.first_remembered_departure();
+        let departures = &mut self.events.departures;
+        departures.push_back(departure);
+        let forgotten = departures.iter().take(EVICTIONS_MAX).take_while(|old| old.number < first).count();
+        departures.drain(..forgotten);
+    }
+
+    pub fn first_remembered_departure(&self) -> u64 {
+        let kept = self.live.config.listeners.monitoring.max_closed_clients as u64;
+        self.shared.bulletin.departures.load(Relaxed).saturating_sub(kept)
+    }
+}

@@ -1,0 +1,184 @@
+//! Follows a sampled message while it is routed, by the same way as any other, and sends its timesheet after it: to one
+//! of its receivers here, chosen at random, to each other shard that gets it, and to a stream that will answer it.
+
+use super::Probe;
+use super::arrivals::Read;
+use crate::base::ids::{ClientId, ConnId, SubId};
+use crate::metrics::{Counter, Identity, Measure, Stage, Timesheet};
+use crate::protocol::Message;
+use crate::rings::Batch;
+use crate::shard::dispatch::Dispatcher;
+use crate::sublist::Resolver;
+
+pub struct Following {
+    sheet: Timesheet,
+    deliveries: u32,
+    /// The delivery that will take over as `receiver`.
+    next_choice: u32,
+    receiver: ConnId,
+    /// The port's last letter before this message.
+    letter_before: u64,
+    /// A stream that got it, and how much output that held before.
+    stream: Option<(SubId, usize)>,
+    rng: fastrand::Rng,
+}
+
+impl Following {
+    pub fn new(seed: u64) -> Self {
+        let (sheet, rng) = (Timesheet::default(), fastrand::Rng::with_seed(seed));
+        Self { sheet, deliveries: 0, next_choice: 1, receiver: ConnId(0), letter_before: 0, stream: None, rng }
+    }
+
+    /// These skips give every delivery the same chance to be the last one chosen, without a draw for each.
+    #[cold]
+    fn choose(&mut self, id: ConnId) {
+        self.receiver = id;
+        self.next_choice = ((f64::from(self.deliveries) / (1.0 - self.rng.f64())) as u32).saturating_add(1);
+    }
+}
+
+impl Probe {
+    #[inline(always)]
+    pub fn note_delivery(&mut self, id: ConnId) {
+        if self.is_following {
+            self.following.deliveries += 1;
+            if self.following.deliveries == self.following.next_choice {
+                self.following.choose(id);
+            }
+        }
+    }
+
+    /// What is delivered next is the broker's answer to the message.
+    pub fn note_answer(&mut self) {
+        self.following.sheet.is_answer = true;
+    }
+
+    /// Ends a stage of the followed message. A shard that has never sampled keeps no books, and ends none.
+    fn lap(&mut self, stage: Stage, at_ns: u64) {
+        self.books.iter_mut().for_each(|books| books.lap(&mut self.following.sheet, stage, at_ns));
+    }
+}
+
+impl Dispatcher {
+    fn follow(&mut self, sheet: &Timesheet) {
+        let Probe { is_following, following, .. } = &mut self.clients.probe;
+        (*is_following, following.sheet, following.letter_before) = (true, *sheet, self.port.last_letter());
+        (following.deliveries, following.next_choice) = (0, 1);
+    }
+
+    /// Call for a message that has just been parsed, at the end of the sampler's countdown.
+    pub fn follow_publish(&mut self, id: ConnId, ordinal: u64, message: &Message<'_>) {
+        let (conn, now) = (&self.clients.conns[id.index()], self.clients.now);
+        let probe = &mut self.clients.probe;
+        let stopwatch = probe.stopwatch.expect("nothing is sampled without one");
+        let Read { received, taken_at } = (probe.arrivals.of(message, conn.input.held_reads.as_deref()))
+            .unwrap_or(Read { received: None, taken_at: now });
+        let (time_of_day, parsed_ns) = probe.arrivals.compare_clocks(&stopwatch);
+        let age = received.map(|received| time_of_day.saturating_sub(received));
+        let weight = probe.sampler.take(parsed_ns);
+        if conn.client == ClientId::INTERNAL {
+            return;
+        }
+        probe.counters[Counter::Samples] += 1;
+        let taken_ns = stopwatch.ns_of(taken_at);
+        let start_ns = age.map_or(taken_ns, |age| parsed_ns.saturating_sub(age.as_nanos() as u64));
+        let identity =
+            Identity { cid: conn.client.0, ordinal, shard: self.clients.id.0, bytes: message.shape.body_len };
+        self.follow(&Timesheet::new(identity, weight, start_ns));
+        let probe = &mut self.clients.probe;
+        if age.is_some() {
+            probe.lap(Stage::Socket, taken_ns);
+        }
+        if taken_at < now {
+            probe.lap(Stage::Paused, stopwatch.ns_of(now));
+        }
+        probe.lap(Stage::Parse, parsed_ns);
+    }
+
+    /// Call before a stream's answer to a sampled message is sent. The message waited `queued_ns` in the inbox.
+    #[cold]
+    pub fn follow_answer(&mut self, sheet: &Timesheet, queued_ns: u64) {
+        let Some(now_ns) = self.clients.probe.stopwatch.map(|it| it.now_ns()) else { return };
+        self.follow(sheet);
+        let probe = &mut self.clients.probe;
+        probe.note_answer();
+        if queued_ns > 0 {
+            probe.lap(Stage::Stream, now_ns.min(sheet.end_ns() + queued_ns));
+        }
+        probe.lap(Stage::Sync, now_ns);
+    }
+
+    /// Call before the followed message is given to one of this shard's streams.
+    #[cold]
+    pub fn follow_into_stream(&mut self, sub: SubId, message: &Message<'_>) {
+        let following = &mut self.clients.probe.following;
+        if message.shape.reply_len != 0
+            && !following.sheet.is_answer
+            && let Some(bytes) = self.streams.as_mut().and_then(|streams| streams.engine.output_bytes(sub))
+        {
+            following.stream = Some((sub, bytes));
+        }
+    }
+
+    /// Call once a message has been routed, whether or not it was followed.
+    #[inline]
+    pub fn stop_following(&mut self) {
+        if self.clients.probe.is_following {
+            self.pass_timesheet_on();
+        }
+    }
+
+    #[cold]
+    fn pass_timesheet_on(&mut self) {
+        let probe = &mut self.clients.probe;
+        probe.is_following = false;
+        probe.lap(Stage::Route, probe.stopwatch.map_or(0, |it| it.now_ns()));
+        let Following { sheet, deliveries, receiver, letter_before, .. } = probe.following;
+        self.port.attach(letter_before, &sheet);
+        if let Some(((sub, bytes_before), streams)) = probe.following.stream.take().zip(self.streams.as_mut()) {
+            streams.engine.await_answer(sub, bytes_before, &sheet);
+        }
+        if deliveries > 0 {
+            self.clients.await_send(receiver, sheet, deliveries);
+        }
+    }
+
+    /// Delivers what another shard has sent.
+    #[inline]
+    pub fn receive_batch(&mut self, resolver: &mut Resolver, batch: &Batch) {
+        let probe = &mut self.clients.probe;
+        probe.turn.batches += 1;
+        probe.record(Measure::BatchMessages, batch.messages() as u64);
+        probe.record(Measure::RingDepth, batch.depth() as u64);
+        if batch.timesheets().is_empty() {
+            batch.for_each(|parcel| self.receive(resolver, parcel));
+        } else {
+            self.receive_sampled(resolver, batch);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_sampled(&mut self, resolver: &mut Resolver, batch: &Batch) {
+        let (mut sheets, mut next_change) = (batch.timesheets(), 0);
+        batch.for_each_numbered(|number, parcel| {
+            if number >= next_change {
+                self.stop_following();
+                next_change = sheets.first().map_or(usize::MAX, |&(sampled, _)| sampled);
+                if let Some(((_, sheet), rest)) = sheets.split_first().filter(|_| number >= next_change) {
+                    self.follow_from_ring(sheet);
+                    (sheets, next_change) = (rest, number + 1);
+                }
+            }
+            self.receive(resolver, parcel);
+        });
+        self.stop_following();
+    }
+
+    #[cold]
+    fn follow_from_ring(&mut self, sheet: &Timesheet) {
+        if let Some(stopwatch) = self.clients.probe.stopwatch {
+            self.follow(sheet);
+            self.clients.probe.lap(Stage::Ring, stopwatch.now_ns());
+        }
+    }
+}

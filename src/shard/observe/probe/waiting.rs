@@ -1,0 +1,107 @@
+//! The timesheets of messages in connections' output. Each is finished by the send that takes its message's last byte.
+
+use slab::Slab;
+
+use super::Probe;
+use crate::base::ids::ConnId;
+use crate::metrics::{Counter, Stage, Timesheet};
+use crate::shard::conn::clients::Clients;
+
+/// One connection's timesheets, oldest first, linked through the shard's [`Waiting`].
+#[derive(Default)]
+pub struct Queue {
+    first: u32,
+    last: u32,
+    len: u32,
+}
+
+impl Queue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+struct Entry {
+    sheet: Timesheet,
+    /// Its message's end, among all the bytes that the connection's output has had.
+    end: u64,
+    next: u32,
+}
+
+#[derive(Default)]
+pub struct Waiting {
+    entries: Slab<Entry>,
+    len_max: usize,
+}
+
+impl Waiting {
+    pub fn make_room(&mut self, len_max: usize) {
+        self.len_max = len_max;
+        self.entries.reserve_exact(len_max.saturating_sub(self.entries.len()));
+    }
+
+    /// Returns whether there was room. A subscriber that has stopped reading leaves half of it to the others.
+    fn push(&mut self, queue: &mut Queue, sheet: Timesheet, end: u64) -> bool {
+        if self.entries.len() >= self.len_max || queue.len as usize >= self.len_max / 2 {
+            return false;
+        }
+        let key = self.entries.insert(Entry { sheet, end, next: 0 }) as u32;
+        if queue.is_empty() {
+            queue.first = key;
+        } else {
+            self.entries[queue.last as usize].next = key;
+        }
+        (queue.last, queue.len) = (key, queue.len + 1);
+        true
+    }
+
+    fn pop_up_to(&mut self, queue: &mut Queue, position: u64) -> Option<Timesheet> {
+        if queue.is_empty() || self.entries[queue.first as usize].end > position {
+            return None;
+        }
+        let Entry { sheet, next, .. } = self.entries.remove(queue.first as usize);
+        (queue.first, queue.len) = (next, queue.len - 1);
+        Some(sheet)
+    }
+}
+
+impl Clients {
+    /// For a message at the end of this connection's output.
+    pub(super) fn await_send(&mut self, id: ConnId, mut sheet: Timesheet, recipients: u32) {
+        let (conn, Probe { books: Some(books), counters, .. }) = (&mut self.conns[id.index()], &mut self.probe) else {
+            return;
+        };
+        sheet.recipients = recipients;
+        sheet.set_receiver(conn.client);
+        let end = conn.output.consumed() + conn.output.len() as u64;
+        if !(conn.takes_output() && books.waiting.push(&mut conn.timesheets, sheet, end)) {
+            counters[Counter::AbandonedSamples] += 1;
+        }
+    }
+
+    /// Call after a send to a connection that has timesheets.
+    #[cold]
+    pub fn finish_timesheets(&mut self, id: ConnId) {
+        let conn = &mut self.conns[id.index()];
+        let Probe { books: Some(books), stopwatch: Some(stopwatch), sends_began, .. } = &mut self.probe else { return };
+        // What a link has wrapped has left the output, but not the broker.
+        if conn.link.as_ref().is_some_and(|link| !link.wire().is_empty()) {
+            return;
+        }
+        let (began_ns, sent_ns) = (stopwatch.ns_of(self.now.max(*sends_began)), stopwatch.now_ns());
+        while let Some(mut sheet) = books.waiting.pop_up_to(&mut conn.timesheets, conn.output.consumed()) {
+            books.lap(&mut sheet, Stage::Output, began_ns);
+            books.lap(&mut sheet, Stage::Send, sent_ns);
+            books.finish(&sheet);
+        }
+    }
+
+    /// Call when a connection's output is discarded.
+    pub fn abandon_timesheets(&mut self, id: ConnId) {
+        let Probe { books: Some(books), counters, .. } = &mut self.probe else { return };
+        while books.waiting.pop_up_to(&mut self.conns[id.index()].timesheets, u64::MAX).is_some() {
+            counters[Counter::AbandonedSamples] += 1;
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Looks through a shard's connections or subscriptions in steps of about 100 µs, however many there are.
+//!
+//! Whatever exists throughout a survey is seen exactly once; what comes or goes meanwhile may be missed. Results are
+//! kept in pieces, so that no step copies what earlier ones found.
+
+use std::sync::Arc;
+
+use hashbrown::HashSet;
+
+use super::facts::{ConnFacts, Departure, SubFacts};
+use crate::base::ids::{AccountId, ClientId, ConnId};
+use crate::shard::Shard;
+use crate::shard::conn::clients::Clients;
+use crate::shard::subscriptions::Subscription;
+use crate::subject;
+
+/// The work of one step. Looking at an entry costs 1, and the rest is in proportion.
+const STEP_COST_MAX: usize = 2048;
+const COPY_COST: usize = 8;
+const BYTES_PER_COST: usize = 32;
+
+/// Which connections a survey is about. Each part that is given narrows it.
+#[derive(Clone, Default)]
+pub struct Scope {
+    pub account: Option<AccountId>,
+    pub clients: Option<Arc<HashSet<ClientId>>>,
+}
+
+impl Scope {
+    fn covers(&self, account: Option<AccountId>, client: ClientId) -> bool {
+        self.takes_in(account) && self.clients.as_ref().is_none_or(|set| set.contains(&client))
+    }
+
+    /// A connection that has not logged in is in no account, so no account learns what it tried.
+    fn takes_in(&self, account: Option<AccountId>) -> bool {
+        self.account.is_none() || self.account == account
+    }
+}
+
+/// What a survey found on one shard.
+pub struct Findings<T> {
+    pieces: Vec<Vec<T>>,
+    kept: usize,
+    /// It includes those that were not kept.
+    pub count: usize,
+}
+
+impl<T> Default for Findings<T> {
+    fn default() -> Self {
+        Self { pieces: Vec::new(), kept: 0, count: 0 }
+    }
+}
+
+impl<T> Findings<T> {
+    const PIECE_LEN: usize = 256;
+
+    fn keep(&mut self, found: T) {
+        if self.kept.is_multiple_of(Self::PIECE_LEN) {
+            self.pieces.push(Vec::with_capacity(Self::PIECE_LEN));
+        }
+        self.pieces.last_mut().expect("there is one with room").push(found);
+        self.kept += 1;
+    }
+
+    pub fn into_kept(self) -> impl Iterator<Item = T> {
+        self.pieces.into_iter().flatten()
+    }
+}
+
+/// Finds open connections.
+pub fn connections(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<ConnFacts>> + Send {
+    let (mut next, mut findings) = (0, Findings::default());
+    move |shard| {
+        let (clients, mut cost) = (&shard.dispatcher.clients, 0);
+        while next < clients.conns.capacity() && cost < STEP_COST_MAX {
+            let conn = clients.conns.get(next).filter(|conn| conn.tally.is_counted());
+            if let Some(conn) = conn.filter(|conn| scope.covers(conn.membership(), conn.client)) {
+                let text = conn.introduction.as_ref().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
+                cost += COPY_COST + text / BYTES_PER_COST;
+                findings.keep(clients.facts(ConnId(next as u32)));
+            }
+            findings.count += usize::from(conn.is_some_and(|conn| scope.takes_in(conn.membership())));
+            (next, cost) = (next + 1, cost + 1);
+        }
+        (next >= clients.conns.capacity()).then(|| std::mem::take(&mut findings))
+    }
+}
+
+/// Finds the closed connections that are still remembered.
+pub fn departures(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<Arc<Departure>>> + Send {
+    let (mut next_number, mut findings) = (0, Findings::default());
+    move |shard| {
+        let clients = &shard.dispatcher.clients;
+        let (departures, first) = (&clients.events.departures, clients.first_remembered_departure().max(next_number));
+        let mut rest = departures.range(departures.partition_point(|departure| departure.number < first)..);
+        for departure in rest.by_ref().take(STEP_COST_MAX / 2) {
+            next_number = departure.number + 1;
+            findings.count += usize::from(scope.takes_in(departure.conn.membership));
+            if scope.covers(departure.conn.membership, departure.conn.client) {
+                findings.keep(Arc::clone(departure));
+            }
+        }
+        rest.next().is_none().then(|| std::mem::take(&mut findings))
+    }
+}
+
+/// Which subscriptions a survey is about.
+#[derive(Clone, Default)]
+pub struct SubQuery {
+    pub scope: Scope,
+    pub subjects: Subjects,
+    pub group: Option<Box<[u8]>>,
+    /// The rest are only counted.
+    pub kept_max: usize,
+    /// One subscription is enough for each connection.
+    pub is_one_each: bool,
+}
+
+#[derive(Clone, Default)]
+pub enum Subjects {
+    #[default]
+    Any,
+    /// Those that a message to this subject reaches.
+    Matching(Box<[u8]>),
+    Overlapping(Box<[u8]>),
+    Within(Box<[u8]>),
+}
+
+impl SubQuery {
+    fn covers(&self, clients: &Clients, sub: &Subscription) -> bool {
+        let conn = &clients.conns[sub.conn.index()];
+        conn.tally.is_counted()
+            && self.scope.covers(conn.membership(), conn.client)
+            && match &self.subjects {
+                Subjects::Any => true,
+                Subjects::Matching(subject) => subject::filter_matches(&sub.filter, subject),
+                Subjects::Overlapping(filter) => subject::filters_overlap(&sub.filter, filter),
+                Subjects::Within(filter) => subject::is_subset(&sub.filter, filter),
+            }
+            && self.group.as_ref().is_none_or(|group| sub.group() == Some(group))
+    }
+}
+
+/// Finds the subscriptions of open connections.
+pub fn subscriptions(query: SubQuery) -> impl FnMut(&Shard) -> Option<Findings<SubFacts>> + Send {
+    let (mut next, mut findings, mut is_seen) = (0, Findings::default(), Vec::new());
+    let query_len = match &query.subjects {
+        Subjects::Any => 0,
+        Subjects::Matching(text) | Subjects::Overlapping(text) | Subjects::Within(text) => text.len(),
+    };
+    move |shard| {
+        let (clients, mut cost) = (&shard.dispatcher.clients, 0);
+        if query.is_one_each {
+            is_seen.resize(clients.conns.capacity(), false);
+        }
+        while next < clients.subs.slot_count() && cost < STEP_COST_MAX {
+            let occupant = clients.subs.in_slot(next as u32);
+            (next, cost) = (next + 1, cost + 1);
+            let Some(sub) = occupant else { continue };
+            cost += 1 + (sub.filter.len() + query_len) / BYTES_PER_COST;
+            if !query.covers(clients, sub)
+                || query.is_one_each && std::mem::replace(&mut is_seen[sub.conn.index()], true)
+            {
+                continue;
+            }
+            findings.count += 1;
+            if findings.kept < query.kept_max {
+                let facts = clients.sub_facts(sub);
+                cost += COPY_COST + facts.bytes() / BYTES_PER_COST;
+                findings.keep(facts);
+            }
+        }
+        (next >= clients.subs.slot_count()).then(|| std::mem::take(&mut findings))
+    }
+}
+
+/// Finds one open connection. Its id is good only in the step that returns it.
+pub fn locate(client: ClientId) -> impl FnMut(&Shard) -> Option<Option<ConnId>> + Send {
+    let mut next = 0;
+    move |shard| {
+        let conns = &shard.dispatcher.clients.conns;
+        let mut slots = next..conns.capacity().min(next + STEP_COST_MAX);
+        next = slots.end;
+        match slots.find(|&slot| conns.get(slot).is_some_and(|conn| conn.client == client && conn.tally.is_counted())) {
+            Some(slot) => Some(Some(ConnId(slot as u32))),
+            None => (next >= conns.capacity()).then_some(None),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::base::ids::ShardId;
+    use crate::config::Config;
+    use crate::protocol::ServerInfo;
+    use crate::rings::RingLimits;
+    use crate::shard::{Arrival, Shared};
+    use crate::transport::Entrance;
+
+    fn shard_with(connections: u64, subs_each: usize) -> Shard {
+        let (config, now) = (Config::default(), Instant::now());
+        let rings = RingLimits::for_max_pending(config.limits.max_pending);
+        let mut shard = Shard::new(ShardId(0), Shared::new(&config, ServerInfo::default(), 1, rings), 0, now);
+        for client in (0..connections).map(ClientId) {
+            let arrival =
+                Arrival { client, peer: ([127, 0, 0, 1], 1).into(), entrance: Entrance::Tcp, is_admitted: true };
+            let id = shard.handle_open(now, arrival);
+            for sid in (0..subs_each).map(|sid| sid.to_string()) {
+                shard.dispatcher.clients.subscribe(id, format!("s.{sid}").as_bytes(), None, sid.as_bytes());
+            }
+        }
+        shard
+    }
+
+    /// The answer, and the steps that it took.
+    fn finish<T>(shard: &Shard, mut step: impl FnMut(&Shard) -> Option<T>) -> (T, usize) {
+        (1..).find_map(|steps| step(shard).map(|answer| (answer, steps))).unwrap()
+    }
+
+    #[test]
+    fn many_connections_take_many_steps_and_each_is_seen_once() {
+        let mut shard = shard_with(3000, 0);
+        let (open, steps) = finish(&shard, connections(Scope::default()));
+        assert!(steps > 10, "{steps}");
+        assert!(open.into_kept().map(|conn| conn.client.0).eq(0..3000));
+        assert_eq!(finish(&shard, locate(ClientId(2999))), (Some(ConnId(2999)), 2));
+        assert_eq!(finish(&shard, locate(ClientId(3000))).0, None);
+
+        shard.close_all(Instant::now());
+        let (closed, steps) = finish(&shard, departures(Scope::default()));
+        assert!(steps > 2, "{steps}");
+        assert!(closed.into_kept().map(|departure| departure.conn.client.0).eq(0..3000));
+    }
+
+    #[test]
+    fn one_connection_with_many_subscriptions_takes_many_steps_too() {
+        let shard = shard_with(1, 10_000);
+        let (found, steps) = finish(&shard, subscriptions(SubQuery { kept_max: 300, ..SubQuery::default() }));
+        assert!(steps > 9, "{steps}");
+        assert_eq!((found.count, found.into_kept().count()), (10_000, 300));
+    }
+}

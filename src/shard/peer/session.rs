@@ -1,0 +1,394 @@
+//! Carries out the operations in one read from one connection, until they end or the connection has to pause.
+
+use std::ops::ControlFlow;
+
+use tracing::error;
+
+use super::protocol_trace;
+use crate::auth::{Mapped, Permissions};
+use crate::base::ids::ConnId;
+use crate::metrics::Volume;
+use crate::protocol::{Handler, Introduction, Message, Op, PONG, Parting, ProtocolError, Refusal, Run, ServerInfo};
+use crate::rings::{Barrier, Origin};
+use crate::shard::conn::clients::Clients;
+use crate::shard::conn::{Connection, Handshake, Pause};
+use crate::shard::dispatch::{Dispatcher, Trail};
+use crate::shard::share::Share;
+use crate::subject;
+use crate::sublist::Resolver;
+use crate::transport::Entrance;
+
+/// nats-server keeps these for its own traffic, and clients must not be able to forge it.
+pub const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
+const RESERVED_REPLIES: [&[u8]; 4] = [b"$JS.ACK.", b"_R_.", b"$GR.", b"_GR_."];
+const RESERVED_QUEUE: &[u8] = b"_sys_";
+/// Fewer messages than this between two samples are not worth a run.
+const UNSAMPLED_RUN_MIN: u64 = 16;
+
+pub struct Session<'a> {
+    dispatcher: &'a mut Dispatcher,
+    resolver: &'a mut Resolver,
+    id: ConnId,
+    profile: Profile,
+    trail: Trail,
+    share: Share,
+    received: Volume,
+    /// The message that brings `received` to this is sampled.
+    sample_at: u64,
+}
+
+impl<'a> Session<'a> {
+    #[inline]
+    pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
+        let clients = &dispatcher.clients;
+        let profile = Profile::of(clients, id);
+        let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
+        let share = Share::begin(clients.work.with_walks(resolver.walks()));
+        let sample_at = clients.probe.sampler.countdown;
+        Self { dispatcher, resolver, id, profile, trail, share, received: Volume::default(), sample_at }
+    }
+
+    #[inline]
+    pub fn end(mut self) {
+        self.conn().barrier = self.trail.barrier;
+        let clients = &mut self.dispatcher.clients;
+        clients.count_received(self.id, self.received);
+        clients.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
+        let work = clients.work.with_walks(self.resolver.walks());
+        clients.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(work));
+    }
+
+    fn conn(&mut self) -> &mut Connection {
+        &mut self.dispatcher.clients.conns[self.id.index()]
+    }
+
+    fn acknowledge(&mut self) {
+        self.dispatcher.clients.acknowledge(self.id);
+    }
+
+    #[inline(always)]
+    fn needs_vetting(&self, subject: &[u8]) -> bool {
+        self.profile.vets_all || self.is_odd(subject)
+    }
+
+    #[inline(always)]
+    fn is_odd(&self, subject: &[u8]) -> bool {
+        may_be_reserved(subject) || self.profile.is_pedantic && !subject::is_valid_literal(subject)
+    }
+
+    /// Whether vetting would do nothing to any message without a reply that is published to this subject.
+    fn would_pass_as_it_is(&mut self, subject: &[u8]) -> bool {
+        if self.profile.is_talkative || self.is_odd(subject) {
+            return false;
+        }
+        let Clients { conns, live, walk, .. } = &mut self.dispatcher.clients;
+        let conn = &conns[self.id.index()];
+        conn.permissions().is_none_or(|permissions| permissions.may_publish(subject, walk))
+            && !live.policy.account(conn.account).mappings.cover(subject, walk)
+    }
+
+    /// As in nats-server, a subject is mapped first, and permissions apply to what it becomes.
+    #[inline(never)]
+    fn map_and_publish(&mut self, message: &Message<'_>) {
+        let Dispatcher { clients, rng, .. } = &mut *self.dispatcher;
+        if self.profile.is_pedantic && !subject::is_valid_literal(message.subject) {
+            clients.refuse(self.id, Refusal::InvalidPublishSubject);
+        }
+        let mappings = &clients.live.policy.account(self.profile.origin.account).mappings;
+        if mappings.is_empty() {
+            return self.vet_and_publish(message);
+        }
+        let mut subject = clients.buffers.take_vec();
+        match mappings.apply(message.subject, &mut clients.walk, rng, &mut subject) {
+            Mapped::No => self.vet_and_publish(message),
+            Mapped::Renamed => self.vet_and_publish(&Message { subject: &subject, ..*message }),
+            Mapped::Dropped => self.acknowledge(),
+        }
+        self.dispatcher.clients.buffers.give_vec(subject);
+    }
+
+    #[inline(never)]
+    fn vet_and_publish(&mut self, message: &Message<'_>) {
+        if vet(&mut self.dispatcher.clients, self.id, message).is_ok() {
+            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
+        }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, message: &Message<'_>) -> ControlFlow<()> {
+        self.received.add(1, message.shape.body_len as usize);
+        if self.received.msgs >= self.sample_at {
+            self.route_sampled(message);
+        } else {
+            self.route(message);
+        }
+        self.after_publish()
+    }
+
+    #[inline(always)]
+    fn route(&mut self, message: &Message<'_>) {
+        if self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]) {
+            self.map_and_publish(message);
+        } else {
+            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn route_sampled(&mut self, message: &Message<'_>) {
+        let ordinal = self.conn().received.msgs + self.received.msgs;
+        self.dispatcher.follow_publish(self.id, ordinal, message);
+        self.route(message);
+        self.dispatcher.stop_following();
+        self.sample_at = self.received.msgs + self.dispatcher.clients.probe.sampler.countdown;
+    }
+
+    /// A sampled message goes alone, and the run is cut before it. That has the rest gathered again, so where the next
+    /// sample is near, the messages up to it go singly.
+    #[cold]
+    #[inline(never)]
+    fn handle_sampled_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        let mut taken = 0;
+        for (index, (message, len)) in run.messages().enumerate() {
+            let unsampled = self.sample_at.saturating_sub(self.received.msgs + 1);
+            if unsampled >= UNSAMPLED_RUN_MIN && index == 0 {
+                let lens = &run.frame_lens[..unsampled as usize];
+                return self.handle_run(run.truncated(lens.iter().copied().map(usize::from).sum()));
+            } else if unsampled >= UNSAMPLED_RUN_MIN {
+                break;
+            }
+            taken += len;
+            if self.handle_pub(&message).is_break() {
+                return (taken, ControlFlow::Break(()));
+            }
+        }
+        (taken, ControlFlow::Continue(()))
+    }
+
+    #[inline(always)]
+    fn after_publish(&mut self) -> ControlFlow<()> {
+        if !(self.trail.has_filled_ring | self.trail.is_flush_due)
+            && self.trail.slow_subscriber.is_none()
+            && !self.share.may_be_spent(self.dispatcher.clients.work.with_walks(self.resolver.walks()))
+        {
+            return ControlFlow::Continue(());
+        }
+        self.pause_if_needed()
+    }
+
+    #[inline(never)]
+    fn pause_if_needed(&mut self) -> ControlFlow<()> {
+        if std::mem::take(&mut self.trail.is_flush_due) {
+            self.dispatcher.port.flush();
+        }
+        let awaits_relay = std::mem::take(&mut self.trail.awaits_relay);
+        let clients = &self.dispatcher.clients;
+        let work = clients.work.with_walks(self.resolver.walks());
+        let (now, has_had_share) = (clients.now, self.share.is_spent(work, clients.flush_due.len()));
+        let (has_filled_ring, slow) =
+            (std::mem::take(&mut self.trail.has_filled_ring), self.trail.slow_subscriber.take());
+        let conn = self.conn();
+        let input = &mut conn.input;
+        input.awaits_relay |= awaits_relay;
+        input.pause = input.pause.or(match slow {
+            Some(stream) if stream.conn().is_service() => Some(Pause::Stream(stream)),
+            Some(subscriber) if !input.stall_left.is_zero() => {
+                Some(Pause::Stall { subscriber, until: now + input.stall_left })
+            }
+            _ if has_filled_ring => Some(Pause::Room),
+            _ => (has_had_share || awaits_relay).then_some(Pause::Turn),
+        });
+        if input.pause.is_none() && conn.takes_input() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    fn subscribe(&mut self, filter: &[u8], queue: Option<&[u8]>, sid: &[u8]) {
+        let clients = &mut self.dispatcher.clients;
+        let (conn, limits) = (&clients.conns[self.id.index()], &clients.limits);
+        let maxima = [limits.max_subscriptions, clients.live.policy.account(conn.account).limits.max_subscriptions];
+        let refusal = if queue == Some(RESERVED_QUEUE)
+            || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut clients.walk))
+        {
+            Refusal::Subscription(filter, queue)
+        } else if conn.entrance != Entrance::Internal
+            && limits.max_subscription_tokens.is_some_and(|max| subject::tokens(filter).count() > max)
+        {
+            Refusal::TooManyTokens(filter)
+        } else if conn.entrance != Entrance::Internal && maxima.into_iter().flatten().any(|max| conn.sids.len() >= max)
+        {
+            Refusal::TooManySubscriptions
+        } else if !subject::is_valid_filter(filter) {
+            Refusal::InvalidFilter
+        } else {
+            clients.subscribe(self.id, filter, queue, sid);
+            return self.acknowledge();
+        };
+        clients.refuse(self.id, refusal);
+    }
+
+    fn ping(&mut self) {
+        if self.dispatcher.port.has_passed(self.trail.barrier) {
+            self.trail.barrier = Barrier::default();
+            self.dispatcher.clients.pong(self.id);
+        } else {
+            self.conn().input.pause = Some(Pause::Barrier);
+        }
+    }
+
+    fn connect(&mut self, json: &[u8]) -> Result<(), ProtocolError> {
+        let Dispatcher { clients, rng, .. } = &mut *self.dispatcher;
+        let (has_headers, mut credentials) = (!clients.limits.no_header_support, clients.take_credentials(self.id));
+        let conn = &mut clients.conns[self.id.index()];
+        let mut introduction = conn.introduction.take().unwrap_or_default();
+        conn.options = conn.options.updated(json, has_headers, (&mut introduction, &mut credentials))?;
+        conn.introduction = Some(introduction).filter(|it| **it != Introduction::default());
+        let (is_first, entrance) = (conn.handshake == Handshake::Greeted, conn.entrance);
+        let stays_anonymous = conn.user.is_none() && clients.live.policy.logins.timeout(entrance).is_none();
+        if is_first {
+            conn.handshake = Handshake::Connected;
+            clients.schedule_first_ping(self.id, rng.f32());
+        }
+        if !(is_first && stays_anonymous) {
+            // It may become someone else, so it keeps nothing from before.
+            clients.unsubscribe_all(self.id);
+        }
+        clients.log_in(self.id, credentials);
+        self.profile = Profile::of(clients, self.id);
+        // The rest of this read must be parsed under the account's limit.
+        if clients.payload_bytes_max(self.id) != clients.limits.max_payload {
+            self.conn().input.pause.get_or_insert(Pause::Turn);
+        }
+        Ok(())
+    }
+
+    fn carry_out(&mut self, op: Op<'_>) -> Result<(), ProtocolError> {
+        match op {
+            Op::HPub(_) if !self.conn().options.headers => return Err(ProtocolError::HeadersNotSupported),
+            Op::HPub(message)
+                if self.dispatcher.may_trace(&message, self.profile.origin.account)
+                    && self.dispatcher.trace(self.resolver, &message, &self.profile.origin, &mut self.trail) =>
+            {
+                self.received.add(1, message.shape.body_len as usize)
+            }
+            Op::Pub(message) | Op::HPub(message) => _ = self.publish(&message),
+            Op::Sub { filter, queue, sid } => self.subscribe(filter, queue, sid),
+            Op::Unsub { sid, max } => {
+                self.dispatcher.clients.unsubscribe_after(self.id, sid, max);
+                self.acknowledge();
+            }
+            Op::Ping => self.ping(),
+            Op::Pong => {
+                let now = self.dispatcher.clients.now;
+                self.conn().keepalive.answered();
+                self.conn().note_pong(now);
+            }
+            Op::Connect(json) => self.connect(json)?,
+            Op::Info(json) => ServerInfo::check_from_client(json)?,
+            Op::Ok => {}
+            Op::Err(words) => {
+                error!("{} - Client Error {}", self.conn(), String::from_utf8_lossy(words));
+                self.dispatcher.clients.close(self.id, Parting::ParseError);
+            }
+        }
+        Ok(())
+    }
+
+    fn trace(&self, op: &Op<'_>) {
+        let clients = &self.dispatcher.clients;
+        if clients.is_tracing {
+            protocol_trace::operation(&clients.conns[self.id.index()], op, &clients.live.config.logging);
+        }
+    }
+}
+
+impl Handler for Session<'_> {
+    #[inline(never)]
+    fn handle(&mut self, op: Op<'_>) -> ControlFlow<()> {
+        self.trace(&op);
+        if let Err(error) = self.carry_out(op) {
+            self.dispatcher.clients.fail(self.id, error);
+        }
+        self.pause_if_needed()
+    }
+
+    #[inline(always)]
+    fn handle_pub(&mut self, message: &Message<'_>) -> ControlFlow<()> {
+        if self.profile.is_talkative { self.handle(Op::Pub(*message)) } else { self.publish(message) }
+    }
+
+    #[inline(never)]
+    fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
+        if self.received.msgs + run.frame_lens.len() as u64 >= self.sample_at {
+            return self.handle_sampled_run(run);
+        }
+        if (!self.needs_vetting(run.subject()) || self.would_pass_as_it_is(run.subject()))
+            && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.trail)
+        {
+            self.received.add(taken.frame_lens.len(), taken.payload_bytes);
+            return (taken.frames.len(), self.after_publish());
+        }
+        self.handle_singly(run)
+    }
+}
+
+impl Clients {
+    pub fn pong(&mut self, id: ConnId) {
+        self.write(id, PONG);
+        let conn = &mut self.conns[id.index()];
+        if conn.handshake == Handshake::Connected {
+            conn.handshake = Handshake::Confirmed;
+            if conn.options.takes_info_updates {
+                self.write_info(id);
+            }
+        }
+    }
+}
+
+/// What only `CONNECT` changes in a session.
+struct Profile {
+    origin: Origin,
+    /// Each message needs `+OK` or a trace.
+    is_talkative: bool,
+    /// Each message needs that, a permission or a look at the mappings.
+    vets_all: bool,
+    is_pedantic: bool,
+}
+
+impl Profile {
+    #[inline]
+    fn of(clients: &Clients, id: ConnId) -> Self {
+        let conn @ &Connection { client, account, options, .. } = &clients.conns[id.index()];
+        let (echo, wants_status) = (options.echo, options.no_responders);
+        let is_talkative = options.verbose || clients.is_tracing;
+        let vets_all = is_talkative
+            || conn.permissions().is_some_and(Permissions::restricts_publishing)
+            || clients.live.policy.account(account).mappings.reach_plain_subjects();
+        let origin = Origin { client, conn: clients.address(id), account, echo, wants_status };
+        Self { origin, is_talkative, vets_all, is_pedantic: options.pedantic }
+    }
+}
+
+/// Tells the client whether its message, which has been mapped, may be published.
+#[inline(always)]
+pub fn vet<'m>(clients: &mut Clients, id: ConnId, message: &Message<'m>) -> Result<(), Refusal<'m>> {
+    let refusal = if is_under(message.subject, &RESERVED_SUBJECTS) || !clients.may_publish(id, message.subject) {
+        Refusal::Publish(message.subject)
+    } else if is_under(message.reply(), &RESERVED_REPLIES) {
+        Refusal::ReservedReply(message.reply())
+    } else {
+        clients.acknowledge(id);
+        return Ok(());
+    };
+    clients.refuse(id, refusal);
+    Err(refusal)
+}
+
+/// A test on two bytes that every reserved prefix passes, and `_INBOX` does not.
+#[inline(always)]
+fn may_be_reserved(subject: &[u8]) -> bool {
+    matches!(subject, [b'$', ..] | [b'_', b'G' | b'R', ..])
+}
+
+pub fn is_under(subject: &[u8], prefixes: &[&[u8]]) -> bool {
+    prefixes.iter().any(|prefix| subject.starts_with(prefix))
+}

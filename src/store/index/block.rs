@@ -1,0 +1,194 @@
+//! A block: up to 1,024 consecutive messages of one segment. What memory always holds of it is small; its entries are
+//! in an index record, and are read when needed.
+
+use super::subjects::SubjectId;
+use crate::base::ids::StreamSeq;
+use crate::store::Nanos;
+use crate::store::codec::{Put, Reader};
+use crate::store::disk::Span;
+use crate::store::log::record::{MESSAGE_OVERHEAD_BYTES, Stored};
+
+pub const BLOCK_ENTRIES_MAX: usize = 1024;
+
+/// What an index says of one message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Entry {
+    pub seq: StreamSeq,
+    pub time: Nanos,
+    pub offset: u32,
+    pub subject: SubjectId,
+    /// Twice the length of the subject, headers and payload, plus one if there are headers.
+    size: u32,
+    /// The subject has no message that is fewer sequences back than this; 0 if it has no earlier one.
+    gap: u32,
+}
+
+impl Entry {
+    /// The subject has no message between `previous` and this one.
+    #[inline]
+    pub fn new(stored: &Stored<'_>, offset: u32, previous: StreamSeq) -> Self {
+        let size = (stored.content.len() as u32) << 1 | u32::from(!stored.content.headers.is_empty());
+        let gap = if previous == StreamSeq::NONE { 0 } else { (stored.seq - previous).try_into().unwrap_or(u32::MAX) };
+        Self { seq: stored.seq, time: stored.time, offset, subject: stored.subject_id, size, gap }
+    }
+
+    /// Fills the places of unreadable records, up to `len`, and keeps the entries sorted.
+    pub fn pad(entries: &mut Vec<Self>, len: usize) {
+        let (seq, time) = entries.last().map_or((StreamSeq::NONE, 0), |last| (last.seq, last.time));
+        entries.resize(len, Self { seq, time, offset: 0, subject: SubjectId::UNKNOWN, size: 0, gap: 1 });
+    }
+
+    /// The subject, headers and payload together.
+    #[inline]
+    pub fn content_len(&self) -> u32 {
+        self.size >> 1
+    }
+
+    #[inline]
+    pub fn has_headers(&self) -> bool {
+        self.size & 1 != 0
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span {
+        Span { offset: self.offset, len: MESSAGE_OVERHEAD_BYTES as u32 + self.content_len() }
+    }
+
+    /// No earlier message of its subject lies after this.
+    #[inline]
+    pub fn previous(&self) -> StreamSeq {
+        if self.gap == 0 { StreamSeq::NONE } else { StreamSeq(self.seq.0.saturating_sub(self.gap.into())) }
+    }
+}
+
+/// Appends the body of an index record.
+pub fn encode_index(entries: &[Entry], out: &mut Vec<u8>) {
+    let (mut seq, mut time, mut end) = (StreamSeq::NONE, 0, 0);
+    out.put(entries.len() as u64);
+    for entry in entries {
+        out.put(entry.seq - seq);
+        out.put_signed(entry.time.wrapping_sub(time));
+        out.put_signed(i64::from(entry.offset) - i64::from(end));
+        [entry.subject.0, entry.size, entry.gap].into_iter().for_each(|number| out.put(number.into()));
+        (seq, time, end) = (entry.seq, entry.time, entry.span().end());
+    }
+}
+
+pub fn decode_index(body: &[u8]) -> Option<Vec<Entry>> {
+    let mut reader = Reader(body);
+    let count = reader.narrow().filter(|&count| count <= BLOCK_ENTRIES_MAX)?;
+    let mut entries = Vec::with_capacity(count);
+    let (mut seq, mut time, mut end) = (0_u64, 0_i64, 0);
+    for _ in 0..count {
+        (seq, time) = (seq.checked_add(reader.number()?)?, time.wrapping_add(reader.signed()?));
+        let offset = reader.signed()?.checked_add(end)?.try_into().ok()?;
+        let (subject, size, gap) = (SubjectId(reader.narrow()?), reader.narrow()?, reader.narrow()?);
+        let entry = Entry { seq: StreamSeq(seq), time, offset, subject, size, gap };
+        end = entry.span().end().into();
+        entries.push(entry);
+    }
+    Some(entries)
+}
+
+/// The place of the first entry at or after `seq`.
+#[inline]
+pub fn place_from(entries: &[Entry], seq: StreamSeq) -> usize {
+    let guess = seq.0.saturating_sub(entries.first().map_or(0, |first| first.seq.0)) as usize;
+    match entries.get(guess) {
+        Some(entry) if entry.seq == seq && entry.subject != SubjectId::UNKNOWN => guess,
+        _ => entries.partition_point(|entry| entry.seq < seq),
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Block {
+    pub first_seq: StreamSeq,
+    pub last_seq: StreamSeq,
+    /// No message in it or before it is later. So blocks are sorted by this, even where times step back.
+    pub last_time: Nanos,
+    /// From its first message to the end of its last; other records may lie between.
+    pub records: Span,
+    /// Empty while the block is open, and if the record was lost.
+    pub index: Span,
+    /// Places, whether or not their messages are still there.
+    pub count: u16,
+    pub live_count: u16,
+    live: [u64; BLOCK_ENTRIES_MAX / 64],
+}
+
+impl Block {
+    pub fn starting_with(entry: &Entry) -> Self {
+        Self {
+            first_seq: entry.seq,
+            last_seq: entry.seq,
+            last_time: entry.time,
+            records: Span { offset: entry.offset, len: 0 },
+            index: Span::default(),
+            count: 0,
+            live_count: 0,
+            live: Default::default(),
+        }
+    }
+
+    #[inline]
+    pub fn add(&mut self, entry: &Entry, place: usize) {
+        (self.last_seq, self.last_time) = (entry.seq, entry.time.max(self.last_time));
+        self.records.len = entry.span().end() - self.records.offset;
+        (self.count, self.live_count) = (place as u16 + 1, self.live_count + 1);
+        self.live[place / 64] |= 1 << (place % 64);
+    }
+
+    #[inline]
+    pub fn is_live(&self, place: usize) -> bool {
+        self.live.get(place / 64).is_some_and(|word| word >> (place % 64) & 1 != 0)
+    }
+
+    #[inline]
+    pub fn kill(&mut self, place: usize) {
+        assert!(self.is_live(place), "a message is removed once");
+        self.live[place / 64] &= !(1 << (place % 64));
+        self.live_count -= 1;
+    }
+
+    /// The places from `start` on whose messages are still there.
+    #[inline]
+    pub fn live_from(&self, mut start: usize) -> impl Iterator<Item = usize> {
+        std::iter::from_fn(move || {
+            loop {
+                let word = self.live.get(start / 64)? >> (start % 64);
+                if word != 0 {
+                    start += word.trailing_zeros() as usize + 1;
+                    return Some(start - 1);
+                }
+                start = (start | 63) + 1;
+            }
+        })
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.put(self.first_seq.0);
+        out.put(self.last_seq - self.first_seq);
+        out.put_signed(self.last_time);
+        for number in [self.records.offset, self.records.len, self.index.offset, self.index.len, self.count.into()] {
+            out.put(number.into());
+        }
+        let words = if self.live_count == self.count { 0 } else { usize::from(self.count).div_ceil(64) };
+        out.put(words as u64 * 8);
+        self.live[..words].iter().for_each(|word| out.extend_from_slice(&word.to_le_bytes()));
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        let first_seq = StreamSeq(reader.number()?);
+        let (last_seq, last_time) = (StreamSeq(first_seq.0.checked_add(reader.number()?)?), reader.signed()?);
+        let mut span = || Some(Span { offset: reader.narrow()?, len: reader.narrow()? });
+        let (records, index) = (span()?, span()?);
+        let count = reader.narrow().filter(|&count| usize::from(count) <= BLOCK_ENTRIES_MAX)?;
+        let mut words = reader.bytes()?.as_chunks().0.iter();
+        let live: [u64; _] = std::array::from_fn(|word| {
+            let places = usize::from(count).saturating_sub(word * 64).min(64) as u32;
+            !u64::MAX.unbounded_shl(places) & words.next().map_or(u64::MAX, |bytes| u64::from_le_bytes(*bytes))
+        });
+        let live_count = live.iter().map(|word| word.count_ones() as u16).sum();
+        Some(Self { first_seq, last_seq, last_time, records, index, count, live_count, live })
+    }
+}

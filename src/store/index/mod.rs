@@ -1,0 +1,9 @@
+//! What a store keeps in memory to find its messages: by sequence, by subject and by id.
+
+pub mod block;
+pub mod dedup;
+pub mod messages;
+pub mod recount;
+pub mod subjects;
+mod table;
+pub mod warming;

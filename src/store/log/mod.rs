@@ -1,0 +1,409 @@
+//! The end of a stream's log. What is staged becomes a commit, and commits reach the disk one at a time, in order.
+//!
+//! One commit holds everything that was staged while the last was being written, so one sync covers it all.
+
+pub mod compressed;
+pub mod parity;
+pub mod record;
+pub mod segment;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use self::record::{HEADER_BYTES, Kind, Stored};
+use self::segment::{SEGMENT_HEADER_BYTES, Seed};
+use super::codec::Put;
+use super::disk::{self, Append, AppendError, FileId, SegmentId, Span};
+use super::{Durability, MILLISECOND, Nanos};
+use crate::base::ids::StreamSeq;
+
+/// Removals wait in a list of ranges up to this long.
+const REMOVED_BYTES_ENOUGH: usize = 16 << 10;
+const RETRY_AFTER: Nanos = 100 * MILLISECOND;
+
+/// Numbers commits in order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+struct Commit {
+    ticket: Ticket,
+    segment: SegmentId,
+    offset: u32,
+    bytes: Arc<Vec<u8>>,
+    is_synced: bool,
+    /// Its bytes are zeros that go over a torn write, and the next commit has the same offset.
+    is_blank: bool,
+}
+
+/// Removed sequences as runs, each given by its distance from the end of the one before and its length less one.
+#[derive(Default)]
+struct Removed {
+    runs: Vec<u8>,
+    written_end: StreamSeq,
+    open: Option<(StreamSeq, StreamSeq)>,
+}
+
+impl Removed {
+    fn close_run(&mut self) {
+        if let Some((first, last)) = self.open.take() {
+            self.runs.put_signed(first.0.wrapping_sub(self.written_end.0) as i64);
+            self.runs.put(last - first);
+            self.written_end = last;
+        }
+    }
+}
+
+pub struct Log {
+    file: FileId,
+    seed: Seed,
+    durability: Durability,
+    staged: Vec<u8>,
+    staged_at: u32,
+    removed: Removed,
+    /// The staged commit. It is sealed as soon as it is `required` or `is_urgent`.
+    staging: Ticket,
+    required: Ticket,
+    is_urgent: bool,
+    /// The staged commit has a record that a client could notice, which an index or a plain mark is not.
+    has_changes: bool,
+    /// The last sealed commit that had such a record, or that an output waits for.
+    last_change: Ticket,
+    /// A sequence was used up with no record of its own, so only a mark keeps it from being issued again.
+    pub has_skipped: bool,
+    /// Groups that have begun and not ended. There is no commit meanwhile.
+    open_groups: u32,
+    /// A group has begun in the staged commit, so the rest of that commit is kept whole or not at all.
+    is_binding: bool,
+    /// The number of the segment that follows the next commit, or 0. Its mark names that, so that a missing file shows.
+    pub successor: u64,
+    /// Sealed commits. The first is being written, unless it awaits `retry_at`.
+    queue: VecDeque<Commit>,
+    queued_bytes: usize,
+    is_writing: bool,
+    retry_at: Option<Nanos>,
+    done: Ticket,
+    /// The last commit that was written has not been synced.
+    has_unsynced: bool,
+    /// Of the active segment.
+    synced_until: u32,
+    sync_at: Option<Nanos>,
+    /// The last commit held records, and no mark after it says yet that they were synced.
+    is_unvouched: bool,
+    spare: Option<Arc<Vec<u8>>>,
+}
+
+/// What became of a write.
+pub enum Written {
+    /// These bytes are now at this offset. The log would like the buffer, or another, back.
+    Done(SegmentId, u32, Arc<Vec<u8>>),
+    /// A torn write has been overwritten.
+    Blanked,
+    /// This many bytes will be tried again.
+    Stuck(usize, io::Error),
+    Failed(io::Error),
+}
+
+impl Log {
+    /// The file is synced up to `end`.
+    pub fn new(file: FileId, end: u32, seed: Seed) -> Self {
+        Self {
+            file,
+            seed,
+            durability: Durability::Always,
+            staged: Vec::new(),
+            staged_at: end,
+            removed: Removed::default(),
+            staging: Ticket(1),
+            required: Ticket(0),
+            is_urgent: false,
+            has_changes: false,
+            last_change: Ticket(0),
+            has_skipped: false,
+            open_groups: 0,
+            is_binding: false,
+            successor: 0,
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            is_writing: false,
+            retry_at: None,
+            done: Ticket(0),
+            has_unsynced: false,
+            synced_until: end,
+            sync_at: None,
+            is_unvouched: false,
+            spare: None,
+        }
+    }
+
+    /// For a new log: has this many bytes after its end zeroed and synced before anything is written there.
+    pub fn blank_first(&mut self, len: u32) {
+        let (segment, offset, bytes) = (self.file.segment, self.staged_at, Arc::new(vec![0; len as usize]));
+        self.queued_bytes += bytes.len();
+        self.queue.push_back(Commit { ticket: self.done, segment, offset, bytes, is_synced: true, is_blank: true });
+    }
+
+    pub fn set_durability(&mut self, durability: Durability) {
+        self.durability = durability;
+    }
+
+    #[inline]
+    pub fn end(&self) -> u32 {
+        self.staged_at + self.staged.len() as u32
+    }
+
+    #[inline]
+    pub fn unwritten_bytes(&self) -> usize {
+        self.staged.len() + self.queued_bytes
+    }
+
+    #[inline]
+    pub fn required(&self) -> Ticket {
+        self.required
+    }
+
+    #[inline]
+    pub fn done(&self) -> Ticket {
+        self.done
+    }
+
+    pub fn has_staged(&self) -> bool {
+        !self.staged.is_empty() || self.removed.open.is_some() || self.has_skipped
+    }
+
+    /// Whether all that was staged has been written.
+    pub fn is_settled(&self) -> bool {
+        !self.has_staged() && self.queue.is_empty()
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.is_settled() && self.synced_until == self.staged_at && !self.is_unvouched
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
+    /// The commit that will cover every change so far. So housekeeping that finds the disk full holds up no read.
+    pub fn covering(&self) -> Ticket {
+        if self.has_staged() { self.staging } else { self.last_change }
+    }
+
+    /// Makes outputs from now on wait for everything so far.
+    #[inline]
+    pub fn require(&mut self) {
+        self.required = self.covering();
+    }
+
+    /// Has what is staged written soon, with no output waiting for it.
+    pub fn hurry(&mut self) {
+        self.is_urgent |= self.has_staged();
+    }
+
+    #[inline]
+    pub fn begin_group(&mut self) {
+        (self.open_groups, self.is_binding) = (self.open_groups + 1, true);
+    }
+
+    #[inline]
+    pub fn end_group(&mut self) {
+        self.open_groups = self.open_groups.checked_sub(1).expect("a group has begun");
+    }
+
+    #[inline]
+    pub fn is_in_group(&self) -> bool {
+        self.open_groups > 0
+    }
+
+    /// Returns the record's offset.
+    #[inline]
+    pub fn push_message(&mut self, stored: &Stored<'_>, place: usize) -> u32 {
+        let (start, offset) = (self.staged.len(), self.end());
+        stored.write(&mut self.staged);
+        let salt = self.seed.salt(self.file.segment);
+        record::seal_bound(&mut self.staged[start..], Kind::Message, self.is_binding, place as u16, salt, offset);
+        self.required = self.staging;
+        offset
+    }
+
+    pub fn push(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) -> Span {
+        let (start, offset) = (self.staged.len(), self.end());
+        self.has_changes |= !matches!(kind, Kind::Index | Kind::Mark);
+        self.staged.extend_from_slice(&[0; HEADER_BYTES]);
+        write_body(&mut self.staged);
+        record::seal_bound(
+            &mut self.staged[start..],
+            kind,
+            self.is_binding,
+            0,
+            self.seed.salt(self.file.segment),
+            offset,
+        );
+        Span { offset, len: self.end() - offset }
+    }
+
+    /// For a record whose loss would revive messages or lose others.
+    pub fn push_twice(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.staged.len();
+        self.push(kind, write_body);
+        let (copy, offset) = (self.staged.len(), self.end());
+        self.staged.extend_from_within(start..);
+        record::reseal(&mut self.staged[copy..], kind, self.is_binding, 1, self.seed.salt(self.file.segment), offset);
+    }
+
+    /// Returns whether the list of removals has grown long enough to be flushed.
+    #[inline]
+    pub fn list_removed(&mut self, seq: StreamSeq) -> bool {
+        match &mut self.removed.open {
+            Some((_, last)) if last.next() == seq => *last = seq,
+            _ => {
+                self.removed.close_run();
+                self.removed.open = Some((seq, seq));
+            }
+        }
+        self.removed.runs.len() >= REMOVED_BYTES_ENOUGH
+    }
+
+    pub fn flush_removed(&mut self) {
+        if self.removed.open.is_some() {
+            self.removed.close_run();
+            let mut runs = std::mem::take(&mut self.removed).runs;
+            self.is_urgent |= runs.len() >= REMOVED_BYTES_ENOUGH;
+            self.push_twice(Kind::Removed, |body| body.append(&mut runs));
+            self.removed.runs = runs;
+        }
+    }
+
+    pub fn has_removed(&self) -> bool {
+        self.removed.open.is_some()
+    }
+
+    pub fn push_mark(&mut self, (last_seq, last_time): (StreamSeq, Nanos), successor: u64) {
+        let synced_until = self.synced_until;
+        let mark = |body: &mut Vec<u8>| {
+            body.put(synced_until.into());
+            body.put(last_seq.0);
+            body.put_signed(last_time);
+            body.put(successor);
+        };
+        if std::mem::take(&mut self.has_skipped) {
+            self.has_changes = true;
+            self.push_twice(Kind::Mark, mark);
+        } else {
+            self.push(Kind::Mark, mark);
+        }
+    }
+
+    pub fn is_commit_due(&self, now: Nanos) -> bool {
+        self.queue.is_empty()
+            && !self.is_in_group()
+            && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
+    }
+
+    /// Seals what is staged, after `flush_removed`.
+    pub fn commit(&mut self, now: Nanos, last: (StreamSeq, Nanos), must_sync: bool) -> Ticket {
+        assert!(!self.is_in_group(), "a group lies within one commit");
+        let is_synced = match self.durability {
+            Durability::Always => true,
+            Durability::Every(interval) => {
+                must_sync || *self.sync_at.get_or_insert(now.saturating_add(interval)) <= now
+            }
+        };
+        self.sync_at.take_if(|_| is_synced);
+        self.is_unvouched = is_synced && self.has_staged();
+        let successor = std::mem::take(&mut self.successor);
+        // The mark is what makes bound records count, so damage to one copy of it must not undo them.
+        self.has_skipped |= std::mem::take(&mut self.is_binding);
+        self.push_mark(last, successor);
+        let (ticket, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
+        if std::mem::take(&mut self.has_changes) || self.required == ticket {
+            self.last_change = ticket;
+        }
+        (self.staged_at, self.staging, self.is_urgent) = (self.end(), Ticket(ticket.0 + 1), false);
+        self.queued_bytes += self.staged.len();
+        std::mem::swap(&mut self.staged, Arc::make_mut(&mut bytes));
+        self.staged.clear();
+        self.queue.push_back(Commit { ticket, segment: self.file.segment, offset, bytes, is_synced, is_blank: false });
+        ticket
+    }
+
+    /// Call after a synced `commit`, so that only the newest segment can ever have a torn end.
+    pub fn roll(&mut self, segment: SegmentId) {
+        self.file.segment = segment;
+        (self.staged_at, self.synced_until) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
+        self.is_unvouched = false;
+    }
+
+    /// Frees buffers, and has a mark vouch for the last commit so that damage to it cannot pass for a torn write.
+    pub fn rest(&mut self) {
+        self.is_urgent |= self.is_unvouched;
+        self.spare = None;
+        self.staged.shrink_to_fit();
+    }
+
+    pub fn poll_append(&mut self, now: Nanos) -> Option<Append> {
+        let commit = self.queue.front().filter(|_| !self.is_writing && self.retry_at.is_none_or(|at| at <= now))?;
+        self.is_writing = true;
+        let file = FileId { segment: commit.segment, ..self.file };
+        Some(Append { file, offset: commit.offset, bytes: Arc::clone(&commit.bytes), is_synced: commit.is_synced })
+    }
+
+    pub fn handle_appended(&mut self, now: Nanos, result: Result<(), AppendError>) -> Written {
+        self.is_writing = false;
+        match result {
+            Err(AppendError::Write(error)) if disk::is_passing(&error) => return self.retry_later(now, error),
+            // A filesystem that copies on write may find no space until now. The retry writes all that was unsynced.
+            Err(AppendError::Sync(error)) if disk::is_full(&error) && !self.has_unsynced => {
+                return self.retry_later(now, error);
+            }
+            // The kernel may have dropped the pages, so a second sync would succeed without them.
+            Err(AppendError::Write(error) | AppendError::Sync(error)) => return Written::Failed(error),
+            Ok(()) => {}
+        }
+        let Commit { ticket, segment, offset, bytes, is_synced, is_blank } =
+            self.queue.pop_front().expect("it was written");
+        (self.done, self.retry_at) = (ticket, None);
+        self.has_unsynced = !is_synced;
+        self.queued_bytes -= bytes.len();
+        if is_blank {
+            return Written::Blanked;
+        }
+        if is_synced && segment == self.file.segment {
+            self.synced_until = offset + bytes.len() as u32;
+        }
+        Written::Done(segment, offset, bytes)
+    }
+
+    fn retry_later(&mut self, now: Nanos, error: io::Error) -> Written {
+        self.retry_at = Some(now + RETRY_AFTER);
+        Written::Stuck(self.queue.front().map_or(0, |commit| commit.bytes.len()), error)
+    }
+
+    pub fn recycle(&mut self, buffer: Arc<Vec<u8>>) {
+        self.spare = Some(buffer);
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        if self.queue.is_empty() {
+            self.sync_at.filter(|_| !self.is_in_group())
+        } else {
+            self.retry_at.filter(|_| !self.is_writing)
+        }
+    }
+
+    /// How much of a segment can be read from its file.
+    pub fn written_until(&self, segment: SegmentId) -> u32 {
+        let staged_at = if segment == self.file.segment { self.staged_at } else { u32::MAX };
+        self.queue.iter().find(|commit| commit.segment == segment).map_or(staged_at, |commit| commit.offset)
+    }
+
+    /// The bytes from `offset` on, if they have yet to be written.
+    #[inline]
+    pub fn unwritten(&self, segment: SegmentId, offset: u32) -> Option<&[u8]> {
+        if segment == self.file.segment && offset >= self.staged_at {
+            return self.staged.get((offset - self.staged_at) as usize..);
+        }
+        let commit = self.queue.iter().rfind(|commit| commit.segment == segment && commit.offset <= offset)?;
+        commit.bytes.get((offset - commit.offset) as usize..)
+    }
+}

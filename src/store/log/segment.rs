@@ -1,0 +1,216 @@
+//! Blocking work on one segment's file: making it, walking its records, and overwriting one.
+
+use std::io;
+use std::path::Path;
+
+use super::compressed::{self, Compressed};
+use super::record::{self, Content, Kind, Record, Stored};
+use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, Form, SegmentId, Span};
+use crate::store::index::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
+use crate::store::index::subjects::SubjectId;
+use crate::store::maintenance::reserve;
+
+/// Records start here.
+pub const SEGMENT_HEADER_BYTES: u32 = 32;
+pub const SEGMENT_BYTES_MIN: u32 = 64 << 10;
+pub const SEGMENT_BYTES_MAX: u32 = 64 << 20;
+const PAGE_BYTES: usize = 4096;
+/// A read that fails this often in a row has met a bad sector.
+pub const READ_TRIES_MAX: u8 = 3;
+
+/// A stream's random number, from which each segment's salt follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Seed(pub u64);
+
+impl Seed {
+    #[inline]
+    pub fn salt(self, segment: SegmentId) -> u32 {
+        ((self.0 ^ segment.number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+    }
+}
+
+/// No record depends on it, so damage to it costs nothing. It lets a file be salvaged alone.
+pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
+    header_of(crate::store::FORMAT, seed, segment)
+}
+
+/// Whether these bytes are the segment's header, in any format.
+pub fn is_header(bytes: &[u8], seed: Seed, segment: SegmentId) -> bool {
+    (1..=crate::store::FORMAT).any(|format| bytes == header_of(format, seed, segment))
+}
+
+fn header_of(format: u32, seed: Seed, segment: SegmentId) -> Vec<u8> {
+    let mut header = b"corelay segment\n".to_vec();
+    header.extend_from_slice(&format.to_le_bytes());
+    header.extend_from_slice(&seed.salt(segment).to_le_bytes());
+    header.extend_from_slice(&segment.number.to_le_bytes());
+    header
+}
+
+/// Opens a segment to read its records, whatever its form.
+pub fn open(disk: &dyn Disk, id: FileId, seed: Seed) -> io::Result<Box<dyn DiskFile>> {
+    match id.segment.form {
+        Form::Log | Form::Pack => disk.open(&id.path()),
+        Form::CompressedPack => Ok(Box::new(Compressed::open(disk, id, seed)?)),
+    }
+}
+
+/// Makes an empty segment of `len` bytes. The caller syncs the directory.
+pub fn create(disk: &dyn Disk, folder: &Path, seed: Seed, segment: SegmentId, len: u32) -> io::Result<()> {
+    let path = folder.join(segment.name());
+    let made = disk.create(&path).and_then(|file| {
+        file.allocate(len.into())?;
+        file.write(0, &header(seed, segment))?;
+        file.sync()
+    });
+    made.inspect_err(|_| _ = disk.remove(&path))
+}
+
+/// What a segment is made for. It takes what those later in this list take, too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Messages,
+    /// Those that replace expired messages. It may take most of the reserve.
+    Markers,
+    /// Deletes and acks. It lets the active segment be freed, so it may take the disk's last space.
+    Removals,
+}
+
+/// How large the next segment should be.
+#[derive(Debug, Clone, Copy)]
+pub struct Order {
+    pub wanted_bytes: u32,
+    pub needed_bytes: u32,
+    /// What it must serve, if the disk has no space for messages.
+    pub purpose: Purpose,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Prepared {
+    pub id: SegmentId,
+    pub len: u32,
+    pub purpose: Purpose,
+}
+
+/// Makes the next segment, as large as the disk can spare.
+pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: Order) -> io::Result<Prepared> {
+    let folder = file.folder.path();
+    let make = |len, purpose| {
+        create(disk, &folder, seed, file.segment, len)?;
+        disk.sync_dir(&folder).inspect_err(|_| _ = disk.remove(&file.path()))?;
+        Ok(Prepared { id: file.segment, len, purpose })
+    };
+    let make_from_reserve = |len: u32| reserve::draw_on(disk, len.into(), || make(len, order.purpose));
+    let claim = reserve::claim_for_messages(disk, order.wanted_bytes, order.needed_bytes);
+    match claim.and_then(|claim| make(claim.bytes() as u32, Purpose::Messages)) {
+        Err(error) if disk::is_full(&error) && order.purpose == Purpose::Markers => {
+            let _claim = reserve::claim_for_markers(disk, order.needed_bytes)?;
+            make_from_reserve(order.needed_bytes)
+        }
+        Err(error) if disk::is_full_or_too_large(&error) && order.purpose == Purpose::Removals => {
+            make_from_reserve(SEGMENT_BYTES_MIN)
+        }
+        made => made,
+    }
+}
+
+/// The whole records in some bytes of a segment, with their offsets. It steps over damage.
+pub fn records(bytes: &[u8], salt: u32, offset: u32) -> impl Iterator<Item = (u32, Record<'_>)> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let (skipped, record) = Record::search(&bytes[at..], salt, offset + at as u32)?;
+        let start = at + skipped;
+        at = start + record.len();
+        Some((offset + start as u32, record))
+    })
+}
+
+/// Reads `len` bytes, with zeros for what the file lacks. A bad sector reads as ones, so as not to pass for a torn write.
+pub fn read_around_damage(file: &dyn DiskFile, start: u64, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    if file.read(start, &mut bytes).is_ok() {
+        return Ok(bytes);
+    }
+    let (first, rest) = bytes.split_at_mut(len.min(PAGE_BYTES - start as usize % PAGE_BYTES));
+    let mut offset = start;
+    for page in [first].into_iter().chain(rest.chunks_mut(PAGE_BYTES)) {
+        match (1..READ_TRIES_MAX).fold(file.read(offset, page), |got, _| got.or_else(|_| file.read(offset, page))) {
+            Err(error) if disk::is_medium_error(&error) => page.fill(0xff),
+            read => _ = read?,
+        }
+        offset += page.len() as u64;
+    }
+    Ok(bytes)
+}
+
+pub fn read_span(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {
+    read_around_damage(file, span.offset.into(), span.len as usize)
+}
+
+/// A block's entries, if `bytes` hold its index record whole.
+pub fn index_in(bytes: &[u8], salt: u32, block: &Block) -> Option<Vec<Entry>> {
+    let record = Record::at(bytes, salt, block.index.offset).filter(|record| record.kind == Kind::Index)?;
+    let fits = |entries: &Vec<Entry>| block.live_from(0).all(|place| is_within(&entries[place], block));
+    decode_index(record.body).filter(|entries| entries.len() >= block.count.into() && fits(entries))
+}
+
+fn is_within(entry: &Entry, block: &Block) -> bool {
+    entry.subject == SubjectId::UNKNOWN
+        || (block.first_seq..=block.last_seq).contains(&entry.seq)
+            && block.records.offset <= entry.offset
+            && entry.span().end() <= block.records.end()
+}
+
+/// A block's entries, from its messages' own records.
+pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
+    let (bytes, mut entries) = (read_span(file, block.records)?, Vec::new());
+    for (offset, record) in records(&bytes, salt, block.records.offset) {
+        let place = usize::from(record.place);
+        if matches!(record.kind, Kind::Message | Kind::Erased)
+            && place < BLOCK_ENTRIES_MAX
+            && let Some(stored) = Stored::read(record.body)
+            && entries.last().is_none_or(|last: &Entry| last.seq < stored.seq)
+            && stored.seq <= block.last_seq
+            && (block.first_seq <= stored.seq || !block.is_live(place))
+        {
+            // After a restart, a message may take the place of an erased one that ended the log.
+            Entry::pad(&mut entries, place);
+            entries.push(Entry::new(&stored, offset, stored.seq.previous()));
+        }
+    }
+    Entry::pad(&mut entries, block.count.into());
+    Ok(entries)
+}
+
+/// Overwrites a message's subject, headers and payload, and leaves a record that still holds its place.
+pub fn erase(
+    disk: &dyn Disk,
+    id: FileId,
+    seed: Seed,
+    file_bytes: u64,
+    entry: &Entry,
+    place: u16,
+) -> Result<(), AppendError> {
+    // Zeros would pass for a torn write. Nothing is taken from the old record, since that may be damaged.
+    let (span, filler, mut bytes) = (entry.span(), vec![0xff; entry.content_len() as usize], Vec::new());
+    let (subject, rest) = filler.split_at(filler.len().min(1));
+    let (headers, payload) = rest.split_at(rest.len().min(entry.has_headers().into()));
+    let content = Content { subject, headers, payload, id: 0..0 };
+    Stored { seq: entry.seq, time: entry.time, subject_id: entry.subject, content }.write(&mut bytes);
+    record::seal(&mut bytes, Kind::Erased, place, seed.salt(id.segment), span.offset);
+    if id.segment.form == Form::CompressedPack {
+        return compressed::overwrite(disk, id, seed, file_bytes, span.offset, &bytes);
+    }
+    let file = disk.open(&id.path()).map_err(AppendError::Write)?;
+    // A filesystem that copies on write needs space for this, and may not say so until the sync.
+    let overwrite = || {
+        file.write(span.offset.into(), &bytes)?;
+        match file.sync() {
+            Err(error) if disk::is_full(&error) => Err(error),
+            synced => Ok(synced),
+        }
+    };
+    reserve::draw_on(disk, span.len.into(), overwrite).map_err(AppendError::Write)?.map_err(AppendError::Sync)?;
+    // A compaction that failed has removed its copy, which a power cut could still bring back.
+    disk.sync_dir(&id.folder.path()).map_err(AppendError::Write)
+}

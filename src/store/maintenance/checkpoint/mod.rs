@@ -1,0 +1,177 @@
+//! Everything that a stream's log up to some point amounts to, but for the messages' text. Recovery starts from it, and
+//! older segments matter only for the messages that they still hold.
+//!
+//! It replaces the last one atomically.
+
+mod frames;
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use self::frames::Frames;
+pub use self::frames::{file_bytes_max, read_remains};
+use crate::base::ids::StreamSeq;
+use crate::store::codec::{Put, Reader};
+use crate::store::disk::{Disk, Form, SegmentId};
+use crate::store::index::block::Block;
+use crate::store::index::dedup::{Dedup, DedupSnapshot, Seen};
+use crate::store::index::messages::Segment;
+use crate::store::index::subjects::{Chunks, Subject, SubjectId, Subjects};
+use crate::store::log::segment::Seed;
+use crate::store::{FORMAT, Totals};
+
+pub const CHECKPOINT: &str = "checkpoint";
+pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
+/// More than a checkpoint takes for its head, for a segment or a block, and for a subject besides its text.
+pub const HEAD_BYTES: u64 = 256;
+pub const SEGMENT_BYTES: u64 = 32;
+pub const BLOCK_BYTES: u64 = 176;
+pub const SUBJECT_BYTES: u64 = 16;
+/// No broker writes numbers near these, and sums of smaller ones cannot overflow.
+const OFFSET_MAX: u32 = 1 << 29;
+const COUNT_MAX: u64 = 3 << 62;
+
+/// The small parts of a checkpoint.
+#[derive(Debug, Clone)]
+pub struct Head {
+    pub seed: Seed,
+    /// Replay starts here, in the last of the segments.
+    pub offset: u32,
+    pub next_number: u64,
+    pub totals: Totals,
+    pub last_id: Vec<u8>,
+    pub segments: VecDeque<Segment>,
+    pub notes: Vec<Vec<u8>>,
+}
+
+/// A checkpoint to be written. It shares memory with the store, which goes on changing.
+pub struct Snapshot {
+    pub head: Head,
+    pub subjects: Chunks,
+    pub ids: DedupSnapshot,
+}
+
+pub struct Checkpoint {
+    pub head: Head,
+    pub subjects: Subjects,
+    pub ids: Dedup,
+}
+
+impl Snapshot {
+    /// Durable when it returns the length of its file.
+    pub fn write(&self, disk: &dyn Disk, folder: &Path) -> io::Result<u64> {
+        let draft = folder.join(CHECKPOINT_DRAFT);
+        let written = disk.create(&draft).and_then(|file| {
+            self.encode(&mut Frames::new(&*file))?;
+            file.sync()?;
+            let len = file.len()?;
+            disk.rename(&draft, &folder.join(CHECKPOINT)).map(|()| len)
+        });
+        let len = written.inspect_err(|_| _ = disk.remove(&draft))?;
+        disk.sync_dir(folder).map(|()| len)
+    }
+
+    fn encode(&self, frames: &mut Frames<'_>) -> io::Result<()> {
+        let Head { seed, offset, next_number, totals, last_id, segments, notes } = &self.head;
+        let out = &mut frames.pending;
+        let Totals { messages, bytes, last_seq, last_time } = *totals;
+        for number in [FORMAT.into(), seed.0, (*offset).into(), *next_number, messages, bytes, last_seq.0] {
+            out.put(number);
+        }
+        out.put_signed(last_time);
+        out.put_bytes(last_id);
+        out.put(notes.len() as u64);
+        notes.iter().for_each(|note| out.put_bytes(note));
+        out.put(segments.len() as u64);
+        for Segment { id, first_seq, file_bytes, live_bytes, blocks } in segments {
+            for number in [id.number, id.form as u64, first_seq.0, *file_bytes, *live_bytes, blocks.len() as u64] {
+                frames.pending.put(number);
+            }
+            blocks.iter().for_each(|block| block.encode(&mut frames.pending));
+            frames.flush(false)?;
+        }
+        frames.pending.put(self.subjects.slots().into());
+        for id in (0..self.subjects.slots()).map(SubjectId) {
+            let Some(Subject { text, count: count @ 1.., first, last }) = self.subjects.get(id) else {
+                frames.pending.put(0);
+                continue;
+            };
+            for number in [*count, first.0, *last - *first] {
+                frames.pending.put(number);
+            }
+            frames.pending.put_bytes(text);
+            frames.flush(false)?;
+        }
+        for piece in self.ids.pieces().filter(|piece| !piece.is_empty()) {
+            frames.pending.put_bytes(piece);
+            frames.flush(false)?;
+        }
+        frames.pending.put_bytes(b"");
+        frames.flush(true)
+    }
+}
+
+impl Checkpoint {
+    /// Also returns whether its file has damage that could be made up for.
+    pub fn read(disk: &dyn Disk, folder: &Path) -> io::Result<(Self, bool)> {
+        let damaged = || io::Error::new(io::ErrorKind::InvalidData, "both copies of its checkpoint are damaged");
+        let file = disk.open(&folder.join(CHECKPOINT))?;
+        let frames::Contents { data, is_worn } = frames::read(&*file)?.ok_or_else(damaged)?;
+        Ok((Self::decode(&mut Reader(&data)).ok_or_else(damaged)?, is_worn))
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        reader.number().filter(|format| (1..=FORMAT.into()).contains(format))?;
+        let (seed, offset, next_number) = (Seed(reader.number()?), reader.narrow()?, reader.number()?);
+        let (messages, bytes, last_seq) = (reader.number()?, reader.number()?, StreamSeq(reader.number()?));
+        let totals = Totals { messages, bytes, last_seq, last_time: reader.signed()? };
+        let last_id = reader.bytes()?.to_vec();
+        let notes = (0..reader.number()?).map(|_| reader.bytes().map(Vec::from)).collect::<Option<_>>()?;
+        let segments: VecDeque<_> = (0..reader.number()?).map(|_| decode_segment(reader)).collect::<Option<_>>()?;
+        if !is_searchable(&segments, last_seq) || offset > OFFSET_MAX || messages > last_seq.0 || bytes > COUNT_MAX {
+            return None;
+        }
+
+        let (mut subjects, mut ids) = (Subjects::default(), Dedup::default());
+        for id in (0..reader.narrow()?).map(SubjectId) {
+            subjects.grow_to(id);
+            if let count @ 1.. = reader.number()? {
+                let first = StreamSeq(reader.number()?);
+                let last = first.plus(reader.number()?);
+                subjects.insert_at(id, Subject { text: reader.bytes()?.into(), count, first, last });
+            }
+        }
+        while let mut piece @ [_, ..] = reader.bytes()? {
+            while let Some(seen) = Seen::read(piece) {
+                piece = &piece[seen.len()..];
+                ids.insert(seen);
+            }
+        }
+        Some(Self { head: Head { seed, offset, next_number, totals, last_id, segments, notes }, subjects, ids })
+    }
+}
+
+/// Whether segments and blocks are in the order that the catalog's searches rely on.
+fn is_searchable(segments: &VecDeque<Segment>, last_seq: StreamSeq) -> bool {
+    let mut next = StreamSeq::NONE;
+    let mut reaches = |first: StreamSeq, end: StreamSeq| std::mem::replace(&mut next, end) <= first;
+    let is_sound = |block: &Block| block.live_count > 0 && block.records.end().max(block.index.end()) <= OFFSET_MAX;
+    let are_ordered = segments.iter().all(|Segment { first_seq, blocks, .. }| {
+        reaches(*first_seq, *first_seq)
+            && blocks.iter().all(|it| is_sound(it) && reaches(it.first_seq, it.last_seq.next()))
+    });
+    are_ordered
+        && next <= last_seq.next()
+        && last_seq.0 <= COUNT_MAX
+        && segments.back().is_some_and(|active| active.id.form == Form::Log)
+        && segments.iter().rev().skip(1).all(|sealed| !sealed.blocks.is_empty())
+}
+
+fn decode_segment(reader: &mut Reader<'_>) -> Option<Segment> {
+    let id = SegmentId { number: reader.number()?, form: *Form::ALL.get(reader.narrow::<usize>()?)? };
+    let (first_seq, file_bytes, live_bytes) = (StreamSeq(reader.number()?), reader.number()?, reader.number()?);
+    let blocks = (0..reader.number()?).map(|_| Block::decode(reader)).collect::<Option<_>>()?;
+    Some(Segment { id, first_seq, file_bytes, live_bytes, blocks: Arc::new(blocks) })
+}

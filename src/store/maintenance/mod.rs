@@ -1,0 +1,458 @@
+//! Housekeeping on a stream's files, one chore at a time and off the shard: checkpoints, compaction and erasing.
+//!
+//! A segment that is no longer needed is retired, and its file goes once a later checkpoint is durable.
+
+pub mod checkpoint;
+mod compaction;
+pub mod reserve;
+pub mod space;
+
+use std::io;
+
+use tracing::warn;
+
+use self::checkpoint::{Head, Snapshot};
+use self::compaction::{Candidates, Compaction, Outcome};
+use super::disk::{self, AppendError, Disk, FileId, Form, Job, Read, Request, SegmentId};
+use super::files::Files;
+use super::index::block::Entry;
+use super::index::dedup::Seen;
+use super::index::messages::{BlockKey, Found, Segment};
+use super::log::Ticket;
+use super::log::record::Kind;
+use super::log::segment;
+use super::{Condition, MILLISECOND, Medium, Nanos, SECOND, Store, Wait};
+
+/// A restart replays about this much log, or twice what a checkpoint takes to write if that is more.
+const TAIL_BYTES_ENOUGH: u64 = 32 << 20;
+/// A busy stream may waste this much in sealed segments, or as much as its messages take, before it compacts. Its oldest
+/// segments are usually about to go by themselves.
+const BUSY_WASTE_BYTES_MAX: u64 = 8 << 20;
+/// A stream that has written nothing for this long tidies up.
+const IDLE_AFTER: Nanos = 1000 * MILLISECOND;
+const REVIEW_EVERY: Nanos = 50 * MILLISECOND;
+const RETRY_AFTER: Nanos = 1000 * MILLISECOND;
+/// Compaction leaves a segment that it could not read alone for this long.
+const UNREADABLE_FOR: Nanos = 60 * SECOND;
+/// Notes in the log hold room in the reserve until a checkpoint sums them up. Fewer are not worth one.
+const LOGGED_NOTES_BYTES_MIN: u64 = 64 << 10;
+/// A stream that wastes more than this looks out for others that are short of space.
+const SHARED_WASTE_BYTES_MIN: u64 = 128 << 10;
+
+/// What a job has to report.
+pub enum Done {
+    Nothing,
+    Created(io::Result<reserve::Grant>),
+    Destroyed(io::Result<()>),
+    Prepared(io::Result<segment::Prepared>),
+    Reserved(io::Result<reserve::Grant>),
+    Rebuilt(BlockKey, io::Result<Vec<Entry>>),
+    /// With the offset of a page that had to be rebuilt.
+    Decompressed(Read, io::Result<Option<u64>>),
+    Chore(Report),
+}
+
+pub enum Report {
+    /// With the retired segments whose files are still there.
+    Checkpoint(io::Result<()>, Vec<Segment>),
+    Compaction(Compaction, io::Result<Outcome>),
+    Erasure(Result<(), AppendError>),
+}
+
+#[derive(Default)]
+enum Chore {
+    #[default]
+    None,
+    /// The owner is being asked for its notes.
+    CheckpointWanted,
+    /// It starts once this commit is synced.
+    Queued(Ticket, Job),
+    Running,
+}
+
+#[derive(Default)]
+pub struct Upkeep {
+    chore: Chore,
+    retired: Vec<Segment>,
+    /// A snapshot reads the segments whose numbers are below this, so their files stay. 0 if none is under way.
+    pub held_below: u64,
+    /// Those that the running checkpoint will remove.
+    leaving: Vec<SegmentId>,
+    /// Some retired segments hold copies of messages that are still there, which an erasure would miss.
+    has_copies: bool,
+    is_erasure_waiting: bool,
+    erased: Option<io::Result<()>>,
+    /// Log since the last checkpoint, in sealed segments, less the offset where it begins.
+    tail_bytes: i64,
+    /// A new checkpoint is due, as when the file of the last is damaged.
+    pub is_worn: bool,
+    /// A compressed pack that has used its parity, and is to be written again.
+    mended: Option<SegmentId>,
+    /// Segments that compaction could not read, and when it tries them again.
+    unreadable: (Vec<SegmentId>, Nanos),
+    /// The notes of the last checkpoint.
+    notes_bytes: u64,
+    /// The notes since. The next checkpoint's exceed the last one's by no more than this.
+    logged_notes_bytes: u64,
+    /// What a checkpoint would have taken for its head and the catalog at the last review.
+    catalog_bytes: u64,
+    review_at: Option<Nanos>,
+    idle_at: Nanos,
+    /// The last chore failed. Nothing is logged again until one succeeds.
+    is_troubled: bool,
+    pause_until: Nanos,
+}
+
+impl Upkeep {
+    pub fn note_activity(&mut self, now: Nanos) {
+        self.idle_at = now + IDLE_AFTER;
+        self.review_by(now + REVIEW_EVERY);
+    }
+
+    pub fn review_by(&mut self, at: Nanos) {
+        self.review_at = Some(self.review_at.map_or(at, |set| set.min(at)));
+    }
+
+    pub fn review_soon(&mut self) {
+        self.review_at = Some(0);
+    }
+
+    pub fn note_sealed(&mut self, len: u32) {
+        self.tail_bytes += i64::from(len);
+        self.review_soon();
+    }
+
+    pub fn note_checkpoint(&mut self, offset: u32, notes_bytes: usize) {
+        self.tail_bytes = -i64::from(offset);
+        self.notes_bytes = notes_bytes as u64;
+        self.logged_notes_bytes = 0;
+    }
+
+    pub fn note_logged_note(&mut self, len: u32) {
+        self.logged_notes_bytes += u64::from(len);
+    }
+
+    pub fn want_checkpoint(&mut self) {
+        self.is_worn = true;
+        self.review_soon();
+    }
+
+    /// Whether a chore is under way that may free space.
+    pub fn is_busy(&self) -> bool {
+        !matches!(self.chore, Chore::None) && !self.is_troubled
+    }
+
+    /// Returns whether that is news.
+    pub fn note_mended(&mut self, segment: SegmentId) -> bool {
+        self.review_soon();
+        self.mended.replace(segment) != Some(segment)
+    }
+
+    pub fn retire(&mut self, segment: Segment) {
+        self.retired.push(segment);
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        match self.chore {
+            Chore::None => self.review_at.map(|at| at.max(self.pause_until)),
+            Chore::CheckpointWanted => Some(0),
+            Chore::Queued(..) | Chore::Running => None,
+        }
+    }
+}
+
+impl Store {
+    /// A bound on the data of a checkpoint that began now.
+    #[inline]
+    pub(super) fn checkpoint_bytes(&self) -> u64 {
+        let Some(Files { upkeep, .. }) = self.files() else { return 0 };
+        self.subjects.count() * checkpoint::SUBJECT_BYTES
+            + self.subjects.text_bytes()
+            + self.ids.bytes()
+            + upkeep.catalog_bytes
+            + upkeep.notes_bytes
+            + upkeep.logged_notes_bytes
+    }
+
+    pub(super) fn keep_up(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        if files.space.pressure.handle_timeout(now) {
+            files.upkeep.review_soon();
+        }
+        for emptied in self.catalog.emptied.drain(..) {
+            files.cache.forget(emptied.id);
+            files.upkeep.retire(emptied);
+        }
+        files.upkeep.chore = match std::mem::take(&mut files.upkeep.chore) {
+            Chore::Queued(ticket, job) if ticket <= files.log.done() => {
+                self.requests.push(Request::Chore(job));
+                Chore::Running
+            }
+            Chore::CheckpointWanted if self.recount.is_some() => {
+                files.upkeep.review_soon();
+                Chore::None
+            }
+            chore => chore,
+        };
+        if matches!(files.upkeep.chore, Chore::None) && files.upkeep.deadline().is_some_and(|at| at <= now) {
+            self.review(now);
+        }
+    }
+
+    /// Picks the next chore, if one is worth its cost.
+    fn review(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let is_idle = now >= files.upkeep.idle_at;
+        let is_cramped = files.space.is_cramped() || files.space.pressure.is_felt();
+        files.upkeep.review_at = (!is_idle).then_some(files.upkeep.idle_at);
+        if self.recount.is_some() {
+            return files.upkeep.review_by(now + REVIEW_EVERY);
+        }
+        let (segments, vacant_slots) =
+            (&self.catalog.segments, u64::from(self.subjects.slots()) - self.subjects.count());
+        let bytes_of = |it: &Segment| checkpoint::SEGMENT_BYTES + it.blocks.len() as u64 * checkpoint::BLOCK_BYTES;
+        files.upkeep.catalog_bytes = checkpoint::HEAD_BYTES + vacant_slots + segments.iter().map(bytes_of).sum::<u64>();
+        let waste_bytes = files.space.spare_bytes() + segments.iter().map(compaction::waste_bytes).sum::<u64>();
+        files.space.pressure.watch(now, waste_bytes > SHARED_WASTE_BYTES_MIN);
+        if is_idle {
+            files.log.rest();
+            files.cache.rest();
+        }
+        if is_idle || is_cramped {
+            self.reclaim_space(now, is_idle, is_cramped);
+        }
+        let Medium::Files(files) = &mut self.medium else { return };
+        // An erasure that still waits says so again before the next review.
+        let is_erasure_waiting = std::mem::take(&mut files.upkeep.is_erasure_waiting);
+        let is_pressing = is_idle || is_cramped || is_erasure_waiting;
+        if self.is_checkpoint_due(is_pressing) {
+            self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::CheckpointWanted);
+        } else if !is_erasure_waiting {
+            self.compact(now, is_pressing, is_cramped);
+        }
+    }
+
+    fn is_checkpoint_due(&self, is_pressing: bool) -> bool {
+        let Some(Files { upkeep, log, .. }) = self.files() else { return false };
+        // Notes in the log mostly replace each other.
+        let data_bytes = self.checkpoint_bytes() - upkeep.logged_notes_bytes;
+        let cost_bytes = 2 * data_bytes;
+        let retired_bytes: u64 =
+            upkeep.retired.iter().filter(|it| it.id.number >= upkeep.held_below).map(|it| it.file_bytes).sum();
+        let tail_bytes = (upkeep.tail_bytes + i64::from(log.end())) as u64;
+        tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
+            || retired_bytes > if is_pressing { 0 } else { cost_bytes }
+            || is_pressing && upkeep.logged_notes_bytes > LOGGED_NOTES_BYTES_MIN.max(data_bytes / 8)
+            || upkeep.is_worn
+    }
+
+    /// Starts a compaction, if one is worth its cost.
+    fn compact(&mut self, now: Nanos, is_pressing: bool, is_cramped: bool) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let (upkeep, segments) = (&mut files.upkeep, &self.catalog.segments);
+        if upkeep.held_below > 0 || files.log.written_until(segments[segments.len().saturating_sub(2)].id) < u32::MAX {
+            return;
+        }
+        match &mut upkeep.unreadable {
+            (unreadable, retry_at) if unreadable.is_empty() || *retry_at <= now => unreadable.clear(),
+            &mut (_, retry_at) => upkeep.review_by(retry_at),
+        }
+        let candidates =
+            Candidates { segments, unreadable: &upkeep.unreadable.0, pack_bytes_max: files.space.pack_bytes_max() };
+        let chosen = if is_cramped {
+            candidates.cheapest(files.space.has_margin())
+        } else {
+            let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
+            let waste_bytes: u64 = segments.range(..segments.len() - 1).map(compaction::waste_bytes).sum();
+            let is_due =
+                |id: SegmentId| upkeep.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
+            (is_pressing || waste_bytes > allowed)
+                .then(|| candidates.sparsest())
+                .flatten()
+                .or_else(|| candidates.oldest(is_due))
+        };
+        let Some(chosen) = chosen else {
+            // Compression, which the pressure has held up, may be due.
+            if files.space.pressure.relieve() {
+                upkeep.review_by(now + REVIEW_EVERY);
+            }
+            return;
+        };
+        // A plain copy of a compressed pack would free nothing.
+        let compresses = files.compresses || is_cramped && segments[chosen.start].id.form == Form::CompressedPack;
+        let form = if compresses { Form::CompressedPack } else { Form::Pack };
+        let segment = SegmentId { number: files.space.take_number(), form };
+        let (sources, target) = (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
+        let compaction = Compaction { sources, target, seed: files.seed };
+        upkeep.chore = Chore::Running;
+        self.requests.push(Request::Chore(Box::new(move |disk| {
+            let outcome = compaction.run(disk);
+            Done::Chore(Report::Compaction(compaction, outcome))
+        })));
+    }
+
+    /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
+    pub fn wants_checkpoint(&self) -> bool {
+        let is_wanted =
+            |files: &Files| matches!(files.upkeep.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
+        self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
+    }
+
+    /// `notes` must amount to all the notes so far.
+    pub fn checkpoint(&mut self, now: Nanos, notes: Vec<Vec<u8>>) {
+        self.checkpoint_with(now, notes, (0, Vec::new));
+    }
+
+    /// The same, with about `more_bytes` of further notes that are too many to write on the shard.
+    pub fn checkpoint_with(
+        &mut self,
+        now: Nanos,
+        notes: Vec<Vec<u8>>,
+        (more_bytes, more): (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + 'static),
+    ) {
+        self.close_block();
+        let ticket = self.commit(now, true);
+        let Medium::Files(files) = &mut self.medium else { return };
+        let (folder, upkeep, offset) = (files.folder, &mut files.upkeep, files.log.end());
+        upkeep.note_checkpoint(offset, notes.iter().map(Vec::len).sum::<usize>() + more_bytes);
+        let mut retired: Vec<_> = upkeep.retired.extract_if(.., |it| it.id.number >= upkeep.held_below).collect();
+        upkeep.leaving = retired.iter().map(|segment| segment.id).collect();
+        let head = Head {
+            seed: files.seed,
+            offset,
+            next_number: files.space.next_number,
+            totals: self.totals,
+            last_id: self.last_id.clone(),
+            segments: self.catalog.segments.clone(),
+            notes,
+        };
+        let mut snapshot = Snapshot { head, subjects: self.subjects.snapshot(), ids: self.ids.snapshot() };
+        let job = move |disk: &dyn Disk| {
+            snapshot.head.notes.extend(more());
+            let written = reserve::write_checkpoint(disk, folder, || snapshot.write(disk, &folder.path()));
+            let result = written.and_then(|()| {
+                let paths = retired.iter().map(|segment| FileId { folder, segment: segment.id }.path());
+                paths.into_iter().try_for_each(|path| disk::remove_if_there(disk, &path))?;
+                if !retired.is_empty() {
+                    disk.sync_dir(&folder.path())?;
+                }
+                retired.clear();
+                Ok(())
+            });
+            reserve::refill(disk);
+            Done::Chore(Report::Checkpoint(result, retired))
+        };
+        upkeep.chore = Chore::Queued(ticket, Box::new(job));
+    }
+
+    /// Waits for a checkpoint that covers every change so far, and says whether it could be written. `has_asked` is
+    /// false at the first call.
+    pub fn insist_on_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
+        let Medium::Files(files) = &mut self.medium else { return Ok(true) };
+        let upkeep = &mut files.upkeep;
+        match upkeep.chore {
+            _ if files.log.is_stuck() => Ok(false),
+            Chore::None if !std::mem::replace(has_asked, true) => {
+                upkeep.is_troubled = false;
+                upkeep.want_checkpoint();
+                Err(Wait)
+            }
+            Chore::None if upkeep.is_worn && upkeep.is_troubled => Ok(false),
+            _ if *has_asked && !upkeep.is_worn => Ok(true),
+            _ => Err(Wait),
+        }
+    }
+
+    pub(super) fn handle_chore(&mut self, now: Nanos, report: Report) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let upkeep = &mut files.upkeep;
+        upkeep.chore = Chore::None;
+        upkeep.review_soon();
+        let result = match report {
+            Report::Checkpoint(result, left) => {
+                for segment in upkeep.leaving.drain(..) {
+                    self.requests.push(Request::Close(files.folder, Some(segment)));
+                }
+                if result.is_ok() {
+                    files.space.note_freed();
+                }
+                upkeep.retired.extend(left);
+                let has_left = result.is_err() || upkeep.retired.iter().any(|it| it.id.number < upkeep.held_below);
+                (upkeep.has_copies, upkeep.is_worn) = (upkeep.has_copies && has_left, result.is_err());
+                result
+            }
+            Report::Compaction(compaction, Ok(Outcome::Packed(packed))) => {
+                let replaced = compaction.finish(&mut self.catalog, packed);
+                self.catalog.emptied.extend(replaced);
+                upkeep.has_copies = true;
+                Ok(())
+            }
+            Report::Compaction(_, Ok(Outcome::Damaged(key))) => {
+                self.catalog.evict(key);
+                _ = self.catalog.locate(key).map(|at| self.catalog.entries(at));
+                upkeep.pause_until = now + REVIEW_EVERY;
+                Ok(())
+            }
+            Report::Compaction(_, Ok(Outcome::Unreadable(segment, error))) => {
+                warn!("Cannot compact {} for now: {error}", FileId { folder: files.folder, segment }.path().display());
+                upkeep.unreadable.0.push(segment);
+                upkeep.unreadable.1 = now + UNREADABLE_FOR;
+                Ok(())
+            }
+            Report::Compaction(_, Err(error)) => Err(error),
+            Report::Erasure(Ok(())) => return upkeep.erased = Some(Ok(())),
+            Report::Erasure(Err(AppendError::Write(error))) => return upkeep.erased = Some(Err(error)),
+            Report::Erasure(Err(AppendError::Sync(error))) => return self.fail(&error),
+        };
+        if let Err(error) = &result {
+            upkeep.pause_until = now + RETRY_AFTER;
+            if !upkeep.is_troubled {
+                warn!("Cannot tidy {} for now: {error}", files.folder.path().display());
+            }
+        }
+        upkeep.is_troubled = result.is_err();
+        // A publish that waits for space goes on waiting only if it finds the next chore under way.
+        if files.space.is_cramped() && !upkeep.is_erasure_waiting {
+            self.keep_up(now);
+        }
+    }
+
+    /// Waits until each message is in one file only, and no chore could copy it. The inner error says that this
+    /// cannot be brought about for now.
+    pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
+        assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
+        let Some(upkeep) = self.files_mut().map(|files| &mut files.upkeep) else { return Ok(Ok(())) };
+        let is_free = matches!(upkeep.chore, Chore::None);
+        upkeep.is_erasure_waiting = !is_free || upkeep.has_copies && !upkeep.is_troubled && upkeep.held_below == 0;
+        if upkeep.is_erasure_waiting {
+            upkeep.review_soon();
+            return Err(Wait);
+        }
+        Ok(if upkeep.has_copies { Err(io::Error::other("older copies of it cannot be removed")) } else { Ok(()) })
+    }
+
+    /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
+    pub fn erase(&mut self, now: Nanos, found: &Found, id: &[u8]) {
+        let (segment, entry, place) = (self.catalog.key(found.at).segment, found.entry, found.place as u16);
+        let file_bytes = self.catalog.segments[found.at.segment].file_bytes;
+        if let Medium::Memory(shelves) = &mut self.medium {
+            shelves.erase(segment, entry.span());
+        }
+        self.remove(found);
+        let Medium::Files(files) = &mut self.medium else { return };
+        if !id.is_empty() {
+            files.log.push_twice(Kind::Id, |body| Seen { time: entry.time, seq: entry.seq, id }.write(body));
+        }
+        let (file, seed) = (FileId { folder: files.folder, segment }, files.seed);
+        let job = move |disk: &dyn Disk| {
+            Done::Chore(Report::Erasure(segment::erase(disk, file, seed, file_bytes, &entry, place)))
+        };
+        let ticket = self.commit(now, true);
+        self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::Queued(ticket, Box::new(job)));
+    }
+
+    /// How the last `erase` ended.
+    pub fn erasure(&mut self) -> Result<io::Result<()>, Wait> {
+        self.files_mut().map_or(Ok(Ok(())), |files| files.upkeep.erased.take().ok_or(Wait))
+    }
+}

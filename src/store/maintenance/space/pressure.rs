@@ -1,0 +1,49 @@
+//! Tells a stream that has space to give back when another stream of its disk has been refused some.
+
+use crate::store::maintenance::reserve::Refusals;
+use crate::store::{Nanos, SECOND};
+
+const LOOK_EVERY: Nanos = 2 * SECOND;
+
+#[derive(Default)]
+pub struct Pressure {
+    refusals: Refusals,
+    seen_count: u64,
+    look_at: Option<Nanos>,
+    is_felt: bool,
+}
+
+impl Pressure {
+    pub fn follow(&mut self, refusals: Refusals) {
+        self.refusals = refusals;
+    }
+
+    /// A stream with nothing to give back sets no timer.
+    pub fn watch(&mut self, now: Nanos, has_waste: bool) {
+        self.look_at = has_waste.then(|| self.look_at.unwrap_or(now + LOOK_EVERY));
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.look_at
+    }
+
+    /// Returns whether a stream has been refused since the last look.
+    #[inline]
+    pub fn handle_timeout(&mut self, now: Nanos) -> bool {
+        let Some(look_at) = self.look_at.as_mut().filter(|at| **at <= now) else { return false };
+        *look_at = now + LOOK_EVERY;
+        let count = self.refusals.count();
+        let is_news = std::mem::replace(&mut self.seen_count, count) != count;
+        self.is_felt |= is_news;
+        is_news
+    }
+
+    pub fn is_felt(&self) -> bool {
+        self.is_felt
+    }
+
+    /// Call once the stream has given back all that it can. Returns whether it had been asked to.
+    pub fn relieve(&mut self) -> bool {
+        std::mem::take(&mut self.is_felt)
+    }
+}

@@ -1,0 +1,16 @@
+//! What a memory stream really takes of the process's memory. For small messages that is several times their size.
+
+use crate::store::{Medium, Store};
+
+/// About what the allocator adds to each block, with its rounding.
+pub const ALLOCATION_OVERHEAD_BYTES: usize = 16;
+
+impl Store {
+    /// Its records, their index, its subjects and its ids, in constant time. It is 0 for a file stream.
+    #[inline]
+    pub fn memory_bytes(&self) -> u64 {
+        let Medium::Memory(shelves) = &self.medium else { return 0 };
+        let tables = self.catalog.memory_bytes() + self.subjects.memory_bytes() + self.ids.memory_bytes();
+        (shelves.memory_bytes() + tables) as u64
+    }
+}

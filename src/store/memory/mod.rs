@@ -1,0 +1,147 @@
+//! Where a memory stream keeps its records: each segment is one block and one buffer. Segments that are mostly gaps are
+//! repacked, so memory stays within about twice what the messages take.
+
+pub mod footprint;
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use super::disk::{SegmentId, Span};
+use super::index::block::BLOCK_ENTRIES_MAX;
+use super::index::messages::{At, Catalog, Segment};
+use super::log::record::{HEADER_BYTES, MESSAGE_OVERHEAD_BYTES, Stored};
+
+/// A segment takes no message that would bring it beyond this, unless it is empty.
+const SHELF_BYTES_MAX: usize = 256 << 10;
+/// A repacked segment joins the one before it if both together are no larger.
+const JOINED_BYTES_MAX: u64 = 32 << 10;
+
+#[derive(Default)]
+pub struct Shelves {
+    /// Shared with the snapshots that are under way.
+    sealed: HashMap<SegmentId, Arc<Vec<u8>>>,
+    sealed_capacity: usize,
+    active: Vec<u8>,
+    active_number: u64,
+    spare: Vec<u8>,
+}
+
+impl Shelves {
+    /// Returns the record's offset. Its header holds only its length.
+    #[inline]
+    pub fn push(&mut self, catalog: &mut Catalog, stored: &Stored<'_>) -> u32 {
+        let is_full = self.active.len() + MESSAGE_OVERHEAD_BYTES + stored.content.len() > SHELF_BYTES_MAX;
+        if is_full || catalog.is_open_block_full() {
+            self.roll(catalog, stored);
+        }
+        let offset = self.active.len() as u32;
+        stored.write(&mut self.active);
+        let record = &mut self.active[offset as usize..];
+        let len = record.len() as u32;
+        record[..4].copy_from_slice(&len.to_ne_bytes());
+        offset
+    }
+
+    /// That of the record at the start of `bytes`.
+    pub fn record_len(bytes: &[u8]) -> usize {
+        u32::from_ne_bytes(*bytes.first_chunk().expect("a record has a header")) as usize
+    }
+
+    /// A segment's records as they are now.
+    pub fn share(&self, segment: SegmentId) -> Arc<Vec<u8>> {
+        self.sealed.get(&segment).map_or_else(|| Arc::new(self.active.clone()), Arc::clone)
+    }
+
+    #[cold]
+    fn roll(&mut self, catalog: &mut Catalog, next: &Stored<'_>) {
+        let mut full = std::mem::replace(&mut self.active, std::mem::take(&mut self.spare));
+        self.active.reserve_exact(full.len().min(SHELF_BYTES_MAX));
+        if full.capacity() > full.len() + full.len() / 4 {
+            full.shrink_to_fit();
+        }
+        catalog.close_block(Span::default());
+        catalog.active_mut().file_bytes = full.len() as u64;
+        self.seal(SegmentId::log(self.active_number), full);
+        self.active_number += 1;
+        catalog.start_segment(Segment::new(SegmentId::log(self.active_number), next.seq, 0));
+        self.tidy(catalog, catalog.segments.len().saturating_sub(2));
+    }
+
+    fn seal(&mut self, segment: SegmentId, bytes: Vec<u8>) {
+        self.sealed_capacity += bytes.capacity();
+        self.sealed.insert(segment, Arc::new(bytes));
+    }
+
+    fn unseal(&mut self, segment: SegmentId) -> Option<Arc<Vec<u8>>> {
+        let bytes = self.sealed.remove(&segment)?;
+        self.sealed_capacity -= bytes.capacity();
+        Some(bytes)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.sealed_capacity + self.active.capacity() + self.spare.capacity()
+    }
+
+    #[inline]
+    pub fn record(&self, segment: SegmentId, span: Span) -> &[u8] {
+        let bytes = if segment.number == self.active_number { &self.active } else { &self.sealed[&segment] };
+        &bytes[span.offset as usize..span.end() as usize]
+    }
+
+    pub fn erase(&mut self, segment: SegmentId, span: Span) {
+        let body = span.offset as usize + HEADER_BYTES..span.end() as usize;
+        let Some(bytes) = self.unseal(segment) else { return self.active[body].fill(0) };
+        let mut bytes = Arc::unwrap_or_clone(bytes);
+        bytes[body].fill(0);
+        self.seal(segment, bytes);
+    }
+
+    /// Call after a removal from this segment. The oldest is left alone, since it is usually about to go.
+    #[inline]
+    pub fn tidy(&mut self, catalog: &mut Catalog, index: usize) {
+        while let Some(emptied) = catalog.emptied.pop() {
+            let bytes = self.unseal(emptied.id).and_then(Arc::into_inner);
+            self.spare = bytes.filter(|bytes| bytes.capacity() <= 2 * SHELF_BYTES_MAX).unwrap_or_default();
+            self.spare.clear();
+        }
+        if (1..catalog.segments.len() - 1).contains(&index)
+            && catalog.segments[index].live_bytes * 2 < catalog.segments[index].file_bytes
+        {
+            self.repack(catalog, index);
+        }
+    }
+
+    #[cold]
+    fn repack(&mut self, catalog: &mut Catalog, last: usize) {
+        let pair = [&catalog.segments[last - 1], &catalog.segments[last]];
+        let count: usize = pair.iter().map(|segment| usize::from(segment.blocks[0].live_count)).sum();
+        let joins = count <= BLOCK_ENTRIES_MAX && pair[0].live_bytes + pair[1].live_bytes <= JOINED_BYTES_MAX;
+        let first = last - usize::from(joins);
+        let live_bytes: u64 = catalog.segments.range(first..=last).map(|segment| segment.live_bytes).sum();
+        let (mut bytes, mut kept) = (Vec::with_capacity(live_bytes as usize), Vec::new());
+        for segment in first..=last {
+            let at = At { segment, block: 0 };
+            let old = self.unseal(catalog.key(at).segment).expect("a sealed segment has its bytes");
+            let entries = catalog.entries(at).expect("a memory stream keeps every block");
+            for place in catalog.block(at).live_from(0) {
+                let (mut entry, span) = (entries[place], entries[place].span());
+                entry.offset = bytes.len() as u32;
+                bytes.extend_from_slice(&old[span.offset as usize..span.end() as usize]);
+                kept.push(entry);
+            }
+        }
+        kept.shrink_to_fit();
+        let Segment { id, first_seq, .. } = catalog.segments[first];
+        let mut packed = Segment { live_bytes, ..Segment::new(id, first_seq, live_bytes) };
+        packed.push_block(&kept, Span::default());
+        self.seal(id, bytes);
+        catalog.replace(first..last + 1, packed);
+        catalog.admit(catalog.key(At { segment: first, block: 0 }), kept);
+    }
+
+    /// What it returns takes a while to free.
+    pub fn clear(&mut self) -> Self {
+        std::mem::replace(self, Self { active_number: self.active_number, ..Self::default() })
+    }
+}

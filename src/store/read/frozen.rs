@@ -1,0 +1,140 @@
+//! A store's messages as they were at one moment, for another thread to read while the store goes on changing.
+//!
+//! Only an erasure reaches back: a file stream's erased message reads as a damaged one. A view shares the store's tables
+//! and buffers, and the store keeps the files that it needs until [`Store::thaw`].
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use crate::base::ids::StreamSeq;
+use crate::store::files::Files;
+use crate::store::index::block::Block;
+use crate::store::index::dedup::DedupSnapshot;
+use crate::store::log::record::{HEADER_BYTES, Stored};
+use crate::store::maintenance::checkpoint::Head;
+use crate::store::memory::Shelves;
+use crate::store::{Access, Disk, Medium, Nanos, SECOND, Store, Ticket, Wait};
+
+/// What a view of files keeps of what it has read.
+const CACHE_BYTES_MAX: usize = 1 << 20;
+/// Rounds of reads that one message may take. A bad sector counts as damage well within them.
+const ROUNDS_MAX: usize = 32;
+
+pub struct Frozen {
+    source: Source,
+    /// The view may be read once this commit is done.
+    pub ticket: Ticket,
+    pub ids: DedupSnapshot,
+    pub last_id: Vec<u8>,
+}
+
+enum Source {
+    /// Each is let go once it has been read.
+    Shelves(VecDeque<Shelf>),
+    /// A store that only ever reads, its next sequence, and a clock that makes its retries due.
+    Files(Box<Store>, StreamSeq, Nanos),
+}
+
+struct Shelf {
+    bytes: Arc<Vec<u8>>,
+    blocks: Arc<VecDeque<Block>>,
+}
+
+/// What a view holds at one sequence.
+pub enum Sight<'a> {
+    Message(Stored<'a>),
+    /// It is damaged, or has been erased since.
+    Unreadable(StreamSeq),
+}
+
+impl Store {
+    /// Its cost follows the number of segments.
+    pub fn freeze(&mut self, now: Nanos) -> Result<Frozen, Wait> {
+        if self.is_in_group() {
+            return Err(Wait);
+        }
+        self.close_block();
+        let (ticket, segments) = (self.commit(now, false), self.catalog.segments.clone());
+        let source = match &mut self.medium {
+            Medium::Memory(shelves) => {
+                let shelves = segments.into_iter().map(|it| Shelf { bytes: shelves.share(it.id), blocks: it.blocks });
+                Source::Shelves(shelves.collect())
+            }
+            Medium::Files(files) => {
+                let (seed, offset, next_number) = (files.seed, files.log.end(), files.space.next_number);
+                files.upkeep.held_below = next_number;
+                let (last_id, notes) = Default::default();
+                let head = Head { seed, offset, next_number, totals: self.totals, last_id, segments, notes };
+                let view = Self::new(Medium::Files(Box::new(Files::new(files.folder, &head))), head.segments);
+                Source::Files(Box::new(Self { totals: self.totals, ..view }), StreamSeq::NONE, now)
+            }
+        };
+        Ok(Frozen { source, ticket, ids: self.ids.snapshot(), last_id: self.last_id.clone() })
+    }
+
+    /// Call once no view will be read again.
+    pub fn thaw(&mut self) {
+        if let Some(files) = self.files_mut() {
+            files.upkeep.held_below = 0;
+            files.upkeep.review_soon();
+        }
+    }
+
+    /// Reads the first message from `next` on, which it moves. `None` is the end.
+    fn show_next(&self, next: &mut StreamSeq, see: &mut impl FnMut(Sight<'_>) -> bool) -> Result<Option<bool>, Wait> {
+        let Some(found) = self.first_from(*next)? else { return Ok(None) };
+        let stored = self.read(&found, Access::InOrder)?;
+        *next = found.entry.seq.next();
+        Ok(Some(see(stored.map_or(Sight::Unreadable(found.entry.seq), Sight::Message))))
+    }
+}
+
+impl Frozen {
+    /// Shows `see` the next messages until it says that it has had enough, or a little beyond. Returns whether there
+    /// are no more. It blocks.
+    pub fn read(&mut self, disk: &dyn Disk, mut see: impl FnMut(Sight<'_>) -> bool) -> io::Result<bool> {
+        let (store, next, now) = match &mut self.source {
+            Source::Files(store, next, now) => (store, next, now),
+            Source::Shelves(shelves) => {
+                while shelves.pop_front().is_some_and(|shelf| !shelf.show(&mut see)) {}
+                return Ok(shelves.is_empty());
+            }
+        };
+        let mut rounds = 0;
+        while rounds < ROUNDS_MAX {
+            match store.show_next(next, &mut see) {
+                Ok(None) => return Ok(true),
+                Ok(Some(true)) => return Ok(false),
+                Ok(Some(false)) => rounds = 0,
+                Err(Wait) => {
+                    (rounds, *now) = (rounds + 1, *now + SECOND);
+                    store.run_reads(disk, *now, CACHE_BYTES_MAX);
+                }
+            }
+        }
+        Err(io::Error::other(format!("the messages from sequence {} on cannot be read", next.0)))
+    }
+
+    /// Messages so far that were lost together with their index, and so were never shown.
+    pub fn lost_count(&self) -> u64 {
+        if let Source::Files(store, ..) = &self.source { store.lost().count } else { 0 }
+    }
+}
+
+impl Shelf {
+    /// Returns whether `see` has had enough.
+    fn show(&self, see: &mut impl FnMut(Sight<'_>) -> bool) -> bool {
+        let mut has_enough = false;
+        for block in self.blocks.iter() {
+            let mut rest = &self.bytes[block.records.offset as usize..];
+            for place in 0..block.count.into() {
+                let record = rest.split_off(..Shelves::record_len(rest)).expect("a shelf holds whole records");
+                if block.is_live(place) {
+                    has_enough |= see(Sight::Message(Stored::read(&record[HEADER_BYTES..]).expect("it is whole")));
+                }
+            }
+        }
+        has_enough
+    }
+}

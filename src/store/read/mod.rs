@@ -1,0 +1,288 @@
+//! Fetches the records and indexes that a search waited for. A failed read is tried again, and only a sector that keeps
+//! failing counts as damage.
+
+pub mod cache;
+pub mod cursor;
+pub mod filter;
+pub mod frozen;
+pub mod recency;
+pub mod search;
+
+use std::cell::RefCell;
+use std::io;
+
+use tracing::warn;
+
+use self::cache::EXTENT_BYTES;
+use super::disk::{self, DiskFile, FileId, Form, Read, Request, SegmentId, Span};
+use super::files::Files;
+use super::index::block::{Block, Entry};
+use super::index::messages::{BlockKey, Found};
+use super::index::subjects::SubjectId;
+use super::log::compressed::Compressed;
+use super::log::record::{HEADER_BYTES, Kind, Record, Stored};
+use super::log::segment::{self, READ_TRIES_MAX, Seed};
+use super::maintenance::Done;
+use super::{MILLISECOND, Medium, Nanos, Store, Wait};
+use crate::base::ids::StreamSeq;
+
+/// Reads of one stream at once. Whoever asks beyond that asks again when one ends.
+const FETCHES_MAX: usize = 8;
+const RETRY_AFTER: Nanos = 100 * MILLISECOND;
+/// A read of one message takes the whole window around it, so that random reads do not cache the same bytes many times.
+const WINDOW_BYTES: u32 = 8 << 10;
+/// And this much more, for the record that lies across the window's end.
+const OVERHANG_BYTES: u32 = 512;
+
+/// Whether a reader is likely to want the following messages too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Single,
+    InOrder,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// The record that is needed, which the read may reach beyond.
+    Record(Span),
+    Index(BlockKey),
+    Rebuild(BlockKey),
+}
+
+struct Fetch {
+    segment: SegmentId,
+    span: Span,
+    purpose: Purpose,
+    /// `None` while it is under way.
+    start_at: Option<Nanos>,
+    failures: u8,
+}
+
+#[derive(Default)]
+pub struct Fetches(RefCell<Vec<Fetch>>);
+
+impl Fetches {
+    fn want(&self, segment: SegmentId, span: Span, purpose: Purpose) {
+        let mut fetches = self.0.borrow_mut();
+        let covers = |fetch: &Fetch| match (fetch.purpose, purpose) {
+            (Purpose::Record(_), Purpose::Record(record)) => {
+                (fetch.span.offset..fetch.span.end()).contains(&record.offset)
+            }
+            (Purpose::Index(one) | Purpose::Rebuild(one), Purpose::Index(other) | Purpose::Rebuild(other)) => {
+                one == other
+            }
+            _ => false,
+        };
+        // A completion is matched to its fetch by where it starts.
+        let is_in_the_way = |fetch: &Fetch| covers(fetch) || span.len > 0 && fetch.span.offset == span.offset;
+        if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && is_in_the_way(fetch))
+        {
+            fetches.push(Fetch { segment, span, purpose, start_at: Some(0), failures: 0 });
+        }
+    }
+
+    fn take(&mut self, is_it: impl Fn(&Fetch) -> bool) -> Fetch {
+        let fetches = self.0.get_mut();
+        let position = fetches.iter().position(|fetch| fetch.start_at.is_none() && is_it(fetch));
+        fetches.swap_remove(position.expect("a completion answers a request"))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.0.borrow().iter().filter_map(|fetch| fetch.start_at).min()
+    }
+}
+
+impl Files {
+    /// A record's bytes, and whether they can be trusted.
+    #[inline]
+    fn record(&self, segment: SegmentId, span: Span, block_end: u32, access: Access) -> Result<(&[u8], bool), Wait> {
+        let unwritten = self.log.unwritten(segment, span.offset).and_then(|bytes| bytes.get(..span.len as usize));
+        let found = unwritten.map(|bytes| (bytes, true)).or_else(|| self.cache.get(segment, span));
+        found.ok_or_else(|| self.fetch(segment, span, block_end, access))
+    }
+
+    #[cold]
+    fn fetch(&self, segment: SegmentId, record: Span, block_end: u32, access: Access) -> Wait {
+        let window = record.offset - record.offset % WINDOW_BYTES;
+        let (offset, end) = match access {
+            Access::InOrder => (record.offset, record.offset.saturating_add(EXTENT_BYTES as u32)),
+            Access::Single => {
+                let offset = window.max(self.cache.last_start(segment, record.offset));
+                (offset, window.saturating_add(WINDOW_BYTES + OVERHANG_BYTES))
+            }
+        };
+        let end = end.min(block_end).min(self.log.written_until(segment)).max(record.end());
+        self.fetches.want(segment, Span { offset, len: end - offset }, Purpose::Record(record));
+        Wait
+    }
+
+    fn retry(&mut self, now: Nanos, mut fetch: Fetch, error: &io::Error) {
+        if fetch.failures == 0 {
+            warn!("Cannot read {}: {error}", FileId { folder: self.folder, segment: fetch.segment }.path().display());
+        }
+        if let Purpose::Record(record) = fetch.purpose {
+            fetch.span = record;
+            if self.fetches.0.get_mut().iter().any(|it| (it.segment, it.span.offset) == (fetch.segment, record.offset))
+            {
+                return;
+            }
+        }
+        (fetch.start_at, fetch.failures) = (Some(now + RETRY_AFTER), fetch.failures.saturating_add(1));
+        self.fetches.0.get_mut().push(fetch);
+    }
+}
+
+/// A compressed pack is read by a job, so that no shard decodes it.
+fn request_for(mut read: Read, seed: Seed) -> Request {
+    if read.file.segment.form != Form::CompressedPack {
+        return Request::Read(read);
+    }
+    Request::Job(Box::new(move |disk| {
+        let result = Compressed::open(disk, read.file, seed)
+            .and_then(|pack| pack.read(read.offset.into(), &mut read.buffer).map(|_| pack.pages.mended_at.get()));
+        Done::Decompressed(read, result)
+    }))
+}
+
+impl Store {
+    /// A message's content. `None` means that its record is damaged, and the caller should [`Store::report_lost`].
+    #[inline]
+    pub fn read(&self, found: &Found, access: Access) -> Result<Option<Stored<'_>>, Wait> {
+        let body = match (self.unchecked_record(found, access)?, self.files()) {
+            ((bytes, false), Some(files)) => {
+                let salt = files.seed.salt(self.catalog.segments[found.at.segment].id);
+                let record = Record::at(bytes, salt, found.entry.offset);
+                record.filter(|record| record.kind == Kind::Message).map(|record| record.body)
+            }
+            ((bytes, _), _) => Some(&bytes[HEADER_BYTES..]),
+        };
+        Ok(body.and_then(Stored::read).filter(|stored| stored.seq == found.entry.seq))
+    }
+
+    #[inline]
+    pub(super) fn unchecked_record(&self, found: &Found, access: Access) -> Result<(&[u8], bool), Wait> {
+        let (segment, span) = (self.catalog.segments[found.at.segment].id, found.entry.span());
+        match &self.medium {
+            Medium::Memory(shelves) => Ok((shelves.record(segment, span), true)),
+            Medium::Files(files) => files.record(segment, span, self.catalog.block(found.at).records.end(), access),
+        }
+    }
+
+    pub(super) fn start_fetches(&mut self, now: Nanos) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        while let Some(key) = self.catalog.poll_wanted() {
+            if let Some(index) = self.catalog.locate(key).map(|at| self.catalog.block(at).index) {
+                let purpose = if index.len == 0 { Purpose::Rebuild(key) } else { Purpose::Index(key) };
+                files.fetches.want(key.segment, index, purpose);
+            }
+        }
+        let (folder, seed, catalog) = (files.folder, files.seed, &self.catalog);
+        let (Files { fetches, cache, .. }, requests) = (&mut **files, &mut self.requests);
+        fetches.0.get_mut().retain_mut(|fetch| {
+            if fetch.start_at.take_if(|at| *at <= now).is_none() {
+                return true;
+            }
+            let file = FileId { folder, segment: fetch.segment };
+            let Purpose::Rebuild(key) = fetch.purpose else {
+                let buffer = cache.buffer(fetch.span.len as usize);
+                requests.push(request_for(Read { file, offset: fetch.span.offset, buffer }, seed));
+                return true;
+            };
+            let Some(block) = catalog.locate(key).map(|at| catalog.block(at).clone()) else {
+                self.has_fetched = true;
+                return false;
+            };
+            requests.push(Request::Job(Box::new(move |disk| {
+                let rebuild = |opened: Box<_>| segment::rebuild_index(&*opened, seed.salt(file.segment), &block);
+                Done::Rebuilt(key, segment::open(disk, file, seed).and_then(rebuild))
+            })));
+            true
+        });
+    }
+
+    pub(super) fn handle_decompressed(&mut self, now: Nanos, read: Read, result: io::Result<Option<u64>>) {
+        if let (Ok(Some(offset)), Some(files)) = (&result, self.files_mut())
+            && files.upkeep.note_mended(read.file.segment)
+        {
+            warn!("{} is damaged at byte {offset}; its parity makes up for that", read.file.path().display());
+        }
+        self.handle_read(now, read, result.map(drop));
+    }
+
+    pub(super) fn handle_read(&mut self, now: Nanos, mut read: Read, result: io::Result<()>) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let is_read = |fetch: &Fetch| !matches!(fetch.purpose, Purpose::Rebuild(_));
+        let fetch =
+            files.fetches.take(|it| is_read(it) && (it.segment, it.span.offset) == (read.file.segment, read.offset));
+        self.has_fetched = true;
+        if let Err(error) = result {
+            let is_bad_sector = disk::is_medium_error(&error) && fetch.failures >= READ_TRIES_MAX;
+            if !is_bad_sector && error.kind() != io::ErrorKind::NotFound {
+                return files.retry(now, fetch, &error);
+            }
+            read.buffer.clear();
+        }
+        // What the file lacks reads as zeros, which no checksum passes.
+        read.buffer.resize(fetch.span.len as usize, 0);
+        let Purpose::Index(key) = fetch.purpose else {
+            if self.catalog.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
+                files.cache.keep_read(fetch.segment, fetch.span.offset, read.buffer);
+            }
+            return;
+        };
+        let Some(block) = self.catalog.locate(key).map(|at| self.catalog.block(at)) else { return };
+        match segment::index_in(&read.buffer, files.seed.salt(key.segment), block) {
+            Some(entries) => self.admit_block(key, entries),
+            None => {
+                warn!("Rebuilding the damaged index at byte {} of {}", read.offset, read.file.path().display());
+                files.fetches.want(key.segment, Span::default(), Purpose::Rebuild(key));
+            }
+        }
+    }
+
+    pub(super) fn handle_rebuilt(&mut self, now: Nanos, key: BlockKey, result: io::Result<Vec<Entry>>) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let fetch = files.fetches.take(|fetch| fetch.purpose == Purpose::Rebuild(key));
+        self.has_fetched = true;
+        match result {
+            Ok(entries) => self.admit_block(key, entries),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => self.admit_block(key, Vec::new()),
+            Err(error) => files.retry(now, fetch, &error),
+        }
+    }
+
+    /// A message that neither the index nor its own record describes is lost.
+    fn admit_block(&mut self, key: BlockKey, mut entries: Vec<Entry>) {
+        let Some(at) = self.catalog.locate(key) else { return };
+        let block = self.catalog.block(at);
+        let len = entries.len().max(block.count.into());
+        Entry::pad(&mut entries, len);
+        let is_unknown = |found: &Found| found.entry.subject == SubjectId::UNKNOWN;
+        let unknown: Vec<_> =
+            block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown).collect();
+        let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
+        let witness = first_missing(block, &entries).filter(|_| !unknown.is_empty());
+        self.catalog.admit(key, entries);
+        for found in unknown {
+            self.lost.add(is_dense.then(|| key.first_seq.plus(found.place as u64)), 0);
+            self.first = None;
+            self.forget(&found);
+        }
+        // Replaying this removal reads the block, and so finds the loss again until a checkpoint has it.
+        if let (Some(seq), Some(files)) = (witness, self.files_mut()) {
+            files.log.list_removed(seq);
+            files.upkeep.want_checkpoint();
+        }
+    }
+}
+
+/// The first sequence in a block under which no message is known to be there.
+fn first_missing(block: &Block, entries: &[Entry]) -> Option<StreamSeq> {
+    let known = block.live_from(0).map(|place| entries[place]).filter(|entry| entry.subject != SubjectId::UNKNOWN);
+    let seq = known.fold(block.first_seq, |seq, entry| if entry.seq == seq { seq.next() } else { seq });
+    (seq <= block.last_seq).then_some(seq)
+}

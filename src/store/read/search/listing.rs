@@ -1,0 +1,81 @@
+//! Makes one page of the subjects that match a filter, in the order of their texts.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::store::index::subjects::{SubjectId, SubjectPass};
+use crate::store::{Filter, Store, Wait, cost};
+
+/// Copying a subject's text and putting it in order.
+const COST_EACH: u32 = 4 * cost::REMOVAL;
+
+pub struct SubjectListing {
+    filter: Filter,
+    /// The places of the page among the matches.
+    page: Range<usize>,
+    way: Way,
+    total: usize,
+    counts: BTreeMap<String, u64>,
+}
+
+enum Way {
+    /// The index has the matches side by side, and these ranks are left of the page. No other page is looked at.
+    Ranks(Range<usize>),
+    /// It keeps the first matches, up to the end of the page, and then drops those before its start.
+    Pass(SubjectPass),
+}
+
+impl SubjectListing {
+    pub fn new(store: &Store, filter: Filter, offset: usize, len_max: usize) -> Self {
+        let page = offset..offset.saturating_add(len_max);
+        let Some(ranks) = store.subjects.ranks_of(&filter) else {
+            return Self { filter, page, way: Way::Pass(SubjectPass::default()), total: 0, counts: BTreeMap::new() };
+        };
+        let rank = |place: usize| ranks.start + place.min(ranks.len());
+        Self {
+            filter,
+            way: Way::Ranks(rank(page.start)..rank(page.end)),
+            page,
+            total: ranks.len(),
+            counts: BTreeMap::new(),
+        }
+    }
+
+    /// The store must not change until this has succeeded.
+    pub fn go_on(&mut self, store: &Store) -> Result<(), Wait> {
+        let add = |counts: &mut BTreeMap<String, u64>, id: SubjectId| {
+            counts.insert(String::from_utf8_lossy(store.subject(id)).into(), store.count_of(id));
+            store.charge(COST_EACH + cost::of_match(store.subject(id)));
+        };
+        match &mut self.way {
+            Way::Ranks(ranks) => {
+                while ranks.start < ranks.end {
+                    store.spend(0)?;
+                    store.subjects.id_at(ranks.start).into_iter().for_each(|id| add(&mut self.counts, id));
+                    ranks.start += 1;
+                }
+            }
+            Way::Pass(pass) => {
+                while let Some(id) = store.next_subject(pass, &self.filter)? {
+                    add(&mut self.counts, id);
+                    if self.counts.len() > self.page.end {
+                        self.counts.pop_last();
+                    }
+                    self.total += 1;
+                    pass.advance();
+                }
+                while self.page.start > 0 && !self.counts.is_empty() {
+                    store.spend(cost::REMOVAL)?;
+                    self.counts.pop_first();
+                    self.page.start -= 1;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// How many subjects match, and the messages on each of the page's.
+    pub fn finish(self) -> (usize, BTreeMap<String, u64>) {
+        (self.total, self.counts)
+    }
+}

@@ -1,0 +1,273 @@
+//! Finds single messages. Each search may return [`Wait`], and keeps its progress for the next call.
+
+mod listing;
+mod next;
+mod race;
+#[cfg(test)]
+mod tests;
+
+pub use self::listing::SubjectListing;
+pub use self::next::NextSearch;
+use self::race::{Race, SCAN_STEP, Side};
+use crate::base::ids::StreamSeq;
+use crate::store::index::block::{Entry, place_from};
+use crate::store::index::messages::Found;
+use crate::store::index::subjects::{SubjectId, SubjectPass};
+use crate::store::{Filter, Nanos, Store, Wait, cost};
+
+/// How far a walk back to a subject's first message has come. Any removal ends it.
+#[derive(Debug, Clone, Copy)]
+pub struct Chain {
+    subject: SubjectId,
+    at: StreamSeq,
+    steps_left: u64,
+}
+
+/// How far a search for the last message that matches a filter has come.
+#[derive(Debug, Default)]
+pub struct LastSearch {
+    race: Race,
+    pass: SubjectPass,
+    /// The last match among the subjects so far.
+    best: StreamSeq,
+    /// The scan has found no match after this.
+    until: Option<StreamSeq>,
+}
+
+/// How far a search for a subject's last message as of some sequence has come.
+#[derive(Debug, Default)]
+pub struct AsOfSearch {
+    race: Race,
+    /// One side comes down the subject's chain from its last message, and the other scans back from the sequence.
+    chain: Option<StreamSeq>,
+    scan: Option<StreamSeq>,
+}
+
+impl Store {
+    #[inline]
+    pub fn find(&self, seq: StreamSeq) -> Result<Option<Found>, Wait> {
+        self.catalog.find(seq)
+    }
+
+    /// The first message at or after `from`.
+    #[inline]
+    pub fn first_from(&self, mut from: StreamSeq) -> Result<Option<Found>, Wait> {
+        self.scan(&mut from, 0, |_| true)
+    }
+
+    /// The first message at or after `from` that is wanted. `from` moves up to it, or as far as the search came.
+    #[inline]
+    pub fn scan(
+        &self,
+        from: &mut StreamSeq,
+        cost_each: u32,
+        is_wanted: impl Fn(&Entry) -> bool,
+    ) -> Result<Option<Found>, Wait> {
+        while let Some(at) = self.catalog.block_from(*from) {
+            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+            let start = place_from(entries, *from);
+            if let Some(place) = block.live_from(start).find(|&place| is_wanted(&entries[place])) {
+                self.charge((place - start) as u32 * cost_each);
+                *from = entries[place].seq;
+                return Ok(Some(Found { entry: entries[place], at, place }));
+            }
+            *from = block.last_seq.next();
+            if cost_each > 0 {
+                self.spend(cost::BLOCK + (entries.len() - start) as u32 * cost_each)?;
+            }
+        }
+        *from = self.totals.last_seq.next().max(*from);
+        Ok(None)
+    }
+
+    /// Where the messages stored at or after `time` begin. Earlier ones may follow, where times step back.
+    pub fn seq_from_time(&self, time: Nanos) -> Result<StreamSeq, Wait> {
+        let Some(at) = self.catalog.block_from_time(time) else { return Ok(self.totals.last_seq.next()) };
+        let entries = self.catalog.entries(at)?;
+        let found = entries.iter().find(|entry| entry.time >= time);
+        Ok(found.map_or(self.catalog.block(at).last_seq.next(), |entry| entry.seq))
+    }
+
+    /// The subject's last message at or before `until`, which moves down as the search goes on.
+    ///
+    /// Each entry bounds its subject's previous message, so this reads only the blocks that hold the subject, except
+    /// where removals have broken that chain.
+    pub(super) fn last_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
+        let floor = self.subjects.get(id).map_or(StreamSeq::MAX, |subject| subject.first);
+        while let Some(at) = self.catalog.block_until(*until).filter(|_| *until >= floor) {
+            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+            let end = place_from(entries, *until);
+            let end = end + usize::from(entries.get(end).is_some_and(|entry| entry.seq == *until));
+            let place = entries[..end].iter().rposition(|entry| entry.subject == id);
+            match place.map(|place| Found { entry: entries[place], at, place }) {
+                Some(found) if block.is_live(found.place) => {
+                    *until = found.entry.seq;
+                    return Ok(Some(found));
+                }
+                Some(found) => *until = found.entry.previous(),
+                None => *until = block.first_seq.previous(),
+            }
+            self.spend(cost::BLOCK + (end - place.unwrap_or(0)) as u32)?;
+        }
+        Ok(None)
+    }
+
+    /// The same for a walk down the subject's chain, whose `until` may start far beyond its last message.
+    pub fn last_of_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
+        *until = self.subjects.get(id).map_or(StreamSeq::NONE, |subject| subject.last.min(*until));
+        self.last_until(id, until)
+    }
+
+    /// The subject's last message at or before `as_of`, which may lie anywhere.
+    pub fn last_as_of(&self, search: &mut AsOfSearch, id: SubjectId, as_of: StreamSeq) -> Result<Option<Found>, Wait> {
+        let Some(subject) = self.subjects.get(id).filter(|subject| subject.first <= as_of) else { return Ok(None) };
+        let AsOfSearch { race, chain, scan } = search;
+        let chain = chain.get_or_insert(subject.last);
+        if *chain <= as_of {
+            return self.last_until(id, chain);
+        }
+        race.run(&mut &*self, |_, side| {
+            if side == Side::Scan {
+                return self.last_until(id, scan.get_or_insert(as_of));
+            }
+            loop {
+                match self.last_until(id, chain)? {
+                    Some(found) if found.entry.seq > as_of => *chain = found.entry.previous(),
+                    found => return Ok(found),
+                }
+                self.spend(cost::REMOVAL)?;
+            }
+        })
+    }
+
+    /// Bounds that meet name a subject's one message, so its block need not be read.
+    pub(super) fn only_seq_of(&self, id: SubjectId) -> Option<StreamSeq> {
+        self.subjects.get(id).filter(|subject| subject.first == subject.last).map(|subject| subject.last)
+    }
+
+    pub fn last_of(&mut self, id: SubjectId) -> Result<Option<Found>, Wait> {
+        let Some(before) = self.subjects.get(id).filter(|subject| subject.count > 0).map(|subject| subject.last) else {
+            return Ok(None);
+        };
+        let mut last = before;
+        let found = self.last_until(id, &mut last);
+        if matches!(found, Ok(None)) {
+            self.subjects.correct_count(id, 0);
+        } else if last != before {
+            self.subjects.get_mut(id).expect("it was just seen").last = last;
+        }
+        found
+    }
+
+    pub fn first_of(&mut self, id: SubjectId) -> Result<Option<Found>, Wait> {
+        let Some(subject) = self.subjects.get(id).filter(|subject| subject.count > 0) else { return Ok(None) };
+        let (count, mut first) = (subject.count, subject.first);
+        let is_sparse = (subject.last - first) / count > count * u64::from(cost::BLOCK);
+        if is_sparse && let Some(found) = self.first_by_chain(id, count)? {
+            return Ok(Some(found));
+        }
+        let found = self.scan(&mut first, 1, |entry| entry.subject == id);
+        if matches!(found, Ok(None)) {
+            self.subjects.correct_count(id, 0);
+        } else {
+            self.subjects.get_mut(id).expect("it was just seen").first = first;
+        }
+        found
+    }
+
+    /// Gives up where the chain is broken.
+    fn first_by_chain(&mut self, subject: SubjectId, count: u64) -> Result<Option<Found>, Wait> {
+        let mut chain = match self.chain.filter(|chain| chain.subject == subject) {
+            Some(chain) => chain,
+            None => Chain {
+                subject,
+                at: self.last_of(subject)?.map_or(StreamSeq::NONE, |it| it.entry.seq),
+                steps_left: count - 1,
+            },
+        };
+        loop {
+            self.chain = Some(chain);
+            match self.find(chain.at)?.filter(|found| found.entry.subject == subject) {
+                Some(found) if chain.steps_left > 0 => {
+                    self.spend(cost::BLOCK)?;
+                    chain = Chain { at: found.entry.previous(), steps_left: chain.steps_left - 1, ..chain };
+                }
+                found => return Ok(found),
+            }
+        }
+    }
+
+    /// The next subject that has messages and matches. The pass stays on it.
+    pub fn next_subject(&self, pass: &mut SubjectPass, filter: &Filter) -> Result<Option<SubjectId>, Wait> {
+        loop {
+            if let Some(id) = pass.current().filter(|&id| self.count_of(id) > 0) {
+                return Ok(Some(id));
+            }
+            pass.advance();
+            self.spend(0)?;
+            let Some(cost) = pass.step(&self.subjects, filter) else { return Ok(None) };
+            self.charge(cost);
+        }
+    }
+
+    /// Tells whether an entry's subject matches, and what each such test costs.
+    #[inline]
+    pub(super) fn matcher(&self, filter: &Filter) -> (u32, impl Fn(&Entry) -> bool) {
+        let only = match filter.patterns() {
+            [only] if filter.is_literal() => Some(self.subjects.find(only)),
+            _ => None,
+        };
+        let matches = move |entry: &Entry| match only {
+            Some(id) => Some(entry.subject) == id,
+            None => filter.is_everything() || filter.matches(self.subjects.text(entry.subject)),
+        };
+        (if only.is_some() || filter.is_everything() { 2 } else { cost::MATCH }, matches)
+    }
+
+    /// The store must not change between the calls of one search.
+    pub fn last_matching(&mut self, search: &mut LastSearch, filter: &Filter) -> Result<Option<Found>, Wait> {
+        let LastSearch { race, pass, best, until } = search;
+        let until = until.get_or_insert(self.totals.last_seq);
+        if filter.is_everything() {
+            return self.scan_back(until, filter);
+        }
+        let seq = race.run(self, |store, side| match side {
+            Side::Subjects => store.last_by_subject(pass, best, filter),
+            Side::Scan => Ok(store.scan_back(until, filter)?.map_or(StreamSeq::NONE, |found| found.entry.seq)),
+        })?;
+        self.find(seq)
+    }
+
+    fn last_by_subject(
+        &mut self,
+        pass: &mut SubjectPass,
+        best: &mut StreamSeq,
+        filter: &Filter,
+    ) -> Result<StreamSeq, Wait> {
+        while let Some(id) = self.next_subject(pass, filter)? {
+            if self.subjects.get(id).is_some_and(|subject| subject.last > *best) {
+                *best = self.last_of(id)?.map_or(*best, |last| last.entry.seq.max(*best));
+            }
+            pass.advance();
+        }
+        Ok(*best)
+    }
+
+    /// The last message at or before `until` that matches. `until` moves down to it, or as far as the search came.
+    fn scan_back(&self, until: &mut StreamSeq, filter: &Filter) -> Result<Option<Found>, Wait> {
+        let (cost_each, matches) = self.matcher(filter);
+        while let Some(at) = self.catalog.block_until(*until) {
+            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+            let end = entries.partition_point(|entry| entry.seq <= *until);
+            // The places of lost records repeat the sequence before them, and a step must not end among those.
+            let start = entries.get(end.saturating_sub(SCAN_STEP)).map_or(0, |entry| place_from(entries, entry.seq));
+            if let Some(place) = (start..end).rfind(|&place| block.is_live(place) && matches(&entries[place])) {
+                *until = entries[place].seq;
+                return Ok(Some(Found { entry: entries[place], at, place }));
+            }
+            *until = if start == 0 { block.first_seq } else { entries[start].seq }.previous();
+            self.spend(cost::BLOCK + (end - start) as u32 * cost_each)?;
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,384 @@
+//! Opens a stream's directory: its checkpoint, then the log since.
+//!
+//! It yields every synced record that is whole, and makes what it keeps durable before the store serves. It removes
+//! only files that the checkpoint has no use for, and changes nothing unless it could read the rest.
+
+pub mod check;
+mod newest;
+pub mod salvage;
+mod tail;
+
+use std::io;
+
+use tracing::warn;
+
+use self::newest::Newest;
+use self::tail::{Item, Tail};
+use super::codec::Reader;
+use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
+use super::files::Files;
+use super::index::block::{BLOCK_ENTRIES_MAX, Entry};
+use super::index::dedup::Seen;
+use super::index::messages::Segment;
+use super::index::subjects::{Subject, SubjectId};
+use super::log::Log;
+use super::log::compressed::PACK_DRAFT;
+use super::log::record::{Kind, Record, Stored};
+use super::log::segment::{self, Order, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
+use super::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
+use super::{Medium, Store, Wait};
+use crate::base::ids::StreamSeq;
+
+/// No segment that the broker wrote comes near this.
+const FILE_BYTES_MAX: u64 = 16 * SEGMENT_BYTES_MAX as u64;
+const CACHE_BYTES_MAX: usize = 64 << 20;
+/// How far beyond the known subjects an id in the log may lie. Only lost records make it lie beyond at all.
+const SUBJECT_ID_LEAP_MAX: u32 = 1 << 22;
+
+pub struct Recovered {
+    pub store: Store,
+    /// The checkpoint's notes, then those in the log.
+    pub notes: Vec<Vec<u8>>,
+    /// The first and last sequence of each run of messages that the log removed, but for a clearing of all.
+    pub removed: Vec<(StreamSeq, StreamSeq)>,
+}
+
+struct Replay<'a> {
+    disk: &'a dyn Disk,
+    folder: Folder,
+    store: Store,
+    notes: Vec<Vec<u8>>,
+    removed: Vec<(StreamSeq, StreamSeq)>,
+    /// Records were lost since the last that gave a sequence.
+    is_after_damage: bool,
+    /// The segment that the last mark said would follow.
+    successor: Option<SegmentId>,
+}
+
+/// How the end of the log is made sure of.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Rewriting,
+    /// Rewriting has failed for lack of space, and left the file to be read as it is on the disk.
+    Rereading,
+}
+
+pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
+    match recover_by(Method::Rewriting, disk, folder)? {
+        Some(recovered) => Ok(recovered),
+        None => Ok(recover_by(Method::Rereading, disk, folder)?.expect("rereading needs no space")),
+    }
+}
+
+/// `None` if the method needs space that the disk lacks.
+fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<Recovered>> {
+    let (Checkpoint { mut head, subjects, ids }, is_worn) = Checkpoint::read(disk, &folder.path())?;
+    let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
+    head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
+    let mut files = Files::new(folder, &head);
+    files.upkeep.is_worn = is_worn;
+    files.upkeep.review_soon();
+    let mut needed: Vec<_> = head.segments.iter().map(|segment| segment.id).collect();
+    let first = *needed.last().expect("a checkpoint has the active segment");
+    let store = Store::new(Medium::Files(Box::new(files)), head.segments);
+    let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
+    let mut replay =
+        Replay { disk, folder, store, notes: head.notes, removed: Vec::new(), is_after_damage: false, successor: None };
+
+    replay.has_records(first, head.offset)?;
+    let mut logs = vec![first];
+    for &segment in on_disk.iter().filter(|id| id.form == Form::Log && id.number > first.number) {
+        if replay.has_records(segment, SEGMENT_HEADER_BYTES)? {
+            logs.push(segment);
+        }
+    }
+    let mut newest = replay.segment(first, head.offset, logs.len() == 1)?;
+    for &segment in &logs[1..] {
+        replay.roll(segment, newest.end)?;
+        newest = replay.segment(segment, SEGMENT_HEADER_BYTES, Some(&segment) == logs.last())?;
+    }
+    if let Some(successor) = replay.successor {
+        if !on_disk.contains(&successor) {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("its newest segment, {}, is missing", successor.name()),
+            ));
+        }
+        // It was never written, but must stay for as long as a replay meets the mark that names it.
+        replay.files().upkeep.retire(Segment::new(successor, StreamSeq::NONE, 1));
+        needed.push(successor);
+    }
+
+    // The checkpoint's name may not be durable yet, and what goes next is safe to lose only once it is.
+    disk.sync_dir(&folder.path())?;
+    needed.extend(logs);
+    needed.sort_unstable();
+    let unneeded = on_disk.iter().filter(|id| needed.binary_search(id).is_err()).map(|id| id.name());
+    for name in unneeded.chain([CHECKPOINT_DRAFT.into(), PACK_DRAFT.into()]) {
+        disk::remove_if_there(disk, &folder.path().join(name))?;
+    }
+    disk.sync_dir(&folder.path())?;
+    if !replay.resume(&newest, method)? {
+        return Ok(None);
+    }
+    // It is listed with its first message from the start. An unreadable index is no reason not to open.
+    _ = replay.wait_for(|store| store.first_from(StreamSeq::NONE));
+    let Replay { mut store, notes, removed, .. } = replay;
+    _ = store.first();
+    store.trim_cache(0);
+    store.subjects.ensure_index();
+    Ok(Some(Recovered { store, notes, removed }))
+}
+
+impl Replay<'_> {
+    fn file(&self, segment: SegmentId) -> FileId {
+        FileId { folder: self.folder, segment }
+    }
+
+    fn read(&self, segment: SegmentId, start: u32) -> io::Result<Vec<u8>> {
+        let file = self.disk.open(&self.file(segment).path())?;
+        match file.data_len()? {
+            len @ ..=FILE_BYTES_MAX => {
+                segment::read_around_damage(&*file, start.into(), len.saturating_sub(start.into()) as usize)
+            }
+            _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("{} is too long", segment.name()))),
+        }
+    }
+
+    /// Fails for a file that is unrecognisable, where one with no records is only unused, or torn in its first write.
+    fn has_records(&mut self, segment: SegmentId, start: u32) -> io::Result<bool> {
+        let (file, seed) = (self.disk.open(&self.file(segment).path())?, self.files().seed);
+        let header = segment::read_around_damage(&*file, 0, SEGMENT_HEADER_BYTES as usize)?;
+        let first_page = segment::read_around_damage(&*file, start.into(), 4096)?;
+        if Record::at(&first_page, seed.salt(segment), start).is_some() {
+            return Ok(true);
+        }
+        let bytes = self.read(segment, start)?;
+        let is_blank = tail::is_blank(&bytes);
+        match !is_blank && segment::records(&bytes, seed.salt(segment), start).next().is_some() {
+            false if !is_blank && !segment::is_header(&header, seed, segment) => {
+                Err(io::Error::new(io::ErrorKind::InvalidData, format!("nothing in {} can be read", segment.name())))
+            }
+            has_records => Ok(has_records),
+        }
+    }
+
+    fn files(&mut self) -> &mut Files {
+        self.store.files_mut().expect("it is a file store")
+    }
+
+    fn roll(&mut self, segment: SegmentId, sealed_len: u32) -> io::Result<()> {
+        let file_bytes = self.disk.open(&self.file(segment).path())?.len()?;
+        if let Some(missing) = self.successor.take().filter(|&successor| successor != segment) {
+            warn!("{} is missing or blank", self.file(missing).path().display());
+            self.is_after_damage = true;
+        }
+        self.files().upkeep.note_sealed(sealed_len);
+        self.store.catalog.close_block(Span::default());
+        self.store.catalog.start_segment(Segment::new(segment, self.store.totals.last_seq.next(), file_bytes));
+        Ok(())
+    }
+
+    fn segment(&mut self, segment: SegmentId, start: u32, is_newest: bool) -> io::Result<Newest> {
+        let (bytes, file, seed) = (self.read(segment, start)?, self.file(segment), self.files().seed);
+        self.files().log = Log::new(file, start + bytes.len() as u32, seed);
+        let mut tail = Tail::new(&bytes, seed.salt(segment), start, is_newest);
+        let (mut synced_until, mut original, mut last) = (start, None, None);
+        for item in &mut tail {
+            if let Item::Record(_, record) = item {
+                last = Some(record);
+            }
+            match item {
+                Item::Damage(offset) => {
+                    warn!("{} is damaged at byte {offset}", file.path().display());
+                    (self.is_after_damage, original) = (true, None);
+                }
+                Item::Record(offset, record) if matches!(record.kind, Kind::Message | Kind::Erased) => {
+                    self.message(offset, &record)?;
+                }
+                Item::Record(_, record) if record.place == 1 && original == Some((record.kind, record.body)) => {}
+                Item::Record(offset, record) => {
+                    original = Some((record.kind, record.body));
+                    synced_until = synced_until.max(tail::synced_until(&record).unwrap_or(0));
+                    self.apply(offset, &record)?;
+                }
+            }
+        }
+        let (end, is_torn) = (tail.end(), tail.is_torn());
+        let unfinished = last.filter(|last| last.kind != Kind::Mark).map(|last| (last.kind, last.body.into()));
+        Ok(Newest { start, bytes, synced_until: synced_until.min(end), end, is_torn, unfinished })
+    }
+
+    /// Readies the log for its next write. Returns whether the disk had the space for that.
+    fn resume(&mut self, newest: &Newest, method: Method) -> io::Result<bool> {
+        let id = self.file(self.store.catalog.active().id);
+        let (file, end) = (self.disk.open(&id.path())?, newest.end);
+        if newest.is_torn && method == Method::Rewriting {
+            warn!("Trimming an unfinished write at byte {end} of {}", id.path().display());
+        }
+        let torn_bytes = match method {
+            Method::Rereading => newest.cut(&*file)?,
+            Method::Rewriting => match newest.rewrite(self.disk, &*file) {
+                Err(error) if disk::is_full_or_too_large(&error) => return Ok(false),
+                rewritten => rewritten.map(|()| 0)?,
+            },
+        };
+        // The limit on the size of files may be lower than when the segment was made.
+        let bytes_max = disk::log_bytes_max(self.disk);
+        self.store.catalog.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
+        let files = self.files();
+        files.log = Log::new(id, end, files.seed);
+        if torn_bytes > 0 {
+            files.log.blank_first(torn_bytes);
+        } else if u64::from(end) > bytes_max {
+            self.start_segment(end)?;
+        }
+        // Clients are about to see what was kept, so it must be able to take damage as a whole commit can. On a full disk
+        // that write would hold up every read.
+        if method == Method::Rewriting {
+            let log = &mut self.files().log;
+            if let Some((kind @ (Kind::Removed | Kind::Cleared | Kind::Note), body)) = &newest.unfinished {
+                log.push_twice(*kind, |out| out.extend_from_slice(body));
+            }
+            log.has_skipped = newest.is_torn || newest.unfinished.is_some();
+            log.require();
+        }
+        Ok(true)
+    }
+
+    /// Goes on in a new segment, without a further write to the one that ends here.
+    fn start_segment(&mut self, end: u32) -> io::Result<()> {
+        let (seed, segment) = (self.files().seed, SegmentId::log(self.files().space.take_number()));
+        let order = Order { wanted_bytes: 0, needed_bytes: SEGMENT_BYTES_MIN, purpose: Purpose::Removals };
+        let file = self.file(segment);
+        segment::prepare(self.disk, file, seed, order)?;
+        self.successor = None;
+        self.roll(segment, end)?;
+        self.files().log = Log::new(file, SEGMENT_HEADER_BYTES, seed);
+        Ok(())
+    }
+
+    /// Does the reads that `search` waits for.
+    fn wait_for<T>(&mut self, mut search: impl FnMut(&Store) -> Result<T, Wait>) -> io::Result<T> {
+        let mut rounds = 0;
+        loop {
+            self.store.refuel();
+            if let Ok(found) = search(&self.store) {
+                return Ok(found);
+            }
+            rounds += 1;
+            if rounds > 100 {
+                return Err(io::Error::other("an index cannot be read"));
+            }
+            self.store.start_fetches(rounds * super::SECOND);
+            self.store.trim_cache(CACHE_BYTES_MAX);
+            while let Some(request) = self.store.poll_request() {
+                request.run(self.disk).into_iter().for_each(|done| self.store.handle_completion(0, done));
+            }
+        }
+    }
+
+    /// Moves on to a later sequence, counting as lost those before `lost_before` that damage hid.
+    fn reach(&mut self, seq: StreamSeq, time: i64, lost_before: StreamSeq) {
+        let Store { totals, lost, last_id, .. } = &mut self.store;
+        if std::mem::take(&mut self.is_after_damage) {
+            lost.add_run(totals.last_seq.next(), lost_before);
+        }
+        (totals.last_seq, totals.last_time) = (seq, time);
+        last_id.clear();
+    }
+
+    fn message(&mut self, offset: u32, record: &Record<'_>) -> io::Result<()> {
+        let place = usize::from(record.place);
+        let is_plausible = |stored: &Stored<'_>| {
+            (self.store.totals.last_seq.next()..StreamSeq::MAX).contains(&stored.seq)
+                && place < BLOCK_ENTRIES_MAX
+                && !stored.content.subject.is_empty()
+                && stored.subject_id.0 < SubjectId::COUNT_MAX.min(self.store.subjects.slots() + SUBJECT_ID_LEAP_MAX)
+        };
+        let Some(stored) = Stored::read(record.body).filter(is_plausible) else {
+            self.is_after_damage = true;
+            return Ok(());
+        };
+        self.reach(stored.seq, stored.time, stored.seq);
+        if place < self.store.catalog.open_entries().len() {
+            self.store.catalog.close_block(Span::default());
+        }
+        if record.kind == Kind::Erased {
+            return Ok(());
+        }
+        let (id, text) = (stored.subject_id, stored.content.subject);
+        if self.store.subjects.text(id) != text {
+            for rival in [Some(id), self.store.subjects.find(text)].into_iter().flatten() {
+                self.release(rival)?;
+            }
+            self.store.subjects.insert_at(id, Subject { text: text.into(), ..Subject::default() });
+        }
+        let previous = self.store.subjects.add_message(id, stored.seq);
+        self.store.account_for(&stored, Entry::new(&stored, offset, previous), place);
+        Ok(())
+    }
+
+    /// An id is used again only after its subject's messages were removed, even if both records of that are lost.
+    fn release(&mut self, id: SubjectId) -> io::Result<()> {
+        if self.store.count_of(id) > 0 {
+            let mut from = StreamSeq::NONE;
+            while let Some(found) = self.wait_for(|store| store.scan(&mut from, 0, |entry| entry.subject == id))? {
+                self.store.forget(&found);
+            }
+            self.store.subjects.correct_count(id, 0);
+        }
+        self.store.subjects.release_emptied();
+        Ok(())
+    }
+
+    fn apply(&mut self, offset: u32, record: &Record<'_>) -> io::Result<()> {
+        let mut body = Reader(record.body);
+        match record.kind {
+            Kind::Message | Kind::Erased => {}
+            Kind::Index => self.store.catalog.close_block(Span { offset, len: record.len() as u32 }),
+            Kind::Mark => {
+                if let (Some(_), Some(seq), Some(time)) = (body.number(), body.number().map(StreamSeq), body.signed())
+                    && (self.store.totals.last_seq..StreamSeq::MAX).contains(&seq)
+                {
+                    if seq > self.store.totals.last_seq {
+                        self.reach(seq, time, seq.next());
+                    }
+                    self.store.totals.last_time = time;
+                }
+                self.is_after_damage = false;
+                self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);
+            }
+            Kind::Removed => {
+                let mut last = StreamSeq::NONE;
+                while let (Some(distance), Some(len)) = (body.signed(), body.number()) {
+                    let first = StreamSeq(last.0.wrapping_add_signed(distance));
+                    last = first.plus(len);
+                    self.removed.push((first, last));
+                    for seq in first.0..=last.min(self.store.totals.last_seq).0 {
+                        self.wait_for(|store| store.find(StreamSeq(seq)))?.inspect(|found| self.store.forget(found));
+                    }
+                }
+                self.store.subjects.release_emptied();
+            }
+            Kind::Cleared => drop(self.store.forget_all()),
+            Kind::Id => {
+                let Some(seen) = Seen::read(record.body).filter(|seen| seen.seq < StreamSeq::MAX) else {
+                    return Ok(());
+                };
+                if seen.seq > self.store.totals.last_seq {
+                    self.reach(seen.seq, seen.time, seen.seq);
+                }
+                if seen.seq == self.store.totals.last_seq {
+                    self.store.last_id = seen.id.into();
+                }
+                self.store.ids.insert(seen);
+            }
+            Kind::Note => {
+                self.files().upkeep.note_logged_note(record.len() as u32);
+                self.notes.push(record.body.into());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,184 @@
+//! Works out from the records that are left which messages a stream should hold, and what cannot be known.
+
+use super::extent::message_in;
+use super::seq_set::SeqSet;
+use crate::base::ids::StreamSeq;
+use crate::store::codec::Reader;
+use crate::store::disk::SegmentId;
+use crate::store::index::dedup::Seen;
+use crate::store::log::record::{HEADER_BYTES, Kind, Record};
+use crate::store::{Lost, Nanos, Store};
+
+/// A longer run of sequences that damage has hidden counts as lost at once, whatever removals follow.
+const HIDDEN_RUN_MAX: u64 = 1 << 24;
+
+/// What lies between the last record that gave a sequence and the next.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gap {
+    #[default]
+    None,
+    /// One damaged record. A removal or a note has a second copy, so only a message can be lost with it.
+    Record,
+    /// Records of any kind were lost.
+    Records,
+    /// Segments are missing, which may have been freed since their messages were gone.
+    Segments,
+}
+
+impl Gap {
+    /// For an unreadable stretch. It is one record if either its length or its body's checksum says so.
+    pub fn of_damage(bytes: &[u8]) -> Self {
+        let Some((header, body)) = bytes.split_first_chunk::<HEADER_BYTES>() else { return Self::Record };
+        let is_one =
+            header[8..12] == (body.len() as u32).to_le_bytes() || header[4..8] == crc32c::crc32c(body).to_le_bytes();
+        if is_one { Self::Record } else { Self::Records }
+    }
+}
+
+#[derive(Default)]
+pub struct Replay {
+    /// The messages that were stored and not removed, whether or not they can be read.
+    pub live: SeqSet,
+    /// Those that were lost and are not in `live`.
+    pub lost: Lost,
+    pub last_seq: StreamSeq,
+    pub last_time: Nanos,
+    pub last_id: Vec<u8>,
+    /// The log that is known to come next.
+    pub successor: Option<SegmentId>,
+    /// Removals and notes may have been lost while the stream's last sequence was this or lower.
+    doubtful_until: Option<StreamSeq>,
+    gap: Gap,
+    /// All was removed after a gap, so it takes the next sequence to say how much that was.
+    is_clear_pending: bool,
+}
+
+impl Replay {
+    pub fn handle_gap(&mut self, gap: Gap) {
+        self.gap = self.gap.max(gap);
+    }
+
+    /// Takes the records of the logs in their order, but for notes.
+    pub fn handle_record(&mut self, record: &Record<'_>) {
+        let mut body = Reader(record.body);
+        match record.kind {
+            Kind::Message | Kind::Erased => {
+                let Some(stored) = message_in(record) else { return self.handle_gap(Gap::Record) };
+                self.reach(stored.seq.previous());
+                self.advance(stored.seq, stored.time, stored.content.id());
+                if record.kind == Kind::Message {
+                    self.live.insert(stored.seq);
+                } else {
+                    self.live.remove(stored.seq);
+                }
+            }
+            Kind::Mark => {
+                if let (Some(_), Some(seq), Some(time)) = (body.number(), body.number().map(StreamSeq), body.signed())
+                    && seq <= Store::PLACED_SEQ_MAX
+                {
+                    self.reach(seq);
+                    self.advance(seq, time, b"");
+                }
+                self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);
+            }
+            Kind::Removed => {
+                let mut last = 0_u64;
+                while let (Some(distance), Some(len)) = (body.signed(), body.number()) {
+                    let first = last.wrapping_add_signed(distance);
+                    last = first.saturating_add(len);
+                    self.live.remove_run(first..=last);
+                }
+            }
+            Kind::Cleared if self.gap == Gap::None => self.live.remove_run(0..=self.last_seq.0),
+            Kind::Cleared => self.is_clear_pending = true,
+            Kind::Id => {
+                if let Some(seen) =
+                    Seen::read(record.body).filter(|it| it.seq > self.last_seq && it.seq <= Store::PLACED_SEQ_MAX)
+                {
+                    self.reach(seen.seq.previous());
+                    self.advance(seen.seq, seen.time, seen.id);
+                }
+            }
+            Kind::Index | Kind::Note => {}
+        }
+    }
+
+    pub fn advance(&mut self, seq: StreamSeq, time: Nanos, id: &[u8]) {
+        if seq > self.last_seq {
+            (self.last_seq, self.last_time) = (seq, time);
+            id.clone_into(&mut self.last_id);
+        }
+    }
+
+    /// Ends any gap, now that the stream is known to have come as far as `seq` by then.
+    fn reach(&mut self, seq: StreamSeq) {
+        let gap = std::mem::take(&mut self.gap);
+        if gap >= Gap::Records {
+            self.doubtful_until = self.doubtful_until.max(Some(seq));
+        }
+        if std::mem::take(&mut self.is_clear_pending) {
+            self.live.remove_run(0..=seq.0);
+        } else if matches!(gap, Gap::Record | Gap::Records) && seq > self.last_seq {
+            match seq - self.last_seq {
+                ..=HIDDEN_RUN_MAX => {
+                    (self.last_seq.0 + 1..=seq.0).for_each(|hidden| self.live.insert(StreamSeq(hidden)))
+                }
+                _ => self.lost.add_run(self.last_seq.next(), seq.next()),
+            }
+        }
+    }
+
+    /// Comes after the last record. If removals and notes may have been lost, returns the last sequence that those could
+    /// have been about.
+    pub fn finish(&mut self) -> Option<StreamSeq> {
+        self.reach(self.last_seq);
+        self.doubtful_until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::codec::Put;
+    use crate::store::index::subjects::SubjectId;
+    use crate::store::log::record::{Content, Stored};
+
+    fn take(replay: &mut Replay, kind: Kind, body: &[u8]) {
+        replay.handle_record(&Record { kind, place: 0, is_bound: false, body });
+    }
+
+    fn store(replay: &mut Replay, seq: u64) {
+        let (content, mut bytes) = (Content { subject: b"a", ..Content::default() }, Vec::new());
+        Stored { seq: StreamSeq(seq), time: 1, subject_id: SubjectId(0), content }.write(&mut bytes);
+        take(replay, Kind::Message, &bytes[HEADER_BYTES..]);
+    }
+
+    fn live(replay: &Replay) -> Vec<u64> {
+        replay.live.iter().map(|seq| seq.0).collect()
+    }
+
+    #[test]
+    fn damage_hides_messages_that_count_until_they_are_removed_and_freed_segments_hide_none() {
+        let (mut replay, mut removal) = (Replay::default(), Vec::new());
+        store(&mut replay, 1);
+        replay.handle_gap(Gap::Record);
+        store(&mut replay, 4);
+        removal.put_signed(2);
+        removal.put(0);
+        take(&mut replay, Kind::Removed, &removal);
+        assert_eq!((live(&replay), replay.finish()), (vec![1, 3, 4], None));
+        replay.handle_gap(Gap::Segments);
+        store(&mut replay, 9);
+        assert_eq!((live(&replay), replay.finish()), (vec![1, 3, 4, 9], Some(StreamSeq(8))));
+    }
+
+    #[test]
+    fn a_purge_that_follows_a_gap_takes_the_packed_messages_before_it_and_none_after_it() {
+        let mut replay = Replay::default();
+        [5, 20].into_iter().for_each(|seq| replay.live.insert(StreamSeq(seq)));
+        replay.handle_gap(Gap::Segments);
+        take(&mut replay, Kind::Cleared, b"");
+        store(&mut replay, 10);
+        assert_eq!(live(&replay), [10, 20]);
+    }
+}

@@ -1,0 +1,124 @@
+//! Tells a torn write at the end of a log, which is trimmed, from damage, which costs only the records that it hit.
+//!
+//! An unreadable stretch is damage if a later mark says that it had been synced. Otherwise it is torn if nothing whole
+//! follows it, or if it holds a sector of zeros: a write that a power cut interrupts is lost by whole sectors.
+//!
+//! Bound records that no other record follows are part of the torn write, which is what keeps a group whole.
+
+use crate::store::codec::Reader;
+use crate::store::log::record::{Kind, Record};
+use crate::store::log::segment;
+
+const SECTOR_BYTES: usize = 512;
+
+pub enum Item<'a> {
+    Record(u32, Record<'a>),
+    /// It starts at this offset.
+    Damage(u32),
+}
+
+/// The records of a segment from some offset on, up to its end or its torn tail.
+#[derive(Clone)]
+pub struct Tail<'a> {
+    bytes: &'a [u8],
+    salt: u32,
+    start: u32,
+    at: usize,
+    /// A segment is synced before the next is written, so only the newest can be torn.
+    is_newest: bool,
+    vouched_until: Option<u32>,
+    /// Bound records before this offset are known to count.
+    closed_until: u32,
+}
+
+/// How far a mark says that its file was synced.
+pub fn synced_until(record: &Record<'_>) -> Option<u32> {
+    Reader(record.body).narrow().filter(|_| record.kind == Kind::Mark)
+}
+
+pub fn is_blank(bytes: &[u8]) -> bool {
+    bytes.chunks(SECTOR_BYTES).all(|sector| *sector == [0; SECTOR_BYTES][..sector.len()])
+}
+
+impl<'a> Tail<'a> {
+    pub fn new(bytes: &'a [u8], salt: u32, start: u32, is_newest: bool) -> Self {
+        Self {
+            bytes,
+            salt,
+            start,
+            at: 0,
+            is_newest,
+            vouched_until: None,
+            closed_until: if is_newest { 0 } else { u32::MAX },
+        }
+    }
+
+    /// Once it is exhausted: where the log goes on.
+    pub fn end(&self) -> u32 {
+        self.start + self.at as u32
+    }
+
+    /// Once it is exhausted: whether there are bytes to trim.
+    pub fn is_torn(&self) -> bool {
+        self.is_newest && !is_blank(&self.bytes[self.at..])
+    }
+
+    #[cold]
+    fn step_over_damage(&mut self) -> Option<Item<'a>> {
+        let (offset, rest) = (self.end(), &self.bytes[self.at..]);
+        if is_blank(rest) {
+            return None;
+        }
+        let len = match Record::search(rest, self.salt, offset) {
+            Some((len, _)) if !self.is_newest => len,
+            // What lies beyond the synced part is judged by itself, since a torn write may follow the damage at once.
+            Some((len, _)) if self.vouched_until() > offset => len.min((self.vouched_until() - offset) as usize),
+            Some((len, _)) => Some(len).filter(|&len| !has_blank_sector(rest, offset, len))?,
+            None => Some(rest.len()).filter(|_| !self.is_newest)?,
+        };
+        self.at += len;
+        Some(Item::Damage(offset))
+    }
+
+    /// Whether the bound record that comes next belongs to a write that was finished.
+    #[cold]
+    fn is_closed(&mut self) -> bool {
+        let mut ahead = Self { closed_until: u32::MAX, ..self.clone() };
+        let closing = ahead.find_map(|item| match item {
+            Item::Record(offset, record) if !record.is_bound => Some(offset),
+            _ => None,
+        });
+        self.vouched_until = ahead.vouched_until;
+        self.closed_until = closing.unwrap_or_else(|| self.vouched_until());
+        self.end() < self.closed_until
+    }
+
+    fn vouched_until(&mut self) -> u32 {
+        let later = segment::records(&self.bytes[self.at..], self.salt, self.end());
+        *self.vouched_until.get_or_insert_with(|| later.filter_map(|(_, it)| synced_until(&it)).max().unwrap_or(0))
+    }
+}
+
+/// Whether a sector in the first `len` of these bytes is zero from its start, or from theirs, to its end.
+fn has_blank_sector(bytes: &[u8], offset: u32, len: usize) -> bool {
+    let (first, rest) = bytes.split_at((SECTOR_BYTES - offset as usize % SECTOR_BYTES).min(bytes.len()));
+    is_blank(first)
+        || rest.chunks(SECTOR_BYTES).take(len.saturating_sub(first.len()).div_ceil(SECTOR_BYTES)).any(is_blank)
+}
+
+impl<'a> Iterator for Tail<'a> {
+    type Item = Item<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Item<'a>> {
+        let offset = self.end();
+        let Some(record) = Record::at(&self.bytes[self.at..], self.salt, offset) else {
+            return self.step_over_damage();
+        };
+        if record.is_bound && offset >= self.closed_until && !self.is_closed() {
+            return None;
+        }
+        self.at += record.len();
+        Some(Item::Record(offset, record))
+    }
+}

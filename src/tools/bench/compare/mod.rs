@@ -1,0 +1,196 @@
+//! Compares server binaries on this machine. Every run gets a fresh, pinned server, and the servers take turns run by
+//! run, so that a change in the machine's mood falls on all of them alike.
+
+mod contender;
+mod disk;
+mod heat;
+mod jitter;
+mod launch;
+mod placement;
+pub mod relay;
+mod restart;
+mod setting;
+mod store;
+mod venue;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use self::contender::Contender;
+use self::heat::{Entry, Heat};
+use self::placement::Placement;
+use self::setting::Setting;
+use self::store::StoreRoot;
+use self::venue::Venue;
+use super::BenchError;
+use super::explain::Explainer;
+use super::grid::Grid;
+use super::host::{Cpus, interrupt};
+use super::load::{Outcome, histogram};
+use super::progress::{Progress, planned};
+use super::report::HdrLog;
+use super::results::{Latency, Report, ScenarioReport, Spread, StoreReport};
+use super::scenario::{Kind, Scenario};
+use crate::tools::client::{Credentials, Tls};
+
+pub struct Options {
+    /// Command lines. Targets are judged for the first.
+    pub servers: Vec<String>,
+    pub peer: Option<String>,
+    /// `LABEL=SCENARIO,...`, for a server that is to run only some scenarios.
+    pub only: Vec<String>,
+    /// The settings on which each corelay among `servers` runs.
+    pub grid: Grid,
+    /// Whether to say where the time of timed scenarios went.
+    pub explain: bool,
+    pub runs: usize,
+    pub baselines: bool,
+    pub server_cpus: Option<Cpus>,
+    pub generator_cpus: Option<Cpus>,
+    pub threads: Option<usize>,
+    pub timeout: Duration,
+    pub hdr_log: Option<PathBuf>,
+    /// Where each run that has a config file gets a directory.
+    pub store_dir: PathBuf,
+    /// For servers whose own command asks for them, in scenarios that do not configure their own.
+    pub credentials: Credentials,
+    pub tls: Tls,
+}
+
+struct Comparison<'a> {
+    options: &'a Options,
+    threads: usize,
+    progress: Progress,
+    hdr_log: Option<HdrLog>,
+    /// Present if any scenario needs a config file.
+    stores: Option<StoreRoot>,
+}
+
+/// A failed run is recorded in its case and the rest go on, so that one fault does not cost a long comparison.
+pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchError> {
+    let placement = Placement::choose(options.server_cpus.as_ref(), options.generator_cpus.as_ref())?;
+    let contenders = contender::line_up(options, scenarios)?;
+    heat::check(scenarios, &contenders, options)?;
+    let needs_stores = scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
+    let needs_configs = scenarios.iter().any(Scenario::needs_config);
+    let stores =
+        needs_configs.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
+    let plans: Vec<_> = scenarios
+        .iter()
+        .map(|scenario| heat::plan(scenario, &contenders, &placement, stores.as_ref(), options))
+        .collect();
+    let heats = plans.iter().flat_map(|(heats, _)| heats);
+    let run_time: Duration = heats.map(|heat| planned(&heat.load) * heat.entries.len() as u32).sum();
+    let probe_time = (jitter::DURATION + disk::DURATION * u32::from(needs_stores)) * u32::from(options.baselines);
+    let mut comparison = Comparison {
+        options,
+        threads: options.threads.unwrap_or(placement.generator.count()),
+        hdr_log: options.hdr_log.as_deref().map(HdrLog::create).transpose()?,
+        progress: Progress::new((run_time + probe_time) * options.runs as u32),
+        stores,
+    };
+
+    let (server_cpus, generator_cpus) = (placement.server.clone(), placement.generator.clone());
+    let mut report = Report::new(options.runs, comparison.threads, Some(server_cpus), Some(generator_cpus));
+    report.servers = contenders.iter().map(Contender::entry).collect();
+    report.grid = options.grid.clone();
+    if options.baselines {
+        report.jitter = comparison.probe_jitter(&placement.server.one(0))?;
+    }
+    if needs_stores {
+        report.store = comparison.describe_stores(&placement.server.one(0))?;
+    }
+    for (index, (scenario, (mut heats, skipped))) in scenarios.iter().zip(plans).enumerate() {
+        comparison.progress.announce(&format!("[{}/{}] {}", index + 1, scenarios.len(), scenario.name));
+        heats.iter_mut().try_for_each(|heat| comparison.run_heat(heat))?;
+        let cases = heats.into_iter().flat_map(|heat| heat.entries).map(|entry| entry.case).collect();
+        report.scenarios.push(ScenarioReport::new(scenario, cases, skipped, &report.servers));
+    }
+    Ok(report)
+}
+
+impl Comparison<'_> {
+    fn probe_jitter(&self, cpu: &Cpus) -> Result<Option<Latency>, BenchError> {
+        self.progress.describe("jitter probe".into());
+        let mut lateness = histogram();
+        for _ in 0..self.options.runs {
+            lateness += jitter::probe(cpu)?;
+            self.progress.advance(jitter::DURATION);
+        }
+        Ok(Latency::of(&lateness))
+    }
+
+    fn describe_stores(&self, cpu: &Cpus) -> Result<Option<StoreReport>, BenchError> {
+        let Some(stores) = &self.stores else { return Ok(None) };
+        let (mut latencies, mut rates) = (histogram(), Vec::new());
+        if self.options.baselines {
+            self.progress.describe("disk probe".into());
+            for _ in 0..self.options.runs {
+                interrupt::check()?;
+                let (run_latencies, rate) = disk::probe(stores, cpu)?;
+                latencies += run_latencies;
+                rates.push(rate);
+                self.progress.advance(disk::DURATION);
+            }
+        }
+        Ok(Some(StoreReport {
+            filesystem: stores.filesystem.clone(),
+            in_memory: stores.is_in_memory(),
+            sync_latency: Latency::of(&latencies),
+            write_bytes_per_s: Spread::of(rates.into_iter()),
+        }))
+    }
+
+    fn run_heat(&mut self, heat: &mut Heat) -> Result<(), BenchError> {
+        let (runs, count) = (self.options.runs, heat.entries.len());
+        for round in 0..runs {
+            // Each round starts with another server, so that none always follows the same one.
+            for turn in 0..count {
+                let entry = &mut heat.entries[(round + turn) % count];
+                let label = entry.case.label();
+                self.progress.describe(format!("{}: {label}, run {} of {runs}", heat.load.name, round + 1));
+                if entry.case.error.is_none() {
+                    let (outcome, case) = (self.run_once(entry, &heat.load), &mut entry.case);
+                    match outcome {
+                        Ok(outcome) => {
+                            self.hdr_log.as_mut().map(|log| log.append(&heat.load.name, case, &outcome)).transpose()?;
+                            case.add(&outcome);
+                            case.explanation = entry.explainer.as_ref().map(Explainer::explanation);
+                        }
+                        Err(error) => case.fail(error),
+                    }
+                }
+                interrupt::check()?;
+                self.progress.advance(planned(&heat.load));
+            }
+        }
+        Ok(())
+    }
+
+    fn run_once(&self, entry: &mut Entry, load: &Scenario) -> Result<Outcome, String> {
+        let Entry { contender, seats, case, explainer } = entry;
+        let load = &contender.variant_of(load);
+        let stores = self.stores.as_ref().filter(|_| load.needs_config());
+        let directory = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
+        let Options { credentials, tls, timeout, .. } = self.options;
+        let mut setting = Setting { config: None, credentials: credentials.clone(), tls: tls.clone() };
+        if let Some(directory) = &directory {
+            setting.prepare(load, directory).map_err(|error| error.to_string())?;
+        }
+        let venue = Venue {
+            contender,
+            spin: case.spin,
+            point: &case.settings,
+            load,
+            seats,
+            setting,
+            threads: self.threads,
+            timeout: *timeout,
+            is_explained: explainer.is_some(),
+        };
+        match load.kind {
+            Kind::Restart => restart::run(&venue),
+            _ => venue.run(explainer.as_mut()),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! One run's server: how it is started, put under load, and asked what it saw.
+
+use std::process::Command;
+use std::time::Duration;
+
+use super::contender::Contender;
+use super::launch::{Ports, Running};
+use super::placement::Seats;
+use super::setting::Setting;
+use crate::tools::bench::BenchError;
+use crate::tools::bench::explain::{Explainer, Mark, sampling_for};
+use crate::tools::bench::grid::Point;
+use crate::tools::bench::load::{self, Outcome, Setup};
+use crate::tools::bench::monitor::Monitor;
+use crate::tools::bench::results::Spin;
+use crate::tools::bench::scenario::Scenario;
+use crate::tools::client::ServerUrl;
+
+pub struct Venue<'a> {
+    pub contender: &'a Contender,
+    pub spin: Spin,
+    pub point: &'a Point,
+    pub load: &'a Scenario,
+    pub seats: &'a Seats,
+    pub setting: Setting,
+    pub threads: usize,
+    pub timeout: Duration,
+    pub is_explained: bool,
+}
+
+impl Venue<'_> {
+    /// A monitoring port switches sampling on, so a plain comparison opens none.
+    pub fn is_monitored(&self) -> bool {
+        self.contender.is_corelay() && (self.is_explained || !self.point.is_empty())
+    }
+
+    pub fn command(&self, ports: Ports) -> Command {
+        let mut command = self.contender.command(ports.clients, self.spin, self.load, self.setting.config.as_deref());
+        command.args(self.point.flags());
+        if let Some(port) = ports.monitoring {
+            command.args(["-m", &port.to_string()]);
+        }
+        // A variable, because a flag of the user's or of the grid's wins over it.
+        const SAMPLING: &str = "CORELAY_LATENCY_SAMPLING";
+        let is_chosen = command.get_envs().any(|(name, _)| name == SAMPLING) || std::env::var_os(SAMPLING).is_some();
+        if self.is_explained && !is_chosen {
+            command.env(SAMPLING, sampling_for(self.load).to_string());
+        }
+        command
+    }
+
+    pub fn start(&self) -> Result<Running, String> {
+        Running::start(|ports| self.command(ports), self.is_monitored(), &self.seats.server)
+            .map_err(|reason| format!("cannot start the server: {reason}"))
+    }
+
+    /// Runs the load on a fresh server.
+    pub fn run(&self, explainer: Option<&mut Explainer>) -> Result<Outcome, String> {
+        let server = self.start()?;
+        let monitor = server.monitoring_port.map(|port| Monitor::at(&server.url.host, port, self.timeout));
+        self.drive(server, |setup| {
+            let mark = explainer.is_some().then(|| match &monitor {
+                Some(monitor) => Mark::set(monitor, sampling_for(self.load)),
+                None => Err("it does not time messages; corelay does".into()),
+            });
+            let mut outcome = load::run(self.load, setup)?;
+            outcome.caches = monitor.as_ref().and_then(|monitor| monitor.cache_counts().ok());
+            if let Some((explainer, mark)) = explainer.zip(mark) {
+                explainer.add(&outcome.samples, &outcome.roster, mark.and_then(Mark::read_on));
+            }
+            Ok(outcome)
+        })
+    }
+
+    /// Does `work` on the server, and then kills it.
+    pub fn drive<T>(
+        &self,
+        mut server: Running,
+        work: impl FnOnce(&Setup) -> Result<T, BenchError>,
+    ) -> Result<T, String> {
+        let url = ServerUrl { credentials: self.setting.credentials.clone(), ..server.url.clone() };
+        let setup = Setup {
+            url: &url,
+            tls: &self.setting.tls,
+            speaks_nats: self.contender.speaks_nats(),
+            process: Some(&server.process),
+            threads: self.threads,
+            cpus: Some(&self.seats.generator),
+            shares_cpus: self.seats.shared,
+            timeout: self.timeout,
+            keep_samples: self.is_explained,
+        };
+        work(&setup).map_err(|error| match server.obituary() {
+            Some(obituary) => format!("{error}; {obituary}"),
+            None => error.to_string(),
+        })
+    }
+}

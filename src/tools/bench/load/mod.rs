@@ -1,0 +1,230 @@
+//! The load generator. A run succeeds only if every message arrived once, in order, where it should.
+//!
+//! Each thread runs one event loop over its share of the connections, and each connection plays a role. Frames are
+//! patched and checked in place, and the clock is read for each turn of the loop, never for each message.
+
+mod actor;
+mod cast;
+mod churn;
+mod dialer;
+mod fault;
+mod flow;
+mod idle;
+mod publisher;
+mod request;
+mod role;
+mod schedule;
+mod stamp;
+mod stream;
+mod subjects;
+mod subscriber;
+mod tally;
+mod wire;
+mod worker;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Barrier, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use hdrhistogram::Histogram;
+
+use self::actor::Actor;
+use self::cast::Cast;
+pub use self::cast::Roster;
+pub use self::fault::Fault;
+pub use self::stamp::{STAMP_BYTES, TIMED_STAMP_BYTES};
+pub use self::stream::Stream;
+use self::tally::{Clock, Tally};
+pub use self::tally::{Counts, Sample, histogram};
+use self::worker::{Crew, Shift, Worker};
+use super::BenchError;
+use super::host::{Cpus, Memory, Process, monotonic_ns_at, reserve_connections};
+use super::monitor::CacheCounts;
+use super::scenario::{Kind, Scenario};
+use crate::tools::client::{ServerUrl, Tls};
+
+/// Samples are held in memory until the run ends, at 40 bytes each.
+const SAMPLES_MAX: f64 = 50e6;
+
+/// Where and how to run a scenario.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub url: &'a ServerUrl,
+    pub tls: &'a Tls,
+    /// False for the bare relay.
+    pub speaks_nats: bool,
+    /// The server's process, if it is on this machine and is to be measured.
+    pub process: Option<&'a Process>,
+    pub threads: usize,
+    pub cpus: Option<&'a Cpus>,
+    /// Whether the server needs the generator's CPUs too. The generator then sleeps when it can, and is free to move.
+    pub shares_cpus: bool,
+    /// How long the server may be silent while something is outstanding.
+    pub timeout: Duration,
+    pub keep_samples: bool,
+}
+
+/// What one run measured.
+pub struct Outcome {
+    pub server_version: String,
+    /// The time taken to connect and subscribe.
+    pub setup: Duration,
+    /// When the measured time began.
+    pub began: SystemTime,
+    pub elapsed_ns: u64,
+    pub counts: Counts,
+    /// The server's CPU time within the measured time, and its memory after it.
+    pub server: Option<(u64, Memory)>,
+    /// The share of the measured time in which the busiest generator thread had something to do.
+    pub generator_busy: f64,
+    /// The largest share of the measured time that a generator thread wanted a CPU of its own and was denied it.
+    pub generator_preempted: f64,
+    pub interval_ns: u64,
+    /// Latencies by the interval in which they were due; empty for a closed-loop run.
+    pub intervals: Vec<Histogram<u64>>,
+    pub send_lag: Histogram<u64>,
+    /// In the order that they were due.
+    pub samples: Vec<Sample>,
+    pub roster: Roster,
+    /// Present if the server was asked for them, and had them.
+    pub caches: Option<CacheCounts>,
+    /// Whether some scheduled messages were never sent.
+    pub gave_up: bool,
+    /// Whether the measured time ended early, at the limit on stored data.
+    pub was_cut_short: bool,
+}
+
+/// Runs one point of a scenario.
+pub fn run(scenario: &Scenario, setup: &Setup) -> Result<Outcome, BenchError> {
+    reserve_connections(scenario.connection_count())?;
+    if scenario.kind.is_jetstream() {
+        return stream::run(scenario, setup);
+    }
+    let samples_expected = setup.keep_samples.then(|| samples_expected(scenario)).transpose()?;
+    let connecting = Instant::now();
+    perform(scenario, setup, cast::connect(scenario, setup)?, connecting, samples_expected)
+}
+
+/// Lets the cast play its roles. `preparing` is when the work to set them up began.
+fn perform(
+    scenario: &Scenario,
+    setup: &Setup,
+    cast: Cast,
+    preparing: Instant,
+    samples_expected: Option<usize>,
+) -> Result<Outcome, BenchError> {
+    let setup_time = preparing.elapsed();
+    let mut hands: Vec<Vec<Actor>> = Vec::new();
+    hands.resize_with(setup.threads.min(cast.actors.len()), Vec::new);
+    for (actor, hand) in cast.actors.into_iter().zip((0..hands.len()).cycle()) {
+        hands[hand].push(actor);
+    }
+    let ((clock, started), shifts) = work(scenario, setup, &mut hands, samples_expected)?;
+    let began = started + scenario.warmup.duration();
+    let roster = Roster { origin_ns: monotonic_ns_at(clock.0), ..cast.roster };
+    Ok(Outcome { roster, ..merge(shifts, spins(scenario, setup), cast.server_version, setup_time, began) })
+}
+
+/// A schedule is kept only by never sleeping. Other loads spin where that costs the server nothing, to spare it the
+/// work of waking the generator.
+fn spins(scenario: &Scenario, setup: &Setup) -> bool {
+    scenario.rate.is_some() || scenario.background.is_some() || (scenario.kind != Kind::Idle && !setup.shares_cpus)
+}
+
+/// A little above the number of timed deliveries, since Poisson arrivals vary.
+pub fn samples_expected(scenario: &Scenario) -> Result<usize, BenchError> {
+    let copies = scenario.literal_count() as f64 / scenario.subjects as f64 + f64::from(scenario.wildcards > 0);
+    let published = scenario.rate.unwrap_or(0) as f64 * scenario.duration.duration().as_secs_f64();
+    let expected = published * copies * scenario.subscribers as f64;
+    if expected > SAMPLES_MAX {
+        return Err(BenchError::Input(format!(
+            "--samples and --explain keep at most {SAMPLES_MAX} messages, and this run would have {expected:.0}; shorten it"
+        )));
+    }
+    Ok((expected * 1.05) as usize + 1000)
+}
+
+/// Runs a worker for each hand of connections. The connections outlive all workers, so none sees another's closing.
+fn work(
+    scenario: &Scenario,
+    setup: &Setup,
+    hands: &mut [Vec<Actor>],
+    samples_expected: Option<usize>,
+) -> Result<((Clock, SystemTime), Vec<Shift>), BenchError> {
+    let timed = scenario.rate.is_some();
+    let crew = Crew {
+        size: hands.len(),
+        spin: spins(scenario, setup),
+        speaks_nats: setup.speaks_nats,
+        timeout_ns: setup.timeout.as_nanos() as u64,
+        done: AtomicUsize::new(0),
+        settled: AtomicUsize::new(0),
+        closed: AtomicUsize::new(0),
+        failed: AtomicBool::new(false),
+    };
+    let (ready, start) = (Barrier::new(crew.size), OnceLock::new());
+    let run_worker = |index: usize, hand: &mut [Actor]| {
+        let pinned = match setup.cpus {
+            Some(cpus) if setup.shares_cpus => cpus.pin_thread(),
+            Some(cpus) => cpus.one(index).pin_thread(),
+            None => Ok(()),
+        };
+        let measured_ns = scenario.warmup.0..scenario.warmup.0 + scenario.duration.0;
+        let receives = hand.iter().any(|actor| !actor.role.is_source());
+        let tally = Tally::new(measured_ns, timed, samples_expected.filter(|_| receives));
+        let worker = Worker::new(&crew, hand, tally, || {
+            ready.wait();
+            start.get_or_init(|| (Clock(Instant::now()), SystemTime::now())).0
+        });
+        pinned.map_err(BenchError::system("pin the generator"))?;
+        worker.map_err(BenchError::system("poll the sockets"))?.run(setup.process.filter(|_| index == 0))
+    };
+    let shifts: Result<Vec<_>, _> = thread::scope(|scope| {
+        let (run_worker, failed) = (&run_worker, &crew.failed);
+        let workers: Vec<_> = (hands.iter_mut().enumerate())
+            .map(|(index, hand)| {
+                scope.spawn(move || run_worker(index, hand).inspect_err(|_| failed.store(true, Ordering::Relaxed)))
+            })
+            .collect();
+        workers.into_iter().map(|worker| worker.join().expect("a panic ends the process")).collect()
+    });
+    Ok((*start.get().expect("the workers have started"), shifts?.into_iter().flatten().collect()))
+}
+
+fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duration, began: SystemTime) -> Outcome {
+    let first = &shifts[0];
+    let mut outcome = Outcome {
+        server_version,
+        setup,
+        began,
+        elapsed_ns: first.elapsed_ns.max(1),
+        counts: Counts::default(),
+        server: first.server,
+        generator_busy: 0.0,
+        generator_preempted: 0.0,
+        interval_ns: first.tally.interval_ns,
+        intervals: vec![histogram(); first.tally.intervals.len()],
+        send_lag: histogram(),
+        samples: Vec::new(),
+        roster: Roster::default(),
+        caches: None,
+        gave_up: false,
+        was_cut_short: false,
+    };
+    for Shift { elapsed_ns, busy_ns, on_cpu_ns, counts, tally, .. } in shifts {
+        outcome.counts = outcome.counts + counts;
+        outcome.generator_busy = outcome.generator_busy.max(busy_ns as f64 / elapsed_ns.max(1) as f64);
+        outcome.intervals.iter_mut().zip(&tally.intervals).for_each(|(merged, interval)| *merged += interval);
+        if spins {
+            let preempted = elapsed_ns.saturating_sub(on_cpu_ns) as f64 / elapsed_ns.max(1) as f64;
+            outcome.generator_preempted = outcome.generator_preempted.max(preempted);
+        }
+        outcome.send_lag += &tally.send_lag;
+        outcome.samples.extend(tally.samples.into_iter().flatten());
+        outcome.gave_up |= tally.gave_up;
+        outcome.was_cut_short |= tally.was_cut_short;
+    }
+    outcome.samples.sort_unstable_by_key(|sample| (sample.due_ns, sample.publisher, sample.seq, sample.subscriber));
+    outcome
+}

@@ -1,0 +1,63 @@
+//! What one connection does during a run. The worker owns the socket and answers PINGs; a role has the traffic.
+
+use super::Fault;
+use super::tally::{Clock, Tally};
+use super::wire::Output;
+use crate::tools::client::{Message, printable};
+
+/// What a role works with.
+pub struct Turn<'a> {
+    pub output: &'a mut Output,
+    pub tally: &'a mut Tally,
+    pub clock: Clock,
+}
+
+pub trait Role: Send {
+    /// Sends whatever opens the run.
+    fn start(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Whether the role sends of its own accord, and so needs `tick` on every turn of the loop.
+    fn is_source(&self) -> bool {
+        false
+    }
+
+    /// Whether the role has a fixed amount to do. The measured time is then the time to settle, with no warm-up.
+    fn is_task(&self) -> bool {
+        false
+    }
+
+    /// Sends what is due, and returns whether there was anything.
+    fn tick(&mut self, _turn: &mut Turn) -> Result<bool, Fault> {
+        Ok(false)
+    }
+
+    /// The fast path: takes the leading frames of `input` that are byte for byte the ones expected, and returns their
+    /// length. Whatever it leaves goes through the parser.
+    fn take_expected(&mut self, _input: &[u8], _turn: &mut Turn) -> usize {
+        0
+    }
+
+    fn handle_message(&mut self, message: &Message, _turn: &mut Turn) -> Result<(), Fault> {
+        Err(Fault::Stray(printable(message.subject)))
+    }
+
+    /// Called after the messages of one read.
+    fn end_read(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Called when the measured time is over.
+    fn stop(&mut self) {}
+
+    /// Called once every role is settled and the server has been measured, for a last check.
+    fn close(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Once the measured time is over: the fault to report if nothing more happens, or `None` when settled.
+    fn outstanding(&self) -> Option<Fault> {
+        None
+    }
+}

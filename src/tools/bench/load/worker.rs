@@ -1,0 +1,245 @@
+//! One generator thread's event loop, from the warm-up to the last check.
+//!
+//! A run has four phases: warm-up, the measured time, settling (everything sent must arrive), and closing (nothing more
+//! may arrive). A worker keeps serving its connections until every worker has left a phase, since they may depend on it.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Fault;
+use super::actor::Actor;
+use super::role::{Role, Turn};
+use super::tally::{Clock, Counts, Tally};
+use super::wire::Scratch;
+use crate::tools::bench::BenchError;
+use crate::tools::bench::host::{Memory, Process, interrupt};
+
+/// Sources get a turn at least this often, in connections served.
+const EVENTS_PER_TURN_MAX: usize = 256;
+/// How long a worker that may sleep does so, before it looks at the clock and at other workers' progress.
+const NAP: Duration = Duration::from_millis(1);
+
+/// What the workers of a run share.
+pub struct Crew {
+    pub size: usize,
+    /// Polls without ever sleeping.
+    pub spin: bool,
+    /// Whether the far end answers PINGs.
+    pub speaks_nats: bool,
+    /// How long the server may be silent while something is outstanding.
+    pub timeout_ns: u64,
+    pub done: AtomicUsize,
+    pub settled: AtomicUsize,
+    pub closed: AtomicUsize,
+    pub failed: AtomicBool,
+}
+
+/// One worker's part of the measured time.
+pub struct Shift {
+    pub elapsed_ns: u64,
+    /// Time in turns that had something to do.
+    pub busy_ns: u64,
+    /// The thread's own CPU time.
+    pub on_cpu_ns: u64,
+    pub counts: Counts,
+    /// The server's CPU time and memory, from the worker that watched it.
+    pub server: Option<(u64, Memory)>,
+    pub tally: Tally,
+}
+
+pub struct Worker<'a> {
+    crew: &'a Crew,
+    actors: &'a mut [Actor],
+    sources: Vec<usize>,
+    poll: Poll,
+    events: Events,
+    scratch: Scratch,
+    tally: Tally,
+    clock: Clock,
+    now_ns: u64,
+    worked_at_ns: u64,
+    busy_ns: u64,
+}
+
+impl<'a> Worker<'a> {
+    /// `start` is called once all is prepared, and gives the run's clock.
+    pub fn new(
+        crew: &'a Crew,
+        actors: &'a mut [Actor],
+        tally: Tally,
+        start: impl FnOnce() -> Clock,
+    ) -> io::Result<Self> {
+        let poll = Poll::new().and_then(|poll| {
+            for (index, actor) in actors.iter().enumerate() {
+                let socket = &mut SourceFd(&actor.output.stream.as_raw_fd());
+                poll.registry().register(socket, Token(index), Interest::READABLE | Interest::WRITABLE)?;
+            }
+            Ok(poll)
+        });
+        let sources = (0..actors.len()).filter(|&index| actors[index].role.is_source()).collect();
+        let (events, scratch) = (Events::with_capacity(EVENTS_PER_TURN_MAX), Scratch::new());
+        // Other workers wait in `start`, so it is called even when this one cannot go on.
+        let clock = start();
+        Ok(Self {
+            crew,
+            actors,
+            sources,
+            poll: poll?,
+            events,
+            scratch,
+            tally,
+            clock,
+            now_ns: 0,
+            worked_at_ns: 0,
+            busy_ns: 0,
+        })
+    }
+
+    /// Returns `None` if another worker failed.
+    pub fn run(mut self, server: Option<&Process>) -> Result<Option<Shift>, BenchError> {
+        let is_task = self.actors.iter().all(|actor| actor.role.is_task());
+        let cpu_ns = || server.map(Process::cpu_ns).transpose();
+        for actor in self.actors.iter_mut() {
+            // The handshake's last read may have brought more than its PONG.
+            actor.receive(&mut self.scratch, &mut self.tally, self.clock, false)?;
+        }
+        self.for_each_role(|role, turn| role.start(turn))?;
+        if !is_task {
+            self.work_until(|tally| tally.measured_ns.start)?;
+        }
+
+        let (began_ns, busy_before_ns, counts_before, cpu_before_ns) =
+            (self.now_ns, self.busy_ns, self.tally.counts, cpu_ns()?);
+        let on_cpu_before_ns = thread_cpu_ns();
+        if is_task {
+            self.settle(&self.crew.done)?;
+        } else {
+            self.work_until(|tally| tally.measured_ns.end)?;
+        }
+        let on_cpu_ns = thread_cpu_ns() - on_cpu_before_ns;
+        let (elapsed_ns, busy_ns) = (self.now_ns - began_ns, self.busy_ns - busy_before_ns);
+        let counts = self.tally.counts - counts_before;
+        let cpu_used_ns = cpu_ns()?.zip(cpu_before_ns).map(|(after, before)| after - before);
+
+        self.actors.iter_mut().for_each(|actor| actor.role.stop());
+        self.settle(&self.crew.settled)?;
+        let memory = server.map(Process::memory).transpose()?;
+        if self.crew.speaks_nats && !self.is_aborted() {
+            self.for_each_role(|role, turn| role.close(turn))?;
+            self.actors.iter_mut().try_for_each(Actor::ping)?;
+            self.settle(&self.crew.closed)?;
+        }
+        let finished = !self.is_aborted();
+        Ok(finished.then(|| Shift {
+            elapsed_ns,
+            busy_ns,
+            on_cpu_ns,
+            counts,
+            server: cpu_used_ns.zip(memory),
+            tally: self.tally,
+        }))
+    }
+
+    fn is_aborted(&self) -> bool {
+        self.crew.failed.load(Ordering::Relaxed)
+    }
+
+    fn for_each_role(&mut self, act: impl Fn(&mut dyn Role, &mut Turn) -> Result<(), Fault>) -> Result<(), Fault> {
+        self.actors.iter_mut().try_for_each(|actor| {
+            act(&mut *actor.role, &mut Turn { output: &mut actor.output, tally: &mut self.tally, clock: self.clock })
+        })
+    }
+
+    /// Takes at least one turn, so that the measured time is never empty. A role may bring the end forward.
+    fn work_until(&mut self, end_ns: fn(&Tally) -> u64) -> Result<(), BenchError> {
+        loop {
+            self.turn()?;
+            if self.now_ns >= end_ns(&self.tally) || self.is_aborted() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Works until nothing is outstanding on any worker; `arrived` counts those that have got there.
+    fn settle(&mut self, arrived: &AtomicUsize) -> Result<(), BenchError> {
+        self.worked_at_ns = self.clock.now_ns();
+        for index in 0..self.actors.len() {
+            while let Some(fault) = self.actors[index].outstanding() {
+                if self.is_aborted() {
+                    return Ok(());
+                }
+                // Silence is judged by a turn that began after the deadline, so a paused generator blames nobody.
+                let overdue = self.now_ns > self.worked_at_ns + self.crew.timeout_ns;
+                if !self.turn()? && overdue && self.actors[index].outstanding().is_some() {
+                    return Err(fault.into());
+                }
+            }
+        }
+        arrived.fetch_add(1, Ordering::Relaxed);
+        while arrived.load(Ordering::Relaxed) < self.crew.size && !self.is_aborted() {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
+    /// Serves the sockets that are ready, then lets the sources send. Returns whether there was anything to do.
+    fn turn(&mut self) -> Result<bool, BenchError> {
+        interrupt::check()?;
+        let may_sleep = !self.crew.spin && self.worked_at_ns != self.now_ns;
+        match self.poll.poll(&mut self.events, Some(if may_sleep { NAP } else { Duration::ZERO })) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => self.events.clear(),
+            polled => polled.map_err(BenchError::system("poll the sockets"))?,
+        }
+        let began_ns = if may_sleep { self.clock.now_ns() } else { self.now_ns };
+        let worked = self.serve_sockets()? | self.tick_sources()?;
+        self.now_ns = self.clock.now_ns();
+        if worked {
+            self.busy_ns += self.now_ns - began_ns;
+            self.worked_at_ns = self.now_ns;
+        }
+        Ok(worked)
+    }
+
+    fn serve_sockets(&mut self) -> Result<bool, Fault> {
+        let mut worked = false;
+        for event in &self.events {
+            let actor = &mut self.actors[event.token().0];
+            let ended = event.is_read_closed() || event.is_error();
+            if event.is_readable() || ended {
+                worked |= actor.receive(&mut self.scratch, &mut self.tally, self.clock, ended)?;
+            }
+            if event.is_writable() && !actor.output.is_drained() {
+                worked |= actor.output.flush()?;
+            }
+        }
+        Ok(worked)
+    }
+
+    fn tick_sources(&mut self) -> Result<bool, Fault> {
+        let mut worked = false;
+        for &index in &self.sources {
+            let actor = &mut self.actors[index];
+            let turn = &mut Turn { output: &mut actor.output, tally: &mut self.tally, clock: self.clock };
+            match actor.role.tick(turn) {
+                Ok(sent) => worked |= sent,
+                Err(fault) => {
+                    // A server says why before it closes, and that is worth more than the broken pipe.
+                    actor.receive(&mut self.scratch, &mut self.tally, self.clock, true)?;
+                    return Err(fault);
+                }
+            }
+        }
+        Ok(worked)
+    }
+}
+
+fn thread_cpu_ns() -> u64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

@@ -1,0 +1,126 @@
+//! Reads a scenario from TOML. Every mistake is reported with its file and line; no key is ever ignored.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use toml::de::DeTable;
+
+use super::check::{applies, check};
+use super::{Scenario, builtin};
+use crate::tools::bench::BenchError;
+use crate::tools::client::printable;
+
+const FILE_BYTES_MAX: u64 = 1 << 20;
+/// What web pages and word processors put in place of spaces and quotes.
+const PASTED_CHARS: [char; 5] = ['\u{a0}', '‘', '’', '“', '”'];
+
+/// The built-in scenario of this name, or else the file at this path.
+pub fn load(name_or_path: &str) -> Result<Scenario, BenchError> {
+    if let Some(scenario) = builtin::find(name_or_path) {
+        return Ok(scenario);
+    }
+    let path = Path::new(name_or_path);
+    let shown = printable(name_or_path.as_bytes());
+    let text = read_text(path).map_err(|error| {
+        BenchError::Input(if error.kind() == io::ErrorKind::NotFound {
+            format!("{shown}: no such file or built-in scenario; `corelay bench list` names the built-in ones")
+        } else {
+            format!("{shown}: {error}")
+        })
+    })?;
+    let name = printable(path.file_stem().unwrap_or_default().as_encoded_bytes());
+    parse(&name, &text).map_err(|(line, problem)| BenchError::Input(format!("{shown}:{line}: {problem}")))
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > FILE_BYTES_MAX {
+        return Err(io::Error::other("a scenario file holds at most 1 MiB"));
+    }
+    if bytes.contains(&0) {
+        return Err(io::Error::other("the file is UTF-16 or binary; save it as UTF-8"));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
+        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+    })
+}
+
+/// The scenario, or a line number and what is wrong there.
+pub(super) fn parse(name: &str, text: &str) -> Result<Scenario, (usize, String)> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let line = |offset| line_at(text.as_bytes(), offset);
+    let located = |error: toml::de::Error| {
+        let line = line(error.span().map_or(0, |span| span.start));
+        let message = error.message().replace("unknown field", "unknown key").replace(char::is_control, " ");
+        let pasted = text.lines().nth(line - 1).is_some_and(|text| text.contains(PASTED_CHARS));
+        let hint = if pasted { " (the line has a no-break space or a curly quote; retype it)" } else { "" };
+        (line, message + hint)
+    };
+    let table = DeTable::parse(&text).map_err(located)?.into_inner();
+    if table.is_empty() {
+        return Err((1, "the file sets nothing".into()));
+    }
+    let scenario = Scenario { name: name.into(), ..toml::from_str(&text).map_err(located)? };
+    if let Some(key) = table.keys().find(|key| !applies(key.get_ref(), scenario.kind)) {
+        let kind = scenario.kind.name();
+        return Err((line(key.span().start), format!("`{}` does not apply when kind is \"{kind}\"", key.get_ref())));
+    }
+    check(&scenario).map_err(|problem| {
+        (line(offset_of(&table, problem.key).unwrap_or(0)), format!("`{}` {}", problem.key, problem.rule))
+    })?;
+    Ok(scenario)
+}
+
+fn offset_of(table: &DeTable, dotted_key: &str) -> Option<usize> {
+    let (first, rest) = dotted_key.split_once('.').unwrap_or((dotted_key, ""));
+    let (key, value) = table.iter().find(|(key, _)| key.get_ref() == first)?;
+    value.get_ref().as_table().and_then(|inner| offset_of(inner, rest)).or(Some(key.span().start))
+}
+
+fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tools::bench::scenario::Arrivals;
+
+    #[test]
+    fn a_file_saved_on_windows_reads_as_a_clean_one() {
+        let clean = parse("x", "rate = 5\narrivals = \"poisson\"\n").unwrap();
+        assert_eq!((clean.rate, clean.arrivals), (Some(5), Arrivals::Poisson));
+        assert_eq!(parse("x", "\u{feff}rate = 5\r\narrivals = \"Poisson\"\r\n"), Ok(clean));
+    }
+
+    #[test]
+    fn each_mistake_names_its_line() {
+        for (text, line, part) in [
+            ("size = 16\nrtae = 5", 2, "unknown key `rtae`"),
+            ("\nduration = 5", 2, "not a time with a unit"),
+            ("size = 16\n\nsubjects = ", 3, ""),
+            ("rate = 5\nsize = 16", 2, "`size` must be from 32 to"),
+            ("kind = \"idle\"\nrate = 5", 2, "`rate` does not apply when kind is \"idle\""),
+            ("rate = 5\n[background]\nsize = 64\nrate = 0", 4, "`background.rate` must be from 1 to"),
+            ("subjects = 5\nliterals = 6", 2, "`literals` must be from 1 to 5, not 6"),
+            ("[target]\np99 = 0.5", 2, "not something that this scenario measures"),
+            ("[sweep]\nrates = [2, 1]", 2, "each above the last"),
+            ("prefix = \"a b\"", 1, "without wildcards or spaces"),
+            ("\nrate\u{a0}= 5", 2, "no-break space"),
+            ("kind = \"js-consume\"\nduration = \"1s\"", 2, "`duration` does not apply when kind is \"js-consume\""),
+            ("kind = \"js-publish\"\nsync_interval = \"never\"", 2, "neither \"always\" nor a time"),
+            ("kind = \"js-restart\"\nmessages = 99_000_000", 2, "that fit in `store_max`"),
+            ("kind = \"js-publish\"\nstore_max = \"1MiB\"", 2, "must hold 8 times the messages in flight"),
+            ("kind = \"js-publish\"\n[target]\nthroughput = 2", 3, "not something that this scenario measures"),
+            ("\n[permissions.publish]\nallow = [\"a..b\"]", 2, "`permissions` must list subjects"),
+            ("[target]\nkept = 0.5", 2, "not something that this scenario measures"),
+            ("# nothing", 1, "sets nothing"),
+        ] {
+            let (found, message) = parse("x", text).unwrap_err();
+            assert!(found == line && message.contains(part), "{text:?} gave line {found}: {message}");
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The flags that replace a scenario's values.
+
+use super::check::{applies, check};
+use super::{Arrivals, Kind, Scenario, Sweep, Target};
+use crate::tools::bench::BenchError;
+use crate::tools::bench::units::{Bytes, Nanos, parse_count};
+
+#[derive(Debug, Clone, Default, clap::Args)]
+#[command(next_help_heading = "Changing the scenario")]
+pub struct Overrides {
+    /// Payload size, such as 128 or 16KiB
+    #[arg(long)]
+    size: Option<Bytes>,
+    /// Messages a second, open loop; several, with commas, make a rate sweep
+    #[arg(long, value_parser = parse_count, value_delimiter = ',')]
+    rate: Vec<u64>,
+    /// Subscribers for each publisher, requesters, or idle connections
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    connections: Option<u64>,
+    /// Publishers, each with subjects and subscribers of its own
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    publishers: Option<u64>,
+    /// Subjects in rotation, or keys in a bucket
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    subjects: Option<u64>,
+    /// Measured time of each run, such as 500ms or 10s
+    #[arg(long, value_name = "TIME")]
+    duration: Option<Nanos>,
+    /// Unmeasured time before it
+    #[arg(long, value_name = "TIME")]
+    warmup: Option<Nanos>,
+    /// constant, poisson or burst
+    #[arg(long, value_name = "PATTERN")]
+    arrivals: Option<Arrivals>,
+    /// Messages in each burst
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    burst: Option<u64>,
+    /// Seed of Poisson arrivals
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Bytes on their way to subscribers, at which publishers wait
+    #[arg(long, value_name = "SIZE")]
+    window: Option<Bytes>,
+    /// Publishes to a stream, puts or gets that await their answer
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    in_flight: Option<u64>,
+    /// Messages stored before a stream is consumed or its server restarted
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    messages: Option<u64>,
+    /// The most that a JetStream run may store
+    #[arg(long, value_name = "SIZE")]
+    store_max: Option<Bytes>,
+    /// The p99 that a rate sweep must hold
+    #[arg(long, value_name = "TIME")]
+    p99: Option<Nanos>,
+    /// The first tokens of every subject
+    #[arg(long, value_name = "SUBJECT")]
+    prefix: Option<String>,
+}
+
+impl Overrides {
+    /// The scenario with these flags applied. A target belongs to its load, so a change of load drops it.
+    pub fn apply(&self, original: &Scenario) -> Result<Scenario, BenchError> {
+        let refuse = |problem: String| BenchError::Input(format!("{}: {problem}", original.name));
+        // `--connections` stands for another key in each kind that has several.
+        let is_taken =
+            |key: &str| if key == "connections" { !original.kind.is_jetstream() } else { applies(key, original.kind) };
+        if let Some(key) = self.flags_given().find(|key| !is_taken(key)) {
+            return Err(refuse(format!("--{} does not apply to this kind of scenario", key.replace('_', "-"))));
+        }
+        let mut scenario = original.clone();
+        self.change_load(&mut scenario);
+        if scenario != *original {
+            scenario.target = Target::default();
+            scenario.description = format!("Changed by flags from the {} scenario", original.name);
+        }
+        scenario.duration = self.duration.unwrap_or(scenario.duration);
+        scenario.warmup = self.warmup.unwrap_or(scenario.warmup);
+        scenario.seed = self.seed.unwrap_or(scenario.seed);
+        scenario.window = self.window.unwrap_or(scenario.window);
+        scenario.store_max = self.store_max.unwrap_or(scenario.store_max);
+        scenario.sweep.p99 = self.p99.or(scenario.sweep.p99);
+        scenario.prefix = self.prefix.clone().unwrap_or(scenario.prefix);
+        check(&scenario).map_err(|problem| refuse(format!("{} {}", problem.key, problem.rule)))?;
+        Ok(scenario)
+    }
+
+    /// Those of the flags given that only some kinds of scenario take.
+    fn flags_given(&self) -> impl Iterator<Item = &'static str> {
+        [
+            ("size", self.size.is_some()),
+            ("rate", !self.rate.is_empty()),
+            ("publishers", self.publishers.is_some()),
+            ("subjects", self.subjects.is_some()),
+            ("arrivals", self.arrivals.is_some()),
+            ("burst", self.burst.is_some()),
+            ("connections", self.connections.is_some()),
+            ("in_flight", self.in_flight.is_some()),
+            ("messages", self.messages.is_some()),
+        ]
+        .into_iter()
+        .filter_map(|(flag, given)| given.then_some(flag))
+    }
+
+    fn change_load(&self, scenario: &mut Scenario) {
+        let count = |flag: Option<u64>| flag.map(|count| usize::try_from(count).unwrap_or(usize::MAX));
+        scenario.size = self.size.unwrap_or(scenario.size);
+        scenario.publishers = count(self.publishers).unwrap_or(scenario.publishers);
+        scenario.arrivals = self.arrivals.or(self.burst.map(|_| Arrivals::Burst)).unwrap_or(scenario.arrivals);
+        scenario.burst = self.burst.unwrap_or(scenario.burst);
+        scenario.in_flight = self.in_flight.unwrap_or(scenario.in_flight);
+        scenario.messages = self.messages.unwrap_or(scenario.messages);
+        match (count(self.connections), scenario.kind) {
+            (None, _) => {}
+            (Some(connections), Kind::PubSub) => scenario.subscribers = connections,
+            (Some(connections), _) => scenario.connections = connections,
+        }
+        if let Some(subjects) = count(self.subjects) {
+            scenario.subjects = subjects;
+            scenario.literals = scenario.literals.map(|literals| literals.min(subjects));
+            scenario.wildcards = scenario.wildcards.min(subjects);
+        }
+        match self.rate[..] {
+            [] => {}
+            [rate] => {
+                scenario.rate = Some(rate);
+                scenario.sweep = Sweep { shards: scenario.sweep.shards.clone(), ..Sweep::default() };
+            }
+            _ => (scenario.rate, scenario.sweep.rates) = (None, self.rate.clone()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tools::bench::scenario::load;
+
+    #[test]
+    fn only_a_change_of_load_drops_the_target() {
+        let small = load("small").unwrap();
+        let shorter = Overrides { duration: Some(Nanos(5_000_000)), ..Overrides::default() }.apply(&small).unwrap();
+        assert_eq!((shorter.duration, shorter.target), (Nanos(5_000_000), small.target));
+        let wider = Overrides { connections: Some(3), ..Overrides::default() }.apply(&small).unwrap();
+        assert_eq!((wider.subscribers, wider.target), (3, Target::default()));
+    }
+
+    #[test]
+    fn a_flag_that_means_nothing_is_refused() {
+        let error = Overrides { rate: vec![5], ..Overrides::default() }.apply(&load("idle").unwrap()).unwrap_err();
+        assert_eq!(error.to_string(), "idle: --rate does not apply to this kind of scenario");
+    }
+}

@@ -1,0 +1,135 @@
+//! Runs one scenario, once, against a server that is already running.
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use super::BenchError;
+use super::explain::{Explainer, Mark, sampling_for};
+use super::host::{Cpus, Process, interrupt};
+use super::load::{self, Outcome, Setup};
+use super::monitor::{Monitor, MonitorError};
+use super::progress::{Progress, planned};
+use super::report::{HdrLog, SampleFile};
+use super::results::{Case, Report, ScenarioReport, ServerEntry, Spin, Standing};
+use super::scenario::{Measure, Scenario};
+use crate::tools::client::{Connection, ServerUrl, Tls, printable};
+
+/// Rare enough that drawing the bar does not show in the figures.
+const REDRAW: Duration = Duration::from_millis(250);
+
+pub struct Options {
+    pub url: ServerUrl,
+    pub tls: Tls,
+    /// The server's process, for its CPU time and memory.
+    pub pid: Option<u32>,
+    pub threads: usize,
+    pub generator_cpus: Option<Cpus>,
+    pub timeout: Duration,
+    pub samples: Option<PathBuf>,
+    pub hdr_log: Option<PathBuf>,
+    /// Where to ask the server for its view of each message.
+    pub explain: Option<Monitor>,
+}
+
+pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError> {
+    check(scenario, options)?;
+    if scenario.kind.is_jetstream() {
+        interrupt::catch()?;
+    }
+    let process = options.pid.map(Process::open).transpose()?;
+    let mut samples = options.samples.as_deref().map(SampleFile::create).transpose()?;
+    let mut hdr_log = options.hdr_log.as_deref().map(HdrLog::create).transpose()?;
+    let url = ServerUrl { demands_tls: options.url.demands_tls || scenario.tls, ..options.url.clone() };
+    let setup = Setup {
+        url: &url,
+        tls: &options.tls,
+        speaks_nats: true,
+        process: process.as_ref(),
+        threads: options.threads,
+        cpus: options.generator_cpus.as_ref(),
+        shares_cpus: options.generator_cpus.is_none() && Cpus::allowed()?.count() <= options.threads,
+        timeout: options.timeout,
+        keep_samples: samples.is_some() || options.explain.is_some(),
+    };
+    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, &setup))?;
+    let points = scenario.points();
+    let progress = Progress::new(points.iter().map(planned).sum());
+    progress.describe(scenario.name.clone());
+    let label = url.to_string();
+    let (mut cases, mut version) = (Vec::new(), String::new());
+    for point in &points {
+        let mark = options.explain.as_ref().map(|monitor| Mark::set(monitor, sampling_for(point)));
+        let mark = mark.transpose().map_err(unexplained)?;
+        let outcome = run_with_progress(point, &setup, &progress)?;
+        let mut case = Case::new(&label, Spin::Default, point, None);
+        case.explanation = mark.map(|mark| {
+            let mut explainer = Explainer::new(1, sampling_for(point));
+            explainer.add(&outcome.samples, &outcome.roster, mark.read_on());
+            explainer.explanation()
+        });
+        samples.as_mut().map(|file| file.append(point.rate.unwrap_or(0), &outcome.samples)).transpose()?;
+        hdr_log.as_mut().map(|log| log.append(&scenario.name, &case, &outcome)).transpose()?;
+        case.add(&outcome);
+        cases.push(case);
+        version = printable(outcome.server_version.as_bytes());
+    }
+    let mut report = Report::new(1, options.threads, None, options.generator_cpus.clone());
+    report.servers.push(ServerEntry { label, standing: Standing::Other, version, command: None });
+    report.scenarios.push(ScenarioReport::new(scenario, cases, Vec::new(), &report.servers));
+    Ok(report)
+}
+
+fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
+    let refuse = |problem: &str| Err(BenchError::Input(format!("{}: {problem}", scenario.name)));
+    if !scenario.sweep.shards.is_empty() {
+        return refuse("a sweep of shards restarts the server, so it needs `corelay bench compare`");
+    }
+    if scenario.measure() == Measure::Restart {
+        return refuse("it kills and restarts the server, so it needs `corelay bench compare`");
+    }
+    if scenario.measure() != Measure::Latency && (options.samples.is_some() || options.hdr_log.is_some()) {
+        return refuse("--samples and --hdr-log need timed messages; give a --rate, or choose a latency scenario");
+    }
+    if scenario.measure() != Measure::Latency && options.explain.is_some() {
+        return refuse("--explain needs timed messages; give a --rate, or choose a latency scenario");
+    }
+    options.generator_cpus.as_ref().map_or(Ok(()), |cpus| cpus.check_allowed("--generator-cpus"))
+}
+
+/// Client ids repeat from server to server, so another server's samples would match, and mean nothing.
+fn check_monitor(monitor: &Monitor, setup: &Setup) -> Result<(), BenchError> {
+    let connection = Connection::open(setup.url, setup.tls, "corelay bench", setup.timeout);
+    let connection = connection.map_err(|source| BenchError::Server { url: Box::new(setup.url.clone()), source })?;
+    let problem = match monitor.server_id() {
+        Ok(id) if id == connection.info().server_id => return Ok(()),
+        Ok(_) => format!("it belongs to another server than {}", setup.url),
+        Err(MonitorError::NotFound(_)) => "it is no monitoring port, or its http_base_path is missing".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(unexplained(format!("{monitor}: {problem}; start the server with -m PORT, and name that with --monitor")))
+}
+
+fn unexplained(problem: String) -> BenchError {
+    BenchError::Input(format!("--explain: {problem}"))
+}
+
+fn run_with_progress(point: &Scenario, setup: &Setup, progress: &Progress) -> Result<Outcome, BenchError> {
+    if !progress.is_shown() {
+        return load::run(point, setup);
+    }
+    let (running, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut left = planned(point);
+            while ended.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
+                progress.advance(REDRAW.min(left));
+                left = left.saturating_sub(REDRAW);
+            }
+            progress.advance(left);
+        });
+        let _running = running;
+        load::run(point, setup)
+    })
+}
