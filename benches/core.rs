@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use corelay::Config;
 use corelay::internals::{
-    AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Entrance, Letter, Mesh, Message, Op, Origin, ParseLimits,
-    Port, Recipient, Resolver, RingLimits, Router, Scratch, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Target,
-    Trie, Walk,
+    AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Letter, ListenerKind, Message, Op, Origin, ParseLimits,
+    Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Sublist,
+    Target, Trie, Walk,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
@@ -80,9 +80,9 @@ fn trie(criterion: &mut Criterion) {
 
 fn cache(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("cache");
-    let router = Arc::new(Router::new(1));
-    subjects(10_000).iter().enumerate().for_each(|(slot, subject)| _ = router.subscribe(G, subject, target(slot)));
-    (0..1000).for_each(|slot| _ = router.subscribe(G, b"wide.*", target(slot)));
+    let sublist = Arc::new(Sublist::new(1));
+    subjects(10_000).iter().enumerate().for_each(|(slot, subject)| _ = sublist.subscribe(G, subject, target(slot)));
+    (0..1000).for_each(|slot| _ = sublist.subscribe(G, b"wide.*", target(slot)));
     let wide = (0..1_000_000).map(|n| format!("wide.{n}").into()).collect();
     for (name, subjects) in [
         ("hit_1", subjects(1)),
@@ -90,7 +90,7 @@ fn cache(criterion: &mut Criterion) {
         ("scan", subjects(1_000_000)),
         ("scan_large_route", wide),
     ] {
-        let (mut resolver, mut next) = (Resolver::new(ShardId(0), Arc::clone(&router)), subjects.iter().cycle());
+        let (mut resolver, mut next) = (Resolver::new(ShardId(0), Arc::clone(&sublist)), subjects.iter().cycle());
         group.bench_function(name, |bencher| bencher.iter(|| resolver.resolve(G, next.next().unwrap()).plain().len()));
     }
 }
@@ -98,8 +98,8 @@ fn cache(criterion: &mut Criterion) {
 /// Both ends run on one thread, so this is the cost without cache misses between cores.
 fn ring(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("ring");
-    let mesh = Arc::new(Mesh::new(2, rings()));
-    let [mut sender, mut receiver] = [0, 1].map(|id| Port::new(ShardId(id), Arc::clone(&mesh)));
+    let rings = Arc::new(Rings::new(2, rings()));
+    let [mut sender, mut receiver] = [0, 1].map(|id| Port::new(ShardId(id), Arc::clone(&rings)));
     let mut buffer = Vec::new();
     let origin = Origin { client: ClientId(1), conn: target(0).conn, account: G, echo: true, wants_status: false };
     let message = Message::compose(b"orders.new", b"", b"", &[0; 128], &mut buffer);
@@ -137,7 +137,7 @@ fn shard(criterion: &mut Criterion) {
             let arrival = Arrival {
                 client: ClientId(1),
                 peer: ([127, 0, 0, 1], 1).into(),
-                entrance: Entrance::Tcp,
+                listener_kind: ListenerKind::Tcp,
                 is_admitted: true,
             };
             let id = shard.handle_open(now, arrival);
@@ -174,14 +174,14 @@ fn shard(criterion: &mut Criterion) {
 fn shard_count(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("shard_count");
     for shards in [2, 16, 64] {
-        let (now, router) = (Instant::now(), Router::new(shards));
+        let (now, sublist) = (Instant::now(), Sublist::new(shards));
         let mut shard =
             Shard::new(ShardId(0), Shared::new(&Config::default(), ServerInfo::default(), shards, rings()), 0, now);
         group.bench_function(format!("empty_turn_among_{shards}"), |bencher| bencher.iter(|| shard.advance(now)));
         group.bench_function(format!("sub_and_unsub_among_{shards}"), |bencher| {
             bencher.iter(|| {
-                router.subscribe(G, b"_INBOX.reply", target(0));
-                router.unsubscribe(G, b"_INBOX.reply", target(0));
+                sublist.subscribe(G, b"_INBOX.reply", target(0));
+                sublist.unsubscribe(G, b"_INBOX.reply", target(0));
             });
         });
     }

@@ -50,16 +50,16 @@ pub mod internals {
     pub use crate::monitor::assert_requests_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
-    pub use crate::rings::{Letter, Mesh, Origin, Parcel, Port, Recipient, RingLimits};
+    pub use crate::rings::{Letter, Origin, Parcel, Port, Recipient, RingLimits, Rings};
     pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
     pub use crate::store::{Content, Store};
     pub use crate::subject::{Trie, Walk};
-    pub use crate::sublist::{Resolver, Router, Target};
+    pub use crate::sublist::{Resolver, Sublist, Target};
     pub use crate::tools::dissect::fuzz::{
         assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
     };
-    pub use crate::transport::Entrance;
+    pub use crate::transport::ListenerKind;
     pub use crate::transport::fuzz::{
         assert_frames_ignore_cuts, assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,
     };

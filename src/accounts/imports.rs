@@ -11,7 +11,7 @@ use super::mappings::Rename;
 use crate::base::ids::AccountId;
 use crate::config::{self, Access, Flow, ResponseType, Sampled};
 use crate::subject::is_subset;
-use crate::sublist::{Crossing, Router};
+use crate::sublist::{ImportTarget, Sublist};
 
 const RESPONSE_THRESHOLD: Duration = Duration::from_secs(120);
 
@@ -67,21 +67,21 @@ struct Candidate<'a> {
 }
 
 impl Imports {
-    pub fn new(access: &Access, router: &Router, before: &Self) -> Self {
+    pub fn new(access: &Access, sublist: &Sublist, before: &Self) -> Self {
         let mut imports = Self { last_id: before.last_id, ..Self::default() };
         let by_name: HashMap<_, _> = access.accounts.iter().map(|account| (account.name.as_str(), account)).collect();
         for account in &access.accounts {
-            let importer = router.account_id(&account.name);
+            let importer = sublist.account_id(&account.name);
             for import in &account.imports {
                 let exports = by_name.get(import.account.as_str()).map_or(&[][..], |exporter| &exporter.exports);
-                imports.add(configured(import, exports, importer, router.account_id(&import.account)), before);
+                imports.add(configured(import, exports, importer, sublist.account_id(&import.account)), before);
             }
             // Any other name would not come through as itself in a subject.
             let is_one_token = !account.name.contains(|c: char| c == '.' || c.is_whitespace());
             if let Some(system) =
                 access.system_account.as_ref().filter(|system| **system != account.name && is_one_token)
             {
-                let system = router.account_id(system);
+                let system = sublist.account_id(system);
                 from_system(&account.name, importer, system).into_iter().for_each(|import| imports.add(import, before));
             }
         }
@@ -109,12 +109,12 @@ impl Imports {
     }
 
     /// Makes the trie hold these imports in place of those `before`.
-    pub fn subscribe(&self, router: &Router, before: &Self) {
+    pub fn subscribe(&self, sublist: &Sublist, before: &Self) {
         for (key, &id) in before.ids.iter().filter(|(key, _)| !self.ids.contains_key(*key)) {
-            router.unsubscribe(key.from, key.filter.as_bytes(), Crossing::Import(id).target());
+            sublist.unsubscribe(key.from, key.filter.as_bytes(), ImportTarget::Import(id).target());
         }
         for (key, &id) in self.ids.iter().filter(|(key, _)| !before.ids.contains_key(*key)) {
-            router.subscribe(key.from, key.filter.as_bytes(), Crossing::Import(id).target());
+            sublist.subscribe(key.from, key.filter.as_bytes(), ImportTarget::Import(id).target());
         }
     }
 }

@@ -4,7 +4,7 @@ use crate::config::Mapping;
 use crate::subject::{Transform, Trie, Walk, is_valid_literal};
 
 /// What follows `$JS.<domain>.API.`, and what takes the place of both.
-const DOMAIN_ROUTES: [(&str, &str); 9] = [
+const DOMAIN_MAPPINGS: [(&str, &str); 9] = [
     ("INFO", "$JS.API."),
     ("STREAM.>", "$JS.API."),
     ("CONSUMER.>", "$JS.API."),
@@ -67,7 +67,7 @@ impl Mappings {
             mappings.add(source, renames.collect(), destinations.iter().any(|to| to.subject == *source));
         }
         if let Some(prefix) = domain.map(|domain| format!("$JS.{domain}.API.")) {
-            for (rest, new) in DOMAIN_ROUTES {
+            for (rest, new) in DOMAIN_MAPPINGS {
                 let rename = Rename::Prefix { old_len: prefix.len(), new: new.as_bytes().into() };
                 mappings.add(&format!("{prefix}{rest}"), vec![(rename, 100)], false);
             }

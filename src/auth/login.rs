@@ -15,8 +15,8 @@ use super::policy::User;
 use crate::base::ids::AccountId;
 use crate::config::{self, Config, GLOBAL_ACCOUNT, Proof, Secret, Tls};
 use crate::protocol::Credentials;
-use crate::sublist::Router;
-use crate::transport::{Directory, Entrance, Identity};
+use crate::sublist::Sublist;
+use crate::transport::{Directory, Identity, ListenerKind};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -136,8 +136,8 @@ struct Gate {
     timeout: Duration,
 }
 
-fn gate_of(entrance: Entrance) -> usize {
-    usize::from(entrance == Entrance::WebSocket)
+fn gate_of(listener_kind: ListenerKind) -> usize {
+    usize::from(listener_kind == ListenerKind::WebSocket)
 }
 
 /// A hash that a reload leaves alone keeps what is known about it.
@@ -179,7 +179,7 @@ impl Gate {
 }
 
 impl Logins {
-    pub(super) fn new(config: &Config, router: &Router, before: Option<&Self>) -> Self {
+    pub(super) fn new(config: &Config, sublist: &Sublist, before: Option<&Self>) -> Self {
         let (access, listeners) = (&config.access, &config.listeners);
         let member = |settings: &config::User| {
             let before = before.and_then(|before| before.members.get(&settings.name)?.password.as_ref());
@@ -191,7 +191,7 @@ impl Logins {
                 user: Arc::new(User {
                     name: name.clone(),
                     label,
-                    account: router.account_id(&settings.account),
+                    account: sublist.account_id(&settings.account),
                     permissions,
                 }),
                 password: match &settings.proof {
@@ -219,15 +219,15 @@ impl Logins {
     }
 
     /// How long a client has to log in; `None` if it need not.
-    pub fn timeout(&self, entrance: Entrance) -> Option<Duration> {
-        let gate = &self.gates[gate_of(entrance)];
-        ((gate.needs_login || self.proxy_required) && entrance != Entrance::Internal).then_some(gate.timeout)
+    pub fn timeout(&self, listener_kind: ListenerKind) -> Option<Duration> {
+        let gate = &self.gates[gate_of(listener_kind)];
+        ((gate.needs_login || self.proxy_required) && listener_kind != ListenerKind::Internal).then_some(gate.timeout)
     }
 
     /// Whether `INFO` says `auth_required`.
-    pub fn need_credentials(&self, entrance: Entrance) -> bool {
-        let gate = &self.gates[gate_of(entrance)];
-        entrance != Entrance::Internal && gate.needs_login && gate.no_auth_user.is_none()
+    pub fn need_credentials(&self, listener_kind: ListenerKind) -> bool {
+        let gate = &self.gates[gate_of(listener_kind)];
+        listener_kind != ListenerKind::Internal && gate.needs_login && gate.no_auth_user.is_none()
     }
 
     /// Whether this is a named user who is not on the list.
@@ -240,30 +240,30 @@ impl Logins {
     }
 
     /// The user that a certificate names; none if this listener maps no certificates.
-    pub fn certificate_user(&self, identity: &Identity, entrance: Entrance) -> Option<&str> {
-        let gate = Some(gate_of(entrance)).filter(|&gate| self.gates[gate].maps_certificates)?;
+    pub fn certificate_user(&self, identity: &Identity, listener_kind: ListenerKind) -> Option<&str> {
+        let gate = Some(gate_of(listener_kind)).filter(|&gate| self.gates[gate].maps_certificates)?;
         identity.find_user(&self.directory, |name| {
             let (name, member) = self.members.get_key_value(name)?;
             (member.gates[gate] && member.password.is_some()).then_some(name.as_str())
         })
     }
 
-    pub fn judge(&self, attempt: &Attempt, entrance: Entrance) -> Verdict {
-        self.identify(attempt, entrance).map_or_else(|verdict| verdict, Verdict::Admit)
+    pub fn judge(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Verdict {
+        self.identify(attempt, listener_kind).map_or_else(|verdict| verdict, Verdict::Admit)
     }
 
-    fn identify(&self, attempt: &Attempt, entrance: Entrance) -> Result<Option<Arc<User>>, Verdict> {
+    fn identify(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<Arc<User>>, Verdict> {
         let is_proxied = self.is_proxied(attempt)?;
         let through_proxy = |is_required: bool| {
             if is_required && !is_proxied { Err(Verdict::Reject(Rejection::ProxyRequired)) } else { Ok(()) }
         };
-        let (gate, given) = (&self.gates[gate_of(entrance)], &attempt.credentials);
-        if entrance == Entrance::Internal {
+        let (gate, given) = (&self.gates[gate_of(listener_kind)], &attempt.credentials);
+        if listener_kind == ListenerKind::Internal {
             return Ok(None);
         } else if !gate.needs_login {
             return through_proxy(self.proxy_required).map(|()| None);
         }
-        if let Some(member) = self.claimed_member(attempt, entrance)? {
+        if let Some(member) = self.claimed_member(attempt, listener_kind)? {
             through_proxy(self.proxy_required || member.proxy_required)?;
             self.check_member(member, attempt, gate)?;
             return Ok(Some(Arc::clone(&member.user)));
@@ -288,8 +288,8 @@ impl Logins {
     }
 
     /// Who the client says that it is, if that is for the list of users to decide.
-    fn claimed_member(&self, attempt: &Attempt, entrance: Entrance) -> Result<Option<&Member>, Verdict> {
-        let (gate, given) = (&self.gates[gate_of(entrance)], &attempt.credentials);
+    fn claimed_member(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<&Member>, Verdict> {
+        let (gate, given) = (&self.gates[gate_of(listener_kind)], &attempt.credentials);
         let (name, is_nkey) = if self.has_nkeys && !given.nkey.is_empty() {
             (&given.nkey, Some(true))
         } else if gate.maps_certificates && !self.members.is_empty() {
@@ -301,7 +301,8 @@ impl Logins {
         } else {
             (&given.user, Some(false))
         };
-        let fits = |it: &&Member| it.gates[gate_of(entrance)] && is_nkey.is_none_or(|is| is == it.password.is_none());
+        let fits =
+            |it: &&Member| it.gates[gate_of(listener_kind)] && is_nkey.is_none_or(|is| is == it.password.is_none());
         match self.members.get(name).filter(fits) {
             None if self.members.is_empty() => Ok(None),
             member => require(member.is_some()).map(|()| member),

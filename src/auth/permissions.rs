@@ -1,12 +1,12 @@
 //! What one user may publish, subscribe to and receive.
 //!
 //! A subscription is accepted or refused as nats-server does it, by matching its filter as if that were a subject.
-//! That lets through filters that reach further than the user may see, and those get a [`Sieve`].
+//! That lets through filters that reach further than the user may see, and those get a [`DenyFilter`].
 
 use std::sync::Arc;
 
 use crate::config::{self, ResponseAllowance};
-use crate::subject::{Sieve, Trie, Walk, filter_matches, filters_overlap, is_subset};
+use crate::subject::{DenyFilter, Trie, Walk, filter_matches, filters_overlap, is_subset};
 
 pub struct Permissions {
     /// As they were configured.
@@ -118,11 +118,11 @@ impl Permissions {
 
     /// `None` if the user may see all that the filter matches. With `hides_stored`, the denials also apply to the
     /// subjects of streams' messages, wherever those are delivered.
-    pub fn sieve(&self, filter: &[u8], group: Option<&[u8]>, hides_stored: bool) -> Option<Sieve> {
+    pub fn deny_filter(&self, filter: &[u8], group: Option<&[u8]>, hides_stored: bool) -> Option<DenyFilter> {
         let deny_stored = hides_stored.then(|| Arc::clone(&self.denied_to_all_groups));
         // The verdict on a literal subject was exact.
         if !filter.iter().any(|byte| matches!(byte, b'*' | b'>')) {
-            return hides_stored.then(|| Sieve { deny_stored, ..Sieve::default() });
+            return hides_stored.then(|| DenyFilter { deny_stored, ..DenyFilter::default() });
         }
         let touching = |rules: &[Rule]| -> Vec<_> {
             let rules = rules.iter().filter(|rule| rule.applies_to(group) && filters_overlap(&rule.filter, filter));
@@ -130,8 +130,8 @@ impl Permissions {
         };
         let allow = self.subscribe_allow.as_deref().map(touching);
         let allow = allow.filter(|allow| !allow.iter().any(|wide| is_subset(filter, wide)));
-        Some(Sieve { allow, deny: touching(&self.subscribe_deny), deny_stored })
-            .filter(|sieve| *sieve != Sieve::default())
+        Some(DenyFilter { allow, deny: touching(&self.subscribe_deny), deny_stored })
+            .filter(|deny_filter| *deny_filter != DenyFilter::default())
     }
 }
 
@@ -158,14 +158,14 @@ mod tests {
             let rules = SubjectRules { allow: (seed % 3 > 0).then(|| list(3)), deny: list(seed % 4) };
             let settings = config::Permissions { publish: rules.clone(), subscribe: rules.clone(), responses: None };
             let (permissions, filter) = (Permissions::new(&settings), arbitrary::filter(rng));
-            let sieve = permissions.sieve(filter.as_bytes(), None, false).unwrap_or_default();
+            let deny_filter = permissions.deny_filter(filter.as_bytes(), None, false).unwrap_or_default();
             for subject in std::iter::repeat_with(|| arbitrary::subject(rng)).take(20) {
                 let matches = |filter: &String| matches_naively(filter.as_bytes(), subject.as_bytes());
                 let is_open = rules.allow.as_ref().is_none_or(|allow| allow.iter().any(matches))
                     && !rules.deny.iter().any(matches);
                 assert_eq!(permissions.may_publish(subject.as_bytes(), walk), is_open, "seed {seed}");
                 if matches(&filter) && permissions.may_subscribe(filter.as_bytes(), None, walk) {
-                    assert_eq!(sieve.admits(subject.as_bytes(), b""), is_open, "seed {seed}: {filter} {subject}");
+                    assert_eq!(deny_filter.admits(subject.as_bytes(), b""), is_open, "seed {seed}: {filter} {subject}");
                 }
             }
         }
@@ -183,8 +183,8 @@ mod tests {
 
     #[test]
     fn a_streams_message_is_judged_by_its_route_too() {
-        let sieve = subscribing(&[], &["_INBOX.>", "secret"]).sieve(b">", None, true).unwrap();
-        assert!(sieve.admits(b"orders", b"push.here"));
-        assert!(!sieve.admits(b"orders", b"_INBOX.theirs") && !sieve.admits(b"secret", b"push.here"));
+        let deny_filter = subscribing(&[], &["_INBOX.>", "secret"]).deny_filter(b">", None, true).unwrap();
+        assert!(deny_filter.admits(b"orders", b"push.here"));
+        assert!(!deny_filter.admits(b"orders", b"_INBOX.theirs") && !deny_filter.admits(b"secret", b"push.here"));
     }
 }

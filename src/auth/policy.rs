@@ -10,7 +10,7 @@ use crate::accounts::account::Account;
 use crate::accounts::imports::Imports;
 use crate::base::ids::{AccountId, ClientId};
 use crate::config::Config;
-use crate::sublist::{Crossing, Router};
+use crate::sublist::{ImportTarget, Sublist};
 
 /// As many as nats-server sends.
 const NONCE_BYTES: usize = 11;
@@ -38,13 +38,13 @@ pub struct Policy {
 
 impl Policy {
     /// It changes no route: [`Policy::subscribe`] does.
-    pub fn new(config: &Config, router: &Router, before: Option<&Self>) -> Self {
+    pub fn new(config: &Config, sublist: &Sublist, before: Option<&Self>) -> Self {
         let access = &config.access;
         let domain = config.jetstream.as_ref().and_then(|jetstream| jetstream.domain.as_deref());
         let settings: hashbrown::HashMap<_, _> =
-            access.accounts.iter().map(|account| (router.account_id(&account.name), account)).collect();
+            access.accounts.iter().map(|account| (sublist.account_id(&account.name), account)).collect();
         let account = |id: AccountId| {
-            let (removed, before) = (crate::config::Account::named(&router.account_name(id)), before);
+            let (removed, before) = (crate::config::Account::named(&sublist.account_name(id)), before);
             let before = before.and_then(|before| before.accounts.get(id.index()));
             Account::new(settings.get(&id).copied().unwrap_or(&removed), domain, before)
         };
@@ -52,9 +52,9 @@ impl Policy {
         let new_prefix =
             || format!("_R_.{}.", std::iter::repeat_with(fastrand::alphanumeric).take(6).collect::<String>());
         Self {
-            system_account: access.system_account.as_deref().map(|name| router.account_id(name)),
-            logins: Logins::new(config, router, before.map(|before| &before.logins)),
-            imports: Imports::new(access, router, before.map_or(&Imports::default(), |before| &before.imports)),
+            system_account: access.system_account.as_deref().map(|name| sublist.account_id(name)),
+            logins: Logins::new(config, sublist, before.map(|before| &before.logins)),
+            imports: Imports::new(access, sublist, before.map_or(&Imports::default(), |before| &before.imports)),
             response_prefix: before.map_or_else(new_prefix, |before| before.response_prefix.clone()),
             accounts: (0..count.unwrap_or(1) as u32).map(AccountId).map(account).collect(),
             nonce_key: before.map_or_else(new_nonce_key, |before| before.nonce_key.clone()),
@@ -62,12 +62,12 @@ impl Policy {
     }
 
     /// Makes the trie hold this policy's crossings in place of those `before`.
-    pub fn subscribe(&self, router: &Router, before: Option<&Self>) {
+    pub fn subscribe(&self, sublist: &Sublist, before: Option<&Self>) {
         let responses = format!("{}*", self.response_prefix);
         for index in before.map_or(0, |before| before.accounts.len())..self.accounts.len() {
-            router.subscribe(AccountId(index as u32), responses.as_bytes(), Crossing::Responses.target());
+            sublist.subscribe(AccountId(index as u32), responses.as_bytes(), ImportTarget::Responses.target());
         }
-        self.imports.subscribe(router, before.map_or(&Imports::default(), |before| &before.imports));
+        self.imports.subscribe(sublist, before.map_or(&Imports::default(), |before| &before.imports));
     }
 
     /// `None` for one that only the store names, or that is newer than this policy.

@@ -97,11 +97,11 @@ impl SubId {
     pub const SERVICE_BIT: u32 = 1 << 31;
 
     /// Set as well in the slot of a way into another account.
-    pub const CROSSING_BIT: u32 = 1 << 30;
+    pub const IMPORT_BIT: u32 = 1 << 30;
 
     #[inline(always)]
-    pub fn is_crossing(self) -> bool {
-        self.slot >= Self::SERVICE_BIT | Self::CROSSING_BIT
+    pub fn is_import(self) -> bool {
+        self.slot >= Self::SERVICE_BIT | Self::IMPORT_BIT
     }
 
     #[inline(always)]

@@ -19,7 +19,7 @@ use super::remote::Remote;
 use super::socket::Socket;
 use crate::base::ids::ClientId;
 use crate::shard::Arrival;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ const LOCAL_PEER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LO
 
 pub struct Listener {
     pub socket: socket2::Socket,
-    pub entrance: Entrance,
+    pub listener_kind: ListenerKind,
 }
 
 /// Dropping it closes the listeners.
@@ -47,7 +47,7 @@ impl Acceptor {
     pub fn start(listeners: Vec<Listener>, fleet: &Fleet) -> io::Result<Self> {
         listeners.iter().try_for_each(|listener| listener.socket.set_nonblocking(true))?;
         let shards = fleet.remote();
-        if let Some(listener) = listeners.iter().find(|listener| listener.entrance == Entrance::WebSocket)
+        if let Some(listener) = listeners.iter().find(|listener| listener.listener_kind == ListenerKind::WebSocket)
             && let Some(address) = listener.socket.local_addr()?.as_socket()
         {
             _ = shards.shared.websocket_port.set(address.port());
@@ -103,7 +103,7 @@ impl Dealer {
         let live = self.shards.shared.live();
         DescriptorBudget::now(live.config.jetstream.is_some()).check_client_connection(&listener.socket)?;
         let (stream, peer) = listener.socket.accept()?;
-        if listener.entrance != Entrance::Unix {
+        if listener.listener_kind != ListenerKind::Unix {
             // This fails only for a client that has already gone, which the shard finds out by itself.
             _ = stream.set_tcp_nodelay(true);
         }
@@ -113,7 +113,7 @@ impl Dealer {
         let arrival = Arrival {
             client: ClientId(self.last_client),
             peer: peer.as_socket().unwrap_or(LOCAL_PEER),
-            entrance: listener.entrance,
+            listener_kind: listener.listener_kind,
             is_admitted: seat.is_admitted,
         };
         self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket::new(stream, Some(seat)), arrival));

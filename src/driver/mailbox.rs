@@ -11,14 +11,14 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::socket::Socket;
 use super::workers::Workers;
 use crate::jetstream::Service;
-use crate::shard::{Arrival, Errand};
+use crate::shard::{Arrival, ShardTask};
 
 /// Beyond this the sender waits, and new clients wait in the listener's backlog.
 const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
     Adopt(Socket, Arrival),
-    Visit(Errand),
+    Visit(ShardTask),
     /// Every shard is running, so streams from the disk may start.
     OpenStreams,
     /// A reload is switching JetStream on in a broker that started without it.

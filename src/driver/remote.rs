@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::jetstream::{Report, ReportOptions, Service};
 use crate::protocol::ServerInfo;
 use crate::shard::{Arrival, Reload, Shard, Shared};
-use crate::transport::{Entrance, Transports};
+use crate::transport::{ListenerKind, Transports};
 
 #[derive(Clone)]
 pub struct Remote {
@@ -40,8 +40,8 @@ impl Remote {
         mut step: impl FnMut(&mut Shard, Instant) -> Option<T> + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (sender, receiver) = mpsc::channel();
-        let errand = move |shard: &mut Shard, now| step(shard, now).map(|answer| sender.send(answer)).is_some();
-        self.mailboxes[id.index()].send(Command::Visit(Box::new(errand)));
+        let task = move |shard: &mut Shard, now| step(shard, now).map(|answer| sender.send(answer)).is_some();
+        self.mailboxes[id.index()].send(Command::Visit(Box::new(task)));
         receiver
     }
 
@@ -84,7 +84,8 @@ impl Remote {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
         let peer = ([127, 0, 0, 1], 0).into();
-        let arrival = Arrival { client: ClientId::INTERNAL, peer, entrance: Entrance::Internal, is_admitted: true };
+        let arrival =
+            Arrival { client: ClientId::INTERNAL, peer, listener_kind: ListenerKind::Internal, is_admitted: true };
         self.mailboxes[0].send(Command::Adopt(Socket::new(theirs.into(), None), arrival));
         Ok(ours)
     }

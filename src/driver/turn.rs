@@ -175,7 +175,7 @@ impl Turns {
                     let id = self.shard.handle_open(now, arrival);
                     io.adopt(&mut self.shard, now, id, socket);
                 }
-                Ok(Command::Visit(errand)) => self.shard.handle_errand(errand),
+                Ok(Command::Visit(task)) => self.shard.handle_task(task),
                 Ok(Command::OpenStreams) => self.shard.open_streams(),
                 Ok(Command::AddJetStream(service, workers)) => {
                     self.files = Some(Files::new(self.id, workers, Arc::clone(&self.mailboxes)));

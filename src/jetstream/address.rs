@@ -19,7 +19,7 @@ impl StreamSlot {
 
 /// What a message is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Door {
+pub enum CommandKind {
     Publish,
     Ack,
     Pull,
@@ -33,7 +33,7 @@ pub enum Door {
     Api,
     /// A publish whose subject follows a [`Label`](super::Label), and which is owed a verdict.
     Traced,
-    /// The answer to a dead letter. This and the next two are a stream's private doors: see `Ears::open`.
+    /// The answer to a dead letter. This and the next two are a stream's private doors: see `Subscriptions::open`.
     DeadLetter,
     /// A chunk of a restore, or the ack of a snapshot's.
     Transfer,
@@ -41,10 +41,10 @@ pub enum Door {
     Copy,
 }
 
-impl Door {
+impl CommandKind {
     pub fn from_byte(byte: u8) -> Self {
-        use Door::*;
-        const ALL: [Door; 12] =
+        use CommandKind::*;
+        const ALL: [CommandKind; 12] =
             [Publish, Ack, Pull, FlowControl, DirectGet, Interest, Request, Api, Traced, DeadLetter, Transfer, Copy];
         ALL[usize::from(byte).min(ALL.len() - 1)]
     }
@@ -66,13 +66,13 @@ impl Address {
 
     /// The door and slot in a subscription that [`Address::target`] made.
     #[inline]
-    pub fn parts(sub: SubId) -> (Door, StreamSlot) {
-        (Door::from_byte((sub.slot >> 16) as u8), StreamSlot(sub.slot as u16))
+    pub fn parts(sub: SubId) -> (CommandKind, StreamSlot) {
+        (CommandKind::from_byte((sub.slot >> 16) as u8), StreamSlot(sub.slot as u16))
     }
 
     /// Another door of the stream that has this subscription.
-    pub fn with_door(sub: SubId, door: Door) -> SubId {
-        SubId { slot: sub.slot & !(0xff << 16) | (door as u32) << 16, ..sub }
+    pub fn with_kind(sub: SubId, kind: CommandKind) -> SubId {
+        SubId { slot: sub.slot & !(0xff << 16) | (kind as u32) << 16, ..sub }
     }
 
     /// Under this the stream asks its publishers to pause.
@@ -80,8 +80,8 @@ impl Address {
         ConnAddr::new(self.shard, ConnId::of_service(self.slot.0))
     }
 
-    pub fn target(self, door: Door) -> Target {
-        let slot = SubId::SERVICE_BIT | (door as u32) << 16 | u32::from(self.slot.0);
+    pub fn target(self, kind: CommandKind) -> Target {
+        let slot = SubId::SERVICE_BIT | (kind as u32) << 16 | u32::from(self.slot.0);
         Target { conn: self.conn(), sub: SubId { slot, generation: self.generation } }
     }
 }

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use super::address::{Address, Door};
+use super::address::{Address, CommandKind};
 use super::api::message::status;
 use super::api::response::{AccountInfo, INFOS_MAX, NAMES_MAX, SYSTEM_RESPONSE, StreamInfo, StreamList, Streams};
 use super::api::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig, Timestamp};
-use super::catalog::account::Tenant;
+use super::catalog::account::JetStreamAccount;
 use super::catalog::registry::ListQuery;
 use super::context::{Answer, Command, Context};
-use super::output::{Parts, Way};
+use super::output::{OutputKind, Parts};
 use super::stream::Stream;
 
 impl Context {
@@ -20,13 +20,14 @@ impl Context {
     pub fn receive_request(&mut self, command: &Command<'_>) -> Option<Address> {
         let (message, service) = (&command.message, Arc::clone(&self.service));
         let endpoint = Endpoint::find(message.subject)?;
-        let (account, kind) = (self.post.account, endpoint.response_type);
-        let tenant = service.registry.tenant(account);
+        let (account, kind) = (self.outputs.account, endpoint.response_type);
+        let js_account = service.registry.js_account(account);
         if endpoint.is_account_purge() {
-            return self.purge_account(command, &tenant);
+            return self.purge_account(command, &js_account);
         }
-        if !tenant.is_served() {
-            let is_system = *tenant.name == service.charter().system_account && message.subject != b"$JS.API.INFO";
+        if !js_account.is_served() {
+            let is_system =
+                *js_account.name == service.account_config().system_account && message.subject != b"$JS.API.INFO";
             let kind = if is_system { SYSTEM_RESPONSE } else { kind };
             self.answer_now(command, &Answer::error(kind, &ApiError::not_enabled_for_account()));
             return None;
@@ -38,19 +39,19 @@ impl Context {
         }
         let request = Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
         let answer = match request.body {
-            Ok(Body::StreamCreate { config, pedantic }) => match self.create_stream(&tenant, *config, pedantic) {
+            Ok(Body::StreamCreate { config, pedantic }) => match self.create_stream(&js_account, *config, pedantic) {
                 Ok(address) => return Some(address),
                 Err(error) => Answer::error(kind, &error),
             },
-            Ok(Body::StreamRestore(config)) => match self.begin_restore(&tenant, *config, command.client) {
+            Ok(Body::StreamRestore(config)) => match self.begin_restore(&js_account, *config, command.client) {
                 Ok(address) => return Some(address),
                 Err(error) => Answer::error(kind, &error),
             },
-            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&tenant)),
+            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&js_account)),
             Ok(Body::StreamNames { offset, subject }) => {
                 let query = ListQuery { filter: subject.as_deref(), includes_offline: true, offset, limit: NAMES_MAX };
                 let (page, listings) = service.registry.page(account, query);
-                let names = listings.iter().filter_map(|listing| Some(listing.card()?.config.name.clone()));
+                let names = listings.iter().filter_map(|listing| Some(listing.summary()?.config.name.clone()));
                 Answer::new(kind, &Streams { page, streams: names.collect() })
             }
             Ok(Body::StreamList { offset, subject }) => {
@@ -63,24 +64,29 @@ impl Context {
         None
     }
 
-    fn create_stream(&mut self, tenant: &Tenant, config: StreamConfig, pedantic: bool) -> Result<Address, ApiError> {
+    fn create_stream(
+        &mut self,
+        js_account: &JetStreamAccount,
+        config: StreamConfig,
+        pedantic: bool,
+    ) -> Result<Address, ApiError> {
         let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
         config.check_mirror_direct()?;
-        let config = config.checked(&tenant.terms().streams, pedantic)?;
-        let config = Arc::new(service.check_lineage(self.post.account, config, pedantic)?);
+        let config = config.checked(&js_account.terms().streams, pedantic)?;
+        let config = Arc::new(service.check_lineage(self.outputs.account, config, pedantic)?);
         let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));
-        service.registry.find_or_create(self.post.account, Arc::clone(&config), make)
+        service.registry.find_or_create(self.outputs.account, Arc::clone(&config), make)
     }
 
     fn list_streams(&self, offset: usize, filter: Option<&str>) -> StreamList {
-        let (registry, account) = (&self.service.registry, self.post.account);
+        let (registry, account) = (&self.service.registry, self.outputs.account);
         let (page, listings) =
             registry.page(account, ListQuery { filter, includes_offline: false, offset, limit: INFOS_MAX });
-        let infos = listings.iter().filter_map(|listing| listing.card()).map(|card| StreamInfo {
-            origins: card.gauges.read(&card.config, self.time_of_day()),
-            config: (*card.config).clone(),
-            created: card.created,
-            state: card.state,
+        let infos = listings.iter().filter_map(|listing| listing.summary()).map(|summary| StreamInfo {
+            origins: summary.gauges.read(&summary.config, self.time_of_day()),
+            config: (*summary.config).clone(),
+            created: summary.created,
+            state: summary.state,
             domain: self.service.domain().into(),
             ts: Timestamp(self.time_of_day()),
         });
@@ -92,41 +98,47 @@ impl Context {
         }
     }
 
-    fn account_info(&self, tenant: &Tenant) -> AccountInfo {
-        let (usage, streams, consumers) = self.service.registry.usage(self.post.account);
+    fn account_info(&self, js_account: &JetStreamAccount) -> AccountInfo {
+        let (usage, streams, consumers) = self.service.registry.usage(self.outputs.account);
         AccountInfo {
             usage,
             streams,
             consumers,
-            limits: tenant.terms().reported(),
+            limits: js_account.terms().reported(),
             domain: self.service.domain().into(),
-            api: tenant.api.stats(),
+            api: js_account.api.stats(),
         }
     }
 
     /// Deals with a message whose stream was deleted while it was on its way.
-    pub fn turn_away(&mut self, Command { door, message, .. }: &Command<'_>) {
-        let to_sender = Parts { route: message.reply(), ..Parts::default() };
-        match door {
-            Door::Request | Door::Api => {
-                let (route, reply, headers, payload) =
+    pub fn turn_away(&mut self, Command { kind, message, .. }: &Command<'_>) {
+        let to_sender = Parts { destination: message.reply(), ..Parts::default() };
+        match kind {
+            CommandKind::Request | CommandKind::Api => {
+                let (destination, reply, headers, payload) =
                     (message.subject, message.reply(), message.headers(), message.payload());
-                let parts = Parts { route, reply, headers, payload, ..Parts::default() };
-                self.as_sender_of(message.subject, |cx| cx.post.push(Way::Resubmit, parts));
+                let parts = Parts { destination, reply, headers, payload, ..Parts::default() };
+                self.as_sender_of(message.subject, |cx| cx.outputs.push(OutputKind::Resubmit, parts));
             }
-            Door::Publish | Door::Traced => {
-                if *door == Door::Traced {
-                    self.post.refuse_traced(message.subject, "", &ApiError::stream_not_found());
+            CommandKind::Publish | CommandKind::Traced => {
+                if *kind == CommandKind::Traced {
+                    self.outputs.refuse_traced(message.subject, "", &ApiError::stream_not_found());
                 }
                 let mut payload = Vec::new();
                 PubAck::new("").write_error(&mut payload, &ApiError::stream_not_found());
-                self.post.push(Way::Publish, Parts { payload: &payload, ..to_sender });
+                self.outputs.push(OutputKind::Publish, Parts { payload: &payload, ..to_sender });
             }
-            Door::Pull => self.post.push(Way::Publish, Parts { headers: status::CONSUMER_DELETED, ..to_sender }),
-            Door::Ack | Door::DirectGet => {
-                self.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
+            CommandKind::Pull => {
+                self.outputs.push(OutputKind::Publish, Parts { headers: status::CONSUMER_DELETED, ..to_sender })
             }
-            Door::FlowControl | Door::Interest | Door::DeadLetter | Door::Transfer | Door::Copy => {}
+            CommandKind::Ack | CommandKind::DirectGet => {
+                self.outputs.push(OutputKind::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
+            }
+            CommandKind::FlowControl
+            | CommandKind::Interest
+            | CommandKind::DeadLetter
+            | CommandKind::Transfer
+            | CommandKind::Copy => {}
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::Service;
-use super::address::{Address, Door};
+use super::address::{Address, CommandKind};
 use super::api::advisory::{Advisory, Client};
 use super::api::{ApiError, Timestamp, response};
-use super::output::{Outbox, Parts, Post, Way};
+use super::output::{Outbox, OutputKind, OutputQueue, Parts};
 use crate::base::ids::{AccountId, ClientId, ConnAddr, ShardId};
 use crate::protocol::Message;
-use crate::store::{Nanos, Ticket};
+use crate::store::{CommitId, Nanos};
 use crate::subject::Walk;
 
 /// Whether a delivery to a subject may be made now.
@@ -29,7 +29,7 @@ pub trait Audience {
 /// A message for a stream or for the API.
 #[derive(Clone, Copy)]
 pub struct Command<'a> {
-    pub door: Door,
+    pub kind: CommandKind,
     pub message: Message<'a>,
     pub client: ClientId,
     pub conn: ConnAddr,
@@ -59,7 +59,7 @@ pub struct Context {
     pub stepped: Nanos,
     /// Who sent the command that a stream is carrying out, or carried out last.
     pub client: ClientId,
-    pub post: Post,
+    pub outputs: OutputQueue,
     /// Room to put together a reply subject, a header block or a payload.
     pub scratch: [Vec<u8>; 2],
     rng: fastrand::Rng,
@@ -75,7 +75,7 @@ impl Context {
             now: 0,
             stepped: 0,
             client: ClientId::BROKER,
-            post: Post::default(),
+            outputs: OutputQueue::default(),
             scratch,
             rng,
             walk: Walk::default(),
@@ -102,35 +102,44 @@ impl Context {
     }
 
     pub fn has_listener(&mut self, (account, subject): (AccountId, &[u8])) -> bool {
-        self.service.router.has_listener(self.shard, account, subject, &mut self.walk)
+        self.service.sublist.has_listener(self.shard, account, subject, &mut self.walk)
     }
 
-    /// Sends a stream's advisory once `ticket` is durable.
-    pub fn advise(&mut self, outbox: &mut Outbox, ticket: Ticket, advisory: &Advisory<'_>) {
-        self.compose(advisory, |post, parts| outbox.push(post, ticket, Way::Publish, parts));
+    /// Sends a stream's advisory once `commit` is durable.
+    pub fn advise(&mut self, outbox: &mut Outbox, commit: CommitId, advisory: &Advisory<'_>) {
+        self.compose(advisory, |outputs, parts| outbox.push(outputs, commit, OutputKind::Publish, parts));
     }
 
     /// Hands an advisory to `send`, unless nobody listens for it.
-    pub fn compose(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut Post, Parts<'_>)) {
-        let [mut route, mut payload] = std::mem::take(&mut self.scratch);
-        route.clear();
-        advisory.write_subject(&mut route);
-        if self.has_listener((self.post.account, &route)) {
+    pub fn compose(&mut self, advisory: &Advisory<'_>, send: impl FnOnce(&mut OutputQueue, Parts<'_>)) {
+        let [mut destination, mut payload] = std::mem::take(&mut self.scratch);
+        destination.clear();
+        advisory.write_subject(&mut destination);
+        if self.has_listener((self.outputs.account, &destination)) {
             payload.clear();
             let id = self.random_name(22);
             advisory.write(&mut payload, &id, Timestamp(self.time_of_day()), self.service.domain());
-            send(&mut self.post, Parts { route: &route, payload: &payload, ..Parts::default() });
+            send(&mut self.outputs, Parts { destination: &destination, payload: &payload, ..Parts::default() });
         }
-        self.scratch = [route, payload];
+        self.scratch = [destination, payload];
     }
 
     /// Hands `send` the answer to an API request, and then the record of both for whoever audits them.
-    pub fn answer(&mut self, command: &Command<'_>, answer: &Answer, mut send: impl FnMut(&mut Post, Way, Parts<'_>)) {
+    pub fn answer(
+        &mut self,
+        command: &Command<'_>,
+        answer: &Answer,
+        mut send: impl FnMut(&mut OutputQueue, OutputKind, Parts<'_>),
+    ) {
         let message = &command.message;
-        send(&mut self.post, Way::Answer, Parts { route: message.reply(), payload: &answer.json, ..Parts::default() });
-        let tenant = self.service.registry.tenant(self.post.account);
-        if tenant.is_served() {
-            tenant.api.count(answer.is_error);
+        send(
+            &mut self.outputs,
+            OutputKind::Answer,
+            Parts { destination: message.reply(), payload: &answer.json, ..Parts::default() },
+        );
+        let js_account = self.service.registry.js_account(self.outputs.account);
+        if js_account.is_served() {
+            js_account.api.count(answer.is_error);
             self.service.registry.api.count(answer.is_error);
         }
         if !answer.is_error && message.subject.starts_with(b"$JS.API.STREAM.MSG.GET.") {
@@ -139,21 +148,21 @@ impl Context {
         let service = Arc::clone(&self.service);
         let audit = Advisory::Audit {
             server: &service.server_name,
-            client: &Client::of(message.headers(), &tenant.name),
+            client: &Client::of(message.headers(), &js_account.name),
             subject: message.subject,
             request: message.payload(),
             response: &answer.json,
         };
-        self.compose(&audit, |post, parts| send(post, Way::Publish, parts));
+        self.compose(&audit, |outputs, parts| send(outputs, OutputKind::Publish, parts));
     }
 
     /// For an answer that waits for no commit.
     pub fn answer_now(&mut self, command: &Command<'_>, answer: &Answer) {
-        self.answer(command, answer, |post, way, parts| post.push(way, parts));
+        self.answer(command, answer, |outputs, way, parts| outputs.push(way, parts));
     }
 
     pub fn set_congested(&self, address: Address, is_congested: bool) {
-        self.service.mesh.set_congested(self.shard, address.conn().conn(), is_congested);
+        self.service.rings.set_congested(self.shard, address.conn().conn(), is_congested);
     }
 }
 

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::address::{Address, Door, StreamSlot};
+use super::address::{Address, CommandKind, StreamSlot};
 use super::context::{Audience, Command, Context};
-use super::output::Bag;
+use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream};
 use super::{Census, Service};
 use crate::base::ids::{ShardId, SubId};
@@ -77,32 +77,32 @@ impl Engine {
     /// Whether the engine of whichever shard has a message for this subscription should be given it.
     #[inline]
     pub fn is_everywhere(sub: SubId) -> bool {
-        Address::parts(sub).0 == Door::Api
+        Address::parts(sub).0 == CommandKind::Api
     }
 
     #[inline]
     pub fn is_pull(sub: SubId) -> bool {
-        Address::parts(sub).0 == Door::Pull
+        Address::parts(sub).0 == CommandKind::Pull
     }
 
     #[inline]
     pub fn is_publish(sub: SubId) -> bool {
-        Address::parts(sub).0 == Door::Publish
+        Address::parts(sub).0 == CommandKind::Publish
     }
 
     #[inline]
     pub fn is_copy(sub: SubId) -> bool {
-        Address::parts(sub).0 == Door::Copy
+        Address::parts(sub).0 == CommandKind::Copy
     }
 
     /// Where a traced message goes in place of `target`, if that stores messages.
     pub fn traced(target: Target) -> Option<Target> {
-        let sub = Address::with_door(target.sub, Door::Traced);
+        let sub = Address::with_kind(target.sub, CommandKind::Traced);
         Self::is_publish(target.sub).then_some(Target { sub, ..target })
     }
 
     pub fn api(&self) -> Target {
-        Address::of_api(self.cx.shard).target(Door::Api)
+        Address::of_api(self.cx.shard).target(CommandKind::Api)
     }
 
     /// It must never go back.
@@ -148,7 +148,7 @@ impl Engine {
         let hosted = self.streams.get_mut(address.slot.index()).and_then(Option::as_mut);
         let mut is_done = true;
         if let Some(Hosted { stream, .. }) = hosted.filter(|hosted| hosted.stream.address() == *address) {
-            self.cx.post.speak_for(*address);
+            self.cx.outputs.speak_for(*address);
             is_done = stream.describe_more_consumers(&mut self.cx, consumers, is_patient);
             self.wake(address.slot);
         }
@@ -180,32 +180,32 @@ impl Engine {
     /// Never refuses. A stream that has too much to do marks itself congested, and its sources should pause.
     #[inline]
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
-        let (door, slot) = Address::parts(sub);
-        let command = Command { door, message: *message, client: origin.client, conn: origin.conn };
-        self.cx.post.speak_for(Address { account: origin.account, ..Address::of_api(self.cx.shard) });
-        if door == Door::Api {
+        let (kind, slot) = Address::parts(sub);
+        let command = Command { kind, message: *message, client: origin.client, conn: origin.conn };
+        self.cx.outputs.speak_for(Address { account: origin.account, ..Address::of_api(self.cx.shard) });
+        if kind == CommandKind::Api {
             let stream = self.cx.receive_request(&command);
             self.update_api_congestion();
-            return stream.map_or(Handled::Answered, |stream| Handled::Forward(stream.target(Door::Request)));
+            return stream.map_or(Handled::Answered, |stream| Handled::Forward(stream.target(CommandKind::Request)));
         }
         if self.streams.get(slot.index()).is_none_or(Option::is_none) {
             self.unpark(slot);
         }
         match self.streams.get_mut(slot.index()) {
             Some(Some(Hosted { stream, .. })) if stream.address().generation == sub.generation => {
-                self.cx.post.speak_for(stream.address());
+                self.cx.outputs.speak_for(stream.address());
                 stream.handle(&mut self.cx, &command);
                 self.wake(slot);
             }
             _ => self.cx.turn_away(&command),
         }
-        if door == Door::Request { Handled::Answered } else { Handled::Taken }
+        if kind == CommandKind::Request { Handled::Answered } else { Handled::Taken }
     }
 
     fn stream_of(&mut self, sub: SubId) -> Option<&mut Stream> {
-        let (door, slot) = Address::parts(sub);
+        let (kind, slot) = Address::parts(sub);
         let stream = &mut *self.streams.get_mut(slot.index())?.as_mut()?.stream;
-        (door != Door::Api && stream.address().generation == sub.generation).then_some(stream)
+        (kind != CommandKind::Api && stream.address().generation == sub.generation).then_some(stream)
     }
 
     /// What the stream behind this subscription holds back.
@@ -220,8 +220,8 @@ impl Engine {
     }
 
     fn update_api_congestion(&mut self) {
-        let is_held = self.cx.service.mesh.backpressure.is_held(self.api().conn);
-        let is_congested = is_held || self.cx.post.ready_bytes() > READY_BYTES_ENOUGH;
+        let is_held = self.cx.service.rings.sender_holds.is_held(self.api().conn);
+        let is_congested = is_held || self.cx.outputs.ready_bytes() > READY_BYTES_ENOUGH;
         if std::mem::replace(&mut self.is_api_congested, is_congested) != is_congested {
             self.cx.set_congested(Address::of_api(self.cx.shard), is_congested);
         }
@@ -251,7 +251,7 @@ impl Engine {
     pub fn run_next(&mut self, audience: &mut impl Audience) -> bool {
         let Some(slot) = self.runnable.pop_front() else { return false };
         let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
-        self.cx.post.speak_for(hosted.stream.address());
+        self.cx.outputs.speak_for(hosted.stream.address());
         let has_more = hosted.stream.run(&mut self.cx, audience, self.is_stopping);
         self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
         let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());
@@ -293,18 +293,18 @@ impl Engine {
         (self.cache_bytes, self.trimmed_bytes) = (kept_bytes, kept_bytes);
     }
 
-    /// Outputs to publish, in order. The bag should come back through [`Engine::recycle`].
-    pub fn poll_outputs(&mut self) -> Option<Bag> {
-        self.cx.post.poll()
+    /// Outputs to publish, in order. The batch should come back through [`Engine::recycle`].
+    pub fn poll_outputs(&mut self) -> Option<OutputBatch> {
+        self.cx.outputs.poll()
     }
 
-    pub fn recycle(&mut self, bag: Bag) {
-        self.cx.post.recycle(bag);
+    pub fn recycle(&mut self, batch: OutputBatch) {
+        self.cx.outputs.recycle(batch);
         self.update_api_congestion();
     }
 
     pub fn has_outputs(&self) -> bool {
-        self.cx.post.ready_bytes() > 0
+        self.cx.outputs.ready_bytes() > 0
     }
 
     pub fn poll_request(&mut self) -> Option<(StreamSlot, Request)> {

@@ -6,16 +6,16 @@ use super::address::Address;
 use crate::base::ids::{AccountId, ConnAddr};
 use crate::metrics::Timesheet;
 use crate::protocol::{Message, Shape};
-use crate::store::Ticket;
+use crate::store::CommitId;
 
-/// A bag takes no further output once it holds this much.
-const BAG_BYTES_ENOUGH: usize = 60 << 10;
-const SPARE_BAGS_MAX: usize = 64;
+/// A batch takes no further output once it holds this much.
+const BATCH_BYTES_ENOUGH: usize = 60 << 10;
+const SPARE_BATCHES_MAX: usize = 64;
 const FIELDS_BYTES: usize = 25;
 
 /// How an output travels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum OutputKind {
     Publish,
     /// The same, but if its commit fails the requester is told so.
     Answer,
@@ -30,16 +30,16 @@ pub enum Way {
 }
 
 pub struct Output<'a> {
-    pub way: Way,
+    pub way: OutputKind,
     /// The subject that it is routed by. A delivery shows another: the one that it was stored under.
-    pub route: &'a [u8],
+    pub destination: &'a [u8],
     pub message: Message<'a>,
 }
 
 /// An output before it is put together. Without a `subject`, it shows its route.
 #[derive(Clone, Copy, Default)]
 pub struct Parts<'a> {
-    pub route: &'a [u8],
+    pub destination: &'a [u8],
     pub subject: &'a [u8],
     pub reply: &'a [u8],
     pub headers: &'a [u8],
@@ -48,7 +48,7 @@ pub struct Parts<'a> {
 
 /// Outputs, end to end.
 #[derive(Default)]
-pub struct Bag {
+pub struct OutputBatch {
     /// Where all of them are published.
     pub account: AccountId,
     /// The stream that sends them, or the API.
@@ -58,16 +58,16 @@ pub struct Bag {
     timesheets: Vec<(usize, Timesheet, u64)>,
 }
 
-impl Bag {
+impl OutputBatch {
     #[inline]
-    fn push(&mut self, way: Way, Parts { route, subject, reply, headers, payload }: Parts<'_>) -> usize {
+    fn push(&mut self, way: OutputKind, Parts { destination, subject, reply, headers, payload }: Parts<'_>) -> usize {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(&[0; FIELDS_BYTES]);
-        self.bytes.extend_from_slice(route);
+        self.bytes.extend_from_slice(destination);
         self.bytes.extend_from_slice(subject);
         let tail_start = self.bytes.len();
         let Shape { reply_len, header_len, body_len } = Message::append_tail(reply, headers, payload, &mut self.bytes);
-        let lens = [route.len(), subject.len(), self.bytes.len() - tail_start].map(|len| len as u32);
+        let lens = [destination.len(), subject.len(), self.bytes.len() - tail_start].map(|len| len as u32);
         let fields = &mut self.bytes[start..start + FIELDS_BYTES];
         for (room, len) in fields.chunks_exact_mut(4).zip(lens.into_iter().chain([reply_len, header_len, body_len])) {
             room.copy_from_slice(&len.to_ne_bytes());
@@ -89,16 +89,22 @@ impl Bag {
         let mut rest = &self.bytes[..];
         std::iter::from_fn(move || {
             let (fields, way) = rest.split_off(..FIELDS_BYTES)?.as_chunks();
-            let [route_len, subject_len, tail_len, reply_len, header_len, body_len] =
+            let [destination_len, subject_len, tail_len, reply_len, header_len, body_len] =
                 std::array::from_fn(|index| u32::from_ne_bytes(fields[index]));
             let mut take = |len: u32| rest.split_off(..len as usize);
-            let (route, subject, tail) = (take(route_len)?, take(subject_len)?, take(tail_len)?);
-            let subject = if subject.is_empty() { route } else { subject };
+            let (destination, subject, tail) = (take(destination_len)?, take(subject_len)?, take(tail_len)?);
+            let subject = if subject.is_empty() { destination } else { subject };
             let message = Message { subject, tail, shape: Shape { reply_len, header_len, body_len } };
             Some(Output {
-                way: [Way::Publish, Way::Answer, Way::Resubmit, Way::Verdict, Way::Request, Way::ToOrigin]
-                    [usize::from(way[0])],
-                route,
+                way: [
+                    OutputKind::Publish,
+                    OutputKind::Answer,
+                    OutputKind::Resubmit,
+                    OutputKind::Verdict,
+                    OutputKind::Request,
+                    OutputKind::ToOrigin,
+                ][usize::from(way[0])],
+                destination,
                 message,
             })
         })
@@ -107,18 +113,18 @@ impl Bag {
 
 /// One shard's outputs that wait for nothing but their turn.
 #[derive(Default)]
-pub struct Post {
+pub struct OutputQueue {
     /// That of the stream or the request being handled, and so of whatever is posted.
     pub account: AccountId,
     sender: ConnAddr,
-    ready: VecDeque<Bag>,
+    ready: VecDeque<OutputBatch>,
     ready_bytes: usize,
     /// Deliveries that all the shard's streams hold back for a commit.
     held_delivery_bytes: usize,
-    spare: Vec<Bag>,
+    spare: Vec<OutputBatch>,
 }
 
-impl Post {
+impl OutputQueue {
     /// What is posted from now on comes from this stream, or from the API in this account.
     #[inline]
     pub fn speak_for(&mut self, sender: Address) {
@@ -137,39 +143,39 @@ impl Post {
     }
 
     /// Without a route there is nobody to tell.
-    pub fn push(&mut self, way: Way, parts: Parts<'_>) {
-        if parts.route.is_empty() {
+    pub fn push(&mut self, way: OutputKind, parts: Parts<'_>) {
+        if parts.destination.is_empty() {
             return;
         }
-        let is_own = |bag: &Bag| bag.account == self.account && bag.sender == self.sender;
-        if self.ready.back().is_none_or(|bag| bag.bytes.len() >= BAG_BYTES_ENOUGH || !is_own(bag)) {
-            let bag = self.empty_bag();
-            self.ready.push_back(bag);
+        let is_own = |batch: &OutputBatch| batch.account == self.account && batch.sender == self.sender;
+        if self.ready.back().is_none_or(|batch| batch.bytes.len() >= BATCH_BYTES_ENOUGH || !is_own(batch)) {
+            let batch = self.empty_batch();
+            self.ready.push_back(batch);
         }
         self.ready_bytes += self.ready.back_mut().expect("it has room").push(way, parts);
     }
 
-    fn empty_bag(&mut self) -> Bag {
-        Bag { account: self.account, sender: self.sender, ..self.spare.pop().unwrap_or_default() }
+    fn empty_batch(&mut self) -> OutputBatch {
+        OutputBatch { account: self.account, sender: self.sender, ..self.spare.pop().unwrap_or_default() }
     }
 
     /// It should come back through `recycle`.
-    pub fn poll(&mut self) -> Option<Bag> {
-        self.ready.pop_front().inspect(|bag| self.ready_bytes -= bag.bytes.len())
+    pub fn poll(&mut self) -> Option<OutputBatch> {
+        self.ready.pop_front().inspect(|batch| self.ready_bytes -= batch.bytes.len())
     }
 
-    pub fn recycle(&mut self, mut bag: Bag) {
-        if self.spare.len() < SPARE_BAGS_MAX && bag.bytes.capacity() <= 4 * BAG_BYTES_ENOUGH {
-            bag.bytes.clear();
-            bag.timesheets.clear();
-            self.spare.push(bag);
+    pub fn recycle(&mut self, mut batch: OutputBatch) {
+        if self.spare.len() < SPARE_BATCHES_MAX && batch.bytes.capacity() <= 4 * BATCH_BYTES_ENOUGH {
+            batch.bytes.clear();
+            batch.timesheets.clear();
+            self.spare.push(batch);
         }
     }
 }
 
 struct Held {
-    ticket: Ticket,
-    bag: Bag,
+    commit: CommitId,
+    batch: OutputBatch,
     delivery_bytes: usize,
 }
 
@@ -188,52 +194,54 @@ impl Outbox {
 
     /// Without a route there is nobody to tell.
     #[inline]
-    pub fn push(&mut self, post: &mut Post, ticket: Ticket, way: Way, parts: Parts<'_>) {
-        if parts.route.is_empty() {
+    pub fn push(&mut self, outputs: &mut OutputQueue, commit: CommitId, way: OutputKind, parts: Parts<'_>) {
+        if parts.destination.is_empty() {
             return;
         }
-        if self.held.back().is_none_or(|last| last.ticket != ticket || last.bag.bytes.len() >= BAG_BYTES_ENOUGH) {
-            self.held.push_back(Held { ticket, bag: post.empty_bag(), delivery_bytes: 0 });
+        if self.held.back().is_none_or(|last| last.commit != commit || last.batch.bytes.len() >= BATCH_BYTES_ENOUGH) {
+            self.held.push_back(Held { commit, batch: outputs.empty_batch(), delivery_bytes: 0 });
         }
         let last = self.held.back_mut().expect("it has room");
-        let len = last.bag.push(way, parts);
+        let len = last.batch.push(way, parts);
         self.bytes += len;
         if !parts.subject.is_empty() {
             last.delivery_bytes += len;
-            post.held_delivery_bytes += len;
+            outputs.held_delivery_bytes += len;
         }
     }
 
     /// Gives the timesheet to the last output, if there has been one since it held `bytes_before`.
     pub fn attach(&mut self, bytes_before: usize, sheet: &Timesheet, queued_ns: u64) {
-        if let Some(Held { bag, .. }) = self.held.back_mut().filter(|_| self.bytes > bytes_before) {
-            bag.timesheets.push((bag.bytes.len(), *sheet, queued_ns));
+        if let Some(Held { batch, .. }) = self.held.back_mut().filter(|_| self.bytes > bytes_before) {
+            batch.timesheets.push((batch.bytes.len(), *sheet, queued_ns));
         }
     }
 
-    fn pop_until(&mut self, post: &mut Post, durable: Option<Ticket>) -> Option<Bag> {
-        self.held.front().filter(|first| durable.is_none_or(|durable| first.ticket <= durable))?;
-        let Held { bag, delivery_bytes, .. } = self.held.pop_front()?;
-        self.bytes -= bag.bytes.len();
-        post.held_delivery_bytes -= delivery_bytes;
-        Some(bag)
+    fn pop_until(&mut self, outputs: &mut OutputQueue, durable: Option<CommitId>) -> Option<OutputBatch> {
+        self.held.front().filter(|first| durable.is_none_or(|durable| first.commit <= durable))?;
+        let Held { batch, delivery_bytes, .. } = self.held.pop_front()?;
+        self.bytes -= batch.bytes.len();
+        outputs.held_delivery_bytes -= delivery_bytes;
+        Some(batch)
     }
 
-    pub fn release(&mut self, post: &mut Post, durable: Ticket) {
-        while let Some(bag) = self.pop_until(post, Some(durable)) {
-            post.ready_bytes += bag.bytes.len();
-            post.ready.push_back(bag);
+    pub fn release(&mut self, outputs: &mut OutputQueue, durable: CommitId) {
+        while let Some(batch) = self.pop_until(outputs, Some(durable)) {
+            outputs.ready_bytes += batch.bytes.len();
+            outputs.ready.push_back(batch);
         }
     }
 
     /// Drops what waits for a commit that will never come. Whoever awaits an answer gets `refusal` in its place.
-    pub fn abandon(&mut self, post: &mut Post, refusal: &[u8]) {
-        while let Some(bag) = self.pop_until(post, None) {
-            for Output { way, route, message } in bag.outputs() {
+    pub fn abandon(&mut self, outputs: &mut OutputQueue, refusal: &[u8]) {
+        while let Some(batch) = self.pop_until(outputs, None) {
+            for Output { way, destination, message } in batch.outputs() {
                 match way {
-                    Way::Answer => post.push(Way::Publish, Parts { route, payload: refusal, ..Parts::default() }),
-                    Way::Verdict => post.retract_verdict(route, message.payload()),
-                    Way::Publish | Way::Resubmit | Way::Request | Way::ToOrigin => {}
+                    OutputKind::Answer => {
+                        outputs.push(OutputKind::Publish, Parts { destination, payload: refusal, ..Parts::default() })
+                    }
+                    OutputKind::Verdict => outputs.retract_verdict(destination, message.payload()),
+                    OutputKind::Publish | OutputKind::Resubmit | OutputKind::Request | OutputKind::ToOrigin => {}
                 }
             }
         }

@@ -14,8 +14,8 @@ use super::address::Address;
 use super::api::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
 use super::api::stream::source::OriginsInfo;
 use super::api::{self, Storage, Timestamp, is_zero};
-use super::catalog::account::Tenant;
-use super::catalog::listing::Card;
+use super::catalog::account::JetStreamAccount;
+use super::catalog::listing::StreamSummary;
 use crate::base::ids::{AccountId, ShardId};
 use crate::config::SyncInterval;
 use crate::store::{Nanos, SECOND};
@@ -233,35 +233,36 @@ impl Report {
 impl Service {
     /// It lacks the details of consumers; `Remote::jetstream_report` gives a whole one.
     pub fn report(&self, options: &ReportOptions, now: Nanos) -> Report {
-        let mut tenants = self.registry.tenants();
-        tenants.sort_by_key(|(_, tenant)| Arc::clone(&tenant.name));
-        let (tenants, unserved): (Vec<_>, Vec<_>) = tenants.into_iter().partition(|(_, tenant)| tenant.is_served());
-        let Some(mut report) = self.outline(tenants.len()) else { return Report::default() };
+        let mut js_accounts = self.registry.js_accounts();
+        js_accounts.sort_by_key(|(_, js_account)| Arc::clone(&js_account.name));
+        let (js_accounts, unserved): (Vec<_>, Vec<_>) =
+            js_accounts.into_iter().partition(|(_, js_account)| js_account.is_served());
+        let Some(mut report) = self.outline(js_accounts.len()) else { return Report::default() };
         let limit = if options.limit == 0 { ACCOUNTS_PER_PAGE } else { options.limit };
         report.unserved = self.describe_unserved(&unserved, limit);
         let wants_streams = options.streams || options.consumers;
-        let detailed = match tenants.iter().position(|(_, tenant)| *tenant.name == options.account) {
+        let detailed = match js_accounts.iter().position(|(_, js_account)| *js_account.name == options.account) {
             Some(index) => index..index + 1,
             None if options.accounts || wants_streams && options.account.is_empty() => {
                 options.offset..options.offset.saturating_add(limit)
             }
             None => 0..0,
         };
-        for (index, (id, tenant)) in tenants.into_iter().enumerate() {
-            let mut detail = detailed.contains(&index).then(|| AccountDetail::new(&tenant));
+        for (index, (id, js_account)) in js_accounts.into_iter().enumerate() {
+            let mut detail = detailed.contains(&index).then(|| AccountDetail::new(&js_account));
             for (address, listing) in self.registry.listings(id) {
-                let Some(card) = listing.card() else { continue };
-                report.count(&card);
+                let Some(summary) = listing.summary() else { continue };
+                report.count(&summary);
                 let Some(AccountDetail { stats, stream_detail, .. }) = &mut detail else { continue };
                 let Usage { memory, storage, .. } = &mut stats.usage;
-                *if card.config.storage == Storage::File { storage } else { memory } += card.state.bytes;
+                *if summary.config.storage == Storage::File { storage } else { memory } += summary.state.bytes;
                 stream_detail.extend(wants_streams.then(|| StreamDetail {
-                    name: card.config.name.clone(),
-                    created: card.created,
+                    name: summary.config.name.clone(),
+                    created: summary.created,
                     cluster: Leadership { leader: self.server_name.clone() },
-                    config: options.config.then(|| response::reported(&card.config)),
-                    origins: card.gauges.read(&card.config, now),
-                    state: card.state,
+                    config: options.config.then(|| response::reported(&summary.config)),
+                    origins: summary.gauges.read(&summary.config, now),
+                    state: summary.state,
                     consumer_detail: Vec::new(),
                     shard: address.shard.0,
                     has_failed: listing.outage().is_some(),
@@ -277,16 +278,16 @@ impl Service {
         report
     }
 
-    fn describe_unserved(&self, tenants: &[(AccountId, Arc<Tenant>)], details_max: usize) -> Unserved {
+    fn describe_unserved(&self, js_accounts: &[(AccountId, Arc<JetStreamAccount>)], details_max: usize) -> Unserved {
         let mut unserved = Unserved::default();
-        for (id, tenant) in tenants {
+        for (id, js_account) in js_accounts {
             for (_, listing) in self.registry.listings(*id) {
-                let Some(Card { config, state, .. }) = listing.card() else { continue };
+                let Some(StreamSummary { config, state, .. }) = listing.summary() else { continue };
                 unserved.streams += 1;
                 unserved.messages += state.messages;
                 unserved.bytes += state.bytes;
                 unserved.stream_detail.extend((unserved.streams <= details_max).then(|| UnservedStream {
-                    account: tenant.name.to_string(),
+                    account: js_account.name.to_string(),
                     name: config.name.clone(),
                     storage: config.storage,
                     messages: state.messages,
@@ -300,8 +301,8 @@ impl Service {
 
     /// A report that has counted no stream yet; `None` if a reload has turned JetStream off.
     fn outline(&self, accounts: usize) -> Option<Report> {
-        let charter = Some(self.charter()).filter(|charter| charter.is_on)?;
-        let (settings, capacity) = (&charter.settings, self.registry.quota.capacity());
+        let account_config = Some(self.account_config()).filter(|account_config| account_config.is_on)?;
+        let (settings, capacity) = (&account_config.settings, self.registry.quota.capacity());
         Some(Report {
             stats: Stats { accounts, api: self.registry.api.stats(), ..Stats::default() },
             disabled: false,
@@ -334,21 +335,21 @@ impl Service {
 }
 
 impl Report {
-    fn count(&mut self, card: &Card) {
-        card.add_to(&mut self.stats.usage);
+    fn count(&mut self, summary: &StreamSummary) {
+        summary.add_to(&mut self.stats.usage);
         self.streams += 1;
-        self.consumers += card.state.consumer_count;
-        self.messages += card.state.messages;
-        self.bytes += card.state.bytes;
+        self.consumers += summary.state.consumer_count;
+        self.messages += summary.state.messages;
+        self.bytes += summary.state.bytes;
     }
 }
 
 impl AccountDetail {
-    fn new(tenant: &Tenant) -> Self {
-        let (name, limits) = (tenant.name.to_string(), tenant.quota.capacity());
+    fn new(js_account: &JetStreamAccount) -> Self {
+        let (name, limits) = (js_account.name.to_string(), js_account.quota.capacity());
         let usage =
             Usage { reserved_memory: limits.memory_bytes, reserved_storage: limits.file_bytes, ..Usage::default() };
-        let stats = Stats { usage, api: tenant.api.stats(), ..Stats::default() };
+        let stats = Stats { usage, api: js_account.api.stats(), ..Stats::default() };
         Self { id: name.clone(), name, stats, stream_detail: Vec::new() }
     }
 }

@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex};
 
 use tracing::{info, warn};
 
-use super::address::{Address, Door};
+use super::address::{Address, CommandKind};
 use super::api::{self, PersistMode, StreamConfig};
 use super::catalog::memory_limit::MemoryLimit;
 use super::catalog::registry::Registry;
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
 use super::stream::Saved;
-use super::{Capacity, Charter};
+use super::{AccountConfig, Capacity};
 use crate::base::ids::AccountId;
 use crate::config::{self, Config, GLOBAL_ACCOUNT, SyncInterval};
-use crate::rings::Mesh;
+use crate::rings::Rings;
 use crate::store::{self, Disk, Durability, Folder, Nanos, RootError, SECOND};
-use crate::sublist::Router;
+use crate::sublist::Sublist;
 
 /// How often a stream with `persist_mode: async` is synced, on a server that otherwise syncs before every ack.
 const ASYNC_SYNC_INTERVAL: Nanos = SECOND;
@@ -25,21 +25,21 @@ const ASYNC_SYNC_INTERVAL: Nanos = SECOND;
 const DELIVERY_WINDOW_BYTES_MAX: usize = 4 << 20;
 
 pub struct Service {
-    /// As at start-up. What a reload may change is read from the charter, or from an account's terms.
+    /// As at start-up. What a reload may change is read from the account config, or from an account's terms.
     pub(super) settings: config::JetStream,
-    pub(super) charter: Mutex<Arc<Charter>>,
+    pub(super) account_config: Mutex<Arc<AccountConfig>>,
     pub(super) directory: PathBuf,
     pub(super) unopened: UnopenedStreams,
     pub(super) server_name: String,
-    /// The charter's, for readers on the message path, which take no lock.
+    /// The account config's, for readers on the message path, which take no lock.
     pub(super) max_payload: AtomicUsize,
     /// A batch of direct gets ends here, so that it cannot make a slow consumer of whoever asked for it.
     pub(super) batch_bytes_enough: usize,
     /// Every shard's window must fit in what one connection may have pending.
     pub(super) delivery_window_bytes: usize,
     pub(super) cache_bytes_per_shard: usize,
-    pub(super) router: Arc<Router>,
-    pub(super) mesh: Arc<Mesh>,
+    pub(super) sublist: Arc<Sublist>,
+    pub(super) rings: Arc<Rings>,
     pub(super) registry: Registry,
     pub(super) memory_limit: MemoryLimit,
     pub(super) batches: super::stream::Census,
@@ -97,38 +97,38 @@ impl Service {
     pub fn new(
         (settings, config): (&config::JetStream, &Config),
         server_name: String,
-        network: (Arc<Router>, Arc<Mesh>),
+        network: (Arc<Sublist>, Arc<Rings>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        let charter = Charter::new(settings, &config.access, false).with_server_settings(config);
-        Self::under(charter, &config.limits, server_name, network, capacity, opened)
+        let account_config = AccountConfig::new(settings, &config.access, false).with_server_settings(config);
+        Self::under(account_config, &config.limits, server_name, network, capacity, opened)
     }
 
-    /// The same for shards that have no engine yet. It subscribes nothing until a reload's charter switches it on.
+    /// The same for shards that have no engine yet. It subscribes nothing until a reload's account config switches it on.
     pub fn switched_off(
         (settings, config): (&config::JetStream, &Config),
         server_name: String,
-        network: (Arc<Router>, Arc<Mesh>),
+        network: (Arc<Sublist>, Arc<Rings>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        Self::under(Charter::switched_off(settings), &config.limits, server_name, network, capacity, opened)
+        Self::under(AccountConfig::switched_off(settings), &config.limits, server_name, network, capacity, opened)
     }
 
     fn under(
-        charter: Charter,
+        account_config: AccountConfig,
         limits: &config::Limits,
         server_name: String,
-        (router, mesh): (Arc<Router>, Arc<Mesh>),
+        (sublist, rings): (Arc<Sublist>, Arc<Rings>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        let settings = &charter.settings;
-        let shards = mesh.shards();
+        let settings = &account_config.settings;
+        let shards = rings.shards();
         let service = Self {
             settings: settings.clone(),
-            charter: Mutex::default(),
+            account_config: Mutex::default(),
             directory: opened.directory,
             unopened: UnopenedStreams::default(),
             server_name,
@@ -136,14 +136,14 @@ impl Service {
             batch_bytes_enough: limits.max_pending / 4 * 3,
             delivery_window_bytes: (limits.max_pending / 4 / shards).clamp(1, DELIVERY_WINDOW_BYTES_MAX),
             cache_bytes_per_shard: settings.cache_size as usize / shards,
-            router,
-            mesh,
+            sublist,
+            rings,
             registry: Registry::new(shards, opened.last_folder),
             memory_limit: MemoryLimit::new(settings.max_memory_store.is_none().then_some(capacity.memory_bytes)),
             batches: Default::default(),
         };
         service.registry.quota.set_capacity(capacity);
-        service.apply(charter);
+        service.apply(account_config);
         service.register_all(opened.streams, opened.unopened);
         Arc::new(service)
     }
@@ -156,7 +156,7 @@ impl Service {
             other => format!("{} > {}", other.escape_debug(), saved.config.name),
         };
         let (messages, lost) = (saved.store.totals().messages, saved.store.lost());
-        if self.registry.tenant(account).is_served() || !self.is_on() {
+        if self.registry.js_account(account).is_served() || !self.is_on() {
             info!("  Restored {messages} messages for stream '{name}' from {}", path.display());
         } else {
             warn!("Keeping stream '{name}' in {} until account {:?} has JetStream", path.display(), saved.account);
@@ -170,13 +170,13 @@ impl Service {
     }
 
     pub(super) fn enrol(&self, name: &str) -> AccountId {
-        let account = self.router.account_id(name);
+        let account = self.sublist.account_id(name);
         self.registry.enrol(account, name);
         account
     }
 
-    pub(super) fn charter(&self) -> Arc<Charter> {
-        Arc::clone(&self.charter.lock().expect("a panic aborts"))
+    pub(super) fn account_config(&self) -> Arc<AccountConfig> {
+        Arc::clone(&self.account_config.lock().expect("a panic aborts"))
     }
 
     /// The limit that is in force, which a reload may change.
@@ -186,7 +186,7 @@ impl Service {
 
     /// False once a reload has turned JetStream off.
     pub fn is_on(&self) -> bool {
-        self.charter().is_on
+        self.account_config().is_on
     }
 
     /// Empty if it has none.
@@ -203,12 +203,12 @@ impl Service {
     }
 
     /// Starts or stops sending the messages that match `filter` to a stream's door.
-    pub(super) fn listen(&self, filter: &str, address: Address, door: Door, is_on: bool) {
-        let (filter, target) = (filter.as_bytes(), address.target(door));
+    pub(super) fn listen(&self, filter: &str, address: Address, kind: CommandKind, is_on: bool) {
+        let (filter, target) = (filter.as_bytes(), address.target(kind));
         if is_on {
-            self.router.subscribe(address.account, filter, target);
+            self.sublist.subscribe(address.account, filter, target);
         } else {
-            self.router.unsubscribe(address.account, filter, target);
+            self.sublist.unsubscribe(address.account, filter, target);
         }
     }
 }

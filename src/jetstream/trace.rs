@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::api::ApiError;
-use super::output::{Parts, Post, Way};
+use super::output::{OutputKind, OutputQueue, Parts};
 
 const CONTENTS_BYTES: usize = 13;
 
@@ -69,16 +69,16 @@ impl Verdict {
     }
 }
 
-impl Post {
+impl OutputQueue {
     /// For a message that no stream will look at. `subject` starts with its label.
     pub(super) fn refuse_traced(&mut self, subject: &[u8], stream: &str, error: &ApiError) {
         let (label, payload) = (Label::split(subject).0, Verdict::refused(stream, &error.description).to_json());
-        self.push(Way::Verdict, Parts { route: label.bytes(), payload: &payload, ..Parts::default() });
+        self.push(OutputKind::Verdict, Parts { destination: label.bytes(), payload: &payload, ..Parts::default() });
     }
 
     /// In place of a verdict whose commit has failed.
-    pub(super) fn retract_verdict(&mut self, route: &[u8], json: &[u8]) {
+    pub(super) fn retract_verdict(&mut self, destination: &[u8], json: &[u8]) {
         let Verdict { stream, .. } = serde_json::from_slice(json).expect("a stream wrote it");
-        self.refuse_traced(route, &stream, &ApiError::store_failed("the stream has stopped after a disk error"));
+        self.refuse_traced(destination, &stream, &ApiError::store_failed("the stream has stopped after a disk error"));
     }
 }

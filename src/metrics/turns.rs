@@ -17,7 +17,7 @@ pub struct TurnWork {
     pub batches: u32,
     pub timers: u32,
     /// Steps of surveys, reloads and logins.
-    pub errands: u32,
+    pub tasks: u32,
     pub stream_slices: u32,
     pub sends: u32,
     pub read_bytes: u64,
@@ -31,7 +31,7 @@ pub struct TurnWork {
 pub struct Phases {
     /// Reading sockets, and parsing and routing what they had.
     pub receive: u64,
-    /// Rings, paused connections, timers, errands, streams and encryption.
+    /// Rings, paused connections, timers, tasks, streams and encryption.
     pub advance: u64,
     pub send: u64,
     /// All of a turn that found nothing to do.
@@ -105,7 +105,7 @@ impl fmt::Display for TurnWork {
             ("new_connections", self.new_connections.into()),
             ("batches", self.batches.into()),
             ("timers", self.timers.into()),
-            ("errands", self.errands.into()),
+            ("errands", self.tasks.into()),
             ("stream_slices", self.stream_slices.into()),
             ("sends", self.sends.into()),
             ("sent_bytes", self.sent_bytes),

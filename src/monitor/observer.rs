@@ -51,7 +51,7 @@ impl Observer {
         let clock = Clock::new();
         let started = clock.now();
         Self {
-            latency: Ledger::new(remote.shared.mesh.shards(), stopwatch().ns_of(started.instant)),
+            latency: Ledger::new(remote.shared.rings.shards(), stopwatch().ns_of(started.instant)),
             remote,
             http_address,
             websocket_port,
@@ -87,11 +87,11 @@ impl Observer {
 
     /// It may have left the config since the broker started.
     pub fn find_account(&self, name: &str) -> Option<AccountId> {
-        self.remote.shared.router.find_account(name)
+        self.remote.shared.sublist.find_account(name)
     }
 
     pub fn account_name(&self, id: AccountId) -> Arc<str> {
-        self.remote.shared.router.account_name(id)
+        self.remote.shared.sublist.account_name(id)
     }
 
     /// What the next connection to the monitoring port uses, if that speaks HTTPS.

@@ -3,7 +3,7 @@
 use super::ProtocolError;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Parting {
+pub enum CloseReason {
     #[error("Client Closed")]
     ClientClosed,
     #[error("Authentication Timeout")]
@@ -48,14 +48,14 @@ pub enum Parting {
     ProxyRequired,
 }
 
-impl Parting {
+impl CloseReason {
     /// Whether the client was turned away for what it showed, or failed to show.
     pub fn is_failed_login(self) -> bool {
         matches!(self, Self::AuthenticationFailure | Self::ProxyNotTrusted | Self::ProxyRequired)
     }
 }
 
-impl From<ProtocolError> for Parting {
+impl From<ProtocolError> for CloseReason {
     fn from(error: ProtocolError) -> Self {
         use ProtocolError::*;
         match error {

@@ -12,7 +12,7 @@ mod run;
 
 pub mod split_check;
 
-pub use close_reason::Parting;
+pub use close_reason::CloseReason;
 pub use connect::{ConnectOptions, Credentials, Introduction, SECRET_FIELDS, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};

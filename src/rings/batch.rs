@@ -33,31 +33,31 @@ pub enum Recipient<'a> {
     /// A plain subscriber, of a message that was routed by another subject than its own.
     Routed {
         sub: SubId,
-        routed_by: &'a [u8],
+        destination: &'a [u8],
     },
     Member {
         sub: SubId,
         group: &'a [u8],
         /// For a stream's output, the subject that it was routed by; empty otherwise.
-        routed_by: &'a [u8],
+        destination: &'a [u8],
     },
     /// The publisher itself, whose request found its only responder gone.
     Requester,
 }
 
 impl<'a> Recipient<'a> {
-    /// `routed_by` is empty for a message that was routed by its own subject.
+    /// `destination` is empty for a message that was routed by its own subject.
     #[inline(always)]
-    pub fn plain(sub: SubId, routed_by: &'a [u8]) -> Self {
-        if routed_by.is_empty() { Self::Plain(sub) } else { Self::Routed { sub, routed_by } }
+    pub fn plain(sub: SubId, destination: &'a [u8]) -> Self {
+        if destination.is_empty() { Self::Plain(sub) } else { Self::Routed { sub, destination } }
     }
 
-    /// Its subscription and `routed_by`.
+    /// Its subscription and `destination`.
     #[inline(always)]
     pub fn parts(self) -> Option<(SubId, &'a [u8])> {
         match self {
             Self::Plain(sub) => Some((sub, b"")),
-            Self::Routed { sub, routed_by } | Self::Member { sub, routed_by, .. } => Some((sub, routed_by)),
+            Self::Routed { sub, destination } | Self::Member { sub, destination, .. } => Some((sub, destination)),
             Self::Requester => None,
         }
     }
@@ -94,7 +94,7 @@ struct Address {
     sub: SubId,
     /// 0 for a plain subscriber, and `REQUESTER` for the publisher.
     group_len: u32,
-    routed_by_len: u32,
+    destination_len: u32,
 }
 
 impl Address {
@@ -102,16 +102,16 @@ impl Address {
     #[inline(always)]
     fn recipient<'a>(self, groups: &mut &'a [u8]) -> Recipient<'a> {
         match self.group_len {
-            0 if self.routed_by_len == 0 => Recipient::Plain(self.sub),
+            0 if self.destination_len == 0 => Recipient::Plain(self.sub),
             0 => {
-                let routed_by = groups.split_off(..self.routed_by_len as usize).expect("it was pushed");
-                Recipient::Routed { sub: self.sub, routed_by }
+                let destination = groups.split_off(..self.destination_len as usize).expect("it was pushed");
+                Recipient::Routed { sub: self.sub, destination }
             }
             REQUESTER => Recipient::Requester,
             len => {
-                let [group, routed_by] =
-                    [len, self.routed_by_len].map(|len| groups.split_off(..len as usize).expect("it was pushed"));
-                Recipient::Member { sub: self.sub, group, routed_by }
+                let [group, destination] =
+                    [len, self.destination_len].map(|len| groups.split_off(..len as usize).expect("it was pushed"));
+                Recipient::Member { sub: self.sub, group, destination }
             }
         }
     }
@@ -180,20 +180,20 @@ impl Batch {
     pub(super) fn push_recipient(&mut self, recipient: Recipient<'_>) {
         self.weight_bytes += self.recipient_weight_bytes;
         self.addresses.push(match recipient {
-            Recipient::Plain(sub) => Address { sub, group_len: 0, routed_by_len: 0 },
-            Recipient::Routed { sub, routed_by } => {
-                self.weight_bytes += routed_by.len();
-                self.bytes.extend_from_slice(routed_by);
-                Address { sub, group_len: 0, routed_by_len: routed_by.len() as u32 }
+            Recipient::Plain(sub) => Address { sub, group_len: 0, destination_len: 0 },
+            Recipient::Routed { sub, destination } => {
+                self.weight_bytes += destination.len();
+                self.bytes.extend_from_slice(destination);
+                Address { sub, group_len: 0, destination_len: destination.len() as u32 }
             }
-            Recipient::Member { sub, group, routed_by } => {
-                self.weight_bytes += group.len() + routed_by.len();
+            Recipient::Member { sub, group, destination } => {
+                self.weight_bytes += group.len() + destination.len();
                 self.bytes.extend_from_slice(group);
-                self.bytes.extend_from_slice(routed_by);
-                Address { sub, group_len: group.len() as u32, routed_by_len: routed_by.len() as u32 }
+                self.bytes.extend_from_slice(destination);
+                Address { sub, group_len: group.len() as u32, destination_len: destination.len() as u32 }
             }
             Recipient::Requester => {
-                Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER, routed_by_len: 0 }
+                Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER, destination_len: 0 }
             }
         });
         let envelope = self.envelopes.last_mut().expect("a letter comes before its recipients");

@@ -10,12 +10,12 @@
 //! Each ordered pair of shards has a ring of batches, and a second one that takes the emptied batches home. A batch's
 //! return is the only signal that a sender needs: it frees room, and it proves that the messages have been delivered.
 
-mod backpressure;
 mod batch;
 mod congestion;
 mod doorbell;
 mod payloads;
 mod port;
+mod sender_holds;
 mod sequencer;
 
 use std::sync::atomic;
@@ -23,12 +23,12 @@ use std::sync::atomic;
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 
-pub use self::backpressure::{Backpressure, Hold, Senders};
 pub use self::batch::{Batch, Letter, Origin, Parcel, Recipient};
 use self::congestion::CongestionBoard;
 use self::doorbell::Doorbell;
 pub use self::payloads::{PayloadPool, SHARED_BYTES_MIN};
 pub use self::port::{Barrier, Port};
+pub use self::sender_holds::{Hold, SenderHolds, Senders};
 pub use self::sequencer::BatchSeq;
 use self::sequencer::Sequencer;
 use crate::base::ids::ShardId;
@@ -54,7 +54,7 @@ impl RingLimits {
 }
 
 /// The part that all shards share. Each reaches it through its own [`Port`].
-pub struct Mesh {
+pub struct Rings {
     limits: RingLimits,
     rings: Box<[Ring]>,
     doorbells: Box<[CachePadded<Doorbell>]>,
@@ -62,7 +62,7 @@ pub struct Mesh {
     congestion: Box<[CongestionBoard]>,
     /// Connections that have enough output for consumers to wait, which is far less than makes publishers pause.
     backlogs: Box<[CongestionBoard]>,
-    pub backpressure: Backpressure,
+    pub sender_holds: SenderHolds,
 }
 
 struct Ring {
@@ -70,7 +70,7 @@ struct Ring {
     emptied: ArrayQueue<Box<Batch>>,
 }
 
-impl Mesh {
+impl Rings {
     pub fn new(shards: usize, limits: RingLimits) -> Self {
         let ring = |_| Ring { full: ArrayQueue::new(limits.batches_max), emptied: ArrayQueue::new(limits.batches_max) };
         Self {
@@ -79,7 +79,7 @@ impl Mesh {
             doorbells: (0..shards).map(|_| CachePadded::new(Doorbell::new())).collect(),
             sequencers: (0..shards).map(|_| CachePadded::default()).collect(),
             congestion: (0..shards).map(|_| CongestionBoard::default()).collect(),
-            backpressure: Backpressure::new(shards),
+            sender_holds: SenderHolds::new(shards),
             backlogs: (0..shards).map(|_| CongestionBoard::default()).collect(),
         }
     }

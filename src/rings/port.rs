@@ -1,11 +1,11 @@
-//! One shard's end of the mesh. Its work per turn follows the rings in use, not the number of shards.
+//! One shard's end of the rings. Its work per turn follows the rings in use, not the number of shards.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::doorbell::Senders;
 use super::sequencer::ReorderBuffer;
-use super::{Batch, BatchSeq, Letter, Mesh, Recipient, RingLimits};
+use super::{Batch, BatchSeq, Letter, Recipient, RingLimits, Rings};
 use crate::base::ids::{ConnAddr, ConnId, ShardId, SubId};
 use crate::metrics::Timesheet;
 use crate::protocol::Run;
@@ -27,7 +27,7 @@ pub struct Barrier {
 
 pub struct Port {
     id: ShardId,
-    mesh: Arc<Mesh>,
+    rings: Arc<Rings>,
     links: Box<[Link]>,
     /// The receivers of batches that have not come back.
     busy: Vec<ShardId>,
@@ -74,17 +74,17 @@ impl Link {
 }
 
 impl Port {
-    pub fn new(id: ShardId, mesh: Arc<Mesh>) -> Self {
+    pub fn new(id: ShardId, rings: Arc<Rings>) -> Self {
         Self {
             id,
-            links: (0..mesh.shards()).map(|_| Link::default()).collect(),
-            busy: Vec::with_capacity(mesh.shards()),
+            links: (0..rings.shards()).map(|_| Link::default()).collect(),
+            busy: Vec::with_capacity(rings.shards()),
             spare: Vec::with_capacity(SPARE_BATCHES_MAX),
             last_batch: 0,
             last_letter: 0,
-            arrived: ReorderBuffer::with_capacity(mesh.limits.batches_max),
-            to_wake: Vec::with_capacity(mesh.shards()),
-            mesh,
+            arrived: ReorderBuffer::with_capacity(rings.limits.batches_max),
+            to_wake: Vec::with_capacity(rings.shards()),
+            rings,
         }
     }
 
@@ -121,7 +121,7 @@ impl Port {
     fn batch_holding(&mut self, to: ShardId, push: impl FnOnce(&mut Batch)) -> &mut Batch {
         let link = &self.links[to.index()];
         let is_new = link.last_letter != self.last_letter;
-        if is_new && link.open.as_ref().is_none_or(|open| open.weight_bytes >= self.mesh.limits.batch_bytes_max) {
+        if is_new && link.open.as_ref().is_none_or(|open| open.weight_bytes >= self.rings.limits.batch_bytes_max) {
             self.open_batch(to);
         }
         let link = &mut self.links[to.index()];
@@ -143,14 +143,14 @@ impl Port {
         link.unreturned.push_back(self.last_batch);
         let mut batch = self.spare.pop().unwrap_or_default();
         batch.depth = link.unreturned.len();
-        link.close_batch(&self.mesh.limits);
+        link.close_batch(&self.rings.limits);
         link.open = Some(batch);
     }
 
     /// Whether a `flush` is due as soon as the message at hand has been routed.
     #[inline]
     pub fn has_full_batch(&self, to: ShardId) -> bool {
-        self.links[to.index()].open.as_ref().is_some_and(|open| open.weight_bytes >= self.mesh.limits.batch_bytes_max)
+        self.links[to.index()].open.as_ref().is_some_and(|open| open.weight_bytes >= self.rings.limits.batch_bytes_max)
     }
 
     #[inline]
@@ -187,12 +187,12 @@ impl Port {
         let mut any = false;
         self.busy.retain(|&to| {
             let link = &mut self.links[to.index()];
-            while let Some(mut batch) = self.mesh.ring(self.id, to).emptied.pop() {
+            while let Some(mut batch) = self.rings.ring(self.id, to).emptied.pop() {
                 any = true;
                 link.unreturned.pop_front();
                 link.ring_batches -= 1;
                 link.closed_bytes -= std::mem::take(&mut batch.weight_bytes);
-                link.measure(&self.mesh.limits);
+                link.measure(&self.rings.limits);
                 if self.spare.len() < SPARE_BATCHES_MAX {
                     self.spare.push(batch);
                 }
@@ -208,9 +208,9 @@ impl Port {
     pub fn flush(&mut self) {
         for to in &self.busy {
             let link = &mut self.links[to.index()];
-            link.close_batch(&self.mesh.limits);
+            link.close_batch(&self.rings.limits);
             for batch in link.backlog.range_mut(link.numbered..) {
-                batch.seq = self.mesh.sequencers[to.index()].take();
+                batch.seq = self.rings.sequencers[to.index()].take();
             }
             link.numbered = link.backlog.len();
         }
@@ -221,16 +221,16 @@ impl Port {
 
     fn push_batches(&mut self, to: ShardId) {
         let link = &mut self.links[to.index()];
-        let count = link.numbered.min(self.mesh.limits.batches_max - link.ring_batches);
+        let count = link.numbered.min(self.rings.limits.batches_max - link.ring_batches);
         if count == 0 {
             return;
         }
         link.numbered -= count;
         link.ring_batches += count;
         for batch in link.backlog.drain(..count) {
-            assert!(self.mesh.ring(self.id, to).full.push(batch).is_ok(), "the sender counts the ring's slots");
+            assert!(self.rings.ring(self.id, to).full.push(batch).is_ok(), "the sender counts the ring's slots");
         }
-        if self.mesh.doorbells[to.index()].announce_batch(self.id.index()) {
+        if self.rings.doorbells[to.index()].announce_batch(self.id.index()) {
             self.to_wake.push(to);
         }
     }
@@ -238,9 +238,9 @@ impl Port {
     /// Empties the rings that have news. That frees no slot, so a busy sender cannot prolong it.
     pub fn check_mail(&mut self) {
         let mut senders = Senders::default();
-        self.mesh.doorbells[self.id.index()].take_senders(&mut senders);
+        self.rings.doorbells[self.id.index()].take_senders(&mut senders);
         while let Some(from) = take_first(&mut senders) {
-            while let Some(batch) = self.mesh.ring(from, self.id).full.pop() {
+            while let Some(batch) = self.rings.ring(from, self.id).full.pop() {
                 self.arrived.insert(batch.seq, (from, batch));
             }
         }
@@ -254,7 +254,7 @@ impl Port {
     /// The end of the batches that other shards have numbered for this one.
     #[inline]
     pub fn numbered_end(&self) -> BatchSeq {
-        self.mesh.sequencers[self.id.index()].end()
+        self.rings.sequencers[self.id.index()].end()
     }
 
     /// The end of the batches that `receive` has yielded.
@@ -266,8 +266,8 @@ impl Port {
     /// Tells the sender that the batch's messages are in their subscribers' output.
     pub fn send_back(&mut self, to: ShardId, mut batch: Box<Batch>) {
         batch.clear();
-        assert!(self.mesh.ring(to, self.id).emptied.push(batch).is_ok(), "both rings have as many slots");
-        if self.mesh.doorbells[to.index()].announce_return() {
+        assert!(self.rings.ring(to, self.id).emptied.push(batch).is_ok(), "both rings have as many slots");
+        if self.rings.doorbells[to.index()].announce_return() {
             self.to_wake.push(to);
         }
     }
@@ -281,17 +281,17 @@ impl Port {
     pub fn try_sleep(&self, awaits_delivery: bool) -> bool {
         let needs_room = |link: &Link| link.open.is_some() || !link.backlog.is_empty() || link.is_backed_up;
         let awaits_returns = awaits_delivery || self.busy.iter().any(|to| needs_room(&self.links[to.index()]));
-        let has_returns = || self.busy.iter().any(|&to| !self.mesh.ring(self.id, to).emptied.is_empty());
+        let has_returns = || self.busy.iter().any(|&to| !self.rings.ring(self.id, to).emptied.is_empty());
         !self.arrived.has_next()
-            && self.mesh.doorbells[self.id.index()].try_sleep(awaits_returns.then_some(has_returns))
+            && self.rings.doorbells[self.id.index()].try_sleep(awaits_returns.then_some(has_returns))
     }
 
     pub fn mark_awake(&self) {
-        self.mesh.doorbells[self.id.index()].mark_awake();
+        self.rings.doorbells[self.id.index()].mark_awake();
     }
 }
 
-impl Mesh {
+impl Rings {
     /// For the connection's own shard: asks its publishers, on every shard, to pause or to go on.
     pub fn set_congested(&self, shard: ShardId, conn: ConnId, congested: bool) {
         self.congestion[shard.index()].set(conn, congested);
@@ -329,8 +329,8 @@ mod tests {
     use crate::rings::{Origin, Parcel};
 
     fn ports() -> [Port; 3] {
-        let mesh = Arc::new(Mesh::new(3, RingLimits { batches_max: 2, bytes_max: 1 << 20, batch_bytes_max: 1 }));
-        [0, 1, 2].map(|id| Port::new(ShardId(id), Arc::clone(&mesh)))
+        let rings = Arc::new(Rings::new(3, RingLimits { batches_max: 2, bytes_max: 1 << 20, batch_bytes_max: 1 }));
+        [0, 1, 2].map(|id| Port::new(ShardId(id), Arc::clone(&rings)))
     }
 
     fn send(port: &mut Port, to: u8, payload: u8, recipients: u32) -> Barrier {

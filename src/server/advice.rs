@@ -8,7 +8,7 @@ use super::listener::Addresses;
 use crate::auth::{Attempt, Policy, Verdict};
 use crate::config::{Config, Proof, Secret, Tls};
 use crate::shard::Live;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 pub fn log(Live { config, policy, .. }: &Live, addresses: &Addresses) {
     let own = warnings(config, policy, addresses.tcp, addresses.websocket);
@@ -20,11 +20,11 @@ fn warnings(config: &Config, policy: &Policy, tcp: SocketAddr, websocket: Option
     let web = listeners.websocket.as_ref();
     let verifies = |tls: Option<&Tls>| tls.is_some_and(|tls| tls.verify || tls.verify_and_map);
     let ports = [
-        ("Client", Entrance::Tcp, Some(tcp), verifies(listeners.tls.as_ref()) && !listeners.allow_non_tls),
-        ("WebSocket", Entrance::WebSocket, websocket, verifies(web.and_then(|web| web.tls.as_ref()))),
+        ("Client", ListenerKind::Tcp, Some(tcp), verifies(listeners.tls.as_ref()) && !listeners.allow_non_tls),
+        ("WebSocket", ListenerKind::WebSocket, websocket, verifies(web.and_then(|web| web.tls.as_ref()))),
     ];
-    let exposed = ports.into_iter().filter_map(|(kind, entrance, address, needs_certificate)| {
-        let admits_anyone = matches!(policy.logins.judge(&Attempt::default(), entrance), Verdict::Admit(_));
+    let exposed = ports.into_iter().filter_map(|(kind, listener_kind, address, needs_certificate)| {
+        let admits_anyone = matches!(policy.logins.judge(&Attempt::default(), listener_kind), Verdict::Admit(_));
         let address = address.filter(|_| admits_anyone && !needs_certificate);
         let port = address.filter(|address| !address.ip().to_canonical().is_loopback())?.port();
         Some(format!("{kind} port {port} is open beyond loopback with no authentication: whoever reaches it is let in"))
@@ -53,7 +53,7 @@ mod tests {
     fn advice(text: &str, host: &str) -> Vec<String> {
         let config = read_in_memory(text.as_bytes()).unwrap();
         let address = SocketAddr::new(host.parse().unwrap(), 7);
-        let policy = Policy::new(&config, &crate::sublist::Router::new(1), None);
+        let policy = Policy::new(&config, &crate::sublist::Sublist::new(1), None);
         let all = warnings(&config, &policy, address, config.listeners.websocket.as_ref().map(|_| address));
         all.iter().map(|warning| warning.split(' ').next().unwrap().into()).collect()
     }

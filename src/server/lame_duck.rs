@@ -10,7 +10,7 @@ use crate::shard::{Attendee, Dismissal, announce_lame_duck};
 
 /// A few clients do not take the whole duration.
 const GAP_MAX: Duration = Duration::from_secs(1);
-/// Clients whose times lie closer together are closed in one errand.
+/// Clients whose times lie closer together are closed in one task.
 const TICK: Duration = Duration::from_millis(5);
 
 pub struct LameDuck {

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::StartError;
 use crate::config::{Config, LOOPBACK_HOST};
 use crate::driver::Listener;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
@@ -28,21 +28,21 @@ pub struct Addresses {
 impl Addresses {
     pub fn open(config: &Config) -> Result<(Self, Vec<Listener>), StartError> {
         let mut listeners = Vec::new();
-        let mut open = |host: &str, port, entrance| {
+        let mut open = |host: &str, port, listener_kind| {
             let cannot = |error| StartError::Listen(host_and_port(host, port), error);
             let sockets = listen(host, port).map_err(cannot)?;
             let address = sockets[0].local_addr().map_err(cannot)?;
-            listeners.extend(sockets.into_iter().map(|socket| Listener { socket: socket.into(), entrance }));
+            listeners.extend(sockets.into_iter().map(|socket| Listener { socket: socket.into(), listener_kind }));
             Ok::<_, StartError>(address)
         };
-        let tcp = open(&config.host, config.port, Entrance::Tcp)?;
+        let tcp = open(&config.host, config.port, ListenerKind::Tcp)?;
         let websocket = config.listeners.websocket.as_ref();
-        let websocket = websocket.map(|web| open(&web.host, web.port, Entrance::WebSocket)).transpose()?;
+        let websocket = websocket.map(|web| open(&web.host, web.port, ListenerKind::WebSocket)).transpose()?;
         let mut unix = None;
         if let Some(path) = &config.listeners.unix_socket {
             let (socket, file) =
                 listen_on_path(path).map_err(|error| StartError::Listen(path.display().to_string(), error))?;
-            listeners.push(Listener { socket, entrance: Entrance::Unix });
+            listeners.push(Listener { socket, listener_kind: ListenerKind::Unix });
             unix = Some(file);
         }
         Ok((Self { tcp, websocket, unix }, listeners))

@@ -71,9 +71,9 @@ impl Broker {
     /// No shard or client sees anything of it yet.
     fn open_jetstream(&self, settings: &JetStream, config: &Config) -> Result<(Storage, Arc<Service>), ReloadError> {
         let shared = &self.remote.shared;
-        let found = Storage::open(settings, config, shared.mesh.shards());
+        let found = Storage::open(settings, config, shared.rings.shards());
         let (storage, opened) = found.map_err(|error| ReloadError::Conflict(error.to_string()))?;
-        let (name, network) = (shared.live().info.server_name.clone(), (shared.router.clone(), shared.mesh.clone()));
+        let (name, network) = (shared.live().info.server_name.clone(), (shared.sublist.clone(), shared.rings.clone()));
         let service = Service::switched_off((settings, config), name, network, storage.capacity, opened);
         Ok((storage, service))
     }

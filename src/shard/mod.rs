@@ -43,13 +43,13 @@ use self::share::Share;
 pub(crate) use self::shared::Live;
 pub use self::shared::Shared;
 use self::streams::Streams;
-pub use self::tasks::{Cost, Errand, Job};
+pub use self::tasks::{Cost, Job, ShardTask};
 use crate::base::ids::{ClientId, ConnId, ShardId};
 use crate::jetstream::{Engine, Service};
-use crate::protocol::{Parting, Scratch};
+use crate::protocol::{CloseReason, Scratch};
 use crate::rings::{PayloadPool, Port};
 use crate::sublist::{Resolver, ResolverStats};
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 /// Batches from other shards that one turn delivers.
 const BATCHES_PER_TURN_MAX: usize = 32;
@@ -69,7 +69,7 @@ pub(crate) const INTERNAL_BYTES_MAX: usize = 64 << 20;
 pub struct Arrival {
     pub client: ClientId,
     pub peer: SocketAddr,
-    pub entrance: Entrance,
+    pub listener_kind: ListenerKind,
     /// False beyond `max_connections`: it is greeted, told so and closed.
     pub is_admitted: bool,
 }
@@ -108,19 +108,19 @@ pub struct Shard {
     scratch: Scratch,
     /// The protocol's bytes in the read being handled, if that came through a link.
     unwrapped: Vec<u8>,
-    errands: VecDeque<Errand>,
+    tasks: VecDeque<ShardTask>,
     is_stopping: bool,
 }
 
 impl Shard {
     /// `seed` drives the choice of queue members.
     pub fn new(id: ShardId, shared: Arc<Shared>, seed: u64, now: Instant) -> Self {
-        let resolver = Resolver::new(id, Arc::clone(&shared.router));
+        let resolver = Resolver::new(id, Arc::clone(&shared.sublist));
         let engine = shared.jetstream.get().map(|service| Engine::new(id, Arc::clone(service), !seed));
         let dispatcher = Dispatcher {
             streams: engine.map(|engine| Box::new(Streams::new(engine, now))),
-            port: Port::new(id, Arc::clone(&shared.mesh)),
-            crossings: Vec::new(),
+            port: Port::new(id, Arc::clone(&shared.rings)),
+            import_targets: Vec::new(),
             budget: Default::default(),
             requests: Default::default(),
             traces: Default::default(),
@@ -136,7 +136,7 @@ impl Shard {
             received: Received::default(),
             scratch: Scratch::default(),
             unwrapped: Vec::new(),
-            errands: VecDeque::new(),
+            tasks: VecDeque::new(),
             is_stopping: false,
         }
     }
@@ -175,8 +175,8 @@ impl Shard {
             self.dispatcher.port.flush();
         }
         self.dispatcher.clients.fire_timers();
-        if !self.errands.is_empty() {
-            self.run_errands(now);
+        if !self.tasks.is_empty() {
+            self.run_tasks(now);
         }
         if self.dispatcher.requests.deadline().is_some_and(|at| at <= now) {
             self.dispatcher.expire_requests(&mut self.resolver);
@@ -257,7 +257,7 @@ impl Shard {
             && !clients.has_orphans()
             && clients.notices.is_empty()
             && !clients.events.has_unposted()
-            && self.errands.is_empty()
+            && self.tasks.is_empty()
             && !self.dispatcher.streams.as_ref().is_some_and(|streams| streams.is_busy(&self.dispatcher.port))
             && !self.paused.iter().any(|&id| self.may_resume(id))
             && self.dispatcher.port.try_sleep(self.is_stopping || !self.paused.is_empty())
@@ -290,7 +290,7 @@ impl Shard {
     pub fn close_all(&mut self, now: Instant) {
         let clients = self.clients_at(now);
         let ids: Vec<_> = clients.conns.iter().map(|(index, _)| ConnId(index as u32)).collect();
-        ids.into_iter().for_each(|id| clients.close(id, Parting::ServerShutdown));
+        ids.into_iter().for_each(|id| clients.close(id, CloseReason::ServerShutdown));
     }
 
     /// After `close_all`: whether the last connection has closed, and the streams are on disk.

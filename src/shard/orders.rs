@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Shard;
 use super::conn::Handshake;
 use crate::base::ids::ConnId;
-use crate::protocol::{ConnectOptions, Parting};
+use crate::protocol::{CloseReason, ConnectOptions};
 
 impl Shard {
     /// Does for the broker's own client what `CONNECT` and `SUB` would, beyond the reach of clients' limits.
@@ -34,6 +34,6 @@ impl Shard {
     }
 
     pub(crate) fn kick(&mut self, now: Instant, id: ConnId) {
-        self.clients_at(now).close(id, Parting::Kicked);
+        self.clients_at(now).close(id, CloseReason::Kicked);
     }
 }

@@ -11,8 +11,8 @@ use super::conn::clients::Clients;
 use super::{Live, Shard};
 use crate::auth::User;
 use crate::base::ids::{AccountId, ConnId};
-use crate::protocol::{Parting, ProtocolError, Refusal};
-use crate::transport::Entrance;
+use crate::protocol::{CloseReason, ProtocolError, Refusal};
+use crate::transport::ListenerKind;
 
 const SLOTS_PER_STEP_MAX: usize = 128;
 
@@ -37,7 +37,7 @@ impl Reload {
             }
             let Some(conn) = clients.conns.get(slot) else { continue };
             // One that has yet to log in will do so under the new settings.
-            if conn.membership().is_some() && conn.takes_input() && conn.entrance != Entrance::Internal {
+            if conn.membership().is_some() && conn.takes_input() && conn.listener_kind != ListenerKind::Internal {
                 clients.judge(ConnId(slot as u32));
             }
         }
@@ -49,7 +49,7 @@ impl Clients {
     pub(super) fn readmit(&mut self, id: ConnId, user: Option<Arc<User>>) {
         let conn = &mut self.conns[id.index()];
         if user.as_ref().map_or(AccountId::GLOBAL, |user| user.account) != conn.account {
-            return self.close(id, Parting::ClientClosed);
+            return self.close(id, CloseReason::ClientClosed);
         }
         let permissions = user.as_ref().and_then(|user| user.permissions.as_ref());
         let has_changed = conn.permissions().map(|it| &it.settings) != permissions.map(|it| &it.settings);

@@ -1,12 +1,12 @@
-//! Errands that go through a shard's clients a slice at a time: list them, warn them, or close some of them.
+//! Tasks that go through a shard's clients a slice at a time: list them, warn them, or close some of them.
 
 use std::time::Instant;
 
 use super::Shard;
 use super::conn::{Connection, Handshake};
 use crate::base::ids::{ClientId, ConnId, ShardId};
-use crate::protocol::{Parting, ProtocolError};
-use crate::transport::Entrance;
+use crate::protocol::{CloseReason, ProtocolError};
+use crate::transport::ListenerKind;
 
 /// Connections that one step looks at, and that one step writes to or closes.
 const LOOKS_PER_STEP_MAX: usize = 2048;
@@ -67,7 +67,7 @@ pub(crate) fn dismiss(
         for Attendee { client, conn: id, .. } in attendees.drain(attendees.len().saturating_sub(ACTS_PER_STEP_MAX)..) {
             match why {
                 _ if !clients.conns.get(id.index()).is_some_and(|conn| conn.client == client && is_present(conn)) => {}
-                Dismissal::Shutdown => clients.close(id, Parting::ServerShutdown),
+                Dismissal::Shutdown => clients.close(id, CloseReason::ServerShutdown),
                 Dismissal::Excess => clients.fail(id, ProtocolError::TooManyConnections),
             }
         }
@@ -76,5 +76,5 @@ pub(crate) fn dismiss(
 }
 
 fn is_present(conn: &Connection) -> bool {
-    conn.takes_input() && conn.entrance != Entrance::Internal
+    conn.takes_input() && conn.listener_kind != ListenerKind::Internal
 }

@@ -13,7 +13,7 @@ pub const TRIE_WRITE: usize = 2 << 10;
 /// Matching a subject that no cache had. In a large trie that takes as long as several cache misses.
 pub const TRIE_WALK: usize = 1 << 10;
 /// Looking at one subscriber on a route, or copying it into one.
-pub const ROUTE_ENTRY: usize = 16;
+pub const MATCH_ENTRY: usize = 16;
 
 /// All the work that a shard has done. It wraps.
 #[derive(Clone, Copy, Default)]

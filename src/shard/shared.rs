@@ -10,8 +10,8 @@ use crate::auth::Policy;
 use crate::config::Config;
 use crate::jetstream::{Capacity, Opened, Service};
 use crate::protocol::ServerInfo;
-use crate::rings::{Mesh, RingLimits};
-use crate::sublist::Router;
+use crate::rings::{RingLimits, Rings};
+use crate::sublist::Sublist;
 use crate::transport::Transports;
 
 pub struct Shared {
@@ -20,8 +20,8 @@ pub struct Shared {
     started: (Instant, Timestamp),
     /// Set before the first connection arrives.
     pub(crate) websocket_port: OnceLock<u16>,
-    pub(crate) router: Arc<Router>,
-    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) sublist: Arc<Sublist>,
+    pub(crate) rings: Arc<Rings>,
     pub(crate) bulletin: Bulletin,
     /// Set once every shard has an engine for it. It stays when a reload switches JetStream off.
     pub(crate) jetstream: OnceLock<Arc<Service>>,
@@ -47,12 +47,12 @@ impl Shared {
         rings: RingLimits,
         store: Option<(Opened, Capacity)>,
     ) -> Arc<Self> {
-        let router = Arc::new(Router::with_caches(shards, config.runtime.tuning.caches()));
-        let mesh = Arc::new(Mesh::new(shards, rings));
-        let policy = Policy::new(config, &router, None);
-        policy.subscribe(&router, None);
+        let sublist = Arc::new(Sublist::with_caches(shards, config.runtime.tuning.caches()));
+        let rings = Arc::new(Rings::new(shards, rings));
+        let policy = Policy::new(config, &sublist, None);
+        policy.subscribe(&sublist, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
-            let network = (Arc::clone(&router), Arc::clone(&mesh));
+            let network = (Arc::clone(&sublist), Arc::clone(&rings));
             Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
         });
         let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
@@ -60,8 +60,8 @@ impl Shared {
             live,
             started: (Instant::now(), Timestamp::now()),
             websocket_port: OnceLock::new(),
-            router,
-            mesh,
+            sublist,
+            rings,
             bulletin: Bulletin::default(),
             jetstream: jetstream.map(OnceLock::from).unwrap_or_default(),
         })
@@ -85,12 +85,16 @@ impl Shared {
         info: ServerInfo,
         transports: Transports,
     ) -> Result<Arc<Live>, String> {
-        let charter = self.jetstream.get().map(|service| service.prepare(config)).transpose()?;
+        let account_config = self.jetstream.get().map(|service| service.prepare(config)).transpose()?;
         let before = self.live();
-        let policy = Policy::new(config, &self.router, Some(&before.policy));
-        policy.subscribe(&self.router, Some(&before.policy));
+        let policy = Policy::new(config, &self.sublist, Some(&before.policy));
+        policy.subscribe(&self.sublist, Some(&before.policy));
         let live = Arc::new(Live { config: config.clone(), info, policy, transports });
-        self.jetstream.get().into_iter().zip(charter).for_each(|(service, charter)| service.apply(charter));
+        self.jetstream
+            .get()
+            .into_iter()
+            .zip(account_config)
+            .for_each(|(service, account_config)| service.apply(account_config));
         *self.live.lock().expect("a panic aborts") = Arc::clone(&live);
         Ok(live)
     }

@@ -4,13 +4,13 @@
 //! they go where a client's would, through mappings and imported services, but nothing hears them on the way. At the
 //! end only the API does, and only as a request to create, reset or delete a consumer.
 
-use super::dispatch::imports::Traveller;
-use super::dispatch::{Dispatcher, Trail};
+use super::dispatch::imports::ImportedMessage;
+use super::dispatch::{Backpressure, Dispatcher};
 use crate::auth::Mapped;
 use crate::jetstream::{Engine, is_request_of_a_copy};
 use crate::protocol::Message;
 use crate::rings::{Letter, Origin};
-use crate::sublist::{Crossing, Resolver, Target};
+use crate::sublist::{ImportTarget, Resolver, Target};
 
 impl Dispatcher {
     /// Returns whether any account's API has taken it.
@@ -20,11 +20,11 @@ impl Dispatcher {
         resolver: &mut Resolver,
         request: &Message<'_>,
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
         let mut mapped = Vec::new();
         let Some(subject) = self.map_in(origin.account, request.subject, &mut mapped) else { return false };
-        self.approach_api(resolver, Traveller::new(&Message { subject, ..*request }, b"", origin), trail)
+        self.approach_api(resolver, ImportedMessage::new(&Message { subject, ..*request }, b"", origin), backpressure)
     }
 
     fn map_in<'a>(
@@ -41,43 +41,58 @@ impl Dispatcher {
         }
     }
 
-    fn approach_api(&mut self, resolver: &mut Resolver, traveller: Traveller<'_>, trail: &mut Trail) -> bool {
-        let Traveller { message, origin, .. } = traveller;
+    fn approach_api(
+        &mut self,
+        resolver: &mut Resolver,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
+    ) -> bool {
+        let ImportedMessage { message, origin, .. } = imported;
         let targets = resolver.resolve(origin.account, message.subject).plain().iter();
-        let (crossings, doors): (Vec<Target>, Vec<_>) =
-            targets.filter(|target| target.sub.is_service()).partition(|target| target.sub.is_crossing());
-        if let Some(&api) = doors.iter().find(|door| Engine::is_everywhere(door.sub)) {
+        let (import_targets, streams): (Vec<Target>, Vec<_>) =
+            targets.filter(|target| target.sub.is_service()).partition(|target| target.sub.is_import());
+        if let Some(&api) = streams.iter().find(|stream| Engine::is_everywhere(stream.sub)) {
             let is_allowed = is_request_of_a_copy(message.subject);
             if is_allowed {
                 self.port.begin_letter();
-                self.serve(api, &Letter { message, shared_tail: None, origin }, trail);
+                self.serve(api, &Letter { message, shared_tail: None, origin }, backpressure);
             }
             return is_allowed;
         }
         let live = std::sync::Arc::clone(&self.clients.live);
-        self.budget.enter_route(crossings.len());
-        let is_taken = crossings.iter().any(|crossing| {
-            let Crossing::Import(id) = Crossing::of(crossing.sub) else { return false };
+        self.budget.enter_imports(import_targets.len());
+        let is_taken = import_targets.iter().any(|import_target| {
+            let ImportTarget::Import(id) = ImportTarget::of(import_target.sub) else { return false };
             let Some(import) = live.policy.imports.get(id) else { return false };
             let Some(service) = &import.service else { return false };
-            self.within_budget(service, &traveller, |this| {
+            self.within_budget(service, &imported, |this| {
                 let (mut renamed, mut mapped) = (Vec::new(), Vec::new());
                 import.rename.apply(message.subject, &mut this.rng, &mut renamed);
-                let Some(route) = this.map_in(import.to, &renamed, &mut mapped) else { return false };
-                this.request(resolver, service, (import.to, route), traveller, trail, Self::approach_api)
+                let Some(matches) = this.map_in(import.to, &renamed, &mut mapped) else { return false };
+                this.request(resolver, service, (import.to, matches), imported, backpressure, Self::approach_api)
             })
         });
-        self.leave_route(origin.account);
+        self.leave_imports(origin.account);
         is_taken
     }
 
     /// A copy needs both subjects of a delivery: its route, then a space and the one that it was stored under.
     #[inline(never)]
-    pub fn serve_copy(&mut self, target: Target, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) {
+    pub fn serve_copy(
+        &mut self,
+        target: Target,
+        letter: &Letter<'_>,
+        destination: &[u8],
+        backpressure: &mut Backpressure,
+    ) {
         let mut subject = self.clients.buffers.take_vec();
-        [routed_by, b" ", letter.message.subject].into_iter().for_each(|part| subject.extend_from_slice(part));
+        [destination, b" ", letter.message.subject].into_iter().for_each(|part| subject.extend_from_slice(part));
         self.port.begin_letter();
-        self.serve(target, &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter }, trail);
+        self.serve(
+            target,
+            &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter },
+            backpressure,
+        );
         self.port.begin_letter();
         self.clients.buffers.give_vec(subject);
     }

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::Shard;
-use super::dispatch::imports::Traveller;
+use super::dispatch::imports::ImportedMessage;
 use super::dispatch::readers::Readers;
 use super::dispatch::requester::{self, Requester};
-use super::dispatch::{Dispatcher, Trail};
+use super::dispatch::{Backpressure, Dispatcher};
 use super::wall_clock::WallClock;
 use crate::base::ids::{AccountId, SubId};
 use crate::base::short_bytes;
-use crate::jetstream::{Census, Engine, Handled, Inbox, Output, StreamSlot, Way};
+use crate::jetstream::{Census, Engine, Handled, Inbox, Output, OutputKind, StreamSlot};
 use crate::protocol::Message;
 use crate::rings::{Barrier, Letter, Origin, Port, Recipient};
 use crate::store::{Completion, Request};
@@ -22,7 +22,7 @@ const REQUEST_WORK: usize = 32 << 10;
 /// What one turn does of each.
 const STREAMS_PER_TURN_MAX: usize = 64;
 const FULL_SLICES_PER_TURN_MAX: usize = 2;
-const BAGS_PER_TURN_MAX: usize = 16;
+const OUTPUT_BATCHES_PER_TURN_MAX: usize = 16;
 const NO_RESPONDERS: &[u8] = b"NATS/1.0 503\r\n\r\n";
 
 pub struct Streams {
@@ -57,41 +57,51 @@ impl Streams {
 impl Dispatcher {
     /// Gives the current letter to a stream, or to the API.
     #[inline(never)]
-    pub fn serve(&mut self, target: Target, letter: &Letter<'_>, trail: &mut Trail) {
+    pub fn serve(&mut self, target: Target, letter: &Letter<'_>, backpressure: &mut Backpressure) {
         match Engine::is_pull(target.sub).then(|| self.true_inbox(letter)).flatten() {
-            None if Engine::is_everywhere(target.sub) => self.serve_request(target, letter, trail),
-            None => self.hand_over(target, letter, trail),
-            Some((account, inbox)) => self.serve_imported_pull(target, letter, (account, &inbox), trail),
+            None if Engine::is_everywhere(target.sub) => self.serve_request(target, letter, backpressure),
+            None => self.hand_over(target, letter, backpressure),
+            Some((account, inbox)) => self.serve_imported_pull(target, letter, (account, &inbox), backpressure),
         }
     }
 
     /// The same for what may be a stream's output. Only another stream sees the subject that it was stored under: an
     /// import admits a message by its route, so nothing else may choose the request that the API carries out.
     #[inline]
-    pub fn serve_routed(&mut self, target: Target, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) {
-        if routed_by.is_empty() || Engine::is_publish(target.sub) {
-            return self.serve(target, letter, trail);
+    pub fn serve_routed(
+        &mut self,
+        target: Target,
+        letter: &Letter<'_>,
+        destination: &[u8],
+        backpressure: &mut Backpressure,
+    ) {
+        if destination.is_empty() || Engine::is_publish(target.sub) {
+            return self.serve(target, letter, backpressure);
         } else if Engine::is_copy(target.sub) {
-            return self.serve_copy(target, letter, routed_by, trail);
+            return self.serve_copy(target, letter, destination, backpressure);
         }
         self.port.begin_letter();
-        self.serve(target, &Letter { message: Message { subject: routed_by, ..letter.message }, ..*letter }, trail);
+        self.serve(
+            target,
+            &Letter { message: Message { subject: destination, ..letter.message }, ..*letter },
+            backpressure,
+        );
         self.port.begin_letter();
     }
 
     /// Only this shard knows who a client is, and advisories must say. An import has done the same for its requests.
     #[inline(never)]
-    fn serve_request(&mut self, api: Target, letter: &Letter<'_>, trail: &mut Trail) {
+    fn serve_request(&mut self, api: Target, letter: &Letter<'_>, backpressure: &mut Backpressure) {
         let Letter { message, origin, .. } = letter;
         let conn = self.clients.conns.get(origin.conn.conn().index());
         if !conn.is_some_and(|conn| conn.client == origin.client && conn.account == origin.account) {
-            return self.hand_over(api, letter, trail);
+            return self.hand_over(api, letter, backpressure);
         }
         let [mut headers, mut tail] = [(); 2].map(|()| self.clients.buffers.take_vec());
         requester::write_headers(message.headers(), &Requester::of(&self.clients, origin, true), &mut headers);
         let message = Message::compose(message.subject, message.reply(), &headers, message.payload(), &mut tail);
         self.port.begin_letter();
-        self.hand_over(api, &Letter { message, shared_tail: None, origin: *origin }, trail);
+        self.hand_over(api, &Letter { message, shared_tail: None, origin: *origin }, backpressure);
         self.port.begin_letter();
         [tail, headers].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
     }
@@ -103,30 +113,34 @@ impl Dispatcher {
         target: Target,
         letter: &Letter<'_>,
         (account, inbox): (AccountId, &[u8]),
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) {
         let mut subject = self.clients.buffers.take_vec();
         Inbox::write(&mut subject, letter.message.subject, account, inbox);
         self.port.begin_letter();
-        self.hand_over(target, &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter }, trail);
+        self.hand_over(
+            target,
+            &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter },
+            backpressure,
+        );
         self.port.begin_letter();
         self.clients.buffers.give_vec(subject);
     }
 
     #[inline(always)]
-    fn hand_over(&mut self, mut target: Target, letter: &Letter<'_>, trail: &mut Trail) {
+    fn hand_over(&mut self, mut target: Target, letter: &Letter<'_>, backpressure: &mut Backpressure) {
         if target.conn.shard() == self.clients.id || Engine::is_everywhere(target.sub) {
             match self.serve_here(target.sub, letter) {
-                Handled::Forward(stream) => return self.serve(stream, letter, trail),
+                Handled::Forward(stream) => return self.serve(stream, letter, backpressure),
                 _ if Engine::is_everywhere(target.sub) => target = self.streams().engine.api(),
                 _ => {}
             }
-            if self.clients.shared.mesh.is_congested(target.conn) {
-                trail.slow_subscriber = Some(target.conn);
+            if self.clients.shared.rings.is_congested(target.conn) {
+                backpressure.slow_subscriber = Some(target.conn);
             }
         } else {
             self.port.send(target.conn.shard(), letter, Recipient::Plain(target.sub));
-            self.note_sent(target, trail);
+            self.note_sent(target, backpressure);
         }
     }
 
@@ -152,19 +166,19 @@ impl Dispatcher {
         self.send_notices();
         let now = self.clients.now;
         let runnable = self.streams().engine_at(now).fire_timers();
-        let (mut bags, mut full_slices) = (0, 0);
-        self.send_outputs(resolver, &mut bags);
+        let (mut batches, mut full_slices) = (0, 0);
+        self.send_outputs(resolver, &mut batches);
         for _ in 0..runnable.min(STREAMS_PER_TURN_MAX) {
             let Self { clients, port, streams: Some(streams), .. } = self else { break };
             clients.probe.turn.stream_slices += 1;
             let mut readers = Readers { resolver, clients, port, scratch: &mut streams.scratch };
             full_slices += usize::from(streams.engine.run_next(&mut readers));
-            self.send_outputs(resolver, &mut bags);
+            self.send_outputs(resolver, &mut batches);
             if full_slices == FULL_SLICES_PER_TURN_MAX {
                 break;
             }
         }
-        bags > 0
+        batches > 0
     }
 
     /// Tells streams of the subscriptions that they watch for.
@@ -175,55 +189,63 @@ impl Dispatcher {
             let letter =
                 Letter { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
             self.port.begin_letter();
-            self.serve(watcher, &letter, &mut Trail::default());
+            self.serve(watcher, &letter, &mut Backpressure::default());
         }
     }
 
-    fn send_outputs(&mut self, resolver: &mut Resolver, bags: &mut usize) {
-        let mut trail = Trail { barrier: self.streams().barrier, ..Trail::default() };
-        while *bags < BAGS_PER_TURN_MAX
-            && self.port.has_room(trail.barrier)
-            && let Some(bag) = self.streams().engine.poll_outputs()
+    fn send_outputs(&mut self, resolver: &mut Resolver, batches: &mut usize) {
+        let mut backpressure = Backpressure { barrier: self.streams().barrier, ..Backpressure::default() };
+        while *batches < OUTPUT_BATCHES_PER_TURN_MAX
+            && self.port.has_room(backpressure.barrier)
+            && let Some(batch) = self.streams().engine.poll_outputs()
         {
-            let origin = Origin { conn: bag.sender, ..self.clients.own_origin(bag.account) };
+            let origin = Origin { conn: batch.sender, ..self.clients.own_origin(batch.account) };
             let mut last = None;
-            for output in bag.outputs() {
-                if let Some((sheet, queued_ns)) = bag.timesheet(&output) {
+            for output in batch.outputs() {
+                if let Some((sheet, queued_ns)) = batch.timesheet(&output) {
                     self.follow_answer(sheet, queued_ns);
                 }
                 match last {
-                    _ if matches!(output.way, Way::Request | Way::ToOrigin) => {
-                        self.send_request(resolver, &output, &origin, &mut trail)
+                    _ if matches!(output.way, OutputKind::Request | OutputKind::ToOrigin) => {
+                        self.send_request(resolver, &output, &origin, &mut backpressure)
                     }
-                    Some((route, only)) if short_bytes::equal(route, output.route) => {
-                        self.deliver_here(only, (&output.message, route), None, &mut trail);
+                    Some((destination, only)) if short_bytes::equal(destination, output.destination) => {
+                        self.deliver_here(only, (&output.message, destination), None, &mut backpressure);
                     }
                     _ => {
-                        last = self.send_output(resolver, &output, &origin, &mut trail).map(|only| (output.route, only))
+                        last = self
+                            .send_output(resolver, &output, &origin, &mut backpressure)
+                            .map(|only| (output.destination, only))
                     }
                 }
                 self.stop_following();
             }
-            self.streams().engine.recycle(bag);
-            *bags += 1;
-            if std::mem::take(&mut trail.is_flush_due) {
+            self.streams().engine.recycle(batch);
+            *batches += 1;
+            if std::mem::take(&mut backpressure.is_flush_due) {
                 self.port.flush();
             }
         }
-        self.streams().barrier = trail.barrier;
+        self.streams().barrier = backpressure.barrier;
     }
 
     #[inline(never)]
-    fn send_request(&mut self, resolver: &mut Resolver, output: &Output<'_>, origin: &Origin, trail: &mut Trail) {
-        let (Output { route, message, .. }, reply) = (output, output.message.reply());
+    fn send_request(
+        &mut self,
+        resolver: &mut Resolver,
+        output: &Output<'_>,
+        origin: &Origin,
+        backpressure: &mut Backpressure,
+    ) {
+        let (Output { destination, message, .. }, reply) = (output, output.message.reply());
         let is_heard = match output.way {
-            Way::ToOrigin => self.ask_origin(resolver, message, origin, trail),
-            _ => self.spread(resolver, Traveller::new(message, route, origin), trail),
+            OutputKind::ToOrigin => self.ask_origin(resolver, message, origin, backpressure),
+            _ => self.spread(resolver, ImportedMessage::new(message, destination, origin), backpressure),
         };
         if !is_heard && !reply.is_empty() {
             let mut tail = self.clients.buffers.take_vec();
             let status = Message::compose(reply, b"", NO_RESPONDERS, b"", &mut tail);
-            self.spread(resolver, Traveller::new(&status, reply, origin), trail);
+            self.spread(resolver, ImportedMessage::new(&status, reply, origin), backpressure);
             self.clients.buffers.give_vec(tail);
         }
     }
@@ -235,27 +257,27 @@ impl Dispatcher {
         resolver: &mut Resolver,
         output: &Output<'_>,
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> Option<Target> {
-        let Output { way, route: routed_by, message } = output;
-        if matches!(way, Way::Resubmit | Way::Verdict) {
-            if *way == Way::Verdict {
-                self.receive_verdict(resolver, output, origin, trail);
+        let Output { way, destination, message } = output;
+        if matches!(way, OutputKind::Resubmit | OutputKind::Verdict) {
+            if *way == OutputKind::Verdict {
+                self.receive_verdict(resolver, output, origin, backpressure);
                 return None;
             }
             let api = self.streams().engine.api();
             self.port.begin_letter();
-            self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
+            self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, backpressure);
             return None;
         }
-        let route = resolver.resolve(origin.account, routed_by);
-        let only = route.only().filter(|&only| self.is_client_here(only));
+        let matches = resolver.resolve(origin.account, destination);
+        let only = matches.only().filter(|&only| self.is_client_here(only));
         match only {
-            Some(only) => self.deliver_here(only, (message, routed_by), None, trail),
-            None => self.fan_out(route, message, routed_by, origin, trail),
+            Some(only) => self.deliver_here(only, (message, destination), None, backpressure),
+            None => self.fan_out(matches, message, destination, origin, backpressure),
         };
-        if !self.crossings.is_empty() {
-            self.cross(resolver, 0, Traveller::new(message, routed_by, origin), trail);
+        if !self.import_targets.is_empty() {
+            self.cross(resolver, 0, ImportedMessage::new(message, destination, origin), backpressure);
         }
         only
     }

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 
 use crate::base::ids::{ConnId, SubId};
 use crate::base::short_hash::ShortHash;
-use crate::subject::Sieve;
+use crate::subject::DenyFilter;
 
 pub struct Subscription {
     pub conn: ConnId,
@@ -23,8 +23,8 @@ pub struct Subscription {
 #[derive(Default)]
 struct Details {
     group: Option<Box<[u8]>>,
-    sieve: Option<Arc<Sieve>>,
-    /// It has a sieve, or its user may answer what it receives.
+    deny_filter: Option<Arc<DenyFilter>>,
+    /// It has a deny filter, or its user may answer what it receives.
     is_screened: bool,
 }
 
@@ -38,8 +38,8 @@ impl Subscription {
         self.details.as_ref()?.group.as_deref()
     }
 
-    pub fn sieve(&self) -> Option<&Sieve> {
-        self.details.as_ref()?.sieve.as_deref()
+    pub fn deny_filter(&self) -> Option<&DenyFilter> {
+        self.details.as_ref()?.deny_filter.as_deref()
     }
 
     #[inline(always)]
@@ -47,11 +47,11 @@ impl Subscription {
         self.details.as_ref().is_some_and(|details| details.is_screened)
     }
 
-    pub fn set_screen(&mut self, sieve: Option<Arc<Sieve>>, opens_replies: bool) {
-        let is_screened = sieve.is_some() || opens_replies;
+    pub fn set_screen(&mut self, deny_filter: Option<Arc<DenyFilter>>, opens_replies: bool) {
+        let is_screened = deny_filter.is_some() || opens_replies;
         if is_screened || self.is_screened() {
             let details = self.details.get_or_insert_default();
-            (details.sieve, details.is_screened) = (sieve, is_screened);
+            (details.deny_filter, details.is_screened) = (deny_filter, is_screened);
         }
     }
 }

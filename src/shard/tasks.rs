@@ -4,19 +4,19 @@ use std::time::Instant;
 
 use super::Shard;
 
-/// Errands that one turn takes a step of.
+/// Tasks that one turn takes a step of.
 const STEPS_PER_TURN_MAX: usize = 16;
 
 /// Something for a shard to do, a short step in each turn, until it returns true.
-pub type Errand = Box<dyn FnMut(&mut Shard, Instant) -> bool + Send>;
+pub type ShardTask = Box<dyn FnMut(&mut Shard, Instant) -> bool + Send>;
 
 /// A computation that is too long for a shard. A connection has at most one at a time, which bounds their number.
 pub struct Job {
     pub cost: Cost,
     /// It is dropped if it has not begun by then.
     pub deadline: Option<Instant>,
-    /// Runs on a helper thread. The errand goes back to the shard.
-    pub run: Box<dyn FnOnce() -> Errand + Send>,
+    /// Runs on a helper thread. The task goes back to the shard.
+    pub run: Box<dyn FnOnce() -> ShardTask + Send>,
 }
 
 /// Jobs of one cost never wait for those of another.
@@ -31,9 +31,9 @@ pub enum Cost {
 }
 
 impl Shard {
-    /// Each errand has a sender that waits for it, or a paused connection, which bounds their number.
-    pub fn handle_errand(&mut self, errand: Errand) {
-        self.errands.push_back(errand);
+    /// Each task has a sender that waits for it, or a paused connection, which bounds their number.
+    pub fn handle_task(&mut self, task: ShardTask) {
+        self.tasks.push_back(task);
     }
 
     pub fn poll_job(&mut self) -> Option<Job> {
@@ -41,12 +41,12 @@ impl Shard {
     }
 
     #[cold]
-    pub(super) fn run_errands(&mut self, now: Instant) {
-        for _ in 0..self.errands.len().min(STEPS_PER_TURN_MAX) {
-            let mut errand = self.errands.pop_front().expect("they were counted");
-            self.dispatcher.clients.probe.turn.errands += 1;
-            if !errand(self, now) {
-                self.errands.push_back(errand);
+    pub(super) fn run_tasks(&mut self, now: Instant) {
+        for _ in 0..self.tasks.len().min(STEPS_PER_TURN_MAX) {
+            let mut task = self.tasks.pop_front().expect("they were counted");
+            self.dispatcher.clients.probe.turn.tasks += 1;
+            if !task(self, now) {
+                self.tasks.push_back(task);
             }
         }
     }

@@ -261,7 +261,7 @@ fn a_client_that_changes_account_as_its_socket_fails_leaves_no_subscription_behi
     world.shard(id).handle_sent(now, conn, Sent::Failed(std::io::ErrorKind::BrokenPipe));
     world.shard(id).handle_input(now, conn, b"CONNECT {\"user\":\"B\"}\r\n");
     world.settle();
-    let router = &world.shared.router;
-    assert!(!router.has_listener(id, router.account_id("C"), b"left", &mut Default::default()));
-    assert!(router.has_listener(id, router.account_id("C"), b"in", &mut Default::default()));
+    let sublist = &world.shared.sublist;
+    assert!(!sublist.has_listener(id, sublist.account_id("C"), b"left", &mut Default::default()));
+    assert!(sublist.has_listener(id, sublist.account_id("C"), b"in", &mut Default::default()));
 }

@@ -79,5 +79,5 @@ fn members_that_each_take_one_message_do_not_rebuild_their_route_for_each() {
     (0..2100).for_each(|_| world.clients[publisher].publish("a", ""));
     world.settle();
     assert_eq!(world.clients[worker].events().len(), 2000);
-    assert!(world.large_routes_built() < 100, "{}", world.large_routes_built());
+    assert!(world.large_matches_built() < 100, "{}", world.large_matches_built());
 }

@@ -12,7 +12,7 @@ use crate::config::{Config, Limits};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
 use crate::shard::{Action, Arrival, Reload, Sent, Shard, Shared};
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 /// Steps after which shards that are still busy count as stuck in a loop.
 const SETTLE_STEPS_MAX: usize = 2_000_000;
@@ -96,7 +96,8 @@ impl World {
         let shard = ShardId(shard);
         self.wake(shard);
         let client = ClientId(self.clients.len() as u64 + 1);
-        let arrival = Arrival { client, peer: ([127, 0, 0, 1], 1).into(), entrance: Entrance::Tcp, is_admitted: true };
+        let arrival =
+            Arrival { client, peer: ([127, 0, 0, 1], 1).into(), listener_kind: ListenerKind::Tcp, is_admitted: true };
         let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, arrival));
         client.send(&format!("CONNECT {{\"verbose\":false,\"pedantic\":false,\"headers\":true{options}}}\r\n"));
         self.clients.push(client);
@@ -143,7 +144,7 @@ impl World {
         for id in ShardId::all(self.cores.len()) {
             let mut reload = Reload::new(Arc::clone(&live));
             self.wake(id);
-            self.shard(id).handle_errand(Box::new(move |shard, _| reload.step(shard)));
+            self.shard(id).handle_task(Box::new(move |shard, _| reload.step(shard)));
         }
     }
 
@@ -161,7 +162,7 @@ impl World {
         assert!(self.cores.iter().all(|core| core.shard.has_stopped()), "seed {}", self.seed);
     }
 
-    pub fn large_routes_built(&self) -> u64 {
+    pub fn large_matches_built(&self) -> u64 {
         self.cores.iter().map(|core| core.shard.routing_stats().large_builds).sum()
     }
 
@@ -228,7 +229,7 @@ impl World {
         while !self.holds_jobs
             && let Some(job) = shard.poll_job()
         {
-            shard.handle_errand((job.run)());
+            shard.handle_task((job.run)());
         }
         while let Some(sleeper) = self.cores[id.index()].shard.poll_wake() {
             self.wake(sleeper);

@@ -64,7 +64,7 @@ impl Store {
         let previous = self.subjects.add_message(subject_id, seq);
         let stored = Stored { seq, time, subject_id, content };
         let offset = match &mut self.medium {
-            Medium::Memory(shelves) => shelves.push(&mut self.catalog, &stored),
+            Medium::Memory(memory) => memory.push(&mut self.catalog, &stored),
             Medium::Files(files) => files.log.push_message(&stored, self.catalog.open_entries().len()),
         };
         self.account_for(&stored, Entry::new(&stored, offset, previous), self.catalog.open_entries().len());
@@ -144,8 +144,8 @@ impl Store {
         self.forget(found);
         let is_flush_due = match &mut self.medium {
             Medium::Files(files) => files.log.list_removed(found.entry.seq),
-            Medium::Memory(shelves) => {
-                shelves.tidy(&mut self.catalog, found.at.segment);
+            Medium::Memory(memory) => {
+                memory.tidy(&mut self.catalog, found.at.segment);
                 true
             }
         };
@@ -196,7 +196,7 @@ impl Store {
         self.known_counts.take();
         let blocks = self.catalog.clear();
         let bytes = match &mut self.medium {
-            Medium::Memory(shelves) => Some((shelves.clear(), std::mem::take(&mut self.catalog.emptied))),
+            Medium::Memory(memory) => Some((memory.clear(), std::mem::take(&mut self.catalog.emptied))),
             Medium::Files(_) => None,
         };
         (blocks, bytes, std::mem::take(&mut self.subjects))
@@ -209,7 +209,7 @@ impl Store {
         if let Some(files) = self.files_mut() {
             let start = files.log.end();
             files.log.push_twice(Kind::Note, write);
-            files.upkeep.note_logged_note((files.log.end() - start) / 2);
+            files.maintenance.note_logged_note((files.log.end() - start) / 2);
         }
     }
 }

@@ -12,12 +12,12 @@ use super::index::dedup::Dedup;
 use super::index::messages::Segment;
 use super::log::record::Kind;
 use super::log::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
-use super::log::{Log, Ticket, Written};
+use super::log::{CommitId, Log, Written};
 use super::maintenance::checkpoint::{Head, Snapshot};
 use super::maintenance::reserve;
 use super::maintenance::reserve::{Demand, Grant};
 use super::maintenance::space::Space;
-use super::maintenance::{Done, Upkeep};
+use super::maintenance::{Done, Maintenance};
 use super::read::Fetches;
 use super::read::cache::Cache;
 use super::{Durability, Medium, Nanos, Store, Totals};
@@ -70,7 +70,7 @@ pub struct Files {
     pub cache: Cache,
     pub fetches: Fetches,
     pub space: Space,
-    pub upkeep: Upkeep,
+    pub maintenance: Maintenance,
     /// Whether what is written is likely to be read soon.
     pub keeps_written: bool,
     /// Whether sealed segments are to be compressed.
@@ -80,8 +80,8 @@ pub struct Files {
 impl Files {
     pub fn new(folder: Folder, head: &Head) -> Self {
         let segment = head.segments.back().expect("a checkpoint has the active segment").id;
-        let mut upkeep = Upkeep::default();
-        upkeep.note_checkpoint(head.offset, head.notes.iter().map(Vec::len).sum());
+        let mut maintenance = Maintenance::default();
+        maintenance.note_checkpoint(head.offset, head.notes.iter().map(Vec::len).sum());
         Self {
             folder,
             seed: head.seed,
@@ -89,7 +89,7 @@ impl Files {
             cache: Cache::default(),
             fetches: Fetches::default(),
             space: Space::new(head.next_number),
-            upkeep,
+            maintenance,
             keeps_written: false,
             compresses: false,
         }
@@ -174,7 +174,7 @@ impl Store {
     pub fn set_compression(&mut self, compresses: bool) {
         if let Some(files) = self.files_mut().filter(|files| files.compresses != compresses) {
             files.compresses = compresses;
-            files.upkeep.review_soon();
+            files.maintenance.review_soon();
         }
     }
 
@@ -222,8 +222,11 @@ impl Store {
     /// When `advance` next has something to do, if no completion comes first.
     pub fn deadline(&self) -> Option<Nanos> {
         let files = self.files().filter(|_| self.condition == Condition::Ready)?;
-        let Files { log, fetches, upkeep, space, .. } = files;
-        [log.deadline(), fetches.deadline(), upkeep.deadline(), space.pressure.deadline()].into_iter().flatten().min()
+        let Files { log, fetches, maintenance, space, .. } = files;
+        [log.deadline(), fetches.deadline(), maintenance.deadline(), space.pressure.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {
@@ -262,7 +265,7 @@ impl Store {
                 files.log.recycle(bytes);
                 // A sealed segment cannot be copied until now, and an idle stream has no other review coming.
                 if segment != self.catalog.active().id {
-                    files.upkeep.review_soon();
+                    files.maintenance.review_soon();
                 }
             }
             Written::Blanked => {}
@@ -305,11 +308,11 @@ impl Store {
         self.subjects.release_emptied();
     }
 
-    pub(super) fn commit(&mut self, now: Nanos, must_sync: bool) -> Ticket {
+    pub(super) fn commit(&mut self, now: Nanos, must_sync: bool) -> CommitId {
         self.flush_removed();
-        let Medium::Files(files) = &mut self.medium else { return Ticket::default() };
+        let Medium::Files(files) = &mut self.medium else { return CommitId::default() };
         if files.log.has_staged() {
-            files.upkeep.note_activity(now);
+            files.maintenance.note_activity(now);
         }
         files.log.commit(now, (self.totals.last_seq, self.totals.last_time), must_sync)
     }

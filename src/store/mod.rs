@@ -32,18 +32,18 @@ use self::files::{Files, Requests};
 pub use self::index::block::Entry;
 use self::index::dedup::Dedup;
 pub use self::index::messages::Found;
-use self::index::messages::{Catalog, Segment};
+use self::index::messages::{MessageIndex, Segment};
 use self::index::recount::Recount;
 use self::index::subjects::Subjects;
 pub use self::index::subjects::{SubjectId, SubjectPass};
 pub use self::index::warming::WARMED_AT_ONCE;
-pub use self::log::Ticket;
+pub use self::log::CommitId;
 pub use self::log::record::Content;
 pub use self::maintenance::reserve::Reserve;
-use self::memory::Shelves;
+use self::memory::MemorySegments;
 pub use self::read::Access;
 use self::read::cursor::KnownCounts;
-pub use self::read::cursor::{Cursor, Matches, Survey};
+pub use self::read::cursor::{Cursor, MatchScan, Survey};
 pub use self::read::filter::Filter;
 pub use self::read::frozen::{Frozen, Sight};
 use self::read::search::Chain;
@@ -104,14 +104,14 @@ impl Lost {
 }
 
 enum Medium {
-    Memory(Shelves),
+    Memory(MemorySegments),
     Files(Box<Files>),
 }
 
 pub struct Store {
     medium: Medium,
     condition: Condition,
-    catalog: Catalog,
+    catalog: MessageIndex,
     subjects: Subjects,
     ids: Dedup,
     totals: Totals,
@@ -130,7 +130,7 @@ pub struct Store {
 
 impl Store {
     pub fn in_memory() -> Self {
-        Self::new(Medium::Memory(Shelves::default()), [Segment::new(SegmentId::log(0), StreamSeq(1), 0)].into())
+        Self::new(Medium::Memory(MemorySegments::default()), [Segment::new(SegmentId::log(0), StreamSeq(1), 0)].into())
     }
 
     /// A store in memory whose first message will follow `last_seq`.
@@ -142,7 +142,7 @@ impl Store {
         Self {
             medium,
             condition: Condition::Ready,
-            catalog: Catalog::new(segments),
+            catalog: MessageIndex::new(segments),
             subjects: Subjects::default(),
             ids: Dedup::default(),
             totals: Totals::default(),
@@ -269,19 +269,19 @@ impl Store {
     }
 
     /// The commit that will cover every change so far.
-    pub fn covering(&self) -> Ticket {
-        self.files().map_or(Ticket::default(), |files| files.log.covering())
+    pub fn covering(&self) -> CommitId {
+        self.files().map_or(CommitId::default(), |files| files.log.covering())
     }
 
     /// The commit that an output which is made now must wait for.
     #[inline]
-    pub fn required(&self) -> Ticket {
-        self.files().map_or(Ticket::default(), |files| files.log.required())
+    pub fn required(&self) -> CommitId {
+        self.files().map_or(CommitId::default(), |files| files.log.required())
     }
 
     #[inline]
-    pub fn durable(&self) -> Ticket {
-        self.files().map_or(Ticket::default(), |files| files.log.done())
+    pub fn durable(&self) -> CommitId {
+        self.files().map_or(CommitId::default(), |files| files.log.done())
     }
 
     #[inline]

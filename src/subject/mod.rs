@@ -8,7 +8,7 @@ mod relations;
 mod transform;
 mod trie;
 
-pub use deny_filter::Sieve;
+pub use deny_filter::DenyFilter;
 pub use relations::{filter_matches, filters_overlap, is_subset};
 pub use transform::{Transform, TransformError};
 pub use trie::{Trie, Walk};

@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 
 use hashbrown::HashMap;
 
-use super::Router;
+use super::Sublist;
 use crate::base::ids::AccountId;
 
 /// It grows only by the names in config files and in the store.
@@ -24,7 +24,7 @@ impl Default for Names {
 }
 
 /// These take a lock, so they are not for the message path.
-impl Router {
+impl Sublist {
     /// Gives the name an id if it has none.
     pub fn account_id(&self, name: &str) -> AccountId {
         let Table { by_id, ids } = &mut *self.names.0.write().expect("a panic aborts");

@@ -9,7 +9,7 @@ const RESPONSE: u32 = 1 << 28;
 const RESPONDER: u32 = RESPONSES | RESPONSE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Crossing {
+pub enum ImportTarget {
     /// The import with this id.
     Import(u32),
     /// All the reply subjects that stand in for other accounts' own.
@@ -22,7 +22,7 @@ pub enum Crossing {
     Trace,
 }
 
-impl Crossing {
+impl ImportTarget {
     /// Requests that one shard can name.
     pub const SLOTS_MAX: usize = RESPONSE as usize;
 
@@ -47,6 +47,6 @@ impl Crossing {
             Self::Responder { slot, secret } => (RESPONDER | slot, secret),
         };
         let conn = ConnAddr::new(ShardId(0), ConnId::of_service(u16::MAX));
-        Target { conn, sub: SubId { slot: SubId::SERVICE_BIT | SubId::CROSSING_BIT | slot, generation } }
+        Target { conn, sub: SubId { slot: SubId::SERVICE_BIT | SubId::IMPORT_BIT | slot, generation } }
     }
 }

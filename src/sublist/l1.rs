@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::CacheSizes;
 use super::generations::{Generation, Stripe};
 use super::l2::Handle;
-use super::matches::Route;
+use super::matches::Matches;
 use crate::base::ids::AccountId;
 use crate::base::short_bytes;
 
@@ -31,7 +31,7 @@ pub struct Entry {
     pub generation: Option<Generation>,
     /// Set if the route is a large one that is kept elsewhere.
     pub large: Option<Handle>,
-    pub route: Route,
+    pub matches: Matches,
 }
 
 impl Entry {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::interest::Interest;
-use super::matches::Route;
+use super::matches::Matches;
 
 const SHARED_SLOTS: usize = 4096;
 const HELD_SLOTS: usize = 1024;
@@ -46,43 +46,43 @@ impl Signature {
     }
 }
 
-struct LargeRoute {
+struct LargeMatches {
     versions: Box<[u64]>,
-    route: Route,
+    matches: Matches,
 }
 
 /// The table that all shards share. A slot that another shard has locked counts as empty.
-pub struct SharedRoutes {
-    slots: Box<[Mutex<Option<Arc<LargeRoute>>>]>,
+pub struct SharedMatches {
+    slots: Box<[Mutex<Option<Arc<LargeMatches>>>]>,
     subscribers: AtomicUsize,
 }
 
-impl SharedRoutes {
+impl SharedMatches {
     pub fn new() -> Self {
         Self { slots: (0..SHARED_SLOTS).map(|_| Mutex::default()).collect(), subscribers: AtomicUsize::new(0) }
     }
 
-    fn get(&self, signature: &Signature) -> Option<Arc<LargeRoute>> {
+    fn get(&self, signature: &Signature) -> Option<Arc<LargeMatches>> {
         let slot = self.slots[signature.shared_slot()].try_lock().ok()?;
         slot.as_ref().filter(|large| *large.versions == *signature.versions).cloned()
     }
 
-    fn put(&self, signature: &Signature, large: Arc<LargeRoute>) {
+    fn put(&self, signature: &Signature, large: Arc<LargeMatches>) {
         if self.subscribers.load(Ordering::Relaxed) > SUBSCRIBERS_MAX {
             (0..SHARED_SLOTS).for_each(|slot| self.replace(slot, None));
         }
         self.replace(signature.shared_slot(), Some(large));
     }
 
-    fn replace(&self, slot: usize, large: Option<Arc<LargeRoute>>) {
+    fn replace(&self, slot: usize, large: Option<Arc<LargeMatches>>) {
         let Ok(mut slot) = self.slots[slot].try_lock() else { return };
         self.subscribers.fetch_add(weight(&large), Ordering::Relaxed);
         self.subscribers.fetch_sub(weight(&std::mem::replace(&mut *slot, large)), Ordering::Relaxed);
     }
 }
 
-fn weight(large: &Option<Arc<LargeRoute>>) -> usize {
-    large.as_ref().map_or(0, |large| large.route.weight())
+fn weight(large: &Option<Arc<LargeMatches>>) -> usize {
+    large.as_ref().map_or(0, |large| large.matches.weight())
 }
 
 /// Names a held route for as long as it is held.
@@ -94,7 +94,7 @@ pub struct Handle {
 
 #[derive(Default)]
 struct HeldSlot {
-    large: Option<Arc<LargeRoute>>,
+    large: Option<Arc<LargeMatches>>,
     serial: u32,
     /// The digest of the last route that was built for this slot and not kept.
     built_once: u64,
@@ -102,24 +102,24 @@ struct HeldSlot {
 
 /// One shard's references into L2. Using one touches no lock and no reference count, and because L1 entries only
 /// point here, they cannot keep outdated routes alive.
-pub struct HeldRoutes {
+pub struct HeldMatches {
     slots: Box<[HeldSlot]>,
     subscribers: usize,
 }
 
-impl HeldRoutes {
+impl HeldMatches {
     pub fn new() -> Self {
         Self { slots: (0..HELD_SLOTS).map(|_| HeldSlot::default()).collect(), subscribers: 0 }
     }
 
     #[inline]
-    pub fn get(&self, handle: Handle) -> Option<&Route> {
+    pub fn get(&self, handle: Handle) -> Option<&Matches> {
         let slot = &self.slots[usize::from(handle.slot)];
-        slot.large.as_ref().filter(|_| slot.serial == handle.serial).map(|large| &large.route)
+        slot.large.as_ref().filter(|_| slot.serial == handle.serial).map(|large| &large.matches)
     }
 
     /// The route with this signature, if this shard or the shared table has it.
-    pub fn find(&mut self, signature: &Signature, shared: &SharedRoutes) -> Option<Handle> {
+    pub fn find(&mut self, signature: &Signature, shared: &SharedMatches) -> Option<Handle> {
         let index = signature.held_slot();
         let slot = &self.slots[index];
         if slot.large.as_ref().is_some_and(|large| *large.versions == *signature.versions) {
@@ -130,23 +130,23 @@ impl HeldRoutes {
 
     /// Keeps a copy of a route that has now been built twice running. Copying each one would allocate per message
     /// whenever subscribers change as fast as messages come.
-    pub fn offer(&mut self, signature: &Signature, route: &Route, shared: &SharedRoutes) -> Option<Handle> {
+    pub fn offer(&mut self, signature: &Signature, matches: &Matches, shared: &SharedMatches) -> Option<Handle> {
         let index = signature.held_slot();
         if std::mem::replace(&mut self.slots[index].built_once, signature.digest) != signature.digest {
             return None;
         }
-        let large = Arc::new(LargeRoute { versions: signature.versions.as_slice().into(), route: route.clone() });
+        let large = Arc::new(LargeMatches { versions: signature.versions.as_slice().into(), matches: matches.clone() });
         shared.put(signature, Arc::clone(&large));
         Some(self.hold(index, large))
     }
 
-    fn hold(&mut self, index: usize, large: Arc<LargeRoute>) -> Handle {
+    fn hold(&mut self, index: usize, large: Arc<LargeMatches>) -> Handle {
         if self.subscribers > SUBSCRIBERS_MAX {
             self.slots.iter_mut().for_each(|slot| slot.large = None);
             self.subscribers = 0;
         }
         let slot = &mut self.slots[index];
-        self.subscribers += large.route.weight();
+        self.subscribers += large.matches.weight();
         self.subscribers -= weight(&slot.large.replace(large));
         slot.serial = slot.serial.wrapping_add(1);
         Handle { slot: index as u16, serial: slot.serial }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::interest::{Interest, name_weight};
 use crate::base::ids::{ClientId, ConnAddr, SubId};
-use crate::subject::Sieve;
+use crate::subject::DenyFilter;
 
 /// A subscription, as any shard can name it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,7 +24,7 @@ pub struct Member {
     pub client: ClientId,
     pub budget: Budget,
     /// What its permissions keep from it, which must go to another member.
-    pub sieve: Option<Arc<Sieve>>,
+    pub deny_filter: Option<Arc<DenyFilter>>,
 }
 
 /// How many more messages may be routed to a queue member, from all shards together. The default has no limit.
@@ -69,7 +69,7 @@ impl<'a> Group<'a> {
 
 /// Refilling a route reuses its memory.
 #[derive(Clone, Default)]
-pub struct Route {
+pub struct Matches {
     /// Sorted by connection, so streams come last.
     plain: SmallVec<[Target; 2]>,
     repeats_a_connection: bool,
@@ -90,7 +90,7 @@ struct NamedMember {
     member: Member,
 }
 
-impl Route {
+impl Matches {
     #[inline]
     pub fn plain(&self) -> &[Target] {
         &self.plain

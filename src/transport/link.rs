@@ -7,7 +7,7 @@ use super::spares::Spares;
 use super::tls::{self, Records, TlsFacts};
 use super::websocket::{self, Allowance, Deflate, WebFacts, WebSocket};
 use crate::config::Limits;
-use crate::protocol::Parting;
+use crate::protocol::CloseReason;
 
 /// Room for the framing of a batch, beyond a 128th of its length.
 const FRAMING_BYTES: usize = 64;
@@ -31,7 +31,7 @@ pub struct Link {
     wire: Vec<u8>,
     sent_len: usize,
     /// What to say once the output is all wrapped.
-    farewell: Option<Parting>,
+    farewell: Option<CloseReason>,
 }
 
 /// How much a link may inflate now. The rest stays compressed in its backlog.
@@ -46,36 +46,40 @@ pub enum Pace {
 /// Why a link yields no more input.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Ending {
-    pub parting: Parting,
+    pub close_reason: CloseReason,
     /// What the client did wrong, for the log.
     pub fault: Option<String>,
 }
 
 impl Ending {
-    pub(super) fn fault(parting: Parting, fault: String) -> Self {
-        Self { parting, fault: Some(fault) }
+    pub(super) fn fault(close_reason: CloseReason, fault: String) -> Self {
+        Self { close_reason, fault: Some(fault) }
     }
 }
 
 impl From<tls::End> for Ending {
     fn from(end: tls::End) -> Self {
         match end {
-            tls::End::Closed => Self { parting: Parting::ClientClosed, fault: None },
-            tls::End::Alerted(alert) => Self::fault(Parting::ClientClosed, format!("TLS alert received: {alert:?}")),
-            tls::End::Fault(alert) => Self::fault(Parting::ProtocolViolation, format!("TLS error: {alert:?}")),
+            tls::End::Closed => Self { close_reason: CloseReason::ClientClosed, fault: None },
+            tls::End::Alerted(alert) => {
+                Self::fault(CloseReason::ClientClosed, format!("TLS alert received: {alert:?}"))
+            }
+            tls::End::Fault(alert) => Self::fault(CloseReason::ProtocolViolation, format!("TLS error: {alert:?}")),
         }
     }
 }
 
 impl From<&websocket::End> for Ending {
     fn from(end: &websocket::End) -> Self {
-        let (parting, fault) = match *end {
-            websocket::End::Closed(_) => return Self { parting: Parting::ClientClosed, fault: None },
-            websocket::End::Violation(words) => (Parting::ProtocolViolation, words),
-            websocket::End::Undecodable => (Parting::ProtocolViolation, "a compressed message is corrupt"),
-            websocket::End::TooLarge => (Parting::PayloadTooLarge, "a compressed message exceeds the maximum payload"),
+        let (close_reason, fault) = match *end {
+            websocket::End::Closed(_) => return Self { close_reason: CloseReason::ClientClosed, fault: None },
+            websocket::End::Violation(words) => (CloseReason::ProtocolViolation, words),
+            websocket::End::Undecodable => (CloseReason::ProtocolViolation, "a compressed message is corrupt"),
+            websocket::End::TooLarge => {
+                (CloseReason::PayloadTooLarge, "a compressed message exceeds the maximum payload")
+            }
         };
-        Self::fault(parting, format!("websocket error: {fault}"))
+        Self::fault(close_reason, format!("websocket error: {fault}"))
     }
 }
 
@@ -154,7 +158,7 @@ impl Link {
                 frames.clear();
                 let to = if tls.is_some() { &mut *frames } else { &mut self.wire };
                 websocket.write(pieces, taken, to, deflate);
-                farewell.inspect(|&parting| websocket.write_farewell(parting, to));
+                farewell.inspect(|&close_reason| websocket.write_farewell(close_reason, to));
                 if let Some((records, _)) = tls {
                     records.seal([&frames[..]], &mut self.wire);
                 }
@@ -200,8 +204,8 @@ impl Link {
     }
 
     /// Has a close frame and a TLS alert follow the output.
-    pub fn close(&mut self, parting: Parting) {
-        self.farewell = Some(parting).filter(|_| self.tls.is_some() || self.websocket.is_some());
+    pub fn close(&mut self, close_reason: CloseReason) {
+        self.farewell = Some(close_reason).filter(|_| self.tls.is_some() || self.websocket.is_some());
     }
 
     /// Forgets what a socket that has failed will never take.

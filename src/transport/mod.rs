@@ -26,7 +26,7 @@ use crate::config::{Config, HandshakeFirst, Tls};
 
 /// The listener that a connection came through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Entrance {
+pub enum ListenerKind {
     Tcp,
     Unix,
     WebSocket,
@@ -69,12 +69,12 @@ impl Transports {
     }
 
     /// When the listener's first certificate expires.
-    pub fn not_after(&self, entrance: Entrance) -> Option<jiff::Timestamp> {
-        self.endpoint(entrance).map(|endpoint| endpoint.not_after)
+    pub fn not_after(&self, listener_kind: ListenerKind) -> Option<jiff::Timestamp> {
+        self.endpoint(listener_kind).map(|endpoint| endpoint.not_after)
     }
 
-    fn endpoint(&self, entrance: Entrance) -> Option<&Endpoint> {
-        if entrance == Entrance::WebSocket { self.websocket.as_ref() } else { self.client.as_ref() }
+    fn endpoint(&self, listener_kind: ListenerKind) -> Option<&Endpoint> {
+        if listener_kind == ListenerKind::WebSocket { self.websocket.as_ref() } else { self.client.as_ref() }
     }
 }
 
@@ -89,18 +89,18 @@ pub struct Security<'a> {
 
 impl<'a> Security<'a> {
     /// `None` if the listener has no TLS.
-    pub fn of(entrance: Entrance, config: &'a Config) -> Option<Self> {
+    pub fn of(listener_kind: ListenerKind, config: &'a Config) -> Option<Self> {
         let listeners = &config.listeners;
-        match entrance {
-            Entrance::Internal => None,
-            Entrance::WebSocket => {
+        match listener_kind {
+            ListenerKind::Internal => None,
+            ListenerKind::WebSocket => {
                 let tls = listeners.websocket.as_ref()?.tls.as_ref()?;
                 Some(Self { tls, is_optional: false, first: HandshakeFirst::Always })
             }
-            Entrance::Tcp | Entrance::Unix => {
+            ListenerKind::Tcp | ListenerKind::Unix => {
                 let tls = listeners.tls.as_ref()?;
                 // Nobody can overhear a Unix socket, but where certificates say who may come in, they say it here too.
-                if entrance == Entrance::Unix && !tls::verifies(tls) && tls.pinned_certs.is_empty() {
+                if listener_kind == ListenerKind::Unix && !tls::verifies(tls) && tls.pinned_certs.is_empty() {
                     return Some(Self { tls, is_optional: true, first: HandshakeFirst::No });
                 }
                 let is_optional = listeners.allow_non_tls && tls.handshake_first != HandshakeFirst::Always;
@@ -115,14 +115,15 @@ impl<'a> Security<'a> {
 
     /// Whether a connection with this TLS, or none, may begin the protocol. A reload during its opening may have
     /// unpinned its certificate, or asked for one.
-    pub fn lets_begin(entrance: Entrance, config: &Config, facts: Option<&TlsFacts>) -> bool {
-        let needs_certificate = Security::of(entrance, config).is_some_and(|security| security.verifies());
-        Self::allows(entrance, config, facts) && !(needs_certificate && facts.is_some_and(|it| it.client.is_none()))
+    pub fn lets_begin(listener_kind: ListenerKind, config: &Config, facts: Option<&TlsFacts>) -> bool {
+        let needs_certificate = Security::of(listener_kind, config).is_some_and(|security| security.verifies());
+        Self::allows(listener_kind, config, facts)
+            && !(needs_certificate && facts.is_some_and(|it| it.client.is_none()))
     }
 
     /// Whether a connection with this TLS, or none, passes its listener's `pinned_certs`.
-    pub fn allows(entrance: Entrance, config: &Config, facts: Option<&TlsFacts>) -> bool {
-        Security::of(entrance, config)
+    pub fn allows(listener_kind: ListenerKind, config: &Config, facts: Option<&TlsFacts>) -> bool {
+        Security::of(listener_kind, config)
             .is_none_or(|security| facts.is_none() && security.is_optional || tls::is_pinned(security.tls, facts))
     }
 }

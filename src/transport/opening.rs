@@ -10,9 +10,9 @@ use super::link::{Ending, Link, Pace, Workspace};
 use super::proxy::{self, Verdict};
 use super::tls::{self, Handshake, Outcome, Progress};
 use super::websocket::{WebSocket, upgrade};
-use super::{Entrance, Security, Transports};
+use super::{ListenerKind, Security, Transports};
 use crate::config::{Config, HandshakeFirst};
-use crate::protocol::Parting;
+use crate::protocol::CloseReason;
 
 const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Without `handshake_timeout`, nats-server waits for ever.
@@ -21,7 +21,7 @@ const THROTTLED: &[u8] = b"-ERR 'Connection throttling is active. Please try aga
 const NOT_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
 
 pub struct Opening {
-    entrance: Entrance,
+    listener_kind: ListenerKind,
     stage: Stage,
     /// What has come, and no stage has taken.
     input: Vec<u8>,
@@ -78,17 +78,17 @@ pub struct Terms<'a> {
 
 impl Opening {
     /// `None` where the protocol begins at once.
-    pub fn begin(entrance: Entrance, config: &Config, now: Instant) -> Option<Self> {
-        let security = Security::of(entrance, config);
+    pub fn begin(listener_kind: ListenerKind, config: &Config, now: Instant) -> Option<Self> {
+        let security = Security::of(listener_kind, config);
         let info = match security.map_or(HandshakeFirst::No, |security| security.first) {
-            _ if entrance == Entrance::WebSocket => Info::WhenOpen,
+            _ if listener_kind == ListenerKind::WebSocket => Info::WhenOpen,
             HandshakeFirst::No => Info::Now,
             HandshakeFirst::Always => Info::WhenOpen,
             HandshakeFirst::Within(delay) => Info::At(now + delay),
         };
-        let (stage, timeout) = match entrance {
-            Entrance::Internal => return None,
-            Entrance::WebSocket => {
+        let (stage, timeout) = match listener_kind {
+            ListenerKind::Internal => return None,
+            ListenerKind::WebSocket => {
                 let timeout = config.listeners.websocket.as_ref().and_then(|websocket| websocket.handshake_timeout);
                 (Stage::Choice, timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(WEBSOCKET_TIMEOUT))
             }
@@ -96,7 +96,7 @@ impl Opening {
             _ => (Stage::Choice, security?.tls.timeout),
         };
         let began = if let Info::At(at) = info { at } else { now };
-        Some(Self { entrance, stage, input: Vec::new(), deadline: began + timeout, info })
+        Some(Self { listener_kind, stage, input: Vec::new(), deadline: began + timeout, info })
     }
 
     /// Whether `INFO` is the first thing on the connection.
@@ -164,8 +164,8 @@ impl Opening {
     fn timeout(&self) -> Ending {
         match self.stage {
             Stage::Proxy if !self.input.is_empty() => proxy_fault("it did not end in time"),
-            Stage::Proxy | Stage::Request(_) => Ending { parting: Parting::ProtocolViolation, fault: None },
-            _ => Ending { parting: Parting::TlsHandshakeFailure, fault: None },
+            Stage::Proxy | Stage::Request(_) => Ending { close_reason: CloseReason::ProtocolViolation, fault: None },
+            _ => Ending { close_reason: CloseReason::TlsHandshakeFailure, fault: None },
         }
     }
 
@@ -177,15 +177,15 @@ impl Opening {
         };
         self.input = self.input.split_off(len);
         self.stage = Stage::Choice;
-        if let Some(security) = Security::of(self.entrance, terms.config) {
+        if let Some(security) = Security::of(self.listener_kind, terms.config) {
             self.deadline = if let Info::At(at) = self.info { at } else { terms.now } + security.tls.timeout;
         }
         Ok(client.map(Step::Proxied))
     }
 
     fn choose(&mut self, link: &mut Link, terms: Terms<'_>) -> Result<Option<Step>, Ending> {
-        let endpoint = terms.transports.endpoint(self.entrance);
-        let Some((security, endpoint)) = Security::of(self.entrance, terms.config).zip(endpoint) else {
+        let endpoint = terms.transports.endpoint(self.listener_kind);
+        let Some((security, endpoint)) = Security::of(self.listener_kind, terms.config).zip(endpoint) else {
             self.stage = self.after_tls();
             return Ok(None);
         };
@@ -202,17 +202,17 @@ impl Opening {
                 _ => return Ok(None),
             }
         }
-        let limit = security.tls.connection_rate_limit.filter(|_| self.entrance != Entrance::WebSocket);
+        let limit = security.tls.connection_rate_limit.filter(|_| self.listener_kind != ListenerKind::WebSocket);
         if limit.is_some_and(|limit| !endpoint.admits(limit, terms.now)) {
             link.send_now(THROTTLED);
-            return Err(Ending { parting: Parting::TooManyConnections, fault: None });
+            return Err(Ending { close_reason: CloseReason::TooManyConnections, fault: None });
         }
         self.stage = Stage::Handshake(Handshake::new(endpoint.config.clone()));
         Ok(None)
     }
 
     fn after_tls(&self) -> Stage {
-        if self.entrance == Entrance::WebSocket { Stage::Request(Vec::new()) } else { Stage::Done }
+        if self.listener_kind == ListenerKind::WebSocket { Stage::Request(Vec::new()) } else { Stage::Done }
     }
 
     fn gather_record(&mut self, mut handshake: Handshake, link: &mut Link) -> Result<Step, Ending> {
@@ -227,7 +227,7 @@ impl Opening {
                 Ok(Step::Wait)
             }
             Err(cause) => {
-                if self.entrance == Entrance::WebSocket && handshake.input.starts_with(b"GET ") {
+                if self.listener_kind == ListenerKind::WebSocket && handshake.input.starts_with(b"GET ") {
                     link.send_now(NOT_HTTPS);
                 }
                 Err(handshake_fault(cause))
@@ -240,9 +240,9 @@ impl Opening {
         match progress.outcome.map_err(|cause| handshake_fault(&cause))? {
             Outcome::Unfinished(handshake) => self.stage = Stage::Handshake(handshake),
             Outcome::Finished { records, mut facts, rest } => {
-                facts.is_first = self.info != Info::Sent && self.entrance != Entrance::WebSocket;
+                facts.is_first = self.info != Info::Sent && self.listener_kind != ListenerKind::WebSocket;
                 link.tls = Some((records, facts));
-                if !Security::allows(self.entrance, terms.config, link.tls()) {
+                if !Security::allows(self.listener_kind, terms.config, link.tls()) {
                     return Err(handshake_fault("certificate not pinned"));
                 }
                 self.input.splice(..0, rest);
@@ -259,7 +259,7 @@ impl Opening {
         terms: Terms<'_>,
         workspace: &mut Workspace,
     ) -> Result<Option<Step>, Ending> {
-        let gone = Ending { parting: Parting::ServerShutdown, fault: None };
+        let gone = Ending { close_reason: CloseReason::ServerShutdown, fault: None };
         let settings = terms.config.listeners.websocket.as_ref().ok_or(gone)?;
         let judged_len = request.len();
         let input = std::mem::take(&mut self.input);
@@ -275,16 +275,16 @@ impl Opening {
             Err(rejection) => {
                 link.send_now(rejection.response().as_bytes());
                 let fault = format!("websocket handshake error: {}", rejection.reason);
-                Err(Ending::fault(Parting::ProtocolViolation, fault))
+                Err(Ending::fault(CloseReason::ProtocolViolation, fault))
             }
         }
     }
 }
 
 fn proxy_fault(cause: &str) -> Ending {
-    Ending::fault(Parting::ProtocolViolation, format!("Error reading PROXY protocol header: {cause}"))
+    Ending::fault(CloseReason::ProtocolViolation, format!("Error reading PROXY protocol header: {cause}"))
 }
 
 fn handshake_fault(cause: &str) -> Ending {
-    Ending::fault(Parting::TlsHandshakeFailure, format!("TLS handshake error: {cause}"))
+    Ending::fault(CloseReason::TlsHandshakeFailure, format!("TLS handshake error: {cause}"))
 }

@@ -156,7 +156,7 @@ fn ceiling(limit: Option<u64>) -> Option<u64> {
 
 /// It lasts as long as the broker, whether or not its account has JetStream, or is still in the config.
 #[derive(Default)]
-pub struct Tenant {
+pub struct JetStreamAccount {
     pub name: Arc<str>,
     pub quota: Quota,
     pub api: Tally,
@@ -166,7 +166,7 @@ pub struct Tenant {
     outlets: Mutex<Arc<[Outlet]>>,
 }
 
-impl Tenant {
+impl JetStreamAccount {
     pub fn named(name: Arc<str>) -> Self {
         Self { name, ..Self::default() }
     }

@@ -1,5 +1,5 @@
 //! Which accounts have JetStream, and how much of it. A reload changes all of that or none: whatever can be refused is
-//! refused while a [`Charter`] is drawn up, and putting one into force cannot fail.
+//! refused while a [`AccountConfig`] is drawn up, and putting one into force cannot fail.
 
 use std::sync::atomic::Ordering;
 
@@ -11,7 +11,7 @@ use crate::base::ids::ShardId;
 use crate::config::{
     Access, Account, AccountJetStream, Config, DEFAULT_SYSTEM_ACCOUNT, Flow, GLOBAL_ACCOUNT, JetStream,
 };
-use crate::jetstream::address::{Address, Door};
+use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::Endpoint;
 use crate::jetstream::outlet::Outlet;
 use crate::jetstream::{Capacity, Service};
@@ -19,7 +19,7 @@ use crate::subject::filter_matches;
 
 /// What one config says of JetStream.
 #[derive(Default)]
-pub struct Charter {
+pub struct AccountConfig {
     /// The last that were given, if JetStream is now off.
     pub(in crate::jetstream) settings: JetStream,
     pub(in crate::jetstream) is_on: bool,
@@ -33,7 +33,7 @@ pub struct Charter {
     server_tags: Vec<String>,
 }
 
-impl Charter {
+impl AccountConfig {
     /// `$G` has JetStream while it is the only ordinary account. If it `keeps_global`, it has it in any case.
     pub(in crate::jetstream) fn new(settings: &JetStream, access: &Access, keeps_global: bool) -> Self {
         let system_account = access.system_account.clone().unwrap_or_else(|| DEFAULT_SYSTEM_ACCOUNT.into());
@@ -71,7 +71,8 @@ impl Charter {
     /// The accounts' limits are promises, so together they must fit. What was promised `before` may stay.
     fn check_promises(&self, capacity: Capacity, before: &Self) -> Result<(), String> {
         let check = |kind: &str, key: &str, limit: fn(&AccountJetStream) -> Option<u64>, bytes_max: u64| {
-            let sum = |charter: &Self| charter.served.values().filter_map(limit).fold(0, u64::saturating_add);
+            let sum =
+                |account_config: &Self| account_config.served.values().filter_map(limit).fold(0, u64::saturating_add);
             match sum(self) {
                 bytes if bytes <= bytes_max.max(sum(before)) => Ok(()),
                 bytes => Err(format!(
@@ -117,13 +118,13 @@ fn check_change(old: &JetStream, new: &JetStream) -> Result<(), String> {
 
 impl Service {
     /// Changes nothing. The result goes to [`Service::apply`], before this is called again.
-    pub fn prepare(&self, config: &Config) -> Result<Charter, String> {
-        let old = self.charter();
+    pub fn prepare(&self, config: &Config) -> Result<AccountConfig, String> {
+        let old = self.account_config();
         let Some(settings) = &config.jetstream else {
-            return Ok(Charter::switched_off(&old.settings));
+            return Ok(AccountConfig::switched_off(&old.settings));
         };
         check_change(&old.settings, settings)?;
-        let new = Charter::new(settings, &config.access, old.served.contains_key(GLOBAL_ACCOUNT));
+        let new = AccountConfig::new(settings, &config.access, old.served.contains_key(GLOBAL_ACCOUNT));
         new.check_promises(self.capacity_under(settings), &old)?;
         Ok(new.with_server_settings(config))
     }
@@ -137,23 +138,23 @@ impl Service {
     }
 
     /// The API follows at once, and streams as their shards run `Engine::follow_accounts`.
-    pub fn apply(&self, new: Charter) {
-        let old = self.charter();
+    pub fn apply(&self, new: AccountConfig) {
+        let old = self.account_config();
         self.registry.quota.set_capacity(self.capacity_under(&new.settings));
         self.max_payload.store(new.max_payload, Ordering::Relaxed);
         self.registry.set_server_tags(&new.server_tags);
         for name in old.served.keys().filter(|name| !new.served.contains_key(*name)) {
             let account = self.enrol(name);
-            self.registry.tenant(account).set_terms(None);
+            self.registry.js_account(account).set_terms(None);
             if let streams @ 1.. = self.registry.review(account) {
                 warn!("Account {name:?} has lost JetStream; its streams ({streams}) are kept until it has it again");
             }
         }
         for (name, &limits) in new.answered.iter().filter_map(|name| new.served.get_key_value(name)) {
             let account = self.enrol(name);
-            let tenant = self.registry.tenant(account);
-            let has_other_outlets = tenant.set_outlets(new.outlets.get(name).map_or(&[], Vec::as_slice));
-            let has_returned = tenant.set_terms(Some(Terms::new(&new.settings, limits)));
+            let js_account = self.registry.js_account(account);
+            let has_other_outlets = js_account.set_outlets(new.outlets.get(name).map_or(&[], Vec::as_slice));
+            let has_returned = js_account.set_terms(Some(Terms::new(&new.settings, limits)));
             let streams = if has_returned || has_other_outlets { self.registry.review(account) } else { 0 };
             if has_returned && streams > 0 {
                 info!("Account {name:?} has JetStream again, and its streams ({streams}) are back");
@@ -163,10 +164,10 @@ impl Service {
             let others: HashSet<_> = others.iter().collect();
             for name in these.iter().filter(|name| !others.contains(name)) {
                 let api = Address { account: self.enrol(name), ..Address::of_api(ShardId(0)) };
-                Endpoint::ALL.iter().for_each(|endpoint| self.listen(endpoint.filter, api, Door::Api, is_on));
+                Endpoint::ALL.iter().for_each(|endpoint| self.listen(endpoint.filter, api, CommandKind::Api, is_on));
             }
         }
-        *self.charter.lock().expect("a panic aborts") = new.into();
+        *self.account_config.lock().expect("a panic aborts") = new.into();
     }
 }
 
@@ -185,7 +186,8 @@ mod tests {
     }
 
     fn served(access: &Access, keeps_global: bool) -> Vec<String> {
-        let mut names: Vec<_> = Charter::new(&JetStream::default(), access, keeps_global).served.into_keys().collect();
+        let mut names: Vec<_> =
+            AccountConfig::new(&JetStream::default(), access, keeps_global).served.into_keys().collect();
         names.sort();
         names
     }
@@ -202,11 +204,12 @@ mod tests {
 
     #[test]
     fn the_accounts_limits_must_fit_the_servers_unless_they_were_promised_before() {
-        let charter = |bytes| Charter::new(&JetStream::default(), &access(&[("A", Some(6)), ("B", bytes)]), false);
-        let (capacity, nothing) = (Capacity { memory_bytes: 10, file_bytes: 0 }, Charter::default());
-        assert_eq!(charter(Some(4)).check_promises(capacity, &nothing), Ok(()));
-        assert!(charter(Some(5)).check_promises(capacity, &nothing).unwrap_err().contains("add up to 11 bytes"));
-        assert_eq!(charter(Some(5)).check_promises(capacity, &charter(Some(5))), Ok(()));
+        let account_config =
+            |bytes| AccountConfig::new(&JetStream::default(), &access(&[("A", Some(6)), ("B", bytes)]), false);
+        let (capacity, nothing) = (Capacity { memory_bytes: 10, file_bytes: 0 }, AccountConfig::default());
+        assert_eq!(account_config(Some(4)).check_promises(capacity, &nothing), Ok(()));
+        assert!(account_config(Some(5)).check_promises(capacity, &nothing).unwrap_err().contains("add up to 11 bytes"));
+        assert_eq!(account_config(Some(5)).check_promises(capacity, &account_config(Some(5))), Ok(()));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::jetstream::address::StreamSlot;
 use crate::jetstream::api::response::Usage;
-use crate::jetstream::catalog::listing::Card;
+use crate::jetstream::catalog::listing::StreamSummary;
 
 #[derive(Default)]
 pub struct AccountListing {
@@ -16,12 +16,12 @@ pub struct AccountListing {
     sums: [AtomicU64; 5],
 }
 
-fn figures(card: Option<&Card>) -> [u64; 5] {
+fn figures(summary: Option<&StreamSummary>) -> [u64; 5] {
     let mut usage = Usage::default();
-    if let Some(card) = card {
-        card.add_to(&mut usage);
+    if let Some(summary) = summary {
+        summary.add_to(&mut usage);
     }
-    let consumers = card.map_or(0, |card| card.state.consumer_count as u64);
+    let consumers = summary.map_or(0, |summary| summary.state.consumer_count as u64);
     [usage.memory, usage.storage, usage.reserved_memory, usage.reserved_storage, consumers]
 }
 
@@ -42,8 +42,8 @@ impl AccountListing {
         streams.remove(place);
     }
 
-    /// Counts a stream's `new` card in place of its `old` one.
-    pub fn recount(&self, old: Option<&Card>, new: Option<&Card>) {
+    /// Counts a stream's `new` summary in place of its `old` one.
+    pub fn recount(&self, old: Option<&StreamSummary>, new: Option<&StreamSummary>) {
         for (sum, (old, new)) in self.sums.iter().zip(figures(old).into_iter().zip(figures(new))) {
             if old != new {
                 sum.fetch_add(new.wrapping_sub(old), Ordering::Relaxed);

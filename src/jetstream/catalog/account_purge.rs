@@ -10,24 +10,28 @@ use tracing::info;
 use crate::jetstream::address::Address;
 use crate::jetstream::api::response::Initiated;
 use crate::jetstream::api::{ApiError, Endpoint, Request};
-use crate::jetstream::catalog::account::Tenant;
+use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::context::{Answer, Command, Context};
 
 impl Context {
     /// Returns the stream that is to go next, unless this has answered.
-    pub(in crate::jetstream) fn purge_account(&mut self, command: &Command<'_>, sender: &Tenant) -> Option<Address> {
+    pub(in crate::jetstream) fn purge_account(
+        &mut self,
+        command: &Command<'_>,
+        sender: &JetStreamAccount,
+    ) -> Option<Address> {
         let (message, service) = (&command.message, Arc::clone(&self.service));
         let Request { endpoint, body, .. } =
             Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
         let name = String::from_utf8_lossy(endpoint.names(message.subject)[0]);
-        let answer = if *sender.name != service.charter().system_account {
+        let answer = if *sender.name != service.account_config().system_account {
             Answer::error(
                 endpoint.response_type,
                 &ApiError::stream_failed("only the system account can purge an account"),
             )
         } else if let Err(error) = body {
             Answer::error(endpoint.response_type, &error)
-        } else if let Some(stream) = service.router.find_account(&name).and_then(|id| service.registry.last_listed(id))
+        } else if let Some(stream) = service.sublist.find_account(&name).and_then(|id| service.registry.last_listed(id))
         {
             return Some(stream);
         } else {
@@ -40,11 +44,11 @@ impl Context {
 
     /// What `act` posts goes to the account that sent this request: the current stream's own, unless it is a purge.
     pub(in crate::jetstream) fn as_sender_of(&mut self, subject: &[u8], act: impl FnOnce(&mut Self)) {
-        let own = self.post.account;
+        let own = self.outputs.account;
         if Endpoint::find(subject).is_some_and(Endpoint::is_account_purge) {
-            self.post.account = self.service.enrol(&self.service.charter().system_account);
+            self.outputs.account = self.service.enrol(&self.service.account_config().system_account);
         }
         act(self);
-        self.post.account = own;
+        self.outputs.account = own;
     }
 }

@@ -11,14 +11,14 @@ use crate::jetstream::api::{Storage, StreamConfig, Timestamp};
 
 /// What lists say of a stream.
 #[derive(Clone)]
-pub struct Card {
+pub struct StreamSummary {
     pub config: Arc<StreamConfig>,
     pub created: Timestamp,
     pub state: StreamState,
     pub gauges: Gauges,
 }
 
-impl Card {
+impl StreamSummary {
     pub fn add_to(&self, usage: &mut Usage) {
         let (used, reserved) = match self.config.storage {
             Storage::Memory => (&mut usage.memory, &mut usage.reserved_memory),
@@ -43,7 +43,7 @@ pub enum Outage {
 pub struct Listing {
     owner: Option<(Arc<AccountListing>, StreamSlot)>,
     /// Empty until the stream is durable.
-    card: Mutex<Option<Card>>,
+    summary: Mutex<Option<StreamSummary>>,
     consumers: Mutex<BTreeSet<String>>,
     outage: Mutex<Option<Outage>>,
 }
@@ -53,22 +53,22 @@ impl Listing {
         Self { owner: Some((account, slot)), ..Self::default() }
     }
 
-    /// The first card puts the stream in its account's lists.
-    pub fn set_card(&self, card: Card) {
-        self.replace_card(Some(card));
+    /// The first summary puts the stream in its account's lists.
+    pub fn set_summary(&self, summary: StreamSummary) {
+        self.replace_summary(Some(summary));
     }
 
     /// Takes the stream out of its account's lists.
     pub fn withdraw(&self) {
-        self.replace_card(None);
+        self.replace_summary(None);
     }
 
-    fn replace_card(&self, new: Option<Card>) {
-        let mut card = self.card.lock().expect("a panic aborts");
-        let old = std::mem::replace(&mut *card, new);
+    fn replace_summary(&self, new: Option<StreamSummary>) {
+        let mut summary = self.summary.lock().expect("a panic aborts");
+        let old = std::mem::replace(&mut *summary, new);
         let Some((account, slot)) = &self.owner else { return };
-        account.recount(old.as_ref(), card.as_ref());
-        match (&old, &*card) {
+        account.recount(old.as_ref(), summary.as_ref());
+        match (&old, &*summary) {
             (None, Some(first)) => account.insert(&first.config.name, *slot),
             (Some(last), None) => account.remove(&last.config.name),
             _ => {}
@@ -88,8 +88,8 @@ impl Listing {
         if let Some(Outage::Offline(cause)) = self.outage() { Some(cause) } else { None }
     }
 
-    pub fn card(&self) -> Option<Card> {
-        self.card.lock().expect("a panic aborts").clone()
+    pub fn summary(&self) -> Option<StreamSummary> {
+        self.summary.lock().expect("a panic aborts").clone()
     }
 
     /// Their names.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use slab::Slab;
 use tracing::debug;
 
-use super::account::{Quota, Tally, Tenant};
+use super::account::{JetStreamAccount, Quota, Tally};
 use super::lineage::StandIns;
 use super::listing::Listing;
 use super::{AccountListing, Reservations, SubjectClaims};
@@ -24,7 +24,7 @@ use crate::store::Folder;
 /// What the registry gives a stream.
 pub struct Place {
     pub address: Address,
-    pub tenant: Arc<Tenant>,
+    pub js_account: Arc<JetStreamAccount>,
     pub listing: Arc<Listing>,
 }
 
@@ -45,7 +45,7 @@ struct Entry {
 /// One account's part.
 #[derive(Default)]
 struct Space {
-    tenant: Arc<Tenant>,
+    js_account: Arc<JetStreamAccount>,
     by_name: BTreeMap<String, StreamSlot>,
     offline: BTreeSet<StreamSlot>,
     subjects: SubjectClaims,
@@ -136,7 +136,7 @@ impl Names {
         let space = self.space_mut(account);
         let listing = Arc::new(Listing::new(Arc::clone(&space.listing), slot));
         debug!("Stream '{}' is on shard {}", config.name, shard.0);
-        let place = Place { address, tenant: Arc::clone(&space.tenant), listing: Arc::clone(&listing) };
+        let place = Place { address, js_account: Arc::clone(&space.js_account), listing: Arc::clone(&listing) };
         let parked = Some(Box::new(make(place)));
         space.by_name.insert(config.name.clone(), slot);
         space.subjects.claim(slot, &config.subjects);
@@ -186,16 +186,16 @@ impl Registry {
 
     /// An account that is new to it has no JetStream.
     pub fn enrol(&self, account: AccountId, name: &str) {
-        let new = || Space { tenant: Arc::new(Tenant::named(name.into())), ..Space::default() };
+        let new = || Space { js_account: Arc::new(JetStreamAccount::named(name.into())), ..Space::default() };
         self.names().spaces.entry(account.index()).or_insert_with(new);
     }
 
-    pub fn tenant(&self, account: AccountId) -> Arc<Tenant> {
-        Arc::clone(&self.names().space(account).tenant)
+    pub fn js_account(&self, account: AccountId) -> Arc<JetStreamAccount> {
+        Arc::clone(&self.names().space(account).js_account)
     }
 
-    pub fn tenants(&self) -> Vec<(AccountId, Arc<Tenant>)> {
-        self.names().spaces.iter().map(|(&id, space)| (AccountId(id as u32), Arc::clone(&space.tenant))).collect()
+    pub fn js_accounts(&self) -> Vec<(AccountId, Arc<JetStreamAccount>)> {
+        self.names().spaces.iter().map(|(&id, space)| (AccountId(id as u32), Arc::clone(&space.js_account))).collect()
     }
 
     /// Has the shards bring the account's streams into line with it, and returns how many there are.
@@ -203,7 +203,7 @@ impl Registry {
         let Names { spaces, entries, hosts, reserved, .. } = &mut *self.names();
         let space = spaces.get_mut(&account.index()).expect("it was enrolled");
         let share = |is_counted| if is_counted { space.reserved } else { Reservations::default() };
-        let is_served = space.tenant.is_served();
+        let is_served = space.js_account.is_served();
         reserved.replace(share(space.is_counted), share(is_served));
         space.is_counted = is_served;
         let slots = space.by_name.values();
@@ -255,7 +255,7 @@ impl Registry {
     ) -> Address {
         let mut names = self.names();
         let address = names.add(account, config, folder, make);
-        if names.space(account).tenant.is_served() {
+        if names.space(account).js_account.is_served() {
             names.hosts[address.shard.index()].to_review.push(address.slot);
         }
         address
@@ -278,7 +278,7 @@ impl Registry {
                 "the name may belong to a stream whose own name cannot be read: {cause}"
             )));
         }
-        let is_full = space.tenant.terms().streams_max().is_some_and(|max| space.by_name.len() as u64 >= max);
+        let is_full = space.js_account.terms().streams_max().is_some_and(|max| space.by_name.len() as u64 >= max);
         if is_full || names.entries.len() >= StreamSlot::COUNT_MAX {
             return Err(ApiError::maximum_streams());
         }
@@ -296,7 +296,7 @@ impl Registry {
         config: &StreamConfig,
         existing: Option<&Entry>,
     ) -> Result<(), ApiError> {
-        let consumers_max = own.tenant.terms().consumers.account_consumers_max;
+        let consumers_max = own.js_account.terms().consumers.account_consumers_max;
         if consumers_max.is_some_and(|max| config.max_consumers > max.into()) {
             return Err(ApiError::maximum_consumers());
         }
@@ -308,7 +308,7 @@ impl Registry {
         let (storage, bytes) = (config.storage, config.reserved_bytes());
         let more_bytes = existing.map_or(bytes.max(1), |entry| bytes.saturating_sub(entry.config.reserved_bytes()));
         let fits = |sums: &Reservations, quota: &Quota| sums.has_room(storage, more_bytes, quota.bytes_max(storage));
-        if more_bytes > 0 && !(fits(&names.reserved, &self.quota) && fits(&own.reserved, &own.tenant.quota)) {
+        if more_bytes > 0 && !(fits(&names.reserved, &self.quota) && fits(&own.reserved, &own.js_account.quota)) {
             return Err(if storage == Storage::File {
                 ApiError::storage_exceeded()
             } else {
@@ -385,7 +385,7 @@ impl Registry {
     pub fn file_streams(&self) -> Vec<(Folder, Arc<str>, Arc<StreamConfig>)> {
         let names = self.names();
         let entries = names.entries.iter().map(|(_, entry)| entry).filter(|it| it.config.storage == Storage::File);
-        let account_of = |entry: &Entry| Arc::clone(&names.space(entry.address.account).tenant.name);
+        let account_of = |entry: &Entry| Arc::clone(&names.space(entry.address.account).js_account.name);
         entries.map(|entry| (entry.folder, account_of(entry), Arc::clone(&entry.config))).collect()
     }
 

@@ -14,7 +14,7 @@ use super::{Identity, NameIndex};
 use crate::jetstream::address::Address;
 use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::stream::{Saved, Stream};
-use crate::jetstream::{Ailment, Service};
+use crate::jetstream::{HealthProblem, Service};
 use crate::store::{Disk, Folder, Inspection};
 
 /// A stream's directory that could not be opened.
@@ -39,7 +39,7 @@ impl Unopened {
     }
 }
 
-impl From<Unopened> for Ailment {
+impl From<Unopened> for HealthProblem {
     fn from(Unopened { folder, cause, identity }: Unopened) -> Self {
         match identity {
             Some(it) => Self::Offline { account: it.account, stream: it.name, cause: describe(folder, &cause) },
@@ -72,11 +72,11 @@ impl UnopenedStreams {
     }
 
     /// Of those that are in no account's list.
-    pub fn ailments(&self) -> Vec<Ailment> {
+    pub fn ailments(&self) -> Vec<HealthProblem> {
         let ailment = |(folder, standing): (&Folder, &Standing)| match standing {
             Standing::Offline(_) => None,
             Standing::Nameless(cause) | Standing::Refused(cause) => {
-                Some(Ailment::Unopened { directory: folder.path().display().to_string(), cause: cause.clone() })
+                Some(HealthProblem::Unopened { directory: folder.path().display().to_string(), cause: cause.clone() })
             }
         };
         self.standings().iter().filter_map(ailment).collect()
@@ -187,7 +187,7 @@ impl Service {
 
     fn reopen_offline(&self, disk: &dyn Disk, folder: Folder, address: Address) {
         let Some(listing) = self.registry.offline_listing(address) else { return };
-        let account = self.registry.tenant(address.account);
+        let account = self.registry.js_account(address.account);
         let is_same = |saved: &Saved| {
             saved.account == *account.name && self.registry.find(address.account, &saved.config.name) == Some(address)
         };

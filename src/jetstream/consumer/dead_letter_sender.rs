@@ -26,7 +26,7 @@ struct Away {
     is_retry: bool,
 }
 
-pub struct Courier {
+pub struct DeadLetterSender {
     pub subject: String,
     /// A refusal has been logged, and nothing stored since.
     pub has_complained: bool,
@@ -46,7 +46,7 @@ pub struct Courier {
     is_in_vain: bool,
 }
 
-impl Courier {
+impl DeadLetterSender {
     /// It starts with a round, for what was owed before.
     pub fn new(subject: &str) -> Self {
         Self {

@@ -14,7 +14,7 @@ mod table;
 
 use std::collections::VecDeque;
 
-use self::dead_letter_sender::Courier;
+use self::dead_letter_sender::DeadLetterSender;
 pub use self::dead_letters::Letter;
 use self::pending::PENDING_MAX;
 pub use self::pending::Unacked;
@@ -22,9 +22,9 @@ pub use self::progress::Progress;
 pub use self::pulls::{Inbox, Pin, Pull};
 pub use self::push::Push;
 pub use self::replay::Replay;
-pub use self::table::{ConsumerId, Roster};
+pub use self::table::{ConsumerId, ConsumerTable};
 use super::Service;
-use super::address::{Address, Door};
+use super::address::{Address, CommandKind};
 use super::api::{
     AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp,
 };
@@ -65,7 +65,7 @@ pub struct Consumer {
     /// `None` once it has caught up.
     pub replay: Option<Replay>,
     /// `None` unless it has dead letters.
-    pub courier: Option<Box<Courier>>,
+    pub dead_letter_sender: Option<Box<DeadLetterSender>>,
 }
 
 impl Consumer {
@@ -74,7 +74,7 @@ impl Consumer {
             filter: Filter::new(config.filters()),
             ack_prefix: AckSubject::prefix(stream, &config.name),
             config_json: serde_json::to_vec(&config).expect("a config serializes"),
-            courier: config.dead_letter_subject().map(|subject| Box::new(Courier::new(subject))),
+            dead_letter_sender: config.dead_letter_subject().map(|subject| Box::new(DeadLetterSender::new(subject))),
             resumes_at: config.pause_until.map(|until| until.0),
             has_started: false,
             pin: None,
@@ -97,12 +97,12 @@ impl Consumer {
 
     pub fn listen(&self, service: &Service, stream: &str, address: Address, is_on: bool) {
         let name = &self.config.name;
-        service.listen(&PullRequest::subject(stream, name), address, Door::Pull, is_on);
+        service.listen(&PullRequest::subject(stream, name), address, CommandKind::Pull, is_on);
         if self.needs_acks() {
-            service.listen(&AckSubject::filter(stream, name), address, Door::Ack, is_on);
+            service.listen(&AckSubject::filter(stream, name), address, CommandKind::Ack, is_on);
         }
         if self.config.flow_control {
-            service.listen(&(self.flow_control_prefix(stream) + "*"), address, Door::FlowControl, is_on);
+            service.listen(&(self.flow_control_prefix(stream) + "*"), address, CommandKind::FlowControl, is_on);
         }
     }
 
@@ -114,7 +114,7 @@ impl Consumer {
         std::mem::swap(&mut self.pulls, &mut old.pulls);
         std::mem::swap(&mut self.push, &mut old.push);
         (self.has_started, self.resumes_at, self.replay) = (old.has_started, old.resumes_at, old.replay.take());
-        match (&mut self.courier, old.courier.take()) {
+        match (&mut self.dead_letter_sender, old.dead_letter_sender.take()) {
             (Some(new), Some(old)) if new.subject == old.subject => *new = old,
             (Some(_), _) => {}
             (None, _) => self.progress.give_up_letters(),
@@ -217,12 +217,12 @@ impl Consumer {
 
     /// The dead letter to send now.
     pub fn next_letter(&mut self) -> Option<StreamSeq> {
-        self.courier.as_mut()?.next(self.progress.letters().unwrap_or(&Default::default()))
+        self.dead_letter_sender.as_mut()?.next(self.progress.letters().unwrap_or(&Default::default()))
     }
 
     #[inline]
     pub fn has_letters_to_send(&self) -> bool {
-        self.courier.as_ref().is_some_and(|courier| courier.has_work())
+        self.dead_letter_sender.as_ref().is_some_and(|dead_letter_sender| dead_letter_sender.has_work())
     }
 
     #[inline]
@@ -328,7 +328,7 @@ impl Consumer {
 
     pub fn deadline(&self) -> Option<Nanos> {
         let pin = self.pin.as_ref().map(|pin| pin.expires_at);
-        let letters = self.courier.as_ref().and_then(|courier| courier.deadline());
+        let letters = self.dead_letter_sender.as_ref().and_then(|dead_letter_sender| dead_letter_sender.deadline());
         let own = [self.redeliver_at, self.heartbeat_at(), self.expires_at(), self.resumes_at, pin, letters];
         own.into_iter().flatten().chain(self.pulls.iter().filter_map(Pull::deadline)).min()
     }

@@ -36,7 +36,7 @@ struct Member {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct ConsumerTable {
     members: Slab<Member>,
     /// Those that feed a copy and are in no list.
     hidden: usize,
@@ -59,7 +59,7 @@ pub struct Roster {
     timers: BTreeSet<(Nanos, ConsumerId)>,
 }
 
-impl Index<ConsumerId> for Roster {
+impl Index<ConsumerId> for ConsumerTable {
     type Output = Consumer;
 
     #[inline]
@@ -68,14 +68,14 @@ impl Index<ConsumerId> for Roster {
     }
 }
 
-impl IndexMut<ConsumerId> for Roster {
+impl IndexMut<ConsumerId> for ConsumerTable {
     #[inline]
     fn index_mut(&mut self, id: ConsumerId) -> &mut Consumer {
         &mut self.members[id.0 as usize].consumer
     }
 }
 
-impl Roster {
+impl ConsumerTable {
     #[inline]
     pub fn len(&self) -> usize {
         self.members.len()

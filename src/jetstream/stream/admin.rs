@@ -9,13 +9,13 @@ use super::retention::sweep::Sweep;
 use super::retention::{Backlog, Removal};
 use super::{Stage, Stream, notes};
 use crate::base::ids::StreamSeq;
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::advisory::{Action, Advisory, Client};
 use crate::jetstream::api::message::status;
 use crate::jetstream::api::response::{Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo};
 use crate::jetstream::api::{ApiError, Body, Purge, Request, Storage, StreamConfig};
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Access, Condition, Filter, Wait};
 
 /// What parsing a request and writing its answer are charged, besides a unit per byte.
@@ -61,7 +61,7 @@ impl Stream {
     ) -> Result<Answer, Halt> {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
-                let config = config.checked(&self.tenant.terms().streams, pedantic)?;
+                let config = config.checked(&self.js_account.terms().streams, pedantic)?;
                 let config = cx.service.check_lineage(self.address.account, config, pedantic)?;
                 refuse_if(config != *self.config, ApiError::stream_name_in_use)?;
                 // This one answer of nats-server's names no domain.
@@ -73,7 +73,7 @@ impl Stream {
             Body::StreamInfo(query) => Answer::new(kind, &self.describe(cx, &query)?),
             Body::StreamPurge(purge) => Answer::new(kind, &Purged { success: true, purged: self.purge(cx, &purge)? }),
             Body::StreamSnapshot(request) => {
-                self.begin_backup(cx, kind, Client::of(command.message.headers(), &self.tenant.name), request)?
+                self.begin_backup(cx, kind, Client::of(command.message.headers(), &self.js_account.name), request)?
             }
             Body::StreamRestore(_) => return Err(ApiError::restore_name_in_use().into()),
             Body::MessageGet(get) => {
@@ -109,14 +109,14 @@ impl Stream {
     fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, Halt> {
         if !self.is_midway() {
             let service = Arc::clone(&cx.service);
-            let config = config.checked(&self.tenant.terms().streams, pedantic)?;
+            let config = config.checked(&self.js_account.terms().streams, pedantic)?;
             let config = service.check_lineage(self.address.account, config, pedantic)?;
             StreamConfig::check_update(&self.config, &config)?;
             let config = Arc::new(config.settle_seal());
             config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
             self.make_feeds_durable(cx, &config)?;
             service.registry.begin_update(self.address, &config)?;
-            self.ears.listen(&service, Some(&self.config), Some(&config));
+            self.subscriptions.listen(&service, Some(&self.config), Some(&config));
             self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
             self.batches.follow(&config);
             self.intake = Intake::new(&config, cx.random());
@@ -124,14 +124,14 @@ impl Stream {
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
             self.owe_sweep(has_new_retention.then(Sweep::of_everything));
             self.follow_origins(&service);
-            self.store.note(|note| note.extend(notes::of_stream(&self.tenant.name, &self.config, self.created)));
+            self.store.note(|note| note.extend(notes::of_stream(&self.js_account.name, &self.config, self.created)));
             self.store.require();
             self.stage = Stage::Applied(self.store.required());
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Modify });
         }
         self.enforce_limits(cx)?;
         // On a full disk the old subjects stay claimed, so that a delete behind this can make room.
-        if matches!(self.stage, Stage::Applied(ticket) if ticket <= self.store.durable()) {
+        if matches!(self.stage, Stage::Applied(commit) if commit <= self.store.durable()) {
             cx.service.registry.confirm_update(self.address.slot);
         } else if self.store.is_writing() {
             return Err(Halt::Wait);
@@ -217,8 +217,8 @@ impl Stream {
         }
         self.stage = Stage::Start;
         self.store.destroy();
-        if !std::mem::replace(&mut self.is_deaf, true) {
-            self.ears.listen(&cx.service, Some(&self.config), None);
+        if !std::mem::replace(&mut self.is_unsubscribed, true) {
+            self.subscriptions.listen(&cx.service, Some(&self.config), None);
         }
         Wait
     }
@@ -234,12 +234,12 @@ impl Stream {
             }
             _ => None,
         };
-        self.outbox.abandon(&mut cx.post, &self.refusal(&ApiError::stream_not_found()));
-        if !self.is_deaf {
-            self.ears.listen(&cx.service, Some(&self.config), None);
+        self.outbox.abandon(&mut cx.outputs, &self.refusal(&ApiError::stream_not_found()));
+        if !self.is_unsubscribed {
+            self.subscriptions.listen(&cx.service, Some(&self.config), None);
         }
-        self.end_copying(cx);
-        self.ears.close(&cx.service, "");
+        self.end_sourcing(cx);
+        self.subscriptions.close(&cx.service, "");
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = self.consumers.remove(id);
             self.dismiss(cx, &consumer);
@@ -247,11 +247,11 @@ impl Stream {
         if failure.is_none() {
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Delete });
         }
-        self.outbox.release(&mut cx.post, self.store.required());
+        self.outbox.release(&mut cx.outputs, self.store.required());
         cx.service.registry.remove(self.address.slot);
         let mut is_deletion = failure.is_none();
         while let Some(command) = self.inbox.front() {
-            match (command.door == Door::Request).then(|| parse(cx, &command)).zip(Some(&failure)) {
+            match (command.kind == CommandKind::Request).then(|| parse(cx, &command)).zip(Some(&failure)) {
                 Some((Request { endpoint, body: Ok(Body::StreamCreate { .. }), .. }, Some(error))) => {
                     cx.answer_now(&command, &Answer::error(endpoint.response_type, error));
                 }
@@ -273,7 +273,7 @@ impl Stream {
     #[cold]
     pub(super) fn attempt_unready(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let error = self.failure().ok_or(Wait)?;
-        let is_deletion = command.door == Door::Request
+        let is_deletion = command.kind == CommandKind::Request
             && matches!(parse(cx, command).body, Ok(Body::StreamDelete | Body::AccountPurge));
         if is_deletion && !self.store.take_has_outlived_destroy() {
             return Err(self.begin_deletion(cx));
@@ -285,24 +285,24 @@ impl Stream {
     /// The refusal waits for no commit, so it may overtake the answers to earlier commands.
     #[cold]
     pub(super) fn refuse_command(&self, cx: &mut Context, command: &Command<'_>, error: &ApiError) {
-        let to_sender = Parts { route: command.message.reply(), ..Parts::default() };
-        if command.door == Door::Traced {
-            cx.post.refuse_traced(command.message.subject, &self.config.name, error);
+        let to_sender = Parts { destination: command.message.reply(), ..Parts::default() };
+        if command.kind == CommandKind::Traced {
+            cx.outputs.refuse_traced(command.message.subject, &self.config.name, error);
         }
-        match command.door {
-            Door::Request | Door::Api => {
+        match command.kind {
+            CommandKind::Request | CommandKind::Api => {
                 let response_type = parse(cx, command).endpoint.response_type;
                 let answer = Answer::error(response_type, error);
                 cx.as_sender_of(command.message.subject, |cx| cx.answer_now(command, &answer));
             }
-            Door::Publish | Door::Traced if !self.config.no_ack => {
-                cx.post.push(Way::Publish, Parts { payload: &self.refusal(error), ..to_sender })
+            CommandKind::Publish | CommandKind::Traced if !self.config.no_ack => {
+                cx.outputs.push(OutputKind::Publish, Parts { payload: &self.refusal(error), ..to_sender })
             }
-            Door::Ack | Door::Pull | Door::DirectGet => {
-                cx.post.push(Way::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
+            CommandKind::Ack | CommandKind::Pull | CommandKind::DirectGet => {
+                cx.outputs.push(OutputKind::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
             }
-            Door::Publish | Door::Traced | Door::FlowControl | Door::Interest => {}
-            Door::DeadLetter | Door::Transfer | Door::Copy => {}
+            CommandKind::Publish | CommandKind::Traced | CommandKind::FlowControl | CommandKind::Interest => {}
+            CommandKind::DeadLetter | CommandKind::Transfer | CommandKind::Copy => {}
         }
     }
 

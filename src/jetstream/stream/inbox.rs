@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use crate::base::ids::{ClientId, ConnAddr};
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::context::Command;
 use crate::metrics::Timesheet;
 use crate::protocol::{Message, Shape};
@@ -42,14 +42,14 @@ impl Inbox {
         self.bytes.len() - self.taken
     }
 
-    pub fn push(&mut self, Command { door, message, client, conn }: &Command<'_>) {
+    pub fn push(&mut self, Command { kind, message, client, conn }: &Command<'_>) {
         self.pushed += 1;
         if self.taken > self.bytes() {
             self.bytes.drain(..std::mem::take(&mut self.taken));
         }
         let Message { subject, tail, shape: Shape { reply_len, header_len, body_len } } = *message;
         let fields =
-            [*door as u32, subject.len() as u32, tail.len() as u32, reply_len, header_len, body_len, conn.to_bits()];
+            [*kind as u32, subject.len() as u32, tail.len() as u32, reply_len, header_len, body_len, conn.to_bits()];
         self.bytes.extend_from_slice(fields.map(u32::to_ne_bytes).as_flattened());
         [&client.0.to_ne_bytes(), subject, tail].into_iter().for_each(|part| self.bytes.extend_from_slice(part));
     }
@@ -73,13 +73,13 @@ impl Inbox {
     #[inline]
     fn at(&self, start: usize) -> Option<Command<'_>> {
         let (fields, rest) = self.bytes[start..].split_first_chunk::<FIELDS_BYTES>()?;
-        let [door, subject_len, tail_len, reply_len, header_len, body_len, conn] =
+        let [kind, subject_len, tail_len, reply_len, header_len, body_len, conn] =
             std::array::from_fn(|index| u32::from_ne_bytes(fields.as_chunks().0[index]));
         let (subject, rest) = rest.split_at(subject_len as usize);
         let message =
             Message { subject, tail: &rest[..tail_len as usize], shape: Shape { reply_len, header_len, body_len } };
         Some(Command {
-            door: Door::from_byte(door as u8),
+            kind: CommandKind::from_byte(kind as u8),
             message,
             conn: ConnAddr::from_bits(conn),
             client: ClientId(u64::from_ne_bytes(*fields.last_chunk()?)),

@@ -35,22 +35,22 @@ pub use self::pacing::PACING_POLL;
 use self::retention::Backlog;
 use self::retention::agenda::Agenda;
 use self::retention::sweep::Sweeps;
-use self::subscriptions::Ears;
+use self::subscriptions::Subscriptions;
 use super::Service;
-use super::address::{Address, Door};
+use super::address::{Address, CommandKind};
 use super::api::advisory::{Action, Advisory};
 use super::api::{Compression, PubAck, Retention, Storage, StreamConfig, Timestamp};
-use super::catalog::account::Tenant;
-use super::catalog::listing::{Card, Listing};
+use super::catalog::account::JetStreamAccount;
+use super::catalog::listing::{Listing, StreamSummary};
 use super::catalog::registry::Place;
-use super::consumer::{ConsumerId, Roster};
+use super::consumer::{ConsumerId, ConsumerTable};
 use super::context::{Audience, Command, Context};
 use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::rings::Senders;
 use crate::store::{
-    Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, NextSearch, Request, Store, SubjectListing,
-    Survey, Ticket, Wait,
+    CommitId, Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, NextSearch, Request, Store,
+    SubjectListing, Survey, Wait,
 };
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
@@ -84,13 +84,13 @@ enum Stage {
     Committing(Box<atomic::Commit>),
     Erasing,
     /// Its change is made, and this commit covers it.
-    Applied(Ticket),
+    Applied(CommitId),
 }
 
 pub struct Stream {
     address: Address,
-    tenant: Arc<Tenant>,
-    ears: Ears,
+    js_account: Arc<JetStreamAccount>,
+    subscriptions: Subscriptions,
     listing: Arc<Listing>,
     config: Arc<StreamConfig>,
     created: Timestamp,
@@ -100,7 +100,7 @@ pub struct Stream {
     /// The lower of `max_bytes` and the server's cap.
     bytes_max: u64,
     store: Store,
-    consumers: Roster,
+    consumers: ConsumerTable,
     transfers: backup::Transfers,
 
     inbox: Inbox,
@@ -115,11 +115,11 @@ pub struct Stream {
     batches: Batches,
     intake: Intake,
     agenda: Agenda,
-    copying: Option<Box<sourcing::Copying>>,
+    sourcing: Option<Box<sourcing::Sourcing>>,
     outbox: Outbox,
-    /// Cards for the listing, each waiting for its commit; one per commit.
-    cards: VecDeque<(Ticket, Card)>,
-    /// What the last card was drawn from; `None` if it must be drawn again.
+    /// Summaries for the listing, each waiting for its commit; one per commit.
+    summaries: VecDeque<(CommitId, StreamSummary)>,
+    /// What the last summary was drawn from; `None` if it must be drawn again.
     drawn: Option<Outline>,
 
     flush_at: Option<Nanos>,
@@ -136,7 +136,7 @@ pub struct Stream {
     /// Its creation has yet to be announced.
     is_new: bool,
     /// It has left the trie, on its way to being deleted.
-    is_deaf: bool,
+    is_unsubscribed: bool,
     has_stopped: bool,
     is_gone: bool,
     /// It only keeps its memory between uses.
@@ -156,28 +156,32 @@ impl Stream {
         let store = match config.storage {
             Storage::Memory => Store::in_memory_after(last_seq),
             Storage::File => {
-                let mut first_notes = vec![notes::of_stream(&place.tenant.name, &config, created)];
+                let mut first_notes = vec![notes::of_stream(&place.js_account.name, &config, created)];
                 first_notes.extend(began_empty.then(notes::of_empty_beginning));
                 Store::create_after(last_seq, folder, seed, first_notes)
             }
         };
-        Self { is_new: true, began_empty, ..Self::new(service, place, config, created, store, Roster::default()) }
+        Self {
+            is_new: true,
+            began_empty,
+            ..Self::new(service, place, config, created, store, ConsumerTable::default())
+        }
     }
 
     fn new(
         service: &Service,
-        Place { address, tenant, listing }: Place,
+        Place { address, js_account, listing }: Place,
         config: Arc<StreamConfig>,
         created: Timestamp,
         mut store: Store,
-        consumers: Roster,
+        consumers: ConsumerTable,
     ) -> Self {
         store.set_durability(service.durability(&config));
         listing.consumers().extend(consumers.iter().map(|consumer| consumer.config.name.clone()));
         let mut stream = Self {
             address,
-            tenant,
-            ears: Ears::new(address),
+            js_account,
+            subscriptions: Subscriptions::new(address),
             listing,
             created,
             began_empty: false,
@@ -187,7 +191,7 @@ impl Stream {
             sweeps: Sweeps::default(),
             intake: Intake::new(&config, created.0 as u64),
             agenda: Agenda::default(),
-            copying: None,
+            sourcing: None,
             config,
             store,
             consumers,
@@ -199,7 +203,7 @@ impl Stream {
             letter_inbox: None,
             batches: Batches::default(),
             outbox: Outbox::default(),
-            cards: VecDeque::new(),
+            summaries: VecDeque::new(),
             drawn: None,
             flush_at: None,
             retry_at: None,
@@ -209,7 +213,7 @@ impl Stream {
             is_congested: false,
             has_made_room: false,
             is_new: false,
-            is_deaf: false,
+            is_unsubscribed: false,
             has_stopped: false,
             is_gone: false,
             matched: Vec::new(),
@@ -239,8 +243,8 @@ impl Stream {
 
     #[inline]
     fn attempt(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
-        if self.copying.is_some() && command.door != Door::Copy {
-            self.pause_copying();
+        if self.sourcing.is_some() && command.kind != CommandKind::Copy {
+            self.pause_sourcing();
         }
         if self.transfers.is_restoring() {
             return self.attempt_restoring(cx, command);
@@ -258,20 +262,22 @@ impl Stream {
             }
         }
         cx.client = command.client;
-        match command.door {
-            Door::Publish if self.is_batched(&command.message) => self.publish_batched(cx, &command.message)?,
-            Door::Traced if self.is_batched(&command.message) => self.publish_batched_traced(cx, &command.message)?,
-            Door::Publish => self.publish(cx, &command.message)?,
-            Door::Traced => self.publish_traced(cx, &command.message)?,
-            Door::Ack => self.acknowledge(cx, command)?,
-            Door::Pull => self.receive_pull(cx, command)?,
-            Door::FlowControl => self.receive_flow_answer(cx, &command.message)?,
-            Door::DirectGet => self.get_directly(cx, &command.message)?,
-            Door::Interest => self.handle_interest(cx, command.message.subject),
-            Door::Request | Door::Api => self.serve_request(cx, command)?,
-            Door::DeadLetter => self.receive_receipt(cx, command)?,
-            Door::Copy => self.receive_copy(cx, command)?,
-            Door::Transfer => self.receive_chunk_ack(command),
+        match command.kind {
+            CommandKind::Publish if self.is_batched(&command.message) => self.publish_batched(cx, &command.message)?,
+            CommandKind::Traced if self.is_batched(&command.message) => {
+                self.publish_batched_traced(cx, &command.message)?
+            }
+            CommandKind::Publish => self.publish(cx, &command.message)?,
+            CommandKind::Traced => self.publish_traced(cx, &command.message)?,
+            CommandKind::Ack => self.acknowledge(cx, command)?,
+            CommandKind::Pull => self.receive_pull(cx, command)?,
+            CommandKind::FlowControl => self.receive_flow_answer(cx, &command.message)?,
+            CommandKind::DirectGet => self.get_directly(cx, &command.message)?,
+            CommandKind::Interest => self.handle_interest(cx, command.message.subject),
+            CommandKind::Request | CommandKind::Api => self.serve_request(cx, command)?,
+            CommandKind::DeadLetter => self.receive_receipt(cx, command)?,
+            CommandKind::Copy => self.receive_copy(cx, command)?,
+            CommandKind::Transfer => self.receive_chunk_ack(command),
         }
         if self.is_midway() {
             self.stage = Stage::Start;
@@ -315,15 +321,15 @@ impl Stream {
         self.store.refuel();
         self.drain_inbox(cx);
         self.expire_batches(cx);
-        self.pause_copying();
+        self.pause_sourcing();
         let mut has_more = self.store.is_spent() | self.run_transfers(cx, audience, is_stopping);
-        if *self.store.condition() == Condition::Ready && self.ears.is_dormant() {
+        if *self.store.condition() == Condition::Ready && self.subscriptions.is_dormant() {
             self.persist(cx, is_stopping);
         } else if *self.store.condition() == Condition::Ready {
             self.store.refuel();
             self.fire_timers(cx);
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
-            let is_caught_up = self.run_copying(cx, is_caught_up && !is_stopping);
+            let is_caught_up = self.run_sourcing(cx, is_caught_up && !is_stopping);
             if is_caught_up && !is_stopping {
                 self.serve_consumers(cx, audience);
                 _ = self.fire_schedules(cx);
@@ -382,7 +388,7 @@ impl Stream {
         self.store.set_compression(self.config.compression == Compression::S2);
         let is_read = self.consumers.len() > 0 || self.config.allow_direct || self.config.allow_msg_counter;
         self.store.expect_readers(is_read);
-        self.draw_card();
+        self.publish_summary();
     }
 
     fn keeps_for_consumers(&self) -> bool {
@@ -394,8 +400,9 @@ impl Stream {
     }
 
     pub fn deadline(&self) -> Option<Nanos> {
-        let timers = [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline(), self.copying_deadline()];
-        let own = timers.into_iter().filter(|_| !self.ears.is_dormant()).chain([self.flush_at]);
+        let timers =
+            [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline(), self.sourcing_deadline()];
+        let own = timers.into_iter().filter(|_| !self.subscriptions.is_dormant()).chain([self.flush_at]);
         let own = own.filter(|_| *self.store.condition() == Condition::Ready);
         own.chain([self.retry_at, self.batches.expire_at, self.store.deadline(), self.transfers.deadline()])
             .flatten()

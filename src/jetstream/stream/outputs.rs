@@ -7,9 +7,9 @@ use crate::base::ids::StreamSeq;
 use crate::jetstream::Service;
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::{ApiError, Storage};
-use crate::jetstream::catalog::listing::{Card, Outage};
+use crate::jetstream::catalog::listing::{Outage, StreamSummary};
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Condition, Wait};
 
 /// A stream's state cannot change unless one of these does.
@@ -26,13 +26,13 @@ pub struct Outline {
 impl Stream {
     /// Sends an output once everything that it may have observed is durable.
     #[inline]
-    pub(super) fn send(&mut self, cx: &mut Context, way: Way, parts: Parts<'_>) {
-        self.outbox.push(&mut cx.post, self.store.required(), way, parts);
+    pub(super) fn send(&mut self, cx: &mut Context, way: OutputKind, parts: Parts<'_>) {
+        self.outbox.push(&mut cx.outputs, self.store.required(), way, parts);
     }
 
     /// Sends a message that is only a status.
-    pub(super) fn send_status(&mut self, cx: &mut Context, route: &[u8], headers: &[u8]) {
-        self.send(cx, Way::Publish, Parts { route, headers, ..Parts::default() });
+    pub(super) fn send_status(&mut self, cx: &mut Context, destination: &[u8], headers: &[u8]) {
+        self.send(cx, OutputKind::Publish, Parts { destination, headers, ..Parts::default() });
     }
 
     pub(super) fn advise(&mut self, cx: &mut Context, advisory: &Advisory<'_>) {
@@ -43,33 +43,33 @@ impl Stream {
     pub(super) fn answer(&mut self, cx: &mut Context, command: &Command<'_>, answer: &Answer) {
         self.log_progress();
         self.store.require();
-        cx.answer(command, answer, |post, way, parts| self.outbox.push(post, self.store.required(), way, parts));
+        cx.answer(command, answer, |outputs, way, parts| self.outbox.push(outputs, self.store.required(), way, parts));
     }
 
     /// For a stream from the disk, which is durable as it is.
     pub(super) fn show_at_once(&mut self, service: &Service) {
-        self.draw_card();
-        self.cards.drain(..).for_each(|(_, card)| self.listing.set_card(card));
+        self.publish_summary();
+        self.summaries.drain(..).for_each(|(_, summary)| self.listing.set_summary(summary));
         self.report_usage(service);
     }
 
     /// A dormant stream's files count against no limit, as in nats-server. Its memory is still taken.
     pub(super) fn report_usage(&mut self, service: &Service) {
         let storage = self.config.storage;
-        let is_counted =
-            !(self.is_gone || self.ears.is_dormant() && !self.transfers.is_restoring() && storage == Storage::File);
+        let is_counted = !(self.is_gone
+            || self.subscriptions.is_dormant() && !self.transfers.is_restoring() && storage == Storage::File);
         let bytes = if is_counted { self.store.totals().bytes } else { 0 };
         let before = std::mem::replace(&mut self.reported_bytes, bytes);
         if before != bytes {
             service.registry.quota.report(storage, before, bytes);
-            self.tenant.quota.report(storage, before, bytes);
+            self.js_account.quota.report(storage, before, bytes);
         }
         let memory_bytes = if is_counted { self.store.memory_bytes() } else { 0 };
         service.memory_limit.report(std::mem::replace(&mut self.reported_memory_bytes, memory_bytes), memory_bytes);
     }
 
     /// Draws none if the last still holds.
-    pub(super) fn draw_card(&mut self) {
+    pub(super) fn publish_summary(&mut self) {
         let totals = self.store.totals();
         let outline = Some(Outline {
             last_seq: totals.last_seq,
@@ -82,29 +82,33 @@ impl Stream {
         if outline == self.drawn || matches!(self.stage, Stage::Committing(_)) || self.transfers.is_restoring() {
             return;
         }
-        let (ticket, config, created, state) =
+        let (commit, config, created, state) =
             (self.store.covering(), Arc::clone(&self.config), self.created, self.state());
         self.drawn = outline.filter(|_| state.is_ok());
-        let card =
-            Card { config, created, gauges: self.gauges(), state: state.unwrap_or_else(|Wait| self.rough_state()) };
-        if self.cards.back().is_some_and(|(other, _)| *other == ticket) {
-            self.cards.pop_back();
+        let summary = StreamSummary {
+            config,
+            created,
+            gauges: self.gauges(),
+            state: state.unwrap_or_else(|Wait| self.rough_state()),
+        };
+        if self.summaries.back().is_some_and(|(other, _)| *other == commit) {
+            self.summaries.pop_back();
         }
-        self.cards.push_back((ticket, card));
+        self.summaries.push_back((commit, summary));
     }
 
     /// Lets go of what was waiting for commits that are done. Lists come first, so they never lag behind an ack.
     pub(super) fn release(&mut self, cx: &mut Context) {
         let durable = self.store.durable();
-        while self.cards.front().is_some_and(|(ticket, _)| *ticket <= durable) {
-            self.cards.pop_front().into_iter().for_each(|(_, card)| self.listing.set_card(card));
+        while self.summaries.front().is_some_and(|(commit, _)| *commit <= durable) {
+            self.summaries.pop_front().into_iter().for_each(|(_, summary)| self.listing.set_summary(summary));
         }
-        self.outbox.release(&mut cx.post, durable);
+        self.outbox.release(&mut cx.outputs, durable);
         if let Some(error) = self.failure() {
             if self.listing.outage().is_none() {
                 self.listing.set_outage(Some(Outage::Stopped(error.description.to_string())));
             }
-            self.outbox.abandon(&mut cx.post, &self.refusal(&error));
+            self.outbox.abandon(&mut cx.outputs, &self.refusal(&error));
             self.stage = Stage::Start;
         }
     }

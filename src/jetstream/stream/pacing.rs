@@ -4,7 +4,7 @@
 //! senders pause in their turn.
 
 use super::{Stream, inbox};
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::ApiError;
 use crate::jetstream::context::{Command, Context};
 use crate::rings::Hold;
@@ -22,7 +22,7 @@ impl Stream {
     /// Waits while its outputs have backed up, here or in a stream that captures them.
     #[inline]
     pub(super) fn wait_for_output_room(&mut self, cx: &Context) -> Result<(), Wait> {
-        if self.outbox.bytes() + cx.post.ready_bytes() > OUTPUT_BYTES_ENOUGH {
+        if self.outbox.bytes() + cx.outputs.ready_bytes() > OUTPUT_BYTES_ENOUGH {
             return self.retry_soon(cx);
         }
         self.wait_for_receivers(cx)
@@ -41,7 +41,7 @@ impl Stream {
 
     #[inline]
     pub(super) fn hold(&self, cx: &Context) -> Option<Hold> {
-        cx.service.mesh.backpressure.hold_on(self.address.conn())
+        cx.service.rings.sender_holds.hold_on(self.address.conn())
     }
 
     /// Refuses a command that would feed a cycle of streams which has run away. Returns whether it did.
@@ -50,14 +50,14 @@ impl Stream {
         if self.hold(cx) != Some(Hold::Refuse) {
             return false;
         }
-        match command.door {
-            Door::Publish | Door::Traced => {
+        match command.kind {
+            CommandKind::Publish | CommandKind::Traced => {
                 if !self.would_go_round(command) {
                     return false;
                 }
                 self.intake.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.config.name));
             }
-            Door::DirectGet | Door::Request => {}
+            CommandKind::DirectGet | CommandKind::Request => {}
             _ => return false,
         }
         self.refuse_command(
@@ -71,9 +71,9 @@ impl Stream {
     /// For a command that has come although the stream is congested. Its sender is held if it has sent too many.
     #[cold]
     pub(super) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {
-        let (backpressure, bytes) = (&cx.service.mesh.backpressure, inbox::bytes_of(command));
-        let is_delivery = command.door == Door::Copy || command.message.reply().starts_with(b"$JS.ACK.");
-        self.senders.add(backpressure, command.conn, self.address.conn(), bytes, is_delivery);
+        let (sender_holds, bytes) = (&cx.service.rings.sender_holds, inbox::bytes_of(command));
+        let is_delivery = command.kind == CommandKind::Copy || command.message.reply().starts_with(b"$JS.ACK.");
+        self.senders.add(sender_holds, command.conn, self.address.conn(), bytes, is_delivery);
     }
 
     #[inline]
@@ -82,7 +82,7 @@ impl Stream {
             || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
         if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
             cx.set_congested(self.address, is_congested);
-            self.senders.release(&cx.service.mesh.backpressure, self.address.conn());
+            self.senders.release(&cx.service.rings.sender_holds, self.address.conn());
         }
     }
 }

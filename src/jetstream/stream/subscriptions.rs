@@ -11,14 +11,14 @@ use hashbrown::{HashMap, HashSet};
 use super::Stream;
 use crate::base::ids::{AccountId, ConnAddr};
 use crate::jetstream::Service;
-use crate::jetstream::address::{Address, Door};
+use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::message::direct;
 use crate::jetstream::api::{ConsumerConfig, StreamConfig};
 use crate::jetstream::consumer::Consumer;
 use crate::jetstream::context::Context;
 use crate::jetstream::outlet::Outlet;
 
-pub struct Ears {
+pub struct Subscriptions {
     address: Address,
     is_dormant: bool,
     /// Those that its watches were set up for.
@@ -26,10 +26,10 @@ pub struct Ears {
     /// The deliver subjects behind each subject that it watches in another account.
     by_alias: HashMap<Vec<u8>, Vec<String>>,
     /// The filters behind its private doors.
-    private: Vec<(String, Door)>,
+    private: Vec<(String, CommandKind)>,
 }
 
-impl Ears {
+impl Subscriptions {
     /// It is dormant until its stream has followed its account.
     pub fn new(address: Address) -> Self {
         Self { address, is_dormant: true, outlets: Arc::default(), by_alias: HashMap::new(), private: Vec::new() }
@@ -43,52 +43,53 @@ impl Ears {
     /// Goes from one config's subscriptions to another's. A subject that both capture is never missed or taken twice,
     /// unless it moves from one filter to another.
     pub fn listen(&self, service: &Service, old: Option<&StreamConfig>, new: Option<&StreamConfig>) {
-        let doors = |config: Option<&StreamConfig>| -> Vec<(String, Door)> {
+        let kinds = |config: Option<&StreamConfig>| -> Vec<(String, CommandKind)> {
             let config = config.filter(|_| !self.is_dormant);
-            let subjects = config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, Door::Publish));
+            let subjects =
+                config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, CommandKind::Publish));
             let gets = config.iter().filter(|it| it.allow_direct).flat_map(|it| direct::filters(&it.name));
-            subjects.chain(gets.map(|filter| (filter, Door::DirectGet))).collect()
+            subjects.chain(gets.map(|filter| (filter, CommandKind::DirectGet))).collect()
         };
-        let (old, new) = (doors(old), doors(new));
+        let (old, new) = (kinds(old), kinds(new));
         for (these, others, is_on) in [(&old, &new, false), (&new, &old, true)] {
-            let others: HashSet<_> = others.iter().map(|(filter, door)| (filter, *door as u8)).collect();
-            for (filter, door) in these.iter().filter(|(filter, door)| !others.contains(&(filter, *door as u8))) {
-                service.listen(filter, self.address, *door, is_on);
+            let others: HashSet<_> = others.iter().map(|(filter, kind)| (filter, *kind as u8)).collect();
+            for (filter, kind) in these.iter().filter(|(filter, kind)| !others.contains(&(filter, *kind as u8))) {
+                service.listen(filter, self.address, *kind, is_on);
             }
         }
     }
 
-    /// What matches `filter` in the stream's account comes as a command at `door`, until that is closed or the stream
+    /// What matches `filter` in the stream's account comes as a command at `kind`, until that is closed or the stream
     /// goes. Anybody who may publish there can send it.
-    pub fn open(&mut self, service: &Service, filter: String, door: Door) {
+    pub fn open(&mut self, service: &Service, filter: String, kind: CommandKind) {
         if !self.is_dormant {
-            service.listen(&filter, self.address, door, true);
+            service.listen(&filter, self.address, kind, true);
         }
-        self.private.push((filter, door));
+        self.private.push((filter, kind));
     }
 
     /// Opens a door under a prefix that nobody can guess, and returns that. It ends in a dot, and a reply subject adds
     /// one token or more.
-    pub fn open_inbox(&mut self, cx: &mut Context, door: Door) -> String {
+    pub fn open_inbox(&mut self, cx: &mut Context, kind: CommandKind) -> String {
         let prefix = format!("$JSC.R.{}.", cx.random_name(16));
-        self.open(&cx.service, format!("{prefix}>"), door);
+        self.open(&cx.service, format!("{prefix}>"), kind);
         prefix
     }
 
     /// Closes the private doors whose filters start with `prefix`. Commands that are on their way still come.
     pub fn close(&mut self, service: &Service, prefix: &str) {
-        for (filter, door) in self.private.extract_if(.., |(filter, _)| filter.starts_with(prefix)) {
+        for (filter, kind) in self.private.extract_if(.., |(filter, _)| filter.starts_with(prefix)) {
             if !self.is_dormant {
-                service.listen(&filter, self.address, door, false);
+                service.listen(&filter, self.address, kind, false);
             }
         }
     }
 
     /// The same for the door with just this filter.
-    pub fn close_one(&mut self, service: &Service, filter: &str, door: Door) {
-        let position = self.private.iter().position(|it| it.0 == filter && it.1 == door);
+    pub fn close_one(&mut self, service: &Service, filter: &str, kind: CommandKind) {
+        let position = self.private.iter().position(|it| it.0 == filter && it.1 == kind);
         if position.map(|position| self.private.swap_remove(position)).is_some() && !self.is_dormant {
-            service.listen(filter, self.address, door, false);
+            service.listen(filter, self.address, kind, false);
         }
     }
 
@@ -104,10 +105,10 @@ impl Ears {
         if self.is_dormant || !config.is_push() {
             return;
         }
-        let (subject, watcher) = (&config.deliver_subject, self.address.target(Door::Interest));
-        service.router.watch(self.address.account, subject.as_bytes(), watcher, is_on);
+        let (subject, watcher) = (&config.deliver_subject, self.address.target(CommandKind::Interest));
+        service.sublist.watch(self.address.account, subject.as_bytes(), watcher, is_on);
         for (account, alias) in self.aliases(service, subject).collect::<Vec<_>>() {
-            service.router.watch(account, &alias, watcher, is_on);
+            service.sublist.watch(account, &alias, watcher, is_on);
             let subjects = self.by_alias.entry(alias.clone()).or_default();
             if is_on {
                 subjects.push(subject.clone());
@@ -121,7 +122,7 @@ impl Ears {
     }
 
     fn aliases(&self, service: &Service, subject: &str) -> impl Iterator<Item = (AccountId, Vec<u8>)> {
-        self.outlets.iter().filter_map(|it| it.alias(subject.as_bytes(), |name| service.router.find_account(name)))
+        self.outlets.iter().filter_map(|it| it.alias(subject.as_bytes(), |name| service.sublist.find_account(name)))
     }
 
     /// The deliver subjects that a subscription to this one, in some account, may be for.
@@ -132,7 +133,7 @@ impl Ears {
     /// Somebody who subscribes to exactly a push consumer's subject, or to what an import makes of it.
     pub fn reader(&self, cx: &Context, config: &ConsumerConfig) -> Option<ConnAddr> {
         let (subject, group) = (&config.deliver_subject, config.deliver_group.as_bytes());
-        let find = |account, subject: &[u8]| cx.service.router.subscriber(cx.shard, account, subject, group);
+        let find = |account, subject: &[u8]| cx.service.sublist.subscriber(cx.shard, account, subject, group);
         let own = find(self.address.account, subject.as_bytes());
         let any = own.or_else(|| self.aliases(&cx.service, subject).find_map(|(account, alias)| find(account, &alias)));
         let is_served = || group.is_empty() && self.outlets.iter().any(|outlet| outlet.is_service_on(subject));
@@ -143,25 +144,29 @@ impl Ears {
 impl Stream {
     /// Enters or leaves the trie, and moves its watches, as its account now requires.
     pub fn follow_account(&mut self, service: &Service) {
-        let (is_served, outlets) = (self.tenant.is_served() && !self.transfers.is_restoring(), self.tenant.outlets());
-        if is_served == self.ears.is_dormant {
+        let (is_served, outlets) =
+            (self.js_account.is_served() && !self.transfers.is_restoring(), self.js_account.outlets());
+        if is_served == self.subscriptions.is_dormant {
             self.set_dormant(service, !is_served);
         }
-        if outlets != self.ears.outlets {
-            self.consumers.iter().for_each(|consumer| self.ears.watch(service, &consumer.config, false));
-            self.ears.outlets = outlets;
-            self.consumers.iter().for_each(|consumer| self.ears.watch(service, &consumer.config, true));
+        if outlets != self.subscriptions.outlets {
+            self.consumers.iter().for_each(|consumer| self.subscriptions.watch(service, &consumer.config, false));
+            self.subscriptions.outlets = outlets;
+            self.consumers.iter().for_each(|consumer| self.subscriptions.watch(service, &consumer.config, true));
             self.restart_consumers();
         }
     }
 
     fn set_dormant(&mut self, service: &Service, is_dormant: bool) {
-        self.ears.is_dormant = false;
-        let config = Some(&*self.config).filter(|_| !self.is_deaf);
-        self.ears.listen(service, config.filter(|_| is_dormant), config.filter(|_| !is_dormant));
-        self.consumers.iter().for_each(|it| self.ears.listen_for(service, &self.config.name, it, !is_dormant));
-        self.ears.private.iter().for_each(|(filter, door)| service.listen(filter, self.address, *door, !is_dormant));
-        self.ears.is_dormant = is_dormant;
+        self.subscriptions.is_dormant = false;
+        let config = Some(&*self.config).filter(|_| !self.is_unsubscribed);
+        self.subscriptions.listen(service, config.filter(|_| is_dormant), config.filter(|_| !is_dormant));
+        self.consumers.iter().for_each(|it| self.subscriptions.listen_for(service, &self.config.name, it, !is_dormant));
+        self.subscriptions
+            .private
+            .iter()
+            .for_each(|(filter, kind)| service.listen(filter, self.address, *kind, !is_dormant));
+        self.subscriptions.is_dormant = is_dormant;
         if !is_dormant {
             self.reconnect_origins(service);
         }

@@ -3,11 +3,11 @@
 //! One thread moves all bytes without ever waiting for a client or a shard, and answers health checks itself. Workers
 //! make the other reports. When connections or unsent answers reach their limit, the oldest make way.
 
+mod endpoints;
 mod page;
 mod query;
 mod request;
 mod response;
-mod routes;
 mod stream;
 mod visitor;
 
@@ -100,7 +100,7 @@ impl Drop for Server {
 fn work(observer: &Observer, queue: &Mutex<Receiver<(Token, Request)>>, done: &Sender<Answer>, bell: &Waker) {
     let next = || queue.lock().expect("a panic aborts").recv();
     while let Ok((token, request)) = next() {
-        let bytes = routes::answer(observer, &request).into_bytes(request.is_head, request.is_last);
+        let bytes = endpoints::answer(observer, &request).into_bytes(request.is_head, request.is_last);
         if done.send((token, bytes, request.is_last)).is_err() {
             return;
         }
@@ -219,8 +219,8 @@ impl Port {
             Step::Again => {}
             Step::Asked(request) => {
                 let (is_head, is_last) = (request.is_head, request.is_last);
-                let response = if routes::is_urgent(&self.observer, &request) {
-                    routes::answer(&self.observer, &request)
+                let response = if endpoints::is_urgent(&self.observer, &request) {
+                    endpoints::answer(&self.observer, &request)
                 } else if self.requests.try_send((token, request)).is_err() {
                     Response::refusal(503)
                 } else {

@@ -41,7 +41,7 @@ pub struct Flights<'a> {
 
 impl<'a> Flights<'a> {
     pub fn take(observer: &'a Observer, since_ns: u64) -> Self {
-        let mut flights: Vec<_> = (0..observer.remote.shared.mesh.shards()).map(|_| Flight::default()).collect();
+        let mut flights: Vec<_> = (0..observer.remote.shared.rings.shards()).map(|_| Flight::default()).collect();
         for (id, flight) in observer.remote.ask(|id| move |shard, now| Some((id, shard.flight(now, since_ns)))) {
             flights[id.index()] = flight;
         }

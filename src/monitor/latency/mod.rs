@@ -26,7 +26,7 @@ pub struct SampleOptions {
 }
 
 pub fn samples(observer: &Observer, options: &SampleOptions) -> Result<SamplePage, String> {
-    let shards = observer.remote.shared.mesh.shards();
+    let shards = observer.remote.shared.rings.shards();
     let id = ShardId::all(shards).nth(options.shard);
     let id = id.ok_or_else(|| format!("There is no shard {}: they go from 0 to {}", options.shard, shards - 1))?;
     let limit = if options.limit == 0 { PAGE_LEN_MAX } else { options.limit.min(PAGE_LEN_MAX) };

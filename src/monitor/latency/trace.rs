@@ -73,7 +73,7 @@ impl Track {
 
 pub fn trace(observer: &Observer) -> Trace {
     let (flights, mut events) = (Flights::take(observer, 0), Vec::new());
-    for shard in ShardId::all(observer.remote.shared.mesh.shards()) {
+    for shard in ShardId::all(observer.remote.shared.rings.shards()) {
         let track = Track::new(shard, 0);
         events.push(track.label("process_name", &format!("shard {}", shard.0)));
         events.push(track.label("thread_name", "slow turns"));

@@ -15,7 +15,7 @@ use crate::monitor::Observer;
 use crate::monitor::clock::{Moment, Time, uptime};
 use crate::shard::observe::survey::{self, Findings, Scope, SubQuery, Subjects};
 use crate::shard::{ConnFacts, Departure, SubFacts};
-use crate::transport::{Entrance, PeerCertificate, TlsFacts};
+use crate::transport::{ListenerKind, PeerCertificate, TlsFacts};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -317,12 +317,12 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
 
 /// Empty and 0 for a Unix socket.
 pub fn ip_and_port(conn: &ConnFacts) -> (String, u16) {
-    if conn.entrance == Entrance::Unix {
+    if conn.listener_kind == ListenerKind::Unix {
         return Default::default();
     }
     (conn.peer.ip().to_canonical().to_string(), conn.peer.port())
 }
 
 pub fn protocol_name(conn: &ConnFacts) -> &'static str {
-    if conn.entrance == Entrance::WebSocket { "websocket" } else { "nats" }
+    if conn.listener_kind == ListenerKind::WebSocket { "websocket" } else { "nats" }
 }

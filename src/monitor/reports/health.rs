@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use super::sparse;
-use crate::jetstream::{Ailment, HealthScope};
+use crate::jetstream::{HealthProblem, HealthScope};
 use crate::monitor::Observer;
 
 #[derive(Default, Deserialize)]
@@ -41,17 +41,17 @@ struct Trouble {
     text: String,
 }
 
-impl From<Ailment> for Trouble {
-    fn from(ailment: Ailment) -> Self {
+impl From<HealthProblem> for Trouble {
+    fn from(ailment: HealthProblem) -> Self {
         let (text, none) = (ailment.to_string(), String::new);
         let (status_code, kind, place) = match ailment {
-            Ailment::Unopened { .. } => (503, "STREAM", Default::default()),
-            Ailment::Offline { account, stream, .. } | Ailment::Stopped { account, stream, .. } => {
+            HealthProblem::Unopened { .. } => (503, "STREAM", Default::default()),
+            HealthProblem::Offline { account, stream, .. } | HealthProblem::Stopped { account, stream, .. } => {
                 (503, "STREAM", [account, stream, none()])
             }
-            Ailment::NoAccount { account } => (404, "ACCOUNT", [account, none(), none()]),
-            Ailment::NoStream { account, stream } => (404, "STREAM", [account, stream, none()]),
-            Ailment::NoConsumer { account, stream, consumer } => (404, "CONSUMER", [account, stream, consumer]),
+            HealthProblem::NoAccount { account } => (404, "ACCOUNT", [account, none(), none()]),
+            HealthProblem::NoStream { account, stream } => (404, "STREAM", [account, stream, none()]),
+            HealthProblem::NoConsumer { account, stream, consumer } => (404, "CONSUMER", [account, stream, consumer]),
         };
         Self { status_code, kind, place, text }
     }

@@ -10,7 +10,7 @@ use crate::monitor::clock::{Time, uptime};
 use crate::monitor::{Observer, process};
 use crate::protocol::NATS_VERSION;
 use crate::shard::Live;
-use crate::transport::{Entrance, Security, Transports};
+use crate::transport::{ListenerKind, Security, Transports};
 
 pub fn varz(observer: &Observer) -> Value {
     // Read first: whoever sees a new load time must see that reload's settings.
@@ -90,9 +90,9 @@ fn settings(observer: &Observer, Live { config, transports, .. }: &Live) -> Valu
     let if_set = json!({
         "auth_required": access.login.user.is_some() || access.login.token.is_some() || !access.users.is_empty(),
         "tls_required": tls.is_some() && !listeners.allow_non_tls,
-        "tls_verify": Security::of(Entrance::Tcp, config).is_some_and(|security| security.verifies()),
+        "tls_verify": Security::of(ListenerKind::Tcp, config).is_some_and(|security| security.verifies()),
         "tls_ocsp_peer_verify": tls.is_some_and(|tls| tls.ocsp_peer.is_some()),
-        "tls_cert_not_after": transports.not_after(Entrance::Tcp).map(Time),
+        "tls_cert_not_after": transports.not_after(ListenerKind::Tcp).map(Time),
         "max_subscriptions": limits.max_subscriptions,
         "write_timeout": match limits.write_timeout {
             WriteTimeout::Default => "",
@@ -116,7 +116,7 @@ fn websocket(observer: &Observer, settings: &WebSocket, transports: &Transports)
     sparse(json!({
         "host": settings.host,
         "port": observer.websocket_port,
-        "tls_cert_not_after": transports.not_after(Entrance::WebSocket).map(Time),
+        "tls_cert_not_after": transports.not_after(ListenerKind::WebSocket).map(Time),
         "advertise": settings.advertise.as_ref().map(|(host, port)| authority(host, *port)),
         "no_auth_user": settings.login.no_auth_user,
         "handshake_timeout": settings.handshake_timeout.map(nanos),

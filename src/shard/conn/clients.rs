@@ -15,7 +15,7 @@ use super::{Connection, Phase};
 use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
 use crate::config::Limits;
 use crate::metrics::ShardTotals;
-use crate::protocol::{Parting, ProtocolError};
+use crate::protocol::{CloseReason, ProtocolError};
 use crate::rings::Origin;
 use crate::shard::observe::events::Events;
 use crate::shard::observe::probe::Probe;
@@ -24,7 +24,7 @@ use crate::shard::subscriptions::{Orphans, Subscription, Subscriptions};
 use crate::shard::{Action, Arrival, Job, Live, Shared};
 use crate::subject::Walk;
 use crate::sublist::{Budget, Target, Watchers};
-use crate::transport::{Entrance, Workspace};
+use crate::transport::{ListenerKind, Workspace};
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
 const ORPHANS_PER_TURN_MAX: usize = 256;
@@ -121,7 +121,7 @@ impl Clients {
 
     pub fn open(&mut self, arrival: Arrival) -> ConnId {
         let mut conn = Connection::new(arrival, self.now, self.limits.ping_interval);
-        if arrival.entrance == Entrance::Internal {
+        if arrival.listener_kind == ListenerKind::Internal {
             conn.account = self.live.policy.system_account.expect("the internal client needs a system account");
         } else {
             debug!("{conn} - Client connection created on shard {}", self.id.0);
@@ -154,8 +154,8 @@ impl Clients {
         let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
         self.work.add(TRIE_WRITE);
         let watchers = match group {
-            Some(group) => self.shared.router.join_group(conn.account, filter, group, target, conn.client),
-            None => self.shared.router.subscribe(conn.account, filter, target),
+            Some(group) => self.shared.sublist.join_group(conn.account, filter, group, target, conn.client),
+            None => self.shared.sublist.subscribe(conn.account, filter, target),
         };
         if conn.permissions().is_some() {
             self.screen(id, target.sub);
@@ -182,7 +182,7 @@ impl Clients {
             self.work.add(TRIE_WRITE);
             let budget = Budget::of(delivered_max - sub.delivered as u32);
             let target = Target { conn: address, sub: sub_id };
-            self.shared.router.change_member(conn.account, &sub.filter, target, |member| member.budget = budget);
+            self.shared.sublist.change_member(conn.account, &sub.filter, target, |member| member.budget = budget);
         }
     }
 
@@ -197,7 +197,7 @@ impl Clients {
             // a large group's route for each.
             self.spent_members.push((conn.account, sub.filter, target));
         } else {
-            let watchers = self.shared.router.unsubscribe(conn.account, &sub.filter, target);
+            let watchers = self.shared.sublist.unsubscribe(conn.account, &sub.filter, target);
             self.notify(watchers, &sub.filter);
         }
     }
@@ -228,10 +228,10 @@ impl Clients {
     }
 
     /// Closes the connection after what waits for it.
-    pub fn close(&mut self, id: ConnId, reason: Parting) {
+    pub fn close(&mut self, id: ConnId, reason: CloseReason) {
         let conn = &mut self.conns[id.index()];
         if conn.takes_input() {
-            conn.parting.get_or_insert(reason);
+            conn.close_reason.get_or_insert(reason);
             debug!("{conn} - Client connection closed: {reason}");
             let is_reachable = conn.takes_output();
             let deadline = self.now + self.limits.write_deadline;
@@ -287,7 +287,7 @@ impl Clients {
     /// Takes some ended subscriptions out of the trie. A closed connection that has none left is released.
     pub fn remove_orphans(&mut self) {
         while let Some((account, filter, target)) = self.spent_members.pop() {
-            self.notify(self.shared.router.unsubscribe(account, &filter, target), &filter);
+            self.notify(self.shared.sublist.unsubscribe(account, &filter, target), &filter);
         }
         for _ in 0..ORPHANS_PER_TURN_MAX {
             let Some((id, orphans)) = self.orphans.front_mut() else { return };

@@ -14,7 +14,7 @@ use super::clients::Clients;
 use super::{Blocked, Linger, Period, Phase};
 use crate::base::ids::{ConnAddr, ConnId};
 use crate::config::WriteTimeout;
-use crate::protocol::Parting;
+use crate::protocol::CloseReason;
 use crate::shard::Sent;
 
 const FROZEN_AFTER: Duration = Duration::from_millis(100);
@@ -33,7 +33,7 @@ impl Clients {
     pub fn output_grew(&mut self, id: ConnId) {
         let conn = &mut self.conns[id.index()];
         if conn.output.len() > self.limits.max_pending {
-            conn.parting.get_or_insert(Parting::SlowConsumerPendingBytes);
+            conn.close_reason.get_or_insert(CloseReason::SlowConsumerPendingBytes);
             info!("{conn} - Slow Consumer Detected: MaxPending of {} Exceeded", self.limits.max_pending);
             return self.enter(id, Phase::Closed);
         }
@@ -83,7 +83,7 @@ impl Clients {
             Sent::Full(len) => self.handle_full_socket(id, len),
             Sent::Failed(error) => {
                 debug!("{conn} - Error sending: {error}");
-                conn.parting.get_or_insert(Parting::WriteError);
+                conn.close_reason.get_or_insert(CloseReason::WriteError);
                 let phase = if conn.takes_input() { Phase::Unreachable } else { Phase::Closed };
                 self.enter(id, phase);
             }
@@ -110,7 +110,7 @@ impl Clients {
             WriteTimeout::Close | WriteTimeout::Retry => period.ends_at,
         };
         if self.now >= give_up_at {
-            conn.parting.get_or_insert(Parting::SlowConsumerWriteDeadline);
+            conn.close_reason.get_or_insert(CloseReason::SlowConsumerWriteDeadline);
             let waited = if conn.takes_output() { deadline } else { give_up_at - since };
             info!("{conn} - Slow Consumer Detected: WriteDeadline of {waited:?} exceeded with {pending} bytes waiting");
             return self.enter(id, Phase::Closed);
@@ -147,20 +147,20 @@ impl Clients {
             && !self.limits.no_fast_producer_stall;
         if conn.is_congested != is_congested {
             conn.is_congested = is_congested;
-            self.shared.mesh.set_congested(self.id, id, is_congested);
+            self.shared.rings.set_congested(self.id, id, is_congested);
         }
         let is_backlogged =
             self.backlogged_above_bytes.is_some_and(|bytes| conn.output.len() > bytes || conn.blocked.is_some());
         if conn.is_backlogged != is_backlogged {
             conn.is_backlogged = is_backlogged;
-            self.shared.mesh.set_backlogged(self.id, id, is_backlogged);
+            self.shared.rings.set_backlogged(self.id, id, is_backlogged);
         }
     }
 
     /// Whether consumers should wait before they deliver more to this connection, on any shard.
     #[inline]
     pub fn is_backlogged(&self, conn: ConnAddr) -> bool {
-        self.shared.mesh.is_backlogged(conn)
+        self.shared.rings.is_backlogged(conn)
     }
 }
 

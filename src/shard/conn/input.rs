@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Pause, Phase};
 use crate::base::ids::ConnId;
-use crate::protocol::{ParseLimits, Parting};
+use crate::protocol::{CloseReason, ParseLimits};
 use crate::rings::Hold;
 use crate::shard::peer::session::Session;
 use crate::shard::{Action, Shard};
@@ -116,7 +116,7 @@ impl Shard {
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
         let clients = &mut self.dispatcher.clients;
         // The client has flooded a stream that its messages reach by a way which it cannot see from here.
-        if let Some(Hold::WaitFor(stream)) = clients.shared.mesh.backpressure.hold_on(clients.address(id)) {
+        if let Some(Hold::WaitFor(stream)) = clients.shared.rings.sender_holds.hold_on(clients.address(id)) {
             clients.conns[id.index()].input.pause = Some(Pause::Stream(stream));
             return 0;
         }
@@ -182,10 +182,10 @@ impl Shard {
                 clients.count_stall(id);
             }
             self.paused.push(id);
-        } else if let Some(parting) = conn.input.parting {
-            clients.close(id, parting);
+        } else if let Some(close_reason) = conn.input.close_reason {
+            clients.close(id, close_reason);
         } else if conn.input.has_ended {
-            clients.close(id, Parting::ClientClosed);
+            clients.close(id, CloseReason::ClientClosed);
         }
     }
 
@@ -219,9 +219,9 @@ impl Shard {
             Some(Pause::Room) => port.has_room(conn.barrier),
             Some(Pause::Barrier) => port.has_passed(conn.barrier),
             Some(Pause::Causes(awaited_end)) => awaited_end <= port.delivered_end(),
-            Some(Pause::Stream(stream)) => !clients.shared.mesh.is_congested(stream) && port.has_room(conn.barrier),
+            Some(Pause::Stream(stream)) => !clients.shared.rings.is_congested(stream) && port.has_room(conn.barrier),
             Some(Pause::Stall { subscriber, until }) => {
-                (until <= clients.now || !clients.shared.mesh.is_congested(subscriber)) && port.has_room(conn.barrier)
+                (until <= clients.now || !clients.shared.rings.is_congested(subscriber)) && port.has_room(conn.barrier)
             }
         }
     }

@@ -23,9 +23,9 @@ use super::subscriptions::Sids;
 use crate::auth::{AccountSeat, Attempt, OpenReplies, Permissions, User};
 use crate::base::ids::{AccountId, ClientId, ConnAddr};
 use crate::metrics::Volume;
-use crate::protocol::{ConnectOptions, Decoder, Introduction, Parting};
+use crate::protocol::{CloseReason, ConnectOptions, Decoder, Introduction};
 use crate::rings::{Barrier, BatchSeq};
-use crate::transport::{Entrance, Link, Opening};
+use crate::transport::{Link, ListenerKind, Opening};
 
 /// A connection only ever moves down this list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,7 +78,7 @@ pub enum Pause {
 pub struct Connection {
     pub client: ClientId,
     pub peer: SocketAddr,
-    pub entrance: Entrance,
+    pub listener_kind: ListenerKind,
     /// False beyond `max_connections`.
     pub is_admitted: bool,
     /// Its transport; `None` where the socket carries the protocol's own bytes.
@@ -101,7 +101,7 @@ pub struct Connection {
     pub open_replies: Option<Box<OpenReplies>>,
     pub introduction: Option<Box<Introduction>>,
     /// The first reason that it had to end.
-    pub parting: Option<Parting>,
+    pub close_reason: Option<CloseReason>,
     pub received: Volume,
     pub delivered: Volume,
     pub tally: Tally,
@@ -160,7 +160,7 @@ pub struct Input {
     /// What its link has taken in and not yet unwrapped. It comes after the held bytes.
     pub withheld_len: usize,
     /// Why its link yields no more; this takes effect after all those bytes.
-    pub parting: Option<Parting>,
+    pub close_reason: Option<CloseReason>,
     /// What has come since the last check of a lingering connection.
     pub discarded_bytes: usize,
     /// What is left of the current read, and how much longer slow subscribers may hold that read up.
@@ -198,7 +198,7 @@ pub struct Keepalive {
 
 impl Connection {
     pub fn new(
-        Arrival { client, peer, entrance, is_admitted }: Arrival,
+        Arrival { client, peer, listener_kind, is_admitted }: Arrival,
         now: Instant,
         ping_interval: Duration,
     ) -> Self {
@@ -206,7 +206,7 @@ impl Connection {
         Self {
             client,
             peer,
-            entrance,
+            listener_kind,
             is_admitted,
             link: None,
             opening: None,
@@ -220,7 +220,7 @@ impl Connection {
             hides_stored: false,
             open_replies: None,
             introduction: None,
-            parting: None,
+            close_reason: None,
             received: Volume::default(),
             delivered: Volume::default(),
             tally: Tally::new(now),

@@ -10,7 +10,7 @@ use super::clients::Clients;
 use crate::base::ids::ConnId;
 use crate::protocol::{PING, ProtocolError};
 use crate::shard::Action;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 /// nats-server pings a new client early, to learn its round-trip time, and clients are used to that.
 const FIRST_PING_AFTER: Duration = Duration::from_secs(2);
@@ -77,7 +77,7 @@ impl Clients {
 
     pub fn ping_interval(&self, id: ConnId) -> Duration {
         let websocket = self.live.config.listeners.websocket.as_ref();
-        let own = websocket.filter(|_| self.conns[id.index()].entrance == Entrance::WebSocket);
+        let own = websocket.filter(|_| self.conns[id.index()].listener_kind == ListenerKind::WebSocket);
         own.and_then(|own| own.ping_interval).filter(|own| !own.is_zero()).unwrap_or(self.limits.ping_interval)
     }
 
@@ -85,7 +85,7 @@ impl Clients {
         let ping_interval = self.ping_interval(id);
         let conn = &mut self.conns[id.index()];
         conn.output.shrink();
-        if conn.entrance == Entrance::Internal {
+        if conn.listener_kind == ListenerKind::Internal {
             return conn.keepalive.check_at = self.now + NEVER;
         }
         let keepalive = &mut conn.keepalive;

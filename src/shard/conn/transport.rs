@@ -8,9 +8,11 @@ use tracing::{debug, error};
 use super::clients::Clients;
 use super::{Connection, Handshake, Pause, Phase};
 use crate::base::ids::{ClientId, ConnId};
-use crate::protocol::{Credentials, Greeting, Parting, ProtocolError, ServerInfo};
-use crate::shard::{Arrival, Cost, Errand, Job, Shard};
-use crate::transport::{self, Ending, Entrance, Opening, Pace, Progress, Security, Step, Terms, TlsFacts, WebFacts};
+use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError, ServerInfo};
+use crate::shard::{Arrival, Cost, Job, Shard, ShardTask};
+use crate::transport::{
+    self, Ending, ListenerKind, Opening, Pace, Progress, Security, Step, Terms, TlsFacts, WebFacts,
+};
 
 /// What a turn wraps for all its connections together, and the least and the most for one.
 const WRAPPED_BYTES_PER_TURN: usize = 8 << 20;
@@ -52,9 +54,9 @@ impl Connection {
 impl Clients {
     /// Greets a new connection, or begins what must come before that.
     pub fn welcome(&mut self, id: ConnId, arrival: Arrival) {
-        match Opening::begin(arrival.entrance, &self.live.config, self.now) {
+        match Opening::begin(arrival.listener_kind, &self.live.config, self.now) {
             // A browser can be told that there is no room only once its WebSocket is open.
-            Some(opening) if arrival.is_admitted || arrival.entrance == Entrance::WebSocket => {
+            Some(opening) if arrival.is_admitted || arrival.listener_kind == ListenerKind::WebSocket => {
                 let conn = &mut self.conns[id.index()];
                 (conn.opening, conn.link) = (Some(Box::new(opening)), Some(Box::default()));
                 self.advance_opening(id);
@@ -77,12 +79,12 @@ impl Clients {
     /// Adds what depends on the listener to an `INFO`.
     pub fn describe_listener(&self, conn: &Connection, info: &mut ServerInfo, greeting: &mut Greeting<'_>) {
         let listeners = &self.live.config.listeners;
-        let websocket = listeners.websocket.as_ref().filter(|_| conn.entrance == Entrance::WebSocket);
+        let websocket = listeners.websocket.as_ref().filter(|_| conn.listener_kind == ListenerKind::WebSocket);
         if let Some(websocket) = websocket {
             info.host.clone_from(&websocket.host);
             info.port = self.shared.websocket_port.get().copied().unwrap_or(websocket.port);
         }
-        if let Some(security) = Security::of(conn.entrance, &self.live.config) {
+        if let Some(security) = Security::of(conn.listener_kind, &self.live.config) {
             greeting.tls_required = !security.is_optional || conn.tls().is_some_and(|tls| tls.is_first);
             greeting.tls_available = security.is_optional || listeners.allow_non_tls || websocket.is_some();
             greeting.tls_verify = security.verifies();
@@ -93,9 +95,9 @@ impl Clients {
     /// Closes a connection whose certificate a reload has unpinned.
     pub fn check_pin(&mut self, id: ConnId) {
         let conn = &self.conns[id.index()];
-        if conn.opening.is_none() && !Security::allows(conn.entrance, &self.live.config, conn.tls()) {
+        if conn.opening.is_none() && !Security::allows(conn.listener_kind, &self.live.config, conn.tls()) {
             debug!("{conn} - Its certificate is not pinned");
-            self.close(id, Parting::TlsHandshakeFailure);
+            self.close(id, CloseReason::TlsHandshakeFailure);
         }
     }
 
@@ -125,7 +127,7 @@ impl Clients {
         conn.input.withheld_len = link.backlog_len();
         let owes_answer = link.has_unsent() && conn.blocked.is_none() && conn.takes_output();
         if let Err(ending) = outcome
-            && conn.input.parting.replace(ending.parting) != Some(ending.parting)
+            && conn.input.close_reason.replace(ending.close_reason) != Some(ending.close_reason)
         {
             log_fault(conn, &ending);
         }
@@ -153,7 +155,7 @@ impl Clients {
                 }
                 Err(ending) => {
                     log_fault(conn, &ending);
-                    self.close(id, ending.parting);
+                    self.close(id, ending.close_reason);
                 }
             }
         }
@@ -177,10 +179,10 @@ impl Clients {
         let conn = &mut self.conns[id.index()];
         conn.input.pause = Some(Pause::Handshake);
         let (client, deadline) = (conn.client, conn.opening.as_ref().map(|opening| opening.deadline()));
-        let security = Security::of(conn.entrance, &self.live.config);
+        let security = Security::of(conn.listener_kind, &self.live.config);
         let may_ask_responder = handshake.has_begun() && security.is_some_and(|it| it.tls.ocsp_peer.is_some());
         let cost = if may_ask_responder { Cost::Waiting } else { Cost::Small };
-        let run = move || -> Errand {
+        let run = move || -> ShardTask {
             let mut progress = Some(handshake.step());
             Box::new(move |shard, _| {
                 progress.take().into_iter().for_each(|progress| shard.handle_progress(id, client, progress));
@@ -193,9 +195,9 @@ impl Clients {
     fn finish_opening(&mut self, id: ConnId, owes_info: bool) {
         let ping_interval = self.ping_interval(id);
         let conn = &mut self.conns[id.index()];
-        if !Security::lets_begin(conn.entrance, &self.live.config, conn.tls()) {
+        if !Security::lets_begin(conn.listener_kind, &self.live.config, conn.tls()) {
             error!("{conn} - TLS handshake error: a reload has asked for a certificate that it did not show");
-            return self.close(id, Parting::TlsHandshakeFailure);
+            return self.close(id, CloseReason::TlsHandshakeFailure);
         }
         conn.opening = None;
         conn.link.take_if(|link| link.is_needless());
@@ -245,7 +247,7 @@ impl Clients {
         let Some(link) = &mut conn.link else { return };
         match conn.phase {
             Phase::Flushing { .. } => {
-                link.close(conn.parting.unwrap_or(Parting::ServerShutdown));
+                link.close(conn.close_reason.unwrap_or(CloseReason::ServerShutdown));
                 self.flush_soon(id);
             }
             Phase::Unreachable | Phase::Closed => link.abandon(&mut self.workspace),

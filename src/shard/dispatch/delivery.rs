@@ -26,18 +26,18 @@ pub enum Delivery {
 }
 
 impl Clients {
-    /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy. `routed_by` is the
+    /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy. `destination` is the
     /// subject of the route for a stream's output, and empty otherwise.
     #[inline(always)]
     pub fn deliver(
         &mut self,
         sub_id: SubId,
-        (message, routed_by): (&Message<'_>, &[u8]),
+        (message, destination): (&Message<'_>, &[u8]),
         shared_tail: Option<&Bytes>,
     ) -> Delivery {
         let Some(mut sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
         if sub.is_screened() {
-            if !self.passes_screen(sub_id, message, routed_by) {
+            if !self.passes_screen(sub_id, message, destination) {
                 return Delivery::Gone;
             }
             sub = self.subs.get_mut(sub_id).expect("it was just there");
@@ -76,7 +76,7 @@ impl Clients {
         let conn = &mut self.conns[id.index()];
         if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.takes_output() {
             return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, (&message, b""), None));
-        } else if sub.sieve().is_some_and(|sieve| !sieve.admits(subject, b"")) {
+        } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(subject, b"")) {
             return Delivery::Gone;
         }
         sub.delivered += run.frame_lens.len() as u64;

@@ -25,7 +25,7 @@ const FIRST_PASS_CREDIT: usize = 8 * PASS_COST;
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct CrossingBudget {
+pub struct ImportBudget {
     /// The routes whose crossings are being followed, one within another. It is 0 between messages.
     depth: usize,
     /// Counts messages.
@@ -40,10 +40,10 @@ pub struct CrossingBudget {
     logged_at: Option<Instant>,
 }
 
-impl CrossingBudget {
-    /// Call before following the `count` crossings on a route, and `leave_route` afterwards.
+impl ImportBudget {
+    /// Call before following the `count` crossings on a route, and `leave_imports` afterwards.
     #[inline]
-    pub fn enter_route(&mut self, count: usize) {
+    pub fn enter_imports(&mut self, count: usize) {
         if self.depth == 0 {
             self.message += 1;
             self.credit = INITIAL_CREDIT;
@@ -55,7 +55,7 @@ impl CrossingBudget {
 
     /// `account` is where the route is.
     #[inline]
-    pub fn leave_route(&mut self, now: Instant, account: &str) {
+    pub fn leave_imports(&mut self, now: Instant, account: &str) {
         self.depth -= 1;
         if self.depth == 0 && std::mem::take(&mut self.is_exceeded) {
             self.log_excess(now, account);
@@ -126,7 +126,7 @@ mod tests {
         Service { id: 0, index, export, response_type, response_threshold, latency: None, shares: false }
     }
 
-    fn pass(budget: &mut CrossingBudget, service: &Service, len: usize) -> bool {
+    fn pass(budget: &mut ImportBudget, service: &Service, len: usize) -> bool {
         let is_admitted = budget.enter_service(service, 0, len);
         if is_admitted {
             budget.leave_service();
@@ -136,8 +136,8 @@ mod tests {
 
     #[test]
     fn a_path_ends_at_an_export_that_it_has_passed_but_a_report_has_a_path_of_its_own() {
-        let mut budget = CrossingBudget::default();
-        budget.enter_route(1);
+        let mut budget = ImportBudget::default();
+        budget.enter_imports(1);
         assert!(budget.enter_service(&service(0, 7), 0, 0));
         assert!(!budget.enter_service(&service(1, 7), 1, 0));
         assert!(budget.enter_service(&service(1, 7), 0, 0));
@@ -145,22 +145,22 @@ mod tests {
 
     #[test]
     fn repeated_passes_run_out_sooner_for_a_large_message_and_first_passes_never_do() {
-        let mut budget = CrossingBudget::default();
+        let mut budget = ImportBudget::default();
         for (len, expected) in [(0, 8201), (1 << 20, 483), (0, 8201)] {
-            budget.enter_route(0);
+            budget.enter_imports(0);
             assert_eq!((0..10_000).filter(|_| pass(&mut budget, &service(0, 0), len)).count(), expected);
             assert!((1..20_000).all(|index| pass(&mut budget, &service(index, 0), len)));
-            budget.leave_route(Instant::now(), "A");
+            budget.leave_imports(Instant::now(), "A");
         }
     }
 
     #[test]
     fn each_message_may_send_one_response_to_another_shard() {
-        let mut budget = CrossingBudget::default();
+        let mut budget = ImportBudget::default();
         for _ in 0..2 {
-            budget.enter_route(1);
+            budget.enter_imports(1);
             assert_eq!([true, false, true].map(|is_remote| budget.admit_response(0, is_remote)), [true, true, false]);
-            budget.leave_route(Instant::now(), "A");
+            budget.leave_imports(Instant::now(), "A");
         }
     }
 }

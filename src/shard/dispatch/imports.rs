@@ -8,28 +8,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::requester::{self, Requester};
-use super::responses::{Request, Ticket};
+use super::responses::{Request, RequestId};
 use super::service_latency::{Measurement, Outcome};
-use super::{Dispatcher, Trail};
+use super::{Backpressure, Dispatcher};
 use crate::auth::{Import, Mapped, Service};
 use crate::base::ids::{AccountId, ConnAddr, ConnId};
 use crate::config::ResponseType;
 use crate::protocol::Message;
 use crate::rings::{Letter, Origin, Recipient};
-use crate::shard::share::ROUTE_ENTRY;
-use crate::sublist::{Crossing, Resolver, Target};
+use crate::shard::share::MATCH_ENTRY;
+use crate::sublist::{ImportTarget, Resolver, Target};
 
 /// What one crossing is charged, besides its bytes.
-const CROSSING_WORK: usize = 16 * ROUTE_ENTRY;
+const IMPORT_WORK: usize = 16 * MATCH_ENTRY;
 /// A consumer's reply subjects say what they acknowledge, and go through imports of their own.
 const ACK_PREFIX: &[u8] = b"$JS.ACK.";
 
 /// A message in the account that `origin` names.
 #[derive(Clone, Copy)]
-pub struct Traveller<'a> {
+pub struct ImportedMessage<'a> {
     pub message: Message<'a>,
     /// Empty for what a client has published or asked. For anything else, the subject of its route.
-    pub routed_by: &'a [u8],
+    pub destination: &'a [u8],
     pub origin: Origin,
     pub past: Past,
 }
@@ -54,29 +54,29 @@ struct ResponseTerms {
     threshold: Duration,
 }
 
-impl<'a> Traveller<'a> {
-    pub fn new(message: &Message<'a>, routed_by: &'a [u8], origin: &Origin) -> Self {
-        Self { message: *message, routed_by, origin: *origin, past: Past::default() }
+impl<'a> ImportedMessage<'a> {
+    pub fn new(message: &Message<'a>, destination: &'a [u8], origin: &Origin) -> Self {
+        Self { message: *message, destination, origin: *origin, past: Past::default() }
     }
 
-    fn route(&self) -> &'a [u8] {
-        if self.routed_by.is_empty() { self.message.subject } else { self.routed_by }
+    fn routed_subject(&self) -> &'a [u8] {
+        if self.destination.is_empty() { self.message.subject } else { self.destination }
     }
 
     /// As a copy or a response. A stored message keeps the subject that it was stored under.
-    fn moved(mut self, account: AccountId, route: &'a [u8]) -> Self {
-        if self.route() == self.message.subject {
-            self.message.subject = route;
+    fn moved(mut self, account: AccountId, subject: &'a [u8]) -> Self {
+        if self.routed_subject() == self.message.subject {
+            self.message.subject = subject;
         }
-        self.routed_by = route;
+        self.destination = subject;
         self.origin = Origin { account, wants_status: false, ..self.origin };
         self.past.has_crossed = true;
         self
     }
 
-    pub fn copied(mut self, account: AccountId, route: &'a [u8]) -> Self {
+    pub fn copied(mut self, account: AccountId, subject: &'a [u8]) -> Self {
         self.past.is_copy = true;
-        self.moved(account, route)
+        self.moved(account, subject)
     }
 
     pub fn may_cross(&self) -> bool {
@@ -84,10 +84,10 @@ impl<'a> Traveller<'a> {
     }
 
     /// As a request. A service acts on the subject, so it sees only the one that the import has let through.
-    pub fn moved_to_service(mut self, account: AccountId, route: &'a [u8]) -> Self {
+    pub fn moved_to_service(mut self, account: AccountId, subject: &'a [u8]) -> Self {
         self.past.services_passed += 1;
-        let routed_by = if self.routed_by.is_empty() { &[] } else { route };
-        Self { message: Message { subject: route, ..self.message }, routed_by, ..self.moved(account, route) }
+        let destination = if self.destination.is_empty() { &[] } else { subject };
+        Self { message: Message { subject, ..self.message }, destination, ..self.moved(account, subject) }
     }
 }
 
@@ -98,31 +98,35 @@ impl Dispatcher {
         &mut self,
         resolver: &mut Resolver,
         earlier: usize,
-        traveller: Traveller<'_>,
-        trail: &mut Trail,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
     ) -> bool {
         let (live, mut is_heard) = (Arc::clone(&self.clients.live), false);
-        self.budget.enter_route(self.crossings.len() - earlier);
-        for index in earlier..self.crossings.len() {
-            self.clients.work.add(CROSSING_WORK);
-            is_heard |= match Crossing::of(self.crossings[index]) {
-                _ if !traveller.may_cross() => false,
-                Crossing::Import(id) => {
-                    live.policy.imports.get(id).is_some_and(|import| self.import(resolver, import, traveller, trail))
-                }
+        self.budget.enter_imports(self.import_targets.len() - earlier);
+        for index in earlier..self.import_targets.len() {
+            self.clients.work.add(IMPORT_WORK);
+            is_heard |= match ImportTarget::of(self.import_targets[index]) {
+                _ if !imported.may_cross() => false,
+                ImportTarget::Import(id) => live
+                    .policy
+                    .imports
+                    .get(id)
+                    .is_some_and(|import| self.import(resolver, import, imported, backpressure)),
                 _ => {
-                    let token = traveller.route().strip_prefix(live.policy.response_prefix.as_bytes());
-                    token.and_then(Ticket::read).is_some_and(|ticket| self.respond(resolver, ticket, traveller, trail))
+                    let token = imported.routed_subject().strip_prefix(live.policy.response_prefix.as_bytes());
+                    token
+                        .and_then(RequestId::read)
+                        .is_some_and(|request_id| self.respond(resolver, request_id, imported, backpressure))
                 }
             };
         }
-        self.crossings.truncate(earlier);
-        self.leave_route(traveller.origin.account);
+        self.import_targets.truncate(earlier);
+        self.leave_imports(imported.origin.account);
         is_heard
     }
 
-    pub fn leave_route(&mut self, account: AccountId) {
-        self.budget.leave_route(self.clients.now, &self.clients.live.policy.account(account).name);
+    pub fn leave_imports(&mut self, account: AccountId) {
+        self.budget.leave_imports(self.clients.now, &self.clients.live.policy.account(account).name);
     }
 
     /// Runs `pass`, unless the message has been through this service's export or has spent its budget. Returns whether
@@ -130,7 +134,7 @@ impl Dispatcher {
     pub fn within_budget(
         &mut self,
         service: &Service,
-        Traveller { message, past, .. }: &Traveller<'_>,
+        ImportedMessage { message, past, .. }: &ImportedMessage<'_>,
         pass: impl FnOnce(&mut Self) -> bool,
     ) -> bool {
         let len = message.subject.len() + message.tail.len();
@@ -143,25 +147,31 @@ impl Dispatcher {
     }
 
     /// Gives a message to its route in its present account, and to whatever lies beyond.
-    pub fn spread(&mut self, resolver: &mut Resolver, traveller: Traveller<'_>, trail: &mut Trail) -> bool {
-        let Traveller { message, routed_by, origin, .. } = &traveller;
-        let (route, earlier) = (resolver.resolve(origin.account, traveller.route()), self.crossings.len());
-        let is_heard = self.fan_out(route, message, routed_by, origin, trail);
-        self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
-        is_heard | (self.crossings.len() > earlier && self.cross(resolver, earlier, traveller, trail))
+    pub fn spread(
+        &mut self,
+        resolver: &mut Resolver,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
+    ) -> bool {
+        let ImportedMessage { message, destination, origin, .. } = &imported;
+        let (matches, earlier) =
+            (resolver.resolve(origin.account, imported.routed_subject()), self.import_targets.len());
+        let is_heard = self.fan_out(matches, message, destination, origin, backpressure);
+        self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+        is_heard | (self.import_targets.len() > earlier && self.cross(resolver, earlier, imported, backpressure))
     }
 
     fn import(
         &mut self,
         resolver: &mut Resolver,
         import: &Import,
-        traveller: Traveller<'_>,
-        trail: &mut Trail,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
     ) -> bool {
-        let mut pass = |this: &mut Self| this.pass_import(resolver, import, traveller, trail);
+        let mut pass = |this: &mut Self| this.pass_import(resolver, import, imported, backpressure);
         match &import.service {
-            Some(service) => self.within_budget(service, &traveller, pass),
-            None => !traveller.past.has_crossed && pass(self),
+            Some(service) => self.within_budget(service, &imported, pass),
+            None => !imported.past.has_crossed && pass(self),
         }
     }
 
@@ -169,22 +179,24 @@ impl Dispatcher {
         &mut self,
         resolver: &mut Resolver,
         import: &Import,
-        traveller: Traveller<'_>,
-        trail: &mut Trail,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
     ) -> bool {
         let [mut renamed, mut mapped] = [(); 2].map(|()| self.clients.buffers.take_vec());
-        import.rename.apply(traveller.route(), &mut self.rng, &mut renamed);
+        import.rename.apply(imported.routed_subject(), &mut self.rng, &mut renamed);
         let is_heard = if let Some(service) = &import.service {
             let mappings = &self.clients.live.policy.account(import.to).mappings;
             match mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut mapped) {
-                Mapped::No => self.request(resolver, service, (import.to, &renamed), traveller, trail, Self::spread),
+                Mapped::No => {
+                    self.request(resolver, service, (import.to, &renamed), imported, backpressure, Self::spread)
+                }
                 Mapped::Renamed => {
-                    self.request(resolver, service, (import.to, &mapped), traveller, trail, Self::spread)
+                    self.request(resolver, service, (import.to, &mapped), imported, backpressure, Self::spread)
                 }
                 Mapped::Dropped => false,
             }
         } else {
-            self.spread(resolver, traveller.copied(import.to, &renamed), trail)
+            self.spread(resolver, imported.copied(import.to, &renamed), backpressure)
         };
         [mapped, renamed].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
         is_heard
@@ -195,13 +207,13 @@ impl Dispatcher {
         &mut self,
         resolver: &mut Resolver,
         service: &Service,
-        (to, route): (AccountId, &[u8]),
-        traveller: Traveller<'_>,
-        trail: &mut Trail,
-        spread: impl FnOnce(&mut Self, &mut Resolver, Traveller<'_>, &mut Trail) -> bool,
+        (to, subject): (AccountId, &[u8]),
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
+        spread: impl FnOnce(&mut Self, &mut Resolver, ImportedMessage<'_>, &mut Backpressure) -> bool,
     ) -> bool {
         let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
-        let Traveller { message, origin, past, .. } = traveller;
+        let ImportedMessage { message, origin, past, .. } = imported;
         let (first_account, shares) = past.first_request.unwrap_or((origin.account, service.shares));
         let via = past.first_request.map(|_| origin.account);
         let names_server = service.shares || self.clients.live.policy.system_account == Some(to);
@@ -218,19 +230,19 @@ impl Dispatcher {
             response_type: service.response_type,
             threshold: service.response_threshold,
         };
-        let slot = self.stand_in(resolver, &traveller, to, terms, &mut measurement, &mut reply);
-        let mut request = traveller.moved_to_service(to, route);
+        let slot = self.stand_in(resolver, &imported, to, terms, &mut measurement, &mut reply);
+        let mut request = imported.moved_to_service(to, subject);
         request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
         request.past.first_request = Some((first_account, shares));
         self.clients.work.add(request.message.tail.len());
-        let is_heard = spread(self, resolver, request, trail);
+        let is_heard = spread(self, resolver, request, backpressure);
 
         if let Some(unanswerable) = measurement {
-            self.report(resolver, *unanswerable, Outcome::NoReplySubject, trail);
+            self.report(resolver, *unanswerable, Outcome::NoReplySubject, backpressure);
         } else if let Some(unheard) =
             slot.filter(|_| !is_heard).and_then(|slot| self.requests.remove(slot)?.measurement)
         {
-            self.report(resolver, *unheard, Outcome::NoResponders, trail);
+            self.report(resolver, *unheard, Outcome::NoResponders, backpressure);
         }
         [tail, headers, reply].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
         is_heard
@@ -241,7 +253,7 @@ impl Dispatcher {
     fn stand_in(
         &mut self,
         resolver: &mut Resolver,
-        Traveller { message, origin, .. }: &Traveller<'_>,
+        ImportedMessage { message, origin, .. }: &ImportedMessage<'_>,
         to: AccountId,
         ResponseTerms { import, response_type, threshold }: ResponseTerms,
         measurement: &mut Option<Box<Measurement>>,
@@ -265,8 +277,9 @@ impl Dispatcher {
             measurement: measurement.take(),
         });
         out.extend_from_slice(self.clients.live.policy.response_prefix.as_bytes());
-        let is_relayed = self.clients.shared.mesh.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
-        Ticket { shard: self.clients.id, asker: origin.conn.conn(), slot, secret, is_relayed }.write(out);
+        let is_relayed =
+            self.clients.shared.rings.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
+        RequestId { shard: self.clients.id, asker: origin.conn.conn(), slot, secret, is_relayed }.write(out);
         Some(slot)
     }
 
@@ -276,56 +289,61 @@ impl Dispatcher {
         if policy.account(account).mappings.cover(reply, &mut self.clients.walk) {
             return true;
         }
-        let leads_away = |target: &Target| match target.sub.is_crossing().then(|| Crossing::of(target.sub)) {
+        let leads_away = |target: &Target| match target.sub.is_import().then(|| ImportTarget::of(target.sub)) {
             None => target.conn.shard() != here,
-            Some(Crossing::Import(id)) => policy.imports.get(id).is_some_and(|import| import.service.is_some()),
+            Some(ImportTarget::Import(id)) => policy.imports.get(id).is_some_and(|import| import.service.is_some()),
             Some(_) => {
-                let ticket = reply.strip_prefix(policy.response_prefix.as_bytes()).and_then(Ticket::read);
-                ticket.is_some_and(|ticket| ticket.shard != here || ticket.is_relayed)
+                let request_id = reply.strip_prefix(policy.response_prefix.as_bytes()).and_then(RequestId::read);
+                request_id.is_some_and(|request_id| request_id.shard != here || request_id.is_relayed)
             }
         };
-        let route = resolver.resolve_uncached(account, reply);
-        route.plain().iter().any(leads_away)
-            || route.groups().any(|group| group.members_from(0).any(|member| leads_away(&member.target)))
+        let matches = resolver.resolve_uncached(account, reply);
+        matches.plain().iter().any(leads_away)
+            || matches.groups().any(|group| group.members_from(0).any(|member| leads_away(&member.target)))
     }
 
     /// Takes a response to the shard that remembers its request.
     fn respond(
         &mut self,
         resolver: &mut Resolver,
-        ticket: Ticket,
-        traveller: Traveller<'_>,
-        trail: &mut Trail,
+        request_id: RequestId,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
     ) -> bool {
-        let (Ticket { shard, asker, slot, secret, is_relayed }, origin) =
-            (ticket, Origin { wants_status: false, ..traveller.origin });
+        let (RequestId { shard, asker, slot, secret, is_relayed }, origin) =
+            (request_id, Origin { wants_status: false, ..imported.origin });
         let is_remote = shard != self.clients.id;
-        if shard.index() >= self.clients.shared.mesh.shards()
-            || !self.budget.admit_response(traveller.message.tail.len(), is_remote)
+        if shard.index() >= self.clients.shared.rings.shards()
+            || !self.budget.admit_response(imported.message.tail.len(), is_remote)
         {
             return false;
         }
         if is_remote && is_relayed {
-            trail.awaits_relay = true;
-            trail.is_flush_due = true;
+            backpressure.awaits_relay = true;
+            backpressure.is_flush_due = true;
         }
-        let mut send = |this: &mut Self, crossing: Crossing, message: Message<'_>, routed_by: &[u8]| {
-            let sub = crossing.target().sub;
+        let mut send = |this: &mut Self, import_target: ImportTarget, message: Message<'_>, destination: &[u8]| {
+            let sub = import_target.target().sub;
             if !is_remote {
-                return this.take_response(resolver, crossing, Traveller { message, routed_by, ..traveller }, trail);
+                return this.take_response(
+                    resolver,
+                    import_target,
+                    ImportedMessage { message, destination, ..imported },
+                    backpressure,
+                );
             }
             this.port.begin_letter();
-            this.port.send(shard, &Letter { message, shared_tail: None, origin }, Recipient::plain(sub, routed_by));
-            this.note_sent(Target { conn: ConnAddr::new(shard, asker), sub }, trail);
+            this.port.send(shard, &Letter { message, shared_tail: None, origin }, Recipient::plain(sub, destination));
+            this.note_sent(Target { conn: ConnAddr::new(shard, asker), sub }, backpressure);
             true
         };
-        if ticket.is_measured() {
+        if request_id.is_measured() {
             let responder = serde_json::to_vec(&Requester::of(&self.clients, &origin, true)).expect("it is plain data");
             let mut tail = Vec::new();
-            let message = Message::compose(traveller.route(), b"", b"", &responder, &mut tail);
-            send(self, Crossing::Responder { slot, secret }, message, b"");
+            let message = Message::compose(imported.routed_subject(), b"", b"", &responder, &mut tail);
+            send(self, ImportTarget::Responder { slot, secret }, message, b"");
         }
-        send(self, Crossing::Response { slot, secret }, traveller.message, traveller.routed_by)
+        send(self, ImportTarget::Response { slot, secret }, imported.message, imported.destination)
     }
 
     /// On the shard that remembers the request. Returns whether anybody heard.
@@ -333,17 +351,17 @@ impl Dispatcher {
     pub fn take_response(
         &mut self,
         resolver: &mut Resolver,
-        crossing: Crossing,
-        traveller: Traveller<'_>,
-        trail: &mut Trail,
+        import_target: ImportTarget,
+        imported: ImportedMessage<'_>,
+        backpressure: &mut Backpressure,
     ) -> bool {
-        let (Crossing::Response { slot, secret } | Crossing::Responder { slot, secret }) = crossing else {
+        let (ImportTarget::Response { slot, secret } | ImportTarget::Responder { slot, secret }) = import_target else {
             return false;
         };
-        let (now, Traveller { message, origin, .. }) = (self.clients.now, traveller);
-        let ticket = Ticket { shard: self.clients.id, asker: ConnId(0), slot, secret, is_relayed: false };
-        let Some(request) = self.requests.find(now, ticket, origin.account) else { return false };
-        if let Crossing::Responder { .. } = crossing {
+        let (now, ImportedMessage { message, origin, .. }) = (self.clients.now, imported);
+        let request_id = RequestId { shard: self.clients.id, asker: ConnId(0), slot, secret, is_relayed: false };
+        let Some(request) = self.requests.find(now, request_id, origin.account) else { return false };
+        if let ImportTarget::Responder { .. } = import_target {
             request.measurement.iter_mut().for_each(|measurement| measurement.note_responder(message.payload()));
             return false;
         }
@@ -353,31 +371,36 @@ impl Dispatcher {
             self.requests.remove(slot);
             return false;
         }
-        let [mut route, mut reply, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
+        let [mut destination, mut reply, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
         let mappings = &self.clients.live.policy.account(account).mappings;
-        let mapped = mappings.apply(&request.reply, &mut self.clients.walk, &mut self.rng, &mut route);
+        let mapped = mappings.apply(&request.reply, &mut self.clients.walk, &mut self.rng, &mut destination);
         if mapped == Mapped::No {
-            route.extend_from_slice(&request.reply);
+            destination.extend_from_slice(&request.reply);
         }
         let measurement = self.requests.take_measurement(slot);
         if response_type == ResponseType::Singleton || message.shape.body_len == 0 {
             self.requests.remove(slot);
         }
 
-        let mut response = traveller.moved(account, &route);
+        let mut response = imported.moved(account, &destination);
         let terms = ResponseTerms { import, response_type, threshold };
-        if self.stand_in(resolver, &traveller, account, terms, &mut None, &mut reply).is_some() {
+        if self.stand_in(resolver, &imported, account, terms, &mut None, &mut reply).is_some() {
             let subject = response.message.subject;
             response.message = Message::compose(subject, &reply, message.headers(), message.payload(), &mut tail);
         }
-        let is_heard = mapped == Mapped::Dropped || self.spread(resolver, response, trail);
-        if !is_heard && self.requests.find(now, ticket, origin.account).is_some() {
+        let is_heard = mapped == Mapped::Dropped || self.spread(resolver, response, backpressure);
+        if !is_heard && self.requests.find(now, request_id, origin.account).is_some() {
             self.requests.remove(slot);
         }
         if let Some(measurement) = measurement {
-            self.report(resolver, *measurement, if is_heard { Outcome::Answered } else { Outcome::Abandoned }, trail);
+            self.report(
+                resolver,
+                *measurement,
+                if is_heard { Outcome::Answered } else { Outcome::Abandoned },
+                backpressure,
+            );
         }
-        [tail, reply, route].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        [tail, reply, destination].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
         is_heard
     }
 
@@ -385,7 +408,7 @@ impl Dispatcher {
     #[cold]
     pub fn expire_requests(&mut self, resolver: &mut Resolver) {
         for measurement in self.requests.sweep(self.clients.now) {
-            self.report(resolver, *measurement, Outcome::Unanswered, &mut Trail::default());
+            self.report(resolver, *measurement, Outcome::Unanswered, &mut Backpressure::default());
         }
     }
 }

@@ -15,18 +15,18 @@ mod service_latency;
 use bytes::Bytes;
 
 use self::delivery::Delivery;
-use self::import_budget::CrossingBudget;
-use self::imports::Traveller;
+use self::import_budget::ImportBudget;
+use self::imports::ImportedMessage;
 use self::message_trace::Traces;
 use self::responses::Requests;
 use super::conn::clients::Clients;
-use super::share::{ROUTE_ENTRY, SHARE_MIN};
+use super::share::{MATCH_ENTRY, SHARE_MIN};
 use super::streams::Streams;
 use crate::base::ids::{ConnAddr, ShardId, SubId};
 use crate::jetstream::Engine;
 use crate::protocol::{Message, Run};
 use crate::rings::{Barrier, Letter, Origin, Parcel, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
-use crate::sublist::{Crossing, Group, Member, Resolver, Route, Target};
+use crate::sublist::{Group, ImportTarget, Matches, Member, Resolver, Target};
 
 /// Everything that a message may pass through on its way out of this shard.
 pub struct Dispatcher {
@@ -36,8 +36,8 @@ pub struct Dispatcher {
     pub rng: fastrand::Rng,
     /// The ways into other accounts that the messages now being sent have yet to take. Whoever calls `fan_out` follows
     /// them with `cross`.
-    pub crossings: Vec<SubId>,
-    pub budget: CrossingBudget,
+    pub import_targets: Vec<SubId>,
+    pub budget: ImportBudget,
     pub requests: Requests,
     pub traces: Traces,
     /// `None` without JetStream.
@@ -46,7 +46,7 @@ pub struct Dispatcher {
 
 /// What a publisher's messages have run into.
 #[derive(Default)]
-pub struct Trail {
+pub struct Backpressure {
     /// Covers all that went to other shards.
     pub barrier: Barrier,
     pub has_filled_ring: bool,
@@ -60,29 +60,35 @@ pub struct Trail {
 /// JetStream's API takes only what a client has published. Otherwise a reply subject, a deliver subject or an exporter
 /// could make requests that no permission has seen.
 #[inline]
-pub fn is_barred(target: Target, routed_by: &[u8]) -> bool {
-    !routed_by.is_empty() && target.sub.is_service() && Engine::is_everywhere(target.sub)
+pub fn is_barred(target: Target, destination: &[u8]) -> bool {
+    !destination.is_empty() && target.sub.is_service() && Engine::is_everywhere(target.sub)
 }
 
 impl Dispatcher {
     #[inline(always)]
-    pub fn publish(&mut self, resolver: &mut Resolver, message: &Message<'_>, origin: &Origin, trail: &mut Trail) {
-        let route = resolver.resolve(origin.account, message.subject);
-        let is_heard = match route.only() {
+    pub fn publish(
+        &mut self,
+        resolver: &mut Resolver,
+        message: &Message<'_>,
+        origin: &Origin,
+        backpressure: &mut Backpressure,
+    ) {
+        let matches = resolver.resolve(origin.account, message.subject);
+        let is_heard = match matches.only() {
             Some(only) if self.is_client_here(only) => {
-                (origin.echo || only.conn != origin.conn) && self.deliver_here(only, (message, b""), None, trail)
+                (origin.echo || only.conn != origin.conn) && self.deliver_here(only, (message, b""), None, backpressure)
             }
-            Some(only) if only.sub.is_service() && !only.sub.is_crossing() => {
+            Some(only) if only.sub.is_service() && !only.sub.is_import() => {
                 self.port.begin_letter();
-                self.serve(only, &Letter { message: *message, shared_tail: None, origin: *origin }, trail);
+                self.serve(only, &Letter { message: *message, shared_tail: None, origin: *origin }, backpressure);
                 true
             }
             _ => {
-                let is_heard = self.fan_out(route, message, b"", origin, trail);
-                self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+                let is_heard = self.fan_out(matches, message, b"", origin, backpressure);
+                self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
                 is_heard
-                    | (!self.crossings.is_empty()
-                        && self.cross(resolver, 0, Traveller::new(message, b"", origin), trail))
+                    | (!self.import_targets.is_empty()
+                        && self.cross(resolver, 0, ImportedMessage::new(message, b"", origin), backpressure))
             }
         };
         if !is_heard && origin.wants_status && message.shape.reply_len != 0 {
@@ -95,41 +101,41 @@ impl Dispatcher {
         (target.conn.shard() == self.clients.id) & !target.sub.is_service()
     }
 
-    /// `routed_by` is empty for what a client has published, and the subject of the route for anything else.
+    /// `destination` is empty for what a client has published, and the subject of the route for anything else.
     #[inline(never)]
     pub fn fan_out(
         &mut self,
-        route: &Route,
+        matches: &Matches,
         message: &Message<'_>,
-        routed_by: &[u8],
+        destination: &[u8],
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
-        let recipients = route.plain().len() + route.group_count();
+        let recipients = matches.plain().len() + matches.group_count();
         let shared_tail =
             (message.tail.len() >= SHARED_BYTES_MIN && recipients > 0).then(|| self.payloads.share(message.tail));
         let wants_status = origin.wants_status && recipients == 1 && message.shape.reply_len != 0;
         let letter =
             Letter { message: *message, shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..*origin } };
         self.port.begin_letter();
-        self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
+        self.clients.work.add(matches.plain().len() * MATCH_ENTRY);
         let mut is_heard = false;
-        for &target in route.plain() {
+        for &target in matches.plain() {
             if target.sub.is_service() {
-                if target.sub.is_crossing() {
-                    self.crossings.push(target.sub);
+                if target.sub.is_import() {
+                    self.import_targets.push(target.sub);
                     continue;
-                } else if is_barred(target, routed_by) {
+                } else if is_barred(target, destination) {
                     continue;
                 }
-                self.serve_routed(target, &letter, routed_by, trail);
+                self.serve_routed(target, &letter, destination, backpressure);
                 is_heard = true;
             } else if origin.echo || target.conn != origin.conn {
-                is_heard |= self.deliver(target, &letter, Recipient::plain(target.sub, routed_by), trail);
+                is_heard |= self.deliver(target, &letter, Recipient::plain(target.sub, destination), backpressure);
             }
         }
-        for group in route.groups() {
-            is_heard |= self.offer(group, &letter, routed_by, trail);
+        for group in matches.groups() {
+            is_heard |= self.offer(group, &letter, destination, backpressure);
         }
         is_heard
     }
@@ -143,72 +149,87 @@ impl Dispatcher {
         resolver: &mut Resolver,
         run: Run<'a>,
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> Option<Run<'a>> {
-        let route = resolver.resolve(origin.account, run.subject());
-        let has_stream = route.plain().last().is_some_and(|last| last.sub.is_service());
-        if route.group_count() > 0 || has_stream || route.repeats_a_connection() {
+        let matches = resolver.resolve(origin.account, run.subject());
+        let has_stream = matches.plain().last().is_some_and(|last| last.sub.is_service());
+        if matches.group_count() > 0 || has_stream || matches.repeats_a_connection() {
             return None;
         }
-        let run = run.truncated(SHARE_MIN / route.plain().len().max(1));
+        let run = run.truncated(SHARE_MIN / matches.plain().len().max(1));
         self.port.begin_letter();
-        self.clients.work.add(route.plain().len() * ROUTE_ENTRY);
-        for &target in route.plain().iter().filter(|target| origin.echo || target.conn != origin.conn) {
+        self.clients.work.add(matches.plain().len() * MATCH_ENTRY);
+        for &target in matches.plain().iter().filter(|target| origin.echo || target.conn != origin.conn) {
             if target.conn.shard() != self.clients.id {
                 self.port.send_run(target.conn.shard(), run, target.sub);
-                self.note_sent(target, trail);
+                self.note_sent(target, backpressure);
             } else if self.clients.deliver_run(target.sub, run) == Delivery::Congested {
-                trail.slow_subscriber = Some(target.conn);
+                backpressure.slow_subscriber = Some(target.conn);
             }
         }
-        self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+        self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
         Some(run)
     }
 
     /// Gives the letter to a random member that can take it. A stream's output goes to one that keeps up, if any does.
     #[inline]
-    fn offer(&mut self, group: Group<'_>, letter: &Letter<'_>, routed_by: &[u8], trail: &mut Trail) -> bool {
+    fn offer(
+        &mut self,
+        group: Group<'_>,
+        letter: &Letter<'_>,
+        destination: &[u8],
+        backpressure: &mut Backpressure,
+    ) -> bool {
         let random = self.rng.u32(..);
         let keeps_up = |member: &&Member| !self.clients.is_backlogged(member.target.conn);
-        let preferred = if routed_by.is_empty() { None } else { group.members_from(random).find(keeps_up) };
+        let preferred = if destination.is_empty() { None } else { group.members_from(random).find(keeps_up) };
         preferred.into_iter().chain(group.members_from(random)).any(|member| {
-            self.clients.work.add(ROUTE_ENTRY);
+            self.clients.work.add(MATCH_ENTRY);
             (letter.origin.echo || member.client != letter.origin.client)
-                && member.sieve.as_ref().is_none_or(|sieve| sieve.admits(letter.message.subject, routed_by))
+                && member
+                    .deny_filter
+                    .as_ref()
+                    .is_none_or(|deny_filter| deny_filter.admits(letter.message.subject, destination))
                 && member.budget.claim()
                 && self.deliver(
                     member.target,
                     letter,
-                    Recipient::Member { sub: member.target.sub, group: group.name, routed_by },
-                    trail,
+                    Recipient::Member { sub: member.target.sub, group: group.name, destination },
+                    backpressure,
                 )
         })
     }
 
     #[inline(always)]
-    fn deliver(&mut self, target: Target, letter: &Letter<'_>, recipient: Recipient<'_>, trail: &mut Trail) -> bool {
+    fn deliver(
+        &mut self,
+        target: Target,
+        letter: &Letter<'_>,
+        recipient: Recipient<'_>,
+        backpressure: &mut Backpressure,
+    ) -> bool {
         let shard = target.conn.shard();
         if shard == self.clients.id {
-            let routed_by = recipient.parts().map_or(&[][..], |(_, routed_by)| routed_by);
-            return self.deliver_here(target, (&letter.message, routed_by), letter.shared_tail, trail);
+            let destination = recipient.parts().map_or(&[][..], |(_, destination)| destination);
+            return self.deliver_here(target, (&letter.message, destination), letter.shared_tail, backpressure);
         }
         self.port.send(shard, letter, recipient);
-        self.note_sent(target, trail);
+        self.note_sent(target, backpressure);
         true
     }
 
     #[inline(always)]
-    pub fn note_sent_to_shard(&self, shard: ShardId, trail: &mut Trail) {
-        self.port.extend_barrier(&mut trail.barrier, shard);
-        trail.has_filled_ring |= self.port.is_backed_up(shard);
-        trail.is_flush_due |= self.port.has_full_batch(shard);
+    pub fn note_sent_to_shard(&self, shard: ShardId, backpressure: &mut Backpressure) {
+        self.port.extend_barrier(&mut backpressure.barrier, shard);
+        backpressure.has_filled_ring |= self.port.is_backed_up(shard);
+        backpressure.is_flush_due |= self.port.has_full_batch(shard);
     }
 
     #[inline(always)]
-    pub fn note_sent(&self, target: Target, trail: &mut Trail) {
-        self.note_sent_to_shard(target.conn.shard(), trail);
-        if self.clients.shared.mesh.is_congested(target.conn) {
-            trail.slow_subscriber = Some(target.conn);
+    pub fn note_sent(&self, target: Target, backpressure: &mut Backpressure) {
+        self.note_sent_to_shard(target.conn.shard(), backpressure);
+        if self.clients.shared.rings.is_congested(target.conn) {
+            backpressure.slow_subscriber = Some(target.conn);
         }
     }
 
@@ -218,11 +239,11 @@ impl Dispatcher {
         target: Target,
         message: (&Message<'_>, &[u8]),
         shared_tail: Option<&Bytes>,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
         let delivery = self.clients.deliver(target.sub, message, shared_tail);
         if delivery == Delivery::Congested {
-            trail.slow_subscriber = Some(target.conn);
+            backpressure.slow_subscriber = Some(target.conn);
         }
         delivery != Delivery::Gone
     }
@@ -233,17 +254,17 @@ impl Dispatcher {
         match parcel {
             Parcel::Run(run, sub) => _ = self.clients.deliver_run(sub, run),
             Parcel::Letter(letter, recipient) => match recipient.parts() {
-                Some((sub, routed_by)) if !sub.is_service() => {
-                    if self.clients.deliver(sub, (&letter.message, routed_by), letter.shared_tail) == Delivery::Gone {
+                Some((sub, destination)) if !sub.is_service() => {
+                    if self.clients.deliver(sub, (&letter.message, destination), letter.shared_tail) == Delivery::Gone {
                         self.redirect(resolver, letter, recipient);
                     }
                 }
-                Some((sub, routed_by)) if sub.is_crossing() => {
-                    if Crossing::of(sub) == Crossing::Trace {
-                        return self.receive_trace(resolver, letter, routed_by);
+                Some((sub, destination)) if sub.is_import() => {
+                    if ImportTarget::of(sub) == ImportTarget::Trace {
+                        return self.receive_trace(resolver, letter, destination);
                     }
-                    let response = Traveller::new(&letter.message, routed_by, &letter.origin);
-                    self.take_response(resolver, Crossing::of(sub), response, &mut Trail::default());
+                    let response = ImportedMessage::new(&letter.message, destination, &letter.origin);
+                    self.take_response(resolver, ImportTarget::of(sub), response, &mut Backpressure::default());
                 }
                 Some((sub, _)) => _ = self.serve_here(sub, letter),
                 None => self.redirect(resolver, letter, recipient),
@@ -255,11 +276,12 @@ impl Dispatcher {
     pub fn redirect(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
         let Letter { message, origin, .. } = letter;
         self.port.begin_letter();
-        if let Recipient::Member { group: name, routed_by, .. } = recipient {
-            let subject = if routed_by.is_empty() { message.subject } else { routed_by };
+        if let Recipient::Member { group: name, destination, .. } = recipient {
+            let subject = if destination.is_empty() { message.subject } else { destination };
             let group = resolver.resolve(origin.account, subject).groups().find(|group| group.name == name);
-            let is_taken = group.is_some_and(|group| self.offer(group, letter, routed_by, &mut Trail::default()));
-            self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+            let is_taken =
+                group.is_some_and(|group| self.offer(group, letter, destination, &mut Backpressure::default()));
+            self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
             if is_taken {
                 return;
             }

@@ -4,12 +4,12 @@
 use smallvec::SmallVec;
 
 use super::Dispatcher;
-use super::responses::Ticket;
+use super::responses::RequestId;
 use crate::base::ids::{AccountId, ConnAddr};
 use crate::jetstream::{Audience, Reach};
 use crate::rings::{Letter, Port};
 use crate::shard::conn::clients::Clients;
-use crate::sublist::{Crossing, Resolver, Route, Target};
+use crate::sublist::{ImportTarget, Matches, Resolver, Target};
 
 /// How far a chain of services is followed back.
 const STAND_INS_MAX: usize = 16;
@@ -34,21 +34,21 @@ enum Verdict {
 
 /// The reader sets the pace, or one member of a queue group. Somebody who merely overhears has no say once frozen.
 #[inline]
-fn judge(route: &Route, reader: ConnAddr, clients: &Clients, port: &Port) -> Verdict {
+fn judge(matches: &Matches, reader: ConnAddr, clients: &Clients, port: &Port) -> Verdict {
     let is_busy = |target: &Target| clients.is_backlogged(target.conn) || port.is_backed_up(target.conn.shard());
     let mut others = Verdict::Nobody;
-    for target in route.plain().iter().filter(|target| !target.sub.is_crossing()) {
+    for target in matches.plain().iter().filter(|target| !target.sub.is_import()) {
         others = others.max(match (target.conn == reader, is_busy(target)) {
-            _ if clients.shared.mesh.is_congested(target.conn) => return Verdict::MustWait,
+            _ if clients.shared.rings.is_congested(target.conn) => return Verdict::MustWait,
             (true, true) => return Verdict::MustWait,
             (true, false) => Verdict::ReaderReady,
             (false, true) => Verdict::OthersBusy,
             (false, false) => Verdict::OthersReady,
         });
     }
-    if others == Verdict::ReaderReady || route.group_count() == 0 {
+    if others == Verdict::ReaderReady || matches.group_count() == 0 {
         others
-    } else if route.groups().any(|group| group.members_from(0).any(|member| !is_busy(&member.target))) {
+    } else if matches.groups().any(|group| group.members_from(0).any(|member| !is_busy(&member.target))) {
         Verdict::OthersReady
     } else {
         Verdict::OthersBusy
@@ -58,12 +58,13 @@ fn judge(route: &Route, reader: ConnAddr, clients: &Clients, port: &Port) -> Ver
 impl Audience for Readers<'_> {
     #[inline]
     fn reach(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Reach {
-        let route = self.resolver.resolve(account, subject);
-        let mut verdict = judge(route, reader, self.clients, self.port);
-        if route.plain().last().is_some_and(|last| last.sub.is_service()) {
-            let crossings = route.plain().iter().filter(|target| target.sub.is_crossing());
-            for crossing in crossings.map(|target| Crossing::of(target.sub)).collect::<SmallVec<[_; 8]>>() {
-                verdict = verdict.max(self.judge_beyond(crossing, subject, reader));
+        let matches = self.resolver.resolve(account, subject);
+        let mut verdict = judge(matches, reader, self.clients, self.port);
+        if matches.plain().last().is_some_and(|last| last.sub.is_service()) {
+            let import_targets = matches.plain().iter().filter(|target| target.sub.is_import());
+            for import_target in import_targets.map(|target| ImportTarget::of(target.sub)).collect::<SmallVec<[_; 8]>>()
+            {
+                verdict = verdict.max(self.judge_beyond(import_target, subject, reader));
             }
         }
         match verdict {
@@ -75,18 +76,18 @@ impl Audience for Readers<'_> {
 }
 
 impl Readers<'_> {
-    fn judge_beyond(&mut self, crossing: Crossing, subject: &[u8], reader: ConnAddr) -> Verdict {
-        let Crossing::Import(id) = crossing else {
+    fn judge_beyond(&mut self, import_target: ImportTarget, subject: &[u8], reader: ConnAddr) -> Verdict {
+        let ImportTarget::Import(id) = import_target else {
             let is_busy = self.clients.is_backlogged(reader) || self.port.is_backed_up(reader.shard());
             return if is_busy { Verdict::MustWait } else { Verdict::ReaderReady };
         };
         let Some(import) = self.clients.live.policy.imports.get(id) else { return Verdict::Nobody };
         self.scratch.clear();
         import.rename.apply(subject, &mut fastrand::Rng::with_seed(0), self.scratch);
-        let route = self.resolver.resolve(import.to, self.scratch);
-        match judge(route, reader, self.clients, self.port) {
+        let matches = self.resolver.resolve(import.to, self.scratch);
+        match judge(matches, reader, self.clients, self.port) {
             // A service may lead on to another.
-            Verdict::Nobody if import.service.is_some() && !route.plain().is_empty() => Verdict::OthersReady,
+            Verdict::Nobody if import.service.is_some() && !matches.plain().is_empty() => Verdict::OthersReady,
             verdict => verdict,
         }
     }
@@ -100,8 +101,9 @@ impl Dispatcher {
     ) -> Option<(AccountId, SmallVec<[u8; 48]>)> {
         let prefix = self.clients.live.policy.response_prefix.as_bytes();
         let mut follow = |account, reply: &[u8]| {
-            let ticket = Ticket::read(reply.strip_prefix(prefix)?).filter(|ticket| ticket.shard == self.clients.id)?;
-            let request = self.requests.find(self.clients.now, ticket, account)?;
+            let request_id = RequestId::read(reply.strip_prefix(prefix)?)
+                .filter(|request_id| request_id.shard == self.clients.id)?;
+            let request = self.requests.find(self.clients.now, request_id, account)?;
             Some((request.account, request.reply.clone()))
         };
         let first = follow(origin.account, message.reply());

@@ -10,7 +10,7 @@ use crate::base::ids::AccountId;
 use crate::protocol::REQUEST_INFO_HEADER;
 use crate::rings::Origin;
 use crate::shard::conn::clients::Clients;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 const VERSION_LINE: &[u8] = b"NATS/1.0";
 
@@ -70,7 +70,7 @@ impl<'a> Requester<'a> {
             rtt,
             server: &live.info.server_name,
             kind: "Client",
-            client_type: if conn.entrance == Entrance::WebSocket { "websocket" } else { "nats" },
+            client_type: if conn.listener_kind == ListenerKind::WebSocket { "websocket" } else { "nats" },
         }
     }
 

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::service_latency::Measurement;
 use crate::base::ids::{AccountId, ConnId, ShardId};
 use crate::config::ResponseType;
-use crate::sublist::Crossing;
+use crate::sublist::ImportTarget;
 
 /// For one account's requests on one shard: some 400,000. Beyond it, a new request takes the place of an earlier one.
 const ACCOUNT_BYTES_MAX: usize = 64 << 20;
@@ -42,7 +42,7 @@ impl Request {
 
 /// Where a request is remembered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Ticket {
+pub struct RequestId {
     pub shard: ShardId,
     /// Only so that a responder on another shard can pause while this connection is congested.
     pub asker: ConnId,
@@ -52,7 +52,7 @@ pub struct Ticket {
     pub is_relayed: bool,
 }
 
-impl Ticket {
+impl RequestId {
     const DIGITS: usize = 23;
 
     pub fn is_measured(self) -> bool {
@@ -70,7 +70,7 @@ impl Ticket {
     pub fn read(token: &[u8]) -> Option<Self> {
         let push = |bits: u128, byte: &u8| (b'A'..=b'P').contains(byte).then(|| bits << 4 | u128::from(byte - b'A'));
         let bits = token.iter().rev().try_fold(0, push).filter(|_| token.len() == Self::DIGITS)?;
-        let slot = (bits >> 32) as u32 % Crossing::SLOTS_MAX as u32;
+        let slot = (bits >> 32) as u32 % ImportTarget::SLOTS_MAX as u32;
         let (shard, asker) = (ShardId((bits >> 60) as u8), ConnId((bits >> 68) as u32 % ConnId::COUNT_MAX as u32));
         Some(Self { shard, asker, slot, secret: bits as u32, is_relayed: bits >> 88 != 0 })
     }
@@ -102,9 +102,10 @@ impl Requests {
         if self.bytes_by_account.len() <= account.index() {
             self.bytes_by_account.resize(account.index() + 1, 0);
         }
-        while self.bytes_by_account[account.index()] >= ACCOUNT_BYTES_MAX || self.slots.len() >= Crossing::SLOTS_MAX {
+        while self.bytes_by_account[account.index()] >= ACCOUNT_BYTES_MAX || self.slots.len() >= ImportTarget::SLOTS_MAX
+        {
             self.eviction_hand = (self.eviction_hand + 1) % self.slots.capacity();
-            let is_full = self.slots.len() >= Crossing::SLOTS_MAX;
+            let is_full = self.slots.len() >= ImportTarget::SLOTS_MAX;
             if self.slots.get(self.eviction_hand).is_some_and(|other| is_full || other.account == account) {
                 self.remove(self.eviction_hand as u32);
             }
@@ -116,9 +117,9 @@ impl Requests {
     }
 
     /// The request that a response in account `responder` may answer now.
-    pub fn find(&mut self, now: Instant, ticket: Ticket, responder: AccountId) -> Option<&mut Request> {
-        let request = self.slots.get_mut(ticket.slot as usize)?;
-        (request.secret == ticket.secret && request.responder == responder && now < request.expires_at)
+    pub fn find(&mut self, now: Instant, request_id: RequestId, responder: AccountId) -> Option<&mut Request> {
+        let request = self.slots.get_mut(request_id.slot as usize)?;
+        (request.secret == request_id.secret && request.responder == responder && now < request.expires_at)
             .then_some(request)
     }
 
@@ -187,9 +188,9 @@ mod tests {
     }
 
     #[test]
-    fn a_ticket_reads_back_and_nothing_else_reads() {
-        let (ticket, mut token) = (
-            Ticket {
+    fn a_request_id_reads_back_and_nothing_else_reads() {
+        let (request_id, mut token) = (
+            RequestId {
                 shard: ShardId(255),
                 asker: ConnId((1 << 20) - 1),
                 slot: (1 << 28) - 1,
@@ -198,25 +199,25 @@ mod tests {
             },
             Vec::new(),
         );
-        ticket.write(&mut token);
-        assert_eq!(Ticket::read(&token), Some(ticket));
-        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 23]].map(Ticket::read), [None; 3]);
+        request_id.write(&mut token);
+        assert_eq!(RequestId::read(&token), Some(request_id));
+        assert_eq!([&token[1..], &[b'A'; 40], &[b'Q'; 23]].map(RequestId::read), [None; 3]);
     }
 
     #[test]
     fn a_response_needs_the_secret_the_account_and_time_left() {
         let (mut requests, start) = (Requests::default(), Instant::now());
-        let ticket = Ticket {
+        let request_id = RequestId {
             shard: ShardId(0),
             asker: ConnId(0),
             slot: requests.insert(request(1, 5, start + SECOND)),
             secret: 7,
             is_relayed: false,
         };
-        assert!(requests.find(start, ticket, AccountId(9)).is_some());
-        assert!(requests.find(start, Ticket { secret: 8, ..ticket }, AccountId(9)).is_none());
-        assert!(requests.find(start, ticket, AccountId(1)).is_none());
-        assert!(requests.find(start + SECOND, ticket, AccountId(9)).is_none());
+        assert!(requests.find(start, request_id, AccountId(9)).is_some());
+        assert!(requests.find(start, RequestId { secret: 8, ..request_id }, AccountId(9)).is_none());
+        assert!(requests.find(start, request_id, AccountId(1)).is_none());
+        assert!(requests.find(start + SECOND, request_id, AccountId(9)).is_none());
     }
 
     #[test]

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 
-use super::imports::Traveller;
+use super::imports::ImportedMessage;
 use super::requester::Requester;
-use super::{Dispatcher, Trail};
+use super::{Backpressure, Dispatcher};
 use crate::base::ids::AccountId;
 use crate::config::Sampled;
 use crate::protocol::Message;
@@ -97,7 +97,13 @@ fn canonical(name: &str) -> String {
 
 impl Dispatcher {
     #[cold]
-    pub fn report(&mut self, resolver: &mut Resolver, measurement: Measurement, outcome: Outcome, trail: &mut Trail) {
+    pub fn report(
+        &mut self,
+        resolver: &mut Resolver,
+        measurement: Measurement,
+        outcome: Outcome,
+        backpressure: &mut Backpressure,
+    ) {
         let Measurement { account, subject, began_at, requester, responder, headers, .. } = measurement;
         let rtt = |client: &Value| Duration::from_nanos(client["rtt"].as_u64().unwrap_or(0));
         let (status, description) = match outcome {
@@ -124,7 +130,7 @@ impl Dispatcher {
             "header": Some(headers).filter(|headers| !headers.is_empty()),
         });
         event.as_object_mut().expect("it was just made").retain(|_, value| !value.is_null());
-        self.announce_in(resolver, account, subject.as_bytes(), event.to_string().as_bytes(), trail);
+        self.announce_in(resolver, account, subject.as_bytes(), event.to_string().as_bytes(), backpressure);
     }
 
     /// Publishes in the broker's own name.
@@ -134,12 +140,12 @@ impl Dispatcher {
         account: AccountId,
         subject: &[u8],
         json: &[u8],
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) {
         let (origin, mut tail) = (self.clients.own_origin(account), Vec::new());
-        let mut report = Traveller::new(&Message::compose(subject, b"", b"", json, &mut tail), subject, &origin);
+        let mut report = ImportedMessage::new(&Message::compose(subject, b"", b"", json, &mut tail), subject, &origin);
         report.past.is_report = true;
-        self.spread(resolver, report, trail);
+        self.spread(resolver, report, backpressure);
     }
 }
 

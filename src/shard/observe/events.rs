@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::facts::{ConnFacts, Departure};
 use crate::base::ids::ConnId;
-use crate::protocol::Parting;
+use crate::protocol::CloseReason;
 use crate::shard::conn::clients::Clients;
 
 /// What is kept of a closed connection's subscriptions: about forty ordinary ones.
@@ -88,7 +88,7 @@ impl Clients {
         }
     }
 
-    pub fn remember_departure(&mut self, id: ConnId, reason: Parting) {
+    pub fn remember_departure(&mut self, id: ConnId, reason: CloseReason) {
         let mut bytes = 0;
         let subs = self.subs.of(&self.conns[id.index()].sids).map(|sub| self.sub_facts(sub));
         let subs = subs.take_while(|sub| {

@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 
 use crate::base::ids::{AccountId, ClientId, ConnId, ShardId};
 use crate::metrics::Volume;
-use crate::protocol::{Introduction, Parting};
+use crate::protocol::{CloseReason, Introduction};
 use crate::shard::conn::Connection;
 use crate::shard::conn::clients::Clients;
 use crate::shard::subscriptions::Subscription;
-use crate::transport::{Entrance, TlsFacts};
+use crate::transport::{ListenerKind, TlsFacts};
 
 pub struct ConnFacts {
     pub client: ClientId,
     pub shard: ShardId,
     pub peer: SocketAddr,
-    pub entrance: Entrance,
+    pub listener_kind: ListenerKind,
     pub tls: Option<TlsFacts>,
     /// `$G` for one that has not logged in, as nats-server reports it.
     pub account: AccountId,
@@ -42,7 +42,7 @@ pub struct Departure {
     pub number: u64,
     pub conn: ConnFacts,
     pub at: Instant,
-    pub reason: Parting,
+    pub reason: CloseReason,
     /// Only the first, if it had many.
     pub subs: Box<[SubFacts]>,
 }
@@ -72,7 +72,7 @@ impl Clients {
             client: conn.client,
             shard: self.id,
             peer: conn.peer,
-            entrance: conn.entrance,
+            listener_kind: conn.listener_kind,
             tls: conn.tls().cloned(),
             account: conn.account,
             membership: conn.membership(),

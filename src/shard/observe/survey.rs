@@ -198,15 +198,19 @@ mod tests {
     use crate::protocol::ServerInfo;
     use crate::rings::RingLimits;
     use crate::shard::{Arrival, Shared};
-    use crate::transport::Entrance;
+    use crate::transport::ListenerKind;
 
     fn shard_with(connections: u64, subs_each: usize) -> Shard {
         let (config, now) = (Config::default(), Instant::now());
         let rings = RingLimits::for_max_pending(config.limits.max_pending);
         let mut shard = Shard::new(ShardId(0), Shared::new(&config, ServerInfo::default(), 1, rings), 0, now);
         for client in (0..connections).map(ClientId) {
-            let arrival =
-                Arrival { client, peer: ([127, 0, 0, 1], 1).into(), entrance: Entrance::Tcp, is_admitted: true };
+            let arrival = Arrival {
+                client,
+                peer: ([127, 0, 0, 1], 1).into(),
+                listener_kind: ListenerKind::Tcp,
+                is_admitted: true,
+            };
             let id = shard.handle_open(now, arrival);
             for sid in (0..subs_each).map(|sid| sid.to_string()) {
                 shard.dispatcher.clients.subscribe(id, format!("s.{sid}").as_bytes(), None, sid.as_bytes());

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use super::events::Event;
 use crate::base::ids::{AccountId, ConnId};
 use crate::metrics::{ShardTotals, Usage, Volume};
-use crate::protocol::Parting;
+use crate::protocol::CloseReason;
 use crate::shard::Shard;
 use crate::shard::conn::Connection;
 use crate::shard::conn::clients::Clients;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 /// What monitoring needs of one connection, beyond its own state.
 #[derive(Debug, Clone, Copy)]
@@ -64,14 +64,14 @@ impl Clients {
     #[inline]
     fn count(&mut self, id: ConnId, change: impl FnOnce(&mut Usage)) {
         let conn = &self.conns[id.index()];
-        if conn.entrance != Entrance::Internal {
+        if conn.listener_kind != ListenerKind::Internal {
             change(usage_of(&mut self.totals, conn.account));
         }
     }
 
     /// Like nats-server, it counts a connection in `$G` until it has logged in.
     pub fn count_arrival(&mut self, id: ConnId) {
-        if self.conns[id.index()].entrance == Entrance::Internal {
+        if self.conns[id.index()].listener_kind == ListenerKind::Internal {
             self.events.internal = Some(id);
         } else {
             self.totals.accepted += 1;
@@ -98,21 +98,21 @@ impl Clients {
     /// Call when a connection stops being open, while it still has its subscriptions.
     pub fn count_departure(&mut self, id: ConnId) {
         let conn = &self.conns[id.index()];
-        let parting = conn.parting.unwrap_or(Parting::ClientClosed);
+        let close_reason = conn.close_reason.unwrap_or(CloseReason::ClientClosed);
         if !conn.tally.is_counted() {
             self.events.internal.take_if(|internal| *internal == id);
             return;
         }
-        match parting {
-            Parting::SlowConsumerPendingBytes | Parting::SlowConsumerWriteDeadline => {
+        match close_reason {
+            CloseReason::SlowConsumerPendingBytes | CloseReason::SlowConsumerWriteDeadline => {
                 self.count(id, |usage| usage.slow_consumers += 1);
             }
-            Parting::Stale => self.count(id, |usage| usage.stale_connections += 1),
-            _ => self.totals.failed_logins += u64::from(parting.is_failed_login()),
+            CloseReason::Stale => self.count(id, |usage| usage.stale_connections += 1),
+            _ => self.totals.failed_logins += u64::from(close_reason.is_failed_login()),
         }
         self.count_delivered(id);
         self.count_in(id, None);
-        self.remember_departure(id, parting);
+        self.remember_departure(id, close_reason);
     }
 
     fn count_in(&mut self, id: ConnId, account: Option<AccountId>) {

@@ -11,11 +11,11 @@ use tracing::error;
 
 use crate::auth::{Attempt, Check, Rejection, User, Verdict};
 use crate::base::ids::{AccountId, ClientId, ConnId};
-use crate::protocol::{Credentials, Greeting, Parting, ProtocolError};
+use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError};
 use crate::shard::conn::clients::Clients;
 use crate::shard::conn::{Connection, Handshake, Pause};
-use crate::shard::{Cost, Errand, Job, Shard};
-use crate::transport::Entrance;
+use crate::shard::{Cost, Job, Shard, ShardTask};
+use crate::transport::ListenerKind;
 
 /// How long credentials that came in time may wait for their check.
 const CHECK_PATIENCE: Duration = Duration::from_secs(30);
@@ -44,7 +44,7 @@ impl Clients {
     pub fn await_login(&mut self, id: ConnId) {
         let conn = &mut self.conns[id.index()];
         conn.handshake = Handshake::Greeted;
-        conn.login_deadline = self.live.policy.logins.timeout(conn.entrance).map(|timeout| self.now + timeout);
+        conn.login_deadline = self.live.policy.logins.timeout(conn.listener_kind).map(|timeout| self.now + timeout);
         self.reschedule(id);
     }
 
@@ -56,7 +56,7 @@ impl Clients {
                 (conn.handshake == Handshake::Greeted && policy.logins.need_nonce()).then(|| policy.nonce(conn.client));
             let is_confirmed = conn.handshake == Handshake::Confirmed;
             let mut greeting = Greeting {
-                auth_required: policy.logins.need_credentials(conn.entrance),
+                auth_required: policy.logins.need_credentials(conn.listener_kind),
                 nonce: nonce.as_deref(),
                 remote_account: is_confirmed.then(|| policy.account(conn.account).name.as_str()),
                 acc_is_sys: is_confirmed && policy.system_account == Some(conn.account),
@@ -73,7 +73,7 @@ impl Clients {
     #[inline]
     pub fn payload_bytes_max(&self, id: ConnId) -> usize {
         let conn = &self.conns[id.index()];
-        if conn.entrance == Entrance::Internal {
+        if conn.listener_kind == ListenerKind::Internal {
             return crate::shard::INTERNAL_BYTES_MAX;
         }
         let limits = &self.live.policy.account(conn.account).limits;
@@ -82,7 +82,7 @@ impl Clients {
 
     #[inline]
     pub fn control_line_bytes_max(&self, id: ConnId) -> usize {
-        let is_internal = self.conns[id.index()].entrance == Entrance::Internal;
+        let is_internal = self.conns[id.index()].listener_kind == ListenerKind::Internal;
         if is_internal { crate::shard::INTERNAL_BYTES_MAX } else { self.limits.max_control_line }
     }
 
@@ -101,7 +101,7 @@ impl Clients {
         if conn.input.decoder.idle_buffer().is_none() || matches!(input, [] | [b'C' | b'c', ..]) {
             return true;
         }
-        match self.live.policy.logins.judge(&Attempt::default(), conn.entrance) {
+        match self.live.policy.logins.judge(&Attempt::default(), conn.listener_kind) {
             Verdict::Admit(user) => self.admit(id, user),
             Verdict::Reject(rejection) => self.reject(id, rejection),
             Verdict::Wait(_) => self.reject(id, Rejection::Credentials),
@@ -135,7 +135,7 @@ impl Clients {
             conn.attempt.get_or_insert_default().certificate_user = certificate_user;
         }
         let logins = &self.live.policy.logins;
-        match logins.judge(conn.attempt.as_deref().unwrap_or(&Attempt::default()), conn.entrance) {
+        match logins.judge(conn.attempt.as_deref().unwrap_or(&Attempt::default()), conn.listener_kind) {
             Verdict::Admit(user) if conn.login_deadline.is_none() => self.readmit(id, user),
             Verdict::Admit(user) => {
                 self.admit(id, user);
@@ -143,7 +143,7 @@ impl Clients {
             }
             // A library gives up at an error, but reconnects after silence, perhaps with other credentials.
             Verdict::Reject(_) if conn.login_deadline.is_none() && logins.has_lost(conn.user.as_deref()) => {
-                self.close(id, Parting::ClientClosed);
+                self.close(id, CloseReason::ClientClosed);
             }
             Verdict::Reject(rejection) => self.reject(id, rejection),
             Verdict::Wait(check) => {
@@ -157,7 +157,7 @@ impl Clients {
     /// The user that the connection's certificate names.
     fn certificate_user(&self, id: ConnId) -> Option<String> {
         let conn = &self.conns[id.index()];
-        self.live.policy.logins.certificate_user(conn.tls()?.client.as_ref()?, conn.entrance).map(str::to_owned)
+        self.live.policy.logins.certificate_user(conn.tls()?.client.as_ref()?, conn.listener_kind).map(str::to_owned)
     }
 
     fn start_check(&mut self, id: ConnId, check: Check) {
@@ -166,7 +166,7 @@ impl Clients {
             (Arc::clone(&conn.attempt.get_or_insert_default().has_left), self.now + LEFT_PATIENCE);
         let (login, nonce) = ((conn.client, conn.logins), self.live.policy.nonce(conn.client));
         let cost = if matches!(check, Check::Password { .. }) { Cost::Large } else { Cost::Small };
-        let run = move || -> Errand {
+        let run = move || -> ShardTask {
             let is_wanted = !has_left.load(Relaxed) || Instant::now() < wanted_until;
             let mut finding = is_wanted.then(|| check.run(&nonce));
             Box::new(move |shard, now| {
@@ -181,7 +181,7 @@ impl Clients {
     fn admit(&mut self, id: ConnId, user: Option<Arc<User>>) {
         let conn = &mut self.conns[id.index()];
         conn.login_deadline = None;
-        if conn.entrance == Entrance::Internal {
+        if conn.listener_kind == ListenerKind::Internal {
             return;
         }
         let account = user.as_ref().map_or(AccountId::GLOBAL, |user| user.account);
@@ -194,10 +194,10 @@ impl Clients {
 
     fn reject(&mut self, id: ConnId, rejection: Rejection) {
         let conn = &mut self.conns[id.index()];
-        let parting = match rejection {
-            Rejection::Credentials => Parting::AuthenticationFailure,
-            Rejection::ProxyNotTrusted => Parting::ProxyNotTrusted,
-            Rejection::ProxyRequired => Parting::ProxyRequired,
+        let close_reason = match rejection {
+            Rejection::Credentials => CloseReason::AuthenticationFailure,
+            Rejection::ProxyNotTrusted => CloseReason::ProxyNotTrusted,
+            Rejection::ProxyRequired => CloseReason::ProxyRequired,
         };
         match conn.attempt.as_ref().map(|attempt| &attempt.credentials) {
             Some(given) if !given.nkey.is_empty() => {
@@ -208,7 +208,7 @@ impl Clients {
             _ => error!("{conn} - authentication error"),
         }
         self.write(id, ProtocolError::Unauthorized.last_words());
-        self.close(id, parting);
+        self.close(id, close_reason);
     }
 }
 

@@ -21,23 +21,25 @@ impl Clients {
     pub fn screen(&mut self, id: ConnId, sub_id: SubId) {
         let (target, conn) = (Target { conn: self.address(id), sub: sub_id }, &self.conns[id.index()]);
         let sub = self.subs.get_mut(sub_id).expect("the caller has it");
-        let sieve =
-            conn.permissions().and_then(|it| it.sieve(&sub.filter, sub.group(), conn.hides_stored)).map(Arc::new);
-        if !conn.hides_stored && sieve.as_ref().is_some_and(|sieve| !sieve.deny.is_empty()) {
+        let deny_filter =
+            conn.permissions().and_then(|it| it.deny_filter(&sub.filter, sub.group(), conn.hides_stored)).map(Arc::new);
+        if !conn.hides_stored && deny_filter.as_ref().is_some_and(|deny_filter| !deny_filter.deny.is_empty()) {
             self.conns[id.index()].hides_stored = true;
             return self.subs.ids(&self.conns[id.index()].sids).into_iter().for_each(|each| self.screen(id, each));
         }
-        if sub.group().is_some() && sub.sieve() != sieve.as_deref() {
-            self.shared.router.change_member(conn.account, &sub.filter, target, |it| it.sieve = sieve.clone());
+        if sub.group().is_some() && sub.deny_filter() != deny_filter.as_deref() {
+            self.shared
+                .sublist
+                .change_member(conn.account, &sub.filter, target, |it| it.deny_filter = deny_filter.clone());
         }
-        sub.set_screen(sieve, conn.permissions().is_some_and(|it| it.responses().is_some()));
+        sub.set_screen(deny_filter, conn.permissions().is_some_and(|it| it.responses().is_some()));
     }
 
     /// For a screened subscription: whether it may have this message, whose reply subject its user may then answer.
     #[inline(never)]
-    pub fn passes_screen(&mut self, sub_id: SubId, message: &Message<'_>, routed_by: &[u8]) -> bool {
+    pub fn passes_screen(&mut self, sub_id: SubId, message: &Message<'_>, destination: &[u8]) -> bool {
         let sub = self.subs.get_mut(sub_id).expect("the caller found it");
-        if sub.sieve().is_some_and(|sieve| !sieve.admits(message.subject, routed_by)) {
+        if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(message.subject, destination)) {
             return false;
         }
         let (conn, reply) = (&mut self.conns[sub.conn.index()], message.reply());

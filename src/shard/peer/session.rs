@@ -8,15 +8,15 @@ use super::protocol_trace;
 use crate::auth::{Mapped, Permissions};
 use crate::base::ids::ConnId;
 use crate::metrics::Volume;
-use crate::protocol::{Handler, Introduction, Message, Op, PONG, Parting, ProtocolError, Refusal, Run, ServerInfo};
+use crate::protocol::{CloseReason, Handler, Introduction, Message, Op, PONG, ProtocolError, Refusal, Run, ServerInfo};
 use crate::rings::{Barrier, Origin};
 use crate::shard::conn::clients::Clients;
 use crate::shard::conn::{Connection, Handshake, Pause};
-use crate::shard::dispatch::{Dispatcher, Trail};
+use crate::shard::dispatch::{Backpressure, Dispatcher};
 use crate::shard::share::Share;
 use crate::subject;
 use crate::sublist::Resolver;
-use crate::transport::Entrance;
+use crate::transport::ListenerKind;
 
 /// nats-server keeps these for its own traffic, and clients must not be able to forge it.
 pub const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
@@ -30,7 +30,7 @@ pub struct Session<'a> {
     resolver: &'a mut Resolver,
     id: ConnId,
     profile: Profile,
-    trail: Trail,
+    backpressure: Backpressure,
     share: Share,
     received: Volume,
     /// The message that brings `received` to this is sampled.
@@ -42,15 +42,15 @@ impl<'a> Session<'a> {
     pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
         let clients = &dispatcher.clients;
         let profile = Profile::of(clients, id);
-        let trail = Trail { barrier: clients.conns[id.index()].barrier, ..Trail::default() };
+        let backpressure = Backpressure { barrier: clients.conns[id.index()].barrier, ..Backpressure::default() };
         let share = Share::begin(clients.work.with_walks(resolver.walks()));
         let sample_at = clients.probe.sampler.countdown;
-        Self { dispatcher, resolver, id, profile, trail, share, received: Volume::default(), sample_at }
+        Self { dispatcher, resolver, id, profile, backpressure, share, received: Volume::default(), sample_at }
     }
 
     #[inline]
     pub fn end(mut self) {
-        self.conn().barrier = self.trail.barrier;
+        self.conn().barrier = self.backpressure.barrier;
         let clients = &mut self.dispatcher.clients;
         clients.count_received(self.id, self.received);
         clients.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
@@ -110,7 +110,7 @@ impl<'a> Session<'a> {
     #[inline(never)]
     fn vet_and_publish(&mut self, message: &Message<'_>) {
         if vet(&mut self.dispatcher.clients, self.id, message).is_ok() {
-            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
+            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.backpressure);
         }
     }
 
@@ -120,17 +120,17 @@ impl<'a> Session<'a> {
         if self.received.msgs >= self.sample_at {
             self.route_sampled(message);
         } else {
-            self.route(message);
+            self.matches(message);
         }
         self.after_publish()
     }
 
     #[inline(always)]
-    fn route(&mut self, message: &Message<'_>) {
+    fn matches(&mut self, message: &Message<'_>) {
         if self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]) {
             self.map_and_publish(message);
         } else {
-            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.trail);
+            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.backpressure);
         }
     }
 
@@ -139,7 +139,7 @@ impl<'a> Session<'a> {
     fn route_sampled(&mut self, message: &Message<'_>) {
         let ordinal = self.conn().received.msgs + self.received.msgs;
         self.dispatcher.follow_publish(self.id, ordinal, message);
-        self.route(message);
+        self.matches(message);
         self.dispatcher.stop_following();
         self.sample_at = self.received.msgs + self.dispatcher.clients.probe.sampler.countdown;
     }
@@ -168,8 +168,8 @@ impl<'a> Session<'a> {
 
     #[inline(always)]
     fn after_publish(&mut self) -> ControlFlow<()> {
-        if !(self.trail.has_filled_ring | self.trail.is_flush_due)
-            && self.trail.slow_subscriber.is_none()
+        if !(self.backpressure.has_filled_ring | self.backpressure.is_flush_due)
+            && self.backpressure.slow_subscriber.is_none()
             && !self.share.may_be_spent(self.dispatcher.clients.work.with_walks(self.resolver.walks()))
         {
             return ControlFlow::Continue(());
@@ -179,15 +179,15 @@ impl<'a> Session<'a> {
 
     #[inline(never)]
     fn pause_if_needed(&mut self) -> ControlFlow<()> {
-        if std::mem::take(&mut self.trail.is_flush_due) {
+        if std::mem::take(&mut self.backpressure.is_flush_due) {
             self.dispatcher.port.flush();
         }
-        let awaits_relay = std::mem::take(&mut self.trail.awaits_relay);
+        let awaits_relay = std::mem::take(&mut self.backpressure.awaits_relay);
         let clients = &self.dispatcher.clients;
         let work = clients.work.with_walks(self.resolver.walks());
         let (now, has_had_share) = (clients.now, self.share.is_spent(work, clients.flush_due.len()));
         let (has_filled_ring, slow) =
-            (std::mem::take(&mut self.trail.has_filled_ring), self.trail.slow_subscriber.take());
+            (std::mem::take(&mut self.backpressure.has_filled_ring), self.backpressure.slow_subscriber.take());
         let conn = self.conn();
         let input = &mut conn.input;
         input.awaits_relay |= awaits_relay;
@@ -210,11 +210,12 @@ impl<'a> Session<'a> {
             || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut clients.walk))
         {
             Refusal::Subscription(filter, queue)
-        } else if conn.entrance != Entrance::Internal
+        } else if conn.listener_kind != ListenerKind::Internal
             && limits.max_subscription_tokens.is_some_and(|max| subject::tokens(filter).count() > max)
         {
             Refusal::TooManyTokens(filter)
-        } else if conn.entrance != Entrance::Internal && maxima.into_iter().flatten().any(|max| conn.sids.len() >= max)
+        } else if conn.listener_kind != ListenerKind::Internal
+            && maxima.into_iter().flatten().any(|max| conn.sids.len() >= max)
         {
             Refusal::TooManySubscriptions
         } else if !subject::is_valid_filter(filter) {
@@ -227,8 +228,8 @@ impl<'a> Session<'a> {
     }
 
     fn ping(&mut self) {
-        if self.dispatcher.port.has_passed(self.trail.barrier) {
-            self.trail.barrier = Barrier::default();
+        if self.dispatcher.port.has_passed(self.backpressure.barrier) {
+            self.backpressure.barrier = Barrier::default();
             self.dispatcher.clients.pong(self.id);
         } else {
             self.conn().input.pause = Some(Pause::Barrier);
@@ -242,8 +243,8 @@ impl<'a> Session<'a> {
         let mut introduction = conn.introduction.take().unwrap_or_default();
         conn.options = conn.options.updated(json, has_headers, (&mut introduction, &mut credentials))?;
         conn.introduction = Some(introduction).filter(|it| **it != Introduction::default());
-        let (is_first, entrance) = (conn.handshake == Handshake::Greeted, conn.entrance);
-        let stays_anonymous = conn.user.is_none() && clients.live.policy.logins.timeout(entrance).is_none();
+        let (is_first, listener_kind) = (conn.handshake == Handshake::Greeted, conn.listener_kind);
+        let stays_anonymous = conn.user.is_none() && clients.live.policy.logins.timeout(listener_kind).is_none();
         if is_first {
             conn.handshake = Handshake::Connected;
             clients.schedule_first_ping(self.id, rng.f32());
@@ -266,7 +267,7 @@ impl<'a> Session<'a> {
             Op::HPub(_) if !self.conn().options.headers => return Err(ProtocolError::HeadersNotSupported),
             Op::HPub(message)
                 if self.dispatcher.may_trace(&message, self.profile.origin.account)
-                    && self.dispatcher.trace(self.resolver, &message, &self.profile.origin, &mut self.trail) =>
+                    && self.dispatcher.trace(self.resolver, &message, &self.profile.origin, &mut self.backpressure) =>
             {
                 self.received.add(1, message.shape.body_len as usize)
             }
@@ -287,7 +288,7 @@ impl<'a> Session<'a> {
             Op::Ok => {}
             Op::Err(words) => {
                 error!("{} - Client Error {}", self.conn(), String::from_utf8_lossy(words));
-                self.dispatcher.clients.close(self.id, Parting::ParseError);
+                self.dispatcher.clients.close(self.id, CloseReason::ParseError);
             }
         }
         Ok(())
@@ -322,7 +323,8 @@ impl Handler for Session<'_> {
             return self.handle_sampled_run(run);
         }
         if (!self.needs_vetting(run.subject()) || self.would_pass_as_it_is(run.subject()))
-            && let Some(taken) = self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.trail)
+            && let Some(taken) =
+                self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.backpressure)
         {
             self.received.add(taken.frame_lens.len(), taken.payload_bytes);
             return (taken.frames.len(), self.after_publish());

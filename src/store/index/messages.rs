@@ -54,7 +54,7 @@ pub struct BlockKey {
     pub first_seq: StreamSeq,
 }
 
-/// Where a block is in the catalog, until the next change.
+/// Where a block is in the index of messages, until the next change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct At {
     pub segment: usize,
@@ -74,7 +74,7 @@ struct Resident {
     entries: Vec<Entry>,
 }
 
-pub struct Catalog {
+pub struct MessageIndex {
     /// In sequence order. The last takes new messages, and may be empty.
     pub segments: VecDeque<Segment>,
     /// Segments that have left `segments`, for the owner to dispose of.
@@ -90,7 +90,7 @@ pub struct Catalog {
     wanted: RefCell<Vec<BlockKey>>,
 }
 
-impl Catalog {
+impl MessageIndex {
     pub fn new(segments: VecDeque<Segment>) -> Self {
         Self {
             segments,

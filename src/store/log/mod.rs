@@ -24,10 +24,10 @@ const RETRY_AFTER: Nanos = 100 * MILLISECOND;
 
 /// Numbers commits in order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct CommitId(u64);
 
 struct Commit {
-    ticket: Ticket,
+    commit: CommitId,
     segment: SegmentId,
     offset: u32,
     bytes: Arc<Vec<u8>>,
@@ -62,13 +62,13 @@ pub struct Log {
     staged_at: u32,
     removed: Removed,
     /// The staged commit. It is sealed as soon as it is `required` or `is_urgent`.
-    staging: Ticket,
-    required: Ticket,
+    staging: CommitId,
+    required: CommitId,
     is_urgent: bool,
     /// The staged commit has a record that a client could notice, which an index or a plain mark is not.
     has_changes: bool,
     /// The last sealed commit that had such a record, or that an output waits for.
-    last_change: Ticket,
+    last_change: CommitId,
     /// A sequence was used up with no record of its own, so only a mark keeps it from being issued again.
     pub has_skipped: bool,
     /// Groups that have begun and not ended. There is no commit meanwhile.
@@ -82,7 +82,7 @@ pub struct Log {
     queued_bytes: usize,
     is_writing: bool,
     retry_at: Option<Nanos>,
-    done: Ticket,
+    done: CommitId,
     /// The last commit that was written has not been synced.
     has_unsynced: bool,
     /// Of the active segment.
@@ -114,11 +114,11 @@ impl Log {
             staged: Vec::new(),
             staged_at: end,
             removed: Removed::default(),
-            staging: Ticket(1),
-            required: Ticket(0),
+            staging: CommitId(1),
+            required: CommitId(0),
             is_urgent: false,
             has_changes: false,
-            last_change: Ticket(0),
+            last_change: CommitId(0),
             has_skipped: false,
             open_groups: 0,
             is_binding: false,
@@ -127,7 +127,7 @@ impl Log {
             queued_bytes: 0,
             is_writing: false,
             retry_at: None,
-            done: Ticket(0),
+            done: CommitId(0),
             has_unsynced: false,
             synced_until: end,
             sync_at: None,
@@ -140,7 +140,7 @@ impl Log {
     pub fn blank_first(&mut self, len: u32) {
         let (segment, offset, bytes) = (self.file.segment, self.staged_at, Arc::new(vec![0; len as usize]));
         self.queued_bytes += bytes.len();
-        self.queue.push_back(Commit { ticket: self.done, segment, offset, bytes, is_synced: true, is_blank: true });
+        self.queue.push_back(Commit { commit: self.done, segment, offset, bytes, is_synced: true, is_blank: true });
     }
 
     pub fn set_durability(&mut self, durability: Durability) {
@@ -158,12 +158,12 @@ impl Log {
     }
 
     #[inline]
-    pub fn required(&self) -> Ticket {
+    pub fn required(&self) -> CommitId {
         self.required
     }
 
     #[inline]
-    pub fn done(&self) -> Ticket {
+    pub fn done(&self) -> CommitId {
         self.done
     }
 
@@ -185,7 +185,7 @@ impl Log {
     }
 
     /// The commit that will cover every change so far. So housekeeping that finds the disk full holds up no read.
-    pub fn covering(&self) -> Ticket {
+    pub fn covering(&self) -> CommitId {
         if self.has_staged() { self.staging } else { self.last_change }
     }
 
@@ -301,7 +301,7 @@ impl Log {
     }
 
     /// Seals what is staged, after `flush_removed`.
-    pub fn commit(&mut self, now: Nanos, last: (StreamSeq, Nanos), must_sync: bool) -> Ticket {
+    pub fn commit(&mut self, now: Nanos, last: (StreamSeq, Nanos), must_sync: bool) -> CommitId {
         assert!(!self.is_in_group(), "a group lies within one commit");
         let is_synced = match self.durability {
             Durability::Always => true,
@@ -315,16 +315,16 @@ impl Log {
         // The mark is what makes bound records count, so damage to one copy of it must not undo them.
         self.has_skipped |= std::mem::take(&mut self.is_binding);
         self.push_mark(last, successor);
-        let (ticket, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
-        if std::mem::take(&mut self.has_changes) || self.required == ticket {
-            self.last_change = ticket;
+        let (commit, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
+        if std::mem::take(&mut self.has_changes) || self.required == commit {
+            self.last_change = commit;
         }
-        (self.staged_at, self.staging, self.is_urgent) = (self.end(), Ticket(ticket.0 + 1), false);
+        (self.staged_at, self.staging, self.is_urgent) = (self.end(), CommitId(commit.0 + 1), false);
         self.queued_bytes += self.staged.len();
         std::mem::swap(&mut self.staged, Arc::make_mut(&mut bytes));
         self.staged.clear();
-        self.queue.push_back(Commit { ticket, segment: self.file.segment, offset, bytes, is_synced, is_blank: false });
-        ticket
+        self.queue.push_back(Commit { commit, segment: self.file.segment, offset, bytes, is_synced, is_blank: false });
+        commit
     }
 
     /// Call after a synced `commit`, so that only the newest segment can ever have a torn end.
@@ -360,9 +360,9 @@ impl Log {
             Err(AppendError::Write(error) | AppendError::Sync(error)) => return Written::Failed(error),
             Ok(()) => {}
         }
-        let Commit { ticket, segment, offset, bytes, is_synced, is_blank } =
+        let Commit { commit, segment, offset, bytes, is_synced, is_blank } =
             self.queue.pop_front().expect("it was written");
-        (self.done, self.retry_at) = (ticket, None);
+        (self.done, self.retry_at) = (commit, None);
         self.has_unsynced = !is_synced;
         self.queued_bytes -= bytes.len();
         if is_blank {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::reserve;
 use crate::store::disk::{self, Disk, DiskFile, FileId, Form, SegmentId, Span};
 use crate::store::index::block::{BLOCK_ENTRIES_MAX, Block, Entry, encode_index};
-use crate::store::index::messages::{BlockKey, Catalog, Segment};
+use crate::store::index::messages::{BlockKey, MessageIndex, Segment};
 use crate::store::index::subjects::SubjectId;
 use crate::store::log::compressed::Compressor;
 use crate::store::log::record::{self, HEADER_BYTES, Kind};
@@ -252,7 +252,7 @@ impl Compaction {
     }
 
     /// Swaps the copy in, less what was removed meanwhile. Returns the segments that are no longer needed.
-    pub fn finish(self, catalog: &mut Catalog, mut packed: Segment) -> Vec<Segment> {
+    pub fn finish(self, catalog: &mut MessageIndex, mut packed: Segment) -> Vec<Segment> {
         let blocks = Arc::make_mut(&mut packed.blocks);
         let mut copied = 0;
         for (source, before) in self.sources.iter().flat_map(|source| source.blocks.iter().map(move |it| (source, it)))

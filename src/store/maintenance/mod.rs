@@ -18,7 +18,7 @@ use super::files::Files;
 use super::index::block::Entry;
 use super::index::dedup::Seen;
 use super::index::messages::{BlockKey, Found, Segment};
-use super::log::Ticket;
+use super::log::CommitId;
 use super::log::record::Kind;
 use super::log::segment;
 use super::{Condition, MILLISECOND, Medium, Nanos, SECOND, Store, Wait};
@@ -66,12 +66,12 @@ enum Chore {
     /// The owner is being asked for its notes.
     CheckpointWanted,
     /// It starts once this commit is synced.
-    Queued(Ticket, Job),
+    Queued(CommitId, Job),
     Running,
 }
 
 #[derive(Default)]
-pub struct Upkeep {
+pub struct Maintenance {
     chore: Chore,
     retired: Vec<Segment>,
     /// A snapshot reads the segments whose numbers are below this, so their files stay. 0 if none is under way.
@@ -94,7 +94,7 @@ pub struct Upkeep {
     notes_bytes: u64,
     /// The notes since. The next checkpoint's exceed the last one's by no more than this.
     logged_notes_bytes: u64,
-    /// What a checkpoint would have taken for its head and the catalog at the last review.
+    /// What a checkpoint would have taken for its head and the index of messages at the last review.
     catalog_bytes: u64,
     review_at: Option<Nanos>,
     idle_at: Nanos,
@@ -103,7 +103,7 @@ pub struct Upkeep {
     pause_until: Nanos,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub fn note_activity(&mut self, now: Nanos) {
         self.idle_at = now + IDLE_AFTER;
         self.review_by(now + REVIEW_EVERY);
@@ -165,36 +165,36 @@ impl Store {
     /// A bound on the data of a checkpoint that began now.
     #[inline]
     pub(super) fn checkpoint_bytes(&self) -> u64 {
-        let Some(Files { upkeep, .. }) = self.files() else { return 0 };
+        let Some(Files { maintenance, .. }) = self.files() else { return 0 };
         self.subjects.count() * checkpoint::SUBJECT_BYTES
             + self.subjects.text_bytes()
             + self.ids.bytes()
-            + upkeep.catalog_bytes
-            + upkeep.notes_bytes
-            + upkeep.logged_notes_bytes
+            + maintenance.catalog_bytes
+            + maintenance.notes_bytes
+            + maintenance.logged_notes_bytes
     }
 
     pub(super) fn keep_up(&mut self, now: Nanos) {
         let Medium::Files(files) = &mut self.medium else { return };
         if files.space.pressure.handle_timeout(now) {
-            files.upkeep.review_soon();
+            files.maintenance.review_soon();
         }
         for emptied in self.catalog.emptied.drain(..) {
             files.cache.forget(emptied.id);
-            files.upkeep.retire(emptied);
+            files.maintenance.retire(emptied);
         }
-        files.upkeep.chore = match std::mem::take(&mut files.upkeep.chore) {
-            Chore::Queued(ticket, job) if ticket <= files.log.done() => {
+        files.maintenance.chore = match std::mem::take(&mut files.maintenance.chore) {
+            Chore::Queued(commit, job) if commit <= files.log.done() => {
                 self.requests.push(Request::Chore(job));
                 Chore::Running
             }
             Chore::CheckpointWanted if self.recount.is_some() => {
-                files.upkeep.review_soon();
+                files.maintenance.review_soon();
                 Chore::None
             }
             chore => chore,
         };
-        if matches!(files.upkeep.chore, Chore::None) && files.upkeep.deadline().is_some_and(|at| at <= now) {
+        if matches!(files.maintenance.chore, Chore::None) && files.maintenance.deadline().is_some_and(|at| at <= now) {
             self.review(now);
         }
     }
@@ -202,16 +202,17 @@ impl Store {
     /// Picks the next chore, if one is worth its cost.
     fn review(&mut self, now: Nanos) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let is_idle = now >= files.upkeep.idle_at;
+        let is_idle = now >= files.maintenance.idle_at;
         let is_cramped = files.space.is_cramped() || files.space.pressure.is_felt();
-        files.upkeep.review_at = (!is_idle).then_some(files.upkeep.idle_at);
+        files.maintenance.review_at = (!is_idle).then_some(files.maintenance.idle_at);
         if self.recount.is_some() {
-            return files.upkeep.review_by(now + REVIEW_EVERY);
+            return files.maintenance.review_by(now + REVIEW_EVERY);
         }
         let (segments, vacant_slots) =
             (&self.catalog.segments, u64::from(self.subjects.slots()) - self.subjects.count());
         let bytes_of = |it: &Segment| checkpoint::SEGMENT_BYTES + it.blocks.len() as u64 * checkpoint::BLOCK_BYTES;
-        files.upkeep.catalog_bytes = checkpoint::HEAD_BYTES + vacant_slots + segments.iter().map(bytes_of).sum::<u64>();
+        files.maintenance.catalog_bytes =
+            checkpoint::HEAD_BYTES + vacant_slots + segments.iter().map(bytes_of).sum::<u64>();
         let waste_bytes = files.space.spare_bytes() + segments.iter().map(compaction::waste_bytes).sum::<u64>();
         files.space.pressure.watch(now, waste_bytes > SHARED_WASTE_BYTES_MIN);
         if is_idle {
@@ -223,49 +224,58 @@ impl Store {
         }
         let Medium::Files(files) = &mut self.medium else { return };
         // An erasure that still waits says so again before the next review.
-        let is_erasure_waiting = std::mem::take(&mut files.upkeep.is_erasure_waiting);
+        let is_erasure_waiting = std::mem::take(&mut files.maintenance.is_erasure_waiting);
         let is_pressing = is_idle || is_cramped || is_erasure_waiting;
         if self.is_checkpoint_due(is_pressing) {
-            self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::CheckpointWanted);
+            self.files_mut().into_iter().for_each(|files| files.maintenance.chore = Chore::CheckpointWanted);
         } else if !is_erasure_waiting {
             self.compact(now, is_pressing, is_cramped);
         }
     }
 
     fn is_checkpoint_due(&self, is_pressing: bool) -> bool {
-        let Some(Files { upkeep, log, .. }) = self.files() else { return false };
+        let Some(Files { maintenance, log, .. }) = self.files() else { return false };
         // Notes in the log mostly replace each other.
-        let data_bytes = self.checkpoint_bytes() - upkeep.logged_notes_bytes;
+        let data_bytes = self.checkpoint_bytes() - maintenance.logged_notes_bytes;
         let cost_bytes = 2 * data_bytes;
-        let retired_bytes: u64 =
-            upkeep.retired.iter().filter(|it| it.id.number >= upkeep.held_below).map(|it| it.file_bytes).sum();
-        let tail_bytes = (upkeep.tail_bytes + i64::from(log.end())) as u64;
+        let retired_bytes: u64 = maintenance
+            .retired
+            .iter()
+            .filter(|it| it.id.number >= maintenance.held_below)
+            .map(|it| it.file_bytes)
+            .sum();
+        let tail_bytes = (maintenance.tail_bytes + i64::from(log.end())) as u64;
         tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
             || retired_bytes > if is_pressing { 0 } else { cost_bytes }
-            || is_pressing && upkeep.logged_notes_bytes > LOGGED_NOTES_BYTES_MIN.max(data_bytes / 8)
-            || upkeep.is_worn
+            || is_pressing && maintenance.logged_notes_bytes > LOGGED_NOTES_BYTES_MIN.max(data_bytes / 8)
+            || maintenance.is_worn
     }
 
     /// Starts a compaction, if one is worth its cost.
     fn compact(&mut self, now: Nanos, is_pressing: bool, is_cramped: bool) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (upkeep, segments) = (&mut files.upkeep, &self.catalog.segments);
-        if upkeep.held_below > 0 || files.log.written_until(segments[segments.len().saturating_sub(2)].id) < u32::MAX {
+        let (maintenance, segments) = (&mut files.maintenance, &self.catalog.segments);
+        if maintenance.held_below > 0
+            || files.log.written_until(segments[segments.len().saturating_sub(2)].id) < u32::MAX
+        {
             return;
         }
-        match &mut upkeep.unreadable {
+        match &mut maintenance.unreadable {
             (unreadable, retry_at) if unreadable.is_empty() || *retry_at <= now => unreadable.clear(),
-            &mut (_, retry_at) => upkeep.review_by(retry_at),
+            &mut (_, retry_at) => maintenance.review_by(retry_at),
         }
-        let candidates =
-            Candidates { segments, unreadable: &upkeep.unreadable.0, pack_bytes_max: files.space.pack_bytes_max() };
+        let candidates = Candidates {
+            segments,
+            unreadable: &maintenance.unreadable.0,
+            pack_bytes_max: files.space.pack_bytes_max(),
+        };
         let chosen = if is_cramped {
             candidates.cheapest(files.space.has_margin())
         } else {
             let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
             let waste_bytes: u64 = segments.range(..segments.len() - 1).map(compaction::waste_bytes).sum();
             let is_due =
-                |id: SegmentId| upkeep.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
+                |id: SegmentId| maintenance.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
             (is_pressing || waste_bytes > allowed)
                 .then(|| candidates.sparsest())
                 .flatten()
@@ -274,7 +284,7 @@ impl Store {
         let Some(chosen) = chosen else {
             // Compression, which the pressure has held up, may be due.
             if files.space.pressure.relieve() {
-                upkeep.review_by(now + REVIEW_EVERY);
+                maintenance.review_by(now + REVIEW_EVERY);
             }
             return;
         };
@@ -284,7 +294,7 @@ impl Store {
         let segment = SegmentId { number: files.space.take_number(), form };
         let (sources, target) = (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
         let compaction = Compaction { sources, target, seed: files.seed };
-        upkeep.chore = Chore::Running;
+        maintenance.chore = Chore::Running;
         self.requests.push(Request::Chore(Box::new(move |disk| {
             let outcome = compaction.run(disk);
             Done::Chore(Report::Compaction(compaction, outcome))
@@ -294,7 +304,7 @@ impl Store {
     /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
     pub fn wants_checkpoint(&self) -> bool {
         let is_wanted =
-            |files: &Files| matches!(files.upkeep.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
+            |files: &Files| matches!(files.maintenance.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
         self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
     }
 
@@ -311,12 +321,13 @@ impl Store {
         (more_bytes, more): (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + 'static),
     ) {
         self.close_block();
-        let ticket = self.commit(now, true);
+        let commit = self.commit(now, true);
         let Medium::Files(files) = &mut self.medium else { return };
-        let (folder, upkeep, offset) = (files.folder, &mut files.upkeep, files.log.end());
-        upkeep.note_checkpoint(offset, notes.iter().map(Vec::len).sum::<usize>() + more_bytes);
-        let mut retired: Vec<_> = upkeep.retired.extract_if(.., |it| it.id.number >= upkeep.held_below).collect();
-        upkeep.leaving = retired.iter().map(|segment| segment.id).collect();
+        let (folder, maintenance, offset) = (files.folder, &mut files.maintenance, files.log.end());
+        maintenance.note_checkpoint(offset, notes.iter().map(Vec::len).sum::<usize>() + more_bytes);
+        let mut retired: Vec<_> =
+            maintenance.retired.extract_if(.., |it| it.id.number >= maintenance.held_below).collect();
+        maintenance.leaving = retired.iter().map(|segment| segment.id).collect();
         let head = Head {
             seed: files.seed,
             offset,
@@ -342,77 +353,78 @@ impl Store {
             reserve::refill(disk);
             Done::Chore(Report::Checkpoint(result, retired))
         };
-        upkeep.chore = Chore::Queued(ticket, Box::new(job));
+        maintenance.chore = Chore::Queued(commit, Box::new(job));
     }
 
     /// Waits for a checkpoint that covers every change so far, and says whether it could be written. `has_asked` is
     /// false at the first call.
     pub fn insist_on_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
         let Medium::Files(files) = &mut self.medium else { return Ok(true) };
-        let upkeep = &mut files.upkeep;
-        match upkeep.chore {
+        let maintenance = &mut files.maintenance;
+        match maintenance.chore {
             _ if files.log.is_stuck() => Ok(false),
             Chore::None if !std::mem::replace(has_asked, true) => {
-                upkeep.is_troubled = false;
-                upkeep.want_checkpoint();
+                maintenance.is_troubled = false;
+                maintenance.want_checkpoint();
                 Err(Wait)
             }
-            Chore::None if upkeep.is_worn && upkeep.is_troubled => Ok(false),
-            _ if *has_asked && !upkeep.is_worn => Ok(true),
+            Chore::None if maintenance.is_worn && maintenance.is_troubled => Ok(false),
+            _ if *has_asked && !maintenance.is_worn => Ok(true),
             _ => Err(Wait),
         }
     }
 
     pub(super) fn handle_chore(&mut self, now: Nanos, report: Report) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let upkeep = &mut files.upkeep;
-        upkeep.chore = Chore::None;
-        upkeep.review_soon();
+        let maintenance = &mut files.maintenance;
+        maintenance.chore = Chore::None;
+        maintenance.review_soon();
         let result = match report {
             Report::Checkpoint(result, left) => {
-                for segment in upkeep.leaving.drain(..) {
+                for segment in maintenance.leaving.drain(..) {
                     self.requests.push(Request::Close(files.folder, Some(segment)));
                 }
                 if result.is_ok() {
                     files.space.note_freed();
                 }
-                upkeep.retired.extend(left);
-                let has_left = result.is_err() || upkeep.retired.iter().any(|it| it.id.number < upkeep.held_below);
-                (upkeep.has_copies, upkeep.is_worn) = (upkeep.has_copies && has_left, result.is_err());
+                maintenance.retired.extend(left);
+                let has_left =
+                    result.is_err() || maintenance.retired.iter().any(|it| it.id.number < maintenance.held_below);
+                (maintenance.has_copies, maintenance.is_worn) = (maintenance.has_copies && has_left, result.is_err());
                 result
             }
             Report::Compaction(compaction, Ok(Outcome::Packed(packed))) => {
                 let replaced = compaction.finish(&mut self.catalog, packed);
                 self.catalog.emptied.extend(replaced);
-                upkeep.has_copies = true;
+                maintenance.has_copies = true;
                 Ok(())
             }
             Report::Compaction(_, Ok(Outcome::Damaged(key))) => {
                 self.catalog.evict(key);
                 _ = self.catalog.locate(key).map(|at| self.catalog.entries(at));
-                upkeep.pause_until = now + REVIEW_EVERY;
+                maintenance.pause_until = now + REVIEW_EVERY;
                 Ok(())
             }
             Report::Compaction(_, Ok(Outcome::Unreadable(segment, error))) => {
                 warn!("Cannot compact {} for now: {error}", FileId { folder: files.folder, segment }.path().display());
-                upkeep.unreadable.0.push(segment);
-                upkeep.unreadable.1 = now + UNREADABLE_FOR;
+                maintenance.unreadable.0.push(segment);
+                maintenance.unreadable.1 = now + UNREADABLE_FOR;
                 Ok(())
             }
             Report::Compaction(_, Err(error)) => Err(error),
-            Report::Erasure(Ok(())) => return upkeep.erased = Some(Ok(())),
-            Report::Erasure(Err(AppendError::Write(error))) => return upkeep.erased = Some(Err(error)),
+            Report::Erasure(Ok(())) => return maintenance.erased = Some(Ok(())),
+            Report::Erasure(Err(AppendError::Write(error))) => return maintenance.erased = Some(Err(error)),
             Report::Erasure(Err(AppendError::Sync(error))) => return self.fail(&error),
         };
         if let Err(error) = &result {
-            upkeep.pause_until = now + RETRY_AFTER;
-            if !upkeep.is_troubled {
+            maintenance.pause_until = now + RETRY_AFTER;
+            if !maintenance.is_troubled {
                 warn!("Cannot tidy {} for now: {error}", files.folder.path().display());
             }
         }
-        upkeep.is_troubled = result.is_err();
+        maintenance.is_troubled = result.is_err();
         // A publish that waits for space goes on waiting only if it finds the next chore under way.
-        if files.space.is_cramped() && !upkeep.is_erasure_waiting {
+        if files.space.is_cramped() && !maintenance.is_erasure_waiting {
             self.keep_up(now);
         }
     }
@@ -421,22 +433,23 @@ impl Store {
     /// cannot be brought about for now.
     pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
         assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
-        let Some(upkeep) = self.files_mut().map(|files| &mut files.upkeep) else { return Ok(Ok(())) };
-        let is_free = matches!(upkeep.chore, Chore::None);
-        upkeep.is_erasure_waiting = !is_free || upkeep.has_copies && !upkeep.is_troubled && upkeep.held_below == 0;
-        if upkeep.is_erasure_waiting {
-            upkeep.review_soon();
+        let Some(maintenance) = self.files_mut().map(|files| &mut files.maintenance) else { return Ok(Ok(())) };
+        let is_free = matches!(maintenance.chore, Chore::None);
+        maintenance.is_erasure_waiting =
+            !is_free || maintenance.has_copies && !maintenance.is_troubled && maintenance.held_below == 0;
+        if maintenance.is_erasure_waiting {
+            maintenance.review_soon();
             return Err(Wait);
         }
-        Ok(if upkeep.has_copies { Err(io::Error::other("older copies of it cannot be removed")) } else { Ok(()) })
+        Ok(if maintenance.has_copies { Err(io::Error::other("older copies of it cannot be removed")) } else { Ok(()) })
     }
 
     /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
     pub fn erase(&mut self, now: Nanos, found: &Found, id: &[u8]) {
         let (segment, entry, place) = (self.catalog.key(found.at).segment, found.entry, found.place as u16);
         let file_bytes = self.catalog.segments[found.at.segment].file_bytes;
-        if let Medium::Memory(shelves) = &mut self.medium {
-            shelves.erase(segment, entry.span());
+        if let Medium::Memory(memory) = &mut self.medium {
+            memory.erase(segment, entry.span());
         }
         self.remove(found);
         let Medium::Files(files) = &mut self.medium else { return };
@@ -447,12 +460,12 @@ impl Store {
         let job = move |disk: &dyn Disk| {
             Done::Chore(Report::Erasure(segment::erase(disk, file, seed, file_bytes, &entry, place)))
         };
-        let ticket = self.commit(now, true);
-        self.files_mut().into_iter().for_each(|files| files.upkeep.chore = Chore::Queued(ticket, Box::new(job)));
+        let commit = self.commit(now, true);
+        self.files_mut().into_iter().for_each(|files| files.maintenance.chore = Chore::Queued(commit, Box::new(job)));
     }
 
     /// How the last `erase` ended.
     pub fn erasure(&mut self) -> Result<io::Result<()>, Wait> {
-        self.files_mut().map_or(Ok(Ok(())), |files| files.upkeep.erased.take().ok_or(Wait))
+        self.files_mut().map_or(Ok(Ok(())), |files| files.maintenance.erased.take().ok_or(Wait))
     }
 }

@@ -9,8 +9,8 @@ impl Store {
     /// Its records, their index, its subjects and its ids, in constant time. It is 0 for a file stream.
     #[inline]
     pub fn memory_bytes(&self) -> u64 {
-        let Medium::Memory(shelves) = &self.medium else { return 0 };
+        let Medium::Memory(memory) = &self.medium else { return 0 };
         let tables = self.catalog.memory_bytes() + self.subjects.memory_bytes() + self.ids.memory_bytes();
-        (shelves.memory_bytes() + tables) as u64
+        (memory.memory_bytes() + tables) as u64
     }
 }

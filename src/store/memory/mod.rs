@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 
 use super::disk::{SegmentId, Span};
 use super::index::block::BLOCK_ENTRIES_MAX;
-use super::index::messages::{At, Catalog, Segment};
+use super::index::messages::{At, MessageIndex, Segment};
 use super::log::record::{HEADER_BYTES, MESSAGE_OVERHEAD_BYTES, Stored};
 
 /// A segment takes no message that would bring it beyond this, unless it is empty.
@@ -18,7 +18,7 @@ const SHELF_BYTES_MAX: usize = 256 << 10;
 const JOINED_BYTES_MAX: u64 = 32 << 10;
 
 #[derive(Default)]
-pub struct Shelves {
+pub struct MemorySegments {
     /// Shared with the snapshots that are under way.
     sealed: HashMap<SegmentId, Arc<Vec<u8>>>,
     sealed_capacity: usize,
@@ -27,10 +27,10 @@ pub struct Shelves {
     spare: Vec<u8>,
 }
 
-impl Shelves {
+impl MemorySegments {
     /// Returns the record's offset. Its header holds only its length.
     #[inline]
-    pub fn push(&mut self, catalog: &mut Catalog, stored: &Stored<'_>) -> u32 {
+    pub fn push(&mut self, catalog: &mut MessageIndex, stored: &Stored<'_>) -> u32 {
         let is_full = self.active.len() + MESSAGE_OVERHEAD_BYTES + stored.content.len() > SHELF_BYTES_MAX;
         if is_full || catalog.is_open_block_full() {
             self.roll(catalog, stored);
@@ -54,7 +54,7 @@ impl Shelves {
     }
 
     #[cold]
-    fn roll(&mut self, catalog: &mut Catalog, next: &Stored<'_>) {
+    fn roll(&mut self, catalog: &mut MessageIndex, next: &Stored<'_>) {
         let mut full = std::mem::replace(&mut self.active, std::mem::take(&mut self.spare));
         self.active.reserve_exact(full.len().min(SHELF_BYTES_MAX));
         if full.capacity() > full.len() + full.len() / 4 {
@@ -99,7 +99,7 @@ impl Shelves {
 
     /// Call after a removal from this segment. The oldest is left alone, since it is usually about to go.
     #[inline]
-    pub fn tidy(&mut self, catalog: &mut Catalog, index: usize) {
+    pub fn tidy(&mut self, catalog: &mut MessageIndex, index: usize) {
         while let Some(emptied) = catalog.emptied.pop() {
             let bytes = self.unseal(emptied.id).and_then(Arc::into_inner);
             self.spare = bytes.filter(|bytes| bytes.capacity() <= 2 * SHELF_BYTES_MAX).unwrap_or_default();
@@ -113,7 +113,7 @@ impl Shelves {
     }
 
     #[cold]
-    fn repack(&mut self, catalog: &mut Catalog, last: usize) {
+    fn repack(&mut self, catalog: &mut MessageIndex, last: usize) {
         let pair = [&catalog.segments[last - 1], &catalog.segments[last]];
         let count: usize = pair.iter().map(|segment| usize::from(segment.blocks[0].live_count)).sum();
         let joins = count <= BLOCK_ENTRIES_MAX && pair[0].live_bytes + pair[1].live_bytes <= JOINED_BYTES_MAX;

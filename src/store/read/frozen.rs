@@ -13,8 +13,8 @@ use crate::store::index::block::Block;
 use crate::store::index::dedup::DedupSnapshot;
 use crate::store::log::record::{HEADER_BYTES, Stored};
 use crate::store::maintenance::checkpoint::Head;
-use crate::store::memory::Shelves;
-use crate::store::{Access, Disk, Medium, Nanos, SECOND, Store, Ticket, Wait};
+use crate::store::memory::MemorySegments;
+use crate::store::{Access, CommitId, Disk, Medium, Nanos, SECOND, Store, Wait};
 
 /// What a view of files keeps of what it has read.
 const CACHE_BYTES_MAX: usize = 1 << 20;
@@ -24,14 +24,14 @@ const ROUNDS_MAX: usize = 32;
 pub struct Frozen {
     source: Source,
     /// The view may be read once this commit is done.
-    pub ticket: Ticket,
+    pub commit: CommitId,
     pub ids: DedupSnapshot,
     pub last_id: Vec<u8>,
 }
 
 enum Source {
     /// Each is let go once it has been read.
-    Shelves(VecDeque<Shelf>),
+    MemorySegments(VecDeque<Shelf>),
     /// A store that only ever reads, its next sequence, and a clock that makes its retries due.
     Files(Box<Store>, StreamSeq, Nanos),
 }
@@ -55,29 +55,29 @@ impl Store {
             return Err(Wait);
         }
         self.close_block();
-        let (ticket, segments) = (self.commit(now, false), self.catalog.segments.clone());
+        let (commit, segments) = (self.commit(now, false), self.catalog.segments.clone());
         let source = match &mut self.medium {
-            Medium::Memory(shelves) => {
-                let shelves = segments.into_iter().map(|it| Shelf { bytes: shelves.share(it.id), blocks: it.blocks });
-                Source::Shelves(shelves.collect())
+            Medium::Memory(memory) => {
+                let memory = segments.into_iter().map(|it| Shelf { bytes: memory.share(it.id), blocks: it.blocks });
+                Source::MemorySegments(memory.collect())
             }
             Medium::Files(files) => {
                 let (seed, offset, next_number) = (files.seed, files.log.end(), files.space.next_number);
-                files.upkeep.held_below = next_number;
+                files.maintenance.held_below = next_number;
                 let (last_id, notes) = Default::default();
                 let head = Head { seed, offset, next_number, totals: self.totals, last_id, segments, notes };
                 let view = Self::new(Medium::Files(Box::new(Files::new(files.folder, &head))), head.segments);
                 Source::Files(Box::new(Self { totals: self.totals, ..view }), StreamSeq::NONE, now)
             }
         };
-        Ok(Frozen { source, ticket, ids: self.ids.snapshot(), last_id: self.last_id.clone() })
+        Ok(Frozen { source, commit, ids: self.ids.snapshot(), last_id: self.last_id.clone() })
     }
 
     /// Call once no view will be read again.
     pub fn thaw(&mut self) {
         if let Some(files) = self.files_mut() {
-            files.upkeep.held_below = 0;
-            files.upkeep.review_soon();
+            files.maintenance.held_below = 0;
+            files.maintenance.review_soon();
         }
     }
 
@@ -96,9 +96,9 @@ impl Frozen {
     pub fn read(&mut self, disk: &dyn Disk, mut see: impl FnMut(Sight<'_>) -> bool) -> io::Result<bool> {
         let (store, next, now) = match &mut self.source {
             Source::Files(store, next, now) => (store, next, now),
-            Source::Shelves(shelves) => {
-                while shelves.pop_front().is_some_and(|shelf| !shelf.show(&mut see)) {}
-                return Ok(shelves.is_empty());
+            Source::MemorySegments(memory) => {
+                while memory.pop_front().is_some_and(|shelf| !shelf.show(&mut see)) {}
+                return Ok(memory.is_empty());
             }
         };
         let mut rounds = 0;
@@ -129,7 +129,7 @@ impl Shelf {
         for block in self.blocks.iter() {
             let mut rest = &self.bytes[block.records.offset as usize..];
             for place in 0..block.count.into() {
-                let record = rest.split_off(..Shelves::record_len(rest)).expect("a shelf holds whole records");
+                let record = rest.split_off(..MemorySegments::record_len(rest)).expect("a shelf holds whole records");
                 if block.is_live(place) {
                     has_enough |= see(Sight::Message(Stored::read(&record[HEADER_BYTES..]).expect("it is whole")));
                 }

@@ -167,7 +167,7 @@ impl Store {
     pub(super) fn unchecked_record(&self, found: &Found, access: Access) -> Result<(&[u8], bool), Wait> {
         let (segment, span) = (self.catalog.segments[found.at.segment].id, found.entry.span());
         match &self.medium {
-            Medium::Memory(shelves) => Ok((shelves.record(segment, span), true)),
+            Medium::Memory(memory) => Ok((memory.record(segment, span), true)),
             Medium::Files(files) => files.record(segment, span, self.catalog.block(found.at).records.end(), access),
         }
     }
@@ -206,7 +206,7 @@ impl Store {
 
     pub(super) fn handle_decompressed(&mut self, now: Nanos, read: Read, result: io::Result<Option<u64>>) {
         if let (Ok(Some(offset)), Some(files)) = (&result, self.files_mut())
-            && files.upkeep.note_mended(read.file.segment)
+            && files.maintenance.note_mended(read.file.segment)
         {
             warn!("{} is damaged at byte {offset}; its parity makes up for that", read.file.path().display());
         }
@@ -275,7 +275,7 @@ impl Store {
         // Replaying this removal reads the block, and so finds the loss again until a checkpoint has it.
         if let (Some(seq), Some(files)) = (witness, self.files_mut()) {
             files.log.list_removed(seq);
-            files.upkeep.want_checkpoint();
+            files.maintenance.want_checkpoint();
         }
     }
 }

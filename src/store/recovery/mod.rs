@@ -76,8 +76,8 @@ fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Opt
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
     head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
     let mut files = Files::new(folder, &head);
-    files.upkeep.is_worn = is_worn;
-    files.upkeep.review_soon();
+    files.maintenance.is_worn = is_worn;
+    files.maintenance.review_soon();
     let mut needed: Vec<_> = head.segments.iter().map(|segment| segment.id).collect();
     let first = *needed.last().expect("a checkpoint has the active segment");
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
@@ -105,7 +105,7 @@ fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Opt
             ));
         }
         // It was never written, but must stay for as long as a replay meets the mark that names it.
-        replay.files().upkeep.retire(Segment::new(successor, StreamSeq::NONE, 1));
+        replay.files().maintenance.retire(Segment::new(successor, StreamSeq::NONE, 1));
         needed.push(successor);
     }
 
@@ -173,7 +173,7 @@ impl Replay<'_> {
             warn!("{} is missing or blank", self.file(missing).path().display());
             self.is_after_damage = true;
         }
-        self.files().upkeep.note_sealed(sealed_len);
+        self.files().maintenance.note_sealed(sealed_len);
         self.store.catalog.close_block(Span::default());
         self.store.catalog.start_segment(Segment::new(segment, self.store.totals.last_seq.next(), file_bytes));
         Ok(())
@@ -375,7 +375,7 @@ impl Replay<'_> {
                 self.store.ids.insert(seen);
             }
             Kind::Note => {
-                self.files().upkeep.note_logged_note(record.len() as u32);
+                self.files().maintenance.note_logged_note(record.len() as u32);
                 self.notes.push(record.body.into());
             }
         }

@@ -31,7 +31,7 @@ pub use self::report::Tally;
 use self::report::{Notes, Outcome, Report};
 pub use self::source::Source;
 use self::source::StreamInfo;
-use crate::jetstream::Ailment;
+use crate::jetstream::HealthProblem;
 use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
 use crate::store::{Disk, Nanos, RootError};
 use crate::tools::client::{ClientError, printable};
@@ -145,7 +145,7 @@ struct Import<'a> {
     /// The account's streams that have not been dealt with.
     here: BTreeMap<String, Offline<'a>>,
     /// The streams of any account that cannot be opened.
-    unopened: Vec<Ailment>,
+    unopened: Vec<HealthProblem>,
     /// What earlier imports have called this source.
     known_as: BTreeSet<String>,
     progress: &'a mut Progress,
@@ -196,8 +196,8 @@ impl Import<'_> {
 
     /// A new stream would hide one of its name that cannot be opened, and one whose name cannot be read may have any.
     fn check_name_is_free(&self, name: &str) -> Result<(), Failure> {
-        let may_have_name = |ailment: &&Ailment| match ailment {
-            Ailment::Offline { account, stream, .. } => *account == self.account && stream == name,
+        let may_have_name = |ailment: &&HealthProblem| match ailment {
+            HealthProblem::Offline { account, stream, .. } => *account == self.account && stream == name,
             _ => true,
         };
         self.unopened.iter().find(may_have_name).map_or(Ok(()), |ailment| {

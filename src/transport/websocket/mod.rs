@@ -8,7 +8,7 @@ pub use self::deflate::Deflate;
 use self::reader::Reader;
 pub use self::reader::{Allowance, End};
 pub use self::upgrade::WebFacts;
-use crate::protocol::Parting;
+use crate::protocol::CloseReason;
 
 const CONTINUATION: u8 = 0;
 const TEXT: u8 = 1;
@@ -123,19 +123,19 @@ impl WebSocket {
     }
 
     /// Appends the close frame.
-    pub fn write_farewell(&self, parting: Parting, wire: &mut Vec<u8>) {
+    pub fn write_farewell(&self, close_reason: CloseReason, wire: &mut Vec<u8>) {
         let payload = match &self.end {
-            Some(End::Closed(answer)) if parting == Parting::ClientClosed => answer.clone(),
-            Some(End::Violation(words)) if parting == Parting::ProtocolViolation => close_payload(1002, words),
-            _ => close_payload(close_code(parting), &parting.to_string()),
+            Some(End::Closed(answer)) if close_reason == CloseReason::ClientClosed => answer.clone(),
+            Some(End::Violation(words)) if close_reason == CloseReason::ProtocolViolation => close_payload(1002, words),
+            _ => close_payload(close_code(close_reason), &close_reason.to_string()),
         };
         push_frame(FINAL | CLOSE, &payload, wire);
     }
 }
 
-fn close_code(parting: Parting) -> u16 {
-    use Parting::*;
-    match parting {
+fn close_code(close_reason: CloseReason) -> u16 {
+    use CloseReason::*;
+    match close_reason {
         ClientClosed => 1000,
         WriteError | Stale | ServerShutdown => 1001,
         ParseError | ProtocolViolation | BadProtocolLevel => 1002,

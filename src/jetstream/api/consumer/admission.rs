@@ -99,14 +99,14 @@ mod tests {
     use super::*;
     use crate::base::ids::StreamSeq;
     use crate::jetstream::api::consumer::rules::tests::{check, stream};
-    use crate::jetstream::consumer::{Consumer, Roster};
+    use crate::jetstream::consumer::{Consumer, ConsumerTable};
 
-    fn roster(configs: impl IntoIterator<Item = ConsumerConfig>) -> Roster {
-        let mut roster = Roster::default();
+    fn table(configs: impl IntoIterator<Item = ConsumerConfig>) -> ConsumerTable {
+        let mut table = ConsumerTable::default();
         for config in configs {
-            roster.insert(Consumer::new("S", config, Default::default(), StreamSeq::NONE));
+            table.insert(Consumer::new("S", config, Default::default(), StreamSeq::NONE));
         }
-        roster
+        table
     }
 
     fn consumer(name: &str, mut settings: Value) -> ConsumerConfig {
@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn the_action_says_what_may_happen_to_a_consumer_of_that_name() {
         let stream = StreamConfig { max_consumers: 1, ..stream(Retention::Limits) };
-        let old = roster([consumer("A", json!({"deliver_subject": "out"}))]);
+        let old = table([consumer("A", json!({"deliver_subject": "out"}))]);
         let admit = |name, settings, action, is_bound| {
             let new = consumer(name, settings);
             let admission = new.admit(action, &stream, &Default::default(), old.siblings_of(&new, false), is_bound);
@@ -135,10 +135,8 @@ mod tests {
 
     #[test]
     fn the_consumers_of_a_work_queue_never_share_a_message() {
-        let old = roster([
-            consumer("A", json!({"filter_subject": "s.a.*"})),
-            consumer("B", json!({"filter_subject": "s.b"})),
-        ]);
+        let old =
+            table([consumer("A", json!({"filter_subject": "s.a.*"})), consumer("B", json!({"filter_subject": "s.b"}))]);
         for (name, settings, expected) in [
             ("X", json!({"filter_subject": "s.c"}), Ok(Admission::Create)),
             ("X", json!({}), Err(10099)),

@@ -41,7 +41,7 @@ impl Cause {
 }
 
 /// Where a dead letter comes from.
-pub struct Postmark<'a> {
+pub struct DeadLetterOrigin<'a> {
     pub stream: &'a str,
     pub consumer: &'a str,
     pub subject: &'a [u8],
@@ -51,7 +51,7 @@ pub struct Postmark<'a> {
     pub cause: &'a Cause,
 }
 
-impl Postmark<'_> {
+impl DeadLetterOrigin<'_> {
     /// Appends the letter's header block. Returns false if the message has travelled too far to be sent on.
     pub fn write(&self, out: &mut Vec<u8>, original: &[u8]) -> bool {
         let hops = headers::find(original, HOPS.as_bytes()).and_then(decimal::number).unwrap_or(0);
@@ -119,8 +119,9 @@ mod tests {
 
     fn letter(original: &[u8], cause: &Cause) -> Option<String> {
         let (time, mut out) = (Timestamp(1_000_000_000), Vec::new());
-        let postmark = Postmark { stream: "S", consumer: "C", subject: b"s.a", seq: 7, time, deliveries: 2, cause };
-        postmark.write(&mut out, original).then(|| String::from_utf8(out).unwrap())
+        let origin =
+            DeadLetterOrigin { stream: "S", consumer: "C", subject: b"s.a", seq: 7, time, deliveries: 2, cause };
+        origin.write(&mut out, original).then(|| String::from_utf8(out).unwrap())
     }
 
     #[test]

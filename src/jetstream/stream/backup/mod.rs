@@ -17,7 +17,7 @@ use super::{Saved, Stream};
 use crate::jetstream::api::advisory::{Advisory, Client};
 use crate::jetstream::api::stream::transfer::{Event, Transfer};
 use crate::jetstream::context::{Audience, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Condition, Disk, Nanos, Put, Reader, Totals};
 
 /// A stream whose checkpoint has this note is no stream yet. It is never in the log, so no lost record can leave it
@@ -169,8 +169,8 @@ impl Stream {
     /// It follows the stream's earlier outputs, unless those will never leave.
     pub(super) fn send_or_post(&mut self, cx: &mut Context, parts: Parts<'_>) {
         match self.store.condition() {
-            Condition::Ready if !self.transfers.is_restoring() => self.send(cx, Way::Publish, parts),
-            _ => cx.post.push(Way::Publish, parts),
+            Condition::Ready if !self.transfers.is_restoring() => self.send(cx, OutputKind::Publish, parts),
+            _ => cx.outputs.push(OutputKind::Publish, parts),
         }
     }
 
@@ -179,7 +179,7 @@ impl Stream {
         let advisory = Advisory::Transfer(Transfer { stream: &stream, event, client });
         match self.store.condition() {
             Condition::Ready if !self.transfers.is_restoring() => self.advise(cx, &advisory),
-            _ => cx.compose(&advisory, |post, parts| post.push(Way::Publish, parts)),
+            _ => cx.compose(&advisory, |outputs, parts| outputs.push(OutputKind::Publish, parts)),
         }
     }
 }

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::unrestored_note;
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::jetstream::Service;
-use crate::jetstream::address::{Address, Door};
+use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::advisory::{Action, Advisory};
 use crate::jetstream::api::message::headers;
@@ -20,12 +20,12 @@ use crate::jetstream::api::response::{self, StreamInfo};
 use crate::jetstream::api::stream::transfer::{Event, RESTORED_RESPONSE, RestoreBegun};
 use crate::jetstream::api::{ApiError, Body, Request, Storage, StreamConfig, Timestamp};
 use crate::jetstream::archive::{Entry, Fault, Item, Reader, Summary};
-use crate::jetstream::catalog::account::Tenant;
+use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::memory_limit::Pressure;
 use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::consumer::Roster;
+use crate::jetstream::consumer::ConsumerTable;
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::jetstream::stream::{Stream, notes};
 use crate::store::{Condition, Delegated, Folder, Nanos, SECOND, Store, Wait};
@@ -96,16 +96,16 @@ impl Context {
     /// The stream of this config's name, which is made for the client's restore if there is none.
     pub fn begin_restore(
         &mut self,
-        tenant: &Tenant,
+        js_account: &JetStreamAccount,
         config: StreamConfig,
         client: ClientId,
     ) -> Result<Address, ApiError> {
         let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
-        let config = config.checked(&tenant.terms().streams, false)?.settle_seal();
-        let config = Arc::new(service.check_lineage(self.post.account, config, false)?);
+        let config = config.checked(&js_account.terms().streams, false)?.settle_seal();
+        let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
         let make =
             |place, folder| Stream::to_restore(service, place, (Arc::clone(&config), client), created, (folder, seed));
-        service.registry.find_or_create(self.post.account, Arc::clone(&config), make)
+        service.registry.find_or_create(self.outputs.account, Arc::clone(&config), make)
     }
 }
 
@@ -117,7 +117,7 @@ impl Stream {
         created: Timestamp,
         (folder, seed): (Folder, u64),
     ) -> Self {
-        let first_notes = vec![notes::of_stream(&place.tenant.name, &config, created), unrestored_note()];
+        let first_notes = vec![notes::of_stream(&place.js_account.name, &config, created), unrestored_note()];
         let store = match config.storage {
             Storage::Memory => Store::in_memory(),
             Storage::File => Store::create(folder, seed, first_notes),
@@ -125,9 +125,10 @@ impl Stream {
         // A stream adds headers to some messages, so they may be a little larger than a client could send.
         let reader = Reader::new(config.name.clone(), service.max_payload() + headers::BLOCK_BYTES_MAX, created.0);
         // In an account without JetStream it starts dormant.
-        let (tenant, unserved) = (Arc::clone(&place.tenant), Arc::new(Tenant::default()));
-        let place = Place { tenant: unserved, ..place };
-        let mut stream = Self { tenant, ..Self::new(service, place, config, created, store, Roster::default()) };
+        let (js_account, unserved) = (Arc::clone(&place.js_account), Arc::new(JetStreamAccount::default()));
+        let place = Place { js_account: unserved, ..place };
+        let mut stream =
+            Self { js_account, ..Self::new(service, place, config, created, store, ConsumerTable::default()) };
         stream.transfers.restore = Some(Box::new(Restore {
             client,
             requester: None,
@@ -159,9 +160,9 @@ impl Stream {
             return Err(Wait);
         }
         let (restore, message) = (self.transfers.restore.as_mut().expect("it is being restored"), &command.message);
-        if command.door == Door::Request {
+        if command.kind == CommandKind::Request {
             self.answer_unrestored(cx, command, None);
-        } else if command.door != Door::Transfer || restore.last_reply.is_some() {
+        } else if command.kind != CommandKind::Transfer || restore.last_reply.is_some() {
             cx.turn_away(command);
         } else if message.reply().is_empty() {
             restore.abandon("each chunk requires a reply subject");
@@ -173,7 +174,7 @@ impl Stream {
             restore.input.extend_from_slice(if restore.failure.is_none() { message.payload() } else { b"" });
             (restore.received_bytes, restore.active_at) =
                 (restore.received_bytes + message.payload().len() as u64, cx.now);
-            cx.post.push(Way::Publish, Parts { route: message.reply(), ..Parts::default() });
+            cx.outputs.push(OutputKind::Publish, Parts { destination: message.reply(), ..Parts::default() });
         }
         Ok(())
     }
@@ -190,12 +191,12 @@ impl Stream {
             (_, Some(failure)) if is_own => failure.clone(),
             (_, Some(_)) => return cx.turn_away(command),
             _ if is_own => {
-                let (name, client) = (&self.config.name, Client::of(message.headers(), &self.tenant.name));
+                let (name, client) = (&self.config.name, Client::of(message.headers(), &self.js_account.name));
                 restore.requester = Some(client.clone());
-                info!("Starting restore for stream '{} > {name}'", self.tenant.name.escape_debug());
+                info!("Starting restore for stream '{} > {name}'", self.js_account.name.escape_debug());
                 (restore.subject, restore.active_at) =
                     (format!("$JS.SNAPSHOT.RESTORE.{name}.{}", cx.random_name(22)), cx.now);
-                cx.service.listen(&restore.subject, self.address, Door::Transfer, true);
+                cx.service.listen(&restore.subject, self.address, CommandKind::Transfer, true);
                 let answer = Answer::new(endpoint.response_type, &RestoreBegun { deliver_subject: &restore.subject });
                 self.advise_of_transfer(cx, &client, Event::RestoreCreate {});
                 return cx.answer_now(command, &answer);
@@ -217,7 +218,7 @@ impl Stream {
         }
         if is_stopping && !restore.is_whole() {
             restore.abandon("the server is shutting down");
-        } else if !self.tenant.is_served() && !restore.is_whole() {
+        } else if !self.js_account.is_served() && !restore.is_whole() {
             restore.abandon("the account has lost JetStream");
         } else if restore.deadline().is_some_and(|at| at <= cx.now) {
             restore.abandon("it is stalled");
@@ -291,7 +292,7 @@ impl Stream {
                 Item::Note(note) => self.load_note(&note)?,
                 Item::Consumer(consumer) => {
                     let name = consumer.config.name.clone();
-                    let loaded = self.load_consumer(*consumer, &self.tenant.terms().consumers);
+                    let loaded = self.load_consumer(*consumer, &self.js_account.terms().consumers);
                     loaded.map_err(|it| {
                         ApiError::restore_failed(format_args!("consumer {name:?}: {}", it.description))
                     })?;
@@ -334,7 +335,7 @@ impl Stream {
     /// Whether the account and the server let the stream grow by this much.
     fn check_quotas(&self, cx: &Context, more_bytes: u64) -> Result<(), ApiError> {
         let (storage, bytes) = (self.config.storage, self.store.totals().bytes + more_bytes.min(u64::MAX / 4));
-        let quotas = [&cx.service.registry.quota, &self.tenant.quota];
+        let quotas = [&cx.service.registry.quota, &self.js_account.quota];
         match storage {
             // Its own limit would drop the oldest messages, as its config asks. The server's cap must not.
             _ if bytes > self.bytes_max && self.config.max_bytes <= 0 => Err(ApiError::max_stream_bytes_exceeded()),
@@ -346,7 +347,7 @@ impl Stream {
     }
 
     fn finish_restore(&mut self, cx: &mut Context, restore: &Restore) {
-        cx.service.listen(&restore.subject, self.address, Door::Transfer, false);
+        cx.service.listen(&restore.subject, self.address, CommandKind::Transfer, false);
         self.follow_account(&cx.service);
         let (stream, state) = (self.config.name.clone(), self.state().unwrap_or_else(|Wait| self.rough_state()));
         self.advise(cx, &Advisory::Stream { stream: &stream, action: Action::Create });
@@ -357,7 +358,7 @@ impl Stream {
         info!(
             "Completed restore of {} messages for stream '{} > {stream}'",
             state.messages,
-            self.tenant.name.escape_debug()
+            self.js_account.name.escape_debug()
         );
         self.show_at_once(&cx.service);
         self.advise_of_end(cx, restore);
@@ -365,8 +366,8 @@ impl Stream {
         let info = StreamInfo { config, created, state, domain: String::new(), origins: Default::default(), ts };
         let mut payload = Vec::new();
         response::write(&mut payload, RESTORED_RESPONSE, &info);
-        let route = restore.last_reply.as_deref().unwrap_or_default();
-        self.send(cx, Way::Answer, Parts { route, payload: &payload, ..Parts::default() });
+        let destination = restore.last_reply.as_deref().unwrap_or_default();
+        self.send(cx, OutputKind::Answer, Parts { destination, payload: &payload, ..Parts::default() });
         self.retry_at = Some(cx.now);
     }
 
@@ -387,26 +388,26 @@ impl Stream {
         };
         warn!(
             "Stream '{} > {}' was not restored: {}",
-            self.tenant.name.escape_debug(),
+            self.js_account.name.escape_debug(),
             self.config.name,
             failure.description
         );
         cx.service.registry.remove(self.address.slot);
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front() {
-            if command.door == Door::Request {
+            if command.kind == CommandKind::Request {
                 self.answer_unrestored(cx, &command, Some(&failure));
             }
             inbox.pop();
         }
         let restore = self.transfers.restore.take().expect("it is being restored");
         if !restore.subject.is_empty() {
-            cx.service.listen(&restore.subject, self.address, Door::Transfer, false);
+            cx.service.listen(&restore.subject, self.address, CommandKind::Transfer, false);
             self.advise_of_end(cx, &restore);
         }
-        let (route, mut payload) = (restore.last_reply.as_deref().unwrap_or_default(), Vec::new());
+        let (destination, mut payload) = (restore.last_reply.as_deref().unwrap_or_default(), Vec::new());
         response::write_error(&mut payload, RESTORED_RESPONSE, &failure);
-        cx.post.push(Way::Publish, Parts { route, payload: &payload, ..Parts::default() });
+        cx.outputs.push(OutputKind::Publish, Parts { destination, payload: &payload, ..Parts::default() });
         (self.transfers.restore, self.is_gone) = (Some(restore), true);
     }
 }

@@ -8,7 +8,7 @@ use std::io;
 use tracing::{info, warn};
 
 use crate::base::ids::{ConnAddr, StreamSeq};
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::response::StreamState;
 use crate::jetstream::api::stream::transfer::{Event, SnapshotBegun, SnapshotRequest};
@@ -18,7 +18,7 @@ use crate::jetstream::context::{Answer, Audience, Command, Context, Reach};
 use crate::jetstream::output::Parts;
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::jetstream::stream::{Stream, notes};
-use crate::store::{Access, Condition, Delegated, MILLISECOND, Nanos, SECOND, Ticket, Wait};
+use crate::store::{Access, CommitId, Condition, Delegated, MILLISECOND, Nanos, SECOND, Wait};
 
 /// Of one stream at once.
 const BACKUPS_MAX: usize = 8;
@@ -69,7 +69,7 @@ pub struct Backup {
     /// Of the subjects on which chunks are acknowledged.
     prefix: String,
     /// Nothing is read before this commit is done.
-    ticket: Ticket,
+    commit: CommitId,
     receiver: Receiver,
     packing: Packing,
     packed: Vec<u8>,
@@ -110,10 +110,10 @@ impl Stream {
             notes.push(note);
             consumer_count += 1;
         }
-        let (name, ticket) = (self.config.name.clone(), frozen.ticket);
-        info!("Starting snapshot for stream '{} > {name}'", self.tenant.name.escape_debug());
+        let (name, commit) = (self.config.name.clone(), frozen.commit);
+        info!("Starting snapshot for stream '{} > {name}'", self.js_account.name.escape_debug());
         let prefix = format!("$JS.SNAPSHOT.ACK.{name}.{}.", cx.random_name(22));
-        self.ears.open(&cx.service, format!("{prefix}>"), Door::Transfer);
+        self.subscriptions.open(&cx.service, format!("{prefix}>"), CommandKind::Transfer);
         let writer =
             Writer::new(name, StreamState { consumer_count, ..state.clone() }, notes, frozen, cx.time_of_day());
         self.transfers.backups.push(Backup {
@@ -121,7 +121,7 @@ impl Stream {
             client: client.clone(),
             started: Timestamp(cx.time_of_day()),
             prefix,
-            ticket,
+            commit,
             receiver: Receiver::AwaitedUntil(cx.now + SUBSCRIBER_PATIENCE),
             packing: Packing::Idle(Box::new(writer)),
             packed: Vec::new(),
@@ -149,7 +149,7 @@ impl Stream {
         let obstacle = match self.store.condition() {
             Condition::Failed(_) => Some("the stream has stopped after a disk error"),
             Condition::Ready if is_stopping => Some("the server is shutting down"),
-            Condition::Ready => self.ears.is_dormant().then_some("the account has lost JetStream"),
+            Condition::Ready => self.subscriptions.is_dormant().then_some("the account has lost JetStream"),
             _ => Some("the stream was deleted"),
         };
         let mut backups = std::mem::take(&mut self.transfers.backups);
@@ -177,9 +177,9 @@ impl Stream {
             if let Err(Stop::Failed(cause)) = packed {
                 return Err(Stop::Failed(cause));
             }
-            let (rest, route) = (&backup.packed[backup.sent_bytes..], backup.request.deliver_subject.as_bytes());
+            let (rest, destination) = (&backup.packed[backup.sent_bytes..], backup.request.deliver_subject.as_bytes());
             let is_last = rest.len() < chunk_bytes && matches!(backup.packing, Packing::Done);
-            let is_held_up = self.outbox.bytes() + cx.post.ready_bytes() > UNSENT_BYTES_ENOUGH;
+            let is_held_up = self.outbox.bytes() + cx.outputs.ready_bytes() > UNSENT_BYTES_ENOUGH;
             if is_last && rest.is_empty() {
                 return Ok(());
             } else if rest.len() < chunk_bytes && !is_last || is_held_up {
@@ -188,7 +188,7 @@ impl Stream {
                 return Err(Stop::Wait);
             }
             let is_window_full = backup.unacked_chunks >= backup.request.chunks_max();
-            if is_window_full || audience.reach(self.address.account, route, reader) == Reach::Busy {
+            if is_window_full || audience.reach(self.address.account, destination, reader) == Reach::Busy {
                 // An ack may be waiting behind another command.
                 if cx.now >= backup.moved_at + ACK_PATIENCE && self.inbox.is_empty() {
                     return Err(Stop::NoFlow);
@@ -200,7 +200,7 @@ impl Stream {
             self.store.spend(CHUNK_COST + payload.len() as u32 / 4)?;
             let reply = format!("{}{}.{}", backup.prefix, payload.len(), backup.sent_chunks + 1);
             let reply = if is_last { b"" } else { reply.as_bytes() };
-            self.send_or_post(cx, Parts { route, reply, payload, ..Parts::default() });
+            self.send_or_post(cx, Parts { destination, reply, payload, ..Parts::default() });
             backup.sent_bytes += payload.len();
             backup.sent_chunks += usize::from(!is_last);
             (backup.unacked_chunks, backup.moved_at) = (backup.unacked_chunks + 1, cx.now);
@@ -211,7 +211,7 @@ impl Stream {
     fn find_receiver(&mut self, cx: &Context, backup: &mut Backup) -> Result<ConnAddr, Stop> {
         let as_consumer =
             ConsumerConfig { deliver_subject: backup.request.deliver_subject.clone(), ..Default::default() };
-        backup.receiver = match (&backup.receiver, self.ears.reader(cx, &as_consumer)) {
+        backup.receiver = match (&backup.receiver, self.subscriptions.reader(cx, &as_consumer)) {
             (_, Some(reader)) => Receiver::Subscribed(reader),
             (Receiver::Subscribed(_), None) => return Err(Stop::NoInterest),
             (&Receiver::AwaitedUntil(until), None) if cx.now < until => {
@@ -245,7 +245,7 @@ impl Stream {
         }
         let has_enough =
             backup.packed.len() - backup.sent_bytes >= PACKED_BYTES_ENOUGH.max(backup.request.chunk_bytes());
-        if !writer.is_done() && (has_enough || self.store.durable() < backup.ticket) {
+        if !writer.is_done() && (has_enough || self.store.durable() < backup.commit) {
             return Ok(());
         }
         let Packing::Idle(mut writer) = std::mem::replace(&mut backup.packing, Packing::Done) else { return Ok(()) };
@@ -285,12 +285,12 @@ impl Stream {
         // nats-server ends a snapshot of less than a chunk without a status.
         let is_bare = error.is_empty() && backup.sent_chunks == 0;
         let headers = if is_bare { String::new() } else { format!("NATS/1.0 {status}\r\n\r\n") };
-        let route = backup.request.deliver_subject.as_bytes();
-        self.send_or_post(cx, Parts { route, headers: headers.as_bytes(), ..Parts::default() });
-        self.ears.close(&cx.service, &backup.prefix);
+        let destination = backup.request.deliver_subject.as_bytes();
+        self.send_or_post(cx, Parts { destination, headers: headers.as_bytes(), ..Parts::default() });
+        self.subscriptions.close(&cx.service, &backup.prefix);
         let event = Event::SnapshotComplete { start: backup.started, end: Timestamp(cx.time_of_day()), error: &error };
         self.advise_of_transfer(cx, &backup.client, event);
-        let (account, stream) = (self.tenant.name.escape_debug(), &self.config.name);
+        let (account, stream) = (self.js_account.name.escape_debug(), &self.config.name);
         match error.as_str() {
             "" => info!("Completed snapshot for stream '{account} > {stream}'"),
             _ => warn!("Snapshot for stream '{account} > {stream}' failed: {error}"),

@@ -77,7 +77,7 @@ impl Stream {
     /// Takes them off the disk once the stream is served or deleted, so that no restart brings back their old state.
     #[cold]
     pub(super) fn release_volatile(&mut self) {
-        if self.ears.is_dormant() && *self.store.condition() == Condition::Ready {
+        if self.subscriptions.is_dormant() && *self.store.condition() == Condition::Ready {
             return;
         }
         match self.transfers.volatile.take() {

@@ -7,7 +7,7 @@ use crate::jetstream::api::message::status;
 use crate::jetstream::api::{Ack, AckPolicy, AckSubject, nanos};
 use crate::jetstream::consumer::{ConsumerId, Letter, Unacked};
 use crate::jetstream::context::{Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::store::{Nanos, Wait, cost};
 use crate::subject;
@@ -72,7 +72,7 @@ impl Stream {
         if !message.reply().is_empty() {
             self.log_progress_of(id);
             self.store.require();
-            self.send(cx, Way::Publish, Parts { route: message.reply(), ..Parts::default() });
+            self.send(cx, OutputKind::Publish, Parts { destination: message.reply(), ..Parts::default() });
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl Stream {
 
     fn terminate(&mut self, cx: &mut Context, id: ConsumerId, about: &AckSubject, reason: &[u8]) -> Result<(), Wait> {
         let seq = StreamSeq(about.stream_seq);
-        if self.consumers[id].courier.is_none() {
+        if self.consumers[id].dead_letter_sender.is_none() {
             return self.settle(cx, id, seq).map(drop);
         }
         self.settle_earlier(cx, id, seq)?;

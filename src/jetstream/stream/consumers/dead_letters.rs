@@ -5,45 +5,49 @@
 
 use super::delivery::{DELIVERY_COST, Stop};
 use crate::base::ids::{ClientId, StreamSeq};
-use crate::jetstream::address::{Address, Door};
-use crate::jetstream::api::consumer::dead_letter::{Postmark, is_letter, read_receipt};
+use crate::jetstream::address::{Address, CommandKind};
+use crate::jetstream::api::consumer::dead_letter::{DeadLetterOrigin, is_letter, read_receipt};
 use crate::jetstream::api::{ApiError, Timestamp};
 use crate::jetstream::consumer::{ConsumerId, Letter};
 use crate::jetstream::context::{Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::store::{Access, Content, Wait};
 use crate::sublist::Target;
 
 /// Whether a stream takes this subject, or an import that may lead to one.
 fn is_captured(cx: &Context, subject: &str) -> bool {
-    let captures =
-        |Target { sub, .. }: &Target| sub.is_crossing() || sub.is_service() && Address::parts(*sub).0 == Door::Publish;
-    cx.service.router.has_plain(cx.shard, cx.post.account, subject.as_bytes(), captures)
+    let captures = |Target { sub, .. }: &Target| {
+        sub.is_import() || sub.is_service() && Address::parts(*sub).0 == CommandKind::Publish
+    };
+    cx.service.sublist.has_plain(cx.shard, cx.outputs.account, subject.as_bytes(), captures)
 }
 
 impl Stream {
     /// For a message that is not pending any more. Does nothing unless the consumer has dead letters.
     pub(super) fn owe_letter(&mut self, cx: &Context, id: ConsumerId, seq: StreamSeq, letter: Letter) {
         let consumer = &mut self.consumers[id];
-        if let Some(courier) = consumer.courier.as_mut().filter(|_| !consumer.progress.owes(seq)) {
+        if let Some(dead_letter_sender) = consumer.dead_letter_sender.as_mut().filter(|_| !consumer.progress.owes(seq))
+        {
             consumer.progress.owe(seq, letter);
-            courier.handle_owed(cx.now, seq);
-            courier.deadline().inspect(|&at| self.consumers.wake_by(id, at));
+            dead_letter_sender.handle_owed(cx.now, seq);
+            dead_letter_sender.deadline().inspect(|&at| self.consumers.wake_by(id, at));
         }
     }
 
     pub(super) fn review_letters(&mut self, cx: &Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
-        if let Some(courier) = &mut consumer.courier {
-            courier.handle_timeout(cx.now, consumer.progress.letters(), |subject| is_captured(cx, subject));
+        if let Some(dead_letter_sender) = &mut consumer.dead_letter_sender {
+            dead_letter_sender.handle_timeout(cx.now, consumer.progress.letters(), |subject| is_captured(cx, subject));
         }
     }
 
     /// Sends the letters that are due, until the stream's outputs have reached `bytes_max`.
     #[cold]
     pub(super) fn send_letters(&mut self, cx: &mut Context, id: ConsumerId, bytes_max: usize) -> Result<(), Stop> {
-        let Some(subject) = self.consumers[id].courier.as_ref().map(|it| it.subject.clone()) else { return Ok(()) };
+        let Some(subject) = self.consumers[id].dead_letter_sender.as_ref().map(|it| it.subject.clone()) else {
+            return Ok(());
+        };
         let (is_captured, is_heard) =
             (is_captured(cx, &subject), cx.has_listener((self.address.account, subject.as_bytes())));
         while let Some(seq) = self.consumers[id].next_letter() {
@@ -51,9 +55,11 @@ impl Stream {
             self.check_room_for_output(cx, bytes_max)?;
             let bytes = if is_heard { self.send_letter(cx, id, seq, &subject, is_captured)? } else { 0 };
             let consumer = &mut self.consumers[id];
-            if let Some(courier) = consumer.courier.as_mut().filter(|_| consumer.progress.owes(seq)) {
-                courier.handle_sent(cx.now, seq, is_captured.then_some(bytes));
-                courier.deadline().inspect(|&at| self.consumers.wake_by(id, at));
+            if let Some(dead_letter_sender) =
+                consumer.dead_letter_sender.as_mut().filter(|_| consumer.progress.owes(seq))
+            {
+                dead_letter_sender.handle_sent(cx.now, seq, is_captured.then_some(bytes));
+                dead_letter_sender.deadline().inspect(|&at| self.consumers.wake_by(id, at));
             } else {
                 self.consumers.mark_dirty(id);
             }
@@ -81,7 +87,7 @@ impl Stream {
         };
         let (consumer, content) = (&mut self.consumers[id], &stored.content);
         let Letter { deliveries, cause } = consumer.progress.letters().and_then(|it| it.get(seq)).expect("it is owed");
-        let postmark = Postmark {
+        let origin = DeadLetterOrigin {
             stream: &self.config.name,
             consumer: &consumer.config.name,
             subject: content.subject,
@@ -91,19 +97,20 @@ impl Stream {
             cause,
         };
         let mut headers = Vec::new();
-        if content.subject == subject.as_bytes() || !postmark.write(&mut headers, content.headers) {
+        if content.subject == subject.as_bytes() || !origin.write(&mut headers, content.headers) {
             consumer.progress.give_up_letter(seq);
             return Ok(0);
         }
         let mut reply = String::new();
         if wants_answer {
-            let inbox = self.letter_inbox.get_or_insert_with(|| self.ears.open_inbox(cx, Door::DeadLetter));
+            let inbox =
+                self.letter_inbox.get_or_insert_with(|| self.subscriptions.open_inbox(cx, CommandKind::DeadLetter));
             reply = format!("{inbox}{}.{}", consumer.config.name, seq.0);
         }
-        let (route, payload) = (subject.as_bytes(), content.payload);
+        let (destination, payload) = (subject.as_bytes(), content.payload);
         // With a subject of its own, it counts among the deliveries that wait for a commit.
-        let parts = Parts { route, subject: route, reply: reply.as_bytes(), headers: &headers, payload };
-        self.outbox.push(&mut cx.post, self.store.required(), Way::Request, parts);
+        let parts = Parts { destination, subject: destination, reply: reply.as_bytes(), headers: &headers, payload };
+        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Request, parts);
         let bytes = headers.len() + payload.len();
         self.store.charge(10 * DELIVERY_COST + (bytes / 2) as u32);
         Ok(bytes)
@@ -134,17 +141,17 @@ impl Stream {
         let Some((id, seq)) = id.zip(seq).filter(|_| command.client == ClientId::BROKER) else { return Ok(()) };
         let found = if self.keeps_for_consumers() { self.store.find(seq)? } else { None };
         let consumer = &mut self.consumers[id];
-        let Some(courier) = &mut consumer.courier else { return Ok(()) };
+        let Some(dead_letter_sender) = &mut consumer.dead_letter_sender else { return Ok(()) };
         let receipt = read_receipt(command.message.payload());
-        courier.handle_answer(seq, receipt.is_ok());
+        dead_letter_sender.handle_answer(seq, receipt.is_ok());
         match receipt {
             Ok(()) if consumer.progress.cancel_letter(seq) => {
                 consumer.progress.settle(seq);
                 self.consumers.mark_dirty(id);
                 found.inspect(|found| self.release_message(cx, found));
             }
-            Err(cause) if !std::mem::replace(&mut courier.has_complained, true) => {
-                let (stream, name, subject) = (&self.config.name, &consumer.config.name, &courier.subject);
+            Err(cause) if !std::mem::replace(&mut dead_letter_sender.has_complained, true) => {
+                let (stream, name, subject) = (&self.config.name, &consumer.config.name, &dead_letter_sender.subject);
                 tracing::warn!("Consumer '{stream} > {name}' keeps a dead letter for {subject:?}: {cause:?}");
             }
             _ => {}

@@ -8,7 +8,7 @@ use crate::jetstream::api::message::status::{self, PullEnd};
 use crate::jetstream::api::{AckSubject, PriorityPolicy, Timestamp};
 use crate::jetstream::consumer::{ConsumerId, Unacked};
 use crate::jetstream::context::{Audience, Context, Reach};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{PACING_POLL, Stream};
 use crate::store::{Access, Cursor, Found, MILLISECOND, Nanos, Wait, cost};
 
@@ -56,9 +56,9 @@ impl Stream {
     pub(in crate::jetstream::stream) fn ask_for_flow(&mut self, cx: &mut Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
         let reply = consumer.flow_control_prefix(&self.config.name) + &cx.random_name(4);
-        let (route, reply) = (consumer.config.deliver_subject.as_bytes(), consumer.push.ask(reply).as_bytes());
-        let parts = Parts { route, reply, headers: status::FLOW_CONTROL, ..Parts::default() };
-        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+        let (destination, reply) = (consumer.config.deliver_subject.as_bytes(), consumer.push.ask(reply).as_bytes());
+        let parts = Parts { destination, reply, headers: status::FLOW_CONTROL, ..Parts::default() };
+        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
     }
 
     pub(in crate::jetstream::stream) fn serve_consumers(&mut self, cx: &mut Context, audience: &mut impl Audience) {
@@ -131,8 +131,8 @@ impl Stream {
         let window_bytes = cx.service.delivery_window_bytes;
         let must_hold = self.store.required() > self.store.durable();
         if self.hold(cx).is_some()
-            || cx.post.ready_bytes() > window_bytes
-            || must_hold && cx.post.held_delivery_bytes() > window_bytes
+            || cx.outputs.ready_bytes() > window_bytes
+            || must_hold && cx.outputs.held_delivery_bytes() > window_bytes
         {
             return Err(Stop::Paced);
         }
@@ -226,8 +226,13 @@ impl Stream {
         AckSubject { deliveries: deliveries.into(), stream_seq: stored.seq.0, consumer_seq, time, pending }
             .write(reply);
         let content = &stored.content;
-        let mut parts =
-            Parts { route: b"", subject: content.subject, reply, headers: content.headers, payload: content.payload };
+        let mut parts = Parts {
+            destination: b"",
+            subject: content.subject,
+            reply,
+            headers: content.headers,
+            payload: content.payload,
+        };
         let (is_pinning, mut headers_len) = (policy == PriorityPolicy::PinnedClient, content.headers.len());
         if consumer.config.headers_only || is_pinning {
             own_headers.clear();
@@ -246,7 +251,7 @@ impl Stream {
         }
         let size = (parts.subject.len() + parts.reply.len() + headers_len + parts.payload.len()) as u64;
 
-        parts.route = match consumer.pulls.front() {
+        parts.destination = match consumer.pulls.front() {
             Some(pull) if pull.has_room_for(size) => &pull.inbox,
             Some(_) => {
                 consumer.pulls.pop_front().inspect(|pull| self.end_pull(cx, pull, PullEnd::ExceedsMaxBytes));
@@ -266,7 +271,7 @@ impl Stream {
                 return Err(Stop::Idle);
             }
         }
-        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
         self.store.charge(DELIVERY_COST + (size / 2) as u32);
         self.account_for_delivery(cx, id, &found, earlier, size);
         Ok(())

@@ -63,7 +63,7 @@ impl Stream {
         let group = consumer.config.priority_groups[consumer.pulls[0].claim.group.unwrap_or(0) as usize].clone();
         let pin_id = PinId::new(&cx.random_name(PinId::LEN));
         let advisory = Advisory::Pinned {
-            account: &self.tenant.name,
+            account: &self.js_account.name,
             stream: &self.config.name,
             consumer: &consumer.config.name,
             group: &group,
@@ -81,7 +81,7 @@ impl Stream {
 
     pub(super) fn unpin(&mut self, cx: &mut Context, id: ConsumerId, group: &str, reason: &str) {
         self.consumers[id].pin = None;
-        let (account, stream, consumer) = (&self.tenant.name, &self.config.name, &self.consumers[id].config.name);
+        let (account, stream, consumer) = (&self.js_account.name, &self.config.name, &self.consumers[id].config.name);
         let advisory = Advisory::Unpinned { account, stream, consumer, group, reason };
         cx.advise(&mut self.outbox, self.store.required(), &advisory);
         self.consumers.wake(id);

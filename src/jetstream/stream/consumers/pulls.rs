@@ -5,7 +5,7 @@ use crate::jetstream::api::consumer::priority::PIN_MISMATCH;
 use crate::jetstream::api::message::status::{self, PullEnd};
 use crate::jetstream::consumer::{ConsumerId, Inbox, Pull};
 use crate::jetstream::context::{Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::store::Wait;
 
@@ -70,15 +70,15 @@ impl Stream {
     }
 
     /// Sends a status that `write` puts together.
-    pub(super) fn send_composed(&mut self, cx: &mut Context, route: &[u8], write: impl FnOnce(&mut Vec<u8>)) {
+    pub(super) fn send_composed(&mut self, cx: &mut Context, destination: &[u8], write: impl FnOnce(&mut Vec<u8>)) {
         let headers = &mut cx.scratch[0];
         headers.clear();
         write(headers);
         self.outbox.push(
-            &mut cx.post,
+            &mut cx.outputs,
             self.store.required(),
-            Way::Publish,
-            Parts { route, headers, ..Parts::default() },
+            OutputKind::Publish,
+            Parts { destination, headers, ..Parts::default() },
         );
     }
 
@@ -100,8 +100,8 @@ impl Stream {
     pub(super) fn end_impatient_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
         self.consumers[id].pulls.retain(|pull| {
             if pull.is_impatient {
-                let parts = Parts { route: &pull.inbox, headers: status::NO_MESSAGES, ..Parts::default() };
-                self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+                let parts = Parts { destination: &pull.inbox, headers: status::NO_MESSAGES, ..Parts::default() };
+                self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
             }
             !pull.is_impatient
         });

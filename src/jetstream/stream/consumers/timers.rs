@@ -109,8 +109,8 @@ impl Stream {
         let (delivered, question) = (consumer.progress.delivered, consumer.push.question().map(Vec::from));
         let is_drained = consumer.cursor.is_some() && consumer.undelivered_count() == 0;
         let seq = if is_drained { delivered.seq.max(self.store.totals().last_seq) } else { delivered.seq };
-        for route in routes {
-            self.send_composed(cx, &route, |headers| {
+        for destination in routes {
+            self.send_composed(cx, &destination, |headers| {
                 status::write_heartbeat(headers, delivered.consumer_seq.0, seq.0, question.as_deref());
             });
         }
@@ -139,14 +139,15 @@ impl Stream {
 
     /// A subscription to this subject has come or gone, in its account or in an importing one.
     pub(in crate::jetstream::stream) fn handle_interest(&mut self, cx: &mut Context, subject: &[u8]) {
-        let ids: Vec<_> = self.ears.subjects_behind(subject).flat_map(|it| self.consumers.pushing_to(it)).collect();
+        let ids: Vec<_> =
+            self.subscriptions.subjects_behind(subject).flat_map(|it| self.consumers.pushing_to(it)).collect();
         ids.into_iter().for_each(|id| self.update_binding(cx, id));
     }
 
     pub(in crate::jetstream::stream) fn update_binding(&mut self, cx: &mut Context, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
         let config = &consumer.config;
-        let reader = config.is_push().then(|| self.ears.reader(cx, config)).flatten();
+        let reader = config.is_push().then(|| self.subscriptions.reader(cx, config)).flatten();
         if consumer.push.is_bound() == reader.is_some() {
             consumer.push.reader = reader;
         } else {

@@ -163,7 +163,7 @@ impl Stream {
     }
 
     fn open_atomic(&self, cx: &Context, seq: u64, step: Option<Step>) -> Result<Atomic, Halt> {
-        let (limits, census) = (self.tenant.terms().batches, &cx.service.batches);
+        let (limits, census) = (self.js_account.terms().batches, &cx.service.batches);
         let (messages_max, count) = (limits.messages_max(), seq.saturating_sub((step == Some(Step::End)).into()));
         // A publisher that waits for no answer but the last learns in this way why its batch has gone.
         refuse_if(count > messages_max.into(), || ApiError::atomic_too_large(messages_max))?;

@@ -12,7 +12,7 @@ use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::message::batch::{Abandonment, FastReply, Part};
 use crate::jetstream::api::{ApiError, PubAck, StreamConfig};
 use crate::jetstream::context::Context;
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
@@ -116,7 +116,11 @@ impl Stream {
             Some(error) => Verdict::refused(&stream, &error.description),
             None => Verdict { stream, subject, nointerest: false, error: None },
         };
-        self.send(cx, Way::Verdict, Parts { route: label.bytes(), payload: &verdict.to_json(), ..Parts::default() });
+        self.send(
+            cx,
+            OutputKind::Verdict,
+            Parts { destination: label.bytes(), payload: &verdict.to_json(), ..Parts::default() },
+        );
         Ok(())
     }
 
@@ -154,8 +158,8 @@ impl Stream {
             let payload = &mut cx.scratch[0];
             payload.clear();
             write(&self.pub_ack, payload);
-            let parts = Parts { route: reply, payload, ..Parts::default() };
-            self.outbox.push(&mut cx.post, self.store.required(), Way::Answer, parts);
+            let parts = Parts { destination: reply, payload, ..Parts::default() };
+            self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Answer, parts);
         }
     }
 

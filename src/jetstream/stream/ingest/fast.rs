@@ -76,7 +76,7 @@ impl Stream {
     fn open_fast(&mut self, cx: &Context, asked: &FastReply<'_>) -> Result<Pace, Halt> {
         let FastReply { id, flow_max, allows_gaps, seq, step } = *asked;
         refuse_if(seq != 1 || step == Step::Ping, ApiError::fast_id_unknown)?;
-        let limits = self.tenant.terms().batches;
+        let limits = self.js_account.terms().batches;
         let ((stream_max, total_max), timeout) = (limits.fast_batches_max(), nanos(limits.silence_max()));
         refuse_if(self.batches.fast.len() >= stream_max as usize, ApiError::fast_too_many)?;
         let _place = Claim::one(&cx.service.batches.fast, total_max).ok_or_else(ApiError::fast_too_many)?;

@@ -1,6 +1,6 @@
 //! Serves a large bucket's gets and puts from the inbox, where the next few keys can be seen and warmed together.
 
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::direct;
 use crate::jetstream::context::Command;
 use crate::jetstream::stream::Stream;
@@ -17,12 +17,12 @@ impl Stream {
     #[inline]
     pub(in crate::jetstream::stream) fn key_to_warm<'a>(
         &self,
-        Command { door, message, .. }: &Command<'a>,
+        Command { kind, message, .. }: &Command<'a>,
     ) -> Option<(&'a [u8], bool)> {
-        match door {
+        match kind {
             _ if self.store.subject_count() < SUBJECTS_MIN || message.tail.len() > TAIL_BYTES_MAX => None,
-            Door::Publish if self.config.max_msgs_per_subject > 0 => Some((message.subject, false)),
-            Door::DirectGet => direct::appended_subject(message.subject).map(|subject| (subject, true)),
+            CommandKind::Publish if self.config.max_msgs_per_subject > 0 => Some((message.subject, false)),
+            CommandKind::DirectGet => direct::appended_subject(message.subject).map(|subject| (subject, true)),
             _ => None,
         }
     }

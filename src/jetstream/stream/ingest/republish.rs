@@ -9,7 +9,7 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::response::StoredMessage;
 use crate::jetstream::api::{Renaming, Republish, Timestamp, decimal};
 use crate::jetstream::context::{Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::store::{Content, Wait};
 use crate::subject::filter_matches;
@@ -86,10 +86,11 @@ impl Stream {
             return republisher.warn_of_cycle(&self.config.name);
         }
         let Republisher { renaming, is_headers_only, may_loop, .. } = republisher;
-        let [route, block] = &mut cx.scratch;
-        let is_own = |route: &[u8]| self.config.subjects.iter().any(|own| filter_matches(own.as_bytes(), route));
-        if !renaming.apply(content.subject, &mut self.intake.rng, route)
-            || *may_loop && renaming.matches(route) && is_own(route)
+        let [destination, block] = &mut cx.scratch;
+        let is_own =
+            |destination: &[u8]| self.config.subjects.iter().any(|own| filter_matches(own.as_bytes(), destination));
+        if !renaming.apply(content.subject, &mut self.intake.rng, destination)
+            || *may_loop && renaming.matches(destination) && is_own(destination)
         {
             return;
         }
@@ -102,7 +103,7 @@ impl Stream {
         block.clear();
         headers::write_located(block, &self.config.name, &message, &numbers);
         let payload = if *is_headers_only { &[] } else { content.payload };
-        let parts = Parts { route, headers: block, payload, ..Parts::default() };
-        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+        let parts = Parts { destination, headers: block, payload, ..Parts::default() };
+        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
     }
 }

@@ -16,7 +16,7 @@ use crate::config::GLOBAL_ACCOUNT;
 use crate::jetstream::Service;
 use crate::jetstream::api::{ConsumerConfig, StreamConfig, Timestamp};
 use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::consumer::{Consumer, ConsumerId, Roster};
+use crate::jetstream::consumer::{Consumer, ConsumerId, ConsumerTable};
 use crate::store::{self, Disk, Folder, Put, Reader, Recovered, Store};
 
 /// A note starts with one of these.
@@ -109,7 +109,7 @@ impl Stream {
         };
         let stores_all = self.transfers.stores_memory_consumers();
         let consumers = self.consumers.iter().filter(|it| stores_all || !it.config.mem_storage).map(of_consumer);
-        [of_stream(&self.tenant.name, &self.config, self.created)]
+        [of_stream(&self.js_account.name, &self.config, self.created)]
             .into_iter()
             .chain(self.began_empty.then(of_empty_beginning))
             .chain(consumers)
@@ -191,13 +191,13 @@ impl Saved {
     }
 
     pub fn into_stream(self, service: &Service, place: Place) -> Stream {
-        let mut consumers = Roster::default();
+        let mut consumers = ConsumerTable::default();
         self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
         let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
         stream.began_empty = self.began_empty;
         stream.agenda = self.agenda;
         stream.sweeps = self.sweeps;
-        stream.resume_copying(self.positions);
+        stream.resume_sourcing(self.positions);
         stream.transfers = self.arrival.into();
         stream.show_at_once(service);
         stream

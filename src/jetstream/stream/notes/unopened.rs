@@ -11,7 +11,7 @@ use crate::jetstream::api::{StreamConfig, Timestamp};
 use crate::jetstream::catalog::Identity;
 use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::consumer::Roster;
+use crate::jetstream::consumer::ConsumerTable;
 use crate::store::{Condition, Folder, Reader, Store};
 
 impl Saved {
@@ -26,7 +26,7 @@ impl Stream {
     pub fn offline(service: &Service, place: Place, config: Arc<StreamConfig>, folder: Folder, cause: String) -> Self {
         place.listing.set_outage(Some(Outage::Offline(cause.clone())));
         let store = Store::unopened(folder, cause);
-        let mut stream = Self::new(service, place, config, Timestamp::default(), store, Roster::default());
+        let mut stream = Self::new(service, place, config, Timestamp::default(), store, ConsumerTable::default());
         stream.show_at_once(service);
         stream
     }
@@ -39,13 +39,16 @@ impl Stream {
         }
         let messages = saved.store.totals().messages;
         info!("Stream '{} > {}' is online again, with {messages} messages", saved.account, saved.config.name);
-        if !self.is_deaf {
-            self.ears.listen(service, Some(&self.config), None);
+        if !self.is_unsubscribed {
+            self.subscriptions.listen(service, Some(&self.config), None);
         }
         saved.close_import();
         service.registry.bring_online(self.address, &saved.config);
-        let place =
-            Place { address: self.address, tenant: Arc::clone(&self.tenant), listing: Arc::clone(&self.listing) };
+        let place = Place {
+            address: self.address,
+            js_account: Arc::clone(&self.js_account),
+            listing: Arc::clone(&self.listing),
+        };
         let offline = std::mem::replace(self, saved.into_stream(service, place));
         self.listing.set_outage(None);
         self.inbox = offline.inbox;

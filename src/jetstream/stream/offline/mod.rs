@@ -19,14 +19,14 @@ use crate::config::{Config, JetStream};
 use crate::jetstream::address::Address;
 use crate::jetstream::api::{StreamConfig, Timestamp};
 use crate::jetstream::archive::Entry;
-use crate::jetstream::catalog::account::Tenant;
+use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::consumer::Roster;
+use crate::jetstream::consumer::ConsumerTable;
 use crate::jetstream::context::Context;
-use crate::jetstream::{Ailment, Capacity, Opened, Service};
-use crate::rings::{Mesh, RingLimits};
+use crate::jetstream::{Capacity, HealthProblem, Opened, Service};
+use crate::rings::{RingLimits, Rings};
 use crate::store::{self, Condition, Disk, Filter, Folder, Found, Nanos, RootError, Store, SubjectPass, Totals};
-use crate::sublist::Router;
+use crate::sublist::Sublist;
 
 const CACHE_BYTES_MAX: usize = 8 << 20;
 /// Steps in which nothing moves, before the disk is given up on.
@@ -47,7 +47,7 @@ pub struct Depot<'a> {
 pub struct Trouble(String);
 
 /// A depot, its streams with the newest first, and what is wrong with those that cannot be read.
-type Contents<'a> = (Depot<'a>, Vec<Saved>, Vec<Ailment>);
+type Contents<'a> = (Depot<'a>, Vec<Saved>, Vec<HealthProblem>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -89,11 +89,11 @@ impl<'a> Depot<'a> {
 
     fn with(disk: &'a dyn Disk, clock: fn() -> Nanos, mut opened: Opened, mode: Mode) -> Contents<'a> {
         let streams = std::mem::take(&mut opened.streams);
-        let unopened = opened.unopened.drain(..).map(Ailment::from).collect();
+        let unopened = opened.unopened.drain(..).map(HealthProblem::from).collect();
         let (config, last_folder) = (Config::default(), opened.last_folder);
-        let mesh = Mesh::new(1, RingLimits::for_max_pending(config.limits.max_pending));
+        let rings = Rings::new(1, RingLimits::for_max_pending(config.limits.max_pending));
         let (links, capacity) =
-            ((Arc::new(Router::new(1)), Arc::new(mesh)), Capacity { memory_bytes: 0, file_bytes: 0 });
+            ((Arc::new(Sublist::new(1)), Arc::new(rings)), Capacity { memory_bytes: 0, file_bytes: 0 });
         let service = Service::new((&JetStream::default(), &config), String::new(), links, capacity, opened);
         (Self { disk, clock, mode, service, last_folder }, streams, unopened)
     }
@@ -115,8 +115,8 @@ impl<'a> Depot<'a> {
     }
 
     fn place(account: &str) -> Place {
-        let (address, tenant) = (Address::of_api(ShardId(0)), Arc::new(Tenant::named(account.into())));
-        Place { address, tenant, listing: Arc::default() }
+        let (address, js_account) = (Address::of_api(ShardId(0)), Arc::new(JetStreamAccount::named(account.into())));
+        Place { address, js_account, listing: Arc::default() }
     }
 
     fn host(&self, stream: Stream, folder: Folder) -> Offline<'a> {
@@ -133,7 +133,7 @@ impl<'a> Depot<'a> {
     /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
     pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> Offline<'a> {
         let (store, place) = (Store::in_memory(), Self::place(""));
-        self.host(Stream::new(&self.service, place, config.into(), created, store, Roster::default()), Folder(0))
+        self.host(Stream::new(&self.service, place, config.into(), created, store, ConsumerTable::default()), Folder(0))
     }
 
     /// The config has been checked. Whatever its storage, the stream is kept in files until a broker serves it. It has
@@ -149,7 +149,7 @@ impl<'a> Depot<'a> {
         let first_notes = [notes::of_stream(account, &config, created)].into_iter().chain(transfers.notes()).collect();
         self.last_folder.0 += 1;
         let (store, place) = (Store::create(self.last_folder, fastrand::u64(..), first_notes), Self::place(account));
-        let mut stream = Stream::new(&self.service, place, config.into(), created, store, Roster::default());
+        let mut stream = Stream::new(&self.service, place, config.into(), created, store, ConsumerTable::default());
         stream.transfers = transfers;
         let mut offline = self.host(stream, self.last_folder);
         offline.step().map(|_| offline)
@@ -167,7 +167,7 @@ pub struct Offline<'a> {
 
 impl Offline<'_> {
     pub fn account(&self) -> &str {
-        &self.stream.tenant.name
+        &self.stream.js_account.name
     }
 
     pub fn config(&self) -> &StreamConfig {
@@ -201,7 +201,7 @@ impl Offline<'_> {
         if *stream.store.condition() == Condition::Ready {
             stream.store.hurry();
             stream.persist(cx, false);
-            stream.cards.clear();
+            stream.summaries.clear();
         }
         stream.store.advance(cx.now);
         stream.store.trim_cache(CACHE_BYTES_MAX);
@@ -240,8 +240,8 @@ impl Offline<'_> {
 
     /// It has been checked.
     pub fn set_config(&mut self, config: StreamConfig) {
-        let Stream { store, tenant, created, .. } = &mut self.stream;
-        store.note(|note| note.extend(notes::of_stream(&tenant.name, &config, *created)));
+        let Stream { store, js_account, created, .. } = &mut self.stream;
+        store.note(|note| note.extend(notes::of_stream(&js_account.name, &config, *created)));
         self.stream.config = Arc::new(config);
     }
 

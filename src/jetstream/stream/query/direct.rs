@@ -8,7 +8,7 @@ use crate::jetstream::api::Timestamp;
 use crate::jetstream::api::message::direct::{self, Batch, Position, Question, RESULTS_MAX, Selection};
 use crate::jetstream::api::message::status;
 use crate::jetstream::context::Context;
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{Stage, Stream};
 use crate::protocol::Message;
 use crate::rings::Hold;
@@ -46,27 +46,27 @@ impl Stream {
         cx: &mut Context,
         request: &Message<'_>,
     ) -> Result<(), Wait> {
-        let route = request.reply();
-        if route.is_empty() {
+        let destination = request.reply();
+        if destination.is_empty() {
             return Ok(());
         }
         if !matches!(self.stage, Stage::Serving(_)) {
             let (found, no_headers) = match direct::parse(request.subject, request.headers(), request.payload()) {
                 Ok(Question::Last(subject)) => (self.look_up_last(cx, subject)?, false),
                 Ok(Question::One(get)) => (self.look_up(cx, &get.lookup)?, get.no_headers),
-                Ok(Question::Many(batch)) => return self.begin_batch(cx, route, batch),
-                Err(refusal) => return self.conclude(cx, route, refusal),
+                Ok(Question::Many(batch)) => return self.begin_batch(cx, destination, batch),
+                Err(refusal) => return self.conclude(cx, destination, refusal),
             };
-            let Some(found) = found else { return self.conclude(cx, route, status::MESSAGE_NOT_FOUND) };
-            self.send_stored(cx, route, &found, no_headers, None);
+            let Some(found) = found else { return self.conclude(cx, destination, status::MESSAGE_NOT_FOUND) };
+            self.send_stored(cx, destination, &found, no_headers, None);
             return Ok(());
         }
-        self.serve_batch(cx, route)
+        self.serve_batch(cx, destination)
     }
 
-    fn conclude(&mut self, cx: &mut Context, route: &[u8], status: &[u8]) -> Result<(), Wait> {
+    fn conclude(&mut self, cx: &mut Context, destination: &[u8], status: &[u8]) -> Result<(), Wait> {
         self.store.require();
-        self.send_status(cx, route, status);
+        self.send_status(cx, destination, status);
         Ok(())
     }
 
@@ -75,7 +75,7 @@ impl Stream {
     fn send_stored(
         &mut self,
         cx: &mut Context,
-        route: &[u8],
+        destination: &[u8],
         found: &Found,
         is_bare: bool,
         at: Option<Position>,
@@ -86,14 +86,14 @@ impl Stream {
         if !is_bare {
             direct::write_headers(headers, &self.config.name, &message, at);
         }
-        let parts = Parts { route, headers, payload: message.payload, ..Parts::default() };
-        self.outbox.push(&mut cx.post, self.store.required(), Way::Publish, parts);
+        let parts = Parts { destination, headers, payload: message.payload, ..Parts::default() };
+        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
         self.store.charge(ANSWER_COST + message.payload.len() as u32 / 4);
-        route.len() + headers.len() + message.payload.len()
+        destination.len() + headers.len() + message.payload.len()
     }
 
     #[cold]
-    fn begin_batch(&mut self, cx: &mut Context, route: &[u8], batch: Batch) -> Result<(), Wait> {
+    fn begin_batch(&mut self, cx: &mut Context, destination: &[u8], batch: Batch) -> Result<(), Wait> {
         let mut position = Position::default();
         let page_len = self.likely_page_len(cx, &batch);
         let step = match batch.selection {
@@ -113,7 +113,7 @@ impl Stream {
         let filter = Filter::new(&batch.filters);
         self.stage =
             Stage::Serving(Box::new(Serving { batch, filter, step, position, sent_bytes: 0, output_bytes: 0 }));
-        self.serve_batch(cx, route)
+        self.serve_batch(cx, destination)
     }
 
     /// A limit on bytes may end a page long before its count does.
@@ -124,11 +124,11 @@ impl Stream {
         batch.count.min(bytes_max / mean_bytes + 1)
     }
 
-    fn serve_batch(&mut self, cx: &mut Context, route: &[u8]) -> Result<(), Wait> {
+    fn serve_batch(&mut self, cx: &mut Context, destination: &[u8]) -> Result<(), Wait> {
         let Stage::Serving(mut serving) = std::mem::take(&mut self.stage) else { unreachable!("it was begun") };
-        match self.send_batch(cx, route, &mut serving) {
-            Ok(Some(refusal)) => self.conclude(cx, route, refusal),
-            Ok(None) => self.conclude(cx, route, &direct::end_of_batch(serving.position)),
+        match self.send_batch(cx, destination, &mut serving) {
+            Ok(Some(refusal)) => self.conclude(cx, destination, refusal),
+            Ok(None) => self.conclude(cx, destination, &direct::end_of_batch(serving.position)),
             Err(Wait) => {
                 self.stage = Stage::Serving(serving);
                 Err(Wait)
@@ -140,7 +140,7 @@ impl Stream {
     fn send_batch(
         &mut self,
         cx: &mut Context,
-        route: &[u8],
+        destination: &[u8],
         serving: &mut Serving,
     ) -> Result<Option<&'static [u8]>, Wait> {
         if let Step::Counting(survey) = &mut serving.step {
@@ -178,7 +178,7 @@ impl Stream {
                 continue;
             };
             serving.output_bytes +=
-                self.send_stored(cx, route, &found, serving.batch.no_headers, Some(serving.position));
+                self.send_stored(cx, destination, &found, serving.batch.no_headers, Some(serving.position));
             (serving.position.last_seq, serving.batch.count) = (found.entry.seq.0, serving.batch.count - 1);
             serving.sent_bytes += size;
         }

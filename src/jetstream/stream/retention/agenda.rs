@@ -10,7 +10,7 @@ use super::deadlines::{Deadlines, Due, Entries};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::api::StreamConfig;
 use crate::jetstream::api::message::directives::{Directives, Ttl};
-use crate::store::{Matches, Nanos, Put, Reader, Store, SubjectId, Wait, cost};
+use crate::store::{MatchScan, Nanos, Put, Reader, Store, SubjectId, Wait, cost};
 use crate::subject::is_valid_filter;
 
 /// The kinds of note.
@@ -51,7 +51,7 @@ pub struct Agenda {
     /// Two for each message of a batch at most, since they are finished before the next command.
     pub(in crate::jetstream::stream) rollups: VecDeque<Removals>,
     /// How far the first rollup has come, if its scope is a filter.
-    pub(in crate::jetstream::stream) matches: Option<Box<Matches>>,
+    pub(in crate::jetstream::stream) matches: Option<Box<MatchScan>>,
     pub(in crate::jetstream::stream) ttls: Deadlines,
     pub(in crate::jetstream::stream) schedules: Deadlines,
     pub(in crate::jetstream::stream) ages: Ages,

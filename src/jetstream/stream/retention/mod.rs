@@ -18,7 +18,7 @@ use crate::jetstream::api::advisory::{Advisory, Delivery};
 use crate::jetstream::api::{Discard, Retention, StreamConfig};
 use crate::jetstream::consumer::ConsumerId;
 use crate::jetstream::context::{Clock, Context};
-use crate::store::{Filter, Found, MILLISECOND, Matches, Nanos, SubjectId, SubjectPass, Wait, cost};
+use crate::store::{Filter, Found, MILLISECOND, MatchScan, Nanos, SubjectId, SubjectPass, Wait, cost};
 
 /// A stream that nobody is using expires messages and ids no more often than this.
 const EXPIRY_GRAIN: Nanos = 20 * MILLISECOND;
@@ -98,7 +98,7 @@ impl Stream {
                 Scope::All => self.store.first_from(StreamSeq::NONE)?,
                 Scope::Subject(id) => self.store.first_of(*id)?,
                 Scope::Matching(filter) => {
-                    let begin = || Box::new(Matches::new(Filter::new([filter])));
+                    let begin = || Box::new(MatchScan::new(Filter::new([filter])));
                     self.agenda.matches.get_or_insert_with(begin).next(&self.store)?
                 }
             };

@@ -1,14 +1,14 @@
 //! Asks each origin for a consumer, and asks again for as long as it has none that works.
 
 use super::link::{Link, Phase};
-use super::{BUSY_RETRY, Copying, Positions, asker, next_tick};
+use super::{BUSY_RETRY, Positions, Sourcing, asker, next_tick};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::Service;
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::source_wire::{self, Grant, LastCopied, Respondent};
 use crate::jetstream::api::{AckSubject, ApiError, Role};
 use crate::jetstream::context::Context;
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
 use crate::store::{Nanos, Wait};
@@ -19,86 +19,90 @@ const REQUEST_COST: u32 = 10_000;
 const TOKEN_LEN: usize = 16;
 
 impl Stream {
-    pub(super) fn tend_links(&mut self, cx: &mut Context, copying: &mut Copying) {
-        if self.find_positions(cx.time_of_day(), copying).is_err() {
-            return copying.wake_by(if self.store.is_spent() { cx.now } else { cx.now + BUSY_RETRY });
+    pub(super) fn tend_links(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
+        if self.find_positions(cx.time_of_day(), sourcing).is_err() {
+            return sourcing.wake_by(if self.store.is_spent() { cx.now } else { cx.now + BUSY_RETRY });
         }
-        for index in 0..copying.links.len() {
-            let link = &copying.links[index];
+        for index in 0..sourcing.links.len() {
+            let link = &sourcing.links[index];
             match link.phase {
                 // What it holds comes first, and others may make room for that without a word.
-                _ if link.is_behind() => copying.wake_by(next_tick(cx.now)),
+                _ if link.is_behind() => sourcing.wake_by(next_tick(cx.now)),
                 Phase::Down { .. } if self.config.sealed => {}
-                _ if link.deadline() > cx.now => copying.wake_by(link.deadline()),
-                _ if self.store.spend(REQUEST_COST).is_err() => return copying.wake_by(cx.now),
-                Phase::Down { .. } => match self.last_copied(copying.role, link) {
-                    Ok(last_copied) => self.ask_origin(cx, copying, index, last_copied),
-                    Err(Wait) => copying.wake_by(cx.now + BUSY_RETRY),
+                _ if link.deadline() > cx.now => sourcing.wake_by(link.deadline()),
+                _ if self.store.spend(REQUEST_COST).is_err() => return sourcing.wake_by(cx.now),
+                Phase::Down { .. } => match self.last_copied(sourcing.role, link) {
+                    Ok(last_copied) => self.ask_origin(cx, sourcing, index, last_copied),
+                    Err(Wait) => sourcing.wake_by(cx.now + BUSY_RETRY),
                 },
                 Phase::Asking { .. } | Phase::Up | Phase::Overrun => {
-                    let error = ApiError::copying_not_set_up(copying.role, "nothing comes from the origin's consumer");
-                    self.drop_link(cx, copying, index, Some(error));
+                    let error = ApiError::copying_not_set_up(sourcing.role, "nothing comes from the origin's consumer");
+                    self.drop_link(cx, sourcing, index, Some(error));
                 }
             }
         }
         // These follow the requests above, so that an origin's messages are wanted all the while.
-        self.send_farewells(cx, copying);
+        self.send_farewells(cx, sourcing);
     }
 
-    pub(super) fn send_farewells(&mut self, cx: &mut Context, copying: &mut Copying) {
-        for route in copying.farewells.drain(..) {
+    pub(super) fn send_farewells(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
+        for destination in sourcing.farewells.drain(..) {
             self.store.require();
-            self.send(cx, Way::ToOrigin, Parts { route: route.as_bytes(), ..Parts::default() });
+            self.send(cx, OutputKind::ToOrigin, Parts { destination: destination.as_bytes(), ..Parts::default() });
         }
     }
 
-    fn ask_origin(&mut self, cx: &mut Context, copying: &mut Copying, index: usize, last_copied: Option<LastCopied>) {
-        let (service, link) = (Arc::clone(&cx.service), &mut copying.links[index]);
+    fn ask_origin(&mut self, cx: &mut Context, sourcing: &mut Sourcing, index: usize, last_copied: Option<LastCopied>) {
+        let (service, link) = (Arc::clone(&cx.service), &mut sourcing.links[index]);
         if link.source.external.is_none() && service.registry.find(self.address.account, &link.source.name).is_none() {
             link.set_error(&self.config.name, Some(ApiError::stream_not_found()));
             let retry_at = link.back_off(cx.now, true);
-            return copying.wake_by(retry_at);
+            return sourcing.wake_by(retry_at);
         }
-        if copying.inbox.is_empty() {
-            copying.inbox = self.ears.open_inbox(cx, Door::Copy);
+        if sourcing.inbox.is_empty() {
+            sourcing.inbox = self.subscriptions.open_inbox(cx, CommandKind::Copy);
         }
         // A request to reset a consumer gets the origin's identity if it gives any.
         let identity = if link.source.consumer.is_some() { "-" } else { &link.position.identity };
         let block = source_wire::expectations(identity, last_copied.as_ref());
-        let (route, payload) = if let Some(consumer) = &link.source.consumer {
+        let (destination, payload) = if let Some(consumer) = &link.source.consumer {
             link.deliver_subject.clone_from(&consumer.deliver_subject);
             (link.source.request_subject("RESET", &consumer.name), Vec::new())
         } else {
-            link.deliver_subject = link.source.deliver_subject(copying.role, &cx.random_name(TOKEN_LEN));
-            let last_seq = copying.role.pick(self.store.totals().last_seq.0, link.position.span.last_seq());
-            let asker = asker(&self.config, &self.tenant.name, &service);
+            link.deliver_subject = link.source.deliver_subject(sourcing.role, &cx.random_name(TOKEN_LEN));
+            let last_seq = sourcing.role.pick(self.store.totals().last_seq.0, link.position.span.last_seq());
+            let asker = asker(&self.config, &self.js_account.name, &service);
             link.source.creation(&asker, &link.stable_name, &link.deliver_subject, last_seq)
         };
-        link.reply_subject = copying.inbox.clone() + &cx.random_name(TOKEN_LEN);
+        link.reply_subject = sourcing.inbox.clone() + &cx.random_name(TOKEN_LEN);
         link.phase = Phase::Asking { since: cx.now };
         // It listens first: the answer comes ahead of the deliveries that follow from it.
-        let listeners = copying.routes.entry(link.deliver_subject.as_bytes().into()).or_default();
+        let listeners = sourcing.routes.entry(link.deliver_subject.as_bytes().into()).or_default();
         if listeners.is_empty() {
-            self.ears.open(&service, link.deliver_subject.clone(), Door::Copy);
+            self.subscriptions.open(&service, link.deliver_subject.clone(), CommandKind::Copy);
         }
         listeners.push(index);
-        copying.routes.insert(link.reply_subject.as_bytes().into(), vec![index]);
-        let (route, reply) = (route.as_bytes(), link.reply_subject.as_bytes());
-        self.send(cx, Way::ToOrigin, Parts { route, reply, headers: &block, payload: &payload, ..Parts::default() });
+        sourcing.routes.insert(link.reply_subject.as_bytes().into(), vec![index]);
+        let (destination, reply) = (destination.as_bytes(), link.reply_subject.as_bytes());
+        self.send(
+            cx,
+            OutputKind::ToOrigin,
+            Parts { destination, reply, headers: &block, payload: &payload, ..Parts::default() },
+        );
         let deadline = link.deadline();
-        copying.wake_by(deadline);
+        sourcing.wake_by(deadline);
     }
 
     #[cold]
     pub(super) fn receive_grant(
         &mut self,
         cx: &mut Context,
-        copying: &mut Copying,
+        sourcing: &mut Sourcing,
         index: usize,
         answer: &Message<'_>,
     ) {
-        let (role, link) = (copying.role, &mut copying.links[index]);
-        copying.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
+        let (role, link) = (sourcing.role, &mut sourcing.links[index]);
+        sourcing.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
         let grant = match Grant::read(role, answer.payload()) {
             _ if answer.payload().is_empty() => {
                 Err(ApiError::copying_not_set_up(role, "no account's API takes requests for the origin's consumers"))
@@ -112,19 +116,19 @@ impl Stream {
         let Grant { consumer, takes_acks, filters, delivered, pending } = match grant {
             Ok(grant) => grant,
             Err(error) if error.err_code != ApiError::IDENTITY_MISMATCH => {
-                return self.drop_link(cx, copying, index, Some(error));
+                return self.drop_link(cx, sourcing, index, Some(error));
             }
             Err(_) if role == Role::Mirror => {
                 let error = ApiError::mirror_has_diverged(self.store.totals().last_seq.0);
-                return self.drop_link(cx, copying, index, Some(error));
+                return self.drop_link(cx, sourcing, index, Some(error));
             }
             Err(_) => {
-                self.start_again(&mut copying.positions, link, &origin);
-                return self.drop_link(cx, copying, index, None);
+                self.start_again(&mut sourcing.positions, link, &origin);
+                return self.drop_link(cx, sourcing, index, None);
             }
         };
         if role == Role::Source {
-            self.accept_origin(cx.time_of_day(), &mut copying.positions, link, &origin, filters);
+            self.accept_origin(cx.time_of_day(), &mut sourcing.positions, link, &origin, filters);
         }
         link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
         link.flow_prefix = format!("$JS.FC.{}.{consumer}.", link.source.name);
@@ -140,7 +144,7 @@ impl Stream {
             self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.time_of_day()));
         }
         let deadline = link.deadline();
-        copying.wake_by(deadline);
+        sourcing.wake_by(deadline);
     }
 
     /// Logs what a source learns of the origin that has given it a consumer with these `filters`.
@@ -172,28 +176,28 @@ impl Stream {
 
     /// Gives up a link's consumer, and asks for another after a while.
     #[cold]
-    pub(super) fn drop_link(&mut self, cx: &Context, copying: &mut Copying, index: usize, error: Option<ApiError>) {
-        self.hang_up(&cx.service, copying, index);
-        let link = &mut copying.links[index];
+    pub(super) fn drop_link(&mut self, cx: &Context, sourcing: &mut Sourcing, index: usize, error: Option<ApiError>) {
+        self.hang_up(&cx.service, sourcing, index);
+        let link = &mut sourcing.links[index];
         link.set_error(&self.config.name, error);
         let retry_at = link.back_off(cx.now, false);
-        copying.wake_by(retry_at);
+        sourcing.wake_by(retry_at);
     }
 
     /// A link keeps the messages that it holds: its origin may have gone with the originals.
-    pub(super) fn hang_up(&mut self, service: &Service, copying: &mut Copying, index: usize) {
-        let link = &mut copying.links[index];
+    pub(super) fn hang_up(&mut self, service: &Service, sourcing: &mut Sourcing, index: usize) {
+        let link = &mut sourcing.links[index];
         if link.is_connected() && !link.takes_acks {
-            copying.farewells.push(link.source.request_subject("DELETE", &link.consumer));
+            sourcing.farewells.push(link.source.request_subject("DELETE", &link.consumer));
         }
         (link.phase, link.owes_answer, link.answers) = (Phase::Down { retry_at: 0 }, false, 0);
-        copying.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
+        sourcing.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
         let subject = std::mem::take(&mut link.deliver_subject);
-        if let Some(listeners) = copying.routes.get_mut(subject.as_bytes()) {
+        if let Some(listeners) = sourcing.routes.get_mut(subject.as_bytes()) {
             listeners.retain(|&other| other != index);
             if listeners.is_empty() {
-                copying.routes.remove(subject.as_bytes());
-                self.ears.close_one(service, &subject, Door::Copy);
+                sourcing.routes.remove(subject.as_bytes());
+                self.subscriptions.close_one(service, &subject, CommandKind::Copy);
             }
         }
     }

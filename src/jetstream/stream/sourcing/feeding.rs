@@ -12,7 +12,7 @@ use crate::jetstream::api::message::{headers, status};
 use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::protocol::Message;
@@ -85,9 +85,9 @@ impl Stream {
         let block = Respondent::headers(self.created);
         self.log_progress();
         self.store.require();
-        cx.answer(command, &answer, |post, way, parts| {
-            let headers = if way == Way::Answer { &block } else { parts.headers };
-            self.outbox.push(post, self.store.required(), way, Parts { headers, ..parts });
+        cx.answer(command, &answer, |outputs, way, parts| {
+            let headers = if way == OutputKind::Answer { &block } else { parts.headers };
+            self.outbox.push(outputs, self.store.required(), way, Parts { headers, ..parts });
         });
         Ok(true)
     }
@@ -167,7 +167,7 @@ impl Stream {
     fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
         let config = &self.consumers[id].config;
         let is_local = |it: &Asker<'_>| {
-            *it.account == *self.tenant.name && source_wire::is_local_delivery(&config.deliver_subject)
+            *it.account == *self.js_account.name && source_wire::is_local_delivery(&config.deliver_subject)
         };
         let Some(asker) = Asker::of(config).filter(|it| !config.direct && is_local(it)) else { return };
         let prefix = source_wire::consumer_prefix(asker.role);
@@ -200,7 +200,7 @@ impl Stream {
     fn checked_feed(&self, config: ConsumerConfig) -> Result<ConsumerConfig, ApiError> {
         let stream = StreamConfig { consumer_limits: Default::default(), ..(*self.config).clone() };
         let config = ConsumerConfig { mem_storage: config.mem_storage || config.direct, ..config };
-        config.checked(&stream, &self.tenant.terms().consumers, false)
+        config.checked(&stream, &self.js_account.terms().consumers, false)
     }
 
     /// Goes back to the first message that the copy has not confirmed, or to `wanted` if that is earlier. Any other kind

@@ -37,7 +37,7 @@ fn next_tick(time: Nanos) -> Nanos {
     (time / SECOND + 1) * SECOND
 }
 
-pub struct Copying {
+pub struct Sourcing {
     role: Role,
     /// In the order of the config's origins.
     links: Vec<Link>,
@@ -60,7 +60,7 @@ pub struct Copying {
     scratch: [Vec<u8>; 2],
 }
 
-impl Copying {
+impl Sourcing {
     fn new() -> Box<Self> {
         Box::new(Self {
             role: Role::Source,
@@ -96,112 +96,112 @@ fn asker<'a>(config: &'a StreamConfig, account: &'a str, service: &'a Service) -
 impl Stream {
     /// Lends the copying to `act`, if the stream has ever had an origin.
     #[inline]
-    fn with_copying<T>(&mut self, act: impl FnOnce(&mut Self, &mut Copying) -> T) -> Option<T> {
-        let mut copying = self.copying.take()?;
-        let outcome = act(self, &mut copying);
-        self.copying = Some(copying);
+    fn with_sourcing<T>(&mut self, act: impl FnOnce(&mut Self, &mut Sourcing) -> T) -> Option<T> {
+        let mut sourcing = self.sourcing.take()?;
+        let outcome = act(self, &mut sourcing);
+        self.sourcing = Some(sourcing);
         Some(outcome)
     }
 
     /// Brings the links into line with the config. Those that stay go on undisturbed.
     pub(super) fn follow_origins(&mut self, service: &Service) {
         if !self.config.origins().is_empty() {
-            self.copying.get_or_insert_with(Copying::new);
+            self.sourcing.get_or_insert_with(Sourcing::new);
         }
-        let (config, tenant) = (Arc::clone(&self.config), Arc::clone(&self.tenant));
-        self.with_copying(|stream, copying| {
-            if copying.role == Role::Mirror && config.mirror.is_none() {
-                stream.log_end_of_mirror(copying);
+        let (config, js_account) = (Arc::clone(&self.config), Arc::clone(&self.js_account));
+        self.with_sourcing(|stream, sourcing| {
+            if sourcing.role == Role::Mirror && config.mirror.is_none() {
+                stream.log_end_of_mirror(sourcing);
             }
-            let names = asker(&config, &tenant.name, service).consumer_names(config.origins());
+            let names = asker(&config, &js_account.name, service).consumer_names(config.origins());
             let links = config.origins().iter().zip(names).map(|(source, name)| Link::new(source, name));
-            stream.replace_links(service, copying, links.collect());
-            copying.role = config.role();
+            stream.replace_links(service, sourcing, links.collect());
+            sourcing.role = config.role();
             if config.mirror.is_none() || !config.mirror_direct {
-                stream.stop_standing_in(service, copying);
+                stream.stop_standing_in(service, sourcing);
             }
         });
     }
 
-    fn replace_links(&mut self, service: &Service, copying: &mut Copying, mut links: Vec<Link>) {
-        copying.positions.handle_new_config(&copying.links);
+    fn replace_links(&mut self, service: &Service, sourcing: &mut Sourcing, mut links: Vec<Link>) {
+        sourcing.positions.handle_new_config(&sourcing.links);
         let places: HashMap<_, _> = links.iter().enumerate().map(|(index, link)| (link.key, index)).collect();
         let durables: HashSet<_> = links.iter().filter_map(Link::deletion_of_durable).collect();
         // A source may be added again before the request that deletes its consumer has gone out.
-        copying.farewells.retain(|farewell| !durables.contains(farewell));
+        sourcing.farewells.retain(|farewell| !durables.contains(farewell));
         let mut kept = Vec::new();
-        for index in 0..copying.links.len() {
-            let old = &copying.links[index];
+        for index in 0..sourcing.links.len() {
+            let old = &sourcing.links[index];
             let place = places.get(&old.key).copied().filter(|&place| links[place].is_same_as(old));
             if place.is_none() {
                 // A source whose filter has changed goes on with the same durable consumer.
-                copying.farewells.extend(old.deletion_of_durable().filter(|it| !durables.contains(it)));
-                self.hang_up(service, copying, index);
+                sourcing.farewells.extend(old.deletion_of_durable().filter(|it| !durables.contains(it)));
+                self.hang_up(service, sourcing, index);
             }
             kept.push(place);
         }
-        for (old, place) in copying.links.drain(..).zip(&kept) {
+        for (old, place) in sourcing.links.drain(..).zip(&kept) {
             place.inspect(|&place| links[place] = old);
         }
         let renumber = |indexes: &mut Vec<usize>| indexes.retain_mut(|it| kept[*it].map(|place| *it = place).is_some());
-        copying.routes.values_mut().for_each(renumber);
-        renumber(&mut copying.busy);
-        copying.held_bytes = links.iter().map(|link| link.held.bytes()).sum();
-        copying.gauges = Gauges(Some(links.iter().map(|link| Arc::clone(&link.gauge)).collect()));
-        copying.links = links;
-        copying.wake_by(0);
+        sourcing.routes.values_mut().for_each(renumber);
+        renumber(&mut sourcing.busy);
+        sourcing.held_bytes = links.iter().map(|link| link.held.bytes()).sum();
+        sourcing.gauges = Gauges(Some(links.iter().map(|link| Arc::clone(&link.gauge)).collect()));
+        sourcing.links = links;
+        sourcing.wake_by(0);
     }
 
     /// Does what is due, if the stream `is_ready`: caught up, with no command midway. Returns whether it still is.
     #[inline]
-    pub(super) fn run_copying(&mut self, cx: &mut Context, is_ready: bool) -> bool {
-        let run = |stream: &mut Self, copying: &mut Copying| {
+    pub(super) fn run_sourcing(&mut self, cx: &mut Context, is_ready: bool) -> bool {
+        let run = |stream: &mut Self, sourcing: &mut Sourcing| {
             if !is_ready {
-                copying.due_at = copying.due_at.map(|at| at.max(cx.now + BUSY_RETRY));
+                sourcing.due_at = sourcing.due_at.map(|at| at.max(cx.now + BUSY_RETRY));
                 return false;
             }
-            stream.store_held(cx, copying);
-            stream.close_group(copying);
-            stream.answer_origins(cx, copying);
-            if copying.due_at.take_if(|at| *at <= cx.now).is_some() {
-                stream.tend_links(cx, copying);
-                stream.review_standing_in(cx, copying);
+            stream.store_held(cx, sourcing);
+            stream.close_group(sourcing);
+            stream.answer_origins(cx, sourcing);
+            if sourcing.due_at.take_if(|at| *at <= cx.now).is_some() {
+                stream.tend_links(cx, sourcing);
+                stream.review_standing_in(cx, sourcing);
             }
             stream.catch_up(cx).is_ok()
         };
-        self.with_copying(run).unwrap_or(is_ready)
+        self.with_sourcing(run).unwrap_or(is_ready)
     }
 
     /// Must come before anything but copying touches the store, and before the end of a turn.
     #[inline]
-    pub(super) fn pause_copying(&mut self) {
-        self.with_copying(Self::close_group);
+    pub(super) fn pause_sourcing(&mut self) {
+        self.with_sourcing(Self::close_group);
     }
 
     /// For a stream that has been dormant, and so has missed whatever its origins sent.
     pub(super) fn reconnect_origins(&mut self, service: &Service) {
         // The names of its consumers depend on its account, which a stream has only once its restore has begun.
         self.follow_origins(service);
-        self.with_copying(|stream, copying| {
-            (0..copying.links.len()).for_each(|index| stream.hang_up(service, copying, index));
-            copying.wake_by(0);
+        self.with_sourcing(|stream, sourcing| {
+            (0..sourcing.links.len()).for_each(|index| stream.hang_up(service, sourcing, index));
+            sourcing.wake_by(0);
         });
     }
 
     /// For a stream that is being deleted.
-    pub(super) fn end_copying(&mut self, cx: &mut Context) {
-        self.with_copying(|stream, copying| {
-            stream.replace_links(&cx.service, copying, Vec::new());
-            stream.send_farewells(cx, copying);
-            stream.stop_standing_in(&cx.service, copying);
+    pub(super) fn end_sourcing(&mut self, cx: &mut Context) {
+        self.with_sourcing(|stream, sourcing| {
+            stream.replace_links(&cx.service, sourcing, Vec::new());
+            stream.send_farewells(cx, sourcing);
+            stream.stop_standing_in(&cx.service, sourcing);
         });
     }
 
-    pub(super) fn copying_deadline(&self) -> Option<Nanos> {
-        self.copying.as_ref()?.due_at
+    pub(super) fn sourcing_deadline(&self) -> Option<Nanos> {
+        self.sourcing.as_ref()?.due_at
     }
 
     pub(super) fn gauges(&self) -> Gauges {
-        self.copying.as_ref().map(|copying| copying.gauges.clone()).unwrap_or_default()
+        self.sourcing.as_ref().map(|sourcing| sourcing.gauges.clone()).unwrap_or_default()
     }
 }

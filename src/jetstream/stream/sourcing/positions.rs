@@ -5,7 +5,7 @@
 
 use hashbrown::HashMap;
 
-use super::Copying;
+use super::Sourcing;
 use super::history::{History, REMEMBERED_MAX, Span};
 use super::link::Link;
 use crate::base::ids::StreamSeq;
@@ -62,7 +62,7 @@ impl Positions {
     }
 }
 
-impl Copying {
+impl Sourcing {
     #[inline]
     pub(super) fn note_moved(&mut self, index: usize) {
         if !std::mem::replace(&mut self.links[index].is_unlogged, true) {
@@ -73,16 +73,16 @@ impl Copying {
 
 impl Stream {
     /// For a stream from the disk.
-    pub(in super::super) fn resume_copying(&mut self, positions: Positions) {
+    pub(in super::super) fn resume_sourcing(&mut self, positions: Positions) {
         if !positions.logged.is_empty() {
-            self.copying.get_or_insert_with(Copying::new).positions = positions;
+            self.sourcing.get_or_insert_with(Sourcing::new).positions = positions;
         }
     }
 
     /// For a stream that is being imported. Only a checkpoint makes it durable. Whichever stream has the origin's name
     /// counts as the same, unless it has not come that far.
     pub(in super::super) fn load_position(&mut self, key: SourceKey, seq: u64) {
-        let logged = &mut self.copying.get_or_insert_with(Copying::new).positions.logged;
+        let logged = &mut self.sourcing.get_or_insert_with(Sourcing::new).positions.logged;
         if logged.len() < LOADED_MAX {
             logged.insert(key, Span::undated(seq));
         }
@@ -90,17 +90,17 @@ impl Stream {
 
     /// For a stream that is being restored. Reads what follows the kind of a note.
     pub(in super::super) fn load_position_note(&mut self, note: &mut Reader<'_>) -> Option<()> {
-        let logged = &mut self.copying.get_or_insert_with(Copying::new).positions.logged;
+        let logged = &mut self.sourcing.get_or_insert_with(Sourcing::new).positions.logged;
         if logged.len() < LOADED_MAX { logged.read(note) } else { Some(()) }
     }
 
     /// Unless others are loaded, they will be read from the messages.
     pub(in super::super) fn forget_positions(&mut self) {
-        self.copying.iter_mut().for_each(|copying| copying.positions.logged = History::default());
+        self.sourcing.iter_mut().for_each(|sourcing| sourcing.positions.logged = History::default());
     }
 
     pub(in super::super) fn position_notes(&self) -> impl Iterator<Item = Vec<u8>> {
-        self.copying.iter().flat_map(|copying| copying.positions.logged.notes())
+        self.sourcing.iter().flat_map(|sourcing| sourcing.positions.logged.notes())
     }
 
     /// Sees to it that a group is open, and has room for a message.
@@ -108,26 +108,26 @@ impl Stream {
     pub(super) fn reserve_in_group(
         &mut self,
         now: Nanos,
-        copying: &mut Copying,
+        sourcing: &mut Sourcing,
         content_len: usize,
     ) -> Result<(), Halt> {
         let len = content_len + MESSAGE_OVERHEAD_BYTES;
-        if let Some(left) = copying.positions.group_bytes.as_mut().filter(|left| **left >= len) {
+        if let Some(left) = sourcing.positions.group_bytes.as_mut().filter(|left| **left >= len) {
             *left -= len;
             return Ok(());
         }
-        self.close_group(copying);
+        self.close_group(sourcing);
         self.store.admit_group(now, 1, len + GROUP_BYTES, 0)?.map_err(ApiError::store_failed)?;
         self.store.begin_group();
-        copying.positions.group_bytes = Some(GROUP_BYTES);
+        sourcing.positions.group_bytes = Some(GROUP_BYTES);
         Ok(())
     }
 
     #[inline]
-    pub(super) fn close_group(&mut self, copying: &mut Copying) {
-        if copying.positions.group_bytes.take().is_some() {
-            while let Some(index) = copying.positions.moved.pop() {
-                self.log_position(&mut copying.positions, &mut copying.links[index]);
+    pub(super) fn close_group(&mut self, sourcing: &mut Sourcing) {
+        if sourcing.positions.group_bytes.take().is_some() {
+            while let Some(index) = sourcing.positions.moved.pop() {
+                self.log_position(&mut sourcing.positions, &mut sourcing.links[index]);
             }
             self.store.end_group();
         }
@@ -153,7 +153,7 @@ impl Stream {
     }
 
     /// For a mirror that is being promoted, so that a source of the same origin goes on after it.
-    pub(super) fn log_end_of_mirror(&mut self, Copying { links, positions, .. }: &mut Copying) {
+    pub(super) fn log_end_of_mirror(&mut self, Sourcing { links, positions, .. }: &mut Sourcing) {
         let totals = *self.store.totals();
         let mut span = Span::undated(totals.last_seq.0);
         span.date(totals.last_time);
@@ -181,8 +181,8 @@ impl Stream {
     }
 
     /// Logs which sources have come and gone, and gives each new link its position.
-    pub(super) fn find_positions(&mut self, now: Nanos, copying: &mut Copying) -> Result<(), Wait> {
-        let Copying { role: Role::Source, links, positions, .. } = copying else { return Ok(()) };
+    pub(super) fn find_positions(&mut self, now: Nanos, sourcing: &mut Sourcing) -> Result<(), Wait> {
+        let Sourcing { role: Role::Source, links, positions, .. } = sourcing else { return Ok(()) };
         if positions.is_up_to_date {
             return Ok(());
         }

@@ -6,13 +6,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::link::Phase;
-use super::{Copying, next_tick};
+use super::{Sourcing, next_tick};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::api::message::source_wire::{self, Delivered, Provenance, SourceHeader};
 use crate::jetstream::api::message::{headers, status};
 use crate::jetstream::api::{AckSubject, ApiError, Role};
 use crate::jetstream::context::{Command, Context};
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::ingest::Origin;
 use crate::jetstream::stream::ingest::publish::{Halt, check_size, refuse_if};
 use crate::jetstream::stream::{COMMAND_COST, Stream};
@@ -36,34 +36,36 @@ impl Stream {
     /// The command's subject is the route, and for a stream's output a space and the subject that it shows.
     pub(in super::super) fn receive_copy(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let both = command.message.subject;
-        let (route, subject) = memchr::memchr(b' ', both).map_or((both, both), |at| (&both[..at], &both[at + 1..]));
+        let (destination, subject) =
+            memchr::memchr(b' ', both).map_or((both, both), |at| (&both[..at], &both[at + 1..]));
         let command = Command { message: Message { subject, ..command.message }, ..*command };
-        self.with_copying(|stream, copying| stream.dispatch_copy(cx, copying, route, &command)).unwrap_or(Ok(()))
+        self.with_sourcing(|stream, sourcing| stream.dispatch_copy(cx, sourcing, destination, &command))
+            .unwrap_or(Ok(()))
     }
 
     #[inline]
     fn dispatch_copy(
         &mut self,
         cx: &mut Context,
-        copying: &mut Copying,
-        route: &[u8],
+        sourcing: &mut Sourcing,
+        destination: &[u8],
         command: &Command<'_>,
     ) -> Result<(), Wait> {
         let (message, reply) = (&command.message, command.message.reply());
-        let Some(listeners) = copying.routes.get(route) else {
-            return self.stand_in(cx, copying, &Message { subject: route, ..*message });
+        let Some(listeners) = sourcing.routes.get(destination) else {
+            return self.stand_in(cx, sourcing, &Message { subject: destination, ..*message });
         };
-        if copying.links[listeners[0]].reply_subject.as_bytes() == route {
-            self.receive_grant(cx, copying, listeners[0], message);
+        if sourcing.links[listeners[0]].reply_subject.as_bytes() == destination {
+            self.receive_grant(cx, sourcing, listeners[0], message);
             return Ok(());
         }
-        let connected = || listeners.iter().copied().filter(|&index| copying.links[index].is_connected());
-        if let Some(index) = connected().find(|&index| reply.starts_with(copying.links[index].ack_prefix.as_bytes())) {
-            return self.receive_delivery(cx, copying, index, command);
+        let connected = || listeners.iter().copied().filter(|&index| sourcing.links[index].is_connected());
+        if let Some(index) = connected().find(|&index| reply.starts_with(sourcing.links[index].ack_prefix.as_bytes())) {
+            return self.receive_delivery(cx, sourcing, index, command);
         }
         let is_shared = listeners.len() > 1;
         for index in connected().collect::<smallvec::SmallVec<[_; 2]>>() {
-            self.receive_status(cx, copying, index, message, is_shared);
+            self.receive_status(cx, sourcing, index, message, is_shared);
         }
         Ok(())
     }
@@ -72,23 +74,23 @@ impl Stream {
     fn receive_delivery(
         &mut self,
         cx: &mut Context,
-        copying: &mut Copying,
+        sourcing: &mut Sourcing,
         index: usize,
         command: &Command<'_>,
     ) -> Result<(), Wait> {
-        let link = &copying.links[index];
+        let link = &sourcing.links[index];
         let about = AckSubject::parse(&command.message.reply()[link.ack_prefix.len()..]);
         let is_next = |it: &AckSubject| Some(it.consumer_seq) == link.received.checked_add(1);
         let Some(about) = about.filter(|it| is_next(it) && it.stream_seq <= Store::PLACED_SEQ_MAX.0) else {
-            self.drop_link(cx, copying, index, None);
+            self.drop_link(cx, sourcing, index, None);
             return Ok(());
         };
         let is_first_in_line = link.held.is_empty() && matches!(link.phase, Phase::Up);
-        if !(is_first_in_line && self.try_to_store(cx, copying, index, &command.message, &about)?) {
-            copying.hold(index, command);
-            copying.wake_by(next_tick(cx.now));
+        if !(is_first_in_line && self.try_to_store(cx, sourcing, index, &command.message, &about)?) {
+            sourcing.hold(index, command);
+            sourcing.wake_by(next_tick(cx.now));
         }
-        let link = &mut copying.links[index];
+        let link = &mut sourcing.links[index];
         (link.received, link.pending) = (about.consumer_seq, about.pending);
         link.hear(cx.clock());
         link.show_lag();
@@ -100,16 +102,17 @@ impl Stream {
     fn try_to_store(
         &mut self,
         cx: &mut Context,
-        copying: &mut Copying,
+        sourcing: &mut Sourcing,
         index: usize,
         message: &Message<'_>,
         about: &AckSubject,
     ) -> Result<bool, Wait> {
-        let last_seq = copying.role.pick(self.store.totals().last_seq.0, copying.links[index].position.span.last_seq());
+        let last_seq =
+            sourcing.role.pick(self.store.totals().last_seq.0, sourcing.links[index].position.span.last_seq());
         // A durable consumer starts again from the last ack that it remembers.
         let outcome =
-            if about.stream_seq > last_seq { self.store_copy(cx, copying, index, message, about) } else { Ok(()) };
-        let link = &mut copying.links[index];
+            if about.stream_seq > last_seq { self.store_copy(cx, sourcing, index, message, about) } else { Ok(()) };
+        let link = &mut sourcing.links[index];
         match outcome {
             Ok(()) => {
                 link.done = Delivered { consumer_seq: about.consumer_seq, stream_seq: about.stream_seq };
@@ -128,91 +131,104 @@ impl Stream {
     fn store_copy(
         &mut self,
         cx: &mut Context,
-        copying: &mut Copying,
+        sourcing: &mut Sourcing,
         index: usize,
         message: &Message<'_>,
         &AckSubject { stream_seq: seq, time, .. }: &AckSubject,
     ) -> Result<(), Halt> {
-        if copying.role == Role::Mirror {
-            self.draft_copy(copying, index, message, seq)?;
-            let content = copying.drafted(message);
+        if sourcing.role == Role::Mirror {
+            self.draft_copy(sourcing, index, message, seq)?;
+            let content = sourcing.drafted(message);
             return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time.0)).map(drop);
         }
-        let link = &copying.links[index];
+        let link = &sourcing.links[index];
         let may_be_known = link.copied_until.is_some_and(|until| time.0 <= until);
-        if may_be_known && copying.positions.logged.was_copied(link.key, message.subject, seq, time.0) {
-            self.reserve_in_group(cx.now, copying, 0)?;
+        if may_be_known && sourcing.positions.logged.was_copied(link.key, message.subject, seq, time.0) {
+            self.reserve_in_group(cx.now, sourcing, 0)?;
         } else {
-            self.draft_copy(copying, index, message, seq)?;
-            let content_len = copying.drafted(message).len();
-            self.reserve_in_group(cx.now, copying, content_len)?;
-            self.store_message(cx, copying.drafted(message), Origin::Source)?;
+            self.draft_copy(sourcing, index, message, seq)?;
+            let content_len = sourcing.drafted(message).len();
+            self.reserve_in_group(cx.now, sourcing, content_len)?;
+            self.store_message(cx, sourcing.drafted(message), Origin::Source)?;
         }
-        let link = &mut copying.links[index];
+        let link = &mut sourcing.links[index];
         link.position.span.extend(seq, time.0);
         link.gauge.seq.store(seq, Relaxed);
-        copying.note_moved(index);
+        sourcing.note_moved(index);
         Ok(())
     }
 
     /// Works out the subject and the headers of a copy. What a broker has added never makes a message too large: it does
     /// not count against `max_msg_size`, and a copy that could not be stored with its source's header goes without.
     #[inline]
-    fn draft_copy(&mut self, copying: &mut Copying, index: usize, message: &Message<'_>, seq: u64) -> Result<(), Halt> {
+    fn draft_copy(
+        &mut self,
+        sourcing: &mut Sourcing,
+        index: usize,
+        message: &Message<'_>,
+        seq: u64,
+    ) -> Result<(), Halt> {
         let is_beyond = |max| source_wire::published_len(message.headers()) + message.payload().len() > max;
         refuse_if(usize::try_from(self.config.max_msg_size).is_ok_and(is_beyond), ApiError::message_too_large)?;
-        let (link, [renamed, block]) = (&copying.links[index], &mut copying.scratch);
+        let (link, [renamed, block]) = (&sourcing.links[index], &mut sourcing.scratch);
         if !link.renamings.iter().any(|renaming| renaming.apply(message.subject, &mut self.intake.rng, renamed)) {
             message.subject.clone_into(renamed);
         }
         let identity = &link.position.identity;
         let own = SourceHeader::Own(Provenance { label: &link.label, seq, subject: message.subject, identity });
-        source_wire::write_copied_headers(block, message.headers(), copying.role.pick(SourceHeader::Kept, own));
-        let content = copying.drafted(message);
+        source_wire::write_copied_headers(block, message.headers(), sourcing.role.pick(SourceHeader::Kept, own));
+        let content = sourcing.drafted(message);
         let fits = check_size(&content, -1).is_ok() && self.store.size_of(content.len(), true) <= self.bytes_max;
-        if !fits && copying.role == Role::Source {
-            source_wire::write_copied_headers(&mut copying.scratch[1], message.headers(), SourceHeader::Dropped);
+        if !fits && sourcing.role == Role::Source {
+            source_wire::write_copied_headers(&mut sourcing.scratch[1], message.headers(), SourceHeader::Dropped);
         }
         Ok(())
     }
 
     /// Tries the messages that wait.
-    pub(super) fn store_held(&mut self, cx: &mut Context, copying: &mut Copying) {
-        for place in 0..copying.busy.len() {
-            let index = copying.busy[place];
-            let mut held = std::mem::take(&mut copying.links[index].held);
-            copying.held_bytes -= held.bytes();
+    pub(super) fn store_held(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
+        for place in 0..sourcing.busy.len() {
+            let index = sourcing.busy[place];
+            let mut held = std::mem::take(&mut sourcing.links[index].held);
+            sourcing.held_bytes -= held.bytes();
             while let Some(Command { message, .. }) = held.front()
-                && let Some(about) = AckSubject::parse(&message.reply()[copying.links[index].ack_prefix.len()..])
+                && let Some(about) = AckSubject::parse(&message.reply()[sourcing.links[index].ack_prefix.len()..])
                 && self.store.spend(COMMAND_COST).and_then(|()| self.catch_up(cx)).is_ok()
-                && matches!(self.try_to_store(cx, copying, index, &message, &about), Ok(true))
+                && matches!(self.try_to_store(cx, sourcing, index, &message, &about), Ok(true))
             {
                 held.pop();
             }
-            copying.held_bytes += held.bytes();
-            let link = &mut copying.links[index];
+            sourcing.held_bytes += held.bytes();
+            let link = &mut sourcing.links[index];
             link.show_lag();
             if !held.is_empty() {
                 link.held = held;
-            } else if link.has_dropped_some() && copying.held_bytes < HELD_BYTES_MAX {
-                self.drop_link(cx, copying, index, None);
+            } else if link.has_dropped_some() && sourcing.held_bytes < HELD_BYTES_MAX {
+                self.drop_link(cx, sourcing, index, None);
             }
         }
         // The others get their turn at the room that comes next.
-        if copying.busy.len() > 1 {
-            copying.busy.rotate_left(1);
+        if sourcing.busy.len() > 1 {
+            sourcing.busy.rotate_left(1);
         }
     }
 
     /// A status on a subject that several consumers share may be another's.
-    fn receive_status(&mut self, cx: &Context, copying: &mut Copying, index: usize, it: &Message<'_>, is_shared: bool) {
-        let (link, block) = (&mut copying.links[index], it.headers());
+    fn receive_status(
+        &mut self,
+        cx: &Context,
+        sourcing: &mut Sourcing,
+        index: usize,
+        it: &Message<'_>,
+        is_shared: bool,
+    ) {
+        let (link, block) = (&mut sourcing.links[index], it.headers());
         let is_heartbeat = block.starts_with(b"NATS/1.0 100 ") && it.reply().is_empty();
         let has_missed_some = is_heartbeat && Delivered::read(block).consumer_seq != link.received;
         if !is_shared && (has_missed_some || block == status::CONSUMER_DELETED) {
             // There is nothing left to delete, or the consumer will soon go by itself.
             link.phase = Phase::Down { retry_at: 0 };
-            return self.drop_link(cx, copying, index, None);
+            return self.drop_link(cx, sourcing, index, None);
         }
         let question = if is_heartbeat { headers::find(block, b"Nats-Consumer-Stalled") } else { Some(it.reply()) };
         match question {
@@ -228,7 +244,7 @@ impl Stream {
                 }
                 link.owes_answer = true;
                 link.hear(cx.clock());
-                copying.mark_busy(index);
+                sourcing.mark_busy(index);
             }
             None => {
                 link.pending = 0;
@@ -243,8 +259,8 @@ impl Stream {
     }
 
     /// Each answer waits for the commit that covers what it confirms.
-    pub(super) fn answer_origins(&mut self, cx: &mut Context, copying: &mut Copying) {
-        let Copying { busy, links, scratch: [block, _], .. } = copying;
+    pub(super) fn answer_origins(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
+        let Sourcing { busy, links, scratch: [block, _], .. } = sourcing;
         busy.retain(|&index| {
             let link = &mut links[index];
             let has_news = link.takes_acks && link.done != link.confirmed;
@@ -252,7 +268,11 @@ impl Stream {
                 block.clear();
                 link.done.write(block);
                 self.store.require();
-                self.send(cx, Way::Publish, Parts { route: &link.question, headers: block, ..Parts::default() });
+                self.send(
+                    cx,
+                    OutputKind::Publish,
+                    Parts { destination: &link.question, headers: block, ..Parts::default() },
+                );
                 (link.confirmed, link.owes_answer, link.answers) = (link.done, false, link.answers.saturating_add(1));
                 if link.answers > ANSWERS_MAX {
                     link.set_error(&self.config.name, Some(ApiError::copying_stalled()));
@@ -264,7 +284,7 @@ impl Stream {
     }
 }
 
-impl Copying {
+impl Sourcing {
     /// The copy of the message that [`Stream::draft_copy`] was given last.
     #[inline]
     fn drafted<'a>(&'a self, message: &Message<'a>) -> Content<'a> {

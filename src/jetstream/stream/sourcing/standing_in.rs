@@ -4,12 +4,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Copying, next_tick};
+use super::{Sourcing, next_tick};
 use crate::jetstream::Service;
-use crate::jetstream::address::Door;
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::{direct, status};
 use crate::jetstream::context::Context;
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
 use crate::store::Wait;
@@ -18,36 +18,45 @@ use crate::store::Wait;
 const LAG_MAX: u64 = 10;
 
 impl Stream {
-    pub(super) fn review_standing_in(&mut self, cx: &Context, copying: &mut Copying) {
-        let Some(link) = copying.links.first().filter(|_| self.config.mirror.is_some() && self.config.mirror_direct)
+    pub(super) fn review_standing_in(&mut self, cx: &Context, sourcing: &mut Sourcing) {
+        let Some(link) = sourcing.links.first().filter(|_| self.config.mirror.is_some() && self.config.mirror_direct)
         else {
             return;
         };
         let (registry, account, origin) = (&cx.service.registry, self.address.account, &link.source.name);
         let has_copied = link.is_connected() || self.store.totals().last_seq.0 > 0;
         if registry.config(account, origin).is_some() {
-            return self.stop_standing_in(&cx.service, copying);
-        } else if copying.stands_in_for.is_some() {
+            return self.stop_standing_in(&cx.service, sourcing);
+        } else if sourcing.stands_in_for.is_some() {
             return;
         }
         if has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && registry.stand_ins.claim(account, origin) {
-            direct::filters(origin).into_iter().for_each(|filter| self.ears.open(&cx.service, filter, Door::Copy));
-            copying.stands_in_for = Some(origin.clone());
+            direct::filters(origin)
+                .into_iter()
+                .for_each(|filter| self.subscriptions.open(&cx.service, filter, CommandKind::Copy));
+            sourcing.stands_in_for = Some(origin.clone());
         } else {
-            copying.wake_by(next_tick(cx.now));
+            sourcing.wake_by(next_tick(cx.now));
         }
     }
 
-    pub(super) fn stop_standing_in(&mut self, service: &Service, copying: &mut Copying) {
-        if let Some(origin) = copying.stands_in_for.take() {
-            direct::filters(&origin).iter().for_each(|filter| self.ears.close_one(service, filter, Door::Copy));
+    pub(super) fn stop_standing_in(&mut self, service: &Service, sourcing: &mut Sourcing) {
+        if let Some(origin) = sourcing.stands_in_for.take() {
+            direct::filters(&origin)
+                .iter()
+                .for_each(|filter| self.subscriptions.close_one(service, filter, CommandKind::Copy));
             service.registry.stand_ins.release(self.address.account, origin);
         }
     }
 
     /// Takes whatever is for no link. That may also be for one that has hung up.
-    pub(super) fn stand_in(&mut self, cx: &mut Context, copying: &mut Copying, get: &Message<'_>) -> Result<(), Wait> {
-        let Some(origin) = copying.stands_in_for.as_ref().filter(|_| get.subject.starts_with(b"$JS.API.DIRECT.GET."))
+    pub(super) fn stand_in(
+        &mut self,
+        cx: &mut Context,
+        sourcing: &mut Sourcing,
+        get: &Message<'_>,
+    ) -> Result<(), Wait> {
+        let Some(origin) = sourcing.stands_in_for.as_ref().filter(|_| get.subject.starts_with(b"$JS.API.DIRECT.GET."))
         else {
             return Ok(());
         };
@@ -57,9 +66,12 @@ impl Stream {
         };
         // The origin is back. It has had this request too, if it takes any.
         if !config.allow_direct {
-            cx.post.push(Way::Publish, Parts { route: get.reply(), headers: status::UNAVAILABLE, ..Parts::default() });
+            cx.outputs.push(
+                OutputKind::Publish,
+                Parts { destination: get.reply(), headers: status::UNAVAILABLE, ..Parts::default() },
+            );
         }
-        self.stop_standing_in(&cx.service, copying);
+        self.stop_standing_in(&cx.service, sourcing);
         Ok(())
     }
 }

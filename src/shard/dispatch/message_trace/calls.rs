@@ -10,13 +10,13 @@ use crate::jetstream::{Label, Output};
 use crate::protocol::Message;
 use crate::rings::{Letter, Origin, Recipient};
 use crate::shard::conn::Connection;
-use crate::shard::dispatch::{Dispatcher, Trail};
-use crate::shard::share::ROUTE_ENTRY;
-use crate::sublist::{Crossing, Group, Member, Resolver, Target};
-use crate::transport::Entrance;
+use crate::shard::dispatch::{Backpressure, Dispatcher};
+use crate::shard::share::MATCH_ENTRY;
+use crate::sublist::{Group, ImportTarget, Member, Resolver, Target};
+use crate::transport::ListenerKind;
 
 /// What a call and an answer are charged.
-const CALL_WORK: usize = 64 * ROUTE_ENTRY;
+const CALL_WORK: usize = 64 * MATCH_ENTRY;
 
 /// A place in a report.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -55,9 +55,9 @@ pub fn name_of(conn: &Connection) -> Option<String> {
     conn.introduction.as_ref().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
 }
 
-/// What goes over a ring has a note in place of `routed_by`: a label, and for a call its target and queue group too.
+/// What goes over a ring has a note in place of `destination`: a label, and for a call its target and queue group too.
 fn noted(note: &[u8]) -> Recipient<'_> {
-    Recipient::Routed { sub: Crossing::Trace.target().sub, routed_by: note }
+    Recipient::Routed { sub: ImportTarget::Trace.target().sub, destination: note }
 }
 
 impl Dispatcher {
@@ -68,31 +68,37 @@ impl Dispatcher {
         target: Target,
         group: &[u8],
         letter: &Letter<'_>,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> Outcome {
         self.clients.work.add(CALL_WORK);
         if target.conn.shard() == self.clients.id {
-            return self.call_here(call, target, letter, trail);
+            return self.call_here(call, target, letter, backpressure);
         }
         let words = [target.conn.to_bits(), target.sub.slot, target.sub.generation].map(u32::to_ne_bytes);
         let note = [call.label().bytes(), words.as_flattened(), group].concat();
         self.port.send(target.conn.shard(), letter, noted(&note));
-        self.note_sent(target, trail);
+        self.note_sent(target, backpressure);
         Outcome::Sent
     }
 
-    fn call_here(&mut self, call: Call, target: Target, letter: &Letter<'_>, trail: &mut Trail) -> Outcome {
+    fn call_here(
+        &mut self,
+        call: Call,
+        target: Target,
+        letter: &Letter<'_>,
+        backpressure: &mut Backpressure,
+    ) -> Outcome {
         let Letter { message, shared_tail, origin } = letter;
         let Some(sub) = self.clients.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
         let conn = &self.clients.conns[sub.conn.index()];
-        let (cid, name, is_listed) = (conn.client.0, name_of(conn), conn.entrance != Entrance::Internal);
+        let (cid, name, is_listed) = (conn.client.0, name_of(conn), conn.listener_kind != ListenerKind::Internal);
         let (filter, queue) = (text(&sub.filter), sub.group().map(text));
         let obstacle = if !origin.echo && conn.client == origin.client {
             Some("of no echo")
-        } else if sub.sieve().is_some_and(|sieve| !sieve.admits(message.subject, b"")) {
+        } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(message.subject, b"")) {
             Some("subscription denies this subject")
         } else if conn.takes_output()
-            && (call.is_dry_run || self.deliver_here(target, (message, b""), *shared_tail, trail))
+            && (call.is_dry_run || self.deliver_here(target, (message, b""), *shared_tail, backpressure))
         {
             None
         } else {
@@ -110,52 +116,52 @@ impl Dispatcher {
         call: Call,
         group: Group<'_>,
         letter: &Letter<'_>,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> Outcome {
         let Letter { message, origin, .. } = letter;
         let is_barred = |member: &&Member| {
             !origin.echo && member.client == origin.client
-                || member.sieve.as_ref().is_some_and(|sieve| !sieve.admits(message.subject, b""))
+                || member.deny_filter.as_ref().is_some_and(|deny_filter| !deny_filter.admits(message.subject, b""))
         };
         let random = self.rng.u32(..);
         for member in group.members_from(random) {
-            self.clients.work.add(ROUTE_ENTRY);
+            self.clients.work.add(MATCH_ENTRY);
             if !is_barred(&member) && if call.is_dry_run { member.budget.has_any() } else { member.budget.claim() } {
-                match self.call(call, member.target, group.name, letter, trail) {
+                match self.call(call, member.target, group.name, letter, backpressure) {
                     Outcome::Declined(_) => {}
                     outcome => return outcome,
                 }
             }
         }
         let barred = group.members_from(random).find(is_barred);
-        barred.map_or(Outcome::Declined(None), |member| self.call(call, member.target, b"", letter, trail))
+        barred.map_or(Outcome::Declined(None), |member| self.call(call, member.target, b"", letter, backpressure))
     }
 
     /// Takes a call or an answer from another shard.
     #[cold]
     pub fn receive_trace(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, note: &[u8]) {
         let (label, rest) = Label::split(note);
-        let (call, trail) = (Call::of(label), &mut Trail::default());
+        let (call, backpressure) = (Call::of(label), &mut Backpressure::default());
         let Some((words, group)) = rest.split_first_chunk::<12>() else {
             let event = serde_json::from_slice(letter.message.payload()).expect("another shard wrote it");
-            return self.answer(resolver, call, event, &letter.origin, trail);
+            return self.answer(resolver, call, event, &letter.origin, backpressure);
         };
         let [conn, slot, generation] = std::array::from_fn(|index| u32::from_ne_bytes(words.as_chunks().0[index]));
         let target = Target { conn: ConnAddr::from_bits(conn), sub: SubId { slot, generation } };
-        let mut outcome = self.call(call, target, group, letter, trail);
+        let mut outcome = self.call(call, target, group, letter, backpressure);
         if matches!(outcome, Outcome::Declined(_)) && !group.is_empty() {
-            let route = resolver.resolve(letter.origin.account, letter.message.subject);
-            if let Some(group) = route.groups().find(|it| it.name == group) {
+            let matches = resolver.resolve(letter.origin.account, letter.message.subject);
+            if let Some(group) = matches.groups().find(|it| it.name == group) {
                 self.port.begin_letter();
-                outcome = self.call_group(call, group, letter, trail);
+                outcome = self.call_group(call, group, letter, backpressure);
             }
-            self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
+            self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
         }
         if let Outcome::Declined(_) = outcome {
             self.redirect(resolver, letter, Recipient::Plain(target.sub));
         }
         if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
-            self.answer(resolver, call, event, &letter.origin, trail);
+            self.answer(resolver, call, event, &letter.origin, backpressure);
         }
     }
 
@@ -166,10 +172,16 @@ impl Dispatcher {
         resolver: &mut Resolver,
         output: &Output<'_>,
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) {
         let verdict = serde_json::from_slice(output.message.payload()).expect("a stream wrote it");
-        self.answer(resolver, Call::of(Label::split(output.route).0), Some(Event::JetStream(verdict)), origin, trail);
+        self.answer(
+            resolver,
+            Call::of(Label::split(output.destination).0),
+            Some(Event::JetStream(verdict)),
+            origin,
+            backpressure,
+        );
     }
 
     fn answer(
@@ -178,7 +190,7 @@ impl Dispatcher {
         call: Call,
         event: Option<Event>,
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) {
         self.clients.work.add(CALL_WORK);
         if call.shard != self.clients.id {
@@ -190,14 +202,14 @@ impl Dispatcher {
                 &Letter { message, shared_tail: None, origin: *origin },
                 noted(call.label().bytes()),
             );
-            self.note_sent_to_shard(call.shard, trail);
+            self.note_sent_to_shard(call.shard, backpressure);
         } else if let Some(mut report) = self.traces.waiting.remove(call.report) {
             report.fill(self.clients.now, call.place, event);
             if report.is_complete() {
-                self.send_report(resolver, report, trail);
+                self.send_report(resolver, report, backpressure);
             } else {
                 self.traces.waiting.insert(report);
-                self.shed_reports(resolver, trail);
+                self.shed_reports(resolver, backpressure);
             }
         }
     }

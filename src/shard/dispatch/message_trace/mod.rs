@@ -18,8 +18,8 @@ use tracing::error;
 
 use self::report::{Event, Report, Waiting};
 use self::request::{Asked, DESTINATION};
-use super::imports::Traveller;
-use super::{Dispatcher, Trail};
+use super::imports::ImportedMessage;
+use super::{Backpressure, Dispatcher};
 use crate::auth::Mapped;
 use crate::base::ids::AccountId;
 use crate::protocol::{Message, Refusal};
@@ -57,7 +57,7 @@ impl Dispatcher {
         resolver: &mut Resolver,
         message: &Message<'_>,
         origin: &Origin,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
         let (clients, id) = (&mut self.clients, origin.conn.conn());
         let by_account = clients.live.policy.account(origin.account).message_trace.as_ref();
@@ -78,12 +78,12 @@ impl Dispatcher {
             return true;
         }
         let mut report = Report::new(self.traces.waiting.next_id(), asked, message, origin.account);
-        self.admit(resolver, message, origin, &mut report, trail);
+        self.admit(resolver, message, origin, &mut report, backpressure);
         if report.is_complete() {
-            self.send_report(resolver, report, trail);
+            self.send_report(resolver, report, backpressure);
         } else {
             self.traces.waiting.insert(report);
-            self.shed_reports(resolver, trail);
+            self.shed_reports(resolver, backpressure);
         }
         true
     }
@@ -95,7 +95,7 @@ impl Dispatcher {
         message: &Message<'_>,
         origin: &Origin,
         report: &mut Report,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) {
         let (clients, id, mut renamed) = (&mut self.clients, origin.conn.conn(), Vec::new());
         if clients.conns[id.index()].options.pedantic && !subject::is_valid_literal(message.subject) {
@@ -119,7 +119,7 @@ impl Dispatcher {
             report.add(clients.now, Event::Mapping { to: text(&renamed) });
         }
         if !is_refused
-            && !self.walk(resolver, Traveller::new(&admitted, b"", origin), None, report, trail)
+            && !self.walk(resolver, ImportedMessage::new(&admitted, b"", origin), None, report, backpressure)
             && origin.wants_status
             && !message.reply().is_empty()
         {
@@ -128,19 +128,19 @@ impl Dispatcher {
     }
 
     /// Sends the oldest reports as they are, while too many wait.
-    fn shed_reports(&mut self, resolver: &mut Resolver, trail: &mut Trail) {
+    fn shed_reports(&mut self, resolver: &mut Resolver, backpressure: &mut Backpressure) {
         while let Some(report) = self.traces.waiting.poll_excess() {
-            self.send_report(resolver, report, trail);
+            self.send_report(resolver, report, backpressure);
         }
     }
 
-    fn send_report(&mut self, resolver: &mut Resolver, report: Report, trail: &mut Trail) {
+    fn send_report(&mut self, resolver: &mut Resolver, report: Report, backpressure: &mut Backpressure) {
         let json = report.to_json(&self.clients);
         self.clients.work.add(json.len());
         let ((headers, payload), mut tail) = (report.asked.encoding.encode(json), Vec::new());
         let message = Message::compose(&report.asked.destination, b"", headers.as_bytes(), &payload, &mut tail);
         let origin = self.clients.own_origin(report.account);
-        self.spread(resolver, Traveller::new(&message, b"", &origin), trail);
+        self.spread(resolver, ImportedMessage::new(&message, b"", &origin), backpressure);
     }
 }
 

@@ -189,7 +189,7 @@ impl Report {
             "metadata": Some(&config.server_metadata).filter(|metadata| !metadata.is_empty()),
             "jetstream": info.jetstream,
             "flags": u8::from(info.jetstream),
-            "seq": self.id * clients.shared.mesh.shards() as u64 + u64::from(clients.id.0),
+            "seq": self.id * clients.shared.rings.shards() as u64 + u64::from(clients.id.0),
             "time": time(clients.now),
         });
         server.as_object_mut().expect("it was just made").retain(|_, value| !value.is_null());

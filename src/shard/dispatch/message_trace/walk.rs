@@ -10,28 +10,29 @@ use crate::auth::{Import, Mapped, Service};
 use crate::jetstream::Engine;
 use crate::protocol::Message;
 use crate::rings::{Letter, Origin, SHARED_BYTES_MIN};
-use crate::shard::dispatch::imports::Traveller;
-use crate::shard::dispatch::{Dispatcher, Trail, is_barred};
-use crate::shard::share::ROUTE_ENTRY;
-use crate::sublist::{Crossing, Resolver, Target};
+use crate::shard::dispatch::imports::ImportedMessage;
+use crate::shard::dispatch::{Backpressure, Dispatcher, is_barred};
+use crate::shard::share::MATCH_ENTRY;
+use crate::sublist::{ImportTarget, Resolver, Target};
 
 impl Dispatcher {
     /// `export` is the stream import that has just brought the message here. Returns whether anybody heard.
     pub(super) fn walk(
         &mut self,
         resolver: &mut Resolver,
-        traveller: Traveller<'_>,
+        imported: ImportedMessage<'_>,
         export: Option<Export>,
         report: &mut Report,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
-        let Traveller { message, origin, .. } = traveller;
+        let ImportedMessage { message, origin, .. } = imported;
         let account =
             (origin.account != report.account).then(|| self.clients.live.policy.account(origin.account).name.clone());
         let approach = Arc::new(Approach { account, export });
-        let route = resolver.resolve(origin.account, message.subject);
-        let (services, clients): (Vec<Target>, Vec<Target>) = route.plain().iter().partition(|it| it.sub.is_service());
-        let recipients = route.plain().len() + route.group_count();
+        let matches = resolver.resolve(origin.account, message.subject);
+        let (services, clients): (Vec<Target>, Vec<Target>) =
+            matches.plain().iter().partition(|it| it.sub.is_service());
+        let recipients = matches.plain().len() + matches.group_count();
         let shared_tail = (message.tail.len() >= SHARED_BYTES_MIN && recipients > services.len())
             .then(|| self.payloads.share(message.tail));
         let wants_status = origin.wants_status && recipients == 1 && !message.reply().is_empty();
@@ -40,28 +41,28 @@ impl Dispatcher {
         self.port.begin_letter();
         for target in clients {
             let call = self.new_call(report, &approach);
-            let outcome = self.call(call, target, b"", &letter, trail);
+            let outcome = self.call(call, target, b"", &letter, backpressure);
             is_heard |= self.note(report, call, outcome);
         }
-        for group in route.groups() {
+        for group in matches.groups() {
             let call = self.new_call(report, &approach);
-            let outcome = self.call_group(call, group, &letter, trail);
+            let outcome = self.call_group(call, group, &letter, backpressure);
             is_heard |= self.note(report, call, outcome);
         }
-        self.clients.work.add(resolver.take_entries_built() * ROUTE_ENTRY);
-        self.budget.enter_route(services.len());
+        self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+        self.budget.enter_imports(services.len());
         for target in services {
             self.clients.work.add(message.tail.len());
-            is_heard |= if target.sub.is_crossing() {
-                traveller.may_cross() && self.walk_across(resolver, target, traveller, report, trail)
-            } else if is_barred(target, traveller.routed_by) {
+            is_heard |= if target.sub.is_import() {
+                imported.may_cross() && self.walk_across(resolver, target, imported, report, backpressure)
+            } else if is_barred(target, imported.destination) {
                 false
             } else {
-                self.walk_to_jetstream(target, &traveller, (report, &approach), trail);
+                self.walk_to_jetstream(target, &imported, (report, &approach), backpressure);
                 true
             };
         }
-        self.leave_route(origin.account);
+        self.leave_imports(origin.account);
         is_heard
     }
 
@@ -83,59 +84,61 @@ impl Dispatcher {
     fn walk_to_jetstream(
         &mut self,
         target: Target,
-        &Traveller { message, origin, .. }: &Traveller<'_>,
+        &ImportedMessage { message, origin, .. }: &ImportedMessage<'_>,
         (report, approach): (&mut Report, &Arc<Approach>),
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) {
         self.port.begin_letter();
         if let Some(stream) = Engine::traced(target) {
             let subject = [self.new_call(report, approach).label().bytes(), message.subject].concat();
             let mut tail = Vec::new();
             let message = Message { subject: &subject, ..disarmed(message, &mut tail) };
-            self.serve(stream, &Letter { message, shared_tail: None, origin }, trail);
+            self.serve(stream, &Letter { message, shared_tail: None, origin }, backpressure);
         } else if !report.asked.is_dry_run {
-            self.serve(target, &Letter { message, shared_tail: None, origin }, trail);
+            self.serve(target, &Letter { message, shared_tail: None, origin }, backpressure);
         }
     }
 
     fn walk_across(
         &mut self,
         resolver: &mut Resolver,
-        crossing: Target,
-        traveller: Traveller<'_>,
+        import_target: Target,
+        imported: ImportedMessage<'_>,
         report: &mut Report,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
-        let Crossing::Import(id) = Crossing::of(crossing.sub) else {
+        let ImportTarget::Import(id) = ImportTarget::of(import_target.sub) else {
             // A response makes no event: the requester has allowed no tracing, and its reply subject is its own.
-            let (earlier, mut tail) = (self.crossings.len(), Vec::new());
-            let message = disarmed(traveller.message, &mut tail);
+            let (earlier, mut tail) = (self.import_targets.len(), Vec::new());
+            let message = disarmed(imported.message, &mut tail);
             return report.asked.is_dry_run || {
-                self.crossings.push(crossing.sub);
-                self.cross(resolver, earlier, Traveller { message, ..traveller }, trail)
+                self.import_targets.push(import_target.sub);
+                self.cross(resolver, earlier, ImportedMessage { message, ..imported }, backpressure)
             };
         };
         let live = Arc::clone(&self.clients.live);
         let Some(import) = live.policy.imports.get(id) else { return false };
         if let Some(service) = &import.service {
-            let pass = |this: &mut Self| this.walk_to_service(resolver, (import, service), traveller, report, trail);
-            return self.within_budget(service, &traveller, pass);
-        } else if traveller.past.has_crossed {
+            let pass =
+                |this: &mut Self| this.walk_to_service(resolver, (import, service), imported, report, backpressure);
+            return self.within_budget(service, &imported, pass);
+        } else if imported.past.has_crossed {
             return false;
         }
         let mut renamed = Vec::new();
-        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
-        let (account, moved) = (live.policy.account(import.to).name.clone(), traveller.copied(import.to, &renamed));
+        import.rename.apply(imported.message.subject, &mut self.rng, &mut renamed);
+        let (account, moved) = (live.policy.account(import.to).name.clone(), imported.copied(import.to, &renamed));
         if import.allows_trace {
             let export = Export::new(import, account, &renamed, &mut self.rng);
-            return self.walk(resolver, moved, Some(export), report, trail);
+            return self.walk(resolver, moved, Some(export), report, backpressure);
         }
         // One event, however many listen. It tells no more of them than the no-responders status does.
         let is_heard = if report.asked.is_dry_run {
-            let route = resolver.resolve(import.to, &renamed);
-            !route.plain().iter().all(|&it| it.sub.is_crossing() || is_barred(it, &renamed)) || route.group_count() > 0
+            let matches = resolver.resolve(import.to, &renamed);
+            !matches.plain().iter().all(|&it| it.sub.is_import() || is_barred(it, &renamed))
+                || matches.group_count() > 0
         } else {
-            self.spread(resolver, moved, trail)
+            self.spread(resolver, moved, backpressure)
         };
         if is_heard {
             report.add(self.clients.now, Event::StreamExport { acc: account, to: text(&renamed) });
@@ -147,33 +150,40 @@ impl Dispatcher {
         &mut self,
         resolver: &mut Resolver,
         (import, service): (&Import, &Service),
-        traveller: Traveller<'_>,
+        imported: ImportedMessage<'_>,
         report: &mut Report,
-        trail: &mut Trail,
+        backpressure: &mut Backpressure,
     ) -> bool {
         let (mut renamed, mut buffer) = (Vec::new(), Vec::new());
-        import.rename.apply(traveller.message.subject, &mut self.rng, &mut renamed);
+        import.rename.apply(imported.message.subject, &mut self.rng, &mut renamed);
         let exporter = self.clients.live.policy.account(import.to);
         let mapped = exporter.mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut buffer);
-        let route = if mapped == Mapped::Renamed { &buffer } else { &renamed };
+        let subject = if mapped == Mapped::Renamed { &buffer } else { &renamed };
         // The exporter's mappings are its own business, unless it allows tracing.
-        let (from, to) = (text(traveller.message.subject), text(if import.allows_trace { route } else { &renamed }));
+        let (from, to) = (text(imported.message.subject), text(if import.allows_trace { subject } else { &renamed }));
         report.add(self.clients.now, Event::ServiceImport { acc: exporter.name.clone(), from, to });
         if mapped == Mapped::Dropped {
             return false;
         } else if report.asked.is_dry_run {
             return import.allows_trace
-                && self.walk(resolver, traveller.moved_to_service(import.to, route), None, report, trail);
+                && self.walk(resolver, imported.moved_to_service(import.to, subject), None, report, backpressure);
         }
         let mut tail = Vec::new();
-        let traveller = Traveller { message: disarmed(traveller.message, &mut tail), ..traveller };
-        self.request(resolver, service, (import.to, route), traveller, trail, |this, resolver, request, trail| {
-            if import.allows_trace {
-                this.walk(resolver, request, None, report, trail)
-            } else {
-                this.spread(resolver, request, trail)
-            }
-        })
+        let imported = ImportedMessage { message: disarmed(imported.message, &mut tail), ..imported };
+        self.request(
+            resolver,
+            service,
+            (import.to, subject),
+            imported,
+            backpressure,
+            |this, resolver, request, backpressure| {
+                if import.allows_trace {
+                    this.walk(resolver, request, None, report, backpressure)
+                } else {
+                    this.spread(resolver, request, backpressure)
+                }
+            },
+        )
     }
 }
 

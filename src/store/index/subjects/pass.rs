@@ -18,13 +18,13 @@ pub struct SubjectPass {
     current: Option<SubjectId>,
     /// A subject belongs to the first pattern that it matches. Those of the patterns before this one are done.
     pattern: usize,
-    way: Way,
+    way: Strategy,
     /// Those of its walks so far.
     steps: u64,
 }
 
 #[derive(Debug, Default)]
-enum Way {
+enum Strategy {
     #[default]
     Undecided,
     Walk(Box<Walk>),
@@ -47,15 +47,15 @@ impl SubjectPass {
     pub(in crate::store) fn step(&mut self, subjects: &Subjects, filter: &Filter) -> Option<u32> {
         let (all, first) = (subjects.slots.all(), self.pattern);
         match &mut self.way {
-            Way::Undecided => self.begin_pattern(subjects, filter),
-            Way::ById(next) if next.0 >= all.slots() => None,
-            Way::ById(next) => {
+            Strategy::Undecided => self.begin_pattern(subjects, filter),
+            Strategy::ById(next) if next.0 >= all.slots() => None,
+            Strategy::ById(next) => {
                 let id = std::mem::replace(next, all.skip_vacant(SubjectId(next.0 + 1)));
                 let is_left = |text| filter.first_match(text).is_some_and(|pattern| pattern >= first);
                 self.current = (filter.is_everything() || is_left(all.text(id))).then_some(id);
                 Some(cost::of_match(all.text(id)))
             }
-            Way::Walk(walk) => {
+            Strategy::Walk(walk) => {
                 self.steps += 1;
                 let pattern = &filter.patterns()[first];
                 match subjects.index.as_ref().map_or(Step::Ended, |index| walk.step(index, all, pattern)) {
@@ -74,7 +74,7 @@ impl SubjectPass {
 
     fn begin_pattern(&mut self, subjects: &Subjects, filter: &Filter) -> Option<u32> {
         if filter.is_everything() {
-            self.way = Way::ById(SubjectId(0));
+            self.way = Strategy::ById(SubjectId(0));
             return Some(0);
         }
         let pattern = filter.patterns().get(self.pattern)?;
@@ -89,16 +89,16 @@ impl SubjectPass {
         let is_broad = |count: usize| count * BROAD_SHARE >= subjects.slots() as usize;
         let ranks = prefix_of_all(pattern).and_then(|prefix| subjects.ranks_under(prefix));
         self.way = if subjects.index.is_none() || has_walked_all || ranks.is_some_and(|ranks| is_broad(ranks.len())) {
-            Way::ById(SubjectId(0))
+            Strategy::ById(SubjectId(0))
         } else {
-            Way::Walk(Box::new(Walk::new(pattern)))
+            Strategy::Walk(Box::new(Walk::new(pattern)))
         };
         Some(cost::SEEK)
     }
 
     fn end_pattern(&mut self) {
         self.pattern += 1;
-        self.way = Way::Undecided;
+        self.way = Strategy::Undecided;
     }
 
     /// About the most subjects that a pass would look at.

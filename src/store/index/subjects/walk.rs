@@ -52,18 +52,18 @@ impl Walk {
         let is_behind = text < &self.from[..];
         let fit = match (is_behind, self.is_on_list) {
             (true, _) => Fit::Differs,
-            (false, true) => Fit::Matches,
+            (false, true) => Fit::MatchScan,
             (false, false) => fit(pattern, text),
         };
         match fit {
             Fit::NoneLater => return Step::Ended,
             Fit::NoneBefore(start, end) => self.leap_to(start, end),
-            Fit::Matches | Fit::Differs if self.batch.is_empty() && !is_behind && !self.is_on_list => {
+            Fit::MatchScan | Fit::Differs if self.batch.is_empty() && !is_behind && !self.is_on_list => {
                 self.leap_to(text, b"\0");
             }
-            Fit::Matches | Fit::Differs => {}
+            Fit::MatchScan | Fit::Differs => {}
         }
-        if fit == Fit::Matches {
+        if fit == Fit::MatchScan {
             return Step::Candidate(id);
         }
         self.misses += 1;
@@ -92,7 +92,7 @@ impl Walk {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Fit<'a> {
     /// But perhaps for an empty token.
-    Matches,
+    MatchScan,
     Differs,
     /// It differs, as do all before the text that these two parts make.
     NoneBefore(&'a [u8], &'a [u8]),
@@ -107,7 +107,7 @@ fn fit<'a>(mut pattern: &'a [u8], text: &'a [u8]) -> Fit<'a> {
         let (literal, wildcards) = pattern.split_at(literal_prefix(pattern).len());
         let rest = &text[start..];
         if wildcards.is_empty() && rest == literal {
-            return Fit::Matches;
+            return Fit::MatchScan;
         } else if rest < literal {
             return Fit::NoneBefore(&text[..start], literal);
         } else if wildcards.is_empty() || !rest.starts_with(literal) {
@@ -115,7 +115,7 @@ fn fit<'a>(mut pattern: &'a [u8], text: &'a [u8]) -> Fit<'a> {
         }
         let end = start + literal.len() + first_token(&rest[literal.len()..]).len();
         match (wildcards, end == text.len()) {
-            (b">", _) | (b"*", true) => return Fit::Matches,
+            (b">", _) | (b"*", true) => return Fit::MatchScan,
             (b"*", false) => return beyond(end),
             (_, true) => return Fit::Differs,
             (_, false) => (pattern, start) = (&wildcards[2..], end + 1),

@@ -153,7 +153,7 @@ impl Checkpoint {
     }
 }
 
-/// Whether segments and blocks are in the order that the catalog's searches rely on.
+/// Whether segments and blocks are in the order that the index of messages's searches rely on.
 fn is_searchable(segments: &VecDeque<Segment>, last_seq: StreamSeq) -> bool {
     let mut next = StreamSeq::NONE;
     let mut reaches = |first: StreamSeq, end: StreamSeq| std::mem::replace(&mut next, end) <= first;

@@ -143,7 +143,7 @@ impl Files {
     }
 
     fn is_freeing_space(&self) -> bool {
-        self.upkeep.is_busy() || self.space.is_reclaiming
+        self.maintenance.is_busy() || self.space.is_reclaiming
     }
 
     /// A stream that turns over within its limits only slows its publishers, while its housekeeping catches up.
@@ -282,7 +282,7 @@ impl Store {
         (space.rolled_at, space.needed_bytes, space.is_reclaiming) = (now, 0, false);
         let sealed = self.catalog.active_mut();
         sealed.file_bytes = sealed.file_bytes.max(files.log.end().into());
-        files.upkeep.note_sealed(files.log.end());
+        files.maintenance.note_sealed(files.log.end());
         files.log.roll(id);
         self.catalog.start_segment(Segment::new(id, self.totals.last_seq.next(), len.into()));
     }
@@ -311,7 +311,7 @@ impl Store {
             && u64::from(len) > allowed
             && !space.is_reclaiming
         {
-            files.upkeep.retire(Segment::new(id, active.first_seq, len.into()));
+            files.maintenance.retire(Segment::new(id, active.first_seq, len.into()));
             // A message that asked for it and was refused since must not have it made again. One that waits asks anew.
             (space.spare, space.needed_bytes) = (Spare::None, 0);
         }
@@ -324,7 +324,7 @@ impl Store {
             waste_bytes > allowed.max(active.live_bytes) || files.compresses && active.live_bytes > allowed / 2
         };
         if is_wasteful && now < space.reclaim_at {
-            files.upkeep.review_by(space.reclaim_at);
+            files.maintenance.review_by(space.reclaim_at);
         } else if is_wasteful && !space.is_reclaiming {
             space.is_reclaiming = true;
         }
@@ -336,7 +336,7 @@ impl Store {
         match space.spare {
             Spare::Ready(spare) if spare.purpose != Purpose::Messages => return self.roll(now),
             Spare::Ready(spare) if spare.len < space.needed_bytes => {
-                files.upkeep.retire(Segment::new(spare.id, self.totals.last_seq, spare.len.into()));
+                files.maintenance.retire(Segment::new(spare.id, self.totals.last_seq, spare.len.into()));
                 space.spare = Spare::None;
             }
             Spare::Ready(..)
@@ -376,7 +376,7 @@ impl Store {
             Ok(spare) => {
                 space.spare = Spare::Ready(spare);
                 // A stream that went idle while it was being made has no other review coming.
-                files.upkeep.review_by(now + FILL_TIME);
+                files.maintenance.review_by(now + FILL_TIME);
                 if spare.purpose != Purpose::Messages {
                     space.note_refusal(now, &io::Error::from_raw_os_error(libc::ENOSPC));
                 } else if !files.log.is_stuck() {
@@ -389,7 +389,7 @@ impl Store {
                 }
                 (space.spare, space.needed_bytes, space.is_marker_waiting) = (Spare::None, 0, false);
                 space.note_refusal(now, &error);
-                files.upkeep.review_soon();
+                files.maintenance.review_soon();
             }
         }
         self.follow_space(now, was_cramped);
@@ -418,7 +418,7 @@ impl Store {
             grant.covered_bytes
         });
         if covered_bytes.is_err() {
-            files.upkeep.review_soon();
+            files.maintenance.review_soon();
         }
         space.checkpoint_room.handle_answer(now, covered_bytes);
         self.follow_space(now, was_cramped);

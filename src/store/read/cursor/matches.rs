@@ -5,14 +5,14 @@ use crate::base::ids::StreamSeq;
 use crate::store::{Filter, Found, Store, Wait};
 
 /// Messages may go meanwhile, but none may come.
-pub struct Matches {
+pub struct MatchScan {
     filter: Filter,
     /// Until it has made the cursor.
     survey: Option<Survey>,
     cursor: Cursor,
 }
 
-impl Matches {
+impl MatchScan {
     pub fn new(filter: Filter) -> Self {
         Self { filter, survey: Some(Survey::new(StreamSeq::NONE, StreamSeq::NONE)), cursor: Cursor::default() }
     }

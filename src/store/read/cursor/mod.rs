@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 use self::count::Count;
 use self::known::Known;
 pub use self::known::KnownCounts;
-pub use self::matches::Matches;
+pub use self::matches::MatchScan;
 use super::search::AsOfSearch;
 use crate::base::ids::StreamSeq;
 use crate::store::index::messages::Found;

@@ -13,12 +13,12 @@ pub struct SubjectListing {
     filter: Filter,
     /// The places of the page among the matches.
     page: Range<usize>,
-    way: Way,
+    way: Strategy,
     total: usize,
     counts: BTreeMap<String, u64>,
 }
 
-enum Way {
+enum Strategy {
     /// The index has the matches side by side, and these ranks are left of the page. No other page is looked at.
     Ranks(Range<usize>),
     /// It keeps the first matches, up to the end of the page, and then drops those before its start.
@@ -29,12 +29,18 @@ impl SubjectListing {
     pub fn new(store: &Store, filter: Filter, offset: usize, len_max: usize) -> Self {
         let page = offset..offset.saturating_add(len_max);
         let Some(ranks) = store.subjects.ranks_of(&filter) else {
-            return Self { filter, page, way: Way::Pass(SubjectPass::default()), total: 0, counts: BTreeMap::new() };
+            return Self {
+                filter,
+                page,
+                way: Strategy::Pass(SubjectPass::default()),
+                total: 0,
+                counts: BTreeMap::new(),
+            };
         };
         let rank = |place: usize| ranks.start + place.min(ranks.len());
         Self {
             filter,
-            way: Way::Ranks(rank(page.start)..rank(page.end)),
+            way: Strategy::Ranks(rank(page.start)..rank(page.end)),
             page,
             total: ranks.len(),
             counts: BTreeMap::new(),
@@ -48,14 +54,14 @@ impl SubjectListing {
             store.charge(COST_EACH + cost::of_match(store.subject(id)));
         };
         match &mut self.way {
-            Way::Ranks(ranks) => {
+            Strategy::Ranks(ranks) => {
                 while ranks.start < ranks.end {
                     store.spend(0)?;
                     store.subjects.id_at(ranks.start).into_iter().for_each(|id| add(&mut self.counts, id));
                     ranks.start += 1;
                 }
             }
-            Way::Pass(pass) => {
+            Strategy::Pass(pass) => {
                 while let Some(id) = store.next_subject(pass, &self.filter)? {
                     add(&mut self.counts, id);
                     if self.counts.len() > self.page.end {

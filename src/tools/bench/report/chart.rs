@@ -146,10 +146,10 @@ pub fn axes<'a, 'b>(
     let mut builder = ChartBuilder::on(area);
     builder.margin(12).margin_right(32).x_label_area_size(44).y_label_area_size(76);
     let mut chart = builder.build_cartesian_2d(x.clone(), y.clone())?;
-    let mut mesh = chart.configure_mesh();
-    mesh.x_labels(x.ticks.len()).y_labels(y.ticks.len()).max_light_lines(0).bold_line_style(GRID).axis_style(GRID);
-    mesh.label_style(font(12, HPos::Left)).axis_desc_style(font(13, HPos::Left));
-    mesh.x_desc(&x.title).y_desc(&y.title).draw()?;
+    let mut rings = chart.configure_mesh();
+    rings.x_labels(x.ticks.len()).y_labels(y.ticks.len()).max_light_lines(0).bold_line_style(GRID).axis_style(GRID);
+    rings.label_style(font(12, HPos::Left)).axis_desc_style(font(13, HPos::Left));
+    rings.x_desc(&x.title).y_desc(&y.title).draw()?;
     Ok(chart)
 }
 

@@ -13,7 +13,7 @@ use crate::base::ids::StreamSeq;
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Discard, PublishHeaders, Retention};
 use crate::jetstream::context::Context;
-use crate::jetstream::output::{Parts, Way};
+use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{Stage, Stream};
 use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
@@ -128,7 +128,11 @@ impl Stream {
         if !label.is_dry_run() || verdict.error.is_some() {
             self.confirm(cx, message, outcome)?;
         }
-        self.send(cx, Way::Verdict, Parts { route: label.bytes(), payload: &verdict.to_json(), ..Parts::default() });
+        self.send(
+            cx,
+            OutputKind::Verdict,
+            Parts { destination: label.bytes(), payload: &verdict.to_json(), ..Parts::default() },
+        );
         Ok(())
     }
 
@@ -148,8 +152,8 @@ impl Stream {
             Err(Halt::Wait) => return Err(Wait),
         }
         if !self.config.no_ack {
-            let parts = Parts { route: message.reply(), payload: ack, ..Parts::default() };
-            self.outbox.push(&mut cx.post, self.store.required(), Way::Answer, parts);
+            let parts = Parts { destination: message.reply(), payload: ack, ..Parts::default() };
+            self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Answer, parts);
         }
         Ok(())
     }

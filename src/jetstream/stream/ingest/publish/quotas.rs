@@ -9,7 +9,7 @@ use crate::jetstream::api::message::directives::Rollup;
 use crate::jetstream::api::{ApiError, Discard, Storage};
 use crate::jetstream::catalog::memory_limit::Pressure;
 use crate::jetstream::context::Context;
-use crate::store::{Content, Filter, Matches, Store, SubjectId, Totals, Wait, cost};
+use crate::store::{Content, Filter, MatchScan, Store, SubjectId, Totals, Wait, cost};
 
 /// The stored messages that a publish would remove.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -29,7 +29,7 @@ pub struct Displacement {
     messages: u64,
     bytes: u64,
     /// Where the question is a rollup on a wildcard instead: that, the store's totals, and how far it has come.
-    matching: Option<Box<(Vec<u8>, Totals, Matches)>>,
+    matching: Option<Box<(Vec<u8>, Totals, MatchScan)>>,
 }
 
 impl Displacement {
@@ -39,7 +39,7 @@ impl Displacement {
         if !self.matching.as_deref().is_some_and(|(asked, then, _)| asked == filter && *then == totals) {
             *self = Self::default();
         }
-        let begin = || Box::new((filter.into(), totals, Matches::new(Filter::new([filter]))));
+        let begin = || Box::new((filter.into(), totals, MatchScan::new(Filter::new([filter]))));
         let (.., matches) = &mut **self.matching.get_or_insert_with(begin);
         while self.bytes < bytes_enough {
             store.spend(cost::BLOCK)?;
@@ -101,8 +101,8 @@ impl Stream {
         let (bytes_max, refusal): (_, fn() -> ApiError) =
             if pressure == Pressure::AtLimit || cx.service.registry.quota.is_exceeded_by(storage, reported, held) {
                 (held, ApiError::insufficient_resources)
-            } else if self.tenant.quota.is_exceeded_by(storage, reported, held + added) {
-                (held.max(self.tenant.quota.room_for(storage, reported)), ApiError::account_exceeded)
+            } else if self.js_account.quota.is_exceeded_by(storage, reported, held + added) {
+                (held.max(self.js_account.quota.room_for(storage, reported)), ApiError::account_exceeded)
             } else {
                 return Ok(0);
             };

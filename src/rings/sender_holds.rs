@@ -33,14 +33,14 @@ pub enum Hold {
     WaitFor(ConnAddr),
 }
 
-pub struct Backpressure {
+pub struct SenderHolds {
     /// By shard, the senders that have an entry in `holds`. The lock is taken only for those.
     held: Box<[CongestionBoard]>,
     /// By sender, and then by receiver.
     holds: Mutex<HashMap<ConnAddr, HashMap<ConnAddr, Hold>>>,
 }
 
-impl Backpressure {
+impl SenderHolds {
     pub fn new(shards: usize) -> Self {
         Self { held: (0..shards).map(|_| CongestionBoard::default()).collect(), holds: Mutex::default() }
     }
@@ -100,7 +100,7 @@ impl Senders {
     /// Counts a message, and holds its sender if that has used up its allowance.
     pub fn add(
         &mut self,
-        backpressure: &Backpressure,
+        sender_holds: &SenderHolds,
         sender: ConnAddr,
         receiver: ConnAddr,
         bytes: usize,
@@ -113,16 +113,16 @@ impl Senders {
         let is_beyond = *added > allowance_bytes || self.bytes > SHARED_ALLOWANCE_BYTES;
         if is_beyond && !matches!(hold, Some(Hold::WaitFor(_))) {
             let in_cycle = if *added > CYCLE_ALLOWANCE_BYTES { Hold::Refuse } else { Hold::Proceed };
-            *hold = Some(backpressure.hold(sender, receiver, in_cycle));
+            *hold = Some(sender_holds.hold(sender, receiver, in_cycle));
         }
     }
 
     /// Call once the stream is no longer congested.
     #[inline]
-    pub fn release(&mut self, backpressure: &Backpressure, receiver: ConnAddr) {
+    pub fn release(&mut self, sender_holds: &SenderHolds, receiver: ConnAddr) {
         if self.bytes > 0 {
             let held = std::mem::take(self).added.into_iter().filter(|(_, (_, hold))| hold.is_some());
-            held.for_each(|(sender, _)| backpressure.release(sender, receiver));
+            held.for_each(|(sender, _)| sender_holds.release(sender, receiver));
         }
     }
 }
@@ -138,32 +138,32 @@ mod tests {
 
     #[test]
     fn a_sender_waits_once_it_has_used_its_allowance_and_until_every_receiver_has_caught_up() {
-        let (backpressure, [sender, light, one, other]) = (Backpressure::new(1), streams());
+        let (sender_holds, [sender, light, one, other]) = (SenderHolds::new(1), streams());
         let (mut of_one, mut of_other) = (Senders::default(), Senders::default());
-        of_one.add(&backpressure, sender, one, ALLOWANCE_BYTES, false);
-        assert_eq!(backpressure.hold_on(sender), None);
-        of_one.add(&backpressure, sender, one, 1, false);
-        of_one.add(&backpressure, light, one, ALLOWANCE_BYTES + 1, true);
-        assert_eq!([sender, light].map(|it| backpressure.hold_on(it)), [Some(Hold::WaitFor(one)), None]);
-        of_other.add(&backpressure, sender, other, ALLOWANCE_BYTES + 1, false);
-        of_one.release(&backpressure, one);
-        assert_eq!(backpressure.hold_on(sender), Some(Hold::WaitFor(other)));
-        of_other.release(&backpressure, other);
-        assert!(!backpressure.is_held(sender));
+        of_one.add(&sender_holds, sender, one, ALLOWANCE_BYTES, false);
+        assert_eq!(sender_holds.hold_on(sender), None);
+        of_one.add(&sender_holds, sender, one, 1, false);
+        of_one.add(&sender_holds, light, one, ALLOWANCE_BYTES + 1, true);
+        assert_eq!([sender, light].map(|it| sender_holds.hold_on(it)), [Some(Hold::WaitFor(one)), None]);
+        of_other.add(&sender_holds, sender, other, ALLOWANCE_BYTES + 1, false);
+        of_one.release(&sender_holds, one);
+        assert_eq!(sender_holds.hold_on(sender), Some(Hold::WaitFor(other)));
+        of_other.release(&sender_holds, other);
+        assert!(!sender_holds.is_held(sender));
     }
 
     #[test]
     fn the_sender_that_closes_a_cycle_goes_on_and_then_refuses() {
-        let (backpressure, [a, b, c]) = (Backpressure::new(1), streams());
+        let (sender_holds, [a, b, c]) = (SenderHolds::new(1), streams());
         let [mut of_a, mut of_b, mut of_c] = std::array::from_fn(|_| Senders::default());
-        of_b.add(&backpressure, a, b, CYCLE_ALLOWANCE_BYTES, false);
-        of_c.add(&backpressure, b, c, CYCLE_ALLOWANCE_BYTES, false);
-        of_a.add(&backpressure, c, a, CYCLE_ALLOWANCE_BYTES, false);
-        assert_eq!(backpressure.hold_on(c), Some(Hold::Proceed));
-        of_a.add(&backpressure, c, a, 1, false);
-        assert_eq!(backpressure.hold_on(c), Some(Hold::Refuse));
-        of_c.release(&backpressure, c);
-        of_a.add(&backpressure, c, a, 1, false);
-        assert_eq!(backpressure.hold_on(c), Some(Hold::WaitFor(a)));
+        of_b.add(&sender_holds, a, b, CYCLE_ALLOWANCE_BYTES, false);
+        of_c.add(&sender_holds, b, c, CYCLE_ALLOWANCE_BYTES, false);
+        of_a.add(&sender_holds, c, a, CYCLE_ALLOWANCE_BYTES, false);
+        assert_eq!(sender_holds.hold_on(c), Some(Hold::Proceed));
+        of_a.add(&sender_holds, c, a, 1, false);
+        assert_eq!(sender_holds.hold_on(c), Some(Hold::Refuse));
+        of_c.release(&sender_holds, c);
+        of_a.add(&sender_holds, c, a, 1, false);
+        assert_eq!(sender_holds.hold_on(c), Some(Hold::WaitFor(a)));
     }
 }

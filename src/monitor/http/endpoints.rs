@@ -14,7 +14,7 @@ type Handler = fn(&Observer, &Request) -> Result<Response, String>;
 const HEALTH: &str = "/healthz";
 
 /// Each path, what the front page says of it, and its handler.
-const ROUTES: &[(&str, &str, Handler)] = &[
+const ENDPOINTS: &[(&str, &str, Handler)] = &[
     ("/", "", |observer, _| Ok(front_page(observer))),
     ("/varz", "Settings and totals", |observer, _| Ok(Response::json(&reports::varz(observer)))),
     ("/connz", "Connections", |observer, request| {
@@ -66,7 +66,7 @@ pub fn answer(observer: &Observer, request: &Request) -> Response {
 fn route(observer: &Observer, request: &Request) -> Option<(&'static str, Handler)> {
     let wanted = request.path.strip_prefix(&observer.live().config.listeners.monitoring.base_path)?;
     let wanted = if wanted.is_empty() { "/" } else { wanted };
-    ROUTES.iter().find(|(path, ..)| *path == wanted).map(|&(path, _, handler)| (path, handler))
+    ENDPOINTS.iter().find(|(path, ..)| *path == wanted).map(|&(path, _, handler)| (path, handler))
 }
 
 fn subsz(observer: &Observer, request: &Request) -> Result<Response, String> {
@@ -80,7 +80,7 @@ fn healthz(observer: &Observer, request: &Request) -> Result<Response, String> {
 }
 
 fn front_page(observer: &Observer) -> Response {
-    let links = ROUTES.iter().filter(|(_, title, _)| !title.is_empty()).map(|&(path, title, _)| (path, title));
+    let links = ENDPOINTS.iter().filter(|(_, title, _)| !title.is_empty()).map(|&(path, title, _)| (path, title));
     let page = page::render(&observer.live().config.listeners.monitoring.base_path, links);
     Response { status: 200, content_type: "text/html; charset=utf-8", body: page.into() }
 }

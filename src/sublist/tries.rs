@@ -7,7 +7,7 @@ use super::CacheSizes;
 use super::accounts::Names;
 use super::generations::Generations;
 use super::interest::{Interest, QueueEntry};
-use super::l2::SharedRoutes;
+use super::l2::SharedMatches;
 use super::lock::ShardedLock;
 use super::matches::{Budget, Member, Target};
 use crate::base::ids::{AccountId, ClientId, ShardId};
@@ -16,10 +16,10 @@ use crate::subject::{Trie, Walk};
 /// Those who should be told of a change.
 pub type Watchers = SmallVec<[Target; 1]>;
 
-pub struct Router {
+pub struct Sublist {
     pub(super) tries: ShardedLock<Tries>,
     pub(super) generations: Generations,
-    pub(super) l2: SharedRoutes,
+    pub(super) l2: SharedMatches,
     pub(super) names: Names,
     pub(super) l1_entries: usize,
 }
@@ -32,7 +32,7 @@ pub(super) struct Tries {
     watchers: HashMap<AccountId, HashMap<Box<[u8]>, Watchers>>,
 }
 
-impl Router {
+impl Sublist {
     pub fn new(shards: usize) -> Self {
         Self::with_caches(shards, CacheSizes::default())
     }
@@ -41,7 +41,7 @@ impl Router {
         Self {
             tries: ShardedLock::new(shards, Tries::default()),
             generations: Generations::new(stripes),
-            l2: SharedRoutes::new(),
+            l2: SharedMatches::new(),
             names: Names::default(),
             l1_entries,
         }
@@ -61,7 +61,7 @@ impl Router {
         target: Target,
         client: ClientId,
     ) -> Watchers {
-        let member = Member { target, client, budget: Budget::default(), sieve: None };
+        let member = Member { target, client, budget: Budget::default(), deny_filter: None };
         let entry = QueueEntry { group: group.into(), member };
         self.add(account, filter, |interest| interest.add_member(entry))
     }
@@ -121,7 +121,7 @@ impl Router {
         self.tries.read(shard, |tries| {
             let interest = tries.by_account.get(account.index())?.get(filter)?;
             match group {
-                [] => interest.plain.entries().iter().copied().find(|target| !target.sub.is_crossing()),
+                [] => interest.plain.entries().iter().copied().find(|target| !target.sub.is_import()),
                 _ => interest.queue_entries().iter().find(|entry| *entry.group == *group).map(|it| it.member.target),
             }
         })
