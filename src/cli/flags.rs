@@ -370,7 +370,8 @@ mod tests {
     #[test]
     fn the_compatibility_page_lists_every_flag() {
         // The published crate has no docs directory.
-        let Ok(page) = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md")) else {
+        let Ok(page) = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/compatibility.md"))
+        else {
             return;
         };
         for flag in command().get_arguments() {

@@ -1,4 +1,4 @@
-"""Reads and damages the files of a stopped corelay, by the layout in docs/storage.md, and checks them."""
+"""Reads, damages and checks the files of a stopped corelay, by the layout in docs/reference/store-format.md."""
 
 import os
 import struct

@@ -9,7 +9,7 @@ use crate::config::reader::Meaning;
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 struct Listing {
-    /// As it stands in `docs/compatibility.md`.
+    /// As it stands in `docs/reference/compatibility.md`.
     row: String,
     supported: Vec<&'static str>,
 }
@@ -48,7 +48,7 @@ fn listings() -> Vec<Listing> {
 
 /// The published crate has no docs directory.
 fn page(name: &str) -> Option<String> {
-    fs::read_to_string(format!("{ROOT}/docs/{name}")).ok()
+    fs::read_to_string(format!("{ROOT}/docs/reference/{name}")).ok()
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn every_block_is_among_the_listings() {
 fn the_compatibility_page_says_what_becomes_of_every_key() {
     let Some(page) = page("compatibility.md") else { return };
     let table: String = listings().into_iter().map(|listing| listing.row).collect();
-    assert!(page.contains(&table), "docs/compatibility.md should hold these rows:\n{table}");
+    assert!(page.contains(&table), "docs/reference/compatibility.md should hold these rows:\n{table}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The records of a segment. One that passes [`Record::at`] is whole, and is where its writer put it.
 //!
 //! The header's checksum is seeded with the segment's salt and the record's offset, so a reader can search for the next
-//! record after damage, and no payload can pose as one. `docs/storage.md` gives the layout.
+//! record after damage, and no payload can pose as one. `docs/reference/store-format.md` gives the layout.
 
 use std::ops::Range;
 

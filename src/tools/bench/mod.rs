@@ -1,5 +1,5 @@
 //! The benchmark rig. It drives any NATS server, checks every message that it counts, and times each one from when it
-//! was due, so that a stall is never hidden. `docs/benchmarking.md` is its manual.
+//! was due, so that a stall is never hidden. `docs/reference/bench.md` is its manual.
 //!
 //! A [`scenario`] describes a load, `load` generates it once, [`single`] and [`compare`] decide which runs to make,
 //! [`results`] sums them up, and [`report`] shows them. A [`grid`] varies the broker's settings, and `explain` adds the

@@ -11,6 +11,7 @@ import pytest
 from fault_helpers import Identity
 
 ROOT = Path(__file__).parents[3]
+COMPATIBILITY = (ROOT / "docs/reference/compatibility.md").read_text(encoding="utf-8")
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FIRST_KEY = re.compile(r"(?:#.*\n)*([a-z_]+) *(?::\s|=\s|\{)")
 # What surrounds a key of each block, by the block's name in compatibility.md.
@@ -32,7 +33,7 @@ NOT_VALID = {"key: value", "key = value", "compression: s2", "verify_cert_and_ch
 
 
 def surroundings_of(key: str) -> list[str]:
-    rows = re.findall(r"^\| (.+?) \|(.*)", (ROOT / "docs/compatibility.md").read_text(encoding="utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| (.+?) \|(.*)", COMPATIBILITY, re.MULTILINE)
     return [SURROUNDINGS[block] for block, keys in rows if block in SURROUNDINGS and f"`{key}`" in keys]
 
 
@@ -49,8 +50,8 @@ def snippets(page: str) -> Iterator[tuple[str, list[str]]]:
 
 
 CASES = [
-    pytest.param(text, places, id=f"{path.name}: {text.splitlines()[0]}")
-    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+    pytest.param(text, places, id=f"{path.relative_to(ROOT)}: {text.splitlines()[0]}")
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
     for text, places in snippets(path.read_text(encoding="utf-8"))
 ]
 

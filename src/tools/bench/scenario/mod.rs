@@ -26,7 +26,7 @@ const BUCKET_PREFIX_BYTES: usize = "$KV.bench".len();
 /// What its id adds to that.
 const ID_OVERHEAD_BYTES: usize = 56;
 
-/// One scenario file. `docs/benchmarking.md` describes each key.
+/// One scenario file. `docs/reference/bench.md` describes each key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Scenario {

@@ -165,7 +165,7 @@ fn stats_sum_up_by_operation_subject_and_connection() {
 
 #[test]
 fn the_manual_names_every_field() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/dissect.md")).unwrap();
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/dissect.md")).unwrap();
     for name in crate::tools::dissect::fields::names() {
         assert!(manual.contains(&format!("`{name}`")), "{name}");
     }
