@@ -3,17 +3,17 @@
 //! Each consumer's progress may be that of an earlier moment than the rest, and has a bound of its own.
 
 use super::model::Model;
+use super::ops::{ConsumerView, StreamView};
 use super::state::{Change, Consumer, SLOTS, Serial, State};
-use super::talk::{ConsumerView, StreamView};
 
 /// How many of the journal's changes must have survived.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Floor {
+pub struct Confirmed {
     pub stream: usize,
     pub progress: [usize; SLOTS],
 }
 
-impl Floor {
+impl Confirmed {
     pub fn at(len: usize) -> Self {
         Self { stream: len, progress: [len; SLOTS] }
     }
@@ -37,7 +37,7 @@ impl Found {
 
 impl Model {
     /// Goes on from the state that was found. `damaged` is a message that may be missing from it.
-    pub fn restart(&mut self, found: &Found, floor: Floor, damaged: Option<Serial>) {
+    pub fn restart(&mut self, found: &Found, floor: Confirmed, damaged: Option<Serial>) {
         let consumers = std::array::from_fn(|slot| self.find_progress(found, slot, floor.progress[slot]));
         let test = |state: &State, next: Option<&Change>| {
             // If the next change brings it closer to what was found, it is enough to try that one.

@@ -7,20 +7,20 @@ use std::time::Duration;
 
 use super::machine::Machine;
 use super::run::Run;
-use super::tally::Moment;
-use super::user::User;
+use super::stats::CrashPoint;
+use super::tester::Tester;
 use super::{EPOCH, STEPS_AT_ONCE_MAX, wire};
 use crate::sim::disk::{Image, TOTAL_BYTES};
 
 /// A request that has had no answer for this long never will.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The broker may go on refusing publishes for this long after space has returned.
 const SPACE_NOTICED_WITHIN: Duration = Duration::from_secs(2);
 
 /// Something that is done to the broker once clients have only so many requests left to make.
 #[derive(Debug, Clone, Copy)]
 enum Event {
-    Rest,
+    Pause,
     NextEpoch,
     Fill,
     Free,
@@ -63,8 +63,8 @@ impl<'a> Life<'a> {
             _ => rng.usize(..20),
         };
         let chances = [
-            (Event::Rest, 25),
-            (Event::Rest, 10),
+            (Event::Pause, 25),
+            (Event::Pause, 10),
             (Event::NextEpoch, 4),
             (Event::Fill, 5),
             (Event::Free, 40),
@@ -94,24 +94,24 @@ impl<'a> Life<'a> {
         let conditions = &mut run.conditions;
         (conditions.will_fail, conditions.has_failed) = (will_fail, false);
         conditions.full_until = is_filled.then_some(Duration::MAX);
-        for user in &mut run.users {
-            let login = user.account.as_ref().map(|name| format!(r#","user":"{name}","pass":"pw""#));
+        for tester in &mut run.testers {
+            let login = tester.account.as_ref().map(|name| format!(r#","user":"{name}","pass":"pw""#));
             let client = machine.world.connect(&login.unwrap_or_default());
-            machine.world.clients[client].send(&format!("SUB {} 1\r\n", wire::inbox(&user.name)));
-            user.window = if budget > 1000 { 200 } else { [1, 3, 8, 30][rng.usize(..4)] };
-            user.workload.begin_life(budget);
+            machine.world.clients[client].send(&format!("SUB {} 1\r\n", wire::inbox(&tester.name)));
+            tester.window = if budget > 1000 { 200 } else { [1, 3, 8, 30][rng.usize(..4)] };
+            tester.workload.begin_life(budget);
         }
         run.trace(format_args!("starts for {budget} requests, with {events:?}, to end {ending:?}"));
         Self { run, machine, budget, events, ending, crash_at: None, has_crashed: false, was_audited: false }
     }
 
     /// Returns the disk at the crash, and whether all that the model counts on had been written.
-    pub fn live(mut self) -> (Image, bool) {
+    pub fn run(mut self) -> (Image, bool) {
         let mut steps = 0;
         loop {
-            self.listen();
+            self.read_replies();
             self.watch_for_crash();
-            self.speak();
+            self.send_requests();
             if self.is_over() {
                 break;
             }
@@ -123,26 +123,26 @@ impl<'a> Life<'a> {
                 self.pass_time();
             }
         }
-        let stopped = self.run.users.iter().filter(|user| user.has_stopped_stream()).count();
-        self.run.tally.count("streams stopped by a failed write or sync", stopped);
+        let stopped = self.run.testers.iter().filter(|tester| tester.has_stopped_stream()).count();
+        self.run.stats.count("streams stopped by a failed write or sync", stopped);
         let mut device = self.machine.disk.device();
-        self.run.tally.count("failed reads, writes and syncs", device.failures as usize);
+        self.run.stats.count("failed reads, writes and syncs", device.failures as usize);
         (device.crashed.take().unwrap_or_else(|| device.now.clone()), self.was_audited)
     }
 
-    fn listen(&mut self) {
-        let Run { users, conditions, tally, .. } = &mut *self.run;
+    fn read_replies(&mut self) {
+        let Run { testers, conditions, stats, .. } = &mut *self.run;
         conditions.has_failed = self.machine.disk.device().failures > 0;
-        for (user, client) in users.iter_mut().zip(&mut self.machine.world.clients) {
-            assert!(!client.is_closed(), "the broker closed the connection of {}", user.name);
+        for (tester, client) in testers.iter_mut().zip(&mut self.machine.world.clients) {
+            assert!(!client.is_closed(), "the broker closed the connection of {}", tester.name);
             let mut unread = &client.received[..];
-            while let Some(heard) = wire::read(&mut unread) {
-                user.hear(heard, conditions, &self.machine.disk);
+            while let Some(received) = wire::read(&mut unread) {
+                tester.receive(received, conditions, &self.machine.disk);
             }
             let len = client.received.len() - unread.len();
             if len > 0 {
-                tally.digest =
-                    crc32c::crc32c_append(tally.digest ^ conditions.now.subsec_nanos(), &client.received[..len]);
+                stats.digest =
+                    crc32c::crc32c_append(stats.digest ^ conditions.now.subsec_nanos(), &client.received[..len]);
                 client.received.drain(..len);
             }
         }
@@ -162,12 +162,12 @@ impl<'a> Life<'a> {
             self.machine.disk.device().crash();
         }
         if !self.has_crashed && self.machine.disk.device().crashed.is_some() {
-            let moment = self.machine.struck.unwrap_or(Moment::Other);
-            self.run.count_crash(moment);
+            let point = self.machine.crash_point.unwrap_or(CrashPoint::Other);
+            self.run.count_crash(point);
             (self.has_crashed, self.budget, self.crash_at) = (true, 0, None);
-            self.was_audited = !self.run.users.iter().any(User::is_auditing);
+            self.was_audited = !self.run.testers.iter().any(Tester::is_auditing);
             self.events.clear();
-            self.run.users.iter_mut().for_each(|user| user.handle_crash(&self.run.conditions));
+            self.run.testers.iter_mut().for_each(|tester| tester.handle_crash(&self.run.conditions));
             // A failure from now on would only hide what the requests in flight do.
             self.machine.disk.device().failure_in = None;
         }
@@ -178,53 +178,55 @@ impl<'a> Life<'a> {
     }
 
     fn is_ready_for(&self, event: Event) -> bool {
-        let (users, now) = (&self.run.users, self.run.conditions.now);
+        let (testers, now) = (&self.run.testers, self.run.conditions.now);
         match event {
-            Event::Rest | Event::Fill | Event::Free => true,
-            Event::FailWrite => !users.iter().any(User::is_auditing),
-            Event::NextEpoch | Event::FlipBit => users.iter().all(|user| user.is_idle() && user.resume_at <= now),
+            Event::Pause | Event::Fill | Event::Free => true,
+            Event::FailWrite => !testers.iter().any(Tester::is_auditing),
+            Event::NextEpoch | Event::FlipBit => {
+                testers.iter().all(|tester| tester.is_idle() && tester.resume_at <= now)
+            }
         }
     }
 
-    fn speak(&mut self) {
+    fn send_requests(&mut self) {
         while self.is_event_due() {
-            self.events.pop().into_iter().for_each(|(_, event)| self.bring_about(event));
+            self.events.pop().into_iter().for_each(|(_, event)| self.inject(event));
         }
-        let Run { users, conditions, tally, rng, .. } = &mut *self.run;
+        let Run { testers, conditions, stats, rng, .. } = &mut *self.run;
         let kept = self.events.last().map_or(0, |&(left, _)| left);
-        let (mut allowed, start) = (self.budget - kept, rng.usize(..users.len()));
+        let (mut allowed, start) = (self.budget - kept, rng.usize(..testers.len()));
         let needs_idle = match self.events.last() {
             Some((_, event)) => matches!(event, Event::NextEpoch | Event::FlipBit),
             None => self.has_crashed || matches!(self.ending, Ending::Shutdown | Ending::Reading),
         };
-        let count = users.len();
+        let count = testers.len();
         for index in (start..start + count).map(|index| index % count) {
-            let (user, client) = (&mut users[index], &mut self.machine.world.clients[index]);
-            user.speak(client, conditions, &mut allowed);
+            let (tester, client) = (&mut testers[index], &mut self.machine.world.clients[index]);
+            tester.send_requests(client, conditions, &mut allowed);
             if allowed == 0 && needs_idle || conditions.will_fail && conditions.has_failed {
-                user.flush(client, conditions);
+                tester.flush(client, conditions);
             }
         }
         if self.budget > kept + allowed {
-            tally.count("requests", self.budget - kept - allowed);
+            stats.count("requests", self.budget - kept - allowed);
         }
         self.budget = kept + allowed;
     }
 
-    fn bring_about(&mut self, event: Event) {
+    fn inject(&mut self, event: Event) {
         self.run.trace(format_args!("{event:?}"));
         let (run, mut device) = (&mut *self.run, self.machine.disk.device());
         let now = run.conditions.now;
         match event {
-            Event::Rest => {
+            Event::Pause => {
                 let until = now + Duration::from_millis(run.rng.u64(..2500));
-                run.users.iter_mut().for_each(|user| user.resume_at = user.resume_at.max(until));
+                run.testers.iter_mut().for_each(|tester| tester.resume_at = tester.resume_at.max(until));
             }
             Event::NextEpoch => {
                 let start = run.next_epoch();
-                for user in &mut run.users {
-                    (user.resume_at, user.model.now) = (start, start);
-                    user.model.enforce_limits();
+                for tester in &mut run.testers {
+                    (tester.resume_at, tester.model.now) = (start, start);
+                    tester.model.enforce_limits();
                 }
             }
             Event::Fill => {
@@ -232,7 +234,7 @@ impl<'a> Life<'a> {
                 let kept = if run.rng.bool() { 0 } else { TOTAL_BYTES / 16 };
                 device.now.fill(if run.rng.bool() { kept } else { kept + run.rng.usize(..200 << 10) });
                 run.conditions.full_until = Some(Duration::MAX);
-                run.tally.count("times that the disk filled up", 1);
+                run.stats.count("times that the disk filled up", 1);
             }
             Event::Free if device.now.is_filled() => {
                 device.now.free();
@@ -245,34 +247,36 @@ impl<'a> Life<'a> {
     }
 
     fn is_over(&mut self) -> bool {
-        let Run { users, conditions, .. } = &mut *self.run;
-        if !users.iter().all(|user| user.is_idle() && !user.has_agenda()) || self.budget > 0 || !self.events.is_empty()
+        let Run { testers, conditions, .. } = &mut *self.run;
+        if !testers.iter().all(|tester| tester.is_idle() && !tester.has_planned_requests())
+            || self.budget > 0
+            || !self.events.is_empty()
         {
             return false;
         }
-        let is_rested = users.iter().all(|user| user.resume_at <= conditions.now);
+        let has_resumed = testers.iter().all(|tester| tester.resume_at <= conditions.now);
         match self.ending {
             _ if self.has_crashed => {
                 // An epoch that has been announced must begin.
-                conditions.now = conditions.now.max(EPOCH * users[0].model.epoch);
+                conditions.now = conditions.now.max(EPOCH * testers[0].model.epoch);
                 true
             }
             Ending::Reading if !self.was_audited => {
                 self.was_audited = true;
-                users.iter_mut().for_each(|user| user.plan_to_read(usize::MAX));
-                self.speak();
+                testers.iter_mut().for_each(|tester| tester.plan_to_read(usize::MAX));
+                self.send_requests();
                 self.is_over()
             }
             Ending::Reading => true,
-            Ending::Shutdown if is_rested && conditions.is_disk_sound() => {
+            Ending::Shutdown if has_resumed && conditions.is_disk_sound() => {
                 self.machine.crash_chances = (0.0, 0.0);
                 self.machine.shut_down();
                 conditions.now = self.machine.now();
-                users.iter_mut().for_each(User::handle_shutdown);
-                self.run.tally.count("clean shutdowns", 1);
+                testers.iter_mut().for_each(Tester::handle_shutdown);
+                self.run.stats.count("clean shutdowns", 1);
                 true
             }
-            Ending::Shutdown if is_rested => {
+            Ending::Shutdown if has_resumed => {
                 self.crash_at = Some(conditions.now);
                 false
             }
@@ -282,29 +286,31 @@ impl<'a> Life<'a> {
 
     /// Moves the clock to the next moment at which anything can happen.
     fn pass_time(&mut self) {
-        let Run { users, conditions, .. } = &mut *self.run;
+        let Run { testers, conditions, .. } = &mut *self.run;
         let now = conditions.now;
         if self.machine.is_disk_idle() && conditions.is_disk_sound() {
-            users.iter_mut().for_each(|user| user.handle_quiet(now));
+            testers.iter_mut().for_each(|tester| tester.handle_quiet(now));
         }
-        let overdue =
-            users.iter().filter_map(|user| Some((user.waiting_since()? + PATIENCE, user))).min_by_key(|it| it.0);
-        if let Some((_, user)) = overdue.filter(|(at, _)| *at <= now) {
+        let overdue = testers
+            .iter()
+            .filter_map(|tester| Some((tester.waiting_since()? + ANSWER_TIMEOUT, tester)))
+            .min_by_key(|it| it.0);
+        if let Some((_, tester)) = overdue.filter(|(at, _)| *at <= now) {
             // Another program has taken the space that the store gave up for its deletes.
             let mut device = self.machine.disk.device();
             let is_excused = device.now.is_filled() && !device.now.has_file("reserve");
-            assert!(is_excused, "{} has had no answer to {:?}", user.name, user.unanswered());
+            assert!(is_excused, "{} has had no answer to {:?}", tester.name, tester.unanswered());
             device.now.free();
             conditions.full_until = Some(now + SPACE_NOTICED_WITHIN);
-            users.iter_mut().for_each(|user| user.wait_anew(now));
-            return self.run.tally.count("waits for space after the reserve was spent", 1);
+            testers.iter_mut().for_each(|tester| tester.wait_anew(now));
+            return self.run.stats.count("waits for space after the reserve was spent", 1);
         }
-        let resumptions = users.iter().map(|user| user.resume_at).filter(|&at| at > now);
+        let resumptions = testers.iter().map(|tester| tester.resume_at).filter(|&at| at > now);
         let others = [self.machine.next_event(), self.crash_at, overdue.map(|(at, _)| at)];
         let is_ending = self.budget == 0 && self.events.is_empty() && !self.has_crashed;
         conditions.now = match resumptions.chain(others.into_iter().flatten()).min() {
             // Requests without answers may have been all that it waited for.
-            Some(next) if next <= now + PATIENCE || users.iter().all(|user| user.resume_at > now) => next,
+            Some(next) if next <= now + ANSWER_TIMEOUT || testers.iter().all(|tester| tester.resume_at > now) => next,
             _ => now + Duration::from_millis(1),
         };
         if let Ending::Soon(steps) = &mut self.ending

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::tally::Moment;
+use super::stats::CrashPoint;
 use crate::base::ids::ShardId;
 use crate::config::{Access, Config, JetStream, SyncInterval};
 use crate::jetstream::{Capacity, Opened, StreamSlot};
@@ -38,7 +38,7 @@ pub struct Machine {
     /// How likely a crash is to strike within an append, and within any other work that writes.
     pub crash_chances: (f32, f32),
     /// What it was doing when a crash struck within a request.
-    pub struck: Option<Moment>,
+    pub crash_point: Option<CrashPoint>,
     /// What the world's clock showed at the start of the run.
     origin: Instant,
     shards: usize,
@@ -86,7 +86,7 @@ impl Machine {
             world,
             disk,
             crash_chances: (0.0, 0.0),
-            struck: None,
+            crash_point: None,
             origin,
             shards,
             tasks: Vec::new(),
@@ -156,11 +156,11 @@ impl Machine {
     fn run(&mut self, request: Request) -> Option<Completion> {
         let (usual, chance, operations) = match &request {
             Request::Append(append) if append.offset == 32 && append.file.segment.number > 1 => {
-                (Moment::RollOver, self.crash_chances.1, 3)
+                (CrashPoint::RollOver, self.crash_chances.1, 3)
             }
-            Request::Append(_) => (Moment::Append, self.crash_chances.0, 3),
-            Request::Chore(_) => (Moment::Erasure, self.crash_chances.1, OPERATIONS_PER_JOB / 2),
-            _ => (Moment::Other, self.crash_chances.1, OPERATIONS_PER_JOB),
+            Request::Append(_) => (CrashPoint::Append, self.crash_chances.0, 3),
+            Request::Chore(_) => (CrashPoint::Erasure, self.crash_chances.1, OPERATIONS_PER_JOB / 2),
+            _ => (CrashPoint::Other, self.crash_chances.1, OPERATIONS_PER_JOB),
         };
         let had_crashed = {
             let mut device = self.disk.device();
@@ -170,7 +170,7 @@ impl Machine {
         let completion = request.run(&self.disk);
         let device = self.disk.device();
         if !had_crashed && device.crashed.is_some() {
-            self.struck = Some(device.activity.map_or(usual, Moment::from));
+            self.crash_point = Some(device.activity.map_or(usual, CrashPoint::from));
         }
         completion
     }

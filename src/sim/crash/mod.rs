@@ -9,12 +9,12 @@ mod features;
 mod life;
 mod machine;
 mod model;
+mod ops;
 mod run;
 mod state;
-mod talk;
-mod tally;
+mod stats;
+mod tester;
 mod tests;
-mod user;
 mod wire;
 mod workload;
 

@@ -3,10 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::ops::{AckKind, Answer, ConsumerView, Delivery, Extent, Lookup, Message, Op, StreamView, code};
 use super::state::{
     Acks, Change, Consumer, ConsumerConfig, Epoch, Filter, Guard, Progress, Publish, Retention, Start, State,
 };
-use super::talk::{Answer, ConsumerView, Delivery, Extent, Lookup, Message, Op, StreamView, Verb, code};
 
 #[derive(Default)]
 pub struct Model {
@@ -96,15 +96,18 @@ impl Model {
             }
             Op::Remove { seq, .. } if !state.messages.contains_key(&seq) => Answer::Refused(code::NO_SEQUENCE),
             Op::Purge { filter, extent } => Answer::Purged(state.purged(filter, extent).len()),
-            Op::Enrol(slot, config) => {
+            Op::PutConsumer(slot, config) => {
                 let mut after = state.clone();
-                after.apply(&self.enrolment(slot, config));
+                after.apply(&self.change_for_put(slot, config));
                 after.consumer_view(slot).map_or(Answer::Done, Answer::Consumer)
             }
             Op::Consumers => Answer::Consumers(std::array::from_fn(|slot| state.consumer_view(slot))),
-            Op::Update(_) | Op::Delete | Op::Remove { .. } | Op::Dismiss(_) | Op::Pull { .. } | Op::Ack { .. } => {
-                Answer::Done
-            }
+            Op::Update(_)
+            | Op::Delete
+            | Op::Remove { .. }
+            | Op::DeleteConsumer(_)
+            | Op::Pull { .. }
+            | Op::Ack { .. } => Answer::Done,
         }
     }
 
@@ -122,10 +125,10 @@ impl Model {
         }
     }
 
-    fn enrolment(&self, slot: usize, config: ConsumerConfig) -> Change {
+    fn change_for_put(&self, slot: usize, config: ConsumerConfig) -> Change {
         match self.state.consumers[slot] {
-            Some(_) => Change::Amended(slot, config),
-            None => Change::Enrolled(slot, Box::new(self.state.new_consumer(config))),
+            Some(_) => Change::ConsumerUpdated(slot, config),
+            None => Change::ConsumerCreated(slot, Box::new(self.state.new_consumer(config))),
         }
     }
 
@@ -135,7 +138,7 @@ impl Model {
             Op::Create(config) | Op::Update(config) => self.change(Change::Configured(config)),
             Op::Delete => self.change(Change::Deleted),
             Op::Publish(ref publish) if matches!(self.expect_of_publish(publish), Answer::Stored(_)) => {
-                self.change(Change::Took(Rc::clone(publish), self.epoch, self.state.wants(publish.subject)));
+                self.change(Change::Published(Rc::clone(publish), self.epoch, self.state.wants(publish.subject)));
             }
             Op::Remove { seq, .. } if self.state.messages.contains_key(&seq) => self.change(Change::Removed(seq)),
             Op::Purge { filter, extent } => {
@@ -152,9 +155,11 @@ impl Model {
                     }
                 }
             }
-            Op::Enrol(slot, config) => self.change(self.enrolment(slot, config)),
-            Op::Dismiss(slot) => self.change(Change::Dismissed(slot)),
-            Op::Ack { slot, seq, verb: Verb::Nak, .. } => self.change(Change::Progressed(slot, Progress::Naked(seq))),
+            Op::PutConsumer(slot, config) => self.change(self.change_for_put(slot, config)),
+            Op::DeleteConsumer(slot) => self.change(Change::ConsumerDeleted(slot)),
+            Op::Ack { slot, seq, kind: AckKind::Nak, .. } => {
+                self.change(Change::Progressed(slot, Progress::Naked(seq)))
+            }
             Op::Ack { slot, seq, .. } => {
                 let consumer = self.state.consumer(slot);
                 let from = if consumer.config.acks == Acks::All { 0 } else { seq };

@@ -7,8 +7,8 @@ use fastrand::Rng;
 
 use super::life::Life;
 use super::machine::Machine;
-use super::tally::{Moment, Tally};
-use super::user::{Conditions, User};
+use super::stats::{CrashPoint, Stats};
+use super::tester::{Conditions, Tester};
 use super::{EPOCH, wire};
 use crate::config::{self, Access, Account, Proof, Secret};
 use crate::jetstream::Opened;
@@ -16,17 +16,17 @@ use crate::sim::disk::{Hit, Image, SimDisk};
 
 pub struct Run {
     pub rng: Rng,
-    pub users: Vec<User>,
+    pub testers: Vec<Tester>,
     pub conditions: Conditions,
-    pub tally: Tally,
+    pub stats: Stats,
     pub has_long_lives: bool,
     flips_bits: bool,
 }
 
 /// Names the seed of a run that fails.
-pub struct Witness(pub u64);
+pub struct SeedReporter(pub u64);
 
-impl Drop for Witness {
+impl Drop for SeedReporter {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("Seed {0} failed. To replay it: scripts/simulate --replay {0}", self.0);
@@ -34,23 +34,24 @@ impl Drop for Witness {
     }
 }
 
-/// Adds what it went through to `tally`.
-pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
-    let (_witness, mut rng) = (Witness(seed), Rng::with_seed(seed));
+/// Adds what it went through to `stats`.
+pub fn run(seed: u64, stats: &mut Stats, is_traced: bool) {
+    let (_seed_reporter, mut rng) = (SeedReporter(seed), Rng::with_seed(seed));
     let has_accounts = seed.is_multiple_of(4);
-    let users = (0..[1, 1, 2, 3][rng.usize(..4)]).map(|number| User::new(number, has_accounts, rng.u64(..))).collect();
+    let testers =
+        (0..[1, 1, 2, 3][rng.usize(..4)]).map(|number| Tester::new(number, has_accounts, rng.u64(..))).collect();
     let sync_interval = (rng.u8(..4) == 0).then(|| Duration::from_millis(rng.u64(1..2000)));
     let conditions = Conditions { sync_interval, is_traced, ..Conditions::default() };
     let (lives, has_long_lives, flips_bits) = (rng.u32(10..100), rng.bool(), rng.bool());
-    let mut run = Run { rng, users, conditions, tally: std::mem::take(tally), has_long_lives, flips_bits };
-    run.users.iter_mut().for_each(|user| user.workload.compresses = seed % 5 == 1);
+    let mut run = Run { rng, testers, conditions, stats: std::mem::take(stats), has_long_lives, flips_bits };
+    run.testers.iter_mut().for_each(|tester| tester.workload.compresses = seed % 5 == 1);
     let (mut image, mut was_audited) = (Image::blank(), false);
     for life in 0..=lives {
         let machine = run.restart(image, was_audited);
-        (image, was_audited) = Life::new(&mut run, machine, life == lives).live();
+        (image, was_audited) = Life::new(&mut run, machine, life == lives).run();
     }
-    run.tally.count("seeds", 1);
-    *tally = run.tally;
+    run.stats.count("seeds", 1);
+    *stats = run.stats;
 }
 
 impl Run {
@@ -60,7 +61,7 @@ impl Run {
         loop {
             if self.rng.u8(..100) < 60 {
                 self.trace(format_args!("the power is cut"));
-                self.tally.count("power cuts", 1);
+                self.stats.count("power cuts", 1);
                 if may_flip && self.rng.u8(..100) < 30 {
                     self.flip_bit(&mut image);
                 }
@@ -70,7 +71,7 @@ impl Run {
             may_flip = false;
             self.conditions.now += Duration::from_millis(self.rng.u64(1..300));
             let disk = SimDisk::new(image, self.rng.u64(..));
-            let operations = 4 + 5 * self.users.len() as u32;
+            let operations = 4 + 5 * self.testers.len() as u32;
             match self.rng.u8(..100) {
                 0..22 => disk.device().crash_in = Some(self.rng.u32(..operations)),
                 22..24 => disk.device().failure_in = Some(self.rng.u32(..operations)),
@@ -81,29 +82,29 @@ impl Run {
             let mut device = disk.device();
             // An operator restarts a broker that could not open everything, and it must have done no harm.
             if device.failures > 0 {
-                self.tally.count("failed reads, writes and syncs", device.failures as usize);
+                self.stats.count("failed reads, writes and syncs", device.failures as usize);
                 device.crash();
             }
             if let Some(crashed) = device.crashed.take() {
-                self.count_crash(Moment::Recovery);
+                self.count_crash(CrashPoint::Recovery);
                 image = crashed;
                 continue;
             }
             (device.crash_in, device.failure_in) = (None, None);
             drop(device);
             let opened = opened.unwrap_or_else(|error| panic!("the store cannot be opened: {error}"));
-            if self.rng.u8(..100) < 5 || self.conditions.now > EPOCH * self.users[0].model.epoch + EPOCH / 6 {
+            if self.rng.u8(..100) < 5 || self.conditions.now > EPOCH * self.testers[0].model.epoch + EPOCH / 6 {
                 self.conditions.now = self.next_epoch();
             }
             let Conditions { now, sync_interval, .. } = self.conditions;
-            self.users.iter_mut().for_each(|user| user.handle_restart(now, was_power_cut));
+            self.testers.iter_mut().for_each(|tester| tester.handle_restart(now, was_power_cut));
             return Machine::start(disk, opened, self.access(), sync_interval, now, self.rng.fork());
         }
     }
 
     fn access(&self) -> Access {
         let mut access = Access::default();
-        for name in self.users.iter().filter_map(|user| user.account.as_ref()) {
+        for name in self.testers.iter().filter_map(|tester| tester.account.as_ref()) {
             access.accounts.push(Account { jetstream: Some(Default::default()), ..Account::named(name) });
             access.users.push(config::User {
                 name: name.clone(),
@@ -119,28 +120,28 @@ impl Run {
 
     /// Returns when it starts.
     pub fn next_epoch(&mut self) -> Duration {
-        self.users.iter_mut().for_each(|user| user.model.epoch += 1);
-        EPOCH * self.users[0].model.epoch
+        self.testers.iter_mut().for_each(|tester| tester.model.epoch += 1);
+        EPOCH * self.testers[0].model.epoch
     }
 
     pub fn flip_bit(&mut self, image: &mut Image) {
-        if !self.flips_bits || self.users.iter().any(|user| user.damaged.is_some()) {
+        if !self.flips_bits || self.testers.iter().any(|tester| tester.damaged.is_some()) {
             return;
         }
         let Some(hit) = image.flip_bit(&mut self.rng) else { return };
-        self.tally.count(hit.name(), 1);
+        self.stats.count(hit.name(), 1);
         let damaged = if let Hit::Message(record) = &hit { wire::serial_in(record) } else { None };
         self.trace(format_args!("{}: {damaged:?}", hit.name()));
-        for user in self.users.iter_mut().filter(|_| matches!(hit, Hit::Message(_) | Hit::Id)) {
+        for tester in self.testers.iter_mut().filter(|_| matches!(hit, Hit::Message(_) | Hit::Id)) {
             // An id may go with its record, so none of those so far is used again.
-            user.workload.ids.clear();
-            user.damaged = damaged;
+            tester.workload.ids.clear();
+            tester.damaged = damaged;
         }
     }
 
-    pub fn count_crash(&mut self, moment: Moment) {
-        self.trace(format_args!("crashes: {moment:?}"));
-        *self.tally.crashes.entry(moment).or_default() += 1;
+    pub fn count_crash(&mut self, point: CrashPoint) {
+        self.trace(format_args!("crashes: {point:?}"));
+        *self.stats.crashes.entry(point).or_default() += 1;
     }
 
     pub fn trace(&self, event: fmt::Arguments<'_>) {

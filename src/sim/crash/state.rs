@@ -132,15 +132,15 @@ pub enum Change {
     Configured(Config),
     Deleted,
     /// It takes the next sequence, and is kept if the flag says so.
-    Took(Rc<Publish>, Epoch, bool),
+    Published(Rc<Publish>, Epoch, bool),
     /// Sequences up to this one are used up.
     Advanced(u64),
     Removed(u64),
     /// Removed for a limit.
     Evicted(u64),
-    Enrolled(usize, Box<Consumer>),
-    Amended(usize, ConsumerConfig),
-    Dismissed(usize),
+    ConsumerCreated(usize, Box<Consumer>),
+    ConsumerUpdated(usize, ConsumerConfig),
+    ConsumerDeleted(usize),
     Progressed(usize, Progress),
 }
 
@@ -170,7 +170,7 @@ impl State {
         match change {
             Change::Configured(config) => self.config = Some(*config),
             Change::Deleted => *self = Self::default(),
-            Change::Took(publish, epoch, is_kept) => {
+            Change::Published(publish, epoch, is_kept) => {
                 (self.last_seq, self.last_id) = (self.last_seq + 1, publish.id);
                 self.ids.extend(publish.id.map(|id| (id, (self.last_seq, *epoch))));
                 if *is_kept {
@@ -186,9 +186,11 @@ impl State {
                 self.per_subject[usize::from(publish.subject)] -= 1;
                 self.consumers.iter_mut().flatten().for_each(|consumer| _ = consumer.pending.remove(seq));
             }
-            Change::Enrolled(slot, consumer) => self.consumers[*slot] = Some((**consumer).clone()),
-            Change::Amended(slot, config) => self.consumers[*slot].iter_mut().for_each(|it| it.config = *config),
-            Change::Dismissed(slot) => self.consumers[*slot] = None,
+            Change::ConsumerCreated(slot, consumer) => self.consumers[*slot] = Some((**consumer).clone()),
+            Change::ConsumerUpdated(slot, config) => {
+                self.consumers[*slot].iter_mut().for_each(|it| it.config = *config)
+            }
+            Change::ConsumerDeleted(slot) => self.consumers[*slot] = None,
             Change::Progressed(slot, step) => self.consumers[*slot].iter_mut().for_each(|it| it.advance(*step)),
         }
     }

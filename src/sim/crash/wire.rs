@@ -7,10 +7,10 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use super::EPOCH;
+use super::ops::{AckKind, Answer, ConsumerView, Delivery, Extent, Lookup, Message, Op, Received, StreamView, code};
 use super::state::{
     Acks, Config, ConsumerConfig, Epoch, Filter, Guard, ITEMS, Retention, SLOTS, SUBJECTS, Serial, Start,
 };
-use super::talk::{Answer, ConsumerView, Delivery, Extent, Heard, Lookup, Message, Op, StreamView, Verb, code};
 
 pub const TAG_BYTES: usize = 12;
 /// Any two differ in two bits at least, so that no flipped bit turns one tag into another.
@@ -171,19 +171,21 @@ pub fn write(out: &mut impl Write, stream: &str, serial: Serial, op: &Op) -> std
             }
             api("STREAM.PURGE", body)
         }
-        Op::Enrol(slot, config) => of_consumer(slot, api("CONSUMER.CREATE", consumer_config(stream, *slot, config))),
-        Op::Dismiss(slot) => of_consumer(slot, plain("CONSUMER.DELETE")),
+        Op::PutConsumer(slot, config) => {
+            of_consumer(slot, api("CONSUMER.CREATE", consumer_config(stream, *slot, config)))
+        }
+        Op::DeleteConsumer(slot) => of_consumer(slot, plain("CONSUMER.DELETE")),
         Op::Consumers => plain("CONSUMER.LIST"),
         Op::Pull { slot, batch, wait_ms } => {
             let waiting = wait_ms.map(|millis| json!({"batch": batch, "expires": millis * 1_000_000}));
             let body = waiting.unwrap_or_else(|| json!({"batch": batch, "no_wait": true}));
             of_consumer(slot, api("CONSUMER.MSG.NEXT", body))
         }
-        Op::Ack { slot, seq, verb, .. } => {
-            let body = match verb {
-                Verb::Ack => "+ACK",
-                Verb::Nak => "-NAK",
-                Verb::Term => "+TERM",
+        Op::Ack { slot, seq, kind, .. } => {
+            let body = match kind {
+                AckKind::Ack => "+ACK",
+                AckKind::Nak => "-NAK",
+                AckKind::Term => "+TERM",
             };
             (format!("$JS.ACK.{stream}.C{slot}.1.{seq}.1.1.0"), body.into())
         }
@@ -195,7 +197,7 @@ pub fn write(out: &mut impl Write, stream: &str, serial: Serial, op: &Op) -> std
 }
 
 /// Takes the first whole message off the front of `input`.
-pub fn read(input: &mut &[u8]) -> Option<Heard> {
+pub fn read(input: &mut &[u8]) -> Option<Received> {
     loop {
         let (line, rest) = input.split_at(memchr::memchr(b'\n', input)? + 1);
         let line = text(line).trim_end();
@@ -213,7 +215,7 @@ pub fn read(input: &mut &[u8]) -> Option<Heard> {
         let (body, rest) = rest.split_at_checked(number(len) as usize + 2)?;
         let (headers, payload) = body[..body.len() - 2].split_at(number(headers_len) as usize);
         *input = rest;
-        return Some(hear(subject, reply, text(headers), payload));
+        return Some(parse(subject, reply, text(headers), payload));
     }
 }
 
@@ -225,12 +227,12 @@ fn number(text: &str) -> u64 {
     text.parse().unwrap_or_else(|_| panic!("{text:?} is no number"))
 }
 
-fn hear(subject: &str, reply: &str, headers: &str, payload: &[u8]) -> Heard {
+fn parse(subject: &str, reply: &str, headers: &str, payload: &[u8]) -> Received {
     if let [_, _, _, consumer, deliveries, seq, consumer_seq, _, left] = reply.split('.').collect::<Vec<_>>()[..] {
         let message = message(number(seq), subject, headers, payload);
         let [deliveries, consumer_seq, left] = [deliveries, consumer_seq, left].map(number);
         let delivery = Delivery { message, deliveries, consumer_seq, num_pending: left as usize };
-        return Heard::Delivery(number(&consumer[1..]) as usize, delivery);
+        return Received::Delivery(number(&consumer[1..]) as usize, delivery);
     }
     let mut lost = Vec::new();
     let answer = match headers.strip_prefix("NATS/1.0 ") {
@@ -245,7 +247,7 @@ fn hear(subject: &str, reply: &str, headers: &str, payload: &[u8]) -> Heard {
             answer(&json)
         }
     };
-    Heard::Answer(number(subject.rsplit('.').next().unwrap_or_default()), answer, lost)
+    Received::Answer(number(subject.rsplit('.').next().unwrap_or_default()), answer, lost)
 }
 
 fn message(seq: u64, subject: &str, headers: &str, bytes: &[u8]) -> Message {

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
+use super::ops::{AckKind, Extent, Lookup, Op};
 use super::state::{
     Acks, Config, ConsumerConfig, Filter, GROUPS, Guard, ITEMS, Publish, Retention, SLOTS, SUBJECTS, Serial, Start,
     State,
 };
-use super::talk::{Extent, Lookup, Op, Verb};
 use super::wire::{self, TAG_BYTES};
 
 /// Ids that may be used again.
@@ -72,7 +72,7 @@ impl Workload {
             return match self.rng.u8(..8) {
                 0 => Some(Op::Remove { seq, erases: self.rng.bool() }),
                 1 => Some(Op::Get { lookup: Lookup::Seq(seq), is_direct: config.allows_direct }),
-                2 => Some(self.look()),
+                2 => Some(self.info_or_list()),
                 3..5 => Some(self.get(at, config)),
                 _ => self.pull(at),
             };
@@ -99,7 +99,7 @@ impl Workload {
             5 => self.change_consumer(at, config),
             6 => self.pull(at),
             7 => self.ack(at),
-            _ => Some(self.look()),
+            _ => Some(self.info_or_list()),
         }
     }
 
@@ -208,7 +208,7 @@ impl Workload {
         Op::Get { lookup, is_direct: config.allows_direct && self.chance(80) }
     }
 
-    fn look(&mut self) -> Op {
+    fn info_or_list(&mut self) -> Op {
         if self.rng.bool() { Op::Info } else { Op::Consumers }
     }
 
@@ -227,9 +227,9 @@ impl Workload {
         if let Some(consumer) = &at.state.consumers[slot] {
             let is_quiet = at.is_pulling == [false; SLOTS];
             return match self.rng.u8(..3) {
-                0 => (is_quiet || stream.retention != Retention::Interest).then_some(Op::Dismiss(slot)),
+                0 => (is_quiet || stream.retention != Retention::Interest).then_some(Op::DeleteConsumer(slot)),
                 1 if consumer.config.acks != Acks::None && !at.is_pulling[slot] => {
-                    Some(Op::Enrol(slot, ConsumerConfig { version: at.serial, max_pending, ..consumer.config }))
+                    Some(Op::PutConsumer(slot, ConsumerConfig { version: at.serial, max_pending, ..consumer.config }))
                 }
                 _ => None,
             };
@@ -252,7 +252,7 @@ impl Workload {
             (filter, [Acks::None, Acks::All, Acks::Explicit, Acks::Explicit][self.rng.usize(..4)], start)
         };
         let max_pending = max_pending.filter(|_| acks != Acks::None);
-        Some(Op::Enrol(slot, ConsumerConfig { version: at.serial, filter, acks, start, max_pending }))
+        Some(Op::PutConsumer(slot, ConsumerConfig { version: at.serial, filter, acks, start, max_pending }))
     }
 
     fn steady_consumer(&mut self, at: &Situation<'_>) -> Option<usize> {
@@ -271,10 +271,10 @@ impl Workload {
         let slot = self.steady_consumer(at)?;
         let consumer = at.state.consumer(slot);
         let seq = *self.rng.choice(consumer.pending.keys())?;
-        let verb = [Verb::Nak, Verb::Term, Verb::Ack, Verb::Ack, Verb::Ack][self.rng.usize(..5)];
+        let kind = [AckKind::Nak, AckKind::Term, AckKind::Ack, AckKind::Ack, AckKind::Ack][self.rng.usize(..5)];
         // Where a plain ack, or one of many messages, falls among deliveries does not show.
         let is_quiet = at.is_pulling == [false; SLOTS];
-        let is_confirmed = verb == Verb::Nak || !is_quiet || self.rng.bool();
-        (is_quiet || consumer.config.acks != Acks::All).then_some(Op::Ack { slot, seq, verb, is_confirmed })
+        let is_confirmed = kind == AckKind::Nak || !is_quiet || self.rng.bool();
+        (is_quiet || consumer.config.acks != Acks::All).then_some(Op::Ack { slot, seq, kind, is_confirmed })
     }
 }

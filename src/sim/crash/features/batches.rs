@@ -21,7 +21,7 @@ struct Model {
     /// Batches, and how many of their messages are confirmed.
     confirmed: Vec<(String, u64)>,
     /// Atomic batches that were never committed, or that fail a check.
-    doomed: Vec<String>,
+    must_fail: Vec<String>,
 }
 
 pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
@@ -46,13 +46,13 @@ impl Model {
         for run in messages.chunk_by(|one, next| one.0 == next.0).filter(|run| run[0].0.starts_with("atomic")) {
             let (id, _, len) = &run[0];
             assert!(run.iter().map(|it| it.1).eq(1..=*len), "{id} has {} of its {len} messages", run.len());
-            assert!(!self.doomed.contains(id), "{id} should not be there");
+            assert!(!self.must_fail.contains(id), "{id} should not be there");
         }
         for (id, count) in self.confirmed.drain(..) {
             let places = messages.iter().filter(|it| it.0 == id).map(|it| it.1);
             assert!(places.take(count as usize).eq(1..=count), "{id} has lost some of its {count} messages");
         }
-        self.doomed.clear();
+        self.must_fail.clear();
         broker.ok("STREAM.PURGE.S", json!(null)).map(drop)
     }
 
@@ -79,7 +79,7 @@ impl Model {
             let outcome = broker.pass(Duration::from_millis(20));
             let id = format!("{}{}", if is_atomic { "atomic" } else { "fast" }, self.begun);
             while let Some(answer) = broker.take(answers).map(|msg| msg.json()) {
-                assert_eq!(answer["error"].is_null(), !self.doomed.contains(&id), "{answer}");
+                assert_eq!(answer["error"].is_null(), !self.must_fail.contains(&id), "{answer}");
                 let count = if answer["type"] == "ack" { &answer["seq"] } else { &answer["count"] };
                 self.confirmed.extend(count.as_u64().map(|count| (id.clone(), count)));
             }
@@ -97,9 +97,9 @@ impl Model {
 
     fn send_atomic(&mut self, broker: &mut Broker) -> Sub {
         let (id, (reply, answers)) = (format!("atomic{}", self.begun), broker.inbox());
-        let (mut payloads, fate) = (Self::payloads(&id, broker), broker.rng.u8(..10));
-        payloads.extend((fate < 3).then(String::new));
-        let ending: &[_] = match fate {
+        let (mut payloads, roll) = (Self::payloads(&id, broker), broker.rng.u8(..10));
+        payloads.extend((roll < 3).then(String::new));
+        let ending: &[_] = match roll {
             0..3 => &[("Nats-Batch-Commit", "eob")],
             3 => &[],
             4 => &[("Nats-Batch-Commit", "1"), ("Nats-Expected-Stream", "T")],
@@ -111,7 +111,7 @@ impl Model {
             let headers = [&[("Nats-Batch-Id", id.as_str()), ("Nats-Batch-Sequence", &place)], ending].concat();
             broker.publish("s.a", reply, &headers, payload.as_bytes());
         }
-        self.doomed.extend(matches!(fate, 3 | 4).then_some(id));
+        self.must_fail.extend(matches!(roll, 3 | 4).then_some(id));
         answers
     }
 

@@ -11,7 +11,7 @@ use crate::sim::crash::STEPS_AT_ONCE_MAX;
 use crate::sim::crash::machine::Machine;
 
 /// A request that has had no answer for this long never will.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The broker has crashed. What it had said until then can still be taken.
 #[derive(Debug)]
@@ -28,17 +28,17 @@ pub struct Broker {
     /// The connection that speaks, which a workload may change to another that `connect` gave it.
     pub client: Option<usize>,
     /// By subscription.
-    heard: Vec<VecDeque<Msg>>,
+    received: Vec<VecDeque<Msg>>,
     is_traced: bool,
 }
 
 impl Broker {
     pub(super) fn new(machine: Machine, rng: Rng, is_last: bool, is_traced: bool) -> Self {
-        Self { machine, rng, is_last, client: None, heard: Vec::new(), is_traced }
+        Self { machine, rng, is_last, client: None, received: Vec::new(), is_traced }
     }
 
     /// From now on a crash may strike within any write to the disk.
-    pub fn endanger(&mut self) {
+    pub fn enable_faults(&mut self) {
         if !self.is_last {
             self.machine.crash_chances = ([0.01, 0.04, 0.15][self.rng.usize(..3)], [0.02, 0.3][self.rng.usize(..2)]);
         }
@@ -55,13 +55,13 @@ impl Broker {
     }
 
     pub fn subscribe(&mut self, filter: &str) -> Sub {
-        self.write(format!("SUB {filter} {}\r\n", self.heard.len()).as_bytes());
-        self.heard.push(VecDeque::new());
-        Sub(self.heard.len() - 1)
+        self.write(format!("SUB {filter} {}\r\n", self.received.len()).as_bytes());
+        self.received.push(VecDeque::new());
+        Sub(self.received.len() - 1)
     }
 
     pub fn inbox(&mut self) -> (String, Sub) {
-        let subject = format!("_INBOX.{}", self.heard.len());
+        let subject = format!("_INBOX.{}", self.received.len());
         let sub = self.subscribe(&subject);
         (subject, sub)
     }
@@ -87,7 +87,7 @@ impl Broker {
 
     pub fn request(&mut self, subject: &str, headers: &[(&str, &str)], payload: &[u8]) -> Result<Msg, Crashed> {
         let sub = self.ask(subject, headers, payload);
-        Ok(self.next(sub, PATIENCE)?.unwrap_or_else(|| panic!("a request to {subject} has had no answer")))
+        Ok(self.next(sub, ANSWER_TIMEOUT)?.unwrap_or_else(|| panic!("a request to {subject} has had no answer")))
     }
 
     /// `endpoint` follows `$JS.API.`, and a null body is none.
@@ -119,11 +119,11 @@ impl Broker {
 
     /// A message that has arrived already.
     pub fn take(&mut self, sub: Sub) -> Option<Msg> {
-        self.heard[sub.0].pop_front()
+        self.received[sub.0].pop_front()
     }
 
     pub fn next(&mut self, sub: Sub, timeout: Duration) -> Result<Option<Msg>, Crashed> {
-        self.run_until(timeout, |broker| !broker.heard[sub.0].is_empty())?;
+        self.run_until(timeout, |broker| !broker.received[sub.0].is_empty())?;
         Ok(self.take(sub))
     }
 
@@ -146,7 +146,7 @@ impl Broker {
             if self.machine.step() {
                 steps += 1;
                 assert!(steps < STEPS_AT_ONCE_MAX, "the shards never went to sleep");
-                self.listen();
+                self.read_replies();
             } else if self.machine.now() < until {
                 steps = 0;
                 self.machine.set_time(self.machine.next_event().map_or(until, |at| at.min(until)));
@@ -157,14 +157,14 @@ impl Broker {
         Ok(())
     }
 
-    fn listen(&mut self) {
+    fn read_replies(&mut self) {
         for client in 0..self.machine.world.clients.len() {
             assert!(!self.machine.world.clients[client].is_closed(), "the broker closed a connection");
             let mut received = std::mem::take(&mut self.machine.world.clients[client].received);
             let mut unread = &received[..];
             while let Some((sid, msg)) = Msg::read(&mut unread) {
                 self.trace("<-", &format!("{} {} {}", msg.subject, msg.reply, msg.headers), &msg.payload);
-                self.heard[sid].push_back(msg);
+                self.received[sid].push_back(msg);
             }
             received.drain(..received.len() - unread.len());
             self.machine.world.clients[client].received = received;

@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Broker, Crashed, Lives, Tally};
+use super::{Broker, Crashed, Lives, Stats};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn with_stream(stream: Value, test: impl FnOnce(&mut Broker) -> Result<(), Crashed>) {
-    let mut tally = Tally::default();
-    let mut broker = Lives::new(1, &mut tally, false).next().unwrap();
+    let mut stats = Stats::default();
+    let mut broker = Lives::new(1, &mut stats, false).next().unwrap();
     broker.ok("STREAM.CREATE.S", stream).and_then(|_| test(&mut broker)).unwrap();
 }
 
-fn enrol(broker: &mut Broker, config: Value) -> Result<Value, Crashed> {
+fn put_consumer(broker: &mut Broker, config: Value) -> Result<Value, Crashed> {
     broker.ok("CONSUMER.CREATE.S.C", json!({"stream_name": "S", "config": config}))
 }
 
@@ -39,7 +39,7 @@ fn a_replay_keeps_its_gaps_across_pulls_until_it_has_caught_up() {
             (0..count).map(wait).collect()
         };
         store(broker, &[5, 30, 0, 3])?;
-        enrol(broker, json!({"durable_name": "C", "replay_policy": "original"}))?;
+        put_consumer(broker, json!({"durable_name": "C", "replay_policy": "original"}))?;
         assert_eq!(waits(broker, 4)?, [0, 30, 0, 3]);
         store(broker, &[7, 7])?;
         assert_eq!(waits(broker, 2)?, [0, 0]);
@@ -49,13 +49,13 @@ fn a_replay_keeps_its_gaps_across_pulls_until_it_has_caught_up() {
 
 #[test]
 fn no_letter_is_owed_after_a_restart_for_a_message_that_has_gone() {
-    let mut tally = Tally::default();
-    let mut lives = Lives::new(1, &mut tally, false);
+    let mut stats = Stats::default();
+    let mut lives = Lives::new(1, &mut stats, false);
     let mut run = || -> Result<(), Crashed> {
         let mut broker = lives.next().unwrap();
         broker.ok("STREAM.CREATE.S", json!({"name": "S", "retention": "interest"}))?;
         let metadata = json!({"corelay.dead_letter_subject": "DEAD", "corelay.max_ack_pending_per_subject": "1"});
-        enrol(&mut broker, json!({"durable_name": "C", "ack_policy": "explicit", "metadata": metadata}))?;
+        put_consumer(&mut broker, json!({"durable_name": "C", "ack_policy": "explicit", "metadata": metadata}))?;
         for _ in 0..2 {
             broker.request("S", &[], b"")?;
             let job = broker.request("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], b"")?;
@@ -81,7 +81,7 @@ fn no_letter_is_owed_after_a_restart_for_a_message_that_has_gone() {
 fn refused_letters_are_tried_ever_less_often_and_block_no_other() {
     with_stream(json!({"name": "S", "storage": "memory", "retention": "workqueue"}), |broker| {
         let metadata = json!({"corelay.dead_letter_subject": "DEAD"});
-        enrol(broker, json!({"durable_name": "C", "ack_policy": "explicit", "metadata": metadata}))?;
+        put_consumer(broker, json!({"durable_name": "C", "ack_policy": "explicit", "metadata": metadata}))?;
         let overheard = broker.subscribe("DEAD");
         let count_after = |broker: &mut Broker, seconds| {
             broker.pass(seconds * SECOND).map(|()| std::iter::from_fn(|| broker.take(overheard)).count())

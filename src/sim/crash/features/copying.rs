@@ -28,7 +28,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
         if broker.is_last {
             return model.audit(&mut broker);
         }
-        broker.endanger();
+        broker.enable_faults();
         _ = model.work(&mut broker);
         lives.end(broker);
     }
@@ -145,8 +145,8 @@ impl Model {
 fn a_full_disk_holds_up_copies_and_loses_nothing() -> Result<(), Crashed> {
     const COUNT: u64 = 60;
     for seed in crate::sim::seeds(2) {
-        let mut tally = Default::default();
-        let mut broker = Lives::new(seed, &mut tally, false).next().unwrap();
+        let mut stats = Default::default();
+        let mut broker = Lives::new(seed, &mut stats, false).next().unwrap();
         for config in [
             json!({"name": "JOBS", "storage": "memory", "retention": "interest"}),
             json!({"name": "MIRROR", "mirror": {"name": "JOBS"}}),

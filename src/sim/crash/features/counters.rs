@@ -25,7 +25,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
             (subject.clone(), format!(r#"{{"val":"{}"}}"#, model.total(subject, usize::MAX)).into_bytes())
         };
         assert_eq!(stored.collect::<BTreeMap<_, _>>(), model.increments.iter().map(body).collect());
-        broker.endanger();
+        broker.enable_faults();
         _ = (0..4).try_for_each(|_| {
             let rng = &mut broker.rng;
             model.increments.extend((0..rng.u8(..6)).map(|_| (format!("s.{}", rng.u8(..3)), rng.i64(..).into())));

@@ -29,7 +29,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
         if broker.rng.bool() || broker.is_last {
             model.open_dead_stream(&mut broker)?;
         }
-        broker.endanger();
+        broker.enable_faults();
         _ = model.work(&mut broker);
         if broker.is_last {
             broker.ask("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], b"100000");

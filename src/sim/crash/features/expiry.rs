@@ -24,7 +24,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let mut model = Model::default();
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
-        broker.endanger();
+        broker.enable_faults();
         _ = model.work(&mut broker);
         if broker.is_last {
             broker.pass(Duration::from_secs(5))?;
@@ -45,7 +45,7 @@ pub(super) fn time_of(info: &Value) -> Nanos {
 }
 
 /// Meanwhile a crash strikes most writes, unless this is the last life.
-pub(super) fn pass_in_peril(broker: &mut Broker, time: Duration) -> Result<(), Crashed> {
+pub(super) fn pass_crashing_often(broker: &mut Broker, time: Duration) -> Result<(), Crashed> {
     let usual = std::mem::replace(&mut broker.machine.crash_chances.0, if broker.is_last { 0.0 } else { 0.7 });
     broker.pass(time)?;
     broker.machine.crash_chances.0 = usual;
@@ -105,7 +105,7 @@ impl Model {
                 broker.publish(&subject, "", &[("Nats-TTL", "1")], b"x");
             }
             broker.pass(Duration::from_millis(900))?;
-            pass_in_peril(broker, Duration::from_millis(200))?;
+            pass_crashing_often(broker, Duration::from_millis(200))?;
         }
         for _ in 0..broker.rng.u8(..8) {
             self.published += 1;

@@ -8,8 +8,8 @@ use super::Broker;
 use crate::config::Access;
 use crate::jetstream::Opened;
 use crate::sim::crash::machine::Machine;
-use crate::sim::crash::run::Witness;
-use crate::sim::crash::tally::{Moment, Tally};
+use crate::sim::crash::run::SeedReporter;
+use crate::sim::crash::stats::{CrashPoint, Stats};
 use crate::sim::disk::{Image, SimDisk};
 
 pub struct Lives<'a> {
@@ -22,13 +22,13 @@ pub struct Lives<'a> {
     pub file_bytes_max: u64,
     image: Option<Image>,
     left: u32,
-    tally: &'a mut Tally,
+    stats: &'a mut Stats,
     is_traced: bool,
-    _witness: Witness,
+    _seed_reporter: SeedReporter,
 }
 
 impl<'a> Lives<'a> {
-    pub fn new(seed: u64, tally: &'a mut Tally, is_traced: bool) -> Self {
+    pub fn new(seed: u64, stats: &'a mut Stats, is_traced: bool) -> Self {
         let (mut rng, access, now, image) = (Rng::with_seed(seed), Access::default(), Duration::ZERO, Image::blank());
         Self {
             left: rng.u32(5..16),
@@ -37,9 +37,9 @@ impl<'a> Lives<'a> {
             now,
             file_bytes_max: u64::MAX,
             image: Some(image),
-            tally,
+            stats,
             is_traced,
-            _witness: Witness(seed),
+            _seed_reporter: SeedReporter(seed),
         }
     }
 
@@ -54,7 +54,7 @@ impl<'a> Lives<'a> {
         let mut image = self.image.take().expect("the last broker was handed to `end`");
         loop {
             if self.rng.u8(..100) < 70 {
-                self.tally.count("power cuts", 1);
+                self.stats.count("power cuts", 1);
                 image.cut_power(&mut self.rng);
             }
             self.now += Duration::from_millis(self.rng.u64(1..300));
@@ -64,7 +64,7 @@ impl<'a> Lives<'a> {
             let opened = Opened::read(&disk, 1);
             let crashed = disk.device().crashed.take();
             if let Some(crashed) = crashed {
-                *self.tally.crashes.entry(Moment::Recovery).or_default() += 1;
+                *self.stats.crashes.entry(CrashPoint::Recovery).or_default() += 1;
                 image = crashed;
                 continue;
             }
@@ -83,7 +83,7 @@ impl<'a> Lives<'a> {
         };
         let machine = broker.machine;
         machine.disk.device().crash();
-        *self.tally.crashes.entry(machine.struck.unwrap_or(Moment::Other)).or_default() += 1;
+        *self.stats.crashes.entry(machine.crash_point.unwrap_or(CrashPoint::Other)).or_default() += 1;
         (self.image, self.now) = (machine.disk.device().crashed.take(), machine.now());
         if self.is_traced {
             println!("{:?} == crashes", self.now);

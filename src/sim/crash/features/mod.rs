@@ -5,7 +5,7 @@
 //! ```ignore
 //! while let Some(mut broker) = lives.next() {
 //!     model.audit(&mut broker)?;       // Nothing crashes yet, so `?` cannot fire.
-//!     broker.endanger();               // Does nothing in the last life.
+//!     broker.enable_faults();          // Does nothing in the last life.
 //!     _ = model.work(&mut broker);     // Ends early with `Crashed`.
 //!     lives.end(broker);               // Crashes it, if nothing has.
 //! }
@@ -32,7 +32,7 @@ mod subject_order;
 use self::broker::{Broker, Crashed};
 use self::lives::Lives;
 use self::msg::{Msg, Stored};
-use super::tally::Tally;
+use super::stats::Stats;
 
 /// Each with the number of seeds that every test run tries.
 const WORKLOADS: &[(&str, Workload, u64)] = &[
@@ -55,15 +55,15 @@ const WORKLOADS: &[(&str, Workload, u64)] = &[
 
 type Workload = fn(&mut Lives) -> Result<(), Crashed>;
 
-fn run_one(name: &'static str, workload: Workload, seed: u64, tally: &mut Tally, is_traced: bool) {
-    let mut lives = Lives::new(seed, tally, is_traced);
+fn run_one(name: &'static str, workload: Workload, seed: u64, stats: &mut Stats, is_traced: bool) {
+    let mut lives = Lives::new(seed, stats, is_traced);
     workload(&mut lives).unwrap_or_else(|Crashed| panic!("the workload {name} gave up at a crash"));
-    tally.count(name, 1);
+    stats.count(name, 1);
 }
 
 /// Runs every workload on the seed.
-pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
-    WORKLOADS.iter().for_each(|&(name, workload, _)| run_one(name, workload, seed, tally, is_traced));
+pub fn run(seed: u64, stats: &mut Stats, is_traced: bool) {
+    WORKLOADS.iter().for_each(|&(name, workload, _)| run_one(name, workload, seed, stats, is_traced));
 }
 
 /// `CORELAY_SIM_FEATURE` names one workload, and `CORELAY_SIM_REPLAY` one seed to trace.
@@ -71,10 +71,10 @@ pub fn run(seed: u64, tally: &mut Tally, is_traced: bool) {
 fn each_feature_keeps_the_promises() {
     let (only, replay) = (std::env::var("CORELAY_SIM_FEATURE").ok(), super::tests::setting("REPLAY"));
     for &(name, workload, seeds) in WORKLOADS.iter().filter(|it| only.as_ref().is_none_or(|only| only == it.0)) {
-        let mut tally = Tally::default();
+        let mut stats = Stats::default();
         for seed in replay.map_or(crate::sim::seeds(seeds), |seed| seed..seed + 1) {
-            run_one(name, workload, seed, &mut tally, replay.is_some());
+            run_one(name, workload, seed, &mut stats, replay.is_some());
         }
-        assert!(tally.crash_count() > 0, "{name} was never crashed");
+        assert!(stats.crash_count() > 0, "{name} was never crashed");
     }
 }

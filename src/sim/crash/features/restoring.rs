@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Broker, Crashed, Lives, Stored};
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 const POSITIONS: [&str; 3] = ["/delivered/stream_seq", "/ack_floor/stream_seq", "/num_ack_pending"];
 
 /// What a restore must bring back.
@@ -39,7 +39,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
         if model.backup.is_none() || broker.rng.u8(..3) == 0 {
             model.back_up(&mut broker)?;
         }
-        broker.endanger();
+        broker.enable_faults();
         _ = model.restore(&mut broker);
         lives.end(broker);
     }
@@ -100,7 +100,7 @@ impl Model {
         broker.pass(Duration::from_millis(1500))?;
         let (chunks, mut archive) = (broker.subscribe("backup"), Vec::new());
         loop {
-            let msg = broker.next(chunks, PATIENCE)?.expect("a chunk comes");
+            let msg = broker.next(chunks, ANSWER_TIMEOUT)?.expect("a chunk comes");
             assert!(matches!(msg.status(), None | Some(204)), "{}", msg.headers);
             if msg.payload.is_empty() {
                 break;

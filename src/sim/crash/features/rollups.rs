@@ -27,9 +27,9 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
         let ((reply, acks), copies) = (broker.inbox(), broker.subscribe("out.>"));
-        broker.endanger();
+        broker.enable_faults();
         _ = model.work(&mut broker, &reply);
-        model.hear(&mut broker, acks, copies);
+        model.receive(&mut broker, acks, copies);
         lives.end(broker);
     }
     Ok(())
@@ -80,7 +80,7 @@ impl Model {
         broker.pass(pause)
     }
 
-    fn hear(&mut self, broker: &mut Broker, acks: Sub, copies: Sub) {
+    fn receive(&mut self, broker: &mut Broker, acks: Sub, copies: Sub) {
         while let Some(ack) = broker.take(acks) {
             self.shown = self.shown.max(ack.json()["seq"].as_u64().unwrap() as usize);
         }

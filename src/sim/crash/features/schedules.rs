@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::expiry::{nanos, pass_in_peril, time_of};
+use super::expiry::{nanos, pass_crashing_often, time_of};
 use super::{Broker, Crashed, Lives, Stored};
 use crate::store::{MILLISECOND, Nanos, SECOND};
 
@@ -24,7 +24,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let mut plans = Vec::new();
     while let Some(mut broker) = lives.next() {
         broker.ok("STREAM.CREATE.S", json!({"name": "S", "subjects": ["s.>"], "allow_msg_schedules": true}))?;
-        broker.endanger();
+        broker.enable_faults();
         _ = work(&mut plans, &mut broker);
         if broker.is_last {
             broker.pass(Duration::from_secs(4))?;
@@ -52,7 +52,7 @@ fn work(plans: &mut Vec<Plan>, broker: &mut Broker) -> Result<(), Crashed> {
             plans.push(Plan { at: Some(at), ..Plan::default() });
         }
         broker.pass(Duration::from_millis(350))?;
-        pass_in_peril(broker, Duration::from_millis(100))?;
+        pass_crashing_often(broker, Duration::from_millis(100))?;
     }
     for _ in 0..broker.rng.u8(..6) {
         let is_running = |plan: &Plan| plan.at.is_none() && plan.is_confirmed && !plan.may_be_stopped;

@@ -28,7 +28,7 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let mut model = Model::default();
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
-        broker.endanger();
+        broker.enable_faults();
         let republished = broker.subscribe("out.>");
         _ = model.work(&mut broker);
         while let Some(msg) = broker.take(republished) {

@@ -62,9 +62,9 @@ pub fn run_with_limits(lives: &mut Lives) -> Result<(), Crashed> {
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
         broker.machine.disk.device().descriptor_failure_percent = broker.rng.u8(..20);
-        broker.endanger();
+        broker.enable_faults();
         _ = (0..8)
-            .try_for_each(|_| model.publish_patiently(&mut broker, "A"))
+            .try_for_each(|_| model.publish_with_retries(&mut broker, "A"))
             .and_then(|()| model.purge(&mut broker, "A"));
         lives.end(broker);
         lives.file_bytes_max = [100 << 10, u64::MAX][lives.rng.usize(..2)];
@@ -96,7 +96,7 @@ impl Model {
             disk.device().now.free();
         }
         if broker.rng.u8(..4) == 0 {
-            broker.endanger();
+            broker.enable_faults();
         }
         if disk.device().now.copies_on_write && broker.rng.u8(..3) == 0 {
             return self.lose_reserve(broker);
@@ -105,7 +105,7 @@ impl Model {
         if broker.rng.bool() {
             disk.device().now.fill(0);
         }
-        broker.endanger();
+        broker.enable_faults();
         if broker.rng.bool() { self.purge_and_resume(broker) } else { Ok(()) }
     }
 
@@ -121,7 +121,7 @@ impl Model {
 
     fn purge_and_resume(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
         STREAMS.into_iter().try_for_each(|name| self.purge(broker, name))?;
-        STREAMS.into_iter().try_for_each(|name| self.publish_patiently(broker, name))
+        STREAMS.into_iter().try_for_each(|name| self.publish_with_retries(broker, name))
     }
 
     fn purge(&mut self, broker: &mut Broker, name: &'static str) -> Result<(), Crashed> {
@@ -136,7 +136,7 @@ impl Model {
         Ok(())
     }
 
-    fn publish_patiently(&mut self, broker: &mut Broker, name: &'static str) -> Result<(), Crashed> {
+    fn publish_with_retries(&mut self, broker: &mut Broker, name: &'static str) -> Result<(), Crashed> {
         for _ in 0..TRIES_MAX {
             if self.publish(broker, name)? {
                 return Ok(());

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{Broker, Crashed, Lives, Msg};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Fate {
+enum Status {
     Open,
     /// An ack or a removal was sent, which a crash may take back.
     MaybeDone,
@@ -18,17 +18,17 @@ enum Fate {
 struct Model {
     retention: &'static str,
     limit: usize,
-    messages: BTreeMap<u64, (String, Fate)>,
+    messages: BTreeMap<u64, (String, Status)>,
     /// The reply subjects of deliveries, by sequence. They outlast a crash, as a worker's would.
-    in_hand: BTreeMap<u64, String>,
+    unacked: BTreeMap<u64, String>,
 }
 
 pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let (retention, limit) = (["limits", "interest", "workqueue"][lives.rng.usize(..3)], lives.rng.usize(1..3));
-    let mut model = Model { retention, limit, messages: BTreeMap::new(), in_hand: BTreeMap::new() };
+    let mut model = Model { retention, limit, messages: BTreeMap::new(), unacked: BTreeMap::new() };
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
-        broker.endanger();
+        broker.enable_faults();
         _ = model.work(&mut broker);
         if broker.is_last {
             model.drain(&mut broker)?;
@@ -45,7 +45,7 @@ fn numbers(msg: &Msg) -> [u64; 3] {
 }
 
 impl Model {
-    fn enrol(&self, broker: &mut Broker, max_ack_pending: u8) -> Result<Value, Crashed> {
+    fn put_consumer(&self, broker: &mut Broker, max_ack_pending: u8) -> Result<Value, Crashed> {
         let config = json!({
             "durable_name": "C", "ack_policy": "explicit", "ack_wait": 700_000_000, "max_ack_pending": max_ack_pending,
             "metadata": {"corelay.max_ack_pending_per_subject": self.limit.to_string()},
@@ -55,30 +55,31 @@ impl Model {
 
     fn audit(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
         broker.ok("STREAM.CREATE.S", json!({"name": "S", "subjects": ["s.*"], "retention": self.retention}))?;
-        self.enrol(broker, 100)?;
+        self.put_consumer(broker, 100)?;
         if self.retention == "interest" {
             broker.ok("CONSUMER.CREATE.S.OTHER", json!({"stream_name": "S", "config": {"durable_name": "OTHER"}}))?;
         }
         let stored: BTreeMap<_, _> = broker.messages("S")?.into_iter().map(|it| (it.seq, it.subject)).collect();
-        for (seq, (_, fate)) in self.messages.iter_mut().filter(|(seq, _)| !stored.contains_key(seq)) {
-            assert!(std::mem::replace(fate, Fate::Done) != Fate::Open, "message {seq} has gone");
+        for (seq, (_, status)) in self.messages.iter_mut().filter(|(seq, _)| !stored.contains_key(seq)) {
+            assert!(std::mem::replace(status, Status::Done) != Status::Open, "message {seq} has gone");
         }
-        stored.into_iter().for_each(|(seq, subject)| _ = self.messages.entry(seq).or_insert((subject, Fate::Open)));
+        stored.into_iter().for_each(|(seq, subject)| _ = self.messages.entry(seq).or_insert((subject, Status::Open)));
         self.check_info(broker).map(drop)
     }
 
     fn check_info(&self, broker: &mut Broker) -> Result<Value, Crashed> {
         let info = broker.ok("CONSUMER.INFO.S.C", Value::Null)?;
         let left = ["num_pending", "num_ack_pending"].map(|key| info[key].as_u64().unwrap() as usize).iter().sum();
-        let up_to = |most: Fate| self.messages.iter().filter(move |(_, (_, fate))| *fate <= most).map(|(seq, _)| *seq);
-        assert!((up_to(Fate::Open).count()..=up_to(Fate::MaybeDone).count()).contains(&left), "{info}");
+        let up_to =
+            |most: Status| self.messages.iter().filter(move |(_, (_, status))| *status <= most).map(|(seq, _)| *seq);
+        assert!((up_to(Status::Open).count()..=up_to(Status::MaybeDone).count()).contains(&left), "{info}");
         let floor = info["ack_floor"]["stream_seq"].as_u64().unwrap();
-        assert!(up_to(Fate::Open).next().is_none_or(|oldest| floor < oldest), "{info}");
+        assert!(up_to(Status::Open).next().is_none_or(|oldest| floor < oldest), "{info}");
         Ok(info)
     }
 
-    fn raise(&mut self, seq: u64, to: Fate) {
-        self.messages.get_mut(&seq).into_iter().filter(|(_, fate)| *fate < to).for_each(|(_, fate)| *fate = to);
+    fn raise(&mut self, seq: u64, to: Status) {
+        self.messages.get_mut(&seq).into_iter().filter(|(_, status)| *status < to).for_each(|(_, status)| *status = to);
     }
 
     fn fetch(&mut self, broker: &mut Broker, batch: usize) -> Result<Vec<Msg>, Crashed> {
@@ -89,29 +90,29 @@ impl Model {
             && let Some(msg) = broker.next(sub, Duration::from_secs(60))?.filter(|msg| msg.status().is_none())
         {
             let [_, seq, _] = numbers(&msg);
-            assert!(self.messages[&seq].1 != Fate::Done, "message {seq} has come back");
-            let earlier = self.messages.range(..seq).filter(|(_, it)| it.0 == msg.subject && it.1 == Fate::Open);
+            assert!(self.messages[&seq].1 != Status::Done, "message {seq} has come back");
+            let earlier = self.messages.range(..seq).filter(|(_, it)| it.0 == msg.subject && it.1 == Status::Open);
             assert!(earlier.count() < self.limit, "message {seq} has overtaken others on {}", msg.subject);
-            self.in_hand.insert(seq, msg.reply.clone());
+            self.unacked.insert(seq, msg.reply.clone());
             fetched.push(msg);
         }
         Ok(fetched)
     }
 
-    fn answer(&mut self, broker: &mut Broker, verb: u8) -> Result<(), Crashed> {
-        let place = broker.rng.usize(..self.in_hand.len().max(1));
-        let Some((seq, reply)) = self.in_hand.keys().nth(place).copied().and_then(|it| self.in_hand.remove_entry(&it))
+    fn answer(&mut self, broker: &mut Broker, kind: u8) -> Result<(), Crashed> {
+        let place = broker.rng.usize(..self.unacked.len().max(1));
+        let Some((seq, reply)) = self.unacked.keys().nth(place).copied().and_then(|it| self.unacked.remove_entry(&it))
         else {
             return Ok(());
         };
-        self.raise(seq, if verb == 0 { Fate::Open } else { Fate::MaybeDone });
-        match verb {
+        self.raise(seq, if kind == 0 { Status::Open } else { Status::MaybeDone });
+        match kind {
             0 => broker.publish(&reply, "", &[], b"-NAK"),
             1 => broker.publish(&reply, "", &[], b"+TERM"),
             2 => broker.publish(&reply, "", &[], b"+ACK"),
             _ => {
                 let sub = broker.ask(&reply, &[], b"+ACK");
-                broker.next(sub, Duration::from_secs(1))?.inspect(|_| self.raise(seq, Fate::Done));
+                broker.next(sub, Duration::from_secs(1))?.inspect(|_| self.raise(seq, Status::Done));
             }
         }
         Ok(())
@@ -131,9 +132,9 @@ impl Model {
         let is_hit =
             |it: u64, on: &str| [true, it < seq, on == subject].get(usize::from(kind)).map_or(it == seq, |&is| is);
         let hit: Vec<_> = self.messages.iter().filter(|(it, (on, _))| is_hit(**it, on)).map(|(it, _)| *it).collect();
-        hit.iter().for_each(|&seq| self.raise(seq, Fate::MaybeDone));
+        hit.iter().for_each(|&seq| self.raise(seq, Status::MaybeDone));
         broker.api(&format!("STREAM.{endpoint}.S"), body)?;
-        hit.iter().for_each(|&seq| self.raise(seq, Fate::Done));
+        hit.iter().for_each(|&seq| self.raise(seq, Status::Done));
         Ok(())
     }
 
@@ -144,13 +145,13 @@ impl Model {
                 0..32 => {
                     let subject = format!("s.{}", broker.rng.u8(..=small));
                     let seq = broker.request(&subject, &[], b"")?.json()["seq"].as_u64().unwrap();
-                    self.messages.insert(seq, (subject, Fate::Open));
+                    self.messages.insert(seq, (subject, Status::Open));
                 }
                 32..54 => _ = self.fetch(broker, usize::from(small) + 1)?,
                 54..84 => self.answer(broker, small)?,
                 84..88 => self.remove(broker)?,
                 88..91 => _ = self.check_info(broker)?,
-                91..93 => _ = self.enrol(broker, small + 1)?,
+                91..93 => _ = self.put_consumer(broker, small + 1)?,
                 93..96 => _ = broker.ask("$JS.API.CONSUMER.MSG.NEXT.S.OTHER", &[], br#"{"batch":99,"no_wait":true}"#),
                 _ => broker.pass(Duration::from_millis(200 * u64::from(small)))?,
             }
@@ -166,9 +167,9 @@ impl Model {
             left -= u64::from(deliveries == 1);
             assert_eq!(pending, left);
             broker.request(&msg.reply, &[], b"+ACK")?;
-            self.raise(seq, Fate::Done);
+            self.raise(seq, Status::Done);
         }
-        assert!(self.messages.values().all(|(_, fate)| *fate != Fate::Open), "a message was skipped");
+        assert!(self.messages.values().all(|(_, status)| *status != Status::Open), "a message was skipped");
         let info = self.check_info(broker)?;
         assert_eq!((left, &info["ack_floor"]["stream_seq"]), (0, &info["delivered"]["stream_seq"]), "{info}");
         broker.api("CONSUMER.DELETE.S.OTHER", Value::Null)?;

@@ -35,8 +35,8 @@ pub enum Op {
         extent: Extent,
     },
     /// Creates a consumer, or updates the one that is there.
-    Enrol(usize, ConsumerConfig),
-    Dismiss(usize),
+    PutConsumer(usize, ConsumerConfig),
+    DeleteConsumer(usize),
     Consumers,
     /// Without a time to wait, it ends as soon as there is nothing to deliver.
     Pull {
@@ -47,7 +47,7 @@ pub enum Op {
     Ack {
         slot: usize,
         seq: u64,
-        verb: Verb,
+        kind: AckKind,
         is_confirmed: bool,
     },
 }
@@ -74,7 +74,7 @@ pub enum Extent {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Verb {
+pub enum AckKind {
     Ack,
     Nak,
     Term,
@@ -136,7 +136,7 @@ pub struct ConsumerView {
 }
 
 #[derive(Debug)]
-pub enum Heard {
+pub enum Received {
     /// With the sequences that it reports as lost to damage.
     Answer(Serial, Answer, Vec<u64>),
     Delivery(usize, Delivery),

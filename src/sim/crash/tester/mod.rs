@@ -1,14 +1,14 @@
 //! The one client of a stream. It keeps many requests in flight, and knows what it has been promised.
 
-mod hearing;
+mod replies;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::audit::Floor;
+use super::audit::Confirmed;
 use super::model::Model;
+use super::ops::{Lookup, Op, StreamView};
 use super::state::{Change, Config, Retention, SLOTS, Serial};
-use super::talk::{Lookup, Op, StreamView};
 use super::wire;
 use super::workload::{Situation, Workload};
 use crate::sim::Client;
@@ -52,21 +52,21 @@ struct OpenPull {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Floors {
-    after_kill: Floor,
-    after_power_cut: Floor,
+struct MustSurvive {
+    after_kill: Confirmed,
+    after_power_cut: Confirmed,
 }
 
 enum Phase {
     /// What must have survived the crash has yet to be asked for.
-    Restarted(Floor),
-    Auditing(Floor, Option<StreamView>),
+    Restarted(Confirmed),
+    Auditing(Confirmed, Option<StreamView>),
     Working,
     /// The stream has stopped after a disk error.
     Stopped,
 }
 
-pub struct User {
+pub struct Tester {
     pub name: String,
     /// Its own account, whose one user has the same name; `None` in `$G`.
     pub account: Option<String>,
@@ -81,15 +81,15 @@ pub struct User {
     sent: VecDeque<Sent>,
     pulls: [Option<OpenPull>; SLOTS],
     /// Requests to be made before any other.
-    agenda: Vec<Op>,
-    confirmed: Floor,
-    at_crash: Floors,
+    planned: Vec<Op>,
+    confirmed: Confirmed,
+    at_crash: MustSurvive,
     /// Damage has cost this message in this life.
     lost_seq: Option<u64>,
     last_serial: Serial,
 }
 
-impl User {
+impl Tester {
     /// Streams in accounts of their own all have the same name and subjects.
     pub fn new(number: u8, has_account: bool, seed: u64) -> Self {
         Self {
@@ -103,9 +103,9 @@ impl User {
             phase: Phase::Working,
             sent: VecDeque::new(),
             pulls: Default::default(),
-            agenda: Vec::new(),
-            confirmed: Floor::default(),
-            at_crash: Floors::default(),
+            planned: Vec::new(),
+            confirmed: Confirmed::default(),
+            at_crash: MustSurvive::default(),
             lost_seq: None,
             last_serial: u64::from(number) * 1_000_000_000,
         }
@@ -114,7 +114,7 @@ impl User {
     /// Notes what the broker has promised so far. All that it hears from now on is what might have been.
     pub fn handle_crash(&mut self, conditions: &Conditions) {
         if self.is_auditing() {
-            return self.at_crash = Floors::default();
+            return self.at_crash = MustSurvive::default();
         }
         let older_than = |age: Duration| match conditions.is_disk_sound() {
             true => self.model.journal.partition_point(|(time, _)| *time + age <= conditions.now),
@@ -123,22 +123,22 @@ impl User {
         let is_async = self.configs().any(|config| config.is_async);
         let after_kill = self.confirmed.raised_to(older_than(FLUSH_TIME));
         let interval = conditions.sync_interval.or(is_async.then_some(Duration::from_secs(1)));
-        let after_power_cut = interval.map_or(after_kill, |interval| Floor::at(older_than(interval + FLUSH_TIME)));
-        self.at_crash = Floors { after_kill, after_power_cut };
+        let after_power_cut = interval.map_or(after_kill, |interval| Confirmed::at(older_than(interval + FLUSH_TIME)));
+        self.at_crash = MustSurvive { after_kill, after_power_cut };
     }
 
     /// After a shutdown, everything must be there.
     pub fn handle_shutdown(&mut self) {
-        let all = Floor::at(self.model.journal.len());
-        self.at_crash = Floors { after_kill: all, after_power_cut: all };
+        let all = Confirmed::at(self.model.journal.len());
+        self.at_crash = MustSurvive { after_kill: all, after_power_cut: all };
     }
 
     pub fn handle_restart(&mut self, now: Duration, was_power_cut: bool) {
-        let Floors { after_kill, after_power_cut } = self.at_crash;
+        let MustSurvive { after_kill, after_power_cut } = self.at_crash;
         self.phase = Phase::Restarted(if was_power_cut { after_power_cut } else { after_kill });
         let sweeps = self.configs().any(|config| config.retention == Retention::Interest);
         self.resume_at = if sweeps { now + SWEEP_TIME } else { now };
-        (self.confirmed, self.lost_seq, self.agenda) = (Floor::default(), None, Vec::new());
+        (self.confirmed, self.lost_seq, self.planned) = (Confirmed::default(), None, Vec::new());
     }
 
     /// All that the stream has had in this life.
@@ -180,15 +180,15 @@ impl User {
     pub fn plan_to_read(&mut self, newest: usize) {
         let is_direct = self.model.state.config.is_some_and(|config| config.allows_direct);
         let seqs = self.model.state.messages.keys().rev().take(newest);
-        self.agenda.extend(seqs.map(|&seq| Op::Get { lookup: Lookup::Seq(seq), is_direct }));
+        self.planned.extend(seqs.map(|&seq| Op::Get { lookup: Lookup::Seq(seq), is_direct }));
     }
 
-    pub fn has_agenda(&self) -> bool {
-        !self.agenda.is_empty()
+    pub fn has_planned_requests(&self) -> bool {
+        !self.planned.is_empty()
     }
 
     /// Sends as many requests as `budget` and its window allow.
-    pub fn speak(&mut self, client: &mut Client, conditions: &Conditions, budget: &mut usize) {
+    pub fn send_requests(&mut self, client: &mut Client, conditions: &Conditions, budget: &mut usize) {
         if conditions.now < self.resume_at {
             return;
         }
@@ -196,8 +196,8 @@ impl User {
             self.phase = Phase::Auditing(floor, None);
             [Op::Info, Op::Consumers].into_iter().for_each(|op| self.send(client, conditions, op));
         }
-        while !self.is_auditing() && self.has_room() && (*budget > 0 || self.has_agenda()) {
-            let Some(op) = self.agenda.pop().or_else(|| self.make_up(conditions).inspect(|_| *budget -= 1)) else {
+        while !self.is_auditing() && self.has_room() && (*budget > 0 || self.has_planned_requests()) {
+            let Some(op) = self.planned.pop().or_else(|| self.generate(conditions).inspect(|_| *budget -= 1)) else {
                 *budget -= usize::from(self.is_idle());
                 if self.is_idle() { continue } else { break }
             };
@@ -219,7 +219,7 @@ impl User {
         let is_barrier = |op: &Op| match op {
             Op::Create(_) | Op::Delete => true,
             Op::Update(config) => is_interest != (config.retention == Retention::Interest),
-            Op::Dismiss(_) => is_interest,
+            Op::DeleteConsumer(_) => is_interest,
             _ => false,
         };
         self.sent
@@ -227,9 +227,10 @@ impl User {
             .is_none_or(|last| last.op.is_silent() || self.sent.len() < self.window && !is_barrier(&last.op))
     }
 
-    fn make_up(&mut self, conditions: &Conditions) -> Option<Op> {
+    fn generate(&mut self, conditions: &Conditions) -> Option<Op> {
         let ops = || self.sent.iter().map(|sent| &sent.op);
-        let changes = |slot| ops().any(|op| matches!(op, Op::Enrol(it, _) | Op::Dismiss(it) if *it == slot));
+        let changes =
+            |slot| ops().any(|op| matches!(op, Op::PutConsumer(it, _) | Op::DeleteConsumer(it) if *it == slot));
         let situation = Situation {
             state: &self.model.state,
             serial: self.last_serial + 1,

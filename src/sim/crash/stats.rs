@@ -7,7 +7,7 @@ use crate::sim::disk::Activity;
 
 /// What the broker was doing when it crashed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Moment {
+pub enum CrashPoint {
     Recovery,
     Append,
     RollOver,
@@ -20,7 +20,7 @@ pub enum Moment {
     Other,
 }
 
-impl From<Activity> for Moment {
+impl From<Activity> for CrashPoint {
     fn from(activity: Activity) -> Self {
         match activity {
             Activity::Creation => Self::Creation,
@@ -33,14 +33,14 @@ impl From<Activity> for Moment {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Tally {
-    pub crashes: BTreeMap<Moment, u64>,
+pub struct Stats {
+    pub crashes: BTreeMap<CrashPoint, u64>,
     pub events: BTreeMap<&'static str, u64>,
     /// Of every byte that clients received, and when.
     pub digest: u32,
 }
 
-impl Tally {
+impl Stats {
     pub fn crash_count(&self) -> u64 {
         self.crashes.values().sum()
     }
@@ -50,20 +50,20 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Stats {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{:>12} crashes", self.crash_count())?;
-        for (moment, count) in &self.crashes {
-            let when = match moment {
-                Moment::Recovery => "during recovery",
-                Moment::Append => "during an append",
-                Moment::RollOver => "during a roll-over",
-                Moment::Checkpoint => "during a checkpoint",
-                Moment::Compaction => "during a compaction",
-                Moment::Erasure => "during an erasure",
-                Moment::Creation => "during a stream's creation",
-                Moment::Deletion => "during a stream's deletion",
-                Moment::Other => "at other moments",
+        for (point, count) in &self.crashes {
+            let when = match point {
+                CrashPoint::Recovery => "during recovery",
+                CrashPoint::Append => "during an append",
+                CrashPoint::RollOver => "during a roll-over",
+                CrashPoint::Checkpoint => "during a checkpoint",
+                CrashPoint::Compaction => "during a compaction",
+                CrashPoint::Erasure => "during an erasure",
+                CrashPoint::Creation => "during a stream's creation",
+                CrashPoint::Deletion => "during a stream's deletion",
+                CrashPoint::Other => "at other moments",
             };
             writeln!(out, "{count:>12}   {when}")?;
         }

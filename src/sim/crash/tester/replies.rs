@@ -4,15 +4,15 @@
 
 use std::time::Duration;
 
-use super::{Conditions, Phase, SWEEP_TIME, Sent, User};
-use crate::sim::crash::audit::{Floor, Found};
+use super::{Conditions, Phase, SWEEP_TIME, Sent, Tester};
+use crate::sim::crash::audit::{Confirmed, Found};
 use crate::sim::crash::model::Model;
+use crate::sim::crash::ops::{Answer, Delivery, Op, Received, code};
 use crate::sim::crash::state::{Change, SLOTS, Serial};
-use crate::sim::crash::talk::{Answer, Delivery, Heard, Op, code};
 use crate::sim::crash::wire;
 use crate::sim::disk::SimDisk;
 
-impl User {
+impl Tester {
     /// The broker has nothing to do, so it has carried out the requests that have no answer.
     pub fn handle_quiet(&mut self, now: Duration) {
         self.model.now = self.model.now.max(now);
@@ -21,33 +21,33 @@ impl User {
         }
     }
 
-    pub fn hear(&mut self, heard: Heard, conditions: &Conditions, disk: &SimDisk) {
+    pub fn receive(&mut self, received: Received, conditions: &Conditions, disk: &SimDisk) {
         if conditions.is_traced {
-            println!("{:?} {} hears {heard:?}", conditions.now, self.name);
+            println!("{:?} {} hears {received:?}", conditions.now, self.name);
         }
         self.model.now = self.model.now.max(conditions.now);
-        match heard {
-            Heard::Delivery(slot, delivery) => self.hear_delivery(slot, &delivery),
-            Heard::Answer(serial, Answer::Status(status), _) => self.hear_end_of_pull(serial, status),
-            Heard::Answer(serial, Answer::Stopped, _) => self.hear_of_stop(serial, conditions),
+        match received {
+            Received::Delivery(slot, delivery) => self.check_delivery(slot, &delivery),
+            Received::Answer(serial, Answer::Status(status), _) => self.check_end_of_pull(serial, status),
+            Received::Answer(serial, Answer::Stopped, _) => self.handle_stop(serial, conditions),
             // A stream that has stopped can still be deleted, and then says so to those who were waiting for its commit.
-            Heard::Answer(serial, Answer::Refused(code::NO_STREAM), _) if self.deletion(conditions).is_some() => {
-                self.hear_of_stop(serial, conditions);
+            Received::Answer(serial, Answer::Refused(code::NO_STREAM), _) if self.deletion(conditions).is_some() => {
+                self.handle_stop(serial, conditions);
             }
-            Heard::Answer(serial, Answer::Done, _) if self.deletion(conditions) == Some(serial) => {
-                self.hear_of_stop(serial, conditions);
+            Received::Answer(serial, Answer::Done, _) if self.deletion(conditions) == Some(serial) => {
+                self.handle_stop(serial, conditions);
                 (self.phase, self.confirmed, self.lost_seq) =
-                    (Phase::Working, Floor::at(self.model.journal.len()), None);
+                    (Phase::Working, Confirmed::at(self.model.journal.len()), None);
             }
-            Heard::Answer(serial, answer, lost) => {
+            Received::Answer(serial, answer, lost) => {
                 assert!(!self.has_stopped_stream(), "{} went on after a failed write: {answer:?}", self.name);
                 self.pass_silent(serial - 1);
                 let sent = self.sent.pop_front().filter(|sent| sent.serial == serial);
                 let sent = sent.unwrap_or_else(|| panic!("{} answered {serial} out of turn: {answer:?}", self.name));
                 if self.is_auditing() {
-                    return self.hear_audit(answer);
+                    return self.handle_audit_answer(answer);
                 }
-                self.hear_answer(&sent, &answer, conditions, disk);
+                self.check_answer(&sent, &answer, conditions, disk);
                 let is_unreported =
                     matches!(answer, Answer::Stream(_)) && self.lost_seq.is_some_and(|it| !lost.contains(&it));
                 assert!(!is_unreported, "{} reports {lost:?} as lost, not {:?}", self.name, self.lost_seq);
@@ -69,7 +69,7 @@ impl User {
         }
     }
 
-    fn hear_audit(&mut self, answer: Answer) {
+    fn handle_audit_answer(&mut self, answer: Answer) {
         let Phase::Auditing(floor, stream) = &mut self.phase else { unreachable!("it has asked") };
         let consumers = match answer {
             Answer::Stream(view) => return *stream = Some(view),
@@ -95,7 +95,7 @@ impl User {
         check(&self.model)
     }
 
-    fn hear_answer(&mut self, Sent { op, at, .. }: &Sent, answer: &Answer, conditions: &Conditions, disk: &SimDisk) {
+    fn check_answer(&mut self, Sent { op, at, .. }: &Sent, answer: &Answer, conditions: &Conditions, disk: &SimDisk) {
         if let Answer::DiskError(code, description) = answer {
             let is_excused = conditions.has_failed || conditions.full_until.is_some_and(|until| *at <= until);
             assert!(is_excused, "{} refused {op:?} though the disk is well: {description}", self.name);
@@ -119,18 +119,18 @@ impl User {
             Op::Publish(_) if !matches!(answer, Answer::Stored(_)) => {}
             Op::Publish(_) | Op::Get { is_direct: true, .. } => self.confirmed.stream = len,
             Op::Ack { slot, .. } => (self.confirmed.stream, self.confirmed.progress[*slot]) = (len, len),
-            _ => self.confirmed = Floor::at(len),
+            _ => self.confirmed = Confirmed::at(len),
         }
         self.lost_seq.take_if(|_| matches!(op, Op::Delete));
         self.model.enforce_limits();
-        if matches!(op, Op::Update(_) | Op::Dismiss(_)) && !self.model.state.unneeded().is_empty() {
+        if matches!(op, Op::Update(_) | Op::DeleteConsumer(_)) && !self.model.state.unneeded().is_empty() {
             self.resume_at = conditions.now + SWEEP_TIME;
             self.model.now = self.resume_at;
             self.model.sweep();
         }
     }
 
-    fn hear_delivery(&mut self, slot: usize, delivery: &Delivery) {
+    fn check_delivery(&mut self, slot: usize, delivery: &Delivery) {
         let Some(pull) = &mut self.pulls[slot] else { panic!("{} delivered {delivery:?} unasked", self.name) };
         let (serial, seq) = (pull.serial, delivery.message.seq);
         pull.left -= 1;
@@ -142,20 +142,20 @@ impl User {
         self.model.deliver(slot, seq);
     }
 
-    fn hear_end_of_pull(&mut self, serial: Serial, status: u16) {
+    fn check_end_of_pull(&mut self, serial: Serial, status: u16) {
         let slot = self.pulls.iter_mut().position(|pull| pull.take_if(|pull| pull.serial == serial).is_some());
         let slot = slot.unwrap_or_else(|| panic!("{} ended pull {serial}, which was not open", self.name));
         self.pass_silent(serial);
         let is_right = match status {
             404 => self.holds(|model| model.owed(slot).is_none()),
-            409 => self.sent.iter().any(|sent| matches!(sent.op, Op::Delete | Op::Dismiss(_))),
+            409 => self.sent.iter().any(|sent| matches!(sent.op, Op::Delete | Op::DeleteConsumer(_))),
             _ => status == 408,
         };
         assert!(is_right, "consumer {slot} of {} said {status}, and owes {:?}", self.name, self.model.owed(slot));
     }
 
     /// Whatever was in flight may have reached the disk before the write that failed, or with it.
-    fn hear_of_stop(&mut self, serial: Serial, conditions: &Conditions) {
+    fn handle_stop(&mut self, serial: Serial, conditions: &Conditions) {
         assert!(conditions.has_failed && conditions.will_fail, "{} stopped though no write failed", self.name);
         if !matches!(std::mem::replace(&mut self.phase, Phase::Stopped), Phase::Stopped) {
             for Sent { op, .. } in &self.sent {
