@@ -10,6 +10,11 @@
 //! broker.shutdown();
 //! # Ok::<(), corelay::StartError>(())
 //! ```
+//!
+//! Such a program can turn off the default feature `tools`, which holds the commands that come with the broker.
+
+// Parts of the broker serve only the tools. The default build is the one that finds unused code.
+#![cfg_attr(not(feature = "tools"), allow(dead_code, unused_imports))]
 
 mod accounts;
 mod auth;
@@ -30,6 +35,7 @@ mod sim;
 mod store;
 mod subject;
 mod sublist;
+#[cfg(feature = "tools")]
 mod tools;
 mod transport;
 
@@ -39,27 +45,34 @@ pub use config::{
 };
 pub use server::{Broker, ReloadError, StartError};
 
-/// The parts that benchmarks, fuzzers and allocation tests drive directly. Any release may change them.
+/// The parts that benchmarks and allocation tests drive directly. Any release may change them.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
+    pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
+    pub use crate::rings::{Letter, Origin, Parcel, Port, Recipient, RingLimits, Rings};
+    pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
+    pub use crate::store::{Content, Store};
+    pub use crate::subject::{Trie, Walk};
+    pub use crate::sublist::{Resolver, Sublist, Target};
+    pub use crate::transport::ListenerKind;
+}
+
+/// The checks that the fuzz targets call. Any release may change them.
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzz {
     pub use crate::config::read_in_memory;
     pub use crate::jetstream::fuzz::{
         assert_archives_are_read_soundly, assert_notes_are_read_soundly, assert_requests_are_judged_soundly,
     };
     pub use crate::monitor::assert_requests_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
-    pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
-    pub use crate::rings::{Letter, Origin, Parcel, Port, Recipient, RingLimits, Rings};
-    pub use crate::shard::{Action, Arrival, Sent, Shard, Shared};
     pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
-    pub use crate::store::{Content, Store};
-    pub use crate::subject::{Trie, Walk};
-    pub use crate::sublist::{Resolver, Sublist, Target};
+    #[cfg(feature = "tools")]
     pub use crate::tools::dissect::fuzz::{
         assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
     };
-    pub use crate::transport::ListenerKind;
     pub use crate::transport::fuzz::{
         assert_frames_ignore_cuts, assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,
     };

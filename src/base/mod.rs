@@ -4,3 +4,4 @@ pub mod cpu_list;
 pub mod ids;
 pub mod short_bytes;
 pub mod short_hash;
+pub mod text;

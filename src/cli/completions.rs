@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use super::{bench, dissect, flags, print, store};
+use super::{flags, print, store};
 
 /// Prints a completion script for a shell
 #[derive(Parser)]
@@ -21,7 +21,14 @@ pub(super) fn main(arguments: Vec<OsString>) -> ExitCode {
     let serve = flags::command();
     // The generators offer hidden flags too, and those are refused or only other spellings.
     let offered = serve.get_arguments().filter(|flag| !flag.is_hide_set()).cloned();
-    let subcommands = [bench::command(), dissect::command(), store::command(), Completions::command()];
+    let subcommands = [
+        #[cfg(feature = "tools")]
+        super::bench::command(),
+        #[cfg(feature = "tools")]
+        super::dissect::command(),
+        store::command(),
+        Completions::command(),
+    ];
     let mut command = clap::Command::new("corelay")
         .disable_help_flag(true)
         .disable_help_subcommand(true)

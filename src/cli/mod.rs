@@ -4,11 +4,14 @@
 //! `store check` and `store repair` keep 1 for damage, and `store import` for what it left behind. Each exits with 2 when
 //! it cannot work.
 
+#[cfg(feature = "tools")]
 mod bench;
 mod completions;
+#[cfg(feature = "tools")]
 mod dissect;
 mod flags;
 mod go_style;
+#[cfg(feature = "tools")]
 mod import;
 mod read_only_disk;
 mod repair;
@@ -32,10 +35,17 @@ pub fn main() -> ExitCode {
     crate::driver::survive_file_size_limit();
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     match arguments.split_first() {
+        #[cfg(feature = "tools")]
         Some((command, rest)) if command == "bench" => bench::main(rest.to_vec()),
+        #[cfg(feature = "tools")]
         Some((command, rest)) if command == "dissect" => dissect::main(rest.to_vec()),
         Some((command, rest)) if command == "store" => store::main(rest.to_vec()),
         Some((command, rest)) if command == "completions" => completions::main(rest.to_vec()),
+        #[cfg(not(feature = "tools"))]
+        Some((command, _)) if command == "bench" || command == "dissect" => report(
+            &format!("this build lacks `{}`; build with the feature `tools`", command.display()),
+            ExitCode::FAILURE,
+        ),
         _ => serve(arguments),
     }
 }

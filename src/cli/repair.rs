@@ -5,20 +5,22 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 use clap::Args;
 use indicatif::ProgressBar;
 
 use super::read_only_disk::ReadOnlyDisk;
 use super::store::{Checked, Refusal, describe_lost, describe_name, progress_bar};
+use crate::base::text::{Text, counted};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::driver::RealDisk;
 use crate::jetstream::offline::{ConfigSource, Repair, Salvaged, Storage, StreamConfig, StreamDefaults};
 use crate::store::{self, Disk, Folder, RootError};
-use crate::tools::migrate::{counted, wall_clock};
 
 /// The new store has this name until it is whole, so that no broker takes a part for all of it.
 const UNFINISHED: &str = "jetstream.unfinished";
+const CONFIG_BYTES_MAX: u64 = 64 << 20;
 
 #[derive(Args)]
 pub struct RepairArgs {
@@ -112,7 +114,7 @@ fn check_destination(old: &Path, new: &Path) -> io::Result<()> {
 
 /// The file holds a config, or a stream's info with one in it.
 fn read_config(file: &Path) -> Result<StreamConfig, Box<dyn std::error::Error>> {
-    let json: serde_json::Value = serde_json::from_slice(&fs::read(file)?)?;
+    let json: serde_json::Value = serde_json::from_str(&Text::read(file, CONFIG_BYTES_MAX)?.strict()?)?;
     let config: StreamConfig = serde_json::from_value(json.get("config").unwrap_or(&json).clone())?;
     if config.storage != Storage::File {
         return Err("its storage must be file".into());
@@ -128,6 +130,7 @@ fn fill(
     mut configs: BTreeMap<Folder, StreamConfig>,
     account: &str,
 ) -> Result<usize, String> {
+    let wall_clock = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as store::Nanos);
     let mut repair = Repair::new(old, new, wall_clock).map_err(|error| error.to_string())?;
     let failure = |folder: Folder, error: &dyn std::fmt::Display| format!("{}: {error}", folder.path().display());
     let bar = ProgressBar::new(checks.len() as u64);

@@ -1,11 +1,12 @@
 //! `--signal`: finds the broker that is meant, and signals it. It never signals a process group, and never guesses
 //! between several brokers.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
+
+use crate::base::text::Text;
 
 const COMMANDS: [(&str, Signal); 6] = [
     ("stop", Signal::KILL),
@@ -51,15 +52,13 @@ fn resolve(request: &str, proc: &Path) -> Result<(Signal, Vec<i32>), String> {
 }
 
 fn named_pid(target: &str, proc: &Path) -> Result<i32, String> {
-    let parse = |text: &str| text.trim_start_matches('\u{feff}').trim().parse().ok().filter(|&pid: &i32| pid > 0);
+    let parse = |text: &str| text.trim().parse().ok().filter(|&pid: &i32| pid > 0);
     if let Some(pid) = parse(target) {
         return Ok(pid);
     }
-    let mut bytes = Vec::new();
-    let read = File::open(target).and_then(|file| file.take(PID_FILE_BYTES_MAX).read_to_end(&mut bytes));
-    read.map_err(|error| format!("invalid pid: {target:?} is neither a process id nor a pid file: {error}"))?;
-    let pid = parse(&String::from_utf8_lossy(&bytes))
-        .ok_or_else(|| format!("invalid pid: the file {target:?} holds no process id"))?;
+    let text = Text::read(target, PID_FILE_BYTES_MAX)
+        .map_err(|error| format!("invalid pid: {target:?} is neither a process id nor a pid file: {error}"))?;
+    let pid = parse(&text.lossy()).ok_or_else(|| format!("invalid pid: the file {target:?} holds no process id"))?;
     // The file outlives its broker, and the id may have gone to another program since.
     if fs::read(proc.join(format!("{pid}/comm"))).is_ok() && !brokers(proc)?.contains(&pid) {
         return Err(format!("the pid file {target:?} is stale: process {pid} is no broker"));

@@ -11,11 +11,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::read_only_disk::ReadOnlyDisk;
 use crate::base::ids::StreamSeq;
+use crate::base::text::counted;
 use crate::config::GLOBAL_ACCOUNT;
 use crate::jetstream::Saved;
 use crate::jetstream::offline::StreamConfig;
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
-use crate::tools::migrate::counted;
 
 /// Works on the data of a stopped broker
 #[derive(Parser)]
@@ -37,6 +37,7 @@ enum Command {
     Repair(super::repair::RepairArgs),
     /// Copy a running nats-server's streams and consumers, or catch up with them. Exits with 1 if any was not
     /// imported, and with 2 if it cannot go on
+    #[cfg(feature = "tools")]
     Import(Box<super::import::ImportArgs>),
 }
 
@@ -71,6 +72,7 @@ pub fn main(arguments: Vec<OsString>) -> ExitCode {
     let dir = match Store::parse_from(arguments).command {
         Command::Check { dir } => dir,
         Command::Repair(args) => return super::repair::main(&args),
+        #[cfg(feature = "tools")]
         Command::Import(args) => return super::import::main(*args),
     };
     match open(&dir) {

@@ -11,6 +11,8 @@ mod jetstream;
 mod keys;
 mod listeners;
 mod loader;
+#[cfg(any(test, feature = "fuzzing"))]
+mod memory;
 mod reader;
 mod settings;
 mod source;
@@ -29,11 +31,13 @@ pub use error::ConfigError;
 pub use jetstream::{BatchLimits, JetStream, JetStreamLimits, SyncInterval};
 pub(crate) use listeners::*;
 pub(crate) use loader::Loader;
+#[cfg(test)]
+pub(crate) use memory::Memory;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use memory::read_in_memory;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 #[allow(unused_imports)]
 pub(crate) use settings::{ConfigFile, LOOPBACK_HOST, LogFormat, RemoteSyslog, WriteTimeout};
-#[cfg(test)]
-pub(crate) use source::Memory;
 pub(crate) use source::{Source, System};
 pub use tuning::Tuning;
 pub(crate) use units::duration as parse_duration;
@@ -51,19 +55,6 @@ fn read(path: &Path, source: &dyn Source) -> Result<Config, ConfigError> {
     let mut loader = Loader::new(source);
     loader.read_file(path);
     loader.finish()
-}
-
-/// Reads a config without touching the disk or the environment, for fuzzing.
-///
-/// NUL bytes, which no config may hold, cut `text` into parts. The first is the file `main`. The next three are both
-/// the files and the environment variables `a`, `b` and `c`, so that one input reaches includes and `$a` too.
-#[doc(hidden)]
-pub fn read_in_memory(text: &[u8]) -> Result<Config, ConfigError> {
-    let mut source = source::Memory::default();
-    for (name, part) in ["main", "a", "b", "c"].into_iter().zip(text.splitn(4, |&byte| byte == 0)) {
-        source = source.with_file(name, part).with_variable(name, part);
-    }
-    read(Path::new("main"), &source)
 }
 
 /// Says which of `known` was probably meant by `given`, as the end of a sentence; empty if none is close.

@@ -16,6 +16,7 @@ mod catalog;
 mod consumer;
 mod context;
 mod engine;
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod offline;
 mod outlet;

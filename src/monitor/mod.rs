@@ -17,6 +17,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+#[cfg(feature = "fuzzing")]
 pub use self::http::assert_requests_are_read_soundly;
 use self::observer::Observer;
 use self::system::System;

@@ -9,7 +9,9 @@ mod line;
 mod message;
 mod parse;
 mod run;
+pub mod server_op;
 
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod split_check;
 
 pub use close_reason::CloseReason;

@@ -125,7 +125,7 @@ impl Prepared<'_> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "tools"))]
 mod tests {
     use std::time::Duration;
 

@@ -9,6 +9,7 @@ use tracing::{info, warn};
 use super::FORMAT;
 use super::disk::{self, Disk, Folder};
 use super::maintenance::reserve;
+use crate::base::text::Text;
 
 const MANIFEST: &str = "corelay.json";
 const MANIFEST_DRAFT: &str = "corelay.json.tmp";
@@ -60,8 +61,8 @@ fn read_root(disk: &dyn Disk) -> Result<Option<(u64, Vec<Folder>)>, RootError> {
     if !has(MANIFEST) {
         return if streams.is_empty() { Ok(None) } else { Err(RootError::NoManifest) };
     }
-    let text = disk.open(Path::new(MANIFEST))?.read_vec(0, MANIFEST_BYTES_MAX)?;
-    match serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text)) {
+    let bytes = disk.open(Path::new(MANIFEST))?.read_vec(0, MANIFEST_BYTES_MAX)?;
+    match serde_json::from_str(&Text::decode(&bytes).lossy()) {
         Ok(Manifest { format }) if format > FORMAT.into() => Err(RootError::Newer(format)),
         Ok(Manifest { format: format @ 1.. }) => {
             Ok(Some((format, streams.iter().filter_map(|name| folder_named(name)).collect())))

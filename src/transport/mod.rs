@@ -3,6 +3,7 @@
 //! A connection that needs any of them has an [`Opening`] until they are set up, and a [`Link`] from then on. Neither
 //! does I/O or reads a clock. A plain connection has neither.
 
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod http_head;
 mod link;

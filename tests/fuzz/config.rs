@@ -2,7 +2,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    match corelay::internals::read_in_memory(input) {
+    match corelay::fuzz::read_in_memory(input) {
         Ok(config) => config.validate().expect("what was read is valid"),
         Err(error) => assert!(!error.to_string().is_empty()),
     }

@@ -3,6 +3,6 @@
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some((&seed, stream)) = input.split_first() {
-        corelay::internals::assert_delivery_does_not_matter(stream, u64::from(seed));
+        corelay::fuzz::assert_delivery_does_not_matter(stream, u64::from(seed));
     }
 });

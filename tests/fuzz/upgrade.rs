@@ -3,6 +3,6 @@
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some((&seed, input)) = input.split_first() {
-        corelay::internals::assert_upgrades_ignore_cuts(input, u64::from(seed));
+        corelay::fuzz::assert_upgrades_ignore_cuts(input, u64::from(seed));
     }
 });

@@ -15,8 +15,9 @@ use std::sync::Arc;
 use std::{iter, mem};
 
 use super::error::{Origin, Problem, quote};
-use super::source::{Source, decode};
+use super::source::Source;
 use super::value::{Entry, Value};
+use crate::base::text::Text;
 pub(super) use cursor::classify;
 use cursor::{Cursor, Word};
 
@@ -129,7 +130,7 @@ impl Reader<'_> {
         let bytes = self.source.file(&path, INPUT_BYTES_MAX - self.input_bytes + 1);
         let bytes = bytes.map_err(|error| refuse(&error.to_string()))?;
         self.count_input(bytes.len()).map_err(|cause| refuse(&cause))?;
-        let text = decode(&bytes).map_err(|(line, cause)| Origin::Line(path.clone(), line).problem(cause))?;
+        let text = Text::decode(&bytes).strict().map_err(|it| Origin::Line(path.clone(), it.line).problem(it.cause))?;
         self.open_files.push(identity);
         let (result, scope) = self.in_isolation(|reader| reader.document(&mut Cursor::new(&text, path)));
         self.open_files.pop();
@@ -308,7 +309,7 @@ impl Reader<'_> {
         }
         self.count_input(bytes.len())?;
         let within = |cause| format!("in environment variable {shown}: {cause}");
-        let text = decode(bytes.as_bytes()).map_err(|(_, cause)| within(cause))?;
+        let text = Text::decode(bytes.as_bytes()).strict().map_err(|it| within(it.cause.into()))?;
         let mut cursor = Cursor::new(&text, file);
         cursor.skip_space();
         self.open_variables.push(name.into());

@@ -125,11 +125,10 @@ fn a_syntax_error_names_its_line_and_cause() {
 }
 
 #[test]
-fn another_encoding_is_named() {
-    for text in [&b"\xff\xfea\0"[..], b"\xfe\xff\0a", b"a\0:\0"] {
-        assert_refused(read_with(text, Memory::default()), "etc/f:1", "UTF-16");
-    }
-    assert_refused(read_with(b"a: 1\n# caf\xe9", Memory::default()), "etc/f:2", "byte 0xE9 is not UTF-8");
+fn utf16_is_read_and_other_encodings_are_refused() {
+    assert_eq!(read_with(b"\xff\xfea\0:\x001\0", Memory::default()), Ok(json!({ "a": 1 })));
+    assert_refused(read_with(b"a\0:\0", Memory::default()), "etc/f:1", "save the text as UTF-8");
+    assert_refused(read_with(b"a: 1\n# caf\xe9", Memory::default()), "etc/f:2", "not UTF-8");
 }
 
 #[test]

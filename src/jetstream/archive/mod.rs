@@ -7,6 +7,7 @@
 
 mod consumers;
 mod frames;
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod reader;
 mod s2;

@@ -27,6 +27,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::ServerConnection;
 
 use self::request::Request;
+#[cfg(feature = "fuzzing")]
 pub use self::request::assert_requests_are_read_soundly;
 use self::response::Response;
 use self::stream::Stream;

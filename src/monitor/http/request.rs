@@ -67,6 +67,7 @@ fn ends_connection(header: &httparse::Header<'_>) -> bool {
 }
 
 /// For fuzzers: no prefix is judged differently from the whole, and no query upsets the options' readers.
+#[cfg(any(test, feature = "fuzzing"))]
 pub fn assert_requests_are_read_soundly(input: &[u8]) {
     let whole = Request::parse(input);
     assert!(whole != Ok(None) || input.len() < HEAD_BYTES_MAX, "it waits beyond the limit");

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use tracing::warn;
 
 use crate::driver::Remote;
-use crate::tools::client::{Message, ServerOp, parse_op};
+use crate::protocol::server_op::{Message, ServerOp, parse_op};
 
 /// Far more than any options need. A longer request is cut there, and so refused as bad JSON.
 const BODY_BYTES_MAX: usize = 64 << 10;

@@ -6,8 +6,8 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 
 use super::BenchError;
+use crate::base::text::printable;
 use crate::config::{Config, Loader, System, did_you_mean};
-use crate::tools::client::printable;
 
 /// With five runs of two seconds, this many already take a quarter of an hour for each scenario.
 const POINTS_MAX: usize = 64;

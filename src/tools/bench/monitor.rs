@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::tools::client::printable;
+use crate::base::text::printable;
 
 const DEFAULT_PORT: u16 = 8222;
 /// Several times the largest page of samples.

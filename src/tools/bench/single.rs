@@ -14,7 +14,8 @@ use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
 use super::results::{Case, Report, ScenarioReport, ServerEntry, Spin, Standing};
 use super::scenario::{Measure, Scenario};
-use crate::tools::client::{Connection, ServerUrl, Tls, printable};
+use crate::base::text::printable;
+use crate::tools::client::{Connection, ServerUrl, Tls};
 
 /// Rare enough that drawing the bar does not show in the figures.
 const REDRAW: Duration = Duration::from_millis(250);

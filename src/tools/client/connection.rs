@@ -7,7 +7,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Credentials, Message, ProtocolError, ServerOp, ServerUrl, Session, Tls, parse_op, printable};
+use super::{Credentials, ServerUrl, Session, Tls};
+use crate::base::text::printable;
+use crate::protocol::server_op::{Message, ProtocolError, ServerOp, parse_op};
 
 /// Room for what TLS may have left over, and for a read.
 const RECORDS_BYTES: usize = 96 << 10;
@@ -276,4 +278,16 @@ fn connect_line(credentials: &Credentials, name: &str, info: &ServerInfo) -> Str
     });
     credentials.present(&info.nonce, &mut options);
     format!("CONNECT {options}\r\n")
+}
+
+impl<'a> Message<'a> {
+    /// The payload of a reply, unless the server sent a status in its place.
+    pub fn answer(&self) -> Result<&'a [u8], ClientError> {
+        let first_line = self.headers.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        match first_line.strip_prefix(b"NATS/1.0").unwrap_or_default().trim_ascii() {
+            b"" => Ok(self.payload),
+            b"503" => Err(ClientError::NoResponders),
+            status => Err(ClientError::Status(printable(status))),
+        }
+    }
 }

@@ -1,7 +1,5 @@
 //! What a client presents in CONNECT. Nothing here prints a secret, and an nkey's seed never leaves the process.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use base64::Engine;
@@ -9,7 +7,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
-use super::printable;
+use crate::base::text::{Text, printable};
 
 const SEED_FILE_BYTES_MAX: u64 = 64 << 10;
 
@@ -62,13 +60,9 @@ impl Credentials {
             return Err("an nkey is given as the path of the file that holds its seed".into());
         }
         let shown = printable(path.as_os_str().as_encoded_bytes());
-        let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(SEED_FILE_BYTES_MAX).read_to_end(&mut bytes));
-        read.map_err(|error| format!("{shown}: {error}"))?;
-        let text = String::from_utf8_lossy(&bytes);
-        let text = text.trim_start_matches('\u{feff}');
+        let text = Text::read(path, SEED_FILE_BYTES_MAX).map_err(|error| format!("{shown}: {error}"))?.lossy();
         let seed = text.split_whitespace().find(|word| is_user_seed(word));
-        seed.map(|seed| (seed.into(), text.into()))
+        seed.map(|seed| (seed.into(), text.clone()))
             .ok_or_else(|| format!("{shown}: it holds no user's nkey seed, which is 58 characters that begin with SU"))
     }
 

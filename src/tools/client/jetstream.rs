@@ -3,7 +3,8 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{ClientError, printable};
+use super::ClientError;
+use crate::base::text::printable;
 
 #[derive(Deserialize)]
 struct Envelope {

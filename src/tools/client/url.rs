@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 
-use super::{Credentials, printable};
+use super::Credentials;
+use crate::base::text::printable;
 
 const DEFAULT_PORT: u16 = 4222;
 

@@ -11,6 +11,7 @@ mod connection;
 mod fields;
 mod filter;
 mod flows;
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod headers;
 mod item;
@@ -22,6 +23,7 @@ mod reader;
 mod reassembly;
 mod requests;
 mod secrets;
+#[cfg(any(test, feature = "fuzzing"))]
 mod synthetic;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,8 @@ use super::acks::Acks;
 use super::losses::{self, Loss};
 use super::report::Notes;
 use super::source::ConsumerInfo;
-use super::{counted, ownership, settings};
+use super::{ownership, settings};
+use crate::base::text::counted;
 use crate::jetstream::offline::{Offline, Provenance, Retention, Standing};
 
 /// Which of a copy's consumers stay as they are, and which go.

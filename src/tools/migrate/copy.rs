@@ -10,8 +10,9 @@ use super::losses::{self, Loss};
 use super::messages::Messages;
 use super::report::{Notes, Outcome, Report};
 use super::source::{ConsumerInfo, State, StreamInfo};
-use super::{Failure, Progress, Source, counted, ownership, settings};
+use super::{Failure, Progress, Source, ownership, settings};
 use crate::base::ids::StreamSeq;
+use crate::base::text::counted;
 use crate::jetstream::offline::{Creation, Depot, Offline, Provenance, Storage};
 
 /// How often a stream that keeps changing is caught up with, in one run.

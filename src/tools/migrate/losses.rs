@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 
 use super::source::{ConsumerInfo, State, StreamInfo};
-use super::{Failure, Source, counted, ownership, settings, wall_clock};
+use super::{Failure, Source, ownership, settings, wall_clock};
 use crate::base::ids::StreamSeq;
+use crate::base::text::counted;
 use crate::jetstream::offline::{
     ConsumerConfig, ConsumerView, Directives, LastMessage, Offline, Retention, Rollup, StreamConfig,
 };

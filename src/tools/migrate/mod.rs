@@ -31,10 +31,12 @@ pub use self::report::Tally;
 use self::report::{Notes, Outcome, Report};
 pub use self::source::Source;
 use self::source::StreamInfo;
+use crate::base::text::counted;
+use crate::base::text::printable;
 use crate::jetstream::HealthProblem;
 use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
 use crate::store::{Disk, Nanos, RootError};
-use crate::tools::client::{ClientError, printable};
+use crate::tools::client::ClientError;
 
 /// Why an import cannot go on at all.
 #[derive(Debug, thiserror::Error)]
@@ -260,8 +262,4 @@ impl Import<'_> {
         self.progress.say(&format!("{}: {}", printable(name.as_bytes()), lines.join("\n  ")));
         Ok(())
     }
-}
-
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -4,7 +4,8 @@ use super::consumers::Plan;
 use super::copy::Reading;
 use super::report::{Notes, Outcome, Report};
 use super::source::State;
-use super::{Failure, Source, acks, counted, ownership, settings};
+use super::{Failure, Source, acks, ownership, settings};
+use crate::base::text::counted;
 use crate::jetstream::offline::{Depot, Offline};
 
 pub fn describe(

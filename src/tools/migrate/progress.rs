@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::tools::client::printable;
+use crate::base::text::printable;
 
 const LINE_EVERY: Duration = Duration::from_secs(2);
 

@@ -1,6 +1,6 @@
 //! What an import says of each stream, and of all together.
 
-use super::counted;
+use crate::base::text::counted;
 
 /// The lines under a stream's summary.
 #[derive(Debug, Default)]

@@ -1,20 +1,14 @@
 //! Reads certificates and keys from PEM files, however an editor has saved them, or says what is wrong with the file.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use crate::base::text::Text;
+
 /// Many times a system's whole bundle of authorities.
 const FILE_BYTES_MAX: u64 = 16 << 20;
-const SYSTEM_BUNDLES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
 
 /// At least one certificate. `key` names the setting, for messages.
 pub fn certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
@@ -30,9 +24,12 @@ pub fn authorities(ca_file: Option<&Path>) -> Result<Vec<CertificateDer<'static>
     if let Some(path) = ca_file {
         return certificates("ca_file", path);
     }
-    let named = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-    let bundle = named.or_else(|| SYSTEM_BUNDLES.iter().map(PathBuf::from).find(|path| path.exists()));
-    certificates("the system's bundle", &bundle.ok_or("there is no ca_file, and the system has no authorities")?)
+    let found = rustls_native_certs::load_native_certs();
+    match found.errors.first() {
+        _ if !found.certs.is_empty() => Ok(found.certs),
+        Some(error) => Err(format!("cannot read the system's authorities: {error}")),
+        None => Err("there is no ca_file, and the system has no authorities".into()),
+    }
 }
 
 /// A key in PKCS#1, PKCS#8 or SEC1. No message quotes the file.
@@ -48,18 +45,16 @@ pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
 }
 
 fn read(key: &str, path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read {key} {path:?}: {error}"))?;
-    match bytes[..] {
-        _ if bytes.len() as u64 > FILE_BYTES_MAX => Err(format!("{key} {path:?} is larger than 16 MiB")),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err(format!("{key} {path:?} is in UTF-16; save it as UTF-8")),
-        [0x30, 0x81 | 0x82, ..] => Err(format!("{key} {path:?} is in DER; convert it to PEM")),
-        // Files that were joined together have byte order marks in the middle.
-        _ => Ok(String::from_utf8_lossy(&bytes)
-            .split(['\r', '\n', '\u{feff}'])
-            .flat_map(|line| [line.trim(), "\n"])
-            .collect()),
+    let text = Text::read(path, FILE_BYTES_MAX).map_err(|error| format!("cannot read {key} {path:?}: {error}"))?;
+    // No other program that shares the file would read it.
+    if text.was_utf16() {
+        return Err(format!("{key} {path:?} is in UTF-16; save it as UTF-8"));
     }
+    let text = text.lossy();
+    // DER begins with the tag of a sequence, and then a long length, whose first byte is no character.
+    if text.starts_with("0\u{fffd}") {
+        return Err(format!("{key} {path:?} is in DER; convert it to PEM"));
+    }
+    // Indentation, and the byte order marks of files that were joined, are left out.
+    Ok(text.split(['\n', '\u{feff}']).flat_map(|line| [line.trim(), "\n"]).collect())
 }

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use super::{Options, launch};
+use crate::base::text::printable;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::results::{ServerEntry, Spin, Standing};
 use crate::tools::bench::scenario::{Measure, Scenario};
-use crate::tools::client::printable;
 
 const RELAY_LABEL: &str = "bare relay";
 

@@ -14,8 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
+use crate::base::text::printable;
 use crate::tools::bench::host::{Cpus, Process};
-use crate::tools::client::{ServerUrl, printable};
+use crate::tools::client::ServerUrl;
 
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 /// Short, since it is part of the time that a restart is found to take.

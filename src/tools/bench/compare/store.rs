@@ -4,10 +4,10 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use crate::base::text::printable;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::scenario::Scenario;
 use crate::tools::bench::units::show_bytes;
-use crate::tools::client::printable;
 
 /// The magic numbers of `statfs`. ext2 and ext3 share ext4's.
 const FILESYSTEMS: [(u32, &str); 9] = [

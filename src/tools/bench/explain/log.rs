@@ -1,10 +1,10 @@
 //! Fetches the messages that a server sampled during a run. An error says what to set.
 
+use crate::base::text::printable;
 use crate::config::Runtime;
 use crate::metrics::{SamplePage, SampledMessage};
 use crate::tools::bench::host::monotonic_ns;
 use crate::tools::bench::monitor::{Monitor, MonitorError};
-use crate::tools::client::printable;
 
 /// Eight pages empty a shard's log. A server that others keep busy could fill pages for ever.
 const PAGES_PER_SHARD_MAX: usize = 16;

@@ -4,8 +4,10 @@ use super::Fault;
 use super::role::{Role, Turn};
 use super::tally::{Clock, Tally};
 use super::wire::{Input, Output, Scratch};
+use crate::base::text::printable;
+use crate::protocol::server_op::{ServerOp, parse_op};
 use crate::tools::bench::BenchError;
-use crate::tools::client::{ClientError, Connection, ServerOp, parse_op, printable};
+use crate::tools::client::{ClientError, Connection};
 
 pub struct Actor {
     input: Input,

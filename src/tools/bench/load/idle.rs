@@ -2,7 +2,8 @@
 
 use super::Fault;
 use super::role::{Role, Turn};
-use crate::tools::client::{Message, printable};
+use crate::base::text::printable;
+use crate::protocol::server_op::Message;
 
 pub struct Idler {
     subject: String,

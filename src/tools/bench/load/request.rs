@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::role::{Role, Turn};
 use super::{Fault, stamp};
-use crate::tools::client::{Message, printable};
+use crate::base::text::printable;
+use crate::protocol::server_op::Message;
 
 /// Hex digits in the last token of a reply subject.
 const TOKEN_BYTES: usize = 8;

@@ -3,7 +3,8 @@
 use super::Fault;
 use super::tally::{Clock, Tally};
 use super::wire::Output;
-use crate::tools::client::{Message, printable};
+use crate::base::text::printable;
+use crate::protocol::server_op::Message;
 
 /// What a role works with.
 pub struct Turn<'a> {

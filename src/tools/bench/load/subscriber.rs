@@ -10,7 +10,7 @@ use super::role::{Role, Turn};
 use super::subjects::Interest;
 use super::tally::{Sample, Tally};
 use super::{Fault, stamp};
-use crate::tools::client::Message;
+use crate::protocol::server_op::Message;
 
 pub struct Subscriber {
     flow: Arc<Flow>,
@@ -145,8 +145,8 @@ impl Role for Subscriber {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::server_op::{ServerOp, parse_op};
     use crate::tools::bench::load::subjects::Subjects;
-    use crate::tools::client::{ServerOp, parse_op};
 
     /// Subscribed to subjects 0 and 2 of 5, so that it expects messages 0, 2, 5, 7 and so on.
     fn subscriber() -> Subscriber {

@@ -1,15 +1,14 @@
 //! Reads a scenario from TOML. Every mistake is reported with its file and line; no key is ever ignored.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use toml::de::DeTable;
 
 use super::check::{applies, check};
 use super::{Scenario, builtin};
+use crate::base::text::{Text, line_at, printable};
 use crate::tools::bench::BenchError;
-use crate::tools::client::printable;
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
 /// What web pages and word processors put in place of spaces and quotes.
@@ -22,7 +21,7 @@ pub fn load(name_or_path: &str) -> Result<Scenario, BenchError> {
     }
     let path = Path::new(name_or_path);
     let shown = printable(name_or_path.as_bytes());
-    let text = read_text(path).map_err(|error| {
+    let text = Text::read(path, FILE_BYTES_MAX).map_err(|error| {
         BenchError::Input(if error.kind() == io::ErrorKind::NotFound {
             format!("{shown}: no such file or built-in scenario; `corelay bench list` names the built-in ones")
         } else {
@@ -30,28 +29,14 @@ pub fn load(name_or_path: &str) -> Result<Scenario, BenchError> {
         })
     })?;
     let name = printable(path.file_stem().unwrap_or_default().as_encoded_bytes());
-    parse(&name, &text).map_err(|(line, problem)| BenchError::Input(format!("{shown}:{line}: {problem}")))
-}
-
-fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > FILE_BYTES_MAX {
-        return Err(io::Error::other("a scenario file holds at most 1 MiB"));
-    }
-    if bytes.contains(&0) {
-        return Err(io::Error::other("the file is UTF-16 or binary; save it as UTF-8"));
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
-        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
-    })
+    let text = text.strict().map_err(|error| (error.line, error.cause.to_owned()));
+    text.and_then(|text| parse(&name, &text))
+        .map_err(|(line, problem)| BenchError::Input(format!("{shown}:{line}: {problem}")))
 }
 
 /// The scenario, or a line number and what is wrong there.
 pub(super) fn parse(name: &str, text: &str) -> Result<Scenario, (usize, String)> {
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let line = |offset| line_at(text.as_bytes(), offset);
+    let line = |offset| line_at(text, offset);
     let located = |error: toml::de::Error| {
         let line = line(error.span().map_or(0, |span| span.start));
         let message = error.message().replace("unknown field", "unknown key").replace(char::is_control, " ");
@@ -59,11 +44,11 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Scenario, (usize, String)>
         let hint = if pasted { " (the line has a no-break space or a curly quote; retype it)" } else { "" };
         (line, message + hint)
     };
-    let table = DeTable::parse(&text).map_err(located)?.into_inner();
+    let table = DeTable::parse(text).map_err(located)?.into_inner();
     if table.is_empty() {
         return Err((1, "the file sets nothing".into()));
     }
-    let scenario = Scenario { name: name.into(), ..toml::from_str(&text).map_err(located)? };
+    let scenario = Scenario { name: name.into(), ..toml::from_str(text).map_err(located)? };
     if let Some(key) = table.keys().find(|key| !applies(key.get_ref(), scenario.kind)) {
         let kind = scenario.kind.name();
         return Err((line(key.span().start), format!("`{}` does not apply when kind is \"{kind}\"", key.get_ref())));
@@ -80,10 +65,6 @@ fn offset_of(table: &DeTable, dotted_key: &str) -> Option<usize> {
     value.get_ref().as_table().and_then(|inner| offset_of(inner, rest)).or(Some(key.span().start))
 }
 
-fn line_at(text: &[u8], offset: usize) -> usize {
-    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -93,7 +74,10 @@ mod tests {
     fn a_file_saved_on_windows_reads_as_a_clean_one() {
         let clean = parse("x", "rate = 5\narrivals = \"poisson\"\n").unwrap();
         assert_eq!((clean.rate, clean.arrivals), (Some(5), Arrivals::Poisson));
-        assert_eq!(parse("x", "\u{feff}rate = 5\r\narrivals = \"Poisson\"\r\n"), Ok(clean));
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("x.toml");
+        std::fs::write(&path, "\u{feff}rate = 5\r\narrivals = \"Poisson\"\r\n").unwrap();
+        assert_eq!(load(path.to_str().unwrap()).unwrap(), clean);
     }
 
     #[test]

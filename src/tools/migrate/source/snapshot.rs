@@ -8,7 +8,8 @@ use serde_json::json;
 
 use super::Source;
 use crate::jetstream::offline::ConsumerStates;
-use crate::tools::client::{ClientError, Connection, Message, parse_answer};
+use crate::protocol::server_op::Message;
+use crate::tools::client::{ClientError, Connection, parse_answer};
 use crate::tools::migrate::wall_clock;
 
 /// The inbox has subscription 1.

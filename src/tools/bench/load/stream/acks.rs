@@ -8,8 +8,10 @@ use std::ops::Range;
 use serde::Deserialize;
 
 use super::frames::{TOKEN_BYTES, token};
+use crate::base::text::printable;
+use crate::protocol::server_op::Message;
 use crate::tools::bench::load::Fault;
-use crate::tools::client::{Message, parse_answer, printable};
+use crate::tools::client::parse_answer;
 
 #[derive(Deserialize)]
 pub struct Ack {
@@ -114,7 +116,7 @@ impl Acks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tools::client::{ServerOp, parse_op};
+    use crate::protocol::server_op::{ServerOp, parse_op};
 
     fn frame(answered: u64, json: &str) -> String {
         format!("MSG in.{answered:08x} 1 {}\r\n{json}\r\n", json.len())

@@ -2,10 +2,11 @@
 //! and only if that holds the value and the revision that the key was last given.
 
 use super::frames::{Frames, Order, token};
+use crate::base::text::printable;
+use crate::protocol::server_op::Message;
 use crate::tools::bench::load::role::{Role, Turn};
 use crate::tools::bench::load::subjects::Rows;
 use crate::tools::bench::load::{Fault, stamp};
-use crate::tools::client::{Message, printable};
 
 /// What a bucket should hold.
 pub struct Contents {

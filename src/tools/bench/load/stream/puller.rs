@@ -7,10 +7,12 @@ use serde::Deserialize;
 
 use super::admin::CONSUMER;
 use super::{Stream, frames};
+use crate::base::text::printable;
+use crate::protocol::server_op::Message;
 use crate::tools::bench::load::role::{Role, Turn};
 use crate::tools::bench::load::subjects::Rows;
 use crate::tools::bench::load::{Fault, stamp};
-use crate::tools::client::{Message, parse_answer, printable};
+use crate::tools::client::parse_answer;
 
 /// The pause between questions about the ack floor: short beside a run, and long enough to let the server work.
 const INQUIRY_GAP_NS: u64 = 250_000;

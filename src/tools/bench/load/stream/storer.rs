@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::acks::Acks;
 use super::frames::Frames;
+use crate::protocol::server_op::Message;
 use crate::tools::bench::load::Fault;
 use crate::tools::bench::load::role::{Role, Turn};
-use crate::tools::client::Message;
 
 /// How many messages to publish.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Reads a server's operations in place, with no allocation, however the bytes were split on their way.
 
-use super::{ClientError, printable};
-use crate::protocol::DeliveryLine;
+use super::DeliveryLine;
+use crate::base::text::printable;
 
 /// INFO is the longest line; a large cluster's list of addresses stays far below this.
 const LINE_BYTES_MAX: usize = 1 << 20;
@@ -27,18 +27,6 @@ pub struct Message<'a> {
     /// The header block; empty for a MSG.
     pub headers: &'a [u8],
     pub payload: &'a [u8],
-}
-
-impl<'a> Message<'a> {
-    /// The payload of a reply, unless the server sent a status in its place.
-    pub fn answer(&self) -> Result<&'a [u8], ClientError> {
-        let first_line = self.headers.split(|&byte| byte == b'\n').next().unwrap_or_default();
-        match first_line.strip_prefix(b"NATS/1.0").unwrap_or_default().trim_ascii() {
-            b"" => Ok(self.payload),
-            b"503" => Err(ClientError::NoResponders),
-            status => Err(ClientError::Status(printable(status))),
-        }
-    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
