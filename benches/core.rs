@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use corelay::Config;
 use corelay::internals::{
-    AccountId, Arrival, ClientId, ConnAddr, ConnId, Decoder, Letter, ListenerKind, Message, Op, Origin, ParseLimits,
-    Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo, Shard, ShardId, Shared, SubId, Sublist,
-    Target, Trie, Walk,
+    AccountId, ClientId, ConnAddr, ConnId, Decoder, Envelope, ListenerKind, Message, NewConnection, Op, Origin,
+    ParseLimits, Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo, Shard, ShardId, Shared,
+    SubId, Sublist, Target, Trie, Walk,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
@@ -103,19 +103,19 @@ fn ring(criterion: &mut Criterion) {
     let mut buffer = Vec::new();
     let origin = Origin { client: ClientId(1), conn: target(0).conn, account: G, echo: true, wants_status: false };
     let message = Message::compose(b"orders.new", b"", b"", &[0; 128], &mut buffer);
-    let letter = Letter { message, shared_tail: None, origin };
+    let envelope = Envelope { message, shared_tail: None, origin };
     for count in [1, BATCH] {
         group.throughput(Throughput::Elements(count as u64));
         group.bench_function(format!("round_trip_of_{count}"), |bencher| {
             bencher.iter(|| {
                 for _ in 0..count {
-                    sender.begin_letter();
-                    sender.send(ShardId(1), &letter, Recipient::Plain(target(0).sub));
+                    sender.begin_message();
+                    sender.send(ShardId(1), &envelope, Recipient::Plain(target(0).sub));
                 }
                 sender.flush();
-                receiver.check_mail();
+                receiver.collect_batches();
                 while let Some((from, batch)) = receiver.receive() {
-                    batch.for_each(|parcel| _ = black_box(parcel));
+                    batch.for_each(|item| _ = black_box(item));
                     receiver.send_back(from, batch);
                 }
                 sender.reclaim()
@@ -134,13 +134,13 @@ fn shard(criterion: &mut Criterion) {
         let shared = Shared::new(&Config::default(), ServerInfo::default(), 1, rings());
         let mut shard = Shard::new(ShardId(0), shared, 0, now);
         let mut connect = |script: &str| {
-            let arrival = Arrival {
+            let new_connection = NewConnection {
                 client: ClientId(1),
                 peer: ([127, 0, 0, 1], 1).into(),
                 listener_kind: ListenerKind::Tcp,
                 is_admitted: true,
             };
-            let id = shard.handle_open(now, arrival);
+            let id = shard.handle_open(now, new_connection);
             shard.handle_input(
                 now,
                 id,

@@ -18,7 +18,7 @@ pub struct Account {
 }
 
 /// Counts one connection against its account until it is dropped.
-pub struct AccountSeat(Option<Arc<AtomicUsize>>);
+pub struct ConnectionPermit(Option<Arc<AtomicUsize>>);
 
 impl Account {
     pub fn new(settings: &config::Account, domain: Option<&str>, before: Option<&Self>) -> Self {
@@ -32,21 +32,21 @@ impl Account {
     }
 
     /// `None` at `max_connections`.
-    pub fn take_seat(&self) -> Option<AccountSeat> {
+    pub fn take_permit(&self) -> Option<ConnectionPermit> {
         let max = self.limits.max_connections.unwrap_or(usize::MAX);
         self.connections.fetch_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1)).ok()?;
-        Some(AccountSeat(Some(Arc::clone(&self.connections))))
+        Some(ConnectionPermit(Some(Arc::clone(&self.connections))))
     }
 
-    /// Takes the seat back if there are more than `max_connections`. Shards that do so at once take no more than that.
-    pub fn reclaims(&self, seat: &mut AccountSeat) -> bool {
+    /// Takes the permit back if there are more than `max_connections`. Shards that do so at once take no more than that.
+    pub fn reclaims(&self, permit: &mut ConnectionPermit) -> bool {
         let max = self.limits.max_connections.unwrap_or(usize::MAX);
         let fewer = |count| (count > max).then(|| count - 1);
-        seat.0.take_if(|connections| connections.fetch_update(Relaxed, Relaxed, fewer).is_ok()).is_some()
+        permit.0.take_if(|connections| connections.fetch_update(Relaxed, Relaxed, fewer).is_ok()).is_some()
     }
 }
 
-impl Drop for AccountSeat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.as_ref().inspect(|connections| _ = connections.fetch_sub(1, Relaxed));
     }

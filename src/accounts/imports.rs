@@ -21,11 +21,11 @@ pub struct Import {
     pub to: AccountId,
     pub rename: Rename,
     /// `None` for a stream.
-    pub service: Option<Service>,
+    pub service: Option<ServiceImport>,
     pub allows_trace: bool,
 }
 
-pub struct Service {
+pub struct ServiceImport {
     /// The import's.
     pub id: u32,
     /// Its place among the imports of this policy, from 0.
@@ -133,7 +133,7 @@ fn configured<'a>(
         export.flow == Flow::Service && is_subset(import.subject.as_bytes(), export.subject.as_bytes())
     });
     let export = covering.min_by_key(|export| export.subject != import.subject).filter(|_| is_service);
-    let service = is_service.then(|| Service {
+    let service = is_service.then(|| ServiceImport {
         id: 0,
         index: 0,
         export: 0,
@@ -161,8 +161,15 @@ fn from_system(name: &str, from: AccountId, to: AccountId) -> [Candidate<'static
     .map(|(subject, filter_there, shares)| {
         let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
         let (response_type, response_threshold) = (ResponseType::Singleton, RESPONSE_THRESHOLD);
-        let service =
-            Some(Service { id: 0, index: 0, export: 0, response_type, response_threshold, latency: None, shares });
+        let service = Some(ServiceImport {
+            id: 0,
+            index: 0,
+            export: 0,
+            response_type,
+            response_threshold,
+            latency: None,
+            shares,
+        });
         let key = Key { from, filter: subject.into(), to, filter_there, is_service: true };
         let import = Import { filter: subject.into(), to, rename, service, allows_trace: false };
         Candidate { key, import, export: subject }

@@ -110,7 +110,7 @@ pub struct Logins {
     directory: Directory,
     has_nkeys: bool,
     /// The client port's, then the WebSocket port's.
-    gates: [Gate; 2],
+    listeners: [ListenerRules; 2],
     trusted_proxies: Vec<String>,
     proxy_required: bool,
 }
@@ -119,13 +119,13 @@ struct Member {
     user: Arc<User>,
     /// `None` for an nkey.
     password: Option<Arc<Password>>,
-    /// Which of the gates are open to it.
-    gates: [bool; 2],
+    /// Which of the listeners are open to it.
+    listeners: [bool; 2],
     proxy_required: bool,
 }
 
 /// What one listener asks for.
-struct Gate {
+struct ListenerRules {
     needs_login: bool,
     /// The single user, or one without a name for a token.
     single: Option<(Arc<User>, Arc<Password>)>,
@@ -136,7 +136,7 @@ struct Gate {
     timeout: Duration,
 }
 
-fn gate_of(listener_kind: ListenerKind) -> usize {
+fn listener_index(listener_kind: ListenerKind) -> usize {
     usize::from(listener_kind == ListenerKind::WebSocket)
 }
 
@@ -145,7 +145,7 @@ fn password(secret: &Secret, before: Option<&Arc<Password>>) -> Arc<Password> {
     before.filter(|before| before.is_hash(secret)).cloned().unwrap_or_else(|| Arc::new(Password::new(secret)))
 }
 
-impl Gate {
+impl ListenerRules {
     fn new(config: &Config, own: &config::Login, tls: Option<&Tls>, before: Option<&Self>) -> Self {
         let access = &config.access;
         let overrides = own.user.is_some() || own.token.is_some() || own.no_auth_user.is_some();
@@ -158,7 +158,10 @@ impl Gate {
                     _ => format!("{GLOBAL_ACCOUNT}/user:{name}"),
                 };
                 let user = User { name: name.into(), label, account: AccountId::GLOBAL, permissions: None };
-                (Arc::new(user), password(secret, before.and_then(|gate| gate.single.as_ref()).map(|(_, it)| it)))
+                (
+                    Arc::new(user),
+                    password(secret, before.and_then(|listener| listener.single.as_ref()).map(|(_, it)| it)),
+                )
             });
         let is_system = |account: &String| access.system_account.as_ref() == Some(account);
         let admits_strangers = single.is_none()
@@ -198,21 +201,22 @@ impl Logins {
                     Proof::Password(secret) => Some(password(secret, before)),
                     Proof::Nkey => None,
                 },
-                gates: ["STANDARD", "WEBSOCKET"].map(|kind| types.is_empty() || types.iter().any(|it| it == kind)),
+                listeners: ["STANDARD", "WEBSOCKET"].map(|kind| types.is_empty() || types.iter().any(|it| it == kind)),
                 proxy_required: settings.proxy_required,
             };
             (name, member)
         };
         let websocket = listeners.websocket.as_ref().map(|websocket| (&websocket.login, websocket.tls.as_ref()));
-        let gates = [(0, Some((&access.login, listeners.tls.as_ref()))), (1, websocket)].map(|(index, listener)| {
-            let (login, tls) = listener.unwrap_or((&access.login, None));
-            Gate::new(config, login, tls, before.map(|before| &before.gates[index]))
-        });
+        let listeners =
+            [(0, Some((&access.login, listeners.tls.as_ref()))), (1, websocket)].map(|(index, listener)| {
+                let (login, tls) = listener.unwrap_or((&access.login, None));
+                ListenerRules::new(config, login, tls, before.map(|before| &before.listeners[index]))
+            });
         Self {
             members: access.users.iter().map(member).collect(),
             directory: Directory::new(access.users.iter().map(|user| user.name.as_str())),
             has_nkeys: access.users.iter().any(|user| user.proof == Proof::Nkey),
-            gates,
+            listeners,
             trusted_proxies: access.trusted_proxies.clone(),
             proxy_required: access.proxy_required,
         }
@@ -220,14 +224,15 @@ impl Logins {
 
     /// How long a client has to log in; `None` if it need not.
     pub fn timeout(&self, listener_kind: ListenerKind) -> Option<Duration> {
-        let gate = &self.gates[gate_of(listener_kind)];
-        ((gate.needs_login || self.proxy_required) && listener_kind != ListenerKind::Internal).then_some(gate.timeout)
+        let listener = &self.listeners[listener_index(listener_kind)];
+        ((listener.needs_login || self.proxy_required) && listener_kind != ListenerKind::Internal)
+            .then_some(listener.timeout)
     }
 
     /// Whether `INFO` says `auth_required`.
     pub fn need_credentials(&self, listener_kind: ListenerKind) -> bool {
-        let gate = &self.gates[gate_of(listener_kind)];
-        listener_kind != ListenerKind::Internal && gate.needs_login && gate.no_auth_user.is_none()
+        let listener = &self.listeners[listener_index(listener_kind)];
+        listener_kind != ListenerKind::Internal && listener.needs_login && listener.no_auth_user.is_none()
     }
 
     /// Whether this is a named user who is not on the list.
@@ -241,10 +246,11 @@ impl Logins {
 
     /// The user that a certificate names; none if this listener maps no certificates.
     pub fn certificate_user(&self, identity: &Identity, listener_kind: ListenerKind) -> Option<&str> {
-        let gate = Some(gate_of(listener_kind)).filter(|&gate| self.gates[gate].maps_certificates)?;
+        let listener =
+            Some(listener_index(listener_kind)).filter(|&listener| self.listeners[listener].maps_certificates)?;
         identity.find_user(&self.directory, |name| {
             let (name, member) = self.members.get_key_value(name)?;
-            (member.gates[gate] && member.password.is_some()).then_some(name.as_str())
+            (member.listeners[listener] && member.password.is_some()).then_some(name.as_str())
         })
     }
 
@@ -257,24 +263,24 @@ impl Logins {
         let through_proxy = |is_required: bool| {
             if is_required && !is_proxied { Err(Verdict::Reject(Rejection::ProxyRequired)) } else { Ok(()) }
         };
-        let (gate, given) = (&self.gates[gate_of(listener_kind)], &attempt.credentials);
+        let (listener, given) = (&self.listeners[listener_index(listener_kind)], &attempt.credentials);
         if listener_kind == ListenerKind::Internal {
             return Ok(None);
-        } else if !gate.needs_login {
+        } else if !listener.needs_login {
             return through_proxy(self.proxy_required).map(|()| None);
         }
         if let Some(member) = self.claimed_member(attempt, listener_kind)? {
             through_proxy(self.proxy_required || member.proxy_required)?;
-            self.check_member(member, attempt, gate)?;
+            self.check_member(member, attempt, listener)?;
             return Ok(Some(Arc::clone(&member.user)));
         }
         through_proxy(self.proxy_required)?;
-        match &gate.single {
+        match &listener.single {
             Some((user, token)) if user.name.is_empty() => attempt.prove(token, &given.token)?,
             Some((user, password)) => require(user.name == given.user).and(attempt.prove(password, &given.password))?,
-            None => require(gate.admits_strangers && !gate.maps_certificates && given.names_nobody())?,
+            None => require(listener.admits_strangers && !listener.maps_certificates && given.names_nobody())?,
         }
-        Ok(gate.single.as_ref().map(|(user, _)| Arc::clone(user)))
+        Ok(listener.single.as_ref().map(|(user, _)| Arc::clone(user)))
     }
 
     fn is_proxied(&self, attempt: &Attempt) -> Result<bool, Verdict> {
@@ -289,39 +295,41 @@ impl Logins {
 
     /// Who the client says that it is, if that is for the list of users to decide.
     fn claimed_member(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<&Member>, Verdict> {
-        let (gate, given) = (&self.gates[gate_of(listener_kind)], &attempt.credentials);
+        let (listener, given) = (&self.listeners[listener_index(listener_kind)], &attempt.credentials);
         let (name, is_nkey) = if self.has_nkeys && !given.nkey.is_empty() {
             (&given.nkey, Some(true))
-        } else if gate.maps_certificates && !self.members.is_empty() {
+        } else if listener.maps_certificates && !self.members.is_empty() {
             (attempt.certificate_user.as_ref().ok_or(Verdict::Reject(Rejection::Credentials))?, Some(false))
-        } else if let Some(name) = gate.no_auth_user.as_ref().filter(|_| given.names_nobody()) {
+        } else if let Some(name) = listener.no_auth_user.as_ref().filter(|_| given.names_nobody()) {
             (name, None)
-        } else if given.user.is_empty() || gate.single.as_ref().is_some_and(|(user, _)| user.name == given.user) {
+        } else if given.user.is_empty() || listener.single.as_ref().is_some_and(|(user, _)| user.name == given.user) {
             return Ok(None);
         } else {
             (&given.user, Some(false))
         };
-        let fits =
-            |it: &&Member| it.gates[gate_of(listener_kind)] && is_nkey.is_none_or(|is| is == it.password.is_none());
+        let fits = |it: &&Member| {
+            it.listeners[listener_index(listener_kind)] && is_nkey.is_none_or(|is| is == it.password.is_none())
+        };
         match self.members.get(name).filter(fits) {
             None if self.members.is_empty() => Ok(None),
             member => require(member.is_some()).map(|()| member),
         }
     }
 
-    fn check_member(&self, member: &Member, attempt: &Attempt, gate: &Gate) -> Result<(), Verdict> {
-        let (given, is_default) = (&attempt.credentials, gate.no_auth_user.as_ref() == Some(&member.user.name));
+    fn check_member(&self, member: &Member, attempt: &Attempt, listener: &ListenerRules) -> Result<(), Verdict> {
+        let (given, is_default) = (&attempt.credentials, listener.no_auth_user.as_ref() == Some(&member.user.name));
         match (&member.password, attempt.signature_finding) {
             (None, _) if is_default => Ok(()),
             (None, Some(is_right)) => require(is_right),
             (None, None) => {
                 Err(Verdict::Wait(Check::Signature { key: given.nkey.clone(), signature: given.signature.clone() }))
             }
-            (Some(_), _) if is_default && given.names_nobody() && !gate.maps_certificates => Ok(()),
+            (Some(_), _) if is_default && given.names_nobody() && !listener.maps_certificates => Ok(()),
             (Some(password), _) => {
                 // A user without a password is there for a certificate, and its name alone must not do elsewhere.
-                let is_mappable = (0..2).any(|index| self.gates[index].maps_certificates && member.gates[index]);
-                require(gate.maps_certificates || is_default || !(is_mappable && password.is_empty()))?;
+                let is_mappable =
+                    (0..2).any(|index| self.listeners[index].maps_certificates && member.listeners[index]);
+                require(listener.maps_certificates || is_default || !(is_mappable && password.is_empty()))?;
                 attempt.prove(password, &given.password)
             }
         }

@@ -9,8 +9,8 @@ mod permissions;
 mod policy;
 mod replies;
 
-pub use crate::accounts::account::AccountSeat;
-pub use crate::accounts::imports::{Import, Service};
+pub use crate::accounts::account::ConnectionPermit;
+pub use crate::accounts::imports::{Import, ServiceImport};
 pub use crate::accounts::mappings::Mapped;
 pub use login::{Attempt, Check, Rejection, Verdict};
 pub use permissions::Permissions;

@@ -26,9 +26,9 @@ impl ConnId {
     pub const COUNT_MAX: usize = 1 << 20;
 
     /// Ids beyond those, under which streams subscribe.
-    pub const SERVICES_MAX: usize = 1 << 16;
+    pub const STREAMS_MAX: usize = 1 << 16;
 
-    pub fn of_service(number: u16) -> Self {
+    pub fn of_stream(number: u16) -> Self {
         Self(Self::COUNT_MAX as u32 + u32::from(number))
     }
 

@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::warn;
 
-use super::census::Census;
+use super::connection_counts::ConnectionCounts;
 use super::descriptors::DescriptorBudget;
-use super::fleet::Fleet;
-use super::mailbox::{Bell, Command};
+use super::mailbox::{Command, Waker};
 use super::remote::Remote;
+use super::shard_threads::ShardThreads;
 use super::socket::Socket;
 use crate::base::ids::ClientId;
-use crate::shard::Arrival;
+use crate::shard::NewConnection;
 use crate::transport::ListenerKind;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -33,36 +33,37 @@ pub struct Listener {
 
 /// Dropping it closes the listeners.
 pub struct Acceptor {
-    stop: Arc<Bell>,
+    stop: Arc<Waker>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-struct Dealer {
+struct AcceptLoop {
     shards: Remote,
-    census: Arc<Census>,
+    counts: Arc<ConnectionCounts>,
     last_client: u64,
 }
 
 impl Acceptor {
-    pub fn start(listeners: Vec<Listener>, fleet: &Fleet) -> io::Result<Self> {
+    pub fn start(listeners: Vec<Listener>, shard_threads: &ShardThreads) -> io::Result<Self> {
         listeners.iter().try_for_each(|listener| listener.socket.set_nonblocking(true))?;
-        let shards = fleet.remote();
+        let shards = shard_threads.remote();
         if let Some(listener) = listeners.iter().find(|listener| listener.listener_kind == ListenerKind::WebSocket)
             && let Some(address) = listener.socket.local_addr()?.as_socket()
         {
             _ = shards.shared.websocket_port.set(address.port());
         }
-        let dealer = Dealer { census: Census::new(shards.mailboxes.len()), shards, last_client: 0 };
-        let stop = Arc::new(Bell::new()?);
+        let accept_loop = AcceptLoop { counts: ConnectionCounts::new(shards.mailboxes.len()), shards, last_client: 0 };
+        let stop = Arc::new(Waker::new()?);
         let stopped = Arc::clone(&stop);
-        let thread =
-            thread::Builder::new().name("corelay-accept".into()).spawn(move || dealer.run(&listeners, &stopped))?;
+        let thread = thread::Builder::new()
+            .name("corelay-accept".into())
+            .spawn(move || accept_loop.run(&listeners, &stopped))?;
         Ok(Self { stop, thread: Mutex::new(Some(thread)) })
     }
 
     /// Closes the listeners, so that new clients are refused once this returns. Open connections carry on.
     pub fn stop(&self) {
-        self.stop.ring();
+        self.stop.wake();
         self.thread.lock().expect("a panic aborts").take().map(JoinHandle::join);
     }
 }
@@ -73,8 +74,8 @@ impl Drop for Acceptor {
     }
 }
 
-impl Dealer {
-    fn run(mut self, listeners: &[Listener], stop: &Bell) {
+impl AcceptLoop {
+    fn run(mut self, listeners: &[Listener], stop: &Waker) {
         let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
         watched.extend(listeners.iter().map(|listener| PollFd::new(&listener.socket, PollFlags::IN)));
         let mut warned_at: Option<Instant> = None;
@@ -99,9 +100,9 @@ impl Dealer {
     }
 
     fn accept(&mut self, listener: &Listener) -> io::Result<()> {
-        let shard = self.census.emptiest().ok_or_else(|| io::Error::other("every shard is full"))?;
-        let live = self.shards.shared.live();
-        DescriptorBudget::now(live.config.jetstream.is_some()).check_client_connection(&listener.socket)?;
+        let shard = self.counts.emptiest().ok_or_else(|| io::Error::other("every shard is full"))?;
+        let settings = self.shards.shared.settings();
+        DescriptorBudget::now(settings.config.jetstream.is_some()).check_client_connection(&listener.socket)?;
         let (stream, peer) = listener.socket.accept()?;
         if listener.listener_kind != ListenerKind::Unix {
             // This fails only for a client that has already gone, which the shard finds out by itself.
@@ -109,14 +110,14 @@ impl Dealer {
         }
         stream.set_nonblocking(true)?;
         self.last_client += 1;
-        let seat = self.census.seat(shard, live.config.limits.max_connections);
-        let arrival = Arrival {
+        let counted = self.counts.counted(shard, settings.config.limits.max_connections);
+        let new_connection = NewConnection {
             client: ClientId(self.last_client),
             peer: peer.as_socket().unwrap_or(LOCAL_PEER),
             listener_kind: listener.listener_kind,
-            is_admitted: seat.is_admitted,
+            is_admitted: counted.is_admitted,
         };
-        self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket::new(stream, Some(seat)), arrival));
+        self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket::new(stream, Some(counted)), new_connection));
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, Read};
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::pin::pin;
-use std::task::{Context, Waker};
+use std::task::{self, Context};
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
@@ -14,17 +14,17 @@ use socket2::SockRef;
 use tracing::warn;
 
 use super::clocks::time_of_day;
-use super::mailbox::Bell;
+use super::mailbox::Waker;
 use super::pieces::Pieces;
 use super::reads::{PADDING_BYTES_MAX, padding};
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
 use super::socket::Socket;
-use super::turn::{Io, News, Sockets, Turns};
+use super::turn::{Activity, Io, Sockets, Turns};
 use crate::base::ids::ConnId;
 use crate::config::Tuning;
 use crate::shard::{Sent, Shard};
 
-const BELL: Token = Token(usize::MAX);
+const WAKER: Token = Token(usize::MAX);
 const EVENTS_PER_TURN_MAX: usize = 1024;
 /// A turn reads no further connection once it has read this much; they go first in the next.
 const TURN_BYTES_ENOUGH: usize = 1 << 20;
@@ -47,9 +47,9 @@ struct Watched {
 }
 
 impl Epoll {
-    pub fn new(bell: &Bell) -> io::Result<Self> {
+    pub fn new(waker: &Waker) -> io::Result<Self> {
         let poll = Poll::new()?;
-        poll.registry().register(&mut SourceFd(&bell.as_fd().as_raw_fd()), BELL, Interest::READABLE)?;
+        poll.registry().register(&mut SourceFd(&waker.as_fd().as_raw_fd()), WAKER, Interest::READABLE)?;
         Ok(Self {
             poll,
             events: Events::with_capacity(EVENTS_PER_TURN_MAX),
@@ -60,7 +60,7 @@ impl Epoll {
     }
 
     pub fn run(mut self, turns: Turns) {
-        let finished = pin!(turns.run(&mut self)).poll(&mut Context::from_waker(Waker::noop()));
+        let finished = pin!(turns.run(&mut self)).poll(&mut Context::from_waker(task::Waker::noop()));
         assert!(finished.is_ready(), "this driver waits by blocking");
     }
 
@@ -126,14 +126,14 @@ impl Io for Epoll {
         }
     }
 
-    fn receive(&mut self, shard: &mut Shard, now: Instant) -> News {
+    fn receive(&mut self, shard: &mut Shard, now: Instant) -> Activity {
         if self.events.is_empty() {
             self.poll(Some(Duration::ZERO));
         }
-        let mut news = News::default();
+        let mut activity = Activity::default();
         for event in &self.events {
-            if event.token() == BELL {
-                news.bell_rang = true;
+            if event.token() == WAKER {
+                activity.was_woken = true;
                 continue;
             }
             let id = ConnId(event.token().0 as u32);
@@ -151,13 +151,13 @@ impl Io for Epoll {
         let mut turn_bytes = 0;
         for _ in 0..self.readable.len() {
             let id = self.readable.pop_front().expect("counted above");
-            news.from_sockets = true;
+            activity.from_sockets = true;
             turn_bytes += self.read(shard, now, id);
             if turn_bytes >= TURN_BYTES_ENOUGH {
                 break;
             }
         }
-        news
+        activity
     }
 
     fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]) {

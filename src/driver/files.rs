@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
-use super::workers::{Label, Tray, Workers};
+use super::workers::{CompletionQueue, Label, Workers};
 use crate::base::ids::ShardId;
 use crate::shard::Shard;
 use crate::store::{Completion, FileId, Request};
@@ -24,7 +24,7 @@ pub enum Attempt {
 
 pub struct Files {
     workers: Arc<Workers>,
-    tray: Arc<Tray>,
+    completion_queue: Arc<CompletionQueue>,
     /// With when each was last used.
     open: HashMap<FileId, (Arc<File>, u64)>,
     uses: u64,
@@ -37,8 +37,16 @@ pub struct Files {
 
 impl Files {
     pub fn new(shard: ShardId, workers: Arc<Workers>, mailboxes: Arc<[Mailbox]>) -> Self {
-        let tray = Arc::new(Tray { shard, mailboxes, done: Default::default() });
-        Self { workers, tray, open: HashMap::new(), uses: 0, closes: 0, under_way: [0; 2], done: Vec::new() }
+        let completion_queue = Arc::new(CompletionQueue { shard, mailboxes, done: Default::default() });
+        Self {
+            workers,
+            completion_queue,
+            open: HashMap::new(),
+            uses: 0,
+            closes: 0,
+            under_way: [0; 2],
+            done: Vec::new(),
+        }
     }
 
     /// Whether a thread that may need this shard's CPU has work that clients wait for.
@@ -68,7 +76,7 @@ impl Files {
                 (label.file, *used) = (Some((id, Arc::clone(file))), self.uses);
             }
             if let Some((label, request)) = io.start_on_file(label, request) {
-                self.workers.submit(&self.tray, label, request);
+                self.workers.submit(&self.completion_queue, label, request);
             }
         }
     }
@@ -77,19 +85,19 @@ impl Files {
     fn close(&mut self, id: FileId) {
         let file = self.open.remove(&id).map(|(file, _)| (id, file));
         let label = Label { slot: crate::jetstream::StreamSlot(0), is_chore: true, file, closes: self.closes };
-        self.workers.submit(&self.tray, label, Request::Close(id.folder, Some(id.segment)));
+        self.workers.submit(&self.completion_queue, label, Request::Close(id.folder, Some(id.segment)));
     }
 
     /// Tells the shard what has completed.
-    pub fn finish(&mut self, shard: &mut Shard, io: &mut impl Io, now: Instant, bell_rang: bool) {
+    pub fn finish(&mut self, shard: &mut Shard, io: &mut impl Io, now: Instant, was_woken: bool) {
         let mut done = std::mem::take(&mut self.done);
-        if bell_rang && !self.is_idle() {
-            std::mem::swap(&mut done, &mut self.tray.done.lock().expect("a panic aborts"));
+        if was_woken && !self.is_idle() {
+            std::mem::swap(&mut done, &mut self.completion_queue.done.lock().expect("a panic aborts"));
         }
         while let Some((label, attempt)) = io.poll_file() {
             match attempt {
                 Attempt::Done(completion) => done.push((label, completion)),
-                Attempt::Unfinished(request) => self.workers.submit(&self.tray, label, request),
+                Attempt::Unfinished(request) => self.workers.submit(&self.completion_queue, label, request),
             }
         }
         for (label, completion) in done.drain(..) {
@@ -107,7 +115,7 @@ impl Files {
 
     /// Beyond this shard's share of the descriptors, the file that was used longest ago makes way.
     fn keep(&mut self, id: FileId, file: Arc<File>) {
-        let open_max = (DescriptorBudget::now(true).open_segments_max() / self.tray.mailboxes.len()).max(2);
+        let open_max = (DescriptorBudget::now(true).open_segments_max() / self.completion_queue.mailboxes.len()).max(2);
         while self.open.len() >= open_max
             && let Some((&oldest, _)) = self.open.iter().min_by_key(|(_, (_, used))| *used)
         {

@@ -11,13 +11,13 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::socket::Socket;
 use super::workers::Workers;
 use crate::jetstream::Service;
-use crate::shard::{Arrival, ShardTask};
+use crate::shard::{NewConnection, ShardTask};
 
 /// Beyond this the sender waits, and new clients wait in the listener's backlog.
 const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
-    Adopt(Socket, Arrival),
+    Adopt(Socket, NewConnection),
     Visit(ShardTask),
     /// Every shard is running, so streams from the disk may start.
     OpenStreams,
@@ -30,19 +30,19 @@ pub enum Command {
 }
 
 /// An eventfd that is watched for edges and never read.
-pub struct Bell(OwnedFd);
+pub struct Waker(OwnedFd);
 
-impl Bell {
+impl Waker {
     pub fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    pub fn ring(&self) {
-        rustix::io::write(&self.0, &1_u64.to_ne_bytes()).expect("an eventfd takes 2^64 rings");
+    pub fn wake(&self) {
+        rustix::io::write(&self.0, &1_u64.to_ne_bytes()).expect("an eventfd takes 2^64 writes");
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -50,19 +50,19 @@ impl AsFd for Bell {
 
 pub struct Mailbox {
     commands: SyncSender<Command>,
-    pub bell: Bell,
+    pub waker: Waker,
 }
 
 impl Mailbox {
     pub fn new() -> io::Result<(Self, Receiver<Command>)> {
         let (commands, receiver) = sync_channel(COMMANDS_MAX);
-        Ok((Self { commands, bell: Bell::new()? }, receiver))
+        Ok((Self { commands, waker: Waker::new()? }, receiver))
     }
 
     /// A shard that has ended needs no commands, so failure is no error.
     pub fn send(&self, command: Command) {
         if self.commands.send(command).is_ok() {
-            self.bell.ring();
+            self.waker.wake();
         }
     }
 }

@@ -4,13 +4,12 @@
 //! either io_uring or epoll.
 
 mod acceptor;
-mod census;
 mod clocks;
+mod connection_counts;
 mod descriptors;
 mod disk;
 mod epoll;
 mod files;
-mod fleet;
 mod helpers;
 mod mailbox;
 mod pieces;
@@ -18,6 +17,7 @@ mod reads;
 mod remote;
 mod scheduler;
 mod sends;
+mod shard_threads;
 mod socket;
 mod spin;
 mod turn;
@@ -29,8 +29,8 @@ pub use acceptor::{Acceptor, Listener};
 pub use clocks::stopwatch;
 pub use descriptors::DescriptorBudget;
 pub use disk::{RealDisk, survive_file_size_limit};
-pub use fleet::{Fleet, Placement};
 pub use remote::Remote;
+pub use shard_threads::{Placement, ShardThreads};
 pub use workers::Workers;
 
 /// A broken invariant stops the process, so that no thread carries on beside a dead one.

@@ -12,7 +12,7 @@ use crate::base::ids::{ClientId, ShardId};
 use crate::config::Config;
 use crate::jetstream::{Report, ReportOptions, Service};
 use crate::protocol::ServerInfo;
-use crate::shard::{Arrival, Reload, Shard, Shared};
+use crate::shard::{NewConnection, Reload, Shard, Shared};
 use crate::transport::{ListenerKind, Transports};
 
 #[derive(Clone)]
@@ -47,9 +47,9 @@ impl Remote {
 
     /// Returns once every connection is under the new settings, or says why nothing has changed.
     pub fn reload(&self, config: &Config, info: ServerInfo, transports: Transports) -> Result<(), String> {
-        let live = self.shared.install(config, info, transports)?;
+        let settings = self.shared.install(config, info, transports)?;
         self.ask(|_| {
-            let mut reload = Reload::new(Arc::clone(&live));
+            let mut reload = Reload::new(Arc::clone(&settings));
             move |shard, _| reload.step(shard).then_some(())
         });
         Ok(())
@@ -84,9 +84,13 @@ impl Remote {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
         let peer = ([127, 0, 0, 1], 0).into();
-        let arrival =
-            Arrival { client: ClientId::INTERNAL, peer, listener_kind: ListenerKind::Internal, is_admitted: true };
-        self.mailboxes[0].send(Command::Adopt(Socket::new(theirs.into(), None), arrival));
+        let new_connection = NewConnection {
+            client: ClientId::INTERNAL,
+            peer,
+            listener_kind: ListenerKind::Internal,
+            is_admitted: true,
+        };
+        self.mailboxes[0].send(Command::Adopt(Socket::new(theirs.into(), None), new_connection));
         Ok(ours)
     }
 }

@@ -6,12 +6,12 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use super::census::Seat;
+use super::connection_counts::CountedConnection;
 
 pub struct Socket {
     pub stream: socket2::Socket,
     /// `None` for the broker's own client.
-    _seat: Option<Seat>,
+    _counted: Option<CountedConnection>,
     timestamps: Timestamps,
 }
 
@@ -22,8 +22,8 @@ struct Timestamps {
 }
 
 impl Socket {
-    pub fn new(stream: socket2::Socket, seat: Option<Seat>) -> Self {
-        Self { stream, _seat: seat, timestamps: Timestamps::default() }
+    pub fn new(stream: socket2::Socket, counted: Option<CountedConnection>) -> Self {
+        Self { stream, _counted: counted, timestamps: Timestamps::default() }
     }
 
     /// This fails only if the client has gone, which reading finds out.

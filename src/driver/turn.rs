@@ -29,7 +29,7 @@ pub trait Io {
     fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, socket: Socket);
 
     /// Tells the shard what has happened, without waiting, giving each connection a bounded share.
-    fn receive(&mut self, shard: &mut Shard, now: Instant) -> News;
+    fn receive(&mut self, shard: &mut Shard, now: Instant) -> Activity;
 
     /// Offers each of these sockets its output once, and tells the shard what they took.
     fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]);
@@ -53,14 +53,14 @@ pub trait Io {
     /// Whether `receive` is known to have something to tell.
     fn has_news(&self) -> bool;
 
-    /// Sleeps until a socket or the bell has news, or for the timeout. It may return early.
+    /// Sleeps until a socket or the waker has news, or for the timeout. It may return early.
     async fn wait(&mut self, timeout: Option<Duration>);
 }
 
 #[derive(Default)]
-pub struct News {
+pub struct Activity {
     pub from_sockets: bool,
-    pub bell_rang: bool,
+    pub was_woken: bool,
 }
 
 pub struct Turns {
@@ -76,7 +76,7 @@ pub struct Turns {
 }
 
 #[derive(Default)]
-struct Orders {
+struct CommandState {
     may_have_more: bool,
     when_delivered: Option<Sender<()>>,
     is_closing: bool,
@@ -85,7 +85,7 @@ struct Orders {
 impl Turns {
     /// Returns after [`Command::CloseAll`], once the last connection has closed and the streams are on disk.
     pub async fn run(mut self, io: &mut impl Io) {
-        let mut orders = Orders::default();
+        let mut command_state = CommandState::default();
         let mut due = Vec::new();
         let mut wall_clock_at = Instant::now();
         let mut spin = Spin::new(self.spin, wall_clock_at);
@@ -101,18 +101,18 @@ impl Turns {
                 let (read_at, time_of_day) = super::clocks::now_and_time_of_day();
                 self.shard.handle_wall_clock(read_at, time_of_day);
             }
-            let news = io.receive(&mut self.shard, now);
-            if news.from_sockets {
+            let activity = io.receive(&mut self.shard, now);
+            if activity.from_sockets {
                 meter.end_receiving();
             }
-            if std::mem::take(&mut has_slept) && news.bell_rang {
+            if std::mem::take(&mut has_slept) && activity.was_woken {
                 self.shard.count(Counter::WakeupsReceived, 1);
             }
-            if news.bell_rang || orders.may_have_more {
-                self.obey(&mut orders, io, now);
+            if activity.was_woken || command_state.may_have_more {
+                self.obey(&mut command_state, io, now);
             }
             if let Some(files) = &mut self.files {
-                files.finish(&mut self.shard, io, now, news.bell_rang);
+                files.finish(&mut self.shard, io, now, activity.was_woken);
             }
             let has_moved = self.shard.advance(now);
             if let Some(files) = &mut self.files {
@@ -122,7 +122,7 @@ impl Turns {
                 self.helpers.submit(self.id, job);
             }
             while let Some(sleeper) = self.shard.poll_wake() {
-                self.mailboxes[sleeper.index()].bell.ring();
+                self.mailboxes[sleeper.index()].waker.wake();
                 self.shard.count(Counter::WakeupsSent, 1);
             }
             self.shard.take_flushes(&mut due);
@@ -140,17 +140,17 @@ impl Turns {
                     Action::Close => io.close(id),
                 }
             }
-            orders.when_delivered.take_if(|_| self.shard.has_delivered_all());
+            command_state.when_delivered.take_if(|_| self.shard.has_delivered_all());
 
-            if news.from_sockets || has_moved {
+            if activity.from_sockets || has_moved {
                 spin.note_activity(Instant::now);
             }
-            if orders.is_closing && self.shard.has_stopped() && self.files.as_ref().is_none_or(Files::is_idle) {
+            if command_state.is_closing && self.shard.has_stopped() && self.files.as_ref().is_none_or(Files::is_idle) {
                 break;
             }
             // Spinning would keep the CPU from the thread that does the disk's work.
             let spins = !self.files.as_ref().is_some_and(Files::is_awaited) && spin.goes_on(now);
-            if spins || orders.may_have_more || io.has_news() {
+            if spins || command_state.may_have_more || io.has_news() {
                 std::hint::spin_loop();
             } else if self.shard.try_sleep() {
                 let now = Instant::now();
@@ -160,19 +160,19 @@ impl Turns {
                 self.shard.handle_wake();
             }
         }
-        let stats = self.shard.routing_stats();
+        let stats = self.shard.resolver_stats();
         debug!(
             "Shard {} stopped after {} trie walks and {} large routes built",
             self.id.0, stats.walks, stats.large_builds
         );
     }
 
-    fn obey(&mut self, orders: &mut Orders, io: &mut impl Io, now: Instant) {
-        orders.may_have_more = true;
+    fn obey(&mut self, command_state: &mut CommandState, io: &mut impl Io, now: Instant) {
+        command_state.may_have_more = true;
         for _ in 0..COMMANDS_PER_TURN_MAX {
             match self.commands.try_recv() {
-                Ok(Command::Adopt(socket, arrival)) => {
-                    let id = self.shard.handle_open(now, arrival);
+                Ok(Command::Adopt(socket, new_connection)) => {
+                    let id = self.shard.handle_open(now, new_connection);
                     io.adopt(&mut self.shard, now, id, socket);
                 }
                 Ok(Command::Visit(task)) => self.shard.handle_task(task),
@@ -184,13 +184,13 @@ impl Turns {
                 }
                 Ok(Command::StopReading(when_delivered)) => {
                     self.shard.stop_reading();
-                    orders.when_delivered = Some(when_delivered);
+                    command_state.when_delivered = Some(when_delivered);
                 }
                 Ok(Command::CloseAll) => {
                     self.shard.close_all(now);
-                    orders.is_closing = true;
+                    command_state.is_closing = true;
                 }
-                Err(_) => return orders.may_have_more = false,
+                Err(_) => return command_state.may_have_more = false,
             }
         }
     }

@@ -30,13 +30,13 @@ pub struct Label {
 }
 
 /// Where one shard's completions go.
-pub struct Tray {
+pub struct CompletionQueue {
     pub shard: ShardId,
     pub mailboxes: Arc<[Mailbox]>,
     pub done: Mutex<Vec<(Label, Completion)>>,
 }
 
-struct Task(Arc<Tray>, Label, Request);
+struct Task(Arc<CompletionQueue>, Label, Request);
 
 #[derive(Default)]
 struct Queue {
@@ -63,9 +63,9 @@ impl Workers {
         Ok(workers)
     }
 
-    pub fn submit(&self, tray: &Arc<Tray>, label: Label, request: Request) {
+    pub fn submit(&self, completion_queue: &Arc<CompletionQueue>, label: Label, request: Request) {
         let queue = &self.queues[usize::from(label.is_chore)];
-        queue.tasks.lock().expect("a panic aborts").0.push_back(Task(Arc::clone(tray), label, request));
+        queue.tasks.lock().expect("a panic aborts").0.push_back(Task(Arc::clone(completion_queue), label, request));
         queue.changed.notify_one();
     }
 }
@@ -90,15 +90,15 @@ impl Label {
 
 impl Task {
     fn run(self, disk: &RealDisk) {
-        let Self(tray, mut label, request) = self;
+        let Self(completion_queue, mut label, request) = self;
         let completion = match (request.file(), request) {
             (Some(id), Request::Append(append)) => Some(append.run(label.open(disk, id))),
             (Some(id), Request::Read(read)) => Some(read.run(label.open(disk, id))),
             (_, request) => request.run(disk),
         };
         if let Some(completion) = completion {
-            tray.done.lock().expect("a panic aborts").push((label, completion));
-            tray.mailboxes[tray.shard.index()].bell.ring();
+            completion_queue.done.lock().expect("a panic aborts").push((label, completion));
+            completion_queue.mailboxes[completion_queue.shard.index()].waker.wake();
         }
     }
 }

@@ -9,7 +9,7 @@ pub struct StreamSlot(pub u16);
 
 impl StreamSlot {
     /// Streams in one broker. The slot after the last stands for the API.
-    pub const COUNT_MAX: usize = ConnId::SERVICES_MAX - 1;
+    pub const COUNT_MAX: usize = ConnId::STREAMS_MAX - 1;
     const API: Self = Self(Self::COUNT_MAX as u16);
 
     pub fn index(self) -> usize {
@@ -77,7 +77,7 @@ impl Address {
 
     /// Under this the stream asks its publishers to pause.
     pub fn conn(self) -> ConnAddr {
-        ConnAddr::new(self.shard, ConnId::of_service(self.slot.0))
+        ConnAddr::new(self.shard, ConnId::of_stream(self.slot.0))
     }
 
     pub fn target(self, kind: CommandKind) -> Target {

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::clock::{Clock, Moment, Time};
-use super::latency::Ledger;
+use super::latency::LatencyHistory;
 use super::process::{self, CpuMeter};
 use crate::base::ids::AccountId;
 use crate::driver::{Remote, stopwatch};
 use crate::metrics::{ShardTotals, Usage};
-use crate::shard::{Live, Shard};
+use crate::shard::{Settings, Shard};
 
 pub struct Observer {
     pub remote: Remote,
@@ -22,7 +22,7 @@ pub struct Observer {
     pub started: Moment,
     pub cpu: CpuMeter,
     pub cores: usize,
-    pub latency: Ledger,
+    pub latency: LatencyHistory,
     loaded_at: Mutex<Time>,
     is_lame_duck: AtomicBool,
     /// By path.
@@ -51,7 +51,7 @@ impl Observer {
         let clock = Clock::new();
         let started = clock.now();
         Self {
-            latency: Ledger::new(remote.shared.rings.shards(), stopwatch().ns_of(started.instant)),
+            latency: LatencyHistory::new(remote.shared.rings.shards(), stopwatch().ns_of(started.instant)),
             remote,
             http_address,
             websocket_port,
@@ -65,8 +65,8 @@ impl Observer {
         }
     }
 
-    pub fn live(&self) -> Arc<Live> {
-        self.remote.shared.live()
+    pub fn settings(&self) -> Arc<Settings> {
+        self.remote.shared.settings()
     }
 
     pub fn totals(&self) -> Totals {
@@ -96,9 +96,9 @@ impl Observer {
 
     /// What the next connection to the monitoring port uses, if that speaks HTTPS.
     pub fn https(&self) -> io::Result<Option<Arc<rustls::ServerConfig>>> {
-        let live = self.live();
-        let config = || live.transports.https().ok_or_else(|| io::Error::other("there is no certificate"));
-        live.config.listeners.monitoring.is_secure.then(config).transpose()
+        let settings = self.settings();
+        let config = || settings.transports.https().ok_or_else(|| io::Error::other("there is no certificate"));
+        settings.config.listeners.monitoring.is_secure.then(config).transpose()
     }
 
     pub fn note_reload(&self) {

@@ -100,7 +100,7 @@ pub fn scrape(observer: &Observer) -> String {
 }
 
 fn add_process(registry: &mut Registry, observer: &Observer) {
-    let info = &observer.live().info;
+    let info = &observer.settings().info;
     let identity = vec![
         ("server_id", info.server_id.clone()),
         ("server_name", info.server_name.clone()),
@@ -118,8 +118,8 @@ fn add_process(registry: &mut Registry, observer: &Observer) {
 }
 
 fn add_clients(registry: &mut Registry, observer: &Observer) {
-    let (live, totals) = (observer.live(), observer.totals());
-    let accounts = live.config.access.accounts.iter().filter_map(|account| {
+    let (settings, totals) = (observer.settings(), observer.totals());
+    let accounts = settings.config.access.accounts.iter().filter_map(|account| {
         Some((vec![("account", account.name.clone())], totals.of(observer.find_account(&account.name)?)))
     });
     register(registry, "account", &OF_USAGE, &accounts.collect::<Vec<_>>());

@@ -20,7 +20,7 @@ pub struct ConnectOptions {
 
 /// What a client says of itself, for monitoring.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Introduction {
+pub struct ClientMetadata {
     pub name: Box<str>,
     pub lang: Box<str>,
     pub version: Box<str>,
@@ -69,7 +69,7 @@ impl ConnectOptions {
         mut self,
         json: &[u8],
         server_has_headers: bool,
-        (introduction, credentials): (&mut Introduction, &mut Credentials),
+        (metadata, credentials): (&mut ClientMetadata, &mut Credentials),
     ) -> Result<Self, ProtocolError> {
         const BAD: ProtocolError = ProtocolError::BadJson("CONNECT");
         let mut level = i64::from(self.takes_info_updates);
@@ -86,9 +86,9 @@ impl ConnectOptions {
                 "account" => chooses_account |= !text?.is_empty(),
                 "new_account" => chooses_account |= flag?,
                 "tls_required" => _ = flag?,
-                "name" => introduction.name = text?.into(),
-                "lang" => introduction.lang = text?.into(),
-                "version" => introduction.version = text?.into(),
+                "name" => metadata.name = text?.into(),
+                "lang" => metadata.lang = text?.into(),
+                "version" => metadata.version = text?.into(),
                 "user" => credentials.user = text?.into(),
                 "pass" => credentials.password = text?.into(),
                 "auth_token" => credentials.token = text?.into(),

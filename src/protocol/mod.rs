@@ -15,7 +15,7 @@ pub mod server_op;
 pub mod split_check;
 
 pub use close_reason::CloseReason;
-pub use connect::{ConnectOptions, Credentials, Introduction, SECRET_FIELDS, redact_connect};
+pub use connect::{ClientMetadata, ConnectOptions, Credentials, SECRET_FIELDS, redact_connect};
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
 pub use info::{API_LEVEL, Greeting, NATS_VERSION, ServerInfo};

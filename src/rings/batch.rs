@@ -20,7 +20,7 @@ pub struct Origin {
 
 /// A message with its origin.
 #[derive(Clone, Copy)]
-pub struct Letter<'a> {
+pub struct Envelope<'a> {
     pub message: Message<'a>,
     /// The message's tail again, if it is large and has been shared.
     pub shared_tail: Option<&'a Bytes>,
@@ -64,12 +64,12 @@ impl<'a> Recipient<'a> {
 }
 
 /// What a batch holds for one recipient.
-pub enum Parcel<'a> {
-    Letter(&'a Letter<'a>, Recipient<'a>),
+pub enum BatchItem<'a> {
+    Message(&'a Envelope<'a>, Recipient<'a>),
     Run(Run<'a>, SubId),
 }
 
-struct Envelope {
+struct Record {
     contents: Contents,
     subject_len: u32,
     recipients_end: u32,
@@ -78,7 +78,7 @@ struct Envelope {
 
 enum Contents {
     /// `tail_len` is 0 if the tail is the next one in `shared_tails`.
-    Letter {
+    Message {
         origin: Origin,
         shape: Shape,
         tail_len: u32,
@@ -118,24 +118,24 @@ impl Address {
 }
 
 const REQUESTER: u32 = u32::MAX;
-/// A batch becomes at most this many times its weight in output, however many recipients its letters have.
+/// A batch becomes at most this many times its weight in output, however many recipients its messages have.
 const EXPANSION_MAX: usize = 8;
 
 /// Emptying a batch keeps its memory, so a warm one never allocates.
 #[derive(Default)]
 pub struct Batch {
-    envelopes: Vec<Envelope>,
+    records: Vec<Record>,
     addresses: Vec<Address>,
-    /// For a letter: its subject, its tail unless that is shared, and its queue groups' names. For a run: its frames.
+    /// For a message: its subject, its tail unless that is shared, and its queue groups' names. For a run: its frames.
     bytes: Vec<u8>,
     frame_lens: Vec<u16>,
     shared_tails: Vec<Bytes>,
     runs: usize,
-    /// Of the sampled letters, each with its letter's number.
+    /// Of the sampled messages, each with its message's number.
     timesheets: Vec<(usize, Timesheet)>,
     pub(super) depth: usize,
     pub(super) seq: BatchSeq,
-    /// What each recipient of the last letter adds to the weight.
+    /// What each recipient of the last message adds to the weight.
     recipient_weight_bytes: usize,
     /// The memory that the contents take, and a part of the output that they will become. It survives `clear`, for the sender's books.
     pub(super) weight_bytes: usize,
@@ -143,18 +143,18 @@ pub struct Batch {
 
 impl Batch {
     #[inline]
-    pub(super) fn push_letter(&mut self, letter: &Letter<'_>) {
-        let Message { subject, tail, shape } = letter.message;
+    pub(super) fn push_message(&mut self, envelope: &Envelope<'_>) {
+        let Message { subject, tail, shape } = envelope.message;
         self.bytes.extend_from_slice(subject);
-        let tail_len = if let Some(shared) = letter.shared_tail {
+        let tail_len = if let Some(shared) = envelope.shared_tail {
             self.shared_tails.push(shared.clone());
             0
         } else {
             self.bytes.extend_from_slice(tail);
             tail.len() as u32
         };
-        self.push_envelope(
-            Contents::Letter { origin: letter.origin, shape, tail_len },
+        self.push_record(
+            Contents::Message { origin: envelope.origin, shape, tail_len },
             subject,
             subject.len() + tail.len(),
         );
@@ -165,17 +165,17 @@ impl Batch {
         self.bytes.extend_from_slice(run.frames);
         self.frame_lens.extend_from_slice(run.frame_lens);
         let contents = Contents::Run { count: run.frame_lens.len(), payload_bytes: run.payload_bytes };
-        self.push_envelope(contents, run.subject(), run.frames.len());
+        self.push_record(contents, run.subject(), run.frames.len());
     }
 
     #[inline(always)]
-    fn push_envelope(&mut self, contents: Contents, subject: &[u8], len: usize) {
-        self.weight_bytes += size_of::<Envelope>() + len;
+    fn push_record(&mut self, contents: Contents, subject: &[u8], len: usize) {
+        self.weight_bytes += size_of::<Record>() + len;
         self.recipient_weight_bytes = size_of::<Address>() + len / EXPANSION_MAX;
-        self.envelopes.push(Envelope { contents, subject_len: subject.len() as u32, recipients_end: 0, bytes_end: 0 });
+        self.records.push(Record { contents, subject_len: subject.len() as u32, recipients_end: 0, bytes_end: 0 });
     }
 
-    /// Adds a recipient to the last letter, which needs at least one.
+    /// Adds a recipient to the last message, which needs at least one.
     #[inline]
     pub(super) fn push_recipient(&mut self, recipient: Recipient<'_>) {
         self.weight_bytes += self.recipient_weight_bytes;
@@ -196,13 +196,13 @@ impl Batch {
                 Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER, destination_len: 0 }
             }
         });
-        let envelope = self.envelopes.last_mut().expect("a letter comes before its recipients");
-        (envelope.recipients_end, envelope.bytes_end) = (self.addresses.len() as u32, self.bytes.len() as u32);
+        let record = self.records.last_mut().expect("a letter comes before its recipients");
+        (record.recipients_end, record.bytes_end) = (self.addresses.len() as u32, self.bytes.len() as u32);
     }
 
-    /// Gives the timesheet to the last letter.
+    /// Gives the timesheet to the last message.
     pub(super) fn attach(&mut self, sheet: &Timesheet) {
-        self.timesheets.push((self.envelopes.len() - 1, *sheet));
+        self.timesheets.push((self.records.len() - 1, *sheet));
     }
 
     #[inline]
@@ -211,7 +211,7 @@ impl Batch {
     }
 
     pub fn messages(&self) -> usize {
-        self.envelopes.len() - self.runs + self.frame_lens.len()
+        self.records.len() - self.runs + self.frame_lens.len()
     }
 
     /// The batches to the same shard that had not come back when this one was begun, and itself.
@@ -219,44 +219,44 @@ impl Batch {
         self.depth
     }
 
-    /// Visits every recipient of every letter, in the order they were added.
+    /// Visits every recipient of every message, in the order they were added.
     #[inline]
-    pub fn for_each(&self, mut visit: impl FnMut(Parcel<'_>)) {
-        self.for_each_numbered(|_, parcel| visit(parcel));
+    pub fn for_each(&self, mut visit: impl FnMut(BatchItem<'_>)) {
+        self.for_each_numbered(|_, item| visit(item));
     }
 
-    /// The same, with the number of each one's letter or run.
+    /// The same, with the number of each one's message or run.
     #[inline]
-    pub fn for_each_numbered(&self, mut visit: impl FnMut(usize, Parcel<'_>)) {
+    pub fn for_each_numbered(&self, mut visit: impl FnMut(usize, BatchItem<'_>)) {
         let (mut shared_tails, mut all_frame_lens) = (self.shared_tails.iter(), &self.frame_lens[..]);
         let (mut bytes_start, mut recipients_start) = (0, 0);
-        for (number, envelope) in self.envelopes.iter().enumerate() {
-            let bytes = &self.bytes[bytes_start..envelope.bytes_end as usize];
-            let addresses = &self.addresses[recipients_start..envelope.recipients_end as usize];
-            (bytes_start, recipients_start) = (envelope.bytes_end as usize, envelope.recipients_end as usize);
-            let subject_len = envelope.subject_len as usize;
-            match envelope.contents {
+        for (number, record) in self.records.iter().enumerate() {
+            let bytes = &self.bytes[bytes_start..record.bytes_end as usize];
+            let addresses = &self.addresses[recipients_start..record.recipients_end as usize];
+            (bytes_start, recipients_start) = (record.bytes_end as usize, record.recipients_end as usize);
+            let subject_len = record.subject_len as usize;
+            match record.contents {
                 Contents::Run { count, payload_bytes } => {
                     let frame_lens = all_frame_lens.split_off(..count).expect("the lengths were pushed");
                     let run = Run { frames: bytes, frame_lens, subject_len, payload_bytes };
-                    addresses.iter().for_each(|address| visit(number, Parcel::Run(run, address.sub)));
+                    addresses.iter().for_each(|address| visit(number, BatchItem::Run(run, address.sub)));
                 }
-                Contents::Letter { origin, shape, tail_len } => {
+                Contents::Message { origin, shape, tail_len } => {
                     let (subject, bytes) = bytes.split_at(subject_len);
                     let (own_tail, mut groups) = bytes.split_at(tail_len as usize);
                     let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
                     let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape };
-                    let letter = Letter { message, shared_tail, origin };
-                    addresses
-                        .iter()
-                        .for_each(|address| visit(number, Parcel::Letter(&letter, address.recipient(&mut groups))));
+                    let envelope = Envelope { message, shared_tail, origin };
+                    addresses.iter().for_each(|address| {
+                        visit(number, BatchItem::Message(&envelope, address.recipient(&mut groups)))
+                    });
                 }
             }
         }
     }
 
     pub(super) fn clear(&mut self) {
-        self.envelopes.clear();
+        self.records.clear();
         self.addresses.clear();
         self.bytes.clear();
         self.frame_lens.clear();

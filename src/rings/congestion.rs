@@ -16,7 +16,7 @@ impl CongestionBoard {
     pub fn set(&self, conn: ConnId, congested: bool) {
         let words = self
             .0
-            .get_or_init(|| (0..(ConnId::COUNT_MAX + ConnId::SERVICES_MAX) / 64).map(|_| AtomicU64::new(0)).collect());
+            .get_or_init(|| (0..(ConnId::COUNT_MAX + ConnId::STREAMS_MAX) / 64).map(|_| AtomicU64::new(0)).collect());
         let (word, bit) = (&words[conn.index() / 64], 1 << (conn.index() % 64));
         if congested {
             word.fetch_or(bit, Ordering::Relaxed);

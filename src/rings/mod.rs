@@ -23,7 +23,7 @@ use std::sync::atomic;
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 
-pub use self::batch::{Batch, Letter, Origin, Parcel, Recipient};
+pub use self::batch::{Batch, BatchItem, Envelope, Origin, Recipient};
 use self::congestion::CongestionBoard;
 use self::doorbell::Doorbell;
 pub use self::payloads::{PayloadPool, SHARED_BYTES_MIN};

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::doorbell::Senders;
 use super::sequencer::ReorderBuffer;
-use super::{Batch, BatchSeq, Letter, Recipient, RingLimits, Rings};
+use super::{Batch, BatchSeq, Envelope, Recipient, RingLimits, Rings};
 use crate::base::ids::{ConnAddr, ConnId, ShardId, SubId};
 use crate::metrics::Timesheet;
 use crate::protocol::Run;
 
 /// Emptied batches kept for reuse; the rest are freed.
 const SPARE_BATCHES_MAX: usize = 256;
-/// Each turn closes its batches, however little they hold. So that a receiver's short absence pauses nobody, a link may
+/// Each turn closes its batches, however little they hold. So that a receiver's short absence pauses nobody, a receiver may
 /// have this many batches for each slot of its ring.
 const BATCHES_PER_SLOT_MAX: usize = 4;
 
@@ -28,21 +28,21 @@ pub struct Barrier {
 pub struct Port {
     id: ShardId,
     rings: Arc<Rings>,
-    links: Box<[Link]>,
+    outbounds: Box<[Outbound]>,
     /// The receivers of batches that have not come back.
     busy: Vec<ShardId>,
     #[expect(clippy::vec_box, reason = "batches move through the rings as pointers")]
     spare: Vec<Box<Batch>>,
-    /// Numbers batches across all links, in the order they were opened.
+    /// Numbers batches across all receivers, in the order they were opened.
     last_batch: u64,
-    last_letter: u64,
+    last_message: u64,
     arrived: ReorderBuffer<(ShardId, Box<Batch>)>,
     to_wake: Vec<ShardId>,
 }
 
 /// The sending side of one ring.
 #[derive(Default)]
-struct Link {
+struct Outbound {
     open: Option<Box<Batch>>,
     /// Closed batches that are not in the ring yet.
     backlog: VecDeque<Box<Batch>>,
@@ -55,10 +55,10 @@ struct Link {
     closed_bytes: usize,
     /// Its sources pause, so each adds at most one more message.
     is_backed_up: bool,
-    last_letter: u64,
+    last_message: u64,
 }
 
-impl Link {
+impl Outbound {
     fn close_batch(&mut self, limits: &RingLimits) {
         if let Some(batch) = self.open.take() {
             self.closed_bytes += batch.weight_bytes;
@@ -77,57 +77,61 @@ impl Port {
     pub fn new(id: ShardId, rings: Arc<Rings>) -> Self {
         Self {
             id,
-            links: (0..rings.shards()).map(|_| Link::default()).collect(),
+            outbounds: (0..rings.shards()).map(|_| Outbound::default()).collect(),
             busy: Vec::with_capacity(rings.shards()),
             spare: Vec::with_capacity(SPARE_BATCHES_MAX),
             last_batch: 0,
-            last_letter: 0,
+            last_message: 0,
             arrived: ReorderBuffer::with_capacity(rings.limits.batches_max),
             to_wake: Vec::with_capacity(rings.shards()),
             rings,
         }
     }
 
-    /// Starts a letter or a run. Until the next call, only that one may be sent, and it is copied once per shard.
+    /// Starts a message or a run. Until the next call, only that one may be sent, and it is copied once per shard.
     #[inline]
-    pub fn begin_letter(&mut self) {
-        self.last_letter += 1;
+    pub fn begin_message(&mut self) {
+        self.last_message += 1;
     }
 
-    pub fn last_letter(&self) -> u64 {
-        self.last_letter
+    pub fn last_message(&self) -> u64 {
+        self.last_message
     }
 
-    /// Sends the timesheet along to each shard that has had a letter since `letter_before`.
-    pub(crate) fn attach(&mut self, letter_before: u64, sheet: &Timesheet) {
+    /// Sends the timesheet along to each shard that has had a message since `message_before`.
+    pub(crate) fn attach(&mut self, message_before: u64, sheet: &Timesheet) {
         for to in &self.busy {
-            let link = &mut self.links[to.index()];
-            link.open.iter_mut().filter(|_| link.last_letter > letter_before).for_each(|open| open.attach(sheet));
+            let outbound = &mut self.outbounds[to.index()];
+            outbound
+                .open
+                .iter_mut()
+                .filter(|_| outbound.last_message > message_before)
+                .for_each(|open| open.attach(sheet));
         }
     }
 
     /// Never refuses. A source that can pause should check `is_backed_up` afterwards.
     #[inline]
-    pub fn send(&mut self, to: ShardId, letter: &Letter<'_>, recipient: Recipient<'_>) {
-        self.batch_holding(to, |batch| batch.push_letter(letter)).push_recipient(recipient);
+    pub fn send(&mut self, to: ShardId, envelope: &Envelope<'_>, recipient: Recipient<'_>) {
+        self.batch_holding(to, |batch| batch.push_message(envelope)).push_recipient(recipient);
     }
 
     pub fn send_run(&mut self, to: ShardId, run: Run<'_>, sub: SubId) {
         self.batch_holding(to, |batch| batch.push_run(run)).push_recipient(Recipient::Plain(sub));
     }
 
-    /// The batch that ends with the current letter, which `push` adds if it is not there yet.
+    /// The batch that ends with the current message, which `push` adds if it is not there yet.
     #[inline(always)]
     fn batch_holding(&mut self, to: ShardId, push: impl FnOnce(&mut Batch)) -> &mut Batch {
-        let link = &self.links[to.index()];
-        let is_new = link.last_letter != self.last_letter;
-        if is_new && link.open.as_ref().is_none_or(|open| open.weight_bytes >= self.rings.limits.batch_bytes_max) {
+        let outbound = &self.outbounds[to.index()];
+        let is_new = outbound.last_message != self.last_message;
+        if is_new && outbound.open.as_ref().is_none_or(|open| open.weight_bytes >= self.rings.limits.batch_bytes_max) {
             self.open_batch(to);
         }
-        let link = &mut self.links[to.index()];
-        let open = link.open.as_mut().expect("a batch stays open for the whole of a letter");
+        let outbound = &mut self.outbounds[to.index()];
+        let open = outbound.open.as_mut().expect("a batch stays open for the whole of a letter");
         if is_new {
-            link.last_letter = self.last_letter;
+            outbound.last_message = self.last_message;
             push(open);
         }
         open
@@ -135,27 +139,30 @@ impl Port {
 
     #[cold]
     fn open_batch(&mut self, to: ShardId) {
-        let link = &mut self.links[to.index()];
-        if link.unreturned.is_empty() {
+        let outbound = &mut self.outbounds[to.index()];
+        if outbound.unreturned.is_empty() {
             self.busy.push(to);
         }
         self.last_batch += 1;
-        link.unreturned.push_back(self.last_batch);
+        outbound.unreturned.push_back(self.last_batch);
         let mut batch = self.spare.pop().unwrap_or_default();
-        batch.depth = link.unreturned.len();
-        link.close_batch(&self.rings.limits);
-        link.open = Some(batch);
+        batch.depth = outbound.unreturned.len();
+        outbound.close_batch(&self.rings.limits);
+        outbound.open = Some(batch);
     }
 
     /// Whether a `flush` is due as soon as the message at hand has been routed.
     #[inline]
     pub fn has_full_batch(&self, to: ShardId) -> bool {
-        self.links[to.index()].open.as_ref().is_some_and(|open| open.weight_bytes >= self.rings.limits.batch_bytes_max)
+        self.outbounds[to.index()]
+            .open
+            .as_ref()
+            .is_some_and(|open| open.weight_bytes >= self.rings.limits.batch_bytes_max)
     }
 
     #[inline]
     pub fn is_backed_up(&self, to: ShardId) -> bool {
-        self.links[to.index()].is_backed_up
+        self.outbounds[to.index()].is_backed_up
     }
 
     /// Moves `barrier` behind what has just been sent to `to`.
@@ -165,7 +172,7 @@ impl Port {
     }
 
     pub fn has_passed(&self, barrier: Barrier) -> bool {
-        self.busy_receivers(barrier).all(|to| self.links[to.index()].unreturned[0] > barrier.serial)
+        self.busy_receivers(barrier).all(|to| self.outbounds[to.index()].unreturned[0] > barrier.serial)
     }
 
     /// Whether none of the rings that `barrier` depends on is backed up.
@@ -186,18 +193,18 @@ impl Port {
     pub fn reclaim(&mut self) -> bool {
         let mut any = false;
         self.busy.retain(|&to| {
-            let link = &mut self.links[to.index()];
+            let outbound = &mut self.outbounds[to.index()];
             while let Some(mut batch) = self.rings.ring(self.id, to).emptied.pop() {
                 any = true;
-                link.unreturned.pop_front();
-                link.ring_batches -= 1;
-                link.closed_bytes -= std::mem::take(&mut batch.weight_bytes);
-                link.measure(&self.rings.limits);
+                outbound.unreturned.pop_front();
+                outbound.ring_batches -= 1;
+                outbound.closed_bytes -= std::mem::take(&mut batch.weight_bytes);
+                outbound.measure(&self.rings.limits);
                 if self.spare.len() < SPARE_BATCHES_MAX {
                     self.spare.push(batch);
                 }
             }
-            !link.unreturned.is_empty()
+            !outbound.unreturned.is_empty()
         });
         any
     }
@@ -207,12 +214,12 @@ impl Port {
     /// Call it before any output goes to a socket, and never while a message has reached only some of its recipients.
     pub fn flush(&mut self) {
         for to in &self.busy {
-            let link = &mut self.links[to.index()];
-            link.close_batch(&self.rings.limits);
-            for batch in link.backlog.range_mut(link.numbered..) {
+            let outbound = &mut self.outbounds[to.index()];
+            outbound.close_batch(&self.rings.limits);
+            for batch in outbound.backlog.range_mut(outbound.numbered..) {
                 batch.seq = self.rings.sequencers[to.index()].take();
             }
-            link.numbered = link.backlog.len();
+            outbound.numbered = outbound.backlog.len();
         }
         for index in 0..self.busy.len() {
             self.push_batches(self.busy[index]);
@@ -220,14 +227,14 @@ impl Port {
     }
 
     fn push_batches(&mut self, to: ShardId) {
-        let link = &mut self.links[to.index()];
-        let count = link.numbered.min(self.rings.limits.batches_max - link.ring_batches);
+        let outbound = &mut self.outbounds[to.index()];
+        let count = outbound.numbered.min(self.rings.limits.batches_max - outbound.ring_batches);
         if count == 0 {
             return;
         }
-        link.numbered -= count;
-        link.ring_batches += count;
-        for batch in link.backlog.drain(..count) {
+        outbound.numbered -= count;
+        outbound.ring_batches += count;
+        for batch in outbound.backlog.drain(..count) {
             assert!(self.rings.ring(self.id, to).full.push(batch).is_ok(), "the sender counts the ring's slots");
         }
         if self.rings.doorbells[to.index()].announce_batch(self.id.index()) {
@@ -236,7 +243,7 @@ impl Port {
     }
 
     /// Empties the rings that have news. That frees no slot, so a busy sender cannot prolong it.
-    pub fn check_mail(&mut self) {
+    pub fn collect_batches(&mut self) {
         let mut senders = Senders::default();
         self.rings.doorbells[self.id.index()].take_senders(&mut senders);
         while let Some(from) = take_first(&mut senders) {
@@ -246,7 +253,7 @@ impl Port {
         }
     }
 
-    /// The next batch in order, if `check_mail` has found it. It must be given to `send_back`.
+    /// The next batch in order, if `collect_batches` has found it. It must be given to `send_back`.
     pub fn receive(&mut self) -> Option<(ShardId, Box<Batch>)> {
         self.arrived.pop()
     }
@@ -279,8 +286,9 @@ impl Port {
 
     /// Whether this shard may sleep until it is woken. Call `mark_awake` afterwards.
     pub fn try_sleep(&self, awaits_delivery: bool) -> bool {
-        let needs_room = |link: &Link| link.open.is_some() || !link.backlog.is_empty() || link.is_backed_up;
-        let awaits_returns = awaits_delivery || self.busy.iter().any(|to| needs_room(&self.links[to.index()]));
+        let needs_room =
+            |outbound: &Outbound| outbound.open.is_some() || !outbound.backlog.is_empty() || outbound.is_backed_up;
+        let awaits_returns = awaits_delivery || self.busy.iter().any(|to| needs_room(&self.outbounds[to.index()]));
         let has_returns = || self.busy.iter().any(|&to| !self.rings.ring(self.id, to).emptied.is_empty());
         !self.arrived.has_next()
             && self.rings.doorbells[self.id.index()].try_sleep(awaits_returns.then_some(has_returns))
@@ -326,7 +334,7 @@ mod tests {
     use super::*;
     use crate::base::ids::{AccountId, ClientId};
     use crate::protocol::Message;
-    use crate::rings::{Origin, Parcel};
+    use crate::rings::{BatchItem, Origin};
 
     fn ports() -> [Port; 3] {
         let rings = Arc::new(Rings::new(3, RingLimits { batches_max: 2, bytes_max: 1 << 20, batch_bytes_max: 1 }));
@@ -337,11 +345,11 @@ mod tests {
         let (mut buffer, mut barrier) = (Vec::new(), Barrier::default());
         let conn = ConnAddr::new(port.id, ConnId(0));
         let origin = Origin { client: ClientId(1), conn, account: AccountId::GLOBAL, echo: true, wants_status: false };
-        let letter =
-            Letter { message: Message::compose(b"a", b"", b"", &[payload], &mut buffer), shared_tail: None, origin };
-        port.begin_letter();
+        let envelope =
+            Envelope { message: Message::compose(b"a", b"", b"", &[payload], &mut buffer), shared_tail: None, origin };
+        port.begin_message();
         (0..recipients)
-            .for_each(|slot| port.send(ShardId(to), &letter, Recipient::Plain(SubId { slot, generation: 0 })));
+            .for_each(|slot| port.send(ShardId(to), &envelope, Recipient::Plain(SubId { slot, generation: 0 })));
         port.extend_barrier(&mut barrier, ShardId(to));
         barrier
     }
@@ -349,10 +357,10 @@ mod tests {
     /// Each recipient's payload, and where it lies.
     fn receive(port: &mut Port) -> Vec<(u8, *const u8)> {
         let mut payloads = Vec::new();
-        port.check_mail();
+        port.collect_batches();
         while let Some((from, batch)) = port.receive() {
-            batch.for_each(|parcel| {
-                let Parcel::Letter(Letter { message, .. }, _) = parcel else { panic!("no run was sent") };
+            batch.for_each(|item| {
+                let BatchItem::Message(Envelope { message, .. }, _) = item else { panic!("no run was sent") };
                 payloads.push((message.payload()[0], message.tail.as_ptr()));
             });
             port.send_back(from, batch);

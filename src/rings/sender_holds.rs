@@ -133,7 +133,7 @@ mod tests {
     use crate::base::ids::{ConnId, ShardId};
 
     fn streams<const N: usize>() -> [ConnAddr; N] {
-        std::array::from_fn(|slot| ConnAddr::new(ShardId(0), ConnId::of_service(slot as u16)))
+        std::array::from_fn(|slot| ConnAddr::new(ShardId(0), ConnId::of_stream(slot as u16)))
     }
 
     #[test]

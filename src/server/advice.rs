@@ -7,10 +7,10 @@ use tracing::warn;
 use super::listener::Addresses;
 use crate::auth::{Attempt, Policy, Verdict};
 use crate::config::{Config, Proof, Secret, Tls};
-use crate::shard::Live;
+use crate::shard::Settings;
 use crate::transport::ListenerKind;
 
-pub fn log(Live { config, policy, .. }: &Live, addresses: &Addresses) {
+pub fn log(Settings { config, policy, .. }: &Settings, addresses: &Addresses) {
     let own = warnings(config, policy, addresses.tcp, addresses.websocket);
     config.warnings.iter().chain(&own).for_each(|warning| warn!("{warning}"));
 }

@@ -13,11 +13,11 @@ use super::machine::{Machine, Plan, raise_limit};
 use super::storage::{Storage, Watcher};
 use crate::base::cpu_list;
 use crate::config::{Config, ConfigError, IoMode};
-use crate::driver::{Acceptor, Fleet, Kind, Placement, Remote, Workers};
+use crate::driver::{Acceptor, Kind, Placement, Remote, ShardThreads, Workers};
 use crate::monitor::Monitor;
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
-use crate::shard::{self, Attendee, Dismissal, Shared};
+use crate::shard::{self, ClientHandle, DisconnectCause, Shared};
 use crate::transport::Transports;
 
 /// Why a broker did not start.
@@ -54,7 +54,7 @@ pub struct Broker {
     pub(super) monitor: Monitor,
     /// Set once JetStream has been on.
     pub(super) watcher: OnceLock<Watcher>,
-    _fleet: Fleet,
+    _shard_threads: ShardThreads,
     pub(super) addresses: Addresses,
     pub(super) remote: Remote,
     /// Held for the whole of a reload.
@@ -85,10 +85,11 @@ impl Broker {
             RingLimits::for_max_pending(config.limits.max_pending),
             store,
         );
-        let (fleet, kind) = start_fleet(config.runtime.io, &plan.placement, &shared, workers)?;
+        let (shard_threads, kind) = start_shards(config.runtime.io, &plan.placement, &shared, workers)?;
         let websocket_port = addresses.websocket.map(|address| address.port());
-        let monitor = Monitor::start(fleet.remote(), monitor_port, websocket_port).map_err(StartError::Threads)?;
-        let acceptor = Acceptor::start(listeners, &fleet).map_err(StartError::Threads)?;
+        let monitor =
+            Monitor::start(shard_threads.remote(), monitor_port, websocket_port).map_err(StartError::Threads)?;
+        let acceptor = Acceptor::start(listeners, &shard_threads).map_err(StartError::Threads)?;
 
         info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));
         info!("  Name:     {}", info.server_name);
@@ -98,18 +99,18 @@ impl Broker {
         let mut watcher = OnceLock::new();
         if let (Some(storage), Some(settings), Some(service)) = (storage, &config.jetstream, shared.jetstream.get()) {
             storage.log(settings);
-            watcher = storage.watch(Arc::clone(service), fleet.remote())?.into();
+            watcher = storage.watch(Arc::clone(service), shard_threads.remote())?.into();
         }
         monitor.local_addr().inspect(|address| listener::log_monitor_port(config, address.port()));
         addresses.log(config);
-        advice::log(&shared.live(), &addresses);
+        advice::log(&shared.settings(), &addresses);
         info!("Server is ready");
         Ok(Self {
             acceptor,
             monitor,
-            remote: fleet.remote(),
+            remote: shard_threads.remote(),
             watcher,
-            _fleet: fleet,
+            _shard_threads: shard_threads,
             addresses,
             reloading: Mutex::default(),
         })
@@ -128,12 +129,12 @@ impl Broker {
     /// Delivers what has been read, flushes output, closes every connection and waits for the broker's threads.
     pub fn shutdown(self) {}
 
-    pub(super) fn attendees(&self) -> Vec<Attendee> {
-        self.remote.ask(|_| shard::call_roll()).concat()
+    pub(super) fn clients(&self) -> Vec<ClientHandle> {
+        self.remote.ask(|_| shard::list_clients()).concat()
     }
 
-    pub(super) fn dismiss(&self, attendees: &[Attendee], why: Dismissal) {
-        self.remote.ask(|id| shard::dismiss(attendees.iter().filter(|one| one.shard == id).copied().collect(), why));
+    pub(super) fn disconnect(&self, clients: &[ClientHandle], why: DisconnectCause) {
+        self.remote.ask(|id| shard::disconnect(clients.iter().filter(|one| one.shard == id).copied().collect(), why));
     }
 }
 
@@ -151,20 +152,20 @@ pub(super) fn server_info(config: &Config, server_id: String, port: u16) -> Serv
     }
 }
 
-fn start_fleet(
+fn start_shards(
     mode: IoMode,
     placement: &Placement,
     shared: &Arc<Shared>,
     workers: Option<Arc<Workers>>,
-) -> Result<(Fleet, Kind), StartError> {
+) -> Result<(ShardThreads, Kind), StartError> {
     if mode != IoMode::Epoll {
-        match Fleet::start(Kind::Uring, placement, shared, workers.clone()) {
-            Ok(fleet) => return Ok((fleet, Kind::Uring)),
+        match ShardThreads::start(Kind::Uring, placement, shared, workers.clone()) {
+            Ok(shard_threads) => return Ok((shard_threads, Kind::Uring)),
             Err(error) if mode == IoMode::Uring => return Err(StartError::Uring(error)),
             Err(error) => warn!("Using epoll, because io_uring cannot be used: {}", uring_trouble(&error)),
         }
     }
-    Ok((Fleet::start(Kind::Epoll, placement, shared, workers).map_err(StartError::Threads)?, Kind::Epoll))
+    Ok((ShardThreads::start(Kind::Epoll, placement, shared, workers).map_err(StartError::Threads)?, Kind::Epoll))
 }
 
 fn uring_trouble(error: &io::Error) -> String {

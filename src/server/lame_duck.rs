@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tracing::info;
 
 use super::broker::Broker;
-use crate::shard::{Attendee, Dismissal, announce_lame_duck};
+use crate::shard::{ClientHandle, DisconnectCause, announce_lame_duck};
 
 /// A few clients do not take the whole duration.
 const GAP_MAX: Duration = Duration::from_secs(1);
@@ -18,11 +18,11 @@ pub struct LameDuck {
     pub due: Instant,
     closing_time: Duration,
     /// `None` during the grace period.
-    rota: Option<Rota>,
+    schedule: Option<CloseSchedule>,
 }
 
-struct Rota {
-    waiting: Vec<Attendee>,
+struct CloseSchedule {
+    waiting: Vec<ClientHandle>,
     next_at: Instant,
     gap: Duration,
 }
@@ -33,34 +33,34 @@ impl LameDuck {
         info!("Entering lame duck mode, stop accepting new clients");
         broker.acceptor.stop();
         broker.monitor.announce_lame_duck();
-        if broker.attendees().is_empty() {
+        if broker.clients().is_empty() {
             return None;
         }
         broker.remote.ask(|_| announce_lame_duck());
-        let config = &broker.remote.shared.live().config;
+        let config = &broker.remote.shared.settings().config;
         let closing_time = config.lame_duck_duration.saturating_sub(config.lame_duck_grace_period);
-        Some(Self { due: Instant::now() + config.lame_duck_grace_period, closing_time, rota: None })
+        Some(Self { due: Instant::now() + config.lame_duck_grace_period, closing_time, schedule: None })
     }
 
     /// Closes the clients whose time has come. Returns whether any remain.
     pub fn advance(&mut self, broker: &Broker) -> bool {
         let now = Instant::now();
-        let rota = self.rota.get_or_insert_with(|| {
+        let schedule = self.schedule.get_or_insert_with(|| {
             info!("Closing existing clients");
-            let mut waiting = broker.attendees();
+            let mut waiting = broker.clients();
             fastrand::shuffle(&mut waiting);
-            Rota { gap: gap(self.closing_time, waiting.len()), waiting, next_at: now }
+            CloseSchedule { gap: gap(self.closing_time, waiting.len()), waiting, next_at: now }
         });
         let mut leaving = Vec::new();
-        while rota.next_at <= now
-            && let Some(attendee) = rota.waiting.pop()
+        while schedule.next_at <= now
+            && let Some(client) = schedule.waiting.pop()
         {
-            leaving.push(attendee);
-            rota.next_at += rota.gap.mul_f64(fastrand::f64().max(0.5));
+            leaving.push(client);
+            schedule.next_at += schedule.gap.mul_f64(fastrand::f64().max(0.5));
         }
-        broker.dismiss(&leaving, Dismissal::Shutdown);
-        self.due = rota.next_at.max(now + TICK);
-        !rota.waiting.is_empty()
+        broker.disconnect(&leaving, DisconnectCause::Shutdown);
+        self.due = schedule.next_at.max(now + TICK);
+        !schedule.waiting.is_empty()
     }
 }
 

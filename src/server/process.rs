@@ -137,7 +137,9 @@ impl Process<'_> {
             SIGUSR1 => self.log.reopen(),
             SIGUSR2 if self.lame_duck.is_some() => {}
             SIGUSR2 => {
-                systemd::stopping(self.broker.remote.shared.live().config.lame_duck_duration + self.shutdown_time());
+                systemd::stopping(
+                    self.broker.remote.shared.settings().config.lame_duck_duration + self.shutdown_time(),
+                );
                 self.lame_duck = LameDuck::begin(&self.broker);
                 return self.lame_duck.is_some();
             }
@@ -152,7 +154,7 @@ impl Process<'_> {
     }
 
     fn shutdown_time(&self) -> Duration {
-        self.broker.remote.shared.live().config.limits.write_deadline + SHUTDOWN_TIME
+        self.broker.remote.shared.settings().config.limits.write_deadline + SHUTDOWN_TIME
     }
 
     fn reload(&mut self) -> Result<(), String> {
@@ -172,8 +174,8 @@ impl Process<'_> {
 
     /// Whatever was prepared is undone when it is dropped.
     fn try_reload(&mut self) -> Result<(), String> {
-        let live = self.broker.remote.shared.live();
-        let old = &live.config;
+        let settings = self.broker.remote.shared.settings();
+        let old = &settings.config;
         if old.file.is_none() {
             return Err("there is no config file; name one with -c".into());
         }

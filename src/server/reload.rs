@@ -11,7 +11,7 @@ use super::changes::Changes;
 use super::storage::Storage;
 use crate::config::{Config, ConfigError, JetStream};
 use crate::jetstream::Service;
-use crate::shard::Dismissal;
+use crate::shard::DisconnectCause;
 use crate::transport::Transports;
 
 /// Why a reload changed nothing.
@@ -53,7 +53,7 @@ impl Broker {
     pub(super) fn prepare_reload<'a>(&'a self, config: &'a Config) -> Result<Prepared<'a>, ReloadError> {
         let alone = self.reloading.lock().expect("a panic aborts");
         config.validate()?;
-        let changes = Changes::between(&self.remote.shared.live().config, config, self.local_addr().port());
+        let changes = Changes::between(&self.remote.shared.settings().config, config, self.local_addr().port());
         if !changes.refused.is_empty() {
             return Err(ReloadError::NeedsRestart(changes.refused));
         }
@@ -73,7 +73,8 @@ impl Broker {
         let shared = &self.remote.shared;
         let found = Storage::open(settings, config, shared.rings.shards());
         let (storage, opened) = found.map_err(|error| ReloadError::Conflict(error.to_string()))?;
-        let (name, network) = (shared.live().info.server_name.clone(), (shared.sublist.clone(), shared.rings.clone()));
+        let (name, network) =
+            (shared.settings().info.server_name.clone(), (shared.sublist.clone(), shared.rings.clone()));
         let service = Service::switched_off((settings, config), name, network, storage.capacity, opened);
         Ok((storage, service))
     }
@@ -89,11 +90,11 @@ impl Broker {
 
     /// Closes the newest connections.
     fn close_excess(&self, connections_max: usize) {
-        let mut attendees = self.attendees();
-        attendees.sort_unstable_by_key(|attendee| Reverse(attendee.client.0));
-        let excess = &attendees[..attendees.len().saturating_sub(connections_max)];
+        let mut clients = self.clients();
+        clients.sort_unstable_by_key(|client| Reverse(client.client.0));
+        let excess = &clients[..clients.len().saturating_sub(connections_max)];
         if !excess.is_empty() {
-            self.dismiss(excess, Dismissal::Excess);
+            self.disconnect(excess, DisconnectCause::Excess);
             info!("Closed {} connections to fall within max_connections", excess.len());
         }
     }
@@ -107,7 +108,7 @@ impl Prepared<'_> {
             storage.log(settings);
             broker.adopt_jetstream(storage, service)?;
         }
-        let old = broker.remote.shared.live();
+        let old = broker.remote.shared.settings();
         let info = server_info(config, old.info.server_id.clone(), broker.local_addr().port());
         broker.remote.reload(config, info, transports).map_err(ReloadError::Conflict)?;
         when_certain();
@@ -115,7 +116,7 @@ impl Prepared<'_> {
             broker.close_excess(config.limits.max_connections);
         }
         changes.iter().for_each(|change| info!("Reloaded: {change}"));
-        advice::log(&broker.remote.shared.live(), &broker.addresses);
+        advice::log(&broker.remote.shared.settings(), &broker.addresses);
         broker.monitor.note_reload();
         match &config.file {
             Some(file) => info!("Reloaded server configuration ({})", file.digest),

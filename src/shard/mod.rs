@@ -10,20 +10,20 @@
 //! 4. carry out [`Shard::poll_action`];
 //! 5. if [`Shard::try_sleep`] allows, sleep until an event, a wake or [`Shard::deadline`].
 
+mod client_tasks;
 mod conn;
 mod dispatch;
 pub mod observe;
 mod orders;
 mod peer;
 mod reload;
-mod roll;
-mod share;
 mod shared;
 mod sourcing;
 mod streams;
 mod subscriptions;
 mod tasks;
 mod wall_clock;
+mod work;
 
 use std::collections::VecDeque;
 use std::io;
@@ -31,19 +31,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::conn::clients::Clients;
+pub(crate) use self::client_tasks::{ClientHandle, DisconnectCause, announce_lame_duck, disconnect, list_clients};
+use self::conn::connections::Connections;
 use self::dispatch::Dispatcher;
 pub(crate) use self::dispatch::import_budget::STACK_BYTES;
 pub(crate) use self::observe::events::Event;
-pub(crate) use self::observe::facts::{ConnFacts, Departure, SubFacts};
+pub(crate) use self::observe::facts::{ClosedConnection, ConnFacts, SubFacts};
 pub(crate) use self::observe::probe::{Flight, LogPage, Stopwatch};
 pub(crate) use self::reload::Reload;
-pub(crate) use self::roll::{Attendee, Dismissal, announce_lame_duck, call_roll, dismiss};
-use self::share::Share;
-pub(crate) use self::shared::Live;
+pub(crate) use self::shared::Settings;
 pub use self::shared::Shared;
 use self::streams::Streams;
 pub use self::tasks::{Cost, Job, ShardTask};
+use self::work::WorkBudget;
 use crate::base::ids::{ClientId, ConnId, ShardId};
 use crate::jetstream::{Engine, Service};
 use crate::protocol::{CloseReason, Scratch};
@@ -66,7 +66,7 @@ pub(crate) const INTERNAL_BYTES_MAX: usize = 64 << 20;
 
 /// A connection that has just been accepted.
 #[derive(Debug, Clone, Copy)]
-pub struct Arrival {
+pub struct NewConnection {
     pub client: ClientId,
     pub peer: SocketAddr,
     pub listener_kind: ListenerKind,
@@ -124,7 +124,7 @@ impl Shard {
             budget: Default::default(),
             requests: Default::default(),
             traces: Default::default(),
-            clients: Clients::new(id, shared, now),
+            connections: Connections::new(id, shared, now),
             payloads: PayloadPool::default(),
             rng: fastrand::Rng::with_seed(seed),
         };
@@ -143,38 +143,38 @@ impl Shard {
 
     /// For a shard that started without JetStream. Nothing may have subscribed for `service` yet.
     pub(crate) fn add_jetstream(&mut self, now: Instant, service: Arc<Service>) {
-        let engine = Engine::new(self.dispatcher.clients.id, service, self.dispatcher.rng.u64(..));
+        let engine = Engine::new(self.dispatcher.connections.id, service, self.dispatcher.rng.u64(..));
         self.dispatcher.streams = Some(Box::new(Streams::new(engine, now)));
     }
 
-    pub fn handle_open(&mut self, now: Instant, arrival: Arrival) -> ConnId {
-        self.clients_at(now).open(arrival)
+    pub fn handle_open(&mut self, now: Instant, new_connection: NewConnection) -> ConnId {
+        self.connections_at(now).open(new_connection)
     }
 
     pub fn handle_writable(&mut self, id: ConnId) {
-        self.dispatcher.clients.flush_soon(id);
+        self.dispatcher.connections.flush_soon(id);
     }
 
     pub fn handle_sent(&mut self, now: Instant, id: ConnId, sent: Sent) {
-        self.clients_at(now).handle_sent(id, sent);
-        let Dispatcher { clients, payloads, .. } = &mut self.dispatcher;
-        clients.conns[id.index()].output.return_loans(|tail| payloads.share(tail));
+        self.connections_at(now).handle_sent(id, sent);
+        let Dispatcher { connections, payloads, .. } = &mut self.dispatcher;
+        connections.table[id.index()].output.return_loans(|tail| payloads.share(tail));
     }
 
     pub fn handle_unacknowledged(&mut self, now: Instant, id: ConnId, bytes: usize) {
-        self.clients_at(now).handle_unacknowledged(id, bytes);
+        self.connections_at(now).handle_unacknowledged(id, bytes);
     }
 
     /// Does the work that no socket prompts: rings, paused connections and timers. Returns whether messages moved.
     pub fn advance(&mut self, now: Instant) -> bool {
-        self.dispatcher.clients.now = now;
+        self.dispatcher.connections.now = now;
         self.receive_batches();
         let mut has_moved = std::mem::take(&mut self.received).batches > 0;
         if self.dispatcher.port.reclaim() {
             has_moved = true;
             self.dispatcher.port.flush();
         }
-        self.dispatcher.clients.fire_timers();
+        self.dispatcher.connections.fire_timers();
         if !self.tasks.is_empty() {
             self.run_tasks(now);
         }
@@ -182,34 +182,34 @@ impl Shard {
             self.dispatcher.expire_requests(&mut self.resolver);
         }
         has_moved |= self.resume_paused();
-        self.dispatcher.clients.remove_orphans();
+        self.dispatcher.connections.remove_orphans();
         if self.dispatcher.streams.is_some() {
             has_moved |= self.dispatcher.advance_streams(&mut self.resolver);
         }
         self.dispatcher.port.flush();
-        self.dispatcher.clients.post_events();
+        self.dispatcher.connections.post_events();
         has_moved
     }
 
     /// Delivers the batches that are next in order, as far as this turn's share goes.
     fn receive_batches(&mut self) {
         let Self { dispatcher, resolver, received, .. } = self;
-        dispatcher.port.check_mail();
-        let mut share = Share::resume(dispatcher.clients.work, received.work);
+        dispatcher.port.collect_batches();
+        let mut share = WorkBudget::resume(dispatcher.connections.work, received.work);
         while received.batches < BATCHES_PER_TURN_MAX
-            && !share.is_spent(dispatcher.clients.work, dispatcher.clients.flush_due.len())
+            && !share.is_spent(dispatcher.connections.work, dispatcher.connections.flush_due.len())
             && let Some((from, batch)) = dispatcher.port.receive()
         {
-            let last_letter = dispatcher.port.last_letter();
+            let last_message = dispatcher.port.last_message();
             dispatcher.receive_batch(resolver, &batch);
-            if dispatcher.port.last_letter() != last_letter {
+            if dispatcher.port.last_message() != last_message {
                 // The return lets the sender's barrier pass, so what the batch has sent further must be numbered first.
                 dispatcher.port.flush();
             }
             dispatcher.port.send_back(from, batch);
             received.batches += 1;
         }
-        received.work = share.used(dispatcher.clients.work);
+        received.work = share.used(dispatcher.connections.work);
     }
 
     /// A sleeping shard that must be woken.
@@ -219,28 +219,28 @@ impl Shard {
 
     /// Replaces the contents of `due` with the connections that have output to send.
     pub fn take_flushes(&mut self, due: &mut Vec<ConnId>) {
-        let clients = &mut self.dispatcher.clients;
+        let connections = &mut self.dispatcher.connections;
         due.clear();
-        due.append(&mut clients.flush_due);
+        due.append(&mut connections.flush_due);
         let count = due.len();
         due.retain(|&id| {
-            let conn = &mut clients.conns[id.index()];
+            let conn = &mut connections.table[id.index()];
             conn.is_flush_due = false;
-            if conn.link.is_some() { clients.wrap(id, count) } else { !conn.output.is_empty() }
+            if conn.link.is_some() { connections.wrap(id, count) } else { !conn.output.is_empty() }
         });
     }
 
     pub fn output(&self, id: ConnId) -> impl Iterator<Item = &[u8]> {
-        let conn = &self.dispatcher.clients.conns[id.index()];
+        let conn = &self.dispatcher.connections.table[id.index()];
         let (mut wire, mut slices) = (conn.link.as_ref().map(|link| Some(link.wire())), conn.output.slices());
         std::iter::from_fn(move || wire.as_mut().map_or_else(|| slices.next(), Option::take))
     }
 
     pub fn poll_action(&mut self) -> Option<(ConnId, Action)> {
-        let clients = &mut self.dispatcher.clients;
-        let (id, action) = clients.actions.pop_front()?;
+        let connections = &mut self.dispatcher.connections;
+        let (id, action) = connections.actions.pop_front()?;
         if action == Action::Close {
-            let conn = clients.conns.remove(id.index());
+            let conn = connections.table.remove(id.index());
             if conn.input.pause.is_some() {
                 self.paused.retain(|&paused| paused != id);
             }
@@ -251,12 +251,12 @@ impl Shard {
     /// Whether nothing is left to do until an event, a wake or the deadline. If so, other shards now count this one as
     /// asleep, until [`Shard::handle_wake`].
     pub fn try_sleep(&mut self) -> bool {
-        let clients = &self.dispatcher.clients;
-        clients.flush_due.is_empty()
-            && clients.actions.is_empty()
-            && !clients.has_orphans()
-            && clients.notices.is_empty()
-            && !clients.events.has_unposted()
+        let connections = &self.dispatcher.connections;
+        connections.flush_due.is_empty()
+            && connections.actions.is_empty()
+            && !connections.has_orphans()
+            && connections.notices.is_empty()
+            && !connections.events.has_unposted()
             && self.tasks.is_empty()
             && !self.dispatcher.streams.as_ref().is_some_and(|streams| streams.is_busy(&self.dispatcher.port))
             && !self.paused.iter().any(|&id| self.may_resume(id))
@@ -269,8 +269,8 @@ impl Shard {
 
     pub fn deadline(&self) -> Option<Instant> {
         let streams = self.dispatcher.streams.as_ref().and_then(|streams| streams.deadline());
-        let Dispatcher { clients, requests, .. } = &self.dispatcher;
-        [clients.next_timer(), requests.deadline(), self.next_stall_check(), streams].into_iter().flatten().min()
+        let Dispatcher { connections, requests, .. } = &self.dispatcher;
+        [connections.next_timer(), requests.deadline(), self.next_stall_check(), streams].into_iter().flatten().min()
     }
 
     /// The first step of a shutdown: discards input from now on. What has been read is still carried out.
@@ -288,23 +288,23 @@ impl Shard {
 
     /// The second step, once every shard has delivered all: closes each connection after its output.
     pub fn close_all(&mut self, now: Instant) {
-        let clients = self.clients_at(now);
-        let ids: Vec<_> = clients.conns.iter().map(|(index, _)| ConnId(index as u32)).collect();
-        ids.into_iter().for_each(|id| clients.close(id, CloseReason::ServerShutdown));
+        let connections = self.connections_at(now);
+        let ids: Vec<_> = connections.table.iter().map(|(index, _)| ConnId(index as u32)).collect();
+        ids.into_iter().for_each(|id| connections.close(id, CloseReason::ServerShutdown));
     }
 
     /// After `close_all`: whether the last connection has closed, and the streams are on disk.
     pub fn has_stopped(&self) -> bool {
-        self.dispatcher.clients.conns.is_empty()
+        self.dispatcher.connections.table.is_empty()
             && self.dispatcher.streams.as_ref().is_none_or(|streams| streams.engine.has_stopped())
     }
 
-    pub fn routing_stats(&self) -> ResolverStats {
+    pub fn resolver_stats(&self) -> ResolverStats {
         self.resolver.stats()
     }
 
-    fn clients_at(&mut self, now: Instant) -> &mut Clients {
-        self.dispatcher.clients.now = now;
-        &mut self.dispatcher.clients
+    fn connections_at(&mut self, now: Instant) -> &mut Connections {
+        self.dispatcher.connections.now = now;
+        &mut self.dispatcher.connections
     }
 }

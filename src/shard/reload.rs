@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use tracing::info;
 
-use super::conn::clients::Clients;
-use super::{Live, Shard};
+use super::conn::connections::Connections;
+use super::{Settings, Shard};
 use crate::auth::User;
 use crate::base::ids::{AccountId, ConnId};
 use crate::protocol::{CloseReason, ProtocolError, Refusal};
@@ -17,45 +17,45 @@ use crate::transport::ListenerKind;
 const SLOTS_PER_STEP_MAX: usize = 128;
 
 pub(crate) struct Reload {
-    live: Option<Arc<Live>>,
+    settings: Option<Arc<Settings>>,
     next_slot: usize,
 }
 
 impl Reload {
-    pub fn new(live: Arc<Live>) -> Self {
-        Self { live: Some(live), next_slot: 0 }
+    pub fn new(settings: Arc<Settings>) -> Self {
+        Self { settings: Some(settings), next_slot: 0 }
     }
 
     /// Returns whether it is done.
     pub fn step(&mut self, shard: &mut Shard) -> bool {
-        let clients = &mut shard.dispatcher.clients;
-        self.live.take().into_iter().for_each(|live| clients.adopt(live));
-        let end = clients.conns.capacity().min(self.next_slot + SLOTS_PER_STEP_MAX);
+        let connections = &mut shard.dispatcher.connections;
+        self.settings.take().into_iter().for_each(|settings| connections.adopt(settings));
+        let end = connections.table.capacity().min(self.next_slot + SLOTS_PER_STEP_MAX);
         for slot in std::mem::replace(&mut self.next_slot, end)..end {
-            if clients.conns.contains(slot) {
-                clients.check_pin(ConnId(slot as u32));
+            if connections.table.contains(slot) {
+                connections.check_pin(ConnId(slot as u32));
             }
-            let Some(conn) = clients.conns.get(slot) else { continue };
+            let Some(conn) = connections.table.get(slot) else { continue };
             // One that has yet to log in will do so under the new settings.
             if conn.membership().is_some() && conn.takes_input() && conn.listener_kind != ListenerKind::Internal {
-                clients.judge(ConnId(slot as u32));
+                connections.judge(ConnId(slot as u32));
             }
         }
-        end == clients.conns.capacity() && shard.follow_accounts()
+        end == connections.table.capacity() && shard.follow_accounts()
     }
 }
 
-impl Clients {
+impl Connections {
     pub(super) fn readmit(&mut self, id: ConnId, user: Option<Arc<User>>) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if user.as_ref().map_or(AccountId::GLOBAL, |user| user.account) != conn.account {
             return self.close(id, CloseReason::ClientClosed);
         }
         let permissions = user.as_ref().and_then(|user| user.permissions.as_ref());
         let has_changed = conn.permissions().map(|it| &it.settings) != permissions.map(|it| &it.settings);
         conn.user = user;
-        let account = self.live.policy.account(conn.account);
-        if conn.seat.as_mut().is_some_and(|seat| account.reclaims(seat)) {
+        let account = self.settings.policy.account(conn.account);
+        if conn.permit.as_mut().is_some_and(|permit| account.reclaims(permit)) {
             self.fail(id, ProtocolError::TooManyAccountConnections);
         } else if account.limits.max_subscriptions.is_some_and(|max| conn.sids.len() > max) {
             self.fail(id, ProtocolError::OverSubscribed);
@@ -66,9 +66,9 @@ impl Clients {
 
     /// All in one turn, so that nothing is delivered under permissions that have ended.
     fn review_subscriptions(&mut self, id: ConnId) {
-        self.conns[id.index()].hides_stored = false;
-        for sub_id in self.subs.ids(&self.conns[id.index()].sids) {
-            let (sub, conn) = (self.subs.get_mut(sub_id).expect("it was just listed"), &self.conns[id.index()]);
+        self.table[id.index()].hides_stored = false;
+        for sub_id in self.subs.ids(&self.table[id.index()].sids) {
+            let (sub, conn) = (self.subs.get_mut(sub_id).expect("it was just listed"), &self.table[id.index()]);
             if conn.permissions().is_none_or(|it| it.may_subscribe(&sub.filter, sub.group(), &mut self.walk)) {
                 self.screen(id, sub_id);
                 continue;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::observe::events::Bulletin;
+use super::observe::events::EventSink;
 use crate::auth::Policy;
 use crate::config::Config;
 use crate::jetstream::{Capacity, Opened, Service};
@@ -15,20 +15,20 @@ use crate::sublist::Sublist;
 use crate::transport::Transports;
 
 pub struct Shared {
-    live: Mutex<Arc<Live>>,
+    settings: Mutex<Arc<Settings>>,
     /// One moment, by both clocks.
     started: (Instant, Timestamp),
     /// Set before the first connection arrives.
     pub(crate) websocket_port: OnceLock<u16>,
     pub(crate) sublist: Arc<Sublist>,
     pub(crate) rings: Arc<Rings>,
-    pub(crate) bulletin: Bulletin,
+    pub(crate) event_sink: EventSink,
     /// Set once every shard has an engine for it. It stays when a reload switches JetStream off.
     pub(crate) jetstream: OnceLock<Arc<Service>>,
 }
 
 /// The settings in force. Each shard has its own reference, and reads them without a lock.
-pub(crate) struct Live {
+pub(crate) struct Settings {
     pub config: Config,
     pub info: ServerInfo,
     pub policy: Policy,
@@ -55,14 +55,14 @@ impl Shared {
             let network = (Arc::clone(&sublist), Arc::clone(&rings));
             Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
         });
-        let live = Mutex::new(Arc::new(Live { config: config.clone(), info, policy, transports }));
+        let settings = Mutex::new(Arc::new(Settings { config: config.clone(), info, policy, transports }));
         Arc::new(Self {
-            live,
+            settings,
             started: (Instant::now(), Timestamp::now()),
             websocket_port: OnceLock::new(),
             sublist,
             rings,
-            bulletin: Bulletin::default(),
+            event_sink: EventSink::default(),
             jetstream: jetstream.map(OnceLock::from).unwrap_or_default(),
         })
     }
@@ -73,8 +73,8 @@ impl Shared {
         time.saturating_add(at.saturating_duration_since(instant)).unwrap_or(time)
     }
 
-    pub(crate) fn live(&self) -> Arc<Live> {
-        Arc::clone(&self.live.lock().expect("a panic aborts"))
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        Arc::clone(&self.settings.lock().expect("a panic aborts"))
     }
 
     /// Replaces the settings, or changes nothing and says why. Each shard must then run the returned settings'
@@ -84,18 +84,18 @@ impl Shared {
         config: &Config,
         info: ServerInfo,
         transports: Transports,
-    ) -> Result<Arc<Live>, String> {
+    ) -> Result<Arc<Settings>, String> {
         let account_config = self.jetstream.get().map(|service| service.prepare(config)).transpose()?;
-        let before = self.live();
+        let before = self.settings();
         let policy = Policy::new(config, &self.sublist, Some(&before.policy));
         policy.subscribe(&self.sublist, Some(&before.policy));
-        let live = Arc::new(Live { config: config.clone(), info, policy, transports });
+        let settings = Arc::new(Settings { config: config.clone(), info, policy, transports });
         self.jetstream
             .get()
             .into_iter()
             .zip(account_config)
             .for_each(|(service, account_config)| service.apply(account_config));
-        *self.live.lock().expect("a panic aborts") = Arc::clone(&live);
-        Ok(live)
+        *self.settings.lock().expect("a panic aborts") = Arc::clone(&settings);
+        Ok(settings)
     }
 }

@@ -9,7 +9,7 @@ use super::dispatch::{Backpressure, Dispatcher};
 use crate::auth::Mapped;
 use crate::jetstream::{Engine, is_request_of_a_copy};
 use crate::protocol::Message;
-use crate::rings::{Letter, Origin};
+use crate::rings::{Envelope, Origin};
 use crate::sublist::{ImportTarget, Resolver, Target};
 
 impl Dispatcher {
@@ -33,8 +33,8 @@ impl Dispatcher {
         subject: &'a [u8],
         mapped: &'a mut Vec<u8>,
     ) -> Option<&'a [u8]> {
-        let mappings = &self.clients.live.policy.account(account).mappings;
-        match mappings.apply(subject, &mut self.clients.walk, &mut self.rng, mapped) {
+        let mappings = &self.connections.settings.policy.account(account).mappings;
+        match mappings.apply(subject, &mut self.connections.walk, &mut self.rng, mapped) {
             Mapped::No => Some(subject),
             Mapped::Renamed => Some(mapped),
             Mapped::Dropped => None,
@@ -54,16 +54,16 @@ impl Dispatcher {
         if let Some(&api) = streams.iter().find(|stream| Engine::is_everywhere(stream.sub)) {
             let is_allowed = is_request_of_a_copy(message.subject);
             if is_allowed {
-                self.port.begin_letter();
-                self.serve(api, &Letter { message, shared_tail: None, origin }, backpressure);
+                self.port.begin_message();
+                self.serve(api, &Envelope { message, shared_tail: None, origin }, backpressure);
             }
             return is_allowed;
         }
-        let live = std::sync::Arc::clone(&self.clients.live);
+        let settings = std::sync::Arc::clone(&self.connections.settings);
         self.budget.enter_imports(import_targets.len());
         let is_taken = import_targets.iter().any(|import_target| {
             let ImportTarget::Import(id) = ImportTarget::of(import_target.sub) else { return false };
-            let Some(import) = live.policy.imports.get(id) else { return false };
+            let Some(import) = settings.policy.imports.get(id) else { return false };
             let Some(service) = &import.service else { return false };
             self.within_budget(service, &imported, |this| {
                 let (mut renamed, mut mapped) = (Vec::new(), Vec::new());
@@ -81,19 +81,19 @@ impl Dispatcher {
     pub fn serve_copy(
         &mut self,
         target: Target,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         destination: &[u8],
         backpressure: &mut Backpressure,
     ) {
-        let mut subject = self.clients.buffers.take_vec();
-        [destination, b" ", letter.message.subject].into_iter().for_each(|part| subject.extend_from_slice(part));
-        self.port.begin_letter();
+        let mut subject = self.connections.buffers.take_vec();
+        [destination, b" ", envelope.message.subject].into_iter().for_each(|part| subject.extend_from_slice(part));
+        self.port.begin_message();
         self.serve(
             target,
-            &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter },
+            &Envelope { message: Message { subject: &subject, ..envelope.message }, ..*envelope },
             backpressure,
         );
-        self.port.begin_letter();
-        self.clients.buffers.give_vec(subject);
+        self.port.begin_message();
+        self.connections.buffers.give_vec(subject);
     }
 }

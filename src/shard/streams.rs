@@ -12,7 +12,7 @@ use crate::base::ids::{AccountId, SubId};
 use crate::base::short_bytes;
 use crate::jetstream::{Census, Engine, Handled, Inbox, Output, OutputKind, StreamSlot};
 use crate::protocol::Message;
-use crate::rings::{Barrier, Letter, Origin, Port, Recipient};
+use crate::rings::{Barrier, Envelope, Origin, Port, Recipient};
 use crate::store::{Completion, Request};
 use crate::sublist::{Resolver, Target};
 
@@ -55,13 +55,13 @@ impl Streams {
 }
 
 impl Dispatcher {
-    /// Gives the current letter to a stream, or to the API.
+    /// Gives the current message to a stream, or to the API.
     #[inline(never)]
-    pub fn serve(&mut self, target: Target, letter: &Letter<'_>, backpressure: &mut Backpressure) {
-        match Engine::is_pull(target.sub).then(|| self.true_inbox(letter)).flatten() {
-            None if Engine::is_everywhere(target.sub) => self.serve_request(target, letter, backpressure),
-            None => self.hand_over(target, letter, backpressure),
-            Some((account, inbox)) => self.serve_imported_pull(target, letter, (account, &inbox), backpressure),
+    pub fn serve(&mut self, target: Target, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
+        match Engine::is_pull(target.sub).then(|| self.true_inbox(envelope)).flatten() {
+            None if Engine::is_everywhere(target.sub) => self.serve_request(target, envelope, backpressure),
+            None => self.hand_over(target, envelope, backpressure),
+            Some((account, inbox)) => self.serve_imported_pull(target, envelope, (account, &inbox), backpressure),
         }
     }
 
@@ -71,39 +71,39 @@ impl Dispatcher {
     pub fn serve_routed(
         &mut self,
         target: Target,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         destination: &[u8],
         backpressure: &mut Backpressure,
     ) {
         if destination.is_empty() || Engine::is_publish(target.sub) {
-            return self.serve(target, letter, backpressure);
+            return self.serve(target, envelope, backpressure);
         } else if Engine::is_copy(target.sub) {
-            return self.serve_copy(target, letter, destination, backpressure);
+            return self.serve_copy(target, envelope, destination, backpressure);
         }
-        self.port.begin_letter();
+        self.port.begin_message();
         self.serve(
             target,
-            &Letter { message: Message { subject: destination, ..letter.message }, ..*letter },
+            &Envelope { message: Message { subject: destination, ..envelope.message }, ..*envelope },
             backpressure,
         );
-        self.port.begin_letter();
+        self.port.begin_message();
     }
 
     /// Only this shard knows who a client is, and advisories must say. An import has done the same for its requests.
     #[inline(never)]
-    fn serve_request(&mut self, api: Target, letter: &Letter<'_>, backpressure: &mut Backpressure) {
-        let Letter { message, origin, .. } = letter;
-        let conn = self.clients.conns.get(origin.conn.conn().index());
+    fn serve_request(&mut self, api: Target, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
+        let Envelope { message, origin, .. } = envelope;
+        let conn = self.connections.table.get(origin.conn.conn().index());
         if !conn.is_some_and(|conn| conn.client == origin.client && conn.account == origin.account) {
-            return self.hand_over(api, letter, backpressure);
+            return self.hand_over(api, envelope, backpressure);
         }
-        let [mut headers, mut tail] = [(); 2].map(|()| self.clients.buffers.take_vec());
-        requester::write_headers(message.headers(), &Requester::of(&self.clients, origin, true), &mut headers);
+        let [mut headers, mut tail] = [(); 2].map(|()| self.connections.buffers.take_vec());
+        requester::write_headers(message.headers(), &Requester::of(&self.connections, origin, true), &mut headers);
         let message = Message::compose(message.subject, message.reply(), &headers, message.payload(), &mut tail);
-        self.port.begin_letter();
-        self.hand_over(api, &Letter { message, shared_tail: None, origin: *origin }, backpressure);
-        self.port.begin_letter();
-        [tail, headers].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        self.port.begin_message();
+        self.hand_over(api, &Envelope { message, shared_tail: None, origin: *origin }, backpressure);
+        self.port.begin_message();
+        [tail, headers].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
     }
 
     /// Only this shard knows who is behind the reply subject, and the stream must know when they have gone.
@@ -111,48 +111,48 @@ impl Dispatcher {
     fn serve_imported_pull(
         &mut self,
         target: Target,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         (account, inbox): (AccountId, &[u8]),
         backpressure: &mut Backpressure,
     ) {
-        let mut subject = self.clients.buffers.take_vec();
-        Inbox::write(&mut subject, letter.message.subject, account, inbox);
-        self.port.begin_letter();
+        let mut subject = self.connections.buffers.take_vec();
+        Inbox::write(&mut subject, envelope.message.subject, account, inbox);
+        self.port.begin_message();
         self.hand_over(
             target,
-            &Letter { message: Message { subject: &subject, ..letter.message }, ..*letter },
+            &Envelope { message: Message { subject: &subject, ..envelope.message }, ..*envelope },
             backpressure,
         );
-        self.port.begin_letter();
-        self.clients.buffers.give_vec(subject);
+        self.port.begin_message();
+        self.connections.buffers.give_vec(subject);
     }
 
     #[inline(always)]
-    fn hand_over(&mut self, mut target: Target, letter: &Letter<'_>, backpressure: &mut Backpressure) {
-        if target.conn.shard() == self.clients.id || Engine::is_everywhere(target.sub) {
-            match self.serve_here(target.sub, letter) {
-                Handled::Forward(stream) => return self.serve(stream, letter, backpressure),
+    fn hand_over(&mut self, mut target: Target, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
+        if target.conn.shard() == self.connections.id || Engine::is_everywhere(target.sub) {
+            match self.serve_here(target.sub, envelope) {
+                Handled::Forward(stream) => return self.serve(stream, envelope, backpressure),
                 _ if Engine::is_everywhere(target.sub) => target = self.streams().engine.api(),
                 _ => {}
             }
-            if self.clients.shared.rings.is_congested(target.conn) {
+            if self.connections.shared.rings.is_congested(target.conn) {
                 backpressure.slow_subscriber = Some(target.conn);
             }
         } else {
-            self.port.send(target.conn.shard(), letter, Recipient::Plain(target.sub));
+            self.port.send(target.conn.shard(), envelope, Recipient::Plain(target.sub));
             self.note_sent(target, backpressure);
         }
     }
 
     #[inline]
-    pub fn serve_here(&mut self, sub: SubId, Letter { message, origin, .. }: &Letter<'_>) -> Handled {
-        if self.clients.probe.is_following {
+    pub fn serve_here(&mut self, sub: SubId, Envelope { message, origin, .. }: &Envelope<'_>) -> Handled {
+        if self.connections.probe.is_following {
             self.follow_into_stream(sub, message);
         }
-        let now = self.clients.now;
+        let now = self.connections.now;
         let handled = self.streams().engine_at(now).handle_message(sub, message, origin);
         let work = if matches!(handled, Handled::Answered) { REQUEST_WORK } else { MESSAGE_WORK };
-        self.clients.work.add(work + message.tail.len());
+        self.connections.work.add(work + message.tail.len());
         handled
     }
 
@@ -164,14 +164,14 @@ impl Dispatcher {
     /// Returns whether anything moved.
     pub fn advance_streams(&mut self, resolver: &mut Resolver) -> bool {
         self.send_notices();
-        let now = self.clients.now;
+        let now = self.connections.now;
         let runnable = self.streams().engine_at(now).fire_timers();
         let (mut batches, mut full_slices) = (0, 0);
         self.send_outputs(resolver, &mut batches);
         for _ in 0..runnable.min(STREAMS_PER_TURN_MAX) {
-            let Self { clients, port, streams: Some(streams), .. } = self else { break };
-            clients.probe.turn.stream_slices += 1;
-            let mut readers = Readers { resolver, clients, port, scratch: &mut streams.scratch };
+            let Self { connections, port, streams: Some(streams), .. } = self else { break };
+            connections.probe.turn.stream_slices += 1;
+            let mut readers = Readers { resolver, connections, port, scratch: &mut streams.scratch };
             full_slices += usize::from(streams.engine.run_next(&mut readers));
             self.send_outputs(resolver, &mut batches);
             if full_slices == FULL_SLICES_PER_TURN_MAX {
@@ -183,13 +183,13 @@ impl Dispatcher {
 
     /// Tells streams of the subscriptions that they watch for.
     fn send_notices(&mut self) {
-        while let Some((watcher, subject)) = self.clients.notices.pop() {
+        while let Some((watcher, subject)) = self.connections.notices.pop() {
             // A notice has no answer, so its account does not matter.
-            let (mut tail, origin) = (Vec::new(), self.clients.own_origin(AccountId::GLOBAL));
-            let letter =
-                Letter { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
-            self.port.begin_letter();
-            self.serve(watcher, &letter, &mut Backpressure::default());
+            let (mut tail, origin) = (Vec::new(), self.connections.own_origin(AccountId::GLOBAL));
+            let envelope =
+                Envelope { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
+            self.port.begin_message();
+            self.serve(watcher, &envelope, &mut Backpressure::default());
         }
     }
 
@@ -199,7 +199,7 @@ impl Dispatcher {
             && self.port.has_room(backpressure.barrier)
             && let Some(batch) = self.streams().engine.poll_outputs()
         {
-            let origin = Origin { conn: batch.sender, ..self.clients.own_origin(batch.account) };
+            let origin = Origin { conn: batch.sender, ..self.connections.own_origin(batch.account) };
             let mut last = None;
             for output in batch.outputs() {
                 if let Some((sheet, queued_ns)) = batch.timesheet(&output) {
@@ -243,10 +243,10 @@ impl Dispatcher {
             _ => self.spread(resolver, ImportedMessage::new(message, destination, origin), backpressure),
         };
         if !is_heard && !reply.is_empty() {
-            let mut tail = self.clients.buffers.take_vec();
+            let mut tail = self.connections.buffers.take_vec();
             let status = Message::compose(reply, b"", NO_RESPONDERS, b"", &mut tail);
             self.spread(resolver, ImportedMessage::new(&status, reply, origin), backpressure);
-            self.clients.buffers.give_vec(tail);
+            self.connections.buffers.give_vec(tail);
         }
     }
 
@@ -266,8 +266,8 @@ impl Dispatcher {
                 return None;
             }
             let api = self.streams().engine.api();
-            self.port.begin_letter();
-            self.serve(api, &Letter { message: *message, shared_tail: None, origin: *origin }, backpressure);
+            self.port.begin_message();
+            self.serve(api, &Envelope { message: *message, shared_tail: None, origin: *origin }, backpressure);
             return None;
         }
         let matches = resolver.resolve(origin.account, destination);

@@ -37,14 +37,14 @@ impl Shard {
     }
 
     pub fn poll_job(&mut self) -> Option<Job> {
-        self.dispatcher.clients.jobs.pop_front()
+        self.dispatcher.connections.jobs.pop_front()
     }
 
     #[cold]
     pub(super) fn run_tasks(&mut self, now: Instant) {
         for _ in 0..self.tasks.len().min(STEPS_PER_TURN_MAX) {
             let mut task = self.tasks.pop_front().expect("they were counted");
-            self.dispatcher.clients.probe.turn.tasks += 1;
+            self.dispatcher.connections.probe.turn.tasks += 1;
             if !task(self, now) {
                 self.tasks.push_back(task);
             }

@@ -66,9 +66,9 @@ fn subjects_that_no_cache_has_use_up_their_share_of_the_turn() {
     let (now, conn) = (world.now, world.clients[scanner].conn.unwrap());
     world.wake(ShardId(0));
     world.shard(ShardId(0)).handle_input(now, conn, input.as_bytes());
-    assert_eq!(world.shard(ShardId(0)).routing_stats().walks, 1024);
+    assert_eq!(world.shard(ShardId(0)).resolver_stats().walks, 1024);
     world.settle();
-    assert_eq!(world.shard(ShardId(0)).routing_stats().walks, 5000);
+    assert_eq!(world.shard(ShardId(0)).resolver_stats().walks, 5000);
 }
 
 #[test]

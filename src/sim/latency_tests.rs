@@ -281,7 +281,7 @@ fn the_log_says_what_it_has_lost() {
     let (reader, publisher) = (subscriber(&mut world, 0, "a"), world.connect(""));
     (0..1500).for_each(|_| world.clients[publisher].publish("a", ""));
     world.settle();
-    let mut config = world.shared.live().config.clone();
+    let mut config = world.shared.settings().config.clone();
     config.listeners.monitoring.latency_sampling = Sampling::Auto;
     world.reload(&config);
     world.settle();

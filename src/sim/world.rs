@@ -11,7 +11,7 @@ use crate::base::ids::{ClientId, ShardId};
 use crate::config::{Config, Limits};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
-use crate::shard::{Action, Arrival, Reload, Sent, Shard, Shared};
+use crate::shard::{Action, NewConnection, Reload, Sent, Shard, Shared};
 use crate::transport::ListenerKind;
 
 /// Steps after which shards that are still busy count as stuck in a loop.
@@ -96,9 +96,13 @@ impl World {
         let shard = ShardId(shard);
         self.wake(shard);
         let client = ClientId(self.clients.len() as u64 + 1);
-        let arrival =
-            Arrival { client, peer: ([127, 0, 0, 1], 1).into(), listener_kind: ListenerKind::Tcp, is_admitted: true };
-        let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, arrival));
+        let new_connection = NewConnection {
+            client,
+            peer: ([127, 0, 0, 1], 1).into(),
+            listener_kind: ListenerKind::Tcp,
+            is_admitted: true,
+        };
+        let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, new_connection));
         client.send(&format!("CONNECT {{\"verbose\":false,\"pedantic\":false,\"headers\":true{options}}}\r\n"));
         self.clients.push(client);
         self.clients.len() - 1
@@ -140,9 +144,9 @@ impl World {
 
     /// Each shard takes up the new settings in its own time.
     pub fn reload(&mut self, config: &Config) {
-        let live = self.shared.install(config, ServerInfo::default(), Default::default()).unwrap();
+        let settings = self.shared.install(config, ServerInfo::default(), Default::default()).unwrap();
         for id in ShardId::all(self.cores.len()) {
-            let mut reload = Reload::new(Arc::clone(&live));
+            let mut reload = Reload::new(Arc::clone(&settings));
             self.wake(id);
             self.shard(id).handle_task(Box::new(move |shard, _| reload.step(shard)));
         }
@@ -163,7 +167,7 @@ impl World {
     }
 
     pub fn large_matches_built(&self) -> u64 {
-        self.cores.iter().map(|core| core.shard.routing_stats().large_builds).sum()
+        self.cores.iter().map(|core| core.shard.resolver_stats().large_builds).sum()
     }
 
     pub fn shard(&mut self, id: ShardId) -> &mut Shard {

@@ -46,7 +46,7 @@ impl ImportTarget {
             Self::Response { slot, secret } => (RESPONSE | slot, secret),
             Self::Responder { slot, secret } => (RESPONDER | slot, secret),
         };
-        let conn = ConnAddr::new(ShardId(0), ConnId::of_service(u16::MAX));
+        let conn = ConnAddr::new(ShardId(0), ConnId::of_stream(u16::MAX));
         Target { conn, sub: SubId { slot: SubId::SERVICE_BIT | SubId::IMPORT_BIT | slot, generation } }
     }
 }

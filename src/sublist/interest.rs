@@ -13,13 +13,13 @@ pub struct Interest {
     pub id: u64,
     /// Names its present subscribers. No two states of any filters share a version.
     pub version: u64,
-    pub plain: Roster<Target>,
+    pub plain: IndexedList<Target>,
     queued: Option<Box<Queued>>,
 }
 
 #[derive(Default)]
 struct Queued {
-    roster: Roster<QueueEntry>,
+    members: IndexedList<QueueEntry>,
     names_weight: usize,
 }
 
@@ -35,35 +35,35 @@ pub struct QueueEntry {
 
 impl Interest {
     pub fn new(id: u64) -> Self {
-        Self { id, version: id, plain: Roster::default(), queued: None }
+        Self { id, version: id, plain: IndexedList::default(), queued: None }
     }
 
     #[inline]
     pub fn queue_entries(&self) -> &[QueueEntry] {
-        self.queued.as_ref().map_or(&[], |queued| queued.roster.entries())
+        self.queued.as_ref().map_or(&[], |queued| queued.members.entries())
     }
 
     /// Its size, in subscribers; 0 if it has none.
     #[inline]
     pub fn weight(&self) -> usize {
-        let queued = self.queued.as_ref().map_or(0, |queued| queued.roster.entries().len() + queued.names_weight);
+        let queued = self.queued.as_ref().map_or(0, |queued| queued.members.entries().len() + queued.names_weight);
         self.plain.entries().len() + queued
     }
 
     pub fn add_member(&mut self, entry: QueueEntry) {
         let queued = self.queued.get_or_insert_default();
         queued.names_weight += name_weight(&entry.group);
-        queued.roster.push(entry);
+        queued.members.push(entry);
     }
 
     pub fn member_mut(&mut self, target: Target) -> Option<&mut Member> {
-        self.queued.as_mut()?.roster.get_mut(target).map(|entry| &mut entry.member)
+        self.queued.as_mut()?.members.get_mut(target).map(|entry| &mut entry.member)
     }
 
     pub fn remove(&mut self, target: Target) {
         if self.plain.remove(target).is_none()
             && let Some(queued) = &mut self.queued
-            && let Some(entry) = queued.roster.remove(target)
+            && let Some(entry) = queued.members.remove(target)
         {
             queued.names_weight -= name_weight(&entry.group);
         }
@@ -87,18 +87,18 @@ impl Listed for QueueEntry {
 }
 
 /// A dense list in no particular order, with an index once it is long.
-pub struct Roster<T> {
+pub struct IndexedList<T> {
     entries: SmallVec<[T; 1]>,
     positions: Option<Box<HashMap<Target, usize>>>,
 }
 
-impl<T> Default for Roster<T> {
+impl<T> Default for IndexedList<T> {
     fn default() -> Self {
         Self { entries: SmallVec::new(), positions: None }
     }
 }
 
-impl<T: Listed> Roster<T> {
+impl<T: Listed> IndexedList<T> {
     #[inline]
     pub fn entries(&self) -> &[T] {
         &self.entries

@@ -22,7 +22,7 @@ pub struct Target {
 pub struct Member {
     pub target: Target,
     pub client: ClientId,
-    pub budget: Budget,
+    pub budget: MemberBudget,
     /// What its permissions keep from it, which must go to another member.
     pub deny_filter: Option<Arc<DenyFilter>>,
 }
@@ -31,9 +31,9 @@ pub struct Member {
 ///
 /// The member's own shard enforces its count; this only keeps other shards from sending what it would turn away.
 #[derive(Debug, Clone, Default)]
-pub struct Budget(Option<Arc<AtomicU32>>);
+pub struct MemberBudget(Option<Arc<AtomicU32>>);
 
-impl Budget {
+impl MemberBudget {
     pub fn of(messages: u32) -> Self {
         Self(Some(Arc::new(AtomicU32::new(messages))))
     }

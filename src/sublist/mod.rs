@@ -18,7 +18,7 @@ mod sizes;
 mod tries;
 
 pub use import_target::ImportTarget;
-pub use matches::{Budget, Group, Matches, Member, Target};
+pub use matches::{Group, Matches, Member, MemberBudget, Target};
 pub use resolver::{Resolver, ResolverStats};
 pub use sizes::CacheSizes;
 pub use tries::{Sublist, Watchers};

@@ -9,7 +9,7 @@ use super::generations::Generations;
 use super::interest::{Interest, QueueEntry};
 use super::l2::SharedMatches;
 use super::lock::ShardedLock;
-use super::matches::{Budget, Member, Target};
+use super::matches::{Member, MemberBudget, Target};
 use crate::base::ids::{AccountId, ClientId, ShardId};
 use crate::subject::{Trie, Walk};
 
@@ -61,7 +61,7 @@ impl Sublist {
         target: Target,
         client: ClientId,
     ) -> Watchers {
-        let member = Member { target, client, budget: Budget::default(), deny_filter: None };
+        let member = Member { target, client, budget: MemberBudget::default(), deny_filter: None };
         let entry = QueueEntry { group: group.into(), member };
         self.add(account, filter, |interest| interest.add_member(entry))
     }

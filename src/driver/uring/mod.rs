@@ -22,10 +22,10 @@ use self::file_ops::{FILE_TAG, FileOps};
 use self::host::{Executor, Signal};
 use self::ring::{Completion, Received, Ring};
 use super::files::Attempt;
-use super::mailbox::Bell;
+use super::mailbox::Waker;
 use super::sends::{send_slices, sent};
 use super::socket::Socket;
-use super::turn::{Io, News, Sockets, Turns};
+use super::turn::{Activity, Io, Sockets, Turns};
 use super::workers::Label;
 use crate::base::ids::ConnId;
 use crate::shard::{Sent, Shard};
@@ -44,7 +44,7 @@ const SHORT_READS_TO_SHRINK: u8 = 16;
 pub struct Prepared {
     ring: Ring,
     signal: OwnedFd,
-    bell: RawFd,
+    waker: RawFd,
 }
 
 impl Prepared {
@@ -52,11 +52,11 @@ impl Prepared {
     ///
     /// An executor locks as much optional buffer memory as the limit lets it, which could leave later shards none for
     /// their rings. So each shard's need is reserved here, before any executor is made.
-    pub fn new(bell: &Bell) -> io::Result<Self> {
+    pub fn new(waker: &Waker) -> io::Result<Self> {
         let (mut ring, signal) = (Ring::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
         ring.register_eventfd(signal.as_fd())?;
         ring.reserve_locked_memory(host::LOCKED_BYTES)?;
-        Ok(Self { ring, signal, bell: bell.as_fd().as_raw_fd() })
+        Ok(Self { ring, signal, waker: waker.as_fd().as_raw_fd() })
     }
 
     /// Call on the shard's thread, one shard at a time. Returns what runs the shard.
@@ -76,7 +76,7 @@ impl Prepared {
 struct Uring {
     ring: Ring,
     signal: Signal,
-    bell: RawFd,
+    waker: RawFd,
     sockets: Sockets<Watched>,
     last_epoch: u32,
     /// By buffer size: sockets that need a new receive, longest-waiting first.
@@ -110,45 +110,46 @@ enum Reading {
 /// What a completion is about. The epoch tells a closed socket's late completions from its successor's.
 #[derive(Clone, Copy)]
 struct Tag {
-    what: What,
+    operation: Operation,
     epoch: u32,
     id: ConnId,
 }
 
 #[derive(Clone, Copy)]
-enum What {
+enum Operation {
     Received(Size),
     Writable,
-    Bell,
+    Waker,
 }
 
-const BELL: Tag = Tag { what: What::Bell, epoch: 0, id: ConnId(0) };
+const WAKER: Tag = Tag { operation: Operation::Waker, epoch: 0, id: ConnId(0) };
 
 impl Tag {
     fn pack(self) -> u64 {
-        let what = match self.what {
-            What::Received(size) => size as u64,
-            What::Writable => 2,
-            What::Bell => 3,
+        let operation = match self.operation {
+            Operation::Received(size) => size as u64,
+            Operation::Writable => 2,
+            Operation::Waker => 3,
         };
-        u64::from(self.id.0) << 34 | u64::from(self.epoch) << 2 | what
+        u64::from(self.id.0) << 34 | u64::from(self.epoch) << 2 | operation
     }
 
     fn unpack(bits: u64) -> Self {
-        let what =
-            [What::Received(Size::Small), What::Received(Size::Large), What::Writable, What::Bell][bits as usize & 3];
-        Self { what, epoch: (bits >> 2) as u32, id: ConnId((bits >> 34) as u32) }
+        let operation =
+            [Operation::Received(Size::Small), Operation::Received(Size::Large), Operation::Writable, Operation::Waker]
+                [bits as usize & 3];
+        Self { operation, epoch: (bits >> 2) as u32, id: ConnId((bits >> 34) as u32) }
     }
 }
 
 impl Watched {
-    fn tag(&self, id: ConnId, what: What) -> Tag {
-        Tag { what, epoch: self.epoch, id }
+    fn tag(&self, id: ConnId, operation: Operation) -> Tag {
+        Tag { operation, epoch: self.epoch, id }
     }
 
     fn queue(&mut self, id: ConnId, unarmed: &mut [VecDeque<Tag>; 2]) {
         self.reading = Reading::Queued;
-        unarmed[self.size as usize].push_back(self.tag(id, What::Received(self.size)));
+        unarmed[self.size as usize].push_back(self.tag(id, Operation::Received(self.size)));
     }
 
     /// A long read fills a small buffer.
@@ -165,12 +166,12 @@ impl Watched {
 }
 
 impl Uring {
-    fn new(Prepared { mut ring, signal, bell }: Prepared) -> Self {
-        ring.watch(bell, libc::POLLIN, BELL.pack());
+    fn new(Prepared { mut ring, signal, waker }: Prepared) -> Self {
+        ring.watch(waker, libc::POLLIN, WAKER.pack());
         Self {
             ring,
             signal: Signal::new(signal),
-            bell,
+            waker,
             sockets: Sockets::new(),
             last_epoch: 0,
             unarmed: Default::default(),
@@ -249,8 +250,8 @@ impl Io for Uring {
         self.resume_input(id);
     }
 
-    fn receive(&mut self, shard: &mut Shard, now: Instant) -> News {
-        let mut news = News::default();
+    fn receive(&mut self, shard: &mut Shard, now: Instant) -> Activity {
+        let mut activity = Activity::default();
         let mut completions = std::mem::take(&mut self.completions);
         self.ring.take_completions(&mut completions);
         for mut completion in completions.drain(..) {
@@ -259,27 +260,27 @@ impl Io for Uring {
                 continue;
             }
             let tag = Tag::unpack(completion.tag);
-            match tag.what {
-                What::Received(size) => {
-                    news.from_sockets = true;
+            match tag.operation {
+                Operation::Received(size) => {
+                    activity.from_sockets = true;
                     self.handle_received(shard, now, tag, size, &mut completion);
                 }
-                What::Writable => {
+                Operation::Writable => {
                     if let Some(watched) = self.sockets.get_mut(tag.id).filter(|watched| watched.epoch == tag.epoch) {
                         watched.awaits_writable = !completion.is_last();
                         shard.handle_writable(tag.id);
                     }
                 }
-                What::Bell => {
-                    news.bell_rang = true;
+                Operation::Waker => {
+                    activity.was_woken = true;
                     if completion.is_last() {
-                        self.ring.watch(self.bell, libc::POLLIN, BELL.pack());
+                        self.ring.watch(self.waker, libc::POLLIN, WAKER.pack());
                     }
                 }
             }
         }
         self.completions = completions;
-        news
+        activity
     }
 
     fn send(&mut self, shard: &mut Shard, now: Instant, due: &[ConnId]) {
@@ -292,7 +293,7 @@ impl Io for Uring {
                 self.ring.watch(
                     watched.socket.stream.as_raw_fd(),
                     libc::POLLOUT,
-                    watched.tag(id, What::Writable).pack(),
+                    watched.tag(id, Operation::Writable).pack(),
                 );
             }
             shard.handle_sent(now, id, sent);
@@ -316,10 +317,10 @@ impl Io for Uring {
         let watched = self.sockets.remove(id);
         // An operation in flight would keep the socket open.
         if let Reading::Armed(size) = watched.reading {
-            self.ring.cancel(watched.tag(id, What::Received(size)).pack());
+            self.ring.cancel(watched.tag(id, Operation::Received(size)).pack());
         }
         if watched.awaits_writable {
-            self.ring.cancel(watched.tag(id, What::Writable).pack());
+            self.ring.cancel(watched.tag(id, Operation::Writable).pack());
         }
         self.ring.close(watched.socket.stream.into());
     }

@@ -64,7 +64,7 @@ pub fn answer(observer: &Observer, request: &Request) -> Response {
 }
 
 fn route(observer: &Observer, request: &Request) -> Option<(&'static str, Handler)> {
-    let wanted = request.path.strip_prefix(&observer.live().config.listeners.monitoring.base_path)?;
+    let wanted = request.path.strip_prefix(&observer.settings().config.listeners.monitoring.base_path)?;
     let wanted = if wanted.is_empty() { "/" } else { wanted };
     ENDPOINTS.iter().find(|(path, ..)| *path == wanted).map(|&(path, _, handler)| (path, handler))
 }
@@ -81,6 +81,6 @@ fn healthz(observer: &Observer, request: &Request) -> Result<Response, String> {
 
 fn front_page(observer: &Observer) -> Response {
     let links = ENDPOINTS.iter().filter(|(_, title, _)| !title.is_empty()).map(|&(path, title, _)| (path, title));
-    let page = page::render(&observer.live().config.listeners.monitoring.base_path, links);
+    let page = page::render(&observer.settings().config.listeners.monitoring.base_path, links);
     Response { status: 200, content_type: "text/html; charset=utf-8", body: page.into() }
 }

@@ -5,7 +5,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::registry::Registry;
 
-use super::ledger::Figures;
+use super::history::Figures;
 use crate::metrics::{Counter, Distribution, Measure, Stage};
 use crate::monitor::Observer;
 

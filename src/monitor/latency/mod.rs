@@ -1,12 +1,12 @@
 //! `/latencyz`: where messages spend their time, and what the shards were doing when it was long.
 
 mod flight;
-mod ledger;
+mod history;
 mod metrics;
 mod report;
 mod trace;
 
-pub use self::ledger::Ledger;
+pub use self::history::LatencyHistory;
 pub use self::metrics::register;
 pub use self::report::{LatencyOptions, latencyz};
 pub use self::trace::trace;
@@ -48,5 +48,5 @@ pub fn samples(observer: &Observer, options: &SampleOptions) -> Result<SamplePag
 }
 
 fn sampling(observer: &Observer) -> String {
-    observer.live().config.listeners.monitoring.latency_sampling.to_string()
+    observer.settings().config.listeners.monitoring.latency_sampling.to_string()
 }

@@ -4,7 +4,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::flight::{Flights, MessageEntry, TurnEntry};
-use super::ledger::Figures;
+use super::history::Figures;
 use crate::base::ids::ShardId;
 use crate::metrics::{Counter, Distribution, Measure, Stage};
 use crate::monitor::Observer;
@@ -105,14 +105,14 @@ impl Summary {
 }
 
 pub fn latencyz(observer: &Observer, options: &LatencyOptions) -> Result<Latencyz, String> {
-    let ledger = &observer.latency;
+    let latency_history = &observer.latency;
     let earlier = match &*options.since {
-        "" | "start" => ledger.start.clone(),
-        cursor => ledger.recall(cursor).ok_or_else(|| {
+        "" | "start" => latency_history.start.clone(),
+        cursor => latency_history.recall(cursor).ok_or_else(|| {
             format!("Error decoding cursor for 'since': {cursor:?} is unknown or has expired; ask with since=start")
         })?,
     };
-    let reading = ledger.read(&observer.remote);
+    let reading = latency_history.read(&observer.remote);
     let (now_ns, figures) = (reading.at_ns, reading.since(&earlier));
     let (interval_ns, slowest) = (now_ns - earlier.at_ns, options.slowest.unwrap_or(SLOWEST_DEFAULT));
     let flights = Flights::take(observer, if slowest == 0 { u64::MAX } else { earlier.at_ns });
@@ -128,12 +128,12 @@ pub fn latencyz(observer: &Observer, options: &LatencyOptions) -> Result<Latency
         slowest_messages: flights.messages(id).take(slowest).collect(),
     };
     Ok(Latencyz {
-        server_id: observer.live().info.server_id.clone(),
+        server_id: observer.settings().info.server_id.clone(),
         now: observer.clock.now().time,
         now_ns,
         sampling: super::sampling(observer),
         interval_ns,
-        cursor: (!options.since.is_empty()).then(|| ledger.remember(reading)),
+        cursor: (!options.since.is_empty()).then(|| latency_history.remember(reading)),
         all: Summary::of(&all, interval_ns * figures.len() as u64, options.buckets),
         shards: ShardId::all(figures.len()).zip(&figures).map(report_shard).collect(),
     })

@@ -20,8 +20,8 @@ pub struct StatzOptions {
 
 /// The names of all accounts, or the details of one.
 pub fn accountz(observer: &Observer, name: &str) -> Result<Value, String> {
-    let live = observer.live();
-    let access = &live.config.access;
+    let settings = observer.settings();
+    let access = &settings.config.access;
     let report = match name {
         "" => json!({"accounts": access.accounts.iter().map(|account| &account.name).collect::<Vec<_>>()}),
         _ => json!({"account_detail": account_detail(observer, name)?}),
@@ -30,8 +30,8 @@ pub fn accountz(observer: &Observer, name: &str) -> Result<Value, String> {
 }
 
 pub fn account_detail(observer: &Observer, name: &str) -> Result<Value, String> {
-    let live = observer.live();
-    let access = &live.config.access;
+    let settings = observer.settings();
+    let access = &settings.config.access;
     let found = access.accounts.iter().find(|account| account.name == name).zip(observer.find_account(name));
     let (Account { mappings, exports, imports, .. }, id) = found.ok_or(format!("Account {name} does not exist"))?;
     let totals = observer.totals();
@@ -97,8 +97,8 @@ fn import(import: &Import) -> Value {
 }
 
 pub fn accstatz(observer: &Observer, StatzOptions { accounts, include_unused }: &StatzOptions) -> Value {
-    let (live, totals) = (observer.live(), observer.totals());
-    let names = live.config.access.accounts.iter().map(|account| &account.name);
+    let (settings, totals) = (observer.settings(), observer.totals());
+    let names = settings.config.access.accounts.iter().map(|account| &account.name);
     let stats = names.filter(|name| accounts.is_empty() || accounts.contains(name)).filter_map(|name| {
         let usage = totals.of(observer.find_account(name)?);
         (*include_unused || usage.connections > 0).then(|| account_stat(name, usage))
@@ -123,8 +123,8 @@ pub fn account_stat(name: &str, usage: Usage) -> Value {
 }
 
 pub fn user_info(observer: &Observer, account: &str, name: &str) -> Value {
-    let live = observer.live();
-    let user = live.config.access.users.iter().find(|user| user.name == name && user.account == account);
+    let settings = observer.settings();
+    let user = settings.config.access.users.iter().find(|user| user.name == name && user.account == account);
     let permissions = user.and_then(|user| user.permissions.as_ref()).map(permissions);
     joined(
         json!({"user": name, "account": account, "account_name": account}),

@@ -14,7 +14,7 @@ use crate::jetstream::GoDuration;
 use crate::monitor::Observer;
 use crate::monitor::clock::{Moment, Time, uptime};
 use crate::shard::observe::survey::{self, Findings, Scope, SubQuery, Subjects};
-use crate::shard::{ConnFacts, Departure, SubFacts};
+use crate::shard::{ClosedConnection, ConnFacts, SubFacts};
 use crate::transport::{ListenerKind, PeerCertificate, TlsFacts};
 
 #[derive(Default, Deserialize)]
@@ -148,24 +148,24 @@ impl TlsInfo {
 
 enum Row {
     Open(Box<ConnFacts>),
-    Closed(Arc<Departure>),
+    Closed(Arc<ClosedConnection>),
 }
 
 impl Row {
     fn conn(&self) -> &ConnFacts {
         match self {
             Self::Open(conn) => conn,
-            Self::Closed(departure) => &departure.conn,
+            Self::Closed(closed) => &closed.conn,
         }
     }
 
-    fn departure(&self) -> Option<&Departure> {
-        if let Self::Closed(departure) = self { Some(departure) } else { None }
+    fn closed(&self) -> Option<&ClosedConnection> {
+        if let Self::Closed(closed) = self { Some(closed) } else { None }
     }
 
     /// `now`, unless it has closed.
     fn end(&self, now: Instant) -> Instant {
-        self.departure().map_or(now, |departure| departure.at)
+        self.closed().map_or(now, |closed| closed.at)
     }
 
     fn lifetime(&self, now: Instant) -> Duration {
@@ -193,7 +193,7 @@ fn order(ConnzOptions { sort, state, .. }: &ConnzOptions) -> Result<Order, Strin
         "uptime" => |a, b, now| a.lifetime(now).cmp(&b.lifetime(now)),
         "stop" => |a, b, now| b.end(now).cmp(&a.end(now)),
         "reason" => |a, b, _| {
-            let reason = |row: &Row| row.departure().map(|departure| departure.reason.to_string());
+            let reason = |row: &Row| row.closed().map(|closed| closed.reason.to_string());
             reason(a).cmp(&reason(b))
         },
         _ => return Err(format!("invalid sorting option: {sort}")),
@@ -221,7 +221,7 @@ pub fn connz(observer: &Observer, options: &ConnzOptions) -> Result<Connz, Strin
     let open_subs = if wants_subs { subscriptions_of(observer, &rows) } else { HashMap::new() };
     let describe = |row: &Row| {
         let open_subs = || open_subs.get(&row.conn().client).map_or(&[][..], Vec::as_slice);
-        describe(observer, row, row.departure().map_or_else(open_subs, |departure| &departure.subs), options, now)
+        describe(observer, row, row.closed().map_or_else(open_subs, |closed| &closed.subs), options, now)
     };
     let connections = rows.iter().map(describe).collect();
     Ok(Connz { stamp: Stamp::new(observer), num_connections: rows.len(), total, page, connections })
@@ -253,16 +253,16 @@ fn gather(
     if options.state != State::Open {
         // One that closed between the two surveys is listed once.
         let open: HashSet<_> = rows.iter().map(|row| row.conn().client).collect();
-        for found in observer.survey(|| survey::departures(scope.clone())) {
+        for found in observer.survey(|| survey::closed_connections(scope.clone())) {
             total += found.count;
-            rows.extend(found.into_kept().filter(|departure| !open.contains(&departure.conn.client)).map(Row::Closed));
+            rows.extend(found.into_kept().filter(|closed| !open.contains(&closed.conn.client)).map(Row::Closed));
         }
     }
     (rows, total)
 }
 
 fn subscriptions_of(observer: &Observer, rows: &[Row]) -> HashMap<ClientId, Vec<SubFacts>> {
-    let open = rows.iter().filter(|row| row.departure().is_none()).map(|row| row.conn().client);
+    let open = rows.iter().filter(|row| row.closed().is_none()).map(|row| row.conn().client);
     let scope = Scope { account: None, clients: Some(Arc::new(open.collect())) };
     let query = SubQuery { scope, kept_max: usize::MAX, ..SubQuery::default() };
     let mut by_client = HashMap::<_, Vec<_>>::new();
@@ -273,7 +273,7 @@ fn subscriptions_of(observer: &Observer, rows: &[Row]) -> HashMap<ClientId, Vec<
 }
 
 fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOptions, now: Moment) -> ConnInfo {
-    let (conn, departure) = (row.conn(), row.departure());
+    let (conn, closed) = (row.conn(), row.closed());
     let (ip, port) = ip_and_port(conn);
     let account = if options.auth { observer.account_name(conn.account).to_string() } else { String::new() };
     let (listed, detailed) = match (options.subscriptions, options.subscriptions_detail) {
@@ -290,8 +290,8 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
         port,
         start: now.time_of(conn.opened_at),
         last_activity: now.time_of(conn.active_at),
-        stop: departure.map(|departure| now.time_of(departure.at)),
-        reason: departure.map(|departure| departure.reason.to_string()),
+        stop: closed.map(|closed| now.time_of(closed.at)),
+        reason: closed.map(|closed| closed.reason.to_string()),
         rtt: GoDuration(nanos(conn.rtt)).to_string(),
         uptime: uptime(row.lifetime(now.instant)),
         idle: uptime(row.end(now.instant) - conn.active_at),
@@ -302,9 +302,9 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
         out_bytes: conn.delivered.bytes,
         stalls: conn.stalls,
         subscriptions: conn.subscriptions,
-        name: conn.introduction.name.clone(),
-        lang: conn.introduction.lang.clone(),
-        version: conn.introduction.version.clone(),
+        name: conn.metadata.name.clone(),
+        lang: conn.metadata.lang.clone(),
+        version: conn.metadata.version.clone(),
         tls: conn.tls.as_ref().map(|tls| TlsInfo::new(tls, options.auth)),
         authorized_user: if options.auth { conn.user.to_string() } else { String::new() },
         account: if conn.account == AccountId::GLOBAL { String::new() } else { account.clone() },

@@ -33,7 +33,7 @@ pub struct Health {
     errors: Vec<Value>,
 }
 
-struct Trouble {
+struct HealthError {
     status_code: u16,
     kind: &'static str,
     /// The account, stream and consumer, as far as they apply.
@@ -41,7 +41,7 @@ struct Trouble {
     text: String,
 }
 
-impl From<HealthProblem> for Trouble {
+impl From<HealthProblem> for HealthError {
     fn from(ailment: HealthProblem) -> Self {
         let (text, none) = (ailment.to_string(), String::new);
         let (status_code, kind, place) = match ailment {
@@ -58,33 +58,33 @@ impl From<HealthProblem> for Trouble {
 }
 
 pub fn healthz(observer: &Observer, options: &HealthOptions) -> Health {
-    let troubles = troubles(observer, options);
-    let Some(first) = troubles.first() else {
+    let problems = problems(observer, options);
+    let Some(first) = problems.first() else {
         return Health { status: "ok", status_code: Some(200), error: None, errors: Vec::new() };
     };
     // The other codes only say that the question was wrong, and anybody could fill the log with those.
     if first.status_code == 503 {
         warn!("Healthcheck failed: {:?}", first.text);
     }
-    let detail = |Trouble { kind, place: [account, stream, consumer], text, .. }: &Trouble| {
+    let detail = |HealthError { kind, place: [account, stream, consumer], text, .. }: &HealthError| {
         sparse(json!({"type": kind, "account": account, "stream": stream, "consumer": consumer, "error": text}))
     };
     Health {
         status: if options.details || matches!(first.status_code, 400 | 500) { "error" } else { "unavailable" },
         status_code: Some(first.status_code),
         error: (!options.details).then(|| first.text.clone()),
-        errors: troubles.iter().filter(|_| options.details).map(detail).collect(),
+        errors: problems.iter().filter(|_| options.details).map(detail).collect(),
     }
 }
 
 pub fn is_healthy(observer: &Observer) -> bool {
-    troubles(observer, &HealthOptions::default()).is_empty()
+    problems(observer, &HealthOptions::default()).is_empty()
 }
 
-fn troubles(observer: &Observer, options: &HealthOptions) -> Vec<Trouble> {
+fn problems(observer: &Observer, options: &HealthOptions) -> Vec<HealthError> {
     let HealthOptions { account, stream, consumer, .. } = options;
     let general = |status_code, kind, text: &str| {
-        vec![Trouble { status_code, kind, place: Default::default(), text: text.into() }]
+        vec![HealthError { status_code, kind, place: Default::default(), text: text.into() }]
     };
     if account.is_empty() && !stream.is_empty() {
         return general(400, "BAD_REQUEST", r#""account" must not be empty when checking stream health"#);
@@ -95,5 +95,8 @@ fn troubles(observer: &Observer, options: &HealthOptions) -> Vec<Trouble> {
     }
     let skips_streams = options.js_enabled || options.js_enabled_only || options.js_server_only;
     let service = observer.remote.shared.jetstream.get().into_iter().filter(|_| !skips_streams);
-    service.flat_map(|service| service.health(HealthScope { account, stream, consumer })).map(Trouble::from).collect()
+    service
+        .flat_map(|service| service.health(HealthScope { account, stream, consumer }))
+        .map(HealthError::from)
+        .collect()
 }

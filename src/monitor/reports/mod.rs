@@ -32,7 +32,7 @@ struct Stamp {
 
 impl Stamp {
     fn new(observer: &Observer) -> Self {
-        Self { server_id: observer.live().info.server_id.clone(), now: observer.clock.now().time }
+        Self { server_id: observer.settings().info.server_id.clone(), now: observer.clock.now().time }
     }
 }
 

@@ -9,22 +9,22 @@ use crate::config::{Config, Tls, WebSocket, WriteTimeout};
 use crate::monitor::clock::{Time, uptime};
 use crate::monitor::{Observer, process};
 use crate::protocol::NATS_VERSION;
-use crate::shard::Live;
+use crate::shard::Settings;
 use crate::transport::{ListenerKind, Security, Transports};
 
 pub fn varz(observer: &Observer) -> Value {
     // Read first: whoever sees a new load time must see that reload's settings.
     let loaded_at = observer.loaded_at();
-    let (live, totals) = (observer.live(), observer.totals());
+    let (settings, totals) = (observer.settings(), observer.totals());
     let usage = totals.usage();
     let identity = json!({
-        "server_name": live.info.server_name,
+        "server_name": settings.info.server_name,
         "version": NATS_VERSION,
         "corelay_version": env!("CARGO_PKG_VERSION"),
         "proto": 1,
         "go": "none",
-        "host": live.info.host,
-        "port": live.info.port,
+        "host": settings.info.host,
+        "port": settings.info.port,
         "start": observer.started.time,
         "uptime": uptime(observer.started.instant.elapsed()),
         "config_load_time": loaded_at,
@@ -57,10 +57,10 @@ pub fn varz(observer: &Observer) -> Value {
         "subscriptions": usage.subscriptions(),
         "http_req_stats": observer.http_requests(),
     });
-    stamped(observer, joined(joined(identity, traffic), settings(observer, &live)))
+    stamped(observer, joined(joined(identity, traffic), settings(observer, &settings)))
 }
 
-fn settings(observer: &Observer, Live { config, transports, .. }: &Live) -> Value {
+fn settings(observer: &Observer, Settings { config, transports, .. }: &Settings) -> Value {
     let Config { limits, access, listeners, .. } = config;
     let (monitoring, tls) = (&listeners.monitoring, listeners.tls.as_ref());
     let port = observer.http_address.map_or(0, |address| address.port());
@@ -146,10 +146,10 @@ fn by_kind(clients: u64) -> Value {
 
 pub fn statsz(observer: &Observer) -> Value {
     let totals = observer.totals();
-    let (live, usage) = (observer.live(), totals.usage());
-    let accounts = live.config.access.accounts.iter().filter_map(|account| observer.find_account(&account.name));
+    let (settings, usage) = (observer.settings(), totals.usage());
+    let accounts = settings.config.access.accounts.iter().filter_map(|account| observer.find_account(&account.name));
     // The broker's own client keeps the system account active.
-    let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == live.policy.system_account);
+    let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == settings.policy.system_account);
     let always = json!({
         "start": observer.started.time,
         "mem": process::resident_bytes(),
@@ -178,7 +178,7 @@ pub fn statsz(observer: &Observer) -> Value {
 }
 
 pub fn routez(observer: &Observer) -> Value {
-    stamped(observer, json!({"server_name": observer.live().info.server_name, "num_routes": 0, "routes": []}))
+    stamped(observer, json!({"server_name": observer.settings().info.server_name, "num_routes": 0, "routes": []}))
 }
 
 pub fn gatewayz(observer: &Observer) -> Value {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 use serde_json::{Value, json};
 
-use super::Office;
+use super::SystemContext;
 use crate::base::ids::AccountId;
 use crate::metrics::Usage;
 use crate::monitor::clock::Moment;
 use crate::monitor::reports::{self, joined, sparse};
-use crate::shard::{ConnFacts, Departure, Event};
+use crate::shard::{ClosedConnection, ConnFacts, Event};
 
 const STATSZ_EVERY: Duration = Duration::from_secs(10);
 /// Heartbeats begin at this interval, and slow down by halves.
@@ -19,8 +19,8 @@ const CONNS_EVERY: Duration = Duration::from_secs(30);
 /// While events keep coming, accounts' connection counts are published only this often.
 const CONNS_DELAY_MAX: Duration = Duration::from_millis(250);
 
-pub struct Herald<'a> {
-    office: &'a Office,
+pub struct EventPublisher<'a> {
+    context: &'a SystemContext,
     /// `None` while nobody listens.
     heartbeats: Option<Heartbeats>,
     /// Accounts whose number of connections has changed since it was last published, which was at `counted_at`.
@@ -33,9 +33,9 @@ struct Heartbeats {
     conns_at: Instant,
 }
 
-impl<'a> Herald<'a> {
-    pub fn new(office: &'a Office) -> Self {
-        Self { office, heartbeats: None, changed: HashSet::new(), counted_at: Instant::now() }
+impl<'a> EventPublisher<'a> {
+    pub fn new(context: &'a SystemContext) -> Self {
+        Self { context, heartbeats: None, changed: HashSet::new(), counted_at: Instant::now() }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -43,22 +43,22 @@ impl<'a> Herald<'a> {
     }
 
     pub fn tell(&mut self, event: &Event) {
-        let (office, now) = (self.office, self.office.observer.clock.now());
+        let (context, now) = (self.context, self.context.observer.clock.now());
         match event {
             Event::Connected(conn) => {
-                let account = office.observer.account_name(conn.account);
+                let account = context.observer.account_name(conn.account);
                 let body = json!({"client": client(conn, &account, now)});
-                office.publish(format!("$SYS.ACCOUNT.{account}.CONNECT"), &office.advisory("client_connect", body));
+                context.publish(format!("$SYS.ACCOUNT.{account}.CONNECT"), &context.advisory("client_connect", body));
                 self.changed.insert(conn.account);
             }
-            Event::Disconnected(departure) => {
-                let account = office.observer.account_name(departure.conn.account);
-                let advisory = || office.advisory("client_disconnect", farewell(departure, &account, now));
-                office.publish(format!("$SYS.ACCOUNT.{account}.DISCONNECT"), &advisory());
-                if departure.reason.is_failed_login() {
-                    office.publish(self.server_subject("CLIENT.AUTH.ERR"), &advisory());
+            Event::Disconnected(closed) => {
+                let account = context.observer.account_name(closed.conn.account);
+                let advisory = || context.advisory("client_disconnect", farewell(closed, &account, now));
+                context.publish(format!("$SYS.ACCOUNT.{account}.DISCONNECT"), &advisory());
+                if closed.reason.is_failed_login() {
+                    context.publish(self.server_subject("CLIENT.AUTH.ERR"), &advisory());
                 }
-                self.changed.insert(departure.conn.account);
+                self.changed.insert(closed.conn.account);
             }
         }
     }
@@ -66,7 +66,7 @@ impl<'a> Herald<'a> {
     /// `what` is `LAMEDUCK` or `SHUTDOWN`.
     pub fn tell_of_server(&self, what: &str) {
         if self.has_audience() {
-            self.office.publish(self.server_subject(what), &self.office.server());
+            self.context.publish(self.server_subject(what), &self.context.server());
         }
     }
 
@@ -76,13 +76,13 @@ impl<'a> Herald<'a> {
             self.heartbeats = None;
             return self.changed.clear();
         }
-        let observer = &self.office.observer;
+        let observer = &self.context.observer;
         // As in nats-server, a broker that has just started is heard from sooner.
         let statsz_at = now + (now - observer.started.instant).clamp(STATSZ_FIRST_AFTER, STATSZ_EVERY);
         let due = self.heartbeats.get_or_insert(Heartbeats { statsz_at, conns_at: now + CONNS_EVERY });
         if due.statsz_at <= now {
             due.statsz_at = statsz_at;
-            self.office.publish_statsz(None);
+            self.context.publish_statsz(None);
         }
         let is_heartbeat = due.conns_at <= now;
         if is_heartbeat {
@@ -96,7 +96,7 @@ impl<'a> Herald<'a> {
     }
 
     fn tell_counts(&mut self, is_heartbeat: bool) {
-        let observer = &self.office.observer;
+        let observer = &self.context.observer;
         let totals = observer.totals();
         if is_heartbeat {
             let known = totals.0.iter().map(|shard| shard.accounts.len()).max().unwrap_or(0);
@@ -106,21 +106,21 @@ impl<'a> Herald<'a> {
         for id in self.changed.drain() {
             let name = observer.account_name(id);
             for subject in [format!("$SYS.SERVER.ACCOUNT.{name}.CONNS"), format!("$SYS.ACCOUNT.{name}.SERVER.CONNS")] {
-                self.office.publish(subject, &self.office.account_connections(&name, totals.of(id)));
+                self.context.publish(subject, &self.context.account_connections(&name, totals.of(id)));
             }
         }
     }
 
     fn has_audience(&self) -> bool {
-        self.office.observer.remote.shared.bulletin.has_audience()
+        self.context.observer.remote.shared.event_sink.has_audience()
     }
 
     fn server_subject(&self, what: &str) -> String {
-        format!("$SYS.SERVER.{}.{what}", self.office.observer.live().info.server_id)
+        format!("$SYS.SERVER.{}.{what}", self.context.observer.settings().info.server_id)
     }
 }
 
-impl Office {
+impl SystemContext {
     pub(super) fn account_connections(&self, name: &str, usage: Usage) -> Value {
         self.advisory("account_connections", reports::account_stat(name, usage))
     }
@@ -144,16 +144,16 @@ fn client(conn: &ConnFacts, account: &str, now: Moment) -> Value {
         "acc": account,
         "name_tag": account,
         "user": conn.user,
-        "name": conn.introduction.name,
-        "lang": conn.introduction.lang,
-        "ver": conn.introduction.version,
+        "name": conn.metadata.name,
+        "lang": conn.metadata.lang,
+        "ver": conn.metadata.version,
         "kind": "Client",
         "client_type": reports::protocol_name(conn),
     }))
 }
 
 /// Its `sent` and `received` are from the client's side.
-fn farewell(Departure { conn, at, reason, .. }: &Departure, account: &str, now: Moment) -> Value {
+fn farewell(ClosedConnection { conn, at, reason, .. }: &ClosedConnection, account: &str, now: Moment) -> Value {
     let end = sparse(json!({"stop": now.time_of(*at), "rtt": conn.rtt.as_nanos() as u64}));
     json!({
         "client": joined(client(conn, account, now), end),

@@ -5,8 +5,8 @@
 //! A third answers requests that other accounts imported, so that they cannot crowd out an operator's.
 
 mod events;
-mod lines;
-mod link;
+mod fair_queue;
+mod internal_client;
 mod reply;
 mod requests;
 
@@ -20,9 +20,9 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tracing::warn;
 
-use self::events::Herald;
-use self::lines::Lines;
-use self::link::{Link, Request};
+use self::events::EventPublisher;
+use self::fair_queue::FairQueue;
+use self::internal_client::{InternalClient, Request};
 use super::reports::{joined, sparse};
 use super::{Observer, spawn};
 use crate::config::Flow;
@@ -37,16 +37,16 @@ const REQUESTS_MAX: usize = 1024;
 
 /// Dropping it announces the shutdown and waits for its threads.
 pub struct System {
-    office: Arc<Office>,
+    context: Arc<SystemContext>,
     queue: Queue,
-    herald: Option<JoinHandle<()>>,
+    publisher: Option<JoinHandle<()>>,
     others: Vec<JoinHandle<()>>,
 }
 
 /// What the threads share.
-struct Office {
+struct SystemContext {
     observer: Arc<Observer>,
-    link: Link,
+    link: InternalClient,
     last_seq: AtomicU64,
     /// Takes `RELOAD` requests to the thread that carries them out.
     reloads: Mutex<Option<SyncSender<Request>>>,
@@ -101,41 +101,43 @@ impl Queue {
 
 impl System {
     pub fn start(observer: &Arc<Observer>) -> io::Result<Self> {
-        let (link, socket) = Link::open(observer.remote.clone(), requests::filters(&observer.live().info.server_id))?;
-        let office = Office { observer: Arc::clone(observer), link, last_seq: 0.into(), reloads: Mutex::default() };
+        let (link, socket) =
+            InternalClient::open(observer.remote.clone(), requests::filters(&observer.settings().info.server_id))?;
+        let context =
+            SystemContext { observer: Arc::clone(observer), link, last_seq: 0.into(), reloads: Mutex::default() };
         let ((sender, work), (imports, imported)) = (mpsc::channel(), mpsc::channel());
         let queue = Queue { sender, backlog: Arc::default() };
-        let mut system = Self { office: Arc::new(office), queue, herald: None, others: Vec::new() };
+        let mut system = Self { context: Arc::new(context), queue, publisher: None, others: Vec::new() };
 
-        let (office, queue) = (Arc::clone(&system.office), system.queue.clone());
-        let lines = Arc::new(Mutex::new(Lines::new(REQUESTS_MAX)));
+        let (context, queue) = (Arc::clone(&system.context), system.queue.clone());
+        let lines = Arc::new(Mutex::new(FairQueue::new(REQUESTS_MAX)));
         let waiting = Arc::clone(&lines);
         let sort = move |request: Request| match request.origin.as_ref().map(|origin| origin.acc.clone()) {
             // The channel only counts them.
             Some(account) => _ = lines.lock().expect("a panic aborts").join(account, request).then(|| imports.send(())),
             None => queue.push(Work::Request(request)),
         };
-        system.others.push(spawn("system-link", move || office.link.read(socket, sort))?);
-        let office = Arc::clone(&system.office);
+        system.others.push(spawn("system-link", move || context.link.read(socket, sort))?);
+        let context = Arc::clone(&system.context);
         let requests = imported.into_iter().filter_map(move |()| waiting.lock().expect("a panic aborts").serve());
-        let answer = move || requests.take_while(|_| office.link.is_open()).for_each(|it| office.answer(it));
+        let answer = move || requests.take_while(|_| context.link.is_open()).for_each(|it| context.answer(it));
         system.others.push(spawn("system-imports", answer)?);
-        let (office, backlog) = (Arc::clone(&system.office), Arc::clone(&system.queue.backlog));
-        system.herald = Some(spawn("system-events", move || office.run(&work, &backlog))?);
+        let (context, backlog) = (Arc::clone(&system.context), Arc::clone(&system.queue.backlog));
+        system.publisher = Some(spawn("system-events", move || context.run(&work, &backlog))?);
 
         let queue = system.queue.clone();
-        observer.remote.shared.bulletin.set_reader(move |event| queue.push(Work::Event(event)));
+        observer.remote.shared.event_sink.set_reader(move |event| queue.push(Work::Event(event)));
         Ok(system)
     }
 
     /// Call when settings have come into force.
     pub fn follow_settings(&self) {
-        let live = self.office.observer.live();
-        let access = &live.config.access;
+        let settings = self.context.observer.settings();
+        let access = &settings.config.access;
         let mut imports = access.accounts.iter().flat_map(|account| &account.imports);
         let is_exported =
             imports.any(|it| it.flow == Flow::Stream && Some(&it.account) == access.system_account.as_ref());
-        self.office.observer.remote.shared.bulletin.set_exported(is_exported);
+        self.context.observer.remote.shared.event_sink.set_exported(is_exported);
         self.queue.push(Work::Wake);
     }
 
@@ -144,15 +146,15 @@ impl System {
     }
 
     pub fn on_reload_request(&self, reload: impl Fn() -> Result<(), String> + Send + 'static) {
-        let ((sender, requests), office) = (mpsc::sync_channel(16), Arc::downgrade(&self.office));
+        let ((sender, requests), context) = (mpsc::sync_channel(16), Arc::downgrade(&self.context));
         let serve = move || {
             for request in requests {
                 let outcome = reload();
-                office.upgrade().inspect(|office| office.confirm(&request, outcome));
+                context.upgrade().inspect(|context| context.confirm(&request, outcome));
             }
         };
         match spawn("system-reload", serve) {
-            Ok(_) => *self.office.reloads.lock().expect("a panic aborts") = Some(sender),
+            Ok(_) => *self.context.reloads.lock().expect("a panic aborts") = Some(sender),
             Err(error) => warn!("Cannot take RELOAD requests: {error}"),
         }
     }
@@ -160,32 +162,32 @@ impl System {
 
 impl Drop for System {
     fn drop(&mut self) {
-        self.office.link.hurry();
+        self.context.link.hurry();
         self.queue.push(Work::Stop);
-        _ = self.herald.take().map(JoinHandle::join);
-        self.office.link.close();
+        _ = self.publisher.take().map(JoinHandle::join);
+        self.context.link.close();
         self.others.drain(..).for_each(|thread| _ = thread.join());
     }
 }
 
-impl Office {
+impl SystemContext {
     fn run(&self, queue: &Receiver<Work>, backlog: &Backlog) {
-        let mut herald = Herald::new(self);
+        let mut publisher = EventPublisher::new(self);
         loop {
-            let next = match herald.deadline() {
+            let next = match publisher.deadline() {
                 Some(deadline) => queue.recv_timeout(deadline.saturating_duration_since(Instant::now())),
                 None => queue.recv().map_err(RecvTimeoutError::from),
             };
             next.as_ref().ok().and_then(|work| backlog.count_of(work)).map(|(count, _)| count.fetch_sub(1, SeqCst));
             match next {
-                Ok(Work::Event(event)) => herald.tell(&event),
+                Ok(Work::Event(event)) => publisher.tell(&event),
                 Ok(Work::Request(request)) if self.link.is_open() => self.answer(request),
-                Ok(Work::LameDuck) => herald.tell_of_server("LAMEDUCK"),
+                Ok(Work::LameDuck) => publisher.tell_of_server("LAMEDUCK"),
                 Ok(Work::Request(_) | Work::Wake) | Err(RecvTimeoutError::Timeout) => {}
-                Ok(Work::Stop) | Err(RecvTimeoutError::Disconnected) => return herald.tell_of_server("SHUTDOWN"),
+                Ok(Work::Stop) | Err(RecvTimeoutError::Disconnected) => return publisher.tell_of_server("SHUTDOWN"),
             }
             let is_idle = backlog.events.load(SeqCst) == 0;
-            herald.keep_time(Instant::now(), is_idle);
+            publisher.keep_time(Instant::now(), is_idle);
             if is_idle && let dropped @ 1.. = backlog.dropped_events.swap(0, SeqCst) {
                 warn!("The system account missed {dropped} events, because they came faster than it could take them");
             }
@@ -194,12 +196,12 @@ impl Office {
 
     /// How every message names its sender. Each call takes the next sequence number.
     fn server(&self) -> Value {
-        let live = self.observer.live();
-        let jetstream = live.config.jetstream.as_ref();
+        let settings = self.observer.settings();
+        let jetstream = settings.config.jetstream.as_ref();
         let always = json!({
-            "name": live.info.server_name,
-            "host": live.info.host,
-            "id": live.info.server_id,
+            "name": settings.info.server_name,
+            "host": settings.info.host,
+            "id": settings.info.server_id,
             "ver": NATS_VERSION,
             "jetstream": jetstream.is_some(),
             "flags": u8::from(jetstream.is_some()),
@@ -208,7 +210,7 @@ impl Office {
         });
         let domain = jetstream.and_then(|settings| settings.domain.as_ref());
         let if_set =
-            json!({"domain": domain, "tags": live.config.server_tags, "metadata": live.config.server_metadata});
+            json!({"domain": domain, "tags": settings.config.server_tags, "metadata": settings.config.server_metadata});
         joined(always, sparse(if_set))
     }
 
@@ -217,7 +219,7 @@ impl Office {
     }
 
     fn publish_statsz(&self, subject: Option<&[u8]>) {
-        let heartbeat = format!("$SYS.SERVER.{}.STATSZ", self.observer.live().info.server_id);
+        let heartbeat = format!("$SYS.SERVER.{}.STATSZ", self.observer.settings().info.server_id);
         let statsz = super::reports::statsz(&self.observer);
         self.publish(subject.unwrap_or(heartbeat.as_bytes()), &json!({"server": self.server(), "statsz": statsz}));
     }

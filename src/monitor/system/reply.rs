@@ -6,9 +6,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Office;
-use super::link::Request;
-use crate::shard::Live;
+use super::SystemContext;
+use super::internal_client::Request;
+use crate::shard::Settings;
 
 /// Why a request gets no report.
 pub enum Refusal {
@@ -38,7 +38,7 @@ struct ServerFilter {
 }
 
 impl ServerFilter {
-    fn admits(&self, Live { info, config, .. }: &Live) -> bool {
+    fn admits(&self, Settings { info, config, .. }: &Settings) -> bool {
         let fits = |ours: &str, wanted: &str| {
             wanted.is_empty() || if self.exact_match { ours == wanted } else { ours.contains(wanted) }
         };
@@ -69,9 +69,9 @@ struct Envelope<'a, T> {
     data: &'a T,
 }
 
-impl Office {
+impl SystemContext {
     pub(super) fn check_filter(&self, request: &Request) -> Result<(), Refusal> {
-        request.options::<ServerFilter>()?.admits(&self.observer.live()).then_some(()).ok_or(Refusal::Silence)
+        request.options::<ServerFilter>()?.admits(&self.observer.settings()).then_some(()).ok_or(Refusal::Silence)
     }
 
     pub(super) fn report(&self, request: &Request, data: &impl Serialize) -> Result<(), Refusal> {
@@ -80,7 +80,7 @@ impl Office {
         let (encoding, payload) = encode(&request.accept_encoding, json).expect("a vector takes every write");
         // The requester would be cut off as a slow consumer.
         let bytes_max =
-            (self.observer.live().config.limits.max_pending / 4 * 3).min(crate::shard::INTERNAL_BYTES_MAX / 2);
+            (self.observer.settings().config.limits.max_pending / 4 * 3).min(crate::shard::INTERNAL_BYTES_MAX / 2);
         if payload.len() > bytes_max {
             return Err(format!(
                 "the report has {} bytes, and only {bytes_max} can be sent; ask for less",

@@ -7,8 +7,8 @@ use base64::Engine;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Office;
-use super::link::Request;
+use super::SystemContext;
+use super::internal_client::Request;
 use super::reply::Refusal;
 use crate::base::ids::{AccountId, ClientId, ConnId};
 use crate::monitor::reports::{self, ConnzOptions, JszOptions, StatzOptions, SubszOptions};
@@ -72,7 +72,7 @@ struct Subscribers {
     queue: Option<String>,
 }
 
-impl Office {
+impl SystemContext {
     pub(super) fn answer(&self, request: Request) {
         let subject = request.subject.clone();
         let outcome = match subject.split('.').skip(2).collect::<Vec<_>>()[..] {
@@ -102,7 +102,7 @@ impl Office {
         let observer = &self.observer;
         match name {
             "IDZ" => {
-                let info = &observer.live().info;
+                let info = &observer.settings().info;
                 self.reply_bare(request, &json!({"name": info.server_name, "host": info.host, "id": info.server_id}))
             }
             "VARZ" => self.report(request, &reports::varz(observer)),
@@ -208,7 +208,7 @@ impl Office {
     fn count_own_subscribers(&self, request: &Request) -> Result<(), Refusal> {
         let account = match &request.origin {
             Some(origin) => self.observer.find_account(if origin.svc.is_empty() { &origin.acc } else { &origin.svc }),
-            None => self.observer.live().policy.system_account,
+            None => self.observer.settings().policy.system_account,
         };
         let mut words = request.body.trim_ascii().split(|&byte| byte == b' ');
         self.count_subscribers(request, account, words.next().unwrap_or_default(), words.next())

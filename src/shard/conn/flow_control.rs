@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, info};
 
-use super::clients::Clients;
+use super::connections::Connections;
 use super::{Blocked, Linger, Period, Phase};
 use crate::base::ids::{ConnAddr, ConnId};
 use crate::config::WriteTimeout;
@@ -28,10 +28,10 @@ const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
 /// How often a lingering connection is looked at, and so the least that it waits for the client to close too.
 const LINGER_CHECK: Duration = Duration::from_millis(250);
 
-impl Clients {
+impl Connections {
     /// Call after adding to an open connection's output.
     pub fn output_grew(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if conn.output.len() > self.limits.max_pending {
             conn.close_reason.get_or_insert(CloseReason::SlowConsumerPendingBytes);
             info!("{conn} - Slow Consumer Detected: MaxPending of {} Exceeded", self.limits.max_pending);
@@ -44,7 +44,7 @@ impl Clients {
     }
 
     pub fn flush_soon(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if !conn.is_flush_due && conn.has_unsent() {
             conn.is_flush_due = true;
             self.flush_due.push(id);
@@ -53,7 +53,7 @@ impl Clients {
 
     pub fn handle_sent(&mut self, id: ConnId, sent: Sent) {
         self.count_delivered(id);
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if let Sent::All(len) | Sent::Full(len) = sent {
             match &mut conn.link {
                 None => conn.output.consume(len, &mut self.buffers),
@@ -64,7 +64,7 @@ impl Clients {
                 self.finish_timesheets(id);
             }
         }
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         match sent {
             Sent::All(len) => {
                 // One send may offer only part of what waits, as a link's always does, so the debt can outlast it.
@@ -92,7 +92,7 @@ impl Clients {
     }
 
     fn handle_full_socket(&mut self, id: ConnId, taken_len: usize) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let (deadline, pending) = (self.limits.write_deadline, conn.unsent_len());
         let since = conn.blocked.filter(|_| taken_len == 0).map_or(self.now, |blocked| blocked.since);
         let fresh = Period { ends_at: self.now + deadline, owed_bytes: pending, has_taken_any: taken_len > 0 };
@@ -122,14 +122,14 @@ impl Clients {
     }
 
     pub fn linger(&mut self, id: ConnId, deadline: Instant, unacknowledged_bytes: usize, progress_at: Instant) {
-        self.conns[id.index()].input.discarded_bytes = 0;
+        self.table[id.index()].input.discarded_bytes = 0;
         let check_at = Some(self.now + LINGER_CHECK);
         self.enter(id, Phase::Lingering(Linger { deadline, check_at, unacknowledged_bytes, progress_at }));
     }
 
     /// Keeps a connection lingering for as long as its client is still taking what the kernel holds.
     pub fn handle_unacknowledged(&mut self, id: ConnId, bytes: usize) {
-        let Phase::Lingering(linger) = self.conns[id.index()].phase else { return };
+        let Phase::Lingering(linger) = self.table[id.index()].phase else { return };
         let progress_at = if bytes < linger.unacknowledged_bytes { self.now } else { linger.progress_at };
         if bytes == 0 || self.now >= linger.deadline.min(progress_at + CLOSING_PATIENCE) {
             self.enter(id, Phase::Closed);
@@ -140,7 +140,7 @@ impl Clients {
 
     #[inline]
     pub fn update_congestion(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let is_congested = conn.output.len() > self.congested_above_bytes
             && conn.takes_output()
             && !conn.blocked.is_some_and(|blocked| blocked.is_frozen)

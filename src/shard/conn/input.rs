@@ -25,14 +25,14 @@ const STALL_POLL: Duration = Duration::from_millis(1);
 impl Shard {
     /// Takes all of `bytes`, whether or not the connection wants input.
     pub fn handle_input(&mut self, now: Instant, id: ConnId, bytes: &[u8]) {
-        self.clients_at(now).probe.note_read(now, bytes.len());
+        self.connections_at(now).probe.note_read(now, bytes.len());
         let numbered_end = self.dispatcher.port.numbered_end();
         if self.dispatcher.port.delivered_end() < numbered_end {
             // These bytes come after those batches, and delivering them now saves holding the bytes.
             self.receive_batches();
         }
-        let clients = &mut self.dispatcher.clients;
-        let conn = &mut clients.conns[id.index()];
+        let connections = &mut self.dispatcher.connections;
+        let conn = &mut connections.table[id.index()];
         conn.input.order.note_read(numbered_end);
         if !conn.takes_input() || self.is_stopping {
             if matches!(conn.phase, Phase::Lingering(_)) {
@@ -46,9 +46,9 @@ impl Shard {
         }
         let mut plain = std::mem::take(&mut self.unwrapped);
         plain.clear();
-        clients.unwrap(id, bytes, &mut plain);
+        connections.unwrap(id, bytes, &mut plain);
         if plain.is_empty() && !is_paused {
-            clients.conns[id.index()].keepalive.was_active = true;
+            connections.table[id.index()].keepalive.was_active = true;
             self.pause_or_end(id, false);
         } else {
             self.feed_or_hold(id, &plain, is_paused);
@@ -63,15 +63,15 @@ impl Shard {
             rest = &bytes[self.feed(id, bytes)..];
             self.pause_or_end(id, false);
         }
-        let clients = &mut self.dispatcher.clients;
-        let conn = &mut clients.conns[id.index()];
+        let connections = &mut self.dispatcher.connections;
+        let conn = &mut connections.table[id.index()];
         if !rest.is_empty() && conn.takes_input() {
             let input = &mut conn.input;
             if input.held.capacity() == 0 {
-                input.held = clients.buffers.take_vec();
+                input.held = connections.buffers.take_vec();
             }
             input.held.drain(..std::mem::take(&mut input.held_taken));
-            clients.probe.note_held(&mut input.held_reads, input.held.len(), rest.len());
+            connections.probe.note_held(&mut input.held_reads, input.held.len(), rest.len());
             input.held.extend_from_slice(rest);
         }
     }
@@ -79,19 +79,19 @@ impl Shard {
     /// Does what `handle_input` does, but large messages may be sent from where they lie. No reference to `bytes` is
     /// left once this turn's sends have been reported, so a slow subscriber never pins a receive buffer.
     pub fn handle_lent_input(&mut self, now: Instant, id: ConnId, bytes: &Bytes) {
-        self.dispatcher.clients.lent_input = bytes.clone();
+        self.dispatcher.connections.lent_input = bytes.clone();
         self.handle_input(now, id, bytes);
-        self.dispatcher.clients.lent_input = Bytes::new();
+        self.dispatcher.connections.lent_input = Bytes::new();
     }
 
     /// The client has closed its sending side, or reading has failed.
     pub fn handle_input_end(&mut self, now: Instant, id: ConnId) {
-        let clients = &mut self.dispatcher.clients;
-        clients.now = now;
-        let conn = &mut clients.conns[id.index()];
+        let connections = &mut self.dispatcher.connections;
+        connections.now = now;
+        let conn = &mut connections.table[id.index()];
         conn.note_input_end();
         if matches!(conn.phase, Phase::Lingering(_)) {
-            clients.enter(id, Phase::Closed);
+            connections.enter(id, Phase::Closed);
         } else if conn.input.pause.is_none() {
             self.pause_or_end(id, false);
         }
@@ -99,7 +99,7 @@ impl Shard {
 
     /// Once this is false the driver should stop reading, until [`Action::ResumeInput`].
     pub fn wants_input(&self, id: ConnId) -> bool {
-        let conn = &self.dispatcher.clients.conns[id.index()];
+        let conn = &self.dispatcher.connections.table[id.index()];
         let has_room = match conn.phase {
             Phase::Open | Phase::Unreachable => conn.input.held_len() < HELD_BYTES_ENOUGH,
             _ => conn.input.discarded_bytes < DISCARDED_BYTES_ENOUGH,
@@ -109,18 +109,18 @@ impl Shard {
 
     /// The most that a turn should read from one connection.
     pub fn read_budget(&self) -> usize {
-        self.dispatcher.clients.live.config.runtime.tuning.read_budget
+        self.dispatcher.connections.settings.config.runtime.tuning.read_budget
     }
 
     /// Returns how many bytes were taken. Of a new read, that is all of them, unless the connection paused or closed.
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
-        let clients = &mut self.dispatcher.clients;
+        let connections = &mut self.dispatcher.connections;
         // The client has flooded a stream that its messages reach by a way which it cannot see from here.
-        if let Some(Hold::WaitFor(stream)) = clients.shared.rings.sender_holds.hold_on(clients.address(id)) {
-            clients.conns[id.index()].input.pause = Some(Pause::Stream(stream));
+        if let Some(Hold::WaitFor(stream)) = connections.shared.rings.sender_holds.hold_on(connections.address(id)) {
+            connections.table[id.index()].input.pause = Some(Pause::Stream(stream));
             return 0;
         }
-        let input = &mut clients.conns[id.index()].input;
+        let input = &mut connections.table[id.index()].input;
         let bytes = match input.order.admit(bytes.len(), self.dispatcher.port.delivered_end()) {
             Ok(len) => &bytes[..len],
             Err(awaited_end) => {
@@ -128,16 +128,16 @@ impl Shard {
                 return 0;
             }
         };
-        if !clients.lets_in(id, bytes) {
+        if !connections.lets_in(id, bytes) {
             return bytes.len();
         }
         let limits = ParseLimits {
-            control_line_bytes_max: clients.control_line_bytes_max(id),
-            payload_bytes_max: clients.payload_bytes_max(id),
+            control_line_bytes_max: connections.control_line_bytes_max(id),
+            payload_bytes_max: connections.payload_bytes_max(id),
             // A small part of the room between a subscriber pausing its publishers and being cut off.
-            run_bytes_max: clients.limits.max_pending / 64,
+            run_bytes_max: connections.limits.max_pending / 64,
         };
-        let conn = &mut clients.conns[id.index()];
+        let conn = &mut connections.table[id.index()];
         conn.keepalive.was_active = true;
         let input = &mut conn.input;
         if input.read_bytes_left == 0 {
@@ -145,22 +145,22 @@ impl Shard {
         }
         let mut decoder = std::mem::take(&mut input.decoder);
         if let Some(buffer) = decoder.idle_buffer() {
-            *buffer = clients.buffers.take_vec();
+            *buffer = connections.buffers.take_vec();
         }
 
         let mut session = Session::begin(&mut self.dispatcher, &mut self.resolver, id);
         let outcome = decoder.feed(bytes, &limits, &mut self.scratch, &mut session);
         session.end();
 
-        let clients = &mut self.dispatcher.clients;
+        let connections = &mut self.dispatcher.connections;
         if let Some(buffer) = decoder.idle_buffer() {
-            clients.buffers.give_vec(std::mem::take(buffer));
+            connections.buffers.give_vec(std::mem::take(buffer));
         }
         let taken = outcome.unwrap_or_else(|error| {
-            clients.fail(id, error);
+            connections.fail(id, error);
             bytes.len()
         });
-        let input = &mut clients.conns[id.index()].input;
+        let input = &mut connections.table[id.index()].input;
         input.decoder = decoder;
         input.order.note_parsed(taken);
         input.read_bytes_left = input.read_bytes_left.saturating_sub(taken);
@@ -169,8 +169,8 @@ impl Shard {
 
     /// Call when a connection that is not in the list of paused ones has been fed.
     fn pause_or_end(&mut self, id: ConnId, has_more: bool) {
-        let clients = &mut self.dispatcher.clients;
-        let conn = &mut clients.conns[id.index()];
+        let connections = &mut self.dispatcher.connections;
+        let conn = &mut connections.table[id.index()];
         if has_more || conn.input.withheld_len > 0 {
             conn.input.pause.get_or_insert(Pause::Turn);
         }
@@ -179,13 +179,13 @@ impl Shard {
         }
         if let Some(pause) = conn.input.pause {
             if matches!(pause, Pause::Stall { .. }) {
-                clients.count_stall(id);
+                connections.count_stall(id);
             }
             self.paused.push(id);
         } else if let Some(close_reason) = conn.input.close_reason {
-            clients.close(id, close_reason);
+            connections.close(id, close_reason);
         } else if conn.input.has_ended {
-            clients.close(id, CloseReason::ClientClosed);
+            connections.close(id, CloseReason::ClientClosed);
         }
     }
 
@@ -208,8 +208,8 @@ impl Shard {
     }
 
     pub(in crate::shard) fn may_resume(&self, id: ConnId) -> bool {
-        let (clients, port) = (&self.dispatcher.clients, &self.dispatcher.port);
-        let conn = &clients.conns[id.index()];
+        let (connections, port) = (&self.dispatcher.connections, &self.dispatcher.port);
+        let conn = &connections.table[id.index()];
         if conn.input.awaits_relay && conn.takes_input() && !port.has_passed(conn.barrier) {
             return false;
         }
@@ -219,62 +219,67 @@ impl Shard {
             Some(Pause::Room) => port.has_room(conn.barrier),
             Some(Pause::Barrier) => port.has_passed(conn.barrier),
             Some(Pause::Causes(awaited_end)) => awaited_end <= port.delivered_end(),
-            Some(Pause::Stream(stream)) => !clients.shared.rings.is_congested(stream) && port.has_room(conn.barrier),
+            Some(Pause::Stream(stream)) => {
+                !connections.shared.rings.is_congested(stream) && port.has_room(conn.barrier)
+            }
             Some(Pause::Stall { subscriber, until }) => {
-                (until <= clients.now || !clients.shared.rings.is_congested(subscriber)) && port.has_room(conn.barrier)
+                (until <= connections.now || !connections.shared.rings.is_congested(subscriber))
+                    && port.has_room(conn.barrier)
             }
         }
     }
 
     /// When a stalled publisher must next be looked at.
     pub(in crate::shard) fn next_stall_check(&self) -> Option<Instant> {
-        let clients = &self.dispatcher.clients;
-        let stalls = self.paused.iter().filter_map(|id| match clients.conns[id.index()].input.pause {
-            Some(Pause::Stall { until, .. }) if until > clients.now => Some(until),
-            Some(Pause::Stream(_)) => Some(clients.now + STALL_POLL),
+        let connections = &self.dispatcher.connections;
+        let stalls = self.paused.iter().filter_map(|id| match connections.table[id.index()].input.pause {
+            Some(Pause::Stall { until, .. }) if until > connections.now => Some(until),
+            Some(Pause::Stream(_)) => Some(connections.now + STALL_POLL),
             _ => None,
         });
-        stalls.min().map(|until| until.min(clients.now + STALL_POLL))
+        stalls.min().map(|until| until.min(connections.now + STALL_POLL))
     }
 
     fn resume(&mut self, id: ConnId) {
         let wanted_input = self.wants_input(id);
-        let clients = &mut self.dispatcher.clients;
-        let conn = &mut clients.conns[id.index()];
+        let connections = &mut self.dispatcher.connections;
+        let conn = &mut connections.table[id.index()];
         conn.keepalive.was_active = true;
         if std::mem::take(&mut conn.input.awaits_relay) {
             // The response may have been passed on to this very shard.
             conn.input.order.restart(self.dispatcher.port.numbered_end());
         }
         match conn.input.pause.take() {
-            Some(Pause::Barrier) => clients.pong(id),
-            Some(Pause::Stall { until, .. }) => conn.input.stall_left = until.saturating_duration_since(clients.now),
+            Some(Pause::Barrier) => connections.pong(id),
+            Some(Pause::Stall { until, .. }) => {
+                conn.input.stall_left = until.saturating_duration_since(connections.now)
+            }
             _ => {}
         }
-        let conn = &mut clients.conns[id.index()];
+        let conn = &mut connections.table[id.index()];
         let (mut held, mut taken) = (std::mem::take(&mut conn.input.held), std::mem::take(&mut conn.input.held_taken));
         if conn.link.is_some() && held.is_empty() && conn.takes_input() {
-            held = clients.buffers.take_vec();
-            clients.unwrap(id, &[], &mut held);
+            held = connections.buffers.take_vec();
+            connections.unwrap(id, &[], &mut held);
         }
-        let conn = &mut clients.conns[id.index()];
+        let conn = &mut connections.table[id.index()];
         if conn.takes_input() && taken < held.len() {
             let read_len = if conn.input.read_bytes_left == 0 { READ_BYTES_MAX } else { conn.input.read_bytes_left };
-            clients.probe.note_resumed(&held[taken..], conn.input.decoder.partial_len());
+            connections.probe.note_resumed(&held[taken..], conn.input.decoder.partial_len());
             taken += self.feed(id, &held[taken..held.len().min(taken + read_len)]);
         }
-        let clients = &mut self.dispatcher.clients;
-        let conn = &mut clients.conns[id.index()];
+        let connections = &mut self.dispatcher.connections;
+        let conn = &mut connections.table[id.index()];
         let has_more = conn.takes_input() && taken < held.len();
         if has_more {
             (conn.input.held, conn.input.held_taken) = (held, taken);
         } else {
-            clients.probe.note_released(&mut conn.input.held_reads);
-            clients.buffers.give_vec(held);
+            connections.probe.note_released(&mut conn.input.held_reads);
+            connections.buffers.give_vec(held);
         }
         self.pause_or_end(id, has_more);
         if !wanted_input && self.wants_input(id) {
-            self.dispatcher.clients.actions.push_back((id, Action::ResumeInput));
+            self.dispatcher.connections.actions.push_back((id, Action::ResumeInput));
         }
     }
 }

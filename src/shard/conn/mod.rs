@@ -1,7 +1,7 @@
 //! The state of one client's connection.
 
 mod buffers;
-pub mod clients;
+pub mod connections;
 mod flow_control;
 mod input;
 mod input_order;
@@ -16,14 +16,14 @@ use std::time::{Duration, Instant};
 
 use self::input_order::InputOrder;
 use self::output::Output;
-use super::Arrival;
+use super::NewConnection;
 use super::observe::probe::{HeldReads, Queue};
 use super::observe::totals::Tally;
 use super::subscriptions::Sids;
-use crate::auth::{AccountSeat, Attempt, OpenReplies, Permissions, User};
+use crate::auth::{Attempt, ConnectionPermit, OpenReplies, Permissions, User};
 use crate::base::ids::{AccountId, ClientId, ConnAddr};
 use crate::metrics::Volume;
-use crate::protocol::{CloseReason, ConnectOptions, Decoder, Introduction};
+use crate::protocol::{ClientMetadata, CloseReason, ConnectOptions, Decoder};
 use crate::rings::{Barrier, BatchSeq};
 use crate::transport::{Link, ListenerKind, Opening};
 
@@ -95,11 +95,11 @@ pub struct Connection {
     pub attempt: Option<Box<Attempt>>,
     /// Counts its `CONNECT`s.
     pub logins: u32,
-    pub seat: Option<AccountSeat>,
+    pub permit: Option<ConnectionPermit>,
     /// As in nats-server, denials apply to the subjects of streams' messages once a wildcard has overlapped one.
     pub hides_stored: bool,
     pub open_replies: Option<Box<OpenReplies>>,
-    pub introduction: Option<Box<Introduction>>,
+    pub metadata: Option<Box<ClientMetadata>>,
     /// The first reason that it had to end.
     pub close_reason: Option<CloseReason>,
     pub received: Volume,
@@ -198,7 +198,7 @@ pub struct Keepalive {
 
 impl Connection {
     pub fn new(
-        Arrival { client, peer, listener_kind, is_admitted }: Arrival,
+        NewConnection { client, peer, listener_kind, is_admitted }: NewConnection,
         now: Instant,
         ping_interval: Duration,
     ) -> Self {
@@ -216,10 +216,10 @@ impl Connection {
             login_deadline: None,
             attempt: None,
             logins: 0,
-            seat: None,
+            permit: None,
             hides_stored: false,
             open_replies: None,
-            introduction: None,
+            metadata: None,
             close_reason: None,
             received: Volume::default(),
             delivered: Volume::default(),
@@ -293,7 +293,7 @@ impl fmt::Display for Connection {
             write!(f, "{address}/")?;
         }
         write!(f, "{} - cid:{}", self.peer, self.client)?;
-        if let Some(Introduction { name, lang, version }) = self.introduction.as_deref() {
+        if let Some(ClientMetadata { name, lang, version }) = self.metadata.as_deref() {
             let version = if version.is_empty() { String::new() } else { format!("v{version}") };
             let parts: Vec<&str> = [&*version, lang, name].into_iter().filter(|part| !part.is_empty()).collect();
             write!(f, " - {:?}", parts.join(":"))?;

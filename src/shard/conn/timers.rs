@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::Phase;
-use super::clients::Clients;
+use super::connections::Connections;
 use crate::base::ids::ConnId;
 use crate::protocol::{PING, ProtocolError};
 use crate::shard::Action;
@@ -17,14 +17,14 @@ const FIRST_PING_AFTER: Duration = Duration::from_secs(2);
 const NEVER: Duration = Duration::from_secs(365 * 86_400);
 const TIMERS_PER_TURN_MAX: usize = 64;
 
-impl Clients {
+impl Connections {
     pub fn next_timer(&self) -> Option<Instant> {
         self.timers.first().map(|&(at, _)| at)
     }
 
     /// Call when a connection's deadline may have moved earlier.
     pub fn reschedule(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if let Some(deadline) = conn.deadline()
             && conn.timer.is_none_or(|at| deadline < at)
         {
@@ -38,7 +38,7 @@ impl Clients {
     /// `jitter` lies in `0.0..1.0`, and keeps clients that connected together from being pinged together.
     pub fn schedule_first_ping(&mut self, id: ConnId, jitter: f32) {
         let delay = self.ping_interval(id).min(FIRST_PING_AFTER).mul_f32(1.0 + jitter / 5.0);
-        self.conns[id.index()].keepalive.check_at = self.now + delay;
+        self.table[id.index()].keepalive.check_at = self.now + delay;
         self.reschedule(id);
     }
 
@@ -48,7 +48,7 @@ impl Clients {
                 return;
             }
             let (_, id) = self.timers.pop_first().expect("one is due");
-            self.conns[id.index()].timer = None;
+            self.table[id.index()].timer = None;
             self.probe.turn.timers += 1;
             self.fire(id);
             self.reschedule(id);
@@ -56,10 +56,10 @@ impl Clients {
     }
 
     fn fire(&mut self, id: ConnId) {
-        if self.conns[id.index()].blocked.is_some_and(|blocked| blocked.retry_at <= self.now) {
+        if self.table[id.index()].blocked.is_some_and(|blocked| blocked.retry_at <= self.now) {
             self.flush_soon(id);
         }
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         match conn.phase {
             Phase::Open | Phase::Unreachable if conn.opening.is_some() => _ = self.advance_opening(id),
             Phase::Open | Phase::Unreachable if conn.login_deadline.is_some_and(|at| at <= self.now) => {
@@ -76,14 +76,14 @@ impl Clients {
     }
 
     pub fn ping_interval(&self, id: ConnId) -> Duration {
-        let websocket = self.live.config.listeners.websocket.as_ref();
-        let own = websocket.filter(|_| self.conns[id.index()].listener_kind == ListenerKind::WebSocket);
+        let websocket = self.settings.config.listeners.websocket.as_ref();
+        let own = websocket.filter(|_| self.table[id.index()].listener_kind == ListenerKind::WebSocket);
         own.and_then(|own| own.ping_interval).filter(|own| !own.is_zero()).unwrap_or(self.limits.ping_interval)
     }
 
     fn check_alive(&mut self, id: ConnId) {
         let ping_interval = self.ping_interval(id);
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         conn.output.shrink();
         if conn.listener_kind == ListenerKind::Internal {
             return conn.keepalive.check_at = self.now + NEVER;

@@ -5,11 +5,11 @@
 
 use tracing::{debug, error};
 
-use super::clients::Clients;
+use super::connections::Connections;
 use super::{Connection, Handshake, Pause, Phase};
 use crate::base::ids::{ClientId, ConnId};
 use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError, ServerInfo};
-use crate::shard::{Arrival, Cost, Job, Shard, ShardTask};
+use crate::shard::{Cost, Job, NewConnection, Shard, ShardTask};
 use crate::transport::{
     self, Ending, ListenerKind, Opening, Pace, Progress, Security, Step, Terms, TlsFacts, WebFacts,
 };
@@ -51,13 +51,13 @@ impl Connection {
     }
 }
 
-impl Clients {
+impl Connections {
     /// Greets a new connection, or begins what must come before that.
-    pub fn welcome(&mut self, id: ConnId, arrival: Arrival) {
-        match Opening::begin(arrival.listener_kind, &self.live.config, self.now) {
+    pub fn welcome(&mut self, id: ConnId, new_connection: NewConnection) {
+        match Opening::begin(new_connection.listener_kind, &self.settings.config, self.now) {
             // A browser can be told that there is no room only once its WebSocket is open.
-            Some(opening) if arrival.is_admitted || arrival.listener_kind == ListenerKind::WebSocket => {
-                let conn = &mut self.conns[id.index()];
+            Some(opening) if new_connection.is_admitted || new_connection.listener_kind == ListenerKind::WebSocket => {
+                let conn = &mut self.table[id.index()];
                 (conn.opening, conn.link) = (Some(Box::new(opening)), Some(Box::default()));
                 self.advance_opening(id);
             }
@@ -71,20 +71,20 @@ impl Clients {
     }
 
     fn turn_away_if_unadmitted(&mut self, id: ConnId) {
-        if !self.conns[id.index()].is_admitted {
+        if !self.table[id.index()].is_admitted {
             self.fail(id, ProtocolError::TooManyConnections);
         }
     }
 
     /// Adds what depends on the listener to an `INFO`.
     pub fn describe_listener(&self, conn: &Connection, info: &mut ServerInfo, greeting: &mut Greeting<'_>) {
-        let listeners = &self.live.config.listeners;
+        let listeners = &self.settings.config.listeners;
         let websocket = listeners.websocket.as_ref().filter(|_| conn.listener_kind == ListenerKind::WebSocket);
         if let Some(websocket) = websocket {
             info.host.clone_from(&websocket.host);
             info.port = self.shared.websocket_port.get().copied().unwrap_or(websocket.port);
         }
-        if let Some(security) = Security::of(conn.listener_kind, &self.live.config) {
+        if let Some(security) = Security::of(conn.listener_kind, &self.settings.config) {
             greeting.tls_required = !security.is_optional || conn.tls().is_some_and(|tls| tls.is_first);
             greeting.tls_available = security.is_optional || listeners.allow_non_tls || websocket.is_some();
             greeting.tls_verify = security.verifies();
@@ -94,8 +94,8 @@ impl Clients {
 
     /// Closes a connection whose certificate a reload has unpinned.
     pub fn check_pin(&mut self, id: ConnId) {
-        let conn = &self.conns[id.index()];
-        if conn.opening.is_none() && !Security::allows(conn.listener_kind, &self.live.config, conn.tls()) {
+        let conn = &self.table[id.index()];
+        if conn.opening.is_none() && !Security::allows(conn.listener_kind, &self.settings.config, conn.tls()) {
             debug!("{conn} - Its certificate is not pinned");
             self.close(id, CloseReason::TlsHandshakeFailure);
         }
@@ -103,7 +103,7 @@ impl Clients {
 
     /// Appends the protocol's bytes in `input`, and in what the link has withheld, to `plain`.
     pub fn unwrap(&mut self, id: ConnId, input: &[u8], plain: &mut Vec<u8>) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let mut rest = None;
         if let Some(opening) = &mut conn.opening {
             opening.hold(input);
@@ -113,7 +113,7 @@ impl Clients {
             conn.input.withheld_len = 0;
             rest = self.advance_opening(id);
         }
-        let (conn, input) = (&mut self.conns[id.index()], rest.as_deref().unwrap_or(input));
+        let (conn, input) = (&mut self.table[id.index()], rest.as_deref().unwrap_or(input));
         if conn.opening.is_some() || !conn.takes_input() {
             return;
         }
@@ -141,9 +141,9 @@ impl Clients {
     pub fn advance_opening(&mut self, id: ConnId) -> Option<Vec<u8>> {
         let mut rest = None;
         loop {
-            let conn = &mut self.conns[id.index()];
+            let conn = &mut self.table[id.index()];
             let (Some(opening), Some(link)) = (&mut conn.opening, &mut conn.link) else { break };
-            let terms = Terms { config: &self.live.config, transports: &self.live.transports, now: self.now };
+            let terms = Terms { config: &self.settings.config, transports: &self.settings.transports, now: self.now };
             match opening.step(link, terms, &mut self.workspace) {
                 Ok(Step::Wait) => break,
                 Ok(Step::Greet) => self.greet_in_the_clear(id),
@@ -167,7 +167,7 @@ impl Clients {
     /// Nothing else of the protocol is sent, and the time to log in does not run, until the opening is over.
     fn greet_in_the_clear(&mut self, id: ConnId) {
         self.greet(id);
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         (conn.handshake, conn.login_deadline) = (Handshake::Arrived, None);
         if let Some(link) = &mut conn.link {
             conn.output.slices().for_each(|line| link.send_now(line));
@@ -176,10 +176,10 @@ impl Clients {
     }
 
     fn start_handshake_step(&mut self, id: ConnId, handshake: transport::Handshake) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         conn.input.pause = Some(Pause::Handshake);
         let (client, deadline) = (conn.client, conn.opening.as_ref().map(|opening| opening.deadline()));
-        let security = Security::of(conn.listener_kind, &self.live.config);
+        let security = Security::of(conn.listener_kind, &self.settings.config);
         let may_ask_responder = handshake.has_begun() && security.is_some_and(|it| it.tls.ocsp_peer.is_some());
         let cost = if may_ask_responder { Cost::Waiting } else { Cost::Small };
         let run = move || -> ShardTask {
@@ -194,8 +194,8 @@ impl Clients {
 
     fn finish_opening(&mut self, id: ConnId, owes_info: bool) {
         let ping_interval = self.ping_interval(id);
-        let conn = &mut self.conns[id.index()];
-        if !Security::lets_begin(conn.listener_kind, &self.live.config, conn.tls()) {
+        let conn = &mut self.table[id.index()];
+        if !Security::lets_begin(conn.listener_kind, &self.settings.config, conn.tls()) {
             error!("{conn} - TLS handshake error: a reload has asked for a certificate that it did not show");
             return self.close(id, CloseReason::TlsHandshakeFailure);
         }
@@ -215,7 +215,7 @@ impl Clients {
 
     /// Makes a link's next send ready, and returns whether there is one. `due_count` connections send in this turn.
     pub fn wrap(&mut self, id: ConnId, due_count: usize) -> bool {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let Some(link) = &mut conn.link else { return false };
         let len = if conn.opening.is_some() { 0 } else { conn.output.len() };
         // What is wrapped counts against no limit, like what the kernel holds, so it stays a small part.
@@ -237,7 +237,7 @@ impl Clients {
 
     /// Call when a connection that has a link has entered a later phase.
     pub fn wind_down_link(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if !conn.takes_input() {
             conn.input.withheld_len = 0;
             if conn.opening.take().is_some() {
@@ -259,7 +259,7 @@ impl Clients {
 impl Shard {
     /// `client` tells the connection that asked from a later one in the same slot.
     fn handle_progress(&mut self, id: ConnId, client: ClientId, progress: Progress) {
-        let conn = self.dispatcher.clients.conns.get_mut(id.index()).filter(|conn| conn.client == client);
+        let conn = self.dispatcher.connections.table.get_mut(id.index()).filter(|conn| conn.client == client);
         if let Some(Connection { opening: Some(opening), input, .. }) = conn {
             opening.handle_progress(progress);
             input.pause = Some(Pause::Turn);

@@ -5,7 +5,7 @@ use std::io::Write;
 use bytes::Bytes;
 use tracing::{debug, error};
 
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 
 use crate::base::ids::{ConnId, SubId};
 use crate::base::short_bytes;
@@ -25,7 +25,7 @@ pub enum Delivery {
     Gone,
 }
 
-impl Clients {
+impl Connections {
     /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy. `destination` is the
     /// subject of the route for a stream's output, and empty otherwise.
     #[inline(always)]
@@ -43,7 +43,7 @@ impl Clients {
             sub = self.subs.get_mut(sub_id).expect("it was just there");
         }
         let id = sub.conn;
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if !conn.takes_output() {
             return Delivery::Gone;
         }
@@ -73,7 +73,7 @@ impl Clients {
     pub fn deliver_run(&mut self, sub_id: SubId, run: Run<'_>) -> Delivery {
         let Some(sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
         let (id, subject, (&sid, sid_len)) = (sub.conn, run.subject(), sub.sid.spaced());
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.takes_output() {
             return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, (&message, b""), None));
         } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(subject, b"")) {
@@ -93,13 +93,13 @@ impl Clients {
     #[inline(never)]
     fn write_message(&mut self, sub_id: SubId, message: &Message<'_>, mut shared_tail: Option<&Bytes>) {
         let sub = self.subs.get_mut(sub_id).expect("the caller found it");
-        let conn = &mut self.conns[sub.conn.index()];
+        let conn = &mut self.table[sub.conn.index()];
         let mut message = *message;
         if message.has_headers() && !conn.options.headers {
             message = Message::compose(message.subject, message.reply(), b"", message.payload(), &mut self.scratch);
             shared_tail = None;
         }
-        if self.is_tracing && protocol_trace::shows(conn, &self.live.config.logging) {
+        if self.is_tracing && protocol_trace::shows(conn, &self.settings.config.logging) {
             protocol_trace::delivery(conn, sub.sid.bytes(), &message);
         }
         let before = conn.output.len();
@@ -125,7 +125,7 @@ impl Clients {
             self.unsubscribe(id, sub_id);
         }
         self.output_grew(id);
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         match (conn.takes_output(), conn.is_congested) {
             (false, _) => Delivery::Gone,
             (true, true) => Delivery::Congested,
@@ -149,9 +149,9 @@ impl Clients {
 
     /// Writes a control line.
     pub fn write(&mut self, id: ConnId, line: &[u8]) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if conn.takes_output() && !line.is_empty() {
-            if self.is_tracing && protocol_trace::shows(conn, &self.live.config.logging) {
+            if self.is_tracing && protocol_trace::shows(conn, &self.settings.config.logging) {
                 protocol_trace::control_line(conn, line);
             }
             conn.output.push(line, &mut self.buffers);
@@ -163,7 +163,7 @@ impl Clients {
     /// Tells the client, and the operator too if the client has tried something that it may not do.
     #[cold]
     pub fn refuse(&mut self, id: ConnId, refusal: Refusal<'_>) {
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         match refusal.violation() {
             Some(violation) => error!("{conn} - {violation}"),
             None => debug!("{conn} - {refusal}"),
@@ -172,7 +172,7 @@ impl Clients {
     }
 
     pub fn acknowledge(&mut self, id: ConnId) {
-        if self.conns[id.index()].options.verbose {
+        if self.table[id.index()].options.verbose {
             self.write(id, OK);
         }
     }

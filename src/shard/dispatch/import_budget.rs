@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tracing::error;
 
-use crate::auth::Service;
+use crate::auth::ServiceImport;
 
 /// The longest path, in imports and responses, which is also the longest that nats-server accepts in a config.
 const DEPTH_MAX: usize = 1024;
@@ -64,7 +64,7 @@ impl ImportBudget {
 
     /// Whether a message of `len` bytes, which has come through `services_passed` services, may pass this one. If so,
     /// call `leave_service` afterwards.
-    pub fn enter_service(&mut self, service: &Service, services_passed: usize, len: usize) -> bool {
+    pub fn enter_service(&mut self, service: &ServiceImport, services_passed: usize, len: usize) -> bool {
         // Any exports before those belong to the message that this one reports on.
         if self.exports[self.exports.len() - services_passed..].contains(&service.export) {
             return false;
@@ -121,12 +121,12 @@ mod tests {
     use super::*;
     use crate::config::ResponseType;
 
-    fn service(index: usize, export: u32) -> Service {
+    fn service(index: usize, export: u32) -> ServiceImport {
         let (response_type, response_threshold) = (ResponseType::Singleton, Duration::ZERO);
-        Service { id: 0, index, export, response_type, response_threshold, latency: None, shares: false }
+        ServiceImport { id: 0, index, export, response_type, response_threshold, latency: None, shares: false }
     }
 
-    fn pass(budget: &mut ImportBudget, service: &Service, len: usize) -> bool {
+    fn pass(budget: &mut ImportBudget, service: &ServiceImport, len: usize) -> bool {
         let is_admitted = budget.enter_service(service, 0, len);
         if is_admitted {
             budget.leave_service();

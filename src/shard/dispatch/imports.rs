@@ -11,12 +11,12 @@ use super::requester::{self, Requester};
 use super::responses::{Request, RequestId};
 use super::service_latency::{Measurement, Outcome};
 use super::{Backpressure, Dispatcher};
-use crate::auth::{Import, Mapped, Service};
+use crate::auth::{Import, Mapped, ServiceImport};
 use crate::base::ids::{AccountId, ConnAddr, ConnId};
 use crate::config::ResponseType;
 use crate::protocol::Message;
-use crate::rings::{Letter, Origin, Recipient};
-use crate::shard::share::MATCH_ENTRY;
+use crate::rings::{Envelope, Origin, Recipient};
+use crate::shard::work::MATCH_ENTRY;
 use crate::sublist::{ImportTarget, Resolver, Target};
 
 /// What one crossing is charged, besides its bytes.
@@ -101,19 +101,19 @@ impl Dispatcher {
         imported: ImportedMessage<'_>,
         backpressure: &mut Backpressure,
     ) -> bool {
-        let (live, mut is_heard) = (Arc::clone(&self.clients.live), false);
+        let (settings, mut is_heard) = (Arc::clone(&self.connections.settings), false);
         self.budget.enter_imports(self.import_targets.len() - earlier);
         for index in earlier..self.import_targets.len() {
-            self.clients.work.add(IMPORT_WORK);
+            self.connections.work.add(IMPORT_WORK);
             is_heard |= match ImportTarget::of(self.import_targets[index]) {
                 _ if !imported.may_cross() => false,
-                ImportTarget::Import(id) => live
+                ImportTarget::Import(id) => settings
                     .policy
                     .imports
                     .get(id)
                     .is_some_and(|import| self.import(resolver, import, imported, backpressure)),
                 _ => {
-                    let token = imported.routed_subject().strip_prefix(live.policy.response_prefix.as_bytes());
+                    let token = imported.routed_subject().strip_prefix(settings.policy.response_prefix.as_bytes());
                     token
                         .and_then(RequestId::read)
                         .is_some_and(|request_id| self.respond(resolver, request_id, imported, backpressure))
@@ -126,14 +126,14 @@ impl Dispatcher {
     }
 
     pub fn leave_imports(&mut self, account: AccountId) {
-        self.budget.leave_imports(self.clients.now, &self.clients.live.policy.account(account).name);
+        self.budget.leave_imports(self.connections.now, &self.connections.settings.policy.account(account).name);
     }
 
     /// Runs `pass`, unless the message has been through this service's export or has spent its budget. Returns whether
     /// anybody heard.
     pub fn within_budget(
         &mut self,
-        service: &Service,
+        service: &ServiceImport,
         ImportedMessage { message, past, .. }: &ImportedMessage<'_>,
         pass: impl FnOnce(&mut Self) -> bool,
     ) -> bool {
@@ -157,7 +157,7 @@ impl Dispatcher {
         let (matches, earlier) =
             (resolver.resolve(origin.account, imported.routed_subject()), self.import_targets.len());
         let is_heard = self.fan_out(matches, message, destination, origin, backpressure);
-        self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+        self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
         is_heard | (self.import_targets.len() > earlier && self.cross(resolver, earlier, imported, backpressure))
     }
 
@@ -182,11 +182,11 @@ impl Dispatcher {
         imported: ImportedMessage<'_>,
         backpressure: &mut Backpressure,
     ) -> bool {
-        let [mut renamed, mut mapped] = [(); 2].map(|()| self.clients.buffers.take_vec());
+        let [mut renamed, mut mapped] = [(); 2].map(|()| self.connections.buffers.take_vec());
         import.rename.apply(imported.routed_subject(), &mut self.rng, &mut renamed);
         let is_heard = if let Some(service) = &import.service {
-            let mappings = &self.clients.live.policy.account(import.to).mappings;
-            match mappings.apply(&renamed, &mut self.clients.walk, &mut self.rng, &mut mapped) {
+            let mappings = &self.connections.settings.policy.account(import.to).mappings;
+            match mappings.apply(&renamed, &mut self.connections.walk, &mut self.rng, &mut mapped) {
                 Mapped::No => {
                     self.request(resolver, service, (import.to, &renamed), imported, backpressure, Self::spread)
                 }
@@ -198,7 +198,7 @@ impl Dispatcher {
         } else {
             self.spread(resolver, imported.copied(import.to, &renamed), backpressure)
         };
-        [mapped, renamed].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        [mapped, renamed].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
         is_heard
     }
 
@@ -206,24 +206,24 @@ impl Dispatcher {
     pub fn request(
         &mut self,
         resolver: &mut Resolver,
-        service: &Service,
+        service: &ServiceImport,
         (to, subject): (AccountId, &[u8]),
         imported: ImportedMessage<'_>,
         backpressure: &mut Backpressure,
         spread: impl FnOnce(&mut Self, &mut Resolver, ImportedMessage<'_>, &mut Backpressure) -> bool,
     ) -> bool {
-        let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
+        let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.connections.buffers.take_vec());
         let ImportedMessage { message, origin, past, .. } = imported;
         let (first_account, shares) = past.first_request.unwrap_or((origin.account, service.shares));
         let via = past.first_request.map(|_| origin.account);
-        let names_server = service.shares || self.clients.live.policy.system_account == Some(to);
-        let mut asker = Requester::of(&self.clients, &Origin { account: first_account, ..origin }, shares);
-        asker.add_route(&self.clients, via, names_server);
+        let names_server = service.shares || self.connections.settings.policy.system_account == Some(to);
+        let mut asker = Requester::of(&self.connections, &Origin { account: first_account, ..origin }, shares);
+        asker.add_route(&self.connections, via, names_server);
         requester::write_headers(message.headers(), &asker, &mut headers);
 
         let mut measurement = service.latency.as_ref().filter(|_| !past.is_report).and_then(|latency| {
-            let asker = Requester::of(&self.clients, &origin, service.shares);
-            Measurement::begin(latency, (&message, &asker), (to, self.clients.now), &mut self.rng)
+            let asker = Requester::of(&self.connections, &origin, service.shares);
+            Measurement::begin(latency, (&message, &asker), (to, self.connections.now), &mut self.rng)
         });
         let terms = ResponseTerms {
             import: service.id,
@@ -234,7 +234,7 @@ impl Dispatcher {
         let mut request = imported.moved_to_service(to, subject);
         request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
         request.past.first_request = Some((first_account, shares));
-        self.clients.work.add(request.message.tail.len());
+        self.connections.work.add(request.message.tail.len());
         let is_heard = spread(self, resolver, request, backpressure);
 
         if let Some(unanswerable) = measurement {
@@ -244,7 +244,7 @@ impl Dispatcher {
         {
             self.report(resolver, *unheard, Outcome::NoResponders, backpressure);
         }
-        [tail, headers, reply].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        [tail, headers, reply].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
         is_heard
     }
 
@@ -272,21 +272,21 @@ impl Dispatcher {
             import,
             response_type,
             threshold,
-            expires_at: self.clients.now + threshold,
+            expires_at: self.connections.now + threshold,
             secret,
             measurement: measurement.take(),
         });
-        out.extend_from_slice(self.clients.live.policy.response_prefix.as_bytes());
+        out.extend_from_slice(self.connections.settings.policy.response_prefix.as_bytes());
         let is_relayed =
-            self.clients.shared.rings.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
-        RequestId { shard: self.clients.id, asker: origin.conn.conn(), slot, secret, is_relayed }.write(out);
+            self.connections.shared.rings.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
+        RequestId { shard: self.connections.id, asker: origin.conn.conn(), slot, secret, is_relayed }.write(out);
         Some(slot)
     }
 
     /// Whether a response to this reply subject may go on from here to another shard.
     fn may_leave_shard(&mut self, resolver: &mut Resolver, account: AccountId, reply: &[u8]) -> bool {
-        let (here, policy) = (self.clients.id, &self.clients.live.policy);
-        if policy.account(account).mappings.cover(reply, &mut self.clients.walk) {
+        let (here, policy) = (self.connections.id, &self.connections.settings.policy);
+        if policy.account(account).mappings.cover(reply, &mut self.connections.walk) {
             return true;
         }
         let leads_away = |target: &Target| match target.sub.is_import().then(|| ImportTarget::of(target.sub)) {
@@ -312,8 +312,8 @@ impl Dispatcher {
     ) -> bool {
         let (RequestId { shard, asker, slot, secret, is_relayed }, origin) =
             (request_id, Origin { wants_status: false, ..imported.origin });
-        let is_remote = shard != self.clients.id;
-        if shard.index() >= self.clients.shared.rings.shards()
+        let is_remote = shard != self.connections.id;
+        if shard.index() >= self.connections.shared.rings.shards()
             || !self.budget.admit_response(imported.message.tail.len(), is_remote)
         {
             return false;
@@ -332,13 +332,14 @@ impl Dispatcher {
                     backpressure,
                 );
             }
-            this.port.begin_letter();
-            this.port.send(shard, &Letter { message, shared_tail: None, origin }, Recipient::plain(sub, destination));
+            this.port.begin_message();
+            this.port.send(shard, &Envelope { message, shared_tail: None, origin }, Recipient::plain(sub, destination));
             this.note_sent(Target { conn: ConnAddr::new(shard, asker), sub }, backpressure);
             true
         };
         if request_id.is_measured() {
-            let responder = serde_json::to_vec(&Requester::of(&self.clients, &origin, true)).expect("it is plain data");
+            let responder =
+                serde_json::to_vec(&Requester::of(&self.connections, &origin, true)).expect("it is plain data");
             let mut tail = Vec::new();
             let message = Message::compose(imported.routed_subject(), b"", b"", &responder, &mut tail);
             send(self, ImportTarget::Responder { slot, secret }, message, b"");
@@ -358,8 +359,8 @@ impl Dispatcher {
         let (ImportTarget::Response { slot, secret } | ImportTarget::Responder { slot, secret }) = import_target else {
             return false;
         };
-        let (now, ImportedMessage { message, origin, .. }) = (self.clients.now, imported);
-        let request_id = RequestId { shard: self.clients.id, asker: ConnId(0), slot, secret, is_relayed: false };
+        let (now, ImportedMessage { message, origin, .. }) = (self.connections.now, imported);
+        let request_id = RequestId { shard: self.connections.id, asker: ConnId(0), slot, secret, is_relayed: false };
         let Some(request) = self.requests.find(now, request_id, origin.account) else { return false };
         if let ImportTarget::Responder { .. } = import_target {
             request.measurement.iter_mut().for_each(|measurement| measurement.note_responder(message.payload()));
@@ -367,13 +368,13 @@ impl Dispatcher {
         }
         request.expires_at = now + request.threshold;
         let Request { account, import, response_type, threshold, .. } = *request;
-        if self.clients.live.policy.imports.get(import).is_none() {
+        if self.connections.settings.policy.imports.get(import).is_none() {
             self.requests.remove(slot);
             return false;
         }
-        let [mut destination, mut reply, mut tail] = [(); 3].map(|()| self.clients.buffers.take_vec());
-        let mappings = &self.clients.live.policy.account(account).mappings;
-        let mapped = mappings.apply(&request.reply, &mut self.clients.walk, &mut self.rng, &mut destination);
+        let [mut destination, mut reply, mut tail] = [(); 3].map(|()| self.connections.buffers.take_vec());
+        let mappings = &self.connections.settings.policy.account(account).mappings;
+        let mapped = mappings.apply(&request.reply, &mut self.connections.walk, &mut self.rng, &mut destination);
         if mapped == Mapped::No {
             destination.extend_from_slice(&request.reply);
         }
@@ -400,14 +401,14 @@ impl Dispatcher {
                 backpressure,
             );
         }
-        [tail, reply, destination].into_iter().for_each(|buffer| self.clients.buffers.give_vec(buffer));
+        [tail, reply, destination].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
         is_heard
     }
 
     /// Forgets some of the requests whose threshold has passed.
     #[cold]
     pub fn expire_requests(&mut self, resolver: &mut Resolver) {
-        for measurement in self.requests.sweep(self.clients.now) {
+        for measurement in self.requests.sweep(self.connections.now) {
             self.report(resolver, *measurement, Outcome::Unanswered, &mut Backpressure::default());
         }
     }

@@ -19,18 +19,18 @@ use self::import_budget::ImportBudget;
 use self::imports::ImportedMessage;
 use self::message_trace::Traces;
 use self::responses::Requests;
-use super::conn::clients::Clients;
-use super::share::{MATCH_ENTRY, SHARE_MIN};
+use super::conn::connections::Connections;
 use super::streams::Streams;
+use super::work::{BUDGET_MIN, MATCH_ENTRY};
 use crate::base::ids::{ConnAddr, ShardId, SubId};
 use crate::jetstream::Engine;
 use crate::protocol::{Message, Run};
-use crate::rings::{Barrier, Letter, Origin, Parcel, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
+use crate::rings::{Barrier, BatchItem, Envelope, Origin, PayloadPool, Port, Recipient, SHARED_BYTES_MIN};
 use crate::sublist::{Group, ImportTarget, Matches, Member, Resolver, Target};
 
 /// Everything that a message may pass through on its way out of this shard.
 pub struct Dispatcher {
-    pub clients: Clients,
+    pub connections: Connections,
     pub port: Port,
     pub payloads: PayloadPool,
     pub rng: fastrand::Rng,
@@ -79,13 +79,13 @@ impl Dispatcher {
                 (origin.echo || only.conn != origin.conn) && self.deliver_here(only, (message, b""), None, backpressure)
             }
             Some(only) if only.sub.is_service() && !only.sub.is_import() => {
-                self.port.begin_letter();
-                self.serve(only, &Letter { message: *message, shared_tail: None, origin: *origin }, backpressure);
+                self.port.begin_message();
+                self.serve(only, &Envelope { message: *message, shared_tail: None, origin: *origin }, backpressure);
                 true
             }
             _ => {
                 let is_heard = self.fan_out(matches, message, b"", origin, backpressure);
-                self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+                self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
                 is_heard
                     | (!self.import_targets.is_empty()
                         && self.cross(resolver, 0, ImportedMessage::new(message, b"", origin), backpressure))
@@ -98,7 +98,7 @@ impl Dispatcher {
 
     #[inline(always)]
     pub fn is_client_here(&self, target: Target) -> bool {
-        (target.conn.shard() == self.clients.id) & !target.sub.is_service()
+        (target.conn.shard() == self.connections.id) & !target.sub.is_service()
     }
 
     /// `destination` is empty for what a client has published, and the subject of the route for anything else.
@@ -115,10 +115,13 @@ impl Dispatcher {
         let shared_tail =
             (message.tail.len() >= SHARED_BYTES_MIN && recipients > 0).then(|| self.payloads.share(message.tail));
         let wants_status = origin.wants_status && recipients == 1 && message.shape.reply_len != 0;
-        let letter =
-            Letter { message: *message, shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..*origin } };
-        self.port.begin_letter();
-        self.clients.work.add(matches.plain().len() * MATCH_ENTRY);
+        let envelope = Envelope {
+            message: *message,
+            shared_tail: shared_tail.as_ref(),
+            origin: Origin { wants_status, ..*origin },
+        };
+        self.port.begin_message();
+        self.connections.work.add(matches.plain().len() * MATCH_ENTRY);
         let mut is_heard = false;
         for &target in matches.plain() {
             if target.sub.is_service() {
@@ -128,14 +131,14 @@ impl Dispatcher {
                 } else if is_barred(target, destination) {
                     continue;
                 }
-                self.serve_routed(target, &letter, destination, backpressure);
+                self.serve_routed(target, &envelope, destination, backpressure);
                 is_heard = true;
             } else if origin.echo || target.conn != origin.conn {
-                is_heard |= self.deliver(target, &letter, Recipient::plain(target.sub, destination), backpressure);
+                is_heard |= self.deliver(target, &envelope, Recipient::plain(target.sub, destination), backpressure);
             }
         }
         for group in matches.groups() {
-            is_heard |= self.offer(group, &letter, destination, backpressure);
+            is_heard |= self.offer(group, &envelope, destination, backpressure);
         }
         is_heard
     }
@@ -156,44 +159,44 @@ impl Dispatcher {
         if matches.group_count() > 0 || has_stream || matches.repeats_a_connection() {
             return None;
         }
-        let run = run.truncated(SHARE_MIN / matches.plain().len().max(1));
-        self.port.begin_letter();
-        self.clients.work.add(matches.plain().len() * MATCH_ENTRY);
+        let run = run.truncated(BUDGET_MIN / matches.plain().len().max(1));
+        self.port.begin_message();
+        self.connections.work.add(matches.plain().len() * MATCH_ENTRY);
         for &target in matches.plain().iter().filter(|target| origin.echo || target.conn != origin.conn) {
-            if target.conn.shard() != self.clients.id {
+            if target.conn.shard() != self.connections.id {
                 self.port.send_run(target.conn.shard(), run, target.sub);
                 self.note_sent(target, backpressure);
-            } else if self.clients.deliver_run(target.sub, run) == Delivery::Congested {
+            } else if self.connections.deliver_run(target.sub, run) == Delivery::Congested {
                 backpressure.slow_subscriber = Some(target.conn);
             }
         }
-        self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+        self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
         Some(run)
     }
 
-    /// Gives the letter to a random member that can take it. A stream's output goes to one that keeps up, if any does.
+    /// Gives the message to a random member that can take it. A stream's output goes to one that keeps up, if any does.
     #[inline]
     fn offer(
         &mut self,
         group: Group<'_>,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         destination: &[u8],
         backpressure: &mut Backpressure,
     ) -> bool {
         let random = self.rng.u32(..);
-        let keeps_up = |member: &&Member| !self.clients.is_backlogged(member.target.conn);
+        let keeps_up = |member: &&Member| !self.connections.is_backlogged(member.target.conn);
         let preferred = if destination.is_empty() { None } else { group.members_from(random).find(keeps_up) };
         preferred.into_iter().chain(group.members_from(random)).any(|member| {
-            self.clients.work.add(MATCH_ENTRY);
-            (letter.origin.echo || member.client != letter.origin.client)
+            self.connections.work.add(MATCH_ENTRY);
+            (envelope.origin.echo || member.client != envelope.origin.client)
                 && member
                     .deny_filter
                     .as_ref()
-                    .is_none_or(|deny_filter| deny_filter.admits(letter.message.subject, destination))
+                    .is_none_or(|deny_filter| deny_filter.admits(envelope.message.subject, destination))
                 && member.budget.claim()
                 && self.deliver(
                     member.target,
-                    letter,
+                    envelope,
                     Recipient::Member { sub: member.target.sub, group: group.name, destination },
                     backpressure,
                 )
@@ -204,16 +207,16 @@ impl Dispatcher {
     fn deliver(
         &mut self,
         target: Target,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         recipient: Recipient<'_>,
         backpressure: &mut Backpressure,
     ) -> bool {
         let shard = target.conn.shard();
-        if shard == self.clients.id {
+        if shard == self.connections.id {
             let destination = recipient.parts().map_or(&[][..], |(_, destination)| destination);
-            return self.deliver_here(target, (&letter.message, destination), letter.shared_tail, backpressure);
+            return self.deliver_here(target, (&envelope.message, destination), envelope.shared_tail, backpressure);
         }
-        self.port.send(shard, letter, recipient);
+        self.port.send(shard, envelope, recipient);
         self.note_sent(target, backpressure);
         true
     }
@@ -228,7 +231,7 @@ impl Dispatcher {
     #[inline(always)]
     pub fn note_sent(&self, target: Target, backpressure: &mut Backpressure) {
         self.note_sent_to_shard(target.conn.shard(), backpressure);
-        if self.clients.shared.rings.is_congested(target.conn) {
+        if self.connections.shared.rings.is_congested(target.conn) {
             backpressure.slow_subscriber = Some(target.conn);
         }
     }
@@ -241,7 +244,7 @@ impl Dispatcher {
         shared_tail: Option<&Bytes>,
         backpressure: &mut Backpressure,
     ) -> bool {
-        let delivery = self.clients.deliver(target.sub, message, shared_tail);
+        let delivery = self.connections.deliver(target.sub, message, shared_tail);
         if delivery == Delivery::Congested {
             backpressure.slow_subscriber = Some(target.conn);
         }
@@ -250,46 +253,48 @@ impl Dispatcher {
 
     /// Delivers what another shard has sent. It never waits and never refuses.
     #[inline(always)]
-    pub fn receive(&mut self, resolver: &mut Resolver, parcel: Parcel<'_>) {
-        match parcel {
-            Parcel::Run(run, sub) => _ = self.clients.deliver_run(sub, run),
-            Parcel::Letter(letter, recipient) => match recipient.parts() {
+    pub fn receive(&mut self, resolver: &mut Resolver, item: BatchItem<'_>) {
+        match item {
+            BatchItem::Run(run, sub) => _ = self.connections.deliver_run(sub, run),
+            BatchItem::Message(envelope, recipient) => match recipient.parts() {
                 Some((sub, destination)) if !sub.is_service() => {
-                    if self.clients.deliver(sub, (&letter.message, destination), letter.shared_tail) == Delivery::Gone {
-                        self.redirect(resolver, letter, recipient);
+                    if self.connections.deliver(sub, (&envelope.message, destination), envelope.shared_tail)
+                        == Delivery::Gone
+                    {
+                        self.redirect(resolver, envelope, recipient);
                     }
                 }
                 Some((sub, destination)) if sub.is_import() => {
                     if ImportTarget::of(sub) == ImportTarget::Trace {
-                        return self.receive_trace(resolver, letter, destination);
+                        return self.receive_trace(resolver, envelope, destination);
                     }
-                    let response = ImportedMessage::new(&letter.message, destination, &letter.origin);
+                    let response = ImportedMessage::new(&envelope.message, destination, &envelope.origin);
                     self.take_response(resolver, ImportTarget::of(sub), response, &mut Backpressure::default());
                 }
-                Some((sub, _)) => _ = self.serve_here(sub, letter),
-                None => self.redirect(resolver, letter, recipient),
+                Some((sub, _)) => _ = self.serve_here(sub, envelope),
+                None => self.redirect(resolver, envelope, recipient),
             },
         }
     }
 
     #[cold]
-    pub fn redirect(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, recipient: Recipient<'_>) {
-        let Letter { message, origin, .. } = letter;
-        self.port.begin_letter();
+    pub fn redirect(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, recipient: Recipient<'_>) {
+        let Envelope { message, origin, .. } = envelope;
+        self.port.begin_message();
         if let Recipient::Member { group: name, destination, .. } = recipient {
             let subject = if destination.is_empty() { message.subject } else { destination };
             let group = resolver.resolve(origin.account, subject).groups().find(|group| group.name == name);
             let is_taken =
-                group.is_some_and(|group| self.offer(group, letter, destination, &mut Backpressure::default()));
-            self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+                group.is_some_and(|group| self.offer(group, envelope, destination, &mut Backpressure::default()));
+            self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
             if is_taken {
                 return;
             }
         }
-        if origin.wants_status && origin.conn.shard() == self.clients.id {
+        if origin.wants_status && origin.conn.shard() == self.connections.id {
             self.tell_requester(resolver, message, origin);
         } else if origin.wants_status {
-            self.port.send(origin.conn.shard(), letter, Recipient::Requester);
+            self.port.send(origin.conn.shard(), envelope, Recipient::Requester);
         }
     }
 
@@ -297,10 +302,10 @@ impl Dispatcher {
     #[cold]
     pub fn tell_requester(&mut self, resolver: &mut Resolver, request: &Message<'_>, origin: &Origin) {
         let is_still_here =
-            self.clients.conns.get(origin.conn.conn().index()).is_some_and(|conn| conn.client == origin.client);
+            self.connections.table.get(origin.conn.conn().index()).is_some_and(|conn| conn.client == origin.client);
         let listeners = resolver.resolve(origin.account, request.reply()).plain();
         if is_still_here && let Some(listener) = listeners.iter().find(|target| target.conn == origin.conn) {
-            self.clients.deliver_no_responders(listener.sub, request);
+            self.connections.deliver_no_responders(listener.sub, request);
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::base::ids::AccountId;
 use crate::protocol::REQUEST_INFO_HEADER;
 use crate::rings::Origin;
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::transport::ListenerKind;
 
 const VERSION_LINE: &[u8] = b"NATS/1.0";
@@ -50,35 +50,36 @@ fn as_text<S: serde::Serializer>(time: &Option<Timestamp>, serializer: S) -> Res
 
 impl<'a> Requester<'a> {
     /// Without `is_detailed`, or for anybody but a client of this shard, it holds little more than the account.
-    pub fn of(clients: &'a Clients, origin: &Origin, is_detailed: bool) -> Self {
-        let live = &clients.live;
-        let acc = live.policy.find_account(origin.account).map_or("", |account| &account.name);
-        let conn = clients.conns.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
+    pub fn of(connections: &'a Connections, origin: &Origin, is_detailed: bool) -> Self {
+        let settings = &connections.settings;
+        let acc = settings.policy.find_account(origin.account).map_or("", |account| &account.name);
+        let conn = connections.table.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
         let rtt = conn.map(|conn| conn.tally.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
         let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
-        let introduction = conn.introduction.as_deref();
+        let metadata = conn.metadata.as_deref();
         Self {
-            start: Some(clients.shared.time_of(conn.opened_at)),
+            start: Some(connections.shared.time_of(conn.opened_at)),
             host: Some(conn.peer.ip().to_canonical()),
             id: Some(conn.client.0),
             acc,
             svc: "",
             user: conn.user.as_ref().map_or("", |user| if user.name.is_empty() { "[REDACTED]" } else { &user.name }),
-            name: introduction.map_or("", |it| &it.name),
-            lang: introduction.map_or("", |it| &it.lang),
-            ver: introduction.map_or("", |it| &it.version),
+            name: metadata.map_or("", |it| &it.name),
+            lang: metadata.map_or("", |it| &it.lang),
+            ver: metadata.map_or("", |it| &it.version),
             rtt,
-            server: &live.info.server_name,
+            server: &settings.info.server_name,
             kind: "Client",
             client_type: if conn.listener_kind == ListenerKind::WebSocket { "websocket" } else { "nats" },
         }
     }
 
     /// `via` is the last account that a chain of services has led through.
-    pub fn add_route(&mut self, clients: &'a Clients, via: Option<AccountId>, names_server: bool) {
-        self.svc = via.and_then(|via| clients.live.policy.find_account(via)).map_or("", |account| &account.name);
+    pub fn add_route(&mut self, connections: &'a Connections, via: Option<AccountId>, names_server: bool) {
+        self.svc =
+            via.and_then(|via| connections.settings.policy.find_account(via)).map_or("", |account| &account.name);
         if names_server {
-            self.server = &clients.live.info.server_name;
+            self.server = &connections.settings.info.server_name;
         }
     }
 }

@@ -113,7 +113,7 @@ impl Dispatcher {
             Outcome::NoResponders => (503, Some("Service Unavailable")),
             Outcome::Unanswered => (504, Some("Service Timeout")),
         };
-        let (now, shared, is_answered) = (self.clients.now, &self.clients.shared, outcome == Outcome::Answered);
+        let (now, shared, is_answered) = (self.connections.now, &self.connections.shared, outcome == Outcome::Answered);
         let nanos = |time: Duration| if is_answered { time.as_nanos() as u64 } else { 0 };
         let mut event = json!({
             "type": "io.nats.server.metric.v1.service_latency",
@@ -142,7 +142,7 @@ impl Dispatcher {
         json: &[u8],
         backpressure: &mut Backpressure,
     ) {
-        let (origin, mut tail) = (self.clients.own_origin(account), Vec::new());
+        let (origin, mut tail) = (self.connections.own_origin(account), Vec::new());
         let mut report = ImportedMessage::new(&Message::compose(subject, b"", b"", json, &mut tail), subject, &origin);
         report.past.is_report = true;
         self.spread(resolver, report, backpressure);

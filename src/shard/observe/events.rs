@@ -7,32 +7,32 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::facts::{ConnFacts, Departure};
+use super::facts::{ClosedConnection, ConnFacts};
 use crate::base::ids::ConnId;
 use crate::protocol::CloseReason;
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 
 /// What is kept of a closed connection's subscriptions: about forty ordinary ones.
-const DEPARTED_SUBS_BYTES_MAX: usize = 4 << 10;
+const CLOSED_SUBS_BYTES_MAX: usize = 4 << 10;
 /// Forgotten departures that one new departure frees.
 const EVICTIONS_MAX: usize = 4;
 
 pub enum Event {
     Connected(Box<ConnFacts>),
-    Disconnected(Arc<Departure>),
+    Disconnected(Arc<ClosedConnection>),
 }
 
 /// Where all shards post their events.
 #[derive(Default)]
-pub struct Bulletin {
+pub struct EventSink {
     reader: OnceLock<Box<dyn Fn(Event) + Send + Sync>>,
     /// Clients in the system account.
     listeners: AtomicIsize,
     is_exported: AtomicBool,
-    departures: AtomicU64,
+    closed_connections: AtomicU64,
 }
 
-impl Bulletin {
+impl EventSink {
     /// `reader` runs on shards, so it must never wait. Only the first is kept.
     pub fn set_reader(&self, reader: impl Fn(Event) + Send + Sync + 'static) {
         _ = self.reader.set(Box::new(reader));
@@ -57,7 +57,7 @@ impl Bulletin {
 pub struct Events {
     /// Oldest first, and about `max_closed_clients` at most. That limit is for all shards together, so the oldest here
     /// may already count as forgotten.
-    pub departures: VecDeque<Arc<Departure>>,
+    pub closed_connections: VecDeque<Arc<ClosedConnection>>,
     /// The broker's own client, while it is open.
     pub internal: Option<ConnId>,
     /// The events since the last flush of the rings.
@@ -70,9 +70,9 @@ impl Events {
     }
 }
 
-impl Clients {
+impl Connections {
     pub fn announce(&mut self, event: impl FnOnce(&Self) -> Event) {
-        if self.shared.bulletin.has_audience() {
+        if self.shared.event_sink.has_audience() {
             let event = event(self);
             self.events.unposted.push(event);
         }
@@ -82,33 +82,33 @@ impl Clients {
     #[inline]
     pub fn post_events(&mut self) {
         for event in self.events.unposted.drain(..) {
-            if let Some(reader) = self.shared.bulletin.reader.get() {
+            if let Some(reader) = self.shared.event_sink.reader.get() {
                 reader(event);
             }
         }
     }
 
-    pub fn remember_departure(&mut self, id: ConnId, reason: CloseReason) {
+    pub fn remember_closed(&mut self, id: ConnId, reason: CloseReason) {
         let mut bytes = 0;
-        let subs = self.subs.of(&self.conns[id.index()].sids).map(|sub| self.sub_facts(sub));
+        let subs = self.subs.of(&self.table[id.index()].sids).map(|sub| self.sub_facts(sub));
         let subs = subs.take_while(|sub| {
             bytes += sub.bytes();
-            bytes <= DEPARTED_SUBS_BYTES_MAX
+            bytes <= CLOSED_SUBS_BYTES_MAX
         });
-        let number = self.shared.bulletin.departures.fetch_add(1, Relaxed);
-        let departure =
-            Arc::new(Departure { number, conn: self.facts(id), at: self.now, reason, subs: subs.collect() });
-        self.announce(|_| Event::Disconnected(Arc::clone(&departure)));
+        let number = self.shared.event_sink.closed_connections.fetch_add(1, Relaxed);
+        let closed =
+            Arc::new(ClosedConnection { number, conn: self.facts(id), at: self.now, reason, subs: subs.collect() });
+        self.announce(|_| Event::Disconnected(Arc::clone(&closed)));
 
-        let first = self.first_remembered_departure();
-        let departures = &mut self.events.departures;
-        departures.push_back(departure);
-        let forgotten = departures.iter().take(EVICTIONS_MAX).take_while(|old| old.number < first).count();
-        departures.drain(..forgotten);
+        let first = self.first_remembered_closed();
+        let closed_connections = &mut self.events.closed_connections;
+        closed_connections.push_back(closed);
+        let forgotten = closed_connections.iter().take(EVICTIONS_MAX).take_while(|old| old.number < first).count();
+        closed_connections.drain(..forgotten);
     }
 
-    pub fn first_remembered_departure(&self) -> u64 {
-        let kept = self.live.config.listeners.monitoring.max_closed_clients as u64;
-        self.shared.bulletin.departures.load(Relaxed).saturating_sub(kept)
+    pub fn first_remembered_closed(&self) -> u64 {
+        let kept = self.settings.config.listeners.monitoring.max_closed_clients as u64;
+        self.shared.event_sink.closed_connections.load(Relaxed).saturating_sub(kept)
     }
 }

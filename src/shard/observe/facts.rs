@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use crate::base::ids::{AccountId, ClientId, ConnId, ShardId};
 use crate::metrics::Volume;
-use crate::protocol::{CloseReason, Introduction};
+use crate::protocol::{ClientMetadata, CloseReason};
 use crate::shard::conn::Connection;
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::shard::subscriptions::Subscription;
 use crate::transport::{ListenerKind, TlsFacts};
 
@@ -24,7 +24,7 @@ pub struct ConnFacts {
     pub user: Box<str>,
     /// The key of the trusted proxy that it came through.
     pub proxy: Option<Box<str>>,
-    pub introduction: Introduction,
+    pub metadata: ClientMetadata,
     pub opened_at: Instant,
     pub active_at: Instant,
     /// Zero until it is known.
@@ -37,7 +37,7 @@ pub struct ConnFacts {
 }
 
 /// A connection as it was when it closed.
-pub struct Departure {
+pub struct ClosedConnection {
     /// Its place among the departures from all shards.
     pub number: u64,
     pub conn: ConnFacts,
@@ -65,9 +65,9 @@ impl SubFacts {
     }
 }
 
-impl Clients {
+impl Connections {
     pub fn facts(&self, id: ConnId) -> ConnFacts {
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         ConnFacts {
             client: conn.client,
             shard: self.id,
@@ -78,7 +78,7 @@ impl Clients {
             membership: conn.membership(),
             user: user_name(conn),
             proxy: conn.attempt.as_ref().and_then(|attempt| attempt.proxy()).map(Box::from),
-            introduction: conn.introduction.as_deref().cloned().unwrap_or_default(),
+            metadata: conn.metadata.as_deref().cloned().unwrap_or_default(),
             opened_at: conn.opened_at,
             active_at: conn.tally.active_at,
             rtt: conn.tally.rtt(),
@@ -91,7 +91,7 @@ impl Clients {
     }
 
     pub fn sub_facts(&self, sub: &Subscription) -> SubFacts {
-        let conn = &self.conns[sub.conn.index()];
+        let conn = &self.table[sub.conn.index()];
         SubFacts {
             client: conn.client,
             account: conn.account,

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
-use super::facts::{ConnFacts, Departure, SubFacts};
+use super::facts::{ClosedConnection, ConnFacts, SubFacts};
 use crate::base::ids::{AccountId, ClientId, ConnId};
 use crate::shard::Shard;
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::shard::subscriptions::Subscription;
 use crate::subject;
 
@@ -71,33 +71,34 @@ impl<T> Findings<T> {
 pub fn connections(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<ConnFacts>> + Send {
     let (mut next, mut findings) = (0, Findings::default());
     move |shard| {
-        let (clients, mut cost) = (&shard.dispatcher.clients, 0);
-        while next < clients.conns.capacity() && cost < STEP_COST_MAX {
-            let conn = clients.conns.get(next).filter(|conn| conn.tally.is_counted());
+        let (connections, mut cost) = (&shard.dispatcher.connections, 0);
+        while next < connections.table.capacity() && cost < STEP_COST_MAX {
+            let conn = connections.table.get(next).filter(|conn| conn.tally.is_counted());
             if let Some(conn) = conn.filter(|conn| scope.covers(conn.membership(), conn.client)) {
-                let text = conn.introduction.as_ref().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
+                let text = conn.metadata.as_ref().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
                 cost += COPY_COST + text / BYTES_PER_COST;
-                findings.keep(clients.facts(ConnId(next as u32)));
+                findings.keep(connections.facts(ConnId(next as u32)));
             }
             findings.count += usize::from(conn.is_some_and(|conn| scope.takes_in(conn.membership())));
             (next, cost) = (next + 1, cost + 1);
         }
-        (next >= clients.conns.capacity()).then(|| std::mem::take(&mut findings))
+        (next >= connections.table.capacity()).then(|| std::mem::take(&mut findings))
     }
 }
 
 /// Finds the closed connections that are still remembered.
-pub fn departures(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<Arc<Departure>>> + Send {
+pub fn closed_connections(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<Arc<ClosedConnection>>> + Send {
     let (mut next_number, mut findings) = (0, Findings::default());
     move |shard| {
-        let clients = &shard.dispatcher.clients;
-        let (departures, first) = (&clients.events.departures, clients.first_remembered_departure().max(next_number));
-        let mut rest = departures.range(departures.partition_point(|departure| departure.number < first)..);
-        for departure in rest.by_ref().take(STEP_COST_MAX / 2) {
-            next_number = departure.number + 1;
-            findings.count += usize::from(scope.takes_in(departure.conn.membership));
-            if scope.covers(departure.conn.membership, departure.conn.client) {
-                findings.keep(Arc::clone(departure));
+        let connections = &shard.dispatcher.connections;
+        let (closed_connections, first) =
+            (&connections.events.closed_connections, connections.first_remembered_closed().max(next_number));
+        let mut rest = closed_connections.range(closed_connections.partition_point(|closed| closed.number < first)..);
+        for closed in rest.by_ref().take(STEP_COST_MAX / 2) {
+            next_number = closed.number + 1;
+            findings.count += usize::from(scope.takes_in(closed.conn.membership));
+            if scope.covers(closed.conn.membership, closed.conn.client) {
+                findings.keep(Arc::clone(closed));
             }
         }
         rest.next().is_none().then(|| std::mem::take(&mut findings))
@@ -127,8 +128,8 @@ pub enum Subjects {
 }
 
 impl SubQuery {
-    fn covers(&self, clients: &Clients, sub: &Subscription) -> bool {
-        let conn = &clients.conns[sub.conn.index()];
+    fn covers(&self, connections: &Connections, sub: &Subscription) -> bool {
+        let conn = &connections.table[sub.conn.index()];
         conn.tally.is_counted()
             && self.scope.covers(conn.membership(), conn.client)
             && match &self.subjects {
@@ -149,28 +150,28 @@ pub fn subscriptions(query: SubQuery) -> impl FnMut(&Shard) -> Option<Findings<S
         Subjects::Matching(text) | Subjects::Overlapping(text) | Subjects::Within(text) => text.len(),
     };
     move |shard| {
-        let (clients, mut cost) = (&shard.dispatcher.clients, 0);
+        let (connections, mut cost) = (&shard.dispatcher.connections, 0);
         if query.is_one_each {
-            is_seen.resize(clients.conns.capacity(), false);
+            is_seen.resize(connections.table.capacity(), false);
         }
-        while next < clients.subs.slot_count() && cost < STEP_COST_MAX {
-            let occupant = clients.subs.in_slot(next as u32);
+        while next < connections.subs.slot_count() && cost < STEP_COST_MAX {
+            let occupant = connections.subs.in_slot(next as u32);
             (next, cost) = (next + 1, cost + 1);
             let Some(sub) = occupant else { continue };
             cost += 1 + (sub.filter.len() + query_len) / BYTES_PER_COST;
-            if !query.covers(clients, sub)
+            if !query.covers(connections, sub)
                 || query.is_one_each && std::mem::replace(&mut is_seen[sub.conn.index()], true)
             {
                 continue;
             }
             findings.count += 1;
             if findings.kept < query.kept_max {
-                let facts = clients.sub_facts(sub);
+                let facts = connections.sub_facts(sub);
                 cost += COPY_COST + facts.bytes() / BYTES_PER_COST;
                 findings.keep(facts);
             }
         }
-        (next >= clients.subs.slot_count()).then(|| std::mem::take(&mut findings))
+        (next >= connections.subs.slot_count()).then(|| std::mem::take(&mut findings))
     }
 }
 
@@ -178,12 +179,12 @@ pub fn subscriptions(query: SubQuery) -> impl FnMut(&Shard) -> Option<Findings<S
 pub fn locate(client: ClientId) -> impl FnMut(&Shard) -> Option<Option<ConnId>> + Send {
     let mut next = 0;
     move |shard| {
-        let conns = &shard.dispatcher.clients.conns;
-        let mut slots = next..conns.capacity().min(next + STEP_COST_MAX);
+        let table = &shard.dispatcher.connections.table;
+        let mut slots = next..table.capacity().min(next + STEP_COST_MAX);
         next = slots.end;
-        match slots.find(|&slot| conns.get(slot).is_some_and(|conn| conn.client == client && conn.tally.is_counted())) {
+        match slots.find(|&slot| table.get(slot).is_some_and(|conn| conn.client == client && conn.tally.is_counted())) {
             Some(slot) => Some(Some(ConnId(slot as u32))),
-            None => (next >= conns.capacity()).then_some(None),
+            None => (next >= table.capacity()).then_some(None),
         }
     }
 }
@@ -197,7 +198,7 @@ mod tests {
     use crate::config::Config;
     use crate::protocol::ServerInfo;
     use crate::rings::RingLimits;
-    use crate::shard::{Arrival, Shared};
+    use crate::shard::{NewConnection, Shared};
     use crate::transport::ListenerKind;
 
     fn shard_with(connections: u64, subs_each: usize) -> Shard {
@@ -205,15 +206,15 @@ mod tests {
         let rings = RingLimits::for_max_pending(config.limits.max_pending);
         let mut shard = Shard::new(ShardId(0), Shared::new(&config, ServerInfo::default(), 1, rings), 0, now);
         for client in (0..connections).map(ClientId) {
-            let arrival = Arrival {
+            let new_connection = NewConnection {
                 client,
                 peer: ([127, 0, 0, 1], 1).into(),
                 listener_kind: ListenerKind::Tcp,
                 is_admitted: true,
             };
-            let id = shard.handle_open(now, arrival);
+            let id = shard.handle_open(now, new_connection);
             for sid in (0..subs_each).map(|sid| sid.to_string()) {
-                shard.dispatcher.clients.subscribe(id, format!("s.{sid}").as_bytes(), None, sid.as_bytes());
+                shard.dispatcher.connections.subscribe(id, format!("s.{sid}").as_bytes(), None, sid.as_bytes());
             }
         }
         shard
@@ -234,9 +235,9 @@ mod tests {
         assert_eq!(finish(&shard, locate(ClientId(3000))).0, None);
 
         shard.close_all(Instant::now());
-        let (closed, steps) = finish(&shard, departures(Scope::default()));
+        let (closed, steps) = finish(&shard, closed_connections(Scope::default()));
         assert!(steps > 2, "{steps}");
-        assert!(closed.into_kept().map(|departure| departure.conn.client.0).eq(0..3000));
+        assert!(closed.into_kept().map(|closed| closed.conn.client.0).eq(0..3000));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::metrics::{ShardTotals, Usage, Volume};
 use crate::protocol::CloseReason;
 use crate::shard::Shard;
 use crate::shard::conn::Connection;
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::transport::ListenerKind;
 
 /// What monitoring needs of one connection, beyond its own state.
@@ -60,29 +60,29 @@ impl Connection {
     }
 }
 
-impl Clients {
+impl Connections {
     #[inline]
     fn count(&mut self, id: ConnId, change: impl FnOnce(&mut Usage)) {
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         if conn.listener_kind != ListenerKind::Internal {
             change(usage_of(&mut self.totals, conn.account));
         }
     }
 
     /// Like nats-server, it counts a connection in `$G` until it has logged in.
-    pub fn count_arrival(&mut self, id: ConnId) {
-        if self.conns[id.index()].listener_kind == ListenerKind::Internal {
+    pub fn count_open(&mut self, id: ConnId) {
+        if self.table[id.index()].listener_kind == ListenerKind::Internal {
             self.events.internal = Some(id);
         } else {
             self.totals.accepted += 1;
             self.probe.turn.new_connections += 1;
-            self.count_in(id, Some(self.conns[id.index()].account));
+            self.count_in(id, Some(self.table[id.index()].account));
         }
     }
 
     /// Call once the connection has its account, user and introduction.
     pub fn count_login(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if conn.tally.is_counted() {
             conn.tally.active_at = self.now;
             if conn.tally.rtt_us == 0 {
@@ -91,13 +91,13 @@ impl Clients {
             }
             let account = conn.account;
             self.count_in(id, Some(account));
-            self.announce(|clients| Event::Connected(Box::new(clients.facts(id))));
+            self.announce(|connections| Event::Connected(Box::new(connections.facts(id))));
         }
     }
 
     /// Call when a connection stops being open, while it still has its subscriptions.
-    pub fn count_departure(&mut self, id: ConnId) {
-        let conn = &self.conns[id.index()];
+    pub fn count_close(&mut self, id: ConnId) {
+        let conn = &self.table[id.index()];
         let close_reason = conn.close_reason.unwrap_or(CloseReason::ClientClosed);
         if !conn.tally.is_counted() {
             self.events.internal.take_if(|internal| *internal == id);
@@ -112,17 +112,17 @@ impl Clients {
         }
         self.count_delivered(id);
         self.count_in(id, None);
-        self.remember_departure(id, close_reason);
+        self.remember_closed(id, close_reason);
     }
 
     fn count_in(&mut self, id: ConnId, account: Option<AccountId>) {
-        let before = std::mem::replace(&mut self.conns[id.index()].tally.counted_in, account);
+        let before = std::mem::replace(&mut self.table[id.index()].tally.counted_in, account);
         for (account, change) in [(account, 1), (before, -1)] {
             let Some(account) = account else { continue };
             let usage = usage_of(&mut self.totals, account);
             usage.connections = usage.connections.wrapping_add_signed(change);
-            if Some(account) == self.live.policy.system_account {
-                self.shared.bulletin.count_listener(change as isize);
+            if Some(account) == self.settings.policy.system_account {
+                self.shared.event_sink.count_listener(change as isize);
             }
         }
     }
@@ -130,7 +130,7 @@ impl Clients {
     #[inline]
     pub fn count_received(&mut self, id: ConnId, volume: Volume) {
         if volume.msgs != 0 {
-            let conn = &mut self.conns[id.index()];
+            let conn = &mut self.table[id.index()];
             conn.received += volume;
             conn.tally.active_at = self.now;
             self.count(id, |usage| usage.received += volume);
@@ -139,7 +139,7 @@ impl Clients {
 
     #[inline]
     pub fn count_delivered(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let fresh = conn.delivered - std::mem::replace(&mut conn.tally.folded, conn.delivered);
         if fresh.msgs != 0 {
             conn.tally.active_at = self.now;
@@ -148,19 +148,19 @@ impl Clients {
     }
 
     pub fn count_subscribe(&mut self, id: ConnId) {
-        self.conns[id.index()].tally.active_at = self.now;
+        self.table[id.index()].tally.active_at = self.now;
         self.probe.turn.subscription_changes += 1;
         self.count(id, |usage| usage.subscribes += 1);
     }
 
     pub fn count_unsubscribe(&mut self, id: ConnId) {
-        self.conns[id.index()].tally.active_at = self.now;
+        self.table[id.index()].tally.active_at = self.now;
         self.probe.turn.subscription_changes += 1;
         self.count(id, |usage| usage.unsubscribes += 1);
     }
 
     pub fn count_stall(&mut self, id: ConnId) {
-        let tally = &mut self.conns[id.index()].tally;
+        let tally = &mut self.table[id.index()].tally;
         tally.stalls = tally.stalls.saturating_add(1);
         self.count(id, |usage| usage.stalls += 1);
     }
@@ -176,6 +176,6 @@ fn usage_of(totals: &mut ShardTotals, account: AccountId) -> &mut Usage {
 
 impl Shard {
     pub(crate) fn totals(&self) -> ShardTotals {
-        ShardTotals { trie_walks: self.routing_stats().walks, ..self.dispatcher.clients.totals.clone() }
+        ShardTotals { trie_walks: self.resolver_stats().walks, ..self.dispatcher.connections.totals.clone() }
     }
 }

@@ -12,7 +12,7 @@ use tracing::error;
 use crate::auth::{Attempt, Check, Rejection, User, Verdict};
 use crate::base::ids::{AccountId, ClientId, ConnId};
 use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError};
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::shard::conn::{Connection, Handshake, Pause};
 use crate::shard::{Cost, Job, Shard, ShardTask};
 use crate::transport::ListenerKind;
@@ -34,7 +34,7 @@ impl Connection {
     }
 }
 
-impl Clients {
+impl Connections {
     /// Sends the first `INFO`, and starts the time that the client has to log in.
     pub fn greet(&mut self, id: ConnId) {
         self.await_login(id);
@@ -42,16 +42,16 @@ impl Clients {
     }
 
     pub fn await_login(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         conn.handshake = Handshake::Greeted;
-        conn.login_deadline = self.live.policy.logins.timeout(conn.listener_kind).map(|timeout| self.now + timeout);
+        conn.login_deadline = self.settings.policy.logins.timeout(conn.listener_kind).map(|timeout| self.now + timeout);
         self.reschedule(id);
     }
 
     /// Tells a client what is true of the server, and of its account once it has had its first `PONG`.
     pub fn write_info(&mut self, id: ConnId) {
-        self.write_composed(id, |clients, line| {
-            let (conn, policy) = (&clients.conns[id.index()], &clients.live.policy);
+        self.write_composed(id, |connections, line| {
+            let (conn, policy) = (&connections.table[id.index()], &connections.settings.policy);
             let nonce =
                 (conn.handshake == Handshake::Greeted && policy.logins.need_nonce()).then(|| policy.nonce(conn.client));
             let is_confirmed = conn.handshake == Handshake::Confirmed;
@@ -60,36 +60,36 @@ impl Clients {
                 nonce: nonce.as_deref(),
                 remote_account: is_confirmed.then(|| policy.account(conn.account).name.as_str()),
                 acc_is_sys: is_confirmed && policy.system_account == Some(conn.account),
-                ldm: clients.is_lame_duck,
+                ldm: connections.is_lame_duck,
                 ..Greeting::default()
             };
-            let mut info = clients.live.info.clone();
-            info.max_payload = clients.payload_bytes_max(id);
-            clients.describe_listener(conn, &mut info, &mut greeting);
+            let mut info = connections.settings.info.clone();
+            info.max_payload = connections.payload_bytes_max(id);
+            connections.describe_listener(conn, &mut info, &mut greeting);
             info.write_line(conn.client, conn.peer.ip(), &greeting, line);
         });
     }
 
     #[inline]
     pub fn payload_bytes_max(&self, id: ConnId) -> usize {
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         if conn.listener_kind == ListenerKind::Internal {
             return crate::shard::INTERNAL_BYTES_MAX;
         }
-        let limits = &self.live.policy.account(conn.account).limits;
+        let limits = &self.settings.policy.account(conn.account).limits;
         limits.max_payload.map_or(self.limits.max_payload, |max| max.min(self.limits.max_payload))
     }
 
     #[inline]
     pub fn control_line_bytes_max(&self, id: ConnId) -> usize {
-        let is_internal = self.conns[id.index()].listener_kind == ListenerKind::Internal;
+        let is_internal = self.table[id.index()].listener_kind == ListenerKind::Internal;
         if is_internal { crate::shard::INTERNAL_BYTES_MAX } else { self.limits.max_control_line }
     }
 
     /// Call before a connection's input is parsed. Returns whether it may be.
     #[inline]
     pub fn lets_in(&mut self, id: ConnId, input: &[u8]) -> bool {
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         assert!(conn.handshake != Handshake::Arrived, "a connection is greeted before its input is parsed");
         conn.login_deadline.is_none() || self.lets_stranger_in(id, input)
     }
@@ -97,32 +97,32 @@ impl Clients {
     /// A client that does not begin with `CONNECT` is judged as one without credentials.
     #[cold]
     fn lets_stranger_in(&mut self, id: ConnId, input: &[u8]) -> bool {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if conn.input.decoder.idle_buffer().is_none() || matches!(input, [] | [b'C' | b'c', ..]) {
             return true;
         }
-        match self.live.policy.logins.judge(&Attempt::default(), conn.listener_kind) {
+        match self.settings.policy.logins.judge(&Attempt::default(), conn.listener_kind) {
             Verdict::Admit(user) => self.admit(id, user),
             Verdict::Reject(rejection) => self.reject(id, rejection),
             Verdict::Wait(_) => self.reject(id, Rejection::Credentials),
         }
-        self.conns[id.index()].takes_input()
+        self.table[id.index()].takes_input()
     }
 
     /// What earlier `CONNECT`s gave, for a later one to change.
     pub fn take_credentials(&mut self, id: ConnId) -> Credentials {
-        self.conns[id.index()].attempt.take().map(|attempt| attempt.credentials).unwrap_or_default()
+        self.table[id.index()].attempt.take().map(|attempt| attempt.credentials).unwrap_or_default()
     }
 
     /// A connection that may become someone else must have no subscriptions. Unless it is admitted at once, it closes or pauses.
     pub fn log_in(&mut self, id: ConnId, mut credentials: Credentials) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         conn.add_cookies(&mut credentials);
         conn.attempt = (credentials != Credentials::default()).then(|| Box::new(Attempt::new(credentials)));
-        (conn.seat, conn.open_replies, conn.login_deadline) = (None, None, Some(self.now + CHECK_PATIENCE));
+        (conn.permit, conn.open_replies, conn.login_deadline) = (None, None, Some(self.now + CHECK_PATIENCE));
         (conn.logins, conn.hides_stored) = (conn.logins.wrapping_add(1), false);
         if !self.judge(id) {
-            self.conns[id.index()].input.pause = Some(Pause::Login);
+            self.table[id.index()].input.pause = Some(Pause::Login);
             self.reschedule(id);
         }
     }
@@ -130,11 +130,11 @@ impl Clients {
     /// Judges a connection that is logging in, or again after a reload. Returns false if a check must run first.
     pub fn judge(&mut self, id: ConnId) -> bool {
         let certificate_user = self.certificate_user(id);
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if certificate_user.is_some() || conn.attempt.is_some() {
             conn.attempt.get_or_insert_default().certificate_user = certificate_user;
         }
-        let logins = &self.live.policy.logins;
+        let logins = &self.settings.policy.logins;
         match logins.judge(conn.attempt.as_deref().unwrap_or(&Attempt::default()), conn.listener_kind) {
             Verdict::Admit(user) if conn.login_deadline.is_none() => self.readmit(id, user),
             Verdict::Admit(user) => {
@@ -156,15 +156,19 @@ impl Clients {
 
     /// The user that the connection's certificate names.
     fn certificate_user(&self, id: ConnId) -> Option<String> {
-        let conn = &self.conns[id.index()];
-        self.live.policy.logins.certificate_user(conn.tls()?.client.as_ref()?, conn.listener_kind).map(str::to_owned)
+        let conn = &self.table[id.index()];
+        self.settings
+            .policy
+            .logins
+            .certificate_user(conn.tls()?.client.as_ref()?, conn.listener_kind)
+            .map(str::to_owned)
     }
 
     fn start_check(&mut self, id: ConnId, check: Check) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let (has_left, wanted_until) =
             (Arc::clone(&conn.attempt.get_or_insert_default().has_left), self.now + LEFT_PATIENCE);
-        let (login, nonce) = ((conn.client, conn.logins), self.live.policy.nonce(conn.client));
+        let (login, nonce) = ((conn.client, conn.logins), self.settings.policy.nonce(conn.client));
         let cost = if matches!(check, Check::Password { .. }) { Cost::Large } else { Cost::Small };
         let run = move || -> ShardTask {
             let is_wanted = !has_left.load(Relaxed) || Instant::now() < wanted_until;
@@ -179,21 +183,21 @@ impl Clients {
     }
 
     fn admit(&mut self, id: ConnId, user: Option<Arc<User>>) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         conn.login_deadline = None;
         if conn.listener_kind == ListenerKind::Internal {
             return;
         }
         let account = user.as_ref().map_or(AccountId::GLOBAL, |user| user.account);
-        (conn.account, conn.user, conn.seat) = (account, user, self.live.policy.account(account).take_seat());
-        if conn.seat.is_none() {
+        (conn.account, conn.user, conn.permit) = (account, user, self.settings.policy.account(account).take_permit());
+        if conn.permit.is_none() {
             return self.fail(id, ProtocolError::TooManyAccountConnections);
         }
         self.count_login(id);
     }
 
     fn reject(&mut self, id: ConnId, rejection: Rejection) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let close_reason = match rejection {
             Rejection::Credentials => CloseReason::AuthenticationFailure,
             Rejection::ProxyNotTrusted => CloseReason::ProxyNotTrusted,
@@ -221,15 +225,15 @@ impl Shard {
         login: (ClientId, u32),
         finding: Option<impl FnOnce(&mut Attempt)>,
     ) {
-        let clients = self.clients_at(now);
-        let Some(conn) = clients.conns.get_mut(id.index()) else { return };
+        let connections = self.connections_at(now);
+        let Some(conn) = connections.table.get_mut(id.index()) else { return };
         if (conn.client, conn.logins) != login || !conn.takes_input() {
             return;
         }
-        let Some(finding) = finding else { return clients.fail(id, ProtocolError::LoginTimeout) };
+        let Some(finding) = finding else { return connections.fail(id, ProtocolError::LoginTimeout) };
         finding(conn.attempt.get_or_insert_default());
-        if clients.judge(id)
-            && let Some(pause @ Pause::Login) = &mut clients.conns[id.index()].input.pause
+        if connections.judge(id)
+            && let Some(pause @ Pause::Login) = &mut connections.table[id.index()].input.pause
         {
             *pause = Pause::Turn;
             self.paused.push(id);

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use crate::base::ids::{ConnId, SubId};
 use crate::protocol::Message;
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::sublist::Target;
 
-impl Clients {
+impl Connections {
     /// Counts a response against its allowance, if that is what lets it through.
     pub fn may_publish(&mut self, id: ConnId, subject: &[u8]) -> bool {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let Some(permissions) = conn.user.as_ref().and_then(|user| user.permissions.as_ref()) else { return true };
         let opened = conn.open_replies.as_mut().zip(permissions.responses());
         permissions.may_publish(subject, &mut self.walk)
@@ -19,13 +19,13 @@ impl Clients {
 
     /// Makes a subscription's deliveries follow its user's present permissions.
     pub fn screen(&mut self, id: ConnId, sub_id: SubId) {
-        let (target, conn) = (Target { conn: self.address(id), sub: sub_id }, &self.conns[id.index()]);
+        let (target, conn) = (Target { conn: self.address(id), sub: sub_id }, &self.table[id.index()]);
         let sub = self.subs.get_mut(sub_id).expect("the caller has it");
         let deny_filter =
             conn.permissions().and_then(|it| it.deny_filter(&sub.filter, sub.group(), conn.hides_stored)).map(Arc::new);
         if !conn.hides_stored && deny_filter.as_ref().is_some_and(|deny_filter| !deny_filter.deny.is_empty()) {
-            self.conns[id.index()].hides_stored = true;
-            return self.subs.ids(&self.conns[id.index()].sids).into_iter().for_each(|each| self.screen(id, each));
+            self.table[id.index()].hides_stored = true;
+            return self.subs.ids(&self.table[id.index()].sids).into_iter().for_each(|each| self.screen(id, each));
         }
         if sub.group().is_some() && sub.deny_filter() != deny_filter.as_deref() {
             self.shared
@@ -42,7 +42,7 @@ impl Clients {
         if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(message.subject, destination)) {
             return false;
         }
-        let (conn, reply) = (&mut self.conns[sub.conn.index()], message.reply());
+        let (conn, reply) = (&mut self.table[sub.conn.index()], message.reply());
         if let Some(permissions) = conn.user.as_ref().and_then(|user| user.permissions.as_ref())
             && let Some(allowance) = permissions.responses()
             && !reply.is_empty()

@@ -8,12 +8,14 @@ use super::protocol_trace;
 use crate::auth::{Mapped, Permissions};
 use crate::base::ids::ConnId;
 use crate::metrics::Volume;
-use crate::protocol::{CloseReason, Handler, Introduction, Message, Op, PONG, ProtocolError, Refusal, Run, ServerInfo};
+use crate::protocol::{
+    ClientMetadata, CloseReason, Handler, Message, Op, PONG, ProtocolError, Refusal, Run, ServerInfo,
+};
 use crate::rings::{Barrier, Origin};
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 use crate::shard::conn::{Connection, Handshake, Pause};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
-use crate::shard::share::Share;
+use crate::shard::work::WorkBudget;
 use crate::subject;
 use crate::sublist::Resolver;
 use crate::transport::ListenerKind;
@@ -31,7 +33,7 @@ pub struct Session<'a> {
     id: ConnId,
     profile: Profile,
     backpressure: Backpressure,
-    share: Share,
+    share: WorkBudget,
     received: Volume,
     /// The message that brings `received` to this is sampled.
     sample_at: u64,
@@ -40,30 +42,30 @@ pub struct Session<'a> {
 impl<'a> Session<'a> {
     #[inline]
     pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
-        let clients = &dispatcher.clients;
-        let profile = Profile::of(clients, id);
-        let backpressure = Backpressure { barrier: clients.conns[id.index()].barrier, ..Backpressure::default() };
-        let share = Share::begin(clients.work.with_walks(resolver.walks()));
-        let sample_at = clients.probe.sampler.countdown;
+        let connections = &dispatcher.connections;
+        let profile = Profile::of(connections, id);
+        let backpressure = Backpressure { barrier: connections.table[id.index()].barrier, ..Backpressure::default() };
+        let share = WorkBudget::begin(connections.work.with_walks(resolver.walks()));
+        let sample_at = connections.probe.sampler.countdown;
         Self { dispatcher, resolver, id, profile, backpressure, share, received: Volume::default(), sample_at }
     }
 
     #[inline]
     pub fn end(mut self) {
         self.conn().barrier = self.backpressure.barrier;
-        let clients = &mut self.dispatcher.clients;
-        clients.count_received(self.id, self.received);
-        clients.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
-        let work = clients.work.with_walks(self.resolver.walks());
-        clients.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(work));
+        let connections = &mut self.dispatcher.connections;
+        connections.count_received(self.id, self.received);
+        connections.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
+        let work = connections.work.with_walks(self.resolver.walks());
+        connections.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(work));
     }
 
     fn conn(&mut self) -> &mut Connection {
-        &mut self.dispatcher.clients.conns[self.id.index()]
+        &mut self.dispatcher.connections.table[self.id.index()]
     }
 
     fn acknowledge(&mut self) {
-        self.dispatcher.clients.acknowledge(self.id);
+        self.dispatcher.connections.acknowledge(self.id);
     }
 
     #[inline(always)]
@@ -81,35 +83,35 @@ impl<'a> Session<'a> {
         if self.profile.is_talkative || self.is_odd(subject) {
             return false;
         }
-        let Clients { conns, live, walk, .. } = &mut self.dispatcher.clients;
-        let conn = &conns[self.id.index()];
+        let Connections { table, settings, walk, .. } = &mut self.dispatcher.connections;
+        let conn = &table[self.id.index()];
         conn.permissions().is_none_or(|permissions| permissions.may_publish(subject, walk))
-            && !live.policy.account(conn.account).mappings.cover(subject, walk)
+            && !settings.policy.account(conn.account).mappings.cover(subject, walk)
     }
 
     /// As in nats-server, a subject is mapped first, and permissions apply to what it becomes.
     #[inline(never)]
     fn map_and_publish(&mut self, message: &Message<'_>) {
-        let Dispatcher { clients, rng, .. } = &mut *self.dispatcher;
+        let Dispatcher { connections, rng, .. } = &mut *self.dispatcher;
         if self.profile.is_pedantic && !subject::is_valid_literal(message.subject) {
-            clients.refuse(self.id, Refusal::InvalidPublishSubject);
+            connections.refuse(self.id, Refusal::InvalidPublishSubject);
         }
-        let mappings = &clients.live.policy.account(self.profile.origin.account).mappings;
+        let mappings = &connections.settings.policy.account(self.profile.origin.account).mappings;
         if mappings.is_empty() {
             return self.vet_and_publish(message);
         }
-        let mut subject = clients.buffers.take_vec();
-        match mappings.apply(message.subject, &mut clients.walk, rng, &mut subject) {
+        let mut subject = connections.buffers.take_vec();
+        match mappings.apply(message.subject, &mut connections.walk, rng, &mut subject) {
             Mapped::No => self.vet_and_publish(message),
             Mapped::Renamed => self.vet_and_publish(&Message { subject: &subject, ..*message }),
             Mapped::Dropped => self.acknowledge(),
         }
-        self.dispatcher.clients.buffers.give_vec(subject);
+        self.dispatcher.connections.buffers.give_vec(subject);
     }
 
     #[inline(never)]
     fn vet_and_publish(&mut self, message: &Message<'_>) {
-        if vet(&mut self.dispatcher.clients, self.id, message).is_ok() {
+        if vet(&mut self.dispatcher.connections, self.id, message).is_ok() {
             self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.backpressure);
         }
     }
@@ -141,7 +143,7 @@ impl<'a> Session<'a> {
         self.dispatcher.follow_publish(self.id, ordinal, message);
         self.matches(message);
         self.dispatcher.stop_following();
-        self.sample_at = self.received.msgs + self.dispatcher.clients.probe.sampler.countdown;
+        self.sample_at = self.received.msgs + self.dispatcher.connections.probe.sampler.countdown;
     }
 
     /// A sampled message goes alone, and the run is cut before it. That has the rest gathered again, so where the next
@@ -170,7 +172,7 @@ impl<'a> Session<'a> {
     fn after_publish(&mut self) -> ControlFlow<()> {
         if !(self.backpressure.has_filled_ring | self.backpressure.is_flush_due)
             && self.backpressure.slow_subscriber.is_none()
-            && !self.share.may_be_spent(self.dispatcher.clients.work.with_walks(self.resolver.walks()))
+            && !self.share.may_be_spent(self.dispatcher.connections.work.with_walks(self.resolver.walks()))
         {
             return ControlFlow::Continue(());
         }
@@ -183,9 +185,9 @@ impl<'a> Session<'a> {
             self.dispatcher.port.flush();
         }
         let awaits_relay = std::mem::take(&mut self.backpressure.awaits_relay);
-        let clients = &self.dispatcher.clients;
-        let work = clients.work.with_walks(self.resolver.walks());
-        let (now, has_had_share) = (clients.now, self.share.is_spent(work, clients.flush_due.len()));
+        let connections = &self.dispatcher.connections;
+        let work = connections.work.with_walks(self.resolver.walks());
+        let (now, has_had_share) = (connections.now, self.share.is_spent(work, connections.flush_due.len()));
         let (has_filled_ring, slow) =
             (std::mem::take(&mut self.backpressure.has_filled_ring), self.backpressure.slow_subscriber.take());
         let conn = self.conn();
@@ -203,11 +205,12 @@ impl<'a> Session<'a> {
     }
 
     fn subscribe(&mut self, filter: &[u8], queue: Option<&[u8]>, sid: &[u8]) {
-        let clients = &mut self.dispatcher.clients;
-        let (conn, limits) = (&clients.conns[self.id.index()], &clients.limits);
-        let maxima = [limits.max_subscriptions, clients.live.policy.account(conn.account).limits.max_subscriptions];
+        let connections = &mut self.dispatcher.connections;
+        let (conn, limits) = (&connections.table[self.id.index()], &connections.limits);
+        let maxima =
+            [limits.max_subscriptions, connections.settings.policy.account(conn.account).limits.max_subscriptions];
         let refusal = if queue == Some(RESERVED_QUEUE)
-            || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut clients.walk))
+            || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut connections.walk))
         {
             Refusal::Subscription(filter, queue)
         } else if conn.listener_kind != ListenerKind::Internal
@@ -221,42 +224,44 @@ impl<'a> Session<'a> {
         } else if !subject::is_valid_filter(filter) {
             Refusal::InvalidFilter
         } else {
-            clients.subscribe(self.id, filter, queue, sid);
+            connections.subscribe(self.id, filter, queue, sid);
             return self.acknowledge();
         };
-        clients.refuse(self.id, refusal);
+        connections.refuse(self.id, refusal);
     }
 
     fn ping(&mut self) {
         if self.dispatcher.port.has_passed(self.backpressure.barrier) {
             self.backpressure.barrier = Barrier::default();
-            self.dispatcher.clients.pong(self.id);
+            self.dispatcher.connections.pong(self.id);
         } else {
             self.conn().input.pause = Some(Pause::Barrier);
         }
     }
 
     fn connect(&mut self, json: &[u8]) -> Result<(), ProtocolError> {
-        let Dispatcher { clients, rng, .. } = &mut *self.dispatcher;
-        let (has_headers, mut credentials) = (!clients.limits.no_header_support, clients.take_credentials(self.id));
-        let conn = &mut clients.conns[self.id.index()];
-        let mut introduction = conn.introduction.take().unwrap_or_default();
-        conn.options = conn.options.updated(json, has_headers, (&mut introduction, &mut credentials))?;
-        conn.introduction = Some(introduction).filter(|it| **it != Introduction::default());
+        let Dispatcher { connections, rng, .. } = &mut *self.dispatcher;
+        let (has_headers, mut credentials) =
+            (!connections.limits.no_header_support, connections.take_credentials(self.id));
+        let conn = &mut connections.table[self.id.index()];
+        let mut metadata = conn.metadata.take().unwrap_or_default();
+        conn.options = conn.options.updated(json, has_headers, (&mut metadata, &mut credentials))?;
+        conn.metadata = Some(metadata).filter(|it| **it != ClientMetadata::default());
         let (is_first, listener_kind) = (conn.handshake == Handshake::Greeted, conn.listener_kind);
-        let stays_anonymous = conn.user.is_none() && clients.live.policy.logins.timeout(listener_kind).is_none();
+        let stays_anonymous =
+            conn.user.is_none() && connections.settings.policy.logins.timeout(listener_kind).is_none();
         if is_first {
             conn.handshake = Handshake::Connected;
-            clients.schedule_first_ping(self.id, rng.f32());
+            connections.schedule_first_ping(self.id, rng.f32());
         }
         if !(is_first && stays_anonymous) {
             // It may become someone else, so it keeps nothing from before.
-            clients.unsubscribe_all(self.id);
+            connections.unsubscribe_all(self.id);
         }
-        clients.log_in(self.id, credentials);
-        self.profile = Profile::of(clients, self.id);
+        connections.log_in(self.id, credentials);
+        self.profile = Profile::of(connections, self.id);
         // The rest of this read must be parsed under the account's limit.
-        if clients.payload_bytes_max(self.id) != clients.limits.max_payload {
+        if connections.payload_bytes_max(self.id) != connections.limits.max_payload {
             self.conn().input.pause.get_or_insert(Pause::Turn);
         }
         Ok(())
@@ -274,12 +279,12 @@ impl<'a> Session<'a> {
             Op::Pub(message) | Op::HPub(message) => _ = self.publish(&message),
             Op::Sub { filter, queue, sid } => self.subscribe(filter, queue, sid),
             Op::Unsub { sid, max } => {
-                self.dispatcher.clients.unsubscribe_after(self.id, sid, max);
+                self.dispatcher.connections.unsubscribe_after(self.id, sid, max);
                 self.acknowledge();
             }
             Op::Ping => self.ping(),
             Op::Pong => {
-                let now = self.dispatcher.clients.now;
+                let now = self.dispatcher.connections.now;
                 self.conn().keepalive.answered();
                 self.conn().note_pong(now);
             }
@@ -288,16 +293,16 @@ impl<'a> Session<'a> {
             Op::Ok => {}
             Op::Err(words) => {
                 error!("{} - Client Error {}", self.conn(), String::from_utf8_lossy(words));
-                self.dispatcher.clients.close(self.id, CloseReason::ParseError);
+                self.dispatcher.connections.close(self.id, CloseReason::ParseError);
             }
         }
         Ok(())
     }
 
     fn trace(&self, op: &Op<'_>) {
-        let clients = &self.dispatcher.clients;
-        if clients.is_tracing {
-            protocol_trace::operation(&clients.conns[self.id.index()], op, &clients.live.config.logging);
+        let connections = &self.dispatcher.connections;
+        if connections.is_tracing {
+            protocol_trace::operation(&connections.table[self.id.index()], op, &connections.settings.config.logging);
         }
     }
 }
@@ -307,7 +312,7 @@ impl Handler for Session<'_> {
     fn handle(&mut self, op: Op<'_>) -> ControlFlow<()> {
         self.trace(&op);
         if let Err(error) = self.carry_out(op) {
-            self.dispatcher.clients.fail(self.id, error);
+            self.dispatcher.connections.fail(self.id, error);
         }
         self.pause_if_needed()
     }
@@ -333,10 +338,10 @@ impl Handler for Session<'_> {
     }
 }
 
-impl Clients {
+impl Connections {
     pub fn pong(&mut self, id: ConnId) {
         self.write(id, PONG);
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if conn.handshake == Handshake::Connected {
             conn.handshake = Handshake::Confirmed;
             if conn.options.takes_info_updates {
@@ -358,30 +363,30 @@ struct Profile {
 
 impl Profile {
     #[inline]
-    fn of(clients: &Clients, id: ConnId) -> Self {
-        let conn @ &Connection { client, account, options, .. } = &clients.conns[id.index()];
+    fn of(connections: &Connections, id: ConnId) -> Self {
+        let conn @ &Connection { client, account, options, .. } = &connections.table[id.index()];
         let (echo, wants_status) = (options.echo, options.no_responders);
-        let is_talkative = options.verbose || clients.is_tracing;
+        let is_talkative = options.verbose || connections.is_tracing;
         let vets_all = is_talkative
             || conn.permissions().is_some_and(Permissions::restricts_publishing)
-            || clients.live.policy.account(account).mappings.reach_plain_subjects();
-        let origin = Origin { client, conn: clients.address(id), account, echo, wants_status };
+            || connections.settings.policy.account(account).mappings.reach_plain_subjects();
+        let origin = Origin { client, conn: connections.address(id), account, echo, wants_status };
         Self { origin, is_talkative, vets_all, is_pedantic: options.pedantic }
     }
 }
 
 /// Tells the client whether its message, which has been mapped, may be published.
 #[inline(always)]
-pub fn vet<'m>(clients: &mut Clients, id: ConnId, message: &Message<'m>) -> Result<(), Refusal<'m>> {
-    let refusal = if is_under(message.subject, &RESERVED_SUBJECTS) || !clients.may_publish(id, message.subject) {
+pub fn vet<'m>(connections: &mut Connections, id: ConnId, message: &Message<'m>) -> Result<(), Refusal<'m>> {
+    let refusal = if is_under(message.subject, &RESERVED_SUBJECTS) || !connections.may_publish(id, message.subject) {
         Refusal::Publish(message.subject)
     } else if is_under(message.reply(), &RESERVED_REPLIES) {
         Refusal::ReservedReply(message.reply())
     } else {
-        clients.acknowledge(id);
+        connections.acknowledge(id);
         return Ok(());
     };
-    clients.refuse(id, refusal);
+    connections.refuse(id, refusal);
     Err(refusal)
 }
 

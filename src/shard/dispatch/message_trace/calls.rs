@@ -8,10 +8,10 @@ use super::text;
 use crate::base::ids::{ConnAddr, ShardId, SubId};
 use crate::jetstream::{Label, Output};
 use crate::protocol::Message;
-use crate::rings::{Letter, Origin, Recipient};
+use crate::rings::{Envelope, Origin, Recipient};
 use crate::shard::conn::Connection;
 use crate::shard::dispatch::{Backpressure, Dispatcher};
-use crate::shard::share::MATCH_ENTRY;
+use crate::shard::work::MATCH_ENTRY;
 use crate::sublist::{Group, ImportTarget, Member, Resolver, Target};
 use crate::transport::ListenerKind;
 
@@ -52,7 +52,7 @@ impl Call {
 }
 
 pub fn name_of(conn: &Connection) -> Option<String> {
-    conn.introduction.as_ref().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
+    conn.metadata.as_ref().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
 }
 
 /// What goes over a ring has a note in place of `destination`: a label, and for a call its target and queue group too.
@@ -61,22 +61,22 @@ fn noted(note: &[u8]) -> Recipient<'_> {
 }
 
 impl Dispatcher {
-    /// The letter must be the port's current one. `group` is empty unless others may take the target's place.
+    /// The message must be the port's current one. `group` is empty unless others may take the target's place.
     pub(super) fn call(
         &mut self,
         call: Call,
         target: Target,
         group: &[u8],
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
-        self.clients.work.add(CALL_WORK);
-        if target.conn.shard() == self.clients.id {
-            return self.call_here(call, target, letter, backpressure);
+        self.connections.work.add(CALL_WORK);
+        if target.conn.shard() == self.connections.id {
+            return self.call_here(call, target, envelope, backpressure);
         }
         let words = [target.conn.to_bits(), target.sub.slot, target.sub.generation].map(u32::to_ne_bytes);
         let note = [call.label().bytes(), words.as_flattened(), group].concat();
-        self.port.send(target.conn.shard(), letter, noted(&note));
+        self.port.send(target.conn.shard(), envelope, noted(&note));
         self.note_sent(target, backpressure);
         Outcome::Sent
     }
@@ -85,12 +85,12 @@ impl Dispatcher {
         &mut self,
         call: Call,
         target: Target,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
-        let Letter { message, shared_tail, origin } = letter;
-        let Some(sub) = self.clients.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
-        let conn = &self.clients.conns[sub.conn.index()];
+        let Envelope { message, shared_tail, origin } = envelope;
+        let Some(sub) = self.connections.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
+        let conn = &self.connections.table[sub.conn.index()];
         let (cid, name, is_listed) = (conn.client.0, name_of(conn), conn.listener_kind != ListenerKind::Internal);
         let (filter, queue) = (text(&sub.filter), sub.group().map(text));
         let obstacle = if !origin.echo && conn.client == origin.client {
@@ -110,58 +110,58 @@ impl Dispatcher {
         if obstacle.is_none() { Outcome::Taken(event) } else { Outcome::Declined(event) }
     }
 
-    /// Calls on a random member that can take the letter, or else on one that can say why it may not.
+    /// Calls on a random member that can take the message, or else on one that can say why it may not.
     pub(super) fn call_group(
         &mut self,
         call: Call,
         group: Group<'_>,
-        letter: &Letter<'_>,
+        envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
-        let Letter { message, origin, .. } = letter;
+        let Envelope { message, origin, .. } = envelope;
         let is_barred = |member: &&Member| {
             !origin.echo && member.client == origin.client
                 || member.deny_filter.as_ref().is_some_and(|deny_filter| !deny_filter.admits(message.subject, b""))
         };
         let random = self.rng.u32(..);
         for member in group.members_from(random) {
-            self.clients.work.add(MATCH_ENTRY);
+            self.connections.work.add(MATCH_ENTRY);
             if !is_barred(&member) && if call.is_dry_run { member.budget.has_any() } else { member.budget.claim() } {
-                match self.call(call, member.target, group.name, letter, backpressure) {
+                match self.call(call, member.target, group.name, envelope, backpressure) {
                     Outcome::Declined(_) => {}
                     outcome => return outcome,
                 }
             }
         }
         let barred = group.members_from(random).find(is_barred);
-        barred.map_or(Outcome::Declined(None), |member| self.call(call, member.target, b"", letter, backpressure))
+        barred.map_or(Outcome::Declined(None), |member| self.call(call, member.target, b"", envelope, backpressure))
     }
 
     /// Takes a call or an answer from another shard.
     #[cold]
-    pub fn receive_trace(&mut self, resolver: &mut Resolver, letter: &Letter<'_>, note: &[u8]) {
+    pub fn receive_trace(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, note: &[u8]) {
         let (label, rest) = Label::split(note);
         let (call, backpressure) = (Call::of(label), &mut Backpressure::default());
         let Some((words, group)) = rest.split_first_chunk::<12>() else {
-            let event = serde_json::from_slice(letter.message.payload()).expect("another shard wrote it");
-            return self.answer(resolver, call, event, &letter.origin, backpressure);
+            let event = serde_json::from_slice(envelope.message.payload()).expect("another shard wrote it");
+            return self.answer(resolver, call, event, &envelope.origin, backpressure);
         };
         let [conn, slot, generation] = std::array::from_fn(|index| u32::from_ne_bytes(words.as_chunks().0[index]));
         let target = Target { conn: ConnAddr::from_bits(conn), sub: SubId { slot, generation } };
-        let mut outcome = self.call(call, target, group, letter, backpressure);
+        let mut outcome = self.call(call, target, group, envelope, backpressure);
         if matches!(outcome, Outcome::Declined(_)) && !group.is_empty() {
-            let matches = resolver.resolve(letter.origin.account, letter.message.subject);
+            let matches = resolver.resolve(envelope.origin.account, envelope.message.subject);
             if let Some(group) = matches.groups().find(|it| it.name == group) {
-                self.port.begin_letter();
-                outcome = self.call_group(call, group, letter, backpressure);
+                self.port.begin_message();
+                outcome = self.call_group(call, group, envelope, backpressure);
             }
-            self.clients.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+            self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
         }
         if let Outcome::Declined(_) = outcome {
-            self.redirect(resolver, letter, Recipient::Plain(target.sub));
+            self.redirect(resolver, envelope, Recipient::Plain(target.sub));
         }
         if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
-            self.answer(resolver, call, event, &letter.origin, backpressure);
+            self.answer(resolver, call, event, &envelope.origin, backpressure);
         }
     }
 
@@ -192,19 +192,19 @@ impl Dispatcher {
         origin: &Origin,
         backpressure: &mut Backpressure,
     ) {
-        self.clients.work.add(CALL_WORK);
-        if call.shard != self.clients.id {
+        self.connections.work.add(CALL_WORK);
+        if call.shard != self.connections.id {
             let (json, mut tail) = (serde_json::to_vec(&event).expect("it is plain data"), Vec::new());
             let message = Message::compose(b"", b"", b"", &json, &mut tail);
-            self.port.begin_letter();
+            self.port.begin_message();
             self.port.send(
                 call.shard,
-                &Letter { message, shared_tail: None, origin: *origin },
+                &Envelope { message, shared_tail: None, origin: *origin },
                 noted(call.label().bytes()),
             );
             self.note_sent_to_shard(call.shard, backpressure);
         } else if let Some(mut report) = self.traces.waiting.remove(call.report) {
-            report.fill(self.clients.now, call.place, event);
+            report.fill(self.connections.now, call.place, event);
             if report.is_complete() {
                 self.send_report(resolver, report, backpressure);
             } else {

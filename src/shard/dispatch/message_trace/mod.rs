@@ -17,7 +17,7 @@ use memchr::memmem::Finder;
 use tracing::error;
 
 use self::report::{Event, Report, Waiting};
-use self::request::{Asked, DESTINATION};
+use self::request::{DESTINATION, TraceRequest};
 use super::imports::ImportedMessage;
 use super::{Backpressure, Dispatcher};
 use crate::auth::Mapped;
@@ -47,7 +47,7 @@ impl Dispatcher {
     #[inline]
     pub fn may_trace(&self, message: &Message<'_>, account: AccountId) -> bool {
         self.traces.destination_header.find(message.headers()).is_some()
-            || self.clients.live.policy.account(account).message_trace.is_some()
+            || self.connections.settings.policy.account(account).message_trace.is_some()
     }
 
     /// Does all that there is to do with a client's message, or returns false if it is to be published untraced.
@@ -59,25 +59,27 @@ impl Dispatcher {
         origin: &Origin,
         backpressure: &mut Backpressure,
     ) -> bool {
-        let (clients, id) = (&mut self.clients, origin.conn.conn());
-        let by_account = clients.live.policy.account(origin.account).message_trace.as_ref();
-        let Some(asked) = Asked::read(message.headers(), by_account, &mut self.rng) else { return false };
-        let (conn, destination) = (&clients.conns[id.index()], &asked.destination[..]);
-        if !is_subject(destination) || destination.len() > clients.limits.max_control_line {
+        let (connections, id) = (&mut self.connections, origin.conn.conn());
+        let by_account = connections.settings.policy.account(origin.account).message_trace.as_ref();
+        let Some(request) = TraceRequest::read(message.headers(), by_account, &mut self.rng) else { return false };
+        let (conn, destination) = (&connections.table[id.index()], &request.destination[..]);
+        if !is_subject(destination) || destination.len() > connections.limits.max_control_line {
             let start = String::from_utf8_lossy(&destination[..destination.len().min(LOGGED_BYTES_MAX)]);
             error!("{conn} - Cannot trace a message: {start:?} is not a subject to send the report to");
-            if asked.is_dry_run {
-                clients.acknowledge(id);
+            if request.is_dry_run {
+                connections.acknowledge(id);
             }
-            return asked.is_dry_run;
+            return request.is_dry_run;
         }
         if session::is_under(destination, &RESERVED_SUBJECTS)
-            || conn.permissions().is_some_and(|permissions| !permissions.may_publish(destination, &mut clients.walk))
+            || conn
+                .permissions()
+                .is_some_and(|permissions| !permissions.may_publish(destination, &mut connections.walk))
         {
-            clients.refuse(id, Refusal::Publish(destination));
+            connections.refuse(id, Refusal::Publish(destination));
             return true;
         }
-        let mut report = Report::new(self.traces.waiting.next_id(), asked, message, origin.account);
+        let mut report = Report::new(self.traces.waiting.next_id(), request, message, origin.account);
         self.admit(resolver, message, origin, &mut report, backpressure);
         if report.is_complete() {
             self.send_report(resolver, report, backpressure);
@@ -97,26 +99,27 @@ impl Dispatcher {
         report: &mut Report,
         backpressure: &mut Backpressure,
     ) {
-        let (clients, id, mut renamed) = (&mut self.clients, origin.conn.conn(), Vec::new());
-        if clients.conns[id.index()].options.pedantic && !subject::is_valid_literal(message.subject) {
-            clients.refuse(id, Refusal::InvalidPublishSubject);
+        let (connections, id, mut renamed) = (&mut self.connections, origin.conn.conn(), Vec::new());
+        if connections.table[id.index()].options.pedantic && !subject::is_valid_literal(message.subject) {
+            connections.refuse(id, Refusal::InvalidPublishSubject);
         }
-        let mappings = &clients.live.policy.account(origin.account).mappings;
-        let mapped = mappings.apply(message.subject, &mut clients.walk, &mut self.rng, &mut renamed);
+        let mappings = &connections.settings.policy.account(origin.account).mappings;
+        let mapped = mappings.apply(message.subject, &mut connections.walk, &mut self.rng, &mut renamed);
         let admitted =
             Message { subject: if mapped == Mapped::Renamed { &renamed } else { message.subject }, ..*message };
         let error = if mapped == Mapped::Dropped {
-            clients.acknowledge(id);
+            connections.acknowledge(id);
             Some("Not delivered because its mapping drops a share of messages".into())
         } else {
-            session::vet(clients, id, &admitted).err().map(|refusal| refusal.to_string())
+            session::vet(connections, id, &admitted).err().map(|refusal| refusal.to_string())
         };
-        let (is_refused, conn) = (error.is_some(), &clients.conns[id.index()]);
-        let (name, acc) = (calls::name_of(conn), clients.live.policy.account(origin.account).name.clone());
+        let (is_refused, conn) = (error.is_some(), &connections.table[id.index()]);
+        let (name, acc) = (calls::name_of(conn), connections.settings.policy.account(origin.account).name.clone());
         let subj = text(message.subject);
-        report.add(clients.now, Event::Ingress { kind: report::CLIENT, cid: conn.client.0, name, acc, subj, error });
+        report
+            .add(connections.now, Event::Ingress { kind: report::CLIENT, cid: conn.client.0, name, acc, subj, error });
         if mapped == Mapped::Renamed {
-            report.add(clients.now, Event::Mapping { to: text(&renamed) });
+            report.add(connections.now, Event::Mapping { to: text(&renamed) });
         }
         if !is_refused
             && !self.walk(resolver, ImportedMessage::new(&admitted, b"", origin), None, report, backpressure)
@@ -135,11 +138,11 @@ impl Dispatcher {
     }
 
     fn send_report(&mut self, resolver: &mut Resolver, report: Report, backpressure: &mut Backpressure) {
-        let json = report.to_json(&self.clients);
-        self.clients.work.add(json.len());
-        let ((headers, payload), mut tail) = (report.asked.encoding.encode(json), Vec::new());
-        let message = Message::compose(&report.asked.destination, b"", headers.as_bytes(), &payload, &mut tail);
-        let origin = self.clients.own_origin(report.account);
+        let json = report.to_json(&self.connections);
+        self.connections.work.add(json.len());
+        let ((headers, payload), mut tail) = (report.request.encoding.encode(json), Vec::new());
+        let message = Message::compose(&report.request.destination, b"", headers.as_bytes(), &payload, &mut tail);
+        let origin = self.connections.own_origin(report.account);
         self.spread(resolver, ImportedMessage::new(&message, b"", &origin), backpressure);
     }
 }

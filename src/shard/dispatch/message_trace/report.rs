@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::export::Export;
-use super::request::{self, Asked};
+use super::request::{self, TraceRequest};
 use crate::base::ids::AccountId;
 use crate::jetstream::Verdict;
 use crate::protocol::{Message, NATS_VERSION};
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 
 /// nats-server's number for a connection that is no route, gateway or leaf node.
 pub const CLIENT: u8 = 0;
@@ -97,7 +97,7 @@ enum Step {
 
 pub struct Report {
     pub id: u64,
-    pub asked: Asked,
+    pub request: TraceRequest,
     pub account: AccountId,
     headers: Vec<u8>,
     message_bytes: u32,
@@ -124,9 +124,9 @@ struct Whole<'a> {
 }
 
 impl Report {
-    pub fn new(id: u64, asked: Asked, message: &Message<'_>, account: AccountId) -> Self {
+    pub fn new(id: u64, request: TraceRequest, message: &Message<'_>, account: AccountId) -> Self {
         let (headers, message_bytes) = (message.headers().to_vec(), message.shape.body_len);
-        Self { id, asked, account, headers, message_bytes, steps: Vec::new(), awaited: 0, bytes: 0, has_gaps: false }
+        Self { id, request, account, headers, message_bytes, steps: Vec::new(), awaited: 0, bytes: 0, has_gaps: false }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -134,7 +134,7 @@ impl Report {
     }
 
     fn weight_bytes(&self) -> usize {
-        REPORT_BYTES + self.asked.destination.len() + self.headers.len() + self.bytes
+        REPORT_BYTES + self.request.destination.len() + self.headers.len() + self.bytes
     }
 
     fn charge(&mut self, bytes: usize) -> bool {
@@ -176,9 +176,9 @@ impl Report {
         }
     }
 
-    pub fn to_json(&self, clients: &Clients) -> Vec<u8> {
-        let (info, config) = (&clients.live.info, &clients.live.config);
-        let time = |at| clients.shared.time_of(at).to_string();
+    pub fn to_json(&self, connections: &Connections) -> Vec<u8> {
+        let (info, config) = (&connections.settings.info, &connections.settings.config);
+        let time = |at| connections.shared.time_of(at).to_string();
         let mut server = json!({
             "name": info.server_name,
             "host": info.host,
@@ -189,8 +189,8 @@ impl Report {
             "metadata": Some(&config.server_metadata).filter(|metadata| !metadata.is_empty()),
             "jetstream": info.jetstream,
             "flags": u8::from(info.jetstream),
-            "seq": self.id * clients.shared.rings.shards() as u64 + u64::from(clients.id.0),
-            "time": time(clients.now),
+            "seq": self.id * connections.shared.rings.shards() as u64 + u64::from(connections.id.0),
+            "time": time(connections.now),
         });
         server.as_object_mut().expect("it was just made").retain(|_, value| !value.is_null());
         let mut events = Vec::new();
@@ -241,9 +241,14 @@ mod tests {
     use super::*;
 
     fn report(id: u64, header_bytes: usize) -> Report {
-        let asked = Asked { destination: b"t".into(), is_dry_run: false, encoding: Encoding::Unasked };
+        let request = TraceRequest { destination: b"t".into(), is_dry_run: false, encoding: Encoding::Unasked };
         let mut tail = Vec::new();
-        Report::new(id, asked, &Message::compose(b"a", b"", &vec![0; header_bytes], b"", &mut tail), AccountId::GLOBAL)
+        Report::new(
+            id,
+            request,
+            &Message::compose(b"a", b"", &vec![0; header_bytes], b"", &mut tail),
+            AccountId::GLOBAL,
+        )
     }
 
     #[test]

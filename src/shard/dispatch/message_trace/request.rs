@@ -15,14 +15,14 @@ const VERSION_LINE: &[u8] = b"NATS/1.0\r\n";
 const LINE_END: &[u8] = b"\r\n";
 
 #[derive(Debug, PartialEq)]
-pub struct Asked {
+pub struct TraceRequest {
     /// It may be no subject.
     pub destination: Vec<u8>,
     pub is_dry_run: bool,
     pub encoding: Encoding,
 }
 
-impl Asked {
+impl TraceRequest {
     /// Allocates nothing unless the message is to be traced.
     pub fn read(block: &[u8], by_account: Option<&Sampled>, rng: &mut fastrand::Rng) -> Option<Self> {
         let (mut destination, mut only, mut encodings, mut has_parent) = (None, None, None, false);
@@ -92,8 +92,8 @@ mod tests {
 
     fn read(lines: &str, percent: u8, rng: &mut fastrand::Rng) -> Option<(String, bool)> {
         let by_account = Sampled { subject: "account".into(), percent };
-        let asked = Asked::read(format!("NATS/1.0\r\n{lines}\r\n\r\n").as_bytes(), Some(&by_account), rng)?;
-        Some((text(&asked.destination), asked.is_dry_run))
+        let request = TraceRequest::read(format!("NATS/1.0\r\n{lines}\r\n\r\n").as_bytes(), Some(&by_account), rng)?;
+        Some((text(&request.destination), request.is_dry_run))
     }
 
     #[test]
@@ -122,6 +122,6 @@ mod tests {
     fn a_disarmed_block_keeps_the_rest_and_asks_for_nothing() {
         let block = disarmed(b"NATS/1.0\r\nNats-Trace-Dest: a\r\nK: 1\n2\r\nNats-Trace-Dest:b\r\n\r\n");
         assert_eq!(text(&block), "NATS/1.0\r\nK: 1\n2\r\nNats-Trace-Dest: trace disabled\r\n\r\n");
-        assert_eq!(Asked::read(&block, None, &mut fastrand::Rng::with_seed(1)), None);
+        assert_eq!(TraceRequest::read(&block, None, &mut fastrand::Rng::with_seed(1)), None);
     }
 }

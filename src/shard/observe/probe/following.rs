@@ -2,7 +2,7 @@
 //! of its receivers here, chosen at random, to each other shard that gets it, and to a stream that will answer it.
 
 use super::Probe;
-use super::arrivals::Read;
+use super::read_times::Read;
 use crate::base::ids::{ClientId, ConnId, SubId};
 use crate::metrics::{Counter, Identity, Measure, Stage, Timesheet};
 use crate::protocol::Message;
@@ -16,8 +16,8 @@ pub struct Following {
     /// The delivery that will take over as `receiver`.
     next_choice: u32,
     receiver: ConnId,
-    /// The port's last letter before this message.
-    letter_before: u64,
+    /// The port's last message before this message.
+    message_before: u64,
     /// A stream that got it, and how much output that held before.
     stream: Option<(SubId, usize)>,
     rng: fastrand::Rng,
@@ -26,7 +26,7 @@ pub struct Following {
 impl Following {
     pub fn new(seed: u64) -> Self {
         let (sheet, rng) = (Timesheet::default(), fastrand::Rng::with_seed(seed));
-        Self { sheet, deliveries: 0, next_choice: 1, receiver: ConnId(0), letter_before: 0, stream: None, rng }
+        Self { sheet, deliveries: 0, next_choice: 1, receiver: ConnId(0), message_before: 0, stream: None, rng }
     }
 
     /// These skips give every delivery the same chance to be the last one chosen, without a draw for each.
@@ -53,27 +53,27 @@ impl Probe {
         self.following.sheet.is_answer = true;
     }
 
-    /// Ends a stage of the followed message. A shard that has never sampled keeps no books, and ends none.
+    /// Ends a stage of the followed message. A shard that has never sampled keeps no recordings, and ends none.
     fn lap(&mut self, stage: Stage, at_ns: u64) {
-        self.books.iter_mut().for_each(|books| books.lap(&mut self.following.sheet, stage, at_ns));
+        self.recordings.iter_mut().for_each(|recordings| recordings.lap(&mut self.following.sheet, stage, at_ns));
     }
 }
 
 impl Dispatcher {
     fn follow(&mut self, sheet: &Timesheet) {
-        let Probe { is_following, following, .. } = &mut self.clients.probe;
-        (*is_following, following.sheet, following.letter_before) = (true, *sheet, self.port.last_letter());
+        let Probe { is_following, following, .. } = &mut self.connections.probe;
+        (*is_following, following.sheet, following.message_before) = (true, *sheet, self.port.last_message());
         (following.deliveries, following.next_choice) = (0, 1);
     }
 
     /// Call for a message that has just been parsed, at the end of the sampler's countdown.
     pub fn follow_publish(&mut self, id: ConnId, ordinal: u64, message: &Message<'_>) {
-        let (conn, now) = (&self.clients.conns[id.index()], self.clients.now);
-        let probe = &mut self.clients.probe;
+        let (conn, now) = (&self.connections.table[id.index()], self.connections.now);
+        let probe = &mut self.connections.probe;
         let stopwatch = probe.stopwatch.expect("nothing is sampled without one");
-        let Read { received, taken_at } = (probe.arrivals.of(message, conn.input.held_reads.as_deref()))
+        let Read { received, taken_at } = (probe.read_times.of(message, conn.input.held_reads.as_deref()))
             .unwrap_or(Read { received: None, taken_at: now });
-        let (time_of_day, parsed_ns) = probe.arrivals.compare_clocks(&stopwatch);
+        let (time_of_day, parsed_ns) = probe.read_times.compare_clocks(&stopwatch);
         let age = received.map(|received| time_of_day.saturating_sub(received));
         let weight = probe.sampler.take(parsed_ns);
         if conn.client == ClientId::INTERNAL {
@@ -83,9 +83,9 @@ impl Dispatcher {
         let taken_ns = stopwatch.ns_of(taken_at);
         let start_ns = age.map_or(taken_ns, |age| parsed_ns.saturating_sub(age.as_nanos() as u64));
         let identity =
-            Identity { cid: conn.client.0, ordinal, shard: self.clients.id.0, bytes: message.shape.body_len };
+            Identity { cid: conn.client.0, ordinal, shard: self.connections.id.0, bytes: message.shape.body_len };
         self.follow(&Timesheet::new(identity, weight, start_ns));
-        let probe = &mut self.clients.probe;
+        let probe = &mut self.connections.probe;
         if age.is_some() {
             probe.lap(Stage::Socket, taken_ns);
         }
@@ -98,9 +98,9 @@ impl Dispatcher {
     /// Call before a stream's answer to a sampled message is sent. The message waited `queued_ns` in the inbox.
     #[cold]
     pub fn follow_answer(&mut self, sheet: &Timesheet, queued_ns: u64) {
-        let Some(now_ns) = self.clients.probe.stopwatch.map(|it| it.now_ns()) else { return };
+        let Some(now_ns) = self.connections.probe.stopwatch.map(|it| it.now_ns()) else { return };
         self.follow(sheet);
-        let probe = &mut self.clients.probe;
+        let probe = &mut self.connections.probe;
         probe.note_answer();
         if queued_ns > 0 {
             probe.lap(Stage::Stream, now_ns.min(sheet.end_ns() + queued_ns));
@@ -111,7 +111,7 @@ impl Dispatcher {
     /// Call before the followed message is given to one of this shard's streams.
     #[cold]
     pub fn follow_into_stream(&mut self, sub: SubId, message: &Message<'_>) {
-        let following = &mut self.clients.probe.following;
+        let following = &mut self.connections.probe.following;
         if message.shape.reply_len != 0
             && !following.sheet.is_answer
             && let Some(bytes) = self.streams.as_mut().and_then(|streams| streams.engine.output_bytes(sub))
@@ -123,35 +123,35 @@ impl Dispatcher {
     /// Call once a message has been routed, whether or not it was followed.
     #[inline]
     pub fn stop_following(&mut self) {
-        if self.clients.probe.is_following {
+        if self.connections.probe.is_following {
             self.pass_timesheet_on();
         }
     }
 
     #[cold]
     fn pass_timesheet_on(&mut self) {
-        let probe = &mut self.clients.probe;
+        let probe = &mut self.connections.probe;
         probe.is_following = false;
         probe.lap(Stage::Route, probe.stopwatch.map_or(0, |it| it.now_ns()));
-        let Following { sheet, deliveries, receiver, letter_before, .. } = probe.following;
-        self.port.attach(letter_before, &sheet);
+        let Following { sheet, deliveries, receiver, message_before, .. } = probe.following;
+        self.port.attach(message_before, &sheet);
         if let Some(((sub, bytes_before), streams)) = probe.following.stream.take().zip(self.streams.as_mut()) {
             streams.engine.await_answer(sub, bytes_before, &sheet);
         }
         if deliveries > 0 {
-            self.clients.await_send(receiver, sheet, deliveries);
+            self.connections.await_send(receiver, sheet, deliveries);
         }
     }
 
     /// Delivers what another shard has sent.
     #[inline]
     pub fn receive_batch(&mut self, resolver: &mut Resolver, batch: &Batch) {
-        let probe = &mut self.clients.probe;
+        let probe = &mut self.connections.probe;
         probe.turn.batches += 1;
         probe.record(Measure::BatchMessages, batch.messages() as u64);
         probe.record(Measure::RingDepth, batch.depth() as u64);
         if batch.timesheets().is_empty() {
-            batch.for_each(|parcel| self.receive(resolver, parcel));
+            batch.for_each(|item| self.receive(resolver, item));
         } else {
             self.receive_sampled(resolver, batch);
         }
@@ -160,7 +160,7 @@ impl Dispatcher {
     #[inline(never)]
     fn receive_sampled(&mut self, resolver: &mut Resolver, batch: &Batch) {
         let (mut sheets, mut next_change) = (batch.timesheets(), 0);
-        batch.for_each_numbered(|number, parcel| {
+        batch.for_each_numbered(|number, item| {
             if number >= next_change {
                 self.stop_following();
                 next_change = sheets.first().map_or(usize::MAX, |&(sampled, _)| sampled);
@@ -169,16 +169,16 @@ impl Dispatcher {
                     (sheets, next_change) = (rest, number + 1);
                 }
             }
-            self.receive(resolver, parcel);
+            self.receive(resolver, item);
         });
         self.stop_following();
     }
 
     #[cold]
     fn follow_from_ring(&mut self, sheet: &Timesheet) {
-        if let Some(stopwatch) = self.clients.probe.stopwatch {
+        if let Some(stopwatch) = self.connections.probe.stopwatch {
             self.follow(sheet);
-            self.clients.probe.lap(Stage::Ring, stopwatch.now_ns());
+            self.connections.probe.lap(Stage::Ring, stopwatch.now_ns());
         }
     }
 }

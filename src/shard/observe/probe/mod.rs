@@ -3,17 +3,17 @@
 //! It works only while a driver has lent a [`Stopwatch`], the broker has a monitoring port and sampling is not off. A
 //! message that is not sampled then costs a comparison, and each of its deliveries another. Once warm it never allocates.
 
-mod arrivals;
 mod following;
+mod read_times;
 mod reading;
 mod waiting;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-pub use self::arrivals::HeldReads;
-use self::arrivals::{Arrivals, KernelTime};
 use self::following::Following;
+pub use self::read_times::HeldReads;
+use self::read_times::{KernelTime, ReadTimes};
 pub(crate) use self::reading::{Flight, LogPage};
 pub use self::waiting::Queue;
 use self::waiting::Waiting;
@@ -71,15 +71,15 @@ pub struct Probe {
     /// The work of the turn's `busiest_cid`, and the trie walks before the turn.
     busiest_work: usize,
     walks_before: u64,
-    arrivals: Arrivals,
+    read_times: ReadTimes,
     following: Following,
     stopwatch: Option<Stopwatch>,
     sends_began: Instant,
     /// `None` until sampling is first on.
-    books: Option<Box<Books>>,
+    recordings: Option<Box<Recordings>>,
 }
 
-struct Books {
+struct Recordings {
     histograms: Box<Histograms>,
     laps: Vec<(Stage, u32, u64)>,
     waiting: Waiting,
@@ -91,7 +91,7 @@ struct Books {
     slow_turns: Recorder<SlowTurn>,
 }
 
-impl Books {
+impl Recordings {
     fn new() -> Box<Self> {
         Box::new(Self {
             histograms: Histograms::new(),
@@ -150,11 +150,11 @@ impl Probe {
             counters: Counters::default(),
             busiest_work: 0,
             walks_before: 0,
-            arrivals: Arrivals::new(now),
+            read_times: ReadTimes::new(now),
             following: Following::new(0),
             stopwatch: None,
             sends_began: now,
-            books: None,
+            recordings: None,
         }
     }
 
@@ -163,10 +163,10 @@ impl Probe {
         let Some(stopwatch) = self.stopwatch.filter(|_| monitoring.port.is_some()) else { return };
         let sampling = monitoring.latency_sampling;
         if sampling != self.sampler.sampling() {
-            let (_, seed) = self.arrivals.compare_clocks(&stopwatch);
+            let (_, seed) = self.read_times.compare_clocks(&stopwatch);
             (self.sampler, self.following) = (Sampler::new(sampling, seed), Following::new(!seed));
             if sampling != Sampling::Off {
-                self.books.get_or_insert_with(Books::new).make_room(sampling);
+                self.recordings.get_or_insert_with(Recordings::new).make_room(sampling);
             }
         }
     }
@@ -180,9 +180,9 @@ impl Probe {
     #[inline]
     pub fn record(&mut self, measure: Measure, value: u64) {
         if self.is_on()
-            && let Some(books) = &mut self.books
+            && let Some(recordings) = &mut self.recordings
         {
-            books.histograms.record(measure, value, 1);
+            recordings.histograms.record(measure, value, 1);
         }
     }
 
@@ -209,21 +209,21 @@ impl Probe {
 /// What a driver tells the probe. All of it is optional.
 impl Shard {
     pub(crate) fn lend_stopwatch(&mut self, stopwatch: Stopwatch) {
-        let clients = &mut self.dispatcher.clients;
-        clients.probe.stopwatch = Some(stopwatch);
-        clients.probe.follow_settings(&clients.live.config);
+        let connections = &mut self.dispatcher.connections;
+        connections.probe.stopwatch = Some(stopwatch);
+        connections.probe.follow_settings(&connections.settings.config);
     }
 
     /// Whether its turns should be timed.
     #[inline]
     pub(crate) fn is_probed(&self) -> bool {
-        self.dispatcher.clients.probe.is_on()
+        self.dispatcher.connections.probe.is_on()
     }
 
     /// Whether this connection's reads should come with [`Shard::handle_kernel_time`].
     #[inline]
     pub(crate) fn wants_kernel_time(&self, id: ConnId) -> bool {
-        match self.dispatcher.clients.probe.sampler.sampling() {
+        match self.dispatcher.connections.probe.sampler.sampling() {
             Sampling::Off => false,
             Sampling::Auto => id.0 < STAMPED_CONNECTIONS || id.0.is_multiple_of(16),
             Sampling::OneIn(_) => true,
@@ -233,23 +233,23 @@ impl Shard {
     /// When the kernel received the next input, by the time of day.
     #[inline]
     pub(crate) fn handle_kernel_time(&mut self, time: KernelTime) {
-        self.dispatcher.clients.probe.arrivals.announced = time;
+        self.dispatcher.connections.probe.read_times.announced = time;
     }
 
     #[inline]
     pub(crate) fn handle_sends_begin(&mut self, at: Instant) {
-        self.dispatcher.clients.probe.sends_began = at;
+        self.dispatcher.connections.probe.sends_began = at;
     }
 
     #[inline]
     pub(crate) fn count(&mut self, counter: Counter, amount: u64) {
-        self.dispatcher.clients.probe.counters[counter] += amount;
+        self.dispatcher.connections.probe.counters[counter] += amount;
     }
 
     /// Ends a turn, and returns what it did; `None` for nothing.
     #[inline]
     pub(crate) fn take_turn_work(&mut self) -> Option<TurnWork> {
-        let (probe, walks) = (&mut self.dispatcher.clients.probe, self.resolver.stats().walks);
+        let (probe, walks) = (&mut self.dispatcher.connections.probe, self.resolver.stats().walks);
         let trie_walks = (walks - std::mem::replace(&mut probe.walks_before, walks)) as u32;
         probe.busiest_work = 0;
         Some(TurnWork { trie_walks, ..std::mem::take(&mut probe.turn) }).filter(|work| *work != TurnWork::default())
@@ -257,28 +257,34 @@ impl Shard {
 
     #[inline]
     pub(crate) fn handle_busy_turn(&mut self, end_ns: u64, wall_ns: u64, work: &TurnWork) {
-        let probe = &mut self.dispatcher.clients.probe;
+        let probe = &mut self.dispatcher.connections.probe;
         probe.counters[Counter::BusyNs] += wall_ns;
         probe.sampler.handle_time(end_ns);
         probe.record(Measure::Turn, wall_ns);
         if work.sends > 0 {
             probe.record(Measure::TurnSends, work.sends.into());
         }
-        probe.books.iter_mut().for_each(|books| books.record_laps());
+        probe.recordings.iter_mut().for_each(|recordings| recordings.record_laps());
     }
 
     pub(crate) fn would_record_turn(&self, end_ns: u64, wall_ns: u64) -> bool {
-        let probe = &self.dispatcher.clients.probe;
-        probe.is_on() && probe.books.as_ref().is_some_and(|books| books.slow_turns.would_keep(end_ns, wall_ns))
+        let probe = &self.dispatcher.connections.probe;
+        probe.is_on()
+            && probe.recordings.as_ref().is_some_and(|recordings| recordings.slow_turns.would_keep(end_ns, wall_ns))
     }
 
     pub(crate) fn handle_slow_turn(&mut self, turn: &SlowTurn) {
-        self.dispatcher.clients.probe.books.iter_mut().for_each(|books| books.slow_turns.offer(turn));
+        self.dispatcher
+            .connections
+            .probe
+            .recordings
+            .iter_mut()
+            .for_each(|recordings| recordings.slow_turns.offer(turn));
     }
 
     /// What its thread has used since it started.
     pub(crate) fn handle_thread_usage(&mut self, usage: &ThreadUsage) {
-        let counters = &mut self.dispatcher.clients.probe.counters;
+        let counters = &mut self.dispatcher.connections.probe.counters;
         counters[Counter::CpuNs] = usage.cpu_ns;
         counters[Counter::Preemptions] = usage.involuntary_switches;
         counters[Counter::PageFaults] = usage.faults();

@@ -29,12 +29,12 @@ pub(crate) struct LogPage {
 impl Shard {
     /// Exchanges the histograms for empty ones, and returns the counters.
     pub(crate) fn take_histograms(&mut self, empty: &mut Box<Histograms>) -> Counters {
-        let (routing, clients) = (self.resolver.stats(), &mut self.dispatcher.clients);
-        if let Some(books) = &mut clients.probe.books {
-            books.record_laps();
-            std::mem::swap(&mut books.histograms, empty);
+        let (routing, connections) = (self.resolver.stats(), &mut self.dispatcher.connections);
+        if let Some(recordings) = &mut connections.probe.recordings {
+            recordings.record_laps();
+            std::mem::swap(&mut recordings.histograms, empty);
         }
-        let (mut counters, usage) = (clients.probe.counters, clients.totals.usage());
+        let (mut counters, usage) = (connections.probe.counters, connections.totals.usage());
         counters[Counter::ReceivedMessages] = usage.received.msgs;
         counters[Counter::SentMessages] = usage.delivered.msgs;
         counters[Counter::L1Hits] = routing.lookups - routing.walks;
@@ -46,29 +46,32 @@ impl Shard {
     }
 
     pub(crate) fn flight(&self, now: Instant, since_ns: u64) -> Flight {
-        let probe = &self.dispatcher.clients.probe;
-        let Some((books, stopwatch)) = probe.books.as_ref().zip(probe.stopwatch) else { return Flight::default() };
+        let probe = &self.dispatcher.connections.probe;
+        let Some((recordings, stopwatch)) = probe.recordings.as_ref().zip(probe.stopwatch) else {
+            return Flight::default();
+        };
         let now_ns = stopwatch.ns_of(now);
         Flight {
-            turns: books.slow_turns.recent(now_ns, since_ns),
-            messages: books.slow_messages.recent(now_ns, since_ns),
+            turns: recordings.slow_turns.recent(now_ns, since_ns),
+            messages: recordings.slow_messages.recent(now_ns, since_ns),
         }
     }
 
     /// Returns whether the page is done.
     pub(crate) fn copy_log(&self, page: &mut LogPage) -> bool {
-        let probe = &self.dispatcher.clients.probe;
-        let Some(books) = &probe.books else {
+        let probe = &self.dispatcher.connections.probe;
+        let Some(recordings) = &probe.recordings else {
             page.next = 0;
             return true;
         };
-        let first = books.log_end - books.log.len() as u64;
+        let first = recordings.log_end - recordings.log.len() as u64;
         page.missed += first.saturating_sub(page.next);
-        page.next = page.next.clamp(first, books.log_end);
-        let count = ((books.log_end - page.next) as usize).min(page.limit - page.sheets.len()).min(COPIED_PER_STEP_MAX);
-        page.sheets.extend(books.log.range((page.next - first) as usize..).take(count));
+        page.next = page.next.clamp(first, recordings.log_end);
+        let count =
+            ((recordings.log_end - page.next) as usize).min(page.limit - page.sheets.len()).min(COPIED_PER_STEP_MAX);
+        page.sheets.extend(recordings.log.range((page.next - first) as usize..).take(count));
         page.next += count as u64;
-        (page.end, page.abandoned) = (books.log_end, probe.counters[Counter::AbandonedSamples]);
+        (page.end, page.abandoned) = (recordings.log_end, probe.counters[Counter::AbandonedSamples]);
         page.next == page.end || page.sheets.len() == page.limit
     }
 }

@@ -5,7 +5,7 @@ use slab::Slab;
 use super::Probe;
 use crate::base::ids::ConnId;
 use crate::metrics::{Counter, Stage, Timesheet};
-use crate::shard::conn::clients::Clients;
+use crate::shard::conn::connections::Connections;
 
 /// One connection's timesheets, oldest first, linked through the shard's [`Waiting`].
 #[derive(Default)]
@@ -66,16 +66,18 @@ impl Waiting {
     }
 }
 
-impl Clients {
+impl Connections {
     /// For a message at the end of this connection's output.
     pub(super) fn await_send(&mut self, id: ConnId, mut sheet: Timesheet, recipients: u32) {
-        let (conn, Probe { books: Some(books), counters, .. }) = (&mut self.conns[id.index()], &mut self.probe) else {
+        let (conn, Probe { recordings: Some(recordings), counters, .. }) =
+            (&mut self.table[id.index()], &mut self.probe)
+        else {
             return;
         };
         sheet.recipients = recipients;
         sheet.set_receiver(conn.client);
         let end = conn.output.consumed() + conn.output.len() as u64;
-        if !(conn.takes_output() && books.waiting.push(&mut conn.timesheets, sheet, end)) {
+        if !(conn.takes_output() && recordings.waiting.push(&mut conn.timesheets, sheet, end)) {
             counters[Counter::AbandonedSamples] += 1;
         }
     }
@@ -83,24 +85,27 @@ impl Clients {
     /// Call after a send to a connection that has timesheets.
     #[cold]
     pub fn finish_timesheets(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
-        let Probe { books: Some(books), stopwatch: Some(stopwatch), sends_began, .. } = &mut self.probe else { return };
+        let conn = &mut self.table[id.index()];
+        let Probe { recordings: Some(recordings), stopwatch: Some(stopwatch), sends_began, .. } = &mut self.probe
+        else {
+            return;
+        };
         // What a link has wrapped has left the output, but not the broker.
         if conn.link.as_ref().is_some_and(|link| !link.wire().is_empty()) {
             return;
         }
         let (began_ns, sent_ns) = (stopwatch.ns_of(self.now.max(*sends_began)), stopwatch.now_ns());
-        while let Some(mut sheet) = books.waiting.pop_up_to(&mut conn.timesheets, conn.output.consumed()) {
-            books.lap(&mut sheet, Stage::Output, began_ns);
-            books.lap(&mut sheet, Stage::Send, sent_ns);
-            books.finish(&sheet);
+        while let Some(mut sheet) = recordings.waiting.pop_up_to(&mut conn.timesheets, conn.output.consumed()) {
+            recordings.lap(&mut sheet, Stage::Output, began_ns);
+            recordings.lap(&mut sheet, Stage::Send, sent_ns);
+            recordings.finish(&sheet);
         }
     }
 
     /// Call when a connection's output is discarded.
     pub fn abandon_timesheets(&mut self, id: ConnId) {
-        let Probe { books: Some(books), counters, .. } = &mut self.probe else { return };
-        while books.waiting.pop_up_to(&mut self.conns[id.index()].timesheets, u64::MAX).is_some() {
+        let Probe { recordings: Some(recordings), counters, .. } = &mut self.probe else { return };
+        while recordings.waiting.pop_up_to(&mut self.table[id.index()].timesheets, u64::MAX).is_some() {
             counters[Counter::AbandonedSamples] += 1;
         }
     }

@@ -30,7 +30,7 @@ pub struct Placement {
 }
 
 /// Dropping it flushes and closes every connection, and waits for the threads.
-pub struct Fleet {
+pub struct ShardThreads {
     mailboxes: Arc<[Mailbox]>,
     shared: Arc<Shared>,
     helpers: Arc<Helpers>,
@@ -43,7 +43,7 @@ enum Driver {
     Epoll(Epoll),
 }
 
-impl Fleet {
+impl ShardThreads {
     pub fn start(
         kind: Kind,
         placement: &Placement,
@@ -53,18 +53,18 @@ impl Fleet {
         let ends = placement.cpus.iter().map(|_| Mailbox::new()).collect::<io::Result<Vec<_>>>()?;
         let (mailboxes, receivers): (Vec<_>, Vec<_>) = ends.into_iter().unzip();
         let prepare = |mailbox: &Mailbox| match kind {
-            Kind::Uring => Prepared::new(&mailbox.bell).map(|prepared| Driver::Uring(Box::new(prepared))),
-            Kind::Epoll => Epoll::new(&mailbox.bell).map(Driver::Epoll),
+            Kind::Uring => Prepared::new(&mailbox.waker).map(|prepared| Driver::Uring(Box::new(prepared))),
+            Kind::Epoll => Epoll::new(&mailbox.waker).map(Driver::Epoll),
         };
         let drivers = mailboxes.iter().map(prepare).collect::<io::Result<Vec<_>>>()?;
         let mailboxes = mailboxes.into();
         let helpers = Arc::new(Helpers::start(&mailboxes)?);
-        let mut fleet = Self { mailboxes, shared: Arc::clone(shared), helpers, threads: Vec::new(), workers };
+        let mut shard_threads = Self { mailboxes, shared: Arc::clone(shared), helpers, threads: Vec::new(), workers };
         for (id, (driver, commands)) in ShardId::all(drivers.len()).zip(drivers.into_iter().zip(receivers)) {
-            fleet.spawn(id, driver, commands, placement)?;
+            shard_threads.spawn(id, driver, commands, placement)?;
         }
-        fleet.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::OpenStreams));
-        Ok(fleet)
+        shard_threads.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::OpenStreams));
+        Ok(shard_threads)
     }
 
     /// Returns once the shard is running.
@@ -115,7 +115,7 @@ fn pin_to(cpu: usize) -> io::Result<()> {
     is_pinned.then_some(()).ok_or_else(|| io::Error::other(format!("cannot pin a thread to CPU {cpu}")))
 }
 
-impl Drop for Fleet {
+impl Drop for ShardThreads {
     fn drop(&mut self) {
         let (when_delivered, delivered) = mpsc::channel();
         self.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::StopReading(when_delivered.clone())));

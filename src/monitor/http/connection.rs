@@ -38,7 +38,7 @@ pub enum Step {
     Over,
 }
 
-pub struct Visitor {
+pub struct HttpConnection {
     pub stream: Stream,
     /// `None` while it waits for a worker.
     pub deadline: Option<Instant>,
@@ -51,7 +51,7 @@ pub struct Visitor {
     seen_len: usize,
 }
 
-impl Visitor {
+impl HttpConnection {
     pub fn new(stream: Stream, now: Instant) -> Self {
         let deadline = Some(now + HEAD_PATIENCE);
         Self { stream, deadline, since: now, phase: Phase::Reading, input: Vec::new(), seen_len: 0 }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
-pub struct Lines<T> {
+pub struct FairQueue<T> {
     /// None of them is empty.
     by_account: BTreeMap<String, VecDeque<T>>,
     last_served: String,
     len_max: usize,
 }
 
-impl<T> Lines<T> {
+impl<T> FairQueue<T> {
     pub fn new(len_max: usize) -> Self {
         Self { by_account: BTreeMap::new(), last_served: String::new(), len_max }
     }
@@ -39,7 +39,7 @@ mod tests {
 
     #[test]
     fn a_full_line_neither_shuts_out_nor_holds_up_another() {
-        let mut lines = Lines::new(3);
+        let mut lines = FairQueue::new(3);
         let joined = [("A", 1), ("A", 2), ("A", 3), ("A", 4), ("B", 5)].map(|(name, it)| lines.join(name.into(), it));
         assert_eq!(joined, [true, true, true, false, true]);
         assert_eq!(std::iter::from_fn(|| lines.serve()).collect::<Vec<_>>(), [1, 5, 2, 3]);

@@ -19,11 +19,11 @@ use crate::protocol::{CloseReason, ProtocolError};
 use crate::rings::Origin;
 use crate::shard::observe::events::Events;
 use crate::shard::observe::probe::Probe;
-use crate::shard::share::{TRIE_WRITE, Work};
 use crate::shard::subscriptions::{Orphans, Subscription, Subscriptions};
-use crate::shard::{Action, Arrival, Job, Live, Shared};
+use crate::shard::work::{TRIE_WRITE, Work};
+use crate::shard::{Action, Job, NewConnection, Settings, Shared};
 use crate::subject::Walk;
-use crate::sublist::{Budget, Target, Watchers};
+use crate::sublist::{MemberBudget, Target, Watchers};
 use crate::transport::{ListenerKind, Workspace};
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
@@ -31,12 +31,12 @@ const ORPHANS_PER_TURN_MAX: usize = 256;
 /// Enough output to keep a fast reader's socket full.
 const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
 
-pub struct Clients {
+pub struct Connections {
     pub id: ShardId,
     pub shared: Arc<Shared>,
     /// A message that crosses accounts clones this, so it has a count that no other shard touches.
     #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
-    pub(crate) live: Arc<Arc<Live>>,
+    pub(crate) settings: Arc<Arc<Settings>>,
     pub limits: Limits,
     /// 75% of `max_pending`.
     pub congested_above_bytes: usize,
@@ -47,7 +47,7 @@ pub struct Clients {
     pub is_lame_duck: bool,
     /// The time of the event being handled.
     pub now: Instant,
-    pub conns: Slab<Connection>,
+    pub table: Slab<Connection>,
     pub subs: Subscriptions,
     pub buffers: Buffers,
     pub workspace: Workspace,
@@ -72,20 +72,20 @@ pub struct Clients {
     spent_members: Vec<(AccountId, Box<[u8]>, Target)>,
 }
 
-impl Clients {
+impl Connections {
     pub fn new(id: ShardId, shared: Arc<Shared>, now: Instant) -> Self {
-        let live = shared.live();
-        let mut clients = Self {
+        let settings = shared.settings();
+        let mut connections = Self {
             id,
-            limits: live.config.limits,
+            limits: settings.config.limits,
             congested_above_bytes: 0,
             backlogged_above_bytes: None,
             is_tracing: false,
             is_lame_duck: false,
-            live: Arc::new(Arc::clone(&live)),
+            settings: Arc::new(Arc::clone(&settings)),
             shared,
             now,
-            conns: Slab::new(),
+            table: Slab::new(),
             subs: Subscriptions::default(),
             buffers: Buffers::default(),
             workspace: Workspace::default(),
@@ -104,31 +104,31 @@ impl Clients {
             spent_members: Vec::new(),
             orphans: VecDeque::new(),
         };
-        clients.adopt(live);
-        clients
+        connections.adopt(settings);
+        connections
     }
 
     /// Puts these settings in force for whatever happens next.
-    pub(crate) fn adopt(&mut self, live: Arc<Live>) {
-        self.limits = live.config.limits;
+    pub(crate) fn adopt(&mut self, settings: Arc<Settings>) {
+        self.limits = settings.config.limits;
         self.congested_above_bytes = self.limits.max_pending / 4 * 3;
         self.backlogged_above_bytes =
             self.shared.jetstream.get().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
-        self.is_tracing = live.config.logging.trace;
-        self.probe.follow_settings(&live.config);
-        self.live = Arc::new(live);
+        self.is_tracing = settings.config.logging.trace;
+        self.probe.follow_settings(&settings.config);
+        self.settings = Arc::new(settings);
     }
 
-    pub fn open(&mut self, arrival: Arrival) -> ConnId {
-        let mut conn = Connection::new(arrival, self.now, self.limits.ping_interval);
-        if arrival.listener_kind == ListenerKind::Internal {
-            conn.account = self.live.policy.system_account.expect("the internal client needs a system account");
+    pub fn open(&mut self, new_connection: NewConnection) -> ConnId {
+        let mut conn = Connection::new(new_connection, self.now, self.limits.ping_interval);
+        if new_connection.listener_kind == ListenerKind::Internal {
+            conn.account = self.settings.policy.system_account.expect("the internal client needs a system account");
         } else {
             debug!("{conn} - Client connection created on shard {}", self.id.0);
         }
-        let id = ConnId(self.conns.insert(conn) as u32);
-        self.count_arrival(id);
-        self.welcome(id, arrival);
+        let id = ConnId(self.table.insert(conn) as u32);
+        self.count_open(id);
+        self.welcome(id, new_connection);
         id
     }
 
@@ -139,14 +139,14 @@ impl Clients {
 
     /// The origin of what the broker publishes in its own name.
     pub fn own_origin(&self, account: AccountId) -> Origin {
-        let conn = self.address(ConnId::of_service(u16::MAX));
+        let conn = self.address(ConnId::of_stream(u16::MAX));
         Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
     }
 
     /// A sid that the connection already uses keeps its first subscription.
     pub fn subscribe(&mut self, id: ConnId, filter: &[u8], group: Option<&[u8]>, sid: &[u8]) {
         let address = self.address(id);
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if !conn.takes_output() || self.subs.find(&conn.sids, sid).is_some() {
             return;
         }
@@ -171,7 +171,7 @@ impl Clients {
 
     /// Ends a subscription once it has had `delivered_max` messages in all, which may be now.
     pub fn unsubscribe_after(&mut self, id: ConnId, sid: &[u8], delivered_max: u32) {
-        let (address, conn) = (self.address(id), &self.conns[id.index()]);
+        let (address, conn) = (self.address(id), &self.table[id.index()]);
         let Some(sub_id) = self.subs.find(&conn.sids, sid) else { return };
         let sub = self.subs.get_mut(sub_id).expect("it was just found");
         if u64::from(delivered_max) <= sub.delivered {
@@ -180,7 +180,7 @@ impl Clients {
         sub.delivered_max = delivered_max;
         if sub.group().is_some() {
             self.work.add(TRIE_WRITE);
-            let budget = Budget::of(delivered_max - sub.delivered as u32);
+            let budget = MemberBudget::of(delivered_max - sub.delivered as u32);
             let target = Target { conn: address, sub: sub_id };
             self.shared.sublist.change_member(conn.account, &sub.filter, target, |member| member.budget = budget);
         }
@@ -189,7 +189,7 @@ impl Clients {
     pub fn unsubscribe(&mut self, id: ConnId, sub_id: SubId) {
         self.count_unsubscribe(id);
         let target = Target { conn: self.address(id), sub: sub_id };
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let sub = self.subs.remove(&mut conn.sids, sub_id);
         self.work.add(TRIE_WRITE);
         if sub.group().is_some() && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
@@ -204,7 +204,7 @@ impl Clients {
 
     /// Ends all of a connection's subscriptions before its next operation.
     pub fn unsubscribe_all(&mut self, id: ConnId) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let mut orphans = conn.sids.take();
         // One that takes no output has none but those that it has left, and they must go before its account changes.
         if conn.orphan_sets > 0
@@ -221,7 +221,7 @@ impl Clients {
     #[cold]
     pub fn fail(&mut self, id: ConnId, error: ProtocolError) {
         if error != ProtocolError::Stale {
-            error!("{} - {error}", self.conns[id.index()]);
+            error!("{} - {error}", self.table[id.index()]);
         }
         self.write(id, error.last_words());
         self.close(id, error.into());
@@ -229,7 +229,7 @@ impl Clients {
 
     /// Closes the connection after what waits for it.
     pub fn close(&mut self, id: ConnId, reason: CloseReason) {
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         if conn.takes_input() {
             conn.close_reason.get_or_insert(reason);
             debug!("{conn} - Client connection closed: {reason}");
@@ -241,7 +241,7 @@ impl Clients {
     }
 
     pub fn finish_if_flushed(&mut self, id: ConnId) {
-        let conn = &self.conns[id.index()];
+        let conn = &self.table[id.index()];
         if let Phase::Flushing { deadline } = conn.phase
             && !conn.has_unsent()
         {
@@ -256,10 +256,10 @@ impl Clients {
     /// Moves a connection to a later phase, and lets go of what that phase has no use for.
     #[cold]
     pub fn enter(&mut self, id: ConnId, phase: Phase) {
-        if self.conns[id.index()].phase == Phase::Open {
-            self.count_departure(id);
+        if self.table[id.index()].phase == Phase::Open {
+            self.count_close(id);
         }
-        let conn = &mut self.conns[id.index()];
+        let conn = &mut self.table[id.index()];
         let before = std::mem::replace(&mut conn.phase, phase);
         if before == Phase::Closed {
             return;
@@ -273,7 +273,7 @@ impl Clients {
             self.orphans.push_back((id, conn.sids.take()));
         }
         if !conn.takes_input() {
-            conn.seat = None;
+            conn.permit = None;
             self.actions.push_back((id, Action::ResumeInput));
         }
         if matches!(phase, Phase::Unreachable | Phase::Closed) {
@@ -297,7 +297,7 @@ impl Clients {
                 continue;
             }
             self.orphans.pop_front();
-            let conn = &mut self.conns[id.index()];
+            let conn = &mut self.table[id.index()];
             conn.orphan_sets -= 1;
             if conn.orphan_sets == 0 && conn.phase == Phase::Closed {
                 if let Some(at) = conn.timer.take() {

@@ -36,7 +36,7 @@ impl Reading {
     }
 }
 
-pub struct Ledger {
+pub struct LatencyHistory {
     /// A reading of nothing.
     pub start: Arc<Reading>,
     present: Mutex<Reading>,
@@ -54,7 +54,7 @@ struct Mark {
 #[derive(Default)]
 struct Marks(VecDeque<Mark>);
 
-impl Ledger {
+impl LatencyHistory {
     pub fn new(shards: usize, started_ns: u64) -> Self {
         let start = Reading { at_ns: started_ns, shards: vec![Figures::default(); shards] };
         Self { present: Mutex::new(start.clone()), start: Arc::new(start), marks: Mutex::default() }
@@ -105,15 +105,15 @@ mod tests {
 
     #[test]
     fn a_quick_reader_does_not_push_out_a_slow_ones_cursor() {
-        let ledger = Ledger::new(1, 0);
-        let remember = |at_ns| ledger.remember(Reading { at_ns, shards: Vec::new() });
+        let latency_history = LatencyHistory::new(1, 0);
+        let remember = |at_ns| latency_history.remember(Reading { at_ns, shards: Vec::new() });
         let (slow, mut quick) = (remember(7), remember(0));
         for at_ns in 0..1000 {
-            assert_eq!(ledger.recall(&quick).unwrap().at_ns, at_ns);
+            assert_eq!(latency_history.recall(&quick).unwrap().at_ns, at_ns);
             quick = remember(at_ns + 1);
         }
-        assert_eq!(ledger.recall(&slow).unwrap().at_ns, 7);
+        assert_eq!(latency_history.recall(&slow).unwrap().at_ns, 7);
         (0..MARKS_MAX).for_each(|_| _ = remember(0));
-        assert!(ledger.recall(&quick).is_none());
+        assert!(latency_history.recall(&quick).is_none());
     }
 }

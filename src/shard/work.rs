@@ -3,10 +3,10 @@
 //! The unit is one byte of output. Work that produces none is charged as about as many bytes as take as long.
 
 /// What one read, or the rings together, may cause in a turn.
-pub const SHARE_MIN: usize = 1 << 20;
+pub const BUDGET_MIN: usize = 1 << 20;
 /// A wide fan-out gets a larger share, or each of its sends would carry a single message.
-const SHARE_PER_SUBSCRIBER: usize = 56 << 10;
-const SHARE_MAX: usize = 8 << 20;
+const BUDGET_PER_SUBSCRIBER: usize = 56 << 10;
+const BUDGET_MAX: usize = 8 << 20;
 
 /// A change to the trie.
 pub const TRIE_WRITE: usize = 2 << 10;
@@ -33,15 +33,15 @@ impl Work {
 }
 
 /// The allowance that begins at some moment.
-pub struct Share {
+pub struct WorkBudget {
     began: Work,
     size: usize,
 }
 
-impl Share {
+impl WorkBudget {
     #[inline]
     pub fn begin(work: Work) -> Self {
-        Self { began: work, size: SHARE_MIN }
+        Self { began: work, size: BUDGET_MIN }
     }
 
     /// An allowance of which `used` was spent before other work came between.
@@ -63,7 +63,7 @@ impl Share {
 
     /// `subscribers` is how many connections have output to send in this turn.
     pub fn is_spent(&mut self, work: Work, subscribers: usize) -> bool {
-        self.size = (subscribers * SHARE_PER_SUBSCRIBER).clamp(SHARE_MIN, SHARE_MAX);
+        self.size = (subscribers * BUDGET_PER_SUBSCRIBER).clamp(BUDGET_MIN, BUDGET_MAX);
         self.may_be_spent(work)
     }
 }

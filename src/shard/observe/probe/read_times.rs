@@ -24,7 +24,7 @@ pub struct Read {
 /// The reads that a connection's held bytes came in, oldest first, each with its length.
 pub struct HeldReads(VecDeque<(usize, Read)>);
 
-pub struct Arrivals {
+pub struct ReadTimes {
     pub announced: KernelTime,
     latest: Read,
     /// The time of day less the stopwatch's time, when they were last compared. It wraps.
@@ -37,7 +37,7 @@ pub struct Arrivals {
     spare: Vec<Box<HeldReads>>,
 }
 
-impl Arrivals {
+impl ReadTimes {
     pub fn new(now: Instant) -> Self {
         let latest = Read { received: None, taken_at: now };
         Self { announced: None, latest, day_lead_ns: 0, held: 0..0, partial_len: 0, spare: Vec::new() }
@@ -85,10 +85,10 @@ impl Probe {
     pub fn note_read(&mut self, now: Instant, len: usize) {
         self.turn.reads += 1;
         self.turn.read_bytes += len as u64;
-        let arrivals = &mut self.arrivals;
-        let received = arrivals.announced.take();
-        let taken_at = received.zip(self.stopwatch.as_ref()).map_or(now, |(at, it)| arrivals.taken_at(it, now, at));
-        (arrivals.latest, arrivals.held) = (Read { received, taken_at }, 0..0);
+        let read_times = &mut self.read_times;
+        let received = read_times.announced.take();
+        let taken_at = received.zip(self.stopwatch.as_ref()).map_or(now, |(at, it)| read_times.taken_at(it, now, at));
+        (read_times.latest, read_times.held) = (Read { received, taken_at }, 0..0);
     }
 
     /// `len` bytes of the latest read are being held, behind `earlier_len` others.
@@ -97,7 +97,7 @@ impl Probe {
             return self.note_released(reads);
         }
         let fresh = || Box::new(HeldReads(VecDeque::with_capacity(HELD_READS_MAX)));
-        let HeldReads(reads) = &mut **reads.get_or_insert_with(|| self.arrivals.spare.pop().unwrap_or_else(fresh));
+        let HeldReads(reads) = &mut **reads.get_or_insert_with(|| self.read_times.spare.pop().unwrap_or_else(fresh));
         let mut parsed_len = reads.iter().map(|(len, _)| len).sum::<usize>().saturating_sub(earlier_len);
         while let Some(&(oldest_len, _)) = reads.front().filter(|(len, _)| *len <= parsed_len) {
             parsed_len -= oldest_len;
@@ -106,22 +106,22 @@ impl Probe {
         if reads.len() == HELD_READS_MAX {
             len += reads.pop_back().map_or(0, |(len, _)| len);
         }
-        reads.push_back((len, self.arrivals.latest));
+        reads.push_back((len, self.read_times.latest));
     }
 
     /// `held` is all that the connection holds, and its start is about to be parsed.
     #[inline]
     pub fn note_resumed(&mut self, held: &[u8], partial_len: usize) {
-        self.arrivals.partial_len = partial_len;
-        self.arrivals.held = held.as_ptr().addr()..held.as_ptr_range().end.addr();
+        self.read_times.partial_len = partial_len;
+        self.read_times.held = held.as_ptr().addr()..held.as_ptr_range().end.addr();
     }
 
     /// The connection holds nothing any more.
     #[inline]
     pub fn note_released(&mut self, reads: &mut Option<Box<HeldReads>>) {
-        if let Some(mut reads) = reads.take().filter(|_| self.arrivals.spare.len() < SPARE_LISTS_MAX) {
+        if let Some(mut reads) = reads.take().filter(|_| self.read_times.spare.len() < SPARE_LISTS_MAX) {
             reads.0.clear();
-            self.arrivals.spare.push(reads);
+            self.read_times.spare.push(reads);
         }
     }
 }

@@ -57,7 +57,7 @@ impl From<Message<'_>> for Request {
     }
 }
 
-pub struct Link {
+pub struct InternalClient {
     remote: Remote,
     filters: Vec<String>,
     writer: Mutex<UnixStream>,
@@ -66,8 +66,8 @@ pub struct Link {
     is_flushed: (Mutex<bool>, Condvar),
 }
 
-impl Link {
-    /// It is subscribed when this returns. The socket is for [`Link::read`].
+impl InternalClient {
+    /// It is subscribed when this returns. The socket is for [`InternalClient::read`].
     pub fn open(remote: Remote, filters: Vec<String>) -> io::Result<(Self, UnixStream)> {
         let (reader, writer) = connect(&remote, &filters)?;
         Ok((
@@ -103,7 +103,7 @@ impl Link {
         }
     }
 
-    /// Hands over each request, until [`Link::close`].
+    /// Hands over each request, until [`InternalClient::close`].
     pub fn read(&self, mut socket: UnixStream, take: impl Fn(Request)) {
         loop {
             _ = self.read_to_end(&mut socket, &take);
