@@ -45,7 +45,7 @@ static ALLOCATOR: Counting = Counting;
 fn append(store: &mut Store, subject: &str, id: &str, payload_len: usize) {
     let (subject, headers) = (subject.as_bytes(), id.as_bytes());
     let content = Content { subject, headers, payload: &vec![0; payload_len], id: 0..id.len() };
-    store.append(1, content, store.find_subject(subject));
+    store.append(Default::default(), content, store.find_subject(subject));
 }
 
 fn remove_all_but_one_in(store: &mut Store, period: u64) {

@@ -5,3 +5,4 @@ pub mod ids;
 pub mod short_bytes;
 pub mod short_hash;
 pub mod text;
+pub mod time;

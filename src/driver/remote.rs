@@ -9,6 +9,7 @@ use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
 use super::workers::Workers;
 use crate::base::ids::{ClientId, ShardId};
+use crate::base::time::{Nanos, Timestamp};
 use crate::config::Config;
 use crate::jetstream::{Report, ReportOptions, Service};
 use crate::protocol::ServerInfo;
@@ -67,7 +68,7 @@ impl Remote {
 
     /// It asks the shards only for the details of consumers.
     pub fn jetstream_report(&self, options: &ReportOptions) -> Report {
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
+        let now = Timestamp::ZERO + Nanos::from(std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
         let mut report = self.shared.jetstream.get().map(|service| service.report(options, now)).unwrap_or_default();
         if options.consumers && report.consumers > 0 {
             let censuses = self.ask(|id| {

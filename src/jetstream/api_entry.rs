@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::address::{Address, CommandKind};
 use super::api::message::status;
 use super::api::response::{AccountInfo, INFOS_MAX, NAMES_MAX, SYSTEM_RESPONSE, StreamInfo, StreamList, Streams};
-use super::api::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig, Timestamp};
+use super::api::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig};
 use super::catalog::account::JetStreamAccount;
 use super::catalog::registry::ListQuery;
 use super::context::{Answer, Command, Context};
@@ -70,7 +70,7 @@ impl Context {
         config: StreamConfig,
         pedantic: bool,
     ) -> Result<Address, ApiError> {
-        let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
+        let (seed, created, service) = (self.random(), self.time_of_day(), &self.service);
         config.check_mirror_direct()?;
         let config = config.checked(&js_account.terms().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.outputs.account, config, pedantic)?);
@@ -88,7 +88,7 @@ impl Context {
             created: summary.created,
             state: summary.state,
             domain: self.service.domain().into(),
-            ts: Timestamp(self.time_of_day()),
+            ts: self.time_of_day(),
         });
         let offline = registry.offline(account, filter, NAMES_MAX);
         StreamList {

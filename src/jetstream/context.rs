@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::Service;
 use super::address::{Address, CommandKind};
 use super::api::advisory::{Advisory, Client};
-use super::api::{ApiError, Timestamp, response};
+use super::api::{ApiError, response};
 use super::output::{Outbox, OutputKind, OutputQueue, Parts};
 use crate::base::ids::{AccountId, ClientId, ConnAddr, ShardId};
+use crate::base::time::{Clock, Nanos, SteadyTime, Timestamp};
 use crate::protocol::Message;
-use crate::store::{CommitId, Nanos};
+use crate::store::CommitId;
 use crate::subject::Walk;
 
 /// Whether a delivery to a subject may be made now.
@@ -35,26 +36,11 @@ pub struct Command<'a> {
     pub conn: ConnAddr,
 }
 
-/// One moment, as timers and as timestamps have it.
-#[derive(Debug, Clone, Copy)]
-pub struct Clock {
-    pub now: Nanos,
-    pub time_of_day: Nanos,
-}
-
-impl Clock {
-    /// When a timer must fire to meet this time of day, unless that steps meanwhile.
-    #[inline]
-    pub fn timer_for(self, time_of_day: Nanos) -> Nanos {
-        time_of_day.saturating_sub(self.time_of_day - self.now)
-    }
-}
-
 pub struct Context {
     pub shard: ShardId,
     pub service: Arc<Service>,
     /// The time of the event being handled, by a clock that never steps. Timers use it.
-    pub now: Nanos,
+    pub now: SteadyTime,
     /// The sum of the steps that the time of day has made since that clock started from it.
     pub stepped: Nanos,
     /// Who sent the command that a stream is carrying out, or carried out last.
@@ -72,8 +58,8 @@ impl Context {
         Self {
             shard,
             service,
-            now: 0,
-            stepped: 0,
+            now: SteadyTime::ZERO,
+            stepped: Nanos::ZERO,
             client: ClientId::BROKER,
             outputs: OutputQueue::default(),
             scratch,
@@ -84,8 +70,8 @@ impl Context {
 
     /// What timestamps show, and what is stored.
     #[inline]
-    pub fn time_of_day(&self) -> Nanos {
-        self.now + self.stepped
+    pub fn time_of_day(&self) -> Timestamp {
+        self.now.time_of_day(self.stepped)
     }
 
     #[inline]
@@ -118,7 +104,7 @@ impl Context {
         if self.has_listener((self.outputs.account, &destination)) {
             payload.clear();
             let id = self.random_name(22);
-            advisory.write(&mut payload, &id, Timestamp(self.time_of_day()), self.service.domain());
+            advisory.write(&mut payload, &id, self.time_of_day(), self.service.domain());
             send(&mut self.outputs, Parts { destination: &destination, payload: &payload, ..Parts::default() });
         }
         self.scratch = [destination, payload];

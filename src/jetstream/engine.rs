@@ -9,10 +9,11 @@ use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream};
 use super::{Census, Service};
 use crate::base::ids::{ShardId, SubId};
+use crate::base::time::{Nanos, SteadyTime};
 use crate::metrics::Timesheet;
 use crate::protocol::Message;
 use crate::rings::Origin;
-use crate::store::{Completion, Nanos, Request, SECOND};
+use crate::store::{Completion, Request};
 use crate::sublist::Target;
 
 /// With this much waiting to be sent, clients of the API pause.
@@ -25,7 +26,7 @@ const TRIM_BYTES_PER_STREAM: usize = 4 << 10;
 const GROWTH_BYTES_PER_STREAM_MIN: usize = 256;
 const REVIEWS_PER_STEP_MAX: usize = 8;
 /// How long a census may wait for the disk, or for streams' long commands.
-const CENSUS_PATIENCE: Nanos = 2 * SECOND;
+const CENSUS_PATIENCE: Nanos = Nanos::from_secs(2);
 
 /// What became of a message.
 pub enum Handled {
@@ -40,7 +41,7 @@ struct Hosted {
     stream: Box<Stream>,
     is_runnable: bool,
     /// Its entry in the timers, which is at or before its deadline.
-    timer: Option<Nanos>,
+    timer: Option<SteadyTime>,
     cache_bytes: usize,
 }
 
@@ -49,7 +50,7 @@ pub struct Engine {
     streams: Vec<Option<Hosted>>,
     /// Each stream is at most once in these two.
     runnable: VecDeque<StreamSlot>,
-    timers: BTreeSet<(Nanos, StreamSlot)>,
+    timers: BTreeSet<(SteadyTime, StreamSlot)>,
     /// A stream has a few under way at most.
     requests: VecDeque<(StreamSlot, Request)>,
     cache_bytes: usize,
@@ -106,7 +107,7 @@ impl Engine {
     }
 
     /// It must never go back.
-    pub fn set_time(&mut self, now: Nanos) {
+    pub fn set_time(&mut self, now: SteadyTime) {
         self.cx.now = now;
     }
 
@@ -315,7 +316,7 @@ impl Engine {
         !self.runnable.is_empty() || !self.requests.is_empty()
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         let api = self.is_api_congested.then_some(self.cx.now + PACING_POLL);
         self.timers.first().map(|&(at, _)| at).into_iter().chain(api).min()
     }

@@ -15,8 +15,9 @@ use super::api::{
 pub use super::archive::fuzz::assert_archives_are_read_soundly;
 use super::consumer::Progress;
 use super::stream::Saved;
+use crate::base::time::{SECOND, Timestamp};
 use crate::store::fuzz::{FOLDER, stream_with_notes};
-use crate::store::{Put, Reader, SECOND};
+use crate::store::{Put, Reader};
 use crate::subject::is_valid_filter;
 
 static STREAM: LazyLock<StreamConfig> = LazyLock::new(|| {
@@ -117,9 +118,10 @@ fn publish(block: &[u8]) {
     let (scanned, mut stored) = (PublishHeaders::scan(block, true), Vec::new());
     let asked = Directives::scan(block);
     asked.rollup.and_then(|value| Rollup::parse(value).err()).iter().for_each(assert_is_well_formed);
-    asked.ttl.and_then(Ttl::parse).inspect(|ttl| assert!(ttl.deadline(0) >= SECOND));
+    asked.ttl.and_then(Ttl::parse).inspect(|ttl| assert!(ttl.deadline(Timestamp::ZERO) >= Timestamp::ZERO + SECOND));
     if let Some(pattern) = asked.schedule.and_then(|text| Pattern::parse(text, None)) {
-        pattern.next(SECOND, SECOND).inspect(|&next| assert!(next > SECOND || !pattern.repeats()));
+        let now = Timestamp::ZERO + SECOND;
+        pattern.next(now, now).inspect(|&next| assert!(next > now || !pattern.repeats()));
     }
     headers::write_stored(&mut stored, block);
     let mut rescanned = PublishHeaders::scan(&stored, true);

@@ -2,7 +2,7 @@
 
 pub use super::api::message::directives::{Directives, Rollup};
 pub use super::api::stream::transfer::read_foreign;
-pub use super::api::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults, Timestamp};
+pub use super::api::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults};
 pub use super::archive::{ConsumerStates, Entry, Format as SnapshotFormat, Pair};
 pub use super::consumer::Progress as ConsumerProgress;
 pub use super::stream::backup::Provenance;

@@ -13,16 +13,16 @@ use super::Service;
 use super::address::Address;
 use super::api::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
 use super::api::stream::source::OriginsInfo;
-use super::api::{self, Storage, Timestamp, is_zero};
+use super::api::{Storage, is_zero};
 use super::catalog::account::JetStreamAccount;
 use super::catalog::listing::StreamSummary;
 use crate::base::ids::{AccountId, ShardId};
+use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::config::SyncInterval;
-use crate::store::{Nanos, SECOND};
 
 const ACCOUNTS_PER_PAGE: usize = 1024;
 /// What nats-server reports beside `sync_always`.
-const USUAL_SYNC_INTERVAL: Nanos = 120 * SECOND;
+const USUAL_SYNC_INTERVAL: Nanos = Nanos::from_secs(120);
 
 /// nats-server's `JSzOptions`, without those that only a cluster gives a meaning.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -209,7 +209,7 @@ pub struct Census {
     pub(super) done: Vec<(Address, Vec<ConsumerInfo>)>,
     /// From then on it waits for no disk, and a consumer that has not found its place since a restart shows nothing
     /// pending.
-    pub(super) patient_until: Option<Nanos>,
+    pub(super) patient_until: Option<SteadyTime>,
 }
 
 impl Report {
@@ -232,7 +232,7 @@ impl Report {
 
 impl Service {
     /// It lacks the details of consumers; `Remote::jetstream_report` gives a whole one.
-    pub fn report(&self, options: &ReportOptions, now: Nanos) -> Report {
+    pub fn report(&self, options: &ReportOptions, now: Timestamp) -> Report {
         let mut js_accounts = self.registry.js_accounts();
         js_accounts.sort_by_key(|(_, js_account)| Arc::clone(&js_account.name));
         let (js_accounts, unserved): (Vec<_>, Vec<_>) =
@@ -312,7 +312,7 @@ impl Service {
                 store_dir: self.directory.display().to_string(),
                 sync_interval: match settings.sync_interval {
                     SyncInterval::Always => USUAL_SYNC_INTERVAL,
-                    SyncInterval::Every(interval) => api::nanos(interval),
+                    SyncInterval::Every(interval) => Nanos::from(interval),
                 },
                 sync_always: settings.sync_interval == SyncInterval::Always,
                 domain: self.domain().into(),
@@ -321,11 +321,11 @@ impl Service {
             limits: Some(Ceilings {
                 max_request_batch: settings.limits.max_request_batch,
                 max_ack_pending: settings.limits.max_ack_pending,
-                max_duplicate_window: settings.limits.duplicate_window.map(api::nanos),
+                max_duplicate_window: settings.limits.duplicate_window.map(Nanos::from),
                 max_batch_inflight_per_stream: settings.limits.batch.max_inflight_per_stream,
                 max_batch_inflight_total: settings.limits.batch.max_inflight_total,
                 max_batch_size: settings.limits.batch.max_msgs,
-                max_batch_timeout: settings.limits.batch.timeout.map(api::nanos),
+                max_batch_timeout: settings.limits.batch.timeout.map(Nanos::from),
                 default_max_consumers: settings.limits.default_max_consumers.map_or(-1, i64::from),
             }),
             total: accounts,

@@ -7,16 +7,17 @@ use std::sync::{Arc, Mutex};
 use tracing::{info, warn};
 
 use super::address::{Address, CommandKind};
-use super::api::{self, PersistMode, StreamConfig};
+use super::api::{PersistMode, StreamConfig};
 use super::catalog::memory_limit::MemoryLimit;
 use super::catalog::registry::Registry;
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
 use super::stream::Saved;
 use super::{AccountConfig, Capacity};
 use crate::base::ids::AccountId;
+use crate::base::time::{Nanos, SECOND};
 use crate::config::{self, Config, GLOBAL_ACCOUNT, SyncInterval};
 use crate::rings::Rings;
-use crate::store::{self, Disk, Durability, Folder, Nanos, RootError, SECOND};
+use crate::store::{self, Disk, Durability, Folder, RootError};
 use crate::sublist::Sublist;
 
 /// How often a stream with `persist_mode: async` is synced, on a server that otherwise syncs before every ack.
@@ -196,7 +197,7 @@ impl Service {
 
     pub(super) fn durability(&self, config: &StreamConfig) -> Durability {
         match (self.settings.sync_interval, config.persist_mode) {
-            (SyncInterval::Every(interval), _) => Durability::Every(api::nanos(interval)),
+            (SyncInterval::Every(interval), _) => Durability::Every(Nanos::from(interval)),
             (SyncInterval::Always, PersistMode::Async) => Durability::Every(ASYNC_SYNC_INTERVAL),
             (SyncInterval::Always, PersistMode::Default) => Durability::Always,
         }

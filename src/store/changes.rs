@@ -5,8 +5,9 @@ use super::index::dedup::Seen;
 use super::index::messages::Found;
 use super::index::subjects::SubjectId;
 use super::log::record::{Content, Kind, Stored};
-use super::{Medium, Nanos, SECOND, Store, cost};
+use super::{Medium, Store, cost};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SECOND, Timestamp};
 
 impl Store {
     /// No sequence may be placed beyond this, which leaves room for all the messages that could follow.
@@ -33,7 +34,12 @@ impl Store {
 
     /// Stores a message, after [`Store::admit`]. `subject` is what [`Store::find_subject`] gave.
     #[inline]
-    pub fn append(&mut self, now: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> (StreamSeq, SubjectId) {
+    pub fn append(
+        &mut self,
+        now: Timestamp,
+        content: Content<'_>,
+        subject: Option<SubjectId>,
+    ) -> (StreamSeq, SubjectId) {
         let (seq, time) = self.next_place(now);
         (seq, self.place(seq, time, content, subject))
     }
@@ -43,7 +49,7 @@ impl Store {
     pub fn append_at(
         &mut self,
         seq: StreamSeq,
-        time: Nanos,
+        time: Timestamp,
         content: Content<'_>,
         subject: Option<SubjectId>,
     ) -> SubjectId {
@@ -52,7 +58,13 @@ impl Store {
     }
 
     #[inline]
-    fn place(&mut self, seq: StreamSeq, time: Nanos, content: Content<'_>, subject: Option<SubjectId>) -> SubjectId {
+    fn place(
+        &mut self,
+        seq: StreamSeq,
+        time: Timestamp,
+        content: Content<'_>,
+        subject: Option<SubjectId>,
+    ) -> SubjectId {
         if self.catalog.is_open_block_full() {
             self.close_block();
         }
@@ -72,7 +84,7 @@ impl Store {
     }
 
     /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
-    pub fn skip(&mut self, now: Nanos, id: &[u8]) -> StreamSeq {
+    pub fn skip(&mut self, now: Timestamp, id: &[u8]) -> StreamSeq {
         let (seq, time) = self.next_place(now);
         self.take_place(seq, time);
         self.remember(Seen { time, seq, id });
@@ -97,7 +109,7 @@ impl Store {
 
     /// Sets the last sequence and its time with no message, unless the stream is beyond it or `last` is beyond
     /// [`Store::PLACED_SEQ_MAX`]. Outputs wait for it.
-    pub fn set_last(&mut self, last: StreamSeq, time: Nanos) {
+    pub fn set_last(&mut self, last: StreamSeq, time: Timestamp) {
         if (self.totals.last_seq..=Self::PLACED_SEQ_MAX).contains(&last) {
             self.skip_until(last);
             self.totals.last_time = time;
@@ -109,14 +121,14 @@ impl Store {
     /// The times that a store gives rise strictly, so that a time names a place in the stream. They follow a clock that
     /// has been set back by more than a second, or every message would be from the future until it had caught up.
     #[inline]
-    fn next_place(&self, now: Nanos) -> (StreamSeq, Nanos) {
-        let after_last = self.totals.last_time.saturating_add(1);
-        let time = if after_last.saturating_sub(now) > SECOND { now } else { now.max(after_last) };
+    fn next_place(&self, now: Timestamp) -> (StreamSeq, Timestamp) {
+        let after_last = self.totals.last_time.saturating_add(Nanos(1));
+        let time = if after_last.saturating_since(now) > SECOND { now } else { now.max(after_last) };
         (self.totals.last_seq.next(), time)
     }
 
     #[inline]
-    fn take_place(&mut self, seq: StreamSeq, time: Nanos) {
+    fn take_place(&mut self, seq: StreamSeq, time: Timestamp) {
         (self.totals.last_seq, self.totals.last_time) = (seq, time);
         self.last_id.clear();
     }

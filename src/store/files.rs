@@ -20,8 +20,9 @@ use super::maintenance::space::Space;
 use super::maintenance::{Done, Maintenance};
 use super::read::Fetches;
 use super::read::cache::Cache;
-use super::{Durability, Medium, Nanos, Store, Totals};
+use super::{Durability, Medium, Store, Totals};
 use crate::base::ids::StreamSeq;
+use crate::base::time::SteadyTime;
 
 /// What a stream that is waiting for a read keeps, whatever its share of the cache, so that it always gets on.
 const BLOCKS_KEPT_MIN: usize = 32;
@@ -183,7 +184,7 @@ impl Store {
     }
 
     /// Starts what is due: reads, the next commit, and housekeeping. Call it after each round of changes.
-    pub fn advance(&mut self, now: Nanos) {
+    pub fn advance(&mut self, now: SteadyTime) {
         if self.condition == Condition::Destroying && self.requests.unanswered == 0 {
             let Medium::Files(files) = &mut self.medium else { return self.condition = Condition::Destroyed };
             let folder = files.folder;
@@ -220,7 +221,7 @@ impl Store {
     }
 
     /// When `advance` next has something to do, if no completion comes first.
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         let files = self.files().filter(|_| self.condition == Condition::Ready)?;
         let Files { log, fetches, maintenance, space, .. } = files;
         [log.deadline(), fetches.deadline(), maintenance.deadline(), space.pressure.deadline()]
@@ -229,7 +230,7 @@ impl Store {
             .min()
     }
 
-    pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {
+    pub fn handle_completion(&mut self, now: SteadyTime, completion: Completion) {
         self.requests.unanswered -= 1;
         match completion {
             Completion::Job(Done::Nothing) => {}
@@ -254,7 +255,7 @@ impl Store {
         }
     }
 
-    fn handle_appended(&mut self, now: Nanos, result: Result<(), disk::AppendError>) {
+    fn handle_appended(&mut self, now: SteadyTime, result: Result<(), disk::AppendError>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let was_stuck = files.log.is_stuck();
         match files.log.handle_appended(now, result) {
@@ -308,7 +309,7 @@ impl Store {
         self.subjects.release_emptied();
     }
 
-    pub(super) fn commit(&mut self, now: Nanos, must_sync: bool) -> CommitId {
+    pub(super) fn commit(&mut self, now: SteadyTime, must_sync: bool) -> CommitId {
         self.flush_removed();
         let Medium::Files(files) = &mut self.medium else { return CommitId::default() };
         if files.log.has_staged() {
@@ -331,7 +332,7 @@ impl Store {
     }
 
     /// Syncs all that there is, for a shutdown. Returns whether that is done.
-    pub fn sync_all(&mut self, now: Nanos) -> bool {
+    pub fn sync_all(&mut self, now: SteadyTime) -> bool {
         let Medium::Files(files) = &mut self.medium else { return true };
         match self.condition {
             Condition::Ready if files.log.is_synced() || files.log.is_stuck() => true,

@@ -53,14 +53,10 @@ pub use self::recovery::{Recovered, recover};
 pub use self::root::{RootError, check_root, last_leftover, list_folders, open_root};
 pub use self::transfer::Delegated;
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, Timestamp};
 
 /// The version of everything in a store's directory. Each earlier format is a subset of it.
 pub const FORMAT: u32 = 3;
-
-/// A length of time, or a time since the Unix epoch.
-pub type Nanos = i64;
-pub const MILLISECOND: Nanos = 1_000_000;
-pub const SECOND: Nanos = 1000 * MILLISECOND;
 
 /// Lost sequences that a store lists; it counts the rest.
 const LOST_LISTED_MAX: usize = 1024;
@@ -80,7 +76,7 @@ pub struct Totals {
     /// As [`Store::size_of`] counts them.
     pub bytes: u64,
     pub last_seq: StreamSeq,
-    pub last_time: Nanos,
+    pub last_time: Timestamp,
 }
 
 /// The messages that damage has cost since the store was opened.
@@ -116,7 +112,7 @@ pub struct Store {
     ids: Dedup,
     totals: Totals,
     /// The first message's sequence and time, where they are known without a search.
-    first: Option<(StreamSeq, Nanos)>,
+    first: Option<(StreamSeq, Timestamp)>,
     last_id: Vec<u8>,
     lost: Lost,
     recount: Option<Box<Recount>>,
@@ -186,7 +182,7 @@ impl Store {
 
     /// The first message's sequence and time.
     #[inline]
-    pub fn first(&mut self) -> Result<Option<(StreamSeq, Nanos)>, Wait> {
+    pub fn first(&mut self) -> Result<Option<(StreamSeq, Timestamp)>, Wait> {
         if self.first.is_none() && self.totals.messages > 0 {
             self.first = self.first_from(StreamSeq::NONE)?.map(|found| (found.entry.seq, found.entry.time));
         }
@@ -194,7 +190,7 @@ impl Store {
     }
 
     /// The same without a read. It may name a message that was removed a moment ago.
-    pub fn first_roughly(&self) -> Option<(StreamSeq, Nanos)> {
+    pub fn first_roughly(&self) -> Option<(StreamSeq, Timestamp)> {
         let block = || self.catalog.block_from(StreamSeq::NONE).map(|at| self.catalog.block(at));
         self.first.or_else(|| block().map(|block| (block.first_seq, block.last_time)))
     }
@@ -236,17 +232,17 @@ impl Store {
 
     /// The message that had this id, and for whose sequence and time `is_recent` holds.
     #[inline]
-    pub fn seq_of_id(&self, id: &[u8], is_recent: impl Fn(StreamSeq, Nanos) -> bool) -> Option<StreamSeq> {
+    pub fn seq_of_id(&self, id: &[u8], is_recent: impl Fn(StreamSeq, Timestamp) -> bool) -> Option<StreamSeq> {
         self.ids.find(id, |seen| is_recent(seen.seq, seen.time)).map(|seen| seen.seq)
     }
 
     /// The sequence and time of the message that had the oldest id.
-    pub fn oldest_id(&self) -> Option<(StreamSeq, Nanos)> {
+    pub fn oldest_id(&self) -> Option<(StreamSeq, Timestamp)> {
         self.ids.oldest().map(|seen| (seen.seq, seen.time))
     }
 
     /// Forgets the oldest ids, up to the first for whose sequence and time `is_recent` holds.
-    pub fn expire_ids(&mut self, is_recent: impl Fn(StreamSeq, Nanos) -> bool) {
+    pub fn expire_ids(&mut self, is_recent: impl Fn(StreamSeq, Timestamp) -> bool) {
         while !self.is_spent() && self.ids.expire_one(|seen| is_recent(seen.seq, seen.time)) {
             self.charge(cost::REMOVAL);
         }

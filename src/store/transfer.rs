@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use super::index::dedup::Seen;
 use super::maintenance::Done;
-use super::{Condition, Disk, Nanos, Request, Store, Wait, cost};
+use super::{Condition, Disk, Request, Store, Wait, cost};
+use crate::base::time::{SteadyTime, Timestamp};
 
 /// The result of [`Store::delegate`], once there is one. The store's owner is woken for it.
 pub struct Delegated<T>(Arc<Mutex<Option<T>>>);
@@ -18,7 +19,7 @@ impl<T> Delegated<T> {
 
 impl Store {
     /// The times that may come from outside: 1970 to 2116, so that their sums and differences cannot overflow.
-    pub const LOADED_TIMES: Range<Nanos> = 0..Nanos::MAX / 2;
+    pub const LOADED_TIMES: Range<Timestamp> = Timestamp::ZERO..Timestamp(i64::MAX / 2);
 
     /// Has a few milliseconds of work done on a thread that may block. The store's files outlast it.
     pub fn delegate<T: Send + 'static>(&mut self, work: impl FnOnce(&dyn Disk) -> T + Send + 'static) -> Delegated<T> {
@@ -38,7 +39,7 @@ impl Store {
     }
 
     /// Carries out the store's requests on this thread, in a driver's place. Returns whether there were any.
-    pub fn run_requests(&mut self, disk: &dyn Disk, now: Nanos) -> bool {
+    pub fn run_requests(&mut self, disk: &dyn Disk, now: SteadyTime) -> bool {
         let mut has_run = false;
         while let Some(request) = self.poll_request() {
             request.run(disk).into_iter().for_each(|completion| self.handle_completion(now, completion));
@@ -48,7 +49,7 @@ impl Store {
     }
 
     /// Carries out the reads that a [`Wait`] was for, and starts no other work. Returns whether there were any.
-    pub fn run_reads(&mut self, disk: &dyn Disk, now: Nanos, cache_bytes_max: usize) -> bool {
+    pub fn run_reads(&mut self, disk: &dyn Disk, now: SteadyTime, cache_bytes_max: usize) -> bool {
         self.start_fetches(now);
         self.trim_cache(cache_bytes_max);
         self.run_requests(disk, now)
@@ -58,15 +59,15 @@ impl Store {
     pub fn destroy_now(&mut self, disk: &dyn Disk) -> bool {
         self.destroy();
         while self.condition == Condition::Destroying {
-            self.advance(0);
-            self.run_requests(disk, 0);
+            self.advance(SteadyTime::ZERO);
+            self.run_requests(disk, SteadyTime::ZERO);
         }
         self.condition == Condition::Destroyed
     }
 
     /// Takes ids from the front of a piece of a [`Frozen`](super::Frozen) store's, oldest first, and stops at what is
     /// no id. Only a checkpoint makes them durable.
-    pub fn adopt_ids(&mut self, piece: &mut &[u8], expired_until: Nanos) -> Result<(), Wait> {
+    pub fn adopt_ids(&mut self, piece: &mut &[u8], expired_until: Timestamp) -> Result<(), Wait> {
         while let Some(seen) = Seen::read(piece).filter(|seen| Self::LOADED_TIMES.contains(&seen.time)) {
             self.spend(cost::REMOVAL)?;
             if seen.time > expired_until && !seen.id.is_empty() {

@@ -8,7 +8,8 @@ use serde::Serialize;
 use super::json::{self, is_zero};
 use super::message::headers;
 use super::response::as_text;
-use super::time::{GivenTime, Timestamp};
+use super::time::GivenTime;
+use crate::base::time::{Nanos, Timestamp};
 use crate::protocol::REQUEST_INFO_HEADER;
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -80,7 +81,7 @@ pub enum Advisory<'a> {
         #[serde(flatten)]
         delivery: Delivery<'a>,
         /// Nanoseconds from the delivery to its ack.
-        ack_time: i64,
+        ack_time: Nanos,
     },
 }
 

@@ -32,4 +32,4 @@ pub use stream::config::{Compression, Discard, PersistMode, Retention, Storage, 
 pub use stream::rules::StreamDefaults;
 pub use stream::source_rules::{Role, SOURCES_MAX};
 pub use stream::transform::{Renaming, Republish, SubjectTransform};
-pub use time::{GivenTime, GoDuration, Timestamp, nanos};
+pub use time::{GivenTime, GoDuration};

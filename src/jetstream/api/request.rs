@@ -12,8 +12,8 @@ use super::endpoint::{Endpoint, Verb};
 use super::errors::{ApiError, refuse_if};
 use super::stream::config::StreamConfig;
 use super::stream::transfer::{RestoreRequest, SnapshotRequest};
-use super::time::Timestamp;
 use super::{json, level, names};
+use crate::base::time::Timestamp;
 
 #[derive(Debug)]
 pub struct Request {

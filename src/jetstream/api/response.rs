@@ -13,7 +13,7 @@ use super::json::{self, is_zero};
 use super::level;
 use super::stream::config::StreamConfig;
 use super::stream::source::OriginsInfo;
-use super::time::Timestamp;
+use crate::base::time::Timestamp;
 use crate::protocol::API_LEVEL;
 
 /// The most that one page holds of names, of infos, and of a stream's subjects.
@@ -308,7 +308,7 @@ mod tests {
 
     #[test]
     fn info_is_flat_and_names_the_level_of_the_server() {
-        let never = Timestamp(0);
+        let never = Timestamp::ZERO;
         let (config, state, domain) = Default::default();
         let info = StreamInfo { origins: OriginsInfo::default(), config, created: never, state, domain, ts: never };
         let answer = written(&StreamDetails { page: Page::default(), info });

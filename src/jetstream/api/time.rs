@@ -1,7 +1,6 @@
 //! Times and durations as Go writes them. On the wire a duration is a signed count of nanoseconds.
 
 use std::fmt;
-use std::io::Write;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -9,37 +8,15 @@ use jiff::civil::{DateTime, date};
 use jiff::tz::Offset;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub(super) const MILLISECOND: i64 = 1_000_000;
-pub(super) const SECOND: i64 = 1_000 * MILLISECOND;
+use crate::base::time::{SECOND, Timestamp};
 
-const NEVER_TEXT: &str = "0001-01-01T00:00:00Z";
 const NEVER: DateTime = date(1, 1, 1).at(0, 0, 0, 0);
-
-/// Nanoseconds since the Unix epoch. 0 means never, and is written as Go's zero time.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Timestamp(pub i64);
-
-impl Timestamp {
-    /// Appends the time in RFC 3339, in UTC and without trailing zeros.
-    pub fn write(self, out: &mut Vec<u8>) {
-        write!(out, "{self}").expect("a vector takes every write");
-    }
-}
-
-impl fmt::Display for Timestamp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            0 => f.write_str(NEVER_TEXT),
-            ns => write!(f, "{}", jiff::Timestamp::from_nanosecond(ns.into()).expect("an i64 spans 585 years")),
-        }
-    }
-}
 
 impl FromStr for Timestamp {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(|GivenTime(ns, ..)| Self(ns))
+        text.parse().map(|GivenTime(time, ..)| time)
     }
 }
 
@@ -48,7 +25,7 @@ impl FromStr for Timestamp {
 ///
 /// Civil times reach the end of the year 9999, a popular way to write "forever", and jiff's instants do not.
 #[derive(Debug, Clone, Copy)]
-pub struct GivenTime(pub i64, DateTime, Offset);
+pub struct GivenTime(pub Timestamp, DateTime, Offset);
 
 impl GivenTime {
     /// Whether it is Go's zero time, which clients send for none.
@@ -59,7 +36,7 @@ impl GivenTime {
 
 impl Default for GivenTime {
     fn default() -> Self {
-        Self(0, NEVER, Offset::UTC)
+        Self(Timestamp::ZERO, NEVER, Offset::UTC)
     }
 }
 
@@ -93,7 +70,8 @@ impl FromStr for GivenTime {
             return Err(MALFORMED);
         }
         let since_epoch = civil.duration_since(date(1970, 1, 1).at(0, 0, 0, 0)) - offset.duration_since(Offset::UTC);
-        let given = Self(since_epoch.as_nanos().clamp(i64::MIN.into(), i64::MAX.into()) as i64, civil, offset);
+        let nearest = Timestamp(since_epoch.as_nanos().clamp(i64::MIN.into(), i64::MAX.into()) as i64);
+        let given = Self(nearest, civil, offset);
         Ok(if given.is_never() { Self::default() } else { given })
     }
 }
@@ -110,12 +88,6 @@ impl<'de> Deserialize<'de> for GivenTime {
     }
 }
 
-impl Serialize for Timestamp {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
@@ -125,11 +97,6 @@ impl<'de> Deserialize<'de> for Timestamp {
 /// A duration from the wire; `None` for zero or less, which mean that it is not set.
 pub fn duration(ns: i64) -> Option<Duration> {
     (ns > 0).then(|| Duration::from_nanos(ns as u64))
-}
-
-/// A duration for the wire, or the longest that fits.
-pub fn nanos(duration: Duration) -> i64 {
-    duration.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
 /// Displays nanoseconds in Go's notation, such as `1m30s` or `1.5ms`.
@@ -147,19 +114,20 @@ impl fmt::Display for GoDuration {
             60..3600 => write!(f, "{}m", seconds / 60)?,
             _ => write!(f, "{}h{}m", seconds / 3600, seconds / 60 % 60)?,
         }
-        write!(f, "{}s", (seconds % 60 * SECOND as u64 + u64::from(exact.subsec_nanos())) as f64 / SECOND as f64)
+        write!(f, "{}s", (seconds % 60 * SECOND.0 as u64 + u64::from(exact.subsec_nanos())) as f64 / SECOND.0 as f64)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::time::Nanos;
 
     #[test]
     fn times_are_written_as_go_writes_them() {
         for (ns, text) in [
             (0, "0001-01-01T00:00:00Z"),
-            (SECOND, "1970-01-01T00:00:01Z"),
+            (SECOND.0, "1970-01-01T00:00:01Z"),
             (1_798_189_626_627_828_850, "2026-12-25T09:07:06.62782885Z"),
             (i64::MAX, "2262-04-11T23:47:16.854775807Z"),
             (i64::MIN, "1677-09-21T00:12:43.145224192Z"),
@@ -171,7 +139,7 @@ mod tests {
 
     #[test]
     fn any_offset_parses_and_far_times_saturate() {
-        assert_eq!("1970-01-01T01:00:01.5+01:00".parse(), Ok(Timestamp(1500 * MILLISECOND)));
+        assert_eq!("1970-01-01T01:00:01.5+01:00".parse(), Ok(Timestamp(1_500_000_000)));
         assert_eq!("9999-12-31T23:59:59Z".parse(), Ok(Timestamp(i64::MAX)));
         assert_eq!("1000-01-01T00:00:00Z".parse(), Ok(Timestamp(i64::MIN)));
         for text in ["", "2026-01-01", "2026-01-01T00:00:00", "2026-13-01T00:00:00Z"] {
@@ -184,20 +152,23 @@ mod tests {
         for (text, ns) in [
             ("1970-01-01T00:00:00Z", 0),
             ("0001-01-01T00:00:00Z", 0),
-            ("1970-01-01T05:30:01.5+05:30", 1500 * MILLISECOND),
+            ("1970-01-01T05:30:01.5+05:30", 1_500_000_000),
             ("9999-12-31T23:59:59.999999999-08:00", i64::MAX),
             ("1000-01-01T00:00:00Z", i64::MIN),
         ] {
             let given: GivenTime = text.parse().unwrap();
-            assert_eq!((given.to_string().as_str(), given.0, given.is_never()), (text, ns, text == NEVER_TEXT));
+            assert_eq!(
+                (given.to_string().as_str(), given.0.0, given.is_never()),
+                (text, ns, text == Timestamp::NEVER_TEXT)
+            );
         }
     }
 
     #[test]
     fn durations_are_written_as_go_writes_them() {
         for text in ["0s", "7ns", "1.5µs", "100ms", "1s", "59.25s", "1m0s", "1m0.5s", "2h0m1.000000001s"] {
-            assert_eq!(GoDuration(nanos(crate::config::parse_duration(text).unwrap())).to_string(), text);
+            assert_eq!(GoDuration(Nanos::from(crate::config::parse_duration(text).unwrap()).0).to_string(), text);
         }
-        assert_eq!(GoDuration(-SECOND).to_string(), "-1s");
+        assert_eq!(GoDuration(-SECOND.0).to_string(), "-1s");
     }
 }

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Fault, damaged};
 use crate::base::ids::{ConsumerSeq, StreamSeq};
-use crate::jetstream::api::{ConsumerConfig, Timestamp, is_zero};
+use crate::base::time::Timestamp;
+use crate::jetstream::api::{ConsumerConfig, is_zero};
 use crate::jetstream::consumer::{Consumer, Progress, Unacked};
-use crate::store::Nanos;
 
 /// A consumer with more unsettled messages is written as if it stood at its ack floor, to keep its entry small.
 const UNSETTLED_LISTED_MAX: usize = 1 << 19;
@@ -43,17 +43,17 @@ pub struct Pair {
 #[serde(rename_all = "PascalCase")]
 pub(super) struct Pending {
     pub sequence: u64,
-    pub timestamp: Nanos,
+    pub timestamp: Timestamp,
 }
 
 impl State {
-    pub(super) fn into_progress(self, max_deliver: i64, now: Nanos) -> Progress {
+    pub(super) fn into_progress(self, max_deliver: i64, now: Timestamp) -> Progress {
         let mut progress = progress_at(self.delivered, self.ack_floor);
         let spent = self.redelivered.keys().filter(|seq| max_deliver > 0 && !self.pending.contains_key(seq));
         spent.for_each(|&seq| progress.exhaust(StreamSeq(seq)));
         for (&seq, pending) in &self.pending {
             let earlier = self.redelivered.get(&seq).map_or(0, |&count| count.min((u32::MAX - 1).into()) as u32);
-            let since = pending.timestamp.clamp(0, now);
+            let since = pending.timestamp.clamp(Timestamp::ZERO, now);
             progress.replace(Unacked::new(StreamSeq(seq), ConsumerSeq(pending.sequence), earlier + 1, since));
         }
         progress
@@ -93,14 +93,14 @@ pub fn write(Consumer { config, progress, .. }: &Consumer) -> Vec<u8> {
 }
 
 /// Its config has yet to be checked.
-pub fn read(stream: &str, name: &str, json: &[u8], now: Nanos) -> Result<Consumer, Fault> {
+pub fn read(stream: &str, name: &str, json: &[u8], now: Timestamp) -> Result<Consumer, Fault> {
     let Saved { mut config, state } =
         serde_json::from_slice(json).map_err(|error| damaged(format_args!("consumer {name:?}: {error}")))?;
     if config.name.is_empty() {
         config.name = if config.is_durable() { config.durable_name.clone() } else { name.into() };
     }
     let progress = state.into_progress(config.max_deliver, now);
-    let mut consumer = Consumer::new(stream, config, Timestamp(now), StreamSeq::NONE);
+    let mut consumer = Consumer::new(stream, config, now, StreamSeq::NONE);
     consumer.progress = progress;
     Ok(consumer)
 }

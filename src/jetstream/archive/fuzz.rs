@@ -2,6 +2,7 @@
 
 use super::frames::{self, Channel};
 use super::{Entry, Fault, Item, Reader};
+use crate::base::time::Timestamp;
 
 /// Pieces of an archive: each a kind, a length and that many bytes. Two kinds in three get a frame and a valid checksum.
 ///
@@ -22,7 +23,7 @@ pub fn assert_archives_are_read_soundly(mut input: &[u8]) {
 
 /// Each message's sequence and payload.
 pub(super) fn read(archive: &[u8], chunk_bytes: usize) -> Result<Vec<(u64, Vec<u8>)>, Fault> {
-    let (mut reader, mut items) = (Reader::new("S".into(), 1 << 20, 1), Vec::new());
+    let (mut reader, mut items) = (Reader::new("S".into(), 1 << 20, Timestamp(1)), Vec::new());
     for chunk in archive.chunks(chunk_bytes) {
         items.extend(reader.step(chunk, false)?);
     }

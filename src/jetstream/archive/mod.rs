@@ -22,7 +22,8 @@ pub use self::reader::{Item, Reader, Summary};
 pub use self::states::{ConsumerStates, Format};
 pub use self::writer::Writer;
 use crate::base::ids::StreamSeq;
-use crate::store::{self, Content, Nanos, Put};
+use crate::base::time::Timestamp;
+use crate::store::{self, Content, Put};
 
 const MAGIC: &[u8] = b"NATSARC1";
 const STATE_NAME: &[u8] = b"state.json";
@@ -72,7 +73,7 @@ fn damaged(cause: impl ToString) -> Fault {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Entry<'a> {
     pub seq: StreamSeq,
-    pub time: Nanos,
+    pub time: Timestamp,
     /// Its subject is the entry's name.
     pub content: Content<'a>,
 }
@@ -80,7 +81,7 @@ pub struct Entry<'a> {
 /// The fields before an entry's bytes.
 struct Head {
     seq: StreamSeq,
-    time: Nanos,
+    time: Timestamp,
     /// Of the name, the headers and the payload.
     lens: [u64; 3],
 }
@@ -90,7 +91,7 @@ impl Head {
     const BYTES_MAX: usize = 50;
 
     fn read(from: &mut store::Reader<'_>) -> Option<Self> {
-        let (name_len, time, seq) = (from.number()?, from.signed()?, StreamSeq(from.number()?));
+        let (name_len, time, seq) = (from.number()?, Timestamp(from.signed()?), StreamSeq(from.number()?));
         Some(Self { seq, time, lens: [name_len, from.number()?, from.number()?] })
     }
 }
@@ -99,7 +100,7 @@ impl<'a> Entry<'a> {
     fn write(&self, out: &mut Vec<u8>) {
         let Content { subject, headers, payload, .. } = self.content;
         out.put(subject.len() as u64);
-        out.put_signed(self.time);
+        out.put_signed(self.time.0);
         [self.seq.0, headers.len() as u64, payload.len() as u64].into_iter().for_each(|number| out.put(number));
         [subject, headers, payload].into_iter().for_each(|part| out.extend_from_slice(part));
     }

@@ -8,10 +8,10 @@ use super::frames::{self, Channel, Frame};
 use super::{CONSUMER_PREFIX, Entry, Fault, Head, MAGIC, RECORD_BYTES_MAX, STATE_NAME, STEP_BYTES};
 use super::{consumers, damaged, extra};
 use crate::base::ids::StreamSeq;
-use crate::jetstream::api::Timestamp;
+use crate::base::time::Timestamp;
 use crate::jetstream::consumer::Consumer;
 use crate::jetstream::stream::Saved;
-use crate::store::{self, Nanos, Store};
+use crate::store::{self, Store};
 
 /// Where the first header of a tar file says what it is.
 const TAR_MAGIC: (usize, &[u8]) = (257, b"ustar");
@@ -63,7 +63,7 @@ enum Extras {
 pub struct Reader {
     stream: String,
     message_bytes_max: u64,
-    now: Nanos,
+    now: Timestamp,
     /// Not yet unpacked.
     input: Vec<u8>,
     has_started: bool,
@@ -76,7 +76,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(stream: String, message_bytes_max: usize, now: Nanos) -> Self {
+    pub fn new(stream: String, message_bytes_max: usize, now: Timestamp) -> Self {
         Self {
             stream,
             message_bytes_max: message_bytes_max as u64,

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use super::{Fault, Item, RECORD_BYTES_MAX, Reader, store_files};
+use crate::base::time::Timestamp;
 use crate::jetstream::consumer::Progress;
-use crate::store::Nanos;
 
 const READ_BYTES: u64 = 64 << 10;
 /// The format shows in the first frame that holds anything, and no frame is longer than this.
@@ -28,7 +28,7 @@ pub struct ConsumerStates {
 
 impl ConsumerStates {
     /// It blocks. If `snapshot` fails, it counts as cut short.
-    pub fn read(stream: &str, mut snapshot: impl Read, now: Nanos) -> Result<Self, Fault> {
+    pub fn read(stream: &str, mut snapshot: impl Read, now: Timestamp) -> Result<Self, Fault> {
         let mut reader = Reader::new(stream.into(), RECORD_BYTES_MAX as usize, now);
         let mut by_name = BTreeMap::new();
         let mut beginning = Vec::new();

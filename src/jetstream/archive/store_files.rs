@@ -11,8 +11,9 @@ use super::consumers::{Pair, Pending, State};
 use super::frames::{Channel, Frame};
 use super::states::read_some;
 use super::{Fault, RECORD_BYTES_MAX, damaged};
+use crate::base::time::{SECOND, Timestamp};
 use crate::jetstream::consumer::Progress;
-use crate::store::{self, Nanos, SECOND};
+use crate::store::{self};
 
 /// A consumer's files are in a folder of its name under this one.
 const CONSUMERS_FOLDER: &str = "obs/";
@@ -66,7 +67,7 @@ impl<R: Read> Read for Unpacked<R> {
 }
 
 /// Each consumer's progress, by its name.
-pub fn read_progress(snapshot: impl Read, now: Nanos) -> Result<BTreeMap<String, Progress>, Fault> {
+pub fn read_progress(snapshot: impl Read, now: Timestamp) -> Result<BTreeMap<String, Progress>, Fault> {
     let as_fault = |error: io::Error| error.downcast::<Fault>().unwrap_or_else(damaged);
     let mut archive = tar::Archive::new(Unpacked { snapshot, input: Vec::new(), block: io::Cursor::default() });
     let mut by_name = BTreeMap::new();
@@ -101,7 +102,7 @@ fn read_state(bytes: &[u8]) -> Option<State> {
     for _ in 0..pending_count {
         let seq = ack_floor.stream_seq.wrapping_add(from.number()?);
         let sequence = ack_floor.consumer_seq.wrapping_add(from.number()?);
-        let timestamp = base_seconds.saturating_sub(from.signed()?).saturating_mul(SECOND);
+        let timestamp = Timestamp(base_seconds.saturating_sub(from.signed()?).saturating_mul(SECOND.0));
         state.pending.insert(seq, Pending { sequence, timestamp });
     }
     for _ in 0..from.number()? {
@@ -143,17 +144,17 @@ mod tests {
 
     #[test]
     fn pending_and_exhausted_messages_are_found_behind_the_message_blocks() {
-        let states = ConsumerStates::read("S", &snapshot()[..], 1000 * SECOND).unwrap();
+        let states = ConsumerStates::read("S", &snapshot()[..], Timestamp::ZERO + 1000 * SECOND).unwrap();
         let progress = &states.by_name["C"];
         assert_eq!((states.format, progress.floor.seq.0, progress.delivered.seq.0), (Format::StoreFiles, 5, 8));
         let pending = progress.pending().iter_from(StreamSeq::NONE);
         let pending: Vec<_> = pending.map(|it| (it.seq.0, it.consumer_seq.0, it.deliveries, it.since)).collect();
-        assert_eq!(pending, [(7, 8, 2, 70 * SECOND)]);
+        assert_eq!(pending, [(7, 8, 2, Timestamp::ZERO + 70 * SECOND)]);
         assert!(progress.exhausted().eq([StreamSeq(3)]));
     }
 
     #[test]
     fn a_snapshot_that_ends_within_a_frame_is_cut() {
-        assert_eq!(ConsumerStates::read("S", &snapshot()[..150_000], 0).err(), Some(Fault::Cut));
+        assert_eq!(ConsumerStates::read("S", &snapshot()[..150_000], Timestamp::ZERO).err(), Some(Fault::Cut));
     }
 }

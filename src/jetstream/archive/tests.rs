@@ -3,6 +3,7 @@
 use super::frames::{self, Channel, Frame};
 use super::fuzz::{assert_archives_are_read_soundly, read};
 use super::*;
+use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::api::response::StreamState;
 use crate::sim::disk::{Image, SimDisk};
 use crate::store::Store;
@@ -13,10 +14,10 @@ fn archive_of(messages: &[Message]) -> Vec<u8> {
     let mut store = Store::in_memory();
     for (seq, payload) in messages {
         let content = Content { subject: b"s", headers: b"NATS/1.0\r\nNats-Msg-Id: a\r\n\r\n", payload, id: 23..24 };
-        store.append_at(StreamSeq(*seq), 1, content, store.find_subject(b"s"));
+        store.append_at(StreamSeq(*seq), Timestamp(1), content, store.find_subject(b"s"));
     }
     let state = StreamState { first_seq: 1, last_seq: store.totals().last_seq.0, ..StreamState::default() };
-    let mut writer = Writer::new("S".into(), state, vec![vec![99]], store.freeze(1).unwrap(), 1);
+    let mut writer = Writer::new("S".into(), state, vec![vec![99]], store.freeze(SteadyTime(1)).unwrap(), Timestamp(1));
     let (disk, mut archive) = (SimDisk::new(Image::blank(), 1), Vec::new());
     while !writer.is_done() {
         archive.extend(writer.step(&disk).unwrap());
@@ -71,8 +72,9 @@ fn impossible_entries_under_valid_checksums_are_refused() {
         let mut entries = MAGIC.to_vec();
         let content = Content { subject: STATE_NAME, payload: state.as_bytes(), ..Content::default() };
         Entry { content: content.clone(), ..Entry::default() }.write(&mut entries);
-        seqs.iter()
-            .for_each(|&seq| Entry { seq: StreamSeq(seq), time: 1, content: content.clone() }.write(&mut entries));
+        seqs.iter().for_each(|&seq| {
+            Entry { seq: StreamSeq(seq), time: Timestamp(1), content: content.clone() }.write(&mut entries)
+        });
         read(&framed(&[&entries, last].concat()), 9).map(|messages| messages.len()).map_err(|fault| fault.to_string())
     };
     let (state, end) = (r#"{"first_seq":2,"last_seq":9}"#, &[0; 5][..]);

@@ -5,9 +5,10 @@ use std::io;
 use super::frames::{self, Channel};
 use super::{CONSUMER_PREFIX, Entry, MAGIC, STATE_NAME, STEP_BYTES, consumers, extra};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::response::StreamState;
 use crate::jetstream::stream::Saved;
-use crate::store::{Content, Disk, Frozen, Nanos, Put, Sight};
+use crate::store::{Content, Disk, Frozen, Put, Sight};
 
 /// A step ends once it has met this many messages that it cannot read.
 const UNREADABLE_PER_STEP_MAX: usize = 1024;
@@ -27,7 +28,7 @@ pub struct Writer {
     state: StreamState,
     notes: Vec<Vec<u8>>,
     frozen: Frozen,
-    now: Nanos,
+    now: Timestamp,
     phase: Phase,
     checksum: u32,
     /// Messages that the archive lacks, for the stream to take and look into.
@@ -36,7 +37,7 @@ pub struct Writer {
 
 impl Writer {
     /// `state` counts the consumers among the `notes`.
-    pub fn new(stream: String, state: StreamState, notes: Vec<Vec<u8>>, frozen: Frozen, now: Nanos) -> Self {
+    pub fn new(stream: String, state: StreamState, notes: Vec<Vec<u8>>, frozen: Frozen, now: Timestamp) -> Self {
         Self { stream, state, notes, frozen, now, phase: Phase::State, checksum: 0, unreadable: Vec::new() }
     }
 

@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use hashbrown::HashSet;
 
 use crate::base::ids::AccountId;
+use crate::base::time::Timestamp;
 use crate::jetstream::Service;
 use crate::jetstream::api::stream::source::{OriginsInfo, Source, SourceInfo};
 use crate::jetstream::api::{ApiError, StreamConfig};
-use crate::store::Nanos;
 use crate::subject::filters_overlap;
 
 fn overlap(a: &str, b: &str) -> bool {
@@ -102,14 +102,14 @@ impl Gauge {
 pub struct Gauges(pub Option<Arc<[Arc<Gauge>]>>);
 
 impl Gauges {
-    pub fn read(&self, config: &StreamConfig, now: Nanos) -> OriginsInfo {
+    pub fn read(&self, config: &StreamConfig, now: Timestamp) -> OriginsInfo {
         let gauges = self.0.as_deref().unwrap_or_default();
         let mut infos = config.origins().iter().zip(gauges).map(|(source, gauge)| SourceInfo {
             name: source.name.clone(),
             external: source.external.clone(),
             lag: gauge.lag.load(Relaxed),
             seq: gauge.seq.load(Relaxed),
-            active: Some(gauge.heard_at.load(Relaxed)).filter(|&at| at > 0).map_or(-1, |at| (now - at).max(1)),
+            active: Some(gauge.heard_at.load(Relaxed)).filter(|&at| at > 0).map_or(-1, |at| (now.0 - at).max(1)),
             error: gauge.error.lock().expect("a panic aborts").clone(),
             filter_subject: source.filter_subject.clone(),
             subject_transforms: source.subject_transforms.clone(),

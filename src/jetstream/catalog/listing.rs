@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::AccountListing;
 use super::lineage::Gauges;
+use crate::base::time::Timestamp;
 use crate::jetstream::address::StreamSlot;
 use crate::jetstream::api::response::{StreamState, Usage};
-use crate::jetstream::api::{Storage, StreamConfig, Timestamp};
+use crate::jetstream::api::{Storage, StreamConfig};
 
 /// What lists say of a stream.
 #[derive(Clone)]

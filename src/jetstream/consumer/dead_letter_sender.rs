@@ -7,22 +7,22 @@ use std::collections::VecDeque;
 
 use super::dead_letters::{LETTERS_MAX, Letters};
 use crate::base::ids::StreamSeq;
-use crate::store::{Nanos, SECOND};
+use crate::base::time::{Nanos, SECOND, SteadyTime};
 
 /// With this much unanswered, the next letter waits.
 const AWAY_MAX: usize = 256;
 const AWAY_BYTES_ENOUGH: usize = 1 << 20;
 /// A letter that has had no answer for this long may be sent again. A later answer still counts.
-const PATIENCE: Nanos = 5 * SECOND;
+const PATIENCE: Nanos = Nanos::from_secs(5);
 /// Between rounds. The longest is well within a stream's usual duplicate window.
-const GAP: (Nanos, Nanos) = (SECOND, 30 * SECOND);
+const GAP: (Nanos, Nanos) = (SECOND, Nanos::from_secs(30));
 /// What a round may send without any being stored.
 const ROUND_LETTERS: u32 = 32;
 
 struct Away {
     seq: StreamSeq,
     bytes: usize,
-    until: Nanos,
+    until: SteadyTime,
     is_retry: bool,
 }
 
@@ -40,7 +40,7 @@ pub struct DeadLetterSender {
     second_leg_until: StreamSeq,
     /// How many more it may send.
     credit: u32,
-    round_at: Option<Nanos>,
+    round_at: Option<SteadyTime>,
     gap: Nanos,
     /// This round has sent letters, and none has been stored.
     is_in_vain: bool,
@@ -58,13 +58,13 @@ impl DeadLetterSender {
             round_until: StreamSeq::NONE,
             second_leg_until: StreamSeq::NONE,
             credit: 0,
-            round_at: Some(0),
+            round_at: Some(SteadyTime::ZERO),
             gap: GAP.0,
             is_in_vain: false,
         }
     }
 
-    pub fn handle_owed(&mut self, now: Nanos, seq: StreamSeq) {
+    pub fn handle_owed(&mut self, now: SteadyTime, seq: StreamSeq) {
         if self.fresh.len() < LETTERS_MAX {
             self.fresh.push_back(seq);
         }
@@ -101,7 +101,7 @@ impl DeadLetterSender {
     }
 
     /// `awaited_bytes` is its size, if an answer may come.
-    pub fn handle_sent(&mut self, now: Nanos, seq: StreamSeq, awaited_bytes: Option<usize>) {
+    pub fn handle_sent(&mut self, now: SteadyTime, seq: StreamSeq, awaited_bytes: Option<usize>) {
         let is_retry = self.fresh.pop_front().is_none();
         if is_retry {
             (self.round_from, self.credit, self.is_in_vain) = (seq.next(), self.credit - 1, true);
@@ -118,7 +118,12 @@ impl DeadLetterSender {
         }
     }
 
-    pub fn handle_timeout(&mut self, now: Nanos, letters: Option<&Letters>, is_captured: impl FnOnce(&str) -> bool) {
+    pub fn handle_timeout(
+        &mut self,
+        now: SteadyTime,
+        letters: Option<&Letters>,
+        is_captured: impl FnOnce(&str) -> bool,
+    ) {
         self.away.retain(|away| away.until > now);
         if self.round_at.take_if(|at| *at <= now).is_none() {
             return;
@@ -135,7 +140,7 @@ impl DeadLetterSender {
         self.round_at = Some(now + self.gap);
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.round_at.into_iter().chain(self.away.front().map(|away| away.until)).min()
     }
 }

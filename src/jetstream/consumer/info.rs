@@ -1,19 +1,18 @@
 //! What the API says of a consumer.
 
 use super::{Consumer, Progress};
-use crate::jetstream::api::Timestamp;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::consumer::control::{GroupState, Standing};
 use crate::jetstream::api::response::{ConsumerInfo, Position};
-use crate::store::Nanos;
 
 impl Consumer {
     /// It must have its cursor.
-    pub fn info(&self, stream: &str, now: Nanos) -> ConsumerInfo {
+    pub fn info(&self, stream: &str, now: Timestamp) -> ConsumerInfo {
         let Progress { delivered, floor, .. } = self.progress;
         let [delivered, ack_floor] = [delivered, floor].map(|mark| Position {
             consumer_seq: mark.consumer_seq.0,
             stream_seq: mark.seq.0,
-            last_active: (mark.active_at != 0).then_some(Timestamp(mark.active_at)),
+            last_active: (mark.active_at != Timestamp::ZERO).then_some(mark.active_at),
         });
         let exhausted = if self.config.max_deliver == 1 { 0 } else { self.progress.exhausted_count() };
         ConsumerInfo {
@@ -29,20 +28,20 @@ impl Consumer {
             num_pending: self.undelivered_count(),
             push_bound: self.push.is_bound(),
             standing: self.standing(now),
-            ts: Timestamp(now),
+            ts: now,
         }
     }
 
-    fn standing(&self, now: Nanos) -> Standing {
-        let pause_remaining = self.config.pause_remaining(Timestamp(now));
+    fn standing(&self, now: Timestamp) -> Standing {
+        let pause_remaining = self.config.pause_remaining(now);
         // The groups share one pin, and nats-server lists only the first.
         let group = self.config.priority_groups.first().map(|group| GroupState {
             group: group.clone(),
             pinned_client_id: self.pin.as_ref().map_or("", |pin| pin.id.as_str()).into(),
-            pinned_ts: Timestamp(self.pin.as_ref().map_or(0, |pin| pin.since)),
+            pinned_ts: self.pin.as_ref().map_or(Timestamp::ZERO, |pin| pin.since),
         });
         Standing {
-            paused: pause_remaining > 0,
+            paused: pause_remaining.is_positive(),
             pause_remaining,
             priority_groups: group.into_iter().collect(),
             num_dead_letters_owed: self.progress.letters().map_or(0, |letters| letters.len()),

@@ -25,19 +25,17 @@ pub use self::replay::Replay;
 pub use self::table::{ConsumerId, ConsumerTable};
 use super::Service;
 use super::address::{Address, CommandKind};
-use super::api::{
-    AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy, Timestamp,
-};
-use super::context::Clock;
+use super::api::{AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy};
 use crate::base::ids::StreamSeq;
-use crate::store::{Cursor, Filter, Found, MILLISECOND, Nanos, Store};
+use crate::base::time::{Clock, MILLISECOND, Nanos, SteadyTime, Timestamp};
+use crate::store::{Cursor, Filter, Found, Store};
 
 /// A pull consumer outlives its `inactive_threshold` by this, so that a client which pulls at just that pace keeps it.
-const INACTIVITY_GRACE: Nanos = 250 * MILLISECOND;
+const INACTIVITY_GRACE: Nanos = Nanos::from_millis(250);
 /// A turn's time is read before its input is, so a wait that starts then is made this much longer, never to end early.
 const TURN_SLACK: Nanos = MILLISECOND;
 /// What flow control acknowledges is never overdue. This is a century, which a time can still be added to.
-const FLOW_CONTROL_ACK_WAIT: Nanos = 100 * 365 * 86_400_000 * MILLISECOND;
+const FLOW_CONTROL_ACK_WAIT: Nanos = Nanos::from_secs(100 * 365 * 86_400);
 
 pub struct Consumer {
     pub config: ConsumerConfig,
@@ -54,13 +52,13 @@ pub struct Consumer {
     pub pulls: VecDeque<Pull>,
     pub push: Push,
     /// When a reader last showed itself; 0 until its shard first sees it.
-    pub active_at: Nanos,
+    pub active_at: SteadyTime,
     /// No pending message is due before this.
-    pub redeliver_at: Option<Nanos>,
+    pub redeliver_at: Option<SteadyTime>,
     /// One from the disk starts with its first timer.
     pub has_started: bool,
     /// The end of its pause, until that has been announced.
-    pub resumes_at: Option<Nanos>,
+    pub resumes_at: Option<SteadyTime>,
     pub pin: Option<Box<Pin>>,
     /// `None` once it has caught up.
     pub replay: Option<Replay>,
@@ -75,7 +73,7 @@ impl Consumer {
             ack_prefix: AckSubject::prefix(stream, &config.name),
             config_json: serde_json::to_vec(&config).expect("a config serializes"),
             dead_letter_sender: config.dead_letter_subject().map(|subject| Box::new(DeadLetterSender::new(subject))),
-            resumes_at: config.pause_until.map(|until| until.0),
+            resumes_at: config.pause_until.map(|until| SteadyTime::starting_at(until.0)),
             has_started: false,
             pin: None,
             replay: None,
@@ -86,8 +84,8 @@ impl Consumer {
             cursor: None,
             pulls: VecDeque::new(),
             push: Push::default(),
-            active_at: 0,
-            redeliver_at: Some(0),
+            active_at: SteadyTime::ZERO,
+            redeliver_at: Some(SteadyTime::ZERO),
         }
     }
 
@@ -155,7 +153,7 @@ impl Consumer {
         self.resumes_at = self.end_of_pause(clock).filter(|&at| at > clock.now);
     }
 
-    fn end_of_pause(&self, clock: Clock) -> Option<Nanos> {
+    fn end_of_pause(&self, clock: Clock) -> Option<SteadyTime> {
         self.config.pause_until.map(|until| clock.timer_for(until.0))
     }
 
@@ -298,12 +296,12 @@ impl Consumer {
 
     /// As a time of day.
     #[inline]
-    pub fn due_at(&self, unacked: &Unacked) -> Nanos {
+    pub fn due_at(&self, unacked: &Unacked) -> Timestamp {
         unacked.since.saturating_add(self.ack_wait(unacked.deliveries)).saturating_add(TURN_SLACK)
     }
 
     #[inline]
-    pub fn redeliver_by(&mut self, at: Nanos) {
+    pub fn redeliver_by(&mut self, at: SteadyTime) {
         self.redeliver_at = Some(self.redeliver_at.map_or(at, |earlier| earlier.min(at)));
     }
 
@@ -311,22 +309,23 @@ impl Consumer {
         self.config.max_deliver > 0 && i64::from(unacked.deliveries) >= self.config.max_deliver
     }
 
-    pub fn heartbeat_at(&self) -> Option<Nanos> {
-        let interval = Some(self.config.idle_heartbeat).filter(|&interval| interval > 0 && self.push.is_bound())?;
+    pub fn heartbeat_at(&self) -> Option<SteadyTime> {
+        let interval =
+            Some(self.config.idle_heartbeat).filter(|&interval| interval > Nanos::ZERO && self.push.is_bound())?;
         // Copies' heartbeats fall together, so that an idle shard wakes once for all of them.
-        let early = if self.config.feeds_a_copy() { self.push.last_sent_at % interval } else { 0 };
-        Some((self.push.last_sent_at - early).saturating_add(interval))
+        let last = self.push.last_sent_at;
+        Some(if self.config.feeds_a_copy() { last.round_down(interval) } else { last }.saturating_add(interval))
     }
 
     /// When it is deleted, unless a reader shows itself.
-    pub fn expires_at(&self) -> Option<Nanos> {
-        let threshold =
-            Some(self.config.inactive_threshold).filter(|&threshold| threshold > 0 && !self.push.is_bound())?;
-        let grace = if self.config.is_push() { 0 } else { INACTIVITY_GRACE };
+    pub fn expires_at(&self) -> Option<SteadyTime> {
+        let threshold = Some(self.config.inactive_threshold)
+            .filter(|&threshold| threshold > Nanos::ZERO && !self.push.is_bound())?;
+        let grace = if self.config.is_push() { Nanos::ZERO } else { INACTIVITY_GRACE };
         Some(self.active_at.saturating_add(threshold).saturating_add(grace))
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         let pin = self.pin.as_ref().map(|pin| pin.expires_at);
         let letters = self.dead_letter_sender.as_ref().and_then(|dead_letter_sender| dead_letter_sender.deadline());
         let own = [self.redeliver_at, self.heartbeat_at(), self.expires_at(), self.resumes_at, pin, letters];

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use crate::base::ids::{ConsumerSeq, StreamSeq};
-use crate::store::Nanos;
+use crate::base::time::{Nanos, Timestamp};
 
 /// However `max_ack_pending` is set, a consumer delivers nothing new beyond this.
 pub const PENDING_MAX: usize = 1 << 22;
@@ -27,17 +27,17 @@ pub struct Unacked {
     pub consumer_seq: ConsumerSeq,
     pub deliveries: u32,
     /// The time of day at which its wait for an ack began.
-    pub since: Nanos,
+    pub since: Timestamp,
     state: State,
 }
 
 impl Unacked {
-    pub fn new(seq: StreamSeq, consumer_seq: ConsumerSeq, deliveries: u32, since: Nanos) -> Self {
+    pub fn new(seq: StreamSeq, consumer_seq: ConsumerSeq, deliveries: u32, since: Timestamp) -> Self {
         Self { seq, consumer_seq, deliveries, since, state: State::Delivered }
     }
 
     /// The same message with a wait that begins at `since`. `is_delayed` says that a nak has chosen its end.
-    pub fn waiting(self, since: Nanos, is_delayed: bool) -> Self {
+    pub fn waiting(self, since: Timestamp, is_delayed: bool) -> Self {
         Self { since, state: if is_delayed { State::Delayed } else { State::Delivered }, ..self }
     }
 

@@ -1,7 +1,7 @@
 //! Keeps the gaps between stored messages, until the consumer has caught up with its stream.
 
 use crate::base::ids::StreamSeq;
-use crate::store::{MILLISECOND, Nanos};
+use crate::base::time::{MILLISECOND, Nanos, SteadyTime, Timestamp};
 
 /// A shorter gap is not kept.
 const GAP_MIN: Nanos = MILLISECOND;
@@ -10,9 +10,9 @@ pub struct Replay {
     /// The stream's last message when the replay began.
     pub until: StreamSeq,
     /// When the last message that it delivered was stored.
-    last_time: Option<Nanos>,
+    last_time: Option<Timestamp>,
     /// Since when a reader has been waiting for the next.
-    waiting_since: Option<Nanos>,
+    waiting_since: Option<SteadyTime>,
 }
 
 impl Replay {
@@ -21,15 +21,15 @@ impl Replay {
     }
 
     /// Lets the message that was stored at `time` go, or says when it can.
-    pub fn admit(&mut self, now: Nanos, time: Nanos) -> Result<(), Nanos> {
-        let Some(gap) = self.last_time.map(|last| time.saturating_sub(last)).filter(|&gap| gap > GAP_MIN) else {
+    pub fn admit(&mut self, now: SteadyTime, time: Timestamp) -> Result<(), SteadyTime> {
+        let Some(gap) = self.last_time.map(|last| time.saturating_since(last)).filter(|&gap| gap > GAP_MIN) else {
             return Ok(());
         };
         let due_at = self.waiting_since.get_or_insert(now).saturating_add(gap);
         if due_at > now { Err(due_at) } else { Ok(()) }
     }
 
-    pub fn handle_delivered(&mut self, time: Nanos) {
+    pub fn handle_delivered(&mut self, time: Timestamp) {
         // A subject that was held back brings older messages, and the time since those has been kept already.
         (self.last_time, self.waiting_since) = (self.last_time.max(Some(time)), None);
     }

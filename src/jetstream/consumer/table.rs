@@ -11,9 +11,10 @@ use slab::Slab;
 use super::Consumer;
 use super::filter_index::FilterIndex;
 use crate::base::ids::StreamSeq;
+use crate::base::time::SteadyTime;
 use crate::jetstream::api::response::Page;
 use crate::jetstream::api::{ConsumerConfig, Siblings};
-use crate::store::{Filter, Nanos};
+use crate::store::Filter;
 
 /// A later consumer may reuse it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +33,7 @@ struct Member {
     is_stalled: bool,
     is_dirty: bool,
     /// Its entry in the timers, which is at or before its deadline.
-    timer: Option<Nanos>,
+    timer: Option<SteadyTime>,
 }
 
 #[derive(Default)]
@@ -56,7 +57,7 @@ pub struct ConsumerTable {
     stalled: Vec<ConsumerId>,
     /// Those whose progress the log lacks.
     dirty: Vec<ConsumerId>,
-    timers: BTreeSet<(Nanos, ConsumerId)>,
+    timers: BTreeSet<(SteadyTime, ConsumerId)>,
 }
 
 impl Index<ConsumerId> for ConsumerTable {
@@ -186,7 +187,7 @@ impl ConsumerTable {
         if config.is_push() {
             self.by_deliver_subject.entry(config.deliver_subject.as_bytes().into()).or_default().insert(id);
         }
-        self.wake_by(id, 0);
+        self.wake_by(id, SteadyTime::ZERO);
     }
 
     fn unindex(&mut self, id: ConsumerId) {
@@ -296,7 +297,7 @@ impl ConsumerTable {
     }
 
     /// Makes its timer fire no later than `at`.
-    pub fn wake_by(&mut self, id: ConsumerId, at: Nanos) {
+    pub fn wake_by(&mut self, id: ConsumerId, at: SteadyTime) {
         let timer = &mut self.members[id.0 as usize].timer;
         if timer.is_none_or(|set| at < set) {
             timer.replace(at).inspect(|&set| _ = self.timers.remove(&(set, id)));
@@ -309,11 +310,11 @@ impl ConsumerTable {
         self[id].deadline().inspect(|&at| self.wake_by(id, at));
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.timers.first().map(|&(at, _)| at)
     }
 
-    pub fn poll_timer(&mut self, now: Nanos) -> Option<ConsumerId> {
+    pub fn poll_timer(&mut self, now: SteadyTime) -> Option<ConsumerId> {
         self.deadline().filter(|&at| at <= now)?;
         self.timers.pop_first().map(|(_, id)| id).inspect(|id| self.members[id.0 as usize].timer = None)
     }

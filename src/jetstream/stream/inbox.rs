@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use crate::base::ids::{ClientId, ConnAddr};
+use crate::base::time::SteadyTime;
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::context::Command;
 use crate::metrics::Timesheet;
 use crate::protocol::{Message, Shape};
-use crate::store::Nanos;
 
 const FIELDS_BYTES: usize = 36;
 /// An empty inbox keeps no larger buffer.
@@ -23,7 +23,7 @@ pub struct Inbox {
     popped: u64,
     seen: Cell<u64>,
     /// Of sampled commands, each with its number and when it came.
-    timesheets: VecDeque<(u64, Nanos, Timesheet)>,
+    timesheets: VecDeque<(u64, SteadyTime, Timesheet)>,
 }
 
 #[inline]
@@ -87,12 +87,12 @@ impl Inbox {
     }
 
     /// Gives the timesheet to the last command.
-    pub fn attach(&mut self, now: Nanos, sheet: &Timesheet) {
+    pub fn attach(&mut self, now: SteadyTime, sheet: &Timesheet) {
         self.timesheets.push_back((self.pushed, now, *sheet));
     }
 
     /// Returns the command's timesheet, if it has one, and when it came.
-    pub fn pop(&mut self) -> Option<(Nanos, Timesheet)> {
+    pub fn pop(&mut self) -> Option<(SteadyTime, Timesheet)> {
         self.popped += 1;
         self.taken += self.front().map_or(0, |command| bytes_of(&command));
         if self.bytes() == 0 {

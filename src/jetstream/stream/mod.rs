@@ -39,7 +39,7 @@ use self::subscriptions::Subscriptions;
 use super::Service;
 use super::address::{Address, CommandKind};
 use super::api::advisory::{Action, Advisory};
-use super::api::{Compression, PubAck, Retention, Storage, StreamConfig, Timestamp};
+use super::api::{Compression, PubAck, Retention, Storage, StreamConfig};
 use super::catalog::account::JetStreamAccount;
 use super::catalog::listing::{Listing, StreamSummary};
 use super::catalog::registry::Place;
@@ -47,14 +47,15 @@ use super::consumer::{ConsumerId, ConsumerTable};
 use super::context::{Audience, Command, Context};
 use super::output::Outbox;
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::rings::Senders;
 use crate::store::{
-    CommitId, Completion, Condition, Cursor, Folder, LastSearch, MILLISECOND, Nanos, NextSearch, Request, Store,
-    SubjectListing, Survey, Wait,
+    CommitId, Completion, Condition, Cursor, Folder, LastSearch, NextSearch, Request, Store, SubjectListing, Survey,
+    Wait,
 };
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
-const FLUSH_AFTER: Nanos = 200 * MILLISECOND;
+const FLUSH_AFTER: Nanos = Nanos::from_millis(200);
 /// What a command from the inbox is charged, and what one that comes straight from a connection may use.
 const COMMAND_COST: u32 = 100;
 const COMMAND_GRANT: u32 = 400;
@@ -122,10 +123,10 @@ pub struct Stream {
     /// What the last summary was drawn from; `None` if it must be drawn again.
     drawn: Option<Outline>,
 
-    flush_at: Option<Nanos>,
-    retry_at: Option<Nanos>,
+    flush_at: Option<SteadyTime>,
+    retry_at: Option<SteadyTime>,
     /// When the oldest message or id is next looked at.
-    expire_at: Option<Nanos>,
+    expire_at: Option<SteadyTime>,
     /// The bytes that the registry counts for it.
     reported_bytes: u64,
     /// What the default memory limit counts for it.
@@ -305,7 +306,7 @@ impl Stream {
         self.enforce_limits(cx)
     }
 
-    pub fn handle_completion(&mut self, now: Nanos, completion: Completion) {
+    pub fn handle_completion(&mut self, now: SteadyTime, completion: Completion) {
         self.store.handle_completion(now, completion);
         self.consumers.wake_stalled();
     }
@@ -366,7 +367,7 @@ impl Stream {
                 break;
             }
             if let Some((came, sheet)) = inbox.pop() {
-                self.outbox.attach(bytes_before, &sheet, (cx.now - came) as u64);
+                self.outbox.attach(bytes_before, &sheet, (cx.now - came).0 as u64);
             }
         }
         self.inbox = inbox;
@@ -399,7 +400,7 @@ impl Stream {
         self.store.poll_request()
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         let timers =
             [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline(), self.sourcing_deadline()];
         let own = timers.into_iter().filter(|_| !self.subscriptions.is_dormant()).chain([self.flush_at]);

@@ -4,11 +4,12 @@
 //! senders pause in their turn.
 
 use super::{Stream, inbox};
+use crate::base::time::{MILLISECOND, Nanos};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::ApiError;
 use crate::jetstream::context::{Command, Context};
 use crate::rings::Hold;
-use crate::store::{MILLISECOND, Nanos, Wait};
+use crate::store::Wait;
 
 /// Beyond either of these, the stream's publishers pause.
 pub const UNWRITTEN_BYTES_ENOUGH: usize = 8 << 20;

@@ -10,6 +10,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::Stream;
 use crate::base::ids::{AccountId, ConnAddr};
+use crate::base::time::SteadyTime;
 use crate::jetstream::Service;
 use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::message::direct;
@@ -176,8 +177,8 @@ impl Stream {
     /// Each looks for its reader again, and gives one the usual time to come.
     fn restart_consumers(&mut self) {
         for id in self.consumers.ids().collect::<Vec<_>>() {
-            self.consumers[id].active_at = 0;
-            self.consumers.wake_by(id, 0);
+            self.consumers[id].active_at = SteadyTime::ZERO;
+            self.consumers.wake_by(id, SteadyTime::ZERO);
         }
     }
 }

@@ -57,7 +57,7 @@ pub fn varz(observer: &Observer) -> Value {
         "subscriptions": usage.subscriptions(),
         "http_req_stats": observer.http_requests(),
     });
-    stamped(observer, joined(joined(identity, traffic), settings(observer, &settings)))
+    stamped(observer, joined(joined(identity, traffic), self::settings(observer, &settings)))
 }
 
 fn settings(observer: &Observer, Settings { config, transports, .. }: &Settings) -> Value {

@@ -24,3 +24,8 @@ use std::time::Duration;
 const EPOCH: Duration = Duration::from_secs(3600);
 /// Steps at one instant after which shards count as stuck in a loop.
 const STEPS_AT_ONCE_MAX: usize = 1_000_000;
+
+/// Times and durations as a client reads them from JSON. The models share no arithmetic with the broker.
+type Nanos = i64;
+const MILLISECOND: Nanos = 1_000_000;
+const SECOND: Nanos = 1000 * MILLISECOND;

@@ -17,8 +17,9 @@ use super::index::block::{decode_index, encode_index};
 use super::log::parity::{self, Pages};
 use super::log::record::{self, HEADER_BYTES, Kind};
 use super::log::segment::{self, Seed};
-use super::{Access, Disk, Folder, Inspection, Recovered, SECOND, SegmentId, Store, Wait, recover};
+use super::{Access, Disk, Folder, Inspection, Recovered, SegmentId, Store, Wait, recover};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{SECOND, SteadyTime};
 
 pub const FOLDER: Folder = Folder(1);
 /// One input spoils this many places at most, so that something is left.
@@ -35,9 +36,9 @@ fn wait_for<T>(store: &mut Store, disk: &dyn Disk, mut search: impl FnMut(&Store
         if let Ok(found) = search(store) {
             return found;
         }
-        store.start_fetches(round * SECOND);
+        store.start_fetches(SteadyTime::ZERO + round * SECOND);
         while let Some(request) = store.poll_request() {
-            request.run(disk).into_iter().for_each(|done| store.handle_completion(0, done));
+            request.run(disk).into_iter().for_each(|done| store.handle_completion(SteadyTime::ZERO, done));
         }
     }
     panic!("a search never ends");

@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 use super::disk::{Image, MemoryDisk};
 use super::{FOLDER, wait_for};
 use crate::base::ids::StreamSeq;
-use crate::store::{Content, MILLISECOND, Nanos, SECOND, Store};
+use crate::base::time::{MILLISECOND, Nanos, SECOND, SteadyTime};
+use crate::store::{Content, Store};
 
 pub const SEED: u64 = 0x5eed;
 
@@ -35,7 +36,7 @@ fn sample(compresses: bool) -> Sample {
     [(10, false), (15, true), (43, false), (45, true), (69, false)]
         .into_iter()
         .for_each(|it| writer.remove(it.0, it.1));
-    writer.store.skip(writer.now, b"skipped");
+    writer.store.skip(writer.now.time_of_day(Nanos::ZERO), b"skipped");
     writer.store.begin_group();
     writer.store.note(|note| note.extend_from_slice(b"second"));
     writer.sample.notes.push(b"second".into());
@@ -50,7 +51,7 @@ fn sample(compresses: bool) -> Sample {
 pub struct Writer {
     pub disk: MemoryDisk,
     pub store: Store,
-    pub now: Nanos,
+    pub now: SteadyTime,
     pub sample: Sample,
 }
 
@@ -58,7 +59,7 @@ impl Writer {
     /// An empty stream with these notes.
     pub fn new(notes: Vec<Vec<u8>>) -> Self {
         let (store, sample) = (Store::create(FOLDER, SEED, notes.clone()), Sample { notes, ..Sample::default() });
-        let mut writer = Self { disk: MemoryDisk::default(), store, now: 0, sample };
+        let mut writer = Self { disk: MemoryDisk::default(), store, now: SteadyTime::ZERO, sample };
         writer.pass(1000 * SECOND);
         writer
     }
@@ -96,7 +97,7 @@ impl Writer {
         while self.store.admit(self.now, content.len()) != Ok(Ok(())) {
             self.pass(MILLISECOND);
         }
-        let (seq, _) = self.store.append(self.now, content, self.store.find_subject(subject));
+        let (seq, _) = self.store.append(self.now.time_of_day(Nanos::ZERO), content, self.store.find_subject(subject));
         let whole = [subject, headers, payload].concat();
         self.sample.published.insert(seq, whole.clone());
         self.sample.held.insert(seq, whole);

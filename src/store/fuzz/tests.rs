@@ -6,9 +6,10 @@ use super::disk::{Image, MemoryDisk, used_len};
 use super::sample::{Messages, SAMPLES, SEED, Writer};
 use super::{FOLDER, assert_damage_is_contained, assert_forgery_is_survived, open, segments, wait_for};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{MILLISECOND, SECOND, Timestamp};
 use crate::store::disk::{FileId, SegmentId};
 use crate::store::log::segment::{self, Seed};
-use crate::store::{Access, Content, Finding, MILLISECOND, SECOND, recover};
+use crate::store::{Access, Content, Finding, recover};
 
 fn files_ending<'a>(image: &'a Image, extension: &'a str) -> impl Iterator<Item = &'a PathBuf> {
     image.keys().filter(move |path| path.extension().is_some_and(|it| it == extension))
@@ -100,7 +101,7 @@ fn one_bad_byte_in_the_last_group_costs_one_message_at_most() {
 #[test]
 fn placed_messages_keep_their_sequences_and_times() {
     let mut writer = Writer::new(Vec::new());
-    let time_of = |number: u64| if number == 5 { 900 } else { 100 - number as i64 % 7 };
+    let time_of = |number: u64| Timestamp(if number == 5 { 900 } else { 100 - number as i64 % 7 });
     for number in 1..=1100 {
         while writer.store.admit(writer.now, 1) != Ok(Ok(())) {
             writer.pass(MILLISECOND);
@@ -109,17 +110,17 @@ fn placed_messages_keep_their_sequences_and_times() {
     }
     let last = StreamSeq(2000 << 33);
     for (seq, time) in [(last, 7), (last, 6), (last.previous(), 5)] {
-        writer.store.set_last(seq, time);
+        writer.store.set_last(seq, Timestamp(time));
         writer.pass(MILLISECOND);
     }
     let mut store = recover(&writer.disk, FOLDER).unwrap().store;
-    assert_eq!((store.totals().last_seq, store.totals().last_time, store.lost().count), (last, 6, 0));
+    assert_eq!((store.totals().last_seq, store.totals().last_time, store.lost().count), (last, Timestamp(6), 0));
     for number in 1..=1100 {
         let found = wait_for(&mut store, &writer.disk, |store| store.find(StreamSeq(number << 33)));
         assert_eq!(found.unwrap().entry.time, time_of(number));
     }
     for (time, seq) in [(0, StreamSeq(1 << 33)), (101, StreamSeq(5 << 33)), (901, last.next())] {
-        assert_eq!(wait_for(&mut store, &writer.disk, |store| store.seq_from_time(time)), seq);
+        assert_eq!(wait_for(&mut store, &writer.disk, |store| store.seq_from_time(Timestamp(time))), seq);
     }
 }
 
@@ -238,7 +239,7 @@ fn space_that_a_message_asked_for_and_never_took_is_given_up_once() {
     assert!(store.admit(now, 200_000).is_err());
     let mut has_work = true;
     for _ in 0..20 {
-        now += crate::store::SECOND;
+        now += SECOND;
         if store.wants_checkpoint() {
             store.checkpoint(now, Vec::new());
         }

@@ -3,7 +3,7 @@
 
 use super::subjects::SubjectId;
 use crate::base::ids::StreamSeq;
-use crate::store::Nanos;
+use crate::base::time::Timestamp;
 use crate::store::codec::{Put, Reader};
 use crate::store::disk::Span;
 use crate::store::log::record::{MESSAGE_OVERHEAD_BYTES, Stored};
@@ -14,7 +14,7 @@ pub const BLOCK_ENTRIES_MAX: usize = 1024;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Entry {
     pub seq: StreamSeq,
-    pub time: Nanos,
+    pub time: Timestamp,
     pub offset: u32,
     pub subject: SubjectId,
     /// Twice the length of the subject, headers and payload, plus one if there are headers.
@@ -34,7 +34,7 @@ impl Entry {
 
     /// Fills the places of unreadable records, up to `len`, and keeps the entries sorted.
     pub fn pad(entries: &mut Vec<Self>, len: usize) {
-        let (seq, time) = entries.last().map_or((StreamSeq::NONE, 0), |last| (last.seq, last.time));
+        let (seq, time) = entries.last().map_or((StreamSeq::NONE, Timestamp::ZERO), |last| (last.seq, last.time));
         entries.resize(len, Self { seq, time, offset: 0, subject: SubjectId::UNKNOWN, size: 0, gap: 1 });
     }
 
@@ -63,11 +63,11 @@ impl Entry {
 
 /// Appends the body of an index record.
 pub fn encode_index(entries: &[Entry], out: &mut Vec<u8>) {
-    let (mut seq, mut time, mut end) = (StreamSeq::NONE, 0, 0);
+    let (mut seq, mut time, mut end) = (StreamSeq::NONE, Timestamp::ZERO, 0);
     out.put(entries.len() as u64);
     for entry in entries {
         out.put(entry.seq - seq);
-        out.put_signed(entry.time.wrapping_sub(time));
+        out.put_signed(entry.time.0.wrapping_sub(time.0));
         out.put_signed(i64::from(entry.offset) - i64::from(end));
         [entry.subject.0, entry.size, entry.gap].into_iter().for_each(|number| out.put(number.into()));
         (seq, time, end) = (entry.seq, entry.time, entry.span().end());
@@ -83,7 +83,7 @@ pub fn decode_index(body: &[u8]) -> Option<Vec<Entry>> {
         (seq, time) = (seq.checked_add(reader.number()?)?, time.wrapping_add(reader.signed()?));
         let offset = reader.signed()?.checked_add(end)?.try_into().ok()?;
         let (subject, size, gap) = (SubjectId(reader.narrow()?), reader.narrow()?, reader.narrow()?);
-        let entry = Entry { seq: StreamSeq(seq), time, offset, subject, size, gap };
+        let entry = Entry { seq: StreamSeq(seq), time: Timestamp(time), offset, subject, size, gap };
         end = entry.span().end().into();
         entries.push(entry);
     }
@@ -105,7 +105,7 @@ pub struct Block {
     pub first_seq: StreamSeq,
     pub last_seq: StreamSeq,
     /// No message in it or before it is later. So blocks are sorted by this, even where times step back.
-    pub last_time: Nanos,
+    pub last_time: Timestamp,
     /// From its first message to the end of its last; other records may lie between.
     pub records: Span,
     /// Empty while the block is open, and if the record was lost.
@@ -168,7 +168,7 @@ impl Block {
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.put(self.first_seq.0);
         out.put(self.last_seq - self.first_seq);
-        out.put_signed(self.last_time);
+        out.put_signed(self.last_time.0);
         for number in [self.records.offset, self.records.len, self.index.offset, self.index.len, self.count.into()] {
             out.put(number.into());
         }
@@ -179,7 +179,8 @@ impl Block {
 
     pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
         let first_seq = StreamSeq(reader.number()?);
-        let (last_seq, last_time) = (StreamSeq(first_seq.0.checked_add(reader.number()?)?), reader.signed()?);
+        let (last_seq, last_time) =
+            (StreamSeq(first_seq.0.checked_add(reader.number()?)?), Timestamp(reader.signed()?));
         let mut span = || Some(Span { offset: reader.narrow()?, len: reader.narrow()? });
         let (records, index) = (span()?, span()?);
         let count = reader.narrow().filter(|&count| usize::from(count) <= BLOCK_ENTRIES_MAX)?;

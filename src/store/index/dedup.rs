@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::table::Table;
 use crate::base::ids::StreamSeq;
-use crate::store::Nanos;
+use crate::base::time::Timestamp;
 
 /// A chunk takes no further id once it holds this much, so an id's start fits 16 bits.
 const CHUNK_BYTES: usize = 60 << 10;
@@ -22,7 +22,7 @@ struct Position {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Seen<'a> {
-    pub time: Nanos,
+    pub time: Timestamp,
     pub seq: StreamSeq,
     /// At most `u16::MAX` bytes.
     pub id: &'a [u8],
@@ -30,7 +30,7 @@ pub struct Seen<'a> {
 
 impl<'a> Seen<'a> {
     pub fn write(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.time.to_le_bytes());
+        out.extend_from_slice(&self.time.0.to_le_bytes());
         out.extend_from_slice(&self.seq.0.to_le_bytes());
         out.extend_from_slice(&(self.id.len() as u16).to_le_bytes());
         out.extend_from_slice(self.id);
@@ -42,7 +42,7 @@ impl<'a> Seen<'a> {
         let (seq, rest) = rest.split_first_chunk()?;
         let (len, rest) = rest.split_first_chunk()?;
         let id = rest.get(..u16::from_le_bytes(*len).into())?;
-        Some(Self { time: i64::from_le_bytes(*time), seq: StreamSeq(u64::from_le_bytes(*seq)), id })
+        Some(Self { time: Timestamp(i64::from_le_bytes(*time)), seq: StreamSeq(u64::from_le_bytes(*seq)), id })
     }
 
     pub fn len(&self) -> usize {
@@ -150,16 +150,16 @@ mod tests {
         let id = |number: i64| format!("{number:0>width$}", width = 1 + number as usize % 300).into_bytes();
         let mut dedup = Dedup::default();
         for number in 1..=3000 {
-            dedup.insert(Seen { time: number, seq: StreamSeq(number as u64), id: &id(number) });
+            dedup.insert(Seen { time: Timestamp(number), seq: StreamSeq(number as u64), id: &id(number) });
         }
-        while dedup.expire_one(|seen| seen.time > 1000) {}
+        while dedup.expire_one(|seen| seen.time > Timestamp(1000)) {}
         for number in 1..=3001 {
-            let found = dedup.find(&id(number), |seen| seen.time > 0).map(|seen| seen.seq.0 as i64);
+            let found = dedup.find(&id(number), |seen| seen.time > Timestamp::ZERO).map(|seen| seen.seq.0 as i64);
             assert_eq!(found, (1001..=3000).contains(&number).then_some(number));
         }
-        assert_eq!(dedup.find(&id(1500), |seen| seen.time > 1500), None);
+        assert_eq!(dedup.find(&id(1500), |seen| seen.time > Timestamp(1500)), None);
         assert_eq!(dedup.snapshot().pieces().map(|piece| piece.len() as u64).sum::<u64>(), dedup.bytes());
-        while dedup.expire_one(|seen| seen.time > 3000) {}
+        while dedup.expire_one(|seen| seen.time > Timestamp(3000)) {}
         assert_eq!((dedup.bytes(), dedup.open.capacity(), dedup.full.capacity()), (0, 0, 0));
     }
 }

@@ -11,9 +11,10 @@ use hashbrown::HashMap;
 
 use super::block::{BLOCK_ENTRIES_MAX, Block, Entry, place_from};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
+use crate::store::Wait;
 use crate::store::disk::{SegmentId, Span};
 use crate::store::read::recency::Recency;
-use crate::store::{Nanos, Wait};
 
 /// Blocks that may be asked for between two polls. Whoever asks beyond that asks again.
 const WANTED_MAX: usize = 8;
@@ -136,9 +137,9 @@ impl MessageIndex {
     }
 
     /// No message in the first `count` segments is later than this.
-    fn latest_time_in(&self, count: usize) -> Nanos {
+    fn latest_time_in(&self, count: usize) -> Timestamp {
         let last = self.segments.range(..count).rev().find_map(|segment| segment.blocks.back());
-        last.map_or(Nanos::MIN, |block| block.last_time)
+        last.map_or(Timestamp::MIN, |block| block.last_time)
     }
 
     pub fn is_open_block_full(&self) -> bool {
@@ -247,7 +248,7 @@ impl MessageIndex {
     }
 
     /// The first block that ends at or after `time`.
-    pub fn block_from_time(&self, time: Nanos) -> Option<At> {
+    pub fn block_from_time(&self, time: Timestamp) -> Option<At> {
         let is_earlier = |block: &Block| block.last_time < time;
         let segment = self.segments.partition_point(|segment| segment.blocks.back().is_some_and(is_earlier));
         self.at_or_after(At { segment, block: self.segments.get(segment)?.blocks.partition_point(is_earlier) })

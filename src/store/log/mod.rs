@@ -13,14 +13,15 @@ use std::sync::Arc;
 
 use self::record::{HEADER_BYTES, Kind, Stored};
 use self::segment::{SEGMENT_HEADER_BYTES, Seed};
+use super::Durability;
 use super::codec::Put;
 use super::disk::{self, Append, AppendError, FileId, SegmentId, Span};
-use super::{Durability, MILLISECOND, Nanos};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SteadyTime, Timestamp};
 
 /// Removals wait in a list of ranges up to this long.
 const REMOVED_BYTES_ENOUGH: usize = 16 << 10;
-const RETRY_AFTER: Nanos = 100 * MILLISECOND;
+const RETRY_AFTER: Nanos = Nanos::from_millis(100);
 
 /// Numbers commits in order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,13 +82,13 @@ pub struct Log {
     queue: VecDeque<Commit>,
     queued_bytes: usize,
     is_writing: bool,
-    retry_at: Option<Nanos>,
+    retry_at: Option<SteadyTime>,
     done: CommitId,
     /// The last commit that was written has not been synced.
     has_unsynced: bool,
     /// Of the active segment.
     synced_until: u32,
-    sync_at: Option<Nanos>,
+    sync_at: Option<SteadyTime>,
     /// The last commit held records, and no mark after it says yet that they were synced.
     is_unvouched: bool,
     spare: Option<Arc<Vec<u8>>>,
@@ -278,12 +279,12 @@ impl Log {
         self.removed.open.is_some()
     }
 
-    pub fn push_mark(&mut self, (last_seq, last_time): (StreamSeq, Nanos), successor: u64) {
+    pub fn push_mark(&mut self, (last_seq, last_time): (StreamSeq, Timestamp), successor: u64) {
         let synced_until = self.synced_until;
         let mark = |body: &mut Vec<u8>| {
             body.put(synced_until.into());
             body.put(last_seq.0);
-            body.put_signed(last_time);
+            body.put_signed(last_time.0);
             body.put(successor);
         };
         if std::mem::take(&mut self.has_skipped) {
@@ -294,14 +295,14 @@ impl Log {
         }
     }
 
-    pub fn is_commit_due(&self, now: Nanos) -> bool {
+    pub fn is_commit_due(&self, now: SteadyTime) -> bool {
         self.queue.is_empty()
             && !self.is_in_group()
             && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
     }
 
     /// Seals what is staged, after `flush_removed`.
-    pub fn commit(&mut self, now: Nanos, last: (StreamSeq, Nanos), must_sync: bool) -> CommitId {
+    pub fn commit(&mut self, now: SteadyTime, last: (StreamSeq, Timestamp), must_sync: bool) -> CommitId {
         assert!(!self.is_in_group(), "a group lies within one commit");
         let is_synced = match self.durability {
             Durability::Always => true,
@@ -341,14 +342,14 @@ impl Log {
         self.staged.shrink_to_fit();
     }
 
-    pub fn poll_append(&mut self, now: Nanos) -> Option<Append> {
+    pub fn poll_append(&mut self, now: SteadyTime) -> Option<Append> {
         let commit = self.queue.front().filter(|_| !self.is_writing && self.retry_at.is_none_or(|at| at <= now))?;
         self.is_writing = true;
         let file = FileId { segment: commit.segment, ..self.file };
         Some(Append { file, offset: commit.offset, bytes: Arc::clone(&commit.bytes), is_synced: commit.is_synced })
     }
 
-    pub fn handle_appended(&mut self, now: Nanos, result: Result<(), AppendError>) -> Written {
+    pub fn handle_appended(&mut self, now: SteadyTime, result: Result<(), AppendError>) -> Written {
         self.is_writing = false;
         match result {
             Err(AppendError::Write(error)) if disk::is_passing(&error) => return self.retry_later(now, error),
@@ -374,7 +375,7 @@ impl Log {
         Written::Done(segment, offset, bytes)
     }
 
-    fn retry_later(&mut self, now: Nanos, error: io::Error) -> Written {
+    fn retry_later(&mut self, now: SteadyTime, error: io::Error) -> Written {
         self.retry_at = Some(now + RETRY_AFTER);
         Written::Stuck(self.queue.front().map_or(0, |commit| commit.bytes.len()), error)
     }
@@ -383,7 +384,7 @@ impl Log {
         self.spare = Some(buffer);
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         if self.queue.is_empty() {
             self.sync_at.filter(|_| !self.is_in_group())
         } else {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use crc32c::{crc32c, crc32c_append};
 
 use crate::base::ids::StreamSeq;
-use crate::store::Nanos;
+use crate::base::time::Timestamp;
 use crate::store::index::subjects::SubjectId;
 
 pub const HEADER_BYTES: usize = 16;
@@ -127,7 +127,7 @@ impl<'a> Content<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Stored<'a> {
     pub seq: StreamSeq,
-    pub time: Nanos,
+    pub time: Timestamp,
     pub subject_id: SubjectId,
     pub content: Content<'a>,
 }
@@ -140,7 +140,7 @@ impl<'a> Stored<'a> {
         let mut start = [0; MESSAGE_OVERHEAD_BYTES];
         let fields = &mut start[HEADER_BYTES..];
         fields[..8].copy_from_slice(&self.seq.0.to_le_bytes());
-        fields[8..16].copy_from_slice(&self.time.to_le_bytes());
+        fields[8..16].copy_from_slice(&self.time.0.to_le_bytes());
         fields[16..20].copy_from_slice(&self.subject_id.0.to_le_bytes());
         for (room, len) in fields[20..].chunks_exact_mut(2).zip([subject.len(), headers.len(), id.start, id.len()]) {
             room.copy_from_slice(&(len as u16).to_le_bytes());
@@ -158,7 +158,7 @@ impl<'a> Stored<'a> {
         let (subject, headers) = (rest.split_off(..subject_len)?, rest.split_off(..headers_len)?);
         (id_start + id_len <= headers_len).then(|| Self {
             seq: StreamSeq(u64::from_le_bytes(field(fields, 0))),
-            time: i64::from_le_bytes(field(fields, 8)),
+            time: Timestamp(i64::from_le_bytes(field(fields, 8))),
             subject_id: SubjectId(u32::from_le_bytes(field(fields, 16))),
             content: Content { subject, headers, payload: rest, id: id_start..id_start + id_len },
         })
@@ -171,7 +171,7 @@ mod tests {
 
     fn sealed(payload: &[u8], offset: u32) -> Vec<u8> {
         let content = Content { subject: b"a.b", headers: b"Id: 7", payload, id: 4..5 };
-        let stored = Stored { seq: StreamSeq(9), time: -3, subject_id: SubjectId(2), content };
+        let stored = Stored { seq: StreamSeq(9), time: Timestamp(-3), subject_id: SubjectId(2), content };
         let mut bytes = Vec::new();
         stored.write(&mut bytes);
         seal(&mut bytes, Kind::Message, 5, 77, offset);

@@ -21,7 +21,8 @@ use super::index::messages::{BlockKey, Found, Segment};
 use super::log::CommitId;
 use super::log::record::Kind;
 use super::log::segment;
-use super::{Condition, MILLISECOND, Medium, Nanos, SECOND, Store, Wait};
+use super::{Condition, Medium, Store, Wait};
+use crate::base::time::{Nanos, SteadyTime};
 
 /// A restart replays about this much log, or twice what a checkpoint takes to write if that is more.
 const TAIL_BYTES_ENOUGH: u64 = 32 << 20;
@@ -29,11 +30,11 @@ const TAIL_BYTES_ENOUGH: u64 = 32 << 20;
 /// segments are usually about to go by themselves.
 const BUSY_WASTE_BYTES_MAX: u64 = 8 << 20;
 /// A stream that has written nothing for this long tidies up.
-const IDLE_AFTER: Nanos = 1000 * MILLISECOND;
-const REVIEW_EVERY: Nanos = 50 * MILLISECOND;
-const RETRY_AFTER: Nanos = 1000 * MILLISECOND;
+const IDLE_AFTER: Nanos = Nanos::from_millis(1000);
+const REVIEW_EVERY: Nanos = Nanos::from_millis(50);
+const RETRY_AFTER: Nanos = Nanos::from_millis(1000);
 /// Compaction leaves a segment that it could not read alone for this long.
-const UNREADABLE_FOR: Nanos = 60 * SECOND;
+const UNREADABLE_FOR: Nanos = Nanos::from_secs(60);
 /// Notes in the log hold room in the reserve until a checkpoint sums them up. Fewer are not worth one.
 const LOGGED_NOTES_BYTES_MIN: u64 = 64 << 10;
 /// A stream that wastes more than this looks out for others that are short of space.
@@ -89,32 +90,32 @@ pub struct Maintenance {
     /// A compressed pack that has used its parity, and is to be written again.
     mended: Option<SegmentId>,
     /// Segments that compaction could not read, and when it tries them again.
-    unreadable: (Vec<SegmentId>, Nanos),
+    unreadable: (Vec<SegmentId>, SteadyTime),
     /// The notes of the last checkpoint.
     notes_bytes: u64,
     /// The notes since. The next checkpoint's exceed the last one's by no more than this.
     logged_notes_bytes: u64,
     /// What a checkpoint would have taken for its head and the index of messages at the last review.
     catalog_bytes: u64,
-    review_at: Option<Nanos>,
-    idle_at: Nanos,
+    review_at: Option<SteadyTime>,
+    idle_at: SteadyTime,
     /// The last chore failed. Nothing is logged again until one succeeds.
     is_troubled: bool,
-    pause_until: Nanos,
+    pause_until: SteadyTime,
 }
 
 impl Maintenance {
-    pub fn note_activity(&mut self, now: Nanos) {
+    pub fn note_activity(&mut self, now: SteadyTime) {
         self.idle_at = now + IDLE_AFTER;
         self.review_by(now + REVIEW_EVERY);
     }
 
-    pub fn review_by(&mut self, at: Nanos) {
+    pub fn review_by(&mut self, at: SteadyTime) {
         self.review_at = Some(self.review_at.map_or(at, |set| set.min(at)));
     }
 
     pub fn review_soon(&mut self) {
-        self.review_at = Some(0);
+        self.review_at = Some(SteadyTime::ZERO);
     }
 
     pub fn note_sealed(&mut self, len: u32) {
@@ -152,10 +153,10 @@ impl Maintenance {
         self.retired.push(segment);
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         match self.chore {
             Chore::None => self.review_at.map(|at| at.max(self.pause_until)),
-            Chore::CheckpointWanted => Some(0),
+            Chore::CheckpointWanted => Some(SteadyTime::ZERO),
             Chore::Queued(..) | Chore::Running => None,
         }
     }
@@ -174,7 +175,7 @@ impl Store {
             + maintenance.logged_notes_bytes
     }
 
-    pub(super) fn keep_up(&mut self, now: Nanos) {
+    pub(super) fn keep_up(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         if files.space.pressure.handle_timeout(now) {
             files.maintenance.review_soon();
@@ -200,7 +201,7 @@ impl Store {
     }
 
     /// Picks the next chore, if one is worth its cost.
-    fn review(&mut self, now: Nanos) {
+    fn review(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         let is_idle = now >= files.maintenance.idle_at;
         let is_cramped = files.space.is_cramped() || files.space.pressure.is_felt();
@@ -252,7 +253,7 @@ impl Store {
     }
 
     /// Starts a compaction, if one is worth its cost.
-    fn compact(&mut self, now: Nanos, is_pressing: bool, is_cramped: bool) {
+    fn compact(&mut self, now: SteadyTime, is_pressing: bool, is_cramped: bool) {
         let Medium::Files(files) = &mut self.medium else { return };
         let (maintenance, segments) = (&mut files.maintenance, &self.catalog.segments);
         if maintenance.held_below > 0
@@ -309,14 +310,14 @@ impl Store {
     }
 
     /// `notes` must amount to all the notes so far.
-    pub fn checkpoint(&mut self, now: Nanos, notes: Vec<Vec<u8>>) {
+    pub fn checkpoint(&mut self, now: SteadyTime, notes: Vec<Vec<u8>>) {
         self.checkpoint_with(now, notes, (0, Vec::new));
     }
 
     /// The same, with about `more_bytes` of further notes that are too many to write on the shard.
     pub fn checkpoint_with(
         &mut self,
-        now: Nanos,
+        now: SteadyTime,
         notes: Vec<Vec<u8>>,
         (more_bytes, more): (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + 'static),
     ) {
@@ -374,7 +375,7 @@ impl Store {
         }
     }
 
-    pub(super) fn handle_chore(&mut self, now: Nanos, report: Report) {
+    pub(super) fn handle_chore(&mut self, now: SteadyTime, report: Report) {
         let Medium::Files(files) = &mut self.medium else { return };
         let maintenance = &mut files.maintenance;
         maintenance.chore = Chore::None;
@@ -445,7 +446,7 @@ impl Store {
     }
 
     /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
-    pub fn erase(&mut self, now: Nanos, found: &Found, id: &[u8]) {
+    pub fn erase(&mut self, now: SteadyTime, found: &Found, id: &[u8]) {
         let (segment, entry, place) = (self.catalog.key(found.at).segment, found.entry, found.place as u16);
         let file_bytes = self.catalog.segments[found.at.segment].file_bytes;
         if let Medium::Memory(memory) = &mut self.medium {

@@ -8,13 +8,14 @@ use std::io;
 use std::sync::Arc;
 
 use crate::base::ids::StreamSeq;
+use crate::base::time::{SECOND, SteadyTime};
 use crate::store::files::Files;
 use crate::store::index::block::Block;
 use crate::store::index::dedup::DedupSnapshot;
 use crate::store::log::record::{HEADER_BYTES, Stored};
 use crate::store::maintenance::checkpoint::Head;
 use crate::store::memory::MemorySegments;
-use crate::store::{Access, CommitId, Disk, Medium, Nanos, SECOND, Store, Wait};
+use crate::store::{Access, CommitId, Disk, Medium, Store, Wait};
 
 /// What a view of files keeps of what it has read.
 const CACHE_BYTES_MAX: usize = 1 << 20;
@@ -33,7 +34,7 @@ enum Source {
     /// Each is let go once it has been read.
     MemorySegments(VecDeque<Shelf>),
     /// A store that only ever reads, its next sequence, and a clock that makes its retries due.
-    Files(Box<Store>, StreamSeq, Nanos),
+    Files(Box<Store>, StreamSeq, SteadyTime),
 }
 
 struct Shelf {
@@ -50,7 +51,7 @@ pub enum Sight<'a> {
 
 impl Store {
     /// Its cost follows the number of segments.
-    pub fn freeze(&mut self, now: Nanos) -> Result<Frozen, Wait> {
+    pub fn freeze(&mut self, now: SteadyTime) -> Result<Frozen, Wait> {
         if self.is_in_group() {
             return Err(Wait);
         }

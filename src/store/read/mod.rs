@@ -23,12 +23,13 @@ use super::log::compressed::Compressed;
 use super::log::record::{HEADER_BYTES, Kind, Record, Stored};
 use super::log::segment::{self, READ_TRIES_MAX, Seed};
 use super::maintenance::Done;
-use super::{MILLISECOND, Medium, Nanos, Store, Wait};
+use super::{Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SteadyTime};
 
 /// Reads of one stream at once. Whoever asks beyond that asks again when one ends.
 const FETCHES_MAX: usize = 8;
-const RETRY_AFTER: Nanos = 100 * MILLISECOND;
+const RETRY_AFTER: Nanos = Nanos::from_millis(100);
 /// A read of one message takes the whole window around it, so that random reads do not cache the same bytes many times.
 const WINDOW_BYTES: u32 = 8 << 10;
 /// And this much more, for the record that lies across the window's end.
@@ -54,7 +55,7 @@ struct Fetch {
     span: Span,
     purpose: Purpose,
     /// `None` while it is under way.
-    start_at: Option<Nanos>,
+    start_at: Option<SteadyTime>,
     failures: u8,
 }
 
@@ -77,7 +78,7 @@ impl Fetches {
         let is_in_the_way = |fetch: &Fetch| covers(fetch) || span.len > 0 && fetch.span.offset == span.offset;
         if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && is_in_the_way(fetch))
         {
-            fetches.push(Fetch { segment, span, purpose, start_at: Some(0), failures: 0 });
+            fetches.push(Fetch { segment, span, purpose, start_at: Some(SteadyTime::ZERO), failures: 0 });
         }
     }
 
@@ -91,7 +92,7 @@ impl Fetches {
         self.0.borrow().is_empty()
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.0.borrow().iter().filter_map(|fetch| fetch.start_at).min()
     }
 }
@@ -120,7 +121,7 @@ impl Files {
         Wait
     }
 
-    fn retry(&mut self, now: Nanos, mut fetch: Fetch, error: &io::Error) {
+    fn retry(&mut self, now: SteadyTime, mut fetch: Fetch, error: &io::Error) {
         if fetch.failures == 0 {
             warn!("Cannot read {}: {error}", FileId { folder: self.folder, segment: fetch.segment }.path().display());
         }
@@ -172,7 +173,7 @@ impl Store {
         }
     }
 
-    pub(super) fn start_fetches(&mut self, now: Nanos) {
+    pub(super) fn start_fetches(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         while let Some(key) = self.catalog.poll_wanted() {
             if let Some(index) = self.catalog.locate(key).map(|at| self.catalog.block(at).index) {
@@ -204,7 +205,7 @@ impl Store {
         });
     }
 
-    pub(super) fn handle_decompressed(&mut self, now: Nanos, read: Read, result: io::Result<Option<u64>>) {
+    pub(super) fn handle_decompressed(&mut self, now: SteadyTime, read: Read, result: io::Result<Option<u64>>) {
         if let (Ok(Some(offset)), Some(files)) = (&result, self.files_mut())
             && files.maintenance.note_mended(read.file.segment)
         {
@@ -213,7 +214,7 @@ impl Store {
         self.handle_read(now, read, result.map(drop));
     }
 
-    pub(super) fn handle_read(&mut self, now: Nanos, mut read: Read, result: io::Result<()>) {
+    pub(super) fn handle_read(&mut self, now: SteadyTime, mut read: Read, result: io::Result<()>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let is_read = |fetch: &Fetch| !matches!(fetch.purpose, Purpose::Rebuild(_));
         let fetch =
@@ -244,7 +245,7 @@ impl Store {
         }
     }
 
-    pub(super) fn handle_rebuilt(&mut self, now: Nanos, key: BlockKey, result: io::Result<Vec<Entry>>) {
+    pub(super) fn handle_rebuilt(&mut self, now: SteadyTime, key: BlockKey, result: io::Result<Vec<Entry>>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let fetch = files.fetches.take(|fetch| fetch.purpose == Purpose::Rebuild(key));
         self.has_fetched = true;

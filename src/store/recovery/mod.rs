@@ -28,6 +28,7 @@ use super::log::segment::{self, Order, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES
 use super::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
 use super::{Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{SECOND, SteadyTime, Timestamp};
 
 /// No segment that the broker wrote comes near this.
 const FILE_BYTES_MAX: u64 = 16 * SEGMENT_BYTES_MAX as u64;
@@ -270,16 +271,19 @@ impl Replay<'_> {
             if rounds > 100 {
                 return Err(io::Error::other("an index cannot be read"));
             }
-            self.store.start_fetches(rounds * super::SECOND);
+            self.store.start_fetches(SteadyTime::ZERO + rounds * SECOND);
             self.store.trim_cache(CACHE_BYTES_MAX);
             while let Some(request) = self.store.poll_request() {
-                request.run(self.disk).into_iter().for_each(|done| self.store.handle_completion(0, done));
+                request
+                    .run(self.disk)
+                    .into_iter()
+                    .for_each(|done| self.store.handle_completion(SteadyTime::ZERO, done));
             }
         }
     }
 
     /// Moves on to a later sequence, counting as lost those before `lost_before` that damage hid.
-    fn reach(&mut self, seq: StreamSeq, time: i64, lost_before: StreamSeq) {
+    fn reach(&mut self, seq: StreamSeq, time: Timestamp, lost_before: StreamSeq) {
         let Store { totals, lost, last_id, .. } = &mut self.store;
         if std::mem::take(&mut self.is_after_damage) {
             lost.add_run(totals.last_seq.next(), lost_before);
@@ -338,7 +342,8 @@ impl Replay<'_> {
             Kind::Message | Kind::Erased => {}
             Kind::Index => self.store.catalog.close_block(Span { offset, len: record.len() as u32 }),
             Kind::Mark => {
-                if let (Some(_), Some(seq), Some(time)) = (body.number(), body.number().map(StreamSeq), body.signed())
+                if let (Some(_), Some(seq), Some(time)) =
+                    (body.number(), body.number().map(StreamSeq), body.signed().map(Timestamp))
                     && (self.store.totals.last_seq..StreamSeq::MAX).contains(&seq)
                 {
                     if seq > self.store.totals.last_seq {

@@ -13,7 +13,8 @@ use serde_json::json;
 use super::lanes::Lanes;
 use super::{Failure, Source};
 use crate::base::ids::StreamSeq;
-use crate::jetstream::offline::{Entry, Timestamp};
+use crate::base::time::Timestamp;
+use crate::jetstream::offline::Entry;
 use crate::store::Content;
 use crate::tools::client::{ClientError, parse_answer};
 
@@ -51,7 +52,7 @@ impl Message {
 
     pub fn entry(&self) -> Entry<'_> {
         let content = Content { subject: self.subject.as_bytes(), headers: &self.hdrs, payload: &self.data, id: 0..0 };
-        Entry { seq: StreamSeq(self.seq), time: self.time.0, content }
+        Entry { seq: StreamSeq(self.seq), time: self.time, content }
     }
 }
 

@@ -9,13 +9,13 @@ use super::source::{ConsumerInfo, State, StreamInfo};
 use super::{Failure, Source, ownership, settings, wall_clock};
 use crate::base::ids::StreamSeq;
 use crate::base::text::counted;
+use crate::base::time::{Nanos, SECOND};
 use crate::jetstream::offline::{
     ConsumerConfig, ConsumerView, Directives, LastMessage, Offline, Retention, Rollup, StreamConfig,
 };
-use crate::store::{Nanos, SECOND};
 
 /// The longest inactivity that the official clients allow the consumers behind their watchers and ordered reads.
-const SHORT_LIFE_MAX: Nanos = 300 * SECOND;
+const SHORT_LIFE_MAX: Nanos = Nanos::from_secs(300);
 /// Old versions of nats-server store another creation time for a consumer than they give until their next restart.
 const CREATED_DRIFT_MAX: Nanos = SECOND;
 
@@ -69,7 +69,7 @@ pub fn of_stream(
     // A server that loses its last messages in a crash gives their sequences to others.
     let shared = source.last_message_until(&name, last.seq)?;
     if let Some(there) = &shared
-        && copy.time_of(StreamSeq(there.seq))?.is_some_and(|time| time != there.time.0)
+        && copy.time_of(StreamSeq(there.seq))?.is_some_and(|time| time != there.time)
     {
         return Ok(Some(Loss::WentBack));
     }
@@ -106,8 +106,8 @@ fn count_damaged(source: &mut Source, copy: &mut Offline<'_>, info: &StreamInfo)
 
 /// Whether the copy's last message has come to its end, and so probably all before it.
 fn has_expired(config: &StreamConfig, info: &StreamInfo, last: &LastMessage) -> bool {
-    let now = info.ts.map_or_else(wall_clock, |ts| ts.0);
-    let aged_at = (config.max_age > 0).then(|| last.time.saturating_add(config.max_age));
+    let now = info.ts.unwrap_or_else(wall_clock);
+    let aged_at = (config.max_age.is_positive()).then(|| last.time.saturating_add(config.max_age));
     last.is_schedule || [aged_at, last.expires_at].into_iter().flatten().any(|at| at <= now)
 }
 
@@ -159,7 +159,7 @@ pub fn of_consumers(copy: &Offline<'_>, there: &[ConsumerInfo]) -> BTreeMap<Stri
 }
 
 fn is_recreated(view: &ConsumerView<'_>, info: &ConsumerInfo) -> bool {
-    view.created.0.abs_diff(info.created.0) > CREATED_DRIFT_MAX as u64
+    view.created.0.abs_diff(info.created.0) > CREATED_DRIFT_MAX.0 as u64
 }
 
 fn find<'a>(there: &'a [ConsumerInfo], view: &ConsumerView<'_>) -> Option<&'a ConsumerInfo> {

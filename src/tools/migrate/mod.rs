@@ -33,9 +33,10 @@ pub use self::source::Source;
 use self::source::StreamInfo;
 use crate::base::text::counted;
 use crate::base::text::printable;
+use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::HealthProblem;
 use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
-use crate::store::{Disk, Nanos, RootError};
+use crate::store::{Disk, RootError};
 use crate::tools::client::ClientError;
 
 /// Why an import cannot go on at all.
@@ -75,8 +76,8 @@ pub struct Options {
 /// The source's streams by name, with `None` for one that it says it has not.
 type Infos = BTreeMap<String, Option<StreamInfo>>;
 
-pub fn wall_clock() -> Nanos {
-    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as Nanos)
+pub fn wall_clock() -> Timestamp {
+    Timestamp::ZERO + Nanos::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
 /// Says what becomes of each stream through `progress`.

@@ -4,6 +4,7 @@ use std::slice;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::time::Nanos;
 use crate::jetstream::api::json::is_zero;
 use crate::jetstream::api::level::Metadata;
 use crate::jetstream::api::time::GivenTime;
@@ -27,12 +28,12 @@ pub struct ConsumerConfig {
     pub opt_start_time: Option<GivenTime>,
     pub ack_policy: AckPolicy,
     #[serde(skip_serializing_if = "is_zero")]
-    pub ack_wait: i64,
+    pub ack_wait: Nanos,
     #[serde(skip_serializing_if = "is_zero")]
     pub max_deliver: i64,
     /// Replaces `ack_wait`, delivery by delivery; the last value repeats.
     #[serde(skip_serializing_if = "is_zero")]
-    pub backoff: Vec<i64>,
+    pub backoff: Vec<Nanos>,
     #[serde(skip_serializing_if = "is_zero")]
     pub filter_subject: String,
     #[serde(skip_serializing_if = "is_zero")]
@@ -53,7 +54,7 @@ pub struct ConsumerConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub max_batch: i64,
     #[serde(skip_serializing_if = "is_zero")]
-    pub max_expires: i64,
+    pub max_expires: Nanos,
     #[serde(skip_serializing_if = "is_zero")]
     pub max_bytes: i64,
     /// Empty for a pull consumer.
@@ -62,9 +63,9 @@ pub struct ConsumerConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub deliver_group: String,
     #[serde(skip_serializing_if = "is_zero")]
-    pub idle_heartbeat: i64,
+    pub idle_heartbeat: Nanos,
     #[serde(skip_serializing_if = "is_zero")]
-    pub inactive_threshold: i64,
+    pub inactive_threshold: Nanos,
     pub num_replicas: i64,
     #[serde(skip_serializing_if = "is_zero")]
     pub mem_storage: bool,
@@ -79,7 +80,7 @@ pub struct ConsumerConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub priority_policy: PriorityPolicy,
     #[serde(skip_serializing_if = "is_zero")]
-    pub priority_timeout: i64,
+    pub priority_timeout: Nanos,
 
     /// It is hidden from lists, and never stored.
     #[serde(skip_serializing_if = "is_zero")]

@@ -4,10 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::config::{ConsumerConfig, DeliverPolicy};
 use super::priority::check_group_name;
+use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::json::{self, is_zero};
 use crate::jetstream::api::response::ConsumerInfo;
-use crate::jetstream::api::time::{GivenTime, Timestamp};
+use crate::jetstream::api::time::GivenTime;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Control {
@@ -74,8 +75,8 @@ impl ConsumerConfig {
     }
 
     /// Nanoseconds; 0 unless it is paused.
-    pub fn pause_remaining(&self, now: Timestamp) -> i64 {
-        self.pause_until.map_or(0, |until| until.0.saturating_sub(now.0).max(0))
+    pub fn pause_remaining(&self, now: Timestamp) -> Nanos {
+        self.pause_until.map_or(Nanos::ZERO, |until| until.0.saturating_since(now).max(Nanos::ZERO))
     }
 }
 
@@ -84,7 +85,7 @@ pub struct Paused {
     pub paused: bool,
     pub pause_until: GivenTime,
     #[serde(skip_serializing_if = "is_zero")]
-    pub pause_remaining: i64,
+    pub pause_remaining: Nanos,
 }
 
 #[derive(Debug, Serialize)]
@@ -103,7 +104,7 @@ pub struct Standing {
     #[serde(skip_serializing_if = "is_zero")]
     pub paused: bool,
     #[serde(skip_serializing_if = "is_zero")]
-    pub pause_remaining: i64,
+    pub pause_remaining: Nanos,
     #[serde(skip_serializing_if = "is_zero")]
     pub priority_groups: Vec<GroupState>,
     /// corelay's own: the dead letters that no stream has confirmed.

@@ -4,9 +4,9 @@
 
 use serde::Deserialize;
 
+use crate::base::time::Timestamp;
 use crate::jetstream::api::decimal;
 use crate::jetstream::api::message::headers::{self, write_field, write_number};
-use crate::jetstream::api::time::Timestamp;
 
 /// A message that has been a dead letter this often is going round in a circle.
 const HOPS_MAX: u64 = 8;

@@ -68,7 +68,11 @@ impl ConsumerConfig {
         let rule = |is_broken, err_code, text| refuse_if(is_broken, || refusal(err_code, text));
         if self.priority_policy == PriorityPolicy::None {
             rule(!groups.is_empty(), 10196, "consumer can not have priority groups when policy is none")?;
-            return rule(self.priority_timeout > 0, 10197, "PinnedTTL cannot be set when PriorityPolicy is none");
+            return rule(
+                self.priority_timeout.is_positive(),
+                10197,
+                "PinnedTTL cannot be set when PriorityPolicy is none",
+            );
         }
         rule(self.is_push(), 10178, "priority groups can not be used with push consumers")?;
         rule(groups.is_empty(), 10159, "Setting PriorityPolicy requires at least one PriorityGroup to be set")?;

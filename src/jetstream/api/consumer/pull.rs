@@ -68,7 +68,7 @@ impl PullRequest {
             [fields.batch, fields.max_bytes, fields.expires, fields.idle_heartbeat].map(Option::unwrap_or_default);
         bad_if(heartbeat > 0 && heartbeat > expires / 2, "heartbeat value too large")?;
         refuse_if(exceeds(batch, consumer.max_batch), PullRefusal::ExceedsBatch(consumer.max_batch))?;
-        refuse_if(exceeds(expires, consumer.max_expires), PullRefusal::ExceedsExpires(consumer.max_expires))?;
+        refuse_if(exceeds(expires, consumer.max_expires.0), PullRefusal::ExceedsExpires(consumer.max_expires.0))?;
         refuse_if(exceeds(max_bytes, consumer.max_bytes), PullRefusal::ExceedsMaxBytes(consumer.max_bytes))?;
         Ok(Self {
             batch: batch.max(1) as u64,
@@ -141,6 +141,7 @@ impl PullRefusal {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::time::Nanos;
 
     #[test]
     fn a_pull_is_empty_a_number_or_json() {
@@ -168,7 +169,8 @@ mod tests {
 
     #[test]
     fn a_refusal_says_which_limit_was_passed() {
-        let consumer = ConsumerConfig { max_batch: 2, max_expires: 1_500_000_000, max_bytes: 3, ..Default::default() };
+        let consumer =
+            ConsumerConfig { max_batch: 2, max_expires: Nanos(1_500_000_000), max_bytes: 3, ..Default::default() };
         for (payload, status) in [
             ("3", "409 Exceeded MaxRequestBatch of 2"),
             (r#"{"expires":2000000000}"#, "409 Exceeded MaxRequestExpires of 1.5s"),

@@ -1,22 +1,23 @@
 //! The defaults that a consumer's settings get, and the rules that they must keep, in nats-server's order.
 
 use super::config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy};
+use crate::base::time::{MILLISECOND, Nanos};
 use crate::config::JetStream;
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::level;
 use crate::jetstream::api::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
 use crate::jetstream::api::stream::config::{Retention, StreamConfig};
-use crate::jetstream::api::time::{GivenTime, GoDuration, MILLISECOND, SECOND};
+use crate::jetstream::api::time::{GivenTime, GoDuration};
 use crate::subject::{self, Trie, Walk, is_subset};
 
-const ACK_WAIT_NS: i64 = 30 * SECOND;
+const ACK_WAIT: Nanos = Nanos::from_secs(30);
 const MAX_WAITING: i64 = 512;
 const MAX_ACK_PENDING: i64 = 1000;
 /// How long a consumer without a durable name outlives its last reader.
-const INACTIVE_THRESHOLD_NS: i64 = 5 * SECOND;
+const INACTIVE_THRESHOLD: Nanos = Nanos::from_secs(5);
 /// How long a pinned client may go without pulling.
-const PRIORITY_TIMEOUT_NS: i64 = 120 * SECOND;
-const HEARTBEAT_NS_MIN: i64 = 100 * MILLISECOND;
+const PRIORITY_TIMEOUT: Nanos = Nanos::from_secs(120);
+const HEARTBEAT_MIN: Nanos = Nanos::from_millis(100);
 
 /// What the configuration says of every consumer of an account.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -70,8 +71,8 @@ impl ConsumerConfig {
         self.check_extensions()?;
         if self.is_durable() {
             self.name.clone_from(&self.durable_name);
-        } else if self.inactive_threshold <= 0 {
-            self.inactive_threshold = INACTIVE_THRESHOLD_NS;
+        } else if self.inactive_threshold <= Nanos::ZERO {
+            self.inactive_threshold = INACTIVE_THRESHOLD;
         }
         Ok(self)
     }
@@ -90,11 +91,11 @@ impl ConsumerConfig {
             ("max_waiting", &mut self.max_waiting, 0),
             ("max_ack_pending", &mut self.max_ack_pending, -1),
             ("max_batch", &mut self.max_batch, 0),
-            ("max_expires", &mut self.max_expires, 0),
+            ("max_expires", &mut self.max_expires.0, 0),
             ("max_bytes", &mut self.max_bytes, 0),
-            ("idle_heartbeat", &mut self.idle_heartbeat, 0),
-            ("inactive_threshold", &mut self.inactive_threshold, 0),
-            ("priority_timeout", &mut self.priority_timeout, 0),
+            ("idle_heartbeat", &mut self.idle_heartbeat.0, 0),
+            ("inactive_threshold", &mut self.inactive_threshold.0, 0),
+            ("priority_timeout", &mut self.priority_timeout.0, 0),
         ] {
             let rule = if least == 0 { "must not be negative" } else { "must be set to -1" };
             refuse_if(pedantic && *value < least, || ApiError::pedantic(format_args!("{name} {rule}")))?;
@@ -118,20 +119,22 @@ impl ConsumerConfig {
         };
         let (limits, needs_acks) = (stream.consumer_limits, self.ack_policy != AckPolicy::None);
         fill(&mut self.max_deliver, -1);
-        fill(&mut self.ack_wait, if needs_acks && self.ack_policy != AckPolicy::FlowControl { ACK_WAIT_NS } else { 0 });
+        if needs_acks && self.ack_policy != AckPolicy::FlowControl {
+            fill(&mut self.ack_wait.0, ACK_WAIT.0);
+        }
         if let Some(&first) = self.backoff.first() {
             adjusts(self.ack_wait != first, "first backoff value has to equal batch AckWait")?;
             self.ack_wait = first;
         }
         let is_inherited = fill(&mut self.max_ack_pending, limits.max_ack_pending) && limits.max_ack_pending > 0;
         adjusts(is_inherited, "max_ack_pending must be set if it's configured in stream limits")?;
-        let is_inherited = fill(&mut self.inactive_threshold, limits.inactive_threshold.max(0));
+        let is_inherited = fill(&mut self.inactive_threshold.0, limits.inactive_threshold.0.max(0));
         adjusts(is_inherited, "inactive_threshold must be set if it's configured in stream limits")?;
         if needs_acks {
             fill(&mut self.max_ack_pending, defaults.ack_pending_max.map_or(i64::MAX, i64::from).min(MAX_ACK_PENDING));
         }
         if self.priority_policy == PriorityPolicy::PinnedClient {
-            fill(&mut self.priority_timeout, PRIORITY_TIMEOUT_NS);
+            fill(&mut self.priority_timeout.0, PRIORITY_TIMEOUT.0);
         }
         if !self.is_push() {
             fill(&mut self.max_waiting, MAX_WAITING);
@@ -154,8 +157,8 @@ impl ConsumerConfig {
     fn check_basics(&self, stream: &StreamConfig) -> Result<(), ApiError> {
         refuse_if(self.num_replicas > stream.num_replicas, ApiError::replicas_exceed_stream)?;
         refuse_if(self.num_replicas < 0, ApiError::replicas_negative)?;
-        refuse_if(self.backoff.iter().any(|&wait| wait < 0), ApiError::backoff_negative)?;
-        refuse_if(self.ack_wait < 0, ApiError::ack_wait_negative)?;
+        refuse_if(self.backoff.iter().any(|&wait| wait < Nanos::ZERO), ApiError::backoff_negative)?;
+        refuse_if(self.ack_wait < Nanos::ZERO, ApiError::ack_wait_negative)?;
         refuse_if(exceeds(self.backoff.len() as i64, self.max_deliver), ApiError::backoff_too_long)?;
         refuse_if(self.description.len() > DESCRIPTION_BYTES_MAX, || {
             ApiError::description_too_long(DESCRIPTION_BYTES_MAX)
@@ -172,16 +175,16 @@ impl ConsumerConfig {
             self.max_ack_pending > 0 && self.ack_policy == AckPolicy::None,
             ApiError::max_ack_pending_needs_acks,
         )?;
-        refuse_if((1..HEARTBEAT_NS_MIN).contains(&self.idle_heartbeat), ApiError::small_heartbeat)
+        refuse_if((Nanos(1)..HEARTBEAT_MIN).contains(&self.idle_heartbeat), ApiError::small_heartbeat)
     }
 
     fn check_pull(&self, stream: &StreamConfig, defaults: &ConsumerDefaults) -> Result<(), ApiError> {
         let is_queue = stream.retention == Retention::WorkQueue;
         refuse_if(is_queue && self.ack_policy == AckPolicy::None, ApiError::work_queue_pull_needs_acks)?;
         refuse_if(self.rate_limit_bps > 0, ApiError::pull_rate_limit)?;
-        refuse_if(self.idle_heartbeat > 0, ApiError::heartbeat_needs_push)?;
+        refuse_if(self.idle_heartbeat.is_positive(), ApiError::heartbeat_needs_push)?;
         refuse_if(self.flow_control, ApiError::flow_control_needs_push)?;
-        refuse_if((1..MILLISECOND).contains(&self.max_expires), ApiError::small_max_expires)?;
+        refuse_if((Nanos(1)..MILLISECOND).contains(&self.max_expires), ApiError::small_max_expires)?;
         let batch_max = defaults.request_batch_max.map_or(0, i64::from);
         refuse_if(exceeds(self.max_batch, batch_max), || ApiError::max_batch_exceeded(batch_max))
     }
@@ -190,8 +193,8 @@ impl ConsumerConfig {
         for ceiling in [defaults.ack_pending_max.map_or(0, i64::from), stream.consumer_limits.max_ack_pending] {
             refuse_if(exceeds(self.max_ack_pending, ceiling), || ApiError::max_ack_pending_exceeded(ceiling))?;
         }
-        let ceiling = stream.consumer_limits.inactive_threshold;
-        refuse_if(exceeds(self.inactive_threshold, ceiling), || {
+        let ceiling = stream.consumer_limits.inactive_threshold.0;
+        refuse_if(exceeds(self.inactive_threshold.0, ceiling), || {
             ApiError::inactive_threshold_exceeded(GoDuration(ceiling))
         })
     }
@@ -247,7 +250,7 @@ impl ConsumerConfig {
         refuse_if(self.sample_percent().is_none(), || {
             ApiError::invalid_sampling(format_args!("{:?} is not a percentage", self.sample_freq))
         })?;
-        refuse_if(self.flow_control && self.idle_heartbeat == 0, ApiError::flow_control_needs_heartbeats)?;
+        refuse_if(self.flow_control && self.idle_heartbeat == Nanos::ZERO, ApiError::flow_control_needs_heartbeats)?;
         let names_differ = self.is_durable() && !self.name.is_empty() && self.name != self.durable_name;
         refuse_if(names_differ, ApiError::durable_and_name_differ)?;
         refuse_if(level::size(&self.metadata) > METADATA_BYTES_MAX, || {
@@ -266,6 +269,7 @@ pub(in crate::jetstream::api) mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::base::time::SECOND;
     use crate::jetstream::api::StreamDefaults;
     use crate::jetstream::api::json::convert;
     use crate::jetstream::api::stream::config::ConsumerLimits;
@@ -296,8 +300,11 @@ pub(in crate::jetstream::api) mod tests {
         assert_eq!(serde_json::to_value(&config).unwrap(), expected);
         assert_eq!(check(expected), Ok(config));
         let ephemeral = check(json!({})).unwrap();
-        assert_eq!((ephemeral.inactive_threshold, ephemeral.ack_wait, ephemeral.max_ack_pending), (5 * SECOND, 0, 0));
-        assert_eq!(check(json!({"ack_wait": 9, "backoff": [2, 3]})).unwrap().ack_wait, 2);
+        assert_eq!(
+            (ephemeral.inactive_threshold, ephemeral.ack_wait, ephemeral.max_ack_pending),
+            (5 * SECOND, Nanos::ZERO, 0)
+        );
+        assert_eq!(check(json!({"ack_wait": 9, "backoff": [2, 3]})).unwrap().ack_wait, Nanos(2));
     }
 
     #[test]

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::base::time::Timestamp;
 use crate::jetstream::api::decimal;
 use crate::jetstream::api::errors::ApiError;
 use crate::jetstream::api::json;
-use crate::jetstream::api::time::{Timestamp, duration};
+use crate::jetstream::api::time::duration;
 
 /// Writes a stream's answers to publishes.
 #[derive(Debug, Clone)]

@@ -3,10 +3,11 @@
 use serde::Deserialize;
 
 use super::{headers, status};
+use crate::base::time::Timestamp;
 use crate::jetstream::api::names::{self, FILTERS_MAX};
 use crate::jetstream::api::request::{Get, GetFields, Lookup};
 use crate::jetstream::api::response::StoredMessage;
-use crate::jetstream::api::{Timestamp, json, level};
+use crate::jetstream::api::{json, level};
 use crate::subject;
 
 const PREFIX: &str = "$JS.API.DIRECT.GET.";

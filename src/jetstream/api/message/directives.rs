@@ -1,9 +1,9 @@
 //! The headers by which a message asks for more than to be stored: a rollup, a lifetime, an increment or a schedule.
 
 use super::headers;
+use crate::base::time::{SECOND, Timestamp};
 use crate::jetstream::api::decimal::number;
 use crate::jetstream::api::errors::ApiError;
-use crate::jetstream::api::time::SECOND;
 use crate::subject;
 
 pub const MARKER_REASON: &str = "Nats-Marker-Reason";
@@ -119,10 +119,10 @@ impl Ttl {
         number(value).or_else(seconds).filter(|&seconds| seconds > 0).map(Self::Seconds)
     }
 
-    /// When a message of this time expires. Only `Never` gives `i64::MAX`.
-    pub fn deadline(self, time: i64) -> i64 {
-        let Self::Seconds(seconds) = self else { return i64::MAX };
-        time.saturating_add_unsigned(seconds.saturating_mul(SECOND as u64)).min(i64::MAX - 1)
+    /// When a message of this time expires. Only `Never` gives [`Timestamp::MAX`].
+    pub fn deadline(self, time: Timestamp) -> Timestamp {
+        let Self::Seconds(seconds) = self else { return Timestamp::MAX };
+        Timestamp(time.0.saturating_add_unsigned(seconds.saturating_mul(SECOND.0 as u64)).min(i64::MAX - 1))
     }
 }
 
@@ -143,6 +143,6 @@ mod tests {
         ] {
             assert_eq!(Ttl::parse(text.as_bytes()), expected, "{text}");
         }
-        assert_eq!(Ttl::Seconds(u64::MAX).deadline(1), i64::MAX - 1);
+        assert_eq!(Ttl::Seconds(u64::MAX).deadline(Timestamp(1)), Timestamp(i64::MAX - 1));
     }
 }

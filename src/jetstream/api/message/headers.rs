@@ -205,6 +205,7 @@ fn split(line: &[u8]) -> Option<(&[u8], &[u8])> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::time::Timestamp;
 
     fn block(lines: &str) -> Vec<u8> {
         format!("NATS/1.0\r\n{}\r\n\r\n", lines.replace('|', "\r\n")).into()
@@ -264,7 +265,7 @@ mod tests {
     fn a_header_that_the_broker_adds_replaces_those_of_its_name() {
         let stored =
             block("Nats-Stream: OLD|A: b|Nats-Sequence:|Nats-Msg-Size: 9|Nats-Stream: OLDER|Nats-Last-Sequence: 7");
-        let time = crate::jetstream::api::Timestamp(1_000_000_000);
+        let time = Timestamp(1_000_000_000);
         let message = StoredMessage { subject: b"s.a", seq: 2, headers: &stored, payload: b"", time };
         let mut out = Vec::new();
         write_located(&mut out, "S", &message, &[(LAST_SEQUENCE, 1)]);

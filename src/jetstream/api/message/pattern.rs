@@ -5,18 +5,17 @@
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 
-use crate::jetstream::api::time::{SECOND, Timestamp, nanos};
+use crate::base::time::{Nanos, SECOND, Timestamp};
 
 /// A cron pattern that matches no time in this many years after the current one is invalid.
 const YEARS_AHEAD_MAX: i16 = 5;
 const MONTHS: &[&str] = &["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 const WEEKDAYS: &[&str] = &["sun", "mon", "tue", "wed", "thu", "fri", "sat"];
 
-/// Times and intervals are in nanoseconds.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Pattern {
-    At(i64),
-    Every(i64),
+    At(Timestamp),
+    Every(Nanos),
     Cron(Cron, TimeZone),
 }
 
@@ -37,10 +36,10 @@ impl Pattern {
 
     fn parse_simple(text: &str) -> Option<Self> {
         match text.split_once(' ')? {
-            ("@at", time) if is_rfc3339(time.as_bytes()) => Some(Self::At(time.parse::<Timestamp>().ok()?.0)),
-            ("@every", interval) => {
-                Some(nanos(crate::config::parse_duration(interval).ok()?)).filter(|&it| it >= SECOND).map(Self::Every)
-            }
+            ("@at", time) if is_rfc3339(time.as_bytes()) => Some(Self::At(time.parse().ok()?)),
+            ("@every", interval) => Some(Nanos::from(crate::config::parse_duration(interval).ok()?))
+                .filter(|&it| it >= SECOND)
+                .map(Self::Every),
             _ => None,
         }
     }
@@ -50,7 +49,7 @@ impl Pattern {
     }
 
     /// The firing that was planned for `at`, after the time of day has jumped by `step` to `now`.
-    pub fn after_clock_step(&self, at: i64, step: i64, now: i64) -> i64 {
+    pub fn after_clock_step(&self, at: Timestamp, step: Nanos, now: Timestamp) -> Timestamp {
         match self {
             Self::Every(_) => at.saturating_add(step),
             // After a small correction, a firing that has just happened is not repeated.
@@ -60,19 +59,21 @@ impl Pattern {
     }
 
     /// The firing that follows the time `last`. Those that would be before `now` are left out, except for a single one.
-    pub fn next(&self, last: i64, now: i64) -> Option<i64> {
-        let nearest_second = |time: i64| time.saturating_add(SECOND / 2).div_euclid(SECOND).saturating_mul(SECOND);
+    pub fn next(&self, last: Timestamp, now: Timestamp) -> Option<Timestamp> {
+        let second_of = |time: Timestamp| time.0.div_euclid(SECOND.0);
+        let nearest_second =
+            |time: Timestamp| Timestamp(second_of(time.saturating_add(SECOND / 2)).saturating_mul(SECOND.0));
         let after = |time| match self {
             Self::At(at) => Some(*at),
             Self::Every(interval) => Some(nearest_second(time).saturating_add(*interval)),
-            Self::Cron(cron, zone) => cron.after(time.div_euclid(SECOND), zone)?.checked_mul(SECOND),
+            Self::Cron(cron, zone) => cron.after(second_of(time), zone)?.checked_mul(SECOND.0).map(Timestamp),
         };
         after(last).and_then(|next| if next < now { after(nearest_second(now)) } else { Some(next) })
     }
 
     /// A time in RFC 3339, with the offset of the pattern's zone.
-    pub fn format(&self, time: i64) -> String {
-        let instant = jiff::Timestamp::from_nanosecond(time.into()).expect("an i64 spans 585 years");
+    pub fn format(&self, time: Timestamp) -> String {
+        let instant = jiff::Timestamp::from_nanosecond(time.0.into()).expect("an i64 spans 585 years");
         match self {
             Self::Cron(_, zone) if zone.to_offset(instant).seconds() != 0 => {
                 instant.display_with_offset(zone.to_offset(instant)).to_string()
@@ -209,7 +210,7 @@ mod tests {
     use super::*;
 
     fn next(pattern: &str, zone: Option<TimeZone>, last: &str) -> Option<String> {
-        let (pattern, last) = (Pattern::parse(pattern.as_bytes(), zone)?, last.parse::<Timestamp>().unwrap().0);
+        let (pattern, last) = (Pattern::parse(pattern.as_bytes(), zone)?, last.parse::<Timestamp>().unwrap());
         pattern.next(last, last).map(|next| pattern.format(next))
     }
 
@@ -258,6 +259,9 @@ mod tests {
 
     #[test]
     fn firings_that_were_missed_are_left_out() {
-        assert_eq!(Pattern::Every(2 * SECOND).next(0, 101 * SECOND), Some(103 * SECOND));
+        assert_eq!(
+            Pattern::Every(2 * SECOND).next(Timestamp::ZERO, Timestamp::ZERO + 101 * SECOND),
+            Some(Timestamp::ZERO + 103 * SECOND)
+        );
     }
 }

@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::headers;
+use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::level::Metadata;
 use crate::jetstream::api::stream::source::{Source, or_everything};
-use crate::jetstream::api::stream::source_rules::{Role, SOURCE_HEARTBEAT_NS};
-use crate::jetstream::api::time::{SECOND, Timestamp};
+use crate::jetstream::api::stream::source_rules::{Role, SOURCE_HEARTBEAT};
 use crate::jetstream::api::{AckPolicy, ApiError, ConsumerConfig, DeliverPolicy, decimal};
 
 pub const API_PREFIX: &str = "$JS.API";
@@ -25,7 +25,7 @@ const LAST_COPIED_HEADER: &str = "Corelay-Last-Copied";
 const CREATED_HEADER: &str = "Corelay-Created";
 const EMPTY_BLOCK: &[u8] = b"NATS/1.0\r\n";
 /// How long an origin keeps a hidden consumer that nobody listens to.
-const INACTIVE_THRESHOLD_NS: i64 = 10 * SECOND;
+const INACTIVE_THRESHOLD: Nanos = Nanos::from_secs(10);
 
 /// Eight letters and digits.
 pub fn short_hash(text: &str) -> String {
@@ -160,7 +160,7 @@ pub fn write_copied_headers(out: &mut Vec<u8>, block: &[u8], source: SourceHeade
 #[derive(Debug, PartialEq)]
 pub struct LastCopied {
     pub seq: u64,
-    pub times: RangeInclusive<i64>,
+    pub times: RangeInclusive<Timestamp>,
 }
 
 impl LastCopied {
@@ -383,8 +383,8 @@ impl Source {
             name: name.into(),
             deliver_subject: deliver_subject.into(),
             flow_control: true,
-            idle_heartbeat: SOURCE_HEARTBEAT_NS,
-            inactive_threshold: INACTIVE_THRESHOLD_NS,
+            idle_heartbeat: SOURCE_HEARTBEAT,
+            inactive_threshold: INACTIVE_THRESHOLD,
             direct: true,
             sourcing: true,
             metadata: asker.metadata(),
@@ -393,7 +393,7 @@ impl Source {
         };
         if config.opt_start_seq > 0 {
             config.deliver_policy = DeliverPolicy::ByStartSequence;
-        } else if let Some(time) = self.opt_start_time.filter(|time| time.0 != 0) {
+        } else if let Some(time) = self.opt_start_time.filter(|time| time.0 != Timestamp::ZERO) {
             (config.deliver_policy, config.opt_start_time) = (DeliverPolicy::ByStartTime, Some(time));
         }
         match &self.subject_transforms[..] {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::placement::Placement;
 use super::source::Source;
 use super::transform::{Republish, SubjectTransform};
+use crate::base::time::Nanos;
 use crate::jetstream::api::json::is_zero;
 use crate::jetstream::api::level::Metadata;
 
@@ -23,7 +24,7 @@ pub struct StreamConfig {
     pub max_msgs: i64,
     pub max_bytes: i64,
     /// 0 keeps messages for ever.
-    pub max_age: i64,
+    pub max_age: Nanos,
     pub max_msgs_per_subject: i64,
     /// Bytes of headers and payload together.
     #[serde(skip_serializing_if = "is_zero")]
@@ -36,7 +37,7 @@ pub struct StreamConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub no_ack: bool,
     #[serde(skip_serializing_if = "is_zero")]
-    pub duplicate_window: i64,
+    pub duplicate_window: Nanos,
     pub allow_direct: bool,
     pub deny_delete: bool,
     pub deny_purge: bool,
@@ -63,7 +64,7 @@ pub struct StreamConfig {
     pub allow_rollup_hdrs: bool,
     pub allow_msg_ttl: bool,
     #[serde(skip_serializing_if = "is_zero")]
-    pub subject_delete_marker_ttl: i64,
+    pub subject_delete_marker_ttl: Nanos,
     #[serde(skip_serializing_if = "is_zero")]
     pub allow_msg_counter: bool,
     #[serde(skip_serializing_if = "is_zero")]
@@ -79,7 +80,7 @@ pub struct StreamConfig {
 #[serde(default)]
 pub struct ConsumerLimits {
     #[serde(skip_serializing_if = "is_zero")]
-    pub inactive_threshold: i64,
+    pub inactive_threshold: Nanos,
     #[serde(skip_serializing_if = "is_zero")]
     pub max_ack_pending: i64,
 }

@@ -1,8 +1,8 @@
 //! The rules for the settings that say what a stream's messages may do, and for their errors, in nats-server's order.
 
 use super::config::{Discard, Retention, StreamConfig};
+use crate::base::time::{Nanos, SECOND};
 use crate::jetstream::api::errors::{ApiError, refuse_if};
-use crate::jetstream::api::time::SECOND;
 
 impl StreamConfig {
     /// The API level that these settings need.
@@ -10,7 +10,7 @@ impl StreamConfig {
         if self.allow_msg_counter || self.allow_msg_schedules {
             2
         } else {
-            u32::from(self.allow_msg_ttl || self.subject_delete_marker_ttl > 0)
+            u32::from(self.allow_msg_ttl || self.subject_delete_marker_ttl.is_positive())
         }
     }
 
@@ -29,8 +29,8 @@ impl StreamConfig {
             invalid_if(self.retention != Retention::Limits, "counter stream can only use limits retention")?;
         }
         let marker_ttl = self.subject_delete_marker_ttl;
-        invalid_if(marker_ttl < 0, "subject delete marker TTL must not be negative")?;
-        if marker_ttl > 0 {
+        invalid_if(marker_ttl < Nanos::ZERO, "subject delete marker TTL must not be negative")?;
+        if marker_ttl > Nanos::ZERO {
             invalid_if(marker_ttl < SECOND, "subject delete marker TTL must be at least 1 second")?;
             let rule = "subject delete marker cannot be set if message TTLs are disabled";
             invalid_if(pedantic && !self.allow_msg_ttl, rule)?;

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use super::config::{Discard, PersistMode, Retention, Storage, StreamConfig};
 use super::placement::Placement;
+use crate::base::time::Nanos;
 use crate::config::JetStream;
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::level;
 use crate::jetstream::api::names::{self, DESCRIPTION_BYTES_MAX, FILTERS_MAX, METADATA_BYTES_MAX, NAME_BYTES_MAX};
-use crate::jetstream::api::time::{GoDuration, MILLISECOND, nanos};
+use crate::jetstream::api::time::GoDuration;
 use crate::subject::{Trie, filters_overlap, is_subset};
 
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(120);
 const REPLICAS_MAX: i64 = 5;
-const WINDOW_NS_MIN: i64 = 100 * MILLISECOND;
+const WINDOW_MIN: Nanos = Nanos::from_millis(100);
 
 /// What the configuration says of every stream of an account.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -103,7 +104,7 @@ impl StreamConfig {
     /// Turns off, in an update that has been checked, what could change a sealed stream.
     pub fn settle_seal(mut self) -> Self {
         if self.sealed {
-            (self.max_age, self.discard) = (0, Discard::New);
+            (self.max_age, self.discard) = (Nanos::ZERO, Discard::New);
             (self.deny_delete, self.deny_purge, self.allow_rollup_hdrs) = (true, true, false);
         }
         self
@@ -116,7 +117,7 @@ impl StreamConfig {
     ) -> Result<(), ApiError> {
         let (limits, is_over) = (&self.consumer_limits, |value: i64, limit: i64| limit > 0 && value > limit);
         let violators = consumers.filter(|it| !it.feeds_a_copy()).filter(|it| {
-            is_over(it.inactive_threshold, limits.inactive_threshold)
+            is_over(it.inactive_threshold.0, limits.inactive_threshold.0)
                 || is_over(it.max_ack_pending, limits.max_ack_pending)
         });
         let names = violators.map(|consumer| consumer.name.as_str()).collect::<Vec<_>>().join(", ");
@@ -174,23 +175,23 @@ impl StreamConfig {
     }
 
     fn settle_windows(&mut self, defaults: &StreamDefaults, pedantic: bool) -> Result<(), ApiError> {
-        invalid_if(self.max_age < 0, "max age can not be negative")?;
-        invalid_if((1..WINDOW_NS_MIN).contains(&self.max_age), "max age needs to be >= 100ms")?;
-        let age_max = if self.max_age == 0 { i64::MAX } else { self.max_age };
-        let server_max = defaults.duplicate_window_max.map_or(i64::MAX, nanos);
-        if self.duplicate_window == 0 && self.origins().is_empty() {
-            let usual = nanos(defaults.duplicate_window);
+        invalid_if(self.max_age < Nanos::ZERO, "max age can not be negative")?;
+        invalid_if((Nanos(1)..WINDOW_MIN).contains(&self.max_age), "max age needs to be >= 100ms")?;
+        let age_max = if self.max_age == Nanos::ZERO { Nanos::MAX } else { self.max_age };
+        let server_max = defaults.duplicate_window_max.map_or(Nanos::MAX, Nanos::from);
+        if self.duplicate_window == Nanos::ZERO && self.origins().is_empty() {
+            let usual = Nanos::from(defaults.duplicate_window);
             let adjusts = |happens: bool, rule: &str| refuse_if(pedantic && happens, || ApiError::pedantic(rule));
             adjusts(usual > server_max, "duplicate window limits are higher than current limits")?;
             adjusts(usual > age_max, "duplicate window cannot be bigger than max age")?;
             self.duplicate_window = usual.min(server_max).min(age_max);
         }
         let window = self.duplicate_window;
-        invalid_if(window < 0, "duplicates window can not be negative")?;
+        invalid_if(window < Nanos::ZERO, "duplicates window can not be negative")?;
         invalid_if(window > age_max, "duplicates window can not be larger then max age")?;
-        let rule = format!("duplicates window can not be larger then server limit of {}", GoDuration(server_max));
+        let rule = format!("duplicates window can not be larger then server limit of {}", GoDuration(server_max.0));
         invalid_if(window > server_max, &rule)?;
-        invalid_if((1..WINDOW_NS_MIN).contains(&window), "duplicates window needs to be >= 100ms")
+        invalid_if((Nanos(1)..WINDOW_MIN).contains(&window), "duplicates window needs to be >= 100ms")
     }
 
     fn check_policies(&self) -> Result<(), ApiError> {
@@ -251,8 +252,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::base::time::SECOND;
     use crate::jetstream::api::json::convert;
-    use crate::jetstream::api::time::SECOND;
 
     fn parsed(mut settings: Value) -> StreamConfig {
         settings.as_object_mut().unwrap().entry("name").or_insert("S".into());

@@ -8,16 +8,16 @@ use std::fmt::Display;
 use hashbrown::HashSet;
 
 use super::source::Source;
+use crate::base::time::{Nanos, SECOND};
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::names::{self, FILTERS_MAX};
-use crate::jetstream::api::time::SECOND;
 use crate::jetstream::api::{AckPolicy, ConsumerConfig, StreamConfig};
 use crate::subject::{self, filters_overlap, is_subset};
 
 /// The sources of one stream.
 pub const SOURCES_MAX: usize = 10_000;
 /// How often an idle origin shows that it is there.
-pub const SOURCE_HEARTBEAT_NS: i64 = SECOND;
+pub const SOURCE_HEARTBEAT: Nanos = SECOND;
 
 fn bad_request(err_code: u16, description: impl Into<Cow<'static, str>>) -> ApiError {
     ApiError { code: 400, err_code, description: description.into() }
@@ -133,7 +133,7 @@ impl StreamConfig {
         forbid(self.allow_batched, 10209, "stream mirrors can not also use batch publishing")?;
         forbid(self.allow_msg_schedules, 10186, "stream mirrors can not also schedule messages")?;
         // A marker would take a sequence that is the origin's to give.
-        refuse_if(self.subject_delete_marker_ttl > 0, || {
+        refuse_if(self.subject_delete_marker_ttl.is_positive(), || {
             ApiError::invalid_config("subject delete markers forbidden on mirrors")
         })
     }
@@ -212,15 +212,15 @@ impl ConsumerConfig {
             return Ok(());
         }
         if !pedantic {
-            (self.flow_control, self.idle_heartbeat) = (true, SOURCE_HEARTBEAT_NS);
+            (self.flow_control, self.idle_heartbeat) = (true, SOURCE_HEARTBEAT);
         }
         forbid(!self.is_push(), 10218, "flow control ack policy requires a push based consumer")?;
         forbid(!self.flow_control, 10219, "flow control ack policy requires flow control")?;
-        refuse_if(self.idle_heartbeat != SOURCE_HEARTBEAT_NS, || {
+        refuse_if(self.idle_heartbeat != SOURCE_HEARTBEAT, || {
             ApiError::invalid_config("flow control ack policy heartbeat needs to be 1s")
         })?;
         forbid(self.max_ack_pending < 0, 10220, "flow control ack policy requires max ack pending")?;
-        let waits = self.ack_wait != 0 || !self.backoff.is_empty();
+        let waits = self.ack_wait != Nanos::ZERO || !self.backoff.is_empty();
         forbid(waits, 10221, "flow control ack policy requires unset ack wait")?;
         forbid(self.max_deliver > 0, 10222, "flow control ack policy requires unset max deliver")
     }

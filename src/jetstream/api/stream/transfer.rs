@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::config::StreamConfig;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::json::{self, is_zero};
 use crate::jetstream::api::names;
 use crate::jetstream::api::response::StreamState;
-use crate::jetstream::api::time::Timestamp;
 use crate::subject;
 
 const CHUNK_BYTES: (i64, i64, i64) = (1 << 10, 128 << 10, 1 << 20);

@@ -10,7 +10,8 @@ use super::dead_letters::{LETTERS_MAX, Letter, Letters};
 use super::lanes::Lanes;
 use super::pending::{Pending, Unacked};
 use crate::base::ids::{ConsumerSeq, StreamSeq};
-use crate::store::{Filter, Nanos, Store, Wait};
+use crate::base::time::{Nanos, Timestamp};
+use crate::store::{Filter, Store, Wait};
 
 /// A consumer delivers nothing new while this many of its messages are out of deliveries.
 const EXHAUSTED_MAX: usize = 1 << 20;
@@ -20,7 +21,7 @@ pub struct Mark {
     pub consumer_seq: ConsumerSeq,
     pub seq: StreamSeq,
     /// 0 for never.
-    pub active_at: Nanos,
+    pub active_at: Timestamp,
 }
 
 #[derive(Default)]
@@ -159,13 +160,13 @@ impl Progress {
 
     /// `earlier` is the message's entry if it is being delivered again.
     #[inline]
-    pub fn deliver(&mut self, time_of_day: Nanos, seq: StreamSeq, earlier: Option<Unacked>, needs_ack: bool) {
+    pub fn deliver(&mut self, time_of_day: Timestamp, seq: StreamSeq, earlier: Option<Unacked>, needs_ack: bool) {
         let consumer_seq = ConsumerSeq(self.delivered.consumer_seq.0 + 1);
         self.delivered = Mark { consumer_seq, seq: seq.max(self.delivered.seq), active_at: time_of_day };
         match earlier {
             Some(it) => self.replace(Unacked::new(seq, it.consumer_seq, it.deliveries.saturating_add(1), time_of_day)),
             None if needs_ack => self.replace(Unacked::new(seq, consumer_seq, 1, time_of_day)),
-            None => self.floor = Mark { active_at: 0, ..self.delivered },
+            None => self.floor = Mark { active_at: Timestamp::ZERO, ..self.delivered },
         }
     }
 
@@ -265,7 +266,7 @@ mod tests {
         let (limit, mut progress) = (EXHAUSTED_MAX as u64, Progress::starting_at(StreamSeq(EXHAUSTED_MAX as u64 + 1)));
         progress.exhausted = (2..=limit).map(StreamSeq).collect();
         assert!(!progress.has_given_up_too_many());
-        progress.deliver(1, StreamSeq(limit + 1), None, true);
+        progress.deliver(Timestamp(1), StreamSeq(limit + 1), None, true);
         progress.exhaust(StreamSeq(limit + 1));
         progress.exhaust(StreamSeq(1));
         assert!(progress.has_given_up_too_many() && progress.is_unsettled(StreamSeq(1)));

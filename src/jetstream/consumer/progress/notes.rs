@@ -2,6 +2,7 @@
 
 use super::{Mark, Progress};
 use crate::base::ids::{ConsumerSeq, StreamSeq};
+use crate::base::time::Timestamp;
 use crate::jetstream::consumer::Unacked;
 use crate::store::{Put, Reader};
 
@@ -49,14 +50,14 @@ impl Progress {
         for Mark { consumer_seq, seq, active_at } in [self.delivered, self.floor] {
             out.put(consumer_seq.0);
             out.put(seq.0);
-            out.put_signed(active_at);
+            out.put_signed(active_at.0);
         }
         self.lanes.iter().for_each(|lanes| lanes.write(out, is_whole));
         self.letters.iter().for_each(|letters| letters.write(out, is_whole));
         let (changed, from) =
             if is_whole { (&[][..], StreamSeq::NONE) } else { (&self.changed[..], self.logged_until.next()) };
         let new = self.pending.iter_from(from).map(|it| it.seq).chain(self.exhausted.range(from..).copied());
-        let mut last = Unacked::new(StreamSeq::NONE, ConsumerSeq(0), 0, 0);
+        let mut last = Unacked::new(StreamSeq::NONE, ConsumerSeq(0), 0, Timestamp::ZERO);
         for seq in changed.iter().copied().chain(new) {
             out.put_signed(seq.0.wrapping_sub(std::mem::replace(&mut last.seq, seq).0) as i64);
             let Some(unacked) = self.pending.get(seq) else {
@@ -64,10 +65,10 @@ impl Progress {
                 continue;
             };
             // One that is due has waited since the epoch.
-            let since = if unacked.is_due() { 0 } else { unacked.since };
+            let since = if unacked.is_due() { Timestamp::ZERO } else { unacked.since };
             out.put(2 * u64::from(unacked.deliveries) + u64::from(unacked.is_delayed()));
             out.put_signed(unacked.consumer_seq.0.wrapping_sub(last.consumer_seq.0) as i64);
-            out.put_signed(since.wrapping_sub(last.since));
+            out.put_signed(since.0.wrapping_sub(last.since.0));
             (last.consumer_seq, last.since) = (unacked.consumer_seq, since);
         }
     }
@@ -82,7 +83,7 @@ impl Progress {
             *mark = Mark {
                 consumer_seq: ConsumerSeq(note.number()?),
                 seq: StreamSeq(note.number()?),
-                active_at: note.signed()?,
+                active_at: Timestamp(note.signed()?),
             };
         }
         if bits & HAS_LANES != 0 {
@@ -92,7 +93,7 @@ impl Progress {
         if bits & HAS_LETTERS != 0 {
             self.letters.get_or_insert_default().read(note)?;
         }
-        let mut last = Unacked::new(StreamSeq::NONE, ConsumerSeq(0), 0, 0);
+        let mut last = Unacked::new(StreamSeq::NONE, ConsumerSeq(0), 0, Timestamp::ZERO);
         while !note.is_empty() {
             last.seq.0 = last.seq.0.wrapping_add_signed(note.signed()?);
             match note.number()? {
@@ -109,7 +110,7 @@ impl Progress {
                         if bits & MARKS_DELAYS != 0 { (fate / 2, fate % 2 == 1) } else { (fate - 1, false) };
                     last.deliveries = deliveries.try_into().ok()?;
                     last.consumer_seq.0 = last.consumer_seq.0.wrapping_add_signed(note.signed()?);
-                    last.since = last.since.wrapping_add(note.signed()?);
+                    last.since.0 = last.since.0.wrapping_add(note.signed()?);
                     self.pending.put(last.waiting(last.since, is_delayed));
                 }
             }
@@ -129,7 +130,15 @@ mod tests {
     fn essence(progress: &Progress) -> impl PartialEq + std::fmt::Debug {
         let pending = progress.pending.iter_from(StreamSeq::NONE);
         let pending: Vec<_> = pending
-            .map(|it| (it.seq, it.consumer_seq, it.deliveries, it.is_delayed(), if it.is_due() { 0 } else { it.since }))
+            .map(|it| {
+                (
+                    it.seq,
+                    it.consumer_seq,
+                    it.deliveries,
+                    it.is_delayed(),
+                    if it.is_due() { Timestamp::ZERO } else { it.since },
+                )
+            })
             .collect();
         assert_eq!(pending.len(), progress.pending.len());
         let letters = progress.letters().into_iter();
@@ -142,7 +151,7 @@ mod tests {
         for seed in 0..50 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (mut live, mut replayed) = (Progress::starting_at(StreamSeq(3)), Progress::default());
-            for now in 1..600 {
+            for now in (1..600).map(Timestamp) {
                 let some = StreamSeq(live.delivered.seq.0.saturating_sub(rng.u64(..40)));
                 match rng.u8(..100) {
                     0..35 => live.deliver(now, live.delivered.seq.plus(rng.u64(1..3)), None, true),

@@ -4,6 +4,7 @@
 //! is served.
 
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::{
     ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders, Retention, Siblings,
 };
@@ -13,7 +14,7 @@ use crate::jetstream::context::Context;
 use crate::jetstream::stream::ingest::publish::{Halt, check_size, range_in, refuse_if};
 use crate::jetstream::stream::sourcing::POSITION;
 use crate::jetstream::stream::{Stream, notes};
-use crate::store::{Content, Found, Nanos, Reader, Store, SubjectId, Wait};
+use crate::store::{Content, Found, Reader, Store, SubjectId, Wait};
 
 /// What a message is charged, besides its bytes.
 const MESSAGE_COST: u32 = 300;
@@ -69,10 +70,11 @@ impl Stream {
     }
 
     /// Uses up the sequences of the last messages, which are gone. A `time` of 0 is not known.
-    pub(in crate::jetstream::stream) fn load_last(&mut self, seq: StreamSeq, time: Nanos) {
+    pub(in crate::jetstream::stream) fn load_last(&mut self, seq: StreamSeq, time: Timestamp) {
         let totals = *self.store.totals();
         if seq > totals.last_seq {
-            self.store.set_last(seq, if time != 0 && is_plausible(time) { time } else { totals.last_time });
+            self.store
+                .set_last(seq, if time != Timestamp::ZERO && is_plausible(time) { time } else { totals.last_time });
         }
     }
 
@@ -98,9 +100,7 @@ impl Stream {
         let progress = &consumer.progress;
         let is_sound = !config.name.is_empty()
             && progress.delivered.consumer_seq.0 <= Store::PLACED_SEQ_MAX.0
-            && [consumer.created.0, progress.delivered.active_at, progress.floor.active_at]
-                .into_iter()
-                .all(is_plausible)
+            && [consumer.created, progress.delivered.active_at, progress.floor.active_at].into_iter().all(is_plausible)
             && progress.pending().first_from(progress.delivered.seq.next()).is_none()
             && progress.pending().iter_from(StreamSeq::NONE).all(|unacked| is_plausible(unacked.since));
         if !is_sound {
@@ -137,6 +137,6 @@ impl Stream {
     }
 }
 
-fn is_plausible(time: Nanos) -> bool {
+fn is_plausible(time: Timestamp) -> bool {
     Store::LOADED_TIMES.contains(&time)
 }

@@ -14,11 +14,12 @@ use self::restore::Restore;
 use self::snapshot::Backup;
 use self::volatile::Volatile;
 use super::{Saved, Stream};
+use crate::base::time::SteadyTime;
 use crate::jetstream::api::advisory::{Advisory, Client};
 use crate::jetstream::api::stream::transfer::{Event, Transfer};
 use crate::jetstream::context::{Audience, Context};
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::store::{Condition, Disk, Nanos, Put, Reader, Totals};
+use crate::store::{Condition, Disk, Put, Reader, Totals};
 
 /// A stream whose checkpoint has this note is no stream yet. It is never in the log, so no lost record can leave it
 /// standing.
@@ -35,8 +36,8 @@ pub struct Provenance {
     pub left_with: Option<(u64, u64)>,
     /// Messages have been removed here that the source may still have.
     pub may_lack: bool,
-    /// When each consumer that was imported had been created.
-    pub consumers: Vec<Nanos>,
+    /// When each consumer that was imported had been created, in nanoseconds since the Unix epoch.
+    pub consumers: Vec<i64>,
     /// How many deliveries each of them had made at the source, by its name.
     pub deliveries: BTreeMap<String, u64>,
     /// A subject held the character that the source's API puts in place of bytes that are not UTF-8.
@@ -108,7 +109,7 @@ impl Transfers {
     }
 
     #[inline]
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.backups.iter().filter_map(Backup::deadline).chain(self.restore.as_ref().and_then(|it| it.deadline())).min()
     }
 

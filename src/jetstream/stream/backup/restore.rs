@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use super::unrestored_note;
 use crate::base::ids::{ClientId, StreamSeq};
+use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::jetstream::Service;
 use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::advisory::Client;
@@ -18,7 +19,7 @@ use crate::jetstream::api::advisory::{Action, Advisory};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::response::{self, StreamInfo};
 use crate::jetstream::api::stream::transfer::{Event, RESTORED_RESPONSE, RestoreBegun};
-use crate::jetstream::api::{ApiError, Body, Request, Storage, StreamConfig, Timestamp};
+use crate::jetstream::api::{ApiError, Body, Request, Storage, StreamConfig};
 use crate::jetstream::archive::{Entry, Fault, Item, Reader, Summary};
 use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::memory_limit::Pressure;
@@ -28,10 +29,10 @@ use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::jetstream::stream::{Stream, notes};
-use crate::store::{Condition, Delegated, Folder, Nanos, SECOND, Store, Wait};
+use crate::store::{Condition, Delegated, Folder, Store, Wait};
 
 /// How long the next chunk may take.
-const CHUNK_PATIENCE: Nanos = 5 * SECOND;
+const CHUNK_PATIENCE: Nanos = Nanos::from_secs(5);
 /// With this much not yet unpacked, the next chunk waits.
 const INPUT_BYTES_ENOUGH: usize = 512 << 10;
 
@@ -52,7 +53,7 @@ pub struct Restore {
     /// Where chunks go; empty until the request has been answered.
     subject: String,
     /// When it last had a chunk, or work.
-    active_at: Nanos,
+    active_at: SteadyTime,
     received_bytes: u64,
     input: Vec<u8>,
     /// Who awaits the outcome, once no chunk will follow. It may be empty.
@@ -74,7 +75,7 @@ impl Restore {
         self.saving.is_some() && self.failure.is_none()
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.last_reply.is_none().then_some(self.active_at + CHUNK_PATIENCE)
     }
 
@@ -100,7 +101,7 @@ impl Context {
         config: StreamConfig,
         client: ClientId,
     ) -> Result<Address, ApiError> {
-        let (seed, created, service) = (self.random(), Timestamp(self.time_of_day()), &self.service);
+        let (seed, created, service) = (self.random(), self.time_of_day(), &self.service);
         let config = config.checked(&js_account.terms().streams, false)?.settle_seal();
         let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
         let make =
@@ -123,7 +124,7 @@ impl Stream {
             Storage::File => Store::create(folder, seed, first_notes),
         };
         // A stream adds headers to some messages, so they may be a little larger than a client could send.
-        let reader = Reader::new(config.name.clone(), service.max_payload() + headers::BLOCK_BYTES_MAX, created.0);
+        let reader = Reader::new(config.name.clone(), service.max_payload() + headers::BLOCK_BYTES_MAX, created);
         // In an account without JetStream it starts dormant.
         let (js_account, unserved) = (Arc::clone(&place.js_account), Arc::new(JetStreamAccount::default()));
         let place = Place { js_account: unserved, ..place };
@@ -134,7 +135,7 @@ impl Stream {
             requester: None,
             started: created,
             subject: String::new(),
-            active_at: created.0,
+            active_at: SteadyTime::starting_at(created),
             received_bytes: 0,
             input: Vec::new(),
             last_reply: None,
@@ -298,7 +299,7 @@ impl Stream {
                     })?;
                 }
                 Item::End => {
-                    self.load_last(StreamSeq(restore.state.last_seq), restore.state.last_ts.0);
+                    self.load_last(StreamSeq(restore.state.last_seq), restore.state.last_ts);
                     restore.last_id.take().into_iter().for_each(|id| self.store.adopt_last_id(id));
                     return self.save_loaded(restore.saving.insert(false));
                 }
@@ -362,7 +363,7 @@ impl Stream {
         );
         self.show_at_once(&cx.service);
         self.advise_of_end(cx, restore);
-        let (config, created, ts) = ((*self.config).clone(), self.created, Timestamp(cx.time_of_day()));
+        let (config, created, ts) = ((*self.config).clone(), self.created, cx.time_of_day());
         let info = StreamInfo { config, created, state, domain: String::new(), origins: Default::default(), ts };
         let mut payload = Vec::new();
         response::write(&mut payload, RESTORED_RESPONSE, &info);
@@ -372,8 +373,7 @@ impl Stream {
     }
 
     fn advise_of_end(&mut self, cx: &mut Context, Restore { requester, started, received_bytes, .. }: &Restore) {
-        let event =
-            Event::RestoreComplete { start: *started, end: Timestamp(cx.time_of_day()), bytes: *received_bytes };
+        let event = Event::RestoreComplete { start: *started, end: cx.time_of_day(), bytes: *received_bytes };
         if let Some(client) = requester {
             self.advise_of_transfer(cx, client, event);
         }

@@ -8,24 +8,25 @@ use std::io;
 use tracing::{info, warn};
 
 use crate::base::ids::{ConnAddr, StreamSeq};
+use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::response::StreamState;
 use crate::jetstream::api::stream::transfer::{Event, SnapshotBegun, SnapshotRequest};
-use crate::jetstream::api::{ApiError, ConsumerConfig, Timestamp};
+use crate::jetstream::api::{ApiError, ConsumerConfig};
 use crate::jetstream::archive::Writer;
 use crate::jetstream::context::{Answer, Audience, Command, Context, Reach};
 use crate::jetstream::output::Parts;
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::jetstream::stream::{Stream, notes};
-use crate::store::{Access, CommitId, Condition, Delegated, MILLISECOND, Nanos, SECOND, Wait};
+use crate::store::{Access, CommitId, Condition, Delegated, Wait};
 
 /// Of one stream at once.
 const BACKUPS_MAX: usize = 8;
 /// Clients subscribe after the answer, and until then a wildcard of theirs would swallow the chunks.
-const SUBSCRIBER_PATIENCE: Nanos = 2 * SECOND;
-const ACK_PATIENCE: Nanos = 5 * SECOND;
-const POLL: Nanos = 2 * MILLISECOND;
+const SUBSCRIBER_PATIENCE: Nanos = Nanos::from_secs(2);
+const ACK_PATIENCE: Nanos = Nanos::from_secs(5);
+const POLL: Nanos = Nanos::from_millis(2);
 /// The next step is made while less than this, or than a chunk, is left of the last.
 const PACKED_BYTES_ENOUGH: usize = 512 << 10;
 /// No chunk is added while the stream and its shard have this much to send.
@@ -42,7 +43,7 @@ enum Packing {
 }
 
 enum Receiver {
-    AwaitedUntil(Nanos),
+    AwaitedUntil(SteadyTime),
     Subscribed(ConnAddr),
     /// Nobody subscribed to the very subject in time. The chunks go out all the same.
     Unknown,
@@ -78,12 +79,12 @@ pub struct Backup {
     sent_chunks: usize,
     unacked_chunks: usize,
     /// When it last sent, or had nothing to send.
-    moved_at: Nanos,
-    wake_at: Option<Nanos>,
+    moved_at: SteadyTime,
+    wake_at: Option<SteadyTime>,
 }
 
 impl Backup {
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.wake_at
     }
 }
@@ -119,7 +120,7 @@ impl Stream {
         self.transfers.backups.push(Backup {
             request,
             client: client.clone(),
-            started: Timestamp(cx.time_of_day()),
+            started: cx.time_of_day(),
             prefix,
             commit,
             receiver: Receiver::AwaitedUntil(cx.now + SUBSCRIBER_PATIENCE),
@@ -288,7 +289,7 @@ impl Stream {
         let destination = backup.request.deliver_subject.as_bytes();
         self.send_or_post(cx, Parts { destination, headers: headers.as_bytes(), ..Parts::default() });
         self.subscriptions.close(&cx.service, &backup.prefix);
-        let event = Event::SnapshotComplete { start: backup.started, end: Timestamp(cx.time_of_day()), error: &error };
+        let event = Event::SnapshotComplete { start: backup.started, end: cx.time_of_day(), error: &error };
         self.advise_of_transfer(cx, &backup.client, event);
         let (account, stream) = (self.js_account.name.escape_debug(), &self.config.name);
         match error.as_str() {

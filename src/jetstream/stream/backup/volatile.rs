@@ -5,10 +5,11 @@ use std::io;
 
 use tracing::warn;
 
+use crate::base::time::{Nanos, SECOND, SteadyTime};
 use crate::jetstream::Opened;
 use crate::jetstream::api::Storage;
 use crate::jetstream::stream::{Saved, Stream, notes};
-use crate::store::{Access, Condition, Disk, Nanos, SECOND, Store, Wait};
+use crate::store::{Access, Condition, Disk, Store, Wait};
 
 /// What is kept of the files while they are read.
 const CACHE_BYTES_MAX: usize = 8 << 20;
@@ -37,7 +38,7 @@ impl Opened {
 impl Saved {
     fn load_into_memory(&mut self, disk: &dyn Disk) -> io::Result<()> {
         let mut memory = Store::in_memory();
-        let (mut rounds, mut now) = (0, 0);
+        let (mut rounds, mut now) = (0, SteadyTime::ZERO);
         loop {
             match copy_next(&self.store, &mut memory, self.config.duplicate_window) {
                 Ok(true) => rounds = 0,

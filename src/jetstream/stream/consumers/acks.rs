@@ -1,15 +1,16 @@
 //! What readers say of their deliveries. An ack that asks for a reply gets it once its effect is durable.
 
 use crate::base::ids::StreamSeq;
+use crate::base::time::Nanos;
 use crate::jetstream::api::advisory::{Advisory, Delivery};
 use crate::jetstream::api::consumer::dead_letter::Cause;
 use crate::jetstream::api::message::status;
-use crate::jetstream::api::{Ack, AckPolicy, AckSubject, nanos};
+use crate::jetstream::api::{Ack, AckPolicy, AckSubject};
 use crate::jetstream::consumer::{ConsumerId, Letter, Unacked};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
-use crate::store::{Nanos, Wait, cost};
+use crate::store::{Wait, cost};
 use crate::subject;
 
 impl Stream {
@@ -62,7 +63,7 @@ impl Stream {
             Some(Ack::Nak { delay }) if self.consumers[id].progress.pending().get(seq).is_some() => {
                 self.advise_of(cx, id, &about, Advisory::Nak);
                 match delay {
-                    Some(delay) => self.postpone(cx, id, seq, Some(nanos(delay))),
+                    Some(delay) => self.postpone(cx, id, seq, Some(Nanos::from(delay))),
                     None => self.make_due(cx, id, seq),
                 }
             }
@@ -95,7 +96,7 @@ impl Stream {
         let settled = self.settle(cx, id, StreamSeq(about.stream_seq))?;
         let config = &self.consumers[id].config;
         if !config.sample_freq.is_empty()
-            && let Some(ack_time) = settled.map(|settled| (cx.time_of_day() - settled.since).max(0))
+            && let Some(ack_time) = settled.map(|settled| (cx.time_of_day() - settled.since).max(Nanos::ZERO))
             && cx.random() % 100 < config.sample_percent().unwrap_or(0).into()
         {
             self.advise_of(cx, id, about, |delivery| Advisory::AckSample { delivery, ack_time });
@@ -171,7 +172,7 @@ impl Stream {
         let consumer = &mut self.consumers[id];
         let Some(unacked) = consumer.progress.pending().get(seq).copied() else { return };
         let wait = consumer.ack_wait(unacked.deliveries);
-        let since = cx.time_of_day().saturating_add(delay.map_or(0, |delay| delay - wait));
+        let since = cx.time_of_day().saturating_add(delay.map_or(Nanos::ZERO, |delay| delay - wait));
         let unacked = unacked.waiting(since, delay.is_some());
         consumer.progress.replace(unacked);
         let due_at = cx.clock().timer_for(consumer.due_at(&unacked));

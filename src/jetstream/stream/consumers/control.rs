@@ -1,9 +1,10 @@
 //! Pauses, unpins and resets a consumer.
 
 use crate::base::ids::StreamSeq;
+use crate::base::time::Nanos;
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::consumer::control::{Control, Paused, Unpinned, WasReset};
-use crate::jetstream::api::{ApiError, GivenTime, Timestamp};
+use crate::jetstream::api::{ApiError, GivenTime};
 use crate::jetstream::consumer::{ConsumerId, Replay};
 use crate::jetstream::context::{Answer, Context};
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
@@ -41,8 +42,8 @@ impl Stream {
             self.consumers.reschedule(id);
             self.consumers.wake(id);
         }
-        let pause_remaining = self.consumers[id].config.pause_remaining(Timestamp(cx.time_of_day()));
-        Paused { paused: pause_remaining > 0, pause_until: until.unwrap_or_default(), pause_remaining }
+        let pause_remaining = self.consumers[id].config.pause_remaining(cx.time_of_day());
+        Paused { paused: pause_remaining.is_positive(), pause_until: until.unwrap_or_default(), pause_remaining }
     }
 
     pub(super) fn advise_of_pause(&mut self, cx: &mut Context, id: ConsumerId) {
@@ -50,7 +51,7 @@ impl Stream {
         let advisory = Advisory::Pause {
             stream: &self.config.name,
             consumer: &config.name,
-            paused: config.pause_remaining(Timestamp(cx.time_of_day())) > 0,
+            paused: config.pause_remaining(cx.time_of_day()) > Nanos::ZERO,
             pause_until: config.pause_until.unwrap_or_default(),
         };
         cx.advise(&mut self.outbox, self.store.required(), &advisory);

@@ -6,8 +6,8 @@
 use super::delivery::{DELIVERY_COST, Stop};
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::jetstream::address::{Address, CommandKind};
+use crate::jetstream::api::ApiError;
 use crate::jetstream::api::consumer::dead_letter::{DeadLetterOrigin, is_letter, read_receipt};
-use crate::jetstream::api::{ApiError, Timestamp};
 use crate::jetstream::consumer::{ConsumerId, Letter};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
@@ -92,7 +92,7 @@ impl Stream {
             consumer: &consumer.config.name,
             subject: content.subject,
             seq: seq.0,
-            time: Timestamp(stored.time),
+            time: stored.time,
             deliveries: *deliveries,
             cause,
         };

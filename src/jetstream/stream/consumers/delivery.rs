@@ -2,15 +2,16 @@
 //!
 //! A message is taken only when a reader has room for it, so a backlog waits in the stream and not in a connection.
 
+use crate::base::time::Nanos;
 use crate::jetstream::api::consumer::priority::add_pin;
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::message::status::{self, PullEnd};
-use crate::jetstream::api::{AckSubject, PriorityPolicy, Timestamp};
+use crate::jetstream::api::{AckSubject, PriorityPolicy};
 use crate::jetstream::consumer::{ConsumerId, Unacked};
 use crate::jetstream::context::{Audience, Context, Reach};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{PACING_POLL, Stream};
-use crate::store::{Access, Cursor, Found, MILLISECOND, Nanos, Wait, cost};
+use crate::store::{Access, Cursor, Found, Wait, cost};
 
 /// What a delivery is charged, besides a unit for every two bytes. That includes its send, which falls in the same turn.
 pub(super) const DELIVERY_COST: u32 = 200;
@@ -18,7 +19,7 @@ pub(super) const DELIVERY_COST: u32 = 200;
 const DELIVERIES_IN_A_ROW_MAX: usize = 256;
 /// Once the disk's margin is spent, a consumer with this many pending messages waits for acks.
 const PENDING_ON_A_FULL_DISK_MAX: usize = 1000;
-const FULL_DISK_POLL: Nanos = 100 * MILLISECOND;
+const FULL_DISK_POLL: Nanos = Nanos::from_millis(100);
 
 /// Why a consumer has stopped delivering.
 pub(in crate::jetstream::stream) enum Stop {
@@ -220,7 +221,7 @@ impl Stream {
 
         let [reply, own_headers] = &mut cx.scratch;
         let deliveries = earlier.map_or(1, |earlier| earlier.deliveries.saturating_add(1));
-        let (consumer_seq, time) = (consumer.progress.delivered.consumer_seq.0 + 1, Timestamp(stored.time));
+        let (consumer_seq, time) = (consumer.progress.delivered.consumer_seq.0 + 1, stored.time);
         reply.clear();
         reply.extend_from_slice(consumer.ack_prefix.as_bytes());
         AckSubject { deliveries: deliveries.into(), stream_seq: stored.seq.0, consumer_seq, time, pending }

@@ -17,7 +17,7 @@ use crate::jetstream::api::advisory::{Action, Advisory};
 use crate::jetstream::api::message::status;
 use crate::jetstream::api::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
 use crate::jetstream::api::{
-    Admission, ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, DeliverPolicy, Retention, Timestamp,
+    Admission, ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, DeliverPolicy, Retention,
 };
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::Context;
@@ -80,7 +80,7 @@ impl Stream {
     pub(super) fn add_consumer(&mut self, cx: &mut Context, config: ConsumerConfig) -> Result<ConsumerId, Wait> {
         let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { self.store.totals().last_seq } else { StreamSeq::NONE };
-        let mut consumer = Consumer::new(&self.config.name, config, Timestamp(cx.time_of_day()), latest_until);
+        let mut consumer = Consumer::new(&self.config.name, config, cx.time_of_day(), latest_until);
         let start = match self.stage {
             Stage::Surveying(start, _) => start,
             _ => self.start_of(&consumer)?,

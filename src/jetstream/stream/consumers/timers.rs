@@ -2,16 +2,17 @@
 //! consumers that nobody uses.
 
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::status::{self, PullEnd};
 use crate::jetstream::consumer::{ConsumerId, Pull};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
-use crate::store::{MILLISECOND, Nanos, cost};
+use crate::store::cost;
 
 /// Looking for overdue messages takes a pass over all that are pending, so passes are this far apart per message.
-const PASS_GAP_PER_PENDING: Nanos = 200;
+const PASS_GAP_PER_PENDING: Nanos = Nanos(200);
 /// A consumer that has expired while a long command holds the stream is looked at again this often.
-const BUSY_RETRY: Nanos = 50 * MILLISECOND;
+const BUSY_RETRY: Nanos = Nanos::from_millis(50);
 
 impl Stream {
     pub(in crate::jetstream::stream) fn fire_timers(&mut self, cx: &mut Context) {
@@ -22,7 +23,7 @@ impl Stream {
             if !self.consumers[id].has_started {
                 self.start_stored(cx, id);
             }
-            if self.consumers[id].active_at == 0 {
+            if self.consumers[id].active_at == SteadyTime::ZERO {
                 self.consumers[id].active_at = cx.now;
                 self.update_binding(cx, id);
             }
@@ -59,7 +60,7 @@ impl Stream {
         if consumer.redeliver_at.take_if(|at| *at <= cx.now).is_none() {
             return;
         }
-        let (mut overdue, mut next) = (Vec::new(), Nanos::MAX);
+        let (mut overdue, mut next) = (Vec::new(), SteadyTime::MAX);
         let pending = consumer.progress.pending();
         for unacked in pending.iter_from(StreamSeq::NONE).filter(|unacked| !unacked.is_due()) {
             match cx.clock().timer_for(consumer.due_at(unacked)) {
@@ -67,9 +68,9 @@ impl Stream {
                 at => next = next.min(at),
             }
         }
-        let soonest = cx.now + PASS_GAP_PER_PENDING * pending.len() as Nanos;
+        let soonest = cx.now + pending.len() as i64 * PASS_GAP_PER_PENDING;
         self.store.charge(pending.len() as u32 * 2);
-        consumer.redeliver_at = (next < Nanos::MAX).then_some(next.max(soonest));
+        consumer.redeliver_at = (next < SteadyTime::MAX).then_some(next.max(soonest));
         consumer.progress.shrink();
         overdue.into_iter().for_each(|seq| self.make_due(cx, id, seq));
     }

@@ -8,12 +8,13 @@ use std::collections::VecDeque;
 use super::batches::Claim;
 use super::publish::{Halt, refuse_if};
 use super::{Ahead, Checked, Draft, Origin};
+use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, Abandonment, ID_BYTES_MAX, Part, Step};
 use crate::jetstream::api::message::headers;
-use crate::jetstream::api::{ApiError, PubAck, PublishHeaders, nanos};
+use crate::jetstream::api::{ApiError, PubAck, PublishHeaders};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::{Stage, Stream};
-use crate::store::{Content, Nanos};
+use crate::store::Content;
 
 /// What one batch may stage, and what those of all streams may.
 const BATCH_BYTES_MAX: usize = 128 << 20;
@@ -34,7 +35,7 @@ pub struct Atomic {
     staged: VecDeque<Staged>,
     messages_max: u32,
     timeout: Nanos,
-    pub expires_at: Nanos,
+    pub expires_at: SteadyTime,
     bytes: Claim,
     _place: Claim,
 }
@@ -173,8 +174,8 @@ impl Stream {
         Ok(Atomic {
             staged: VecDeque::new(),
             messages_max,
-            timeout: nanos(limits.silence_max()),
-            expires_at: 0,
+            timeout: Nanos::from(limits.silence_max()),
+            expires_at: SteadyTime::ZERO,
             bytes: Claim::empty(&census.staged_bytes),
             _place: Claim::one(&census.atomic, total_max).ok_or_else(ApiError::atomic_too_many)?,
         })

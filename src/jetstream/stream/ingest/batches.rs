@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::atomic::Atomic;
 use super::fast::Fast;
 use super::publish::{Halt, check_size, refuse_if};
+use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::message::batch::{Abandonment, FastReply, Part};
 use crate::jetstream::api::{ApiError, PubAck, StreamConfig};
@@ -16,10 +17,10 @@ use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
-use crate::store::{Content, MILLISECOND, Nanos, Wait};
+use crate::store::{Content, Wait};
 
 /// Looking for silent batches takes a pass over all that are open, so passes are this far apart.
-const PASS_GAP: Nanos = 10 * MILLISECOND;
+const PASS_GAP: Nanos = Nanos::from_millis(10);
 
 /// What the batches of all streams have taken.
 #[derive(Default)]
@@ -67,11 +68,11 @@ pub struct Batches {
     pub(in crate::jetstream::stream) atomic: BTreeMap<Box<[u8]>, Atomic>,
     pub(super) fast: BTreeMap<Box<[u8]>, Fast>,
     /// None expires before this.
-    pub expire_at: Option<Nanos>,
+    pub expire_at: Option<SteadyTime>,
 }
 
 impl Batches {
-    pub(super) fn expire_by(&mut self, at: Nanos) {
+    pub(super) fn expire_by(&mut self, at: SteadyTime) {
         self.expire_at = Some(self.expire_at.map_or(at, |set| set.min(at)));
     }
 

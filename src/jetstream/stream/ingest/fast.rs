@@ -5,12 +5,13 @@ use super::Origin;
 use super::batches::Claim;
 use super::publish::{Halt, Stored, refuse_if};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, FastReply, Flow, ID_BYTES_MAX, Step};
 use crate::jetstream::api::message::headers;
-use crate::jetstream::api::{ApiError, PubAck, nanos};
+use crate::jetstream::api::{ApiError, PubAck};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
-use crate::store::{Content, Nanos};
+use crate::store::Content;
 
 /// Messages between two acks, which a stream's batches share.
 const FLOW_MAX: u16 = 500;
@@ -18,7 +19,7 @@ const FLOW_MAX: u16 = 500;
 pub struct Fast {
     pace: Pace,
     timeout: Nanos,
-    pub expires_at: Nanos,
+    pub expires_at: SteadyTime,
     _place: Claim,
 }
 
@@ -77,7 +78,7 @@ impl Stream {
         let FastReply { id, flow_max, allows_gaps, seq, step } = *asked;
         refuse_if(seq != 1 || step == Step::Ping, ApiError::fast_id_unknown)?;
         let limits = self.js_account.terms().batches;
-        let ((stream_max, total_max), timeout) = (limits.fast_batches_max(), nanos(limits.silence_max()));
+        let ((stream_max, total_max), timeout) = (limits.fast_batches_max(), Nanos::from(limits.silence_max()));
         refuse_if(self.batches.fast.len() >= stream_max as usize, ApiError::fast_too_many)?;
         let _place = Claim::one(&cx.service.batches.fast, total_max).ok_or_else(ApiError::fast_too_many)?;
         // One that has company starts slowly.

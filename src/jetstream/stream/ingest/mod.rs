@@ -25,11 +25,12 @@ use super::Stream;
 use super::retention::agenda::{self, Removals, Scope, TIMED_MAX};
 use super::retention::deadlines::Due;
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, PublishHeaders, Renaming, StreamConfig};
 use crate::jetstream::context::Context;
-use crate::store::{Content, LastSearch, Nanos, SECOND, Store};
+use crate::store::{Content, LastSearch, Store};
 
 /// The most that the notes of one message take in the log.
 const NOTES_BYTES_MAX: usize = 512;
@@ -43,11 +44,11 @@ pub enum Origin {
     /// Another stream. Its id may make it a duplicate.
     Source,
     /// Another stream, whose sequence and time it keeps.
-    Mirror(StreamSeq, Nanos),
+    Mirror(StreamSeq, Timestamp),
 }
 
 impl Origin {
-    fn place(self) -> Option<(StreamSeq, Nanos)> {
+    fn place(self) -> Option<(StreamSeq, Timestamp)> {
         if let Self::Mirror(seq, time) = self { Some((seq, time)) } else { None }
     }
 }
@@ -100,7 +101,7 @@ pub struct Effects {
     pub rollup: Option<Rollup>,
     pub ttl: Option<Ttl>,
     /// It is a schedule, which first fires then.
-    pub fires_at: Option<Nanos>,
+    pub fires_at: Option<Timestamp>,
     /// The schedule on its subject, which it stops.
     pub stops: Option<StreamSeq>,
     /// The subject of a schedule that it removes.
@@ -346,7 +347,7 @@ impl Stream {
         let mut ttl = agenda::ttl_of_copy(&self.config, asked);
         refuse_if(draft.origin == Origin::Publisher && asked.ttl.is_some() && ttl.is_none(), ApiError::ttl_invalid)?;
         // A message that went before an older marker on its subject would not be the last, and would leave none.
-        let seconds_min = (self.config.subject_delete_marker_ttl / SECOND) as u64;
+        let seconds_min = self.config.subject_delete_marker_ttl.as_secs() as u64;
         if matches!(ttl, Some(Ttl::Seconds(seconds)) if seconds < seconds_min) && self.config.max_msgs_per_subject != 1
         {
             ttl = Some(Ttl::Seconds(seconds_min));

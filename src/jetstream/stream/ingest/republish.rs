@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::response::StoredMessage;
-use crate::jetstream::api::{Renaming, Republish, Timestamp, decimal};
+use crate::jetstream::api::{Renaming, Republish, decimal};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
@@ -95,7 +95,7 @@ impl Stream {
             return;
         }
         let totals = self.store.totals();
-        let (subject, seq, time) = (content.subject, totals.last_seq.0, Timestamp(totals.last_time));
+        let (subject, seq, time) = (content.subject, totals.last_seq.0, totals.last_time);
         let message = StoredMessage { subject, seq, headers: content.headers, payload: content.payload, time };
         let mut numbers = SmallVec::<[_; 3]>::from_slice(&[(headers::LAST_SEQUENCE, previous.0)]);
         numbers.extend(is_headers_only.then_some((headers::MSG_SIZE, content.payload.len() as u64)));

@@ -6,6 +6,7 @@
 use super::publish::{Halt, refuse_if};
 use super::{Ahead, Checked, Draft, Origin};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SECOND, Timestamp};
 use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Pattern};
@@ -14,12 +15,12 @@ use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::pacing::UNWRITTEN_BYTES_ENOUGH;
 use crate::jetstream::stream::retention::agenda::UNPLANNED;
 use crate::jetstream::stream::retention::deadlines::Due;
-use crate::store::{Access, Content, Nanos, SECOND, Wait};
+use crate::store::{Access, Content, Wait};
 use crate::subject;
 
 /// After a firing was refused for want of space, and after its zone could not be found.
 const RETRY_AFTER: Nanos = SECOND;
-const ZONE_RETRY_AFTER: Nanos = 60 * SECOND;
+const ZONE_RETRY_AFTER: Nanos = Nanos::from_secs(60);
 /// What working out a time is charged, and what a firing is besides its bytes.
 const PLANNING_COST: u32 = 2_000;
 const FIRING_COST: u32 = 2_000;
@@ -75,7 +76,7 @@ impl Stream {
             Some(rollup) => refuse_if(Rollup::parse(rollup) != Ok(Rollup::Subject), ApiError::schedule_rollup_invalid)?,
             None => draft.set_header(directives::ROLLUP, b"sub"),
         }
-        (draft.effects.rollup, draft.effects.fires_at) = (Some(Rollup::Subject), Some(first.max(0)));
+        (draft.effects.rollup, draft.effects.fires_at) = (Some(Rollup::Subject), Some(first.max(Timestamp::ZERO)));
         Ok(())
     }
 
@@ -122,7 +123,7 @@ impl Stream {
     }
 
     #[inline]
-    pub(in crate::jetstream::stream) fn next_firing(&self) -> Option<Nanos> {
+    pub(in crate::jetstream::stream) fn next_firing(&self) -> Option<Timestamp> {
         let soonest = if self.agenda.replans.is_empty() { self.agenda.schedules.soonest() } else { Some(UNPLANNED) };
         soonest.filter(|_| !self.config.sealed)
     }
@@ -177,7 +178,10 @@ impl Stream {
                 // A later message that is no firing has stopped it.
                 let last = self.last_body(cx, &scheduler)?.unwrap_or_default().0;
                 let is_running = last == block || Directives::scan(&last).scheduler.is_some();
-                pattern.next(found.entry.time, cx.time_of_day()).filter(|_| is_running).map(|first| first.max(0))
+                pattern
+                    .next(found.entry.time, cx.time_of_day())
+                    .filter(|_| is_running)
+                    .map(|first| first.max(Timestamp::ZERO))
             }
             (Ok(Some(pattern)), Some(target)) if is_publishable(target) => {
                 let sampled = asked.schedule_source.map_or(Ok(None), |source| self.last_body(cx, source))?;
@@ -197,7 +201,7 @@ impl Stream {
         cx: &mut Context,
         schedule: StreamSeq,
         firing: Content<'_>,
-        next: Option<Nanos>,
+        next: Option<Timestamp>,
     ) -> Result<(), Wait> {
         let admitted = self.check_message(cx, firing, Origin::Stream, None).and_then(|checked| {
             let Checked::Draft(draft) = checked else { unreachable!("a firing has no id") };
@@ -223,7 +227,7 @@ impl Stream {
         Ok(())
     }
 
-    pub(in crate::jetstream::stream) fn plan_firing(&mut self, seq: StreamSeq, next: Option<Nanos>) {
+    pub(in crate::jetstream::stream) fn plan_firing(&mut self, seq: StreamSeq, next: Option<Timestamp>) {
         match next {
             Some(at) => self.agenda.fire_at(&mut self.store, Due { seq, at }),
             None => self.agenda.unschedule(&mut self.store, seq),
@@ -231,7 +235,7 @@ impl Stream {
     }
 
     /// It is not logged, since the disk may be full, and a restart tries again at once.
-    fn postpone_firing(&mut self, seq: StreamSeq, at: Nanos, cause: &ApiError) {
+    fn postpone_firing(&mut self, seq: StreamSeq, at: Timestamp, cause: &ApiError) {
         tracing::debug!("Stream '{}' cannot fire message {} for now: {cause}", self.config.name, seq.0);
         self.agenda.schedules.set(Due { seq, at });
     }

@@ -12,9 +12,10 @@ use super::retention::agenda::{self, Agenda};
 use super::retention::sweep::{SWEEP, Sweeps};
 use super::sourcing::{POSITION, Positions};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::config::GLOBAL_ACCOUNT;
 use crate::jetstream::Service;
-use crate::jetstream::api::{ConsumerConfig, StreamConfig, Timestamp};
+use crate::jetstream::api::{ConsumerConfig, StreamConfig};
 use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::consumer::{Consumer, ConsumerId, ConsumerTable};
 use crate::store::{self, Disk, Folder, Put, Reader, Recovered, Store};
@@ -139,7 +140,7 @@ impl Saved {
     /// Before any note.
     pub(super) fn blank(folder: Folder, store: Store) -> Self {
         let (account, config, consumers, agenda, sweeps, positions, arrival) = Default::default();
-        let (created, began_empty) = (Timestamp(0), false);
+        let (created, began_empty) = (Timestamp::ZERO, false);
         Self { folder, account, config, store, created, began_empty, consumers, agenda, sweeps, positions, arrival }
     }
 

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use tracing::info;
 
 use super::{Saved, Stream, read_stream};
+use crate::base::time::Timestamp;
 use crate::jetstream::Service;
-use crate::jetstream::api::{StreamConfig, Timestamp};
+use crate::jetstream::api::StreamConfig;
 use crate::jetstream::catalog::Identity;
 use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::catalog::registry::Place;

@@ -2,7 +2,8 @@
 
 use super::{Offline, Trouble};
 use crate::base::ids::StreamSeq;
-use crate::jetstream::api::{ConsumerConfig, ConsumerDefaults, DeliverPolicy, Timestamp};
+use crate::base::time::Timestamp;
+use crate::jetstream::api::{ConsumerConfig, ConsumerDefaults, DeliverPolicy};
 use crate::jetstream::archive::{Pair, progress_at};
 use crate::jetstream::consumer::{Consumer, Progress};
 use crate::jetstream::stream::{Stream, notes};
@@ -51,9 +52,9 @@ impl Offline<'_> {
         // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
         // has given the stream and its consumers new creation times.
         let oldest = self.finish(|stream, _| Ok(stream.store.first_from(StreamSeq::NONE)?))?;
-        let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created().0);
+        let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created());
         let has_own_times = self.config().mirror.is_none() && !is_restored;
-        let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created.0)?))?;
+        let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created)?))?;
         let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
         let mut consumer = Consumer::new(&self.config().name, config, created, latest_until);

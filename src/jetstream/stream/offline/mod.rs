@@ -15,9 +15,10 @@ use super::backup::{Provenance, Transfers};
 use super::ingest::publish::Halt;
 use super::{Saved, Stream, notes};
 use crate::base::ids::{ShardId, StreamSeq};
+use crate::base::time::{SteadyTime, Timestamp};
 use crate::config::{Config, JetStream};
 use crate::jetstream::address::Address;
-use crate::jetstream::api::{StreamConfig, Timestamp};
+use crate::jetstream::api::StreamConfig;
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::registry::Place;
@@ -25,7 +26,7 @@ use crate::jetstream::consumer::ConsumerTable;
 use crate::jetstream::context::Context;
 use crate::jetstream::{Capacity, HealthProblem, Opened, Service};
 use crate::rings::{RingLimits, Rings};
-use crate::store::{self, Condition, Disk, Filter, Folder, Found, Nanos, RootError, Store, SubjectPass, Totals};
+use crate::store::{self, Condition, Disk, Filter, Folder, Found, RootError, Store, SubjectPass, Totals};
 use crate::sublist::Sublist;
 
 const CACHE_BYTES_MAX: usize = 8 << 20;
@@ -35,7 +36,7 @@ const IDLE_STEPS_MAX: usize = 8;
 /// A store's directory, and the means to open its streams.
 pub struct Depot<'a> {
     disk: &'a dyn Disk,
-    clock: fn() -> Nanos,
+    clock: fn() -> Timestamp,
     mode: Mode,
     service: Arc<Service>,
     last_folder: Folder,
@@ -65,21 +66,21 @@ pub enum Creation {
 /// The last message that a stream holds.
 pub struct LastMessage {
     pub seq: StreamSeq,
-    pub time: Nanos,
+    pub time: Timestamp,
     pub bytes: u64,
     /// By its own TTL.
-    pub expires_at: Option<Nanos>,
+    pub expires_at: Option<Timestamp>,
     pub is_schedule: bool,
 }
 
 impl<'a> Depot<'a> {
     /// Makes the store if there is none.
-    pub fn open(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Contents<'a>, RootError> {
+    pub fn open(disk: &'a dyn Disk, clock: fn() -> Timestamp) -> Result<Contents<'a>, RootError> {
         Ok(Self::with(disk, clock, Opened::read(disk, 1)?, Mode::ReadWrite))
     }
 
     /// For a disk that cannot be written to, and need hold no store. Its streams must only be read.
-    pub fn inspect(disk: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Contents<'a>, RootError> {
+    pub fn inspect(disk: &'a dyn Disk, clock: fn() -> Timestamp) -> Result<Contents<'a>, RootError> {
         let folders = match store::check_root(disk) {
             Err(RootError::Io(error)) if error.kind() == io::ErrorKind::NotFound => None,
             folders => folders?,
@@ -87,7 +88,7 @@ impl<'a> Depot<'a> {
         Ok(Self::with(disk, clock, Opened::read_folders(disk, &folders.unwrap_or_default(), 1), Mode::ReadOnly))
     }
 
-    fn with(disk: &'a dyn Disk, clock: fn() -> Nanos, mut opened: Opened, mode: Mode) -> Contents<'a> {
+    fn with(disk: &'a dyn Disk, clock: fn() -> Timestamp, mut opened: Opened, mode: Mode) -> Contents<'a> {
         let streams = std::mem::take(&mut opened.streams);
         let unopened = opened.unopened.drain(..).map(HealthProblem::from).collect();
         let (config, last_folder) = (Config::default(), opened.last_folder);
@@ -121,7 +122,7 @@ impl<'a> Depot<'a> {
 
     fn host(&self, stream: Stream, folder: Folder) -> Offline<'a> {
         let mut cx = Context::new(ShardId(0), Arc::clone(&self.service), 0);
-        cx.now = (self.clock)();
+        cx.now = SteadyTime::starting_at((self.clock)());
         Offline { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
     }
 
@@ -162,7 +163,7 @@ pub struct Offline<'a> {
     mode: Mode,
     cx: Context,
     disk: &'a dyn Disk,
-    clock: fn() -> Nanos,
+    clock: fn() -> Timestamp,
 }
 
 impl Offline<'_> {
@@ -194,7 +195,7 @@ impl Offline<'_> {
     /// Does a driver's work. Returns whether there was any.
     pub fn step(&mut self) -> Result<bool, Trouble> {
         let Self { stream, cx, disk, clock, mode, .. } = self;
-        cx.now = cx.now.max(clock());
+        cx.now = cx.now.max(SteadyTime::starting_at(clock()));
         if *mode == Mode::ReadOnly {
             return Ok(stream.store.run_reads(*disk, cx.now, CACHE_BYTES_MAX));
         }
@@ -251,11 +252,11 @@ impl Offline<'_> {
 
     /// Uses up the sequences until this one.
     pub fn set_last(&mut self, seq: StreamSeq, time: Timestamp) {
-        self.stream.load_last(seq, time.0);
+        self.stream.load_last(seq, time);
     }
 
     /// `None` if there is no such message.
-    pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Nanos>, Trouble> {
+    pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Timestamp>, Trouble> {
         self.finish(|stream, _| Ok(stream.store.find(seq)?.map(|found| found.entry.time)))
     }
 

@@ -6,16 +6,17 @@ use std::sync::Arc;
 
 use super::{Depot, Offline, Trouble};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::message::directives::{Directives, Rollup};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::message::source_wire::SOURCE_HEADER;
-use crate::jetstream::api::{StreamConfig, StreamDefaults, Timestamp};
+use crate::jetstream::api::{StreamConfig, StreamDefaults};
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::{Identity, NameIndex};
 use crate::jetstream::stream::retention::agenda::Agenda;
 use crate::jetstream::stream::{Saved, notes};
 use crate::store::recovery::salvage::{self, Note, Outcome, Salvage};
-use crate::store::{Disk, Folder, Nanos, Reader, RootError, Store};
+use crate::store::{Disk, Folder, Reader, RootError, Store};
 
 /// The sequences that a stream leaves out when the end of its log is lost. A segment holds under 2 million messages.
 const SKIPPED_SEQS: u64 = 1_000_000_000;
@@ -68,7 +69,7 @@ pub struct Repair<'a> {
 
 impl<'a> Repair<'a> {
     /// `new` is empty.
-    pub fn new(old: &'a dyn Disk, new: &'a dyn Disk, clock: fn() -> Nanos) -> Result<Self, RootError> {
+    pub fn new(old: &'a dyn Disk, new: &'a dyn Disk, clock: fn() -> Timestamp) -> Result<Self, RootError> {
         Ok(Self { old, old_names: NameIndex::read(old), depot: Depot::open(new, clock)?.0, streams: Vec::new() })
     }
 
@@ -94,7 +95,7 @@ impl<'a> Repair<'a> {
         if saved.account.is_empty() {
             identity = self.old_names.get(folder).cloned().unwrap_or_else(|| Identity::new(account, &saved.config));
             saved.account.clone_from(&identity.account);
-            saved.created = Timestamp((self.depot.clock)());
+            saved.created = (self.depot.clock)();
         }
         let (config, config_source) = match (given, source) {
             (Some(given), _) => (given, ConfigSource::User),

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use super::lookup::stored_message;
 use crate::base::ids::StreamSeq;
-use crate::jetstream::api::Timestamp;
 use crate::jetstream::api::message::direct::{self, Batch, Position, Question, RESULTS_MAX, Selection};
 use crate::jetstream::api::message::status;
 use crate::jetstream::context::Context;
@@ -98,10 +97,10 @@ impl Stream {
         let page_len = self.likely_page_len(cx, &batch);
         let step = match batch.selection {
             Selection::From(seq) => Step::Counting(Survey::of_page(StreamSeq(seq), page_len)),
-            Selection::Since(time) => Step::Counting(Survey::of_page(self.store.seq_from_time(time.0)?, page_len)),
+            Selection::Since(time) => Step::Counting(Survey::of_page(self.store.seq_from_time(time)?, page_len)),
             Selection::Latest { up_to_seq, up_to_time, .. } => {
                 let until = match (up_to_time, up_to_seq) {
-                    (Some(Timestamp(time)), _) => self.store.seq_from_time(time)?.previous(),
+                    (Some(time), _) => self.store.seq_from_time(time)?.previous(),
                     (None, 0) => self.store.totals().last_seq,
                     (None, seq) => StreamSeq(seq),
                 };

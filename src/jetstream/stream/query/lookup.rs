@@ -1,13 +1,14 @@
 //! Reads from a stream without a consumer: single messages, and its state.
 
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::jetstream::api::response::{
     Lost, Page, SUBJECTS_MAX, StoredMessage, StreamDetails, StreamInfo, StreamState,
 };
-use crate::jetstream::api::{Lookup, StreamQuery, Timestamp};
+use crate::jetstream::api::{Lookup, StreamQuery};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::{Stage, Stream};
-use crate::store::{Access, Filter, Found, Nanos, NextSearch, Store, SubjectListing, Wait, cost};
+use crate::store::{Access, Filter, Found, NextSearch, Store, SubjectListing, Wait, cost};
 use crate::subject;
 
 /// The most gaps that `deleted_details` lists; `num_deleted` counts them all.
@@ -20,7 +21,7 @@ pub(in crate::jetstream::stream) fn stored_message<'a>(
     no_headers: bool,
 ) -> StoredMessage<'a> {
     let stored = store.read(found, Access::Single).ok().flatten().expect("it was just read");
-    let (content, time) = (stored.content, Timestamp(stored.time));
+    let (content, time) = (stored.content, stored.time);
     let headers = if no_headers { b"" } else { content.headers };
     StoredMessage { subject: content.subject, seq: stored.seq.0, headers, payload: content.payload, time }
 }
@@ -68,7 +69,7 @@ impl Stream {
                 return self.last_matching(&Filter::new([filter])).and_then(|it| self.store.find(it));
             }
             Lookup::Next { seq, filter } => (StreamSeq(*seq), Some(filter)),
-            Lookup::Since { time, filter } => (self.store.seq_from_time(time.0)?, filter.as_ref()),
+            Lookup::Since { time, filter } => (self.store.seq_from_time(*time)?, filter.as_ref()),
         };
         let filter = Filter::new(filter);
         if !self.is_midway() {
@@ -87,17 +88,17 @@ impl Stream {
         self.state_from(self.store.first_roughly())
     }
 
-    fn state_from(&self, first: Option<(StreamSeq, Nanos)>) -> StreamState {
+    fn state_from(&self, first: Option<(StreamSeq, Timestamp)>) -> StreamState {
         let (totals, lost) = (self.store.totals(), self.store.lost());
         let end = if totals.last_seq == StreamSeq::NONE { StreamSeq::NONE } else { totals.last_seq.next() };
-        let (first_seq, first_time) = first.unwrap_or((end, 0));
+        let (first_seq, first_time) = first.unwrap_or((end, Timestamp::ZERO));
         StreamState {
             messages: totals.messages,
             bytes: totals.bytes,
             first_seq: first_seq.0,
-            first_ts: Timestamp(first_time),
+            first_ts: first_time,
             last_seq: totals.last_seq.0,
-            last_ts: Timestamp(totals.last_time),
+            last_ts: totals.last_time,
             num_subjects: self.store.subject_count(),
             num_deleted: (end - first_seq).saturating_sub(totals.messages),
             lost: (lost.count > 0)
@@ -116,7 +117,7 @@ impl Stream {
             state,
             domain,
             origins,
-            ts: Timestamp(cx.time_of_day()),
+            ts: cx.time_of_day(),
         })
     }
 

@@ -8,9 +8,10 @@ use std::collections::VecDeque;
 use super::ages::{Ages, ClockStep};
 use super::deadlines::{Deadlines, Due, Entries};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::StreamConfig;
 use crate::jetstream::api::message::directives::{Directives, Ttl};
-use crate::store::{MatchScan, Nanos, Put, Reader, Store, SubjectId, Wait, cost};
+use crate::store::{MatchScan, Put, Reader, Store, SubjectId, Wait, cost};
 use crate::subject::is_valid_filter;
 
 /// The kinds of note.
@@ -25,9 +26,9 @@ const CLOCK_STEP: u64 = 16;
 /// Messages with a TTL in one stream, and likewise schedules. A publish of one more is refused.
 pub const TIMED_MAX: usize = 1 << 26;
 /// The deadline of a message that never expires.
-pub const NEVER: Nanos = Nanos::MAX;
+pub const NEVER: Timestamp = Timestamp::MAX;
 /// The time of a schedule that came from an archive, until its message has been read.
-pub const UNPLANNED: Nanos = Nanos::MIN;
+pub const UNPLANNED: Timestamp = Timestamp::MIN;
 /// About what a deadline takes in a checkpoint.
 const ENCODED_BYTES: usize = 8;
 
@@ -60,7 +61,7 @@ pub struct Agenda {
     /// No message before this can expire.
     pub(in crate::jetstream::stream) aged_from: StreamSeq,
     /// The log could not be written when a marker was due, so nothing expires before this.
-    pub(in crate::jetstream::stream) stalled_until: Nanos,
+    pub(in crate::jetstream::stream) stalled_until: Timestamp,
 }
 
 impl Agenda {
@@ -90,7 +91,7 @@ impl Agenda {
             store.note(|note| write_clock_step(note, step));
             self.follow_clock_step(step);
         }
-        self.stalled_until = 0;
+        self.stalled_until = Timestamp::ZERO;
         if !self.schedules.is_empty() {
             self.replans.push_back((step, StreamSeq::NONE));
         }
@@ -107,7 +108,7 @@ impl Agenda {
         store: &mut Store,
         config: &StreamConfig,
         seq: StreamSeq,
-        time: Nanos,
+        time: Timestamp,
         headers: &[u8],
     ) {
         let directives = Directives::scan(headers);
@@ -182,16 +183,16 @@ impl Agenda {
             }
             TTLS | SCHEDULES => {
                 let deadlines = if kind == TTLS { &mut self.ttls } else { &mut self.schedules };
-                let mut last = Due { seq: StreamSeq::NONE, at: 0 };
+                let mut last = Due { seq: StreamSeq::NONE, at: Timestamp::ZERO };
                 while !note.is_empty() {
                     let seq = StreamSeq(last.seq.0.checked_add(note.number()?)?);
-                    last = Due { seq, at: last.at.wrapping_add(note.signed()?) };
+                    last = Due { seq, at: Timestamp(last.at.0.wrapping_add(note.signed()?)) };
                     deadlines.set(last);
                 }
             }
             UNSCHEDULED => self.schedules.remove(StreamSeq(note.number()?)),
             CLOCK_STEP => {
-                self.follow_clock_step(ClockStep { last_seq: StreamSeq(note.number()?), size: note.signed()? })
+                self.follow_clock_step(ClockStep { last_seq: StreamSeq(note.number()?), size: Nanos(note.signed()?) })
             }
             AGED => self.aged_from = StreamSeq(note.number()?),
             _ => return None,
@@ -234,15 +235,15 @@ fn write_rollup(note: &mut Vec<u8>, Removals { scope, before }: &Removals, are_o
 fn write_clock_step(note: &mut Vec<u8>, step: ClockStep) {
     note.put(CLOCK_STEP);
     note.put(step.last_seq.0);
-    note.put_signed(step.size);
+    note.put_signed(step.size.0);
 }
 
 fn write_deadlines(note: &mut Vec<u8>, kind: u64, entries: &[Due]) {
     note.put(kind);
-    let mut last = Due { seq: StreamSeq::NONE, at: 0 };
+    let mut last = Due { seq: StreamSeq::NONE, at: Timestamp::ZERO };
     for &due in entries {
         note.put(due.seq - last.seq);
-        note.put_signed(due.at.wrapping_sub(last.at));
+        note.put_signed(due.at.0.wrapping_sub(last.at.0));
         last = due;
     }
 }
@@ -257,9 +258,9 @@ mod tests {
         agenda.owe(store, Removals { scope: Scope::Subject(SubjectId(0)), before: StreamSeq(5) });
         agenda.owe(store, Removals { scope: Scope::All, before: StreamSeq(6) });
         agenda.owe(store, Removals { scope: Scope::Matching(b"a.*"[..].into()), before: StreamSeq(7) });
-        for (seq, at) in (1..600).map(StreamSeq).zip([NEVER, 7, UNPLANNED].into_iter().cycle()) {
+        for (seq, at) in (1..600).map(StreamSeq).zip([NEVER, Timestamp(7), UNPLANNED].into_iter().cycle()) {
             agenda.expire_at(store, Due { seq, at });
-            agenda.fire_at(store, Due { seq, at: at / 2 });
+            agenda.fire_at(store, Due { seq, at: Timestamp(at.0 / 2) });
         }
         let mut copy = Agenda::default();
         for note in agenda.snapshot().1() {

@@ -7,11 +7,12 @@
 use super::agenda::UNPLANNED;
 use super::ages::ClockStep;
 use crate::base::ids::StreamSeq;
+use crate::base::time::Nanos;
 use crate::jetstream::api::message::directives::Directives;
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::ingest::publish::Halt;
-use crate::store::{Access, Condition, Nanos, Wait};
+use crate::store::{Access, Condition, Wait};
 
 impl Stream {
     /// The context has the time of day after the step.

@@ -8,14 +8,14 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use crate::base::ids::StreamSeq;
-use crate::store::Nanos;
+use crate::base::time::{Nanos, Timestamp};
 
 const CHUNK_ENTRIES_MAX: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Due {
     pub seq: StreamSeq,
-    pub at: Nanos,
+    pub at: Timestamp,
 }
 
 /// In order of sequence, and never empty.
@@ -23,14 +23,14 @@ pub type Entries = Arc<Vec<Due>>;
 
 struct Chunk {
     entries: Entries,
-    soonest: Nanos,
+    soonest: Timestamp,
 }
 
 #[derive(Default)]
 pub struct Deadlines {
     /// A chunk's entries lie from its key up to the next.
     chunks: BTreeMap<StreamSeq, Chunk>,
-    by_time: BTreeSet<(Nanos, StreamSeq)>,
+    by_time: BTreeSet<(Timestamp, StreamSeq)>,
     len: usize,
 }
 
@@ -49,19 +49,19 @@ impl Deadlines {
         self.len == 0
     }
 
-    pub fn get(&self, seq: StreamSeq) -> Option<Nanos> {
+    pub fn get(&self, seq: StreamSeq) -> Option<Timestamp> {
         let entries = &self.chunks.range(..=seq).next_back()?.1.entries;
         place_of(entries, seq).ok().map(|place| entries[place].at)
     }
 
     #[inline]
-    pub fn soonest(&self) -> Option<Nanos> {
+    pub fn soonest(&self) -> Option<Timestamp> {
         self.by_time.first().map(|&(at, _)| at)
     }
 
     /// The soonest entry, if its time has come. Of equals, it is the one with the lowest sequence.
     #[inline]
-    pub fn first_due(&self, now: Nanos) -> Option<Due> {
+    pub fn first_due(&self, now: Timestamp) -> Option<Due> {
         let (at, key) = self.by_time.first().filter(|(at, _)| *at <= now)?;
         self.chunks[key].entries.iter().find(|due| due.at == *at).copied()
     }
@@ -97,7 +97,7 @@ impl Deadlines {
 
     /// Moves every time but the highest, which means never.
     pub fn shift(&mut self, by: Nanos) {
-        let shift = |at: &mut Nanos| *at = if *at == Nanos::MAX { *at } else { at.saturating_add(by) };
+        let shift = |at: &mut Timestamp| *at = if *at == Timestamp::MAX { *at } else { at.saturating_add(by) };
         for chunk in self.chunks.values_mut() {
             Arc::make_mut(&mut chunk.entries).iter_mut().for_each(|due| shift(&mut due.at));
             shift(&mut chunk.soonest);
@@ -145,7 +145,7 @@ impl Deadlines {
 
     fn retime(&mut self, key: StreamSeq) {
         let chunk = self.chunks.get_mut(&key).expect("it was just seen");
-        let soonest = chunk.entries.iter().fold(Nanos::MAX, |soonest, due| soonest.min(due.at));
+        let soonest = chunk.entries.iter().fold(Timestamp::MAX, |soonest, due| soonest.min(due.at));
         if soonest != chunk.soonest {
             self.by_time.insert((soonest, key));
             self.by_time.remove(&(std::mem::replace(&mut chunk.soonest, soonest), key));
@@ -168,7 +168,7 @@ mod tests {
             let (mut deadlines, mut model) = (Deadlines::default(), BTreeMap::new());
             let mut seqs: Vec<_> = (1..1500).map(|number| StreamSeq(2 * number)).collect();
             for &seq in &seqs {
-                deadlines.set(Due { seq, at: *model.entry(seq).or_insert(rng.i64(0..500)) });
+                deadlines.set(Due { seq, at: *model.entry(seq).or_insert(Timestamp(rng.i64(0..500))) });
             }
             let (snapshot, before) = (deadlines.snapshot(), model.clone());
             rng.shuffle(&mut seqs);
@@ -177,7 +177,7 @@ mod tests {
                 deadlines.remove(seq);
                 model.remove(&seq);
                 if let Some(&seq) = rng.choice(&seqs) {
-                    model.insert(seq, rng.i64(0..500));
+                    model.insert(seq, Timestamp(rng.i64(0..500)));
                     deadlines.set(Due { seq, at: model[&seq] });
                     assert_eq!(deadlines.get(seq), Some(model[&seq]), "seed {seed}");
                 }
@@ -185,7 +185,7 @@ mod tests {
                 assert_eq!(deadlines.first_from(seq), model.range(seq..).next().map(|(&seq, _)| seq), "seed {seed}");
                 if seqs.len() % 16 == 0 {
                     let soonest = model.iter().map(|(&seq, &at)| Due { seq, at }).min_by_key(|due| due.at);
-                    assert_eq!(deadlines.first_due(500), soonest, "seed {seed}");
+                    assert_eq!(deadlines.first_due(Timestamp(500)), soonest, "seed {seed}");
                     let bytes: usize = deadlines.chunks.values().map(|it| 16 * it.entries.capacity() + 160).sum();
                     assert!(bytes <= 40 * model.len() + 1024, "seed {seed}: {bytes} for {}", model.len());
                 }

@@ -6,13 +6,14 @@
 use super::Removal;
 use super::agenda::NEVER;
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, SECOND, Timestamp};
 use crate::jetstream::api::message::directives::{self, MARKER_REASON, Ttl};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{Discard, GoDuration};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::ingest::{Draft, Effects, Origin};
-use crate::store::{Access, Found, Nanos, SECOND, Wait, cost};
+use crate::store::{Access, Found, Wait, cost};
 
 /// While a marker cannot be written, and removing its message would not cure that.
 const RETRY_AFTER: Nanos = SECOND;
@@ -34,10 +35,10 @@ impl Stream {
     }
 
     #[inline]
-    pub(super) fn next_expiry(&mut self, time_of_day: Nanos) -> Result<Option<Nanos>, Wait> {
+    pub(super) fn next_expiry(&mut self, time_of_day: Timestamp) -> Result<Option<Timestamp>, Wait> {
         let config = &self.config;
         // A sealed stream can take no marker.
-        if config.max_age == 0 && self.agenda.ttls.is_empty() || config.sealed && self.leaves_markers() {
+        if config.max_age == Nanos::ZERO && self.agenda.ttls.is_empty() || config.sealed && self.leaves_markers() {
             return Ok(None);
         }
         let by_age = self.first_to_age(time_of_day)?.map_or(NEVER, |(_, at)| at);
@@ -48,14 +49,14 @@ impl Stream {
     /// A counter stream holds only totals.
     #[inline]
     fn leaves_markers(&self) -> bool {
-        self.config.subject_delete_marker_ttl > 0 && !self.config.allow_msg_counter
+        self.config.subject_delete_marker_ttl.is_positive() && !self.config.allow_msg_counter
     }
 
     /// The next message that `max_age` will remove, and when.
     #[inline]
-    fn first_to_age(&mut self, time_of_day: Nanos) -> Result<Option<(StreamSeq, Nanos)>, Wait> {
+    fn first_to_age(&mut self, time_of_day: Timestamp) -> Result<Option<(StreamSeq, Timestamp)>, Wait> {
         let max_age = self.config.max_age;
-        let mut first = if max_age > 0 { self.store.first()? } else { None };
+        let mut first = if max_age.is_positive() { self.store.first()? } else { None };
         while let Some((seq, _)) = first
             && !self.agenda.ttls.is_empty()
             && self.agenda.ttls.get(seq) == Some(NEVER)
@@ -71,7 +72,7 @@ impl Stream {
 
     /// The time of day from which the age of the oldest message, or of the oldest id, counts.
     #[inline]
-    pub(super) fn start_of_age(&mut self, oldest: (StreamSeq, Nanos), time_of_day: Nanos) -> Nanos {
+    pub(super) fn start_of_age(&mut self, oldest: (StreamSeq, Timestamp), time_of_day: Timestamp) -> Timestamp {
         self.agenda.ages.check_oldest(oldest, self.store.totals().last_seq, time_of_day);
         self.agenda.ages.start(oldest.0, oldest.1)
     }
@@ -138,11 +139,15 @@ impl Stream {
 
     fn draft_marker(&self, replaced: &Found) -> Draft<'static> {
         let (subject, seconds) =
-            (self.store.subject(replaced.entry.subject), self.config.subject_delete_marker_ttl / SECOND);
+            (self.store.subject(replaced.entry.subject), self.config.subject_delete_marker_ttl.as_secs());
         let mut block = Vec::new();
         headers::reopen(&mut block, b"");
         headers::write_field(&mut block, MARKER_REASON, b"MaxAge");
-        headers::write_field(&mut block, directives::TTL, GoDuration(seconds * SECOND).to_string().as_bytes());
+        headers::write_field(
+            &mut block,
+            directives::TTL,
+            GoDuration(Nanos::from_secs(seconds).0).to_string().as_bytes(),
+        );
         headers::write_field(&mut block, directives::ROLLUP, b"sub");
         block.extend_from_slice(headers::LINE_END);
         let follows = self.republishes(subject).then_some(replaced.entry.seq);

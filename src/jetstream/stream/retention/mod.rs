@@ -14,14 +14,15 @@ use smallvec::SmallVec;
 use self::agenda::{Removals, Scope};
 use super::Stream;
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Clock, Nanos};
 use crate::jetstream::api::advisory::{Advisory, Delivery};
 use crate::jetstream::api::{Discard, Retention, StreamConfig};
 use crate::jetstream::consumer::ConsumerId;
-use crate::jetstream::context::{Clock, Context};
-use crate::store::{Filter, Found, MILLISECOND, MatchScan, Nanos, SubjectId, SubjectPass, Wait, cost};
+use crate::jetstream::context::Context;
+use crate::store::{Filter, Found, MatchScan, SubjectId, SubjectPass, Wait, cost};
 
 /// A stream that nobody is using expires messages and ids no more often than this.
-const EXPIRY_GRAIN: Nanos = 20 * MILLISECOND;
+const EXPIRY_GRAIN: Nanos = Nanos::from_millis(20);
 /// nats-server's words for a pending message that went for any reason but a purge.
 const REMOVED_WHILE_PENDING: &[u8] = b"Message deleted by stream limits";
 

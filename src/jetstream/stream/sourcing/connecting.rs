@@ -3,6 +3,7 @@
 use super::link::{Link, Phase};
 use super::{BUSY_RETRY, Positions, Sourcing, asker, next_tick};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::Service;
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::source_wire::{self, Grant, LastCopied, Respondent};
@@ -11,7 +12,7 @@ use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
-use crate::store::{Nanos, Wait};
+use crate::store::Wait;
 use std::sync::Arc;
 
 /// What making a request is charged.
@@ -150,7 +151,7 @@ impl Stream {
     /// Logs what a source learns of the origin that has given it a consumer with these `filters`.
     fn accept_origin(
         &mut self,
-        now: Nanos,
+        now: Timestamp,
         positions: &mut Positions,
         link: &mut Link,
         origin: &Respondent<'_>,
@@ -190,7 +191,7 @@ impl Stream {
         if link.is_connected() && !link.takes_acks {
             sourcing.farewells.push(link.source.request_subject("DELETE", &link.consumer));
         }
-        (link.phase, link.owes_answer, link.answers) = (Phase::Down { retry_at: 0 }, false, 0);
+        (link.phase, link.owes_answer, link.answers) = (Phase::Down { retry_at: SteadyTime::ZERO }, false, 0);
         sourcing.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
         let subject = std::mem::take(&mut link.deliver_subject);
         if let Some(listeners) = sourcing.routes.get_mut(subject.as_bytes()) {

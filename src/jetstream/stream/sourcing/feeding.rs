@@ -7,9 +7,10 @@
 use hashbrown::HashSet;
 
 use crate::base::ids::{ClientId, StreamSeq};
+use crate::base::time::Nanos;
 use crate::jetstream::api::message::source_wire::{self, Asker, Delivered, IDENTITY_HEADER, LastCopied, Respondent};
 use crate::jetstream::api::message::{headers, status};
-use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig, Timestamp};
+use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
@@ -30,9 +31,9 @@ fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
         mem_storage: false,
         durable_name: config.name.clone(),
         ack_policy: AckPolicy::FlowControl,
-        ack_wait: 0,
+        ack_wait: Nanos::ZERO,
         max_deliver: 0,
-        inactive_threshold: 0,
+        inactive_threshold: Nanos::ZERO,
         ..config
     }
 }
@@ -112,13 +113,13 @@ impl Stream {
         };
         // It has issued that sequence itself, and is younger than the message. A creation time that is later than what
         // follows only shows that the clock has stepped back.
-        let is_younger = *times.end() < self.created.0 && self.created.0 <= next_time;
+        let is_younger = *times.end() < self.created && self.created <= next_time;
         if self.began_empty && self.config.first_seq <= seq.0 && is_younger {
             return Ok(false);
         }
         // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
         // what follows, it only shows that the clock has stepped back.
-        let after = times.end().saturating_add(1);
+        let after = times.end().saturating_add(Nanos(1));
         let newer = self.store.first_from(self.store.seq_from_time(after)?)?;
         Ok(!newer.is_some_and(|it| it.entry.seq < seq && (after..=next_time).contains(&it.entry.time)))
     }
@@ -238,7 +239,7 @@ impl Stream {
                 // Nobody listens here. The copy gives a subject when it asks again.
                 config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
                 let config = self.checked_feed(made_durable(config))?;
-                let mut twin = Consumer::new(&self.config.name, config, Timestamp(cx.time_of_day()), StreamSeq::NONE);
+                let mut twin = Consumer::new(&self.config.name, config, cx.time_of_day(), StreamSeq::NONE);
                 twin.progress = Progress::starting_at(self.start_of(&twin)?);
                 self.enrol(cx, twin);
             }

@@ -11,9 +11,10 @@ use std::collections::BTreeMap;
 use hashbrown::{HashMap, HashSet};
 
 use super::POSITION;
+use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::SOURCES_MAX;
 use crate::jetstream::api::message::source_wire::{self, Label, LastCopied, SourceKey};
-use crate::store::{Nanos, Put, Reader};
+use crate::store::{Put, Reader};
 use crate::subject::{self, Trie, Walk};
 
 /// Beyond this many sources, those that were removed first are forgotten.
@@ -26,7 +27,7 @@ const EARLIER_SPANS_MAX: usize = 64;
 pub struct Span {
     last_seq: u64,
     /// The earliest and the latest. A position from an import, or from format 2, comes without them.
-    times: Option<(Nanos, Nanos)>,
+    times: Option<(Timestamp, Timestamp)>,
 }
 
 impl Span {
@@ -40,36 +41,36 @@ impl Span {
     }
 
     #[inline]
-    pub fn extend(&mut self, seq: u64, time: Nanos) {
+    pub fn extend(&mut self, seq: u64, time: Timestamp) {
         let (earliest, latest) = self.times.unwrap_or((time, time));
         *self = Self { last_seq: seq, times: Some((earliest.min(time), latest.max(time))) };
     }
 
     /// If it has no times, takes its messages to be no later than `latest`.
-    pub fn date(&mut self, latest: Nanos) {
+    pub fn date(&mut self, latest: Timestamp) {
         if self.last_seq > 0 {
-            self.times.get_or_insert((Nanos::MIN, latest));
+            self.times.get_or_insert((Timestamp::MIN, latest));
         }
     }
 
     /// Comes when a new origin was `created`. Copies of the old one's messages that look later than that were stamped
     /// by a clock that has since stepped back. Those may be copied twice, since otherwise the new origin's own messages
     /// would pass for copied.
-    pub fn end_before(&mut self, created: Nanos) {
+    pub fn end_before(&mut self, created: Timestamp) {
         if let Some((earliest, latest)) = &mut self.times
-            && Nanos::MIN < *earliest
+            && Timestamp::MIN < *earliest
             && *earliest < created
         {
-            *latest = (*latest).min(created - 1);
+            *latest = (*latest).min(created - Nanos(1));
         }
     }
 
     pub fn last_copied(&self) -> Option<LastCopied> {
-        let (earliest, latest) = self.times.unwrap_or((Nanos::MIN, Nanos::MAX));
+        let (earliest, latest) = self.times.unwrap_or((Timestamp::MIN, Timestamp::MAX));
         (self.last_seq > 0).then_some(LastCopied { seq: self.last_seq, times: earliest..=latest })
     }
 
-    fn contains(&self, seq: u64, time: Nanos) -> bool {
+    fn contains(&self, seq: u64, time: Timestamp) -> bool {
         seq <= self.last_seq && self.times.is_some_and(|(earliest, latest)| (earliest..=latest).contains(&time))
     }
 
@@ -79,20 +80,21 @@ impl Span {
             .is_none_or(|(earliest, latest)| [earliest, latest].iter().all(|&it| self.contains(other.last_seq, it)))
     }
 
-    fn latest(&self) -> Option<Nanos> {
+    fn latest(&self) -> Option<Timestamp> {
         self.times.map(|(_, latest)| latest)
     }
 
     fn write_times(&self, note: &mut Vec<u8>) {
         note.put(self.times.is_some().into());
         if let Some((earliest, latest)) = self.times {
-            note.put_signed(earliest);
-            note.put_signed(latest);
+            note.put_signed(earliest.0);
+            note.put_signed(latest.0);
         }
     }
 
     fn read_times(last_seq: u64, note: &mut Reader<'_>) -> Option<Self> {
-        let times = if note.number()? == 0 { None } else { Some((note.signed()?, note.signed()?)) };
+        let times =
+            if note.number()? == 0 { None } else { Some((Timestamp(note.signed()?), Timestamp(note.signed()?))) };
         Some(Self { last_seq, times })
     }
 }
@@ -198,7 +200,7 @@ impl Record {
 struct Removed {
     by_filter: Trie<Vec<SourceKey>>,
     /// Of all the messages that they copied.
-    latest: Option<Nanos>,
+    latest: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -247,7 +249,7 @@ impl History {
     }
 
     /// Takes the sources that the config lists now, and returns the notes to log.
-    pub fn follow(&mut self, listed: &[(SourceKey, &Label)], now: Nanos) -> Vec<Vec<u8>> {
+    pub fn follow(&mut self, listed: &[(SourceKey, &Label)], now: Timestamp) -> Vec<Vec<u8>> {
         let last_revision = self.records.values().filter_map(|it| it.details.as_ref()).map(Details::revision).max();
         let revision = last_revision.unwrap_or(0).saturating_add(1);
         let keys: HashSet<_> = listed.iter().map(|&(key, _)| key).collect();
@@ -333,7 +335,7 @@ impl History {
     }
 
     /// [`History::was_copied`] is false for every message that is later than this.
-    pub fn copied_until(&self, key: SourceKey) -> Option<Nanos> {
+    pub fn copied_until(&self, key: SourceKey) -> Option<Timestamp> {
         let details = self.records.get(&key)?.details.as_ref()?;
         let by_others = self.removed.get(&details.origin).and_then(|removed| removed.latest);
         details.earlier.iter().filter_map(Span::latest).chain(by_others).max()
@@ -341,7 +343,7 @@ impl History {
 
     /// Whether the source has copied this message from an earlier origin of its name, or one of the sources that were
     /// gone when it was added has.
-    pub fn was_copied(&mut self, key: SourceKey, subject: &[u8], seq: u64, time: Nanos) -> bool {
+    pub fn was_copied(&mut self, key: SourceKey, subject: &[u8], seq: u64, time: Timestamp) -> bool {
         let Some(details) = self.records.get(&key).and_then(|record| record.details.as_ref()) else { return false };
         let has_copied = |key: &SourceKey| {
             let other = &self.records[key];
@@ -366,13 +368,13 @@ mod tests {
     }
 
     fn follow(history: &mut History, labels: &[&Label]) -> Vec<Vec<u8>> {
-        history.follow(&Vec::from_iter(labels.iter().map(|&label| (label.key(), label))), 1000)
+        history.follow(&Vec::from_iter(labels.iter().map(|&label| (label.key(), label))), Timestamp(1000))
     }
 
     /// Message `n` has the time `10 * n`.
     fn copy(history: &mut History, label: &Label, seqs: std::ops::RangeInclusive<u64>) -> Vec<u8> {
         let (mut position, mut note) = (history.position(label.key()), Vec::new());
-        seqs.for_each(|seq| position.span.extend(seq, 10 * seq as Nanos));
+        seqs.for_each(|seq| position.span.extend(seq, Timestamp(10 * seq as i64)));
         history.set_position(label.key(), &position)(&mut note);
         note
     }
@@ -393,10 +395,11 @@ mod tests {
         for mut history in [replayed(log), replayed(history.notes()), history] {
             assert!(follow(&mut history, &[&wide, &other]).is_empty());
             let messages = [("s.a", 5, 50), ("s.b", 3, 30), ("s.a", 6, 60), ("s.a", 1, 10), ("s.a", 5, 99)];
-            let copied = messages.map(|(on, seq, time)| history.was_copied(wide.key(), on.as_bytes(), seq, time));
+            let copied =
+                messages.map(|(on, seq, time)| history.was_copied(wide.key(), on.as_bytes(), seq, Timestamp(time)));
             assert_eq!(copied, [true, false, false, false, false]);
-            assert!(!history.was_copied(other.key(), b"s.a", 5, 50));
-            assert_eq!([&wide, &other].map(|it| history.copied_until(it.key())), [Some(50), None]);
+            assert!(!history.was_copied(other.key(), b"s.a", 5, Timestamp(50)));
+            assert_eq!([&wide, &other].map(|it| history.copied_until(it.key())), [Some(Timestamp(50)), None]);
         }
     }
 
@@ -407,7 +410,7 @@ mod tests {
         follow(&mut history, &[&ahead, &behind]);
         copy(&mut history, &ahead, 1..=5);
         follow(&mut history, &[&behind]);
-        assert!(!history.was_copied(behind.key(), b"s.a", 3, 30));
+        assert!(!history.was_copied(behind.key(), b"s.a", 3, Timestamp(30)));
     }
 
     #[test]
@@ -420,16 +423,16 @@ mod tests {
         }
         assert_eq!(history.records[&source.key()].spans().count(), 2, "the same span is kept once");
         assert_eq!(replayed(history.notes()).records, history.records);
-        assert!(history.was_copied(source.key(), b"s.a", 3, 30));
-        assert!(!history.was_copied(source.key(), b"s.a", 4, 51));
+        assert!(history.was_copied(source.key(), b"s.a", 3, Timestamp(30)));
+        assert!(!history.was_copied(source.key(), b"s.a", 4, Timestamp(51)));
     }
 
     #[test]
     fn a_message_that_was_stamped_in_the_future_hides_none_of_a_new_origin() {
         let mut span = Span::default();
-        [(1, 10), (2, 9000), (3, 30)].into_iter().for_each(|(seq, time)| span.extend(seq, time));
-        span.end_before(40);
-        assert_eq!([span.contains(3, 30), span.contains(1, 41)], [true, false]);
+        [(1, 10), (2, 9000), (3, 30)].into_iter().for_each(|(seq, time)| span.extend(seq, Timestamp(time)));
+        span.end_before(Timestamp(40));
+        assert_eq!([span.contains(3, Timestamp(30)), span.contains(1, Timestamp(41))], [true, false]);
     }
 
     #[test]
@@ -442,7 +445,7 @@ mod tests {
         assert_eq!(history.position(narrow.key()), Position { span: Span::undated(7), identity: "4kTq09Zb".into() });
         history.identify(narrow.key(), &narrow);
         follow(&mut history, &[&wide]);
-        assert_eq!([7, 8].map(|seq| history.was_copied(wide.key(), b"s.a", seq, 500)), [true, false]);
+        assert_eq!([7, 8].map(|seq| history.was_copied(wide.key(), b"s.a", seq, Timestamp(500))), [true, false]);
     }
 
     #[test]

@@ -5,28 +5,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::history::{History, Position};
 use super::next_tick;
+use crate::base::time::{Clock, Nanos, SECOND, SteadyTime, Timestamp};
 use crate::jetstream::api::message::source_wire::{Delivered, Label, SourceKey};
 use crate::jetstream::api::stream::source::Source;
 use crate::jetstream::api::{ApiError, Renaming};
 use crate::jetstream::catalog::lineage::Gauge;
-use crate::jetstream::context::Clock;
 use crate::jetstream::stream::inbox::Inbox;
-use crate::store::{MILLISECOND, Nanos, SECOND};
 
 /// The wait before the first new attempt. It doubles with each failure, up to the most.
-const RETRY_AFTER: Nanos = 50 * MILLISECOND;
-const RETRY_AFTER_MAX: Nanos = 4 * SECOND;
+const RETRY_AFTER: Nanos = Nanos::from_millis(50);
+const RETRY_AFTER_MAX: Nanos = Nanos::from_secs(4);
 /// An origin that has said nothing for this long is asked again.
-const SILENCE_MAX: Nanos = 10 * SECOND;
+const SILENCE_MAX: Nanos = Nanos::from_secs(10);
 /// A request may wait this long for an origin's disk, or for its search for the start.
-const ANSWER_WAIT_MAX: Nanos = 30 * SECOND;
+const ANSWER_WAIT_MAX: Nanos = Nanos::from_secs(30);
 
 pub enum Phase {
     Down {
-        retry_at: Nanos,
+        retry_at: SteadyTime,
     },
     Asking {
-        since: Nanos,
+        since: SteadyTime,
     },
     Up,
     /// It holds all that it may, drops further deliveries, and asks for them again when it has room.
@@ -43,7 +42,7 @@ pub struct Link {
     pub gauge: Arc<Gauge>,
     pub phase: Phase,
     failures: u32,
-    heard_at: Nanos,
+    heard_at: SteadyTime,
     error: Option<ApiError>,
 
     /// The subjects that it listens to: for deliveries, and for the answer to its request. Empty if it does not.
@@ -72,7 +71,7 @@ pub struct Link {
     /// How far a source has come.
     pub position: Position,
     /// A message that is later than this has not been copied before.
-    pub copied_until: Option<Nanos>,
+    pub copied_until: Option<Timestamp>,
     pub is_unlogged: bool,
 }
 
@@ -86,9 +85,9 @@ impl Link {
             renamings: source.subject_transforms.iter().filter_map(|transform| transform.compile()).collect(),
             source: source.clone(),
             gauge: Arc::default(),
-            phase: Phase::Down { retry_at: 0 },
+            phase: Phase::Down { retry_at: SteadyTime::ZERO },
             failures: 0,
-            heard_at: 0,
+            heard_at: SteadyTime::ZERO,
             error: None,
             deliver_subject: String::new(),
             reply_subject: String::new(),
@@ -143,7 +142,7 @@ impl Link {
     }
 
     /// When it next has to act, unless its origin speaks.
-    pub fn deadline(&self) -> Nanos {
+    pub fn deadline(&self) -> SteadyTime {
         match self.phase {
             Phase::Down { retry_at } => retry_at,
             Phase::Asking { since } => next_tick(since + ANSWER_WAIT_MAX),
@@ -152,8 +151,8 @@ impl Link {
     }
 
     /// Returns when to try again.
-    pub fn back_off(&mut self, now: Nanos, is_cheap: bool) -> Nanos {
-        let wait = (RETRY_AFTER << self.failures.min(8)).min(RETRY_AFTER_MAX);
+    pub fn back_off(&mut self, now: SteadyTime, is_cheap: bool) -> SteadyTime {
+        let wait = ((1 << self.failures.min(8)) * RETRY_AFTER).min(RETRY_AFTER_MAX);
         let retry_at = if wait < SECOND / 2 { now + wait } else { next_tick(if is_cheap { now } else { now + wait }) };
         (self.phase, self.failures) = (Phase::Down { retry_at }, self.failures.saturating_add(1));
         retry_at
@@ -168,7 +167,7 @@ impl Link {
     #[inline]
     pub fn note_contact(&mut self, clock: Clock) {
         self.heard_at = clock.now;
-        self.gauge.heard_at.store(clock.time_of_day, Relaxed);
+        self.gauge.heard_at.store(clock.time_of_day.0, Relaxed);
     }
 
     #[inline]

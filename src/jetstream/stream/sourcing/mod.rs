@@ -22,19 +22,19 @@ use hashbrown::{HashMap, HashSet};
 use self::link::Link;
 pub use self::positions::{POSITION, Positions};
 use super::Stream;
+use crate::base::time::{Nanos, SECOND, SteadyTime};
 use crate::jetstream::Service;
 use crate::jetstream::api::message::source_wire::Asker;
 use crate::jetstream::api::{Role, StreamConfig};
 use crate::jetstream::catalog::lineage::Gauges;
 use crate::jetstream::context::Context;
-use crate::store::{MILLISECOND, Nanos, SECOND};
 
 /// What is due while the stream is busy, or waits for the disk, is looked at again after this.
-const BUSY_RETRY: Nanos = 10 * MILLISECOND;
+const BUSY_RETRY: Nanos = Nanos::from_millis(10);
 
 /// The first whole second after `time`. Idle copies and origins act on those, so that a shard wakes once for all.
-fn next_tick(time: Nanos) -> Nanos {
-    (time / SECOND + 1) * SECOND
+fn next_tick(time: SteadyTime) -> SteadyTime {
+    time.round_down(SECOND) + SECOND
 }
 
 pub struct Sourcing {
@@ -53,7 +53,7 @@ pub struct Sourcing {
     /// Subjects that delete the consumers which it no longer needs.
     farewells: Vec<String>,
     /// No link has anything to do before this, unless a message comes.
-    due_at: Option<Nanos>,
+    due_at: Option<SteadyTime>,
     /// The origin whose direct gets it answers.
     stands_in_for: Option<String>,
     /// Room for the subject and the headers of a copy.
@@ -78,7 +78,7 @@ impl Sourcing {
         })
     }
 
-    fn wake_by(&mut self, at: Nanos) {
+    fn wake_by(&mut self, at: SteadyTime) {
         self.due_at = Some(self.due_at.map_or(at, |earlier| earlier.min(at)));
     }
 
@@ -149,7 +149,7 @@ impl Stream {
         sourcing.held_bytes = links.iter().map(|link| link.held.bytes()).sum();
         sourcing.gauges = Gauges(Some(links.iter().map(|link| Arc::clone(&link.gauge)).collect()));
         sourcing.links = links;
-        sourcing.wake_by(0);
+        sourcing.wake_by(SteadyTime::ZERO);
     }
 
     /// Does what is due, if the stream `is_ready`: caught up, with no command midway. Returns whether it still is.
@@ -184,7 +184,7 @@ impl Stream {
         self.follow_origins(service);
         self.with_sourcing(|stream, sourcing| {
             (0..sourcing.links.len()).for_each(|index| stream.hang_up(service, sourcing, index));
-            sourcing.wake_by(0);
+            sourcing.wake_by(SteadyTime::ZERO);
         });
     }
 
@@ -197,7 +197,7 @@ impl Stream {
         });
     }
 
-    pub(super) fn sourcing_deadline(&self) -> Option<Nanos> {
+    pub(super) fn sourcing_deadline(&self) -> Option<SteadyTime> {
         self.sourcing.as_ref()?.due_at
     }
 

@@ -9,11 +9,12 @@ use super::Sourcing;
 use super::history::{History, REMEMBERED_MAX, Span};
 use super::link::Link;
 use crate::base::ids::StreamSeq;
+use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::api::message::source_wire::{Label, LastCopied, Respondent, SourceKey};
 use crate::jetstream::api::{ApiError, Role};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::ingest::publish::Halt;
-use crate::store::{Access, Nanos, Reader, Wait};
+use crate::store::{Access, Reader, Wait};
 
 /// The kind of its notes.
 pub const POSITION: u64 = 20;
@@ -33,7 +34,7 @@ pub struct Positions {
     /// Whether `logged` knows which sources the config lists, and their links know their positions.
     is_up_to_date: bool,
     /// The time of the stream's last message when it was first served. Positions that came without times end by then.
-    undated_until: Option<Nanos>,
+    undated_until: Option<Timestamp>,
     /// The room that is left in the open group.
     group_bytes: Option<usize>,
     /// The links that have moved in it.
@@ -107,7 +108,7 @@ impl Stream {
     #[inline]
     pub(super) fn reserve_in_group(
         &mut self,
-        now: Nanos,
+        now: SteadyTime,
         sourcing: &mut Sourcing,
         content_len: usize,
     ) -> Result<(), Halt> {
@@ -144,9 +145,9 @@ impl Stream {
         tracing::info!("Stream '{stream}' starts again on '{name}', which has been restored or made anew");
         let mut span = link.position.span;
         if let Some(created) = origin.created.filter(|_| link.position.identity != origin.identity) {
-            span.end_before(created.0);
+            span.end_before(created);
         }
-        span.date(positions.undated_until.unwrap_or(Nanos::MAX));
+        span.date(positions.undated_until.unwrap_or(Timestamp::MAX));
         let whole = positions.logged.start_again(link.key, span, origin.identity);
         self.store.note(|note| note.extend(whole));
         link.resume(&positions.logged);
@@ -172,16 +173,16 @@ impl Stream {
         let totals = self.store.totals();
         let times = match self.store.find(totals.last_seq)? {
             Some(last) => last.entry.time..=last.entry.time,
-            None if totals.last_time == 0 => Nanos::MIN..=Nanos::MAX,
+            None if totals.last_time == Timestamp::ZERO => Timestamp::MIN..=Timestamp::MAX,
             // The last sequence may be one that the mirror passed over, and then this is only a bound.
-            None => Nanos::MIN..=totals.last_time,
+            None => Timestamp::MIN..=totals.last_time,
         };
         let has_begun = totals.last_seq.0 >= link.source.opt_start_seq.max(1);
         Ok(has_begun.then_some(LastCopied { seq: totals.last_seq.0, times }))
     }
 
     /// Logs which sources have come and gone, and gives each new link its position.
-    pub(super) fn find_positions(&mut self, now: Nanos, sourcing: &mut Sourcing) -> Result<(), Wait> {
+    pub(super) fn find_positions(&mut self, now: Timestamp, sourcing: &mut Sourcing) -> Result<(), Wait> {
         let Sourcing { role: Role::Source, links, positions, .. } = sourcing else { return Ok(()) };
         if positions.is_up_to_date {
             return Ok(());
@@ -198,7 +199,7 @@ impl Stream {
         self.store.end_group();
         links.iter_mut().for_each(|link| link.resume(&positions.logged));
         let last_time = self.store.totals().last_time;
-        positions.undated_until.get_or_insert(if last_time == 0 { now } else { last_time });
+        positions.undated_until.get_or_insert(if last_time == Timestamp::ZERO { now } else { last_time });
         positions.is_up_to_date = true;
         Ok(())
     }

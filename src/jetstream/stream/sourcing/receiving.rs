@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::link::Phase;
 use super::{Sourcing, next_tick};
 use crate::base::ids::StreamSeq;
+use crate::base::time::SteadyTime;
 use crate::jetstream::api::message::source_wire::{self, Delivered, Provenance, SourceHeader};
 use crate::jetstream::api::message::{headers, status};
 use crate::jetstream::api::{AckSubject, ApiError, Role};
@@ -139,11 +140,11 @@ impl Stream {
         if sourcing.role == Role::Mirror {
             self.draft_copy(sourcing, index, message, seq)?;
             let content = sourcing.drafted(message);
-            return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time.0)).map(drop);
+            return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time)).map(drop);
         }
         let link = &sourcing.links[index];
-        let may_be_known = link.copied_until.is_some_and(|until| time.0 <= until);
-        if may_be_known && sourcing.positions.logged.was_copied(link.key, message.subject, seq, time.0) {
+        let may_be_known = link.copied_until.is_some_and(|until| time <= until);
+        if may_be_known && sourcing.positions.logged.was_copied(link.key, message.subject, seq, time) {
             self.reserve_in_group(cx.now, sourcing, 0)?;
         } else {
             self.draft_copy(sourcing, index, message, seq)?;
@@ -152,7 +153,7 @@ impl Stream {
             self.store_message(cx, sourcing.drafted(message), Origin::Source)?;
         }
         let link = &mut sourcing.links[index];
-        link.position.span.extend(seq, time.0);
+        link.position.span.extend(seq, time);
         link.gauge.seq.store(seq, Relaxed);
         sourcing.note_moved(index);
         Ok(())
@@ -227,7 +228,7 @@ impl Stream {
         let has_missed_some = is_heartbeat && Delivered::read(block).consumer_seq != link.received;
         if !is_shared && (has_missed_some || block == status::CONSUMER_DELETED) {
             // There is nothing left to delete, or the consumer will soon go by itself.
-            link.phase = Phase::Down { retry_at: 0 };
+            link.phase = Phase::Down { retry_at: SteadyTime::ZERO };
             return self.drop_link(cx, sourcing, index, None);
         }
         let question = if is_heartbeat { headers::find(block, b"Nats-Consumer-Stalled") } else { Some(it.reply()) };

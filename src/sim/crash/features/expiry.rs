@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{Broker, Crashed, Lives, Stored};
-use crate::store::{Nanos, SECOND};
+use crate::sim::crash::{Nanos, SECOND};
 
 const MAX_AGE: Nanos = 2 * SECOND;
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::expiry::{nanos, pass_crashing_often, time_of};
 use super::{Broker, Crashed, Lives, Stored};
-use crate::store::{MILLISECOND, Nanos, SECOND};
+use crate::sim::crash::{MILLISECOND, Nanos, SECOND};
 
 /// Each has its index in its subject and its target.
 #[derive(Default)]

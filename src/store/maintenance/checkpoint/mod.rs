@@ -13,6 +13,7 @@ use std::sync::Arc;
 use self::frames::Frames;
 pub use self::frames::{file_bytes_max, read_remains};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::store::codec::{Put, Reader};
 use crate::store::disk::{Disk, Form, SegmentId};
 use crate::store::index::block::Block;
@@ -80,7 +81,7 @@ impl Snapshot {
         for number in [FORMAT.into(), seed.0, (*offset).into(), *next_number, messages, bytes, last_seq.0] {
             out.put(number);
         }
-        out.put_signed(last_time);
+        out.put_signed(last_time.0);
         out.put_bytes(last_id);
         out.put(notes.len() as u64);
         notes.iter().for_each(|note| out.put_bytes(note));
@@ -126,7 +127,7 @@ impl Checkpoint {
         reader.number().filter(|format| (1..=FORMAT.into()).contains(format))?;
         let (seed, offset, next_number) = (Seed(reader.number()?), reader.narrow()?, reader.number()?);
         let (messages, bytes, last_seq) = (reader.number()?, reader.number()?, StreamSeq(reader.number()?));
-        let totals = Totals { messages, bytes, last_seq, last_time: reader.signed()? };
+        let totals = Totals { messages, bytes, last_seq, last_time: Timestamp(reader.signed()?) };
         let last_id = reader.bytes()?.to_vec();
         let notes = (0..reader.number()?).map(|_| reader.bytes().map(Vec::from)).collect::<Option<_>>()?;
         let segments: VecDeque<_> = (0..reader.number()?).map(|_| decode_segment(reader)).collect::<Option<_>>()?;

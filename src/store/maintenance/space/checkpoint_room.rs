@@ -5,7 +5,7 @@
 use std::io;
 
 use super::refusal::{REFUSAL_LASTS, Refusal};
-use crate::store::Nanos;
+use crate::base::time::SteadyTime;
 use crate::store::maintenance::reserve::Demand;
 
 /// Every demand is for this much more than the stream holds.
@@ -23,7 +23,7 @@ pub struct CheckpointRoom {
     needed_bytes: u64,
     /// The demand that is under way.
     asked: Option<Demand>,
-    answered_at: Nanos,
+    answered_at: SteadyTime,
     refusal: Option<Refusal>,
 }
 
@@ -51,7 +51,7 @@ impl CheckpointRoom {
     }
 
     /// Asks again, unless the last answer is fresh.
-    pub fn renew(&mut self, now: Nanos, held_bytes: u64) {
+    pub fn renew(&mut self, now: SteadyTime, held_bytes: u64) {
         if now >= self.answered_at + REFUSAL_LASTS {
             self.ask_for(held_bytes);
         }
@@ -74,7 +74,7 @@ impl CheckpointRoom {
         self.asked
     }
 
-    pub fn handle_answer(&mut self, now: Nanos, covered_bytes: io::Result<u64>) {
+    pub fn handle_answer(&mut self, now: SteadyTime, covered_bytes: io::Result<u64>) {
         let Demand { held_bytes, .. } = self.asked.take().expect("an answer follows a demand");
         let ask_at = match covered_bytes {
             Ok(covered_bytes) => {
@@ -101,7 +101,7 @@ mod tests {
     /// Grants in full whatever is demanded, and returns whether anything was.
     fn follow(room: &mut CheckpointRoom, held_bytes: u64) -> bool {
         let Some(demand) = room.poll_demand(held_bytes) else { return false };
-        room.handle_answer(0, Ok(demand.needed_bytes + demand.headroom_bytes));
+        room.handle_answer(SteadyTime::ZERO, Ok(demand.needed_bytes + demand.headroom_bytes));
         true
     }
 
@@ -121,7 +121,7 @@ mod tests {
         let mut room = CheckpointRoom::default();
         follow(&mut room, 100_000);
         room.poll_demand(120_000).unwrap();
-        room.handle_answer(0, Err(io::ErrorKind::StorageFull.into()));
+        room.handle_answer(SteadyTime::ZERO, Err(io::ErrorKind::StorageFull.into()));
         assert!(room.covers(125_000) && room.refusal().is_some() && room.poll_demand(120_000).is_none());
         room.ask_for(130_000);
         assert!(follow(&mut room, 120_000) && room.covers(130_000) && room.refusal().is_none());

@@ -16,6 +16,7 @@ use self::pressure::Pressure;
 use self::refusal::{REFUSAL_LASTS, Refusal};
 use super::Done;
 use super::reserve::{self, Demand, Grant};
+use crate::base::time::{Nanos, SteadyTime};
 use crate::store::disk::{self, FileId, Request, SegmentId};
 use crate::store::files::Files;
 use crate::store::index::messages::Segment;
@@ -23,7 +24,7 @@ use crate::store::log::record::MESSAGE_OVERHEAD_BYTES;
 use crate::store::log::segment::{
     self, Order, Prepared, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES,
 };
-use crate::store::{MILLISECOND, Medium, Nanos, Store, Wait};
+use crate::store::{Medium, Store, Wait};
 
 /// The end of a segment takes no message, so that there is room to record deletes and acks.
 const SLACK_BYTES: u32 = 16 << 10;
@@ -32,7 +33,7 @@ const GROUP_BYTES_MAX: usize = 256 << 20;
 /// More than an entry in an index usually takes.
 const INDEX_ENTRY_BYTES: usize = 16;
 /// A segment should take about this long to fill.
-const FILL_TIME: Nanos = 2000 * MILLISECOND;
+const FILL_TIME: Nanos = Nanos::from_millis(2000);
 const GROWTH_MAX: u64 = 8;
 /// What a quiet stream may keep allocated beyond its needs.
 const IDLE_WASTE_BYTES_MAX: u64 = 1 << 20;
@@ -55,13 +56,13 @@ pub struct Space {
     needed_bytes: u32,
     /// That message is a marker.
     is_marker_waiting: bool,
-    rolled_at: Nanos,
+    rolled_at: SteadyTime,
     /// The active segment is mostly waste or is worth compressing, and should be sealed so that it can go.
     is_reclaiming: bool,
     /// What the active segment takes.
     purpose: Purpose,
     /// The last attempt at reclaiming failed, and the next is not before this.
-    reclaim_at: Nanos,
+    reclaim_at: SteadyTime,
     /// Why the disk last gave no segment, until it gives one for messages.
     refusal: Option<Refusal>,
     /// That refusal was of space from the reserve too.
@@ -80,10 +81,10 @@ impl Space {
             spare: Spare::None,
             needed_bytes: 0,
             is_marker_waiting: false,
-            rolled_at: 0,
+            rolled_at: SteadyTime::ZERO,
             is_reclaiming: false,
             purpose: Purpose::Messages,
-            reclaim_at: 0,
+            reclaim_at: SteadyTime::ZERO,
             refusal: None,
             are_markers_refused: false,
             checkpoint_room: CheckpointRoom::default(),
@@ -98,11 +99,11 @@ impl Space {
         self.next_number - 1
     }
 
-    fn note_refusal(&mut self, now: Nanos, error: &io::Error) {
+    fn note_refusal(&mut self, now: SteadyTime, error: &io::Error) {
         self.refusal = Some(Refusal::after(self.refusal.as_ref(), now, error));
     }
 
-    pub fn note_failed_write(&mut self, now: Nanos, error: &io::Error) {
+    pub fn note_failed_write(&mut self, now: SteadyTime, error: &io::Error) {
         // Allocation has guaranteed nothing, so further messages would be written at the cost of the reserve.
         if disk::is_full(error) {
             self.purpose = Purpose::Removals;
@@ -120,7 +121,7 @@ impl Space {
         self.checkpoint_room.note_freed();
     }
 
-    fn standing_refusal(&self, now: Nanos) -> Option<&Refusal> {
+    fn standing_refusal(&self, now: SteadyTime) -> Option<&Refusal> {
         self.refusal.as_ref().filter(|refusal| refusal.stands(now))
     }
 
@@ -147,7 +148,7 @@ impl Files {
     }
 
     /// A stream that turns over within its limits only slows its publishers, while its housekeeping catches up.
-    fn refuse(&self, now: Nanos, refusal: &Refusal) -> Result<Result<(), String>, Wait> {
+    fn refuse(&self, now: SteadyTime, refusal: &Refusal) -> Result<Result<(), String>, Wait> {
         if refusal.is_recent(now) && self.is_freeing_space() { Err(Wait) } else { Ok(Err(refusal.cause().into())) }
     }
 }
@@ -161,13 +162,18 @@ fn room_for(content_len: usize) -> u32 {
 impl Store {
     /// Makes room for a message with this much content. The inner error says why the disk has none.
     #[inline]
-    pub fn admit(&mut self, now: Nanos, content_len: usize) -> Result<Result<(), String>, Wait> {
+    pub fn admit(&mut self, now: SteadyTime, content_len: usize) -> Result<Result<(), String>, Wait> {
         self.admit_growing(now, content_len, 0)
     }
 
     /// The same for what may add `growth_bytes` to a checkpoint. The margin absorbs what one message adds.
     #[inline]
-    fn admit_growing(&mut self, now: Nanos, content_len: usize, growth_bytes: u64) -> Result<Result<(), String>, Wait> {
+    fn admit_growing(
+        &mut self,
+        now: SteadyTime,
+        content_len: usize,
+        growth_bytes: u64,
+    ) -> Result<Result<(), String>, Wait> {
         let Medium::Files(files) = &self.medium else { return Ok(Ok(())) };
         let checkpoint_bytes = self.checkpoint_bytes() + growth_bytes;
         if self.has_room(content_len, Purpose::Messages) && files.space.checkpoint_room.covers(checkpoint_bytes) {
@@ -191,7 +197,7 @@ impl Store {
     #[inline]
     pub fn admit_group(
         &mut self,
-        now: Nanos,
+        now: SteadyTime,
         count: usize,
         content_len: usize,
         payload_len: usize,
@@ -206,7 +212,7 @@ impl Store {
     }
 
     /// Makes room for the marker of an expired message, from the reserve if need be. Returns whether there is any.
-    pub fn admit_marker(&mut self, now: Nanos, content_len: usize) -> Result<bool, Wait> {
+    pub fn admit_marker(&mut self, now: SteadyTime, content_len: usize) -> Result<bool, Wait> {
         if self.admit(now, content_len)?.is_ok() || self.has_room(content_len, Purpose::Markers) {
             return Ok(true);
         }
@@ -226,7 +232,7 @@ impl Store {
 
     /// Whether a consumer's progress, which is logged without being admitted, may grow large. Ask again after a while.
     #[inline]
-    pub fn admit_progress(&mut self, now: Nanos) -> bool {
+    pub fn admit_progress(&mut self, now: SteadyTime) -> bool {
         if self.files().is_none_or(|files| !files.space.is_margin_spent) {
             return true;
         }
@@ -237,7 +243,12 @@ impl Store {
     }
 
     #[cold]
-    fn make_room(&mut self, now: Nanos, content_len: usize, checkpoint_bytes: u64) -> Result<Result<(), String>, Wait> {
+    fn make_room(
+        &mut self,
+        now: SteadyTime,
+        content_len: usize,
+        checkpoint_bytes: u64,
+    ) -> Result<Result<(), String>, Wait> {
         let Medium::Files(files) = &mut self.medium else { return Ok(Ok(())) };
         // A group was admitted as a whole, and what it adds to that goes into the slack or extends the file.
         if files.log.is_in_group() {
@@ -267,7 +278,7 @@ impl Store {
         Err(Wait)
     }
 
-    fn roll(&mut self, now: Nanos) {
+    fn roll(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         let Spare::Ready(Prepared { id, len, purpose }) = std::mem::replace(&mut files.space.spare, Spare::None) else {
             panic!("no spare is ready")
@@ -287,10 +298,10 @@ impl Store {
         self.catalog.start_segment(Segment::new(id, self.totals.last_seq.next(), len.into()));
     }
 
-    fn wanted_bytes(&self, now: Nanos) -> u32 {
+    fn wanted_bytes(&self, now: SteadyTime) -> u32 {
         let Some(files) = self.files().filter(|files| !files.space.is_reclaiming) else { return SEGMENT_BYTES_MIN };
-        let (used, elapsed) = (u64::from(files.log.end()), (now - files.space.rolled_at).max(1) as u64);
-        let by_rate = (used * FILL_TIME as u64 / elapsed).min(self.catalog.active().file_bytes * GROWTH_MAX);
+        let (used, elapsed) = (u64::from(files.log.end()), (now - files.space.rolled_at).0.max(1) as u64);
+        let by_rate = (used * FILL_TIME.0 as u64 / elapsed).min(self.catalog.active().file_bytes * GROWTH_MAX);
         let wanted = by_rate
             .max(self.totals.bytes / 4 / files.scale())
             .clamp(SEGMENT_BYTES_MIN.into(), SEGMENT_BYTES_MAX.into());
@@ -298,7 +309,7 @@ impl Store {
     }
 
     /// Gives up allocated space that a stream which has gone quiet, or whose disk is full, has no use for.
-    pub(super) fn reclaim_space(&mut self, now: Nanos, is_idle: bool, is_cramped: bool) {
+    pub(super) fn reclaim_space(&mut self, now: SteadyTime, is_idle: bool, is_cramped: bool) {
         let checkpoint_bytes = self.checkpoint_bytes();
         let Medium::Files(files) = &mut self.medium else { return };
         let allowed = match is_idle && is_cramped {
@@ -330,7 +341,7 @@ impl Store {
         }
     }
 
-    pub(in crate::store) fn provide_space(&mut self, now: Nanos) {
+    pub(in crate::store) fn provide_space(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         let (space, end, len) = (&mut files.space, files.log.end(), self.catalog.active().file_bytes);
         match space.spare {
@@ -367,7 +378,7 @@ impl Store {
         self.requests.push(Request::Job(Box::new(job)));
     }
 
-    pub(in crate::store) fn handle_prepared(&mut self, now: Nanos, result: io::Result<Prepared>) {
+    pub(in crate::store) fn handle_prepared(&mut self, now: SteadyTime, result: io::Result<Prepared>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let (was_cramped, space) = (files.space.is_cramped(), &mut files.space);
         let was_for_markers = space.spare == Spare::Preparing(Purpose::Markers);
@@ -408,7 +419,7 @@ impl Store {
         }
     }
 
-    pub(in crate::store) fn handle_reserved(&mut self, now: Nanos, result: io::Result<Grant>) {
+    pub(in crate::store) fn handle_reserved(&mut self, now: SteadyTime, result: io::Result<Grant>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let (was_cramped, space) = (files.space.is_cramped(), &mut files.space);
         let covered_bytes = result.and_then(|grant| {
@@ -425,7 +436,7 @@ impl Store {
     }
 
     /// Logs that the disk has begun or ceased to refuse space, and starts what may free some before a publish looks.
-    fn follow_space(&mut self, now: Nanos, was_cramped: bool) {
+    fn follow_space(&mut self, now: SteadyTime, was_cramped: bool) {
         let Some(Files { space, folder, .. }) = self.files() else { return };
         match space.refusal.as_ref().or(space.checkpoint_room.refusal()) {
             Some(refusal) if !was_cramped => {

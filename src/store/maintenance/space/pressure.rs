@@ -1,15 +1,15 @@
 //! Tells a stream that has space to give back when another stream of its disk has been refused some.
 
+use crate::base::time::{Nanos, SteadyTime};
 use crate::store::maintenance::reserve::Refusals;
-use crate::store::{Nanos, SECOND};
 
-const LOOK_EVERY: Nanos = 2 * SECOND;
+const LOOK_EVERY: Nanos = Nanos::from_secs(2);
 
 #[derive(Default)]
 pub struct Pressure {
     refusals: Refusals,
     seen_count: u64,
-    look_at: Option<Nanos>,
+    look_at: Option<SteadyTime>,
     is_felt: bool,
 }
 
@@ -19,17 +19,17 @@ impl Pressure {
     }
 
     /// A stream with nothing to give back sets no timer.
-    pub fn watch(&mut self, now: Nanos, has_waste: bool) {
+    pub fn watch(&mut self, now: SteadyTime, has_waste: bool) {
         self.look_at = has_waste.then(|| self.look_at.unwrap_or(now + LOOK_EVERY));
     }
 
-    pub fn deadline(&self) -> Option<Nanos> {
+    pub fn deadline(&self) -> Option<SteadyTime> {
         self.look_at
     }
 
     /// Returns whether a stream has been refused since the last look.
     #[inline]
-    pub fn handle_timeout(&mut self, now: Nanos) -> bool {
+    pub fn handle_timeout(&mut self, now: SteadyTime) -> bool {
         let Some(look_at) = self.look_at.as_mut().filter(|at| **at <= now) else { return false };
         *look_at = now + LOOK_EVERY;
         let count = self.refusals.count();

@@ -10,10 +10,11 @@ pub use self::listing::SubjectListing;
 pub use self::next::NextSearch;
 use self::race::{Race, SCAN_STEP, Side};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::store::index::block::{Entry, place_from};
 use crate::store::index::messages::Found;
 use crate::store::index::subjects::{SubjectId, SubjectPass};
-use crate::store::{Filter, Nanos, Store, Wait, cost};
+use crate::store::{Filter, Store, Wait, cost};
 
 /// How far a walk back to a subject's first message has come. Any removal ends it.
 #[derive(Debug, Clone, Copy)]
@@ -81,7 +82,7 @@ impl Store {
     }
 
     /// Where the messages stored at or after `time` begin. Earlier ones may follow, where times step back.
-    pub fn seq_from_time(&self, time: Nanos) -> Result<StreamSeq, Wait> {
+    pub fn seq_from_time(&self, time: Timestamp) -> Result<StreamSeq, Wait> {
         let Some(at) = self.catalog.block_from_time(time) else { return Ok(self.totals.last_seq.next()) };
         let entries = self.catalog.entries(at)?;
         let found = entries.iter().find(|entry| entry.time >= time);

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 
 use super::*;
+use crate::base::time::{Nanos, SECOND, Timestamp};
 use crate::store::fuzz::{FOLDER, Writer};
-use crate::store::{Content, Cursor, SECOND, Survey, recover};
+use crate::store::{Content, Cursor, Survey, recover};
 use crate::subject::matches_naively;
 
 /// A store, and the subject of each message that it should hold.
@@ -34,7 +35,7 @@ impl Trial {
             self.writer.pass(SECOND);
         }
         let store = &mut self.writer.store;
-        let (seq, _) = store.append(1, content, store.find_subject(subject.as_bytes()));
+        let (seq, _) = store.append(Timestamp(1), content, store.find_subject(subject.as_bytes()));
         self.model.insert(seq, subject);
     }
 
@@ -59,7 +60,7 @@ impl Trial {
             match outcome {
                 Ok(found) => return found,
                 Err(Wait) if self.writer.store.is_spent() => {}
-                Err(Wait) => self.writer.pass(1),
+                Err(Wait) => self.writer.pass(Nanos(1)),
             }
         }
         panic!("a search never ends");

@@ -18,12 +18,13 @@ use self::extent::{Extent, message_in};
 use self::seq_set::SeqSet;
 use self::survey::Survey;
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
+use crate::store::Lost;
 use crate::store::disk::{self, Disk, Folder, SegmentId};
 use crate::store::index::dedup::{Dedup, Seen};
 use crate::store::log::record::{Content, Kind, Record};
 use crate::store::log::segment;
 use crate::store::maintenance::checkpoint::{CHECKPOINT, CHECKPOINT_DRAFT, Checkpoint, read_remains};
-use crate::store::{Lost, Nanos};
 
 const COPY_BYTES: usize = 1 << 20;
 
@@ -36,12 +37,12 @@ pub enum Note<'a> {
 
 pub struct Salvage {
     extents: Vec<Extent>,
-    with_ids: Vec<(Extent, Nanos)>,
+    with_ids: Vec<(Extent, Timestamp)>,
     /// The checkpoint's.
     ids: Dedup,
     /// The messages that have yet to be shown, and after that those that could not be read.
     unshown: SeqSet,
-    pub last_time: Nanos,
+    pub last_time: Timestamp,
     pub last_id: Vec<u8>,
     pub outcome: Outcome,
 }
@@ -113,7 +114,7 @@ impl Salvage {
     pub fn show_messages<E: From<io::Error>>(
         &mut self,
         disk: &dyn Disk,
-        mut see: impl FnMut(StreamSeq, Nanos, Content<'_>) -> Result<(), E>,
+        mut see: impl FnMut(StreamSeq, Timestamp, Content<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         extent::merge(disk, std::mem::take(&mut self.extents), |stored| {
             if self.unshown.remove(stored.seq) { see(stored.seq, stored.time, stored.content) } else { Ok(()) }
@@ -128,7 +129,7 @@ impl Salvage {
     pub fn show_ids<E: From<io::Error>>(
         &self,
         disk: &dyn Disk,
-        expired_until: Nanos,
+        expired_until: Timestamp,
         mut see: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut bytes = Vec::new();

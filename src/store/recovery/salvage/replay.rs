@@ -3,11 +3,12 @@
 use super::extent::message_in;
 use super::seq_set::SeqSet;
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
 use crate::store::codec::Reader;
 use crate::store::disk::SegmentId;
 use crate::store::index::dedup::Seen;
 use crate::store::log::record::{HEADER_BYTES, Kind, Record};
-use crate::store::{Lost, Nanos, Store};
+use crate::store::{Lost, Store};
 
 /// A longer run of sequences that damage has hidden counts as lost at once, whatever removals follow.
 const HIDDEN_RUN_MAX: u64 = 1 << 24;
@@ -42,7 +43,7 @@ pub struct Replay {
     /// Those that were lost and are not in `live`.
     pub lost: Lost,
     pub last_seq: StreamSeq,
-    pub last_time: Nanos,
+    pub last_time: Timestamp,
     pub last_id: Vec<u8>,
     /// The log that is known to come next.
     pub successor: Option<SegmentId>,
@@ -73,7 +74,8 @@ impl Replay {
                 }
             }
             Kind::Mark => {
-                if let (Some(_), Some(seq), Some(time)) = (body.number(), body.number().map(StreamSeq), body.signed())
+                if let (Some(_), Some(seq), Some(time)) =
+                    (body.number(), body.number().map(StreamSeq), body.signed().map(Timestamp))
                     && seq <= Store::PLACED_SEQ_MAX
                 {
                     self.reach(seq);
@@ -103,7 +105,7 @@ impl Replay {
         }
     }
 
-    pub fn advance(&mut self, seq: StreamSeq, time: Nanos, id: &[u8]) {
+    pub fn advance(&mut self, seq: StreamSeq, time: Timestamp, id: &[u8]) {
         if seq > self.last_seq {
             (self.last_seq, self.last_time) = (seq, time);
             id.clone_into(&mut self.last_id);
@@ -149,7 +151,7 @@ mod tests {
 
     fn store(replay: &mut Replay, seq: u64) {
         let (content, mut bytes) = (Content { subject: b"a", ..Content::default() }, Vec::new());
-        Stored { seq: StreamSeq(seq), time: 1, subject_id: SubjectId(0), content }.write(&mut bytes);
+        Stored { seq: StreamSeq(seq), time: Timestamp(1), subject_id: SubjectId(0), content }.write(&mut bytes);
         take(replay, Kind::Message, &bytes[HEADER_BYTES..]);
     }
 

@@ -6,6 +6,8 @@ use super::extent::{Extent, Salted, message_in};
 use super::replay::{Gap, Replay};
 use super::{Note, salts, unless_lost};
 use crate::base::ids::StreamSeq;
+use crate::base::time::Timestamp;
+use crate::store::Store;
 use crate::store::disk::{Disk, DiskFile, FileId, Folder, Form, SegmentId, Span};
 use crate::store::index::block::{Block, decode_index};
 use crate::store::index::messages::Segment;
@@ -14,7 +16,6 @@ use crate::store::log::record::{Kind, Record};
 use crate::store::log::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_HEADER_BYTES, Seed};
 use crate::store::maintenance::checkpoint::Head;
 use crate::store::recovery::tail::{self, Item, Tail};
-use crate::store::{Nanos, Store};
 
 /// No segment that a broker wrote is longer: a full one, or the largest group.
 const FILE_BYTES_MAX: u64 = 5 * SEGMENT_BYTES_MAX as u64;
@@ -27,7 +28,7 @@ pub struct Survey<'a> {
     pub replay: Replay,
     pub extents: Vec<Extent>,
     /// The parts of segments that no checkpoint sums up and that hold ids, each with the time of its latest id.
-    pub with_ids: Vec<(Extent, Nanos)>,
+    pub with_ids: Vec<(Extent, Timestamp)>,
     /// The files in which nothing can be recognised.
     pub unreadable: Vec<SegmentId>,
     /// Whether the logs end as a broker leaves them, so that no later sequence was issued.
@@ -70,7 +71,7 @@ impl<'a> Survey<'a> {
 
     /// Takes every message in every file, less those that the logs remove.
     pub fn without_checkpoint(&mut self, see: &mut dyn FnMut(Note<'_>)) -> io::Result<()> {
-        let mut last = (StreamSeq::NONE, 0);
+        let mut last = (StreamSeq::NONE, Timestamp::ZERO);
         // Packs come first, since a log of any number may remove their messages.
         for id in self.on_disk()?.into_iter().filter(|id| id.form != Form::Log) {
             last = last.max(self.take_pack(id)?);
@@ -100,8 +101,8 @@ impl<'a> Survey<'a> {
     }
 
     /// Returns the sequence and time of its last message.
-    fn take_pack(&mut self, id: SegmentId) -> io::Result<(StreamSeq, Nanos)> {
-        let (file, mut last) = (self.file(id), (StreamSeq::NONE, 0));
+    fn take_pack(&mut self, id: SegmentId) -> io::Result<(StreamSeq, Timestamp)> {
+        let (file, mut last) = (self.file(id), (StreamSeq::NONE, Timestamp::ZERO));
         let found = if id.form == Form::CompressedPack {
             let segment =
                 unless_lost(salts::of_compressed(self.disk, file))?.flatten().map(|salt| Salted { id: file, salt });

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use self::paging::Pages;
 use super::{Failure, settings};
-use crate::jetstream::offline::{Offline, Pair, Timestamp};
+use crate::base::time::Timestamp;
+use crate::jetstream::offline::{Offline, Pair};
 use crate::tools::client::{ClientError, Connection, Credentials, ServerUrl, Tls, parse_answer};
 
 const CLIENT_NAME: &str = "corelay store import";

@@ -10,6 +10,7 @@ use std::ops::Range;
 pub(in crate::jetstream::stream) use self::quotas::{Candidate, Displacement};
 use super::{Ahead, Checked, Origin};
 use crate::base::ids::StreamSeq;
+use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Discard, PublishHeaders, Retention};
 use crate::jetstream::context::Context;
@@ -17,7 +18,7 @@ use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{Stage, Stream};
 use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
-use crate::store::{Content, Filter, Found, Nanos, SubjectId, Wait};
+use crate::store::{Content, Filter, Found, SubjectId, Wait};
 use crate::subject;
 
 /// The subject, headers and payload of one message, whatever `max_payload` allows.
@@ -253,7 +254,7 @@ impl Stream {
     pub(super) fn original_of(&self, cx: &Context, id: &[u8]) -> Option<StreamSeq> {
         let window = self.config.duplicate_window;
         let is_recent = |seq, time| self.agenda.ages.start(seq, time) > cx.time_of_day() - window;
-        self.store.seq_of_id(id, is_recent).filter(|_| window > 0)
+        self.store.seq_of_id(id, is_recent).filter(|_| window > Nanos::ZERO)
     }
 
     #[inline]
@@ -325,10 +326,10 @@ impl Stream {
     #[inline(always)]
     pub(in crate::jetstream::stream) fn put(
         &mut self,
-        now: Nanos,
+        now: Timestamp,
         content: Content<'_>,
         subject: Option<SubjectId>,
-        place: Option<(StreamSeq, Nanos)>,
+        place: Option<(StreamSeq, Timestamp)>,
     ) {
         // If a torn write kept this message and not the removals that made room for it, limits would take others.
         if std::mem::take(&mut self.has_made_room) {

@@ -176,12 +176,17 @@ impl Stream {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::time::Timestamp;
 
     /// Each message counts for 16 bytes, a subject of 1 and a payload of 3.
     fn store_of(subjects: impl Iterator<Item = &'static [u8]>) -> Store {
         let mut store = Store::in_memory();
         for subject in subjects {
-            store.append(1, Content { subject, headers: b"", payload: b"abc", id: 0..0 }, store.find_subject(subject));
+            store.append(
+                Timestamp(1),
+                Content { subject, headers: b"", payload: b"abc", id: 0..0 },
+                store.find_subject(subject),
+            );
         }
         store
     }
