@@ -56,7 +56,12 @@ impl SenderHolds {
 
     #[inline]
     pub fn hold_on(&self, sender: ConnAddr) -> Option<Hold> {
-        if self.is_held(sender) { self.holds().get(&sender)?.values().copied().max() } else { None }
+        if self.is_held(sender) { self.strictest_hold(sender) } else { None }
+    }
+
+    #[cold]
+    fn strictest_hold(&self, sender: ConnAddr) -> Option<Hold> {
+        self.holds().get(&sender)?.values().copied().max()
     }
 
     /// `in_cycle` is what the sender must do if waiting would close one.
