@@ -17,6 +17,15 @@ pub struct Capacity {
     pub file_bytes: u64,
 }
 
+impl Capacity {
+    pub fn of(self, storage: Storage) -> u64 {
+        match storage {
+            Storage::Memory => self.memory_bytes,
+            Storage::File => self.file_bytes,
+        }
+    }
+}
+
 /// The bytes in all streams of an account, or of the server, by `Storage`.
 #[derive(Default)]
 pub struct Quota {

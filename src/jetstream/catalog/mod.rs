@@ -1,4 +1,7 @@
-//! What the broker knows of its streams as a whole: the parts of the registry, and the streams that it could not open.
+//! What the broker knows of its streams as a whole.
+//!
+//! The catalog (`state`) decides which streams exist: their names, subjects and reserved space. Local placement says on
+//! which shard and in which directory this server keeps each. The registry holds both, and is what others call.
 
 pub mod account;
 pub mod account_config;
@@ -10,12 +13,12 @@ pub mod lineage;
 pub mod listing;
 pub mod memory_limit;
 mod name_index;
+mod placement;
 pub mod registry;
 mod reservations;
+mod state;
 mod unopened;
 
 pub use account_listing::AccountListing;
-pub use claims::SubjectClaims;
 pub use name_index::{Identity, NameIndex};
-pub use reservations::Reservations;
 pub use unopened::{Unopened, UnopenedStreams};
