@@ -14,6 +14,20 @@ step() {
   printf '\n== %s\n' "$*"
 }
 
+# Ends a script that has a `usage` function, for a mistake in its arguments.
+refuse() {
+  echo "$1" >&2
+  usage >&2
+  exit 2
+}
+
+# Sets `seconds` to the value of --duration.
+read_duration() {
+  local -A unit=([s]=1 [m]=60 [h]=3600)
+  [[ $1 =~ ^0*([1-9][0-9]{0,8})([smh])$ ]] || refuse "--duration takes a time such as 90s, 10m or 8h"
+  seconds=$((BASH_REMATCH[1] * ${unit[${BASH_REMATCH[2]}]}))
+}
+
 # Sets `broker` to SERVER_BIN, or else to a fresh debug build.
 find_broker() {
   broker=${SERVER_BIN:-$target/debug/corelay}

@@ -74,6 +74,7 @@ pub mod fuzz {
         assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,
     };
     pub use crate::transport::fuzz::{
-        assert_frames_ignore_cuts, assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,
+        assert_frames_ignore_cuts, assert_only_authentic_records_count, assert_only_signed_answers_count,
+        assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,
     };
 }

@@ -2,6 +2,8 @@
 //! the same result however its input is split.
 
 use super::proxy::{self, Verdict};
+#[cfg(feature = "fuzzing")]
+pub use super::tls::fuzz::{assert_only_authentic_records_count, assert_only_signed_answers_count};
 use super::websocket::reader::{PONG_BYTES_MAX, Reader};
 use super::websocket::{Allowance, Deflate, End, upgrade};
 use crate::config::{WebOrigin, WebSocket};
@@ -9,7 +11,7 @@ use crate::config::{WebOrigin, WebSocket};
 const INFLATED_BYTES_MAX: usize = 100_000;
 
 /// Where pieces of `len` bytes end, the last at `len`.
-fn cuts(len: usize, seed: u64) -> impl Iterator<Item = usize> {
+pub(super) fn cuts(len: usize, seed: u64) -> impl Iterator<Item = usize> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let longest = 1 << rng.u32(0..10);
     std::iter::successors(Some(0), move |&at| (at < len).then(|| len.min(at + rng.usize(1..=longest))))

@@ -6,6 +6,8 @@ mod authorities;
 mod certificates;
 mod client;
 mod der;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod handshake;
 mod hello;
 mod identity;

@@ -12,12 +12,12 @@ use crate::transport::tls::der::{
 };
 
 const NULL: u8 = 0x05;
-const ENUMERATED: u8 = 0x0a;
-const TIME: u8 = 0x18;
+pub const ENUMERATED: u8 = 0x0a;
+pub const TIME: u8 = 0x18;
 
-const SHA1: &[u8] = b"\x2b\x0e\x03\x02\x1a";
-const SHA256: &[u8] = b"\x60\x86\x48\x01\x65\x03\x04\x02\x01";
-const BASIC_RESPONSE: &[u8] = b"\x2b\x06\x01\x05\x05\x07\x30\x01\x01";
+pub const SHA1: &[u8] = b"\x2b\x0e\x03\x02\x1a";
+pub const SHA256: &[u8] = b"\x60\x86\x48\x01\x65\x03\x04\x02\x01";
+pub const BASIC_RESPONSE: &[u8] = b"\x2b\x06\x01\x05\x05\x07\x30\x01\x01";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Status {
@@ -29,7 +29,7 @@ pub enum Status {
     Unknown,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Answer {
     pub status: Status,
     pub this_update: Timestamp,

@@ -4,7 +4,7 @@
 
 mod cache;
 mod fetch;
-mod message;
+pub(super) mod message;
 mod peer;
 mod staple;
 
