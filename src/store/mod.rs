@@ -11,6 +11,7 @@ mod changes;
 mod codec;
 mod disk;
 mod files;
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod index;
 mod log;
@@ -57,6 +58,8 @@ use crate::base::time::{Nanos, Timestamp};
 
 /// The version of everything in a store's directory. Each earlier format is a subset of it.
 pub const FORMAT: u32 = 3;
+/// The oldest format that opens.
+const FORMAT_MIN: u32 = 2;
 
 /// Lost sequences that a store lists; it counts the rest.
 const LOST_LISTED_MAX: usize = 1024;

@@ -6,9 +6,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use super::FORMAT;
 use super::disk::{self, Disk, Folder};
 use super::maintenance::reserve;
+use super::{FORMAT, FORMAT_MIN};
 use crate::base::text::Text;
 
 const MANIFEST: &str = "corelay.json";
@@ -28,6 +28,8 @@ pub enum RootError {
     NatsServer(String),
     #[error("it has format {0}, and this version of corelay reads up to format {FORMAT}; use a newer one")]
     Newer(u64),
+    #[error("it has format {0}, and this version of corelay reads formats {FORMAT_MIN} to {FORMAT}")]
+    Older(u64),
     #[error(
         "its {MANIFEST} is missing or damaged; if corelay made the store, that file should hold {{\"format\": {FORMAT}}}"
     )]
@@ -64,9 +66,10 @@ fn read_root(disk: &dyn Disk) -> Result<Option<(u64, Vec<Folder>)>, RootError> {
     let bytes = disk.open(Path::new(MANIFEST))?.read_vec(0, MANIFEST_BYTES_MAX)?;
     match serde_json::from_str(&Text::decode(&bytes).lossy()) {
         Ok(Manifest { format }) if format > FORMAT.into() => Err(RootError::Newer(format)),
-        Ok(Manifest { format: format @ 1.. }) => {
+        Ok(Manifest { format }) if format >= FORMAT_MIN.into() => {
             Ok(Some((format, streams.iter().filter_map(|name| folder_named(name)).collect())))
         }
+        Ok(Manifest { format: format @ 1.. }) => Err(RootError::Older(format)),
         _ => Err(RootError::NoManifest),
     }
 }
@@ -154,7 +157,7 @@ mod tests {
         let (old, mut rng) = (SimDisk::new(Image::blank(), 0), fastrand::Rng::with_seed(1));
         open_root(&old).unwrap();
         let manifest = old.create(Path::new(MANIFEST)).unwrap();
-        manifest.write(0, br#"{"format":1}"#).and_then(|()| manifest.sync()).unwrap();
+        manifest.write(0, br#"{"format":2}"#).and_then(|()| manifest.sync()).unwrap();
         let mut seen = Vec::new();
         for seed in 0..100 {
             let mut image = old.device().now.clone();
@@ -170,6 +173,6 @@ mod tests {
         }
         seen.sort_unstable();
         seen.dedup();
-        assert_eq!(seen, [(false, FORMAT.into()), (true, 1), (true, FORMAT.into())]);
+        assert_eq!(seen, [(false, FORMAT.into()), (true, 2), (true, FORMAT.into())]);
     }
 }

@@ -54,3 +54,12 @@ def overwrite(path: Path, offset: int, data: bytes) -> None:
 
 def flip(path: Path, offset: int) -> None:
     overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 0x10]))
+
+
+def unpack_small_store(folder: Path) -> Path:
+    """The first four streams of the archive of format 2, in which nothing expires or fires."""
+    archive = Path(__file__).parents[2] / "fixtures/store-2.tar.xz"
+    members = ["store/jetstream/corelay.json", "store/jetstream/reserve"]
+    members += [f"store/jetstream/streams/{number:08}" for number in range(1, 5)]
+    subprocess.run(["tar", "-xf", archive, "--no-same-owner", "-C", folder, *members], check=True)
+    return folder / "store"

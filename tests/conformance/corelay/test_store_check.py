@@ -6,22 +6,31 @@ import signal
 import struct
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from jetstream_helpers import Stream, ok, stream
 from linux import peak_memory_mib
-from store_helpers import INDEX, MESSAGE, NOTE, REMOVED, check, check_command, find, flip, overwrite, records
+from store_helpers import (
+    INDEX,
+    MESSAGE,
+    NOTE,
+    REMOVED,
+    check,
+    check_command,
+    find,
+    flip,
+    overwrite,
+    records,
+    unpack_small_store,
+)
 
-ARCHIVE = Path(__file__).parents[2] / "fixtures/store-1.tar.xz"
 MIB = 1 << 20
 
 
 @pytest.fixture
 def store(tmp_path):
-    subprocess.run(["tar", "-xf", ARCHIVE, "--no-same-owner", "-C", tmp_path], check=True)
-    return tmp_path / "store"
+    return unpack_small_store(tmp_path)
 
 
 @pytest.fixture
@@ -220,7 +229,9 @@ def test_nats_servers_store_is_refused(tmp_path, inner):
     assert "nats-server" in refusal(tmp_path / inner)
 
 
-@pytest.mark.parametrize(("manifest", "words"), [('{"format": 99}', "format 99"), ("{", "corelay.json")])
+@pytest.mark.parametrize(
+    ("manifest", "words"), [('{"format": 99}', "format 99"), ('{"format": 1}', "format 1"), ("{", "corelay.json")]
+)
 def test_a_newer_or_unknown_format_is_refused(store, manifest, words):
     (store / "jetstream/corelay.json").write_text(manifest)
     assert words in refusal(store)

@@ -104,8 +104,7 @@ def subjects(handle):
     return sorted(handle.info(subjects_filter=">")["state"].get("subjects", {}))
 
 
-@pytest.mark.parametrize("store", ARCHIVES[1:], ids=lambda path: path.name, indirect=True)
-def test_what_format_2_added_goes_on_too(store, start):
+def test_its_timers_copies_and_steered_consumers_go_on_too(store, start):
     server = start("-js", "-sd", str(store))
     client, places = server.client(), ("checkpoint", "log")
 
@@ -146,7 +145,7 @@ def test_what_format_2_added_goes_on_too(store, start):
         assert fetch(paused) == [1, 2, 4]
 
 
-@pytest.mark.parametrize("store", ARCHIVES[2:], ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize("store", ARCHIVES[1:], ids=lambda path: path.name, indirect=True)
 def test_what_format_3_added_goes_on_too(store, start):
     client = start("-js", "-sd", str(store)).client()
     assert [it for it in subjects(Stream(client, "WIDE")) if "rolled" in it] == ["wide.rolled.*"]

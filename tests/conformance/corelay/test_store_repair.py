@@ -13,10 +13,9 @@ import pytest
 
 from jetstream_helpers import Consumer, Stream, ok, payload, seqs, stream
 from linux import peak_memory_mib
-from store_helpers import MESSAGE, NOTE, REMOVED, check, contents, find, flip, overwrite, records
+from store_helpers import MESSAGE, NOTE, REMOVED, check, contents, find, flip, overwrite, records, unpack_small_store
 from wire import Client, Server, eventually
 
-ARCHIVE = Path(__file__).parents[2] / "fixtures/store-1.tar.xz"
 MIB = 1 << 20
 SKIPPED = 1_000_000_000
 
@@ -49,8 +48,7 @@ def repair(start, tmp_path):
 
 @pytest.fixture
 def store(tmp_path):
-    subprocess.run(["tar", "-xf", ARCHIVE, "--no-same-owner", "-C", tmp_path], check=True)
-    return tmp_path / "store"
+    return unpack_small_store(tmp_path)
 
 
 def folder_of(server: Server, number: int = 1) -> Path:

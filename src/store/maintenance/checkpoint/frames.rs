@@ -180,7 +180,7 @@ pub fn read_remains(file: &dyn DiskFile) -> io::Result<Vec<u8>> {
     Ok(if data.is_empty() { bytes } else { data })
 }
 
-/// Formats 1 and 2 write any number of frames twice.
+/// Format 2 writes any number of frames twice.
 fn read_doubled(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
     let mut contents = Contents { data: Vec::new(), is_worn: false };
     for (count, start) in (0..).zip((0..len).step_by(2 * DOUBLED_FRAME_BYTES)) {

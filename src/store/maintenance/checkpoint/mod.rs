@@ -21,7 +21,7 @@ use crate::store::index::dedup::{Dedup, DedupSnapshot, Seen};
 use crate::store::index::messages::Segment;
 use crate::store::index::subjects::{Chunks, Subject, SubjectId, Subjects};
 use crate::store::log::segment::Seed;
-use crate::store::{FORMAT, Totals};
+use crate::store::{FORMAT, FORMAT_MIN, Totals};
 
 pub const CHECKPOINT: &str = "checkpoint";
 pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
@@ -124,7 +124,7 @@ impl Checkpoint {
     }
 
     pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        reader.number().filter(|format| (1..=FORMAT.into()).contains(format))?;
+        reader.number().filter(|format| (FORMAT_MIN.into()..=FORMAT.into()).contains(format))?;
         let (seed, offset, next_number) = (Seed(reader.number()?), reader.narrow()?, reader.number()?);
         let (messages, bytes, last_seq) = (reader.number()?, reader.number()?, StreamSeq(reader.number()?));
         let totals = Totals { messages, bytes, last_seq, last_time: Timestamp(reader.signed()?) };
