@@ -1,6 +1,7 @@
 //! Small types and helpers that any module may use. Nothing here knows of connections, subjects or streams.
 
 pub mod cpu_list;
+pub mod duration;
 pub mod ids;
 pub mod short_bytes;
 pub mod short_hash;

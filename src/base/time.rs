@@ -12,7 +12,7 @@
 use std::fmt;
 use std::io::Write;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -218,6 +218,11 @@ impl SteadyTime {
 impl Timestamp {
     /// How Go writes its zero time.
     pub const NEVER_TEXT: &str = "0001-01-01T00:00:00Z";
+
+    /// Reads the system's clock, which is for commands to do. A shard is given the time.
+    pub fn now() -> Self {
+        Self::ZERO + Nanos::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    }
 
     /// Appends the time in RFC 3339, in UTC and without trailing zeros.
     pub fn write(self, out: &mut Vec<u8>) {

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::SystemTime;
 
 use clap::Args;
 use indicatif::ProgressBar;
@@ -13,7 +12,7 @@ use indicatif::ProgressBar;
 use super::read_only_disk::ReadOnlyDisk;
 use super::store::{Checked, Refusal, describe_lost, describe_name, progress_bar};
 use crate::base::text::{Text, counted};
-use crate::base::time::{Nanos, Timestamp};
+use crate::base::time::Timestamp;
 use crate::config::GLOBAL_ACCOUNT;
 use crate::driver::RealDisk;
 use crate::jetstream::offline::{ConfigSource, Repair, Salvaged, Storage, StreamConfig, StreamDefaults};
@@ -131,8 +130,7 @@ fn fill(
     mut configs: BTreeMap<Folder, StreamConfig>,
     account: &str,
 ) -> Result<usize, String> {
-    let wall_clock = || Timestamp::ZERO + Nanos::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-    let mut repair = Repair::new(old, new, wall_clock).map_err(|error| error.to_string())?;
+    let mut repair = Repair::new(old, new, Timestamp::now).map_err(|error| error.to_string())?;
     let failure = |folder: Folder, error: &dyn std::fmt::Display| format!("{}: {error}", folder.path().display());
     let bar = ProgressBar::new(checks.len() as u64);
     let mut damaged = Vec::new();

@@ -40,7 +40,6 @@ pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 pub(crate) use settings::{ConfigFile, LOOPBACK_HOST, LogFormat, RemoteSyslog, WriteTimeout};
 pub(crate) use source::{Source, System};
 pub use tuning::Tuning;
-pub(crate) use units::duration as parse_duration;
 
 impl Config {
     /// Reads and validates a config file in nats-server's format.

@@ -4,6 +4,7 @@ mod close_reason;
 mod connect;
 mod decoder;
 mod errors;
+pub mod headers;
 mod info;
 mod line;
 mod message;

@@ -167,7 +167,7 @@ mod tests {
     #[test]
     fn durations_are_written_as_go_writes_them() {
         for text in ["0s", "7ns", "1.5µs", "100ms", "1s", "59.25s", "1m0s", "1m0.5s", "2h0m1.000000001s"] {
-            assert_eq!(GoDuration(Nanos::from(crate::config::parse_duration(text).unwrap()).0).to_string(), text);
+            assert_eq!(GoDuration(Nanos::from(crate::base::duration::parse(text).unwrap()).0).to_string(), text);
         }
         assert_eq!(GoDuration(-SECOND.0).to_string(), "-1s");
     }

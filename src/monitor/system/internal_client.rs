@@ -13,6 +13,7 @@ use serde::Deserialize;
 use tracing::warn;
 
 use crate::driver::Remote;
+use crate::protocol::headers::HeaderBlock;
 use crate::protocol::server_op::{Message, ServerOp, parse_op};
 
 /// Far more than any options need. A longer request is cut there, and so refused as bad JSON.
@@ -43,8 +44,8 @@ pub struct Origin {
 impl From<Message<'_>> for Request {
     fn from(message: Message<'_>) -> Self {
         let header = |name: &str| {
-            let mut lines = message.headers.split(|&byte| byte == b'\n');
-            lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":").map(<[u8]>::trim_ascii))
+            let mut fields = HeaderBlock(message.headers).lenient_fields();
+            fields.find(|&(other, _)| other == name.as_bytes()).map(|(_, value)| value)
         };
         let encodings = header("Accept-Encoding").unwrap_or_default();
         Self {

@@ -8,11 +8,10 @@ use serde::Serialize;
 
 use crate::base::ids::AccountId;
 use crate::protocol::REQUEST_INFO_HEADER;
+use crate::protocol::headers::{HeaderBlock, VERSION};
 use crate::rings::Origin;
 use crate::shard::conn::connections::Connections;
 use crate::transport::ListenerKind;
-
-const VERSION_LINE: &[u8] = b"NATS/1.0";
 
 /// nats-server's `ClientInfo`.
 #[derive(Default, Serialize)]
@@ -93,8 +92,8 @@ pub fn write_headers(given: &[u8], requester: &Requester<'_>, out: &mut Vec<u8>)
             .next()
             .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(REQUEST_INFO_HEADER))
     };
-    let mut lines = given.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty()).peekable();
-    let first = lines.next_if(|line| line.starts_with(VERSION_LINE)).unwrap_or(VERSION_LINE);
+    let mut lines = HeaderBlock(given).possible_lines().peekable();
+    let first = lines.next_if(|line| line.starts_with(VERSION)).unwrap_or(VERSION);
     for line in [first].into_iter().chain(lines.filter(|line| !is_ours(line))) {
         out.extend_from_slice(line);
         out.extend_from_slice(b"\r\n");

@@ -12,6 +12,7 @@ use super::{Backpressure, Dispatcher};
 use crate::base::ids::AccountId;
 use crate::config::Sampled;
 use crate::protocol::Message;
+use crate::protocol::headers::HeaderBlock;
 use crate::sublist::Resolver;
 
 /// A measurement's memory, besides the headers that it keeps.
@@ -66,8 +67,8 @@ impl Measurement {
 
 /// The headers of the Jaeger, Zipkin or W3C trace that a request belongs to, if they say that it is sampled.
 fn sampling_headers(block: &str) -> Option<Map<String, Value>> {
-    let all =
-        || block.lines().skip(1).filter_map(|line| line.split_once(':')).map(|(name, value)| (name, value.trim()));
+    let text = |bytes| str::from_utf8(bytes).expect("text that is cut at ASCII stays text");
+    let all = || HeaderBlock(block.as_bytes()).lenient_fields().map(|(name, value)| (text(name), text(value)));
     let get = |wanted: &str| all().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value);
     let has_flag = |id: &str, separator: char| {
         let flags = id.split(separator).nth(3).filter(|_| id.split(separator).count() == 4);

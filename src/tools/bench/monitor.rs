@@ -2,9 +2,8 @@
 //! size, and each wait in time.
 
 use std::fmt;
-use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,8 +12,9 @@ use crate::base::text::printable;
 
 const DEFAULT_PORT: u16 = 8222;
 /// Several times the largest page of samples.
-const ANSWER_BYTES_MAX: usize = 64 << 20;
-const HEADERS_MAX: usize = 64;
+const ANSWER_BYTES_MAX: u64 = 64 << 20;
+const NO_CONNECTION: [ErrorKind; 3] =
+    [ErrorKind::ConnectionRefused, ErrorKind::HostUnreachable, ErrorKind::NetworkUnreachable];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Monitor {
@@ -106,47 +106,30 @@ impl Monitor {
     pub fn get<T: DeserializeOwned>(&self, target: &str) -> Result<T, MonitorError> {
         let path = || target.split('?').next().unwrap_or_default().to_owned();
         let unreadable = |problem: String| MonitorError::Unreadable { path: path(), problem };
-        let stream = self.connect().map_err(MonitorError::Connect)?;
-        let answer = self.exchange(stream, target).map_err(|error| unreadable(error.to_string()))?;
-        let mut headers = [httparse::EMPTY_HEADER; HEADERS_MAX];
-        let mut head = httparse::Response::new(&mut headers);
-        let Ok(httparse::Status::Complete(body_at)) = head.parse(&answer) else {
-            return Err(unreadable("the answer is not HTTP".into()));
-        };
-        match head.code.unwrap_or_default() {
-            200 => serde_json::from_slice(&answer[body_at..])
-                .map_err(|error| unreadable(printable(error.to_string().as_bytes()))),
+        let (status, body) = self.fetch(target).map_err(|error| match error {
+            ureq::Error::Io(error) if NO_CONNECTION.contains(&error.kind()) => MonitorError::Connect(error),
+            ureq::Error::Protocol(_) => unreadable("the answer is not HTTP".into()),
+            ureq::Error::Timeout(_) => unreadable(format!("it took over {:?}", self.timeout)),
+            ureq::Error::BodyExceedsLimit(_) => unreadable(format!("it is longer than {ANSWER_BYTES_MAX} bytes")),
+            error => unreadable(error.into_io().to_string()),
+        })?;
+        match status {
+            200 => serde_json::from_slice(&body).map_err(|error| unreadable(printable(error.to_string().as_bytes()))),
             404 => Err(MonitorError::NotFound(path())),
-            status => Err(unreadable(format!("status {status}, {}", printable(&answer[body_at..])))),
+            status => Err(unreadable(format!("status {status}, {}", printable(&body)))),
         }
     }
 
-    fn connect(&self) -> io::Result<TcpStream> {
-        let mut connected = Err(io::Error::other("the name has no address"));
-        for address in self.authority.to_socket_addrs()? {
-            connected = connected.or_else(|_| TcpStream::connect_timeout(&address, self.timeout));
-        }
-        connected
-    }
-
-    /// In HTTP/1.0 a body is never chunked, and ends with the connection.
-    fn exchange(&self, mut stream: TcpStream, target: &str) -> io::Result<Vec<u8>> {
-        let Self { authority, base, timeout } = self;
-        let (deadline, late) = (Instant::now() + *timeout, || io::Error::other(format!("it took over {timeout:?}")));
-        stream.set_read_timeout(Some(*timeout))?;
-        stream.write_all(format!("GET {base}{target} HTTP/1.0\r\nHost: {authority}\r\n\r\n").as_bytes())?;
-        let (mut answer, mut piece) = (Vec::new(), vec![0; 64 << 10]);
-        while answer.len() <= ANSWER_BYTES_MAX {
-            match stream.read(&mut piece) {
-                Ok(0) => return Ok(answer),
-                Ok(_) if Instant::now() > deadline => return Err(late()),
-                Ok(len) => answer.extend_from_slice(&piece[..len]),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(late()),
-                Err(error) => return Err(error),
-            }
-        }
-        Err(io::Error::other(format!("it is longer than {ANSWER_BYTES_MAX} bytes")))
+    /// The status and the body. No proxy is used and no redirect followed, so no other server is asked.
+    fn fetch(&self, target: &str) -> Result<(u16, Vec<u8>), ureq::Error> {
+        let config = ureq::Agent::config_builder()
+            .timeout_global(Some(self.timeout))
+            .proxy(None)
+            .max_redirects(0)
+            .http_status_as_error(false);
+        let mut response = config.build().new_agent().get(format!("{self}{target}")).call()?;
+        let body = response.body_mut().with_config().limit(ANSWER_BYTES_MAX).read_to_vec()?;
+        Ok((response.status().as_u16(), body))
     }
 }
 

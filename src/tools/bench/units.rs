@@ -7,6 +7,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use crate::base::duration;
+
+/// Sums of a few such values still fit in 64 bits.
+const VALUE_MAX: u64 = 10_u64.pow(18);
+
 /// A number of bytes: `128`, `"16KiB"`, `"2 MB"`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct Bytes(pub usize);
@@ -32,7 +37,7 @@ fn parse_scaled(text: &str, units: &[(&str, f64)]) -> Option<u64> {
     let number: f64 = number.parse().ok()?;
     let (_, scale) = units.iter().find(|(name, _)| *name == unit.trim_start())?;
     let value = number * scale;
-    (value < 1e18 && (value - value.round()).abs() < 1e-3).then(|| value.round() as u64)
+    (value < VALUE_MAX as f64 && (value - value.round()).abs() < 1e-3).then(|| value.round() as u64)
 }
 
 impl FromStr for Bytes {
@@ -58,9 +63,11 @@ impl FromStr for Nanos {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const UNITS: [(&str, f64); 8] =
-            [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9), ("m", 6e10), ("h", 3.6e12)];
-        let nanos = if text.trim() == "0" { Some(0) } else { parse_scaled(text, &UNITS) };
+        // As in a size, the unit may be in capitals and may follow a space.
+        let plain = text.replace('_', "").to_lowercase();
+        let (number, rest) = plain.split_at(plain.find(char::is_alphabetic).unwrap_or(plain.len()));
+        let time = duration::parse(&[number.trim_end(), rest].concat()).ok();
+        let nanos = time.map(|time| time.as_nanos() as u64).filter(|&nanos| nanos < VALUE_MAX);
         nanos.map(Self).ok_or_else(|| format!("{text:?} is not a time with a unit, such as \"250ms\" or \"2s\""))
     }
 }
@@ -152,6 +159,8 @@ mod tests {
         assert_eq!("1.5MB".parse(), Ok(Bytes(1_500_000)));
         assert_eq!("0.25S".parse(), Ok(Nanos::from_millis(250)));
         assert_eq!("200µs".parse(), Ok(Nanos(200_000)));
+        assert_eq!("1_000 ms".parse(), Ok(Nanos::from_millis(1000)));
+        assert_eq!("1m30s".parse(), Ok(Nanos::from_millis(90_000)));
         assert_eq!(parse_count("1.5M"), Ok(1_500_000));
     }
 

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{Credentials, ServerUrl, Session, Tls};
 use crate::base::text::printable;
+use crate::protocol::headers::HeaderBlock;
 use crate::protocol::server_op::{Message, ProtocolError, ServerOp, parse_op};
 
 /// Room for what TLS may have left over, and for a read.
@@ -283,11 +284,10 @@ fn connect_line(credentials: &Credentials, name: &str, info: &ServerInfo) -> Str
 impl<'a> Message<'a> {
     /// The payload of a reply, unless the server sent a status in its place.
     pub fn answer(&self) -> Result<&'a [u8], ClientError> {
-        let first_line = self.headers.split(|&byte| byte == b'\n').next().unwrap_or_default();
-        match first_line.strip_prefix(b"NATS/1.0").unwrap_or_default().trim_ascii() {
-            b"" => Ok(self.payload),
-            b"503" => Err(ClientError::NoResponders),
-            status => Err(ClientError::Status(printable(status))),
+        match HeaderBlock(self.headers).status() {
+            None => Ok(self.payload),
+            Some(b"503") => Err(ClientError::NoResponders),
+            Some(status) => Err(ClientError::Status(printable(status))),
         }
     }
 }

@@ -1,6 +1,7 @@
-//! Reads a header block in place, as far as it makes sense: a line without a colon is passed over.
+//! A header block as Wireshark's fields show it, with secrets masked. A line without a colon is passed over.
 
 use super::secrets;
+use crate::protocol::headers::{HeaderBlock, split_field};
 
 #[derive(Clone, Copy)]
 pub struct Headers<'a> {
@@ -46,21 +47,14 @@ impl<'a> Headers<'a> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Header<'a>> + use<'a> {
-        let (mut rest, shows_secrets) = (self.rest, self.shows_secrets);
-        std::iter::from_fn(move || {
-            while !rest.is_empty() {
-                let line;
-                (line, rest) = split_at_byte(rest, b'\n');
-                let line = line.strip_suffix(b"\r").unwrap_or(line);
-                let Some(colon) = line.iter().position(|&byte| byte == b':') else { continue };
-                let name = &line[..colon];
-                return Some(if shows_secrets || !secrets::is_secret_header(name) {
-                    Header { name, value: line[colon + 1..].trim_ascii_start(), line }
-                } else {
-                    Header { name, value: secrets::MASK.as_bytes(), line: name }
-                });
-            }
-            None
+        let shows_secrets = self.shows_secrets;
+        HeaderBlock(self.rest).lenient_lines().filter_map(move |line| {
+            let (name, value) = split_field(line)?;
+            Some(if shows_secrets || !secrets::is_secret_header(name) {
+                Header { name, value: value.trim_ascii_start(), line }
+            } else {
+                Header { name, value: secrets::MASK.as_bytes(), line: name }
+            })
         })
     }
 }

@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 
 use super::source::{ConsumerInfo, State, StreamInfo};
-use super::{Failure, Source, ownership, settings, wall_clock};
+use super::{Failure, Source, ownership, settings};
 use crate::base::ids::StreamSeq;
 use crate::base::text::counted;
-use crate::base::time::{Nanos, SECOND};
+use crate::base::time::{Nanos, SECOND, Timestamp};
 use crate::jetstream::offline::{
     ConsumerConfig, ConsumerView, Directives, LastMessage, Offline, Retention, Rollup, StreamConfig,
 };
@@ -106,7 +106,7 @@ fn count_damaged(source: &mut Source, copy: &mut Offline<'_>, info: &StreamInfo)
 
 /// Whether the copy's last message has come to its end, and so probably all before it.
 fn has_expired(config: &StreamConfig, info: &StreamInfo, last: &LastMessage) -> bool {
-    let now = info.ts.unwrap_or_else(wall_clock);
+    let now = info.ts.unwrap_or_else(Timestamp::now);
     let aged_at = (config.max_age.is_positive()).then(|| last.time.saturating_add(config.max_age));
     last.is_schedule || [aged_at, last.expires_at].into_iter().flatten().any(|at| at <= now)
 }

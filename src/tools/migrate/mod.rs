@@ -21,7 +21,6 @@ mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use self::copy::{Job, Reading};
 use self::destination::{Destination, SeveralAccounts};
@@ -33,7 +32,7 @@ pub use self::source::Source;
 use self::source::StreamInfo;
 use crate::base::text::counted;
 use crate::base::text::printable;
-use crate::base::time::{Nanos, Timestamp};
+use crate::base::time::Timestamp;
 use crate::jetstream::HealthProblem;
 use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
 use crate::store::{Disk, RootError};
@@ -76,10 +75,6 @@ pub struct Options {
 /// The source's streams by name, with `None` for one that it says it has not.
 type Infos = BTreeMap<String, Option<StreamInfo>>;
 
-pub fn wall_clock() -> Timestamp {
-    Timestamp::ZERO + Nanos::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
-}
-
 /// Says what becomes of each stream through `progress`.
 pub fn run(
     source: &mut Source,
@@ -88,7 +83,7 @@ pub fn run(
     progress: &mut Progress,
 ) -> Result<Tally, ImportError> {
     let open = if options.is_dry_run { Depot::inspect } else { Depot::open };
-    let (depot, saved, unopened) = open(disk, wall_clock)?;
+    let (depot, saved, unopened) = open(disk, Timestamp::now)?;
     let streams = depot.take_newest(saved);
     let (there, failures) = read_infos(source, &streams, &options.streams)?;
     let Destination { account, note } = match &options.account {

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::decimal;
 use crate::jetstream::api::message::headers::{self, write_field, write_number};
+use crate::protocol::headers::HeaderBlock;
 
 /// A message that has been a dead letter this often is going round in a circle.
 const HOPS_MAX: u64 = 8;
@@ -63,7 +64,7 @@ impl DeadLetterOrigin<'_> {
         };
         out.extend_from_slice(b"NATS/1.0\r\n");
         // Some clients take a bare line feed for the end of a line, so it is one here too.
-        for line in original.split(|&byte| byte == b'\n').skip(1).map(|line| line.strip_suffix(b"\r").unwrap_or(line)) {
+        for line in HeaderBlock(original).lenient_lines().skip(1) {
             if has_prefix(line, STEERING_PREFIX) {
                 out.extend([DISARMED_PREFIX, line.trim_ascii_start(), b"\r\n"].into_iter().flatten());
             } else if !line.is_empty() && !has_prefix(line, OWN_PREFIX) {

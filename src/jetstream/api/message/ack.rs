@@ -102,7 +102,7 @@ fn delay(text: &[u8]) -> Option<Duration> {
     }
     match text.first()? {
         b'{' => duration(serde_json::from_slice::<Fields>(text).or_else(|_| json::decode(text, false)).ok()?.delay),
-        _ => crate::config::parse_duration(str::from_utf8(text).ok()?).ok().filter(|delay| !delay.is_zero()),
+        _ => crate::base::duration::parse(str::from_utf8(text).ok()?).ok().filter(|delay| !delay.is_zero()),
     }
 }
 

@@ -6,6 +6,7 @@ use super::headers;
 use crate::jetstream::api::decimal::number;
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::{PersistMode, PubAck, StreamConfig, json, level};
+use crate::protocol::headers::HeaderBlock;
 
 pub const ID_BYTES_MAX: usize = 64;
 pub const COMMIT: &str = "Nats-Batch-Commit";
@@ -114,7 +115,7 @@ impl<'a> Part<'a> {
     pub fn find(block: &'a [u8]) -> Option<Self> {
         let id = headers::find(block, b"Nats-Batch-Id")?;
         // Unlike other headers, it counts even if it is empty.
-        let commit = headers::all_fields(block).find(|&(name, _)| name == COMMIT.as_bytes());
+        let commit = HeaderBlock(block).fields().find(|&(name, _)| name == COMMIT.as_bytes());
         let step = match commit.map(|(_, value)| value) {
             None => Some(Step::Add),
             Some(b"1") => Some(Step::Commit),

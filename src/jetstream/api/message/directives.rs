@@ -1,9 +1,9 @@
 //! The headers by which a message asks for more than to be stored: a rollup, a lifetime, an increment or a schedule.
 
-use super::headers;
 use crate::base::time::{SECOND, Timestamp};
 use crate::jetstream::api::decimal::number;
 use crate::jetstream::api::errors::ApiError;
+use crate::protocol::headers::HeaderBlock;
 use crate::subject;
 
 pub const MARKER_REASON: &str = "Nats-Marker-Reason";
@@ -38,7 +38,7 @@ pub struct Directives<'a> {
 impl<'a> Directives<'a> {
     pub fn scan(block: &'a [u8]) -> Self {
         let mut found = Self::default();
-        for (name, value) in headers::all_fields(block) {
+        for (name, value) in HeaderBlock(block).fields() {
             let slot = match name {
                 b"Nats-Schedule-Time-Zone" => &mut found.schedule_zone,
                 _ if value.is_empty() => continue,
@@ -115,7 +115,7 @@ impl Ttl {
         if value.eq_ignore_ascii_case(b"never") {
             return Some(Self::Never);
         }
-        let seconds = || Some(crate::config::parse_duration(str::from_utf8(value).ok()?).ok()?.as_secs());
+        let seconds = || Some(crate::base::duration::parse(str::from_utf8(value).ok()?).ok()?.as_secs());
         number(value).or_else(seconds).filter(|&seconds| seconds > 0).map(Self::Seconds)
     }
 

@@ -3,22 +3,20 @@
 //! Names match exactly, letter case included. The first of a repeated name counts, and an empty value counts as no
 //! header. A value loses the spaces before it and keeps those after it.
 //!
-//! A stream stores a block as it came, guards included, except for a status and `Nats-Request-Info`.
-
-use memchr::{memchr, memchr_iter};
+//! A stream stores a block as it came, guards included, except for a status and `Nats-Request-Info`. That header
+//! describes the client of an imported service, which is no business of whoever reads the stream.
 
 use super::directives::Directives;
 use crate::jetstream::api::decimal::number;
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::response::StoredMessage;
+use crate::protocol::REQUEST_INFO_HEADER;
+pub use crate::protocol::headers::LINE_END;
+use crate::protocol::headers::{HeaderBlock, VERSION, split_field};
 
 /// The largest header block that a stream takes.
 pub const BLOCK_BYTES_MAX: usize = u16::MAX as usize;
 
-const VERSION: &[u8] = b"NATS/1.0";
-pub const LINE_END: &[u8] = b"\r\n";
-/// Describes the client of an imported service, which is no business of whoever reads the stream.
-const REQUEST_INFO: &[u8] = b"Nats-Request-Info";
 pub const LAST_SEQUENCE: &str = "Nats-Last-Sequence";
 pub const MSG_SIZE: &str = "Nats-Msg-Size";
 
@@ -44,7 +42,7 @@ impl<'a> PublishHeaders<'a> {
         let mut found = Self { needs_rewrite: has_status(block), ..Self::default() };
         let mut short_id = None;
         let sequence = |value| number(value).unwrap_or(u64::MAX);
-        for (name, value) in fields(block) {
+        for (name, value) in HeaderBlock(block).fields().filter(|(_, value)| !value.is_empty()) {
             match name {
                 b"Nats-Msg-Id" => keep_first(&mut found.msg_id, value),
                 b"Msg-ID" if takes_short_id => keep_first(&mut short_id, value),
@@ -55,7 +53,7 @@ impl<'a> PublishHeaders<'a> {
                 }
                 b"Nats-Expected-Last-Subject-Sequence-Subject" => keep_first(&mut found.expected_last_subject, value),
                 b"Nats-Expected-Last-Msg-Id" => keep_first(&mut found.expected_last_msg_id, value),
-                REQUEST_INFO => found.needs_rewrite = true,
+                REQUEST_INFO_HEADER => found.needs_rewrite = true,
                 _ => found.has_directives |= Directives::may_include(name),
             }
         }
@@ -87,7 +85,7 @@ fn keep_first<T>(slot: &mut Option<T>, value: T) {
 /// Appends a block without its status, which a reader would take for the server's, and without `Nats-Request-Info`.
 /// Appends nothing if no header is left.
 pub fn write_stored(out: &mut Vec<u8>, block: &[u8]) {
-    write_without(out, block, |name| name == REQUEST_INFO);
+    write_without(out, block, |name| name == REQUEST_INFO_HEADER);
 }
 
 /// Appends a block without its status and the headers that are named. Appends nothing if no header is left.
@@ -110,8 +108,8 @@ pub fn write_with(out: &mut Vec<u8>, block: &[u8], name: &str, value: &[u8]) {
 
 /// Appends a block without its status and the headers that are named, so that more fields can follow.
 pub fn reopen_without(out: &mut Vec<u8>, block: &[u8], is_dropped: impl Fn(&[u8]) -> bool) {
-    let is_kept = |line: &&[u8]| !line.is_empty() && split(line).is_none_or(|(name, _)| !is_dropped(name));
-    for line in [VERSION].into_iter().chain(lines(block).skip(1).filter(is_kept)) {
+    let is_kept = |line: &&[u8]| !line.is_empty() && split_field(line).is_none_or(|(name, _)| !is_dropped(name));
+    for line in [VERSION].into_iter().chain(HeaderBlock(block).lines().skip(1).filter(is_kept)) {
         out.extend_from_slice(line);
         out.extend_from_slice(LINE_END);
     }
@@ -147,7 +145,7 @@ pub fn write_located(out: &mut Vec<u8>, stream: &str, message: &StoredMessage<'_
 /// As [`reopen_without`], but a block that has none of those headers keeps its bytes, however malformed.
 #[inline]
 fn reopen_to_replace(out: &mut Vec<u8>, block: &[u8], is_replaced: impl Fn(&[u8]) -> bool) {
-    if !block.is_empty() && all_fields(block).any(|(name, _)| is_replaced(name)) {
+    if !block.is_empty() && HeaderBlock(block).fields().any(|(name, _)| is_replaced(name)) {
         reopen_without(out, block, is_replaced);
     } else {
         reopen(out, block);
@@ -175,31 +173,11 @@ pub fn write_number(out: &mut Vec<u8>, name: &str, value: u64) {
 }
 
 pub fn find<'a>(block: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
-    fields(block).find(|&(name, _)| name == wanted).map(|(_, value)| value)
+    HeaderBlock(block).get(wanted)
 }
 
 fn has_status(block: &[u8]) -> bool {
     block.strip_prefix(VERSION).is_some_and(|rest| rest.first().is_some_and(|&byte| byte != b'\r'))
-}
-
-fn fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    all_fields(block).filter(|(_, value)| !value.is_empty())
-}
-
-pub(super) fn all_fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    lines(block).skip(1).filter_map(split)
-}
-
-/// Each whole line, without its end.
-fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let ends = memchr_iter(b'\n', block).filter(|&end| end > 0 && block[end - 1] == b'\r');
-    ends.scan(0, |start, end| Some(&block[std::mem::replace(start, end + 1)..end - 1]))
-}
-
-fn split(line: &[u8]) -> Option<(&[u8], &[u8])> {
-    let colon = memchr(b':', line)?;
-    let spaces = line[colon + 1..].iter().take_while(|&&byte| byte == b' ').count();
-    Some((&line[..colon], &line[colon + 1 + spaces..]))
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ impl Pattern {
     fn parse_simple(text: &str) -> Option<Self> {
         match text.split_once(' ')? {
             ("@at", time) if is_rfc3339(time.as_bytes()) => Some(Self::At(time.parse().ok()?)),
-            ("@every", interval) => Some(Nanos::from(crate::config::parse_duration(interval).ok()?))
+            ("@every", interval) => Some(Nanos::from(crate::base::duration::parse(interval).ok()?))
                 .filter(|&it| it >= SECOND)
                 .map(Self::Every),
             _ => None,

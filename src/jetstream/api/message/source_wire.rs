@@ -13,6 +13,7 @@ use crate::jetstream::api::level::Metadata;
 use crate::jetstream::api::stream::source::{Source, or_everything};
 use crate::jetstream::api::stream::source_rules::{Role, SOURCE_HEARTBEAT};
 use crate::jetstream::api::{AckPolicy, ApiError, ConsumerConfig, DeliverPolicy, decimal};
+use crate::protocol::headers::HeaderBlock;
 
 pub const API_PREFIX: &str = "$JS.API";
 pub const SOURCE_HEADER: &str = "Nats-Stream-Source";
@@ -117,7 +118,7 @@ pub enum SourceHeader<'a> {
 /// The lines of a block's fields, with their ends.
 #[inline]
 fn field_lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
-    block.split_inclusive(|&byte| byte == b'\n').skip(1).filter(|line| line.ends_with(b"\n") && *line != b"\r\n")
+    HeaderBlock(block).lenient_lines_with_ends().skip(1).filter(|line| line.ends_with(b"\n") && *line != b"\r\n")
 }
 
 #[inline]

@@ -5,13 +5,9 @@ use std::io::Write;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-/// Compressing more would hold up the shard, so a larger report is only framed.
+/// Compressing more would hold up the shard, so gzip only frames a larger report. Snappy is about as fast as
+/// writing the JSON was.
 const COMPRESSED_BYTES_MAX: usize = 64 << 10;
-
-const SNAPPY_START: &[u8] = b"\xff\x06\x00\x00sNaPpY";
-const SNAPPY_UNCOMPRESSED: u8 = 1;
-const SNAPPY_CHUNK_BYTES_MAX: usize = 64 << 10;
-const SNAPPY_CHECKSUM_MASK: u32 = 0xa282_ead8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Encoding {
@@ -38,7 +34,7 @@ impl Encoding {
             Self::Unasked => return (String::new(), json),
             Self::Identity => ("identity", json),
             Self::Gzip => ("gzip", gzip(&json)),
-            Self::Snappy => ("snappy", snappy_frames(&json)),
+            Self::Snappy => ("snappy", snappy(&json)),
         };
         (format!("NATS/1.0\r\nContent-Encoding: {name}\r\n\r\n"), payload)
     }
@@ -50,27 +46,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.write_all(bytes).and_then(|()| encoder.finish()).expect("a vector takes every write")
 }
 
-/// Snappy's framing format with uncompressed chunks, which every reader takes.
-fn snappy_frames(bytes: &[u8]) -> Vec<u8> {
-    let mut out = SNAPPY_START.to_vec();
-    for chunk in bytes.chunks(SNAPPY_CHUNK_BYTES_MAX) {
-        let checksum = crc32c::crc32c(chunk).rotate_right(15).wrapping_add(SNAPPY_CHECKSUM_MASK).to_le_bytes();
-        out.push(SNAPPY_UNCOMPRESSED);
-        out.extend_from_slice(&(checksum.len() + chunk.len()).to_le_bytes()[..3]);
-        out.extend_from_slice(&checksum);
-        out.extend_from_slice(chunk);
-    }
-    out
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn snappy_chunks_carry_their_length_and_masked_checksum() {
-        assert_eq!(snappy_frames(b"123456789"), b"\xff\x06\x00\x00sNaPpY\x01\x0d\x00\x00\xe5\xb0\x8a\xc7123456789");
-        let two_chunks = snappy_frames(&vec![0; SNAPPY_CHUNK_BYTES_MAX + 1]);
-        assert_eq!(two_chunks[SNAPPY_START.len() + 8 + SNAPPY_CHUNK_BYTES_MAX..][..4], [1, 5, 0, 0]);
-    }
+fn snappy(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = snap::write::FrameEncoder::new(Vec::new());
+    encoder.write_all(bytes).ok().and_then(|()| encoder.into_inner().ok()).expect("a vector takes every write")
 }

@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use memchr::{memchr, memchr_iter};
-
 use super::encoding::Encoding;
 use super::text;
 use crate::config::Sampled;
+use crate::protocol::headers::{HeaderBlock, LINE_END};
 
 pub const DESTINATION: &[u8] = b"Nats-Trace-Dest";
 /// A destination that turns tracing off, `traceparent` included.
 const DISABLED: &[u8] = b"trace disabled";
 const VERSION_LINE: &[u8] = b"NATS/1.0\r\n";
-const LINE_END: &[u8] = b"\r\n";
 
 #[derive(Debug, PartialEq)]
 pub struct TraceRequest {
@@ -52,21 +50,11 @@ fn is_sampled(parent: &[u8]) -> bool {
     high.is_ascii_hexdigit() && char::from(low).to_digit(16).is_some_and(|low| low & 1 == 1)
 }
 
-fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut start = 0;
-    memchr_iter(b'\n', block).filter_map(move |end| {
-        let line = block[start..end].strip_suffix(b"\r")?;
-        start = end + 1;
-        Some(line)
-    })
-}
-
 /// Those with a name and a value. A block with a status has none.
 fn fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    lines(block.strip_prefix(VERSION_LINE).unwrap_or_default()).filter_map(|line| {
-        let colon = memchr(b':', line).filter(|&colon| colon > 0)?;
-        Some((&line[..colon], line[colon + 1..].trim_ascii())).filter(|(_, value)| !value.is_empty())
-    })
+    let block = if block.starts_with(VERSION_LINE) { block } else { &[] };
+    let trimmed = HeaderBlock(block).fields().map(|(name, value)| (name, value.trim_ascii()));
+    trimmed.filter(|(name, value)| !name.is_empty() && !value.is_empty())
 }
 
 pub fn by_name(block: &[u8]) -> BTreeMap<String, Vec<String>> {
@@ -78,7 +66,7 @@ pub fn by_name(block: &[u8]) -> BTreeMap<String, Vec<String>> {
 /// A traced message's block for a stream or a service, whose headers may be published again and must not ask anew.
 pub fn disarmed(block: &[u8]) -> Vec<u8> {
     let is_destination = |line: &[u8]| line.strip_prefix(DESTINATION).is_some_and(|rest| rest.starts_with(b":"));
-    let kept = lines(block).filter(|line| !line.is_empty() && !is_destination(line));
+    let kept = HeaderBlock(block).lines().filter(|line| !line.is_empty() && !is_destination(line));
     kept.flat_map(|line| [line, LINE_END])
         .chain([DESTINATION, b": ", DISABLED, LINE_END, LINE_END])
         .flatten()

@@ -3,9 +3,8 @@
 use std::cmp::Ordering;
 use std::net::IpAddr;
 
+use crate::base::duration;
 use crate::tools::dissect::fields::{Type, UNIT, Value};
-
-const TIME_UNITS: [(&str, i128); 5] = [("ns", 1), ("us", 1000), ("µs", 1000), ("ms", 1_000_000), ("s", UNIT)];
 
 #[derive(Clone)]
 pub struct Literal {
@@ -57,25 +56,25 @@ fn number(word: &str) -> Option<i128> {
         [b'0', b'x' | b'X', ..] => (&digits[2..], 16),
         [b'0', b'b' | b'B', ..] => (&digits[2..], 2),
         [b'0', b'0'..=b'9', ..] if !digits.contains('.') => (digits, 8),
-        _ => return decimal(word, UNIT),
+        _ => return decimal(word),
     };
     Some(sign * i128::from(u64::from_str_radix(digits, radix).ok()?) * UNIT)
 }
 
+/// A number of seconds, or a duration with its unit. [`UNIT`] is a second in nanoseconds.
 fn seconds(word: &str) -> Option<i128> {
-    let suffixed = TIME_UNITS.into_iter().find_map(|(suffix, unit)| Some((word.strip_suffix(suffix)?, unit)));
-    let (digits, unit) = suffixed.unwrap_or((word, UNIT));
-    decimal(digits, unit)
+    let (sign, magnitude) = word.strip_prefix('-').map_or((1, word), |magnitude| (-1, magnitude));
+    decimal(word).or_else(|| Some(sign * duration::parse(magnitude).ok()?.as_nanos() as i128))
 }
 
 /// Exact to nine places, which a float is not for a time since the epoch.
-fn decimal(word: &str, unit: i128) -> Option<i128> {
+fn decimal(word: &str) -> Option<i128> {
     let float: f64 = word.parse().ok().filter(|float: &f64| float.abs() < 1e20)?;
     if word.contains(['e', 'E']) {
-        return Some((float * unit as f64).round() as i128);
+        return Some((float * UNIT as f64).round() as i128);
     }
     let (whole, fraction) = word.split_once('.').unwrap_or((word, ""));
-    Some(format!("{whole}{fraction:0<9.9}").parse::<i128>().ok()? * unit / UNIT)
+    format!("{whole}{fraction:0<9.9}").parse().ok()
 }
 
 fn network(word: &str) -> Option<(IpAddr, u32)> {

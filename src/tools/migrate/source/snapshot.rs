@@ -7,10 +7,10 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::Source;
+use crate::base::time::Timestamp;
 use crate::jetstream::offline::ConsumerStates;
 use crate::protocol::server_op::Message;
 use crate::tools::client::{ClientError, Connection, parse_answer};
-use crate::tools::migrate::wall_clock;
 
 /// The inbox has subscription 1.
 const SID: u32 = 2;
@@ -97,7 +97,7 @@ impl Source {
             has_ended: false,
             failure: None,
         };
-        let states = ConsumerStates::read(stream, &mut chunks, wall_clock());
+        let states = ConsumerStates::read(stream, &mut chunks, Timestamp::now());
         let failure = chunks.failure;
         self.unsubscribe(SID);
         states.map_err(|fault| failure.unwrap_or_else(|| ClientError::Answer(fault.to_string())))

@@ -3,6 +3,7 @@
 
 use super::frames::{Frames, Order, token};
 use crate::base::text::printable;
+use crate::protocol::headers::HeaderBlock;
 use crate::protocol::server_op::Message;
 use crate::tools::bench::load::role::{Role, Turn};
 use crate::tools::bench::load::subjects::Rows;
@@ -39,11 +40,12 @@ impl Contents {
     fn check(&self, key: usize, answer: &Message) -> Result<(), String> {
         let (value, revision) = (answer.answer().map_err(|error| error.to_string())?, self.revisions[key]);
         let (mut subject, mut seq) = (None, None);
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', answer.headers) {
-            let line = &answer.headers[std::mem::replace(&mut start, end + 1)..end];
-            subject = line.strip_prefix(b"Nats-Subject:").or(subject);
-            seq = line.strip_prefix(b"Nats-Sequence:").or(seq);
+        for (name, value) in HeaderBlock(answer.headers).fields() {
+            match name {
+                b"Nats-Subject" => subject = Some(value),
+                b"Nats-Sequence" => seq = Some(value),
+                _ => {}
+            }
         }
         let [subject, seq] = [subject, seq].map(|field| field.unwrap_or_default().trim_ascii());
         if subject != self.keys.get(key) {
