@@ -1,4 +1,4 @@
-"""Measures streams at a size and at a tenth of it. scripts/scale runs it; docs/performance.md has the figures."""
+"""Measures streams at a size and at a tenth of it. scripts/scale runs it."""
 
 from __future__ import annotations
 
