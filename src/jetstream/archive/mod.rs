@@ -1,4 +1,5 @@
-//! A stream's backup, in the format that nats-server 2.15 writes and reads. `docs/moving-in.md` specifies it.
+//! A stream's backup, in the format that nats-server 2.15 writes and reads.
+//! `docs/reference/store-format.md` specifies it.
 //!
 //! What is read back is exactly what was written, or a [`Fault`]. Both directions work a piece at a time, off the shard.
 //!
