@@ -13,7 +13,7 @@ use crate::tools::bench::host::Cpus;
 use crate::tools::bench::monitor::Monitor;
 use crate::tools::bench::results::{RUNS_TRUSTED_MIN, Report};
 use crate::tools::bench::scenario::{self, Overrides};
-use crate::tools::bench::units::Nanos;
+use crate::tools::bench::units::TimeSpan;
 use crate::tools::bench::{BenchError, compare, report, single};
 use crate::tools::client::{Credentials, ServerUrl, Tls};
 
@@ -117,7 +117,7 @@ struct CommonArgs {
     generator_cpus: Option<Cpus>,
     /// How long a server may stay silent before the run fails
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_timeout)]
-    timeout: Nanos,
+    timeout: TimeSpan,
     /// Say where the slowest 1% spent their time, by joining each message's times with corelay's own
     #[arg(long)]
     explain: bool,
@@ -185,8 +185,8 @@ impl LoginArgs {
     }
 }
 
-pub(super) fn parse_timeout(text: &str) -> Result<Nanos, String> {
-    text.parse().and_then(|time: Nanos| if time.0 > 0 { Ok(time) } else { Err("it must be above zero".into()) })
+pub(super) fn parse_timeout(text: &str) -> Result<TimeSpan, String> {
+    text.parse().and_then(|time: TimeSpan| if time.0 > 0 { Ok(time) } else { Err("it must be above zero".into()) })
 }
 
 pub(super) fn command() -> clap::Command {

@@ -9,7 +9,7 @@ use super::bench::LoginArgs;
 use super::read_only_disk::ReadOnlyDisk;
 use crate::driver::RealDisk;
 use crate::store::{Disk, Folder, RootError};
-use crate::tools::bench::units::Nanos;
+use crate::tools::bench::units::TimeSpan;
 use crate::tools::client::{Credentials, ServerUrl};
 use crate::tools::migrate::{self, ImportError, Options, Progress, Source, Tally};
 
@@ -36,7 +36,7 @@ pub struct ImportArgs {
     dry_run: bool,
     /// How long the server may stay silent before a request is made again
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = super::bench::parse_timeout)]
-    timeout: Nanos,
+    timeout: TimeSpan,
     #[command(flatten)]
     login: LoginArgs,
     /// File with a user's JWT and seed, for a server in operator mode

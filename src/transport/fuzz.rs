@@ -5,7 +5,7 @@ use super::proxy::{self, Verdict};
 #[cfg(feature = "fuzzing")]
 pub use super::tls::fuzz::{assert_only_authentic_records_count, assert_only_signed_answers_count};
 use super::websocket::reader::{PONG_BYTES_MAX, Reader};
-use super::websocket::{Allowance, Deflate, End, upgrade};
+use super::websocket::{Deflate, End, InflateLimits, upgrade};
 use crate::config::{WebOrigin, WebSocket};
 
 const INFLATED_BYTES_MAX: usize = 100_000;
@@ -70,13 +70,13 @@ pub(super) fn read_frames(
 ) -> (Vec<u8>, Vec<u8>, Option<End>) {
     let (mut reader, mut deflate) = (Reader::new(seed & 1 == 0, seed & 2 == 0), Deflate::default());
     let call_bytes_enough = if seed & 4 == 0 { usize::MAX } else { 4096 };
-    let allowance = Allowance { message_bytes_max: INFLATED_BYTES_MAX, call_bytes_enough };
+    let inflate_limits = InflateLimits { message_bytes_max: INFLATED_BYTES_MAX, call_bytes_enough };
     let (mut plain, mut start) = (Vec::new(), 0);
     let outcome = cuts.into_iter().try_for_each(|end| {
         let mut piece = &input[std::mem::replace(&mut start, end)..end];
         while !piece.is_empty() {
             let before = plain.len();
-            reader.read(&mut piece, &mut plain, &mut deflate, allowance)?;
+            reader.read(&mut piece, &mut plain, &mut deflate, inflate_limits)?;
             assert!(plain.len() - before <= input.len() + (1 << 20) && reader.pongs.len() < PONG_BYTES_MAX + 128);
         }
         Ok(())

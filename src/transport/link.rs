@@ -3,9 +3,9 @@
 //! It wraps more only when the socket has taken all that it wrapped before. So a slow client's backlog stays in the
 //! connection's output, where `max_pending` counts it, and an idle link holds no buffer.
 
-use super::spares::Spares;
+use super::pool::BufferPool;
 use super::tls::{self, Records, TlsFacts};
-use super::websocket::{self, Allowance, Deflate, WebFacts, WebSocket};
+use super::websocket::{self, Deflate, InflateLimits, WebFacts, WebSocket};
 use crate::config::Limits;
 use crate::protocol::CloseReason;
 
@@ -17,7 +17,7 @@ const OPERATION_BYTES: usize = 128;
 /// Working memory that all of a shard's links share.
 #[derive(Default)]
 pub struct Workspace {
-    pub(super) spares: Spares,
+    pub(super) pool: BufferPool,
     deflate: Deflate,
     /// WebSocket frames on their way into or out of TLS.
     frames: Vec<u8>,
@@ -104,28 +104,28 @@ impl Link {
         input: &[u8],
         (limits, pace): (&Limits, Pace),
         plain: &mut Vec<u8>,
-        Workspace { spares, deflate, frames }: &mut Workspace,
+        Workspace { pool, deflate, frames }: &mut Workspace,
     ) -> Result<(), Ending> {
         let Some(websocket) = &mut self.websocket else {
             match &mut self.tls {
-                Some((records, _)) => records.open(input, plain, spares)?,
+                Some((records, _)) => records.open(input, plain, pool)?,
                 None => plain.extend_from_slice(input),
             }
             return Ok(());
         };
         frames.clear();
         let (opened, input) = match &mut self.tls {
-            Some((records, _)) => (records.open(input, frames, spares), &frames[..]),
+            Some((records, _)) => (records.open(input, frames, pool), &frames[..]),
             None => (Ok(()), input),
         };
         if pace == Pace::Paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
             websocket.hold(input);
         } else {
-            let allowance = Allowance {
+            let inflate_limits = InflateLimits {
                 message_bytes_max: limits.max_payload + limits.max_control_line + OPERATION_BYTES,
                 call_bytes_enough: if pace == Pace::BeforeLogin { limits.max_control_line } else { usize::MAX },
             };
-            websocket.read(input, plain, deflate, allowance)?;
+            websocket.read(input, plain, deflate, inflate_limits)?;
         }
         Ok(opened?)
     }
@@ -140,7 +140,7 @@ impl Link {
         &mut self,
         output: impl Iterator<Item = &'a [u8]>,
         (len, len_max): (usize, usize),
-        Workspace { spares, deflate, frames }: &mut Workspace,
+        Workspace { pool, deflate, frames }: &mut Workspace,
     ) -> usize {
         if !self.wire.is_empty() || len == 0 && !self.has_unsent() {
             return 0;
@@ -152,7 +152,7 @@ impl Link {
             *left -= piece.len();
             (!piece.is_empty()).then_some(piece)
         });
-        self.wire = spares.take(taken + taken / 128 + FRAMING_BYTES);
+        self.wire = pool.take(taken + taken / 128 + FRAMING_BYTES);
         match (&mut self.websocket, &mut self.tls) {
             (Some(websocket), tls) => {
                 frames.clear();
@@ -170,7 +170,7 @@ impl Link {
             records.seal_farewell(&mut self.wire);
         }
         if self.wire.is_empty() {
-            spares.give(&mut self.wire);
+            pool.give(&mut self.wire);
         }
         taken
     }
@@ -192,7 +192,7 @@ impl Link {
         self.sent_len += len;
         if self.sent_len == self.wire.len() {
             self.sent_len = 0;
-            workspace.spares.give(&mut self.wire);
+            workspace.pool.give(&mut self.wire);
         }
     }
 

@@ -8,8 +8,8 @@ pub mod fuzz;
 pub mod http_head;
 mod link;
 mod opening;
+mod pool;
 mod proxy;
-mod spares;
 mod tls;
 mod websocket;
 

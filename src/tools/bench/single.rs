@@ -6,13 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use super::BenchError;
-use super::explain::{Explainer, Mark, sampling_for};
+use super::explain::{Explainer, LogPosition, sampling_for};
 use super::host::{Cpus, Process, interrupt};
 use super::load::{self, Outcome, Setup};
 use super::monitor::{Monitor, MonitorError};
 use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
-use super::results::{Case, Report, ScenarioReport, ServerEntry, Spin, Standing};
+use super::results::{Case, Report, ScenarioReport, ServerEntry, ServerKind, Spin};
 use super::scenario::{Measure, Scenario};
 use crate::base::text::printable;
 use crate::tools::client::{Connection, ServerUrl, Tls};
@@ -61,13 +61,13 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     let label = url.to_string();
     let (mut cases, mut version) = (Vec::new(), String::new());
     for point in &points {
-        let mark = options.explain.as_ref().map(|monitor| Mark::set(monitor, sampling_for(point)));
-        let mark = mark.transpose().map_err(unexplained)?;
+        let position = options.explain.as_ref().map(|monitor| LogPosition::at_end(monitor, sampling_for(point)));
+        let position = position.transpose().map_err(unexplained)?;
         let outcome = run_with_progress(point, &setup, &progress)?;
         let mut case = Case::new(&label, Spin::Default, point, None);
-        case.explanation = mark.map(|mark| {
+        case.explanation = position.map(|position| {
             let mut explainer = Explainer::new(1, sampling_for(point));
-            explainer.add(&outcome.samples, &outcome.roster, mark.read_on());
+            explainer.add(&outcome.samples, &outcome.join_keys, position.read_on());
             explainer.explanation()
         });
         samples.as_mut().map(|file| file.append(point.rate.unwrap_or(0), &outcome.samples)).transpose()?;
@@ -77,7 +77,7 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
         version = printable(outcome.server_version.as_bytes());
     }
     let mut report = Report::new(1, options.threads, None, options.generator_cpus.clone());
-    report.servers.push(ServerEntry { label, standing: Standing::Other, version, command: None });
+    report.servers.push(ServerEntry { label, kind: ServerKind::Other, version, command: None });
     report.scenarios.push(ScenarioReport::new(scenario, cases, Vec::new(), &report.servers));
     Ok(report)
 }

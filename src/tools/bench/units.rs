@@ -18,9 +18,9 @@ pub struct Bytes(pub usize);
 
 /// A length of time, in nanoseconds: `"250ms"`, `"1.5s"`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Nanos(pub u64);
+pub struct TimeSpan(pub u64);
 
-impl Nanos {
+impl TimeSpan {
     pub const fn from_millis(millis: u64) -> Self {
         Self(millis * 1_000_000)
     }
@@ -59,7 +59,7 @@ impl FromStr for Bytes {
     }
 }
 
-impl FromStr for Nanos {
+impl FromStr for TimeSpan {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -107,7 +107,7 @@ impl<'de> Deserialize<'de> for Bytes {
     }
 }
 
-impl<'de> Deserialize<'de> for Nanos {
+impl<'de> Deserialize<'de> for TimeSpan {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         from_text(deserializer)
     }
@@ -157,17 +157,17 @@ mod tests {
     fn units_are_read_in_any_case() {
         assert_eq!("16 kib".parse(), Ok(Bytes(16_384)));
         assert_eq!("1.5MB".parse(), Ok(Bytes(1_500_000)));
-        assert_eq!("0.25S".parse(), Ok(Nanos::from_millis(250)));
-        assert_eq!("200µs".parse(), Ok(Nanos(200_000)));
-        assert_eq!("1_000 ms".parse(), Ok(Nanos::from_millis(1000)));
-        assert_eq!("1m30s".parse(), Ok(Nanos::from_millis(90_000)));
+        assert_eq!("0.25S".parse(), Ok(TimeSpan::from_millis(250)));
+        assert_eq!("200µs".parse(), Ok(TimeSpan(200_000)));
+        assert_eq!("1_000 ms".parse(), Ok(TimeSpan::from_millis(1000)));
+        assert_eq!("1m30s".parse(), Ok(TimeSpan::from_millis(90_000)));
         assert_eq!(parse_count("1.5M"), Ok(1_500_000));
     }
 
     #[test]
     fn ambiguous_values_are_refused() {
-        assert!("5".parse::<Nanos>().is_err());
-        assert!("-1s".parse::<Nanos>().is_err());
+        assert!("5".parse::<TimeSpan>().is_err());
+        assert!("-1s".parse::<TimeSpan>().is_err());
         assert!("1.5".parse::<Bytes>().is_err());
         assert!("16K".parse::<Bytes>().is_err());
         assert!(parse_count("1,500").is_err());

@@ -3,16 +3,16 @@
 use super::item::{Endpoint, Notice, Observer, Operation, Place, Stamp};
 use super::packet::Segment;
 use super::pool::Pool;
-use super::reader::{Listener, Reader};
+use super::reader::{Reader, Sink};
 use super::reassembly::{Piece, Reassembly};
 use crate::protocol::{Sender, Verb};
 
 /// Enough for a name, some blanks and a brace.
-const OPENING_BYTES_MAX: usize = 14;
+const FIRST_BYTES_MAX: usize = 14;
 const TLS_HANDSHAKE: u8 = 0x16;
 
 /// What all connections share.
-pub struct Commons<O> {
+pub struct Shared<O> {
     pub early: Pool,
     pub unfinished: Pool,
     pub observer: O,
@@ -29,15 +29,15 @@ enum Kind {
 /// Arrays are indexed by the end that sends.
 pub struct Connection {
     reassemblies: [Reassembly; 2],
-    talk: Talk,
+    session: Session,
     was_reset: bool,
     pub last_frame: u64,
 }
 
-struct Talk {
+struct Session {
     facts: Facts,
     readers: [Reader; 2],
-    openings: [Opening; 2],
+    first_bytes: [FirstBytes; 2],
 }
 
 struct Facts {
@@ -53,8 +53,8 @@ struct Facts {
 
 /// The first bytes of a direction, while they may yet spell INFO or CONNECT.
 #[derive(Default, Clone, Copy)]
-struct Opening {
-    bytes: [u8; OPENING_BYTES_MAX],
+struct FirstBytes {
+    bytes: [u8; FIRST_BYTES_MAX],
     len: u8,
     is_refuted: bool,
 }
@@ -71,12 +71,12 @@ impl Connection {
         };
         let kind = if is_listed[server] { Kind::Nats } else { Kind::Undecided };
         let facts = Facts { id, ends, kind, server, knows_server, is_plain: false };
-        let talk = Talk { facts, readers: Default::default(), openings: Default::default() };
-        Self { reassemblies: Default::default(), talk, was_reset: false, last_frame: 0 }
+        let session = Session { facts, readers: Default::default(), first_bytes: Default::default() };
+        Self { reassemblies: Default::default(), session, was_reset: false, last_frame: 0 }
     }
 
     pub fn ends(&self) -> [Endpoint; 2] {
-        self.talk.facts.ends
+        self.session.facts.ends
     }
 
     fn is_closed(&self) -> bool {
@@ -85,7 +85,7 @@ impl Connection {
 
     /// Whether forgetting it could cost operations.
     pub fn is_live_nats(&self) -> bool {
-        self.talk.facts.kind == Kind::Nats && !self.is_closed()
+        self.session.facts.kind == Kind::Nats && !self.is_closed()
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -97,30 +97,30 @@ impl Connection {
     }
 
     fn end_of(&self, segment: &Segment<'_>) -> usize {
-        usize::from(segment.source != self.talk.facts.ends[0])
+        usize::from(segment.source != self.session.facts.ends[0])
     }
 
     /// Whether the segment belongs to a later connection between the same ports.
     pub fn is_replaced_by(&self, segment: &Segment<'_>) -> bool {
-        let is_followed = segment.is_syn || self.talk.facts.kind != Kind::Ignored;
+        let is_followed = segment.is_syn || self.session.facts.kind != Kind::Ignored;
         (segment.is_syn && self.is_closed())
             || (is_followed && self.reassemblies[self.end_of(segment)].is_stranger(segment))
     }
 
-    pub fn handle_segment(&mut self, segment: &Segment<'_>, stamp: Stamp, commons: &mut Commons<impl Observer>) {
+    pub fn handle_segment(&mut self, segment: &Segment<'_>, stamp: Stamp, shared: &mut Shared<impl Observer>) {
         let end = self.end_of(segment);
         self.last_frame = stamp.frame;
         if segment.is_syn {
             for (end, seq) in [(end, Some(segment.seq.wrapping_add(1))), (1 - end, segment.ack)] {
                 if seq.is_some_and(|seq| self.reassemblies[end].start_at(seq)) {
-                    self.talk.readers[end] = Reader::at_start();
+                    self.session.readers[end] = Reader::at_start();
                 }
             }
         }
         if segment.is_reset {
             self.was_reset = true;
-            return self.finish(commons);
-        } else if self.talk.facts.kind == Kind::Ignored {
+            return self.finish(shared);
+        } else if self.session.facts.kind == Kind::Ignored {
             // Its FINs are not followed, so one has to do.
             self.was_reset |= segment.is_fin;
             return;
@@ -128,53 +128,53 @@ impl Connection {
         if let Some(ack) = segment.ack {
             self.reassemblies[1 - end].handle_ack(ack);
         }
-        let Commons { early, unfinished, observer } = commons;
+        let Shared { early, unfinished, observer } = shared;
         self.reassemblies[end].handle_segment(segment, stamp, early, &mut |stamp, piece| {
-            self.talk.handle_piece(end, stamp, piece, unfinished, observer)
+            self.session.handle_piece(end, stamp, piece, unfinished, observer)
         });
-        if self.talk.facts.kind == Kind::Ignored {
-            self.finish(commons);
+        if self.session.facts.kind == Kind::Ignored {
+            self.finish(shared);
         } else if self.is_waiting() {
-            self.handle_time(stamp.time_ns, 1, commons);
+            self.handle_time(stamp.time_ns, 1, shared);
         }
     }
 
-    pub fn settle(&mut self, commons: &mut Commons<impl Observer>) {
-        let Commons { early, unfinished, observer } = commons;
+    pub fn settle(&mut self, shared: &mut Shared<impl Observer>) {
+        let Shared { early, unfinished, observer } = shared;
         for (end, reassembly) in self.reassemblies.iter_mut().enumerate() {
             reassembly
-                .settle(early, &mut |stamp, piece| self.talk.handle_piece(end, stamp, piece, unfinished, observer));
+                .settle(early, &mut |stamp, piece| self.session.handle_piece(end, stamp, piece, unfinished, observer));
         }
-        if self.talk.facts.kind == Kind::Ignored {
-            self.finish(commons);
+        if self.session.facts.kind == Kind::Ignored {
+            self.finish(shared);
         }
     }
 
-    pub fn handle_time(&mut self, now_ns: i64, packets: u8, commons: &mut Commons<impl Observer>) {
-        let Commons { early, unfinished, observer } = commons;
+    pub fn handle_time(&mut self, now_ns: i64, packets: u8, shared: &mut Shared<impl Observer>) {
+        let Shared { early, unfinished, observer } = shared;
         for (end, reassembly) in self.reassemblies.iter_mut().enumerate() {
             reassembly.handle_time(now_ns, packets, early, &mut |stamp, piece| {
-                self.talk.handle_piece(end, stamp, piece, unfinished, observer)
+                self.session.handle_piece(end, stamp, piece, unfinished, observer)
             });
         }
     }
 
     /// Lists what waits behind holes, reports what is unfinished, and gives back every buffer.
-    pub fn finish(&mut self, commons: &mut Commons<impl Observer>) {
-        let Commons { early, unfinished, observer } = commons;
+    pub fn finish(&mut self, shared: &mut Shared<impl Observer>) {
+        let Shared { early, unfinished, observer } = shared;
         let first = usize::from(self.reassemblies[1].stamp() < self.reassemblies[0].stamp());
         for end in [first, 1 - first] {
             self.reassemblies[end].finish(early, &mut |stamp, piece| {
-                self.talk.handle_piece(end, stamp, piece, unfinished, observer);
+                self.session.handle_piece(end, stamp, piece, unfinished, observer);
             });
-            self.talk.readers[end].lose_place(0, unfinished);
+            self.session.readers[end].lose_place(0, unfinished);
         }
     }
 }
 
-impl Talk {
+impl Session {
     fn handle_piece(&mut self, end: usize, stamp: Stamp, piece: Piece<'_>, pool: &mut Pool, out: &mut impl Observer) {
-        let opening = self.openings[end];
+        let opening = self.first_bytes[end];
         if self.facts.kind == Kind::Undecided {
             self.decide(end, &piece, pool);
         }
@@ -183,7 +183,7 @@ impl Talk {
         }
         let reader = &mut self.readers[end];
         let mut out = Reporter { place: self.facts.place(end, stamp), facts: &mut self.facts, end, observer: out };
-        self.openings[end] = Opening::default();
+        self.first_bytes[end] = FirstBytes::default();
         if !opening.is_refuted {
             reader.handle_bytes(&opening.bytes[..opening.len.into()], pool, &mut out);
         }
@@ -208,7 +208,7 @@ impl Talk {
 
     /// A client may speak before the server does, so only the server's first bytes can rule NATS out.
     fn decide(&mut self, end: usize, piece: &Piece<'_>, pool: &mut Pool) {
-        let (facts, opening) = (&mut self.facts, &mut self.openings[end]);
+        let (facts, opening) = (&mut self.facts, &mut self.first_bytes[end]);
         let bytes = match piece {
             Piece::Bytes(bytes) => *bytes,
             Piece::Gap(..) => {
@@ -225,7 +225,7 @@ impl Talk {
             }
             None if opening.is_refuted => {
                 self.readers[end].lose_place(bytes.len(), pool);
-                if (facts.knows_server && facts.server == end) || self.openings[1 - end].is_refuted {
+                if (facts.knows_server && facts.server == end) || self.first_bytes[1 - end].is_refuted {
                     facts.kind = Kind::Ignored;
                 }
             }
@@ -234,7 +234,7 @@ impl Talk {
     }
 }
 
-impl Opening {
+impl FirstBytes {
     /// Who sends these bytes, once they are clearly NATS.
     fn extend(&mut self, bytes: &[u8]) -> Option<Sender> {
         if self.is_refuted {
@@ -250,7 +250,7 @@ impl Opening {
             let name = verb.name().as_bytes();
             match seen.strip_prefix(name).map(|rest| rest.iter().find(|byte| !b" \t".contains(byte))) {
                 Some(Some(b'{')) => return verb.sender(),
-                Some(next) => could_match |= next.is_none() && seen.len() < OPENING_BYTES_MAX,
+                Some(next) => could_match |= next.is_none() && seen.len() < FIRST_BYTES_MAX,
                 None => could_match |= name.starts_with(seen),
             }
         }
@@ -288,7 +288,7 @@ struct Reporter<'a, O> {
     observer: &'a mut O,
 }
 
-impl<O: Observer> Listener for Reporter<'_, O> {
+impl<O: Observer> Sink for Reporter<'_, O> {
     fn sender(&self) -> Option<Sender> {
         self.facts.knows_server.then_some(self.place.sender)
     }

@@ -8,7 +8,7 @@ use foldhash::fast::RandomState;
 use hashbrown::{HashSet, HashTable};
 use slab::Slab;
 
-use super::connection::{Commons, Connection};
+use super::connection::{Connection, Shared};
 use super::item::{Endpoint, Observer, Stamp};
 use super::packet::Segment;
 use super::pool::Pool;
@@ -32,7 +32,7 @@ pub struct Flows<O> {
     next_id: u64,
     /// Open NATS connections that were forgotten for lack of room.
     pub forgotten_count: u64,
-    pub commons: Commons<O>,
+    pub shared: Shared<O>,
 }
 
 impl<O: Observer> Flows<O> {
@@ -47,7 +47,7 @@ impl<O: Observer> Flows<O> {
             swept: Stamp::default(),
             next_id: 0,
             forgotten_count: 0,
-            commons: Commons { early: Pool::default(), unfinished: Pool::default(), observer },
+            shared: Shared { early: Pool::default(), unfinished: Pool::default(), observer },
         }
     }
 
@@ -57,7 +57,7 @@ impl<O: Observer> Flows<O> {
             self.settle();
         }
         let connection = &mut self.connections[slot as usize];
-        connection.handle_segment(segment, stamp, &mut self.commons);
+        connection.handle_segment(segment, stamp, &mut self.shared);
         if connection.is_unsettled(segment) {
             self.unsettled = Some((slot, segment.source));
         }
@@ -77,7 +77,7 @@ impl<O: Observer> Flows<O> {
         if let Some((slot, _)) = self.unsettled.take()
             && let Some(connection) = self.connections.get_mut(slot as usize)
         {
-            connection.settle(&mut self.commons);
+            connection.settle(&mut self.shared);
             self.waiting.extend(connection.is_waiting().then_some(slot));
         }
     }
@@ -88,9 +88,9 @@ impl<O: Observer> Flows<O> {
         let mut order: Vec<_> = self.connections.iter().map(|(slot, it)| (it.last_frame, slot)).collect();
         order.sort_unstable();
         for (_, slot) in order {
-            self.connections[slot].finish(&mut self.commons);
+            self.connections[slot].finish(&mut self.shared);
         }
-        debug_assert_eq!(self.commons.early.lent_bytes() + self.commons.unfinished.lent_bytes(), 0);
+        debug_assert_eq!(self.shared.early.lent_bytes() + self.shared.unfinished.lent_bytes(), 0);
     }
 
     fn slot_of(&mut self, segment: &Segment<'_>) -> u32 {
@@ -107,7 +107,7 @@ impl<O: Observer> Flows<O> {
         let fresh = Connection::new(self.next_id, segment, &self.ports);
         self.next_id += 1;
         if let Some(slot) = found {
-            std::mem::replace(&mut self.connections[slot as usize], fresh).finish(&mut self.commons);
+            std::mem::replace(&mut self.connections[slot as usize], fresh).finish(&mut self.shared);
             return slot;
         } else if self.connections.len() == CONNECTIONS_MAX {
             self.make_room();
@@ -129,7 +129,7 @@ impl<O: Observer> Flows<O> {
             self.slots.find_entry(hash, |&other| other == slot).expect("it is in the table").remove();
             self.waiting.remove(&slot);
             self.forgotten_count += u64::from(is_live_nats);
-            connection.finish(&mut self.commons);
+            connection.finish(&mut self.shared);
         }
     }
 
@@ -141,7 +141,7 @@ impl<O: Observer> Flows<O> {
         slots.sort_unstable();
         for slot in slots {
             let connection = &mut self.connections[slot as usize];
-            connection.handle_time(now.time_ns, 0, &mut self.commons);
+            connection.handle_time(now.time_ns, 0, &mut self.shared);
             self.waiting.extend(connection.is_waiting().then_some(slot));
         }
     }

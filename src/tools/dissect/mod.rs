@@ -118,7 +118,7 @@ impl<'a> Dissector<'a> {
             if capture.has_caught_up() {
                 self.flows.settle();
             }
-            let out = &mut self.flows.commons.observer.printer.out;
+            let out = &mut self.flows.shared.observer.printer.out;
             out.flush();
             if out.has_failed() || !capture.fill()? {
                 return Ok(());
@@ -127,7 +127,7 @@ impl<'a> Dissector<'a> {
     }
 
     fn handle_frame(&mut self, frame: &Frame<'_>) {
-        self.flows.commons.observer.first_time_ns.get_or_insert(frame.stamp.time_ns);
+        self.flows.shared.observer.first_time_ns.get_or_insert(frame.stamp.time_ns);
         match self.packets.segment(frame) {
             Ok(segment) => self.flows.handle_segment(&segment, frame.stamp),
             Err(Unread::UnknownLink(link_type)) => self.unknown_link.get_or_insert((link_type, 0)).1 += 1,
@@ -137,11 +137,11 @@ impl<'a> Dissector<'a> {
     }
 
     fn finish(mut self, outcome: Result<(), CaptureError>) -> Result<(), DissectError> {
-        if !self.flows.commons.observer.printer.out.has_failed() {
+        if !self.flows.shared.observer.printer.out.has_failed() {
             self.flows.finish();
         }
         let Listing { printer, warnings, saw_nats, first_time_ns, shortened_count, settings, .. } =
-            &mut self.flows.commons.observer;
+            &mut self.flows.shared.observer;
         printer.finish();
         printer.out.close().map_err(DissectError::Output)?;
         warnings.finish();

@@ -23,7 +23,7 @@ const PAYLOADS_BUDGET_BYTES: usize = 20 << 20;
 const LINES_BUDGET_BYTES: usize = 28 << 20;
 
 /// Where a reader's findings go.
-pub trait Listener {
+pub trait Sink {
     /// `None` while it is not known which side this is.
     fn sender(&self) -> Option<Sender>;
     fn operation(&mut self, operation: &Operation<'_>);
@@ -117,7 +117,7 @@ impl Reader {
         self.held.is_empty()
     }
 
-    pub fn handle_bytes(&mut self, mut input: &[u8], pool: &mut Pool, out: &mut impl Listener) {
+    pub fn handle_bytes(&mut self, mut input: &[u8], pool: &mut Pool, out: &mut impl Sink) {
         while !input.is_empty() {
             input = match self.state {
                 State::Line if self.held.is_empty() => self.read_in_place(input, pool, out),
@@ -128,7 +128,7 @@ impl Reader {
         }
     }
 
-    pub fn handle_gap(&mut self, len: u64, pool: &mut Pool, out: &mut impl Listener) {
+    pub fn handle_gap(&mut self, len: u64, pool: &mut Pool, out: &mut impl Sink) {
         if let State::Body(body) = self.state {
             let body = Body { has_gap: true, ..body };
             let left_len = u64::from(body.left_len).checked_sub(len);
@@ -152,7 +152,7 @@ impl Reader {
     }
 
     /// Reports what is left over. Anything that still comes is read as after a gap.
-    pub fn finish(&mut self, pool: &mut Pool, out: &mut impl Listener) {
+    pub fn finish(&mut self, pool: &mut Pool, out: &mut impl Sink) {
         if let State::Body(body) = self.state
             && self.is_guessing
         {
@@ -166,13 +166,13 @@ impl Reader {
         self.report_skipped(out);
     }
 
-    fn report_skipped(&mut self, out: &mut impl Listener) {
+    fn report_skipped(&mut self, out: &mut impl Sink) {
         if self.skipped_len > 0 {
             out.notice(Notice::Skipped(take(&mut self.skipped_len)));
         }
     }
 
-    fn read_in_place<'a>(&mut self, mut input: &'a [u8], pool: &mut Pool, out: &mut impl Listener) -> &'a [u8] {
+    fn read_in_place<'a>(&mut self, mut input: &'a [u8], pool: &mut Pool, out: &mut impl Sink) -> &'a [u8] {
         while !input.is_empty() {
             if let Some(operation) = scan_plain(input) {
                 out.operation(&operation);
@@ -204,7 +204,7 @@ impl Reader {
         b""
     }
 
-    fn hold_line(&mut self, bytes: &[u8], pool: &mut Pool, out: &mut impl Listener) -> bool {
+    fn hold_line(&mut self, bytes: &[u8], pool: &mut Pool, out: &mut impl Sink) -> bool {
         let len = self.held.len() + bytes.len();
         let is_too_long = len > LINE_BYTES_MAX;
         if !is_too_long && pool.reserve(&mut self.held, len, LINES_BUDGET_BYTES) {
@@ -218,7 +218,7 @@ impl Reader {
         false
     }
 
-    fn continue_line<'a>(&mut self, input: &'a [u8], pool: &mut Pool, out: &mut impl Listener) -> &'a [u8] {
+    fn continue_line<'a>(&mut self, input: &'a [u8], pool: &mut Pool, out: &mut impl Sink) -> &'a [u8] {
         let newline = memchr(b'\n', input);
         // A line that may be the start of an operation is judged with all that follows it.
         let len = newline.filter(|_| matches!(self.state, State::Line)).map_or(input.len(), |newline| newline + 1);
@@ -230,7 +230,7 @@ impl Reader {
         &input[len..]
     }
 
-    fn begin_body(&mut self, line: &ControlLine<'_>, text: &[u8], pool: &mut Pool, out: &mut impl Listener) {
+    fn begin_body(&mut self, line: &ControlLine<'_>, text: &[u8], pool: &mut Pool, out: &mut impl Sink) {
         let (total_len, headers_len) = (line.total_len as usize, line.headers_len as usize);
         let choices = [
             (text.len() + total_len.min(KEPT_BYTES_MAX), PAYLOADS_BUDGET_BYTES),
@@ -252,13 +252,7 @@ impl Reader {
         });
     }
 
-    fn continue_body<'a>(
-        &mut self,
-        mut body: Body,
-        input: &'a [u8],
-        pool: &mut Pool,
-        out: &mut impl Listener,
-    ) -> &'a [u8] {
+    fn continue_body<'a>(&mut self, mut body: Body, input: &'a [u8], pool: &mut Pool, out: &mut impl Sink) -> &'a [u8] {
         let (content, mut rest) = input.split_at(input.len().min(body.left_len.saturating_sub(2) as usize));
         self.held.extend_from_slice(&content[..content.len().min(body.keep_len as usize - self.held.len())]);
         body.left_len -= content.len() as u32;
@@ -279,7 +273,7 @@ impl Reader {
         rest
     }
 
-    fn complete(&mut self, body: Body, pool: &mut Pool, out: &mut impl Listener) {
+    fn complete(&mut self, body: Body, pool: &mut Pool, out: &mut impl Sink) {
         let (text, kept) = self.held.split_at(body.line_len as usize);
         let line = ControlLine::parse(text).expect("it was read before");
         let wire_len = text.len() + line.total_len as usize + 2;
@@ -290,7 +284,7 @@ impl Reader {
 
     /// The size was wrong, so what was taken for the body may hold operations.
     #[cold]
-    fn reject_body(&mut self, body: Body, pool: &mut Pool, out: &mut impl Listener) {
+    fn reject_body(&mut self, body: Body, pool: &mut Pool, out: &mut impl Sink) {
         let held = take(&mut self.held);
         let (text, kept) = held.split_at(body.line_len as usize);
         let total_len = ControlLine::parse(text).expect("it was read before").total_len as usize;
@@ -310,7 +304,7 @@ impl Reader {
         pool.give_back(held);
     }
 
-    fn seek<'a>(&mut self, input: &'a [u8], pool: &mut Pool, out: &mut impl Listener) -> &'a [u8] {
+    fn seek<'a>(&mut self, input: &'a [u8], pool: &mut Pool, out: &mut impl Sink) -> &'a [u8] {
         // The operations from `start` to `at` agree so far.
         let (mut start, mut at) = (0, 0);
         while at < input.len() && !(self.is_sure && at > start) {

@@ -38,7 +38,7 @@ pub enum Piece<'a> {
     End,
 }
 
-struct Early {
+struct OutOfOrder {
     offset: i64,
     data: Vec<u8>,
     cut_len: usize,
@@ -60,7 +60,7 @@ pub struct Reassembly {
     next: i64,
     acked: Option<i64>,
     /// By offset.
-    early: VecDeque<Early>,
+    early: VecDeque<OutOfOrder>,
     /// The latest frame that added to what has been handed over.
     stamp: Stamp,
 }
@@ -148,7 +148,7 @@ impl Reassembly {
             if self.early.len() < EARLY_SEGMENTS_MAX && pool.reserve(&mut copy, data.len().max(1), EARLY_BYTES_MAX) {
                 copy.extend_from_slice(data);
                 let at = self.early.partition_point(|early| early.offset <= offset);
-                return self.early.insert(at, Early { offset, data: copy, cut_len, is_fin, stamp });
+                return self.early.insert(at, OutOfOrder { offset, data: copy, cut_len, is_fin, stamp });
             }
             match self.early.front() {
                 _ if self.is_unsettled => self.settle(pool, out),
@@ -209,7 +209,7 @@ impl Reassembly {
     }
 
     fn give_up_hole(&mut self, pool: &mut Pool, out: &mut impl FnMut(Stamp, Piece<'_>)) {
-        if let Some(&Early { offset, stamp, .. }) = self.early.front() {
+        if let Some(&OutOfOrder { offset, stamp, .. }) = self.early.front() {
             self.skip_to(offset, stamp, out);
             self.hand_over_early(pool, out);
         }

@@ -19,12 +19,12 @@ use crate::jetstream::offline::{Creation, Depot, Offline, Provenance, Storage};
 const ROUNDS_MAX: usize = 3;
 
 /// A stream at the source, and its consumers a moment earlier.
-pub struct Reading {
+pub struct SourceState {
     pub consumers: Vec<ConsumerInfo>,
     pub info: StreamInfo,
 }
 
-impl Reading {
+impl SourceState {
     pub fn take(source: &mut Source, name: &str) -> Result<Self, Failure> {
         let consumers = source.consumers(name)?;
         Ok(Self { consumers, info: source.info(name, false)? })
@@ -80,8 +80,8 @@ enum Age {
 struct Rounds {
     /// An info from before the one that the last round went by.
     earlier: StreamInfo,
-    last: Reading,
-    after: Reading,
+    last: SourceState,
+    after: SourceState,
     added: u64,
     removed: u64,
 }
@@ -95,17 +95,17 @@ enum Verdict {
 impl<'a> Job<'_, 'a> {
     /// `copy` is what an earlier import from this source made. It has stored no message since.
     pub fn run(mut self, copy: Option<Offline<'a>>, earlier: StreamInfo) -> Result<Report, Failure> {
-        let reading = Reading::take(self.source, self.name)?;
+        let at_source = SourceState::take(self.source, self.name)?;
         let mut notes = Notes::default();
-        let Some(mut copy) = copy else { return self.make_new(None, earlier, reading, notes) };
-        if let Some(loss) = reading.check(self.source, &mut copy, self.overwrites)? {
+        let Some(mut copy) = copy else { return self.make_new(None, earlier, at_source, notes) };
+        if let Some(loss) = at_source.check(self.source, &mut copy, self.overwrites)? {
             notes.add(format!("overwritten, since {loss}"));
             if loss.needs_new_copy() {
-                return self.make_new(Some(copy), earlier, reading, notes);
+                return self.make_new(Some(copy), earlier, at_source, notes);
             }
         }
         self.mark_as_open(&mut copy);
-        match self.fill(&mut copy, Age::Earlier, earlier, reading, notes)? {
+        match self.fill(&mut copy, Age::Earlier, earlier, at_source, notes)? {
             Verdict::Copied(report) => Ok(report),
             Verdict::Different(how) => self.replace_incomplete(copy, &how),
         }
@@ -115,29 +115,29 @@ impl<'a> Job<'_, 'a> {
     fn replace_incomplete(&mut self, copy: Offline<'a>, how: &str) -> Result<Report, Failure> {
         ownership::check_disposable(&copy).map_err(Failure::Refused)?;
         let earlier = self.source.info_of_copy(&copy, false)?;
-        let reading = Reading::take(self.source, self.name)?;
+        let at_source = SourceState::take(self.source, self.name)?;
         if !self.overwrites
-            && let Some((name, loss)) = losses::of_consumers(&copy, &reading.consumers).pop_first()
+            && let Some((name, loss)) = losses::of_consumers(&copy, &at_source.consumers).pop_first()
         {
             return Err(Failure::Refused(format!("{how}, and as for the consumer {name}, {}", loss.as_refusal())));
         }
         let mut notes = Notes::default();
         notes.add(format!("copied afresh, since {how}"));
-        self.make_new(Some(copy), earlier, reading, notes)
+        self.make_new(Some(copy), earlier, at_source, notes)
     }
 
     fn make_new(
         &mut self,
         old: Option<Offline<'a>>,
         earlier: StreamInfo,
-        reading: Reading,
+        at_source: SourceState,
         notes: Notes,
     ) -> Result<Report, Failure> {
-        let (config, _) = settings::of_stream(&reading.info.config)?;
+        let (config, _) = settings::of_stream(&at_source.info.config)?;
         let provenance = Provenance { source: self.source.identity().into(), ..Provenance::default() };
         let creation = if old.is_some() { Creation::Replacement } else { Creation::First };
-        let mut stream = self.depot.create(self.account, (config, reading.info.created), provenance, creation)?;
-        let report = match self.fill(&mut stream, Age::New, earlier, reading, notes)? {
+        let mut stream = self.depot.create(self.account, (config, at_source.info.created), provenance, creation)?;
+        let report = match self.fill(&mut stream, Age::New, earlier, at_source, notes)? {
             Verdict::Copied(report) => report,
             Verdict::Different(how) => return Err(Failure::Refused(format!("its counts differ: {how}"))),
         };
@@ -158,10 +158,10 @@ impl<'a> Job<'_, 'a> {
         stream: &mut Offline<'_>,
         age: Age,
         earlier: StreamInfo,
-        reading: Reading,
+        at_source: SourceState,
         mut notes: Notes,
     ) -> Result<Verdict, Failure> {
-        let rounds = self.catch_up(stream, age, earlier, reading, &mut notes);
+        let rounds = self.catch_up(stream, age, earlier, at_source, &mut notes);
         let verdict = rounds.and_then(|rounds| self.conclude(stream, &rounds, notes));
         // What a failed round has copied is worth keeping too.
         let saved = stream.save();
@@ -175,37 +175,37 @@ impl<'a> Job<'_, 'a> {
         stream: &mut Offline<'_>,
         age: Age,
         mut earlier: StreamInfo,
-        mut reading: Reading,
+        mut at_source: SourceState,
         notes: &mut Notes,
     ) -> Result<Rounds, Failure> {
         let (mut count, mut added, mut removed) = (0, 0, 0);
         loop {
-            let (config, _) = settings::of_stream(&reading.info.config)?;
+            let (config, _) = settings::of_stream(&at_source.info.config)?;
             if config != *stream.config() {
                 stream.set_config(config);
                 notes.add("its settings were updated");
             }
             let mut messages = Messages { source: self.source, name: self.name, progress: self.progress };
-            added += messages.add_new(stream, &reading.info.state)?;
+            added += messages.add_new(stream, &at_source.info.state)?;
             let before = stream.totals().messages;
-            let has_read_all = messages.remove_gone(stream, &reading.info.state)?;
+            let has_read_all = messages.remove_gone(stream, &at_source.info.state)?;
             removed += before - stream.totals().messages;
             count += 1;
             let consumers = self.source.consumers(self.name)?;
-            let after = Reading { consumers, info: self.source.info_of_copy(stream, false)? };
-            if after.is_as(&reading) || has_read_all || count == ROUNDS_MAX {
-                return Ok(Rounds { earlier, last: reading, after, added, removed });
+            let after = SourceState { consumers, info: self.source.info_of_copy(stream, false)? };
+            if after.is_as(&at_source) || has_read_all || count == ROUNDS_MAX {
+                return Ok(Rounds { earlier, last: at_source, after, added, removed });
             }
             if age == Age::Earlier && !self.overwrites {
                 after.check(self.source, stream, false)?;
             }
-            earlier = std::mem::replace(&mut reading, after).info;
+            earlier = std::mem::replace(&mut at_source, after).info;
         }
     }
 
     /// Verifies the messages, and copies the consumers and the sources' positions.
     fn conclude(&mut self, stream: &mut Offline<'_>, rounds: &Rounds, mut notes: Notes) -> Result<Verdict, Failure> {
-        let Rounds { last: Reading { consumers, info }, after, added, removed, .. } = rounds;
+        let Rounds { last: SourceState { consumers, info }, after, added, removed, .. } = rounds;
         let (totals, State { messages, last_seq, .. }) = (stream.totals(), &info.state);
         let has_still_messages = after.info.state.is_as(&info.state);
         if has_still_messages && (totals.messages, totals.last_seq.0) != (*messages, *last_seq) {

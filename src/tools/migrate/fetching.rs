@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Deserializer, de};
 use serde_json::json;
 
-use super::lanes::Lanes;
+use super::prefetcher::Prefetcher;
 use super::{Failure, Source};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
@@ -95,16 +95,18 @@ impl Source {
         (seqs, count): (RangeInclusive<u64>, u64),
         mut take: impl FnMut(Message) -> Result<ControlFlow<()>, Failure>,
     ) -> Result<(), Failure> {
-        let (mut lanes, mut reply, mut retries) = (Lanes::new(*seqs.start(), *seqs.end(), count), self.new_reply(), 0);
-        while !lanes.is_done() {
-            if let Err(error) = self.exchange(stream, &reply, &mut lanes) {
+        let (mut prefetcher, mut reply, mut retries) =
+            (Prefetcher::new(*seqs.start(), *seqs.end(), count), self.new_reply(), 0);
+        while !prefetcher.is_done() {
+            if let Err(error) = self.exchange(stream, &reply, &mut prefetcher) {
                 self.recover(error, &mut retries)?;
                 // A run of large messages after small ones may have been more than the server lets wait.
-                lanes.start_over(PENDING_BYTES_SAFE / self.connection.info().max_payload.unwrap_or(1 << 20).max(1));
+                prefetcher
+                    .start_over(PENDING_BYTES_SAFE / self.connection.info().max_payload.unwrap_or(1 << 20).max(1));
                 reply = self.new_reply();
                 continue;
             }
-            while let Some(message) = lanes.poll_message() {
+            while let Some(message) = prefetcher.poll_message() {
                 retries = 0;
                 if take(message)?.is_break() {
                     return Ok(());
@@ -115,9 +117,9 @@ impl Source {
     }
 
     /// Asks what there is to ask, and takes the answers that have come: one at least.
-    fn exchange(&mut self, stream: &str, reply: &str, lanes: &mut Lanes<Message>) -> Result<(), ClientError> {
+    fn exchange(&mut self, stream: &str, reply: &str, prefetcher: &mut Prefetcher<Message>) -> Result<(), ClientError> {
         let mut requests = Vec::new();
-        while let Some(seq) = lanes.poll_request() {
+        while let Some(seq) = prefetcher.poll_request() {
             let body = format!(r#"{{"seq":{seq},"next_by_subj":">"}}"#);
             write!(requests, "PUB $JS.API.STREAM.MSG.GET.{stream} {reply}.{seq} {}\r\n{body}\r\n", body.len())?;
         }
@@ -127,7 +129,7 @@ impl Source {
             let Some(asked) = asked.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()) else { return Ok(()) };
             let json = message.answer()?;
             let found = unless_missing(serde_json::from_slice(json).or_else(|_| parse_answer(json)))?;
-            lanes.handle_answer(asked, found.map(|message| (message.seq, message, json.len())));
+            prefetcher.handle_answer(asked, found.map(|message| (message.seq, message, json.len())));
             Ok(())
         })
     }

@@ -9,10 +9,10 @@ mod consumers;
 mod copy;
 mod destination;
 mod fetching;
-mod lanes;
 mod losses;
 mod messages;
 mod ownership;
+mod prefetcher;
 mod preview;
 mod progress;
 mod report;
@@ -22,7 +22,7 @@ mod source;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use self::copy::{Job, Reading};
+use self::copy::{Job, SourceState};
 use self::destination::{Destination, SeveralAccounts};
 use self::losses::Loss;
 pub use self::progress::Progress;
@@ -187,7 +187,7 @@ impl Import<'_> {
         ownership::check(stream, Some(info), &self.known_as).map_err(Failure::Refused)?;
         // A copy that is kept keeps its subjects, which must be known before another stream is given them.
         if config.subjects != stream.config().subjects {
-            Reading::take(self.source, name)?.check(self.source, stream, self.options.overwrites)?;
+            SourceState::take(self.source, name)?.check(self.source, stream, self.options.overwrites)?;
         }
         Ok(())
     }

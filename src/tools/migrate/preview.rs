@@ -1,7 +1,7 @@
 //! Says what an import would do to one stream. It copies no message, and tries the consumers out on a stream in memory.
 
 use super::consumers::Plan;
-use super::copy::Reading;
+use super::copy::SourceState;
 use super::report::{Notes, Outcome, Report};
 use super::source::State;
 use super::{Failure, Source, acks, ownership, settings};
@@ -15,11 +15,11 @@ pub fn describe(
     mut copy: Option<Offline<'_>>,
     overwrites: bool,
 ) -> Result<Report, Failure> {
-    let reading = Reading::take(source, name)?;
-    let Reading { consumers, info } = &reading;
+    let at_source = SourceState::take(source, name)?;
+    let SourceState { consumers, info } = &at_source;
     let mut notes = Notes::default();
     if let Some(stream) = &mut copy
-        && let Some(loss) = reading.check(source, stream, overwrites)?
+        && let Some(loss) = at_source.check(source, stream, overwrites)?
     {
         notes.add(format!("its {} would be overwritten, since {loss}", counted(stream.totals().messages, "message")));
         copy.take_if(|_| loss.needs_new_copy());

@@ -16,23 +16,23 @@ pub fn are_satisfied(chain: &[&X509Certificate<'_>]) -> bool {
     let Some((leaf, issuers)) = chain.split_first() else { return true };
     let mut path = Path::new();
     for issuer in issuers.iter().rev() {
-        let terms = Terms::of(issuer);
+        let rules = PolicyRules::of(issuer);
         let is_self_issued = issuer.subject().as_raw() == issuer.issuer().as_raw();
-        path.narrow(&terms.policies, is_self_issued);
-        if !path.map(terms.mappings) {
+        path.narrow(&rules.policies, is_self_issued);
+        if !path.map(rules.mappings) {
             return false;
         }
-        path.count_down(&terms, is_self_issued);
+        path.count_down(&rules, is_self_issued);
     }
-    let terms = Terms::of(leaf);
-    path.narrow(&terms.policies, false);
-    let needs_policy = path.until_explicit <= 1 || terms.require_explicit == Some(0);
+    let rules = PolicyRules::of(leaf);
+    path.narrow(&rules.policies, false);
+    let needs_policy = path.until_explicit <= 1 || rules.require_explicit == Some(0);
     !needs_policy || !path.expected.is_empty()
 }
 
 /// What one certificate says about policies. Each number counts the certificates that may follow before it applies.
 #[derive(Default)]
-struct Terms<'a> {
+struct PolicyRules<'a> {
     policies: HashSet<&'a [u8]>,
     mappings: &'a [PolicyMapping<'a>],
     require_explicit: Option<u32>,
@@ -40,24 +40,24 @@ struct Terms<'a> {
     inhibit_any: Option<u32>,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> PolicyRules<'a> {
     fn of(certificate: &'a X509Certificate<'_>) -> Self {
-        let mut terms = Self::default();
+        let mut rules = Self::default();
         for extension in certificate.extensions() {
             match extension.parsed_extension() {
                 ParsedExtension::CertificatePolicies(policies) => {
-                    terms.policies = policies.iter().map(|policy| policy.policy_id.as_bytes()).collect();
+                    rules.policies = policies.iter().map(|policy| policy.policy_id.as_bytes()).collect();
                 }
-                ParsedExtension::PolicyMappings(given) => terms.mappings = &given.mappings,
+                ParsedExtension::PolicyMappings(given) => rules.mappings = &given.mappings,
                 ParsedExtension::PolicyConstraints(constraints) => {
-                    terms.require_explicit = constraints.require_explicit_policy;
-                    terms.inhibit_mapping = constraints.inhibit_policy_mapping;
+                    rules.require_explicit = constraints.require_explicit_policy;
+                    rules.inhibit_mapping = constraints.inhibit_policy_mapping;
                 }
-                ParsedExtension::InhibitAnyPolicy(inhibit) => terms.inhibit_any = Some(inhibit.skip_certs),
+                ParsedExtension::InhibitAnyPolicy(inhibit) => rules.inhibit_any = Some(inhibit.skip_certs),
                 _ => {}
             }
         }
-        terms
+        rules
     }
 }
 
@@ -104,12 +104,12 @@ impl<'a> Path<'a> {
         true
     }
 
-    fn count_down(&mut self, terms: &Terms<'_>, is_self_issued: bool) {
+    fn count_down(&mut self, rules: &PolicyRules<'_>, is_self_issued: bool) {
         let next = |count: u32, limit: Option<u32>| {
             count.saturating_sub(u32::from(!is_self_issued)).min(limit.unwrap_or(u32::MAX))
         };
-        self.until_explicit = next(self.until_explicit, terms.require_explicit);
-        self.until_no_mapping = next(self.until_no_mapping, terms.inhibit_mapping);
-        self.until_no_any = next(self.until_no_any, terms.inhibit_any);
+        self.until_explicit = next(self.until_explicit, rules.require_explicit);
+        self.until_no_mapping = next(self.until_no_mapping, rules.inhibit_mapping);
+        self.until_no_any = next(self.until_no_any, rules.inhibit_any);
     }
 }

@@ -8,7 +8,7 @@ use rustls::kernel::KernelConnection;
 use rustls::server::ServerConnectionData;
 use rustls::{AlertDescription, ConnectionTrafficSecrets, ExtractedSecrets, ProtocolVersion};
 
-use crate::transport::spares::Spares;
+use crate::transport::pool::BufferPool;
 
 pub const HEADER_BYTES: usize = 5;
 pub const PLAIN_BYTES_MAX: usize = 16 << 10;
@@ -120,12 +120,12 @@ impl Records {
     }
 
     /// Appends the data of each whole record to `plain`, up to the end or the first fault. Nothing follows those.
-    pub fn open(&mut self, input: &[u8], plain: &mut Vec<u8>, spares: &mut Spares) -> Result<(), End> {
+    pub fn open(&mut self, input: &[u8], plain: &mut Vec<u8>, pool: &mut BufferPool) -> Result<(), End> {
         if self.end.is_none() {
             let mut partial = std::mem::take(&mut self.partial);
-            self.end = self.open_all(input, &mut partial, plain, spares).err();
+            self.end = self.open_all(input, &mut partial, plain, pool).err();
             if partial.is_empty() || self.end.is_some() {
-                spares.give(&mut partial);
+                pool.give(&mut partial);
             }
             self.partial = partial;
         }
@@ -137,7 +137,7 @@ impl Records {
         mut input: &[u8],
         partial: &mut Vec<u8>,
         plain: &mut Vec<u8>,
-        spares: &mut Spares,
+        pool: &mut BufferPool,
     ) -> Result<(), End> {
         let mut key_updates = 0;
         while !partial.is_empty() && !input.is_empty() {
@@ -152,7 +152,7 @@ impl Records {
             self.open_one(record, plain, &mut key_updates)?;
         }
         if !input.is_empty() && partial.capacity() == 0 {
-            *partial = spares.take(HEADER_BYTES + BODY_BYTES_MAX);
+            *partial = pool.take(HEADER_BYTES + BODY_BYTES_MAX);
         }
         partial.extend_from_slice(input);
         Ok(())

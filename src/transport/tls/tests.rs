@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rustls::{AlertDescription, ClientConfig, ClientConnection, RootCertStore};
 
 use super::*;
-use crate::transport::spares::Spares;
+use crate::transport::pool::BufferPool;
 
 fn sent_by(client: &mut ClientConnection) -> Vec<u8> {
     let mut wire = Vec::new();
@@ -72,7 +72,7 @@ fn suites_for_ecdsa() -> impl Iterator<Item = SupportedCipherSuite> {
 #[test]
 fn records_carry_data_both_ways_across_any_cuts_and_key_updates() {
     for (seed, suite) in (0..12).zip(suites_for_ecdsa().collect::<Vec<_>>().into_iter().cycle()) {
-        let (mut rng, mut spares) = (Rng::with_seed(seed), Spares::default());
+        let (mut rng, mut pool) = (Rng::with_seed(seed), BufferPool::default());
         let (mut client, mut records) = connect(suite, &mut rng);
         for len in [1, 16_383, 16_384, 16_385, rng.usize(..50_000)] {
             if suite.tls13().is_some() && rng.bool() {
@@ -82,13 +82,13 @@ fn records_carry_data_both_ways_across_any_cuts_and_key_updates() {
             client.writer().write_all(&data).unwrap();
             let (mut plain, mut wire, bits) = (Vec::new(), Vec::new(), rng.u32(1..17));
             for piece in sent_by(&mut client).chunks(rng.usize(1..1 << bits)) {
-                records.open(piece, &mut plain, &mut spares).unwrap();
+                records.open(piece, &mut plain, &mut pool).unwrap();
             }
             records.seal(plain.chunks(rng.usize(1..20_000)), &mut wire);
             assert!(received_by(&mut client, &wire) == data, "seed {seed}");
         }
         client.send_close_notify();
-        assert_eq!(records.open(&sent_by(&mut client), &mut Vec::new(), &mut spares), Err(End::Closed));
+        assert_eq!(records.open(&sent_by(&mut client), &mut Vec::new(), &mut pool), Err(End::Closed));
     }
 }
 
@@ -104,12 +104,9 @@ fn a_changed_or_replayed_record_yields_nothing_and_neither_does_any_after_it() {
             });
             let at = rng.usize(records::HEADER_BYTES..second.len());
             second[at] ^= 1;
-            let (mut plain, mut spares) = (Vec::new(), Spares::default());
+            let (mut plain, mut pool) = (Vec::new(), BufferPool::default());
             for wire in [[&first[..], if replays { &first } else { &second }].concat(), third] {
-                assert_eq!(
-                    records.open(&wire, &mut plain, &mut spares),
-                    Err(End::Fault(AlertDescription::BadRecordMac))
-                );
+                assert_eq!(records.open(&wire, &mut plain, &mut pool), Err(End::Fault(AlertDescription::BadRecordMac)));
             }
             assert_eq!(plain, b"one", "seed {seed}");
         }

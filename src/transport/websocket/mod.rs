@@ -6,7 +6,7 @@ pub(super) mod upgrade;
 
 pub use self::deflate::Deflate;
 use self::reader::Reader;
-pub use self::reader::{Allowance, End};
+pub use self::reader::{End, InflateLimits};
 pub use self::upgrade::WebFacts;
 use crate::protocol::CloseReason;
 
@@ -58,7 +58,7 @@ impl WebSocket {
         input: &[u8],
         plain: &mut Vec<u8>,
         deflate: &mut Deflate,
-        allowance: Allowance,
+        inflate_limits: InflateLimits,
     ) -> Result<(), &End> {
         if self.end.is_none() {
             let mut backlog = std::mem::take(&mut self.backlog);
@@ -67,7 +67,7 @@ impl WebSocket {
                 backlog.extend_from_slice(input);
                 rest = &backlog;
             }
-            self.end = self.reader.read(&mut rest, plain, deflate, allowance).err();
+            self.end = self.reader.read(&mut rest, plain, deflate, inflate_limits).err();
             self.hold(rest);
         }
         self.end.as_ref().map_or(Ok(()), Err)

@@ -19,7 +19,7 @@ pub const PONG_BYTES_MAX: usize = 32 << 10;
 
 /// How much may be inflated.
 #[derive(Debug, Clone, Copy)]
-pub struct Allowance {
+pub struct InflateLimits {
     pub message_bytes_max: usize,
     /// Lowers `INFLATED_BYTES_ENOUGH`. The last piece can yield as much again.
     pub call_bytes_enough: usize,
@@ -71,9 +71,9 @@ impl Reader {
         input: &mut &[u8],
         plain: &mut Vec<u8>,
         deflate: &mut Deflate,
-        allowance: Allowance,
+        inflate_limits: InflateLimits,
     ) -> Result<(), End> {
-        let enough = allowance.call_bytes_enough.clamp(GROWTH_MAX, INFLATED_BYTES_ENOUGH);
+        let enough = inflate_limits.call_bytes_enough.clamp(GROWTH_MAX, INFLATED_BYTES_ENOUGH);
         let mut cost = 0;
         while !input.is_empty() && cost < enough {
             let Some(mut frame) =
@@ -89,7 +89,7 @@ impl Reader {
                 let len = len.min(enough / GROWTH_MAX);
                 frame.take(input, len, &mut deflate.piece);
                 let is_last = frame.left == 0 && !self.is_in_message;
-                deflate.inflate(inflation, is_last, plain, allowance.message_bytes_max)?;
+                deflate.inflate(inflation, is_last, plain, inflate_limits.message_bytes_max)?;
                 cost += plain.len() - start + len * INPUT_COST;
                 if let Some(finished) = self.inflation.take_if(|_| is_last) {
                     deflate.end_inflation(finished);

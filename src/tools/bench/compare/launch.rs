@@ -92,15 +92,15 @@ impl Running {
                     spawned,
                 }))
             }
-            Wait::Exited(status) => Ok(Err(spawned.obituary(status))),
+            Wait::Exited(status) => Ok(Err(spawned.describe_exit(status))),
             Wait::TimedOut => Err(format!("its process did not listen on the port within {START_TIMEOUT:?}")),
         }
     }
 
     /// How the server ended, if it has.
-    pub fn obituary(&mut self) -> Option<String> {
+    pub fn describe_exit(&mut self) -> Option<String> {
         match self.spawned.wait_until(EXIT_GRACE, || false) {
-            Wait::Exited(status) => Some(self.spawned.obituary(status)),
+            Wait::Exited(status) => Some(self.spawned.describe_exit(status)),
             Wait::Done | Wait::TimedOut => None,
         }
     }
@@ -112,7 +112,7 @@ pub fn version(mut command: Command) -> Result<String, String> {
     let mut spawned = Spawned::new(command, None).map_err(|error| error.to_string())?;
     match spawned.wait_until(START_TIMEOUT, || false) {
         Wait::Exited(status) if status.success() => Ok(spawned.last_line()),
-        Wait::Exited(status) => Err(format!("asked for its version with -v, {}", spawned.obituary(status))),
+        Wait::Exited(status) => Err(format!("asked for its version with -v, {}", spawned.describe_exit(status))),
         Wait::Done | Wait::TimedOut => Err("asked for its version with -v, it kept running".into()),
     }
 }
@@ -161,7 +161,7 @@ impl Spawned {
         printable(lines.find(|line| !line.starts_with(b"note: ")).unwrap_or_default())
     }
 
-    fn obituary(&self, status: ExitStatus) -> String {
+    fn describe_exit(&self, status: ExitStatus) -> String {
         match self.last_line().as_str() {
             "" => format!("it ended with {status}"),
             line => format!("it ended with {status} after printing: {line}"),

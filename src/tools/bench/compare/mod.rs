@@ -1,27 +1,27 @@
 //! Compares server binaries on this machine. Every run gets a fresh, pinned server, and the servers take turns run by
-//! run, so that a change in the machine's mood falls on all of them alike.
+//! run, so that a change in the machine's speed falls on all of them alike.
 
-mod contender;
+mod config;
 mod disk;
-mod heat;
 mod jitter;
 mod launch;
 mod placement;
+mod plan;
 pub mod relay;
 mod restart;
-mod setting;
+mod runner;
+mod server;
 mod store;
-mod venue;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::contender::Contender;
-use self::heat::{Entry, Heat};
+use self::config::RunConfig;
 use self::placement::Placement;
-use self::setting::Setting;
+use self::plan::{Entry, Step};
+use self::runner::Runner;
+use self::server::Server;
 use self::store::StoreRoot;
-use self::venue::Venue;
 use super::BenchError;
 use super::explain::Explainer;
 use super::grid::Grid;
@@ -69,18 +69,18 @@ struct Comparison<'a> {
 /// A failed run is recorded in its case and the rest go on, so that one fault does not cost a long comparison.
 pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchError> {
     let placement = Placement::choose(options.server_cpus.as_ref(), options.generator_cpus.as_ref())?;
-    let contenders = contender::line_up(options, scenarios)?;
-    heat::check(scenarios, &contenders, options)?;
+    let servers = server::from_options(options, scenarios)?;
+    plan::check(scenarios, &servers, options)?;
     let needs_stores = scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
     let needs_configs = scenarios.iter().any(Scenario::needs_config);
     let stores =
         needs_configs.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
     let plans: Vec<_> = scenarios
         .iter()
-        .map(|scenario| heat::plan(scenario, &contenders, &placement, stores.as_ref(), options))
+        .map(|scenario| plan::steps(scenario, &servers, &placement, stores.as_ref(), options))
         .collect();
-    let heats = plans.iter().flat_map(|(heats, _)| heats);
-    let run_time: Duration = heats.map(|heat| planned(&heat.load) * heat.entries.len() as u32).sum();
+    let steps = plans.iter().flat_map(|(steps, _)| steps);
+    let run_time: Duration = steps.map(|step| planned(&step.load) * step.entries.len() as u32).sum();
     let probe_time = (jitter::DURATION + disk::DURATION * u32::from(needs_stores)) * u32::from(options.baselines);
     let mut comparison = Comparison {
         options,
@@ -92,7 +92,7 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
 
     let (server_cpus, generator_cpus) = (placement.server.clone(), placement.generator.clone());
     let mut report = Report::new(options.runs, comparison.threads, Some(server_cpus), Some(generator_cpus));
-    report.servers = contenders.iter().map(Contender::entry).collect();
+    report.servers = servers.iter().map(Server::entry).collect();
     report.grid = options.grid.clone();
     if options.baselines {
         report.jitter = comparison.probe_jitter(&placement.server.one(0))?;
@@ -100,10 +100,10 @@ pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchErr
     if needs_stores {
         report.store = comparison.describe_stores(&placement.server.one(0))?;
     }
-    for (index, (scenario, (mut heats, skipped))) in scenarios.iter().zip(plans).enumerate() {
+    for (index, (scenario, (mut steps, skipped))) in scenarios.iter().zip(plans).enumerate() {
         comparison.progress.announce(&format!("[{}/{}] {}", index + 1, scenarios.len(), scenario.name));
-        heats.iter_mut().try_for_each(|heat| comparison.run_heat(heat))?;
-        let cases = heats.into_iter().flat_map(|heat| heat.entries).map(|entry| entry.case).collect();
+        steps.iter_mut().try_for_each(|step| comparison.run_step(step))?;
+        let cases = steps.into_iter().flat_map(|step| step.entries).map(|entry| entry.case).collect();
         report.scenarios.push(ScenarioReport::new(scenario, cases, skipped, &report.servers));
     }
     Ok(report)
@@ -141,19 +141,19 @@ impl Comparison<'_> {
         }))
     }
 
-    fn run_heat(&mut self, heat: &mut Heat) -> Result<(), BenchError> {
-        let (runs, count) = (self.options.runs, heat.entries.len());
+    fn run_step(&mut self, step: &mut Step) -> Result<(), BenchError> {
+        let (runs, count) = (self.options.runs, step.entries.len());
         for round in 0..runs {
             // Each round starts with another server, so that none always follows the same one.
             for turn in 0..count {
-                let entry = &mut heat.entries[(round + turn) % count];
+                let entry = &mut step.entries[(round + turn) % count];
                 let label = entry.case.label();
-                self.progress.describe(format!("{}: {label}, run {} of {runs}", heat.load.name, round + 1));
+                self.progress.describe(format!("{}: {label}, run {} of {runs}", step.load.name, round + 1));
                 if entry.case.error.is_none() {
-                    let (outcome, case) = (self.run_once(entry, &heat.load), &mut entry.case);
+                    let (outcome, case) = (self.run_once(entry, &step.load), &mut entry.case);
                     match outcome {
                         Ok(outcome) => {
-                            self.hdr_log.as_mut().map(|log| log.append(&heat.load.name, case, &outcome)).transpose()?;
+                            self.hdr_log.as_mut().map(|log| log.append(&step.load.name, case, &outcome)).transpose()?;
                             case.add(&outcome);
                             case.explanation = entry.explainer.as_ref().map(Explainer::explanation);
                         }
@@ -161,36 +161,36 @@ impl Comparison<'_> {
                     }
                 }
                 interrupt::check()?;
-                self.progress.advance(planned(&heat.load));
+                self.progress.advance(planned(&step.load));
             }
         }
         Ok(())
     }
 
     fn run_once(&self, entry: &mut Entry, load: &Scenario) -> Result<Outcome, String> {
-        let Entry { contender, seats, case, explainer } = entry;
-        let load = &contender.variant_of(load);
+        let Entry { server, cpus, case, explainer } = entry;
+        let load = &server.variant_of(load);
         let stores = self.stores.as_ref().filter(|_| load.needs_config());
         let directory = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
         let Options { credentials, tls, timeout, .. } = self.options;
-        let mut setting = Setting { config: None, credentials: credentials.clone(), tls: tls.clone() };
+        let mut config = RunConfig { file: None, credentials: credentials.clone(), tls: tls.clone() };
         if let Some(directory) = &directory {
-            setting.prepare(load, directory).map_err(|error| error.to_string())?;
+            config.prepare(load, directory).map_err(|error| error.to_string())?;
         }
-        let venue = Venue {
-            contender,
+        let runner = Runner {
+            server,
             spin: case.spin,
             point: &case.settings,
             load,
-            seats,
-            setting,
+            cpus,
+            config,
             threads: self.threads,
             timeout: *timeout,
             is_explained: explainer.is_some(),
         };
         match load.kind {
-            Kind::Restart => restart::run(&venue),
-            _ => venue.run(explainer.as_mut()),
+            Kind::Restart => restart::run(&runner),
+            _ => runner.run(explainer.as_mut()),
         }
     }
 }

@@ -10,7 +10,7 @@ pub struct Placement {
 
 /// The CPUs of one run.
 #[derive(Debug, PartialEq)]
-pub struct Seats {
+pub struct RunCpus {
     pub server: Cpus,
     pub generator: Cpus,
     pub shared: bool,
@@ -29,7 +29,7 @@ impl Placement {
     }
 
     /// A load that asks for more shards than the server has CPUs borrows the generator's, and both then share them all.
-    pub fn seat(&self, shards: Option<usize>) -> Result<Seats, BenchError> {
+    pub fn assign(&self, shards: Option<usize>) -> Result<RunCpus, BenchError> {
         let (all, shards) = (self.server.followed_by(&self.generator), shards.unwrap_or(self.server.count()));
         let server = all.first(shards).ok_or_else(|| {
             BenchError::TooLarge(format!(
@@ -38,7 +38,7 @@ impl Placement {
             ))
         })?;
         let shared = server.overlaps(&self.generator);
-        Ok(Seats { server, generator: if shared { all } else { self.generator.clone() }, shared })
+        Ok(RunCpus { server, generator: if shared { all } else { self.generator.clone() }, shared })
     }
 }
 
@@ -50,11 +50,11 @@ mod tests {
     fn shards_take_the_servers_cpus_first() {
         let cpus = |text: &str| text.parse::<Cpus>().unwrap();
         let placement = Placement { server: cpus("0-1"), generator: cpus("7") };
-        let seats =
-            |server, generator, shared| Some(Seats { server: cpus(server), generator: cpus(generator), shared });
-        assert_eq!(placement.seat(None).ok(), seats("0-1", "7", false));
-        assert_eq!(placement.seat(Some(1)).ok(), seats("0", "7", false));
-        assert_eq!(placement.seat(Some(3)).ok(), seats("0-1,7", "0-1,7", true));
-        assert!(placement.seat(Some(4)).is_err());
+        let assigned =
+            |server, generator, shared| Some(RunCpus { server: cpus(server), generator: cpus(generator), shared });
+        assert_eq!(placement.assign(None).ok(), assigned("0-1", "7", false));
+        assert_eq!(placement.assign(Some(1)).ok(), assigned("0", "7", false));
+        assert_eq!(placement.assign(Some(3)).ok(), assigned("0-1,7", "0-1,7", true));
+        assert!(placement.assign(Some(4)).is_err());
     }
 }

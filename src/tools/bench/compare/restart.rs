@@ -6,31 +6,31 @@
 use std::time::{Instant, SystemTime};
 
 use super::launch::Running;
-use super::venue::Venue;
+use super::runner::Runner;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::load::{Outcome, Stream};
 
-pub fn run(venue: &Venue) -> Result<Outcome, String> {
+pub fn run(runner: &Runner) -> Result<Outcome, String> {
     // The thread that watches for the server must keep off the server's CPU.
     let pinned = || {
-        venue.seats.generator.pin_thread().map_err(|error| format!("cannot pin the generator: {error}"))?;
-        fill_and_restart(venue)
+        runner.cpus.generator.pin_thread().map_err(|error| format!("cannot pin the generator: {error}"))?;
+        fill_and_restart(runner)
     };
     std::thread::scope(|scope| scope.spawn(pinned).join().expect("a panic ends the process"))
 }
 
-fn fill_and_restart(venue: &Venue) -> Result<Outcome, String> {
+fn fill_and_restart(runner: &Runner) -> Result<Outcome, String> {
     let filling = Instant::now();
     // Dropping a server sends it SIGKILL, and waits until it is gone.
-    let (stream, filled) = venue.drive(venue.start()?, |setup| {
-        let mut stream = Stream::create(venue.load, setup)?;
+    let (stream, filled) = runner.drive(runner.start()?, |setup| {
+        let mut stream = Stream::create(runner.load, setup)?;
         stream.fill(setup).map(|filled| (stream, filled))
     })?;
     let (setup, began, restarting) = (filling.elapsed(), SystemTime::now(), Instant::now());
     // A second attempt would hide a recovery that failed.
-    let server = Running::start_once(|ports| venue.command(ports), venue.is_monitored(), &venue.seats.server)
+    let server = Running::start_once(|ports| runner.command(ports), runner.is_monitored(), &runner.cpus.server)
         .map_err(|reason| format!("cannot start the server again: {reason}"))?;
-    let recovered = venue.drive(server, |again| {
+    let recovered = runner.drive(server, |again| {
         stream.await_contents(again)?;
         let elapsed_ns = restarting.elapsed().as_nanos() as u64;
         let used = again.process.map(|process| Ok::<_, BenchError>((process.cpu_ns()?, process.memory()?)));

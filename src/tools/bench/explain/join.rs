@@ -6,10 +6,10 @@ use hashbrown::HashMap;
 use super::log::Log;
 use super::parts::{Part, Times};
 use crate::metrics::{SampledMessage, Stage};
-use crate::tools::bench::load::{Roster, Sample};
+use crate::tools::bench::load::{JoinKeys, Sample};
 
 pub struct Join<'a> {
-    roster: &'a Roster,
+    join_keys: &'a JoinKeys,
     shares_clock: bool,
     /// By publishing connection, place among its publishes, and receiving connection.
     records: HashMap<(u64, u64, u64), &'a SampledMessage>,
@@ -19,7 +19,7 @@ pub struct Join<'a> {
 
 impl<'a> Join<'a> {
     /// Each publisher's `samples` are in the order sent.
-    pub fn new(samples: &[Sample], roster: &'a Roster, log: &'a Log) -> Self {
+    pub fn new(samples: &[Sample], join_keys: &'a JoinKeys, log: &'a Log) -> Self {
         let delivered = log.messages.iter().filter(|record| !record.is_answer);
         let records = delivered.map(|record| ((record.cid, record.ordinal, record.receiver_cid), record)).collect();
         let mut writes_ns: HashMap<u32, Vec<u64>> = HashMap::new();
@@ -29,19 +29,19 @@ impl<'a> Join<'a> {
                 writes_ns.push(sample.sent_ns);
             }
         }
-        Self { roster, shares_clock: log.shares_clock, records, writes_ns }
+        Self { join_keys, shares_clock: log.shares_clock, records, writes_ns }
     }
 
     /// Its parts, and how many messages it stands for. `None` if the server did not sample this delivery.
     pub fn divide(&self, sample: &Sample) -> Option<(Times, u32)> {
-        let publisher = self.roster.publishers.get(&sample.publisher)?;
-        let subscriber = self.roster.subscribers.get(&(sample.publisher, sample.subscriber))?;
+        let publisher = self.join_keys.publishers.get(&sample.publisher)?;
+        let subscriber = self.join_keys.subscribers.get(&(sample.publisher, sample.subscriber))?;
         let record = self.records.get(&(*publisher, sample.seq + 1, *subscriber))?;
         let mut walk = Walk { at_ns: sample.due_ns, end_ns: sample.received_ns, times: Times::default() };
         walk.until(Part::Late, sample.sent_ns);
         let mut stage_end_ns = sample.sent_ns;
         if self.shares_clock {
-            stage_end_ns = record.start_ns.saturating_sub(self.roster.origin_ns);
+            stage_end_ns = record.start_ns.saturating_sub(self.join_keys.origin_ns);
             walk.until(Part::Inbound, stage_end_ns.min(self.next_write_ns(sample)));
             walk.until(Part::Broker(Stage::Socket), stage_end_ns);
         }
@@ -86,8 +86,8 @@ pub(super) mod tests {
     const ORIGIN_NS: u64 = 1_000_000;
 
     /// One publisher, which is client 5, and its subscribers 6 and 7.
-    pub fn roster() -> Roster {
-        Roster { origin_ns: ORIGIN_NS, publishers: [(0, 5)].into(), subscribers: [((0, 0), 6), ((0, 1), 7)].into() }
+    pub fn join_keys() -> JoinKeys {
+        JoinKeys { origin_ns: ORIGIN_NS, publishers: [(0, 5)].into(), subscribers: [((0, 0), 6), ((0, 1), 7)].into() }
     }
 
     pub fn sample(seq: u64, [due_ns, sent_ns, received_ns]: [u64; 3]) -> Sample {
@@ -101,8 +101,8 @@ pub(super) mod tests {
     }
 
     fn divided(samples: &[Sample], messages: &[SampledMessage], shares_clock: bool) -> Value {
-        let (roster, log) = (roster(), Log { shares_clock, messages: messages.into(), ..Log::default() });
-        let join = Join::new(samples, &roster, &log);
+        let (join_keys, log) = (join_keys(), Log { shares_clock, messages: messages.into(), ..Log::default() });
+        let join = Join::new(samples, &join_keys, &log);
         json!(samples.iter().map(|sample| Some(join.divide(sample)?.0)).collect::<Vec<_>>())
     }
 
@@ -147,9 +147,9 @@ pub(super) mod tests {
             let stages = Stage::ALL.map(|stage| (stage, if rng.u8(..20) == 0 { u64::MAX } else { rng.u64(..100) }));
             let messages =
                 vec![SampledMessage { start_ns: ORIGIN_NS - 500 + rng.u64(..2000), ..record(0, 0, &stages) }];
-            let (roster, log) = (roster(), Log { shares_clock: rng.bool(), messages, ..Log::default() });
+            let (join_keys, log) = (join_keys(), Log { shares_clock: rng.bool(), messages, ..Log::default() });
             let samples = [sample(0, times), sample(1, [times[1] + rng.u64(..500); 3])];
-            let (parts, _) = Join::new(&samples, &roster, &log).divide(&samples[0]).unwrap();
+            let (parts, _) = Join::new(&samples, &join_keys, &log).divide(&samples[0]).unwrap();
             assert_eq!(Part::all().map(|part| parts.get(part)).sum::<u64>(), times[2] - times[0], "seed {seed}");
         }
     }

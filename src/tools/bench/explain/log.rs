@@ -10,7 +10,7 @@ use crate::tools::bench::monitor::{Monitor, MonitorError};
 const PAGES_PER_SHARD_MAX: usize = 16;
 
 /// Where each shard's log ended before a run.
-pub struct Mark<'a> {
+pub struct LogPosition<'a> {
     monitor: &'a Monitor,
     cursors: Vec<u64>,
 }
@@ -26,9 +26,9 @@ pub struct Log {
     pub messages: Vec<SampledMessage>,
 }
 
-impl<'a> Mark<'a> {
+impl<'a> LogPosition<'a> {
     /// `advised` is the sampling to suggest.
-    pub fn set(monitor: &'a Monitor, advised: u64) -> Result<Self, String> {
+    pub fn at_end(monitor: &'a Monitor, advised: u64) -> Result<Self, String> {
         let first = page(monitor, 0, u64::MAX)?;
         if first.sampling == "off" {
             return Err(format!("the server samples no messages; start it with --latency_sampling {advised}"));

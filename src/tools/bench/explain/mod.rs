@@ -8,7 +8,7 @@ mod log;
 mod parts;
 mod summary;
 
-pub use self::log::Mark;
+pub use self::log::LogPosition;
 pub use self::parts::{Part, Side};
 pub use self::summary::{Breakdown, Explainer, Explanation};
 use super::scenario::Scenario;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::join::Join;
 use super::log::Log;
 use super::parts::{Part, Side, Times};
-use crate::tools::bench::load::{Roster, Sample};
+use crate::tools::bench::load::{JoinKeys, Sample};
 
 /// With fewer of the slowest matched, one odd message can decide the picture.
 const MATCHED_ENOUGH: u64 = 30;
@@ -95,7 +95,7 @@ impl Explainer {
     }
 
     /// A run whose log could not be had still counts, with nothing matched.
-    pub fn add(&mut self, samples: &[Sample], roster: &Roster, log: Result<Log, String>) {
+    pub fn add(&mut self, samples: &[Sample], join_keys: &JoinKeys, log: Result<Log, String>) {
         match &log {
             Ok(log) => {
                 self.sampling = Some(log.sampling.clone());
@@ -105,7 +105,7 @@ impl Explainer {
             Err(failure) => self.failure = Some(failure.clone()),
         }
         let log = log.unwrap_or_default();
-        let join = Join::new(samples, roster, &log);
+        let join = Join::new(samples, join_keys, &log);
         self.runs += 1;
         samples.iter().for_each(|sample| self.all.add(join.divide(sample)));
 
@@ -216,7 +216,7 @@ impl Breakdown {
 
 #[cfg(test)]
 mod tests {
-    use super::super::join::tests::{record, roster, sample};
+    use super::super::join::tests::{join_keys, record, sample};
     use super::*;
     use crate::metrics::{SampledMessage, Stage};
 
@@ -229,7 +229,7 @@ mod tests {
         let messages = sampled.map(|seq| record(seq, seq * 1000, &[(Stage::Route, 10)])).collect();
         explainer.add(
             &samples,
-            &roster(),
+            &join_keys(),
             Ok(Log { sampling: one_in.to_string(), shares_clock: true, missed, messages }),
         );
     }
@@ -250,7 +250,7 @@ mod tests {
     fn a_sample_counts_for_the_messages_that_it_stands_for() {
         let (mut explainer, samples) = (Explainer::new(1, 1), [sample(0, [0, 0, 100]), sample(1, [0, 0, 200])]);
         let messages = vec![record(0, 0, &[]), SampledMessage { weight: 9, ..record(1, 0, &[]) }];
-        explainer.add(&samples, &roster(), Ok(Log { messages, ..Log::default() }));
+        explainer.add(&samples, &join_keys(), Ok(Log { messages, ..Log::default() }));
         assert_eq!(explainer.explanation().all.mean_ns, Some(190.0));
     }
 
@@ -264,7 +264,7 @@ mod tests {
         assert!(problems[1].starts_with("only 5 of the slowest 50") && problems[1].ends_with("--latency_sampling 3"));
 
         let mut explainer = Explainer::new(1, 1);
-        explainer.add(&[sample(0, [0, 0, 5])], &roster(), Err("no log".into()));
+        explainer.add(&[sample(0, [0, 0, 5])], &join_keys(), Err("no log".into()));
         let Explanation { slowest, problems, .. } = explainer.explanation();
         assert_eq!((slowest.deliveries, slowest.mean_ns, problems), (1, None, vec!["no log".into()]));
     }

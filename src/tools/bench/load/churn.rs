@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::Fault;
-use super::role::{Role, Turn};
+use super::role::{Context, Role};
 use super::schedule::Schedule;
 
 /// A longer backlog goes out over several turns.
@@ -27,13 +27,13 @@ impl Role for Churner {
         true
     }
 
-    fn start(&mut self, turn: &mut Turn) -> Result<(), Fault> {
-        Ok(turn.output.send(format!("SUB {}.0 0\r\n", self.inbox).as_bytes())?)
+    fn start(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        Ok(cx.output.send(format!("SUB {}.0 0\r\n", self.inbox).as_bytes())?)
     }
 
-    fn tick(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
-        let now_ns = turn.clock.now_ns();
-        if self.schedule.due_ns() > now_ns || now_ns >= turn.tally.measured_ns.end || !turn.output.is_drained() {
+    fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
+        let now_ns = cx.clock.now_ns();
+        if self.schedule.due_ns() > now_ns || now_ns >= cx.tally.measured_ns.end || !cx.output.is_drained() {
             return Ok(false);
         }
         self.operations.clear();
@@ -45,8 +45,8 @@ impl Role for Churner {
             self.sid = new;
             self.schedule.advance();
         }
-        turn.tally.counts.churn_pairs += self.sid - first;
-        turn.output.send(&self.operations)?;
+        cx.tally.counts.churn_pairs += self.sid - first;
+        cx.output.send(&self.operations)?;
         Ok(true)
     }
 }

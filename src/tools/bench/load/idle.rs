@@ -1,7 +1,7 @@
 //! Holds one subscription in silence. Once the server has been measured, one message proves that it was kept.
 
 use super::Fault;
-use super::role::{Role, Turn};
+use super::role::{Context, Role};
 use crate::base::text::printable;
 use crate::protocol::server_op::Message;
 
@@ -17,12 +17,12 @@ impl Idler {
 }
 
 impl Role for Idler {
-    fn close(&mut self, turn: &mut Turn) -> Result<(), Fault> {
+    fn close(&mut self, cx: &mut Context) -> Result<(), Fault> {
         self.awaits_proof = true;
-        Ok(turn.output.send(format!("PUB {} 0\r\n\r\n", self.subject).as_bytes())?)
+        Ok(cx.output.send(format!("PUB {} 0\r\n\r\n", self.subject).as_bytes())?)
     }
 
-    fn handle_message(&mut self, message: &Message, _turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, _cx: &mut Context) -> Result<(), Fault> {
         if std::mem::take(&mut self.awaits_proof) && message.subject == self.subject.as_bytes() {
             Ok(())
         } else {

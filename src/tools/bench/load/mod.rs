@@ -1,11 +1,11 @@
 //! The load generator. A run succeeds only if every message arrived once, in order, where it should.
 //!
-//! Each thread runs one event loop over its share of the connections, and each connection plays a role. Frames are
+//! Each thread runs one event loop over its share of the connections, and each connection has a role. Frames are
 //! patched and checked in place, and the clock is read for each turn of the loop, never for each message.
 
-mod actor;
-mod cast;
 mod churn;
+mod client;
+mod clients;
 mod dialer;
 mod fault;
 mod flow;
@@ -29,15 +29,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use hdrhistogram::Histogram;
 
-use self::actor::Actor;
-use self::cast::Cast;
-pub use self::cast::Roster;
+use self::client::Client;
+use self::clients::Clients;
+pub use self::clients::JoinKeys;
 pub use self::fault::Fault;
 pub use self::stamp::{STAMP_BYTES, TIMED_STAMP_BYTES};
 pub use self::stream::Stream;
 use self::tally::{Clock, Tally};
 pub use self::tally::{Counts, Sample, histogram};
-use self::worker::{Crew, Shift, Worker};
+use self::worker::{SharedState, Worker, WorkerOutcome};
 use super::BenchError;
 use super::host::{Cpus, Memory, Process, monotonic_ns_at, reserve_connections};
 use super::monitor::CacheCounts;
@@ -86,7 +86,7 @@ pub struct Outcome {
     pub send_lag: Histogram<u64>,
     /// In the order that they were due.
     pub samples: Vec<Sample>,
-    pub roster: Roster,
+    pub join_keys: JoinKeys,
     /// Present if the server was asked for them, and had them.
     pub caches: Option<CacheCounts>,
     /// Whether some scheduled messages were never sent.
@@ -103,27 +103,27 @@ pub fn run(scenario: &Scenario, setup: &Setup) -> Result<Outcome, BenchError> {
     }
     let samples_expected = setup.keep_samples.then(|| samples_expected(scenario)).transpose()?;
     let connecting = Instant::now();
-    perform(scenario, setup, cast::connect(scenario, setup)?, connecting, samples_expected)
+    run_clients(scenario, setup, clients::connect(scenario, setup)?, connecting, samples_expected)
 }
 
-/// Lets the cast play its roles. `preparing` is when the work to set them up began.
-fn perform(
+/// Runs the load on clients that are connected. `preparing` is when the work to set them up began.
+fn run_clients(
     scenario: &Scenario,
     setup: &Setup,
-    cast: Cast,
+    clients: Clients,
     preparing: Instant,
     samples_expected: Option<usize>,
 ) -> Result<Outcome, BenchError> {
     let setup_time = preparing.elapsed();
-    let mut hands: Vec<Vec<Actor>> = Vec::new();
-    hands.resize_with(setup.threads.min(cast.actors.len()), Vec::new);
-    for (actor, hand) in cast.actors.into_iter().zip((0..hands.len()).cycle()) {
-        hands[hand].push(actor);
+    let mut shares: Vec<Vec<Client>> = Vec::new();
+    shares.resize_with(setup.threads.min(clients.active.len()), Vec::new);
+    for (client, index) in clients.active.into_iter().zip((0..shares.len()).cycle()) {
+        shares[index].push(client);
     }
-    let ((clock, started), shifts) = work(scenario, setup, &mut hands, samples_expected)?;
+    let ((clock, started), outcomes) = work(scenario, setup, &mut shares, samples_expected)?;
     let began = started + scenario.warmup.duration();
-    let roster = Roster { origin_ns: monotonic_ns_at(clock.0), ..cast.roster };
-    Ok(Outcome { roster, ..merge(shifts, spins(scenario, setup), cast.server_version, setup_time, began) })
+    let join_keys = JoinKeys { origin_ns: monotonic_ns_at(clock.0), ..clients.join_keys };
+    Ok(Outcome { join_keys, ..merge(outcomes, spins(scenario, setup), clients.server_version, setup_time, began) })
 }
 
 /// A schedule is kept only by never sleeping. Other loads spin where that costs the server nothing, to spare it the
@@ -145,16 +145,16 @@ pub fn samples_expected(scenario: &Scenario) -> Result<usize, BenchError> {
     Ok((expected * 1.05) as usize + 1000)
 }
 
-/// Runs a worker for each hand of connections. The connections outlive all workers, so none sees another's closing.
+/// Runs a worker for each share of the clients. The connections outlive all workers, so none sees another's closing.
 fn work(
     scenario: &Scenario,
     setup: &Setup,
-    hands: &mut [Vec<Actor>],
+    shares: &mut [Vec<Client>],
     samples_expected: Option<usize>,
-) -> Result<((Clock, SystemTime), Vec<Shift>), BenchError> {
+) -> Result<((Clock, SystemTime), Vec<WorkerOutcome>), BenchError> {
     let timed = scenario.rate.is_some();
-    let crew = Crew {
-        size: hands.len(),
+    let shared = SharedState {
+        workers: shares.len(),
         spin: spins(scenario, setup),
         speaks_nats: setup.speaks_nats,
         timeout_ns: setup.timeout.as_nanos() as u64,
@@ -163,37 +163,43 @@ fn work(
         closed: AtomicUsize::new(0),
         failed: AtomicBool::new(false),
     };
-    let (ready, start) = (Barrier::new(crew.size), OnceLock::new());
-    let run_worker = |index: usize, hand: &mut [Actor]| {
+    let (ready, start) = (Barrier::new(shared.workers), OnceLock::new());
+    let run_worker = |index: usize, share: &mut [Client]| {
         let pinned = match setup.cpus {
             Some(cpus) if setup.shares_cpus => cpus.pin_thread(),
             Some(cpus) => cpus.one(index).pin_thread(),
             None => Ok(()),
         };
         let measured_ns = scenario.warmup.0..scenario.warmup.0 + scenario.duration.0;
-        let receives = hand.iter().any(|actor| !actor.role.is_source());
+        let receives = share.iter().any(|client| !client.role.is_source());
         let tally = Tally::new(measured_ns, timed, samples_expected.filter(|_| receives));
-        let worker = Worker::new(&crew, hand, tally, || {
+        let worker = Worker::new(&shared, share, tally, || {
             ready.wait();
             start.get_or_init(|| (Clock(Instant::now()), SystemTime::now())).0
         });
         pinned.map_err(BenchError::system("pin the generator"))?;
         worker.map_err(BenchError::system("poll the sockets"))?.run(setup.process.filter(|_| index == 0))
     };
-    let shifts: Result<Vec<_>, _> = thread::scope(|scope| {
-        let (run_worker, failed) = (&run_worker, &crew.failed);
-        let workers: Vec<_> = (hands.iter_mut().enumerate())
-            .map(|(index, hand)| {
-                scope.spawn(move || run_worker(index, hand).inspect_err(|_| failed.store(true, Ordering::Relaxed)))
+    let outcomes: Result<Vec<_>, _> = thread::scope(|scope| {
+        let (run_worker, failed) = (&run_worker, &shared.failed);
+        let workers: Vec<_> = (shares.iter_mut().enumerate())
+            .map(|(index, share)| {
+                scope.spawn(move || run_worker(index, share).inspect_err(|_| failed.store(true, Ordering::Relaxed)))
             })
             .collect();
         workers.into_iter().map(|worker| worker.join().expect("a panic ends the process")).collect()
     });
-    Ok((*start.get().expect("the workers have started"), shifts?.into_iter().flatten().collect()))
+    Ok((*start.get().expect("the workers have started"), outcomes?.into_iter().flatten().collect()))
 }
 
-fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duration, began: SystemTime) -> Outcome {
-    let first = &shifts[0];
+fn merge(
+    outcomes: Vec<WorkerOutcome>,
+    spins: bool,
+    server_version: String,
+    setup: Duration,
+    began: SystemTime,
+) -> Outcome {
+    let first = &outcomes[0];
     let mut outcome = Outcome {
         server_version,
         setup,
@@ -207,12 +213,12 @@ fn merge(shifts: Vec<Shift>, spins: bool, server_version: String, setup: Duratio
         intervals: vec![histogram(); first.tally.intervals.len()],
         send_lag: histogram(),
         samples: Vec::new(),
-        roster: Roster::default(),
+        join_keys: JoinKeys::default(),
         caches: None,
         gave_up: false,
         was_cut_short: false,
     };
-    for Shift { elapsed_ns, busy_ns, on_cpu_ns, counts, tally, .. } in shifts {
+    for WorkerOutcome { elapsed_ns, busy_ns, on_cpu_ns, counts, tally, .. } in outcomes {
         outcome.counts = outcome.counts + counts;
         outcome.generator_busy = outcome.generator_busy.max(busy_ns as f64 / elapsed_ns.max(1) as f64);
         outcome.intervals.iter_mut().zip(&tally.intervals).for_each(|(merged, interval)| *merged += interval);

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::flow::{Flow, Purpose};
-use super::role::{Role, Turn};
+use super::role::{Context, Role};
 use super::schedule::Schedule;
 use super::subjects::Rows;
 use super::{Fault, stamp};
@@ -88,8 +88,8 @@ impl Publisher {
     }
 
     /// How many messages may be sent now, up to one batch.
-    fn room(&mut self, turn: &Turn) -> u64 {
-        if !turn.output.is_drained() {
+    fn room(&mut self, cx: &Context) -> u64 {
+        if !cx.output.is_drained() {
             return 0;
         }
         if self.window_end < self.batch.seq + self.batch.capacity() {
@@ -98,30 +98,30 @@ impl Publisher {
         (self.window_end - self.batch.seq).min(self.batch.capacity())
     }
 
-    fn send_batch(&mut self, now_ns: u64, turn: &mut Turn) -> Result<bool, Fault> {
-        if now_ns >= turn.tally.measured_ns.end {
+    fn send_batch(&mut self, now_ns: u64, cx: &mut Context) -> Result<bool, Fault> {
+        if now_ns >= cx.tally.measured_ns.end {
             self.flow.set_total(self.batch.seq);
             return Ok(false);
         }
-        let room = self.room(turn);
+        let room = self.room(cx);
         if room < self.batch.capacity() {
             return Ok(false);
         }
-        turn.output.send(self.batch.fill(room, |_| true))?;
+        cx.output.send(self.batch.fill(room, |_| true))?;
         Ok(true)
     }
 
-    fn send_due(&mut self, first_due_ns: u64, now_ns: u64, turn: &mut Turn) -> Result<bool, Fault> {
-        let measured_ns = turn.tally.measured_ns.clone();
+    fn send_due(&mut self, first_due_ns: u64, now_ns: u64, cx: &mut Context) -> Result<bool, Fault> {
+        let measured_ns = cx.tally.measured_ns.clone();
         if first_due_ns >= measured_ns.end || now_ns >= measured_ns.end + self.grace_ns {
-            turn.tally.gave_up |= first_due_ns < measured_ns.end;
+            cx.tally.gave_up |= first_due_ns < measured_ns.end;
             self.flow.set_total(self.batch.seq);
             return Ok(false);
         }
         if first_due_ns > now_ns {
             return Ok(false);
         }
-        let room = self.room(turn);
+        let room = self.room(cx);
         if room == 0 {
             self.held_back = true;
             return Ok(false);
@@ -131,7 +131,7 @@ impl Publisher {
         }
         let schedule = self.schedule.as_mut().expect("only a scheduled publisher has messages due");
         let (timed, released_ns) = (self.flow.purpose == Purpose::Timed, self.released_ns);
-        let send_lag = &mut turn.tally.send_lag;
+        let send_lag = &mut cx.tally.send_lag;
         let frames = self.batch.fill(room, |payload| {
             let due_ns = schedule.due_ns();
             if due_ns > now_ns || due_ns >= measured_ns.end {
@@ -146,7 +146,7 @@ impl Publisher {
             schedule.advance();
             true
         });
-        turn.output.send(frames)?;
+        cx.output.send(frames)?;
         Ok(true)
     }
 }
@@ -156,14 +156,14 @@ impl Role for Publisher {
         true
     }
 
-    fn tick(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
+    fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
         if self.flow.total().is_some() {
             return Ok(false);
         }
-        let now_ns = turn.clock.now_ns();
+        let now_ns = cx.clock.now_ns();
         match &self.schedule {
-            Some(schedule) => self.send_due(schedule.due_ns(), now_ns, turn),
-            None => self.send_batch(now_ns, turn),
+            Some(schedule) => self.send_due(schedule.due_ns(), now_ns, cx),
+            None => self.send_batch(now_ns, cx),
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::role::{Role, Turn};
+use super::role::{Context, Role};
 use super::{Fault, stamp};
 use crate::base::text::printable;
 use crate::protocol::server_op::Message;
@@ -38,27 +38,27 @@ impl Requester {
         }
     }
 
-    fn send(&mut self, turn: &mut Turn) -> Result<(), Fault> {
+    fn send(&mut self, cx: &mut Context) -> Result<(), Fault> {
         let token = &mut self.frame[self.reply.end - TOKEN_BYTES..self.reply.end];
         for (place, digit) in token.iter_mut().rev().enumerate() {
             *digit = b"0123456789abcdef"[(self.seq >> (4 * place)) as usize & 15];
         }
         stamp::put_seq(&mut self.frame[self.payload.clone()], self.seq);
         self.in_flight = true;
-        Ok(turn.output.send(&self.frame)?)
+        Ok(cx.output.send(&self.frame)?)
     }
 }
 
 impl Role for Requester {
-    fn start(&mut self, turn: &mut Turn) -> Result<(), Fault> {
-        self.send(turn)
+    fn start(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        self.send(cx)
     }
 
     fn stop(&mut self) {
         self.stopped = true;
     }
 
-    fn handle_message(&mut self, message: &Message, turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, cx: &mut Context) -> Result<(), Fault> {
         let expected = self.seq;
         if message.payload.len() != self.payload.len() {
             return Err(Fault::Damaged { expected, part: "size" });
@@ -68,10 +68,10 @@ impl Role for Requester {
             return Err(Fault::Damaged { expected, part: "subject" });
         }
         // A reply proves that its request was delivered too.
-        turn.tally.counts.delivered += 2;
+        cx.tally.counts.delivered += 2;
         self.seq += 1;
         self.in_flight = false;
-        if self.stopped { Ok(()) } else { self.send(turn) }
+        if self.stopped { Ok(()) } else { self.send(cx) }
     }
 
     fn outstanding(&self) -> Option<Fault> {
@@ -86,7 +86,7 @@ pub struct Responder {
 }
 
 impl Role for Responder {
-    fn handle_message(&mut self, message: &Message, _turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, _cx: &mut Context) -> Result<(), Fault> {
         let reply = message.reply.ok_or_else(|| Fault::Stray(printable(message.subject)))?;
         let mut digits = itoa::Buffer::new();
         let size = digits.format(message.payload.len()).as_bytes();
@@ -96,8 +96,8 @@ impl Role for Responder {
         Ok(())
     }
 
-    fn end_read(&mut self, turn: &mut Turn) -> Result<(), Fault> {
-        turn.output.send(&self.replies)?;
+    fn end_read(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        cx.output.send(&self.replies)?;
         self.replies.clear();
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::base::text::printable;
 use crate::protocol::server_op::Message;
 
 /// What a role works with.
-pub struct Turn<'a> {
+pub struct Context<'a> {
     pub output: &'a mut Output,
     pub tally: &'a mut Tally,
     pub clock: Clock,
@@ -15,7 +15,7 @@ pub struct Turn<'a> {
 
 pub trait Role: Send {
     /// Sends whatever opens the run.
-    fn start(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+    fn start(&mut self, _cx: &mut Context) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -30,22 +30,22 @@ pub trait Role: Send {
     }
 
     /// Sends what is due, and returns whether there was anything.
-    fn tick(&mut self, _turn: &mut Turn) -> Result<bool, Fault> {
+    fn tick(&mut self, _cx: &mut Context) -> Result<bool, Fault> {
         Ok(false)
     }
 
     /// The fast path: takes the leading frames of `input` that are byte for byte the ones expected, and returns their
     /// length. Whatever it leaves goes through the parser.
-    fn take_expected(&mut self, _input: &[u8], _turn: &mut Turn) -> usize {
+    fn take_expected(&mut self, _input: &[u8], _cx: &mut Context) -> usize {
         0
     }
 
-    fn handle_message(&mut self, message: &Message, _turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, _cx: &mut Context) -> Result<(), Fault> {
         Err(Fault::Stray(printable(message.subject)))
     }
 
     /// Called after the messages of one read.
-    fn end_read(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+    fn end_read(&mut self, _cx: &mut Context) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -53,7 +53,7 @@ pub trait Role: Send {
     fn stop(&mut self) {}
 
     /// Called once every role is settled and the server has been measured, for a last check.
-    fn close(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+    fn close(&mut self, _cx: &mut Context) -> Result<(), Fault> {
         Ok(())
     }
 

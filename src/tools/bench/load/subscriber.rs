@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::flow::{Flow, Purpose};
-use super::role::{Role, Turn};
+use super::role::{Context, Role};
 use super::subjects::Interest;
 use super::tally::{Sample, Tally};
 use super::{Fault, stamp};
@@ -107,29 +107,29 @@ impl Subscriber {
 }
 
 impl Role for Subscriber {
-    fn take_expected(&mut self, input: &[u8], turn: &mut Turn) -> usize {
+    fn take_expected(&mut self, input: &[u8], cx: &mut Context) -> usize {
         let (next, count) = if self.flow.purpose == Purpose::Timed {
-            let received_ns = turn.clock.now_ns();
-            self.scan(input, |seq, payload| self.time(seq, payload, received_ns, turn.tally))
+            let received_ns = cx.clock.now_ns();
+            self.scan(input, |seq, payload| self.time(seq, payload, received_ns, cx.tally))
         } else {
             self.scan(input, |_, _| {})
         };
         self.next = next;
-        self.count(count, turn.tally);
+        self.count(count, cx.tally);
         count * self.frame_len()
     }
 
-    fn handle_message(&mut self, message: &Message, turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, cx: &mut Context) -> Result<(), Fault> {
         self.check(message)?;
         if self.flow.purpose == Purpose::Timed {
-            self.time(self.next.seq, message.payload, turn.clock.now_ns(), turn.tally);
+            self.time(self.next.seq, message.payload, cx.clock.now_ns(), cx.tally);
         }
         self.next = self.next.following(&self.interest);
-        self.count(1, turn.tally);
+        self.count(1, cx.tally);
         Ok(())
     }
 
-    fn end_read(&mut self, _turn: &mut Turn) -> Result<(), Fault> {
+    fn end_read(&mut self, _cx: &mut Context) -> Result<(), Fault> {
         self.flow.set_awaited(self.index, self.next.seq);
         Ok(())
     }

@@ -13,8 +13,8 @@ use mio::{Events, Interest, Poll, Token};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Fault;
-use super::actor::Actor;
-use super::role::{Role, Turn};
+use super::client::Client;
+use super::role::{Context, Role};
 use super::tally::{Clock, Counts, Tally};
 use super::wire::Scratch;
 use crate::tools::bench::BenchError;
@@ -23,11 +23,11 @@ use crate::tools::bench::host::{Memory, Process, interrupt};
 /// Sources get a turn at least this often, in connections served.
 const EVENTS_PER_TURN_MAX: usize = 256;
 /// How long a worker that may sleep does so, before it looks at the clock and at other workers' progress.
-const NAP: Duration = Duration::from_millis(1);
+const IDLE_SLEEP: Duration = Duration::from_millis(1);
 
 /// What the workers of a run share.
-pub struct Crew {
-    pub size: usize,
+pub struct SharedState {
+    pub workers: usize,
     /// Polls without ever sleeping.
     pub spin: bool,
     /// Whether the far end answers PINGs.
@@ -41,7 +41,7 @@ pub struct Crew {
 }
 
 /// One worker's part of the measured time.
-pub struct Shift {
+pub struct WorkerOutcome {
     pub elapsed_ns: u64,
     /// Time in turns that had something to do.
     pub busy_ns: u64,
@@ -54,8 +54,8 @@ pub struct Shift {
 }
 
 pub struct Worker<'a> {
-    crew: &'a Crew,
-    actors: &'a mut [Actor],
+    shared: &'a SharedState,
+    clients: &'a mut [Client],
     sources: Vec<usize>,
     poll: Poll,
     events: Events,
@@ -70,25 +70,25 @@ pub struct Worker<'a> {
 impl<'a> Worker<'a> {
     /// `start` is called once all is prepared, and gives the run's clock.
     pub fn new(
-        crew: &'a Crew,
-        actors: &'a mut [Actor],
+        shared: &'a SharedState,
+        clients: &'a mut [Client],
         tally: Tally,
         start: impl FnOnce() -> Clock,
     ) -> io::Result<Self> {
         let poll = Poll::new().and_then(|poll| {
-            for (index, actor) in actors.iter().enumerate() {
-                let socket = &mut SourceFd(&actor.output.stream.as_raw_fd());
+            for (index, client) in clients.iter().enumerate() {
+                let socket = &mut SourceFd(&client.output.stream.as_raw_fd());
                 poll.registry().register(socket, Token(index), Interest::READABLE | Interest::WRITABLE)?;
             }
             Ok(poll)
         });
-        let sources = (0..actors.len()).filter(|&index| actors[index].role.is_source()).collect();
+        let sources = (0..clients.len()).filter(|&index| clients[index].role.is_source()).collect();
         let (events, scratch) = (Events::with_capacity(EVENTS_PER_TURN_MAX), Scratch::new());
         // Other workers wait in `start`, so it is called even when this one cannot go on.
         let clock = start();
         Ok(Self {
-            crew,
-            actors,
+            shared,
+            clients,
             sources,
             poll: poll?,
             events,
@@ -102,14 +102,14 @@ impl<'a> Worker<'a> {
     }
 
     /// Returns `None` if another worker failed.
-    pub fn run(mut self, server: Option<&Process>) -> Result<Option<Shift>, BenchError> {
-        let is_task = self.actors.iter().all(|actor| actor.role.is_task());
+    pub fn run(mut self, server: Option<&Process>) -> Result<Option<WorkerOutcome>, BenchError> {
+        let is_task = self.clients.iter().all(|client| client.role.is_task());
         let cpu_ns = || server.map(Process::cpu_ns).transpose();
-        for actor in self.actors.iter_mut() {
+        for client in self.clients.iter_mut() {
             // The handshake's last read may have brought more than its PONG.
-            actor.receive(&mut self.scratch, &mut self.tally, self.clock, false)?;
+            client.receive(&mut self.scratch, &mut self.tally, self.clock, false)?;
         }
-        self.for_each_role(|role, turn| role.start(turn))?;
+        self.for_each_role(|role, cx| role.start(cx))?;
         if !is_task {
             self.work_until(|tally| tally.measured_ns.start)?;
         }
@@ -118,7 +118,7 @@ impl<'a> Worker<'a> {
             (self.now_ns, self.busy_ns, self.tally.counts, cpu_ns()?);
         let on_cpu_before_ns = thread_cpu_ns();
         if is_task {
-            self.settle(&self.crew.done)?;
+            self.settle(&self.shared.done)?;
         } else {
             self.work_until(|tally| tally.measured_ns.end)?;
         }
@@ -127,16 +127,16 @@ impl<'a> Worker<'a> {
         let counts = self.tally.counts - counts_before;
         let cpu_used_ns = cpu_ns()?.zip(cpu_before_ns).map(|(after, before)| after - before);
 
-        self.actors.iter_mut().for_each(|actor| actor.role.stop());
-        self.settle(&self.crew.settled)?;
+        self.clients.iter_mut().for_each(|client| client.role.stop());
+        self.settle(&self.shared.settled)?;
         let memory = server.map(Process::memory).transpose()?;
-        if self.crew.speaks_nats && !self.is_aborted() {
-            self.for_each_role(|role, turn| role.close(turn))?;
-            self.actors.iter_mut().try_for_each(Actor::ping)?;
-            self.settle(&self.crew.closed)?;
+        if self.shared.speaks_nats && !self.is_aborted() {
+            self.for_each_role(|role, cx| role.close(cx))?;
+            self.clients.iter_mut().try_for_each(Client::ping)?;
+            self.settle(&self.shared.closed)?;
         }
         let finished = !self.is_aborted();
-        Ok(finished.then(|| Shift {
+        Ok(finished.then(|| WorkerOutcome {
             elapsed_ns,
             busy_ns,
             on_cpu_ns,
@@ -147,12 +147,15 @@ impl<'a> Worker<'a> {
     }
 
     fn is_aborted(&self) -> bool {
-        self.crew.failed.load(Ordering::Relaxed)
+        self.shared.failed.load(Ordering::Relaxed)
     }
 
-    fn for_each_role(&mut self, act: impl Fn(&mut dyn Role, &mut Turn) -> Result<(), Fault>) -> Result<(), Fault> {
-        self.actors.iter_mut().try_for_each(|actor| {
-            act(&mut *actor.role, &mut Turn { output: &mut actor.output, tally: &mut self.tally, clock: self.clock })
+    fn for_each_role(&mut self, act: impl Fn(&mut dyn Role, &mut Context) -> Result<(), Fault>) -> Result<(), Fault> {
+        self.clients.iter_mut().try_for_each(|client| {
+            act(
+                &mut *client.role,
+                &mut Context { output: &mut client.output, tally: &mut self.tally, clock: self.clock },
+            )
         })
     }
 
@@ -169,20 +172,20 @@ impl<'a> Worker<'a> {
     /// Works until nothing is outstanding on any worker; `arrived` counts those that have got there.
     fn settle(&mut self, arrived: &AtomicUsize) -> Result<(), BenchError> {
         self.worked_at_ns = self.clock.now_ns();
-        for index in 0..self.actors.len() {
-            while let Some(fault) = self.actors[index].outstanding() {
+        for index in 0..self.clients.len() {
+            while let Some(fault) = self.clients[index].outstanding() {
                 if self.is_aborted() {
                     return Ok(());
                 }
                 // Silence is judged by a turn that began after the deadline, so a paused generator blames nobody.
-                let overdue = self.now_ns > self.worked_at_ns + self.crew.timeout_ns;
-                if !self.turn()? && overdue && self.actors[index].outstanding().is_some() {
+                let overdue = self.now_ns > self.worked_at_ns + self.shared.timeout_ns;
+                if !self.turn()? && overdue && self.clients[index].outstanding().is_some() {
                     return Err(fault.into());
                 }
             }
         }
         arrived.fetch_add(1, Ordering::Relaxed);
-        while arrived.load(Ordering::Relaxed) < self.crew.size && !self.is_aborted() {
+        while arrived.load(Ordering::Relaxed) < self.shared.workers && !self.is_aborted() {
             self.turn()?;
         }
         Ok(())
@@ -191,8 +194,8 @@ impl<'a> Worker<'a> {
     /// Serves the sockets that are ready, then lets the sources send. Returns whether there was anything to do.
     fn turn(&mut self) -> Result<bool, BenchError> {
         interrupt::check()?;
-        let may_sleep = !self.crew.spin && self.worked_at_ns != self.now_ns;
-        match self.poll.poll(&mut self.events, Some(if may_sleep { NAP } else { Duration::ZERO })) {
+        let may_sleep = !self.shared.spin && self.worked_at_ns != self.now_ns;
+        match self.poll.poll(&mut self.events, Some(if may_sleep { IDLE_SLEEP } else { Duration::ZERO })) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => self.events.clear(),
             polled => polled.map_err(BenchError::system("poll the sockets"))?,
         }
@@ -209,13 +212,13 @@ impl<'a> Worker<'a> {
     fn serve_sockets(&mut self) -> Result<bool, Fault> {
         let mut worked = false;
         for event in &self.events {
-            let actor = &mut self.actors[event.token().0];
+            let client = &mut self.clients[event.token().0];
             let ended = event.is_read_closed() || event.is_error();
             if event.is_readable() || ended {
-                worked |= actor.receive(&mut self.scratch, &mut self.tally, self.clock, ended)?;
+                worked |= client.receive(&mut self.scratch, &mut self.tally, self.clock, ended)?;
             }
-            if event.is_writable() && !actor.output.is_drained() {
-                worked |= actor.output.flush()?;
+            if event.is_writable() && !client.output.is_drained() {
+                worked |= client.output.flush()?;
             }
         }
         Ok(worked)
@@ -224,13 +227,13 @@ impl<'a> Worker<'a> {
     fn tick_sources(&mut self) -> Result<bool, Fault> {
         let mut worked = false;
         for &index in &self.sources {
-            let actor = &mut self.actors[index];
-            let turn = &mut Turn { output: &mut actor.output, tally: &mut self.tally, clock: self.clock };
-            match actor.role.tick(turn) {
+            let client = &mut self.clients[index];
+            let cx = &mut Context { output: &mut client.output, tally: &mut self.tally, clock: self.clock };
+            match client.role.tick(cx) {
                 Ok(sent) => worked |= sent,
                 Err(fault) => {
                     // A server says why before it closes, and that is worth more than the broken pipe.
-                    actor.receive(&mut self.scratch, &mut self.tally, self.clock, true)?;
+                    client.receive(&mut self.scratch, &mut self.tally, self.clock, true)?;
                     return Err(fault);
                 }
             }

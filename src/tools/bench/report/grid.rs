@@ -8,7 +8,7 @@ use super::table::{Table, figures, words};
 use super::tables::{median, range, ratio, ratios_legend, step_name};
 use super::whiskers::{self, Estimate, Reference, Series};
 use crate::tools::bench::grid::{GridAxis, SHARDS};
-use crate::tools::bench::results::{Case, Figure, Latency, Report, ScenarioReport, Spread, Standing};
+use crate::tools::bench::results::{Case, Figure, Latency, Report, ScenarioReport, ServerKind, Spread};
 use crate::tools::bench::scenario::Measure;
 use crate::tools::bench::units::{show_bytes, show_count, show_nanos, show_percent};
 
@@ -167,7 +167,7 @@ pub fn table(report: &Report, scenario: &ScenarioReport) -> Option<Table> {
 /// The setting with the most values goes across, and each combination of the others gets a line.
 pub fn plots(report: &Report, scenario: &ScenarioReport) -> Vec<Plot> {
     let Some(across) = report.grid.0.iter().rev().max_by_key(|axis| axis.values.len()) else { return Vec::new() };
-    let baseline = report.label_of(Standing::Baseline);
+    let baseline = report.label_of(ServerKind::Baseline);
     let cases: Vec<_> = scenario.defaults().filter(|case| Some(case.server.as_str()) != baseline).collect();
     let mut plots = Vec::new();
     for step in cases.chunk_by(|a, b| a.has_load_of(b)) {

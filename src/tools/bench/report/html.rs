@@ -65,7 +65,7 @@ pub fn page(report: &Report, plots: &[Plot]) -> String {
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <title>corelay bench</title>\n<style>\n{STYLE}</style>\n</head>\n<body>\n\
          <h1>corelay bench</h1>\n{}<nav>\n{links}</nav>\n{body}</body>\n</html>\n",
-        definitions(prose::setting(report).into_iter())
+        definitions(prose::conditions(report).into_iter())
     )
 }
 

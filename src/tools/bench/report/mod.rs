@@ -22,7 +22,7 @@ use super::results::Report;
 
 /// For a terminal.
 pub fn text(report: &Report) -> String {
-    let mut parts = vec![prose::setting(report).iter().map(|(name, value)| format!("{name}: {value}\n")).collect()];
+    let mut parts = vec![prose::conditions(report).iter().map(|(name, value)| format!("{name}: {value}\n")).collect()];
     parts.extend(tables::all(report).iter().map(Table::text));
     for scenario in &report.scenarios {
         parts.extend(explanation::table(scenario).as_ref().map(Table::text));
@@ -41,8 +41,8 @@ pub fn json(report: &Report) -> String {
 
 fn markdown(report: &Report) -> String {
     let bullet = |line: String| format!("- {}\n", table::escape_markdown(&line));
-    let setting = prose::setting(report).into_iter().map(|(name, value)| bullet(format!("{name}: {value}")));
-    let mut parts = vec!["# Benchmark results\n".into(), setting.collect::<String>()];
+    let conditions = prose::conditions(report).into_iter().map(|(name, value)| bullet(format!("{name}: {value}")));
+    let mut parts = vec!["# Benchmark results\n".into(), conditions.collect::<String>()];
     parts.extend(tables::targets(report).into_iter().chain(tables::all(report)).map(|table| table.markdown()));
     for scenario in &report.scenarios {
         let findings = || explanation::findings(scenario).into_iter().map(bullet).collect::<String>();

@@ -5,7 +5,7 @@ use plotters::style::RGBColor;
 use super::chart::{self, Axis, Bar, BarGroup, Key, Line, TARGET_COLOR};
 use super::tables::load_name;
 use super::{explanation, grid};
-use crate::tools::bench::results::{Case, Figure, Report, ScenarioReport, Spin, Standing};
+use crate::tools::bench::results::{Case, Figure, Report, ScenarioReport, ServerKind, Spin};
 use crate::tools::bench::scenario::Measure;
 use crate::tools::bench::units::{digits, show_count, show_nanos, show_ratio};
 
@@ -80,10 +80,10 @@ fn by_server(report: &Report) -> Vec<Plot> {
 
 fn color(report: &Report, server: &str) -> RGBColor {
     let index = report.servers.iter().position(|entry| entry.label == server).expect("a case's server is listed");
-    match report.servers[index].standing {
-        Standing::Peer => PEER_COLOR,
-        Standing::Baseline => BASELINE_COLOR,
-        Standing::Subject | Standing::Other | Standing::Control => SERVER_COLORS[index % SERVER_COLORS.len()],
+    match report.servers[index].kind {
+        ServerKind::Peer => PEER_COLOR,
+        ServerKind::Baseline => BASELINE_COLOR,
+        ServerKind::Subject | ServerKind::Other | ServerKind::Control => SERVER_COLORS[index % SERVER_COLORS.len()],
     }
 }
 
@@ -124,7 +124,7 @@ fn shards_axis(lines: &[Line]) -> Axis {
 /// Bars are multiples of the peer where there is one, since scenarios differ a hundredfold. The bare relay would dwarf
 /// them, and is left to the table.
 fn throughput(report: &Report, measure: Measure, figure: Figure) -> Option<String> {
-    let (peer, baseline) = (report.label_of(Standing::Peer), report.label_of(Standing::Baseline));
+    let (peer, baseline) = (report.label_of(ServerKind::Peer), report.label_of(ServerKind::Baseline));
     let (mut groups, mut keys) = (Vec::<BarGroup>::new(), Vec::<Key>::new());
     for scenario in report.measuring(measure) {
         for case in scenario.defaults().filter(|case| Some(case.server.as_str()) != baseline) {

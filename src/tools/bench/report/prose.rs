@@ -10,7 +10,7 @@ fn plural(count: usize, noun: &str) -> String {
 }
 
 /// Pairs of a name and a value.
-pub fn setting(report: &Report) -> Vec<(String, String)> {
+pub fn conditions(report: &Report) -> Vec<(String, String)> {
     let mut generator = plural(report.generator_threads, "thread");
     generator.extend(report.generator_cpus.iter().map(|cpus| format!(" on CPU {cpus}")));
     let mut lines = vec![("Date".into(), report.date.clone()), ("Machine".into(), report.machine.to_string())];

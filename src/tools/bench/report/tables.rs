@@ -2,7 +2,7 @@
 
 use super::table::{MET, MISSED, Table, figures, words};
 use super::{grid, stream_tables};
-use crate::tools::bench::results::{Case, Figure, Latency, Report, ScenarioReport, Spread, Standing, Verdict};
+use crate::tools::bench::results::{Case, Figure, Latency, Report, ScenarioReport, ServerKind, Spread, Verdict};
 use crate::tools::bench::scenario::Measure;
 use crate::tools::bench::units::{digits, show_bytes, show_count, show_nanos, show_percent, show_ratio};
 
@@ -32,12 +32,12 @@ pub fn range(case: &Case, spread: Option<Spread>, show: fn(f64) -> String) -> St
 }
 
 pub fn ratio(report: &Report, scenario: &ScenarioReport, case: &Case, figure: Figure) -> String {
-    let peer = report.label_of(Standing::Peer).filter(|&peer| peer != case.server);
+    let peer = report.label_of(ServerKind::Peer).filter(|&peer| peer != case.server);
     cell(figure.ratio(scenario, case, peer), show_ratio)
 }
 
 pub fn ratios_legend(report: &Report) -> String {
-    report.label_of(Standing::Peer).map(|peer| format!(" Ratios are to {peer}.")).unwrap_or_default()
+    report.label_of(ServerKind::Peer).map(|peer| format!(" Ratios are to {peer}.")).unwrap_or_default()
 }
 
 pub fn setup_time(case: &Case) -> String {
@@ -75,7 +75,7 @@ pub fn case_name(scenario: &ScenarioReport, case: &Case) -> String {
 }
 
 pub fn targets(report: &Report) -> Option<Table> {
-    let (subject, peer) = report.label_of(Standing::Subject).zip(report.label_of(Standing::Peer))?;
+    let (subject, peer) = report.label_of(ServerKind::Subject).zip(report.label_of(ServerKind::Peer))?;
     let row = |scenario: &ScenarioReport, verdict: &Verdict| {
         let (name, show): (_, fn(f64) -> String) = match verdict.figure {
             Figure::Throughput => ("msgs per CPU second", show_count),

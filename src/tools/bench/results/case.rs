@@ -83,7 +83,7 @@ pub struct Run {
 
 /// The latency of the messages due in one interval.
 #[derive(Serialize)]
-pub struct Moment {
+pub struct IntervalLatency {
     /// Measured time before it, with the runs laid end to end.
     pub at_s: f64,
     pub p50_ns: u64,
@@ -127,7 +127,7 @@ pub struct Case {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<Explanation>,
     pub runs: Vec<Run>,
-    pub timeline: Vec<Moment>,
+    pub timeline: Vec<IntervalLatency>,
     #[serde(skip)]
     load: Scenario,
     #[serde(skip)]
@@ -182,7 +182,7 @@ impl Case {
         let earlier_ns = self.runs.len() as u64 * self.load.duration.0;
         for (interval, index) in outcome.intervals.iter().zip(0..).filter(|(interval, _)| !interval.is_empty()) {
             latencies += interval;
-            self.timeline.push(Moment {
+            self.timeline.push(IntervalLatency {
                 at_s: (earlier_ns + index * outcome.interval_ns) as f64 / 1e9,
                 p50_ns: interval.value_at_quantile(0.5),
                 p99_ns: interval.value_at_quantile(0.99),
@@ -266,7 +266,7 @@ pub(super) mod tests {
 
     use super::*;
     use crate::tools::bench::host::Memory;
-    use crate::tools::bench::load::{Counts, Roster};
+    use crate::tools::bench::load::{Counts, JoinKeys};
 
     /// A run of one second, with latencies given as pairs of nanoseconds and how many messages took them.
     pub fn outcome(delivered: u64, cpu_ns: u64, latencies: &[(u64, u64)]) -> Outcome {
@@ -285,7 +285,7 @@ pub(super) mod tests {
             intervals: vec![interval],
             send_lag: histogram(),
             samples: Vec::new(),
-            roster: Roster::default(),
+            join_keys: JoinKeys::default(),
             caches: None,
             gave_up: false,
             was_cut_short: false,

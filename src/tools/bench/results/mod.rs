@@ -50,7 +50,8 @@ pub struct StoreReport {
 #[derive(Serialize)]
 pub struct ServerEntry {
     pub label: String,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub kind: ServerKind,
     pub version: String,
     pub command: Option<String>,
 }
@@ -58,7 +59,7 @@ pub struct ServerEntry {
 /// A server's place in a comparison.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Standing {
+pub enum ServerKind {
     /// Targets are judged for this one.
     Subject,
     Other,
@@ -101,8 +102,8 @@ impl Report {
         }
     }
 
-    pub fn label_of(&self, standing: Standing) -> Option<&str> {
-        label_of(&self.servers, standing)
+    pub fn label_of(&self, kind: ServerKind) -> Option<&str> {
+        label_of(&self.servers, kind)
     }
 
     /// What went wrong, if a run failed, if nothing could be run, or, with `check_targets`, if a target was missed.
@@ -127,8 +128,8 @@ impl Report {
     }
 }
 
-fn label_of(servers: &[ServerEntry], standing: Standing) -> Option<&str> {
-    servers.iter().find(|server| server.standing == standing).map(|server| server.label.as_str())
+fn label_of(servers: &[ServerEntry], kind: ServerKind) -> Option<&str> {
+    servers.iter().find(|server| server.kind == kind).map(|server| server.label.as_str())
 }
 
 impl ScenarioReport {
@@ -142,9 +143,9 @@ impl ScenarioReport {
             held_rates: Vec::new(),
             skipped,
         };
-        if let Some((subject, peer)) = label_of(servers, Standing::Subject).zip(label_of(servers, Standing::Peer)) {
+        if let Some((subject, peer)) = label_of(servers, ServerKind::Subject).zip(label_of(servers, ServerKind::Peer)) {
             report.verdicts = verdict::judge(&report, subject, peer);
-            if let Some(control) = label_of(servers, Standing::Control) {
+            if let Some(control) = label_of(servers, ServerKind::Control) {
                 report.verdicts.extend(verdict::judge_cost(&report, subject, control));
             }
         }

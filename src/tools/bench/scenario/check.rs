@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Kind, Measure, Nanos, Permissions, Scenario};
+use super::{Kind, Measure, Permissions, Scenario, TimeSpan};
 use crate::subject;
 use crate::tools::bench::load::{STAMP_BYTES, TIMED_STAMP_BYTES};
 
@@ -22,7 +22,7 @@ const WINDOWS_PER_STORE_MIN: u64 = 8;
 const BATCH_MAX: u64 = 1_000_000;
 /// A consumer's default `max_waiting`.
 const PULLS_MAX: u64 = 512;
-const TIME_MAX: Nanos = Nanos::from_millis(24 * 3600 * 1000);
+const TIME_MAX: TimeSpan = TimeSpan::from_millis(24 * 3600 * 1000);
 
 /// A value that is out of bounds, by its dotted key.
 #[derive(Debug, PartialEq)]
@@ -69,7 +69,7 @@ pub fn check(scenario: &Scenario) -> Result<(), Problem> {
 }
 
 fn check_load(s: &Scenario) -> Result<(), Problem> {
-    require((Nanos::from_millis(1)..=TIME_MAX).contains(&s.duration), "duration", "must be from 1ms to 24h")?;
+    require((TimeSpan::from_millis(1)..=TIME_MAX).contains(&s.duration), "duration", "must be from 1ms to 24h")?;
     require(s.warmup <= TIME_MAX, "warmup", "must be at most 24h")?;
     let stamp_bytes = if s.measure() == Measure::Latency { TIMED_STAMP_BYTES } else { STAMP_BYTES };
     within("size", s.size.0, stamp_bytes..=SIZE_BYTES_MAX)?;

@@ -17,7 +17,7 @@ pub use overrides::Overrides;
 pub use permissions::{PREFIX_MARK, Permissions, Rules};
 pub use sync_interval::SyncInterval;
 
-use super::units::{Bytes, Nanos, from_text};
+use super::units::{Bytes, TimeSpan, from_text};
 
 /// What a stored message is taken to need beside its payload and the prefix: the rest of its subject, and its record.
 const RECORD_OVERHEAD_BYTES: usize = 64;
@@ -35,9 +35,9 @@ pub struct Scenario {
     pub description: String,
     pub kind: Kind,
     #[serde(rename(serialize = "duration_ns"))]
-    pub duration: Nanos,
+    pub duration: TimeSpan,
     #[serde(rename(serialize = "warmup_ns"))]
-    pub warmup: Nanos,
+    pub warmup: TimeSpan,
     pub size: Bytes,
     /// The first tokens of every subject.
     pub prefix: String,
@@ -97,8 +97,8 @@ impl Default for Scenario {
             name: String::new(),
             description: String::new(),
             kind: Kind::PubSub,
-            duration: Nanos::from_millis(1000),
-            warmup: Nanos::from_millis(250),
+            duration: TimeSpan::from_millis(1000),
+            warmup: TimeSpan::from_millis(250),
             size: Bytes(128),
             prefix: "bench".into(),
             shards: None,
@@ -209,7 +209,7 @@ pub struct Sweep {
     pub rates: Vec<u64>,
     /// The report names the highest rate whose p99 is at most this.
     #[serde(rename(serialize = "p99_ns"))]
-    pub p99: Option<Nanos>,
+    pub p99: Option<TimeSpan>,
     /// `publishers` is multiplied by each of these, so that the load grows with the server.
     pub shards: Vec<usize>,
 }

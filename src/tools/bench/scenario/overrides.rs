@@ -3,7 +3,7 @@
 use super::check::{applies, check};
 use super::{Arrivals, Kind, Scenario, Sweep, Target};
 use crate::tools::bench::BenchError;
-use crate::tools::bench::units::{Bytes, Nanos, parse_count};
+use crate::tools::bench::units::{Bytes, TimeSpan, parse_count};
 
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(next_help_heading = "Changing the scenario")]
@@ -25,10 +25,10 @@ pub struct Overrides {
     subjects: Option<u64>,
     /// Measured time of each run, such as 500ms or 10s
     #[arg(long, value_name = "TIME")]
-    duration: Option<Nanos>,
+    duration: Option<TimeSpan>,
     /// Unmeasured time before it
     #[arg(long, value_name = "TIME")]
-    warmup: Option<Nanos>,
+    warmup: Option<TimeSpan>,
     /// constant, poisson or burst
     #[arg(long, value_name = "PATTERN")]
     arrivals: Option<Arrivals>,
@@ -52,7 +52,7 @@ pub struct Overrides {
     store_max: Option<Bytes>,
     /// The p99 that a rate sweep must hold
     #[arg(long, value_name = "TIME")]
-    p99: Option<Nanos>,
+    p99: Option<TimeSpan>,
     /// The first tokens of every subject
     #[arg(long, value_name = "SUBJECT")]
     prefix: Option<String>,
@@ -139,8 +139,8 @@ mod tests {
     #[test]
     fn only_a_change_of_load_drops_the_target() {
         let small = load("small").unwrap();
-        let shorter = Overrides { duration: Some(Nanos(5_000_000)), ..Overrides::default() }.apply(&small).unwrap();
-        assert_eq!((shorter.duration, shorter.target), (Nanos(5_000_000), small.target));
+        let shorter = Overrides { duration: Some(TimeSpan(5_000_000)), ..Overrides::default() }.apply(&small).unwrap();
+        assert_eq!((shorter.duration, shorter.target), (TimeSpan(5_000_000), small.target));
         let wider = Overrides { connections: Some(3), ..Overrides::default() }.apply(&small).unwrap();
         assert_eq!((wider.subscribers, wider.target), (3, Target::default()));
     }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::tools::bench::units::{Nanos, from_text};
+use crate::tools::bench::units::{TimeSpan, from_text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SyncInterval {
@@ -17,8 +17,8 @@ impl FromStr for SyncInterval {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const MILLI: Nanos = Nanos::from_millis(1);
-        match text.parse::<Nanos>() {
+        const MILLI: TimeSpan = TimeSpan::from_millis(1);
+        match text.parse::<TimeSpan>() {
             Ok(time) if time >= MILLI && time.0.is_multiple_of(MILLI.0) => Ok(Self::Millis(time.0 / MILLI.0)),
             _ if text.trim().eq_ignore_ascii_case("always") => Ok(Self::Always),
             _ => Err(format!("{text:?} is neither \"always\" nor a time in whole milliseconds, such as \"2m\"")),

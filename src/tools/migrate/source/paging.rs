@@ -13,7 +13,7 @@ const FRUITLESS_PAGES_MAX: u32 = 64;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a list that changes faster than it can be read")]
-pub struct Unsteady;
+pub struct ListKeepsChanging;
 
 pub struct Pages<T> {
     members: BTreeMap<String, T>,
@@ -33,7 +33,7 @@ impl<T> Pages<T> {
     }
 
     /// Takes the members from that offset on, with their names, and the length of the list at that time.
-    pub fn handle_page(&mut self, page: Vec<(String, T)>, total: usize) -> Result<(), Unsteady> {
+    pub fn handle_page(&mut self, page: Vec<(String, T)>, total: usize) -> Result<(), ListKeepsChanging> {
         let Some(offset) = self.offset else { return Ok(()) };
         let count_before = self.members.len();
         let first_and_last = page.first().zip(self.members.last_key_value());
@@ -46,7 +46,11 @@ impl<T> Pages<T> {
             self.offset = Some(offset.min(total).saturating_sub(OVERLAP << self.fruitless_pages.min(20)));
         }
         self.fruitless_pages = if self.members.len() > count_before { 0 } else { self.fruitless_pages + 1 };
-        if self.fruitless_pages > FRUITLESS_PAGES_MAX + self.members.len() as u32 / 64 { Err(Unsteady) } else { Ok(()) }
+        if self.fruitless_pages > FRUITLESS_PAGES_MAX + self.members.len() as u32 / 64 {
+            Err(ListKeepsChanging)
+        } else {
+            Ok(())
+        }
     }
 
     /// In the order of their names.
@@ -102,6 +106,6 @@ mod tests {
     #[test]
     fn a_server_that_never_gives_the_rest_is_given_up_on() {
         let mut pages = Pages::<()>::new();
-        assert_eq!((0..1000).try_for_each(|_| pages.handle_page(Vec::new(), 5)), Err(Unsteady));
+        assert_eq!((0..1000).try_for_each(|_| pages.handle_page(Vec::new(), 5)), Err(ListKeepsChanging));
     }
 }

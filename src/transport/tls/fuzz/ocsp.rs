@@ -11,7 +11,7 @@ use super::{next_byte, next_u16};
 use crate::transport::tls::der::{BIT_STRING, FIELD_0, IDENTIFIER, INTEGER, OCTET_STRING, SEQUENCE};
 use crate::transport::tls::der::{encode, parse_certificate};
 use crate::transport::tls::ocsp::message::{Answer, BASIC_RESPONSE, ENUMERATED, SHA1, SHA256, TIME};
-use crate::transport::tls::ocsp::message::{Question, Status, is_successful};
+use crate::transport::tls::ocsp::message::{CertId, Status, is_successful};
 
 const ED25519: &[u8] = b"\x2b\x65\x70";
 /// Each as DER and as RFC 3339 write it.
@@ -55,8 +55,8 @@ static SIGNERS: LazyLock<[Signer; 5]> = LazyLock::new(|| {
 /// it was written, and no change after the signing gives another answer.
 pub fn assert_only_signed_answers_count(input: &[u8]) {
     let [issuer, certificate] = [0, 1].map(|index| parse_certificate(&SIGNERS[index].certificate).unwrap());
-    let question = Question { certificate: &certificate, issuer: &issuer };
-    assert!(question.read(input).is_err());
+    let cert_id = CertId { certificate: &certificate, issuer: &issuer };
+    assert!(cert_id.read(input).is_err());
 
     let mut script = input;
     let signer = &SIGNERS[usize::from(next_byte(&mut script)) % SIGNERS.len()];
@@ -77,13 +77,13 @@ pub fn assert_only_signed_answers_count(input: &[u8]) {
 
     let response = signer.sign(&data);
     assert!(is_successful(&response));
-    let genuine = question.read(&response).ok();
+    let genuine = cert_id.read(&response).ok();
     assert_eq!(genuine, signer.is_authorized.then_some(answer));
-    let forged = question.read(&damaged(&response, script)).ok();
+    let forged = cert_id.read(&damaged(&response, script)).ok();
     assert!(forged.is_none() || forged == genuine, "{forged:?}");
 
     for data in [damaged(&data, script), response_data(&id, script)] {
-        if question.read(&signer.sign(&data)).is_ok() {
+        if cert_id.read(&signer.sign(&data)).is_ok() {
             assert!(signer.is_authorized);
             assert!([&name, &key, serial].iter().all(|part| memmem::find(&data, part).is_some()));
         }

@@ -5,7 +5,7 @@ use rustls::ContentType::{self, Alert, ApplicationData, Handshake};
 use super::client::Client;
 use super::{next_byte, next_u16};
 use crate::transport::fuzz::cuts;
-use crate::transport::spares::Spares;
+use crate::transport::pool::BufferPool;
 use crate::transport::tls::records::{End, PLAIN_BYTES_MAX, Records};
 
 /// No read then holds more key updates than the record layer allows.
@@ -24,10 +24,10 @@ pub fn assert_only_authentic_records_count(mut script: &[u8]) {
         }
     }
 
-    let (mut plain, mut spares) = (Vec::new(), Spares::default());
+    let (mut plain, mut pool) = (Vec::new(), BufferPool::default());
     let (mut start, mut outcome) = (0, Ok(()));
     for end in cuts(session.wire.len(), seed) {
-        outcome = records.open(&session.wire[start..end], &mut plain, &mut spares);
+        outcome = records.open(&session.wire[start..end], &mut plain, &mut pool);
         start = end;
     }
     assert!(plain == session.data, "{} bytes came out, not {}", plain.len(), session.data.len());

@@ -45,13 +45,14 @@ impl Answer {
     }
 }
 
+/// The certificate that a request asks about. RFC 6960 names it by its issuer and its serial number.
 #[derive(Clone, Copy)]
-pub struct Question<'a> {
+pub struct CertId<'a> {
     pub certificate: &'a X509Certificate<'a>,
     pub issuer: &'a X509Certificate<'a>,
 }
 
-impl Question<'_> {
+impl CertId<'_> {
     /// Those of the issuer's name and key.
     fn hashes(self, algorithm: &'static Algorithm) -> [Vec<u8>; 2] {
         let key = public_key(self.issuer).map_or(&[][..], |(_, key)| key);

@@ -6,7 +6,7 @@ use x509_parser::certificate::X509Certificate;
 
 use super::cache::Cache;
 use super::fetch::fetch;
-use super::message::{Answer, Question, Status};
+use super::message::{Answer, CertId, Status};
 use super::responders;
 use crate::config::{OcspCache, OcspPeer};
 
@@ -25,7 +25,7 @@ impl PeerCheck {
     /// Call only with the chain that was verified, so that no stranger chooses what is dialled or who may answer.
     pub fn admits(&self, leaf: &X509Certificate<'_>, issuers: &[X509Certificate<'_>]) -> bool {
         let mut links = std::iter::once(leaf).chain(issuers).zip(issuers);
-        let verdict = links.try_for_each(|(certificate, issuer)| self.judge(Question { certificate, issuer }));
+        let verdict = links.try_for_each(|(certificate, issuer)| self.judge(CertId { certificate, issuer }));
         if let Err(cause) = &verdict {
             let outcome = if self.settings.warn_only { "allowed by warn_only" } else { "rejected" };
             warn!("The client {:?} is not OCSP valid, and is {outcome}: {cause}", leaf.subject().to_string());
@@ -33,13 +33,13 @@ impl PeerCheck {
         verdict.is_ok() || self.settings.warn_only
     }
 
-    fn judge(&self, question: Question<'_>) -> Result<(), String> {
-        let urls = responders(question.certificate);
+    fn judge(&self, cert_id: CertId<'_>) -> Result<(), String> {
+        let urls = responders(cert_id.certificate);
         if urls.is_empty() {
             return Ok(());
         }
-        let der = question.certificate.as_raw();
-        let cached = self.cache.as_ref().and_then(|cache| question.read(&cache.get(der)?).ok());
+        let der = cert_id.certificate.as_raw();
+        let cached = self.cache.as_ref().and_then(|cache| cert_id.read(&cache.get(der)?).ok());
         if let Some((cache, answer)) = self.cache.as_ref().zip(cached) {
             if self.is_current(answer) {
                 return self.accept(answer.status);
@@ -47,14 +47,14 @@ impl PeerCheck {
             cache.expire(der, answer.status);
         }
         let was_revoked = cached.is_some_and(|answer| answer.status == Status::Revoked);
-        let response = match fetch(&urls, &question.request(), self.settings.ca_timeout) {
+        let response = match fetch(&urls, &cert_id.request(), self.settings.ca_timeout) {
             Err(cause) if self.settings.allow_when_ca_unreachable && !was_revoked => {
-                warn!("Allowing {:?} without its OCSP status: {cause}", question.certificate.subject().to_string());
+                warn!("Allowing {:?} without its OCSP status: {cause}", cert_id.certificate.subject().to_string());
                 return Ok(());
             }
             response => response?,
         };
-        let answer = question.read(&response)?;
+        let answer = cert_id.read(&response)?;
         if !self.is_current(answer) {
             return Err("the response is not current".into());
         }

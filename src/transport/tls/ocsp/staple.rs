@@ -13,7 +13,7 @@ use x509_parser::certificate::X509Certificate;
 
 use super::cache::Cache;
 use super::fetch::fetch;
-use super::message::{Answer, Question, Status};
+use super::message::{Answer, CertId, Status};
 use super::responders;
 use crate::config::{Config, OcspMode, Tls};
 use crate::transport::tls::der::{SEQUENCE, Values, is_issued_by, parse_certificate};
@@ -129,14 +129,14 @@ impl Renewal {
         self.must_be_good && status != Status::Good
     }
 
-    fn ask<T>(&self, with: impl FnOnce(Question<'_>) -> T) -> T {
+    fn ask<T>(&self, with: impl FnOnce(CertId<'_>) -> T) -> T {
         let [certificate, issuer] =
             [&self.bare.cert[0], &self.issuer].map(|der| parse_certificate(der).expect("it was loaded"));
-        with(Question { certificate: &certificate, issuer: &issuer })
+        with(CertId { certificate: &certificate, issuer: &issuer })
     }
 
     fn renew(&self) -> Result<Status, String> {
-        let response = fetch(&self.urls, &self.ask(|question| question.request()), TIMEOUT)?;
+        let response = fetch(&self.urls, &self.ask(|cert_id| cert_id.request()), TIMEOUT)?;
         let status = self.adopt(response.clone())?;
         self.cache.put(&self.bare.cert[0], &response, status);
         info!("Received OCSP status for the certificate in {:?}: {status}", self.cert_file);
@@ -144,7 +144,7 @@ impl Renewal {
     }
 
     fn adopt(&self, response: Vec<u8>) -> Result<Status, &'static str> {
-        let answer = self.ask(|question| question.read(&response))?;
+        let answer = self.ask(|cert_id| cert_id.read(&response))?;
         if !is_current(answer) {
             return Err("the response is not current");
         }

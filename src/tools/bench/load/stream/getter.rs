@@ -5,7 +5,7 @@ use super::frames::{Frames, Order, token};
 use crate::base::text::printable;
 use crate::protocol::headers::HeaderBlock;
 use crate::protocol::server_op::Message;
-use crate::tools::bench::load::role::{Role, Turn};
+use crate::tools::bench::load::role::{Context, Role};
 use crate::tools::bench::load::subjects::Rows;
 use crate::tools::bench::load::{Fault, stamp};
 
@@ -106,18 +106,18 @@ impl Role for Getter {
         self.last.is_some()
     }
 
-    fn tick(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
+    fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
         let room = self.last.unwrap_or(u64::MAX).min(self.answered + self.in_flight) - self.frames.made();
-        if room == 0 || !turn.output.is_drained() {
+        if room == 0 || !cx.output.is_drained() {
             return Ok(false);
         }
-        turn.output.send(self.frames.make(room))?;
+        cx.output.send(self.frames.make(room))?;
         Ok(true)
     }
 
-    fn handle_message(&mut self, message: &Message, turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, cx: &mut Context) -> Result<(), Fault> {
         self.accept(message)?;
-        turn.tally.counts.delivered += 1;
+        cx.tally.counts.delivered += 1;
         Ok(())
     }
 

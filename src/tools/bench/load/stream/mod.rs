@@ -8,8 +8,8 @@ mod acks;
 mod admin;
 mod frames;
 mod getter;
+mod publisher;
 mod puller;
-mod storer;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,13 +18,13 @@ use std::time::{Duration, Instant};
 use self::admin::Admin;
 use self::frames::{Frames, Order};
 use self::getter::{Contents, Getter};
+use self::publisher::{Quota, StreamPublisher};
 use self::puller::Puller;
-use self::storer::{Quota, Storer};
-use super::cast::Cast;
+use super::clients::Clients;
 use super::dialer::Dialer;
 use super::role::Role;
 use super::subjects::{Rows, Subjects};
-use super::{Outcome, Setup, perform};
+use super::{Outcome, Setup, run_clients};
 use crate::tools::bench::BenchError;
 use crate::tools::bench::host::interrupt;
 use crate::tools::bench::scenario::{Kind, Scenario};
@@ -96,8 +96,8 @@ impl<'a> Stream<'a> {
         let frames = Frames::new(self.subjects(), &inbox, id_prefix.as_deref(), scenario.size.0, in_flight)
             .in_order(self.order(), self.stored);
         let (acks, acked) = (acks::Acks::new(&self.name, &inbox, self.stored), Arc::new(AtomicU64::new(self.stored)));
-        let storer = Storer::new(frames, acks, in_flight, quota, Arc::clone(&acked));
-        let outcome = self.play(storer, &inbox, setup, began)?;
+        let publisher = StreamPublisher::new(frames, acks, in_flight, quota, Arc::clone(&acked));
+        let outcome = self.play(publisher, &inbox, setup, began)?;
         self.stored = acked.load(Ordering::Relaxed);
 
         let mut admin = Admin::connect(self, setup)?;
@@ -140,7 +140,7 @@ impl<'a> Stream<'a> {
         began: Instant,
     ) -> Result<Outcome, BenchError> {
         let connection = Dialer::new(self.scenario, setup).open(format!("SUB {inbox}.* 1\r\n").as_bytes())?;
-        perform(self.scenario, setup, Cast::solo(connection, role)?, began, None)
+        run_clients(self.scenario, setup, Clients::single(connection, role)?, began, None)
     }
 
     fn subjects(&self) -> Rows {

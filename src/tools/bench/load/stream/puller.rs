@@ -9,7 +9,7 @@ use super::admin::CONSUMER;
 use super::{Stream, frames};
 use crate::base::text::printable;
 use crate::protocol::server_op::Message;
-use crate::tools::bench::load::role::{Role, Turn};
+use crate::tools::bench::load::role::{Context, Role};
 use crate::tools::bench::load::subjects::Rows;
 use crate::tools::bench::load::{Fault, stamp};
 use crate::tools::client::parse_answer;
@@ -96,16 +96,16 @@ impl Puller {
     }
 
     #[inline(always)]
-    fn acknowledge(&mut self, reply: &[u8], turn: &mut Turn) {
+    fn acknowledge(&mut self, reply: &[u8], cx: &mut Context) {
         self.replies.extend_from_slice(b"PUB ");
         self.replies.extend_from_slice(reply);
         self.replies.extend_from_slice(b" 4\r\n+ACK\r\n");
         self.received += 1;
-        turn.tally.counts.delivered += 1;
+        cx.tally.counts.delivered += 1;
     }
 
     /// Sends the acknowledgements that wait and the pulls that fit the window, and returns whether there were any.
-    fn send_replies(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
+    fn send_replies(&mut self, cx: &mut Context) -> Result<bool, Fault> {
         while self.requested < self.total && self.requested + self.batch <= self.received + self.window {
             let batch = self.batch.min(self.total - self.requested);
             let (mut count, mut len) = (itoa::Buffer::new(), itoa::Buffer::new());
@@ -115,7 +115,7 @@ impl Puller {
             self.requested += batch;
         }
         let any = !self.replies.is_empty();
-        turn.output.send(&self.replies)?;
+        cx.output.send(&self.replies)?;
         self.replies.clear();
         Ok(any)
     }
@@ -147,28 +147,28 @@ impl Role for Puller {
         true
     }
 
-    fn tick(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
-        if self.received == self.total && self.floor.seq < self.total && turn.clock.now_ns() >= self.floor.ask_ns {
+    fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
+        if self.received == self.total && self.floor.seq < self.total && cx.clock.now_ns() >= self.floor.ask_ns {
             self.replies.extend_from_slice(self.inquiry.as_bytes());
             self.floor.ask_ns = u64::MAX;
         }
-        self.send_replies(turn)
+        self.send_replies(cx)
     }
 
-    fn take_expected(&mut self, input: &[u8], turn: &mut Turn) -> usize {
+    fn take_expected(&mut self, input: &[u8], cx: &mut Context) -> usize {
         let mut used = 0;
         while self.received < self.requested
             && let Some((reply, len)) = self.match_next(&input[used..])
         {
-            self.acknowledge(reply, turn);
+            self.acknowledge(reply, cx);
             used += len;
         }
         used
     }
 
-    fn handle_message(&mut self, message: &Message, turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, cx: &mut Context) -> Result<(), Fault> {
         if message.subject == self.inquiry_reply.as_bytes() {
-            return self.handle_info(message, turn.clock.now_ns());
+            return self.handle_info(message, cx.clock.now_ns());
         }
         let payload = message.answer().map_err(|source| Fault::Api { action: "pull messages", source })?;
         let expected = self.received + 1;
@@ -181,12 +181,12 @@ impl Role for Puller {
         }
         let reply = message.reply.unwrap_or_default();
         require(reply.starts_with(ACK_PREFIX), "reply subject")?;
-        self.acknowledge(reply, turn);
+        self.acknowledge(reply, cx);
         Ok(())
     }
 
-    fn end_read(&mut self, turn: &mut Turn) -> Result<(), Fault> {
-        self.send_replies(turn).map(drop)
+    fn end_read(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        self.send_replies(cx).map(drop)
     }
 
     fn outstanding(&self) -> Option<Fault> {

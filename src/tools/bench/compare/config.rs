@@ -14,13 +14,13 @@ use crate::tools::client::{Credentials, Tls};
 
 const USER: &str = "bench";
 
-pub struct Setting {
-    pub config: Option<PathBuf>,
+pub struct RunConfig {
+    pub file: Option<PathBuf>,
     pub credentials: Credentials,
     pub tls: Tls,
 }
 
-impl Setting {
+impl RunConfig {
     /// Writes what `load` calls for into `directory`, and takes on the credentials and the trust that go with it.
     pub fn prepare(&mut self, load: &Scenario, directory: &StoreDir) -> Result<(), BenchError> {
         let mut text = String::new();
@@ -41,7 +41,7 @@ impl Setting {
             text += &format!("tls {{\n  cert_file: {certificate}\n  key_file: {key}\n  timeout: 10\n}}\n");
             self.tls = Tls::load(Some(&files[0]), None, false).map_err(BenchError::Input)?;
         }
-        let path = self.config.insert(directory.path().join("server.conf"));
+        let path = self.file.insert(directory.path().join("server.conf"));
         fs::write(&*path, text).map_err(BenchError::write(path))
     }
 }

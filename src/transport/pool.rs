@@ -6,12 +6,12 @@ const CLASS_BYTES: [usize; 3] = [1 << 10, 20 << 10, 128 << 10];
 const SPARE_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Default)]
-pub struct Spares {
+pub struct BufferPool {
     buffers: [Vec<Vec<u8>>; CLASS_BYTES.len()],
     bytes: [usize; CLASS_BYTES.len()],
 }
 
-impl Spares {
+impl BufferPool {
     /// An empty buffer that suits `len` bytes.
     pub fn take(&mut self, len: usize) -> Vec<u8> {
         let class = CLASS_BYTES.iter().position(|&size| len <= size).unwrap_or(CLASS_BYTES.len() - 1);

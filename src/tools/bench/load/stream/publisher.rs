@@ -7,7 +7,7 @@ use super::acks::Acks;
 use super::frames::Frames;
 use crate::protocol::server_op::Message;
 use crate::tools::bench::load::Fault;
-use crate::tools::bench::load::role::{Role, Turn};
+use crate::tools::bench::load::role::{Context, Role};
 
 /// How many messages to publish.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ pub enum Quota {
     AtMost(u64),
 }
 
-pub struct Storer {
+pub struct StreamPublisher {
     frames: Frames,
     acks: Acks,
     in_flight: u64,
@@ -26,13 +26,13 @@ pub struct Storer {
     acked: Arc<AtomicU64>,
 }
 
-impl Storer {
+impl StreamPublisher {
     pub fn new(frames: Frames, acks: Acks, in_flight: u64, quota: Quota, acked: Arc<AtomicU64>) -> Self {
         Self { frames, acks, in_flight, quota, acked }
     }
 }
 
-impl Role for Storer {
+impl Role for StreamPublisher {
     fn is_source(&self) -> bool {
         true
     }
@@ -41,34 +41,34 @@ impl Role for Storer {
         matches!(self.quota, Quota::Exactly(_))
     }
 
-    fn tick(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
+    fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
         let (Quota::Exactly(last) | Quota::AtMost(last)) = self.quota;
         let room = last.min(self.acks.count() + self.in_flight) - self.frames.made();
-        if room == 0 || !turn.output.is_drained() {
+        if room == 0 || !cx.output.is_drained() {
             return Ok(false);
         }
-        turn.output.send(self.frames.make(room))?;
+        cx.output.send(self.frames.make(room))?;
         Ok(true)
     }
 
-    fn take_expected(&mut self, input: &[u8], _turn: &mut Turn) -> usize {
+    fn take_expected(&mut self, input: &[u8], _cx: &mut Context) -> usize {
         self.acks.take_expected(input, self.frames.made())
     }
 
-    fn handle_message(&mut self, message: &Message, _turn: &mut Turn) -> Result<(), Fault> {
+    fn handle_message(&mut self, message: &Message, _cx: &mut Context) -> Result<(), Fault> {
         self.acks.handle(message, self.frames.made())
     }
 
-    fn end_read(&mut self, turn: &mut Turn) -> Result<(), Fault> {
+    fn end_read(&mut self, cx: &mut Context) -> Result<(), Fault> {
         let acked = self.acks.count();
         let before = self.acked.swap(acked, Ordering::Relaxed);
-        turn.tally.counts.delivered += acked - before;
+        cx.tally.counts.delivered += acked - before;
         if let Quota::AtMost(limit) = self.quota {
             if (before..acked).contains(&(limit / 4)) {
-                turn.tally.end_warmup(turn.clock.now_ns());
+                cx.tally.end_warmup(cx.clock.now_ns());
             }
             if acked == limit {
-                turn.tally.cut_short(turn.clock.now_ns());
+                cx.tally.cut_short(cx.clock.now_ns());
             }
         }
         Ok(())

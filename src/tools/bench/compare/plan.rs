@@ -1,8 +1,8 @@
 //! Which cases a scenario has, and on which CPUs each runs.
 
 use super::Options;
-use super::contender::Contender;
-use super::placement::{Placement, Seats};
+use super::placement::{Placement, RunCpus};
+use super::server::Server;
 use super::store::StoreRoot;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::explain::{Explainer, sampling_for};
@@ -12,23 +12,23 @@ use crate::tools::bench::load::samples_expected;
 use crate::tools::bench::results::{Case, Spin};
 use crate::tools::bench::scenario::{Measure, Scenario};
 
-/// One load, and everything that is to run under it.
-pub struct Heat<'a> {
+/// One load of a scenario, which has several if it sweeps, and everything that is to run under it.
+pub struct Step<'a> {
     pub load: Scenario,
     pub entries: Vec<Entry<'a>>,
 }
 
 pub struct Entry<'a> {
-    pub contender: &'a Contender,
-    pub seats: Seats,
+    pub server: &'a Server,
+    pub cpus: RunCpus,
     pub case: Case,
     pub explainer: Option<Explainer>,
 }
 
 /// Refuses a grid or an explanation that these scenarios and servers leave without meaning.
-pub fn check(scenarios: &[Scenario], contenders: &[Contender], options: &Options) -> Result<(), BenchError> {
+pub fn check(scenarios: &[Scenario], servers: &[Server], options: &Options) -> Result<(), BenchError> {
     let refuse = |problem: String| Err(BenchError::Input(problem));
-    if !contenders.iter().any(Contender::follows_grid) && (options.explain || !options.grid.is_empty()) {
+    if !servers.iter().any(Server::follows_grid) && (options.explain || !options.grid.is_empty()) {
         let flag = if options.explain { "--explain" } else { "--grid" };
         return refuse(format!("{flag} needs a --server that is corelay"));
     }
@@ -41,18 +41,18 @@ pub fn check(scenarios: &[Scenario], contenders: &[Contender], options: &Options
     Ok(())
 }
 
-/// The heats of a scenario that this machine can hold, and why it cannot hold the others.
-pub fn plan<'a>(
+/// The steps of a scenario that this machine can hold, and why it cannot hold the others.
+pub fn steps<'a>(
     scenario: &Scenario,
-    contenders: &'a [Contender],
+    servers: &'a [Server],
     placement: &Placement,
     stores: Option<&StoreRoot>,
     options: &Options,
-) -> (Vec<Heat<'a>>, Vec<String>) {
-    let (mut heats, mut skipped) = (Vec::new(), Vec::new());
+) -> (Vec<Step<'a>>, Vec<String>) {
+    let (mut steps, mut skipped) = (Vec::new(), Vec::new());
     for load in scenario.points() {
         let is_explained = options.explain && load.measure() == Measure::Latency;
-        let fits = placement.seat(load.shards).and_then(|_| {
+        let fits = placement.assign(load.shards).and_then(|_| {
             reserve_connections(load.connection_count())?;
             is_explained.then(|| samples_expected(&load)).transpose()?;
             stores.map_or(Ok(()), |stores| stores.check_room(&load))
@@ -63,14 +63,14 @@ pub fn plan<'a>(
             break;
         }
         let mut entries = Vec::new();
-        for contender in contenders {
-            for (spin, point) in variants(contender, &load, options) {
-                match placement.seat(point.shards().or(load.shards)) {
-                    Ok(seats) => entries.push(Entry {
-                        contender,
-                        case: Case::new(&contender.label, spin, &load, Some(seats.server.clone())).at(point),
-                        seats,
-                        explainer: (is_explained && contender.speaks_nats())
+        for server in servers {
+            for (spin, point) in variants(server, &load, options) {
+                match placement.assign(point.shards().or(load.shards)) {
+                    Ok(cpus) => entries.push(Entry {
+                        server,
+                        case: Case::new(&server.label, spin, &load, Some(cpus.server.clone())).at(point),
+                        cpus,
+                        explainer: (is_explained && server.speaks_nats())
                             .then(|| Explainer::new(options.runs, sampling_for(&load))),
                     }),
                     Err(reason) if skipped.contains(&reason.to_string()) => {}
@@ -78,17 +78,17 @@ pub fn plan<'a>(
                 }
             }
         }
-        heats.push(Heat { load, entries });
+        steps.push(Step { load, entries });
     }
-    (heats, skipped)
+    (steps, skipped)
 }
 
 /// In a grid, a point runs on exactly its own settings, and so never again without spinning.
-fn variants(contender: &Contender, load: &Scenario, options: &Options) -> Vec<(Spin, Point)> {
-    let spins = contender.spins(load).iter().copied();
+fn variants(server: &Server, load: &Scenario, options: &Options) -> Vec<(Spin, Point)> {
+    let spins = server.spins(load).iter().copied();
     if options.grid.is_empty() {
         return spins.map(|spin| (spin, Point::default())).collect();
     }
-    let points = if contender.follows_grid() { options.grid.points() } else { vec![Point::default()] };
+    let points = if server.follows_grid() { options.grid.points() } else { vec![Point::default()] };
     spins.take(1).flat_map(|spin| points.iter().map(move |point| (spin, point.clone()))).collect()
 }

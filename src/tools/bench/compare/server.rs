@@ -6,15 +6,15 @@ use std::process::Command;
 use super::{Options, launch};
 use crate::base::text::printable;
 use crate::tools::bench::BenchError;
-use crate::tools::bench::results::{ServerEntry, Spin, Standing};
+use crate::tools::bench::results::{ServerEntry, ServerKind, Spin};
 use crate::tools::bench::scenario::{Measure, Scenario};
 
 const RELAY_LABEL: &str = "bare relay";
 
 #[derive(Clone)]
-pub struct Contender {
+pub struct Server {
     pub label: String,
-    standing: Standing,
+    kind: ServerKind,
     line: CommandLine,
     /// What `-v` prints.
     version: String,
@@ -56,43 +56,42 @@ impl CommandLine {
 }
 
 /// The servers, then the peer, then the first server again as its own control, then the bare relay.
-pub fn line_up(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Contender>, BenchError> {
+pub fn from_options(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Server>, BenchError> {
     // Targets are for default settings, so a grid has no subject to judge.
     let has_subject = options.grid.is_empty();
-    let standings = has_subject.then_some(Standing::Subject).into_iter().chain(std::iter::repeat(Standing::Other));
-    let given = options.servers.iter().zip(standings).chain(options.peer.iter().map(|text| (text, Standing::Peer)));
-    let mut contenders: Vec<Contender> = Vec::new();
-    for (text, standing) in given {
-        let mut contender = Contender::new(text, standing)?;
-        if contender.label == RELAY_LABEL || contenders.iter().any(|earlier| earlier.label == contender.label) {
-            contender.label = format!("{} #{}", contender.label, contenders.len() + 1);
+    let kinds = has_subject.then_some(ServerKind::Subject).into_iter().chain(std::iter::repeat(ServerKind::Other));
+    let given = options.servers.iter().zip(kinds).chain(options.peer.iter().map(|text| (text, ServerKind::Peer)));
+    let mut servers: Vec<Server> = Vec::new();
+    for (text, kind) in given {
+        let mut server = Server::new(text, kind)?;
+        if server.label == RELAY_LABEL || servers.iter().any(|earlier| earlier.label == server.label) {
+            server.label = format!("{} #{}", server.label, servers.len() + 1);
         }
-        contenders.push(contender);
+        servers.push(server);
     }
     for only in &options.only {
-        restrict(&mut contenders, only, scenarios)?;
+        restrict(&mut servers, only, scenarios)?;
     }
     for scenario in scenarios.iter().filter(|scenario| scenario.needs_config()) {
-        contenders.iter().try_for_each(|contender| contender.check_leaves_config_to_rig(scenario))?;
+        servers.iter().try_for_each(|server| server.check_leaves_config_to_rig(scenario))?;
     }
     if let Some(subject) =
-        contenders.first().filter(|_| has_subject && scenarios.iter().any(|load| load.target.kept.is_some()))
+        servers.first().filter(|_| has_subject && scenarios.iter().any(|load| load.target.kept.is_some()))
     {
         let label = format!("{} unsecured", subject.label);
-        contenders.push(Contender { label, standing: Standing::Control, ..subject.clone() });
+        servers.push(Server { label, kind: ServerKind::Control, ..subject.clone() });
     }
     if options.baselines && scenarios.iter().flat_map(Scenario::points).any(|load| load.suits_relay()) {
-        contenders.push(Contender::relay()?);
+        servers.push(Server::relay()?);
     }
-    Ok(contenders)
+    Ok(servers)
 }
 
-fn restrict(contenders: &mut [Contender], only: &str, scenarios: &[Scenario]) -> Result<(), BenchError> {
+fn restrict(servers: &mut [Server], only: &str, scenarios: &[Scenario]) -> Result<(), BenchError> {
     let refuse = |problem: &str| BenchError::Input(format!("--only {}: {problem}", printable(only.as_bytes())));
     let (label, names) = only.split_once('=').ok_or_else(|| refuse("write LABEL=SCENARIO,SCENARIO"))?;
-    let contender = contenders.iter_mut().find(|contender| contender.label == label);
-    let contender =
-        contender.ok_or_else(|| refuse("no server has that label; give one as in --server 'LABEL: BINARY'"))?;
+    let server = servers.iter_mut().find(|server| server.label == label);
+    let server = server.ok_or_else(|| refuse("no server has that label; give one as in --server 'LABEL: BINARY'"))?;
     for name in names.split(',').map(str::trim) {
         if !scenarios
             .iter()
@@ -102,13 +101,13 @@ fn restrict(contenders: &mut [Contender], only: &str, scenarios: &[Scenario]) ->
         {
             return Err(refuse(&format!("there is no scenario {name:?}")));
         }
-        contender.only.get_or_insert_default().push(name.into());
+        server.only.get_or_insert_default().push(name.into());
     }
     Ok(())
 }
 
-impl Contender {
-    fn new(text: &str, standing: Standing) -> Result<Self, BenchError> {
+impl Server {
+    fn new(text: &str, kind: ServerKind) -> Result<Self, BenchError> {
         // With a quote left open, there is no telling where a secret ends.
         let words = shlex::split(text).unwrap_or_else(|| text.split_whitespace().take(1).map(Into::into).collect());
         let failed = |reason: String| BenchError::Launch { command: redacted(&words), reason };
@@ -117,14 +116,14 @@ impl Contender {
         let version = launch::version(line.command()).map_err(failed)?;
         let file_name = Path::new(&line.binary).file_name().unwrap_or_default();
         let label = line.label.clone().unwrap_or_else(|| printable(file_name.as_encoded_bytes()));
-        Ok(Self { label, standing, line, version, only: None })
+        Ok(Self { label, kind, line, version, only: None })
     }
 
     fn relay() -> Result<Self, BenchError> {
         let binary = std::env::current_exe().map_err(BenchError::system("find the rig's own binary"))?;
         Ok(Self {
             label: RELAY_LABEL.into(),
-            standing: Standing::Baseline,
+            kind: ServerKind::Baseline,
             line: CommandLine { binary: binary.to_string_lossy().into(), ..CommandLine::default() },
             version: "copies bytes between sockets and parses nothing".into(),
             only: None,
@@ -132,7 +131,7 @@ impl Contender {
     }
 
     pub fn speaks_nats(&self) -> bool {
-        self.standing != Standing::Baseline
+        self.kind != ServerKind::Baseline
     }
 
     pub fn is_corelay(&self) -> bool {
@@ -141,13 +140,13 @@ impl Contender {
 
     /// The peer keeps its own settings even if it is corelay, so that ratios are to one thing.
     pub fn follows_grid(&self) -> bool {
-        self.is_corelay() && self.standing != Standing::Peer
+        self.is_corelay() && self.kind != ServerKind::Peer
     }
 
-    /// The spin settings on which it runs this load; none if it sits the load out.
+    /// The spin settings on which it runs this load; none if it does not run the load.
     pub fn spins(&self, load: &Scenario) -> &'static [Spin] {
         let chosen = self.only.as_ref().is_none_or(|names| names.iter().any(|n| n.eq_ignore_ascii_case(&load.name)));
-        let is_needed = self.standing != Standing::Control || load.target.kept.is_some();
+        let is_needed = self.kind != ServerKind::Control || load.target.kept.is_some();
         if !chosen || !is_needed || !(self.speaks_nats() || load.suits_relay()) {
             return &[];
         }
@@ -159,9 +158,9 @@ impl Contender {
         if can_spin { &[Spin::Default, Spin::Off] } else { &[Spin::Default] }
     }
 
-    /// The load as this contender runs it.
+    /// The load as this server runs it.
     pub fn variant_of(&self, load: &Scenario) -> Scenario {
-        if self.standing == Standing::Control { load.unsecured() } else { load.clone() }
+        if self.kind == ServerKind::Control { load.unsecured() } else { load.clone() }
     }
 
     /// A config file or a store of the command's own would silently replace the scenario's.
@@ -212,7 +211,7 @@ impl Contender {
         let words: Vec<_> = settings.chain([binary]).chain(args.iter().cloned()).collect();
         ServerEntry {
             label: self.label.clone(),
-            standing: self.standing,
+            kind: self.kind,
             version: self.version.clone(),
             command: self.speaks_nats().then(|| redacted(&words)),
         }

@@ -1,7 +1,7 @@
 //! Decides which "first message from this sequence on" to ask for next, so that many requests are under way and few
 //! answers repeat another, however the messages lie. Messages come out once each and in order. It does no I/O.
 //!
-//! What is not known yet is cut into lanes that are expected to hold a few messages each, and a lane has one request
+//! What is not known yet is cut into ranges that are expected to hold a few messages each, and a range has one request
 //! under way. A dense stream costs a request per message, and a sparse one about a third more. Gaps that differ by
 //! orders of magnitude at every turn leave few requests under way.
 
@@ -12,16 +12,16 @@ pub const WINDOW_MAX: usize = 256;
 const WINDOW_MIN: usize = 2;
 /// What the answers under way are expected to take, at most.
 const WINDOW_BYTES: usize = 8 << 20;
-/// With this much waiting for an earlier lane, only the earliest goes on.
+/// With this much waiting for an earlier range, only the earliest goes on.
 const HELD_BYTES_ENOUGH: usize = 16 << 20;
-const MESSAGES_PER_LANE: u64 = 8;
-/// The median of this many gaps gives a lane's width, so that one large gap does not.
+const MESSAGES_PER_RANGE: u64 = 8;
+/// The median of this many gaps gives a range's width, so that one large gap does not.
 const GAPS_KEPT: usize = 15;
 
 /// Stretches of sequences: each one's first, and the one after its last.
 type Stretches = BTreeMap<u64, u64>;
 
-pub struct Lanes<T> {
+pub struct Prefetcher<T> {
     end: u64,
     unasked: Stretches,
     asked: Stretches,
@@ -36,7 +36,7 @@ pub struct Lanes<T> {
     answer_bytes: usize,
 }
 
-impl<T> Lanes<T> {
+impl<T> Prefetcher<T> {
     /// For the messages from `first` to `last`, of which there are about `count`.
     pub fn new(first: u64, last: u64, count: u64) -> Self {
         let end = last.saturating_add(1);
@@ -73,19 +73,19 @@ impl<T> Lanes<T> {
         }
         let mut gaps = Vec::from(self.gaps.clone());
         let gap = *gaps.select_nth_unstable((self.gaps.len() - 1) / 2).1;
-        let lane_end = first.saturating_add(gap.saturating_mul(MESSAGES_PER_LANE)).min(end);
+        let range_end = first.saturating_add(gap.saturating_mul(MESSAGES_PER_RANGE)).min(end);
         self.unasked.remove(&first);
-        self.unasked.extend((lane_end < end).then_some((lane_end, end)));
-        self.asked.insert(first, lane_end);
+        self.unasked.extend((range_end < end).then_some((range_end, end)));
+        self.asked.insert(first, range_end);
         Some(first)
     }
 
     /// `found` is the first message at or after `asked`, with its sequence and size.
     pub fn handle_answer(&mut self, asked: u64, found: Option<(u64, T, usize)>) {
-        let Some(lane_end) = self.asked.remove(&asked) else { return };
+        let Some(range_end) = self.asked.remove(&asked) else { return };
         let found = found.filter(|(seq, ..)| (asked..self.end).contains(seq));
         let known_end = found.as_ref().map_or(self.end, |(seq, ..)| seq + 1);
-        self.unasked.extend((known_end < lane_end).then_some((known_end, lane_end)));
+        self.unasked.extend((known_end < range_end).then_some((known_end, range_end)));
         while let Some((&first, &end)) = self.unasked.range(asked..known_end).next() {
             self.unasked.remove(&first);
             self.unasked.extend((known_end < end).then_some((known_end, end)));
@@ -120,10 +120,10 @@ mod tests {
 
     /// Each round trip answers all that was asked, in any order. Returns the requests and the round trips.
     fn copy(seqs: &BTreeSet<u64>, bytes: usize, rng: &mut fastrand::Rng) -> (usize, usize) {
-        let mut lanes = Lanes::new(1, seqs.last().unwrap() + 5, seqs.len() as u64);
+        let mut prefetcher = Prefetcher::new(1, seqs.last().unwrap() + 5, seqs.len() as u64);
         let (mut copied, mut requests, mut trips) = (Vec::new(), 0, 0);
-        while !lanes.is_done() {
-            let mut asked: Vec<_> = std::iter::from_fn(|| lanes.poll_request()).collect();
+        while !prefetcher.is_done() {
+            let mut asked: Vec<_> = std::iter::from_fn(|| prefetcher.poll_request()).collect();
             assert!(asked.len() * bytes <= WINDOW_BYTES.max(WINDOW_MIN * bytes));
             (requests, trips) = (requests + asked.len(), trips + 1);
             rng.shuffle(&mut asked);
@@ -131,12 +131,12 @@ mod tests {
                 asked.truncate(3);
             }
             for from in asked {
-                lanes.handle_answer(from, seqs.range(from..).next().map(|&seq| (seq, seq, bytes)));
-                copied.extend(std::iter::from_fn(|| lanes.poll_message()));
-                assert!(lanes.held_bytes <= HELD_BYTES_ENOUGH + 2 * WINDOW_BYTES);
+                prefetcher.handle_answer(from, seqs.range(from..).next().map(|&seq| (seq, seq, bytes)));
+                copied.extend(std::iter::from_fn(|| prefetcher.poll_message()));
+                assert!(prefetcher.held_bytes <= HELD_BYTES_ENOUGH + 2 * WINDOW_BYTES);
             }
             if trips == 20 {
-                lanes.start_over(WINDOW_MAX);
+                prefetcher.start_over(WINDOW_MAX);
             }
         }
         assert!(copied.iter().eq(seqs));

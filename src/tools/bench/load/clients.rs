@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Setup;
-use super::actor::Actor;
 use super::churn::Churner;
+use super::client::Client;
 use super::dialer::Dialer;
 use super::flow::{Flow, Purpose};
 use super::idle::Idler;
@@ -23,17 +23,17 @@ use crate::tools::client::Connection;
 const DIALERS: usize = 8;
 
 #[derive(Default)]
-pub struct Cast {
-    pub actors: Vec<Actor>,
+pub struct Clients {
+    pub active: Vec<Client>,
     /// Subscribers that are never read.
     pub frozen: Vec<Connection>,
     pub server_version: String,
-    pub roster: Roster,
+    pub join_keys: JoinKeys,
 }
 
-/// What the server calls a run's connections and times.
+/// What is needed to join the rig's samples with the server's: its ids for the connections, and a common clock.
 #[derive(Default)]
-pub struct Roster {
+pub struct JoinKeys {
     /// When the run's clock started, on `CLOCK_MONOTONIC`.
     pub origin_ns: u64,
     /// The client ids of publishers, and of subscribers by publisher and number.
@@ -41,10 +41,10 @@ pub struct Roster {
     pub subscribers: HashMap<(u32, u32), u64>,
 }
 
-impl Cast {
-    pub fn solo(connection: Connection, role: impl Role + 'static) -> Result<Self, BenchError> {
+impl Clients {
+    pub fn single(connection: Connection, role: impl Role + 'static) -> Result<Self, BenchError> {
         let server_version = connection.info().version.clone();
-        Ok(Self { actors: vec![Actor::new(connection, Box::new(role))?], server_version, ..Self::default() })
+        Ok(Self { active: vec![Client::new(connection, Box::new(role))?], server_version, ..Self::default() })
     }
 }
 
@@ -58,27 +58,28 @@ struct FlowPlan {
     window_bytes: usize,
 }
 
-struct Casting<'a> {
+struct ClientsBuilder<'a> {
     scenario: &'a Scenario,
     setup: &'a Setup<'a>,
     dialer: Dialer<'a>,
-    cast: Cast,
+    clients: Clients,
 }
 
-pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Cast, BenchError> {
-    let mut casting = Casting { scenario, setup, dialer: Dialer::new(scenario, setup), cast: Cast::default() };
+pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Clients, BenchError> {
+    let mut builder =
+        ClientsBuilder { scenario, setup, dialer: Dialer::new(scenario, setup), clients: Clients::default() };
     match scenario.kind {
-        Kind::PubSub => casting.pub_sub()?,
-        Kind::Request => casting.request()?,
-        Kind::Idle => casting.idle()?,
+        Kind::PubSub => builder.pub_sub()?,
+        Kind::Request => builder.request()?,
+        Kind::Idle => builder.idle()?,
         Kind::Publish | Kind::Consume | Kind::Restart | Kind::Put | Kind::Get => {
-            unreachable!("a stream casts its own roles")
+            unreachable!("a JetStream load connects its own clients")
         }
     }
-    Ok(casting.cast)
+    Ok(builder.clients)
 }
 
-impl Casting<'_> {
+impl ClientsBuilder<'_> {
     fn pub_sub(&mut self) -> Result<(), BenchError> {
         let scenario = self.scenario;
         let mut plans: Vec<_> = (0..scenario.publishers).map(|index| measured_flow(scenario, index)).collect();
@@ -98,7 +99,7 @@ impl Casting<'_> {
         }
         for _ in 0..scenario.frozen {
             let connection = self.dialer.open(&frozen_interest.subscribe)?;
-            self.cast.frozen.push(connection);
+            self.clients.frozen.push(connection);
         }
         Ok(())
     }
@@ -107,7 +108,7 @@ impl Casting<'_> {
         for (interest, index) in plan.interests.iter().zip(0..) {
             let subscriber = Subscriber::new(Arc::clone(&plan.flow), index, Arc::clone(interest));
             let client_id = self.add(&interest.subscribe, subscriber)?;
-            self.cast.roster.subscribers.insert((plan.flow.index, index), client_id);
+            self.clients.join_keys.subscribers.insert((plan.flow.index, index), client_id);
         }
         Ok(())
     }
@@ -128,7 +129,7 @@ impl Casting<'_> {
         let grace_ns = self.setup.timeout.as_nanos() as u64;
         let index = flow.index;
         let client_id = self.add(b"", Publisher::new(flow, &line, subjects.names, window_msgs, schedule, grace_ns))?;
-        self.cast.roster.publishers.insert(index, client_id);
+        self.clients.join_keys.publishers.insert(index, client_id);
         Ok(())
     }
 
@@ -156,8 +157,8 @@ impl Casting<'_> {
     fn add(&mut self, subscribe: &[u8], role: impl Role + 'static) -> Result<u64, BenchError> {
         let connection = self.dialer.open(subscribe)?;
         let client_id = connection.info().client_id;
-        self.cast.server_version.clone_from(&connection.info().version);
-        self.cast.actors.push(Actor::new(connection, Box::new(role))?);
+        self.clients.server_version.clone_from(&connection.info().version);
+        self.clients.active.push(Client::new(connection, Box::new(role))?);
         Ok(client_id)
     }
 
@@ -170,14 +171,14 @@ impl Casting<'_> {
         let (subscribe, role) = make(0);
         self.add(subscribe.as_bytes(), role)?;
         let dialer = &self.dialer;
-        let open_share = |first: usize| -> Result<Vec<Actor>, BenchError> {
+        let open_share = |first: usize| -> Result<Vec<Client>, BenchError> {
             let parts = (first..count).step_by(DIALERS).map(&make);
-            parts.map(|(subscribe, role)| Actor::new(dialer.open(subscribe.as_bytes())?, Box::new(role))).collect()
+            parts.map(|(subscribe, role)| Client::new(dialer.open(subscribe.as_bytes())?, Box::new(role))).collect()
         };
         std::thread::scope(|scope| {
             let shares: Vec<_> = (1..=DIALERS).map(|first| scope.spawn(move || open_share(first))).collect();
             for share in shares {
-                self.cast.actors.extend(share.join().expect("a panic ends the process")?);
+                self.clients.active.extend(share.join().expect("a panic ends the process")?);
             }
             Ok(())
         })

@@ -1,7 +1,7 @@
 //! One connection in a run: its socket, its role, and the protocol's housekeeping.
 
 use super::Fault;
-use super::role::{Role, Turn};
+use super::role::{Context, Role};
 use super::tally::{Clock, Tally};
 use super::wire::{Input, Output, Scratch};
 use crate::base::text::printable;
@@ -9,14 +9,14 @@ use crate::protocol::server_op::{ServerOp, parse_op};
 use crate::tools::bench::BenchError;
 use crate::tools::client::{ClientError, Connection};
 
-pub struct Actor {
+pub struct Client {
     input: Input,
     pub output: Output,
     pub role: Box<dyn Role>,
     awaits_pong: bool,
 }
 
-impl Actor {
+impl Client {
     pub fn new(connection: Connection, role: Box<dyn Role>) -> Result<Self, BenchError> {
         let (stream, session, unfinished) = connection.into_parts();
         stream.set_nonblocking(true).map_err(BenchError::system("set up a socket"))?;
@@ -35,7 +35,7 @@ impl Actor {
         let mut received = false;
         loop {
             let (len, filled) = self.input.read(&mut self.output, scratch, |input, output| {
-                dispatch(input, &mut *self.role, &mut self.awaits_pong, &mut Turn { output, tally, clock })
+                dispatch(input, &mut *self.role, &mut self.awaits_pong, &mut Context { output, tally, clock })
             })?;
             received |= len > 0;
             if len == 0 || !(filled || to_end) {
@@ -56,20 +56,20 @@ impl Actor {
 }
 
 /// Handles the whole operations in `input`, and returns their length.
-fn dispatch(input: &[u8], role: &mut dyn Role, awaits_pong: &mut bool, turn: &mut Turn) -> Result<usize, Fault> {
+fn dispatch(input: &[u8], role: &mut dyn Role, awaits_pong: &mut bool, cx: &mut Context) -> Result<usize, Fault> {
     let mut used = 0;
     while used < input.len() {
-        used += role.take_expected(&input[used..], turn);
+        used += role.take_expected(&input[used..], cx);
         let Some((op, len)) = parse_op(&input[used..]).map_err(ClientError::from)? else { break };
         used += len;
         match op {
-            ServerOp::Message(message) => role.handle_message(&message, turn)?,
-            ServerOp::Ping => turn.output.send(b"PONG\r\n")?,
+            ServerOp::Message(message) => role.handle_message(&message, cx)?,
+            ServerOp::Ping => cx.output.send(b"PONG\r\n")?,
             ServerOp::Pong => *awaits_pong = false,
             ServerOp::Err(text) => return Err(ClientError::Server(printable(text)).into()),
             ServerOp::Info(_) | ServerOp::Ok => {}
         }
     }
-    role.end_read(turn)?;
+    role.end_read(cx)?;
     Ok(used)
 }
