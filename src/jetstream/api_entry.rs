@@ -5,25 +5,24 @@
 
 use std::sync::Arc;
 
-use super::address::{Address, CommandKind};
-use super::api::message::status;
+use super::Service;
+use super::address::Address;
 use super::api::response::{AccountInfo, INFOS_MAX, NAMES_MAX, SYSTEM_RESPONSE, StreamInfo, StreamList, Streams};
-use super::api::{ApiError, Body, Endpoint, PubAck, Request, StreamConfig};
+use super::api::{ApiError, Body, Endpoint, Request, StreamConfig};
 use super::catalog::account::JetStreamAccount;
 use super::catalog::registry::ListQuery;
 use super::context::{Answer, Command, Context};
-use super::output::{OutputKind, Parts};
 use super::stream::Stream;
 
 impl Context {
     /// Returns the stream that is to answer, if this did not.
-    pub fn receive_request(&mut self, command: &Command<'_>) -> Option<Address> {
-        let (message, service) = (&command.message, Arc::clone(&self.service));
+    pub fn receive_request(&mut self, service: &Service, command: &Command<'_>) -> Option<Address> {
+        let message = &command.message;
         let endpoint = Endpoint::find(message.subject)?;
         let (account, kind) = (self.outputs.account, endpoint.response_type);
         let js_account = service.registry.js_account(account);
         if endpoint.is_account_purge() {
-            return self.purge_account(command, &js_account);
+            return self.purge_account(service, command, &js_account);
         }
         if !js_account.is_served() {
             let is_system =
@@ -39,15 +38,19 @@ impl Context {
         }
         let request = Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
         let answer = match request.body {
-            Ok(Body::StreamCreate { config, pedantic }) => match self.create_stream(&js_account, *config, pedantic) {
-                Ok(address) => return Some(address),
-                Err(error) => Answer::error(kind, &error),
-            },
-            Ok(Body::StreamRestore(config)) => match self.begin_restore(&js_account, *config, command.client) {
-                Ok(address) => return Some(address),
-                Err(error) => Answer::error(kind, &error),
-            },
-            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(&js_account)),
+            Ok(Body::StreamCreate { config, pedantic }) => {
+                match self.create_stream(service, &js_account, *config, pedantic) {
+                    Ok(address) => return Some(address),
+                    Err(error) => Answer::error(kind, &error),
+                }
+            }
+            Ok(Body::StreamRestore(config)) => {
+                match self.begin_restore(service, &js_account, *config, command.client) {
+                    Ok(address) => return Some(address),
+                    Err(error) => Answer::error(kind, &error),
+                }
+            }
+            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(service, &js_account)),
             Ok(Body::StreamNames { offset, subject }) => {
                 let query = ListQuery { filter: subject.as_deref(), includes_offline: true, offset, limit: NAMES_MAX };
                 let (page, listings) = service.registry.page(account, query);
@@ -55,7 +58,7 @@ impl Context {
                 Answer::new(kind, &Streams { page, streams: names.collect() })
             }
             Ok(Body::StreamList { offset, subject }) => {
-                Answer::new(kind, &self.list_streams(offset, subject.as_deref()))
+                Answer::new(kind, &self.list_streams(service, offset, subject.as_deref()))
             }
             Ok(_) => Answer::error(kind, &ApiError::stream_not_found()),
             Err(error) => Answer::error(kind, &error),
@@ -66,11 +69,12 @@ impl Context {
 
     fn create_stream(
         &mut self,
+        service: &Service,
         js_account: &JetStreamAccount,
         config: StreamConfig,
         pedantic: bool,
     ) -> Result<Address, ApiError> {
-        let (seed, created, service) = (self.random(), self.time_of_day(), &self.service);
+        let (seed, created) = (self.random(), self.time_of_day());
         config.check_mirror_direct()?;
         let config = config.checked(&js_account.terms().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.outputs.account, config, pedantic)?);
@@ -78,8 +82,8 @@ impl Context {
         service.registry.find_or_create(self.outputs.account, Arc::clone(&config), make)
     }
 
-    fn list_streams(&self, offset: usize, filter: Option<&str>) -> StreamList {
-        let (registry, account) = (&self.service.registry, self.outputs.account);
+    fn list_streams(&self, service: &Service, offset: usize, filter: Option<&str>) -> StreamList {
+        let (registry, account) = (&service.registry, self.outputs.account);
         let (page, listings) =
             registry.page(account, ListQuery { filter, includes_offline: false, offset, limit: INFOS_MAX });
         let infos = listings.iter().filter_map(|listing| listing.summary()).map(|summary| StreamInfo {
@@ -87,7 +91,7 @@ impl Context {
             config: (*summary.config).clone(),
             created: summary.created,
             state: summary.state,
-            domain: self.service.domain().into(),
+            domain: service.domain().into(),
             ts: self.time_of_day(),
         });
         let offline = registry.offline(account, filter, NAMES_MAX);
@@ -98,47 +102,15 @@ impl Context {
         }
     }
 
-    fn account_info(&self, js_account: &JetStreamAccount) -> AccountInfo {
-        let (usage, streams, consumers) = self.service.registry.usage(self.outputs.account);
+    fn account_info(&self, service: &Service, js_account: &JetStreamAccount) -> AccountInfo {
+        let (usage, streams, consumers) = service.registry.usage(self.outputs.account);
         AccountInfo {
             usage,
             streams,
             consumers,
             limits: js_account.terms().reported(),
-            domain: self.service.domain().into(),
+            domain: service.domain().into(),
             api: js_account.api.stats(),
-        }
-    }
-
-    /// Deals with a message whose stream was deleted while it was on its way.
-    pub fn turn_away(&mut self, Command { kind, message, .. }: &Command<'_>) {
-        let to_sender = Parts { destination: message.reply(), ..Parts::default() };
-        match kind {
-            CommandKind::Request | CommandKind::Api => {
-                let (destination, reply, headers, payload) =
-                    (message.subject, message.reply(), message.headers(), message.payload());
-                let parts = Parts { destination, reply, headers, payload, ..Parts::default() };
-                self.as_sender_of(message.subject, |cx| cx.outputs.push(OutputKind::Resubmit, parts));
-            }
-            CommandKind::Publish | CommandKind::Traced => {
-                if *kind == CommandKind::Traced {
-                    self.outputs.refuse_traced(message.subject, "", &ApiError::stream_not_found());
-                }
-                let mut payload = Vec::new();
-                PubAck::new("").write_error(&mut payload, &ApiError::stream_not_found());
-                self.outputs.push(OutputKind::Publish, Parts { payload: &payload, ..to_sender });
-            }
-            CommandKind::Pull => {
-                self.outputs.push(OutputKind::Publish, Parts { headers: status::CONSUMER_DELETED, ..to_sender })
-            }
-            CommandKind::Ack | CommandKind::DirectGet => {
-                self.outputs.push(OutputKind::Publish, Parts { headers: status::UNAVAILABLE, ..to_sender })
-            }
-            CommandKind::FlowControl
-            | CommandKind::Interest
-            | CommandKind::DeadLetter
-            | CommandKind::Transfer
-            | CommandKind::Copy => {}
         }
     }
 }

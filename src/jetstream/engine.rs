@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::address::{Address, CommandKind, StreamSlot};
-use super::context::{Audience, Command, Context};
+use super::context::{Command, Context, Subscribers};
 use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream};
 use super::{Census, Service};
@@ -46,6 +46,7 @@ struct Hosted {
 }
 
 pub struct Engine {
+    service: Arc<Service>,
     cx: Context,
     streams: Vec<Option<Hosted>>,
     /// Each stream is at most once in these two.
@@ -63,7 +64,8 @@ pub struct Engine {
 impl Engine {
     pub fn new(shard: ShardId, service: Arc<Service>, seed: u64) -> Self {
         Self {
-            cx: Context::new(shard, service, seed),
+            cx: Context::new(shard, Arc::<Service>::clone(&service), seed),
+            service,
             streams: Vec::new(),
             runnable: VecDeque::new(),
             timers: BTreeSet::new(),
@@ -103,7 +105,7 @@ impl Engine {
     }
 
     pub fn api(&self) -> Target {
-        Address::of_api(self.cx.shard).target(CommandKind::Api)
+        Address::of_api(self.cx.shard()).target(CommandKind::Api)
     }
 
     /// It must never go back.
@@ -131,11 +133,13 @@ impl Engine {
     /// Reviews a few of the streams whose accounts a reload has changed. Returns whether it is done.
     pub fn follow_accounts(&mut self) -> bool {
         for _ in 0..REVIEWS_PER_STEP_MAX {
-            let Some(slot) = self.cx.service.registry.poll_review(self.cx.shard) else { return true };
+            let Some(slot) = self.service.registry.poll_review(self.cx.shard()) else { return true };
             self.unpark(slot);
             if let Some(Some(hosted)) = self.streams.get_mut(slot.index()) {
-                hosted.stream.come_online(&self.cx.service);
-                hosted.stream.follow_account(&self.cx.service);
+                if let Some(saved) = self.service.registry.take_reopened(slot) {
+                    hosted.stream.come_online(&*self.service, *saved);
+                }
+                hosted.stream.follow_account(&*self.service);
                 self.wake(slot);
             }
         }
@@ -159,8 +163,8 @@ impl Engine {
 
     #[cold]
     fn unpark(&mut self, slot: StreamSlot) {
-        if let Some(mut stream) = self.cx.service.registry.unpark(self.cx.shard, slot) {
-            stream.follow_account(&self.cx.service);
+        if let Some(mut stream) = self.service.registry.unpark(self.cx.shard(), slot) {
+            stream.follow_account(&*self.service);
             if self.streams.len() <= slot.index() {
                 self.streams.resize_with(slot.index() + 1, || None);
             }
@@ -183,9 +187,9 @@ impl Engine {
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (kind, slot) = Address::parts(sub);
         let command = Command { kind, message: *message, client: origin.client, conn: origin.conn };
-        self.cx.outputs.speak_for(Address { account: origin.account, ..Address::of_api(self.cx.shard) });
+        self.cx.outputs.speak_for(Address { account: origin.account, ..Address::of_api(self.cx.shard()) });
         if kind == CommandKind::Api {
-            let stream = self.cx.receive_request(&command);
+            let stream = self.cx.receive_request(&self.service, &command);
             self.update_api_congestion();
             return stream.map_or(Handled::Answered, |stream| Handled::Forward(stream.target(CommandKind::Request)));
         }
@@ -221,10 +225,10 @@ impl Engine {
     }
 
     fn update_api_congestion(&mut self) {
-        let is_held = self.cx.service.rings.sender_holds.is_held(self.api().conn);
+        let is_held = self.service.rings.sender_holds.is_held(self.api().conn);
         let is_congested = is_held || self.cx.outputs.ready_bytes() > READY_BYTES_ENOUGH;
         if std::mem::replace(&mut self.is_api_congested, is_congested) != is_congested {
-            self.cx.set_congested(Address::of_api(self.cx.shard), is_congested);
+            self.cx.host.set_congested(Address::of_api(self.cx.shard()), is_congested);
         }
     }
 
@@ -249,11 +253,11 @@ impl Engine {
     }
 
     /// Gives the stream that has waited longest a slice. Returns whether it had to leave work for another.
-    pub fn run_next(&mut self, audience: &mut impl Audience) -> bool {
+    pub fn run_next(&mut self, subscribers: &mut impl Subscribers) -> bool {
         let Some(slot) = self.runnable.pop_front() else { return false };
         let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
         self.cx.outputs.speak_for(hosted.stream.address());
-        let has_more = hosted.stream.run(&mut self.cx, audience, self.is_stopping);
+        let has_more = hosted.stream.run(&mut self.cx, subscribers, self.is_stopping);
         self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
         let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());
         self.cache_bytes -= std::mem::replace(&mut hosted.cache_bytes, if is_gone { 0 } else { cache_bytes });
@@ -276,7 +280,7 @@ impl Engine {
 
     /// Brings the caches a step below their limit, by cutting those that are above an equal share of it.
     fn trim_caches(&mut self) {
-        let bytes_max = self.cx.service.cache_bytes_per_shard;
+        let bytes_max = self.service.cache_bytes_per_shard;
         let step_bytes = (TRIM_BYTES + self.streams.len() * TRIM_BYTES_PER_STREAM).min(bytes_max / 8);
         self.trimmed_bytes = self.trimmed_bytes.min(self.cache_bytes);
         let growth_bytes = (step_bytes / 2).max(self.streams.len() * GROWTH_BYTES_PER_STREAM_MIN);

@@ -18,11 +18,13 @@ mod context;
 mod engine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod host;
 pub mod offline;
 mod outlet;
 mod output;
 mod report;
 mod service;
+mod service_host;
 mod stream;
 mod trace;
 
@@ -34,7 +36,7 @@ pub use catalog::account::Capacity;
 pub use catalog::account_config::AccountConfig;
 pub use catalog::health::{HealthProblem, HealthScope};
 pub use consumer::Inbox;
-pub use context::{Audience, Reach};
+pub use context::{Readiness, Subscribers};
 pub use engine::{Engine, Handled};
 pub use output::{Output, OutputKind};
 pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail, UnservedStream};

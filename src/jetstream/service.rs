@@ -11,6 +11,7 @@ use super::api::{PersistMode, StreamConfig};
 use super::catalog::memory_limit::MemoryLimit;
 use super::catalog::registry::Registry;
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
+use super::host::BatchUsage;
 use super::stream::Saved;
 use super::{AccountConfig, Capacity};
 use crate::base::ids::AccountId;
@@ -42,8 +43,8 @@ pub struct Service {
     pub(super) sublist: Arc<Sublist>,
     pub(super) rings: Arc<Rings>,
     pub(super) registry: Registry,
-    pub(super) memory_limit: MemoryLimit,
-    pub(super) batches: super::stream::Census,
+    pub(super) memory_limit: Arc<MemoryLimit>,
+    pub(super) batches: BatchUsage,
 }
 
 /// A store's streams, before they have shards.
@@ -140,7 +141,9 @@ impl Service {
             sublist,
             rings,
             registry: Registry::new(shards, opened.last_folder),
-            memory_limit: MemoryLimit::new(settings.max_memory_store.is_none().then_some(capacity.memory_bytes)),
+            memory_limit: Arc::new(MemoryLimit::new(
+                settings.max_memory_store.is_none().then_some(capacity.memory_bytes),
+            )),
             batches: Default::default(),
         };
         service.registry.quota.set_capacity(capacity);

@@ -3,13 +3,12 @@
 //! The request goes to one stream at a time. Each deletes itself and hands the request back to the API, which answers
 //! once none is left. So the answer, like that to a delete, confirms what is durable.
 
-use std::sync::Arc;
-
 use tracing::info;
 
+use crate::jetstream::Service;
 use crate::jetstream::address::Address;
 use crate::jetstream::api::response::Initiated;
-use crate::jetstream::api::{ApiError, Endpoint, Request};
+use crate::jetstream::api::{ApiError, Request};
 use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::context::{Answer, Command, Context};
 
@@ -17,10 +16,11 @@ impl Context {
     /// Returns the stream that is to go next, unless this has answered.
     pub(in crate::jetstream) fn purge_account(
         &mut self,
+        service: &Service,
         command: &Command<'_>,
         sender: &JetStreamAccount,
     ) -> Option<Address> {
-        let (message, service) = (&command.message, Arc::clone(&self.service));
+        let message = &command.message;
         let Request { endpoint, body, .. } =
             Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
         let name = String::from_utf8_lossy(endpoint.names(message.subject)[0]);
@@ -40,15 +40,5 @@ impl Context {
         };
         self.answer_now(command, &answer);
         None
-    }
-
-    /// What `act` posts goes to the account that sent this request: the current stream's own, unless it is a purge.
-    pub(in crate::jetstream) fn as_sender_of(&mut self, subject: &[u8], act: impl FnOnce(&mut Self)) {
-        let own = self.outputs.account;
-        if Endpoint::find(subject).is_some_and(Endpoint::is_account_purge) {
-            self.outputs.account = self.service.enrol(&self.service.account_config().system_account);
-        }
-        act(self);
-        self.outputs.account = own;
     }
 }

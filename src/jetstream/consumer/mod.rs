@@ -23,9 +23,9 @@ pub use self::pulls::{Inbox, Pin, Pull};
 pub use self::push::Push;
 pub use self::replay::Replay;
 pub use self::table::{ConsumerId, ConsumerTable};
-use super::Service;
 use super::address::{Address, CommandKind};
 use super::api::{AckPolicy, AckSubject, ConsumerConfig, GivenTime, PriorityPolicy, PullRequest, ReplayPolicy};
+use super::host::Host;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Clock, MILLISECOND, Nanos, SteadyTime, Timestamp};
 use crate::store::{Cursor, Filter, Found, Store};
@@ -93,14 +93,14 @@ impl Consumer {
         format!("$JS.FC.{stream}.{}.", self.config.name)
     }
 
-    pub fn listen(&self, service: &Service, stream: &str, address: Address, is_on: bool) {
+    pub fn listen(&self, host: &dyn Host, stream: &str, address: Address, is_on: bool) {
         let name = &self.config.name;
-        service.listen(&PullRequest::subject(stream, name), address, CommandKind::Pull, is_on);
+        host.set_subscription(&PullRequest::subject(stream, name), address, CommandKind::Pull, is_on);
         if self.needs_acks() {
-            service.listen(&AckSubject::filter(stream, name), address, CommandKind::Ack, is_on);
+            host.set_subscription(&AckSubject::filter(stream, name), address, CommandKind::Ack, is_on);
         }
         if self.config.flow_control {
-            service.listen(&(self.flow_control_prefix(stream) + "*"), address, CommandKind::FlowControl, is_on);
+            host.set_subscription(&(self.flow_control_prefix(stream) + "*"), address, CommandKind::FlowControl, is_on);
         }
     }
 

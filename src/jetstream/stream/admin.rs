@@ -23,7 +23,7 @@ const REQUEST_COST: u32 = 5_000;
 const DELETED: Deleted = Deleted { success: true };
 
 fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
-    let request = Request::parse(message.subject, message.headers(), message.payload(), cx.service.settings.strict);
+    let request = Request::parse(message.subject, message.headers(), message.payload(), cx.host.settings().strict);
     request.expect("the API forwards only requests to its endpoints")
 }
 
@@ -62,7 +62,7 @@ impl Stream {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
                 let config = config.checked(&self.js_account.terms().streams, pedantic)?;
-                let config = cx.service.check_lineage(self.address.account, config, pedantic)?;
+                let config = cx.host.check_origins(self.address.account, config, pedantic)?;
                 refuse_if(config != *self.config, ApiError::stream_name_in_use)?;
                 // This one answer of nats-server's names no domain.
                 let info = StreamInfo { domain: String::new(), ..self.info(cx)? };
@@ -108,22 +108,22 @@ impl Stream {
 
     fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, Halt> {
         if !self.is_midway() {
-            let service = Arc::clone(&cx.service);
+            let host = Arc::clone(&cx.host);
             let config = config.checked(&self.js_account.terms().streams, pedantic)?;
-            let config = service.check_lineage(self.address.account, config, pedantic)?;
+            let config = host.check_origins(self.address.account, config, pedantic)?;
             StreamConfig::check_update(&self.config, &config)?;
             let config = Arc::new(config.settle_seal());
             config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
             self.make_feeds_durable(cx, &config)?;
-            service.registry.begin_update(self.address, &config)?;
-            self.subscriptions.listen(&service, Some(&self.config), Some(&config));
-            self.bytes_max = config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX);
+            host.begin_update(self.address, &config)?;
+            self.subscriptions.listen(&*host, Some(&self.config), Some(&config));
+            self.bytes_max = config.bytes_max(&host.settings().into()).unwrap_or(u64::MAX);
             self.batches.follow(&config);
             self.intake = Intake::new(&config, cx.random());
             let has_new_retention = config.retention != self.config.retention;
             (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
             self.owe_sweep(has_new_retention.then(Sweep::of_everything));
-            self.follow_origins(&service);
+            self.follow_origins(&*host);
             self.store.note(|note| note.extend(notes::of_stream(&self.js_account.name, &self.config, self.created)));
             self.store.require();
             self.stage = Stage::Applied(self.store.required());
@@ -132,7 +132,7 @@ impl Stream {
         self.enforce_limits(cx)?;
         // On a full disk the old subjects stay claimed, so that a delete behind this can make room.
         if matches!(self.stage, Stage::Applied(commit) if commit <= self.store.durable()) {
-            cx.service.registry.confirm_update(self.address.slot);
+            cx.host.confirm_update(self.address);
         } else if self.store.is_writing() {
             return Err(Halt::Wait);
         }
@@ -218,7 +218,7 @@ impl Stream {
         self.stage = Stage::Start;
         self.store.destroy();
         if !std::mem::replace(&mut self.is_unsubscribed, true) {
-            self.subscriptions.listen(&cx.service, Some(&self.config), None);
+            self.subscriptions.listen(&*cx.host, Some(&self.config), None);
         }
         Wait
     }
@@ -236,10 +236,10 @@ impl Stream {
         };
         self.outbox.abandon(&mut cx.outputs, &self.refusal(&ApiError::stream_not_found()));
         if !self.is_unsubscribed {
-            self.subscriptions.listen(&cx.service, Some(&self.config), None);
+            self.subscriptions.listen(&*cx.host, Some(&self.config), None);
         }
         self.end_sourcing(cx);
-        self.subscriptions.close(&cx.service, "");
+        self.subscriptions.close(&*cx.host, "");
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = self.consumers.remove(id);
             self.dismiss(cx, &consumer);
@@ -248,7 +248,7 @@ impl Stream {
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Delete });
         }
         self.outbox.release(&mut cx.outputs, self.store.required());
-        cx.service.registry.remove(self.address.slot);
+        cx.host.remove_stream(self.address);
         let mut is_deletion = failure.is_none();
         while let Some(command) = self.inbox.front() {
             match (command.kind == CommandKind::Request).then(|| parse(cx, &command)).zip(Some(&failure)) {

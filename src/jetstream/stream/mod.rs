@@ -28,7 +28,6 @@ use std::sync::Arc;
 use self::inbox::Inbox;
 use self::ingest::Intake;
 use self::ingest::batches::Batches;
-pub use self::ingest::batches::Census;
 pub use self::notes::Saved;
 use self::outputs::Outline;
 pub use self::pacing::PACING_POLL;
@@ -36,7 +35,6 @@ use self::retention::Backlog;
 use self::retention::agenda::Agenda;
 use self::retention::sweep::Sweeps;
 use self::subscriptions::Subscriptions;
-use super::Service;
 use super::address::{Address, CommandKind};
 use super::api::advisory::{Action, Advisory};
 use super::api::{Compression, PubAck, Retention, Storage, StreamConfig};
@@ -44,7 +42,8 @@ use super::catalog::account::JetStreamAccount;
 use super::catalog::listing::{Listing, StreamSummary};
 use super::catalog::registry::Place;
 use super::consumer::{ConsumerId, ConsumerTable};
-use super::context::{Audience, Command, Context};
+use super::context::{Command, Context, Subscribers};
+use super::host::{Host, StreamUsage};
 use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
@@ -127,10 +126,8 @@ pub struct Stream {
     retry_at: Option<SteadyTime>,
     /// When the oldest message or id is next looked at.
     expire_at: Option<SteadyTime>,
-    /// The bytes that the registry counts for it.
-    reported_bytes: u64,
-    /// What the default memory limit counts for it.
-    reported_memory_bytes: u64,
+    /// What the quotas count for the stream.
+    reported: StreamUsage,
     is_congested: bool,
     /// A message has gone for another reason than a limit, since the last publish.
     has_made_room: bool,
@@ -146,7 +143,7 @@ pub struct Stream {
 
 impl Stream {
     pub fn create(
-        service: &Service,
+        host: &dyn Host,
         place: Place,
         config: Arc<StreamConfig>,
         created: Timestamp,
@@ -162,22 +159,18 @@ impl Stream {
                 Store::create_after(last_seq, folder, seed, first_notes)
             }
         };
-        Self {
-            is_new: true,
-            began_empty,
-            ..Self::new(service, place, config, created, store, ConsumerTable::default())
-        }
+        Self { is_new: true, began_empty, ..Self::new(host, place, config, created, store, ConsumerTable::default()) }
     }
 
     fn new(
-        service: &Service,
+        host: &dyn Host,
         Place { address, js_account, listing }: Place,
         config: Arc<StreamConfig>,
         created: Timestamp,
         mut store: Store,
         consumers: ConsumerTable,
     ) -> Self {
-        store.set_durability(service.durability(&config));
+        store.set_durability(host.durability(&config));
         listing.consumers().extend(consumers.iter().map(|consumer| consumer.config.name.clone()));
         let mut stream = Self {
             address,
@@ -186,8 +179,8 @@ impl Stream {
             listing,
             created,
             began_empty: false,
-            pub_ack: PubAck::new(&config.name).in_domain(service.domain()),
-            bytes_max: config.bytes_max(&(&service.settings).into()).unwrap_or(u64::MAX),
+            pub_ack: PubAck::new(&config.name).in_domain(host.domain()),
+            bytes_max: config.bytes_max(&host.settings().into()).unwrap_or(u64::MAX),
             backlog: Backlog::after_change(&config),
             sweeps: Sweeps::default(),
             intake: Intake::new(&config, created.0 as u64),
@@ -209,8 +202,7 @@ impl Stream {
             flush_at: None,
             retry_at: None,
             expire_at: None,
-            reported_bytes: 0,
-            reported_memory_bytes: 0,
+            reported: StreamUsage::default(),
             is_congested: false,
             has_made_room: false,
             is_new: false,
@@ -219,8 +211,8 @@ impl Stream {
             is_gone: false,
             matched: Vec::new(),
         };
-        stream.follow_origins(service);
-        stream.follow_account(service);
+        stream.follow_origins(host);
+        stream.follow_account(host);
         stream
     }
 
@@ -312,7 +304,7 @@ impl Stream {
     }
 
     /// Does a slice of each kind of work, and returns whether any is left that waits for nothing.
-    pub fn run(&mut self, cx: &mut Context, audience: &mut impl Audience, is_stopping: bool) -> bool {
+    pub fn run(&mut self, cx: &mut Context, subscribers: &mut impl Subscribers, is_stopping: bool) -> bool {
         if self.retry_at.take_if(|at| *at <= cx.now).is_some() | self.store.take_has_fetched() {
             self.consumers.wake_stalled();
         }
@@ -323,7 +315,7 @@ impl Stream {
         self.drain_inbox(cx);
         self.expire_batches(cx);
         self.pause_sourcing();
-        let mut has_more = self.store.is_spent() | self.run_transfers(cx, audience, is_stopping);
+        let mut has_more = self.store.is_spent() | self.run_transfers(cx, subscribers, is_stopping);
         if *self.store.condition() == Condition::Ready && self.subscriptions.is_dormant() {
             self.persist(cx, is_stopping);
         } else if *self.store.condition() == Condition::Ready {
@@ -332,7 +324,7 @@ impl Stream {
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
             let is_caught_up = self.run_sourcing(cx, is_caught_up && !is_stopping);
             if is_caught_up && !is_stopping {
-                self.serve_consumers(cx, audience);
+                self.serve_consumers(cx, subscribers);
                 _ = self.fire_schedules(cx);
             }
             if !self.is_midway() {
@@ -351,7 +343,7 @@ impl Stream {
         if matches!(self.store.condition(), Condition::Destroyed | Condition::NotCreated(_)) {
             self.leave(cx);
         }
-        self.report_usage(&cx.service);
+        self.report_usage(&*cx.host);
         self.update_congestion(cx);
         has_more
     }

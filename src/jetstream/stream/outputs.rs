@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::{Stage, Stream};
 use crate::base::ids::StreamSeq;
-use crate::jetstream::Service;
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::{ApiError, Storage};
 use crate::jetstream::catalog::listing::{Outage, StreamSummary};
 use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::host::{Host, StreamUsage};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Condition, Wait};
 
@@ -47,25 +47,24 @@ impl Stream {
     }
 
     /// For a stream from the disk, which is durable as it is.
-    pub(super) fn show_at_once(&mut self, service: &Service) {
+    pub(super) fn show_at_once(&mut self, host: &dyn Host) {
         self.publish_summary();
         self.summaries.drain(..).for_each(|(_, summary)| self.listing.set_summary(summary));
-        self.report_usage(service);
+        self.report_usage(host);
     }
 
     /// A dormant stream's files count against no limit, as in nats-server. Its memory is still taken.
-    pub(super) fn report_usage(&mut self, service: &Service) {
+    pub(super) fn report_usage(&mut self, host: &dyn Host) {
         let storage = self.config.storage;
         let is_counted = !(self.is_gone
             || self.subscriptions.is_dormant() && !self.transfers.is_restoring() && storage == Storage::File);
-        let bytes = if is_counted { self.store.totals().bytes } else { 0 };
-        let before = std::mem::replace(&mut self.reported_bytes, bytes);
-        if before != bytes {
-            service.registry.quota.report(storage, before, bytes);
-            self.js_account.quota.report(storage, before, bytes);
+        let held = StreamUsage { stored_bytes: self.store.totals().bytes, memory_bytes: self.store.memory_bytes() };
+        let usage = if is_counted { held } else { StreamUsage::default() };
+        let before = std::mem::replace(&mut self.reported, usage);
+        if before != usage {
+            host.report_usage(storage, before, usage);
+            self.js_account.quota.report(storage, before.stored_bytes, usage.stored_bytes);
         }
-        let memory_bytes = if is_counted { self.store.memory_bytes() } else { 0 };
-        service.memory_limit.report(std::mem::replace(&mut self.reported_memory_bytes, memory_bytes), memory_bytes);
     }
 
     /// Draws none if the last still holds.

@@ -42,7 +42,7 @@ impl Stream {
 
     #[inline]
     pub(super) fn hold(&self, cx: &Context) -> Option<Hold> {
-        cx.service.rings.sender_holds.hold_on(self.address.conn())
+        cx.limits.rings.sender_holds.hold_on(self.address.conn())
     }
 
     /// Refuses a command that would feed a cycle of streams which has run away. Returns whether it did.
@@ -72,7 +72,7 @@ impl Stream {
     /// For a command that has come although the stream is congested. Its sender is held if it has sent too many.
     #[cold]
     pub(super) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {
-        let (sender_holds, bytes) = (&cx.service.rings.sender_holds, inbox::bytes_of(command));
+        let (sender_holds, bytes) = (&cx.limits.rings.sender_holds, inbox::bytes_of(command));
         let is_delivery = command.kind == CommandKind::Copy || command.message.reply().starts_with(b"$JS.ACK.");
         self.senders.add(sender_holds, command.conn, self.address.conn(), bytes, is_delivery);
     }
@@ -82,8 +82,8 @@ impl Stream {
         let is_congested = self.inbox.bytes() > INBOX_BYTES_ENOUGH
             || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
         if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
-            cx.set_congested(self.address, is_congested);
-            self.senders.release(&cx.service.rings.sender_holds, self.address.conn());
+            cx.host.set_congested(self.address, is_congested);
+            self.senders.release(&cx.limits.rings.sender_holds, self.address.conn());
         }
     }
 }

@@ -52,7 +52,7 @@ impl Stream {
         self.store.spend(MESSAGE_COST)?;
         self.store.admit(cx.now, content.len())?.map_err(|cause| refusal(&cause))?;
         self.store.charge(content.len() as u32 / 4);
-        let takes_short_id = cx.service.settings.max_dedup_pending.is_some();
+        let takes_short_id = cx.limits.takes_short_ids;
         let id = keeps_id.then(|| PublishHeaders::scan(content.headers, takes_short_id).msg_id).flatten();
         let content = Content { id: id.map_or(0..0, |id| range_in(content.headers, id)), ..content.clone() };
         self.store.begin_group();

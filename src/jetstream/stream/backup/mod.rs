@@ -17,7 +17,7 @@ use super::{Saved, Stream};
 use crate::base::time::SteadyTime;
 use crate::jetstream::api::advisory::{Advisory, Client};
 use crate::jetstream::api::stream::transfer::{Event, Transfer};
-use crate::jetstream::context::{Audience, Context};
+use crate::jetstream::context::{Context, Subscribers};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Condition, Disk, Put, Reader, Totals};
 
@@ -154,7 +154,12 @@ impl Saved {
 impl Stream {
     /// Does a slice of a restore or of the snapshots, and returns whether more can be done at once.
     #[inline]
-    pub(super) fn run_transfers(&mut self, cx: &mut Context, audience: &mut impl Audience, is_stopping: bool) -> bool {
+    pub(super) fn run_transfers(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+        is_stopping: bool,
+    ) -> bool {
         if self.transfers.volatile.is_some() {
             self.release_volatile();
         }
@@ -163,7 +168,7 @@ impl Stream {
         }
         self.store.refuel();
         self.run_restore(cx, is_stopping);
-        self.run_backups(cx, audience, is_stopping);
+        self.run_backups(cx, subscribers, is_stopping);
         self.store.is_spent()
     }
 

@@ -26,6 +26,7 @@ use crate::jetstream::catalog::memory_limit::Pressure;
 use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::consumer::ConsumerTable;
 use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::jetstream::stream::{Stream, notes};
@@ -97,11 +98,12 @@ impl Context {
     /// The stream of this config's name, which is made for the client's restore if there is none.
     pub fn begin_restore(
         &mut self,
+        service: &Service,
         js_account: &JetStreamAccount,
         config: StreamConfig,
         client: ClientId,
     ) -> Result<Address, ApiError> {
-        let (seed, created, service) = (self.random(), self.time_of_day(), &self.service);
+        let (seed, created) = (self.random(), self.time_of_day());
         let config = config.checked(&js_account.terms().streams, false)?.settle_seal();
         let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
         let make =
@@ -112,7 +114,7 @@ impl Context {
 
 impl Stream {
     fn to_restore(
-        service: &Service,
+        host: &dyn Host,
         place: Place,
         (config, client): (Arc<StreamConfig>, ClientId),
         created: Timestamp,
@@ -124,12 +126,12 @@ impl Stream {
             Storage::File => Store::create(folder, seed, first_notes),
         };
         // A stream adds headers to some messages, so they may be a little larger than a client could send.
-        let reader = Reader::new(config.name.clone(), service.max_payload() + headers::BLOCK_BYTES_MAX, created);
+        let reader = Reader::new(config.name.clone(), host.max_payload() + headers::BLOCK_BYTES_MAX, created);
         // In an account without JetStream it starts dormant.
         let (js_account, unserved) = (Arc::clone(&place.js_account), Arc::new(JetStreamAccount::default()));
         let place = Place { js_account: unserved, ..place };
         let mut stream =
-            Self { js_account, ..Self::new(service, place, config, created, store, ConsumerTable::default()) };
+            Self { js_account, ..Self::new(host, place, config, created, store, ConsumerTable::default()) };
         stream.transfers.restore = Some(Box::new(Restore {
             client,
             requester: None,
@@ -183,7 +185,7 @@ impl Stream {
     /// With a `failure` it is leaving, and turns away all but the request that made it.
     fn answer_unrestored(&mut self, cx: &mut Context, command: &Command<'_>, failure: Option<&ApiError>) {
         let (restore, message) = (self.transfers.restore.as_mut().expect("it is being restored"), &command.message);
-        let request = Request::parse(message.subject, message.headers(), message.payload(), cx.service.settings.strict);
+        let request = Request::parse(message.subject, message.headers(), message.payload(), cx.host.settings().strict);
         let Request { endpoint, body, .. } = request.expect("the API forwards only requests to its endpoints");
         let is_own = matches!(body, Ok(Body::StreamRestore(_)))
             && restore.subject.is_empty()
@@ -197,7 +199,7 @@ impl Stream {
                 info!("Starting restore for stream '{} > {name}'", self.js_account.name.escape_debug());
                 (restore.subject, restore.active_at) =
                     (format!("$JS.SNAPSHOT.RESTORE.{name}.{}", cx.random_name(22)), cx.now);
-                cx.service.listen(&restore.subject, self.address, CommandKind::Transfer, true);
+                cx.host.set_subscription(&restore.subject, self.address, CommandKind::Transfer, true);
                 let answer = Answer::new(endpoint.response_type, &RestoreBegun { deliver_subject: &restore.subject });
                 self.advise_of_transfer(cx, &client, Event::RestoreCreate {});
                 return cx.answer_now(command, &answer);
@@ -336,20 +338,20 @@ impl Stream {
     /// Whether the account and the server let the stream grow by this much.
     fn check_quotas(&self, cx: &Context, more_bytes: u64) -> Result<(), ApiError> {
         let (storage, bytes) = (self.config.storage, self.store.totals().bytes + more_bytes.min(u64::MAX / 4));
-        let quotas = [&cx.service.registry.quota, &self.js_account.quota];
+        let quotas = [&*cx.limits.quota, &self.js_account.quota];
         match storage {
             // Its own limit would drop the oldest messages, as its config asks. The server's cap must not.
             _ if bytes > self.bytes_max && self.config.max_bytes <= 0 => Err(ApiError::max_stream_bytes_exceeded()),
             _ if self.memory_pressure(cx) != Pressure::Below => Err(ApiError::memory_exceeded()),
-            _ if !quotas.iter().any(|quota| quota.is_exceeded_by(storage, self.reported_bytes, bytes)) => Ok(()),
+            _ if !quotas.iter().any(|quota| quota.is_exceeded_by(storage, self.reported.stored_bytes, bytes)) => Ok(()),
             Storage::File => Err(ApiError::storage_exceeded()),
             Storage::Memory => Err(ApiError::memory_exceeded()),
         }
     }
 
     fn finish_restore(&mut self, cx: &mut Context, restore: &Restore) {
-        cx.service.listen(&restore.subject, self.address, CommandKind::Transfer, false);
-        self.follow_account(&cx.service);
+        cx.host.set_subscription(&restore.subject, self.address, CommandKind::Transfer, false);
+        self.follow_account(&*cx.host);
         let (stream, state) = (self.config.name.clone(), self.state().unwrap_or_else(|Wait| self.rough_state()));
         self.advise(cx, &Advisory::Stream { stream: &stream, action: Action::Create });
         for id in self.consumers.ids().collect::<Vec<_>>() {
@@ -361,7 +363,7 @@ impl Stream {
             state.messages,
             self.js_account.name.escape_debug()
         );
-        self.show_at_once(&cx.service);
+        self.show_at_once(&*cx.host);
         self.advise_of_end(cx, restore);
         let (config, created, ts) = ((*self.config).clone(), self.created, cx.time_of_day());
         let info = StreamInfo { config, created, state, domain: String::new(), origins: Default::default(), ts };
@@ -392,7 +394,7 @@ impl Stream {
             self.config.name,
             failure.description
         );
-        cx.service.registry.remove(self.address.slot);
+        cx.host.remove_stream(self.address);
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front() {
             if command.kind == CommandKind::Request {
@@ -402,7 +404,7 @@ impl Stream {
         }
         let restore = self.transfers.restore.take().expect("it is being restored");
         if !restore.subject.is_empty() {
-            cx.service.listen(&restore.subject, self.address, CommandKind::Transfer, false);
+            cx.host.set_subscription(&restore.subject, self.address, CommandKind::Transfer, false);
             self.advise_of_end(cx, &restore);
         }
         let (destination, mut payload) = (restore.last_reply.as_deref().unwrap_or_default(), Vec::new());

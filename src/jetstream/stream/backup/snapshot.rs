@@ -15,7 +15,7 @@ use crate::jetstream::api::response::StreamState;
 use crate::jetstream::api::stream::transfer::{Event, SnapshotBegun, SnapshotRequest};
 use crate::jetstream::api::{ApiError, ConsumerConfig};
 use crate::jetstream::archive::Writer;
-use crate::jetstream::context::{Answer, Audience, Command, Context, Reach};
+use crate::jetstream::context::{Answer, Command, Context, Readiness, Subscribers};
 use crate::jetstream::output::Parts;
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
 use crate::jetstream::stream::{Stream, notes};
@@ -114,7 +114,7 @@ impl Stream {
         let (name, commit) = (self.config.name.clone(), frozen.commit);
         info!("Starting snapshot for stream '{} > {name}'", self.js_account.name.escape_debug());
         let prefix = format!("$JS.SNAPSHOT.ACK.{name}.{}.", cx.random_name(22));
-        self.subscriptions.open(&cx.service, format!("{prefix}>"), CommandKind::Transfer);
+        self.subscriptions.open(&*cx.host, format!("{prefix}>"), CommandKind::Transfer);
         let writer =
             Writer::new(name, StreamState { consumer_count, ..state.clone() }, notes, frozen, cx.time_of_day());
         self.transfers.backups.push(Backup {
@@ -143,7 +143,7 @@ impl Stream {
         }
     }
 
-    pub(super) fn run_backups(&mut self, cx: &mut Context, audience: &mut impl Audience, is_stopping: bool) {
+    pub(super) fn run_backups(&mut self, cx: &mut Context, subscribers: &mut impl Subscribers, is_stopping: bool) {
         if self.transfers.backups.is_empty() {
             return;
         }
@@ -159,7 +159,7 @@ impl Stream {
         for mut backup in backups {
             backup.wake_at = None;
             match obstacle
-                .map_or_else(|| self.send_chunks(cx, audience, &mut backup), |it| Err(Stop::Failed(it.into())))
+                .map_or_else(|| self.send_chunks(cx, subscribers, &mut backup), |it| Err(Stop::Failed(it.into())))
             {
                 Err(Stop::Wait) => self.transfers.backups.push(backup),
                 outcome => self.end_backup(cx, backup, outcome.err()),
@@ -171,7 +171,12 @@ impl Stream {
     }
 
     /// `Ok` once the last has gone.
-    fn send_chunks(&mut self, cx: &mut Context, audience: &mut impl Audience, backup: &mut Backup) -> Result<(), Stop> {
+    fn send_chunks(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+        backup: &mut Backup,
+    ) -> Result<(), Stop> {
         let (reader, chunk_bytes) = (self.find_receiver(cx, backup)?, backup.request.chunk_bytes());
         loop {
             let packed = self.pack_more(cx, backup);
@@ -189,7 +194,7 @@ impl Stream {
                 return Err(Stop::Wait);
             }
             let is_window_full = backup.unacked_chunks >= backup.request.chunks_max();
-            if is_window_full || audience.reach(self.address.account, destination, reader) == Reach::Busy {
+            if is_window_full || subscribers.readiness(self.address.account, destination, reader) == Readiness::Busy {
                 // An ack may be waiting behind another command.
                 if cx.now >= backup.moved_at + ACK_PATIENCE && self.inbox.is_empty() {
                     return Err(Stop::NoFlow);
@@ -288,7 +293,7 @@ impl Stream {
         let headers = if is_bare { String::new() } else { format!("NATS/1.0 {status}\r\n\r\n") };
         let destination = backup.request.deliver_subject.as_bytes();
         self.send_or_post(cx, Parts { destination, headers: headers.as_bytes(), ..Parts::default() });
-        self.subscriptions.close(&cx.service, &backup.prefix);
+        self.subscriptions.close(&*cx.host, &backup.prefix);
         let event = Event::SnapshotComplete { start: backup.started, end: cx.time_of_day(), error: &error };
         self.advise_of_transfer(cx, &backup.client, event);
         let (account, stream) = (self.js_account.name.escape_debug(), &self.config.name);

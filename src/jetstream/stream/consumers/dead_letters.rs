@@ -5,7 +5,7 @@
 
 use super::delivery::{DELIVERY_COST, Stop};
 use crate::base::ids::{ClientId, StreamSeq};
-use crate::jetstream::address::{Address, CommandKind};
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::ApiError;
 use crate::jetstream::api::consumer::dead_letter::{DeadLetterOrigin, is_letter, read_receipt};
 use crate::jetstream::consumer::{ConsumerId, Letter};
@@ -13,14 +13,10 @@ use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::store::{Access, Content, Wait};
-use crate::sublist::Target;
 
 /// Whether a stream takes this subject, or an import that may lead to one.
 fn is_captured(cx: &Context, subject: &str) -> bool {
-    let captures = |Target { sub, .. }: &Target| {
-        sub.is_import() || sub.is_service() && Address::parts(*sub).0 == CommandKind::Publish
-    };
-    cx.service.sublist.has_plain(cx.shard, cx.outputs.account, subject.as_bytes(), captures)
+    cx.host.is_captured(cx.shard(), cx.outputs.account, subject.as_bytes())
 }
 
 impl Stream {
@@ -49,7 +45,7 @@ impl Stream {
             return Ok(());
         };
         let (is_captured, is_heard) =
-            (is_captured(cx, &subject), cx.has_listener((self.address.account, subject.as_bytes())));
+            (is_captured(cx, &subject), cx.has_interest(self.address.account, subject.as_bytes()));
         while let Some(seq) = self.consumers[id].next_letter() {
             self.store.spend(DELIVERY_COST)?;
             self.check_room_for_output(cx, bytes_max)?;

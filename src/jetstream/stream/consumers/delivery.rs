@@ -8,7 +8,7 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::message::status::{self, PullEnd};
 use crate::jetstream::api::{AckSubject, PriorityPolicy};
 use crate::jetstream::consumer::{ConsumerId, Unacked};
-use crate::jetstream::context::{Audience, Context, Reach};
+use crate::jetstream::context::{Context, Readiness, Subscribers};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{PACING_POLL, Stream};
 use crate::store::{Access, Cursor, Found, Wait, cost};
@@ -62,9 +62,13 @@ impl Stream {
         self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
     }
 
-    pub(in crate::jetstream::stream) fn serve_consumers(&mut self, cx: &mut Context, audience: &mut impl Audience) {
+    pub(in crate::jetstream::stream) fn serve_consumers(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+    ) {
         // Outputs reach connections only after this slice, so until then it cannot see them fill.
-        let bytes_max = self.outbox.bytes() + cx.service.delivery_window_bytes / 4;
+        let bytes_max = self.outbox.bytes() + cx.limits.delivery_window_bytes / 4;
         while self.resuming.is_none()
             && self.outbox.bytes() <= bytes_max
             && self.store.spend(DELIVERY_COST).is_ok()
@@ -74,7 +78,7 @@ impl Stream {
             let letters =
                 if self.consumers[id].has_letters_to_send() { self.send_letters(cx, id, bytes_max) } else { Ok(()) };
             let stop =
-                letters.and_then(|()| deliveries.try_for_each(|_| self.deliver_one(cx, audience, id, bytes_max)));
+                letters.and_then(|()| deliveries.try_for_each(|_| self.deliver_one(cx, subscribers, id, bytes_max)));
             match stop.err().unwrap_or(Stop::Yield) {
                 Stop::Idle => {}
                 Stop::Drained | Stop::Declined => self.end_impatient_pulls(cx, id),
@@ -129,7 +133,7 @@ impl Stream {
         if self.store.is_spent() || self.outbox.bytes() > bytes_max {
             return Err(Stop::Yield);
         }
-        let window_bytes = cx.service.delivery_window_bytes;
+        let window_bytes = cx.limits.delivery_window_bytes;
         let must_hold = self.store.required() > self.store.durable();
         if self.hold(cx).is_some()
             || cx.outputs.ready_bytes() > window_bytes
@@ -153,13 +157,19 @@ impl Stream {
 
     /// Makes sure that the first pull, or the push subject, can take a message.
     #[inline]
-    fn find_reader(&mut self, cx: &mut Context, audience: &mut impl Audience, id: ConsumerId) -> Result<(), Stop> {
+    fn find_reader(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+        id: ConsumerId,
+    ) -> Result<(), Stop> {
         let consumer = &self.consumers[id];
         if let Some(reader) = consumer.push.reader {
-            return match audience.reach(self.address.account, consumer.config.deliver_subject.as_bytes(), reader) {
-                Reach::Ready => Ok(()),
-                Reach::Busy => Err(Stop::Paced),
-                Reach::Nobody => {
+            return match subscribers.readiness(self.address.account, consumer.config.deliver_subject.as_bytes(), reader)
+            {
+                Readiness::Ready => Ok(()),
+                Readiness::Busy => Err(Stop::Paced),
+                Readiness::NoInterest => {
                     self.update_binding(cx, id);
                     Err(Stop::Paced)
                 }
@@ -168,13 +178,13 @@ impl Stream {
         for _ in 0..consumer.pulls.len() {
             let pulls = &mut self.consumers[id].pulls;
             let (account, inbox) = pulls[0].interest(self.address.account);
-            match audience.reach(account, inbox, pulls[0].reader) {
-                Reach::Nobody => _ = pulls.pop_front(),
+            match subscribers.readiness(account, inbox, pulls[0].reader) {
+                Readiness::NoInterest => _ = pulls.pop_front(),
                 _ if pulls[0].has_expired(cx.now) => {
                     pulls.pop_front().inspect(|expired| self.end_pull(cx, expired, PullEnd::Timeout));
                 }
-                Reach::Ready => return Ok(()),
-                Reach::Busy => pulls.rotate_left(1),
+                Readiness::Ready => return Ok(()),
+                Readiness::Busy => pulls.rotate_left(1),
             }
         }
         Err(if self.consumers[id].pulls.is_empty() { Stop::Idle } else { Stop::Paced })
@@ -184,7 +194,7 @@ impl Stream {
     fn deliver_one(
         &mut self,
         cx: &mut Context,
-        audience: &mut impl Audience,
+        subscribers: &mut impl Subscribers,
         id: ConsumerId,
         bytes_max: usize,
     ) -> Result<(), Stop> {
@@ -203,8 +213,8 @@ impl Stream {
         let pending = self.consumers[id].undelivered_count() - u64::from(earlier.is_none());
         let policy = self.consumers[id].config.priority_policy;
         match policy {
-            PriorityPolicy::None => self.find_reader(cx, audience, id)?,
-            _ => self.choose_pull(cx, audience, id, pending + 1)?,
+            PriorityPolicy::None => self.find_reader(cx, subscribers, id)?,
+            _ => self.choose_pull(cx, subscribers, id, pending + 1)?,
         }
         let consumer = &mut self.consumers[id];
         if let Some(replay) = consumer.replay.as_mut().filter(|_| earlier.is_none())
@@ -266,7 +276,7 @@ impl Stream {
             return Ok(());
         }
         if consumer.config.rate_limit_bps > 0 {
-            let burst_bytes = u64::try_from(self.config.max_msg_size).unwrap_or(cx.service.max_payload() as u64);
+            let burst_bytes = u64::try_from(self.config.max_msg_size).unwrap_or(cx.host.max_payload() as u64);
             if let Err(at) = consumer.push.pay(cx.now, size, consumer.config.rate_limit_bps, burst_bytes) {
                 self.consumers.wake_by(id, at);
                 return Err(Stop::Idle);

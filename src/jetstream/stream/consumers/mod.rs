@@ -128,7 +128,7 @@ impl Stream {
                 id
             }
             Err(_) => {
-                self.subscriptions.listen_for(&cx.service, &self.config.name, &consumer, true);
+                self.subscriptions.listen_for(&*cx.host, &self.config.name, &consumer, true);
                 self.listing.consumers().insert(consumer.config.name.clone());
                 self.consumers.insert(consumer)
             }
@@ -168,8 +168,8 @@ impl Stream {
         let old = &mut self.consumers[id];
         let has_moved = old.config.deliver_subject != new.config.deliver_subject;
         if has_moved {
-            self.subscriptions.watch(&cx.service, &old.config, false);
-            self.subscriptions.watch(&cx.service, &new.config, true);
+            self.subscriptions.watch(&*cx.host, &old.config, false);
+            self.subscriptions.watch(&*cx.host, &new.config, true);
         }
         new.take_over(old);
         // If the answer has to wait for the recount, the request is tried again and finds nothing left to change.
@@ -196,7 +196,7 @@ impl Stream {
     /// Tells those who wait on a consumer, or watch for it, that it has gone.
     pub(super) fn dismiss(&mut self, cx: &mut Context, consumer: &Consumer) {
         let stream = self.config.name.clone();
-        self.subscriptions.listen_for(&cx.service, &self.config.name, consumer, false);
+        self.subscriptions.listen_for(&*cx.host, &self.config.name, consumer, false);
         self.listing.consumers().remove(&consumer.config.name);
         consumer.pulls.iter().for_each(|pull| self.send_status(cx, &pull.inbox, status::CONSUMER_DELETED));
         self.dismiss_feed(cx, consumer);

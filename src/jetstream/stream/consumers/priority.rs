@@ -6,7 +6,7 @@ use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::consumer::priority::PinId;
 use crate::jetstream::api::message::status::PullEnd;
 use crate::jetstream::consumer::{ConsumerId, Pin};
-use crate::jetstream::context::{Audience, Context, Reach};
+use crate::jetstream::context::{Context, Readiness, Subscribers};
 use crate::jetstream::stream::Stream;
 
 impl Stream {
@@ -14,7 +14,7 @@ impl Stream {
     pub(super) fn choose_pull(
         &mut self,
         cx: &mut Context,
-        audience: &mut impl Audience,
+        subscribers: &mut impl Subscribers,
         id: ConsumerId,
         pending: u64,
     ) -> Result<(), Stop> {
@@ -39,13 +39,13 @@ impl Stream {
                 continue;
             } else {
                 let (account, inbox) = pull.interest(self.address.account);
-                match audience.reach(account, inbox, pull.reader) {
-                    Reach::Nobody => None,
-                    Reach::Busy => {
+                match subscribers.readiness(account, inbox, pull.reader) {
+                    Readiness::NoInterest => None,
+                    Readiness::Busy => {
                         (place, busy_rank) = (place + 1, Some(claim.rank()));
                         continue;
                     }
-                    Reach::Ready => {
+                    Readiness::Ready => {
                         consumer.pulls.remove(place).into_iter().for_each(|pull| consumer.pulls.push_front(pull));
                         return Ok(());
                     }

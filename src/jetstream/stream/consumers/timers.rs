@@ -78,7 +78,10 @@ impl Stream {
     /// Ends the pulls that have expired, and forgets those that nobody listens for any more.
     pub(super) fn prune_pulls(&mut self, cx: &mut Context, id: ConsumerId) {
         self.expire_pulls(cx, id);
-        self.consumers[id].pulls.retain(|pull| cx.has_listener(pull.interest(self.address.account)));
+        self.consumers[id].pulls.retain(|pull| {
+            let (account, inbox) = pull.interest(self.address.account);
+            cx.has_interest(account, inbox)
+        });
     }
 
     fn expire_pulls(&mut self, cx: &mut Context, id: ConsumerId) {

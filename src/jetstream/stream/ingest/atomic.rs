@@ -164,7 +164,7 @@ impl Stream {
     }
 
     fn open_atomic(&self, cx: &Context, seq: u64, step: Option<Step>) -> Result<Atomic, Halt> {
-        let (limits, census) = (self.js_account.terms().batches, &cx.service.batches);
+        let (limits, census) = (self.js_account.terms().batches, cx.host.batch_usage());
         let (messages_max, count) = (limits.messages_max(), seq.saturating_sub((step == Some(Step::End)).into()));
         // A publisher that waits for no answer but the last learns in this way why its batch has gone.
         refuse_if(count > messages_max.into(), || ApiError::atomic_too_large(messages_max))?;
@@ -182,7 +182,7 @@ impl Stream {
     }
 
     fn has_seen_id(&self, cx: &Context, headers: &[u8]) -> bool {
-        let guards = PublishHeaders::scan(headers, cx.service.settings.max_dedup_pending.is_some());
+        let guards = PublishHeaders::scan(headers, cx.limits.takes_short_ids);
         guards.msg_id.is_some_and(|id| self.original_of(cx, id).is_some())
     }
 

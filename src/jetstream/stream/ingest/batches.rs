@@ -22,15 +22,7 @@ use crate::store::{Content, Wait};
 /// Looking for silent batches takes a pass over all that are open, so passes are this far apart.
 const PASS_GAP: Nanos = Nanos::from_millis(10);
 
-/// What the batches of all streams have taken.
-#[derive(Default)]
-pub struct Census {
-    pub(in crate::jetstream::stream) atomic: Arc<AtomicUsize>,
-    pub(super) fast: Arc<AtomicUsize>,
-    pub(super) staged_bytes: Arc<AtomicUsize>,
-}
-
-/// A share of one count of the [`Census`], which goes back when it is dropped.
+/// A share of one count of the [`BatchUsage`](crate::jetstream::host::BatchUsage), which goes back when it is dropped.
 pub struct Claim {
     total: Arc<AtomicUsize>,
     own: usize,

@@ -232,7 +232,7 @@ impl Stream {
         let is_misplaced = |(seq, _)| seq <= self.store.totals().last_seq || seq > Store::PLACED_SEQ_MAX;
         refuse_if(origin.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
 
-        let takes_short_id = cx.service.settings.max_dedup_pending.is_some();
+        let takes_short_id = cx.limits.takes_short_ids;
         let guards = PublishHeaders::scan(given.headers, takes_short_id);
         let (headers, payload, effects) = (given.headers.into(), given.payload.into(), Effects::default());
         let subject = self.intake.rename(given.subject);

@@ -14,10 +14,10 @@ use super::sourcing::{POSITION, Positions};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::config::GLOBAL_ACCOUNT;
-use crate::jetstream::Service;
 use crate::jetstream::api::{ConsumerConfig, StreamConfig};
 use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::consumer::{Consumer, ConsumerId, ConsumerTable};
+use crate::jetstream::host::Host;
 use crate::store::{self, Disk, Folder, Put, Reader, Recovered, Store};
 
 /// A note starts with one of these.
@@ -191,16 +191,16 @@ impl Saved {
         Some(())
     }
 
-    pub fn into_stream(self, service: &Service, place: Place) -> Stream {
+    pub fn into_stream(self, host: &dyn Host, place: Place) -> Stream {
         let mut consumers = ConsumerTable::default();
         self.consumers.into_values().for_each(|consumer| _ = consumers.insert(consumer));
-        let mut stream = Stream::new(service, place, self.config, self.created, self.store, consumers);
+        let mut stream = Stream::new(host, place, self.config, self.created, self.store, consumers);
         stream.began_empty = self.began_empty;
         stream.agenda = self.agenda;
         stream.sweeps = self.sweeps;
         stream.resume_sourcing(self.positions);
         stream.transfers = self.arrival.into();
-        stream.show_at_once(service);
+        stream.show_at_once(host);
         stream
     }
 }

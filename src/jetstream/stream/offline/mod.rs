@@ -121,20 +121,23 @@ impl<'a> Depot<'a> {
     }
 
     fn host(&self, stream: Stream, folder: Folder) -> Offline<'a> {
-        let mut cx = Context::new(ShardId(0), Arc::clone(&self.service), 0);
+        let mut cx = Context::new(ShardId(0), Arc::<Service>::clone(&self.service), 0);
         cx.now = SteadyTime::starting_at((self.clock)());
         Offline { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
     }
 
     pub fn take(&self, saved: Saved) -> Offline<'a> {
         let (place, folder) = (Self::place(&saved.account), saved.folder);
-        self.host(saved.into_stream(&self.service, place), folder)
+        self.host(saved.into_stream(&*self.service, place), folder)
     }
 
     /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
     pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> Offline<'a> {
         let (store, place) = (Store::in_memory(), Self::place(""));
-        self.host(Stream::new(&self.service, place, config.into(), created, store, ConsumerTable::default()), Folder(0))
+        self.host(
+            Stream::new(&*self.service, place, config.into(), created, store, ConsumerTable::default()),
+            Folder(0),
+        )
     }
 
     /// The config has been checked. Whatever its storage, the stream is kept in files until a broker serves it. It has
@@ -150,7 +153,7 @@ impl<'a> Depot<'a> {
         let first_notes = [notes::of_stream(account, &config, created)].into_iter().chain(transfers.notes()).collect();
         self.last_folder.0 += 1;
         let (store, place) = (Store::create(self.last_folder, fastrand::u64(..), first_notes), Self::place(account));
-        let mut stream = Stream::new(&self.service, place, config.into(), created, store, ConsumerTable::default());
+        let mut stream = Stream::new(&*self.service, place, config.into(), created, store, ConsumerTable::default());
         stream.transfers = transfers;
         let mut offline = self.host(stream, self.last_folder);
         offline.step().map(|_| offline)

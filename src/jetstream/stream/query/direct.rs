@@ -119,7 +119,7 @@ impl Stream {
     fn likely_page_len(&self, cx: &Context, batch: &Batch) -> u64 {
         let totals = self.store.totals();
         let mean_bytes = (totals.bytes / totals.messages.max(1)).max(1);
-        let bytes_max = batch.bytes_max.min(cx.service.batch_bytes_enough as u64);
+        let bytes_max = batch.bytes_max.min(cx.limits.direct_batch_bytes_enough as u64);
         batch.count.min(bytes_max / mean_bytes + 1)
     }
 
@@ -150,7 +150,7 @@ impl Stream {
         }
         while serving.batch.count > 0
             && serving.sent_bytes < serving.batch.bytes_max
-            && serving.output_bytes < cx.service.batch_bytes_enough
+            && serving.output_bytes < cx.limits.direct_batch_bytes_enough
         {
             self.store.spend(0)?;
             self.wait_for_output_room(cx)?;

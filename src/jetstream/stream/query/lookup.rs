@@ -109,7 +109,7 @@ impl Stream {
     }
 
     pub(in crate::jetstream::stream) fn info(&mut self, cx: &Context) -> Result<StreamInfo, Wait> {
-        let (state, domain) = (self.state()?, cx.service.domain().into());
+        let (state, domain) = (self.state()?, cx.host.domain().into());
         let origins = self.gauges().read(&self.config, cx.time_of_day());
         Ok(StreamInfo {
             config: (*self.config).clone(),

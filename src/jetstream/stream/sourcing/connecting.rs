@@ -4,11 +4,11 @@ use super::link::{Link, Phase};
 use super::{BUSY_RETRY, Positions, Sourcing, asker, next_tick};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
-use crate::jetstream::Service;
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::source_wire::{self, Grant, LastCopied, Respondent};
 use crate::jetstream::api::{AckSubject, ApiError, Role};
 use crate::jetstream::context::Context;
+use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
@@ -54,8 +54,8 @@ impl Stream {
     }
 
     fn ask_origin(&mut self, cx: &mut Context, sourcing: &mut Sourcing, index: usize, last_copied: Option<LastCopied>) {
-        let (service, link) = (Arc::clone(&cx.service), &mut sourcing.links[index]);
-        if link.source.external.is_none() && service.registry.find(self.address.account, &link.source.name).is_none() {
+        let (host, link) = (Arc::clone(&cx.host), &mut sourcing.links[index]);
+        if link.source.external.is_none() && !host.has_stream(self.address.account, &link.source.name) {
             link.set_error(&self.config.name, Some(ApiError::stream_not_found()));
             let retry_at = link.back_off(cx.now, true);
             return sourcing.wake_by(retry_at);
@@ -72,7 +72,7 @@ impl Stream {
         } else {
             link.deliver_subject = link.source.deliver_subject(sourcing.role, &cx.random_name(TOKEN_LEN));
             let last_seq = sourcing.role.pick(self.store.totals().last_seq.0, link.position.span.last_seq());
-            let asker = asker(&self.config, &self.js_account.name, &service);
+            let asker = asker(&self.config, &self.js_account.name, &*host);
             link.source.creation(&asker, &link.stable_name, &link.deliver_subject, last_seq)
         };
         link.reply_subject = sourcing.inbox.clone() + &cx.random_name(TOKEN_LEN);
@@ -80,7 +80,7 @@ impl Stream {
         // It listens first: the answer comes ahead of the deliveries that follow from it.
         let listeners = sourcing.routes.entry(link.deliver_subject.as_bytes().into()).or_default();
         if listeners.is_empty() {
-            self.subscriptions.open(&service, link.deliver_subject.clone(), CommandKind::Copy);
+            self.subscriptions.open(&*host, link.deliver_subject.clone(), CommandKind::Copy);
         }
         listeners.push(index);
         sourcing.routes.insert(link.reply_subject.as_bytes().into(), vec![index]);
@@ -178,7 +178,7 @@ impl Stream {
     /// Gives up a link's consumer, and asks for another after a while.
     #[cold]
     pub(super) fn drop_link(&mut self, cx: &Context, sourcing: &mut Sourcing, index: usize, error: Option<ApiError>) {
-        self.hang_up(&cx.service, sourcing, index);
+        self.hang_up(&*cx.host, sourcing, index);
         let link = &mut sourcing.links[index];
         link.set_error(&self.config.name, error);
         let retry_at = link.back_off(cx.now, false);
@@ -186,7 +186,7 @@ impl Stream {
     }
 
     /// A link keeps the messages that it holds: its origin may have gone with the originals.
-    pub(super) fn hang_up(&mut self, service: &Service, sourcing: &mut Sourcing, index: usize) {
+    pub(super) fn hang_up(&mut self, host: &dyn Host, sourcing: &mut Sourcing, index: usize) {
         let link = &mut sourcing.links[index];
         if link.is_connected() && !link.takes_acks {
             sourcing.farewells.push(link.source.request_subject("DELETE", &link.consumer));
@@ -198,7 +198,7 @@ impl Stream {
             listeners.retain(|&other| other != index);
             if listeners.is_empty() {
                 sourcing.routes.remove(subject.as_bytes());
-                self.subscriptions.close_one(service, &subject, CommandKind::Copy);
+                self.subscriptions.close_one(host, &subject, CommandKind::Copy);
             }
         }
     }

@@ -183,8 +183,7 @@ impl Stream {
         let mut others: Vec<_> = feeds.take_while(|&it| self.consumers[it].config.name.starts_with(prefix)).collect();
         self.store.charge(others.len() as u32 * cost::MATCH);
         others.retain(|&other| other != id && is_of_same_copy(&self.consumers[other].config));
-        let Some(copy) = others.first().and_then(|_| cx.service.registry.config(self.address.account, asker.stream))
-        else {
+        let Some(copy) = others.first().and_then(|_| cx.host.stream_config(self.address.account, asker.stream)) else {
             return;
         };
         let names: HashSet<_> = asker.consumer_names(copy.origins()).into_iter().collect();

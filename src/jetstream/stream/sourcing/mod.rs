@@ -23,11 +23,11 @@ use self::link::Link;
 pub use self::positions::{POSITION, Positions};
 use super::Stream;
 use crate::base::time::{Nanos, SECOND, SteadyTime};
-use crate::jetstream::Service;
 use crate::jetstream::api::message::source_wire::Asker;
 use crate::jetstream::api::{Role, StreamConfig};
 use crate::jetstream::catalog::lineage::Gauges;
 use crate::jetstream::context::Context;
+use crate::jetstream::host::Host;
 
 /// What is due while the stream is busy, or waits for the disk, is looked at again after this.
 const BUSY_RETRY: Nanos = Nanos::from_millis(10);
@@ -89,8 +89,8 @@ impl Sourcing {
     }
 }
 
-fn asker<'a>(config: &'a StreamConfig, account: &'a str, service: &'a Service) -> Asker<'a> {
-    Asker { role: config.role(), stream: &config.name, account, domain: service.domain() }
+fn asker<'a>(config: &'a StreamConfig, account: &'a str, host: &'a dyn Host) -> Asker<'a> {
+    Asker { role: config.role(), stream: &config.name, account, domain: host.domain() }
 }
 
 impl Stream {
@@ -104,7 +104,7 @@ impl Stream {
     }
 
     /// Brings the links into line with the config. Those that stay go on undisturbed.
-    pub(super) fn follow_origins(&mut self, service: &Service) {
+    pub(super) fn follow_origins(&mut self, host: &dyn Host) {
         if !self.config.origins().is_empty() {
             self.sourcing.get_or_insert_with(Sourcing::new);
         }
@@ -113,17 +113,17 @@ impl Stream {
             if sourcing.role == Role::Mirror && config.mirror.is_none() {
                 stream.log_end_of_mirror(sourcing);
             }
-            let names = asker(&config, &js_account.name, service).consumer_names(config.origins());
+            let names = asker(&config, &js_account.name, host).consumer_names(config.origins());
             let links = config.origins().iter().zip(names).map(|(source, name)| Link::new(source, name));
-            stream.replace_links(service, sourcing, links.collect());
+            stream.replace_links(host, sourcing, links.collect());
             sourcing.role = config.role();
             if config.mirror.is_none() || !config.mirror_direct {
-                stream.stop_standing_in(service, sourcing);
+                stream.stop_standing_in(host, sourcing);
             }
         });
     }
 
-    fn replace_links(&mut self, service: &Service, sourcing: &mut Sourcing, mut links: Vec<Link>) {
+    fn replace_links(&mut self, host: &dyn Host, sourcing: &mut Sourcing, mut links: Vec<Link>) {
         sourcing.positions.handle_new_config(&sourcing.links);
         let places: HashMap<_, _> = links.iter().enumerate().map(|(index, link)| (link.key, index)).collect();
         let durables: HashSet<_> = links.iter().filter_map(Link::deletion_of_durable).collect();
@@ -136,7 +136,7 @@ impl Stream {
             if place.is_none() {
                 // A source whose filter has changed goes on with the same durable consumer.
                 sourcing.farewells.extend(old.deletion_of_durable().filter(|it| !durables.contains(it)));
-                self.hang_up(service, sourcing, index);
+                self.hang_up(host, sourcing, index);
             }
             kept.push(place);
         }
@@ -179,11 +179,11 @@ impl Stream {
     }
 
     /// For a stream that has been dormant, and so has missed whatever its origins sent.
-    pub(super) fn reconnect_origins(&mut self, service: &Service) {
+    pub(super) fn reconnect_origins(&mut self, host: &dyn Host) {
         // The names of its consumers depend on its account, which a stream has only once its restore has begun.
-        self.follow_origins(service);
+        self.follow_origins(host);
         self.with_sourcing(|stream, sourcing| {
-            (0..sourcing.links.len()).for_each(|index| stream.hang_up(service, sourcing, index));
+            (0..sourcing.links.len()).for_each(|index| stream.hang_up(host, sourcing, index));
             sourcing.wake_by(SteadyTime::ZERO);
         });
     }
@@ -191,9 +191,9 @@ impl Stream {
     /// For a stream that is being deleted.
     pub(super) fn end_sourcing(&mut self, cx: &mut Context) {
         self.with_sourcing(|stream, sourcing| {
-            stream.replace_links(&cx.service, sourcing, Vec::new());
+            stream.replace_links(&*cx.host, sourcing, Vec::new());
             stream.send_farewells(cx, sourcing);
-            stream.stop_standing_in(&cx.service, sourcing);
+            stream.stop_standing_in(&*cx.host, sourcing);
         });
     }
 

@@ -5,10 +5,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Sourcing, next_tick};
-use crate::jetstream::Service;
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::{direct, status};
 use crate::jetstream::context::Context;
+use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::protocol::Message;
@@ -23,29 +23,29 @@ impl Stream {
         else {
             return;
         };
-        let (registry, account, origin) = (&cx.service.registry, self.address.account, &link.source.name);
+        let (account, origin) = (self.address.account, &link.source.name);
         let has_copied = link.is_connected() || self.store.totals().last_seq.0 > 0;
-        if registry.config(account, origin).is_some() {
-            return self.stop_standing_in(&cx.service, sourcing);
+        if cx.host.stream_config(account, origin).is_some() {
+            return self.stop_standing_in(&*cx.host, sourcing);
         } else if sourcing.stands_in_for.is_some() {
             return;
         }
-        if has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && registry.stand_ins.claim(account, origin) {
+        if has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && cx.host.claim_direct_gets(account, origin) {
             direct::filters(origin)
                 .into_iter()
-                .for_each(|filter| self.subscriptions.open(&cx.service, filter, CommandKind::Copy));
+                .for_each(|filter| self.subscriptions.open(&*cx.host, filter, CommandKind::Copy));
             sourcing.stands_in_for = Some(origin.clone());
         } else {
             sourcing.wake_by(next_tick(cx.now));
         }
     }
 
-    pub(super) fn stop_standing_in(&mut self, service: &Service, sourcing: &mut Sourcing) {
+    pub(super) fn stop_standing_in(&mut self, host: &dyn Host, sourcing: &mut Sourcing) {
         if let Some(origin) = sourcing.stands_in_for.take() {
             direct::filters(&origin)
                 .iter()
-                .for_each(|filter| self.subscriptions.close_one(service, filter, CommandKind::Copy));
-            service.registry.stand_ins.release(self.address.account, origin);
+                .for_each(|filter| self.subscriptions.close_one(host, filter, CommandKind::Copy));
+            host.release_direct_gets(self.address.account, origin);
         }
     }
 
@@ -60,8 +60,7 @@ impl Stream {
         else {
             return Ok(());
         };
-        let Some(config) = cx.service.registry.config(self.address.account, origin).filter(|_| !self.is_midway())
-        else {
+        let Some(config) = cx.host.stream_config(self.address.account, origin).filter(|_| !self.is_midway()) else {
             return self.get_directly(cx, get);
         };
         // The origin is back. It has had this request too, if it takes any.
@@ -71,7 +70,7 @@ impl Stream {
                 Parts { destination: get.reply(), headers: status::UNAVAILABLE, ..Parts::default() },
             );
         }
-        self.stop_standing_in(&cx.service, sourcing);
+        self.stop_standing_in(&*cx.host, sourcing);
         Ok(())
     }
 }

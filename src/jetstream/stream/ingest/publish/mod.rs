@@ -174,7 +174,7 @@ impl Stream {
         if content.headers.is_empty() {
             return self.keep::<IS_DRY_RUN>(cx, content);
         }
-        let guards = PublishHeaders::scan(content.headers, cx.service.settings.max_dedup_pending.is_some());
+        let guards = PublishHeaders::scan(content.headers, cx.limits.takes_short_ids);
         if guards.needs_rewrite || guards.has_directives {
             return self.take_fully(cx, content, IS_DRY_RUN);
         }

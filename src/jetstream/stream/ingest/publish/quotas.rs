@@ -93,13 +93,13 @@ impl Stream {
         candidate: Candidate<'_>,
     ) -> Result<u64, Halt> {
         let Candidate { content, ahead, .. } = candidate;
-        let (storage, reported, held) = (self.config.storage, self.reported_bytes, self.store.totals().bytes);
+        let (storage, reported, held) = (self.config.storage, self.reported.stored_bytes, self.store.totals().bytes);
         let added = ahead.map_or(0, |it| it.bytes) + self.store.size_of(content.len(), !content.headers.is_empty());
         let pressure = self.memory_pressure(cx);
         refuse_if(pressure == Pressure::Beyond, ApiError::insufficient_resources)?;
         // As in nats-server, the server takes the message that crosses its limit, and an account does not.
         let (bytes_max, refusal): (_, fn() -> ApiError) =
-            if pressure == Pressure::AtLimit || cx.service.registry.quota.is_exceeded_by(storage, reported, held) {
+            if pressure == Pressure::AtLimit || cx.limits.quota.is_exceeded_by(storage, reported, held) {
                 (held, ApiError::insufficient_resources)
             } else if self.js_account.quota.is_exceeded_by(storage, reported, held + added) {
                 (held.max(self.js_account.quota.room_for(storage, reported)), ApiError::account_exceeded)
@@ -112,7 +112,7 @@ impl Stream {
     #[inline]
     pub(in crate::jetstream::stream) fn memory_pressure(&self, cx: &Context) -> Pressure {
         match self.config.storage {
-            Storage::Memory => cx.service.memory_limit.pressure(self.reported_memory_bytes, self.store.memory_bytes()),
+            Storage::Memory => cx.limits.memory.pressure(self.reported.memory_bytes, self.store.memory_bytes()),
             Storage::File => Pressure::Below,
         }
     }
