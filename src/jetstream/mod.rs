@@ -35,7 +35,7 @@ pub use catalog::NameIndex;
 pub use catalog::account::Capacity;
 pub use catalog::account_config::AccountConfig;
 pub use catalog::health::{HealthProblem, HealthScope};
-pub use consumer::Inbox;
+pub use consumer::ImportedInbox;
 pub use context::{Readiness, Subscribers};
 pub use engine::{Engine, Handled};
 pub use output::{Output, OutputKind};

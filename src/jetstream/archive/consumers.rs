@@ -69,14 +69,15 @@ pub fn progress_at(delivered: Pair, floor: Pair) -> Progress {
     progress
 }
 
-pub fn write(Consumer { config, progress, .. }: &Consumer) -> Vec<u8> {
+pub fn write(consumer: &Consumer) -> Vec<u8> {
+    let (config, progress) = (consumer.config(), consumer.progress());
     let [delivered, ack_floor] = [progress.delivered, progress.floor]
         .map(|mark| Pair { consumer_seq: mark.consumer_seq.0, stream_seq: mark.seq.0 });
     let mut state = State { delivered, ack_floor, ..State::default() };
-    let owed = progress.letters().into_iter().flat_map(|letters| letters.seqs_from(StreamSeq::NONE));
+    let owed = progress.dead_letters().into_iter().flat_map(|letters| letters.seqs_from(StreamSeq::NONE));
     let spent: Vec<_> = progress.exhausted().chain(owed).collect();
     // Nor has it a way to say that messages below the last delivery are still held back.
-    if progress.pending().len() + spent.len() > UNSETTLED_LISTED_MAX || progress.lanes.is_some() {
+    if progress.pending().len() + spent.len() > UNSETTLED_LISTED_MAX || progress.limits_subjects() {
         state.ack_floor.stream_seq = spent.iter().map(|seq| seq.previous().0).fold(ack_floor.stream_seq, u64::min);
         state.delivered = state.ack_floor;
     } else {
@@ -100,7 +101,5 @@ pub fn read(stream: &str, name: &str, json: &[u8], now: Timestamp) -> Result<Con
         config.name = if config.is_durable() { config.durable_name.clone() } else { name.into() };
     }
     let progress = state.into_progress(config.max_deliver, now);
-    let mut consumer = Consumer::new(stream, config, now, StreamSeq::NONE);
-    consumer.progress = progress;
-    Ok(consumer)
+    Ok(Consumer::new(stream, config, now, StreamSeq::NONE).with_progress(progress))
 }

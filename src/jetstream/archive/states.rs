@@ -52,7 +52,7 @@ impl ConsumerStates {
                     Item::State(state) => consumers_left = Some(state.consumer_count),
                     Item::Consumer(consumer) => {
                         consumers_left = consumers_left.map(|left| left.saturating_sub(1));
-                        by_name.insert(consumer.config.name.clone(), consumer.progress);
+                        by_name.insert(consumer.config().name.clone(), consumer.into_progress());
                     }
                     Item::End => consumers_left = Some(0),
                     _ => {}

@@ -62,7 +62,7 @@ impl Writer {
                     let note = std::mem::take(&mut self.notes[index]);
                     put_extra(&mut extras, extra::NOTE, &note);
                     if let Some(consumer) = Saved::consumer_in(&self.stream, &note) {
-                        let name = format!("{CONSUMER_PREFIX}{}", consumer.config.name);
+                        let name = format!("{CONSUMER_PREFIX}{}", consumer.config().name);
                         self.text(name.as_bytes(), &consumers::write(&consumer)).write(&mut entries);
                     }
                     Phase::Notes(index + 1)

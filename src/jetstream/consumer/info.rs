@@ -1,12 +1,21 @@
 //! What the API says of a consumer.
 
-use super::{Consumer, Progress};
+use super::{Consumer, ConsumerContext, Progress};
 use crate::base::time::Timestamp;
 use crate::jetstream::api::consumer::control::{GroupState, Standing};
 use crate::jetstream::api::response::{ConsumerInfo, Position};
+use crate::store::Wait;
 
 impl Consumer {
-    /// It must have its cursor.
+    /// Brings the ack floor and the readers up to date, and then describes the consumer. It must have its cursor.
+    pub fn describe(&mut self, cx: &mut ConsumerContext<'_>) -> Result<ConsumerInfo, Wait> {
+        self.progress.tighten_floor(cx.store())?;
+        self.prune_pulls(cx);
+        self.refresh_subscriber(cx);
+        Ok(self.info(cx.stream_name(), cx.time_of_day()))
+    }
+
+    /// Describes the consumer as it stands. Without a cursor, `num_pending` is too low.
     pub fn info(&self, stream: &str, now: Timestamp) -> ConsumerInfo {
         let Progress { delivered, floor, .. } = self.progress;
         let [delivered, ack_floor] = [delivered, floor].map(|mark| Position {
@@ -33,18 +42,18 @@ impl Consumer {
     }
 
     fn standing(&self, now: Timestamp) -> Standing {
-        let pause_remaining = self.config.pause_remaining(now);
+        let (pause_remaining, pin) = (self.config.pause_remaining(now), self.pulls.pin());
         // The groups share one pin, and nats-server lists only the first.
         let group = self.config.priority_groups.first().map(|group| GroupState {
             group: group.clone(),
-            pinned_client_id: self.pin.as_ref().map_or("", |pin| pin.id.as_str()).into(),
-            pinned_ts: self.pin.as_ref().map_or(Timestamp::ZERO, |pin| pin.since),
+            pinned_client_id: pin.map_or("", |pin| pin.id.as_str()).into(),
+            pinned_ts: pin.map_or(Timestamp::ZERO, |pin| pin.since),
         });
         Standing {
             paused: pause_remaining.is_positive(),
             pause_remaining,
             priority_groups: group.into_iter().collect(),
-            num_dead_letters_owed: self.progress.letters().map_or(0, |letters| letters.len()),
+            num_dead_letters_owed: self.progress.dead_letters().map_or(0, |letters| letters.len()),
         }
     }
 }

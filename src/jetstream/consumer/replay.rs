@@ -8,8 +8,8 @@ const GAP_MIN: Nanos = MILLISECOND;
 
 pub struct Replay {
     /// The stream's last message when the replay began.
-    pub until: StreamSeq,
-    /// When the last message that it delivered was stored.
+    until: StreamSeq,
+    /// When the last message that was delivered had been stored.
     last_time: Option<Timestamp>,
     /// Since when a reader has been waiting for the next.
     waiting_since: Option<SteadyTime>,
@@ -18,6 +18,10 @@ pub struct Replay {
 impl Replay {
     pub fn new(until: StreamSeq) -> Self {
         Self { until, last_time: None, waiting_since: None }
+    }
+
+    pub fn until(&self) -> StreamSeq {
+        self.until
     }
 
     /// Lets the message that was stored at `time` go, or says when it can.
@@ -31,6 +35,7 @@ impl Replay {
 
     pub fn handle_delivered(&mut self, time: Timestamp) {
         // A subject that was held back brings older messages, and the time since those has been kept already.
-        (self.last_time, self.waiting_since) = (self.last_time.max(Some(time)), None);
+        self.last_time = self.last_time.max(Some(time));
+        self.waiting_since = None;
     }
 }

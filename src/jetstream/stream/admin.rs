@@ -96,7 +96,7 @@ impl Stream {
             Body::ConsumerControl(control) => self.control_consumer(cx, kind, consumer, control)?,
             Body::ConsumerNames { offset } => {
                 let page = Page::new(self.consumers.listed_len(), offset, NAMES_MAX);
-                let names = self.consumers.page(page).into_iter().map(|id| &self.consumers[id].config.name);
+                let names = self.consumers.page(page).into_iter().map(|id| self.consumers[id].name());
                 Answer::new(kind, &Consumers { page, consumers: names.collect() })
             }
             Body::ConsumerList { offset } => Answer::new(kind, &self.list_consumers(cx, offset)?),
@@ -113,7 +113,7 @@ impl Stream {
             let config = host.check_origins(self.address.account, config, pedantic)?;
             StreamConfig::check_update(&self.config, &config)?;
             let config = Arc::new(config.settle_seal());
-            config.check_consumers(self.consumers.iter().map(|consumer| &consumer.config))?;
+            config.check_consumers(self.consumers.iter().map(|consumer| consumer.config()))?;
             self.make_feeds_durable(cx, &config)?;
             host.begin_update(self.address, &config)?;
             self.subscriptions.listen(&*host, Some(&self.config), Some(&config));
@@ -149,7 +149,7 @@ impl Stream {
             self.store.clear();
             // nats-server's users move a stream's numbering on in this way.
             request.before_seq.inspect(|&seq| self.store.skip_until(StreamSeq(seq).previous()));
-            self.skip_consumers_to(self.store.totals().last_seq.next(), true);
+            self.consumers.handle_purge(self.store.totals().last_seq.next(), true);
             return Ok(totals.messages);
         }
         if !matches!(self.stage, Stage::Purging { .. }) {
@@ -163,25 +163,12 @@ impl Stream {
             let next = if *left > 0 { self.store.peek(cursor, &filter)? } else { None };
             let Some(found) = next.filter(|found| found.entry.seq < end) else {
                 let (purged, first) = (*purged, self.store.first()?);
-                self.skip_consumers_to(first.map_or(totals.last_seq.next(), |(first, _)| first), false);
+                self.consumers.handle_purge(first.map_or(totals.last_seq.next(), |(first, _)| first), false);
                 return Ok(purged);
             };
             cursor.pass(found.entry.seq);
             (*left, *purged) = (*left - 1, *purged + 1);
             self.remove(cx, &found, Removal::Silent);
-        }
-    }
-
-    /// With `is_cleared`, the consumers have not been told of each removal.
-    pub(super) fn skip_consumers_to(&mut self, first: StreamSeq, is_cleared: bool) {
-        self.consumers.forget_strays_before(first);
-        for id in self.consumers.ids().collect::<Vec<_>>() {
-            let consumer = &mut self.consumers[id];
-            consumer.cursor.take_if(|_| is_cleared);
-            if consumer.progress.skip_to(first) {
-                self.consumers.mark_dirty(id);
-            }
-            self.consumers.wake(id);
         }
     }
 
@@ -242,7 +229,7 @@ impl Stream {
         self.subscriptions.close(&*cx.host, "");
         for id in self.consumers.ids().collect::<Vec<_>>() {
             let consumer = self.consumers.remove(id);
-            self.dismiss(cx, &consumer);
+            self.unregister_consumer(cx, consumer);
         }
         if failure.is_none() {
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Delete });

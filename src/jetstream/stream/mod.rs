@@ -19,7 +19,6 @@ mod sourcing;
 mod subscriptions;
 mod timesheets;
 
-use self::consumers::resumption;
 use self::ingest::atomic;
 use self::query::direct;
 use std::collections::VecDeque;
@@ -106,10 +105,6 @@ pub struct Stream {
     inbox: Inbox,
     senders: Senders,
     stage: Stage,
-    /// A consumer that is getting a new cursor.
-    resuming: Option<Box<resumption::Resumption>>,
-    /// Where its dead letters are answered, once it has sent one.
-    letter_inbox: Option<String>,
     backlog: Backlog,
     sweeps: Sweeps,
     batches: Batches,
@@ -171,7 +166,7 @@ impl Stream {
         consumers: ConsumerTable,
     ) -> Self {
         store.set_durability(host.durability(&config));
-        listing.consumers().extend(consumers.iter().map(|consumer| consumer.config.name.clone()));
+        listing.consumers().extend(consumers.iter().map(|consumer| consumer.name().into()));
         let mut stream = Self {
             address,
             js_account,
@@ -193,8 +188,6 @@ impl Stream {
             inbox: Inbox::default(),
             senders: Senders::default(),
             stage: Stage::Start,
-            resuming: None,
-            letter_inbox: None,
             batches: Batches::default(),
             outbox: Outbox::default(),
             summaries: VecDeque::new(),
@@ -262,13 +255,13 @@ impl Stream {
             }
             CommandKind::Publish => self.publish(cx, &command.message)?,
             CommandKind::Traced => self.publish_traced(cx, &command.message)?,
-            CommandKind::Ack => self.acknowledge(cx, command)?,
+            CommandKind::Ack => self.receive_ack(cx, command)?,
             CommandKind::Pull => self.receive_pull(cx, command)?,
             CommandKind::FlowControl => self.receive_flow_answer(cx, &command.message)?,
             CommandKind::DirectGet => self.get_directly(cx, &command.message)?,
-            CommandKind::Interest => self.handle_interest(cx, command.message.subject),
+            CommandKind::Interest => self.receive_interest(cx, command.message.subject),
             CommandKind::Request | CommandKind::Api => self.serve_request(cx, command)?,
-            CommandKind::DeadLetter => self.receive_receipt(cx, command)?,
+            CommandKind::DeadLetter => self.receive_dead_letter_receipt(cx, command)?,
             CommandKind::Copy => self.receive_copy(cx, command)?,
             CommandKind::Transfer => self.receive_chunk_ack(command),
         }
@@ -289,8 +282,8 @@ impl Stream {
         if std::mem::take(&mut self.is_new) {
             self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Create });
         }
-        if self.resuming.is_some() {
-            self.resume_consumer()?;
+        if self.consumers.is_rebuilding() {
+            self.consumers.continue_rebuild(&self.store)?;
         }
         if self.store.recount()? {
             self.consumers.forget_cursors();
@@ -320,7 +313,7 @@ impl Stream {
             self.persist(cx, is_stopping);
         } else if *self.store.condition() == Condition::Ready {
             self.store.refuel();
-            self.fire_timers(cx);
+            self.fire_consumer_timers(cx);
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
             let is_caught_up = self.run_sourcing(cx, is_caught_up && !is_stopping);
             if is_caught_up && !is_stopping {

@@ -1,14 +1,17 @@
 //! How far a consumer has come: the part of it that survives a restart.
 //!
-//! It is logged as changes. A message that is delivered and acknowledged between two notes is in neither.
+//! Progress is logged as changes. A message that is delivered and acknowledged between two notes is in neither.
 
 mod notes;
+mod pending;
+mod subject_queues;
 
 use std::collections::BTreeSet;
 
-use super::dead_letters::{LETTERS_MAX, Letter, Letters};
-use super::lanes::Lanes;
-use super::pending::{Pending, Unacked};
+use self::pending::Pending;
+pub use self::pending::{PENDING_MAX, Unacked};
+use self::subject_queues::SubjectQueues;
+use super::dead_letters::{DEAD_LETTERS_MAX, DeadLetter, DeadLetters};
 use crate::base::ids::{ConsumerSeq, StreamSeq};
 use crate::base::time::{Nanos, Timestamp};
 use crate::store::{Filter, Store, Wait};
@@ -16,27 +19,30 @@ use crate::store::{Filter, Store, Wait};
 /// A consumer delivers nothing new while this many of its messages are out of deliveries.
 const EXHAUSTED_MAX: usize = 1 << 20;
 
+/// A place among a consumer's deliveries, and in its stream.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Mark {
     pub consumer_seq: ConsumerSeq,
     pub seq: StreamSeq,
-    /// 0 for never.
+    /// When a reader last moved the mark, or `ZERO` if none has.
     pub active_at: Timestamp,
 }
 
 #[derive(Default)]
 pub struct Progress {
+    /// The last delivery, and the highest stream sequence that has been delivered.
     pub delivered: Mark,
+    /// The ack floor: nothing up to here is pending.
     pub floor: Mark,
     pending: Pending,
-    /// They take no place among the pending, but a stream keeps them until they are acknowledged.
+    /// The messages that are out of deliveries. They are not pending, but a stream keeps them until they are acknowledged.
     exhausted: BTreeSet<StreamSeq>,
-    /// What it holds back, if it limits each subject. The messages up to `delivered` that are not held have gone out.
-    pub lanes: Option<Box<Lanes>>,
-    /// A held message may be further from the floor than its lane's position was.
+    /// What a limit on each subject holds back. The messages up to `delivered` that are not held have gone out.
+    subject_queues: Option<Box<SubjectQueues>>,
+    /// A held message may be further from the floor than its queue's position was.
     is_floor_loose: bool,
-    /// None of them is for a pending message.
-    letters: Option<Box<Letters>>,
+    /// The dead letters that are owed. None is for a pending message.
+    dead_letters: Option<Box<DeadLetters>>,
     /// The log knows the messages up to here, but for those in `changed`.
     logged_until: StreamSeq,
     changed: Vec<StreamSeq>,
@@ -55,81 +61,99 @@ impl Progress {
         &self.pending
     }
 
+    /// Whether a limit on each subject's pending messages applies, or still holds messages back.
+    #[inline]
+    pub fn limits_subjects(&self) -> bool {
+        self.subject_queues.is_some()
+    }
+
+    #[inline]
+    pub(super) fn subject_queues(&self) -> Option<&SubjectQueues> {
+        self.subject_queues.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn subject_queues_mut(&mut self) -> Option<&mut SubjectQueues> {
+        self.subject_queues.as_deref_mut()
+    }
+
+    /// The message to deliver again next.
     #[inline]
     pub fn next_due(&mut self) -> Option<Unacked> {
         loop {
             let due = self.pending.next_due()?;
-            if !self.lanes.as_ref().is_some_and(|lanes| lanes.is_beyond_limit(due.seq)) {
+            if !self.subject_queues.as_ref().is_some_and(|queues| queues.is_beyond_limit(due.seq)) {
                 return Some(due);
             }
             self.pending.set_next_aside();
         }
     }
 
-    /// Starts anew, but for the letters that it owes of earlier messages.
+    /// Starts anew at `seq`, and keeps only the dead letters that are owed for earlier messages.
     pub fn restart_at(&mut self, seq: StreamSeq) {
-        let mut letters = self.letters.take();
+        let mut letters = self.dead_letters.take();
         if let Some(letters) = &mut letters {
             letters.seqs_from(seq).collect::<Vec<_>>().into_iter().for_each(|again| _ = letters.remove(again));
         }
-        *self = Self { letters, is_reset: true, ..Self::starting_at(seq) };
+        *self = Self { dead_letters: letters, is_reset: true, ..Self::starting_at(seq) };
     }
 
-    /// See [`Lanes::begin_recount`].
+    /// See [`SubjectQueues::begin_recount`].
     pub fn begin_recount(&mut self, per_subject_max: Option<usize>, filter: &Filter) {
-        if per_subject_max.is_some() || self.lanes.is_some() {
-            self.lanes.get_or_insert_default().begin_recount(per_subject_max, filter);
+        if per_subject_max.is_some() || self.subject_queues.is_some() {
+            self.subject_queues.get_or_insert_default().begin_recount(per_subject_max, filter);
             self.pending.queue_all();
         }
     }
 
-    pub fn letters(&self) -> Option<&Letters> {
-        self.letters.as_deref()
+    pub fn dead_letters(&self) -> Option<&DeadLetters> {
+        self.dead_letters.as_deref()
     }
 
     #[inline]
-    pub fn owes(&self, seq: StreamSeq) -> bool {
-        self.letters.as_ref().is_some_and(|letters| letters.get(seq).is_some())
+    pub fn owes_dead_letter(&self, seq: StreamSeq) -> bool {
+        self.dead_letters.as_ref().is_some_and(|letters| letters.get(seq).is_some())
     }
 
-    pub fn owe(&mut self, seq: StreamSeq, letter: Letter) {
-        self.letters.get_or_insert_default().insert(seq, letter);
+    pub fn owe_dead_letter(&mut self, seq: StreamSeq, letter: DeadLetter) {
+        self.dead_letters.get_or_insert_default().insert(seq, letter);
     }
 
-    /// Whether it remembers as many messages that it will not deliver again as it may. Those pending can add to them.
+    /// Whether the exhausted messages or the dead letters are at their limit. Pending messages can still add to both.
     #[inline]
     pub fn has_given_up_too_many(&self) -> bool {
-        self.exhausted.len() >= EXHAUSTED_MAX || self.letters().is_some_and(|letters| letters.len() >= LETTERS_MAX)
+        self.exhausted.len() >= EXHAUSTED_MAX
+            || self.dead_letters().is_some_and(|letters| letters.len() >= DEAD_LETTERS_MAX)
     }
 
-    /// Returns whether it was owed.
+    /// Returns whether a letter was owed for the message.
     #[inline]
-    pub fn cancel_letter(&mut self, seq: StreamSeq) -> bool {
-        self.letters.as_mut().is_some_and(|letters| letters.remove(seq))
+    pub fn cancel_dead_letter(&mut self, seq: StreamSeq) -> bool {
+        self.dead_letters.as_mut().is_some_and(|letters| letters.remove(seq))
     }
 
-    /// For a message that the stream does not have any more.
+    /// Forgets a message that the stream does not have any more.
     pub fn forget(&mut self, seq: StreamSeq) {
-        self.cancel_letter(seq);
+        self.cancel_dead_letter(seq);
         self.settle(seq);
     }
 
     /// The first message from `seq` on that is unsettled, or for which a letter is owed.
     pub fn first_open_from(&self, seq: StreamSeq) -> Option<StreamSeq> {
-        let owed = self.letters().and_then(|letters| letters.seqs_from(seq).next());
+        let owed = self.dead_letters().and_then(|letters| letters.seqs_from(seq).next());
         [self.pending.first_from(seq), self.exhausted.range(seq..).next().copied(), owed].into_iter().flatten().min()
     }
 
-    /// Its message stays, as one that is out of deliveries does.
-    pub fn give_up_letter(&mut self, seq: StreamSeq) {
-        if self.cancel_letter(seq) && seq <= self.delivered.seq {
+    /// Drops a letter that cannot be sent. Its message stays, as one that is out of deliveries does.
+    pub fn give_up_dead_letter(&mut self, seq: StreamSeq) {
+        if self.cancel_dead_letter(seq) && seq <= self.delivered.seq {
             self.exhaust(seq);
         }
     }
 
-    pub fn give_up_letters(&mut self) {
-        while let Some(seq) = self.letters().and_then(|letters| letters.seqs_from(StreamSeq::NONE).next()) {
-            self.give_up_letter(seq);
+    pub fn give_up_dead_letters(&mut self) {
+        while let Some(seq) = self.dead_letters().and_then(|letters| letters.seqs_from(StreamSeq::NONE).next()) {
+            self.give_up_dead_letter(seq);
         }
     }
 
@@ -158,7 +182,7 @@ impl Progress {
         }
     }
 
-    /// `earlier` is the message's entry if it is being delivered again.
+    /// Records a delivery. `earlier` is the message's entry if it is being delivered again.
     #[inline]
     pub fn deliver(&mut self, time_of_day: Timestamp, seq: StreamSeq, earlier: Option<Unacked>, needs_ack: bool) {
         let consumer_seq = ConsumerSeq(self.delivered.consumer_seq.0 + 1);
@@ -181,7 +205,7 @@ impl Progress {
         self.note_change(seq);
     }
 
-    /// Returns its entry if it was pending.
+    /// Stops waiting for a message's ack. Returns the message's entry if it was pending.
     #[inline]
     pub fn settle(&mut self, seq: StreamSeq) -> Option<Unacked> {
         let was_oldest = self.pending.oldest().is_some_and(|oldest| oldest.seq == seq);
@@ -189,7 +213,7 @@ impl Progress {
         if settled.is_some() || self.exhausted.remove(&seq) {
             self.note_change(seq);
         }
-        if let Some(next) = self.lanes.as_mut().and_then(|lanes| lanes.remove_pending(seq)) {
+        if let Some(next) = self.subject_queues.as_mut().and_then(|queues| queues.remove_pending(seq)) {
             self.pending.queue(next);
         }
         if was_oldest {
@@ -204,7 +228,8 @@ impl Progress {
             Some(oldest) => (ConsumerSeq(oldest.consumer_seq.0.saturating_sub(1)), oldest.seq.previous()),
             None => (self.delivered.consumer_seq, self.delivered.seq),
         };
-        let held_from = self.lanes.as_ref().and_then(|lanes| lanes.held_from()).filter(|&from| from <= self.floor.seq);
+        let held_from =
+            self.subject_queues.as_ref().and_then(|queues| queues.held_from()).filter(|&from| from <= self.floor.seq);
         self.floor.seq = held_from.map_or(self.floor.seq, StreamSeq::previous);
         self.is_floor_loose = held_from.is_some();
     }
@@ -212,11 +237,11 @@ impl Progress {
     /// Makes the floor exact, where held messages bear on it.
     pub fn tighten_floor(&mut self, store: &Store) -> Result<(), Wait> {
         if self.is_floor_loose {
-            self.lanes.iter_mut().try_for_each(|lanes| lanes.tighten(store))?;
+            self.subject_queues.iter_mut().try_for_each(|queues| queues.tighten(store))?;
             self.raise_floor();
         }
         // The oldest message need not be the one that was delivered first.
-        if self.lanes.is_some()
+        if self.subject_queues.is_some()
             && let Some(first) = self.pending.iter_from(StreamSeq::NONE).map(|it| it.consumer_seq.0).min()
         {
             self.floor.consumer_seq = ConsumerSeq(first.saturating_sub(1));
@@ -233,11 +258,13 @@ impl Progress {
 
     /// Moves past messages that a purge has removed, which is all those before `first`. Returns whether it moved.
     pub fn skip_to(&mut self, first: StreamSeq) -> bool {
-        let has_remains = self.oldest_unsettled().is_some() || self.letters.is_some();
+        let has_remains = self.oldest_unsettled().is_some() || self.dead_letters.is_some();
         let moves = self.delivered.seq.next() < first || self.delivered.seq < first && has_remains;
         if moves {
-            (self.pending, self.letters, self.is_reset) = (Pending::default(), None, true);
-            self.lanes.iter_mut().for_each(|lanes| lanes.forget_pending());
+            self.pending = Pending::default();
+            self.dead_letters = None;
+            self.is_reset = true;
+            self.subject_queues.iter_mut().for_each(|queues| queues.forget_pending());
             self.exhausted.clear();
             self.delivered.seq = first.previous();
             self.raise_floor();

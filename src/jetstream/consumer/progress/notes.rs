@@ -1,4 +1,4 @@
-//! Progress as the log has it. Each note leaves it as it was at one moment, with its lanes and its letters.
+//! Progress as the log has it. Each note leaves it as it was at one moment, with its subject queues and its dead letters.
 
 use super::{Mark, Progress};
 use crate::base::ids::{ConsumerSeq, StreamSeq};
@@ -8,8 +8,8 @@ use crate::store::{Put, Reader};
 
 /// The bits of a note's first number.
 const IS_WHOLE: u64 = 1;
-const HAS_LANES: u64 = 2;
-const HAS_LETTERS: u64 = 4;
+const HAS_SUBJECT_QUEUES: u64 = 2;
+const HAS_DEAD_LETTERS: u64 = 4;
 /// Set in every note since format 3.
 const MARKS_DELAYS: u64 = 8;
 
@@ -19,41 +19,45 @@ const SETTLED: u64 = 0;
 const EXHAUSTED: u64 = 1;
 
 impl Progress {
-    /// Whether its notes may have lanes or letters.
+    /// Whether the notes of this progress may have subject queues or dead letters.
     pub fn is_extended(&self) -> bool {
-        self.lanes.is_some() || self.letters.is_some()
+        self.subject_queues.is_some() || self.dead_letters.is_some()
     }
 
     pub fn has_changed(&self) -> bool {
         self.is_reset
             || !self.changed.is_empty()
             || self.delivered.seq > self.logged_until
-            || self.lanes.as_ref().is_some_and(|lanes| lanes.has_changed())
-            || self.letters.as_ref().is_some_and(|letters| letters.has_changed())
+            || self.subject_queues.as_ref().is_some_and(|queues| queues.has_changed())
+            || self.dead_letters.as_ref().is_some_and(|letters| letters.has_changed())
     }
 
     /// Call once the changes so far have been logged, or need not be.
     pub fn mark_logged(&mut self) {
         (self.logged_until, self.is_reset) = (self.delivered.seq, false);
         self.changed.clear();
-        self.lanes.iter_mut().for_each(|lanes| lanes.mark_logged());
-        self.lanes.take_if(|lanes| lanes.is_spent());
-        self.letters.iter_mut().for_each(|letters| letters.mark_logged());
-        self.letters.take_if(|letters| letters.len() == 0);
+        self.subject_queues.iter_mut().for_each(|queues| queues.mark_logged());
+        self.subject_queues.take_if(|queues| queues.is_spent());
+        self.dead_letters.iter_mut().for_each(|letters| letters.mark_logged());
+        self.dead_letters.take_if(|letters| letters.len() == 0);
     }
 
-    /// Appends all of it, or else the changes since `mark_logged`.
+    /// Appends the whole progress, or else the changes since `mark_logged`.
     pub fn write(&self, out: &mut Vec<u8>, is_whole: bool) {
         let is_whole = is_whole || self.is_reset;
-        let bits = [(is_whole, IS_WHOLE), (self.lanes.is_some(), HAS_LANES), (self.letters.is_some(), HAS_LETTERS)];
+        let bits = [
+            (is_whole, IS_WHOLE),
+            (self.subject_queues.is_some(), HAS_SUBJECT_QUEUES),
+            (self.dead_letters.is_some(), HAS_DEAD_LETTERS),
+        ];
         out.put(MARKS_DELAYS + bits.into_iter().filter_map(|(is_set, bit)| is_set.then_some(bit)).sum::<u64>());
         for Mark { consumer_seq, seq, active_at } in [self.delivered, self.floor] {
             out.put(consumer_seq.0);
             out.put(seq.0);
             out.put_signed(active_at.0);
         }
-        self.lanes.iter().for_each(|lanes| lanes.write(out, is_whole));
-        self.letters.iter().for_each(|letters| letters.write(out, is_whole));
+        self.subject_queues.iter().for_each(|queues| queues.write(out, is_whole));
+        self.dead_letters.iter().for_each(|letters| letters.write(out, is_whole));
         let (changed, from) =
             if is_whole { (&[][..], StreamSeq::NONE) } else { (&self.changed[..], self.logged_until.next()) };
         let new = self.pending.iter_from(from).map(|it| it.seq).chain(self.exhausted.range(from..).copied());
@@ -75,7 +79,8 @@ impl Progress {
 
     /// Applies what `write` wrote.
     pub fn read(&mut self, note: &mut Reader<'_>) -> Option<()> {
-        let bits = note.number().filter(|&bits| bits <= IS_WHOLE | HAS_LANES | HAS_LETTERS | MARKS_DELAYS)?;
+        let bits =
+            note.number().filter(|&bits| bits <= IS_WHOLE | HAS_SUBJECT_QUEUES | HAS_DEAD_LETTERS | MARKS_DELAYS)?;
         if bits & IS_WHOLE != 0 {
             *self = Self::default();
         }
@@ -86,12 +91,12 @@ impl Progress {
                 active_at: Timestamp(note.signed()?),
             };
         }
-        if bits & HAS_LANES != 0 {
-            self.lanes.get_or_insert_default().read(note)?;
+        if bits & HAS_SUBJECT_QUEUES != 0 {
+            self.subject_queues.get_or_insert_default().read(note)?;
             self.is_floor_loose = true;
         }
-        if bits & HAS_LETTERS != 0 {
-            self.letters.get_or_insert_default().read(note)?;
+        if bits & HAS_DEAD_LETTERS != 0 {
+            self.dead_letters.get_or_insert_default().read(note)?;
         }
         let mut last = Unacked::new(StreamSeq::NONE, ConsumerSeq(0), 0, Timestamp::ZERO);
         while !note.is_empty() {
@@ -124,7 +129,7 @@ impl Progress {
 mod tests {
     use super::*;
     use crate::jetstream::api::consumer::dead_letter::Cause;
-    use crate::jetstream::consumer::Letter;
+    use crate::jetstream::consumer::dead_letters::DeadLetter;
 
     /// What a restart must bring back.
     fn essence(progress: &Progress) -> impl PartialEq + std::fmt::Debug {
@@ -141,7 +146,7 @@ mod tests {
             })
             .collect();
         assert_eq!(pending.len(), progress.pending.len());
-        let letters = progress.letters().into_iter();
+        let letters = progress.dead_letters().into_iter();
         let letters = letters.flat_map(|all| all.seqs_from(StreamSeq::NONE).map(|seq| (seq, all.get(seq).cloned())));
         (progress.delivered, progress.floor, pending, progress.exhausted.clone(), letters.collect::<Vec<_>>())
     }
@@ -161,13 +166,13 @@ mod tests {
                     88..91 if live.pending.get(some).is_some() => live.exhaust(some),
                     92 | 93 if live.settle(some).is_some() => {
                         let cause = if rng.bool() { Cause::MaxDeliver } else { Cause::terminated(b"why") };
-                        live.owe(some, Letter { deliveries: rng.u32(1..9), cause });
+                        live.owe_dead_letter(some, DeadLetter { deliveries: rng.u32(1..9), cause });
                     }
                     96 => {
                         live.pending.get(some).copied().into_iter().for_each(|it| live.replace(it.waiting(now, true)))
                     }
-                    94 => _ = live.cancel_letter(some),
-                    95 => live.give_up_letter(some),
+                    94 => _ = live.cancel_dead_letter(some),
+                    95 => live.give_up_dead_letter(some),
                     91 => _ = live.skip_to(live.delivered.seq.plus(rng.u64(1..3))),
                     _ => {
                         let mut note = Vec::new();

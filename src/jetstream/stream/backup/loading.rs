@@ -86,10 +86,11 @@ impl Stream {
     ) -> Result<(), ApiError> {
         self.store.charge(CONSUMER_COST);
         // A mirror or a source makes its hidden consumer again when it needs one.
-        if consumer.config.direct {
+        if consumer.config().direct {
             return Ok(());
         }
-        let config = ConsumerConfig { num_replicas: consumer.config.num_replicas.min(1), ..consumer.config.clone() };
+        let config =
+            ConsumerConfig { num_replicas: consumer.config().num_replicas.min(1), ..consumer.config().clone() };
         let config = config.checked(&self.config, defaults, false)?;
         if !config.feeds_a_copy() {
             let siblings = self.consumers.siblings_of(&config, self.config.retention == Retention::WorkQueue);
@@ -97,26 +98,28 @@ impl Stream {
             let others = Siblings { namesake: None, count, ..siblings };
             config.admit(ConsumerAction::Create, &self.config, defaults, others, false)?;
         }
-        let progress = &consumer.progress;
+        let progress = consumer.progress();
         let is_sound = !config.name.is_empty()
             && progress.delivered.consumer_seq.0 <= Store::PLACED_SEQ_MAX.0
-            && [consumer.created, progress.delivered.active_at, progress.floor.active_at].into_iter().all(is_plausible)
+            && [consumer.created(), progress.delivered.active_at, progress.floor.active_at]
+                .into_iter()
+                .all(is_plausible)
             && progress.pending().first_from(progress.delivered.seq.next()).is_none()
             && progress.pending().iter_from(StreamSeq::NONE).all(|unacked| is_plausible(unacked.since));
         if !is_sound {
             return Err(ApiError::consumer_create_failed("its name or its progress is impossible"));
         }
-        if config != consumer.config {
+        if config != *consumer.config() {
             let mut given = consumer;
-            consumer = Consumer::new(&self.config.name, config, given.created, given.latest_until);
-            consumer.take_over(&mut given);
+            consumer = given.successor(&self.config.name, config);
+            consumer.take_over(&mut given, None);
         }
-        if !consumer.config.mem_storage {
+        if !consumer.config().mem_storage {
             self.store.note(|note| notes::write_consumer(note, &consumer));
         }
-        consumer.progress.mark_logged();
-        self.find_consumer(&consumer.config.name).into_iter().for_each(|id| _ = self.consumers.remove(id));
-        self.listing.consumers().insert(consumer.config.name.clone());
+        consumer.mark_logged();
+        self.find_consumer(consumer.name()).into_iter().for_each(|id| _ = self.consumers.remove(id));
+        self.listing.consumers().insert(consumer.config().name.clone());
         self.consumers.insert(consumer);
         Ok(())
     }

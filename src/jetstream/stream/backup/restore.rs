@@ -294,7 +294,7 @@ impl Stream {
                 Item::Native(last_id) => restore.last_id = Some(last_id),
                 Item::Note(note) => self.load_note(&note)?,
                 Item::Consumer(consumer) => {
-                    let name = consumer.config.name.clone();
+                    let name = consumer.config().name.clone();
                     let loaded = self.load_consumer(*consumer, &self.js_account.terms().consumers);
                     loaded.map_err(|it| {
                         ApiError::restore_failed(format_args!("consumer {name:?}: {}", it.description))
@@ -355,7 +355,7 @@ impl Stream {
         let (stream, state) = (self.config.name.clone(), self.state().unwrap_or_else(|Wait| self.rough_state()));
         self.advise(cx, &Advisory::Stream { stream: &stream, action: Action::Create });
         for id in self.consumers.ids().collect::<Vec<_>>() {
-            let consumer = self.consumers[id].config.name.clone();
+            let consumer = self.consumers[id].config().name.clone();
             self.advise(cx, &Advisory::Consumer { stream: &stream, consumer: &consumer, action: Action::Create });
         }
         info!(

@@ -10,10 +10,10 @@ use tracing::{info, warn};
 use crate::base::ids::{ConnAddr, StreamSeq};
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::jetstream::address::CommandKind;
+use crate::jetstream::api::ApiError;
 use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::response::StreamState;
 use crate::jetstream::api::stream::transfer::{Event, SnapshotBegun, SnapshotRequest};
-use crate::jetstream::api::{ApiError, ConsumerConfig};
 use crate::jetstream::archive::Writer;
 use crate::jetstream::context::{Answer, Command, Context, Readiness, Subscribers};
 use crate::jetstream::output::Parts;
@@ -105,7 +105,7 @@ impl Stream {
         let (frozen, mut notes) = (self.store.freeze(cx.now)?, Vec::from_iter(self.position_notes()));
         let mut consumer_count = 0;
         // A mirror or a source makes its hidden consumer again when it needs one.
-        for consumer in self.consumers.iter().filter(|consumer| !request.no_consumers && !consumer.config.direct) {
+        for consumer in self.consumers.iter().filter(|consumer| !request.no_consumers && !consumer.config().direct) {
             let mut note = Vec::new();
             notes::write_consumer(&mut note, consumer);
             notes.push(note);
@@ -215,9 +215,8 @@ impl Stream {
 
     /// The connection that sets the pace.
     fn find_receiver(&mut self, cx: &Context, backup: &mut Backup) -> Result<ConnAddr, Stop> {
-        let as_consumer =
-            ConsumerConfig { deliver_subject: backup.request.deliver_subject.clone(), ..Default::default() };
-        backup.receiver = match (&backup.receiver, self.subscriptions.reader(cx, &as_consumer)) {
+        let subscriber = self.subscriptions.deliver_subjects().find_subscriber(cx, &backup.request.deliver_subject, "");
+        backup.receiver = match (&backup.receiver, subscriber) {
             (_, Some(reader)) => Receiver::Subscribed(reader),
             (Receiver::Subscribed(_), None) => return Err(Stop::NoInterest),
             (&Receiver::AwaitedUntil(until), None) if cx.now < until => {
@@ -268,7 +267,7 @@ impl Stream {
 
     /// A message that the snapshot could not read was erased meanwhile, unless the stream still has it.
     fn drop_if_damaged(&mut self, cx: &mut Context, seq: StreamSeq) -> Result<bool, Stop> {
-        if self.is_midway() || self.resuming.is_some() {
+        if self.is_midway() || self.consumers.is_rebuilding() {
             return Err(Stop::Wait);
         }
         self.store.spend(CHUNK_COST)?;

@@ -91,7 +91,7 @@ impl Stream {
                 });
             }
             Some(Volatile::Consumers) if *self.store.condition() == Condition::Ready => {
-                for consumer in self.consumers.iter().filter(|consumer| consumer.config.mem_storage) {
+                for consumer in self.consumers.iter().filter(|consumer| consumer.config().mem_storage) {
                     self.store.note(|note| notes::write_deletion(note, consumer));
                 }
             }

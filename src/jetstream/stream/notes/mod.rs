@@ -63,11 +63,11 @@ fn read_stream(kind: u64, note: &mut Reader<'_>) -> Option<(String, Timestamp, S
 
 /// All of a consumer, in place of whatever the log knew of it.
 pub fn write_consumer(note: &mut Vec<u8>, consumer: &Consumer) {
-    note.put(if consumer.progress.is_extended() { EXTENDED_CONSUMER } else { CONSUMER });
-    note.put_signed(consumer.created.0);
-    note.put(consumer.latest_until.0);
-    note.put_bytes(&consumer.config_json);
-    consumer.progress.write(note, true);
+    note.put(if consumer.progress().is_extended() { EXTENDED_CONSUMER } else { CONSUMER });
+    note.put_signed(consumer.created().0);
+    note.put(consumer.latest_until().0);
+    note.put_bytes(consumer.config_json());
+    consumer.progress().write(note, true);
 }
 
 /// Reads what follows the kind of a note that `write_consumer` made.
@@ -75,12 +75,12 @@ fn read_consumer(stream: &str, note: &mut Reader<'_>) -> Option<Consumer> {
     let (created, latest_until) = (Timestamp(note.signed()?), StreamSeq(note.number()?));
     let config: ConsumerConfig = serde_json::from_slice(note.bytes()?).ok()?;
     let mut consumer = Consumer::new(stream, config, created, latest_until);
-    consumer.progress.read(note).map(|()| consumer)
+    consumer.read_progress(note).map(|()| consumer)
 }
 
 pub fn write_deletion(note: &mut Vec<u8>, consumer: &Consumer) {
     note.put(DELETION);
-    note.put_bytes(consumer.config.name.as_bytes());
+    note.put_bytes(consumer.name().as_bytes());
 }
 
 impl Stream {
@@ -92,14 +92,14 @@ impl Stream {
 
     pub(super) fn log_progress_of(&mut self, id: ConsumerId) {
         let consumer = &mut self.consumers[id];
-        if !consumer.config.mem_storage && consumer.progress.has_changed() {
+        if !consumer.config().mem_storage && consumer.progress().has_changed() {
             self.store.note(|note| {
-                note.put(if consumer.progress.is_extended() { EXTENDED_PROGRESS } else { PROGRESS });
-                note.put_bytes(consumer.config.name.as_bytes());
-                consumer.progress.write(note, false);
+                note.put(if consumer.progress().is_extended() { EXTENDED_PROGRESS } else { PROGRESS });
+                note.put_bytes(consumer.name().as_bytes());
+                consumer.progress().write(note, false);
             });
         }
-        consumer.progress.mark_logged();
+        consumer.mark_logged();
     }
 
     pub(super) fn all_notes(&self) -> Vec<Vec<u8>> {
@@ -109,7 +109,7 @@ impl Stream {
             note
         };
         let stores_all = self.transfers.stores_memory_consumers();
-        let consumers = self.consumers.iter().filter(|it| stores_all || !it.config.mem_storage).map(of_consumer);
+        let consumers = self.consumers.iter().filter(|it| stores_all || !it.config().mem_storage).map(of_consumer);
         [of_stream(&self.js_account.name, &self.config, self.created)]
             .into_iter()
             .chain(self.began_empty.then(of_empty_beginning))
@@ -175,10 +175,10 @@ impl Saved {
             }
             CONSUMER | EXTENDED_CONSUMER => {
                 let consumer = read_consumer(&self.config.name, note)?;
-                self.consumers.insert(consumer.config.name.clone().into(), consumer);
+                self.consumers.insert(consumer.config().name.clone().into(), consumer);
             }
             PROGRESS | EXTENDED_PROGRESS => {
-                self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.progress.read(note))?
+                self.consumers.get_mut(note.bytes()?).map_or(Some(()), |consumer| consumer.read_progress(note))?
             }
             kind if agenda::KINDS.contains(&kind) => self.agenda.read(kind, note)?,
             BEGAN_EMPTY => self.began_empty = true,

@@ -35,11 +35,11 @@ pub struct RemovedConsumer(Consumer);
 
 impl Offline<'_> {
     pub fn consumers(&self) -> impl Iterator<Item = ConsumerView<'_>> {
-        self.stream.consumers.iter().map(|Consumer { config, created, progress, .. }| ConsumerView {
-            config,
-            created: *created,
-            deliveries: progress.delivered.consumer_seq.0,
-            settled: progress.floor.consumer_seq.0,
+        self.stream.consumers.iter().map(|consumer| ConsumerView {
+            config: consumer.config(),
+            created: consumer.created(),
+            deliveries: consumer.progress().delivered.consumer_seq.0,
+            settled: consumer.progress().floor.consumer_seq.0,
         })
     }
 
@@ -57,8 +57,8 @@ impl Offline<'_> {
         let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created)?))?;
         let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
-        let mut consumer = Consumer::new(&self.config().name, config, created, latest_until);
-        consumer.progress = match standing {
+        let consumer = Consumer::new(&self.config().name, config, created, latest_until);
+        let progress = match standing {
             Standing::Exact(progress) => *progress,
             Standing::Settled { delivered, floor } => progress_at(delivered, floor),
             Standing::AtFloor(mut floor) => {
@@ -70,12 +70,13 @@ impl Offline<'_> {
                 progress_at(floor, floor)
             }
         };
-        self.load_consumer(consumer)
+        self.load_consumer(consumer.with_progress(progress))
     }
 
     /// At or before the first message that the consumer delivered.
     fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, Trouble> {
-        let (Consumer { config, filter, .. }, mut next, mut last) = (consumer, StreamSeq::NONE, None);
+        let (config, filter) = (consumer.config(), consumer.filter());
+        let (mut next, mut last) = (StreamSeq::NONE, None);
         self.finish(|Stream { store, .. }, _| match (config.deliver_policy, at_creation) {
             (DeliverPolicy::ByStartSequence, _) => Ok(StreamSeq(config.opt_start_seq)),
             (DeliverPolicy::ByStartTime, _) => Ok(store.seq_from_time(config.opt_start_time.unwrap_or_default().0)?),
@@ -103,12 +104,12 @@ impl Offline<'_> {
     }
 
     fn load_consumer(&mut self, consumer: Consumer) -> Result<(), Trouble> {
-        let name = consumer.config.name.clone();
+        let name = consumer.config().name.clone();
         let defaults = ConsumerDefaults { consumers_max: None, ..ConsumerDefaults::default() };
         self.stream.load_consumer(consumer, &defaults).map_err(|error| Trouble(error.description.into()))?;
         // Loading logs all the others.
         let loaded = self.stream.find_consumer(&name).ok().map(|id| &self.stream.consumers[id]);
-        if let Some(consumer) = loaded.filter(|consumer| consumer.config.mem_storage) {
+        if let Some(consumer) = loaded.filter(|consumer| consumer.config().mem_storage) {
             self.stream.store.note(|note| notes::write_consumer(note, consumer));
         }
         Ok(())

@@ -122,7 +122,7 @@ impl<'a> Repair<'a> {
             was_renamed,
             messages: stream.totals().messages,
             last_seq: stream.totals().last_seq,
-            consumers: stream.stream.consumers.iter().map(|consumer| consumer.config.name.clone()).collect(),
+            consumers: stream.stream.consumers.iter().map(|consumer| consumer.config().name.clone()).collect(),
             unreadable_notes,
             may_have_returned_until,
             outcome: salvage.outcome,
@@ -238,11 +238,7 @@ impl Offline<'_> {
         }
         stream.sweeps = Default::default();
         for id in stream.consumers.ids().collect::<Vec<_>>() {
-            let consumer = &mut stream.consumers[id];
-            if consumer.progress.floor.seq < consumer.progress.delivered.seq {
-                consumer.progress.restart_at(consumer.progress.floor.seq.next());
-                consumer.begin_recount();
-            }
+            stream.consumers[id].rewind_to_floor();
         }
     }
 

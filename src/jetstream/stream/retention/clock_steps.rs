@@ -23,11 +23,7 @@ impl Stream {
         }
         let step = ClockStep { last_seq: self.store.totals().last_seq, size };
         self.agenda.log_clock_step(&mut self.store, step);
-        for id in self.consumers.ids().collect::<Vec<_>>() {
-            self.consumers[id].handle_clock_step(cx.clock(), size);
-            self.consumers.mark_dirty(id);
-            self.consumers.reschedule(id);
-        }
+        self.consumers.handle_clock_step(cx.clock(), size);
     }
 
     /// Gives the schedules from before each step their next firing again. None may fire before that.

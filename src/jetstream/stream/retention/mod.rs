@@ -15,7 +15,6 @@ use self::agenda::{Removals, Scope};
 use super::Stream;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Clock, Nanos};
-use crate::jetstream::api::advisory::{Advisory, Delivery};
 use crate::jetstream::api::{Discard, Retention, StreamConfig};
 use crate::jetstream::consumer::ConsumerId;
 use crate::jetstream::context::Context;
@@ -23,8 +22,6 @@ use crate::store::{Filter, Found, MatchScan, SubjectId, SubjectPass, Wait, cost}
 
 /// A stream that nobody is using expires messages and ids no more often than this.
 const EXPIRY_GRAIN: Nanos = Nanos::from_millis(20);
-/// nats-server's words for a pending message that went for any reason but a purge.
-const REMOVED_WHILE_PENDING: &[u8] = b"Message deleted by stream limits";
 
 /// Removals that are owed.
 #[derive(Default)]
@@ -110,7 +107,7 @@ impl Stream {
             // As after a purge, consumers move up to the first message.
             if *scope == Scope::All {
                 let first = oldest.map_or(self.store.totals().last_seq.next(), |found| found.entry.seq);
-                self.skip_consumers_to(first, false);
+                self.consumers.handle_purge(first, false);
             }
             self.agenda.rollups.pop_front();
             self.agenda.matches = None;
@@ -168,37 +165,9 @@ impl Stream {
     /// Takes a message that is about to be removed away from the consumers.
     #[inline]
     pub(super) fn withdraw(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
-        let seq = found.entry.seq;
-        self.agenda.forget(seq);
-        self.consumers.matching(self.store.subject(found.entry.subject), &mut self.matched);
-        self.store.charge(self.matched.len() as u32 * 4);
-        for &id in &self.matched {
-            self.consumers[id].handle_removed(&self.store, found);
-        }
-        self.consumers.take_strays(seq, &mut self.matched);
-        for &id in &self.matched {
-            let consumer = &mut self.consumers[id];
-            let was_owed = consumer.progress.cancel_letter(seq);
-            if !was_owed && !consumer.progress.is_unsettled(seq) {
-                continue;
-            }
-            if let Some(unacked) = consumer.progress.settle(seq).filter(|_| removal == Removal::Announced) {
-                let delivery = Delivery {
-                    stream: &self.config.name,
-                    consumer: &consumer.config.name,
-                    consumer_seq: unacked.consumer_seq.0,
-                    stream_seq: seq.0,
-                    deliveries: unacked.deliveries.into(),
-                };
-                cx.advise(
-                    &mut self.outbox,
-                    self.store.required(),
-                    &Advisory::Terminated { delivery, reason: REMOVED_WHILE_PENDING },
-                );
-            }
-            self.consumers.mark_dirty(id);
-            self.consumers.wake(id);
-        }
+        self.agenda.forget(found.entry.seq);
+        let (consumers, mut cx) = self.lend_to_consumers(cx);
+        consumers.handle_removal(&mut cx, found, removal == Removal::Announced);
     }
 
     /// Removes a message whose record turned out to be damaged.

@@ -40,7 +40,7 @@ impl Sweep {
 
     /// Over the messages that this consumer needs now, unless it is known to need none.
     pub fn of_consumer(consumer: &Consumer) -> Option<Self> {
-        consumer.first_needed().map(|from| Self::new(Filter::new(consumer.filter.patterns()), from))
+        consumer.first_needed().map(|from| Self::new(Filter::new(consumer.filter().patterns()), from))
     }
 
     fn write(&self, note: &mut Vec<u8>) {
@@ -155,8 +155,8 @@ impl Stream {
                 continue;
             };
             let keeper = &self.consumers[keeper];
-            self.store.charge((keeper.filter.patterns().len() * filter.patterns().len()) as u32);
-            if keeper.needs_all_from(seq) && covers(&keeper.filter, filter) {
+            self.store.charge((keeper.filter().patterns().len() * filter.patterns().len()) as u32);
+            if keeper.needs_all_from(seq) && covers(keeper.filter(), filter) {
                 break;
             }
             cursor.pass(seq);

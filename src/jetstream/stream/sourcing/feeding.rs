@@ -8,15 +8,14 @@ use hashbrown::HashSet;
 
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::base::time::Nanos;
-use crate::jetstream::api::message::source_wire::{self, Asker, Delivered, IDENTITY_HEADER, LastCopied, Respondent};
-use crate::jetstream::api::message::{headers, status};
+use crate::jetstream::api::message::headers;
+use crate::jetstream::api::message::source_wire::{self, Asker, IDENTITY_HEADER, LastCopied, Respondent};
 use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
-use crate::protocol::Message;
 use crate::store::{Wait, cost};
 
 /// Consumers of one stream, beyond which it feeds no further copy. No configured limit counts those.
@@ -35,22 +34,6 @@ fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
         max_deliver: 0,
         inactive_threshold: Nanos::ZERO,
         ..config
-    }
-}
-
-impl Consumer {
-    /// Whether to ask its reader how far it has stored the messages, without waiting for a heartbeat.
-    #[inline]
-    pub(in crate::jetstream::stream) fn wants_acks(&self) -> bool {
-        let is_drained = || self.config.sourcing && self.undelivered_count() == 0;
-        let is_half_full = || self.progress.pending().len() as i64 * 2 >= self.config.max_ack_pending;
-        self.is_owed_acks() && (is_half_full() || is_drained())
-    }
-
-    #[inline]
-    fn is_owed_acks(&self) -> bool {
-        let is_pending = || self.progress.pending().len() > 0;
-        self.config.ack_policy == AckPolicy::FlowControl && self.push.question().is_none() && is_pending()
     }
 }
 
@@ -142,15 +125,15 @@ impl Stream {
             self.delete_superseded_feeds(cx, id, true);
             return Ok(id);
         };
-        let old = &self.consumers[id].config;
+        let old = self.consumers[id].config();
         let is_same_kind = (old.direct, old.sourcing, old.ack_policy, old.mem_storage, old.is_push())
             == (config.direct, config.sourcing, config.ack_policy, config.mem_storage, config.is_push());
         refuse_if(!is_same_kind || old.flow_control != config.flow_control, || {
             ApiError::consumer_create_failed("direct, sourcing and the settings that they imply can not be updated")
         })?;
         // A copy that was restored, or has a wider filter now, wants messages that its consumer has passed.
-        let wanted = self.start_of(&Consumer::new(&self.config.name, config.clone(), self.created, StreamSeq::NONE))?;
-        let old = &self.consumers[id].config;
+        let wanted = self.start_of(&config)?;
+        let old = self.consumers[id].config();
         (config.deliver_policy, config.opt_start_seq) = (old.deliver_policy, old.opt_start_seq);
         (config.opt_start_time, config.pause_until) = (old.opt_start_time, old.pause_until);
         let id = if *old == config { id } else { self.update_consumer(cx, id, config)? };
@@ -166,7 +149,7 @@ impl Stream {
     /// A namesake in another account may read this stream too, so that account's consumer gives way only to one that
     /// `is_new`, and only if nobody reads it.
     fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
-        let config = &self.consumers[id].config;
+        let config = self.consumers[id].config();
         let is_local = |it: &Asker<'_>| {
             *it.account == *self.js_account.name && source_wire::is_local_delivery(&config.deliver_subject)
         };
@@ -180,17 +163,17 @@ impl Stream {
                     .is_some_and(|it| it.stream == asker.stream && (is_new || it.account == asker.account))
         };
         let feeds = self.consumers.listed_after(prefix.as_bytes());
-        let mut others: Vec<_> = feeds.take_while(|&it| self.consumers[it].config.name.starts_with(prefix)).collect();
+        let mut others: Vec<_> = feeds.take_while(|&it| self.consumers[it].config().name.starts_with(prefix)).collect();
         self.store.charge(others.len() as u32 * cost::MATCH);
-        others.retain(|&other| other != id && is_of_same_copy(&self.consumers[other].config));
+        others.retain(|&other| other != id && is_of_same_copy(self.consumers[other].config()));
         let Some(copy) = others.first().and_then(|_| cx.host.stream_config(self.address.account, asker.stream)) else {
             return;
         };
         let names: HashSet<_> = asker.consumer_names(copy.origins()).into_iter().collect();
-        others.retain(|&other| !names.contains(&self.consumers[other].config.name));
+        others.retain(|&other| !names.contains(&self.consumers[other].config().name));
         for other in others {
-            self.update_binding(cx, other);
-            if !self.consumers[other].push.is_bound() {
+            self.with_consumer(cx, other, Consumer::refresh_subscriber);
+            if !self.consumers[other].is_bound() {
                 self.delete_consumer(cx, other);
             }
         }
@@ -203,17 +186,9 @@ impl Stream {
         config.checked(&stream, &self.js_account.terms().consumers, false)
     }
 
-    /// Goes back to the first message that the copy has not confirmed, or to `wanted` if that is earlier. Any other kind
-    /// of consumer is left alone. Doing it again before a delivery changes nothing, so a request may wait after it.
+    /// See [`Consumer::rewind_for_reader`]. A request may wait after this, and then call it again.
     fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId, wanted: StreamSeq) -> ConsumerId {
-        let consumer = &mut self.consumers[id];
-        if consumer.config.ack_policy != AckPolicy::FlowControl {
-            return id;
-        }
-        consumer.push.bind(cx.now, None);
-        if consumer.progress.pending().len() > 0 || wanted <= consumer.progress.delivered.seq {
-            consumer.progress.restart_at(wanted.min(consumer.progress.floor.seq.next()));
-            consumer.cursor = None;
+        if self.consumers[id].rewind_for_reader(cx.now, wanted) {
             self.log_consumer(id);
         }
         id
@@ -229,74 +204,22 @@ impl Stream {
         if self.keeps_for_consumers() || new.retention == Retention::Limits {
             return Ok(());
         }
-        let is_hidden_feed = |id: &ConsumerId| self.consumers[*id].config.direct && self.consumers[*id].config.sourcing;
+        let is_hidden_feed =
+            |id: &ConsumerId| self.consumers[*id].config().direct && self.consumers[*id].config().sourcing;
         for id in self.consumers.ids().filter(is_hidden_feed).collect::<Vec<_>>() {
-            let mut config = self.consumers[id].config.clone();
+            let mut config = self.consumers[id].config().clone();
             let Some((name, _)) = config.name.rsplit_once('-') else { continue };
             config.name = name.into();
             if self.find_consumer(&config.name).is_err() {
                 // Nobody listens here. The copy gives a subject when it asks again.
                 config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
                 let config = self.checked_feed(made_durable(config))?;
-                let mut twin = Consumer::new(&self.config.name, config, cx.time_of_day(), StreamSeq::NONE);
-                twin.progress = Progress::starting_at(self.start_of(&twin)?);
-                self.enrol(cx, twin);
+                let progress = Progress::starting_at(self.start_of(&config)?);
+                let twin = Consumer::new(&self.config.name, config, cx.time_of_day(), StreamSeq::NONE);
+                self.register_consumer(cx, twin.with_progress(progress));
             }
             self.delete_consumer(cx, id);
         }
         Ok(())
-    }
-
-    /// Takes an answer to flow control as an ack of every delivery up to the one that it names.
-    pub(in crate::jetstream::stream) fn receive_flow_answer(
-        &mut self,
-        cx: &mut Context,
-        answer: &Message<'_>,
-    ) -> Result<(), Wait> {
-        let is_awaited = |id: &ConsumerId| {
-            let Consumer { config, push, .. } = &self.consumers[*id];
-            config.ack_policy == AckPolicy::FlowControl && push.question() == Some(answer.subject)
-        };
-        let acknowledged = self.consumer_in(answer.subject, "$JS.FC.").map(|(id, _)| id).filter(is_awaited);
-        let until = StreamSeq(acknowledged.map_or(0, |_| Delivered::read(answer.headers()).stream_seq));
-        let mut has_settled = false;
-        while let Some(id) = acknowledged
-            && let Some(oldest) = self.consumers[id].progress.oldest_unsettled().filter(|&oldest| oldest <= until)
-        {
-            self.store.spend(cost::MATCH)?;
-            self.settle_one(cx, id, oldest)?;
-            has_settled = true;
-        }
-        self.resume_flow(cx, answer.subject);
-        // A reader that confirms nothing is asked again with the next heartbeat, and not in a loop.
-        acknowledged
-            .filter(|&id| has_settled && self.consumers[id].wants_acks())
-            .inspect(|&id| self.ask_for_flow(cx, id));
-        Ok(())
-    }
-
-    /// Comes before a push consumer's heartbeat.
-    pub(in crate::jetstream::stream) fn tend_feed(&mut self, cx: &mut Context, id: ConsumerId) {
-        let Consumer { config, .. } = &self.consumers[id];
-        let is_feed = config.feeds_a_copy() || config.ack_policy == AckPolicy::FlowControl;
-        if !is_feed || self.consumers[id].heartbeat_at().is_none_or(|at| at > cx.now) {
-            return;
-        }
-        // A stream that stops listening sends no notice, as a client does.
-        self.update_binding(cx, id);
-        if self.consumers[id].push.is_bound() && self.consumers[id].is_owed_acks() {
-            self.ask_for_flow(cx, id);
-        }
-    }
-
-    /// A copy hears at once that its consumer has gone.
-    pub(in crate::jetstream::stream) fn dismiss_feed(
-        &mut self,
-        cx: &mut Context,
-        Consumer { config, push, .. }: &Consumer,
-    ) {
-        if config.sourcing && push.is_bound() {
-            self.send_status(cx, config.deliver_subject.as_bytes(), status::CONSUMER_DELETED);
-        }
     }
 }

@@ -339,10 +339,7 @@ impl Stream {
             None => self.store.append(now, content, subject),
             Some((seq, time)) => (seq, self.store.append_at(seq, time, content, subject)),
         };
-        for &id in &self.matched {
-            self.consumers[id].cursor.iter_mut().for_each(|cursor| cursor.handle_added(seq));
-            self.consumers.wake(id);
-        }
+        self.consumers.handle_added(&self.matched, seq);
         self.backlog.note_added(&self.config, subject);
     }
 

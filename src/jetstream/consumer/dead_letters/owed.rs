@@ -7,8 +7,8 @@ use crate::jetstream::api::consumer::dead_letter::Cause;
 use crate::store::{Put, Reader};
 
 /// A consumer that owes this many delivers nothing new.
-pub const LETTERS_MAX: usize = 1 << 20;
-/// Beyond this a new letter goes without its reader's words.
+pub const DEAD_LETTERS_MAX: usize = 1 << 20;
+/// Once the reasons of terminations take this much, a new letter goes without its reason.
 const DETAIL_BYTES_MAX: usize = 16 << 20;
 
 /// How a note says what became of a letter.
@@ -17,24 +17,24 @@ const MAX_DELIVER: u64 = 1;
 const TERMINATED: u64 = 2;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Letter {
+pub struct DeadLetter {
     pub deliveries: u32,
     pub cause: Cause,
 }
 
 #[derive(Default)]
-pub struct Letters {
-    owed: BTreeMap<StreamSeq, Letter>,
+pub struct DeadLetters {
+    owed: BTreeMap<StreamSeq, DeadLetter>,
     detail_bytes: usize,
     changed: Vec<StreamSeq>,
 }
 
-impl Letters {
+impl DeadLetters {
     pub fn len(&self) -> usize {
         self.owed.len()
     }
 
-    pub fn get(&self, seq: StreamSeq) -> Option<&Letter> {
+    pub fn get(&self, seq: StreamSeq) -> Option<&DeadLetter> {
         self.owed.get(&seq)
     }
 
@@ -42,7 +42,7 @@ impl Letters {
         self.owed.range(seq..).map(|(&seq, _)| seq)
     }
 
-    pub fn insert(&mut self, seq: StreamSeq, mut letter: Letter) {
+    pub fn insert(&mut self, seq: StreamSeq, mut letter: DeadLetter) {
         self.remove(seq);
         if self.detail_bytes + letter.cause.detail().len() > DETAIL_BYTES_MAX {
             letter.cause = Cause::terminated(b"");
@@ -52,7 +52,7 @@ impl Letters {
         self.changed.push(seq);
     }
 
-    /// Returns whether it was owed.
+    /// Returns whether a letter was owed for the message.
     pub fn remove(&mut self, seq: StreamSeq) -> bool {
         let Some(letter) = self.owed.remove(&seq) else { return false };
         self.detail_bytes -= letter.cause.detail().len();
@@ -68,14 +68,14 @@ impl Letters {
         self.changed = Vec::new();
     }
 
-    /// Appends all of them, or else the changes since `mark_logged`.
+    /// Appends all the letters, or else the changes since `mark_logged`.
     pub fn write(&self, out: &mut Vec<u8>, is_whole: bool) {
         let seqs = if is_whole { &self.owed.keys().copied().collect() } else { &self.changed };
         out.put(seqs.len() as u64);
         let mut last = StreamSeq::NONE;
         for &seq in seqs {
             out.put_signed(seq.0.wrapping_sub(std::mem::replace(&mut last, seq).0) as i64);
-            let Some(Letter { deliveries, cause }) = self.get(seq) else {
+            let Some(DeadLetter { deliveries, cause }) = self.get(seq) else {
                 out.put(NOT_OWED);
                 continue;
             };
@@ -101,7 +101,7 @@ impl Letters {
                 TERMINATED => (note.narrow()?, Cause::terminated(note.bytes()?)),
                 _ => return None,
             };
-            self.insert(seq, Letter { deliveries, cause });
+            self.insert(seq, DeadLetter { deliveries, cause });
         }
         Some(())
     }

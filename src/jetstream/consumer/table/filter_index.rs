@@ -26,7 +26,7 @@ impl FilterIndex {
         }
     }
 
-    /// `filter` is the one that it was inserted with.
+    /// `filter` is the one that the consumer was inserted with.
     pub fn remove(&mut self, id: ConsumerId, filter: &Filter) {
         if self.unfiltered.remove(&id) {
             return;

@@ -13,9 +13,9 @@ pub const PENDING_MAX: usize = 1 << 22;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
     Delivered,
-    /// A nak has said when it is to come again.
+    /// A nak has said when the message is to come again.
     Delayed,
-    /// It is in the queue for redelivery.
+    /// The message is in the queue for redelivery.
     Due,
     Settled,
 }
@@ -23,7 +23,7 @@ enum State {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Unacked {
     pub seq: StreamSeq,
-    /// That of its first delivery.
+    /// The consumer sequence of the message's first delivery.
     pub consumer_seq: ConsumerSeq,
     pub deliveries: u32,
     /// The time of day at which its wait for an ack began.
@@ -52,10 +52,10 @@ impl Unacked {
 
 #[derive(Default)]
 pub struct Pending {
-    /// The first is never settled.
+    /// The first entry is never a settled one.
     entries: VecDeque<Unacked>,
     len: usize,
-    /// It may name messages that are no longer due.
+    /// The queue for redelivery, which may name messages that are no longer due.
     due: VecDeque<StreamSeq>,
     due_count: usize,
     redelivered_count: usize,
@@ -104,7 +104,7 @@ impl Pending {
         self.position(seq).map(|position| &self.entries[position])
     }
 
-    /// Adds a message, or replaces one that is there. It is not due.
+    /// Adds a message, or replaces one that is there. Either way the message is not due afterwards.
     #[inline]
     pub fn put(&mut self, unacked: Unacked) {
         let unacked = unacked.waiting(unacked.since, unacked.is_delayed());
@@ -169,12 +169,12 @@ impl Pending {
         self.due = self.entries.iter().filter(|it| it.is_due()).map(|it| it.seq).collect();
     }
 
-    /// Takes the next out of the queue. It stays due, and comes again only when it is queued.
+    /// Takes the next message out of the queue. The message stays due, and comes again only when it is queued.
     pub fn set_next_aside(&mut self) {
         self.due.pop_front();
     }
 
-    /// It stays the next until it is put or removed.
+    /// The message to deliver again next. It stays the next until it is put or removed.
     #[inline]
     pub fn next_due(&mut self) -> Option<Unacked> {
         while let Some(&seq) = self.due.front() {

@@ -1,0 +1,150 @@
+//! Shares a stream's slice of the turn between its consumers, and holds them back while the outputs or the disk lack room.
+
+use crate::base::time::Nanos;
+use crate::jetstream::consumer::{Activity, Consumer, ConsumerId, DELIVERY_COST, DeadLetterInterest, Stop};
+use crate::jetstream::context::{Context, Subscribers};
+use crate::jetstream::stream::{PACING_POLL, Stream};
+
+/// A consumer makes way for the next after this many.
+const DELIVERIES_IN_A_ROW_MAX: usize = 256;
+/// Once the disk's margin is spent, a consumer with this many pending messages waits for acks.
+const PENDING_ON_A_FULL_DISK_MAX: usize = 1000;
+const FULL_DISK_POLL: Nanos = Nanos::from_millis(100);
+/// A consumer that has expired while a long command holds the stream is looked at again this often.
+const BUSY_RETRY: Nanos = Nanos::from_millis(50);
+
+impl Stream {
+    pub(in crate::jetstream::stream) fn fire_consumer_timers(&mut self, cx: &mut Context) {
+        while !self.store.is_spent()
+            && let Some(id) = self.consumers.poll_timer(cx.now)
+        {
+            match self.with_consumer(cx, id, Consumer::handle_timeout) {
+                Activity::Active => {}
+                Activity::Expired if self.is_midway() || self.consumers.is_rebuilding() => {
+                    self.consumers.set_timer(id, cx.now + BUSY_RETRY);
+                }
+                Activity::Expired => self.delete_consumer(cx, id),
+            }
+        }
+    }
+
+    /// Lets the consumers that are awake send, each in its turn, until the slice is over.
+    pub(in crate::jetstream::stream) fn serve_consumers(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+    ) {
+        // Outputs reach connections only after this slice, so until then the stream cannot see those fill.
+        let bytes_max = self.outbox.bytes() + cx.limits.delivery_window_bytes / 4;
+        while !self.consumers.is_rebuilding()
+            && self.outbox.bytes() <= bytes_max
+            && self.store.spend(DELIVERY_COST).is_ok()
+            && let Some(id) = self.consumers.poll_awake()
+        {
+            match self.serve_consumer(cx, subscribers, id, bytes_max) {
+                Stop::Idle | Stop::Drained | Stop::Declined => {}
+                Stop::Wait if !self.store.is_spent() => self.consumers.stall(id),
+                Stop::Wait | Stop::Yield => self.consumers.wake(id),
+                Stop::Paced => {
+                    self.consumers.stall(id);
+                    self.retry_at.get_or_insert(cx.now + PACING_POLL);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn serve_consumer(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+        id: ConsumerId,
+        bytes_max: usize,
+    ) -> Stop {
+        if self.consumers[id].has_dead_letters_to_send()
+            && let Err(stop) = self.send_dead_letters(cx, id, bytes_max)
+        {
+            return stop;
+        }
+        let mut steps = 0;
+        let stop = loop {
+            match self.deliver_one(cx, subscribers, id, bytes_max) {
+                Ok(()) => steps += 1,
+                Err(stop) => break stop,
+            }
+            if steps == DELIVERIES_IN_A_ROW_MAX {
+                break Stop::Yield;
+            }
+        };
+        self.with_consumer(cx, id, |consumer, cx| consumer.handle_stop(cx, stop, steps > 0));
+        stop
+    }
+
+    #[inline]
+    fn deliver_one(
+        &mut self,
+        cx: &mut Context,
+        subscribers: &mut impl Subscribers,
+        id: ConsumerId,
+        bytes_max: usize,
+    ) -> Result<(), Stop> {
+        self.consumers[id].check_ready(cx.now)?;
+        self.consumers.ensure_quick_cursor(&self.store, id)?;
+        let next = self.with_consumer(cx, id, Consumer::peek)?;
+        self.check_room_for_output(cx, bytes_max)?;
+        if !next.is_redelivery() {
+            self.check_room_for_progress(cx, id)?;
+        }
+        let removal = self.with_consumer(cx, id, |consumer, cx| consumer.deliver(cx, subscribers, &next))?;
+        self.remove_for_consumer(cx, removal);
+        Ok(())
+    }
+
+    #[cold]
+    fn send_dead_letters(&mut self, cx: &mut Context, id: ConsumerId, bytes_max: usize) -> Result<(), Stop> {
+        let interest = self.with_consumer(cx, id, Consumer::dead_letter_interest);
+        while let Some(seq) = self.consumers[id].next_dead_letter() {
+            self.store.spend(DELIVERY_COST)?;
+            self.check_room_for_output(cx, bytes_max)?;
+            let wants_receipt = interest == DeadLetterInterest::Stream;
+            let prefix = if wants_receipt { self.subscriptions.dead_letter_inbox(cx) } else { String::new() };
+            let removal = self.with_consumer(cx, id, |it, cx| it.send_dead_letter(cx, seq, interest, &prefix))?;
+            self.remove_for_consumer(cx, removal);
+        }
+        Ok(())
+    }
+
+    /// Whether the stream may add to its outputs in this slice, in which they may grow to `bytes_max`.
+    #[inline]
+    fn check_room_for_output(&self, cx: &Context, bytes_max: usize) -> Result<(), Stop> {
+        if self.store.is_spent() || self.outbox.bytes() > bytes_max {
+            return Err(Stop::Yield);
+        }
+        let window_bytes = cx.limits.delivery_window_bytes;
+        let must_hold = self.store.required() > self.store.durable();
+        if self.hold(cx).is_some()
+            || cx.outputs.ready_bytes() > window_bytes
+            || must_hold && cx.outputs.held_delivery_bytes() > window_bytes
+        {
+            return Err(Stop::Paced);
+        }
+        Ok(())
+    }
+
+    /// Whether the disk has room to record one more pending message of this consumer.
+    #[inline]
+    fn check_room_for_progress(&mut self, cx: &Context, id: ConsumerId) -> Result<(), Stop> {
+        let pending = self.consumers[id].progress().pending().len();
+        if pending < PENDING_ON_A_FULL_DISK_MAX || self.store.admit_progress(cx.now) {
+            return Ok(());
+        }
+        self.retry_at.get_or_insert(cx.now + FULL_DISK_POLL);
+        Err(Stop::Wait)
+    }
+
+    /// Tells the readers of every waiting pull that the server is shutting down.
+    pub(in crate::jetstream::stream) fn end_all_pulls(&mut self, cx: &mut Context) {
+        let (consumers, mut cx) = self.lend_to_consumers(cx);
+        consumers.handle_shutdown(&mut cx);
+    }
+}
