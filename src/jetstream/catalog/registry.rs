@@ -44,7 +44,7 @@ struct Streams {
 pub struct Registry {
     streams: Mutex<Streams>,
     /// The bytes of all accounts together.
-    pub quota: Quota,
+    pub quota: Arc<Quota>,
     pub api: Tally,
     pub stand_ins: StandIns,
 }
@@ -83,7 +83,7 @@ impl Registry {
             server_tags: Arc::default(),
             suspension: None,
         });
-        Self { streams, quota: Quota::default(), api: Tally::default(), stand_ins: StandIns::default() }
+        Self { streams, quota: Arc::default(), api: Tally::default(), stand_ins: StandIns::default() }
     }
 
     fn streams(&self) -> MutexGuard<'_, Streams> {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::Dispatcher;
 use super::responses::RequestId;
 use crate::base::ids::{AccountId, ConnAddr};
-use crate::jetstream::{Readiness, Subscribers};
+use crate::jetstream::{Audience, Reach};
 use crate::rings::{Envelope, Port};
 use crate::shard::conn::connections::Connections;
 use crate::sublist::{ImportTarget, Matches, Resolver, Target};
@@ -55,9 +55,9 @@ fn judge(matches: &Matches, reader: ConnAddr, connections: &Connections, port: &
     }
 }
 
-impl Subscribers for Readers<'_> {
+impl Audience for Readers<'_> {
     #[inline]
-    fn readiness(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Readiness {
+    fn reach(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Reach {
         let matches = self.resolver.resolve(account, subject);
         let mut verdict = judge(matches, reader, self.connections, self.port);
         if matches.plain().last().is_some_and(|last| last.sub.is_service()) {
@@ -68,9 +68,9 @@ impl Subscribers for Readers<'_> {
             }
         }
         match verdict {
-            Verdict::Nobody => Readiness::NoInterest,
-            Verdict::OthersBusy | Verdict::MustWait => Readiness::Busy,
-            Verdict::OthersReady | Verdict::ReaderReady => Readiness::Ready,
+            Verdict::Nobody => Reach::Nobody,
+            Verdict::OthersBusy | Verdict::MustWait => Reach::Busy,
+            Verdict::OthersReady | Verdict::ReaderReady => Reach::Ready,
         }
     }
 }
