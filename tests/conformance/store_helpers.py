@@ -58,7 +58,7 @@ def flip(path: Path, offset: int) -> None:
 
 def unpack_small_store(folder: Path) -> Path:
     """The first four streams of the archive of format 2, in which nothing expires or fires."""
-    archive = Path(__file__).parents[2] / "fixtures/store-2.tar.xz"
+    archive = Path(__file__).parents[1] / "fixtures/store-2.tar.xz"
     members = ["store/jetstream/corelay.json", "store/jetstream/reserve"]
     members += [f"store/jetstream/streams/{number:08}" for number in range(1, 5)]
     subprocess.run(["tar", "-xf", archive, "--no-same-owner", "-C", folder, *members], check=True)

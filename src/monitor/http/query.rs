@@ -110,6 +110,7 @@ pub fn samples(request: &Request) -> Result<SampleOptions, String> {
 }
 
 /// For fuzzers.
+#[cfg(any(test, feature = "fuzzing"))]
 pub fn read_every_option(request: &Request) {
     _ = (connz(request), subsz(request), jsz(request), healthz(request), latencyz(request), samples(request));
 }
