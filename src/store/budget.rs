@@ -26,39 +26,39 @@ pub struct Wait;
 impl Store {
     /// Starts a slice.
     pub fn refuel(&self) {
-        self.fuel.set(cost::SLICE);
+        self.budget.set(cost::SLICE);
     }
 
     /// Adds to the slice, for work that is rationed in another way.
     #[inline]
-    pub fn grant(&self, fuel: u32) {
-        self.fuel.set((self.fuel.get() + fuel).min(cost::SLICE));
+    pub fn grant(&self, budget: u32) {
+        self.budget.set((self.budget.get() + budget).min(cost::SLICE));
     }
 
     /// Cuts what is left of the slice down to `share`, and returns the rest, for [`Store::grant`].
     pub(super) fn withhold_beyond(&self, share: u32) -> u32 {
-        let fuel = self.fuel.get();
-        self.fuel.set(fuel.min(share));
-        fuel.saturating_sub(share)
+        let budget = self.budget.get();
+        self.budget.set(budget.min(share));
+        budget.saturating_sub(share)
     }
 
     #[inline]
     pub fn is_spent(&self) -> bool {
-        self.fuel.get() == 0
+        self.budget.get() == 0
     }
 
     #[inline]
-    pub fn charge(&self, fuel: u32) {
-        self.fuel.set(self.fuel.get().saturating_sub(fuel));
+    pub fn charge(&self, budget: u32) {
+        self.budget.set(self.budget.get().saturating_sub(budget));
     }
 
     /// Charges for work, unless the slice is over.
     #[inline]
-    pub fn spend(&self, fuel: u32) -> Result<(), Wait> {
+    pub fn spend(&self, budget: u32) -> Result<(), Wait> {
         if self.is_spent() {
             return Err(Wait);
         }
-        self.charge(fuel);
+        self.charge(budget);
         Ok(())
     }
 }

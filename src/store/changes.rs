@@ -1,7 +1,7 @@
 //! Adds to a store and takes from it. Each change applies at once, and is staged for the next commit.
 
 use super::index::block::Entry;
-use super::index::dedup::Seen;
+use super::index::dedup::MessageId;
 use super::index::messages::Found;
 use super::index::subjects::SubjectId;
 use super::log::record::{Content, Kind, Stored};
@@ -65,7 +65,7 @@ impl Store {
         content: Content<'_>,
         subject: Option<SubjectId>,
     ) -> SubjectId {
-        if self.catalog.is_open_block_full() {
+        if self.index.is_open_block_full() {
             self.close_block();
         }
         self.take_place(seq, time);
@@ -76,10 +76,10 @@ impl Store {
         let previous = self.subjects.add_message(subject_id, seq);
         let stored = Stored { seq, time, subject_id, content };
         let offset = match &mut self.medium {
-            Medium::Memory(memory) => memory.push(&mut self.catalog, &stored),
-            Medium::Files(files) => files.log.push_message(&stored, self.catalog.open_entries().len()),
+            Medium::Memory(memory) => memory.push(&mut self.index, &stored),
+            Medium::Files(files) => files.log.push_message(&stored, self.index.open_entries().len()),
         };
-        self.account_for(&stored, Entry::new(&stored, offset, previous), self.catalog.open_entries().len());
+        self.account_for(&stored, Entry::new(&stored, offset, previous), self.index.open_entries().len());
         subject_id
     }
 
@@ -87,10 +87,10 @@ impl Store {
     pub fn skip(&mut self, now: Timestamp, id: &[u8]) -> StreamSeq {
         let (seq, time) = self.next_place(now);
         self.take_place(seq, time);
-        self.remember(Seen { time, seq, id });
+        self.remember(MessageId { time, seq, id });
         if let Some(files) = self.files_mut() {
             if !id.is_empty() {
-                files.log.push(Kind::Id, |body| Seen { time, seq, id }.write(body));
+                files.log.push(Kind::Id, |body| MessageId { time, seq, id }.write(body));
             }
             files.log.has_skipped = true;
             files.log.require();
@@ -137,12 +137,12 @@ impl Store {
     pub(super) fn account_for(&mut self, stored: &Stored<'_>, entry: Entry, place: usize) {
         self.totals.messages += 1;
         self.totals.bytes += self.size_of_entry(&entry);
-        self.catalog.add(entry, place);
-        self.remember(Seen { time: stored.time, seq: stored.seq, id: stored.content.id() });
+        self.index.add(entry, place);
+        self.remember(MessageId { time: stored.time, seq: stored.seq, id: stored.content.id() });
     }
 
     #[inline]
-    fn remember(&mut self, seen: Seen<'_>) {
+    fn remember(&mut self, seen: MessageId<'_>) {
         if !seen.id.is_empty() {
             self.ids.insert(seen);
             self.last_id.extend_from_slice(seen.id);
@@ -157,7 +157,7 @@ impl Store {
         let is_flush_due = match &mut self.medium {
             Medium::Files(files) => files.log.list_removed(found.entry.seq),
             Medium::Memory(memory) => {
-                memory.tidy(&mut self.catalog, found.at.segment);
+                memory.tidy(&mut self.index, found.at.segment);
                 true
             }
         };
@@ -185,7 +185,7 @@ impl Store {
         if self.subjects.remove_message(entry.subject, entry.seq, entry.previous()) {
             self.charge(cost::SEEK);
         }
-        self.catalog.kill(found);
+        self.index.kill(found);
     }
 
     /// Notes that a message which is about to be removed could not be read.
@@ -206,9 +206,9 @@ impl Store {
         (self.totals.messages, self.totals.bytes) = (0, 0);
         (self.first, self.chain, self.recount) = (None, None, None);
         self.known_counts.take();
-        let blocks = self.catalog.clear();
+        let blocks = self.index.clear();
         let bytes = match &mut self.medium {
-            Medium::Memory(memory) => Some((memory.clear(), std::mem::take(&mut self.catalog.emptied))),
+            Medium::Memory(memory) => Some((memory.clear(), std::mem::take(&mut self.index.emptied))),
             Medium::Files(_) => None,
         };
         (blocks, bytes, std::mem::take(&mut self.subjects))

@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::maintenance::Done;
+use super::maintenance::JobResult;
 use super::maintenance::reserve::Reserve;
 
 /// Blocking operations on paths inside the store's directory. A file's bytes are durable after its `sync`, and a change
@@ -180,7 +180,7 @@ pub struct Read {
 }
 
 /// Work on files, for a thread that may block.
-pub type Job = Box<dyn FnOnce(&dyn Disk) -> Done + Send>;
+pub type Job = Box<dyn FnOnce(&dyn Disk) -> JobResult + Send>;
 
 pub enum Request {
     Append(Append),
@@ -196,7 +196,7 @@ pub enum Request {
 pub enum Completion {
     Appended(Result<(), AppendError>),
     Read(Read, io::Result<()>),
-    Job(Done),
+    Job(JobResult),
 }
 
 impl Append {

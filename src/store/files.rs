@@ -16,8 +16,8 @@ use super::log::{CommitId, Log, Written};
 use super::maintenance::checkpoint::{Head, Snapshot};
 use super::maintenance::reserve;
 use super::maintenance::reserve::{Demand, Grant};
-use super::maintenance::space::Space;
-use super::maintenance::{Done, Maintenance};
+use super::maintenance::space::LogSpace;
+use super::maintenance::{JobResult, Maintenance};
 use super::read::Fetches;
 use super::read::cache::Cache;
 use super::{Durability, Medium, Store, Totals};
@@ -59,7 +59,7 @@ impl Requests {
     pub fn discard(&mut self, garbage: impl Send + 'static) {
         self.push(Request::Chore(Box::new(move |_| {
             drop(garbage);
-            Done::Nothing
+            JobResult::Nothing
         })));
     }
 }
@@ -70,7 +70,7 @@ pub struct Files {
     pub log: Log,
     pub cache: Cache,
     pub fetches: Fetches,
-    pub space: Space,
+    pub space: LogSpace,
     pub maintenance: Maintenance,
     /// Whether what is written is likely to be read soon.
     pub keeps_written: bool,
@@ -89,7 +89,7 @@ impl Files {
             log: Log::new(FileId { folder, segment }, head.offset, head.seed),
             cache: Cache::default(),
             fetches: Fetches::default(),
-            space: Space::new(head.next_number),
+            space: LogSpace::new(head.next_number),
             maintenance,
             keeps_written: false,
             compresses: false,
@@ -144,7 +144,7 @@ impl Store {
         let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
         let snapshot = Snapshot { head, subjects: Default::default(), ids: Dedup::default().snapshot() };
         let demand = store.poll_demand().expect("nothing is reserved yet");
-        let job = move |disk: &dyn Disk| Done::Created(create_folder(disk, folder, &snapshot, demand));
+        let job = move |disk: &dyn Disk| JobResult::Created(create_folder(disk, folder, &snapshot, demand));
         store.requests.push(Request::Job(Box::new(job)));
         (store.condition, store.totals) = (Condition::Creating, totals);
         store
@@ -189,13 +189,13 @@ impl Store {
             let Medium::Files(files) = &mut self.medium else { return self.condition = Condition::Destroyed };
             let folder = files.folder;
             self.requests.push(Request::Close(folder, None));
-            self.requests.push(Request::Job(Box::new(move |disk| Done::Destroyed(remove_folder(disk, folder)))));
+            self.requests.push(Request::Job(Box::new(move |disk| JobResult::Destroyed(remove_folder(disk, folder)))));
         }
         if self.condition != Condition::Ready || self.files().is_none() {
             return;
         }
         self.start_fetches(now);
-        self.keep_up(now);
+        self.maintain(now);
         self.reserve_for_checkpoint();
         if !self.is_in_group() {
             self.provide_space(now);
@@ -212,7 +212,7 @@ impl Store {
     pub fn run_aside(&mut self, job: impl FnOnce() + Send + 'static) {
         self.requests.push(Request::Job(Box::new(move |_| {
             job();
-            Done::Nothing
+            JobResult::Nothing
         })));
     }
 
@@ -233,25 +233,27 @@ impl Store {
     pub fn handle_completion(&mut self, now: SteadyTime, completion: Completion) {
         self.requests.unanswered -= 1;
         match completion {
-            Completion::Job(Done::Nothing) => {}
-            Completion::Job(Done::Created(Ok(grant))) => {
+            Completion::Job(JobResult::Nothing) => {}
+            Completion::Job(JobResult::Created(Ok(grant))) => {
                 self.condition = Condition::Ready;
                 self.handle_reserved(now, Ok(grant));
             }
-            Completion::Job(Done::Created(Err(error))) => self.condition = Condition::NotCreated(error.to_string()),
-            Completion::Job(Done::Destroyed(Ok(()))) => self.condition = Condition::Destroyed,
-            Completion::Job(Done::Destroyed(Err(error))) => {
+            Completion::Job(JobResult::Created(Err(error))) => {
+                self.condition = Condition::NotCreated(error.to_string())
+            }
+            Completion::Job(JobResult::Destroyed(Ok(()))) => self.condition = Condition::Destroyed,
+            Completion::Job(JobResult::Destroyed(Err(error))) => {
                 self.fail(&error);
                 self.has_outlived_destroy = true;
             }
             _ if self.condition != Condition::Ready => {}
             Completion::Appended(result) => self.handle_appended(now, result),
             Completion::Read(read, result) => self.handle_read(now, read, result),
-            Completion::Job(Done::Decompressed(read, result)) => self.handle_decompressed(now, read, result),
-            Completion::Job(Done::Rebuilt(key, result)) => self.handle_rebuilt(now, key, result),
-            Completion::Job(Done::Prepared(result)) => self.handle_prepared(now, result),
-            Completion::Job(Done::Reserved(result)) => self.handle_reserved(now, result),
-            Completion::Job(Done::Chore(outcome)) => self.handle_chore(now, outcome),
+            Completion::Job(JobResult::Decompressed(read, result)) => self.handle_decompressed(now, read, result),
+            Completion::Job(JobResult::Rebuilt(key, result)) => self.handle_rebuilt(now, key, result),
+            Completion::Job(JobResult::Prepared(result)) => self.handle_prepared(now, result),
+            Completion::Job(JobResult::Reserved(result)) => self.handle_reserved(now, result),
+            Completion::Job(JobResult::Maintenance(outcome)) => self.handle_maintenance(now, outcome),
         }
     }
 
@@ -265,7 +267,7 @@ impl Store {
                 }
                 files.log.recycle(bytes);
                 // A sealed segment cannot be copied until now, and an idle stream has no other review coming.
-                if segment != self.catalog.active().id {
+                if segment != self.index.active().id {
                     files.maintenance.review_soon();
                 }
             }
@@ -277,7 +279,7 @@ impl Store {
                 if disk::is_full(&error) {
                     self.requests.push(Request::Job(Box::new(move |disk| {
                         reserve::release(disk, len as u64);
-                        Done::Nothing
+                        JobResult::Nothing
                     })));
                 }
                 files.space.note_failed_write(now, &error);
@@ -322,12 +324,12 @@ impl Store {
     pub(super) fn close_block(&mut self) {
         self.flush_skipped();
         if let Medium::Files(files) = &mut self.medium
-            && !self.catalog.open_entries().is_empty()
+            && !self.index.open_entries().is_empty()
         {
             // Its entries leave removed messages out of their subjects' chains, so it must not outlive those removals.
             files.log.flush_removed();
-            let index = files.log.push(Kind::Index, |body| encode_index(self.catalog.open_entries(), body));
-            self.catalog.close_block(index);
+            let index = files.log.push(Kind::Index, |body| encode_index(self.index.open_entries(), body));
+            self.index.close_block(index);
         }
     }
 
@@ -348,7 +350,7 @@ impl Store {
     }
 
     pub fn cache_bytes(&self) -> usize {
-        self.files().map_or(0, |files| files.cache.bytes() + self.catalog.resident_bytes())
+        self.files().map_or(0, |files| files.cache.bytes() + self.index.resident_bytes())
     }
 
     /// Cuts the cache to about `bytes_max`. Entries get the better part, since they are smaller and used more.
@@ -356,8 +358,8 @@ impl Store {
         let Medium::Files(files) = &mut self.medium else { return };
         let is_reading = !files.fetches.is_empty() || self.has_fetched;
         let (blocks_min, extents_min) = if is_reading { (BLOCKS_KEPT_MIN, EXTENTS_KEPT_MIN) } else { (0, 0) };
-        files.cache.trim(bytes_max.saturating_sub(self.catalog.resident_bytes()).max(bytes_max / 2), extents_min);
+        files.cache.trim(bytes_max.saturating_sub(self.index.resident_bytes()).max(bytes_max / 2), extents_min);
         let bytes_max = bytes_max.saturating_sub(files.cache.bytes());
-        self.catalog.trim(bytes_max, blocks_min, |segment, index| index.end() <= files.log.written_until(segment));
+        self.index.trim(bytes_max, blocks_min, |segment, index| index.end() <= files.log.written_until(segment));
     }
 }

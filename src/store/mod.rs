@@ -110,7 +110,7 @@ enum Medium {
 pub struct Store {
     medium: Medium,
     condition: Condition,
-    catalog: MessageIndex,
+    index: MessageIndex,
     subjects: Subjects,
     ids: Dedup,
     totals: Totals,
@@ -122,7 +122,7 @@ pub struct Store {
     chain: Option<Chain>,
     known_counts: RefCell<KnownCounts>,
     requests: Requests,
-    fuel: Cell<u32>,
+    budget: Cell<u32>,
     has_fetched: bool,
     has_outlived_destroy: bool,
 }
@@ -141,7 +141,7 @@ impl Store {
         Self {
             medium,
             condition: Condition::Ready,
-            catalog: MessageIndex::new(segments),
+            index: MessageIndex::new(segments),
             subjects: Subjects::default(),
             ids: Dedup::default(),
             totals: Totals::default(),
@@ -152,7 +152,7 @@ impl Store {
             chain: None,
             known_counts: RefCell::default(),
             requests: Requests::default(),
-            fuel: Cell::new(cost::SLICE),
+            budget: Cell::new(cost::SLICE),
             has_fetched: false,
             has_outlived_destroy: false,
         }
@@ -194,7 +194,7 @@ impl Store {
 
     /// The same without a read. It may name a message that was removed a moment ago.
     pub fn first_roughly(&self) -> Option<(StreamSeq, Timestamp)> {
-        let block = || self.catalog.block_from(StreamSeq::NONE).map(|at| self.catalog.block(at));
+        let block = || self.index.block_from(StreamSeq::NONE).map(|at| self.index.block(at));
         self.first.or_else(|| block().map(|block| (block.first_seq, block.last_time)))
     }
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::index::dedup::Seen;
-use super::maintenance::Done;
+use super::index::dedup::MessageId;
+use super::maintenance::JobResult;
 use super::{Condition, Disk, Request, Store, Wait, cost};
 use crate::base::time::{SteadyTime, Timestamp};
 
@@ -28,7 +28,7 @@ impl Store {
         self.requests.push(Request::Job(Box::new(move |disk| {
             let value = work(disk);
             *slot.lock().expect("a panic aborts") = Some(value);
-            Done::Nothing
+            JobResult::Nothing
         })));
         Delegated(result)
     }
@@ -68,7 +68,7 @@ impl Store {
     /// Takes ids from the front of a piece of a [`Frozen`](super::Frozen) store's, oldest first, and stops at what is
     /// no id. Only a checkpoint makes them durable.
     pub fn adopt_ids(&mut self, piece: &mut &[u8], expired_until: Timestamp) -> Result<(), Wait> {
-        while let Some(seen) = Seen::read(piece).filter(|seen| Self::LOADED_TIMES.contains(&seen.time)) {
+        while let Some(seen) = MessageId::read(piece).filter(|seen| Self::LOADED_TIMES.contains(&seen.time)) {
             self.spend(cost::REMOVAL)?;
             if seen.time > expired_until && !seen.id.is_empty() {
                 self.ids.insert(seen);

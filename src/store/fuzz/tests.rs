@@ -267,7 +267,7 @@ fn a_segment_that_cannot_be_read_does_not_hold_up_the_compression_of_later_ones(
     writer.store.set_compression(true);
     writer.rest();
     let is_log = |segment: &&crate::store::Segment| segment.id.form == crate::store::disk::Form::Log;
-    let logs = |writer: &Writer| writer.store.catalog.segments.iter().filter(is_log).count();
+    let logs = |writer: &Writer| writer.store.index.segments.iter().filter(is_log).count();
     assert!(logs(&writer) == 2 && files_ending(&writer.disk.image(), "zpack").count() > 0);
     writer.disk.image().insert(first, bytes);
     writer.pass(60 * SECOND);
@@ -279,7 +279,7 @@ fn a_segment_that_cannot_be_read_does_not_hold_up_the_compression_of_later_ones(
 fn a_loss_that_was_found_is_in_the_log_before_any_checkpoint_has_it() {
     // Recovery reads the first segment in any case.
     let (mut writer, _) = with_sealed_segments();
-    let second = writer.store.catalog.segments[1].clone();
+    let second = writer.store.index.segments[1].clone();
     writer.disk.image().get_mut(&FOLDER.path().join(second.id.name())).unwrap().clear();
     assert!(wait_for(&mut writer.store, &writer.disk, |store| store.find(second.first_seq)).is_none());
     let (messages, checkpoint) = (writer.store.totals().messages, FOLDER.path().join("checkpoint"));

@@ -21,14 +21,14 @@ struct Position {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Seen<'a> {
+pub struct MessageId<'a> {
     pub time: Timestamp,
     pub seq: StreamSeq,
     /// At most `u16::MAX` bytes.
     pub id: &'a [u8],
 }
 
-impl<'a> Seen<'a> {
+impl<'a> MessageId<'a> {
     pub fn write(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.time.0.to_le_bytes());
         out.extend_from_slice(&self.seq.0.to_le_bytes());
@@ -68,7 +68,7 @@ pub struct DedupSnapshot {
 }
 
 impl DedupSnapshot {
-    /// Each piece holds whole ids, as [`Seen::write`] lays them out.
+    /// Each piece holds whole ids, as [`MessageId::write`] lays them out.
     pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = self.start;
         self.chunks.iter().map(move |chunk| &chunk[std::mem::take(&mut start)..])
@@ -90,19 +90,19 @@ impl Dedup {
     }
 
     #[inline]
-    fn at(&self, position: Position) -> Option<Seen<'_>> {
-        Seen::read(&self.chunk(position)[position.offset.into()..])
+    fn at(&self, position: Position) -> Option<MessageId<'_>> {
+        MessageId::read(&self.chunk(position)[position.offset.into()..])
     }
 
     /// The message that had this id and that `is_recent` holds for.
     #[inline]
-    pub fn find(&self, id: &[u8], is_recent: impl Fn(&Seen<'_>) -> bool) -> Option<Seen<'_>> {
+    pub fn find(&self, id: &[u8], is_recent: impl Fn(&MessageId<'_>) -> bool) -> Option<MessageId<'_>> {
         let is_it = |position| self.at(position).is_some_and(|seen| seen.id == id && is_recent(&seen));
         self.at(self.by_id.find(self.by_id.hash(id), is_it)?)
     }
 
     #[inline]
-    pub fn insert(&mut self, seen: Seen<'_>) {
+    pub fn insert(&mut self, seen: MessageId<'_>) {
         if self.open.len() >= CHUNK_BYTES {
             self.full_capacity += self.open.capacity();
             self.full.push_back(Arc::new(std::mem::replace(&mut self.open, Vec::with_capacity(CHUNK_BYTES + 256))));
@@ -113,12 +113,12 @@ impl Dedup {
         self.bytes += seen.len() as u64;
     }
 
-    pub fn oldest(&self) -> Option<Seen<'_>> {
+    pub fn oldest(&self) -> Option<MessageId<'_>> {
         self.at(self.oldest)
     }
 
     /// Forgets the oldest id unless `is_recent` holds for it, and returns whether it did.
-    pub fn expire_one(&mut self, is_recent: impl Fn(&Seen<'_>) -> bool) -> bool {
+    pub fn expire_one(&mut self, is_recent: impl Fn(&MessageId<'_>) -> bool) -> bool {
         let Some(seen) = self.at(self.oldest).filter(|seen| !is_recent(seen)) else { return false };
         let (hash, len) = (self.by_id.hash(seen.id), seen.len());
         self.by_id.remove(hash, self.oldest);
@@ -150,7 +150,7 @@ mod tests {
         let id = |number: i64| format!("{number:0>width$}", width = 1 + number as usize % 300).into_bytes();
         let mut dedup = Dedup::default();
         for number in 1..=3000 {
-            dedup.insert(Seen { time: Timestamp(number), seq: StreamSeq(number as u64), id: &id(number) });
+            dedup.insert(MessageId { time: Timestamp(number), seq: StreamSeq(number as u64), id: &id(number) });
         }
         while dedup.expire_one(|seen| seen.time > Timestamp(1000)) {}
         for number in 1..=3001 {

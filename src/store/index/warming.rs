@@ -31,13 +31,13 @@ impl Store {
         let lasts = step(subjects, |(subject, is_read)| Some((subject.last, subject.text.as_slice(), is_read)));
         step(lasts, |(_, text, _)| Some(text.first()? ^ text.last()?));
         let blocks = step(lasts, |(seq, _, is_read)| {
-            let at = self.catalog.block_from(seq)?;
-            Some((seq, at, self.catalog.entries(at).ok()?, is_read))
+            let at = self.index.block_from(seq)?;
+            Some((seq, at, self.index.entries(at).ok()?, is_read))
         });
         let found = step(blocks, |(seq, at, entries, is_read)| {
             let place = place_from(entries, seq);
             let entry = *entries.get(place)?;
-            (self.catalog.block(at).is_live(place) && is_read).then_some(Found { entry, at, place })
+            (self.index.block(at).is_live(place) && is_read).then_some(Found { entry, at, place })
         });
         let records = step(found, |found| self.unchecked_record(&found, Access::Single).ok());
         step(records, |(bytes, _)| {

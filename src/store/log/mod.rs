@@ -90,7 +90,7 @@ pub struct Log {
     synced_until: u32,
     sync_at: Option<SteadyTime>,
     /// The last commit held records, and no mark after it says yet that they were synced.
-    is_unvouched: bool,
+    awaits_sync_mark: bool,
     spare: Option<Arc<Vec<u8>>>,
 }
 
@@ -132,7 +132,7 @@ impl Log {
             has_unsynced: false,
             synced_until: end,
             sync_at: None,
-            is_unvouched: false,
+            awaits_sync_mark: false,
             spare: None,
         }
     }
@@ -178,7 +178,7 @@ impl Log {
     }
 
     pub fn is_synced(&self) -> bool {
-        self.is_settled() && self.synced_until == self.staged_at && !self.is_unvouched
+        self.is_settled() && self.synced_until == self.staged_at && !self.awaits_sync_mark
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -311,7 +311,7 @@ impl Log {
             }
         };
         self.sync_at.take_if(|_| is_synced);
-        self.is_unvouched = is_synced && self.has_staged();
+        self.awaits_sync_mark = is_synced && self.has_staged();
         let successor = std::mem::take(&mut self.successor);
         // The mark is what makes bound records count, so damage to one copy of it must not undo them.
         self.has_skipped |= std::mem::take(&mut self.is_binding);
@@ -332,12 +332,12 @@ impl Log {
     pub fn roll(&mut self, segment: SegmentId) {
         self.file.segment = segment;
         (self.staged_at, self.synced_until) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
-        self.is_unvouched = false;
+        self.awaits_sync_mark = false;
     }
 
     /// Frees buffers, and has a mark vouch for the last commit so that damage to it cannot pass for a torn write.
     pub fn rest(&mut self) {
-        self.is_urgent |= self.is_unvouched;
+        self.is_urgent |= self.awaits_sync_mark;
         self.spare = None;
         self.staged.shrink_to_fit();
     }

@@ -45,7 +45,7 @@ pub struct Pages {
     file: Box<dyn DiskFile>,
     salt: u32,
     /// Where the last page lies that had to be rebuilt.
-    pub mended_at: Cell<Option<u64>>,
+    pub repaired_at: Cell<Option<u64>>,
 }
 
 /// A stripe as it is on the disk, with zeros for what is missing or unreadable.
@@ -56,7 +56,7 @@ struct Stripe {
 
 impl Pages {
     pub fn new(file: Box<dyn DiskFile>, salt: u32) -> Self {
-        Self { file, salt, mended_at: Cell::new(None) }
+        Self { file, salt, repaired_at: Cell::new(None) }
     }
 
     fn is_sound(&self, number: usize, page: &[u8]) -> bool {
@@ -74,7 +74,7 @@ impl Pages {
             _ => {}
         }
         for (number, page) in numbers.zip(bytes.chunks_mut(PAGE_BYTES)).filter(|it| it.0 % STRIPE_PAGES != 0) {
-            if !self.is_sound(number, page) && !self.mend(number, page)? {
+            if !self.is_sound(number, page) && !self.repair(number, page)? {
                 return Ok(None);
             }
             data.extend_from_slice(&page[CHECKSUM_BYTES..]);
@@ -85,7 +85,7 @@ impl Pages {
     }
 
     #[cold]
-    fn mend(&self, number: usize, page: &mut [u8]) -> io::Result<bool> {
+    fn repair(&self, number: usize, page: &mut [u8]) -> io::Result<bool> {
         if self.read_page(number, page).is_ok() && self.is_sound(number, page) {
             return Ok(true);
         }
@@ -96,7 +96,7 @@ impl Pages {
         if !self.is_sound(number, page) {
             return error.map_or(Ok(false), Err);
         }
-        self.mended_at.set(Some((number * PAGE_BYTES) as u64));
+        self.repaired_at.set(Some((number * PAGE_BYTES) as u64));
         Ok(true)
     }
 

@@ -78,7 +78,7 @@ pub enum Purpose {
 
 /// How large the next segment should be.
 #[derive(Debug, Clone, Copy)]
-pub struct Order {
+pub struct SegmentSize {
     pub wanted_bytes: u32,
     pub needed_bytes: u32,
     /// What it must serve, if the disk has no space for messages.
@@ -93,7 +93,7 @@ pub struct Prepared {
 }
 
 /// Makes the next segment, as large as the disk can spare.
-pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: Order) -> io::Result<Prepared> {
+pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: SegmentSize) -> io::Result<Prepared> {
     let folder = file.folder.path();
     let make = |len, purpose| {
         create(disk, &folder, seed, file.segment, len)?;

@@ -44,7 +44,7 @@ fn packed_bytes(segment: &Segment) -> u64 {
 
 /// On a full disk, a copy is worth freeing an eighth of what it writes. That includes the unused end of a small log,
 /// which is a quarter of the segments that a full disk gives out.
-fn is_worth_squeezing(segment: &Segment) -> bool {
+fn is_worth_copying_on_a_full_disk(segment: &Segment) -> bool {
     let gain_bytes_min = (WASTE_BYTES_MIN / 2).max(segment.live_bytes / 8);
     waste_bytes(segment) > gain_bytes_min && segment.file_bytes.saturating_sub(packed_bytes(segment)) > gain_bytes_min
 }
@@ -74,7 +74,8 @@ impl Candidates<'_> {
     /// With `has_margin`, its neighbours share the copy, and so the checkpoint that frees them.
     pub fn cheapest(&self, has_margin: bool) -> Option<Range<usize>> {
         let cost = |it: &Segment| (it.live_bytes > self.pack_bytes_max, it.live_bytes / (waste_bytes(it) >> 10));
-        let (best, _) = self.sealed().filter(|(_, it)| is_worth_squeezing(it)).min_by_key(|(_, it)| cost(it))?;
+        let (best, _) =
+            self.sealed().filter(|(_, it)| is_worth_copying_on_a_full_disk(it)).min_by_key(|(_, it)| cost(it))?;
         Some(if has_margin { self.with_neighbours(best) } else { best..best + 1 })
     }
 
@@ -120,18 +121,18 @@ pub enum Outcome {
 }
 
 /// Why a copy ended early.
-enum Halt {
+enum CopyError {
     Source(Outcome),
     Failed(io::Error),
 }
 
-impl From<io::Error> for Halt {
+impl From<io::Error> for CopyError {
     fn from(error: io::Error) -> Self {
         Self::Failed(error)
     }
 }
 
-impl Halt {
+impl CopyError {
     fn reading(source: &Segment, error: io::Error) -> Self {
         if disk::is_passing(&error) { Self::Failed(error) } else { Self::Source(Outcome::Unreadable(source.id, error)) }
     }
@@ -198,8 +199,8 @@ impl Compaction {
         let _claim = reserve::claim_for_pack(disk, self.target.folder, bytes)?;
         reserve::draw_on(disk, bytes, || match self.copy(disk).inspect_err(|_| _ = disk.remove(&self.target.path())) {
             Ok(packed) => Ok(Outcome::Packed(packed)),
-            Err(Halt::Source(outcome)) => Ok(outcome),
-            Err(Halt::Failed(error)) => Err(error),
+            Err(CopyError::Source(outcome)) => Ok(outcome),
+            Err(CopyError::Failed(error)) => Err(error),
         })
     }
 
@@ -209,7 +210,7 @@ impl Compaction {
         live_bytes.saturating_add(u64::from(SEGMENT_HEADER_BYTES) + count * INDEX_BYTES_EACH_MAX)
     }
 
-    fn copy(&self, disk: &dyn Disk) -> Result<Segment, Halt> {
+    fn copy(&self, disk: &dyn Disk) -> Result<Segment, CopyError> {
         let (file, id) = (disk.create(&self.target.path())?, self.target.segment);
         let (packed, pending) = (Segment::new(id, self.sources[0].first_seq, 0), segment::header(self.seed, id));
         let compressor =
@@ -217,7 +218,7 @@ impl Compaction {
         let mut packer =
             Packer { file: &*file, compressor, salt: self.seed.salt(id), packed, entries: Vec::new(), pending };
         for source in &self.sources {
-            let (salt, unreadable) = (self.seed.salt(source.id), |error| Halt::reading(source, error));
+            let (salt, unreadable) = (self.seed.salt(source.id), |error| CopyError::reading(source, error));
             let from =
                 segment::open(disk, FileId { segment: source.id, ..self.target }, self.seed).map_err(unreadable)?;
             for block in source.blocks.iter() {
@@ -228,7 +229,7 @@ impl Compaction {
                 let live: Vec<_> = block.live_from(0).map(|place| entries[place]).collect();
                 if live.iter().any(|entry| entry.subject == SubjectId::UNKNOWN) {
                     let key = BlockKey { segment: source.id, first_seq: block.first_seq };
-                    return Err(Halt::Source(Outcome::Damaged(key)));
+                    return Err(CopyError::Source(Outcome::Damaged(key)));
                 }
                 let is_near = |one: &Entry, next: &Entry| {
                     next.offset.wrapping_sub(one.span().end()) < 4096
@@ -252,13 +253,13 @@ impl Compaction {
     }
 
     /// Swaps the copy in, less what was removed meanwhile. Returns the segments that are no longer needed.
-    pub fn finish(self, catalog: &mut MessageIndex, mut packed: Segment) -> Vec<Segment> {
+    pub fn finish(self, index: &mut MessageIndex, mut packed: Segment) -> Vec<Segment> {
         let blocks = Arc::make_mut(&mut packed.blocks);
         let mut copied = 0;
         for (source, before) in self.sources.iter().flat_map(|source| source.blocks.iter().map(move |it| (source, it)))
         {
-            let now = catalog.locate(BlockKey { segment: source.id, first_seq: before.first_seq });
-            let now = now.map(|at| catalog.block(at));
+            let now = index.locate(BlockKey { segment: source.id, first_seq: before.first_seq });
+            let now = now.map(|at| index.block(at));
             if now.is_none_or(|now| now.live_count != before.live_count) {
                 for (place, new_place) in before.live_from(0).zip(copied..) {
                     if now.is_none_or(|now| !now.is_live(place)) {
@@ -271,9 +272,9 @@ impl Compaction {
         blocks.retain(|block| block.live_count > 0);
 
         let is_source = |segment: &Segment| self.sources.iter().any(|source| source.id == segment.id);
-        let Some(start) = catalog.segments.iter().position(is_source) else { return vec![packed] };
-        let left = start..start + catalog.segments.range(start..).take_while(|segment| is_source(segment)).count();
-        packed.live_bytes = catalog.segments.range(left.clone()).map(|segment| segment.live_bytes).sum();
-        catalog.replace(left, packed)
+        let Some(start) = index.segments.iter().position(is_source) else { return vec![packed] };
+        let left = start..start + index.segments.range(start..).take_while(|segment| is_source(segment)).count();
+        packed.live_bytes = index.segments.range(left.clone()).map(|segment| segment.live_bytes).sum();
+        index.replace(left, packed)
     }
 }

@@ -1,4 +1,4 @@
-//! Housekeeping on a stream's files, one chore at a time and off the shard: checkpoints, compaction and erasing.
+//! Housekeeping on a stream's files, one task at a time and off the shard: checkpoints, compaction and erasing.
 //!
 //! A segment that is no longer needed is retired, and its file goes once a later checkpoint is durable.
 
@@ -16,7 +16,7 @@ use self::compaction::{Candidates, Compaction, Outcome};
 use super::disk::{self, AppendError, Disk, FileId, Form, Job, Read, Request, SegmentId};
 use super::files::Files;
 use super::index::block::Entry;
-use super::index::dedup::Seen;
+use super::index::dedup::MessageId;
 use super::index::messages::{BlockKey, Found, Segment};
 use super::log::CommitId;
 use super::log::record::Kind;
@@ -41,7 +41,7 @@ const LOGGED_NOTES_BYTES_MIN: u64 = 64 << 10;
 const SHARED_WASTE_BYTES_MIN: u64 = 128 << 10;
 
 /// What a job has to report.
-pub enum Done {
+pub enum JobResult {
     Nothing,
     Created(io::Result<reserve::Grant>),
     Destroyed(io::Result<()>),
@@ -50,10 +50,10 @@ pub enum Done {
     Rebuilt(BlockKey, io::Result<Vec<Entry>>),
     /// With the offset of a page that had to be rebuilt.
     Decompressed(Read, io::Result<Option<u64>>),
-    Chore(Report),
+    Maintenance(TaskResult),
 }
 
-pub enum Report {
+pub enum TaskResult {
     /// With the retired segments whose files are still there.
     Checkpoint(io::Result<()>, Vec<Segment>),
     Compaction(Compaction, io::Result<Outcome>),
@@ -61,7 +61,7 @@ pub enum Report {
 }
 
 #[derive(Default)]
-enum Chore {
+enum Task {
     #[default]
     None,
     /// The owner is being asked for its notes.
@@ -73,7 +73,7 @@ enum Chore {
 
 #[derive(Default)]
 pub struct Maintenance {
-    chore: Chore,
+    task: Task,
     retired: Vec<Segment>,
     /// A snapshot reads the segments whose numbers are below this, so their files stay. 0 if none is under way.
     pub held_below: u64,
@@ -86,9 +86,9 @@ pub struct Maintenance {
     /// Log since the last checkpoint, in sealed segments, less the offset where it begins.
     tail_bytes: i64,
     /// A new checkpoint is due, as when the file of the last is damaged.
-    pub is_worn: bool,
+    pub is_checkpoint_owed: bool,
     /// A compressed pack that has used its parity, and is to be written again.
-    mended: Option<SegmentId>,
+    repaired: Option<SegmentId>,
     /// Segments that compaction could not read, and when it tries them again.
     unreadable: (Vec<SegmentId>, SteadyTime),
     /// The notes of the last checkpoint.
@@ -96,11 +96,11 @@ pub struct Maintenance {
     /// The notes since. The next checkpoint's exceed the last one's by no more than this.
     logged_notes_bytes: u64,
     /// What a checkpoint would have taken for its head and the index of messages at the last review.
-    catalog_bytes: u64,
+    index_bytes: u64,
     review_at: Option<SteadyTime>,
     idle_at: SteadyTime,
-    /// The last chore failed. Nothing is logged again until one succeeds.
-    is_troubled: bool,
+    /// The last task failed. Nothing is logged again until one succeeds.
+    has_failed: bool,
     pause_until: SteadyTime,
 }
 
@@ -134,19 +134,19 @@ impl Maintenance {
     }
 
     pub fn want_checkpoint(&mut self) {
-        self.is_worn = true;
+        self.is_checkpoint_owed = true;
         self.review_soon();
     }
 
-    /// Whether a chore is under way that may free space.
+    /// Whether a task is under way that may free space.
     pub fn is_busy(&self) -> bool {
-        !matches!(self.chore, Chore::None) && !self.is_troubled
+        !matches!(self.task, Task::None) && !self.has_failed
     }
 
     /// Returns whether that is news.
-    pub fn note_mended(&mut self, segment: SegmentId) -> bool {
+    pub fn note_repaired(&mut self, segment: SegmentId) -> bool {
         self.review_soon();
-        self.mended.replace(segment) != Some(segment)
+        self.repaired.replace(segment) != Some(segment)
     }
 
     pub fn retire(&mut self, segment: Segment) {
@@ -154,10 +154,10 @@ impl Maintenance {
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
-        match self.chore {
-            Chore::None => self.review_at.map(|at| at.max(self.pause_until)),
-            Chore::CheckpointWanted => Some(SteadyTime::ZERO),
-            Chore::Queued(..) | Chore::Running => None,
+        match self.task {
+            Task::None => self.review_at.map(|at| at.max(self.pause_until)),
+            Task::CheckpointWanted => Some(SteadyTime::ZERO),
+            Task::Queued(..) | Task::Running => None,
         }
     }
 }
@@ -170,49 +170,48 @@ impl Store {
         self.subjects.count() * checkpoint::SUBJECT_BYTES
             + self.subjects.text_bytes()
             + self.ids.bytes()
-            + maintenance.catalog_bytes
+            + maintenance.index_bytes
             + maintenance.notes_bytes
             + maintenance.logged_notes_bytes
     }
 
-    pub(super) fn keep_up(&mut self, now: SteadyTime) {
+    pub(super) fn maintain(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         if files.space.pressure.handle_timeout(now) {
             files.maintenance.review_soon();
         }
-        for emptied in self.catalog.emptied.drain(..) {
+        for emptied in self.index.emptied.drain(..) {
             files.cache.forget(emptied.id);
             files.maintenance.retire(emptied);
         }
-        files.maintenance.chore = match std::mem::take(&mut files.maintenance.chore) {
-            Chore::Queued(commit, job) if commit <= files.log.done() => {
+        files.maintenance.task = match std::mem::take(&mut files.maintenance.task) {
+            Task::Queued(commit, job) if commit <= files.log.done() => {
                 self.requests.push(Request::Chore(job));
-                Chore::Running
+                Task::Running
             }
-            Chore::CheckpointWanted if self.recount.is_some() => {
+            Task::CheckpointWanted if self.recount.is_some() => {
                 files.maintenance.review_soon();
-                Chore::None
+                Task::None
             }
-            chore => chore,
+            task => task,
         };
-        if matches!(files.maintenance.chore, Chore::None) && files.maintenance.deadline().is_some_and(|at| at <= now) {
+        if matches!(files.maintenance.task, Task::None) && files.maintenance.deadline().is_some_and(|at| at <= now) {
             self.review(now);
         }
     }
 
-    /// Picks the next chore, if one is worth its cost.
+    /// Picks the next task, if one is worth its cost.
     fn review(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         let is_idle = now >= files.maintenance.idle_at;
-        let is_cramped = files.space.is_cramped() || files.space.pressure.is_felt();
+        let is_disk_full = files.space.is_disk_full() || files.space.pressure.is_felt();
         files.maintenance.review_at = (!is_idle).then_some(files.maintenance.idle_at);
         if self.recount.is_some() {
             return files.maintenance.review_by(now + REVIEW_EVERY);
         }
-        let (segments, vacant_slots) =
-            (&self.catalog.segments, u64::from(self.subjects.slots()) - self.subjects.count());
+        let (segments, vacant_slots) = (&self.index.segments, u64::from(self.subjects.slots()) - self.subjects.count());
         let bytes_of = |it: &Segment| checkpoint::SEGMENT_BYTES + it.blocks.len() as u64 * checkpoint::BLOCK_BYTES;
-        files.maintenance.catalog_bytes =
+        files.maintenance.index_bytes =
             checkpoint::HEAD_BYTES + vacant_slots + segments.iter().map(bytes_of).sum::<u64>();
         let waste_bytes = files.space.spare_bytes() + segments.iter().map(compaction::waste_bytes).sum::<u64>();
         files.space.pressure.watch(now, waste_bytes > SHARED_WASTE_BYTES_MIN);
@@ -220,17 +219,17 @@ impl Store {
             files.log.rest();
             files.cache.rest();
         }
-        if is_idle || is_cramped {
-            self.reclaim_space(now, is_idle, is_cramped);
+        if is_idle || is_disk_full {
+            self.reclaim_space(now, is_idle, is_disk_full);
         }
         let Medium::Files(files) = &mut self.medium else { return };
         // An erasure that still waits says so again before the next review.
         let is_erasure_waiting = std::mem::take(&mut files.maintenance.is_erasure_waiting);
-        let is_pressing = is_idle || is_cramped || is_erasure_waiting;
+        let is_pressing = is_idle || is_disk_full || is_erasure_waiting;
         if self.is_checkpoint_due(is_pressing) {
-            self.files_mut().into_iter().for_each(|files| files.maintenance.chore = Chore::CheckpointWanted);
+            self.files_mut().into_iter().for_each(|files| files.maintenance.task = Task::CheckpointWanted);
         } else if !is_erasure_waiting {
-            self.compact(now, is_pressing, is_cramped);
+            self.compact(now, is_pressing, is_disk_full);
         }
     }
 
@@ -249,13 +248,13 @@ impl Store {
         tail_bytes >= TAIL_BYTES_ENOUGH.max(2 * cost_bytes)
             || retired_bytes > if is_pressing { 0 } else { cost_bytes }
             || is_pressing && maintenance.logged_notes_bytes > LOGGED_NOTES_BYTES_MIN.max(data_bytes / 8)
-            || maintenance.is_worn
+            || maintenance.is_checkpoint_owed
     }
 
     /// Starts a compaction, if one is worth its cost.
-    fn compact(&mut self, now: SteadyTime, is_pressing: bool, is_cramped: bool) {
+    fn compact(&mut self, now: SteadyTime, is_pressing: bool, is_disk_full: bool) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (maintenance, segments) = (&mut files.maintenance, &self.catalog.segments);
+        let (maintenance, segments) = (&mut files.maintenance, &self.index.segments);
         if maintenance.held_below > 0
             || files.log.written_until(segments[segments.len().saturating_sub(2)].id) < u32::MAX
         {
@@ -270,13 +269,13 @@ impl Store {
             unreadable: &maintenance.unreadable.0,
             pack_bytes_max: files.space.pack_bytes_max(),
         };
-        let chosen = if is_cramped {
+        let chosen = if is_disk_full {
             candidates.cheapest(files.space.has_margin())
         } else {
-            let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.catalog.active().file_bytes);
+            let allowed = BUSY_WASTE_BYTES_MAX.max(self.totals.bytes).max(2 * self.index.active().file_bytes);
             let waste_bytes: u64 = segments.range(..segments.len() - 1).map(compaction::waste_bytes).sum();
             let is_due =
-                |id: SegmentId| maintenance.mended == Some(id) || files.compresses && id.form != Form::CompressedPack;
+                |id: SegmentId| maintenance.repaired == Some(id) || files.compresses && id.form != Form::CompressedPack;
             (is_pressing || waste_bytes > allowed)
                 .then(|| candidates.sparsest())
                 .flatten()
@@ -290,22 +289,22 @@ impl Store {
             return;
         };
         // A plain copy of a compressed pack would free nothing.
-        let compresses = files.compresses || is_cramped && segments[chosen.start].id.form == Form::CompressedPack;
+        let compresses = files.compresses || is_disk_full && segments[chosen.start].id.form == Form::CompressedPack;
         let form = if compresses { Form::CompressedPack } else { Form::Pack };
         let segment = SegmentId { number: files.space.take_number(), form };
         let (sources, target) = (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
         let compaction = Compaction { sources, target, seed: files.seed };
-        maintenance.chore = Chore::Running;
+        maintenance.task = Task::Running;
         self.requests.push(Request::Chore(Box::new(move |disk| {
             let outcome = compaction.run(disk);
-            Done::Chore(Report::Compaction(compaction, outcome))
+            JobResult::Maintenance(TaskResult::Compaction(compaction, outcome))
         })));
     }
 
     /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
     pub fn wants_checkpoint(&self) -> bool {
         let is_wanted =
-            |files: &Files| matches!(files.maintenance.chore, Chore::CheckpointWanted) && !files.log.is_in_group();
+            |files: &Files| matches!(files.maintenance.task, Task::CheckpointWanted) && !files.log.is_in_group();
         self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
     }
 
@@ -335,7 +334,7 @@ impl Store {
             next_number: files.space.next_number,
             totals: self.totals,
             last_id: self.last_id.clone(),
-            segments: self.catalog.segments.clone(),
+            segments: self.index.segments.clone(),
             notes,
         };
         let mut snapshot = Snapshot { head, subjects: self.subjects.snapshot(), ids: self.ids.snapshot() };
@@ -352,9 +351,9 @@ impl Store {
                 Ok(())
             });
             reserve::refill(disk);
-            Done::Chore(Report::Checkpoint(result, retired))
+            JobResult::Maintenance(TaskResult::Checkpoint(result, retired))
         };
-        maintenance.chore = Chore::Queued(commit, Box::new(job));
+        maintenance.task = Task::Queued(commit, Box::new(job));
     }
 
     /// Waits for a checkpoint that covers every change so far, and says whether it could be written. `has_asked` is
@@ -362,26 +361,26 @@ impl Store {
     pub fn insist_on_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
         let Medium::Files(files) = &mut self.medium else { return Ok(true) };
         let maintenance = &mut files.maintenance;
-        match maintenance.chore {
+        match maintenance.task {
             _ if files.log.is_stuck() => Ok(false),
-            Chore::None if !std::mem::replace(has_asked, true) => {
-                maintenance.is_troubled = false;
+            Task::None if !std::mem::replace(has_asked, true) => {
+                maintenance.has_failed = false;
                 maintenance.want_checkpoint();
                 Err(Wait)
             }
-            Chore::None if maintenance.is_worn && maintenance.is_troubled => Ok(false),
-            _ if *has_asked && !maintenance.is_worn => Ok(true),
+            Task::None if maintenance.is_checkpoint_owed && maintenance.has_failed => Ok(false),
+            _ if *has_asked && !maintenance.is_checkpoint_owed => Ok(true),
             _ => Err(Wait),
         }
     }
 
-    pub(super) fn handle_chore(&mut self, now: SteadyTime, report: Report) {
+    pub(super) fn handle_maintenance(&mut self, now: SteadyTime, report: TaskResult) {
         let Medium::Files(files) = &mut self.medium else { return };
         let maintenance = &mut files.maintenance;
-        maintenance.chore = Chore::None;
+        maintenance.task = Task::None;
         maintenance.review_soon();
         let result = match report {
-            Report::Checkpoint(result, left) => {
+            TaskResult::Checkpoint(result, left) => {
                 for segment in maintenance.leaving.drain(..) {
                     self.requests.push(Request::Close(files.folder, Some(segment)));
                 }
@@ -391,53 +390,54 @@ impl Store {
                 maintenance.retired.extend(left);
                 let has_left =
                     result.is_err() || maintenance.retired.iter().any(|it| it.id.number < maintenance.held_below);
-                (maintenance.has_copies, maintenance.is_worn) = (maintenance.has_copies && has_left, result.is_err());
+                (maintenance.has_copies, maintenance.is_checkpoint_owed) =
+                    (maintenance.has_copies && has_left, result.is_err());
                 result
             }
-            Report::Compaction(compaction, Ok(Outcome::Packed(packed))) => {
-                let replaced = compaction.finish(&mut self.catalog, packed);
-                self.catalog.emptied.extend(replaced);
+            TaskResult::Compaction(compaction, Ok(Outcome::Packed(packed))) => {
+                let replaced = compaction.finish(&mut self.index, packed);
+                self.index.emptied.extend(replaced);
                 maintenance.has_copies = true;
                 Ok(())
             }
-            Report::Compaction(_, Ok(Outcome::Damaged(key))) => {
-                self.catalog.evict(key);
-                _ = self.catalog.locate(key).map(|at| self.catalog.entries(at));
+            TaskResult::Compaction(_, Ok(Outcome::Damaged(key))) => {
+                self.index.evict(key);
+                _ = self.index.locate(key).map(|at| self.index.entries(at));
                 maintenance.pause_until = now + REVIEW_EVERY;
                 Ok(())
             }
-            Report::Compaction(_, Ok(Outcome::Unreadable(segment, error))) => {
+            TaskResult::Compaction(_, Ok(Outcome::Unreadable(segment, error))) => {
                 warn!("Cannot compact {} for now: {error}", FileId { folder: files.folder, segment }.path().display());
                 maintenance.unreadable.0.push(segment);
                 maintenance.unreadable.1 = now + UNREADABLE_FOR;
                 Ok(())
             }
-            Report::Compaction(_, Err(error)) => Err(error),
-            Report::Erasure(Ok(())) => return maintenance.erased = Some(Ok(())),
-            Report::Erasure(Err(AppendError::Write(error))) => return maintenance.erased = Some(Err(error)),
-            Report::Erasure(Err(AppendError::Sync(error))) => return self.fail(&error),
+            TaskResult::Compaction(_, Err(error)) => Err(error),
+            TaskResult::Erasure(Ok(())) => return maintenance.erased = Some(Ok(())),
+            TaskResult::Erasure(Err(AppendError::Write(error))) => return maintenance.erased = Some(Err(error)),
+            TaskResult::Erasure(Err(AppendError::Sync(error))) => return self.fail(&error),
         };
         if let Err(error) = &result {
             maintenance.pause_until = now + RETRY_AFTER;
-            if !maintenance.is_troubled {
+            if !maintenance.has_failed {
                 warn!("Cannot tidy {} for now: {error}", files.folder.path().display());
             }
         }
-        maintenance.is_troubled = result.is_err();
-        // A publish that waits for space goes on waiting only if it finds the next chore under way.
-        if files.space.is_cramped() && !maintenance.is_erasure_waiting {
-            self.keep_up(now);
+        maintenance.has_failed = result.is_err();
+        // A publish that waits for space goes on waiting only if it finds the next task under way.
+        if files.space.is_disk_full() && !maintenance.is_erasure_waiting {
+            self.maintain(now);
         }
     }
 
-    /// Waits until each message is in one file only, and no chore could copy it. The inner error says that this
+    /// Waits until each message is in one file only, and no task could copy it. The inner error says that this
     /// cannot be brought about for now.
     pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
         assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
         let Some(maintenance) = self.files_mut().map(|files| &mut files.maintenance) else { return Ok(Ok(())) };
-        let is_free = matches!(maintenance.chore, Chore::None);
+        let is_free = matches!(maintenance.task, Task::None);
         maintenance.is_erasure_waiting =
-            !is_free || maintenance.has_copies && !maintenance.is_troubled && maintenance.held_below == 0;
+            !is_free || maintenance.has_copies && !maintenance.has_failed && maintenance.held_below == 0;
         if maintenance.is_erasure_waiting {
             maintenance.review_soon();
             return Err(Wait);
@@ -447,22 +447,22 @@ impl Store {
 
     /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
     pub fn erase(&mut self, now: SteadyTime, found: &Found, id: &[u8]) {
-        let (segment, entry, place) = (self.catalog.key(found.at).segment, found.entry, found.place as u16);
-        let file_bytes = self.catalog.segments[found.at.segment].file_bytes;
+        let (segment, entry, place) = (self.index.key(found.at).segment, found.entry, found.place as u16);
+        let file_bytes = self.index.segments[found.at.segment].file_bytes;
         if let Medium::Memory(memory) = &mut self.medium {
             memory.erase(segment, entry.span());
         }
         self.remove(found);
         let Medium::Files(files) = &mut self.medium else { return };
         if !id.is_empty() {
-            files.log.push_twice(Kind::Id, |body| Seen { time: entry.time, seq: entry.seq, id }.write(body));
+            files.log.push_twice(Kind::Id, |body| MessageId { time: entry.time, seq: entry.seq, id }.write(body));
         }
         let (file, seed) = (FileId { folder: files.folder, segment }, files.seed);
         let job = move |disk: &dyn Disk| {
-            Done::Chore(Report::Erasure(segment::erase(disk, file, seed, file_bytes, &entry, place)))
+            JobResult::Maintenance(TaskResult::Erasure(segment::erase(disk, file, seed, file_bytes, &entry, place)))
         };
         let commit = self.commit(now, true);
-        self.files_mut().into_iter().for_each(|files| files.maintenance.chore = Chore::Queued(commit, Box::new(job)));
+        self.files_mut().into_iter().for_each(|files| files.maintenance.task = Task::Queued(commit, Box::new(job)));
     }
 
     /// How the last `erase` ended.

@@ -10,7 +10,7 @@ impl Store {
     #[inline]
     pub fn memory_bytes(&self) -> u64 {
         let Medium::Memory(memory) = &self.medium else { return 0 };
-        let tables = self.catalog.memory_bytes() + self.subjects.memory_bytes() + self.ids.memory_bytes();
+        let tables = self.index.memory_bytes() + self.subjects.memory_bytes() + self.ids.memory_bytes();
         (memory.memory_bytes() + tables) as u64
     }
 }

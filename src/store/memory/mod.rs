@@ -13,7 +13,7 @@ use super::index::messages::{At, MessageIndex, Segment};
 use super::log::record::{HEADER_BYTES, MESSAGE_OVERHEAD_BYTES, Stored};
 
 /// A segment takes no message that would bring it beyond this, unless it is empty.
-const SHELF_BYTES_MAX: usize = 256 << 10;
+const MEMORY_SEGMENT_BYTES_MAX: usize = 256 << 10;
 /// A repacked segment joins the one before it if both together are no larger.
 const JOINED_BYTES_MAX: u64 = 32 << 10;
 
@@ -30,10 +30,10 @@ pub struct MemorySegments {
 impl MemorySegments {
     /// Returns the record's offset. Its header holds only its length.
     #[inline]
-    pub fn push(&mut self, catalog: &mut MessageIndex, stored: &Stored<'_>) -> u32 {
-        let is_full = self.active.len() + MESSAGE_OVERHEAD_BYTES + stored.content.len() > SHELF_BYTES_MAX;
-        if is_full || catalog.is_open_block_full() {
-            self.roll(catalog, stored);
+    pub fn push(&mut self, index: &mut MessageIndex, stored: &Stored<'_>) -> u32 {
+        let is_full = self.active.len() + MESSAGE_OVERHEAD_BYTES + stored.content.len() > MEMORY_SEGMENT_BYTES_MAX;
+        if is_full || index.is_open_block_full() {
+            self.roll(index, stored);
         }
         let offset = self.active.len() as u32;
         stored.write(&mut self.active);
@@ -54,18 +54,18 @@ impl MemorySegments {
     }
 
     #[cold]
-    fn roll(&mut self, catalog: &mut MessageIndex, next: &Stored<'_>) {
+    fn roll(&mut self, index: &mut MessageIndex, next: &Stored<'_>) {
         let mut full = std::mem::replace(&mut self.active, std::mem::take(&mut self.spare));
-        self.active.reserve_exact(full.len().min(SHELF_BYTES_MAX));
+        self.active.reserve_exact(full.len().min(MEMORY_SEGMENT_BYTES_MAX));
         if full.capacity() > full.len() + full.len() / 4 {
             full.shrink_to_fit();
         }
-        catalog.close_block(Span::default());
-        catalog.active_mut().file_bytes = full.len() as u64;
+        index.close_block(Span::default());
+        index.active_mut().file_bytes = full.len() as u64;
         self.seal(SegmentId::log(self.active_number), full);
         self.active_number += 1;
-        catalog.start_segment(Segment::new(SegmentId::log(self.active_number), next.seq, 0));
-        self.tidy(catalog, catalog.segments.len().saturating_sub(2));
+        index.start_segment(Segment::new(SegmentId::log(self.active_number), next.seq, 0));
+        self.tidy(index, index.segments.len().saturating_sub(2));
     }
 
     fn seal(&mut self, segment: SegmentId, bytes: Vec<u8>) {
@@ -99,32 +99,32 @@ impl MemorySegments {
 
     /// Call after a removal from this segment. The oldest is left alone, since it is usually about to go.
     #[inline]
-    pub fn tidy(&mut self, catalog: &mut MessageIndex, index: usize) {
-        while let Some(emptied) = catalog.emptied.pop() {
+    pub fn tidy(&mut self, index: &mut MessageIndex, segment: usize) {
+        while let Some(emptied) = index.emptied.pop() {
             let bytes = self.unseal(emptied.id).and_then(Arc::into_inner);
-            self.spare = bytes.filter(|bytes| bytes.capacity() <= 2 * SHELF_BYTES_MAX).unwrap_or_default();
+            self.spare = bytes.filter(|bytes| bytes.capacity() <= 2 * MEMORY_SEGMENT_BYTES_MAX).unwrap_or_default();
             self.spare.clear();
         }
-        if (1..catalog.segments.len() - 1).contains(&index)
-            && catalog.segments[index].live_bytes * 2 < catalog.segments[index].file_bytes
+        if (1..index.segments.len() - 1).contains(&segment)
+            && index.segments[segment].live_bytes * 2 < index.segments[segment].file_bytes
         {
-            self.repack(catalog, index);
+            self.repack(index, segment);
         }
     }
 
     #[cold]
-    fn repack(&mut self, catalog: &mut MessageIndex, last: usize) {
-        let pair = [&catalog.segments[last - 1], &catalog.segments[last]];
+    fn repack(&mut self, index: &mut MessageIndex, last: usize) {
+        let pair = [&index.segments[last - 1], &index.segments[last]];
         let count: usize = pair.iter().map(|segment| usize::from(segment.blocks[0].live_count)).sum();
         let joins = count <= BLOCK_ENTRIES_MAX && pair[0].live_bytes + pair[1].live_bytes <= JOINED_BYTES_MAX;
         let first = last - usize::from(joins);
-        let live_bytes: u64 = catalog.segments.range(first..=last).map(|segment| segment.live_bytes).sum();
+        let live_bytes: u64 = index.segments.range(first..=last).map(|segment| segment.live_bytes).sum();
         let (mut bytes, mut kept) = (Vec::with_capacity(live_bytes as usize), Vec::new());
         for segment in first..=last {
             let at = At { segment, block: 0 };
-            let old = self.unseal(catalog.key(at).segment).expect("a sealed segment has its bytes");
-            let entries = catalog.entries(at).expect("a memory stream keeps every block");
-            for place in catalog.block(at).live_from(0) {
+            let old = self.unseal(index.key(at).segment).expect("a sealed segment has its bytes");
+            let entries = index.entries(at).expect("a memory stream keeps every block");
+            for place in index.block(at).live_from(0) {
                 let (mut entry, span) = (entries[place], entries[place].span());
                 entry.offset = bytes.len() as u32;
                 bytes.extend_from_slice(&old[span.offset as usize..span.end() as usize]);
@@ -132,12 +132,12 @@ impl MemorySegments {
             }
         }
         kept.shrink_to_fit();
-        let Segment { id, first_seq, .. } = catalog.segments[first];
+        let Segment { id, first_seq, .. } = index.segments[first];
         let mut packed = Segment { live_bytes, ..Segment::new(id, first_seq, live_bytes) };
         packed.push_block(&kept, Span::default());
         self.seal(id, bytes);
-        catalog.replace(first..last + 1, packed);
-        catalog.admit(catalog.key(At { segment: first, block: 0 }), kept);
+        index.replace(first..last + 1, packed);
+        index.admit(index.key(At { segment: first, block: 0 }), kept);
     }
 
     /// What it returns takes a while to free.

@@ -32,12 +32,12 @@ pub struct Frozen {
 
 enum Source {
     /// Each is let go once it has been read.
-    MemorySegments(VecDeque<Shelf>),
+    MemorySegments(VecDeque<FrozenSegment>),
     /// A store that only ever reads, its next sequence, and a clock that makes its retries due.
     Files(Box<Store>, StreamSeq, SteadyTime),
 }
 
-struct Shelf {
+struct FrozenSegment {
     bytes: Arc<Vec<u8>>,
     blocks: Arc<VecDeque<Block>>,
 }
@@ -56,10 +56,11 @@ impl Store {
             return Err(Wait);
         }
         self.close_block();
-        let (commit, segments) = (self.commit(now, false), self.catalog.segments.clone());
+        let (commit, segments) = (self.commit(now, false), self.index.segments.clone());
         let source = match &mut self.medium {
             Medium::Memory(memory) => {
-                let memory = segments.into_iter().map(|it| Shelf { bytes: memory.share(it.id), blocks: it.blocks });
+                let memory =
+                    segments.into_iter().map(|it| FrozenSegment { bytes: memory.share(it.id), blocks: it.blocks });
                 Source::MemorySegments(memory.collect())
             }
             Medium::Files(files) => {
@@ -98,7 +99,7 @@ impl Frozen {
         let (store, next, now) = match &mut self.source {
             Source::Files(store, next, now) => (store, next, now),
             Source::MemorySegments(memory) => {
-                while memory.pop_front().is_some_and(|shelf| !shelf.show(&mut see)) {}
+                while memory.pop_front().is_some_and(|segment| !segment.show(&mut see)) {}
                 return Ok(memory.is_empty());
             }
         };
@@ -123,14 +124,14 @@ impl Frozen {
     }
 }
 
-impl Shelf {
+impl FrozenSegment {
     /// Returns whether `see` has had enough.
     fn show(&self, see: &mut impl FnMut(Sight<'_>) -> bool) -> bool {
         let mut has_enough = false;
         for block in self.blocks.iter() {
             let mut rest = &self.bytes[block.records.offset as usize..];
             for place in 0..block.count.into() {
-                let record = rest.split_off(..MemorySegments::record_len(rest)).expect("a shelf holds whole records");
+                let record = rest.split_off(..MemorySegments::record_len(rest)).expect("a segment holds whole records");
                 if block.is_live(place) {
                     has_enough |= see(Sight::Message(Stored::read(&record[HEADER_BYTES..]).expect("it is whole")));
                 }

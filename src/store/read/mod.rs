@@ -22,7 +22,7 @@ use super::index::subjects::SubjectId;
 use super::log::compressed::Compressed;
 use super::log::record::{HEADER_BYTES, Kind, Record, Stored};
 use super::log::segment::{self, READ_TRIES_MAX, Seed};
-use super::maintenance::Done;
+use super::maintenance::JobResult;
 use super::{Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};
@@ -43,7 +43,7 @@ pub enum Access {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Purpose {
+enum Wanted {
     /// The record that is needed, which the read may reach beyond.
     Record(Span),
     Index(BlockKey),
@@ -53,7 +53,7 @@ enum Purpose {
 struct Fetch {
     segment: SegmentId,
     span: Span,
-    purpose: Purpose,
+    wanted: Wanted,
     /// `None` while it is under way.
     start_at: Option<SteadyTime>,
     failures: u8,
@@ -63,22 +63,20 @@ struct Fetch {
 pub struct Fetches(RefCell<Vec<Fetch>>);
 
 impl Fetches {
-    fn want(&self, segment: SegmentId, span: Span, purpose: Purpose) {
+    fn want(&self, segment: SegmentId, span: Span, wanted: Wanted) {
         let mut fetches = self.0.borrow_mut();
-        let covers = |fetch: &Fetch| match (fetch.purpose, purpose) {
-            (Purpose::Record(_), Purpose::Record(record)) => {
+        let covers = |fetch: &Fetch| match (fetch.wanted, wanted) {
+            (Wanted::Record(_), Wanted::Record(record)) => {
                 (fetch.span.offset..fetch.span.end()).contains(&record.offset)
             }
-            (Purpose::Index(one) | Purpose::Rebuild(one), Purpose::Index(other) | Purpose::Rebuild(other)) => {
-                one == other
-            }
+            (Wanted::Index(one) | Wanted::Rebuild(one), Wanted::Index(other) | Wanted::Rebuild(other)) => one == other,
             _ => false,
         };
         // A completion is matched to its fetch by where it starts.
         let is_in_the_way = |fetch: &Fetch| covers(fetch) || span.len > 0 && fetch.span.offset == span.offset;
         if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && is_in_the_way(fetch))
         {
-            fetches.push(Fetch { segment, span, purpose, start_at: Some(SteadyTime::ZERO), failures: 0 });
+            fetches.push(Fetch { segment, span, wanted, start_at: Some(SteadyTime::ZERO), failures: 0 });
         }
     }
 
@@ -117,7 +115,7 @@ impl Files {
             }
         };
         let end = end.min(block_end).min(self.log.written_until(segment)).max(record.end());
-        self.fetches.want(segment, Span { offset, len: end - offset }, Purpose::Record(record));
+        self.fetches.want(segment, Span { offset, len: end - offset }, Wanted::Record(record));
         Wait
     }
 
@@ -125,7 +123,7 @@ impl Files {
         if fetch.failures == 0 {
             warn!("Cannot read {}: {error}", FileId { folder: self.folder, segment: fetch.segment }.path().display());
         }
-        if let Purpose::Record(record) = fetch.purpose {
+        if let Wanted::Record(record) = fetch.wanted {
             fetch.span = record;
             if self.fetches.0.get_mut().iter().any(|it| (it.segment, it.span.offset) == (fetch.segment, record.offset))
             {
@@ -144,8 +142,8 @@ fn request_for(mut read: Read, seed: Seed) -> Request {
     }
     Request::Job(Box::new(move |disk| {
         let result = Compressed::open(disk, read.file, seed)
-            .and_then(|pack| pack.read(read.offset.into(), &mut read.buffer).map(|_| pack.pages.mended_at.get()));
-        Done::Decompressed(read, result)
+            .and_then(|pack| pack.read(read.offset.into(), &mut read.buffer).map(|_| pack.pages.repaired_at.get()));
+        JobResult::Decompressed(read, result)
     }))
 }
 
@@ -155,7 +153,7 @@ impl Store {
     pub fn read(&self, found: &Found, access: Access) -> Result<Option<Stored<'_>>, Wait> {
         let body = match (self.unchecked_record(found, access)?, self.files()) {
             ((bytes, false), Some(files)) => {
-                let salt = files.seed.salt(self.catalog.segments[found.at.segment].id);
+                let salt = files.seed.salt(self.index.segments[found.at.segment].id);
                 let record = Record::at(bytes, salt, found.entry.offset);
                 record.filter(|record| record.kind == Kind::Message).map(|record| record.body)
             }
@@ -166,40 +164,40 @@ impl Store {
 
     #[inline]
     pub(super) fn unchecked_record(&self, found: &Found, access: Access) -> Result<(&[u8], bool), Wait> {
-        let (segment, span) = (self.catalog.segments[found.at.segment].id, found.entry.span());
+        let (segment, span) = (self.index.segments[found.at.segment].id, found.entry.span());
         match &self.medium {
             Medium::Memory(memory) => Ok((memory.record(segment, span), true)),
-            Medium::Files(files) => files.record(segment, span, self.catalog.block(found.at).records.end(), access),
+            Medium::Files(files) => files.record(segment, span, self.index.block(found.at).records.end(), access),
         }
     }
 
     pub(super) fn start_fetches(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
-        while let Some(key) = self.catalog.poll_wanted() {
-            if let Some(index) = self.catalog.locate(key).map(|at| self.catalog.block(at).index) {
-                let purpose = if index.len == 0 { Purpose::Rebuild(key) } else { Purpose::Index(key) };
-                files.fetches.want(key.segment, index, purpose);
+        while let Some(key) = self.index.poll_wanted() {
+            if let Some(index) = self.index.locate(key).map(|at| self.index.block(at).index) {
+                let wanted = if index.len == 0 { Wanted::Rebuild(key) } else { Wanted::Index(key) };
+                files.fetches.want(key.segment, index, wanted);
             }
         }
-        let (folder, seed, catalog) = (files.folder, files.seed, &self.catalog);
+        let (folder, seed, index) = (files.folder, files.seed, &self.index);
         let (Files { fetches, cache, .. }, requests) = (&mut **files, &mut self.requests);
         fetches.0.get_mut().retain_mut(|fetch| {
             if fetch.start_at.take_if(|at| *at <= now).is_none() {
                 return true;
             }
             let file = FileId { folder, segment: fetch.segment };
-            let Purpose::Rebuild(key) = fetch.purpose else {
+            let Wanted::Rebuild(key) = fetch.wanted else {
                 let buffer = cache.buffer(fetch.span.len as usize);
                 requests.push(request_for(Read { file, offset: fetch.span.offset, buffer }, seed));
                 return true;
             };
-            let Some(block) = catalog.locate(key).map(|at| catalog.block(at).clone()) else {
+            let Some(block) = index.locate(key).map(|at| index.block(at).clone()) else {
                 self.has_fetched = true;
                 return false;
             };
             requests.push(Request::Job(Box::new(move |disk| {
                 let rebuild = |opened: Box<_>| segment::rebuild_index(&*opened, seed.salt(file.segment), &block);
-                Done::Rebuilt(key, segment::open(disk, file, seed).and_then(rebuild))
+                JobResult::Rebuilt(key, segment::open(disk, file, seed).and_then(rebuild))
             })));
             true
         });
@@ -207,7 +205,7 @@ impl Store {
 
     pub(super) fn handle_decompressed(&mut self, now: SteadyTime, read: Read, result: io::Result<Option<u64>>) {
         if let (Ok(Some(offset)), Some(files)) = (&result, self.files_mut())
-            && files.maintenance.note_mended(read.file.segment)
+            && files.maintenance.note_repaired(read.file.segment)
         {
             warn!("{} is damaged at byte {offset}; its parity makes up for that", read.file.path().display());
         }
@@ -216,7 +214,7 @@ impl Store {
 
     pub(super) fn handle_read(&mut self, now: SteadyTime, mut read: Read, result: io::Result<()>) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let is_read = |fetch: &Fetch| !matches!(fetch.purpose, Purpose::Rebuild(_));
+        let is_read = |fetch: &Fetch| !matches!(fetch.wanted, Wanted::Rebuild(_));
         let fetch =
             files.fetches.take(|it| is_read(it) && (it.segment, it.span.offset) == (read.file.segment, read.offset));
         self.has_fetched = true;
@@ -229,25 +227,25 @@ impl Store {
         }
         // What the file lacks reads as zeros, which no checksum passes.
         read.buffer.resize(fetch.span.len as usize, 0);
-        let Purpose::Index(key) = fetch.purpose else {
-            if self.catalog.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
+        let Wanted::Index(key) = fetch.wanted else {
+            if self.index.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
                 files.cache.keep_read(fetch.segment, fetch.span.offset, read.buffer);
             }
             return;
         };
-        let Some(block) = self.catalog.locate(key).map(|at| self.catalog.block(at)) else { return };
+        let Some(block) = self.index.locate(key).map(|at| self.index.block(at)) else { return };
         match segment::index_in(&read.buffer, files.seed.salt(key.segment), block) {
             Some(entries) => self.admit_block(key, entries),
             None => {
                 warn!("Rebuilding the damaged index at byte {} of {}", read.offset, read.file.path().display());
-                files.fetches.want(key.segment, Span::default(), Purpose::Rebuild(key));
+                files.fetches.want(key.segment, Span::default(), Wanted::Rebuild(key));
             }
         }
     }
 
     pub(super) fn handle_rebuilt(&mut self, now: SteadyTime, key: BlockKey, result: io::Result<Vec<Entry>>) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let fetch = files.fetches.take(|fetch| fetch.purpose == Purpose::Rebuild(key));
+        let fetch = files.fetches.take(|fetch| fetch.wanted == Wanted::Rebuild(key));
         self.has_fetched = true;
         match result {
             Ok(entries) => self.admit_block(key, entries),
@@ -258,8 +256,8 @@ impl Store {
 
     /// A message that neither the index nor its own record describes is lost.
     fn admit_block(&mut self, key: BlockKey, mut entries: Vec<Entry>) {
-        let Some(at) = self.catalog.locate(key) else { return };
-        let block = self.catalog.block(at);
+        let Some(at) = self.index.locate(key) else { return };
+        let block = self.index.block(at);
         let len = entries.len().max(block.count.into());
         Entry::pad(&mut entries, len);
         let is_unknown = |found: &Found| found.entry.subject == SubjectId::UNKNOWN;
@@ -267,7 +265,7 @@ impl Store {
             block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown).collect();
         let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
         let witness = first_missing(block, &entries).filter(|_| !unknown.is_empty());
-        self.catalog.admit(key, entries);
+        self.index.admit(key, entries);
         for found in unknown {
             self.lost.add(is_dense.then(|| key.first_seq.plus(found.place as u64)), 0);
             self.first = None;

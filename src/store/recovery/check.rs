@@ -28,7 +28,7 @@ pub enum Finding {
     #[error("{file} ends in an unfinished write at byte {1}, which a broker trims; that is no damage", file = .0.name())]
     Torn(SegmentId, u32),
     #[error("one of the two copies of its checkpoint is damaged; a broker writes a new one")]
-    Worn,
+    CheckpointCopy,
     #[error("{} is missing", .0.name())]
     Missing(SegmentId),
     #[error("{} is blank", .0.name())]
@@ -58,7 +58,7 @@ pub struct Inspection {
 }
 
 /// What the messages add up to.
-struct Tally {
+struct Counts {
     messages: u64,
     bytes: u64,
     by_subject: Vec<u64>,
@@ -67,7 +67,7 @@ struct Tally {
 }
 
 /// A segment, read front to back.
-struct Window {
+struct SegmentReader {
     id: SegmentId,
     file: Option<Box<dyn DiskFile>>,
     len: u64,
@@ -75,7 +75,7 @@ struct Window {
     bytes: Vec<u8>,
 }
 
-impl Window {
+impl SegmentReader {
     fn open(disk: &dyn Disk, folder: Folder, id: SegmentId, seed: Seed) -> io::Result<Self> {
         let file = match segment::open(disk, FileId { folder, segment: id }, seed) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -134,17 +134,17 @@ impl Inspection {
 
     /// Checks the checkpoint, that its segments are there, and the log since. It hands over each note.
     pub fn log(&mut self, disk: &dyn Disk, mut handle_note: impl FnMut(&[u8])) -> io::Result<()> {
-        let (Checkpoint { head, .. }, is_worn) = Checkpoint::read(disk, &self.folder.path())?;
-        if is_worn {
-            self.add(Finding::Worn);
+        let (Checkpoint { head, .. }, has_damage) = Checkpoint::read(disk, &self.folder.path())?;
+        if has_damage {
+            self.add(Finding::CheckpointCopy);
         }
         head.notes.iter().for_each(|note| handle_note(note));
         for (count, segment) in (1..).zip(&head.segments) {
             let ends = segment.blocks.iter().map(|block| block.records.end().max(block.index.end()));
             let needed = ends.chain((count == head.segments.len()).then_some(head.offset)).max().unwrap_or(0);
-            match Window::open(disk, self.folder, segment.id, head.seed)? {
-                Window { file: None, .. } => self.add(Finding::Missing(segment.id)),
-                Window { len, .. } if len < needed.into() => self.add(Finding::Short(segment.id, len)),
+            match SegmentReader::open(disk, self.folder, segment.id, head.seed)? {
+                SegmentReader { file: None, .. } => self.add(Finding::Missing(segment.id)),
+                SegmentReader { len, .. } if len < needed.into() => self.add(Finding::Short(segment.id, len)),
                 _ => {}
             }
         }
@@ -158,7 +158,8 @@ impl Inspection {
             disk.list(&self.folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
         for &id in &on_disk {
             let is_later = id.form == Form::Log && id.number > first.id.number;
-            if is_later && !tail::is_blank(&Window::open(disk, self.folder, id, head.seed)?.rest(SEGMENT_HEADER_BYTES)?)
+            if is_later
+                && !tail::is_blank(&SegmentReader::open(disk, self.folder, id, head.seed)?.rest(SEGMENT_HEADER_BYTES)?)
             {
                 logs.push((id, SEGMENT_HEADER_BYTES, SEGMENT_BYTES_MIN.into()));
             }
@@ -168,7 +169,7 @@ impl Inspection {
             if let Some(skipped) = successor.take().filter(|&successor| successor != id) {
                 self.add(if on_disk.contains(&skipped) { Finding::Blank(skipped) } else { Finding::Missing(skipped) });
             }
-            let window = Window::open(disk, self.folder, id, head.seed)?;
+            let window = SegmentReader::open(disk, self.folder, id, head.seed)?;
             let bytes = window.rest(start)?;
             let mut tail = Tail::new(&bytes, head.seed.salt(id), start, count == logs.len());
             for item in &mut tail {
@@ -194,24 +195,24 @@ impl Inspection {
     pub fn messages(&mut self, disk: &dyn Disk, store: &Store, mut advance: impl FnMut(u64)) -> io::Result<()> {
         self.lost = store.lost.clone();
         let by_subject = vec![0; store.subjects.slots() as usize];
-        let mut tally = Tally { messages: 0, bytes: 0, by_subject, has_unknown: store.recount.is_some() };
+        let mut counts = Counts { messages: 0, bytes: 0, by_subject, has_unknown: store.recount.is_some() };
         let seed = store.files().expect("it was recovered from files").seed;
-        for Segment { id, blocks, .. } in &store.catalog.segments {
-            let mut window = Window::open(disk, self.folder, *id, seed)?;
+        for Segment { id, blocks, .. } in &store.index.segments {
+            let mut window = SegmentReader::open(disk, self.folder, *id, seed)?;
             if id.form == Form::CompressedPack && window.file.is_some() {
                 let pack = Compressed::open(disk, FileId { folder: self.folder, segment: *id }, seed)?;
                 pack.pages.damaged()?.into_iter().for_each(|offset| self.add(Finding::Page(*id, offset)));
             }
             for block in blocks.iter() {
-                self.block(store, &mut window, block, &mut tally)?;
+                self.block(store, &mut window, block, &mut counts)?;
                 advance(block.records.len.into());
             }
         }
         self.lost.seqs.sort_unstable();
-        self.compare(|| "messages".into(), store.totals.messages, tally.messages);
-        if !tally.has_unknown {
-            self.compare(|| "bytes".into(), store.totals.bytes, tally.bytes);
-            for (id, counted) in (0..).map(SubjectId).zip(tally.by_subject) {
+        self.compare(|| "messages".into(), store.totals.messages, counts.messages);
+        if !counts.has_unknown {
+            self.compare(|| "bytes".into(), store.totals.bytes, counts.bytes);
+            for (id, counted) in (0..).map(SubjectId).zip(counts.by_subject) {
                 self.compare(
                     || format!("messages on {}", store.subject(id).escape_ascii()),
                     store.count_of(id),
@@ -228,20 +229,26 @@ impl Inspection {
         }
     }
 
-    fn block(&mut self, store: &Store, window: &mut Window, block: &Block, tally: &mut Tally) -> io::Result<()> {
+    fn block(
+        &mut self,
+        store: &Store,
+        window: &mut SegmentReader,
+        block: &Block,
+        counts: &mut Counts,
+    ) -> io::Result<()> {
         let salt = store.files().expect("it was recovered from files").seed.salt(window.id);
         let entries = self.entries(window, salt, block)?;
         let is_dense = (block.last_seq - block.first_seq).checked_add(1) == Some(block.count.into());
         for place in block.live_from(0) {
             let entry = entries[place];
-            tally.messages += 1;
+            counts.messages += 1;
             if entry.subject == SubjectId::UNKNOWN {
-                tally.has_unknown = true;
+                counts.has_unknown = true;
                 self.lost.add(is_dense.then(|| block.first_seq.plus(place as u64)), 0);
                 continue;
             }
-            tally.bytes += store.size_of_entry(&entry);
-            tally.by_subject.get_mut(entry.subject.0 as usize).into_iter().for_each(|count| *count += 1);
+            counts.bytes += store.size_of_entry(&entry);
+            counts.by_subject.get_mut(entry.subject.0 as usize).into_iter().for_each(|count| *count += 1);
             let record =
                 Record::at(window.read(entry.span())?, salt, entry.offset).filter(|it| it.kind == Kind::Message);
             let agrees = |stored: Stored<'_>| {
@@ -259,7 +266,7 @@ impl Inspection {
     }
 
     /// The open block has no index yet, and neither has one whose index the log has lost.
-    fn entries(&mut self, window: &mut Window, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
+    fn entries(&mut self, window: &mut SegmentReader, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
         if block.index.len > 0 && window.has(block.index) {
             match segment::index_in(window.read(block.index)?, salt, block) {
                 Some(entries) => return Ok(entries),

@@ -18,13 +18,13 @@ use super::codec::Reader;
 use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
 use super::files::Files;
 use super::index::block::{BLOCK_ENTRIES_MAX, Entry};
-use super::index::dedup::Seen;
+use super::index::dedup::MessageId;
 use super::index::messages::Segment;
 use super::index::subjects::{Subject, SubjectId};
 use super::log::Log;
 use super::log::compressed::PACK_DRAFT;
 use super::log::record::{Kind, Record, Stored};
-use super::log::segment::{self, Order, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES};
+use super::log::segment::{self, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, SegmentSize};
 use super::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
 use super::{Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
@@ -44,7 +44,7 @@ pub struct Recovered {
     pub removed: Vec<(StreamSeq, StreamSeq)>,
 }
 
-struct Replay<'a> {
+struct Recovery<'a> {
     disk: &'a dyn Disk,
     folder: Folder,
     store: Store,
@@ -73,32 +73,39 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
 
 /// `None` if the method needs space that the disk lacks.
 fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<Recovered>> {
-    let (Checkpoint { mut head, subjects, ids }, is_worn) = Checkpoint::read(disk, &folder.path())?;
+    let (Checkpoint { mut head, subjects, ids }, has_damage) = Checkpoint::read(disk, &folder.path())?;
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
     head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
     let mut files = Files::new(folder, &head);
-    files.maintenance.is_worn = is_worn;
+    files.maintenance.is_checkpoint_owed = has_damage;
     files.maintenance.review_soon();
     let mut needed: Vec<_> = head.segments.iter().map(|segment| segment.id).collect();
     let first = *needed.last().expect("a checkpoint has the active segment");
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
-    let mut replay =
-        Replay { disk, folder, store, notes: head.notes, removed: Vec::new(), is_after_damage: false, successor: None };
+    let mut recovery = Recovery {
+        disk,
+        folder,
+        store,
+        notes: head.notes,
+        removed: Vec::new(),
+        is_after_damage: false,
+        successor: None,
+    };
 
-    replay.has_records(first, head.offset)?;
+    recovery.has_records(first, head.offset)?;
     let mut logs = vec![first];
     for &segment in on_disk.iter().filter(|id| id.form == Form::Log && id.number > first.number) {
-        if replay.has_records(segment, SEGMENT_HEADER_BYTES)? {
+        if recovery.has_records(segment, SEGMENT_HEADER_BYTES)? {
             logs.push(segment);
         }
     }
-    let mut newest = replay.segment(first, head.offset, logs.len() == 1)?;
+    let mut newest = recovery.segment(first, head.offset, logs.len() == 1)?;
     for &segment in &logs[1..] {
-        replay.roll(segment, newest.end)?;
-        newest = replay.segment(segment, SEGMENT_HEADER_BYTES, Some(&segment) == logs.last())?;
+        recovery.roll(segment, newest.end)?;
+        newest = recovery.segment(segment, SEGMENT_HEADER_BYTES, Some(&segment) == logs.last())?;
     }
-    if let Some(successor) = replay.successor {
+    if let Some(successor) = recovery.successor {
         if !on_disk.contains(&successor) {
             return Err(io::Error::new(
                 io::ErrorKind::NotFound,
@@ -106,7 +113,7 @@ fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Opt
             ));
         }
         // It was never written, but must stay for as long as a replay meets the mark that names it.
-        replay.files().maintenance.retire(Segment::new(successor, StreamSeq::NONE, 1));
+        recovery.files().maintenance.retire(Segment::new(successor, StreamSeq::NONE, 1));
         needed.push(successor);
     }
 
@@ -119,19 +126,19 @@ fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Opt
         disk::remove_if_there(disk, &folder.path().join(name))?;
     }
     disk.sync_dir(&folder.path())?;
-    if !replay.resume(&newest, method)? {
+    if !recovery.resume(&newest, method)? {
         return Ok(None);
     }
     // It is listed with its first message from the start. An unreadable index is no reason not to open.
-    _ = replay.wait_for(|store| store.first_from(StreamSeq::NONE));
-    let Replay { mut store, notes, removed, .. } = replay;
+    _ = recovery.wait_for(|store| store.first_from(StreamSeq::NONE));
+    let Recovery { mut store, notes, removed, .. } = recovery;
     _ = store.first();
     store.trim_cache(0);
     store.subjects.ensure_index();
     Ok(Some(Recovered { store, notes, removed }))
 }
 
-impl Replay<'_> {
+impl Recovery<'_> {
     fn file(&self, segment: SegmentId) -> FileId {
         FileId { folder: self.folder, segment }
     }
@@ -175,8 +182,8 @@ impl Replay<'_> {
             self.is_after_damage = true;
         }
         self.files().maintenance.note_sealed(sealed_len);
-        self.store.catalog.close_block(Span::default());
-        self.store.catalog.start_segment(Segment::new(segment, self.store.totals.last_seq.next(), file_bytes));
+        self.store.index.close_block(Span::default());
+        self.store.index.start_segment(Segment::new(segment, self.store.totals.last_seq.next(), file_bytes));
         Ok(())
     }
 
@@ -212,7 +219,7 @@ impl Replay<'_> {
 
     /// Readies the log for its next write. Returns whether the disk had the space for that.
     fn resume(&mut self, newest: &Newest, method: Method) -> io::Result<bool> {
-        let id = self.file(self.store.catalog.active().id);
+        let id = self.file(self.store.index.active().id);
         let (file, end) = (self.disk.open(&id.path())?, newest.end);
         if newest.is_torn && method == Method::Rewriting {
             warn!("Trimming an unfinished write at byte {end} of {}", id.path().display());
@@ -226,7 +233,7 @@ impl Replay<'_> {
         };
         // The limit on the size of files may be lower than when the segment was made.
         let bytes_max = disk::log_bytes_max(self.disk);
-        self.store.catalog.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
+        self.store.index.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
         let files = self.files();
         files.log = Log::new(id, end, files.seed);
         if torn_bytes > 0 {
@@ -250,7 +257,7 @@ impl Replay<'_> {
     /// Goes on in a new segment, without a further write to the one that ends here.
     fn start_segment(&mut self, end: u32) -> io::Result<()> {
         let (seed, segment) = (self.files().seed, SegmentId::log(self.files().space.take_number()));
-        let order = Order { wanted_bytes: 0, needed_bytes: SEGMENT_BYTES_MIN, purpose: Purpose::Removals };
+        let order = SegmentSize { wanted_bytes: 0, needed_bytes: SEGMENT_BYTES_MIN, purpose: Purpose::Removals };
         let file = self.file(segment);
         segment::prepare(self.disk, file, seed, order)?;
         self.successor = None;
@@ -305,8 +312,8 @@ impl Replay<'_> {
             return Ok(());
         };
         self.reach(stored.seq, stored.time, stored.seq);
-        if place < self.store.catalog.open_entries().len() {
-            self.store.catalog.close_block(Span::default());
+        if place < self.store.index.open_entries().len() {
+            self.store.index.close_block(Span::default());
         }
         if record.kind == Kind::Erased {
             return Ok(());
@@ -340,7 +347,7 @@ impl Replay<'_> {
         let mut body = Reader(record.body);
         match record.kind {
             Kind::Message | Kind::Erased => {}
-            Kind::Index => self.store.catalog.close_block(Span { offset, len: record.len() as u32 }),
+            Kind::Index => self.store.index.close_block(Span { offset, len: record.len() as u32 }),
             Kind::Mark => {
                 if let (Some(_), Some(seq), Some(time)) =
                     (body.number(), body.number().map(StreamSeq), body.signed().map(Timestamp))
@@ -368,7 +375,7 @@ impl Replay<'_> {
             }
             Kind::Cleared => drop(self.store.forget_all()),
             Kind::Id => {
-                let Some(seen) = Seen::read(record.body).filter(|seen| seen.seq < StreamSeq::MAX) else {
+                let Some(seen) = MessageId::read(record.body).filter(|seen| seen.seq < StreamSeq::MAX) else {
                     return Ok(());
                 };
                 if seen.seq > self.store.totals.last_seq {

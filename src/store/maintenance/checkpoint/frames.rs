@@ -153,7 +153,7 @@ impl<'a> Frames<'a> {
 pub struct Contents {
     pub data: Vec<u8>,
     /// The file is damaged, and the data is whole all the same.
-    pub is_worn: bool,
+    pub has_damage: bool,
 }
 
 /// `None` if the damage is beyond repair.
@@ -182,12 +182,12 @@ pub fn read_remains(file: &dyn DiskFile) -> io::Result<Vec<u8>> {
 
 /// Format 2 writes any number of frames twice.
 fn read_doubled(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
-    let mut contents = Contents { data: Vec::new(), is_worn: false };
+    let mut contents = Contents { data: Vec::new(), has_damage: false };
     for (count, start) in (0..).zip((0..len).step_by(2 * DOUBLED_FRAME_BYTES)) {
         let pair = read_around_damage(file, start, (len - start).min(2 * DOUBLED_FRAME_BYTES as u64) as usize)?;
         let copies = [0, pair.len() / 2].map(|at| data_in(&pair[at..], count));
         let Some(data) = copies[0].or(copies[1]) else { return Ok(None) };
-        contents.is_worn |= copies.contains(&None);
+        contents.has_damage |= copies.contains(&None);
         contents.data.extend_from_slice(data);
     }
     Ok(Some(contents))
@@ -195,7 +195,7 @@ fn read_doubled(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
 
 fn read_striped(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
     let (frames, stripe_frames) = (len.div_ceil(FRAME_BYTES as u64) as usize, DATA_FRAMES_MAX + PARITY_FRAMES);
-    let (mut compressed, mut is_worn) = (Vec::new(), false);
+    let (mut compressed, mut has_damage) = (Vec::new(), false);
     for first in (0..frames).step_by(stripe_frames) {
         let count = stripe_frames.min(frames - first);
         let stripe = read_around_damage(file, (first * FRAME_BYTES) as u64, count * FRAME_BYTES)?;
@@ -204,7 +204,7 @@ fn read_striped(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
         for (position, frame) in (first..).zip(stripe.chunks(FRAME_BYTES)) {
             xor_into(&mut errors[position % PARITY_FRAMES], frame);
         }
-        is_worn |= errors.iter().flatten().any(|&byte| byte != 0);
+        has_damage |= errors.iter().flatten().any(|&byte| byte != 0);
         for (position, frame) in (first..).zip(stripe.chunks(FRAME_BYTES)).take(count.saturating_sub(PARITY_FRAMES)) {
             let (seed, error) = (striped_seed(position), &mut errors[position % PARITY_FRAMES]);
             let data = data_in(frame, seed);
@@ -217,7 +217,7 @@ fn read_striped(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
     }
     let mut data = Vec::new();
     let is_whole = FrameDecoder::new(&compressed[..]).read_to_end(&mut data).is_ok();
-    Ok(is_whole.then_some(Contents { data, is_worn }))
+    Ok(is_whole.then_some(Contents { data, has_damage }))
 }
 
 #[cfg(test)]
@@ -249,7 +249,7 @@ mod tests {
     }
 
     fn read_back(file: &dyn DiskFile) -> Option<(Vec<u8>, bool)> {
-        read(file).unwrap().map(|contents| (contents.data, contents.is_worn))
+        read(file).unwrap().map(|contents| (contents.data, contents.has_damage))
     }
 
     #[test]

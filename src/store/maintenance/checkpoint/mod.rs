@@ -17,7 +17,7 @@ use crate::base::time::Timestamp;
 use crate::store::codec::{Put, Reader};
 use crate::store::disk::{Disk, Form, SegmentId};
 use crate::store::index::block::Block;
-use crate::store::index::dedup::{Dedup, DedupSnapshot, Seen};
+use crate::store::index::dedup::{Dedup, DedupSnapshot, MessageId};
 use crate::store::index::messages::Segment;
 use crate::store::index::subjects::{Chunks, Subject, SubjectId, Subjects};
 use crate::store::log::segment::Seed;
@@ -119,8 +119,8 @@ impl Checkpoint {
     pub fn read(disk: &dyn Disk, folder: &Path) -> io::Result<(Self, bool)> {
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "both copies of its checkpoint are damaged");
         let file = disk.open(&folder.join(CHECKPOINT))?;
-        let frames::Contents { data, is_worn } = frames::read(&*file)?.ok_or_else(damaged)?;
-        Ok((Self::decode(&mut Reader(&data)).ok_or_else(damaged)?, is_worn))
+        let frames::Contents { data, has_damage } = frames::read(&*file)?.ok_or_else(damaged)?;
+        Ok((Self::decode(&mut Reader(&data)).ok_or_else(damaged)?, has_damage))
     }
 
     pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
@@ -145,7 +145,7 @@ impl Checkpoint {
             }
         }
         while let mut piece @ [_, ..] = reader.bytes()? {
-            while let Some(seen) = Seen::read(piece) {
+            while let Some(seen) = MessageId::read(piece) {
                 piece = &piece[seen.len()..];
                 ids.insert(seen);
             }

@@ -14,7 +14,7 @@ use tracing::{info, warn};
 use self::checkpoint_room::CheckpointRoom;
 use self::pressure::Pressure;
 use self::refusal::{REFUSAL_LASTS, Refusal};
-use super::Done;
+use super::JobResult;
 use super::reserve::{self, Demand, Grant};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::store::disk::{self, FileId, Request, SegmentId};
@@ -22,7 +22,7 @@ use crate::store::files::Files;
 use crate::store::index::messages::Segment;
 use crate::store::log::record::MESSAGE_OVERHEAD_BYTES;
 use crate::store::log::segment::{
-    self, Order, Prepared, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES,
+    self, Prepared, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, SegmentSize,
 };
 use crate::store::{Medium, Store, Wait};
 
@@ -38,7 +38,7 @@ const GROWTH_MAX: u64 = 8;
 /// What a quiet stream may keep allocated beyond its needs.
 const IDLE_WASTE_BYTES_MAX: u64 = 1 << 20;
 /// The same on a disk that is full.
-const CRAMPED_WASTE_BYTES_MAX: u64 = 2 * SEGMENT_BYTES_MIN as u64;
+const FULL_DISK_WASTE_BYTES_MAX: u64 = 2 * SEGMENT_BYTES_MIN as u64;
 /// A compressed stream keeps its plain end smaller by this factor, or that would be most of what it takes.
 const COMPRESSED_SCALE: u64 = 8;
 
@@ -49,7 +49,7 @@ enum Spare {
     Ready(Prepared),
 }
 
-pub struct Space {
+pub struct LogSpace {
     pub next_number: u64,
     spare: Spare,
     /// The size of segment that a waiting message needs.
@@ -74,7 +74,7 @@ pub struct Space {
     pub pressure: Pressure,
 }
 
-impl Space {
+impl LogSpace {
     pub fn new(next_number: u64) -> Self {
         Self {
             next_number,
@@ -111,7 +111,7 @@ impl Space {
         self.note_refusal(now, error);
     }
 
-    pub fn is_cramped(&self) -> bool {
+    pub fn is_disk_full(&self) -> bool {
         self.refusal.is_some() || self.checkpoint_room.refusal().is_some()
     }
 
@@ -186,7 +186,7 @@ impl Store {
     #[inline]
     fn has_room(&self, content_len: usize, purpose: Purpose) -> bool {
         self.files().is_none_or(|files| {
-            u64::from(files.log.end() + room_for(content_len)) <= self.catalog.active().file_bytes
+            u64::from(files.log.end() + room_for(content_len)) <= self.index.active().file_bytes
                 && !files.log.is_stuck()
                 && files.space.purpose <= purpose
         })
@@ -291,17 +291,17 @@ impl Store {
         space.purpose = purpose;
         space.is_marker_waiting = false;
         (space.rolled_at, space.needed_bytes, space.is_reclaiming) = (now, 0, false);
-        let sealed = self.catalog.active_mut();
+        let sealed = self.index.active_mut();
         sealed.file_bytes = sealed.file_bytes.max(files.log.end().into());
         files.maintenance.note_sealed(files.log.end());
         files.log.roll(id);
-        self.catalog.start_segment(Segment::new(id, self.totals.last_seq.next(), len.into()));
+        self.index.start_segment(Segment::new(id, self.totals.last_seq.next(), len.into()));
     }
 
     fn wanted_bytes(&self, now: SteadyTime) -> u32 {
         let Some(files) = self.files().filter(|files| !files.space.is_reclaiming) else { return SEGMENT_BYTES_MIN };
         let (used, elapsed) = (u64::from(files.log.end()), (now - files.space.rolled_at).0.max(1) as u64);
-        let by_rate = (used * FILL_TIME.0 as u64 / elapsed).min(self.catalog.active().file_bytes * GROWTH_MAX);
+        let by_rate = (used * FILL_TIME.0 as u64 / elapsed).min(self.index.active().file_bytes * GROWTH_MAX);
         let wanted = by_rate
             .max(self.totals.bytes / 4 / files.scale())
             .clamp(SEGMENT_BYTES_MIN.into(), SEGMENT_BYTES_MAX.into());
@@ -309,14 +309,14 @@ impl Store {
     }
 
     /// Gives up allocated space that a stream which has gone quiet, or whose disk is full, has no use for.
-    pub(super) fn reclaim_space(&mut self, now: SteadyTime, is_idle: bool, is_cramped: bool) {
+    pub(super) fn reclaim_space(&mut self, now: SteadyTime, is_idle: bool, is_disk_full: bool) {
         let checkpoint_bytes = self.checkpoint_bytes();
         let Medium::Files(files) = &mut self.medium else { return };
-        let allowed = match is_idle && is_cramped {
-            true => CRAMPED_WASTE_BYTES_MAX,
+        let allowed = match is_idle && is_disk_full {
+            true => FULL_DISK_WASTE_BYTES_MAX,
             false => IDLE_WASTE_BYTES_MAX.max(self.totals.bytes / 2) / files.scale(),
         };
-        let (space, active) = (&mut files.space, self.catalog.active());
+        let (space, active) = (&mut files.space, self.index.active());
         space.checkpoint_room.trim(checkpoint_bytes);
         if let Spare::Ready(Prepared { id, len, .. }) = space.spare
             && u64::from(len) > allowed
@@ -328,7 +328,7 @@ impl Store {
         }
         let removed_bytes = u64::from(files.log.end()).saturating_sub(active.live_bytes);
         let waste_bytes = active.file_bytes.saturating_sub(active.live_bytes);
-        let is_wasteful = if is_cramped {
+        let is_wasteful = if is_disk_full {
             space.purpose == Purpose::Messages && removed_bytes > active.live_bytes.max((SEGMENT_BYTES_MIN / 2).into())
                 || is_idle && waste_bytes > allowed.max(active.live_bytes / 4)
         } else {
@@ -343,7 +343,7 @@ impl Store {
 
     pub(in crate::store) fn provide_space(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (space, end, len) = (&mut files.space, files.log.end(), self.catalog.active().file_bytes);
+        let (space, end, len) = (&mut files.space, files.log.end(), self.index.active().file_bytes);
         match space.spare {
             Spare::Ready(spare) if spare.purpose != Purpose::Messages => return self.roll(now),
             Spare::Ready(spare) if spare.len < space.needed_bytes => {
@@ -359,7 +359,7 @@ impl Store {
             Spare::None => {}
         }
         // Acks and deletes go on in small segments, each freed by a checkpoint, so a full disk takes any number of them.
-        space.is_reclaiming |= space.is_cramped()
+        space.is_reclaiming |= space.is_disk_full()
             && u64::from(end + SLACK_BYTES / 2) > len
             && now >= space.reclaim_at
             && files.log.has_staged();
@@ -373,14 +373,14 @@ impl Store {
         let (file, seed) = (FileId { folder: files.folder, segment: SegmentId::log(space.take_number()) }, files.seed);
         let needed_bytes = space.needed_bytes.max(SEGMENT_BYTES_MIN).next_multiple_of(4096);
         space.spare = Spare::Preparing(purpose);
-        let order = Order { wanted_bytes: self.wanted_bytes(now), needed_bytes, purpose };
-        let job = move |disk: &dyn crate::store::Disk| Done::Prepared(segment::prepare(disk, file, seed, order));
+        let order = SegmentSize { wanted_bytes: self.wanted_bytes(now), needed_bytes, purpose };
+        let job = move |disk: &dyn crate::store::Disk| JobResult::Prepared(segment::prepare(disk, file, seed, order));
         self.requests.push(Request::Job(Box::new(job)));
     }
 
     pub(in crate::store) fn handle_prepared(&mut self, now: SteadyTime, result: io::Result<Prepared>) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (was_cramped, space) = (files.space.is_cramped(), &mut files.space);
+        let (was_disk_full, space) = (files.space.is_disk_full(), &mut files.space);
         let was_for_markers = space.spare == Spare::Preparing(Purpose::Markers);
         space.are_markers_refused = was_for_markers && result.is_err();
         match result {
@@ -403,7 +403,7 @@ impl Store {
                 files.maintenance.review_soon();
             }
         }
-        self.follow_space(now, was_cramped);
+        self.follow_space(now, was_disk_full);
     }
 
     pub(in crate::store) fn poll_demand(&mut self) -> Option<Demand> {
@@ -413,15 +413,16 @@ impl Store {
 
     pub(in crate::store) fn reserve_for_checkpoint(&mut self) {
         if let (Some(demand), Some(&Files { folder, .. })) = (self.poll_demand(), self.files()) {
-            let job =
-                move |disk: &dyn crate::store::Disk| Done::Reserved(reserve::cover_checkpoint(disk, folder, demand));
+            let job = move |disk: &dyn crate::store::Disk| {
+                JobResult::Reserved(reserve::cover_checkpoint(disk, folder, demand))
+            };
             self.requests.push(Request::Job(Box::new(job)));
         }
     }
 
     pub(in crate::store) fn handle_reserved(&mut self, now: SteadyTime, result: io::Result<Grant>) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (was_cramped, space) = (files.space.is_cramped(), &mut files.space);
+        let (was_disk_full, space) = (files.space.is_disk_full(), &mut files.space);
         let covered_bytes = result.and_then(|grant| {
             space.is_margin_spent = grant.is_margin_spent;
             space.pack_bytes_max = grant.pack_bytes_max;
@@ -432,21 +433,21 @@ impl Store {
             files.maintenance.review_soon();
         }
         space.checkpoint_room.handle_answer(now, covered_bytes);
-        self.follow_space(now, was_cramped);
+        self.follow_space(now, was_disk_full);
     }
 
     /// Logs that the disk has begun or ceased to refuse space, and starts what may free some before a publish looks.
-    fn follow_space(&mut self, now: SteadyTime, was_cramped: bool) {
+    fn follow_space(&mut self, now: SteadyTime, was_disk_full: bool) {
         let Some(Files { space, folder, .. }) = self.files() else { return };
         match space.refusal.as_ref().or(space.checkpoint_room.refusal()) {
-            Some(refusal) if !was_cramped => {
+            Some(refusal) if !was_disk_full => {
                 warn!("Cannot extend {}, so publishes may be refused: {}", folder.path().display(), refusal.cause());
             }
-            None if was_cramped => info!("{} has space again", folder.path().display()),
+            None if was_disk_full => info!("{} has space again", folder.path().display()),
             _ => {}
         }
-        if space.is_cramped() {
-            self.keep_up(now);
+        if space.is_disk_full() {
+            self.maintain(now);
         }
     }
 }

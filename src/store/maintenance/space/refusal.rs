@@ -8,7 +8,7 @@ use crate::store::disk;
 /// After this long the disk is asked again.
 pub const REFUSAL_LASTS: Nanos = Nanos::from_millis(100);
 /// For this long after the first refusal, a publish waits for housekeeping that may free space.
-const PATIENCE: Nanos = SECOND;
+const WAIT_FOR_MAINTENANCE: Nanos = SECOND;
 
 pub struct Refusal {
     cause: String,
@@ -38,7 +38,7 @@ impl Refusal {
     }
 
     pub fn is_recent(&self, now: SteadyTime) -> bool {
-        now < self.since + PATIENCE
+        now < self.since + WAIT_FOR_MAINTENANCE
     }
 
     /// Has the disk asked again at the next need.

@@ -62,17 +62,17 @@ impl Count {
     pub fn go_on(&mut self, store: &Store, filter: &Filter) -> Result<u64, Wait> {
         let (cost_each, matches) = store.matcher(filter);
         while let Some((seqs, sign)) = self.stretches.last_mut() {
-            let is_within = |&at: &_| !seqs.is_empty() && store.catalog.block(at).first_seq < seqs.end;
-            let Some(at) = store.catalog.block_from(seqs.start).filter(is_within) else {
+            let is_within = |&at: &_| !seqs.is_empty() && store.index.block(at).first_seq < seqs.end;
+            let Some(at) = store.index.block_from(seqs.start).filter(is_within) else {
                 self.stretches.pop();
                 continue;
             };
             store.spend(cost::BLOCK)?;
-            let block = store.catalog.block(at);
+            let block = store.index.block(at);
             let count = if filter.is_everything() && seqs.start <= block.first_seq && block.last_seq < seqs.end {
                 usize::from(block.live_count)
             } else {
-                let entries = store.catalog.entries(at)?;
+                let entries = store.index.entries(at)?;
                 let places = place_from(entries, seqs.start)..place_from(entries, seqs.end);
                 store.charge(places.len() as u32 * cost_each);
                 self.steps += places.len() as u64;

@@ -47,7 +47,7 @@ pub struct AsOfSearch {
 impl Store {
     #[inline]
     pub fn find(&self, seq: StreamSeq) -> Result<Option<Found>, Wait> {
-        self.catalog.find(seq)
+        self.index.find(seq)
     }
 
     /// The first message at or after `from`.
@@ -64,8 +64,8 @@ impl Store {
         cost_each: u32,
         is_wanted: impl Fn(&Entry) -> bool,
     ) -> Result<Option<Found>, Wait> {
-        while let Some(at) = self.catalog.block_from(*from) {
-            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+        while let Some(at) = self.index.block_from(*from) {
+            let (block, entries) = (self.index.block(at), self.index.entries(at)?);
             let start = place_from(entries, *from);
             if let Some(place) = block.live_from(start).find(|&place| is_wanted(&entries[place])) {
                 self.charge((place - start) as u32 * cost_each);
@@ -83,10 +83,10 @@ impl Store {
 
     /// Where the messages stored at or after `time` begin. Earlier ones may follow, where times step back.
     pub fn seq_from_time(&self, time: Timestamp) -> Result<StreamSeq, Wait> {
-        let Some(at) = self.catalog.block_from_time(time) else { return Ok(self.totals.last_seq.next()) };
-        let entries = self.catalog.entries(at)?;
+        let Some(at) = self.index.block_from_time(time) else { return Ok(self.totals.last_seq.next()) };
+        let entries = self.index.entries(at)?;
         let found = entries.iter().find(|entry| entry.time >= time);
-        Ok(found.map_or(self.catalog.block(at).last_seq.next(), |entry| entry.seq))
+        Ok(found.map_or(self.index.block(at).last_seq.next(), |entry| entry.seq))
     }
 
     /// The subject's last message at or before `until`, which moves down as the search goes on.
@@ -95,8 +95,8 @@ impl Store {
     /// where removals have broken that chain.
     pub(super) fn last_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
         let floor = self.subjects.get(id).map_or(StreamSeq::MAX, |subject| subject.first);
-        while let Some(at) = self.catalog.block_until(*until).filter(|_| *until >= floor) {
-            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+        while let Some(at) = self.index.block_until(*until).filter(|_| *until >= floor) {
+            let (block, entries) = (self.index.block(at), self.index.entries(at)?);
             let end = place_from(entries, *until);
             let end = end + usize::from(entries.get(end).is_some_and(|entry| entry.seq == *until));
             let place = entries[..end].iter().rposition(|entry| entry.subject == id);
@@ -257,8 +257,8 @@ impl Store {
     /// The last message at or before `until` that matches. `until` moves down to it, or as far as the search came.
     fn scan_back(&self, until: &mut StreamSeq, filter: &Filter) -> Result<Option<Found>, Wait> {
         let (cost_each, matches) = self.matcher(filter);
-        while let Some(at) = self.catalog.block_until(*until) {
-            let (block, entries) = (self.catalog.block(at), self.catalog.entries(at)?);
+        while let Some(at) = self.index.block_until(*until) {
+            let (block, entries) = (self.index.block(at), self.index.entries(at)?);
             let end = entries.partition_point(|entry| entry.seq <= *until);
             // The places of lost records repeat the sequence before them, and a step must not end among those.
             let start = entries.get(end.saturating_sub(SCAN_STEP)).map_or(0, |entry| place_from(entries, entry.seq));

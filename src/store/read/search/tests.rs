@@ -54,9 +54,9 @@ impl Trial {
 
     fn finish<T>(&mut self, mut search: impl FnMut(&mut Store) -> Result<T, Wait>) -> T {
         for _ in 0..1_000_000 {
-            self.writer.store.fuel.set(self.slice);
+            self.writer.store.budget.set(self.slice);
             let outcome = search(&mut self.writer.store);
-            self.fuel_used += u64::from(self.slice - self.writer.store.fuel.get());
+            self.fuel_used += u64::from(self.slice - self.writer.store.budget.get());
             match outcome {
                 Ok(found) => return found,
                 Err(Wait) if self.writer.store.is_spent() => {}

@@ -7,21 +7,21 @@
 //! their removals, and a second reads those that remain.
 
 mod extent;
-mod replay;
+mod first_pass;
+mod live_messages;
 mod salts;
 mod seq_set;
-mod survey;
 
 use std::io;
 
 use self::extent::{Extent, message_in};
+use self::first_pass::FirstPass;
 use self::seq_set::SeqSet;
-use self::survey::Survey;
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::Lost;
 use crate::store::disk::{self, Disk, Folder, SegmentId};
-use crate::store::index::dedup::{Dedup, Seen};
+use crate::store::index::dedup::{Dedup, MessageId};
 use crate::store::log::record::{Content, Kind, Record};
 use crate::store::log::segment;
 use crate::store::maintenance::checkpoint::{CHECKPOINT, CHECKPOINT_DRAFT, Checkpoint, read_remains};
@@ -71,20 +71,20 @@ fn unless_lost<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn id_in<'a>(record: &Record<'a>) -> Option<Seen<'a>> {
-    let of_message = || message_in(record).map(|it| Seen { time: it.time, seq: it.seq, id: it.content.id() });
-    if record.kind == Kind::Id { Seen::read(record.body) } else { of_message() }.filter(|seen| !seen.id.is_empty())
+fn id_in<'a>(record: &Record<'a>) -> Option<MessageId<'a>> {
+    let of_message = || message_in(record).map(|it| MessageId { time: it.time, seq: it.seq, id: it.content.id() });
+    if record.kind == Kind::Id { MessageId::read(record.body) } else { of_message() }.filter(|seen| !seen.id.is_empty())
 }
 
 impl Salvage {
     /// Makes the first pass, and shows the notes in their order.
     pub fn begin(disk: &dyn Disk, folder: Folder, mut see: impl FnMut(Note<'_>)) -> io::Result<Self> {
-        let (mut survey, mut ids) = (Survey::new(disk, folder), Dedup::default());
+        let (mut first_pass, mut ids) = (FirstPass::new(disk, folder), Dedup::default());
         let checkpoint = unless_lost(Checkpoint::read(disk, &folder.path()))?;
         let has_checkpoint = checkpoint.is_some();
         if let Some((checkpoint, _)) = checkpoint {
             checkpoint.head.notes.iter().for_each(|note| see(Note::Whole(note)));
-            survey.after_checkpoint(&checkpoint.head, &mut see)?;
+            first_pass.after_checkpoint(&checkpoint.head, &mut see)?;
             ids = checkpoint.ids;
         } else {
             for name in [CHECKPOINT, CHECKPOINT_DRAFT] {
@@ -92,20 +92,20 @@ impl Salvage {
                     see(Note::Remains(&read_remains(&*file)?));
                 }
             }
-            survey.without_checkpoint(&mut see)?;
+            first_pass.without_checkpoint(&mut see)?;
         }
-        let Survey { mut replay, extents, mut with_ids, unreadable, is_end_known, .. } = survey;
+        let FirstPass { mut live_messages, extents, mut with_ids, unreadable, is_end_known, .. } = first_pass;
         with_ids.sort_by_key(|(extent, _)| extent.first_seq);
-        let doubtful_until = replay.finish();
-        let (lost, last_seq) = (replay.lost, replay.last_seq);
+        let doubtful_until = live_messages.finish();
+        let (lost, last_seq) = (live_messages.lost, live_messages.last_seq);
         let outcome = Outcome { has_checkpoint, unreadable, lost, last_seq, is_end_known, doubtful_until };
         Ok(Self {
             extents,
             with_ids,
             ids,
-            unshown: replay.live,
-            last_time: replay.last_time,
-            last_id: replay.last_id,
+            unshown: live_messages.live,
+            last_time: live_messages.last_time,
+            last_id: live_messages.last_id,
             outcome,
         })
     }
@@ -133,13 +133,13 @@ impl Salvage {
         mut see: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut bytes = Vec::new();
-        let mut show = |seen: Seen<'_>| {
+        let mut show = |seen: MessageId<'_>| {
             bytes.clear();
             seen.write(&mut bytes);
             if seen.time > expired_until && !self.unshown.contains(seen.seq) { see(&bytes) } else { Ok(()) }
         };
         for mut piece in self.ids.snapshot().pieces() {
-            while let Some(seen) = Seen::read(piece) {
+            while let Some(seen) = MessageId::read(piece) {
                 piece = &piece[seen.len()..];
                 show(seen)?;
             }

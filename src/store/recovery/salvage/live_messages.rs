@@ -6,7 +6,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::codec::Reader;
 use crate::store::disk::SegmentId;
-use crate::store::index::dedup::Seen;
+use crate::store::index::dedup::MessageId;
 use crate::store::log::record::{HEADER_BYTES, Kind, Record};
 use crate::store::{Lost, Store};
 
@@ -37,7 +37,7 @@ impl Gap {
 }
 
 #[derive(Default)]
-pub struct Replay {
+pub struct LiveMessages {
     /// The messages that were stored and not removed, whether or not they can be read.
     pub live: SeqSet,
     /// Those that were lost and are not in `live`.
@@ -54,7 +54,7 @@ pub struct Replay {
     is_clear_pending: bool,
 }
 
-impl Replay {
+impl LiveMessages {
     pub fn handle_gap(&mut self, gap: Gap) {
         self.gap = self.gap.max(gap);
     }
@@ -95,7 +95,7 @@ impl Replay {
             Kind::Cleared => self.is_clear_pending = true,
             Kind::Id => {
                 if let Some(seen) =
-                    Seen::read(record.body).filter(|it| it.seq > self.last_seq && it.seq <= Store::PLACED_SEQ_MAX)
+                    MessageId::read(record.body).filter(|it| it.seq > self.last_seq && it.seq <= Store::PLACED_SEQ_MAX)
                 {
                     self.reach(seen.seq.previous());
                     self.advance(seen.seq, seen.time, seen.id);
@@ -145,42 +145,42 @@ mod tests {
     use crate::store::index::subjects::SubjectId;
     use crate::store::log::record::{Content, Stored};
 
-    fn take(replay: &mut Replay, kind: Kind, body: &[u8]) {
-        replay.handle_record(&Record { kind, place: 0, is_bound: false, body });
+    fn take(live_messages: &mut LiveMessages, kind: Kind, body: &[u8]) {
+        live_messages.handle_record(&Record { kind, place: 0, is_bound: false, body });
     }
 
-    fn store(replay: &mut Replay, seq: u64) {
+    fn store(live_messages: &mut LiveMessages, seq: u64) {
         let (content, mut bytes) = (Content { subject: b"a", ..Content::default() }, Vec::new());
         Stored { seq: StreamSeq(seq), time: Timestamp(1), subject_id: SubjectId(0), content }.write(&mut bytes);
-        take(replay, Kind::Message, &bytes[HEADER_BYTES..]);
+        take(live_messages, Kind::Message, &bytes[HEADER_BYTES..]);
     }
 
-    fn live(replay: &Replay) -> Vec<u64> {
-        replay.live.iter().map(|seq| seq.0).collect()
+    fn live(live_messages: &LiveMessages) -> Vec<u64> {
+        live_messages.live.iter().map(|seq| seq.0).collect()
     }
 
     #[test]
     fn damage_hides_messages_that_count_until_they_are_removed_and_freed_segments_hide_none() {
-        let (mut replay, mut removal) = (Replay::default(), Vec::new());
-        store(&mut replay, 1);
-        replay.handle_gap(Gap::Record);
-        store(&mut replay, 4);
+        let (mut live_messages, mut removal) = (LiveMessages::default(), Vec::new());
+        store(&mut live_messages, 1);
+        live_messages.handle_gap(Gap::Record);
+        store(&mut live_messages, 4);
         removal.put_signed(2);
         removal.put(0);
-        take(&mut replay, Kind::Removed, &removal);
-        assert_eq!((live(&replay), replay.finish()), (vec![1, 3, 4], None));
-        replay.handle_gap(Gap::Segments);
-        store(&mut replay, 9);
-        assert_eq!((live(&replay), replay.finish()), (vec![1, 3, 4, 9], Some(StreamSeq(8))));
+        take(&mut live_messages, Kind::Removed, &removal);
+        assert_eq!((live(&live_messages), live_messages.finish()), (vec![1, 3, 4], None));
+        live_messages.handle_gap(Gap::Segments);
+        store(&mut live_messages, 9);
+        assert_eq!((live(&live_messages), live_messages.finish()), (vec![1, 3, 4, 9], Some(StreamSeq(8))));
     }
 
     #[test]
     fn a_purge_that_follows_a_gap_takes_the_packed_messages_before_it_and_none_after_it() {
-        let mut replay = Replay::default();
-        [5, 20].into_iter().for_each(|seq| replay.live.insert(StreamSeq(seq)));
-        replay.handle_gap(Gap::Segments);
-        take(&mut replay, Kind::Cleared, b"");
-        store(&mut replay, 10);
-        assert_eq!(live(&replay), [10, 20]);
+        let mut live_messages = LiveMessages::default();
+        [5, 20].into_iter().for_each(|seq| live_messages.live.insert(StreamSeq(seq)));
+        live_messages.handle_gap(Gap::Segments);
+        take(&mut live_messages, Kind::Cleared, b"");
+        store(&mut live_messages, 10);
+        assert_eq!(live(&live_messages), [10, 20]);
     }
 }

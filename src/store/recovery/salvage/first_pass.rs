@@ -3,7 +3,7 @@
 use std::io;
 
 use super::extent::{Extent, Salted, message_in};
-use super::replay::{Gap, Replay};
+use super::live_messages::{Gap, LiveMessages};
 use super::{Note, salts, unless_lost};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
@@ -20,12 +20,12 @@ use crate::store::recovery::tail::{self, Item, Tail};
 /// No segment that a broker wrote is longer: a full one, or the largest group.
 const FILE_BYTES_MAX: u64 = 5 * SEGMENT_BYTES_MAX as u64;
 
-pub struct Survey<'a> {
+pub struct FirstPass<'a> {
     disk: &'a dyn Disk,
     folder: Folder,
     /// The checkpoint's, if that can be read.
     seed: Option<Seed>,
-    pub replay: Replay,
+    pub live_messages: LiveMessages,
     pub extents: Vec<Extent>,
     /// The parts of segments that no checkpoint sums up and that hold ids, each with the time of its latest id.
     pub with_ids: Vec<(Extent, Timestamp)>,
@@ -35,10 +35,10 @@ pub struct Survey<'a> {
     pub is_end_known: bool,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> FirstPass<'a> {
     pub fn new(disk: &'a dyn Disk, folder: Folder) -> Self {
-        let (replay, extents, with_ids, unreadable) = Default::default();
-        Self { disk, folder, seed: None, replay, extents, with_ids, unreadable, is_end_known: false }
+        let (live_messages, extents, with_ids, unreadable) = Default::default();
+        Self { disk, folder, seed: None, live_messages, extents, with_ids, unreadable, is_end_known: false }
     }
 
     fn file(&self, segment: SegmentId) -> FileId {
@@ -59,7 +59,7 @@ impl<'a> Survey<'a> {
     /// Takes the messages that a checkpoint lists, and then the log since.
     pub fn after_checkpoint(&mut self, head: &Head, see: &mut dyn FnMut(Note<'_>)) -> io::Result<()> {
         self.seed = Some(head.seed);
-        self.replay.advance(head.totals.last_seq, head.totals.last_time, &head.last_id);
+        self.live_messages.advance(head.totals.last_seq, head.totals.last_time, &head.last_id);
         for Segment { id, blocks, .. } in &head.segments {
             let segment = Salted { id: self.file(*id), salt: head.seed.salt(*id) };
             let file = unless_lost(segment.open(self.disk))?;
@@ -77,8 +77,8 @@ impl<'a> Survey<'a> {
             last = last.max(self.take_pack(id)?);
         }
         self.take_logs(SegmentId::log(1), SEGMENT_HEADER_BYTES, see)?;
-        self.is_end_known &= last.0 <= self.replay.last_seq;
-        self.replay.advance(last.0, last.1, b"");
+        self.is_end_known &= last.0 <= self.live_messages.last_seq;
+        self.live_messages.advance(last.0, last.1, b"");
         Ok(())
     }
 
@@ -91,9 +91,9 @@ impl<'a> Survey<'a> {
         };
         for place in block.live_from(0) {
             match entries.get(place).filter(|entry| entry.subject != SubjectId::UNKNOWN) {
-                Some(entry) => self.replay.live.insert(entry.seq),
-                None if is_dense => self.replay.live.insert(block.first_seq.plus(place as u64)),
-                None => self.replay.lost.add(None, 0),
+                Some(entry) => self.live_messages.live.insert(entry.seq),
+                None if is_dense => self.live_messages.live.insert(block.first_seq.plus(place as u64)),
+                None => self.live_messages.lost.add(None, 0),
             }
         }
         self.extents.extend(file.map(|_| Extent { segment, span: block.records, first_seq: block.first_seq }));
@@ -127,11 +127,11 @@ impl<'a> Survey<'a> {
             };
             for (seq, time) in places.into_iter().filter(|(seq, _)| *seq <= Store::PLACED_SEQ_MAX) {
                 last = last.max((seq, time));
-                self.replay.live.insert(seq);
+                self.live_messages.live.insert(seq);
                 erased.extend((record.kind == Kind::Erased).then_some(seq));
             }
         }
-        erased.into_iter().for_each(|seq| _ = self.replay.live.remove(seq));
+        erased.into_iter().for_each(|seq| _ = self.live_messages.live.remove(seq));
         Ok(last)
     }
 
@@ -150,18 +150,18 @@ impl<'a> Survey<'a> {
         }
         // Without a checkpoint, nothing tells a log that was lost from one that was freed.
         let missing = if self.seed.is_some() { Gap::Records } else { Gap::Segments };
-        self.replay.successor = Some(first);
+        self.live_messages.successor = Some(first);
         self.is_end_known = offset == SEGMENT_HEADER_BYTES;
         for (count, &id) in (1..).zip(&used) {
-            if self.replay.successor.take() != Some(id) {
-                self.replay.handle_gap(missing);
+            if self.live_messages.successor.take() != Some(id) {
+                self.live_messages.handle_gap(missing);
             }
             self.take_log(id, if id == first { offset } else { SEGMENT_HEADER_BYTES }, count == used.len(), see)?;
         }
         // A log is made with its header before a mark names it, so one that has nothing else was never written.
-        self.is_end_known &= self.replay.successor.is_none_or(|next| unused.contains(&next));
+        self.is_end_known &= self.live_messages.successor.is_none_or(|next| unused.contains(&next));
         if !self.is_end_known {
-            self.replay.handle_gap(Gap::Records);
+            self.live_messages.handle_gap(Gap::Records);
         }
         Ok(())
     }
@@ -177,7 +177,7 @@ impl<'a> Survey<'a> {
         let salt = self.seed.map(|seed| seed.salt(id)).or_else(|| salts::of_plain(&bytes, id));
         let Some(salt) = salt.filter(|&salt| segment::records(&bytes, salt, 0).next().is_some()) else {
             self.unreadable.push(id);
-            self.replay.handle_gap(Gap::Records);
+            self.live_messages.handle_gap(Gap::Records);
             self.is_end_known = false;
             return Ok(());
         };
@@ -193,7 +193,7 @@ impl<'a> Survey<'a> {
                 }
             };
             if let Some(from) = damage_from.take() {
-                self.replay.handle_gap(Gap::of_damage(&bytes[from as usize..offset as usize]));
+                self.live_messages.handle_gap(Gap::of_damage(&bytes[from as usize..offset as usize]));
             }
             let is_second_copy = record.place == 1 && original == Some((record.kind, record.body));
             original = Some((record.kind, record.body));
@@ -201,10 +201,10 @@ impl<'a> Survey<'a> {
                 see(Note::Whole(record.body));
             }
             self.locate(segment, offset, &record);
-            self.replay.handle_record(&record);
+            self.live_messages.handle_record(&record);
         }
         if damage_from.is_some() {
-            self.replay.handle_gap(Gap::Records);
+            self.live_messages.handle_gap(Gap::Records);
         }
         // A broker allocates ahead, so a file that ends with its records has been cut short.
         self.is_end_known = !tail.is_torn() && len > tail.end().into();
