@@ -13,8 +13,8 @@ use super::read_only_disk::ReadOnlyDisk;
 use crate::base::ids::StreamSeq;
 use crate::base::text::counted;
 use crate::config::GLOBAL_ACCOUNT;
-use crate::jetstream::Saved;
 use crate::jetstream::offline::StreamConfig;
+use crate::jetstream::{RecoveredStream, StreamDefinition};
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
 
 /// Works on the data of a stopped broker
@@ -138,10 +138,14 @@ impl Checked {
         let end = bar.position() + size_of_folder(disk, folder);
         bar.set_message(folder.path().display().to_string());
         let (mut inspection, mut name) = (Inspection::new(folder), None);
-        let logged = inspection.log(disk, |note| name = name.take().or_else(|| Saved::names_in(note)));
+        let logged = inspection.log(disk, |note| {
+            name =
+                name.take().or_else(|| StreamDefinition::in_note(note).map(|it| (it.account, it.config.name.clone())))
+        });
         let contents = logged.and_then(|()| {
-            let Saved { store, config, .. } = Saved::read(disk, folder)?;
-            inspection.messages(disk, &store, |bytes| bar.inc(bytes)).map(|()| (*store.totals(), config))
+            let state = RecoveredStream::read(disk, folder)?.state;
+            let (store, config) = (state.store(), Arc::clone(state.config()));
+            inspection.messages(disk, store, |bytes| bar.inc(bytes)).map(|()| (*store.totals(), config))
         });
         let contents = contents.map_err(|cause| inspection.add(Finding::Unreadable(cause))).ok();
         bar.set_position(end);

@@ -138,6 +138,9 @@ impl Engine {
             if let Some(Some(hosted)) = self.streams.get_mut(slot.index()) {
                 if let Some(saved) = self.service.registry.take_reopened(slot) {
                     hosted.stream.come_online(&*self.service, *saved);
+                    if let Some(observer) = &self.service.effect_observer {
+                        hosted.stream.start_sharing_effects(&**observer);
+                    }
                 }
                 hosted.stream.follow_account(&*self.service);
                 self.wake(slot);
@@ -165,6 +168,9 @@ impl Engine {
     fn unpark(&mut self, slot: StreamSlot) {
         if let Some(mut stream) = self.service.registry.unpark(self.cx.shard(), slot) {
             stream.follow_account(&*self.service);
+            if let Some(observer) = &self.service.effect_observer {
+                stream.start_sharing_effects(&**observer);
+            }
             if self.streams.len() <= slot.index() {
                 self.streams.resize_with(slot.index() + 1, || None);
             }
@@ -257,7 +263,10 @@ impl Engine {
         let Some(slot) = self.runnable.pop_front() else { return false };
         let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
         self.cx.outputs.speak_for(hosted.stream.address());
-        let has_more = hosted.stream.run(&mut self.cx, subscribers, self.is_stopping);
+        let mut has_more = hosted.stream.run(&mut self.cx, subscribers, self.is_stopping);
+        if let Some(observer) = &self.service.effect_observer {
+            has_more |= hosted.stream.share_effects(&**observer);
+        }
         self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
         let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());
         self.cache_bytes -= std::mem::replace(&mut hosted.cache_bytes, if is_gone { 0 } else { cache_bytes });

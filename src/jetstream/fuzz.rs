@@ -14,7 +14,7 @@ use super::api::{
 };
 pub use super::archive::fuzz::assert_archives_are_read_soundly;
 use super::consumer::Progress;
-use super::stream::Saved;
+use super::stream::RecoveredStream;
 use crate::base::time::{SECOND, Timestamp};
 use crate::store::fuzz::{FOLDER, stream_with_notes};
 use crate::store::{Put, Reader};
@@ -139,7 +139,7 @@ pub fn assert_notes_are_read_soundly(input: &[u8]) {
     let notes: Vec<_> =
         [stream, consumer].into_iter().chain(std::iter::from_fn(|| reader.bytes().map(Vec::from))).collect();
     let has_only_ours = notes.len() == 2;
-    assert!(Saved::read(&stream_with_notes(notes), FOLDER).is_ok() || !has_only_ours);
+    assert!(RecoveredStream::read(&stream_with_notes(notes), FOLDER).is_ok() || !has_only_ours);
 
     let rewritten = |note: &[u8]| {
         let (mut progress, mut out) = (Progress::default(), Vec::new());

@@ -40,5 +40,6 @@ pub use engine::{Audience, Engine, Handled, Reach};
 pub use output::{Output, OutputKind};
 pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail, UnservedStream};
 pub use service::{Opened, Service};
-pub use stream::Saved;
+pub use stream::RecoveredStream;
+pub use stream::state::StreamDefinition;
 pub use trace::{Label, Verdict};

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::Service;
 use super::address::Address;
-use super::api::response::{self, ApiStats, ConsumerInfo, StreamState, Usage};
+use super::api::response::{self, ApiStats, ConsumerInfo, StateInfo, Usage};
 use super::api::stream::source::OriginsInfo;
 use super::api::{Storage, is_zero};
 use super::catalog::account::JetStreamAccount;
@@ -180,7 +180,7 @@ pub struct StreamDetail {
     cluster: Leadership,
     #[serde(skip_serializing_if = "Option::is_none")]
     config: Option<Value>,
-    pub state: StreamState,
+    pub state: StateInfo,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consumer_detail: Vec<ConsumerInfo>,
     #[serde(flatten)]

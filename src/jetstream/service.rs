@@ -12,7 +12,7 @@ use super::catalog::memory_limit::MemoryLimit;
 use super::catalog::registry::Registry;
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
 use super::host::BatchUsage;
-use super::stream::Saved;
+use super::stream::{EffectObserver, RecoveredStream, Stream};
 use super::{AccountConfig, Capacity};
 use crate::base::ids::AccountId;
 use crate::base::time::{Nanos, SECOND};
@@ -45,6 +45,7 @@ pub struct Service {
     pub(super) registry: Registry,
     pub(super) memory_limit: Arc<MemoryLimit>,
     pub(super) batches: BatchUsage,
+    pub(super) effect_observer: Option<Arc<dyn EffectObserver>>,
 }
 
 /// A store's streams, before they have shards.
@@ -52,9 +53,11 @@ pub struct Opened {
     /// Where they are, for reports.
     pub directory: PathBuf,
     /// The newest first.
-    pub(super) streams: Vec<Saved>,
+    pub(super) streams: Vec<RecoveredStream>,
     pub(super) unopened: Vec<Unopened>,
     pub name_index: NameIndex,
+    /// Takes the effects of all streams, those that are yet to be created too.
+    pub effect_observer: Option<Arc<dyn EffectObserver>>,
     pub(super) last_folder: Folder,
 }
 
@@ -69,7 +72,7 @@ impl Opened {
         let (name_index, next) = (NameIndex::read(disk), AtomicUsize::new(0));
         let read_some = || {
             let mine = std::iter::from_fn(|| folders.get(next.fetch_add(1, Ordering::Relaxed)));
-            mine.map(|&folder| (folder, Saved::read(disk, folder))).collect()
+            mine.map(|&folder| (folder, RecoveredStream::read(disk, folder))).collect()
         };
         let mut outcomes: Vec<_> = std::thread::scope(|scope| {
             let helpers: Vec<_> = (1..threads.min(folders.len())).map(|_| scope.spawn(read_some)).collect();
@@ -80,17 +83,17 @@ impl Opened {
         let (mut streams, mut unopened) = (Vec::new(), Vec::new());
         for (folder, outcome) in outcomes {
             match outcome {
-                Ok(saved) => streams.extend(saved.unless_unrestored(disk)),
+                Ok(saved) => streams.extend(saved.unless_unfinished(disk)),
                 Err(cause) => unopened.push(Unopened::identify(disk, folder, &cause, &name_index)),
             }
         }
         let retired = name_index.last_folder().max(store::last_leftover(disk));
         let last_folder = folders.iter().copied().chain(retired).max().unwrap_or(Folder(0));
-        Self { directory: PathBuf::new(), streams, unopened, name_index, last_folder }
+        Self { directory: PathBuf::new(), streams, unopened, name_index, effect_observer: None, last_folder }
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.streams.iter().map(|saved| saved.store.totals().bytes).sum()
+        self.streams.iter().map(|saved| saved.state.store().totals().bytes).sum()
     }
 }
 
@@ -145,6 +148,7 @@ impl Service {
                 settings.max_memory_store.is_none().then_some(capacity.memory_bytes),
             )),
             batches: Default::default(),
+            effect_observer: opened.effect_observer,
         };
         service.registry.quota.set_capacity(capacity);
         service.apply(account_config);
@@ -153,24 +157,29 @@ impl Service {
     }
 
     /// The registry must have room for it, and its name must be free.
-    pub(super) fn restore(&self, mut saved: Saved) {
-        let (account, path) = (self.enrol(&saved.account), saved.folder.path());
-        let name = match saved.account.as_str() {
-            GLOBAL_ACCOUNT => saved.config.name.clone(),
-            other => format!("{} > {}", other.escape_debug(), saved.config.name),
+    pub(super) fn restore(&self, mut saved: RecoveredStream) {
+        let (account, path) = (self.enrol(saved.state.account()), saved.folder.path());
+        let name = match saved.state.account() {
+            GLOBAL_ACCOUNT => saved.state.config().name.clone(),
+            other => format!("{} > {}", other.escape_debug(), saved.state.config().name),
         };
-        let (messages, lost) = (saved.store.totals().messages, saved.store.lost());
+        let (messages, lost) = (saved.state.store().totals().messages, saved.state.store().lost());
         if self.registry.js_account(account).is_served() || !self.is_on() {
             info!("  Restored {messages} messages for stream '{name}' from {}", path.display());
         } else {
-            warn!("Keeping stream '{name}' in {} until account {:?} has JetStream", path.display(), saved.account);
+            warn!(
+                "Keeping stream '{name}' in {} until account {:?} has JetStream",
+                path.display(),
+                saved.state.account()
+            );
         }
         if lost.count > 0 {
             let first: Vec<_> = lost.seqs.iter().take(20).map(|seq| seq.0).collect();
             warn!("Stream '{name}' has lost {} messages to damage, starting with sequences {first:?}", lost.count);
         }
         saved.close_import();
-        self.registry.restore(account, Arc::clone(&saved.config), saved.folder, |place| saved.into_stream(self, place));
+        self.registry
+            .restore(account, Arc::clone(saved.state.config()), saved.folder, |place| Stream::open(self, place, saved));
     }
 
     pub(super) fn enrol(&self, name: &str) -> AccountId {

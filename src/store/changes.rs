@@ -1,5 +1,10 @@
 //! Adds to a store and takes from it. Each change applies at once, and is staged for the next commit.
+//!
+//! These are the only ways to change what a store holds, and each records its [`Effect`]. They take what the caller has
+//! already looked up, where [`Store::apply`] has to look it up first.
 
+use super::effect::Effect;
+use super::files::MessageSlot;
 use super::index::block::Entry;
 use super::index::dedup::MessageId;
 use super::index::messages::Found;
@@ -19,12 +24,22 @@ impl Store {
     /// A group may outlast a turn, but nothing is committed meanwhile, so it must not wait for a write.
     #[inline]
     pub fn begin_group(&mut self) {
-        self.files_mut().into_iter().for_each(|files| files.log.begin_group());
+        if let Some(log) = self.log_mut() {
+            log.begin_group();
+        }
+        if let Some(recorder) = &mut self.recorder {
+            recorder.begin_group();
+        }
     }
 
     #[inline]
     pub fn end_group(&mut self) {
-        self.files_mut().into_iter().for_each(|files| files.log.end_group());
+        if let Some(log) = self.log_mut() {
+            log.end_group();
+        }
+        if let Some(recorder) = &mut self.recorder {
+            recorder.end_group();
+        }
     }
 
     #[inline]
@@ -58,13 +73,14 @@ impl Store {
     }
 
     #[inline]
-    fn place(
+    pub(super) fn place(
         &mut self,
         seq: StreamSeq,
         time: Timestamp,
         content: Content<'_>,
         subject: Option<SubjectId>,
     ) -> SubjectId {
+        self.record(|| Effect::Message { seq, time, content: content.clone() });
         if self.index.is_open_block_full() {
             self.close_block();
         }
@@ -83,17 +99,27 @@ impl Store {
         subject_id
     }
 
+    /// The same for a message whose record is in the log already, and whose subject has the number that the record gives.
+    pub(super) fn index_logged_message(
+        &mut self,
+        seq: StreamSeq,
+        time: Timestamp,
+        content: Content<'_>,
+        slot: MessageSlot,
+    ) {
+        self.take_place(seq, time);
+        let previous = self.subjects.add_message(slot.subject_id, seq);
+        let stored = Stored { seq, time, subject_id: slot.subject_id, content };
+        self.account_for(&stored, Entry::new(&stored, slot.offset, previous), slot.place);
+    }
+
     /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
     pub fn skip(&mut self, now: Timestamp, id: &[u8]) -> StreamSeq {
         let (seq, time) = self.next_place(now);
-        self.take_place(seq, time);
-        self.remember(MessageId { time, seq, id });
-        if let Some(files) = self.files_mut() {
-            if !id.is_empty() {
-                files.log.push(Kind::Id, |body| MessageId { time, seq, id }.write(body));
-            }
-            files.log.has_skipped = true;
-            files.log.require();
+        if id.is_empty() {
+            self.advance_to(seq, time);
+        } else {
+            self.keep_id(MessageId { time, seq, id });
         }
         seq
     }
@@ -101,9 +127,7 @@ impl Store {
     /// Uses up every sequence until `last`.
     pub fn skip_until(&mut self, last: StreamSeq) {
         if last > self.totals.last_seq {
-            self.totals.last_seq = last;
-            self.last_id.clear();
-            self.files_mut().into_iter().for_each(|files| files.log.has_skipped = true);
+            self.advance_to(last, self.totals.last_time);
         }
     }
 
@@ -111,10 +135,61 @@ impl Store {
     /// [`Store::PLACED_SEQ_MAX`]. Outputs wait for it.
     pub fn set_last(&mut self, last: StreamSeq, time: Timestamp) {
         if (self.totals.last_seq..=Self::PLACED_SEQ_MAX).contains(&last) {
-            self.skip_until(last);
-            self.totals.last_time = time;
-            self.files_mut().into_iter().for_each(|files| files.log.has_skipped = true);
-            self.require();
+            self.advance_to(last, time);
+        }
+    }
+
+    pub(super) fn advance_to(&mut self, seq: StreamSeq, time: Timestamp) {
+        self.record(|| Effect::Advanced { seq, time });
+        if seq > self.totals.last_seq {
+            self.last_id.clear();
+        }
+        self.totals.last_seq = seq;
+        self.totals.last_time = time;
+        if let Some(log) = self.log_mut() {
+            log.has_skipped = true;
+            log.require();
+        }
+    }
+
+    /// Remembers the id of a message that has no record. An erased one's sequence is used up already.
+    pub(super) fn keep_id(&mut self, id: MessageId<'_>) {
+        self.record(|| Effect::IdKept(id));
+        if id.seq > self.totals.last_seq {
+            self.take_place(id.seq, id.time);
+        }
+        if id.seq == self.totals.last_seq {
+            id.id.clone_into(&mut self.last_id);
+        }
+        self.ids.insert(id);
+        if let Some(log) = self.log_mut() {
+            log.push(Kind::Id, |body| id.write(body));
+            log.has_skipped = true;
+            log.require();
+        }
+    }
+
+    pub(super) fn restore_id(&mut self, id: MessageId<'_>) {
+        self.record(|| Effect::IdRestored(id));
+        self.ids.insert(id);
+    }
+
+    pub(super) fn restore_last_id(&mut self, id: &[u8]) {
+        self.record(|| Effect::LastIdRestored(id));
+        self.last_id = id.into();
+    }
+
+    /// Forgets the oldest ids, up to the first for whose sequence and time `is_recent` holds.
+    pub fn expire_ids(&mut self, is_recent: impl Fn(StreamSeq, Timestamp) -> bool) {
+        let mut expired = None;
+        while !self.is_spent()
+            && let Some(seq) = self.ids.expire_one(|id| is_recent(id.seq, id.time))
+        {
+            expired = expired.max(Some(seq));
+            self.charge(cost::REMOVAL);
+        }
+        if let Some(until) = expired {
+            self.record(|| Effect::IdsExpired { until });
         }
     }
 
@@ -134,7 +209,7 @@ impl Store {
     }
 
     #[inline]
-    pub(super) fn account_for(&mut self, stored: &Stored<'_>, entry: Entry, place: usize) {
+    fn account_for(&mut self, stored: &Stored<'_>, entry: Entry, place: usize) {
         self.totals.messages += 1;
         self.totals.bytes += self.size_of_entry(&entry);
         self.index.add(entry, place);
@@ -152,10 +227,24 @@ impl Store {
     /// The removal reaches the log with the next commit. No output waits for it until [`Store::require`].
     #[inline]
     pub fn remove(&mut self, found: &Found) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record_removal(found.entry.seq);
+        }
+        self.remove_unrecorded(found);
+    }
+
+    /// Records that there is no such message, for an owner that had noted something about it. The log needs no record.
+    pub fn record_absence(&mut self, seq: StreamSeq) {
+        self.record(|| Effect::Removed { first: seq, last: seq });
+    }
+
+    /// For a caller that records an effect of its own.
+    #[inline]
+    pub(super) fn remove_unrecorded(&mut self, found: &Found) {
         self.charge(cost::REMOVAL);
         self.forget(found);
         let is_flush_due = match &mut self.medium {
-            Medium::Files(files) => files.log.list_removed(found.entry.seq),
+            Medium::Files(files) => files.replayed.is_none() && files.log.list_removed(found.entry.seq),
             Medium::Memory(memory) => {
                 memory.tidy(&mut self.index, found.at.segment);
                 true
@@ -195,9 +284,12 @@ impl Store {
 
     /// Removes every message, in a time that does not depend on how many there are.
     pub fn clear(&mut self) {
+        self.record(|| Effect::Cleared);
         self.flush_skipped();
         self.flush_removed();
-        self.files_mut().into_iter().for_each(|files| files.log.push_twice(Kind::Cleared, |_| {}));
+        if let Some(log) = self.log_mut() {
+            log.push_twice(Kind::Cleared, |_| {});
+        }
         let garbage = self.forget_all();
         self.requests.discard(garbage);
     }
@@ -214,11 +306,26 @@ impl Store {
         (blocks, bytes, std::mem::take(&mut self.subjects))
     }
 
-    /// Logs something for the owner, after the removals so far. Recovery hands it back.
-    pub fn note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+    /// Logs a change of the owner's, after the removals so far, and records it as an [`Effect::Note`].
+    pub fn note(&mut self, write: impl Fn(&mut Vec<u8>)) {
+        self.record_note(&write);
+        self.log_note(write);
+    }
+
+    /// Records an [`Effect::Note`] that the log is not to have, or has in another form.
+    pub fn record_note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(recorder) = &mut self.recorder {
+            let mut note = Vec::new();
+            write(&mut note);
+            recorder.record(&Effect::Note(&note));
+        }
+    }
+
+    /// Logs a note that is no effect as it stands, since it is local to this store. Recovery hands it back.
+    pub fn log_note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.flush_skipped();
         self.flush_removed();
-        if let Some(files) = self.files_mut() {
+        if let Some(files) = self.files_mut().filter(|files| files.replayed.is_none()) {
             let start = files.log.end();
             files.log.push_twice(Kind::Note, write);
             files.maintenance.note_logged_note((files.log.end() - start) / 2);

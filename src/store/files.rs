@@ -10,6 +10,7 @@ use super::disk::{self, Completion, Disk, FileId, Folder, Request, SegmentId};
 use super::index::block::encode_index;
 use super::index::dedup::Dedup;
 use super::index::messages::Segment;
+use super::index::subjects::SubjectId;
 use super::log::record::Kind;
 use super::log::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
 use super::log::{CommitId, Log, Written};
@@ -76,6 +77,17 @@ pub struct Files {
     pub keeps_written: bool,
     /// Whether sealed segments are to be compressed.
     pub compresses: bool,
+    /// While recovery replays the log, which then takes no change: where the last message that it read lies.
+    pub replayed: Option<MessageSlot>,
+}
+
+/// What a message's record says besides its effect. All of it is local to one store.
+#[derive(Clone, Copy)]
+pub struct MessageSlot {
+    pub offset: u32,
+    /// Its position in its block.
+    pub place: usize,
+    pub subject_id: SubjectId,
 }
 
 impl Files {
@@ -93,6 +105,7 @@ impl Files {
             maintenance,
             keeps_written: false,
             compresses: false,
+            replayed: None,
         }
     }
 }
@@ -191,7 +204,11 @@ impl Store {
             self.requests.push(Request::Close(folder, None));
             self.requests.push(Request::Job(Box::new(move |disk| JobResult::Destroyed(remove_folder(disk, folder)))));
         }
-        if self.condition != Condition::Ready || self.files().is_none() {
+        if self.condition != Condition::Ready {
+            return;
+        }
+        self.seal_unlogged_effects();
+        if self.files().is_none() {
             return;
         }
         self.start_fetches(now);
@@ -313,11 +330,13 @@ impl Store {
 
     pub(super) fn commit(&mut self, now: SteadyTime, must_sync: bool) -> CommitId {
         self.flush_removed();
-        let Medium::Files(files) = &mut self.medium else { return CommitId::default() };
+        let Medium::Files(files) = &mut self.medium else { return self.covering() };
         if files.log.has_staged() {
             files.maintenance.note_activity(now);
         }
-        files.log.commit(now, (self.totals.last_seq, self.totals.last_time), must_sync)
+        let commit = files.log.commit(now, (self.totals.last_seq, self.totals.last_time), must_sync);
+        self.seal_effects(commit);
+        commit
     }
 
     /// Ends the open block with its index.

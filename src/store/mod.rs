@@ -1,15 +1,21 @@
 //! One stream's messages, in memory or in a segmented log. `docs/storage.md` specifies the files.
 //!
-//! A change applies at once, and is on stable storage when [`Store::durable`] reaches the [`Store::required`] of that
-//! moment. Memory follows the cache, the live subjects and the ids, with a few bits per message besides.
+//! A change applies at once, and is safe when [`Store::committed`] reaches the [`Store::required`] of that moment. Each
+//! change is also an [`Effect`], which another store can [apply](Store::apply). Memory follows the cache, the live subjects
+//! and the ids, with a few bits per message besides.
 //!
 //! A store does no I/O and never blocks. A call that needs something from the disk, or has used up its slice of the
 //! turn, changes nothing that can be seen and returns [`Wait`].
 
+mod apply;
 mod budget;
 mod changes;
 mod codec;
+mod commits;
+#[cfg(test)]
+pub mod contents;
 mod disk;
+mod effect;
 mod files;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
@@ -18,6 +24,7 @@ mod log;
 mod maintenance;
 mod memory;
 mod read;
+mod recorder;
 pub mod recovery;
 mod root;
 mod transfer;
@@ -25,13 +32,16 @@ mod transfer;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
+pub use self::apply::ApplyError;
 pub use self::budget::{Wait, cost};
 pub use self::codec::{Put, Reader};
 pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Request, SegmentId, Space};
+pub use self::effect::{Effect, EffectBatch};
 pub use self::files::Condition;
 use self::files::{Files, Requests};
 pub use self::index::block::Entry;
 use self::index::dedup::Dedup;
+pub use self::index::dedup::MessageId;
 pub use self::index::messages::Found;
 use self::index::messages::{MessageIndex, Segment};
 use self::index::recount::Recount;
@@ -39,6 +49,7 @@ use self::index::subjects::Subjects;
 pub use self::index::subjects::{SubjectId, SubjectPass};
 pub use self::index::warming::WARMED_AT_ONCE;
 pub use self::log::CommitId;
+use self::log::Log;
 pub use self::log::record::Content;
 pub use self::maintenance::reserve::Reserve;
 use self::memory::MemorySegments;
@@ -49,8 +60,9 @@ pub use self::read::filter::Filter;
 pub use self::read::frozen::{Frozen, Sight};
 use self::read::search::Chain;
 pub use self::read::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};
+use self::recorder::Recorder;
 pub use self::recovery::check::{Finding, Inspection};
-pub use self::recovery::{Recovered, recover};
+pub use self::recovery::{Owner, recover};
 pub use self::root::{RootError, check_root, last_leftover, list_folders, open_root};
 pub use self::transfer::Delegated;
 use crate::base::ids::StreamSeq;
@@ -122,6 +134,8 @@ pub struct Store {
     chain: Option<Chain>,
     known_counts: RefCell<KnownCounts>,
     requests: Requests,
+    /// `None` unless somebody takes the store's effects.
+    recorder: Option<Box<Recorder>>,
     budget: Cell<u32>,
     has_fetched: bool,
     has_outlived_destroy: bool,
@@ -152,6 +166,7 @@ impl Store {
             chain: None,
             known_counts: RefCell::default(),
             requests: Requests::default(),
+            recorder: None,
             budget: Cell::new(cost::SLICE),
             has_fetched: false,
             has_outlived_destroy: false,
@@ -166,6 +181,17 @@ impl Store {
     #[inline]
     fn files_mut(&mut self) -> Option<&mut Files> {
         if let Medium::Files(files) = &mut self.medium { Some(files) } else { None }
+    }
+
+    /// The log that changes are staged in. A store in memory has none, and neither has one that is replaying its own.
+    #[inline]
+    fn log_mut(&mut self) -> Option<&mut Log> {
+        self.files_mut().filter(|files| files.replayed.is_none()).map(|files| &mut files.log)
+    }
+
+    /// `None` for a store in memory.
+    pub fn folder(&self) -> Option<Folder> {
+        self.files().map(|files| files.folder)
     }
 
     /// Nothing else may be called on a store that is not ready, but for what drives its files.
@@ -242,45 +268,6 @@ impl Store {
     /// The sequence and time of the message that had the oldest id.
     pub fn oldest_id(&self) -> Option<(StreamSeq, Timestamp)> {
         self.ids.oldest().map(|seen| (seen.seq, seen.time))
-    }
-
-    /// Forgets the oldest ids, up to the first for whose sequence and time `is_recent` holds.
-    pub fn expire_ids(&mut self, is_recent: impl Fn(StreamSeq, Timestamp) -> bool) {
-        while !self.is_spent() && self.ids.expire_one(|seen| is_recent(seen.seq, seen.time)) {
-            self.charge(cost::REMOVAL);
-        }
-    }
-
-    /// Makes [`Store::required`] cover every change so far. An append or a skip does so by itself.
-    #[inline]
-    pub fn require(&mut self) {
-        self.files_mut().into_iter().for_each(|files| files.log.require());
-    }
-
-    /// Has every change so far written soon, without requiring it.
-    pub fn hurry(&mut self) {
-        self.files_mut().into_iter().for_each(|files| files.log.hurry());
-    }
-
-    /// Whether there are changes that no commit has taken yet.
-    pub fn has_uncommitted(&self) -> bool {
-        self.files().is_some_and(|files| files.log.has_staged())
-    }
-
-    /// The commit that will cover every change so far.
-    pub fn covering(&self) -> CommitId {
-        self.files().map_or(CommitId::default(), |files| files.log.covering())
-    }
-
-    /// The commit that an output which is made now must wait for.
-    #[inline]
-    pub fn required(&self) -> CommitId {
-        self.files().map_or(CommitId::default(), |files| files.log.required())
-    }
-
-    #[inline]
-    pub fn durable(&self) -> CommitId {
-        self.files().map_or(CommitId::default(), |files| files.log.done())
     }
 
     #[inline]

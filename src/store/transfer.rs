@@ -1,11 +1,10 @@
-//! What a store offers to those who fill or copy all of it: work on another thread, and ids taken over in bulk.
+//! What a store offers to those who fill or copy all of it: work on another thread, or on their own.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::index::dedup::MessageId;
 use super::maintenance::JobResult;
-use super::{Condition, Disk, Request, Store, Wait, cost};
+use super::{Condition, Disk, Request, Store};
 use crate::base::time::{SteadyTime, Timestamp};
 
 /// The result of [`Store::delegate`], once there is one. The store's owner is woken for it.
@@ -63,23 +62,5 @@ impl Store {
             self.run_requests(disk, SteadyTime::ZERO);
         }
         self.condition == Condition::Destroyed
-    }
-
-    /// Takes ids from the front of a piece of a [`Frozen`](super::Frozen) store's, oldest first, and stops at what is
-    /// no id. Only a checkpoint makes them durable.
-    pub fn adopt_ids(&mut self, piece: &mut &[u8], expired_until: Timestamp) -> Result<(), Wait> {
-        while let Some(seen) = MessageId::read(piece).filter(|seen| Self::LOADED_TIMES.contains(&seen.time)) {
-            self.spend(cost::REMOVAL)?;
-            if seen.time > expired_until && !seen.id.is_empty() {
-                self.ids.insert(seen);
-            }
-            *piece = &piece[seen.len()..];
-        }
-        Ok(())
-    }
-
-    /// Only a checkpoint makes it durable.
-    pub fn adopt_last_id(&mut self, id: Vec<u8>) {
-        self.last_id = id;
     }
 }

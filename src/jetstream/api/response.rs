@@ -140,7 +140,7 @@ pub struct StreamInfo {
     #[serde(serialize_with = "report_stream")]
     pub config: StreamConfig,
     pub created: Timestamp,
-    pub state: StreamState,
+    pub state: StateInfo,
     #[serde(skip_serializing_if = "is_zero")]
     pub domain: String,
     #[serde(flatten)]
@@ -170,7 +170,7 @@ pub struct StreamDetails {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct StreamState {
+pub struct StateInfo {
     pub messages: u64,
     pub bytes: u64,
     pub first_seq: u64,

@@ -10,7 +10,7 @@ use super::{consumers, damaged, extra};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::consumer::Consumer;
-use crate::jetstream::stream::Saved;
+use crate::jetstream::stream::state::consumer_in;
 use crate::store::{self, Store};
 
 /// Where the first header of a tar file says what it is.
@@ -219,7 +219,7 @@ impl Reader {
                     items.push(Item::Native(read_beginning(bytes)?));
                     self.extras = Extras::Begun;
                 }
-                (Extras::Begun, extra::NOTE) => items.push(match Saved::consumer_in(&self.stream, bytes) {
+                (Extras::Begun, extra::NOTE) => items.push(match consumer_in(&self.stream, bytes) {
                     Some(consumer) => Item::Consumer(Box::new(consumer)),
                     None => Item::Note(bytes.into()),
                 }),

@@ -4,7 +4,7 @@ use super::frames::{self, Channel, Frame};
 use super::fuzz::{assert_archives_are_read_soundly, read};
 use super::*;
 use crate::base::time::{SteadyTime, Timestamp};
-use crate::jetstream::api::response::StreamState;
+use crate::jetstream::api::response::StateInfo;
 use crate::sim::disk::{Image, SimDisk};
 use crate::store::Store;
 
@@ -16,7 +16,7 @@ fn archive_of(messages: &[Message]) -> Vec<u8> {
         let content = Content { subject: b"s", headers: b"NATS/1.0\r\nNats-Msg-Id: a\r\n\r\n", payload, id: 23..24 };
         store.append_at(StreamSeq(*seq), Timestamp(1), content, store.find_subject(b"s"));
     }
-    let state = StreamState { first_seq: 1, last_seq: store.totals().last_seq.0, ..StreamState::default() };
+    let state = StateInfo { first_seq: 1, last_seq: store.totals().last_seq.0, ..StateInfo::default() };
     let mut writer = Writer::new("S".into(), state, vec![vec![99]], store.freeze(SteadyTime(1)).unwrap(), Timestamp(1));
     let (disk, mut archive) = (SimDisk::new(Image::blank(), 1), Vec::new());
     while !writer.is_done() {

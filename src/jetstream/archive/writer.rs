@@ -6,8 +6,8 @@ use super::frames::{self, Channel};
 use super::{CONSUMER_PREFIX, Entry, MAGIC, STATE_NAME, STEP_BYTES, consumers, extra};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
-use crate::jetstream::api::response::StreamState;
-use crate::jetstream::stream::Saved;
+use crate::jetstream::api::response::StateInfo;
+use crate::jetstream::stream::state::consumer_in;
 use crate::store::{Content, Disk, Frozen, Put, Sight};
 
 /// A step ends once it has met this many messages that it cannot read.
@@ -25,7 +25,7 @@ enum Phase {
 
 pub struct Writer {
     stream: String,
-    state: StreamState,
+    state: StateInfo,
     notes: Vec<Vec<u8>>,
     frozen: Frozen,
     now: Timestamp,
@@ -37,7 +37,7 @@ pub struct Writer {
 
 impl Writer {
     /// `state` counts the consumers among the `notes`.
-    pub fn new(stream: String, state: StreamState, notes: Vec<Vec<u8>>, frozen: Frozen, now: Timestamp) -> Self {
+    pub fn new(stream: String, state: StateInfo, notes: Vec<Vec<u8>>, frozen: Frozen, now: Timestamp) -> Self {
         Self { stream, state, notes, frozen, now, phase: Phase::State, checksum: 0, unreadable: Vec::new() }
     }
 
@@ -61,7 +61,7 @@ impl Writer {
                 Phase::Notes(index) if index < self.notes.len() => {
                     let note = std::mem::take(&mut self.notes[index]);
                     put_extra(&mut extras, extra::NOTE, &note);
-                    if let Some(consumer) = Saved::consumer_in(&self.stream, &note) {
+                    if let Some(consumer) = consumer_in(&self.stream, &note) {
                         let name = format!("{CONSUMER_PREFIX}{}", consumer.config().name);
                         self.text(name.as_bytes(), &consumers::write(&consumer)).write(&mut entries);
                     }

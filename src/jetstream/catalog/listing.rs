@@ -7,7 +7,7 @@ use super::AccountListing;
 use super::lineage::Gauges;
 use crate::base::time::Timestamp;
 use crate::jetstream::address::StreamSlot;
-use crate::jetstream::api::response::{StreamState, Usage};
+use crate::jetstream::api::response::{StateInfo, Usage};
 use crate::jetstream::api::{Storage, StreamConfig};
 
 /// What lists say of a stream.
@@ -15,7 +15,7 @@ use crate::jetstream::api::{Storage, StreamConfig};
 pub struct StreamSummary {
     pub config: Arc<StreamConfig>,
     pub created: Timestamp,
-    pub state: StreamState,
+    pub state: StateInfo,
     pub gauges: Gauges,
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::jetstream::Service;
 use crate::jetstream::api::{StreamConfig, is_zero};
+use crate::jetstream::stream::state::StreamDefinition;
 use crate::store::{Disk, Folder};
 use crate::subject::is_valid_filter;
 
@@ -33,6 +34,11 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// `None` unless the note holds a stream's config.
+    pub fn in_note(note: &[u8]) -> Option<Self> {
+        StreamDefinition::in_note(note).map(|it| Self::new(&it.account, &it.config))
+    }
+
     pub fn new(account: &str, config: &StreamConfig) -> Self {
         Self {
             account: account.into(),

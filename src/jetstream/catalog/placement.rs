@@ -10,7 +10,7 @@ use super::account_listing::AccountListing;
 use super::listing::Listing;
 use crate::base::ids::{AccountId, ShardId};
 use crate::jetstream::address::{Address, StreamSlot};
-use crate::jetstream::stream::{Saved, Stream};
+use crate::jetstream::stream::{RecoveredStream, Stream};
 use crate::store::Folder;
 
 /// What a stream is given when it is placed.
@@ -28,7 +28,7 @@ struct LocalStream {
     /// The stream itself, until its shard takes it.
     parked: Option<Box<Stream>>,
     /// What is to replace an offline stream, until its shard takes it.
-    reopened: Option<Box<Saved>>,
+    reopened: Option<Box<RecoveredStream>>,
 }
 
 #[derive(Default)]
@@ -154,14 +154,14 @@ impl LocalPlacement {
     }
 
     /// Has the stream's shard review it, and find `saved` through `take_reopened`.
-    pub fn offer_reopened(&mut self, address: Address, saved: Saved) {
+    pub fn offer_reopened(&mut self, address: Address, saved: RecoveredStream) {
         if let Some(stream) = self.streams.get_mut(&address.slot).filter(|stream| stream.address == address) {
             stream.reopened = Some(Box::new(saved));
             self.ask_for_review(address.slot);
         }
     }
 
-    pub fn take_reopened(&mut self, slot: StreamSlot) -> Option<Box<Saved>> {
+    pub fn take_reopened(&mut self, slot: StreamSlot) -> Option<Box<RecoveredStream>> {
         self.streams.get_mut(&slot)?.reopened.take()
     }
 

@@ -19,7 +19,7 @@ use crate::base::ids::{AccountId, ShardId};
 use crate::jetstream::address::{Address, StreamSlot};
 use crate::jetstream::api::response::{Page, Usage};
 use crate::jetstream::api::{ApiError, Storage, StreamConfig};
-use crate::jetstream::stream::{Saved, Stream};
+use crate::jetstream::stream::{RecoveredStream, Stream};
 use crate::store::Folder;
 
 /// Which of an account's streams a list is of.
@@ -212,11 +212,11 @@ impl Registry {
     }
 
     /// Has the stream's shard review it, and find `saved` through `take_reopened`.
-    pub fn offer_reopened(&self, address: Address, saved: Saved) {
+    pub fn offer_reopened(&self, address: Address, saved: RecoveredStream) {
         self.streams().placement.offer_reopened(address, saved);
     }
 
-    pub fn take_reopened(&self, slot: StreamSlot) -> Option<Box<Saved>> {
+    pub fn take_reopened(&self, slot: StreamSlot) -> Option<Box<RecoveredStream>> {
         self.streams().placement.take_reopened(slot)
     }
 

@@ -13,7 +13,7 @@ use tracing::{error, info};
 use super::{Identity, NameIndex};
 use crate::jetstream::address::Address;
 use crate::jetstream::catalog::listing::Outage;
-use crate::jetstream::stream::{Saved, Stream};
+use crate::jetstream::stream::{RecoveredStream, Stream};
 use crate::jetstream::{HealthProblem, Service};
 use crate::store::{Disk, Folder, Inspection};
 
@@ -28,7 +28,7 @@ impl Unopened {
     /// Finds out whose directory it is.
     pub fn identify(disk: &dyn Disk, folder: Folder, cause: &io::Error, index: &NameIndex) -> Self {
         let (mut inspection, mut logged) = (Inspection::new(folder), None);
-        let outcome = inspection.log(disk, |note| logged = Saved::identity_in(note).or(logged.take()));
+        let outcome = inspection.log(disk, |note| logged = Identity::in_note(note).or(logged.take()));
         let is_whole = outcome.is_ok() && !inspection.is_damaged();
         let identity = match (logged, index.get(folder)) {
             // The part of the log that could not be read may have changed its subjects.
@@ -85,12 +85,15 @@ impl UnopenedStreams {
 
 impl Service {
     /// Registers what start-up found, which is sorted newest first. Of two streams with one name, the newer gets it.
-    pub(in crate::jetstream) fn register_all(&self, streams: Vec<Saved>, unopened: Vec<Unopened>) {
+    pub(in crate::jetstream) fn register_all(&self, streams: Vec<RecoveredStream>, unopened: Vec<Unopened>) {
         let names = unopened.iter().rev().filter_map(|it| Some((it.identity.as_ref()?, it.folder)));
         let newest: HashMap<_, _> = names.map(|(it, folder)| ((&*it.account, &*it.name), folder)).collect();
         for saved in streams {
-            if newest.get(&(&*saved.account, &*saved.config.name)).is_some_and(|&other| other > saved.folder) {
-                self.set_standing(saved.folder, Some(Standing::Refused(name_taken(&saved.config.name))));
+            if newest
+                .get(&(saved.state.account(), &*saved.state.config().name))
+                .is_some_and(|&other| other > saved.folder)
+            {
+                self.set_standing(saved.folder, Some(Standing::Refused(name_taken(&saved.state.config().name))));
             } else {
                 self.register_saved(saved);
             }
@@ -100,9 +103,9 @@ impl Service {
         unopened.into_iter().for_each(|unopened| self.register_unopened(unopened));
     }
 
-    fn register_saved(&self, saved: Saved) {
+    fn register_saved(&self, saved: RecoveredStream) {
         let folder = saved.folder;
-        let refusal = self.check_room_for(&saved.account, &saved.config.name).err();
+        let refusal = self.check_room_for(saved.state.account(), &saved.state.config().name).err();
         if refusal.is_none() {
             self.restore(saved);
         }
@@ -188,10 +191,11 @@ impl Service {
     fn reopen_offline(&self, disk: &dyn Disk, folder: Folder, address: Address) {
         let Some(listing) = self.registry.offline_listing(address) else { return };
         let account = self.registry.js_account(address.account);
-        let is_same = |saved: &Saved| {
-            saved.account == *account.name && self.registry.find(address.account, &saved.config.name) == Some(address)
+        let is_same = |saved: &RecoveredStream| {
+            *saved.state.account() == *account.name
+                && self.registry.find(address.account, &saved.state.config().name) == Some(address)
         };
-        let cause = match Saved::read(disk, folder).map(|saved| saved.unless_unrestored(disk)) {
+        let cause = match RecoveredStream::read(disk, folder).map(|saved| saved.unless_unfinished(disk)) {
             Ok(Some(saved)) if is_same(&saved) => return self.registry.offer_reopened(address, saved),
             Ok(Some(_)) => "it now holds another stream, which a restart will open".into(),
             Ok(None) => "it held only an interrupted restore, so delete the stream".into(),
@@ -201,7 +205,7 @@ impl Service {
     }
 
     fn reopen_nameless(&self, disk: &dyn Disk, folder: Folder) {
-        match Saved::read(disk, folder).map(|saved| saved.unless_unrestored(disk)) {
+        match RecoveredStream::read(disk, folder).map(|saved| saved.unless_unfinished(disk)) {
             Ok(Some(saved)) => self.register_saved(saved),
             Err(error) if !disk.list(&folder.path()).is_err_and(|it| it.kind() == io::ErrorKind::NotFound) => {
                 self.register_unopened(Unopened::identify(disk, folder, &error, &NameIndex::default()));

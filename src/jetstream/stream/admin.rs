@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
+use super::error::{CommandError, refuse_if};
 use super::ingest::Intake;
-use super::ingest::publish::{Halt, refuse_if};
 use super::query::lookup::stored_message;
-use super::retention::sweep::Sweep;
-use super::retention::{Backlog, Removal};
-use super::{Stage, Stream, notes};
+use super::retention::Removal;
+use super::state::OwedSweep;
+use super::{Role, Stage, Stream};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::address::CommandKind;
+use crate::jetstream::api::Retention;
 use crate::jetstream::api::advisory::{Action, Advisory, Client};
 use crate::jetstream::api::message::status;
 use crate::jetstream::api::response::{Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo};
 use crate::jetstream::api::{ApiError, Body, Purge, Request, Storage, StreamConfig};
 use crate::jetstream::context::{Answer, Command, Context};
+use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Access, Condition, Filter, Wait};
 
@@ -29,9 +31,9 @@ fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
 
 impl Stream {
     pub(super) fn serve_request(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
-        self.store.spend(0)?;
+        self.state.store().spend(0)?;
         let outcome = self.try_request(cx, command);
-        self.store.charge(REQUEST_COST.saturating_add(command.message.shape.body_len));
+        self.state.store().charge(REQUEST_COST.saturating_add(command.message.shape.body_len));
         outcome
     }
 
@@ -41,11 +43,13 @@ impl Stream {
         if self.serve_copy(cx, command, (kind, &consumer), &body)? {
             return Ok(());
         }
-        let answer = match body.map_err(Halt::from).and_then(|body| self.carry_out(cx, command, kind, &consumer, body))
+        let answer = match body
+            .map_err(CommandError::from)
+            .and_then(|body| self.carry_out(cx, command, kind, &consumer, body))
         {
             Ok(answer) => answer,
-            Err(Halt::Refused(error)) => Answer::error(kind, &error),
-            Err(Halt::Wait) => return Err(Wait),
+            Err(CommandError::Refused(error)) => Answer::error(kind, &error),
+            Err(CommandError::Wait) => return Err(Wait),
         };
         self.answer(cx, command, &answer);
         Ok(())
@@ -58,12 +62,12 @@ impl Stream {
         kind: &str,
         consumer: &str,
         body: Body,
-    ) -> Result<Answer, Halt> {
+    ) -> Result<Answer, CommandError> {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
                 let config = config.checked(&self.js_account.terms().streams, pedantic)?;
                 let config = cx.host.check_origins(self.address.account, config, pedantic)?;
-                refuse_if(config != *self.config, ApiError::stream_name_in_use)?;
+                refuse_if(config != **self.state.config(), ApiError::stream_name_in_use)?;
                 // This one answer of nats-server's names no domain.
                 let info = StreamInfo { domain: String::new(), ..self.info(cx)? };
                 Answer::new(kind, &StreamCreated { info, did_create: true })
@@ -78,8 +82,8 @@ impl Stream {
             Body::StreamRestore(_) => return Err(ApiError::restore_name_in_use().into()),
             Body::MessageGet(get) => {
                 let found = self.look_up(cx, &get.lookup)?.ok_or_else(ApiError::no_message_found)?;
-                self.store.charge(found.entry.content_len());
-                Answer::new(kind, &Found { message: stored_message(&self.store, &found, get.no_headers) })
+                self.state.store().charge(found.entry.content_len());
+                Answer::new(kind, &Found { message: stored_message(self.state.store(), &found, get.no_headers) })
             }
             Body::MessageDelete { seq, erase } => {
                 self.delete_message(cx, StreamSeq(seq), erase)?;
@@ -95,8 +99,8 @@ impl Stream {
             Body::ConsumerInfo => Answer::new(kind, &self.describe_consumer(cx, self.find_consumer(consumer)?)?),
             Body::ConsumerControl(control) => self.control_consumer(cx, kind, consumer, control)?,
             Body::ConsumerNames { offset } => {
-                let page = Page::new(self.consumers.listed_len(), offset, NAMES_MAX);
-                let names = self.consumers.page(page).into_iter().map(|id| self.consumers[id].name());
+                let page = Page::new(self.state.consumers().listed_len(), offset, NAMES_MAX);
+                let names = self.state.consumers().page(page).into_iter().map(|id| self.state.consumers()[id].name());
                 Answer::new(kind, &Consumers { page, consumers: names.collect() })
             }
             Body::ConsumerList { offset } => Answer::new(kind, &self.list_consumers(cx, offset)?),
@@ -106,50 +110,53 @@ impl Stream {
         })
     }
 
-    fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, Halt> {
+    fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, CommandError> {
         if !self.is_midway() {
             let host = Arc::clone(&cx.host);
             let config = config.checked(&self.js_account.terms().streams, pedantic)?;
             let config = host.check_origins(self.address.account, config, pedantic)?;
-            StreamConfig::check_update(&self.config, &config)?;
+            StreamConfig::check_update(self.state.config(), &config)?;
             let config = Arc::new(config.settle_seal());
-            config.check_consumers(self.consumers.iter().map(|consumer| consumer.config()))?;
+            config.check_consumers(self.state.consumers().iter().map(|consumer| consumer.config()))?;
             self.make_feeds_durable(cx, &config)?;
             host.begin_update(self.address, &config)?;
-            self.subscriptions.listen(&*host, Some(&self.config), Some(&config));
-            self.bytes_max = config.bytes_max(&host.settings().into()).unwrap_or(u64::MAX);
+            self.subscriptions.listen(&*host, Some(self.state.config()), Some(&config));
+
             self.batches.follow(&config);
-            self.intake = Intake::new(&config, cx.random());
-            let has_new_retention = config.retention != self.config.retention;
-            (self.backlog, self.config, self.drawn) = (Backlog::after_change(&config), config, None);
-            self.owe_sweep(has_new_retention.then(Sweep::of_everything));
+            self.intake = Intake::new(&*host, &config, cx.random());
+            self.cleanup.follow_config(&config);
+            self.summaries.invalidate();
+            if config.retention != self.state.config().retention && config.retention == Retention::Interest {
+                self.add_sweep(OwedSweep::of_everything());
+            }
+            self.state.set_config(config);
             self.follow_origins(&*host);
-            self.store.note(|note| note.extend(notes::of_stream(&self.js_account.name, &self.config, self.created)));
-            self.store.require();
-            self.stage = Stage::Applied(self.store.required());
-            self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Modify });
+            self.state.store_mut().require();
+            self.stage = Stage::Applied(self.state.store().required());
+            self.advise(cx, &Advisory::Stream { stream: &self.state.config().name.clone(), action: Action::Modify });
         }
         self.enforce_limits(cx)?;
         // On a full disk the old subjects stay claimed, so that a delete behind this can make room.
-        if matches!(self.stage, Stage::Applied(commit) if commit <= self.store.durable()) {
+        if matches!(self.stage, Stage::Applied(commit) if commit <= self.state.store().committed()) {
             cx.host.confirm_update(self.address);
-        } else if self.store.is_writing() {
-            return Err(Halt::Wait);
+        } else if self.state.store().is_writing() {
+            return Err(CommandError::Wait);
         }
         Ok(self.info(cx)?)
     }
 
-    fn purge(&mut self, cx: &mut Context, request: &Purge) -> Result<u64, Halt> {
-        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
-        refuse_if(self.config.deny_purge, ApiError::purge_denied)?;
-        let (filter, totals) = (Filter::new(&request.filter), *self.store.totals());
+    fn purge(&mut self, cx: &mut Context, request: &Purge) -> Result<u64, CommandError> {
+        refuse_if(self.state.config().sealed, ApiError::stream_sealed)?;
+        refuse_if(self.state.config().deny_purge, ApiError::purge_denied)?;
+        let (filter, totals) = (Filter::new(&request.filter), *self.state.store().totals());
         let end = request.before_seq.map_or(StreamSeq::MAX, StreamSeq);
         if !self.is_midway() && filter.is_everything() && request.keep.is_none() && end > totals.last_seq {
             refuse_if(request.before_seq.is_some_and(|seq| seq > i64::MAX as u64), ApiError::bad_request)?;
-            self.store.clear();
+            self.state.store_mut().clear();
             // nats-server's users move a stream's numbering on in this way.
-            request.before_seq.inspect(|&seq| self.store.skip_until(StreamSeq(seq).previous()));
-            self.consumers.handle_purge(self.store.totals().last_seq.next(), true);
+            request.before_seq.inspect(|&seq| self.state.store_mut().skip_until(StreamSeq(seq).previous()));
+            let first = self.state.store().totals().last_seq.next();
+            self.state.consumers_mut().handle_purge(first, true);
             return Ok(totals.messages);
         }
         if !matches!(self.stage, Stage::Purging { .. }) {
@@ -159,11 +166,13 @@ impl Stream {
         }
         loop {
             let Stage::Purging { cursor, left, purged } = &mut self.stage else { unreachable!("it was set") };
-            self.store.spend(0)?;
-            let next = if *left > 0 { self.store.peek(cursor, &filter)? } else { None };
+            self.state.store().spend(0)?;
+            let next = if *left > 0 { self.state.store().peek(cursor, &filter)? } else { None };
             let Some(found) = next.filter(|found| found.entry.seq < end) else {
-                let (purged, first) = (*purged, self.store.first()?);
-                self.consumers.handle_purge(first.map_or(totals.last_seq.next(), |(first, _)| first), false);
+                let (purged, first) = (*purged, self.state.store_mut().first()?);
+                self.state
+                    .consumers_mut()
+                    .handle_purge(first.map_or(totals.last_seq.next(), |(first, _)| first), false);
                 return Ok(purged);
             };
             cursor.pass(found.entry.seq);
@@ -172,69 +181,73 @@ impl Stream {
         }
     }
 
-    fn delete_message(&mut self, cx: &mut Context, seq: StreamSeq, erases: bool) -> Result<(), Halt> {
-        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
-        refuse_if(self.config.deny_delete, ApiError::delete_denied)?;
+    fn delete_message(&mut self, cx: &mut Context, seq: StreamSeq, erases: bool) -> Result<(), CommandError> {
+        refuse_if(self.state.config().sealed, ApiError::stream_sealed)?;
+        refuse_if(self.state.config().deny_delete, ApiError::delete_denied)?;
         if !self.is_midway() {
-            let is_beyond = seq > self.store.totals().last_seq && self.config.storage == Storage::File;
+            let is_beyond = seq > self.state.store().totals().last_seq && self.state.config().storage == Storage::File;
             refuse_if(is_beyond, || ApiError::message_delete_failed("stream store EOF"))?;
-            let found = self.store.find(seq)?.ok_or_else(|| ApiError::sequence_not_found(seq.0))?;
+            let found = self.state.store().find(seq)?.ok_or_else(|| ApiError::sequence_not_found(seq.0))?;
             if !erases {
                 self.remove(cx, &found, Removal::Announced);
                 return Ok(());
             }
-            let id = self.store.read(&found, Access::Single)?.map(|stored| stored.content.id().to_vec());
-            self.store.prepare_erasure()?.map_err(ApiError::message_delete_failed)?;
+            let id = self.state.store().read(&found, Access::Single)?.map(|stored| stored.content.id().to_vec());
+            self.state.store_mut().prepare_erasure()?.map_err(ApiError::message_delete_failed)?;
             self.withdraw(cx, &found, Removal::Announced);
-            self.store.erase(cx.now, &found, &id.unwrap_or_default());
+            self.state.erase(cx.now, &found, &id.unwrap_or_default());
             self.stage = Stage::Erasing;
         }
-        Ok(self.store.erasure()?.map_err(ApiError::message_delete_failed)?)
+        Ok(self.state.store_mut().erasure()?.map_err(ApiError::message_delete_failed)?)
     }
 
     /// The request stays at the head of the inbox until `leave` answers it.
     fn begin_deletion(&mut self, cx: &mut Context) -> Wait {
         // Earlier commands get their answers first.
-        self.store.require();
-        if *self.store.condition() == Condition::Ready
-            && self.store.is_writing()
-            && self.store.required() > self.store.durable()
+        self.state.store_mut().require();
+        if *self.state.store().condition() == Condition::Ready
+            && self.state.store().is_writing()
+            && self.state.store().required() > self.state.store().committed()
         {
             return Wait;
         }
         self.stage = Stage::Start;
-        self.store.destroy();
-        if !std::mem::replace(&mut self.is_unsubscribed, true) {
-            self.subscriptions.listen(&*cx.host, Some(&self.config), None);
-        }
+        self.state.store_mut().destroy();
+        self.release_subjects(&*cx.host);
+        self.role = Role::Deleting;
         Wait
+    }
+
+    /// Unsubscribes from the subjects of the config, unless a deletion has done so.
+    pub(super) fn release_subjects(&self, host: &dyn Host) {
+        if self.role.captures_subjects() {
+            self.subscriptions.listen(host, Some(self.state.config()), None);
+        }
     }
 
     /// Takes a stream that has no files any more, or never had, out of the broker.
     pub(super) fn leave(&mut self, cx: &mut Context) {
-        if self.transfers.is_restoring() {
+        if self.role.is_restoring() {
             return self.leave_unrestored(cx);
         }
-        let failure = match self.store.condition() {
+        let failure = match self.state.store().condition() {
             Condition::NotCreated(cause) => {
                 Some(ApiError::stream_create_failed(format_args!("cannot store it: {cause}")))
             }
             _ => None,
         };
         self.outbox.abandon(&mut cx.outputs, &self.refusal(&ApiError::stream_not_found()));
-        if !self.is_unsubscribed {
-            self.subscriptions.listen(&*cx.host, Some(&self.config), None);
-        }
+        self.release_subjects(&*cx.host);
         self.end_sourcing(cx);
         self.subscriptions.close(&*cx.host, "");
-        for id in self.consumers.ids().collect::<Vec<_>>() {
-            let consumer = self.consumers.remove(id);
+        for id in self.state.consumers().ids().collect::<Vec<_>>() {
+            let consumer = self.state.consumers_mut().remove(id);
             self.unregister_consumer(cx, consumer);
         }
         if failure.is_none() {
-            self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Delete });
+            self.advise(cx, &Advisory::Stream { stream: &self.state.config().name.clone(), action: Action::Delete });
         }
-        self.outbox.release(&mut cx.outputs, self.store.required());
+        self.outbox.release(&mut cx.outputs, self.state.store().required());
         cx.host.remove_stream(self.address);
         let mut is_deletion = failure.is_none();
         while let Some(command) = self.inbox.front() {
@@ -253,7 +266,7 @@ impl Stream {
             }
             self.inbox.pop();
         }
-        self.is_gone = true;
+        self.role = Role::Gone;
     }
 
     /// A stream that has failed can be deleted, and refuses everything else.
@@ -262,7 +275,7 @@ impl Stream {
         let error = self.failure().ok_or(Wait)?;
         let is_deletion = command.kind == CommandKind::Request
             && matches!(parse(cx, command).body, Ok(Body::StreamDelete | Body::AccountPurge));
-        if is_deletion && !self.store.take_has_outlived_destroy() {
+        if is_deletion && !self.state.store_mut().take_has_outlived_destroy() {
             return Err(self.begin_deletion(cx));
         }
         self.refuse_command(cx, command, &error);
@@ -274,7 +287,7 @@ impl Stream {
     pub(super) fn refuse_command(&self, cx: &mut Context, command: &Command<'_>, error: &ApiError) {
         let to_sender = Parts { destination: command.message.reply(), ..Parts::default() };
         if command.kind == CommandKind::Traced {
-            cx.outputs.refuse_traced(command.message.subject, &self.config.name, error);
+            cx.outputs.refuse_traced(command.message.subject, &self.state.config().name, error);
         }
         match command.kind {
             CommandKind::Request | CommandKind::Api => {
@@ -282,7 +295,7 @@ impl Stream {
                 let answer = Answer::error(response_type, error);
                 cx.as_sender_of(command.message.subject, |cx| cx.answer_now(command, &answer));
             }
-            CommandKind::Publish | CommandKind::Traced if !self.config.no_ack => {
+            CommandKind::Publish | CommandKind::Traced if !self.state.config().no_ack => {
                 cx.outputs.push(OutputKind::Publish, Parts { payload: &self.refusal(error), ..to_sender })
             }
             CommandKind::Ack | CommandKind::Pull | CommandKind::DirectGet => {

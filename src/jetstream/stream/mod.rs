@@ -1,4 +1,4 @@
-//! A stream: its store and its consumers, as one state machine that takes commands in order.
+//! A stream: a [`StreamState`] in a [`Role`], as one state machine that takes commands in order.
 //!
 //! A command that needs the disk, or more than a slice of the turn, returns [`Wait`] and is tried again from the head of
 //! the inbox. It changes nothing before its last wait, unless it keeps a [`Stage`]; while it does, nothing else touches
@@ -6,50 +6,55 @@
 
 mod admin;
 pub mod backup;
+mod congestion;
 mod consumers;
+mod error;
 mod inbox;
 mod ingest;
-mod notes;
+mod observer;
 pub mod offline;
 mod outputs;
 mod pacing;
 mod query;
+mod recovered;
 mod retention;
+mod role;
 mod sourcing;
+pub mod state;
 mod subscriptions;
+mod summaries;
 mod timesheets;
+mod unopened;
 
 use self::ingest::atomic;
 use self::query::direct;
-use std::collections::VecDeque;
 use std::sync::Arc;
 
+use self::congestion::Congestion;
 use self::inbox::Inbox;
 use self::ingest::Intake;
 use self::ingest::batches::Batches;
-pub use self::notes::Saved;
-use self::outputs::Outline;
+pub use self::observer::EffectObserver;
 pub use self::pacing::PACING_POLL;
-use self::retention::Backlog;
-use self::retention::agenda::Agenda;
-use self::retention::sweep::Sweeps;
+pub use self::recovered::RecoveredStream;
+use self::retention::Cleanup;
+use self::role::Role;
+use self::state::{Change, StreamDefinition, StreamState};
 use self::subscriptions::Subscriptions;
+use self::summaries::Summaries;
 use super::address::{Address, CommandKind};
 use super::api::advisory::{Action, Advisory};
-use super::api::{Compression, PubAck, Retention, Storage, StreamConfig};
+use super::api::{PubAck, Retention, Storage, StreamConfig};
 use super::catalog::account::JetStreamAccount;
-use super::catalog::listing::{Listing, StreamSummary};
 use super::catalog::registry::Place;
-use super::consumer::{ConsumerId, ConsumerTable};
+use super::consumer::ConsumerId;
 use super::context::{Command, Context, Subscribers};
 use super::host::{Host, StreamUsage};
 use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
-use crate::rings::Senders;
 use crate::store::{
-    CommitId, Completion, Condition, Cursor, Folder, LastSearch, NextSearch, Request, Store, SubjectListing, Survey,
-    Wait,
+    CommitId, Completion, Condition, Cursor, Folder, LastSearch, NextSearch, Request, SubjectListing, Survey, Wait,
 };
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
@@ -89,51 +94,38 @@ enum Stage {
 pub struct Stream {
     address: Address,
     js_account: Arc<JetStreamAccount>,
+    /// All that outlives a restart. Every other field starts again from it.
+    state: StreamState,
+    role: Role,
+
+    // What comes in.
     subscriptions: Subscriptions,
-    listing: Arc<Listing>,
-    config: Arc<StreamConfig>,
-    created: Timestamp,
-    /// It has issued all its sequences itself, unlike a mirror and a stream that was restored or imported.
-    began_empty: bool,
-    pub_ack: PubAck,
-    /// The lower of `max_bytes` and the server's cap.
-    bytes_max: u64,
-    store: Store,
-    consumers: ConsumerTable,
-    transfers: backup::Transfers,
-
     inbox: Inbox,
-    senders: Senders,
     stage: Stage,
-    backlog: Backlog,
-    sweeps: Sweeps,
-    batches: Batches,
+    congestion: Congestion,
     intake: Intake,
-    agenda: Agenda,
+    batches: Batches,
+    /// `None` unless the stream has ever had an origin.
     sourcing: Option<Box<sourcing::Sourcing>>,
-    outbox: Outbox,
-    /// Summaries for the listing, each waiting for its commit; one per commit.
-    summaries: VecDeque<(CommitId, StreamSummary)>,
-    /// What the last summary was drawn from; `None` if it must be drawn again.
-    drawn: Option<Outline>,
+    /// The consumers whose filters match the message that is being stored. It only keeps its memory between uses.
+    matched: Vec<ConsumerId>,
 
-    flush_at: Option<SteadyTime>,
-    retry_at: Option<SteadyTime>,
-    /// When the oldest message or id is next looked at.
-    expire_at: Option<SteadyTime>,
+    // What goes out.
+    outbox: Outbox,
+    pub_ack: PubAck,
+    summaries: Summaries,
+    transfers: backup::Transfers,
     /// What the quotas count for the stream.
     reported: StreamUsage,
-    is_congested: bool,
-    /// A message has gone for another reason than a limit, since the last publish.
-    has_made_room: bool,
-    /// Its creation has yet to be announced.
-    is_new: bool,
-    /// It has left the trie, on its way to being deleted.
-    is_unsubscribed: bool,
+
+    // What is yet to be done.
+    cleanup: Cleanup,
+    /// When consumers' progress and unconfirmed removals go to the log.
+    flush_at: Option<SteadyTime>,
+    /// When work that waits for no event is tried again.
+    retry_at: Option<SteadyTime>,
+    /// The server is shutting down, and the disk has everything.
     has_stopped: bool,
-    is_gone: bool,
-    /// It only keeps its memory between uses.
-    matched: Vec<ConsumerId>,
 }
 
 impl Stream {
@@ -144,65 +136,52 @@ impl Stream {
         created: Timestamp,
         (folder, seed): (Folder, u64),
     ) -> Self {
-        let last_seq = StreamSeq(config.first_seq.saturating_sub(1));
-        let began_empty = config.mirror.is_none();
-        let store = match config.storage {
-            Storage::Memory => Store::in_memory_after(last_seq),
-            Storage::File => {
-                let mut first_notes = vec![notes::of_stream(&place.js_account.name, &config, created)];
-                first_notes.extend(began_empty.then(notes::of_empty_beginning));
-                Store::create_after(last_seq, folder, seed, first_notes)
-            }
-        };
-        Self { is_new: true, began_empty, ..Self::new(host, place, config, created, store, ConsumerTable::default()) }
+        let account = place.js_account.name.to_string();
+        let mut state = StreamState::in_memory(StreamDefinition { account, created, config: Arc::clone(&config) });
+        state.store_mut().skip_until(StreamSeq(config.first_seq.saturating_sub(1)));
+        if config.mirror.is_none() {
+            state.change(Change::BeganEmpty);
+        }
+        if config.storage == Storage::File {
+            state.create_files(folder, seed);
+        }
+        Self::new(host, place, state, Role::CREATED)
     }
 
-    fn new(
-        host: &dyn Host,
-        Place { address, js_account, listing }: Place,
-        config: Arc<StreamConfig>,
-        created: Timestamp,
-        mut store: Store,
-        consumers: ConsumerTable,
-    ) -> Self {
-        store.set_durability(host.durability(&config));
-        listing.consumers().extend(consumers.iter().map(|consumer| consumer.name().into()));
+    /// A stream from the disk, which lists show at once.
+    pub fn open(host: &dyn Host, place: Place, recovered: RecoveredStream) -> Self {
+        let mut stream = Self::new(host, place, recovered.state, Role::OPENED);
+        stream.transfers = backup::Transfers::with_import_files(recovered.import_files);
+        stream.show_at_once(host);
+        stream
+    }
+
+    fn new(host: &dyn Host, Place { address, js_account, listing }: Place, mut state: StreamState, role: Role) -> Self {
+        let config = Arc::clone(state.config());
+        state.store_mut().set_durability(host.durability(&config));
+        listing.consumers().extend(state.consumers().iter().map(|consumer| consumer.name().into()));
         let mut stream = Self {
             address,
             js_account,
+            role,
             subscriptions: Subscriptions::new(address),
-            listing,
-            created,
-            began_empty: false,
-            pub_ack: PubAck::new(&config.name).in_domain(host.domain()),
-            bytes_max: config.bytes_max(&host.settings().into()).unwrap_or(u64::MAX),
-            backlog: Backlog::after_change(&config),
-            sweeps: Sweeps::default(),
-            intake: Intake::new(&config, created.0 as u64),
-            agenda: Agenda::default(),
-            sourcing: None,
-            config,
-            store,
-            consumers,
-            transfers: Default::default(),
             inbox: Inbox::default(),
-            senders: Senders::default(),
             stage: Stage::Start,
+            congestion: Congestion::default(),
+            intake: Intake::new(host, &config, state.created().0 as u64),
             batches: Batches::default(),
+            sourcing: None,
+            matched: Vec::new(),
             outbox: Outbox::default(),
-            summaries: VecDeque::new(),
-            drawn: None,
+            pub_ack: PubAck::new(&config.name).in_domain(host.domain()),
+            summaries: Summaries::new(listing),
+            transfers: backup::Transfers::default(),
+            reported: StreamUsage::default(),
+            cleanup: Cleanup::new(&state),
             flush_at: None,
             retry_at: None,
-            expire_at: None,
-            reported: StreamUsage::default(),
-            is_congested: false,
-            has_made_room: false,
-            is_new: false,
-            is_unsubscribed: false,
             has_stopped: false,
-            is_gone: false,
-            matched: Vec::new(),
+            state,
         };
         stream.follow_origins(host);
         stream.follow_account(host);
@@ -217,11 +196,11 @@ impl Stream {
     /// Carries out a command now if it can, and otherwise in its turn. `run` must follow.
     #[inline]
     pub fn handle(&mut self, cx: &mut Context, command: &Command<'_>) {
-        self.store.grant(COMMAND_GRANT);
+        self.state.store().grant(COMMAND_GRANT);
         if !self.inbox.is_empty() || self.key_to_warm(command).is_some() || self.attempt(cx, command).is_err() {
             self.inbox.push(command);
         }
-        if self.is_congested {
+        if self.congestion.is_congested() {
             self.count_sender(cx, command);
         }
         self.update_congestion(cx);
@@ -232,10 +211,10 @@ impl Stream {
         if self.sourcing.is_some() && command.kind != CommandKind::Copy {
             self.pause_sourcing();
         }
-        if self.transfers.is_restoring() {
+        if self.role.is_restoring() {
             return self.attempt_restoring(cx, command);
         }
-        if *self.store.condition() != Condition::Ready {
+        if *self.state.store().condition() != Condition::Ready {
             return self.attempt_unready(cx, command);
         }
         if !self.is_storing_batch() {
@@ -279,40 +258,41 @@ impl Stream {
     /// Finishes what must come before any command or delivery.
     #[inline]
     fn catch_up(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        if std::mem::take(&mut self.is_new) {
-            self.advise(cx, &Advisory::Stream { stream: &self.config.name.clone(), action: Action::Create });
+        if self.role.poll_announcement() {
+            self.advise(cx, &Advisory::Stream { stream: &self.state.config().name.clone(), action: Action::Create });
         }
-        if self.consumers.is_rebuilding() {
-            self.consumers.continue_rebuild(&self.store)?;
+        if self.state.consumers().is_rebuilding() {
+            let (consumers, store, _) = self.state.split_consumers();
+            consumers.continue_rebuild(store)?;
         }
-        if self.store.recount()? {
-            self.consumers.forget_cursors();
+        if self.state.store_mut().recount()? {
+            self.state.consumers_mut().forget_cursors();
         }
         self.enforce_limits(cx)
     }
 
     pub fn handle_completion(&mut self, now: SteadyTime, completion: Completion) {
-        self.store.handle_completion(now, completion);
-        self.consumers.wake_stalled();
+        self.state.store_mut().handle_completion(now, completion);
+        self.state.consumers_mut().wake_stalled();
     }
 
     /// Does a slice of each kind of work, and returns whether any is left that waits for nothing.
     pub fn run(&mut self, cx: &mut Context, subscribers: &mut impl Subscribers, is_stopping: bool) -> bool {
-        if self.retry_at.take_if(|at| *at <= cx.now).is_some() | self.store.take_has_fetched() {
-            self.consumers.wake_stalled();
+        if self.retry_at.take_if(|at| *at <= cx.now).is_some() | self.state.store_mut().take_has_fetched() {
+            self.state.consumers_mut().wake_stalled();
         }
         if self.failure().is_some() {
             self.release(cx);
         }
-        self.store.refuel();
+        self.state.store().refuel();
         self.drain_inbox(cx);
         self.expire_batches(cx);
         self.pause_sourcing();
-        let mut has_more = self.store.is_spent() | self.run_transfers(cx, subscribers, is_stopping);
-        if *self.store.condition() == Condition::Ready && self.subscriptions.is_dormant() {
+        let mut has_more = self.state.store().is_spent() | self.run_transfers(cx, subscribers, is_stopping);
+        if *self.state.store().condition() == Condition::Ready && !self.role.is_leader() {
             self.persist(cx, is_stopping);
-        } else if *self.store.condition() == Condition::Ready {
-            self.store.refuel();
+        } else if *self.state.store().condition() == Condition::Ready {
+            self.state.store().refuel();
             self.fire_consumer_timers(cx);
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
             let is_caught_up = self.run_sourcing(cx, is_caught_up && !is_stopping);
@@ -326,14 +306,15 @@ impl Stream {
             if is_stopping {
                 self.end_all_pulls(cx);
             }
-            has_more |= self.store.is_spent() || is_caught_up && !is_stopping && self.consumers.has_awake();
+            has_more |=
+                self.state.store().is_spent() || is_caught_up && !is_stopping && self.state.consumers().has_awake();
             self.persist(cx, is_stopping);
         }
-        self.has_stopped = is_stopping && self.store.sync_all(cx.now);
-        self.store.advance(cx.now);
-        has_more |= self.store.has_fetched();
+        self.has_stopped = is_stopping && self.state.store_mut().sync_all(cx.now);
+        self.state.store_mut().advance(cx.now);
+        has_more |= self.state.store().has_fetched();
         self.release(cx);
-        if matches!(self.store.condition(), Condition::Destroyed | Condition::NotCreated(_)) {
+        if matches!(self.state.store().condition(), Condition::Destroyed | Condition::NotCreated(_)) {
             self.leave(cx);
         }
         self.report_usage(&*cx.host);
@@ -345,7 +326,7 @@ impl Stream {
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front()
             && let bytes_before = self.outbox.bytes()
-            && self.store.spend(COMMAND_COST).is_ok()
+            && self.state.store().spend(COMMAND_COST).is_ok()
         {
             self.look_ahead(&inbox);
             if self.attempt(cx, &command).is_err() {
@@ -360,49 +341,46 @@ impl Stream {
 
     /// Logs what is due, and notes what lists are to say once it is durable.
     fn persist(&mut self, cx: &Context, is_stopping: bool) {
-        if self.consumers.has_dirty() || self.store.has_uncommitted() {
+        if self.state.consumers().has_dirty() || self.state.store().has_staged() {
             self.flush_at.get_or_insert(cx.now + FLUSH_AFTER);
         }
         if self.flush_at.take_if(|at| *at <= cx.now || is_stopping).is_some() {
-            self.log_progress();
-            self.store.hurry();
+            self.state.log_progress();
+            self.state.store_mut().hurry();
         }
-        if self.store.wants_checkpoint() {
-            self.log_progress();
-            self.store.checkpoint_with(cx.now, self.all_notes(), self.agenda.snapshot());
-        }
-        self.store.set_compression(self.config.compression == Compression::S2);
-        let is_read = self.consumers.len() > 0 || self.config.allow_direct || self.config.allow_msg_counter;
-        self.store.expect_readers(is_read);
+        self.state.maintain(cx.now);
         self.publish_summary();
     }
 
     fn keeps_for_consumers(&self) -> bool {
-        self.config.retention != Retention::Limits
+        self.state.config().retention != Retention::Limits
     }
 
     pub fn poll_request(&mut self) -> Option<Request> {
-        self.store.poll_request()
+        self.state.store_mut().poll_request()
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
-        let timers =
-            [self.expire_at.filter(|_| !self.is_midway()), self.consumers.deadline(), self.sourcing_deadline()];
-        let own = timers.into_iter().filter(|_| !self.subscriptions.is_dormant()).chain([self.flush_at]);
-        let own = own.filter(|_| *self.store.condition() == Condition::Ready);
-        own.chain([self.retry_at, self.batches.expire_at, self.store.deadline(), self.transfers.deadline()])
+        let timers = [
+            self.cleanup.deadline().filter(|_| !self.is_midway()),
+            self.state.consumers().deadline(),
+            self.sourcing_deadline(),
+        ];
+        let own = timers.into_iter().filter(|_| self.role.is_leader()).chain([self.flush_at]);
+        let own = own.filter(|_| *self.state.store().condition() == Condition::Ready);
+        own.chain([self.retry_at, self.batches.expire_at, self.state.store().deadline(), self.transfer_deadline()])
             .flatten()
             .min()
     }
 
     pub fn cache_bytes(&self) -> usize {
-        self.store.cache_bytes()
+        self.state.store().cache_bytes()
     }
 
     /// Returns what is left.
     pub fn trim_cache(&mut self, bytes_max: usize) -> usize {
-        self.store.trim_cache(bytes_max);
-        self.store.cache_bytes()
+        self.state.store_mut().trim_cache(bytes_max);
+        self.state.store().cache_bytes()
     }
 
     pub fn has_answered_all(&self) -> bool {
@@ -415,6 +393,6 @@ impl Stream {
 
     /// It has left the registry, and has no request under way.
     pub fn is_gone(&self) -> bool {
-        self.is_gone
+        matches!(self.role, Role::Gone)
     }
 }

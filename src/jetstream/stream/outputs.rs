@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Stage, Stream};
-use crate::base::ids::StreamSeq;
+use super::summaries::SummaryKey;
+use super::{Role, Stage, Stream};
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::{ApiError, Storage};
 use crate::jetstream::catalog::listing::{Outage, StreamSummary};
@@ -12,22 +12,11 @@ use crate::jetstream::host::{Host, StreamUsage};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::store::{Condition, Wait};
 
-/// A stream's state cannot change unless one of these does.
-#[derive(PartialEq)]
-pub struct Outline {
-    last_seq: StreamSeq,
-    messages: u64,
-    bytes: u64,
-    subjects: u64,
-    lost: u64,
-    consumers: usize,
-}
-
 impl Stream {
     /// Sends an output once everything that it may have observed is durable.
     #[inline]
     pub(super) fn send(&mut self, cx: &mut Context, way: OutputKind, parts: Parts<'_>) {
-        self.outbox.push(&mut cx.outputs, self.store.required(), way, parts);
+        self.outbox.push(&mut cx.outputs, self.state.store().required(), way, parts);
     }
 
     /// Sends a message that is only a status.
@@ -36,29 +25,37 @@ impl Stream {
     }
 
     pub(super) fn advise(&mut self, cx: &mut Context, advisory: &Advisory<'_>) {
-        cx.advise(&mut self.outbox, self.store.required(), advisory);
+        cx.advise(&mut self.outbox, self.state.store().required(), advisory);
     }
 
     /// An answer of the API confirms everything so far, consumers' progress included.
     pub(super) fn answer(&mut self, cx: &mut Context, command: &Command<'_>, answer: &Answer) {
-        self.log_progress();
-        self.store.require();
-        cx.answer(command, answer, |outputs, way, parts| self.outbox.push(outputs, self.store.required(), way, parts));
+        self.state.log_progress();
+        self.state.store_mut().require();
+        cx.answer(command, answer, |outputs, way, parts| {
+            self.outbox.push(outputs, self.state.store().required(), way, parts)
+        });
     }
 
     /// For a stream from the disk, which is durable as it is.
     pub(super) fn show_at_once(&mut self, host: &dyn Host) {
         self.publish_summary();
-        self.summaries.drain(..).for_each(|(_, summary)| self.listing.set_summary(summary));
+        self.summaries.release(self.state.store().covering());
         self.report_usage(host);
     }
 
     /// A dormant stream's files count against no limit, as in nats-server. Its memory is still taken.
     pub(super) fn report_usage(&mut self, host: &dyn Host) {
-        let storage = self.config.storage;
-        let is_counted = !(self.is_gone
-            || self.subscriptions.is_dormant() && !self.transfers.is_restoring() && storage == Storage::File);
-        let held = StreamUsage { stored_bytes: self.store.totals().bytes, memory_bytes: self.store.memory_bytes() };
+        let storage = self.state.config().storage;
+        let is_counted = match self.role {
+            Role::Gone => false,
+            Role::Dormant { .. } => storage == Storage::Memory,
+            Role::Leader { .. } | Role::Restoring(_) | Role::Offline | Role::Deleting => true,
+        };
+        let held = StreamUsage {
+            stored_bytes: self.state.store().totals().bytes,
+            memory_bytes: self.state.store().memory_bytes(),
+        };
         let usage = if is_counted { held } else { StreamUsage::default() };
         let before = std::mem::replace(&mut self.reported, usage);
         if before != usage {
@@ -67,45 +64,31 @@ impl Stream {
         }
     }
 
-    /// Draws none if the last still holds.
+    /// Publishes a new summary, unless the stream is unchanged since the last one.
     pub(super) fn publish_summary(&mut self) {
-        let totals = self.store.totals();
-        let outline = Some(Outline {
-            last_seq: totals.last_seq,
-            messages: totals.messages,
-            bytes: totals.bytes,
-            subjects: self.store.subject_count(),
-            lost: self.store.lost().count,
-            consumers: self.consumers.listed_len(),
-        });
-        if outline == self.drawn || matches!(self.stage, Stage::Committing(_)) || self.transfers.is_restoring() {
+        let key = SummaryKey::new(self.state.store(), self.state.consumers().listed_len());
+        if self.summaries.is_current(key) || matches!(self.stage, Stage::Committing(_)) || self.role.is_restoring() {
             return;
         }
-        let (commit, config, created, state) =
-            (self.store.covering(), Arc::clone(&self.config), self.created, self.state());
-        self.drawn = outline.filter(|_| state.is_ok());
+        let (commit, exact) = (self.state.store().covering(), self.state_info());
+        let key = exact.is_ok().then_some(key);
         let summary = StreamSummary {
-            config,
-            created,
+            config: Arc::clone(self.state.config()),
+            created: self.state.created(),
             gauges: self.gauges(),
-            state: state.unwrap_or_else(|Wait| self.rough_state()),
+            state: exact.unwrap_or_else(|Wait| self.rough_state_info()),
         };
-        if self.summaries.back().is_some_and(|(other, _)| *other == commit) {
-            self.summaries.pop_back();
-        }
-        self.summaries.push_back((commit, summary));
+        self.summaries.push(commit, summary, key);
     }
 
-    /// Lets go of what was waiting for commits that are done. Lists come first, so they never lag behind an ack.
+    /// Lets go of what was waiting for commits that are now committed. Lists come first, so they never lag behind an ack.
     pub(super) fn release(&mut self, cx: &mut Context) {
-        let durable = self.store.durable();
-        while self.summaries.front().is_some_and(|(commit, _)| *commit <= durable) {
-            self.summaries.pop_front().into_iter().for_each(|(_, summary)| self.listing.set_summary(summary));
-        }
-        self.outbox.release(&mut cx.outputs, durable);
+        let committed = self.state.store().committed();
+        self.summaries.release(committed);
+        self.outbox.release(&mut cx.outputs, committed);
         if let Some(error) = self.failure() {
-            if self.listing.outage().is_none() {
-                self.listing.set_outage(Some(Outage::Stopped(error.description.to_string())));
+            if self.summaries.listing().outage().is_none() {
+                self.summaries.listing().set_outage(Some(Outage::Stopped(error.description.to_string())));
             }
             self.outbox.abandon(&mut cx.outputs, &self.refusal(&error));
             self.stage = Stage::Start;
@@ -113,8 +96,8 @@ impl Stream {
     }
 
     pub(super) fn failure(&self) -> Option<ApiError> {
-        let Condition::Failed(cause) = self.store.condition() else { return None };
-        Some(match self.listing.offline_cause() {
+        let Condition::Failed(cause) = self.state.store().condition() else { return None };
+        Some(match self.summaries.listing().offline_cause() {
             Some(cause) => ApiError::stream_offline(cause),
             None => ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")),
         })

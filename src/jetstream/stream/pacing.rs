@@ -56,7 +56,7 @@ impl Stream {
                 if !self.would_go_round(command) {
                     return false;
                 }
-                self.intake.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.config.name));
+                self.intake.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.state.config().name));
             }
             CommandKind::DirectGet | CommandKind::Request => {}
             _ => return false,
@@ -72,18 +72,14 @@ impl Stream {
     /// For a command that has come although the stream is congested. Its sender is held if it has sent too many.
     #[cold]
     pub(super) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {
-        let (sender_holds, bytes) = (&cx.limits.rings.sender_holds, inbox::bytes_of(command));
         let is_delivery = command.kind == CommandKind::Copy || command.message.reply().starts_with(b"$JS.ACK.");
-        self.senders.add(sender_holds, command.conn, self.address.conn(), bytes, is_delivery);
+        self.congestion.count(cx, self.address, command.conn, inbox::bytes_of(command), is_delivery);
     }
 
     #[inline]
     pub(super) fn update_congestion(&mut self, cx: &Context) {
         let is_congested = self.inbox.bytes() > INBOX_BYTES_ENOUGH
-            || self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing();
-        if std::mem::replace(&mut self.is_congested, is_congested) != is_congested {
-            cx.host.set_congested(self.address, is_congested);
-            self.senders.release(&cx.limits.rings.sender_holds, self.address.conn());
-        }
+            || self.state.store().unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.state.store().is_writing();
+        self.congestion.set(cx, self.address, is_congested);
     }
 }

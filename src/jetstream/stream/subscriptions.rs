@@ -1,7 +1,6 @@
 //! What a stream subscribes to: its subjects, its consumers' subjects, and private inboxes.
 //!
-//! A stream whose account has no JetStream is dormant: nothing reaches it, and nothing in it expires or is delivered.
-//! Commands that were already on their way are still carried out, and what it owes the disk is still written.
+//! While its account has no JetStream, or it is being restored, a stream has none of them in the trie.
 
 use hashbrown::HashSet;
 
@@ -15,7 +14,7 @@ use crate::jetstream::host::Host;
 
 pub struct Subscriptions {
     address: Address,
-    is_dormant: bool,
+    is_suspended: bool,
     deliver_subjects: DeliverSubjects,
     /// The filters that follow from no config: inboxes, and the subjects of transfers and of origins.
     private: Vec<(String, CommandKind)>,
@@ -24,15 +23,10 @@ pub struct Subscriptions {
 }
 
 impl Subscriptions {
-    /// The stream is dormant until it has followed its account.
+    /// The stream is suspended until it has followed its account.
     pub fn new(address: Address) -> Self {
         let deliver_subjects = DeliverSubjects::new(address);
-        Self { address, is_dormant: true, deliver_subjects, private: Vec::new(), dead_letter_inbox: None }
-    }
-
-    #[inline]
-    pub fn is_dormant(&self) -> bool {
-        self.is_dormant
+        Self { address, is_suspended: true, deliver_subjects, private: Vec::new(), dead_letter_inbox: None }
     }
 
     #[inline]
@@ -44,7 +38,7 @@ impl Subscriptions {
     /// unless it moves from one filter to another.
     pub fn listen(&self, host: &dyn Host, old: Option<&StreamConfig>, new: Option<&StreamConfig>) {
         let filters = |config: Option<&StreamConfig>| -> Vec<(String, CommandKind)> {
-            let config = config.filter(|_| !self.is_dormant);
+            let config = config.filter(|_| !self.is_suspended);
             let subjects =
                 config.iter().flat_map(|it| it.subjects.clone()).map(|subject| (subject, CommandKind::Publish));
             let gets = config.iter().filter(|it| it.allow_direct).flat_map(|it| direct::filters(&it.name));
@@ -62,7 +56,7 @@ impl Subscriptions {
     /// Opens a private subscription: what matches `filter` in the stream's account comes as a command of this kind, until
     /// that is closed or the stream goes. Anybody who may publish there can send such a command.
     pub fn open(&mut self, host: &dyn Host, filter: String, kind: CommandKind) {
-        if !self.is_dormant {
+        if !self.is_suspended {
             host.set_subscription(&filter, self.address, kind, true);
         }
         self.private.push((filter, kind));
@@ -85,7 +79,7 @@ impl Subscriptions {
     /// Closes the private subscriptions whose filters start with `prefix`. Commands that are on their way still come.
     pub fn close(&mut self, host: &dyn Host, prefix: &str) {
         for (filter, kind) in self.private.extract_if(.., |(filter, _)| filter.starts_with(prefix)) {
-            if !self.is_dormant {
+            if !self.is_suspended {
                 host.set_subscription(&filter, self.address, kind, false);
             }
         }
@@ -94,14 +88,14 @@ impl Subscriptions {
     /// Closes the private subscription with exactly this filter.
     pub fn close_one(&mut self, host: &dyn Host, filter: &str, kind: CommandKind) {
         let position = self.private.iter().position(|it| it.0 == filter && it.1 == kind);
-        if position.map(|position| self.private.swap_remove(position)).is_some() && !self.is_dormant {
+        if position.map(|position| self.private.swap_remove(position)).is_some() && !self.is_suspended {
             host.set_subscription(filter, self.address, kind, false);
         }
     }
 
     /// Starts or stops a consumer's subscriptions, and the watch on its deliver subject.
     pub fn set_for_consumer(&mut self, host: &dyn Host, stream: &str, consumer: &Consumer, is_on: bool) {
-        if !self.is_dormant {
+        if !self.is_suspended {
             for (filter, kind) in consumer.subscriptions(stream) {
                 host.set_subscription(&filter, self.address, kind, is_on);
             }
@@ -111,7 +105,7 @@ impl Subscriptions {
 
     /// Starts or stops the notices of subscriptions to a push consumer's deliver subject.
     pub fn set_watch(&mut self, host: &dyn Host, config: &ConsumerConfig, is_on: bool) {
-        if !self.is_dormant && config.is_push() {
+        if !self.is_suspended && config.is_push() {
             self.deliver_subjects.set_watch(host, &config.deliver_subject, is_on);
         }
     }
@@ -120,34 +114,41 @@ impl Subscriptions {
 impl Stream {
     /// Subscribes or unsubscribes the stream, and moves its watches, as its account now requires.
     pub fn follow_account(&mut self, host: &dyn Host) {
-        let is_served = self.js_account.is_served() && !self.transfers.is_restoring();
+        let is_served = self.js_account.is_served() && !self.role.is_restoring();
+        self.role.follow_account(is_served);
         let imports = self.js_account.outlets();
-        if is_served == self.subscriptions.is_dormant {
-            self.set_dormant(host, !is_served);
+        if is_served == self.subscriptions.is_suspended {
+            self.set_suspended(host, !is_served);
         }
         if *imports != *self.subscriptions.deliver_subjects.imports() {
-            self.consumers.iter().for_each(|consumer| self.subscriptions.set_watch(host, consumer.config(), false));
+            self.state
+                .consumers()
+                .iter()
+                .for_each(|consumer| self.subscriptions.set_watch(host, consumer.config(), false));
             self.subscriptions.deliver_subjects.set_imports(imports);
-            self.consumers.iter().for_each(|consumer| self.subscriptions.set_watch(host, consumer.config(), true));
-            self.consumers.forget_activity();
+            self.state
+                .consumers()
+                .iter()
+                .for_each(|consumer| self.subscriptions.set_watch(host, consumer.config(), true));
+            self.state.consumers_mut().forget_activity();
         }
     }
 
-    fn set_dormant(&mut self, host: &dyn Host, is_dormant: bool) {
-        // The calls below change nothing while the stream is dormant, so it is awake for them either way.
-        self.subscriptions.is_dormant = false;
-        let config = Some(&*self.config).filter(|_| !self.is_unsubscribed);
-        self.subscriptions.listen(host, config.filter(|_| is_dormant), config.filter(|_| !is_dormant));
-        for consumer in self.consumers.iter() {
-            self.subscriptions.set_for_consumer(host, &self.config.name, consumer, !is_dormant);
+    fn set_suspended(&mut self, host: &dyn Host, is_suspended: bool) {
+        // The calls below change nothing while the stream is suspended, so it is awake for them either way.
+        self.subscriptions.is_suspended = false;
+        let config = Some(&**self.state.config()).filter(|_| self.role.captures_subjects());
+        self.subscriptions.listen(host, config.filter(|_| is_suspended), config.filter(|_| !is_suspended));
+        for consumer in self.state.consumers().iter() {
+            self.subscriptions.set_for_consumer(host, &self.state.config().name, consumer, !is_suspended);
         }
         for (filter, kind) in &self.subscriptions.private {
-            host.set_subscription(filter, self.address, *kind, !is_dormant);
+            host.set_subscription(filter, self.address, *kind, !is_suspended);
         }
-        self.subscriptions.is_dormant = is_dormant;
-        if !is_dormant {
+        self.subscriptions.is_suspended = is_suspended;
+        if !is_suspended {
             self.reconnect_origins(host);
         }
-        self.consumers.forget_activity();
+        self.state.consumers_mut().forget_activity();
     }
 }

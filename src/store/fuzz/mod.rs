@@ -17,13 +17,36 @@ use super::index::block::{decode_index, encode_index};
 use super::log::parity::{self, Pages};
 use super::log::record::{self, HEADER_BYTES, Kind};
 use super::log::segment::{self, Seed};
-use super::{Access, Disk, Folder, Inspection, Recovered, SegmentId, Store, Wait, recover};
+use super::{Access, ApplyError, Disk, Effect, Folder, Inspection, Owner, SegmentId, Store, Wait, recover};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SECOND, SteadyTime};
 
 pub const FOLDER: Folder = Folder(1);
 /// One input spoils this many places at most, so that something is left.
 const CHANGES_MAX: usize = 8;
+
+/// An owner that only collects its notes.
+pub struct Recovered {
+    pub store: Store,
+    pub notes: Vec<Vec<u8>>,
+}
+
+impl Owner for Recovered {
+    fn new(store: Store) -> Self {
+        Self { store, notes: Vec::new() }
+    }
+
+    fn store_mut(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    fn apply(&mut self, now: SteadyTime, effect: &Effect<'_>) -> Result<(), ApplyError> {
+        if let Effect::Note(note) = effect {
+            self.notes.push(note.to_vec());
+        }
+        self.store.apply(now, effect)
+    }
+}
 
 /// A disk with an empty stream in [`FOLDER`], whose checkpoint has these notes.
 pub fn stream_with_notes(notes: Vec<Vec<u8>>) -> impl Disk {
@@ -55,7 +78,7 @@ struct Opened {
 fn open(disk: &MemoryDisk) -> Option<Opened> {
     let mut inspection = Inspection::new(FOLDER);
     inspection.log(disk, |_| {}).ok()?;
-    let Recovered { mut store, notes, .. } = recover(disk, FOLDER).ok()?;
+    let Recovered { mut store, notes } = recover(disk, FOLDER).ok()?;
     inspection.messages(disk, &store, |_| {}).expect("memory can be read");
     let (mut served, mut from) = (Messages::new(), StreamSeq::NONE);
     while let Some(found) = wait_for(&mut store, disk, |store| store.first_from(from)) {

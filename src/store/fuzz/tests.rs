@@ -8,6 +8,7 @@ use super::{FOLDER, assert_damage_is_contained, assert_forgery_is_survived, open
 use crate::base::ids::StreamSeq;
 use crate::base::time::{MILLISECOND, SECOND, Timestamp};
 use crate::store::disk::{FileId, SegmentId};
+use crate::store::fuzz::Recovered;
 use crate::store::log::segment::{self, Seed};
 use crate::store::{Access, Content, Finding, recover};
 
@@ -113,7 +114,7 @@ fn placed_messages_keep_their_sequences_and_times() {
         writer.store.set_last(seq, Timestamp(time));
         writer.pass(MILLISECOND);
     }
-    let mut store = recover(&writer.disk, FOLDER).unwrap().store;
+    let mut store = recover::<Recovered>(&writer.disk, FOLDER).unwrap().store;
     assert_eq!((store.totals().last_seq, store.totals().last_time, store.lost().count), (last, Timestamp(6), 0));
     for number in 1..=1100 {
         let found = wait_for(&mut store, &writer.disk, |store| store.find(StreamSeq(number << 33)));
@@ -285,8 +286,8 @@ fn a_loss_that_was_found_is_in_the_log_before_any_checkpoint_has_it() {
     let (messages, checkpoint) = (writer.store.totals().messages, FOLDER.path().join("checkpoint"));
     let before = writer.disk.image()[&checkpoint].clone();
     writer.store.require();
-    assert!(messages < 200 && writer.store.required() > writer.store.durable());
+    assert!(messages < 200 && writer.store.required() > writer.store.committed());
     writer.pass(MILLISECOND);
     assert!(writer.disk.image()[&checkpoint] == before);
-    assert_eq!(recover(&writer.disk, FOLDER).unwrap().store.totals().messages, messages);
+    assert_eq!(recover::<Recovered>(&writer.disk, FOLDER).unwrap().store.totals().messages, messages);
 }

@@ -45,7 +45,7 @@ impl<'a> MessageId<'a> {
         Some(Self { time: Timestamp(i64::from_le_bytes(*time)), seq: StreamSeq(u64::from_le_bytes(*seq)), id })
     }
 
-    pub fn len(&self) -> usize {
+    pub fn encoded_len(&self) -> usize {
         FIELDS_BYTES + self.id.len()
     }
 }
@@ -110,17 +110,17 @@ impl Dedup {
         let chunk = self.oldest.chunk.wrapping_add(self.full.len() as u32);
         self.by_id.insert(self.by_id.hash(seen.id), Position { chunk, offset: self.open.len() as u16 });
         seen.write(&mut self.open);
-        self.bytes += seen.len() as u64;
+        self.bytes += seen.encoded_len() as u64;
     }
 
     pub fn oldest(&self) -> Option<MessageId<'_>> {
         self.at(self.oldest)
     }
 
-    /// Forgets the oldest id unless `is_recent` holds for it, and returns whether it did.
-    pub fn expire_one(&mut self, is_recent: impl Fn(&MessageId<'_>) -> bool) -> bool {
-        let Some(seen) = self.at(self.oldest).filter(|seen| !is_recent(seen)) else { return false };
-        let (hash, len) = (self.by_id.hash(seen.id), seen.len());
+    /// Forgets the oldest id unless `is_recent` holds for it, and returns its sequence if it did.
+    pub fn expire_one(&mut self, is_recent: impl Fn(&MessageId<'_>) -> bool) -> Option<StreamSeq> {
+        let seen = self.at(self.oldest).filter(|seen| !is_recent(seen))?;
+        let (seq, hash, len) = (seen.seq, self.by_id.hash(seen.id), seen.encoded_len());
         self.by_id.remove(hash, self.oldest);
         self.bytes -= len as u64;
         let end = usize::from(self.oldest.offset) + len;
@@ -132,7 +132,7 @@ impl Dedup {
         } else {
             *self = Self::default();
         }
-        true
+        Some(seq)
     }
 
     pub fn snapshot(&self) -> DedupSnapshot {
@@ -152,14 +152,14 @@ mod tests {
         for number in 1..=3000 {
             dedup.insert(MessageId { time: Timestamp(number), seq: StreamSeq(number as u64), id: &id(number) });
         }
-        while dedup.expire_one(|seen| seen.time > Timestamp(1000)) {}
+        while dedup.expire_one(|seen| seen.time > Timestamp(1000)).is_some() {}
         for number in 1..=3001 {
             let found = dedup.find(&id(number), |seen| seen.time > Timestamp::ZERO).map(|seen| seen.seq.0 as i64);
             assert_eq!(found, (1001..=3000).contains(&number).then_some(number));
         }
         assert_eq!(dedup.find(&id(1500), |seen| seen.time > Timestamp(1500)), None);
         assert_eq!(dedup.snapshot().pieces().map(|piece| piece.len() as u64).sum::<u64>(), dedup.bytes());
-        while dedup.expire_one(|seen| seen.time > Timestamp(3000)) {}
+        while dedup.expire_one(|seen| seen.time > Timestamp(3000)).is_some() {}
         assert_eq!((dedup.bytes(), dedup.open.capacity(), dedup.full.capacity()), (0, 0, 0));
     }
 }

@@ -327,6 +327,24 @@ impl MessageIndex {
         }
     }
 
+    /// The sequence of each message, where that is known without a read. It does not count as a use of any block.
+    #[cfg(test)]
+    pub fn known_seqs(&self) -> Vec<Option<StreamSeq>> {
+        let mut seqs = Vec::new();
+        for (segment, it) in self.segments.iter().enumerate() {
+            for (index, block) in it.blocks.iter().enumerate() {
+                let at = At { segment, block: index };
+                let resident = self.resident_by_key.get(&self.key(at)).map(|&place| &self.resident[place].entries);
+                let entries = if self.is_open(at) { Some(&self.open) } else { resident };
+                let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
+                seqs.extend(block.live_from(0).map(|place| {
+                    entries.map(|entries| entries[place].seq).or(is_dense.then(|| block.first_seq.plus(place as u64)))
+                }));
+            }
+        }
+        seqs
+    }
+
     pub fn resident_bytes(&self) -> usize {
         self.resident_bytes
     }

@@ -16,6 +16,7 @@ use self::segment::{SEGMENT_HEADER_BYTES, Seed};
 use super::Durability;
 use super::codec::Put;
 use super::disk::{self, Append, AppendError, FileId, SegmentId, Span};
+use super::effect::LogPosition;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 
@@ -26,6 +27,16 @@ const RETRY_AFTER: Nanos = Nanos::from_millis(100);
 /// Numbers commits in order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CommitId(u64);
+
+impl CommitId {
+    pub(super) fn numbered(number: u64) -> Self {
+        Self(number)
+    }
+
+    pub(super) fn previous(self) -> Self {
+        Self(self.0 - 1)
+    }
+}
 
 struct Commit {
     commit: CommitId,
@@ -83,7 +94,7 @@ pub struct Log {
     queued_bytes: usize,
     is_writing: bool,
     retry_at: Option<SteadyTime>,
-    done: CommitId,
+    written: CommitId,
     /// The last commit that was written has not been synced.
     has_unsynced: bool,
     /// Of the active segment.
@@ -128,7 +139,7 @@ impl Log {
             queued_bytes: 0,
             is_writing: false,
             retry_at: None,
-            done: CommitId(0),
+            written: CommitId(0),
             has_unsynced: false,
             synced_until: end,
             sync_at: None,
@@ -141,7 +152,7 @@ impl Log {
     pub fn blank_first(&mut self, len: u32) {
         let (segment, offset, bytes) = (self.file.segment, self.staged_at, Arc::new(vec![0; len as usize]));
         self.queued_bytes += bytes.len();
-        self.queue.push_back(Commit { commit: self.done, segment, offset, bytes, is_synced: true, is_blank: true });
+        self.queue.push_back(Commit { commit: self.written, segment, offset, bytes, is_synced: true, is_blank: true });
     }
 
     pub fn set_durability(&mut self, durability: Durability) {
@@ -164,8 +175,18 @@ impl Log {
     }
 
     #[inline]
-    pub fn done(&self) -> CommitId {
-        self.done
+    pub fn written(&self) -> CommitId {
+        self.written
+    }
+
+    /// The commit that is being staged.
+    pub fn staging(&self) -> CommitId {
+        self.staging
+    }
+
+    /// The end of the last commit that was sealed.
+    pub fn position(&self) -> LogPosition {
+        LogPosition { segment: self.file.segment, offset: self.staged_at }
     }
 
     pub fn has_staged(&self) -> bool {
@@ -363,7 +384,7 @@ impl Log {
         }
         let Commit { commit, segment, offset, bytes, is_synced, is_blank } =
             self.queue.pop_front().expect("it was written");
-        (self.done, self.retry_at) = (commit, None);
+        (self.written, self.retry_at) = (commit, None);
         self.has_unsynced = !is_synced;
         self.queued_bytes -= bytes.len();
         if is_blank {

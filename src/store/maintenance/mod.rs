@@ -14,6 +14,7 @@ use tracing::warn;
 use self::checkpoint::{Head, Snapshot};
 use self::compaction::{Candidates, Compaction, Outcome};
 use super::disk::{self, AppendError, Disk, FileId, Form, Job, Read, Request, SegmentId};
+use super::effect::Effect;
 use super::files::Files;
 use super::index::block::Entry;
 use super::index::dedup::MessageId;
@@ -66,7 +67,7 @@ enum Task {
     None,
     /// The owner is being asked for its notes.
     CheckpointWanted,
-    /// It starts once this commit is synced.
+    /// It starts once this commit is committed, since what it does cannot be undone.
     Queued(CommitId, Job),
     Running,
 }
@@ -82,6 +83,8 @@ pub struct Maintenance {
     /// Some retired segments hold copies of messages that are still there, which an erasure would miss.
     has_copies: bool,
     is_erasure_waiting: bool,
+    /// An erasure has begun, and its outcome has not been asked for.
+    is_erasing: bool,
     erased: Option<io::Result<()>>,
     /// Log since the last checkpoint, in sealed segments, less the offset where it begins.
     tail_bytes: i64,
@@ -176,6 +179,7 @@ impl Store {
     }
 
     pub(super) fn maintain(&mut self, now: SteadyTime) {
+        let committed = self.committed();
         let Medium::Files(files) = &mut self.medium else { return };
         if files.space.pressure.handle_timeout(now) {
             files.maintenance.review_soon();
@@ -185,7 +189,7 @@ impl Store {
             files.maintenance.retire(emptied);
         }
         files.maintenance.task = match std::mem::take(&mut files.maintenance.task) {
-            Task::Queued(commit, job) if commit <= files.log.done() => {
+            Task::Queued(commit, job) if commit <= committed => {
                 self.requests.push(Request::Chore(job));
                 Task::Running
             }
@@ -452,8 +456,10 @@ impl Store {
         if let Medium::Memory(memory) = &mut self.medium {
             memory.erase(segment, entry.span());
         }
-        self.remove(found);
+        self.record(|| Effect::Erased { seq: entry.seq, id });
+        self.remove_unrecorded(found);
         let Medium::Files(files) = &mut self.medium else { return };
+        files.maintenance.is_erasing = true;
         if !id.is_empty() {
             files.log.push_twice(Kind::Id, |body| MessageId { time: entry.time, seq: entry.seq, id }.write(body));
         }
@@ -467,6 +473,13 @@ impl Store {
 
     /// How the last `erase` ended.
     pub fn erasure(&mut self) -> Result<io::Result<()>, Wait> {
-        self.files_mut().map_or(Ok(Ok(())), |files| files.maintenance.erased.take().ok_or(Wait))
+        let Some(Files { maintenance, .. }) = self.files_mut() else { return Ok(Ok(())) };
+        let outcome = maintenance.erased.take().ok_or(Wait)?;
+        maintenance.is_erasing = false;
+        Ok(outcome)
+    }
+
+    pub(super) fn is_erasing(&self) -> bool {
+        self.files().is_some_and(|files| files.maintenance.is_erasing)
     }
 }

@@ -2,11 +2,15 @@
 //!
 //! It yields every synced record that is whole, and makes what it keeps durable before the store serves. It removes
 //! only files that the checkpoint has no use for, and changes nothing unless it could read the rest.
+//!
+//! Each record becomes an [`Effect`], which the store's [`Owner`] applies as it would one from another server. What is
+//! left to recovery is local: offsets, subject numbers, indexes, and what damage has hidden.
 
 pub mod check;
 mod newest;
 pub mod salvage;
 mod tail;
+mod truncate;
 
 use std::io;
 
@@ -16,8 +20,9 @@ use self::newest::Newest;
 use self::tail::{Item, Tail};
 use super::codec::Reader;
 use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
-use super::files::Files;
-use super::index::block::{BLOCK_ENTRIES_MAX, Entry};
+use super::effect::Effect;
+use super::files::{Files, MessageSlot};
+use super::index::block::BLOCK_ENTRIES_MAX;
 use super::index::dedup::MessageId;
 use super::index::messages::Segment;
 use super::index::subjects::{Subject, SubjectId};
@@ -26,30 +31,33 @@ use super::log::compressed::PACK_DRAFT;
 use super::log::record::{Kind, Record, Stored};
 use super::log::segment::{self, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, SegmentSize};
 use super::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
-use super::{Medium, Store, Wait};
+use super::{ApplyError, Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SECOND, SteadyTime, Timestamp};
 
 /// No segment that the broker wrote comes near this.
 const FILE_BYTES_MAX: u64 = 16 * SEGMENT_BYTES_MAX as u64;
 const CACHE_BYTES_MAX: usize = 64 << 20;
+/// Rounds of reads in which nothing moves, before an index is given up on.
+const READ_ROUNDS_MAX: u32 = 100;
 /// How far beyond the known subjects an id in the log may lie. Only lost records make it lie beyond at all.
 const SUBJECT_ID_LEAP_MAX: u32 = 1 << 22;
 
-pub struct Recovered {
-    pub store: Store,
-    /// The checkpoint's notes, then those in the log.
-    pub notes: Vec<Vec<u8>>,
-    /// The first and last sequence of each run of messages that the log removed, but for a clearing of all.
-    pub removed: Vec<(StreamSeq, StreamSeq)>,
+/// What keeps a store, and the state that its notes add up to.
+pub trait Owner {
+    /// An owner that has seen no note yet.
+    fn new(store: Store) -> Self;
+
+    fn store_mut(&mut self) -> &mut Store;
+
+    /// Takes the checkpoint's notes, and then the effects of the log since. It passes on to [`Store::apply`] all but notes.
+    fn apply(&mut self, now: SteadyTime, effect: &Effect<'_>) -> Result<(), ApplyError>;
 }
 
-struct Recovery<'a> {
+struct Recovery<'a, O> {
     disk: &'a dyn Disk,
     folder: Folder,
-    store: Store,
-    notes: Vec<Vec<u8>>,
-    removed: Vec<(StreamSeq, StreamSeq)>,
+    owner: O,
     /// Records were lost since the last that gave a sequence.
     is_after_damage: bool,
     /// The segment that the last mark said would follow.
@@ -64,7 +72,7 @@ enum Method {
     Rereading,
 }
 
-pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
+pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
     match recover_by(Method::Rewriting, disk, folder)? {
         Some(recovered) => Ok(recovered),
         None => Ok(recover_by(Method::Rereading, disk, folder)?.expect("rereading needs no space")),
@@ -72,26 +80,20 @@ pub fn recover(disk: &dyn Disk, folder: Folder) -> io::Result<Recovered> {
 }
 
 /// `None` if the method needs space that the disk lacks.
-fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<Recovered>> {
+fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<O>> {
     let (Checkpoint { mut head, subjects, ids }, has_damage) = Checkpoint::read(disk, &folder.path())?;
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
     head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
     let mut files = Files::new(folder, &head);
     files.maintenance.is_checkpoint_owed = has_damage;
     files.maintenance.review_soon();
+    files.replayed = Some(MessageSlot { offset: 0, place: 0, subject_id: SubjectId::UNKNOWN });
     let mut needed: Vec<_> = head.segments.iter().map(|segment| segment.id).collect();
     let first = *needed.last().expect("a checkpoint has the active segment");
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
-    let mut recovery = Recovery {
-        disk,
-        folder,
-        store,
-        notes: head.notes,
-        removed: Vec::new(),
-        is_after_damage: false,
-        successor: None,
-    };
+    let mut recovery = Recovery { disk, folder, owner: O::new(store), is_after_damage: false, successor: None };
+    head.notes.iter().try_for_each(|note| recovery.apply(&Effect::Note(note)))?;
 
     recovery.has_records(first, head.offset)?;
     let mut logs = vec![first];
@@ -130,15 +132,19 @@ fn recover_by(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Opt
         return Ok(None);
     }
     // It is listed with its first message from the start. An unreadable index is no reason not to open.
-    _ = recovery.wait_for(|store| store.first_from(StreamSeq::NONE));
-    let Recovery { mut store, notes, removed, .. } = recovery;
+    _ = recovery.wait_for(|owner| owner.store_mut().first_from(StreamSeq::NONE));
+    let store = recovery.store();
     _ = store.first();
     store.trim_cache(0);
     store.subjects.ensure_index();
-    Ok(Some(Recovered { store, notes, removed }))
+    Ok(Some(recovery.owner))
 }
 
-impl Recovery<'_> {
+impl<O: Owner> Recovery<'_, O> {
+    fn store(&mut self) -> &mut Store {
+        self.owner.store_mut()
+    }
+
     fn file(&self, segment: SegmentId) -> FileId {
         FileId { folder: self.folder, segment }
     }
@@ -172,7 +178,7 @@ impl Recovery<'_> {
     }
 
     fn files(&mut self) -> &mut Files {
-        self.store.files_mut().expect("it is a file store")
+        self.store().files_mut().expect("it is a file store")
     }
 
     fn roll(&mut self, segment: SegmentId, sealed_len: u32) -> io::Result<()> {
@@ -182,8 +188,9 @@ impl Recovery<'_> {
             self.is_after_damage = true;
         }
         self.files().maintenance.note_sealed(sealed_len);
-        self.store.index.close_block(Span::default());
-        self.store.index.start_segment(Segment::new(segment, self.store.totals.last_seq.next(), file_bytes));
+        self.store().index.close_block(Span::default());
+        let first_seq = self.store().totals.last_seq.next();
+        self.store().index.start_segment(Segment::new(segment, first_seq, file_bytes));
         Ok(())
     }
 
@@ -208,7 +215,7 @@ impl Recovery<'_> {
                 Item::Record(offset, record) => {
                     original = Some((record.kind, record.body));
                     synced_until = synced_until.max(tail::synced_until(&record).unwrap_or(0));
-                    self.apply(offset, &record)?;
+                    self.other_record(offset, &record)?;
                 }
             }
         }
@@ -219,7 +226,8 @@ impl Recovery<'_> {
 
     /// Readies the log for its next write. Returns whether the disk had the space for that.
     fn resume(&mut self, newest: &Newest, method: Method) -> io::Result<bool> {
-        let id = self.file(self.store.index.active().id);
+        let active = self.store().index.active().id;
+        let id = self.file(active);
         let (file, end) = (self.disk.open(&id.path())?, newest.end);
         if newest.is_torn && method == Method::Rewriting {
             warn!("Trimming an unfinished write at byte {end} of {}", id.path().display());
@@ -233,9 +241,10 @@ impl Recovery<'_> {
         };
         // The limit on the size of files may be lower than when the segment was made.
         let bytes_max = disk::log_bytes_max(self.disk);
-        self.store.index.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
+        self.store().index.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
         let files = self.files();
         files.log = Log::new(id, end, files.seed);
+        files.replayed = None;
         if torn_bytes > 0 {
             files.log.blank_first(torn_bytes);
         } else if u64::from(end) > bytes_max {
@@ -266,97 +275,104 @@ impl Recovery<'_> {
         Ok(())
     }
 
-    /// Does the reads that `search` waits for.
-    fn wait_for<T>(&mut self, mut search: impl FnMut(&Store) -> Result<T, Wait>) -> io::Result<T> {
+    /// Has the owner apply an effect, and does the reads that it waits for.
+    fn apply(&mut self, effect: &Effect<'_>) -> io::Result<()> {
+        let applied = self.wait_for(|owner| match owner.apply(SteadyTime::ZERO, effect) {
+            Err(ApplyError::Wait) => Err(Wait),
+            outcome => Ok(outcome),
+        });
+        // Recovery has checked all but the notes, and a change that the log has already needs no space.
+        applied?.map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "its settings cannot be read"))
+    }
+
+    /// Does the reads that `attempt` waits for.
+    fn wait_for<T>(&mut self, mut attempt: impl FnMut(&mut O) -> Result<T, Wait>) -> io::Result<T> {
         let mut rounds = 0;
+        // The store's retries of a failed read fall due by this clock.
+        let mut now = SteadyTime::ZERO;
         loop {
-            self.store.refuel();
-            if let Ok(found) = search(&self.store) {
+            self.store().refuel();
+            let messages = self.store().totals.messages;
+            if let Ok(found) = attempt(&mut self.owner) {
                 return Ok(found);
             }
-            rounds += 1;
-            if rounds > 100 {
+            let has_moved = self.store().is_spent() || self.store().totals.messages < messages;
+            rounds = if has_moved { 0 } else { rounds + 1 };
+            if rounds > READ_ROUNDS_MAX {
                 return Err(io::Error::other("an index cannot be read"));
             }
-            self.store.start_fetches(SteadyTime::ZERO + rounds * SECOND);
-            self.store.trim_cache(CACHE_BYTES_MAX);
-            while let Some(request) = self.store.poll_request() {
-                request
-                    .run(self.disk)
-                    .into_iter()
-                    .for_each(|done| self.store.handle_completion(SteadyTime::ZERO, done));
-            }
+            now += SECOND;
+            self.owner.store_mut().run_reads(self.disk, now, CACHE_BYTES_MAX);
         }
     }
 
-    /// Moves on to a later sequence, counting as lost those before `lost_before` that damage hid.
-    fn reach(&mut self, seq: StreamSeq, time: Timestamp, lost_before: StreamSeq) {
-        let Store { totals, lost, last_id, .. } = &mut self.store;
+    /// Counts as lost the sequences before `end` that damage has hidden.
+    fn count_hidden(&mut self, end: StreamSeq) {
         if std::mem::take(&mut self.is_after_damage) {
-            lost.add_run(totals.last_seq.next(), lost_before);
+            let Store { totals, lost, .. } = self.store();
+            lost.add_run(totals.last_seq.next(), end);
         }
-        (totals.last_seq, totals.last_time) = (seq, time);
-        last_id.clear();
     }
 
     fn message(&mut self, offset: u32, record: &Record<'_>) -> io::Result<()> {
-        let place = usize::from(record.place);
+        let (place, store) = (usize::from(record.place), self.store());
         let is_plausible = |stored: &Stored<'_>| {
-            (self.store.totals.last_seq.next()..StreamSeq::MAX).contains(&stored.seq)
+            (store.totals.last_seq.next()..StreamSeq::MAX).contains(&stored.seq)
                 && place < BLOCK_ENTRIES_MAX
                 && !stored.content.subject.is_empty()
-                && stored.subject_id.0 < SubjectId::COUNT_MAX.min(self.store.subjects.slots() + SUBJECT_ID_LEAP_MAX)
+                && stored.subject_id.0 < SubjectId::COUNT_MAX.min(store.subjects.slots() + SUBJECT_ID_LEAP_MAX)
         };
-        let Some(stored) = Stored::read(record.body).filter(is_plausible) else {
+        let Some(Stored { seq, time, subject_id, content }) = Stored::read(record.body).filter(is_plausible) else {
             self.is_after_damage = true;
             return Ok(());
         };
-        self.reach(stored.seq, stored.time, stored.seq);
-        if place < self.store.index.open_entries().len() {
-            self.store.index.close_block(Span::default());
+        self.count_hidden(seq);
+        if place < self.store().index.open_entries().len() {
+            self.store().index.close_block(Span::default());
         }
         if record.kind == Kind::Erased {
-            return Ok(());
+            return self.apply(&Effect::Advanced { seq, time });
         }
-        let (id, text) = (stored.subject_id, stored.content.subject);
-        if self.store.subjects.text(id) != text {
-            for rival in [Some(id), self.store.subjects.find(text)].into_iter().flatten() {
+        let (id, text) = (subject_id, content.subject);
+        if self.store().subjects.text(id) != text {
+            for rival in [Some(id), self.store().subjects.find(text)].into_iter().flatten() {
                 self.release(rival)?;
             }
-            self.store.subjects.insert_at(id, Subject { text: text.into(), ..Subject::default() });
+            self.store().subjects.insert_at(id, Subject { text: text.into(), ..Subject::default() });
         }
-        let previous = self.store.subjects.add_message(id, stored.seq);
-        self.store.account_for(&stored, Entry::new(&stored, offset, previous), place);
-        Ok(())
+        self.files().replayed = Some(MessageSlot { offset, place, subject_id });
+        self.apply(&Effect::Message { seq, time, content })
     }
 
     /// An id is used again only after its subject's messages were removed, even if both records of that are lost.
     fn release(&mut self, id: SubjectId) -> io::Result<()> {
-        if self.store.count_of(id) > 0 {
+        if self.store().count_of(id) > 0 {
             let mut from = StreamSeq::NONE;
-            while let Some(found) = self.wait_for(|store| store.scan(&mut from, 0, |entry| entry.subject == id))? {
-                self.store.forget(&found);
+            while let Some(found) =
+                self.wait_for(|owner| owner.store_mut().scan(&mut from, 0, |entry| entry.subject == id))?
+            {
+                self.store().forget(&found);
             }
-            self.store.subjects.correct_count(id, 0);
+            self.store().subjects.correct_count(id, 0);
         }
-        self.store.subjects.release_emptied();
+        self.store().subjects.release_emptied();
         Ok(())
     }
 
-    fn apply(&mut self, offset: u32, record: &Record<'_>) -> io::Result<()> {
+    fn other_record(&mut self, offset: u32, record: &Record<'_>) -> io::Result<()> {
         let mut body = Reader(record.body);
         match record.kind {
             Kind::Message | Kind::Erased => {}
-            Kind::Index => self.store.index.close_block(Span { offset, len: record.len() as u32 }),
+            Kind::Index => self.store().index.close_block(Span { offset, len: record.len() as u32 }),
             Kind::Mark => {
                 if let (Some(_), Some(seq), Some(time)) =
                     (body.number(), body.number().map(StreamSeq), body.signed().map(Timestamp))
-                    && (self.store.totals.last_seq..StreamSeq::MAX).contains(&seq)
+                    && (self.store().totals.last_seq..StreamSeq::MAX).contains(&seq)
                 {
-                    if seq > self.store.totals.last_seq {
-                        self.reach(seq, time, seq.next());
+                    if seq > self.store().totals.last_seq {
+                        self.count_hidden(seq.next());
                     }
-                    self.store.totals.last_time = time;
+                    self.apply(&Effect::Advanced { seq, time })?;
                 }
                 self.is_after_damage = false;
                 self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);
@@ -366,29 +382,27 @@ impl Recovery<'_> {
                 while let (Some(distance), Some(len)) = (body.signed(), body.number()) {
                     let first = StreamSeq(last.0.wrapping_add_signed(distance));
                     last = first.plus(len);
-                    self.removed.push((first, last));
-                    for seq in first.0..=last.min(self.store.totals.last_seq).0 {
-                        self.wait_for(|store| store.find(StreamSeq(seq)))?.inspect(|found| self.store.forget(found));
-                    }
+                    self.apply(&Effect::Removed { first, last })?;
                 }
-                self.store.subjects.release_emptied();
+                self.store().subjects.release_emptied();
             }
-            Kind::Cleared => drop(self.store.forget_all()),
+            Kind::Cleared => {
+                self.apply(&Effect::Cleared)?;
+                // The store has left what it held to a worker to free.
+                self.owner.store_mut().run_requests(self.disk, SteadyTime::ZERO);
+            }
             Kind::Id => {
                 let Some(seen) = MessageId::read(record.body).filter(|seen| seen.seq < StreamSeq::MAX) else {
                     return Ok(());
                 };
-                if seen.seq > self.store.totals.last_seq {
-                    self.reach(seen.seq, seen.time, seen.seq);
+                if seen.seq > self.store().totals.last_seq {
+                    self.count_hidden(seen.seq);
                 }
-                if seen.seq == self.store.totals.last_seq {
-                    self.store.last_id = seen.id.into();
-                }
-                self.store.ids.insert(seen);
+                self.apply(&Effect::IdKept(seen))?;
             }
             Kind::Note => {
                 self.files().maintenance.note_logged_note(record.len() as u32);
-                self.notes.push(record.body.into());
+                self.apply(&Effect::Note(record.body))?;
             }
         }
         Ok(())

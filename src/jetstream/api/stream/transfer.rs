@@ -12,7 +12,7 @@ use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::errors::{ApiError, refuse_if};
 use crate::jetstream::api::json::{self, is_zero};
 use crate::jetstream::api::names;
-use crate::jetstream::api::response::StreamState;
+use crate::jetstream::api::response::StateInfo;
 use crate::subject;
 
 const CHUNK_BYTES: (i64, i64, i64) = (1 << 10, 128 << 10, 1 << 20);
@@ -85,7 +85,7 @@ pub fn read_foreign<T: DeserializeOwned>(config: &Value) -> Result<(T, Vec<Strin
 #[derive(Serialize)]
 pub struct SnapshotBegun<'a> {
     pub config: &'a StreamConfig,
-    pub state: &'a StreamState,
+    pub state: &'a StateInfo,
 }
 
 #[derive(Serialize)]
@@ -105,7 +105,7 @@ pub struct Transfer<'a> {
 #[serde(untagged)]
 pub enum Event<'a> {
     SnapshotCreate {
-        state: &'a StreamState,
+        state: &'a StateInfo,
     },
     SnapshotComplete {
         start: Timestamp,

@@ -1,26 +1,33 @@
 //! Fills a dormant stream with another's messages and consumers, as they are: for a restore, and for an import.
 //!
 //! Nothing is taken on trust, so whatever is loaded could have come from a client. The stream's own limits wait until it
-//! is served.
+//! is served. What passes the checks becomes an [`Effect`], which the state applies as it would one from its log.
 
 use crate::base::ids::StreamSeq;
-use crate::base::time::Timestamp;
+use crate::base::time::{SteadyTime, Timestamp};
+use crate::jetstream::api::message::directives::Directives;
 use crate::jetstream::api::{
     ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders, Retention, Siblings,
 };
 use crate::jetstream::archive::Entry;
 use crate::jetstream::consumer::Consumer;
 use crate::jetstream::context::Context;
-use crate::jetstream::stream::ingest::publish::{Halt, check_size, range_in, refuse_if};
-use crate::jetstream::stream::sourcing::POSITION;
-use crate::jetstream::stream::{Stream, notes};
-use crate::store::{Content, Found, Reader, Store, SubjectId, Wait};
+use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
+use crate::jetstream::stream::ingest::publish::{check_size, range_in};
+use crate::jetstream::stream::ingest::ttl_of_copy;
+use crate::jetstream::stream::state::source_history::REMEMBERED_MAX;
+use crate::jetstream::stream::state::{self, Change, Due, StreamState, UNPLANNED};
+use crate::store::{ApplyError, Content, Effect, MessageId, Store, SubjectId, Wait, cost};
 
 /// What a message is charged, besides its bytes.
 const MESSAGE_COST: u32 = 300;
 const CONSUMER_COST: u32 = 10_000;
 /// Loading waits while this much has yet to be written.
 const UNWRITTEN_BYTES_ENOUGH: usize = 4 << 20;
+
+/// An archive that gives more positions of sources than this loses the rest.
+const POSITIONS_MAX: usize = 2 * REMEMBERED_MAX;
 
 /// Why a client could not have published it.
 fn flaw_of(content: &Content<'_>) -> Option<&'static str> {
@@ -37,66 +44,102 @@ impl Stream {
         cx: &mut Context,
         entry: &Entry<'_>,
         keeps_id: bool,
-    ) -> Result<(), Halt> {
-        let (Entry { seq, time, content }, totals) = (entry, *self.store.totals());
+    ) -> Result<(), CommandError> {
+        let (Entry { seq, time, content }, totals) = (entry, *self.state.store().totals());
         let refusal = |flaw: &str| ApiError::store_failed(format_args!("message {} cannot be stored: {flaw}", seq.0));
         flaw_of(content).map_or(Ok(()), |flaw| Err(refusal(flaw)))?;
         refuse_if(*seq <= totals.last_seq || *seq > Store::PLACED_SEQ_MAX, || refusal("its sequence is out of order"))?;
         refuse_if(!is_plausible(*time), || refusal("its time is not valid"))?;
-        let subject = self.store.find_subject(content.subject);
-        let is_one_too_many = subject.is_none() && self.store.subject_count() >= SubjectId::COUNT_MAX.into();
+        let subject = self.state.store().find_subject(content.subject);
+        let is_one_too_many = subject.is_none() && self.state.store().subject_count() >= SubjectId::COUNT_MAX.into();
         refuse_if(is_one_too_many, || refusal("there are too many subjects"))?;
-        if self.store.unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.store.is_writing() {
-            return Err(Halt::Wait);
+        if self.state.store().unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.state.store().is_writing() {
+            return Err(CommandError::Wait);
         }
-        self.store.spend(MESSAGE_COST)?;
-        self.store.admit(cx.now, content.len())?.map_err(|cause| refusal(&cause))?;
-        self.store.charge(content.len() as u32 / 4);
+        self.state.store().spend(MESSAGE_COST)?;
+        let group = Effect::GroupBegan { messages: 1, bytes: content.len() as u32 };
+        self.state.apply(cx.now, &group).map_err(|error| command_error(error, refusal))?;
+        self.state.store().charge(content.len() as u32 / 4);
         let takes_short_id = cx.limits.takes_short_ids;
         let id = keeps_id.then(|| PublishHeaders::scan(content.headers, takes_short_id).msg_id).flatten();
         let content = Content { id: id.map_or(0..0, |id| range_in(content.headers, id)), ..content.clone() };
-        self.store.begin_group();
-        self.agenda.track_archived(&mut self.store, &self.config, *seq, *time, content.headers);
-        self.store.append_at(*seq, *time, content, subject);
-        self.store.end_group();
-        self.store.expire_ids(|_, time| time > cx.time_of_day() - self.config.duplicate_window);
+        for change in self.changes_asked_by(*seq, *time, content.headers) {
+            self.load(cx.now, &Effect::Note(&change.to_note()));
+        }
+        self.load(cx.now, &Effect::Message { seq: *seq, time: *time, content });
+        self.load(cx.now, &Effect::GroupEnded);
+        let expired_until = cx.time_of_day() - self.state.config().duplicate_window;
+        self.state.store_mut().expire_ids(|_, time| time > expired_until);
         Ok(())
     }
 
-    /// Removes a message with no effect on the consumers, whose progress is loaded afterwards.
-    pub(in crate::jetstream::stream) fn unload_message(&mut self, found: &Found) {
-        self.agenda.forget(found.entry.seq);
-        self.store.remove(found);
+    /// The TTL and the schedule of a message that is stored as it is.
+    fn changes_asked_by(
+        &self,
+        seq: StreamSeq,
+        time: Timestamp,
+        headers: &[u8],
+    ) -> impl Iterator<Item = Change> + use<> {
+        let (config, asked) = (self.state.config(), Directives::scan(headers));
+        let expiry =
+            ttl_of_copy(config, &asked).map(|ttl| Due { seq, at: ttl.deadline(self.state.age_start(seq, time)) });
+        let firing = (config.allow_msg_schedules && asked.schedule.is_some()).then_some(Due { seq, at: UNPLANNED });
+        let expiry = expiry.map(|due| Change::TtlsSet([due].into()));
+        expiry.into_iter().chain(firing.map(|due| Change::FiringsPlanned([due].into())))
     }
 
-    /// Uses up the sequences of the last messages, which are gone. A `time` of 0 is not known.
-    pub(in crate::jetstream::stream) fn load_last(&mut self, seq: StreamSeq, time: Timestamp) {
-        let totals = *self.store.totals();
-        if seq > totals.last_seq {
-            self.store
-                .set_last(seq, if time != Timestamp::ZERO && is_plausible(time) { time } else { totals.last_time });
+    /// Applies an effect that has been checked, and that needs no room or has been given it.
+    fn load(&mut self, now: SteadyTime, effect: &Effect<'_>) {
+        self.state.apply(now, effect).expect("nothing can refuse it");
+    }
+
+    /// Takes ids from the front of `piece`, oldest first, and stops at what is no id.
+    pub(in crate::jetstream::stream) fn load_ids(&mut self, cx: &Context, piece: &mut &[u8]) -> Result<(), Wait> {
+        let expired_until = cx.time_of_day() - self.state.config().duplicate_window;
+        while let Some(id) = MessageId::read(piece).filter(|id| is_plausible(id.time)) {
+            self.state.store().spend(cost::REMOVAL)?;
+            if id.time > expired_until && !id.id.is_empty() {
+                self.load(cx.now, &Effect::IdRestored(id));
+            }
+            *piece = &piece[id.encoded_len()..];
+        }
+        Ok(())
+    }
+
+    pub(in crate::jetstream::stream) fn load_last_id(&mut self, now: SteadyTime, id: &[u8]) {
+        self.load(now, &Effect::LastIdRestored(id));
+    }
+
+    /// Uses up the sequences of the last messages, which are gone. A `time` of zero is not known.
+    pub(in crate::jetstream::stream) fn load_last(&mut self, now: SteadyTime, seq: StreamSeq, time: Timestamp) {
+        let totals = *self.state.store().totals();
+        if totals.last_seq < seq && seq <= Store::PLACED_SEQ_MAX {
+            let time = if time != Timestamp::ZERO && is_plausible(time) { time } else { totals.last_time };
+            self.load(now, &Effect::Advanced { seq, time });
         }
     }
 
     /// Adds a consumer with its progress, in place of any of its name.
     pub(in crate::jetstream::stream) fn load_consumer(
         &mut self,
+        now: SteadyTime,
         mut consumer: Consumer,
         defaults: &ConsumerDefaults,
     ) -> Result<(), ApiError> {
-        self.store.charge(CONSUMER_COST);
+        self.state.store().charge(CONSUMER_COST);
         // A mirror or a source makes its hidden consumer again when it needs one.
         if consumer.config().direct {
             return Ok(());
         }
         let config =
             ConsumerConfig { num_replicas: consumer.config().num_replicas.min(1), ..consumer.config().clone() };
-        let config = config.checked(&self.config, defaults, false)?;
+        let config = config.checked(self.state.config(), defaults, false)?;
         if !config.feeds_a_copy() {
-            let siblings = self.consumers.siblings_of(&config, self.config.retention == Retention::WorkQueue);
+            let siblings =
+                self.state.consumers().siblings_of(&config, self.state.config().retention == Retention::WorkQueue);
             let count = siblings.count.saturating_sub(siblings.namesake.is_some().into());
             let others = Siblings { namesake: None, count, ..siblings };
-            config.admit(ConsumerAction::Create, &self.config, defaults, others, false)?;
+            config.admit(ConsumerAction::Create, self.state.config(), defaults, others, false)?;
         }
         let progress = consumer.progress();
         let is_sound = !config.name.is_empty()
@@ -111,32 +154,45 @@ impl Stream {
         }
         if config != *consumer.config() {
             let mut given = consumer;
-            consumer = given.successor(&self.config.name, config);
+            consumer = given.successor(&self.state.config().name, config);
             consumer.take_over(&mut given, None);
         }
-        if !consumer.config().mem_storage {
-            self.store.note(|note| notes::write_consumer(note, &consumer));
-        }
-        consumer.mark_logged();
-        self.find_consumer(consumer.name()).into_iter().for_each(|id| _ = self.consumers.remove(id));
-        self.listing.consumers().insert(consumer.config().name.clone());
-        self.consumers.insert(consumer);
+        let applied = self.state.apply(now, &Effect::Note(&state::consumer_note(&consumer)));
+        applied.map_err(|_| ApiError::consumer_create_failed("its name or its progress is impossible"))?;
+        self.summaries.listing().consumers().insert(consumer.name().into());
         Ok(())
     }
 
     /// Of a stream's own notes, a snapshot holds the positions of its sources. The rest follows from its messages.
-    pub(super) fn load_note(&mut self, note: &[u8]) -> Result<(), ApiError> {
-        let mut note = Reader(note);
-        let position = note.number().filter(|&kind| kind == POSITION).and_then(|_| self.load_position_note(&mut note));
-        position
-            .ok_or_else(|| ApiError::restore_failed("the archive has a note that this version of corelay cannot read"))
+    pub(super) fn load_note(&mut self, now: SteadyTime, note: &[u8]) -> Result<(), ApiError> {
+        let is_taken = StreamState::is_position_note(note)
+            && (self.state.positions().len() >= POSITIONS_MAX || self.state.apply(now, &Effect::Note(note)).is_ok());
+        if is_taken {
+            Ok(())
+        } else {
+            Err(ApiError::restore_failed("the archive has a note that this version of corelay cannot read"))
+        }
+    }
+
+    /// Makes an unfinished stream count, and waits for the checkpoint that says so.
+    pub(in crate::jetstream::stream) fn finish_loading(&mut self, now: SteadyTime) -> Result<(), CommandError> {
+        let applied = self.state.apply(now, &Effect::Note(&Change::Finished.to_note()));
+        applied.map_err(|error| command_error(error, |cause| ApiError::store_failed(cause)))
     }
 
     /// Waits until all that was loaded is in a durable checkpoint. `has_asked` starts as false.
-    pub(in crate::jetstream::stream) fn save_loaded(&mut self, has_asked: &mut bool) -> Result<(), Halt> {
-        self.store.first()?;
-        let is_saved: Result<bool, Wait> = self.store.insist_on_checkpoint(has_asked);
+    pub(in crate::jetstream::stream) fn save_loaded(&mut self, has_asked: &mut bool) -> Result<(), CommandError> {
+        self.state.store_mut().first()?;
+        let is_saved: Result<bool, Wait> = self.state.store_mut().insist_on_checkpoint(has_asked);
         refuse_if(!is_saved?, || ApiError::store_failed("the disk is full, or cannot be written to"))
+    }
+}
+
+fn command_error(error: ApplyError, refusal: impl FnOnce(&str) -> ApiError) -> CommandError {
+    match error {
+        ApplyError::Wait => CommandError::Wait,
+        ApplyError::Refused(cause) => refusal(&cause).into(),
+        ApplyError::Invalid => refusal("it is not valid").into(),
     }
 }
 

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use tracing::{info, warn};
 
-use super::unrestored_note;
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::jetstream::Service;
@@ -24,13 +23,13 @@ use crate::jetstream::archive::{Entry, Fault, Item, Reader, Summary};
 use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::memory_limit::Pressure;
 use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::consumer::ConsumerTable;
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
-use crate::jetstream::stream::{Stream, notes};
-use crate::store::{Condition, Delegated, Folder, Store, Wait};
+use crate::jetstream::stream::error::{CommandError, refuse_if};
+use crate::jetstream::stream::state::{Change, StreamDefinition, StreamState};
+use crate::jetstream::stream::{Role, Stream};
+use crate::store::{Condition, Delegated, Folder, Wait};
 
 /// How long the next chunk may take.
 const CHUNK_PATIENCE: Nanos = Nanos::from_secs(5);
@@ -66,14 +65,14 @@ pub struct Restore {
     state: Summary,
     /// corelay's own archives list the ids, and give the last one here.
     last_id: Option<Vec<u8>>,
-    /// All is loaded, and only the checkpoint is missing. It holds whether that has been asked for.
-    saving: Option<bool>,
+    /// All is loaded, and only the checkpoint is missing.
+    is_loaded: bool,
     failure: Option<ApiError>,
 }
 
 impl Restore {
     pub fn is_whole(&self) -> bool {
-        self.saving.is_some() && self.failure.is_none()
+        self.is_loaded && self.failure.is_none()
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
@@ -120,19 +119,15 @@ impl Stream {
         created: Timestamp,
         (folder, seed): (Folder, u64),
     ) -> Self {
-        let first_notes = vec![notes::of_stream(&place.js_account.name, &config, created), unrestored_note()];
-        let store = match config.storage {
-            Storage::Memory => Store::in_memory(),
-            Storage::File => Store::create(folder, seed, first_notes),
-        };
+        let account = place.js_account.name.to_string();
+        let mut state = StreamState::in_memory(StreamDefinition { account, created, config: Arc::clone(&config) });
+        state.change(Change::Unfinished);
+        if config.storage == Storage::File {
+            state.create_files(folder, seed);
+        }
         // A stream adds headers to some messages, so they may be a little larger than a client could send.
         let reader = Reader::new(config.name.clone(), host.max_payload() + headers::BLOCK_BYTES_MAX, created);
-        // In an account without JetStream it starts dormant.
-        let (js_account, unserved) = (Arc::clone(&place.js_account), Arc::new(JetStreamAccount::default()));
-        let place = Place { js_account: unserved, ..place };
-        let mut stream =
-            Self { js_account, ..Self::new(host, place, config, created, store, ConsumerTable::default()) };
-        stream.transfers.restore = Some(Box::new(Restore {
+        let restore = Restore {
             client,
             requester: None,
             started: created,
@@ -146,10 +141,10 @@ impl Stream {
             loaded_bytes: 0,
             state: Summary::default(),
             last_id: None,
-            saving: None,
+            is_loaded: false,
             failure: None,
-        }));
-        stream
+        };
+        Self::new(host, place, state, Role::Restoring(Box::new(restore)))
     }
 
     /// In place of every command, while it is being restored.
@@ -159,10 +154,10 @@ impl Stream {
         cx: &mut Context,
         command: &Command<'_>,
     ) -> Result<(), Wait> {
-        if !matches!(self.store.condition(), Condition::Ready | Condition::Failed(_)) {
+        if !matches!(self.state.store().condition(), Condition::Ready | Condition::Failed(_)) {
             return Err(Wait);
         }
-        let (restore, message) = (self.transfers.restore.as_mut().expect("it is being restored"), &command.message);
+        let (restore, message) = (self.role.restore_mut().expect("it is being restored"), &command.message);
         if command.kind == CommandKind::Request {
             self.answer_unrestored(cx, command, None);
         } else if command.kind != CommandKind::Transfer || restore.last_reply.is_some() {
@@ -184,7 +179,7 @@ impl Stream {
 
     /// With a `failure` it is leaving, and turns away all but the request that made it.
     fn answer_unrestored(&mut self, cx: &mut Context, command: &Command<'_>, failure: Option<&ApiError>) {
-        let (restore, message) = (self.transfers.restore.as_mut().expect("it is being restored"), &command.message);
+        let (restore, message) = (self.role.restore_mut().expect("it is being restored"), &command.message);
         let request = Request::parse(message.subject, message.headers(), message.payload(), cx.host.settings().strict);
         let Request { endpoint, body, .. } = request.expect("the API forwards only requests to its endpoints");
         let is_own = matches!(body, Ok(Body::StreamRestore(_)))
@@ -194,7 +189,7 @@ impl Stream {
             (_, Some(failure)) if is_own => failure.clone(),
             (_, Some(_)) => return cx.turn_away(command),
             _ if is_own => {
-                let (name, client) = (&self.config.name, Client::of(message.headers(), &self.js_account.name));
+                let (name, client) = (&self.state.config().name, Client::of(message.headers(), &self.js_account.name));
                 restore.requester = Some(client.clone());
                 info!("Starting restore for stream '{} > {name}'", self.js_account.name.escape_debug());
                 (restore.subject, restore.active_at) =
@@ -212,8 +207,8 @@ impl Stream {
     }
 
     pub(super) fn run_restore(&mut self, cx: &mut Context, is_stopping: bool) {
-        let Some(mut restore) = self.transfers.restore.take() else { return };
-        let is_ready = *self.store.condition() == Condition::Ready;
+        let Some(mut restore) = self.role.take_restore() else { return };
+        let is_ready = *self.state.store().condition() == Condition::Ready;
         let is_starved =
             matches!(&restore.unpacking, Unpacking::Idle(_)) && restore.items.is_empty() && restore.input.is_empty();
         if !(is_starved || restore.failure.is_some()) || !self.inbox.is_empty() {
@@ -230,39 +225,42 @@ impl Stream {
         let outcome = match self.failure() {
             Some(error) => Err(error.into()),
             None if is_ready && restore.failure.is_none() => self.load_archive(cx, &mut restore),
-            None => Err(Halt::Wait),
+            None => Err(CommandError::Wait),
         };
         match outcome {
             Ok(()) => return self.finish_restore(cx, &restore),
-            Err(Halt::Wait) => {}
-            Err(Halt::Refused(error)) => {
+            Err(CommandError::Wait) => {}
+            Err(CommandError::Refused(error)) => {
                 restore.failure.get_or_insert(as_failure(error));
                 (restore.input, restore.items, restore.unpacking) = (Vec::new(), VecDeque::new(), Unpacking::Done);
-                if is_ready && restore.saving.is_none() {
-                    self.store.clear();
+                if is_ready && !restore.is_loaded {
+                    self.state.store_mut().clear();
                 }
             }
         }
         if had_input && restore.input.is_empty() && !self.inbox.is_empty() {
             self.retry_at = Some(cx.now);
         }
-        let may_go = matches!(self.store.condition(), Condition::Ready | Condition::Failed(_));
+        let may_go = matches!(self.state.store().condition(), Condition::Ready | Condition::Failed(_));
         let is_over = may_go && restore.failure.is_some() && restore.last_reply.is_some();
-        self.transfers.restore = Some(restore);
+        if restore.failure.is_some() && !self.state.is_unfinished() {
+            self.state.change(Change::Unfinished);
+        }
+        self.role = Role::Restoring(restore);
         // Files that cannot be removed now go at the next start.
-        if self.store.take_has_outlived_destroy() {
+        if self.state.store_mut().take_has_outlived_destroy() {
             self.leave_unrestored(cx);
         } else if is_over {
-            self.store.destroy();
+            self.state.store_mut().destroy();
         }
     }
 
     /// `Ok` once all of it is durable.
-    fn load_archive(&mut self, cx: &mut Context, restore: &mut Restore) -> Result<(), Halt> {
-        if let Some(has_asked) = &mut restore.saving {
-            return self.save_loaded(has_asked);
+    fn load_archive(&mut self, cx: &mut Context, restore: &mut Restore) -> Result<(), CommandError> {
+        if restore.is_loaded {
+            return self.finish_loading(cx.now);
         }
-        self.store.recount()?;
+        self.state.store_mut().recount()?;
         loop {
             self.unpack_more(restore)?;
             match restore.items.front_mut().ok_or(Wait)? {
@@ -270,7 +268,7 @@ impl Stream {
                     while let Some((entry, rest)) = Entry::read(&bytes[restore.loaded_bytes..]) {
                         self.check_quotas(
                             cx,
-                            self.store.size_of(entry.content.len(), !entry.content.headers.is_empty()),
+                            self.state.store().size_of(entry.content.len(), !entry.content.headers.is_empty()),
                         )?;
                         self.load_message(cx, &entry, restore.last_id.is_none())?;
                         restore.loaded_bytes = bytes.len() - rest.len();
@@ -278,32 +276,35 @@ impl Stream {
                 }
                 Item::Ids(bytes) => {
                     let mut rest = &bytes[restore.loaded_bytes..];
-                    let adopted = self.store.adopt_ids(&mut rest, cx.time_of_day() - self.config.duplicate_window);
+                    let adopted = self.load_ids(cx, &mut rest);
                     restore.loaded_bytes = bytes.len() - rest.len();
                     adopted?;
                     refuse_if(!rest.is_empty(), || {
                         ApiError::restore_failed(Fault::Damaged("an id cannot be read".into()))
                     })?;
                 }
-                _ => self.store.spend(0)?,
+                _ => self.state.store().spend(0)?,
             }
             restore.loaded_bytes = 0;
             match restore.items.pop_front().expect("it was just seen") {
                 Item::Messages(_) | Item::Ids(_) => {}
                 Item::State(state) => restore.state = self.check_quotas(cx, state.bytes).map(|()| state)?,
                 Item::Native(last_id) => restore.last_id = Some(last_id),
-                Item::Note(note) => self.load_note(&note)?,
+                Item::Note(note) => self.load_note(cx.now, &note)?,
                 Item::Consumer(consumer) => {
                     let name = consumer.config().name.clone();
-                    let loaded = self.load_consumer(*consumer, &self.js_account.terms().consumers);
+                    let loaded = self.load_consumer(cx.now, *consumer, &self.js_account.terms().consumers);
                     loaded.map_err(|it| {
                         ApiError::restore_failed(format_args!("consumer {name:?}: {}", it.description))
                     })?;
                 }
                 Item::End => {
-                    self.load_last(StreamSeq(restore.state.last_seq), restore.state.last_ts);
-                    restore.last_id.take().into_iter().for_each(|id| self.store.adopt_last_id(id));
-                    return self.save_loaded(restore.saving.insert(false));
+                    self.load_last(cx.now, StreamSeq(restore.state.last_seq), restore.state.last_ts);
+                    if let Some(id) = restore.last_id.take() {
+                        self.load_last_id(cx.now, &id);
+                    }
+                    restore.is_loaded = true;
+                    return self.finish_loading(cx.now);
                 }
             }
         }
@@ -325,7 +326,7 @@ impl Stream {
             {
                 let input = if reader.has_more() { Vec::new() } else { std::mem::take(&mut restore.input) };
                 let is_last = restore.last_reply.is_some() && restore.input.is_empty();
-                Unpacking::Busy(self.store.delegate(move |_| {
+                Unpacking::Busy(self.state.store_mut().delegate(move |_| {
                     let items = reader.step(&input, is_last);
                     (reader, items)
                 }))
@@ -337,11 +338,14 @@ impl Stream {
 
     /// Whether the account and the server let the stream grow by this much.
     fn check_quotas(&self, cx: &Context, more_bytes: u64) -> Result<(), ApiError> {
-        let (storage, bytes) = (self.config.storage, self.store.totals().bytes + more_bytes.min(u64::MAX / 4));
+        let (storage, bytes) =
+            (self.state.config().storage, self.state.store().totals().bytes + more_bytes.min(u64::MAX / 4));
         let quotas = [&*cx.limits.quota, &self.js_account.quota];
         match storage {
             // Its own limit would drop the oldest messages, as its config asks. The server's cap must not.
-            _ if bytes > self.bytes_max && self.config.max_bytes <= 0 => Err(ApiError::max_stream_bytes_exceeded()),
+            _ if bytes > self.intake.bytes_max && self.state.config().max_bytes <= 0 => {
+                Err(ApiError::max_stream_bytes_exceeded())
+            }
             _ if self.memory_pressure(cx) != Pressure::Below => Err(ApiError::memory_exceeded()),
             _ if !quotas.iter().any(|quota| quota.is_exceeded_by(storage, self.reported.stored_bytes, bytes)) => Ok(()),
             Storage::File => Err(ApiError::storage_exceeded()),
@@ -352,10 +356,11 @@ impl Stream {
     fn finish_restore(&mut self, cx: &mut Context, restore: &Restore) {
         cx.host.set_subscription(&restore.subject, self.address, CommandKind::Transfer, false);
         self.follow_account(&*cx.host);
-        let (stream, state) = (self.config.name.clone(), self.state().unwrap_or_else(|Wait| self.rough_state()));
+        let (stream, state) =
+            (self.state.config().name.clone(), self.state_info().unwrap_or_else(|Wait| self.rough_state_info()));
         self.advise(cx, &Advisory::Stream { stream: &stream, action: Action::Create });
-        for id in self.consumers.ids().collect::<Vec<_>>() {
-            let consumer = self.consumers[id].config().name.clone();
+        for id in self.state.consumers().ids().collect::<Vec<_>>() {
+            let consumer = self.state.consumers()[id].config().name.clone();
             self.advise(cx, &Advisory::Consumer { stream: &stream, consumer: &consumer, action: Action::Create });
         }
         info!(
@@ -365,7 +370,7 @@ impl Stream {
         );
         self.show_at_once(&*cx.host);
         self.advise_of_end(cx, restore);
-        let (config, created, ts) = ((*self.config).clone(), self.created, cx.time_of_day());
+        let (config, created, ts) = ((**self.state.config()).clone(), self.state.created(), cx.time_of_day());
         let info = StreamInfo { config, created, state, domain: String::new(), origins: Default::default(), ts };
         let mut payload = Vec::new();
         response::write(&mut payload, RESTORED_RESPONSE, &info);
@@ -383,7 +388,7 @@ impl Stream {
 
     /// Gives up its name, now that it has no files, and then says why.
     pub(in crate::jetstream::stream) fn leave_unrestored(&mut self, cx: &mut Context) {
-        let failure = match (self.store.condition(), self.transfers.restore.as_ref().and_then(|it| it.failure.clone()))
+        let failure = match (self.state.store().condition(), self.role.restore_mut().and_then(|it| it.failure.clone()))
         {
             (Condition::NotCreated(cause), _) => ApiError::restore_failed(format_args!("cannot store it: {cause}")),
             (_, failure) => failure.expect("only a failure ends it"),
@@ -391,7 +396,7 @@ impl Stream {
         warn!(
             "Stream '{} > {}' was not restored: {}",
             self.js_account.name.escape_debug(),
-            self.config.name,
+            self.state.config().name,
             failure.description
         );
         cx.host.remove_stream(self.address);
@@ -402,7 +407,7 @@ impl Stream {
             }
             inbox.pop();
         }
-        let restore = self.transfers.restore.take().expect("it is being restored");
+        let restore = self.role.take_restore().expect("it is being restored");
         if !restore.subject.is_empty() {
             cx.host.set_subscription(&restore.subject, self.address, CommandKind::Transfer, false);
             self.advise_of_end(cx, &restore);
@@ -410,6 +415,6 @@ impl Stream {
         let (destination, mut payload) = (restore.last_reply.as_deref().unwrap_or_default(), Vec::new());
         response::write_error(&mut payload, RESTORED_RESPONSE, &failure);
         cx.outputs.push(OutputKind::Publish, Parts { destination, payload: &payload, ..Parts::default() });
-        (self.transfers.restore, self.is_gone) = (Some(restore), true);
+        self.role = Role::Gone;
     }
 }

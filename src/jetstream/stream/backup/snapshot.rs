@@ -12,13 +12,14 @@ use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::ApiError;
 use crate::jetstream::api::advisory::Client;
-use crate::jetstream::api::response::StreamState;
+use crate::jetstream::api::response::StateInfo;
 use crate::jetstream::api::stream::transfer::{Event, SnapshotBegun, SnapshotRequest};
 use crate::jetstream::archive::Writer;
 use crate::jetstream::context::{Answer, Command, Context, Readiness, Subscribers};
 use crate::jetstream::output::Parts;
-use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
-use crate::jetstream::stream::{Stream, notes};
+use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
+use crate::jetstream::stream::state::consumer_note;
 use crate::store::{Access, CommitId, Condition, Delegated, Wait};
 
 /// Of one stream at once.
@@ -96,27 +97,27 @@ impl Stream {
         kind: &str,
         client: Client,
         request: SnapshotRequest,
-    ) -> Result<Answer, Halt> {
+    ) -> Result<Answer, CommandError> {
         request.check()?;
         refuse_if(self.transfers.backups.len() >= BACKUPS_MAX, || {
             ApiError::snapshot_failed(format_args!("the stream has {BACKUPS_MAX} snapshots under way"))
         })?;
-        let state = self.state()?;
-        let (frozen, mut notes) = (self.store.freeze(cx.now)?, Vec::from_iter(self.position_notes()));
+        let state = self.state_info()?;
+        let (frozen, mut notes) =
+            (self.state.store_mut().freeze(cx.now)?, Vec::from_iter(self.state.positions().notes()));
         let mut consumer_count = 0;
         // A mirror or a source makes its hidden consumer again when it needs one.
-        for consumer in self.consumers.iter().filter(|consumer| !request.no_consumers && !consumer.config().direct) {
-            let mut note = Vec::new();
-            notes::write_consumer(&mut note, consumer);
-            notes.push(note);
+        for consumer in
+            self.state.consumers().iter().filter(|consumer| !request.no_consumers && !consumer.config().direct)
+        {
+            notes.push(consumer_note(consumer));
             consumer_count += 1;
         }
-        let (name, commit) = (self.config.name.clone(), frozen.commit);
+        let (name, commit) = (self.state.config().name.clone(), frozen.commit);
         info!("Starting snapshot for stream '{} > {name}'", self.js_account.name.escape_debug());
         let prefix = format!("$JS.SNAPSHOT.ACK.{name}.{}.", cx.random_name(22));
         self.subscriptions.open(&*cx.host, format!("{prefix}>"), CommandKind::Transfer);
-        let writer =
-            Writer::new(name, StreamState { consumer_count, ..state.clone() }, notes, frozen, cx.time_of_day());
+        let writer = Writer::new(name, StateInfo { consumer_count, ..state.clone() }, notes, frozen, cx.time_of_day());
         self.transfers.backups.push(Backup {
             request,
             client: client.clone(),
@@ -133,7 +134,7 @@ impl Stream {
             wake_at: None,
         });
         self.advise_of_transfer(cx, &client, Event::SnapshotCreate { state: &state });
-        Ok(Answer::new(kind, &SnapshotBegun { config: &self.config, state: &state }))
+        Ok(Answer::new(kind, &SnapshotBegun { config: self.state.config(), state: &state }))
     }
 
     pub(in crate::jetstream::stream) fn receive_chunk_ack(&mut self, Command { message, .. }: &Command<'_>) {
@@ -147,10 +148,10 @@ impl Stream {
         if self.transfers.backups.is_empty() {
             return;
         }
-        let obstacle = match self.store.condition() {
+        let obstacle = match self.state.store().condition() {
             Condition::Failed(_) => Some("the stream has stopped after a disk error"),
             Condition::Ready if is_stopping => Some("the server is shutting down"),
-            Condition::Ready => self.subscriptions.is_dormant().then_some("the account has lost JetStream"),
+            Condition::Ready => self.role.is_dormant().then_some("the account has lost JetStream"),
             _ => Some("the stream was deleted"),
         };
         let mut backups = std::mem::take(&mut self.transfers.backups);
@@ -166,7 +167,7 @@ impl Stream {
             }
         }
         if self.transfers.backups.is_empty() {
-            self.store.thaw();
+            self.state.store_mut().thaw();
         }
     }
 
@@ -203,7 +204,7 @@ impl Stream {
                 return Err(Stop::Wait);
             }
             let payload = &rest[..rest.len().min(chunk_bytes)];
-            self.store.spend(CHUNK_COST + payload.len() as u32 / 4)?;
+            self.state.store().spend(CHUNK_COST + payload.len() as u32 / 4)?;
             let reply = format!("{}{}.{}", backup.prefix, payload.len(), backup.sent_chunks + 1);
             let reply = if is_last { b"" } else { reply.as_bytes() };
             self.send_or_post(cx, Parts { destination, reply, payload, ..Parts::default() });
@@ -235,7 +236,7 @@ impl Stream {
         {
             backup.packed.drain(..std::mem::take(&mut backup.sent_bytes));
             backup.packed.extend(bytes.map_err(|error| Stop::Failed(error.to_string()))?);
-            self.store.charge(backup.packed.len() as u32 / 16);
+            self.state.store().charge(backup.packed.len() as u32 / 16);
             backup.packing = Packing::Idle(writer);
         }
         let Packing::Idle(writer) = &mut backup.packing else { return Ok(()) };
@@ -250,14 +251,14 @@ impl Stream {
         }
         let has_enough =
             backup.packed.len() - backup.sent_bytes >= PACKED_BYTES_ENOUGH.max(backup.request.chunk_bytes());
-        if !writer.is_done() && (has_enough || self.store.durable() < backup.commit) {
+        if !writer.is_done() && (has_enough || self.state.store().committed() < backup.commit) {
             return Ok(());
         }
         let Packing::Idle(mut writer) = std::mem::replace(&mut backup.packing, Packing::Done) else { return Ok(()) };
         if writer.is_done() {
-            self.store.discard(writer);
+            self.state.store_mut().discard(writer);
         } else {
-            backup.packing = Packing::Busy(self.store.delegate(move |disk| {
+            backup.packing = Packing::Busy(self.state.store_mut().delegate(move |disk| {
                 let bytes = writer.step(disk);
                 (writer, bytes)
             }));
@@ -267,13 +268,13 @@ impl Stream {
 
     /// A message that the snapshot could not read was erased meanwhile, unless the stream still has it.
     fn drop_if_damaged(&mut self, cx: &mut Context, seq: StreamSeq) -> Result<bool, Stop> {
-        if self.is_midway() || self.consumers.is_rebuilding() {
+        if self.is_midway() || self.state.consumers().is_rebuilding() {
             return Err(Stop::Wait);
         }
-        self.store.spend(CHUNK_COST)?;
-        let Some(found) = self.store.find(seq)? else { return Ok(false) };
+        self.state.store().spend(CHUNK_COST)?;
+        let Some(found) = self.state.store().find(seq)? else { return Ok(false) };
         // The cache has it, or the disk failed only for a moment. A backup must not lack what the stream still serves.
-        if self.store.read(&found, Access::Single)?.is_some() {
+        if self.state.store().read(&found, Access::Single)?.is_some() {
             return Err(Stop::Failed(format!("message {} cannot be read from the disk", seq.0)));
         }
         self.lose(cx, &found);
@@ -295,14 +296,14 @@ impl Stream {
         self.subscriptions.close(&*cx.host, &backup.prefix);
         let event = Event::SnapshotComplete { start: backup.started, end: cx.time_of_day(), error: &error };
         self.advise_of_transfer(cx, &backup.client, event);
-        let (account, stream) = (self.js_account.name.escape_debug(), &self.config.name);
+        let (account, stream) = (self.js_account.name.escape_debug(), &self.state.config().name);
         match error.as_str() {
             "" => info!("Completed snapshot for stream '{account} > {stream}'"),
             _ => warn!("Snapshot for stream '{account} > {stream}' failed: {error}"),
         }
         // A store that is on its way out takes no more requests.
-        if *self.store.condition() == Condition::Ready {
-            self.store.discard(backup.packing);
+        if *self.state.store().condition() == Condition::Ready {
+            self.state.store_mut().discard(backup.packing);
         }
     }
 }

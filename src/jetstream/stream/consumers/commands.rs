@@ -17,9 +17,9 @@ impl Stream {
     /// The consumer that a subject names after `prefix` and the stream, and what follows the consumer's name.
     #[inline]
     fn consumer_in<'a>(&self, subject: &'a [u8], prefix: &str) -> Option<(ConsumerId, &'a [u8])> {
-        let rest = subject.get(prefix.len() + self.config.name.len() + 1..)?;
+        let rest = subject.get(prefix.len() + self.state.config().name.len() + 1..)?;
         let name = subject::first_token(rest);
-        Some((self.consumers.find(name)?, rest.get(name.len() + 1..).unwrap_or_default()))
+        Some((self.state.consumers().find(name)?, rest.get(name.len() + 1..).unwrap_or_default()))
     }
 
     /// Calls `handle` until the consumer has settled all that an ack covers. After a wait, it goes on from where it was.
@@ -49,7 +49,7 @@ impl Stream {
             self.send_status(cx, message.reply(), status::CONSUMER_DELETED);
             return Ok(());
         };
-        self.consumers.ensure_cursor(&self.store, id)?;
+        self.state.ensure_cursor(id)?;
         self.with_consumer(cx, id, |consumer, cx| consumer.handle_pull(cx, command, message.payload()));
         Ok(())
     }
@@ -67,19 +67,19 @@ impl Stream {
             return Ok(());
         };
         let Some(about) = AckSubject::parse(numbers) else { return Ok(()) };
-        if !self.consumers[id].has_delivered(&self.store, StreamSeq(about.stream_seq))? {
+        if !self.state.consumers()[id].has_delivered(self.state.store(), StreamSeq(about.stream_seq))? {
             return Ok(());
         }
         let ack = Ack::parse(message.payload());
         if matches!(ack, Some(Ack::Next { .. })) {
-            self.consumers.ensure_cursor(&self.store, id)?;
+            self.state.ensure_cursor(id)?;
         }
         self.settle_with(cx, id, |consumer, cx| consumer.handle_ack(cx, &about, ack))?;
         if let Some(Ack::Next { pull }) = ack {
             self.with_consumer(cx, id, |consumer, cx| consumer.handle_pull(cx, command, pull));
         } else if !message.reply().is_empty() {
-            self.log_progress_of(id);
-            self.store.require();
+            self.state.log_progress_of(id);
+            self.state.store_mut().require();
             self.send(cx, OutputKind::Publish, Parts { destination: message.reply(), ..Parts::default() });
         }
         Ok(())
@@ -91,14 +91,14 @@ impl Stream {
         message: &Message<'_>,
     ) -> Result<(), Wait> {
         let Some((id, _)) = self.consumer_in(message.subject, "$JS.FC.") else { return Ok(()) };
-        let answer = self.consumers[id].read_flow_answer(message);
+        let answer = self.state.consumers()[id].read_flow_answer(message);
         self.settle_with(cx, id, |consumer, cx| consumer.handle_flow_answer(cx, &answer))
     }
 
     /// A subscription to this subject has come or gone, in the stream's account or in an importing one.
     pub(in crate::jetstream::stream) fn receive_interest(&mut self, cx: &mut Context, subject: &[u8]) {
         let deliver_subjects = self.subscriptions.deliver_subjects().affected_by(subject);
-        for id in deliver_subjects.flat_map(|it| self.consumers.pushing_to(it)).collect::<Vec<_>>() {
+        for id in deliver_subjects.flat_map(|it| self.state.consumers().pushing_to(it)).collect::<Vec<_>>() {
             self.with_consumer(cx, id, Consumer::refresh_subscriber);
         }
     }
@@ -111,7 +111,7 @@ impl Stream {
     ) -> Result<(), Wait> {
         let mut tokens = message.subject.rsplit(|&byte| byte == b'.');
         let seq = tokens.next().and_then(|seq| str::from_utf8(seq).ok()?.parse().ok()).map(StreamSeq);
-        let id = tokens.next().and_then(|name| self.consumers.find(name));
+        let id = tokens.next().and_then(|name| self.state.consumers().find(name));
         // A client that subscribes to the letters may answer too, and has stored nothing.
         let Some((id, seq)) = id.zip(seq).filter(|_| *client == ClientId::BROKER) else { return Ok(()) };
         let removal =
@@ -129,7 +129,7 @@ impl Stream {
         if !is_letter(content.headers) {
             return Ok(());
         }
-        self.consumers.matching(&self.intake.rename(content.subject), &mut self.matched);
+        self.state.consumers_mut().matching(&self.intake.rename(content.subject), &mut self.matched);
         if self.is_unwanted() { Err(ApiError::store_failed("no consumer wants this dead letter")) } else { Ok(()) }
     }
 }

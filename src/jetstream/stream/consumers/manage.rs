@@ -7,9 +7,9 @@ use crate::jetstream::api::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
 use crate::jetstream::api::{Admission, ConsumerAction, ConsumerConfig, DeliverPolicy, GivenTime, Retention};
 use crate::jetstream::consumer::{Consumer, ConsumerId};
 use crate::jetstream::context::{Answer, Context};
-use crate::jetstream::stream::ingest::publish::Halt;
-use crate::jetstream::stream::retention::sweep::Sweep;
-use crate::jetstream::stream::{Stage, Stream, notes};
+use crate::jetstream::stream::error::CommandError;
+use crate::jetstream::stream::state::OwedSweep;
+use crate::jetstream::stream::{Stage, Stream};
 use crate::store::{Condition, Cursor, Filter, Survey, Wait};
 
 const DESCRIPTIONS_PER_STEP_MAX: usize = 32;
@@ -23,12 +23,12 @@ impl Stream {
         mut config: ConsumerConfig,
         action: ConsumerAction,
         pedantic: bool,
-    ) -> Result<ConsumerInfo, Halt> {
+    ) -> Result<ConsumerInfo, CommandError> {
         let defaults = self.js_account.terms().consumers;
         if let Ok(id) = self.find_consumer(&config.name) {
-            config.pause_until = self.consumers[id].config().pause_until;
+            config.pause_until = self.state.consumers()[id].config().pause_until;
         }
-        let mut config = config.checked(&self.config, &defaults, pedantic)?;
+        let mut config = config.checked(self.state.config(), &defaults, pedantic)?;
         while config.name.is_empty() {
             let name = cx.random_name(GENERATED_NAME_LEN);
             if self.find_consumer(&name).is_err() {
@@ -37,18 +37,19 @@ impl Stream {
         }
         let existing = self.find_consumer(&config.name).ok();
         if let Some(id) = existing {
-            self.consumers.ensure_cursor(&self.store, id)?;
+            self.state.ensure_cursor(id)?;
             self.with_consumer(cx, id, Consumer::refresh_subscriber);
         }
-        let is_bound = existing.is_some_and(|id| self.consumers[id].is_bound());
-        let siblings = self.consumers.siblings_of(&config, self.config.retention == Retention::WorkQueue);
-        let id = match (config.admit(action, &self.config, &defaults, siblings, is_bound)?, existing) {
+        let is_bound = existing.is_some_and(|id| self.state.consumers()[id].is_bound());
+        let siblings =
+            self.state.consumers().siblings_of(&config, self.state.config().retention == Retention::WorkQueue);
+        let id = match (config.admit(action, self.state.config(), &defaults, siblings, is_bound)?, existing) {
             (Admission::Unchanged, Some(id)) => id,
             (Admission::Update, Some(id)) => self.update_consumer(cx, id, config)?,
             _ => self.add_consumer(cx, config)?,
         };
         if existing.is_none() {
-            self.consumers.revoke_exemption(id);
+            self.state.consumers_mut().revoke_exemption(id);
         }
         let info = self.describe_consumer(cx, id)?;
         if info.standing.paused {
@@ -63,14 +64,14 @@ impl Stream {
         config: ConsumerConfig,
     ) -> Result<ConsumerId, Wait> {
         let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
-        let latest_until = if is_latest { self.store.totals().last_seq } else { StreamSeq::NONE };
+        let latest_until = if is_latest { self.state.store().totals().last_seq } else { StreamSeq::NONE };
         let start = match self.stage {
             Stage::Surveying(start, _) => start,
             _ => self.start_of(&config)?,
         };
-        let mut consumer = Consumer::new(&self.config.name, config, cx.time_of_day(), latest_until);
+        let mut consumer = Consumer::new(&self.state.config().name, config, cx.time_of_day(), latest_until);
         let cursor = self.survey(start, latest_until, consumer.filter())?;
-        consumer.start_at(cx.clock(), start, cursor, self.store.totals().last_seq);
+        consumer.start_at(cx.clock(), start, cursor, self.state.store().totals().last_seq);
         let id = self.register_consumer(cx, consumer);
         self.with_consumer(cx, id, |consumer, cx| consumer.announce(cx, Action::Create));
         Ok(id)
@@ -78,8 +79,8 @@ impl Stream {
 
     /// Where a new consumer with this config starts.
     pub(in crate::jetstream::stream) fn start_of(&mut self, config: &ConsumerConfig) -> Result<StreamSeq, Wait> {
-        let end = self.store.totals().last_seq.next();
-        let first = self.store.first()?.map_or(end, |(first, _)| first);
+        let end = self.state.store().totals().last_seq.next();
+        let first = self.state.store_mut().first()?.map_or(end, |(first, _)| first);
         Ok(first.max(match config.deliver_policy {
             DeliverPolicy::All | DeliverPolicy::LastPerSubject => first,
             DeliverPolicy::New => end,
@@ -87,7 +88,9 @@ impl Stream {
                 Some(self.last_matching(&Filter::new(config.filters()))?).filter(|&last| last >= first).unwrap_or(end)
             }
             DeliverPolicy::ByStartSequence => StreamSeq(config.opt_start_seq),
-            DeliverPolicy::ByStartTime => self.store.seq_from_time(config.opt_start_time.unwrap_or_default().0)?,
+            DeliverPolicy::ByStartTime => {
+                self.state.store().seq_from_time(config.opt_start_time.unwrap_or_default().0)?
+            }
         }))
     }
 
@@ -102,7 +105,7 @@ impl Stream {
             self.stage = Stage::Surveying(from, Box::new(Survey::new(from, latest_until)));
         }
         let Stage::Surveying(_, survey) = &mut self.stage else { unreachable!("the stage was just set") };
-        self.store.survey(survey, filter)
+        self.state.store().survey(survey, filter)
     }
 
     /// Puts a new or changed consumer in the table, logs it, and lets it hear from its readers.
@@ -113,28 +116,18 @@ impl Stream {
     ) -> ConsumerId {
         let id = match self.find_consumer(consumer.name()) {
             Ok(id) => {
-                self.consumers.replace(id, consumer);
+                self.state.consumers_mut().replace(id, consumer);
                 id
             }
             Err(_) => {
-                self.subscriptions.set_for_consumer(&*cx.host, &self.config.name, &consumer, true);
-                self.listing.consumers().insert(consumer.name().into());
-                self.consumers.insert(consumer)
+                self.subscriptions.set_for_consumer(&*cx.host, &self.state.config().name, &consumer, true);
+                self.summaries.listing().consumers().insert(consumer.name().into());
+                self.state.consumers_mut().insert(consumer)
             }
         };
-        self.log_consumer(id);
+        self.state.log_consumer(id);
         self.with_consumer(cx, id, Consumer::handle_registered);
         id
-    }
-
-    /// Logs all of a consumer. The stream's outputs from here on wait until that is durable.
-    pub(in crate::jetstream::stream) fn log_consumer(&mut self, id: ConsumerId) {
-        let consumer = &mut self.consumers[id];
-        if !consumer.config().mem_storage {
-            self.store.note(|note| notes::write_consumer(note, consumer));
-            self.store.require();
-        }
-        consumer.mark_logged();
     }
 
     pub(in crate::jetstream::stream) fn update_consumer(
@@ -143,14 +136,14 @@ impl Stream {
         id: ConsumerId,
         config: ConsumerConfig,
     ) -> Result<ConsumerId, Wait> {
-        let old = &self.consumers[id];
-        let mut new = old.successor(&self.config.name, config);
+        let old = &self.state.consumers()[id];
+        let mut new = old.successor(&self.state.config().name, config);
         let (change, next) = (old.change_to(&new), old.progress().delivered.seq.next());
         let cursor = change.needs_cursor().then(|| self.survey(next, new.latest_until(), new.filter())).transpose()?;
         if change.has_new_filter {
-            self.owe_sweep(Sweep::of_consumer(&self.consumers[id]));
+            self.owe_sweep(OwedSweep::of_consumer(&self.state.consumers()[id]));
         }
-        let old = &mut self.consumers[id];
+        let old = &mut self.state.consumers_mut()[id];
         if change.has_new_deliver_subject {
             self.subscriptions.set_watch(&*cx.host, old.config(), false);
             self.subscriptions.set_watch(&*cx.host, new.config(), true);
@@ -162,19 +155,16 @@ impl Stream {
     }
 
     pub(in crate::jetstream::stream) fn delete_consumer(&mut self, cx: &mut Context, id: ConsumerId) {
-        let consumer = self.consumers.remove(id);
-        self.owe_sweep(Sweep::of_consumer(&consumer));
-        if !consumer.config().mem_storage {
-            self.store.note(|note| notes::write_deletion(note, &consumer));
-            self.store.require();
-        }
+        let consumer = self.state.consumers_mut().remove(id);
+        self.owe_sweep(OwedSweep::of_consumer(&consumer));
+        self.state.log_deletion(&consumer);
         self.unregister_consumer(cx, consumer);
     }
 
     /// Ends the subscriptions of a consumer that has left the table, and tells its readers that it has gone.
     pub(in crate::jetstream::stream) fn unregister_consumer(&mut self, cx: &mut Context, consumer: Consumer) {
-        self.subscriptions.set_for_consumer(&*cx.host, &self.config.name, &consumer, false);
-        self.listing.consumers().remove(consumer.name());
+        self.subscriptions.set_for_consumer(&*cx.host, &self.state.config().name, &consumer, false);
+        self.summaries.listing().consumers().remove(consumer.name());
         consumer.handle_deletion(&mut self.lend_to_consumers(cx).1);
     }
 
@@ -184,7 +174,7 @@ impl Stream {
         response_type: &str,
         name: &str,
         control: Control,
-    ) -> Result<Answer, Halt> {
+    ) -> Result<Answer, CommandError> {
         let id = self.find_consumer(name)?;
         Ok(match control {
             Control::Pause { until } => Answer::new(response_type, &self.pause_consumer(cx, id, until)),
@@ -198,34 +188,35 @@ impl Stream {
 
     fn pause_consumer(&mut self, cx: &mut Context, id: ConsumerId, until: Option<GivenTime>) -> Paused {
         if self.with_consumer(cx, id, |consumer, cx| consumer.set_pause(cx, until)) {
-            self.log_consumer(id);
+            self.state.log_consumer(id);
             self.with_consumer(cx, id, Consumer::announce_pause);
         }
-        let pause_remaining = self.consumers[id].config().pause_remaining(cx.time_of_day());
+        let pause_remaining = self.state.consumers()[id].config().pause_remaining(cx.time_of_day());
         Paused { paused: pause_remaining.is_positive(), pause_until: until.unwrap_or_default(), pause_remaining }
     }
 
     /// Without `seq`, the consumer goes back to its ack floor.
-    fn reset_consumer(&mut self, cx: &mut Context, id: ConsumerId, seq: Option<u64>) -> Result<WasReset, Halt> {
+    fn reset_consumer(&mut self, cx: &mut Context, id: ConsumerId, seq: Option<u64>) -> Result<WasReset, CommandError> {
         let start = match (&self.stage, seq) {
             (Stage::Surveying(start, _), _) => *start,
             (_, Some(seq)) => {
-                let config = self.consumers[id].config();
-                let by_time = config.opt_start_time.map(|time| self.store.seq_from_time(time.0)).transpose()?;
+                let config = self.state.consumers()[id].config();
+                let by_time = config.opt_start_time.map(|time| self.state.store().seq_from_time(time.0)).transpose()?;
                 config.check_reset(seq, by_time.unwrap_or_default().0)?;
                 StreamSeq(seq)
             }
             (_, None) => {
-                self.consumers.ensure_cursor(&self.store, id)?;
-                self.consumers[id].ack_floor(&self.store)?.next()
+                self.state.ensure_cursor(id)?;
+                let (consumers, store, _) = self.state.split_consumers();
+                consumers[id].ack_floor(store)?.next()
             }
         };
-        let consumer = &self.consumers[id];
+        let consumer = &self.state.consumers()[id];
         let (filter, latest_until) = (Filter::new(consumer.config().filters()), consumer.latest_until());
         let cursor = self.survey(start, latest_until, &filter)?;
-        self.owe_sweep(Sweep::of_consumer(&self.consumers[id]));
+        self.owe_sweep(OwedSweep::of_consumer(&self.state.consumers()[id]));
         self.with_consumer(cx, id, |consumer, cx| consumer.reset(cx, start, cursor));
-        self.log_consumer(id);
+        self.state.log_consumer(id);
         Ok(WasReset { info: self.describe_consumer(cx, id)?, reset_seq: start.0 })
     }
 
@@ -234,7 +225,7 @@ impl Stream {
         cx: &mut Context,
         id: ConsumerId,
     ) -> Result<ConsumerInfo, Wait> {
-        self.consumers.ensure_cursor(&self.store, id)?;
+        self.state.ensure_cursor(id)?;
         self.with_consumer(cx, id, Consumer::describe)
     }
 
@@ -243,28 +234,28 @@ impl Stream {
         cx: &mut Context,
         offset: usize,
     ) -> Result<Consumers<ConsumerInfo>, Wait> {
-        let page = Page::new(self.consumers.listed_len(), offset, INFOS_MAX);
-        let ids = self.consumers.page(page);
-        ids.iter().try_for_each(|&id| self.consumers.ensure_cursor(&self.store, id))?;
+        let page = Page::new(self.state.consumers().listed_len(), offset, INFOS_MAX);
+        let ids = self.state.consumers().page(page);
+        ids.iter().try_for_each(|&id| self.state.ensure_cursor(id))?;
         let consumers = ids.into_iter().map(|id| self.describe_consumer(cx, id)).collect::<Result<_, _>>()?;
         Ok(Consumers { page, consumers })
     }
 
     /// Adds a few consumers to those `found`, in the order of their names. Returns whether there are no more.
     pub fn describe_more_consumers(&mut self, cx: &mut Context, found: &mut Vec<ConsumerInfo>, may_wait: bool) -> bool {
-        self.store.refuel();
+        self.state.store().refuel();
         for _ in 0..DESCRIPTIONS_PER_STEP_MAX {
             let last = found.last().map_or("", |last| &last.name);
-            let Some(id) = self.consumers.listed_after(last.as_bytes()).next() else { return true };
-            let needs_cursor = !self.consumers[id].has_cursor() && *self.store.condition() == Condition::Ready;
+            let Some(id) = self.state.consumers().listed_after(last.as_bytes()).next() else { return true };
+            let needs_cursor =
+                !self.state.consumers()[id].has_cursor() && *self.state.store().condition() == Condition::Ready;
             if needs_cursor
                 && may_wait
-                && (self.is_midway()
-                    || self.catch_up(cx).and_then(|()| self.consumers.ensure_cursor(&self.store, id)).is_err())
+                && (self.is_midway() || self.catch_up(cx).and_then(|()| self.state.ensure_cursor(id)).is_err())
             {
                 return false;
             }
-            found.push(self.consumers[id].info(&self.config.name, cx.time_of_day()));
+            found.push(self.state.consumers()[id].info(&self.state.config().name, cx.time_of_day()));
         }
         false
     }

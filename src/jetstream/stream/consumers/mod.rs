@@ -14,7 +14,7 @@ use crate::jetstream::context::Context;
 
 impl Stream {
     pub(super) fn find_consumer(&self, name: &str) -> Result<ConsumerId, ApiError> {
-        self.consumers.find(name.as_bytes()).ok_or_else(ApiError::consumer_not_found)
+        self.state.consumers().find(name.as_bytes()).ok_or_else(ApiError::consumer_not_found)
     }
 
     /// Splits the stream into its consumers and the context that they act in.
@@ -23,14 +23,15 @@ impl Stream {
         &'a mut self,
         cx: &'a mut Context,
     ) -> (&'a mut ConsumerTable, ConsumerContext<'a>) {
+        let (consumers, store, config) = self.state.split_consumers();
         let view = StreamView {
-            config: &self.config,
+            config,
             account: self.address.account,
             account_name: &self.js_account.name,
-            store: &self.store,
+            store,
             deliver_subjects: self.subscriptions.deliver_subjects(),
         };
-        (&mut self.consumers, ConsumerContext::new(view, cx, &mut self.outbox))
+        (consumers, ConsumerContext::new(view, cx, &mut self.outbox))
     }
 
     /// Has one consumer handle an event.

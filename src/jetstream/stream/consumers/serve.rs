@@ -15,13 +15,13 @@ const BUSY_RETRY: Nanos = Nanos::from_millis(50);
 
 impl Stream {
     pub(in crate::jetstream::stream) fn fire_consumer_timers(&mut self, cx: &mut Context) {
-        while !self.store.is_spent()
-            && let Some(id) = self.consumers.poll_timer(cx.now)
+        while !self.state.store().is_spent()
+            && let Some(id) = self.state.consumers_mut().poll_timer(cx.now)
         {
             match self.with_consumer(cx, id, Consumer::handle_timeout) {
                 Activity::Active => {}
-                Activity::Expired if self.is_midway() || self.consumers.is_rebuilding() => {
-                    self.consumers.set_timer(id, cx.now + BUSY_RETRY);
+                Activity::Expired if self.is_midway() || self.state.consumers().is_rebuilding() => {
+                    self.state.consumers_mut().set_timer(id, cx.now + BUSY_RETRY);
                 }
                 Activity::Expired => self.delete_consumer(cx, id),
             }
@@ -36,17 +36,17 @@ impl Stream {
     ) {
         // Outputs reach connections only after this slice, so until then the stream cannot see those fill.
         let bytes_max = self.outbox.bytes() + cx.limits.delivery_window_bytes / 4;
-        while !self.consumers.is_rebuilding()
+        while !self.state.consumers().is_rebuilding()
             && self.outbox.bytes() <= bytes_max
-            && self.store.spend(DELIVERY_COST).is_ok()
-            && let Some(id) = self.consumers.poll_awake()
+            && self.state.store().spend(DELIVERY_COST).is_ok()
+            && let Some(id) = self.state.consumers_mut().poll_awake()
         {
             match self.serve_consumer(cx, subscribers, id, bytes_max) {
                 Stop::Idle | Stop::Drained | Stop::Declined => {}
-                Stop::Wait if !self.store.is_spent() => self.consumers.stall(id),
-                Stop::Wait | Stop::Yield => self.consumers.wake(id),
+                Stop::Wait if !self.state.store().is_spent() => self.state.consumers_mut().stall(id),
+                Stop::Wait | Stop::Yield => self.state.consumers_mut().wake(id),
                 Stop::Paced => {
-                    self.consumers.stall(id);
+                    self.state.consumers_mut().stall(id);
                     self.retry_at.get_or_insert(cx.now + PACING_POLL);
                 }
             }
@@ -61,7 +61,7 @@ impl Stream {
         id: ConsumerId,
         bytes_max: usize,
     ) -> Stop {
-        if self.consumers[id].has_dead_letters_to_send()
+        if self.state.consumers()[id].has_dead_letters_to_send()
             && let Err(stop) = self.send_dead_letters(cx, id, bytes_max)
         {
             return stop;
@@ -88,8 +88,9 @@ impl Stream {
         id: ConsumerId,
         bytes_max: usize,
     ) -> Result<(), Stop> {
-        self.consumers[id].check_ready(cx.now)?;
-        self.consumers.ensure_quick_cursor(&self.store, id)?;
+        self.state.consumers()[id].check_ready(cx.now)?;
+        let (consumers, store, _) = self.state.split_consumers();
+        consumers.ensure_quick_cursor(store, id)?;
         let next = self.with_consumer(cx, id, Consumer::peek)?;
         self.check_room_for_output(cx, bytes_max)?;
         if !next.is_redelivery() {
@@ -103,8 +104,8 @@ impl Stream {
     #[cold]
     fn send_dead_letters(&mut self, cx: &mut Context, id: ConsumerId, bytes_max: usize) -> Result<(), Stop> {
         let interest = self.with_consumer(cx, id, Consumer::dead_letter_interest);
-        while let Some(seq) = self.consumers[id].next_dead_letter() {
-            self.store.spend(DELIVERY_COST)?;
+        while let Some(seq) = self.state.consumers_mut()[id].next_dead_letter() {
+            self.state.store().spend(DELIVERY_COST)?;
             self.check_room_for_output(cx, bytes_max)?;
             let wants_receipt = interest == DeadLetterInterest::Stream;
             let prefix = if wants_receipt { self.subscriptions.dead_letter_inbox(cx) } else { String::new() };
@@ -117,11 +118,11 @@ impl Stream {
     /// Whether the stream may add to its outputs in this slice, in which they may grow to `bytes_max`.
     #[inline]
     fn check_room_for_output(&self, cx: &Context, bytes_max: usize) -> Result<(), Stop> {
-        if self.store.is_spent() || self.outbox.bytes() > bytes_max {
+        if self.state.store().is_spent() || self.outbox.bytes() > bytes_max {
             return Err(Stop::Yield);
         }
         let window_bytes = cx.limits.delivery_window_bytes;
-        let must_hold = self.store.required() > self.store.durable();
+        let must_hold = self.state.store().required() > self.state.store().committed();
         if self.hold(cx).is_some()
             || cx.outputs.ready_bytes() > window_bytes
             || must_hold && cx.outputs.held_delivery_bytes() > window_bytes
@@ -134,8 +135,8 @@ impl Stream {
     /// Whether the disk has room to record one more pending message of this consumer.
     #[inline]
     fn check_room_for_progress(&mut self, cx: &Context, id: ConsumerId) -> Result<(), Stop> {
-        let pending = self.consumers[id].progress().pending().len();
-        if pending < PENDING_ON_A_FULL_DISK_MAX || self.store.admit_progress(cx.now) {
+        let pending = self.state.consumers()[id].progress().pending().len();
+        if pending < PENDING_ON_A_FULL_DISK_MAX || self.state.store_mut().admit_progress(cx.now) {
             return Ok(());
         }
         self.retry_at.get_or_insert(cx.now + FULL_DISK_POLL);

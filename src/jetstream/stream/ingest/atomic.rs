@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 
 use super::batches::Claim;
-use super::publish::{Halt, refuse_if};
 use super::{Ahead, Checked, Draft, Origin};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, Abandonment, ID_BYTES_MAX, Part, Step};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, PubAck, PublishHeaders};
 use crate::jetstream::context::Context;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::stream::{Stage, Stream};
 use crate::store::Content;
 
@@ -101,7 +101,7 @@ impl Atomic {
 impl Stream {
     /// If so it must not wait for its outputs to leave: what it has republished is held until its group has ended.
     pub(in crate::jetstream::stream) fn is_storing_batch(&self) -> bool {
-        matches!(self.stage, Stage::Committing(_)) && self.store.is_in_group()
+        matches!(self.stage, Stage::Committing(_)) && self.state.store().is_in_group()
     }
 
     pub(super) fn take_atomic(
@@ -110,7 +110,7 @@ impl Stream {
         reply: &[u8],
         part: &Part<'_>,
         content: Content<'_>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         let mut commit = match std::mem::take(&mut self.stage) {
             Stage::Committing(commit) => commit,
             _ => match self.stage_part(cx, part, &content)? {
@@ -122,13 +122,13 @@ impl Stream {
             },
         };
         match self.go_on_committing(cx, &mut commit) {
-            Err(Halt::Wait) => {
+            Err(CommandError::Wait) => {
                 self.stage = Stage::Committing(commit);
-                return Err(Halt::Wait);
+                return Err(CommandError::Wait);
             }
             outcome => outcome?,
         }
-        let last = self.store.totals().last_seq;
+        let last = self.state.store().totals().last_seq;
         self.tell(cx, reply, |ack, out| {
             ack.write_stored(out, last.0);
             PubAck::add_batch(out, part.id, commit.count);
@@ -142,7 +142,7 @@ impl Stream {
         cx: &mut Context,
         part: &Part<'_>,
         content: &Content<'_>,
-    ) -> Result<Option<Box<Commit>>, Halt> {
+    ) -> Result<Option<Box<Commit>>, CommandError> {
         refuse_if(part.id.len() > ID_BYTES_MAX, ApiError::atomic_id_invalid)?;
         let seq = part.seq.ok_or_else(ApiError::atomic_sequence_missing)?;
         let (id, mut batch) = match self.batches.atomic.remove_entry(part.id) {
@@ -163,7 +163,7 @@ impl Stream {
         Ok(Some(Box::new(Commit { batch, count, ahead, drafts, log_len: 0, is_admitted: false })))
     }
 
-    fn open_atomic(&self, cx: &Context, seq: u64, step: Option<Step>) -> Result<Atomic, Halt> {
+    fn open_atomic(&self, cx: &Context, seq: u64, step: Option<Step>) -> Result<Atomic, CommandError> {
         let (limits, census) = (self.js_account.terms().batches, cx.host.batch_usage());
         let (messages_max, count) = (limits.messages_max(), seq.saturating_sub((step == Some(Step::End)).into()));
         // A publisher that waits for no answer but the last learns in this way why its batch has gone.
@@ -186,37 +186,40 @@ impl Stream {
         guards.msg_id.is_some_and(|id| self.original_of(cx, id).is_some())
     }
 
-    fn go_on_committing(&mut self, cx: &mut Context, commit: &mut Commit) -> Result<(), Halt> {
+    fn go_on_committing(&mut self, cx: &mut Context, commit: &mut Commit) -> Result<(), CommandError> {
         while let Some(Staged { subject, headers, payload }) = commit.batch.staged.front() {
             let content = Content { subject, headers, payload, id: 0..0 };
             let cost = cost_of(content.len());
-            self.store.spend(0)?;
+            self.state.store().spend(0)?;
             let expects_id = headers::find(headers, EXPECTED_LAST_ID.as_bytes()).is_some();
             refuse_if(expects_id, || ApiError::atomic_header_unsupported(EXPECTED_LAST_ID))?;
             let draft = match self.check_message(cx, content, Origin::Publisher, Some(&mut commit.ahead)) {
                 Ok(Checked::Draft(draft)) => draft.into_owned(),
-                Err(Halt::Wait) => return Err(Halt::Wait),
+                Err(CommandError::Wait) => return Err(CommandError::Wait),
                 // A batch that is sent again fails its guards too, and its publisher needs to know that it is stored.
                 Err(refusal) if !self.has_seen_id(cx, headers) => return Err(refusal),
                 Err(_) | Ok(Checked::Duplicate(_)) => return Err(ApiError::id_repeated_in_batch().into()),
             };
-            self.store.charge(cost);
+            self.state.store().charge(cost);
             commit.log_len += draft.log_len();
             commit.drafts.push_back(draft);
             commit.batch.staged.pop_front();
         }
         if !commit.is_admitted {
             let (count, payload_len) = (commit.drafts.len(), commit.drafts.iter().map(|it| it.payload.len()).sum());
-            self.store.admit_group(cx.now, count, commit.log_len, payload_len)?.map_err(ApiError::store_failed)?;
-            self.store.begin_group();
+            self.state
+                .store_mut()
+                .admit_group(cx.now, count, commit.log_len, payload_len)?
+                .map_err(ApiError::store_failed)?;
+            self.state.store_mut().begin_group();
             commit.is_admitted = true;
         }
         while let Some(draft) = commit.drafts.front() {
-            self.store.spend(cost_of(draft.log_len()))?;
+            self.state.store().spend(cost_of(draft.log_len()))?;
             self.apply_message(cx, draft);
             commit.drafts.pop_front();
         }
-        self.store.end_group();
+        self.state.store_mut().end_group();
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::atomic::Atomic;
 use super::fast::Fast;
-use super::publish::{Halt, check_size, refuse_if};
+use super::publish::check_size;
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::message::batch::{Abandonment, FastReply, Part};
@@ -15,6 +15,7 @@ use crate::jetstream::api::{ApiError, PubAck, StreamConfig};
 use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
 use crate::store::{Content, Wait};
@@ -79,7 +80,7 @@ impl Stream {
     /// Whether a message belongs to a kind of batch that the stream allows. Any other is an ordinary publish.
     #[inline]
     pub(in crate::jetstream::stream) fn is_batched(&self, message: &Message<'_>) -> bool {
-        let StreamConfig { allow_atomic, allow_batched, .. } = *self.config;
+        let StreamConfig { allow_atomic, allow_batched, .. } = **self.state.config();
         (allow_atomic | allow_batched)
             && match FastReply::is_meant_by(message.reply()) {
                 true => allow_batched,
@@ -104,7 +105,7 @@ impl Stream {
     ) -> Result<(), Wait> {
         let (label, subject) = Label::split(labelled.subject);
         let refusal = if label.is_dry_run() { None } else { self.take_batched(cx, &Message { subject, ..*labelled })? };
-        let (stream, subject) = (self.config.name.clone(), Some(String::from_utf8_lossy(subject).into_owned()));
+        let (stream, subject) = (self.state.config().name.clone(), Some(String::from_utf8_lossy(subject).into_owned()));
         let verdict = match refusal {
             Some(error) => Verdict::refused(&stream, &error.description),
             None => Verdict { stream, subject, nointerest: false, error: None },
@@ -121,19 +122,19 @@ impl Stream {
     fn take_batched(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<Option<ApiError>, Wait> {
         match self.try_batched(cx, message) {
             Ok(()) => Ok(None),
-            Err(Halt::Wait) => Err(Wait),
-            Err(Halt::Refused(error)) => {
+            Err(CommandError::Wait) => Err(Wait),
+            Err(CommandError::Refused(error)) => {
                 self.tell(cx, message.reply(), |ack, out| ack.write_error(out, &error));
                 Ok(Some(error))
             }
         }
     }
 
-    fn try_batched(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), Halt> {
+    fn try_batched(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<(), CommandError> {
         let (reply, headers) = (message.reply(), message.headers());
         let content = Content { subject: message.subject, headers, payload: message.payload(), id: 0..0 };
-        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
-        check_size(&content, self.config.max_msg_size)?;
+        refuse_if(self.state.config().sealed, ApiError::stream_sealed)?;
+        check_size(&content, self.state.config().max_msg_size)?;
         if FastReply::is_meant_by(reply) {
             return self.take_fast(cx, reply, content);
         }
@@ -147,18 +148,18 @@ impl Stream {
         reply: &[u8],
         write: impl FnOnce(&PubAck, &mut Vec<u8>),
     ) {
-        if !self.config.no_ack {
+        if !self.state.config().no_ack {
             let payload = &mut cx.scratch[0];
             payload.clear();
             write(&self.pub_ack, payload);
             let parts = Parts { destination: reply, payload, ..Parts::default() };
-            self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Answer, parts);
+            self.outbox.push(&mut cx.outputs, self.state.store().required(), OutputKind::Answer, parts);
         }
     }
 
     pub(super) fn announce_abandonment(&mut self, cx: &mut Context, id: &[u8], reason: Abandonment) {
-        let advisory = Advisory::BatchAbandoned { stream: &self.config.name, batch: id, reason };
-        cx.advise(&mut self.outbox, self.store.required(), &advisory);
+        let advisory = Advisory::BatchAbandoned { stream: &self.state.config().name, batch: id, reason };
+        cx.advise(&mut self.outbox, self.state.store().required(), &advisory);
     }
 
     #[inline]

@@ -9,12 +9,12 @@ use num_bigint::BigInt;
 use serde::Deserialize;
 
 use super::Draft;
-use super::publish::{Halt, refuse_if};
 use crate::jetstream::api::message::directives::{self, Directives};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, PublishHeaders};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::store::Access;
 
 /// Of an increment and of a total. The time that a conversion takes grows with the square of this.
@@ -74,10 +74,10 @@ impl Stream {
         payload: &[u8],
         guards: &PublishHeaders<'_>,
         asked: &Directives<'_>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         let Some(increment) = asked.increment else { return Ok(()) };
         refuse_if(parse_integer(increment).is_none(), ApiError::increment_invalid)?;
-        refuse_if(!self.config.allow_msg_counter, ApiError::counters_disabled)?;
+        refuse_if(!self.state.config().allow_msg_counter, ApiError::counters_disabled)?;
         refuse_if(!payload.is_empty(), ApiError::increment_has_payload)?;
         refuse_if(asked.rollup.is_some() || guards.expects_anything(), ApiError::increment_invalid)
     }
@@ -89,7 +89,7 @@ impl Stream {
         draft: &mut Draft<'_>,
         asked: &Directives<'_>,
         ahead: Option<&Total>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         let given = asked.increment.ok_or_else(ApiError::increment_missing)?;
         let mut total = ahead.map_or_else(|| self.total_of(cx, &draft.subject), |total| Ok(total.clone()))?;
         let change = match asked.stream_source {
@@ -102,7 +102,7 @@ impl Stream {
         };
         total.value += change;
         total.text = total.value.to_string();
-        self.store.charge(COST + COST_PER_BYTE * (total.text.len() + total.sources.len()) as u32);
+        self.state.store().charge(COST + COST_PER_BYTE * (total.text.len() + total.sources.len()) as u32);
         refuse_if(total.text.trim_start_matches('-').len() > DIGITS_MAX, ApiError::message_too_large)?;
         if !total.sources.is_empty() {
             draft.set_header(SOURCES, &total.sources);
@@ -113,9 +113,9 @@ impl Stream {
     }
 
     /// The increment that finds a total damaged is refused, so that its sender knows. Later ones go on from the last good one.
-    fn total_of(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Total, Halt> {
+    fn total_of(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Total, CommandError> {
         let Some(found) = self.last_on(subject)? else { return Ok(Total::default()) };
-        let Some(stored) = self.store.read(&found, Access::Single)? else {
+        let Some(stored) = self.state.store().read(&found, Access::Single)? else {
             self.lose(cx, &found);
             return Err(ApiError::counter_broken().into());
         };

@@ -3,7 +3,7 @@
 
 use super::Origin;
 use super::batches::Claim;
-use super::publish::{Halt, Stored, refuse_if};
+use super::publish::Stored;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, FastReply, Flow, ID_BYTES_MAX, Step};
@@ -11,6 +11,7 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, PubAck};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::store::Content;
 
 /// Messages between two acks, which a stream's batches share.
@@ -51,7 +52,12 @@ impl Pace {
 }
 
 impl Stream {
-    pub(super) fn take_fast(&mut self, cx: &mut Context, reply: &[u8], content: Content<'_>) -> Result<(), Halt> {
+    pub(super) fn take_fast(
+        &mut self,
+        cx: &mut Context,
+        reply: &[u8],
+        content: Content<'_>,
+    ) -> Result<(), CommandError> {
         let asked = FastReply::parse(reply).ok_or_else(ApiError::fast_pattern_invalid)?;
         refuse_if(asked.id.len() > ID_BYTES_MAX, ApiError::fast_id_invalid)?;
         let mut pace = match self.batches.fast.get_mut(asked.id) {
@@ -62,7 +68,7 @@ impl Stream {
             None => self.open_fast(cx, &asked)?,
         };
         match self.follow_fast(cx, reply, &asked, &mut pace, content) {
-            Err(Halt::Wait) => Err(Halt::Wait),
+            Err(CommandError::Wait) => Err(CommandError::Wait),
             Ok(true) => {
                 self.batches.fast.get_mut(asked.id).expect("it is open").pace = pace;
                 Ok(())
@@ -74,7 +80,7 @@ impl Stream {
         }
     }
 
-    fn open_fast(&mut self, cx: &Context, asked: &FastReply<'_>) -> Result<Pace, Halt> {
+    fn open_fast(&mut self, cx: &Context, asked: &FastReply<'_>) -> Result<Pace, CommandError> {
         let FastReply { id, flow_max, allows_gaps, seq, step } = *asked;
         refuse_if(seq != 1 || step == Step::Ping, ApiError::fast_id_unknown)?;
         let limits = self.js_account.terms().batches;
@@ -98,7 +104,7 @@ impl Stream {
         asked: &FastReply<'_>,
         pace: &mut Pace,
         content: Content<'_>,
-    ) -> Result<bool, Halt> {
+    ) -> Result<bool, CommandError> {
         let asks_for_level = batch::asks_for_level(content.headers)?;
         // A ping names the last message that was sent, and not the next.
         let (due, step) = (pace.last + 1, asked.step);
@@ -106,8 +112,8 @@ impl Stream {
         let is_broken = seq < due || seq > due && !pace.allows_gaps;
         let has_message = !is_broken && matches!(step, Step::Add | Step::Commit);
         let outcome = match has_message.then(|| self.store_fast(cx, content, asks_for_level)) {
-            Some(Err(Halt::Wait)) => return Err(Halt::Wait),
-            Some(Err(Halt::Refused(error))) => Some(Err(error)),
+            Some(Err(CommandError::Wait)) => return Err(CommandError::Wait),
+            Some(Err(CommandError::Refused(error))) => Some(Err(error)),
             Some(Ok(stored)) => Some(Ok(stored)),
             None => None,
         };
@@ -155,7 +161,12 @@ impl Stream {
         Ok(last.is_none())
     }
 
-    fn store_fast(&mut self, cx: &mut Context, content: Content<'_>, asks_for_level: bool) -> Result<Stored, Halt> {
+    fn store_fast(
+        &mut self,
+        cx: &mut Context,
+        content: Content<'_>,
+        asks_for_level: bool,
+    ) -> Result<Stored, CommandError> {
         if !asks_for_level {
             return self.store_message(cx, content, Origin::Publisher);
         }

@@ -20,8 +20,8 @@ impl Stream {
         Command { kind, message, .. }: &Command<'a>,
     ) -> Option<(&'a [u8], bool)> {
         match kind {
-            _ if self.store.subject_count() < SUBJECTS_MIN || message.tail.len() > TAIL_BYTES_MAX => None,
-            CommandKind::Publish if self.config.max_msgs_per_subject > 0 => Some((message.subject, false)),
+            _ if self.state.store().subject_count() < SUBJECTS_MIN || message.tail.len() > TAIL_BYTES_MAX => None,
+            CommandKind::Publish if self.state.config().max_msgs_per_subject > 0 => Some((message.subject, false)),
             CommandKind::DirectGet => direct::appended_subject(message.subject).map(|subject| (subject, true)),
             _ => None,
         }
@@ -30,11 +30,11 @@ impl Stream {
     /// Call before each command.
     #[inline]
     pub(in crate::jetstream::stream) fn look_ahead(&self, inbox: &Inbox) {
-        if self.store.subject_count() >= SUBJECTS_MIN
-            && *self.store.condition() == Condition::Ready
+        if self.state.store().subject_count() >= SUBJECTS_MIN
+            && *self.state.store().condition() == Condition::Ready
             && let Some(mut commands) = inbox.unseen(WARMED_AT_ONCE)
         {
-            self.store.warm(std::array::from_fn(|_| self.key_to_warm(&commands.next()?)));
+            self.state.store().warm(std::array::from_fn(|_| self.key_to_warm(&commands.next()?)));
         }
     }
 }

@@ -18,12 +18,14 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use self::counter::Total;
-use self::publish::{Candidate, Displacement, Halt, Room, Stored, check_size, range_in, refuse_if};
+use self::publish::{Candidate, Displacement, Room, Stored, check_size, range_in};
 use self::republish::Republisher;
 use self::zones::Zones;
 use super::Stream;
-use super::retention::agenda::{self, Removals, Scope, TIMED_MAX};
-use super::retention::deadlines::Due;
+use super::state::{Change, Due, OwedRollup, RollupScope};
+use crate::jetstream::host::Host;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
+
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
@@ -34,6 +36,14 @@ use crate::store::{Content, LastSearch, Store};
 
 /// The most that the notes of one message take in the log.
 const NOTES_BYTES_MAX: usize = 512;
+
+/// Messages with a TTL in one stream, and likewise schedules. A publish of one more is refused.
+const TIMED_MAX: usize = 1 << 26;
+
+/// A message from another stream is never refused for its TTL. As in nats-server, `never` holds even where others do not.
+pub fn ttl_of_copy(config: &StreamConfig, directives: &Directives<'_>) -> Option<Ttl> {
+    directives.ttl.and_then(Ttl::parse).filter(|&ttl| config.allow_msg_ttl || ttl == Ttl::Never)
+}
 
 /// Where a message comes from. Only a publisher's is held to its guards, or refused for a header.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -57,6 +67,8 @@ impl Origin {
 pub struct Intake {
     /// A message whose headers ask for nothing needs nothing of this module.
     pub is_plain: bool,
+    /// The lower of `max_bytes` and the server's cap.
+    pub bytes_max: u64,
     renaming: Option<Renaming>,
     pub republisher: Option<Republisher>,
     pub zones: Zones,
@@ -67,7 +79,7 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn new(config: &StreamConfig, seed: u64) -> Self {
+    pub fn new(host: &dyn Host, config: &StreamConfig, seed: u64) -> Self {
         let renaming = config.subject_transform.as_ref().and_then(|transform| transform.compile());
         let republisher = config.republish.as_ref().and_then(Republisher::new);
         let is_special = config.sealed || config.allow_msg_counter || config.allow_msg_schedules;
@@ -75,6 +87,7 @@ impl Intake {
         let (zones, rng) = (Zones::default(), fastrand::Rng::with_seed(seed));
         Self {
             is_plain,
+            bytes_max: config.bytes_max(&host.settings().into()).unwrap_or(u64::MAX),
             renaming,
             republisher,
             zones,
@@ -203,12 +216,12 @@ impl Stream {
         cx: &mut Context,
         content: Content<'_>,
         origin: Origin,
-    ) -> Result<Stored, Halt> {
+    ) -> Result<Stored, CommandError> {
         let draft = match self.check_message(cx, content, origin, None)? {
             Checked::Draft(draft) => draft,
             Checked::Duplicate(original) => return Ok(Stored::Duplicate(original)),
         };
-        self.store.admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
+        self.state.store_mut().admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
         let seq = self.apply_message(cx, &draft);
         if let Cow::Owned(buffer) = draft.subject {
             self.intake.spare_subject = buffer;
@@ -223,13 +236,13 @@ impl Stream {
         given: Content<'a>,
         origin: Origin,
         mut ahead: Option<&mut Ahead>,
-    ) -> Result<Checked<'a>, Halt> {
+    ) -> Result<Checked<'a>, CommandError> {
         // A copy or a firing has been held to `max_msg_size` already, without the headers that brokers have added.
-        let size_max = if origin == Origin::Publisher { self.config.max_msg_size } else { -1 };
-        refuse_if(self.config.sealed, ApiError::stream_sealed)?;
+        let size_max = if origin == Origin::Publisher { self.state.config().max_msg_size } else { -1 };
+        refuse_if(self.state.config().sealed, ApiError::stream_sealed)?;
         check_size(&given, size_max)?;
         self.pace_republishing(cx)?;
-        let is_misplaced = |(seq, _)| seq <= self.store.totals().last_seq || seq > Store::PLACED_SEQ_MAX;
+        let is_misplaced = |(seq, _)| seq <= self.state.store().totals().last_seq || seq > Store::PLACED_SEQ_MAX;
         refuse_if(origin.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
 
         let takes_short_id = cx.limits.takes_short_ids;
@@ -272,10 +285,10 @@ impl Stream {
         let replaced_bytes = self.check_publish_quotas(cx, candidate)?;
         self.check_space(&draft.content(), room)?;
         let is_full = |count: usize| count as u64 + ahead.as_ref().map_or(0, |it| it.messages) >= TIMED_MAX as u64;
-        let is_one_too_many = asked.ttl.is_some() && is_full(self.agenda.ttls.len())
-            || asked.schedule.is_some() && is_full(self.agenda.schedules.len());
+        let is_one_too_many = asked.ttl.is_some() && is_full(self.state.ttls().len())
+            || asked.schedule.is_some() && is_full(self.state.schedules().len());
         refuse_if(is_one_too_many, || ApiError::store_failed("too many messages with a TTL or a schedule"))?;
-        ahead.into_iter().for_each(|ahead| ahead.add(&self.store, &draft, replaced_bytes));
+        ahead.into_iter().for_each(|ahead| ahead.add(self.state.store(), &draft, replaced_bytes));
         Ok(Checked::Draft(draft))
     }
 
@@ -287,11 +300,14 @@ impl Stream {
         guards: &PublishHeaders<'_>,
         asked: &Directives<'_>,
         mut ahead: Option<&mut Ahead>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         refuse_if(asked.batch_id.is_some() && ahead.is_none(), ApiError::atomic_disabled)?;
         self.check_increment(&draft.payload, guards, asked)?;
-        guards.check_stream(&self.config.name)?;
-        refuse_if(!self.config.allow_msg_ttl && asked.ttl.and_then(Ttl::parse).is_some(), ApiError::ttl_disabled)?;
+        guards.check_stream(&self.state.config().name)?;
+        refuse_if(
+            !self.state.config().allow_msg_ttl && asked.ttl.and_then(Ttl::parse).is_some(),
+            ApiError::ttl_disabled,
+        )?;
         self.check_sequences(&draft.subject, guards, ahead.as_deref_mut())?;
         self.check_schedule(cx, draft, asked)?;
         self.check_cancellation(cx, &draft.subject, asked, ahead.as_deref())?;
@@ -304,8 +320,8 @@ impl Stream {
         draft: &mut Draft<'_>,
         asked: &Directives<'_>,
         ahead: Option<&Ahead>,
-    ) -> Result<(), Halt> {
-        let (is_published, allows_rollups) = (draft.origin == Origin::Publisher, self.config.allows_rollups());
+    ) -> Result<(), CommandError> {
+        let (is_published, allows_rollups) = (draft.origin == Origin::Publisher, self.state.config().allows_rollups());
         let subject_ahead = ahead.and_then(|ahead| ahead.subjects.get(&*draft.subject));
         if let Some(value) = asked.rollup {
             refuse_if(is_published && !allows_rollups, || ApiError::rollup_failed("rollup not permitted"))?;
@@ -325,7 +341,7 @@ impl Stream {
             _ => Ok(()),
         }?;
         draft.effects.purges = asked.ended_schedule().filter(|_| allows_rollups).map(Vec::from);
-        if self.config.allow_msg_counter {
+        if self.state.config().allow_msg_counter {
             self.add_increment(cx, draft, asked, subject_ahead.and_then(|it| it.total.as_ref()))?;
         }
         self.plan_ttl(draft, asked)?;
@@ -343,12 +359,13 @@ impl Stream {
         Ok(())
     }
 
-    fn plan_ttl(&self, draft: &mut Draft<'_>, asked: &Directives<'_>) -> Result<(), Halt> {
-        let mut ttl = agenda::ttl_of_copy(&self.config, asked);
+    fn plan_ttl(&self, draft: &mut Draft<'_>, asked: &Directives<'_>) -> Result<(), CommandError> {
+        let mut ttl = ttl_of_copy(self.state.config(), asked);
         refuse_if(draft.origin == Origin::Publisher && asked.ttl.is_some() && ttl.is_none(), ApiError::ttl_invalid)?;
         // A message that went before an older marker on its subject would not be the last, and would leave none.
-        let seconds_min = self.config.subject_delete_marker_ttl.as_secs() as u64;
-        if matches!(ttl, Some(Ttl::Seconds(seconds)) if seconds < seconds_min) && self.config.max_msgs_per_subject != 1
+        let seconds_min = self.state.config().subject_delete_marker_ttl.as_secs() as u64;
+        if matches!(ttl, Some(Ttl::Seconds(seconds)) if seconds < seconds_min)
+            && self.state.config().max_msgs_per_subject != 1
         {
             ttl = Some(Ttl::Seconds(seconds_min));
             draft.set_header(directives::TTL, itoa::Buffer::new().format(seconds_min).as_bytes());
@@ -360,34 +377,40 @@ impl Stream {
     /// Stores a draft that the store has admitted. The removals that it calls for come with [`Stream::catch_up`].
     pub(super) fn apply_message(&mut self, cx: &mut Context, draft: &Draft<'_>) -> StreamSeq {
         let (content, effects, place) = (draft.content(), &draft.effects, draft.origin.place());
-        self.consumers.matching(content.subject, &mut self.matched);
+        self.state.consumers_mut().matching(content.subject, &mut self.matched);
         let is_kept = !self.is_unwanted();
-        let subject = self.store.find_subject(content.subject);
-        let with_earlier = subject.filter(|&id| self.store.count_of(id) > 0);
-        let purged = effects.purges.as_ref().and_then(|subject| self.store.find_subject(subject));
+        let subject = self.state.store().find_subject(content.subject);
+        let with_earlier = subject.filter(|&id| self.state.store().count_of(id) > 0);
+        let purged = effects.purges.as_ref().and_then(|subject| self.state.store().find_subject(subject));
 
-        self.store.begin_group();
+        self.state.store_mut().begin_group();
         match place {
             _ if is_kept => self.put(cx.time_of_day(), content.clone(), subject, place),
-            Some((seq, time)) => self.store.set_last(seq, time),
-            None => _ = self.store.skip(cx.time_of_day(), content.id()),
+            Some((seq, time)) => self.state.store_mut().set_last(seq, time),
+            None => _ = self.state.store_mut().skip(cx.time_of_day(), content.id()),
         }
-        let (seq, time) = (self.store.totals().last_seq, self.store.totals().last_time);
-        let (agenda, store) = (&mut self.agenda, &mut self.store);
+        let (seq, time) = (self.state.store().totals().last_seq, self.state.store().totals().last_time);
+
         let rolled_up = effects.rollup.and_then(|rollup| match rollup {
-            Rollup::Subject => with_earlier.map(Scope::Subject),
-            Rollup::Matching => Some(Scope::Matching(content.subject.into())),
-            Rollup::All => Some(Scope::All),
+            Rollup::Subject => with_earlier.map(RollupScope::Subject),
+            Rollup::Matching => Some(RollupScope::Matching(content.subject.into())),
+            Rollup::All => Some(RollupScope::All),
         });
-        for scope in rolled_up.into_iter().chain(purged.map(Scope::Subject)) {
-            agenda.owe(store, Removals { scope, before: seq });
+        for scope in rolled_up.into_iter().chain(purged.map(RollupScope::Subject)) {
+            self.state.owe_rollup(OwedRollup { scope, before: seq });
         }
         if is_kept {
-            effects.ttl.inspect(|ttl| agenda.expire_at(store, Due { seq, at: ttl.deadline(time) }));
-            effects.fires_at.inspect(|&at| agenda.fire_at(store, Due { seq, at }));
-            effects.stops.inspect(|&schedule| agenda.unschedule(store, schedule));
+            if let Some(ttl) = effects.ttl {
+                self.state.change(Change::TtlsSet([Due { seq, at: ttl.deadline(time) }].into()));
+            }
+            if let Some(at) = effects.fires_at {
+                self.state.change(Change::FiringsPlanned([Due { seq, at }].into()));
+            }
+            if let Some(schedule) = effects.stops {
+                self.state.change(Change::Unscheduled(schedule));
+            }
         }
-        self.store.end_group();
+        self.state.store_mut().end_group();
         if let Some(previous) = effects.follows.filter(|_| is_kept) {
             self.republish(cx, &content, previous);
         }

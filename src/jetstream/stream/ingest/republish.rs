@@ -83,27 +83,28 @@ impl Stream {
         let Some(republisher) = &mut self.intake.republisher else { return };
         let hop = next_hop(content.headers, cx.client);
         if hop.is_some_and(|hop| hop > HOPS_MAX) {
-            return republisher.warn_of_cycle(&self.config.name);
+            return republisher.warn_of_cycle(&self.state.config().name);
         }
         let Republisher { renaming, is_headers_only, may_loop, .. } = republisher;
         let [destination, block] = &mut cx.scratch;
-        let is_own =
-            |destination: &[u8]| self.config.subjects.iter().any(|own| filter_matches(own.as_bytes(), destination));
+        let is_own = |destination: &[u8]| {
+            self.state.config().subjects.iter().any(|own| filter_matches(own.as_bytes(), destination))
+        };
         if !renaming.apply(content.subject, &mut self.intake.rng, destination)
             || *may_loop && renaming.matches(destination) && is_own(destination)
         {
             return;
         }
-        let totals = self.store.totals();
+        let totals = self.state.store().totals();
         let (subject, seq, time) = (content.subject, totals.last_seq.0, totals.last_time);
         let message = StoredMessage { subject, seq, headers: content.headers, payload: content.payload, time };
         let mut numbers = SmallVec::<[_; 3]>::from_slice(&[(headers::LAST_SEQUENCE, previous.0)]);
         numbers.extend(is_headers_only.then_some((headers::MSG_SIZE, content.payload.len() as u64)));
         numbers.extend(hop.map(|hop| (HOPS, hop)));
         block.clear();
-        headers::write_located(block, &self.config.name, &message, &numbers);
+        headers::write_located(block, &self.state.config().name, &message, &numbers);
         let payload = if *is_headers_only { &[] } else { content.payload };
         let parts = Parts { destination, headers: block, payload, ..Parts::default() };
-        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
+        self.outbox.push(&mut cx.outputs, self.state.store().required(), OutputKind::Publish, parts);
     }
 }

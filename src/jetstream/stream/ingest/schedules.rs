@@ -3,7 +3,6 @@
 //! A firing is one group with the schedule's next time, or with its removal, so no crash loses or doubles one. Firings
 //! that were missed while the broker was down become one. They take turns with commands, and never hold those up.
 
-use super::publish::{Halt, refuse_if};
 use super::{Ahead, Checked, Draft, Origin};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SECOND, Timestamp};
@@ -12,9 +11,10 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Pattern};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::stream::pacing::UNWRITTEN_BYTES_ENOUGH;
-use crate::jetstream::stream::retention::agenda::UNPLANNED;
-use crate::jetstream::stream::retention::deadlines::Due;
+use crate::jetstream::stream::state::{Change, Due, UNPLANNED};
+
 use crate::store::{Access, Content, Wait};
 use crate::subject;
 
@@ -41,10 +41,13 @@ fn may_pass(error: &ApiError) -> bool {
 }
 
 impl Stream {
-    pub(in crate::jetstream::stream) fn pattern_of(&mut self, asked: &Directives<'_>) -> Result<Option<Pattern>, Halt> {
-        let zone = asked.schedule_zone.map(|name| self.intake.zones.get(&mut self.store, name)).transpose()?;
+    pub(in crate::jetstream::stream) fn pattern_of(
+        &mut self,
+        asked: &Directives<'_>,
+    ) -> Result<Option<Pattern>, CommandError> {
+        let zone = asked.schedule_zone.map(|name| self.intake.zones.get(self.state.store_mut(), name)).transpose()?;
         let zone = zone.map(|zone| zone.ok_or_else(ApiError::schedule_zone_invalid)).transpose()?;
-        self.store.charge(PLANNING_COST);
+        self.state.store().charge(PLANNING_COST);
         let parse = |text| Pattern::parse(text, zone).ok_or_else(ApiError::schedule_pattern_invalid);
         Ok(asked.schedule.map(parse).transpose()?)
     }
@@ -55,19 +58,19 @@ impl Stream {
         cx: &Context,
         draft: &mut Draft<'_>,
         asked: &Directives<'_>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         if asked.schedule.or(asked.schedule_zone).is_none() {
             return Ok(());
         }
-        refuse_if(!self.config.allow_msg_schedules, ApiError::schedules_disabled)?;
+        refuse_if(!self.state.config().allow_msg_schedules, ApiError::schedules_disabled)?;
         let Some(pattern) = self.pattern_of(asked)? else { return Ok(()) };
         let first = pattern.next(cx.time_of_day(), cx.time_of_day()).ok_or_else(ApiError::schedule_pattern_invalid)?;
         refuse_if(asked.schedule_ttl.is_some_and(|ttl| Ttl::parse(ttl).is_none()), ApiError::schedule_ttl_invalid)?;
         refuse_if(asked.schedule_rollup.is_some_and(|rollup| rollup != b"sub"), ApiError::schedule_rollup_invalid)?;
-        refuse_if(asked.schedule_ttl.is_some() && !self.config.allow_msg_ttl, ApiError::ttl_disabled)?;
+        refuse_if(asked.schedule_ttl.is_some() && !self.state.config().allow_msg_ttl, ApiError::ttl_disabled)?;
         let is_sibling = |other: &[u8]| {
             let is_own = |own: &String| subject::filter_matches(own.as_bytes(), other);
-            is_publishable(other) && *other != *draft.subject && self.config.subjects.iter().any(is_own)
+            is_publishable(other) && *other != *draft.subject && self.state.config().subjects.iter().any(is_own)
         };
         refuse_if(!asked.schedule_target.is_some_and(is_sibling), ApiError::schedule_target_invalid)?;
         let is_unfit = |source| !is_sibling(source) || Some(source) == asked.schedule_target;
@@ -87,13 +90,13 @@ impl Stream {
         own_subject: &[u8],
         asked: &Directives<'_>,
         ahead: Option<&Ahead>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         if asked.schedule_next.or(asked.scheduler).is_none() {
             return Ok(());
         }
         let scheduler = asked.ended_schedule().filter(|&it| is_publishable(it) && it != own_subject);
         let scheduler = scheduler.ok_or_else(ApiError::scheduler_invalid)?;
-        refuse_if(!self.config.allow_msg_schedules, ApiError::schedules_disabled)?;
+        refuse_if(!self.state.config().allow_msg_schedules, ApiError::schedules_disabled)?;
         let is_other = match ahead.and_then(|ahead| ahead.subjects.get(scheduler)) {
             Some(earlier) => !earlier.is_schedule,
             None => {
@@ -105,16 +108,17 @@ impl Stream {
 
     /// The running schedule on a subject. It has rolled up the earlier messages, so it is the first.
     pub(super) fn schedule_on(&mut self, subject: &[u8]) -> Result<Option<StreamSeq>, Wait> {
-        if self.agenda.schedules.is_empty() {
+        if self.state.schedules().is_empty() {
             return Ok(None);
         }
-        let first = self.store.find_subject(subject).map_or(Ok(None), |id| self.store.first_of(id))?;
-        Ok(first.map(|found| found.entry.seq).filter(|&seq| self.agenda.schedules.get(seq).is_some()))
+        let first =
+            self.state.store().find_subject(subject).map_or(Ok(None), |id| self.state.store_mut().first_of(id))?;
+        Ok(first.map(|found| found.entry.seq).filter(|&seq| self.state.schedules().get(seq).is_some()))
     }
 
     fn last_body(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Option<Body>, Wait> {
         while let Some(found) = self.last_on(subject)? {
-            match self.store.read(&found, Access::Single)? {
+            match self.state.store().read(&found, Access::Single)? {
                 Some(stored) => return Ok(Some((stored.content.headers.into(), stored.content.payload.into()))),
                 None => self.lose(cx, &found),
             }
@@ -124,8 +128,8 @@ impl Stream {
 
     #[inline]
     pub(in crate::jetstream::stream) fn next_firing(&self) -> Option<Timestamp> {
-        let soonest = if self.agenda.replans.is_empty() { self.agenda.schedules.soonest() } else { Some(UNPLANNED) };
-        soonest.filter(|_| !self.config.sealed)
+        let soonest = if !self.cleanup.has_replans() { self.state.schedules().soonest() } else { Some(UNPLANNED) };
+        soonest.filter(|_| !self.state.config().sealed)
     }
 
     /// Fires those that are due, in a slice of their own.
@@ -135,10 +139,10 @@ impl Stream {
             return Ok(());
         }
         // The other work of this turn must still show as unfinished.
-        let was_spent = self.store.is_spent();
-        self.store.refuel();
+        let was_spent = self.state.store().is_spent();
+        self.state.store().refuel();
         let outcome = self.fire_all_due(cx);
-        self.store.charge(if was_spent { u32::MAX } else { 0 });
+        self.state.store().charge(if was_spent { u32::MAX } else { 0 });
         outcome
     }
 
@@ -147,30 +151,30 @@ impl Stream {
             self.catch_up(cx)?;
             self.replan_schedules(cx)?;
             self.wait_for_output_room(cx)?;
-            let has_room = self.store.unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH;
-            let Some(due) = self.agenda.schedules.first_due(cx.time_of_day()).filter(|_| has_room) else {
+            let has_room = self.state.store().unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH;
+            let Some(due) = self.state.schedules().first_due(cx.time_of_day()).filter(|_| has_room) else {
                 return Ok(());
             };
-            self.store.spend(FIRING_COST)?;
+            self.state.store().spend(FIRING_COST)?;
             self.fire_schedule(cx, due)?;
         }
     }
 
     fn fire_schedule(&mut self, cx: &mut Context, Due { seq, at }: Due) -> Result<(), Wait> {
-        let Some(found) = self.store.find(seq)? else {
-            self.agenda.forget(seq);
+        let Some(found) = self.state.store().find(seq)? else {
+            self.state.forget_absent(seq);
             return Ok(());
         };
-        let Some(stored) = self.store.read(&found, Access::InOrder)? else {
+        let Some(stored) = self.state.store().read(&found, Access::InOrder)? else {
             self.lose(cx, &found);
             return Ok(());
         };
         let (scheduler, block) = (stored.content.subject.to_vec(), stored.content.headers.to_vec());
         let (asked, payload) = (Directives::scan(&block), stored.content.payload.to_vec());
-        self.store.charge(found.entry.content_len() / 2);
+        self.state.store().charge(found.entry.content_len() / 2);
         let next = match (self.pattern_of(&asked), asked.schedule_target) {
-            (Err(Halt::Wait), _) => return Err(Wait),
-            (Err(Halt::Refused(error)), _) if error == ApiError::schedule_zone_invalid() => {
+            (Err(CommandError::Wait), _) => return Err(Wait),
+            (Err(CommandError::Refused(error)), _) if error == ApiError::schedule_zone_invalid() => {
                 self.postpone_firing(seq, cx.time_of_day() + ZONE_RETRY_AFTER, &error);
                 return Ok(());
             }
@@ -205,22 +209,26 @@ impl Stream {
     ) -> Result<(), Wait> {
         let admitted = self.check_message(cx, firing, Origin::Stream, None).and_then(|checked| {
             let Checked::Draft(draft) = checked else { unreachable!("a firing has no id") };
-            self.store.admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
+            self.state.store_mut().admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
             Ok(draft)
         });
         match admitted {
             Ok(draft) => {
-                self.store.begin_group();
+                self.state.store_mut().begin_group();
                 self.apply_message(cx, &draft);
                 self.plan_firing(schedule, next);
-                self.store.end_group();
+                self.state.store_mut().end_group();
             }
-            Err(Halt::Wait) => return Err(Wait),
-            Err(Halt::Refused(error)) if may_pass(&error) => {
+            Err(CommandError::Wait) => return Err(Wait),
+            Err(CommandError::Refused(error)) if may_pass(&error) => {
                 self.postpone_firing(schedule, cx.time_of_day() + RETRY_AFTER, &error)
             }
-            Err(Halt::Refused(error)) => {
-                tracing::warn!("Stream '{}' skips a firing of message {}: {error}", self.config.name, schedule.0);
+            Err(CommandError::Refused(error)) => {
+                tracing::warn!(
+                    "Stream '{}' skips a firing of message {}: {error}",
+                    self.state.config().name,
+                    schedule.0
+                );
                 self.plan_firing(schedule, next);
             }
         }
@@ -229,15 +237,14 @@ impl Stream {
 
     pub(in crate::jetstream::stream) fn plan_firing(&mut self, seq: StreamSeq, next: Option<Timestamp>) {
         match next {
-            Some(at) => self.agenda.fire_at(&mut self.store, Due { seq, at }),
-            None => self.agenda.unschedule(&mut self.store, seq),
+            Some(at) => self.state.change(Change::FiringsPlanned([Due { seq, at }].into())),
+            None => self.state.change(Change::Unscheduled(seq)),
         }
     }
 
-    /// It is not logged, since the disk may be full, and a restart tries again at once.
     fn postpone_firing(&mut self, seq: StreamSeq, at: Timestamp, cause: &ApiError) {
-        tracing::debug!("Stream '{}' cannot fire message {} for now: {cause}", self.config.name, seq.0);
-        self.agenda.schedules.set(Due { seq, at });
+        tracing::debug!("Stream '{}' cannot fire message {} for now: {cause}", self.state.config().name, seq.0);
+        self.state.change(Change::FiringPostponed(Due { seq, at }));
     }
 }
 

@@ -6,7 +6,7 @@ use crate::base::time::Timestamp;
 use crate::jetstream::api::{ConsumerConfig, ConsumerDefaults, DeliverPolicy};
 use crate::jetstream::archive::{Pair, progress_at};
 use crate::jetstream::consumer::{Consumer, Progress};
-use crate::jetstream::stream::{Stream, notes};
+use crate::jetstream::stream::Stream;
 use crate::store::{Found, cost};
 
 pub struct ConsumerView<'a> {
@@ -35,7 +35,7 @@ pub struct RemovedConsumer(Consumer);
 
 impl Offline<'_> {
     pub fn consumers(&self) -> impl Iterator<Item = ConsumerView<'_>> {
-        self.stream.consumers.iter().map(|consumer| ConsumerView {
+        self.stream.state.consumers().iter().map(|consumer| ConsumerView {
             config: consumer.config(),
             created: consumer.created(),
             deliveries: consumer.progress().delivered.consumer_seq.0,
@@ -51,10 +51,10 @@ impl Offline<'_> {
     ) -> Result<(), Trouble> {
         // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
         // has given the stream and its consumers new creation times.
-        let oldest = self.finish(|stream, _| Ok(stream.store.first_from(StreamSeq::NONE)?))?;
+        let oldest = self.finish(|stream, _| Ok(stream.state.store().first_from(StreamSeq::NONE)?))?;
         let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created());
         let has_own_times = self.config().mirror.is_none() && !is_restored;
-        let at_creation = self.finish(|stream, _| Ok(stream.store.seq_from_time(created)?))?;
+        let at_creation = self.finish(|stream, _| Ok(stream.state.store().seq_from_time(created)?))?;
         let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
         let consumer = Consumer::new(&self.config().name, config, created, latest_until);
@@ -77,14 +77,18 @@ impl Offline<'_> {
     fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, Trouble> {
         let (config, filter) = (consumer.config(), consumer.filter());
         let (mut next, mut last) = (StreamSeq::NONE, None);
-        self.finish(|Stream { store, .. }, _| match (config.deliver_policy, at_creation) {
+        self.finish(|Stream { state, .. }, _| match (config.deliver_policy, at_creation) {
             (DeliverPolicy::ByStartSequence, _) => Ok(StreamSeq(config.opt_start_seq)),
-            (DeliverPolicy::ByStartTime, _) => Ok(store.seq_from_time(config.opt_start_time.unwrap_or_default().0)?),
+            (DeliverPolicy::ByStartTime, _) => {
+                Ok(state.store().seq_from_time(config.opt_start_time.unwrap_or_default().0)?)
+            }
             (DeliverPolicy::New, Some(end)) => Ok(end),
             (DeliverPolicy::Last, Some(end)) => {
-                while let Some(Found { entry, .. }) = store.first_from(next)?.filter(|found| found.entry.seq < end) {
-                    store.spend(cost::MATCH)?;
-                    last = filter.matches(store.subject(entry.subject)).then_some(entry.seq).or(last);
+                while let Some(Found { entry, .. }) =
+                    state.store().first_from(next)?.filter(|found| found.entry.seq < end)
+                {
+                    state.store().spend(cost::MATCH)?;
+                    last = filter.matches(state.store().subject(entry.subject)).then_some(entry.seq).or(last);
                     next = entry.seq.next();
                 }
                 Ok(last.unwrap_or(end))
@@ -94,8 +98,9 @@ impl Offline<'_> {
     }
 
     pub fn remove_consumer(&mut self, name: &str) -> Option<RemovedConsumer> {
-        let consumer = self.stream.consumers.remove(self.stream.find_consumer(name).ok()?);
-        self.stream.store.note(|note| notes::write_deletion(note, &consumer));
+        let id = self.stream.find_consumer(name).ok()?;
+        let consumer = self.stream.state.consumers_mut().remove(id);
+        self.stream.state.log_deletion(&consumer);
         Some(RemovedConsumer(consumer))
     }
 
@@ -104,14 +109,7 @@ impl Offline<'_> {
     }
 
     fn load_consumer(&mut self, consumer: Consumer) -> Result<(), Trouble> {
-        let name = consumer.config().name.clone();
         let defaults = ConsumerDefaults { consumers_max: None, ..ConsumerDefaults::default() };
-        self.stream.load_consumer(consumer, &defaults).map_err(|error| Trouble(error.description.into()))?;
-        // Loading logs all the others.
-        let loaded = self.stream.find_consumer(&name).ok().map(|id| &self.stream.consumers[id]);
-        if let Some(consumer) = loaded.filter(|consumer| consumer.config().mem_storage) {
-            self.stream.store.note(|note| notes::write_consumer(note, consumer));
-        }
-        Ok(())
+        self.stream.load_consumer(self.cx.now, consumer, &defaults).map_err(|error| Trouble(error.description.into()))
     }
 }

@@ -11,9 +11,8 @@ use std::io;
 use std::sync::Arc;
 
 pub use self::consumers::{ConsumerView, Standing};
-use super::backup::{Provenance, Transfers};
-use super::ingest::publish::Halt;
-use super::{Saved, Stream, notes};
+use super::state::{Change, Provenance, StreamDefinition, StreamState};
+use super::{RecoveredStream, Role, Stream};
 use crate::base::ids::{ShardId, StreamSeq};
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::config::{Config, JetStream};
@@ -22,11 +21,11 @@ use crate::jetstream::api::StreamConfig;
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::consumer::ConsumerTable;
 use crate::jetstream::context::Context;
+use crate::jetstream::stream::error::CommandError;
 use crate::jetstream::{Capacity, HealthProblem, Opened, Service};
 use crate::rings::{RingLimits, Rings};
-use crate::store::{self, Condition, Disk, Filter, Folder, Found, RootError, Store, SubjectPass, Totals};
+use crate::store::{self, Condition, Disk, Filter, Folder, Found, RootError, SubjectPass, Totals};
 use crate::sublist::Sublist;
 
 const CACHE_BYTES_MAX: usize = 8 << 20;
@@ -48,7 +47,7 @@ pub struct Depot<'a> {
 pub struct Trouble(String);
 
 /// A depot, its streams with the newest first, and what is wrong with those that cannot be read.
-type Contents<'a> = (Depot<'a>, Vec<Saved>, Vec<HealthProblem>);
+type Contents<'a> = (Depot<'a>, Vec<RecoveredStream>, Vec<HealthProblem>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -100,10 +99,10 @@ impl<'a> Depot<'a> {
     }
 
     /// Of several streams with one name only the newest counts, as in the broker. It is the first.
-    pub fn take_newest(&self, streams: Vec<Saved>) -> Vec<Offline<'a>> {
+    pub fn take_newest(&self, streams: Vec<RecoveredStream>) -> Vec<Offline<'a>> {
         let mut newest = BTreeMap::<_, Offline<'a>>::new();
         for saved in streams {
-            let key = (saved.account.clone(), saved.config.name.clone());
+            let key = (saved.state.account().to_owned(), saved.state.config().name.clone());
             let stream = self.take(saved);
             match newest.get(&key).map(|newer| newer.provenance().and_then(|it| it.replaces)) {
                 None => _ = newest.insert(key, stream),
@@ -126,18 +125,15 @@ impl<'a> Depot<'a> {
         Offline { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
     }
 
-    pub fn take(&self, saved: Saved) -> Offline<'a> {
-        let (place, folder) = (Self::place(&saved.account), saved.folder);
-        self.host(saved.into_stream(&*self.service, place), folder)
+    pub fn take(&self, saved: RecoveredStream) -> Offline<'a> {
+        let (place, folder) = (Self::place(saved.state.account()), saved.folder);
+        self.host(Stream::open(&*self.service, place, saved), folder)
     }
 
     /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
     pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> Offline<'a> {
-        let (store, place) = (Store::in_memory(), Self::place(""));
-        self.host(
-            Stream::new(&*self.service, place, config.into(), created, store, ConsumerTable::default()),
-            Folder(0),
-        )
+        let state = StreamState::in_memory(StreamDefinition { account: String::new(), created, config: config.into() });
+        self.host(Stream::new(&*self.service, Self::place(""), state, Role::OPENED), Folder(0))
     }
 
     /// The config has been checked. Whatever its storage, the stream is kept in files until a broker serves it. It has
@@ -149,12 +145,15 @@ impl<'a> Depot<'a> {
         provenance: Provenance,
         creation: Creation,
     ) -> Result<Offline<'a>, Trouble> {
-        let transfers = Transfers::of_import(provenance, creation == Creation::Replacement);
-        let first_notes = [notes::of_stream(account, &config, created)].into_iter().chain(transfers.notes()).collect();
+        let mut state =
+            StreamState::in_memory(StreamDefinition { account: account.into(), created, config: config.into() });
+        state.change(Change::Imported(Box::new(provenance)));
+        if creation == Creation::Replacement {
+            state.change(Change::Unfinished);
+        }
         self.last_folder.0 += 1;
-        let (store, place) = (Store::create(self.last_folder, fastrand::u64(..), first_notes), Self::place(account));
-        let mut stream = Stream::new(&*self.service, place, config.into(), created, store, ConsumerTable::default());
-        stream.transfers = transfers;
+        state.create_files(self.last_folder, fastrand::u64(..));
+        let stream = Stream::new(&*self.service, Self::place(account), state, Role::OPENED);
         let mut offline = self.host(stream, self.last_folder);
         offline.step().map(|_| offline)
     }
@@ -175,24 +174,24 @@ impl Offline<'_> {
     }
 
     pub fn config(&self) -> &StreamConfig {
-        &self.stream.config
+        self.stream.state.config()
     }
 
     pub fn created(&self) -> Timestamp {
-        self.stream.created
+        self.stream.state.created()
     }
 
     pub fn totals(&self) -> Totals {
-        *self.stream.store.totals()
+        *self.stream.state.store().totals()
     }
 
     pub fn subject_count(&self) -> u64 {
-        self.stream.store.subject_count()
+        self.stream.state.store().subject_count()
     }
 
     /// `None` unless it was imported.
     pub fn provenance(&self) -> Option<&Provenance> {
-        self.stream.transfers.provenance.as_ref()
+        self.stream.state.provenance()
     }
 
     /// Does a driver's work. Returns whether there was any.
@@ -200,17 +199,16 @@ impl Offline<'_> {
         let Self { stream, cx, disk, clock, mode, .. } = self;
         cx.now = cx.now.max(SteadyTime::starting_at(clock()));
         if *mode == Mode::ReadOnly {
-            return Ok(stream.store.run_reads(*disk, cx.now, CACHE_BYTES_MAX));
+            return Ok(stream.state.store_mut().run_reads(*disk, cx.now, CACHE_BYTES_MAX));
         }
-        if *stream.store.condition() == Condition::Ready {
-            stream.store.hurry();
-            stream.persist(cx, false);
-            stream.summaries.clear();
+        if *stream.state.store().condition() == Condition::Ready {
+            stream.state.store_mut().hurry();
+            stream.state.maintain(cx.now);
         }
-        stream.store.advance(cx.now);
-        stream.store.trim_cache(CACHE_BYTES_MAX);
-        let has_run = stream.store.run_requests(*disk, cx.now);
-        match stream.store.condition() {
+        stream.state.store_mut().advance(cx.now);
+        stream.state.store_mut().trim_cache(CACHE_BYTES_MAX);
+        let has_run = stream.state.store_mut().run_requests(*disk, cx.now);
+        match stream.state.store().condition() {
             Condition::Failed(cause) | Condition::NotCreated(cause) => {
                 Err(Trouble(format!("the disk failed: {cause}")))
             }
@@ -220,17 +218,17 @@ impl Offline<'_> {
 
     fn finish<T>(
         &mut self,
-        mut attempt: impl FnMut(&mut Stream, &mut Context) -> Result<T, Halt>,
+        mut attempt: impl FnMut(&mut Stream, &mut Context) -> Result<T, CommandError>,
     ) -> Result<T, Trouble> {
         let mut idle_steps = 0;
         while idle_steps < IDLE_STEPS_MAX {
-            self.stream.store.refuel();
-            let recounted = self.stream.store.recount().map_err(Halt::from);
+            self.stream.state.store().refuel();
+            let recounted = self.stream.state.store_mut().recount().map_err(CommandError::from);
             match recounted.and_then(|_| attempt(&mut self.stream, &mut self.cx)) {
                 Ok(value) => return Ok(value),
-                Err(Halt::Refused(error)) => return Err(Trouble(error.description.into())),
-                Err(Halt::Wait) if self.stream.store.is_spent() => {}
-                Err(Halt::Wait) => idle_steps = if self.step()? { 0 } else { idle_steps + 1 },
+                Err(CommandError::Refused(error)) => return Err(Trouble(error.description.into())),
+                Err(CommandError::Wait) if self.stream.state.store().is_spent() => {}
+                Err(CommandError::Wait) => idle_steps = if self.step()? { 0 } else { idle_steps + 1 },
             }
         }
         Err(Trouble("the disk is full, or keeps failing".into()))
@@ -238,15 +236,12 @@ impl Offline<'_> {
 
     /// It reaches the log ahead of every later change.
     pub fn set_provenance(&mut self, provenance: Provenance) {
-        self.stream.store.note(|note| provenance.write(note));
-        self.stream.transfers.provenance = Some(provenance);
+        self.stream.state.change(Change::Imported(Box::new(provenance)));
     }
 
     /// It has been checked.
     pub fn set_config(&mut self, config: StreamConfig) {
-        let Stream { store, js_account, created, .. } = &mut self.stream;
-        store.note(|note| note.extend(notes::of_stream(&js_account.name, &config, *created)));
-        self.stream.config = Arc::new(config);
+        self.stream.state.set_config(Arc::new(config));
     }
 
     pub fn add_message(&mut self, entry: &Entry<'_>) -> Result<(), Trouble> {
@@ -255,29 +250,30 @@ impl Offline<'_> {
 
     /// Uses up the sequences until this one.
     pub fn set_last(&mut self, seq: StreamSeq, time: Timestamp) {
-        self.stream.load_last(seq, time);
+        self.stream.load_last(self.cx.now, seq, time);
     }
 
     /// `None` if there is no such message.
     pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Timestamp>, Trouble> {
-        self.finish(|stream, _| Ok(stream.store.find(seq)?.map(|found| found.entry.time)))
+        self.finish(|stream, _| Ok(stream.state.store().find(seq)?.map(|found| found.entry.time)))
     }
 
     /// At or shortly before the first message.
     pub fn first_seq(&self) -> Option<StreamSeq> {
-        self.stream.store.first_roughly().map(|(seq, _)| seq)
+        self.stream.state.store().first_roughly().map(|(seq, _)| seq)
     }
 
     pub fn last_message(&mut self) -> Result<Option<LastMessage>, Trouble> {
         let mut search = Default::default();
-        let last = self.finish(|stream, _| Ok(stream.store.last_matching(&mut search, &Filter::default())?))?;
-        let agenda = &self.stream.agenda;
+        let last =
+            self.finish(|stream, _| Ok(stream.state.store_mut().last_matching(&mut search, &Filter::default())?))?;
+        let state = &self.stream.state;
         Ok(last.map(|Found { entry, .. }| LastMessage {
             seq: entry.seq,
             time: entry.time,
-            bytes: self.stream.store.size_of_entry(&entry),
-            expires_at: agenda.ttls.get(entry.seq),
-            is_schedule: agenda.schedules.get(entry.seq).is_some(),
+            bytes: self.stream.state.store().size_of_entry(&entry),
+            expires_at: state.ttls().get(entry.seq),
+            is_schedule: state.schedules().get(entry.seq).is_some(),
         }))
     }
 
@@ -285,10 +281,10 @@ impl Offline<'_> {
     pub fn remove_between(&mut self, mut first: StreamSeq, end: StreamSeq) -> Result<(), Trouble> {
         self.finish(|stream, _| {
             while first < end
-                && let Some(found) = stream.store.first_from(first)?.filter(|found| found.entry.seq < end)
+                && let Some(found) = stream.state.store().first_from(first)?.filter(|found| found.entry.seq < end)
             {
-                stream.store.spend(0)?;
-                stream.unload_message(&found);
+                stream.state.store().spend(0)?;
+                stream.state.remove(&found);
                 first = found.entry.seq.next();
             }
             Ok(())
@@ -303,10 +299,10 @@ impl Offline<'_> {
         }
         let mut pass = SubjectPass::default();
         self.finish(|stream, _| {
-            while let Some(id) = stream.store.next_subject(&mut pass, &Filter::default())? {
-                while stream.store.count_of(id) > 1 {
-                    stream.store.spend(0)?;
-                    stream.store.first_of(id)?.inspect(|oldest| stream.unload_message(oldest));
+            while let Some(id) = stream.state.store().next_subject(&mut pass, &Filter::default())? {
+                while stream.state.store().count_of(id) > 1 {
+                    stream.state.store().spend(0)?;
+                    stream.state.store_mut().first_of(id)?.inspect(|oldest| stream.state.remove(oldest));
                 }
                 pass.advance();
             }
@@ -326,14 +322,14 @@ impl Offline<'_> {
             replaces: Some(old.folder.0),
             ..self.provenance().cloned().unwrap_or_default()
         });
-        self.stream.transfers.is_draft = false;
+        self.finish(|stream, cx| stream.finish_loading(cx.now))?;
         self.save()?;
         old.destroy()
     }
 
     pub fn destroy(mut self) -> Result<(), Trouble> {
-        self.stream.store.destroy();
-        while *self.stream.store.condition() != Condition::Destroyed {
+        self.stream.state.store_mut().destroy();
+        while *self.stream.state.store().condition() != Condition::Destroyed {
             self.step()?;
         }
         Ok(())

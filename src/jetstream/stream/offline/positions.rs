@@ -47,7 +47,7 @@ impl Offline<'_> {
     /// `reported` has the `sources` of a stream's info, if that gives positions, and the last sequence at that time.
     /// Later messages give theirs in their headers. Returns the origins whose positions may be further on than is known.
     pub fn set_positions(&mut self, reported: Option<(&[Value], StreamSeq)>) -> Result<Vec<String>, Trouble> {
-        let config = Arc::clone(&self.stream.config);
+        let config = Arc::clone(self.stream.state.config());
         let (infos, reported_until) = reported.unwrap_or((&[], StreamSeq(config.first_seq).previous()));
         let sightings = self.read_sightings(&config.sources, reported_until.next())?;
         // The info names no consumer.
@@ -55,16 +55,17 @@ impl Offline<'_> {
         let position = |info: &Value| Some((key_of(Source::deserialize(info).ok()?), info["seq"].as_u64()?));
         let positions: BTreeMap<_, _> = infos.iter().filter_map(position).collect();
         let mut uncertain = Vec::new();
-        self.stream.forget_positions();
+        let mut loaded = Vec::new();
         for source in &config.sources {
             let label = source.label();
             let sighting = sightings.of(&label);
             let seq = sighting.map(|it| it.origin_seq).or_else(|| positions.get(&key_of(source.clone())).copied());
-            self.stream.load_position(label.key(), seq.unwrap_or(0));
+            loaded.push((label.key(), seq.unwrap_or(0)));
             if reported.is_none() && sightings.last_gap > sighting.map_or(StreamSeq::NONE, |it| it.seq) {
                 uncertain.push(source.name.clone());
             }
         }
+        self.stream.state.import_positions(loaded);
         Ok(uncertain)
     }
 
@@ -75,9 +76,10 @@ impl Offline<'_> {
             return Ok(sightings);
         }
         self.finish(|stream, _| {
-            while let Some(found) = stream.store.first_from(next)? {
-                stream.store.spend(cost::BLOCK)?;
-                let stored = if found.entry.has_headers() { stream.store.read(&found, Access::InOrder)? } else { None };
+            while let Some(found) = stream.state.store().first_from(next)? {
+                stream.state.store().spend(cost::BLOCK)?;
+                let stored =
+                    if found.entry.has_headers() { stream.state.store().read(&found, Access::InOrder)? } else { None };
                 let seq = found.entry.seq;
                 if let Some((text, origin_seq)) = stored.and_then(|stored| read_label(stored.content.headers))
                     && let Some(last) = sightings.by_label.get_mut(&text)

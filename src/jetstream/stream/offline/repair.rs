@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::{Depot, Offline, Trouble};
 use crate::base::ids::StreamSeq;
+use crate::base::time::SteadyTime;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::message::directives::{Directives, Rollup};
 use crate::jetstream::api::message::headers;
@@ -13,8 +14,9 @@ use crate::jetstream::api::message::source_wire::SOURCE_HEADER;
 use crate::jetstream::api::{StreamConfig, StreamDefaults};
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::{Identity, NameIndex};
-use crate::jetstream::stream::retention::agenda::Agenda;
-use crate::jetstream::stream::{Saved, notes};
+use crate::jetstream::stream::RecoveredStream;
+use crate::jetstream::stream::state::{Change, StreamDefinition, StreamState};
+use crate::store::Effect;
 use crate::store::recovery::salvage::{self, Note, Outcome, Salvage};
 use crate::store::{Disk, Folder, Reader, RootError, Store};
 
@@ -90,28 +92,32 @@ impl<'a> Repair<'a> {
         let mut settings = Settings::new(folder);
         let mut salvage = Salvage::begin(self.old, folder, |note| settings.take(note))?;
         let Settings { saved, source, unreadable_notes } = settings;
-        let Some(mut saved) = saved.unless_unrestored(self.old) else { return Ok(None) };
-        let mut identity = Identity::new(&saved.account, &saved.config);
-        if saved.account.is_empty() {
-            identity = self.old_names.get(folder).cloned().unwrap_or_else(|| Identity::new(account, &saved.config));
-            saved.account.clone_from(&identity.account);
-            saved.created = (self.depot.clock)();
+        let Some(mut saved) = saved.unless_unfinished(self.old) else { return Ok(None) };
+        let mut definition = saved.state.definition().clone();
+        let mut identity = Identity::new(&definition.account, &definition.config);
+        if definition.account.is_empty() {
+            identity =
+                self.old_names.get(folder).cloned().unwrap_or_else(|| Identity::new(account, &definition.config));
+            definition.account.clone_from(&identity.account);
+            definition.created = (self.depot.clock)();
         }
         let (config, config_source) = match (given, source) {
             (Some(given), _) => (given, ConfigSource::User),
             (None, ConfigSource::Placeholder) => (placeholder(identity, folder), source),
-            (None, _) => ((*saved.config).clone(), source),
+            (None, _) => ((*definition.config).clone(), source),
         };
-        let was_renamed = self.clashes(folder, &saved.account, &config);
-        saved.config = Arc::new(if was_renamed { renamed(config, folder) } else { config });
-        let (account, config) = (saved.account.clone(), Arc::clone(&saved.config));
+        let was_renamed = self.clashes(folder, &definition.account, &config);
+        definition.config = Arc::new(if was_renamed { renamed(config, folder) } else { config });
+        let (account, config) = (definition.account.clone(), Arc::clone(&definition.config));
         self.streams.push((folder, account.clone(), Arc::clone(&config)));
 
-        saved.store =
-            Store::create(folder, fastrand::u64(..), vec![notes::of_stream(&account, &config, saved.created)]);
+        let configured = Change::Configured(definition);
+        let store = Store::create(folder, fastrand::u64(..), vec![configured.to_note()]);
+        saved.state.change(configured);
+        saved.state.replace_store(store);
         let mut stream = self.depot.take(saved);
         stream.step()?;
-        let owed: Vec<_> = stream.stream.agenda.rollups.iter().map(|it| it.before).collect();
+        let owed: Vec<_> = stream.stream.state.rollups().iter().map(|it| it.before).collect();
         stream.forget_stale_notes(salvage.outcome.doubtful_until.is_some() || !salvage.outcome.has_checkpoint);
         let may_have_returned_until = stream.load_salvage(self.old, &mut salvage, &owed)?;
         stream.save()?;
@@ -122,7 +128,7 @@ impl<'a> Repair<'a> {
             was_renamed,
             messages: stream.totals().messages,
             last_seq: stream.totals().last_seq,
-            consumers: stream.stream.consumers.iter().map(|consumer| consumer.config().name.clone()).collect(),
+            consumers: stream.stream.state.consumers().iter().map(|consumer| consumer.config().name.clone()).collect(),
             unreadable_notes,
             may_have_returned_until,
             outcome: salvage.outcome,
@@ -133,7 +139,7 @@ impl<'a> Repair<'a> {
     fn clashes(&self, folder: Folder, account: &str, config: &StreamConfig) -> bool {
         self.streams.iter().filter(|(_, other, _)| other == account).any(|(other_folder, _, other)| {
             if other.name == config.name {
-                *other_folder > folder || Saved::read(self.old, folder).is_err()
+                *other_folder > folder || RecoveredStream::read(self.old, folder).is_err()
             } else {
                 config.subjects.iter().any(|subject| other.overlaps(subject))
             }
@@ -163,27 +169,36 @@ fn renamed(config: StreamConfig, folder: Folder) -> StreamConfig {
     StreamConfig { name, subjects, mirror, sources, mirror_direct, republish, subject_transform, ..config }
 }
 
+/// Returns whether the note could be read. The state is in memory, so nothing waits.
+fn apply_note(state: &mut StreamState, note: &[u8]) -> bool {
+    state.apply(SteadyTime::ZERO, &Effect::Note(note)).is_ok()
+}
+
 /// What a stream's notes add up to.
 struct Settings {
-    saved: Saved,
+    saved: RecoveredStream,
     source: ConfigSource,
     unreadable_notes: u64,
 }
 
 impl Settings {
     fn new(folder: Folder) -> Self {
-        Self { saved: Saved::blank(folder, Store::in_memory()), source: ConfigSource::Placeholder, unreadable_notes: 0 }
+        Self {
+            saved: RecoveredStream::new(folder, StreamState::in_memory(StreamDefinition::default())),
+            source: ConfigSource::Placeholder,
+            unreadable_notes: 0,
+        }
     }
 
     fn take(&mut self, note: Note<'_>) {
         match note {
             Note::Whole(note) => {
-                self.unreadable_notes += u64::from(self.saved.apply(&mut Reader(note)).is_none());
-                if Saved::names_in(note).is_some() {
+                self.unreadable_notes += u64::from(!apply_note(&mut self.saved.state, note));
+                if StreamDefinition::in_note(note).is_some() {
                     self.source = ConfigSource::Store;
                 }
             }
-            Note::Remains(bytes) if self.saved.account.is_empty() => self.take_remains(bytes),
+            Note::Remains(bytes) if self.saved.state.account().is_empty() => self.take_remains(bytes),
             Note::Remains(_) => {}
         }
     }
@@ -197,13 +212,13 @@ impl Settings {
             |&(index, note): &(usize, &&[u8])| copies.iter().all(|it| it.get(index).is_none_or(|other| other == note));
         for (_, note) in longest.iter().enumerate().take_while(is_agreed) {
             self.source = ConfigSource::DamagedCheckpoint;
-            self.saved.apply(&mut Reader(note));
+            apply_note(&mut self.saved.state, note);
         }
         // Either config may have a wrong limit, but the name, the account and the subjects are safe to keep where they agree.
         if self.source == ConfigSource::Placeholder
-            && copies.iter().all(|it| Saved::identity_in(it[0]) == Saved::identity_in(longest[0]))
+            && copies.iter().all(|it| Identity::in_note(it[0]) == Identity::in_note(longest[0]))
         {
-            self.saved.apply(&mut Reader(longest[0]));
+            apply_note(&mut self.saved.state, longest[0]);
         }
     }
 }
@@ -212,16 +227,18 @@ impl Settings {
 fn notes_around(bytes: &[u8], at: usize) -> Option<Vec<&[u8]>> {
     let holds_config = |&start: &usize| {
         let mut reader = Reader(&bytes[start..]);
-        reader.bytes().is_some_and(|note| bytes.len() - reader.0.len() > at && Saved::names_in(note).is_some())
+        reader
+            .bytes()
+            .is_some_and(|note| bytes.len() - reader.0.len() > at && StreamDefinition::in_note(note).is_some())
     };
     // The earliest start is the right one: the last byte of a length can pass for a whole length.
     let start = (at.saturating_sub(BEFORE_CONFIG_BYTES_MAX).max(1)..at).find(holds_config)?;
     // The count of notes comes just before, and all its bytes but the last have their top bit set.
     let count_at = bytes[..start - 1].iter().rposition(|&byte| byte < 0x80).map_or(0, |before| before + 1);
     let count = Reader(&bytes[count_at..]).narrow().unwrap_or(1_usize).max(1);
-    let (mut reader, mut trial) = (Reader(&bytes[start..]), Saved::blank(Folder(0), Store::in_memory()));
+    let (mut reader, mut trial) = (Reader(&bytes[start..]), StreamState::in_memory(StreamDefinition::default()));
     let notes = std::iter::from_fn(|| reader.bytes()).take(count);
-    Some(notes.take_while(|note| trial.apply(&mut Reader(note)).is_some()).collect())
+    Some(notes.take_while(|note| apply_note(&mut trial, note)).collect())
 }
 
 impl Offline<'_> {
@@ -232,13 +249,13 @@ impl Offline<'_> {
     /// then goes back to its ack floor, and nothing is removed for want of a consumer that may be among the lost.
     fn forget_stale_notes(&mut self, some_are_lost: bool) {
         let stream = &mut self.stream;
-        stream.agenda = Agenda { ages: std::mem::take(&mut stream.agenda.ages), ..Agenda::default() };
+        stream.state.forget_message_notes();
         if !some_are_lost {
             return;
         }
-        stream.sweeps = Default::default();
-        for id in stream.consumers.ids().collect::<Vec<_>>() {
-            stream.consumers[id].rewind_to_floor();
+        stream.state.change(Change::SweepsFinished);
+        for id in stream.state.consumers().ids().collect::<Vec<_>>() {
+            stream.state.consumers_mut()[id].rewind_to_floor();
         }
     }
 
@@ -264,7 +281,7 @@ impl Offline<'_> {
         })?;
         let expired_until = (self.clock)() - self.config().duplicate_window;
         salvage.show_ids(old, expired_until, |mut id| {
-            Ok::<_, RepairError>(self.finish(|stream, _| Ok(stream.store.adopt_ids(&mut id, expired_until)?))?)
+            Ok::<_, RepairError>(self.finish(|stream, cx| Ok(stream.load_ids(cx, &mut id)?))?)
         })?;
         let mut last_seq = salvage.outcome.last_seq.max(StreamSeq(self.config().first_seq.saturating_sub(1)));
         // A mirror's sequences are its origin's, from which it copies the lost messages again.
@@ -272,8 +289,8 @@ impl Offline<'_> {
             last_seq = last_seq.plus(SKIPPED_SEQS).min(Store::PLACED_SEQ_MAX);
             salvage.last_id.clear();
         }
-        self.stream.load_last(last_seq, salvage.last_time);
-        self.stream.store.adopt_last_id(std::mem::take(&mut salvage.last_id));
+        self.stream.load_last(self.cx.now, last_seq, salvage.last_time);
+        self.stream.load_last_id(self.cx.now, &salvage.last_id);
         Ok(last_doubtful)
     }
 
@@ -283,15 +300,17 @@ impl Offline<'_> {
         let Some(Ok(rollup)) = asked.map(Rollup::parse) else { return Ok(()) };
         self.finish(|stream, _| {
             loop {
-                stream.store.spend(0)?;
-                let oldest = match (rollup, stream.store.find_subject(content.subject)) {
-                    (Rollup::All, _) => stream.store.first_from(StreamSeq::NONE)?,
+                stream.state.store().spend(0)?;
+                let oldest = match (rollup, stream.state.store().find_subject(content.subject)) {
+                    (Rollup::All, _) => stream.state.store().first_from(StreamSeq::NONE)?,
                     // A wildcard counts as a literal, since a broker of format 2 removed no other subject for it.
-                    (Rollup::Subject | Rollup::Matching, Some(subject)) => stream.store.first_of(subject)?,
+                    (Rollup::Subject | Rollup::Matching, Some(subject)) => {
+                        stream.state.store_mut().first_of(subject)?
+                    }
                     (Rollup::Subject | Rollup::Matching, None) => None,
                 };
                 let Some(found) = oldest.filter(|found| found.entry.seq < *seq) else { return Ok(()) };
-                stream.unload_message(&found);
+                stream.state.remove(&found);
             }
         })
     }

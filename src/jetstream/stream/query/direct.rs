@@ -64,7 +64,7 @@ impl Stream {
     }
 
     fn conclude(&mut self, cx: &mut Context, destination: &[u8], status: &[u8]) -> Result<(), Wait> {
-        self.store.require();
+        self.state.store_mut().require();
         self.send_status(cx, destination, status);
         Ok(())
     }
@@ -79,15 +79,15 @@ impl Stream {
         is_bare: bool,
         at: Option<Position>,
     ) -> usize {
-        self.store.require();
-        let (message, headers) = (stored_message(&self.store, found, is_bare), &mut cx.scratch[0]);
+        self.state.store_mut().require();
+        let (message, headers) = (stored_message(self.state.store(), found, is_bare), &mut cx.scratch[0]);
         headers.clear();
         if !is_bare {
-            direct::write_headers(headers, &self.config.name, &message, at);
+            direct::write_headers(headers, &self.state.config().name, &message, at);
         }
         let parts = Parts { destination, headers, payload: message.payload, ..Parts::default() };
-        self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Publish, parts);
-        self.store.charge(ANSWER_COST + message.payload.len() as u32 / 4);
+        self.outbox.push(&mut cx.outputs, self.state.store().required(), OutputKind::Publish, parts);
+        self.state.store().charge(ANSWER_COST + message.payload.len() as u32 / 4);
         destination.len() + headers.len() + message.payload.len()
     }
 
@@ -97,18 +97,20 @@ impl Stream {
         let page_len = self.likely_page_len(cx, &batch);
         let step = match batch.selection {
             Selection::From(seq) => Step::Counting(Survey::of_page(StreamSeq(seq), page_len)),
-            Selection::Since(time) => Step::Counting(Survey::of_page(self.store.seq_from_time(time)?, page_len)),
+            Selection::Since(time) => {
+                Step::Counting(Survey::of_page(self.state.store().seq_from_time(time)?, page_len))
+            }
             Selection::Latest { up_to_seq, up_to_time, .. } => {
                 let until = match (up_to_time, up_to_seq) {
-                    (Some(time), _) => self.store.seq_from_time(time)?.previous(),
-                    (None, 0) => self.store.totals().last_seq,
+                    (Some(time), _) => self.state.store().seq_from_time(time)?.previous(),
+                    (None, 0) => self.state.store().totals().last_seq,
                     (None, seq) => StreamSeq(seq),
                 };
                 position.up_to_seq = Some(until.0);
                 Step::Gathering { pass: SubjectPass::default(), search: AsOfSearch::default(), seqs: BTreeSet::new() }
             }
         };
-        self.store.charge(batch.filters.len() as u32 * cost::BLOCK);
+        self.state.store().charge(batch.filters.len() as u32 * cost::BLOCK);
         let filter = Filter::new(&batch.filters);
         self.stage =
             Stage::Serving(Box::new(Serving { batch, filter, step, position, sent_bytes: 0, output_bytes: 0 }));
@@ -117,7 +119,7 @@ impl Stream {
 
     /// A limit on bytes may end a page long before its count does.
     fn likely_page_len(&self, cx: &Context, batch: &Batch) -> u64 {
-        let totals = self.store.totals();
+        let totals = self.state.store().totals();
         let mean_bytes = (totals.bytes / totals.messages.max(1)).max(1);
         let bytes_max = batch.bytes_max.min(cx.limits.direct_batch_bytes_enough as u64);
         batch.count.min(bytes_max / mean_bytes + 1)
@@ -143,7 +145,7 @@ impl Stream {
         serving: &mut Serving,
     ) -> Result<Option<&'static [u8]>, Wait> {
         if let Step::Counting(survey) = &mut serving.step {
-            serving.step = Step::Reading(self.store.survey(survey, &serving.filter)?);
+            serving.step = Step::Reading(self.state.store().survey(survey, &serving.filter)?);
         }
         if let Some(refusal) = self.gather(serving)? {
             return Ok(Some(refusal));
@@ -152,20 +154,22 @@ impl Stream {
             && serving.sent_bytes < serving.batch.bytes_max
             && serving.output_bytes < cx.limits.direct_batch_bytes_enough
         {
-            self.store.spend(0)?;
+            self.state.store().spend(0)?;
             self.wait_for_output_room(cx)?;
             if self.hold(cx) == Some(Hold::Refuse) && serving.position.last_seq > 0 {
                 break;
             }
             let (next, left) = match &mut serving.step {
-                Step::Reading(cursor) => (self.store.peek(cursor, &serving.filter)?, cursor.left()),
-                Step::Listing(seqs) => (seqs.first().map_or(Ok(None), |&seq| self.store.find(seq))?, seqs.len() as u64),
+                Step::Reading(cursor) => (self.state.store().peek(cursor, &serving.filter)?, cursor.left()),
+                Step::Listing(seqs) => {
+                    (seqs.first().map_or(Ok(None), |&seq| self.state.store().find(seq))?, seqs.len() as u64)
+                }
                 Step::Counting(_) | Step::Gathering { .. } => unreachable!("its messages are known"),
             };
             let Some(found) = next else { break };
             let is_dense = matches!(&serving.step, Step::Reading(cursor) if !cursor.is_listed());
             let access = if is_dense { Access::InOrder } else { Access::Single };
-            let size = self.store.read(&found, access)?.map(|stored| stored.content.len() as u64);
+            let size = self.state.store().read(&found, access)?.map(|stored| stored.content.len() as u64);
             match &mut serving.step {
                 Step::Reading(cursor) => cursor.pass(found.entry.seq),
                 Step::Listing(seqs) => _ = seqs.pop_first(),
@@ -191,9 +195,9 @@ impl Stream {
         else {
             return Ok(None);
         };
-        while let Some(id) = self.store.next_subject(pass, &serving.filter)? {
-            seqs.extend(self.store.last_as_of(search, id, StreamSeq(up_to_seq))?.map(|found| found.entry.seq));
-            self.store.charge(cost::REMOVAL);
+        while let Some(id) = self.state.store().next_subject(pass, &serving.filter)? {
+            seqs.extend(self.state.store().last_as_of(search, id, StreamSeq(up_to_seq))?.map(|found| found.entry.seq));
+            self.state.store().charge(cost::REMOVAL);
             if seqs.len() > RESULTS_MAX {
                 return Ok(Some(status::TOO_MANY_RESULTS));
             }

@@ -2,9 +2,7 @@
 
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
-use crate::jetstream::api::response::{
-    Lost, Page, SUBJECTS_MAX, StoredMessage, StreamDetails, StreamInfo, StreamState,
-};
+use crate::jetstream::api::response::{Lost, Page, SUBJECTS_MAX, StateInfo, StoredMessage, StreamDetails, StreamInfo};
 use crate::jetstream::api::{Lookup, StreamQuery};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::{Stage, Stream};
@@ -39,7 +37,9 @@ impl Stream {
     /// The same for the last message of one subject.
     #[inline]
     pub(super) fn look_up_last(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Option<Found>, Wait> {
-        self.read_found(cx, |stream| stream.store.find_subject(subject).map_or(Ok(None), |id| stream.store.last_of(id)))
+        self.read_found(cx, |stream| {
+            stream.state.store().find_subject(subject).map_or(Ok(None), |id| stream.state.store_mut().last_of(id))
+        })
     }
 
     #[inline]
@@ -50,7 +50,7 @@ impl Stream {
     ) -> Result<Option<Found>, Wait> {
         loop {
             let Some(found) = search(self)? else { return Ok(None) };
-            if self.store.read(&found, Access::Single)?.is_some() {
+            if self.state.store().read(&found, Access::Single)?.is_some() {
                 return Ok(Some(found));
             }
             self.stage = Stage::Start;
@@ -61,59 +61,63 @@ impl Stream {
     fn search(&mut self, lookup: &Lookup) -> Result<Option<Found>, Wait> {
         let (from, filter) = match lookup {
             Lookup::Malformed => return Ok(None),
-            Lookup::Seq(seq) => return self.store.find(StreamSeq(*seq)),
+            Lookup::Seq(seq) => return self.state.store().find(StreamSeq(*seq)),
             Lookup::Last { filter } if subject::is_valid_literal(filter.as_bytes()) => {
-                return self.store.find_subject(filter.as_bytes()).map_or(Ok(None), |id| self.store.last_of(id));
+                return self
+                    .state
+                    .store()
+                    .find_subject(filter.as_bytes())
+                    .map_or(Ok(None), |id| self.state.store_mut().last_of(id));
             }
             Lookup::Last { filter } => {
-                return self.last_matching(&Filter::new([filter])).and_then(|it| self.store.find(it));
+                return self.last_matching(&Filter::new([filter])).and_then(|it| self.state.store().find(it));
             }
             Lookup::Next { seq, filter } => (StreamSeq(*seq), Some(filter)),
-            Lookup::Since { time, filter } => (self.store.seq_from_time(*time)?, filter.as_ref()),
+            Lookup::Since { time, filter } => (self.state.store().seq_from_time(*time)?, filter.as_ref()),
         };
         let filter = Filter::new(filter);
         if !self.is_midway() {
             self.stage = Stage::Seeking(NextSearch::new(from));
         }
         let Stage::Seeking(search) = &mut self.stage else { unreachable!("a get has one stage") };
-        search.go_on(&mut self.store, &filter)
+        search.go_on(self.state.store_mut(), &filter)
     }
 
-    pub(in crate::jetstream::stream) fn state(&mut self) -> Result<StreamState, Wait> {
-        self.store.first().map(|first| self.state_from(first))
+    pub(in crate::jetstream::stream) fn state_info(&mut self) -> Result<StateInfo, Wait> {
+        self.state.store_mut().first().map(|first| self.state_from(first))
     }
 
     /// For a list, while the first message's block is being read.
-    pub(in crate::jetstream::stream) fn rough_state(&self) -> StreamState {
-        self.state_from(self.store.first_roughly())
+    pub(in crate::jetstream::stream) fn rough_state_info(&self) -> StateInfo {
+        self.state_from(self.state.store().first_roughly())
     }
 
-    fn state_from(&self, first: Option<(StreamSeq, Timestamp)>) -> StreamState {
-        let (totals, lost) = (self.store.totals(), self.store.lost());
+    fn state_from(&self, first: Option<(StreamSeq, Timestamp)>) -> StateInfo {
+        let (totals, lost) = (self.state.store().totals(), self.state.store().lost());
         let end = if totals.last_seq == StreamSeq::NONE { StreamSeq::NONE } else { totals.last_seq.next() };
         let (first_seq, first_time) = first.unwrap_or((end, Timestamp::ZERO));
-        StreamState {
+        StateInfo {
             messages: totals.messages,
             bytes: totals.bytes,
             first_seq: first_seq.0,
             first_ts: first_time,
             last_seq: totals.last_seq.0,
             last_ts: totals.last_time,
-            num_subjects: self.store.subject_count(),
+            num_subjects: self.state.store().subject_count(),
             num_deleted: (end - first_seq).saturating_sub(totals.messages),
             lost: (lost.count > 0)
                 .then(|| Lost { msgs: lost.seqs.iter().map(|seq| seq.0).collect(), bytes: lost.bytes }),
-            consumer_count: self.consumers.listed_len(),
-            ..StreamState::default()
+            consumer_count: self.state.consumers().listed_len(),
+            ..StateInfo::default()
         }
     }
 
     pub(in crate::jetstream::stream) fn info(&mut self, cx: &Context) -> Result<StreamInfo, Wait> {
-        let (state, domain) = (self.state()?, cx.host.domain().into());
-        let origins = self.gauges().read(&self.config, cx.time_of_day());
+        let (state, domain) = (self.state_info()?, cx.host.domain().into());
+        let origins = self.gauges().read(self.state.config(), cx.time_of_day());
         Ok(StreamInfo {
-            config: (*self.config).clone(),
-            created: self.created,
+            config: (**self.state.config()).clone(),
+            created: self.state.created(),
             state,
             domain,
             origins,
@@ -128,18 +132,22 @@ impl Stream {
     ) -> Result<StreamDetails, Wait> {
         let mut info = self.info(cx)?;
         if !self.is_midway() {
-            let list = |filter| SubjectListing::new(&self.store, Filter::new([filter]), query.offset, SUBJECTS_MAX);
+            let list =
+                |filter| SubjectListing::new(self.state.store(), Filter::new([filter]), query.offset, SUBJECTS_MAX);
             let subjects = query.subjects_filter.as_ref().map(list);
             self.stage = Stage::Describing { subjects, next: StreamSeq(info.state.first_seq), deleted: Vec::new() };
         }
         let Stage::Describing { subjects, next, deleted } = &mut self.stage else { unreachable!("it was set") };
         if let Some(subjects) = subjects {
-            subjects.go_on(&self.store)?;
+            subjects.go_on(self.state.store())?;
         }
         while query.deleted_details && deleted.len() < DELETED_LISTED_MAX.min(info.state.num_deleted as usize) {
-            self.store.spend(cost::MATCH)?;
-            let live =
-                self.store.first_from(*next)?.map_or(StreamSeq(info.state.last_seq).next(), |found| found.entry.seq);
+            self.state.store().spend(cost::MATCH)?;
+            let live = self
+                .state
+                .store()
+                .first_from(*next)?
+                .map_or(StreamSeq(info.state.last_seq).next(), |found| found.entry.seq);
             deleted.extend((next.0..live.0).take(DELETED_LISTED_MAX - deleted.len()));
             if std::mem::replace(next, live.next()) > live {
                 break;

@@ -6,7 +6,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::source_wire::{self, Grant, LastCopied, Respondent};
-use crate::jetstream::api::{AckSubject, ApiError, Role};
+use crate::jetstream::api::{AckSubject, ApiError, OriginKind};
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
@@ -22,16 +22,16 @@ const TOKEN_LEN: usize = 16;
 impl Stream {
     pub(super) fn tend_links(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
         if self.find_positions(cx.time_of_day(), sourcing).is_err() {
-            return sourcing.wake_by(if self.store.is_spent() { cx.now } else { cx.now + BUSY_RETRY });
+            return sourcing.wake_by(if self.state.store().is_spent() { cx.now } else { cx.now + BUSY_RETRY });
         }
         for index in 0..sourcing.links.len() {
             let link = &sourcing.links[index];
             match link.phase {
                 // What it holds comes first, and others may make room for that without a word.
                 _ if link.is_behind() => sourcing.wake_by(next_tick(cx.now)),
-                Phase::Down { .. } if self.config.sealed => {}
+                Phase::Down { .. } if self.state.config().sealed => {}
                 _ if link.deadline() > cx.now => sourcing.wake_by(link.deadline()),
-                _ if self.store.spend(REQUEST_COST).is_err() => return sourcing.wake_by(cx.now),
+                _ if self.state.store().spend(REQUEST_COST).is_err() => return sourcing.wake_by(cx.now),
                 Phase::Down { .. } => match self.last_copied(sourcing.role, link) {
                     Ok(last_copied) => self.ask_origin(cx, sourcing, index, last_copied),
                     Err(Wait) => sourcing.wake_by(cx.now + BUSY_RETRY),
@@ -48,7 +48,7 @@ impl Stream {
 
     pub(super) fn send_farewells(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
         for destination in sourcing.farewells.drain(..) {
-            self.store.require();
+            self.state.store_mut().require();
             self.send(cx, OutputKind::ToOrigin, Parts { destination: destination.as_bytes(), ..Parts::default() });
         }
     }
@@ -56,7 +56,7 @@ impl Stream {
     fn ask_origin(&mut self, cx: &mut Context, sourcing: &mut Sourcing, index: usize, last_copied: Option<LastCopied>) {
         let (host, link) = (Arc::clone(&cx.host), &mut sourcing.links[index]);
         if link.source.external.is_none() && !host.has_stream(self.address.account, &link.source.name) {
-            link.set_error(&self.config.name, Some(ApiError::stream_not_found()));
+            link.set_error(&self.state.config().name, Some(ApiError::stream_not_found()));
             let retry_at = link.back_off(cx.now, true);
             return sourcing.wake_by(retry_at);
         }
@@ -71,8 +71,8 @@ impl Stream {
             (link.source.request_subject("RESET", &consumer.name), Vec::new())
         } else {
             link.deliver_subject = link.source.deliver_subject(sourcing.role, &cx.random_name(TOKEN_LEN));
-            let last_seq = sourcing.role.pick(self.store.totals().last_seq.0, link.position.span.last_seq());
-            let asker = asker(&self.config, &self.js_account.name, &*host);
+            let last_seq = sourcing.role.pick(self.state.store().totals().last_seq.0, link.position.span.last_seq());
+            let asker = asker(self.state.config(), &self.js_account.name, &*host);
             link.source.creation(&asker, &link.stable_name, &link.deliver_subject, last_seq)
         };
         link.reply_subject = sourcing.inbox.clone() + &cx.random_name(TOKEN_LEN);
@@ -119,8 +119,8 @@ impl Stream {
             Err(error) if error.err_code != ApiError::IDENTITY_MISMATCH => {
                 return self.drop_link(cx, sourcing, index, Some(error));
             }
-            Err(_) if role == Role::Mirror => {
-                let error = ApiError::mirror_has_diverged(self.store.totals().last_seq.0);
+            Err(_) if role == OriginKind::Mirror => {
+                let error = ApiError::mirror_has_diverged(self.state.store().totals().last_seq.0);
                 return self.drop_link(cx, sourcing, index, Some(error));
             }
             Err(_) => {
@@ -128,7 +128,7 @@ impl Stream {
                 return self.drop_link(cx, sourcing, index, None);
             }
         };
-        if role == Role::Source {
+        if role == OriginKind::Source {
             self.accept_origin(cx.time_of_day(), &mut sourcing.positions, link, &origin, filters);
         }
         link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
@@ -138,11 +138,11 @@ impl Stream {
             (delivered.consumer_seq, delivered, delivered, pending);
         link.note_contact(cx.clock());
         link.show_lag();
-        link.forget_refusal(&self.config.name);
-        let totals = self.store.totals();
-        if role == Role::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.config.sealed {
+        link.forget_refusal(&self.state.config().name);
+        let totals = *self.state.store().totals();
+        if role == OriginKind::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.state.config().sealed {
             // The origin had issued those sequences by now, so a later message under one of them is another.
-            self.store.set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.time_of_day()));
+            self.state.store_mut().set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.time_of_day()));
         }
         let deadline = link.deadline();
         sourcing.wake_by(deadline);
@@ -165,13 +165,11 @@ impl Stream {
             position.span.date(now);
             if position != link.position {
                 link.position = position;
-                self.log_position(positions, link);
+                self.log_position(link);
             }
         }
-        if link.source.consumer.is_some()
-            && let Some(whole) = positions.logged.set_filters(link.key, filters)
-        {
-            self.store.note(|note| note.extend(whole));
+        if link.source.consumer.is_some() {
+            self.state.set_source_filters(link.key, filters);
         }
     }
 
@@ -180,7 +178,7 @@ impl Stream {
     pub(super) fn drop_link(&mut self, cx: &Context, sourcing: &mut Sourcing, index: usize, error: Option<ApiError>) {
         self.hang_up(&*cx.host, sourcing, index);
         let link = &mut sourcing.links[index];
-        link.set_error(&self.config.name, error);
+        link.set_error(&self.state.config().name, error);
         let retry_at = link.back_off(cx.now, false);
         sourcing.wake_by(retry_at);
     }

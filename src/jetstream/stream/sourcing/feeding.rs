@@ -15,7 +15,7 @@ use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
-use crate::jetstream::stream::ingest::publish::{Halt, refuse_if};
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::store::{Wait, cost};
 
 /// Consumers of one stream, beyond which it feeds no further copy. No configured limit counts those.
@@ -63,22 +63,22 @@ impl Stream {
         };
         let answer = match outcome {
             Ok(id) => Answer::new(kind, &self.describe_consumer(cx, id)?),
-            Err(Halt::Refused(error)) => Answer::error(kind, &error),
-            Err(Halt::Wait) => return Err(Wait),
+            Err(CommandError::Refused(error)) => Answer::error(kind, &error),
+            Err(CommandError::Wait) => return Err(Wait),
         };
-        let block = Respondent::headers(self.created);
-        self.log_progress();
-        self.store.require();
+        let block = Respondent::headers(self.state.created());
+        self.state.log_progress();
+        self.state.store_mut().require();
         cx.answer(command, &answer, |outputs, way, parts| {
             let headers = if way == OutputKind::Answer { &block } else { parts.headers };
-            self.outbox.push(outputs, self.store.required(), way, Parts { headers, ..parts });
+            self.outbox.push(outputs, self.state.store().required(), way, Parts { headers, ..parts });
         });
         Ok(true)
     }
 
     /// Refuses a copy that has come to where it is in another stream of this name, or in messages that this one has lost.
-    fn check_expectations(&self, identity: Option<&[u8]>, last_copied: Option<LastCopied>) -> Result<(), Halt> {
-        let own = source_wire::identity(self.created);
+    fn check_expectations(&self, identity: Option<&[u8]>, last_copied: Option<LastCopied>) -> Result<(), CommandError> {
+        let own = source_wire::identity(self.state.created());
         let is_same = identity.is_none_or(|expected| expected == own.as_bytes())
             && last_copied.map_or(Ok(true), |last| self.has_had(&last))?;
         refuse_if(!is_same, || ApiError::identity_mismatch(&own))
@@ -86,28 +86,28 @@ impl Stream {
 
     /// Whether the copy's last message is one of this stream's, as far as the messages that are left can tell.
     fn has_had(&self, LastCopied { seq, times }: &LastCopied) -> Result<bool, Wait> {
-        let (seq, totals) = (StreamSeq(*seq), self.store.totals());
+        let (seq, totals) = (StreamSeq(*seq), self.state.store().totals());
         if totals.last_seq < seq {
             return Ok(false);
         }
-        let next_time = match self.store.first_from(seq)? {
+        let next_time = match self.state.store().first_from(seq)? {
             Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
             next => next.map_or(totals.last_time, |next| next.entry.time),
         };
         // It has issued that sequence itself, and is younger than the message. A creation time that is later than what
         // follows only shows that the clock has stepped back.
-        let is_younger = *times.end() < self.created && self.created <= next_time;
-        if self.began_empty && self.config.first_seq <= seq.0 && is_younger {
+        let is_younger = *times.end() < self.state.created() && self.state.created() <= next_time;
+        if self.state.began_empty() && self.state.config().first_seq <= seq.0 && is_younger {
             return Ok(false);
         }
         // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
         // what follows, it only shows that the clock has stepped back.
         let after = times.end().saturating_add(Nanos(1));
-        let newer = self.store.first_from(self.store.seq_from_time(after)?)?;
+        let newer = self.state.store().first_from(self.state.store().seq_from_time(after)?)?;
         Ok(!newer.is_some_and(|it| it.entry.seq < seq && (after..=next_time).contains(&it.entry.time)))
     }
 
-    fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, Halt> {
+    fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, CommandError> {
         if config.direct && config.sourcing && !config.name.is_empty() {
             if self.keeps_for_consumers() || self.find_consumer(&config.name).is_ok() {
                 config = made_durable(config);
@@ -120,12 +120,12 @@ impl Stream {
             config.name = cx.random_name(2 * SUFFIX_LEN);
         }
         let Ok(id) = self.find_consumer(&config.name) else {
-            refuse_if(self.consumers.len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
+            refuse_if(self.state.consumers().len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
             let id = self.add_consumer(cx, config)?;
             self.delete_superseded_feeds(cx, id, true);
             return Ok(id);
         };
-        let old = self.consumers[id].config();
+        let old = self.state.consumers()[id].config();
         let is_same_kind = (old.direct, old.sourcing, old.ack_policy, old.mem_storage, old.is_push())
             == (config.direct, config.sourcing, config.ack_policy, config.mem_storage, config.is_push());
         refuse_if(!is_same_kind || old.flow_control != config.flow_control, || {
@@ -133,7 +133,7 @@ impl Stream {
         })?;
         // A copy that was restored, or has a wider filter now, wants messages that its consumer has passed.
         let wanted = self.start_of(&config)?;
-        let old = self.consumers[id].config();
+        let old = self.state.consumers()[id].config();
         (config.deliver_policy, config.opt_start_seq) = (old.deliver_policy, old.opt_start_seq);
         (config.opt_start_time, config.pause_until) = (old.opt_start_time, old.pause_until);
         let id = if *old == config { id } else { self.update_consumer(cx, id, config)? };
@@ -149,7 +149,7 @@ impl Stream {
     /// A namesake in another account may read this stream too, so that account's consumer gives way only to one that
     /// `is_new`, and only if nobody reads it.
     fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
-        let config = self.consumers[id].config();
+        let config = self.state.consumers()[id].config();
         let is_local = |it: &Asker<'_>| {
             *it.account == *self.js_account.name && source_wire::is_local_delivery(&config.deliver_subject)
         };
@@ -162,18 +162,19 @@ impl Stream {
                 && Asker::of(other)
                     .is_some_and(|it| it.stream == asker.stream && (is_new || it.account == asker.account))
         };
-        let feeds = self.consumers.listed_after(prefix.as_bytes());
-        let mut others: Vec<_> = feeds.take_while(|&it| self.consumers[it].config().name.starts_with(prefix)).collect();
-        self.store.charge(others.len() as u32 * cost::MATCH);
-        others.retain(|&other| other != id && is_of_same_copy(self.consumers[other].config()));
+        let feeds = self.state.consumers().listed_after(prefix.as_bytes());
+        let mut others: Vec<_> =
+            feeds.take_while(|&it| self.state.consumers()[it].config().name.starts_with(prefix)).collect();
+        self.state.store().charge(others.len() as u32 * cost::MATCH);
+        others.retain(|&other| other != id && is_of_same_copy(self.state.consumers()[other].config()));
         let Some(copy) = others.first().and_then(|_| cx.host.stream_config(self.address.account, asker.stream)) else {
             return;
         };
         let names: HashSet<_> = asker.consumer_names(copy.origins()).into_iter().collect();
-        others.retain(|&other| !names.contains(&self.consumers[other].config().name));
+        others.retain(|&other| !names.contains(&self.state.consumers()[other].config().name));
         for other in others {
             self.with_consumer(cx, other, Consumer::refresh_subscriber);
-            if !self.consumers[other].is_bound() {
+            if !self.state.consumers()[other].is_bound() {
                 self.delete_consumer(cx, other);
             }
         }
@@ -181,15 +182,15 @@ impl Stream {
 
     /// The stream's `consumer_limits` are for its users' consumers.
     fn checked_feed(&self, config: ConsumerConfig) -> Result<ConsumerConfig, ApiError> {
-        let stream = StreamConfig { consumer_limits: Default::default(), ..(*self.config).clone() };
+        let stream = StreamConfig { consumer_limits: Default::default(), ..(**self.state.config()).clone() };
         let config = ConsumerConfig { mem_storage: config.mem_storage || config.direct, ..config };
         config.checked(&stream, &self.js_account.terms().consumers, false)
     }
 
     /// See [`Consumer::rewind_for_reader`]. A request may wait after this, and then call it again.
     fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId, wanted: StreamSeq) -> ConsumerId {
-        if self.consumers[id].rewind_for_reader(cx.now, wanted) {
-            self.log_consumer(id);
+        if self.state.consumers_mut()[id].rewind_for_reader(cx.now, wanted) {
+            self.state.log_consumer(id);
         }
         id
     }
@@ -200,14 +201,15 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         new: &StreamConfig,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         if self.keeps_for_consumers() || new.retention == Retention::Limits {
             return Ok(());
         }
-        let is_hidden_feed =
-            |id: &ConsumerId| self.consumers[*id].config().direct && self.consumers[*id].config().sourcing;
-        for id in self.consumers.ids().filter(is_hidden_feed).collect::<Vec<_>>() {
-            let mut config = self.consumers[id].config().clone();
+        let is_hidden_feed = |id: &ConsumerId| {
+            self.state.consumers()[*id].config().direct && self.state.consumers()[*id].config().sourcing
+        };
+        for id in self.state.consumers().ids().filter(is_hidden_feed).collect::<Vec<_>>() {
+            let mut config = self.state.consumers()[id].config().clone();
             let Some((name, _)) = config.name.rsplit_once('-') else { continue };
             config.name = name.into();
             if self.find_consumer(&config.name).is_err() {
@@ -215,7 +217,7 @@ impl Stream {
                 config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
                 let config = self.checked_feed(made_durable(config))?;
                 let progress = Progress::starting_at(self.start_of(&config)?);
-                let twin = Consumer::new(&self.config.name, config, cx.time_of_day(), StreamSeq::NONE);
+                let twin = Consumer::new(&self.state.config().name, config, cx.time_of_day(), StreamSeq::NONE);
                 self.register_consumer(cx, twin.with_progress(progress));
             }
             self.delete_consumer(cx, id);

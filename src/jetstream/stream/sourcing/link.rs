@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::history::{History, Position};
 use super::next_tick;
 use crate::base::time::{Clock, Nanos, SECOND, SteadyTime, Timestamp};
 use crate::jetstream::api::message::source_wire::{Delivered, Label, SourceKey};
@@ -11,6 +10,7 @@ use crate::jetstream::api::stream::source::Source;
 use crate::jetstream::api::{ApiError, Renaming};
 use crate::jetstream::catalog::lineage::Gauge;
 use crate::jetstream::stream::inbox::Inbox;
+use crate::jetstream::stream::state::source_history::{History, Position};
 
 /// The wait before the first new attempt. It doubles with each failure, up to the most.
 const RETRY_AFTER: Nanos = Nanos::from_millis(50);

@@ -9,7 +9,7 @@
 
 mod connecting;
 mod feeding;
-mod history;
+
 mod link;
 mod positions;
 mod receiving;
@@ -20,11 +20,11 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 
 use self::link::Link;
-pub use self::positions::{POSITION, Positions};
+use self::positions::Positions;
 use super::Stream;
 use crate::base::time::{Nanos, SECOND, SteadyTime};
 use crate::jetstream::api::message::source_wire::Asker;
-use crate::jetstream::api::{Role, StreamConfig};
+use crate::jetstream::api::{OriginKind, StreamConfig};
 use crate::jetstream::catalog::lineage::Gauges;
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
@@ -38,7 +38,7 @@ fn next_tick(time: SteadyTime) -> SteadyTime {
 }
 
 pub struct Sourcing {
-    role: Role,
+    role: OriginKind,
     /// In the order of the config's origins.
     links: Vec<Link>,
     gauges: Gauges,
@@ -63,7 +63,7 @@ pub struct Sourcing {
 impl Sourcing {
     fn new() -> Box<Self> {
         Box::new(Self {
-            role: Role::Source,
+            role: OriginKind::Source,
             links: Vec::new(),
             gauges: Gauges::default(),
             routes: HashMap::new(),
@@ -105,13 +105,13 @@ impl Stream {
 
     /// Brings the links into line with the config. Those that stay go on undisturbed.
     pub(super) fn follow_origins(&mut self, host: &dyn Host) {
-        if !self.config.origins().is_empty() {
+        if !self.state.config().origins().is_empty() || !self.state.positions().is_empty() {
             self.sourcing.get_or_insert_with(Sourcing::new);
         }
-        let (config, js_account) = (Arc::clone(&self.config), Arc::clone(&self.js_account));
+        let (config, js_account) = (Arc::clone(self.state.config()), Arc::clone(&self.js_account));
         self.with_sourcing(|stream, sourcing| {
-            if sourcing.role == Role::Mirror && config.mirror.is_none() {
-                stream.log_end_of_mirror(sourcing);
+            if sourcing.role == OriginKind::Mirror && config.mirror.is_none() {
+                stream.log_end_of_mirror(&sourcing.links);
             }
             let names = asker(&config, &js_account.name, host).consumer_names(config.origins());
             let links = config.origins().iter().zip(names).map(|(source, name)| Link::new(source, name));
@@ -124,7 +124,8 @@ impl Stream {
     }
 
     fn replace_links(&mut self, host: &dyn Host, sourcing: &mut Sourcing, mut links: Vec<Link>) {
-        sourcing.positions.handle_new_config(&sourcing.links);
+        sourcing.links.iter().for_each(|link| self.state.identify_source(link.key, &link.label));
+        sourcing.positions.handle_new_config();
         let places: HashMap<_, _> = links.iter().enumerate().map(|(index, link)| (link.key, index)).collect();
         let durables: HashSet<_> = links.iter().filter_map(Link::deletion_of_durable).collect();
         // A source may be added again before the request that deletes its consumer has gone out.
@@ -180,7 +181,7 @@ impl Stream {
 
     /// For a stream that has been dormant, and so has missed whatever its origins sent.
     pub(super) fn reconnect_origins(&mut self, host: &dyn Host) {
-        // The names of its consumers depend on its account, which a stream has only once its restore has begun.
+        // A restore may have brought positions.
         self.follow_origins(host);
         self.with_sourcing(|stream, sourcing| {
             (0..sourcing.links.len()).for_each(|index| stream.hang_up(host, sourcing, index));

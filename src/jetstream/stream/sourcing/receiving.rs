@@ -11,11 +11,12 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
 use crate::jetstream::api::message::source_wire::{self, Delivered, Provenance, SourceHeader};
 use crate::jetstream::api::message::{headers, status};
-use crate::jetstream::api::{AckSubject, ApiError, Role};
+use crate::jetstream::api::{AckSubject, ApiError, OriginKind};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::stream::ingest::Origin;
-use crate::jetstream::stream::ingest::publish::{Halt, check_size, refuse_if};
+use crate::jetstream::stream::ingest::publish::check_size;
 use crate::jetstream::stream::{COMMAND_COST, Stream};
 use crate::protocol::Message;
 use crate::store::{Content, Store, Wait};
@@ -109,7 +110,7 @@ impl Stream {
         about: &AckSubject,
     ) -> Result<bool, Wait> {
         let last_seq =
-            sourcing.role.pick(self.store.totals().last_seq.0, sourcing.links[index].position.span.last_seq());
+            sourcing.role.pick(self.state.store().totals().last_seq.0, sourcing.links[index].position.span.last_seq());
         // A durable consumer starts again from the last ack that it remembers.
         let outcome =
             if about.stream_seq > last_seq { self.store_copy(cx, sourcing, index, message, about) } else { Ok(()) };
@@ -117,14 +118,14 @@ impl Stream {
         match outcome {
             Ok(()) => {
                 link.done = Delivered { consumer_seq: about.consumer_seq, stream_seq: about.stream_seq };
-                link.set_error(&self.config.name, None);
+                link.set_error(&self.state.config().name, None);
                 Ok(true)
             }
-            Err(Halt::Refused(error)) => {
-                link.set_error(&self.config.name, Some(error).filter(|error| !is_full(error)));
+            Err(CommandError::Refused(error)) => {
+                link.set_error(&self.state.config().name, Some(error).filter(|error| !is_full(error)));
                 Ok(false)
             }
-            Err(Halt::Wait) => Err(Wait),
+            Err(CommandError::Wait) => Err(Wait),
         }
     }
 
@@ -136,15 +137,15 @@ impl Stream {
         index: usize,
         message: &Message<'_>,
         &AckSubject { stream_seq: seq, time, .. }: &AckSubject,
-    ) -> Result<(), Halt> {
-        if sourcing.role == Role::Mirror {
+    ) -> Result<(), CommandError> {
+        if sourcing.role == OriginKind::Mirror {
             self.draft_copy(sourcing, index, message, seq)?;
             let content = sourcing.drafted(message);
             return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time)).map(drop);
         }
         let link = &sourcing.links[index];
         let may_be_known = link.copied_until.is_some_and(|until| time <= until);
-        if may_be_known && sourcing.positions.logged.was_copied(link.key, message.subject, seq, time) {
+        if may_be_known && self.state.was_copied(link.key, message.subject, seq, time) {
             self.reserve_in_group(cx.now, sourcing, 0)?;
         } else {
             self.draft_copy(sourcing, index, message, seq)?;
@@ -168,9 +169,9 @@ impl Stream {
         index: usize,
         message: &Message<'_>,
         seq: u64,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         let is_beyond = |max| source_wire::published_len(message.headers()) + message.payload().len() > max;
-        refuse_if(usize::try_from(self.config.max_msg_size).is_ok_and(is_beyond), ApiError::message_too_large)?;
+        refuse_if(usize::try_from(self.state.config().max_msg_size).is_ok_and(is_beyond), ApiError::message_too_large)?;
         let (link, [renamed, block]) = (&sourcing.links[index], &mut sourcing.scratch);
         if !link.renamings.iter().any(|renaming| renaming.apply(message.subject, &mut self.intake.rng, renamed)) {
             message.subject.clone_into(renamed);
@@ -179,8 +180,9 @@ impl Stream {
         let own = SourceHeader::Own(Provenance { label: &link.label, seq, subject: message.subject, identity });
         source_wire::write_copied_headers(block, message.headers(), sourcing.role.pick(SourceHeader::Kept, own));
         let content = sourcing.drafted(message);
-        let fits = check_size(&content, -1).is_ok() && self.store.size_of(content.len(), true) <= self.bytes_max;
-        if !fits && sourcing.role == Role::Source {
+        let fits = check_size(&content, -1).is_ok()
+            && self.state.store().size_of(content.len(), true) <= self.intake.bytes_max;
+        if !fits && sourcing.role == OriginKind::Source {
             source_wire::write_copied_headers(&mut sourcing.scratch[1], message.headers(), SourceHeader::Dropped);
         }
         Ok(())
@@ -194,7 +196,7 @@ impl Stream {
             sourcing.held_bytes -= held.bytes();
             while let Some(Command { message, .. }) = held.front()
                 && let Some(about) = AckSubject::parse(&message.reply()[sourcing.links[index].ack_prefix.len()..])
-                && self.store.spend(COMMAND_COST).and_then(|()| self.catch_up(cx)).is_ok()
+                && self.state.store().spend(COMMAND_COST).and_then(|()| self.catch_up(cx)).is_ok()
                 && matches!(self.try_to_store(cx, sourcing, index, &message, &about), Ok(true))
             {
                 held.pop();
@@ -252,7 +254,7 @@ impl Stream {
                 link.hear(cx.clock());
                 link.show_lag();
                 if !link.is_behind() {
-                    link.set_error(&self.config.name, None);
+                    link.set_error(&self.state.config().name, None);
                 }
             }
             Some(_) => {}
@@ -268,7 +270,7 @@ impl Stream {
             if link.owes_answer && (!link.is_behind() || has_news) {
                 block.clear();
                 link.done.write(block);
-                self.store.require();
+                self.state.store_mut().require();
                 self.send(
                     cx,
                     OutputKind::Publish,
@@ -276,7 +278,7 @@ impl Stream {
                 );
                 (link.confirmed, link.owes_answer, link.answers) = (link.done, false, link.answers.saturating_add(1));
                 if link.answers > ANSWERS_MAX {
-                    link.set_error(&self.config.name, Some(ApiError::copying_stalled()));
+                    link.set_error(&self.state.config().name, Some(ApiError::copying_stalled()));
                 }
             }
             link.is_busy = link.is_behind();

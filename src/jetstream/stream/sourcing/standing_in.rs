@@ -19,12 +19,15 @@ const LAG_MAX: u64 = 10;
 
 impl Stream {
     pub(super) fn review_standing_in(&mut self, cx: &Context, sourcing: &mut Sourcing) {
-        let Some(link) = sourcing.links.first().filter(|_| self.config.mirror.is_some() && self.config.mirror_direct)
+        let Some(link) = sourcing
+            .links
+            .first()
+            .filter(|_| self.state.config().mirror.is_some() && self.state.config().mirror_direct)
         else {
             return;
         };
         let (account, origin) = (self.address.account, &link.source.name);
-        let has_copied = link.is_connected() || self.store.totals().last_seq.0 > 0;
+        let has_copied = link.is_connected() || self.state.store().totals().last_seq.0 > 0;
         if cx.host.stream_config(account, origin).is_some() {
             return self.stop_standing_in(&*cx.host, sourcing);
         } else if sourcing.stands_in_for.is_some() {

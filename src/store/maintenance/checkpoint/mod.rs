@@ -146,7 +146,7 @@ impl Checkpoint {
         }
         while let mut piece @ [_, ..] = reader.bytes()? {
             while let Some(seen) = MessageId::read(piece) {
-                piece = &piece[seen.len()..];
+                piece = &piece[seen.encoded_len()..];
                 ids.insert(seen);
             }
         }

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::base::time::{Nanos, SECOND, Timestamp};
+use crate::store::fuzz::Recovered;
 use crate::store::fuzz::{FOLDER, Writer};
 use crate::store::{Content, Cursor, Survey, recover};
 use crate::subject::matches_naively;
@@ -49,7 +50,7 @@ impl Trial {
         while !self.writer.store.sync_all(self.writer.now) {
             self.writer.pass(SECOND);
         }
-        self.writer.store = recover(&self.writer.disk, FOLDER).unwrap().store;
+        self.writer.store = recover::<Recovered>(&self.writer.disk, FOLDER).unwrap().store;
     }
 
     fn finish<T>(&mut self, mut search: impl FnMut(&mut Store) -> Result<T, Wait>) -> T {

@@ -124,7 +124,7 @@ impl Salvage {
         Ok(())
     }
 
-    /// Comes after the messages, and shows each id in the form that [`crate::store::Store::adopt_ids`] takes. Those of lost
+    /// Comes after the messages, and shows each id in the form that [`MessageId::read`] takes. Those of lost
     /// messages are left out, so that their publishers can send them again.
     pub fn show_ids<E: From<io::Error>>(
         &self,
@@ -140,7 +140,7 @@ impl Salvage {
         };
         for mut piece in self.ids.snapshot().pieces() {
             while let Some(seen) = MessageId::read(piece) {
-                piece = &piece[seen.len()..];
+                piece = &piece[seen.encoded_len()..];
                 show(seen)?;
             }
         }

@@ -15,6 +15,7 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Discard, PublishHeaders, Retention};
 use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::stream::{Stage, Stream};
 use crate::jetstream::{Label, Verdict};
 use crate::protocol::Message;
@@ -50,29 +51,6 @@ pub(in crate::jetstream::stream) enum Room<'a> {
     After(&'a Ahead, bool),
 }
 
-/// Why a command has not been carried out.
-pub(in crate::jetstream::stream) enum Halt {
-    Wait,
-    Refused(ApiError),
-}
-
-impl From<Wait> for Halt {
-    fn from(Wait: Wait) -> Self {
-        Self::Wait
-    }
-}
-
-impl From<ApiError> for Halt {
-    fn from(error: ApiError) -> Self {
-        Self::Refused(error)
-    }
-}
-
-#[inline]
-pub(in crate::jetstream::stream) fn refuse_if(is_refused: bool, error: impl FnOnce() -> ApiError) -> Result<(), Halt> {
-    if is_refused { Err(error().into()) } else { Ok(()) }
-}
-
 #[inline]
 fn is_full(count: u64, max: i64) -> bool {
     max > 0 && count >= max as u64
@@ -86,7 +64,7 @@ pub(in crate::jetstream::stream) fn range_in(whole: &[u8], part: &[u8]) -> Range
 
 /// `size_max` is a `max_msg_size`.
 #[inline]
-pub(in crate::jetstream::stream) fn check_size(content: &Content<'_>, size_max: i32) -> Result<(), Halt> {
+pub(in crate::jetstream::stream) fn check_size(content: &Content<'_>, size_max: i32) -> Result<(), CommandError> {
     let size = content.headers.len() + content.payload.len();
     refuse_if(size_max >= 0 && size > size_max as usize, ApiError::message_too_large)?;
     refuse_if(content.headers.len() > headers::BLOCK_BYTES_MAX, ApiError::headers_too_large)?;
@@ -117,14 +95,14 @@ impl Stream {
         let outcome = if label.is_dry_run() { self.take::<true>(cx, message) } else { self.take::<false>(cx, message) };
         let verdict = match &outcome {
             Ok(Stored::New(_) | Stored::Counted(..)) => Verdict {
-                stream: self.config.name.clone(),
+                stream: self.state.config().name.clone(),
                 subject: Some(String::from_utf8_lossy(&self.intake.rename(subject)).into_owned()),
-                nointerest: self.matched.is_empty() && self.config.retention == Retention::Interest,
+                nointerest: self.matched.is_empty() && self.state.config().retention == Retention::Interest,
                 error: None,
             },
-            Ok(Stored::Duplicate(_)) => Verdict::refused(&self.config.name, "msgid is duplicate"),
-            Err(Halt::Refused(error)) => Verdict::refused(&self.config.name, &error.description),
-            Err(Halt::Wait) => return Err(Wait),
+            Ok(Stored::Duplicate(_)) => Verdict::refused(&self.state.config().name, "msgid is duplicate"),
+            Err(CommandError::Refused(error)) => Verdict::refused(&self.state.config().name, &error.description),
+            Err(CommandError::Wait) => return Err(Wait),
         };
         if !label.is_dry_run() || verdict.error.is_some() {
             self.confirm(cx, message, outcome)?;
@@ -138,7 +116,12 @@ impl Stream {
     }
 
     #[inline(always)]
-    fn confirm(&mut self, cx: &mut Context, message: &Message<'_>, outcome: Result<Stored, Halt>) -> Result<(), Wait> {
+    fn confirm(
+        &mut self,
+        cx: &mut Context,
+        message: &Message<'_>,
+        outcome: Result<Stored, CommandError>,
+    ) -> Result<(), Wait> {
         let ack = &mut cx.scratch[0];
         ack.clear();
         match outcome {
@@ -149,28 +132,32 @@ impl Stream {
                 [br#","val":""#, total.as_bytes(), br#""}"#].into_iter().for_each(|part| ack.extend_from_slice(part));
             }
             Ok(Stored::Duplicate(seq)) => self.pub_ack.write_duplicate(ack, seq.0),
-            Err(Halt::Refused(error)) => self.pub_ack.write_error(ack, &error),
-            Err(Halt::Wait) => return Err(Wait),
+            Err(CommandError::Refused(error)) => self.pub_ack.write_error(ack, &error),
+            Err(CommandError::Wait) => return Err(Wait),
         }
-        if !self.config.no_ack {
+        if !self.state.config().no_ack {
             let parts = Parts { destination: message.reply(), payload: ack, ..Parts::default() };
-            self.outbox.push(&mut cx.outputs, self.store.required(), OutputKind::Answer, parts);
+            self.outbox.push(&mut cx.outputs, self.state.store().required(), OutputKind::Answer, parts);
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn take<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, message: &Message<'_>) -> Result<Stored, Halt> {
+    fn take<const IS_DRY_RUN: bool>(
+        &mut self,
+        cx: &mut Context,
+        message: &Message<'_>,
+    ) -> Result<Stored, CommandError> {
         headers::check_reply(message.reply())?;
         let content =
             Content { subject: message.subject, headers: message.headers(), payload: message.payload(), id: 0..0 };
-        if self.config.retention == Retention::Interest {
+        if self.state.config().retention == Retention::Interest {
             self.refuse_unwanted_letter(&content)?;
         }
         if !self.intake.is_plain {
             return self.take_fully(cx, content, IS_DRY_RUN);
         }
-        check_size(&content, self.config.max_msg_size)?;
+        check_size(&content, self.state.config().max_msg_size)?;
         if content.headers.is_empty() {
             return self.keep::<IS_DRY_RUN>(cx, content);
         }
@@ -178,7 +165,7 @@ impl Stream {
         if guards.needs_rewrite || guards.has_directives {
             return self.take_fully(cx, content, IS_DRY_RUN);
         }
-        guards.check_stream(&self.config.name)?;
+        guards.check_stream(&self.state.config().name)?;
         self.check_sequences(content.subject, &guards, None)?;
         if let Some(original) = guards.msg_id.and_then(|id| self.original_of(cx, id)) {
             return Ok(Stored::Duplicate(original));
@@ -189,7 +176,7 @@ impl Stream {
     }
 
     #[inline(never)]
-    fn take_fully(&mut self, cx: &mut Context, content: Content<'_>, is_dry_run: bool) -> Result<Stored, Halt> {
+    fn take_fully(&mut self, cx: &mut Context, content: Content<'_>, is_dry_run: bool) -> Result<Stored, CommandError> {
         if !is_dry_run {
             return self.store_message(cx, content, Origin::Publisher);
         }
@@ -206,7 +193,7 @@ impl Stream {
         subject: &[u8],
         guards: &PublishHeaders<'_>,
         ahead: Option<&mut Ahead>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), CommandError> {
         let messages_ahead = ahead.as_ref().map_or(0, |ahead| ahead.messages);
         let lacks_sequence = guards.expected_last_subject.is_some() && guards.expected_last_subject_seq.is_none();
         refuse_if(lacks_sequence, ApiError::subject_sequence_missing)?;
@@ -215,7 +202,7 @@ impl Stream {
             refuse_if(last.0 != expected, || ApiError::wrong_last_sequence(last.0))?;
         }
         let Some(expected) = guards.expected_last_seq else { return Ok(()) };
-        let last = self.store.totals().last_seq.0 + messages_ahead;
+        let last = self.state.store().totals().last_seq.0 + messages_ahead;
         refuse_if(expected != last, || ApiError::wrong_last_sequence(last))?;
         refuse_if(messages_ahead > 0, ApiError::guard_overtaken)
     }
@@ -225,14 +212,14 @@ impl Stream {
         own: &[u8],
         other: Option<&[u8]>,
         ahead: Option<&mut Ahead>,
-    ) -> Result<StreamSeq, Halt> {
+    ) -> Result<StreamSeq, CommandError> {
         let is_overtaken = ahead.as_ref().is_some_and(|ahead| ahead.subjects.contains_key(other.unwrap_or(own)));
         refuse_if(is_overtaken, ApiError::guard_overtaken)?;
         Ok(match (other, ahead) {
             (Some(filter), _) if !subject::is_valid_filter(filter) => StreamSeq::NONE,
             (Some(filter), None) if !subject::is_valid_literal(filter) => self.last_matching(&Filter::new([filter]))?,
             (Some(filter), Some(ahead)) if !subject::is_valid_literal(filter) => {
-                let found = self.store.last_matching(&mut ahead.search, &Filter::new([filter]))?;
+                let found = self.state.store_mut().last_matching(&mut ahead.search, &Filter::new([filter]))?;
                 found.map_or(StreamSeq::NONE, |found| found.entry.seq)
             }
             _ => self.last_seq_of(other.unwrap_or(own))?,
@@ -241,7 +228,7 @@ impl Stream {
 
     #[inline]
     pub(super) fn last_on(&mut self, subject: &[u8]) -> Result<Option<Found>, Wait> {
-        self.store.find_subject(subject).map_or(Ok(None), |id| self.store.last_of(id))
+        self.state.store().find_subject(subject).map_or(Ok(None), |id| self.state.store_mut().last_of(id))
     }
 
     #[inline]
@@ -252,14 +239,14 @@ impl Stream {
     /// The message that had this id within the duplicate window.
     #[inline]
     pub(super) fn original_of(&self, cx: &Context, id: &[u8]) -> Option<StreamSeq> {
-        let window = self.config.duplicate_window;
-        let is_recent = |seq, time| self.agenda.ages.start(seq, time) > cx.time_of_day() - window;
-        self.store.seq_of_id(id, is_recent).filter(|_| window > Nanos::ZERO)
+        let window = self.state.config().duplicate_window;
+        let is_recent = |seq, time| self.state.age_start(seq, time) > cx.time_of_day() - window;
+        self.state.store().seq_of_id(id, is_recent).filter(|_| window > Nanos::ZERO)
     }
 
     #[inline]
-    pub(super) fn check_last_id(&self, guards: &PublishHeaders<'_>) -> Result<(), Halt> {
-        let last_id = self.store.last_id();
+    pub(super) fn check_last_id(&self, guards: &PublishHeaders<'_>) -> Result<(), CommandError> {
+        let last_id = self.state.store().last_id();
         let is_other_id = guards.expected_last_msg_id.is_some_and(|id| id != last_id);
         refuse_if(is_other_id, || ApiError::wrong_last_msg_id(String::from_utf8_lossy(last_id)))
     }
@@ -270,7 +257,7 @@ impl Stream {
             self.stage = Stage::FindingLast(Default::default());
         }
         if let Stage::FindingLast(search) = &mut self.stage {
-            let found = self.store.last_matching(search, filter)?;
+            let found = self.state.store_mut().last_matching(search, filter)?;
             self.stage = Stage::Found(found.map_or(StreamSeq::NONE, |found| found.entry.seq));
         }
         let Stage::Found(seq) = self.stage else { unreachable!("a command searches before its other stages") };
@@ -278,46 +265,50 @@ impl Stream {
     }
 
     #[inline]
-    fn keep<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, Halt> {
+    fn keep<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, CommandError> {
         self.check_publish_quotas(cx, Candidate { content: &content, rollup: None, ahead: None })?;
         let subject = self.check_space(&content, Room::Own)?;
         if IS_DRY_RUN {
             return Ok(Stored::New(StreamSeq::NONE));
         }
-        self.store.admit(cx.now, content.len())?.map_err(ApiError::store_failed)?;
+        self.state.store_mut().admit(cx.now, content.len())?.map_err(ApiError::store_failed)?;
         if self.is_unwanted() {
-            return Ok(Stored::New(self.store.skip(cx.time_of_day(), content.id())));
+            return Ok(Stored::New(self.state.store_mut().skip(cx.time_of_day(), content.id())));
         }
         self.put(cx.time_of_day(), content, subject, None);
-        Ok(Stored::New(self.store.totals().last_seq))
+        Ok(Stored::New(self.state.store().totals().last_seq))
     }
 
     /// Whether the message whose consumers are `matched` only uses up a sequence.
     #[inline]
     pub(in crate::jetstream::stream) fn is_unwanted(&self) -> bool {
-        self.matched.is_empty() && self.config.retention == Retention::Interest
+        self.matched.is_empty() && self.state.config().retention == Retention::Interest
     }
 
     /// Returns the message's subject if the store knows it, and leaves its consumers in `matched`.
     #[inline(always)]
-    pub(super) fn check_space(&mut self, content: &Content<'_>, room: Room<'_>) -> Result<Option<SubjectId>, Halt> {
+    pub(super) fn check_space(
+        &mut self,
+        content: &Content<'_>,
+        room: Room<'_>,
+    ) -> Result<Option<SubjectId>, CommandError> {
         let (messages_ahead, bytes_ahead) =
             if let Room::After(it, _) = room { (it.messages, it.bytes) } else { (0, 0) };
-        let size = bytes_ahead + self.store.size_of(content.len(), !content.headers.is_empty());
-        self.consumers.matching(content.subject, &mut self.matched);
-        let subject = self.store.find_subject(content.subject);
-        if self.config.discard == Discard::New && !self.is_unwanted() {
+        let size = bytes_ahead + self.state.store().size_of(content.len(), !content.headers.is_empty());
+        self.state.consumers_mut().matching(content.subject, &mut self.matched);
+        let subject = self.state.store().find_subject(content.subject);
+        if self.state.config().discard == Discard::New && !self.is_unwanted() {
             match room {
                 Room::Own | Room::ForRollup => self.check_room(subject, size, matches!(room, Room::ForRollup))?,
                 Room::After(ahead, is_rollup) => {
                     let earlier = ahead.subjects.get(content.subject).map_or(0, |it| it.messages);
-                    let count = earlier + subject.map_or(0, |id| self.store.count_of(id));
+                    let count = earlier + subject.map_or(0, |id| self.state.store().count_of(id));
                     self.check_room_of_group(messages_ahead, size, if is_rollup { 0 } else { count })?;
                 }
             }
         }
         let is_one_too_many =
-            subject.is_none() && self.store.subject_count() + messages_ahead >= SubjectId::COUNT_MAX.into();
+            subject.is_none() && self.state.store().subject_count() + messages_ahead >= SubjectId::COUNT_MAX.into();
         refuse_if(is_one_too_many, || ApiError::store_failed("too many subjects"))?;
         Ok(subject)
     }
@@ -332,40 +323,40 @@ impl Stream {
         place: Option<(StreamSeq, Timestamp)>,
     ) {
         // If a torn write kept this message and not the removals that made room for it, limits would take others.
-        if std::mem::take(&mut self.has_made_room) {
-            self.store.flush_removed();
+        if self.cleanup.take_has_made_room() {
+            self.state.store_mut().flush_removed();
         }
         let (seq, subject) = match place {
-            None => self.store.append(now, content, subject),
-            Some((seq, time)) => (seq, self.store.append_at(seq, time, content, subject)),
+            None => self.state.store_mut().append(now, content, subject),
+            Some((seq, time)) => (seq, self.state.store_mut().append_at(seq, time, content, subject)),
         };
-        self.consumers.handle_added(&self.matched, seq);
-        self.backlog.note_added(&self.config, subject);
+        self.state.consumers_mut().handle_added(&self.matched, seq);
+        self.cleanup.note_added(self.state.config(), subject);
     }
 
     /// As in nats-server, nothing gives way to a group. `bytes` includes the message, and the two counts do not.
-    fn check_room_of_group(&self, messages: u64, bytes: u64, of_subject: u64) -> Result<(), Halt> {
-        let (config, totals) = (&self.config, self.store.totals());
+    fn check_room_of_group(&self, messages: u64, bytes: u64, of_subject: u64) -> Result<(), CommandError> {
+        let (config, totals) = (self.state.config(), self.state.store().totals());
         refuse_if(is_full(totals.messages + messages, config.max_msgs), ApiError::max_msgs_reached)?;
-        refuse_if(totals.bytes + bytes > self.bytes_max, ApiError::max_bytes_reached)?;
+        refuse_if(totals.bytes + bytes > self.intake.bytes_max, ApiError::max_bytes_reached)?;
         let is_refused = config.discard_new_per_subject && is_full(of_subject, config.max_msgs_per_subject);
         refuse_if(is_refused, ApiError::max_msgs_per_subject_reached)
     }
 
     /// Under `discard: new`, only a subject's own oldest message may give way.
-    fn check_room(&mut self, subject: Option<SubjectId>, size: u64, is_rollup: bool) -> Result<(), Halt> {
-        let (config, totals) = (&self.config, *self.store.totals());
-        let replacing = subject.filter(|&id| is_full(self.store.count_of(id), config.max_msgs_per_subject));
+    fn check_room(&mut self, subject: Option<SubjectId>, size: u64, is_rollup: bool) -> Result<(), CommandError> {
+        let (config, totals) = (self.state.config(), *self.state.store().totals());
+        let replacing = subject.filter(|&id| is_full(self.state.store().count_of(id), config.max_msgs_per_subject));
         let is_refused = replacing.is_some() && config.discard_new_per_subject && !is_rollup;
         refuse_if(is_refused, ApiError::max_msgs_per_subject_reached)?;
         refuse_if(replacing.is_none() && is_full(totals.messages, config.max_msgs), ApiError::max_msgs_reached)?;
-        if totals.bytes + size <= self.bytes_max {
+        if totals.bytes + size <= self.intake.bytes_max {
             return Ok(());
         }
-        let oldest = replacing.map_or(Ok(None), |id| self.store.first_of(id))?;
-        let freed = oldest.map_or(0, |oldest| self.store.size_of_entry(&oldest.entry));
+        let oldest = replacing.map_or(Ok(None), |id| self.state.store_mut().first_of(id))?;
+        let freed = oldest.map_or(0, |oldest| self.state.store().size_of_entry(&oldest.entry));
         // A bucket that is over a lowered limit must still take what shrinks it, such as a key's deletion.
         let is_growth = size > freed;
-        refuse_if(is_growth && totals.bytes + size - freed > self.bytes_max, ApiError::max_bytes_reached)
+        refuse_if(is_growth && totals.bytes + size - freed > self.intake.bytes_max, ApiError::max_bytes_reached)
     }
 }

@@ -3,12 +3,13 @@
 //! A publish counts for what it adds, less what it removes through a rollup or the stream's own limits. One that leaves
 //! its stream no larger is never refused, so a stream that has reached a limit goes on dropping its oldest messages.
 
-use super::{Ahead, Halt, Stream, refuse_if};
+use super::{Ahead, Stream};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::api::message::directives::Rollup;
 use crate::jetstream::api::{ApiError, Discard, Storage};
 use crate::jetstream::catalog::memory_limit::Pressure;
 use crate::jetstream::context::Context;
+use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::store::{Content, Filter, MatchScan, Store, SubjectId, Totals, Wait, cost};
 
 /// The stored messages that a publish would remove.
@@ -91,10 +92,12 @@ impl Stream {
         &mut self,
         cx: &Context,
         candidate: Candidate<'_>,
-    ) -> Result<u64, Halt> {
+    ) -> Result<u64, CommandError> {
         let Candidate { content, ahead, .. } = candidate;
-        let (storage, reported, held) = (self.config.storage, self.reported.stored_bytes, self.store.totals().bytes);
-        let added = ahead.map_or(0, |it| it.bytes) + self.store.size_of(content.len(), !content.headers.is_empty());
+        let (storage, reported, held) =
+            (self.state.config().storage, self.reported.stored_bytes, self.state.store().totals().bytes);
+        let added =
+            ahead.map_or(0, |it| it.bytes) + self.state.store().size_of(content.len(), !content.headers.is_empty());
         let pressure = self.memory_pressure(cx);
         refuse_if(pressure == Pressure::Beyond, ApiError::insufficient_resources)?;
         // As in nats-server, the server takes the message that crosses its limit, and an account does not.
@@ -111,8 +114,8 @@ impl Stream {
 
     #[inline]
     pub(in crate::jetstream::stream) fn memory_pressure(&self, cx: &Context) -> Pressure {
-        match self.config.storage {
-            Storage::Memory => cx.limits.memory.pressure(self.reported.memory_bytes, self.store.memory_bytes()),
+        match self.state.config().storage {
+            Storage::Memory => cx.limits.memory.pressure(self.reported.memory_bytes, self.state.store().memory_bytes()),
             Storage::File => Pressure::Below,
         }
     }
@@ -125,25 +128,26 @@ impl Stream {
         added: u64,
         bytes_max: u64,
         refusal: fn() -> ApiError,
-    ) -> Result<u64, Halt> {
-        let drops_oldest = self.config.discard == Discard::Old;
+    ) -> Result<u64, CommandError> {
+        let drops_oldest = self.state.config().discard == Discard::Old;
         // A message beyond the stream's own limit would push out all others, and then itself.
-        refuse_if(drops_oldest && added > self.bytes_max, refusal)?;
-        if drops_oldest && self.bytes_max <= bytes_max {
+        refuse_if(drops_oldest && added > self.intake.bytes_max, refusal)?;
+        if drops_oldest && self.intake.bytes_max <= bytes_max {
             return Ok(0);
         }
-        let totals = *self.store.totals();
+        let totals = *self.state.store().totals();
         let excess = (totals.bytes + added).saturating_sub(bytes_max);
         let (messages_ahead, replaced_ahead) = candidate.ahead.map_or((0, 0), |it| (it.messages, it.replaced_bytes));
         let replaced = self.replaced_bytes(candidate, excess.saturating_sub(replaced_ahead))?;
         let mut removed = replaced_ahead + replaced;
         if removed == 0 && drops_oldest {
-            let messages_max = u64::try_from(self.config.max_msgs).ok().filter(|&max| max > 0).unwrap_or(u64::MAX);
+            let messages_max =
+                u64::try_from(self.state.config().max_msgs).ok().filter(|&max| max > 0).unwrap_or(u64::MAX);
             let oldest = Displaced::Oldest {
                 messages: (totals.messages + messages_ahead + 1).saturating_sub(messages_max),
-                bytes: (totals.bytes + added).saturating_sub(self.bytes_max),
+                bytes: (totals.bytes + added).saturating_sub(self.intake.bytes_max),
             };
-            removed = self.intake.displacement.measure(&self.store, oldest, excess)?;
+            removed = self.intake.displacement.measure(self.state.store(), oldest, excess)?;
         }
         refuse_if(removed < excess, refusal)?;
         Ok(replaced)
@@ -156,17 +160,21 @@ impl Stream {
         if ahead.is_some_and(|ahead| ahead.has_rolled_up_others || ahead.subjects.contains_key(content.subject)) {
             return Ok(0);
         }
-        let per_subject_max = self.config.max_msgs_per_subject;
-        match (rollup, self.store.find_subject(content.subject)) {
-            (Some(Rollup::All), _) => Ok(self.store.totals().bytes),
+        let per_subject_max = self.state.config().max_msgs_per_subject;
+        match (rollup, self.state.store().find_subject(content.subject)) {
+            (Some(Rollup::All), _) => Ok(self.state.store().totals().bytes),
             (Some(Rollup::Matching), _) if ahead.is_none_or(|ahead| ahead.messages == 0) => {
-                self.intake.displacement.measure_matching(&self.store, content.subject, bytes_enough)
+                self.intake.displacement.measure_matching(self.state.store(), content.subject, bytes_enough)
             }
             (Some(Rollup::Subject), Some(id)) => {
-                self.intake.displacement.measure(&self.store, Displaced::Subject(id), bytes_enough)
+                self.intake.displacement.measure(self.state.store(), Displaced::Subject(id), bytes_enough)
             }
-            (None, Some(id)) if per_subject_max > 0 && self.store.count_of(id) >= per_subject_max as u64 => {
-                Ok(self.store.first_of(id)?.map_or(0, |oldest| self.store.size_of_entry(&oldest.entry)))
+            (None, Some(id)) if per_subject_max > 0 && self.state.store().count_of(id) >= per_subject_max as u64 => {
+                Ok(self
+                    .state
+                    .store_mut()
+                    .first_of(id)?
+                    .map_or(0, |oldest| self.state.store().size_of_entry(&oldest.entry)))
             }
             _ => Ok(0),
         }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::POSITION;
+use super::note_kind::POSITION;
 use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::SOURCES_MAX;
 use crate::jetstream::api::message::source_wire::{self, Label, LastCopied, SourceKey};
@@ -305,7 +305,7 @@ impl History {
     }
 
     /// Returns what writes the note of it.
-    pub fn set_position(&mut self, key: SourceKey, position: &Position) -> impl FnOnce(&mut Vec<u8>) {
+    pub fn set_position(&mut self, key: SourceKey, position: &Position) -> impl Fn(&mut Vec<u8>) {
         let record = self.records.entry(key).or_default();
         record.position.span = position.span;
         record.position.identity.clone_from(&position.identity);

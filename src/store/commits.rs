@@ -1,0 +1,121 @@
+//! How far a store's changes have come. Each belongs to a commit, which passes three stages.
+//!
+//! | Stage | Means | Reached by |
+//! | --- | --- | --- |
+//! | Staged | The change is in memory | [`Store::covering`] |
+//! | Written | This store's disk has it, as far as its [`Durability`](super::Durability) asks | [`Store::written`] |
+//! | Committed | It is written, and whoever takes the store's effects has confirmed them | [`Store::committed`] |
+//!
+//! Whatever cannot be taken back waits until its commit is committed: an output, a checkpoint with the segments that it
+//! frees, and an erasure. A store whose effects nobody takes has nobody to wait for, so what it has written is committed.
+
+use super::Store;
+use super::effect::{Effect, EffectBatch};
+use super::log::CommitId;
+use super::recorder::Recorder;
+
+impl Store {
+    /// Makes [`Store::required`] cover every change so far. An append or a skip does so by itself.
+    #[inline]
+    pub fn require(&mut self) {
+        if let Some(log) = self.log_mut() {
+            log.require();
+        }
+    }
+
+    /// Has every change so far written soon, without requiring it.
+    pub fn hurry(&mut self) {
+        if let Some(log) = self.log_mut() {
+            log.hurry();
+        }
+    }
+
+    /// Whether the log has changes that no commit has taken yet.
+    pub fn has_staged(&self) -> bool {
+        self.files().is_some_and(|files| files.log.has_staged())
+    }
+
+    /// The commit that will cover every change so far.
+    #[inline]
+    pub fn covering(&self) -> CommitId {
+        match self.files() {
+            Some(files) => files.log.covering(),
+            None => self.recorder.as_deref().map_or(CommitId::default(), Recorder::covering),
+        }
+    }
+
+    /// The commit that an output which is made now must wait for.
+    #[inline]
+    pub fn required(&self) -> CommitId {
+        self.files().map_or_else(|| self.covering(), |files| files.log.required())
+    }
+
+    /// The last commit that this store has written. It may yet be taken back.
+    #[inline]
+    pub fn written(&self) -> CommitId {
+        match self.files() {
+            Some(files) => files.log.written(),
+            None => self.recorder.as_deref().map_or(CommitId::default(), Recorder::last_sealed),
+        }
+    }
+
+    /// The last commit that will never be taken back, and so may be shown to clients.
+    #[inline]
+    pub fn committed(&self) -> CommitId {
+        self.recorder.as_ref().map_or(self.written(), |recorder| recorder.committed(self.written()))
+    }
+
+    /// From now on every change comes out of [`Store::poll_effects`], and is committed only after
+    /// [`Store::confirm_effects`]. No group may be open.
+    pub fn record_effects(&mut self) {
+        self.recorder = Some(Box::default());
+    }
+
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.recorder.is_some()
+    }
+
+    /// The next batch of effects. It may come before this store has written it.
+    #[inline]
+    pub fn poll_effects(&mut self) -> Option<EffectBatch> {
+        self.recorder.as_mut()?.poll_batch()
+    }
+
+    /// Says that the batches up to the one of this number are safe with whoever took them.
+    pub fn confirm_effects(&mut self, number: u64) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.confirm(number);
+        }
+    }
+
+    /// Whether the store has changed since its last batch of effects.
+    pub fn has_unsealed_effects(&self) -> bool {
+        self.recorder.as_deref().is_some_and(Recorder::has_open)
+    }
+
+    /// `effect` is called only if somebody takes the store's effects.
+    #[inline]
+    pub(super) fn record<'a>(&mut self, effect: impl FnOnce() -> Effect<'a>) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record(&effect());
+        }
+    }
+
+    /// Makes a batch of the effects that no commit of the log is going to take: all those of a store in memory, and
+    /// those that a file store does not log.
+    #[inline]
+    pub(super) fn seal_unlogged_effects(&mut self) {
+        if self.recorder.is_some() && !self.has_staged() {
+            let commit = self.files().map_or(self.covering(), |files| files.log.staging());
+            self.seal_effects(commit);
+        }
+    }
+
+    pub(super) fn seal_effects(&mut self, commit: CommitId) {
+        let log_end = self.files().map(|files| files.log.position());
+        if let Some(recorder) = &mut self.recorder {
+            recorder.seal(commit, log_end);
+        }
+    }
+}
