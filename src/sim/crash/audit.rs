@@ -4,7 +4,7 @@
 
 use super::model::Model;
 use super::ops::{ConsumerView, StreamView};
-use super::state::{Change, Consumer, SLOTS, Serial, State};
+use super::state::{Change, Consumer, Progress, SLOTS, Serial, State};
 
 /// How many of the journal's changes must have survived.
 #[derive(Debug, Clone, Copy, Default)]
@@ -84,10 +84,20 @@ impl Model {
                 (it.config.version, it.delivered_seq, it.deliveries)
                     == (view.version, view.delivered_seq, view.deliveries)
             })?;
-            (consumer.pending.keys().filter(|&&seq| found.has(seq)).count() == view.num_ack_pending)
-                .then(|| consumer.clone())
+            let consumer = self.restarted_consumer(consumer.clone(), found);
+            let counts = (consumer.pending.len(), consumer.num_redelivered());
+            (counts == (view.num_ack_pending, view.num_redelivered)).then_some(consumer)
         });
         Some(consumer.unwrap_or_else(|| self.fail(&format!("the progress of consumer {slot}"), found, floor)))
+    }
+
+    /// What a consumer becomes once it has forgotten the messages that are gone, and its overdue timers have fired.
+    fn restarted_consumer(&self, mut consumer: Consumer, found: &Found) -> Consumer {
+        let gone: Vec<_> = consumer.unacked().filter(|&seq| !found.has(seq)).collect();
+        gone.into_iter().for_each(|seq| consumer.advance(Progress::Settled(seq)));
+        consumer.out_of_deliveries(self.epoch).into_iter().for_each(|seq| consumer.advance(Progress::Exhausted(seq)));
+        consumer.pending.values_mut().for_each(|pending| pending.may_be_naked = true);
+        consumer
     }
 
     /// What a state becomes once the broker has caught up with its limits, if that is what was found.
@@ -117,8 +127,6 @@ impl Model {
         for slot in 0..SLOTS {
             let Some(mut consumer) = state.consumers[slot].take() else { continue };
             consumer.latest = state.latest(consumer.config.filter, consumer.latest_until);
-            consumer.pending.retain(|seq, _| state.messages.contains_key(seq));
-            consumer.pending.values_mut().for_each(|pending| pending.may_be_naked = true);
             state.consumers[slot] = Some(consumer);
         }
         let is_it = (0..SLOTS).all(|slot| state.consumer_view(slot) == found.consumers[slot]);

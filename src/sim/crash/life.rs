@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::machine::Machine;
 use super::run::Run;
-use super::stats::CrashPoint;
+use super::state::{Change, Progress};
+use super::stats::{CrashPoint, event};
 use super::tester::Tester;
 use super::{EPOCH, STEPS_AT_ONCE_MAX, wire};
 use crate::sim::disk::{Image, TOTAL_BYTES};
@@ -96,8 +97,12 @@ impl<'a> Life<'a> {
         conditions.full_until = is_filled.then_some(Duration::MAX);
         for tester in &mut run.testers {
             let login = tester.account.as_ref().map(|name| format!(r#","user":"{name}","pass":"pw""#));
-            let client = machine.world.connect(&login.unwrap_or_default());
-            machine.world.clients[client].send(&format!("SUB {} 1\r\n", wire::inbox(&tester.name)));
+            // A stream that fails does not show in which order it took the requests of several clients.
+            let count = if will_fail { 1 } else { [1, 2, 3, 3][rng.usize(..4)] };
+            let first = machine.world.clients.len();
+            (0..count).for_each(|_| _ = machine.world.connect(login.as_deref().unwrap_or_default()));
+            machine.world.clients[first].send(&wire::subscribe_to_inbox(&tester.name));
+            tester.connections = first..first + count;
             tester.window = if budget > 1000 { 200 } else { [1, 3, 8, 30][rng.usize(..4)] };
             tester.workload.begin_life(budget);
         }
@@ -123,6 +128,9 @@ impl<'a> Life<'a> {
                 self.pass_time();
             }
         }
+        let changes = self.run.testers.iter().flat_map(|tester| &tester.model.journal);
+        let exhausted = changes.filter(|(_, it)| matches!(it, Change::Progressed(_, Progress::Exhausted(_)))).count();
+        self.run.stats.count(event::OUT_OF_DELIVERIES, exhausted);
         let stopped = self.run.testers.iter().filter(|tester| tester.has_stopped_stream()).count();
         self.run.stats.count("streams stopped by a failed write or sync", stopped);
         let mut device = self.machine.disk.device();
@@ -133,11 +141,12 @@ impl<'a> Life<'a> {
     fn read_replies(&mut self) {
         let Run { testers, conditions, stats, .. } = &mut *self.run;
         conditions.has_failed = self.machine.disk.device().failures > 0;
-        for (tester, client) in testers.iter_mut().zip(&mut self.machine.world.clients) {
+        for (index, client) in self.machine.world.clients.iter_mut().enumerate() {
+            let tester = testers.iter_mut().find(|it| it.connections.contains(&index)).expect("a tester opened it");
             assert!(!client.is_closed(), "the broker closed the connection of {}", tester.name);
             let mut unread = &client.received[..];
             while let Some(received) = wire::read(&mut unread) {
-                tester.receive(received, conditions, &self.machine.disk);
+                tester.receive(received, conditions, &self.machine.disk, stats);
             }
             let len = client.received.len() - unread.len();
             if len > 0 {
@@ -201,10 +210,10 @@ impl<'a> Life<'a> {
         };
         let count = testers.len();
         for index in (start..start + count).map(|index| index % count) {
-            let (tester, client) = (&mut testers[index], &mut self.machine.world.clients[index]);
-            tester.send_requests(client, conditions, &mut allowed);
+            let (tester, clients) = (&mut testers[index], &mut self.machine.world.clients);
+            tester.send_requests(clients, conditions, &mut allowed);
             if allowed == 0 && needs_idle || conditions.will_fail && conditions.has_failed {
-                tester.flush(client, conditions);
+                tester.flush(clients, conditions);
             }
         }
         if self.budget > kept + allowed {
@@ -227,6 +236,7 @@ impl<'a> Life<'a> {
                 for tester in &mut run.testers {
                     (tester.resume_at, tester.model.now) = (start, start);
                     tester.model.enforce_limits();
+                    tester.model.enforce_max_deliver();
                 }
             }
             Event::Fill => {
@@ -293,16 +303,16 @@ impl<'a> Life<'a> {
         }
         let overdue = testers
             .iter()
-            .filter_map(|tester| Some((tester.waiting_since()? + ANSWER_TIMEOUT, tester)))
+            .filter_map(|tester| Some((tester.waiting_since(conditions)? + ANSWER_TIMEOUT, tester)))
             .min_by_key(|it| it.0);
         if let Some((_, tester)) = overdue.filter(|(at, _)| *at <= now) {
             // Another program has taken the space that the store gave up for its deletes.
             let mut device = self.machine.disk.device();
             let is_excused = device.now.is_filled() && !device.now.has_file("reserve");
-            assert!(is_excused, "{} has had no answer to {:?}", tester.name, tester.unanswered());
+            assert!(is_excused, "{} waits in vain for {}", tester.name, tester.describe_wait(conditions));
             device.now.free();
             conditions.full_until = Some(now + SPACE_NOTICED_WITHIN);
-            testers.iter_mut().for_each(|tester| tester.wait_anew(now));
+            testers.iter_mut().for_each(|tester| tester.restart_timeouts(now));
             return self.run.stats.count("waits for space after the reserve was spent", 1);
         }
         let resumptions = testers.iter().map(|tester| tester.resume_at).filter(|&at| at > now);

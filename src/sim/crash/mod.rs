@@ -1,8 +1,11 @@
 //! Crashes JetStream over and over, and checks the promises of its store. A seed decides everything.
 //!
-//! Each stream has one client, which predicts every answer from a model and keeps a journal of the model's changes.
-//! In a quarter of the seeds each has an account of its own, and all their streams have one name.
-//! After a crash the stream must be as it was at some point of that journal, no earlier than what was confirmed.
+//! A *life* is one broker from its start to its crash, and a seed runs many lives on one simulated disk.
+//!
+//! In the main workload each stream has a *tester*, which drives a few clients, predicts every answer from a model and
+//! keeps a journal of the model's changes. After a crash the *audit* requires the stream to be as it was at some point of
+//! that journal, no earlier than what was confirmed. In a quarter of the seeds each tester has an account of its own,
+//! and all their streams have one name. The other workloads are in `features`.
 
 mod audit;
 mod features;

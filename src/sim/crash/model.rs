@@ -1,5 +1,6 @@
 //! The rules of one stream: what it must answer, and what each request does. It shares no code with the broker.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -26,9 +27,15 @@ impl State {
     }
 
     pub fn consumer_view(&self, slot: usize) -> Option<ConsumerView> {
-        let Consumer { config, delivered_seq, deliveries, ref pending, .. } = *self.consumers[slot].as_ref()?;
-        let (num_ack_pending, num_pending) = (pending.len(), self.undelivered(slot).count());
-        Some(ConsumerView { version: config.version, delivered_seq, deliveries, num_ack_pending, num_pending })
+        let consumer = self.consumers[slot].as_ref()?;
+        Some(ConsumerView {
+            version: consumer.config.version,
+            delivered_seq: consumer.delivered_seq,
+            deliveries: consumer.deliveries,
+            num_ack_pending: consumer.pending.len(),
+            num_redelivered: consumer.num_redelivered(),
+            num_pending: self.undelivered(slot).count(),
+        })
     }
 
     fn message(&self, seq: u64) -> Option<Message> {
@@ -73,7 +80,19 @@ impl State {
             Start::At(seq) => seq,
             Start::LastPerSubject => latest.first().copied().unwrap_or(0),
         });
-        Consumer { config, delivered_seq: start - 1, deliveries: 0, pending: Default::default(), latest_until, latest }
+        let (pending, exhausted) = Default::default();
+        Consumer { config, delivered_seq: start - 1, deliveries: 0, pending, exhausted, latest_until, latest }
+    }
+
+    /// The error for an update that changes a fixed setting.
+    fn refusal_of_update(&self, op: &Op) -> Option<u64> {
+        match op {
+            Op::Update(new) => (new.is_in_memory != self.config?.is_in_memory).then_some(code::INVALID_CONFIG),
+            Op::PutConsumer(slot, new) => {
+                (new.acks != self.consumers[*slot].as_ref()?.config.acks).then_some(code::CONSUMER_REFUSED)
+            }
+            _ => None,
+        }
     }
 }
 
@@ -81,6 +100,9 @@ impl Model {
     /// The answer to a request, if the disk gives no trouble.
     pub fn expect(&self, op: &Op) -> Answer {
         let state = &self.state;
+        if let Some(code) = state.refusal_of_update(op) {
+            return Answer::Refused(code);
+        }
         match *op {
             Op::Create(_) => Answer::Done,
             _ if state.config.is_none() => Answer::Refused(code::NO_STREAM),
@@ -96,12 +118,14 @@ impl Model {
             }
             Op::Remove { seq, .. } if !state.messages.contains_key(&seq) => Answer::Refused(code::NO_SEQUENCE),
             Op::Purge { filter, extent } => Answer::Purged(state.purged(filter, extent).len()),
-            Op::PutConsumer(slot, config) => {
-                let mut after = state.clone();
-                after.apply(&self.change_for_put(slot, config));
-                after.consumer_view(slot).map_or(Answer::Done, Answer::Consumer)
+            Op::PutConsumer(slot, _) => {
+                let mut after = Self { state: state.clone(), epoch: self.epoch, ..Self::default() };
+                after.carry_out(op);
+                after.state.consumer_view(slot).map_or(Answer::Done, Answer::Consumer)
             }
-            Op::Consumers => Answer::Consumers(std::array::from_fn(|slot| state.consumer_view(slot))),
+            Op::Consumers | Op::Subscribe(_) | Op::Unsubscribe(_) => {
+                Answer::Consumers(std::array::from_fn(|slot| state.consumer_view(slot)))
+            }
             Op::Update(_)
             | Op::Delete
             | Op::Remove { .. }
@@ -134,6 +158,9 @@ impl Model {
 
     /// Does what the answer to a request confirms. [`Model::enforce_limits`] must follow.
     pub fn carry_out(&mut self, op: &Op) {
+        if self.state.refusal_of_update(op).is_some() {
+            return;
+        }
         match *op {
             Op::Create(config) | Op::Update(config) => self.change(Change::Configured(config)),
             Op::Delete => self.change(Change::Deleted),
@@ -155,20 +182,26 @@ impl Model {
                     }
                 }
             }
-            Op::PutConsumer(slot, config) => self.change(self.change_for_put(slot, config)),
+            Op::PutConsumer(slot, config) => {
+                self.change(self.change_for_put(slot, config));
+                self.enforce_max_deliver();
+            }
             Op::DeleteConsumer(slot) => self.change(Change::ConsumerDeleted(slot)),
             Op::Ack { slot, seq, kind: AckKind::Nak, .. } => {
-                self.change(Change::Progressed(slot, Progress::Naked(seq)))
+                self.change(Change::Progressed(slot, Progress::Naked(seq)));
+                self.enforce_max_deliver();
             }
             Op::Ack { slot, seq, .. } => {
                 let consumer = self.state.consumer(slot);
                 let from = if consumer.config.acks == Acks::All { 0 } else { seq };
-                for seq in consumer.pending.range(from..=seq).map(|(&seq, _)| seq).collect::<Vec<_>>() {
+                let acked: BTreeSet<_> = consumer.unacked().filter(|it| (from..=seq).contains(it)).collect();
+                for seq in acked {
                     self.change(Change::Progressed(slot, Progress::Settled(seq)));
                     self.release(seq);
                 }
             }
-            Op::Publish(_) | Op::Remove { .. } | Op::Info | Op::Get { .. } | Op::Consumers | Op::Pull { .. } => {}
+            Op::Publish(_) | Op::Remove { .. } | Op::Info | Op::Get { .. } => {}
+            Op::Consumers | Op::Subscribe(_) | Op::Unsubscribe(_) | Op::Pull { .. } => {}
         }
     }
 
@@ -178,18 +211,26 @@ impl Model {
         }
     }
 
-    /// Returns whether there was anything to remove.
-    pub fn sweep(&mut self) -> bool {
-        let unneeded = self.state.unneeded();
-        unneeded.iter().for_each(|&seq| self.change(Change::Removed(seq)));
-        !unneeded.is_empty()
+    /// Gives up the messages whose last delivery was refused, or has timed out in an earlier epoch.
+    pub fn enforce_max_deliver(&mut self) {
+        for slot in 0..self.state.consumers.len() {
+            let spent = self.state.consumers[slot].as_ref().map(|consumer| consumer.out_of_deliveries(self.epoch));
+            spent.into_iter().flatten().for_each(|seq| self.change(Change::Progressed(slot, Progress::Exhausted(seq))));
+        }
+    }
+
+    /// Removes from an interest stream what no consumer needs.
+    pub fn sweep(&mut self) {
+        self.state.unneeded().into_iter().for_each(|seq| self.change(Change::Removed(seq)));
     }
 
     /// What a consumer may deliver now, if it is to be this message.
     pub fn expect_delivery(&self, slot: usize, seq: u64) -> Option<Delivery> {
         let (consumer, mut undelivered) = (self.state.consumer(slot), self.state.undelivered(slot));
         let deliveries = match consumer.pending.get(&seq) {
-            Some(it) if it.is_naked || it.may_be_naked || it.epoch < self.epoch => it.deliveries + 1,
+            Some(it) if (it.is_due(self.epoch) || it.may_be_naked) && consumer.has_deliveries_left(it) => {
+                it.deliveries + 1
+            }
             None if !self.is_at_pending_limit(slot) && undelivered.next() == Some(seq) => 1,
             _ => return None,
         };
@@ -202,10 +243,11 @@ impl Model {
         consumer.config.max_pending.is_some_and(|max| consumer.pending.len() >= max)
     }
 
-    /// A message that a consumer must deliver before it says that it has none.
+    /// A message that a consumer must deliver if it has a reader.
     pub fn owed(&self, slot: usize) -> Option<u64> {
-        let due = self.state.consumer(slot).pending.iter().find(|(_, it)| it.is_naked || it.epoch < self.epoch);
-        due.map(|(&seq, _)| seq).or_else(|| self.state.undelivered(slot).next())
+        let due = self.state.consumer(slot).pending.iter().find(|(_, it)| it.is_due(self.epoch));
+        let new = || self.state.undelivered(slot).next().filter(|_| !self.is_at_pending_limit(slot));
+        due.map(|(&seq, _)| seq).or_else(new)
     }
 
     pub fn deliver(&mut self, slot: usize, seq: u64) {

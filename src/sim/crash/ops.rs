@@ -1,13 +1,15 @@
-//! What a client asks of a stream and what it hears, apart from how either is written.
+//! What a client asks of a stream and what it receives, apart from how either is written.
 
 use std::rc::Rc;
 
 use super::state::{Config, ConsumerConfig, Filter, Publish, SLOTS, SUBJECTS, Serial};
 
 pub mod code {
+    pub const CONSUMER_REFUSED: u64 = 10012;
     pub const NO_MESSAGE: u64 = 10037;
     pub const NO_SEQUENCE: u64 = 10043;
     pub const NOT_CREATED: u64 = 10049;
+    pub const INVALID_CONFIG: u64 = 10052;
     pub const NOT_DELETED: u64 = 10057;
     pub const NO_STREAM: u64 = 10059;
     pub const WRONG_LAST_ID: u64 = 10070;
@@ -38,6 +40,10 @@ pub enum Op {
     PutConsumer(usize, ConsumerConfig),
     DeleteConsumer(usize),
     Consumers,
+    /// Subscribes to a push consumer's subject, and then lists the consumers so that there is an answer.
+    Subscribe(usize),
+    /// Ends that subscription in the same way. No delivery may follow the answer.
+    Unsubscribe(usize),
     /// Without a time to wait, it ends as soon as there is nothing to deliver.
     Pull {
         slot: usize,
@@ -132,6 +138,7 @@ pub struct ConsumerView {
     pub delivered_seq: u64,
     pub deliveries: u64,
     pub num_ack_pending: usize,
+    pub num_redelivered: usize,
     pub num_pending: usize,
 }
 

@@ -104,7 +104,9 @@ pub struct ConsumerConfig {
     pub filter: Filter,
     pub acks: Acks,
     pub start: Start,
+    pub is_push: bool,
     pub max_pending: Option<usize>,
+    pub max_deliver: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -116,12 +118,21 @@ pub struct Pending {
     pub may_be_naked: bool,
 }
 
+impl Pending {
+    /// Whether it is certain to be waiting for redelivery.
+    pub fn is_due(&self, now: Epoch) -> bool {
+        self.is_naked || self.epoch < now
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Consumer {
     pub config: ConsumerConfig,
     pub delivered_seq: u64,
     pub deliveries: u64,
     pub pending: BTreeMap<u64, Pending>,
+    /// Messages that ran out of deliveries. They are not pending, but a stream keeps them until they are acknowledged.
+    pub exhausted: BTreeSet<u64>,
     /// Up to here it wants only the `latest`.
     pub latest_until: u64,
     pub latest: BTreeSet<u64>,
@@ -149,6 +160,7 @@ pub enum Progress {
     Delivered(u64, Epoch),
     Settled(u64),
     Naked(u64),
+    Exhausted(u64),
     SkippedTo(u64),
 }
 
@@ -184,11 +196,16 @@ impl State {
                 let (publish, _) = self.messages.remove(seq).expect("the model removes only what it has");
                 self.bytes -= self.size_of(&publish);
                 self.per_subject[usize::from(publish.subject)] -= 1;
-                self.consumers.iter_mut().flatten().for_each(|consumer| _ = consumer.pending.remove(seq));
+                self.consumers.iter_mut().flatten().for_each(|consumer| consumer.advance(Progress::Settled(*seq)));
             }
             Change::ConsumerCreated(slot, consumer) => self.consumers[*slot] = Some((**consumer).clone()),
             Change::ConsumerUpdated(slot, config) => {
-                self.consumers[*slot].iter_mut().for_each(|it| it.config = *config)
+                let Some(mut consumer) = self.consumers[*slot].take() else { return };
+                if consumer.config.filter != config.filter {
+                    consumer.latest = self.latest(config.filter, consumer.latest_until);
+                }
+                consumer.config = *config;
+                self.consumers[*slot] = Some(consumer);
             }
             Change::ConsumerDeleted(slot) => self.consumers[*slot] = None,
             Change::Progressed(slot, step) => self.consumers[*slot].iter_mut().for_each(|it| it.advance(*step)),
@@ -225,7 +242,7 @@ impl State {
 
     pub fn is_needed(&self, seq: u64, subject: u8) -> bool {
         let mut readers = self.consumers.iter().flatten().filter(|it| it.config.filter.matches(subject));
-        readers.any(|consumer| seq > consumer.delivered_seq || consumer.pending.contains_key(&seq))
+        readers.any(|consumer| seq > consumer.delivered_seq || consumer.is_unacked(seq))
     }
 
     /// The next message that a limit takes.
@@ -254,7 +271,35 @@ impl State {
 }
 
 impl Consumer {
-    fn advance(&mut self, step: Progress) {
+    pub fn is_unacked(&self, seq: u64) -> bool {
+        self.pending.contains_key(&seq) || self.exhausted.contains(&seq)
+    }
+
+    /// The messages that were delivered and not acknowledged, the pending ones first.
+    pub fn unacked(&self) -> impl Iterator<Item = u64> {
+        self.pending.keys().chain(&self.exhausted).copied()
+    }
+
+    pub fn has_deliveries_left(&self, pending: &Pending) -> bool {
+        self.config.max_deliver.is_none_or(|max| pending.deliveries < max)
+    }
+
+    /// The pending messages that would be delivered again, but for `max_deliver`.
+    pub fn out_of_deliveries(&self, now: Epoch) -> Vec<u64> {
+        if self.config.max_deliver.is_none() {
+            return Vec::new();
+        }
+        let spent = self.pending.iter().filter(|(_, it)| it.is_due(now) && !self.has_deliveries_left(it));
+        spent.map(|(&seq, _)| seq).collect()
+    }
+
+    /// As nats-server counts them, which is with those out of deliveries unless they had only one.
+    pub fn num_redelivered(&self) -> usize {
+        let exhausted = if self.config.max_deliver == Some(1) { 0 } else { self.exhausted.len() };
+        self.pending.values().filter(|pending| pending.deliveries > 1).count() + exhausted
+    }
+
+    pub fn advance(&mut self, step: Progress) {
         match step {
             Progress::Delivered(seq, epoch) => {
                 (self.delivered_seq, self.deliveries) = (self.delivered_seq.max(seq), self.deliveries + 1);
@@ -263,7 +308,11 @@ impl Consumer {
                     self.pending.insert(seq, Pending { deliveries, epoch, is_naked: false, may_be_naked: false });
                 }
             }
-            Progress::Settled(seq) => _ = self.pending.remove(&seq),
+            Progress::Settled(seq) => {
+                self.pending.remove(&seq);
+                self.exhausted.remove(&seq);
+            }
+            Progress::Exhausted(seq) => self.exhausted.extend(self.pending.remove(&seq).map(|_| seq)),
             Progress::Naked(seq) => self.pending.get_mut(&seq).into_iter().for_each(|it| it.is_naked = true),
             Progress::SkippedTo(seq) => self.delivered_seq = seq,
         }

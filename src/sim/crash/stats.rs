@@ -5,6 +5,16 @@ use std::fmt;
 
 use crate::sim::disk::Activity;
 
+/// Events that every test run must have had.
+pub mod event {
+    pub const PUSH: &str = "deliveries by push consumers";
+    pub const OUT_OF_DELIVERIES: &str = "messages that ran out of deliveries";
+    pub const NEW_FILTER: &str = "changes of a consumer's filter";
+    pub const CONSUMER_UPDATE: &str = "other updates of consumers";
+    pub const STREAM_UPDATE: &str = "updates of streams";
+    pub const OVERTAKING: &str = "requests that overtook another client's";
+}
+
 /// What the broker was doing when it crashed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CrashPoint {
@@ -43,6 +53,10 @@ pub struct Stats {
 impl Stats {
     pub fn crash_count(&self) -> u64 {
         self.crashes.values().sum()
+    }
+
+    pub fn has(&self, event: &str) -> bool {
+        self.events.get(event).is_some_and(|&times| times > 0)
     }
 
     pub fn count(&mut self, event: &'static str, times: usize) {

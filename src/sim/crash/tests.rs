@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::features;
 use super::run::run;
-use super::stats::Stats;
+use super::stats::{Stats, event};
 
 /// A run panics at the first promise that is broken.
 fn stats_of(seeds: impl IntoIterator<Item = u64>) -> Stats {
@@ -15,43 +15,18 @@ fn stats_of(seeds: impl IntoIterator<Item = u64>) -> Stats {
 
 #[test]
 fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
-    let stats = stats_of(crate::sim::seeds(16));
+    let stats = stats_of(crate::sim::seeds(22));
     assert_eq!(stats.crashes.len(), 9, "some kind of moment was never struck:\n{stats}");
+    use event::*;
+    for event in [PUSH, OUT_OF_DELIVERIES, NEW_FILTER, CONSUMER_UPDATE, STREAM_UPDATE, OVERTAKING] {
+        assert!(stats.has(event), "there were no {event}:\n{stats}");
+    }
+    println!("{stats}");
 }
 
 #[test]
 fn a_seed_replays_exactly() {
     assert_eq!(stats_of(100..104), stats_of(100..104));
-}
-
-#[test]
-fn a_torn_write_keeps_no_message_without_the_removal_that_made_room_for_it() {
-    stats_of([29]);
-}
-
-#[test]
-fn a_trimmed_tail_stays_trimmed_after_a_failed_sync() {
-    stats_of([75]);
-}
-
-#[test]
-fn a_roll_over_does_not_free_the_subject_of_the_message_that_caused_it() {
-    stats_of([210]);
-}
-
-#[test]
-fn a_torn_write_keeps_nothing_without_the_skipped_sequence_before_it() {
-    stats_of([575]);
-}
-
-#[test]
-fn erasing_a_damaged_message_does_not_make_its_record_pass_for_sound() {
-    stats_of([823]);
-}
-
-#[test]
-fn a_torn_write_right_after_a_damaged_record_is_still_trimmed() {
-    stats_of([5_005_987]);
 }
 
 pub fn setting(name: &str) -> Option<u64> {

@@ -15,6 +15,8 @@ use super::state::{
 pub const TAG_BYTES: usize = 12;
 /// Any two differ in two bits at least, so that no flipped bit turns one tag into another.
 const DIGITS: &[u8; 10] = b"ABDGHKMNPS";
+/// Any other subscription only starts a push consumer, whose deliveries this one gets too.
+const INBOX_SID: &str = "inbox";
 
 /// A payload is this over and over.
 pub fn tag(serial: Serial) -> String {
@@ -107,6 +109,12 @@ fn consumer_config(stream: &str, slot: usize, config: &ConsumerConfig) -> Value 
     if config.acks != Acks::None {
         (json["ack_wait"], json["max_ack_pending"]) = (and_a_half(0).into(), limit(config.max_pending).into());
     }
+    if let Some(max) = config.max_deliver {
+        json["max_deliver"] = max.into();
+    }
+    if config.is_push {
+        json["deliver_subject"] = deliver_subject(stream, slot).into();
+    }
     json["deliver_policy"] = match config.start {
         Start::All => "all".into(),
         Start::New => "new".into(),
@@ -127,9 +135,13 @@ fn consumer_config(stream: &str, slot: usize, config: &ConsumerConfig) -> Value 
     json!({"stream_name": stream, "config": json})
 }
 
-/// The subject that a stream's client hears on.
-pub fn inbox(stream: &str) -> String {
-    format!("r.{stream}.*")
+/// Subscribes to the answers and deliveries of all a stream's clients. A wildcard starts no push consumer.
+pub fn subscribe_to_inbox(stream: &str) -> String {
+    format!("SUB r.{stream}.* {INBOX_SID}\r\n")
+}
+
+fn deliver_subject(stream: &str, slot: usize) -> String {
+    format!("r.{stream}.C{slot}")
 }
 
 pub fn write(out: &mut impl Write, stream: &str, serial: Serial, op: &Op) -> std::io::Result<()> {
@@ -176,6 +188,14 @@ pub fn write(out: &mut impl Write, stream: &str, serial: Serial, op: &Op) -> std
         }
         Op::DeleteConsumer(slot) => of_consumer(slot, plain("CONSUMER.DELETE")),
         Op::Consumers => plain("CONSUMER.LIST"),
+        Op::Subscribe(slot) => {
+            write!(out, "SUB {} {slot}\r\n", deliver_subject(stream, *slot))?;
+            plain("CONSUMER.LIST")
+        }
+        Op::Unsubscribe(slot) => {
+            write!(out, "UNSUB {slot}\r\n")?;
+            plain("CONSUMER.LIST")
+        }
         Op::Pull { slot, batch, wait_ms } => {
             let waiting = wait_ms.map(|millis| json!({"batch": batch, "expires": millis * 1_000_000}));
             let body = waiting.unwrap_or_else(|| json!({"batch": batch, "no_wait": true}));
@@ -196,7 +216,7 @@ pub fn write(out: &mut impl Write, stream: &str, serial: Serial, op: &Op) -> std
     }
 }
 
-/// Takes the first whole message off the front of `input`.
+/// Takes whole messages off the front of `input`, up to the first that is for the inbox.
 pub fn read(input: &mut &[u8]) -> Option<Received> {
     loop {
         let (line, rest) = input.split_at(memchr::memchr(b'\n', input)? + 1);
@@ -205,17 +225,19 @@ pub fn read(input: &mut &[u8]) -> Option<Received> {
             *input = rest;
             continue;
         }
-        let (subject, reply, headers_len, len) = match line.split(' ').collect::<Vec<_>>()[..] {
-            ["MSG", subject, _, len] => (subject, "", "0", len),
-            ["MSG", subject, _, reply, len] => (subject, reply, "0", len),
-            ["HMSG", subject, _, headers_len, len] => (subject, "", headers_len, len),
-            ["HMSG", subject, _, reply, headers_len, len] => (subject, reply, headers_len, len),
+        let (subject, sid, reply, headers_len, len) = match line.split(' ').collect::<Vec<_>>()[..] {
+            ["MSG", subject, sid, len] => (subject, sid, "", "0", len),
+            ["MSG", subject, sid, reply, len] => (subject, sid, reply, "0", len),
+            ["HMSG", subject, sid, headers_len, len] => (subject, sid, "", headers_len, len),
+            ["HMSG", subject, sid, reply, headers_len, len] => (subject, sid, reply, headers_len, len),
             _ => panic!("the broker said {line:?}"),
         };
         let (body, rest) = rest.split_at_checked(number(len) as usize + 2)?;
         let (headers, payload) = body[..body.len() - 2].split_at(number(headers_len) as usize);
         *input = rest;
-        return Some(parse(subject, reply, text(headers), payload));
+        if sid == INBOX_SID {
+            return Some(parse(subject, reply, text(headers), payload));
+        }
     }
 }
 
@@ -328,6 +350,7 @@ fn consumer_view(json: &Value) -> ConsumerView {
         delivered_seq: count(&json["delivered"]["stream_seq"]),
         deliveries: count(&json["delivered"]["consumer_seq"]),
         num_ack_pending: count(&json["num_ack_pending"]) as usize,
+        num_redelivered: count(&json["num_redelivered"]) as usize,
         num_pending: count(&json["num_pending"]) as usize,
     }
 }

@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::ops::{AckKind, Extent, Lookup, Op};
 use super::state::{
-    Acks, Config, ConsumerConfig, Filter, GROUPS, Guard, ITEMS, Publish, Retention, SLOTS, SUBJECTS, Serial, Start,
-    State,
+    Acks, Config, Consumer, ConsumerConfig, Filter, GROUPS, Guard, ITEMS, Pending, Publish, Retention, SLOTS, SUBJECTS,
+    Serial, Start, State,
 };
 use super::wire::{self, TAG_BYTES};
 
@@ -17,19 +17,33 @@ const IDS_KEPT: usize = 24;
 const MESSAGES_ENOUGH: usize = 4000;
 const BYTES_ENOUGH: usize = 600 << 10;
 
-/// What a client is doing besides.
+/// What a stream's clients are doing besides.
 pub struct Situation<'a> {
     pub state: &'a State,
     pub serial: Serial,
     pub in_flight: usize,
     pub publishes_in_flight: u64,
+    pub has_ack_in_flight: bool,
     pub is_pulling: [bool; SLOTS],
-    /// The consumer is being created, changed or deleted.
+    /// A client subscribes to the subject that a push consumer in this slot delivers to.
+    pub is_subscribed: [bool; SLOTS],
+    /// The consumer is being created, changed or deleted, or its subscription is starting or ending.
     pub is_changing: [bool; SLOTS],
     /// A stream that fails does not show the deliveries that it had logged.
-    pub may_pull: bool,
+    pub may_read: bool,
     /// A message that any read may find damaged. Until that is settled, nothing may depend on whether it is there.
     pub damaged_seq: Option<u64>,
+}
+
+impl Situation<'_> {
+    /// Whether this consumer may deliver at any moment.
+    fn is_reading(&self, slot: usize) -> bool {
+        self.is_pulling[slot] || self.is_subscribed[slot]
+    }
+
+    fn has_readers(&self) -> bool {
+        (0..SLOTS).any(|slot| self.is_reading(slot))
+    }
 }
 
 pub struct Workload {
@@ -37,7 +51,7 @@ pub struct Workload {
     pub ids: Vec<Serial>,
     /// Most of its streams are compressed, and updates turn that on and off.
     pub compresses: bool,
-    /// Of a publish, a get, a removal, a purge, an update, a change of consumers, a pull, an ack and a look.
+    /// Of a publish, a get, a removal, a purge, an update, a change of consumers, a read, an ack and a list.
     weights: [u32; 9],
     large_percent: u8,
     id_percent: u8,
@@ -54,7 +68,7 @@ impl Workload {
     /// Each life has a mix of its own, with some kinds left out, so that the others get deep.
     pub fn begin_life(&mut self, requests: usize) {
         let rng = &mut self.rng;
-        self.weights = [40, 8, 8, 2, 2, 4, 12, 24, 2].map(|weight| weight * [0, 1, 1, 3][rng.usize(..4)]);
+        self.weights = [40, 8, 8, 2, 3, 8, 16, 28, 2].map(|weight| weight * [0, 1, 1, 3][rng.usize(..4)]);
         self.weights[0] += 10;
         self.large_percent = [0, 0, 10, 50][rng.usize(..4)];
         self.id_percent = [0, 30, 90][rng.usize(..3)];
@@ -74,7 +88,7 @@ impl Workload {
                 1 => Some(Op::Get { lookup: Lookup::Seq(seq), is_direct: config.allows_direct }),
                 2 => Some(self.info_or_list()),
                 3..5 => Some(self.get(at, config)),
-                _ => self.pull(at),
+                _ => self.read(at),
             };
         }
         if self.burst > 0 {
@@ -94,10 +108,10 @@ impl Workload {
             1 => Some(self.get(at, config)),
             2 => Some(Op::Remove { seq: self.seq(at), erases: self.chance(40) }),
             3 => Some(self.purge(at)),
-            4 if self.chance(15) => Some(Op::Delete),
+            4 if self.chance(10) => Some(Op::Delete),
             4 => self.update(at, config),
             5 => self.change_consumer(at, config),
-            6 => self.pull(at),
+            6 => self.read(at),
             7 => self.ack(at),
             _ => Some(self.info_or_list()),
         }
@@ -139,13 +153,19 @@ impl Workload {
     fn update(&mut self, at: &Situation<'_>, old: Config) -> Option<Op> {
         let config = Config { version: at.serial, ..old };
         let skips = at.state.consumers.iter().flatten().any(|it| it.config.start == Start::LastPerSubject);
-        let is_alone = at.in_flight == 0 && at.is_pulling == [false; SLOTS];
+        let is_alone = at.in_flight == 0 && !at.has_readers();
         Some(Op::Update(match old.retention {
             Retention::Limits if is_alone && !skips && self.rng.bool() => {
                 Config { retention: Retention::Interest, ..config }
             }
             Retention::Interest if self.chance(30) => Config { retention: Retention::Limits, ..config },
-            _ => self.with_limits(config),
+            _ => match self.rng.u8(..10) {
+                0 => Config { allows_direct: !old.allows_direct, ..config },
+                // Whether a longer window brings ids back would depend on when they were last looked at.
+                1 => Config { id_window: old.id_window.saturating_sub(1), ..config },
+                2 => Config { is_in_memory: !old.is_in_memory, ..config },
+                _ => self.with_limits(config),
+            },
         }))
     }
 
@@ -223,24 +243,16 @@ impl Workload {
 
     fn change_consumer(&mut self, at: &Situation<'_>, stream: Config) -> Option<Op> {
         let slot = Some(self.rng.usize(..SLOTS)).filter(|&slot| !at.is_changing[slot])?;
-        let max_pending = self.chance(25).then(|| self.rng.usize(1..10));
-        if let Some(consumer) = &at.state.consumers[slot] {
-            let is_quiet = at.is_pulling == [false; SLOTS];
-            return match self.rng.u8(..3) {
-                0 => (is_quiet || stream.retention != Retention::Interest).then_some(Op::DeleteConsumer(slot)),
-                1 if consumer.config.acks != Acks::None && !at.is_pulling[slot] => {
-                    Some(Op::PutConsumer(slot, ConsumerConfig { version: at.serial, max_pending, ..consumer.config }))
-                }
-                _ => None,
-            };
-        }
-        let (group, mut filter) = (slot as u8, self.filter());
-        if self.chance(15) {
-            filter = Filter::GroupAndSubject(group, (group + 1) % GROUPS * ITEMS + self.rng.u8(..ITEMS));
-        }
-        let (filter, acks, start) = if stream.retention == Retention::WorkQueue {
-            let one = Filter::Subject(group * ITEMS + ITEMS - 1);
-            (if self.chance(80) { Filter::Group(group) } else { one }, Acks::Explicit, Start::All)
+        Some(match &at.state.consumers[slot] {
+            None => Op::PutConsumer(slot, self.new_consumer(at, stream, slot)),
+            Some(_) if self.chance(15) => Op::DeleteConsumer(slot),
+            Some(consumer) => Op::PutConsumer(slot, self.updated_consumer(at, stream, slot, consumer)?),
+        })
+    }
+
+    fn new_consumer(&mut self, at: &Situation<'_>, stream: Config, slot: usize) -> ConsumerConfig {
+        let (acks, start) = if stream.retention == Retention::WorkQueue {
+            (Acks::Explicit, Start::All)
         } else {
             let start = match self.rng.u8(..8) {
                 0 => Start::New,
@@ -249,10 +261,69 @@ impl Workload {
                 3 | 4 if stream.retention == Retention::Limits => Start::LastPerSubject,
                 _ => Start::All,
             };
-            (filter, [Acks::None, Acks::All, Acks::Explicit, Acks::Explicit][self.rng.usize(..4)], start)
+            ([Acks::None, Acks::All, Acks::Explicit, Acks::Explicit][self.rng.usize(..4)], start)
         };
-        let max_pending = max_pending.filter(|_| acks != Acks::None);
-        Some(Op::PutConsumer(slot, ConsumerConfig { version: at.serial, filter, acks, start, max_pending }))
+        ConsumerConfig {
+            version: at.serial,
+            filter: self.consumer_filter(stream, slot),
+            acks,
+            start,
+            is_push: self.chance(40),
+            max_pending: self.max_pending().filter(|_| acks != Acks::None),
+            max_deliver: self.max_deliver(stream).filter(|_| acks != Acks::None),
+        }
+    }
+
+    fn updated_consumer(
+        &mut self,
+        at: &Situation<'_>,
+        stream: Config,
+        slot: usize,
+        consumer: &Consumer,
+    ) -> Option<ConsumerConfig> {
+        let config = ConsumerConfig { version: at.serial, ..consumer.config };
+        match self.rng.u8(..10) {
+            0..5 => {
+                // With unacknowledged messages to look through, a new filter may take effect well before its answer.
+                let would_show = at.is_reading(slot) || stream.retention == Retention::Interest && at.has_readers();
+                let filter = self.consumer_filter(stream, slot);
+                (config.acks == Acks::None || !would_show).then_some(ConsumerConfig { filter, ..config })
+            }
+            _ if config.acks == Acks::None => None,
+            // An open pull that does not wait would never end at the limit.
+            5..7 => (!at.is_pulling[slot]).then(|| ConsumerConfig { max_pending: self.max_pending(), ..config }),
+            7..9 => {
+                let max_deliver = self.max_deliver(stream);
+                let is_in_doubt = |it: &Pending| it.may_be_naked && max_deliver.is_some_and(|max| it.deliveries >= max);
+                (!consumer.pending.values().any(is_in_doubt)).then_some(ConsumerConfig { max_deliver, ..config })
+            }
+            _ => {
+                let acks = if config.acks == Acks::All { Acks::Explicit } else { Acks::All };
+                Some(ConsumerConfig { acks, ..config })
+            }
+        }
+    }
+
+    /// The consumers of a work queue keep to a group each, since their filters may not overlap.
+    fn consumer_filter(&mut self, stream: Config, slot: usize) -> Filter {
+        let group = slot as u8;
+        match stream.retention {
+            Retention::WorkQueue if self.chance(70) => Filter::Group(group),
+            Retention::WorkQueue => Filter::Subject(group * ITEMS + self.rng.u8(..ITEMS)),
+            _ if self.chance(15) => Filter::GroupAndSubject(group, (group + 1) % GROUPS * ITEMS + self.rng.u8(..ITEMS)),
+            _ => self.filter(),
+        }
+    }
+
+    fn max_pending(&mut self) -> Option<usize> {
+        self.chance(25).then(|| self.rng.usize(1..10))
+    }
+
+    /// With a limit of 1 the API does not count the messages that are out of deliveries, so after a crash only a work
+    /// queue shows which of those were acknowledged.
+    fn max_deliver(&mut self, stream: Config) -> Option<u64> {
+        let lowest = if stream.retention == Retention::WorkQueue { 1 } else { 2 };
+        self.chance(60).then(|| lowest + u64::from(self.chance(30)))
     }
 
     fn steady_consumer(&mut self, at: &Situation<'_>) -> Option<usize> {
@@ -260,9 +331,18 @@ impl Workload {
         (start..start + SLOTS).map(|it| it % SLOTS).find(|&it| at.state.consumers[it].is_some() && !at.is_changing[it])
     }
 
-    fn pull(&mut self, at: &Situation<'_>) -> Option<Op> {
-        let slot = self.steady_consumer(at).filter(|&slot| at.may_pull && !at.is_pulling[slot])?;
-        let waits = at.state.consumer(slot).config.max_pending.is_some() || self.chance(30);
+    /// Pulls, or starts or ends the subscription of a push consumer.
+    fn read(&mut self, at: &Situation<'_>) -> Option<Op> {
+        let slot = self.steady_consumer(at).filter(|&slot| at.may_read && !at.is_pulling[slot])?;
+        let config = at.state.consumer(slot).config;
+        if at.is_subscribed[slot] {
+            return (!config.is_push || self.chance(15)).then_some(Op::Unsubscribe(slot));
+        }
+        if config.is_push {
+            // The stream may see a subscription before the acks that were sent ahead of it.
+            return (!at.has_ack_in_flight).then_some(Op::Subscribe(slot));
+        }
+        let waits = config.max_pending.is_some() || self.chance(30);
         let batch_max = if self.chance(10) { 300 } else { 8 };
         Some(Op::Pull { slot, batch: self.rng.usize(1..batch_max), wait_ms: waits.then(|| self.rng.u64(1..400)) })
     }
@@ -270,11 +350,16 @@ impl Workload {
     fn ack(&mut self, at: &Situation<'_>) -> Option<Op> {
         let slot = self.steady_consumer(at)?;
         let consumer = at.state.consumer(slot);
-        let seq = *self.rng.choice(consumer.pending.keys())?;
-        let kind = [AckKind::Nak, AckKind::Term, AckKind::Ack, AckKind::Ack, AckKind::Ack][self.rng.usize(..5)];
+        let seq = self.rng.choice(consumer.unacked().collect::<Vec<_>>())?;
+        let kind = match self.rng.u8(..10) {
+            0..2 => AckKind::Nak,
+            2..5 if consumer.config.max_deliver.is_some() => AckKind::Nak,
+            8.. => AckKind::Term,
+            _ => AckKind::Ack,
+        };
         // Where a plain ack, or one of many messages, falls among deliveries does not show.
-        let is_quiet = at.is_pulling == [false; SLOTS];
-        let is_confirmed = kind == AckKind::Nak || !is_quiet || self.rng.bool();
-        (is_quiet || consumer.config.acks != Acks::All).then_some(Op::Ack { slot, seq, kind, is_confirmed })
+        let is_confirmed = kind == AckKind::Nak || at.has_readers() || self.rng.bool();
+        let acks_many = consumer.config.acks == Acks::All && kind != AckKind::Nak;
+        (!acks_many || !at.has_readers()).then_some(Op::Ack { slot, seq, kind, is_confirmed })
     }
 }

@@ -1,20 +1,27 @@
-//! The one client of a stream. It keeps many requests in flight, and knows what it has been promised.
+//! Drives the clients of one stream. It keeps many requests in flight, and knows what they have been promised.
+//!
+//! The clients send on connections of their own, which may be on different shards. All answers and deliveries go to one
+//! inbox on the first connection, because no order could be seen between two sockets.
 
+mod in_flight;
 mod replies;
 
-use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
+use fastrand::Rng;
+
+use self::in_flight::{InFlight, Sent};
 use super::audit::Confirmed;
 use super::model::Model;
 use super::ops::{Lookup, Op, StreamView};
-use super::state::{Change, Config, Retention, SLOTS, Serial};
+use super::state::{Change, Config, ConsumerConfig, Retention, SLOTS, Serial};
 use super::wire;
 use super::workload::{Situation, Workload};
 use crate::sim::Client;
 
-/// Commands do not wait for an interest stream to drop what nobody needs, so a client does.
-const SWEEP_TIME: Duration = Duration::from_secs(5);
+/// A broker has fired its overdue timers this long after its start.
+const TIMERS_FIRED_WITHIN: Duration = Duration::from_millis(1);
 /// Consumer state and plain acks are promised to be on disk after this.
 const FLUSH_TIME: Duration = Duration::from_millis(500);
 
@@ -37,12 +44,6 @@ impl Conditions {
     pub fn is_disk_sound(&self) -> bool {
         !self.has_failed && self.full_until.is_none()
     }
-}
-
-struct Sent {
-    serial: Serial,
-    op: Op,
-    at: Duration,
 }
 
 struct OpenPull {
@@ -76,10 +77,18 @@ pub struct Tester {
     pub damaged: Option<Serial>,
     /// It sends nothing until then.
     pub resume_at: Duration,
+    /// How many requests it keeps in flight.
     pub window: usize,
+    /// Where its connections are among the world's clients.
+    pub connections: Range<usize>,
+    rng: Rng,
     phase: Phase,
-    sent: VecDeque<Sent>,
+    in_flight: InFlight,
     pulls: [Option<OpenPull>; SLOTS],
+    /// The connection that subscribes to each push consumer, until the end of that subscription has been answered.
+    subscribers: [Option<usize>; SLOTS],
+    /// When it last sent or received anything.
+    active_at: Duration,
     /// Requests to be made before any other.
     planned: Vec<Op>,
     confirmed: Confirmed,
@@ -100,9 +109,13 @@ impl Tester {
             damaged: None,
             resume_at: Duration::ZERO,
             window: 1,
+            connections: 0..0,
+            rng: Rng::with_seed(!seed),
             phase: Phase::Working,
-            sent: VecDeque::new(),
+            in_flight: InFlight::default(),
             pulls: Default::default(),
+            subscribers: [None; SLOTS],
+            active_at: Duration::ZERO,
             planned: Vec::new(),
             confirmed: Confirmed::default(),
             at_crash: MustSurvive::default(),
@@ -111,7 +124,7 @@ impl Tester {
         }
     }
 
-    /// Notes what the broker has promised so far. All that it hears from now on is what might have been.
+    /// Notes what the broker has promised so far. All that it receives from now on is what might have been.
     pub fn handle_crash(&mut self, conditions: &Conditions) {
         if self.is_auditing() {
             return self.at_crash = MustSurvive::default();
@@ -136,8 +149,9 @@ impl Tester {
     pub fn handle_restart(&mut self, now: Duration, was_power_cut: bool) {
         let MustSurvive { after_kill, after_power_cut } = self.at_crash;
         self.phase = Phase::Restarted(if was_power_cut { after_power_cut } else { after_kill });
-        let sweeps = self.configs().any(|config| config.retention == Retention::Interest);
-        self.resume_at = if sweeps { now + SWEEP_TIME } else { now };
+        // Until then the audit could find messages pending that have run out of deliveries since the crash.
+        let has_max_deliver = self.consumer_configs().any(|config| config.max_deliver.is_some());
+        self.resume_at = if has_max_deliver { now + TIMERS_FIRED_WITHIN } else { now };
         (self.confirmed, self.lost_seq, self.planned) = (Confirmed::default(), None, Vec::new());
     }
 
@@ -149,6 +163,16 @@ impl Tester {
         self.model.base.config.into_iter().chain(later)
     }
 
+    /// All that its consumers have had in this life.
+    fn consumer_configs(&self) -> impl Iterator<Item = ConsumerConfig> {
+        let later = self.model.journal.iter().filter_map(|(_, change)| match change {
+            Change::ConsumerCreated(_, consumer) => Some(consumer.config),
+            Change::ConsumerUpdated(_, config) => Some(*config),
+            _ => None,
+        });
+        self.model.base.consumers.iter().flatten().map(|consumer| consumer.config).chain(later)
+    }
+
     pub fn is_auditing(&self) -> bool {
         matches!(self.phase, Phase::Restarted(_) | Phase::Auditing(..))
     }
@@ -157,23 +181,41 @@ impl Tester {
         matches!(self.phase, Phase::Stopped)
     }
 
+    /// Whether nothing more can arrive.
     pub fn is_idle(&self) -> bool {
-        !self.is_auditing() && self.sent.is_empty() && self.pulls.iter().all(Option::is_none)
+        self.has_all_answers() && self.subscribers == [None; SLOTS]
     }
 
-    /// When the oldest request that is owed an answer was sent.
-    pub fn waiting_since(&self) -> Option<Duration> {
-        let sent = self.sent.iter().find(|sent| !sent.op.is_silent()).map(|sent| sent.at);
-        sent.into_iter().chain(self.pulls.iter().flatten().map(|pull| pull.at)).min()
+    fn has_all_answers(&self) -> bool {
+        !self.is_auditing() && self.in_flight.is_empty() && self.pulls.iter().all(Option::is_none)
     }
 
-    pub fn wait_anew(&mut self, now: Duration) {
-        self.sent.iter_mut().for_each(|sent| sent.at = now);
+    /// The slot of a push consumer that has a subscriber, and a message that it must deliver.
+    fn owed_push(&self, conditions: &Conditions) -> Option<(usize, u64)> {
+        // A damaged message may never come, and a full disk holds up consumers with many pending messages.
+        if self.subscribers == [None; SLOTS] || self.damaged_seq().is_some() || conditions.full_until.is_some() {
+            return None;
+        }
+        let is_push = |slot: usize| self.model.state.consumers[slot].as_ref().is_some_and(|it| it.config.is_push);
+        let mut bound = (0..SLOTS).filter(|&slot| self.subscribers[slot].is_some() && is_push(slot));
+        bound.find_map(|slot| Some((slot, self.model.owed(slot)?)))
+    }
+
+    /// Since when it has been owed an answer or a delivery.
+    pub fn waiting_since(&self, conditions: &Conditions) -> Option<Duration> {
+        let request = self.in_flight.iter().find(|sent| !sent.op.is_silent()).map(|sent| sent.at);
+        let push = self.owed_push(conditions).map(|_| self.active_at);
+        request.into_iter().chain(push).chain(self.pulls.iter().flatten().map(|pull| pull.at)).min()
+    }
+
+    pub fn restart_timeouts(&mut self, now: Duration) {
+        self.in_flight.restart_timeouts(now);
         self.pulls.iter_mut().flatten().for_each(|pull| pull.at = now);
     }
 
-    pub fn unanswered(&self) -> Vec<&Op> {
-        self.sent.iter().map(|sent| &sent.op).take(5).collect()
+    pub fn describe_wait(&self, conditions: &Conditions) -> String {
+        let requests: Vec<_> = self.in_flight.ops().take(5).collect();
+        format!("answers to {requests:?}, and the push of (consumer, message) {:?}", self.owed_push(conditions))
     }
 
     /// Has the newest messages read before the stream is changed again.
@@ -188,78 +230,114 @@ impl Tester {
     }
 
     /// Sends as many requests as `budget` and its window allow.
-    pub fn send_requests(&mut self, client: &mut Client, conditions: &Conditions, budget: &mut usize) {
+    pub fn send_requests(&mut self, clients: &mut [Client], conditions: &Conditions, budget: &mut usize) {
         if conditions.now < self.resume_at {
             return;
         }
-        if let Phase::Restarted(floor) = self.phase {
-            self.phase = Phase::Auditing(floor, None);
-            [Op::Info, Op::Consumers].into_iter().for_each(|op| self.send(client, conditions, op));
+        if let Phase::Restarted(confirmed) = self.phase {
+            self.phase = Phase::Auditing(confirmed, None);
+            for op in [Op::Info, Op::Consumers] {
+                self.send(clients, conditions, self.connections.start, op);
+            }
         }
         while !self.is_auditing() && self.has_room() && (*budget > 0 || self.has_planned_requests()) {
-            let Some(op) = self.planned.pop().or_else(|| self.generate(conditions).inspect(|_| *budget -= 1)) else {
-                *budget -= usize::from(self.is_idle());
-                if self.is_idle() { continue } else { break }
-            };
-            self.send(client, conditions, op);
+            if let Some(op) = self.planned.pop() {
+                self.send(clients, conditions, self.connections.start, op);
+            } else if let Some((connection, op)) = self.generate(conditions) {
+                *budget -= 1;
+                self.send(clients, conditions, connection, op);
+            } else if self.has_all_answers() {
+                *budget -= 1;
+            } else {
+                break;
+            }
         }
     }
 
-    /// Asks for something with an answer, if that is the only way to learn what became of the requests before it.
-    pub fn flush(&mut self, client: &mut Client, conditions: &Conditions) {
+    /// Sends what it takes to become idle: a request whose answer shows what became of the unanswered ones before it, or
+    /// the end of a subscription that has had all that it is owed.
+    pub fn flush(&mut self, clients: &mut [Client], conditions: &Conditions) {
         let is_dropped_by_failure = |op: &Op| matches!(op, Op::Ack { .. } | Op::Get { is_direct: true, .. });
         let is_unanswered = |op: &Op| op.is_silent() || conditions.will_fail && is_dropped_by_failure(op);
-        if self.sent.back().is_some_and(|last| is_unanswered(&last.op)) {
-            self.send(client, conditions, Op::Info);
+        if let Some(last) = self.in_flight.last().filter(|last| is_unanswered(&last.op)) {
+            self.send(clients, conditions, last.connection, Op::Info);
+        } else if self.in_flight.is_empty()
+            && let Some((slot, connection)) = (0..SLOTS).find_map(|slot| Some((slot, self.subscribers[slot]?)))
+            && self.owed_push(conditions).is_none()
+        {
+            self.send(clients, conditions, connection, Op::Unsubscribe(slot));
         }
     }
 
     fn has_room(&self) -> bool {
-        let is_interest = self.model.state.config.is_some_and(|config| config.retention == Retention::Interest);
-        let is_barrier = |op: &Op| match op {
-            Op::Create(_) | Op::Delete => true,
-            Op::Update(config) => is_interest != (config.retention == Retention::Interest),
-            Op::DeleteConsumer(_) => is_interest,
-            _ => false,
-        };
-        self.sent
-            .back()
-            .is_none_or(|last| last.op.is_silent() || self.sent.len() < self.window && !is_barrier(&last.op))
+        let is_below_window = self.in_flight.len() < self.window;
+        self.in_flight.last().is_none_or(|last| last.op.is_silent() || is_below_window && !last.is_barrier)
     }
 
-    fn generate(&mut self, conditions: &Conditions) -> Option<Op> {
-        let ops = || self.sent.iter().map(|sent| &sent.op);
-        let changes =
-            |slot| ops().any(|op| matches!(op, Op::PutConsumer(it, _) | Op::DeleteConsumer(it) if *it == slot));
+    /// Whether a request changes which other requests the workload may make.
+    fn is_barrier(&self, op: &Op) -> bool {
+        let Some(old) = self.model.state.config else { return true };
+        match op {
+            Op::Create(_) | Op::Delete => true,
+            Op::Update(new) => {
+                (new.retention, new.allows_direct, new.id_window) != (old.retention, old.allows_direct, old.id_window)
+            }
+            Op::PutConsumer(slot, new) if old.retention == Retention::Interest => {
+                self.model.state.consumers[*slot].as_ref().is_some_and(|it| it.config.filter != new.filter)
+            }
+            _ => false,
+        }
+    }
+
+    /// The next request and its connection, unless answers must come first.
+    fn generate(&mut self, conditions: &Conditions) -> Option<(usize, Op)> {
+        let mut is_changing = [false; SLOTS];
+        for op in self.in_flight.ops() {
+            if let Op::PutConsumer(slot, _) | Op::DeleteConsumer(slot) | Op::Subscribe(slot) | Op::Unsubscribe(slot) =
+                op
+            {
+                is_changing[*slot] = true;
+            }
+        }
         let situation = Situation {
             state: &self.model.state,
             serial: self.last_serial + 1,
-            in_flight: self.sent.len(),
-            publishes_in_flight: ops().filter(|op| matches!(op, Op::Publish(_))).count() as u64,
+            in_flight: self.in_flight.len(),
+            publishes_in_flight: self.in_flight.ops().filter(|op| matches!(op, Op::Publish(_))).count() as u64,
+            has_ack_in_flight: self.in_flight.ops().any(|op| matches!(op, Op::Ack { .. })),
             is_pulling: self.pulls.each_ref().map(Option::is_some),
-            is_changing: std::array::from_fn(changes),
-            may_pull: !conditions.will_fail,
+            is_subscribed: self.subscribers.map(|subscriber| subscriber.is_some()),
+            is_changing,
+            may_read: !conditions.will_fail,
             damaged_seq: self.damaged_seq(),
         };
         let op = self.workload.next(&situation)?;
-        let is_allowed = !self.has_stopped_stream() || matches!(op, Op::Publish(_) | Op::Info);
-        is_allowed.then_some(op)
+        if self.has_stopped_stream() && !matches!(op, Op::Publish(_) | Op::Info) {
+            return None;
+        }
+        let required = if let Op::Unsubscribe(slot) = op { self.subscribers[slot] } else { None };
+        let preferred = required.unwrap_or_else(|| self.rng.usize(self.connections.clone()));
+        let connection = self.in_flight.connection_for(&op, self.is_barrier(&op), preferred)?;
+        required.is_none_or(|required| required == connection).then_some((connection, op))
     }
 
     fn damaged_seq(&self) -> Option<u64> {
         self.model.state.seq_of(self.damaged?)
     }
 
-    fn send(&mut self, client: &mut Client, conditions: &Conditions, op: Op) {
+    fn send(&mut self, clients: &mut [Client], conditions: &Conditions, connection: usize, op: Op) {
         self.last_serial += 1;
+        self.active_at = conditions.now;
         let (serial, at) = (self.last_serial, conditions.now);
         if conditions.is_traced {
-            println!("{at:?} {} sends {serial} {op:?}", self.name);
+            println!("{at:?} {} sends {serial} on connection {connection}: {op:?}", self.name);
         }
-        wire::write(&mut client.unread, &self.name, serial, &op).expect("it writes to memory");
-        if let Op::Pull { slot, batch, .. } = op {
-            self.pulls[slot] = Some(OpenPull { serial, left: batch, at });
+        wire::write(&mut clients[connection].unread, &self.name, serial, &op).expect("it writes to memory");
+        match op {
+            Op::Pull { slot, batch, .. } => self.pulls[slot] = Some(OpenPull { serial, left: batch, at }),
+            Op::Subscribe(slot) => self.subscribers[slot] = Some(connection),
+            _ => {}
         }
-        self.sent.push_back(Sent { serial, op, at });
+        self.in_flight.push(Sent { serial, is_barrier: self.is_barrier(&op), op, at, connection });
     }
 }

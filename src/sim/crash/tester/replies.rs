@@ -1,14 +1,16 @@
-//! Holds all that a client hears to the model.
+//! Checks all that a stream's clients receive against the model.
 //!
 //! A stream's outputs leave in order, so the order in which they arrive is the order in which things happened.
 
 use std::time::Duration;
 
-use super::{Conditions, Phase, SWEEP_TIME, Sent, Tester};
+use super::in_flight::Sent;
+use super::{Conditions, Phase, Tester};
 use crate::sim::crash::audit::{Confirmed, Found};
 use crate::sim::crash::model::Model;
 use crate::sim::crash::ops::{Answer, Delivery, Op, Received, code};
 use crate::sim::crash::state::{Change, SLOTS, Serial};
+use crate::sim::crash::stats::{Stats, event};
 use crate::sim::crash::wire;
 use crate::sim::disk::SimDisk;
 
@@ -16,18 +18,22 @@ impl Tester {
     /// The broker has nothing to do, so it has carried out the requests that have no answer.
     pub fn handle_quiet(&mut self, now: Duration) {
         self.model.now = self.model.now.max(now);
-        if let Some(last) = self.sent.iter().take_while(|sent| sent.op.is_silent()).last() {
+        if let Some(last) = self.in_flight.iter().take_while(|sent| sent.op.is_silent()).last() {
             self.pass_silent(last.serial);
         }
     }
 
-    pub fn receive(&mut self, received: Received, conditions: &Conditions, disk: &SimDisk) {
+    pub fn receive(&mut self, received: Received, conditions: &Conditions, disk: &SimDisk, stats: &mut Stats) {
         if conditions.is_traced {
-            println!("{:?} {} hears {received:?}", conditions.now, self.name);
+            println!("{:?} {} receives {received:?}", conditions.now, self.name);
         }
         self.model.now = self.model.now.max(conditions.now);
+        self.active_at = conditions.now;
         match received {
-            Received::Delivery(slot, delivery) => self.check_delivery(slot, &delivery),
+            Received::Delivery(slot, delivery) => {
+                stats.count(event::PUSH, usize::from(self.pulls[slot].is_none()));
+                self.check_delivery(slot, &delivery);
+            }
             Received::Answer(serial, Answer::Status(status), _) => self.check_end_of_pull(serial, status),
             Received::Answer(serial, Answer::Stopped, _) => self.handle_stop(serial, conditions),
             // A stream that has stopped can still be deleted, and then says so to those who were waiting for its commit.
@@ -41,9 +47,11 @@ impl Tester {
             }
             Received::Answer(serial, answer, lost) => {
                 assert!(!self.has_stopped_stream(), "{} went on after a failed write: {answer:?}", self.name);
-                self.pass_silent(serial - 1);
-                let sent = self.sent.pop_front().filter(|sent| sent.serial == serial);
+                let mut taken = self.in_flight.take_through(serial);
+                let sent = taken.pop();
                 let sent = sent.unwrap_or_else(|| panic!("{} answered {serial} out of turn: {answer:?}", self.name));
+                self.carry_out_silent(taken);
+                self.count_coverage(&sent, &answer, stats);
                 if self.is_auditing() {
                     return self.handle_audit_answer(answer);
                 }
@@ -57,13 +65,32 @@ impl Tester {
 
     /// The request in flight to delete a stream that may have stopped.
     fn deletion(&self, conditions: &Conditions) -> Option<Serial> {
-        let last = self.sent.back().filter(|_| conditions.will_fail && conditions.has_failed)?;
+        let last = self.in_flight.last().filter(|_| conditions.will_fail && conditions.has_failed)?;
         matches!(last.op, Op::Delete).then_some(last.serial)
     }
 
-    fn pass_silent(&mut self, until: Serial) {
-        let count = self.sent.partition_point(|sent| sent.serial <= until);
-        for Sent { op, .. } in self.sent.drain(..count) {
+    fn count_coverage(&self, sent: &Sent, answer: &Answer, stats: &mut Stats) {
+        let has_overtaken = self.in_flight.iter().any(|other| other.serial < sent.serial && !other.op.is_silent());
+        stats.count(event::OVERTAKING, has_overtaken.into());
+        match (&sent.op, answer) {
+            (Op::Update(_), Answer::Done) => stats.count(event::STREAM_UPDATE, 1),
+            (Op::PutConsumer(slot, new), Answer::Consumer(_)) => {
+                let Some(old) = &self.model.state.consumers[*slot] else { return };
+                stats
+                    .count(if old.config.filter == new.filter { event::CONSUMER_UPDATE } else { event::NEW_FILTER }, 1);
+            }
+            _ => {}
+        }
+    }
+
+    /// A request that has no answer has been carried out, and so have the earlier ones on its connection.
+    fn pass_silent(&mut self, serial: Serial) {
+        let taken = self.in_flight.take_through(serial);
+        self.carry_out_silent(taken);
+    }
+
+    fn carry_out_silent(&mut self, requests: Vec<Sent>) {
+        for Sent { op, .. } in requests {
             assert!(op.is_silent(), "{} passed over {op:?}", self.name);
             self.model.carry_out(&op);
         }
@@ -74,7 +101,7 @@ impl Tester {
         let consumers = match answer {
             Answer::Stream(view) => return *stream = Some(view),
             Answer::Consumers(consumers) => consumers,
-            Answer::Refused(code::NO_STREAM) if self.sent.is_empty() => [None; SLOTS],
+            Answer::Refused(code::NO_STREAM) if self.in_flight.is_empty() => [None; SLOTS],
             Answer::Refused(code::NO_STREAM) => return,
             other => panic!("after the restart, {} answered {other:?}", self.name),
         };
@@ -107,6 +134,14 @@ impl Tester {
             }
             return self.confirmed.stream = self.model.journal.len();
         }
+        // The answer to a new filter may come before or after the removal of what only the old filter kept.
+        if let Op::PutConsumer(slot, _) = op
+            && self.model.state.consumers[*slot].is_some()
+            && self.model.expect(op) != *answer
+        {
+            self.model.carry_out(op);
+            self.model.sweep();
+        }
         let is_right = self.holds(|model| model.expect(op) == *answer);
         assert!(is_right, "{} answered {op:?}\nwith {answer:?}\nnot  {:?}", self.name, self.model.expect(op));
         if let (Op::Remove { seq, erases: true }, Answer::Done) = (op, answer) {
@@ -121,21 +156,26 @@ impl Tester {
             Op::Ack { slot, .. } => (self.confirmed.stream, self.confirmed.progress[*slot]) = (len, len),
             _ => self.confirmed = Confirmed::at(len),
         }
-        self.lost_seq.take_if(|_| matches!(op, Op::Delete));
-        self.model.enforce_limits();
-        if matches!(op, Op::Update(_) | Op::DeleteConsumer(_)) && !self.model.state.unneeded().is_empty() {
-            self.resume_at = conditions.now + SWEEP_TIME;
-            self.model.now = self.resume_at;
-            self.model.sweep();
+        match op {
+            Op::Delete => self.lost_seq = None,
+            Op::Update(_) | Op::PutConsumer(..) | Op::DeleteConsumer(_) => self.model.sweep(),
+            Op::Unsubscribe(slot) => self.subscribers[*slot] = None,
+            _ => {}
         }
+        self.model.enforce_limits();
     }
 
     fn check_delivery(&mut self, slot: usize, delivery: &Delivery) {
-        let Some(pull) = &mut self.pulls[slot] else { panic!("{} delivered {delivery:?} unasked", self.name) };
-        let (serial, seq) = (pull.serial, delivery.message.seq);
-        pull.left -= 1;
-        self.pulls[slot].take_if(|pull| pull.left == 0);
-        self.pass_silent(serial);
+        if let Some(pull) = &mut self.pulls[slot] {
+            let serial = pull.serial;
+            pull.left -= 1;
+            self.pulls[slot].take_if(|pull| pull.left == 0);
+            self.pass_silent(serial);
+        } else {
+            let is_bound = self.subscribers[slot].is_some() && self.model.state.consumer(slot).config.is_push;
+            assert!(is_bound, "consumer {slot} of {} delivered {delivery:?} unasked", self.name);
+        }
+        let seq = delivery.message.seq;
         let is_right = self.holds(|model| model.expect_delivery(slot, seq).as_ref() == Some(delivery));
         let expected = || (self.model.expect_delivery(slot, seq), self.model.owed(slot));
         assert!(is_right, "consumer {slot} of {} delivered {delivery:?}\nnot {:?}", self.name, expected());
@@ -148,7 +188,7 @@ impl Tester {
         self.pass_silent(serial);
         let is_right = match status {
             404 => self.holds(|model| model.owed(slot).is_none()),
-            409 => self.sent.iter().any(|sent| matches!(sent.op, Op::Delete | Op::DeleteConsumer(_))),
+            409 => self.in_flight.ops().any(|op| matches!(op, Op::Delete | Op::DeleteConsumer(_))),
             _ => status == 408,
         };
         assert!(is_right, "consumer {slot} of {} said {status}, and owes {:?}", self.name, self.model.owed(slot));
@@ -158,12 +198,12 @@ impl Tester {
     fn handle_stop(&mut self, serial: Serial, conditions: &Conditions) {
         assert!(conditions.has_failed && conditions.will_fail, "{} stopped though no write failed", self.name);
         if !matches!(std::mem::replace(&mut self.phase, Phase::Stopped), Phase::Stopped) {
-            for Sent { op, .. } in &self.sent {
+            for op in self.in_flight.ops() {
                 self.model.carry_out(op);
                 self.model.enforce_limits();
                 self.model.sweep();
             }
         }
-        self.sent.retain(|sent| sent.serial > serial);
+        self.in_flight.take_through(serial);
     }
 }
