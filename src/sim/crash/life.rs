@@ -134,7 +134,7 @@ impl<'a> Life<'a> {
         let stopped = self.run.testers.iter().filter(|tester| tester.has_stopped_stream()).count();
         self.run.stats.count("streams stopped by a failed write or sync", stopped);
         let mut device = self.machine.disk.device();
-        self.run.stats.count("failed reads, writes and syncs", device.failures as usize);
+        self.run.stats.count_failures(&device);
         (device.crashed.take().unwrap_or_else(|| device.now.clone()), self.was_audited)
     }
 

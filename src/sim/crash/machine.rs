@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::stats::CrashPoint;
+use super::stats::{CrashPoint, Stats};
 use crate::base::ids::ShardId;
 use crate::config::{Access, Config, JetStream, SyncInterval};
 use crate::jetstream::{Capacity, Opened, StreamSlot};
@@ -12,7 +12,7 @@ use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
 use crate::shard::Shared;
 use crate::sim::World;
-use crate::sim::disk::SimDisk;
+use crate::sim::disk::{Image, SimDisk};
 use crate::store::{Completion, Request};
 
 /// The time of day at the start of a run.
@@ -45,6 +45,31 @@ pub struct Machine {
     tasks: Vec<Task>,
     delay_us_max: u64,
     rng: Rng,
+}
+
+/// Opens the store, and sometimes crashes or fails within about that many `operations`. Returns the disk after that.
+pub fn recover(disk: &SimDisk, operations: u32, rng: &mut Rng, stats: &mut Stats) -> Result<Opened, Image> {
+    match rng.u8(..100) {
+        0..22 => disk.device().crash_in = Some(rng.u32(..operations)),
+        22..24 => disk.device().failure_in = Some(rng.u32(..operations)),
+        24 => disk.device().read_failure_percent = 30,
+        _ => {}
+    }
+    let opened = Opened::read(disk, 1);
+    let mut device = disk.device();
+    // An operator restarts a broker that could not open everything, and it must have done no harm.
+    if device.failures > 0 {
+        stats.count("recoveries with a failed read, write or sync", 1);
+        device.crash();
+    }
+    if let Some(crashed) = device.crashed.take() {
+        stats.count_crash(CrashPoint::Recovery);
+        return Err(crashed);
+    }
+    device.crash_in = None;
+    device.failure_in = None;
+    device.read_failure_percent = 0;
+    Ok(opened.unwrap_or_else(|error| panic!("the store cannot be opened: {error}")))
 }
 
 impl Machine {

@@ -6,12 +6,11 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::life::Life;
-use super::machine::Machine;
+use super::machine::{Machine, recover};
 use super::stats::{CrashPoint, Stats};
 use super::tester::{Conditions, Tester};
 use super::{EPOCH, wire};
 use crate::config::{self, Access, Account, Proof, Secret};
-use crate::jetstream::Opened;
 use crate::sim::disk::{Hit, Image, SimDisk};
 
 pub struct Run {
@@ -72,27 +71,14 @@ impl Run {
             self.conditions.now += Duration::from_millis(self.rng.u64(1..300));
             let disk = SimDisk::new(image, self.rng.u64(..));
             let operations = 4 + 5 * self.testers.len() as u32;
-            match self.rng.u8(..100) {
-                0..22 => disk.device().crash_in = Some(self.rng.u32(..operations)),
-                22..24 => disk.device().failure_in = Some(self.rng.u32(..operations)),
-                24 => disk.device().read_failure_percent = 30,
-                _ => {}
-            }
-            let opened = Opened::read(&disk, 1);
-            let mut device = disk.device();
-            // An operator restarts a broker that could not open everything, and it must have done no harm.
-            if device.failures > 0 {
-                self.stats.count("failed reads, writes and syncs", device.failures as usize);
-                device.crash();
-            }
-            if let Some(crashed) = device.crashed.take() {
-                self.count_crash(CrashPoint::Recovery);
-                image = crashed;
-                continue;
-            }
-            (device.crash_in, device.failure_in) = (None, None);
-            drop(device);
-            let opened = opened.unwrap_or_else(|error| panic!("the store cannot be opened: {error}"));
+            let opened = match recover(&disk, operations, &mut self.rng, &mut self.stats) {
+                Ok(opened) => opened,
+                Err(crashed) => {
+                    self.trace(format_args!("crashes in recovery"));
+                    image = crashed;
+                    continue;
+                }
+            };
             if self.rng.u8(..100) < 5 || self.conditions.now > EPOCH * self.testers[0].model.epoch + EPOCH / 6 {
                 self.conditions.now = self.next_epoch();
             }
@@ -129,8 +115,8 @@ impl Run {
             return;
         }
         let Some(hit) = image.flip_bit(&mut self.rng) else { return };
-        self.stats.count(hit.name(), 1);
-        let damaged = if let Hit::Message(record) = &hit { wire::serial_in(record) } else { None };
+        self.stats.count_damage(&hit);
+        let damaged = if let Hit::Message(message) = &hit { wire::serial_in(&message.payload) } else { None };
         self.trace(format_args!("{}: {damaged:?}", hit.name()));
         for tester in self.testers.iter_mut().filter(|_| matches!(hit, Hit::Message(_) | Hit::Id)) {
             // An id may go with its record, so none of those so far is used again.
@@ -141,7 +127,7 @@ impl Run {
 
     pub fn count_crash(&mut self, point: CrashPoint) {
         self.trace(format_args!("crashes: {point:?}"));
-        *self.stats.crashes.entry(point).or_default() += 1;
+        self.stats.count_crash(point);
     }
 
     pub fn trace(&self, event: fmt::Arguments<'_>) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::sim::disk::Activity;
+use crate::sim::disk::{Activity, Device, Hit};
 
 /// Events that every test run must have had.
 pub mod event {
@@ -13,6 +13,10 @@ pub mod event {
     pub const CONSUMER_UPDATE: &str = "other updates of consumers";
     pub const STREAM_UPDATE: &str = "updates of streams";
     pub const OVERTAKING: &str = "requests that overtook another client's";
+    pub const NO_SPACE: &str = "refusals to a feature's client for lack of space";
+    pub const FAILED_READ: &str = "failed reads";
+    pub const FAILED_WRITE: &str = "failed writes and syncs";
+    pub const DAMAGE: &str = "flipped bits";
 }
 
 /// What the broker was doing when it crashed.
@@ -57,6 +61,22 @@ impl Stats {
 
     pub fn has(&self, event: &str) -> bool {
         self.events.get(event).is_some_and(|&times| times > 0)
+    }
+
+    pub fn count_crash(&mut self, point: CrashPoint) {
+        *self.crashes.entry(point).or_default() += 1;
+    }
+
+    /// Call once, when a broker has finished with the device.
+    pub fn count_failures(&mut self, device: &Device) {
+        let writes = usize::from(device.has_failed_write);
+        self.count(event::FAILED_WRITE, writes);
+        self.count(event::FAILED_READ, device.failures as usize - writes);
+    }
+
+    pub fn count_damage(&mut self, hit: &Hit) {
+        self.count(event::DAMAGE, 1);
+        self.count(hit.name(), 1);
     }
 
     pub fn count(&mut self, event: &'static str, times: usize) {

@@ -1,4 +1,6 @@
-//! Flips one bit of synced data, and says what it hit. It knows a segment's layout, and uses none of the store's code.
+//! Flips one bit of synced data and says what it hit, and finds the places between records at which a write can tear.
+//!
+//! It knows a segment's layout, and uses none of the store's code.
 
 use fastrand::Rng;
 
@@ -6,14 +8,36 @@ use super::tree::Tree;
 
 const SEGMENT_HEADER_BYTES: usize = 32;
 const RECORD_HEADER_BYTES: usize = 16;
+/// With the fixed fields of a message.
+const MESSAGE_HEADER_BYTES: usize = 44;
 const KIND_MESSAGE: u8 = 1;
 const KIND_INDEX: u8 = 3;
 const KIND_ID: u8 = 7;
 
+/// A message as it was before a bit of its record was flipped.
+#[derive(Debug, Clone)]
+pub struct DamagedMessage {
+    pub seq: u64,
+    pub subject: String,
+    pub headers: String,
+    pub payload: Vec<u8>,
+}
+
+impl DamagedMessage {
+    fn read(record: &[u8]) -> Option<Self> {
+        let (fields, content) = record.split_at_checked(MESSAGE_HEADER_BYTES)?;
+        let len_at = |offset: usize| usize::from(u16::from_le_bytes([fields[offset], fields[offset + 1]]));
+        let (subject, rest) = content.split_at_checked(len_at(36))?;
+        let (headers, payload) = rest.split_at_checked(len_at(38))?;
+        let [subject, headers] = [subject, headers].map(|text| String::from_utf8_lossy(text).into_owned());
+        let seq = u64::from_le_bytes(*fields[RECORD_HEADER_BYTES..].first_chunk()?);
+        Some(Self { seq, subject, headers, payload: payload.into() })
+    }
+}
+
 pub enum Hit {
     Checkpoint,
-    /// With its whole record.
-    Message(Vec<u8>),
+    Message(DamagedMessage),
     Index,
     /// The id of a message that has no record.
     Id,
@@ -34,9 +58,8 @@ impl Hit {
     }
 }
 
-/// Each record's kind, offset and length.
-fn records(data: &[u8]) -> impl Iterator<Item = (u8, usize, usize)> {
-    let mut at = SEGMENT_HEADER_BYTES;
+/// The kind, offset and length of each record from `at` on.
+fn records(data: &[u8], mut at: usize) -> impl Iterator<Item = (u8, usize, usize)> {
     std::iter::from_fn(move || {
         let header = data.get(at..at + RECORD_HEADER_BYTES).filter(|header| (1..=8).contains(&header[12]))?;
         let len = RECORD_HEADER_BYTES + u32::from_le_bytes(*header[8..].first_chunk()?) as usize;
@@ -44,6 +67,11 @@ fn records(data: &[u8]) -> impl Iterator<Item = (u8, usize, usize)> {
         at += len;
         Some((header[12], at - len, len))
     })
+}
+
+/// Where each record of an append to a log ends.
+pub fn record_ends(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    records(bytes, 0).map(|(_, start, len)| start + len)
 }
 
 /// A file is hit once at most, because the store keeps two copies of what matters and no more.
@@ -61,7 +89,7 @@ pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
         (Hit::Page, Some(rng.usize(..file.data.len())).filter(|&offset| file.is_synced_at(offset))?)
     } else {
         // The kind is chosen first, or rare kinds would hardly ever be hit.
-        let mut records: Vec<_> = records(&file.data).collect();
+        let mut records: Vec<_> = records(&file.data, SEGMENT_HEADER_BYTES).collect();
         let wanted = rng.u8(1..=8);
         if records.iter().any(|record| record.0 == wanted) {
             records.retain(|record| record.0 == wanted);
@@ -71,7 +99,7 @@ pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
             return None;
         }
         let hit = match kind {
-            KIND_MESSAGE => Hit::Message(file.data[start..start + len].to_vec()),
+            KIND_MESSAGE => Hit::Message(DamagedMessage::read(&file.data[start..start + len])?),
             KIND_INDEX => Hit::Index,
             KIND_ID => Hit::Id,
             _ => Hit::OtherRecord,

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
 
-pub use self::damage::Hit;
+pub use self::damage::{DamagedMessage, Hit};
 use self::tree::{Directory, Inode, Tree, name_of, room_for};
 use crate::store::{Disk, DiskFile, Reserve, Space};
 
@@ -113,6 +113,12 @@ pub struct Device {
     pub file_bytes_max: u64,
     /// How many operations it has failed, for any reason but a lack of space.
     pub failures: u32,
+    /// One of those was a write or a sync.
+    pub has_failed_write: bool,
+    /// An append that holds these bytes adds to `torn`.
+    pub tears_appends_with: Option<&'static [u8]>,
+    /// The disk as it would be if the power were cut in such an append, for the end of each of its records.
+    pub torn: Vec<Image>,
     /// The first that has shown since this was taken.
     pub activity: Option<Activity>,
     read_failures: BTreeMap<(Inode, u64), u8>,
@@ -144,7 +150,22 @@ impl Device {
     fn fails(&mut self) -> bool {
         let fails = is_due(&mut self.failure_in);
         self.failures += u32::from(fails);
+        self.has_failed_write |= fails;
         fails
+    }
+
+    /// A disk tears a write between sectors, and with other lengths of payload any record could end where a sector does.
+    fn record_tears(&mut self, inode: Inode, offset: usize, bytes: &[u8]) {
+        if self.tears_appends_with.is_none_or(|marker| memchr::memmem::find(bytes, marker).is_none()) {
+            return;
+        }
+        for len in [0].into_iter().chain(damage::record_ends(bytes)) {
+            let mut image = self.now.clone();
+            let file = image.tree.file_mut(inode);
+            file.write(offset, &bytes[..len]);
+            file.sync();
+            self.torn.push(image);
+        }
     }
 
     fn take_descriptor(&mut self) -> io::Result<()> {
@@ -203,6 +224,9 @@ impl SimDisk {
             descriptor_failure_percent: 0,
             file_bytes_max: u64::MAX,
             failures: 0,
+            has_failed_write: false,
+            tears_appends_with: None,
+            torn: Vec::new(),
             activity: None,
             read_failures: BTreeMap::new(),
             rng: Rng::with_seed(seed),
@@ -308,6 +332,7 @@ impl DiskFile for Handle {
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let (mut device, offset) = (self.0.changing(), offset as usize);
         device.check_size((offset + bytes.len()) as u64)?;
+        device.record_tears(self.1, offset, bytes);
         if device.cannot_copy(bytes.len()) {
             if device.rng.bool() {
                 return Err(error(libc::ENOSPC));

@@ -1,6 +1,7 @@
 //! An atomic batch is there whole and side by side, or not at all, to readers and after any crash. What an ack of either
 //! kind of batch has confirmed stays.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::json;
@@ -20,14 +21,17 @@ struct Model {
     begun: u32,
     /// Batches, and how many of their messages are confirmed.
     confirmed: Vec<(String, u64)>,
-    /// Atomic batches that were never committed, or that fail a check.
+    /// Atomic batches that were never committed, that fail a check, or that found the disk full.
     must_fail: Vec<String>,
+    /// The last audit purged the messages up to here.
+    purged_until: u64,
 }
 
 pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let mut model = Model::default();
     while let Some(mut broker) = lives.next() {
         model.audit(&mut broker)?;
+        broker.enable_faults();
         // Only a crash within an append can tear a batch.
         broker.machine.crash_chances = if broker.is_last { (0.0, 0.0) } else { (0.4, 0.02) };
         _ = model.work(&mut broker);
@@ -41,8 +45,13 @@ impl Model {
         let config = json!({
             "name": "S", "subjects": ["s.*"], "allow_direct": true, "allow_atomic": true, "allow_batched": true,
         });
-        broker.ok("STREAM.CREATE.S", config)?;
-        let messages: Vec<_> = broker.messages("S")?.iter().map(|stored| read(&stored.payload)).collect();
+        let last_seq = broker.ok("STREAM.CREATE.S", config)?["state"]["last_seq"].as_u64().unwrap();
+        let mut by_seq: BTreeMap<_, _> = broker.messages("S")?.iter().map(|it| (it.seq, read(&it.payload))).collect();
+        // Damage costs a batch only the message that it hit.
+        for damaged in broker.damaged.iter().filter(|damaged| damaged.seq > self.purged_until) {
+            by_seq.entry(damaged.seq).or_insert_with(|| read(&damaged.payload));
+        }
+        let messages: Vec<_> = by_seq.into_values().collect();
         for run in messages.chunk_by(|one, next| one.0 == next.0).filter(|run| run[0].0.starts_with("atomic")) {
             let (id, _, len) = &run[0];
             assert!(run.iter().map(|it| it.1).eq(1..=*len), "{id} has {} of its {len} messages", run.len());
@@ -53,6 +62,7 @@ impl Model {
             assert!(places.take(count as usize).eq(1..=count), "{id} has lost some of its {count} messages");
         }
         self.must_fail.clear();
+        self.purged_until = last_seq;
         broker.ok("STREAM.PURGE.S", json!(null)).map(drop)
     }
 
@@ -78,8 +88,12 @@ impl Model {
             }
             let outcome = broker.pass(Duration::from_millis(20));
             let id = format!("{}{}", if is_atomic { "atomic" } else { "fast" }, self.begun);
-            while let Some(answer) = broker.take(answers).map(|msg| msg.json()) {
-                assert_eq!(answer["error"].is_null(), !self.must_fail.contains(&id), "{answer}");
+            let mut is_refused = false;
+            while let Some(msg) = broker.take(answers) {
+                let answer = msg.json();
+                is_refused |= msg.is_out_of_space();
+                self.must_fail.extend((is_refused && is_atomic).then(|| id.clone()));
+                assert!(is_refused || msg.is_error() == self.must_fail.contains(&id), "{answer}");
                 let count = if answer["type"] == "ack" { &answer["seq"] } else { &answer["count"] };
                 self.confirmed.extend(count.as_u64().map(|count| (id.clone(), count)));
             }

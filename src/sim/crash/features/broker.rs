@@ -6,12 +6,16 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
+use super::faults::DiskFaults;
 use super::{Msg, Stored};
 use crate::sim::crash::STEPS_AT_ONCE_MAX;
 use crate::sim::crash::machine::Machine;
+use crate::sim::disk::DamagedMessage;
 
 /// A request that has had no answer for this long never will.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// A request that was refused for lack of space is made again after this.
+pub const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 /// The broker has crashed. What it had said until then can still be taken.
 #[derive(Debug)]
@@ -25,7 +29,10 @@ pub struct Broker {
     pub rng: Rng,
     /// No crash strikes the last, so that a workload can see its work to the end.
     pub is_last: bool,
-    /// The connection that speaks, which a workload may change to another that `connect` gave it.
+    /// The messages that have had a bit flipped since the first life, oldest first.
+    pub damaged: Vec<DamagedMessage>,
+    pub(super) faults: DiskFaults,
+    /// The connection that sends, which a workload may change to another that `connect` gave it.
     pub client: Option<usize>,
     /// By subscription.
     received: Vec<VecDeque<Msg>>,
@@ -33,18 +40,40 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub(super) fn new(machine: Machine, rng: Rng, is_last: bool, is_traced: bool) -> Self {
-        Self { machine, rng, is_last, client: None, received: Vec::new(), is_traced }
+    pub(super) fn new(
+        machine: Machine,
+        faults: DiskFaults,
+        damaged: Vec<DamagedMessage>,
+        rng: Rng,
+        is_last: bool,
+        is_traced: bool,
+    ) -> Self {
+        Self { machine, rng, is_last, damaged, faults, client: None, received: Vec::new(), is_traced }
     }
 
-    /// From now on a crash may strike within any write to the disk.
+    /// From now on a crash may strike within any write to the disk, a write may fail, and the disk may be full.
     pub fn enable_faults(&mut self) {
         if !self.is_last {
             self.machine.crash_chances = ([0.01, 0.04, 0.15][self.rng.usize(..3)], [0.02, 0.3][self.rng.usize(..2)]);
+            self.faults.enable(self.machine.now(), &mut self.machine.disk.device(), &mut self.rng);
         }
     }
 
-    /// Opens a connection on a random shard, with more fields for its CONNECT, and speaks through it from now on.
+    /// From now on, keeps a copy of the disk for each record of an append that holds these bytes, torn after that record.
+    pub fn tear_appends_with(&mut self, marker: &'static [u8]) {
+        self.machine.disk.device().tears_appends_with = Some(marker);
+    }
+
+    pub fn is_damaged(&self, seq: u64, subject: &str) -> bool {
+        self.damaged.iter().any(|message| message.seq == seq && message.subject == subject)
+    }
+
+    /// Whether any message on this subject has been damaged.
+    pub fn has_damage_on(&self, subject: &str) -> bool {
+        self.damaged.iter().any(|message| message.subject == subject)
+    }
+
+    /// Opens a connection on a random shard, with more fields for its CONNECT, and sends through it from now on.
     pub fn connect(&mut self, options: &str) -> usize {
         *self.client.insert(self.machine.world.connect(&format!(r#","no_responders":true{options}"#)))
     }
@@ -85,7 +114,20 @@ impl Broker {
         sub
     }
 
+    /// Makes a request, and makes it again for as long as it is refused for lack of space.
     pub fn request(&mut self, subject: &str, headers: &[(&str, &str)], payload: &[u8]) -> Result<Msg, Crashed> {
+        let until = self.machine.now() + ANSWER_TIMEOUT;
+        loop {
+            let answer = self.request_once(subject, headers, payload)?;
+            if !answer.is_out_of_space() {
+                return Ok(answer);
+            }
+            assert!(self.machine.now() < until, "requests to {subject} are still refused for lack of space");
+            self.pass(RETRY_AFTER)?;
+        }
+    }
+
+    pub fn request_once(&mut self, subject: &str, headers: &[(&str, &str)], payload: &[u8]) -> Result<Msg, Crashed> {
         let sub = self.ask(subject, headers, payload);
         Ok(self.next(sub, ANSWER_TIMEOUT)?.unwrap_or_else(|| panic!("a request to {subject} has had no answer")))
     }
@@ -124,7 +166,14 @@ impl Broker {
 
     pub fn next(&mut self, sub: Sub, timeout: Duration) -> Result<Option<Msg>, Crashed> {
         self.run_until(timeout, |broker| !broker.received[sub.0].is_empty())?;
-        Ok(self.take(sub))
+        let msg = self.take(sub);
+        // A stream that stops after a failed write drops the answers to acks, pulls and direct gets.
+        let mut device = self.machine.disk.device();
+        if msg.is_none() && device.has_failed_write {
+            device.crash();
+            return Err(Crashed);
+        }
+        Ok(msg)
     }
 
     pub fn pass(&mut self, time: Duration) -> Result<(), Crashed> {
@@ -149,7 +198,10 @@ impl Broker {
                 self.read_replies();
             } else if self.machine.now() < until {
                 steps = 0;
-                self.machine.set_time(self.machine.next_event().map_or(until, |at| at.min(until)));
+                let now =
+                    self.machine.next_event().into_iter().chain(self.faults.deadline()).fold(until, Duration::min);
+                self.machine.set_time(now);
+                self.faults.handle_time(now, &mut self.machine.disk.device());
             } else {
                 break;
             }
@@ -164,11 +216,26 @@ impl Broker {
             let mut unread = &received[..];
             while let Some((sid, msg)) = Msg::read(&mut unread) {
                 self.trace("<-", &format!("{} {} {}", msg.subject, msg.reply, msg.headers), &msg.payload);
+                if !self.handle_disk_error(&msg) {
+                    return;
+                }
                 self.received[sid].push_back(msg);
             }
             received.drain(..received.len() - unread.len());
             self.machine.world.clients[client].received = received;
         }
+    }
+
+    /// Returns whether the broker goes on. After a failed write, it is restarted at the first error.
+    fn handle_disk_error(&mut self, msg: &Msg) -> bool {
+        let mut device = self.machine.disk.device();
+        if msg.is_out_of_space() {
+            self.faults.handle_refusal(self.machine.now(), msg, &mut self.rng);
+        } else if device.has_failed_write && msg.is_error() {
+            device.crash();
+            return false;
+        }
+        true
     }
 
     fn trace(&self, arrow: &str, head: &str, payload: &[u8]) {

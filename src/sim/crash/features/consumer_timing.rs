@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Broker, Crashed, Lives, Stats};
+use super::{Broker, Crashed, FaultSet, Lives, Stats};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn with_stream(stream: Value, test: impl FnOnce(&mut Broker) -> Result<(), Crashed>) {
     let mut stats = Stats::default();
-    let mut broker = Lives::new(1, &mut stats, false).next().unwrap();
+    let mut broker = Lives::new(1, FaultSet::None, &mut stats, false).next().unwrap();
     broker.ok("STREAM.CREATE.S", stream).and_then(|_| test(&mut broker)).unwrap();
 }
 
@@ -50,7 +50,7 @@ fn a_replay_keeps_its_gaps_across_pulls_until_it_has_caught_up() {
 #[test]
 fn no_letter_is_owed_after_a_restart_for_a_message_that_has_gone() {
     let mut stats = Stats::default();
-    let mut lives = Lives::new(1, &mut stats, false);
+    let mut lives = Lives::new(1, FaultSet::None, &mut stats, false);
     let mut run = || -> Result<(), Crashed> {
         let mut broker = lives.next().unwrap();
         broker.ok("STREAM.CREATE.S", json!({"name": "S", "retention": "interest"}))?;

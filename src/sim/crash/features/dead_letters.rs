@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::msg::header;
 use super::{Broker, Crashed, Lives};
 
 #[derive(Default)]
@@ -65,6 +66,10 @@ impl Model {
             let seq: u64 = letter.header("Corelay-Dead-Letter-Sequence").unwrap().parse().unwrap();
             assert!(dead.insert(seq), "message {seq} is a dead letter twice");
             assert_eq!(letter.payload, b"job");
+        }
+        for damaged in &broker.damaged {
+            let of_letter = header(&damaged.headers, "Corelay-Dead-Letter-Sequence");
+            self.unhandled.remove(&of_letter.map_or(damaged.seq, |seq| seq.parse().unwrap()));
         }
         for seq in &self.unhandled {
             assert!(waiting.contains(seq) || dead.contains(seq), "message {seq} is lost");

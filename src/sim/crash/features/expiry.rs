@@ -87,8 +87,15 @@ impl Model {
         }
         if *state == after["state"] {
             let markers = messages.iter().filter(|stored| is_marker(stored)).count() as u64;
-            assert_eq!(state["last_seq"], state["messages"].as_u64().unwrap() + markers, "a marker is lost or doubled");
+            let [last_seq, count] = ["last_seq", "messages"].map(|key| state[key].as_u64().unwrap());
+            // A value and its marker take a sequence each, and damage to one may leave neither.
+            let is_gone =
+                |subject: &str| subject.starts_with("marked.") && messages.iter().all(|it| it.subject != subject);
+            let lost_max = 2 * broker.damaged.iter().filter(|damaged| is_gone(&damaged.subject)).count() as u64;
+            let accounted = count + markers;
+            assert!((accounted..=accounted + lost_max).contains(&last_seq), "a marker is lost or doubled");
         }
+        self.confirmed.retain(|subject| !broker.has_damage_on(subject));
         for subject in self.confirmed.iter().filter(|&it| messages.iter().all(|stored| stored.subject != *it)) {
             let is_due = self.seen.get(subject).is_none_or(|value| deadline(value) <= time_of(&after));
             assert!(subject.starts_with("aged.") && !subject.ends_with("never") && is_due, "{subject} is missing");

@@ -11,70 +11,99 @@
 //! }
 //! ```
 //!
-//! Whatever a client heard was said before the crash, so it must still hold in the next life.
+//! Whatever a client heard was said before the crash, so it must still hold in the next life. `faults` says what
+//! else happens to the disk, and what a workload has to allow for that.
 
 mod batches;
 mod broker;
 mod consumer_timing;
-mod copying;
 mod counters;
 mod dead_letters;
 mod expiry;
+mod faults;
 mod lives;
 mod msg;
 mod restoring;
 mod rollups;
 mod schedules;
 mod sealing;
+mod sourcing;
 mod space;
 mod subject_order;
 
 use self::broker::{Broker, Crashed};
+use self::faults::FaultSet;
 use self::lives::Lives;
 use self::msg::{Msg, Stored};
-use super::stats::Stats;
+use super::stats::{Stats, event};
 
-/// Each with the number of seeds that every test run tries.
-const WORKLOADS: &[(&str, Workload, u64)] = &[
-    //
-    ("dead letters", dead_letters::run, 4),
-    ("subject order", subject_order::run, 4),
-    ("rollups", rollups::run, 6),
-    ("expiry", expiry::run, 6),
-    ("counters", counters::run, 2),
-    ("schedules", schedules::run, 6),
-    ("batches", batches::run, 8),
-    ("copying", copying::run, 3),
-    ("copying across segments", copying::run_across_segments, 1),
-    ("restoring", restoring::run, 3),
-    ("sealing", sealing::run, 3),
-    ("full disk", space::run, 2),
-    ("copy on write", space::run_copying_on_write, 2),
-    ("limits of the process", space::run_with_limits, 2),
+/// A test run tries up to this many further seeds of a workload, until it has met every disk fault.
+const EXTRA_SEEDS_MAX: u64 = 20;
+
+struct Workload {
+    name: &'static str,
+    run: fn(&mut Lives) -> Result<(), Crashed>,
+    faults: FaultSet,
+    /// How many seeds every test run tries.
+    seeds: u64,
+}
+
+const WORKLOADS: &[Workload] = &[
+    Workload { name: "dead letters", run: dead_letters::run, faults: FaultSet::All, seeds: 4 },
+    Workload { name: "subject order", run: subject_order::run, faults: FaultSet::All, seeds: 4 },
+    Workload { name: "rollups", run: rollups::run, faults: FaultSet::All, seeds: 6 },
+    Workload { name: "expiry", run: expiry::run, faults: FaultSet::All, seeds: 6 },
+    Workload { name: "counters", run: counters::run, faults: FaultSet::All, seeds: 2 },
+    Workload { name: "schedules", run: schedules::run, faults: FaultSet::All, seeds: 6 },
+    Workload { name: "torn firings", run: schedules::run_torn, faults: FaultSet::None, seeds: 1 },
+    Workload { name: "batches", run: batches::run, faults: FaultSet::All, seeds: 8 },
+    Workload { name: "sourcing", run: sourcing::run, faults: FaultSet::All, seeds: 3 },
+    Workload { name: "torn positions", run: sourcing::run_torn, faults: FaultSet::None, seeds: 1 },
+    Workload { name: "restoring", run: restoring::run, faults: FaultSet::All, seeds: 3 },
+    Workload { name: "sealing", run: sealing::run, faults: FaultSet::All, seeds: 3 },
+    Workload { name: "full disk", run: space::run, faults: FaultSet::AllButFullDisk, seeds: 2 },
+    Workload { name: "copy on write", run: space::run_copying_on_write, faults: FaultSet::AllButFullDisk, seeds: 2 },
+    Workload { name: "limits of the process", run: space::run_with_limits, faults: FaultSet::All, seeds: 2 },
 ];
 
-type Workload = fn(&mut Lives) -> Result<(), Crashed>;
+impl Workload {
+    fn run_seed(&self, seed: u64, stats: &mut Stats, is_traced: bool) {
+        let mut lives = Lives::new(seed, self.faults, stats, is_traced);
+        (self.run)(&mut lives).unwrap_or_else(|Crashed| panic!("the workload {} gave up at a crash", self.name));
+        stats.count(self.name, 1);
+    }
 
-fn run_one(name: &'static str, workload: Workload, seed: u64, stats: &mut Stats, is_traced: bool) {
-    let mut lives = Lives::new(seed, stats, is_traced);
-    workload(&mut lives).unwrap_or_else(|Crashed| panic!("the workload {name} gave up at a crash"));
-    stats.count(name, 1);
+    /// A disk fault that the workload is given, and that has had no effect on it so far.
+    fn unmet_fault(&self, stats: &Stats) -> Option<&'static str> {
+        let faults = [event::NO_SPACE, event::FAILED_READ, event::FAILED_WRITE, event::DAMAGE];
+        faults.into_iter().find(|fault| self.faults != FaultSet::None && !stats.has(fault))
+    }
 }
 
 /// Runs every workload on the seed.
 pub fn run(seed: u64, stats: &mut Stats, is_traced: bool) {
-    WORKLOADS.iter().for_each(|&(name, workload, _)| run_one(name, workload, seed, stats, is_traced));
+    WORKLOADS.iter().for_each(|workload| workload.run_seed(seed, stats, is_traced));
 }
 
 /// `CORELAY_SIM_FEATURE` names one workload, and `CORELAY_SIM_REPLAY` one seed to trace.
 #[test]
 fn each_feature_keeps_the_promises() {
-    let (only, replay) = (std::env::var("CORELAY_SIM_FEATURE").ok(), super::tests::setting("REPLAY"));
-    for &(name, workload, seeds) in WORKLOADS.iter().filter(|it| only.as_ref().is_none_or(|only| only == it.0)) {
+    let only = std::env::var("CORELAY_SIM_FEATURE").ok();
+    assert!(only.iter().all(|only| WORKLOADS.iter().any(|it| it.name == only)), "there is no workload {only:?}");
+    for workload in WORKLOADS.iter().filter(|it| only.as_ref().is_none_or(|only| only == it.name)) {
         let mut stats = Stats::default();
-        for seed in replay.map_or(crate::sim::seeds(seeds), |seed| seed..seed + 1) {
-            run_one(name, workload, seed, &mut stats, replay.is_some());
+        if let Some(seed) = super::tests::setting("REPLAY") {
+            workload.run_seed(seed, &mut stats, true);
+            continue;
         }
-        assert!(stats.crash_count() > 0, "{name} was never crashed");
+        let usual = crate::sim::seeds(workload.seeds);
+        for seed in usual.start..usual.end + EXTRA_SEEDS_MAX {
+            if usual.contains(&seed) || workload.unmet_fault(&stats).is_some() {
+                workload.run_seed(seed, &mut stats, false);
+            }
+        }
+        println!("{}:\n{stats}", workload.name);
+        assert!(stats.crash_count() > 0, "{} was never crashed", workload.name);
+        assert_eq!(workload.unmet_fault(&stats), None, "{} never met this fault", workload.name);
     }
 }

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use memchr::memmem;
 use serde_json::Value;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -13,7 +14,7 @@ pub struct Msg {
     pub payload: Vec<u8>,
 }
 
-fn header<'a>(block: &'a str, name: &str) -> Option<&'a str> {
+pub fn header<'a>(block: &'a str, name: &str) -> Option<&'a str> {
     block.lines().skip(1).find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
 }
 
@@ -49,6 +50,17 @@ impl Msg {
 
     pub fn status(&self) -> Option<u16> {
         self.headers.strip_prefix("NATS/1.0 ")?.get(..3)?.parse().ok()
+    }
+
+    /// Whether it refuses a request, or says that nobody serves it.
+    pub fn is_error(&self) -> bool {
+        let is_api_error = memmem::find(&self.payload, br#""err_code":"#).is_some()
+            && serde_json::from_slice(&self.payload).is_ok_and(|json: Value| json.get("error").is_some());
+        is_api_error || self.payload.starts_with(b"-ERR") || self.status() == Some(503)
+    }
+
+    pub fn is_out_of_space(&self) -> bool {
+        self.is_error() && memmem::find(&self.payload, b"No space left").is_some()
     }
 
     pub fn json(&self) -> Value {

@@ -18,6 +18,17 @@ struct Contents {
     consumer: Vec<Value>,
 }
 
+impl Contents {
+    /// Leaves out a damaged message, and the consumer's positions, which may depend on it.
+    fn without(mut self, damaged_seq: Option<u64>) -> Self {
+        if let Some(seq) = damaged_seq {
+            self.messages.retain(|stored| stored.seq != seq);
+            self.consumer.clear();
+        }
+        self
+    }
+}
+
 struct Backup {
     config: Value,
     archive: Vec<u8>,
@@ -30,6 +41,8 @@ struct Model {
     /// What `R` must hold if it is there, and whether it must be there.
     restored: Option<(Contents, bool)>,
     published: u32,
+    /// How many messages had been damaged at the last audit, which deleted `R`.
+    damaged_before: usize,
 }
 
 pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
@@ -56,8 +69,12 @@ fn contents(broker: &mut Broker, stream: &str) -> Result<Contents, Crashed> {
 impl Model {
     fn audit(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
         let is_there = broker.api("STREAM.INFO.R", Value::Null)?.get("error").is_none();
+        let damaged_before = std::mem::replace(&mut self.damaged_before, broker.damaged.len());
+        let damaged_seq = broker.damaged.get(damaged_before).map(|damaged| damaged.seq);
         match self.restored.take() {
-            Some((expected, _)) if is_there => assert_eq!(contents(broker, "R")?, expected),
+            Some((expected, _)) if is_there => {
+                assert_eq!(contents(broker, "R")?.without(damaged_seq), expected.without(damaged_seq))
+            }
             Some((_, is_confirmed)) => assert!(!is_confirmed, "a restore that was confirmed is gone"),
             None => assert!(!is_there, "a damaged archive left a stream"),
         }
@@ -84,8 +101,11 @@ impl Model {
             self.publish(broker)?;
         }
         let deliveries = broker.ask("$JS.API.CONSUMER.MSG.NEXT.S.C", &[], br#"{"batch":5,"no_wait":true}"#);
-        while let Some(msg) = broker.next(deliveries, Duration::from_millis(50))? {
-            if msg.status().is_none() && broker.rng.bool() {
+        for _ in 0..5 {
+            let msg = broker.next(deliveries, ANSWER_TIMEOUT)?.expect("a pull is answered");
+            if msg.status().is_some() {
+                break;
+            } else if broker.rng.bool() {
                 broker.request(&msg.reply, &[], b"")?;
             }
         }
@@ -128,12 +148,20 @@ impl Model {
         let begun = broker.ok("STREAM.RESTORE.R", json!({"config": config}))?;
         let target = begun["deliver_subject"].as_str().unwrap();
         for chunk in archive.chunks(broker.rng.usize(2000..40_000)) {
-            assert_eq!(broker.request(target, &[], chunk)?.payload, b"");
+            let answer = broker.request_once(target, &[], chunk)?;
+            if answer.is_out_of_space() {
+                return Ok(());
+            }
+            assert_eq!(String::from_utf8_lossy(&answer.payload), "");
             if broker.rng.u8(..8) == 0 {
                 broker.pass(Duration::from_millis(1200))?;
             }
         }
-        let outcome = broker.request(target, &[], b"")?.json();
+        let answer = broker.request_once(target, &[], b"")?;
+        if answer.is_out_of_space() {
+            return Ok(());
+        }
+        let outcome = answer.json();
         assert_eq!(outcome.get("error").is_none(), self.restored.is_some(), "{outcome}");
         self.restored.iter_mut().for_each(|(_, is_confirmed)| *is_confirmed = true);
         Ok(())

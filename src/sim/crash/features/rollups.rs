@@ -1,5 +1,7 @@
 //! After any crash a stream holds just what some first part of its publishes leaves: a rollup is whole or absent, however
 //! many turns it takes. That part includes every message that was acknowledged or republished.
+//!
+//! Each publish expects the one before it, so once a full disk has refused one, the rest of that life's are refused too.
 
 use std::time::Duration;
 
@@ -49,16 +51,23 @@ impl Model {
             rollup.inspect(|&rollup| expected.retain(|(_, other)| rollup == "sub" && !is_replaced(other)));
             expected.push((seq, subject));
         }
-        assert_eq!(state["messages"], expected.len());
+        let count_max = expected.len();
+        expected.retain(|(seq, subject)| !broker.is_damaged(*seq, subject));
+        let count = state["messages"].as_u64().unwrap() as usize;
+        assert!((expected.len()..=count_max).contains(&count), "there are {count} messages, not {}", expected.len());
         if expected.len() <= READ_MAX {
-            let messages = broker.messages("S")?;
+            let mut messages = broker.messages("S")?;
+            messages.retain(|stored| !broker.is_damaged(stored.seq, &stored.subject));
             assert_eq!(messages.iter().map(|it| (it.seq, &*it.subject)).collect::<Vec<_>>(), expected);
         }
         Ok(())
     }
 
     fn send(&mut self, broker: &mut Broker, reply: &str, subject: &str, rollup: Option<&'static str>, len: usize) {
-        broker.publish(subject, reply, rollup.map(|value| ("Nats-Rollup", value)).as_slice(), &vec![b'x'; len]);
+        let last_seq = self.sent.len().to_string();
+        let mut headers = vec![("Nats-Expected-Last-Sequence", &*last_seq)];
+        headers.extend(rollup.map(|value| ("Nats-Rollup", value)));
+        broker.publish(subject, reply, &headers, &vec![b'x'; len]);
         self.sent.push((subject.into(), rollup));
     }
 
@@ -82,7 +91,9 @@ impl Model {
 
     fn receive(&mut self, broker: &mut Broker, acks: Sub, copies: Sub) {
         while let Some(ack) = broker.take(acks) {
-            self.shown = self.shown.max(ack.json()["seq"].as_u64().unwrap() as usize);
+            let json = ack.json();
+            assert!(!ack.is_error() || broker.faults.has_been_full(), "{json}");
+            self.shown = self.shown.max(json["seq"].as_u64().unwrap() as usize);
         }
         while let Some(copy) = broker.take(copies) {
             let seq: usize = copy.header("Nats-Sequence").unwrap().parse().unwrap();

@@ -23,17 +23,54 @@ struct Plan {
 pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     let mut plans = Vec::new();
     while let Some(mut broker) = lives.next() {
-        broker.ok("STREAM.CREATE.S", json!({"name": "S", "subjects": ["s.>"], "allow_msg_schedules": true}))?;
+        create(&mut broker)?;
         broker.enable_faults();
         _ = work(&mut plans, &mut broker);
         if broker.is_last {
-            broker.pass(Duration::from_secs(4))?;
-            let now = time_of(&broker.ok("STREAM.INFO.S", Value::Null)?);
-            let messages = broker.messages("S")?;
-            plans.iter().enumerate().for_each(|(index, plan)| plan.audit(index, &messages, now));
+            audit(&plans, &mut broker)?;
         }
         lives.end(broker);
         lives.now += Duration::from_secs(lives.rng.u64(..3));
+    }
+    Ok(())
+}
+
+/// Tears the writes of a few firings after each of their records. Only their groups keep a firing and the schedule's next
+/// time together.
+pub fn run_torn(lives: &mut Lives) -> Result<(), Crashed> {
+    let mut broker = lives.next().expect("there is a first life");
+    create(&mut broker)?;
+    let at = time_of(&broker.ok("STREAM.INFO.S", Value::Null)?) + 1500 * MILLISECOND;
+    let mut plans = Vec::new();
+    for (pattern, at) in [(once_at(at), Some(at)), (once_at(at), Some(at)), ("@every 2s".into(), None)] {
+        add_plan(&mut plans, &mut broker, &pattern, at)?;
+    }
+    broker.tear_appends_with(b"Nats-Scheduler");
+    broker.pass(Duration::from_millis(2500))?;
+    lives.audit_each_tear(broker, |broker| audit(&plans, broker))
+}
+
+fn create(broker: &mut Broker) -> Result<(), Crashed> {
+    broker.ok("STREAM.CREATE.S", json!({"name": "S", "subjects": ["s.>"], "allow_msg_schedules": true})).map(drop)
+}
+
+fn add_plan(plans: &mut Vec<Plan>, broker: &mut Broker, pattern: &str, at: Option<Nanos>) -> Result<(), Crashed> {
+    let index = plans.len();
+    plans.push(Plan { at, ..Plan::default() });
+    let headers = [("Nats-Schedule", pattern), ("Nats-Schedule-Target", &*format!("s.due.{index}"))];
+    assert!(broker.request(&format!("s.plan.{index}"), &headers, b"x")?.json()["error"].is_null());
+    plans[index].is_confirmed = true;
+    Ok(())
+}
+
+fn audit(plans: &[Plan], broker: &mut Broker) -> Result<(), Crashed> {
+    broker.pass(Duration::from_secs(4))?;
+    let now = time_of(&broker.ok("STREAM.INFO.S", Value::Null)?);
+    let messages = broker.messages("S")?;
+    for (index, plan) in plans.iter().enumerate() {
+        // Damage may cost a firing or the whole schedule, and still repeats none.
+        let is_damaged = ["plan", "due"].iter().any(|kind| broker.has_damage_on(&format!("s.{kind}.{index}")));
+        Plan { is_confirmed: plan.is_confirmed && !is_damaged, ..*plan }.audit(index, &messages, now);
     }
     Ok(())
 }
@@ -71,14 +108,11 @@ fn work(plans: &mut Vec<Plan>, broker: &mut Broker) -> Result<(), Crashed> {
                 plans[index].stopped_by = ack.json()["seq"].as_u64();
             }
             None => {
-                let (index, now) = (plans.len(), time_of(&broker.ok("STREAM.INFO.S", Value::Null)?));
+                let now = time_of(&broker.ok("STREAM.INFO.S", Value::Null)?);
                 let at = (broker.rng.u8(..4) > 0).then(|| now + broker.rng.i64(0..3000) * MILLISECOND);
                 let repeating = broker.rng.choice(["@every 2s", "*/2 * * * * *"]).unwrap();
                 let pattern = at.map_or(repeating.into(), once_at);
-                plans.push(Plan { at, ..Plan::default() });
-                let headers = [("Nats-Schedule", &*pattern), ("Nats-Schedule-Target", &*format!("s.due.{index}"))];
-                assert!(broker.request(&format!("s.plan.{index}"), &headers, b"x")?.json()["error"].is_null());
-                plans[index].is_confirmed = true;
+                add_plan(plans, broker, &pattern, at)?;
                 // What is rolled up empties segments, which brings checkpoints.
                 broker.request("s.filler", &[("Nats-Rollup", "sub")], &[b'x'; 30_000])?;
             }

@@ -42,7 +42,11 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
 impl Model {
     fn audit(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
         broker.api("STREAM.CREATE.S", config(false))?;
-        let messages = broker.messages("S")?;
+        let mut messages = broker.messages("S")?;
+        let is_intact = |seq: u64| broker.damaged.iter().all(|damaged| damaged.seq != seq);
+        self.shown.retain(|&seq, _| is_intact(seq));
+        messages.retain(|stored| is_intact(stored.seq));
+        self.sealed_with.iter_mut().for_each(|sealed| sealed.retain(|stored| is_intact(stored.seq)));
         for (seq, payload) in &self.shown {
             let found = messages.iter().find(|stored| stored.seq == *seq);
             assert_eq!(found.map(|stored| &stored.payload), Some(payload), "message {seq} was taken back");
@@ -61,10 +65,11 @@ impl Model {
     }
 
     fn work(&mut self, broker: &mut Broker) -> Result<(), Crashed> {
+        let (reply, _acks) = broker.inbox();
         for _ in 0..broker.rng.u8(..20) {
             self.published += 1;
             let subject = format!("s.{}", broker.rng.u8(..3));
-            broker.publish(&subject, "", &[], self.published.to_string().as_bytes());
+            broker.publish(&subject, &reply, &[], self.published.to_string().as_bytes());
             let request = match broker.rng.u8(..40) {
                 0 => {
                     let answer = broker.api("STREAM.UPDATE.S", config(true))?;

@@ -79,7 +79,10 @@ impl Model {
             let found: BTreeMap<_, _> = broker.messages(name)?.into_iter().map(|it| (it.seq, it.subject)).collect();
             let held = self.streams.entry(name).or_default();
             for (seq, subject) in held.subjects.range(held.may_lack_before..) {
-                assert!(found.get(seq) == Some(subject), "message {seq} of {name} is lost");
+                assert!(
+                    found.get(seq) == Some(subject) || broker.is_damaged(*seq, subject),
+                    "message {seq} of {name} is lost"
+                );
             }
             assert!(found.range(..held.lacks_before).next().is_none(), "a purged message of {name} is back");
             held.subjects = found;

@@ -10,7 +10,7 @@ use super::{Broker, Crashed, Lives, Msg};
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Status {
     Open,
-    /// An ack or a removal was sent, which a crash may take back.
+    /// An ack or a removal was sent, which a crash may take back, or the message is damaged.
     MaybeDone,
     Done,
 }
@@ -59,6 +59,7 @@ impl Model {
         if self.retention == "interest" {
             broker.ok("CONSUMER.CREATE.S.OTHER", json!({"stream_name": "S", "config": {"durable_name": "OTHER"}}))?;
         }
+        broker.damaged.iter().for_each(|damaged| self.raise(damaged.seq, Status::MaybeDone));
         let stored: BTreeMap<_, _> = broker.messages("S")?.into_iter().map(|it| (it.seq, it.subject)).collect();
         for (seq, (_, status)) in self.messages.iter_mut().filter(|(seq, _)| !stored.contains_key(seq)) {
             assert!(std::mem::replace(status, Status::Done) != Status::Open, "message {seq} has gone");

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{Broker, Crashed, Lives, Stored};
+use super::msg::header;
+use super::{Broker, Crashed, FaultSet, Lives, Stored};
 
 /// A log, and a work queue.
 const ORIGINS: [&str; 2] = ["LOG", "JOBS"];
@@ -35,31 +36,54 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
     Ok(())
 }
 
-/// A sourced counter stores far more than it is sent, so a run of its messages outgrows the room that was reserved for
-/// it. Only their group then keeps the end of a segment from coming between them and their position.
-pub fn run_across_segments(lives: &mut Lives) -> Result<(), Crashed> {
-    let source = json!({"name": "COUNT", "subject_transforms": [{"src": "COUNT.*", "dest": "total"}]});
-    while let Some(mut broker) = lives.next() {
-        broker.pass(Duration::from_secs(2))?;
-        let [origin, copy] = ["COUNT", "TOTAL"].map(|name| last_seq(&mut broker, name));
-        assert_eq!(copy?, origin?, "the copy has gaps or duplicates");
-        // A new stream has the smallest segments.
-        for (name, mut config) in [("COUNT", json!({"subjects": ["COUNT.*"]})), ("TOTAL", json!({"sources": [source]}))]
-        {
-            (config["name"], config["allow_msg_counter"]) = (name.into(), true.into());
-            broker.api(&format!("STREAM.DELETE.{name}"), json!(null))?;
-            broker.ok(&format!("STREAM.CREATE.{name}"), config)?;
-        }
-        let count = |broker: &mut Broker, subjects: std::ops::Range<u8>| {
-            subjects.for_each(|it| broker.publish(&format!("COUNT.{it:0400}"), "", &[("Nats-Incr", "+1")], b""));
-            broker.pass(Duration::from_millis(200))
-        };
-        count(&mut broker, 0..13)?;
-        broker.machine.disk.device().crash_in = Some(broker.rng.u32(..12));
-        _ = count(&mut broker, 13..22);
-        lives.end(broker);
+/// Tears the writes of a source's messages after each of their records. Only their group keeps them and their position
+/// together.
+///
+/// A commit can come within a run of messages only when that outgrows the room reserved for it, and a segment ends. A
+/// sourced counter stores far more than it is sent, since it lists its sources. So each run here is a small counter's
+/// message and then a large one's, at a pace at which a segment ends within every other run.
+pub fn run_torn(lives: &mut Lives) -> Result<(), Crashed> {
+    let mut broker = lives.next().expect("there is a first life");
+    let source = json!({"name": "COUNT", "subject_transforms": [{"src": "COUNT.*.*", "dest": "total.$1"}]});
+    for mut config in [
+        json!({"name": "COUNT", "subjects": ["COUNT.*.*"], "allow_atomic": true}),
+        json!({"name": "TOTAL", "sources": [source], "max_msgs_per_subject": 1}),
+    ] {
+        config["allow_msg_counter"] = true.into();
+        broker.ok(&format!("STREAM.CREATE.{}", config["name"].as_str().unwrap()), config)?;
     }
-    Ok(())
+    for number in 0..14 {
+        broker.request(&format!("COUNT.large.{number:03000}"), &[("Nats-Incr", "+1")], b"")?;
+        broker.pass(Duration::from_millis(800))?;
+    }
+    for run in 0..7 {
+        if run == 4 {
+            broker.tear_appends_with(b"Nats-Stream-Source");
+        }
+        // The messages of a batch are delivered together.
+        let both = [("Nats-Incr", "+1"), ("Nats-Batch-Id", &*run.to_string())];
+        broker.publish("COUNT.small.0", "", &[&both[..], &[("Nats-Batch-Sequence", "1")]].concat(), b"");
+        let last = [&both[..], &[("Nats-Batch-Sequence", "2"), ("Nats-Batch-Commit", "1")]].concat();
+        assert!(!broker.request("COUNT.large.0", &last, b"")?.is_error());
+        broker.pass(Duration::from_millis(800))?;
+    }
+    lives.audit_each_tear(broker, |broker| {
+        broker.pass(Duration::from_secs(2))?;
+        let [origin, copy] = ["COUNT", "TOTAL"].map(|name| last_seq(broker, name));
+        assert_eq!(copy?, origin?, "the copy has gaps or duplicates");
+        Ok(())
+    })
+}
+
+/// The origin and the sequence there, from the headers of a sourced message.
+fn origin_of(headers: &str) -> Option<(&str, u64)> {
+    let mut words = header(headers, "Nats-Stream-Source")?.split(' ');
+    Some((words.next()?, words.next()?.parse().ok()?))
+}
+
+/// Whether damage has hit this message of an origin, there or in a copy. An origin's subject is its name.
+fn is_damaged(broker: &Broker, name: &str, seq: u64) -> bool {
+    broker.damaged.iter().any(|it| origin_of(&it.headers).unwrap_or((&it.subject, it.seq)) == (name, seq))
 }
 
 /// `None` if there is no such stream.
@@ -85,8 +109,11 @@ impl Model {
         for _ in 0..broker.rng.u8(1..8) {
             let burst: Vec<_> = (0..broker.rng.u8(1..6)).map(|_| self.publish(broker)).collect();
             for (origin, payload, answers) in burst {
-                let ack = broker.next(answers, Duration::from_secs(60))?.expect("a publish is answered").json();
-                self.acked[origin].insert(ack["seq"].as_u64().unwrap(), payload);
+                let ack = broker.next(answers, Duration::from_secs(60))?.expect("a publish is answered");
+                if !ack.is_out_of_space() {
+                    assert!(!ack.is_error(), "{}", ack.json());
+                    self.acked[origin].insert(ack.json()["seq"].as_u64().unwrap(), payload);
+                }
             }
             match broker.rng.u8(..4) {
                 0 => _ = self.drain(broker)?,
@@ -123,19 +150,24 @@ impl Model {
         while self.drain(broker)? > 0 {
             broker.pass(Duration::from_secs(3))?;
         }
-        assert_eq!(broker.messages("MIRROR")?, broker.messages("LOG")?);
+        let mut logs = [broker.messages("MIRROR")?, broker.messages("LOG")?];
+        logs.iter_mut().for_each(|log| log.retain(|stored| !is_damaged(broker, "LOG", stored.seq)));
+        assert_eq!(logs[0], logs[1]);
         assert_eq!(broker.messages("JOBS")?, [], "the queue keeps what was copied");
         for (name, acked) in ORIGINS.into_iter().zip(&self.acked) {
+            let last_seq = last_seq(broker, name)?.unwrap();
             let copies = self.sourced.values().filter_map(|copy| {
-                let mut words = copy.header("Nats-Stream-Source").unwrap().split(' ');
-                (words.next() == Some(name)).then(|| (words.next().unwrap().parse::<u64>().unwrap(), &copy.payload))
+                let (origin, seq) = origin_of(&copy.headers).unwrap();
+                (origin == name).then_some((seq, &copy.payload))
             });
-            let (seqs, payloads): (Vec<_>, Vec<_>) = copies.unzip();
-            let last_seq = last_seq(broker, name)?;
-            assert_eq!(seqs, Vec::from_iter(1..=last_seq.unwrap()), "{name} has gaps or duplicates in its copy");
-            for (&seq, payload) in acked {
-                assert_eq!(payloads[seq as usize - 1], payload, "message {seq} of {name}");
+            let copies: Vec<_> = copies.collect();
+            assert!(copies.is_sorted_by(|one, next| one.0 < next.0), "{name} is copied twice, or out of order");
+            let copies = BTreeMap::from_iter(copies);
+            for seq in (1..=last_seq).chain(acked.keys().copied()).filter(|&seq| !is_damaged(broker, name, seq)) {
+                let copy = copies.get(&seq).unwrap_or_else(|| panic!("message {seq} of {name} was not copied"));
+                assert!(acked.get(&seq).is_none_or(|payload| payload == *copy), "message {seq} of {name} differs");
             }
+            assert!(copies.keys().all(|&seq| seq <= last_seq), "{name} has taken back a message that was copied");
         }
         Ok(())
     }
@@ -146,7 +178,7 @@ fn a_full_disk_holds_up_copies_and_loses_nothing() -> Result<(), Crashed> {
     const COUNT: u64 = 60;
     for seed in crate::sim::seeds(2) {
         let mut stats = Default::default();
-        let mut broker = Lives::new(seed, &mut stats, false).next().unwrap();
+        let mut broker = Lives::new(seed, FaultSet::None, &mut stats, false).next().unwrap();
         for config in [
             json!({"name": "JOBS", "storage": "memory", "retention": "interest"}),
             json!({"name": "MIRROR", "mirror": {"name": "JOBS"}}),
