@@ -8,8 +8,8 @@ use std::time::Instant;
 use corelay::Config;
 use corelay::internals::{
     AccountId, ClientId, ConnAddr, ConnId, Decoder, Envelope, ListenerKind, Message, NewConnection, Op, Origin,
-    ParseLimits, Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo, Shard, ShardId, Shared,
-    SubId, Sublist, Target, Trie, Walk,
+    OriginKind, ParseLimits, Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo, Shard, ShardId,
+    Shared, SubId, Sublist, Target, Trie, Walk,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
@@ -101,16 +101,23 @@ fn ring(criterion: &mut Criterion) {
     let rings = Arc::new(Rings::new(2, rings()));
     let [mut sender, mut receiver] = [0, 1].map(|id| Port::new(ShardId(id), Arc::clone(&rings)));
     let mut buffer = Vec::new();
-    let origin = Origin { client: ClientId(1), conn: target(0).conn, account: G, echo: true, wants_status: false };
+    let origin = Origin {
+        kind: OriginKind::Client,
+        client: ClientId(1),
+        conn: target(0).conn,
+        account: G,
+        echo: true,
+        wants_status: false,
+    };
     let message = Message::compose(b"orders.new", b"", b"", &[0; 128], &mut buffer);
-    let envelope = Envelope { message, shared_tail: None, origin };
+    let envelope = Envelope::new(message, origin);
     for count in [1, BATCH] {
         group.throughput(Throughput::Elements(count as u64));
         group.bench_function(format!("round_trip_of_{count}"), |bencher| {
             bencher.iter(|| {
                 for _ in 0..count {
                     sender.begin_message();
-                    sender.send(ShardId(1), &envelope, Recipient::Plain(target(0).sub));
+                    sender.send(ShardId(1), &envelope, Recipient::Subscription(target(0).sub));
                 }
                 sender.flush();
                 receiver.collect_batches();

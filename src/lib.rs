@@ -50,7 +50,7 @@ pub use server::{Broker, ReloadError, StartError};
 pub mod internals {
     pub use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
-    pub use crate::rings::{BatchItem, Envelope, Origin, Port, Recipient, RingLimits, Rings};
+    pub use crate::rings::{BatchItem, Envelope, Origin, OriginKind, Port, Recipient, RingLimits, Rings};
     pub use crate::shard::{Action, NewConnection, Sent, Shard, Shared};
     pub use crate::store::{Content, Store};
     pub use crate::subject::{Trie, Walk};

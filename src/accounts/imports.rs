@@ -8,10 +8,10 @@ use std::time::Duration;
 use hashbrown::HashMap;
 
 use super::mappings::Rename;
-use crate::base::ids::AccountId;
+use crate::base::ids::{AccountId, ImportId, SubId};
 use crate::config::{self, Access, Flow, ResponseType, Sampled};
 use crate::subject::is_subset;
-use crate::sublist::{ImportTarget, Sublist};
+use crate::sublist::{Sublist, Target};
 
 const RESPONSE_THRESHOLD: Duration = Duration::from_secs(120);
 
@@ -27,7 +27,7 @@ pub struct Import {
 
 pub struct ServiceImport {
     /// The import's.
-    pub id: u32,
+    pub id: ImportId,
     /// Its place among the imports of this policy, from 0.
     pub index: usize,
     /// The same for all imports of one export, within this policy.
@@ -96,7 +96,7 @@ impl Imports {
         self.ids.insert(key, id);
         if let Some(service) = &mut import.service {
             let next_export = self.exports.len() as u32;
-            service.id = id;
+            service.id = ImportId(id);
             service.index = self.by_id.len();
             service.export = *self.exports.entry((import.to, export.into())).or_insert(next_export);
         }
@@ -104,17 +104,17 @@ impl Imports {
     }
 
     #[inline]
-    pub fn get(&self, id: u32) -> Option<&Import> {
-        self.by_id.get(&id)
+    pub fn get(&self, id: ImportId) -> Option<&Import> {
+        self.by_id.get(&id.0)
     }
 
     /// Makes the trie hold these imports in place of those `before`.
     pub fn subscribe(&self, sublist: &Sublist, before: &Self) {
         for (key, &id) in before.ids.iter().filter(|(key, _)| !self.ids.contains_key(*key)) {
-            sublist.unsubscribe(key.from, key.filter.as_bytes(), ImportTarget::Import(id).target());
+            sublist.unsubscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(ImportId(id))));
         }
         for (key, &id) in self.ids.iter().filter(|(key, _)| !before.ids.contains_key(*key)) {
-            sublist.subscribe(key.from, key.filter.as_bytes(), ImportTarget::Import(id).target());
+            sublist.subscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(ImportId(id))));
         }
     }
 }
@@ -134,7 +134,7 @@ fn configured<'a>(
     });
     let export = covering.min_by_key(|export| export.subject != import.subject).filter(|_| is_service);
     let service = is_service.then(|| ServiceImport {
-        id: 0,
+        id: ImportId(0),
         index: 0,
         export: 0,
         response_type: export.map_or_else(ResponseType::default, |export| export.response_type),
@@ -162,7 +162,7 @@ fn from_system(name: &str, from: AccountId, to: AccountId) -> [Candidate<'static
         let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
         let (response_type, response_threshold) = (ResponseType::Singleton, RESPONSE_THRESHOLD);
         let service = Some(ServiceImport {
-            id: 0,
+            id: ImportId(0),
             index: 0,
             export: 0,
             response_type,

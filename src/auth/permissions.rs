@@ -165,7 +165,11 @@ mod tests {
                     && !rules.deny.iter().any(matches);
                 assert_eq!(permissions.may_publish(subject.as_bytes(), walk), is_open, "seed {seed}");
                 if matches(&filter) && permissions.may_subscribe(filter.as_bytes(), None, walk) {
-                    assert_eq!(deny_filter.admits(subject.as_bytes(), b""), is_open, "seed {seed}: {filter} {subject}");
+                    assert_eq!(
+                        deny_filter.admits(subject.as_bytes(), None),
+                        is_open,
+                        "seed {seed}: {filter} {subject}"
+                    );
                 }
             }
         }
@@ -182,9 +186,12 @@ mod tests {
     }
 
     #[test]
-    fn a_streams_message_is_judged_by_its_route_too() {
+    fn a_streams_message_is_judged_by_its_destination_too() {
         let deny_filter = subscribing(&[], &["_INBOX.>", "secret"]).deny_filter(b">", None, true).unwrap();
-        assert!(deny_filter.admits(b"orders", b"push.here"));
-        assert!(!deny_filter.admits(b"orders", b"_INBOX.theirs") && !deny_filter.admits(b"secret", b"push.here"));
+        assert!(deny_filter.admits(b"orders", Some(b"push.here")));
+        assert!(
+            !deny_filter.admits(b"orders", Some(b"_INBOX.theirs"))
+                && !deny_filter.admits(b"secret", Some(b"push.here"))
+        );
     }
 }

@@ -8,9 +8,9 @@ use super::login::Logins;
 use super::permissions::Permissions;
 use crate::accounts::account::Account;
 use crate::accounts::imports::Imports;
-use crate::base::ids::{AccountId, ClientId};
+use crate::base::ids::{AccountId, ClientId, SubId};
 use crate::config::Config;
-use crate::sublist::{ImportTarget, Sublist};
+use crate::sublist::{Sublist, Target};
 
 /// As many as nats-server sends.
 const NONCE_BYTES: usize = 11;
@@ -65,7 +65,7 @@ impl Policy {
     pub fn subscribe(&self, sublist: &Sublist, before: Option<&Self>) {
         let responses = format!("{}*", self.response_prefix);
         for index in before.map_or(0, |before| before.accounts.len())..self.accounts.len() {
-            sublist.subscribe(AccountId(index as u32), responses.as_bytes(), ImportTarget::Responses.target());
+            sublist.subscribe(AccountId(index as u32), responses.as_bytes(), Target::of_account(SubId::RESPONSES));
         }
         self.imports.subscribe(sublist, before.map_or(&Imports::default(), |before| &before.imports));
     }
@@ -74,6 +74,11 @@ impl Policy {
     #[inline]
     pub fn find_account(&self, id: AccountId) -> Option<&Account> {
         self.accounts.get(id.index())
+    }
+
+    /// Empty for an account that `find_account` does not find.
+    pub fn name_of(&self, id: AccountId) -> &str {
+        self.find_account(id).map_or("", |account| &account.name)
     }
 
     /// The id must come from this policy or an earlier one, as a connection's does.

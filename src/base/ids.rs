@@ -25,20 +25,29 @@ impl ConnId {
     /// Connections on one shard, closing ones included. Accepting pauses there.
     pub const COUNT_MAX: usize = 1 << 20;
 
-    /// Ids beyond those, under which streams subscribe.
+    /// How many ids follow those. Streams subscribe under them, and are paused under them.
     pub const STREAMS_MAX: usize = 1 << 16;
 
     pub fn of_stream(number: u16) -> Self {
         Self(Self::COUNT_MAX as u32 + u32::from(number))
     }
 
-    pub fn is_service(self) -> bool {
-        self.index() >= Self::COUNT_MAX
+    #[inline]
+    pub fn kind(self) -> ConnKind {
+        if self.index() < Self::COUNT_MAX { ConnKind::Socket } else { ConnKind::Stream }
     }
 
     pub fn index(self) -> usize {
         self.0 as usize
     }
+}
+
+/// What a [`ConnId`] stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ConnKind {
+    Socket,
+    /// A stream, or the JetStream API.
+    Stream,
 }
 
 /// A connection's slot, as any shard can name it.
@@ -84,31 +93,66 @@ impl fmt::Display for ClientId {
     }
 }
 
-/// A subscription on its shard. The generation changes whenever the slot is vacated, so a message that was routed to
-/// one occupant never reaches the next.
+/// Names an entry of the subscription trie in eight bytes. [`SubId::kind`] says what the two numbers mean.
+///
+/// For a subscription they are its slot on its shard, and a generation that changes whenever the slot is vacated. So a
+/// message that was sent to one occupant never reaches the next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SubId {
     pub slot: u32,
     pub generation: u32,
 }
 
+/// What an entry of the subscription trie stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum EntryKind {
+    /// A connection's subscription.
+    Subscription,
+    /// A subject that a stream, a consumer or the API listens to.
+    JetStream,
+    /// An import, which takes messages out of the entry's account.
+    Import(ImportId),
+    /// All the reply subjects that stand in for those of other accounts.
+    Responses,
+}
+
 impl SubId {
-    /// Set in the slot of a stream's subscription.
-    pub const SERVICE_BIT: u32 = 1 << 31;
+    /// The kinds divide the slots among them. Subscriptions have all that lie before JetStream's.
+    const FIRST_JETSTREAM_SLOT: u32 = 1 << 31;
+    const IMPORT_SLOT: u32 = u32::MAX - 1;
+    pub const RESPONSES: Self = Self { slot: u32::MAX, generation: 0 };
 
-    /// Set as well in the slot of a way into another account.
-    pub const IMPORT_BIT: u32 = 1 << 30;
+    /// JetStream chooses the meaning of `bits`, which must fit in the low 24 bits of the slot.
+    pub fn of_jetstream(bits: u32, generation: u32) -> Self {
+        Self { slot: Self::FIRST_JETSTREAM_SLOT | bits, generation }
+    }
 
-    #[inline(always)]
-    pub fn is_import(self) -> bool {
-        self.slot >= Self::SERVICE_BIT | Self::IMPORT_BIT
+    pub fn of_import(id: ImportId) -> Self {
+        Self { slot: Self::IMPORT_SLOT, generation: id.0 }
     }
 
     #[inline(always)]
+    pub fn kind(self) -> EntryKind {
+        match self.slot {
+            ..Self::FIRST_JETSTREAM_SLOT => EntryKind::Subscription,
+            Self::FIRST_JETSTREAM_SLOT..Self::IMPORT_SLOT => EntryKind::JetStream,
+            Self::IMPORT_SLOT => EntryKind::Import(ImportId(self.generation)),
+            u32::MAX => EntryKind::Responses,
+        }
+    }
+
+    pub fn is_import(self) -> bool {
+        matches!(self.kind(), EntryKind::Import(_) | EntryKind::Responses)
+    }
+
     pub fn is_service(self) -> bool {
-        self.slot & Self::SERVICE_BIT != 0
+        self.kind() != EntryKind::Subscription
     }
 }
+
+/// One import of one account. It is never reused, so an entry that outlives its import leads nowhere.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ImportId(pub u32);
 
 /// A space of subjects that no other account can see.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]

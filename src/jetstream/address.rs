@@ -81,7 +81,7 @@ impl Address {
     }
 
     pub fn target(self, kind: CommandKind) -> Target {
-        let slot = SubId::SERVICE_BIT | (kind as u32) << 16 | u32::from(self.slot.0);
-        Target { conn: self.conn(), sub: SubId { slot, generation: self.generation } }
+        let bits = (kind as u32) << 16 | u32::from(self.slot.0);
+        Target { conn: self.conn(), sub: SubId::of_jetstream(bits, self.generation) }
     }
 }

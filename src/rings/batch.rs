@@ -2,65 +2,35 @@
 
 use bytes::Bytes;
 
-use super::BatchSeq;
-use crate::base::ids::{AccountId, ClientId, ConnAddr, SubId};
+use super::{BatchSeq, Envelope, Origin};
+use crate::base::ids::SubId;
 use crate::metrics::Timesheet;
 use crate::protocol::{Message, Run, Shape};
 
-/// Who published a message: what another shard needs to know if the queue member or responder has gone.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Origin {
-    pub client: ClientId,
-    pub conn: ConnAddr,
-    pub account: AccountId,
-    pub echo: bool,
-    /// The publisher wants a no-responders status if this message reaches nobody.
-    pub wants_status: bool,
-}
-
-/// A message with its origin.
-#[derive(Clone, Copy)]
-pub struct Envelope<'a> {
-    pub message: Message<'a>,
-    /// The message's tail again, if it is large and has been shared.
-    pub shared_tail: Option<&'a Bytes>,
-    pub origin: Origin,
-}
-
+/// Whom a message is for on the shard that receives it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Recipient<'a> {
-    Plain(SubId),
-    /// A plain subscriber, of a message that was routed by another subject than its own.
-    Routed {
-        sub: SubId,
-        destination: &'a [u8],
-    },
-    Member {
-        sub: SubId,
-        group: &'a [u8],
-        /// For a stream's output, the subject that it was routed by; empty otherwise.
-        destination: &'a [u8],
-    },
-    /// The publisher itself, whose request found its only responder gone.
+    /// A subscription in no queue group.
+    Subscription(SubId),
+    /// The member of a queue group that the sender has chosen.
+    Member { sub: SubId, group: &'a [u8] },
+    /// A stream or one of its consumers.
+    JetStream(SubId),
+    /// The request to an imported service that the message answers.
+    Response(RequestKey),
+    /// The same request, if it is being timed. The payload says who answers it.
+    Responder(RequestKey),
+    /// The publisher itself, whose request has found its only responder gone.
     Requester,
+    /// A message trace, which alone reads these bytes.
+    Trace(&'a [u8]),
 }
 
-impl<'a> Recipient<'a> {
-    /// `destination` is empty for a message that was routed by its own subject.
-    #[inline(always)]
-    pub fn plain(sub: SubId, destination: &'a [u8]) -> Self {
-        if destination.is_empty() { Self::Plain(sub) } else { Self::Routed { sub, destination } }
-    }
-
-    /// Its subscription and `destination`.
-    #[inline(always)]
-    pub fn parts(self) -> Option<(SubId, &'a [u8])> {
-        match self {
-            Self::Plain(sub) => Some((sub, b"")),
-            Self::Routed { sub, destination } | Self::Member { sub, destination, .. } => Some((sub, destination)),
-            Self::Requester => None,
-        }
-    }
+/// Finds a request to an imported service on the shard that remembers it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RequestKey {
+    pub slot: u32,
+    pub secret: u32,
 }
 
 /// What a batch holds for one recipient.
@@ -72,6 +42,8 @@ pub enum BatchItem<'a> {
 struct Record {
     contents: Contents,
     subject_len: u32,
+    /// Only a forwarded message has its destination stored.
+    destination_len: u32,
     recipients_end: u32,
     bytes_end: u32,
 }
@@ -89,35 +61,38 @@ enum Contents {
     },
 }
 
+/// A [`Recipient`] whose bytes are in the batch's buffer.
 #[derive(Clone, Copy)]
-struct Address {
-    sub: SubId,
-    /// 0 for a plain subscriber, and `REQUESTER` for the publisher.
-    group_len: u32,
-    destination_len: u32,
+enum Address {
+    Subscription(SubId),
+    Member { sub: SubId, group_len: u32 },
+    JetStream(SubId),
+    Response(RequestKey),
+    Responder(RequestKey),
+    Requester,
+    Trace { len: u32 },
 }
 
+// These sizes count towards a batch's weight, and so decide how many messages a ring holds.
+const _: () = assert!(size_of::<Address>() == 16 && size_of::<Record>() == 56);
+
 impl Address {
-    /// A member's group is at the start of `groups`, and is taken off it.
+    /// Takes the recipient's bytes, if it has any, off the start of `bytes`.
     #[inline(always)]
-    fn recipient<'a>(self, groups: &mut &'a [u8]) -> Recipient<'a> {
-        match self.group_len {
-            0 if self.destination_len == 0 => Recipient::Plain(self.sub),
-            0 => {
-                let destination = groups.split_off(..self.destination_len as usize).expect("it was pushed");
-                Recipient::Routed { sub: self.sub, destination }
-            }
-            REQUESTER => Recipient::Requester,
-            len => {
-                let [group, destination] =
-                    [len, self.destination_len].map(|len| groups.split_off(..len as usize).expect("it was pushed"));
-                Recipient::Member { sub: self.sub, group, destination }
-            }
+    fn recipient<'a>(self, bytes: &mut &'a [u8]) -> Recipient<'a> {
+        let mut take = |len: u32| bytes.split_off(..len as usize).expect("they were pushed");
+        match self {
+            Self::Subscription(sub) => Recipient::Subscription(sub),
+            Self::Member { sub, group_len } => Recipient::Member { sub, group: take(group_len) },
+            Self::JetStream(sub) => Recipient::JetStream(sub),
+            Self::Response(key) => Recipient::Response(key),
+            Self::Responder(key) => Recipient::Responder(key),
+            Self::Requester => Recipient::Requester,
+            Self::Trace { len } => Recipient::Trace(take(len)),
         }
     }
 }
 
-const REQUESTER: u32 = u32::MAX;
 /// A batch becomes at most this many times its weight in output, however many recipients its messages have.
 const EXPANSION_MAX: usize = 8;
 
@@ -126,18 +101,20 @@ const EXPANSION_MAX: usize = 8;
 pub struct Batch {
     records: Vec<Record>,
     addresses: Vec<Address>,
-    /// For a message: its subject, its tail unless that is shared, and its queue groups' names. For a run: its frames.
+    /// For a message: its subject, its tail unless that is shared, its destination if it is forwarded, and its
+    /// recipients' bytes. For a run: its frames.
     bytes: Vec<u8>,
     frame_lens: Vec<u16>,
     shared_tails: Vec<Bytes>,
     runs: usize,
-    /// Of the sampled messages, each with its message's number.
+    /// The timesheets of the sampled messages, each with its message's number.
     timesheets: Vec<(usize, Timesheet)>,
     pub(super) depth: usize,
     pub(super) seq: BatchSeq,
     /// What each recipient of the last message adds to the weight.
     recipient_weight_bytes: usize,
-    /// The memory that the contents take, and a part of the output that they will become. It survives `clear`, for the sender's books.
+    /// The memory that the contents take, and a part of the output that they will become. It survives `clear`,
+    /// so that the sender can subtract it when the batch returns.
     pub(super) weight_bytes: usize,
 }
 
@@ -153,11 +130,9 @@ impl Batch {
             self.bytes.extend_from_slice(tail);
             tail.len() as u32
         };
-        self.push_record(
-            Contents::Message { origin: envelope.origin, shape, tail_len },
-            subject,
-            subject.len() + tail.len(),
-        );
+        let destination_len = envelope.forwarded_to().map_or(0, |destination| self.push_bytes(destination));
+        let contents = Contents::Message { origin: envelope.origin, shape, tail_len };
+        self.push_record(contents, (subject, destination_len), subject.len() + tail.len());
     }
 
     pub(super) fn push_run(&mut self, run: Run<'_>) {
@@ -165,39 +140,47 @@ impl Batch {
         self.bytes.extend_from_slice(run.frames);
         self.frame_lens.extend_from_slice(run.frame_lens);
         let contents = Contents::Run { count: run.frame_lens.len(), payload_bytes: run.payload_bytes };
-        self.push_record(contents, run.subject(), run.frames.len());
+        self.push_record(contents, (run.subject(), 0), run.frames.len());
     }
 
     #[inline(always)]
-    fn push_record(&mut self, contents: Contents, subject: &[u8], len: usize) {
+    fn push_record(&mut self, contents: Contents, (subject, destination_len): (&[u8], u32), len: usize) {
         self.weight_bytes += size_of::<Record>() + len;
         self.recipient_weight_bytes = size_of::<Address>() + len / EXPANSION_MAX;
-        self.records.push(Record { contents, subject_len: subject.len() as u32, recipients_end: 0, bytes_end: 0 });
+        self.records.push(Record {
+            contents,
+            subject_len: subject.len() as u32,
+            destination_len,
+            recipients_end: 0,
+            bytes_end: 0,
+        });
+    }
+
+    /// Returns their length.
+    #[inline]
+    fn push_bytes(&mut self, bytes: &[u8]) -> u32 {
+        self.weight_bytes += bytes.len();
+        self.bytes.extend_from_slice(bytes);
+        bytes.len() as u32
     }
 
     /// Adds a recipient to the last message, which needs at least one.
     #[inline]
     pub(super) fn push_recipient(&mut self, recipient: Recipient<'_>) {
         self.weight_bytes += self.recipient_weight_bytes;
-        self.addresses.push(match recipient {
-            Recipient::Plain(sub) => Address { sub, group_len: 0, destination_len: 0 },
-            Recipient::Routed { sub, destination } => {
-                self.weight_bytes += destination.len();
-                self.bytes.extend_from_slice(destination);
-                Address { sub, group_len: 0, destination_len: destination.len() as u32 }
-            }
-            Recipient::Member { sub, group, destination } => {
-                self.weight_bytes += group.len() + destination.len();
-                self.bytes.extend_from_slice(group);
-                self.bytes.extend_from_slice(destination);
-                Address { sub, group_len: group.len() as u32, destination_len: destination.len() as u32 }
-            }
-            Recipient::Requester => {
-                Address { sub: SubId { slot: 0, generation: 0 }, group_len: REQUESTER, destination_len: 0 }
-            }
-        });
-        let record = self.records.last_mut().expect("a letter comes before its recipients");
-        (record.recipients_end, record.bytes_end) = (self.addresses.len() as u32, self.bytes.len() as u32);
+        let address = match recipient {
+            Recipient::Subscription(sub) => Address::Subscription(sub),
+            Recipient::Member { sub, group } => Address::Member { sub, group_len: self.push_bytes(group) },
+            Recipient::JetStream(sub) => Address::JetStream(sub),
+            Recipient::Response(key) => Address::Response(key),
+            Recipient::Responder(key) => Address::Responder(key),
+            Recipient::Requester => Address::Requester,
+            Recipient::Trace(note) => Address::Trace { len: self.push_bytes(note) },
+        };
+        self.addresses.push(address);
+        let record = self.records.last_mut().expect("a message comes before its recipients");
+        record.recipients_end = self.addresses.len() as u32;
+        record.bytes_end = self.bytes.len() as u32;
     }
 
     /// Gives the timesheet to the last message.
@@ -239,17 +222,24 @@ impl Batch {
                 Contents::Run { count, payload_bytes } => {
                     let frame_lens = all_frame_lens.split_off(..count).expect("the lengths were pushed");
                     let run = Run { frames: bytes, frame_lens, subject_len, payload_bytes };
-                    addresses.iter().for_each(|address| visit(number, BatchItem::Run(run, address.sub)));
+                    for address in addresses {
+                        let Address::Subscription(sub) = *address else {
+                            unreachable!("a run goes to subscriptions only")
+                        };
+                        visit(number, BatchItem::Run(run, sub));
+                    }
                 }
                 Contents::Message { origin, shape, tail_len } => {
                     let (subject, bytes) = bytes.split_at(subject_len);
-                    let (own_tail, mut groups) = bytes.split_at(tail_len as usize);
+                    let (own_tail, bytes) = bytes.split_at(tail_len as usize);
+                    let (destination, mut rest) = bytes.split_at(record.destination_len as usize);
+                    let destination = if origin.kind.is_forwarded() { destination } else { subject };
                     let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
                     let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape };
-                    let envelope = Envelope { message, shared_tail, origin };
-                    addresses.iter().for_each(|address| {
-                        visit(number, BatchItem::Message(&envelope, address.recipient(&mut groups)))
-                    });
+                    let envelope = Envelope { message, destination, shared_tail, origin };
+                    addresses
+                        .iter()
+                        .for_each(|address| visit(number, BatchItem::Message(&envelope, address.recipient(&mut rest))));
                 }
             }
         }
@@ -263,5 +253,42 @@ impl Batch {
         self.shared_tails.clear();
         self.timesheets.clear();
         self.runs = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::{AccountId, ClientId, ConnAddr};
+    use crate::rings::OriginKind;
+
+    #[test]
+    fn each_kind_of_recipient_gets_the_message_with_its_destination() {
+        let (sub, key) = (SubId { slot: 1, generation: 2 }, RequestKey { slot: 3, secret: 4 });
+        let recipients = [
+            Recipient::Member { sub, group: b"workers" },
+            Recipient::Subscription(sub),
+            Recipient::Trace(b"note"),
+            Recipient::JetStream(sub),
+            Recipient::Response(key),
+            Recipient::Responder(key),
+            Recipient::Requester,
+        ];
+        let (mut batch, mut tail, mut expected) = (Batch::default(), Vec::new(), Vec::new());
+        let message = Message::compose(b"orders", b"reply", b"", b"body", &mut tail);
+        for (kind, destination) in [(OriginKind::JetStream, &b"inbox"[..]), (OriginKind::Client, b"orders")] {
+            let (client, conn, account) = (ClientId(1), ConnAddr::default(), AccountId::GLOBAL);
+            let origin = Origin { kind, client, conn, account, echo: true, wants_status: false };
+            batch.push_message(&Envelope { destination, ..Envelope::new(message, origin) });
+            recipients.iter().for_each(|&recipient| batch.push_recipient(recipient));
+            expected.extend(recipients.map(|recipient| (origin, destination, recipient)));
+        }
+        let mut expected = expected.into_iter();
+        batch.for_each(|item| {
+            let BatchItem::Message(envelope, recipient) = item else { panic!("no run was pushed") };
+            assert_eq!(envelope.message, message);
+            assert_eq!(Some((envelope.origin, envelope.destination, recipient)), expected.next());
+        });
+        assert_eq!(expected.next(), None);
     }
 }

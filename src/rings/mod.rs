@@ -13,6 +13,7 @@
 mod batch;
 mod congestion;
 mod doorbell;
+mod envelope;
 mod payloads;
 mod port;
 mod sender_holds;
@@ -23,9 +24,10 @@ use std::sync::atomic;
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 
-pub use self::batch::{Batch, BatchItem, Envelope, Origin, Recipient};
+pub use self::batch::{Batch, BatchItem, Recipient, RequestKey};
 use self::congestion::CongestionBoard;
 use self::doorbell::Doorbell;
+pub use self::envelope::{Envelope, Origin, OriginKind};
 pub use self::payloads::{PayloadPool, SHARED_BYTES_MIN};
 pub use self::port::{Barrier, Port};
 pub use self::sender_holds::{Hold, SenderHolds, Senders};

@@ -117,7 +117,7 @@ impl Port {
     }
 
     pub fn send_run(&mut self, to: ShardId, run: Run<'_>, sub: SubId) {
-        self.batch_holding(to, |batch| batch.push_run(run)).push_recipient(Recipient::Plain(sub));
+        self.batch_holding(to, |batch| batch.push_run(run)).push_recipient(Recipient::Subscription(sub));
     }
 
     /// The batch that ends with the current message, which `push` adds if it is not there yet.
@@ -129,7 +129,7 @@ impl Port {
             self.open_batch(to);
         }
         let outbound = &mut self.outbounds[to.index()];
-        let open = outbound.open.as_mut().expect("a batch stays open for the whole of a letter");
+        let open = outbound.open.as_mut().expect("a batch stays open for the whole of a message");
         if is_new {
             outbound.last_message = self.last_message;
             push(open);
@@ -334,7 +334,7 @@ mod tests {
     use super::*;
     use crate::base::ids::{AccountId, ClientId};
     use crate::protocol::Message;
-    use crate::rings::{BatchItem, Origin};
+    use crate::rings::{BatchItem, Origin, OriginKind};
 
     fn ports() -> [Port; 3] {
         let rings = Arc::new(Rings::new(3, RingLimits { batches_max: 2, bytes_max: 1 << 20, batch_bytes_max: 1 }));
@@ -344,12 +344,18 @@ mod tests {
     fn send(port: &mut Port, to: u8, payload: u8, recipients: u32) -> Barrier {
         let (mut buffer, mut barrier) = (Vec::new(), Barrier::default());
         let conn = ConnAddr::new(port.id, ConnId(0));
-        let origin = Origin { client: ClientId(1), conn, account: AccountId::GLOBAL, echo: true, wants_status: false };
-        let envelope =
-            Envelope { message: Message::compose(b"a", b"", b"", &[payload], &mut buffer), shared_tail: None, origin };
+        let origin = Origin {
+            kind: OriginKind::Client,
+            client: ClientId(1),
+            conn,
+            account: AccountId::GLOBAL,
+            echo: true,
+            wants_status: false,
+        };
+        let envelope = Envelope::new(Message::compose(b"a", b"", b"", &[payload], &mut buffer), origin);
         port.begin_message();
         (0..recipients)
-            .for_each(|slot| port.send(ShardId(to), &envelope, Recipient::Plain(SubId { slot, generation: 0 })));
+            .for_each(|slot| port.send(ShardId(to), &envelope, Recipient::Subscription(SubId { slot, generation: 0 })));
         port.extend_barrier(&mut barrier, ShardId(to));
         barrier
     }

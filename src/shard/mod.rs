@@ -47,7 +47,7 @@ use self::work::WorkBudget;
 use crate::base::ids::{ClientId, ConnId, ShardId};
 use crate::jetstream::{Engine, Service};
 use crate::protocol::{CloseReason, Scratch};
-use crate::rings::{PayloadPool, Port};
+use crate::rings::Port;
 use crate::sublist::{Resolver, ResolverStats};
 use crate::transport::ListenerKind;
 
@@ -117,17 +117,9 @@ impl Shard {
     pub fn new(id: ShardId, shared: Arc<Shared>, seed: u64, now: Instant) -> Self {
         let resolver = Resolver::new(id, Arc::clone(&shared.sublist));
         let engine = shared.jetstream.get().map(|service| Engine::new(id, Arc::clone(service), !seed));
-        let dispatcher = Dispatcher {
-            streams: engine.map(|engine| Box::new(Streams::new(engine, now))),
-            port: Port::new(id, Arc::clone(&shared.rings)),
-            import_targets: Vec::new(),
-            budget: Default::default(),
-            requests: Default::default(),
-            traces: Default::default(),
-            connections: Connections::new(id, shared, now),
-            payloads: PayloadPool::default(),
-            rng: fastrand::Rng::with_seed(seed),
-        };
+        let streams = engine.map(|engine| Box::new(Streams::new(engine, now)));
+        let port = Port::new(id, Arc::clone(&shared.rings));
+        let dispatcher = Dispatcher::new(Connections::new(id, shared, now), port, streams, seed);
         Self {
             dispatcher,
             resolver,
@@ -178,7 +170,7 @@ impl Shard {
         if !self.tasks.is_empty() {
             self.run_tasks(now);
         }
-        if self.dispatcher.requests.deadline().is_some_and(|at| at <= now) {
+        if self.dispatcher.requests_deadline().is_some_and(|at| at <= now) {
             self.dispatcher.expire_requests(&mut self.resolver);
         }
         has_moved |= self.resume_paused();
@@ -269,8 +261,8 @@ impl Shard {
 
     pub fn deadline(&self) -> Option<Instant> {
         let streams = self.dispatcher.streams.as_ref().and_then(|streams| streams.deadline());
-        let Dispatcher { connections, requests, .. } = &self.dispatcher;
-        [connections.next_timer(), requests.deadline(), self.next_stall_check(), streams].into_iter().flatten().min()
+        let (timer, requests) = (self.dispatcher.connections.next_timer(), self.dispatcher.requests_deadline());
+        [timer, requests, self.next_stall_check(), streams].into_iter().flatten().min()
     }
 
     /// The first step of a shutdown: discards input from now on. What has been read is still carried out.

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use super::Shard;
-use super::dispatch::imports::ImportedMessage;
-use super::dispatch::readers::Readers;
+use super::dispatch::forecast::Readers;
+use super::dispatch::imports::ImportPath;
 use super::dispatch::requester::{self, Requester};
-use super::dispatch::{Backpressure, Dispatcher};
+use super::dispatch::{Backpressure, Deliver, Dispatcher};
 use super::wall_clock::WallClock;
 use crate::base::ids::{AccountId, SubId};
 use crate::base::short_bytes;
 use crate::jetstream::{Census, Engine, Handled, Inbox, Output, OutputKind, StreamSlot};
 use crate::protocol::Message;
-use crate::rings::{Barrier, Envelope, Origin, Port, Recipient};
+use crate::rings::{Barrier, Envelope, Origin, OriginKind, Port, Recipient};
 use crate::store::{Completion, Request};
 use crate::sublist::{Resolver, Target};
 
@@ -30,12 +30,11 @@ pub struct Streams {
     pub clock: WallClock,
     /// Covers the outputs that went to other shards.
     barrier: Barrier,
-    scratch: Vec<u8>,
 }
 
 impl Streams {
     pub fn new(engine: Engine, now: Instant) -> Self {
-        Self { engine, clock: WallClock::new(now), barrier: Barrier::default(), scratch: Vec::new() }
+        Self { engine, clock: WallClock::new(now), barrier: Barrier::default() }
     }
 
     #[inline]
@@ -65,27 +64,28 @@ impl Dispatcher {
         }
     }
 
-    /// The same for what may be a stream's output. Only another stream sees the subject that it was stored under: an
-    /// import admits a message by its route, so nothing else may choose the request that the API carries out.
+    /// Does the same for a message that the walk has matched, and which may show another subject than its destination.
+    ///
+    /// Only a stream that stores the message sees that subject. An import admits a message by its destination, so a
+    /// command must act on nothing else. A mirror or a source needs both, and gets them with a space between.
     #[inline]
-    pub fn serve_routed(
-        &mut self,
-        target: Target,
-        envelope: &Envelope<'_>,
-        destination: &[u8],
-        backpressure: &mut Backpressure,
-    ) {
-        if destination.is_empty() || Engine::is_publish(target.sub) {
+    pub fn serve_matched(&mut self, target: Target, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
+        let Some(destination) = envelope.forwarded_to().filter(|_| !Engine::is_publish(target.sub)) else {
             return self.serve(target, envelope, backpressure);
-        } else if Engine::is_copy(target.sub) {
-            return self.serve_copy(target, envelope, destination, backpressure);
+        };
+        if !Engine::is_copy(target.sub) {
+            return self.serve_rewritten(target, &envelope.showing(destination), backpressure);
         }
+        let mut both = self.connections.buffers.take_vec();
+        [destination, b" ", envelope.message.subject].into_iter().for_each(|part| both.extend_from_slice(part));
+        self.serve_rewritten(target, &envelope.showing(&both), backpressure);
+        self.connections.buffers.give_vec(both);
+    }
+
+    /// Serves a changed form of the current message. A ring carries it apart from the form that other recipients get.
+    pub fn serve_rewritten(&mut self, target: Target, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
         self.port.begin_message();
-        self.serve(
-            target,
-            &Envelope { message: Message { subject: destination, ..envelope.message }, ..*envelope },
-            backpressure,
-        );
+        self.serve(target, envelope, backpressure);
         self.port.begin_message();
     }
 
@@ -101,7 +101,7 @@ impl Dispatcher {
         requester::write_headers(message.headers(), &Requester::of(&self.connections, origin, true), &mut headers);
         let message = Message::compose(message.subject, message.reply(), &headers, message.payload(), &mut tail);
         self.port.begin_message();
-        self.hand_over(api, &Envelope { message, shared_tail: None, origin: *origin }, backpressure);
+        self.hand_over(api, &envelope.with_message(message), backpressure);
         self.port.begin_message();
         [tail, headers].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
     }
@@ -118,11 +118,7 @@ impl Dispatcher {
         let mut subject = self.connections.buffers.take_vec();
         Inbox::write(&mut subject, envelope.message.subject, account, inbox);
         self.port.begin_message();
-        self.hand_over(
-            target,
-            &Envelope { message: Message { subject: &subject, ..envelope.message }, ..*envelope },
-            backpressure,
-        );
+        self.hand_over(target, &envelope.showing(&subject), backpressure);
         self.port.begin_message();
         self.connections.buffers.give_vec(subject);
     }
@@ -139,8 +135,8 @@ impl Dispatcher {
                 backpressure.slow_subscriber = Some(target.conn);
             }
         } else {
-            self.port.send(target.conn.shard(), envelope, Recipient::Plain(target.sub));
-            self.note_sent(target, backpressure);
+            self.port.send(target.conn.shard(), envelope, Recipient::JetStream(target.sub));
+            self.note_sent(target.conn, backpressure);
         }
     }
 
@@ -158,7 +154,7 @@ impl Dispatcher {
 
     #[inline]
     fn streams(&mut self) -> &mut Streams {
-        self.streams.as_mut().expect("only JetStream subscribes as a service")
+        self.streams.as_mut().expect("JetStream's entries exist only once every shard has an engine")
     }
 
     /// Returns whether anything moved.
@@ -169,10 +165,11 @@ impl Dispatcher {
         let (mut batches, mut full_slices) = (0, 0);
         self.send_outputs(resolver, &mut batches);
         for _ in 0..runnable.min(STREAMS_PER_TURN_MAX) {
-            let Self { connections, port, streams: Some(streams), .. } = self else { break };
-            connections.probe.turn.stream_slices += 1;
-            let mut readers = Readers { resolver, connections, port, scratch: &mut streams.scratch };
-            full_slices += usize::from(streams.engine.run_next(&mut readers));
+            self.connections.probe.turn.stream_slices += 1;
+            // A forecast needs the rest of the dispatcher, and hands nothing to a stream.
+            let Some(mut streams) = self.streams.take() else { break };
+            full_slices += usize::from(streams.engine.run_next(&mut Readers { dispatcher: self, resolver }));
+            self.streams = Some(streams);
             self.send_outputs(resolver, &mut batches);
             if full_slices == FULL_SLICES_PER_TURN_MAX {
                 break;
@@ -185,9 +182,9 @@ impl Dispatcher {
     fn send_notices(&mut self) {
         while let Some((watcher, subject)) = self.connections.notices.pop() {
             // A notice has no answer, so its account does not matter.
-            let (mut tail, origin) = (Vec::new(), self.connections.own_origin(AccountId::GLOBAL));
-            let envelope =
-                Envelope { message: Message::compose(&subject, b"", b"", b"", &mut tail), shared_tail: None, origin };
+            let (mut tail, origin) =
+                (Vec::new(), self.connections.own_origin(OriginKind::JetStream, AccountId::GLOBAL));
+            let envelope = Envelope::new(Message::compose(&subject, b"", b"", b"", &mut tail), origin);
             self.port.begin_message();
             self.serve(watcher, &envelope, &mut Backpressure::default());
         }
@@ -199,7 +196,8 @@ impl Dispatcher {
             && self.port.has_room(backpressure.barrier)
             && let Some(batch) = self.streams().engine.poll_outputs()
         {
-            let origin = Origin { conn: batch.sender, ..self.connections.own_origin(batch.account) };
+            let origin =
+                Origin { conn: batch.sender, ..self.connections.own_origin(OriginKind::JetStream, batch.account) };
             let mut last = None;
             for output in batch.outputs() {
                 if let Some((sheet, queued_ns)) = batch.timesheet(&output) {
@@ -207,10 +205,10 @@ impl Dispatcher {
                 }
                 match last {
                     _ if matches!(output.way, OutputKind::Request | OutputKind::ToOrigin) => {
-                        self.send_request(resolver, &output, &origin, &mut backpressure)
+                        self.send_request_output(resolver, &output, &origin, &mut backpressure)
                     }
                     Some((destination, only)) if short_bytes::equal(destination, output.destination) => {
-                        self.deliver_here(only, (&output.message, destination), None, &mut backpressure);
+                        self.deliver_here(only, (&output.message, Some(destination)), None, &mut backpressure);
                     }
                     _ => {
                         last = self
@@ -230,22 +228,22 @@ impl Dispatcher {
     }
 
     #[inline(never)]
-    fn send_request(
+    fn send_request_output(
         &mut self,
         resolver: &mut Resolver,
         output: &Output<'_>,
         origin: &Origin,
         backpressure: &mut Backpressure,
     ) {
-        let (Output { destination, message, .. }, reply) = (output, output.message.reply());
+        let (reply, path) = (output.message.reply(), ImportPath::default());
         let is_heard = match output.way {
-            OutputKind::ToOrigin => self.ask_origin(resolver, message, origin, backpressure),
-            _ => self.spread(resolver, ImportedMessage::new(message, destination, origin), backpressure),
+            OutputKind::ToOrigin => self.send_sourcing_request(resolver, &output.message, origin, backpressure),
+            _ => self.deliver_all(resolver, &envelope_of(output, origin), path, backpressure),
         };
         if !is_heard && !reply.is_empty() {
             let mut tail = self.connections.buffers.take_vec();
             let status = Message::compose(reply, b"", NO_RESPONDERS, b"", &mut tail);
-            self.spread(resolver, ImportedMessage::new(&status, reply, origin), backpressure);
+            self.deliver_all(resolver, &Envelope::new(status, *origin), path, backpressure);
             self.connections.buffers.give_vec(tail);
         }
     }
@@ -267,20 +265,25 @@ impl Dispatcher {
             }
             let api = self.streams().engine.api();
             self.port.begin_message();
-            self.serve(api, &Envelope { message: *message, shared_tail: None, origin: *origin }, backpressure);
+            self.serve(api, &Envelope::new(*message, *origin), backpressure);
             return None;
         }
         let matches = resolver.resolve(origin.account, destination);
-        let only = matches.only().filter(|&only| self.is_client_here(only));
-        match only {
-            Some(only) => self.deliver_here(only, (message, destination), None, backpressure),
-            None => self.fan_out(matches, message, destination, origin, backpressure),
-        };
-        if !self.import_targets.is_empty() {
-            self.cross(resolver, 0, ImportedMessage::new(message, destination, origin), backpressure);
+        let only = matches.only().filter(|&only| self.is_subscription_here(only));
+        if let Some(only) = only {
+            self.deliver_here(only, (message, Some(destination)), None, backpressure);
+        } else {
+            let (envelope, deliver) = (&envelope_of(output, origin), &mut Deliver(backpressure));
+            let visited = self.visit_matches(matches, envelope, deliver);
+            self.finish_walk(resolver, visited, envelope, ImportPath::default(), deliver);
         }
         only
     }
+}
+
+#[inline]
+fn envelope_of<'a>(output: &Output<'a>, origin: &Origin) -> Envelope<'a> {
+    Envelope { destination: output.destination, ..Envelope::new(output.message, *origin) }
 }
 
 impl Shard {

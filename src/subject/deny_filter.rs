@@ -9,18 +9,22 @@ pub struct DenyFilter {
     /// `None` lets through whatever is not denied.
     pub allow: Option<Vec<Box<[u8]>>>,
     pub deny: Vec<Box<[u8]>>,
-    /// For the subjects under which a stream's messages were stored.
+    /// Denials for the subject that a forwarded message shows, such as the one that a stream stored it under.
     pub deny_stored: Option<Arc<[Box<[u8]>]>>,
 }
 
 impl DenyFilter {
-    /// A stream's message keeps its subject and is `destination` another. For any other
-    /// message `destination` is empty.
-    pub fn admits(&self, subject: &[u8], destination: &[u8]) -> bool {
+    /// Whether the subscriber may see a message that shows `subject`. If the broker has forwarded the message, as a
+    /// consumer does, the lists apply to the subject that it was forwarded to.
+    pub fn admits(&self, subject: &[u8], forwarded_to: Option<&[u8]>) -> bool {
         let covers = |filters: &[Box<[u8]>], subject| filters.iter().any(|filter| filter_matches(filter, subject));
-        let route = if destination.is_empty() { subject } else { destination };
-        self.allow.as_deref().is_none_or(|allow| covers(allow, route))
-            && !covers(&self.deny, route)
-            && (destination.is_empty() || self.deny_stored.as_deref().is_none_or(|deny| !covers(deny, subject)))
+        let is_open =
+            |subject| self.allow.as_deref().is_none_or(|allow| covers(allow, subject)) && !covers(&self.deny, subject);
+        match forwarded_to {
+            None => is_open(subject),
+            Some(destination) => {
+                is_open(destination) && self.deny_stored.as_deref().is_none_or(|deny| !covers(deny, subject))
+            }
+        }
     }
 }

@@ -7,14 +7,24 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use smallvec::SmallVec;
 
 use super::interest::{Interest, name_weight};
-use crate::base::ids::{ClientId, ConnAddr, SubId};
+use crate::base::ids::{ClientId, ConnAddr, ConnId, EntryKind, ShardId, SubId};
 use crate::subject::DenyFilter;
 
-/// A subscription, as any shard can name it.
+/// An entry of the trie, as any shard can name it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Target {
     pub conn: ConnAddr,
     pub sub: SubId,
+}
+
+// Cached matches are arrays of these, so their size decides how many fit in a cache line.
+const _: () = assert!(size_of::<Target>() == 12);
+
+impl Target {
+    /// For an import or [`SubId::RESPONSES`], which belong to no shard. Such an entry sorts behind the streams.
+    pub fn of_account(sub: SubId) -> Self {
+        Self { conn: ConnAddr::new(ShardId(0), ConnId::of_stream(u16::MAX)), sub }
+    }
 }
 
 /// A subscription in a queue group.
@@ -70,7 +80,7 @@ impl<'a> Group<'a> {
 /// Refilling a route reuses its memory.
 #[derive(Clone, Default)]
 pub struct Matches {
-    /// Sorted by connection, so streams come last.
+    /// Sorted by connection, so subscriptions come first.
     plain: SmallVec<[Target; 2]>,
     repeats_a_connection: bool,
     queues: Option<Box<Queues>>,
@@ -96,7 +106,14 @@ impl Matches {
         &self.plain
     }
 
-    /// Its subscriber, if it has just one and that is in no queue group.
+    /// Splits the plain entries into connections' subscriptions and the entries of all other kinds.
+    #[inline(always)]
+    pub fn subscriptions_and_others(&self) -> (&[Target], &[Target]) {
+        let last = self.plain.iter().rposition(|target| matches!(target.sub.kind(), EntryKind::Subscription));
+        self.plain.split_at(last.map_or(0, |last| last + 1))
+    }
+
+    /// The entry that matches, if there is just one and it is in no queue group.
     #[inline(always)]
     pub fn only(&self) -> Option<Target> {
         if let [only] = *self.plain { Some(only).filter(|_| self.group_count() == 0) } else { None }

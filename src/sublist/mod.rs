@@ -7,7 +7,6 @@
 
 mod accounts;
 mod generations;
-mod import_target;
 mod interest;
 mod l1;
 mod l2;
@@ -17,7 +16,6 @@ mod resolver;
 mod sizes;
 mod tries;
 
-pub use import_target::ImportTarget;
 pub use matches::{Group, Matches, Member, MemberBudget, Target};
 pub use resolver::{Resolver, ResolverStats};
 pub use sizes::CacheSizes;

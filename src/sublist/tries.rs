@@ -10,7 +10,7 @@ use super::interest::{Interest, QueueEntry};
 use super::l2::SharedMatches;
 use super::lock::ShardedLock;
 use super::matches::{Member, MemberBudget, Target};
-use crate::base::ids::{AccountId, ClientId, ShardId};
+use crate::base::ids::{AccountId, ClientId, EntryKind, ShardId};
 use crate::subject::{Trie, Walk};
 
 /// Those who should be told of a change.
@@ -121,7 +121,10 @@ impl Sublist {
         self.tries.read(shard, |tries| {
             let interest = tries.by_account.get(account.index())?.get(filter)?;
             match group {
-                [] => interest.plain.entries().iter().copied().find(|target| !target.sub.is_import()),
+                [] => interest.plain.entries().iter().copied().find(|target| match target.sub.kind() {
+                    EntryKind::Subscription | EntryKind::JetStream => true,
+                    EntryKind::Import(_) | EntryKind::Responses => false,
+                }),
                 _ => interest.queue_entries().iter().find(|entry| *entry.group == *group).map(|it| it.member.target),
             }
         })

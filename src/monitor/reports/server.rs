@@ -57,10 +57,10 @@ pub fn varz(observer: &Observer) -> Value {
         "subscriptions": usage.subscriptions(),
         "http_req_stats": observer.http_requests(),
     });
-    stamped(observer, joined(joined(identity, traffic), self::settings(observer, &settings)))
+    stamped(observer, joined(joined(identity, traffic), configured(observer, &settings)))
 }
 
-fn settings(observer: &Observer, Settings { config, transports, .. }: &Settings) -> Value {
+fn configured(observer: &Observer, Settings { config, transports, .. }: &Settings) -> Value {
     let Config { limits, access, listeners, .. } = config;
     let (monitoring, tls) = (&listeners.monitoring, listeners.tls.as_ref());
     let port = observer.http_address.map_or(0, |address| address.port());

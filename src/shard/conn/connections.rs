@@ -16,7 +16,7 @@ use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
 use crate::config::Limits;
 use crate::metrics::ShardTotals;
 use crate::protocol::{CloseReason, ProtocolError};
-use crate::rings::Origin;
+use crate::rings::{Origin, OriginKind};
 use crate::shard::observe::events::Events;
 use crate::shard::observe::probe::Probe;
 use crate::shard::subscriptions::{Orphans, Subscription, Subscriptions};
@@ -138,9 +138,9 @@ impl Connections {
     }
 
     /// The origin of what the broker publishes in its own name.
-    pub fn own_origin(&self, account: AccountId) -> Origin {
+    pub fn own_origin(&self, kind: OriginKind, account: AccountId) -> Origin {
         let conn = self.address(ConnId::of_stream(u16::MAX));
-        Origin { client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
+        Origin { kind, client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
     }
 
     /// A sid that the connection already uses keeps its first subscription.

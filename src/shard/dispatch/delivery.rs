@@ -26,18 +26,18 @@ pub enum Delivery {
 }
 
 impl Connections {
-    /// `shared_tail` is the message's tail again, for the output to refer to in place of a copy. `destination` is the
-    /// subject of the route for a stream's output, and empty otherwise.
+    /// Delivers to one subscription. The arguments are those of an [`Envelope`](crate::rings::Envelope), apart, so that a
+    /// fast path can keep them in registers.
     #[inline(always)]
     pub fn deliver(
         &mut self,
         sub_id: SubId,
-        (message, destination): (&Message<'_>, &[u8]),
+        (message, forwarded_to): (&Message<'_>, Option<&[u8]>),
         shared_tail: Option<&Bytes>,
     ) -> Delivery {
         let Some(mut sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
         if sub.is_screened() {
-            if !self.passes_screen(sub_id, message, destination) {
+            if !self.passes_screen(sub_id, message, forwarded_to) {
                 return Delivery::Gone;
             }
             sub = self.subs.get_mut(sub_id).expect("it was just there");
@@ -75,8 +75,8 @@ impl Connections {
         let (id, subject, (&sid, sid_len)) = (sub.conn, run.subject(), sub.sid.spaced());
         let conn = &mut self.table[id.index()];
         if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.takes_output() {
-            return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, (&message, b""), None));
-        } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(subject, b"")) {
+            return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, (&message, None), None));
+        } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(subject, None)) {
             return Delivery::Gone;
         }
         sub.delivered += run.frame_lens.len() as u64;
@@ -142,7 +142,7 @@ impl Connections {
         for part in [b"NATS/1.0 503\r\nNats-Subject: ", request.subject, b"\r\n\r\n"] {
             headers.extend_from_slice(part);
         }
-        self.deliver(sub, (&Message::compose(request.reply(), b"", &headers, b"", &mut tail), b""), None);
+        self.deliver(sub, (&Message::compose(request.reply(), b"", &headers, b"", &mut tail), None), None);
         self.buffers.give_vec(tail);
         self.buffers.give_vec(headers);
     }

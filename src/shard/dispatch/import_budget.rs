@@ -26,13 +26,13 @@ const LOG_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct ImportBudget {
-    /// The routes whose crossings are being followed, one within another. It is 0 between messages.
+    /// The number of accounts whose imports are being followed, one within another. It is 0 between messages.
     depth: usize,
     /// Counts messages.
     message: u64,
     /// For each service import, the last message that passed it.
     last_messages: Vec<u64>,
-    /// The exports on the way to the present route.
+    /// The exports on the way to the present account.
     exports: Vec<u32>,
     credit: usize,
     has_sent_response: bool,
@@ -41,7 +41,7 @@ pub struct ImportBudget {
 }
 
 impl ImportBudget {
-    /// Call before following the `count` crossings on a route, and `leave_imports` afterwards.
+    /// Call before following the `count` imports that match in one account, and `leave_imports` afterwards.
     #[inline]
     pub fn enter_imports(&mut self, count: usize) {
         if self.depth == 0 {
@@ -53,7 +53,7 @@ impl ImportBudget {
         self.credit = self.credit.saturating_sub(count);
     }
 
-    /// `account` is where the route is.
+    /// `account` names the account whose imports were followed.
     #[inline]
     pub fn leave_imports(&mut self, now: Instant, account: &str) {
         self.depth -= 1;
@@ -119,11 +119,20 @@ impl ImportBudget {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::ids::ImportId;
     use crate::config::ResponseType;
 
     fn service(index: usize, export: u32) -> ServiceImport {
         let (response_type, response_threshold) = (ResponseType::Singleton, Duration::ZERO);
-        ServiceImport { id: 0, index, export, response_type, response_threshold, latency: None, shares: false }
+        ServiceImport {
+            id: ImportId(0),
+            index,
+            export,
+            response_type,
+            response_threshold,
+            latency: None,
+            shares: false,
+        }
     }
 
     fn pass(budget: &mut ImportBudget, service: &ServiceImport, len: usize) -> bool {

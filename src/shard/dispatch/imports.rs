@@ -1,259 +1,152 @@
-//! Takes messages into other accounts: through imports, and back as the responses to imported services.
+//! Takes a request to an imported service, and brings its responses back.
 //!
-//! A message crosses on its publisher's shard, straight after its own account's subscribers have had it, so it stays
-//! in order with that publisher's others. As in nats-server, services chain and streams do not: a message that has
-//! crossed once is exported as a stream no further, and a stream's copy crosses nothing.
+//! A message enters another account on its publisher's shard, straight after its own account's subscribers have had it,
+//! so it stays in order with that publisher's others.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
 
 use super::requester::{self, Requester};
 use super::responses::{Request, RequestId};
 use super::service_latency::{Measurement, Outcome};
 use super::{Backpressure, Dispatcher};
 use crate::auth::{Import, Mapped, ServiceImport};
-use crate::base::ids::{AccountId, ConnAddr, ConnId};
+use crate::base::ids::{AccountId, ConnAddr, EntryKind, ImportId};
 use crate::config::ResponseType;
 use crate::protocol::Message;
-use crate::rings::{Envelope, Origin, Recipient};
-use crate::shard::work::MATCH_ENTRY;
-use crate::sublist::{ImportTarget, Resolver, Target};
+use crate::rings::{Envelope, Origin, OriginKind, Recipient, RequestKey};
+use crate::sublist::{Resolver, Target};
 
-/// What one crossing is charged, besides its bytes.
-const IMPORT_WORK: usize = 16 * MATCH_ENTRY;
 /// A consumer's reply subjects say what they acknowledge, and go through imports of their own.
 const ACK_PREFIX: &[u8] = b"$JS.ACK.";
+/// How far a chain of services is followed back to find a requester's own reply subject.
+const STAND_INS_MAX: usize = 16;
 
-/// A message in the account that `origin` names.
-#[derive(Clone, Copy)]
-pub struct ImportedMessage<'a> {
-    pub message: Message<'a>,
-    /// Empty for what a client has published or asked. For anything else, the subject of its route.
-    pub destination: &'a [u8],
-    pub origin: Origin,
-    pub past: Past,
-}
-
+/// What a message has passed on the way to its present account. The default is for a message that starts there.
 #[derive(Clone, Copy, Default)]
-pub struct Past {
-    pub has_crossed: bool,
+pub struct ImportPath {
+    has_left_account: bool,
     services_passed: u16,
-    /// A stream import made it, and it goes no further.
-    is_copy: bool,
-    /// It reports on another message, and is not reported on in its turn.
-    pub is_report: bool,
-    /// Where it first went to a service: the requester's account, and whether that import shares.
+    /// The message reports on a request's latency, and is not timed in its turn.
+    is_latency_report: bool,
+    /// Where the message first went to a service: the requester's account, and whether that import shares.
     first_request: Option<(AccountId, bool)>,
 }
 
-/// How long a stand-in works, and for how many responses.
+impl ImportPath {
+    pub fn of_latency_report() -> Self {
+        Self { is_latency_report: true, ..Self::default() }
+    }
+
+    pub fn has_left_account(self) -> bool {
+        self.has_left_account
+    }
+
+    pub fn services_passed(self) -> usize {
+        self.services_passed.into()
+    }
+}
+
+/// A message that is about to pass a service import.
+#[derive(Clone, Copy)]
+pub struct ServiceRequest<'a> {
+    pub import: &'a Import,
+    pub service: &'a ServiceImport,
+    /// The message as it is in the importing account, and how it came there.
+    pub envelope: &'a Envelope<'a>,
+    pub path: ImportPath,
+    /// The subject that the import gives it.
+    pub renamed: &'a [u8],
+    /// What the exporter's mappings make of that subject; `None` if they drop the message.
+    pub subject: Option<&'a [u8]>,
+}
+
+impl<'a> ServiceRequest<'a> {
+    /// The message and its path once it is in the exporter's account, before its reply and headers are replaced.
+    pub fn in_exporter(&self, subject: &'a [u8]) -> (Envelope<'a>, ImportPath) {
+        let path = ImportPath {
+            has_left_account: true,
+            services_passed: self.path.services_passed + 1,
+            first_request: Some(self.first_request()),
+            ..self.path
+        };
+        (self.envelope.sent_to_service(self.import.to, subject), path)
+    }
+
+    fn first_request(&self) -> (AccountId, bool) {
+        self.path.first_request.unwrap_or((self.envelope.origin.account, self.service.shares))
+    }
+}
+
+/// How long a stand-in reply subject works, and for how many responses.
 #[derive(Clone, Copy)]
 struct ResponseTerms {
-    import: u32,
+    import: ImportId,
     response_type: ResponseType,
     threshold: Duration,
 }
 
-impl<'a> ImportedMessage<'a> {
-    pub fn new(message: &Message<'a>, destination: &'a [u8], origin: &Origin) -> Self {
-        Self { message: *message, destination, origin: *origin, past: Past::default() }
-    }
-
-    fn routed_subject(&self) -> &'a [u8] {
-        if self.destination.is_empty() { self.message.subject } else { self.destination }
-    }
-
-    /// As a copy or a response. A stored message keeps the subject that it was stored under.
-    fn moved(mut self, account: AccountId, subject: &'a [u8]) -> Self {
-        if self.routed_subject() == self.message.subject {
-            self.message.subject = subject;
-        }
-        self.destination = subject;
-        self.origin = Origin { account, wants_status: false, ..self.origin };
-        self.past.has_crossed = true;
-        self
-    }
-
-    pub fn copied(mut self, account: AccountId, subject: &'a [u8]) -> Self {
-        self.past.is_copy = true;
-        self.moved(account, subject)
-    }
-
-    pub fn may_cross(&self) -> bool {
-        !self.past.is_copy
-    }
-
-    /// As a request. A service acts on the subject, so it sees only the one that the import has let through.
-    pub fn moved_to_service(mut self, account: AccountId, subject: &'a [u8]) -> Self {
-        self.past.services_passed += 1;
-        let destination = if self.destination.is_empty() { &[] } else { subject };
-        Self { message: Message { subject, ..self.message }, destination, ..self.moved(account, subject) }
-    }
-}
-
 impl Dispatcher {
-    /// Follows the crossings that `fan_out` has noted since there were `earlier` ones. Returns whether anybody heard.
-    #[inline(never)]
-    pub fn cross(
+    /// Gives a request its stand-in reply subject and the requester's identity, and has `go_on` take it from there in
+    /// the exporter's account. Returns whether anybody heard.
+    pub fn send_request(
         &mut self,
         resolver: &mut Resolver,
-        earlier: usize,
-        imported: ImportedMessage<'_>,
+        request: &ServiceRequest<'_>,
         backpressure: &mut Backpressure,
+        go_on: impl FnOnce(&mut Self, &mut Resolver, &Envelope<'_>, ImportPath, &mut Backpressure) -> bool,
     ) -> bool {
-        let (settings, mut is_heard) = (Arc::clone(&self.connections.settings), false);
-        self.budget.enter_imports(self.import_targets.len() - earlier);
-        for index in earlier..self.import_targets.len() {
-            self.connections.work.add(IMPORT_WORK);
-            is_heard |= match ImportTarget::of(self.import_targets[index]) {
-                _ if !imported.may_cross() => false,
-                ImportTarget::Import(id) => settings
-                    .policy
-                    .imports
-                    .get(id)
-                    .is_some_and(|import| self.import(resolver, import, imported, backpressure)),
-                _ => {
-                    let token = imported.routed_subject().strip_prefix(settings.policy.response_prefix.as_bytes());
-                    token
-                        .and_then(RequestId::read)
-                        .is_some_and(|request_id| self.respond(resolver, request_id, imported, backpressure))
-                }
-            };
-        }
-        self.import_targets.truncate(earlier);
-        self.leave_imports(imported.origin.account);
-        is_heard
-    }
-
-    pub fn leave_imports(&mut self, account: AccountId) {
-        self.budget.leave_imports(self.connections.now, &self.connections.settings.policy.account(account).name);
-    }
-
-    /// Runs `pass`, unless the message has been through this service's export or has spent its budget. Returns whether
-    /// anybody heard.
-    pub fn within_budget(
-        &mut self,
-        service: &ServiceImport,
-        ImportedMessage { message, past, .. }: &ImportedMessage<'_>,
-        pass: impl FnOnce(&mut Self) -> bool,
-    ) -> bool {
-        let len = message.subject.len() + message.tail.len();
-        if !self.budget.enter_service(service, past.services_passed.into(), len) {
+        let &ServiceRequest { import, service, envelope, path, subject: Some(subject), .. } = request else {
             return false;
-        }
-        let is_heard = pass(self);
-        self.budget.leave_service();
-        is_heard
-    }
-
-    /// Gives a message to its route in its present account, and to whatever lies beyond.
-    pub fn spread(
-        &mut self,
-        resolver: &mut Resolver,
-        imported: ImportedMessage<'_>,
-        backpressure: &mut Backpressure,
-    ) -> bool {
-        let ImportedMessage { message, destination, origin, .. } = &imported;
-        let (matches, earlier) =
-            (resolver.resolve(origin.account, imported.routed_subject()), self.import_targets.len());
-        let is_heard = self.fan_out(matches, message, destination, origin, backpressure);
-        self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
-        is_heard | (self.import_targets.len() > earlier && self.cross(resolver, earlier, imported, backpressure))
-    }
-
-    fn import(
-        &mut self,
-        resolver: &mut Resolver,
-        import: &Import,
-        imported: ImportedMessage<'_>,
-        backpressure: &mut Backpressure,
-    ) -> bool {
-        let mut pass = |this: &mut Self| this.pass_import(resolver, import, imported, backpressure);
-        match &import.service {
-            Some(service) => self.within_budget(service, &imported, pass),
-            None => !imported.past.has_crossed && pass(self),
-        }
-    }
-
-    fn pass_import(
-        &mut self,
-        resolver: &mut Resolver,
-        import: &Import,
-        imported: ImportedMessage<'_>,
-        backpressure: &mut Backpressure,
-    ) -> bool {
-        let [mut renamed, mut mapped] = [(); 2].map(|()| self.connections.buffers.take_vec());
-        import.rename.apply(imported.routed_subject(), &mut self.rng, &mut renamed);
-        let is_heard = if let Some(service) = &import.service {
-            let mappings = &self.connections.settings.policy.account(import.to).mappings;
-            match mappings.apply(&renamed, &mut self.connections.walk, &mut self.rng, &mut mapped) {
-                Mapped::No => {
-                    self.request(resolver, service, (import.to, &renamed), imported, backpressure, Self::spread)
-                }
-                Mapped::Renamed => {
-                    self.request(resolver, service, (import.to, &mapped), imported, backpressure, Self::spread)
-                }
-                Mapped::Dropped => false,
-            }
-        } else {
-            self.spread(resolver, imported.copied(import.to, &renamed), backpressure)
         };
-        [mapped, renamed].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
-        is_heard
-    }
-
-    /// `spread` takes the request on from there, and says whether anybody heard.
-    pub fn request(
-        &mut self,
-        resolver: &mut Resolver,
-        service: &ServiceImport,
-        (to, subject): (AccountId, &[u8]),
-        imported: ImportedMessage<'_>,
-        backpressure: &mut Backpressure,
-        spread: impl FnOnce(&mut Self, &mut Resolver, ImportedMessage<'_>, &mut Backpressure) -> bool,
-    ) -> bool {
+        let Envelope { message, origin, .. } = envelope;
         let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.connections.buffers.take_vec());
-        let ImportedMessage { message, origin, past, .. } = imported;
-        let (first_account, shares) = past.first_request.unwrap_or((origin.account, service.shares));
-        let via = past.first_request.map(|_| origin.account);
-        let names_server = service.shares || self.connections.settings.policy.system_account == Some(to);
-        let mut asker = Requester::of(&self.connections, &Origin { account: first_account, ..origin }, shares);
-        asker.add_route(&self.connections, via, names_server);
-        requester::write_headers(message.headers(), &asker, &mut headers);
-
-        let mut measurement = service.latency.as_ref().filter(|_| !past.is_report).and_then(|latency| {
-            let asker = Requester::of(&self.connections, &origin, service.shares);
-            Measurement::begin(latency, (&message, &asker), (to, self.connections.now), &mut self.rng)
+        self.write_requester(request, &mut headers);
+        let mut measurement = service.latency.as_ref().filter(|_| !path.is_latency_report).and_then(|latency| {
+            let requester = Requester::of(&self.connections, origin, service.shares);
+            Measurement::begin(latency, (message, &requester), (import.to, self.connections.now), &mut self.rng)
         });
         let terms = ResponseTerms {
             import: service.id,
             response_type: service.response_type,
             threshold: service.response_threshold,
         };
-        let slot = self.stand_in(resolver, &imported, to, terms, &mut measurement, &mut reply);
-        let mut request = imported.moved_to_service(to, subject);
-        request.message = Message::compose(request.message.subject, &reply, &headers, message.payload(), &mut tail);
-        request.past.first_request = Some((first_account, shares));
-        self.connections.work.add(request.message.tail.len());
-        let is_heard = spread(self, resolver, request, backpressure);
+        let slot = self.stand_in(resolver, envelope, import.to, terms, &mut measurement, &mut reply);
+        let (there, path) = request.in_exporter(subject);
+        let there = there.with_message(Message::compose(subject, &reply, &headers, message.payload(), &mut tail));
+        self.connections.work.add(there.message.tail.len());
+        let is_heard = go_on(self, resolver, &there, path, backpressure);
 
         if let Some(unanswerable) = measurement {
-            self.report(resolver, *unanswerable, Outcome::NoReplySubject, backpressure);
-        } else if let Some(unheard) =
-            slot.filter(|_| !is_heard).and_then(|slot| self.requests.remove(slot)?.measurement)
+            self.report_latency(resolver, *unanswerable, Outcome::NoReplySubject, backpressure);
+        } else if let Some(slot) = slot.filter(|_| !is_heard)
+            && let Some(unheard) = self.requests.remove(slot).and_then(|request| request.measurement)
         {
-            self.report(resolver, *unheard, Outcome::NoResponders, backpressure);
+            self.report_latency(resolver, *unheard, Outcome::NoResponders, backpressure);
         }
         [tail, headers, reply].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
         is_heard
     }
 
-    /// Writes the reply subject that a message has in account `to`. If that is a stand-in, it takes the measurement
+    /// Writes the request's headers, with the one that tells the service who asks.
+    fn write_requester(&self, request: &ServiceRequest<'_>, headers: &mut Vec<u8>) {
+        let Envelope { message, origin, .. } = request.envelope;
+        let (account, shares) = request.first_request();
+        let via = request.path.first_request.map(|_| origin.account);
+        let names_server =
+            request.service.shares || self.connections.settings.policy.system_account == Some(request.import.to);
+        let mut requester = Requester::of(&self.connections, &Origin { account, ..*origin }, shares);
+        requester.add_path(&self.connections, via, names_server);
+        requester::write_headers(message.headers(), &requester, headers);
+    }
+
+    /// Writes the reply subject that a message has in account `to`. If that is a stand-in, this takes the measurement
     /// and returns the request's slot.
     fn stand_in(
         &mut self,
         resolver: &mut Resolver,
-        ImportedMessage { message, origin, .. }: &ImportedMessage<'_>,
+        Envelope { message, origin, .. }: &Envelope<'_>,
         to: AccountId,
         ResponseTerms { import, response_type, threshold }: ResponseTerms,
         measurement: &mut Option<Box<Measurement>>,
@@ -279,97 +172,105 @@ impl Dispatcher {
         out.extend_from_slice(self.connections.settings.policy.response_prefix.as_bytes());
         let is_relayed =
             self.connections.shared.rings.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
-        RequestId { shard: self.connections.id, asker: origin.conn.conn(), slot, secret, is_relayed }.write(out);
+        let key = RequestKey { slot, secret };
+        RequestId { shard: self.connections.id, requester: origin.conn.conn(), key, is_relayed }.write(out);
         Some(slot)
     }
 
-    /// Whether a response to this reply subject may go on from here to another shard.
+    /// Reads a stand-in reply subject.
+    fn request_id(&self, subject: &[u8]) -> Option<RequestId> {
+        RequestId::read(subject.strip_prefix(self.connections.settings.policy.response_prefix.as_bytes())?)
+    }
+
+    /// Whether a response to this reply subject may go on from here to another shard. It errs towards yes.
     fn may_leave_shard(&mut self, resolver: &mut Resolver, account: AccountId, reply: &[u8]) -> bool {
-        let (here, policy) = (self.connections.id, &self.connections.settings.policy);
-        if policy.account(account).mappings.cover(reply, &mut self.connections.walk) {
+        let (here, accounts) = (self.connections.id, &self.connections.settings.policy);
+        if accounts.account(account).mappings.cover(reply, &mut self.connections.walk) {
             return true;
         }
-        let leads_away = |target: &Target| match target.sub.is_import().then(|| ImportTarget::of(target.sub)) {
-            None => target.conn.shard() != here,
-            Some(ImportTarget::Import(id)) => policy.imports.get(id).is_some_and(|import| import.service.is_some()),
-            Some(_) => {
-                let request_id = reply.strip_prefix(policy.response_prefix.as_bytes()).and_then(RequestId::read);
-                request_id.is_some_and(|request_id| request_id.shard != here || request_id.is_relayed)
-            }
+        let leads_away = |target: &Target| match target.sub.kind() {
+            EntryKind::Subscription | EntryKind::JetStream => target.conn.shard() != here,
+            EntryKind::Import(id) => accounts.imports.get(id).is_some_and(|import| import.service.is_some()),
+            EntryKind::Responses => self.request_id(reply).is_some_and(|id| id.shard != here || id.is_relayed),
         };
         let matches = resolver.resolve_uncached(account, reply);
         matches.plain().iter().any(leads_away)
             || matches.groups().any(|group| group.members_from(0).any(|member| leads_away(&member.target)))
     }
 
-    /// Takes a response to the shard that remembers its request.
-    fn respond(
+    /// Takes a message for a stand-in reply subject to the shard that remembers its request. Returns whether anybody
+    /// heard, or may yet.
+    pub(super) fn send_response(
         &mut self,
         resolver: &mut Resolver,
-        request_id: RequestId,
-        imported: ImportedMessage<'_>,
+        envelope: &Envelope<'_>,
+        path: ImportPath,
         backpressure: &mut Backpressure,
     ) -> bool {
-        let (RequestId { shard, asker, slot, secret, is_relayed }, origin) =
-            (request_id, Origin { wants_status: false, ..imported.origin });
-        let is_remote = shard != self.connections.id;
-        if shard.index() >= self.connections.shared.rings.shards()
-            || !self.budget.admit_response(imported.message.tail.len(), is_remote)
+        let Some(id) = self.request_id(envelope.destination) else { return false };
+        let is_remote = id.shard != self.connections.id;
+        if id.shard.index() >= self.connections.shared.rings.shards()
+            || !self.import_budget.admit_response(envelope.message.tail.len(), is_remote)
         {
             return false;
         }
-        if is_remote && is_relayed {
-            backpressure.awaits_relay = true;
-            backpressure.is_flush_due = true;
-        }
-        let mut send = |this: &mut Self, import_target: ImportTarget, message: Message<'_>, destination: &[u8]| {
-            let sub = import_target.target().sub;
-            if !is_remote {
-                return this.take_response(
-                    resolver,
-                    import_target,
-                    ImportedMessage { message, destination, ..imported },
-                    backpressure,
-                );
-            }
-            this.port.begin_message();
-            this.port.send(shard, &Envelope { message, shared_tail: None, origin }, Recipient::plain(sub, destination));
-            this.note_sent(Target { conn: ConnAddr::new(shard, asker), sub }, backpressure);
-            true
-        };
-        if request_id.is_measured() {
-            let responder =
-                serde_json::to_vec(&Requester::of(&self.connections, &origin, true)).expect("it is plain data");
+        let origin = Origin { wants_status: false, ..envelope.origin };
+        if id.is_measured() {
+            let json = serde_json::to_vec(&Requester::of(&self.connections, &origin, true)).expect("it is plain data");
             let mut tail = Vec::new();
-            let message = Message::compose(imported.routed_subject(), b"", b"", &responder, &mut tail);
-            send(self, ImportTarget::Responder { slot, secret }, message, b"");
+            let responder = Envelope::new(Message::compose(envelope.destination, b"", b"", &json, &mut tail), origin);
+            if is_remote {
+                self.send_to_request(id, &responder, Recipient::Responder(id.key), backpressure);
+            } else {
+                self.note_responder(id.key, &responder);
+            }
         }
-        send(self, ImportTarget::Response { slot, secret }, imported.message, imported.destination)
+        if !is_remote {
+            return self.take_response(resolver, id.key, envelope, path, backpressure);
+        }
+        backpressure.awaits_relay |= id.is_relayed;
+        backpressure.is_flush_due |= id.is_relayed;
+        self.send_to_request(id, &Envelope { origin, ..*envelope }, Recipient::Response(id.key), backpressure);
+        true
     }
 
-    /// On the shard that remembers the request. Returns whether anybody heard.
+    fn send_to_request(
+        &mut self,
+        id: RequestId,
+        envelope: &Envelope<'_>,
+        recipient: Recipient<'_>,
+        backpressure: &mut Backpressure,
+    ) {
+        self.port.begin_message();
+        self.port.send(id.shard, envelope, recipient);
+        self.note_sent(ConnAddr::new(id.shard, id.requester), backpressure);
+    }
+
+    /// Notes who answers a request that this shard is timing. The payload describes the responder.
+    #[cold]
+    pub(super) fn note_responder(&mut self, key: RequestKey, envelope: &Envelope<'_>) {
+        let request = self.requests.find(self.connections.now, key, envelope.origin.account);
+        if let Some(Request { measurement: Some(measurement), .. }) = request {
+            measurement.note_responder(envelope.message.payload());
+        }
+    }
+
+    /// Delivers a response on the shard that remembers its request. Returns whether anybody heard.
     #[inline(never)]
-    pub fn take_response(
+    pub(super) fn take_response(
         &mut self,
         resolver: &mut Resolver,
-        import_target: ImportTarget,
-        imported: ImportedMessage<'_>,
+        key: RequestKey,
+        envelope: &Envelope<'_>,
+        path: ImportPath,
         backpressure: &mut Backpressure,
     ) -> bool {
-        let (ImportTarget::Response { slot, secret } | ImportTarget::Responder { slot, secret }) = import_target else {
-            return false;
-        };
-        let (now, ImportedMessage { message, origin, .. }) = (self.connections.now, imported);
-        let request_id = RequestId { shard: self.connections.id, asker: ConnId(0), slot, secret, is_relayed: false };
-        let Some(request) = self.requests.find(now, request_id, origin.account) else { return false };
-        if let ImportTarget::Responder { .. } = import_target {
-            request.measurement.iter_mut().for_each(|measurement| measurement.note_responder(message.payload()));
-            return false;
-        }
+        let (now, Envelope { message, origin, .. }) = (self.connections.now, envelope);
+        let Some(request) = self.requests.find(now, key, origin.account) else { return false };
         request.expires_at = now + request.threshold;
         let Request { account, import, response_type, threshold, .. } = *request;
         if self.connections.settings.policy.imports.get(import).is_none() {
-            self.requests.remove(slot);
+            self.requests.remove(key.slot);
             return false;
         }
         let [mut destination, mut reply, mut tail] = [(); 3].map(|()| self.connections.buffers.take_vec());
@@ -378,38 +279,52 @@ impl Dispatcher {
         if mapped == Mapped::No {
             destination.extend_from_slice(&request.reply);
         }
-        let measurement = self.requests.take_measurement(slot);
+        let measurement = self.requests.take_measurement(key.slot);
         if response_type == ResponseType::Singleton || message.shape.body_len == 0 {
-            self.requests.remove(slot);
+            self.requests.remove(key.slot);
         }
 
-        let mut response = imported.moved(account, &destination);
+        let mut response = envelope.forwarded(OriginKind::Response, account, &destination);
         let terms = ResponseTerms { import, response_type, threshold };
-        if self.stand_in(resolver, &imported, account, terms, &mut None, &mut reply).is_some() {
+        if self.stand_in(resolver, envelope, account, terms, &mut None, &mut reply).is_some() {
             let subject = response.message.subject;
             response.message = Message::compose(subject, &reply, message.headers(), message.payload(), &mut tail);
         }
-        let is_heard = mapped == Mapped::Dropped || self.spread(resolver, response, backpressure);
-        if !is_heard && self.requests.find(now, request_id, origin.account).is_some() {
-            self.requests.remove(slot);
+        let path = ImportPath { has_left_account: true, ..path };
+        let is_heard = mapped == Mapped::Dropped || self.deliver_all(resolver, &response, path, backpressure);
+        if !is_heard && self.requests.find(now, key, origin.account).is_some() {
+            self.requests.remove(key.slot);
         }
         if let Some(measurement) = measurement {
-            self.report(
-                resolver,
-                *measurement,
-                if is_heard { Outcome::Answered } else { Outcome::Abandoned },
-                backpressure,
-            );
+            let outcome = if is_heard { Outcome::Answered } else { Outcome::Abandoned };
+            self.report_latency(resolver, *measurement, outcome, backpressure);
         }
         [tail, reply, destination].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
         is_heard
+    }
+
+    /// Where the answers to a request end up, if its reply subject stands in for one that this shard remembers.
+    pub fn true_inbox(&mut self, envelope: &Envelope<'_>) -> Option<(AccountId, SmallVec<[u8; 48]>)> {
+        let mut follow = |account, reply: &[u8]| {
+            let id = self.request_id(reply).filter(|id| id.shard == self.connections.id)?;
+            let request = self.requests.find(self.connections.now, id.key, account)?;
+            Some((request.account, request.reply.clone()))
+        };
+        let first = follow(envelope.origin.account, envelope.message.reply());
+        std::iter::successors(first, |(account, reply)| follow(*account, reply)).take(STAND_INS_MAX).last()
+    }
+
+    /// When [`Dispatcher::expire_requests`] is next due.
+    #[inline]
+    pub fn requests_deadline(&self) -> Option<Instant> {
+        self.requests.deadline()
     }
 
     /// Forgets some of the requests whose threshold has passed.
     #[cold]
     pub fn expire_requests(&mut self, resolver: &mut Resolver) {
         for measurement in self.requests.sweep(self.connections.now) {
-            self.report(resolver, *measurement, Outcome::Unanswered, &mut Backpressure::default());
+            self.report_latency(resolver, *measurement, Outcome::Unanswered, &mut Backpressure::default());
         }
     }
 }

@@ -1,5 +1,5 @@
 //! What a service, or JetStream's API, is told about whoever asks. A client cannot forge it: the header is replaced at
-//! every crossing, and on the way to the API.
+//! every service import, and on the way to the API.
 
 use std::net::IpAddr;
 
@@ -51,7 +51,7 @@ impl<'a> Requester<'a> {
     /// Without `is_detailed`, or for anybody but a client of this shard, it holds little more than the account.
     pub fn of(connections: &'a Connections, origin: &Origin, is_detailed: bool) -> Self {
         let settings = &connections.settings;
-        let acc = settings.policy.find_account(origin.account).map_or("", |account| &account.name);
+        let acc = settings.policy.name_of(origin.account);
         let conn = connections.table.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
         let rtt = conn.map(|conn| conn.tally.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
         let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
@@ -74,9 +74,8 @@ impl<'a> Requester<'a> {
     }
 
     /// `via` is the last account that a chain of services has led through.
-    pub fn add_route(&mut self, connections: &'a Connections, via: Option<AccountId>, names_server: bool) {
-        self.svc =
-            via.and_then(|via| connections.settings.policy.find_account(via)).map_or("", |account| &account.name);
+    pub fn add_path(&mut self, connections: &'a Connections, via: Option<AccountId>, names_server: bool) {
+        self.svc = via.map_or("", |via| connections.settings.policy.name_of(via));
         if names_server {
             self.server = &connections.settings.info.server_name;
         }

@@ -10,12 +10,14 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::service_latency::Measurement;
-use crate::base::ids::{AccountId, ConnId, ShardId};
+use crate::base::ids::{AccountId, ConnId, ImportId, ShardId};
 use crate::config::ResponseType;
-use crate::sublist::ImportTarget;
+use crate::rings::RequestKey;
 
 /// For one account's requests on one shard: some 400,000. Beyond it, a new request takes the place of an earlier one.
 const ACCOUNT_BYTES_MAX: usize = 64 << 20;
+/// The requests of one shard that a [`RequestId`] can name.
+const SLOTS_MAX: usize = 1 << 28;
 const SLOTS_PER_TURN_MAX: usize = 1024;
 /// Between two sweeps for expired requests: this much, and a microsecond more for each slot.
 const SWEEP_REST_MIN: Duration = Duration::from_millis(20);
@@ -26,7 +28,7 @@ pub struct Request {
     pub reply: SmallVec<[u8; 48]>,
     pub responder: AccountId,
     /// It is answered only for as long as this import stands.
-    pub import: u32,
+    pub import: ImportId,
     pub response_type: ResponseType,
     pub threshold: Duration,
     pub expires_at: Instant,
@@ -45,9 +47,8 @@ impl Request {
 pub struct RequestId {
     pub shard: ShardId,
     /// Only so that a responder on another shard can pause while this connection is congested.
-    pub asker: ConnId,
-    pub slot: u32,
-    pub secret: u32,
+    pub requester: ConnId,
+    pub key: RequestKey,
     /// That shard will pass the response on to another, so the responder must wait until it has.
     pub is_relayed: bool,
 }
@@ -56,23 +57,25 @@ impl RequestId {
     const DIGITS: usize = 23;
 
     pub fn is_measured(self) -> bool {
-        self.secret % 2 == 1
+        self.key.secret % 2 == 1
     }
 
     /// Appends the last token of the stand-in.
     pub fn write(self, out: &mut Vec<u8>) {
-        let place = u128::from(self.asker.0 % ConnId::COUNT_MAX as u32) << 8 | u128::from(self.shard.0);
-        let bits =
-            u128::from(self.is_relayed) << 88 | place << 60 | u128::from(self.slot) << 32 | u128::from(self.secret);
+        let place = u128::from(self.requester.0 % ConnId::COUNT_MAX as u32) << 8 | u128::from(self.shard.0);
+        let bits = u128::from(self.is_relayed) << 88
+            | place << 60
+            | u128::from(self.key.slot) << 32
+            | u128::from(self.key.secret);
         out.extend((0..Self::DIGITS).map(|place| b'A' + (bits >> (4 * place)) as u8 % 16));
     }
 
     pub fn read(token: &[u8]) -> Option<Self> {
         let push = |bits: u128, byte: &u8| (b'A'..=b'P').contains(byte).then(|| bits << 4 | u128::from(byte - b'A'));
         let bits = token.iter().rev().try_fold(0, push).filter(|_| token.len() == Self::DIGITS)?;
-        let slot = (bits >> 32) as u32 % ImportTarget::SLOTS_MAX as u32;
-        let (shard, asker) = (ShardId((bits >> 60) as u8), ConnId((bits >> 68) as u32 % ConnId::COUNT_MAX as u32));
-        Some(Self { shard, asker, slot, secret: bits as u32, is_relayed: bits >> 88 != 0 })
+        let slot = (bits >> 32) as u32 % SLOTS_MAX as u32;
+        let (shard, requester) = (ShardId((bits >> 60) as u8), ConnId((bits >> 68) as u32 % ConnId::COUNT_MAX as u32));
+        Some(Self { shard, requester, key: RequestKey { slot, secret: bits as u32 }, is_relayed: bits >> 88 != 0 })
     }
 }
 
@@ -102,10 +105,9 @@ impl Requests {
         if self.bytes_by_account.len() <= account.index() {
             self.bytes_by_account.resize(account.index() + 1, 0);
         }
-        while self.bytes_by_account[account.index()] >= ACCOUNT_BYTES_MAX || self.slots.len() >= ImportTarget::SLOTS_MAX
-        {
+        while self.bytes_by_account[account.index()] >= ACCOUNT_BYTES_MAX || self.slots.len() >= SLOTS_MAX {
             self.eviction_hand = (self.eviction_hand + 1) % self.slots.capacity();
-            let is_full = self.slots.len() >= ImportTarget::SLOTS_MAX;
+            let is_full = self.slots.len() >= SLOTS_MAX;
             if self.slots.get(self.eviction_hand).is_some_and(|other| is_full || other.account == account) {
                 self.remove(self.eviction_hand as u32);
             }
@@ -117,15 +119,16 @@ impl Requests {
     }
 
     /// The request that a response in account `responder` may answer now.
-    pub fn find(&mut self, now: Instant, request_id: RequestId, responder: AccountId) -> Option<&mut Request> {
-        let request = self.slots.get_mut(request_id.slot as usize)?;
-        (request.secret == request_id.secret && request.responder == responder && now < request.expires_at)
-            .then_some(request)
+    pub fn find(&mut self, now: Instant, key: RequestKey, responder: AccountId) -> Option<&mut Request> {
+        let request = self.slots.get_mut(key.slot as usize)?;
+        (request.secret == key.secret && request.responder == responder && now < request.expires_at).then_some(request)
     }
 
     pub fn take_measurement(&mut self, slot: u32) -> Option<Box<Measurement>> {
         let request = self.slots.get_mut(slot as usize)?;
-        request.measurement.take().inspect(|it| self.bytes_by_account[request.account.index()] -= it.bytes)
+        let measurement = request.measurement.take()?;
+        self.bytes_by_account[request.account.index()] -= measurement.bytes;
+        Some(measurement)
     }
 
     pub fn remove(&mut self, slot: u32) -> Option<Request> {
@@ -178,7 +181,7 @@ mod tests {
             account: AccountId(account),
             reply: vec![b'r'; reply_len].into(),
             responder: AccountId(9),
-            import: 1,
+            import: ImportId(1),
             response_type: ResponseType::Singleton,
             threshold: SECOND,
             expires_at,
@@ -192,9 +195,8 @@ mod tests {
         let (request_id, mut token) = (
             RequestId {
                 shard: ShardId(255),
-                asker: ConnId((1 << 20) - 1),
-                slot: (1 << 28) - 1,
-                secret: 0x8000_0001,
+                requester: ConnId((1 << 20) - 1),
+                key: RequestKey { slot: (1 << 28) - 1, secret: 0x8000_0001 },
                 is_relayed: true,
             },
             Vec::new(),
@@ -207,17 +209,11 @@ mod tests {
     #[test]
     fn a_response_needs_the_secret_the_account_and_time_left() {
         let (mut requests, start) = (Requests::default(), Instant::now());
-        let request_id = RequestId {
-            shard: ShardId(0),
-            asker: ConnId(0),
-            slot: requests.insert(request(1, 5, start + SECOND)),
-            secret: 7,
-            is_relayed: false,
-        };
-        assert!(requests.find(start, request_id, AccountId(9)).is_some());
-        assert!(requests.find(start, RequestId { secret: 8, ..request_id }, AccountId(9)).is_none());
-        assert!(requests.find(start, request_id, AccountId(1)).is_none());
-        assert!(requests.find(start + SECOND, request_id, AccountId(9)).is_none());
+        let key = RequestKey { slot: requests.insert(request(1, 5, start + SECOND)), secret: 7 };
+        assert!(requests.find(start, key, AccountId(9)).is_some());
+        assert!(requests.find(start, RequestKey { secret: 8, ..key }, AccountId(9)).is_none());
+        assert!(requests.find(start, key, AccountId(1)).is_none());
+        assert!(requests.find(start + SECOND, key, AccountId(9)).is_none());
     }
 
     #[test]

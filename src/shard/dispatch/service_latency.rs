@@ -1,18 +1,19 @@
 //! Times the sampled requests to an exported service, and reports each in the exporter's account.
 //!
-//! Unlike the rest of a crossing it allocates, for the requests that it samples.
+//! A request that is sampled allocates; the others do not.
 
 use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value, json};
 
-use super::imports::ImportedMessage;
+use super::imports::ImportPath;
 use super::requester::Requester;
 use super::{Backpressure, Dispatcher};
 use crate::base::ids::AccountId;
 use crate::config::Sampled;
 use crate::protocol::Message;
 use crate::protocol::headers::HeaderBlock;
+use crate::rings::{Envelope, OriginKind};
 use crate::sublist::Resolver;
 
 /// A measurement's memory, besides the headers that it keeps.
@@ -98,7 +99,7 @@ fn canonical(name: &str) -> String {
 
 impl Dispatcher {
     #[cold]
-    pub fn report(
+    pub fn report_latency(
         &mut self,
         resolver: &mut Resolver,
         measurement: Measurement,
@@ -131,22 +132,10 @@ impl Dispatcher {
             "header": Some(headers).filter(|headers| !headers.is_empty()),
         });
         event.as_object_mut().expect("it was just made").retain(|_, value| !value.is_null());
-        self.announce_in(resolver, account, subject.as_bytes(), event.to_string().as_bytes(), backpressure);
-    }
-
-    /// Publishes in the broker's own name.
-    pub fn announce_in(
-        &mut self,
-        resolver: &mut Resolver,
-        account: AccountId,
-        subject: &[u8],
-        json: &[u8],
-        backpressure: &mut Backpressure,
-    ) {
-        let (origin, mut tail) = (self.connections.own_origin(account), Vec::new());
-        let mut report = ImportedMessage::new(&Message::compose(subject, b"", b"", json, &mut tail), subject, &origin);
-        report.past.is_report = true;
-        self.spread(resolver, report, backpressure);
+        let (json, mut tail) = (event.to_string(), Vec::new());
+        let message = Message::compose(subject.as_bytes(), b"", b"", json.as_bytes(), &mut tail);
+        let envelope = Envelope::new(message, self.connections.own_origin(OriginKind::LatencyReport, account));
+        self.deliver_all(resolver, &envelope, ImportPath::of_latency_report(), backpressure);
     }
 }
 

@@ -37,9 +37,9 @@ impl Connections {
 
     /// For a screened subscription: whether it may have this message, whose reply subject its user may then answer.
     #[inline(never)]
-    pub fn passes_screen(&mut self, sub_id: SubId, message: &Message<'_>, destination: &[u8]) -> bool {
+    pub fn passes_screen(&mut self, sub_id: SubId, message: &Message<'_>, forwarded_to: Option<&[u8]>) -> bool {
         let sub = self.subs.get_mut(sub_id).expect("the caller found it");
-        if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(message.subject, destination)) {
+        if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(message.subject, forwarded_to)) {
             return false;
         }
         let (conn, reply) = (&mut self.table[sub.conn.index()], message.reply());

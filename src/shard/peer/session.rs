@@ -6,12 +6,12 @@ use tracing::error;
 
 use super::protocol_trace;
 use crate::auth::{Mapped, Permissions};
-use crate::base::ids::ConnId;
+use crate::base::ids::{ConnId, ConnKind};
 use crate::metrics::Volume;
 use crate::protocol::{
     ClientMetadata, CloseReason, Handler, Message, Op, PONG, ProtocolError, Refusal, Run, ServerInfo,
 };
-use crate::rings::{Barrier, Origin};
+use crate::rings::{Barrier, Origin, OriginKind};
 use crate::shard::conn::connections::Connections;
 use crate::shard::conn::{Connection, Handshake, Pause};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
@@ -194,7 +194,7 @@ impl<'a> Session<'a> {
         let input = &mut conn.input;
         input.awaits_relay |= awaits_relay;
         input.pause = input.pause.or(match slow {
-            Some(stream) if stream.conn().is_service() => Some(Pause::Stream(stream)),
+            Some(stream) if stream.conn().kind() == ConnKind::Stream => Some(Pause::Stream(stream)),
             Some(subscriber) if !input.stall_left.is_zero() => {
                 Some(Pause::Stall { subscriber, until: now + input.stall_left })
             }
@@ -370,7 +370,8 @@ impl Profile {
         let vets_all = is_talkative
             || conn.permissions().is_some_and(Permissions::restricts_publishing)
             || connections.settings.policy.account(account).mappings.reach_plain_subjects();
-        let origin = Origin { client, conn: connections.address(id), account, echo, wants_status };
+        let origin =
+            Origin { kind: OriginKind::Client, client, conn: connections.address(id), account, echo, wants_status };
         Self { origin, is_talkative, vets_all, is_pedantic: options.pedantic }
     }
 }

@@ -10,9 +10,10 @@ use crate::jetstream::{Label, Output};
 use crate::protocol::Message;
 use crate::rings::{Envelope, Origin, Recipient};
 use crate::shard::conn::Connection;
+use crate::shard::dispatch::walk::{Claim, Exclusion};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
 use crate::shard::work::MATCH_ENTRY;
-use crate::sublist::{Group, ImportTarget, Member, Resolver, Target};
+use crate::sublist::{Group, Resolver, Target};
 use crate::transport::ListenerKind;
 
 /// What a call and an answer are charged.
@@ -55,18 +56,16 @@ pub fn name_of(conn: &Connection) -> Option<String> {
     conn.metadata.as_ref().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
 }
 
-/// What goes over a ring has a note in place of `destination`: a label, and for a call its target and queue group too.
-fn noted(note: &[u8]) -> Recipient<'_> {
-    Recipient::Routed { sub: ImportTarget::Trace.target().sub, destination: note }
-}
-
 impl Dispatcher {
-    /// The message must be the port's current one. `group` is empty unless others may take the target's place.
+    /// Calls on a subscription, on whichever shard it is. `group` names the queue group whose other members may take its
+    /// place. The envelope must be the port's current message.
+    ///
+    /// Over a ring, a call is its label, its target and its group, and an answer is the label alone.
     pub(super) fn call(
         &mut self,
         call: Call,
         target: Target,
-        group: &[u8],
+        group: Option<&[u8]>,
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
@@ -75,9 +74,9 @@ impl Dispatcher {
             return self.call_here(call, target, envelope, backpressure);
         }
         let words = [target.conn.to_bits(), target.sub.slot, target.sub.generation].map(u32::to_ne_bytes);
-        let note = [call.label().bytes(), words.as_flattened(), group].concat();
-        self.port.send(target.conn.shard(), envelope, noted(&note));
-        self.note_sent(target, backpressure);
+        let note = [call.label().bytes(), words.as_flattened(), group.unwrap_or_default()].concat();
+        self.port.send(target.conn.shard(), envelope, Recipient::Trace(&note));
+        self.note_sent(target.conn, backpressure);
         Outcome::Sent
     }
 
@@ -88,21 +87,17 @@ impl Dispatcher {
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
-        let Envelope { message, shared_tail, origin } = envelope;
         let Some(sub) = self.connections.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
         let conn = &self.connections.table[sub.conn.index()];
         let (cid, name, is_listed) = (conn.client.0, name_of(conn), conn.listener_kind != ListenerKind::Internal);
         let (filter, queue) = (text(&sub.filter), sub.group().map(text));
-        let obstacle = if !origin.echo && conn.client == origin.client {
-            Some("of no echo")
-        } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(message.subject, b"")) {
-            Some("subscription denies this subject")
-        } else if conn.takes_output()
-            && (call.is_dry_run || self.deliver_here(target, (message, b""), *shared_tail, backpressure))
-        {
-            None
-        } else {
-            Some("client is closed")
+        let (message, is_open) = ((&envelope.message, envelope.forwarded_to()), conn.takes_output());
+        let obstacle = match Exclusion::of(envelope, conn.client, sub.deny_filter()) {
+            Some(Exclusion::NoEcho) => Some("of no echo"),
+            Some(Exclusion::Denied) => Some("subscription denies this subject"),
+            None if is_open && call.is_dry_run => None,
+            None if is_open && self.deliver_here(target, message, envelope.shared_tail, backpressure) => None,
+            None => Some("client is closed"),
         };
         let error = obstacle.map(|obstacle| format!("Not delivered because {obstacle}"));
         let event =
@@ -118,23 +113,17 @@ impl Dispatcher {
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
-        let Envelope { message, origin, .. } = envelope;
-        let is_barred = |member: &&Member| {
-            !origin.echo && member.client == origin.client
-                || member.deny_filter.as_ref().is_some_and(|deny_filter| !deny_filter.admits(message.subject, b""))
-        };
-        let random = self.rng.u32(..);
-        for member in group.members_from(random) {
-            self.connections.work.add(MATCH_ENTRY);
-            if !is_barred(&member) && if call.is_dry_run { member.budget.has_any() } else { member.budget.claim() } {
-                match self.call(call, member.target, group.name, envelope, backpressure) {
-                    Outcome::Declined(_) => {}
-                    outcome => return outcome,
-                }
+        let claim = if call.is_dry_run { Claim::Peek } else { Claim::Spend };
+        let taken = self.choose_member(group, envelope, claim, |dispatcher, member| {
+            let outcome = dispatcher.call(call, member.target, Some(group.name), envelope, backpressure);
+            Some(outcome).filter(|outcome| !matches!(outcome, Outcome::Declined(_)))
+        });
+        taken.unwrap_or_else(|| {
+            match group.members_from(self.rng.u32(..)).find(|member| Exclusion::of_member(envelope, member).is_some()) {
+                Some(excluded) => self.call(call, excluded.target, None, envelope, backpressure),
+                None => Outcome::Declined(None),
             }
-        }
-        let barred = group.members_from(random).find(is_barred);
-        barred.map_or(Outcome::Declined(None), |member| self.call(call, member.target, b"", envelope, backpressure))
+        })
     }
 
     /// Takes a call or an answer from another shard.
@@ -148,17 +137,14 @@ impl Dispatcher {
         };
         let [conn, slot, generation] = std::array::from_fn(|index| u32::from_ne_bytes(words.as_chunks().0[index]));
         let target = Target { conn: ConnAddr::from_bits(conn), sub: SubId { slot, generation } };
+        let group = Some(group).filter(|name| !name.is_empty());
         let mut outcome = self.call(call, target, group, envelope, backpressure);
-        if matches!(outcome, Outcome::Declined(_)) && !group.is_empty() {
-            let matches = resolver.resolve(envelope.origin.account, envelope.message.subject);
-            if let Some(group) = matches.groups().find(|it| it.name == group) {
-                self.port.begin_message();
-                outcome = self.call_group(call, group, envelope, backpressure);
-            }
-            self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+        if let (Outcome::Declined(_), Some(name)) = (&outcome, group) {
+            let call_again = |this: &mut Self, group: Group<'_>| this.call_group(call, group, envelope, backpressure);
+            outcome = self.revisit_group(resolver, envelope, name, call_again).unwrap_or(outcome);
         }
         if let Outcome::Declined(_) = outcome {
-            self.redirect(resolver, envelope, Recipient::Plain(target.sub));
+            self.send_no_responders(resolver, envelope);
         }
         if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
             self.answer(resolver, call, event, &envelope.origin, backpressure);
@@ -197,11 +183,7 @@ impl Dispatcher {
             let (json, mut tail) = (serde_json::to_vec(&event).expect("it is plain data"), Vec::new());
             let message = Message::compose(b"", b"", b"", &json, &mut tail);
             self.port.begin_message();
-            self.port.send(
-                call.shard,
-                &Envelope { message, shared_tail: None, origin: *origin },
-                noted(call.label().bytes()),
-            );
+            self.port.send(call.shard, &Envelope::new(message, *origin), Recipient::Trace(call.label().bytes()));
             self.note_sent_to_shard(call.shard, backpressure);
         } else if let Some(mut report) = self.traces.waiting.remove(call.report) {
             report.fill(self.connections.now, call.place, event);

@@ -3,27 +3,28 @@
 //! A traced message reaches those that it would otherwise, in the same order with its publisher's others; a dry run
 //! reaches nobody and changes nothing. A report shows nothing beyond an import that does not allow tracing.
 //!
-//! Traced messages allocate, and have a path of their own. The others pay only for [`Dispatcher::may_trace`], and only
-//! if they have headers.
+//! A traced message takes the same walk as any other, with a [`Tracer`] as its visitor, which allocates. Other messages
+//! pay only for [`Dispatcher::may_trace`], and only if they have headers.
 
 mod calls;
 mod encoding;
 mod export;
 mod report;
 mod request;
-mod walk;
+mod tracer;
 
 use memchr::memmem::Finder;
 use tracing::error;
 
 use self::report::{Event, Report, Waiting};
 use self::request::{DESTINATION, TraceRequest};
-use super::imports::ImportedMessage;
+use self::tracer::Tracer;
+use super::imports::ImportPath;
 use super::{Backpressure, Dispatcher};
 use crate::auth::Mapped;
 use crate::base::ids::AccountId;
 use crate::protocol::{Message, Refusal};
-use crate::rings::Origin;
+use crate::rings::{Envelope, Origin, OriginKind};
 use crate::shard::peer::session::{self, RESERVED_SUBJECTS};
 use crate::subject;
 use crate::sublist::Resolver;
@@ -122,7 +123,14 @@ impl Dispatcher {
             report.add(connections.now, Event::Mapping { to: text(&renamed) });
         }
         if !is_refused
-            && !self.walk(resolver, ImportedMessage::new(&admitted, b"", origin), None, report, backpressure)
+            && !Tracer::walk(
+                self,
+                resolver,
+                (&Envelope::new(admitted, *origin), ImportPath::default()),
+                None,
+                report,
+                backpressure,
+            )
             && origin.wants_status
             && !message.reply().is_empty()
         {
@@ -142,8 +150,8 @@ impl Dispatcher {
         self.connections.work.add(json.len());
         let ((headers, payload), mut tail) = (report.request.encoding.encode(json), Vec::new());
         let message = Message::compose(&report.request.destination, b"", headers.as_bytes(), &payload, &mut tail);
-        let origin = self.connections.own_origin(report.account);
-        self.spread(resolver, ImportedMessage::new(&message, b"", &origin), backpressure);
+        let origin = self.connections.own_origin(OriginKind::TraceReport, report.account);
+        self.deliver_all(resolver, &Envelope::new(message, origin), ImportPath::default(), backpressure);
     }
 }
 
