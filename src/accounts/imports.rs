@@ -1,37 +1,33 @@
-//! The only ways by which a message can leave its account.
+//! Imports, which are the only ways by which a message can leave its account.
 //!
-//! Each import subscribes in the account that messages leave, under an id that it keeps for as long as reloads keep
-//! it. An id is never reused, so a route that was cached under one policy means the same, or nothing, under the next.
+//! Each import is an entry in the trie of the account that messages leave. It keeps its id for as long as it joins the
+//! same subjects of the same accounts. An id is never reused, so matches that were cached before a change mean the same
+//! after it, or nothing.
 
 use std::time::Duration;
 
-use hashbrown::HashMap;
-
 use super::mappings::Rename;
-use crate::base::ids::{AccountId, ImportId, SubId};
-use crate::config::{self, Access, Flow, ResponseType, Sampled};
-use crate::subject::is_subset;
-use crate::sublist::{Sublist, Target};
+use crate::base::ids::{AccountId, ImportId};
+use crate::config::{self, Flow, ResponseType, Sampled};
 
 const RESPONSE_THRESHOLD: Duration = Duration::from_secs(120);
 
 pub struct Import {
-    /// In the account that messages leave.
+    /// The subjects that the import takes, in the account that messages leave.
     pub filter: String,
+    /// The account that messages enter.
     pub to: AccountId,
     pub rename: Rename,
-    /// `None` for a stream.
+    /// `None` for a stream import.
     pub service: Option<ServiceImport>,
     pub allows_trace: bool,
 }
 
 pub struct ServiceImport {
-    /// The import's.
     pub id: ImportId,
-    /// Its place among the imports of this policy, from 0.
+    /// A small number that no other import in force has, for indexing an array. A later import may reuse it.
     pub index: usize,
-    /// The same for all imports of one export, within this policy.
-    pub export: u32,
+    pub export: ExportId,
     pub response_type: ResponseType,
     pub response_threshold: Duration,
     pub latency: Option<Sampled>,
@@ -39,139 +35,99 @@ pub struct ServiceImport {
     pub shares: bool,
 }
 
-/// What makes an import the same one after a reload.
-#[derive(PartialEq, Eq, Hash)]
-struct Key {
-    from: AccountId,
-    filter: String,
-    to: AccountId,
+/// Is the same for all the imports of one export.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ExportId {
+    pub exporter: AccountId,
+    /// The export's place in the exporter's list. The system account's built-in services count down from the top.
+    pub place: u32,
+}
+
+/// What makes an import between two given accounts the same one after a change.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct ImportKey {
+    /// The account that messages leave, and the filter there.
+    pub from: AccountId,
+    pub filter: String,
     filter_there: String,
     is_service: bool,
 }
 
-#[derive(Default)]
-pub struct Imports {
-    by_id: HashMap<u32, Import>,
-    ids: HashMap<Key, u32>,
-    last_id: u32,
-    /// Numbers the exports that are imported, by account and subject.
-    exports: HashMap<(AccountId, String), u32>,
-}
-
 /// An import that has no numbers yet.
-struct Candidate<'a> {
-    key: Key,
+pub(super) struct Candidate {
+    pub key: ImportKey,
     import: Import,
-    /// For a service, the subject of its export.
-    export: &'a str,
 }
 
-impl Imports {
-    pub fn new(access: &Access, sublist: &Sublist, before: &Self) -> Self {
-        let mut imports = Self { last_id: before.last_id, ..Self::default() };
-        let by_name: HashMap<_, _> = access.accounts.iter().map(|account| (account.name.as_str(), account)).collect();
-        for account in &access.accounts {
-            let importer = sublist.account_id(&account.name);
-            for import in &account.imports {
-                let exports = by_name.get(import.account.as_str()).map_or(&[][..], |exporter| &exporter.exports);
-                imports.add(configured(import, exports, importer, sublist.account_id(&import.account)), before);
-            }
-            // Any other name would not come through as itself in a subject.
-            let is_one_token = !account.name.contains(|c: char| c == '.' || c.is_whitespace());
-            if let Some(system) =
-                access.system_account.as_ref().filter(|system| **system != account.name && is_one_token)
-            {
-                let system = sublist.account_id(system);
-                from_system(&account.name, importer, system).into_iter().for_each(|import| imports.add(import, before));
-            }
-        }
-        imports
-    }
-
-    fn add(&mut self, Candidate { key, mut import, export }: Candidate<'_>, before: &Self) {
-        let id = self.ids.get(&key).or(before.ids.get(&key)).copied().unwrap_or_else(|| {
-            self.last_id += 1;
-            self.last_id
+impl Candidate {
+    /// `exports` are the exporter's, and must allow the import.
+    pub fn configured(
+        import: &config::Import,
+        exports: &[config::Export],
+        importer: AccountId,
+        exporter: AccountId,
+    ) -> Self {
+        let rename = import.rename.clone().map_or(Rename::Same, Rename::Transform);
+        let (here, there) = ((importer, import.local_subject.clone()), (exporter, import.subject.clone()));
+        let is_service = import.flow == Flow::Service;
+        let ((from, filter), (to, filter_there)) = if is_service { (here, there) } else { (there, here) };
+        let covering = exports
+            .iter()
+            .zip(0..)
+            .filter(|(export, _)| is_service && export.flow == Flow::Service && export.covers(&import.subject));
+        let export = covering.min_by_key(|(export, _)| export.subject != import.subject);
+        let service = export.map(|(export, place)| ServiceImport {
+            response_type: export.response_type,
+            response_threshold: export.response_threshold.unwrap_or(RESPONSE_THRESHOLD),
+            latency: export.latency.clone(),
+            ..ServiceImport::unnumbered(ExportId { exporter, place }, import.share)
         });
-        self.ids.insert(key, id);
-        if let Some(service) = &mut import.service {
-            let next_export = self.exports.len() as u32;
-            service.id = ImportId(id);
-            service.index = self.by_id.len();
-            service.export = *self.exports.entry((import.to, export.into())).or_insert(next_export);
+        let allows_trace = export.map_or(import.allow_trace, |(export, _)| export.allow_trace);
+        Self {
+            key: ImportKey { from, filter: filter.clone(), filter_there, is_service },
+            import: Import { filter, to, rename, service, allows_trace },
         }
-        self.by_id.entry(id).or_insert(import);
     }
 
-    #[inline]
-    pub fn get(&self, id: ImportId) -> Option<&Import> {
-        self.by_id.get(&id.0)
+    /// The requests that every account may make to the system account about itself.
+    pub fn from_system(name: &str, importer: AccountId, system: AccountId) -> impl Iterator<Item = Self> {
+        let services = [
+            ("$SYS.REQ.ACCOUNT.PING.CONNZ", format!("$SYS.REQ.ACCOUNT.{name}.CONNZ"), false),
+            ("$SYS.REQ.SERVER.PING.CONNZ", format!("$SYS.REQ.ACCOUNT.{name}.CONNZ"), false),
+            ("$SYS.REQ.ACCOUNT.PING.STATZ", format!("$SYS.REQ.ACCOUNT.{name}.STATZ"), false),
+            ("$SYS.REQ.USER.INFO", format!("$SYS.REQ.USER.{name}.INFO"), true),
+        ];
+        // Any other name would not come through as itself in a subject.
+        let is_one_token = !name.contains(|c: char| c == '.' || c.is_whitespace());
+        let services = services.into_iter().filter(move |_| is_one_token && importer != system);
+        services.zip(0..).map(move |((subject, filter_there, shares), number)| {
+            let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
+            let service = ServiceImport::unnumbered(ExportId { exporter: system, place: u32::MAX - number }, shares);
+            Self {
+                key: ImportKey { from: importer, filter: subject.into(), filter_there, is_service: true },
+                import: Import {
+                    filter: subject.into(),
+                    to: system,
+                    rename,
+                    service: Some(service),
+                    allows_trace: false,
+                },
+            }
+        })
     }
 
-    /// Makes the trie hold these imports in place of those `before`.
-    pub fn subscribe(&self, sublist: &Sublist, before: &Self) {
-        for (key, &id) in before.ids.iter().filter(|(key, _)| !self.ids.contains_key(*key)) {
-            sublist.unsubscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(ImportId(id))));
+    pub fn numbered(mut self, id: ImportId, index: usize) -> Import {
+        if let Some(service) = &mut self.import.service {
+            service.id = id;
+            service.index = index;
         }
-        for (key, &id) in self.ids.iter().filter(|(key, _)| !before.ids.contains_key(*key)) {
-            sublist.subscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(ImportId(id))));
-        }
+        self.import
     }
 }
 
-fn configured<'a>(
-    import: &'a config::Import,
-    exports: &'a [config::Export],
-    importer: AccountId,
-    exporter: AccountId,
-) -> Candidate<'a> {
-    let rename = import.rename.clone().map_or(Rename::Same, Rename::Transform);
-    let (here, there) = ((importer, import.local_subject.clone()), (exporter, import.subject.clone()));
-    let is_service = import.flow == Flow::Service;
-    let ((from, filter), (to, filter_there)) = if is_service { (here, there) } else { (there, here) };
-    let covering = exports.iter().filter(|export| {
-        export.flow == Flow::Service && is_subset(import.subject.as_bytes(), export.subject.as_bytes())
-    });
-    let export = covering.min_by_key(|export| export.subject != import.subject).filter(|_| is_service);
-    let service = is_service.then(|| ServiceImport {
-        id: ImportId(0),
-        index: 0,
-        export: 0,
-        response_type: export.map_or_else(ResponseType::default, |export| export.response_type),
-        response_threshold: export.and_then(|export| export.response_threshold).unwrap_or(RESPONSE_THRESHOLD),
-        latency: export.and_then(|export| export.latency.clone()),
-        shares: import.share,
-    });
-    let allows_trace = export.map_or(import.allow_trace, |export| export.allow_trace);
-    Candidate {
-        key: Key { from, filter: filter.clone(), to, filter_there, is_service },
-        import: Import { filter, to, rename, service, allows_trace },
-        export: export.map_or(&import.subject, |export| &export.subject),
-    }
-}
-
-/// What every account may ask the system account about itself.
-fn from_system(name: &str, from: AccountId, to: AccountId) -> [Candidate<'static>; 4] {
-    [
-        ("$SYS.REQ.ACCOUNT.PING.CONNZ", format!("$SYS.REQ.ACCOUNT.{name}.CONNZ"), false),
-        ("$SYS.REQ.SERVER.PING.CONNZ", format!("$SYS.REQ.ACCOUNT.{name}.CONNZ"), false),
-        ("$SYS.REQ.ACCOUNT.PING.STATZ", format!("$SYS.REQ.ACCOUNT.{name}.STATZ"), false),
-        ("$SYS.REQ.USER.INFO", format!("$SYS.REQ.USER.{name}.INFO"), true),
-    ]
-    .map(|(subject, filter_there, shares)| {
-        let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
+impl ServiceImport {
+    fn unnumbered(export: ExportId, shares: bool) -> Self {
         let (response_type, response_threshold) = (ResponseType::Singleton, RESPONSE_THRESHOLD);
-        let service = Some(ServiceImport {
-            id: ImportId(0),
-            index: 0,
-            export: 0,
-            response_type,
-            response_threshold,
-            latency: None,
-            shares,
-        });
-        let key = Key { from, filter: subject.into(), to, filter_there, is_service: true };
-        let import = Import { filter: subject.into(), to, rename, service, allows_trace: false };
-        Candidate { key, import, export: subject }
-    })
+        Self { id: ImportId(0), index: 0, export, response_type, response_threshold, latency: None, shares }
+    }
 }

@@ -1,5 +1,5 @@
 //! Judges credentials. Whatever is too slow for a shard comes back as a [`Check`], to be run elsewhere; the attempt is
-//! then judged again, so a verdict always comes from the policy that is in force when it is given.
+//! then judged again, so a verdict always comes from the rules that are in force when it is given.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,10 +9,11 @@ use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use hashbrown::HashMap;
 
+use super::nonce::NonceKey;
 use super::password::Password;
 use super::permissions::Permissions;
-use super::policy::User;
-use crate::base::ids::AccountId;
+use super::user::User;
+use crate::base::ids::{AccountId, ClientId};
 use crate::config::{self, Config, GLOBAL_ACCOUNT, Proof, Secret, Tls};
 use crate::protocol::Credentials;
 use crate::sublist::Sublist;
@@ -104,24 +105,27 @@ fn require(condition: bool) -> Result<(), Verdict> {
     if condition { Ok(()) } else { Err(Verdict::Reject(Rejection::Credentials)) }
 }
 
+/// Who may log in, and how.
 pub struct Logins {
     /// By name or nkey.
-    members: HashMap<String, Member>,
+    users: HashMap<String, Arc<ListedUser>>,
     directory: Directory,
     has_nkeys: bool,
     /// The client port's, then the WebSocket port's.
     listeners: [ListenerRules; 2],
     trusted_proxies: Vec<String>,
     proxy_required: bool,
+    nonce_key: NonceKey,
 }
 
-struct Member {
+struct ListedUser {
+    /// What the rest was made from.
+    config: config::User,
     user: Arc<User>,
     /// `None` for an nkey.
     password: Option<Arc<Password>>,
-    /// Which of the listeners are open to it.
+    /// Which of the listeners are open to the user.
     listeners: [bool; 2],
-    proxy_required: bool,
 }
 
 /// What one listener asks for.
@@ -129,7 +133,8 @@ struct ListenerRules {
     needs_login: bool,
     /// The single user, or one without a name for a token.
     single: Option<(Arc<User>, Arc<Password>)>,
-    no_auth_user: Option<String>,
+    /// What `single` was made from, and the `no_auth_user`.
+    login: config::Login,
     /// Only the system account has users, and clients without credentials go to `$G`.
     admits_strangers: bool,
     maps_certificates: bool,
@@ -150,19 +155,21 @@ impl ListenerRules {
         let access = &config.access;
         let overrides = own.user.is_some() || own.token.is_some() || own.no_auth_user.is_some();
         let login = if overrides { own } else { &access.login };
-        let single = login.token.as_ref().map(|token| ("", token));
-        let single =
-            single.or(login.user.as_ref().map(|(name, secret)| (name.as_str(), secret))).map(|(name, secret)| {
-                let label = match name {
-                    "" => format!("{GLOBAL_ACCOUNT}/token"),
-                    _ => format!("{GLOBAL_ACCOUNT}/user:{name}"),
-                };
-                let user = User { name: name.into(), label, account: AccountId::GLOBAL, permissions: None };
-                (
-                    Arc::new(user),
-                    password(secret, before.and_then(|listener| listener.single.as_ref()).map(|(_, it)| it)),
-                )
-            });
+        let single_before = before.and_then(|before| before.single.as_ref());
+        let new_single = |(name, secret): (&str, &Secret)| {
+            let label = match name {
+                "" => format!("{GLOBAL_ACCOUNT}/token"),
+                _ => format!("{GLOBAL_ACCOUNT}/user:{name}"),
+            };
+            let user = User { name: name.into(), label, account: AccountId::GLOBAL, permissions: None };
+            (Arc::new(user), password(secret, single_before.map(|(_, password)| password)))
+        };
+        let single = if before.is_some_and(|before| before.login == *login) {
+            single_before.cloned()
+        } else {
+            let token = login.token.as_ref().map(|token| ("", token));
+            token.or(login.user.as_ref().map(|(name, secret)| (name.as_str(), secret))).map(new_single)
+        };
         let is_system = |account: &String| access.system_account.as_ref() == Some(account);
         let admits_strangers = single.is_none()
             && login.no_auth_user.is_none()
@@ -173,38 +180,47 @@ impl ListenerRules {
         Self {
             needs_login: single.is_some() || !access.users.is_empty(),
             single,
-            no_auth_user: login.no_auth_user.clone(),
+            login: login.clone(),
             admits_strangers,
             maps_certificates: tls.is_some_and(|tls| tls.verify_and_map),
             timeout: own.timeout.or(access.login.timeout).or(after_tls).unwrap_or(TIMEOUT),
         }
     }
+
+    fn judges_like(&self, other: &Self) -> bool {
+        let Self { needs_login, single: _, login, admits_strangers, maps_certificates, timeout: _ } = self;
+        (needs_login, login, admits_strangers, maps_certificates)
+            == (&other.needs_login, &other.login, &other.admits_strangers, &other.maps_certificates)
+    }
+}
+
+impl ListedUser {
+    /// Returns `before` itself if nothing about the user has changed.
+    fn new(config: &config::User, sublist: &Sublist, before: Option<&Arc<Self>>) -> Arc<Self> {
+        if let Some(same) = before.filter(|before| before.config == *config) {
+            return Arc::clone(same);
+        }
+        let (kind, password) = match &config.proof {
+            Proof::Password(secret) => ("user", Some(password(secret, before.and_then(|it| it.password.as_ref())))),
+            Proof::Nkey => ("nkey", None),
+        };
+        let user = User {
+            name: config.name.clone(),
+            label: format!("{}/{kind}:{}", config.account, config.name),
+            account: sublist.account_id(&config.account),
+            permissions: config.permissions.as_ref().map(Permissions::new),
+        };
+        let types = &config.connection_types;
+        let listeners = ["STANDARD", "WEBSOCKET"].map(|kind| types.is_empty() || types.iter().any(|it| it == kind));
+        Arc::new(Self { config: config.clone(), user: Arc::new(user), password, listeners })
+    }
 }
 
 impl Logins {
-    pub(super) fn new(config: &Config, sublist: &Sublist, before: Option<&Self>) -> Self {
+    pub fn new(config: &Config, sublist: &Sublist, before: Option<&Self>) -> Self {
         let (access, listeners) = (&config.access, &config.listeners);
-        let member = |settings: &config::User| {
-            let before = before.and_then(|before| before.members.get(&settings.name)?.password.as_ref());
-            let (name, types) = (settings.name.clone(), &settings.connection_types);
-            let permissions = settings.permissions.as_ref().map(Permissions::new);
-            let kind = if matches!(settings.proof, Proof::Nkey) { "nkey" } else { "user" };
-            let label = format!("{}/{kind}:{name}", settings.account);
-            let member = Member {
-                user: Arc::new(User {
-                    name: name.clone(),
-                    label,
-                    account: sublist.account_id(&settings.account),
-                    permissions,
-                }),
-                password: match &settings.proof {
-                    Proof::Password(secret) => Some(password(secret, before)),
-                    Proof::Nkey => None,
-                },
-                listeners: ["STANDARD", "WEBSOCKET"].map(|kind| types.is_empty() || types.iter().any(|it| it == kind)),
-                proxy_required: settings.proxy_required,
-            };
-            (name, member)
+        let listed = |user: &config::User| {
+            (user.name.clone(), ListedUser::new(user, sublist, before.and_then(|before| before.users.get(&user.name))))
         };
         let websocket = listeners.websocket.as_ref().map(|websocket| (&websocket.login, websocket.tls.as_ref()));
         let listeners =
@@ -213,13 +229,40 @@ impl Logins {
                 ListenerRules::new(config, login, tls, before.map(|before| &before.listeners[index]))
             });
         Self {
-            members: access.users.iter().map(member).collect(),
+            users: access.users.iter().map(listed).collect(),
             directory: Directory::new(access.users.iter().map(|user| user.name.as_str())),
             has_nkeys: access.users.iter().any(|user| user.proof == Proof::Nkey),
             listeners,
             trusted_proxies: access.trusted_proxies.clone(),
             proxy_required: access.proxy_required,
+            nonce_key: before.map_or_else(NonceKey::random, |before| before.nonce_key.clone()),
         }
+    }
+
+    /// Whether a connection that `before` admitted would be admitted in the same way now, provided that its user, if it
+    /// has one, passes [`Logins::still_has`].
+    pub fn has_the_rules_of(&self, before: &Self) -> bool {
+        let Self { users, directory: _, has_nkeys, listeners, trusted_proxies, proxy_required, nonce_key: _ } = self;
+        // Any user that comes, goes or changes may be the one that a certificate names.
+        let has_the_same_users =
+            || users.len() == before.users.len() && users.values().all(|listed| before.still_has(&listed.user));
+        listeners.iter().zip(&before.listeners).all(|(new, old)| new.judges_like(old))
+            && (has_nkeys, trusted_proxies, proxy_required)
+                == (&before.has_nkeys, &before.trusted_proxies, &before.proxy_required)
+            && users.is_empty() == before.users.is_empty()
+            && (listeners.iter().all(|listener| !listener.maps_certificates) || has_the_same_users())
+    }
+
+    /// Whether nothing about this user has changed since a connection logged in as it.
+    pub fn still_has(&self, user: &Arc<User>) -> bool {
+        let singles = self.listeners.iter().filter_map(|listener| Some(&listener.single.as_ref()?.0));
+        let listed = self.users.get(&user.name).map(|listed| &listed.user);
+        singles.chain(listed).any(|known| Arc::ptr_eq(known, user))
+    }
+
+    /// What a client must sign to prove its nkey.
+    pub fn nonce(&self, client: ClientId) -> String {
+        self.nonce_key.nonce(client)
     }
 
     /// How long a client has to log in; `None` if it need not.
@@ -232,12 +275,12 @@ impl Logins {
     /// Whether `INFO` says `auth_required`.
     pub fn need_credentials(&self, listener_kind: ListenerKind) -> bool {
         let listener = &self.listeners[listener_index(listener_kind)];
-        listener_kind != ListenerKind::Internal && listener.needs_login && listener.no_auth_user.is_none()
+        listener_kind != ListenerKind::Internal && listener.needs_login && listener.login.no_auth_user.is_none()
     }
 
     /// Whether this is a named user who is not on the list.
     pub fn has_lost(&self, user: Option<&User>) -> bool {
-        user.is_some_and(|user| !user.name.is_empty() && !self.members.contains_key(&user.name))
+        user.is_some_and(|user| !user.name.is_empty() && !self.users.contains_key(&user.name))
     }
 
     pub fn need_nonce(&self) -> bool {
@@ -249,8 +292,8 @@ impl Logins {
         let listener =
             Some(listener_index(listener_kind)).filter(|&listener| self.listeners[listener].maps_certificates)?;
         identity.find_user(&self.directory, |name| {
-            let (name, member) = self.members.get_key_value(name)?;
-            (member.listeners[listener] && member.password.is_some()).then_some(name.as_str())
+            let (name, listed) = self.users.get_key_value(name)?;
+            (listed.listeners[listener] && listed.password.is_some()).then_some(name.as_str())
         })
     }
 
@@ -269,10 +312,10 @@ impl Logins {
         } else if !listener.needs_login {
             return through_proxy(self.proxy_required).map(|()| None);
         }
-        if let Some(member) = self.claimed_member(attempt, listener_kind)? {
-            through_proxy(self.proxy_required || member.proxy_required)?;
-            self.check_member(member, attempt, listener)?;
-            return Ok(Some(Arc::clone(&member.user)));
+        if let Some(listed) = self.claimed_user(attempt, listener_kind)? {
+            through_proxy(self.proxy_required || listed.config.proxy_required)?;
+            self.check_user(listed, attempt, listener)?;
+            return Ok(Some(Arc::clone(&listed.user)));
         }
         through_proxy(self.proxy_required)?;
         match &listener.single {
@@ -294,31 +337,32 @@ impl Logins {
     }
 
     /// Who the client says that it is, if that is for the list of users to decide.
-    fn claimed_member(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<&Member>, Verdict> {
+    fn claimed_user(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<&ListedUser>, Verdict> {
         let (listener, given) = (&self.listeners[listener_index(listener_kind)], &attempt.credentials);
         let (name, is_nkey) = if self.has_nkeys && !given.nkey.is_empty() {
             (&given.nkey, Some(true))
-        } else if listener.maps_certificates && !self.members.is_empty() {
+        } else if listener.maps_certificates && !self.users.is_empty() {
             (attempt.certificate_user.as_ref().ok_or(Verdict::Reject(Rejection::Credentials))?, Some(false))
-        } else if let Some(name) = listener.no_auth_user.as_ref().filter(|_| given.names_nobody()) {
+        } else if let Some(name) = listener.login.no_auth_user.as_ref().filter(|_| given.names_nobody()) {
             (name, None)
         } else if given.user.is_empty() || listener.single.as_ref().is_some_and(|(user, _)| user.name == given.user) {
             return Ok(None);
         } else {
             (&given.user, Some(false))
         };
-        let fits = |it: &&Member| {
+        let fits = |it: &&ListedUser| {
             it.listeners[listener_index(listener_kind)] && is_nkey.is_none_or(|is| is == it.password.is_none())
         };
-        match self.members.get(name).filter(fits) {
-            None if self.members.is_empty() => Ok(None),
-            member => require(member.is_some()).map(|()| member),
+        match self.users.get(name).map(Arc::as_ref).filter(fits) {
+            None if self.users.is_empty() => Ok(None),
+            listed => require(listed.is_some()).map(|()| listed),
         }
     }
 
-    fn check_member(&self, member: &Member, attempt: &Attempt, listener: &ListenerRules) -> Result<(), Verdict> {
-        let (given, is_default) = (&attempt.credentials, listener.no_auth_user.as_ref() == Some(&member.user.name));
-        match (&member.password, attempt.signature_finding) {
+    fn check_user(&self, listed: &ListedUser, attempt: &Attempt, listener: &ListenerRules) -> Result<(), Verdict> {
+        let (given, is_default) =
+            (&attempt.credentials, listener.login.no_auth_user.as_ref() == Some(&listed.user.name));
+        match (&listed.password, attempt.signature_finding) {
             (None, _) if is_default => Ok(()),
             (None, Some(is_right)) => require(is_right),
             (None, None) => {
@@ -328,10 +372,55 @@ impl Logins {
             (Some(password), _) => {
                 // A user without a password is there for a certificate, and its name alone must not do elsewhere.
                 let is_mappable =
-                    (0..2).any(|index| self.listeners[index].maps_certificates && member.listeners[index]);
+                    (0..2).any(|index| self.listeners[index].maps_certificates && listed.listeners[index]);
                 require(listener.maps_certificates || is_default || !(is_mappable && password.is_empty()))?;
                 attempt.prove(password, &given.password)
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::read_in_memory;
+
+    const ANN: &str = "{user: ann, password: pw}";
+
+    /// Whether ann's connection must be judged again when the `authorization` block changes so.
+    fn must_judge_ann(before: &str, after: &str) -> bool {
+        let [before, after] =
+            [before, after].map(|block| read_in_memory(format!("authorization {{{block}}}").as_bytes()).unwrap());
+        let sublist = Sublist::new(1);
+        let before = Logins::new(&before, &sublist, None);
+        let attempt = Attempt::new(Credentials { user: "ann".into(), password: "pw".into(), ..Credentials::default() });
+        let Verdict::Admit(user) = before.judge(&attempt, ListenerKind::Tcp) else { panic!("ann should be admitted") };
+        let after = Logins::new(&after, &sublist, Some(&before));
+        !after.has_the_rules_of(&before) || user.is_some_and(|user| !after.still_has(&user))
+    }
+
+    #[test]
+    fn a_connection_is_left_alone_while_only_other_users_change() {
+        assert!(!must_judge_ann(&format!("users: [{ANN}]"), &format!("users: [{ANN}, {{user: bob, password: pw}}]")));
+        assert!(!must_judge_ann("user: ann, password: pw", "user: ann, password: pw"));
+        assert!(!must_judge_ann("", ""));
+    }
+
+    #[test]
+    fn a_connection_is_judged_again_when_its_user_or_the_rules_change() {
+        let listed = &format!("users: [{ANN}]");
+        for (before, after) in [
+            (listed.as_str(), "users: [{user: ann, password: other}]"),
+            (listed, "users: [{user: ann, password: pw, permissions: {publish: a}}]"),
+            (listed, "users: [{user: ann, password: pw, allowed_connection_types: [WEBSOCKET]}]"),
+            (listed, "users: [{user: bob, password: pw}]"),
+            (listed, ""),
+            ("user: ann, password: pw", "user: ann, password: other"),
+            ("user: ann, password: pw", listed),
+            ("", listed),
+            ("", "token: secret"),
+        ] {
+            assert!(must_judge_ann(before, after), "{before} to {after}");
         }
     }
 }

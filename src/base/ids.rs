@@ -155,7 +155,7 @@ impl SubId {
 pub struct ImportId(pub u32);
 
 /// A space of subjects that no other account can see.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AccountId(pub u32);
 
 impl AccountId {

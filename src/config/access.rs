@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::subject::Transform;
+use crate::subject::{Transform, is_subset};
 
 pub const GLOBAL_ACCOUNT: &str = "$G";
 pub const DEFAULT_SYSTEM_ACCOUNT: &str = "$SYS";
@@ -199,6 +199,33 @@ pub struct Import {
     /// Tells the service all about the requester.
     pub share: bool,
     pub allow_trace: bool,
+}
+
+impl Export {
+    pub fn covers(&self, subject: &str) -> bool {
+        is_subset(subject.as_bytes(), self.subject.as_bytes())
+    }
+}
+
+impl Import {
+    /// Checks that the exporter's `exports` allow this import. An export of exactly its subject decides alone, so that
+    /// it can keep private a part of a wider one.
+    pub fn check_access(&self, importer: &str, exports: &[Export]) -> Result<(), &'static str> {
+        let covering: Vec<&Export> =
+            exports.iter().filter(|export| export.flow == self.flow && export.covers(&self.subject)).collect();
+        let is_open = |export: &&Export| {
+            let is_own =
+                |position: usize| self.subject.split('.').nth(position - 1) == Some(importer) && importer != "*";
+            (export.accounts.is_empty() || export.accounts.iter().any(|name| name == importer))
+                && export.account_token_position.is_none_or(is_own)
+        };
+        match covering.iter().find(|export| export.subject == self.subject) {
+            Some(exact) if is_open(exact) => Ok(()),
+            None if covering.iter().any(is_open) => Ok(()),
+            None if covering.is_empty() => Err("no export covers it"),
+            _ => Err("its export is not open to this account"),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -13,7 +13,7 @@ use crate::base::time::{Nanos, Timestamp};
 use crate::config::Config;
 use crate::jetstream::{Report, ReportOptions, Service};
 use crate::protocol::ServerInfo;
-use crate::shard::{NewConnection, Reload, Shard, Shared};
+use crate::shard::{NewConnection, Reload, Shard, Shared, Update};
 use crate::transport::{ListenerKind, Transports};
 
 #[derive(Clone)]
@@ -48,12 +48,16 @@ impl Remote {
 
     /// Returns once every connection is under the new settings, or says why nothing has changed.
     pub fn reload(&self, config: &Config, info: ServerInfo, transports: Transports) -> Result<(), String> {
-        let settings = self.shared.install(config, info, transports)?;
+        self.put_in_force(self.shared.install(config, info, transports)?);
+        Ok(())
+    }
+
+    fn put_in_force(&self, update: Update) {
+        let update = Arc::new(update);
         self.ask(|_| {
-            let mut reload = Reload::new(Arc::clone(&settings));
+            let mut reload = Reload::new(Arc::clone(&update));
             move |shard, _| reload.step(shard).then_some(())
         });
-        Ok(())
     }
 
     /// Returns once every shard of a broker that started without JetStream has an engine for `service`.

@@ -36,7 +36,7 @@ impl Monitor {
     pub fn start(remote: Remote, listeners: Vec<TcpListener>, websocket_port: Option<u16>) -> io::Result<Self> {
         let address = listeners.first().map(TcpListener::local_addr).transpose()?;
         let observer = Arc::new(Observer::new(remote, address, websocket_port));
-        let system = observer.settings().policy.system_account.map(|_| System::start(&observer)).transpose()?;
+        let system = observer.system_account().map(|_| System::start(&observer)).transpose()?;
         let http = address.map(|_| http::Server::start(&observer, listeners)).transpose()?;
         let monitor = Self { observer, _http: http, system };
         monitor.system.iter().for_each(System::follow_settings);

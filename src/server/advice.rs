@@ -5,17 +5,17 @@ use std::net::SocketAddr;
 use tracing::warn;
 
 use super::listener::Addresses;
-use crate::auth::{Attempt, Policy, Verdict};
+use crate::auth::{Attempt, Logins, Verdict};
 use crate::config::{Config, Proof, Secret, Tls};
 use crate::shard::Settings;
 use crate::transport::ListenerKind;
 
-pub fn log(Settings { config, policy, .. }: &Settings, addresses: &Addresses) {
-    let own = warnings(config, policy, addresses.tcp, addresses.websocket);
+pub fn log(Settings { config, logins, .. }: &Settings, addresses: &Addresses) {
+    let own = warnings(config, logins, addresses.tcp, addresses.websocket);
     config.warnings.iter().chain(&own).for_each(|warning| warn!("{warning}"));
 }
 
-fn warnings(config: &Config, policy: &Policy, tcp: SocketAddr, websocket: Option<SocketAddr>) -> Vec<String> {
+fn warnings(config: &Config, logins: &Logins, tcp: SocketAddr, websocket: Option<SocketAddr>) -> Vec<String> {
     let (access, listeners) = (&config.access, &config.listeners);
     let web = listeners.websocket.as_ref();
     let verifies = |tls: Option<&Tls>| tls.is_some_and(|tls| tls.verify || tls.verify_and_map);
@@ -24,14 +24,14 @@ fn warnings(config: &Config, policy: &Policy, tcp: SocketAddr, websocket: Option
         ("WebSocket", ListenerKind::WebSocket, websocket, verifies(web.and_then(|web| web.tls.as_ref()))),
     ];
     let exposed = ports.into_iter().filter_map(|(kind, listener_kind, address, needs_certificate)| {
-        let admits_anyone = matches!(policy.logins.judge(&Attempt::default(), listener_kind), Verdict::Admit(_));
+        let admits_anyone = matches!(logins.judge(&Attempt::default(), listener_kind), Verdict::Admit(_));
         let address = address.filter(|_| admits_anyone && !needs_certificate);
         let port = address.filter(|address| !address.ip().to_canonical().is_loopback())?.port();
         Some(format!("{kind} port {port} is open beyond loopback with no authentication: whoever reaches it is let in"))
     });
 
-    let logins = [Some(&access.login), web.map(|web| &web.login)].into_iter().flatten();
-    let single = logins.filter_map(|login| login.user.as_ref().map(|(_, password)| password));
+    let blocks = [Some(&access.login), web.map(|web| &web.login)].into_iter().flatten();
+    let single = blocks.filter_map(|login| login.user.as_ref().map(|(_, password)| password));
     let listed = access.users.iter().filter_map(|user| match &user.proof {
         Proof::Password(password) => Some(password),
         Proof::Nkey => None,
@@ -53,8 +53,8 @@ mod tests {
     fn advice(text: &str, host: &str) -> Vec<String> {
         let config = read_in_memory(text.as_bytes()).unwrap();
         let address = SocketAddr::new(host.parse().unwrap(), 7);
-        let policy = Policy::new(&config, &crate::sublist::Sublist::new(1), None);
-        let all = warnings(&config, &policy, address, config.listeners.websocket.as_ref().map(|_| address));
+        let logins = Logins::new(&config, &crate::sublist::Sublist::new(1), None);
+        let all = warnings(&config, &logins, address, config.listeners.websocket.as_ref().map(|_| address));
         all.iter().map(|warning| warning.split(' ').next().unwrap().into()).collect()
     }
 

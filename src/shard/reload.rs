@@ -1,7 +1,8 @@
-//! Brings a shard and its connections under new settings, a slice at a time.
+//! Brings a shard and its connections under new settings or changed accounts, a slice at a time.
 //!
-//! Each connection is judged again by the credentials that it gave. One that fails, or whose user has moved to another
-//! account, is closed. One that stays loses the subscriptions that it could no longer make.
+//! A connection is judged again, by the credentials that it gave, only if its user or the rules for logging in have
+//! changed. If it fails, or its user has moved to another account, it is closed. If it stays, it loses the
+//! subscriptions that it could no longer make. A connection whose account has changed is held to the new limits.
 
 use std::sync::Arc;
 
@@ -9,43 +10,82 @@ use tracing::info;
 
 use super::conn::connections::Connections;
 use super::{Settings, Shard};
+use crate::accounts::AccountChanges;
 use crate::auth::User;
 use crate::base::ids::{AccountId, ConnId};
 use crate::protocol::{CloseReason, ProtocolError, Refusal};
 use crate::transport::ListenerKind;
 
-const SLOTS_PER_STEP_MAX: usize = 128;
+/// The work of one step. Looking at a slot costs 1.
+const STEP_COST_MAX: usize = 2048;
+const REVIEW_COST: usize = 16;
 
+/// A change that every shard must take up, through a [`Reload`] of its own.
+pub(crate) struct Update {
+    /// `None` if only accounts have changed.
+    pub settings: Option<Arc<Settings>>,
+    /// Any connection's login may now be judged differently, whoever its user is.
+    pub have_login_rules_changed: bool,
+    pub accounts: AccountChanges,
+}
+
+/// One shard's progress through an [`Update`].
 pub(crate) struct Reload {
-    settings: Option<Arc<Settings>>,
+    update: Arc<Update>,
+    has_begun: bool,
     next_slot: usize,
 }
 
 impl Reload {
-    pub fn new(settings: Arc<Settings>) -> Self {
-        Self { settings: Some(settings), next_slot: 0 }
+    pub fn new(update: Arc<Update>) -> Self {
+        Self { update, has_begun: false, next_slot: 0 }
     }
 
-    /// Returns whether it is done.
+    /// Takes one short step, and returns whether the reload is done. The first step puts the whole update in force for
+    /// new messages and logins.
     pub fn step(&mut self, shard: &mut Shard) -> bool {
-        let connections = &mut shard.dispatcher.connections;
-        self.settings.take().into_iter().for_each(|settings| connections.adopt(settings));
-        let end = connections.table.capacity().min(self.next_slot + SLOTS_PER_STEP_MAX);
-        for slot in std::mem::replace(&mut self.next_slot, end)..end {
-            if connections.table.contains(slot) {
-                connections.check_pin(ConnId(slot as u32));
-            }
-            let Some(conn) = connections.table.get(slot) else { continue };
-            // One that has yet to log in will do so under the new settings.
-            if conn.membership().is_some() && conn.takes_input() && conn.listener_kind != ListenerKind::Internal {
-                connections.judge(ConnId(slot as u32));
+        let (connections, update) = (&mut shard.dispatcher.connections, &*self.update);
+        if !std::mem::replace(&mut self.has_begun, true) {
+            Arc::make_mut(&mut connections.accounts).apply(&update.accounts);
+            if let Some(settings) = &update.settings {
+                connections.adopt(Arc::clone(settings));
             }
         }
-        end == connections.table.capacity() && shard.follow_accounts()
+        let concerns_connections = update.settings.is_some() || update.accounts.affect_any_connection();
+        let end = if concerns_connections { connections.table.capacity() } else { 0 };
+        let mut cost = 0;
+        while self.next_slot < end && cost < STEP_COST_MAX {
+            let is_reviewed = connections.table.contains(self.next_slot)
+                && connections.review_if_affected(ConnId(self.next_slot as u32), update);
+            cost += if is_reviewed { REVIEW_COST } else { 1 };
+            self.next_slot += 1;
+        }
+        self.next_slot >= end && shard.follow_accounts()
     }
 }
 
 impl Connections {
+    /// Returns whether the update affects the connection's login or its account's limits.
+    fn review_if_affected(&mut self, id: ConnId, update: &Update) -> bool {
+        if update.settings.is_some() {
+            self.check_pin(id);
+        }
+        let conn = &self.table[id.index()];
+        // A connection that has yet to log in will do so under the new settings.
+        let is_open_client = conn.takes_input() && conn.listener_kind != ListenerKind::Internal;
+        let Some(account) = conn.membership().filter(|_| is_open_client) else { return false };
+        let has_user_changed = || conn.user.as_ref().is_some_and(|user| !self.settings.logins.still_has(user));
+        if update.have_login_rules_changed || update.settings.is_some() && has_user_changed() {
+            self.judge(id);
+        } else if update.accounts.affect_connections_of(account) {
+            self.enforce_account_limits(id);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Keeps a connection that has been judged again, if it is still in the same account and within its limits.
     pub(super) fn readmit(&mut self, id: ConnId, user: Option<Arc<User>>) {
         let conn = &mut self.table[id.index()];
         if user.as_ref().map_or(AccountId::GLOBAL, |user| user.account) != conn.account {
@@ -54,17 +94,28 @@ impl Connections {
         let permissions = user.as_ref().and_then(|user| user.permissions.as_ref());
         let has_changed = conn.permissions().map(|it| &it.settings) != permissions.map(|it| &it.settings);
         conn.user = user;
-        let account = self.settings.policy.account(conn.account);
-        if conn.permit.as_mut().is_some_and(|permit| account.reclaims(permit)) {
-            self.fail(id, ProtocolError::TooManyAccountConnections);
-        } else if account.limits.max_subscriptions.is_some_and(|max| conn.sids.len() > max) {
-            self.fail(id, ProtocolError::OverSubscribed);
-        } else if has_changed {
+        if self.enforce_account_limits(id) && has_changed {
             self.review_subscriptions(id);
         }
     }
 
-    /// All in one turn, so that nothing is delivered under permissions that have ended.
+    /// Closes the connection if its account has gone or has no room for it. Returns whether it stays.
+    fn enforce_account_limits(&mut self, id: ConnId) -> bool {
+        let conn = &mut self.table[id.index()];
+        let account = self.accounts.get(conn.account);
+        if !account.exists {
+            self.close(id, CloseReason::ClientClosed);
+        } else if conn.permit.as_mut().is_some_and(|permit| account.revoke_if_excess(permit)) {
+            self.fail(id, ProtocolError::TooManyAccountConnections);
+        } else if account.limits.max_subscriptions.is_some_and(|max| conn.sids.len() > max) {
+            self.fail(id, ProtocolError::OverSubscribed);
+        } else {
+            return true;
+        }
+        false
+    }
+
+    /// Reviews them all in one turn, so that nothing is delivered under permissions that have ended.
     fn review_subscriptions(&mut self, id: ConnId) {
         self.table[id.index()].hides_stored = false;
         for sub_id in self.subs.ids(&self.table[id.index()].sids) {

@@ -6,7 +6,10 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::observe::events::EventSink;
-use crate::auth::Policy;
+use super::reload::Update;
+use crate::accounts::{AccountTable, Accounts};
+use crate::auth::Logins;
+use crate::base::ids::AccountId;
 use crate::config::Config;
 use crate::jetstream::{Capacity, Opened, Service};
 use crate::protocol::ServerInfo;
@@ -16,6 +19,9 @@ use crate::transport::Transports;
 
 pub struct Shared {
     settings: Mutex<Arc<Settings>>,
+    /// No running shard takes this lock: each has its own copy of the table.
+    accounts: Mutex<Accounts>,
+    pub(crate) system_account: Option<AccountId>,
     /// One moment, by both clocks.
     started: (Instant, Timestamp),
     /// Set before the first connection arrives.
@@ -31,7 +37,7 @@ pub struct Shared {
 pub(crate) struct Settings {
     pub config: Config,
     pub info: ServerInfo,
-    pub policy: Policy,
+    pub logins: Logins,
     pub transports: Transports,
 }
 
@@ -49,15 +55,17 @@ impl Shared {
     ) -> Arc<Self> {
         let sublist = Arc::new(Sublist::with_caches(shards, config.runtime.tuning.caches()));
         let rings = Arc::new(Rings::new(shards, rings));
-        let policy = Policy::new(config, &sublist, None);
-        policy.subscribe(&sublist, None);
+        let accounts = Accounts::new(config, Arc::clone(&sublist));
+        let logins = Logins::new(config, &sublist, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
             let network = (Arc::clone(&sublist), Arc::clone(&rings));
             Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
         });
-        let settings = Mutex::new(Arc::new(Settings { config: config.clone(), info, policy, transports }));
+        let settings = Mutex::new(Arc::new(Settings { config: config.clone(), info, logins, transports }));
         Arc::new(Self {
             settings,
+            system_account: accounts.table().system_account(),
+            accounts: Mutex::new(accounts),
             started: (Instant::now(), Timestamp::now()),
             websocket_port: OnceLock::new(),
             sublist,
@@ -77,25 +85,32 @@ impl Shared {
         Arc::clone(&self.settings.lock().expect("a panic aborts"))
     }
 
-    /// Replaces the settings, or changes nothing and says why. Each shard must then run the returned settings'
-    /// [`Reload`](super::Reload), before this is called again.
-    pub(crate) fn install(
-        &self,
-        config: &Config,
-        info: ServerInfo,
-        transports: Transports,
-    ) -> Result<Arc<Settings>, String> {
-        let account_config = self.jetstream.get().map(|service| service.prepare(config)).transpose()?;
+    /// A copy of the accounts, for a shard that is starting.
+    pub(super) fn account_table(&self) -> AccountTable {
+        self.accounts.lock().expect("a panic aborts").table().clone()
+    }
+
+    /// Adds, replaces or removes accounts. Every shard must be given the update, and the updates in their order.
+    pub(crate) fn change_accounts(&self, change: impl FnOnce(&mut Accounts)) -> Update {
+        let mut accounts = self.accounts.lock().expect("a panic aborts");
+        change(&mut accounts);
+        Update { settings: None, have_login_rules_changed: false, accounts: accounts.take_changes() }
+    }
+
+    /// Replaces the settings and the accounts, or changes nothing and says why. Every shard must be given the update
+    /// before this is called again.
+    pub(crate) fn install(&self, config: &Config, info: ServerInfo, transports: Transports) -> Result<Update, String> {
+        let jetstream = self.jetstream.get();
+        let jetstream_accounts = jetstream.map(|service| service.prepare(config)).transpose()?;
+        let update = self.change_accounts(|accounts| accounts.configure(config));
         let before = self.settings();
-        let policy = Policy::new(config, &self.sublist, Some(&before.policy));
-        policy.subscribe(&self.sublist, Some(&before.policy));
-        let settings = Arc::new(Settings { config: config.clone(), info, policy, transports });
-        self.jetstream
-            .get()
-            .into_iter()
-            .zip(account_config)
-            .for_each(|(service, account_config)| service.apply(account_config));
+        let logins = Logins::new(config, &self.sublist, Some(&before.logins));
+        let have_login_rules_changed = !logins.has_the_rules_of(&before.logins);
+        let settings = Arc::new(Settings { config: config.clone(), info, logins, transports });
+        if let Some((service, accounts)) = jetstream.zip(jetstream_accounts) {
+            service.apply(accounts);
+        }
         *self.settings.lock().expect("a panic aborts") = Arc::clone(&settings);
-        Ok(settings)
+        Ok(Update { settings: Some(settings), have_login_rules_changed, ..update })
     }
 }

@@ -6,7 +6,7 @@
 use super::dispatch::imports::{ImportPath, ServiceRequest};
 use super::dispatch::walk::Visitor;
 use super::dispatch::{Backpressure, Dispatcher};
-use crate::auth::{Import, Mapped};
+use crate::accounts::{Import, Mapped};
 use crate::jetstream::Engine;
 use crate::protocol::Message;
 use crate::rings::{Envelope, Origin, OriginKind};
@@ -23,7 +23,7 @@ impl Dispatcher {
         backpressure: &mut Backpressure,
     ) -> bool {
         let mut mapped = Vec::new();
-        let mappings = &self.connections.settings.policy.account(origin.account).mappings;
+        let mappings = &self.connections.accounts.get(origin.account).mappings;
         let subject = match mappings.apply(request.subject, &mut self.connections.walk, &mut self.rng, &mut mapped) {
             Mapped::No => request.subject,
             Mapped::Renamed => &mapped,

@@ -1,12 +1,14 @@
 //! Logins, permissions and imports, while shards interleave and reloads land at any moment.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::{Event, World, seeds};
-use crate::config::{Config, read_in_memory};
-use crate::shard::Sent;
+use crate::base::ids::ShardId;
+use crate::config::{Account, Config, read_in_memory};
+use crate::shard::{Reload, Sent, Update};
 use crate::subject::matches_naively;
 
 const ACCOUNTS: [&str; 3] = ["A", "B", "C"];
@@ -264,4 +266,74 @@ fn a_client_that_changes_account_as_its_socket_fails_leaves_no_subscription_behi
     let sublist = &world.shared.sublist;
     assert!(!sublist.has_listener(id, sublist.account_id("C"), b"left", &mut Default::default()));
     assert!(sublist.has_listener(id, sublist.account_id("C"), b"in", &mut Default::default()));
+}
+
+fn account(config: &Config, name: &str) -> Account {
+    config.access.accounts.iter().find(|account| account.name == name).unwrap().clone()
+}
+
+#[test]
+fn an_account_goes_and_comes_back_by_itself_while_the_others_carry_on() {
+    for seed in seeds(10) {
+        let config = config(SERVICES);
+        let mut world = World::configured(seed, 3, &config);
+        let [asker, service, bystander] = ["A", "B", "C"].map(|name| log_in(&mut world, name, "pw"));
+        [asker, bystander].into_iter().for_each(|client| world.clients[client].send("SUB in 1\r\n"));
+        world.settle();
+
+        (0..20).for_each(|_| world.clients[bystander].publish("in", "still"));
+        (0..world.rng.usize(..10)).for_each(|_| _ = world.step());
+        let exporter = world.shared.sublist.account_id("B");
+        world.update(world.shared.change_accounts(|accounts| accounts.remove(exporter)));
+        world.settle();
+        let refused = log_in(&mut world, "B", "pw");
+        world.settle();
+        assert!(world.clients[service].is_closed(), "seed {seed}");
+        assert_eq!(lines(&mut world, refused), ["-ERR 'Authorization Violation'"], "seed {seed}");
+        assert_eq!(lines(&mut world, bystander), ["in still"; 20], "seed {seed}");
+
+        world.update(world.shared.change_accounts(|accounts| accounts.insert(&account(&config, "B"))));
+        world.settle();
+        let service = log_in(&mut world, "B", "pw");
+        world.clients[service].send("SUB ask 1\r\n");
+        world.settle();
+        world.clients[asker].publish("ask in", "again");
+        world.settle();
+        let (reply, body) = replies(&mut world, service).remove(0);
+        world.clients[service].publish(&reply, &body);
+        world.settle();
+        assert_eq!(lines(&mut world, asker), ["in again"], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_change_costs_only_the_connections_that_it_affects() {
+    const CONNECTIONS: usize = 1000;
+    let mut config = config(SERVICES);
+    let mut world = World::configured(1, 1, &config);
+    (0..CONNECTIONS).for_each(|_| _ = log_in(&mut world, "C", "pw"));
+    let [first, second] = ["A", "A"].map(|name| log_in(&mut world, name, "pw"));
+    world.settle();
+    // A step looks at 2,048 connections, or reviews 128.
+    let steps = |world: &mut World, update: Update| {
+        let mut reload = Reload::new(Arc::new(update));
+        world.wake(ShardId(0));
+        let steps = (1..).find(|_| reload.step(world.shard(ShardId(0)))).unwrap();
+        world.settle();
+        steps
+    };
+
+    let mut limited = account(&config, "A");
+    limited.limits.max_connections = Some(1);
+    let update = world.shared.change_accounts(|accounts| accounts.insert(&limited));
+    assert_eq!(steps(&mut world, update), 1);
+    assert_ne!(world.clients[first].is_closed(), world.clients[second].is_closed());
+
+    for (user, expected) in [("B", 1), ("C", CONNECTIONS.div_ceil(128))] {
+        let changed = config.access.users.iter_mut().find(|it| it.name == user).unwrap();
+        changed.permissions = Some(Default::default());
+        let update = world.shared.install(&config, Default::default(), Default::default()).unwrap();
+        assert_eq!(steps(&mut world, update), expected, "{user}");
+    }
+    assert_eq!(world.clients.iter().filter(|client| client.is_closed()).count(), 1);
 }

@@ -11,7 +11,7 @@ use crate::base::ids::{ClientId, ShardId};
 use crate::config::{Config, Limits};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
-use crate::shard::{Action, NewConnection, Reload, Sent, Shard, Shared};
+use crate::shard::{Action, NewConnection, Reload, Sent, Shard, Shared, Update};
 use crate::transport::ListenerKind;
 
 /// Steps after which shards that are still busy count as stuck in a loop.
@@ -144,9 +144,13 @@ impl World {
 
     /// Each shard takes up the new settings in its own time.
     pub fn reload(&mut self, config: &Config) {
-        let settings = self.shared.install(config, ServerInfo::default(), Default::default()).unwrap();
+        self.update(self.shared.install(config, ServerInfo::default(), Default::default()).unwrap());
+    }
+
+    pub fn update(&mut self, update: Update) {
+        let update = Arc::new(update);
         for id in ShardId::all(self.cores.len()) {
-            let mut reload = Reload::new(Arc::clone(&settings));
+            let mut reload = Reload::new(Arc::clone(&update));
             self.wake(id);
             self.shard(id).handle_task(Box::new(move |shard, _| reload.step(shard)));
         }

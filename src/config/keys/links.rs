@@ -6,7 +6,7 @@ use super::sharing::Sharing;
 use crate::config::access::{Account, Export, Flow, Import, ResponseType};
 use crate::config::error::quote;
 use crate::config::reader::{Placed, Reader};
-use crate::subject::{filters_overlap, is_subset};
+use crate::subject::filters_overlap;
 
 /// The place of each account in the list, by its name.
 type Indexes = HashMap<String, usize>;
@@ -28,7 +28,7 @@ pub fn connect(accounts: &mut [Account], sharing: Vec<Sharing>, has_system_accou
                 _ if !seen.insert((import.flow == Flow::Stream, import.account.clone(), name.clone())) => {
                     Err("it is imported twice")
                 }
-                Some(&exporter) => check_access(import, &importer.name, &accounts[exporter].exports),
+                Some(&exporter) => import.check_access(&importer.name, &accounts[exporter].exports),
             };
             let about = |cause| origin.about("imports", &format!("{}: {cause}", describe(import)));
             let is_idle = import.account == importer.name && import.rename.is_none();
@@ -91,31 +91,10 @@ fn check_latency(export: &Export, exports: &[Export], has_system_account: bool) 
         Err("latency needs a system account")
     } else if export.response_type != ResponseType::Singleton {
         Err("latency needs the response type singleton")
-    } else if exports.iter().any(|other| other.flow == Flow::Service && covers(other, &latency.subject)) {
+    } else if exports.iter().any(|other| other.flow == Flow::Service && other.covers(&latency.subject)) {
         Err("the subject for latency cannot be an exported service")
     } else {
         Ok(())
-    }
-}
-
-fn covers(export: &Export, subject: &str) -> bool {
-    is_subset(subject.as_bytes(), export.subject.as_bytes())
-}
-
-/// An export of exactly that subject decides alone, so that it can keep private a part of a wider one.
-fn check_access(import: &Import, importer: &str, exports: &[Export]) -> Result<(), &'static str> {
-    let covering: Vec<&Export> =
-        exports.iter().filter(|export| export.flow == import.flow && covers(export, &import.subject)).collect();
-    let is_open = |export: &&Export| {
-        let is_own = |position: usize| import.subject.split('.').nth(position - 1) == Some(importer) && importer != "*";
-        (export.accounts.is_empty() || export.accounts.iter().any(|name| name == importer))
-            && export.account_token_position.is_none_or(is_own)
-    };
-    match covering.iter().find(|export| export.subject == import.subject) {
-        Some(exact) if is_open(exact) => Ok(()),
-        None if covering.iter().any(is_open) => Ok(()),
-        None if covering.is_empty() => Err("no export covers it"),
-        _ => Err("its export is not open to this account"),
     }
 }
 

@@ -149,7 +149,7 @@ pub fn statsz(observer: &Observer) -> Value {
     let (settings, usage) = (observer.settings(), totals.usage());
     let accounts = settings.config.access.accounts.iter().filter_map(|account| observer.find_account(&account.name));
     // The broker's own client keeps the system account active.
-    let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == settings.policy.system_account);
+    let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == observer.system_account());
     let always = json!({
         "start": observer.started.time,
         "mem": process::resident_bytes(),

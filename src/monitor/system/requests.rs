@@ -208,7 +208,7 @@ impl SystemContext {
     fn count_own_subscribers(&self, request: &Request) -> Result<(), Refusal> {
         let account = match &request.origin {
             Some(origin) => self.observer.find_account(if origin.svc.is_empty() { &origin.acc } else { &origin.svc }),
-            None => self.observer.settings().policy.system_account,
+            None => self.observer.system_account(),
         };
         let mut words = request.body.trim_ascii().split(|&byte| byte == b' ');
         self.count_subscribers(request, account, words.next().unwrap_or_default(), words.next())

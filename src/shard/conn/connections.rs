@@ -12,6 +12,7 @@ use tracing::{debug, error};
 
 use super::buffers::Buffers;
 use super::{Connection, Phase};
+use crate::accounts::AccountTable;
 use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
 use crate::config::Limits;
 use crate::metrics::ShardTotals;
@@ -34,9 +35,10 @@ const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
 pub struct Connections {
     pub id: ShardId,
     pub shared: Arc<Shared>,
-    /// A message that crosses accounts clones this, so it has a count that no other shard touches.
-    #[expect(clippy::redundant_allocation, reason = "the outer count is this shard's alone")]
-    pub(crate) settings: Arc<Arc<Settings>>,
+    pub(crate) settings: Arc<Settings>,
+    /// This shard's own copy. A message that enters another account holds a reference meanwhile, and no other shard
+    /// touches the count.
+    pub(crate) accounts: Arc<AccountTable>,
     pub limits: Limits,
     /// 75% of `max_pending`.
     pub congested_above_bytes: usize,
@@ -82,7 +84,8 @@ impl Connections {
             backlogged_above_bytes: None,
             is_tracing: false,
             is_lame_duck: false,
-            settings: Arc::new(Arc::clone(&settings)),
+            settings: Arc::clone(&settings),
+            accounts: Arc::new(shared.account_table()),
             shared,
             now,
             table: Slab::new(),
@@ -116,13 +119,13 @@ impl Connections {
             self.shared.jetstream.get().map(|_| (self.limits.max_pending / 8).min(BACKLOG_BYTES_ENOUGH));
         self.is_tracing = settings.config.logging.trace;
         self.probe.follow_settings(&settings.config);
-        self.settings = Arc::new(settings);
+        self.settings = settings;
     }
 
     pub fn open(&mut self, new_connection: NewConnection) -> ConnId {
         let mut conn = Connection::new(new_connection, self.now, self.limits.ping_interval);
         if new_connection.listener_kind == ListenerKind::Internal {
-            conn.account = self.settings.policy.system_account.expect("the internal client needs a system account");
+            conn.account = self.accounts.system_account().expect("the internal client needs a system account");
         } else {
             debug!("{conn} - Client connection created on shard {}", self.id.0);
         }

@@ -6,7 +6,7 @@ use super::delivery::Delivery;
 use super::imports::{ImportPath, ServiceRequest};
 use super::walk::{Claim, Visitor};
 use super::{Backpressure, Dispatcher};
-use crate::auth::Import;
+use crate::accounts::Import;
 use crate::base::ids::{ConnAddr, ShardId};
 use crate::protocol::Message;
 use crate::rings::{Envelope, Origin, Recipient};

@@ -5,7 +5,7 @@
 use super::Dispatcher;
 use super::imports::{ImportPath, ServiceRequest};
 use super::walk::Visitor;
-use crate::auth::Import;
+use crate::accounts::Import;
 use crate::base::ids::{AccountId, ConnAddr, EntryKind};
 use crate::jetstream::{Audience, Reach};
 use crate::protocol::{Message, Shape};

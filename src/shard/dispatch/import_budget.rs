@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tracing::error;
 
-use crate::auth::ServiceImport;
+use crate::accounts::{ExportId, ServiceImport};
 
 /// The longest path, in imports and responses, which is also the longest that nats-server accepts in a config.
 const DEPTH_MAX: usize = 1024;
@@ -33,7 +33,7 @@ pub struct ImportBudget {
     /// For each service import, the last message that passed it.
     last_messages: Vec<u64>,
     /// The exports on the way to the present account.
-    exports: Vec<u32>,
+    exports: Vec<ExportId>,
     credit: usize,
     has_sent_response: bool,
     is_exceeded: bool,
@@ -119,10 +119,11 @@ impl ImportBudget {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::ids::ImportId;
+    use crate::base::ids::{AccountId, ImportId};
     use crate::config::ResponseType;
 
-    fn service(index: usize, export: u32) -> ServiceImport {
+    fn service(index: usize, place: u32) -> ServiceImport {
+        let export = ExportId { exporter: AccountId::GLOBAL, place };
         let (response_type, response_threshold) = (ResponseType::Singleton, Duration::ZERO);
         ServiceImport {
             id: ImportId(0),

@@ -11,7 +11,7 @@ use super::requester::{self, Requester};
 use super::responses::{Request, RequestId};
 use super::service_latency::{Measurement, Outcome};
 use super::{Backpressure, Dispatcher};
-use crate::auth::{Import, Mapped, ServiceImport};
+use crate::accounts::{Import, Mapped, ServiceImport};
 use crate::base::ids::{AccountId, ConnAddr, EntryKind, ImportId};
 use crate::config::ResponseType;
 use crate::protocol::Message;
@@ -135,7 +135,7 @@ impl Dispatcher {
         let (account, shares) = request.first_request();
         let via = request.path.first_request.map(|_| origin.account);
         let names_server =
-            request.service.shares || self.connections.settings.policy.system_account == Some(request.import.to);
+            request.service.shares || self.connections.accounts.system_account() == Some(request.import.to);
         let mut requester = Requester::of(&self.connections, &Origin { account, ..*origin }, shares);
         requester.add_path(&self.connections, via, names_server);
         requester::write_headers(message.headers(), &requester, headers);
@@ -169,7 +169,7 @@ impl Dispatcher {
             secret,
             measurement: measurement.take(),
         });
-        out.extend_from_slice(self.connections.settings.policy.response_prefix.as_bytes());
+        out.extend_from_slice(self.connections.accounts.response_prefix().as_bytes());
         let is_relayed =
             self.connections.shared.rings.shards() > 1 && self.may_leave_shard(resolver, origin.account, reply);
         let key = RequestKey { slot, secret };
@@ -179,18 +179,18 @@ impl Dispatcher {
 
     /// Reads a stand-in reply subject.
     fn request_id(&self, subject: &[u8]) -> Option<RequestId> {
-        RequestId::read(subject.strip_prefix(self.connections.settings.policy.response_prefix.as_bytes())?)
+        RequestId::read(subject.strip_prefix(self.connections.accounts.response_prefix().as_bytes())?)
     }
 
     /// Whether a response to this reply subject may go on from here to another shard. It errs towards yes.
     fn may_leave_shard(&mut self, resolver: &mut Resolver, account: AccountId, reply: &[u8]) -> bool {
-        let (here, accounts) = (self.connections.id, &self.connections.settings.policy);
-        if accounts.account(account).mappings.cover(reply, &mut self.connections.walk) {
+        let (here, accounts) = (self.connections.id, &self.connections.accounts);
+        if accounts.get(account).mappings.cover(reply, &mut self.connections.walk) {
             return true;
         }
         let leads_away = |target: &Target| match target.sub.kind() {
             EntryKind::Subscription | EntryKind::JetStream => target.conn.shard() != here,
-            EntryKind::Import(id) => accounts.imports.get(id).is_some_and(|import| import.service.is_some()),
+            EntryKind::Import(id) => accounts.import(id).is_some_and(|import| import.service.is_some()),
             EntryKind::Responses => self.request_id(reply).is_some_and(|id| id.shard != here || id.is_relayed),
         };
         let matches = resolver.resolve_uncached(account, reply);
@@ -269,12 +269,12 @@ impl Dispatcher {
         let Some(request) = self.requests.find(now, key, origin.account) else { return false };
         request.expires_at = now + request.threshold;
         let Request { account, import, response_type, threshold, .. } = *request;
-        if self.connections.settings.policy.imports.get(import).is_none() {
+        if self.connections.accounts.import(import).is_none() {
             self.requests.remove(key.slot);
             return false;
         }
         let [mut destination, mut reply, mut tail] = [(); 3].map(|()| self.connections.buffers.take_vec());
-        let mappings = &self.connections.settings.policy.account(account).mappings;
+        let mappings = &self.connections.accounts.get(account).mappings;
         let mapped = mappings.apply(&request.reply, &mut self.connections.walk, &mut self.rng, &mut destination);
         if mapped == Mapped::No {
             destination.extend_from_slice(&request.reply);

@@ -51,7 +51,7 @@ impl<'a> Requester<'a> {
     /// Without `is_detailed`, or for anybody but a client of this shard, it holds little more than the account.
     pub fn of(connections: &'a Connections, origin: &Origin, is_detailed: bool) -> Self {
         let settings = &connections.settings;
-        let acc = settings.policy.name_of(origin.account);
+        let acc = connections.accounts.name_of(origin.account);
         let conn = connections.table.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
         let rtt = conn.map(|conn| conn.tally.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
         let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
@@ -75,7 +75,7 @@ impl<'a> Requester<'a> {
 
     /// `via` is the last account that a chain of services has led through.
     pub fn add_path(&mut self, connections: &'a Connections, via: Option<AccountId>, names_server: bool) {
-        self.svc = via.map_or("", |via| connections.settings.policy.name_of(via));
+        self.svc = via.map_or("", |via| connections.accounts.name_of(via));
         if names_server {
             self.server = &connections.settings.info.server_name;
         }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use super::Dispatcher;
 use super::imports::{ImportPath, ServiceRequest};
-use crate::auth::{Import, Mapped};
+use crate::accounts::{Import, Mapped};
 use crate::base::ids::{ClientId, EntryKind, ImportId};
 use crate::jetstream::{Engine, is_request_of_a_copy};
 use crate::rings::{Envelope, Origin, OriginKind, SHARED_BYTES_MIN};
@@ -267,16 +267,14 @@ impl Dispatcher {
         path: ImportPath,
         visitor: &mut impl Visitor,
     ) -> bool {
-        let settings = Arc::clone(&self.connections.settings);
-        let accounts = &settings.policy;
+        let accounts = Arc::clone(&self.connections.accounts);
         let mut is_heard = false;
         self.import_budget.enter_imports(self.pending_imports.0.len() - earlier);
         for index in earlier..self.pending_imports.0.len() {
             self.connections.work.add(IMPORT_WORK);
             is_heard |= match self.pending_imports.0[index] {
                 PendingImport::Import(id) => accounts
-                    .imports
-                    .get(id)
+                    .import(id)
                     .is_some_and(|import| self.follow_import(resolver, import, envelope, path, visitor)),
                 PendingImport::Responses => visitor.response(self, resolver, envelope, path),
             };
@@ -306,7 +304,7 @@ impl Dispatcher {
         let [mut renamed, mut mapped] = [(); 2].map(|()| self.connections.buffers.take_vec());
         import.rename.apply(envelope.destination, &mut self.rng, &mut renamed);
         let is_heard = if let Some(service) = &import.service {
-            let mappings = &self.connections.settings.policy.account(import.to).mappings;
+            let mappings = &self.connections.accounts.get(import.to).mappings;
             let subject = match mappings.apply(&renamed, &mut self.connections.walk, &mut self.rng, &mut mapped) {
                 Mapped::No => Some(&renamed[..]),
                 Mapped::Renamed => Some(&mapped[..]),

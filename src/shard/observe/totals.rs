@@ -121,7 +121,7 @@ impl Connections {
             let Some(account) = account else { continue };
             let usage = usage_of(&mut self.totals, account);
             usage.connections = usage.connections.wrapping_add_signed(change);
-            if Some(account) == self.settings.policy.system_account {
+            if Some(account) == self.accounts.system_account() {
                 self.shared.event_sink.count_listener(change as isize);
             }
         }

@@ -44,22 +44,22 @@ impl Connections {
     pub fn await_login(&mut self, id: ConnId) {
         let conn = &mut self.table[id.index()];
         conn.handshake = Handshake::Greeted;
-        conn.login_deadline = self.settings.policy.logins.timeout(conn.listener_kind).map(|timeout| self.now + timeout);
+        conn.login_deadline = self.settings.logins.timeout(conn.listener_kind).map(|timeout| self.now + timeout);
         self.reschedule(id);
     }
 
     /// Tells a client what is true of the server, and of its account once it has had its first `PONG`.
     pub fn write_info(&mut self, id: ConnId) {
         self.write_composed(id, |connections, line| {
-            let (conn, policy) = (&connections.table[id.index()], &connections.settings.policy);
+            let (conn, logins) = (&connections.table[id.index()], &connections.settings.logins);
             let nonce =
-                (conn.handshake == Handshake::Greeted && policy.logins.need_nonce()).then(|| policy.nonce(conn.client));
+                (conn.handshake == Handshake::Greeted && logins.need_nonce()).then(|| logins.nonce(conn.client));
             let is_confirmed = conn.handshake == Handshake::Confirmed;
             let mut greeting = Greeting {
-                auth_required: policy.logins.need_credentials(conn.listener_kind),
+                auth_required: logins.need_credentials(conn.listener_kind),
                 nonce: nonce.as_deref(),
-                remote_account: is_confirmed.then(|| policy.account(conn.account).name.as_str()),
-                acc_is_sys: is_confirmed && policy.system_account == Some(conn.account),
+                remote_account: is_confirmed.then(|| connections.accounts.name_of(conn.account)),
+                acc_is_sys: is_confirmed && connections.accounts.system_account() == Some(conn.account),
                 ldm: connections.is_lame_duck,
                 ..Greeting::default()
             };
@@ -76,7 +76,7 @@ impl Connections {
         if conn.listener_kind == ListenerKind::Internal {
             return crate::shard::INTERNAL_BYTES_MAX;
         }
-        let limits = &self.settings.policy.account(conn.account).limits;
+        let limits = &self.accounts.get(conn.account).limits;
         limits.max_payload.map_or(self.limits.max_payload, |max| max.min(self.limits.max_payload))
     }
 
@@ -101,7 +101,7 @@ impl Connections {
         if conn.input.decoder.idle_buffer().is_none() || matches!(input, [] | [b'C' | b'c', ..]) {
             return true;
         }
-        match self.settings.policy.logins.judge(&Attempt::default(), conn.listener_kind) {
+        match self.settings.logins.judge(&Attempt::default(), conn.listener_kind) {
             Verdict::Admit(user) => self.admit(id, user),
             Verdict::Reject(rejection) => self.reject(id, rejection),
             Verdict::Wait(_) => self.reject(id, Rejection::Credentials),
@@ -134,7 +134,7 @@ impl Connections {
         if certificate_user.is_some() || conn.attempt.is_some() {
             conn.attempt.get_or_insert_default().certificate_user = certificate_user;
         }
-        let logins = &self.settings.policy.logins;
+        let logins = &self.settings.logins;
         match logins.judge(conn.attempt.as_deref().unwrap_or(&Attempt::default()), conn.listener_kind) {
             Verdict::Admit(user) if conn.login_deadline.is_none() => self.readmit(id, user),
             Verdict::Admit(user) => {
@@ -157,18 +157,14 @@ impl Connections {
     /// The user that the connection's certificate names.
     fn certificate_user(&self, id: ConnId) -> Option<String> {
         let conn = &self.table[id.index()];
-        self.settings
-            .policy
-            .logins
-            .certificate_user(conn.tls()?.client.as_ref()?, conn.listener_kind)
-            .map(str::to_owned)
+        self.settings.logins.certificate_user(conn.tls()?.client.as_ref()?, conn.listener_kind).map(str::to_owned)
     }
 
     fn start_check(&mut self, id: ConnId, check: Check) {
         let conn = &mut self.table[id.index()];
         let (has_left, wanted_until) =
             (Arc::clone(&conn.attempt.get_or_insert_default().has_left), self.now + LEFT_PATIENCE);
-        let (login, nonce) = ((conn.client, conn.logins), self.settings.policy.nonce(conn.client));
+        let (login, nonce) = ((conn.client, conn.logins), self.settings.logins.nonce(conn.client));
         let cost = if matches!(check, Check::Password { .. }) { Cost::Large } else { Cost::Small };
         let run = move || -> ShardTask {
             let is_wanted = !has_left.load(Relaxed) || Instant::now() < wanted_until;
@@ -184,12 +180,16 @@ impl Connections {
 
     fn admit(&mut self, id: ConnId, user: Option<Arc<User>>) {
         let conn = &mut self.table[id.index()];
-        conn.login_deadline = None;
         if conn.listener_kind == ListenerKind::Internal {
+            conn.login_deadline = None;
             return;
         }
         let account = user.as_ref().map_or(AccountId::GLOBAL, |user| user.account);
-        (conn.account, conn.user, conn.permit) = (account, user, self.settings.policy.account(account).take_permit());
+        if !self.accounts.get(account).exists {
+            return self.reject(id, Rejection::Credentials);
+        }
+        conn.login_deadline = None;
+        (conn.account, conn.user, conn.permit) = (account, user, self.accounts.get(account).take_permit());
         if conn.permit.is_none() {
             return self.fail(id, ProtocolError::TooManyAccountConnections);
         }

@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use tracing::error;
 
 use super::protocol_trace;
-use crate::auth::{Mapped, Permissions};
+use crate::accounts::Mapped;
+use crate::auth::Permissions;
 use crate::base::ids::{ConnId, ConnKind};
 use crate::metrics::Volume;
 use crate::protocol::{
@@ -83,10 +84,10 @@ impl<'a> Session<'a> {
         if self.profile.is_talkative || self.is_odd(subject) {
             return false;
         }
-        let Connections { table, settings, walk, .. } = &mut self.dispatcher.connections;
+        let Connections { table, accounts, walk, .. } = &mut self.dispatcher.connections;
         let conn = &table[self.id.index()];
         conn.permissions().is_none_or(|permissions| permissions.may_publish(subject, walk))
-            && !settings.policy.account(conn.account).mappings.cover(subject, walk)
+            && !accounts.get(conn.account).mappings.cover(subject, walk)
     }
 
     /// As in nats-server, a subject is mapped first, and permissions apply to what it becomes.
@@ -96,7 +97,7 @@ impl<'a> Session<'a> {
         if self.profile.is_pedantic && !subject::is_valid_literal(message.subject) {
             connections.refuse(self.id, Refusal::InvalidPublishSubject);
         }
-        let mappings = &connections.settings.policy.account(self.profile.origin.account).mappings;
+        let mappings = &connections.accounts.get(self.profile.origin.account).mappings;
         if mappings.is_empty() {
             return self.vet_and_publish(message);
         }
@@ -207,8 +208,7 @@ impl<'a> Session<'a> {
     fn subscribe(&mut self, filter: &[u8], queue: Option<&[u8]>, sid: &[u8]) {
         let connections = &mut self.dispatcher.connections;
         let (conn, limits) = (&connections.table[self.id.index()], &connections.limits);
-        let maxima =
-            [limits.max_subscriptions, connections.settings.policy.account(conn.account).limits.max_subscriptions];
+        let maxima = [limits.max_subscriptions, connections.accounts.get(conn.account).limits.max_subscriptions];
         let refusal = if queue == Some(RESERVED_QUEUE)
             || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut connections.walk))
         {
@@ -248,8 +248,7 @@ impl<'a> Session<'a> {
         conn.options = conn.options.updated(json, has_headers, (&mut metadata, &mut credentials))?;
         conn.metadata = Some(metadata).filter(|it| **it != ClientMetadata::default());
         let (is_first, listener_kind) = (conn.handshake == Handshake::Greeted, conn.listener_kind);
-        let stays_anonymous =
-            conn.user.is_none() && connections.settings.policy.logins.timeout(listener_kind).is_none();
+        let stays_anonymous = conn.user.is_none() && connections.settings.logins.timeout(listener_kind).is_none();
         if is_first {
             conn.handshake = Handshake::Connected;
             connections.schedule_first_ping(self.id, rng.f32());
@@ -369,7 +368,7 @@ impl Profile {
         let is_talkative = options.verbose || connections.is_tracing;
         let vets_all = is_talkative
             || conn.permissions().is_some_and(Permissions::restricts_publishing)
-            || connections.settings.policy.account(account).mappings.reach_plain_subjects();
+            || connections.accounts.get(account).mappings.reach_plain_subjects();
         let origin =
             Origin { kind: OriginKind::Client, client, conn: connections.address(id), account, echo, wants_status };
         Self { origin, is_talkative, vets_all, is_pedantic: options.pedantic }

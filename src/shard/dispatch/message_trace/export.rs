@@ -1,7 +1,7 @@
 //! Names a subscription behind a stream import as nats-server does: by the exporter's subjects that it hears.
 
 use super::text;
-use crate::auth::Import;
+use crate::accounts::Import;
 use crate::subject::tokens;
 
 /// No subject has a blank, so a token that starts with one can stand for a wildcard.

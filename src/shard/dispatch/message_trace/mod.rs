@@ -21,7 +21,7 @@ use self::request::{DESTINATION, TraceRequest};
 use self::tracer::Tracer;
 use super::imports::ImportPath;
 use super::{Backpressure, Dispatcher};
-use crate::auth::Mapped;
+use crate::accounts::Mapped;
 use crate::base::ids::AccountId;
 use crate::protocol::{Message, Refusal};
 use crate::rings::{Envelope, Origin, OriginKind};
@@ -48,7 +48,7 @@ impl Dispatcher {
     #[inline]
     pub fn may_trace(&self, message: &Message<'_>, account: AccountId) -> bool {
         self.traces.destination_header.find(message.headers()).is_some()
-            || self.connections.settings.policy.account(account).message_trace.is_some()
+            || self.connections.accounts.get(account).message_trace.is_some()
     }
 
     /// Does all that there is to do with a client's message, or returns false if it is to be published untraced.
@@ -61,7 +61,7 @@ impl Dispatcher {
         backpressure: &mut Backpressure,
     ) -> bool {
         let (connections, id) = (&mut self.connections, origin.conn.conn());
-        let by_account = connections.settings.policy.account(origin.account).message_trace.as_ref();
+        let by_account = connections.accounts.get(origin.account).message_trace.as_ref();
         let Some(request) = TraceRequest::read(message.headers(), by_account, &mut self.rng) else { return false };
         let (conn, destination) = (&connections.table[id.index()], &request.destination[..]);
         if !is_subject(destination) || destination.len() > connections.limits.max_control_line {
@@ -104,7 +104,7 @@ impl Dispatcher {
         if connections.table[id.index()].options.pedantic && !subject::is_valid_literal(message.subject) {
             connections.refuse(id, Refusal::InvalidPublishSubject);
         }
-        let mappings = &connections.settings.policy.account(origin.account).mappings;
+        let mappings = &connections.accounts.get(origin.account).mappings;
         let mapped = mappings.apply(message.subject, &mut connections.walk, &mut self.rng, &mut renamed);
         let admitted =
             Message { subject: if mapped == Mapped::Renamed { &renamed } else { message.subject }, ..*message };
@@ -115,7 +115,7 @@ impl Dispatcher {
             session::vet(connections, id, &admitted).err().map(|refusal| refusal.to_string())
         };
         let (is_refused, conn) = (error.is_some(), &connections.table[id.index()]);
-        let (name, acc) = (calls::name_of(conn), connections.settings.policy.account(origin.account).name.clone());
+        let (name, acc) = (calls::name_of(conn), connections.accounts.get(origin.account).name.clone());
         let subj = text(message.subject);
         report
             .add(connections.now, Event::Ingress { kind: report::CLIENT, cid: conn.client.0, name, acc, subj, error });

@@ -6,7 +6,7 @@ use super::calls::{Call, Outcome};
 use super::export::Export;
 use super::report::{Approach, Event, Report};
 use super::{request, text};
-use crate::auth::Import;
+use crate::accounts::Import;
 use crate::base::ids::EntryKind;
 use crate::jetstream::Engine;
 use crate::protocol::Message;
@@ -36,7 +36,7 @@ impl<'a> Tracer<'a> {
         backpressure: &'a mut Backpressure,
     ) -> bool {
         let account = Some(envelope.origin.account).filter(|&account| account != report.account);
-        let account = account.map(|account| dispatcher.connections.settings.policy.name_of(account).into());
+        let account = account.map(|account| dispatcher.connections.accounts.name_of(account).into());
         let mut tracer = Self { report, approach: Arc::new(Approach { account, export }), backpressure };
         dispatcher.walk(resolver, envelope, path, &mut tracer)
     }
@@ -101,7 +101,7 @@ impl Visitor for Tracer<'_> {
         import: &Import,
         copy: &Envelope<'_>,
     ) -> bool {
-        let (account, path) = (dispatcher.connections.settings.policy.name_of(import.to).into(), ImportPath::default());
+        let (account, path) = (dispatcher.connections.accounts.name_of(import.to).into(), ImportPath::default());
         if import.allows_trace {
             let export = Export::new(import, account, copy.destination, &mut dispatcher.rng);
             return Tracer::walk(dispatcher, resolver, (copy, path), Some(export), self.report, self.backpressure);
@@ -128,7 +128,7 @@ impl Visitor for Tracer<'_> {
         let &ServiceRequest { import, envelope, renamed, subject, .. } = request;
         // The report shows the exporter's mappings only if the exporter allows tracing.
         let to = text(subject.filter(|_| import.allows_trace).unwrap_or(renamed));
-        let acc = dispatcher.connections.settings.policy.name_of(import.to).into();
+        let acc = dispatcher.connections.accounts.name_of(import.to).into();
         self.report.add(dispatcher.connections.now, Event::ServiceImport { acc, from: text(envelope.destination), to });
         if self.is_dry_run() {
             let Some(subject) = subject.filter(|_| import.allows_trace) else { return false };

@@ -1,0 +1,204 @@
+//! Adds, replaces and removes accounts, one at a time and in any order.
+//!
+//! An import is in force exactly while both its accounts exist and the exporter allows it. So an importer may come
+//! before its exporter, and withdrawing an export ends the imports of it. Nothing here looks for cycles of imports:
+//! reading a config does, and the walk of a message ends at an export that it has passed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+use slab::Slab;
+
+use super::account::Account;
+use super::imports::{Candidate, ImportKey};
+use super::table::{AccountChanges, AccountTable, Change};
+use crate::base::ids::{AccountId, ImportId, SubId};
+use crate::config::{self, Config};
+use crate::sublist::{Sublist, Target};
+
+pub struct Accounts {
+    table: AccountTable,
+    /// What the shards' copies of the table have yet to be given.
+    changes: AccountChanges,
+    sublist: Arc<Sublist>,
+    /// The JetStream domain.
+    domain: Option<String>,
+    /// What each account that exists was made from.
+    configs: BTreeMap<AccountId, config::Account>,
+    /// By exporter and then by importer, so that the imports from one account are found together.
+    sharing: BTreeMap<(AccountId, AccountId), Sharing>,
+    /// The ids of the imports in force, by their indexes.
+    import_ids: Slab<ImportId>,
+    last_import_id: ImportId,
+}
+
+/// What one account imports from one other.
+#[derive(Default)]
+struct Sharing {
+    wanted: Vec<config::Import>,
+    /// The indexes of those that the exporter allows.
+    in_force: HashMap<ImportKey, usize>,
+}
+
+impl Accounts {
+    /// Starts with the config's accounts. The system account cannot change afterwards.
+    pub fn new(config: &Config, sublist: Arc<Sublist>) -> Self {
+        config.access.accounts.iter().for_each(|account| _ = sublist.account_id(&account.name));
+        let mut accounts = Self {
+            table: AccountTable::new(config.access.system_account.as_deref().map(|name| sublist.account_id(name))),
+            changes: AccountChanges::default(),
+            sublist,
+            domain: None,
+            configs: BTreeMap::new(),
+            sharing: BTreeMap::new(),
+            import_ids: Slab::new(),
+            last_import_id: ImportId(0),
+        };
+        accounts.configure(config);
+        accounts.take_changes();
+        accounts
+    }
+
+    /// A shard starts with a copy of this.
+    pub fn table(&self) -> &AccountTable {
+        &self.table
+    }
+
+    /// The trie already reflects these changes. A shard that has yet to apply them ignores the new imports.
+    pub fn take_changes(&mut self) -> AccountChanges {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Makes the accounts those of the config. It leaves alone each one that is as it was.
+    pub fn configure(&mut self, config: &Config) {
+        let accounts = &config.access.accounts;
+        let kept: HashSet<_> = accounts.iter().map(|account| self.sublist.account_id(&account.name)).collect();
+        let gone: Vec<_> = self.configs.keys().copied().filter(|id| !kept.contains(id)).collect();
+        gone.into_iter().for_each(|id| self.remove(id));
+        self.set_domain(config.jetstream.as_ref().and_then(|jetstream| jetstream.domain.as_deref()));
+        accounts.iter().for_each(|account| self.insert(account));
+    }
+
+    /// Adds an account, or replaces the one with its name.
+    pub fn insert(&mut self, config: &config::Account) {
+        let id = self.sublist.account_id(&config.name);
+        if self.configs.get(&id) == Some(config) {
+            return;
+        }
+        self.extend_table_to(id);
+        let account = Account::new(config, self.domain.as_deref(), self.table.find(id));
+        self.record(Change::SetAccount(id, Arc::new(account)));
+        let before = self.configs.insert(id, config.clone());
+        self.update_imports(id, before.as_ref());
+    }
+
+    /// Removes an account, if it exists. Its imports end, and so do those from it.
+    pub fn remove(&mut self, id: AccountId) {
+        let Some(before) = self.configs.remove(&id) else { return };
+        self.record(Change::SetAccount(id, Arc::new(Account::absent(&before.name, self.table.find(id)))));
+        self.update_imports(id, Some(&before));
+    }
+
+    /// Every account has mappings for the domain, so this alone rebuilds them all.
+    fn set_domain(&mut self, domain: Option<&str>) {
+        if self.domain.as_deref() != domain {
+            self.domain = domain.map(Into::into);
+            for (&id, config) in &self.configs {
+                let account = Account::new(config, domain, self.table.find(id));
+                self.table.record(Change::SetAccount(id, Arc::new(account)), &mut self.changes);
+            }
+        }
+    }
+
+    fn record(&mut self, change: Change) {
+        self.table.record(change, &mut self.changes);
+    }
+
+    /// Gives every id up to this one a place in the table, and its entry for responses in the trie.
+    fn extend_table_to(&mut self, last: AccountId) {
+        let responses = format!("{}*", self.table.response_prefix());
+        for id in (self.table.next_id().0..=last.0).map(AccountId) {
+            self.record(Change::SetAccount(id, Arc::new(Account::absent(&self.sublist.account_name(id), None))));
+            self.sublist.subscribe(id, responses.as_bytes(), Target::of_account(SubId::RESPONSES));
+        }
+    }
+
+    /// Call when an account has come, changed or gone. Updates what it imports, and what others import from it.
+    fn update_imports(&mut self, id: AccountId, before: Option<&config::Account>) {
+        let config = self.configs.get(&id);
+        let have_exports_changed = before.map(|before| &before.exports) != config.map(|config| &config.exports);
+        let (before, mut wanted) = (self.imports_by_exporter(before), self.imports_by_exporter(config));
+        for exporter in before.into_keys().filter(|exporter| !wanted.contains_key(exporter)) {
+            if let Some(ended) = self.sharing.remove(&(exporter, id)) {
+                self.end_imports(ended.in_force);
+            }
+        }
+        wanted.retain(|&exporter, wanted| self.sharing.get(&(exporter, id)).is_none_or(|old| old.wanted != *wanted));
+        let mut stale = Vec::new();
+        for (exporter, wanted) in wanted {
+            self.sharing.entry((exporter, id)).or_default().wanted = wanted;
+            stale.push((exporter, id));
+        }
+        if have_exports_changed {
+            stale.extend(self.sharing.range((id, AccountId(0))..=(id, AccountId(u32::MAX))).map(|(&pair, _)| pair));
+        }
+        stale.into_iter().for_each(|(exporter, importer)| self.rebuild_imports(exporter, importer));
+    }
+
+    /// An account that exists has an entry for the system account, whose built-in services it imports unasked.
+    fn imports_by_exporter(&self, config: Option<&config::Account>) -> BTreeMap<AccountId, Vec<config::Import>> {
+        let Some(config) = config else { return BTreeMap::new() };
+        let mut imports = BTreeMap::from_iter(self.table.system_account().map(|system| (system, Vec::new())));
+        for import in &config.imports {
+            imports.entry(self.sublist.account_id(&import.account)).or_default().push(import.clone());
+        }
+        imports
+    }
+
+    /// Puts in force what the importer wants and the exporter allows. An import that stays keeps its id.
+    fn rebuild_imports(&mut self, exporter: AccountId, importer: AccountId) {
+        let mut sharing = self.sharing.remove(&(exporter, importer)).unwrap_or_default();
+        let mut before = std::mem::take(&mut sharing.in_force);
+        for candidate in self.allowed_imports(exporter, importer, &sharing.wanted) {
+            if sharing.in_force.contains_key(&candidate.key) {
+                continue;
+            }
+            let index = before.remove(&candidate.key).unwrap_or_else(|| self.begin_import(&candidate.key));
+            let id = self.import_ids[index];
+            sharing.in_force.insert(candidate.key.clone(), index);
+            self.record(Change::SetImport(id, Arc::new(candidate.numbered(id, index))));
+        }
+        self.end_imports(before);
+        self.sharing.insert((exporter, importer), sharing);
+    }
+
+    fn allowed_imports(&self, exporter: AccountId, importer: AccountId, wanted: &[config::Import]) -> Vec<Candidate> {
+        let Some(config::Account { exports, .. }) = self.configs.get(&exporter) else { return Vec::new() };
+        let name = self.table.name_of(importer);
+        let allowed = wanted.iter().filter(|import| import.check_access(name, exports).is_ok());
+        let mut candidates: Vec<_> =
+            allowed.map(|import| Candidate::configured(import, exports, importer, exporter)).collect();
+        if self.table.system_account() == Some(exporter) {
+            candidates.extend(Candidate::from_system(name, importer, exporter));
+        }
+        candidates
+    }
+
+    /// Enters a new import in the trie, and returns its index.
+    fn begin_import(&mut self, key: &ImportKey) -> usize {
+        self.last_import_id.0 =
+            self.last_import_id.0.checked_add(1).expect("a broker has under 2^32 imports in its life");
+        let entry = Target::of_account(SubId::of_import(self.last_import_id));
+        self.sublist.subscribe(key.from, key.filter.as_bytes(), entry);
+        self.import_ids.insert(self.last_import_id)
+    }
+
+    fn end_imports(&mut self, imports: HashMap<ImportKey, usize>) {
+        for (key, index) in imports {
+            let id = self.import_ids.remove(index);
+            self.sublist.unsubscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(id)));
+            self.record(Change::RemoveImport(id));
+        }
+    }
+}
