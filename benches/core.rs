@@ -143,7 +143,7 @@ fn shard(criterion: &mut Criterion) {
         let mut connect = |script: &str| {
             let new_connection = NewConnection {
                 client: ClientId(1),
-                peer: ([127, 0, 0, 1], 1).into(),
+                address: ([127, 0, 0, 1], 1).into(),
                 listener_kind: ListenerKind::Tcp,
                 is_admitted: true,
             };

@@ -268,14 +268,13 @@ impl Logins {
     /// How long a client has to log in; `None` if it need not.
     pub fn timeout(&self, listener_kind: ListenerKind) -> Option<Duration> {
         let listener = &self.listeners[listener_index(listener_kind)];
-        ((listener.needs_login || self.proxy_required) && listener_kind != ListenerKind::Internal)
-            .then_some(listener.timeout)
+        (listener.needs_login || self.proxy_required).then_some(listener.timeout)
     }
 
     /// Whether `INFO` says `auth_required`.
     pub fn need_credentials(&self, listener_kind: ListenerKind) -> bool {
         let listener = &self.listeners[listener_index(listener_kind)];
-        listener_kind != ListenerKind::Internal && listener.needs_login && listener.login.no_auth_user.is_none()
+        listener.needs_login && listener.login.no_auth_user.is_none()
     }
 
     /// Whether this is a named user who is not on the list.
@@ -307,9 +306,7 @@ impl Logins {
             if is_required && !is_proxied { Err(Verdict::Reject(Rejection::ProxyRequired)) } else { Ok(()) }
         };
         let (listener, given) = (&self.listeners[listener_index(listener_kind)], &attempt.credentials);
-        if listener_kind == ListenerKind::Internal {
-            return Ok(None);
-        } else if !listener.needs_login {
+        if !listener.needs_login {
             return through_proxy(self.proxy_required).map(|()| None);
         }
         if let Some(listed) = self.claimed_user(attempt, listener_kind)? {

@@ -24,7 +24,7 @@ use crate::transport::ListenerKind;
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// A client on a Unix socket has no address, and is on this machine.
-const LOCAL_PEER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+const LOCAL_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 pub struct Listener {
     pub socket: socket2::Socket,
@@ -103,7 +103,7 @@ impl AcceptLoop {
         let shard = self.counts.emptiest().ok_or_else(|| io::Error::other("every shard is full"))?;
         let settings = self.shards.shared.settings();
         DescriptorBudget::now(settings.config.jetstream.is_some()).check_client_connection(&listener.socket)?;
-        let (stream, peer) = listener.socket.accept()?;
+        let (stream, address) = listener.socket.accept()?;
         if listener.listener_kind != ListenerKind::Unix {
             // This fails only for a client that has already gone, which the shard finds out by itself.
             _ = stream.set_tcp_nodelay(true);
@@ -113,7 +113,7 @@ impl AcceptLoop {
         let counted = self.counts.counted(shard, settings.config.limits.max_connections);
         let new_connection = NewConnection {
             client: ClientId(self.last_client),
-            peer: peer.as_socket().unwrap_or(LOCAL_PEER),
+            address: address.as_socket().unwrap_or(LOCAL_ADDRESS),
             listener_kind: listener.listener_kind,
             is_admitted: counted.is_admitted,
         };

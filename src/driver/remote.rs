@@ -88,10 +88,10 @@ impl Remote {
     pub fn connect_internally(&self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
-        let peer = ([127, 0, 0, 1], 0).into();
+        let address = ([127, 0, 0, 1], 0).into();
         let new_connection = NewConnection {
             client: ClientId::INTERNAL,
-            peer,
+            address,
             listener_kind: ListenerKind::Internal,
             is_admitted: true,
         };

@@ -14,7 +14,6 @@ mod client_tasks;
 mod conn;
 mod dispatch;
 pub mod observe;
-mod orders;
 mod peer;
 mod reload;
 mod shared;
@@ -68,7 +67,7 @@ pub(crate) const INTERNAL_BYTES_MAX: usize = 64 << 20;
 #[derive(Debug, Clone, Copy)]
 pub struct NewConnection {
     pub client: ClientId,
-    pub peer: SocketAddr,
+    pub address: SocketAddr,
     pub listener_kind: ListenerKind,
     /// False beyond `max_connections`: it is greeted, told so and closed.
     pub is_admitted: bool,
@@ -150,7 +149,7 @@ impl Shard {
     pub fn handle_sent(&mut self, now: Instant, id: ConnId, sent: Sent) {
         self.connections_at(now).handle_sent(id, sent);
         let Dispatcher { connections, payloads, .. } = &mut self.dispatcher;
-        connections.table[id.index()].output.return_loans(|tail| payloads.share(tail));
+        connections.table[id].socket.output.return_loans(|tail| payloads.share(tail));
     }
 
     pub fn handle_unacknowledged(&mut self, now: Instant, id: ConnId, bytes: usize) {
@@ -183,13 +182,13 @@ impl Shard {
         has_moved
     }
 
-    /// Delivers the batches that are next in order, as far as this turn's share goes.
+    /// Delivers the batches that are next in order, as far as this turn's budget goes.
     fn receive_batches(&mut self) {
         let Self { dispatcher, resolver, received, .. } = self;
         dispatcher.port.collect_batches();
-        let mut share = WorkBudget::resume(dispatcher.connections.work, received.work);
+        let mut budget = WorkBudget::resume(dispatcher.connections.work, received.work);
         while received.batches < BATCHES_PER_TURN_MAX
-            && !share.is_spent(dispatcher.connections.work, dispatcher.connections.flush_due.len())
+            && !budget.is_spent(dispatcher.connections.work, dispatcher.connections.flush_due.len())
             && let Some((from, batch)) = dispatcher.port.receive()
         {
             let last_message = dispatcher.port.last_message();
@@ -201,7 +200,7 @@ impl Shard {
             dispatcher.port.send_back(from, batch);
             received.batches += 1;
         }
-        received.work = share.used(dispatcher.connections.work);
+        received.work = budget.used(dispatcher.connections.work);
     }
 
     /// A sleeping shard that must be woken.
@@ -211,29 +210,19 @@ impl Shard {
 
     /// Replaces the contents of `due` with the connections that have output to send.
     pub fn take_flushes(&mut self, due: &mut Vec<ConnId>) {
-        let connections = &mut self.dispatcher.connections;
-        due.clear();
-        due.append(&mut connections.flush_due);
-        let count = due.len();
-        due.retain(|&id| {
-            let conn = &mut connections.table[id.index()];
-            conn.is_flush_due = false;
-            if conn.link.is_some() { connections.wrap(id, count) } else { !conn.output.is_empty() }
-        });
+        self.dispatcher.connections.take_flushes(due);
     }
 
     pub fn output(&self, id: ConnId) -> impl Iterator<Item = &[u8]> {
-        let conn = &self.dispatcher.connections.table[id.index()];
-        let (mut wire, mut slices) = (conn.link.as_ref().map(|link| Some(link.wire())), conn.output.slices());
-        std::iter::from_fn(move || wire.as_mut().map_or_else(|| slices.next(), Option::take))
+        self.dispatcher.connections.table[id].socket.sendable()
     }
 
     pub fn poll_action(&mut self) -> Option<(ConnId, Action)> {
         let connections = &mut self.dispatcher.connections;
         let (id, action) = connections.actions.pop_front()?;
         if action == Action::Close {
-            let conn = connections.table.remove(id.index());
-            if conn.input.pause.is_some() {
+            let conn = connections.table.remove(id);
+            if conn.socket.input.pause().is_some() {
                 self.paused.retain(|&paused| paused != id);
             }
         }
@@ -281,8 +270,7 @@ impl Shard {
     /// The second step, once every shard has delivered all: closes each connection after its output.
     pub fn close_all(&mut self, now: Instant) {
         let connections = self.connections_at(now);
-        let ids: Vec<_> = connections.table.iter().map(|(index, _)| ConnId(index as u32)).collect();
-        ids.into_iter().for_each(|id| connections.close(id, CloseReason::ServerShutdown));
+        connections.table.ids().into_iter().for_each(|id| connections.close(id, CloseReason::ServerShutdown));
     }
 
     /// After `close_all`: whether the last connection has closed, and the streams are on disk.

@@ -93,8 +93,8 @@ impl Dispatcher {
     #[inline(never)]
     fn serve_request(&mut self, api: Target, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
         let Envelope { message, origin, .. } = envelope;
-        let conn = self.connections.table.get(origin.conn.conn().index());
-        if !conn.is_some_and(|conn| conn.client == origin.client && conn.account == origin.account) {
+        let conn = self.connections.table.find(origin.conn.conn(), origin.client);
+        if conn.is_none_or(|conn| conn.peer.account() != origin.account) {
             return self.hand_over(api, envelope, backpressure);
         }
         let [mut headers, mut tail] = [(); 2].map(|()| self.connections.buffers.take_vec());

@@ -13,7 +13,7 @@ pub struct Subscription {
     pub conn: ConnId,
     pub sid: Sid,
     pub delivered: u64,
-    /// It ends when `delivered` gets here; 0 for never.
+    /// The subscription ends when `delivered` gets here; 0 for never.
     pub delivered_max: u32,
     pub filter: Box<[u8]>,
     details: Option<Box<Details>>,
@@ -24,8 +24,8 @@ pub struct Subscription {
 struct Details {
     group: Option<Box<[u8]>>,
     deny_filter: Option<Arc<DenyFilter>>,
-    /// It has a deny filter, or its user may answer what it receives.
-    is_screened: bool,
+    /// Each delivery needs a look at the permissions: there is a deny filter, or the user may answer what it receives.
+    is_restricted: bool,
 }
 
 impl Subscription {
@@ -43,15 +43,16 @@ impl Subscription {
     }
 
     #[inline(always)]
-    pub fn is_screened(&self) -> bool {
-        self.details.as_ref().is_some_and(|details| details.is_screened)
+    pub fn is_restricted(&self) -> bool {
+        self.details.as_ref().is_some_and(|details| details.is_restricted)
     }
 
-    pub fn set_screen(&mut self, deny_filter: Option<Arc<DenyFilter>>, opens_replies: bool) {
-        let is_screened = deny_filter.is_some() || opens_replies;
-        if is_screened || self.is_screened() {
+    pub fn restrict(&mut self, deny_filter: Option<Arc<DenyFilter>>, opens_replies: bool) {
+        let is_restricted = deny_filter.is_some() || opens_replies;
+        if is_restricted || self.is_restricted() {
             let details = self.details.get_or_insert_default();
-            (details.deny_filter, details.is_screened) = (deny_filter, is_screened);
+            details.deny_filter = deny_filter;
+            details.is_restricted = is_restricted;
         }
     }
 }
@@ -93,7 +94,11 @@ struct Slot {
 
 /// One connection's subscriptions, by the sids that its client chose.
 #[derive(Default)]
-pub struct Sids(HashTable<(ShortHash, u32)>);
+pub struct Sids {
+    slots: HashTable<(ShortHash, u32)>,
+    /// How many sets of orphans the connection still has in the trie.
+    orphan_sets: u32,
+}
 
 /// The subscriptions that a connection has left behind.
 pub struct Orphans(hashbrown::hash_table::IntoIter<(ShortHash, u32)>);
@@ -107,11 +112,26 @@ pub struct Subscriptions {
 
 impl Sids {
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.slots.len()
     }
 
+    /// Takes all the subscriptions, for the caller to end at once.
     pub fn take(&mut self) -> Orphans {
-        Orphans(std::mem::take(&mut self.0).into_iter())
+        Orphans(std::mem::take(&mut self.slots).into_iter())
+    }
+
+    /// Takes all the subscriptions, to be ended over the next turns. Call `note_orphans_removed` afterwards.
+    pub fn orphan(&mut self) -> Orphans {
+        self.orphan_sets += 1;
+        self.take()
+    }
+
+    pub fn note_orphans_removed(&mut self) {
+        self.orphan_sets -= 1;
+    }
+
+    pub fn has_orphans(&self) -> bool {
+        self.orphan_sets > 0
     }
 }
 
@@ -124,7 +144,7 @@ impl Subscriptions {
 
     pub fn find(&self, sids: &Sids, sid: &[u8]) -> Option<SubId> {
         let has_sid = |slot: u32| self.slots[slot as usize].occupant.as_ref().is_some_and(|sub| sub.sid.bytes() == sid);
-        sids.0.find(self.hash(sid).wide(), |&(_, slot)| has_sid(slot)).map(|&(_, slot)| self.id(slot))
+        sids.slots.find(self.hash(sid).wide(), |&(_, slot)| has_sid(slot)).map(|&(_, slot)| self.id(slot))
     }
 
     /// The sid must be new to the connection.
@@ -134,7 +154,7 @@ impl Subscriptions {
             u32::try_from(self.slots.len() - 1).expect("memory runs out first")
         });
         let hash = self.hash(sub.sid.bytes());
-        sids.0.insert_unique(hash.wide(), (hash, slot), |&(hash, _)| hash.wide());
+        sids.slots.insert_unique(hash.wide(), (hash, slot), |&(hash, _)| hash.wide());
         self.slots[slot as usize].occupant = Some(sub);
         self.id(slot)
     }
@@ -145,14 +165,14 @@ impl Subscriptions {
         let sub = slot.occupant.take().expect("the subscription exists");
         slot.generation = slot.generation.wrapping_add(1);
         self.vacant.push(id.slot);
-        if let Ok(entry) = sids.0.find_entry(self.hash(sub.sid.bytes()).wide(), |&(_, slot)| slot == id.slot) {
+        if let Ok(entry) = sids.slots.find_entry(self.hash(sub.sid.bytes()).wide(), |&(_, slot)| slot == id.slot) {
             entry.remove();
         }
         sub
     }
 
     pub fn ids(&self, sids: &Sids) -> Vec<SubId> {
-        sids.0.iter().map(|&(_, slot)| self.id(slot)).collect()
+        sids.slots.iter().map(|&(_, slot)| self.id(slot)).collect()
     }
 
     pub fn next_orphan(&self, orphans: &mut Orphans) -> Option<SubId> {
@@ -169,7 +189,7 @@ impl Subscriptions {
 
     /// One connection's subscriptions, in no particular order.
     pub fn of<'a>(&'a self, sids: &'a Sids) -> impl Iterator<Item = &'a Subscription> {
-        sids.0.iter().filter_map(|&(_, slot)| self.in_slot(slot))
+        sids.slots.iter().filter_map(|&(_, slot)| self.in_slot(slot))
     }
 
     fn id(&self, slot: u32) -> SubId {

@@ -98,7 +98,7 @@ impl World {
         let client = ClientId(self.clients.len() as u64 + 1);
         let new_connection = NewConnection {
             client,
-            peer: ([127, 0, 0, 1], 1).into(),
+            address: ([127, 0, 0, 1], 1).into(),
             listener_kind: ListenerKind::Tcp,
             is_admitted: true,
         };

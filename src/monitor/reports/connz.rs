@@ -320,7 +320,7 @@ pub fn ip_and_port(conn: &ConnFacts) -> (String, u16) {
     if conn.listener_kind == ListenerKind::Unix {
         return Default::default();
     }
-    (conn.peer.ip().to_canonical().to_string(), conn.peer.port())
+    (conn.address.ip().to_canonical().to_string(), conn.address.port())
 }
 
 pub fn protocol_name(conn: &ConnFacts) -> &'static str {

@@ -173,7 +173,7 @@ fn connect(remote: &Remote, filters: &[String]) -> io::Result<(UnixStream, UnixS
     remote.ask(|_| {
         let filters = filters.to_vec();
         move |shard, now| {
-            shard.enlist_internal(now, &filters);
+            shard.subscribe_internal(now, &filters);
             Some(())
         }
     });

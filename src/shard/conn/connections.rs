@@ -1,17 +1,18 @@
 //! One shard's connections and subscriptions: how they begin and how they end.
 //!
-//! A connection's slot is reused only after its subscriptions have left the trie, so a route never names a stranger.
+//! A connection's slot is reused only after its subscriptions have left the trie, so no match ever names a stranger.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use slab::Slab;
 use tracing::{debug, error};
 
+use super::Connection;
 use super::buffers::Buffers;
-use super::{Connection, Phase};
+use super::socket::{Phase, SocketState};
+use super::table::ConnTable;
 use crate::accounts::AccountTable;
 use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
 use crate::config::Limits;
@@ -20,6 +21,8 @@ use crate::protocol::{CloseReason, ProtocolError};
 use crate::rings::{Origin, OriginKind};
 use crate::shard::observe::events::Events;
 use crate::shard::observe::probe::Probe;
+use crate::shard::observe::totals::ConnStats;
+use crate::shard::peer::Peer;
 use crate::shard::subscriptions::{Orphans, Subscription, Subscriptions};
 use crate::shard::work::{TRIE_WRITE, Work};
 use crate::shard::{Action, Job, NewConnection, Settings, Shared};
@@ -32,6 +35,7 @@ const ORPHANS_PER_TURN_MAX: usize = 256;
 /// Enough output to keep a fast reader's socket full.
 const BACKLOG_BYTES_ENOUGH: usize = 1 << 20;
 
+/// The connections of one shard, with the settings, buffers and queues that they share.
 pub struct Connections {
     pub id: ShardId,
     pub shared: Arc<Shared>,
@@ -43,16 +47,16 @@ pub struct Connections {
     /// 75% of `max_pending`.
     pub congested_above_bytes: usize,
     /// Where consumers stop delivering to a connection; `None` without JetStream.
-    pub backlogged_above_bytes: Option<usize>,
+    pub(super) backlogged_above_bytes: Option<usize>,
     pub is_tracing: bool,
     /// Each `INFO` says that the broker is about to stop.
     pub is_lame_duck: bool,
     /// The time of the event being handled.
     pub now: Instant,
-    pub table: Slab<Connection>,
+    pub table: ConnTable,
     pub subs: Subscriptions,
     pub buffers: Buffers,
-    pub workspace: Workspace,
+    pub(super) workspace: Workspace,
     /// The read being handled, if its driver has lent it; otherwise empty.
     pub lent_input: Bytes,
     /// Room to put a line or a message together.
@@ -60,7 +64,7 @@ pub struct Connections {
     pub walk: Walk,
     /// Each connection is at most once in this list, once in the timers, and a few times in the actions.
     pub flush_due: Vec<ConnId>,
-    pub timers: BTreeSet<(Instant, ConnId)>,
+    pub(super) timers: BTreeSet<(Instant, ConnId)>,
     pub actions: VecDeque<(ConnId, Action)>,
     pub jobs: VecDeque<Job>,
     pub work: Work,
@@ -88,7 +92,7 @@ impl Connections {
             accounts: Arc::new(shared.account_table()),
             shared,
             now,
-            table: Slab::new(),
+            table: ConnTable::default(),
             subs: Subscriptions::default(),
             buffers: Buffers::default(),
             workspace: Workspace::default(),
@@ -122,16 +126,21 @@ impl Connections {
         self.settings = settings;
     }
 
-    pub fn open(&mut self, new_connection: NewConnection) -> ConnId {
-        let mut conn = Connection::new(new_connection, self.now, self.limits.ping_interval);
-        if new_connection.listener_kind == ListenerKind::Internal {
-            conn.account = self.accounts.system_account().expect("the internal client needs a system account");
-        } else {
+    pub fn open(&mut self, new: NewConnection) -> ConnId {
+        let peer = match new.listener_kind {
+            ListenerKind::Tcp | ListenerKind::Unix | ListenerKind::WebSocket => Peer::client(),
+            ListenerKind::Internal => {
+                Peer::internal(self.accounts.system_account().expect("the internal client needs a system account"))
+            }
+        };
+        let socket = SocketState::new(new, self.now + self.limits.ping_interval);
+        let conn = Connection { socket, peer, stats: ConnStats::new(self.now) };
+        if conn.peer.is_client() {
             debug!("{conn} - Client connection created on shard {}", self.id.0);
         }
-        let id = ConnId(self.table.insert(conn) as u32);
+        let id = self.table.insert(conn);
         self.count_open(id);
-        self.welcome(id, new_connection);
+        self.welcome(id);
         id
     }
 
@@ -149,19 +158,19 @@ impl Connections {
     /// A sid that the connection already uses keeps its first subscription.
     pub fn subscribe(&mut self, id: ConnId, filter: &[u8], group: Option<&[u8]>, sid: &[u8]) {
         let address = self.address(id);
-        let conn = &mut self.table[id.index()];
-        if !conn.takes_output() || self.subs.find(&conn.sids, sid).is_some() {
+        let conn = &mut self.table[id];
+        if !conn.socket.takes_output() || self.subs.find(&conn.peer.session().sids, sid).is_some() {
             return;
         }
         let sub = Subscription::new(id, filter, group, sid);
-        let target = Target { conn: address, sub: self.subs.insert(&mut conn.sids, sub) };
+        let target = Target { conn: address, sub: self.subs.insert(&mut conn.peer.session_mut().sids, sub) };
         self.work.add(TRIE_WRITE);
         let watchers = match group {
-            Some(group) => self.shared.sublist.join_group(conn.account, filter, group, target, conn.client),
-            None => self.shared.sublist.subscribe(conn.account, filter, target),
+            Some(group) => self.shared.sublist.join_group(conn.peer.account(), filter, group, target, conn.client()),
+            None => self.shared.sublist.subscribe(conn.peer.account(), filter, target),
         };
-        if conn.permissions().is_some() {
-            self.screen(id, target.sub);
+        if conn.peer.permissions().is_some() {
+            self.restrict(id, target.sub);
         }
         self.notify(watchers, filter);
         self.count_subscribe(id);
@@ -174,8 +183,8 @@ impl Connections {
 
     /// Ends a subscription once it has had `delivered_max` messages in all, which may be now.
     pub fn unsubscribe_after(&mut self, id: ConnId, sid: &[u8], delivered_max: u32) {
-        let (address, conn) = (self.address(id), &self.table[id.index()]);
-        let Some(sub_id) = self.subs.find(&conn.sids, sid) else { return };
+        let (address, conn) = (self.address(id), &self.table[id]);
+        let Some(sub_id) = self.subs.find(&conn.peer.session().sids, sid) else { return };
         let sub = self.subs.get_mut(sub_id).expect("it was just found");
         if u64::from(delivered_max) <= sub.delivered {
             return self.unsubscribe(id, sub_id);
@@ -185,32 +194,34 @@ impl Connections {
             self.work.add(TRIE_WRITE);
             let budget = MemberBudget::of(delivered_max - sub.delivered as u32);
             let target = Target { conn: address, sub: sub_id };
-            self.shared.sublist.change_member(conn.account, &sub.filter, target, |member| member.budget = budget);
+            self.shared
+                .sublist
+                .change_member(conn.peer.account(), &sub.filter, target, |member| member.budget = budget);
         }
     }
 
     pub fn unsubscribe(&mut self, id: ConnId, sub_id: SubId) {
         self.count_unsubscribe(id);
         let target = Target { conn: self.address(id), sub: sub_id };
-        let conn = &mut self.table[id.index()];
-        let sub = self.subs.remove(&mut conn.sids, sub_id);
+        let conn = &mut self.table[id];
+        let sub = self.subs.remove(&mut conn.peer.session_mut().sids, sub_id);
         self.work.add(TRIE_WRITE);
         if sub.group().is_some() && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
             // Its empty budget already keeps messages away, and removing members one message at a time would rebuild
-            // a large group's route for each.
-            self.spent_members.push((conn.account, sub.filter, target));
+            // a large group's matches for each.
+            self.spent_members.push((conn.peer.account(), sub.filter, target));
         } else {
-            let watchers = self.shared.sublist.unsubscribe(conn.account, &sub.filter, target);
+            let watchers = self.shared.sublist.unsubscribe(conn.peer.account(), &sub.filter, target);
             self.notify(watchers, &sub.filter);
         }
     }
 
     /// Ends all of a connection's subscriptions before its next operation.
     pub fn unsubscribe_all(&mut self, id: ConnId) {
-        let conn = &mut self.table[id.index()];
-        let mut orphans = conn.sids.take();
-        // One that takes no output has none but those that it has left, and they must go before its account changes.
-        if conn.orphan_sets > 0
+        let conn = &mut self.table[id];
+        let mut orphans = conn.peer.session_mut().sids.take();
+        // A connection that takes no output has only orphans, and they must go before its account changes.
+        if conn.peer.session().sids.has_orphans()
             && let Some((_, left)) = self.orphans.iter_mut().find(|(owner, _)| *owner == id)
         {
             std::mem::swap(left, &mut orphans);
@@ -224,7 +235,7 @@ impl Connections {
     #[cold]
     pub fn fail(&mut self, id: ConnId, error: ProtocolError) {
         if error != ProtocolError::Stale {
-            error!("{} - {error}", self.table[id.index()]);
+            error!("{} - {error}", self.table[id]);
         }
         self.write(id, error.last_words());
         self.close(id, error.into());
@@ -232,23 +243,23 @@ impl Connections {
 
     /// Closes the connection after what waits for it.
     pub fn close(&mut self, id: ConnId, reason: CloseReason) {
-        let conn = &mut self.table[id.index()];
-        if conn.takes_input() {
-            conn.close_reason.get_or_insert(reason);
+        let conn = &mut self.table[id];
+        if conn.socket.takes_input() {
+            conn.socket.note_close_reason(reason);
             debug!("{conn} - Client connection closed: {reason}");
-            let is_reachable = conn.takes_output();
+            let is_reachable = conn.socket.takes_output();
             let deadline = self.now + self.limits.write_deadline;
             self.enter(id, if is_reachable { Phase::Flushing { deadline } } else { Phase::Closed });
             self.finish_if_flushed(id);
         }
     }
 
-    pub fn finish_if_flushed(&mut self, id: ConnId) {
-        let conn = &self.table[id.index()];
-        if let Phase::Flushing { deadline } = conn.phase
-            && !conn.has_unsent()
+    pub(super) fn finish_if_flushed(&mut self, id: ConnId) {
+        let conn = &self.table[id];
+        if let Phase::Flushing { deadline } = conn.socket.phase()
+            && !conn.socket.has_unsent()
         {
-            if conn.input.has_ended {
+            if conn.socket.input.has_ended() {
                 return self.enter(id, Phase::Closed);
             }
             self.actions.push_back((id, Action::EndOutput));
@@ -258,31 +269,33 @@ impl Connections {
 
     /// Moves a connection to a later phase, and lets go of what that phase has no use for.
     #[cold]
-    pub fn enter(&mut self, id: ConnId, phase: Phase) {
-        if self.table[id.index()].phase == Phase::Open {
+    pub(super) fn enter(&mut self, id: ConnId, phase: Phase) {
+        if self.table[id].socket.takes_output() {
             self.count_close(id);
         }
-        let conn = &mut self.table[id.index()];
-        let before = std::mem::replace(&mut conn.phase, phase);
+        let Connection { socket, peer, .. } = &mut self.table[id];
+        let before = socket.set_phase(phase);
         if before == Phase::Closed {
             return;
         }
-        if matches!(phase, Phase::Unreachable | Phase::Closed) {
-            conn.output.clear(&mut self.buffers);
-            conn.blocked = None;
+        let discards_output = matches!(phase, Phase::Unreachable | Phase::Closed);
+        if discards_output {
+            socket.output.clear(&mut self.buffers);
+            socket.sending.unblock();
         }
         if before == Phase::Open || phase == Phase::Closed {
-            conn.orphan_sets += 1;
-            self.orphans.push_back((id, conn.sids.take()));
+            self.orphans.push_back((id, peer.session_mut().sids.orphan()));
         }
-        if !conn.takes_input() {
-            conn.permit = None;
+        if !socket.takes_input() {
+            if let Some(login) = peer.login_mut() {
+                login.release_permit();
+            }
             self.actions.push_back((id, Action::ResumeInput));
         }
-        if matches!(phase, Phase::Unreachable | Phase::Closed) {
+        if discards_output {
             self.abandon_timesheets(id);
         }
-        self.wind_down_link(id);
+        self.wind_down_transport(id);
         self.update_congestion(id);
         self.reschedule(id);
     }
@@ -300,12 +313,11 @@ impl Connections {
                 continue;
             }
             self.orphans.pop_front();
-            let conn = &mut self.table[id.index()];
-            conn.orphan_sets -= 1;
-            if conn.orphan_sets == 0 && conn.phase == Phase::Closed {
-                if let Some(at) = conn.timer.take() {
-                    self.timers.remove(&(at, id));
-                }
+            let conn = &mut self.table[id];
+            let sids = &mut conn.peer.session_mut().sids;
+            sids.note_orphans_removed();
+            if !sids.has_orphans() && conn.socket.phase() == Phase::Closed {
+                self.set_timer(id, None);
                 self.actions.push_back((id, Action::Close));
             }
         }

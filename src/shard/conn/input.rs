@@ -1,15 +1,16 @@
-//! Feeds a connection's bytes to its session in order, holding them while it is paused.
+//! One socket's input: whether it is paused, the bytes that came meanwhile, and how it has ended.
+//!
+//! Nothing is lost or reordered by a pause. The driver stops reading soon after one begins, so what is held is at most a
+//! few of its reads.
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
-use super::{Pause, Phase};
-use crate::base::ids::ConnId;
-use crate::protocol::{CloseReason, ParseLimits};
-use crate::rings::Hold;
-use crate::shard::peer::session::Session;
-use crate::shard::{Action, Shard};
+use super::buffers::Buffers;
+use super::input_order::InputOrder;
+use crate::base::ids::{ConnAddr, ConnKind};
+use crate::protocol::CloseReason;
+use crate::rings::{Barrier, BatchSeq};
+use crate::shard::observe::probe::{HeldReads, Probe};
 
 /// The longest that slow subscribers hold up one read.
 const STALL_PER_READ_MAX: Duration = Duration::from_millis(10);
@@ -17,269 +18,283 @@ const STALL_PER_READ_MAX: Duration = Duration::from_millis(10);
 const READ_BYTES_MAX: usize = 64 << 10;
 /// A paused connection is read until it holds this much, so that a short pause costs the driver nothing.
 const HELD_BYTES_ENOUGH: usize = 4 << 10;
-/// A client that floods a lingering connection is read only this much between checks.
+/// A peer that floods a lingering connection is read only this much between checks.
 const DISCARDED_BYTES_ENOUGH: usize = 4 << 20;
-/// Another shard does not say when its subscriber or stream has caught up, so a stalled publisher looks this often.
-const STALL_POLL: Duration = Duration::from_millis(1);
 
-impl Shard {
-    /// Takes all of `bytes`, whether or not the connection wants input.
-    pub fn handle_input(&mut self, now: Instant, id: ConnId, bytes: &[u8]) {
-        self.connections_at(now).probe.note_read(now, bytes.len());
-        let numbered_end = self.dispatcher.port.numbered_end();
-        if self.dispatcher.port.delivered_end() < numbered_end {
-            // These bytes come after those batches, and delivering them now saves holding the bytes.
-            self.receive_batches();
-        }
-        let connections = &mut self.dispatcher.connections;
-        let conn = &mut connections.table[id.index()];
-        conn.input.order.note_read(numbered_end);
-        if !conn.takes_input() || self.is_stopping {
-            if matches!(conn.phase, Phase::Lingering(_)) {
-                conn.input.discarded_bytes += bytes.len();
-            }
-            return;
-        }
-        let is_paused = conn.input.pause.is_some();
-        if conn.link.is_none() {
-            return self.feed_or_hold(id, bytes, is_paused);
-        }
-        let mut plain = std::mem::take(&mut self.unwrapped);
-        plain.clear();
-        connections.unwrap(id, bytes, &mut plain);
-        if plain.is_empty() && !is_paused {
-            connections.table[id.index()].keepalive.was_active = true;
-            self.pause_or_end(id, false);
-        } else {
-            self.feed_or_hold(id, &plain, is_paused);
-        }
-        self.unwrapped = plain;
+/// Why a connection's input is not being parsed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pause {
+    /// The connection has used its work budget for this turn.
+    Turn,
+    /// A ring that it sends to is full.
+    Room,
+    /// A `PING` awaits the delivery of earlier publishes.
+    Barrier,
+    /// The input may be an effect of the batches before this one, which the shard has yet to deliver.
+    Causes(BatchSeq),
+    /// This subscriber is falling behind.
+    Stall { subscriber: ConnAddr, until: Instant },
+    /// This stream has too much to do.
+    Stream(ConnAddr),
+    /// The peer's credentials are being checked. Meanwhile the connection is not in the shard's list of paused ones.
+    Login,
+    /// A step of the TLS handshake is being taken, on the same terms.
+    Handshake,
+}
+
+#[derive(Default)]
+pub struct Input {
+    pause: Option<Pause>,
+    order: InputOrder,
+    /// Covers everything that this input has sent to other shards.
+    barrier: Barrier,
+    /// The requester's shard has yet to pass on the last response, so any pause lasts until the barrier has passed.
+    awaits_relay: bool,
+    held: HeldBytes,
+    /// When the held bytes came, while messages are sampled.
+    held_reads: Option<Box<HeldReads>>,
+    /// What the transport has taken in and not yet unwrapped. It comes after the held bytes.
+    withheld_len: usize,
+    /// Why the transport yields no more. This takes effect after all those bytes.
+    transport_end: Option<CloseReason>,
+    /// The peer has closed its sending side. This takes effect after those bytes too.
+    has_ended: bool,
+    /// What has come since the last check of a lingering connection.
+    discarded_bytes: usize,
+    /// What is left of the current read, and how much longer slow subscribers may hold that read up.
+    read_bytes_left: usize,
+    stall_left: Duration,
+}
+
+/// The bytes that arrived during a pause.
+#[derive(Default)]
+pub struct HeldBytes {
+    bytes: Vec<u8>,
+    parsed_len: usize,
+}
+
+impl HeldBytes {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self { bytes, parsed_len: 0 }
+    }
+
+    pub fn unparsed(&self) -> &[u8] {
+        &self.bytes[self.parsed_len..]
+    }
+
+    pub fn advance(&mut self, len: usize) {
+        self.parsed_len += len;
+    }
+}
+
+/// Pausing and resuming.
+impl Input {
+    #[inline]
+    pub fn pause(&self) -> Option<Pause> {
+        self.pause
+    }
+
+    pub fn set_pause(&mut self, pause: Pause) {
+        self.pause = Some(pause);
     }
 
     #[inline]
-    fn feed_or_hold(&mut self, id: ConnId, bytes: &[u8], is_paused: bool) {
-        let mut rest = bytes;
-        if !is_paused {
-            rest = &bytes[self.feed(id, bytes)..];
-            self.pause_or_end(id, false);
-        }
-        let connections = &mut self.dispatcher.connections;
-        let conn = &mut connections.table[id.index()];
-        if !rest.is_empty() && conn.takes_input() {
-            let input = &mut conn.input;
-            if input.held.capacity() == 0 {
-                input.held = connections.buffers.take_vec();
-            }
-            input.held.drain(..std::mem::take(&mut input.held_taken));
-            connections.probe.note_held(&mut input.held_reads, input.held.len(), rest.len());
-            input.held.extend_from_slice(rest);
+    pub fn pause_unless_paused(&mut self, pause: Pause) {
+        self.pause.get_or_insert(pause);
+    }
+
+    /// How the input should pause for a congested receiver. A stream is waited for however long it takes, and a
+    /// subscriber only for the time that is left of this read's.
+    pub fn pause_for(&self, receiver: ConnAddr, now: Instant) -> Option<Pause> {
+        match receiver.conn().kind() {
+            ConnKind::Stream => Some(Pause::Stream(receiver)),
+            ConnKind::Socket if self.stall_left.is_zero() => None,
+            ConnKind::Socket => Some(Pause::Stall { subscriber: receiver, until: now + self.stall_left }),
         }
     }
 
-    /// Does what `handle_input` does, but large messages may be sent from where they lie. No reference to `bytes` is
-    /// left once this turn's sends have been reported, so a slow subscriber never pins a receive buffer.
-    pub fn handle_lent_input(&mut self, now: Instant, id: ConnId, bytes: &Bytes) {
-        self.dispatcher.connections.lent_input = bytes.clone();
-        self.handle_input(now, id, bytes);
-        self.dispatcher.connections.lent_input = Bytes::new();
-    }
-
-    /// The client has closed its sending side, or reading has failed.
-    pub fn handle_input_end(&mut self, now: Instant, id: ConnId) {
-        let connections = &mut self.dispatcher.connections;
-        connections.now = now;
-        let conn = &mut connections.table[id.index()];
-        conn.note_input_end();
-        if matches!(conn.phase, Phase::Lingering(_)) {
-            connections.enter(id, Phase::Closed);
-        } else if conn.input.pause.is_none() {
-            self.pause_or_end(id, false);
-        }
-    }
-
-    /// Once this is false the driver should stop reading, until [`Action::ResumeInput`].
-    pub fn wants_input(&self, id: ConnId) -> bool {
-        let conn = &self.dispatcher.connections.table[id.index()];
-        let has_room = match conn.phase {
-            Phase::Open | Phase::Unreachable => conn.input.held_len() < HELD_BYTES_ENOUGH,
-            _ => conn.input.discarded_bytes < DISCARDED_BYTES_ENOUGH,
-        };
-        has_room && !conn.input.has_ended
-    }
-
-    /// The most that a turn should read from one connection.
-    pub fn read_budget(&self) -> usize {
-        self.dispatcher.connections.settings.config.runtime.tuning.read_budget
-    }
-
-    /// Returns how many bytes were taken. Of a new read, that is all of them, unless the connection paused or closed.
-    fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
-        let connections = &mut self.dispatcher.connections;
-        // The client has flooded a stream that its messages reach by a way which it cannot see from here.
-        if let Some(Hold::WaitFor(stream)) = connections.shared.rings.sender_holds.hold_on(connections.address(id)) {
-            connections.table[id.index()].input.pause = Some(Pause::Stream(stream));
-            return 0;
-        }
-        let input = &mut connections.table[id.index()].input;
-        let bytes = match input.order.admit(bytes.len(), self.dispatcher.port.delivered_end()) {
-            Ok(len) => &bytes[..len],
-            Err(awaited_end) => {
-                input.pause = Some(Pause::Causes(awaited_end));
-                return 0;
-            }
-        };
-        if !connections.lets_in(id, bytes) {
-            return bytes.len();
-        }
-        let limits = ParseLimits {
-            control_line_bytes_max: connections.control_line_bytes_max(id),
-            payload_bytes_max: connections.payload_bytes_max(id),
-            // A small part of the room between a subscriber pausing its publishers and being cut off.
-            run_bytes_max: connections.limits.max_pending / 64,
-        };
-        let conn = &mut connections.table[id.index()];
-        conn.keepalive.was_active = true;
-        let input = &mut conn.input;
-        if input.read_bytes_left == 0 {
-            (input.read_bytes_left, input.stall_left) = (bytes.len().min(READ_BYTES_MAX), STALL_PER_READ_MAX);
-        }
-        let mut decoder = std::mem::take(&mut input.decoder);
-        if let Some(buffer) = decoder.idle_buffer() {
-            *buffer = connections.buffers.take_vec();
-        }
-
-        let mut session = Session::begin(&mut self.dispatcher, &mut self.resolver, id);
-        let outcome = decoder.feed(bytes, &limits, &mut self.scratch, &mut session);
-        session.end();
-
-        let connections = &mut self.dispatcher.connections;
-        if let Some(buffer) = decoder.idle_buffer() {
-            connections.buffers.give_vec(std::mem::take(buffer));
-        }
-        let taken = outcome.unwrap_or_else(|error| {
-            connections.fail(id, error);
-            bytes.len()
-        });
-        let input = &mut connections.table[id.index()].input;
-        input.decoder = decoder;
-        input.order.note_parsed(taken);
-        input.read_bytes_left = input.read_bytes_left.saturating_sub(taken);
-        taken
-    }
-
-    /// Call when a connection that is not in the list of paused ones has been fed.
-    fn pause_or_end(&mut self, id: ConnId, has_more: bool) {
-        let connections = &mut self.dispatcher.connections;
-        let conn = &mut connections.table[id.index()];
-        if has_more || conn.input.withheld_len > 0 {
-            conn.input.pause.get_or_insert(Pause::Turn);
-        }
-        if matches!(conn.input.pause, Some(Pause::Login | Pause::Handshake)) {
-            return;
-        }
-        if let Some(pause) = conn.input.pause {
-            if matches!(pause, Pause::Stall { .. }) {
-                connections.count_stall(id);
-            }
-            self.paused.push(id);
-        } else if let Some(close_reason) = conn.input.close_reason {
-            connections.close(id, close_reason);
-        } else if conn.input.has_ended {
-            connections.close(id, CloseReason::ClientClosed);
-        }
-    }
-
-    /// Gives one read to each paused connection that may go on. Returns whether any did.
-    pub(in crate::shard) fn resume_paused(&mut self) -> bool {
-        let mut waiting = std::mem::replace(&mut self.paused, std::mem::take(&mut self.paused_before));
-        let count = waiting.len();
-        waiting.retain(|&id| {
-            let may_resume = self.may_resume(id);
-            if may_resume {
-                self.resume(id);
-            }
-            !may_resume
-        });
-        let any = waiting.len() < count;
-        // Those that paused again go behind those that got nothing, or one stream would keep a ring to itself.
-        waiting.append(&mut self.paused);
-        self.paused_before = std::mem::replace(&mut self.paused, waiting);
-        any
-    }
-
-    pub(in crate::shard) fn may_resume(&self, id: ConnId) -> bool {
-        let (connections, port) = (&self.dispatcher.connections, &self.dispatcher.port);
-        let conn = &connections.table[id.index()];
-        if conn.input.awaits_relay && conn.takes_input() && !port.has_passed(conn.barrier) {
-            return false;
-        }
-        match conn.input.pause.filter(|_| conn.takes_input()) {
-            None | Some(Pause::Turn) => true,
-            Some(Pause::Login | Pause::Handshake) => false,
-            Some(Pause::Room) => port.has_room(conn.barrier),
-            Some(Pause::Barrier) => port.has_passed(conn.barrier),
-            Some(Pause::Causes(awaited_end)) => awaited_end <= port.delivered_end(),
-            Some(Pause::Stream(stream)) => {
-                !connections.shared.rings.is_congested(stream) && port.has_room(conn.barrier)
-            }
-            Some(Pause::Stall { subscriber, until }) => {
-                (until <= connections.now || !connections.shared.rings.is_congested(subscriber))
-                    && port.has_room(conn.barrier)
-            }
-        }
-    }
-
-    /// When a stalled publisher must next be looked at.
-    pub(in crate::shard) fn next_stall_check(&self) -> Option<Instant> {
-        let connections = &self.dispatcher.connections;
-        let stalls = self.paused.iter().filter_map(|id| match connections.table[id.index()].input.pause {
-            Some(Pause::Stall { until, .. }) if until > connections.now => Some(until),
-            Some(Pause::Stream(_)) => Some(connections.now + STALL_POLL),
-            _ => None,
-        });
-        stalls.min().map(|until| until.min(connections.now + STALL_POLL))
-    }
-
-    fn resume(&mut self, id: ConnId) {
-        let wanted_input = self.wants_input(id);
-        let connections = &mut self.dispatcher.connections;
-        let conn = &mut connections.table[id.index()];
-        conn.keepalive.was_active = true;
-        if std::mem::take(&mut conn.input.awaits_relay) {
+    /// Ends the pause, and returns what it was. `numbered_end` is that of the shard's batches.
+    pub(super) fn resume(&mut self, now: Instant, numbered_end: BatchSeq) -> Option<Pause> {
+        if std::mem::take(&mut self.awaits_relay) {
             // The response may have been passed on to this very shard.
-            conn.input.order.restart(self.dispatcher.port.numbered_end());
+            self.order.restart(numbered_end);
         }
-        match conn.input.pause.take() {
-            Some(Pause::Barrier) => connections.pong(id),
-            Some(Pause::Stall { until, .. }) => {
-                conn.input.stall_left = until.saturating_duration_since(connections.now)
+        if let Some(Pause::Stall { until, .. }) = self.pause {
+            self.stall_left = until.saturating_duration_since(now);
+        }
+        self.pause.take()
+    }
+
+    #[inline]
+    pub fn barrier(&self) -> Barrier {
+        self.barrier
+    }
+
+    #[inline]
+    pub fn set_barrier(&mut self, barrier: Barrier) {
+        self.barrier = barrier;
+    }
+
+    pub(super) fn awaits_relay(&self) -> bool {
+        self.awaits_relay
+    }
+
+    pub fn await_relay(&mut self) {
+        self.awaits_relay = true;
+    }
+}
+
+/// Reading and parsing.
+impl Input {
+    /// Call for each read, with the end of the batches that have been numbered for the shard.
+    #[inline]
+    pub(super) fn note_read(&mut self, numbered_end: BatchSeq) {
+        self.order.note_read(numbered_end);
+    }
+
+    /// Returns how many of the next `len` bytes may be parsed now. If they must all wait for batches, the input pauses.
+    #[inline]
+    pub(super) fn begin_parsing(&mut self, len: usize, delivered_end: BatchSeq) -> Option<usize> {
+        let len = match self.order.admit(len, delivered_end) {
+            Ok(len) => len,
+            Err(awaited_end) => {
+                self.pause = Some(Pause::Causes(awaited_end));
+                return None;
             }
-            _ => {}
+        };
+        if self.read_bytes_left == 0 {
+            self.read_bytes_left = len.min(READ_BYTES_MAX);
+            self.stall_left = STALL_PER_READ_MAX;
         }
-        let conn = &mut connections.table[id.index()];
-        let (mut held, mut taken) = (std::mem::take(&mut conn.input.held), std::mem::take(&mut conn.input.held_taken));
-        if conn.link.is_some() && held.is_empty() && conn.takes_input() {
-            held = connections.buffers.take_vec();
-            connections.unwrap(id, &[], &mut held);
+        Some(len)
+    }
+
+    #[inline]
+    pub(super) fn note_parsed(&mut self, len: usize) {
+        self.order.note_parsed(len);
+        self.read_bytes_left = self.read_bytes_left.saturating_sub(len);
+    }
+
+    /// How many held bytes one turn may parse: the rest of the current read, or else a new one.
+    pub(super) fn read_len(&self) -> usize {
+        if self.read_bytes_left == 0 { READ_BYTES_MAX } else { self.read_bytes_left }
+    }
+
+    /// Keeps bytes of the latest read behind those that are held already.
+    pub(super) fn hold(&mut self, bytes: &[u8], buffers: &mut Buffers, probe: &mut Probe) {
+        let HeldBytes { bytes: held, parsed_len } = &mut self.held;
+        if held.capacity() == 0 {
+            *held = buffers.take_vec();
         }
-        let conn = &mut connections.table[id.index()];
-        if conn.takes_input() && taken < held.len() {
-            let read_len = if conn.input.read_bytes_left == 0 { READ_BYTES_MAX } else { conn.input.read_bytes_left };
-            connections.probe.note_resumed(&held[taken..], conn.input.decoder.partial_len());
-            taken += self.feed(id, &held[taken..held.len().min(taken + read_len)]);
-        }
-        let connections = &mut self.dispatcher.connections;
-        let conn = &mut connections.table[id.index()];
-        let has_more = conn.takes_input() && taken < held.len();
-        if has_more {
-            (conn.input.held, conn.input.held_taken) = (held, taken);
+        held.drain(..std::mem::take(parsed_len));
+        probe.note_held(&mut self.held_reads, held.len(), bytes.len());
+        held.extend_from_slice(bytes);
+    }
+
+    /// Lends the held bytes for parsing. They must come back through `keep_held` or `release_held`.
+    pub(super) fn take_held(&mut self) -> HeldBytes {
+        std::mem::take(&mut self.held)
+    }
+
+    pub(super) fn keep_held(&mut self, held: HeldBytes) {
+        self.held = held;
+    }
+
+    pub(super) fn release_held(&mut self, held: HeldBytes, buffers: &mut Buffers, probe: &mut Probe) {
+        probe.note_released(&mut self.held_reads);
+        buffers.give_vec(held.bytes);
+    }
+
+    pub fn held_reads(&self) -> Option<&HeldReads> {
+        self.held_reads.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn has_withheld(&self) -> bool {
+        self.withheld_len > 0
+    }
+
+    pub(super) fn set_withheld_len(&mut self, len: usize) {
+        self.withheld_len = len;
+    }
+
+    /// Whether the driver should go on reading. `is_parsed` is false once the input is only discarded.
+    #[inline]
+    pub(super) fn wants_more(&self, is_parsed: bool) -> bool {
+        let has_room = if is_parsed {
+            self.held.bytes.len() - self.held.parsed_len + self.withheld_len < HELD_BYTES_ENOUGH
         } else {
-            connections.probe.note_released(&mut conn.input.held_reads);
-            connections.buffers.give_vec(held);
-        }
-        self.pause_or_end(id, has_more);
-        if !wanted_input && self.wants_input(id) {
-            self.dispatcher.connections.actions.push_back((id, Action::ResumeInput));
-        }
+            self.discarded_bytes < DISCARDED_BYTES_ENOUGH
+        };
+        has_room && !self.has_ended
+    }
+}
+
+/// Ending.
+impl Input {
+    pub(super) fn note_end(&mut self) {
+        self.has_ended = true;
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    /// Returns whether the reason is a new one.
+    pub(super) fn note_transport_end(&mut self, reason: CloseReason) -> bool {
+        self.transport_end.replace(reason) != Some(reason)
+    }
+
+    /// Why the connection must close once all that it holds has been parsed.
+    #[inline]
+    pub(super) fn close_reason(&self) -> Option<CloseReason> {
+        self.transport_end.or(self.has_ended.then_some(CloseReason::ClientClosed))
+    }
+
+    pub(super) fn note_discarded(&mut self, len: usize) {
+        self.discarded_bytes += len;
+    }
+
+    pub(super) fn forget_discarded(&mut self) {
+        self.discarded_bytes = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::{ConnId, ShardId};
+
+    #[test]
+    fn held_bytes_keep_their_order_and_stop_the_driver_at_their_limit() {
+        let (mut input, mut buffers, mut probe) = (Input::default(), Buffers::default(), Probe::new(Instant::now()));
+        input.hold(b"one two", &mut buffers, &mut probe);
+        let mut held = input.take_held();
+        held.advance(4);
+        input.keep_held(held);
+        input.hold(b" three", &mut buffers, &mut probe);
+        assert_eq!(input.held.unparsed(), b"two three");
+        assert!(input.wants_more(true));
+        input.set_withheld_len(HELD_BYTES_ENOUGH - b"two three".len());
+        assert!(!input.wants_more(true));
+    }
+
+    #[test]
+    fn subscribers_share_one_stall_for_each_read_and_a_stream_has_no_such_limit() {
+        let (mut input, start, no_batches) = (Input::default(), Instant::now(), BatchSeq::default());
+        let [subscriber, stream] = [ConnId(1), ConnId::of_stream(1)].map(|id| ConnAddr::new(ShardId(0), id));
+        assert_eq!(input.begin_parsing(100, no_batches), Some(100));
+        input.set_pause(input.pause_for(subscriber, start).unwrap());
+        input.note_parsed(40);
+
+        let later = start + STALL_PER_READ_MAX;
+        assert_eq!(input.resume(later, no_batches), Some(Pause::Stall { subscriber, until: later }));
+        input.begin_parsing(input.read_len(), no_batches);
+        assert_eq!(input.pause_for(subscriber, later), None);
+        assert_eq!(input.pause_for(stream, later), Some(Pause::Stream(stream)));
+
+        input.note_parsed(60);
+        input.begin_parsing(100, no_batches);
+        assert!(input.pause_for(subscriber, later).is_some());
     }
 }

@@ -5,8 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::Phase;
 use super::connections::Connections;
+use super::keepalive::Liveness;
+use super::socket::{Linger, Phase};
 use crate::base::ids::ConnId;
 use crate::protocol::{PING, ProtocolError};
 use crate::shard::Action;
@@ -24,31 +25,32 @@ impl Connections {
 
     /// Call when a connection's deadline may have moved earlier.
     pub fn reschedule(&mut self, id: ConnId) {
-        let conn = &mut self.table[id.index()];
+        let conn = &self.table[id];
         if let Some(deadline) = conn.deadline()
-            && conn.timer.is_none_or(|at| deadline < at)
+            && conn.socket.timer().is_none_or(|at| deadline < at)
         {
-            if let Some(at) = conn.timer.replace(deadline) {
-                self.timers.remove(&(at, id));
-            }
-            self.timers.insert((deadline, id));
+            self.set_timer(id, Some(deadline));
         }
+    }
+
+    pub(super) fn set_timer(&mut self, id: ConnId, at: Option<Instant>) {
+        if let Some(before) = self.table[id].socket.replace_timer(at) {
+            self.timers.remove(&(before, id));
+        }
+        self.timers.extend(at.map(|at| (at, id)));
     }
 
     /// `jitter` lies in `0.0..1.0`, and keeps clients that connected together from being pinged together.
     pub fn schedule_first_ping(&mut self, id: ConnId, jitter: f32) {
         let delay = self.ping_interval(id).min(FIRST_PING_AFTER).mul_f32(1.0 + jitter / 5.0);
-        self.table[id.index()].keepalive.check_at = self.now + delay;
+        self.table[id].socket.keepalive.schedule_check(self.now + delay);
         self.reschedule(id);
     }
 
     pub fn fire_timers(&mut self) {
         for _ in 0..TIMERS_PER_TURN_MAX {
-            if self.next_timer().is_none_or(|at| at > self.now) {
-                return;
-            }
-            let (_, id) = self.timers.pop_first().expect("one is due");
-            self.table[id.index()].timer = None;
+            let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= self.now) else { return };
+            self.set_timer(id, None);
             self.probe.turn.timers += 1;
             self.fire(id);
             self.reschedule(id);
@@ -56,51 +58,56 @@ impl Connections {
     }
 
     fn fire(&mut self, id: ConnId) {
-        if self.table[id.index()].blocked.is_some_and(|blocked| blocked.retry_at <= self.now) {
+        let now = self.now;
+        let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
+        if is_due(self.table[id].socket.sending.retry_at()) {
             self.flush_soon(id);
         }
-        let conn = &mut self.table[id.index()];
-        match conn.phase {
-            Phase::Open | Phase::Unreachable if conn.opening.is_some() => _ = self.advance_opening(id),
-            Phase::Open | Phase::Unreachable if conn.login_deadline.is_some_and(|at| at <= self.now) => {
-                self.fail(id, ProtocolError::LoginTimeout);
+        let conn = &mut self.table[id];
+        match conn.socket.phase() {
+            Phase::Open | Phase::Unreachable => {
+                if conn.socket.transport.is_opening() {
+                    self.advance_opening(id);
+                } else if is_due(conn.peer.login_deadline()) {
+                    self.fail(id, ProtocolError::LoginTimeout);
+                } else if conn.socket.keepalive.check_at() <= now {
+                    self.check_alive(id);
+                }
             }
-            Phase::Open | Phase::Unreachable if conn.keepalive.check_at <= self.now => self.check_alive(id),
-            Phase::Flushing { deadline } if deadline <= self.now => self.enter(id, Phase::Closed),
-            Phase::Lingering(ref mut linger) if linger.check_at.is_some_and(|at| at <= self.now) => {
-                linger.check_at = None;
+            Phase::Flushing { deadline } if deadline <= now => self.enter(id, Phase::Closed),
+            Phase::Lingering(linger) if is_due(linger.check_at) => {
+                conn.socket.set_phase(Phase::Lingering(Linger { check_at: None, ..linger }));
                 self.actions.push_back((id, Action::CountUnacknowledged));
             }
-            _ => {}
+            Phase::Flushing { .. } | Phase::Lingering(_) | Phase::Closed => {}
         }
     }
 
-    pub fn ping_interval(&self, id: ConnId) -> Duration {
+    pub(super) fn ping_interval(&self, id: ConnId) -> Duration {
         let websocket = self.settings.config.listeners.websocket.as_ref();
-        let own = websocket.filter(|_| self.table[id.index()].listener_kind == ListenerKind::WebSocket);
+        let own = websocket.filter(|_| self.table[id].socket.listener_kind() == ListenerKind::WebSocket);
         own.and_then(|own| own.ping_interval).filter(|own| !own.is_zero()).unwrap_or(self.limits.ping_interval)
     }
 
     fn check_alive(&mut self, id: ConnId) {
         let ping_interval = self.ping_interval(id);
-        let conn = &mut self.table[id.index()];
-        conn.output.shrink();
-        if conn.listener_kind == ListenerKind::Internal {
-            return conn.keepalive.check_at = self.now + NEVER;
+        let conn = &mut self.table[id];
+        conn.socket.output.shrink();
+        if !conn.peer.answers_pings() {
+            return conn.socket.keepalive.schedule_check(self.now + NEVER);
         }
-        let keepalive = &mut conn.keepalive;
-        keepalive.check_at = self.now + ping_interval;
+        conn.socket.keepalive.schedule_check(self.now + ping_interval);
         // A paused connection's PONG may be among the bytes that the broker has chosen not to read.
-        let is_paused = conn.input.pause.is_some();
-        if is_paused || std::mem::take(&mut keepalive.was_active) && keepalive.has_been_pinged {
+        if conn.socket.input.pause().is_some() {
             return;
         }
-        if keepalive.unanswered >= self.limits.ping_max {
-            return self.fail(id, ProtocolError::Stale);
+        match conn.socket.keepalive.check(self.limits.ping_max) {
+            Liveness::Alive => {}
+            Liveness::NeedsPing => {
+                conn.stats.note_ping(self.now);
+                self.write(id, PING);
+            }
+            Liveness::Stale => self.fail(id, ProtocolError::Stale),
         }
-        keepalive.unanswered += 1;
-        keepalive.has_been_pinged = true;
-        conn.note_ping(self.now);
-        self.write(id, PING);
     }
 }

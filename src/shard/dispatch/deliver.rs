@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 
-use super::delivery::Delivery;
 use super::imports::{ImportPath, ServiceRequest};
 use super::walk::{Claim, Visitor};
 use super::{Backpressure, Dispatcher};
@@ -10,6 +9,7 @@ use crate::accounts::Import;
 use crate::base::ids::{ConnAddr, ShardId};
 use crate::protocol::Message;
 use crate::rings::{Envelope, Origin, Recipient};
+use crate::shard::peer::delivery::Delivery;
 use crate::shard::work::MATCH_ENTRY;
 use crate::sublist::{Group, Resolver, Target};
 
@@ -178,8 +178,7 @@ impl Dispatcher {
     /// it subscribes to its own reply subject.
     #[cold]
     pub(super) fn tell_requester(&mut self, resolver: &mut Resolver, request: &Message<'_>, origin: &Origin) {
-        let is_still_here =
-            self.connections.table.get(origin.conn.conn().index()).is_some_and(|conn| conn.client == origin.client);
+        let is_still_here = self.connections.table.find(origin.conn.conn(), origin.client).is_some();
         let listeners = resolver.resolve(origin.account, request.reply()).plain();
         if is_still_here && let Some(listener) = listeners.iter().find(|target| target.conn == origin.conn) {
             self.connections.deliver_no_responders(listener.sub, request);

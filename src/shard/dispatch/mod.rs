@@ -7,7 +7,6 @@
 //! publishes, and what another shard has sent.
 
 mod deliver;
-mod delivery;
 pub mod forecast;
 pub mod import_budget;
 pub mod imports;
@@ -18,13 +17,13 @@ mod service_latency;
 pub mod walk;
 
 pub use self::deliver::Deliver;
-use self::delivery::Delivery;
 use self::import_budget::ImportBudget;
 use self::imports::ImportPath;
 use self::message_trace::Traces;
 use self::responses::Requests;
 use self::walk::{PendingImports, is_unwanted_echo};
 use super::conn::connections::Connections;
+use super::peer::delivery::Delivery;
 use super::streams::Streams;
 use super::work::{BUDGET_MIN, MATCH_ENTRY};
 use crate::base::ids::{ConnAddr, EntryKind};

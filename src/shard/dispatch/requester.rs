@@ -11,6 +11,7 @@ use crate::protocol::REQUEST_INFO_HEADER;
 use crate::protocol::headers::{HeaderBlock, VERSION};
 use crate::rings::Origin;
 use crate::shard::conn::connections::Connections;
+use crate::shard::peer::Login;
 use crate::transport::ListenerKind;
 
 /// nats-server's `ClientInfo`.
@@ -52,24 +53,28 @@ impl<'a> Requester<'a> {
     pub fn of(connections: &'a Connections, origin: &Origin, is_detailed: bool) -> Self {
         let settings = &connections.settings;
         let acc = connections.accounts.name_of(origin.account);
-        let conn = connections.table.get(origin.conn.conn().index()).filter(|conn| conn.client == origin.client);
-        let rtt = conn.map(|conn| conn.tally.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
+        let conn = connections.table.find(origin.conn.conn(), origin.client);
+        let rtt = conn.map(|conn| conn.stats.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
         let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
-        let metadata = conn.metadata.as_deref();
+        let metadata = conn.peer.session().metadata();
         Self {
-            start: Some(connections.shared.time_of(conn.opened_at)),
-            host: Some(conn.peer.ip().to_canonical()),
-            id: Some(conn.client.0),
+            start: Some(connections.shared.time_of(conn.stats.opened_at())),
+            host: Some(conn.socket.address().ip().to_canonical()),
+            id: Some(conn.client().0),
             acc,
             svc: "",
-            user: conn.user.as_ref().map_or("", |user| if user.name.is_empty() { "[REDACTED]" } else { &user.name }),
+            user: conn
+                .peer
+                .login()
+                .and_then(Login::user)
+                .map_or("", |user| if user.name.is_empty() { "[REDACTED]" } else { &user.name }),
             name: metadata.map_or("", |it| &it.name),
             lang: metadata.map_or("", |it| &it.lang),
             ver: metadata.map_or("", |it| &it.version),
             rtt,
             server: &settings.info.server_name,
             kind: "Client",
-            client_type: if conn.listener_kind == ListenerKind::WebSocket { "websocket" } else { "nats" },
+            client_type: if conn.socket.listener_kind() == ListenerKind::WebSocket { "websocket" } else { "nats" },
         }
     }
 

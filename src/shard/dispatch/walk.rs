@@ -175,8 +175,11 @@ impl Dispatcher {
             (message.tail.len() >= SHARED_BYTES_MIN && recipients > 0).then(|| self.payloads.share(message.tail));
         // Another shard can tell that nobody has heard a request only if its recipient there was the only one.
         let wants_status = origin.wants_status && recipients == 1 && message.shape.reply_len != 0;
-        let envelope =
-            &Envelope { shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..*origin }, ..*envelope };
+        let envelope = if shared_tail.is_none() && wants_status == origin.wants_status {
+            envelope
+        } else {
+            &Envelope { shared_tail: shared_tail.as_ref(), origin: Origin { wants_status, ..*origin }, ..*envelope }
+        };
         self.port.begin_message();
         self.connections.work.add(matches.plain().len() * MATCH_ENTRY);
 

@@ -90,7 +90,7 @@ impl Connections {
 
     pub fn remember_closed(&mut self, id: ConnId, reason: CloseReason) {
         let mut bytes = 0;
-        let subs = self.subs.of(&self.table[id.index()].sids).map(|sub| self.sub_facts(sub));
+        let subs = self.subs.of(&self.table[id].peer.session().sids).map(|sub| self.sub_facts(sub));
         let subs = subs.take_while(|sub| {
             bytes += sub.bytes();
             bytes <= CLOSED_SUBS_BYTES_MAX

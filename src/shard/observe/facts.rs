@@ -8,13 +8,14 @@ use crate::metrics::Volume;
 use crate::protocol::{ClientMetadata, CloseReason};
 use crate::shard::conn::Connection;
 use crate::shard::conn::connections::Connections;
+use crate::shard::peer::Login;
 use crate::shard::subscriptions::Subscription;
 use crate::transport::{ListenerKind, TlsFacts};
 
 pub struct ConnFacts {
     pub client: ClientId,
     pub shard: ShardId,
-    pub peer: SocketAddr,
+    pub address: SocketAddr,
     pub listener_kind: ListenerKind,
     pub tls: Option<TlsFacts>,
     /// `$G` for one that has not logged in, as nats-server reports it.
@@ -38,7 +39,7 @@ pub struct ConnFacts {
 
 /// A connection as it was when it closed.
 pub struct ClosedConnection {
-    /// Its place among the departures from all shards.
+    /// Its place among the closed connections of all shards.
     pub number: u64,
     pub conn: ConnFacts,
     pub at: Instant,
@@ -67,34 +68,34 @@ impl SubFacts {
 
 impl Connections {
     pub fn facts(&self, id: ConnId) -> ConnFacts {
-        let conn = &self.table[id.index()];
+        let Connection { socket, peer, stats } = &self.table[id];
         ConnFacts {
-            client: conn.client,
+            client: socket.client(),
             shard: self.id,
-            peer: conn.peer,
-            listener_kind: conn.listener_kind,
-            tls: conn.tls().cloned(),
-            account: conn.account,
-            membership: conn.membership(),
-            user: user_name(conn),
-            proxy: conn.attempt.as_ref().and_then(|attempt| attempt.proxy()).map(Box::from),
-            metadata: conn.metadata.as_deref().cloned().unwrap_or_default(),
-            opened_at: conn.opened_at,
-            active_at: conn.tally.active_at,
-            rtt: conn.tally.rtt(),
-            pending_bytes: conn.unsent_len(),
-            received: conn.received,
-            delivered: conn.delivered,
-            stalls: conn.tally.stalls,
-            subscriptions: conn.sids.len(),
+            address: socket.address(),
+            listener_kind: socket.listener_kind(),
+            tls: socket.transport.tls().cloned(),
+            account: peer.account(),
+            membership: peer.membership(),
+            user: peer.login().map(user_name).unwrap_or_default(),
+            proxy: peer.login().and_then(Login::proxy).map(Box::from),
+            metadata: peer.session().metadata().cloned().unwrap_or_default(),
+            opened_at: stats.opened_at(),
+            active_at: stats.active_at(),
+            rtt: stats.rtt(),
+            pending_bytes: socket.unsent_len(),
+            received: stats.received(),
+            delivered: stats.delivered(),
+            stalls: stats.stalls(),
+            subscriptions: peer.session().sids.len(),
         }
     }
 
     pub fn sub_facts(&self, sub: &Subscription) -> SubFacts {
-        let conn = &self.table[sub.conn.index()];
+        let conn = &self.table[sub.conn];
         SubFacts {
-            client: conn.client,
-            account: conn.account,
+            client: conn.client(),
+            account: conn.peer.account(),
             filter: sub.filter.clone(),
             group: sub.group().unwrap_or_default().into(),
             sid: sub.sid.bytes().into(),
@@ -105,9 +106,8 @@ impl Connections {
 }
 
 /// A token is its user's only name, so it is never shown.
-fn user_name(conn: &Connection) -> Box<str> {
-    let user = conn.user.as_ref().filter(|user| conn.login_deadline.is_none() && !user.name.is_empty());
-    match (user, conn.attempt.as_ref().map(|attempt| &attempt.credentials)) {
+fn user_name(login: &Login) -> Box<str> {
+    match (login.admitted_user().filter(|user| !user.name.is_empty()), login.credentials()) {
         (Some(user), _) => user.name.as_str().into(),
         (None, Some(given)) if !given.nkey.is_empty() => given.shown_nkey().into(),
         (None, Some(given)) if !given.user.is_empty() => given.user.as_str().into(),

@@ -72,17 +72,18 @@ pub fn connections(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<ConnFa
     let (mut next, mut findings) = (0, Findings::default());
     move |shard| {
         let (connections, mut cost) = (&shard.dispatcher.connections, 0);
-        while next < connections.table.capacity() && cost < STEP_COST_MAX {
-            let conn = connections.table.get(next).filter(|conn| conn.tally.is_counted());
-            if let Some(conn) = conn.filter(|conn| scope.covers(conn.membership(), conn.client)) {
-                let text = conn.metadata.as_ref().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
+        while next < connections.table.slot_count() && cost < STEP_COST_MAX {
+            let conn = connections.table.in_slot(next).map(|(_, conn)| conn).filter(|conn| conn.stats.is_counted());
+            if let Some(conn) = conn.filter(|conn| scope.covers(conn.peer.membership(), conn.client())) {
+                let text =
+                    conn.peer.session().metadata().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
                 cost += COPY_COST + text / BYTES_PER_COST;
                 findings.keep(connections.facts(ConnId(next as u32)));
             }
-            findings.count += usize::from(conn.is_some_and(|conn| scope.takes_in(conn.membership())));
+            findings.count += usize::from(conn.is_some_and(|conn| scope.takes_in(conn.peer.membership())));
             (next, cost) = (next + 1, cost + 1);
         }
-        (next >= connections.table.capacity()).then(|| std::mem::take(&mut findings))
+        (next >= connections.table.slot_count()).then(|| std::mem::take(&mut findings))
     }
 }
 
@@ -129,9 +130,9 @@ pub enum Subjects {
 
 impl SubQuery {
     fn covers(&self, connections: &Connections, sub: &Subscription) -> bool {
-        let conn = &connections.table[sub.conn.index()];
-        conn.tally.is_counted()
-            && self.scope.covers(conn.membership(), conn.client)
+        let conn = &connections.table[sub.conn];
+        conn.stats.is_counted()
+            && self.scope.covers(conn.peer.membership(), conn.client())
             && match &self.subjects {
                 Subjects::Any => true,
                 Subjects::Matching(subject) => subject::filter_matches(&sub.filter, subject),
@@ -152,7 +153,7 @@ pub fn subscriptions(query: SubQuery) -> impl FnMut(&Shard) -> Option<Findings<S
     move |shard| {
         let (connections, mut cost) = (&shard.dispatcher.connections, 0);
         if query.is_one_each {
-            is_seen.resize(connections.table.capacity(), false);
+            is_seen.resize(connections.table.slot_count(), false);
         }
         while next < connections.subs.slot_count() && cost < STEP_COST_MAX {
             let occupant = connections.subs.in_slot(next as u32);
@@ -180,11 +181,13 @@ pub fn locate(client: ClientId) -> impl FnMut(&Shard) -> Option<Option<ConnId>> 
     let mut next = 0;
     move |shard| {
         let table = &shard.dispatcher.connections.table;
-        let mut slots = next..table.capacity().min(next + STEP_COST_MAX);
+        let mut slots = next..table.slot_count().min(next + STEP_COST_MAX);
         next = slots.end;
-        match slots.find(|&slot| table.get(slot).is_some_and(|conn| conn.client == client && conn.tally.is_counted())) {
+        match slots.find(|&slot| {
+            table.in_slot(slot).is_some_and(|(_, conn)| conn.client() == client && conn.stats.is_counted())
+        }) {
             Some(slot) => Some(Some(ConnId(slot as u32))),
-            None => (next >= table.capacity()).then_some(None),
+            None => (next >= table.slot_count()).then_some(None),
         }
     }
 }
@@ -208,7 +211,7 @@ mod tests {
         for client in (0..connections).map(ClientId) {
             let new_connection = NewConnection {
                 client,
-                peer: ([127, 0, 0, 1], 1).into(),
+                address: ([127, 0, 0, 1], 1).into(),
                 listener_kind: ListenerKind::Tcp,
                 is_admitted: true,
             };

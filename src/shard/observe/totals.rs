@@ -5,53 +5,90 @@
 use std::time::{Duration, Instant};
 
 use super::events::Event;
+use super::probe::Queue;
 use crate::base::ids::{AccountId, ConnId};
 use crate::metrics::{ShardTotals, Usage, Volume};
 use crate::protocol::CloseReason;
 use crate::shard::Shard;
-use crate::shard::conn::Connection;
 use crate::shard::conn::connections::Connections;
-use crate::transport::ListenerKind;
 
-/// What monitoring needs of one connection, beyond its own state.
-#[derive(Debug, Clone, Copy)]
-pub struct Tally {
-    /// The account among whose connections it is counted, while it is open.
-    counted_in: Option<AccountId>,
-    /// The part of its deliveries that is in the totals.
+/// What monitoring knows about one connection, beyond its state.
+pub struct ConnStats {
+    /// The sampled messages in the connection's output.
+    pub timesheets: Queue,
+    opened_at: Instant,
+    /// When the peer last published, subscribed, unsubscribed or was sent a message.
+    active_at: Instant,
+    received: Volume,
+    delivered: Volume,
+    /// The part of `delivered` that is in the shard's totals.
     folded: Volume,
-    /// When it last published, subscribed, unsubscribed or was sent a message.
-    pub active_at: Instant,
-    pub stalls: u32,
-    /// Since it opened, wrapping.
+    /// The account among whose connections this one is counted, while it is open.
+    counted_in: Option<AccountId>,
+    stalls: u32,
+    /// Counted from `opened_at`. It wraps.
     pinged_at_us: Option<u32>,
     rtt_us: u32,
 }
 
-impl Tally {
+impl ConnStats {
     pub fn new(now: Instant) -> Self {
-        Self { counted_in: None, folded: Volume::default(), active_at: now, stalls: 0, pinged_at_us: None, rtt_us: 0 }
+        Self {
+            timesheets: Queue::default(),
+            opened_at: now,
+            active_at: now,
+            received: Volume::default(),
+            delivered: Volume::default(),
+            folded: Volume::default(),
+            counted_in: None,
+            stalls: 0,
+            pinged_at_us: None,
+            rtt_us: 0,
+        }
     }
 
-    /// Whether it is an open connection of a client.
+    /// Whether the connection is an open one of a client.
     pub fn is_counted(&self) -> bool {
         self.counted_in.is_some()
+    }
+
+    pub fn opened_at(&self) -> Instant {
+        self.opened_at
+    }
+
+    pub fn active_at(&self) -> Instant {
+        self.active_at
+    }
+
+    pub fn received(&self) -> Volume {
+        self.received
+    }
+
+    pub fn delivered(&self) -> Volume {
+        self.delivered
+    }
+
+    pub fn stalls(&self) -> u32 {
+        self.stalls
     }
 
     /// Zero until it is known.
     pub fn rtt(&self) -> Duration {
         Duration::from_micros(self.rtt_us.into())
     }
-}
 
-impl Connection {
+    #[inline(always)]
+    pub fn note_delivered(&mut self, msgs: usize, bytes: usize) {
+        self.delivered.add(msgs, bytes);
+    }
+
     pub fn note_ping(&mut self, now: Instant) {
-        self.tally.pinged_at_us = Some(self.age_us(now));
+        self.pinged_at_us = Some(self.age_us(now));
     }
 
     pub fn note_pong(&mut self, now: Instant) {
-        if let Some(pinged_at_us) = self.tally.pinged_at_us.take() {
-            self.tally.rtt_us = self.age_us(now).wrapping_sub(pinged_at_us).max(1);
+        if let Some(pinged_at_us) = self.pinged_at_us.take() {
+            self.rtt_us = self.age_us(now).wrapping_sub(pinged_at_us).max(1);
         }
     }
 
@@ -63,33 +100,33 @@ impl Connection {
 impl Connections {
     #[inline]
     fn count(&mut self, id: ConnId, change: impl FnOnce(&mut Usage)) {
-        let conn = &self.table[id.index()];
-        if conn.listener_kind != ListenerKind::Internal {
-            change(usage_of(&mut self.totals, conn.account));
+        let conn = &self.table[id];
+        if conn.peer.is_client() {
+            change(usage_of(&mut self.totals, conn.peer.account()));
         }
     }
 
     /// Like nats-server, it counts a connection in `$G` until it has logged in.
     pub fn count_open(&mut self, id: ConnId) {
-        if self.table[id.index()].listener_kind == ListenerKind::Internal {
+        if !self.table[id].peer.is_client() {
             self.events.internal = Some(id);
         } else {
             self.totals.accepted += 1;
             self.probe.turn.new_connections += 1;
-            self.count_in(id, Some(self.table[id.index()].account));
+            self.count_in(id, Some(self.table[id].peer.account()));
         }
     }
 
-    /// Call once the connection has its account, user and introduction.
+    /// Call once the connection has its account, user and metadata.
     pub fn count_login(&mut self, id: ConnId) {
-        let conn = &mut self.table[id.index()];
-        if conn.tally.is_counted() {
-            conn.tally.active_at = self.now;
-            if conn.tally.rtt_us == 0 {
+        let conn = &mut self.table[id];
+        if conn.stats.is_counted() {
+            conn.stats.active_at = self.now;
+            if conn.stats.rtt_us == 0 {
                 // INFO went out and CONNECT came back, which will do until the first PONG.
-                conn.tally.rtt_us = conn.age_us(self.now).max(1);
+                conn.stats.rtt_us = conn.stats.age_us(self.now).max(1);
             }
-            let account = conn.account;
+            let account = conn.peer.account();
             self.count_in(id, Some(account));
             self.announce(|connections| Event::Connected(Box::new(connections.facts(id))));
         }
@@ -97,9 +134,9 @@ impl Connections {
 
     /// Call when a connection stops being open, while it still has its subscriptions.
     pub fn count_close(&mut self, id: ConnId) {
-        let conn = &self.table[id.index()];
-        let close_reason = conn.close_reason.unwrap_or(CloseReason::ClientClosed);
-        if !conn.tally.is_counted() {
+        let conn = &self.table[id];
+        let close_reason = conn.socket.close_reason().unwrap_or(CloseReason::ClientClosed);
+        if !conn.stats.is_counted() {
             self.events.internal.take_if(|internal| *internal == id);
             return;
         }
@@ -116,7 +153,7 @@ impl Connections {
     }
 
     fn count_in(&mut self, id: ConnId, account: Option<AccountId>) {
-        let before = std::mem::replace(&mut self.table[id.index()].tally.counted_in, account);
+        let before = std::mem::replace(&mut self.table[id].stats.counted_in, account);
         for (account, change) in [(account, 1), (before, -1)] {
             let Some(account) = account else { continue };
             let usage = usage_of(&mut self.totals, account);
@@ -130,38 +167,38 @@ impl Connections {
     #[inline]
     pub fn count_received(&mut self, id: ConnId, volume: Volume) {
         if volume.msgs != 0 {
-            let conn = &mut self.table[id.index()];
-            conn.received += volume;
-            conn.tally.active_at = self.now;
+            let conn = &mut self.table[id];
+            conn.stats.received += volume;
+            conn.stats.active_at = self.now;
             self.count(id, |usage| usage.received += volume);
         }
     }
 
     #[inline]
     pub fn count_delivered(&mut self, id: ConnId) {
-        let conn = &mut self.table[id.index()];
-        let fresh = conn.delivered - std::mem::replace(&mut conn.tally.folded, conn.delivered);
+        let conn = &mut self.table[id];
+        let fresh = conn.stats.delivered - std::mem::replace(&mut conn.stats.folded, conn.stats.delivered);
         if fresh.msgs != 0 {
-            conn.tally.active_at = self.now;
+            conn.stats.active_at = self.now;
             self.count(id, |usage| usage.delivered += fresh);
         }
     }
 
     pub fn count_subscribe(&mut self, id: ConnId) {
-        self.table[id.index()].tally.active_at = self.now;
+        self.table[id].stats.active_at = self.now;
         self.probe.turn.subscription_changes += 1;
         self.count(id, |usage| usage.subscribes += 1);
     }
 
     pub fn count_unsubscribe(&mut self, id: ConnId) {
-        self.table[id.index()].tally.active_at = self.now;
+        self.table[id].stats.active_at = self.now;
         self.probe.turn.subscription_changes += 1;
         self.count(id, |usage| usage.unsubscribes += 1);
     }
 
     pub fn count_stall(&mut self, id: ConnId) {
-        let tally = &mut self.table[id.index()].tally;
-        tally.stalls = tally.stalls.saturating_add(1);
+        let stats = &mut self.table[id].stats;
+        stats.stalls = stats.stalls.saturating_add(1);
         self.count(id, |usage| usage.stalls += 1);
     }
 }

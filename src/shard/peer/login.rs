@@ -1,242 +1,225 @@
-//! Takes a connection from its greeting into its account, or turns it away.
-//!
-//! Until it is in, nothing that it sends is carried out but `CONNECT`, and it holds one control line at most. While a
-//! slow check runs on another thread it is paused, and costs its shard nothing.
+//! Who one client is: the credentials that it has shown, and the user and the account that they have got it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use tracing::error;
-
-use crate::auth::{Attempt, Check, Rejection, User, Verdict};
-use crate::base::ids::{AccountId, ClientId, ConnId};
-use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError};
-use crate::shard::conn::connections::Connections;
-use crate::shard::conn::{Connection, Handshake, Pause};
-use crate::shard::{Cost, Job, Shard, ShardTask};
+use crate::accounts::{Account, ConnectionPermit};
+use crate::auth::{Attempt, Logins, OpenReplies, Permissions, User, Verdict};
+use crate::base::ids::AccountId;
+use crate::protocol::Credentials;
+use crate::subject::Walk;
 use crate::transport::ListenerKind;
 
-/// How long credentials that came in time may wait for their check.
-const CHECK_PATIENCE: Duration = Duration::from_secs(30);
-/// The same once the client has closed its side, so that clients that have given up do not keep the others waiting.
-const LEFT_PATIENCE: Duration = Duration::from_secs(1);
-
-impl Connection {
-    /// Its account, if it has logged in or need not.
-    pub fn membership(&self) -> Option<AccountId> {
-        (self.handshake != Handshake::Arrived && self.login_deadline.is_none()).then_some(self.account)
-    }
-
-    pub fn note_input_end(&mut self) {
-        self.input.has_ended = true;
-        self.attempt.iter().for_each(|attempt| attempt.has_left.store(true, Relaxed));
-    }
+/// The default is a client of `$G` that need not log in.
+#[derive(Default)]
+pub struct Login {
+    account: AccountId,
+    /// `None` until the client has logged in, and where no login is needed.
+    user: Option<Arc<User>>,
+    /// Set while the client has yet to log in.
+    deadline: Option<Instant>,
+    /// `None` if the client has shown no credentials.
+    attempt: Option<Box<Attempt>>,
+    /// Counts the client's `CONNECT`s, so that the check of one is not taken for that of the next.
+    serial: u32,
+    permit: Option<ConnectionPermit>,
+    /// As in nats-server, denials apply to the subjects of streams' messages once a wildcard has overlapped one.
+    hides_stored: bool,
+    /// The reply subjects that `allow_responses` has opened to the client.
+    open_replies: Option<Box<OpenReplies>>,
 }
 
-impl Connections {
-    /// Sends the first `INFO`, and starts the time that the client has to log in.
-    pub fn greet(&mut self, id: ConnId) {
-        self.await_login(id);
-        self.write_info(id);
+impl Login {
+    #[inline]
+    pub(super) fn account(&self) -> AccountId {
+        self.account
     }
 
-    pub fn await_login(&mut self, id: ConnId) {
-        let conn = &mut self.table[id.index()];
-        conn.handshake = Handshake::Greeted;
-        conn.login_deadline = self.settings.logins.timeout(conn.listener_kind).map(|timeout| self.now + timeout);
-        self.reschedule(id);
+    /// The user that the client last logged in as.
+    pub fn user(&self) -> Option<&Arc<User>> {
+        self.user.as_ref()
     }
 
-    /// Tells a client what is true of the server, and of its account once it has had its first `PONG`.
-    pub fn write_info(&mut self, id: ConnId) {
-        self.write_composed(id, |connections, line| {
-            let (conn, logins) = (&connections.table[id.index()], &connections.settings.logins);
-            let nonce =
-                (conn.handshake == Handshake::Greeted && logins.need_nonce()).then(|| logins.nonce(conn.client));
-            let is_confirmed = conn.handshake == Handshake::Confirmed;
-            let mut greeting = Greeting {
-                auth_required: logins.need_credentials(conn.listener_kind),
-                nonce: nonce.as_deref(),
-                remote_account: is_confirmed.then(|| connections.accounts.name_of(conn.account)),
-                acc_is_sys: is_confirmed && connections.accounts.system_account() == Some(conn.account),
-                ldm: connections.is_lame_duck,
-                ..Greeting::default()
-            };
-            let mut info = connections.settings.info.clone();
-            info.max_payload = connections.payload_bytes_max(id);
-            connections.describe_listener(conn, &mut info, &mut greeting);
-            info.write_line(conn.client, conn.peer.ip(), &greeting, line);
-        });
+    /// The same, except while the client logs in again, when it is no longer that user.
+    pub fn admitted_user(&self) -> Option<&User> {
+        self.user.as_deref().filter(|_| self.deadline.is_none())
     }
 
     #[inline]
-    pub fn payload_bytes_max(&self, id: ConnId) -> usize {
-        let conn = &self.table[id.index()];
-        if conn.listener_kind == ListenerKind::Internal {
-            return crate::shard::INTERNAL_BYTES_MAX;
-        }
-        let limits = &self.accounts.get(conn.account).limits;
-        limits.max_payload.map_or(self.limits.max_payload, |max| max.min(self.limits.max_payload))
+    pub(super) fn permissions(&self) -> Option<&Permissions> {
+        self.user.as_ref()?.permissions.as_ref()
+    }
+
+    pub fn credentials(&self) -> Option<&Credentials> {
+        self.attempt.as_ref().map(|attempt| &attempt.credentials)
+    }
+
+    /// The key of the trusted proxy that the client came through.
+    pub fn proxy(&self) -> Option<&str> {
+        self.attempt.as_ref()?.proxy()
     }
 
     #[inline]
-    pub fn control_line_bytes_max(&self, id: ConnId) -> usize {
-        let is_internal = self.table[id.index()].listener_kind == ListenerKind::Internal;
-        if is_internal { crate::shard::INTERNAL_BYTES_MAX } else { self.limits.max_control_line }
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 
-    /// Call before a connection's input is parsed. Returns whether it may be.
-    #[inline]
-    pub fn lets_in(&mut self, id: ConnId, input: &[u8]) -> bool {
-        let conn = &self.table[id.index()];
-        assert!(conn.handshake != Handshake::Arrived, "a connection is greeted before its input is parsed");
-        conn.login_deadline.is_none() || self.lets_stranger_in(id, input)
+    pub(super) fn set_deadline(&mut self, deadline: Option<Instant>) {
+        self.deadline = deadline;
     }
 
-    /// A client that does not begin with `CONNECT` is judged as one without credentials.
-    #[cold]
-    fn lets_stranger_in(&mut self, id: ConnId, input: &[u8]) -> bool {
-        let conn = &mut self.table[id.index()];
-        if conn.input.decoder.idle_buffer().is_none() || matches!(input, [] | [b'C' | b'c', ..]) {
-            return true;
-        }
-        match self.settings.logins.judge(&Attempt::default(), conn.listener_kind) {
-            Verdict::Admit(user) => self.admit(id, user),
-            Verdict::Reject(rejection) => self.reject(id, rejection),
-            Verdict::Wait(_) => self.reject(id, Rejection::Credentials),
-        }
-        self.table[id.index()].takes_input()
+    pub(super) fn serial(&self) -> u32 {
+        self.serial
     }
 
-    /// What earlier `CONNECT`s gave, for a later one to change.
-    pub fn take_credentials(&mut self, id: ConnId) -> Credentials {
-        self.table[id.index()].attempt.take().map(|attempt| attempt.credentials).unwrap_or_default()
+    /// Takes what earlier `CONNECT`s gave, for a later one to change.
+    pub(super) fn take_credentials(&mut self) -> Credentials {
+        self.attempt.take().map(|attempt| attempt.credentials).unwrap_or_default()
     }
 
-    /// A connection that may become someone else must have no subscriptions. Unless it is admitted at once, it closes or pauses.
-    pub fn log_in(&mut self, id: ConnId, mut credentials: Credentials) {
-        let conn = &mut self.table[id.index()];
-        conn.add_cookies(&mut credentials);
-        conn.attempt = (credentials != Credentials::default()).then(|| Box::new(Attempt::new(credentials)));
-        (conn.permit, conn.open_replies, conn.login_deadline) = (None, None, Some(self.now + CHECK_PATIENCE));
-        (conn.logins, conn.hides_stored) = (conn.logins.wrapping_add(1), false);
-        if !self.judge(id) {
-            self.table[id.index()].input.pause = Some(Pause::Login);
-            self.reschedule(id);
-        }
-    }
-
-    /// Judges a connection that is logging in, or again after a reload. Returns false if a check must run first.
-    pub fn judge(&mut self, id: ConnId) -> bool {
-        let certificate_user = self.certificate_user(id);
-        let conn = &mut self.table[id.index()];
-        if certificate_user.is_some() || conn.attempt.is_some() {
-            conn.attempt.get_or_insert_default().certificate_user = certificate_user;
-        }
-        let logins = &self.settings.logins;
-        match logins.judge(conn.attempt.as_deref().unwrap_or(&Attempt::default()), conn.listener_kind) {
-            Verdict::Admit(user) if conn.login_deadline.is_none() => self.readmit(id, user),
-            Verdict::Admit(user) => {
-                self.admit(id, user);
-                self.acknowledge(id);
-            }
-            // A library gives up at an error, but reconnects after silence, perhaps with other credentials.
-            Verdict::Reject(_) if conn.login_deadline.is_none() && logins.has_lost(conn.user.as_deref()) => {
-                self.close(id, CloseReason::ClientClosed);
-            }
-            Verdict::Reject(rejection) => self.reject(id, rejection),
-            Verdict::Wait(check) => {
-                self.start_check(id, check);
-                return false;
-            }
-        }
-        true
-    }
-
-    /// The user that the connection's certificate names.
-    fn certificate_user(&self, id: ConnId) -> Option<String> {
-        let conn = &self.table[id.index()];
-        self.settings.logins.certificate_user(conn.tls()?.client.as_ref()?, conn.listener_kind).map(str::to_owned)
-    }
-
-    fn start_check(&mut self, id: ConnId, check: Check) {
-        let conn = &mut self.table[id.index()];
-        let (has_left, wanted_until) =
-            (Arc::clone(&conn.attempt.get_or_insert_default().has_left), self.now + LEFT_PATIENCE);
-        let (login, nonce) = ((conn.client, conn.logins), self.settings.logins.nonce(conn.client));
-        let cost = if matches!(check, Check::Password { .. }) { Cost::Large } else { Cost::Small };
-        let run = move || -> ShardTask {
-            let is_wanted = !has_left.load(Relaxed) || Instant::now() < wanted_until;
-            let mut finding = is_wanted.then(|| check.run(&nonce));
-            Box::new(move |shard, now| {
-                shard.finish_check(now, id, login, finding.take());
-                true
-            })
+    /// Begins to log in with these credentials. The client keeps nothing that an earlier login has earned it.
+    pub(super) fn begin(&mut self, credentials: Credentials, deadline: Instant) {
+        *self = Self {
+            account: self.account,
+            user: self.user.take(),
+            deadline: Some(deadline),
+            attempt: (credentials != Credentials::default()).then(|| Box::new(Attempt::new(credentials))),
+            serial: self.serial.wrapping_add(1),
+            ..Self::default()
         };
-        // A connection that is already in stays until its check has run, so that check must not be dropped.
-        self.jobs.push_back(Job { cost, deadline: conn.login_deadline, run: Box::new(run) });
     }
 
-    fn admit(&mut self, id: ConnId, user: Option<Arc<User>>) {
-        let conn = &mut self.table[id.index()];
-        if conn.listener_kind == ListenerKind::Internal {
-            conn.login_deadline = None;
-            return;
+    /// Judges the credentials, together with the user that the client's certificate names.
+    pub(super) fn judge(&mut self, logins: &Logins, listener: ListenerKind, certificate_user: Option<&str>) -> Verdict {
+        if certificate_user.is_some() || self.attempt.is_some() {
+            self.attempt_mut().certificate_user = certificate_user.map(str::to_owned);
         }
-        let account = user.as_ref().map_or(AccountId::GLOBAL, |user| user.account);
-        if !self.accounts.get(account).exists {
-            return self.reject(id, Rejection::Credentials);
-        }
-        conn.login_deadline = None;
-        (conn.account, conn.user, conn.permit) = (account, user, self.accounts.get(account).take_permit());
-        if conn.permit.is_none() {
-            return self.fail(id, ProtocolError::TooManyAccountConnections);
-        }
-        self.count_login(id);
+        logins.judge(self.attempt.as_deref().unwrap_or(&Attempt::default()), listener)
     }
 
-    fn reject(&mut self, id: ConnId, rejection: Rejection) {
-        let conn = &mut self.table[id.index()];
-        let close_reason = match rejection {
-            Rejection::Credentials => CloseReason::AuthenticationFailure,
-            Rejection::ProxyNotTrusted => CloseReason::ProxyNotTrusted,
-            Rejection::ProxyRequired => CloseReason::ProxyRequired,
-        };
-        match conn.attempt.as_ref().map(|attempt| &attempt.credentials) {
-            Some(given) if !given.nkey.is_empty() => {
-                error!("{conn} - authentication error - Nkey {}", given.shown_nkey())
-            }
-            Some(given) if !given.user.is_empty() => error!("{conn} - authentication error - User {:?}", given.user),
-            Some(given) if !given.token.is_empty() => error!("{conn} - authentication error - Token \"[REDACTED]\""),
-            _ => error!("{conn} - authentication error"),
-        }
-        self.write(id, ProtocolError::Unauthorized.last_words());
-        self.close(id, close_reason);
+    /// Where a check notes what it has found.
+    pub(super) fn attempt_mut(&mut self) -> &mut Attempt {
+        self.attempt.get_or_insert_default()
     }
-}
 
-impl Shard {
-    /// `login` tells the attempt that was checked from a later one in the same slot. No finding means no check.
-    fn finish_check(
-        &mut self,
-        now: Instant,
-        id: ConnId,
-        login: (ClientId, u32),
-        finding: Option<impl FnOnce(&mut Attempt)>,
-    ) {
-        let connections = self.connections_at(now);
-        let Some(conn) = connections.table.get_mut(id.index()) else { return };
-        if (conn.client, conn.logins) != login || !conn.takes_input() {
-            return;
+    /// Tells a check that has yet to run that the client has probably given up.
+    pub(super) fn note_departure(&self) {
+        if let Some(attempt) = &self.attempt {
+            attempt.has_left.store(true, Relaxed);
         }
-        let Some(finding) = finding else { return connections.fail(id, ProtocolError::LoginTimeout) };
-        finding(conn.attempt.get_or_insert_default());
-        if connections.judge(id)
-            && let Some(pause @ Pause::Login) = &mut connections.table[id.index()].input.pause
+    }
+
+    /// Ends the login as this user, whose account is given. Returns false if the account has no room for the client.
+    pub(super) fn admit(&mut self, user: Option<Arc<User>>, account: &Account) -> bool {
+        self.deadline = None;
+        self.account = account_of(user.as_deref());
+        self.user = user;
+        self.permit = account.take_permit();
+        self.permit.is_some()
+    }
+
+    /// Takes a later version of the user, in the same account. Returns whether its permissions differ.
+    pub(super) fn replace_user(&mut self, user: Option<Arc<User>>) -> bool {
+        let permissions = user.as_ref().and_then(|user| user.permissions.as_ref());
+        let has_changed = self.permissions().map(|it| &it.settings) != permissions.map(|it| &it.settings);
+        self.user = user;
+        self.hides_stored &= !has_changed;
+        has_changed
+    }
+
+    /// Gives up the client's place if its account has too many connections, and returns whether it did.
+    pub(super) fn leave_if_excess(&mut self, account: &Account) -> bool {
+        self.permit.as_mut().is_some_and(|permit| account.revoke_if_excess(permit))
+    }
+
+    /// Stops counting the client against its account's `max_connections`.
+    pub fn release_permit(&mut self) {
+        self.permit = None;
+    }
+
+    pub(super) fn hides_stored(&self) -> bool {
+        self.hides_stored
+    }
+
+    pub(super) fn hide_stored(&mut self) {
+        self.hides_stored = true;
+    }
+
+    /// Whether the client may publish to this subject. A response that only `allow_responses` permits is counted.
+    #[inline]
+    pub(super) fn may_publish(&mut self, subject: &[u8], now: Instant, walk: &mut Walk) -> bool {
+        let Some(permissions) = self.user.as_ref().and_then(|user| user.permissions.as_ref()) else { return true };
+        let opened = self.open_replies.as_mut().zip(permissions.responses());
+        permissions.may_publish(subject, walk)
+            || opened.is_some_and(|(replies, allowance)| replies.spend(now, subject, allowance))
+    }
+
+    /// Call when the client is sent a request. With `allow_responses`, it may then publish to the reply subject.
+    pub(super) fn note_request(&mut self, reply: &[u8], now: Instant, walk: &mut Walk) {
+        if let Some(permissions) = self.permissions()
+            && let Some(allowance) = permissions.responses()
+            && !permissions.may_publish(reply, walk)
         {
-            *pause = Pause::Turn;
-            self.paused.push(id);
+            self.open_replies.get_or_insert_default().open(now, reply, allowance);
         }
+    }
+}
+
+/// A client without a user is in `$G`.
+pub fn account_of(user: Option<&User>) -> AccountId {
+    user.map_or(AccountId::GLOBAL, |user| user.account)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accounts::Accounts;
+    use crate::config::read_in_memory;
+    use crate::sublist::Sublist;
+
+    const CONFIG: &str = "accounts { A: {
+        limits: {max_conn: 1}, users: [{user: ann, password: pw, permissions: {allow_responses: true}}]
+    } }";
+
+    struct Broker {
+        accounts: Accounts,
+        logins: Logins,
+        now: Instant,
+    }
+
+    impl Broker {
+        fn new() -> Self {
+            let (config, sublist) = (read_in_memory(CONFIG.as_bytes()).unwrap(), Arc::new(Sublist::new(1)));
+            let logins = Logins::new(&config, &sublist, None);
+            Self { accounts: Accounts::new(&config, sublist), logins, now: Instant::now() }
+        }
+
+        fn log_in(&self, login: &mut Login) -> bool {
+            login.begin(Credentials { user: "ann".into(), password: "pw".into(), ..Credentials::default() }, self.now);
+            assert!(login.admitted_user().is_none());
+            let Verdict::Admit(user) = login.judge(&self.logins, ListenerKind::Tcp, None) else { panic!("refused") };
+            let account = self.accounts.table().get(account_of(user.as_deref()));
+            login.admit(user, account)
+        }
+    }
+
+    #[test]
+    fn a_client_counts_once_against_its_account_however_often_it_logs_in() {
+        let (broker, mut first, mut second) = (Broker::new(), Login::default(), Login::default());
+        assert!(broker.log_in(&mut first) && broker.log_in(&mut first));
+        assert!(!broker.log_in(&mut second));
+        first.release_permit();
+        assert!(broker.log_in(&mut second));
+    }
+
+    #[test]
+    fn a_request_opens_its_reply_subject_for_one_response_and_for_this_login_only() {
+        let (broker, mut login, walk) = (Broker::new(), Login::default(), &mut Walk::default());
+        broker.log_in(&mut login);
+        [b"one", b"two"].into_iter().for_each(|reply| login.note_request(reply, broker.now, walk));
+        assert_eq!([(); 2].map(|()| login.may_publish(b"one", broker.now, walk)), [true, false]);
+        broker.log_in(&mut login);
+        assert!(!login.may_publish(b"two", broker.now, walk));
     }
 }

@@ -5,11 +5,10 @@ use tracing::trace;
 use crate::config::Logging;
 use crate::protocol::{Message, Op, redact_connect};
 use crate::shard::conn::Connection;
-use crate::transport::ListenerKind;
 
 /// The broker's own client is traced only with `trace_verbose`.
 pub fn shows(conn: &Connection, logging: &Logging) -> bool {
-    conn.listener_kind != ListenerKind::Internal || logging.trace_verbose
+    conn.peer.is_client() || logging.trace_verbose
 }
 
 #[cold]

@@ -1,401 +1,136 @@
-//! Carries out the operations in one read from one connection, until they end or the connection has to pause.
+//! The state of the client protocol on one connection: the decoder, the handshake, the options and the subscriptions.
 
-use std::ops::ControlFlow;
+use crate::protocol::{ClientMetadata, ConnectOptions, Credentials, Decoder, ProtocolError};
+use crate::shard::subscriptions::Sids;
 
-use tracing::error;
-
-use super::protocol_trace;
-use crate::accounts::Mapped;
-use crate::auth::Permissions;
-use crate::base::ids::{ConnId, ConnKind};
-use crate::metrics::Volume;
-use crate::protocol::{
-    ClientMetadata, CloseReason, Handler, Message, Op, PONG, ProtocolError, Refusal, Run, ServerInfo,
-};
-use crate::rings::{Barrier, Origin, OriginKind};
-use crate::shard::conn::connections::Connections;
-use crate::shard::conn::{Connection, Handshake, Pause};
-use crate::shard::dispatch::{Backpressure, Dispatcher};
-use crate::shard::work::WorkBudget;
-use crate::subject;
-use crate::sublist::Resolver;
-use crate::transport::ListenerKind;
-
-/// nats-server keeps these for its own traffic, and clients must not be able to forge it.
-pub const RESERVED_SUBJECTS: [&[u8]; 3] = [b"$NRG.", b"$GR.", b"_GR_."];
-const RESERVED_REPLIES: [&[u8]; 4] = [b"$JS.ACK.", b"_R_.", b"$GR.", b"_GR_."];
-const RESERVED_QUEUE: &[u8] = b"_sys_";
-/// Fewer messages than this between two samples are not worth a run.
-const UNSAMPLED_RUN_MIN: u64 = 16;
-
-pub struct Session<'a> {
-    dispatcher: &'a mut Dispatcher,
-    resolver: &'a mut Resolver,
-    id: ConnId,
-    profile: Profile,
-    backpressure: Backpressure,
-    share: WorkBudget,
-    received: Volume,
-    /// The message that brings `received` to this is sampled.
-    sample_at: u64,
+#[derive(Default)]
+pub struct Session {
+    /// The subscriptions, by the ids that the client chose.
+    pub sids: Sids,
+    decoder: Decoder,
+    handshake: Handshake,
+    options: ConnectOptions,
+    /// `None` if the client has said nothing about itself.
+    metadata: Option<Box<ClientMetadata>>,
 }
 
-impl<'a> Session<'a> {
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Handshake {
+    /// The protocol has not begun.
+    #[default]
+    Accepted,
+    /// The client has been sent `INFO`.
+    Greeted,
+    /// It has sent `CONNECT`.
+    Connected,
+    /// It has had the first `PONG` after its `CONNECT`.
+    Confirmed,
+}
+
+impl Session {
+    #[inline(always)]
+    pub fn options(&self) -> &ConnectOptions {
+        &self.options
+    }
+
+    pub fn metadata(&self) -> Option<&ClientMetadata> {
+        self.metadata.as_deref()
+    }
+
     #[inline]
-    pub fn begin(dispatcher: &'a mut Dispatcher, resolver: &'a mut Resolver, id: ConnId) -> Self {
-        let connections = &dispatcher.connections;
-        let profile = Profile::of(connections, id);
-        let backpressure = Backpressure { barrier: connections.table[id.index()].barrier, ..Backpressure::default() };
-        let share = WorkBudget::begin(connections.work.with_walks(resolver.walks()));
-        let sample_at = connections.probe.sampler.countdown;
-        Self { dispatcher, resolver, id, profile, backpressure, share, received: Volume::default(), sample_at }
+    pub(super) fn decoder(&mut self) -> &mut Decoder {
+        &mut self.decoder
+    }
+
+    pub(super) fn partial_len(&self) -> usize {
+        self.decoder.partial_len()
     }
 
     #[inline]
-    pub fn end(mut self) {
-        self.conn().barrier = self.backpressure.barrier;
-        let connections = &mut self.dispatcher.connections;
-        connections.count_received(self.id, self.received);
-        connections.probe.sampler.countdown = self.sample_at.saturating_sub(self.received.msgs).max(1);
-        let work = connections.work.with_walks(self.resolver.walks());
-        connections.probe.note_session(self.profile.origin.client.0, self.received.msgs, self.share.used(work));
+    pub(super) fn is_greeted(&self) -> bool {
+        self.handshake != Handshake::Accepted
     }
 
-    fn conn(&mut self) -> &mut Connection {
-        &mut self.dispatcher.connections.table[self.id.index()]
+    pub(super) fn awaits_connect(&self) -> bool {
+        self.handshake == Handshake::Greeted
     }
 
-    fn acknowledge(&mut self) {
-        self.dispatcher.connections.acknowledge(self.id);
+    pub(super) fn is_confirmed(&self) -> bool {
+        self.handshake == Handshake::Confirmed
     }
 
-    #[inline(always)]
-    fn needs_vetting(&self, subject: &[u8]) -> bool {
-        self.profile.vets_all || self.is_odd(subject)
+    /// Whether the client may be sent another `INFO` now.
+    pub fn takes_info(&self) -> bool {
+        self.is_confirmed() && self.options.takes_info_updates
     }
 
-    #[inline(always)]
-    fn is_odd(&self, subject: &[u8]) -> bool {
-        may_be_reserved(subject) || self.profile.is_pedantic && !subject::is_valid_literal(subject)
+    pub(super) fn note_greeting(&mut self) {
+        self.handshake = Handshake::Greeted;
     }
 
-    /// Whether vetting would do nothing to any message without a reply that is published to this subject.
-    fn would_pass_as_it_is(&mut self, subject: &[u8]) -> bool {
-        if self.profile.is_talkative || self.is_odd(subject) {
-            return false;
-        }
-        let Connections { table, accounts, walk, .. } = &mut self.dispatcher.connections;
-        let conn = &table[self.id.index()];
-        conn.permissions().is_none_or(|permissions| permissions.may_publish(subject, walk))
-            && !accounts.get(conn.account).mappings.cover(subject, walk)
+    pub(super) fn await_transport(&mut self) {
+        self.handshake = Handshake::Accepted;
     }
 
-    /// As in nats-server, a subject is mapped first, and permissions apply to what it becomes.
-    #[inline(never)]
-    fn map_and_publish(&mut self, message: &Message<'_>) {
-        let Dispatcher { connections, rng, .. } = &mut *self.dispatcher;
-        if self.profile.is_pedantic && !subject::is_valid_literal(message.subject) {
-            connections.refuse(self.id, Refusal::InvalidPublishSubject);
-        }
-        let mappings = &connections.accounts.get(self.profile.origin.account).mappings;
-        if mappings.is_empty() {
-            return self.vet_and_publish(message);
-        }
-        let mut subject = connections.buffers.take_vec();
-        match mappings.apply(message.subject, &mut connections.walk, rng, &mut subject) {
-            Mapped::No => self.vet_and_publish(message),
-            Mapped::Renamed => self.vet_and_publish(&Message { subject: &subject, ..*message }),
-            Mapped::Dropped => self.acknowledge(),
-        }
-        self.dispatcher.connections.buffers.give_vec(subject);
-    }
-
-    #[inline(never)]
-    fn vet_and_publish(&mut self, message: &Message<'_>) {
-        if vet(&mut self.dispatcher.connections, self.id, message).is_ok() {
-            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.backpressure);
-        }
-    }
-
-    #[inline(always)]
-    fn publish(&mut self, message: &Message<'_>) -> ControlFlow<()> {
-        self.received.add(1, message.shape.body_len as usize);
-        if self.received.msgs >= self.sample_at {
-            self.route_sampled(message);
-        } else {
-            self.matches(message);
-        }
-        self.after_publish()
-    }
-
-    #[inline(always)]
-    fn matches(&mut self, message: &Message<'_>) {
-        if self.needs_vetting(message.subject) || may_be_reserved(&message.tail[1..]) {
-            self.map_and_publish(message);
-        } else {
-            self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.backpressure);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn route_sampled(&mut self, message: &Message<'_>) {
-        let ordinal = self.conn().received.msgs + self.received.msgs;
-        self.dispatcher.follow_publish(self.id, ordinal, message);
-        self.matches(message);
-        self.dispatcher.stop_following();
-        self.sample_at = self.received.msgs + self.dispatcher.connections.probe.sampler.countdown;
-    }
-
-    /// A sampled message goes alone, and the run is cut before it. That has the rest gathered again, so where the next
-    /// sample is near, the messages up to it go singly.
-    #[cold]
-    #[inline(never)]
-    fn handle_sampled_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
-        let mut taken = 0;
-        for (index, (message, len)) in run.messages().enumerate() {
-            let unsampled = self.sample_at.saturating_sub(self.received.msgs + 1);
-            if unsampled >= UNSAMPLED_RUN_MIN && index == 0 {
-                let lens = &run.frame_lens[..unsampled as usize];
-                return self.handle_run(run.truncated(lens.iter().copied().map(usize::from).sum()));
-            } else if unsampled >= UNSAMPLED_RUN_MIN {
-                break;
-            }
-            taken += len;
-            if self.handle_pub(&message).is_break() {
-                return (taken, ControlFlow::Break(()));
-            }
-        }
-        (taken, ControlFlow::Continue(()))
-    }
-
-    #[inline(always)]
-    fn after_publish(&mut self) -> ControlFlow<()> {
-        if !(self.backpressure.has_filled_ring | self.backpressure.is_flush_due)
-            && self.backpressure.slow_subscriber.is_none()
-            && !self.share.may_be_spent(self.dispatcher.connections.work.with_walks(self.resolver.walks()))
-        {
-            return ControlFlow::Continue(());
-        }
-        self.pause_if_needed()
-    }
-
-    #[inline(never)]
-    fn pause_if_needed(&mut self) -> ControlFlow<()> {
-        if std::mem::take(&mut self.backpressure.is_flush_due) {
-            self.dispatcher.port.flush();
-        }
-        let awaits_relay = std::mem::take(&mut self.backpressure.awaits_relay);
-        let connections = &self.dispatcher.connections;
-        let work = connections.work.with_walks(self.resolver.walks());
-        let (now, has_had_share) = (connections.now, self.share.is_spent(work, connections.flush_due.len()));
-        let (has_filled_ring, slow) =
-            (std::mem::take(&mut self.backpressure.has_filled_ring), self.backpressure.slow_subscriber.take());
-        let conn = self.conn();
-        let input = &mut conn.input;
-        input.awaits_relay |= awaits_relay;
-        input.pause = input.pause.or(match slow {
-            Some(stream) if stream.conn().kind() == ConnKind::Stream => Some(Pause::Stream(stream)),
-            Some(subscriber) if !input.stall_left.is_zero() => {
-                Some(Pause::Stall { subscriber, until: now + input.stall_left })
-            }
-            _ if has_filled_ring => Some(Pause::Room),
-            _ => (has_had_share || awaits_relay).then_some(Pause::Turn),
-        });
-        if input.pause.is_none() && conn.takes_input() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    }
-
-    fn subscribe(&mut self, filter: &[u8], queue: Option<&[u8]>, sid: &[u8]) {
-        let connections = &mut self.dispatcher.connections;
-        let (conn, limits) = (&connections.table[self.id.index()], &connections.limits);
-        let maxima = [limits.max_subscriptions, connections.accounts.get(conn.account).limits.max_subscriptions];
-        let refusal = if queue == Some(RESERVED_QUEUE)
-            || conn.permissions().is_some_and(|it| !it.may_subscribe(filter, queue, &mut connections.walk))
-        {
-            Refusal::Subscription(filter, queue)
-        } else if conn.listener_kind != ListenerKind::Internal
-            && limits.max_subscription_tokens.is_some_and(|max| subject::tokens(filter).count() > max)
-        {
-            Refusal::TooManyTokens(filter)
-        } else if conn.listener_kind != ListenerKind::Internal
-            && maxima.into_iter().flatten().any(|max| conn.sids.len() >= max)
-        {
-            Refusal::TooManySubscriptions
-        } else if !subject::is_valid_filter(filter) {
-            Refusal::InvalidFilter
-        } else {
-            connections.subscribe(self.id, filter, queue, sid);
-            return self.acknowledge();
-        };
-        connections.refuse(self.id, refusal);
-    }
-
-    fn ping(&mut self) {
-        if self.dispatcher.port.has_passed(self.backpressure.barrier) {
-            self.backpressure.barrier = Barrier::default();
-            self.dispatcher.connections.pong(self.id);
-        } else {
-            self.conn().input.pause = Some(Pause::Barrier);
-        }
-    }
-
-    fn connect(&mut self, json: &[u8]) -> Result<(), ProtocolError> {
-        let Dispatcher { connections, rng, .. } = &mut *self.dispatcher;
-        let (has_headers, mut credentials) =
-            (!connections.limits.no_header_support, connections.take_credentials(self.id));
-        let conn = &mut connections.table[self.id.index()];
-        let mut metadata = conn.metadata.take().unwrap_or_default();
-        conn.options = conn.options.updated(json, has_headers, (&mut metadata, &mut credentials))?;
-        conn.metadata = Some(metadata).filter(|it| **it != ClientMetadata::default());
-        let (is_first, listener_kind) = (conn.handshake == Handshake::Greeted, conn.listener_kind);
-        let stays_anonymous = conn.user.is_none() && connections.settings.logins.timeout(listener_kind).is_none();
+    /// Applies a `CONNECT` over what earlier ones gave, the credentials included. Returns whether it is the first.
+    pub(super) fn handle_connect(
+        &mut self,
+        json: &[u8],
+        server_has_headers: bool,
+        credentials: &mut Credentials,
+    ) -> Result<bool, ProtocolError> {
+        let mut metadata = self.metadata.take().unwrap_or_default();
+        self.options = self.options.updated(json, server_has_headers, (&mut metadata, credentials))?;
+        self.metadata = Some(metadata).filter(|metadata| **metadata != ClientMetadata::default());
+        let is_first = self.awaits_connect();
         if is_first {
-            conn.handshake = Handshake::Connected;
-            connections.schedule_first_ping(self.id, rng.f32());
+            self.handshake = Handshake::Connected;
         }
-        if !(is_first && stays_anonymous) {
-            // It may become someone else, so it keeps nothing from before.
-            connections.unsubscribe_all(self.id);
-        }
-        connections.log_in(self.id, credentials);
-        self.profile = Profile::of(connections, self.id);
-        // The rest of this read must be parsed under the account's limit.
-        if connections.payload_bytes_max(self.id) != connections.limits.max_payload {
-            self.conn().input.pause.get_or_insert(Pause::Turn);
-        }
-        Ok(())
+        Ok(is_first)
     }
 
-    fn carry_out(&mut self, op: Op<'_>) -> Result<(), ProtocolError> {
-        match op {
-            Op::HPub(_) if !self.conn().options.headers => return Err(ProtocolError::HeadersNotSupported),
-            Op::HPub(message)
-                if self.dispatcher.may_trace(&message, self.profile.origin.account)
-                    && self.dispatcher.trace(self.resolver, &message, &self.profile.origin, &mut self.backpressure) =>
-            {
-                self.received.add(1, message.shape.body_len as usize)
-            }
-            Op::Pub(message) | Op::HPub(message) => _ = self.publish(&message),
-            Op::Sub { filter, queue, sid } => self.subscribe(filter, queue, sid),
-            Op::Unsub { sid, max } => {
-                self.dispatcher.connections.unsubscribe_after(self.id, sid, max);
-                self.acknowledge();
-            }
-            Op::Ping => self.ping(),
-            Op::Pong => {
-                let now = self.dispatcher.connections.now;
-                self.conn().keepalive.answered();
-                self.conn().note_pong(now);
-            }
-            Op::Connect(json) => self.connect(json)?,
-            Op::Info(json) => ServerInfo::check_from_client(json)?,
-            Op::Ok => {}
-            Op::Err(words) => {
-                error!("{} - Client Error {}", self.conn(), String::from_utf8_lossy(words));
-                self.dispatcher.connections.close(self.id, CloseReason::ParseError);
-            }
+    /// Call when a `PONG` has been sent. Returns whether an `INFO` about the client's account must follow it.
+    pub(super) fn note_pong_sent(&mut self) -> bool {
+        let is_first = self.handshake == Handshake::Connected;
+        if is_first {
+            self.handshake = Handshake::Confirmed;
         }
-        Ok(())
+        is_first && self.takes_info()
     }
 
-    fn trace(&self, op: &Op<'_>) {
-        let connections = &self.dispatcher.connections;
-        if connections.is_tracing {
-            protocol_trace::operation(&connections.table[self.id.index()], op, &connections.settings.config.logging);
-        }
+    /// Completes the handshake of the broker's own client, which sends no `CONNECT`.
+    pub fn confirm_internal(&mut self) {
+        self.handshake = Handshake::Confirmed;
+        self.options = ConnectOptions { verbose: false, pedantic: false, echo: false, headers: true, ..self.options };
     }
 }
 
-impl Handler for Session<'_> {
-    #[inline(never)]
-    fn handle(&mut self, op: Op<'_>) -> ControlFlow<()> {
-        self.trace(&op);
-        if let Err(error) = self.carry_out(op) {
-            self.dispatcher.connections.fail(self.id, error);
-        }
-        self.pause_if_needed()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn connect(session: &mut Session, json: &str) -> bool {
+        session.handle_connect(json.as_bytes(), true, &mut Credentials::default()).unwrap()
     }
 
-    #[inline(always)]
-    fn handle_pub(&mut self, message: &Message<'_>) -> ControlFlow<()> {
-        if self.profile.is_talkative { self.handle(Op::Pub(*message)) } else { self.publish(message) }
+    #[test]
+    fn only_the_first_pong_after_connect_is_followed_by_an_info() {
+        let mut session = Session::default();
+        session.note_greeting();
+        assert!(!session.note_pong_sent());
+        connect(&mut session, r#"{"protocol":1}"#);
+        assert!(!session.takes_info());
+        assert_eq!([session.note_pong_sent(), session.note_pong_sent()], [true, false]);
+        assert!(session.takes_info());
     }
 
-    #[inline(never)]
-    fn handle_run(&mut self, run: Run<'_>) -> (usize, ControlFlow<()>) {
-        if self.received.msgs + run.frame_lens.len() as u64 >= self.sample_at {
-            return self.handle_sampled_run(run);
-        }
-        if (!self.needs_vetting(run.subject()) || self.would_pass_as_it_is(run.subject()))
-            && let Some(taken) =
-                self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.backpressure)
-        {
-            self.received.add(taken.frame_lens.len(), taken.payload_bytes);
-            return (taken.frames.len(), self.after_publish());
-        }
-        self.handle_singly(run)
+    #[test]
+    fn a_later_connect_changes_only_what_it_names() {
+        let mut session = Session::default();
+        session.note_greeting();
+        assert!(connect(&mut session, r#"{"name":"billing","echo":false}"#));
+        assert!(!connect(&mut session, r#"{"verbose":false}"#));
+        assert_eq!(&*session.metadata().unwrap().name, "billing");
+        assert!(!session.options().echo && !session.options().verbose);
     }
-}
-
-impl Connections {
-    pub fn pong(&mut self, id: ConnId) {
-        self.write(id, PONG);
-        let conn = &mut self.table[id.index()];
-        if conn.handshake == Handshake::Connected {
-            conn.handshake = Handshake::Confirmed;
-            if conn.options.takes_info_updates {
-                self.write_info(id);
-            }
-        }
-    }
-}
-
-/// What only `CONNECT` changes in a session.
-struct Profile {
-    origin: Origin,
-    /// Each message needs `+OK` or a trace.
-    is_talkative: bool,
-    /// Each message needs that, a permission or a look at the mappings.
-    vets_all: bool,
-    is_pedantic: bool,
-}
-
-impl Profile {
-    #[inline]
-    fn of(connections: &Connections, id: ConnId) -> Self {
-        let conn @ &Connection { client, account, options, .. } = &connections.table[id.index()];
-        let (echo, wants_status) = (options.echo, options.no_responders);
-        let is_talkative = options.verbose || connections.is_tracing;
-        let vets_all = is_talkative
-            || conn.permissions().is_some_and(Permissions::restricts_publishing)
-            || connections.accounts.get(account).mappings.reach_plain_subjects();
-        let origin =
-            Origin { kind: OriginKind::Client, client, conn: connections.address(id), account, echo, wants_status };
-        Self { origin, is_talkative, vets_all, is_pedantic: options.pedantic }
-    }
-}
-
-/// Tells the client whether its message, which has been mapped, may be published.
-#[inline(always)]
-pub fn vet<'m>(connections: &mut Connections, id: ConnId, message: &Message<'m>) -> Result<(), Refusal<'m>> {
-    let refusal = if is_under(message.subject, &RESERVED_SUBJECTS) || !connections.may_publish(id, message.subject) {
-        Refusal::Publish(message.subject)
-    } else if is_under(message.reply(), &RESERVED_REPLIES) {
-        Refusal::ReservedReply(message.reply())
-    } else {
-        connections.acknowledge(id);
-        return Ok(());
-    };
-    connections.refuse(id, refusal);
-    Err(refusal)
-}
-
-/// A test on two bytes that every reserved prefix passes, and `_INBOX` does not.
-#[inline(always)]
-fn may_be_reserved(subject: &[u8]) -> bool {
-    matches!(subject, [b'$', ..] | [b'_', b'G' | b'R', ..])
-}
-
-pub fn is_under(subject: &[u8], prefixes: &[&[u8]]) -> bool {
-    prefixes.iter().any(|prefix| subject.starts_with(prefix))
 }

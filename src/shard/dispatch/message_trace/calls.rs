@@ -14,7 +14,6 @@ use crate::shard::dispatch::walk::{Claim, Exclusion};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
 use crate::shard::work::MATCH_ENTRY;
 use crate::sublist::{Group, Resolver, Target};
-use crate::transport::ListenerKind;
 
 /// What a call and an answer are charged.
 const CALL_WORK: usize = 64 * MATCH_ENTRY;
@@ -53,7 +52,7 @@ impl Call {
 }
 
 pub fn name_of(conn: &Connection) -> Option<String> {
-    conn.metadata.as_ref().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
+    conn.peer.session().metadata().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
 }
 
 impl Dispatcher {
@@ -88,11 +87,11 @@ impl Dispatcher {
         backpressure: &mut Backpressure,
     ) -> Outcome {
         let Some(sub) = self.connections.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
-        let conn = &self.connections.table[sub.conn.index()];
-        let (cid, name, is_listed) = (conn.client.0, name_of(conn), conn.listener_kind != ListenerKind::Internal);
+        let conn = &self.connections.table[sub.conn];
+        let (cid, name, is_listed) = (conn.client().0, name_of(conn), conn.peer.is_client());
         let (filter, queue) = (text(&sub.filter), sub.group().map(text));
-        let (message, is_open) = ((&envelope.message, envelope.forwarded_to()), conn.takes_output());
-        let obstacle = match Exclusion::of(envelope, conn.client, sub.deny_filter()) {
+        let (message, is_open) = ((&envelope.message, envelope.forwarded_to()), conn.socket.takes_output());
+        let obstacle = match Exclusion::of(envelope, conn.client(), sub.deny_filter()) {
             Some(Exclusion::NoEcho) => Some("of no echo"),
             Some(Exclusion::Denied) => Some("subscription denies this subject"),
             None if is_open && call.is_dry_run => None,

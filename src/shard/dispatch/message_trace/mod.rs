@@ -25,7 +25,7 @@ use crate::accounts::Mapped;
 use crate::base::ids::AccountId;
 use crate::protocol::{Message, Refusal};
 use crate::rings::{Envelope, Origin, OriginKind};
-use crate::shard::peer::session::{self, RESERVED_SUBJECTS};
+use crate::shard::peer::operations::{self, RESERVED_SUBJECTS};
 use crate::subject;
 use crate::sublist::Resolver;
 
@@ -63,7 +63,7 @@ impl Dispatcher {
         let (connections, id) = (&mut self.connections, origin.conn.conn());
         let by_account = connections.accounts.get(origin.account).message_trace.as_ref();
         let Some(request) = TraceRequest::read(message.headers(), by_account, &mut self.rng) else { return false };
-        let (conn, destination) = (&connections.table[id.index()], &request.destination[..]);
+        let (conn, destination) = (&connections.table[id], &request.destination[..]);
         if !is_subject(destination) || destination.len() > connections.limits.max_control_line {
             let start = String::from_utf8_lossy(&destination[..destination.len().min(LOGGED_BYTES_MAX)]);
             error!("{conn} - Cannot trace a message: {start:?} is not a subject to send the report to");
@@ -72,8 +72,9 @@ impl Dispatcher {
             }
             return request.is_dry_run;
         }
-        if session::is_under(destination, &RESERVED_SUBJECTS)
+        if operations::is_under(destination, &RESERVED_SUBJECTS)
             || conn
+                .peer
                 .permissions()
                 .is_some_and(|permissions| !permissions.may_publish(destination, &mut connections.walk))
         {
@@ -91,7 +92,7 @@ impl Dispatcher {
         true
     }
 
-    /// Maps and vets the message as a session does.
+    /// Maps and authorizes the message as for any other publish, and then walks it.
     fn admit(
         &mut self,
         resolver: &mut Resolver,
@@ -101,7 +102,7 @@ impl Dispatcher {
         backpressure: &mut Backpressure,
     ) {
         let (connections, id, mut renamed) = (&mut self.connections, origin.conn.conn(), Vec::new());
-        if connections.table[id.index()].options.pedantic && !subject::is_valid_literal(message.subject) {
+        if connections.table[id].peer.session().options().pedantic && !subject::is_valid_literal(message.subject) {
             connections.refuse(id, Refusal::InvalidPublishSubject);
         }
         let mappings = &connections.accounts.get(origin.account).mappings;
@@ -112,13 +113,15 @@ impl Dispatcher {
             connections.acknowledge(id);
             Some("Not delivered because its mapping drops a share of messages".into())
         } else {
-            session::vet(connections, id, &admitted).err().map(|refusal| refusal.to_string())
+            operations::authorize_publish(connections, id, &admitted).err().map(|refusal| refusal.to_string())
         };
-        let (is_refused, conn) = (error.is_some(), &connections.table[id.index()]);
+        let (is_refused, conn) = (error.is_some(), &connections.table[id]);
         let (name, acc) = (calls::name_of(conn), connections.accounts.get(origin.account).name.clone());
         let subj = text(message.subject);
-        report
-            .add(connections.now, Event::Ingress { kind: report::CLIENT, cid: conn.client.0, name, acc, subj, error });
+        report.add(
+            connections.now,
+            Event::Ingress { kind: report::CLIENT, cid: conn.client().0, name, acc, subj, error },
+        );
         if mapped == Mapped::Renamed {
             report.add(connections.now, Event::Mapping { to: text(&renamed) });
         }

@@ -68,22 +68,22 @@ impl Dispatcher {
 
     /// Call for a message that has just been parsed, at the end of the sampler's countdown.
     pub fn follow_publish(&mut self, id: ConnId, ordinal: u64, message: &Message<'_>) {
-        let (conn, now) = (&self.connections.table[id.index()], self.connections.now);
+        let (conn, now) = (&self.connections.table[id], self.connections.now);
         let probe = &mut self.connections.probe;
         let stopwatch = probe.stopwatch.expect("nothing is sampled without one");
-        let Read { received, taken_at } = (probe.read_times.of(message, conn.input.held_reads.as_deref()))
+        let Read { received, taken_at } = (probe.read_times.of(message, conn.socket.input.held_reads()))
             .unwrap_or(Read { received: None, taken_at: now });
         let (time_of_day, parsed_ns) = probe.read_times.compare_clocks(&stopwatch);
         let age = received.map(|received| time_of_day.saturating_sub(received));
         let weight = probe.sampler.take(parsed_ns);
-        if conn.client == ClientId::INTERNAL {
+        if conn.client() == ClientId::INTERNAL {
             return;
         }
         probe.counters[Counter::Samples] += 1;
         let taken_ns = stopwatch.ns_of(taken_at);
         let start_ns = age.map_or(taken_ns, |age| parsed_ns.saturating_sub(age.as_nanos() as u64));
         let identity =
-            Identity { cid: conn.client.0, ordinal, shard: self.connections.id.0, bytes: message.shape.body_len };
+            Identity { cid: conn.client().0, ordinal, shard: self.connections.id.0, bytes: message.shape.body_len };
         self.follow(&Timesheet::new(identity, weight, start_ns));
         let probe = &mut self.connections.probe;
         if age.is_some() {

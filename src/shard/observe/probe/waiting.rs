@@ -69,15 +69,14 @@ impl Waiting {
 impl Connections {
     /// For a message at the end of this connection's output.
     pub(super) fn await_send(&mut self, id: ConnId, mut sheet: Timesheet, recipients: u32) {
-        let (conn, Probe { recordings: Some(recordings), counters, .. }) =
-            (&mut self.table[id.index()], &mut self.probe)
+        let (conn, Probe { recordings: Some(recordings), counters, .. }) = (&mut self.table[id], &mut self.probe)
         else {
             return;
         };
         sheet.recipients = recipients;
-        sheet.set_receiver(conn.client);
-        let end = conn.output.consumed() + conn.output.len() as u64;
-        if !(conn.takes_output() && recordings.waiting.push(&mut conn.timesheets, sheet, end)) {
+        sheet.set_receiver(conn.client());
+        let end = conn.socket.output.consumed() + conn.socket.output.len() as u64;
+        if !(conn.socket.takes_output() && recordings.waiting.push(&mut conn.stats.timesheets, sheet, end)) {
             counters[Counter::AbandonedSamples] += 1;
         }
     }
@@ -85,17 +84,19 @@ impl Connections {
     /// Call after a send to a connection that has timesheets.
     #[cold]
     pub fn finish_timesheets(&mut self, id: ConnId) {
-        let conn = &mut self.table[id.index()];
+        let conn = &mut self.table[id];
         let Probe { recordings: Some(recordings), stopwatch: Some(stopwatch), sends_began, .. } = &mut self.probe
         else {
             return;
         };
-        // What a link has wrapped has left the output, but not the broker.
-        if conn.link.as_ref().is_some_and(|link| !link.wire().is_empty()) {
+        // What a transport has wrapped has left the output, but not the broker.
+        if conn.socket.transport.wire().is_some_and(|wire| !wire.is_empty()) {
             return;
         }
         let (began_ns, sent_ns) = (stopwatch.ns_of(self.now.max(*sends_began)), stopwatch.now_ns());
-        while let Some(mut sheet) = recordings.waiting.pop_up_to(&mut conn.timesheets, conn.output.consumed()) {
+        while let Some(mut sheet) =
+            recordings.waiting.pop_up_to(&mut conn.stats.timesheets, conn.socket.output.consumed())
+        {
             recordings.lap(&mut sheet, Stage::Output, began_ns);
             recordings.lap(&mut sheet, Stage::Send, sent_ns);
             recordings.finish(&sheet);
@@ -105,7 +106,7 @@ impl Connections {
     /// Call when a connection's output is discarded.
     pub fn abandon_timesheets(&mut self, id: ConnId) {
         let Probe { recordings: Some(recordings), counters, .. } = &mut self.probe else { return };
-        while recordings.waiting.pop_up_to(&mut self.table[id.index()].timesheets, u64::MAX).is_some() {
+        while recordings.waiting.pop_up_to(&mut self.table[id].stats.timesheets, u64::MAX).is_some() {
             counters[Counter::AbandonedSamples] += 1;
         }
     }

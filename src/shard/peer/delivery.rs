@@ -1,17 +1,16 @@
-//! Writes messages and control lines into the output of this shard's connections.
+//! Writes messages and control lines into the output of this shard's clients.
 
 use std::io::Write;
 
 use bytes::Bytes;
 use tracing::{debug, error};
 
-use crate::shard::conn::connections::Connections;
-
+use super::encoder::{self, write_msg};
+use super::protocol_trace;
 use crate::base::ids::{ConnId, SubId};
-use crate::base::short_bytes;
 use crate::protocol::{Message, OK, Refusal, Run};
 use crate::rings::SHARED_BYTES_MIN;
-use crate::shard::peer::protocol_trace;
+use crate::shard::conn::connections::Connections;
 
 /// Behind this much output, a message is unlikely to leave in this turn, so it is copied at once.
 const BACKLOG_BYTES_MAX: usize = 1 << 20;
@@ -36,20 +35,20 @@ impl Connections {
         shared_tail: Option<&Bytes>,
     ) -> Delivery {
         let Some(mut sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
-        if sub.is_screened() {
-            if !self.passes_screen(sub_id, message, forwarded_to) {
+        if sub.is_restricted() {
+            if !self.permit_delivery(sub_id, message, forwarded_to) {
                 return Delivery::Gone;
             }
             sub = self.subs.get_mut(sub_id).expect("it was just there");
         }
         let id = sub.conn;
-        let conn = &mut self.table[id.index()];
-        if !conn.takes_output() {
+        let conn = &mut self.table[id];
+        if !conn.socket.takes_output() {
             return Delivery::Gone;
         }
         self.probe.note_delivery(id);
         sub.delivered += 1;
-        conn.delivered.add(1, message.shape.body_len as usize);
+        conn.stats.note_delivered(1, message.shape.body_len as usize);
         let is_last = sub.delivered == u64::from(sub.delivered_max);
         let (subject, (sid, sid_len)) = (message.subject, sub.sid.spaced());
         let len = "MSG ".len() + subject.len() + sid_len + message.tail.len();
@@ -57,10 +56,10 @@ impl Connections {
         let is_large = message.tail.len() >= SHARED_BYTES_MIN;
         let is_ordinary = !(message.has_headers() | is_large | self.is_tracing) & (sid_len <= sid.len());
         // A connection that has a chunk with room already has a flush due, or a socket that is full.
-        if is_ordinary && let Some(room) = conn.output.try_extend(len) {
+        if is_ordinary && let Some(room) = conn.socket.output.try_extend(len) {
             write_msg(room, subject, (sid, sid_len), message.tail);
             self.work.add(len);
-            if !is_last && conn.output.len() <= self.congested_above_bytes {
+            if !is_last && conn.socket.output.len() <= self.congested_above_bytes {
                 return Delivery::Taken;
             }
         } else {
@@ -73,16 +72,16 @@ impl Connections {
     pub fn deliver_run(&mut self, sub_id: SubId, run: Run<'_>) -> Delivery {
         let Some(sub) = self.subs.get_mut(sub_id) else { return Delivery::Gone };
         let (id, subject, (&sid, sid_len)) = (sub.conn, run.subject(), sub.sid.spaced());
-        let conn = &mut self.table[id.index()];
-        if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.takes_output() {
+        let conn = &mut self.table[id];
+        if sub.delivered_max != 0 || sid_len > sid.len() || self.is_tracing || !conn.socket.takes_output() {
             return run.messages().fold(Delivery::Gone, |_, (message, _)| self.deliver(sub_id, (&message, None), None));
         } else if sub.deny_filter().is_some_and(|deny_filter| !deny_filter.admits(subject, None)) {
             return Delivery::Gone;
         }
         sub.delivered += run.frame_lens.len() as u64;
-        conn.delivered.add(run.frame_lens.len(), run.payload_bytes);
+        conn.stats.note_delivered(run.frame_lens.len(), run.payload_bytes);
         let len = run.frames.len() + run.frame_lens.len() * sid_len;
-        let mut room = conn.output.extend(len, &mut self.buffers);
+        let mut room = conn.socket.output.extend(len, &mut self.buffers);
         for tail in run.tails() {
             room = write_msg(room, subject, (&sid, sid_len), tail);
         }
@@ -93,30 +92,27 @@ impl Connections {
     #[inline(never)]
     fn write_message(&mut self, sub_id: SubId, message: &Message<'_>, mut shared_tail: Option<&Bytes>) {
         let sub = self.subs.get_mut(sub_id).expect("the caller found it");
-        let conn = &mut self.table[sub.conn.index()];
+        let conn = &mut self.table[sub.conn];
         let mut message = *message;
-        if message.has_headers() && !conn.options.headers {
+        if message.has_headers() && !conn.peer.session().options().headers {
             message = Message::compose(message.subject, message.reply(), b"", message.payload(), &mut self.scratch);
             shared_tail = None;
         }
         if self.is_tracing && protocol_trace::shows(conn, &self.settings.config.logging) {
             protocol_trace::delivery(conn, sub.sid.bytes(), &message);
         }
-        let before = conn.output.len();
-        let name: &[u8] = if message.has_headers() { b"HMSG " } else { b"MSG " };
-        for part in [name, message.subject, b" ", sub.sid.bytes()] {
-            conn.output.push(part, &mut self.buffers);
-        }
-        let may_leave_now = conn.blocked.is_none() && before < BACKLOG_BYTES_MAX;
+        let before = conn.socket.output.len();
+        encoder::push_head(&mut conn.socket.output, &message, sub.sid.bytes(), &mut self.buffers);
+        let may_leave_now = !conn.socket.sending.is_blocked() && before < BACKLOG_BYTES_MAX;
         let is_lent = self.lent_input.as_ptr_range().contains(&message.tail.as_ptr());
         match shared_tail {
-            Some(tail) => conn.output.push_shared(tail.clone()),
+            Some(tail) => conn.socket.output.push_shared(tail.clone()),
             None if message.tail.len() >= SHARED_BYTES_MIN && is_lent && may_leave_now => {
-                conn.output.push_lent(self.lent_input.slice_ref(message.tail));
+                conn.socket.output.push_lent(self.lent_input.slice_ref(message.tail));
             }
-            None => conn.output.push(message.tail, &mut self.buffers),
+            None => conn.socket.output.push(message.tail, &mut self.buffers),
         }
-        self.work.add(conn.output.len() - before);
+        self.work.add(conn.socket.output.len() - before);
     }
 
     #[inline(never)]
@@ -125,8 +121,8 @@ impl Connections {
             self.unsubscribe(id, sub_id);
         }
         self.output_grew(id);
-        let conn = &self.table[id.index()];
-        match (conn.takes_output(), conn.is_congested) {
+        let conn = &self.table[id];
+        match (conn.socket.takes_output(), conn.socket.sending.is_congested()) {
             (false, _) => Delivery::Gone,
             (true, true) => Delivery::Congested,
             (true, false) => Delivery::Taken,
@@ -149,12 +145,12 @@ impl Connections {
 
     /// Writes a control line.
     pub fn write(&mut self, id: ConnId, line: &[u8]) {
-        let conn = &mut self.table[id.index()];
-        if conn.takes_output() && !line.is_empty() {
+        let conn = &mut self.table[id];
+        if conn.socket.takes_output() && !line.is_empty() {
             if self.is_tracing && protocol_trace::shows(conn, &self.settings.config.logging) {
                 protocol_trace::control_line(conn, line);
             }
-            conn.output.push(line, &mut self.buffers);
+            conn.socket.output.push(line, &mut self.buffers);
             self.work.add(line.len());
             self.output_grew(id);
         }
@@ -163,7 +159,7 @@ impl Connections {
     /// Tells the client, and the operator too if the client has tried something that it may not do.
     #[cold]
     pub fn refuse(&mut self, id: ConnId, refusal: Refusal<'_>) {
-        let conn = &self.table[id.index()];
+        let conn = &self.table[id];
         match refusal.violation() {
             Some(violation) => error!("{conn} - {violation}"),
             None => debug!("{conn} - {refusal}"),
@@ -172,7 +168,7 @@ impl Connections {
     }
 
     pub fn acknowledge(&mut self, id: ConnId) {
-        if self.table[id.index()].options.verbose {
+        if self.table[id].peer.session().options().verbose {
             self.write(id, OK);
         }
     }
@@ -184,18 +180,4 @@ impl Connections {
         self.write(id, &line);
         self.scratch = line;
     }
-}
-
-/// Writes a `MSG` whose sid fits its word, and returns the room that is left.
-#[inline(always)]
-fn write_msg<'a>(room: &'a mut [u8], subject: &[u8], (sid, sid_len): (&[u8; 8], usize), tail: &[u8]) -> &'a mut [u8] {
-    let (name, room) = room.split_at_mut("MSG ".len());
-    name.copy_from_slice(b"MSG ");
-    let (subject_room, room) = room.split_at_mut(subject.len());
-    short_bytes::copy(subject_room, subject);
-    // The tail is long enough to cover the sid's padding.
-    room[..sid.len()].copy_from_slice(sid);
-    let (tail_room, room) = room[sid_len..].split_at_mut(tail.len());
-    short_bytes::copy(tail_room, tail);
-    room
 }
