@@ -16,7 +16,7 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 const BATCH: usize = 1000;
 const G: AccountId = AccountId::GLOBAL;
 
-/// With one subject the messages form runs; with more they take turns, and each is routed alone.
+/// With one subject the messages form runs; with more they take turns, and each is dispatched alone.
 fn publishes(payload_bytes: usize, subjects: usize) -> Vec<u8> {
     let frame = |n| format!("PUB orders.{:03} {payload_bytes}\r\n{}\r\n", n % subjects, "x".repeat(payload_bytes));
     (0..BATCH).map(frame).collect::<String>().into()

@@ -29,7 +29,7 @@ pub struct TurnWork {
 /// The parts of a turn, which add up to its length.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 pub struct Phases {
-    /// Reading sockets, and parsing and routing what they had.
+    /// Reading sockets, and parsing and dispatching what they had.
     pub receive: u64,
     /// Rings, paused connections, timers, tasks, streams and encryption.
     pub advance: u64,

@@ -63,7 +63,7 @@ impl Default for ConnectOptions {
 }
 
 impl ConnectOptions {
-    /// Applies a `CONNECT` over these options, the introduction and the credentials. As in nats-server, names ignore
+    /// Applies a `CONNECT` over these options, the metadata and the credentials. As in nats-server, names ignore
     /// case and `null` changes nothing.
     pub fn updated(
         mut self,

@@ -1,4 +1,4 @@
-//! Consecutive messages to one subject, which can be routed once and carried as one piece.
+//! Consecutive messages to one subject, which can be dispatched once and carried as one piece.
 //!
 //! Clients buffer what they publish, so a busy publisher's read is mostly such runs. A run's messages may differ in
 //! size. None has a reply or headers, and each is spelled in the usual way.

@@ -151,7 +151,7 @@ impl Port {
         outbound.open = Some(batch);
     }
 
-    /// Whether a `flush` is due as soon as the message at hand has been routed.
+    /// Whether a `flush` is due as soon as the message at hand has been dispatched.
     #[inline]
     pub fn has_full_batch(&self, to: ShardId) -> bool {
         self.outbounds[to.index()]
@@ -392,7 +392,7 @@ mod tests {
     }
 
     #[test]
-    fn a_payload_crosses_once_for_all_its_recipients() {
+    fn a_payload_is_copied_once_for_all_its_recipients() {
         let [mut sender, mut receiver, _] = ports();
         send(&mut sender, 1, 7, 50);
         sender.flush();

@@ -1,4 +1,4 @@
-//! Work that crosses between a shard and the other threads of its process, without the shard ever waiting.
+//! Work that passes between a shard and the other threads of its process, without the shard ever waiting.
 
 use std::time::Instant;
 

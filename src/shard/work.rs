@@ -4,7 +4,7 @@
 
 /// What one read, or the rings together, may cause in a turn.
 pub const BUDGET_MIN: usize = 1 << 20;
-/// A wide fan-out gets a larger share, or each of its sends would carry a single message.
+/// A wide fan-out gets a larger budget, or each of its sends would carry a single message.
 const BUDGET_PER_SUBSCRIBER: usize = 56 << 10;
 const BUDGET_MAX: usize = 8 << 20;
 
@@ -12,7 +12,7 @@ const BUDGET_MAX: usize = 8 << 20;
 pub const TRIE_WRITE: usize = 2 << 10;
 /// Matching a subject that no cache had. In a large trie that takes as long as several cache misses.
 pub const TRIE_WALK: usize = 1 << 10;
-/// Looking at one subscriber on a route, or copying it into one.
+/// Looking at one subscriber that matches, or copying it into a cached result.
 pub const MATCH_ENTRY: usize = 16;
 
 /// All the work that a shard has done. It wraps.
@@ -32,7 +32,7 @@ impl Work {
     }
 }
 
-/// The allowance that begins at some moment.
+/// How much work one read, or the rings together, may still cause in this turn.
 pub struct WorkBudget {
     began: Work,
     size: usize,

@@ -39,7 +39,7 @@ fn a_reader_with_many_matching_subscriptions_is_not_flooded_from_a_ring() {
 }
 
 #[test]
-fn messages_that_reach_nobody_on_a_long_route_still_use_up_their_share_of_the_turn() {
+fn messages_that_match_many_and_reach_nobody_still_use_up_their_budget_for_the_turn() {
     let mut world = World::new(0, 1, Limits::default());
     let [loner, other] = [",\"echo\":false", ""].map(|options| world.connect(options));
     subscribe_many(&mut world, loner, 2000, |sid| format!("SUB a {sid}\r\n"));
@@ -72,7 +72,7 @@ fn subjects_that_no_cache_has_use_up_their_share_of_the_turn() {
 }
 
 #[test]
-fn members_that_each_take_one_message_do_not_rebuild_their_route_for_each() {
+fn members_that_each_take_one_message_do_not_rebuild_their_matches_for_each() {
     let mut world = World::new(0, 1, Limits::default());
     let [publisher, worker] = [world.connect(""), world.connect("")];
     subscribe_many(&mut world, worker, 2000, |sid| format!("SUB a pool {sid}\r\nUNSUB {sid} 1\r\n"));

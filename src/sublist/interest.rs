@@ -23,7 +23,7 @@ struct Queued {
     names_weight: usize,
 }
 
-/// Caches limit routes by their subscribers, so a long queue name counts as the subscribers that would be as large.
+/// Caches limit results by their subscribers, so a long queue name counts as the subscribers that would be as large.
 pub fn name_weight(name: &[u8]) -> usize {
     name.len() / 64
 }

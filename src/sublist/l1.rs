@@ -27,9 +27,9 @@ pub struct Entry {
     subject: SmallVec<[u8; 40]>,
     account: AccountId,
     pub stripe: Stripe,
-    /// When the route was read. `None` until it has been.
+    /// When the result was read. `None` until it has been.
     pub generation: Option<Generation>,
-    /// Set if the route is a large one that is kept elsewhere.
+    /// Set if the result is a large one that is kept elsewhere.
     pub large: Option<Handle>,
     pub matches: Matches,
 }

@@ -1,7 +1,7 @@
-//! Routes that are costly to build, shared between shards and between subjects. Nobody ever waits for one.
+//! Match results that are costly to build, shared between shards and between subjects. Nobody ever waits for one.
 //!
-//! A route is known by the filters that it was built from and their versions, not by a subject. So a million subjects
-//! under one wildcard share one route, and it outlives changes to filters that it does not include.
+//! A result is known by the filters that it was built from and their versions, not by a subject. So a million subjects
+//! under one wildcard share one result, and it outlives changes to filters that it does not include.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -11,13 +11,13 @@ use super::matches::Matches;
 
 const SHARED_SLOTS: usize = 4096;
 const HELD_SLOTS: usize = 1024;
-/// Subscribers in all the routes of one table. A table that would exceed it starts again from empty.
+/// Subscribers in all the results of one table. A table that would exceed it starts again from empty.
 const SUBSCRIBERS_MAX: usize = 1 << 21;
 
 /// Which filters matched, and in what state.
 #[derive(Default)]
 pub struct Signature {
-    /// Depends on the filters alone, so that a route's next version takes its slot.
+    /// Depends on the filters alone, so that a result's next version takes its slot.
     place: u64,
     /// Depends on their versions.
     digest: u64,
@@ -36,7 +36,7 @@ impl Signature {
         self.versions.push(interest.version);
     }
 
-    /// The two tables use different bits, so that routes which collide in one seldom collide in the other.
+    /// The two tables use different bits, so that results which collide in one seldom collide in the other.
     fn shared_slot(&self) -> usize {
         (self.place >> 40) as usize % SHARED_SLOTS
     }
@@ -85,7 +85,7 @@ fn weight(large: &Option<Arc<LargeMatches>>) -> usize {
     large.as_ref().map_or(0, |large| large.matches.weight())
 }
 
-/// Names a held route for as long as it is held.
+/// Names a held result for as long as it is held.
 #[derive(Clone, Copy)]
 pub struct Handle {
     slot: u16,
@@ -96,12 +96,12 @@ pub struct Handle {
 struct HeldSlot {
     large: Option<Arc<LargeMatches>>,
     serial: u32,
-    /// The digest of the last route that was built for this slot and not kept.
+    /// The digest of the last result that was built for this slot and not kept.
     built_once: u64,
 }
 
 /// One shard's references into L2. Using one touches no lock and no reference count, and because L1 entries only
-/// point here, they cannot keep outdated routes alive.
+/// point here, they cannot keep outdated results alive.
 pub struct HeldMatches {
     slots: Box<[HeldSlot]>,
     subscribers: usize,
@@ -118,7 +118,7 @@ impl HeldMatches {
         slot.large.as_ref().filter(|_| slot.serial == handle.serial).map(|large| &large.matches)
     }
 
-    /// The route with this signature, if this shard or the shared table has it.
+    /// The result with this signature, if this shard or the shared table has it.
     pub fn find(&mut self, signature: &Signature, shared: &SharedMatches) -> Option<Handle> {
         let index = signature.held_slot();
         let slot = &self.slots[index];
@@ -128,7 +128,7 @@ impl HeldMatches {
         shared.get(signature).map(|large| self.hold(index, large))
     }
 
-    /// Keeps a copy of a route that has now been built twice running. Copying each one would allocate per message
+    /// Keeps a copy of a result that has now been built twice running. Copying each one would allocate per message
     /// whenever subscribers change as fast as messages come.
     pub fn offer(&mut self, signature: &Signature, matches: &Matches, shared: &SharedMatches) -> Option<Handle> {
         let index = signature.held_slot();

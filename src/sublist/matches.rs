@@ -37,7 +37,7 @@ pub struct Member {
     pub deny_filter: Option<Arc<DenyFilter>>,
 }
 
-/// How many more messages may be routed to a queue member, from all shards together. The default has no limit.
+/// How many more messages may be sent to a queue member, from all shards together. The default has no limit.
 ///
 /// The member's own shard enforces its count; this only keeps other shards from sending what it would turn away.
 #[derive(Debug, Clone, Default)]
@@ -77,7 +77,7 @@ impl<'a> Group<'a> {
     }
 }
 
-/// Refilling a route reuses its memory.
+/// The result of matching one subject. Refilling it reuses its memory.
 #[derive(Clone, Default)]
 pub struct Matches {
     /// Sorted by connection, so subscriptions come first.

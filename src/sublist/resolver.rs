@@ -1,4 +1,4 @@
-//! One shard's way from a subject to its route: L1, then the trie, with L2 for large results.
+//! One shard's way from a subject to its matches: L1, then the trie, with L2 for large results.
 
 use std::sync::Arc;
 
@@ -9,10 +9,10 @@ use super::tries::Sublist;
 use crate::base::ids::{AccountId, ShardId};
 use crate::subject::Walk;
 
-/// Subscribers in a route that an L1 entry holds itself. Larger routes go through L2.
+/// Subscribers in a result that an L1 entry holds itself. Larger results go through L2.
 const SMALL_MATCHES_MAX: usize = 32;
 
-/// How routes were found.
+/// How results were found.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct ResolverStats {
     pub lookups: u64,
@@ -20,7 +20,7 @@ pub struct ResolverStats {
     pub walks: u64,
     /// The walks for an entry of L1 whose generation was old.
     pub invalidations: u64,
-    /// Large routes that L2 had, and those that it did not.
+    /// Large results that L2 had, and those that it did not.
     pub l2_hits: u64,
     pub large_builds: u64,
 }
@@ -28,7 +28,7 @@ pub struct ResolverStats {
 pub struct Resolver {
     l1: L1,
     walker: Walker,
-    /// The route of a subject that has no entry.
+    /// The result of a subject that has no entry.
     uncached: Matches,
 }
 
@@ -38,7 +38,7 @@ struct Walker {
     walk: Walk,
     held: HeldMatches,
     signature: Signature,
-    /// A large route that is not held.
+    /// A large result that is not held.
     large: Matches,
     entries_built: usize,
     stats: ResolverStats,
@@ -110,7 +110,7 @@ impl Resolver {
         self.walker.matches(found, &entry.matches)
     }
 
-    /// How many subscribers have been copied into large routes since the last call: work that the caller may ration.
+    /// How many subscribers have been copied into large results since the last call: work that the caller may ration.
     #[inline]
     pub fn take_entries_built(&mut self) -> usize {
         std::mem::take(&mut self.walker.entries_built)
@@ -297,7 +297,7 @@ mod tests {
     }
 
     #[test]
-    fn a_large_route_serves_other_subjects_and_other_shards() {
+    fn a_large_result_serves_other_subjects_and_other_shards() {
         let (sublist, mut resolvers) = setup();
         (0..1000).for_each(|slot| _ = sublist.join_group(G, b"jobs.*", b"q", target(slot), ClientId(1)));
         for resolver in &mut resolvers {

@@ -1,4 +1,4 @@
-//! How large the caches are. Routes are the same at every size.
+//! How large the caches are. Results are the same at every size.
 
 use std::ops::RangeInclusive;
 

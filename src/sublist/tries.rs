@@ -90,7 +90,7 @@ impl Sublist {
         });
     }
 
-    /// Whether a message to `subject` would reach anybody. It builds no route.
+    /// Whether a message to `subject` would reach anybody. It collects no matches.
     pub fn has_listener(&self, shard: ShardId, account: AccountId, subject: &[u8], walk: &mut Walk) -> bool {
         let mut any = false;
         self.tries.read(shard, |tries| {

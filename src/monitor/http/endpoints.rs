@@ -54,16 +54,18 @@ const ENDPOINTS: &[(&str, &str, Handler)] = &[
 
 /// Whether the answer needs no shard, and must not wait behind those that do.
 pub fn is_urgent(observer: &Observer, request: &Request) -> bool {
-    route(observer, request).is_none_or(|(path, _)| path == HEALTH)
+    find_endpoint(observer, request).is_none_or(|(path, _)| path == HEALTH)
 }
 
 pub fn answer(observer: &Observer, request: &Request) -> Response {
-    let Some((path, handler)) = route(observer, request) else { return Response::text(404, "404 page not found\n") };
+    let Some((path, handler)) = find_endpoint(observer, request) else {
+        return Response::text(404, "404 page not found\n");
+    };
     observer.count_http_request(if path == "/subscriptionsz" { "/subsz" } else { path });
     handler(observer, request).unwrap_or_else(|complaint| Response::text(400, complaint))
 }
 
-fn route(observer: &Observer, request: &Request) -> Option<(&'static str, Handler)> {
+fn find_endpoint(observer: &Observer, request: &Request) -> Option<(&'static str, Handler)> {
     let wanted = request.path.strip_prefix(&observer.settings().config.listeners.monitoring.base_path)?;
     let wanted = if wanted.is_empty() { "/" } else { wanted };
     ENDPOINTS.iter().find(|(path, ..)| *path == wanted).map(|&(path, _, handler)| (path, handler))

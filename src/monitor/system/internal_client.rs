@@ -37,7 +37,7 @@ pub struct Request {
 pub struct Origin {
     pub user: String,
     pub acc: String,
-    /// The account that passed the request on, if it crossed more than one import.
+    /// The account that passed the request on, if it went through more than one import.
     pub svc: String,
 }
 

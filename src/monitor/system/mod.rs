@@ -1,6 +1,6 @@
 //! The system account: events about the broker and its clients, and answers to requests under `$SYS.REQ`.
 //!
-//! The broker takes part as one more client, so routes, imports and flow control apply to it as to any other. One
+//! The broker takes part as one more client, so subscriptions, imports and flow control apply to it as to any other. One
 //! thread reads that connection and waits for nothing else. A second publishes events and answers the system account.
 //! A third answers requests that other accounts imported, so that they cannot crowd out an operator's.
 

@@ -14,7 +14,7 @@ use crate::shard::conn::connections::Connections;
 
 /// What is kept of a closed connection's subscriptions: about forty ordinary ones.
 const CLOSED_SUBS_BYTES_MAX: usize = 4 << 10;
-/// Forgotten departures that one new departure frees.
+/// How many forgotten connections are freed each time that another closes.
 const EVICTIONS_MAX: usize = 4;
 
 pub enum Event {
@@ -52,7 +52,7 @@ impl EventSink {
     }
 }
 
-/// One shard's part.
+/// One shard's events, and the connections that have lately closed on it.
 #[derive(Default)]
 pub struct Events {
     /// Oldest first, and about `max_closed_clients` at most. That limit is for all shards together, so the oldest here
@@ -78,7 +78,7 @@ impl Connections {
         }
     }
 
-    /// Call after a flush of the rings, so that word of a departure cannot overtake the client's last messages.
+    /// Call after a flush of the rings, so that word of a disconnection cannot overtake the client's last messages.
     #[inline]
     pub fn post_events(&mut self) {
         for event in self.events.unposted.drain(..) {

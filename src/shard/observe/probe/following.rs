@@ -1,4 +1,4 @@
-//! Follows a sampled message while it is routed, by the same way as any other, and sends its timesheet after it: to one
+//! Follows a sampled message while it is dispatched, by the same way as any other, and sends its timesheet after it: to one
 //! of its receivers here, chosen at random, to each other shard that gets it, and to a stream that will answer it.
 
 use super::Probe;
@@ -120,7 +120,7 @@ impl Dispatcher {
         }
     }
 
-    /// Call once a message has been routed, whether or not it was followed.
+    /// Call once a message has been dispatched, whether or not it was followed.
     #[inline]
     pub fn stop_following(&mut self) {
         if self.connections.probe.is_following {

@@ -29,7 +29,7 @@ pub(crate) struct LogPage {
 impl Shard {
     /// Exchanges the histograms for empty ones, and returns the counters.
     pub(crate) fn take_histograms(&mut self, empty: &mut Box<Histograms>) -> Counters {
-        let (routing, connections) = (self.resolver.stats(), &mut self.dispatcher.connections);
+        let (lookups, connections) = (self.resolver.stats(), &mut self.dispatcher.connections);
         if let Some(recordings) = &mut connections.probe.recordings {
             recordings.record_laps();
             std::mem::swap(&mut recordings.histograms, empty);
@@ -37,11 +37,11 @@ impl Shard {
         let (mut counters, usage) = (connections.probe.counters, connections.totals.usage());
         counters[Counter::ReceivedMessages] = usage.received.msgs;
         counters[Counter::SentMessages] = usage.delivered.msgs;
-        counters[Counter::L1Hits] = routing.lookups - routing.walks;
-        counters[Counter::L1Misses] = routing.walks;
-        counters[Counter::Invalidations] = routing.invalidations;
-        counters[Counter::L2Hits] = routing.l2_hits;
-        counters[Counter::L2Misses] = routing.large_builds;
+        counters[Counter::L1Hits] = lookups.lookups - lookups.walks;
+        counters[Counter::L1Misses] = lookups.walks;
+        counters[Counter::Invalidations] = lookups.invalidations;
+        counters[Counter::L2Hits] = lookups.l2_hits;
+        counters[Counter::L2Misses] = lookups.large_builds;
         counters
     }
 
