@@ -40,7 +40,7 @@ impl Rename {
 pub enum Mapped {
     No,
     Renamed,
-    /// It fell in the share of messages that the mapping loses on purpose.
+    /// The message fell in the share of messages that the mapping loses on purpose.
     Dropped,
 }
 
@@ -54,7 +54,7 @@ pub struct Mappings {
 struct Choice {
     /// The lowest wins.
     rank: (bool, usize),
-    /// With their percentages.
+    /// Each destination, with the percentage of messages that it takes.
     renames: Vec<(Rename, u8)>,
     loses_the_rest: bool,
 }

@@ -140,14 +140,6 @@ impl SubId {
             u32::MAX => EntryKind::Responses,
         }
     }
-
-    pub fn is_import(self) -> bool {
-        matches!(self.kind(), EntryKind::Import(_) | EntryKind::Responses)
-    }
-
-    pub fn is_service(self) -> bool {
-        self.kind() != EntryKind::Subscription
-    }
 }
 
 /// One import of one account. It is never reused, so an entry that outlives its import leads nowhere.

@@ -6,7 +6,7 @@ use super::Service;
 use super::address::{Address, CommandKind};
 use super::api::{ApiError, Storage, StreamConfig};
 use super::host::{BatchUsage, Host, SharedLimits, StreamUsage};
-use crate::base::ids::{AccountId, ConnAddr, ShardId};
+use crate::base::ids::{AccountId, ConnAddr, EntryKind, ShardId};
 use crate::config;
 use crate::store::Durability;
 use crate::subject::Walk;
@@ -42,8 +42,10 @@ impl Host for Service {
     }
 
     fn is_captured(&self, shard: ShardId, account: AccountId, subject: &[u8]) -> bool {
-        let captures = |Target { sub, .. }: &Target| {
-            sub.is_import() || sub.is_service() && Address::parts(*sub).0 == CommandKind::Publish
+        let captures = |Target { sub, .. }: &Target| match sub.kind() {
+            EntryKind::Subscription => false,
+            EntryKind::JetStream => Address::parts(*sub).0 == CommandKind::Publish,
+            EntryKind::Import(_) | EntryKind::Responses => true,
         };
         self.sublist.has_plain(shard, account, subject, captures)
     }

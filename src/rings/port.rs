@@ -53,7 +53,7 @@ struct Outbound {
     ring_batches: usize,
     /// The weight of the backlog and the ring.
     closed_bytes: usize,
-    /// Its sources pause, so each adds at most one more message.
+    /// Whoever sends to this receiver pauses, and so adds at most one more message.
     is_backed_up: bool,
     last_message: u64,
 }

@@ -25,11 +25,11 @@ const SHARED_ALLOWANCE_BYTES: usize = 64 << 20;
 /// What a held sender must do. Of several, the last in this order decides.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hold {
-    /// It is in a cycle, and goes on with its commands so that the others can.
+    /// The sender is in a cycle, and goes on with its commands so that the others can.
     Proceed,
-    /// It is in a cycle that makes more messages than it stores.
+    /// The sender is in a cycle that makes more messages than it stores.
     Refuse,
-    /// It takes no input until this stream has caught up.
+    /// The sender takes no input until this stream has caught up.
     WaitFor(ConnAddr),
 }
 

@@ -132,7 +132,7 @@ impl Shard {
         }
     }
 
-    /// For a shard that started without JetStream. Nothing may have subscribed for `service` yet.
+    /// Gives an engine to a shard that started without JetStream. Nothing may have subscribed for `service` yet.
     pub(crate) fn add_jetstream(&mut self, now: Instant, service: Arc<Service>) {
         let engine = Engine::new(self.dispatcher.connections.id, service, self.dispatcher.rng.u64(..));
         self.dispatcher.streams = Some(Box::new(Streams::new(engine, now)));

@@ -13,7 +13,7 @@ pub type ShardTask = Box<dyn FnMut(&mut Shard, Instant) -> bool + Send>;
 /// A computation that is too long for a shard. A connection has at most one at a time, which bounds their number.
 pub struct Job {
     pub cost: Cost,
-    /// It is dropped if it has not begun by then.
+    /// The job is dropped if it has not begun by then.
     pub deadline: Option<Instant>,
     /// Runs on a helper thread. The task goes back to the shard.
     pub run: Box<dyn FnOnce() -> ShardTask + Send>,
@@ -26,7 +26,7 @@ pub enum Cost {
     Small,
     /// Tens of milliseconds or more, such as bcrypt.
     Large,
-    /// It may wait for another machine, such as an OCSP responder.
+    /// The job may wait for another machine, such as an OCSP responder.
     Waiting,
 }
 

@@ -25,7 +25,7 @@ impl Work {
         self.0 = self.0.wrapping_add(amount);
     }
 
-    /// With all the walks that the shard's resolver has counted.
+    /// Adds the work of all the trie walks that the shard's resolver has counted.
     #[inline(always)]
     pub fn with_walks(self, walks: u64) -> Self {
         Self(self.0.wrapping_add((walks as usize).wrapping_mul(TRIE_WALK)))

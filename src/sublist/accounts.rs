@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use super::Sublist;
 use crate::base::ids::AccountId;
 
-/// It grows only by the names in config files and in the store.
+/// The table of names, which grows only by the names in config files and in the store.
 pub(super) struct Names(RwLock<Table>);
 
 struct Table {

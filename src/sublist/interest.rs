@@ -43,7 +43,7 @@ impl Interest {
         self.queued.as_ref().map_or(&[], |queued| queued.members.entries())
     }
 
-    /// Its size, in subscribers; 0 if it has none.
+    /// The size of the filter's entries, in subscribers; 0 if it has none.
     #[inline]
     pub fn weight(&self) -> usize {
         let queued = self.queued.as_ref().map_or(0, |queued| queued.members.entries().len() + queued.names_weight);

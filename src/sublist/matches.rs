@@ -140,7 +140,7 @@ impl Matches {
         })
     }
 
-    /// Its size, in subscribers.
+    /// The size of the result, in subscribers.
     pub(super) fn weight(&self) -> usize {
         self.plain.len() + self.queues.as_ref().map_or(0, |queues| queues.members.len() + name_weight(&queues.names))
     }

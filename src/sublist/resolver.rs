@@ -82,7 +82,7 @@ impl Resolver {
         }
     }
 
-    /// For a subject that will be resolved once more and never again, which L1 would take for a repeating one.
+    /// Resolves a subject that will come once more and never again, which L1 would take for a repeating one.
     pub fn resolve_uncached(&mut self, account: AccountId, subject: &[u8]) -> &Matches {
         self.walker.stats.lookups += 1;
         self.walk(account, subject)

@@ -207,7 +207,7 @@ impl Connections {
         let sub = self.subs.remove(&mut conn.peer.session_mut().sids, sub_id);
         self.work.add(TRIE_WRITE);
         if sub.group().is_some() && sub.delivered_max != 0 && sub.delivered == u64::from(sub.delivered_max) {
-            // Its empty budget already keeps messages away, and removing members one message at a time would rebuild
+            // The member's empty budget already keeps messages away, and removing members one message at a time would rebuild
             // a large group's matches for each.
             self.spent_members.push((conn.peer.account(), sub.filter, target));
         } else {

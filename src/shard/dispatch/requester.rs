@@ -49,7 +49,8 @@ fn as_text<S: serde::Serializer>(time: &Option<Timestamp>, serializer: S) -> Res
 }
 
 impl<'a> Requester<'a> {
-    /// Without `is_detailed`, or for anybody but a client of this shard, it holds little more than the account.
+    /// Describes a message's publisher. Without `is_detailed`, or for anybody but a client of this shard, the description
+    /// holds little more than the account.
     pub fn of(connections: &'a Connections, origin: &Origin, is_detailed: bool) -> Self {
         let settings = &connections.settings;
         let acc = connections.accounts.name_of(origin.account);

@@ -14,7 +14,8 @@ use crate::base::ids::{AccountId, ConnId, ImportId, ShardId};
 use crate::config::ResponseType;
 use crate::rings::RequestKey;
 
-/// For one account's requests on one shard: some 400,000. Beyond it, a new request takes the place of an earlier one.
+/// The memory for one account's requests on one shard, which holds some 400,000. Beyond it, a new request takes the
+/// place of an earlier one.
 const ACCOUNT_BYTES_MAX: usize = 64 << 20;
 /// The requests of one shard that a [`RequestId`] can name.
 const SLOTS_MAX: usize = 1 << 28;
@@ -27,7 +28,7 @@ pub struct Request {
     pub account: AccountId,
     pub reply: SmallVec<[u8; 48]>,
     pub responder: AccountId,
-    /// It is answered only for as long as this import stands.
+    /// The request is answered only for as long as this import stands.
     pub import: ImportId,
     pub response_type: ResponseType,
     pub threshold: Duration,

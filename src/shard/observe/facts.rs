@@ -39,7 +39,7 @@ pub struct ConnFacts {
 
 /// A connection as it was when it closed.
 pub struct ClosedConnection {
-    /// Its place among the closed connections of all shards.
+    /// This connection's place among the closed connections of all shards.
     pub number: u64,
     pub conn: ConnFacts,
     pub at: Instant,

@@ -41,7 +41,7 @@ impl Scope {
 pub struct Findings<T> {
     pieces: Vec<Vec<T>>,
     kept: usize,
-    /// It includes those that were not kept.
+    /// How many were found, including those that were not kept.
     pub count: usize,
 }
 
@@ -122,7 +122,7 @@ pub struct SubQuery {
 pub enum Subjects {
     #[default]
     Any,
-    /// Those that a message to this subject reaches.
+    /// The subscriptions that a message to this subject reaches.
     Matching(Box<[u8]>),
     Overlapping(Box<[u8]>),
     Within(Box<[u8]>),

@@ -10,7 +10,7 @@ const MARK: &str = " ";
 /// A message's passage through a stream import.
 pub struct Export {
     pub account: String,
-    /// Its subject in the importing account.
+    /// The message's subject in the importing account.
     pub to: String,
     filter: Vec<String>,
     /// The import's filter in the importing account. Each wildcard is a mark and its place in `filter`.

@@ -91,7 +91,7 @@ enum Step {
     Awaited(Arc<Approach>),
     /// An event, after the export that led to it.
     Known(Instant, Option<Box<Event>>, Event),
-    /// Its subscriber had gone, or is the broker's own.
+    /// The subscriber had gone, or is the broker's own.
     Blank,
 }
 

@@ -14,7 +14,7 @@ const VERSION_LINE: &[u8] = b"NATS/1.0\r\n";
 
 #[derive(Debug, PartialEq)]
 pub struct TraceRequest {
-    /// It may be no subject.
+    /// Where the report goes. Nothing has checked yet that this is a subject.
     pub destination: Vec<u8>,
     pub is_dry_run: bool,
     pub encoding: Encoding,
@@ -50,7 +50,7 @@ fn is_sampled(parent: &[u8]) -> bool {
     high.is_ascii_hexdigit() && char::from(low).to_digit(16).is_some_and(|low| low & 1 == 1)
 }
 
-/// Those with a name and a value. A block with a status has none.
+/// The headers that have a name and a value. A block with a status has none.
 fn fields(block: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     let block = if block.starts_with(VERSION_LINE) { block } else { &[] };
     let trimmed = HeaderBlock(block).fields().map(|(name, value)| (name, value.trim_ascii()));

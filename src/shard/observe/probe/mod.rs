@@ -176,7 +176,7 @@ impl Probe {
         self.sampler.sampling() != Sampling::Off
     }
 
-    /// For every read, send or batch, sampled or not.
+    /// Records a figure of a read, a send or a batch, whether or not a message in it is sampled.
     #[inline]
     pub fn record(&mut self, measure: Measure, value: u64) {
         if self.is_on()

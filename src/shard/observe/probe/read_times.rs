@@ -66,7 +66,7 @@ impl ReadTimes {
         }
         let mut last_byte = message.tail.as_ptr_range().end.addr() - 1;
         if !self.held.contains(&last_byte) {
-            // It began before the held bytes, and has been copied elsewhere.
+            // The message began before the held bytes, and has been copied elsewhere.
             let name = if message.has_headers() { "HPUB " } else { "PUB " };
             let len = name.len() + message.subject.len() + message.tail.len();
             last_byte = self.held.start + len.saturating_sub(self.partial_len + 1);

@@ -24,7 +24,7 @@ impl Queue {
 
 struct Entry {
     sheet: Timesheet,
-    /// Its message's end, among all the bytes that the connection's output has had.
+    /// Where the sampled message ends, among all the bytes that the connection's output has had.
     end: u64,
     next: u32,
 }
@@ -67,7 +67,7 @@ impl Waiting {
 }
 
 impl Connections {
-    /// For a message at the end of this connection's output.
+    /// Keeps the timesheet of the message at the end of this connection's output, until that is sent.
     pub(super) fn await_send(&mut self, id: ConnId, mut sheet: Timesheet, recipients: u32) {
         let (conn, Probe { recordings: Some(recordings), counters, .. }) = (&mut self.table[id], &mut self.probe)
         else {
