@@ -28,6 +28,8 @@ mod pull;
 mod push;
 mod replay;
 mod table;
+#[cfg(test)]
+mod tests;
 mod timers;
 
 pub use self::acks::Step;

@@ -5,6 +5,9 @@
 //! Calls to a host are indirect and may take a lock, so none is made for an ordinary publish, delivery or ack. What
 //! those need is in [`SharedLimits`], which a host hands out once.
 
+#[cfg(test)]
+pub mod fake;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 

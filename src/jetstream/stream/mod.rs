@@ -23,6 +23,8 @@ mod sourcing;
 pub mod state;
 mod subscriptions;
 mod summaries;
+#[cfg(test)]
+mod tests;
 mod timesheets;
 mod unopened;
 
