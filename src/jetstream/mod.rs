@@ -20,7 +20,7 @@ mod engine;
 pub mod fuzz;
 mod host;
 pub mod offline;
-mod outlet;
+mod outbound_import;
 mod output;
 mod report;
 mod service;

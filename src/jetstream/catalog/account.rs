@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 use crate::config::{AccountJetStream, JetStream};
 use crate::jetstream::api::response::{AccountLimits, ApiStats};
 use crate::jetstream::api::{ConsumerDefaults, Storage, StreamDefaults};
-use crate::jetstream::outlet::Outlet;
+use crate::jetstream::outbound_import::OutboundImport;
 
 /// What streams together may hold.
 #[derive(Debug, Clone, Copy)]
@@ -172,7 +172,7 @@ pub struct JetStreamAccount {
     is_served: AtomicBool,
     /// The last that it had, for commands that were on their way when it lost JetStream.
     terms: Mutex<Terms>,
-    outlets: Mutex<Arc<[Outlet]>>,
+    outbound_imports: Mutex<Arc<[OutboundImport]>>,
 }
 
 impl JetStreamAccount {
@@ -189,13 +189,13 @@ impl JetStreamAccount {
         *self.terms.lock().expect("a panic aborts")
     }
 
-    pub fn outlets(&self) -> Arc<[Outlet]> {
-        Arc::clone(&self.outlets.lock().expect("a panic aborts"))
+    pub fn outbound_imports(&self) -> Arc<[OutboundImport]> {
+        Arc::clone(&self.outbound_imports.lock().expect("a panic aborts"))
     }
 
     /// Returns whether they have changed.
-    pub fn set_outlets(&self, new: &[Outlet]) -> bool {
-        *std::mem::replace(&mut *self.outlets.lock().expect("a panic aborts"), new.into()) != *new
+    pub fn set_outbound_imports(&self, new: &[OutboundImport]) -> bool {
+        *std::mem::replace(&mut *self.outbound_imports.lock().expect("a panic aborts"), new.into()) != *new
     }
 
     /// `None` takes JetStream away. Returns whether it has come or gone.

@@ -13,7 +13,7 @@ use crate::config::{
 };
 use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::Endpoint;
-use crate::jetstream::outlet::Outlet;
+use crate::jetstream::outbound_import::OutboundImport;
 use crate::jetstream::{Capacity, Service};
 use crate::subject::filter_matches;
 
@@ -28,7 +28,7 @@ pub struct AccountConfig {
     served: HashMap<String, AccountJetStream>,
     /// Those in which the API answers, if only to say that they have no JetStream. In the config's order.
     answered: Vec<String>,
-    outlets: HashMap<String, Vec<Outlet>>,
+    outbound_imports: HashMap<String, Vec<OutboundImport>>,
     max_payload: usize,
     server_tags: Vec<String>,
 }
@@ -46,9 +46,18 @@ impl AccountConfig {
         let served: HashMap<_, _> = ordinary().filter_map(limits_of).collect();
         let answered = access.accounts.iter().filter(|it| served.contains_key(&it.name) || !borrows_the_api(it));
         let answered = answered.map(|account| account.name.clone()).collect();
-        let mut outlets = HashMap::<_, Vec<_>>::new();
-        Outlet::all(access).for_each(|(account, outlet)| outlets.entry(account.into()).or_default().push(outlet));
-        Self { settings: settings.clone(), is_on: true, system_account, served, answered, outlets, ..Self::default() }
+        let mut outbound_imports = HashMap::<_, Vec<_>>::new();
+        OutboundImport::all(access)
+            .for_each(|(account, outbound)| outbound_imports.entry(account.into()).or_default().push(outbound));
+        Self {
+            settings: settings.clone(),
+            is_on: true,
+            system_account,
+            served,
+            answered,
+            outbound_imports,
+            ..Self::default()
+        }
     }
 
     pub(in crate::jetstream) fn switched_off(settings: &JetStream) -> Self {
@@ -153,9 +162,10 @@ impl Service {
         for (name, &limits) in new.answered.iter().filter_map(|name| new.served.get_key_value(name)) {
             let account = self.enrol(name);
             let js_account = self.registry.js_account(account);
-            let has_other_outlets = js_account.set_outlets(new.outlets.get(name).map_or(&[], Vec::as_slice));
+            let has_other_outbound_imports =
+                js_account.set_outbound_imports(new.outbound_imports.get(name).map_or(&[], Vec::as_slice));
             let has_returned = js_account.set_terms(Some(Terms::new(&new.settings, limits)));
-            let streams = if has_returned || has_other_outlets { self.registry.review(account) } else { 0 };
+            let streams = if has_returned || has_other_outbound_imports { self.registry.review(account) } else { 0 };
             if has_returned && streams > 0 {
                 info!("Account {name:?} has JetStream again, and its streams ({streams}) are back");
             }

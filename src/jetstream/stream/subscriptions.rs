@@ -116,7 +116,7 @@ impl Stream {
     pub fn follow_account(&mut self, host: &dyn Host) {
         let is_served = self.js_account.is_served() && !self.role.is_restoring();
         self.role.follow_account(is_served);
-        let imports = self.js_account.outlets();
+        let imports = self.js_account.outbound_imports();
         if is_served == self.subscriptions.is_suspended {
             self.set_suspended(host, !is_served);
         }

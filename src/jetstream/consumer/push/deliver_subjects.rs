@@ -9,13 +9,13 @@ use crate::base::ids::{AccountId, ConnAddr};
 use crate::jetstream::address::Address;
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
-use crate::jetstream::outlet::Outlet;
+use crate::jetstream::outbound_import::OutboundImport;
 
 pub struct DeliverSubjects {
     /// The stream's.
     address: Address,
     /// The imports that the watches were set up for.
-    imports: Arc<[Outlet]>,
+    imports: Arc<[OutboundImport]>,
     /// The deliver subjects behind each subject that is watched in another account.
     by_alias: HashMap<Vec<u8>, Vec<String>>,
 }
@@ -25,12 +25,12 @@ impl DeliverSubjects {
         Self { address, imports: Arc::default(), by_alias: HashMap::new() }
     }
 
-    pub fn imports(&self) -> &[Outlet] {
+    pub fn imports(&self) -> &[OutboundImport] {
         &self.imports
     }
 
     /// Every watch must be stopped before this, and started again after it.
-    pub fn set_imports(&mut self, imports: Arc<[Outlet]>) {
+    pub fn set_imports(&mut self, imports: Arc<[OutboundImport]>) {
         self.imports = imports;
     }
 

@@ -1,4 +1,4 @@
-//! The ways out of an account, as far as a push consumer must know them to find its reader in another.
+//! The imports that take messages out of an account, as far as a push consumer needs them to find its subscriber.
 
 use crate::base::ids::AccountId;
 use crate::config::{Access, Flow};
@@ -6,20 +6,20 @@ use crate::subject::{Transform, filter_matches};
 
 /// An import, seen from the account that messages leave.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Outlet {
+pub enum OutboundImport {
     Stream {
         filter: String,
         importer: String,
         rename: Option<Transform>,
     },
-    /// As in nats-server, it stands for a subscriber to its filter.
+    /// As in nats-server, a service import counts as a subscriber to its filter.
     Service {
         filter: String,
     },
 }
 
-impl Outlet {
-    /// Each with the name of the account that it leads out of.
+impl OutboundImport {
+    /// Every import of the config, with the name of the account that it takes messages out of.
     pub fn all(access: &Access) -> impl Iterator<Item = (&str, Self)> {
         let imports = access.accounts.iter().flat_map(|account| account.imports.iter().map(move |it| (account, it)));
         imports.map(|(importer, import)| match import.flow {
