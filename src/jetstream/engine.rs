@@ -26,21 +26,22 @@ const TRIM_BYTES_PER_STREAM: usize = 4 << 10;
 const GROWTH_BYTES_PER_STREAM_MIN: usize = 256;
 const REVIEWS_PER_STEP_MAX: usize = 8;
 /// How long a census may wait for the disk, or for streams' long commands.
-const CENSUS_PATIENCE: Nanos = Nanos::from_secs(2);
+const CENSUS_WAIT_MAX: Nanos = Nanos::from_secs(2);
 
 /// What became of a message.
 pub enum Handled {
     Taken,
     /// An API request, which took much longer than a message does.
     Answered,
-    /// It is for this stream, which may be on another shard.
+    /// The message is for this stream, which may be on another shard.
     Forward(Target),
 }
 
-struct Hosted {
+/// A stream, with what its engine needs to schedule it.
+struct StreamEntry {
     stream: Box<Stream>,
     is_runnable: bool,
-    /// Its entry in the timers, which is at or before its deadline.
+    /// The stream's entry in the timers, which is at or before its deadline.
     timer: Option<SteadyTime>,
     cache_bytes: usize,
 }
@@ -48,11 +49,11 @@ struct Hosted {
 pub struct Engine {
     service: Arc<Service>,
     cx: Context,
-    streams: Vec<Option<Hosted>>,
-    /// Each stream is at most once in these two.
+    streams: Vec<Option<StreamEntry>>,
+    /// The streams that have work. A stream is at most once in this queue, and at most once in the timers.
     runnable: VecDeque<StreamSlot>,
     timers: BTreeSet<(SteadyTime, StreamSlot)>,
-    /// A stream has a few under way at most.
+    /// The streams' requests to the disk. Each stream has a few under way at most.
     requests: VecDeque<(StreamSlot, Request)>,
     cache_bytes: usize,
     /// What the caches held after they were last trimmed.
@@ -108,7 +109,7 @@ impl Engine {
         Address::of_api(self.cx.shard()).target(CommandKind::Api)
     }
 
-    /// It must never go back.
+    /// `now` must never go back.
     pub fn set_time(&mut self, now: SteadyTime) {
         self.cx.now = now;
     }
@@ -118,8 +119,8 @@ impl Engine {
     pub fn handle_clock_step(&mut self, size: Nanos) {
         self.cx.stepped += size;
         for index in 0..self.streams.len() {
-            if let Some(hosted) = &mut self.streams[index] {
-                hosted.stream.handle_clock_step(&self.cx, size);
+            if let Some(entry) = &mut self.streams[index] {
+                entry.stream.handle_clock_step(&self.cx, size);
                 self.wake(StreamSlot(index as u16));
             }
         }
@@ -135,14 +136,14 @@ impl Engine {
         for _ in 0..REVIEWS_PER_STEP_MAX {
             let Some(slot) = self.service.registry.poll_review(self.cx.shard()) else { return true };
             self.unpark(slot);
-            if let Some(Some(hosted)) = self.streams.get_mut(slot.index()) {
+            if let Some(Some(entry)) = self.streams.get_mut(slot.index()) {
                 if let Some(saved) = self.service.registry.take_reopened(slot) {
-                    hosted.stream.come_online(&*self.service, *saved);
+                    entry.stream.come_online(&*self.service, *saved);
                     if let Some(observer) = &self.service.effect_observer {
-                        hosted.stream.start_sharing_effects(&**observer);
+                        entry.stream.start_sharing_effects(&**observer);
                     }
                 }
-                hosted.stream.follow_account(&*self.service);
+                entry.stream.follow_account(&*self.service);
                 self.wake(slot);
             }
         }
@@ -151,13 +152,13 @@ impl Engine {
 
     /// Describes a few consumers. Returns whether the census is done.
     pub fn take_census(&mut self, census: &mut Census) -> bool {
-        let is_patient = self.cx.now < *census.patient_until.get_or_insert(self.cx.now + CENSUS_PATIENCE);
+        let may_wait = self.cx.now < *census.patient_until.get_or_insert(self.cx.now + CENSUS_WAIT_MAX);
         let Some((address, consumers)) = census.left.last_mut() else { return true };
-        let hosted = self.streams.get_mut(address.slot.index()).and_then(Option::as_mut);
+        let entry = self.streams.get_mut(address.slot.index()).and_then(Option::as_mut);
         let mut is_done = true;
-        if let Some(Hosted { stream, .. }) = hosted.filter(|hosted| hosted.stream.address() == *address) {
+        if let Some(StreamEntry { stream, .. }) = entry.filter(|entry| entry.stream.address() == *address) {
             self.cx.outputs.speak_for(*address);
-            is_done = stream.describe_more_consumers(&mut self.cx, consumers, is_patient);
+            is_done = stream.describe_more_consumers(&mut self.cx, consumers, may_wait);
             self.wake(address.slot);
         }
         census.done.extend(census.left.pop_if(|_| is_done));
@@ -174,15 +175,15 @@ impl Engine {
             if self.streams.len() <= slot.index() {
                 self.streams.resize_with(slot.index() + 1, || None);
             }
-            self.streams[slot.index()] = Some(Hosted { stream, is_runnable: false, timer: None, cache_bytes: 0 });
+            self.streams[slot.index()] = Some(StreamEntry { stream, is_runnable: false, timer: None, cache_bytes: 0 });
             self.wake(slot);
         }
     }
 
     #[inline]
     fn wake(&mut self, slot: StreamSlot) {
-        if let Some(hosted) = &mut self.streams[slot.index()]
-            && !std::mem::replace(&mut hosted.is_runnable, true)
+        if let Some(entry) = &mut self.streams[slot.index()]
+            && !std::mem::replace(&mut entry.is_runnable, true)
         {
             self.runnable.push_back(slot);
         }
@@ -203,7 +204,7 @@ impl Engine {
             self.unpark(slot);
         }
         match self.streams.get_mut(slot.index()) {
-            Some(Some(Hosted { stream, .. })) if stream.address().generation == sub.generation => {
+            Some(Some(StreamEntry { stream, .. })) if stream.address().generation == sub.generation => {
                 self.cx.outputs.speak_for(stream.address());
                 stream.handle(&mut self.cx, &command);
                 self.wake(slot);
@@ -219,7 +220,7 @@ impl Engine {
         (kind != CommandKind::Api && stream.address().generation == sub.generation).then_some(stream)
     }
 
-    /// What the stream behind this subscription holds back.
+    /// The bytes of output that the stream behind this subscription holds back.
     pub fn output_bytes(&mut self, sub: SubId) -> Option<usize> {
         self.stream_of(sub).map(|stream| stream.output_bytes())
     }
@@ -239,8 +240,8 @@ impl Engine {
     }
 
     pub fn handle_completion(&mut self, slot: StreamSlot, completion: Completion) {
-        let hosted = self.streams[slot.index()].as_mut().expect("a stream stays until its requests are answered");
-        hosted.stream.handle_completion(self.cx.now, completion);
+        let entry = self.streams[slot.index()].as_mut().expect("a stream stays until its requests are answered");
+        entry.stream.handle_completion(self.cx.now, completion);
         self.wake(slot);
     }
 
@@ -252,7 +253,7 @@ impl Engine {
         for _ in 0..TIMERS_PER_TURN_MAX {
             let Some(&(_, slot)) = self.timers.first().filter(|(at, _)| *at <= self.cx.now) else { break };
             self.timers.pop_first();
-            self.streams[slot.index()].iter_mut().for_each(|hosted| hosted.timer = None);
+            self.streams[slot.index()].iter_mut().for_each(|entry| entry.timer = None);
             self.wake(slot);
         }
         self.runnable.len()
@@ -261,24 +262,26 @@ impl Engine {
     /// Gives the stream that has waited longest a slice. Returns whether it had to leave work for another.
     pub fn run_next(&mut self, subscribers: &mut impl Subscribers) -> bool {
         let Some(slot) = self.runnable.pop_front() else { return false };
-        let hosted = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
-        self.cx.outputs.speak_for(hosted.stream.address());
-        let mut has_more = hosted.stream.run(&mut self.cx, subscribers, self.is_stopping);
+        let entry = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
+        self.cx.outputs.speak_for(entry.stream.address());
+        let mut has_more = entry.stream.run(&mut self.cx, subscribers, self.is_stopping);
         if let Some(observer) = &self.service.effect_observer {
-            has_more |= hosted.stream.share_effects(&**observer);
+            has_more |= entry.stream.share_effects(&**observer);
         }
-        self.requests.extend(std::iter::from_fn(|| hosted.stream.poll_request()).map(|request| (slot, request)));
-        let (cache_bytes, is_gone) = (hosted.stream.cache_bytes(), hosted.stream.is_gone());
-        self.cache_bytes -= std::mem::replace(&mut hosted.cache_bytes, if is_gone { 0 } else { cache_bytes });
-        self.cache_bytes += hosted.cache_bytes;
-        let deadline = hosted.stream.deadline();
-        if is_gone || deadline.is_some_and(|deadline| hosted.timer.is_none_or(|at| deadline < at)) {
-            hosted.timer.take().inspect(|&at| _ = self.timers.remove(&(at, slot)));
-            hosted.timer = deadline.filter(|_| !is_gone);
-            self.timers.extend(hosted.timer.map(|at| (at, slot)));
+        self.requests.extend(std::iter::from_fn(|| entry.stream.poll_request()).map(|request| (slot, request)));
+        let (cache_bytes, is_gone) = (entry.stream.cache_bytes(), entry.stream.is_gone());
+        self.cache_bytes -= std::mem::replace(&mut entry.cache_bytes, if is_gone { 0 } else { cache_bytes });
+        self.cache_bytes += entry.cache_bytes;
+        let deadline = entry.stream.deadline();
+        if is_gone || deadline.is_some_and(|deadline| entry.timer.is_none_or(|at| deadline < at)) {
+            if let Some(at) = entry.timer {
+                self.timers.remove(&(at, slot));
+            }
+            entry.timer = deadline.filter(|_| !is_gone);
+            self.timers.extend(entry.timer.map(|at| (at, slot)));
         }
-        hosted.is_runnable = has_more && !is_gone;
-        if hosted.is_runnable {
+        entry.is_runnable = has_more && !is_gone;
+        if entry.is_runnable {
             self.runnable.push_back(slot);
         } else if is_gone {
             self.streams[slot.index()] = None;
@@ -296,13 +299,13 @@ impl Engine {
         if self.cache_bytes <= bytes_max.max(self.trimmed_bytes + growth_bytes) {
             return;
         }
-        let mut holders: Vec<_> = self.streams.iter_mut().flatten().filter(|hosted| hosted.cache_bytes > 0).collect();
-        holders.sort_unstable_by_key(|hosted| hosted.cache_bytes);
+        let mut holders: Vec<_> = self.streams.iter_mut().flatten().filter(|entry| entry.cache_bytes > 0).collect();
+        holders.sort_unstable_by_key(|entry| entry.cache_bytes);
         let (count, mut kept_bytes) = (holders.len(), 0);
-        for (index, hosted) in holders.into_iter().enumerate() {
+        for (index, entry) in holders.into_iter().enumerate() {
             let share_bytes = (bytes_max - step_bytes).saturating_sub(kept_bytes) / (count - index);
-            hosted.cache_bytes = hosted.stream.trim_cache(share_bytes);
-            kept_bytes += hosted.cache_bytes;
+            entry.cache_bytes = entry.stream.trim_cache(share_bytes);
+            kept_bytes += entry.cache_bytes;
         }
         (self.cache_bytes, self.trimmed_bytes) = (kept_bytes, kept_bytes);
     }
@@ -342,12 +345,12 @@ impl Engine {
 
     /// Whether every command has been carried out and answered.
     pub fn has_answered_all(&self) -> bool {
-        !self.has_outputs() && self.streams.iter().flatten().all(|hosted| hosted.stream.has_answered_all())
+        !self.has_outputs() && self.streams.iter().flatten().all(|entry| entry.stream.has_answered_all())
     }
 
     /// After `stop`: whether the disk has everything.
     pub fn has_stopped(&self) -> bool {
-        !self.has_work() && self.streams.iter().flatten().all(|hosted| hosted.stream.has_stopped())
+        !self.has_work() && self.streams.iter().flatten().all(|entry| entry.stream.has_stopped())
     }
 }
 

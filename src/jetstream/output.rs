@@ -1,4 +1,4 @@
-//! What streams have to say. It leaves each stream in order, and none of it before the commit that it waits for.
+//! The messages that streams send. A stream's outputs leave in order, and none before the commit that it waits for.
 
 use std::collections::VecDeque;
 
@@ -17,26 +17,26 @@ const FIELDS_BYTES: usize = 25;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OutputKind {
     Publish,
-    /// The same, but if its commit fails the requester is told so.
+    /// A publish that answers a request. If its commit fails, the requester is told so.
     Answer,
     /// A request for a stream that has gone, which goes to the API again.
     Resubmit,
-    /// What became of a traced message. Its route is that message's label.
+    /// What became of a traced message. Its destination is that message's label.
     Verdict,
     /// A publish whose reply subject gets the status 503 if nobody hears it.
     Request,
-    /// The same from a copy to the API of its origin's account, which nothing else hears.
+    /// A request from a mirror or a source to the API of its origin's account, which no client gets.
     ToOrigin,
 }
 
 pub struct Output<'a> {
     pub way: OutputKind,
-    /// The subject that it is routed by. A delivery shows another: the one that it was stored under.
+    /// The subject that the output is routed by. A delivery shows another: the one that it was stored under.
     pub destination: &'a [u8],
     pub message: Message<'a>,
 }
 
-/// An output before it is put together. Without a `subject`, it shows its route.
+/// An output before it is put together. Without a `subject`, it shows its destination.
 #[derive(Clone, Copy, Default)]
 pub struct Parts<'a> {
     pub destination: &'a [u8],
@@ -49,12 +49,12 @@ pub struct Parts<'a> {
 /// Outputs, end to end.
 #[derive(Default)]
 pub struct OutputBatch {
-    /// Where all of them are published.
+    /// The account in which all the outputs are published.
     pub account: AccountId,
     /// The stream that sends them, or the API.
     pub sender: ConnAddr,
     bytes: Vec<u8>,
-    /// Of the sampled commands that some answer: where the answer ends, and how long the command was in the inbox.
+    /// For each output that answers a sampled command: where the answer ends, and how long the command was in the inbox.
     timesheets: Vec<(usize, Timesheet, u64)>,
 }
 
@@ -114,7 +114,7 @@ impl OutputBatch {
 /// One shard's outputs that wait for nothing but their turn.
 #[derive(Default)]
 pub struct OutputQueue {
-    /// That of the stream or the request being handled, and so of whatever is posted.
+    /// The account of the stream or the request being handled, in which new outputs are published.
     pub account: AccountId,
     sender: ConnAddr,
     ready: VecDeque<OutputBatch>,
@@ -125,7 +125,7 @@ pub struct OutputQueue {
 }
 
 impl OutputQueue {
-    /// What is posted from now on comes from this stream, or from the API in this account.
+    /// The outputs from now on come from this stream, or from the API in this account.
     #[inline]
     pub fn speak_for(&mut self, sender: Address) {
         self.account = sender.account;
@@ -142,7 +142,7 @@ impl OutputQueue {
         self.held_delivery_bytes
     }
 
-    /// Without a route there is nobody to tell.
+    /// An output with an empty destination is dropped, since it answers a message that had no reply subject.
     pub fn push(&mut self, way: OutputKind, parts: Parts<'_>) {
         if parts.destination.is_empty() {
             return;
@@ -159,7 +159,7 @@ impl OutputQueue {
         OutputBatch { account: self.account, sender: self.sender, ..self.spare.pop().unwrap_or_default() }
     }
 
-    /// It should come back through `recycle`.
+    /// The batch should come back through `recycle`.
     pub fn poll(&mut self) -> Option<OutputBatch> {
         self.ready.pop_front().inspect(|batch| self.ready_bytes -= batch.bytes.len())
     }
@@ -192,7 +192,7 @@ impl Outbox {
         self.bytes
     }
 
-    /// Without a route there is nobody to tell.
+    /// An output with an empty destination is dropped, since it answers a message that had no reply subject.
     #[inline]
     pub fn push(&mut self, outputs: &mut OutputQueue, commit: CommitId, way: OutputKind, parts: Parts<'_>) {
         if parts.destination.is_empty() {
@@ -210,7 +210,7 @@ impl Outbox {
         }
     }
 
-    /// Gives the timesheet to the last output, if there has been one since it held `bytes_before`.
+    /// Gives the timesheet to the last output, if there has been one since the outbox held `bytes_before`.
     pub fn attach(&mut self, bytes_before: usize, sheet: &Timesheet, queued_ns: u64) {
         if let Some(Held { batch, .. }) = self.held.back_mut().filter(|_| self.bytes > bytes_before) {
             batch.timesheets.push((batch.bytes.len(), *sheet, queued_ns));
