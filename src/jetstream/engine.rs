@@ -16,7 +16,8 @@ use crate::rings::Origin;
 use crate::store::{Completion, Request};
 use crate::sublist::Target;
 
-/// With this much waiting to be sent, clients of the API pause.
+/// With this much of the API's answers unsent, its clients pause. Streams' outputs do not count, or a flood of those
+/// would hold every account's clients for as long as it lasted.
 const READY_BYTES_ENOUGH: usize = 8 << 20;
 const TIMERS_PER_TURN_MAX: usize = 64;
 /// What one trim frees, unless the caches are small. It frees more for each stream, since it looks at all of them.
@@ -233,7 +234,7 @@ impl Engine {
 
     fn update_api_congestion(&mut self) {
         let is_held = self.service.rings.sender_holds.is_held(self.api().conn);
-        let is_congested = is_held || self.cx.outputs.ready_bytes() > READY_BYTES_ENOUGH;
+        let is_congested = is_held || self.cx.outputs.api_ready_bytes() > READY_BYTES_ENOUGH;
         if std::mem::replace(&mut self.is_api_congested, is_congested) != is_congested {
             self.cx.host.set_congested(Address::of_api(self.cx.shard()), is_congested);
         }

@@ -46,6 +46,11 @@ pub struct Parts<'a> {
     pub payload: &'a [u8],
 }
 
+#[inline]
+fn is_api(sender: ConnAddr) -> bool {
+    sender == Address::of_api(sender.shard()).conn()
+}
+
 /// Outputs, end to end.
 #[derive(Default)]
 pub struct OutputBatch {
@@ -119,6 +124,8 @@ pub struct OutputQueue {
     sender: ConnAddr,
     ready: VecDeque<OutputBatch>,
     ready_bytes: usize,
+    /// The part of `ready_bytes` that the API has sent, as opposed to a stream.
+    api_ready_bytes: usize,
     /// Deliveries that all the shard's streams hold back for a commit.
     held_delivery_bytes: usize,
     spare: Vec<OutputBatch>,
@@ -137,6 +144,10 @@ impl OutputQueue {
         self.ready_bytes
     }
 
+    pub fn api_ready_bytes(&self) -> usize {
+        self.api_ready_bytes
+    }
+
     #[inline]
     pub fn held_delivery_bytes(&self) -> usize {
         self.held_delivery_bytes
@@ -152,7 +163,16 @@ impl OutputQueue {
             let batch = self.empty_batch();
             self.ready.push_back(batch);
         }
-        self.ready_bytes += self.ready.back_mut().expect("it has room").push(way, parts);
+        let len = self.ready.back_mut().expect("it has room").push(way, parts);
+        self.count_ready(self.sender, len);
+    }
+
+    #[inline]
+    fn count_ready(&mut self, sender: ConnAddr, len: usize) {
+        self.ready_bytes += len;
+        if is_api(sender) {
+            self.api_ready_bytes += len;
+        }
     }
 
     fn empty_batch(&mut self) -> OutputBatch {
@@ -161,7 +181,12 @@ impl OutputQueue {
 
     /// The batch should come back through `recycle`.
     pub fn poll(&mut self) -> Option<OutputBatch> {
-        self.ready.pop_front().inspect(|batch| self.ready_bytes -= batch.bytes.len())
+        let batch = self.ready.pop_front()?;
+        self.ready_bytes -= batch.bytes.len();
+        if is_api(batch.sender) {
+            self.api_ready_bytes -= batch.bytes.len();
+        }
+        Some(batch)
     }
 
     pub fn recycle(&mut self, mut batch: OutputBatch) {
@@ -227,7 +252,7 @@ impl Outbox {
 
     pub fn release(&mut self, outputs: &mut OutputQueue, durable: CommitId) {
         while let Some(batch) = self.pop_until(outputs, Some(durable)) {
-            outputs.ready_bytes += batch.bytes.len();
+            outputs.count_ready(batch.sender, batch.bytes.len());
             outputs.ready.push_back(batch);
         }
     }

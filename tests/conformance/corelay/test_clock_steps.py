@@ -24,12 +24,13 @@ def hours_ahead(handle):
 
 
 @contextlib.contextmanager
-def a_day_ahead(handle, folder):
+def a_day_ahead(folder, *handles):
+    """Each shard notices a step by itself, so this waits for every stream."""
     (folder / "jump").touch()
-    eventually(lambda: hours_ahead(handle) == 24, PATIENCE)
+    eventually(lambda: all(hours_ahead(it) == 24 for it in handles), PATIENCE)
     yield
     (folder / "jump").unlink()
-    eventually(lambda: hours_ahead(handle) == 0, PATIENCE)
+    eventually(lambda: all(hours_ahead(it) == 0 for it in handles), PATIENCE)
 
 
 def test_a_jump_ahead_ends_no_age_ttl_window_or_wait_even_across_a_restart(server, tmp_path):
@@ -44,7 +45,7 @@ def test_a_jump_ahead_ends_no_age_ttl_window_or_wait_even_across_a_restart(serve
         assert s.publish_id("s.a", "one")["duplicate"]
         assert consumer.available(100) == []
 
-    with a_day_ahead(s, tmp_path):
+    with a_day_ahead(tmp_path, s):
         check()
         restart(server, signal.SIGKILL, s, consumer)
         check()
@@ -56,7 +57,7 @@ def test_a_jump_ahead_ends_no_age_ttl_window_or_wait_even_across_a_restart(serve
 def test_what_came_during_a_jump_expires_on_time_and_later_timestamps_are_true(server, tmp_path):
     s, timed = stream(server, max_age=2 * SECOND), stream(server, "TIMED", allow_msg_ttl=True)
     consumer = timed.consumer(ack_wait=2 * SECOND, filter_subject="timed.kept")
-    with a_day_ahead(s, tmp_path):
+    with a_day_ahead(tmp_path, s, timed):
         ok(s.publish_id("s.a", "one"))
         ok(timed.publish("timed.brief", "x", {"Nats-TTL": "2s"}))
         timed.fill("timed.kept")
@@ -77,7 +78,7 @@ def test_schedules_keep_their_pace_and_a_pause_its_end(server, tmp_path):
     def fired(name):
         return s.info(subjects_filter=">")["state"]["subjects"].get(f"s.due.{name}", 0)
 
-    with a_day_ahead(s, tmp_path):
+    with a_day_ahead(tmp_path, s):
         before = fired("cron")
         eventually(lambda: fired("cron") > before, PATIENCE)
     often, cron = fired("often"), fired("cron")

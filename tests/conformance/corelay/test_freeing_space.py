@@ -45,6 +45,11 @@ def fill(client: Client, make: Callable[[int], bytes], batch: int = 20) -> None:
     pytest.fail("no publish was refused")
 
 
+def listed_state(client: Client, name: str) -> int:
+    """A stream answers nothing while it works through what has expired, but a list does not ask it."""
+    return client.api("STREAM.LIST")["streams"][0]["state"][name]
+
+
 def long_subject(prefix: str) -> str:
     """It does not compress, and takes most of its message."""
     return f"{prefix}.{os.urandom(200).hex()}"
@@ -108,7 +113,7 @@ def test_expiry_goes_on_when_the_markers_outweigh_the_messages(server, disk):
     assert first_stall(s.client, 10_000, lambda n: frame(f"s.{n}", 1)) is None
     leave_free(disk, 0)
     ok(s.update(max_age=3 * SECOND, duplicate_window=SECOND))
-    eventually(lambda: s.state("first_seq") > 10_000, 15)
+    eventually(lambda: listed_state(s.client, "first_seq") > 10_000, 30)
 
 
 @pytest.mark.parametrize("is_shared", [False, True], ids=["alone", "with another program"])
@@ -206,7 +211,7 @@ def test_running_out_of_descriptors_costs_no_marker(tmp_path):
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
         time.sleep(8)
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
-        eventually(lambda: s.state("last_seq") == 6000)
+        eventually(lambda: listed_state(s.client, "last_seq") == 6000, 30)
 
 
 def test_running_out_of_descriptors_stops_no_stream(tmp_path):
