@@ -6,7 +6,7 @@ use super::effect::Effect;
 use super::index::block::place_from;
 use super::index::messages::Found;
 use super::index::subjects::SubjectId;
-use super::log::record::Content;
+use super::record::Content;
 use super::{Store, Wait};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};

@@ -3,13 +3,13 @@
 //! These are the only ways to change what a store holds, and each records its [`Effect`]. They take what the caller has
 //! already looked up, where [`Store::apply`] has to look it up first.
 
+use super::MessageSlot;
 use super::effect::Effect;
-use super::files::MessageSlot;
 use super::index::block::Entry;
 use super::index::dedup::MessageId;
 use super::index::messages::Found;
 use super::index::subjects::SubjectId;
-use super::log::record::{Content, Kind, Stored};
+use super::record::{Content, Kind, Stored};
 use super::{Medium, Store, cost};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SECOND, Timestamp};

@@ -8,10 +8,11 @@
 use std::ops::Range;
 
 use super::codec::{Put, Reader};
-use super::disk::SegmentId;
+
 use super::index::dedup::MessageId;
 use super::log::CommitId;
-use super::log::record::Content;
+use super::log::LogPosition;
+use super::record::Content;
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 
@@ -172,13 +173,6 @@ impl EffectBatch {
         let mut rest = Reader(&self.bytes);
         std::iter::from_fn(move || (!rest.is_empty()).then(|| Effect::read(&mut rest).expect("a store wrote it")))
     }
-}
-
-/// A place between two commits in one store's log. It means nothing to another store.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LogPosition {
-    pub segment: SegmentId,
-    pub offset: u32,
 }
 
 #[cfg(test)]

@@ -6,21 +6,26 @@ use std::sync::Arc;
 
 use tracing::{error, warn};
 
-use super::disk::{self, Completion, Disk, FileId, Folder, Request, SegmentId};
+use super::Files;
+use super::JobResult;
+use super::disk::SEGMENT_BYTES_MIN;
+use super::disk::reserve;
+use super::disk::reserve::{Demand, Grant};
+use super::disk::{self, Disk, FileId, Folder, SegmentId};
 use super::index::block::encode_index;
 use super::index::dedup::Dedup;
 use super::index::messages::Segment;
-use super::index::subjects::SubjectId;
-use super::log::record::Kind;
-use super::log::segment::{self, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
+
+use super::log::header::{SEGMENT_HEADER_BYTES, Seed};
+use super::log::segment::{self};
 use super::log::{CommitId, Log, Written};
+use super::maintenance::Maintenance;
 use super::maintenance::checkpoint::{Head, Snapshot};
-use super::maintenance::reserve;
-use super::maintenance::reserve::{Demand, Grant};
 use super::maintenance::space::LogSpace;
-use super::maintenance::{JobResult, Maintenance};
 use super::read::Fetches;
 use super::read::cache::Cache;
+use super::record::Kind;
+use super::{Completion, Request};
 use super::{Durability, Medium, Store, Totals};
 use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
@@ -63,31 +68,6 @@ impl Requests {
             JobResult::Nothing
         })));
     }
-}
-
-pub struct Files {
-    pub folder: Folder,
-    pub seed: Seed,
-    pub log: Log,
-    pub cache: Cache,
-    pub fetches: Fetches,
-    pub space: LogSpace,
-    pub maintenance: Maintenance,
-    /// Whether what is written is likely to be read soon.
-    pub keeps_written: bool,
-    /// Whether sealed segments are to be compressed.
-    pub compresses: bool,
-    /// While recovery replays the log, which then takes no change: where the last message that it read lies.
-    pub replayed: Option<MessageSlot>,
-}
-
-/// What a message's record says besides its effect. All of it is local to one store.
-#[derive(Clone, Copy)]
-pub struct MessageSlot {
-    pub offset: u32,
-    /// Its position in its block.
-    pub place: usize,
-    pub subject_id: SubjectId,
 }
 
 impl Files {

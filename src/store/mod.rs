@@ -17,6 +17,7 @@ pub mod contents;
 mod disk;
 mod effect;
 mod files;
+pub mod filter;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod index;
@@ -24,24 +25,31 @@ mod log;
 mod maintenance;
 mod memory;
 mod read;
+pub mod record;
 mod recorder;
 pub mod recovery;
+mod request;
 mod root;
 mod transfer;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::io;
 
 pub use self::apply::ApplyError;
 pub use self::budget::{Wait, cost};
 pub use self::codec::{Put, Reader};
-pub use self::disk::{AppendError, Completion, Disk, DiskFile, FileId, Folder, Request, SegmentId, Space};
+pub use self::disk::reserve::Reserve;
+use self::disk::{Append, Read, reserve};
+pub use self::disk::{AppendError, Disk, DiskFile, FileId, Folder, SegmentId, Space};
 pub use self::effect::{Effect, EffectBatch};
 pub use self::files::Condition;
-use self::files::{Files, Requests};
+use self::files::Requests;
+pub use self::filter::Filter;
 pub use self::index::block::Entry;
 use self::index::dedup::Dedup;
 pub use self::index::dedup::MessageId;
+use self::index::messages::BlockKey;
 pub use self::index::messages::Found;
 use self::index::messages::{MessageIndex, Segment};
 use self::index::recount::Recount;
@@ -50,16 +58,20 @@ pub use self::index::subjects::{SubjectId, SubjectPass};
 pub use self::index::warming::WARMED_AT_ONCE;
 pub use self::log::CommitId;
 use self::log::Log;
-pub use self::log::record::Content;
-pub use self::maintenance::reserve::Reserve;
+use self::log::header::Seed;
+use self::log::segment;
+use self::maintenance::space::LogSpace;
+use self::maintenance::{Maintenance, TaskResult};
 use self::memory::MemorySegments;
 pub use self::read::Access;
+use self::read::Fetches;
+use self::read::cache::Cache;
 use self::read::cursor::KnownCounts;
 pub use self::read::cursor::{Cursor, MatchScan, Survey};
-pub use self::read::filter::Filter;
 pub use self::read::frozen::{Frozen, Sight};
 use self::read::search::Chain;
 pub use self::read::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};
+pub use self::record::Content;
 use self::recorder::Recorder;
 pub use self::recovery::check::{Finding, Inspection};
 pub use self::recovery::{Owner, recover};
@@ -112,6 +124,64 @@ impl Lost {
         self.count = self.count.saturating_add(end - first);
         self.seqs.extend((first.0..end.0).map(StreamSeq).take(LOST_LISTED_MAX - self.seqs.len()));
     }
+}
+
+/// Work on files, for a thread that may block.
+pub type Job = Box<dyn FnOnce(&dyn Disk) -> JobResult + Send>;
+
+pub enum Request {
+    Append(Append),
+    Read(Read),
+    /// Short work that clients may be waiting for.
+    Job(Job),
+    /// Long work, which must not hold up the other requests.
+    Chore(Job),
+    /// The file is gone, or all of the folder's are, and a descriptor would keep the space. It has no completion.
+    Close(Folder, Option<SegmentId>),
+}
+
+pub enum Completion {
+    Appended(Result<(), AppendError>),
+    Read(Read, io::Result<()>),
+    Job(JobResult),
+}
+
+/// What a job has to report.
+pub enum JobResult {
+    Nothing,
+    Created(io::Result<reserve::Grant>),
+    Destroyed(io::Result<()>),
+    Prepared(io::Result<segment::Prepared>),
+    Reserved(io::Result<reserve::Grant>),
+    Rebuilt(BlockKey, io::Result<Vec<Entry>>),
+    /// With the offset of a page that had to be rebuilt.
+    Decompressed(Read, io::Result<Option<u64>>),
+    Maintenance(TaskResult),
+}
+
+struct Files {
+    folder: Folder,
+    seed: Seed,
+    log: Log,
+    cache: Cache,
+    fetches: Fetches,
+    space: LogSpace,
+    maintenance: Maintenance,
+    /// Whether what is written is likely to be read soon.
+    keeps_written: bool,
+    /// Whether sealed segments are to be compressed.
+    compresses: bool,
+    /// While recovery replays the log, which then takes no change: where the last message that it read lies.
+    replayed: Option<MessageSlot>,
+}
+
+/// What a message's record says besides its effect. All of it is local to one store.
+#[derive(Clone, Copy)]
+struct MessageSlot {
+    offset: u32,
+    /// Its position in its block.
+    place: usize,
+    subject_id: SubjectId,
 }
 
 enum Medium {

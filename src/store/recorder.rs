@@ -5,8 +5,9 @@
 
 use std::collections::VecDeque;
 
-use super::effect::{Effect, EffectBatch, LogPosition};
+use super::effect::{Effect, EffectBatch};
 use super::log::CommitId;
+use super::log::LogPosition;
 use crate::base::ids::StreamSeq;
 
 #[derive(Default)]

@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
+use super::disk::reserve;
 use super::disk::{self, Disk, Folder};
-use super::maintenance::reserve;
 use super::{FORMAT, FORMAT_MIN};
 use crate::base::text::Text;
 

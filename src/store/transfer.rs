@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::maintenance::JobResult;
+use super::JobResult;
 use super::{Condition, Disk, Request, Store};
 use crate::base::time::{SteadyTime, Timestamp};
 

@@ -9,7 +9,8 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{MILLISECOND, SECOND, Timestamp};
 use crate::store::disk::{FileId, SegmentId};
 use crate::store::fuzz::Recovered;
-use crate::store::log::segment::{self, Seed};
+use crate::store::log::header::Seed;
+use crate::store::log::segment::{self};
 use crate::store::{Access, Content, Finding, recover};
 
 fn files_ending<'a>(image: &'a Image, extension: &'a str) -> impl Iterator<Item = &'a PathBuf> {

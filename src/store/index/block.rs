@@ -6,7 +6,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::codec::{Put, Reader};
 use crate::store::disk::Span;
-use crate::store::log::record::{MESSAGE_OVERHEAD_BYTES, Stored};
+use crate::store::record::{MESSAGE_OVERHEAD_BYTES, Stored};
 
 pub const BLOCK_ENTRIES_MAX: usize = 1024;
 

@@ -14,7 +14,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::Wait;
 use crate::store::disk::{SegmentId, Span};
-use crate::store::read::recency::Recency;
+use crate::store::index::recency::Recency;
 
 /// Blocks that may be asked for between two polls. Whoever asks beyond that asks again.
 const WANTED_MAX: usize = 8;

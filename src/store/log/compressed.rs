@@ -5,10 +5,12 @@
 
 use std::io;
 
+use super::header::header;
+use super::header::{SEGMENT_HEADER_BYTES, Seed};
 use super::parity::{self, Pages, STRIPE_DATA_BYTES};
-use super::segment::{self, SEGMENT_HEADER_BYTES, Seed};
+
+use crate::store::disk::reserve;
 use crate::store::disk::{AppendError, Disk, DiskFile, FileId};
-use crate::store::maintenance::reserve;
 
 /// A pack that is being written again. It is renamed over the old one.
 pub const PACK_DRAFT: &str = "pack.tmp";
@@ -42,7 +44,7 @@ impl<'a> Compressor<'a> {
     /// For a pack of `len_max` bytes at most.
     pub fn new(file: &'a dyn DiskFile, id: FileId, seed: Seed, len_max: u64) -> Self {
         let frames_max = (len_max.div_ceil(FRAME_BYTES as u64) as usize).min(FRAMES_MAX);
-        let mut stored = segment::header(seed, id.segment);
+        let mut stored = header(seed, id.segment);
         stored.resize(TABLE_AT + 4 * (frames_max + 1), 0);
         let (salt, encoder, plain) = (seed.salt(id.segment), snap::raw::Encoder::new(), Vec::new());
         Self { file, salt, encoder, plain, plain_len: 0, frames: 0, frames_max, stored, written_stripes: 0 }

@@ -3,20 +3,20 @@
 //! One commit holds everything that was staged while the last was being written, so one sync covers it all.
 
 pub mod compressed;
+pub mod header;
 pub mod parity;
-pub mod record;
 pub mod segment;
 
+use super::record;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use self::record::{HEADER_BYTES, Kind, Stored};
-use self::segment::{SEGMENT_HEADER_BYTES, Seed};
+use self::header::{SEGMENT_HEADER_BYTES, Seed};
 use super::Durability;
 use super::codec::Put;
 use super::disk::{self, Append, AppendError, FileId, SegmentId, Span};
-use super::effect::LogPosition;
+use super::record::{HEADER_BYTES, Kind, Stored};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 
@@ -36,6 +36,13 @@ impl CommitId {
     pub(super) fn previous(self) -> Self {
         Self(self.0 - 1)
     }
+}
+
+/// A place between two commits in one store's log. It means nothing to another store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LogPosition {
+    pub segment: SegmentId,
+    pub offset: u32,
 }
 
 struct Commit {

@@ -8,7 +8,7 @@ use std::io;
 
 use crc32c::crc32c_append;
 
-use super::segment::READ_TRIES_MAX;
+use crate::store::disk::READ_TRIES_MAX;
 use crate::store::disk::{self, DiskFile};
 
 const PAGE_BYTES: usize = 4096;

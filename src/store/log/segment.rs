@@ -4,48 +4,13 @@ use std::io;
 use std::path::Path;
 
 use super::compressed::{self, Compressed};
-use super::record::{self, Content, Kind, Record, Stored};
+use super::header::{Seed, header};
+use crate::store::disk::reserve;
 use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, Form, SegmentId, Span};
+use crate::store::disk::{SEGMENT_BYTES_MIN, read_around_damage};
 use crate::store::index::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
 use crate::store::index::subjects::SubjectId;
-use crate::store::maintenance::reserve;
-
-/// Records start here.
-pub const SEGMENT_HEADER_BYTES: u32 = 32;
-pub const SEGMENT_BYTES_MIN: u32 = 64 << 10;
-pub const SEGMENT_BYTES_MAX: u32 = 64 << 20;
-const PAGE_BYTES: usize = 4096;
-/// A read that fails this often in a row has met a bad sector.
-pub const READ_TRIES_MAX: u8 = 3;
-
-/// A stream's random number, from which each segment's salt follows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Seed(pub u64);
-
-impl Seed {
-    #[inline]
-    pub fn salt(self, segment: SegmentId) -> u32 {
-        ((self.0 ^ segment.number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
-    }
-}
-
-/// No record depends on it, so damage to it costs nothing. It lets a file be salvaged alone.
-pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
-    header_of(crate::store::FORMAT, seed, segment)
-}
-
-/// Whether these bytes are the segment's header, in any format.
-pub fn is_header(bytes: &[u8], seed: Seed, segment: SegmentId) -> bool {
-    (crate::store::FORMAT_MIN..=crate::store::FORMAT).any(|format| bytes == header_of(format, seed, segment))
-}
-
-fn header_of(format: u32, seed: Seed, segment: SegmentId) -> Vec<u8> {
-    let mut header = b"corelay segment\n".to_vec();
-    header.extend_from_slice(&format.to_le_bytes());
-    header.extend_from_slice(&seed.salt(segment).to_le_bytes());
-    header.extend_from_slice(&segment.number.to_le_bytes());
-    header
-}
+use crate::store::record::{self, Content, Kind, Record, Stored};
 
 /// Opens a segment to read its records, whatever its form.
 pub fn open(disk: &dyn Disk, id: FileId, seed: Seed) -> io::Result<Box<dyn DiskFile>> {
@@ -123,24 +88,6 @@ pub fn records(bytes: &[u8], salt: u32, offset: u32) -> impl Iterator<Item = (u3
         at = start + record.len();
         Some((offset + start as u32, record))
     })
-}
-
-/// Reads `len` bytes, with zeros for what the file lacks. A bad sector reads as ones, so as not to pass for a torn write.
-pub fn read_around_damage(file: &dyn DiskFile, start: u64, len: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; len];
-    if file.read(start, &mut bytes).is_ok() {
-        return Ok(bytes);
-    }
-    let (first, rest) = bytes.split_at_mut(len.min(PAGE_BYTES - start as usize % PAGE_BYTES));
-    let mut offset = start;
-    for page in [first].into_iter().chain(rest.chunks_mut(PAGE_BYTES)) {
-        match (1..READ_TRIES_MAX).fold(file.read(offset, page), |got, _| got.or_else(|_| file.read(offset, page))) {
-            Err(error) if disk::is_medium_error(&error) => page.fill(0xff),
-            read => _ = read?,
-        }
-        offset += page.len() as u64;
-    }
-    Ok(bytes)
 }
 
 pub fn read_span(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {

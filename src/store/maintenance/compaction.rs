@@ -8,14 +8,16 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::reserve;
+use crate::store::disk::reserve;
 use crate::store::disk::{self, Disk, DiskFile, FileId, Form, SegmentId, Span};
 use crate::store::index::block::{BLOCK_ENTRIES_MAX, Block, Entry, encode_index};
 use crate::store::index::messages::{BlockKey, MessageIndex, Segment};
 use crate::store::index::subjects::SubjectId;
 use crate::store::log::compressed::Compressor;
-use crate::store::log::record::{self, HEADER_BYTES, Kind};
-use crate::store::log::segment::{self, SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::header::header;
+use crate::store::log::header::{SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::segment::{self};
+use crate::store::record::{self, HEADER_BYTES, Kind};
 
 /// A segment with less waste is not worth a copy.
 const WASTE_BYTES_MIN: u64 = 16 << 10;
@@ -212,7 +214,7 @@ impl Compaction {
 
     fn copy(&self, disk: &dyn Disk) -> Result<Segment, CopyError> {
         let (file, id) = (disk.create(&self.target.path())?, self.target.segment);
-        let (packed, pending) = (Segment::new(id, self.sources[0].first_seq, 0), segment::header(self.seed, id));
+        let (packed, pending) = (Segment::new(id, self.sources[0].first_seq, 0), header(self.seed, id));
         let compressor =
             (id.form == Form::CompressedPack).then(|| Compressor::new(&*file, self.target, self.seed, self.len_max()));
         let mut packer =

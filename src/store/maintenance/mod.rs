@@ -4,25 +4,27 @@
 
 pub mod checkpoint;
 mod compaction;
-pub mod reserve;
 pub mod space;
 
+use super::JobResult;
+use super::disk::reserve;
 use std::io;
 
 use tracing::warn;
 
 use self::checkpoint::{Head, Snapshot};
 use self::compaction::{Candidates, Compaction, Outcome};
-use super::disk::{self, AppendError, Disk, FileId, Form, Job, Read, Request, SegmentId};
+use super::Files;
+use super::disk::{self, AppendError, Disk, FileId, Form, SegmentId};
 use super::effect::Effect;
-use super::files::Files;
-use super::index::block::Entry;
+
 use super::index::dedup::MessageId;
-use super::index::messages::{BlockKey, Found, Segment};
+use super::index::messages::{Found, Segment};
 use super::log::CommitId;
-use super::log::record::Kind;
 use super::log::segment;
+use super::record::Kind;
 use super::{Condition, Medium, Store, Wait};
+use super::{Job, Request};
 use crate::base::time::{Nanos, SteadyTime};
 
 /// A restart replays about this much log, or twice what a checkpoint takes to write if that is more.
@@ -40,19 +42,6 @@ const UNREADABLE_FOR: Nanos = Nanos::from_secs(60);
 const LOGGED_NOTES_BYTES_MIN: u64 = 64 << 10;
 /// A stream that wastes more than this looks out for others that are short of space.
 const SHARED_WASTE_BYTES_MIN: u64 = 128 << 10;
-
-/// What a job has to report.
-pub enum JobResult {
-    Nothing,
-    Created(io::Result<reserve::Grant>),
-    Destroyed(io::Result<()>),
-    Prepared(io::Result<segment::Prepared>),
-    Reserved(io::Result<reserve::Grant>),
-    Rebuilt(BlockKey, io::Result<Vec<Entry>>),
-    /// With the offset of a page that had to be rebuilt.
-    Decompressed(Read, io::Result<Option<u64>>),
-    Maintenance(TaskResult),
-}
 
 pub enum TaskResult {
     /// With the retired segments whose files are still there.

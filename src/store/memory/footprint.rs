@@ -2,9 +2,6 @@
 
 use crate::store::{Medium, Store};
 
-/// About what the allocator adds to each block, with its rounding.
-pub const ALLOCATION_OVERHEAD_BYTES: usize = 16;
-
 impl Store {
     /// Its records, their index, its subjects and its ids, in constant time. It is 0 for a file stream.
     #[inline]

@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 use super::disk::{SegmentId, Span};
 use super::index::block::BLOCK_ENTRIES_MAX;
 use super::index::messages::{At, MessageIndex, Segment};
-use super::log::record::{HEADER_BYTES, MESSAGE_OVERHEAD_BYTES, Stored};
+use super::record::{HEADER_BYTES, MESSAGE_OVERHEAD_BYTES, Stored};
 
 /// A segment takes no message that would bring it beyond this, unless it is empty.
 const MEMORY_SEGMENT_BYTES_MAX: usize = 256 << 10;

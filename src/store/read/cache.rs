@@ -6,8 +6,8 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 
-use super::recency::Recency;
 use crate::store::disk::{SegmentId, Span};
+use crate::store::index::recency::Recency;
 
 /// What one read fetches for a reader that goes in order, and what small writes are gathered into.
 pub const EXTENT_BYTES: usize = 256 << 10;

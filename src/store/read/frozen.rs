@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SECOND, SteadyTime};
-use crate::store::files::Files;
+use crate::store::Files;
 use crate::store::index::block::Block;
 use crate::store::index::dedup::DedupSnapshot;
-use crate::store::log::record::{HEADER_BYTES, Stored};
 use crate::store::maintenance::checkpoint::Head;
 use crate::store::memory::MemorySegments;
+use crate::store::record::{HEADER_BYTES, Stored};
 use crate::store::{Access, CommitId, Disk, Medium, Store, Wait};
 
 /// What a view of files keeps of what it has read.

@@ -3,9 +3,7 @@
 
 pub mod cache;
 pub mod cursor;
-pub mod filter;
 pub mod frozen;
-pub mod recency;
 pub mod search;
 
 use std::cell::RefCell;
@@ -14,15 +12,18 @@ use std::io;
 use tracing::warn;
 
 use self::cache::EXTENT_BYTES;
-use super::disk::{self, DiskFile, FileId, Form, Read, Request, SegmentId, Span};
-use super::files::Files;
+use super::Files;
+use super::JobResult;
+use super::Request;
+use super::disk::READ_TRIES_MAX;
+use super::disk::{self, DiskFile, FileId, Form, Read, SegmentId, Span};
 use super::index::block::{Block, Entry};
 use super::index::messages::{BlockKey, Found};
 use super::index::subjects::SubjectId;
 use super::log::compressed::Compressed;
-use super::log::record::{HEADER_BYTES, Kind, Record, Stored};
-use super::log::segment::{self, READ_TRIES_MAX, Seed};
-use super::maintenance::JobResult;
+use super::log::header::Seed;
+use super::log::segment::{self};
+use super::record::{HEADER_BYTES, Kind, Record, Stored};
 use super::{Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};

@@ -8,13 +8,15 @@ use std::io;
 use super::tail::{self, Item, Tail};
 use crate::store::codec::Reader;
 use crate::store::disk::{Disk, DiskFile, FileId, Folder, Form, SegmentId, Span};
+use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use crate::store::index::block::{Block, Entry};
 use crate::store::index::messages::Segment;
 use crate::store::index::subjects::SubjectId;
 use crate::store::log::compressed::Compressed;
-use crate::store::log::record::{Kind, Record, Stored};
-use crate::store::log::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::header::{SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::segment::{self};
 use crate::store::maintenance::checkpoint::{Checkpoint, Head};
+use crate::store::record::{Kind, Record, Stored};
 use crate::store::{Lost, Store};
 
 /// Findings that are listed for one stream; further damage is counted.

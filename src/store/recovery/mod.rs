@@ -19,19 +19,23 @@ use tracing::warn;
 use self::newest::Newest;
 use self::tail::{Item, Tail};
 use super::codec::Reader;
+use super::disk::read_around_damage;
 use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
+use super::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use super::effect::Effect;
-use super::files::{Files, MessageSlot};
 use super::index::block::BLOCK_ENTRIES_MAX;
 use super::index::dedup::MessageId;
 use super::index::messages::Segment;
 use super::index::subjects::{Subject, SubjectId};
 use super::log::Log;
 use super::log::compressed::PACK_DRAFT;
-use super::log::record::{Kind, Record, Stored};
-use super::log::segment::{self, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, SegmentSize};
+use super::log::header::SEGMENT_HEADER_BYTES;
+use super::log::header::is_header;
+use super::log::segment::{self, Purpose, SegmentSize};
 use super::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
+use super::record::{Kind, Record, Stored};
 use super::{ApplyError, Medium, Store, Wait};
+use super::{Files, MessageSlot};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SECOND, SteadyTime, Timestamp};
 
@@ -153,7 +157,7 @@ impl<O: Owner> Recovery<'_, O> {
         let file = self.disk.open(&self.file(segment).path())?;
         match file.data_len()? {
             len @ ..=FILE_BYTES_MAX => {
-                segment::read_around_damage(&*file, start.into(), len.saturating_sub(start.into()) as usize)
+                read_around_damage(&*file, start.into(), len.saturating_sub(start.into()) as usize)
             }
             _ => Err(io::Error::new(io::ErrorKind::InvalidData, format!("{} is too long", segment.name()))),
         }
@@ -162,15 +166,15 @@ impl<O: Owner> Recovery<'_, O> {
     /// Fails for a file that is unrecognisable, where one with no records is only unused, or torn in its first write.
     fn has_records(&mut self, segment: SegmentId, start: u32) -> io::Result<bool> {
         let (file, seed) = (self.disk.open(&self.file(segment).path())?, self.files().seed);
-        let header = segment::read_around_damage(&*file, 0, SEGMENT_HEADER_BYTES as usize)?;
-        let first_page = segment::read_around_damage(&*file, start.into(), 4096)?;
+        let header = read_around_damage(&*file, 0, SEGMENT_HEADER_BYTES as usize)?;
+        let first_page = read_around_damage(&*file, start.into(), 4096)?;
         if Record::at(&first_page, seed.salt(segment), start).is_some() {
             return Ok(true);
         }
         let bytes = self.read(segment, start)?;
         let is_blank = tail::is_blank(&bytes);
         match !is_blank && segment::records(&bytes, seed.salt(segment), start).next().is_some() {
-            false if !is_blank && !segment::is_header(&header, seed, segment) => {
+            false if !is_blank && !is_header(&header, seed, segment) => {
                 Err(io::Error::new(io::ErrorKind::InvalidData, format!("nothing in {} can be read", segment.name())))
             }
             has_records => Ok(has_records),

@@ -5,10 +5,10 @@
 
 use std::io;
 
+use crate::store::disk::SEGMENT_BYTES_MAX;
+use crate::store::disk::reserve;
 use crate::store::disk::{self, Disk, DiskFile};
-use crate::store::log::record::Kind;
-use crate::store::log::segment::SEGMENT_BYTES_MAX;
-use crate::store::maintenance::reserve;
+use crate::store::record::Kind;
 
 const PAGE_BYTES: u64 = 4096;
 

@@ -6,8 +6,8 @@
 //! Bound records that no other record follows are part of the torn write, which is what keeps a group whole.
 
 use crate::store::codec::Reader;
-use crate::store::log::record::{Kind, Record};
 use crate::store::log::segment;
+use crate::store::record::{Kind, Record};
 
 const SECTOR_BYTES: usize = 512;
 

@@ -7,8 +7,8 @@ use std::io;
 
 use crate::store::Store;
 use crate::store::disk::{Disk, FileId, Folder, Form, SegmentId};
-use crate::store::effect::LogPosition;
-use crate::store::log::segment::SEGMENT_HEADER_BYTES;
+use crate::store::log::LogPosition;
+use crate::store::log::header::SEGMENT_HEADER_BYTES;
 use crate::store::maintenance::checkpoint::Checkpoint;
 
 impl Store {

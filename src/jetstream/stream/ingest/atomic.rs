@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::batches::Claim;
+use super::batch_share::Claim;
 use super::{Ahead, Checked, Draft, Origin};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, Abandonment, ID_BYTES_MAX, Part, Step};

@@ -2,7 +2,7 @@
 //! for is durable. A gap or a refusal ends the batch, unless its publisher allows gaps.
 
 use super::Origin;
-use super::batches::Claim;
+use super::batch_share::Claim;
 use super::publish::Stored;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};

@@ -4,6 +4,7 @@
 //! with all that it leaves the stream to do: after a crash there is both or neither.
 
 pub mod atomic;
+mod batch_share;
 pub mod batches;
 mod counter;
 mod fast;

@@ -20,8 +20,8 @@ pub use self::slots::{Chunks, Subject, SubjectId};
 use super::table::{Hashed, Table};
 use crate::base::ids::StreamSeq;
 use crate::base::short_bytes;
-use crate::store::memory::footprint::ALLOCATION_OVERHEAD_BYTES;
-use crate::store::read::filter::Filter;
+use crate::store::filter::Filter;
+use crate::store::index::ALLOCATION_OVERHEAD_BYTES;
 
 /// Fewer subjects are quicker to try in turn than to keep in an index.
 const INDEXED_SLOTS_MIN: u32 = 128;

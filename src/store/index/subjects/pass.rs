@@ -4,7 +4,7 @@ use super::Subjects;
 use super::slots::SubjectId;
 use super::walk::{Step, Walk, literal_prefix, prefix_of_all};
 use crate::store::budget::cost;
-use crate::store::read::filter::Filter;
+use crate::store::filter::Filter;
 
 /// A pattern is broad if one subject in this many matches it. To try all in the order of their ids is then quicker,
 /// since that is about the order of their memory and of their messages.

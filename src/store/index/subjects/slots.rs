@@ -8,22 +8,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::base::ids::StreamSeq;
-use crate::store::memory::footprint::ALLOCATION_OVERHEAD_BYTES;
+use crate::store::index::ALLOCATION_OVERHEAD_BYTES;
+pub use crate::store::record::SubjectId;
 
 const GROUP_SLOTS: usize = u64::BITS as usize;
 const CHUNK_GROUPS: usize = 4;
 const CHUNK_SLOTS: usize = CHUNK_GROUPS * GROUP_SLOTS;
 
-/// Reused once its subject has no messages and the log says so.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct SubjectId(pub u32);
-
 impl SubjectId {
-    /// Stands in an index for a record that could not be read.
-    pub const UNKNOWN: Self = Self(u32::MAX);
-    /// Subjects in one stream. A publish to one more is refused.
-    pub const COUNT_MAX: u32 = 1 << 30;
-
     /// Its chunk, its group in that, and its bit in the group.
     #[inline]
     fn address(self) -> (usize, usize, u64) {

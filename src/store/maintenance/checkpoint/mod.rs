@@ -3,27 +3,25 @@
 //!
 //! It replaces the last one atomically.
 
-mod frames;
-
+use crate::store::disk::CHECKPOINT;
+use crate::store::disk::checkpoint_file;
 use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::frames::Frames;
-pub use self::frames::{file_bytes_max, read_remains};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::codec::{Put, Reader};
+use crate::store::disk::checkpoint_file::Frames;
 use crate::store::disk::{Disk, Form, SegmentId};
 use crate::store::index::block::Block;
 use crate::store::index::dedup::{Dedup, DedupSnapshot, MessageId};
 use crate::store::index::messages::Segment;
 use crate::store::index::subjects::{Chunks, Subject, SubjectId, Subjects};
-use crate::store::log::segment::Seed;
+use crate::store::log::header::Seed;
 use crate::store::{FORMAT, FORMAT_MIN, Totals};
 
-pub const CHECKPOINT: &str = "checkpoint";
 pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
 /// More than a checkpoint takes for its head, for a segment or a block, and for a subject besides its text.
 pub const HEAD_BYTES: u64 = 256;
@@ -119,7 +117,7 @@ impl Checkpoint {
     pub fn read(disk: &dyn Disk, folder: &Path) -> io::Result<(Self, bool)> {
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "both copies of its checkpoint are damaged");
         let file = disk.open(&folder.join(CHECKPOINT))?;
-        let frames::Contents { data, has_damage } = frames::read(&*file)?.ok_or_else(damaged)?;
+        let checkpoint_file::Contents { data, has_damage } = checkpoint_file::read(&*file)?.ok_or_else(damaged)?;
         Ok((Self::decode(&mut Reader(&data)).ok_or_else(damaged)?, has_damage))
     }
 

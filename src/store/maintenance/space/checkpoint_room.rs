@@ -6,7 +6,7 @@ use std::io;
 
 use super::refusal::{REFUSAL_LASTS, Refusal};
 use crate::base::time::SteadyTime;
-use crate::store::maintenance::reserve::Demand;
+use crate::store::disk::reserve::Demand;
 
 /// Every demand is for this much more than the stream holds.
 const STEP_BYTES: u64 = 1 << 10;

@@ -14,16 +14,17 @@ use tracing::{info, warn};
 use self::checkpoint_room::CheckpointRoom;
 use self::pressure::Pressure;
 use self::refusal::{REFUSAL_LASTS, Refusal};
-use super::JobResult;
-use super::reserve::{self, Demand, Grant};
 use crate::base::time::{Nanos, SteadyTime};
-use crate::store::disk::{self, FileId, Request, SegmentId};
-use crate::store::files::Files;
+use crate::store::Files;
+use crate::store::JobResult;
+use crate::store::Request;
+use crate::store::disk::reserve::{self, Demand, Grant};
+use crate::store::disk::{self, FileId, SegmentId};
+use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use crate::store::index::messages::Segment;
-use crate::store::log::record::MESSAGE_OVERHEAD_BYTES;
-use crate::store::log::segment::{
-    self, Prepared, Purpose, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN, SEGMENT_HEADER_BYTES, SegmentSize,
-};
+use crate::store::log::header::SEGMENT_HEADER_BYTES;
+use crate::store::log::segment::{self, Prepared, Purpose, SegmentSize};
+use crate::store::record::MESSAGE_OVERHEAD_BYTES;
 use crate::store::{Medium, Store, Wait};
 
 /// The end of a segment takes no message, so that there is room to record deletes and acks.

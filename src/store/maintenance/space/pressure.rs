@@ -1,7 +1,7 @@
 //! Tells a stream that has space to give back when another stream of its disk has been refused some.
 
 use crate::base::time::{Nanos, SteadyTime};
-use crate::store::maintenance::reserve::Refusals;
+use crate::store::disk::reserve::Refusals;
 
 const LOOK_EVERY: Nanos = Nanos::from_secs(2);
 

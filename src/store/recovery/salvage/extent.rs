@@ -11,8 +11,8 @@ use crate::store::Store;
 use crate::store::disk::{Disk, DiskFile, FileId, Form, Span};
 use crate::store::log::compressed::Compressed;
 use crate::store::log::parity::Pages;
-use crate::store::log::record::{HEADER_BYTES, Kind, Record, Stored};
 use crate::store::log::segment;
+use crate::store::record::{HEADER_BYTES, Kind, Record, Stored};
 
 /// An extent grows no longer than this, but one record may be longer.
 const EXTENT_BYTES_MAX: u32 = 1 << 20;

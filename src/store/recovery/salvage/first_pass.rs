@@ -8,13 +8,16 @@ use super::{Note, salts, unless_lost};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::Store;
+use crate::store::disk::SEGMENT_BYTES_MAX;
+use crate::store::disk::read_around_damage;
 use crate::store::disk::{Disk, DiskFile, FileId, Folder, Form, SegmentId, Span};
 use crate::store::index::block::{Block, decode_index};
 use crate::store::index::messages::Segment;
 use crate::store::index::subjects::SubjectId;
-use crate::store::log::record::{Kind, Record};
-use crate::store::log::segment::{self, SEGMENT_BYTES_MAX, SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::header::{SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::segment::{self};
 use crate::store::maintenance::checkpoint::Head;
+use crate::store::record::{Kind, Record};
 use crate::store::recovery::tail::{self, Item, Tail};
 
 /// No segment that a broker wrote is longer: a full one, or the largest group.
@@ -233,5 +236,5 @@ impl<'a> FirstPass<'a> {
 
 /// It leaves out the zeros at the end of the file.
 fn read_start(file: &dyn DiskFile, len_max: u64) -> io::Result<Vec<u8>> {
-    segment::read_around_damage(file, 0, file.data_len()?.min(len_max) as usize)
+    read_around_damage(file, 0, file.data_len()?.min(len_max) as usize)
 }

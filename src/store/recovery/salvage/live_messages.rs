@@ -7,7 +7,7 @@ use crate::base::time::Timestamp;
 use crate::store::codec::Reader;
 use crate::store::disk::SegmentId;
 use crate::store::index::dedup::MessageId;
-use crate::store::log::record::{HEADER_BYTES, Kind, Record};
+use crate::store::record::{HEADER_BYTES, Kind, Record};
 use crate::store::{Lost, Store};
 
 /// A longer run of sequences that damage has hidden counts as lost at once, whatever removals follow.
@@ -143,7 +143,7 @@ mod tests {
     use super::*;
     use crate::store::codec::Put;
     use crate::store::index::subjects::SubjectId;
-    use crate::store::log::record::{Content, Stored};
+    use crate::store::record::{Content, Stored};
 
     fn take(live_messages: &mut LiveMessages, kind: Kind, body: &[u8]) {
         live_messages.handle_record(&Record { kind, place: 0, is_bound: false, body });

@@ -20,11 +20,14 @@ use self::seq_set::SeqSet;
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::store::Lost;
+use crate::store::disk::CHECKPOINT;
+use crate::store::disk::checkpoint_file::read_remains;
+use crate::store::disk::read_around_damage;
 use crate::store::disk::{self, Disk, Folder, SegmentId};
 use crate::store::index::dedup::{Dedup, MessageId};
-use crate::store::log::record::{Content, Kind, Record};
 use crate::store::log::segment;
-use crate::store::maintenance::checkpoint::{CHECKPOINT, CHECKPOINT_DRAFT, Checkpoint, read_remains};
+use crate::store::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
+use crate::store::record::{Content, Kind, Record};
 
 const COPY_BYTES: usize = 1 << 20;
 
@@ -165,7 +168,7 @@ pub fn copy_stream(from: &dyn Disk, to: &dyn Disk, folder: Folder) -> io::Result
         }
         for start in (0..data_len).step_by(COPY_BYTES) {
             let len = COPY_BYTES.min((data_len - start) as usize);
-            new.write(start, &segment::read_around_damage(&*old, start, len)?)?;
+            new.write(start, &read_around_damage(&*old, start, len)?)?;
         }
         new.sync()?;
     }

@@ -2,10 +2,13 @@
 
 use std::io;
 
+use crate::store::disk::read_around_damage;
 use crate::store::disk::{Disk, FileId, SegmentId};
+use crate::store::log::header::SEGMENT_HEADER_BYTES;
+
 use crate::store::log::parity::Pages;
-use crate::store::log::record::{HEADER_BYTES, Record};
-use crate::store::log::segment::{self, SEGMENT_HEADER_BYTES};
+use crate::store::log::segment::{self};
+use crate::store::record::{HEADER_BYTES, Record};
 
 const PAGE_BYTES: usize = 4096;
 /// CRC-32C's, with its lowest power first.
@@ -45,7 +48,7 @@ pub fn of_plain(bytes: &[u8], id: SegmentId) -> Option<u32> {
 
 /// For a compressed pack. `None` if its first page is beyond repair, and with it the table of its frames.
 pub fn of_compressed(disk: &dyn Disk, id: FileId) -> io::Result<Option<u32>> {
-    let bytes = segment::read_around_damage(&*disk.open(&id.path())?, 0, 3 * PAGE_BYTES)?;
+    let bytes = read_around_damage(&*disk.open(&id.path())?, 0, 3 * PAGE_BYTES)?;
     // Where there is only one page of data, the parity page is a copy of it.
     for (page, number) in bytes.chunks(PAGE_BYTES).zip([1, 1, 2]) {
         let salt = seed_of(number_at(page, 0).unwrap_or(0), &page[4..]) ^ number;
@@ -60,13 +63,14 @@ pub fn of_compressed(disk: &dyn Disk, id: FileId) -> io::Result<Option<u32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::log::record::{self, Kind};
-    use crate::store::log::segment::Seed;
+    use crate::store::log::header::Seed;
+    use crate::store::log::header::header;
+    use crate::store::record::{self, Kind};
 
     #[test]
     fn the_salt_is_found_whatever_has_become_of_the_header_and_the_first_record() {
         let (seed, id) = (Seed(7), SegmentId::log(3));
-        let mut bytes = segment::header(seed, id);
+        let mut bytes = header(seed, id);
         for _ in 0..3 {
             let start = bytes.len();
             bytes.extend([9; HEADER_BYTES + 5]);

@@ -10,7 +10,7 @@ use snap::read::FrameDecoder;
 use snap::write::FrameEncoder;
 
 use crate::store::disk::DiskFile;
-use crate::store::log::segment::read_around_damage;
+use crate::store::disk::read_around_damage;
 
 const PAGE_BYTES: usize = 4096;
 const HEADER_BYTES: usize = 8;

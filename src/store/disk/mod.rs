@@ -1,14 +1,27 @@
 //! The one way to a disk, real or simulated.
 //!
-//! A store never calls [`Disk`] while it serves. It hands out [`Request`]s, which a driver carries out in any order
-//! and answers with [`Completion`]s.
+//! A store never calls [`Disk`] while it serves. It hands out [`Request`](super::Request)s, which a driver carries out in any order
+//! and answers with [`Completion`](super::Completion)s.
+
+pub mod checkpoint_file;
+pub mod reserve;
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::maintenance::JobResult;
-use super::maintenance::reserve::Reserve;
+use self::reserve::Reserve;
+
+pub const SEGMENT_BYTES_MIN: u32 = 64 << 10;
+
+pub const SEGMENT_BYTES_MAX: u32 = 64 << 20;
+
+const PAGE_BYTES: usize = 4096;
+
+/// A read that fails this often in a row has met a bad sector.
+pub const READ_TRIES_MAX: u8 = 3;
+
+pub const CHECKPOINT: &str = "checkpoint";
 
 /// Blocking operations on paths inside the store's directory. A file's bytes are durable after its `sync`, and a change
 /// to a directory after `sync_dir`.
@@ -179,67 +192,6 @@ pub struct Read {
     pub buffer: Vec<u8>,
 }
 
-/// Work on files, for a thread that may block.
-pub type Job = Box<dyn FnOnce(&dyn Disk) -> JobResult + Send>;
-
-pub enum Request {
-    Append(Append),
-    Read(Read),
-    /// Short work that clients may be waiting for.
-    Job(Job),
-    /// Long work, which must not hold up the other requests.
-    Chore(Job),
-    /// The file is gone, or all of the folder's are, and a descriptor would keep the space. It has no completion.
-    Close(Folder, Option<SegmentId>),
-}
-
-pub enum Completion {
-    Appended(Result<(), AppendError>),
-    Read(Read, io::Result<()>),
-    Job(JobResult),
-}
-
-impl Append {
-    /// For a driver that may block.
-    pub fn run(self, file: io::Result<&dyn DiskFile>) -> Completion {
-        let written = file.and_then(|file| file.write(self.offset.into(), &self.bytes).map(|()| file));
-        let sync = |file: &dyn DiskFile| if self.is_synced { file.sync().map_err(AppendError::Sync) } else { Ok(()) };
-        Completion::Appended(written.map_err(AppendError::Write).and_then(sync))
-    }
-}
-
-impl Read {
-    /// For a driver that may block.
-    pub fn run(mut self, file: io::Result<&dyn DiskFile>) -> Completion {
-        let result = file.and_then(|file| file.read(self.offset.into(), &mut self.buffer));
-        let result = result.map(|len| self.buffer.truncate(len));
-        Completion::Read(self, result)
-    }
-}
-
-impl Request {
-    /// The file of an append or a read.
-    pub fn file(&self) -> Option<FileId> {
-        if let Self::Append(Append { file, .. }) | Self::Read(Read { file, .. }) = self { Some(*file) } else { None }
-    }
-
-    /// Carries it out on this thread, with no descriptor kept.
-    pub fn run(self, disk: &dyn Disk) -> Option<Completion> {
-        fn with<T>(file: io::Result<Box<dyn DiskFile>>, run: impl FnOnce(io::Result<&dyn DiskFile>) -> T) -> T {
-            match file {
-                Ok(file) => run(Ok(&*file)),
-                Err(error) => run(Err(error)),
-            }
-        }
-        match self {
-            Self::Append(append) => Some(with(disk.open(&append.file.path()), |file| append.run(file))),
-            Self::Read(read) => Some(with(disk.open(&read.file.path()), |file| read.run(file))),
-            Self::Job(job) | Self::Chore(job) => Some(Completion::Job(job(disk))),
-            Self::Close(..) => None,
-        }
-    }
-}
-
 /// Whether the medium itself failed, so that trying again is unlikely to help.
 pub fn is_medium_error(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN))
@@ -266,4 +218,22 @@ pub fn log_bytes_max(disk: &dyn Disk) -> u64 {
 /// Removes what may be gone already.
 pub fn remove_if_there(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     disk.remove(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Reads `len` bytes, with zeros for what the file lacks. A bad sector reads as ones, so as not to pass for a torn write.
+pub fn read_around_damage(file: &dyn DiskFile, start: u64, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    if file.read(start, &mut bytes).is_ok() {
+        return Ok(bytes);
+    }
+    let (first, rest) = bytes.split_at_mut(len.min(PAGE_BYTES - start as usize % PAGE_BYTES));
+    let mut offset = start;
+    for page in [first].into_iter().chain(rest.chunks_mut(PAGE_BYTES)) {
+        match (1..READ_TRIES_MAX).fold(file.read(offset, page), |got, _| got.or_else(|_| file.read(offset, page))) {
+            Err(error) if is_medium_error(&error) => page.fill(0xff),
+            read => _ = read?,
+        }
+        offset += page.len() as u64;
+    }
+    Ok(bytes)
 }

@@ -9,7 +9,6 @@ use crc32c::{crc32c, crc32c_append};
 
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
-use crate::store::index::subjects::SubjectId;
 
 pub const HEADER_BYTES: usize = 16;
 const MESSAGE_FIELDS_BYTES: usize = 28;
@@ -99,6 +98,17 @@ pub fn reseal(record: &mut [u8], kind: Kind, is_bound: bool, place: u16, salt: u
     record[14..16].copy_from_slice(&place.to_le_bytes());
     let checksum = crc32c_append(salt ^ offset, &record[4..HEADER_BYTES]);
     record[..4].copy_from_slice(&checksum.to_le_bytes());
+}
+
+/// Reused once its subject has no messages and the log says so.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct SubjectId(pub u32);
+
+impl SubjectId {
+    /// Stands in an index for a record that could not be read.
+    pub const UNKNOWN: Self = Self(u32::MAX);
+    /// Subjects in one stream. A publish to one more is refused.
+    pub const COUNT_MAX: u32 = 1 << 30;
 }
 
 /// What a publisher gave.

@@ -12,9 +12,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use self::ledger::{Ledger, Lengths};
-use super::checkpoint::{CHECKPOINT, file_bytes_max};
+use super::CHECKPOINT;
+use super::checkpoint_file::file_bytes_max;
 use crate::store::disk::{self, Disk, Folder};
-use crate::store::log::segment::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
+use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 
 /// What the ballast holds for deletes and acks.
 const REMOVAL_BYTES: (u64, u64) = (192 << 10, 1 << 20);

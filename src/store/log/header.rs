@@ -1,0 +1,35 @@
+//! What a segment starts with, and the salt that ties its records to their file.
+
+use crate::store::disk::SegmentId;
+
+/// Records start here.
+pub const SEGMENT_HEADER_BYTES: u32 = 32;
+
+/// A stream's random number, from which each segment's salt follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Seed(pub u64);
+
+impl Seed {
+    #[inline]
+    pub fn salt(self, segment: SegmentId) -> u32 {
+        ((self.0 ^ segment.number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+    }
+}
+
+/// No record depends on it, so damage to it costs nothing. It lets a file be salvaged alone.
+pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
+    header_of(crate::store::FORMAT, seed, segment)
+}
+
+/// Whether these bytes are the segment's header, in any format.
+pub fn is_header(bytes: &[u8], seed: Seed, segment: SegmentId) -> bool {
+    (crate::store::FORMAT_MIN..=crate::store::FORMAT).any(|format| bytes == header_of(format, seed, segment))
+}
+
+fn header_of(format: u32, seed: Seed, segment: SegmentId) -> Vec<u8> {
+    let mut header = b"corelay segment\n".to_vec();
+    header.extend_from_slice(&format.to_le_bytes());
+    header.extend_from_slice(&seed.salt(segment).to_le_bytes());
+    header.extend_from_slice(&segment.number.to_le_bytes());
+    header
+}
