@@ -15,7 +15,7 @@ use crate::base::text::{Text, counted};
 use crate::base::time::Timestamp;
 use crate::config::GLOBAL_ACCOUNT;
 use crate::driver::RealDisk;
-use crate::jetstream::offline::{ConfigSource, Repair, Salvaged, Storage, StreamConfig, StreamDefaults};
+use crate::jetstream::standalone::{ConfigSource, Repair, Salvaged, Storage, StreamConfig, StreamDefaults};
 use crate::store::{self, Disk, Folder, RootError};
 
 /// The new store has this name until it is whole, so that no broker takes a part for all of it.

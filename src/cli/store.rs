@@ -13,7 +13,7 @@ use super::read_only_disk::ReadOnlyDisk;
 use crate::base::ids::StreamSeq;
 use crate::base::text::counted;
 use crate::config::GLOBAL_ACCOUNT;
-use crate::jetstream::offline::StreamConfig;
+use crate::jetstream::standalone::StreamConfig;
 use crate::jetstream::{RecoveredStream, StreamDefinition};
 use crate::store::{self, Disk, Finding, Folder, Inspection, Lost, RootError, Totals};
 

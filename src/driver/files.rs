@@ -60,7 +60,7 @@ impl Files {
 
     pub fn start(&mut self, shard: &mut Shard, io: &mut impl Io) {
         while let Some((slot, request)) = shard.poll_disk() {
-            let is_chore = matches!(request, Request::Chore(_));
+            let is_chore = matches!(request, Request::BackgroundJob(_));
             let mut label = Label { slot, is_chore, file: None, closes: self.closes };
             if let Request::Close(folder, segment) = request {
                 self.closes += 1;

@@ -19,12 +19,12 @@ mod engine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod host;
-pub mod offline;
 mod outbound_import;
 mod output;
 mod report;
 mod service;
 mod service_host;
+pub mod standalone;
 mod stream;
 mod trace;
 

@@ -109,11 +109,11 @@ impl Host for Service {
     }
 
     fn claim_direct_gets(&self, account: AccountId, origin: &str) -> bool {
-        self.registry.stand_ins.claim(account, origin)
+        self.registry.direct_get_claims.claim(account, origin)
     }
 
     fn release_direct_gets(&self, account: AccountId, origin: String) {
-        self.registry.stand_ins.release(account, origin);
+        self.registry.direct_get_claims.release(account, origin);
     }
 
     fn shared_limits(&self) -> SharedLimits {

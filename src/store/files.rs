@@ -63,7 +63,7 @@ impl Requests {
 
     /// Frees something large on another thread.
     pub fn discard(&mut self, garbage: impl Send + 'static) {
-        self.push(Request::Chore(Box::new(move |_| {
+        self.push(Request::BackgroundJob(Box::new(move |_| {
             drop(garbage);
             JobResult::Nothing
         })));

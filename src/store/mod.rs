@@ -68,7 +68,7 @@ use self::read::Fetches;
 use self::read::cache::Cache;
 use self::read::cursor::KnownCounts;
 pub use self::read::cursor::{Cursor, MatchScan, Survey};
-pub use self::read::frozen::{Frozen, Sight};
+pub use self::read::frozen::{Frozen, FrozenMessage};
 use self::read::search::Chain;
 pub use self::read::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};
 pub use self::record::Content;
@@ -135,7 +135,7 @@ pub enum Request {
     /// Short work that clients may be waiting for.
     Job(Job),
     /// Long work, which must not hold up the other requests.
-    Chore(Job),
+    BackgroundJob(Job),
     /// The file is gone, or all of the folder's are, and a descriptor would keep the space. It has no completion.
     Close(Folder, Option<SegmentId>),
 }

@@ -40,7 +40,7 @@ impl Request {
         match self {
             Self::Append(append) => Some(with(disk.open(&append.file.path()), |file| append.run(file))),
             Self::Read(read) => Some(with(disk.open(&read.file.path()), |file| read.run(file))),
-            Self::Job(job) | Self::Chore(job) => Some(Completion::Job(job(disk))),
+            Self::Job(job) | Self::BackgroundJob(job) => Some(Completion::Job(job(disk))),
             Self::Close(..) => None,
         }
     }

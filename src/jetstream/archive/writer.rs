@@ -8,7 +8,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::response::StateInfo;
 use crate::jetstream::stream::state::consumer_in;
-use crate::store::{Content, Disk, Frozen, Put, Sight};
+use crate::store::{Content, Disk, Frozen, FrozenMessage, Put};
 
 /// A step ends once it has met this many messages that it cannot read.
 const UNREADABLE_PER_STEP_MAX: usize = 1024;
@@ -102,10 +102,10 @@ impl Writer {
 
     /// Returns whether it has ended the list.
     fn add_messages(&mut self, disk: &dyn Disk, entries: &mut Vec<u8>) -> io::Result<bool> {
-        let is_end = self.frozen.read(disk, |sight| {
-            match sight {
-                Sight::Message(it) => Entry { seq: it.seq, time: it.time, content: it.content }.write(entries),
-                Sight::Unreadable(seq) => self.unreadable.push(seq),
+        let is_end = self.frozen.read(disk, |message| {
+            match message {
+                FrozenMessage::Message(it) => Entry { seq: it.seq, time: it.time, content: it.content }.write(entries),
+                FrozenMessage::Unreadable(seq) => self.unreadable.push(seq),
             }
             entries.len() >= STEP_BYTES || self.unreadable.len() >= UNREADABLE_PER_STEP_MAX
         })?;

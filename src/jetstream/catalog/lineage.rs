@@ -120,9 +120,9 @@ impl Gauges {
 
 /// The names under which a mirror answers direct gets. Each has one mirror at most, so a get has one answer.
 #[derive(Default)]
-pub struct StandIns(Mutex<HashSet<(AccountId, String)>>);
+pub struct DirectGetClaims(Mutex<HashSet<(AccountId, String)>>);
 
-impl StandIns {
+impl DirectGetClaims {
     pub fn claim(&self, account: AccountId, origin: &str) -> bool {
         self.0.lock().expect("a panic aborts").insert((account, origin.into()))
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use tracing::debug;
 
 use super::account::{JetStreamAccount, Quota, Tally};
-use super::lineage::StandIns;
+use super::lineage::DirectGetClaims;
 use super::listing::Listing;
 use super::placement::LocalPlacement;
 pub use super::placement::Place;
@@ -46,7 +46,7 @@ pub struct Registry {
     /// The bytes of all accounts together.
     pub quota: Arc<Quota>,
     pub api: Tally,
-    pub stand_ins: StandIns,
+    pub direct_get_claims: DirectGetClaims,
 }
 
 impl Streams {
@@ -83,7 +83,7 @@ impl Registry {
             server_tags: Arc::default(),
             suspension: None,
         });
-        Self { streams, quota: Arc::default(), api: Tally::default(), stand_ins: StandIns::default() }
+        Self { streams, quota: Arc::default(), api: Tally::default(), direct_get_claims: DirectGetClaims::default() }
     }
 
     fn streams(&self) -> MutexGuard<'_, Streams> {

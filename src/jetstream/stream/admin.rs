@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::error::{CommandError, refuse_if};
-use super::ingest::Intake;
+use super::ingest::Ingest;
 use super::query::lookup::stored_message;
 use super::retention::Removal;
 use super::state::OwedSweep;
@@ -43,19 +43,17 @@ impl Stream {
         if self.serve_copy(cx, command, (kind, &consumer), &body)? {
             return Ok(());
         }
-        let answer = match body
-            .map_err(CommandError::from)
-            .and_then(|body| self.carry_out(cx, command, kind, &consumer, body))
-        {
-            Ok(answer) => answer,
-            Err(CommandError::Refused(error)) => Answer::error(kind, &error),
-            Err(CommandError::Wait) => return Err(Wait),
-        };
+        let answer =
+            match body.map_err(CommandError::from).and_then(|body| self.execute(cx, command, kind, &consumer, body)) {
+                Ok(answer) => answer,
+                Err(CommandError::Refused(error)) => Answer::error(kind, &error),
+                Err(CommandError::Wait) => return Err(Wait),
+            };
         self.answer(cx, command, &answer);
         Ok(())
     }
 
-    fn carry_out(
+    fn execute(
         &mut self,
         cx: &mut Context,
         command: &Command<'_>,
@@ -123,7 +121,7 @@ impl Stream {
             self.subscriptions.listen(&*host, Some(self.state.config()), Some(&config));
 
             self.batches.follow(&config);
-            self.intake = Intake::new(&*host, &config, cx.random());
+            self.ingest = Ingest::new(&*host, &config, cx.random());
             self.cleanup.follow_config(&config);
             self.summaries.invalidate();
             if config.retention != self.state.config().retention && config.retention == Retention::Interest {
@@ -194,14 +192,14 @@ impl Stream {
             }
             let id = self.state.store().read(&found, Access::Single)?.map(|stored| stored.content.id().to_vec());
             self.state.store_mut().prepare_erasure()?.map_err(ApiError::message_delete_failed)?;
-            self.withdraw(cx, &found, Removal::Announced);
+            self.remove_from_consumers(cx, &found, Removal::Announced);
             self.state.erase(cx.now, &found, &id.unwrap_or_default());
             self.stage = Stage::Erasing;
         }
         Ok(self.state.store_mut().erasure()?.map_err(ApiError::message_delete_failed)?)
     }
 
-    /// The request stays at the head of the inbox until `leave` answers it.
+    /// The request stays at the head of the inbox until `unregister` answers it.
     fn begin_deletion(&mut self, cx: &mut Context) -> Wait {
         // Earlier commands get their answers first.
         self.state.store_mut().require();
@@ -226,9 +224,9 @@ impl Stream {
     }
 
     /// Takes a stream that has no files any more, or never had, out of the broker.
-    pub(super) fn leave(&mut self, cx: &mut Context) {
+    pub(super) fn unregister(&mut self, cx: &mut Context) {
         if self.role.is_restoring() {
-            return self.leave_unrestored(cx);
+            return self.unregister_unrestored(cx);
         }
         let failure = match self.state.store().condition() {
             Condition::NotCreated(cause) => {

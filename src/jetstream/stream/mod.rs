@@ -12,7 +12,7 @@ mod error;
 mod inbox;
 mod ingest;
 mod observer;
-pub mod offline;
+mod offline;
 mod outputs;
 mod pacing;
 mod query;
@@ -20,13 +20,13 @@ mod recovered;
 mod retention;
 mod role;
 mod sourcing;
+pub mod standalone;
 pub mod state;
 mod subscriptions;
 mod summaries;
 #[cfg(test)]
 mod tests;
 mod timesheets;
-mod unopened;
 
 use self::ingest::atomic;
 use self::query::direct;
@@ -34,7 +34,7 @@ use std::sync::Arc;
 
 use self::congestion::Congestion;
 use self::inbox::Inbox;
-use self::ingest::Intake;
+use self::ingest::Ingest;
 use self::ingest::batches::Batches;
 pub use self::observer::EffectObserver;
 pub use self::pacing::PACING_POLL;
@@ -87,7 +87,7 @@ enum Stage {
         deleted: Vec<u64>,
     },
     Serving(Box<direct::Serving>),
-    Committing(Box<atomic::Commit>),
+    Committing(Box<atomic::BatchCommit>),
     Erasing,
     /// Its change is made, and this commit covers it.
     Applied(CommitId),
@@ -105,7 +105,7 @@ pub struct Stream {
     inbox: Inbox,
     stage: Stage,
     congestion: Congestion,
-    intake: Intake,
+    ingest: Ingest,
     batches: Batches,
     /// `None` unless the stream has ever had an origin.
     sourcing: Option<Box<sourcing::Sourcing>>,
@@ -170,7 +170,7 @@ impl Stream {
             inbox: Inbox::default(),
             stage: Stage::Start,
             congestion: Congestion::default(),
-            intake: Intake::new(host, &config, state.created().0 as u64),
+            ingest: Ingest::new(host, &config, state.created().0 as u64),
             batches: Batches::default(),
             sourcing: None,
             matched: Vec::new(),
@@ -317,7 +317,7 @@ impl Stream {
         has_more |= self.state.store().has_fetched();
         self.release(cx);
         if matches!(self.state.store().condition(), Condition::Destroyed | Condition::NotCreated(_)) {
-            self.leave(cx);
+            self.unregister(cx);
         }
         self.report_usage(&*cx.host);
         self.update_congestion(cx);

@@ -53,10 +53,10 @@ impl Stream {
         }
         match command.kind {
             CommandKind::Publish | CommandKind::Traced => {
-                if !self.would_go_round(command) {
+                if !self.continues_cycle(command) {
                     return false;
                 }
-                self.intake.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.state.config().name));
+                self.ingest.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.state.config().name));
             }
             CommandKind::DirectGet | CommandKind::Request => {}
             _ => return false,

@@ -154,7 +154,7 @@ impl Machine {
 
     fn schedule(&mut self, shard: ShardId, slot: StreamSlot, stage: Stage) {
         // A chore has a thread of its own, and much can happen while it waits.
-        let slowness = if matches!(stage, Stage::Requested(Request::Chore(_))) { 4 } else { 1 };
+        let slowness = if matches!(stage, Stage::Requested(Request::BackgroundJob(_))) { 4 } else { 1 };
         let delay_us = if self.rng.bool() { 0 } else { self.rng.u64(..=self.delay_us_max * slowness) };
         self.tasks.push(Task { due: self.world.now + Duration::from_micros(delay_us), shard, slot, stage });
     }
@@ -184,7 +184,7 @@ impl Machine {
                 (CrashPoint::RollOver, self.crash_chances.1, 3)
             }
             Request::Append(_) => (CrashPoint::Append, self.crash_chances.0, 3),
-            Request::Chore(_) => (CrashPoint::Erasure, self.crash_chances.1, OPERATIONS_PER_JOB / 2),
+            Request::BackgroundJob(_) => (CrashPoint::Erasure, self.crash_chances.1, OPERATIONS_PER_JOB / 2),
             _ => (CrashPoint::Other, self.crash_chances.1, OPERATIONS_PER_JOB),
         };
         let had_crashed = {

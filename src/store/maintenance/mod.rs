@@ -179,7 +179,7 @@ impl Store {
         }
         files.maintenance.task = match std::mem::take(&mut files.maintenance.task) {
             Task::Queued(commit, job) if commit <= committed => {
-                self.requests.push(Request::Chore(job));
+                self.requests.push(Request::BackgroundJob(job));
                 Task::Running
             }
             Task::CheckpointWanted if self.recount.is_some() => {
@@ -288,7 +288,7 @@ impl Store {
         let (sources, target) = (segments.range(chosen).cloned().collect(), FileId { folder: files.folder, segment });
         let compaction = Compaction { sources, target, seed: files.seed };
         maintenance.task = Task::Running;
-        self.requests.push(Request::Chore(Box::new(move |disk| {
+        self.requests.push(Request::BackgroundJob(Box::new(move |disk| {
             let outcome = compaction.run(disk);
             JobResult::Maintenance(TaskResult::Compaction(compaction, outcome))
         })));

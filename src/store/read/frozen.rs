@@ -43,7 +43,7 @@ struct FrozenSegment {
 }
 
 /// What a view holds at one sequence.
-pub enum Sight<'a> {
+pub enum FrozenMessage<'a> {
     Message(Stored<'a>),
     /// It is damaged, or has been erased since.
     Unreadable(StreamSeq),
@@ -84,18 +84,22 @@ impl Store {
     }
 
     /// Reads the first message from `next` on, which it moves. `None` is the end.
-    fn show_next(&self, next: &mut StreamSeq, see: &mut impl FnMut(Sight<'_>) -> bool) -> Result<Option<bool>, Wait> {
+    fn show_next(
+        &self,
+        next: &mut StreamSeq,
+        see: &mut impl FnMut(FrozenMessage<'_>) -> bool,
+    ) -> Result<Option<bool>, Wait> {
         let Some(found) = self.first_from(*next)? else { return Ok(None) };
         let stored = self.read(&found, Access::InOrder)?;
         *next = found.entry.seq.next();
-        Ok(Some(see(stored.map_or(Sight::Unreadable(found.entry.seq), Sight::Message))))
+        Ok(Some(see(stored.map_or(FrozenMessage::Unreadable(found.entry.seq), FrozenMessage::Message))))
     }
 }
 
 impl Frozen {
     /// Shows `see` the next messages until it says that it has had enough, or a little beyond. Returns whether there
     /// are no more. It blocks.
-    pub fn read(&mut self, disk: &dyn Disk, mut see: impl FnMut(Sight<'_>) -> bool) -> io::Result<bool> {
+    pub fn read(&mut self, disk: &dyn Disk, mut see: impl FnMut(FrozenMessage<'_>) -> bool) -> io::Result<bool> {
         let (store, next, now) = match &mut self.source {
             Source::Files(store, next, now) => (store, next, now),
             Source::MemorySegments(memory) => {
@@ -126,14 +130,15 @@ impl Frozen {
 
 impl FrozenSegment {
     /// Returns whether `see` has had enough.
-    fn show(&self, see: &mut impl FnMut(Sight<'_>) -> bool) -> bool {
+    fn show(&self, see: &mut impl FnMut(FrozenMessage<'_>) -> bool) -> bool {
         let mut has_enough = false;
         for block in self.blocks.iter() {
             let mut rest = &self.bytes[block.records.offset as usize..];
             for place in 0..block.count.into() {
                 let record = rest.split_off(..MemorySegments::record_len(rest)).expect("a segment holds whole records");
                 if block.is_live(place) {
-                    has_enough |= see(Sight::Message(Stored::read(&record[HEADER_BYTES..]).expect("it is whole")));
+                    has_enough |=
+                        see(FrozenMessage::Message(Stored::read(&record[HEADER_BYTES..]).expect("it is whole")));
                 }
             }
         }

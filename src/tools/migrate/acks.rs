@@ -4,7 +4,7 @@
 
 use super::source::{self, ConsumerInfo};
 use super::{Failure, Source};
-use crate::jetstream::offline::{ConsumerProgress, ConsumerStates, SnapshotFormat};
+use crate::jetstream::standalone::{ConsumerProgress, ConsumerStates, SnapshotFormat};
 
 /// What is known of a consumer's progress besides its info.
 pub enum Acks {

@@ -10,7 +10,7 @@ use super::report::Notes;
 use super::source::ConsumerInfo;
 use super::{ownership, settings};
 use crate::base::text::counted;
-use crate::jetstream::offline::{Offline, Provenance, Retention, Standing};
+use crate::jetstream::standalone::{ConsumerStart, Provenance, Retention, StandaloneStream};
 
 /// Which of a copy's consumers stay as they are, and which go.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(copy: &Offline<'_>, there: &[ConsumerInfo], overwrites: bool) -> Self {
+    pub fn new(copy: &StandaloneStream<'_>, there: &[ConsumerInfo], overwrites: bool) -> Self {
         let own = ownership::own_consumers(copy);
         let lost = losses::of_consumers(copy, there);
         let (kept, given_up) = if overwrites { (BTreeMap::new(), lost) } else { (lost, BTreeMap::new()) };
@@ -38,7 +38,7 @@ impl Plan {
     /// Returns how many of the source's consumers the stream has afterwards.
     pub fn carry_out(
         self,
-        stream: &mut Offline<'_>,
+        stream: &mut StandaloneStream<'_>,
         there: &[ConsumerInfo],
         acks: Vec<Acks>,
         notes: &mut Notes,
@@ -84,16 +84,16 @@ impl Plan {
 }
 
 /// The error says why corelay refuses it.
-fn put(stream: &mut Offline<'_>, info: &ConsumerInfo, acks: Acks, notes: &mut Notes) -> Result<(), String> {
+fn put(stream: &mut StandaloneStream<'_>, info: &ConsumerInfo, acks: Acks, notes: &mut Notes) -> Result<(), String> {
     let (mut config, adjustments) = settings::of_consumer(&info.config)?;
     // A name that the server chose is not in the config.
     config.name.clone_from(&info.name);
     let ConsumerInfo { delivered, ack_floor, .. } = *info;
     let shortfall = shortfall(stream, info);
     let (standing, cause) = match acks {
-        Acks::Listed(progress) => (Standing::Exact(progress), None),
-        acks if info.may_have_pending() => (Standing::AtFloor(ack_floor), Some(acks)),
-        acks => (Standing::Settled { delivered, floor: ack_floor }, Some(acks)),
+        Acks::Listed(progress) => (ConsumerStart::Exact(progress), None),
+        acks if info.may_have_pending() => (ConsumerStart::AtFloor(ack_floor), Some(acks)),
+        acks => (ConsumerStart::Settled { delivered, floor: ack_floor }, Some(acks)),
     };
     stream.put_consumer((config, info.created), standing).map_err(|error| error.to_string())?;
     adjustments.report(&format!("consumer {}", info.name), notes);
@@ -110,7 +110,7 @@ fn put(stream: &mut Offline<'_>, info: &ConsumerInfo, acks: Acks, notes: &mut No
 }
 
 /// What goes wrong if only its info is known.
-fn shortfall(stream: &Offline<'_>, info: &ConsumerInfo) -> Option<String> {
+fn shortfall(stream: &StandaloneStream<'_>, info: &ConsumerInfo) -> Option<String> {
     let ConsumerInfo { delivered, ack_floor, num_ack_pending, num_redelivered, .. } = *info;
     let repeats = info.may_have_pending().then(|| {
         let (floor, last) = (ack_floor.stream_seq, delivered.stream_seq);

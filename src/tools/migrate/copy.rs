@@ -13,7 +13,7 @@ use super::source::{ConsumerInfo, State, StreamInfo};
 use super::{Failure, Progress, Source, ownership, settings};
 use crate::base::ids::StreamSeq;
 use crate::base::text::counted;
-use crate::jetstream::offline::{Creation, Depot, Offline, Provenance, Storage};
+use crate::jetstream::standalone::{Creation, Provenance, StandaloneStore, StandaloneStream, Storage};
 
 /// How often a stream that keeps changing is caught up with, in one run.
 const ROUNDS_MAX: usize = 3;
@@ -46,7 +46,7 @@ impl SourceState {
     pub fn check(
         &self,
         source: &mut Source,
-        copy: &mut Offline<'_>,
+        copy: &mut StandaloneStream<'_>,
         overwrites: bool,
     ) -> Result<Option<Loss>, Failure> {
         match losses::of_stream(source, copy, &self.info, &self.consumers)? {
@@ -62,7 +62,7 @@ impl SourceState {
 
 pub struct Job<'j, 'a> {
     pub source: &'j mut Source,
-    pub depot: &'j mut Depot<'a>,
+    pub standalone: &'j mut StandaloneStore<'a>,
     pub account: &'j str,
     pub name: &'j str,
     pub overwrites: bool,
@@ -94,7 +94,7 @@ enum Verdict {
 
 impl<'a> Job<'_, 'a> {
     /// `copy` is what an earlier import from this source made. It has stored no message since.
-    pub fn run(mut self, copy: Option<Offline<'a>>, earlier: StreamInfo) -> Result<Report, Failure> {
+    pub fn run(mut self, copy: Option<StandaloneStream<'a>>, earlier: StreamInfo) -> Result<Report, Failure> {
         let at_source = SourceState::take(self.source, self.name)?;
         let mut notes = Notes::default();
         let Some(mut copy) = copy else { return self.make_new(None, earlier, at_source, notes) };
@@ -112,7 +112,7 @@ impl<'a> Job<'_, 'a> {
     }
 
     /// For a copy that lacks messages which the source has, since they were removed on corelay.
-    fn replace_incomplete(&mut self, copy: Offline<'a>, how: &str) -> Result<Report, Failure> {
+    fn replace_incomplete(&mut self, copy: StandaloneStream<'a>, how: &str) -> Result<Report, Failure> {
         ownership::check_disposable(&copy).map_err(Failure::Refused)?;
         let earlier = self.source.info_of_copy(&copy, false)?;
         let at_source = SourceState::take(self.source, self.name)?;
@@ -128,7 +128,7 @@ impl<'a> Job<'_, 'a> {
 
     fn make_new(
         &mut self,
-        old: Option<Offline<'a>>,
+        old: Option<StandaloneStream<'a>>,
         earlier: StreamInfo,
         at_source: SourceState,
         notes: Notes,
@@ -136,7 +136,8 @@ impl<'a> Job<'_, 'a> {
         let (config, _) = settings::of_stream(&at_source.info.config)?;
         let provenance = Provenance { source: self.source.identity().into(), ..Provenance::default() };
         let creation = if old.is_some() { Creation::Replacement } else { Creation::First };
-        let mut stream = self.depot.create(self.account, (config, at_source.info.created), provenance, creation)?;
+        let mut stream =
+            self.standalone.create(self.account, (config, at_source.info.created), provenance, creation)?;
         let report = match self.fill(&mut stream, Age::New, earlier, at_source, notes)? {
             Verdict::Copied(report) => report,
             Verdict::Different(how) => return Err(Failure::Refused(format!("its counts differ: {how}"))),
@@ -147,7 +148,7 @@ impl<'a> Job<'_, 'a> {
         Ok(report)
     }
 
-    fn mark_as_open(&self, copy: &mut Offline<'_>) {
+    fn mark_as_open(&self, copy: &mut StandaloneStream<'_>) {
         let mut provenance = copy.provenance().cloned().unwrap_or_default();
         provenance.may_lack |= provenance.left_with.take().is_some_and(|(_, count)| count != copy.totals().messages);
         copy.set_provenance(Provenance { source: self.source.identity().into(), ..provenance });
@@ -155,7 +156,7 @@ impl<'a> Job<'_, 'a> {
 
     fn fill(
         &mut self,
-        stream: &mut Offline<'_>,
+        stream: &mut StandaloneStream<'_>,
         age: Age,
         earlier: StreamInfo,
         at_source: SourceState,
@@ -172,7 +173,7 @@ impl<'a> Job<'_, 'a> {
 
     fn catch_up(
         &mut self,
-        stream: &mut Offline<'_>,
+        stream: &mut StandaloneStream<'_>,
         age: Age,
         mut earlier: StreamInfo,
         mut at_source: SourceState,
@@ -204,7 +205,12 @@ impl<'a> Job<'_, 'a> {
     }
 
     /// Verifies the messages, and copies the consumers and the sources' positions.
-    fn conclude(&mut self, stream: &mut Offline<'_>, rounds: &Rounds, mut notes: Notes) -> Result<Verdict, Failure> {
+    fn conclude(
+        &mut self,
+        stream: &mut StandaloneStream<'_>,
+        rounds: &Rounds,
+        mut notes: Notes,
+    ) -> Result<Verdict, Failure> {
         let Rounds { last: SourceState { consumers, info }, after, added, removed, .. } = rounds;
         let (totals, State { messages, last_seq, .. }) = (stream.totals(), &info.state);
         let has_still_messages = after.info.state.is_as(&info.state);
@@ -241,7 +247,12 @@ impl<'a> Job<'_, 'a> {
         Ok(Verdict::Copied(Report { outcome, summary, notes }))
     }
 
-    fn copy_positions(&self, stream: &mut Offline<'_>, info: &StreamInfo, notes: &mut Notes) -> Result<(), Failure> {
+    fn copy_positions(
+        &self,
+        stream: &mut StandaloneStream<'_>,
+        info: &StreamInfo,
+        notes: &mut Notes,
+    ) -> Result<(), Failure> {
         let reported = self.source.reports_positions().then_some((&info.sources[..], StreamSeq(info.state.last_seq)));
         for origin in stream.set_positions(reported)? {
             let cause = "nats-server before 2.15 does not give it, so messages that were removed may be copied again";
@@ -252,14 +263,14 @@ impl<'a> Job<'_, 'a> {
 }
 
 /// Notes what the import leaves, so that the next run sees what has happened on corelay in between.
-fn close(stream: &mut Offline<'_>, may_lack: bool) {
+fn close(stream: &mut StandaloneStream<'_>, may_lack: bool) {
     let mut provenance = stream.provenance().cloned().unwrap_or_default();
     provenance.close(&stream.totals());
     stream.set_provenance(Provenance { may_lack, ..provenance });
 }
 
 /// A subject may really hold U+FFFD. Equal sizes show that, but a memory stream's size is counted in another way.
-fn check_subjects(stream: &Offline<'_>, state: &State, has_still_messages: bool, notes: &mut Notes) {
+fn check_subjects(stream: &StandaloneStream<'_>, state: &State, has_still_messages: bool, notes: &mut Notes) {
     let differs =
         has_still_messages && (stream.config().storage == Storage::Memory || stream.totals().bytes != state.bytes);
     if differs && stream.provenance().is_some_and(|provenance| provenance.may_have_altered_subjects) {

@@ -14,7 +14,7 @@ use super::prefetcher::Prefetcher;
 use super::{Failure, Source};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
-use crate::jetstream::offline::Entry;
+use crate::jetstream::standalone::Entry;
 use crate::store::Content;
 use crate::tools::client::{ClientError, parse_answer};
 

@@ -10,8 +10,8 @@ use super::{Failure, Source, ownership, settings};
 use crate::base::ids::StreamSeq;
 use crate::base::text::counted;
 use crate::base::time::{Nanos, SECOND, Timestamp};
-use crate::jetstream::offline::{
-    ConsumerConfig, ConsumerView, Directives, LastMessage, Offline, Retention, Rollup, StreamConfig,
+use crate::jetstream::standalone::{
+    ConsumerConfig, ConsumerView, Directives, LastMessage, Retention, Rollup, StandaloneStream, StreamConfig,
 };
 
 /// The longest inactivity that the official clients allow the consumers behind their watchers and ordered reads.
@@ -54,7 +54,7 @@ pub fn is_short_lived(config: &ConsumerConfig) -> bool {
 /// `info` is the source's stream of the copy's name, and `consumers` are its consumers.
 pub fn of_stream(
     source: &mut Source,
-    copy: &mut Offline<'_>,
+    copy: &mut StandaloneStream<'_>,
     info: &StreamInfo,
     consumers: &[ConsumerInfo],
 ) -> Result<Option<Loss>, Failure> {
@@ -95,7 +95,7 @@ pub fn of_stream(
 }
 
 /// How many of the copy's messages the source reports as lost.
-fn count_damaged(source: &mut Source, copy: &mut Offline<'_>, info: &StreamInfo) -> Result<u64, Failure> {
+fn count_damaged(source: &mut Source, copy: &mut StandaloneStream<'_>, info: &StreamInfo) -> Result<u64, Failure> {
     let lost = if info.state.can_list_gaps() { source.info_of_copy(copy, true)?.state.lost } else { None };
     let mut count = 0;
     for seq in lost.and_then(|lost| lost.msgs).unwrap_or_default() {
@@ -132,7 +132,7 @@ fn is_rolled_up(source: &mut Source, config: &StreamConfig, state: &State) -> Re
 }
 
 /// Whether consumers could have been done with all of the copy's messages since it was made.
-fn consumers_explain_removal(copy: &Offline<'_>, there: &[ConsumerInfo], last: &LastMessage) -> bool {
+fn consumers_explain_removal(copy: &StandaloneStream<'_>, there: &[ConsumerInfo], last: &LastMessage) -> bool {
     let here: BTreeMap<_, _> = copy.consumers().map(|view| (&view.config.name, view)).collect();
     let settled_before = |info: &ConsumerInfo| {
         let view = here.get(&info.name).filter(|view| !is_recreated(view, info));
@@ -146,7 +146,7 @@ fn consumers_explain_removal(copy: &Offline<'_>, there: &[ConsumerInfo], last: &
 }
 
 /// The imported consumers of the copy that the source's would set back. `there` is in the order of names.
-pub fn of_consumers(copy: &Offline<'_>, there: &[ConsumerInfo]) -> BTreeMap<String, Loss> {
+pub fn of_consumers(copy: &StandaloneStream<'_>, there: &[ConsumerInfo]) -> BTreeMap<String, Loss> {
     let own = ownership::own_consumers(copy);
     let loss_of = |view: &ConsumerView<'_>| match find(there, view) {
         None => Some(Loss::Gone),
@@ -167,7 +167,7 @@ fn find<'a>(there: &'a [ConsumerInfo], view: &ConsumerView<'_>) -> Option<&'a Co
 }
 
 /// How many deliveries it had made at the source. Those that it has made on corelay since then do not count.
-fn imported_deliveries(copy: &Offline<'_>, view: &ConsumerView<'_>) -> u64 {
+fn imported_deliveries(copy: &StandaloneStream<'_>, view: &ConsumerView<'_>) -> u64 {
     let recorded = copy.provenance().and_then(|provenance| provenance.deliveries.get(&view.config.name));
     recorded.copied().unwrap_or(view.deliveries)
 }

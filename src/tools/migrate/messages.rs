@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::source::State;
 use super::{Failure, Progress, Source};
 use crate::base::ids::StreamSeq;
-use crate::jetstream::offline::{Offline, Provenance};
+use crate::jetstream::standalone::{Provenance, StandaloneStream};
 
 /// An interruption loses the work of about this long, or of a few megabytes.
 const WRITE_EVERY: Duration = Duration::from_millis(200);
@@ -21,7 +21,7 @@ pub struct Messages<'a> {
 
 impl Messages<'_> {
     /// Returns how many.
-    pub fn add_new(&mut self, stream: &mut Offline<'_>, state: &State) -> Result<u64, Failure> {
+    pub fn add_new(&mut self, stream: &mut StandaloneStream<'_>, state: &State) -> Result<u64, Failure> {
         let (before, mut written_at) = (stream.totals(), Instant::now());
         let first = state.first_seq.max(before.last_seq.next().0);
         let count = state.messages.min(state.last_seq.saturating_add(1).saturating_sub(first));
@@ -44,9 +44,9 @@ impl Messages<'_> {
     }
 
     /// Returns whether it had to read the source's messages again.
-    pub fn remove_gone(&mut self, stream: &mut Offline<'_>, state: &State) -> Result<bool, Failure> {
+    pub fn remove_gone(&mut self, stream: &mut StandaloneStream<'_>, state: &State) -> Result<bool, Failure> {
         let may_lack = stream.provenance().is_some_and(|provenance| provenance.may_lack);
-        let is_settled = |stream: &Offline<'_>| !may_lack && stream.totals().messages <= state.messages;
+        let is_settled = |stream: &StandaloneStream<'_>| !may_lack && stream.totals().messages <= state.messages;
         let end = StreamSeq(state.last_seq).next();
         stream.remove_between(StreamSeq::NONE, if state.messages == 0 { end } else { StreamSeq(state.first_seq) })?;
         if state.num_deleted == 0 {
@@ -83,7 +83,7 @@ impl Messages<'_> {
     }
 }
 
-fn note_altered_subject(stream: &mut Offline<'_>) {
+fn note_altered_subject(stream: &mut StandaloneStream<'_>) {
     if let Some(provenance) = stream.provenance().filter(|it| !it.may_have_altered_subjects) {
         stream.set_provenance(Provenance { may_have_altered_subjects: true, ..provenance.clone() });
     }

@@ -34,7 +34,7 @@ use crate::base::text::counted;
 use crate::base::text::printable;
 use crate::base::time::Timestamp;
 use crate::jetstream::HealthProblem;
-use crate::jetstream::offline::{Depot, Offline, StreamConfig, Trouble};
+use crate::jetstream::standalone::{StandaloneError, StandaloneStore, StandaloneStream, StreamConfig};
 use crate::store::{Disk, RootError};
 use crate::tools::client::ClientError;
 
@@ -55,7 +55,7 @@ enum Failure {
     #[error(transparent)]
     Source(#[from] ClientError),
     #[error(transparent)]
-    Store(#[from] Trouble),
+    Store(#[from] StandaloneError),
     #[error("{0}")]
     Refused(String),
 }
@@ -82,9 +82,9 @@ pub fn run(
     options: &Options,
     progress: &mut Progress,
 ) -> Result<Tally, ImportError> {
-    let open = if options.is_dry_run { Depot::inspect } else { Depot::open };
-    let (depot, saved, unopened) = open(disk, Timestamp::now)?;
-    let streams = depot.take_newest(saved);
+    let open = if options.is_dry_run { StandaloneStore::inspect } else { StandaloneStore::open };
+    let (standalone, saved, unopened) = open(disk, Timestamp::now)?;
+    let streams = standalone.take_newest(saved);
     let (there, failures) = read_infos(source, &streams, &options.streams)?;
     let Destination { account, note } = match &options.account {
         Some(account) => Destination { account: account.clone(), note: None },
@@ -101,7 +101,7 @@ pub fn run(
     let known_as = ownership::names_of_source(source.identity(), &streams, &there);
     let here = streams.into_iter().map(|stream| (stream.config().name.clone(), stream)).collect();
     let mut import =
-        Import { source, depot, account, options, here, unopened, known_as, progress, tally: Tally::default() };
+        Import { source, standalone, account, options, here, unopened, known_as, progress, tally: Tally::default() };
     for (name, error) in failures {
         import.report(&name, Err(error.into()))?;
     }
@@ -111,7 +111,7 @@ pub fn run(
 /// Asks for each stream that the source lists or that has a copy here. Also returns those that it fails to describe.
 fn read_infos(
     source: &mut Source,
-    here: &[Offline<'_>],
+    here: &[StandaloneStream<'_>],
     chosen: &[String],
 ) -> Result<(Infos, Vec<(String, ClientError)>), ClientError> {
     let mut names: BTreeSet<_> = source.stream_names()?.into_iter().collect();
@@ -130,18 +130,18 @@ fn read_infos(
     Ok((infos, failures))
 }
 
-fn accounts_with_copies(source: &Source, streams: &[Offline<'_>], there: &Infos) -> BTreeSet<String> {
+fn accounts_with_copies(source: &Source, streams: &[StandaloneStream<'_>], there: &Infos) -> BTreeSet<String> {
     let known_as = ownership::names_of_source(source.identity(), streams, there);
     streams.iter().filter(|stream| ownership::came_from(stream, &known_as)).map(|it| it.account().into()).collect()
 }
 
 struct Import<'a> {
     source: &'a mut Source,
-    depot: Depot<'a>,
+    standalone: StandaloneStore<'a>,
     account: String,
     options: &'a Options,
     /// The account's streams that have not been dealt with.
-    here: BTreeMap<String, Offline<'a>>,
+    here: BTreeMap<String, StandaloneStream<'a>>,
     /// The streams of any account that cannot be opened.
     unopened: Vec<HealthProblem>,
     /// What earlier imports have called this source.
@@ -232,11 +232,11 @@ impl Import<'_> {
             )));
         }
         let (copy, overwrites) = (self.here.remove(name), self.options.overwrites);
-        let Self { source, depot, account, progress, .. } = self;
+        let Self { source, standalone, account, progress, .. } = self;
         if self.options.is_dry_run {
-            preview::describe(source, depot, name, copy, overwrites)
+            preview::describe(source, standalone, name, copy, overwrites)
         } else {
-            Job { source, depot, account, name, overwrites, progress }.run(copy, info)
+            Job { source, standalone, account, name, overwrites, progress }.run(copy, info)
         }
     }
 

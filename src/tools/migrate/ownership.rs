@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::source::StreamInfo;
-use crate::jetstream::offline::Offline;
+use crate::jetstream::standalone::StandaloneStream;
 
 const ADVICE: &str = "to replace it, delete it on corelay and import again";
 
@@ -11,20 +11,24 @@ const ADVICE: &str = "to replace it, delete it on corelay and import again";
 /// so it gives away another address of the server.
 pub fn names_of_source(
     identity: &str,
-    here: &[Offline<'_>],
+    here: &[StandaloneStream<'_>],
     there: &BTreeMap<String, Option<StreamInfo>>,
 ) -> BTreeSet<String> {
-    let is_same = |stream: &&Offline<'_>| matches!(there.get(&stream.config().name), Some(Some(info)) if info.created == stream.created());
-    let proven = here.iter().filter(is_same).filter_map(Offline::provenance);
+    let is_same = |stream: &&StandaloneStream<'_>| matches!(there.get(&stream.config().name), Some(Some(info)) if info.created == stream.created());
+    let proven = here.iter().filter(is_same).filter_map(StandaloneStream::provenance);
     proven.map(|provenance| provenance.source.clone()).chain([identity.into()]).collect()
 }
 
-pub fn came_from(stream: &Offline<'_>, source_names: &BTreeSet<String>) -> bool {
+pub fn came_from(stream: &StandaloneStream<'_>, source_names: &BTreeSet<String>) -> bool {
     stream.provenance().is_some_and(|provenance| source_names.contains(&provenance.source))
 }
 
 /// Says why the stream must stay as it is. `there` is the source's of its name.
-pub fn check(stream: &Offline<'_>, there: Option<&StreamInfo>, source_names: &BTreeSet<String>) -> Result<(), String> {
+pub fn check(
+    stream: &StandaloneStream<'_>,
+    there: Option<&StreamInfo>,
+    source_names: &BTreeSet<String>,
+) -> Result<(), String> {
     let provenance = stream.provenance().ok_or(format!("a stream of this name was made on corelay; {ADVICE}"))?;
     if !came_from(stream, source_names) {
         return Err(format!("a stream of this name was imported from {}; {ADVICE}", provenance.source));
@@ -40,13 +44,13 @@ pub fn check(stream: &Offline<'_>, there: Option<&StreamInfo>, source_names: &BT
 }
 
 /// The names of the consumers that no import made.
-pub fn own_consumers(stream: &Offline<'_>) -> BTreeSet<String> {
+pub fn own_consumers(stream: &StandaloneStream<'_>) -> BTreeSet<String> {
     let imported: BTreeSet<_> = stream.provenance().into_iter().flat_map(|it| &it.consumers).collect();
     stream.consumers().filter(|view| !imported.contains(&view.created.0)).map(|view| view.config.name.clone()).collect()
 }
 
 /// For a copy that would have to go, or to begin again.
-pub fn check_disposable(stream: &Offline<'_>) -> Result<(), String> {
+pub fn check_disposable(stream: &StandaloneStream<'_>) -> Result<(), String> {
     own_consumers(stream).first().map_or(Ok(()), |name| {
         Err(format!(
             "the copy no longer matches the source, but has the consumer {name} that was made on corelay; {ADVICE}"

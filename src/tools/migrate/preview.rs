@@ -6,13 +6,13 @@ use super::report::{Notes, Outcome, Report};
 use super::source::State;
 use super::{Failure, Source, acks, ownership, settings};
 use crate::base::text::counted;
-use crate::jetstream::offline::{Depot, Offline};
+use crate::jetstream::standalone::{StandaloneStore, StandaloneStream};
 
 pub fn describe(
     source: &mut Source,
-    depot: &Depot<'_>,
+    standalone: &StandaloneStore<'_>,
     name: &str,
-    mut copy: Option<Offline<'_>>,
+    mut copy: Option<StandaloneStream<'_>>,
     overwrites: bool,
 ) -> Result<Report, Failure> {
     let at_source = SourceState::take(source, name)?;
@@ -36,7 +36,7 @@ pub fn describe(
     }
     let plan = copy.as_ref().map_or_else(Plan::default, |copy| Plan::new(copy, consumers, overwrites));
     let acks = acks::read(source, name, consumers, consumers)?;
-    let consumer_count = plan.carry_out(&mut depot.scratch(config, info.created), consumers, acks, &mut notes);
+    let consumer_count = plan.carry_out(&mut standalone.scratch(config, info.created), consumers, acks, &mut notes);
     let summary = format!(
         "would have {} ({added} added, {removed} removed), last sequence {}, {}{}",
         counted(state.messages, "message"),
@@ -48,7 +48,7 @@ pub fn describe(
 }
 
 /// How many messages would be added and removed. Both may be too high if the state does not list its gaps.
-fn compare(copy: &Offline<'_>, state: &State, notes: &mut Notes) -> Result<(u64, u64), Failure> {
+fn compare(copy: &StandaloneStream<'_>, state: &State, notes: &mut Notes) -> Result<(u64, u64), Failure> {
     let totals = copy.totals();
     let first_new = state.first_seq.max(totals.last_seq.next().0);
     let gaps = state.deleted.iter().filter(|&&seq| seq >= first_new).count() as u64;

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Failure;
 use super::report::Notes;
-use crate::jetstream::offline::{ConsumerConfig, StreamConfig, StreamDefaults, read_foreign};
+use crate::jetstream::standalone::{ConsumerConfig, StreamConfig, StreamDefaults, read_foreign};
 
 /// What had to change in a config.
 #[derive(Debug, Default)]

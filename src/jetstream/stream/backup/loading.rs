@@ -30,7 +30,7 @@ const UNWRITTEN_BYTES_ENOUGH: usize = 4 << 20;
 const POSITIONS_MAX: usize = 2 * REMEMBERED_MAX;
 
 /// Why a client could not have published it.
-fn flaw_of(content: &Content<'_>) -> Option<&'static str> {
+fn problem_with(content: &Content<'_>) -> Option<&'static str> {
     if content.subject.is_empty() || content.subject.iter().any(|byte| matches!(byte, b' ' | b'\t' | b'\n')) {
         return Some("its subject is not valid");
     }
@@ -46,8 +46,9 @@ impl Stream {
         keeps_id: bool,
     ) -> Result<(), CommandError> {
         let (Entry { seq, time, content }, totals) = (entry, *self.state.store().totals());
-        let refusal = |flaw: &str| ApiError::store_failed(format_args!("message {} cannot be stored: {flaw}", seq.0));
-        flaw_of(content).map_or(Ok(()), |flaw| Err(refusal(flaw)))?;
+        let refusal =
+            |problem: &str| ApiError::store_failed(format_args!("message {} cannot be stored: {problem}", seq.0));
+        problem_with(content).map_or(Ok(()), |problem| Err(refusal(problem)))?;
         refuse_if(*seq <= totals.last_seq || *seq > Store::PLACED_SEQ_MAX, || refusal("its sequence is out of order"))?;
         refuse_if(!is_plausible(*time), || refusal("its time is not valid"))?;
         let subject = self.state.store().find_subject(content.subject);

@@ -1,9 +1,9 @@
 //! What a stream keeps of its way in and out: the restore or the import that fills it, and the snapshots under way.
 
+mod imported_memory;
 mod loading;
 mod restore;
 mod snapshot;
-mod volatile;
 
 pub(super) use self::restore::Restore;
 use self::snapshot::Backup;
@@ -45,7 +45,7 @@ impl Stream {
         is_stopping: bool,
     ) -> bool {
         if self.state.logs_memory_consumers() || self.transfers.import_files.is_some() {
-            self.release_volatile();
+            self.release_imported_memory();
         }
         if !self.role.is_restoring() && self.transfers.backups.is_empty() {
             return false;
@@ -57,7 +57,7 @@ impl Stream {
     }
 
     /// It follows the stream's earlier outputs, unless those will never leave.
-    pub(super) fn send_or_post(&mut self, cx: &mut Context, parts: Parts<'_>) {
+    pub(super) fn send_for_transfer(&mut self, cx: &mut Context, parts: Parts<'_>) {
         match self.state.store().condition() {
             Condition::Ready if !self.role.is_restoring() => self.send(cx, OutputKind::Publish, parts),
             _ => cx.outputs.push(OutputKind::Publish, parts),

@@ -32,7 +32,7 @@ use crate::jetstream::stream::{Role, Stream};
 use crate::store::{Condition, Delegated, Folder, Wait};
 
 /// How long the next chunk may take.
-const CHUNK_PATIENCE: Nanos = Nanos::from_secs(5);
+const CHUNK_TIMEOUT: Nanos = Nanos::from_secs(5);
 /// With this much not yet unpacked, the next chunk waits.
 const INPUT_BYTES_ENOUGH: usize = 512 << 10;
 
@@ -76,7 +76,7 @@ impl Restore {
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
-        self.last_reply.is_none().then_some(self.active_at + CHUNK_PATIENCE)
+        self.last_reply.is_none().then_some(self.active_at + CHUNK_TIMEOUT)
     }
 
     /// No more chunks are taken, and nobody is told.
@@ -249,7 +249,7 @@ impl Stream {
         self.role = Role::Restoring(restore);
         // Files that cannot be removed now go at the next start.
         if self.state.store_mut().take_has_outlived_destroy() {
-            self.leave_unrestored(cx);
+            self.unregister_unrestored(cx);
         } else if is_over {
             self.state.store_mut().destroy();
         }
@@ -343,7 +343,7 @@ impl Stream {
         let quotas = [&*cx.limits.quota, &self.js_account.quota];
         match storage {
             // Its own limit would drop the oldest messages, as its config asks. The server's cap must not.
-            _ if bytes > self.intake.bytes_max && self.state.config().max_bytes <= 0 => {
+            _ if bytes > self.ingest.bytes_max && self.state.config().max_bytes <= 0 => {
                 Err(ApiError::max_stream_bytes_exceeded())
             }
             _ if self.memory_pressure(cx) != Pressure::Below => Err(ApiError::memory_exceeded()),
@@ -387,7 +387,7 @@ impl Stream {
     }
 
     /// Gives up its name, now that it has no files, and then says why.
-    pub(in crate::jetstream::stream) fn leave_unrestored(&mut self, cx: &mut Context) {
+    pub(in crate::jetstream::stream) fn unregister_unrestored(&mut self, cx: &mut Context) {
         let failure = match (self.state.store().condition(), self.role.restore_mut().and_then(|it| it.failure.clone()))
         {
             (Condition::NotCreated(cause), _) => ApiError::restore_failed(format_args!("cannot store it: {cause}")),

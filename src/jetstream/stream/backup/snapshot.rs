@@ -25,8 +25,8 @@ use crate::store::{Access, CommitId, Condition, Delegated, Wait};
 /// Of one stream at once.
 const BACKUPS_MAX: usize = 8;
 /// Clients subscribe after the answer, and until then a wildcard of theirs would swallow the chunks.
-const SUBSCRIBER_PATIENCE: Nanos = Nanos::from_secs(2);
-const ACK_PATIENCE: Nanos = Nanos::from_secs(5);
+const SUBSCRIBER_TIMEOUT: Nanos = Nanos::from_secs(2);
+const ACK_TIMEOUT: Nanos = Nanos::from_secs(5);
 const POLL: Nanos = Nanos::from_millis(2);
 /// The next step is made while less than this, or than a chunk, is left of the last.
 const PACKED_BYTES_ENOUGH: usize = 512 << 10;
@@ -51,14 +51,14 @@ enum Receiver {
 }
 
 /// Why a snapshot goes no further for now, or at all.
-enum Stop {
+enum SnapshotStop {
     Wait,
     NoInterest,
     NoFlow,
     Failed(String),
 }
 
-impl From<Wait> for Stop {
+impl From<Wait> for SnapshotStop {
     fn from(Wait: Wait) -> Self {
         Self::Wait
     }
@@ -124,7 +124,7 @@ impl Stream {
             started: cx.time_of_day(),
             prefix,
             commit,
-            receiver: Receiver::AwaitedUntil(cx.now + SUBSCRIBER_PATIENCE),
+            receiver: Receiver::AwaitedUntil(cx.now + SUBSCRIBER_TIMEOUT),
             packing: Packing::Idle(Box::new(writer)),
             packed: Vec::new(),
             sent_bytes: 0,
@@ -159,10 +159,11 @@ impl Stream {
         backups.rotate_left(1);
         for mut backup in backups {
             backup.wake_at = None;
-            match obstacle
-                .map_or_else(|| self.send_chunks(cx, subscribers, &mut backup), |it| Err(Stop::Failed(it.into())))
-            {
-                Err(Stop::Wait) => self.transfers.backups.push(backup),
+            match obstacle.map_or_else(
+                || self.send_chunks(cx, subscribers, &mut backup),
+                |it| Err(SnapshotStop::Failed(it.into())),
+            ) {
+                Err(SnapshotStop::Wait) => self.transfers.backups.push(backup),
                 outcome => self.end_backup(cx, backup, outcome.err()),
             }
         }
@@ -177,12 +178,12 @@ impl Stream {
         cx: &mut Context,
         subscribers: &mut impl Subscribers,
         backup: &mut Backup,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), SnapshotStop> {
         let (reader, chunk_bytes) = (self.find_receiver(cx, backup)?, backup.request.chunk_bytes());
         loop {
             let packed = self.pack_more(cx, backup);
-            if let Err(Stop::Failed(cause)) = packed {
-                return Err(Stop::Failed(cause));
+            if let Err(SnapshotStop::Failed(cause)) = packed {
+                return Err(SnapshotStop::Failed(cause));
             }
             let (rest, destination) = (&backup.packed[backup.sent_bytes..], backup.request.deliver_subject.as_bytes());
             let is_last = rest.len() < chunk_bytes && matches!(backup.packing, Packing::Done);
@@ -192,22 +193,22 @@ impl Stream {
             } else if rest.len() < chunk_bytes && !is_last || is_held_up {
                 backup.wake_at = (is_held_up || packed.is_err()).then_some(cx.now + POLL);
                 backup.moved_at = cx.now;
-                return Err(Stop::Wait);
+                return Err(SnapshotStop::Wait);
             }
             let is_window_full = backup.unacked_chunks >= backup.request.chunks_max();
             if is_window_full || subscribers.readiness(self.address.account, destination, reader) == Readiness::Busy {
                 // An ack may be waiting behind another command.
-                if cx.now >= backup.moved_at + ACK_PATIENCE && self.inbox.is_empty() {
-                    return Err(Stop::NoFlow);
+                if cx.now >= backup.moved_at + ACK_TIMEOUT && self.inbox.is_empty() {
+                    return Err(SnapshotStop::NoFlow);
                 }
                 backup.wake_at = Some(cx.now + if is_window_full { 50 * POLL } else { POLL });
-                return Err(Stop::Wait);
+                return Err(SnapshotStop::Wait);
             }
             let payload = &rest[..rest.len().min(chunk_bytes)];
             self.state.store().spend(CHUNK_COST + payload.len() as u32 / 4)?;
             let reply = format!("{}{}.{}", backup.prefix, payload.len(), backup.sent_chunks + 1);
             let reply = if is_last { b"" } else { reply.as_bytes() };
-            self.send_or_post(cx, Parts { destination, reply, payload, ..Parts::default() });
+            self.send_for_transfer(cx, Parts { destination, reply, payload, ..Parts::default() });
             backup.sent_bytes += payload.len();
             backup.sent_chunks += usize::from(!is_last);
             (backup.unacked_chunks, backup.moved_at) = (backup.unacked_chunks + 1, cx.now);
@@ -215,14 +216,14 @@ impl Stream {
     }
 
     /// The connection that sets the pace.
-    fn find_receiver(&mut self, cx: &Context, backup: &mut Backup) -> Result<ConnAddr, Stop> {
+    fn find_receiver(&mut self, cx: &Context, backup: &mut Backup) -> Result<ConnAddr, SnapshotStop> {
         let subscriber = self.subscriptions.deliver_subjects().find_subscriber(cx, &backup.request.deliver_subject, "");
         backup.receiver = match (&backup.receiver, subscriber) {
             (_, Some(reader)) => Receiver::Subscribed(reader),
-            (Receiver::Subscribed(_), None) => return Err(Stop::NoInterest),
+            (Receiver::Subscribed(_), None) => return Err(SnapshotStop::NoInterest),
             (&Receiver::AwaitedUntil(until), None) if cx.now < until => {
                 (backup.wake_at, backup.moved_at) = (Some(cx.now + POLL), cx.now);
-                return Err(Stop::Wait);
+                return Err(SnapshotStop::Wait);
             }
             _ => Receiver::Unknown,
         };
@@ -230,24 +231,24 @@ impl Stream {
     }
 
     /// Takes the step that has been made, and has the next made in good time. It waits only to look into damage.
-    fn pack_more(&mut self, cx: &mut Context, backup: &mut Backup) -> Result<(), Stop> {
+    fn pack_more(&mut self, cx: &mut Context, backup: &mut Backup) -> Result<(), SnapshotStop> {
         if let Packing::Busy(step) = &backup.packing
             && let Some((writer, bytes)) = step.take()
         {
             backup.packed.drain(..std::mem::take(&mut backup.sent_bytes));
-            backup.packed.extend(bytes.map_err(|error| Stop::Failed(error.to_string()))?);
+            backup.packed.extend(bytes.map_err(|error| SnapshotStop::Failed(error.to_string()))?);
             self.state.store().charge(backup.packed.len() as u32 / 16);
             backup.packing = Packing::Idle(writer);
         }
         let Packing::Idle(writer) = &mut backup.packing else { return Ok(()) };
         while let Some(&seq) = writer.unreadable.last() {
             if self.drop_if_damaged(cx, seq)? && backup.request.jsck {
-                return Err(Stop::Failed(format!("message {} is damaged", seq.0)));
+                return Err(SnapshotStop::Failed(format!("message {} is damaged", seq.0)));
             }
             writer.unreadable.pop();
         }
         if writer.lost_count() > 0 && backup.request.jsck {
-            return Err(Stop::Failed("a message and its index are damaged".into()));
+            return Err(SnapshotStop::Failed("a message and its index are damaged".into()));
         }
         let has_enough =
             backup.packed.len() - backup.sent_bytes >= PACKED_BYTES_ENOUGH.max(backup.request.chunk_bytes());
@@ -267,32 +268,32 @@ impl Stream {
     }
 
     /// A message that the snapshot could not read was erased meanwhile, unless the stream still has it.
-    fn drop_if_damaged(&mut self, cx: &mut Context, seq: StreamSeq) -> Result<bool, Stop> {
+    fn drop_if_damaged(&mut self, cx: &mut Context, seq: StreamSeq) -> Result<bool, SnapshotStop> {
         if self.is_midway() || self.state.consumers().is_rebuilding() {
-            return Err(Stop::Wait);
+            return Err(SnapshotStop::Wait);
         }
         self.state.store().spend(CHUNK_COST)?;
         let Some(found) = self.state.store().find(seq)? else { return Ok(false) };
         // The cache has it, or the disk failed only for a moment. A backup must not lack what the stream still serves.
         if self.state.store().read(&found, Access::Single)?.is_some() {
-            return Err(Stop::Failed(format!("message {} cannot be read from the disk", seq.0)));
+            return Err(SnapshotStop::Failed(format!("message {} cannot be read from the disk", seq.0)));
         }
-        self.lose(cx, &found);
+        self.remove_damaged(cx, &found);
         Ok(true)
     }
 
-    fn end_backup(&mut self, cx: &mut Context, backup: Backup, stop: Option<Stop>) {
+    fn end_backup(&mut self, cx: &mut Context, backup: Backup, stop: Option<SnapshotStop>) {
         let (status, error) = match stop {
-            Some(Stop::NoInterest) => ("408 No Interest".into(), "no interest".into()),
-            Some(Stop::NoFlow) => ("408 No Flow Response".into(), "no flow response".into()),
-            Some(Stop::Failed(cause)) => (format!("500 {}", cause.replace(char::is_control, " ")), cause),
+            Some(SnapshotStop::NoInterest) => ("408 No Interest".into(), "no interest".into()),
+            Some(SnapshotStop::NoFlow) => ("408 No Flow Response".into(), "no flow response".into()),
+            Some(SnapshotStop::Failed(cause)) => (format!("500 {}", cause.replace(char::is_control, " ")), cause),
             _ => ("204".into(), String::new()),
         };
         // nats-server ends a snapshot of less than a chunk without a status.
         let is_bare = error.is_empty() && backup.sent_chunks == 0;
         let headers = if is_bare { String::new() } else { format!("NATS/1.0 {status}\r\n\r\n") };
         let destination = backup.request.deliver_subject.as_bytes();
-        self.send_or_post(cx, Parts { destination, headers: headers.as_bytes(), ..Parts::default() });
+        self.send_for_transfer(cx, Parts { destination, headers: headers.as_bytes(), ..Parts::default() });
         self.subscriptions.close(&*cx.host, &backup.prefix);
         let event = Event::SnapshotComplete { start: backup.started, end: cx.time_of_day(), error: &error };
         self.advise_of_transfer(cx, &backup.client, event);

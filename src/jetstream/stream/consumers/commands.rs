@@ -129,7 +129,7 @@ impl Stream {
         if !is_letter(content.headers) {
             return Ok(());
         }
-        self.state.consumers_mut().matching(&self.intake.rename(content.subject), &mut self.matched);
+        self.state.consumers_mut().matching(&self.ingest.rename(content.subject), &mut self.matched);
         if self.is_unwanted() { Err(ApiError::store_failed("no consumer wants this dead letter")) } else { Ok(()) }
     }
 }

@@ -51,7 +51,7 @@ impl Stream {
         match removal {
             None => {}
             Some(Removal::Release(found)) => self.release_message(cx, &found),
-            Some(Removal::Damaged(found)) => self.lose(cx, &found),
+            Some(Removal::Damaged(found)) => self.remove_damaged(cx, &found),
         }
     }
 }

@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
-use super::batch_share::Claim;
-use super::{Ahead, Checked, Draft, Origin};
+use super::batch_share::BatchShare;
+use super::{Checked, Draft, EarlierDrafts, Producer};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, Abandonment, ID_BYTES_MAX, Part, Step};
 use crate::jetstream::api::message::headers;
@@ -36,15 +36,15 @@ pub struct Atomic {
     messages_max: u32,
     timeout: Nanos,
     pub expires_at: SteadyTime,
-    bytes: Claim,
-    _place: Claim,
+    bytes: BatchShare,
+    _place: BatchShare,
 }
 
-pub struct Commit {
+pub struct BatchCommit {
     /// With the messages that have yet to be checked.
     batch: Atomic,
     count: u64,
-    ahead: Ahead,
+    ahead: EarlierDrafts,
     /// Those that are checked, and have yet to be stored.
     drafts: VecDeque<Draft<'static>>,
     log_len: usize,
@@ -116,7 +116,7 @@ impl Stream {
             _ => match self.stage_part(cx, part, &content)? {
                 Some(commit) => commit,
                 None => {
-                    self.tell(cx, reply, |_, _| {});
+                    self.answer_publisher(cx, reply, |_, _| {});
                     return Ok(());
                 }
             },
@@ -129,7 +129,7 @@ impl Stream {
             outcome => outcome?,
         }
         let last = self.state.store().totals().last_seq;
-        self.tell(cx, reply, |ack, out| {
+        self.answer_publisher(cx, reply, |ack, out| {
             ack.write_stored(out, last.0);
             PubAck::add_batch(out, part.id, commit.count);
         });
@@ -142,7 +142,7 @@ impl Stream {
         cx: &mut Context,
         part: &Part<'_>,
         content: &Content<'_>,
-    ) -> Result<Option<Box<Commit>>, CommandError> {
+    ) -> Result<Option<Box<BatchCommit>>, CommandError> {
         refuse_if(part.id.len() > ID_BYTES_MAX, ApiError::atomic_id_invalid)?;
         let seq = part.seq.ok_or_else(ApiError::atomic_sequence_missing)?;
         let (id, mut batch) = match self.batches.atomic.remove_entry(part.id) {
@@ -159,8 +159,8 @@ impl Stream {
             self.batches.atomic.insert(id, batch);
             return Ok(None);
         }
-        let (count, ahead, drafts) = (batch.staged.len() as u64, Ahead::default(), VecDeque::new());
-        Ok(Some(Box::new(Commit { batch, count, ahead, drafts, log_len: 0, is_admitted: false })))
+        let (count, ahead, drafts) = (batch.staged.len() as u64, EarlierDrafts::default(), VecDeque::new());
+        Ok(Some(Box::new(BatchCommit { batch, count, ahead, drafts, log_len: 0, is_admitted: false })))
     }
 
     fn open_atomic(&self, cx: &Context, seq: u64, step: Option<Step>) -> Result<Atomic, CommandError> {
@@ -176,8 +176,8 @@ impl Stream {
             messages_max,
             timeout: Nanos::from(limits.silence_max()),
             expires_at: SteadyTime::ZERO,
-            bytes: Claim::empty(&census.staged_bytes),
-            _place: Claim::one(&census.atomic, total_max).ok_or_else(ApiError::atomic_too_many)?,
+            bytes: BatchShare::empty(&census.staged_bytes),
+            _place: BatchShare::one(&census.atomic, total_max).ok_or_else(ApiError::atomic_too_many)?,
         })
     }
 
@@ -186,14 +186,14 @@ impl Stream {
         guards.msg_id.is_some_and(|id| self.original_of(cx, id).is_some())
     }
 
-    fn go_on_committing(&mut self, cx: &mut Context, commit: &mut Commit) -> Result<(), CommandError> {
+    fn go_on_committing(&mut self, cx: &mut Context, commit: &mut BatchCommit) -> Result<(), CommandError> {
         while let Some(Staged { subject, headers, payload }) = commit.batch.staged.front() {
             let content = Content { subject, headers, payload, id: 0..0 };
             let cost = cost_of(content.len());
             self.state.store().spend(0)?;
             let expects_id = headers::find(headers, EXPECTED_LAST_ID.as_bytes()).is_some();
             refuse_if(expects_id, || ApiError::atomic_header_unsupported(EXPECTED_LAST_ID))?;
-            let draft = match self.check_message(cx, content, Origin::Publisher, Some(&mut commit.ahead)) {
+            let draft = match self.check_message(cx, content, Producer::Publisher, Some(&mut commit.ahead)) {
                 Ok(Checked::Draft(draft)) => draft.into_owned(),
                 Err(CommandError::Wait) => return Err(CommandError::Wait),
                 // A batch that is sent again fails its guards too, and its publisher needs to know that it is stored.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// A share of one count of the [`BatchUsage`](crate::jetstream::host::BatchUsage), which goes back when it is dropped.
-pub struct Claim {
+pub struct BatchShare {
     total: Arc<AtomicUsize>,
     own: usize,
 }
 
-impl Claim {
+impl BatchShare {
     pub fn empty(total: &Arc<AtomicUsize>) -> Self {
         Self { total: Arc::clone(total), own: 0 }
     }
@@ -30,7 +30,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for BatchShare {
     fn drop(&mut self) {
         self.total.fetch_sub(self.own, Ordering::Relaxed);
     }

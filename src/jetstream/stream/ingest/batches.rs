@@ -89,7 +89,7 @@ impl Stream {
             Ok(()) => Ok(None),
             Err(CommandError::Wait) => Err(Wait),
             Err(CommandError::Refused(error)) => {
-                self.tell(cx, message.reply(), |ack, out| ack.write_error(out, &error));
+                self.answer_publisher(cx, message.reply(), |ack, out| ack.write_error(out, &error));
                 Ok(Some(error))
             }
         }
@@ -107,7 +107,7 @@ impl Stream {
     }
 
     /// Answers a publisher, once all that is stored so far is durable.
-    pub(in crate::jetstream::stream) fn tell(
+    pub(in crate::jetstream::stream) fn answer_publisher(
         &mut self,
         cx: &mut Context,
         reply: &[u8],

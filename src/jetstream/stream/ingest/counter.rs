@@ -108,7 +108,7 @@ impl Stream {
             draft.set_header(SOURCES, &total.sources);
         }
         draft.payload = [br#"{"val":""#, total.text.as_bytes(), br#""}"#].concat().into();
-        draft.effects.total = Some(total);
+        draft.consequences.total = Some(total);
         Ok(())
     }
 
@@ -116,7 +116,7 @@ impl Stream {
     fn total_of(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Total, CommandError> {
         let Some(found) = self.last_on(subject)? else { return Ok(Total::default()) };
         let Some(stored) = self.state.store().read(&found, Access::Single)? else {
-            self.lose(cx, &found);
+            self.remove_damaged(cx, &found);
             return Err(ApiError::counter_broken().into());
         };
         let sources = headers::find(stored.content.headers, SOURCES.as_bytes()).unwrap_or_default().to_vec();

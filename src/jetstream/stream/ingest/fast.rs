@@ -1,9 +1,9 @@
 //! Fast batches: each message is stored as it comes, and one ack stands for many. An ack leaves once all that it stands
 //! for is durable. A gap or a refusal ends the batch, unless its publisher allows gaps.
 
-use super::Origin;
-use super::batch_share::Claim;
-use super::publish::Stored;
+use super::Producer;
+use super::batch_share::BatchShare;
+use super::publish::PublishOutcome;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::message::batch::{self, FastReply, Flow, ID_BYTES_MAX, Step};
@@ -21,7 +21,7 @@ pub struct Fast {
     pace: Pace,
     timeout: Nanos,
     pub expires_at: SteadyTime,
-    _place: Claim,
+    _place: BatchShare,
 }
 
 /// How far a batch has come. Its sequences are the publisher's, but for `stored`.
@@ -86,7 +86,7 @@ impl Stream {
         let limits = self.js_account.terms().batches;
         let ((stream_max, total_max), timeout) = (limits.fast_batches_max(), Nanos::from(limits.silence_max()));
         refuse_if(self.batches.fast.len() >= stream_max as usize, ApiError::fast_too_many)?;
-        let _place = Claim::one(&cx.host.batch_usage().fast, total_max).ok_or_else(ApiError::fast_too_many)?;
+        let _place = BatchShare::one(&cx.host.batch_usage().fast, total_max).ok_or_else(ApiError::fast_too_many)?;
         // One that has company starts slowly.
         let flow = if self.batches.fast.is_empty() { flow_max.min(FLOW_MAX) } else { 1 };
         let pace = Pace { last: 0, acked: 0, flow, flow_max, allows_gaps, stored: StreamSeq::NONE };
@@ -119,44 +119,43 @@ impl Stream {
         };
 
         if seq != due {
-            self.tell(cx, reply, |_, out| Flow::Gap { last_seq: due, seq }.write(out));
+            self.answer_publisher(cx, reply, |_, out| Flow::Gap { last_seq: due, seq }.write(out));
         }
         if !is_broken {
             pace.last = if has_message { seq } else { seq - 1 };
         }
         if seq == 1 && step == Step::Add && has_message {
-            self.tell(cx, reply, |_, out| pace.ack().write(out));
+            self.answer_publisher(cx, reply, |_, out| pace.ack().write(out));
         }
         let is_first_and_strict = seq == 1 && !pace.allows_gaps;
         let last = match outcome {
             Some(Err(error)) if is_first_and_strict => return Err(error.into()),
             Some(Err(error)) => {
-                self.tell(cx, reply, |_, out| Flow::Err { seq, error: &error }.write(out));
+                self.answer_publisher(cx, reply, |_, out| Flow::Err { seq, error: &error }.write(out));
                 if pace.allows_gaps && step == Step::Add {
                     return Ok(true);
                 }
                 pace.last -= 1;
-                Some(Stored::New(pace.stored))
+                Some(PublishOutcome::New(pace.stored))
             }
-            Some(Ok(stored @ Stored::Duplicate(_))) => {
-                (step == Step::Commit).then_some(if is_first_and_strict { stored } else { Stored::New(pace.stored) })
-            }
+            Some(Ok(stored @ PublishOutcome::Duplicate(_))) => (step == Step::Commit)
+                .then_some(if is_first_and_strict { stored } else { PublishOutcome::New(pace.stored) }),
             Some(Ok(stored)) => {
                 pace.stored = stored.seq();
                 (step == Step::Commit).then_some(stored)
             }
-            None => (is_broken || step == Step::End).then_some(Stored::New(pace.stored)),
+            None => (is_broken || step == Step::End).then_some(PublishOutcome::New(pace.stored)),
         };
         if let Some(last) = &last {
-            self.tell(cx, reply, |ack, out| {
+            self.answer_publisher(cx, reply, |ack, out| {
                 match last {
-                    Stored::Duplicate(original) => ack.write_duplicate(out, original.0),
+                    PublishOutcome::Duplicate(original) => ack.write_duplicate(out, original.0),
                     _ => ack.write_stored(out, last.seq().0),
                 }
                 PubAck::add_batch(out, asked.id, pace.last);
             });
         } else if pace.advance(self.batches.fast.len()) || step == Step::Ping {
-            self.tell(cx, reply, |_, out| pace.ack().write(out));
+            self.answer_publisher(cx, reply, |_, out| pace.ack().write(out));
         }
         Ok(last.is_none())
     }
@@ -166,12 +165,12 @@ impl Stream {
         cx: &mut Context,
         content: Content<'_>,
         asks_for_level: bool,
-    ) -> Result<Stored, CommandError> {
+    ) -> Result<PublishOutcome, CommandError> {
         if !asks_for_level {
-            return self.store_message(cx, content, Origin::Publisher);
+            return self.store_message(cx, content, Producer::Publisher);
         }
         let mut block = Vec::new();
         headers::write_without(&mut block, content.headers, |name| name == batch::REQUIRED_LEVEL.as_bytes());
-        self.store_message(cx, Content { headers: &block, ..content }, Origin::Publisher)
+        self.store_message(cx, Content { headers: &block, ..content }, Producer::Publisher)
     }
 }

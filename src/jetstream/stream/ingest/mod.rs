@@ -19,7 +19,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use self::counter::Total;
-use self::publish::{Candidate, Displacement, Room, Stored, check_size, range_in};
+use self::publish::{Candidate, Displacement, PublishOutcome, Room, check_size, range_in};
 use self::republish::Republisher;
 use self::zones::Zones;
 use super::Stream;
@@ -48,7 +48,7 @@ pub fn ttl_of_copy(config: &StreamConfig, directives: &Directives<'_>) -> Option
 
 /// Where a message comes from. Only a publisher's is held to its guards, or refused for a header.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Origin {
+pub enum Producer {
     Publisher,
     /// The stream itself: a marker, or the firing of a schedule.
     Stream,
@@ -58,14 +58,14 @@ pub enum Origin {
     Mirror(StreamSeq, Timestamp),
 }
 
-impl Origin {
+impl Producer {
     fn place(self) -> Option<(StreamSeq, Timestamp)> {
         if let Self::Mirror(seq, time) = self { Some((seq, time)) } else { None }
     }
 }
 
 /// What a stream's config means for the messages that come in.
-pub struct Intake {
+pub struct Ingest {
     /// A message whose headers ask for nothing needs nothing of this module.
     pub is_plain: bool,
     /// The lower of `max_bytes` and the server's cap.
@@ -79,7 +79,7 @@ pub struct Intake {
     spare_subject: Vec<u8>,
 }
 
-impl Intake {
+impl Ingest {
     pub fn new(host: &dyn Host, config: &StreamConfig, seed: u64) -> Self {
         let renaming = config.subject_transform.as_ref().and_then(|transform| transform.compile());
         let republisher = config.republish.as_ref().and_then(Republisher::new);
@@ -111,7 +111,7 @@ impl Intake {
 
 /// What storing a message brings about.
 #[derive(Default)]
-pub struct Effects {
+pub struct Consequences {
     pub rollup: Option<Rollup>,
     pub ttl: Option<Ttl>,
     /// It is a schedule, which first fires then.
@@ -127,12 +127,12 @@ pub struct Effects {
 
 /// A message as it is to be stored. Nothing else may change the stream before that, but for its group's earlier drafts.
 pub struct Draft<'a> {
-    pub(super) origin: Origin,
+    pub(super) producer: Producer,
     pub(super) subject: Cow<'a, [u8]>,
     pub(super) headers: Cow<'a, [u8]>,
     pub(super) payload: Cow<'a, [u8]>,
     pub(super) id: Range<usize>,
-    pub(super) effects: Effects,
+    pub(super) consequences: Consequences,
 }
 
 impl Draft<'_> {
@@ -143,16 +143,16 @@ impl Draft<'_> {
     /// The content that the store must admit for it, its notes included.
     pub fn log_len(&self) -> usize {
         // A note is logged twice.
-        let filter_bytes = if self.effects.rollup == Some(Rollup::Matching) { 2 * self.subject.len() } else { 0 };
+        let filter_bytes = if self.consequences.rollup == Some(Rollup::Matching) { 2 * self.subject.len() } else { 0 };
         self.content().len()
             + filter_bytes
-            + if self.headers.is_empty() && self.effects.stops.is_none() { 0 } else { NOTES_BYTES_MAX }
+            + if self.headers.is_empty() && self.consequences.stops.is_none() { 0 } else { NOTES_BYTES_MAX }
     }
 
     pub fn into_owned(self) -> Draft<'static> {
-        let Self { origin, subject, headers, payload, id, effects } = self;
+        let Self { producer, subject, headers, payload, id, consequences } = self;
         let [subject, headers, payload] = [subject, headers, payload].map(|part| Cow::Owned(part.into_owned()));
-        Draft { origin, subject, headers, payload, id, effects }
+        Draft { producer, subject, headers, payload, id, consequences }
     }
 
     pub(super) fn set_header(&mut self, name: &str, value: &[u8]) {
@@ -171,41 +171,41 @@ pub enum Checked<'a> {
 
 /// The drafts that are to be stored ahead of a message, in one group with it.
 #[derive(Default)]
-pub struct Ahead {
+pub struct EarlierDrafts {
     pub(super) messages: u64,
     pub(super) bytes: u64,
     /// Of the stored messages that they are known to remove.
     pub(super) replaced_bytes: u64,
     pub(super) has_rolled_up_others: bool,
-    pub(super) subjects: HashMap<Vec<u8>, SubjectAhead>,
+    pub(super) subjects: HashMap<Vec<u8>, EarlierOnSubject>,
     ids: HashSet<Vec<u8>>,
     /// Of the message that is being checked.
     pub(super) search: LastSearch,
 }
 
 #[derive(Default)]
-pub(super) struct SubjectAhead {
+pub(super) struct EarlierOnSubject {
     pub messages: u64,
     pub last: StreamSeq,
     pub is_schedule: bool,
     pub total: Option<Total>,
 }
 
-impl Ahead {
+impl EarlierDrafts {
     fn add(&mut self, store: &Store, draft: &Draft<'_>, replaced_bytes: u64) {
         let content = draft.content();
         self.messages += 1;
         self.replaced_bytes += replaced_bytes;
-        self.has_rolled_up_others |= matches!(draft.effects.rollup, Some(Rollup::All | Rollup::Matching));
+        self.has_rolled_up_others |= matches!(draft.consequences.rollup, Some(Rollup::All | Rollup::Matching));
         self.bytes += store.size_of(content.len(), !content.headers.is_empty());
         self.ids.extend(Some(content.id().to_vec()).filter(|id| !id.is_empty()));
         self.search = LastSearch::default();
         let subject = self.subjects.entry(content.subject.into()).or_default();
-        *subject = SubjectAhead {
+        *subject = EarlierOnSubject {
             messages: subject.messages + 1,
             last: store.totals().last_seq.plus(self.messages),
-            is_schedule: draft.effects.fires_at.is_some(),
-            total: draft.effects.total.clone(),
+            is_schedule: draft.consequences.fires_at.is_some(),
+            total: draft.consequences.total.clone(),
         };
     }
 }
@@ -216,18 +216,21 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         content: Content<'_>,
-        origin: Origin,
-    ) -> Result<Stored, CommandError> {
-        let draft = match self.check_message(cx, content, origin, None)? {
+        producer: Producer,
+    ) -> Result<PublishOutcome, CommandError> {
+        let draft = match self.check_message(cx, content, producer, None)? {
             Checked::Draft(draft) => draft,
-            Checked::Duplicate(original) => return Ok(Stored::Duplicate(original)),
+            Checked::Duplicate(original) => return Ok(PublishOutcome::Duplicate(original)),
         };
         self.state.store_mut().admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
         let seq = self.apply_message(cx, &draft);
         if let Cow::Owned(buffer) = draft.subject {
-            self.intake.spare_subject = buffer;
+            self.ingest.spare_subject = buffer;
         }
-        Ok(draft.effects.total.map_or(Stored::New(seq), |total| Stored::Counted(seq, total.text.into())))
+        Ok(draft
+            .consequences
+            .total
+            .map_or(PublishOutcome::New(seq), |total| PublishOutcome::Counted(seq, total.text.into())))
     }
 
     /// With `ahead`, the message is the next of a group, and joins that unless it is refused. Its check uses no stage.
@@ -235,41 +238,41 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         given: Content<'a>,
-        origin: Origin,
-        mut ahead: Option<&mut Ahead>,
+        producer: Producer,
+        mut ahead: Option<&mut EarlierDrafts>,
     ) -> Result<Checked<'a>, CommandError> {
         // A copy or a firing has been held to `max_msg_size` already, without the headers that brokers have added.
-        let size_max = if origin == Origin::Publisher { self.state.config().max_msg_size } else { -1 };
+        let size_max = if producer == Producer::Publisher { self.state.config().max_msg_size } else { -1 };
         refuse_if(self.state.config().sealed, ApiError::stream_sealed)?;
         check_size(&given, size_max)?;
         self.pace_republishing(cx)?;
         let is_misplaced = |(seq, _)| seq <= self.state.store().totals().last_seq || seq > Store::PLACED_SEQ_MAX;
-        refuse_if(origin.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
+        refuse_if(producer.place().is_some_and(is_misplaced), || ApiError::store_failed("sequence is out of order"))?;
 
         let takes_short_id = cx.limits.takes_short_ids;
         let guards = PublishHeaders::scan(given.headers, takes_short_id);
-        let (headers, payload, effects) = (given.headers.into(), given.payload.into(), Effects::default());
-        let subject = self.intake.rename(given.subject);
+        let (headers, payload, consequences) = (given.headers.into(), given.payload.into(), Consequences::default());
+        let subject = self.ingest.rename(given.subject);
         refuse_if(subject.is_empty(), || ApiError::store_failed("it has no subject"))?;
-        let mut draft = Draft { origin, subject, headers, payload, id: 0..0, effects };
+        let mut draft = Draft { producer, subject, headers, payload, id: 0..0, consequences };
         if guards.needs_rewrite {
             draft.headers = Vec::new().into();
             headers::write_stored(draft.headers.to_mut(), given.headers);
         }
         let asked = if guards.has_directives { Directives::scan(given.headers) } else { Directives::default() };
-        if origin == Origin::Publisher {
+        if producer == Producer::Publisher {
             self.check_publisher(cx, &mut draft, &guards, &asked, ahead.as_deref_mut())?;
         }
-        if let Some(id) = guards.msg_id.filter(|_| origin.place().is_none()) {
+        if let Some(id) = guards.msg_id.filter(|_| producer.place().is_none()) {
             refuse_if(ahead.as_ref().is_some_and(|it| it.ids.contains(id)), ApiError::id_repeated_in_batch)?;
             if let Some(original) = self.original_of(cx, id) {
                 return Ok(Checked::Duplicate(original));
             }
         }
-        if origin == Origin::Publisher {
+        if producer == Producer::Publisher {
             self.check_last_id(&guards)?;
         }
-        self.plan_effects(cx, &mut draft, &asked, ahead.as_deref())?;
+        self.plan_consequences(cx, &mut draft, &asked, ahead.as_deref())?;
         draft.id = match &draft.headers {
             Cow::Borrowed(block) => guards.msg_id.map(|id| range_in(block, id)),
             Cow::Owned(block) => PublishHeaders::scan(block, takes_short_id).msg_id.map(|id| range_in(block, id)),
@@ -278,11 +281,12 @@ impl Stream {
 
         check_size(&draft.content(), size_max)?;
         let room = match ahead.as_deref() {
-            Some(ahead) => Room::After(ahead, draft.effects.rollup.is_some()),
-            None if draft.effects.rollup.is_some() => Room::ForRollup,
+            Some(ahead) => Room::After(ahead, draft.consequences.rollup.is_some()),
+            None if draft.consequences.rollup.is_some() => Room::ForRollup,
             None => Room::Own,
         };
-        let candidate = Candidate { content: &draft.content(), rollup: draft.effects.rollup, ahead: ahead.as_deref() };
+        let candidate =
+            Candidate { content: &draft.content(), rollup: draft.consequences.rollup, ahead: ahead.as_deref() };
         let replaced_bytes = self.check_publish_quotas(cx, candidate)?;
         self.check_space(&draft.content(), room)?;
         let is_full = |count: usize| count as u64 + ahead.as_ref().map_or(0, |it| it.messages) >= TIMED_MAX as u64;
@@ -300,7 +304,7 @@ impl Stream {
         draft: &mut Draft<'_>,
         guards: &PublishHeaders<'_>,
         asked: &Directives<'_>,
-        mut ahead: Option<&mut Ahead>,
+        mut ahead: Option<&mut EarlierDrafts>,
     ) -> Result<(), CommandError> {
         refuse_if(asked.batch_id.is_some() && ahead.is_none(), ApiError::atomic_disabled)?;
         self.check_increment(&draft.payload, guards, asked)?;
@@ -315,14 +319,15 @@ impl Stream {
         refuse_if(asked.stream_source.is_some(), ApiError::source_header_not_allowed)
     }
 
-    fn plan_effects(
+    fn plan_consequences(
         &mut self,
         cx: &mut Context,
         draft: &mut Draft<'_>,
         asked: &Directives<'_>,
-        ahead: Option<&Ahead>,
+        ahead: Option<&EarlierDrafts>,
     ) -> Result<(), CommandError> {
-        let (is_published, allows_rollups) = (draft.origin == Origin::Publisher, self.state.config().allows_rollups());
+        let (is_published, allows_rollups) =
+            (draft.producer == Producer::Publisher, self.state.config().allows_rollups());
         let subject_ahead = ahead.and_then(|ahead| ahead.subjects.get(&*draft.subject));
         if let Some(value) = asked.rollup {
             refuse_if(is_published && !allows_rollups, || ApiError::rollup_failed("rollup not permitted"))?;
@@ -330,9 +335,10 @@ impl Stream {
             let is_own = asked.schedule.is_some()
                 || headers::find(&draft.headers, directives::MARKER_REASON.as_bytes()).is_some();
             let rollup = Rollup::parse(value).map(|rollup| if is_own { rollup } else { rollup.on(&draft.subject) });
-            draft.effects.rollup = if is_published { Some(rollup?) } else { rollup.ok().filter(|_| allows_rollups) };
+            draft.consequences.rollup =
+                if is_published { Some(rollup?) } else { rollup.ok().filter(|_| allows_rollups) };
         }
-        match draft.effects.rollup {
+        match draft.consequences.rollup {
             Some(Rollup::Subject | Rollup::Matching) if subject_ahead.is_some() => {
                 Err(ApiError::rollup_failed("batch rollup sub invalid"))
             }
@@ -341,18 +347,18 @@ impl Stream {
             }
             _ => Ok(()),
         }?;
-        draft.effects.purges = asked.ended_schedule().filter(|_| allows_rollups).map(Vec::from);
+        draft.consequences.purges = asked.ended_schedule().filter(|_| allows_rollups).map(Vec::from);
         if self.state.config().allow_msg_counter {
             self.add_increment(cx, draft, asked, subject_ahead.and_then(|it| it.total.as_ref()))?;
         }
         self.plan_ttl(draft, asked)?;
-        if asked.scheduler.is_none() && draft.effects.rollup.is_none() {
-            draft.effects.stops = match subject_ahead {
+        if asked.scheduler.is_none() && draft.consequences.rollup.is_none() {
+            draft.consequences.stops = match subject_ahead {
                 Some(earlier) => earlier.is_schedule.then_some(earlier.last),
                 None => self.schedule_on(&draft.subject)?,
             };
         }
-        draft.effects.follows = match subject_ahead {
+        draft.consequences.follows = match subject_ahead {
             _ if !self.republishes(&draft.subject) => None,
             Some(earlier) => Some(earlier.last),
             None => Some(self.last_seq_of(&draft.subject)?),
@@ -362,7 +368,10 @@ impl Stream {
 
     fn plan_ttl(&self, draft: &mut Draft<'_>, asked: &Directives<'_>) -> Result<(), CommandError> {
         let mut ttl = ttl_of_copy(self.state.config(), asked);
-        refuse_if(draft.origin == Origin::Publisher && asked.ttl.is_some() && ttl.is_none(), ApiError::ttl_invalid)?;
+        refuse_if(
+            draft.producer == Producer::Publisher && asked.ttl.is_some() && ttl.is_none(),
+            ApiError::ttl_invalid,
+        )?;
         // A message that went before an older marker on its subject would not be the last, and would leave none.
         let seconds_min = self.state.config().subject_delete_marker_ttl.as_secs() as u64;
         if matches!(ttl, Some(Ttl::Seconds(seconds)) if seconds < seconds_min)
@@ -371,18 +380,18 @@ impl Stream {
             ttl = Some(Ttl::Seconds(seconds_min));
             draft.set_header(directives::TTL, itoa::Buffer::new().format(seconds_min).as_bytes());
         }
-        draft.effects.ttl = ttl;
+        draft.consequences.ttl = ttl;
         Ok(())
     }
 
     /// Stores a draft that the store has admitted. The removals that it calls for come with [`Stream::catch_up`].
     pub(super) fn apply_message(&mut self, cx: &mut Context, draft: &Draft<'_>) -> StreamSeq {
-        let (content, effects, place) = (draft.content(), &draft.effects, draft.origin.place());
+        let (content, consequences, place) = (draft.content(), &draft.consequences, draft.producer.place());
         self.state.consumers_mut().matching(content.subject, &mut self.matched);
         let is_kept = !self.is_unwanted();
         let subject = self.state.store().find_subject(content.subject);
         let with_earlier = subject.filter(|&id| self.state.store().count_of(id) > 0);
-        let purged = effects.purges.as_ref().and_then(|subject| self.state.store().find_subject(subject));
+        let purged = consequences.purges.as_ref().and_then(|subject| self.state.store().find_subject(subject));
 
         self.state.store_mut().begin_group();
         match place {
@@ -392,7 +401,7 @@ impl Stream {
         }
         let (seq, time) = (self.state.store().totals().last_seq, self.state.store().totals().last_time);
 
-        let rolled_up = effects.rollup.and_then(|rollup| match rollup {
+        let rolled_up = consequences.rollup.and_then(|rollup| match rollup {
             Rollup::Subject => with_earlier.map(RollupScope::Subject),
             Rollup::Matching => Some(RollupScope::Matching(content.subject.into())),
             Rollup::All => Some(RollupScope::All),
@@ -401,18 +410,18 @@ impl Stream {
             self.state.owe_rollup(OwedRollup { scope, before: seq });
         }
         if is_kept {
-            if let Some(ttl) = effects.ttl {
+            if let Some(ttl) = consequences.ttl {
                 self.state.change(Change::TtlsSet([Due { seq, at: ttl.deadline(time) }].into()));
             }
-            if let Some(at) = effects.fires_at {
+            if let Some(at) = consequences.fires_at {
                 self.state.change(Change::FiringsPlanned([Due { seq, at }].into()));
             }
-            if let Some(schedule) = effects.stops {
+            if let Some(schedule) = consequences.stops {
                 self.state.change(Change::Unscheduled(schedule));
             }
         }
         self.state.store_mut().end_group();
-        if let Some(previous) = effects.follows.filter(|_| is_kept) {
+        if let Some(previous) = consequences.follows.filter(|_| is_kept) {
             self.republish(cx, &content, previous);
         }
         seq

@@ -53,24 +53,24 @@ fn next_hop(block: &[u8], sender: ClientId) -> Option<u64> {
 impl Stream {
     #[inline]
     pub(in crate::jetstream::stream) fn republishes(&self, subject: &[u8]) -> bool {
-        self.intake.republisher.as_ref().is_some_and(|republisher| republisher.renaming.matches(subject))
+        self.ingest.republisher.as_ref().is_some_and(|republisher| republisher.renaming.matches(subject))
     }
 
     /// Whether the message has been republished twice or more, and would be again. Streams that merely wait for each
     /// other form a cycle too, but their messages do not.
     #[cold]
-    pub(in crate::jetstream::stream) fn would_go_round(
+    pub(in crate::jetstream::stream) fn continues_cycle(
         &mut self,
         Command { message, client, .. }: &Command<'_>,
     ) -> bool {
-        let subject = self.intake.rename(message.subject);
+        let subject = self.ingest.rename(message.subject);
         self.republishes(&subject) && next_hop(message.headers(), *client).is_some_and(|hop| hop > 1)
     }
 
     /// Call before storing a message.
     #[inline]
     pub(in crate::jetstream::stream) fn pace_republishing(&mut self, cx: &Context) -> Result<(), Wait> {
-        if self.intake.republisher.is_some() { self.wait_for_receivers(cx) } else { Ok(()) }
+        if self.ingest.republisher.is_some() { self.wait_for_receivers(cx) } else { Ok(()) }
     }
 
     /// For the message that was just stored. `previous` is the one before it on its subject.
@@ -80,7 +80,7 @@ impl Stream {
         content: &Content<'_>,
         previous: StreamSeq,
     ) {
-        let Some(republisher) = &mut self.intake.republisher else { return };
+        let Some(republisher) = &mut self.ingest.republisher else { return };
         let hop = next_hop(content.headers, cx.client);
         if hop.is_some_and(|hop| hop > HOPS_MAX) {
             return republisher.warn_of_cycle(&self.state.config().name);
@@ -90,7 +90,7 @@ impl Stream {
         let is_own = |destination: &[u8]| {
             self.state.config().subjects.iter().any(|own| filter_matches(own.as_bytes(), destination))
         };
-        if !renaming.apply(content.subject, &mut self.intake.rng, destination)
+        if !renaming.apply(content.subject, &mut self.ingest.rng, destination)
             || *may_loop && renaming.matches(destination) && is_own(destination)
         {
             return;

@@ -3,7 +3,7 @@
 //! A firing is one group with the schedule's next time, or with its removal, so no crash loses or doubles one. Firings
 //! that were missed while the broker was down become one. They take turns with commands, and never hold those up.
 
-use super::{Ahead, Checked, Draft, Origin};
+use super::{Checked, Draft, EarlierDrafts, Producer};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SECOND, Timestamp};
 use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
@@ -45,7 +45,7 @@ impl Stream {
         &mut self,
         asked: &Directives<'_>,
     ) -> Result<Option<Pattern>, CommandError> {
-        let zone = asked.schedule_zone.map(|name| self.intake.zones.get(self.state.store_mut(), name)).transpose()?;
+        let zone = asked.schedule_zone.map(|name| self.ingest.zones.get(self.state.store_mut(), name)).transpose()?;
         let zone = zone.map(|zone| zone.ok_or_else(ApiError::schedule_zone_invalid)).transpose()?;
         self.state.store().charge(PLANNING_COST);
         let parse = |text| Pattern::parse(text, zone).ok_or_else(ApiError::schedule_pattern_invalid);
@@ -79,7 +79,8 @@ impl Stream {
             Some(rollup) => refuse_if(Rollup::parse(rollup) != Ok(Rollup::Subject), ApiError::schedule_rollup_invalid)?,
             None => draft.set_header(directives::ROLLUP, b"sub"),
         }
-        (draft.effects.rollup, draft.effects.fires_at) = (Some(Rollup::Subject), Some(first.max(Timestamp::ZERO)));
+        (draft.consequences.rollup, draft.consequences.fires_at) =
+            (Some(Rollup::Subject), Some(first.max(Timestamp::ZERO)));
         Ok(())
     }
 
@@ -89,7 +90,7 @@ impl Stream {
         cx: &mut Context,
         own_subject: &[u8],
         asked: &Directives<'_>,
-        ahead: Option<&Ahead>,
+        ahead: Option<&EarlierDrafts>,
     ) -> Result<(), CommandError> {
         if asked.schedule_next.or(asked.scheduler).is_none() {
             return Ok(());
@@ -120,7 +121,7 @@ impl Stream {
         while let Some(found) = self.last_on(subject)? {
             match self.state.store().read(&found, Access::Single)? {
                 Some(stored) => return Ok(Some((stored.content.headers.into(), stored.content.payload.into()))),
-                None => self.lose(cx, &found),
+                None => self.remove_damaged(cx, &found),
             }
         }
         Ok(None)
@@ -166,7 +167,7 @@ impl Stream {
             return Ok(());
         };
         let Some(stored) = self.state.store().read(&found, Access::InOrder)? else {
-            self.lose(cx, &found);
+            self.remove_damaged(cx, &found);
             return Ok(());
         };
         let (scheduler, block) = (stored.content.subject.to_vec(), stored.content.headers.to_vec());
@@ -207,7 +208,7 @@ impl Stream {
         firing: Content<'_>,
         next: Option<Timestamp>,
     ) -> Result<(), Wait> {
-        let admitted = self.check_message(cx, firing, Origin::Stream, None).and_then(|checked| {
+        let admitted = self.check_message(cx, firing, Producer::Stream, None).and_then(|checked| {
             let Checked::Draft(draft) = checked else { unreachable!("a firing has no id") };
             self.state.store_mut().admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
             Ok(draft)

@@ -177,7 +177,7 @@ impl Stream {
             }
             serving.position.pending = left - 1;
             let Some(size) = size else {
-                self.lose(cx, &found);
+                self.remove_damaged(cx, &found);
                 continue;
             };
             serving.output_bytes +=

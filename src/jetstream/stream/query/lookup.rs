@@ -54,7 +54,7 @@ impl Stream {
                 return Ok(Some(found));
             }
             self.stage = Stage::Start;
-            self.lose(cx, &found);
+            self.remove_damaged(cx, &found);
         }
     }
 

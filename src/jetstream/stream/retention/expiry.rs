@@ -11,7 +11,7 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{Discard, GoDuration};
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
-use crate::jetstream::stream::ingest::{Draft, Effects, Origin};
+use crate::jetstream::stream::ingest::{Consequences, Draft, Producer};
 use crate::jetstream::stream::state::{Change, NEVER};
 use crate::store::{Access, Found, Wait, cost};
 
@@ -93,7 +93,7 @@ impl Stream {
                     return Ok(());
                 }
                 None => {
-                    self.lose(cx, &found);
+                    self.remove_damaged(cx, &found);
                     return Ok(());
                 }
             }
@@ -107,7 +107,7 @@ impl Stream {
         let bytes = self.state.store().totals().bytes + self.state.store().size_of(marker.content().len(), true);
         // Under `discard: new`, no other message may give way to it.
         if self.state.config().discard == Discard::New
-            && bytes.saturating_sub(self.state.store().size_of_entry(&found.entry)) > self.intake.bytes_max
+            && bytes.saturating_sub(self.state.store().size_of_entry(&found.entry)) > self.ingest.bytes_max
         {
             self.evict(cx, found);
             return Ok(());
@@ -148,12 +148,12 @@ impl Stream {
         block.extend_from_slice(headers::LINE_END);
         let follows = self.republishes(subject).then_some(replaced.entry.seq);
         Draft {
-            origin: Origin::Stream,
+            producer: Producer::Stream,
             subject: subject.to_vec().into(),
             headers: block.into(),
             payload: Default::default(),
             id: 0..0,
-            effects: Effects { ttl: Some(Ttl::Seconds(seconds as u64)), follows, ..Effects::default() },
+            consequences: Consequences { ttl: Some(Ttl::Seconds(seconds as u64)), follows, ..Consequences::default() },
         }
     }
 }

@@ -58,7 +58,7 @@ impl Stream {
     #[inline]
     fn is_over_limit(&self) -> bool {
         let (max_msgs, totals) = (self.state.config().max_msgs, self.state.store().totals());
-        max_msgs > 0 && totals.messages > max_msgs as u64 || totals.bytes > self.intake.bytes_max
+        max_msgs > 0 && totals.messages > max_msgs as u64 || totals.bytes > self.ingest.bytes_max
     }
 
     /// It comes before the limits, which then remove nothing that it has made room for.
@@ -127,7 +127,7 @@ impl Stream {
 
     #[inline]
     pub(super) fn remove(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
-        self.withdraw(cx, found, removal);
+        self.remove_from_consumers(cx, found, removal);
         self.state.remove(found);
         self.cleanup.has_made_room = true;
     }
@@ -135,20 +135,20 @@ impl Stream {
     /// Removes a message for a limit, which a restart would do again.
     #[inline]
     pub(super) fn evict(&mut self, cx: &mut Context, found: &Found) {
-        self.withdraw(cx, found, Removal::Announced);
+        self.remove_from_consumers(cx, found, Removal::Announced);
         self.state.remove(found);
     }
 
     /// Takes a message that is about to be removed away from the consumers.
     #[inline]
-    pub(super) fn withdraw(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
+    pub(super) fn remove_from_consumers(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
         let (consumers, mut cx) = self.lend_to_consumers(cx);
         consumers.handle_removal(&mut cx, found, removal == Removal::Announced);
     }
 
     /// Removes a message whose record turned out to be damaged.
     #[cold]
-    pub(super) fn lose(&mut self, cx: &mut Context, found: &Found) {
+    pub(super) fn remove_damaged(&mut self, cx: &mut Context, found: &Found) {
         tracing::error!(
             "Stream '{}' has lost message {} to damage on disk",
             self.state.config().name,
@@ -162,14 +162,14 @@ impl Stream {
     #[inline]
     pub(super) fn release_message(&mut self, cx: &mut Context, found: &Found) {
         if self.state.config().retention == Retention::WorkQueue
-            || self.keeps_for_consumers() && self.keeper_of(found).is_none()
+            || self.keeps_for_consumers() && self.consumer_needing(found).is_none()
         {
             self.remove(cx, found, Removal::Silent);
         }
     }
 
     /// A consumer that needs this message.
-    pub(super) fn keeper_of(&mut self, found: &Found) -> Option<ConsumerId> {
+    pub(super) fn consumer_needing(&mut self, found: &Found) -> Option<ConsumerId> {
         self.state.store().charge(cost::MATCH);
         let (consumers, store, _) = self.state.split_consumers();
         consumers.find_matching(store.subject(found.entry.subject), |consumer| {

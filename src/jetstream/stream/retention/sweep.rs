@@ -84,7 +84,7 @@ impl Stream {
         while let Some(found) = self.state.store().peek(cursor, filter)? {
             self.state.store().spend(cost::BLOCK)?;
             let seq = found.entry.seq;
-            let Some(keeper) = self.keeper_of(&found) else {
+            let Some(keeper) = self.consumer_needing(&found) else {
                 cursor.pass(seq);
                 self.remove(cx, &found, Removal::Silent);
                 continue;

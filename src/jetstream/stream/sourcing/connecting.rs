@@ -20,7 +20,7 @@ const REQUEST_COST: u32 = 10_000;
 const TOKEN_LEN: usize = 16;
 
 impl Stream {
-    pub(super) fn tend_links(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
+    pub(super) fn review_links(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
         if self.find_positions(cx.time_of_day(), sourcing).is_err() {
             return sourcing.wake_by(if self.state.store().is_spent() { cx.now } else { cx.now + BUSY_RETRY });
         }
@@ -43,11 +43,11 @@ impl Stream {
             }
         }
         // These follow the requests above, so that an origin's messages are wanted all the while.
-        self.send_farewells(cx, sourcing);
+        self.send_consumer_deletions(cx, sourcing);
     }
 
-    pub(super) fn send_farewells(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
-        for destination in sourcing.farewells.drain(..) {
+    pub(super) fn send_consumer_deletions(&mut self, cx: &mut Context, sourcing: &mut Sourcing) {
+        for destination in sourcing.consumer_deletions.drain(..) {
             self.state.store_mut().require();
             self.send(cx, OutputKind::ToOrigin, Parts { destination: destination.as_bytes(), ..Parts::default() });
         }
@@ -78,12 +78,12 @@ impl Stream {
         link.reply_subject = sourcing.inbox.clone() + &cx.random_name(TOKEN_LEN);
         link.phase = Phase::Asking { since: cx.now };
         // It listens first: the answer comes ahead of the deliveries that follow from it.
-        let listeners = sourcing.routes.entry(link.deliver_subject.as_bytes().into()).or_default();
+        let listeners = sourcing.links_by_subject.entry(link.deliver_subject.as_bytes().into()).or_default();
         if listeners.is_empty() {
             self.subscriptions.open(&*host, link.deliver_subject.clone(), CommandKind::Copy);
         }
         listeners.push(index);
-        sourcing.routes.insert(link.reply_subject.as_bytes().into(), vec![index]);
+        sourcing.links_by_subject.insert(link.reply_subject.as_bytes().into(), vec![index]);
         let (destination, reply) = (destination.as_bytes(), link.reply_subject.as_bytes());
         self.send(
             cx,
@@ -103,7 +103,7 @@ impl Stream {
         answer: &Message<'_>,
     ) {
         let (role, link) = (sourcing.role, &mut sourcing.links[index]);
-        sourcing.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
+        sourcing.links_by_subject.remove(std::mem::take(&mut link.reply_subject).as_bytes());
         let grant = match Grant::read(role, answer.payload()) {
             _ if answer.payload().is_empty() => {
                 Err(ApiError::copying_not_set_up(role, "no account's API takes requests for the origin's consumers"))
@@ -176,7 +176,7 @@ impl Stream {
     /// Gives up a link's consumer, and asks for another after a while.
     #[cold]
     pub(super) fn drop_link(&mut self, cx: &Context, sourcing: &mut Sourcing, index: usize, error: Option<ApiError>) {
-        self.hang_up(&*cx.host, sourcing, index);
+        self.disconnect(&*cx.host, sourcing, index);
         let link = &mut sourcing.links[index];
         link.set_error(&self.state.config().name, error);
         let retry_at = link.back_off(cx.now, false);
@@ -184,18 +184,18 @@ impl Stream {
     }
 
     /// A link keeps the messages that it holds: its origin may have gone with the originals.
-    pub(super) fn hang_up(&mut self, host: &dyn Host, sourcing: &mut Sourcing, index: usize) {
+    pub(super) fn disconnect(&mut self, host: &dyn Host, sourcing: &mut Sourcing, index: usize) {
         let link = &mut sourcing.links[index];
         if link.is_connected() && !link.takes_acks {
-            sourcing.farewells.push(link.source.request_subject("DELETE", &link.consumer));
+            sourcing.consumer_deletions.push(link.source.request_subject("DELETE", &link.consumer));
         }
         (link.phase, link.owes_answer, link.answers) = (Phase::Down { retry_at: SteadyTime::ZERO }, false, 0);
-        sourcing.routes.remove(std::mem::take(&mut link.reply_subject).as_bytes());
+        sourcing.links_by_subject.remove(std::mem::take(&mut link.reply_subject).as_bytes());
         let subject = std::mem::take(&mut link.deliver_subject);
-        if let Some(listeners) = sourcing.routes.get_mut(subject.as_bytes()) {
+        if let Some(listeners) = sourcing.links_by_subject.get_mut(subject.as_bytes()) {
             listeners.retain(|&other| other != index);
             if listeners.is_empty() {
-                sourcing.routes.remove(subject.as_bytes());
+                sourcing.links_by_subject.remove(subject.as_bytes());
                 self.subscriptions.close_one(host, &subject, CommandKind::Copy);
             }
         }

@@ -63,7 +63,7 @@ pub struct Link {
     /// Deliveries that the stream cannot take yet.
     pub held: Inbox,
     /// The reply subject of the last flow-control request, and how often it has been answered.
-    pub question: Vec<u8>,
+    pub flow_request: Vec<u8>,
     pub answers: u32,
     pub owes_answer: bool,
     pub is_busy: bool,
@@ -100,7 +100,7 @@ impl Link {
             done: Delivered::default(),
             confirmed: Delivered::default(),
             held: Inbox::default(),
-            question: Vec::new(),
+            flow_request: Vec::new(),
             answers: 0,
             owes_answer: false,
             is_busy: false,

@@ -9,11 +9,11 @@
 
 mod connecting;
 mod feeding;
+mod mirror_direct;
 
 mod link;
 mod positions;
 mod receiving;
-mod standing_in;
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ pub struct Sourcing {
     links: Vec<Link>,
     gauges: Gauges,
     /// The links that listen to each subject. Only named consumers can share one.
-    routes: HashMap<Box<[u8]>, Vec<usize>>,
+    links_by_subject: HashMap<Box<[u8]>, Vec<usize>>,
     /// What the reply subjects of its requests start with; empty until it makes one.
     inbox: String,
     /// Links that hold messages or owe an answer. Each is in it once.
@@ -51,11 +51,11 @@ pub struct Sourcing {
     held_bytes: usize,
     positions: Positions,
     /// Subjects that delete the consumers which it no longer needs.
-    farewells: Vec<String>,
+    consumer_deletions: Vec<String>,
     /// No link has anything to do before this, unless a message comes.
     due_at: Option<SteadyTime>,
     /// The origin whose direct gets it answers.
-    stands_in_for: Option<String>,
+    answers_gets_for: Option<String>,
     /// Room for the subject and the headers of a copy.
     scratch: [Vec<u8>; 2],
 }
@@ -66,14 +66,14 @@ impl Sourcing {
             role: OriginKind::Source,
             links: Vec::new(),
             gauges: Gauges::default(),
-            routes: HashMap::new(),
+            links_by_subject: HashMap::new(),
             inbox: String::new(),
             busy: Vec::new(),
             held_bytes: 0,
             positions: Positions::default(),
-            farewells: Vec::new(),
+            consumer_deletions: Vec::new(),
             due_at: None,
-            stands_in_for: None,
+            answers_gets_for: None,
             scratch: Default::default(),
         })
     }
@@ -118,7 +118,7 @@ impl Stream {
             stream.replace_links(host, sourcing, links.collect());
             sourcing.role = config.role();
             if config.mirror.is_none() || !config.mirror_direct {
-                stream.stop_standing_in(host, sourcing);
+                stream.stop_mirror_direct(host, sourcing);
             }
         });
     }
@@ -129,15 +129,15 @@ impl Stream {
         let places: HashMap<_, _> = links.iter().enumerate().map(|(index, link)| (link.key, index)).collect();
         let durables: HashSet<_> = links.iter().filter_map(Link::deletion_of_durable).collect();
         // A source may be added again before the request that deletes its consumer has gone out.
-        sourcing.farewells.retain(|farewell| !durables.contains(farewell));
+        sourcing.consumer_deletions.retain(|deletion| !durables.contains(deletion));
         let mut kept = Vec::new();
         for index in 0..sourcing.links.len() {
             let old = &sourcing.links[index];
             let place = places.get(&old.key).copied().filter(|&place| links[place].is_same_as(old));
             if place.is_none() {
                 // A source whose filter has changed goes on with the same durable consumer.
-                sourcing.farewells.extend(old.deletion_of_durable().filter(|it| !durables.contains(it)));
-                self.hang_up(host, sourcing, index);
+                sourcing.consumer_deletions.extend(old.deletion_of_durable().filter(|it| !durables.contains(it)));
+                self.disconnect(host, sourcing, index);
             }
             kept.push(place);
         }
@@ -145,7 +145,7 @@ impl Stream {
             place.inspect(|&place| links[place] = old);
         }
         let renumber = |indexes: &mut Vec<usize>| indexes.retain_mut(|it| kept[*it].map(|place| *it = place).is_some());
-        sourcing.routes.values_mut().for_each(renumber);
+        sourcing.links_by_subject.values_mut().for_each(renumber);
         renumber(&mut sourcing.busy);
         sourcing.held_bytes = links.iter().map(|link| link.held.bytes()).sum();
         sourcing.gauges = Gauges(Some(links.iter().map(|link| Arc::clone(&link.gauge)).collect()));
@@ -165,8 +165,8 @@ impl Stream {
             stream.close_group(sourcing);
             stream.answer_origins(cx, sourcing);
             if sourcing.due_at.take_if(|at| *at <= cx.now).is_some() {
-                stream.tend_links(cx, sourcing);
-                stream.review_standing_in(cx, sourcing);
+                stream.review_links(cx, sourcing);
+                stream.review_mirror_direct(cx, sourcing);
             }
             stream.catch_up(cx).is_ok()
         };
@@ -184,7 +184,7 @@ impl Stream {
         // A restore may have brought positions.
         self.follow_origins(host);
         self.with_sourcing(|stream, sourcing| {
-            (0..sourcing.links.len()).for_each(|index| stream.hang_up(host, sourcing, index));
+            (0..sourcing.links.len()).for_each(|index| stream.disconnect(host, sourcing, index));
             sourcing.wake_by(SteadyTime::ZERO);
         });
     }
@@ -193,8 +193,8 @@ impl Stream {
     pub(super) fn end_sourcing(&mut self, cx: &mut Context) {
         self.with_sourcing(|stream, sourcing| {
             stream.replace_links(&*cx.host, sourcing, Vec::new());
-            stream.send_farewells(cx, sourcing);
-            stream.stop_standing_in(&*cx.host, sourcing);
+            stream.send_consumer_deletions(cx, sourcing);
+            stream.stop_mirror_direct(&*cx.host, sourcing);
         });
     }
 

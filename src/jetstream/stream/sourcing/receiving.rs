@@ -15,7 +15,7 @@ use crate::jetstream::api::{AckSubject, ApiError, OriginKind};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::stream::ingest::Origin;
+use crate::jetstream::stream::ingest::Producer;
 use crate::jetstream::stream::ingest::publish::check_size;
 use crate::jetstream::stream::{COMMAND_COST, Stream};
 use crate::protocol::Message;
@@ -54,8 +54,8 @@ impl Stream {
         command: &Command<'_>,
     ) -> Result<(), Wait> {
         let (message, reply) = (&command.message, command.message.reply());
-        let Some(listeners) = sourcing.routes.get(destination) else {
-            return self.stand_in(cx, sourcing, &Message { subject: destination, ..*message });
+        let Some(listeners) = sourcing.links_by_subject.get(destination) else {
+            return self.answer_get_for_origin(cx, sourcing, &Message { subject: destination, ..*message });
         };
         if sourcing.links[listeners[0]].reply_subject.as_bytes() == destination {
             self.receive_grant(cx, sourcing, listeners[0], message);
@@ -141,7 +141,7 @@ impl Stream {
         if sourcing.role == OriginKind::Mirror {
             self.draft_copy(sourcing, index, message, seq)?;
             let content = sourcing.drafted(message);
-            return self.store_message(cx, content, Origin::Mirror(StreamSeq(seq), time)).map(drop);
+            return self.store_message(cx, content, Producer::Mirror(StreamSeq(seq), time)).map(drop);
         }
         let link = &sourcing.links[index];
         let may_be_known = link.copied_until.is_some_and(|until| time <= until);
@@ -151,7 +151,7 @@ impl Stream {
             self.draft_copy(sourcing, index, message, seq)?;
             let content_len = sourcing.drafted(message).len();
             self.reserve_in_group(cx.now, sourcing, content_len)?;
-            self.store_message(cx, sourcing.drafted(message), Origin::Source)?;
+            self.store_message(cx, sourcing.drafted(message), Producer::Source)?;
         }
         let link = &mut sourcing.links[index];
         link.position.span.extend(seq, time);
@@ -173,7 +173,7 @@ impl Stream {
         let is_beyond = |max| source_wire::published_len(message.headers()) + message.payload().len() > max;
         refuse_if(usize::try_from(self.state.config().max_msg_size).is_ok_and(is_beyond), ApiError::message_too_large)?;
         let (link, [renamed, block]) = (&sourcing.links[index], &mut sourcing.scratch);
-        if !link.renamings.iter().any(|renaming| renaming.apply(message.subject, &mut self.intake.rng, renamed)) {
+        if !link.renamings.iter().any(|renaming| renaming.apply(message.subject, &mut self.ingest.rng, renamed)) {
             message.subject.clone_into(renamed);
         }
         let identity = &link.position.identity;
@@ -181,7 +181,7 @@ impl Stream {
         source_wire::write_copied_headers(block, message.headers(), sourcing.role.pick(SourceHeader::Kept, own));
         let content = sourcing.drafted(message);
         let fits = check_size(&content, -1).is_ok()
-            && self.state.store().size_of(content.len(), true) <= self.intake.bytes_max;
+            && self.state.store().size_of(content.len(), true) <= self.ingest.bytes_max;
         if !fits && sourcing.role == OriginKind::Source {
             source_wire::write_copied_headers(&mut sourcing.scratch[1], message.headers(), SourceHeader::Dropped);
         }
@@ -233,16 +233,16 @@ impl Stream {
             link.phase = Phase::Down { retry_at: SteadyTime::ZERO };
             return self.drop_link(cx, sourcing, index, None);
         }
-        let question = if is_heartbeat { headers::find(block, b"Nats-Consumer-Stalled") } else { Some(it.reply()) };
-        match question {
+        let flow_request = if is_heartbeat { headers::find(block, b"Nats-Consumer-Stalled") } else { Some(it.reply()) };
+        match flow_request {
             // It answers only on its own consumer's subjects, and nothing that would make that a wildcard.
-            Some(question)
-                if question
+            Some(flow_request)
+                if flow_request
                     .strip_prefix(link.flow_prefix.as_bytes())
                     .is_some_and(|id| !id.is_empty() && id.iter().all(u8::is_ascii_alphanumeric)) =>
             {
-                if link.question != question {
-                    question.clone_into(&mut link.question);
+                if link.flow_request != flow_request {
+                    flow_request.clone_into(&mut link.flow_request);
                     link.answers = 0;
                 }
                 link.owes_answer = true;
@@ -274,7 +274,7 @@ impl Stream {
                 self.send(
                     cx,
                     OutputKind::Publish,
-                    Parts { destination: &link.question, headers: block, ..Parts::default() },
+                    Parts { destination: &link.flow_request, headers: block, ..Parts::default() },
                 );
                 (link.confirmed, link.owes_answer, link.answers) = (link.done, false, link.answers.saturating_add(1));
                 if link.answers > ANSWERS_MAX {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use self::paging::Pages;
 use super::{Failure, settings};
 use crate::base::time::Timestamp;
-use crate::jetstream::offline::{Offline, Pair};
+use crate::jetstream::standalone::{Pair, StandaloneStream};
 use crate::tools::client::{ClientError, Connection, Credentials, ServerUrl, Tls, parse_answer};
 
 const CLIENT_NAME: &str = "corelay store import";
@@ -272,7 +272,11 @@ impl Source {
     }
 
     /// The same, for the very stream that `copy` was made from.
-    pub(super) fn info_of_copy(&mut self, copy: &Offline<'_>, lists_gaps: bool) -> Result<StreamInfo, Failure> {
+    pub(super) fn info_of_copy(
+        &mut self,
+        copy: &StandaloneStream<'_>,
+        lists_gaps: bool,
+    ) -> Result<StreamInfo, Failure> {
         let info = Some(self.info(&copy.config().name, lists_gaps)?).filter(|info| info.created == copy.created());
         info.ok_or_else(|| Failure::Refused("the source recreated it during the import".into()))
     }

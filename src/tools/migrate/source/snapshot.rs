@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::Source;
 use crate::base::time::Timestamp;
-use crate::jetstream::offline::ConsumerStates;
+use crate::jetstream::standalone::ConsumerStates;
 use crate::protocol::server_op::Message;
 use crate::tools::client::{ClientError, Connection, parse_answer};
 

@@ -1,14 +1,14 @@
 //! Stores a published message, or says why not. A refusal uses up no sequence and no id.
 //!
 //! A message that asks for nothing but its guards, in a stream that only stores, takes the short way here. Any other goes
-//! through `intake`, which makes the same checks among its own.
+//! through `ingest`, which makes the same checks among its own.
 
 mod quotas;
 
 use std::ops::Range;
 
 pub(in crate::jetstream::stream) use self::quotas::{Candidate, Displacement};
-use super::{Ahead, Checked, Origin};
+use super::{Checked, EarlierDrafts, Producer};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::message::headers;
@@ -26,7 +26,7 @@ use crate::subject;
 const CONTENT_BYTES_MAX: usize = 128 << 20;
 const SUBJECT_BYTES_MAX: usize = u16::MAX as usize;
 
-pub(in crate::jetstream::stream) enum Stored {
+pub(in crate::jetstream::stream) enum PublishOutcome {
     New(StreamSeq),
     /// With its counter's total.
     Counted(StreamSeq, Box<str>),
@@ -34,7 +34,7 @@ pub(in crate::jetstream::stream) enum Stored {
     Duplicate(StreamSeq),
 }
 
-impl Stored {
+impl PublishOutcome {
     pub fn seq(&self) -> StreamSeq {
         let (Self::New(seq) | Self::Counted(seq, _) | Self::Duplicate(seq)) = *self;
         seq
@@ -48,7 +48,7 @@ pub(in crate::jetstream::stream) enum Room<'a> {
     /// A full subject does not refuse it.
     ForRollup,
     /// Room besides that of these drafts, and whether it is a rollup.
-    After(&'a Ahead, bool),
+    After(&'a EarlierDrafts, bool),
 }
 
 #[inline]
@@ -94,13 +94,13 @@ impl Stream {
         let message = &Message { subject, ..*labelled };
         let outcome = if label.is_dry_run() { self.take::<true>(cx, message) } else { self.take::<false>(cx, message) };
         let verdict = match &outcome {
-            Ok(Stored::New(_) | Stored::Counted(..)) => Verdict {
+            Ok(PublishOutcome::New(_) | PublishOutcome::Counted(..)) => Verdict {
                 stream: self.state.config().name.clone(),
-                subject: Some(String::from_utf8_lossy(&self.intake.rename(subject)).into_owned()),
+                subject: Some(String::from_utf8_lossy(&self.ingest.rename(subject)).into_owned()),
                 nointerest: self.matched.is_empty() && self.state.config().retention == Retention::Interest,
                 error: None,
             },
-            Ok(Stored::Duplicate(_)) => Verdict::refused(&self.state.config().name, "msgid is duplicate"),
+            Ok(PublishOutcome::Duplicate(_)) => Verdict::refused(&self.state.config().name, "msgid is duplicate"),
             Err(CommandError::Refused(error)) => Verdict::refused(&self.state.config().name, &error.description),
             Err(CommandError::Wait) => return Err(Wait),
         };
@@ -120,18 +120,18 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         message: &Message<'_>,
-        outcome: Result<Stored, CommandError>,
+        outcome: Result<PublishOutcome, CommandError>,
     ) -> Result<(), Wait> {
         let ack = &mut cx.scratch[0];
         ack.clear();
         match outcome {
-            Ok(Stored::New(seq)) => self.pub_ack.write_stored(ack, seq.0),
-            Ok(Stored::Counted(seq, total)) => {
+            Ok(PublishOutcome::New(seq)) => self.pub_ack.write_stored(ack, seq.0),
+            Ok(PublishOutcome::Counted(seq, total)) => {
                 self.pub_ack.write_stored(ack, seq.0);
                 ack.pop();
                 [br#","val":""#, total.as_bytes(), br#""}"#].into_iter().for_each(|part| ack.extend_from_slice(part));
             }
-            Ok(Stored::Duplicate(seq)) => self.pub_ack.write_duplicate(ack, seq.0),
+            Ok(PublishOutcome::Duplicate(seq)) => self.pub_ack.write_duplicate(ack, seq.0),
             Err(CommandError::Refused(error)) => self.pub_ack.write_error(ack, &error),
             Err(CommandError::Wait) => return Err(Wait),
         }
@@ -147,14 +147,14 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         message: &Message<'_>,
-    ) -> Result<Stored, CommandError> {
+    ) -> Result<PublishOutcome, CommandError> {
         headers::check_reply(message.reply())?;
         let content =
             Content { subject: message.subject, headers: message.headers(), payload: message.payload(), id: 0..0 };
         if self.state.config().retention == Retention::Interest {
             self.refuse_unwanted_letter(&content)?;
         }
-        if !self.intake.is_plain {
+        if !self.ingest.is_plain {
             return self.take_fully(cx, content, IS_DRY_RUN);
         }
         check_size(&content, self.state.config().max_msg_size)?;
@@ -168,7 +168,7 @@ impl Stream {
         guards.check_stream(&self.state.config().name)?;
         self.check_sequences(content.subject, &guards, None)?;
         if let Some(original) = guards.msg_id.and_then(|id| self.original_of(cx, id)) {
-            return Ok(Stored::Duplicate(original));
+            return Ok(PublishOutcome::Duplicate(original));
         }
         self.check_last_id(&guards)?;
         let id = guards.msg_id.map_or(0..0, |id| range_in(content.headers, id));
@@ -176,13 +176,18 @@ impl Stream {
     }
 
     #[inline(never)]
-    fn take_fully(&mut self, cx: &mut Context, content: Content<'_>, is_dry_run: bool) -> Result<Stored, CommandError> {
+    fn take_fully(
+        &mut self,
+        cx: &mut Context,
+        content: Content<'_>,
+        is_dry_run: bool,
+    ) -> Result<PublishOutcome, CommandError> {
         if !is_dry_run {
-            return self.store_message(cx, content, Origin::Publisher);
+            return self.store_message(cx, content, Producer::Publisher);
         }
-        Ok(match self.check_message(cx, content, Origin::Publisher, None)? {
-            Checked::Draft(_) => Stored::New(StreamSeq::NONE),
-            Checked::Duplicate(original) => Stored::Duplicate(original),
+        Ok(match self.check_message(cx, content, Producer::Publisher, None)? {
+            Checked::Draft(_) => PublishOutcome::New(StreamSeq::NONE),
+            Checked::Duplicate(original) => PublishOutcome::Duplicate(original),
         })
     }
 
@@ -192,7 +197,7 @@ impl Stream {
         &mut self,
         subject: &[u8],
         guards: &PublishHeaders<'_>,
-        ahead: Option<&mut Ahead>,
+        ahead: Option<&mut EarlierDrafts>,
     ) -> Result<(), CommandError> {
         let messages_ahead = ahead.as_ref().map_or(0, |ahead| ahead.messages);
         let lacks_sequence = guards.expected_last_subject.is_some() && guards.expected_last_subject_seq.is_none();
@@ -211,7 +216,7 @@ impl Stream {
         &mut self,
         own: &[u8],
         other: Option<&[u8]>,
-        ahead: Option<&mut Ahead>,
+        ahead: Option<&mut EarlierDrafts>,
     ) -> Result<StreamSeq, CommandError> {
         let is_overtaken = ahead.as_ref().is_some_and(|ahead| ahead.subjects.contains_key(other.unwrap_or(own)));
         refuse_if(is_overtaken, ApiError::guard_overtaken)?;
@@ -265,18 +270,22 @@ impl Stream {
     }
 
     #[inline]
-    fn keep<const IS_DRY_RUN: bool>(&mut self, cx: &mut Context, content: Content<'_>) -> Result<Stored, CommandError> {
+    fn keep<const IS_DRY_RUN: bool>(
+        &mut self,
+        cx: &mut Context,
+        content: Content<'_>,
+    ) -> Result<PublishOutcome, CommandError> {
         self.check_publish_quotas(cx, Candidate { content: &content, rollup: None, ahead: None })?;
         let subject = self.check_space(&content, Room::Own)?;
         if IS_DRY_RUN {
-            return Ok(Stored::New(StreamSeq::NONE));
+            return Ok(PublishOutcome::New(StreamSeq::NONE));
         }
         self.state.store_mut().admit(cx.now, content.len())?.map_err(ApiError::store_failed)?;
         if self.is_unwanted() {
-            return Ok(Stored::New(self.state.store_mut().skip(cx.time_of_day(), content.id())));
+            return Ok(PublishOutcome::New(self.state.store_mut().skip(cx.time_of_day(), content.id())));
         }
         self.put(cx.time_of_day(), content, subject, None);
-        Ok(Stored::New(self.state.store().totals().last_seq))
+        Ok(PublishOutcome::New(self.state.store().totals().last_seq))
     }
 
     /// Whether the message whose consumers are `matched` only uses up a sequence.
@@ -338,7 +347,7 @@ impl Stream {
     fn check_room_of_group(&self, messages: u64, bytes: u64, of_subject: u64) -> Result<(), CommandError> {
         let (config, totals) = (self.state.config(), self.state.store().totals());
         refuse_if(is_full(totals.messages + messages, config.max_msgs), ApiError::max_msgs_reached)?;
-        refuse_if(totals.bytes + bytes > self.intake.bytes_max, ApiError::max_bytes_reached)?;
+        refuse_if(totals.bytes + bytes > self.ingest.bytes_max, ApiError::max_bytes_reached)?;
         let is_refused = config.discard_new_per_subject && is_full(of_subject, config.max_msgs_per_subject);
         refuse_if(is_refused, ApiError::max_msgs_per_subject_reached)
     }
@@ -350,13 +359,13 @@ impl Stream {
         let is_refused = replacing.is_some() && config.discard_new_per_subject && !is_rollup;
         refuse_if(is_refused, ApiError::max_msgs_per_subject_reached)?;
         refuse_if(replacing.is_none() && is_full(totals.messages, config.max_msgs), ApiError::max_msgs_reached)?;
-        if totals.bytes + size <= self.intake.bytes_max {
+        if totals.bytes + size <= self.ingest.bytes_max {
             return Ok(());
         }
         let oldest = replacing.map_or(Ok(None), |id| self.state.store_mut().first_of(id))?;
         let freed = oldest.map_or(0, |oldest| self.state.store().size_of_entry(&oldest.entry));
         // A bucket that is over a lowered limit must still take what shrinks it, such as a key's deletion.
         let is_growth = size > freed;
-        refuse_if(is_growth && totals.bytes + size - freed > self.intake.bytes_max, ApiError::max_bytes_reached)
+        refuse_if(is_growth && totals.bytes + size - freed > self.ingest.bytes_max, ApiError::max_bytes_reached)
     }
 }

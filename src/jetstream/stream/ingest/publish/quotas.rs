@@ -3,7 +3,7 @@
 //! A publish counts for what it adds, less what it removes through a rollup or the stream's own limits. One that leaves
 //! its stream no larger is never refused, so a stream that has reached a limit goes on dropping its oldest messages.
 
-use super::{Ahead, Stream};
+use super::{EarlierDrafts, Stream};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::api::message::directives::Rollup;
 use crate::jetstream::api::{ApiError, Discard, Storage};
@@ -82,7 +82,7 @@ pub struct Candidate<'a> {
     pub content: &'a Content<'a>,
     pub rollup: Option<Rollup>,
     /// The drafts before it in its group.
-    pub ahead: Option<&'a Ahead>,
+    pub ahead: Option<&'a EarlierDrafts>,
 }
 
 impl Stream {
@@ -131,8 +131,8 @@ impl Stream {
     ) -> Result<u64, CommandError> {
         let drops_oldest = self.state.config().discard == Discard::Old;
         // A message beyond the stream's own limit would push out all others, and then itself.
-        refuse_if(drops_oldest && added > self.intake.bytes_max, refusal)?;
-        if drops_oldest && self.intake.bytes_max <= bytes_max {
+        refuse_if(drops_oldest && added > self.ingest.bytes_max, refusal)?;
+        if drops_oldest && self.ingest.bytes_max <= bytes_max {
             return Ok(0);
         }
         let totals = *self.state.store().totals();
@@ -145,9 +145,9 @@ impl Stream {
                 u64::try_from(self.state.config().max_msgs).ok().filter(|&max| max > 0).unwrap_or(u64::MAX);
             let oldest = Displaced::Oldest {
                 messages: (totals.messages + messages_ahead + 1).saturating_sub(messages_max),
-                bytes: (totals.bytes + added).saturating_sub(self.intake.bytes_max),
+                bytes: (totals.bytes + added).saturating_sub(self.ingest.bytes_max),
             };
-            removed = self.intake.displacement.measure(self.state.store(), oldest, excess)?;
+            removed = self.ingest.displacement.measure(self.state.store(), oldest, excess)?;
         }
         refuse_if(removed < excess, refusal)?;
         Ok(replaced)
@@ -164,10 +164,10 @@ impl Stream {
         match (rollup, self.state.store().find_subject(content.subject)) {
             (Some(Rollup::All), _) => Ok(self.state.store().totals().bytes),
             (Some(Rollup::Matching), _) if ahead.is_none_or(|ahead| ahead.messages == 0) => {
-                self.intake.displacement.measure_matching(self.state.store(), content.subject, bytes_enough)
+                self.ingest.displacement.measure_matching(self.state.store(), content.subject, bytes_enough)
             }
             (Some(Rollup::Subject), Some(id)) => {
-                self.intake.displacement.measure(self.state.store(), Displaced::Subject(id), bytes_enough)
+                self.ingest.displacement.measure(self.state.store(), Displaced::Subject(id), bytes_enough)
             }
             (None, Some(id)) if per_subject_max > 0 && self.state.store().count_of(id) >= per_subject_max as u64 => {
                 Ok(self

@@ -5,6 +5,8 @@ pub use super::api::stream::transfer::read_foreign;
 pub use super::api::{ConsumerConfig, Retention, Storage, StreamConfig, StreamDefaults};
 pub use super::archive::{ConsumerStates, Entry, Format as SnapshotFormat, Pair};
 pub use super::consumer::Progress as ConsumerProgress;
-pub use super::stream::offline::repair::{ConfigSource, Repair, Salvaged};
-pub use super::stream::offline::{ConsumerView, Creation, Depot, LastMessage, Offline, Standing, Trouble};
+pub use super::stream::standalone::repair::{ConfigSource, Repair, Salvaged};
+pub use super::stream::standalone::{
+    ConsumerStart, ConsumerView, Creation, LastMessage, StandaloneError, StandaloneStore, StandaloneStream,
+};
 pub use super::stream::state::Provenance;

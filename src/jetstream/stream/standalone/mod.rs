@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-pub use self::consumers::{ConsumerView, Standing};
+pub use self::consumers::{ConsumerStart, ConsumerView};
 use super::state::{Change, Provenance, StreamDefinition, StreamState};
 use super::{RecoveredStream, Role, Stream};
 use crate::base::ids::{ShardId, StreamSeq};
@@ -33,7 +33,7 @@ const CACHE_BYTES_MAX: usize = 8 << 20;
 const IDLE_STEPS_MAX: usize = 8;
 
 /// A store's directory, and the means to open its streams.
-pub struct Depot<'a> {
+pub struct StandaloneStore<'a> {
     disk: &'a dyn Disk,
     clock: fn() -> Timestamp,
     mode: Mode,
@@ -44,10 +44,10 @@ pub struct Depot<'a> {
 /// Why a stream cannot take something.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Trouble(String);
+pub struct StandaloneError(String);
 
-/// A depot, its streams with the newest first, and what is wrong with those that cannot be read.
-type Contents<'a> = (Depot<'a>, Vec<RecoveredStream>, Vec<HealthProblem>);
+/// A standalone store, its streams with the newest first, and what is wrong with those that cannot be read.
+type Contents<'a> = (StandaloneStore<'a>, Vec<RecoveredStream>, Vec<HealthProblem>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -58,7 +58,7 @@ enum Mode {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Creation {
     First,
-    /// It counts for nothing until [`Offline::replace`], and the next opening of the store removes it.
+    /// It counts for nothing until [`StandaloneStream::replace`], and the next opening of the store removes it.
     Replacement,
 }
 
@@ -72,7 +72,7 @@ pub struct LastMessage {
     pub is_schedule: bool,
 }
 
-impl<'a> Depot<'a> {
+impl<'a> StandaloneStore<'a> {
     /// Makes the store if there is none.
     pub fn open(disk: &'a dyn Disk, clock: fn() -> Timestamp) -> Result<Contents<'a>, RootError> {
         Ok(Self::with(disk, clock, Opened::read(disk, 1)?, Mode::ReadWrite))
@@ -99,8 +99,8 @@ impl<'a> Depot<'a> {
     }
 
     /// Of several streams with one name only the newest counts, as in the broker. It is the first.
-    pub fn take_newest(&self, streams: Vec<RecoveredStream>) -> Vec<Offline<'a>> {
-        let mut newest = BTreeMap::<_, Offline<'a>>::new();
+    pub fn take_newest(&self, streams: Vec<RecoveredStream>) -> Vec<StandaloneStream<'a>> {
+        let mut newest = BTreeMap::<_, StandaloneStream<'a>>::new();
         for saved in streams {
             let key = (saved.state.account().to_owned(), saved.state.config().name.clone());
             let stream = self.take(saved);
@@ -119,19 +119,19 @@ impl<'a> Depot<'a> {
         Place { address, js_account, listing: Arc::default() }
     }
 
-    fn host(&self, stream: Stream, folder: Folder) -> Offline<'a> {
+    fn host(&self, stream: Stream, folder: Folder) -> StandaloneStream<'a> {
         let mut cx = Context::new(ShardId(0), Arc::<Service>::clone(&self.service), 0);
         cx.now = SteadyTime::starting_at((self.clock)());
-        Offline { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
+        StandaloneStream { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
     }
 
-    pub fn take(&self, saved: RecoveredStream) -> Offline<'a> {
+    pub fn take(&self, saved: RecoveredStream) -> StandaloneStream<'a> {
         let (place, folder) = (Self::place(saved.state.account()), saved.folder);
         self.host(Stream::open(&*self.service, place, saved), folder)
     }
 
     /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
-    pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> Offline<'a> {
+    pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> StandaloneStream<'a> {
         let state = StreamState::in_memory(StreamDefinition { account: String::new(), created, config: config.into() });
         self.host(Stream::new(&*self.service, Self::place(""), state, Role::OPENED), Folder(0))
     }
@@ -144,7 +144,7 @@ impl<'a> Depot<'a> {
         (config, created): (StreamConfig, Timestamp),
         provenance: Provenance,
         creation: Creation,
-    ) -> Result<Offline<'a>, Trouble> {
+    ) -> Result<StandaloneStream<'a>, StandaloneError> {
         let mut state =
             StreamState::in_memory(StreamDefinition { account: account.into(), created, config: config.into() });
         state.change(Change::Imported(Box::new(provenance)));
@@ -159,7 +159,7 @@ impl<'a> Depot<'a> {
     }
 }
 
-pub struct Offline<'a> {
+pub struct StandaloneStream<'a> {
     stream: Stream,
     folder: Folder,
     mode: Mode,
@@ -168,7 +168,7 @@ pub struct Offline<'a> {
     clock: fn() -> Timestamp,
 }
 
-impl Offline<'_> {
+impl StandaloneStream<'_> {
     pub fn account(&self) -> &str {
         &self.stream.js_account.name
     }
@@ -195,7 +195,7 @@ impl Offline<'_> {
     }
 
     /// Does a driver's work. Returns whether there was any.
-    pub fn step(&mut self) -> Result<bool, Trouble> {
+    pub fn step(&mut self) -> Result<bool, StandaloneError> {
         let Self { stream, cx, disk, clock, mode, .. } = self;
         cx.now = cx.now.max(SteadyTime::starting_at(clock()));
         if *mode == Mode::ReadOnly {
@@ -210,7 +210,7 @@ impl Offline<'_> {
         let has_run = stream.state.store_mut().run_requests(*disk, cx.now);
         match stream.state.store().condition() {
             Condition::Failed(cause) | Condition::NotCreated(cause) => {
-                Err(Trouble(format!("the disk failed: {cause}")))
+                Err(StandaloneError(format!("the disk failed: {cause}")))
             }
             _ => Ok(has_run),
         }
@@ -219,19 +219,19 @@ impl Offline<'_> {
     fn finish<T>(
         &mut self,
         mut attempt: impl FnMut(&mut Stream, &mut Context) -> Result<T, CommandError>,
-    ) -> Result<T, Trouble> {
+    ) -> Result<T, StandaloneError> {
         let mut idle_steps = 0;
         while idle_steps < IDLE_STEPS_MAX {
             self.stream.state.store().refuel();
             let recounted = self.stream.state.store_mut().recount().map_err(CommandError::from);
             match recounted.and_then(|_| attempt(&mut self.stream, &mut self.cx)) {
                 Ok(value) => return Ok(value),
-                Err(CommandError::Refused(error)) => return Err(Trouble(error.description.into())),
+                Err(CommandError::Refused(error)) => return Err(StandaloneError(error.description.into())),
                 Err(CommandError::Wait) if self.stream.state.store().is_spent() => {}
                 Err(CommandError::Wait) => idle_steps = if self.step()? { 0 } else { idle_steps + 1 },
             }
         }
-        Err(Trouble("the disk is full, or keeps failing".into()))
+        Err(StandaloneError("the disk is full, or keeps failing".into()))
     }
 
     /// It reaches the log ahead of every later change.
@@ -244,7 +244,7 @@ impl Offline<'_> {
         self.stream.state.set_config(Arc::new(config));
     }
 
-    pub fn add_message(&mut self, entry: &Entry<'_>) -> Result<(), Trouble> {
+    pub fn add_message(&mut self, entry: &Entry<'_>) -> Result<(), StandaloneError> {
         self.finish(|stream, cx| stream.load_message(cx, entry, true))
     }
 
@@ -254,7 +254,7 @@ impl Offline<'_> {
     }
 
     /// `None` if there is no such message.
-    pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Timestamp>, Trouble> {
+    pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Timestamp>, StandaloneError> {
         self.finish(|stream, _| Ok(stream.state.store().find(seq)?.map(|found| found.entry.time)))
     }
 
@@ -263,7 +263,7 @@ impl Offline<'_> {
         self.stream.state.store().first_roughly().map(|(seq, _)| seq)
     }
 
-    pub fn last_message(&mut self) -> Result<Option<LastMessage>, Trouble> {
+    pub fn last_message(&mut self) -> Result<Option<LastMessage>, StandaloneError> {
         let mut search = Default::default();
         let last =
             self.finish(|stream, _| Ok(stream.state.store_mut().last_matching(&mut search, &Filter::default())?))?;
@@ -278,7 +278,7 @@ impl Offline<'_> {
     }
 
     /// Removes the messages from `first` on that come before `end`.
-    pub fn remove_between(&mut self, mut first: StreamSeq, end: StreamSeq) -> Result<(), Trouble> {
+    pub fn remove_between(&mut self, mut first: StreamSeq, end: StreamSeq) -> Result<(), StandaloneError> {
         self.finish(|stream, _| {
             while first < end
                 && let Some(found) = stream.state.store().first_from(first)?.filter(|found| found.entry.seq < end)
@@ -293,7 +293,7 @@ impl Offline<'_> {
 
     /// Removes all but each subject's last message, if the stream keeps only one. Under a higher limit the oldest may
     /// still be at the source, where a later one was deleted, acknowledged or expired in its place.
-    pub fn remove_superseded(&mut self) -> Result<(), Trouble> {
+    pub fn remove_superseded(&mut self) -> Result<(), StandaloneError> {
         if self.config().max_msgs_per_subject != 1 {
             return Ok(());
         }
@@ -311,13 +311,13 @@ impl Offline<'_> {
     }
 
     /// Makes everything so far durable, and quick to open.
-    pub fn save(&mut self) -> Result<(), Trouble> {
+    pub fn save(&mut self) -> Result<(), StandaloneError> {
         let mut has_asked = false;
         self.finish(|stream, _| stream.save_loaded(&mut has_asked))
     }
 
     /// Makes a [`Creation::Replacement`] count, and only then removes the stream that it replaces.
-    pub fn replace(&mut self, old: Offline<'_>) -> Result<(), Trouble> {
+    pub fn replace(&mut self, old: StandaloneStream<'_>) -> Result<(), StandaloneError> {
         self.set_provenance(Provenance {
             replaces: Some(old.folder.0),
             ..self.provenance().cloned().unwrap_or_default()
@@ -327,7 +327,7 @@ impl Offline<'_> {
         old.destroy()
     }
 
-    pub fn destroy(mut self) -> Result<(), Trouble> {
+    pub fn destroy(mut self) -> Result<(), StandaloneError> {
         self.stream.state.store_mut().destroy();
         while *self.stream.state.store().condition() != Condition::Destroyed {
             self.step()?;

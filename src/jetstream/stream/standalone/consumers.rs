@@ -1,6 +1,6 @@
 //! The consumers of a stream that is being imported.
 
-use super::{Offline, Trouble};
+use super::{StandaloneError, StandaloneStream};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::{ConsumerConfig, ConsumerDefaults, DeliverPolicy};
@@ -19,7 +19,7 @@ pub struct ConsumerView<'a> {
 }
 
 /// Where a consumer is to carry on.
-pub enum Standing {
+pub enum ConsumerStart {
     Exact(Box<Progress>),
     /// Nothing is pending.
     Settled {
@@ -33,7 +33,7 @@ pub enum Standing {
 /// A consumer that has been taken out of its stream.
 pub struct RemovedConsumer(Consumer);
 
-impl Offline<'_> {
+impl StandaloneStream<'_> {
     pub fn consumers(&self) -> impl Iterator<Item = ConsumerView<'_>> {
         self.stream.state.consumers().iter().map(|consumer| ConsumerView {
             config: consumer.config(),
@@ -47,8 +47,8 @@ impl Offline<'_> {
     pub fn put_consumer(
         &mut self,
         (config, created): (ConsumerConfig, Timestamp),
-        standing: Standing,
-    ) -> Result<(), Trouble> {
+        standing: ConsumerStart,
+    ) -> Result<(), StandaloneError> {
         // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
         // has given the stream and its consumers new creation times.
         let oldest = self.finish(|stream, _| Ok(stream.state.store().first_from(StreamSeq::NONE)?))?;
@@ -59,9 +59,9 @@ impl Offline<'_> {
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
         let consumer = Consumer::new(&self.config().name, config, created, latest_until);
         let progress = match standing {
-            Standing::Exact(progress) => *progress,
-            Standing::Settled { delivered, floor } => progress_at(delivered, floor),
-            Standing::AtFloor(mut floor) => {
+            ConsumerStart::Exact(progress) => *progress,
+            ConsumerStart::Settled { delivered, floor } => progress_at(delivered, floor),
+            ConsumerStart::AtFloor(mut floor) => {
                 // A server may give the floor as 0 until the first ack, wherever the consumer began.
                 if floor.stream_seq == 0 {
                     floor.stream_seq =
@@ -74,7 +74,7 @@ impl Offline<'_> {
     }
 
     /// At or before the first message that the consumer delivered.
-    fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, Trouble> {
+    fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, StandaloneError> {
         let (config, filter) = (consumer.config(), consumer.filter());
         let (mut next, mut last) = (StreamSeq::NONE, None);
         self.finish(|Stream { state, .. }, _| match (config.deliver_policy, at_creation) {
@@ -104,12 +104,14 @@ impl Offline<'_> {
         Some(RemovedConsumer(consumer))
     }
 
-    pub fn put_back(&mut self, RemovedConsumer(consumer): RemovedConsumer) -> Result<(), Trouble> {
+    pub fn put_back(&mut self, RemovedConsumer(consumer): RemovedConsumer) -> Result<(), StandaloneError> {
         self.load_consumer(consumer)
     }
 
-    fn load_consumer(&mut self, consumer: Consumer) -> Result<(), Trouble> {
+    fn load_consumer(&mut self, consumer: Consumer) -> Result<(), StandaloneError> {
         let defaults = ConsumerDefaults { consumers_max: None, ..ConsumerDefaults::default() };
-        self.stream.load_consumer(self.cx.now, consumer, &defaults).map_err(|error| Trouble(error.description.into()))
+        self.stream
+            .load_consumer(self.cx.now, consumer, &defaults)
+            .map_err(|error| StandaloneError(error.description.into()))
     }
 }

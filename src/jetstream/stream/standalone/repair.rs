@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Depot, Offline, Trouble};
+use super::{StandaloneError, StandaloneStore, StandaloneStream};
 use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
 use crate::base::time::Timestamp;
@@ -31,7 +31,7 @@ pub enum RepairError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Write(#[from] Trouble),
+    Write(#[from] StandaloneError),
 }
 
 /// Where the config of a salvaged stream came from.
@@ -64,7 +64,7 @@ pub struct Salvaged {
 pub struct Repair<'a> {
     old: &'a dyn Disk,
     old_names: NameIndex,
-    depot: Depot<'a>,
+    standalone: StandaloneStore<'a>,
     /// The directory, the account and the config of each stream in the new store.
     streams: Vec<(Folder, String, Arc<StreamConfig>)>,
 }
@@ -72,13 +72,18 @@ pub struct Repair<'a> {
 impl<'a> Repair<'a> {
     /// `new` is empty.
     pub fn new(old: &'a dyn Disk, new: &'a dyn Disk, clock: fn() -> Timestamp) -> Result<Self, RootError> {
-        Ok(Self { old, old_names: NameIndex::read(old), depot: Depot::open(new, clock)?.0, streams: Vec::new() })
+        Ok(Self {
+            old,
+            old_names: NameIndex::read(old),
+            standalone: StandaloneStore::open(new, clock)?.0,
+            streams: Vec::new(),
+        })
     }
 
     /// Sound streams come first, so that they keep their names and subjects.
     pub fn copy(&mut self, folder: Folder, account: String, config: Arc<StreamConfig>) -> io::Result<()> {
         self.streams.push((folder, account, config));
-        salvage::copy_stream(self.old, self.depot.disk, folder)
+        salvage::copy_stream(self.old, self.standalone.disk, folder)
     }
 
     /// `given` has been checked, and takes the place of the stream's config. The stream goes to `account` if its own is
@@ -99,7 +104,7 @@ impl<'a> Repair<'a> {
             identity =
                 self.old_names.get(folder).cloned().unwrap_or_else(|| Identity::new(account, &definition.config));
             definition.account.clone_from(&identity.account);
-            definition.created = (self.depot.clock)();
+            definition.created = (self.standalone.clock)();
         }
         let (config, config_source) = match (given, source) {
             (Some(given), _) => (given, ConfigSource::User),
@@ -115,7 +120,7 @@ impl<'a> Repair<'a> {
         let store = Store::create(folder, fastrand::u64(..), vec![configured.to_note()]);
         saved.state.change(configured);
         saved.state.replace_store(store);
-        let mut stream = self.depot.take(saved);
+        let mut stream = self.standalone.take(saved);
         stream.step()?;
         let owed: Vec<_> = stream.stream.state.rollups().iter().map(|it| it.before).collect();
         stream.forget_stale_notes(salvage.outcome.doubtful_until.is_some() || !salvage.outcome.has_checkpoint);
@@ -241,7 +246,7 @@ fn notes_around(bytes: &[u8], at: usize) -> Option<Vec<&[u8]>> {
     Some(notes.take_while(|note| apply_note(&mut trial, note)).collect())
 }
 
-impl Offline<'_> {
+impl StandaloneStream<'_> {
     /// Drops what notes said about messages by the old store's numbering. The messages themselves bring their TTLs
     /// and schedules.
     ///
@@ -295,7 +300,7 @@ impl Offline<'_> {
     }
 
     /// A rollup says itself which messages it has removed, even if the record of that is lost.
-    fn roll_up(&mut self, Entry { seq, content, .. }: &Entry<'_>) -> Result<(), Trouble> {
+    fn roll_up(&mut self, Entry { seq, content, .. }: &Entry<'_>) -> Result<(), StandaloneError> {
         let asked = Directives::scan(content.headers).rollup.filter(|_| self.config().allows_rollups());
         let Some(Ok(rollup)) = asked.map(Rollup::parse) else { return Ok(()) };
         self.finish(|stream, _| {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Offline, Trouble};
+use super::{StandaloneError, StandaloneStream};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::message::source_wire::{Label, SOURCE_HEADER};
@@ -15,22 +15,22 @@ use crate::store::{Access, cost};
 
 /// The last message of a source that the stream holds.
 #[derive(Clone, Copy)]
-struct Sighting {
+struct LastSourced {
     seq: StreamSeq,
     origin_seq: u64,
 }
 
 /// What the headers of a stream's messages say, from some sequence on.
 #[derive(Default)]
-struct Sightings {
+struct SourcedMessages {
     /// By the text of a source's label. Only the stream's own sources have entries.
-    by_label: BTreeMap<String, Option<Sighting>>,
+    by_label: BTreeMap<String, Option<LastSourced>>,
     /// The last sequence that has no message.
     last_gap: StreamSeq,
 }
 
-impl Sightings {
-    fn of(&self, label: &Label) -> Option<Sighting> {
+impl SourcedMessages {
+    fn of(&self, label: &Label) -> Option<LastSourced> {
         [label.text(), label.origin.clone()].iter().filter_map(|text| self.by_label[text]).max_by_key(|it| it.seq)
     }
 }
@@ -43,13 +43,13 @@ fn read_label(block: &[u8]) -> Option<(String, u64)> {
     })
 }
 
-impl Offline<'_> {
+impl StandaloneStream<'_> {
     /// `reported` has the `sources` of a stream's info, if that gives positions, and the last sequence at that time.
     /// Later messages give theirs in their headers. Returns the origins whose positions may be further on than is known.
-    pub fn set_positions(&mut self, reported: Option<(&[Value], StreamSeq)>) -> Result<Vec<String>, Trouble> {
+    pub fn set_positions(&mut self, reported: Option<(&[Value], StreamSeq)>) -> Result<Vec<String>, StandaloneError> {
         let config = Arc::clone(self.stream.state.config());
         let (infos, reported_until) = reported.unwrap_or((&[], StreamSeq(config.first_seq).previous()));
-        let sightings = self.read_sightings(&config.sources, reported_until.next())?;
+        let sourced = self.read_sourced_messages(&config.sources, reported_until.next())?;
         // The info names no consumer.
         let key_of = |source: Source| Source { consumer: None, ..source }.label().key();
         let position = |info: &Value| Some((key_of(Source::deserialize(info).ok()?), info["seq"].as_u64()?));
@@ -58,10 +58,10 @@ impl Offline<'_> {
         let mut loaded = Vec::new();
         for source in &config.sources {
             let label = source.label();
-            let sighting = sightings.of(&label);
-            let seq = sighting.map(|it| it.origin_seq).or_else(|| positions.get(&key_of(source.clone())).copied());
+            let last_sourced = sourced.of(&label);
+            let seq = last_sourced.map(|it| it.origin_seq).or_else(|| positions.get(&key_of(source.clone())).copied());
             loaded.push((label.key(), seq.unwrap_or(0)));
-            if reported.is_none() && sightings.last_gap > sighting.map_or(StreamSeq::NONE, |it| it.seq) {
+            if reported.is_none() && sourced.last_gap > last_sourced.map_or(StreamSeq::NONE, |it| it.seq) {
                 uncertain.push(source.name.clone());
             }
         }
@@ -69,11 +69,16 @@ impl Offline<'_> {
         Ok(uncertain)
     }
 
-    fn read_sightings(&mut self, sources: &[Source], mut next: StreamSeq) -> Result<Sightings, Trouble> {
+    fn read_sourced_messages(
+        &mut self,
+        sources: &[Source],
+        mut next: StreamSeq,
+    ) -> Result<SourcedMessages, StandaloneError> {
         let texts = sources.iter().map(Source::label).flat_map(|label| [label.text(), label.origin]);
-        let mut sightings = Sightings { by_label: texts.map(|text| (text, None)).collect(), ..Sightings::default() };
+        let mut sourced =
+            SourcedMessages { by_label: texts.map(|text| (text, None)).collect(), ..SourcedMessages::default() };
         if sources.is_empty() {
-            return Ok(sightings);
+            return Ok(sourced);
         }
         self.finish(|stream, _| {
             while let Some(found) = stream.state.store().first_from(next)? {
@@ -82,20 +87,20 @@ impl Offline<'_> {
                     if found.entry.has_headers() { stream.state.store().read(&found, Access::InOrder)? } else { None };
                 let seq = found.entry.seq;
                 if let Some((text, origin_seq)) = stored.and_then(|stored| read_label(stored.content.headers))
-                    && let Some(last) = sightings.by_label.get_mut(&text)
+                    && let Some(last) = sourced.by_label.get_mut(&text)
                 {
-                    *last = Some(Sighting { seq, origin_seq });
+                    *last = Some(LastSourced { seq, origin_seq });
                 }
                 if seq > next {
-                    sightings.last_gap = seq.previous();
+                    sourced.last_gap = seq.previous();
                 }
                 next = seq.next();
             }
             Ok(())
         })?;
         if next <= self.totals().last_seq {
-            sightings.last_gap = self.totals().last_seq;
+            sourced.last_gap = self.totals().last_seq;
         }
-        Ok(sightings)
+        Ok(sourced)
     }
 }

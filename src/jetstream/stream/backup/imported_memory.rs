@@ -68,7 +68,7 @@ fn copy_next(files: &Store, memory: &mut Store, duplicate_window: Nanos) -> Resu
 impl Stream {
     /// Takes them off the disk once the stream is served or deleted, so that no restart brings back their old state.
     #[cold]
-    pub(super) fn release_volatile(&mut self) {
+    pub(super) fn release_imported_memory(&mut self) {
         if self.role.is_dormant() && *self.state.store().condition() == Condition::Ready {
             return;
         }

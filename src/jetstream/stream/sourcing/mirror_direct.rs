@@ -18,7 +18,7 @@ use crate::store::Wait;
 const LAG_MAX: u64 = 10;
 
 impl Stream {
-    pub(super) fn review_standing_in(&mut self, cx: &Context, sourcing: &mut Sourcing) {
+    pub(super) fn review_mirror_direct(&mut self, cx: &Context, sourcing: &mut Sourcing) {
         let Some(link) = sourcing
             .links
             .first()
@@ -29,22 +29,22 @@ impl Stream {
         let (account, origin) = (self.address.account, &link.source.name);
         let has_copied = link.is_connected() || self.state.store().totals().last_seq.0 > 0;
         if cx.host.stream_config(account, origin).is_some() {
-            return self.stop_standing_in(&*cx.host, sourcing);
-        } else if sourcing.stands_in_for.is_some() {
+            return self.stop_mirror_direct(&*cx.host, sourcing);
+        } else if sourcing.answers_gets_for.is_some() {
             return;
         }
         if has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && cx.host.claim_direct_gets(account, origin) {
             direct::filters(origin)
                 .into_iter()
                 .for_each(|filter| self.subscriptions.open(&*cx.host, filter, CommandKind::Copy));
-            sourcing.stands_in_for = Some(origin.clone());
+            sourcing.answers_gets_for = Some(origin.clone());
         } else {
             sourcing.wake_by(next_tick(cx.now));
         }
     }
 
-    pub(super) fn stop_standing_in(&mut self, host: &dyn Host, sourcing: &mut Sourcing) {
-        if let Some(origin) = sourcing.stands_in_for.take() {
+    pub(super) fn stop_mirror_direct(&mut self, host: &dyn Host, sourcing: &mut Sourcing) {
+        if let Some(origin) = sourcing.answers_gets_for.take() {
             direct::filters(&origin)
                 .iter()
                 .for_each(|filter| self.subscriptions.close_one(host, filter, CommandKind::Copy));
@@ -53,13 +53,14 @@ impl Stream {
     }
 
     /// Takes whatever is for no link. That may also be for one that has hung up.
-    pub(super) fn stand_in(
+    pub(super) fn answer_get_for_origin(
         &mut self,
         cx: &mut Context,
         sourcing: &mut Sourcing,
         get: &Message<'_>,
     ) -> Result<(), Wait> {
-        let Some(origin) = sourcing.stands_in_for.as_ref().filter(|_| get.subject.starts_with(b"$JS.API.DIRECT.GET."))
+        let Some(origin) =
+            sourcing.answers_gets_for.as_ref().filter(|_| get.subject.starts_with(b"$JS.API.DIRECT.GET."))
         else {
             return Ok(());
         };
@@ -73,7 +74,7 @@ impl Stream {
                 Parts { destination: get.reply(), headers: status::UNAVAILABLE, ..Parts::default() },
             );
         }
-        self.stop_standing_in(&*cx.host, sourcing);
+        self.stop_mirror_direct(&*cx.host, sourcing);
         Ok(())
     }
 }
