@@ -43,3 +43,9 @@ pub use service::{Opened, Service};
 pub use stream::RecoveredStream;
 pub use stream::state::StreamDefinition;
 pub use trace::{Label, Verdict};
+#[cfg(test)]
+pub use {
+    address::Address,
+    stream::EffectObserver,
+    stream::state::{Contents, StreamState, Unlogged},
+};

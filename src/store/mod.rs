@@ -112,6 +112,8 @@ pub struct Lost {
     pub count: u64,
     pub bytes: u64,
     pub seqs: Vec<StreamSeq>,
+    /// How many went together with their index. Their sequences may be unknown, so no effect says that they are gone.
+    pub with_index: u64,
 }
 
 impl Lost {

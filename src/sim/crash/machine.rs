@@ -1,9 +1,11 @@
 //! One life of a broker: its shards, and the workers that carry out their disk requests late and in any order.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::followers::Followers;
 use super::stats::{CrashPoint, Stats};
 use crate::base::ids::ShardId;
 use crate::config::{Access, Config, JetStream, SyncInterval};
@@ -39,6 +41,8 @@ pub struct Machine {
     pub crash_chances: (f32, f32),
     /// What it was doing when a crash struck within a request.
     pub crash_point: Option<CrashPoint>,
+    /// `None` in a quarter of the lives, whose streams record no effects, as on a server that is alone.
+    followers: Option<Arc<Followers>>,
     /// What the world's clock showed at the start of the run.
     origin: Instant,
     shards: usize,
@@ -75,12 +79,15 @@ pub fn recover(disk: &SimDisk, operations: u32, rng: &mut Rng, stats: &mut Stats
 impl Machine {
     pub fn start(
         disk: SimDisk,
-        opened: Opened,
+        mut opened: Opened,
         access: Access,
         sync_interval: Option<Duration>,
         now: Duration,
         mut rng: Rng,
     ) -> Self {
+        let seed = rng.get_seed();
+        let followers = (!seed.is_multiple_of(4)).then(|| Arc::new(Followers::new(&disk, seed)));
+        opened.effect_observer = followers.clone().map(|followers| followers as _);
         let settings = JetStream {
             sync_interval: sync_interval.map_or(SyncInterval::Always, SyncInterval::Every),
             cache_size: [1, 20 << 10, 300 << 10, 64 << 20][rng.usize(..4)],
@@ -112,6 +119,7 @@ impl Machine {
             disk,
             crash_chances: (0.0, 0.0),
             crash_point: None,
+            followers,
             origin,
             shards,
             tasks: Vec::new(),
@@ -126,6 +134,12 @@ impl Machine {
 
     pub fn set_time(&mut self, now: Duration) {
         self.world.now = self.origin + now;
+    }
+
+    pub fn count_follower_checks(&self, stats: &mut Stats) {
+        if let Some(followers) = &self.followers {
+            followers.count_checks(stats);
+        }
     }
 
     pub fn is_disk_idle(&self) -> bool {

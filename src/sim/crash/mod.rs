@@ -9,6 +9,7 @@
 
 mod audit;
 mod features;
+mod followers;
 mod life;
 mod machine;
 mod model;

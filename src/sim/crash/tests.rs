@@ -17,8 +17,20 @@ fn stats_of(seeds: impl IntoIterator<Item = u64>) -> Stats {
 fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
     let stats = stats_of(crate::sim::seeds(22));
     assert_eq!(stats.crashes.len(), 9, "some kind of moment was never struck:\n{stats}");
+    use super::followers::{COMPARISON, CUT, CUT_ACROSS_SEGMENTS, WAIT};
     use event::*;
-    for event in [PUSH, OUT_OF_DELIVERIES, NEW_FILTER, CONSUMER_UPDATE, STREAM_UPDATE, OVERTAKING] {
+    for event in [
+        PUSH,
+        OUT_OF_DELIVERIES,
+        NEW_FILTER,
+        CONSUMER_UPDATE,
+        STREAM_UPDATE,
+        OVERTAKING,
+        COMPARISON,
+        WAIT,
+        CUT,
+        CUT_ACROSS_SEGMENTS,
+    ] {
         assert!(stats.has(event), "there were no {event}:\n{stats}");
     }
     println!("{stats}");

@@ -16,7 +16,7 @@ use fastrand::Rng;
 
 pub use self::damage::{DamagedMessage, Hit};
 use self::tree::{Directory, Inode, Tree, name_of, room_for};
-use crate::store::{Disk, DiskFile, Reserve, Space};
+use crate::store::{Disk, DiskFile, Folder, Reserve, Space};
 
 pub const TOTAL_BYTES: usize = 256 << 20;
 const READ_FAILURES_IN_A_ROW_MAX: u8 = 2;
@@ -52,6 +52,8 @@ pub struct Image {
     foreign_bytes: usize,
     /// As on Btrfs, every write needs free space, even over what is allocated or written. Cutting a file may, too.
     pub copies_on_write: bool,
+    /// A bit has been flipped at some time. Compaction copies a damaged record as it is, so that may now be in any file.
+    pub may_have_damage: bool,
 }
 
 impl Image {
@@ -60,7 +62,7 @@ impl Image {
     }
 
     pub fn of_size(total_bytes: usize) -> Self {
-        Self { tree: Tree::new(), total_bytes, foreign_bytes: 0, copies_on_write: false }
+        Self { tree: Tree::new(), total_bytes, foreign_bytes: 0, copies_on_write: false, may_have_damage: false }
     }
 
     pub fn cut_power(&mut self, rng: &mut Rng) {
@@ -69,12 +71,24 @@ impl Image {
     }
 
     pub fn flip_bit(&mut self, rng: &mut Rng) -> Option<Hit> {
-        damage::flip_bit(&mut self.tree, rng)
+        let hit = damage::flip_bit(&mut self.tree, rng)?;
+        self.may_have_damage = true;
+        Some(hit)
     }
 
     /// Whether these bytes are in any file, or could be after a power cut.
     pub fn holds(&mut self, bytes: &[u8]) -> bool {
         self.tree.holds(bytes)
+    }
+
+    /// The same files on a large disk that no other program uses, and that writes in place.
+    pub fn with_room(&self) -> Self {
+        Self { tree: self.tree.clone(), may_have_damage: self.may_have_damage, ..Self::of_size(16 * TOTAL_BYTES) }
+    }
+
+    pub fn has_flipped_bit(&self, folder: Folder) -> bool {
+        let directory = self.tree.find(&folder.path()).and_then(|inode| self.tree.directory(inode));
+        directory.is_ok_and(|it| it.names.values().any(|&inode| self.tree.file(inode).has_flipped_bit))
     }
 
     pub fn has_file(&self, path: &str) -> bool {

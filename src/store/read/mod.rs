@@ -269,6 +269,7 @@ impl Store {
         self.index.admit(key, entries);
         for found in unknown {
             self.lost.add(is_dense.then(|| key.first_seq.plus(found.place as u64)), 0);
+            self.lost.with_index += 1;
             self.first = None;
             self.forget(&found);
         }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{ClockStep, Due, OwedSweep, Provenance, RollupScope, StreamDefinition, StreamState};
+use super::{ClockStep, Due, OwedSweep, Provenance, RollupScope, StreamDefinition, StreamState, note_kind};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::consumer::Consumer;
-use crate::store::Reader;
 use crate::store::contents::StoreContents;
+use crate::store::{Effect, Reader};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Contents {
@@ -101,6 +101,80 @@ impl StreamState {
             rollups: rollups.collect(),
             sweeps: self.sweeps.clone(),
             positions: self.positions.notes().collect(),
+        }
+    }
+}
+
+/// What a state's effects have done that its log does not show.
+#[derive(Debug, Clone, Default)]
+pub struct Unlogged {
+    ids_expired_until: StreamSeq,
+    has_postponed_firings: bool,
+}
+
+impl Unlogged {
+    pub fn handle_effect(&mut self, effect: &Effect<'_>) {
+        match *effect {
+            Effect::IdsExpired { until } => self.ids_expired_until = self.ids_expired_until.max(until),
+            Effect::Note(note) => self.has_postponed_firings |= Reader(note).number() == Some(note_kind::POSTPONED),
+            _ => {}
+        }
+    }
+}
+
+impl Contents {
+    /// Panics unless a follower that has applied all of this leader's effects holds the same.
+    #[track_caller]
+    pub fn assert_matches_follower(mut self, mut follower: Self) {
+        // A follower keeps a finished rollup until the next one says that it is done.
+        follower.rollups.retain(|rollup| self.rollups.contains(rollup));
+        self.settle_unknowns(&mut follower);
+        assert!(self == follower, "the follower differs.\nLeader:   {self:?}\nFollower: {follower:?}");
+    }
+
+    /// Panics unless a state that was read from the log of this one holds the same, as far as a log holds it.
+    #[track_caller]
+    pub fn assert_matches_reopened(mut self, mut reopened: Self, unlogged: &Unlogged) {
+        for it in [&mut self, &mut reopened] {
+            it.store.ids.retain(|(seq, ..)| *seq > unlogged.ids_expired_until);
+            it.consumers.retain(|_, consumer| !consumer.is_in_memory);
+            it.aged_from = StreamSeq::NONE;
+            // A checkpoint leaves out those that are finished.
+            it.rollups.clear();
+            if unlogged.has_postponed_firings {
+                it.schedules.iter_mut().for_each(|due| due.at = Timestamp::ZERO);
+            }
+        }
+        self.settle_unknowns(&mut reopened);
+        // A log keeps the deadline of a message that damage has taken, until that deadline comes.
+        if let Some(seqs) = self.store.seqs.iter().copied().collect::<Option<Vec<_>>>() {
+            for deadlines in [&mut self.ttls, &mut self.schedules, &mut reopened.ttls, &mut reopened.schedules] {
+                deadlines.retain(|due| seqs.binary_search(&due.seq).is_ok());
+            }
+        }
+        assert!(self == reopened, "the reopened state differs.\nExpected: {self:?}\nReopened: {reopened:?}");
+    }
+
+    /// Leaves out of both what one of them cannot tell.
+    fn settle_unknowns(&mut self, other: &mut Self) {
+        for (own, other) in self.store.seqs.iter_mut().zip(&mut other.store.seqs) {
+            *own = own.or(*other);
+            *other = other.or(*own);
+        }
+        // The deadlines of the messages that a purge has cleared are forgotten a few at a time.
+        let first = self.store.seqs.first().map_or(StreamSeq::MAX, |first| first.unwrap_or(StreamSeq::NONE));
+        for deadlines in [&mut self.ttls, &mut self.schedules, &mut other.ttls, &mut other.schedules] {
+            deadlines.retain(|due| due.seq >= first);
+        }
+        for (name, own) in &mut self.consumers {
+            match (&mut own.progress, other.consumers.get_mut(name).map(|it| &mut it.progress)) {
+                (Some(own), Some(Some(other))) if own.floor.is_none() || other.floor.is_none() => {
+                    own.floor = None;
+                    other.floor = None;
+                }
+                (None, Some(other)) => *other = None,
+                _ => {}
+            }
         }
     }
 }

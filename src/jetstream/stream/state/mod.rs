@@ -32,6 +32,8 @@ use self::ages::Ages;
 pub use self::ages::ClockStep;
 pub use self::change::{Change, OwedRollup, OwedSweep, RollupScope, StreamDefinition};
 pub use self::consumers::{consumer_in, consumer_note};
+#[cfg(test)]
+pub use self::contents::{Contents, Unlogged};
 use self::deadlines::Deadlines;
 pub use self::deadlines::Due;
 pub use self::provenance::Provenance;

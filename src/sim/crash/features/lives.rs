@@ -122,8 +122,11 @@ impl<'a> Lives<'a> {
         for image in images {
             self.now = broker.machine.now();
             self.stats.count_crash(CrashPoint::Append);
-            audit(&mut self.start(image, true))?;
+            let mut next = self.start(image, true);
+            audit(&mut next)?;
+            next.machine.count_follower_checks(self.stats);
         }
+        broker.machine.count_follower_checks(self.stats);
         Ok(())
     }
 
@@ -133,6 +136,7 @@ impl<'a> Lives<'a> {
             0 => broker.pass(Duration::from_millis(self.rng.u64(..1500))),
             _ => broker.step_times(self.rng.usize(..60)),
         };
+        broker.machine.count_follower_checks(self.stats);
         let mut device = broker.machine.disk.device();
         device.crash();
         self.stats.count_crash(broker.machine.crash_point.unwrap_or(CrashPoint::Other));

@@ -104,6 +104,7 @@ fn each_feature_keeps_the_promises() {
         }
         println!("{}:\n{stats}", workload.name);
         assert!(stats.crash_count() > 0, "{} was never crashed", workload.name);
+        assert!(stats.has(super::followers::COMPARISON), "{} never had a follower", workload.name);
         assert_eq!(workload.unmet_fault(&stats), None, "{} never met this fault", workload.name);
     }
 }
