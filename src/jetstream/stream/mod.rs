@@ -71,7 +71,7 @@ enum Stage {
     #[default]
     Start,
     FindingLast(LastSearch),
-    /// Its search is over, and it may still have to wait for something else.
+    /// The search is over, and the command may still have to wait for something else.
     Found(StreamSeq),
     /// A cursor is being made from this sequence.
     Surveying(StreamSeq, Box<Survey>),
@@ -89,7 +89,7 @@ enum Stage {
     Serving(Box<direct::Serving>),
     Committing(Box<atomic::BatchCommit>),
     Erasing,
-    /// Its change is made, and this commit covers it.
+    /// The command's change is made, and this commit covers it.
     Applied(CommitId),
 }
 
@@ -393,7 +393,7 @@ impl Stream {
         self.has_stopped
     }
 
-    /// It has left the registry, and has no request under way.
+    /// Whether the stream has left the catalog, and has no request under way.
     pub fn is_gone(&self) -> bool {
         matches!(self.role, Role::Gone)
     }

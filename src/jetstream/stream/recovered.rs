@@ -20,7 +20,7 @@ impl RecoveredStream {
         Self { folder, state, import_files: None }
     }
 
-    /// It blocks.
+    /// Recovers the stream in a folder, and blocks until that is done.
     pub fn read(disk: &dyn Disk, folder: Folder) -> io::Result<Self> {
         let state: StreamState = store::recover(disk, folder)?;
         if state.config().name.is_empty() {

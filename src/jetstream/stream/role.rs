@@ -16,16 +16,16 @@ pub enum Role {
         /// The advisory of its creation has gone out, or none is due.
         is_announced: bool,
     },
-    /// Its account has no JetStream, so nothing reaches the stream, and nothing in it expires or is delivered. Commands
+    /// The account has no JetStream, so nothing reaches the stream, and nothing in it expires or is delivered. Commands
     /// that were on their way are still carried out, and what it owes the disk is still written.
     Dormant { is_announced: bool },
     /// An archive is filling the stream, which is in no list and answers as if it were not there.
     Restoring(Box<Restore>),
-    /// Its files could not be opened. It keeps its name and subjects, and refuses every command but its deletion.
+    /// The files could not be opened. The stream keeps its name and subjects, and refuses all but its deletion.
     Offline,
-    /// It has given up its subjects, and its files are being removed. If that fails, it stays so until the next try.
+    /// The stream has given up its subjects, and its files are being removed. A removal that fails leaves it so.
     Deleting,
-    /// It has left the catalog, and has no request under way.
+    /// The stream has left the catalog, and has no request under way.
     Gone,
 }
 

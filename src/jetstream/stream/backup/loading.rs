@@ -38,7 +38,7 @@ fn problem_with(content: &Content<'_>) -> Option<&'static str> {
 }
 
 impl Stream {
-    /// Its id is remembered if `keeps_id`.
+    /// Stores a message under its own sequence and time. Its id is remembered if `keeps_id`.
     pub(in crate::jetstream::stream) fn load_message(
         &mut self,
         cx: &mut Context,

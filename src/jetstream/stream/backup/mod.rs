@@ -56,7 +56,7 @@ impl Stream {
         self.state.store().is_spent()
     }
 
-    /// It follows the stream's earlier outputs, unless those will never leave.
+    /// Sends an output behind the stream's earlier ones, unless those will never leave.
     pub(super) fn send_for_transfer(&mut self, cx: &mut Context, parts: Parts<'_>) {
         match self.state.store().condition() {
             Condition::Ready if !self.role.is_restoring() => self.send(cx, OutputKind::Publish, parts),

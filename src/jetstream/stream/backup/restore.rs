@@ -342,7 +342,7 @@ impl Stream {
             (self.state.config().storage, self.state.store().totals().bytes + more_bytes.min(u64::MAX / 4));
         let quotas = [&*cx.limits.quota, &self.js_account.quota];
         match storage {
-            // Its own limit would drop the oldest messages, as its config asks. The server's cap must not.
+            // The stream's own limit would drop the oldest messages, as its config asks. The server's cap must not.
             _ if bytes > self.ingest.bytes_max && self.state.config().max_bytes <= 0 => {
                 Err(ApiError::max_stream_bytes_exceeded())
             }

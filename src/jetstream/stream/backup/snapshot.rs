@@ -155,7 +155,7 @@ impl Stream {
             _ => Some("the stream was deleted"),
         };
         let mut backups = std::mem::take(&mut self.transfers.backups);
-        // Each is the first to use the slice in its turn.
+        // The snapshots take turns at being the first to use the slice.
         backups.rotate_left(1);
         for mut backup in backups {
             backup.wake_at = None;

@@ -41,14 +41,14 @@ pub struct Atomic {
 }
 
 pub struct BatchCommit {
-    /// With the messages that have yet to be checked.
+    /// The batch, with the messages that have yet to be checked.
     batch: Atomic,
     count: u64,
     ahead: EarlierDrafts,
-    /// Those that are checked, and have yet to be stored.
+    /// The messages that are checked, and have yet to be stored.
     drafts: VecDeque<Draft<'static>>,
     log_len: usize,
-    /// Its group has begun, so nothing can refuse it any more.
+    /// The batch's group has begun, so nothing can refuse the batch any more.
     is_admitted: bool,
 }
 
@@ -99,7 +99,8 @@ impl Atomic {
 }
 
 impl Stream {
-    /// If so it must not wait for its outputs to leave: what it has republished is held until its group has ended.
+    /// Whether a batch is half stored. The stream must not wait for its outputs to leave then, since what it has
+    /// republished is held until the group has ended.
     pub(in crate::jetstream::stream) fn is_storing_batch(&self) -> bool {
         matches!(self.stage, Stage::Committing(_)) && self.state.store().is_in_group()
     }

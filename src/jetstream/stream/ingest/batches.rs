@@ -25,7 +25,7 @@ const PASS_GAP: Nanos = Nanos::from_millis(10);
 pub struct Batches {
     pub(in crate::jetstream::stream) atomic: BTreeMap<Box<[u8]>, Atomic>,
     pub(super) fast: BTreeMap<Box<[u8]>, Fast>,
-    /// None expires before this.
+    /// No batch expires before this.
     pub expire_at: Option<SteadyTime>,
 }
 

@@ -87,7 +87,7 @@ impl Stream {
         let ((stream_max, total_max), timeout) = (limits.fast_batches_max(), Nanos::from(limits.silence_max()));
         refuse_if(self.batches.fast.len() >= stream_max as usize, ApiError::fast_too_many)?;
         let _place = BatchShare::one(&cx.host.batch_usage().fast, total_max).ok_or_else(ApiError::fast_too_many)?;
-        // One that has company starts slowly.
+        // A batch that shares the stream with others starts slowly.
         let flow = if self.batches.fast.is_empty() { flow_max.min(FLOW_MAX) } else { 1 };
         let pace = Pace { last: 0, acked: 0, flow, flow_max, allows_gaps, stored: StreamSeq::NONE };
         let expires_at = cx.now.saturating_add(timeout);

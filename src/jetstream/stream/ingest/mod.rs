@@ -75,7 +75,7 @@ pub struct Ingest {
     pub zones: Zones,
     pub rng: fastrand::Rng,
     pub displacement: Displacement,
-    /// It only keeps its memory between uses.
+    /// A buffer for a renamed subject, kept so that renaming allocates nothing.
     spare_subject: Vec<u8>,
 }
 
@@ -114,14 +114,14 @@ impl Ingest {
 pub struct Consequences {
     pub rollup: Option<Rollup>,
     pub ttl: Option<Ttl>,
-    /// It is a schedule, which first fires then.
+    /// When the message first fires, if it is a schedule.
     pub fires_at: Option<Timestamp>,
     /// The schedule on its subject, which it stops.
     pub stops: Option<StreamSeq>,
     /// The subject of a schedule that it removes.
     pub purges: Option<Vec<u8>>,
     pub total: Option<Total>,
-    /// It is to be republished, after this message of its subject.
+    /// The previous message on its subject, if the message is to be republished.
     pub follows: Option<StreamSeq>,
 }
 

@@ -22,7 +22,7 @@ const HOPS_MAX: u64 = 16;
 pub struct Republisher {
     renaming: Renaming,
     is_headers_only: bool,
-    /// Its destination has placeholders, so the config's check for a cycle proves nothing.
+    /// The destination has placeholders, so the config's check for a cycle proves nothing.
     may_loop: bool,
     has_warned: bool,
 }

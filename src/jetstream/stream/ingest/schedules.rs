@@ -28,7 +28,7 @@ const FIRING_COST: u32 = 2_000;
 /// A message's headers and payload.
 type Body = (Vec<u8>, Vec<u8>);
 
-/// Those that would make a firing a schedule itself, or keep it from being stored.
+/// Whether a firing goes without this header, which would make it a schedule itself or keep it from being stored.
 fn is_left_behind(name: &[u8]) -> bool {
     name.starts_with(directives::SCHEDULE.as_bytes())
         || name.starts_with(b"Nats-Expected-")

@@ -61,7 +61,7 @@ impl Stream {
         max_msgs > 0 && totals.messages > max_msgs as u64 || totals.bytes > self.ingest.bytes_max
     }
 
-    /// It comes before the limits, which then remove nothing that it has made room for.
+    /// Rollups come before the limits, which then remove nothing that a rollup has made room for.
     fn roll_up(&mut self, cx: &mut Context) -> Result<(), Wait> {
         while let Some(&OwedRollup { ref scope, before }) = self.state.rollups().front() {
             let is_of_all = *scope == RollupScope::All;

@@ -77,7 +77,7 @@ impl Stream {
         };
         link.reply_subject = sourcing.inbox.clone() + &cx.random_name(TOKEN_LEN);
         link.phase = Phase::Asking { since: cx.now };
-        // It listens first: the answer comes ahead of the deliveries that follow from it.
+        // The stream subscribes first: the answer comes ahead of the deliveries that follow from it.
         let listeners = sourcing.links_by_subject.entry(link.deliver_subject.as_bytes().into()).or_default();
         if listeners.is_empty() {
             self.subscriptions.open(&*host, link.deliver_subject.clone(), CommandKind::Copy);

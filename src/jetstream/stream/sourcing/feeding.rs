@@ -94,7 +94,7 @@ impl Stream {
             Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
             next => next.map_or(totals.last_time, |next| next.entry.time),
         };
-        // It has issued that sequence itself, and is younger than the message. A creation time that is later than what
+        // This stream issued that sequence itself, and is younger than the message. A creation time that is later than what
         // follows only shows that the clock has stepped back.
         let is_younger = *times.end() < self.state.created() && self.state.created() <= next_time;
         if self.state.began_empty() && self.state.config().first_seq <= seq.0 && is_younger {
@@ -196,7 +196,7 @@ impl Stream {
     }
 
     /// Comes before an update that has the stream keep messages for its consumers, of which a copy must then be one.
-    /// Each starts where its hidden consumer did, since only the copy knows how much of that is safe.
+    /// Each durable consumer starts where its hidden one did, since only the copy knows how much of that is safe.
     pub(in crate::jetstream::stream) fn make_feeds_durable(
         &mut self,
         cx: &mut Context,

@@ -28,7 +28,7 @@ pub enum Phase {
         since: SteadyTime,
     },
     Up,
-    /// It holds all that it may, drops further deliveries, and asks for them again when it has room.
+    /// The link holds all that it may, drops further deliveries, and asks for them again when it has room.
     Overrun,
 }
 

@@ -94,7 +94,7 @@ fn asker<'a>(config: &'a StreamConfig, account: &'a str, host: &'a dyn Host) -> 
 }
 
 impl Stream {
-    /// Lends the copying to `act`, if the stream has ever had an origin.
+    /// Lends the links to `act`, if the stream has ever had an origin.
     #[inline]
     fn with_sourcing<T>(&mut self, act: impl FnOnce(&mut Self, &mut Sourcing) -> T) -> Option<T> {
         let mut sourcing = self.sourcing.take()?;
@@ -173,7 +173,7 @@ impl Stream {
         self.with_sourcing(run).unwrap_or(is_ready)
     }
 
-    /// Must come before anything but copying touches the store, and before the end of a turn.
+    /// Must come before anything but a mirror or a source touches the store, and before the end of a turn.
     #[inline]
     pub(super) fn pause_sourcing(&mut self) {
         self.with_sourcing(Self::close_group);

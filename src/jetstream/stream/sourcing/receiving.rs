@@ -235,7 +235,7 @@ impl Stream {
         }
         let flow_request = if is_heartbeat { headers::find(block, b"Nats-Consumer-Stalled") } else { Some(it.reply()) };
         match flow_request {
-            // It answers only on its own consumer's subjects, and nothing that would make that a wildcard.
+            // A link answers only on its own consumer's subjects, and nothing that would make that a wildcard.
             Some(flow_request)
                 if flow_request
                     .strip_prefix(link.flow_prefix.as_bytes())
@@ -298,7 +298,7 @@ impl Sourcing {
     #[cold]
     fn hold(&mut self, index: usize, command: &Command<'_>) {
         let link = &mut self.links[index];
-        // Each keeps one message, which shows when there is room again.
+        // Each link keeps one message, which shows when there is room again.
         if self.held_bytes >= if link.held.is_empty() { HELD_BYTES_MAX } else { HELD_BYTES_ENOUGH } {
             link.phase = Phase::Overrun;
         }

@@ -26,7 +26,7 @@ pub enum ConsumerStart {
         delivered: Pair,
         floor: Pair,
     },
-    /// It delivers everything above its ack floor again.
+    /// The consumer delivers everything above its ack floor again.
     AtFloor(Pair),
 }
 

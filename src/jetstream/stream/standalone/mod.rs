@@ -58,7 +58,7 @@ enum Mode {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Creation {
     First,
-    /// It counts for nothing until [`StandaloneStream::replace`], and the next opening of the store removes it.
+    /// The stream counts for nothing until [`StandaloneStream::replace`], and the next opening of the store removes it.
     Replacement,
 }
 
@@ -234,12 +234,12 @@ impl StandaloneStream<'_> {
         Err(StandaloneError("the disk is full, or keeps failing".into()))
     }
 
-    /// It reaches the log ahead of every later change.
+    /// The provenance reaches the log ahead of every later change.
     pub fn set_provenance(&mut self, provenance: Provenance) {
         self.stream.state.change(Change::Imported(Box::new(provenance)));
     }
 
-    /// It has been checked.
+    /// The caller has checked the config.
     pub fn set_config(&mut self, config: StreamConfig) {
         self.stream.state.set_config(Arc::new(config));
     }

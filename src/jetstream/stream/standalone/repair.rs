@@ -41,7 +41,7 @@ pub enum ConfigSource {
     Store,
     DamagedCheckpoint,
     User,
-    /// It was lost, so the stream has one with no limits.
+    /// The config was lost, so the stream has one with no limits.
     Placeholder,
 }
 

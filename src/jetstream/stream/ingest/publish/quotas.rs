@@ -50,7 +50,7 @@ impl Displacement {
         Ok(self.bytes)
     }
 
-    /// It stops counting at `bytes_enough`.
+    /// Returns the bytes of the displaced messages, and stops counting at `bytes_enough`.
     fn measure(&mut self, store: &Store, displaced: Displaced, bytes_enough: u64) -> Result<u64, Wait> {
         let question = Some((displaced, *store.totals()));
         if self.question != question {
