@@ -354,37 +354,3 @@ impl Engine {
         !self.has_work() && self.streams.iter().flatten().all(|entry| entry.stream.has_stopped())
     }
 }
-
-/// The shard's form of [`Readiness`](super::context::Readiness).
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    Nobody,
-    Busy,
-    Ready,
-}
-
-/// The shard's form of [`Subscribers`].
-pub trait Audience {
-    fn reach(
-        &mut self,
-        account: crate::base::ids::AccountId,
-        subject: &[u8],
-        reader: crate::base::ids::ConnAddr,
-    ) -> Reach;
-}
-
-impl<T: Audience> Subscribers for T {
-    #[inline]
-    fn readiness(
-        &mut self,
-        account: crate::base::ids::AccountId,
-        subject: &[u8],
-        reader: crate::base::ids::ConnAddr,
-    ) -> super::context::Readiness {
-        match self.reach(account, subject, reader) {
-            Reach::Nobody => super::context::Readiness::NoInterest,
-            Reach::Busy => super::context::Readiness::Busy,
-            Reach::Ready => super::context::Readiness::Ready,
-        }
-    }
-}

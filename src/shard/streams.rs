@@ -10,7 +10,7 @@ use super::dispatch::{Backpressure, Deliver, Dispatcher};
 use super::wall_clock::WallClock;
 use crate::base::ids::{AccountId, SubId};
 use crate::base::short_bytes;
-use crate::jetstream::{Census, Engine, Handled, Inbox, Output, OutputKind, StreamSlot};
+use crate::jetstream::{Census, Engine, Handled, ImportedInbox, Output, OutputKind, StreamSlot};
 use crate::protocol::Message;
 use crate::rings::{Barrier, Envelope, Origin, OriginKind, Port, Recipient};
 use crate::store::{Completion, Request};
@@ -116,7 +116,7 @@ impl Dispatcher {
         backpressure: &mut Backpressure,
     ) {
         let mut subject = self.connections.buffers.take_vec();
-        Inbox::write(&mut subject, envelope.message.subject, account, inbox);
+        ImportedInbox::write(&mut subject, envelope.message.subject, account, inbox);
         self.port.begin_message();
         self.hand_over(target, &envelope.showing(&subject), backpressure);
         self.port.begin_message();

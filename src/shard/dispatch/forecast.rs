@@ -7,7 +7,7 @@ use super::imports::{ImportPath, ServiceRequest};
 use super::walk::Visitor;
 use crate::accounts::Import;
 use crate::base::ids::{AccountId, ConnAddr, EntryKind};
-use crate::jetstream::{Audience, Reach};
+use crate::jetstream::{Readiness, Subscribers};
 use crate::protocol::{Message, Shape};
 use crate::rings::{Envelope, OriginKind};
 use crate::sublist::{Group, Resolver, Target};
@@ -18,13 +18,15 @@ pub struct Readers<'a> {
     pub resolver: &'a mut Resolver,
 }
 
-impl Audience for Readers<'_> {
+impl Subscribers for Readers<'_> {
     #[inline]
-    fn reach(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Reach {
+    fn readiness(&mut self, account: AccountId, subject: &[u8], reader: ConnAddr) -> Readiness {
         let Self { dispatcher, resolver } = self;
         let matches = resolver.resolve(account, subject);
         let readiness = match matches.only() {
-            Some(only) if only.sub.kind() == EntryKind::Subscription => Readiness::of(dispatcher, only.conn, reader),
+            Some(only) if only.sub.kind() == EntryKind::Subscription => {
+                AccountReadiness::of(dispatcher, only.conn, reader)
+            }
             _ => {
                 let origin = dispatcher.connections.own_origin(OriginKind::JetStream, account);
                 let envelope = &Envelope::new(Message { subject, tail: b"", shape: Shape::default() }, origin);
@@ -35,9 +37,9 @@ impl Audience for Readers<'_> {
             }
         };
         match readiness {
-            Readiness::Nobody => Reach::Nobody,
-            Readiness::OthersBusy | Readiness::MustWait => Reach::Busy,
-            Readiness::OthersReady | Readiness::ReaderReady => Reach::Ready,
+            AccountReadiness::Nobody => Readiness::NoInterest,
+            AccountReadiness::OthersBusy | AccountReadiness::MustWait => Readiness::Busy,
+            AccountReadiness::OthersReady | AccountReadiness::ReaderReady => Readiness::Ready,
         }
     }
 }
@@ -45,7 +47,7 @@ impl Audience for Readers<'_> {
 /// Whether subscribers can take a delivery. Among several, the last in this order decides. So the reader sets the pace,
 /// and somebody who merely overhears has a say only while it is congested.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Readiness {
+enum AccountReadiness {
     Nobody,
     OthersBusy,
     OthersReady,
@@ -53,7 +55,7 @@ enum Readiness {
     MustWait,
 }
 
-impl Readiness {
+impl AccountReadiness {
     #[inline]
     fn of(dispatcher: &Dispatcher, subscriber: ConnAddr, reader: ConnAddr) -> Self {
         match (subscriber == reader, is_busy(dispatcher, subscriber)) {
@@ -75,24 +77,29 @@ fn is_busy(dispatcher: &Dispatcher, conn: ConnAddr) -> bool {
 pub struct Forecast {
     /// The connection that asked for the delivery. It need not be among the subscribers.
     reader: ConnAddr,
-    plain: Readiness,
-    groups: Readiness,
-    other_accounts: Readiness,
+    plain: AccountReadiness,
+    groups: AccountReadiness,
+    other_accounts: AccountReadiness,
 }
 
 impl Forecast {
     pub fn new(reader: ConnAddr) -> Self {
-        Self { reader, plain: Readiness::Nobody, groups: Readiness::Nobody, other_accounts: Readiness::Nobody }
+        Self {
+            reader,
+            plain: AccountReadiness::Nobody,
+            groups: AccountReadiness::Nobody,
+            other_accounts: AccountReadiness::Nobody,
+        }
     }
 
     /// Unless the reader has a plain subscription, the members of queue groups set the pace.
-    fn readiness(&self) -> Readiness {
-        let do_groups_decide = self.plain < Readiness::ReaderReady && self.groups != Readiness::Nobody;
+    fn readiness(&self) -> AccountReadiness {
+        let do_groups_decide = self.plain < AccountReadiness::ReaderReady && self.groups != AccountReadiness::Nobody;
         self.other_accounts.max(if do_groups_decide { self.groups } else { self.plain })
     }
 
     fn add_plain(&mut self, dispatcher: &Dispatcher, target: Target) {
-        self.plain = self.plain.max(Readiness::of(dispatcher, target.conn, self.reader));
+        self.plain = self.plain.max(AccountReadiness::of(dispatcher, target.conn, self.reader));
     }
 
     /// Looks at the account that a message has just entered, and no further. Returns whether anybody is there.
@@ -102,11 +109,11 @@ impl Forecast {
         let visited = dispatcher.visit_matches(matches, envelope, &mut there);
         let leads_on = dispatcher.skip_imports(visited);
         let readiness = match there.readiness() {
-            Readiness::Nobody if leads_on => Readiness::OthersReady,
+            AccountReadiness::Nobody if leads_on => AccountReadiness::OthersReady,
             readiness => readiness,
         };
         self.other_accounts = self.other_accounts.max(readiness);
-        readiness != Readiness::Nobody
+        readiness != AccountReadiness::Nobody
     }
 }
 
@@ -118,7 +125,8 @@ impl Visitor for Forecast {
 
     fn group(&mut self, dispatcher: &mut Dispatcher, group: Group<'_>, _: &Envelope<'_>) -> bool {
         let has_room = group.members_from(0).any(|member| !is_busy(dispatcher, member.target.conn));
-        self.groups = self.groups.max(if has_room { Readiness::OthersReady } else { Readiness::OthersBusy });
+        self.groups =
+            self.groups.max(if has_room { AccountReadiness::OthersReady } else { AccountReadiness::OthersBusy });
         true
     }
 
@@ -153,7 +161,8 @@ impl Visitor for Forecast {
 
     /// A response goes back to the reader.
     fn response(&mut self, dispatcher: &mut Dispatcher, _: &mut Resolver, _: &Envelope<'_>, _: ImportPath) -> bool {
-        let readiness = if is_busy(dispatcher, self.reader) { Readiness::MustWait } else { Readiness::ReaderReady };
+        let readiness =
+            if is_busy(dispatcher, self.reader) { AccountReadiness::MustWait } else { AccountReadiness::ReaderReady };
         self.other_accounts = self.other_accounts.max(readiness);
         true
     }
@@ -161,7 +170,7 @@ impl Visitor for Forecast {
 
 #[cfg(test)]
 mod tests {
-    use super::Readiness::*;
+    use super::AccountReadiness::*;
     use super::*;
 
     #[test]
