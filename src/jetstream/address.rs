@@ -1,4 +1,4 @@
-//! How the trie names a stream. It subscribes as a client does, under ids that no client can have.
+//! How the trie names a stream. A stream subscribes as a client does, under ids that no client can have.
 
 use crate::base::ids::{AccountId, ConnAddr, ConnId, ShardId, SubId};
 use crate::sublist::Target;
@@ -31,9 +31,9 @@ pub enum CommandKind {
     Request,
     /// An API request, on the shard where it was published.
     Api,
-    /// A publish whose subject follows a [`Label`](super::Label), and which is owed a verdict.
+    /// A publish whose subject follows a [`TraceLabel`](super::TraceLabel), and which is owed a trace event.
     Traced,
-    /// The answer to a dead letter. This and the next two are a stream's private doors: see `Subscriptions::open`.
+    /// The receipt for a dead letter. This kind and the next two come on private subscriptions: see `Subscriptions::open`.
     DeadLetter,
     /// A chunk of a restore, or the ack of a snapshot's.
     Transfer,
@@ -50,6 +50,7 @@ impl CommandKind {
     }
 }
 
+/// Where a stream is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Address {
     pub account: AccountId,
@@ -64,18 +65,18 @@ impl Address {
         Self { account: AccountId::GLOBAL, shard, slot: StreamSlot::API, generation: 0 }
     }
 
-    /// The door and slot in a subscription that [`Address::target`] made.
+    /// The kind of command and the slot in a subscription that [`Address::target`] made.
     #[inline]
     pub fn parts(sub: SubId) -> (CommandKind, StreamSlot) {
         (CommandKind::from_byte((sub.slot >> 16) as u8), StreamSlot(sub.slot as u16))
     }
 
-    /// Another door of the stream that has this subscription.
+    /// The same stream's subscription for another kind of command.
     pub fn with_kind(sub: SubId, kind: CommandKind) -> SubId {
         SubId { slot: sub.slot & !(0xff << 16) | (kind as u32) << 16, ..sub }
     }
 
-    /// Under this the stream asks its publishers to pause.
+    /// The connection that the stream counts as, when it sends and when it asks its publishers to pause.
     pub fn conn(self) -> ConnAddr {
         ConnAddr::new(self.shard, ConnId::of_stream(self.slot.0))
     }

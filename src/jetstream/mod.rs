@@ -43,7 +43,7 @@ pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail, Uns
 pub use service::{Opened, Service};
 pub use stream::RecoveredStream;
 pub use stream::state::StreamDefinition;
-pub use trace::{Label, Verdict};
+pub use trace::{StreamTrace, TraceLabel};
 #[cfg(test)]
 pub use {
     address::Address,

@@ -22,7 +22,7 @@ pub enum OutputKind {
     /// A request for a stream that has gone, which goes to the API again.
     Resubmit,
     /// What became of a traced message. Its destination is that message's label.
-    Verdict,
+    Trace,
     /// A publish whose reply subject gets the status 503 if nobody hears it.
     Request,
     /// A request from a mirror or a source to the API of its origin's account, which no client gets.
@@ -30,7 +30,7 @@ pub enum OutputKind {
 }
 
 pub struct Output<'a> {
-    pub way: OutputKind,
+    pub kind: OutputKind,
     /// The subject that the output is routed by. A delivery shows another: the one that it was stored under.
     pub destination: &'a [u8],
     pub message: Message<'a>,
@@ -65,7 +65,7 @@ pub struct OutputBatch {
 
 impl OutputBatch {
     #[inline]
-    fn push(&mut self, way: OutputKind, Parts { destination, subject, reply, headers, payload }: Parts<'_>) -> usize {
+    fn push(&mut self, kind: OutputKind, Parts { destination, subject, reply, headers, payload }: Parts<'_>) -> usize {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(&[0; FIELDS_BYTES]);
         self.bytes.extend_from_slice(destination);
@@ -77,7 +77,7 @@ impl OutputBatch {
         for (room, len) in fields.chunks_exact_mut(4).zip(lens.into_iter().chain([reply_len, header_len, body_len])) {
             room.copy_from_slice(&len.to_ne_bytes());
         }
-        fields[FIELDS_BYTES - 1] = way as u8;
+        fields[FIELDS_BYTES - 1] = kind as u8;
         self.bytes.len() - start
     }
 
@@ -93,7 +93,7 @@ impl OutputBatch {
     pub fn outputs(&self) -> impl Iterator<Item = Output<'_>> {
         let mut rest = &self.bytes[..];
         std::iter::from_fn(move || {
-            let (fields, way) = rest.split_off(..FIELDS_BYTES)?.as_chunks();
+            let (fields, kind) = rest.split_off(..FIELDS_BYTES)?.as_chunks();
             let [destination_len, subject_len, tail_len, reply_len, header_len, body_len] =
                 std::array::from_fn(|index| u32::from_ne_bytes(fields[index]));
             let mut take = |len: u32| rest.split_off(..len as usize);
@@ -101,14 +101,14 @@ impl OutputBatch {
             let subject = if subject.is_empty() { destination } else { subject };
             let message = Message { subject, tail, shape: Shape { reply_len, header_len, body_len } };
             Some(Output {
-                way: [
+                kind: [
                     OutputKind::Publish,
                     OutputKind::Answer,
                     OutputKind::Resubmit,
-                    OutputKind::Verdict,
+                    OutputKind::Trace,
                     OutputKind::Request,
                     OutputKind::ToOrigin,
-                ][usize::from(way[0])],
+                ][usize::from(kind[0])],
                 destination,
                 message,
             })
@@ -154,7 +154,7 @@ impl OutputQueue {
     }
 
     /// An output with an empty destination is dropped, since it answers a message that had no reply subject.
-    pub fn push(&mut self, way: OutputKind, parts: Parts<'_>) {
+    pub fn push(&mut self, kind: OutputKind, parts: Parts<'_>) {
         if parts.destination.is_empty() {
             return;
         }
@@ -163,7 +163,7 @@ impl OutputQueue {
             let batch = self.empty_batch();
             self.ready.push_back(batch);
         }
-        let len = self.ready.back_mut().expect("it has room").push(way, parts);
+        let len = self.ready.back_mut().expect("it has room").push(kind, parts);
         self.count_ready(self.sender, len);
     }
 
@@ -219,7 +219,7 @@ impl Outbox {
 
     /// An output with an empty destination is dropped, since it answers a message that had no reply subject.
     #[inline]
-    pub fn push(&mut self, outputs: &mut OutputQueue, commit: CommitId, way: OutputKind, parts: Parts<'_>) {
+    pub fn push(&mut self, outputs: &mut OutputQueue, commit: CommitId, kind: OutputKind, parts: Parts<'_>) {
         if parts.destination.is_empty() {
             return;
         }
@@ -227,7 +227,7 @@ impl Outbox {
             self.held.push_back(Held { commit, batch: outputs.empty_batch(), delivery_bytes: 0 });
         }
         let last = self.held.back_mut().expect("it has room");
-        let len = last.batch.push(way, parts);
+        let len = last.batch.push(kind, parts);
         self.bytes += len;
         if !parts.subject.is_empty() {
             last.delivery_bytes += len;
@@ -260,12 +260,12 @@ impl Outbox {
     /// Drops what waits for a commit that will never come. Whoever awaits an answer gets `refusal` in its place.
     pub fn abandon(&mut self, outputs: &mut OutputQueue, refusal: &[u8]) {
         while let Some(batch) = self.pop_until(outputs, None) {
-            for Output { way, destination, message } in batch.outputs() {
-                match way {
+            for Output { kind, destination, message } in batch.outputs() {
+                match kind {
                     OutputKind::Answer => {
                         outputs.push(OutputKind::Publish, Parts { destination, payload: refusal, ..Parts::default() })
                     }
-                    OutputKind::Verdict => outputs.retract_verdict(destination, message.payload()),
+                    OutputKind::Trace => outputs.retract_trace(destination, message.payload()),
                     OutputKind::Publish | OutputKind::Resubmit | OutputKind::Request | OutputKind::ToOrigin => {}
                 }
             }

@@ -1,4 +1,5 @@
-//! What a stream tells a message trace. Each traced message gets one verdict, even if its stream goes or its disk fails.
+//! What a stream tells a message trace. Each traced message gets one [`StreamTrace`], even if its stream goes or
+//! its disk fails.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,12 +8,12 @@ use super::output::{OutputKind, OutputQueue, Parts};
 
 const CONTENTS_BYTES: usize = 13;
 
-/// Goes before a traced message's subject, and comes back as its verdict's route. It starts with a blank, so it is
-/// never a subject.
+/// Goes before a traced message's subject, and comes back as the destination of its [`StreamTrace`]. A label starts with
+/// a blank, so it is never a subject.
 #[derive(Clone, Copy)]
-pub struct Label([u8; 2 + CONTENTS_BYTES]);
+pub struct TraceLabel([u8; 2 + CONTENTS_BYTES]);
 
-impl Label {
+impl TraceLabel {
     pub fn new(is_dry_run: bool) -> Self {
         let mut bytes = [b' '; _];
         bytes[1] = is_dry_run.into();
@@ -33,7 +34,7 @@ impl Label {
         self.0[1] != 0
     }
 
-    /// They mean nothing to a stream.
+    /// The shard's own bytes, which mean nothing to a stream.
     pub fn contents(self) -> [u8; CONTENTS_BYTES] {
         let [_, _, contents @ ..] = self.0;
         contents
@@ -45,9 +46,9 @@ impl Label {
     }
 }
 
-/// nats-server's `js` event.
+/// What became of a traced message in one stream: nats-server's `js` event.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct StreamTrace {
     pub stream: String,
     /// `None` for a message that is refused.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,7 +60,7 @@ pub struct Verdict {
     pub error: Option<String>,
 }
 
-impl Verdict {
+impl StreamTrace {
     pub(super) fn refused(stream: &str, error: &str) -> Self {
         Self { stream: stream.into(), error: Some(error.into()), ..Self::default() }
     }
@@ -70,15 +71,16 @@ impl Verdict {
 }
 
 impl OutputQueue {
-    /// For a message that no stream will look at. `subject` starts with its label.
+    /// Reports a traced message that no stream will look at. `subject` starts with its label.
     pub(super) fn refuse_traced(&mut self, subject: &[u8], stream: &str, error: &ApiError) {
-        let (label, payload) = (Label::split(subject).0, Verdict::refused(stream, &error.description).to_json());
-        self.push(OutputKind::Verdict, Parts { destination: label.bytes(), payload: &payload, ..Parts::default() });
+        let (label, payload) =
+            (TraceLabel::split(subject).0, StreamTrace::refused(stream, &error.description).to_json());
+        self.push(OutputKind::Trace, Parts { destination: label.bytes(), payload: &payload, ..Parts::default() });
     }
 
-    /// In place of a verdict whose commit has failed.
-    pub(super) fn retract_verdict(&mut self, destination: &[u8], json: &[u8]) {
-        let Verdict { stream, .. } = serde_json::from_slice(json).expect("a stream wrote it");
+    /// Sends a refusal in place of a trace whose commit has failed.
+    pub(super) fn retract_trace(&mut self, destination: &[u8], json: &[u8]) {
+        let StreamTrace { stream, .. } = serde_json::from_slice(json).expect("a stream wrote it");
         self.refuse_traced(destination, &stream, &ApiError::store_failed("the stream has stopped after a disk error"));
     }
 }

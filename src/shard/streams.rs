@@ -204,7 +204,7 @@ impl Dispatcher {
                     self.follow_answer(sheet, queued_ns);
                 }
                 match last {
-                    _ if matches!(output.way, OutputKind::Request | OutputKind::ToOrigin) => {
+                    _ if matches!(output.kind, OutputKind::Request | OutputKind::ToOrigin) => {
                         self.send_request_output(resolver, &output, &origin, &mut backpressure)
                     }
                     Some((destination, only)) if short_bytes::equal(destination, output.destination) => {
@@ -236,7 +236,7 @@ impl Dispatcher {
         backpressure: &mut Backpressure,
     ) {
         let (reply, path) = (output.message.reply(), ImportPath::default());
-        let is_heard = match output.way {
+        let is_heard = match output.kind {
             OutputKind::ToOrigin => self.send_sourcing_request(resolver, &output.message, origin, backpressure),
             _ => self.deliver_all(resolver, &envelope_of(output, origin), path, backpressure),
         };
@@ -257,10 +257,10 @@ impl Dispatcher {
         origin: &Origin,
         backpressure: &mut Backpressure,
     ) -> Option<Target> {
-        let Output { way, destination, message } = output;
-        if matches!(way, OutputKind::Resubmit | OutputKind::Verdict) {
-            if *way == OutputKind::Verdict {
-                self.receive_verdict(resolver, output, origin, backpressure);
+        let Output { kind, destination, message } = output;
+        if matches!(kind, OutputKind::Resubmit | OutputKind::Trace) {
+            if *kind == OutputKind::Trace {
+                self.receive_stream_trace(resolver, output, origin, backpressure);
                 return None;
             }
             let api = self.streams().engine.api();

@@ -15,8 +15,8 @@ use crate::store::{Condition, Wait};
 impl Stream {
     /// Sends an output once everything that it may have observed is durable.
     #[inline]
-    pub(super) fn send(&mut self, cx: &mut Context, way: OutputKind, parts: Parts<'_>) {
-        self.outbox.push(&mut cx.outputs, self.state.store().required(), way, parts);
+    pub(super) fn send(&mut self, cx: &mut Context, kind: OutputKind, parts: Parts<'_>) {
+        self.outbox.push(&mut cx.outputs, self.state.store().required(), kind, parts);
     }
 
     /// Sends a message that is only a status.
@@ -32,8 +32,8 @@ impl Stream {
     pub(super) fn answer(&mut self, cx: &mut Context, command: &Command<'_>, answer: &Answer) {
         self.state.log_progress();
         self.state.store_mut().require();
-        cx.answer(command, answer, |outputs, way, parts| {
-            self.outbox.push(outputs, self.state.store().required(), way, parts)
+        cx.answer(command, answer, |outputs, kind, parts| {
+            self.outbox.push(outputs, self.state.store().required(), kind, parts)
         });
     }
 

@@ -14,7 +14,7 @@ use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::{Label, Verdict};
+use crate::jetstream::{StreamTrace, TraceLabel};
 use crate::protocol::Message;
 use crate::store::{Content, Wait};
 
@@ -68,17 +68,17 @@ impl Stream {
         cx: &mut Context,
         labelled: &Message<'_>,
     ) -> Result<(), Wait> {
-        let (label, subject) = Label::split(labelled.subject);
+        let (label, subject) = TraceLabel::split(labelled.subject);
         let refusal = if label.is_dry_run() { None } else { self.take_batched(cx, &Message { subject, ..*labelled })? };
         let (stream, subject) = (self.state.config().name.clone(), Some(String::from_utf8_lossy(subject).into_owned()));
-        let verdict = match refusal {
-            Some(error) => Verdict::refused(&stream, &error.description),
-            None => Verdict { stream, subject, nointerest: false, error: None },
+        let trace = match refusal {
+            Some(error) => StreamTrace::refused(&stream, &error.description),
+            None => StreamTrace { stream, subject, nointerest: false, error: None },
         };
         self.send(
             cx,
-            OutputKind::Verdict,
-            Parts { destination: label.bytes(), payload: &verdict.to_json(), ..Parts::default() },
+            OutputKind::Trace,
+            Parts { destination: label.bytes(), payload: &trace.to_json(), ..Parts::default() },
         );
         Ok(())
     }

@@ -69,9 +69,9 @@ impl Stream {
         let block = Respondent::headers(self.state.created());
         self.state.log_progress();
         self.state.store_mut().require();
-        cx.answer(command, &answer, |outputs, way, parts| {
-            let headers = if way == OutputKind::Answer { &block } else { parts.headers };
-            self.outbox.push(outputs, self.state.store().required(), way, Parts { headers, ..parts });
+        cx.answer(command, &answer, |outputs, kind, parts| {
+            let headers = if kind == OutputKind::Answer { &block } else { parts.headers };
+            self.outbox.push(outputs, self.state.store().required(), kind, Parts { headers, ..parts });
         });
         Ok(true)
     }

@@ -6,7 +6,7 @@
 use super::report::{CLIENT, Event};
 use super::text;
 use crate::base::ids::{ConnAddr, ShardId, SubId};
-use crate::jetstream::{Label, Output};
+use crate::jetstream::{Output, TraceLabel};
 use crate::protocol::Message;
 use crate::rings::{Envelope, Origin, Recipient};
 use crate::shard::conn::Connection;
@@ -35,8 +35,8 @@ pub enum Outcome {
 }
 
 impl Call {
-    pub fn label(self) -> Label {
-        let mut label = Label::new(self.is_dry_run);
+    pub fn label(self) -> TraceLabel {
+        let mut label = TraceLabel::new(self.is_dry_run);
         let [shard, rest @ ..] = label.contents_mut();
         *shard = self.shard.0;
         rest[..8].copy_from_slice(&self.report.to_ne_bytes());
@@ -44,7 +44,7 @@ impl Call {
         label
     }
 
-    fn of(label: Label) -> Self {
+    fn of(label: TraceLabel) -> Self {
         let [shard, report @ .., a, b, c, d] = label.contents();
         let (report, place) = (u64::from_ne_bytes(report), u32::from_ne_bytes([a, b, c, d]));
         Self { shard: ShardId(shard), report, place, is_dry_run: label.is_dry_run() }
@@ -128,7 +128,7 @@ impl Dispatcher {
     /// Takes a call or an answer from another shard.
     #[cold]
     pub fn receive_trace(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, note: &[u8]) {
-        let (label, rest) = Label::split(note);
+        let (label, rest) = TraceLabel::split(note);
         let (call, backpressure) = (Call::of(label), &mut Backpressure::default());
         let Some((words, group)) = rest.split_first_chunk::<12>() else {
             let event = serde_json::from_slice(envelope.message.payload()).expect("another shard wrote it");
@@ -152,18 +152,18 @@ impl Dispatcher {
 
     /// Takes what a stream on this shard says of a traced message.
     #[cold]
-    pub fn receive_verdict(
+    pub fn receive_stream_trace(
         &mut self,
         resolver: &mut Resolver,
         output: &Output<'_>,
         origin: &Origin,
         backpressure: &mut Backpressure,
     ) {
-        let verdict = serde_json::from_slice(output.message.payload()).expect("a stream wrote it");
+        let trace = serde_json::from_slice(output.message.payload()).expect("a stream wrote it");
         self.answer(
             resolver,
-            Call::of(Label::split(output.destination).0),
-            Some(Event::JetStream(verdict)),
+            Call::of(TraceLabel::split(output.destination).0),
+            Some(Event::JetStream(trace)),
             origin,
             backpressure,
         );

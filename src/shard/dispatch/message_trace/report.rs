@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::export::Export;
 use super::request::{self, TraceRequest};
 use crate::base::ids::AccountId;
-use crate::jetstream::Verdict;
+use crate::jetstream::StreamTrace;
 use crate::protocol::{Message, NATS_VERSION};
 use crate::shard::conn::connections::Connections;
 
@@ -46,7 +46,7 @@ pub enum Event {
     #[serde(rename = "si")]
     ServiceImport { acc: String, from: String, to: String },
     #[serde(rename = "js")]
-    JetStream(Verdict),
+    JetStream(StreamTrace),
     #[serde(rename = "eg")]
     Egress {
         kind: u8,
@@ -71,7 +71,7 @@ impl Event {
             Self::Mapping { to } => to.len(),
             Self::StreamExport { acc, to } => acc.len() + to.len(),
             Self::ServiceImport { acc, from, to } => acc.len() + from.len() + to.len(),
-            Self::JetStream(Verdict { stream, subject, error, .. }) => stream.len() + len(subject) + len(error),
+            Self::JetStream(StreamTrace { stream, subject, error, .. }) => stream.len() + len(subject) + len(error),
             Self::Egress { name, acc, sub, queue, error, .. } => {
                 len(name) + len(acc) + sub.len() + len(queue) + len(error)
             }

@@ -17,7 +17,7 @@ use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::stream::{Stage, Stream};
-use crate::jetstream::{Label, Verdict};
+use crate::jetstream::{StreamTrace, TraceLabel};
 use crate::protocol::Message;
 use crate::store::{Content, Filter, Found, SubjectId, Wait};
 use crate::subject;
@@ -90,27 +90,27 @@ impl Stream {
         cx: &mut Context,
         labelled: &Message<'_>,
     ) -> Result<(), Wait> {
-        let (label, subject) = Label::split(labelled.subject);
+        let (label, subject) = TraceLabel::split(labelled.subject);
         let message = &Message { subject, ..*labelled };
         let outcome = if label.is_dry_run() { self.take::<true>(cx, message) } else { self.take::<false>(cx, message) };
-        let verdict = match &outcome {
-            Ok(PublishOutcome::New(_) | PublishOutcome::Counted(..)) => Verdict {
+        let trace = match &outcome {
+            Ok(PublishOutcome::New(_) | PublishOutcome::Counted(..)) => StreamTrace {
                 stream: self.state.config().name.clone(),
                 subject: Some(String::from_utf8_lossy(&self.ingest.rename(subject)).into_owned()),
                 nointerest: self.matched.is_empty() && self.state.config().retention == Retention::Interest,
                 error: None,
             },
-            Ok(PublishOutcome::Duplicate(_)) => Verdict::refused(&self.state.config().name, "msgid is duplicate"),
-            Err(CommandError::Refused(error)) => Verdict::refused(&self.state.config().name, &error.description),
+            Ok(PublishOutcome::Duplicate(_)) => StreamTrace::refused(&self.state.config().name, "msgid is duplicate"),
+            Err(CommandError::Refused(error)) => StreamTrace::refused(&self.state.config().name, &error.description),
             Err(CommandError::Wait) => return Err(Wait),
         };
-        if !label.is_dry_run() || verdict.error.is_some() {
+        if !label.is_dry_run() || trace.error.is_some() {
             self.confirm(cx, message, outcome)?;
         }
         self.send(
             cx,
-            OutputKind::Verdict,
-            Parts { destination: label.bytes(), payload: &verdict.to_json(), ..Parts::default() },
+            OutputKind::Trace,
+            Parts { destination: label.bytes(), payload: &trace.to_json(), ..Parts::default() },
         );
         Ok(())
     }
