@@ -58,7 +58,7 @@ const WORKLOADS: &[Workload] = &[
     Workload { name: "torn firings", run: schedules::run_torn, faults: FaultSet::None, seeds: 1 },
     Workload { name: "batches", run: batches::run, faults: FaultSet::All, seeds: 8 },
     Workload { name: "sourcing", run: sourcing::run, faults: FaultSet::All, seeds: 3 },
-    Workload { name: "torn positions", run: sourcing::run_torn, faults: FaultSet::None, seeds: 1 },
+    Workload { name: "torn positions", run: sourcing::run_torn, faults: FaultSet::None, seeds: 4 },
     Workload { name: "restoring", run: restoring::run, faults: FaultSet::All, seeds: 3 },
     Workload { name: "sealing", run: sealing::run, faults: FaultSet::All, seeds: 3 },
     Workload { name: "full disk", run: space::run, faults: FaultSet::AllButFullDisk, seeds: 2 },

@@ -41,7 +41,8 @@ pub fn run(lives: &mut Lives) -> Result<(), Crashed> {
 ///
 /// A commit can come within a run of messages only when that outgrows the room reserved for it, and a segment ends. A
 /// sourced counter stores far more than it is sent, since it lists its sources. So each run here is a small counter's
-/// message and then a large one's, at a pace at which a segment ends within every other run.
+/// message and then a large one's, and together the runs fill a segment. A run stays whole only in the seeds
+/// whose cache holds both counters, so this takes a few.
 pub fn run_torn(lives: &mut Lives) -> Result<(), Crashed> {
     let mut broker = lives.next().expect("there is a first life");
     let source = json!({"name": "COUNT", "subject_transforms": [{"src": "COUNT.*.*", "dest": "total.$1"}]});
@@ -56,10 +57,8 @@ pub fn run_torn(lives: &mut Lives) -> Result<(), Crashed> {
         broker.request(&format!("COUNT.large.{number:03000}"), &[("Nats-Incr", "+1")], b"")?;
         broker.pass(Duration::from_millis(800))?;
     }
-    for run in 0..7 {
-        if run == 4 {
-            broker.tear_appends_with(b"Nats-Stream-Source");
-        }
+    broker.tear_appends_with(b"Nats-Stream-Source");
+    for run in 0..6 {
         // The messages of a batch are delivered together.
         let both = [("Nats-Incr", "+1"), ("Nats-Batch-Id", &*run.to_string())];
         broker.publish("COUNT.small.0", "", &[&both[..], &[("Nats-Batch-Sequence", "1")]].concat(), b"");
