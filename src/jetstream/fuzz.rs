@@ -153,3 +153,27 @@ pub fn assert_notes_are_read_soundly(input: &[u8]) {
         assert_eq!(rewritten(&settled), Some(settled));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_notes_and_archives_with_random_changes_are_read_soundly() {
+        let requests: [&[u8]; 3] = [
+            b"STREAM.CREATE.S\0{\"name\":\"S\",\"subjects\":[\"s.>\"],\"max_age\":5000000000}",
+            b"CONSUMER.CREATE.S.C\0{\"stream_name\":\"S\",\"config\":{\"name\":\"C\",\"max_deliver\":3}}",
+            b"DIRECT.GET.S\0{\"seq\":1,\"batch\":10}\0NATS/1.0\r\nNats-TTL: 5s\r\n\r\n",
+        ];
+        let mut rng = fastrand::Rng::with_seed(1);
+        for request in requests.iter().cycle().take(300) {
+            let mut input = request.to_vec();
+            let at = rng.usize(..input.len());
+            input[at] = rng.u8(..128);
+            assert_requests_are_judged_soundly(&input);
+            let noise: Vec<u8> = (0..rng.usize(..40)).map(|_| rng.u8(..12)).collect();
+            assert_notes_are_read_soundly(&noise);
+            assert_archives_are_read_soundly(&noise);
+        }
+    }
+}

@@ -306,13 +306,13 @@ impl Store {
         (blocks, bytes, std::mem::take(&mut self.subjects))
     }
 
-    /// Logs a change of the owner's, after the removals so far, and records it as an [`Effect::Note`].
+    /// Logs a change of the owner's, after the removals so far, and records it as an `Effect::Note`.
     pub fn note(&mut self, write: impl Fn(&mut Vec<u8>)) {
         self.record_note(&write);
         self.log_note(write);
     }
 
-    /// Records an [`Effect::Note`] that the log is not to have, or has in another form.
+    /// Records an `Effect::Note` that the log is not to have, or has in another form.
     pub fn record_note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         if let Some(recorder) = &mut self.recorder {
             let mut note = Vec::new();

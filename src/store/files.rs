@@ -123,7 +123,7 @@ fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
 }
 
 impl Store {
-    /// A new file store whose first notes are these. It is [`Condition::Creating`] until they are on disk.
+    /// A new file store whose first notes are these. It is `Condition::Creating` until they are on disk.
     pub fn create(folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
         Self::create_after(StreamSeq::NONE, folder, seed, notes)
     }
@@ -153,7 +153,7 @@ impl Store {
         }
     }
 
-    /// Removes the store and its files. It is [`Condition::Destroyed`] once that is durable.
+    /// Removes the store and its files. It is `Condition::Destroyed` once that is durable.
     pub fn destroy(&mut self) {
         let garbage = self.forget_all();
         self.requests.discard((garbage, std::mem::take(&mut self.ids)));

@@ -47,7 +47,7 @@ impl Store {
         has_run
     }
 
-    /// Carries out the reads that a [`Wait`] was for, and starts no other work. Returns whether there were any.
+    /// Carries out the reads that a `Wait` was for, and starts no other work. Returns whether there were any.
     pub fn run_reads(&mut self, disk: &dyn Disk, now: SteadyTime, cache_bytes_max: usize) -> bool {
         self.start_fetches(now);
         self.trim_cache(cache_bytes_max);

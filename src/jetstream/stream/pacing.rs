@@ -58,7 +58,8 @@ impl Stream {
                 }
                 self.ingest.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.state.config().name));
             }
-            CommandKind::DirectGet | CommandKind::Request => {}
+            CommandKind::DirectGet | CommandKind::Request
+                if cx.host.is_captured(cx.shard(), self.address.account, command.message.reply()) => {}
             _ => return false,
         }
         self.refuse_command(
