@@ -46,7 +46,7 @@ impl Broker {
     }
 
     fn insert(&mut self, account: &config::Account) -> AccountChanges {
-        self.change(|accounts| accounts.insert(account))
+        self.change(|accounts| accounts.insert([account]))
     }
 
     fn remove(&mut self, name: &str) -> AccountChanges {

@@ -77,20 +77,26 @@ impl Accounts {
         let gone: Vec<_> = self.configs.keys().copied().filter(|id| !kept.contains(id)).collect();
         gone.into_iter().for_each(|id| self.remove(id));
         self.set_domain(config.jetstream.as_ref().and_then(|jetstream| jetstream.domain.as_deref()));
-        accounts.iter().for_each(|account| self.insert(account));
+        self.insert(accounts);
     }
 
-    /// Adds an account, or replaces the one with its name.
-    pub fn insert(&mut self, config: &config::Account) {
+    /// Adds each of these accounts, or replaces the one with its name.
+    pub fn insert<'a>(&mut self, configs: impl IntoIterator<Item = &'a config::Account>) {
+        // Imports are followed in the order of their ids. With every exporter in place first, that is the config's order.
+        let replaced: Vec<_> = configs.into_iter().filter_map(|config| self.replace(config)).collect();
+        replaced.into_iter().for_each(|(id, before)| self.update_imports(id, before.as_ref()));
+    }
+
+    /// Puts an account in the table, without its imports. Returns its id and its earlier config, unless nothing has changed.
+    fn replace(&mut self, config: &config::Account) -> Option<(AccountId, Option<config::Account>)> {
         let id = self.sublist.account_id(&config.name);
         if self.configs.get(&id) == Some(config) {
-            return;
+            return None;
         }
         self.extend_table_to(id);
         let account = Account::new(config, self.domain.as_deref(), self.table.find(id));
         self.record(Change::SetAccount(id, Arc::new(account)));
-        let before = self.configs.insert(id, config.clone());
-        self.update_imports(id, before.as_ref());
+        Some((id, self.configs.insert(id, config.clone())))
     }
 
     /// Removes an account, if it exists. Its imports end, and so do those from it.
@@ -140,6 +146,11 @@ impl Accounts {
             self.sharing.entry((exporter, id)).or_default().wanted = wanted;
             stale.push((exporter, id));
         }
+        let imports = self.configs.get(&id).map_or(&[][..], |config| &config.imports);
+        stale.sort_by_cached_key(|&(exporter, _)| {
+            let name = self.sublist.account_name(exporter);
+            imports.iter().position(|import| *import.account == *name).unwrap_or(usize::MAX)
+        });
         if have_exports_changed {
             stale.extend(self.sharing.range((id, AccountId(0))..=(id, AccountId(u32::MAX))).map(|(&pair, _)| pair));
         }

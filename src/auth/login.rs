@@ -242,10 +242,14 @@ impl Logins {
     /// Whether a connection that `before` admitted would be admitted in the same way now, provided that its user, if it
     /// has one, passes [`Logins::still_has`].
     pub fn has_the_rules_of(&self, before: &Self) -> bool {
-        let Self { users, directory: _, has_nkeys, listeners, trusted_proxies, proxy_required, nonce_key: _ } = self;
-        // Any user that comes, goes or changes may be the one that a certificate names.
-        let has_the_same_users =
-            || users.len() == before.users.len() && users.values().all(|listed| before.still_has(&listed.user));
+        let Self { users, directory, has_nkeys, listeners, trusted_proxies, proxy_required, nonce_key: _ } = self;
+        // Any user that comes, goes or changes may be the one that a certificate names. Where several distinguished
+        // names fit a certificate, their order decides.
+        let has_the_same_users = || {
+            users.len() == before.users.len()
+                && users.values().all(|listed| before.still_has(&listed.user))
+                && *directory == before.directory
+        };
         listeners.iter().zip(&before.listeners).all(|(new, old)| new.judges_like(old))
             && (has_nkeys, trusted_proxies, proxy_required)
                 == (&before.has_nkeys, &before.trusted_proxies, &before.proxy_required)

@@ -215,7 +215,7 @@ impl Service {
         }
     }
 
-    /// Starts or stops sending the messages that match `filter` to a stream's door.
+    /// Starts or stops sending the messages that match `filter` to a stream, as commands of this kind.
     pub(super) fn listen(&self, filter: &str, address: Address, kind: CommandKind, is_on: bool) {
         let (filter, target) = (filter.as_bytes(), address.target(kind));
         if is_on {

@@ -85,11 +85,11 @@ impl Observer {
         })
     }
 
-    /// It may have left the config since the broker started.
     pub fn system_account(&self) -> Option<AccountId> {
         self.remote.shared.system_account
     }
 
+    /// The account may have left the config since the broker started.
     pub fn find_account(&self, name: &str) -> Option<AccountId> {
         self.remote.shared.sublist.find_account(name)
     }

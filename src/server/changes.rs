@@ -1,7 +1,7 @@
 //! What differs between two configs, and whether a running broker can follow. No secret is ever part of the answer.
 //!
-//! What nats-server refuses to reload is refused here too. Each struct is taken apart in full, so that a new setting
-//! does not compile until it has been placed on one side or the other.
+//! What nats-server refuses to reload is refused here too. Each struct but `JetStream`, which its service judges, is
+//! taken apart in full, so that a new setting does not compile until it has been placed on one side or the other.
 
 use std::fmt::Debug;
 

@@ -61,10 +61,13 @@ impl Reload {
 }
 
 impl Connections {
-    /// Returns whether the update affects the connection's login or its account's limits.
+    /// Returns whether the update affects the connection's pin, its login or its account's limits.
     fn review_if_affected(&mut self, id: ConnId, update: &Update) -> bool {
-        if update.settings.is_some() {
+        if update.settings.is_some() && self.table[id].socket.takes_input() {
             self.check_pin(id);
+            if !self.table[id].socket.takes_input() {
+                return true;
+            }
         }
         let conn = &self.table[id];
         // A connection that has yet to log in will do so under the new settings.

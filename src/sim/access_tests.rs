@@ -292,7 +292,7 @@ fn an_account_goes_and_comes_back_by_itself_while_the_others_carry_on() {
         assert_eq!(lines(&mut world, refused), ["-ERR 'Authorization Violation'"], "seed {seed}");
         assert_eq!(lines(&mut world, bystander), ["in still"; 20], "seed {seed}");
 
-        world.update(world.shared.change_accounts(|accounts| accounts.insert(&account(&config, "B"))));
+        world.update(world.shared.change_accounts(|accounts| accounts.insert([&account(&config, "B")])));
         world.settle();
         let service = log_in(&mut world, "B", "pw");
         world.clients[service].send("SUB ask 1\r\n");
@@ -325,7 +325,7 @@ fn a_change_costs_only_the_connections_that_it_affects() {
 
     let mut limited = account(&config, "A");
     limited.limits.max_connections = Some(1);
-    let update = world.shared.change_accounts(|accounts| accounts.insert(&limited));
+    let update = world.shared.change_accounts(|accounts| accounts.insert([&limited]));
     assert_eq!(steps(&mut world, update), 1);
     assert_ne!(world.clients[first].is_closed(), world.clients[second].is_closed());
 

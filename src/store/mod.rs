@@ -1,4 +1,4 @@
-//! One stream's messages, in memory or in a segmented log. `docs/storage.md` specifies the files.
+//! One stream's messages, in memory or in a segmented log. `docs/reference/store-format.md` specifies the files.
 //!
 //! A change applies at once, and is safe when [`Store::committed`] reaches the [`Store::required`] of that moment. Each
 //! change is also an [`Effect`], which another store can [apply](Store::apply). Memory follows the cache, the live subjects
@@ -216,11 +216,6 @@ pub struct Store {
 impl Store {
     pub fn in_memory() -> Self {
         Self::new(Medium::Memory(MemorySegments::default()), [Segment::new(SegmentId::log(0), StreamSeq(1), 0)].into())
-    }
-
-    /// A store in memory whose first message will follow `last_seq`.
-    pub fn in_memory_after(last_seq: StreamSeq) -> Self {
-        Self { totals: Totals { last_seq, ..Totals::default() }, ..Self::in_memory() }
     }
 
     fn new(medium: Medium, segments: VecDeque<Segment>) -> Self {

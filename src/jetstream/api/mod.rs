@@ -30,6 +30,6 @@ pub use message::pattern::Pattern;
 pub use request::{Body, Lookup, Purge, Request, StreamQuery};
 pub use stream::config::{Compression, Discard, PersistMode, Retention, Storage, StreamConfig};
 pub use stream::rules::StreamDefaults;
-pub use stream::source_rules::{OriginKind, SOURCES_MAX};
+pub use stream::source_rules::{SOURCES_MAX, SourcingMode};
 pub use stream::transform::{Renaming, Republish, SubjectTransform};
 pub use time::{GivenTime, GoDuration};

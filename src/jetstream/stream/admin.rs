@@ -127,6 +127,7 @@ impl Stream {
             if config.retention != self.state.config().retention && config.retention == Retention::Interest {
                 self.add_sweep(OwedSweep::of_everything());
             }
+            self.prepare_promotion(&config);
             self.state.set_config(config);
             self.follow_origins(&*host);
             self.state.store_mut().require();

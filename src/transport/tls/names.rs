@@ -68,6 +68,7 @@ impl DistinguishedName {
 }
 
 /// The users whose names are distinguished names, by those names' parts in any order.
+#[derive(PartialEq)]
 pub struct Directory(HashMap<DistinguishedName, Vec<(DistinguishedName, String)>>);
 
 impl Directory {

@@ -11,7 +11,7 @@ use super::headers;
 use crate::base::time::{Nanos, Timestamp};
 use crate::jetstream::api::level::Metadata;
 use crate::jetstream::api::stream::source::{Source, or_everything};
-use crate::jetstream::api::stream::source_rules::{OriginKind, SOURCE_HEARTBEAT};
+use crate::jetstream::api::stream::source_rules::{SOURCE_HEARTBEAT, SourcingMode};
 use crate::jetstream::api::{AckPolicy, ApiError, ConsumerConfig, DeliverPolicy, decimal};
 use crate::protocol::headers::HeaderBlock;
 
@@ -252,7 +252,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub fn read(role: OriginKind, payload: &[u8]) -> Result<Self, ApiError> {
+    pub fn read(role: SourcingMode, payload: &[u8]) -> Result<Self, ApiError> {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Fields {
@@ -295,12 +295,12 @@ impl Grant {
     }
 }
 
-fn metadata_key(role: OriginKind, key: &str) -> String {
+fn metadata_key(role: SourcingMode, key: &str) -> String {
     format!("_nats.{}.{key}", role.pick("mirror", "src"))
 }
 
 /// What the names of the consumers of copies in this role start with.
-pub fn consumer_prefix(role: OriginKind) -> &'static str {
+pub fn consumer_prefix(role: SourcingMode) -> &'static str {
     role.pick("JS_MIRROR_", "JS_SRC_")
 }
 
@@ -311,7 +311,7 @@ pub fn is_local_delivery(subject: &str) -> bool {
 
 /// The stream that asks.
 pub struct Asker<'a> {
-    pub role: OriginKind,
+    pub role: SourcingMode,
     pub stream: &'a str,
     pub account: &'a str,
     pub domain: &'a str,
@@ -320,7 +320,7 @@ pub struct Asker<'a> {
 impl<'a> Asker<'a> {
     /// The copy that a consumer was made for.
     pub fn of(config: &'a ConsumerConfig) -> Option<Self> {
-        [OriginKind::Source, OriginKind::Mirror].into_iter().find_map(|role| {
+        [SourcingMode::Source, SourcingMode::Mirror].into_iter().find_map(|role| {
             let entry = |key| config.metadata.get(&metadata_key(role, key)).map(String::as_str);
             let (account, domain) = (entry("acc").unwrap_or_default(), entry("domain").unwrap_or_default());
             Some(Self { role, stream: entry("stream")?, account, domain })
@@ -339,9 +339,9 @@ impl<'a> Asker<'a> {
         let words = [self.stream, self.account, self.domain];
         let own = short_hash(&words.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" "));
         let hash = match (self.role, label) {
-            (OriginKind::Mirror, _) => own,
-            (OriginKind::Source, None) => short_hash(&own),
-            (OriginKind::Source, Some(label)) => short_hash(&format!("{own} {}", label.text())),
+            (SourcingMode::Mirror, _) => own,
+            (SourcingMode::Source, None) => short_hash(&own),
+            (SourcingMode::Source, Some(label)) => short_hash(&format!("{own} {}", label.text())),
         };
         format!("{}{hash}", consumer_prefix(self.role))
     }
@@ -372,7 +372,7 @@ impl Source {
         format!("{}.CONSUMER.{verb}.{}.{consumer}", self.api(), self.name)
     }
 
-    pub fn deliver_subject(&self, role: OriginKind, token: &str) -> String {
+    pub fn deliver_subject(&self, role: SourcingMode, token: &str) -> String {
         let prefix = self.external.as_ref().map(|it| &*it.deliver).filter(|it| !it.is_empty()).unwrap_or("$JS");
         format!("{prefix}.{}.{token}", role.pick("M", "S"))
     }

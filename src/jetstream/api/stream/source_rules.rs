@@ -29,12 +29,12 @@ fn forbid(happens: bool, err_code: u16, description: &'static str) -> Result<(),
 
 /// Most errors have one code and text for a mirror, and another for a source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum OriginKind {
+pub enum SourcingMode {
     Mirror,
     Source,
 }
 
-impl OriginKind {
+impl SourcingMode {
     pub fn pick<T>(self, of_mirror: T, of_source: T) -> T {
         if self == Self::Mirror { of_mirror } else { of_source }
     }
@@ -55,7 +55,7 @@ impl ApiError {
         bad_request(Self::IDENTITY_MISMATCH, format!("consumer's stream identity does not match: {identity}"))
     }
 
-    pub fn origin_takes_larger_messages(role: OriginKind) -> Self {
+    pub fn origin_takes_larger_messages(role: SourcingMode) -> Self {
         role.pick(
             bad_request(10030, "stream mirror must have max message size >= source"),
             bad_request(10046, "stream source must have max message size >= target"),
@@ -66,7 +66,7 @@ impl ApiError {
         bad_request(10022, format!("stream external delivery prefix {prefix} overlaps with stream subject {subject}"))
     }
 
-    pub fn copying_not_set_up(role: OriginKind, cause: impl Display) -> Self {
+    pub fn copying_not_set_up(role: SourcingMode, cause: impl Display) -> Self {
         Self { code: 500, err_code: role.pick(10029, 10045), description: cause.to_string().into() }
     }
 
@@ -75,14 +75,14 @@ impl ApiError {
             "the origin was made anew or has lost messages, so its sequences up to {last_seq} are not those of the mirror; \
              promote or delete the mirror, and make another"
         );
-        Self::copying_not_set_up(OriginKind::Mirror, cause)
+        Self::copying_not_set_up(SourcingMode::Mirror, cause)
     }
 
     pub fn is_about_setup(&self) -> bool {
         matches!(self.err_code, 10029 | 10045)
     }
 
-    pub fn copying_needs_flow_control_acks(role: OriginKind) -> Self {
+    pub fn copying_needs_flow_control_acks(role: SourcingMode) -> Self {
         let text = format!("stream {} consumer requires flow control ack policy", role.word());
         bad_request(role.pick(10214, 10217), text)
     }
@@ -97,8 +97,8 @@ fn is_literal(text: &str) -> bool {
 }
 
 impl StreamConfig {
-    pub fn role(&self) -> OriginKind {
-        if self.mirror.is_some() { OriginKind::Mirror } else { OriginKind::Source }
+    pub fn role(&self) -> SourcingMode {
+        if self.mirror.is_some() { SourcingMode::Mirror } else { SourcingMode::Source }
     }
 
     pub(super) fn check_origins(&self) -> Result<(), ApiError> {
@@ -153,7 +153,7 @@ impl StreamConfig {
 }
 
 impl Source {
-    fn check_filters(&self, role: OriginKind) -> Result<(), ApiError> {
+    fn check_filters(&self, role: SourcingMode) -> Result<(), ApiError> {
         let (word, filter, transforms) = (role.word(), &self.filter_subject, &self.subject_transforms);
         let rule = format_args!("{word} with multiple subject transforms cannot also have a single subject filter");
         role.forbid(!filter.is_empty() && !transforms.is_empty(), (10150, 10144), rule)?;
@@ -170,14 +170,15 @@ impl Source {
             transform.check_destination().map_err(|it| refusal((10154, 10146), format!("{word} transform: {it}")))?;
         }
         let filters: Vec<_> = self.filters().map(str::as_bytes).collect();
-        let clash =
-            |a, b| if role == OriginKind::Mirror { filters_overlap(a, b) } else { is_subset(a, b) || is_subset(b, a) };
+        let clash = |a, b| {
+            if role == SourcingMode::Mirror { filters_overlap(a, b) } else { is_subset(a, b) || is_subset(b, a) }
+        };
         let overlaps = filters.iter().enumerate().any(|(index, a)| filters[..index].iter().any(|b| clash(a, b)));
         let rule = role.pick("mirror subject filters can not overlap", "source filters can not overlap");
         role.forbid(overlaps, (10152, 10147), rule)
     }
 
-    fn check_consumer(&self, role: OriginKind) -> Result<(), ApiError> {
+    fn check_consumer(&self, role: SourcingMode) -> Result<(), ApiError> {
         let Some(consumer) = &self.consumer else { return Ok(()) };
         let is_named = names::is_well_formed(&consumer.name) && is_literal(&consumer.deliver_subject);
         let chooses = self.opt_start_seq != 0 || self.opt_start_time.is_some() || !self.filter_subject.is_empty();

@@ -6,7 +6,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::source_wire::{self, Grant, LastCopied, Respondent};
-use crate::jetstream::api::{AckSubject, ApiError, OriginKind};
+use crate::jetstream::api::{AckSubject, ApiError, SourcingMode};
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
@@ -119,7 +119,7 @@ impl Stream {
             Err(error) if error.err_code != ApiError::IDENTITY_MISMATCH => {
                 return self.drop_link(cx, sourcing, index, Some(error));
             }
-            Err(_) if role == OriginKind::Mirror => {
+            Err(_) if role == SourcingMode::Mirror => {
                 let error = ApiError::mirror_has_diverged(self.state.store().totals().last_seq.0);
                 return self.drop_link(cx, sourcing, index, Some(error));
             }
@@ -128,7 +128,7 @@ impl Stream {
                 return self.drop_link(cx, sourcing, index, None);
             }
         };
-        if role == OriginKind::Source {
+        if role == SourcingMode::Source {
             self.accept_origin(cx.time_of_day(), &mut sourcing.positions, link, &origin, filters);
         }
         link.ack_prefix = AckSubject::prefix(&link.source.name, &consumer);
@@ -140,7 +140,7 @@ impl Stream {
         link.show_lag();
         link.forget_refusal(&self.state.config().name);
         let totals = *self.state.store().totals();
-        if role == OriginKind::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.state.config().sealed {
+        if role == SourcingMode::Mirror && delivered.stream_seq > totals.last_seq.0 && !self.state.config().sealed {
             // The origin had issued those sequences by now, so a later message under one of them is another.
             self.state.store_mut().set_last(StreamSeq(delivered.stream_seq), totals.last_time.max(cx.time_of_day()));
         }

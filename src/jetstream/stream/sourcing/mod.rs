@@ -24,7 +24,7 @@ use self::positions::Positions;
 use super::Stream;
 use crate::base::time::{Nanos, SECOND, SteadyTime};
 use crate::jetstream::api::message::source_wire::Asker;
-use crate::jetstream::api::{OriginKind, StreamConfig};
+use crate::jetstream::api::{SourcingMode, StreamConfig};
 use crate::jetstream::catalog::lineage::Gauges;
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
@@ -38,7 +38,7 @@ fn next_tick(time: SteadyTime) -> SteadyTime {
 }
 
 pub struct Sourcing {
-    role: OriginKind,
+    role: SourcingMode,
     /// In the order of the config's origins.
     links: Vec<Link>,
     gauges: Gauges,
@@ -63,7 +63,7 @@ pub struct Sourcing {
 impl Sourcing {
     fn new() -> Box<Self> {
         Box::new(Self {
-            role: OriginKind::Source,
+            role: SourcingMode::Source,
             links: Vec::new(),
             gauges: Gauges::default(),
             links_by_subject: HashMap::new(),
@@ -103,6 +103,14 @@ impl Stream {
         Some(outcome)
     }
 
+    /// Logs how far a mirror has come, if `new` promotes it. Call it before `new` is logged: if a crash kept that config
+    /// without the position, a source of the same origin would copy every message again.
+    pub(super) fn prepare_promotion(&mut self, new: &StreamConfig) {
+        if self.state.config().mirror.is_some() && new.mirror.is_none() {
+            self.with_sourcing(|stream, sourcing| stream.log_end_of_mirror(&sourcing.links));
+        }
+    }
+
     /// Brings the links into line with the config. Those that stay go on undisturbed.
     pub(super) fn follow_origins(&mut self, host: &dyn Host) {
         if !self.state.config().origins().is_empty() || !self.state.positions().is_empty() {
@@ -110,9 +118,6 @@ impl Stream {
         }
         let (config, js_account) = (Arc::clone(self.state.config()), Arc::clone(&self.js_account));
         self.with_sourcing(|stream, sourcing| {
-            if sourcing.role == OriginKind::Mirror && config.mirror.is_none() {
-                stream.log_end_of_mirror(&sourcing.links);
-            }
             let names = asker(&config, &js_account.name, host).consumer_names(config.origins());
             let links = config.origins().iter().zip(names).map(|(source, name)| Link::new(source, name));
             stream.replace_links(host, sourcing, links.collect());

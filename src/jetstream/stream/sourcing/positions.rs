@@ -10,7 +10,7 @@ use super::link::Link;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::api::message::source_wire::{Label, LastCopied, Respondent, SourceKey};
-use crate::jetstream::api::{ApiError, OriginKind};
+use crate::jetstream::api::{ApiError, SourcingMode};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::CommandError;
 use crate::jetstream::stream::state::source_history::{REMEMBERED_MAX, Span};
@@ -118,8 +118,8 @@ impl Stream {
     }
 
     /// What an origin must have had, for the link to go on after it.
-    pub(super) fn last_copied(&self, role: OriginKind, link: &Link) -> Result<Option<LastCopied>, Wait> {
-        if role == OriginKind::Source {
+    pub(super) fn last_copied(&self, role: SourcingMode, link: &Link) -> Result<Option<LastCopied>, Wait> {
+        if role == SourcingMode::Source {
             return Ok(link.position.span.last_copied());
         }
         let totals = self.state.store().totals();
@@ -135,7 +135,7 @@ impl Stream {
 
     /// Logs which sources have come and gone, and gives each new link its position.
     pub(super) fn find_positions(&mut self, now: Timestamp, sourcing: &mut Sourcing) -> Result<(), Wait> {
-        let Sourcing { role: OriginKind::Source, links, positions, .. } = sourcing else { return Ok(()) };
+        let Sourcing { role: SourcingMode::Source, links, positions, .. } = sourcing else { return Ok(()) };
         if positions.is_up_to_date {
             return Ok(());
         }

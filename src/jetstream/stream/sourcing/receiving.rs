@@ -11,7 +11,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
 use crate::jetstream::api::message::source_wire::{self, Delivered, Provenance, SourceHeader};
 use crate::jetstream::api::message::{headers, status};
-use crate::jetstream::api::{AckSubject, ApiError, OriginKind};
+use crate::jetstream::api::{AckSubject, ApiError, SourcingMode};
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::error::{CommandError, refuse_if};
@@ -138,7 +138,7 @@ impl Stream {
         message: &Message<'_>,
         &AckSubject { stream_seq: seq, time, .. }: &AckSubject,
     ) -> Result<(), CommandError> {
-        if sourcing.role == OriginKind::Mirror {
+        if sourcing.role == SourcingMode::Mirror {
             self.draft_copy(sourcing, index, message, seq)?;
             let content = sourcing.drafted(message);
             return self.store_message(cx, content, Producer::Mirror(StreamSeq(seq), time)).map(drop);
@@ -182,7 +182,7 @@ impl Stream {
         let content = sourcing.drafted(message);
         let fits = check_size(&content, -1).is_ok()
             && self.state.store().size_of(content.len(), true) <= self.ingest.bytes_max;
-        if !fits && sourcing.role == OriginKind::Source {
+        if !fits && sourcing.role == SourcingMode::Source {
             source_wire::write_copied_headers(&mut sourcing.scratch[1], message.headers(), SourceHeader::Dropped);
         }
         Ok(())

@@ -10,7 +10,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::{ConsumerConfig, StreamConfig};
 use crate::jetstream::consumer::{Consumer, ConsumerId, ConsumerTable};
-use crate::store::{Put, Reader, Store, Wait};
+use crate::store::{Condition, Put, Reader, Store, Wait};
 
 /// All of a consumer, in place of whatever was known of it.
 fn write_consumer(note: &mut Vec<u8>, consumer: &Consumer) {
@@ -127,6 +127,9 @@ impl StreamState {
     /// Takes the consumers with `mem_storage` out of the log, so that no restart brings back their old state.
     pub fn stop_logging_memory_consumers(&mut self) {
         self.logs_memory_consumers = false;
+        if *self.store.condition() != Condition::Ready {
+            return;
+        }
         for consumer in self.consumers.iter().filter(|consumer| consumer.config().mem_storage) {
             self.store.log_note(|note| write_deletion(note, consumer));
         }
