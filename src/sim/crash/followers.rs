@@ -31,6 +31,8 @@ pub const CUT_ACROSS_SEGMENTS: &str = "logs cut back across a segment boundary";
 const HISTORY_MAX: usize = 48;
 /// One comparison in this many is followed by a cut. So is the first after each roll-over.
 const CUT_ODDS: u8 = 16;
+/// For one stream in one life. A cut reads every message, and a workload that fills a disk rolls over all the time.
+const CUTS_MAX: u8 = 4;
 const WAITS_MAX: usize = 1000;
 
 pub struct Followers(Mutex<Cluster>);
@@ -54,6 +56,7 @@ struct Follower {
     history: VecDeque<(EffectBatch, Contents)>,
     /// The number of the leader's newest segment at the last cut.
     cut_in_segment: u64,
+    cuts: u8,
 }
 
 /// A disk with the same files, plenty of space and no faults.
@@ -88,7 +91,8 @@ impl EffectObserver for Followers {
             _ => return,
         };
         let (unlogged, digests, history) = Default::default();
-        let mut follower = Follower { state, now: SteadyTime::ZERO, unlogged, digests, history, cut_in_segment: 0 };
+        let mut follower =
+            Follower { state, now: SteadyTime::ZERO, unlogged, digests, history, cut_in_segment: 0, cuts: 0 };
         follower.drive(disk);
         streams.insert((address.slot, address.generation), follower);
     }
@@ -184,6 +188,9 @@ impl Follower {
         disk: &SimDisk,
         rng: &mut Rng,
     ) -> &'static [&'static str] {
+        if self.cuts == CUTS_MAX {
+            return &[];
+        }
         let written = self.history.iter().take_while(|(batch, _)| batch.commit <= leader.written());
         let segments: Vec<_> = written.filter_map(|(batch, _)| Some(batch.log_end?.segment.number)).collect();
         let (Some(folder), &[oldest, .., newest]) = (leader.folder(), &segments[..]) else { return &[] };
@@ -192,6 +199,7 @@ impl Follower {
         if !has_rolled && rng.u8(..CUT_ODDS) > 0 || leaders_disk.device().now.has_flipped_bit(folder) {
             return &[];
         }
+        self.cuts += 1;
         let choices = if has_rolled { segments.partition_point(|&it| it < newest) } else { segments.len() - 1 };
         let chosen = rng.usize(..choices);
         let (batch, expected) = &self.history[chosen];
