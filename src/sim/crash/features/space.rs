@@ -104,6 +104,8 @@ impl Model {
         if disk.device().now.copies_on_write && broker.rng.u8(..3) == 0 {
             return self.lose_reserve(broker);
         }
+        // A refusal from before the disk was freed stands for a moment, and would pass for a disk that is full again.
+        broker.pass(Duration::from_millis(150))?;
         while self.publish(broker, STREAMS[usize::from(self.published.is_multiple_of(5))])? {}
         if broker.rng.bool() {
             disk.device().now.fill(0);
