@@ -84,6 +84,8 @@ use crate::base::time::{Nanos, Timestamp};
 pub const FORMAT: u32 = 3;
 /// The oldest format that opens.
 const FORMAT_MIN: u32 = 2;
+/// The lowest number that a segment or a checkpoint may carry. A store of format 2 can hold files that were begun under 1.
+const FILE_FORMAT_MIN: u32 = 1;
 
 /// Lost sequences that a store lists; it counts the rest.
 const LOST_LISTED_MAX: usize = 1024;

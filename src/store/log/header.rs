@@ -23,7 +23,7 @@ pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
 
 /// Whether these bytes are the segment's header, in any format.
 pub fn is_header(bytes: &[u8], seed: Seed, segment: SegmentId) -> bool {
-    (crate::store::FORMAT_MIN..=crate::store::FORMAT).any(|format| bytes == header_of(format, seed, segment))
+    (crate::store::FILE_FORMAT_MIN..=crate::store::FORMAT).any(|format| bytes == header_of(format, seed, segment))
 }
 
 fn header_of(format: u32, seed: Seed, segment: SegmentId) -> Vec<u8> {

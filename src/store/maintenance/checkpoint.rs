@@ -20,7 +20,7 @@ use crate::store::index::dedup::{Dedup, DedupSnapshot, MessageId};
 use crate::store::index::messages::Segment;
 use crate::store::index::subjects::{Chunks, Subject, SubjectId, Subjects};
 use crate::store::log::header::Seed;
-use crate::store::{FORMAT, FORMAT_MIN, Totals};
+use crate::store::{FILE_FORMAT_MIN, FORMAT, Totals};
 
 pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
 /// More than a checkpoint takes for its head, for a segment or a block, and for a subject besides its text.
@@ -122,7 +122,7 @@ impl Checkpoint {
     }
 
     pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        reader.number().filter(|format| (FORMAT_MIN.into()..=FORMAT.into()).contains(format))?;
+        reader.number().filter(|format| (FILE_FORMAT_MIN.into()..=FORMAT.into()).contains(format))?;
         let (seed, offset, next_number) = (Seed(reader.number()?), reader.narrow()?, reader.number()?);
         let (messages, bytes, last_seq) = (reader.number()?, reader.number()?, StreamSeq(reader.number()?));
         let totals = Totals { messages, bytes, last_seq, last_time: Timestamp(reader.signed()?) };
