@@ -43,7 +43,8 @@ pub struct Pair {
 #[serde(rename_all = "PascalCase")]
 pub(super) struct Pending {
     pub sequence: u64,
-    pub timestamp: Timestamp,
+    /// Nanoseconds since the Unix epoch, as a number and not in RFC 3339.
+    pub timestamp: i64,
 }
 
 impl State {
@@ -53,7 +54,7 @@ impl State {
         spent.for_each(|&seq| progress.exhaust(StreamSeq(seq)));
         for (&seq, pending) in &self.pending {
             let earlier = self.redelivered.get(&seq).map_or(0, |&count| count.min((u32::MAX - 1).into()) as u32);
-            let since = pending.timestamp.clamp(Timestamp::ZERO, now);
+            let since = Timestamp(pending.timestamp).clamp(Timestamp::ZERO, now);
             progress.replace(Unacked::new(StreamSeq(seq), ConsumerSeq(pending.sequence), earlier + 1, since));
         }
         progress
@@ -82,7 +83,7 @@ pub fn write(consumer: &Consumer) -> Vec<u8> {
         state.delivered = state.ack_floor;
     } else {
         for unacked in progress.pending().iter_from(StreamSeq::NONE) {
-            let pending = Pending { sequence: unacked.consumer_seq.0, timestamp: unacked.since };
+            let pending = Pending { sequence: unacked.consumer_seq.0, timestamp: unacked.since.0 };
             state.pending.insert(unacked.seq.0, pending);
             state
                 .redelivered
@@ -102,4 +103,20 @@ pub fn read(stream: &str, name: &str, json: &[u8], now: Timestamp) -> Result<Con
     }
     let progress = state.into_progress(config.max_deliver, now);
     Ok(Consumer::new(stream, config, now, StreamSeq::NONE).with_progress(progress))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_time_of_a_pending_message_is_a_number_in_both_directions() {
+        let pending = json!({"1": {"Sequence": 1, "Timestamp": 500}});
+        let state = json!({"delivered": {"consumer_seq": 1, "stream_seq": 1}, "pending": pending});
+        let entry = json!({"config": {"name": "C", "ack_policy": "explicit"}, "state": state}).to_string();
+        let consumer = read("S", "C", entry.as_bytes(), Timestamp(1000)).ok().unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&write(&consumer)).unwrap()["state"]["pending"], pending);
+    }
 }

@@ -102,7 +102,7 @@ fn read_state(bytes: &[u8]) -> Option<State> {
     for _ in 0..pending_count {
         let seq = ack_floor.stream_seq.wrapping_add(from.number()?);
         let sequence = ack_floor.consumer_seq.wrapping_add(from.number()?);
-        let timestamp = Timestamp(base_seconds.saturating_sub(from.signed()?).saturating_mul(SECOND.0));
+        let timestamp = base_seconds.saturating_sub(from.signed()?).saturating_mul(SECOND.0);
         state.pending.insert(seq, Pending { sequence, timestamp });
     }
     for _ in 0..from.number()? {
