@@ -1,5 +1,6 @@
 """Space can always be freed: whatever has filled a disk, what the streams' own rules remove makes room again."""
 
+import json
 import os
 import random
 import resource
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from fault_helpers import MIB, broker, first_stall, frame, refused, small_disk
-from jetstream_helpers import MS, SECOND, error, ok, payload, restart, stored_headers, stream
+from jetstream_helpers import MS, SECOND, Stream, error, ok, payload, restart, stored_headers, stream
 from wire import Client, eventually
 
 DISK_BYTES = 16 * MIB
@@ -48,6 +49,13 @@ def fill(client: Client, make: Callable[[int], bytes], batch: int = 20) -> None:
 def listed_state(client: Client, name: str) -> int:
     """A stream answers nothing while it works through what has expired, but a list does not ask it."""
     return client.api("STREAM.LIST")["streams"][0]["state"][name]
+
+
+def update_patiently(handle: Stream, **changes: int) -> None:
+    """The answer waits for all that the new config expires."""
+    config, (inbox, sid) = handle.info()["config"] | changes, handle.client.inbox()
+    handle.client.pub(f"$JS.API.STREAM.UPDATE.{handle.name}", json.dumps(config), inbox)
+    ok(handle.client.next(sid, 60).json())
 
 
 def long_subject(prefix: str) -> str:
@@ -112,7 +120,7 @@ def test_expiry_goes_on_when_the_markers_outweigh_the_messages(server, disk):
     s = stream(server, subject_delete_marker_ttl=600 * SECOND)
     assert first_stall(s.client, 10_000, lambda n: frame(f"s.{n}", 1)) is None
     leave_free(disk, 0)
-    ok(s.update(max_age=3 * SECOND, duplicate_window=SECOND))
+    update_patiently(s, max_age=3 * SECOND, duplicate_window=SECOND)
     eventually(lambda: listed_state(s.client, "first_seq") > 10_000, 30)
 
 
@@ -206,7 +214,7 @@ def test_running_out_of_descriptors_costs_no_marker(tmp_path):
         s = stream(server, subject_delete_marker_ttl=600 * SECOND)
         assert first_stall(s.client, 3000, lambda n: frame(f"s.{n}", 1)) is None
         time.sleep(3)
-        ok(s.update(max_age=6 * SECOND, duplicate_window=SECOND))
+        update_patiently(s, max_age=6 * SECOND, duplicate_window=SECOND)
         limits = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
         time.sleep(8)
