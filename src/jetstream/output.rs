@@ -272,3 +272,25 @@ impl Outbox {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::ShardId;
+    use crate::jetstream::address::StreamSlot;
+
+    #[test]
+    fn a_streams_outputs_do_not_count_against_the_api() {
+        let (mut outputs, api) = (OutputQueue::default(), Address::of_api(ShardId(0)));
+        let parts = || Parts { destination: b"inbox", payload: b"answer", ..Parts::default() };
+        outputs.speak_for(Address { slot: StreamSlot(0), ..api });
+        outputs.push(OutputKind::Publish, parts());
+        let len = outputs.ready_bytes();
+        assert_eq!(outputs.api_ready_bytes(), 0);
+        outputs.speak_for(api);
+        outputs.push(OutputKind::Publish, parts());
+        assert_eq!((outputs.ready_bytes(), outputs.api_ready_bytes()), (2 * len, len));
+        while outputs.poll().is_some() {}
+        assert_eq!(outputs.api_ready_bytes(), 0);
+    }
+}
