@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::mappings::Mappings;
-use crate::config::{self, AccountLimits, Sampled};
+use crate::config::{self, AccountLimits, SampledReports};
 
 /// One version of an account. It never changes: a new version takes its place.
 pub struct Account {
     pub name: String,
     pub limits: AccountLimits,
     pub mappings: Mappings,
-    pub message_trace: Option<Sampled>,
+    pub message_trace: Option<SampledReports>,
     /// False for an account that has been removed, or that only the store or an import has named.
     pub exists: bool,
     /// Counts the connections on all shards. All versions of the account share it.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::mappings::Rename;
 use crate::base::ids::{AccountId, ImportId};
-use crate::config::{self, Flow, ResponseType, Sampled};
+use crate::config::{self, ExportKind, ResponseType, SampledReports};
 
 const RESPONSE_THRESHOLD: Duration = Duration::from_secs(120);
 
@@ -30,7 +30,7 @@ pub struct ServiceImport {
     pub export: ExportId,
     pub response_type: ResponseType,
     pub response_threshold: Duration,
-    pub latency: Option<Sampled>,
+    pub latency: Option<SampledReports>,
     /// The service is told all about the requester, and not only its account.
     pub shares: bool,
 }
@@ -69,12 +69,12 @@ impl Candidate {
     ) -> Self {
         let rename = import.rename.clone().map_or(Rename::Same, Rename::Transform);
         let (here, there) = ((importer, import.local_subject.clone()), (exporter, import.subject.clone()));
-        let is_service = import.flow == Flow::Service;
+        let is_service = import.kind == ExportKind::Service;
         let ((from, filter), (to, filter_there)) = if is_service { (here, there) } else { (there, here) };
         let covering = exports
             .iter()
             .zip(0..)
-            .filter(|(export, _)| is_service && export.flow == Flow::Service && export.covers(&import.subject));
+            .filter(|(export, _)| is_service && export.kind == ExportKind::Service && export.covers(&import.subject));
         let export = covering.min_by_key(|(export, _)| export.subject != import.subject);
         let service = export.map(|(export, place)| ServiceImport {
             response_type: export.response_type,

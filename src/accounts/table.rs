@@ -21,7 +21,7 @@ pub struct AccountTable {
 }
 
 #[derive(Clone)]
-pub(super) enum Change {
+pub(super) enum TableChange {
     /// Replaces an account, or adds the one with the next id.
     SetAccount(AccountId, Arc<Account>),
     SetImport(ImportId, Arc<Import>),
@@ -33,7 +33,7 @@ pub(super) enum Change {
 pub struct AccountChanges {
     /// The version that the first change applies to.
     first_version: usize,
-    changes: Vec<Change>,
+    changes: Vec<TableChange>,
     /// The accounts that have gone, or whose limits have changed.
     to_review: HashSet<AccountId>,
 }
@@ -92,11 +92,11 @@ impl AccountTable {
     }
 
     /// Applies a change to the original table, and adds it to those that the copies have yet to apply.
-    pub(super) fn record(&mut self, change: Change, changes: &mut AccountChanges) {
+    pub(super) fn record(&mut self, change: TableChange, changes: &mut AccountChanges) {
         if changes.changes.is_empty() {
             changes.first_version = self.version;
         }
-        if let Change::SetAccount(id, new) = &change
+        if let TableChange::SetAccount(id, new) = &change
             && self.find(*id).is_some_and(|old| old.exists && (!new.exists || old.limits != new.limits))
         {
             changes.to_review.insert(*id);
@@ -105,13 +105,13 @@ impl AccountTable {
         self.apply_one(change);
     }
 
-    fn apply_one(&mut self, change: Change) {
+    fn apply_one(&mut self, change: TableChange) {
         self.version += 1;
         match change {
-            Change::SetAccount(id, account) if id == self.next_id() => self.accounts.push(account),
-            Change::SetAccount(id, account) => self.accounts[id.index()] = account,
-            Change::SetImport(id, import) => _ = self.imports.insert(id, import),
-            Change::RemoveImport(id) => _ = self.imports.remove(&id),
+            TableChange::SetAccount(id, account) if id == self.next_id() => self.accounts.push(account),
+            TableChange::SetAccount(id, account) => self.accounts[id.index()] = account,
+            TableChange::SetImport(id, import) => _ = self.imports.insert(id, import),
+            TableChange::RemoveImport(id) => _ = self.imports.remove(&id),
         }
     }
 }

@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::account::Account;
 use super::imports::{Candidate, ImportKey};
-use super::table::{AccountChanges, AccountTable, Change};
+use super::table::{AccountChanges, AccountTable, TableChange};
 use crate::base::ids::{AccountId, ImportId, SubId};
 use crate::config::{self, Config};
 use crate::sublist::{Sublist, Target};
@@ -95,14 +95,14 @@ impl Accounts {
         }
         self.extend_table_to(id);
         let account = Account::new(config, self.domain.as_deref(), self.table.find(id));
-        self.record(Change::SetAccount(id, Arc::new(account)));
+        self.record(TableChange::SetAccount(id, Arc::new(account)));
         Some((id, self.configs.insert(id, config.clone())))
     }
 
     /// Removes an account, if it exists. Its imports end, and so do those from it.
     pub fn remove(&mut self, id: AccountId) {
         let Some(before) = self.configs.remove(&id) else { return };
-        self.record(Change::SetAccount(id, Arc::new(Account::absent(&before.name, self.table.find(id)))));
+        self.record(TableChange::SetAccount(id, Arc::new(Account::absent(&before.name, self.table.find(id)))));
         self.update_imports(id, Some(&before));
     }
 
@@ -112,12 +112,12 @@ impl Accounts {
             self.domain = domain.map(Into::into);
             for (&id, config) in &self.configs {
                 let account = Account::new(config, domain, self.table.find(id));
-                self.table.record(Change::SetAccount(id, Arc::new(account)), &mut self.changes);
+                self.table.record(TableChange::SetAccount(id, Arc::new(account)), &mut self.changes);
             }
         }
     }
 
-    fn record(&mut self, change: Change) {
+    fn record(&mut self, change: TableChange) {
         self.table.record(change, &mut self.changes);
     }
 
@@ -125,7 +125,7 @@ impl Accounts {
     fn extend_table_to(&mut self, last: AccountId) {
         let responses = format!("{}*", self.table.response_prefix());
         for id in (self.table.next_id().0..=last.0).map(AccountId) {
-            self.record(Change::SetAccount(id, Arc::new(Account::absent(&self.sublist.account_name(id), None))));
+            self.record(TableChange::SetAccount(id, Arc::new(Account::absent(&self.sublist.account_name(id), None))));
             self.sublist.subscribe(id, responses.as_bytes(), Target::of_account(SubId::RESPONSES));
         }
     }
@@ -178,7 +178,7 @@ impl Accounts {
             let index = before.remove(&candidate.key).unwrap_or_else(|| self.begin_import(&candidate.key));
             let id = self.import_ids[index];
             sharing.in_force.insert(candidate.key.clone(), index);
-            self.record(Change::SetImport(id, Arc::new(candidate.numbered(id, index))));
+            self.record(TableChange::SetImport(id, Arc::new(candidate.numbered(id, index))));
         }
         self.end_imports(before);
         self.sharing.insert((exporter, importer), sharing);
@@ -209,7 +209,7 @@ impl Accounts {
         for (key, index) in imports {
             let id = self.import_ids.remove(index);
             self.sublist.unsubscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(id)));
-            self.record(Change::RemoveImport(id));
+            self.record(TableChange::RemoveImport(id));
         }
     }
 }

@@ -14,7 +14,7 @@ use super::password::Password;
 use super::permissions::Permissions;
 use super::user::User;
 use crate::base::ids::{AccountId, ClientId};
-use crate::config::{self, Config, GLOBAL_ACCOUNT, Proof, Secret, Tls};
+use crate::config::{self, Config, Credential, GLOBAL_ACCOUNT, Secret, Tls};
 use crate::protocol::Credentials;
 use crate::sublist::Sublist;
 use crate::transport::{Directory, Identity, ListenerKind};
@@ -200,9 +200,11 @@ impl ListedUser {
         if let Some(same) = before.filter(|before| before.config == *config) {
             return Arc::clone(same);
         }
-        let (kind, password) = match &config.proof {
-            Proof::Password(secret) => ("user", Some(password(secret, before.and_then(|it| it.password.as_ref())))),
-            Proof::Nkey => ("nkey", None),
+        let (kind, password) = match &config.credential {
+            Credential::Password(secret) => {
+                ("user", Some(password(secret, before.and_then(|it| it.password.as_ref()))))
+            }
+            Credential::Nkey => ("nkey", None),
         };
         let user = User {
             name: config.name.clone(),
@@ -231,7 +233,7 @@ impl Logins {
         Self {
             users: access.users.iter().map(listed).collect(),
             directory: Directory::new(access.users.iter().map(|user| user.name.as_str())),
-            has_nkeys: access.users.iter().any(|user| user.proof == Proof::Nkey),
+            has_nkeys: access.users.iter().any(|user| user.credential == Credential::Nkey),
             listeners,
             trusted_proxies: access.trusted_proxies.clone(),
             proxy_required: access.proxy_required,

@@ -65,7 +65,7 @@ pub struct Login {
 pub struct User {
     /// A name, or a public nkey.
     pub name: String,
-    pub proof: Proof,
+    pub credential: Credential,
     pub account: String,
     /// Its own, or else the `default_permissions` that apply to it.
     pub permissions: Option<Permissions>,
@@ -75,7 +75,7 @@ pub struct User {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Proof {
+pub enum Credential {
     /// May be empty, as for a user whom a certificate names.
     Password(Secret),
     Nkey,
@@ -115,7 +115,7 @@ pub struct Account {
     /// Each is covered by an export that is open to this account, and they form no cycle.
     pub imports: Vec<Import>,
     pub mappings: Vec<Mapping>,
-    pub message_trace: Option<Sampled>,
+    pub message_trace: Option<SampledReports>,
 }
 
 impl Account {
@@ -147,7 +147,7 @@ pub struct AccountJetStream {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Flow {
+pub enum ExportKind {
     /// Messages go from the exporter to the importer.
     Stream,
     /// Requests go from the importer to the exporter, and responses come back.
@@ -156,7 +156,7 @@ pub enum Flow {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Export {
-    pub flow: Flow,
+    pub kind: ExportKind,
     pub subject: String,
     /// Who may import it; empty for everybody.
     pub accounts: Vec<String>,
@@ -165,7 +165,7 @@ pub struct Export {
     pub response_type: ResponseType,
     /// How long a request waits for its responses; two minutes unless given.
     pub response_threshold: Option<Duration>,
-    pub latency: Option<Sampled>,
+    pub latency: Option<SampledReports>,
     pub allow_trace: bool,
 }
 
@@ -179,7 +179,7 @@ pub enum ResponseType {
 
 /// Where reports about some of the messages go.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Sampled {
+pub struct SampledReports {
     pub subject: String,
     /// From 1 to 100; 0 samples the messages whose headers ask for it.
     pub percent: u8,
@@ -187,7 +187,7 @@ pub struct Sampled {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Import {
-    pub flow: Flow,
+    pub kind: ExportKind,
     /// The exporter.
     pub account: String,
     /// The filter in the exporter's account.
@@ -212,7 +212,7 @@ impl Import {
     /// it can keep private a part of a wider one.
     pub fn check_access(&self, importer: &str, exports: &[Export]) -> Result<(), &'static str> {
         let covering: Vec<&Export> =
-            exports.iter().filter(|export| export.flow == self.flow && export.covers(&self.subject)).collect();
+            exports.iter().filter(|export| export.kind == self.kind && export.covers(&self.subject)).collect();
         let is_open = |export: &&Export| {
             let is_own =
                 |position: usize| self.subject.split('.').nth(position - 1) == Some(importer) && importer != "*";

@@ -3,7 +3,6 @@
 //! A key is applied, refused with its place, or named in a warning: none is passed over. `syntax` turns text into a tree
 //! of values, `keys` says what each key means, `reader` walks the one by the other, and `loader` adds the flags.
 
-mod absent;
 mod access;
 mod digest;
 mod error;
@@ -21,6 +20,7 @@ mod syntax;
 mod tests;
 mod tuning;
 mod units;
+mod unsupported;
 mod validate;
 mod value;
 

@@ -4,9 +4,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use super::absent::Absent;
 use super::did_you_mean;
 use super::error::{Origin, Problem, quote};
+use super::unsupported::Unsupported;
 use super::value::{Entry, Value};
 
 /// What may stand in one kind of map, which fills a `T`.
@@ -25,36 +25,36 @@ pub(super) const fn block<T>(name: &'static str, keys: &'static [Key<T>]) -> Blo
 pub(super) struct Key<T> {
     /// The usual name, then its aliases.
     pub names: Names,
-    pub meaning: Meaning<T>,
+    pub action: KeyAction<T>,
 }
 
 type Names = &'static [&'static str];
 type Setter<T> = fn(&mut T, &Value) -> Result<(), String>;
 type Nester<T> = fn(&mut Reader, &mut T, &Entry) -> Outcome;
 
-pub(super) enum Meaning<T> {
+pub(super) enum KeyAction<T> {
     Set(Setter<T>),
     /// Opens another block, or needs to know its own place.
     Nest(Nester<T>),
     /// Has no effect here, and only its type is checked.
-    Idle(fn(&Value) -> Result<(), String>),
-    Refused(Absent),
+    Ignored(fn(&Value) -> Result<(), String>),
+    Refused(Unsupported),
 }
 
 pub(super) const fn key<T>(names: Names, set: Setter<T>) -> Key<T> {
-    Key { names, meaning: Meaning::Set(set) }
+    Key { names, action: KeyAction::Set(set) }
 }
 
 pub(super) const fn nest<T>(names: Names, read: Nester<T>) -> Key<T> {
-    Key { names, meaning: Meaning::Nest(read) }
+    Key { names, action: KeyAction::Nest(read) }
 }
 
 pub(super) const fn idle<T>(names: Names, check: fn(&Value) -> Result<(), String>) -> Key<T> {
-    Key { names, meaning: Meaning::Idle(check) }
+    Key { names, action: KeyAction::Ignored(check) }
 }
 
-pub(super) const fn refused<T>(names: Names, absent: Absent) -> Key<T> {
-    Key { names, meaning: Meaning::Refused(absent) }
+pub(super) const fn refused<T>(names: Names, unsupported: Unsupported) -> Key<T> {
+    Key { names, action: KeyAction::Refused(unsupported) }
 }
 
 impl<T> Block<T> {
@@ -84,7 +84,7 @@ impl<T: Into<String>> From<T> for Fault {
 
 /// A setting that can only be judged once everything is read, with the place to blame then.
 #[derive(Debug, Clone)]
-pub(super) struct Placed<T> {
+pub(super) struct Located<T> {
     pub value: T,
     pub origin: Origin,
 }
@@ -97,7 +97,7 @@ pub(super) struct Reader {
     /// The names of settings that were given and have no effect.
     pub idle: BTreeSet<String>,
     /// Files that settings name, with their keys.
-    pub files: Vec<(String, Placed<PathBuf>)>,
+    pub files: Vec<(String, Located<PathBuf>)>,
     /// What the users' copies of default permissions take so far.
     pub copied_bytes: usize,
     /// Where each key was last set, by its block's name and its usual one.
@@ -172,10 +172,10 @@ impl Reader {
     }
 
     pub fn apply<T>(&mut self, block: &Block<T>, key: &Key<T>, target: &mut T, entry: &Entry) {
-        let outcome = match key.meaning {
-            Meaning::Set(set) => set(target, &entry.value).map_err(Fault::Cause),
-            Meaning::Nest(read) => read(self, target, entry),
-            Meaning::Idle(check) => {
+        let outcome = match key.action {
+            KeyAction::Set(set) => set(target, &entry.value).map_err(Fault::Cause),
+            KeyAction::Nest(read) => read(self, target, entry),
+            KeyAction::Ignored(check) => {
                 self.idle.insert(match (&entry.origin, block.name) {
                     (Origin::Flag(flag), _) => flag.clone(),
                     (_, "") => key.names[0].into(),
@@ -183,7 +183,7 @@ impl Reader {
                 });
                 check(&entry.value).map_err(Fault::Cause)
             }
-            Meaning::Refused(absent) => absent.check(&entry.value).map_err(Fault::Cause),
+            KeyAction::Refused(unsupported) => unsupported.check(&entry.value).map_err(Fault::Cause),
         };
         if outcome.is_ok() {
             self.origins.insert((block.name, key.names[0]), entry.origin.clone());
@@ -229,8 +229,8 @@ impl Reader {
 }
 
 impl Entry {
-    pub fn place<T>(&self, value: T) -> Placed<T> {
-        Placed { value, origin: self.origin.clone() }
+    pub fn place<T>(&self, value: T) -> Located<T> {
+        Located { value, origin: self.origin.clone() }
     }
 }
 

@@ -89,7 +89,7 @@ impl Value {
     /// The meaning of one of some words, in any letter case.
     pub fn choice<T: Copy>(&self, words: &[(&str, T)]) -> Result<T, String> {
         let given = self.text().unwrap_or_default().trim();
-        words.iter().find(|(word, _)| word.eq_ignore_ascii_case(given)).map(|&(_, meaning)| meaning).ok_or_else(|| {
+        words.iter().find(|(word, _)| word.eq_ignore_ascii_case(given)).map(|&(_, action)| action).ok_or_else(|| {
             let words: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
             let (last, others) = words.split_last().expect("there is a choice");
             self.mismatch(&format!("{} or {last}", others.join(", ")))

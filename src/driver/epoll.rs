@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::clocks::time_of_day;
 use super::mailbox::Waker;
-use super::pieces::Pieces;
+use super::read_splitter::ReadSplitter;
 use super::reads::{PADDING_BYTES_MAX, padding};
 use super::sends::{SEND_SLICES_MAX, send_slices, sent};
 use super::socket::Socket;
@@ -43,7 +43,7 @@ struct Watched {
     is_listed: bool,
     /// The end of input is behind whatever is unread, and no further edge will tell of it.
     is_ending: bool,
-    pieces: Pieces,
+    pieces: ReadSplitter,
 }
 
 impl Epoll {
@@ -118,7 +118,7 @@ impl Io for Epoll {
         let interest = Interest::READABLE | Interest::WRITABLE;
         let watch =
             self.poll.registry().register(&mut SourceFd(&socket.stream.as_raw_fd()), Token(id.index()), interest);
-        self.sockets.insert(id, Watched { socket, is_listed: false, is_ending: false, pieces: Pieces::new() });
+        self.sockets.insert(id, Watched { socket, is_listed: false, is_ending: false, pieces: ReadSplitter::new() });
         if let Err(error) = watch {
             warn!("Closing a new connection that epoll cannot watch: {error}");
             shard.handle_sent(now, id, Sent::Failed(error.kind()));

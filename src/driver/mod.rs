@@ -12,7 +12,7 @@ mod epoll;
 mod files;
 mod helpers;
 mod mailbox;
-mod pieces;
+mod read_splitter;
 mod reads;
 mod remote;
 mod scheduler;

@@ -75,11 +75,11 @@ impl Remote {
         let now = Timestamp::ZERO + Nanos::from(std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
         let mut report = self.shared.jetstream.get().map(|service| service.report(options, now)).unwrap_or_default();
         if options.consumers && report.consumers > 0 {
-            let censuses = self.ask(|id| {
-                let mut census = report.census(id);
-                move |shard, now| shard.take_census(now, &mut census)
+            let info_jobs = self.ask(|id| {
+                let mut info_job = report.info_job(id);
+                move |shard, now| shard.collect_consumer_infos(now, &mut info_job)
             });
-            report.add_consumers(censuses, options);
+            report.add_consumers(info_jobs, options);
         }
         report
     }

@@ -76,7 +76,7 @@ impl Context {
     ) -> Result<Address, ApiError> {
         let (seed, created) = (self.random(), self.time_of_day());
         config.check_mirror_direct()?;
-        let config = config.checked(&js_account.terms().streams, pedantic)?;
+        let config = config.checked(&js_account.effective_limits().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.outputs.account, config, pedantic)?);
         let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));
         service.registry.find_or_create(self.outputs.account, Arc::clone(&config), make)
@@ -108,7 +108,7 @@ impl Context {
             usage,
             streams,
             consumers,
-            limits: js_account.terms().reported(),
+            limits: js_account.effective_limits().reported(),
             domain: service.domain().into(),
             api: js_account.api.stats(),
         }

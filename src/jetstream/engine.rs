@@ -7,7 +7,7 @@ use super::address::{Address, CommandKind, StreamSlot};
 use super::context::{Command, Context, Subscribers};
 use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream};
-use super::{Census, Service};
+use super::{ConsumerInfoJob, Service};
 use crate::base::ids::{ShardId, SubId};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::metrics::Timesheet;
@@ -26,8 +26,8 @@ const TRIM_BYTES_PER_STREAM: usize = 4 << 10;
 /// However small the caches are, they grow by this much for each stream before the next trim, which pays for its pass.
 const GROWTH_BYTES_PER_STREAM_MIN: usize = 256;
 const REVIEWS_PER_STEP_MAX: usize = 8;
-/// How long a census may wait for the disk, or for streams' long commands.
-const CENSUS_WAIT_MAX: Nanos = Nanos::from_secs(2);
+/// How long a [`ConsumerInfoJob`] may wait for the disk, or for streams' long commands.
+const INFO_JOB_WAIT_MAX: Nanos = Nanos::from_secs(2);
 
 /// What became of a message.
 pub enum Handled {
@@ -151,10 +151,10 @@ impl Engine {
         false
     }
 
-    /// Describes a few consumers. Returns whether the census is done.
-    pub fn take_census(&mut self, census: &mut Census) -> bool {
-        let may_wait = self.cx.now < *census.patient_until.get_or_insert(self.cx.now + CENSUS_WAIT_MAX);
-        let Some((address, consumers)) = census.left.last_mut() else { return true };
+    /// Describes a few consumers. Returns whether the job is done.
+    pub fn collect_consumer_infos(&mut self, info_job: &mut ConsumerInfoJob) -> bool {
+        let may_wait = self.cx.now < *info_job.waits_until.get_or_insert(self.cx.now + INFO_JOB_WAIT_MAX);
+        let Some((address, consumers)) = info_job.left.last_mut() else { return true };
         let entry = self.streams.get_mut(address.slot.index()).and_then(Option::as_mut);
         let mut is_done = true;
         if let Some(StreamEntry { stream, .. }) = entry.filter(|entry| entry.stream.address() == *address) {
@@ -162,8 +162,8 @@ impl Engine {
             is_done = stream.describe_more_consumers(&mut self.cx, consumers, may_wait);
             self.wake(address.slot);
         }
-        census.done.extend(census.left.pop_if(|_| is_done));
-        census.left.is_empty()
+        info_job.done.extend(info_job.left.pop_if(|_| is_done));
+        info_job.left.is_empty()
     }
 
     #[cold]

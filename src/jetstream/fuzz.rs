@@ -39,9 +39,9 @@ pub fn assert_requests_are_judged_soundly(input: &[u8]) {
         }
     }
     match direct::parse(&subject, block, payload) {
-        Ok(direct::Question::One(get)) => assert_is_valid(&get.lookup),
-        Ok(direct::Question::Last(wanted)) => assert!(crate::subject::is_valid_literal(wanted)),
-        Ok(direct::Question::Many(batch)) => assert!(batch.count > 0 && batch.bytes_max > 0),
+        Ok(direct::DirectGet::One(get)) => assert_is_valid(&get.lookup),
+        Ok(direct::DirectGet::Last(wanted)) => assert!(crate::subject::is_valid_literal(wanted)),
+        Ok(direct::DirectGet::Many(batch)) => assert!(batch.count > 0 && batch.bytes_max > 0),
         Err(status) => assert_is_status(status),
     }
     pull(block, payload);

@@ -39,7 +39,7 @@ pub use consumer::ImportedInbox;
 pub use context::{Readiness, Subscribers};
 pub use engine::{Engine, Handled};
 pub use output::{Output, OutputKind};
-pub use report::{AccountDetail, Census, Report, ReportOptions, StreamDetail, UnservedStream};
+pub use report::{AccountDetail, ConsumerInfoJob, Report, ReportOptions, StreamDetail, UnservedStream};
 pub use service::{Opened, Service};
 pub use stream::RecoveredStream;
 pub use stream::state::StreamDefinition;

@@ -1,6 +1,6 @@
 //! What `/jsz` and the metrics say of JetStream, in nats-server's shapes. Making a report stalls no shard.
 //!
-//! Streams are described from their listings. Only consumers' details need the shards, which add them to a [`Census`]
+//! Streams are described from their listings. Only consumers' details need the shards, which add them to a [`ConsumerInfoJob`]
 //! a few at a time.
 
 use std::sync::Arc;
@@ -51,7 +51,7 @@ pub struct Report {
     pub disabled: bool,
     pub config: Settings,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub limits: Option<Ceilings>,
+    pub limits: Option<ServerLimits>,
     pub streams: usize,
     #[serde(skip_serializing_if = "is_zero")]
     pub streams_leader: usize,
@@ -144,7 +144,7 @@ pub struct Settings {
 
 /// nats-server's `JSLimitOpts`.
 #[derive(Debug, Clone, Serialize)]
-pub struct Ceilings {
+pub struct ServerLimits {
     #[serde(skip_serializing_if = "is_zero")]
     max_request_batch: Option<u32>,
     #[serde(skip_serializing_if = "is_zero")]
@@ -177,7 +177,7 @@ pub struct StreamDetail {
     pub name: String,
     created: Timestamp,
     /// Tools expect it of a lone server too.
-    cluster: Leadership,
+    cluster: ClusterInfo,
     #[serde(skip_serializing_if = "Option::is_none")]
     config: Option<Value>,
     pub state: StateInfo,
@@ -197,31 +197,31 @@ pub struct StreamDetail {
 }
 
 #[derive(Debug, Serialize)]
-struct Leadership {
+struct ClusterInfo {
     leader: String,
 }
 
 /// One shard's part in describing consumers.
 #[derive(Default)]
-pub struct Census {
+pub struct ConsumerInfoJob {
     /// Streams that are yet to be finished, the last one first, each with its consumers so far.
     pub(super) left: Vec<(Address, Vec<ConsumerInfo>)>,
     pub(super) done: Vec<(Address, Vec<ConsumerInfo>)>,
     /// From then on it waits for no disk, and a consumer that has not found its place since a restart shows nothing
     /// pending.
-    pub(super) patient_until: Option<SteadyTime>,
+    pub(super) waits_until: Option<SteadyTime>,
 }
 
 impl Report {
-    /// What this shard must add, through `Shard::take_census`, for the details of consumers.
-    pub fn census(&self, shard: ShardId) -> Census {
+    /// What this shard must add, through `Shard::collect_consumer_infos`, for the details of consumers.
+    pub fn info_job(&self, shard: ShardId) -> ConsumerInfoJob {
         let streams = self.account_details.iter().flat_map(|account| &account.stream_detail);
         let own = streams.filter(|stream| stream.address.shard == shard && stream.state.consumer_count > 0);
-        Census { left: own.map(|stream| (stream.address, Vec::new())).collect(), ..Census::default() }
+        ConsumerInfoJob { left: own.map(|stream| (stream.address, Vec::new())).collect(), ..ConsumerInfoJob::default() }
     }
 
-    pub fn add_consumers(&mut self, censuses: Vec<Census>, options: &ReportOptions) {
-        let found = censuses.into_iter().flat_map(|census| census.done);
+    pub fn add_consumers(&mut self, info_jobs: Vec<ConsumerInfoJob>, options: &ReportOptions) {
+        let found = info_jobs.into_iter().flat_map(|info_job| info_job.done);
         let mut by_slot: HashMap<_, _> = found.map(|(address, consumers)| (address.slot.0, consumers)).collect();
         for stream in self.account_details.iter_mut().flat_map(|account| &mut account.stream_detail) {
             stream.consumer_detail = by_slot.remove(&stream.address.slot.0).unwrap_or_default();
@@ -259,7 +259,7 @@ impl Service {
                 stream_detail.extend(wants_streams.then(|| StreamDetail {
                     name: summary.config.name.clone(),
                     created: summary.created,
-                    cluster: Leadership { leader: self.server_name.clone() },
+                    cluster: ClusterInfo { leader: self.server_name.clone() },
                     config: options.config.then(|| response::reported(&summary.config)),
                     origins: summary.gauges.read(&summary.config, now),
                     state: summary.state,
@@ -318,7 +318,7 @@ impl Service {
                 domain: self.domain().into(),
                 strict: settings.strict,
             },
-            limits: Some(Ceilings {
+            limits: Some(ServerLimits {
                 max_request_batch: settings.limits.max_request_batch,
                 max_ack_pending: settings.limits.max_ack_pending,
                 max_duplicate_window: settings.limits.duplicate_window.map(Nanos::from),

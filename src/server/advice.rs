@@ -6,7 +6,7 @@ use tracing::warn;
 
 use super::listener::Addresses;
 use crate::auth::{Attempt, Logins, Verdict};
-use crate::config::{Config, Proof, Secret, Tls};
+use crate::config::{Config, Credential, Secret, Tls};
 use crate::shard::Settings;
 use crate::transport::ListenerKind;
 
@@ -32,9 +32,9 @@ fn warnings(config: &Config, logins: &Logins, tcp: SocketAddr, websocket: Option
 
     let blocks = [Some(&access.login), web.map(|web| &web.login)].into_iter().flatten();
     let single = blocks.filter_map(|login| login.user.as_ref().map(|(_, password)| password));
-    let listed = access.users.iter().filter_map(|user| match &user.proof {
-        Proof::Password(password) => Some(password),
-        Proof::Nkey => None,
+    let listed = access.users.iter().filter_map(|user| match &user.credential {
+        Credential::Password(password) => Some(password),
+        Credential::Nkey => None,
     });
     let has_plaintext = single.chain(listed).any(is_plaintext);
     exposed.chain(has_plaintext.then(|| "Plaintext passwords detected, use nkeys or bcrypt".into())).collect()

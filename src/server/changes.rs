@@ -8,14 +8,14 @@ use std::fmt::Debug;
 use crate::config::{Access, Config, JetStream, Limits, Listeners, Logging, Login, Runtime, Tuning, WebSocket};
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Changes {
+pub struct ConfigChanges {
     /// The names of changed settings that only a restart can change.
     pub refused: Vec<&'static str>,
     /// The other changes, as the log gives them.
     pub accepted: Vec<String>,
 }
 
-impl Changes {
+impl ConfigChanges {
     /// `port` is the one that the broker listens on.
     pub fn between(old: &Config, new: &Config, port: u16) -> Self {
         let Config {
@@ -219,16 +219,16 @@ mod tests {
     use super::*;
     use crate::config::{Secret, read_in_memory};
 
-    fn between(old: &str, new: &str) -> Changes {
+    fn between(old: &str, new: &str) -> ConfigChanges {
         let [old, new] = [old, new].map(|text| read_in_memory(text.as_bytes()).unwrap());
-        Changes::between(&old, &new, 7)
+        ConfigChanges::between(&old, &new, 7)
     }
 
     #[test]
     fn a_free_port_stays_the_one_that_was_taken() {
-        assert_eq!(between("port: -1", "port: -1"), Changes::default());
-        assert_eq!(between("port: -1", "port: 7"), Changes::default());
-        assert_eq!(between("port: 7", "port: -1"), Changes::default());
+        assert_eq!(between("port: -1", "port: -1"), ConfigChanges::default());
+        assert_eq!(between("port: -1", "port: 7"), ConfigChanges::default());
+        assert_eq!(between("port: 7", "port: -1"), ConfigChanges::default());
         assert_eq!(between("port: 7", "port: 8, max_pending: 9MB").refused, ["port", "max_pending"]);
     }
 
@@ -238,13 +238,13 @@ mod tests {
             .map(|tls| format!("port: 7, websocket {{ port: 8, no_tls: true\n{tls} }}"));
         assert_eq!(between(&one, &none).refused, ["websocket tls"]);
         assert_eq!(between(&none, &one).refused, ["websocket tls"]);
-        assert_eq!(between(&one, &other), Changes { refused: vec![], accepted: vec!["websocket tls".into()] });
+        assert_eq!(between(&one, &other), ConfigChanges { refused: vec![], accepted: vec!["websocket tls".into()] });
     }
 
     #[test]
     fn a_changed_secret_is_only_named() {
         let (old, mut new) = (Config::default(), Config::default());
         new.access.login.token = Some(Secret("hush".into()));
-        assert_eq!(Changes::between(&old, &new, old.port).accepted, ["authorization token"]);
+        assert_eq!(ConfigChanges::between(&old, &new, old.port).accepted, ["authorization token"]);
     }
 }

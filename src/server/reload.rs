@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::advice;
 use super::broker::{Broker, server_info};
-use super::changes::Changes;
+use super::changes::ConfigChanges;
 use super::storage::Storage;
 use crate::config::{Config, ConfigError, JetStream};
 use crate::jetstream::Service;
@@ -53,7 +53,7 @@ impl Broker {
     pub(super) fn prepare_reload<'a>(&'a self, config: &'a Config) -> Result<Prepared<'a>, ReloadError> {
         let alone = self.reloading.lock().expect("a panic aborts");
         config.validate()?;
-        let changes = Changes::between(&self.remote.shared.settings().config, config, self.local_addr().port());
+        let changes = ConfigChanges::between(&self.remote.shared.settings().config, config, self.local_addr().port());
         if !changes.refused.is_empty() {
             return Err(ReloadError::NeedsRestart(changes.refused));
         }

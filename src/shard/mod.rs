@@ -105,7 +105,7 @@ pub struct Shard {
     paused_before: Vec<ConnId>,
     received: Received,
     scratch: Scratch,
-    /// The protocol's bytes in the read being handled, if that came through a link.
+    /// The protocol's bytes in the read being handled, if that came through a codec.
     unwrapped: Vec<u8>,
     tasks: VecDeque<ShardTask>,
     is_stopping: bool,

@@ -10,7 +10,7 @@ use super::dispatch::{Backpressure, Deliver, Dispatcher};
 use super::wall_clock::WallClock;
 use crate::base::ids::{AccountId, SubId};
 use crate::base::short_bytes;
-use crate::jetstream::{Census, Engine, Handled, ImportedInbox, Output, OutputKind, StreamSlot};
+use crate::jetstream::{ConsumerInfoJob, Engine, Handled, ImportedInbox, Output, OutputKind, StreamSlot};
 use crate::protocol::Message;
 use crate::rings::{Barrier, Envelope, Origin, OriginKind, Port, Recipient};
 use crate::store::{Completion, Request};
@@ -306,9 +306,13 @@ impl Shard {
         self.dispatcher.streams.as_mut().is_none_or(|streams| streams.engine.follow_accounts())
     }
 
-    /// Takes a short step, and hands the census back once it is done.
-    pub(crate) fn take_census(&mut self, now: Instant, census: &mut Census) -> Option<Census> {
-        self.dispatcher.streams().engine_at(now).take_census(census).then(|| std::mem::take(census))
+    /// Takes a short step, and hands the job back once it is done.
+    pub(crate) fn collect_consumer_infos(
+        &mut self,
+        now: Instant,
+        info_job: &mut ConsumerInfoJob,
+    ) -> Option<ConsumerInfoJob> {
+        self.dispatcher.streams().engine_at(now).collect_consumer_infos(info_job).then(|| std::mem::take(info_job))
     }
 
     /// Each must be answered through [`Shard::handle_disk`], unless it has no completion.

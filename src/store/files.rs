@@ -10,7 +10,7 @@ use super::Files;
 use super::JobResult;
 use super::disk::SEGMENT_BYTES_MIN;
 use super::disk::reserve;
-use super::disk::reserve::{Demand, Grant};
+use super::disk::reserve::{SpaceGrant, SpaceRequest};
 use super::disk::{self, Disk, FileId, Folder, SegmentId};
 use super::index::block::encode_index;
 use super::index::dedup::Dedup;
@@ -91,7 +91,7 @@ impl Files {
 }
 
 /// A stream's directory appears whole or not at all.
-fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: Demand) -> io::Result<Grant> {
+fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: SpaceRequest) -> io::Result<SpaceGrant> {
     let (draft, Head { seed, segments, .. }) = (folder.passing_path(), &snapshot.head);
     let make = || {
         disk.create_dir(&draft)?;
@@ -104,7 +104,7 @@ fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: D
         let covered_bytes = Ok(grant.covered_bytes?);
         let _claim = reserve::claim_for_messages(disk, SEGMENT_BYTES_MIN, SEGMENT_BYTES_MIN)?;
         make().inspect_err(|_| _ = remove_folder(disk, folder))?;
-        Ok(Grant { covered_bytes, ..grant })
+        Ok(SpaceGrant { covered_bytes, ..grant })
     });
     made.inspect_err(|_| reserve::forget(disk, folder))
 }

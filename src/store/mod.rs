@@ -52,10 +52,10 @@ pub use self::index::dedup::MessageId;
 use self::index::messages::BlockKey;
 pub use self::index::messages::Found;
 use self::index::messages::{MessageIndex, Segment};
+pub use self::index::prefetch::WARMED_AT_ONCE;
 use self::index::recount::Recount;
 use self::index::subjects::Subjects;
 pub use self::index::subjects::{SubjectId, SubjectPass};
-pub use self::index::warming::WARMED_AT_ONCE;
 pub use self::log::CommitId;
 use self::log::Log;
 use self::log::header::Seed;
@@ -67,7 +67,7 @@ pub use self::read::Access;
 use self::read::Fetches;
 use self::read::cache::Cache;
 use self::read::cursor::KnownCounts;
-pub use self::read::cursor::{Cursor, MatchScan, Survey};
+pub use self::read::cursor::{Cursor, CursorBuilder, MatchScan};
 pub use self::read::frozen::{Frozen, FrozenMessage};
 use self::read::search::Chain;
 pub use self::read::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing};
@@ -153,10 +153,10 @@ pub enum Completion {
 /// What a job has to report.
 pub enum JobResult {
     Nothing,
-    Created(io::Result<reserve::Grant>),
+    Created(io::Result<reserve::SpaceGrant>),
     Destroyed(io::Result<()>),
     Prepared(io::Result<segment::Prepared>),
-    Reserved(io::Result<reserve::Grant>),
+    Reserved(io::Result<reserve::SpaceGrant>),
     Rebuilt(BlockKey, io::Result<Vec<Entry>>),
     /// With the offset of a page that had to be rebuilt.
     Decompressed(Read, io::Result<Option<u64>>),

@@ -91,7 +91,7 @@ mod tests {
     use super::*;
     use crate::config::Limits;
     use crate::transport::websocket::{self, WebFacts};
-    use crate::transport::{Link, Pace, Workspace};
+    use crate::transport::{Codec, InflateMode, Workspace};
 
     const REQUEST: &str = "GET /x?y HTTP/1.1\r\nHost: a\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\
         Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\nOrigin: http://a\r\n\
@@ -142,12 +142,12 @@ mod tests {
         let (data, mut frames) = (vec![b'x'; 900_000], Vec::new());
         let mut writer = websocket::WebSocket::new(facts(), Vec::new());
         writer.write([&data[..]].into_iter(), data.len(), &mut frames, &mut Deflate::default());
-        let (mut link, limits) = (Link::default(), Limits::default());
-        link.websocket = Some(Box::new(websocket::WebSocket::new(facts(), frames)));
+        let (mut codec, limits) = (Codec::default(), Limits::default());
+        codec.websocket = Some(Box::new(websocket::WebSocket::new(facts(), frames)));
         let (mut plain, mut workspace) = (Vec::new(), Workspace::default());
-        while link.backlog_len() > 0 {
+        while codec.backlog_len() > 0 {
             let before = plain.len();
-            link.unwrap(&[], (&limits, Pace::BeforeLogin), &mut plain, &mut workspace).unwrap();
+            codec.unwrap(&[], (&limits, InflateMode::BeforeLogin), &mut plain, &mut workspace).unwrap();
             assert!(plain.len() - before < 3 * limits.max_control_line);
         }
         assert!(plain == data);

@@ -1,12 +1,12 @@
 //! What lies between a socket and the NATS protocol: the PROXY protocol, TLS and WebSocket.
 //!
-//! A connection that needs any of them has an [`Opening`] until they are set up, and a [`Link`] from then on. Neither
+//! A connection that needs any of them has an [`Opening`] until they are set up, and a [`Codec`] from then on. Neither
 //! does I/O or reads a clock. A plain connection has neither.
 
+mod codec;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod http_head;
-mod link;
 mod opening;
 mod pool;
 mod proxy;
@@ -15,8 +15,8 @@ mod websocket;
 
 use std::sync::Arc;
 
-pub use self::link::{Ending, Link, Pace, Workspace};
-pub use self::opening::{Opening, Step, Terms};
+pub use self::codec::{Codec, EndOfInput, InflateMode, Workspace};
+pub use self::opening::{Opening, OpeningContext, Step};
 use self::tls::Endpoint;
 pub use self::tls::{
     Directory, HEADER_BYTES as RECORD_HEADER_BYTES, Handshake, HelloFilter, Identity, PeerCertificate, Progress,

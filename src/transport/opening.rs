@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::link::{Ending, Link, Pace, Workspace};
+use super::codec::{Codec, EndOfInput, InflateMode, Workspace};
 use super::proxy::{self, Verdict};
 use super::tls::{self, Handshake, Outcome, Progress};
 use super::websocket::{WebSocket, upgrade};
@@ -35,8 +35,8 @@ enum Stage {
     Choice,
     Handshake(Handshake),
     /// The handshake is on another thread.
-    Away,
-    Back(Progress),
+    Computing,
+    Computed(Progress),
     /// The decrypted request, as far as it has come.
     Request(Vec<u8>),
     Done,
@@ -61,7 +61,7 @@ pub enum Step {
     Proxied(SocketAddr),
     /// Have another thread take a step of this, and give the result to [`Opening::handle_progress`].
     Compute(Handshake),
-    /// The protocol begins. `rest` is for the link to unwrap.
+    /// The protocol begins. `rest` is for the codec to unwrap.
     Open {
         owes_info: bool,
         rest: Vec<u8>,
@@ -70,7 +70,7 @@ pub enum Step {
 
 /// The settings in force, and the time.
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
+pub struct OpeningContext<'a> {
     pub config: &'a Config,
     pub transports: &'a Transports,
     pub now: Instant,
@@ -122,29 +122,34 @@ impl Opening {
     }
 
     pub fn handle_progress(&mut self, progress: Progress) {
-        self.stage = Stage::Back(progress);
+        self.stage = Stage::Computed(progress);
     }
 
-    /// Call until it returns `Wait`, `Open` or an ending.
-    pub fn step(&mut self, link: &mut Link, terms: Terms<'_>, workspace: &mut Workspace) -> Result<Step, Ending> {
-        if self.info == Info::Now || matches!(self.info, Info::At(at) if at <= terms.now && !self.has_chosen()) {
+    /// Call until it returns `Wait`, `Open` or the end of input.
+    pub fn step(
+        &mut self,
+        codec: &mut Codec,
+        cx: OpeningContext<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<Step, EndOfInput> {
+        if self.info == Info::Now || matches!(self.info, Info::At(at) if at <= cx.now && !self.has_chosen()) {
             self.info = Info::Sent;
             return Ok(Step::Greet);
         }
         loop {
             let step = match std::mem::replace(&mut self.stage, Stage::Done) {
-                Stage::Proxy => self.read_proxy_header(terms)?,
-                Stage::Choice => self.choose(link, terms)?,
-                Stage::Handshake(handshake) => Some(self.gather_record(handshake, link)?),
-                Stage::Away => self.wait_in(Stage::Away),
-                Stage::Back(progress) => self.take_progress(progress, link, terms).map(|()| None)?,
-                Stage::Request(request) => self.read_request(request, link, terms, workspace)?,
+                Stage::Proxy => self.read_proxy_header(cx)?,
+                Stage::Choice => self.choose(codec, cx)?,
+                Stage::Handshake(handshake) => Some(self.gather_record(handshake, codec)?),
+                Stage::Computing => self.wait_in(Stage::Computing),
+                Stage::Computed(progress) => self.take_progress(progress, codec, cx).map(|()| None)?,
+                Stage::Request(request) => self.read_request(request, codec, cx, workspace)?,
                 Stage::Done => {
                     Some(Step::Open { owes_info: self.info != Info::Sent, rest: std::mem::take(&mut self.input) })
                 }
             };
             match step {
-                Some(Step::Wait) if terms.now >= self.deadline => return Err(self.timeout()),
+                Some(Step::Wait) if cx.now >= self.deadline => return Err(self.timeout()),
                 Some(step) => return Ok(step),
                 None => {}
             }
@@ -161,15 +166,17 @@ impl Opening {
     }
 
     /// Health checks connect and say nothing, so only a PROXY header that never ends is a fault.
-    fn timeout(&self) -> Ending {
+    fn timeout(&self) -> EndOfInput {
         match self.stage {
             Stage::Proxy if !self.input.is_empty() => proxy_fault("it did not end in time"),
-            Stage::Proxy | Stage::Request(_) => Ending { close_reason: CloseReason::ProtocolViolation, fault: None },
-            _ => Ending { close_reason: CloseReason::TlsHandshakeFailure, fault: None },
+            Stage::Proxy | Stage::Request(_) => {
+                EndOfInput { close_reason: CloseReason::ProtocolViolation, fault: None }
+            }
+            _ => EndOfInput { close_reason: CloseReason::TlsHandshakeFailure, fault: None },
         }
     }
 
-    fn read_proxy_header(&mut self, terms: Terms<'_>) -> Result<Option<Step>, Ending> {
+    fn read_proxy_header(&mut self, cx: OpeningContext<'_>) -> Result<Option<Step>, EndOfInput> {
         let (len, client) = match proxy::parse(&self.input).map_err(proxy_fault)? {
             Verdict::Incomplete => return Ok(self.wait_in(Stage::Proxy)),
             Verdict::Absent => (0, None),
@@ -177,15 +184,15 @@ impl Opening {
         };
         self.input = self.input.split_off(len);
         self.stage = Stage::Choice;
-        if let Some(security) = Security::of(self.listener_kind, terms.config) {
-            self.deadline = if let Info::At(at) = self.info { at } else { terms.now } + security.tls.timeout;
+        if let Some(security) = Security::of(self.listener_kind, cx.config) {
+            self.deadline = if let Info::At(at) = self.info { at } else { cx.now } + security.tls.timeout;
         }
         Ok(client.map(Step::Proxied))
     }
 
-    fn choose(&mut self, link: &mut Link, terms: Terms<'_>) -> Result<Option<Step>, Ending> {
-        let endpoint = terms.transports.endpoint(self.listener_kind);
-        let Some((security, endpoint)) = Security::of(self.listener_kind, terms.config).zip(endpoint) else {
+    fn choose(&mut self, codec: &mut Codec, cx: OpeningContext<'_>) -> Result<Option<Step>, EndOfInput> {
+        let endpoint = cx.transports.endpoint(self.listener_kind);
+        let Some((security, endpoint)) = Security::of(self.listener_kind, cx.config).zip(endpoint) else {
             self.stage = self.after_tls();
             return Ok(None);
         };
@@ -197,15 +204,15 @@ impl Opening {
         }
         if security.is_optional && self.info == Info::Sent {
             match self.input.first() {
-                Some(&tls::HANDSHAKE) => self.deadline = terms.now + security.tls.timeout,
-                None if terms.now < self.deadline => return Ok(self.wait_in(Stage::Choice)),
+                Some(&tls::HANDSHAKE) => self.deadline = cx.now + security.tls.timeout,
+                None if cx.now < self.deadline => return Ok(self.wait_in(Stage::Choice)),
                 _ => return Ok(None),
             }
         }
         let limit = security.tls.connection_rate_limit.filter(|_| self.listener_kind != ListenerKind::WebSocket);
-        if limit.is_some_and(|limit| !endpoint.admits(limit, terms.now)) {
-            link.send_now(THROTTLED);
-            return Err(Ending { close_reason: CloseReason::TooManyConnections, fault: None });
+        if limit.is_some_and(|limit| !endpoint.admits(limit, cx.now)) {
+            codec.send_now(THROTTLED);
+            return Err(EndOfInput { close_reason: CloseReason::TooManyConnections, fault: None });
         }
         self.stage = Stage::Handshake(Handshake::new(endpoint.config.clone()));
         Ok(None)
@@ -215,11 +222,11 @@ impl Opening {
         if self.listener_kind == ListenerKind::WebSocket { Stage::Request(Vec::new()) } else { Stage::Done }
     }
 
-    fn gather_record(&mut self, mut handshake: Handshake, link: &mut Link) -> Result<Step, Ending> {
+    fn gather_record(&mut self, mut handshake: Handshake, codec: &mut Codec) -> Result<Step, EndOfInput> {
         handshake.input.append(&mut std::mem::take(&mut self.input));
         match handshake.next_record_len() {
             Ok(Some(_)) => {
-                self.stage = Stage::Away;
+                self.stage = Stage::Computing;
                 Ok(Step::Compute(handshake))
             }
             Ok(None) => {
@@ -228,21 +235,26 @@ impl Opening {
             }
             Err(cause) => {
                 if self.listener_kind == ListenerKind::WebSocket && handshake.input.starts_with(b"GET ") {
-                    link.send_now(NOT_HTTPS);
+                    codec.send_now(NOT_HTTPS);
                 }
                 Err(handshake_fault(cause))
             }
         }
     }
 
-    fn take_progress(&mut self, progress: Progress, link: &mut Link, terms: Terms<'_>) -> Result<(), Ending> {
-        link.send_now(&progress.output);
+    fn take_progress(
+        &mut self,
+        progress: Progress,
+        codec: &mut Codec,
+        cx: OpeningContext<'_>,
+    ) -> Result<(), EndOfInput> {
+        codec.send_now(&progress.output);
         match progress.outcome.map_err(|cause| handshake_fault(&cause))? {
             Outcome::Unfinished(handshake) => self.stage = Stage::Handshake(handshake),
             Outcome::Finished { records, mut facts, rest } => {
                 facts.is_first = self.info != Info::Sent && self.listener_kind != ListenerKind::WebSocket;
-                link.tls = Some((records, facts));
-                if !Security::allows(self.listener_kind, terms.config, link.tls()) {
+                codec.tls = Some((records, facts));
+                if !Security::allows(self.listener_kind, cx.config, codec.tls()) {
                     return Err(handshake_fault("certificate not pinned"));
                 }
                 self.input.splice(..0, rest);
@@ -255,36 +267,36 @@ impl Opening {
     fn read_request(
         &mut self,
         mut request: Vec<u8>,
-        link: &mut Link,
-        terms: Terms<'_>,
+        codec: &mut Codec,
+        cx: OpeningContext<'_>,
         workspace: &mut Workspace,
-    ) -> Result<Option<Step>, Ending> {
-        let gone = Ending { close_reason: CloseReason::ServerShutdown, fault: None };
-        let settings = terms.config.listeners.websocket.as_ref().ok_or(gone)?;
+    ) -> Result<Option<Step>, EndOfInput> {
+        let gone = EndOfInput { close_reason: CloseReason::ServerShutdown, fault: None };
+        let settings = cx.config.listeners.websocket.as_ref().ok_or(gone)?;
         let judged_len = request.len();
         let input = std::mem::take(&mut self.input);
-        // The link gives an ending again at its next call, so one that follows a whole request is not lost.
-        let opened = link.unwrap(&input, (&terms.config.limits, Pace::BeforeLogin), &mut request, workspace);
+        // The codec gives the end of input again at its next call, so one that follows a whole request is not lost.
+        let opened = codec.unwrap(&input, (&cx.config.limits, InflateMode::BeforeLogin), &mut request, workspace);
         match upgrade::judge(&request, judged_len, settings) {
             Ok(None) => opened.map(|()| self.wait_in(Stage::Request(request))),
             Ok(Some(upgrade)) => {
-                link.send_now(upgrade.response.as_bytes());
-                link.websocket = Some(Box::new(WebSocket::new(upgrade.facts, request.split_off(upgrade.request_len))));
+                codec.send_now(upgrade.response.as_bytes());
+                codec.websocket = Some(Box::new(WebSocket::new(upgrade.facts, request.split_off(upgrade.request_len))));
                 Ok(None)
             }
             Err(rejection) => {
-                link.send_now(rejection.response().as_bytes());
+                codec.send_now(rejection.response().as_bytes());
                 let fault = format!("websocket handshake error: {}", rejection.reason);
-                Err(Ending::fault(CloseReason::ProtocolViolation, fault))
+                Err(EndOfInput::fault(CloseReason::ProtocolViolation, fault))
             }
         }
     }
 }
 
-fn proxy_fault(cause: &str) -> Ending {
-    Ending::fault(CloseReason::ProtocolViolation, format!("Error reading PROXY protocol header: {cause}"))
+fn proxy_fault(cause: &str) -> EndOfInput {
+    EndOfInput::fault(CloseReason::ProtocolViolation, format!("Error reading PROXY protocol header: {cause}"))
 }
 
-fn handshake_fault(cause: &str) -> Ending {
-    Ending::fault(CloseReason::TlsHandshakeFailure, format!("TLS handshake error: {cause}"))
+fn handshake_fault(cause: &str) -> EndOfInput {
+    EndOfInput::fault(CloseReason::TlsHandshakeFailure, format!("TLS handshake error: {cause}"))
 }

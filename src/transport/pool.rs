@@ -1,4 +1,4 @@
-//! Buffers that a shard's links borrow, so that a busy link allocates nothing and an idle one holds nothing.
+//! Buffers that a shard's codecs borrow, so that a busy codec allocates nothing and an idle one holds nothing.
 
 /// The least capacity in each class: a short message, a whole TLS record, and a batch, which grows as needed.
 const CLASS_BYTES: [usize; 3] = [1 << 10, 20 << 10, 128 << 10];

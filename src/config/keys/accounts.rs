@@ -4,13 +4,13 @@ use std::collections::HashSet;
 
 use super::server::positive;
 use super::sharing::{self, Sharing};
-use super::{authorization, is_integer, jetstream, links, mappings, permissions};
+use super::{authorization, import_checks, is_integer, jetstream, mappings, permissions};
 use crate::config::access::{
-    Account, AccountJetStream, AccountLimits, DEFAULT_SYSTEM_ACCOUNT, GLOBAL_ACCOUNT, Mapping, Permissions, Sampled,
-    User,
+    Account, AccountJetStream, AccountLimits, DEFAULT_SYSTEM_ACCOUNT, GLOBAL_ACCOUNT, Mapping, Permissions,
+    SampledReports, User,
 };
 use crate::config::error::quote;
-use crate::config::reader::{Block, Outcome, Placed, Reader, block, idle, key, nest};
+use crate::config::reader::{Block, Located, Outcome, Reader, block, idle, key, nest};
 use crate::config::settings::Config;
 use crate::config::units;
 use crate::config::value::{Entry, Value};
@@ -23,13 +23,13 @@ pub struct Accounts {
     pub system: Option<String>,
     pub no_system: bool,
     pub global_mappings: Vec<Mapping>,
-    listed: Vec<Placed<AccountDraft>>,
+    listed: Vec<Located<AccountDraft>>,
 }
 
 #[derive(Default)]
 pub struct AccountDraft {
     account: Account,
-    users: Vec<Placed<User>>,
+    users: Vec<Located<User>>,
     default_permissions: Option<Permissions>,
     sharing: Sharing,
 }
@@ -64,7 +64,7 @@ impl Accounts {
     }
 
     /// Gives the accounts' users.
-    pub fn finish(self, config: &mut Config, reader: &mut Reader) -> Vec<Placed<User>> {
+    pub fn finish(self, config: &mut Config, reader: &mut Reader) -> Vec<Located<User>> {
         let mut accounts = vec![Account { mappings: self.global_mappings, ..Account::named(GLOBAL_ACCOUNT) }];
         let (mut all_users, mut all_sharing) = (Vec::new(), vec![Sharing::default()]);
         let is_listed = |name: &str| self.listed.iter().any(|draft| draft.value.account.name == name);
@@ -75,7 +75,8 @@ impl Accounts {
         // JetStream brings the system account back, as in nats-server.
         let wants_default = has_default || !self.no_system || config.jetstream.is_some();
         let system = self.system.or_else(|| wants_default.then(|| DEFAULT_SYSTEM_ACCOUNT.into()));
-        for Placed { value: AccountDraft { account, mut users, default_permissions, sharing }, origin } in self.listed {
+        for Located { value: AccountDraft { account, mut users, default_permissions, sharing }, origin } in self.listed
+        {
             if config.jetstream.is_some() && account.jetstream.is_some() && system.as_ref() == Some(&account.name) {
                 reader.problems.push(origin.about("accounts", "the system account cannot have JetStream"));
             }
@@ -85,7 +86,7 @@ impl Accounts {
             all_sharing.push(sharing);
             accounts.push(account);
         }
-        links::connect(&mut accounts, all_sharing, system.is_some(), reader);
+        import_checks::connect(&mut accounts, all_sharing, system.is_some(), reader);
         if !has_default && system.as_deref() == Some(DEFAULT_SYSTEM_ACCOUNT) {
             accounts.push(Account::named(DEFAULT_SYSTEM_ACCOUNT));
         }
@@ -146,7 +147,7 @@ fn account_jetstream(reader: &mut Reader, draft: &mut AccountDraft, entry: &Entr
 }
 
 #[rustfmt::skip]
-pub static MESSAGE_TRACE: Block<Sampled> = block("msg_trace", &[
+pub static MESSAGE_TRACE: Block<SampledReports> = block("msg_trace", &[
     key(&["dest"], |s, v| units::literal(v.text()?).map(|subject| s.subject = subject)),
     key(&["sampling"], |s, v| v.percent(1).map(|percent| s.percent = percent)),
 ]);

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::{Draft, permissions};
-use crate::config::absent::AUTH_CALLOUT;
-use crate::config::access::{Access, GLOBAL_ACCOUNT, Login, Permissions, Proof, Secret, User};
+use crate::config::access::{Access, Credential, GLOBAL_ACCOUNT, Login, Permissions, Secret, User};
 use crate::config::error::quote;
-use crate::config::reader::{Block, Outcome, Placed, Reader, block, key, nest, refused};
+use crate::config::reader::{Block, Located, Outcome, Reader, block, key, nest, refused};
+use crate::config::unsupported::AUTH_CALLOUT;
 use crate::config::value::{Entry, Value};
 
 const CONNECTION_TYPES: [&str; 7] =
@@ -43,7 +43,7 @@ impl Credentials {
 pub struct Authorization {
     pub login: Credentials,
     is_given: bool,
-    users: Option<Vec<Placed<User>>>,
+    users: Option<Vec<Located<User>>>,
     default_permissions: Option<Permissions>,
     proxy_required: bool,
 }
@@ -79,7 +79,7 @@ impl Authorization {
     }
 
     /// Adds its users to those of the accounts.
-    pub fn finish(self, access: &mut Access, users: &mut Vec<Placed<User>>, reader: &mut Reader) {
+    pub fn finish(self, access: &mut Access, users: &mut Vec<Located<User>>, reader: &mut Reader) {
         let mut own_users = self.users.unwrap_or_default();
         if own_users.is_empty() && self.default_permissions.is_some() {
             let origin = reader.origin("authorization", "default_permissions").expect("it was read");
@@ -107,7 +107,7 @@ impl Authorization {
     }
 }
 
-fn check_names(users: &[Placed<User>], reader: &mut Reader) {
+fn check_names(users: &[Located<User>], reader: &mut Reader) {
     let mut seen = HashSet::new();
     for user in users.iter().filter(|user| !seen.insert(&user.value.name)) {
         reader.problems.push(user.origin.about("users", &format!("{} is a user twice", quote(&user.value.name))));
@@ -149,19 +149,19 @@ pub static USER: Block<UserDraft> = block("users", &[
 ]);
 
 /// Reads a list of users, who are in `$G` until they are moved.
-pub fn users(reader: &mut Reader, entry: &Entry) -> Outcome<Vec<Placed<User>>> {
+pub fn users(reader: &mut Reader, entry: &Entry) -> Outcome<Vec<Located<User>>> {
     let mut users = Vec::new();
     reader.each_member(entry, |reader, member| {
         let UserDraft { name, password, nkey, permissions, connection_types, proxy_required } =
             reader.read(&USER, member)?;
-        let (name, proof) = match nkey {
+        let (name, credential) = match nkey {
             None if name.is_empty() => return Err("an entry needs a user or an nkey".into()),
-            None => (name, Proof::Password(password)),
-            Some(nkey) if name.is_empty() && password.0.is_empty() => (nkey, Proof::Nkey),
+            None => (name, Credential::Password(password)),
+            Some(nkey) if name.is_empty() && password.0.is_empty() => (nkey, Credential::Nkey),
             Some(_) => return Err("an entry with an nkey takes no user or password".into()),
         };
         let account = GLOBAL_ACCOUNT.into();
-        users.push(member.place(User { name, proof, account, permissions, connection_types, proxy_required }));
+        users.push(member.place(User { name, credential, account, permissions, connection_types, proxy_required }));
         Ok(())
     })?;
     Ok(users)

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 
 use super::*;
-use crate::config::reader::Meaning;
+use crate::config::reader::KeyAction;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -19,10 +19,10 @@ fn listing<T>(block: &Block<T>) -> Listing {
     block.names().for_each(|name| assert!(seen.insert(name), "{name} has two meanings"));
     let (mut cells, mut supported) = (<[Vec<String>; 3]>::default(), Vec::new());
     for key in block.keys {
-        let column = match key.meaning {
-            Meaning::Set(_) | Meaning::Nest(_) => 0,
-            Meaning::Idle(_) => 1,
-            Meaning::Refused(_) => 2,
+        let column = match key.action {
+            KeyAction::Set(_) | KeyAction::Nest(_) => 0,
+            KeyAction::Ignored(_) => 1,
+            KeyAction::Refused(_) => 2,
         };
         let aliases = if key.names.len() > 1 { format!(" (`{}`)", key.names[1..].join("`, `")) } else { String::new() };
         cells[column].push(format!("`{}`{aliases}", key.names[0]));

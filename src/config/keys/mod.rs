@@ -5,8 +5,8 @@
 
 mod accounts;
 mod authorization;
+mod import_checks;
 mod jetstream;
-mod links;
 #[cfg(test)]
 mod manual_tests;
 mod mappings;
@@ -20,9 +20,9 @@ mod tests;
 mod tls;
 mod websocket;
 
-use super::absent::{CLUSTERING, GATEWAYS, LEAF_NODES, MQTT, OPERATOR_JWTS};
 use super::reader::{Block, Reader, block, idle, key, nest, refused};
 use super::settings::Config;
+use super::unsupported::{CLUSTERING, GATEWAYS, LEAF_NODES, MQTT, OPERATOR_JWTS};
 use super::value::Value;
 pub(super) use own::VARIABLES;
 use server::{limit, positive};

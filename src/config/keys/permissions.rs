@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::server::positive;
 use crate::config::access::{Permissions, ResponseAllowance, SubjectRules, User};
 use crate::config::error::quote;
-use crate::config::reader::{Block, Outcome, Placed, Reader, block, key, nest};
+use crate::config::reader::{Block, Located, Outcome, Reader, block, key, nest};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 
@@ -31,7 +31,7 @@ pub fn read(reader: &mut Reader, entry: &Entry) -> Outcome<Permissions> {
     Ok(permissions)
 }
 
-pub fn apply_default(users: &mut [Placed<User>], default: Option<&Permissions>, reader: &mut Reader) {
+pub fn apply_default(users: &mut [Located<User>], default: Option<&Permissions>, reader: &mut Reader) {
     let Some(default) = default else { return };
     let lists =
         [&default.publish, &default.subscribe].into_iter().flat_map(|rules| rules.allow.iter().chain([&rules.deny]));

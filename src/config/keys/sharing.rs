@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::config::access::{Export, Flow, Import, ResponseType, Sampled};
+use crate::config::access::{Export, ExportKind, Import, ResponseType, SampledReports};
 use crate::config::error::quote;
-use crate::config::reader::{Block, Outcome, Placed, Reader, block, key, nest};
+use crate::config::reader::{Block, Located, Outcome, Reader, block, key, nest};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 use crate::subject::{Transform, TransformError, is_valid_literal};
@@ -14,15 +14,15 @@ const LIST_MAX: usize = 100_000;
 
 #[derive(Default)]
 pub struct Sharing {
-    pub exports: Vec<Placed<Export>>,
-    pub imports: Vec<Placed<Import>>,
+    pub exports: Vec<Located<Export>>,
+    pub imports: Vec<Located<Import>>,
 }
 
-pub fn exports(reader: &mut Reader, entry: &Entry) -> Outcome<Vec<Placed<Export>>> {
+pub fn exports(reader: &mut Reader, entry: &Entry) -> Outcome<Vec<Located<Export>>> {
     list(reader, entry, |reader, member| reader.read(&EXPORT, member)?.finish(reader, member))
 }
 
-pub fn imports(reader: &mut Reader, entry: &Entry) -> Outcome<Vec<Placed<Import>>> {
+pub fn imports(reader: &mut Reader, entry: &Entry) -> Outcome<Vec<Located<Import>>> {
     list(reader, entry, |reader, member| reader.read(&IMPORT, member)?.finish(reader))
 }
 
@@ -30,7 +30,7 @@ fn list<T>(
     reader: &mut Reader,
     entry: &Entry,
     read: fn(&mut Reader, &Entry) -> Outcome<Option<T>>,
-) -> Outcome<Vec<Placed<T>>> {
+) -> Outcome<Vec<Located<T>>> {
     if entry.value.array()?.len() > LIST_MAX {
         return Err(format!("an account has {LIST_MAX} at most").into());
     }
@@ -45,11 +45,11 @@ fn list<T>(
     Ok(list)
 }
 
-fn either<T>(stream: Option<T>, service: Option<T>) -> Outcome<Option<(Flow, T)>> {
+fn either<T>(stream: Option<T>, service: Option<T>) -> Outcome<Option<(ExportKind, T)>> {
     match (stream, service) {
         (Some(_), Some(_)) => Err("an entry is a stream or a service, not both".into()),
-        (Some(stream), None) => Ok(Some((Flow::Stream, stream))),
-        (None, service) => Ok(service.map(|service| (Flow::Service, service))),
+        (Some(stream), None) => Ok(Some((ExportKind::Stream, stream))),
+        (None, service) => Ok(service.map(|service| (ExportKind::Service, service))),
     }
 }
 
@@ -61,7 +61,7 @@ pub struct ExportDraft {
     account_token_position: usize,
     response_type: Option<ResponseType>,
     response_threshold: Option<Duration>,
-    latency: Option<Sampled>,
+    latency: Option<SampledReports>,
     allow_trace: Option<bool>,
 }
 
@@ -90,7 +90,7 @@ fn response_type(draft: &mut ExportDraft, value: &Value) -> Result<(), String> {
 }
 
 #[rustfmt::skip]
-pub static LATENCY: Block<Sampled> = block("latency", &[
+pub static LATENCY: Block<SampledReports> = block("latency", &[
     key(&["subject"], |s, v| units::literal(v.text()?).map(|subject| s.subject = subject)),
     key(&["sampling"], |s, v| {
         s.percent = v.choice(&[("headers", 0)]).or_else(|_| v.percent(1))?;
@@ -99,8 +99,8 @@ pub static LATENCY: Block<Sampled> = block("latency", &[
 ]);
 
 /// A subject, or a block that may lack one.
-pub fn sampled(reader: &mut Reader, block: &Block<Sampled>, entry: &Entry) -> Outcome<Option<Sampled>> {
-    let mut sampled = Sampled { subject: String::new(), percent: 100 };
+pub fn sampled(reader: &mut Reader, block: &Block<SampledReports>, entry: &Entry) -> Outcome<Option<SampledReports>> {
+    let mut sampled = SampledReports { subject: String::new(), percent: 100 };
     match &*entry.value {
         Value::Text(text) => sampled.subject = units::literal(text)?,
         _ => reader.fill(block, &mut sampled, entry)?,
@@ -110,14 +110,14 @@ pub fn sampled(reader: &mut Reader, block: &Block<Sampled>, entry: &Entry) -> Ou
 
 impl ExportDraft {
     fn finish(self, reader: &mut Reader, entry: &Entry) -> Outcome<Option<Export>> {
-        let Some((flow, subject)) = either(self.stream, self.service)? else { return Ok(None) };
+        let Some((kind, subject)) = either(self.stream, self.service)? else { return Ok(None) };
         let for_services = [
             ("response_type", self.response_type.is_some()),
             ("response_threshold", self.response_threshold.is_some()),
             ("latency", self.latency.is_some()),
             ("allow_trace", self.allow_trace.is_some()),
         ];
-        if let Some((key, _)) = for_services.iter().find(|(_, is_given)| *is_given && flow == Flow::Stream) {
+        if let Some((key, _)) = for_services.iter().find(|(_, is_given)| *is_given && kind == ExportKind::Stream) {
             return Err(format!("{key} is for a service, and {} is a stream", quote(&subject)).into());
         }
         let position = self.account_token_position;
@@ -127,7 +127,7 @@ impl ExportDraft {
             reader.warn(entry, "as in nats-server, an empty list of accounts lets every account import it");
         }
         Ok(Some(Export {
-            flow,
+            kind,
             subject,
             accounts: self.accounts.unwrap_or_default(),
             account_token_position: (position > 0).then_some(position),
@@ -181,13 +181,13 @@ fn remote(reader: &mut Reader, entry: &Entry) -> Outcome<Remote> {
 
 impl ImportDraft {
     fn finish(self, reader: &mut Reader) -> Outcome<Option<Import>> {
-        let Some((flow, Remote { account, subject })) = either(self.stream, self.service)? else { return Ok(None) };
-        let to = match (flow, self.prefix, self.to) {
-            (Flow::Service, ..) if self.allow_trace.is_some() => {
+        let Some((kind, Remote { account, subject })) = either(self.stream, self.service)? else { return Ok(None) };
+        let to = match (kind, self.prefix, self.to) {
+            (ExportKind::Service, ..) if self.allow_trace.is_some() => {
                 return Err("allow_trace goes on a service's export, not on its import".into());
             }
-            (Flow::Stream, Some(_), Some(_)) => return Err("an entry has a prefix or a to, not both".into()),
-            (Flow::Stream, Some(prefix), None) => {
+            (ExportKind::Stream, Some(_), Some(_)) => return Err("an entry has a prefix or a to, not both".into()),
+            (ExportKind::Stream, Some(prefix), None) => {
                 let prefix = units::literal(prefix.strip_suffix('.').unwrap_or(&prefix));
                 format!("{}.{subject}", prefix.map_err(|cause| format!("prefix: {cause}"))?)
             }
@@ -196,26 +196,26 @@ impl ImportDraft {
                 to.unwrap_or_else(|| subject.clone())
             }
         };
-        if self.share && flow == Flow::Stream {
+        if self.share && kind == ExportKind::Stream {
             reader.idle.insert("imports.share on a stream".into());
         }
-        let (local_subject, rename) = renaming(flow, &subject, &to)
+        let (local_subject, rename) = renaming(kind, &subject, &to)
             .map_err(|error| format!("cannot rename {} to {}: {error}", quote(&subject), quote(&to)))?;
-        let (share, allow_trace) = (self.share && flow == Flow::Service, self.allow_trace.unwrap_or(false));
-        Ok(Some(Import { flow, account, subject, local_subject, rename, share, allow_trace }))
+        let (share, allow_trace) = (self.share && kind == ExportKind::Service, self.allow_trace.unwrap_or(false));
+        Ok(Some(Import { kind, account, subject, local_subject, rename, share, allow_trace }))
     }
 }
 
 /// The importer's filter, and what becomes of a subject that crosses over.
-fn renaming(flow: Flow, subject: &str, to: &str) -> Result<(String, Option<Transform>), TransformError> {
+fn renaming(kind: ExportKind, subject: &str, to: &str) -> Result<(String, Option<Transform>), TransformError> {
     if to == subject {
         Ok((to.into(), None))
     } else if is_valid_literal(subject.as_bytes()) {
         let local = units::filter(to).map_err(|_| TransformError::Subject)?;
-        Ok((local, Some(Transform::constant(if flow == Flow::Stream { to } else { subject }))))
+        Ok((local, Some(Transform::constant(if kind == ExportKind::Stream { to } else { subject }))))
     } else {
         let inward = Transform::strict(subject, to)?;
         let local = inward.destination_filter();
-        Ok((local, Some(if flow == Flow::Stream { inward } else { inward.reverse(subject)? })))
+        Ok((local, Some(if kind == ExportKind::Stream { inward } else { inward.reverse(subject)? })))
     }
 }

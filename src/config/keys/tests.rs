@@ -93,7 +93,7 @@ fn default_permissions_bind_only_the_users_of_their_own_block_who_have_none() {
         ("B", Some(Permissions { subscribe, responses, ..Permissions::default() })),
     ];
     assert_eq!(Vec::from_iter(access.users.iter().map(|user| (&*user.account, user.permissions.clone()))), expected);
-    assert_eq!(access.users[2].proof, Proof::Password(Secret("p".into())));
+    assert_eq!(access.users[2].credential, Credential::Password(Secret("p".into())));
     assert_eq!(access.users[2].connection_types, ["STANDARD", "WEBSOCKET"]);
     assert_eq!((access.login.timeout, access.has_authorization_block), (seconds(3), true));
 }
@@ -140,7 +140,7 @@ fn an_accounts_limits_read_zero_as_nats_server_does() {
 
 #[test]
 fn a_stream_is_renamed_on_its_way_in_and_a_request_on_its_way_out() {
-    for (flow, subject, rest, local, leaves, arrives) in [
+    for (kind, subject, rest, local, leaves, arrives) in [
         ("stream", "a.>", "prefix: p.", "p.a.>", "a.1.2", "p.a.1.2"),
         ("stream", "a", "prefix: p", "p.a", "a", "p.a"),
         ("stream", "a.*.*", "to: 'b.$2.$1'", "b.*.*", "a.1.2", "b.2.1"),
@@ -148,13 +148,13 @@ fn a_stream_is_renamed_on_its_way_in_and_a_request_on_its_way_out() {
         ("service", "a.*.>", "to: 'b.c.*.>'", "b.c.*.>", "b.c.1.2", "a.1.2"),
     ] {
         let text = format!(
-            "accounts {{ A {{ exports: [{{ {flow}: '>' }}] }}
-            B {{ imports: [{{ {flow} {{ account: A, subject: '{subject}' }}, {rest} }}] }} }}"
+            "accounts {{ A {{ exports: [{{ {kind}: '>' }}] }}
+            B {{ imports: [{{ {kind} {{ account: A, subject: '{subject}' }}, {rest} }}] }} }}"
         );
         let import = config(&text).access.accounts.remove(2).imports.remove(0);
         let mut renamed = Vec::new();
         import.rename.unwrap().apply(leaves.as_bytes(), &mut fastrand::Rng::with_seed(0), &mut renamed);
-        assert_eq!((&*import.local_subject, &*renamed), (local, arrives.as_bytes()), "{flow} {subject}");
+        assert_eq!((&*import.local_subject, &*renamed), (local, arrives.as_bytes()), "{kind} {subject}");
     }
 }
 

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::server::positive;
 use super::{Draft, is_boolean, is_text};
-use crate::config::absent::CERTIFICATE_STORE;
 use crate::config::did_you_mean;
 use crate::config::error::{Origin, quote};
 use crate::config::listeners::{
     CIPHER_SUITES, CURVES, HandshakeFirst, INSECURE_CIPHER_SUITES, Ocsp, OcspCache, OcspMode, OcspPeer, Tls, TlsVersion,
 };
 use crate::config::reader::{Block, Outcome, Reader, block, idle, key, nest, refused};
+use crate::config::unsupported::CERTIFICATE_STORE;
 use crate::config::value::{Entry, Value};
 
 /// How long `handshake_first: auto` waits for a client to begin.

@@ -3,12 +3,12 @@
 use super::authorization::{Credentials, check_no_auth_user};
 use super::server;
 use super::tls::{self, TlsDraft};
-use crate::config::absent::OPERATOR_JWTS;
 use crate::config::access::Access;
 use crate::config::error::quote;
 use crate::config::listeners::{WebOrigin, WebSocket};
 use crate::config::reader::{Block, Outcome, Reader, block, key, nest, refused};
 use crate::config::units;
+use crate::config::unsupported::OPERATOR_JWTS;
 use crate::config::value::{Entry, Value};
 
 /// The upgrade response sets these itself, and all that start with `Sec-WebSocket-`.

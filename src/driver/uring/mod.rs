@@ -7,7 +7,7 @@ mod buffers;
 mod file_ops;
 mod host;
 mod ring;
-mod stamps;
+mod timestamps;
 
 use std::collections::VecDeque;
 use std::io;

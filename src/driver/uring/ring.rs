@@ -14,7 +14,7 @@ use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{IoUring, Probe, cqueue, opcode, squeue};
 
 use super::buffers::{LargeBuffers, Size, SmallBuffers};
-use super::stamps::Stamps;
+use super::timestamps::ReceiveTimestamps;
 use crate::driver::sends::SEND_SLICES_MAX;
 
 const SUBMISSIONS_MAX: u32 = 128;
@@ -59,7 +59,7 @@ pub struct Ring {
     uring: IoUring,
     small: SmallBuffers,
     large: LargeBuffers,
-    stamps: Stamps,
+    stamps: ReceiveTimestamps,
     /// Receives into large buffers whose completions have not been through `with_received`.
     large_receives: usize,
     /// Completions that have been taken from the kernel and not yet handed on.
@@ -90,7 +90,7 @@ impl Ring {
         Ok(Self {
             small: SmallBuffers::register(&uring)?,
             large: LargeBuffers::register(&uring)?,
-            stamps: Stamps::new(),
+            stamps: ReceiveTimestamps::new(),
             large_receives: 0,
             uring,
             completed: Vec::with_capacity(COMPLETIONS_MAX as usize),

@@ -29,7 +29,7 @@ pub enum Advisory<'a> {
         stream: &'a str,
         #[serde(serialize_with = "as_text")]
         batch: &'a [u8],
-        reason: super::message::batch::Abandonment,
+        reason: super::message::batch::AbandonReason,
     },
     /// A request to the API, and its answer.
     Audit {

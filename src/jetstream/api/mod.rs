@@ -17,7 +17,7 @@ pub mod response;
 pub mod stream;
 mod time;
 
-pub use consumer::admission::{Admission, ConsumerAction, Siblings};
+pub use consumer::admission::{Admission, ConsumerAction, ExistingConsumers};
 pub use consumer::config::{AckPolicy, ConsumerConfig, DeliverPolicy, PriorityPolicy, ReplayPolicy};
 pub use consumer::pull::PullRequest;
 pub use consumer::rules::ConsumerDefaults;

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Serialize, Serializer};
 
 use super::consumer::config::ConsumerConfig;
-use super::consumer::control::Standing;
+use super::consumer::control::FeatureState;
 use super::errors::ApiError;
 use super::json::{self, is_zero};
 use super::level;
@@ -214,7 +214,7 @@ pub struct ConsumerInfo {
     #[serde(skip_serializing_if = "is_zero")]
     pub push_bound: bool,
     #[serde(flatten)]
-    pub standing: Standing,
+    pub feature_state: FeatureState,
     pub ts: Timestamp,
 }
 

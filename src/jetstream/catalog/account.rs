@@ -90,12 +90,12 @@ impl crate::jetstream::Service {
 
 /// Requests to the API that have been answered.
 #[derive(Default)]
-pub struct Tally {
+pub struct ApiCounts {
     total: AtomicU64,
     errors: AtomicU64,
 }
 
-impl Tally {
+impl ApiCounts {
     pub fn count(&self, is_error: bool) {
         self.total.fetch_add(1, Ordering::Relaxed);
         self.errors.fetch_add(is_error.into(), Ordering::Relaxed);
@@ -109,14 +109,14 @@ impl Tally {
 
 /// What an account's new and changed streams and consumers are held to: the stricter of its limits and the server's.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Terms {
+pub struct EffectiveLimits {
     pub limits: AccountJetStream,
     pub streams: StreamDefaults,
     pub consumers: ConsumerDefaults,
     pub batches: crate::config::BatchLimits,
 }
 
-impl Terms {
+impl EffectiveLimits {
     pub fn new(settings: &JetStream, limits: AccountJetStream) -> Self {
         let lower = |server: Option<u64>, own: Option<u64>| server.into_iter().chain(ceiling(own)).min();
         let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
@@ -168,10 +168,10 @@ fn ceiling(limit: Option<u64>) -> Option<u64> {
 pub struct JetStreamAccount {
     pub name: Arc<str>,
     pub quota: Quota,
-    pub api: Tally,
+    pub api: ApiCounts,
     is_served: AtomicBool,
     /// The last that it had, for commands that were on their way when it lost JetStream.
-    terms: Mutex<Terms>,
+    effective_limits: Mutex<EffectiveLimits>,
     outbound_imports: Mutex<Arc<[OutboundImport]>>,
 }
 
@@ -185,8 +185,8 @@ impl JetStreamAccount {
         self.is_served.load(Ordering::Acquire)
     }
 
-    pub fn terms(&self) -> Terms {
-        *self.terms.lock().expect("a panic aborts")
+    pub fn effective_limits(&self) -> EffectiveLimits {
+        *self.effective_limits.lock().expect("a panic aborts")
     }
 
     pub fn outbound_imports(&self) -> Arc<[OutboundImport]> {
@@ -199,13 +199,13 @@ impl JetStreamAccount {
     }
 
     /// `None` takes JetStream away. Returns whether it has come or gone.
-    pub fn set_terms(&self, terms: Option<Terms>) -> bool {
-        if let Some(terms) = terms {
-            let [memory_bytes, file_bytes] =
-                [terms.limits.max_memory, terms.limits.max_store].map(|max| max.unwrap_or(Quota::UNLIMITED));
+    pub fn set_effective_limits(&self, effective_limits: Option<EffectiveLimits>) -> bool {
+        if let Some(effective_limits) = effective_limits {
+            let [memory_bytes, file_bytes] = [effective_limits.limits.max_memory, effective_limits.limits.max_store]
+                .map(|max| max.unwrap_or(Quota::UNLIMITED));
             self.quota.set_capacity(Capacity { memory_bytes, file_bytes });
-            *self.terms.lock().expect("a panic aborts") = terms;
+            *self.effective_limits.lock().expect("a panic aborts") = effective_limits;
         }
-        self.is_served.swap(terms.is_some(), Ordering::AcqRel) != terms.is_some()
+        self.is_served.swap(effective_limits.is_some(), Ordering::AcqRel) != effective_limits.is_some()
     }
 }

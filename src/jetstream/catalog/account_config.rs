@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering;
 use hashbrown::{HashMap, HashSet};
 use tracing::{info, warn};
 
-use super::account::Terms;
+use super::account::EffectiveLimits;
 use crate::base::ids::ShardId;
 use crate::config::{
-    Access, Account, AccountJetStream, Config, DEFAULT_SYSTEM_ACCOUNT, Flow, GLOBAL_ACCOUNT, JetStream,
+    Access, Account, AccountJetStream, Config, DEFAULT_SYSTEM_ACCOUNT, ExportKind, GLOBAL_ACCOUNT, JetStream,
 };
 use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::Endpoint;
@@ -97,7 +97,7 @@ impl AccountConfig {
 
 /// Whether another account's API answers under the usual subjects in this one.
 fn borrows_the_api(account: &Account) -> bool {
-    let mut services = account.imports.iter().filter(|import| import.flow == Flow::Service);
+    let mut services = account.imports.iter().filter(|import| import.kind == ExportKind::Service);
     services.any(|import| filter_matches(import.local_subject.as_bytes(), b"$JS.API.INFO"))
 }
 
@@ -154,7 +154,7 @@ impl Service {
         self.registry.set_server_tags(&new.server_tags);
         for name in old.served.keys().filter(|name| !new.served.contains_key(*name)) {
             let account = self.enrol(name);
-            self.registry.js_account(account).set_terms(None);
+            self.registry.js_account(account).set_effective_limits(None);
             if let streams @ 1.. = self.registry.review(account) {
                 warn!("Account {name:?} has lost JetStream; its streams ({streams}) are kept until it has it again");
             }
@@ -164,7 +164,7 @@ impl Service {
             let js_account = self.registry.js_account(account);
             let has_other_outbound_imports =
                 js_account.set_outbound_imports(new.outbound_imports.get(name).map_or(&[], Vec::as_slice));
-            let has_returned = js_account.set_terms(Some(Terms::new(&new.settings, limits)));
+            let has_returned = js_account.set_effective_limits(Some(EffectiveLimits::new(&new.settings, limits)));
             let streams = if has_returned || has_other_outbound_imports { self.registry.review(account) } else { 0 };
             if has_returned && streams > 0 {
                 info!("Account {name:?} has JetStream again, and its streams ({streams}) are back");

@@ -9,12 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tracing::debug;
 
-use super::account::{JetStreamAccount, Quota, Tally};
+use super::account::{ApiCounts, JetStreamAccount, Quota};
 use super::lineage::DirectGetClaims;
 use super::listing::Listing;
 use super::placement::LocalPlacement;
 pub use super::placement::Place;
-use super::state::{Catalog, Change, Limits};
+use super::state::{Catalog, CatalogChange, Limits};
 use crate::base::ids::{AccountId, ShardId};
 use crate::jetstream::address::{Address, StreamSlot};
 use crate::jetstream::api::response::{Page, Usage};
@@ -45,13 +45,13 @@ pub struct Registry {
     streams: Mutex<Streams>,
     /// The bytes of all accounts together.
     pub quota: Arc<Quota>,
-    pub api: Tally,
+    pub api: ApiCounts,
     pub direct_get_claims: DirectGetClaims,
 }
 
 impl Streams {
     /// For a change that no limit applies to.
-    fn record(&mut self, change: Change) -> StreamSlot {
+    fn record(&mut self, change: CatalogChange) -> StreamSlot {
         self.catalog.apply(change).expect("the change carries no limits")
     }
 
@@ -63,10 +63,10 @@ impl Streams {
 
     fn limits(&self, account: AccountId, server: &Quota) -> Limits {
         let js_account = &self.placement.account(account).js_account;
-        let terms = js_account.terms();
+        let effective_limits = js_account.effective_limits();
         Limits {
-            streams_max: terms.streams_max(),
-            consumers_max: terms.consumers.account_consumers_max,
+            streams_max: effective_limits.streams_max(),
+            consumers_max: effective_limits.consumers.account_consumers_max,
             account: js_account.quota.capacity(),
             server: server.capacity(),
             server_tags: Arc::clone(&self.server_tags),
@@ -83,7 +83,12 @@ impl Registry {
             server_tags: Arc::default(),
             suspension: None,
         });
-        Self { streams, quota: Arc::default(), api: Tally::default(), direct_get_claims: DirectGetClaims::default() }
+        Self {
+            streams,
+            quota: Arc::default(),
+            api: ApiCounts::default(),
+            direct_get_claims: DirectGetClaims::default(),
+        }
     }
 
     fn streams(&self) -> MutexGuard<'_, Streams> {
@@ -153,7 +158,7 @@ impl Registry {
         make: impl FnOnce(Place) -> Stream,
     ) -> Address {
         let mut streams = self.streams();
-        let slot = streams.record(Change::Adopt { account, config });
+        let slot = streams.record(CatalogChange::Adopt { account, config });
         let address = streams.place(slot, folder, make);
         if streams.placement.account(account).js_account.is_served() {
             streams.placement.ask_for_review(slot);
@@ -178,7 +183,7 @@ impl Registry {
             )));
         }
         let limits = streams.limits(account, &self.quota);
-        let slot = streams.catalog.apply(Change::Create { account, config, limits })?;
+        let slot = streams.catalog.apply(CatalogChange::Create { account, config, limits })?;
         let folder = streams.placement.next_folder();
         Ok(streams.place(slot, folder, |place| make(place, folder)))
     }
@@ -187,16 +192,19 @@ impl Registry {
     pub fn begin_update(&self, address: Address, config: &Arc<StreamConfig>) -> Result<(), ApiError> {
         let mut streams = self.streams();
         let limits = Some(streams.limits(address.account, &self.quota));
-        streams.catalog.apply(Change::BeginUpdate { slot: address.slot, config: Arc::clone(config), limits }).map(drop)
+        streams
+            .catalog
+            .apply(CatalogChange::BeginUpdate { slot: address.slot, config: Arc::clone(config), limits })
+            .map(drop)
     }
 
     pub fn confirm_update(&self, slot: StreamSlot) {
-        self.streams().record(Change::ConfirmUpdate(slot));
+        self.streams().record(CatalogChange::ConfirmUpdate(slot));
     }
 
     pub fn remove(&self, slot: StreamSlot) {
         let mut streams = self.streams();
-        streams.record(Change::Remove(slot));
+        streams.record(CatalogChange::Remove(slot));
         streams.placement.remove(slot);
     }
 
@@ -223,8 +231,8 @@ impl Registry {
     /// Gives an offline stream its real config, whatever today's limits are.
     pub fn bring_online(&self, address: Address, config: &Arc<StreamConfig>) {
         let mut streams = self.streams();
-        streams.record(Change::BeginUpdate { slot: address.slot, config: Arc::clone(config), limits: None });
-        streams.record(Change::ConfirmUpdate(address.slot));
+        streams.record(CatalogChange::BeginUpdate { slot: address.slot, config: Arc::clone(config), limits: None });
+        streams.record(CatalogChange::ConfirmUpdate(address.slot));
         streams.placement.mark_online(address);
     }
 

@@ -1,6 +1,6 @@
 //! No account has two streams with one name or with overlapping subjects, and no change takes it beyond its limits.
 //!
-//! The catalog knows nothing of shards, files or messages. A [`Change`] carries all that it is judged by, so the same
+//! The catalog knows nothing of shards, files or messages. A [`CatalogChange`] carries all that it is judged by, so the same
 //! changes in the same order give the same catalog on any server. A change that is refused leaves the catalog as it was.
 
 use std::collections::BTreeMap;
@@ -29,7 +29,7 @@ pub struct Limits {
 }
 
 #[derive(Debug, Clone)]
-pub enum Change {
+pub enum CatalogChange {
     /// Adds a stream, unless the account has one of that name.
     Create {
         account: AccountId,
@@ -80,22 +80,22 @@ pub struct Catalog {
 
 impl Catalog {
     /// Returns the stream that the change was about.
-    pub fn apply(&mut self, change: Change) -> Result<StreamSlot, ApiError> {
+    pub fn apply(&mut self, change: CatalogChange) -> Result<StreamSlot, ApiError> {
         match change {
-            Change::Create { account, config, limits } => self.create(account, config, &limits),
-            Change::Adopt { account, config } => Ok(self.add(account, config)),
-            Change::BeginUpdate { slot, config, limits } => {
+            CatalogChange::Create { account, config, limits } => self.create(account, config, &limits),
+            CatalogChange::Adopt { account, config } => Ok(self.add(account, config)),
+            CatalogChange::BeginUpdate { slot, config, limits } => {
                 if let Some(limits) = &limits {
                     self.check(self.account_of(slot), &config, limits, Some(slot))?;
                 }
                 self.replace_config(slot, config);
                 Ok(slot)
             }
-            Change::ConfirmUpdate(slot) => {
+            CatalogChange::ConfirmUpdate(slot) => {
                 self.release_former_configs(slot);
                 Ok(slot)
             }
-            Change::Remove(slot) => {
+            CatalogChange::Remove(slot) => {
                 self.remove(slot);
                 Ok(slot)
             }
@@ -257,7 +257,7 @@ mod tests {
     }
 
     fn create(catalog: &mut Catalog, account: AccountId, config: Arc<StreamConfig>) -> Result<StreamSlot, ApiError> {
-        catalog.apply(Change::Create { account, config, limits: limits() })
+        catalog.apply(CatalogChange::Create { account, config, limits: limits() })
     }
 
     #[test]
@@ -267,7 +267,7 @@ mod tests {
         assert_eq!(create(&mut catalog, SHOP, config("ORDERS", "other", 0)), Ok(orders));
         assert_eq!(create(&mut catalog, SHOP, config("EU", "*.eu", 0)), Err(ApiError::subjects_overlap()));
         assert_ne!(create(&mut catalog, LAB, config("ORDERS", "orders.*", 0)).unwrap(), orders);
-        catalog.apply(Change::Remove(orders)).unwrap();
+        catalog.apply(CatalogChange::Remove(orders)).unwrap();
         assert_eq!(catalog.find(SHOP, "ORDERS"), None);
         create(&mut catalog, SHOP, config("EU", "*.eu", 0)).unwrap();
     }
@@ -276,9 +276,11 @@ mod tests {
     fn an_update_keeps_the_old_subjects_until_it_is_confirmed() {
         let mut catalog = Catalog::default();
         let slot = create(&mut catalog, SHOP, config("S", "old", 0)).unwrap();
-        catalog.apply(Change::BeginUpdate { slot, config: config("S", "new", 0), limits: Some(limits()) }).unwrap();
+        catalog
+            .apply(CatalogChange::BeginUpdate { slot, config: config("S", "new", 0), limits: Some(limits()) })
+            .unwrap();
         assert_eq!(["old", "new"].map(|it| catalog.is_subject_taken(SHOP, it)), [true, true]);
-        catalog.apply(Change::ConfirmUpdate(slot)).unwrap();
+        catalog.apply(CatalogChange::ConfirmUpdate(slot)).unwrap();
         assert_eq!(["old", "new"].map(|it| catalog.is_subject_taken(SHOP, it)), [false, true]);
     }
 
@@ -289,7 +291,7 @@ mod tests {
         create(&mut catalog, SHOP, config("B", "b", 40)).unwrap();
         let revision = catalog.revision();
         assert_eq!(create(&mut catalog, SHOP, config("C", "c", 0)), Err(ApiError::maximum_streams()));
-        let larger = Change::BeginUpdate { slot, config: config("A", "c", 61), limits: Some(limits()) };
+        let larger = CatalogChange::BeginUpdate { slot, config: config("A", "c", 61), limits: Some(limits()) };
         assert_eq!(catalog.apply(larger), Err(ApiError::storage_exceeded()));
         assert_eq!((catalog.revision(), catalog.config(slot).max_bytes), (revision, 60));
         assert!(!catalog.is_subject_taken(SHOP, "c"));
@@ -298,7 +300,7 @@ mod tests {
     #[test]
     fn the_server_reserves_space_only_for_accounts_that_have_jetstream() {
         let mut catalog = Catalog::default();
-        catalog.apply(Change::Adopt { account: SHOP, config: config("OLD", "old", 1000) }).unwrap();
+        catalog.apply(CatalogChange::Adopt { account: SHOP, config: config("OLD", "old", 1000) }).unwrap();
         create(&mut catalog, LAB, config("A", "a", 10)).unwrap();
         catalog.set_has_jetstream(SHOP, true);
         assert_eq!(create(&mut catalog, LAB, config("B", "b", 10)), Err(ApiError::storage_exceeded()));

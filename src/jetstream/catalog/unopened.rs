@@ -53,7 +53,7 @@ fn describe(folder: Folder, cause: &str) -> String {
 }
 
 #[derive(Clone, PartialEq)]
-enum Standing {
+enum UnopenedState {
     /// The registry has it under its name.
     Offline(Address),
     /// With the cause.
@@ -64,22 +64,22 @@ enum Standing {
 
 /// The directories whose streams are not in service.
 #[derive(Default)]
-pub struct UnopenedStreams(Mutex<BTreeMap<Folder, Standing>>);
+pub struct UnopenedStreams(Mutex<BTreeMap<Folder, UnopenedState>>);
 
 impl UnopenedStreams {
-    fn standings(&self) -> MutexGuard<'_, BTreeMap<Folder, Standing>> {
+    fn states(&self) -> MutexGuard<'_, BTreeMap<Folder, UnopenedState>> {
         self.0.lock().expect("a panic aborts")
     }
 
     /// Of those that are in no account's list.
     pub fn ailments(&self) -> Vec<HealthProblem> {
-        let ailment = |(folder, standing): (&Folder, &Standing)| match standing {
-            Standing::Offline(_) => None,
-            Standing::Nameless(cause) | Standing::Refused(cause) => {
+        let problem = |(folder, state): (&Folder, &UnopenedState)| match state {
+            UnopenedState::Offline(_) => None,
+            UnopenedState::Nameless(cause) | UnopenedState::Refused(cause) => {
                 Some(HealthProblem::Unopened { directory: folder.path().display().to_string(), cause: cause.clone() })
             }
         };
-        self.standings().iter().filter_map(ailment).collect()
+        self.states().iter().filter_map(problem).collect()
     }
 }
 
@@ -93,7 +93,7 @@ impl Service {
                 .get(&(saved.state.account(), &*saved.state.config().name))
                 .is_some_and(|&other| other > saved.folder)
             {
-                self.set_standing(saved.folder, Some(Standing::Refused(name_taken(&saved.state.config().name))));
+                self.set_state(saved.folder, Some(UnopenedState::Refused(name_taken(&saved.state.config().name))));
             } else {
                 self.register_saved(saved);
             }
@@ -109,13 +109,13 @@ impl Service {
         if refusal.is_none() {
             self.restore(saved);
         }
-        self.set_standing(folder, refusal.map(Standing::Refused));
+        self.set_state(folder, refusal.map(UnopenedState::Refused));
     }
 
     fn register_unopened(&self, Unopened { folder, cause, identity }: Unopened) {
-        let Some(mut identity) = identity else { return self.set_standing(folder, Some(Standing::Nameless(cause))) };
+        let Some(mut identity) = identity else { return self.set_state(folder, Some(UnopenedState::Nameless(cause))) };
         if let Err(refusal) = self.check_room_for(&identity.account, &identity.name) {
-            return self.set_standing(folder, Some(Standing::Refused(format!("{cause}; {refusal}"))));
+            return self.set_state(folder, Some(UnopenedState::Refused(format!("{cause}; {refusal}"))));
         }
         let (account, cause) = (self.enrol(&identity.account), describe(folder, &cause));
         error!("Stream '{} > {}' is offline, and its files are left alone: {cause}", identity.account, identity.name);
@@ -123,7 +123,7 @@ impl Service {
         let config = Arc::new(identity.into_config());
         let make = |place| Stream::offline(self, place, config.clone(), folder, cause);
         let address = self.registry.restore(account, config.clone(), folder, make);
-        self.set_standing(folder, Some(Standing::Offline(address)));
+        self.set_state(folder, Some(UnopenedState::Offline(address)));
     }
 
     fn check_room_for(&self, account: &str, name: &str) -> Result<(), String> {
@@ -137,31 +137,31 @@ impl Service {
     }
 
     /// `None` says that the directory is in service, or gone.
-    fn set_standing(&self, folder: Folder, standing: Option<Standing>) {
-        let mut standings = self.unopened.standings();
-        if standings.get(&folder) == standing.as_ref() {
+    fn set_state(&self, folder: Folder, state: Option<UnopenedState>) {
+        let mut states = self.unopened.states();
+        if states.get(&folder) == state.as_ref() {
             return;
         }
         let directory = folder.path().display().to_string();
-        match &standing {
-            Some(Standing::Refused(cause)) => {
+        match &state {
+            Some(UnopenedState::Refused(cause)) => {
                 error!("Cannot open the stream in {directory}, and left its files alone: {cause}")
             }
-            Some(Standing::Nameless(cause)) => error!(
+            Some(UnopenedState::Nameless(cause)) => error!(
                 "Cannot open the stream in {directory}, and left its files alone: {cause}. Its name is not known, so \
                  no stream can be created until it opens or that directory is moved out of the store"
             ),
-            Some(Standing::Offline(_)) | None => {}
+            Some(UnopenedState::Offline(_)) | None => {}
         }
-        let is_nameless = |standing: &Standing| matches!(standing, Standing::Nameless(_));
-        let is_now_nameless = standing.as_ref().is_some_and(is_nameless);
-        let before = match standing {
-            Some(standing) => standings.insert(folder, standing),
-            None => standings.remove(&folder),
+        let is_nameless = |state: &UnopenedState| matches!(state, UnopenedState::Nameless(_));
+        let is_now_nameless = state.as_ref().is_some_and(is_nameless);
+        let before = match state {
+            Some(state) => states.insert(folder, state),
+            None => states.remove(&folder),
         };
         if is_now_nameless || before.as_ref().is_some_and(is_nameless) {
-            self.registry.suspend_creation(standings.iter().find_map(|(&folder, standing)| match standing {
-                Standing::Nameless(cause) => Some(describe(folder, cause)),
+            self.registry.suspend_creation(states.iter().find_map(|(&folder, state)| match state {
+                UnopenedState::Nameless(cause) => Some(describe(folder, cause)),
                 _ => None,
             }));
         }
@@ -169,22 +169,22 @@ impl Service {
 
     /// The directories that are worth [`Service::reopen`].
     pub fn unopened_folders(&self) -> Vec<Folder> {
-        let mut standings = self.unopened.standings();
-        standings.retain(|_, standing| match standing {
-            Standing::Offline(address) => self.registry.offline_listing(*address).is_some(),
+        let mut states = self.unopened.states();
+        states.retain(|_, state| match state {
+            UnopenedState::Offline(address) => self.registry.offline_listing(*address).is_some(),
             _ => true,
         });
-        standings.iter().filter(|(_, it)| !matches!(it, Standing::Refused(_))).map(|(&folder, _)| folder).collect()
+        states.iter().filter(|(_, it)| !matches!(it, UnopenedState::Refused(_))).map(|(&folder, _)| folder).collect()
     }
 
     /// Tries a directory again, and blocks meanwhile. Every shard must then run `Engine::follow_accounts`, before this
     /// directory is tried once more.
     pub fn reopen(&self, disk: &dyn Disk, folder: Folder) {
-        let standing = self.unopened.standings().get(&folder).cloned();
-        match standing {
-            Some(Standing::Offline(address)) => self.reopen_offline(disk, folder, address),
-            Some(Standing::Nameless(_)) => self.reopen_nameless(disk, folder),
-            Some(Standing::Refused(_)) | None => {}
+        let state = self.unopened.states().get(&folder).cloned();
+        match state {
+            Some(UnopenedState::Offline(address)) => self.reopen_offline(disk, folder, address),
+            Some(UnopenedState::Nameless(_)) => self.reopen_nameless(disk, folder),
+            Some(UnopenedState::Refused(_)) | None => {}
         }
     }
 
@@ -212,7 +212,7 @@ impl Service {
             }
             Ok(None) | Err(_) => {
                 info!("{} has gone from the store", folder.path().display());
-                self.set_standing(folder, None);
+                self.set_state(folder, None);
             }
         }
     }

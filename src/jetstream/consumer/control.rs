@@ -12,14 +12,14 @@ use crate::store::{Cursor, Store, Wait};
 
 /// How an update changes a consumer.
 #[derive(Debug, Clone, Copy)]
-pub struct Change {
+pub struct ConfigDiff {
     pub has_new_filter: bool,
     pub has_new_deliver_subject: bool,
     /// The pending and held messages must be counted again, which only a rebuild of the cursor does.
     needs_recount: bool,
 }
 
-impl Change {
+impl ConfigDiff {
     /// Whether the stream must make the cursor that [`Consumer::take_over`] takes.
     pub fn needs_cursor(&self) -> bool {
         self.has_new_filter && !self.needs_recount
@@ -32,10 +32,10 @@ impl Consumer {
         Self::new(stream, config, self.created, self.latest_until)
     }
 
-    pub fn change_to(&self, new: &Self) -> Change {
+    pub fn change_to(&self, new: &Self) -> ConfigDiff {
         let has_new_filter = self.filter.patterns() != new.filter.patterns();
         let has_open = self.progress.first_open_from(StreamSeq::NONE).is_some();
-        Change {
+        ConfigDiff {
             has_new_filter,
             has_new_deliver_subject: self.config.deliver_subject != new.config.deliver_subject,
             needs_recount: has_new_filter && (has_open || self.progress.limits_subjects())
@@ -81,7 +81,7 @@ impl Consumer {
     }
 
     /// Applies the new config to the pending messages, once the update is logged.
-    pub fn handle_update(&mut self, cx: &mut ConsumerContext<'_>, change: Change) {
+    pub fn handle_update(&mut self, cx: &mut ConsumerContext<'_>, change: ConfigDiff) {
         // What went to the old subject will not be acknowledged, and what is due may have had its last delivery.
         let pending = self.progress.pending().iter_from(StreamSeq::NONE);
         let due = pending.filter(|unacked| change.has_new_deliver_subject || unacked.is_due());

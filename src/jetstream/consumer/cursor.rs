@@ -4,7 +4,7 @@
 use super::{Consumer, ConsumerContext};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::api::advisory::{Advisory, Delivery};
-use crate::store::{Cursor, Found, Store, Survey, Wait, cost};
+use crate::store::{Cursor, CursorBuilder, Found, Store, Wait, cost};
 
 /// nats-server's words for a pending message that went for any reason but a purge.
 const REMOVED_WHILE_PENDING: &[u8] = b"Message deleted by stream limits";
@@ -15,7 +15,7 @@ pub(super) struct CursorRebuild {
     checked_until: StreamSeq,
     /// Where the count of the messages that are held back goes on, unless that count is done.
     recount_from: Option<StreamSeq>,
-    survey: Survey,
+    builder: CursorBuilder,
 }
 
 impl Consumer {
@@ -134,8 +134,8 @@ impl Consumer {
     /// Starts to build the cursor of a consumer that has none.
     pub(super) fn begin_rebuild(&mut self) -> CursorRebuild {
         self.begin_recount();
-        let survey = Survey::new(self.progress.delivered.seq.next(), self.latest_until);
-        CursorRebuild { checked_until: StreamSeq::NONE, recount_from: Some(StreamSeq::NONE), survey }
+        let builder = CursorBuilder::new(self.progress.delivered.seq.next(), self.latest_until);
+        CursorRebuild { checked_until: StreamSeq::NONE, recount_from: Some(StreamSeq::NONE), builder }
     }
 
     /// Whether the cursor would have to scan far for few messages, so that it should list them instead.
@@ -146,8 +146,8 @@ impl Consumer {
 
     /// Starts to replace a slow cursor.
     pub(super) fn begin_listing(&self) -> CursorRebuild {
-        let survey = Survey::to_list(self.cursor.as_ref().expect("only a cursor can be slow"));
-        CursorRebuild { checked_until: StreamSeq::MAX, recount_from: None, survey }
+        let builder = CursorBuilder::to_list(self.cursor.as_ref().expect("only a cursor can be slow"));
+        CursorRebuild { checked_until: StreamSeq::MAX, recount_from: None, builder }
     }
 
     /// Goes on with a rebuild, and on `Ok` has its cursor. It tells `outside_filter` of each unsettled message that the
@@ -155,7 +155,7 @@ impl Consumer {
     pub(super) fn continue_rebuild(
         &mut self,
         store: &Store,
-        CursorRebuild { checked_until, recount_from, survey }: &mut CursorRebuild,
+        CursorRebuild { checked_until, recount_from, builder }: &mut CursorRebuild,
         mut outside_filter: impl FnMut(StreamSeq),
     ) -> Result<(), Wait> {
         while let Some(seq) = self.progress.first_open_from(checked_until.next()) {
@@ -181,7 +181,7 @@ impl Consumer {
             queues.recount(store, next, delivered)?;
         }
         *recount_from = None;
-        self.cursor = Some(store.survey(survey, &self.filter)?);
+        self.cursor = Some(store.build_cursor(builder, &self.filter)?);
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Consumer, ConsumerContext, Progress};
 use crate::base::time::Timestamp;
-use crate::jetstream::api::consumer::control::{GroupState, Standing};
+use crate::jetstream::api::consumer::control::{FeatureState, GroupState};
 use crate::jetstream::api::response::{ConsumerInfo, Position};
 use crate::store::Wait;
 
@@ -36,12 +36,12 @@ impl Consumer {
             num_waiting: self.pulls.len(),
             num_pending: self.undelivered_count(),
             push_bound: self.push.is_bound(),
-            standing: self.standing(now),
+            feature_state: self.feature_state(now),
             ts: now,
         }
     }
 
-    fn standing(&self, now: Timestamp) -> Standing {
+    fn feature_state(&self, now: Timestamp) -> FeatureState {
         let (pause_remaining, pin) = (self.config.pause_remaining(now), self.pulls.pin());
         // The groups share one pin, and nats-server lists only the first.
         let group = self.config.priority_groups.first().map(|group| GroupState {
@@ -49,7 +49,7 @@ impl Consumer {
             pinned_client_id: pin.map_or("", |pin| pin.id.as_str()).into(),
             pinned_ts: pin.map_or(Timestamp::ZERO, |pin| pin.since),
         });
-        Standing {
+        FeatureState {
             paused: pause_remaining.is_positive(),
             pause_remaining,
             priority_groups: group.into_iter().collect(),

@@ -63,7 +63,7 @@ impl Stream {
     ) -> Result<Answer, CommandError> {
         Ok(match body {
             Body::StreamCreate { config, pedantic } => {
-                let config = config.checked(&self.js_account.terms().streams, pedantic)?;
+                let config = config.checked(&self.js_account.effective_limits().streams, pedantic)?;
                 let config = cx.host.check_origins(self.address.account, config, pedantic)?;
                 refuse_if(config != **self.state.config(), ApiError::stream_name_in_use)?;
                 // This one answer of nats-server's names no domain.
@@ -111,7 +111,7 @@ impl Stream {
     fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, CommandError> {
         if !self.is_midway() {
             let host = Arc::clone(&cx.host);
-            let config = config.checked(&self.js_account.terms().streams, pedantic)?;
+            let config = config.checked(&self.js_account.effective_limits().streams, pedantic)?;
             let config = host.check_origins(self.address.account, config, pedantic)?;
             StreamConfig::check_update(self.state.config(), &config)?;
             let config = Arc::new(config.settle_seal());
@@ -159,7 +159,7 @@ impl Stream {
             return Ok(totals.messages);
         }
         if !matches!(self.stage, Stage::Purging { .. }) {
-            let cursor = self.survey(StreamSeq::NONE, StreamSeq::NONE, &filter)?;
+            let cursor = self.build_cursor(StreamSeq::NONE, StreamSeq::NONE, &filter)?;
             self.stage =
                 Stage::Purging { left: cursor.left().saturating_sub(request.keep.unwrap_or(0)), cursor, purged: 0 };
         }

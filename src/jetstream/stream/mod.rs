@@ -56,7 +56,8 @@ use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::store::{
-    CommitId, Completion, Condition, Cursor, Folder, LastSearch, NextSearch, Request, SubjectListing, Survey, Wait,
+    CommitId, Completion, Condition, Cursor, CursorBuilder, Folder, LastSearch, NextSearch, Request, SubjectListing,
+    Wait,
 };
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
@@ -74,7 +75,7 @@ enum Stage {
     /// The search is over, and the command may still have to wait for something else.
     Found(StreamSeq),
     /// A cursor is being made from this sequence.
-    Surveying(StreamSeq, Box<Survey>),
+    BuildingCursor(StreamSeq, Box<CursorBuilder>),
     Seeking(NextSearch),
     Purging {
         cursor: Cursor,

@@ -10,7 +10,7 @@ use crate::base::time::{MILLISECOND, Nanos, SECOND, SteadyTime};
 use crate::config::GLOBAL_ACCOUNT;
 use crate::jetstream::address::{Address, CommandKind, StreamSlot};
 use crate::jetstream::api::{Storage, StreamConfig, StreamDefaults};
-use crate::jetstream::catalog::account::{Capacity, JetStreamAccount, Terms};
+use crate::jetstream::catalog::account::{Capacity, EffectiveLimits, JetStreamAccount};
 use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::host::fake::{FakeHost, Sent};
@@ -50,7 +50,7 @@ impl Fixture {
         cx.now = SteadyTime::ZERO + 1000 * SECOND;
         cx.outputs.speak_for(address);
         let account = Arc::new(JetStreamAccount::named(GLOBAL_ACCOUNT.into()));
-        account.set_terms(Some(Terms::default()));
+        account.set_effective_limits(Some(EffectiveLimits::default()));
         let config: StreamConfig = serde_json::from_value(config_with(settings)).unwrap();
         let config = Arc::new(config.checked(&StreamDefaults::default(), false).unwrap());
         let place = Place { address, js_account: Arc::clone(&account), listing: Arc::default() };
@@ -264,11 +264,11 @@ fn a_deleted_stream_leaves_nothing_behind_in_its_host() {
 fn a_stream_is_unsubscribed_and_lets_nothing_expire_while_its_account_has_no_jetstream() {
     let mut it = Fixture::new(json!({"max_age": SECOND}));
     it.send("s.a", "");
-    it.account.set_terms(None);
+    it.account.set_effective_limits(None);
     it.stream.follow_account(&*it.host);
     it.advance(60 * SECOND);
     assert!(it.route("s.a").is_none() && it.host.quota.used_bytes(Storage::Memory) > 0);
-    it.account.set_terms(Some(Terms::default()));
+    it.account.set_effective_limits(Some(EffectiveLimits::default()));
     it.stream.follow_account(&*it.host);
     assert!(it.route("s.a").is_some());
     assert_eq!(it.message_count(), 0);

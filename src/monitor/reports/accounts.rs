@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::subsz::SublistStats;
 use super::{jetstream, joined, nanos, sparse, stamped};
-use crate::config::{Account, Export, Flow, Import, Mapping, Permissions, ResponseType, SubjectRules};
+use crate::config::{Account, Export, ExportKind, Import, Mapping, Permissions, ResponseType, SubjectRules};
 use crate::metrics::{Usage, Volume};
 use crate::monitor::Observer;
 
@@ -61,8 +61,8 @@ fn mapping(Mapping { source, destinations }: &Mapping) -> (String, Value) {
     (source.clone(), destinations.collect())
 }
 
-fn flow_name(flow: Flow) -> &'static str {
-    if flow == Flow::Stream { "stream" } else { "service" }
+fn kind_name(kind: ExportKind) -> &'static str {
+    if kind == ExportKind::Stream { "stream" } else { "service" }
 }
 
 fn export(export: &Export) -> Value {
@@ -72,8 +72,8 @@ fn export(export: &Export) -> Value {
     });
     sparse(json!({
         "subject": export.subject,
-        "type": flow_name(export.flow),
-        "response_type": (export.flow == Flow::Service).then_some(match export.response_type {
+        "type": kind_name(export.kind),
+        "response_type": (export.kind == ExportKind::Service).then_some(match export.response_type {
             ResponseType::Singleton => "Singleton",
             ResponseType::Stream => "Streamed",
             ResponseType::Chunked => "Chunked",
@@ -88,12 +88,12 @@ fn import(import: &Import) -> Value {
         "subject": import.subject,
         "account": import.account,
         "local_subject": import.local_subject,
-        "type": flow_name(import.flow),
+        "type": kind_name(import.kind),
         "invalid": false,
         "share": import.share,
         "tracking": false,
     });
-    joined(always, sparse(json!({"to": (import.flow == Flow::Service).then_some(&import.local_subject)})))
+    joined(always, sparse(json!({"to": (import.kind == ExportKind::Service).then_some(&import.local_subject)})))
 }
 
 pub fn accstatz(observer: &Observer, StatzOptions { accounts, include_unused }: &StatzOptions) -> Value {

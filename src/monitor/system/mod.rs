@@ -25,7 +25,7 @@ use self::fair_queue::FairQueue;
 use self::internal_client::{InternalClient, Request};
 use super::reports::{joined, sparse};
 use super::{Observer, spawn};
-use crate::config::Flow;
+use crate::config::ExportKind;
 use crate::protocol::NATS_VERSION;
 use crate::shard::Event;
 
@@ -136,7 +136,7 @@ impl System {
         let access = &settings.config.access;
         let mut imports = access.accounts.iter().flat_map(|account| &account.imports);
         let is_exported =
-            imports.any(|it| it.flow == Flow::Stream && Some(&it.account) == access.system_account.as_ref());
+            imports.any(|it| it.kind == ExportKind::Stream && Some(&it.account) == access.system_account.as_ref());
         self.context.observer.remote.shared.event_sink.set_exported(is_exported);
         self.queue.push(Work::Wake);
     }

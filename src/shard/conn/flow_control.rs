@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tracing::{debug, info};
 
 use super::connections::Connections;
-use super::send_state::{CLOSING_PATIENCE, FullSend, Patience};
+use super::send_state::{CLOSING_PATIENCE, FullSend, FullSocketAction};
 use super::socket::{Linger, Phase};
 use crate::base::ids::{ConnAddr, ConnId};
 use crate::protocol::CloseReason;
@@ -96,13 +96,13 @@ impl Connections {
         let (deadline, pending) = (self.limits.write_deadline, conn.socket.unsent_len());
         let send = FullSend { taken_len, unsent_len: pending, is_closing: !conn.socket.takes_output() };
         match conn.socket.sending.handle_full_send(self.now, send, &self.limits) {
-            Patience::Wait => {}
-            Patience::Extended => {
+            FullSocketAction::Wait => {}
+            FullSocketAction::Extended => {
                 info!(
                     "{conn} - Slow Consumer State: WriteDeadline of {deadline:?} exceeded with {pending} bytes waiting"
                 );
             }
-            Patience::GiveUp { waited } => {
+            FullSocketAction::GiveUp { waited } => {
                 conn.socket.note_close_reason(CloseReason::SlowConsumerWriteDeadline);
                 info!(
                     "{conn} - Slow Consumer Detected: WriteDeadline of {waited:?} exceeded with {pending} bytes waiting"

@@ -56,7 +56,7 @@ pub struct FullSend {
 
 /// What follows from a full socket.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Patience {
+pub enum FullSocketAction {
     Wait,
     /// The reader has missed `write_deadline`, and has earned another period.
     Extended,
@@ -126,24 +126,24 @@ impl SendState {
         }
     }
 
-    pub fn handle_full_send(&mut self, now: Instant, send: FullSend, limits: &Limits) -> Patience {
+    pub fn handle_full_send(&mut self, now: Instant, send: FullSend, limits: &Limits) -> FullSocketAction {
         let (FullSend { taken_len, unsent_len, is_closing }, deadline) = (send, limits.write_deadline);
         let since = self.blocked.filter(|_| taken_len == 0).map_or(now, |blocked| blocked.since);
         let fresh = Period { ends_at: now + deadline, owed_bytes: unsent_len, has_taken_any: taken_len > 0 };
         let mut period = self.blocked.and_then(|blocked| blocked.period.after(taken_len)).unwrap_or(fresh);
-        let mut patience = Patience::Wait;
+        let mut patience = FullSocketAction::Wait;
         let give_up_at = match limits.write_timeout {
             _ if is_closing => since + deadline.min(CLOSING_PATIENCE),
             WriteTimeout::Default => since + deadline,
             WriteTimeout::Retry if now >= period.ends_at && period.has_taken_any => {
-                patience = Patience::Extended;
+                patience = FullSocketAction::Extended;
                 period = Period { has_taken_any: false, ..fresh };
                 period.ends_at
             }
             WriteTimeout::Close | WriteTimeout::Retry => period.ends_at,
         };
         if now >= give_up_at {
-            return Patience::GiveUp { waited: if is_closing { give_up_at - since } else { deadline } };
+            return FullSocketAction::GiveUp { waited: if is_closing { give_up_at - since } else { deadline } };
         }
         let is_frozen = now >= since + FROZEN_AFTER;
         let retry_at = give_up_at.min(now + if is_frozen { FROZEN_RETRY_AFTER } else { RETRY_AFTER });
@@ -174,13 +174,13 @@ impl Period {
 
 #[cfg(test)]
 mod tests {
-    use super::Patience::*;
+    use super::FullSocketAction::*;
     use super::*;
 
     const DEADLINE: Duration = Duration::from_secs(10);
 
     /// A full socket with 1,000 bytes waiting takes these many bytes, one send every half deadline.
-    fn outcomes<const N: usize>(write_timeout: WriteTimeout, taken_lens: [usize; N]) -> [Patience; N] {
+    fn outcomes<const N: usize>(write_timeout: WriteTimeout, taken_lens: [usize; N]) -> [FullSocketAction; N] {
         let limits = Limits { write_deadline: DEADLINE, write_timeout, ..Limits::default() };
         let (mut state, mut now) = (SendState::default(), Instant::now());
         taken_lens.map(|taken_len| {

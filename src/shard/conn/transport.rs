@@ -15,8 +15,8 @@ use crate::base::ids::{ClientId, ConnId};
 use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError, ServerInfo};
 use crate::shard::{Cost, Job, Shard, ShardTask};
 use crate::transport::{
-    Ending, Handshake, Link, ListenerKind, Opening, Pace, Progress, Security, Step, Terms, TlsFacts, WebFacts,
-    Workspace,
+    Codec, EndOfInput, Handshake, InflateMode, ListenerKind, Opening, OpeningContext, Progress, Security, Step,
+    TlsFacts, WebFacts, Workspace,
 };
 
 /// What a turn wraps for all its connections together, and the least and the most for one.
@@ -26,8 +26,8 @@ const WRAPPED_BYTES_MAX: usize = 1 << 20;
 
 pub struct Transport {
     /// `None` where the socket carries the protocol's own bytes.
-    link: Option<Box<Link>>,
-    /// The handshakes that come before the protocol, until they are over. An opening always has a link.
+    codec: Option<Box<Codec>>,
+    /// The handshakes that come before the protocol, until they are over. An opening always has a codec.
     opening: Option<Box<Opening>>,
     /// False beyond `max_connections`. The peer is told so as soon as it can be.
     is_admitted: bool,
@@ -35,12 +35,12 @@ pub struct Transport {
 
 impl Transport {
     pub(super) fn new(is_admitted: bool) -> Self {
-        Self { link: None, opening: None, is_admitted }
+        Self { codec: None, opening: None, is_admitted }
     }
 
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
-        self.link.is_none()
+        self.codec.is_none()
     }
 
     pub(super) fn is_opening(&self) -> bool {
@@ -53,29 +53,29 @@ impl Transport {
 
     /// `None` unless a TLS handshake has finished.
     pub fn tls(&self) -> Option<&TlsFacts> {
-        self.link.as_ref()?.tls()
+        self.codec.as_ref()?.tls()
     }
 
     /// `None` unless the connection has been upgraded to WebSocket.
     pub fn websocket(&self) -> Option<&WebFacts> {
-        self.link.as_ref()?.websocket()
+        self.codec.as_ref()?.websocket()
     }
 
     /// The bytes that have been wrapped and not yet sent; `None` for a plain connection.
     #[inline]
     pub fn wire(&self) -> Option<&[u8]> {
-        self.link.as_ref().map(|link| link.wire())
+        self.codec.as_ref().map(|codec| codec.wire())
     }
 
     #[inline]
     pub(super) fn has_unsent(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.has_unsent())
+        self.codec.as_ref().is_some_and(|codec| codec.has_unsent())
     }
 
     /// Forgets the wrapped bytes that a send has taken.
     pub(super) fn consume(&mut self, len: usize, workspace: &mut Workspace) {
-        if let Some(link) = &mut self.link {
-            link.consume(len, workspace);
+        if let Some(codec) = &mut self.codec {
+            codec.consume(len, workspace);
         }
     }
 
@@ -100,7 +100,7 @@ impl Connections {
             // A browser can be told that there is no room only once its WebSocket is open.
             Some(opening) if socket.transport.is_admitted || listener_kind == ListenerKind::WebSocket => {
                 socket.transport.opening = Some(Box::new(opening));
-                socket.transport.link = Some(Box::default());
+                socket.transport.codec = Some(Box::default());
                 self.advance_opening(id);
             }
             opening => {
@@ -161,19 +161,19 @@ impl Connections {
         if socket.transport.is_opening() || !socket.takes_input() {
             return;
         }
-        let Some(link) = &mut socket.transport.link else { return plain.extend_from_slice(input) };
-        let pace = match (socket.input.pause(), conn.peer.login_deadline()) {
-            (Some(_), _) => Pace::Paused,
-            (None, Some(_)) => Pace::BeforeLogin,
-            (None, None) => Pace::Full,
+        let Some(codec) = &mut socket.transport.codec else { return plain.extend_from_slice(input) };
+        let inflate_mode = match (socket.input.pause(), conn.peer.login_deadline()) {
+            (Some(_), _) => InflateMode::Paused,
+            (None, Some(_)) => InflateMode::BeforeLogin,
+            (None, None) => InflateMode::Full,
         };
-        let outcome = link.unwrap(input, (&self.limits, pace), plain, &mut self.workspace);
-        socket.input.set_withheld_len(link.backlog_len());
-        let owes_answer = link.has_unsent() && !socket.sending.is_blocked() && socket.takes_output();
-        if let Err(ending) = outcome
-            && socket.input.note_transport_end(ending.close_reason)
+        let outcome = codec.unwrap(input, (&self.limits, inflate_mode), plain, &mut self.workspace);
+        socket.input.set_withheld_len(codec.backlog_len());
+        let owes_answer = codec.has_unsent() && !socket.sending.is_blocked() && socket.takes_output();
+        if let Err(end_of_input) = outcome
+            && socket.input.note_transport_end(end_of_input.close_reason)
         {
-            log_fault(conn, &ending);
+            log_fault(conn, &end_of_input);
         }
         if owes_answer {
             self.flush_soon(id);
@@ -186,9 +186,12 @@ impl Connections {
         let mut rest = None;
         loop {
             let conn = &mut self.table[id];
-            let Transport { opening: Some(opening), link: Some(link), .. } = &mut conn.socket.transport else { break };
-            let terms = Terms { config: &self.settings.config, transports: &self.settings.transports, now: self.now };
-            match opening.step(link, terms, &mut self.workspace) {
+            let Transport { opening: Some(opening), codec: Some(codec), .. } = &mut conn.socket.transport else {
+                break;
+            };
+            let cx =
+                OpeningContext { config: &self.settings.config, transports: &self.settings.transports, now: self.now };
+            match opening.step(codec, cx, &mut self.workspace) {
                 Ok(Step::Wait) => break,
                 Ok(Step::Greet) => self.greet_in_the_clear(id),
                 Ok(Step::Proxied(address)) => conn.socket.set_proxied_address(address),
@@ -197,9 +200,9 @@ impl Connections {
                     self.finish_opening(id, owes_info);
                     rest = Some(input);
                 }
-                Err(ending) => {
-                    log_fault(conn, &ending);
-                    self.close(id, ending.close_reason);
+                Err(end_of_input) => {
+                    log_fault(conn, &end_of_input);
+                    self.close(id, end_of_input.close_reason);
                 }
             }
         }
@@ -213,8 +216,8 @@ impl Connections {
         self.greet(id);
         let Connection { socket, peer, .. } = &mut self.table[id];
         peer.await_transport();
-        if let Some(link) = &mut socket.transport.link {
-            socket.output.slices().for_each(|line| link.send_now(line));
+        if let Some(codec) = &mut socket.transport.codec {
+            socket.output.slices().for_each(|line| codec.send_now(line));
             socket.output.clear(&mut self.buffers);
         }
     }
@@ -246,7 +249,7 @@ impl Connections {
             return self.close(id, CloseReason::TlsHandshakeFailure);
         }
         conn.socket.transport.opening = None;
-        conn.socket.transport.link.take_if(|link| link.is_needless());
+        conn.socket.transport.codec.take_if(|codec| codec.is_needless());
         conn.socket.keepalive.schedule_check(self.now + ping_interval);
         if let Some(tls) = conn.socket.transport.tls() {
             debug!("{conn} - TLS handshake complete: version {}, cipher suite {}", tls.version, tls.cipher_suite);
@@ -262,17 +265,17 @@ impl Connections {
     /// Makes a transport's next send ready, and returns whether there is one. `due_count` connections send in this turn.
     pub(super) fn wrap(&mut self, id: ConnId, due_count: usize) -> bool {
         let SocketState { transport, output, sending, .. } = &mut self.table[id].socket;
-        let Some(link) = &mut transport.link else { return false };
+        let Some(codec) = &mut transport.codec else { return false };
         let len = if transport.opening.is_some() { 0 } else { output.len() };
         // What is wrapped counts against no limit, like what the kernel holds, so it stays a small part.
         let portion = (WRAPPED_BYTES_PER_TURN / due_count).min(self.limits.max_pending / 4);
         let len_max = portion.clamp(WRAPPED_BYTES_MIN, WRAPPED_BYTES_MAX);
-        let taken = link.wrap(output.slices(), (len, len_max), &mut self.workspace);
+        let taken = codec.wrap(output.slices(), (len, len_max), &mut self.workspace);
         if taken > 0 {
             output.consume(taken, &mut self.buffers);
-            sending.note_wrapped(taken, link.wire().len());
+            sending.note_wrapped(taken, codec.wire().len());
         }
-        if link.wire().is_empty() {
+        if codec.wire().is_empty() {
             self.finish_if_flushed(id);
             return false;
         }
@@ -289,13 +292,13 @@ impl Connections {
             }
         }
         let (phase, reason) = (socket.phase(), socket.close_reason());
-        let Some(link) = &mut socket.transport.link else { return };
+        let Some(codec) = &mut socket.transport.codec else { return };
         match phase {
             Phase::Flushing { .. } => {
-                link.close(reason.unwrap_or(CloseReason::ServerShutdown));
+                codec.close(reason.unwrap_or(CloseReason::ServerShutdown));
                 self.flush_soon(id);
             }
-            Phase::Unreachable | Phase::Closed => link.abandon(&mut self.workspace),
+            Phase::Unreachable | Phase::Closed => codec.abandon(&mut self.workspace),
             Phase::Open | Phase::Lingering(_) => {}
         }
     }
@@ -311,8 +314,8 @@ impl Shard {
     }
 }
 
-fn log_fault(conn: &Connection, ending: &Ending) {
-    if let Some(fault) = &ending.fault {
+fn log_fault(conn: &Connection, end_of_input: &EndOfInput) {
+    if let Some(fault) = &end_of_input.fault {
         error!("{conn} - {fault}");
     }
 }

@@ -81,7 +81,7 @@ impl<'a> ServiceRequest<'a> {
 
 /// How long a stand-in reply subject works, and for how many responses.
 #[derive(Clone, Copy)]
-struct ResponseTerms {
+struct ResponseLimits {
     import: ImportId,
     response_type: ResponseType,
     threshold: Duration,
@@ -107,12 +107,12 @@ impl Dispatcher {
             let requester = Requester::of(&self.connections, origin, service.shares);
             Measurement::begin(latency, (message, &requester), (import.to, self.connections.now), &mut self.rng)
         });
-        let terms = ResponseTerms {
+        let limits = ResponseLimits {
             import: service.id,
             response_type: service.response_type,
             threshold: service.response_threshold,
         };
-        let slot = self.stand_in(resolver, envelope, import.to, terms, &mut measurement, &mut reply);
+        let slot = self.stand_in(resolver, envelope, import.to, limits, &mut measurement, &mut reply);
         let (there, path) = request.in_exporter(subject);
         let there = there.with_message(Message::compose(subject, &reply, &headers, message.payload(), &mut tail));
         self.connections.work.add(there.message.tail.len());
@@ -148,7 +148,7 @@ impl Dispatcher {
         resolver: &mut Resolver,
         Envelope { message, origin, .. }: &Envelope<'_>,
         to: AccountId,
-        ResponseTerms { import, response_type, threshold }: ResponseTerms,
+        ResponseLimits { import, response_type, threshold }: ResponseLimits,
         measurement: &mut Option<Box<Measurement>>,
         out: &mut Vec<u8>,
     ) -> Option<u32> {
@@ -285,8 +285,8 @@ impl Dispatcher {
         }
 
         let mut response = envelope.forwarded(OriginKind::Response, account, &destination);
-        let terms = ResponseTerms { import, response_type, threshold };
-        if self.stand_in(resolver, envelope, account, terms, &mut None, &mut reply).is_some() {
+        let limits = ResponseLimits { import, response_type, threshold };
+        if self.stand_in(resolver, envelope, account, limits, &mut None, &mut reply).is_some() {
             let subject = response.message.subject;
             response.message = Message::compose(subject, &reply, message.headers(), message.payload(), &mut tail);
         }

@@ -10,7 +10,7 @@ use super::imports::ImportPath;
 use super::requester::Requester;
 use super::{Backpressure, Dispatcher};
 use crate::base::ids::AccountId;
-use crate::config::Sampled;
+use crate::config::SampledReports;
 use crate::protocol::Message;
 use crate::protocol::headers::HeaderBlock;
 use crate::rings::{Envelope, OriginKind};
@@ -43,7 +43,7 @@ pub enum Outcome {
 impl Measurement {
     /// `None` if this request is not in the sample.
     pub fn begin(
-        latency: &Sampled,
+        latency: &SampledReports,
         (request, requester): (&Message<'_>, &Requester<'_>),
         (account, now): (AccountId, Instant),
         rng: &mut fastrand::Rng,

@@ -10,7 +10,7 @@ use super::machine::{Machine, recover};
 use super::stats::{CrashPoint, Stats};
 use super::tester::{Conditions, Tester};
 use super::{EPOCH, wire};
-use crate::config::{self, Access, Account, Proof, Secret};
+use crate::config::{self, Access, Account, Credential, Secret};
 use crate::sim::disk::{Hit, Image, SimDisk};
 
 pub struct Run {
@@ -94,7 +94,7 @@ impl Run {
             access.accounts.push(Account { jetstream: Some(Default::default()), ..Account::named(name) });
             access.users.push(config::User {
                 name: name.clone(),
-                proof: Proof::Password(Secret("pw".into())),
+                credential: Credential::Password(Secret("pw".into())),
                 account: name.clone(),
                 permissions: None,
                 connection_types: Vec::new(),

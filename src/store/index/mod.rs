@@ -3,11 +3,11 @@
 pub mod block;
 pub mod dedup;
 pub mod messages;
+pub mod prefetch;
 pub mod recency;
 pub mod recount;
 pub mod subjects;
 mod table;
-pub mod warming;
 
 /// About what the allocator adds to each block, with its rounding.
 pub const ALLOCATION_OVERHEAD_BYTES: usize = 16;

@@ -44,7 +44,7 @@ pub enum Access {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Wanted {
+enum FetchTarget {
     /// The record that is needed, which the read may reach beyond.
     Record(Span),
     Index(BlockKey),
@@ -54,7 +54,7 @@ enum Wanted {
 struct Fetch {
     segment: SegmentId,
     span: Span,
-    wanted: Wanted,
+    wanted: FetchTarget,
     /// `None` while it is under way.
     start_at: Option<SteadyTime>,
     failures: u8,
@@ -64,13 +64,16 @@ struct Fetch {
 pub struct Fetches(RefCell<Vec<Fetch>>);
 
 impl Fetches {
-    fn want(&self, segment: SegmentId, span: Span, wanted: Wanted) {
+    fn want(&self, segment: SegmentId, span: Span, wanted: FetchTarget) {
         let mut fetches = self.0.borrow_mut();
         let covers = |fetch: &Fetch| match (fetch.wanted, wanted) {
-            (Wanted::Record(_), Wanted::Record(record)) => {
+            (FetchTarget::Record(_), FetchTarget::Record(record)) => {
                 (fetch.span.offset..fetch.span.end()).contains(&record.offset)
             }
-            (Wanted::Index(one) | Wanted::Rebuild(one), Wanted::Index(other) | Wanted::Rebuild(other)) => one == other,
+            (
+                FetchTarget::Index(one) | FetchTarget::Rebuild(one),
+                FetchTarget::Index(other) | FetchTarget::Rebuild(other),
+            ) => one == other,
             _ => false,
         };
         // A completion is matched to its fetch by where it starts.
@@ -116,7 +119,7 @@ impl Files {
             }
         };
         let end = end.min(block_end).min(self.log.written_until(segment)).max(record.end());
-        self.fetches.want(segment, Span { offset, len: end - offset }, Wanted::Record(record));
+        self.fetches.want(segment, Span { offset, len: end - offset }, FetchTarget::Record(record));
         Wait
     }
 
@@ -124,7 +127,7 @@ impl Files {
         if fetch.failures == 0 {
             warn!("Cannot read {}: {error}", FileId { folder: self.folder, segment: fetch.segment }.path().display());
         }
-        if let Wanted::Record(record) = fetch.wanted {
+        if let FetchTarget::Record(record) = fetch.wanted {
             fetch.span = record;
             if self.fetches.0.get_mut().iter().any(|it| (it.segment, it.span.offset) == (fetch.segment, record.offset))
             {
@@ -176,7 +179,7 @@ impl Store {
         let Medium::Files(files) = &mut self.medium else { return };
         while let Some(key) = self.index.poll_wanted() {
             if let Some(index) = self.index.locate(key).map(|at| self.index.block(at).index) {
-                let wanted = if index.len == 0 { Wanted::Rebuild(key) } else { Wanted::Index(key) };
+                let wanted = if index.len == 0 { FetchTarget::Rebuild(key) } else { FetchTarget::Index(key) };
                 files.fetches.want(key.segment, index, wanted);
             }
         }
@@ -187,7 +190,7 @@ impl Store {
                 return true;
             }
             let file = FileId { folder, segment: fetch.segment };
-            let Wanted::Rebuild(key) = fetch.wanted else {
+            let FetchTarget::Rebuild(key) = fetch.wanted else {
                 let buffer = cache.buffer(fetch.span.len as usize);
                 requests.push(request_for(Read { file, offset: fetch.span.offset, buffer }, seed));
                 return true;
@@ -215,7 +218,7 @@ impl Store {
 
     pub(super) fn handle_read(&mut self, now: SteadyTime, mut read: Read, result: io::Result<()>) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let is_read = |fetch: &Fetch| !matches!(fetch.wanted, Wanted::Rebuild(_));
+        let is_read = |fetch: &Fetch| !matches!(fetch.wanted, FetchTarget::Rebuild(_));
         let fetch =
             files.fetches.take(|it| is_read(it) && (it.segment, it.span.offset) == (read.file.segment, read.offset));
         self.has_fetched = true;
@@ -228,7 +231,7 @@ impl Store {
         }
         // What the file lacks reads as zeros, which no checksum passes.
         read.buffer.resize(fetch.span.len as usize, 0);
-        let Wanted::Index(key) = fetch.wanted else {
+        let FetchTarget::Index(key) = fetch.wanted else {
             if self.index.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
                 files.cache.keep_read(fetch.segment, fetch.span.offset, read.buffer);
             }
@@ -239,14 +242,14 @@ impl Store {
             Some(entries) => self.admit_block(key, entries),
             None => {
                 warn!("Rebuilding the damaged index at byte {} of {}", read.offset, read.file.path().display());
-                files.fetches.want(key.segment, Span::default(), Wanted::Rebuild(key));
+                files.fetches.want(key.segment, Span::default(), FetchTarget::Rebuild(key));
             }
         }
     }
 
     pub(super) fn handle_rebuilt(&mut self, now: SteadyTime, key: BlockKey, result: io::Result<Vec<Entry>>) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let fetch = files.fetches.take(|fetch| fetch.wanted == Wanted::Rebuild(key));
+        let fetch = files.fetches.take(|fetch| fetch.wanted == FetchTarget::Rebuild(key));
         self.has_fetched = true;
         match result {
             Ok(entries) => self.admit_block(key, entries),

@@ -209,9 +209,8 @@ impl<'a> Item<'a> {
     }
 
     /// The few options that say who is speaking, without the cost of `options`.
-    pub fn introduction(&self) -> Option<Introduction<'a>> {
-        let mut it: Introduction<'a> =
-            serde_json::from_slice(self.json().filter(|json| json.starts_with(b"{"))?).ok()?;
+    pub fn introduction(&self) -> Option<PeerInfo<'a>> {
+        let mut it: PeerInfo<'a> = serde_json::from_slice(self.json().filter(|json| json.starts_with(b"{"))?).ok()?;
         for text in [&mut it.server_name, &mut it.name, &mut it.lang, &mut it.version] {
             if let Some(masked) = secrets::without_login(text).filter(|_| !self.shows_secrets) {
                 *text = masked.into();
@@ -223,7 +222,7 @@ impl<'a> Item<'a> {
 
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
-pub struct Introduction<'a> {
+pub struct PeerInfo<'a> {
     #[serde(borrow)]
     pub server_name: Cow<'a, str>,
     #[serde(borrow)]

@@ -90,12 +90,12 @@ fn put(stream: &mut StandaloneStream<'_>, info: &ConsumerInfo, acks: Acks, notes
     config.name.clone_from(&info.name);
     let ConsumerInfo { delivered, ack_floor, .. } = *info;
     let shortfall = shortfall(stream, info);
-    let (standing, cause) = match acks {
+    let (feature_state, cause) = match acks {
         Acks::Listed(progress) => (ConsumerStart::Exact(progress), None),
         acks if info.may_have_pending() => (ConsumerStart::AtFloor(ack_floor), Some(acks)),
         acks => (ConsumerStart::Settled { delivered, floor: ack_floor }, Some(acks)),
     };
-    stream.put_consumer((config, info.created), standing).map_err(|error| error.to_string())?;
+    stream.put_consumer((config, info.created), feature_state).map_err(|error| error.to_string())?;
     adjustments.report(&format!("consumer {}", info.name), notes);
     match cause.zip(shortfall) {
         Some((Acks::Unknown(cause), shortfall)) => {

@@ -236,7 +236,7 @@ impl Records {
     }
 
     /// Appends the last record.
-    pub fn seal_farewell(&mut self, wire: &mut Vec<u8>) {
+    pub fn seal_close_notify(&mut self, wire: &mut Vec<u8>) {
         let alert = match self.end {
             Some(End::Alerted(_)) => return,
             Some(End::Fault(alert)) => [FATAL, alert.into()],

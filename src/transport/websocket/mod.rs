@@ -123,7 +123,7 @@ impl WebSocket {
     }
 
     /// Appends the close frame.
-    pub fn write_farewell(&self, close_reason: CloseReason, wire: &mut Vec<u8>) {
+    pub fn write_close(&self, close_reason: CloseReason, wire: &mut Vec<u8>) {
         let payload = match &self.end {
             Some(End::Closed(answer)) if close_reason == CloseReason::ClientClosed => answer.clone(),
             Some(End::Violation(words)) if close_reason == CloseReason::ProtocolViolation => close_payload(1002, words),

@@ -28,8 +28,8 @@ pub enum Admission {
 
 /// What an admission needs to know of the consumers that a stream has.
 #[derive(Default)]
-pub struct Siblings<'a> {
-    pub namesake: Option<&'a ConsumerConfig>,
+pub struct ExistingConsumers<'a> {
+    pub same_name: Option<&'a ConsumerConfig>,
     /// Those that count against the limit on consumers.
     pub count: usize,
     /// Another than the namesake could get a message that the new config matches. Only a work queue asks.
@@ -43,12 +43,12 @@ impl ConsumerConfig {
         action: ConsumerAction,
         stream: &StreamConfig,
         defaults: &ConsumerDefaults,
-        siblings: Siblings<'_>,
+        existing_consumers: ExistingConsumers<'_>,
         is_bound: bool,
     ) -> Result<Admission, ApiError> {
         let is_queue = stream.retention == Retention::WorkQueue;
-        let shares_work = is_queue && siblings.overlaps;
-        if let Some(old) = siblings.namesake {
+        let shares_work = is_queue && existing_consumers.overlaps;
+        if let Some(old) = existing_consumers.same_name {
             if old == self {
                 return Ok(Admission::Unchanged);
             }
@@ -60,7 +60,7 @@ impl ConsumerConfig {
         let own_max = Some(stream.max_consumers).filter(|&max| max > 0);
         let chosen_max = own_max.into_iter().chain(defaults.account_consumers_max.map(i64::from)).min();
         let consumers_max = chosen_max.or(defaults.consumers_max.map(i64::from)).unwrap_or(0);
-        refuse_if(exceeds(siblings.count as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
+        refuse_if(exceeds(existing_consumers.count as i64 + 1, consumers_max), ApiError::maximum_consumers)?;
         refuse_if(
             is_queue && !matches!(self.ack_policy, AckPolicy::Explicit | AckPolicy::FlowControl),
             ApiError::work_queue_needs_explicit_acks,

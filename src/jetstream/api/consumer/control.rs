@@ -100,7 +100,7 @@ pub struct WasReset {
 
 /// The part of a consumer's info that is left out unless a feature is in use.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Standing {
+pub struct FeatureState {
     #[serde(skip_serializing_if = "is_zero")]
     pub paused: bool,
     #[serde(skip_serializing_if = "is_zero")]

@@ -103,13 +103,13 @@ pub fn read_receipt(payload: &[u8]) -> Result<(), String> {
         description: String,
     }
     #[derive(Deserialize)]
-    struct Receipt {
+    struct PublishResponse {
         error: Option<Refusal>,
         seq: u64,
     }
     match serde_json::from_slice(payload) {
-        Ok(Receipt { error: None, seq: 1.. }) => Ok(()),
-        Ok(Receipt { error: Some(refusal), .. }) => Err(refusal.description),
+        Ok(PublishResponse { error: None, seq: 1.. }) => Ok(()),
+        Ok(PublishResponse { error: Some(refusal), .. }) => Err(refusal.description),
         _ => Err("no stream captures the subject".into()),
     }
 }

@@ -28,7 +28,7 @@ impl PinId {
 
 /// What a pull says of its right to messages.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Claim {
+pub struct PullPriority {
     /// Its group's place in `priority_groups`. A pull that is not JSON can name none.
     pub group: Option<u32>,
     pub priority: u8,
@@ -38,7 +38,7 @@ pub struct Claim {
     pub min_ack_pending: u64,
 }
 
-impl Claim {
+impl PullPriority {
     /// The lowest is served first.
     pub fn rank(&self) -> u8 {
         if self.group.is_some() { self.priority } else { u8::MAX }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::config::{ConsumerConfig, PriorityPolicy};
-use super::priority::{Claim, PinId};
+use super::priority::{PinId, PullPriority};
 use super::rules::exceeds;
 use crate::jetstream::api::time::{GoDuration, duration};
 use crate::jetstream::api::{decimal, json, level};
@@ -20,7 +20,7 @@ pub struct PullRequest {
     pub expires: Option<Duration>,
     pub no_wait: bool,
     pub idle_heartbeat: Option<Duration>,
-    pub claim: Claim,
+    pub priority: PullPriority,
 }
 
 /// Why a pull is not taken.
@@ -76,16 +76,16 @@ impl PullRequest {
             expires: (expires != 0).then(|| duration(expires).unwrap_or_default()),
             no_wait: fields.no_wait.unwrap_or(false),
             idle_heartbeat: duration(heartbeat),
-            claim: if payload.starts_with(b"{") { fields.claim(consumer)? } else { Claim::default() },
+            priority: if payload.starts_with(b"{") { fields.priority(consumer)? } else { PullPriority::default() },
         })
     }
 }
 
 impl Fields {
-    fn claim(
+    fn priority(
         &self,
         ConsumerConfig { priority_policy, priority_groups, .. }: &ConsumerConfig,
-    ) -> Result<Claim, PullRefusal> {
+    ) -> Result<PullPriority, PullRefusal> {
         let bad_if = |is_broken: bool, cause| if is_broken { Err(PullRefusal::BadRequest(cause)) } else { Ok(()) };
         let [min_pending, min_ack_pending, priority] =
             [self.min_pending, self.min_ack_pending, self.priority].map(Option::unwrap_or_default);
@@ -98,12 +98,12 @@ impl Fields {
         )?;
         bad_if(!(0..=9).contains(&priority), "Priority must be between 0 and 9")?;
         if *priority_policy == PriorityPolicy::None {
-            return Ok(Claim::default());
+            return Ok(PullPriority::default());
         }
         bad_if(group.is_none(), "Priority Group missing")?;
         let place = priority_groups.iter().position(|name| Some(name.as_str()) == group);
         bad_if(place.is_none(), "Invalid Priority Group")?;
-        Ok(Claim {
+        Ok(PullPriority {
             group: place.map(|place| place as u32),
             priority: priority as u8,
             pin: id.map(PinId::new),
@@ -151,7 +151,7 @@ mod tests {
             expires: None,
             no_wait: false,
             idle_heartbeat: None,
-            claim: Claim::default(),
+            priority: PullPriority::default(),
         };
         let ns = |ns| Some(Duration::from_nanos(ns));
         for (payload, expected) in [

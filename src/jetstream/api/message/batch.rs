@@ -165,7 +165,7 @@ impl<'a> FastReply<'a> {
 /// What the publisher of a fast batch hears before its end.
 #[derive(Debug, Serialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
-pub enum Flow<'a> {
+pub enum FlowControl<'a> {
     /// All up to `seq` is dealt with, and the next ack comes after `msgs` more.
     Ack {
         seq: u64,
@@ -182,7 +182,7 @@ pub enum Flow<'a> {
     },
 }
 
-impl Flow<'_> {
+impl FlowControl<'_> {
     pub fn write(&self, out: &mut Vec<u8>) {
         json::append(out, self);
     }
@@ -202,7 +202,7 @@ impl PubAck {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Abandonment {
+pub enum AbandonReason {
     Timeout,
     Large,
     Incomplete,

@@ -15,7 +15,7 @@ const PREFIX: &str = "$JS.API.DIRECT.GET.";
 pub const RESULTS_MAX: usize = 1024;
 
 #[derive(Debug, PartialEq)]
-pub enum Question<'a> {
+pub enum DirectGet<'a> {
     /// The last message of this subject, which is what reading a key asks for.
     Last(&'a [u8]),
     One(Get),
@@ -76,16 +76,18 @@ pub fn appended_subject(subject: &[u8]) -> Option<&[u8]> {
 
 /// Reads a request to one of `filters`. An error is the header block to answer with.
 #[inline]
-pub fn parse<'a>(subject: &'a [u8], headers: &[u8], payload: &'a [u8]) -> Result<Question<'a>, &'static [u8]> {
+pub fn parse<'a>(subject: &'a [u8], headers: &[u8], payload: &'a [u8]) -> Result<DirectGet<'a>, &'static [u8]> {
     level::check_required_level(headers).map_err(|_| status::REQUIRED_API_LEVEL)?;
     let appended = appended_subject(subject);
     match appended {
-        Some(wanted) if payload.is_empty() && subject::is_valid_literal(wanted) => return Ok(Question::Last(wanted)),
+        Some(wanted) if payload.is_empty() && subject::is_valid_literal(wanted) => return Ok(DirectGet::Last(wanted)),
         Some(_) => {}
         None => match serde_json::from_slice(payload) {
-            Ok(Plain::Seq(seq @ 1..)) => return Ok(Question::One(Get { lookup: Lookup::Seq(seq), no_headers: false })),
+            Ok(Plain::Seq(seq @ 1..)) => {
+                return Ok(DirectGet::One(Get { lookup: Lookup::Seq(seq), no_headers: false }));
+            }
             Ok(Plain::LastBySubj(wanted)) if subject::is_valid_literal(wanted.as_bytes()) => {
-                return Ok(Question::Last(wanted.as_bytes()));
+                return Ok(DirectGet::Last(wanted.as_bytes()));
             }
             _ => {}
         },
@@ -93,7 +95,7 @@ pub fn parse<'a>(subject: &'a [u8], headers: &[u8], payload: &'a [u8]) -> Result
     parse_in_full(appended, payload)
 }
 
-fn parse_in_full(appended: Option<&[u8]>, payload: &[u8]) -> Result<Question<'static>, &'static [u8]> {
+fn parse_in_full(appended: Option<&[u8]>, payload: &[u8]) -> Result<DirectGet<'static>, &'static [u8]> {
     let mut fields: GetFields = json::decode(payload, false).map_err(|_| status::MALFORMED_REQUEST)?;
     if let Some(wanted) = appended {
         if fields != (GetFields { no_hdr: fields.no_hdr, max_bytes: fields.max_bytes, ..GetFields::default() }) {
@@ -106,9 +108,9 @@ fn parse_in_full(appended: Option<&[u8]>, payload: &[u8]) -> Result<Question<'st
     } else if fields.up_to_seq > 0 && fields.up_to_time.is_some() {
         Err(status::BAD_REQUEST)
     } else if fields.asks_for_many() {
-        batch_of(fields).map(Question::Many)
+        batch_of(fields).map(DirectGet::Many)
     } else {
-        fields.into_get().map(Question::One).ok_or(status::BAD_REQUEST)
+        fields.into_get().map(DirectGet::One).ok_or(status::BAD_REQUEST)
     }
 }
 
@@ -167,18 +169,18 @@ mod tests {
 
     #[test]
     fn a_request_names_its_messages_in_its_body_or_its_subject() {
-        let one = |lookup| Ok(Question::One(Get { lookup, no_headers: false }));
+        let one = |lookup| Ok(DirectGet::One(Get { lookup, no_headers: false }));
         let many = |selection, filter: &str, count| {
             let filters = vec![filter.into()];
-            Ok(Question::Many(Batch { selection, filters, count, bytes_max: u64::MAX, no_headers: false }))
+            Ok(DirectGet::Many(Batch { selection, filters, count, bytes_max: u64::MAX, no_headers: false }))
         };
         let latest = Selection::Latest { from: 0, up_to_seq: 7, up_to_time: None };
         for (names, payload, expected) in [
             ("S", r#"{"seq":2}"#, one(Lookup::Seq(2))),
             ("S", r#"{"seq":2,"unknown":1}"#, one(Lookup::Seq(2))),
-            ("S", r#"{"last_by_subj":"a.b"}"#, Ok(Question::Last(b"a.b"))),
+            ("S", r#"{"last_by_subj":"a.b"}"#, Ok(DirectGet::Last(b"a.b"))),
             ("S", r#"{"last_by_subj":"a.\u003e"}"#, one(Lookup::Last { filter: "a.>".into() })),
-            ("S.a.b", "", Ok(Question::Last(b"a.b"))),
+            ("S.a.b", "", Ok(DirectGet::Last(b"a.b"))),
             ("S.a.*", "", one(Lookup::Last { filter: "a.*".into() })),
             ("S.a.b", r#"{"seq":2}"#, Err(status::BAD_REQUEST)),
             ("S", "", Err(status::EMPTY_REQUEST)),

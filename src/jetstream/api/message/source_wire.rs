@@ -175,13 +175,13 @@ impl LastCopied {
 }
 
 /// Which stream of its name has answered a copy.
-pub struct Respondent<'a> {
+pub struct OriginIdentity<'a> {
     /// Empty if it has not said.
     pub identity: &'a str,
     pub created: Option<Timestamp>,
 }
 
-impl<'a> Respondent<'a> {
+impl<'a> OriginIdentity<'a> {
     pub fn read(block: &'a [u8]) -> Self {
         let identity = headers::find(block, IDENTITY_HEADER.as_bytes()).and_then(read_identity).unwrap_or_default();
         let created = headers::find(block, CREATED_HEADER.as_bytes()).and_then(decimal::number);
@@ -242,7 +242,7 @@ impl Delivered {
 }
 
 /// What a copy needs of its origin's answer.
-pub struct Grant {
+pub struct CreatedConsumer {
     pub consumer: String,
     pub takes_acks: bool,
     /// There is at least one.
@@ -251,7 +251,7 @@ pub struct Grant {
     pub pending: u64,
 }
 
-impl Grant {
+impl CreatedConsumer {
     pub fn read(role: SourcingMode, payload: &[u8]) -> Result<Self, ApiError> {
         #[derive(Default, Deserialize)]
         #[serde(default)]
@@ -310,14 +310,14 @@ pub fn is_local_delivery(subject: &str) -> bool {
 }
 
 /// The stream that asks.
-pub struct Asker<'a> {
+pub struct SourcingStream<'a> {
     pub role: SourcingMode,
     pub stream: &'a str,
     pub account: &'a str,
     pub domain: &'a str,
 }
 
-impl<'a> Asker<'a> {
+impl<'a> SourcingStream<'a> {
     /// The copy that a consumer was made for.
     pub fn of(config: &'a ConsumerConfig) -> Option<Self> {
         [SourcingMode::Source, SourcingMode::Mirror].into_iter().find_map(|role| {
@@ -379,7 +379,13 @@ impl Source {
 
     /// The subject and body of a request for the messages after `last_seq`, or from its start if that is 0. A single
     /// filter is in the subject, where an export can insist on it.
-    pub fn creation(&self, asker: &Asker<'_>, name: &str, deliver_subject: &str, last_seq: u64) -> (String, Vec<u8>) {
+    pub fn creation(
+        &self,
+        sourcing_stream: &SourcingStream<'_>,
+        name: &str,
+        deliver_subject: &str,
+        last_seq: u64,
+    ) -> (String, Vec<u8>) {
         let mut config = ConsumerConfig {
             name: name.into(),
             deliver_subject: deliver_subject.into(),
@@ -388,7 +394,7 @@ impl Source {
             inactive_threshold: INACTIVE_THRESHOLD,
             direct: true,
             sourcing: true,
-            metadata: asker.metadata(),
+            metadata: sourcing_stream.metadata(),
             opt_start_seq: if last_seq > 0 { last_seq.saturating_add(1) } else { self.opt_start_seq },
             ..ConsumerConfig::default()
         };

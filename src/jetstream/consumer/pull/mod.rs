@@ -24,7 +24,7 @@ impl Consumer {
             Ok(request) => request,
             Err(refusal) => return cx.write_status(inbox, |headers| refusal.write(headers)),
         };
-        if !self.pulls.renew_pin(cx, &self.config, request.claim.pin) {
+        if !self.pulls.renew_pin(cx, &self.config, request.priority.pin) {
             return cx.send_status(inbox, PIN_MISMATCH);
         }
         let waiting_max = self.config.max_waiting as usize;

@@ -68,7 +68,8 @@ impl Pulls {
     #[inline]
     pub fn push(&mut self, policy: PriorityPolicy, pull: Pull) {
         if policy == PriorityPolicy::Prioritized {
-            self.waiting.insert(self.waiting.partition_point(|other| other.claim.rank() <= pull.claim.rank()), pull);
+            self.waiting
+                .insert(self.waiting.partition_point(|other| other.priority.rank() <= pull.priority.rank()), pull);
         } else {
             self.waiting.push_back(pull);
         }
@@ -105,16 +106,18 @@ impl Pulls {
         let (mut place, mut busy_rank, pin) = (0, None, self.pin().map(|pin| pin.id));
         while let Some(pull) = self.waiting.get(place) {
             cx.store().charge(PULL_COST);
-            let claim = &pull.claim;
+            let priority = &pull.priority;
             let is_eligible = match policy {
-                PriorityPolicy::Overflow => claim.is_met_by(pending, ack_pending),
-                PriorityPolicy::PinnedClient => claim.pin == pin,
+                PriorityPolicy::Overflow => priority.is_met_by(pending, ack_pending),
+                PriorityPolicy::PinnedClient => priority.pin == pin,
                 // A reader that is only slow keeps its precedence.
-                PriorityPolicy::Prioritized | PriorityPolicy::None => busy_rank.is_none_or(|rank| rank == claim.rank()),
+                PriorityPolicy::Prioritized | PriorityPolicy::None => {
+                    busy_rank.is_none_or(|rank| rank == priority.rank())
+                }
             };
             if pull.has_expired(cx.now()) {
                 self.end(cx, place, PullEnd::Timeout);
-            } else if claim.pin.is_some() && claim.pin != pin {
+            } else if priority.pin.is_some() && priority.pin != pin {
                 self.end(cx, place, PullEnd::WrongPinId);
             } else if !is_eligible {
                 place += 1;
@@ -122,7 +125,7 @@ impl Pulls {
                 match pull.readiness(cx.stream.account, subscribers) {
                     Readiness::NoInterest => _ = self.waiting.remove(place),
                     Readiness::Busy => {
-                        busy_rank = Some(claim.rank());
+                        busy_rank = Some(priority.rank());
                         place += 1;
                     }
                     Readiness::Ready => {
@@ -208,12 +211,12 @@ impl Pulls {
     pub fn follow_config(&mut self, old: &ConsumerConfig, new: &ConsumerConfig) {
         let pins = new.priority_policy == PriorityPolicy::PinnedClient;
         self.pin.take_if(|pin| !pins || !new.priority_groups.contains(&pin.group));
-        for Pull { claim, .. } in &mut self.waiting {
-            let name = claim.group.map(|place| &old.priority_groups[place as usize]);
-            claim.group = new.priority_groups.iter().position(|group| Some(group) == name).map(|place| place as u32);
+        for Pull { priority, .. } in &mut self.waiting {
+            let name = priority.group.map(|place| &old.priority_groups[place as usize]);
+            priority.group = new.priority_groups.iter().position(|group| Some(group) == name).map(|place| place as u32);
         }
         if new.priority_policy == PriorityPolicy::Prioritized {
-            self.waiting.make_contiguous().sort_by_key(|pull| pull.claim.rank());
+            self.waiting.make_contiguous().sort_by_key(|pull| pull.priority.rank());
         }
     }
 
@@ -224,20 +227,20 @@ impl Pulls {
 
     /// Whether no client is pinned, and that of the first pull could be.
     pub fn first_needs_pin(&self) -> bool {
-        self.pin.is_none() && self.first().is_some_and(|pull| pull.claim.group.is_some())
+        self.pin.is_none() && self.first().is_some_and(|pull| pull.priority.group.is_some())
     }
 
     /// Pins the client of the first pull, and ends the pulls of those that were pinned before it.
     #[cold]
     pub fn pin_first(&mut self, cx: &mut ConsumerContext<'_>, config: &ConsumerConfig) {
-        let group = config.priority_groups[self.waiting[0].claim.group.unwrap_or(0) as usize].clone();
+        let group = config.priority_groups[self.waiting[0].priority.group.unwrap_or(0) as usize].clone();
         let id = PinId::new(&cx.shard.random_name(PinId::LEN));
         let (account, stream, consumer) = (cx.stream.account_name, cx.stream_name(), &config.name);
         cx.advise(&Advisory::Pinned { account, stream, consumer, group: &group, pinned_id: id.as_str() });
         let expires_at = cx.now().saturating_add(config.priority_timeout);
         self.pin = Some(Box::new(Pin { id, group, since: cx.time_of_day(), expires_at }));
-        self.end_all_that(cx, PullEnd::WrongPinId, |pull| pull.claim.pin.is_some());
-        self.waiting[0].claim.pin = Some(id);
+        self.end_all_that(cx, PullEnd::WrongPinId, |pull| pull.priority.pin.is_some());
+        self.waiting[0].priority.pin = Some(id);
         cx.set_timer(Some(expires_at));
     }
 

@@ -5,14 +5,14 @@ use smallvec::SmallVec;
 use crate::base::ids::{AccountId, ConnAddr};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::PullRequest;
-use crate::jetstream::api::consumer::priority::Claim;
+use crate::jetstream::api::consumer::priority::PullPriority;
 use crate::jetstream::api::message::status::{self, PullEnd};
 use crate::jetstream::consumer::{ConsumerContext, TURN_SLACK};
 use crate::jetstream::context::{Command, Readiness, Subscribers};
 
 pub struct Pull {
     /// What the pull says of its priority group, its thresholds and its pin.
-    pub(super) claim: Claim,
+    pub(super) priority: PullPriority,
     inbox: SmallVec<[u8; 64]>,
     /// Where `inbox` leads, if the pull came through an import.
     imported: Option<Box<ImportedInbox>>,
@@ -53,7 +53,7 @@ impl ImportedInbox {
 impl Pull {
     pub(super) fn new(now: SteadyTime, command: &Command<'_>, request: &PullRequest) -> Self {
         Self {
-            claim: request.claim,
+            priority: request.priority,
             inbox: command.message.reply().into(),
             imported: ImportedInbox::read(command.message.subject),
             reader: command.conn,

@@ -19,7 +19,7 @@ use super::cursor::CursorRebuild;
 use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
 use crate::jetstream::api::response::Page;
-use crate::jetstream::api::{ConsumerConfig, Siblings};
+use crate::jetstream::api::{ConsumerConfig, ExistingConsumers};
 use crate::store::Filter;
 
 /// A consumer's place in its table. A later consumer may reuse it.
@@ -131,12 +131,12 @@ impl ConsumerTable {
 
     /// What a consumer with this config would join. One that claims to feed a mirror or a source is checked against the
     /// exempt consumers too.
-    pub fn siblings_of(&self, config: &ConsumerConfig, checks_overlap: bool) -> Siblings<'_> {
-        let namesake = self.find(config.name.as_bytes());
+    pub fn siblings_of(&self, config: &ConsumerConfig, checks_overlap: bool) -> ExistingConsumers<'_> {
+        let same_name = self.find(config.name.as_bytes());
         let counts_exempt = config.feeds_a_copy();
-        let is_other = |id: ConsumerId| Some(id) != namesake && (counts_exempt || !self.members[id.index()].is_exempt);
-        Siblings {
-            namesake: namesake.map(|id| &self[id].config),
+        let is_other = |id: ConsumerId| Some(id) != same_name && (counts_exempt || !self.members[id.index()].is_exempt);
+        ExistingConsumers {
+            same_name: same_name.map(|id| &self[id].config),
             count: if counts_exempt { self.len() } else { self.len() - self.exempt_count },
             overlaps: checks_overlap && self.by_filter.any_overlap(&Filter::new(config.filters()), is_other),
         }

@@ -45,7 +45,7 @@ fn a_client_gets_a_letter_once_and_it_stays_owed_through_a_restart_until_a_strea
     let sent = it.advance(600 * SECOND);
     assert_eq!((destinations(&sent), &*sent[0].reply), (vec!["dead"], ""));
     it.restart();
-    assert_eq!(it.info().standing.num_dead_letters_owed, 1);
+    assert_eq!(it.info().feature_state.num_dead_letters_owed, 1);
     it.host.state().captured.insert("dead".into());
     assert_eq!(it.run()[0].reply, "receipt.C.1");
 }
@@ -55,6 +55,6 @@ fn a_late_ack_cancels_the_letter() {
     let (mut it, delivery) = after_only_delivery();
     it.advance(60 * SECOND);
     it.ack(&delivery, "+ACK");
-    assert_eq!(it.info().standing.num_dead_letters_owed, 0);
+    assert_eq!(it.info().feature_state.num_dead_letters_owed, 0);
     assert_eq!(it.released, [1]);
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::store::Survey;
+use crate::store::CursorBuilder;
 
 #[test]
 fn a_pause_holds_deliveries_and_announces_its_end() {
@@ -64,8 +64,8 @@ fn a_message_stays_pending_outside_a_new_filter_until_it_is_removed() {
 fn a_reset_forgets_what_was_pending_and_numbers_deliveries_anew() {
     let mut it = Fixture::with_messages(3, json!({}));
     it.pull(3);
-    let mut survey = Survey::new(StreamSeq(2), StreamSeq::NONE);
-    let cursor = it.store.survey(&mut survey, &Filter::default()).unwrap();
+    let mut builder = CursorBuilder::new(StreamSeq(2), StreamSeq::NONE);
+    let cursor = it.store.build_cursor(&mut builder, &Filter::default()).unwrap();
     it.drive(|consumer, cx| consumer.reset(cx, StreamSeq(2), cursor));
     let numbers: Vec<_> =
         it.pull(9).iter().map(about).map(|it| (it.stream_seq, it.consumer_seq, it.deliveries)).collect();

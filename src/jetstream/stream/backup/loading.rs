@@ -7,7 +7,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::api::message::directives::Directives;
 use crate::jetstream::api::{
-    ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, PublishHeaders, Retention, Siblings,
+    ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, ExistingConsumers, PublishHeaders, Retention,
 };
 use crate::jetstream::archive::Entry;
 use crate::jetstream::consumer::Consumer;
@@ -136,10 +136,10 @@ impl Stream {
             ConsumerConfig { num_replicas: consumer.config().num_replicas.min(1), ..consumer.config().clone() };
         let config = config.checked(self.state.config(), defaults, false)?;
         if !config.feeds_a_copy() {
-            let siblings =
+            let existing_consumers =
                 self.state.consumers().siblings_of(&config, self.state.config().retention == Retention::WorkQueue);
-            let count = siblings.count.saturating_sub(siblings.namesake.is_some().into());
-            let others = Siblings { namesake: None, count, ..siblings };
+            let count = existing_consumers.count.saturating_sub(existing_consumers.same_name.is_some().into());
+            let others = ExistingConsumers { same_name: None, count, ..existing_consumers };
             config.admit(ConsumerAction::Create, self.state.config(), defaults, others, false)?;
         }
         let progress = consumer.progress();

@@ -103,7 +103,7 @@ impl Context {
         client: ClientId,
     ) -> Result<Address, ApiError> {
         let (seed, created) = (self.random(), self.time_of_day());
-        let config = config.checked(&js_account.terms().streams, false)?.settle_seal();
+        let config = config.checked(&js_account.effective_limits().streams, false)?.settle_seal();
         let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
         let make =
             |place, folder| Stream::to_restore(service, place, (Arc::clone(&config), client), created, (folder, seed));
@@ -293,7 +293,7 @@ impl Stream {
                 Item::Note(note) => self.load_note(cx.now, &note)?,
                 Item::Consumer(consumer) => {
                     let name = consumer.config().name.clone();
-                    let loaded = self.load_consumer(cx.now, *consumer, &self.js_account.terms().consumers);
+                    let loaded = self.load_consumer(cx.now, *consumer, &self.js_account.effective_limits().consumers);
                     loaded.map_err(|it| {
                         ApiError::restore_failed(format_args!("consumer {name:?}: {}", it.description))
                     })?;

@@ -10,7 +10,7 @@ use crate::jetstream::context::{Answer, Context};
 use crate::jetstream::stream::error::CommandError;
 use crate::jetstream::stream::state::OwedSweep;
 use crate::jetstream::stream::{Stage, Stream};
-use crate::store::{Condition, Cursor, Filter, Survey, Wait};
+use crate::store::{Condition, Cursor, CursorBuilder, Filter, Wait};
 
 const DESCRIPTIONS_PER_STEP_MAX: usize = 32;
 const GENERATED_NAME_LEN: usize = 8;
@@ -24,7 +24,7 @@ impl Stream {
         action: ConsumerAction,
         pedantic: bool,
     ) -> Result<ConsumerInfo, CommandError> {
-        let defaults = self.js_account.terms().consumers;
+        let defaults = self.js_account.effective_limits().consumers;
         if let Ok(id) = self.find_consumer(&config.name) {
             config.pause_until = self.state.consumers()[id].config().pause_until;
         }
@@ -41,9 +41,9 @@ impl Stream {
             self.with_consumer(cx, id, Consumer::refresh_subscriber);
         }
         let is_bound = existing.is_some_and(|id| self.state.consumers()[id].is_bound());
-        let siblings =
+        let existing_consumers =
             self.state.consumers().siblings_of(&config, self.state.config().retention == Retention::WorkQueue);
-        let id = match (config.admit(action, self.state.config(), &defaults, siblings, is_bound)?, existing) {
+        let id = match (config.admit(action, self.state.config(), &defaults, existing_consumers, is_bound)?, existing) {
             (Admission::Unchanged, Some(id)) => id,
             (Admission::Update, Some(id)) => self.update_consumer(cx, id, config)?,
             _ => self.add_consumer(cx, config)?,
@@ -52,7 +52,7 @@ impl Stream {
             self.state.consumers_mut().revoke_exemption(id);
         }
         let info = self.describe_consumer(cx, id)?;
-        if info.standing.paused {
+        if info.feature_state.paused {
             self.with_consumer(cx, id, Consumer::announce_pause);
         }
         Ok(info)
@@ -66,11 +66,11 @@ impl Stream {
         let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { self.state.store().totals().last_seq } else { StreamSeq::NONE };
         let start = match self.stage {
-            Stage::Surveying(start, _) => start,
+            Stage::BuildingCursor(start, _) => start,
             _ => self.start_of(&config)?,
         };
         let mut consumer = Consumer::new(&self.state.config().name, config, cx.time_of_day(), latest_until);
-        let cursor = self.survey(start, latest_until, consumer.filter())?;
+        let cursor = self.build_cursor(start, latest_until, consumer.filter())?;
         consumer.start_at(cx.clock(), start, cursor, self.state.store().totals().last_seq);
         let id = self.register_consumer(cx, consumer);
         self.with_consumer(cx, id, |consumer, cx| consumer.announce(cx, Action::Create));
@@ -95,17 +95,17 @@ impl Stream {
     }
 
     /// Makes a cursor, as the stage of the current command.
-    pub(in crate::jetstream::stream) fn survey(
+    pub(in crate::jetstream::stream) fn build_cursor(
         &mut self,
         from: StreamSeq,
         latest_until: StreamSeq,
         filter: &Filter,
     ) -> Result<Cursor, Wait> {
-        if !matches!(self.stage, Stage::Surveying(..)) {
-            self.stage = Stage::Surveying(from, Box::new(Survey::new(from, latest_until)));
+        if !matches!(self.stage, Stage::BuildingCursor(..)) {
+            self.stage = Stage::BuildingCursor(from, Box::new(CursorBuilder::new(from, latest_until)));
         }
-        let Stage::Surveying(_, survey) = &mut self.stage else { unreachable!("the stage was just set") };
-        self.state.store().survey(survey, filter)
+        let Stage::BuildingCursor(_, builder) = &mut self.stage else { unreachable!("the stage was just set") };
+        self.state.store().build_cursor(builder, filter)
     }
 
     /// Puts a new or changed consumer in the table, logs it, and lets it hear from its readers.
@@ -139,7 +139,8 @@ impl Stream {
         let old = &self.state.consumers()[id];
         let mut new = old.successor(&self.state.config().name, config);
         let (change, next) = (old.change_to(&new), old.progress().delivered.seq.next());
-        let cursor = change.needs_cursor().then(|| self.survey(next, new.latest_until(), new.filter())).transpose()?;
+        let cursor =
+            change.needs_cursor().then(|| self.build_cursor(next, new.latest_until(), new.filter())).transpose()?;
         if change.has_new_filter {
             self.owe_sweep(OwedSweep::of_consumer(&self.state.consumers()[id]));
         }
@@ -198,7 +199,7 @@ impl Stream {
     /// Without `seq`, the consumer goes back to its ack floor.
     fn reset_consumer(&mut self, cx: &mut Context, id: ConsumerId, seq: Option<u64>) -> Result<WasReset, CommandError> {
         let start = match (&self.stage, seq) {
-            (Stage::Surveying(start, _), _) => *start,
+            (Stage::BuildingCursor(start, _), _) => *start,
             (_, Some(seq)) => {
                 let config = self.state.consumers()[id].config();
                 let by_time = config.opt_start_time.map(|time| self.state.store().seq_from_time(time.0)).transpose()?;
@@ -213,7 +214,7 @@ impl Stream {
         };
         let consumer = &self.state.consumers()[id];
         let (filter, latest_until) = (Filter::new(consumer.config().filters()), consumer.latest_until());
-        let cursor = self.survey(start, latest_until, &filter)?;
+        let cursor = self.build_cursor(start, latest_until, &filter)?;
         self.owe_sweep(OwedSweep::of_consumer(&self.state.consumers()[id]));
         self.with_consumer(cx, id, |consumer, cx| consumer.reset(cx, start, cursor));
         self.state.log_consumer(id);

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::batch_share::BatchShare;
 use super::{Checked, Draft, EarlierDrafts, Producer};
 use crate::base::time::{Nanos, SteadyTime};
-use crate::jetstream::api::message::batch::{self, Abandonment, ID_BYTES_MAX, Part, Step};
+use crate::jetstream::api::message::batch::{self, AbandonReason, ID_BYTES_MAX, Part, Step};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, PubAck, PublishHeaders};
 use crate::jetstream::context::Context;
@@ -63,11 +63,11 @@ impl Atomic {
         seq: u64,
         step: Option<Step>,
         content: &Content<'_>,
-    ) -> Result<(), (ApiError, Option<Abandonment>)> {
+    ) -> Result<(), (ApiError, Option<AbandonReason>)> {
         let step = step.ok_or((ApiError::atomic_commit_invalid(), None))?;
         let asks_for_level =
-            batch::asks_for_level(content.headers).map_err(|it| (it, Some(Abandonment::Unsupported)))?;
-        let incomplete = || (ApiError::atomic_incomplete(), Some(Abandonment::Incomplete));
+            batch::asks_for_level(content.headers).map_err(|it| (it, Some(AbandonReason::Unsupported)))?;
+        let incomplete = || (ApiError::atomic_incomplete(), Some(AbandonReason::Incomplete));
         if seq != self.staged.len() as u64 + 1 {
             return Err(incomplete());
         }
@@ -79,12 +79,12 @@ impl Atomic {
         }
         let bytes = OVERHEAD_BYTES + content.len();
         if seq > self.messages_max.into() {
-            return Err((ApiError::atomic_too_large(self.messages_max), Some(Abandonment::Large)));
+            return Err((ApiError::atomic_too_large(self.messages_max), Some(AbandonReason::Large)));
         } else if self.bytes.own() + bytes > BATCH_BYTES_MAX {
             let error = ApiError::atomic_too_large(format_args!("{} MiB", BATCH_BYTES_MAX >> 20));
-            return Err((error, Some(Abandonment::Large)));
+            return Err((error, Some(AbandonReason::Large)));
         } else if !self.bytes.grow(bytes, TOTAL_BYTES_MAX) {
-            return Err((ApiError::atomic_too_many(), Some(Abandonment::Large)));
+            return Err((ApiError::atomic_too_many(), Some(AbandonReason::Large)));
         }
         let mut headers = Vec::new();
         match asks_for_level {
@@ -165,7 +165,7 @@ impl Stream {
     }
 
     fn open_atomic(&self, cx: &Context, seq: u64, step: Option<Step>) -> Result<Atomic, CommandError> {
-        let (limits, census) = (self.js_account.terms().batches, cx.host.batch_usage());
+        let (limits, usage) = (self.js_account.effective_limits().batches, cx.host.batch_usage());
         let (messages_max, count) = (limits.messages_max(), seq.saturating_sub((step == Some(Step::End)).into()));
         // A publisher that waits for no answer but the last learns in this way why its batch has gone.
         refuse_if(count > messages_max.into(), || ApiError::atomic_too_large(messages_max))?;
@@ -177,8 +177,8 @@ impl Stream {
             messages_max,
             timeout: Nanos::from(limits.silence_max()),
             expires_at: SteadyTime::ZERO,
-            bytes: BatchShare::empty(&census.staged_bytes),
-            _place: BatchShare::one(&census.atomic, total_max).ok_or_else(ApiError::atomic_too_many)?,
+            bytes: BatchShare::empty(&usage.staged_bytes),
+            _place: BatchShare::one(&usage.atomic, total_max).ok_or_else(ApiError::atomic_too_many)?,
         })
     }
 

@@ -8,7 +8,7 @@ use super::fast::Fast;
 use super::publish::check_size;
 use crate::base::time::{Nanos, SteadyTime};
 use crate::jetstream::api::advisory::Advisory;
-use crate::jetstream::api::message::batch::{Abandonment, FastReply, Part};
+use crate::jetstream::api::message::batch::{AbandonReason, FastReply, Part};
 use crate::jetstream::api::{ApiError, PubAck, StreamConfig};
 use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
@@ -122,7 +122,7 @@ impl Stream {
         }
     }
 
-    pub(super) fn announce_abandonment(&mut self, cx: &mut Context, id: &[u8], reason: Abandonment) {
+    pub(super) fn announce_abandonment(&mut self, cx: &mut Context, id: &[u8], reason: AbandonReason) {
         let advisory = Advisory::BatchAbandoned { stream: &self.state.config().name, batch: id, reason };
         cx.advise(&mut self.outbox, self.state.store().required(), &advisory);
     }
@@ -143,6 +143,6 @@ impl Stream {
         fast.retain(|_, batch| batch.expires_at > cx.now);
         let times = atomic.values().map(|batch| batch.expires_at).chain(fast.values().map(|batch| batch.expires_at));
         *expire_at = times.min().map(|at| at.max(cx.now + PASS_GAP));
-        silent.iter().for_each(|id| self.announce_abandonment(cx, id, Abandonment::Timeout));
+        silent.iter().for_each(|id| self.announce_abandonment(cx, id, AbandonReason::Timeout));
     }
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use super::lookup::stored_message;
 use crate::base::ids::StreamSeq;
-use crate::jetstream::api::message::direct::{self, Batch, Position, Question, RESULTS_MAX, Selection};
+use crate::jetstream::api::message::direct::{self, Batch, DirectGet, Position, RESULTS_MAX, Selection};
 use crate::jetstream::api::message::status;
 use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::{Stage, Stream};
 use crate::protocol::Message;
 use crate::rings::Hold;
-use crate::store::{Access, AsOfSearch, Cursor, Filter, Found, SubjectPass, Survey, Wait, cost};
+use crate::store::{Access, AsOfSearch, Cursor, CursorBuilder, Filter, Found, SubjectPass, Wait, cost};
 
 /// What an answer is charged, besides a unit for every four bytes.
 const ANSWER_COST: u32 = 300;
@@ -28,7 +28,7 @@ pub struct Serving {
 }
 
 enum Step {
-    Counting(Survey),
+    Counting(CursorBuilder),
     Reading(Cursor),
     /// Finding each subject's last message; `search` is that of the current subject.
     Gathering {
@@ -51,9 +51,9 @@ impl Stream {
         }
         if !matches!(self.stage, Stage::Serving(_)) {
             let (found, no_headers) = match direct::parse(request.subject, request.headers(), request.payload()) {
-                Ok(Question::Last(subject)) => (self.look_up_last(cx, subject)?, false),
-                Ok(Question::One(get)) => (self.look_up(cx, &get.lookup)?, get.no_headers),
-                Ok(Question::Many(batch)) => return self.begin_batch(cx, destination, batch),
+                Ok(DirectGet::Last(subject)) => (self.look_up_last(cx, subject)?, false),
+                Ok(DirectGet::One(get)) => (self.look_up(cx, &get.lookup)?, get.no_headers),
+                Ok(DirectGet::Many(batch)) => return self.begin_batch(cx, destination, batch),
                 Err(refusal) => return self.conclude(cx, destination, refusal),
             };
             let Some(found) = found else { return self.conclude(cx, destination, status::MESSAGE_NOT_FOUND) };
@@ -96,9 +96,9 @@ impl Stream {
         let mut position = Position::default();
         let page_len = self.likely_page_len(cx, &batch);
         let step = match batch.selection {
-            Selection::From(seq) => Step::Counting(Survey::of_page(StreamSeq(seq), page_len)),
+            Selection::From(seq) => Step::Counting(CursorBuilder::of_page(StreamSeq(seq), page_len)),
             Selection::Since(time) => {
-                Step::Counting(Survey::of_page(self.state.store().seq_from_time(time)?, page_len))
+                Step::Counting(CursorBuilder::of_page(self.state.store().seq_from_time(time)?, page_len))
             }
             Selection::Latest { up_to_seq, up_to_time, .. } => {
                 let until = match (up_to_time, up_to_seq) {
@@ -144,8 +144,8 @@ impl Stream {
         destination: &[u8],
         serving: &mut Serving,
     ) -> Result<Option<&'static [u8]>, Wait> {
-        if let Step::Counting(survey) = &mut serving.step {
-            serving.step = Step::Reading(self.state.store().survey(survey, &serving.filter)?);
+        if let Step::Counting(builder) = &mut serving.step {
+            serving.step = Step::Reading(self.state.store().build_cursor(builder, &serving.filter)?);
         }
         if let Some(refusal) = self.gather(serving)? {
             return Ok(Some(refusal));

@@ -10,7 +10,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::api::StreamConfig;
 use crate::jetstream::stream::state::{ClockStep, OwedSweep, StreamState};
-use crate::store::{Cursor, Filter, MatchScan, SubjectId, SubjectPass, Survey};
+use crate::store::{Cursor, CursorBuilder, Filter, MatchScan, SubjectId, SubjectPass};
 
 #[derive(Default)]
 pub struct Cleanup {
@@ -39,13 +39,16 @@ pub(super) struct Sweep {
 }
 
 pub(super) enum SweepStep {
-    Counting(Box<Survey>),
+    Counting(Box<CursorBuilder>),
     Removing(Cursor),
 }
 
 impl From<&OwedSweep> for Sweep {
     fn from(OwedSweep { from, patterns }: &OwedSweep) -> Self {
-        Self { filter: Filter::new(patterns), step: SweepStep::Counting(Box::new(Survey::new(*from, StreamSeq::NONE))) }
+        Self {
+            filter: Filter::new(patterns),
+            step: SweepStep::Counting(Box::new(CursorBuilder::new(*from, StreamSeq::NONE))),
+        }
     }
 }
 

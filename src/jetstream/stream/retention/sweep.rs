@@ -69,8 +69,8 @@ impl Stream {
         if self.state.config().retention != Retention::Interest {
             return Ok(());
         }
-        if let SweepStep::Counting(survey) = step {
-            let cursor = self.state.store().survey(survey, filter)?;
+        if let SweepStep::Counting(builder) = step {
+            let cursor = self.state.store().build_cursor(builder, filter)?;
             if self.state.consumers().len() == 0
                 && cursor.left() > 0
                 && cursor.left() == self.state.store().totals().messages

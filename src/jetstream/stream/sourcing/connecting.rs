@@ -1,11 +1,11 @@
 //! Asks each origin for a consumer, and asks again for as long as it has none that works.
 
 use super::link::{Link, Phase};
-use super::{BUSY_RETRY, Positions, Sourcing, asker, next_tick};
+use super::{BUSY_RETRY, Positions, Sourcing, next_tick, sourcing_stream};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::address::CommandKind;
-use crate::jetstream::api::message::source_wire::{self, Grant, LastCopied, Respondent};
+use crate::jetstream::api::message::source_wire::{self, CreatedConsumer, LastCopied, OriginIdentity};
 use crate::jetstream::api::{AckSubject, ApiError, SourcingMode};
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
@@ -72,8 +72,8 @@ impl Stream {
         } else {
             link.deliver_subject = link.source.deliver_subject(sourcing.role, &cx.random_name(TOKEN_LEN));
             let last_seq = sourcing.role.pick(self.state.store().totals().last_seq.0, link.position.span.last_seq());
-            let asker = asker(self.state.config(), &self.js_account.name, &*host);
-            link.source.creation(&asker, &link.stable_name, &link.deliver_subject, last_seq)
+            let sourcing_stream = sourcing_stream(self.state.config(), &self.js_account.name, &*host);
+            link.source.creation(&sourcing_stream, &link.stable_name, &link.deliver_subject, last_seq)
         };
         link.reply_subject = sourcing.inbox.clone() + &cx.random_name(TOKEN_LEN);
         link.phase = Phase::Asking { since: cx.now };
@@ -104,18 +104,18 @@ impl Stream {
     ) {
         let (role, link) = (sourcing.role, &mut sourcing.links[index]);
         sourcing.links_by_subject.remove(std::mem::take(&mut link.reply_subject).as_bytes());
-        let grant = match Grant::read(role, answer.payload()) {
+        let consumer_created = match CreatedConsumer::read(role, answer.payload()) {
             _ if answer.payload().is_empty() => {
                 Err(ApiError::copying_not_set_up(role, "no account's API takes requests for the origin's consumers"))
             }
-            Ok(grant) if link.source.consumer.is_some() && !grant.takes_acks => {
+            Ok(consumer_created) if link.source.consumer.is_some() && !consumer_created.takes_acks => {
                 Err(ApiError::copying_needs_flow_control_acks(role))
             }
             outcome => outcome,
         };
-        let origin = Respondent::read(answer.headers());
-        let Grant { consumer, takes_acks, filters, delivered, pending } = match grant {
-            Ok(grant) => grant,
+        let origin = OriginIdentity::read(answer.headers());
+        let CreatedConsumer { consumer, takes_acks, filters, delivered, pending } = match consumer_created {
+            Ok(consumer_created) => consumer_created,
             Err(error) if error.err_code != ApiError::IDENTITY_MISMATCH => {
                 return self.drop_link(cx, sourcing, index, Some(error));
             }
@@ -154,7 +154,7 @@ impl Stream {
         now: Timestamp,
         positions: &mut Positions,
         link: &mut Link,
-        origin: &Respondent<'_>,
+        origin: &OriginIdentity<'_>,
         filters: Vec<String>,
     ) {
         let mut position = link.position.clone();

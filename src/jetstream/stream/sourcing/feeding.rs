@@ -9,7 +9,7 @@ use hashbrown::HashSet;
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::base::time::Nanos;
 use crate::jetstream::api::message::headers;
-use crate::jetstream::api::message::source_wire::{self, Asker, IDENTITY_HEADER, LastCopied, Respondent};
+use crate::jetstream::api::message::source_wire::{self, IDENTITY_HEADER, LastCopied, OriginIdentity, SourcingStream};
 use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention, StreamConfig};
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
@@ -66,7 +66,7 @@ impl Stream {
             Err(CommandError::Refused(error)) => Answer::error(kind, &error),
             Err(CommandError::Wait) => return Err(Wait),
         };
-        let block = Respondent::headers(self.state.created());
+        let block = OriginIdentity::headers(self.state.created());
         self.state.log_progress();
         self.state.store_mut().require();
         cx.answer(command, &answer, |outputs, kind, parts| {
@@ -150,27 +150,32 @@ impl Stream {
     /// `is_new`, and only if nobody reads it.
     fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
         let config = self.state.consumers()[id].config();
-        let is_local = |it: &Asker<'_>| {
+        let is_local = |it: &SourcingStream<'_>| {
             *it.account == *self.js_account.name && source_wire::is_local_delivery(&config.deliver_subject)
         };
-        let Some(asker) = Asker::of(config).filter(|it| !config.direct && is_local(it)) else { return };
-        let prefix = source_wire::consumer_prefix(asker.role);
+        let Some(sourcing_stream) = SourcingStream::of(config).filter(|it| !config.direct && is_local(it)) else {
+            return;
+        };
+        let prefix = source_wire::consumer_prefix(sourcing_stream.role);
         let is_of_same_copy = |other: &ConsumerConfig| {
             other.sourcing
                 && other.filters() == config.filters()
                 && source_wire::is_local_delivery(&other.deliver_subject)
-                && Asker::of(other)
-                    .is_some_and(|it| it.stream == asker.stream && (is_new || it.account == asker.account))
+                && SourcingStream::of(other).is_some_and(|it| {
+                    it.stream == sourcing_stream.stream && (is_new || it.account == sourcing_stream.account)
+                })
         };
         let feeds = self.state.consumers().listed_after(prefix.as_bytes());
         let mut others: Vec<_> =
             feeds.take_while(|&it| self.state.consumers()[it].config().name.starts_with(prefix)).collect();
         self.state.store().charge(others.len() as u32 * cost::MATCH);
         others.retain(|&other| other != id && is_of_same_copy(self.state.consumers()[other].config()));
-        let Some(copy) = others.first().and_then(|_| cx.host.stream_config(self.address.account, asker.stream)) else {
+        let Some(copy) =
+            others.first().and_then(|_| cx.host.stream_config(self.address.account, sourcing_stream.stream))
+        else {
             return;
         };
-        let names: HashSet<_> = asker.consumer_names(copy.origins()).into_iter().collect();
+        let names: HashSet<_> = sourcing_stream.consumer_names(copy.origins()).into_iter().collect();
         others.retain(|&other| !names.contains(&self.state.consumers()[other].config().name));
         for other in others {
             self.with_consumer(cx, other, Consumer::refresh_subscriber);
@@ -184,7 +189,7 @@ impl Stream {
     fn checked_feed(&self, config: ConsumerConfig) -> Result<ConsumerConfig, ApiError> {
         let stream = StreamConfig { consumer_limits: Default::default(), ..(**self.state.config()).clone() };
         let config = ConsumerConfig { mem_storage: config.mem_storage || config.direct, ..config };
-        config.checked(&stream, &self.js_account.terms().consumers, false)
+        config.checked(&stream, &self.js_account.effective_limits().consumers, false)
     }
 
     /// See [`Consumer::rewind_for_reader`]. A request may wait after this, and then call it again.

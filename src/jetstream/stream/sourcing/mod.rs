@@ -23,7 +23,7 @@ use self::link::Link;
 use self::positions::Positions;
 use super::Stream;
 use crate::base::time::{Nanos, SECOND, SteadyTime};
-use crate::jetstream::api::message::source_wire::Asker;
+use crate::jetstream::api::message::source_wire::SourcingStream;
 use crate::jetstream::api::{SourcingMode, StreamConfig};
 use crate::jetstream::catalog::lineage::Gauges;
 use crate::jetstream::context::Context;
@@ -89,8 +89,8 @@ impl Sourcing {
     }
 }
 
-fn asker<'a>(config: &'a StreamConfig, account: &'a str, host: &'a dyn Host) -> Asker<'a> {
-    Asker { role: config.role(), stream: &config.name, account, domain: host.domain() }
+fn sourcing_stream<'a>(config: &'a StreamConfig, account: &'a str, host: &'a dyn Host) -> SourcingStream<'a> {
+    SourcingStream { role: config.role(), stream: &config.name, account, domain: host.domain() }
 }
 
 impl Stream {
@@ -118,7 +118,7 @@ impl Stream {
         }
         let (config, js_account) = (Arc::clone(self.state.config()), Arc::clone(&self.js_account));
         self.with_sourcing(|stream, sourcing| {
-            let names = asker(&config, &js_account.name, host).consumer_names(config.origins());
+            let names = sourcing_stream(&config, &js_account.name, host).consumer_names(config.origins());
             let links = config.origins().iter().zip(names).map(|(source, name)| Link::new(source, name));
             stream.replace_links(host, sourcing, links.collect());
             sourcing.role = config.role();

@@ -9,7 +9,7 @@ use super::Sourcing;
 use super::link::Link;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
-use crate::jetstream::api::message::source_wire::{Label, LastCopied, Respondent, SourceKey};
+use crate::jetstream::api::message::source_wire::{Label, LastCopied, OriginIdentity, SourceKey};
 use crate::jetstream::api::{ApiError, SourcingMode};
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::CommandError;
@@ -97,7 +97,7 @@ impl Stream {
     }
 
     /// Has a source go through another origin of that name from its start, passing over what it has copied before.
-    pub(super) fn start_again(&mut self, positions: &mut Positions, link: &mut Link, origin: &Respondent<'_>) {
+    pub(super) fn start_again(&mut self, positions: &mut Positions, link: &mut Link, origin: &OriginIdentity<'_>) {
         let (stream, name) = (&self.state.config().name, &link.source.name);
         tracing::info!("Stream '{stream}' starts again on '{name}', which has been restored or made anew");
         let mut span = link.position.span;

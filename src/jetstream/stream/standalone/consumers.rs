@@ -47,7 +47,7 @@ impl StandaloneStream<'_> {
     pub fn put_consumer(
         &mut self,
         (config, created): (ConsumerConfig, Timestamp),
-        standing: ConsumerStart,
+        start_at: ConsumerStart,
     ) -> Result<(), StandaloneError> {
         // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
         // has given the stream and its consumers new creation times.
@@ -58,7 +58,7 @@ impl StandaloneStream<'_> {
         let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
         let consumer = Consumer::new(&self.config().name, config, created, latest_until);
-        let progress = match standing {
+        let progress = match start_at {
             ConsumerStart::Exact(progress) => *progress,
             ConsumerStart::Settled { delivered, floor } => progress_at(delivered, floor),
             ConsumerStart::AtFloor(mut floor) => {

@@ -20,7 +20,7 @@ const CALL_WORK: usize = 64 * MATCH_ENTRY;
 
 /// A place in a report.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Call {
+pub struct ReportSlot {
     pub shard: ShardId,
     pub report: u64,
     pub place: u32,
@@ -34,7 +34,7 @@ pub enum Outcome {
     Declined(Option<Event>),
 }
 
-impl Call {
+impl ReportSlot {
     pub fn label(self) -> TraceLabel {
         let mut label = TraceLabel::new(self.is_dry_run);
         let [shard, rest @ ..] = label.contents_mut();
@@ -62,7 +62,7 @@ impl Dispatcher {
     /// Over a ring, a call is its label, its target and its group, and an answer is the label alone.
     pub(super) fn call(
         &mut self,
-        call: Call,
+        call: ReportSlot,
         target: Target,
         group: Option<&[u8]>,
         envelope: &Envelope<'_>,
@@ -81,7 +81,7 @@ impl Dispatcher {
 
     fn call_here(
         &mut self,
-        call: Call,
+        call: ReportSlot,
         target: Target,
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
@@ -107,7 +107,7 @@ impl Dispatcher {
     /// Calls on a random member that can take the message, or else on one that can say why it may not.
     pub(super) fn call_group(
         &mut self,
-        call: Call,
+        call: ReportSlot,
         group: Group<'_>,
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
@@ -129,7 +129,7 @@ impl Dispatcher {
     #[cold]
     pub fn receive_trace(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, note: &[u8]) {
         let (label, rest) = TraceLabel::split(note);
-        let (call, backpressure) = (Call::of(label), &mut Backpressure::default());
+        let (call, backpressure) = (ReportSlot::of(label), &mut Backpressure::default());
         let Some((words, group)) = rest.split_first_chunk::<12>() else {
             let event = serde_json::from_slice(envelope.message.payload()).expect("another shard wrote it");
             return self.answer(resolver, call, event, &envelope.origin, backpressure);
@@ -162,7 +162,7 @@ impl Dispatcher {
         let trace = serde_json::from_slice(output.message.payload()).expect("a stream wrote it");
         self.answer(
             resolver,
-            Call::of(TraceLabel::split(output.destination).0),
+            ReportSlot::of(TraceLabel::split(output.destination).0),
             Some(Event::JetStream(trace)),
             origin,
             backpressure,
@@ -172,7 +172,7 @@ impl Dispatcher {
     fn answer(
         &mut self,
         resolver: &mut Resolver,
-        call: Call,
+        call: ReportSlot,
         event: Option<Event>,
         origin: &Origin,
         backpressure: &mut Backpressure,

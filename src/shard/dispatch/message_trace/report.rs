@@ -81,14 +81,14 @@ impl Event {
 
 /// How a message came to a subscriber or a stream.
 #[derive(Default)]
-pub struct Approach {
+pub struct DeliveryPath {
     /// `None` in the publisher's own.
     pub account: Option<String>,
     pub export: Option<Export>,
 }
 
 enum Step {
-    Awaited(Arc<Approach>),
+    Awaited(Arc<DeliveryPath>),
     /// An event, after the export that led to it.
     Known(Instant, Option<Box<Event>>, Event),
     /// The subscriber had gone, or is the broker's own.
@@ -108,17 +108,17 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
-struct Stamped<'a> {
+struct TimedEvent<'a> {
     #[serde(flatten)]
     event: &'a Event,
     ts: String,
 }
 
 #[derive(Serialize)]
-struct Whole<'a> {
+struct ReportJson<'a> {
     server: Value,
     request: Value,
-    events: Vec<Stamped<'a>>,
+    events: Vec<TimedEvent<'a>>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     incomplete: bool,
 }
@@ -151,23 +151,25 @@ impl Report {
     }
 
     /// Keeps a place for an event, which must then be given to `fill`. Half of the room stays free for the texts.
-    pub fn reserve(&mut self, approach: &Arc<Approach>) -> u32 {
+    pub fn reserve(&mut self, delivery_path: &Arc<DeliveryPath>) -> u32 {
         if self.steps.len() * STEP_BYTES >= REPORT_BYTES_MAX / 2 || !self.charge(STEP_BYTES) {
             self.has_gaps = true;
             return u32::MAX;
         }
         self.awaited += 1;
-        self.steps.push(Step::Awaited(Arc::clone(approach)));
+        self.steps.push(Step::Awaited(Arc::clone(delivery_path)));
         self.steps.len() as u32 - 1
     }
 
     pub fn fill(&mut self, now: Instant, place: u32, event: Option<Event>) {
         let Some(step @ Step::Awaited(_)) = self.steps.get_mut(place as usize) else { return };
         self.awaited -= 1;
-        let (Step::Awaited(approach), Some(mut event)) = (std::mem::replace(step, Step::Blank), event) else { return };
-        let export = approach.export.as_ref();
+        let (Step::Awaited(delivery_path), Some(mut event)) = (std::mem::replace(step, Step::Blank), event) else {
+            return;
+        };
+        let export = delivery_path.export.as_ref();
         if let Event::Egress { acc, sub, .. } = &mut event {
-            acc.clone_from(&approach.account);
+            acc.clone_from(&delivery_path.account);
             export.inspect(|export| *sub = export.narrowed_to(sub));
         }
         let export = export.map(|it| Box::new(Event::StreamExport { acc: it.account.clone(), to: it.to.clone() }));
@@ -196,12 +198,13 @@ impl Report {
         let mut events = Vec::new();
         for step in &self.steps {
             if let Step::Known(at, export, event) = step {
-                events
-                    .extend(export.as_deref().into_iter().chain([event]).map(|event| Stamped { event, ts: time(*at) }));
+                events.extend(
+                    export.as_deref().into_iter().chain([event]).map(|event| TimedEvent { event, ts: time(*at) }),
+                );
             }
         }
         let request = json!({"header": request::by_name(&self.headers), "msgsize": self.message_bytes});
-        let whole = Whole { server, request, events, incomplete: self.has_gaps || !self.is_complete() };
+        let whole = ReportJson { server, request, events, incomplete: self.has_gaps || !self.is_complete() };
         serde_json::to_vec(&whole).expect("it is plain data")
     }
 }
@@ -253,8 +256,8 @@ mod tests {
 
     #[test]
     fn a_report_stops_growing_at_its_limit_and_still_completes() {
-        let (mut report, approach, now) = (report(1, 0), Arc::default(), Instant::now());
-        let places: Vec<_> = (0..20_000).map(|_| report.reserve(&approach)).collect();
+        let (mut report, delivery_path, now) = (report(1, 0), Arc::default(), Instant::now());
+        let places: Vec<_> = (0..20_000).map(|_| report.reserve(&delivery_path)).collect();
         assert!(!report.is_complete());
         places.into_iter().for_each(|place| report.fill(now, place, Some(Event::Mapping { to: "x".repeat(1000) })));
         assert!(report.is_complete() && report.has_gaps);

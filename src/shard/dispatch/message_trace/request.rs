@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::encoding::Encoding;
 use super::text;
-use crate::config::Sampled;
+use crate::config::SampledReports;
 use crate::protocol::headers::{HeaderBlock, LINE_END};
 
 pub const DESTINATION: &[u8] = b"Nats-Trace-Dest";
@@ -22,7 +22,7 @@ pub struct TraceRequest {
 
 impl TraceRequest {
     /// Allocates nothing unless the message is to be traced.
-    pub fn read(block: &[u8], by_account: Option<&Sampled>, rng: &mut fastrand::Rng) -> Option<Self> {
+    pub fn read(block: &[u8], by_account: Option<&SampledReports>, rng: &mut fastrand::Rng) -> Option<Self> {
         let (mut destination, mut only, mut encodings, mut has_parent) = (None, None, None, false);
         for (name, value) in fields(block) {
             match name {
@@ -79,7 +79,7 @@ mod tests {
     use super::*;
 
     fn read(lines: &str, percent: u8, rng: &mut fastrand::Rng) -> Option<(String, bool)> {
-        let by_account = Sampled { subject: "account".into(), percent };
+        let by_account = SampledReports { subject: "account".into(), percent };
         let request = TraceRequest::read(format!("NATS/1.0\r\n{lines}\r\n\r\n").as_bytes(), Some(&by_account), rng)?;
         Some((text(&request.destination), request.is_dry_run))
     }

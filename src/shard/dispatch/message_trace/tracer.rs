@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::calls::{Call, Outcome};
+use super::calls::{Outcome, ReportSlot};
 use super::export::Export;
-use super::report::{Approach, Event, Report};
+use super::report::{DeliveryPath, Event, Report};
 use super::{request, text};
 use crate::accounts::Import;
 use crate::base::ids::EntryKind;
@@ -20,7 +20,7 @@ use crate::sublist::{Group, Resolver, Target};
 /// Observes the walk in one account. An import that allows tracing starts another for the account beyond it.
 pub struct Tracer<'a> {
     report: &'a mut Report,
-    approach: Arc<Approach>,
+    delivery_path: Arc<DeliveryPath>,
     backpressure: &'a mut Backpressure,
 }
 
@@ -37,7 +37,7 @@ impl<'a> Tracer<'a> {
     ) -> bool {
         let account = Some(envelope.origin.account).filter(|&account| account != report.account);
         let account = account.map(|account| dispatcher.connections.accounts.name_of(account).into());
-        let mut tracer = Self { report, approach: Arc::new(Approach { account, export }), backpressure };
+        let mut tracer = Self { report, delivery_path: Arc::new(DeliveryPath { account, export }), backpressure };
         dispatcher.walk(resolver, envelope, path, &mut tracer)
     }
 
@@ -46,13 +46,13 @@ impl<'a> Tracer<'a> {
     }
 
     /// Keeps the next place in the report for a subscriber or a stream.
-    fn new_call(&mut self, dispatcher: &Dispatcher) -> Call {
-        let place = self.report.reserve(&self.approach);
-        Call { shard: dispatcher.connections.id, report: self.report.id, place, is_dry_run: self.is_dry_run() }
+    fn new_call(&mut self, dispatcher: &Dispatcher) -> ReportSlot {
+        let place = self.report.reserve(&self.delivery_path);
+        ReportSlot { shard: dispatcher.connections.id, report: self.report.id, place, is_dry_run: self.is_dry_run() }
     }
 
     /// Fills the call's place, unless another shard will. Returns whether anybody heard, or may yet.
-    fn record(&mut self, dispatcher: &Dispatcher, call: Call, outcome: Outcome) -> bool {
+    fn record(&mut self, dispatcher: &Dispatcher, call: ReportSlot, outcome: Outcome) -> bool {
         let is_heard = !matches!(outcome, Outcome::Declined(_));
         if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
             self.report.fill(dispatcher.connections.now, call.place, event);

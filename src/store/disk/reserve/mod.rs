@@ -115,9 +115,9 @@ impl<'a> Budget<'a> {
         if self.ballast_bytes < wanted_bytes { ballast::grow(self.disk, wanted_bytes) } else { Ok(()) }
     }
 
-    fn claim(mut self, bytes: u64) -> Claim<'a> {
+    fn claim(mut self, bytes: u64) -> SpaceClaim<'a> {
         self.state.claimed_bytes += bytes;
-        Claim { disk: self.disk, bytes }
+        SpaceClaim { disk: self.disk, bytes }
     }
 
     /// Has the other streams give back what they can.
@@ -128,25 +128,25 @@ impl<'a> Budget<'a> {
 }
 
 /// Space for a file that is being made. Drop it once the file has the space, or is gone.
-pub struct Claim<'a> {
+pub struct SpaceClaim<'a> {
     disk: &'a dyn Disk,
     bytes: u64,
 }
 
-impl Claim<'_> {
+impl SpaceClaim<'_> {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for SpaceClaim<'_> {
     fn drop(&mut self) {
         lock(self.disk).claimed_bytes -= self.bytes;
     }
 }
 
 /// Claims a segment for messages: as large as is wanted if that leaves others their share, and at least what is needed.
-pub fn claim_for_messages(disk: &dyn Disk, wanted_bytes: u32, needed_bytes: u32) -> io::Result<Claim<'_>> {
+pub fn claim_for_messages(disk: &dyn Disk, wanted_bytes: u32, needed_bytes: u32) -> io::Result<SpaceClaim<'_>> {
     let (budget, needed_bytes) = (Budget::of(disk)?, u64::from(needed_bytes));
     if needed_bytes > disk::log_bytes_max(disk) {
         return Err(io::Error::from_raw_os_error(libc::EFBIG));
@@ -158,14 +158,14 @@ pub fn claim_for_messages(disk: &dyn Disk, wanted_bytes: u32, needed_bytes: u32)
 }
 
 /// Claims a segment for the markers that replace expired messages. They leave room only for checkpoints and deletes.
-pub fn claim_for_markers(disk: &dyn Disk, bytes: u32) -> io::Result<Claim<'_>> {
+pub fn claim_for_markers(disk: &dyn Disk, bytes: u32) -> io::Result<SpaceClaim<'_>> {
     let budget = Budget::of(disk)?;
     budget.beyond(budget.removal_bytes() / 2 + u64::from(bytes)).ok_or_else(|| budget.refuse())?;
     Ok(budget.claim(bytes.into()))
 }
 
 /// Claims a pack. Its sources go only with a checkpoint, so there must be room for both.
-pub fn claim_for_pack(disk: &dyn Disk, folder: Folder, bytes: u64) -> io::Result<Claim<'_>> {
+pub fn claim_for_pack(disk: &dyn Disk, folder: Folder, bytes: u64) -> io::Result<SpaceClaim<'_>> {
     let budget = Budget::of(disk)?;
     let checkpoint_bytes = budget.state.ledger.get(folder).unwrap_or_default().next_bytes;
     if budget.unclaimed_bytes() < bytes.saturating_add(checkpoint_bytes) {
@@ -176,7 +176,7 @@ pub fn claim_for_pack(disk: &dyn Disk, folder: Folder, bytes: u64) -> io::Result
 
 /// How much data a stream's next checkpoint may have.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Demand {
+pub struct SpaceRequest {
     /// If it were written now. That much is set aside whether or not it fits.
     pub held_bytes: u64,
     pub needed_bytes: u64,
@@ -184,8 +184,8 @@ pub struct Demand {
     pub headroom_bytes: u64,
 }
 
-/// The answer to a [`Demand`].
-pub struct Grant {
+/// The answer to a [`SpaceRequest`].
+pub struct SpaceGrant {
     /// The data that there is room for. After an error, the last grant still holds.
     pub covered_bytes: io::Result<u64>,
     /// Consumers' progress has used up its part of the margin, or another program has.
@@ -196,7 +196,7 @@ pub struct Grant {
 }
 
 /// Sets aside the room for a stream's next checkpoint.
-pub fn cover_checkpoint(disk: &dyn Disk, folder: Folder, demand: Demand) -> io::Result<Grant> {
+pub fn cover_checkpoint(disk: &dyn Disk, folder: Folder, demand: SpaceRequest) -> io::Result<SpaceGrant> {
     let mut budget = Budget::of(disk)?;
     let before = match budget.state.ledger.get(folder) {
         Some(lengths) => lengths,
@@ -207,7 +207,7 @@ pub fn cover_checkpoint(disk: &dyn Disk, folder: Folder, demand: Demand) -> io::
         let next_bytes = before.next_bytes.max(file_bytes_max(demand.held_bytes));
         budget.state.ledger.set(folder, Lengths { next_bytes, ..before });
     }
-    Ok(Grant {
+    Ok(SpaceGrant {
         covered_bytes,
         is_margin_spent: budget.beyond((budget.removal_bytes() + budget.margin_bytes()) / 2).is_none(),
         pack_bytes_max: budget.segment_bytes_max().into(),
@@ -222,7 +222,7 @@ fn checkpoint_len(disk: &dyn Disk, folder: Folder) -> io::Result<u64> {
     }
 }
 
-fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, demand: Demand) -> io::Result<u64> {
+fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, demand: SpaceRequest) -> io::Result<u64> {
     let mut headroom_bytes = demand.headroom_bytes.min(budget.for_messages().unwrap_or(0) / 8);
     loop {
         let covered_bytes = demand.needed_bytes + headroom_bytes;
@@ -314,7 +314,7 @@ mod tests {
     }
 
     fn ask(disk: &SimDisk, folder: u64, needed_bytes: u64) -> io::Result<u64> {
-        let demand = Demand { held_bytes: 0, needed_bytes, headroom_bytes: 0 };
+        let demand = SpaceRequest { held_bytes: 0, needed_bytes, headroom_bytes: 0 };
         cover_checkpoint(disk, Folder(folder), demand)?.covered_bytes
     }
 

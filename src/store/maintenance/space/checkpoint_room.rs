@@ -6,7 +6,7 @@ use std::io;
 
 use super::refusal::{REFUSAL_LASTS, Refusal};
 use crate::base::time::SteadyTime;
-use crate::store::disk::reserve::Demand;
+use crate::store::disk::reserve::SpaceRequest;
 
 /// Every demand is for this much more than the stream holds.
 const STEP_BYTES: u64 = 1 << 10;
@@ -22,7 +22,7 @@ pub struct CheckpointRoom {
     /// What a waiting message needs, or 0.
     needed_bytes: u64,
     /// The demand that is under way.
-    asked: Option<Demand>,
+    asked: Option<SpaceRequest>,
     answered_at: SteadyTime,
     refusal: Option<Refusal>,
 }
@@ -65,17 +65,17 @@ impl CheckpointRoom {
     }
 
     #[inline]
-    pub fn poll_demand(&mut self, held_bytes: u64) -> Option<Demand> {
+    pub fn poll_demand(&mut self, held_bytes: u64) -> Option<SpaceRequest> {
         if self.asked.is_some() || self.needed_bytes == 0 && self.settled.contains(&held_bytes) {
             return None;
         }
         let needed_bytes = std::mem::take(&mut self.needed_bytes).max(held_bytes) + STEP_BYTES;
-        self.asked = Some(Demand { held_bytes, needed_bytes, headroom_bytes: headroom_for(held_bytes) });
+        self.asked = Some(SpaceRequest { held_bytes, needed_bytes, headroom_bytes: headroom_for(held_bytes) });
         self.asked
     }
 
     pub fn handle_answer(&mut self, now: SteadyTime, covered_bytes: io::Result<u64>) {
-        let Demand { held_bytes, .. } = self.asked.take().expect("an answer follows a demand");
+        let SpaceRequest { held_bytes, .. } = self.asked.take().expect("an answer follows a demand");
         let ask_at = match covered_bytes {
             Ok(covered_bytes) => {
                 self.covered_bytes = covered_bytes;

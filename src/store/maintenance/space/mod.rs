@@ -18,7 +18,7 @@ use crate::base::time::{Nanos, SteadyTime};
 use crate::store::Files;
 use crate::store::JobResult;
 use crate::store::Request;
-use crate::store::disk::reserve::{self, Demand, Grant};
+use crate::store::disk::reserve::{self, SpaceGrant, SpaceRequest};
 use crate::store::disk::{self, FileId, SegmentId};
 use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use crate::store::index::messages::Segment;
@@ -407,7 +407,7 @@ impl Store {
         self.follow_space(now, was_disk_full);
     }
 
-    pub(in crate::store) fn poll_demand(&mut self) -> Option<Demand> {
+    pub(in crate::store) fn poll_demand(&mut self) -> Option<SpaceRequest> {
         let held_bytes = self.checkpoint_bytes();
         self.files_mut()?.space.checkpoint_room.poll_demand(held_bytes)
     }
@@ -421,7 +421,7 @@ impl Store {
         }
     }
 
-    pub(in crate::store) fn handle_reserved(&mut self, now: SteadyTime, result: io::Result<Grant>) {
+    pub(in crate::store) fn handle_reserved(&mut self, now: SteadyTime, result: io::Result<SpaceGrant>) {
         let Medium::Files(files) = &mut self.medium else { return };
         let (was_disk_full, space) = (files.space.is_disk_full(), &mut files.space);
         let covered_bytes = result.and_then(|grant| {

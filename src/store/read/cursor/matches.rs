@@ -1,6 +1,6 @@
 //! Goes once through the messages that match a filter, for an owner that has no use for their count.
 
-use super::{Cursor, Survey};
+use super::{Cursor, CursorBuilder};
 use crate::base::ids::StreamSeq;
 use crate::store::{Filter, Found, Store, Wait};
 
@@ -8,20 +8,20 @@ use crate::store::{Filter, Found, Store, Wait};
 pub struct MatchScan {
     filter: Filter,
     /// Until it has made the cursor.
-    survey: Option<Survey>,
+    builder: Option<CursorBuilder>,
     cursor: Cursor,
 }
 
 impl MatchScan {
     pub fn new(filter: Filter) -> Self {
-        Self { filter, survey: Some(Survey::new(StreamSeq::NONE, StreamSeq::NONE)), cursor: Cursor::default() }
+        Self { filter, builder: Some(CursorBuilder::new(StreamSeq::NONE, StreamSeq::NONE)), cursor: Cursor::default() }
     }
 
     /// The next message, oldest first. It moves beyond that.
     pub fn next(&mut self, store: &Store) -> Result<Option<Found>, Wait> {
-        if let Some(survey) = &mut self.survey {
-            self.cursor = store.survey(survey, &self.filter)?;
-            self.survey = None;
+        if let Some(builder) = &mut self.builder {
+            self.cursor = store.build_cursor(builder, &self.filter)?;
+            self.builder = None;
         }
         let found = store.peek(&mut self.cursor, &self.filter)?;
         if let Some(found) = &found {

@@ -1,6 +1,6 @@
 //! Reads the messages that match a filter in order, and knows exactly how many are left.
 //!
-//! A survey counts them from the table of subjects where it can, and otherwise over the shortest stretch of the stream
+//! A `CursorBuilder` counts them from the table of subjects where it can, and otherwise over the shortest stretch of the stream
 //! that will do: from the start, from the end, or from a count that is known. If they are few and far between, it lists
 //! them by following each subject's chain, so that the cursor never scans the stretches between.
 
@@ -24,7 +24,7 @@ use crate::store::{Filter, Store, Totals, Wait, cost};
 const LISTED_MAX: u64 = 1 << 16;
 /// Messages are sparse if at least this many others lie between two, on average.
 const SPARSE_GAP_MIN: u64 = 256;
-/// This many messages are quicker to scan than to survey.
+/// This many messages are quicker to scan than to count by subject.
 const SCANNED_ANYWAY: u64 = 4096;
 /// A count that took fewer steps is made again when it is next needed.
 const REMEMBERED_STEPS_MIN: u64 = 512;
@@ -90,7 +90,7 @@ impl Cursor {
 
 /// The making of a cursor. The store must not change until it is over.
 #[derive(Debug)]
-pub struct Survey {
+pub struct CursorBuilder {
     /// Where the messages start that it has yet to count.
     from: StreamSeq,
     /// About how many messages will be read from the cursor.
@@ -121,7 +121,7 @@ enum Stage {
 #[derive(Debug)]
 struct Tally {
     all: Sum,
-    /// Without the subjects that end before the survey's start. The others may have messages before it too.
+    /// Without the subjects that end before the builder's start. The others may have messages before it too.
     reaching: Sum,
     /// With more, to scan is quicker.
     subjects_max: u64,
@@ -160,7 +160,7 @@ enum Outcome {
     Counted(u64),
 }
 
-impl Survey {
+impl CursorBuilder {
     /// For a cursor of which [`Store::should_list`] holds.
     pub fn to_list(cursor: &Cursor) -> Self {
         let stage = Stage::List(Listing { len_max: u64::MAX, ..Listing::default() });
@@ -372,7 +372,7 @@ impl Store {
         Ok(found)
     }
 
-    pub fn survey(&self, survey: &mut Survey, filter: &Filter) -> Result<Cursor, Wait> {
-        survey.go_on(self, filter)
+    pub fn build_cursor(&self, builder: &mut CursorBuilder, filter: &Filter) -> Result<Cursor, Wait> {
+        builder.go_on(self, filter)
     }
 }

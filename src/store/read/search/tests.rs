@@ -8,7 +8,7 @@ use super::*;
 use crate::base::time::{Nanos, SECOND, Timestamp};
 use crate::store::fuzz::Recovered;
 use crate::store::fuzz::{FOLDER, Writer};
-use crate::store::{Content, Cursor, Survey, recover};
+use crate::store::{Content, Cursor, CursorBuilder, recover};
 use crate::subject::matches_naively;
 
 /// A store, and the subject of each message that it should hold.
@@ -93,8 +93,8 @@ impl Trial {
     }
 
     /// The count, and the first `len_max` messages.
-    fn read(&mut self, filter: &Filter, mut survey: Survey, len_max: usize) -> (u64, Vec<StreamSeq>) {
-        let mut cursor: Cursor = self.finish(|store| store.survey(&mut survey, filter));
+    fn read(&mut self, filter: &Filter, mut builder: CursorBuilder, len_max: usize) -> (u64, Vec<StreamSeq>) {
+        let mut cursor: Cursor = self.finish(|store| store.build_cursor(&mut builder, filter));
         let (count, mut seqs) = (cursor.left(), Vec::new());
         while seqs.len() < len_max
             && let Some(found) = self.finish(|store| store.peek(&mut cursor, filter))
@@ -136,11 +136,15 @@ impl Trial {
             let rest = matching.iter().map(|(seq, _)| *seq).filter(|&seq| seq >= from);
             assert_eq!(self.next(&filter, from), rest.clone().next(), "{context} from {from:?}");
             let expected = (rest.clone().count() as u64, rest.clone().take(3).collect());
-            assert_eq!(self.read(&filter, Survey::of_page(from, 3), 3), expected, "{context} from {from:?}");
+            assert_eq!(self.read(&filter, CursorBuilder::of_page(from, 3), 3), expected, "{context} from {from:?}");
             let latest: BTreeSet<_> = latest.into_values().collect();
             let watched = rest.filter(|seq| *seq > until || latest.contains(seq));
             let expected = (watched.clone().count() as u64, watched.take(40).collect());
-            assert_eq!(self.read(&filter, Survey::new(from, until), 40), expected, "{context} {from:?} {until:?}");
+            assert_eq!(
+                self.read(&filter, CursorBuilder::new(from, until), 40),
+                expected,
+                "{context} {from:?} {until:?}"
+            );
         }
     }
 }
@@ -215,8 +219,8 @@ fn a_narrow_search_is_charged_no_more_among_many_subjects_and_messages() {
             let (filter, before) = (Filter::new([pattern]), trial.fuel_used);
             assert!(trial.last(&filter).is_some() && trial.next(&filter, middle).is_some(), "{pattern}");
             assert!(trial.as_of("s.alone", middle).is_some() && trial.listing(Filter::new([pattern]), 0, 9).0 > 0);
-            for survey in [Survey::new(middle, StreamSeq::NONE), Survey::new(StreamSeq::NONE, middle)] {
-                assert!(trial.read(&filter, survey, 9).0 > 0, "{pattern}");
+            for builder in [CursorBuilder::new(middle, StreamSeq::NONE), CursorBuilder::new(StreamSeq::NONE, middle)] {
+                assert!(trial.read(&filter, builder, 9).0 > 0, "{pattern}");
             }
             (pattern, trial.fuel_used - before)
         })
@@ -234,7 +238,7 @@ fn paging_through_ten_times_the_messages_is_charged_ten_times_as_much() {
         let (filter, step) = (Filter::new([pattern]), if pattern == ">" { 1 } else { 2 });
         // Two readers take turns, half of the stream apart.
         for from in (0..len / 2).step_by(50).flat_map(|done| [done + 1, len / 2 + done + 1]) {
-            let (count, seqs) = trial.read(&filter, Survey::of_page(StreamSeq(from), 10), 10);
+            let (count, seqs) = trial.read(&filter, CursorBuilder::of_page(StreamSeq(from), 10), 10);
             assert_eq!((count, seqs[0].0), ((len + 1 - from) / step, from));
         }
         trial.fuel_used

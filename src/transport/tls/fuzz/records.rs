@@ -17,7 +17,8 @@ const KEY_UPDATE: [u8; 4] = [24, 0, 0, 1];
 pub fn assert_only_authentic_records_count(mut script: &[u8]) {
     let (client, mut records) = Client::connect(next_byte(&mut script));
     let seed = next_byte(&mut script).into();
-    let mut session = Session { client, wire: Vec::new(), data: Vec::new(), wants_key_update: false, fate: Fate::Open };
+    let mut session =
+        Session { client, wire: Vec::new(), data: Vec::new(), wants_key_update: false, expected: Expected::Open };
     for _ in 0..STEPS_MAX {
         if !script.is_empty() {
             session.step(&mut script);
@@ -31,12 +32,12 @@ pub fn assert_only_authentic_records_count(mut script: &[u8]) {
         start = end;
     }
     assert!(plain == session.data, "{} bytes came out, not {}", plain.len(), session.data.len());
-    match (session.fate, outcome) {
-        (Fate::Open, Ok(()))
-        | (Fate::Closed, Err(End::Closed))
-        | (Fate::Alerted, Err(End::Alerted(_)))
-        | (Fate::Refused, Err(End::Fault(_)))
-        | (Fate::TamperedWith, Ok(()) | Err(End::Fault(_))) => {}
+    match (session.expected, outcome) {
+        (Expected::Open, Ok(()))
+        | (Expected::Closed, Err(End::Closed))
+        | (Expected::Alerted, Err(End::Alerted(_)))
+        | (Expected::Refused, Err(End::Fault(_)))
+        | (Expected::TamperedWith, Ok(()) | Err(End::Fault(_))) => {}
         mismatch => panic!("{mismatch:?}"),
     }
     session.assert_echo_is_readable(&mut records, outcome, 1 + 80 * seed as usize);
@@ -44,7 +45,7 @@ pub fn assert_only_authentic_records_count(mut script: &[u8]) {
 
 /// What must become of the connection.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Fate {
+enum Expected {
     Open,
     Closed,
     Alerted,
@@ -59,7 +60,7 @@ struct Session {
     wire: Vec<u8>,
     data: Vec<u8>,
     wants_key_update: bool,
-    fate: Fate,
+    expected: Expected,
 }
 
 impl Session {
@@ -80,29 +81,29 @@ impl Session {
             6 => self.tamper(action / 8, argument, next_u16(script)),
             _ => {
                 self.wire.extend(bytes(argument.max(1)));
-                self.end(Fate::TamperedWith);
+                self.end(Expected::TamperedWith);
             }
         }
     }
 
     fn send(&mut self, kind: ContentType, content: &[u8], padding_len: usize) {
         self.wire.extend(self.client.seal(kind, content, padding_len));
-        if self.fate != Fate::Open {
+        if self.expected != Expected::Open {
             return;
         }
         let is_tls13 = self.client.is_tls13();
         match (kind, content) {
             (ApplicationData, _) if content.len() <= PLAIN_BYTES_MAX => self.data.extend(content),
             // close_notify; then user_canceled, and the warnings that only TLS 1.2 has.
-            (Alert, [_, 0]) => self.end(Fate::Closed),
+            (Alert, [_, 0]) => self.end(Expected::Closed),
             (Alert, [_, 90]) => {}
             (Alert, [1, _]) if !is_tls13 => {}
-            (Alert, [_, _]) => self.end(Fate::Alerted),
+            (Alert, [_, _]) => self.end(Expected::Alerted),
             (Handshake, [head @ .., request @ (0 | 1)]) if is_tls13 && head == KEY_UPDATE => {
                 self.client.update_outgoing_key();
                 self.wants_key_update |= *request == 1;
             }
-            _ => self.end(Fate::Refused),
+            _ => self.end(Expected::Refused),
         }
     }
 
@@ -113,7 +114,7 @@ impl Session {
         match how % 3 {
             0 => record.clear(),
             1 => {
-                if self.fate == Fate::Open {
+                if self.expected == Expected::Open {
                     self.data.extend(content);
                 }
                 record = record.repeat(2);
@@ -125,19 +126,19 @@ impl Session {
             }
         }
         self.wire.extend(record);
-        self.end(Fate::TamperedWith);
+        self.end(Expected::TamperedWith);
     }
 
-    fn end(&mut self, fate: Fate) {
-        if self.fate == Fate::Open {
-            self.fate = fate;
+    fn end(&mut self, expected: Expected) {
+        if self.expected == Expected::Open {
+            self.expected = expected;
         }
     }
 
     fn assert_echo_is_readable(mut self, records: &mut Records, outcome: Result<(), End>, piece_len: usize) {
         let mut wire = Vec::new();
         records.seal(self.data.chunks(piece_len), &mut wire);
-        records.seal_farewell(&mut wire);
+        records.seal_close_notify(&mut wire);
         let (mut wire, mut echo, mut alert) = (&wire[..], Vec::new(), None);
         while !wire.is_empty() {
             assert_eq!(alert, None, "a record follows the alert");

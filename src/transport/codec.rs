@@ -1,7 +1,7 @@
 //! One connection's transport: it unwraps what the socket brings and wraps what the protocol sends, both in order.
 //!
 //! It wraps more only when the socket has taken all that it wrapped before. So a slow client's backlog stays in the
-//! connection's output, where `max_pending` counts it, and an idle link holds no buffer.
+//! connection's output, where `max_pending` counts it, and an idle codec holds no buffer.
 
 use super::pool::BufferPool;
 use super::tls::{self, Records, TlsFacts};
@@ -14,7 +14,7 @@ const FRAMING_BYTES: usize = 64;
 /// Room for an operation's name and line ends.
 const OPERATION_BYTES: usize = 128;
 
-/// Working memory that all of a shard's links share.
+/// Working memory that all of a shard's codecs share.
 #[derive(Default)]
 pub struct Workspace {
     pub(super) pool: BufferPool,
@@ -24,40 +24,40 @@ pub struct Workspace {
 }
 
 #[derive(Default)]
-pub struct Link {
+pub struct Codec {
     pub(super) tls: Option<(Box<Records>, TlsFacts)>,
     pub(super) websocket: Option<Box<WebSocket>>,
     /// What is wrapped, and how much of it the socket has taken.
     wire: Vec<u8>,
     sent_len: usize,
     /// What to say once the output is all wrapped.
-    farewell: Option<CloseReason>,
+    pending_close: Option<CloseReason>,
 }
 
-/// How much a link may inflate now. The rest stays compressed in its backlog.
+/// How much a codec may inflate now. The rest stays compressed in its backlog.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
+pub enum InflateMode {
     Paused,
     /// About a control line, because what follows `CONNECT` is held for as long as its check takes.
     BeforeLogin,
     Full,
 }
 
-/// Why a link yields no more input.
+/// Why a codec yields no more input.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Ending {
+pub struct EndOfInput {
     pub close_reason: CloseReason,
     /// What the client did wrong, for the log.
     pub fault: Option<String>,
 }
 
-impl Ending {
+impl EndOfInput {
     pub(super) fn fault(close_reason: CloseReason, fault: String) -> Self {
         Self { close_reason, fault: Some(fault) }
     }
 }
 
-impl From<tls::End> for Ending {
+impl From<tls::End> for EndOfInput {
     fn from(end: tls::End) -> Self {
         match end {
             tls::End::Closed => Self { close_reason: CloseReason::ClientClosed, fault: None },
@@ -69,7 +69,7 @@ impl From<tls::End> for Ending {
     }
 }
 
-impl From<&websocket::End> for Ending {
+impl From<&websocket::End> for EndOfInput {
     fn from(end: &websocket::End) -> Self {
         let (close_reason, fault) = match *end {
             websocket::End::Closed(_) => return Self { close_reason: CloseReason::ClientClosed, fault: None },
@@ -83,7 +83,7 @@ impl From<&websocket::End> for Ending {
     }
 }
 
-impl Link {
+impl Codec {
     pub fn tls(&self) -> Option<&TlsFacts> {
         self.tls.as_ref().map(|(_, facts)| facts)
     }
@@ -97,15 +97,15 @@ impl Link {
         self.tls.is_none() && self.websocket.is_none() && self.wire.is_empty()
     }
 
-    /// Appends the protocol's bytes in `input` to `plain`, also where it returns an ending, which takes effect after
+    /// Appends the protocol's bytes in `input` to `plain`, also where it returns the end of input, which takes effect after
     /// them and the backlog.
     pub fn unwrap(
         &mut self,
         input: &[u8],
-        (limits, pace): (&Limits, Pace),
+        (limits, inflate_mode): (&Limits, InflateMode),
         plain: &mut Vec<u8>,
         Workspace { pool, deflate, frames }: &mut Workspace,
-    ) -> Result<(), Ending> {
+    ) -> Result<(), EndOfInput> {
         let Some(websocket) = &mut self.websocket else {
             match &mut self.tls {
                 Some((records, _)) => records.open(input, plain, pool)?,
@@ -118,12 +118,16 @@ impl Link {
             Some((records, _)) => (records.open(input, frames, pool), &frames[..]),
             None => (Ok(()), input),
         };
-        if pace == Pace::Paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
+        if inflate_mode == InflateMode::Paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
             websocket.hold(input);
         } else {
             let inflate_limits = InflateLimits {
                 message_bytes_max: limits.max_payload + limits.max_control_line + OPERATION_BYTES,
-                call_bytes_enough: if pace == Pace::BeforeLogin { limits.max_control_line } else { usize::MAX },
+                call_bytes_enough: if inflate_mode == InflateMode::BeforeLogin {
+                    limits.max_control_line
+                } else {
+                    usize::MAX
+                },
             };
             websocket.read(input, plain, deflate, inflate_limits)?;
         }
@@ -146,7 +150,7 @@ impl Link {
             return 0;
         }
         let taken = len.min(self.websocket.as_ref().map_or(len_max, |websocket| websocket.batch_len(len_max)));
-        let farewell = self.farewell.take_if(|_| taken == len);
+        let pending_close = self.pending_close.take_if(|_| taken == len);
         let pieces = output.scan(taken, |left, piece| {
             let piece = &piece[..piece.len().min(*left)];
             *left -= piece.len();
@@ -158,7 +162,7 @@ impl Link {
                 frames.clear();
                 let to = if tls.is_some() { &mut *frames } else { &mut self.wire };
                 websocket.write(pieces, taken, to, deflate);
-                farewell.inspect(|&close_reason| websocket.write_farewell(close_reason, to));
+                pending_close.inspect(|&close_reason| websocket.write_close(close_reason, to));
                 if let Some((records, _)) = tls {
                     records.seal([&frames[..]], &mut self.wire);
                 }
@@ -166,8 +170,8 @@ impl Link {
             (None, Some((records, _))) => records.seal(pieces, &mut self.wire),
             (None, None) => pieces.for_each(|piece| self.wire.extend_from_slice(piece)),
         }
-        if let Some(((records, _), _)) = self.tls.as_mut().zip(farewell) {
-            records.seal_farewell(&mut self.wire);
+        if let Some(((records, _), _)) = self.tls.as_mut().zip(pending_close) {
+            records.seal_close_notify(&mut self.wire);
         }
         if self.wire.is_empty() {
             pool.give(&mut self.wire);
@@ -199,18 +203,18 @@ impl Link {
     /// Whether it has something to send even if the protocol has not.
     pub fn has_unsent(&self) -> bool {
         !self.wire.is_empty()
-            || self.farewell.is_some()
+            || self.pending_close.is_some()
             || self.websocket.as_ref().is_some_and(|websocket| websocket.owes_pong())
     }
 
     /// Has a close frame and a TLS alert follow the output.
     pub fn close(&mut self, close_reason: CloseReason) {
-        self.farewell = Some(close_reason).filter(|_| self.tls.is_some() || self.websocket.is_some());
+        self.pending_close = Some(close_reason).filter(|_| self.tls.is_some() || self.websocket.is_some());
     }
 
     /// Forgets what a socket that has failed will never take.
     pub fn abandon(&mut self, workspace: &mut Workspace) {
-        self.farewell = None;
+        self.pending_close = None;
         self.websocket.iter_mut().for_each(|websocket| websocket.forget_pongs());
         self.consume(self.wire().len(), workspace);
     }

@@ -12,12 +12,12 @@ const SHORT_READS_ENOUGH: u8 = 16;
 /// A piece that waited less is the start of a burst or a large message, and no backlog.
 const STALL_MIN: Duration = Duration::from_millis(1);
 
-pub struct Pieces {
+pub struct ReadSplitter {
     short_reads: u8,
     left: u8,
 }
 
-impl Pieces {
+impl ReadSplitter {
     pub fn new() -> Self {
         Self { short_reads: 0, left: PIECES_MAX }
     }
@@ -46,7 +46,7 @@ impl Pieces {
 mod tests {
     use super::*;
 
-    fn reads_of_a_megabyte(pieces: &mut Pieces, waited: Option<Duration>) -> usize {
+    fn reads_of_a_megabyte(pieces: &mut ReadSplitter, waited: Option<Duration>) -> usize {
         let (mut left, mut reads) = (1 << 20, 0);
         while left > 0 {
             let len = pieces.next_len().unwrap_or(left);
@@ -58,7 +58,7 @@ mod tests {
 
     #[test]
     fn only_a_quiet_connections_backlog_is_read_in_many_pieces() {
-        let mut pieces = Pieces::new();
+        let mut pieces = ReadSplitter::new();
         for (waited, reads) in [(Some(STALL_MIN / 2), 2), (Some(STALL_MIN), 17), (None, 2)] {
             assert_eq!(reads_of_a_megabyte(&mut pieces, waited), reads);
             assert_eq!(reads_of_a_megabyte(&mut pieces, waited), 1);

@@ -21,14 +21,14 @@ struct Slot {
     control: Control,
 }
 
-pub struct Stamps {
+pub struct ReceiveTimestamps {
     multishot: Box<libc::msghdr>,
     /// The tag of the receive that the kernel may use each slot for.
     tags: [Option<u64>; SLOTS],
     slots: Box<[UnsafeCell<Slot>]>,
 }
 
-impl Stamps {
+impl ReceiveTimestamps {
     pub fn new() -> Self {
         // SAFETY: both hold only integers and pointers, and all zeroes is a header with no address and no data.
         let (mut multishot, slot) = unsafe { (Box::new(std::mem::zeroed::<libc::msghdr>()), || std::mem::zeroed()) };

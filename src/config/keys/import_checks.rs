@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::sharing::Sharing;
-use crate::config::access::{Account, Export, Flow, Import, ResponseType};
+use crate::config::access::{Account, Export, ExportKind, Import, ResponseType};
 use crate::config::error::quote;
-use crate::config::reader::{Placed, Reader};
+use crate::config::reader::{Located, Reader};
 use crate::subject::filters_overlap;
 
 /// The place of each account in the list, by its name.
@@ -21,11 +21,11 @@ pub fn connect(accounts: &mut [Account], sharing: Vec<Sharing>, has_system_accou
     }
     for (importer, imports) in accounts.iter().zip(&mut imports) {
         let mut seen = HashSet::new();
-        imports.retain(|Placed { value: import, origin }| {
-            let name = if import.flow == Flow::Stream { &import.subject } else { &import.local_subject };
+        imports.retain(|Located { value: import, origin }| {
+            let name = if import.kind == ExportKind::Stream { &import.subject } else { &import.local_subject };
             let verdict = match indexes.get(&import.account) {
                 None => Err("there is no such account"),
-                _ if !seen.insert((import.flow == Flow::Stream, import.account.clone(), name.clone())) => {
+                _ if !seen.insert((import.kind == ExportKind::Stream, import.account.clone(), name.clone())) => {
                     Err("it is imported twice")
                 }
                 Some(&exporter) => import.check_access(&importer.name, &accounts[exporter].exports),
@@ -40,7 +40,7 @@ pub fn connect(accounts: &mut [Account], sharing: Vec<Sharing>, has_system_accou
             false
         });
     }
-    if let Some(Placed { value: import, origin }) = find_cycle(&imports, &indexes) {
+    if let Some(Located { value: import, origin }) = find_cycle(&imports, &indexes) {
         reader.problems.push(origin.about("imports", &format!("{}: the imports form a cycle", describe(import))));
     }
     for (account, imports) in accounts.iter_mut().zip(imports) {
@@ -49,15 +49,15 @@ pub fn connect(accounts: &mut [Account], sharing: Vec<Sharing>, has_system_accou
 }
 
 fn describe(import: &Import) -> String {
-    let flow = if import.flow == Flow::Stream { "stream" } else { "service" };
-    format!("{flow} {} of account {}", quote(&import.subject), quote(&import.account))
+    let kind = if import.kind == ExportKind::Stream { "stream" } else { "service" };
+    format!("{kind} {} of account {}", quote(&import.subject), quote(&import.account))
 }
 
 /// Makes one export of those with the same subject, which is private if any of them is.
-fn merge(given: Vec<Placed<Export>>, indexes: &Indexes, has_system_account: bool, reader: &mut Reader) -> Vec<Export> {
+fn merge(given: Vec<Located<Export>>, indexes: &Indexes, has_system_account: bool, reader: &mut Reader) -> Vec<Export> {
     let (mut exports, mut places) = (Vec::<Export>::new(), HashMap::new());
-    for Placed { value: export, origin } in given {
-        let key = (export.flow == Flow::Stream, export.subject.clone());
+    for Located { value: export, origin } in given {
+        let key = (export.kind == ExportKind::Stream, export.subject.clone());
         let unknown = export.accounts.iter().find(|name| !indexes.contains_key(*name));
         let mut cause = unknown.map(|name| format!("there is no account {}", quote(name)));
         let place = *places.entry(key).or_insert(exports.len());
@@ -91,7 +91,7 @@ fn check_latency(export: &Export, exports: &[Export], has_system_account: bool) 
         Err("latency needs a system account")
     } else if export.response_type != ResponseType::Singleton {
         Err("latency needs the response type singleton")
-    } else if exports.iter().any(|other| other.flow == Flow::Service && other.covers(&latency.subject)) {
+    } else if exports.iter().any(|other| other.kind == ExportKind::Service && other.covers(&latency.subject)) {
         Err("the subject for latency cannot be an exported service")
     } else {
         Ok(())
@@ -99,7 +99,7 @@ fn check_latency(export: &Export, exports: &[Export], has_system_account: bool) 
 }
 
 /// An import on a cycle, where each leads to those of its exporter whose local subjects meet its remote one.
-fn find_cycle<'a>(imports: &'a [Vec<Placed<Import>>], indexes: &Indexes) -> Option<&'a Placed<Import>> {
+fn find_cycle<'a>(imports: &'a [Vec<Located<Import>>], indexes: &Indexes) -> Option<&'a Located<Import>> {
     #[derive(Clone, Copy, PartialEq)]
     enum Visit {
         Never,
@@ -118,7 +118,7 @@ fn find_cycle<'a>(imports: &'a [Vec<Placed<Import>>], indexes: &Indexes) -> Opti
             let next = (tried..imports[exporter].len()).find(|&next| {
                 let onward = &imports[exporter][next].value;
                 visits[exporter][next] != Visit::Done
-                    && onward.flow == import.flow
+                    && onward.kind == import.kind
                     && filters_overlap(onward.local_subject.as_bytes(), import.subject.as_bytes())
             });
             match next {
