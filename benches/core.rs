@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use corelay::Config;
 use corelay::internals::{
-    AccountId, ClientId, ConnAddr, ConnId, Decoder, Envelope, ListenerKind, Message, NewConnection, Op, Origin,
-    OriginKind, ParseLimits, Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo, Shard, ShardId,
-    Shared, SubId, Sublist, Target, Trie, Walk,
+    AccountId, ClientId, ConnAddr, ConnId, ConnectionPermit, Decoder, Envelope, ListenerKind, Message, NewConnection,
+    Op, Origin, OriginKind, ParseLimits, Port, Recipient, Resolver, RingLimits, Rings, Scratch, Sent, ServerInfo,
+    Shard, ShardId, Shared, SubId, Sublist, Target, Trie, Walk,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
@@ -145,7 +145,7 @@ fn shard(criterion: &mut Criterion) {
                 client: ClientId(1),
                 address: ([127, 0, 0, 1], 1).into(),
                 listener_kind: ListenerKind::Tcp,
-                is_admitted: true,
+                permit: Some(ConnectionPermit::UNCOUNTED),
             };
             let id = shard.handle_open(now, new_connection);
             shard.handle_input(

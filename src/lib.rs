@@ -49,6 +49,7 @@ pub use server::{Broker, ReloadError, StartError};
 #[doc(hidden)]
 pub mod internals {
     pub use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
+    pub use crate::base::permits::ConnectionPermit;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
     pub use crate::rings::{BatchItem, Envelope, Origin, OriginKind, Port, Recipient, RingLimits, Rings};
     pub use crate::shard::{Action, NewConnection, Sent, Shard, Shared};

@@ -14,7 +14,7 @@ mod table;
 mod tests;
 mod writer;
 
-pub use account::{Account, ConnectionPermit};
+pub use account::Account;
 pub use imports::{ExportId, Import, ServiceImport};
 pub use mappings::Mapped;
 pub use table::{AccountChanges, AccountTable};

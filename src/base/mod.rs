@@ -3,6 +3,8 @@
 pub mod cpu_list;
 pub mod duration;
 pub mod ids;
+pub mod log_throttle;
+pub mod permits;
 pub mod short_bytes;
 pub mod short_hash;
 pub mod text;

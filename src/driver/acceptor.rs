@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::warn;
@@ -18,11 +18,12 @@ use super::remote::Remote;
 use super::shard_threads::ShardThreads;
 use super::socket::Socket;
 use crate::base::ids::ClientId;
+use crate::base::log_throttle::LogThrottle;
+use crate::base::permits::ConnectionPermits;
 use crate::shard::NewConnection;
 use crate::transport::ListenerKind;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// A client on a Unix socket has no address, and is on this machine.
 const LOCAL_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
@@ -40,6 +41,7 @@ pub struct Acceptor {
 struct AcceptLoop {
     shards: Remote,
     counts: Arc<ConnectionCounts>,
+    permits: ConnectionPermits,
     last_client: u64,
 }
 
@@ -52,7 +54,8 @@ impl Acceptor {
         {
             _ = shards.shared.websocket_port.set(address.port());
         }
-        let accept_loop = AcceptLoop { counts: ConnectionCounts::new(shards.mailboxes.len()), shards, last_client: 0 };
+        let counts = ConnectionCounts::new(shards.mailboxes.len());
+        let accept_loop = AcceptLoop { counts, shards, permits: ConnectionPermits::default(), last_client: 0 };
         let stop = Arc::new(Waker::new()?);
         let stopped = Arc::clone(&stop);
         let thread = thread::Builder::new()
@@ -78,7 +81,7 @@ impl AcceptLoop {
     fn run(mut self, listeners: &[Listener], stop: &Waker) {
         let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
         watched.extend(listeners.iter().map(|listener| PollFd::new(&listener.socket, PollFlags::IN)));
-        let mut warned_at: Option<Instant> = None;
+        let mut warnings = LogThrottle::default();
         let mut is_paused = false;
         loop {
             // An interrupted wait is as good as a finished one: no listener blocks.
@@ -91,10 +94,9 @@ impl AcceptLoop {
                 ready.filter_map(|(listener, _)| self.accept(listener).err()).find(|error| !is_routine(error));
             is_paused = failure.is_some();
             if let Some(error) = failure
-                && warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+                && warnings.allows(Instant::now())
             {
                 warn!("Accepting connections is paused until it works again: {error}");
-                warned_at = Some(Instant::now());
             }
         }
     }
@@ -110,12 +112,12 @@ impl AcceptLoop {
         }
         stream.set_nonblocking(true)?;
         self.last_client += 1;
-        let counted = self.counts.counted(shard, settings.config.limits.max_connections);
+        let counted = self.counts.counted(shard);
         let new_connection = NewConnection {
             client: ClientId(self.last_client),
             address: address.as_socket().unwrap_or(LOCAL_ADDRESS),
             listener_kind: listener.listener_kind,
-            is_admitted: counted.is_admitted,
+            permit: self.permits.take(settings.config.limits.max_connections),
         };
         self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket::new(stream, Some(counted)), new_connection));
         Ok(())

@@ -9,6 +9,7 @@ use super::mailbox::{Command, Mailbox};
 use super::socket::Socket;
 use super::workers::Workers;
 use crate::base::ids::{ClientId, ShardId};
+use crate::base::permits::ConnectionPermit;
 use crate::base::time::{Nanos, Timestamp};
 use crate::config::Config;
 use crate::jetstream::{Report, ReportOptions, Service};
@@ -93,7 +94,7 @@ impl Remote {
             client: ClientId::INTERNAL,
             address,
             listener_kind: ListenerKind::Internal,
-            is_admitted: true,
+            permit: Some(ConnectionPermit::UNCOUNTED),
         };
         self.mailboxes[0].send(Command::Adopt(Socket::new(theirs.into(), None), new_connection));
         Ok(ours)

@@ -44,6 +44,7 @@ use self::streams::Streams;
 pub use self::tasks::{Cost, Job, ShardTask};
 use self::work::WorkBudget;
 use crate::base::ids::{ClientId, ConnId, ShardId};
+use crate::base::permits::ConnectionPermit;
 use crate::jetstream::{Engine, Service};
 use crate::protocol::{CloseReason, Scratch};
 use crate::rings::Port;
@@ -64,13 +65,13 @@ struct Received {
 pub(crate) const INTERNAL_BYTES_MAX: usize = 64 << 20;
 
 /// A connection that has just been accepted.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub struct NewConnection {
     pub client: ClientId,
     pub address: SocketAddr,
     pub listener_kind: ListenerKind,
-    /// False beyond `max_connections`: it is greeted, told so and closed.
-    pub is_admitted: bool,
+    /// `None` beyond the server's `max_connections`: the client is greeted, told so and closed.
+    pub permit: Option<ConnectionPermit>,
 }
 
 /// What the driver must do to a socket.

@@ -337,3 +337,22 @@ fn a_change_costs_only_the_connections_that_it_affects() {
     }
     assert_eq!(world.clients.iter().filter(|client| client.is_closed()).count(), 1);
 }
+
+#[test]
+fn a_connection_that_is_closing_counts_against_no_max_connections() {
+    let users = "users: [{user: A, password: pw}]";
+    for (server, account) in [("max_connections: 1", ""), ("", "limits: {max_connections: 1}")] {
+        let mut world = World::configured(1, 2, &config(&format!("{server}\naccounts {{A: {{{users}, {account}}}}}")));
+        let first = log_in(&mut world, "A", "pw");
+        world.settle();
+        // The error cannot be sent, so the socket stays open.
+        world.clients[first].room = 0;
+        world.clients[first].send("NONSENSE\r\n");
+        world.settle();
+        let second = log_in(&mut world, "A", "pw");
+        world.clients[second].send("PING\r\n");
+        world.settle();
+        assert!(!world.clients[first].is_closed());
+        assert_eq!(lines(&mut world, second), ["PONG"]);
+    }
+}

@@ -8,6 +8,7 @@ use fastrand::Rng;
 
 use super::Client;
 use crate::base::ids::{ClientId, ShardId};
+use crate::base::permits::ConnectionPermits;
 use crate::config::{Config, Limits};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
@@ -27,6 +28,7 @@ pub struct World {
     /// Jobs wait for `release_jobs`.
     pub holds_jobs: bool,
     pub shared: Arc<Shared>,
+    permits: ConnectionPermits,
     cores: Vec<Core>,
 }
 
@@ -82,6 +84,7 @@ impl World {
             read_bytes_max: 64 << 10,
             holds_jobs: false,
             shared: Arc::clone(shared),
+            permits: ConnectionPermits::default(),
             cores,
         }
     }
@@ -100,7 +103,7 @@ impl World {
             client,
             address: ([127, 0, 0, 1], 1).into(),
             listener_kind: ListenerKind::Tcp,
-            is_admitted: true,
+            permit: self.permits.take(self.shared.settings().config.limits.max_connections),
         };
         let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, new_connection));
         client.send(&format!("CONNECT {{\"verbose\":false,\"pedantic\":false,\"headers\":true{options}}}\r\n"));

@@ -270,7 +270,13 @@ impl Connections {
     /// Moves a connection to a later phase, and lets go of what that phase has no use for.
     #[cold]
     pub(super) fn enter(&mut self, id: ConnId, phase: Phase) {
-        if self.table[id].socket.takes_output() {
+        // Whoever learns from a monitor or an event that the connection has gone must find its place free.
+        let Connection { socket, peer, .. } = &mut self.table[id];
+        socket.release_permit();
+        if let Some(login) = peer.login_mut() {
+            login.release_permit();
+        }
+        if socket.takes_output() {
             self.count_close(id);
         }
         let Connection { socket, peer, .. } = &mut self.table[id];
@@ -287,9 +293,6 @@ impl Connections {
             self.orphans.push_back((id, peer.session_mut().sids.orphan()));
         }
         if !socket.takes_input() {
-            if let Some(login) = peer.login_mut() {
-                login.release_permit();
-            }
             self.actions.push_back((id, Action::ResumeInput));
         }
         if discards_output {

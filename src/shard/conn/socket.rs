@@ -10,6 +10,7 @@ use super::output::Output;
 use super::send_state::SendState;
 use super::transport::Transport;
 use crate::base::ids::ClientId;
+use crate::base::permits::ConnectionPermit;
 use crate::protocol::CloseReason;
 use crate::shard::NewConnection;
 use crate::transport::ListenerKind;
@@ -50,6 +51,8 @@ pub struct SocketState {
     client: ClientId,
     address: SocketAddr,
     listener_kind: ListenerKind,
+    /// Held for as long as the socket is open.
+    permit: Option<ConnectionPermit>,
     phase: Phase,
     close_reason: Option<CloseReason>,
     /// When the connection's entry in the timer queue fires.
@@ -59,7 +62,7 @@ pub struct SocketState {
 impl SocketState {
     pub(super) fn new(new: NewConnection, first_ping_at: Instant) -> Self {
         Self {
-            transport: Transport::new(new.is_admitted),
+            transport: Transport::new(new.permit.is_some()),
             input: Input::default(),
             output: Output::default(),
             sending: SendState::default(),
@@ -67,6 +70,7 @@ impl SocketState {
             client: new.client,
             address: new.address,
             listener_kind: new.listener_kind,
+            permit: new.permit,
             phase: Phase::Open,
             close_reason: None,
             timer: None,
@@ -94,6 +98,11 @@ impl SocketState {
     #[inline]
     pub(super) fn phase(&self) -> Phase {
         self.phase
+    }
+
+    /// Stops counting the connection against the server's `max_connections`.
+    pub(super) fn release_permit(&mut self) {
+        self.permit = None;
     }
 
     /// Returns the phase that the socket was in.

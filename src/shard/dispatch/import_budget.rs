@@ -6,11 +6,12 @@
 //! 2. The first pass through each import is always allowed. Further passes spend credit, of which a message starts
 //!    with some and earns more with each first pass.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tracing::error;
 
 use crate::accounts::{ExportId, ServiceImport};
+use crate::base::log_throttle::LogThrottle;
 
 /// The longest path, in imports and responses, which is also the longest that nats-server accepts in a config.
 const DEPTH_MAX: usize = 1024;
@@ -22,7 +23,6 @@ const PASS_COST: usize = 32;
 const BYTES_PER_UNIT: usize = 2 << 10;
 const INITIAL_CREDIT: usize = 8192 * PASS_COST;
 const FIRST_PASS_CREDIT: usize = 8 * PASS_COST;
-const LOG_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct ImportBudget {
@@ -37,7 +37,7 @@ pub struct ImportBudget {
     credit: usize,
     has_sent_response: bool,
     is_exceeded: bool,
-    logged_at: Option<Instant>,
+    log: LogThrottle,
 }
 
 impl ImportBudget {
@@ -106,8 +106,7 @@ impl ImportBudget {
 
     #[cold]
     fn log_excess(&mut self, now: Instant, account: &str) {
-        if self.logged_at.is_none_or(|at| now >= at + LOG_EVERY) {
-            self.logged_at = Some(now);
+        if self.log.allows(now) {
             error!(
                 "A message of account {account:?} did not take all its paths through service imports: \
                  they are too many or too long"
@@ -118,6 +117,8 @@ impl ImportBudget {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::base::ids::{AccountId, ImportId};
     use crate::config::ResponseType;

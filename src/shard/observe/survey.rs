@@ -198,6 +198,7 @@ mod tests {
 
     use super::*;
     use crate::base::ids::ShardId;
+    use crate::base::permits::ConnectionPermit;
     use crate::config::Config;
     use crate::protocol::ServerInfo;
     use crate::rings::RingLimits;
@@ -213,7 +214,7 @@ mod tests {
                 client,
                 address: ([127, 0, 0, 1], 1).into(),
                 listener_kind: ListenerKind::Tcp,
-                is_admitted: true,
+                permit: Some(ConnectionPermit::UNCOUNTED),
             };
             let id = shard.handle_open(now, new_connection);
             for sid in (0..subs_each).map(|sid| sid.to_string()) {

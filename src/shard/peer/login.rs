@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crate::accounts::{Account, ConnectionPermit};
+use crate::accounts::Account;
 use crate::auth::{Attempt, Logins, OpenReplies, Permissions, User, Verdict};
 use crate::base::ids::AccountId;
+use crate::base::permits::ConnectionPermit;
 use crate::protocol::Credentials;
 use crate::subject::Walk;
 use crate::transport::ListenerKind;
