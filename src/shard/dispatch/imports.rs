@@ -87,9 +87,13 @@ struct ResponseLimits {
     threshold: Duration,
 }
 
+fn needs_stand_in(reply: &[u8]) -> bool {
+    !reply.is_empty() && !reply.starts_with(ACK_PREFIX)
+}
+
 impl Dispatcher {
     /// Gives a request its stand-in reply subject and the requester's identity, and has `go_on` take it from there in
-    /// the exporter's account. Returns whether anybody heard.
+    /// the exporter's account. Returns whether anybody heard, which nobody does if the request cannot be remembered.
     pub fn send_request(
         &mut self,
         resolver: &mut Resolver,
@@ -101,6 +105,9 @@ impl Dispatcher {
             return false;
         };
         let Envelope { message, origin, .. } = envelope;
+        if needs_stand_in(message.reply()) && !self.admit_request(origin.account, service.id) {
+            return false;
+        }
         let [mut reply, mut headers, mut tail] = [(); 3].map(|()| self.connections.buffers.take_vec());
         self.write_requester(request, &mut headers);
         let mut measurement = service.latency.as_ref().filter(|_| !path.is_latency_report).and_then(|latency| {
@@ -129,6 +136,14 @@ impl Dispatcher {
         is_heard
     }
 
+    fn admit_request(&mut self, account: AccountId, import: ImportId) -> bool {
+        let has_room = self.requests.has_room(account, import);
+        if !has_room {
+            self.requests.log_refusal(self.connections.now, self.connections.accounts.name_of(account));
+        }
+        has_room
+    }
+
     /// Writes the request's headers, with the one that tells the service who asks.
     fn write_requester(&self, request: &ServiceRequest<'_>, headers: &mut Vec<u8>) {
         let Envelope { message, origin, .. } = request.envelope;
@@ -153,7 +168,7 @@ impl Dispatcher {
         out: &mut Vec<u8>,
     ) -> Option<u32> {
         let reply = message.reply();
-        if reply.is_empty() || reply.starts_with(ACK_PREFIX) {
+        if !needs_stand_in(reply) {
             out.extend_from_slice(reply);
             return None;
         }
@@ -286,7 +301,11 @@ impl Dispatcher {
 
         let mut response = envelope.forwarded(OriginKind::Response, account, &destination);
         let limits = ResponseLimits { import, response_type, threshold };
-        if self.stand_in(resolver, envelope, account, limits, &mut None, &mut reply).is_some() {
+        if needs_stand_in(message.reply()) {
+            // A response that asks for an answer is a request too. With no room for that, it arrives as a plain response.
+            if self.admit_request(origin.account, import) {
+                self.stand_in(resolver, envelope, account, limits, &mut None, &mut reply);
+            }
             let subject = response.message.subject;
             response.message = Message::compose(subject, &reply, message.headers(), message.payload(), &mut tail);
         }

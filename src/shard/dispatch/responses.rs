@@ -1,22 +1,27 @@
 //! Requests that have gone to another account, and the reply subjects that stand in for their own there.
 //!
 //! The shard that sent a request on remembers it. The stand-in names that shard, a slot and a secret, and works only in
-//! the account that got the request, until its responses are done or its threshold has passed.
+//! the account that got the request, until its responses are done or its threshold has passed. No request is forgotten
+//! sooner: at a limit, it is the new one that is refused.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
+use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
+use tracing::error;
 
 use super::service_latency::Measurement;
 use crate::base::ids::{AccountId, ConnId, ImportId, ShardId};
+use crate::base::log_throttle::LogThrottle;
 use crate::config::ResponseType;
 use crate::rings::RequestKey;
 
-/// The memory for one account's requests on one shard, which holds some 400,000. Beyond it, a new request takes the
-/// place of an earlier one.
-const ACCOUNT_BYTES_MAX: usize = 64 << 20;
+/// The memory for one account's requests through one import, on one shard. It holds some 1,600,000.
+const IMPORT_BYTES_MAX: usize = 256 << 20;
+/// The same for all of its imports together, so that one service that never answers leaves room for the others.
+const ACCOUNT_BYTES_MAX: usize = 2 * IMPORT_BYTES_MAX;
 /// The requests of one shard that a [`RequestId`] can name.
 const SLOTS_MAX: usize = 1 << 28;
 const SLOTS_PER_TURN_MAX: usize = 1024;
@@ -80,15 +85,47 @@ impl RequestId {
     }
 }
 
+/// The memory that requests take, by the requester's account.
+#[derive(Default)]
+struct Usage {
+    by_account: Vec<usize>,
+    /// An import has an entry only while it has requests.
+    by_import: HashMap<(AccountId, ImportId), usize>,
+}
+
+impl Usage {
+    fn has_room(&self, account: AccountId, import: ImportId) -> bool {
+        let bytes = self.by_account.get(account.index()).copied().unwrap_or(0);
+        bytes < IMPORT_BYTES_MAX
+            || bytes < ACCOUNT_BYTES_MAX
+                && self.by_import.get(&(account, import)).is_none_or(|&it| it < IMPORT_BYTES_MAX)
+    }
+
+    fn add(&mut self, &Request { account, import, .. }: &Request, bytes: usize) {
+        if self.by_account.len() <= account.index() {
+            self.by_account.resize(account.index() + 1, 0);
+        }
+        self.by_account[account.index()] += bytes;
+        *self.by_import.entry((account, import)).or_default() += bytes;
+    }
+
+    fn subtract(&mut self, &Request { account, import, .. }: &Request, bytes: usize) {
+        self.by_account[account.index()] -= bytes;
+        self.by_import
+            .entry((account, import))
+            .and_replace_entry_with(|_, before| (before > bytes).then_some(before - bytes));
+    }
+}
+
 #[derive(Default)]
 pub struct Requests {
     slots: Slab<Request>,
-    bytes_by_account: Vec<usize>,
+    usage: Usage,
     /// At or after the first expiry.
     sweep_at: Option<Instant>,
     /// In a sweep: its next slot, and the first expiry among the requests that it has left or not seen.
     sweep: Option<(usize, Option<Instant>)>,
-    eviction_hand: usize,
+    refusals: LogThrottle,
     /// Secrets are SipHashes of a count, so that some say nothing about the next.
     secrets: (RandomState, u64),
 }
@@ -100,20 +137,24 @@ impl Requests {
         (hasher.hash_one(*count) as u32) << 1 | u32::from(is_measured)
     }
 
-    /// Returns its slot.
+    /// Whether one more request of this account can be remembered.
+    pub fn has_room(&self, account: AccountId, import: ImportId) -> bool {
+        self.slots.len() < SLOTS_MAX && self.usage.has_room(account, import)
+    }
+
+    #[cold]
+    pub fn log_refusal(&mut self, now: Instant, account: &str) {
+        if self.refusals.allows(now) {
+            error!(
+                "Requests of account {account:?} through a service import are refused, because too many earlier ones \
+                 await a response; a shorter response_threshold on the export ends those sooner"
+            );
+        }
+    }
+
+    /// Call only if there is room. Returns the request's slot.
     pub fn insert(&mut self, request: Request) -> u32 {
-        let account = request.account;
-        if self.bytes_by_account.len() <= account.index() {
-            self.bytes_by_account.resize(account.index() + 1, 0);
-        }
-        while self.bytes_by_account[account.index()] >= ACCOUNT_BYTES_MAX || self.slots.len() >= SLOTS_MAX {
-            self.eviction_hand = (self.eviction_hand + 1) % self.slots.capacity();
-            let is_full = self.slots.len() >= SLOTS_MAX;
-            if self.slots.get(self.eviction_hand).is_some_and(|other| is_full || other.account == account) {
-                self.remove(self.eviction_hand as u32);
-            }
-        }
-        self.bytes_by_account[account.index()] += request.bytes();
+        self.usage.add(&request, request.bytes());
         let first = self.sweep.as_mut().map_or(&mut self.sweep_at, |(_, first)| first);
         *first = earlier(*first, request.expires_at);
         self.slots.insert(request) as u32
@@ -128,13 +169,13 @@ impl Requests {
     pub fn take_measurement(&mut self, slot: u32) -> Option<Box<Measurement>> {
         let request = self.slots.get_mut(slot as usize)?;
         let measurement = request.measurement.take()?;
-        self.bytes_by_account[request.account.index()] -= measurement.bytes;
+        self.usage.subtract(request, measurement.bytes);
         Some(measurement)
     }
 
     pub fn remove(&mut self, slot: u32) -> Option<Request> {
         let request = self.slots.try_remove(slot as usize)?;
-        self.bytes_by_account[request.account.index()] -= request.bytes();
+        self.usage.subtract(&request, request.bytes());
         Some(request)
     }
 
@@ -223,14 +264,20 @@ mod tests {
         (0..3000).for_each(|count| _ = requests.insert(request(1, 5, start + SECOND * (1 + count % 3))));
         let sweeps = std::iter::from_fn(|| requests.deadline().map(|at| requests.sweep(at))).take(100).count();
         assert!(sweeps <= 12, "{sweeps}");
-        assert_eq!((requests.slots.capacity(), requests.bytes_by_account[1]), (0, 0));
+        let Requests { slots, usage, .. } = requests;
+        assert_eq!((slots.capacity(), usage.by_account[1], usage.by_import.len()), (0, 0, 0));
     }
 
     #[test]
-    fn an_account_at_its_limit_pushes_out_only_its_own() {
-        let (mut requests, at) = (Requests::default(), Instant::now());
-        let other = requests.insert(request(2, 5, at));
-        (0..70).for_each(|_| _ = requests.insert(request(1, 1 << 20, at)));
-        assert_eq!((requests.slots.len(), requests.slots[other as usize].account), (65, AccountId(2)));
+    fn a_full_import_leaves_room_for_another_and_a_full_account_for_other_accounts() {
+        let (mut usage, at) = (Usage::default(), Instant::now());
+        let through = |import| Request { import: ImportId(import), ..request(1, 5, at) };
+        let room = |usage: &Usage| [(1, 1), (1, 3), (2, 1)].map(|it| usage.has_room(AccountId(it.0), ImportId(it.1)));
+        usage.add(&through(1), IMPORT_BYTES_MAX);
+        assert_eq!(room(&usage), [false, true, true]);
+        usage.add(&through(2), IMPORT_BYTES_MAX);
+        assert_eq!(room(&usage), [false, false, true]);
+        usage.subtract(&through(1), 1);
+        assert_eq!(room(&usage), [true; 3]);
     }
 }

@@ -89,3 +89,26 @@ def test_a_chain_beyond_the_limit_ends_with_a_line_in_the_log(start):
     publish(client, KINDS["traced"])
     assert (len(near.take()), len(far.take())) == (1, 0)
     eventually(lambda: EXCESS in server.log)
+
+
+def test_beyond_the_limit_of_unanswered_requests_new_ones_are_refused_and_every_earlier_one_can_be_answered(start):
+    imports = ", ".join(f"{{service: {{account: B, subject: {it}}}}}" for it in ["slow", "other"])
+    config = f"""max_control_line: 128KB
+        accounts {{
+            A {{ users: [{{user: A, password: A}}], imports: [{imports}] }}
+            B {{ users: [{{user: B, password: B}}], exports: [{{service: "*"}}] }}
+        }}"""
+    server = start(config=config)
+    asker, service = (server.client(user=name, **{"pass": name}) for name in "AB")
+    requests = service.sub("*")
+    service.flush()
+    first_inbox, first = asker.inbox()
+    asker.pub("slow", b"", first_inbox)
+    for _ in range(4096):
+        asker.pub("slow", b"", "r" * (64 << 10))
+    assert asker.request("slow").status[0] == 503
+    eventually(lambda: "too many earlier ones await a response" in server.log)
+    service.pub(service.next(requests).reply, b"late")
+    assert asker.next(first).data == b"late"
+    asker.pub("other", b"", "inbox")
+    assert any(service.next(requests).subject == "other" for _ in range(4097))
