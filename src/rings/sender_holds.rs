@@ -4,7 +4,7 @@
 //! answers cannot see where its outputs end up, so the receiver counts what each sender adds and holds it from here.
 //!
 //! Waiting streams could form a cycle, in which none would ever go on. The sender that would close one is not made to
-//! wait. If it then keeps sending to the receiver, it must refuse the commands that make it send.
+//! wait. If it then keeps sending to the receiver, it must shed the work that multiplies messages.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -17,7 +17,7 @@ use crate::base::ids::ConnAddr;
 const ALLOWANCE_BYTES: usize = 2 << 20;
 /// The same for a consumer's deliveries. Those stop by themselves, so their stream is not held for what is on its way.
 const DELIVERY_ALLOWANCE_BYTES: usize = 16 << 20;
-/// What a sender in a cycle may add before it must refuse.
+/// What a sender in a cycle may add before it must shed work.
 const CYCLE_ALLOWANCE_BYTES: usize = 32 << 20;
 /// Beyond this much from all senders together, each is held at its next message.
 const SHARED_ALLOWANCE_BYTES: usize = 64 << 20;
@@ -27,8 +27,8 @@ const SHARED_ALLOWANCE_BYTES: usize = 64 << 20;
 pub enum Hold {
     /// The sender is in a cycle, and goes on with its commands so that the others can.
     Proceed,
-    /// The sender is in a cycle that makes more messages than it stores.
-    Refuse,
+    /// The sender is in a cycle that may be making more messages than it stores. It must send no more than it takes in.
+    Shed,
     /// The sender takes no input until this stream has caught up.
     WaitFor(ConnAddr),
 }
@@ -117,7 +117,7 @@ impl Senders {
         let allowance_bytes = if is_delivery { DELIVERY_ALLOWANCE_BYTES } else { ALLOWANCE_BYTES };
         let is_beyond = *added > allowance_bytes || self.bytes > SHARED_ALLOWANCE_BYTES;
         if is_beyond && !matches!(hold, Some(Hold::WaitFor(_))) {
-            let in_cycle = if *added > CYCLE_ALLOWANCE_BYTES { Hold::Refuse } else { Hold::Proceed };
+            let in_cycle = if *added > CYCLE_ALLOWANCE_BYTES { Hold::Shed } else { Hold::Proceed };
             *hold = Some(sender_holds.hold(sender, receiver, in_cycle));
         }
     }
@@ -158,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn the_sender_that_closes_a_cycle_goes_on_and_then_refuses() {
+    fn the_sender_that_closes_a_cycle_goes_on_and_then_sheds_work() {
         let (sender_holds, [a, b, c]) = (SenderHolds::new(1), streams());
         let [mut of_a, mut of_b, mut of_c] = std::array::from_fn(|_| Senders::default());
         of_b.add(&sender_holds, a, b, CYCLE_ALLOWANCE_BYTES, false);
@@ -166,7 +166,7 @@ mod tests {
         of_a.add(&sender_holds, c, a, CYCLE_ALLOWANCE_BYTES, false);
         assert_eq!(sender_holds.hold_on(c), Some(Hold::Proceed));
         of_a.add(&sender_holds, c, a, 1, false);
-        assert_eq!(sender_holds.hold_on(c), Some(Hold::Refuse));
+        assert_eq!(sender_holds.hold_on(c), Some(Hold::Shed));
         of_c.release(&sender_holds, c);
         of_a.add(&sender_holds, c, a, 1, false);
         assert_eq!(sender_holds.hold_on(c), Some(Hold::WaitFor(a)));

@@ -45,22 +45,14 @@ impl Stream {
         cx.limits.rings.sender_holds.hold_on(self.address.conn())
     }
 
-    /// Refuses a command that would feed a cycle of streams which has run away. Returns whether it did.
+    /// Refuses a request whose answer would feed a cycle of streams that has run away. Returns whether it did.
     #[inline]
     pub(super) fn refuse_in_runaway_cycle(&mut self, cx: &mut Context, command: &Command<'_>) -> bool {
-        if self.hold(cx) != Some(Hold::Refuse) {
+        let feeds_cycle = matches!(command.kind, CommandKind::DirectGet | CommandKind::Request)
+            && self.hold(cx) == Some(Hold::Shed)
+            && cx.host.is_captured(cx.shard(), self.address.account, command.message.reply());
+        if !feeds_cycle {
             return false;
-        }
-        match command.kind {
-            CommandKind::Publish | CommandKind::Traced => {
-                if !self.continues_cycle(command) {
-                    return false;
-                }
-                self.ingest.republisher.iter_mut().for_each(|it| it.warn_of_cycle(&self.state.config().name));
-            }
-            CommandKind::DirectGet | CommandKind::Request
-                if cx.host.is_captured(cx.shard(), self.address.account, command.message.reply()) => {}
-            _ => return false,
         }
         self.refuse_command(
             cx,

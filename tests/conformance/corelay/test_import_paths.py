@@ -91,15 +91,10 @@ def test_a_chain_beyond_the_limit_ends_with_a_line_in_the_log(start):
     eventually(lambda: EXCESS in server.log)
 
 
-def test_beyond_the_limit_of_unanswered_requests_new_ones_are_refused_and_every_earlier_one_can_be_answered(start):
-    imports = ", ".join(f"{{service: {{account: B, subject: {it}}}}}" for it in ["slow", "other"])
-    config = f"""max_control_line: 128KB
-        accounts {{
-            A {{ users: [{{user: A, password: A}}], imports: [{imports}] }}
-            B {{ users: [{{user: B, password: B}}], exports: [{{service: "*"}}] }}
-        }}"""
-    server = start(config=config)
-    asker, service = (server.client(user=name, **{"pass": name}) for name in "AB")
+def test_too_many_unanswered_requests_refuse_a_new_one_and_forget_no_earlier_one(start):
+    asking = imports(imported("service", "B", "slow"), imported("service", "B", "other"))
+    server = start(config="max_control_line: 128KB\n" + accounts(A=asking, B=exporting("*")))
+    asker, service = log_in(server, "A"), log_in(server, "B")
     requests = service.sub("*")
     service.flush()
     first_inbox, first = asker.inbox()

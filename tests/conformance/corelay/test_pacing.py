@@ -56,11 +56,8 @@ def test_a_cycle_that_doubles_its_messages_takes_bounded_memory_and_refuses_no_r
     assert peak_memory_mib(server.process.pid) < 300
 
 
-def test_two_streams_that_copy_to_each_other_without_a_loop_lose_nothing_in_a_burst(start):
-    js, count = start("--shards", "2", jetstream=True), 70
-    a = stream(js, "A", republish={"src": "a.in", "dest": "b.copy"})
-    b = stream(js, "B", republish={"src": "b.in", "dest": "a.copy"})
-    senders = [(client := js.client(), subject, *client.inbox()) for subject in ["a.in", "b.in"] * count]
+def publish_at_once(js, subjects):
+    senders = [(client := js.client(), subject, *client.inbox()) for subject in subjects]
 
     def publish(client, subject, inbox, sid):
         client.pub(subject, bytes(1_000_000), inbox)
@@ -69,7 +66,23 @@ def test_two_streams_that_copy_to_each_other_without_a_loop_lose_nothing_in_a_bu
     with ThreadPoolExecutor(len(senders)) as pool:
         for ack in pool.map(publish, *zip(*senders, strict=True)):
             ok(ack)
+
+
+def test_two_streams_that_copy_to_each_other_without_a_loop_lose_nothing_in_a_burst(start):
+    js, count = start("--shards", "2", jetstream=True), 70
+    a = stream(js, "A", republish={"src": "a.in", "dest": "b.copy"})
+    b = stream(js, "B", republish={"src": "b.in", "dest": "a.copy"})
+    publish_at_once(js, ["a.in", "b.in"] * count)
     eventually(lambda: (a.state("messages"), b.state("messages")) == (2 * count, 2 * count), 30)
+
+
+def test_a_chain_that_passes_two_streams_several_times_and_then_ends_loses_nothing_in_a_burst(start):
+    js, count = start("--shards", "2", jetstream=True), 70
+    a = stream(js, "A", storage="memory", max_msgs=1, republish={"src": "a.x.>", "dest": "b.>"})
+    b = stream(js, "B", storage="memory", max_msgs=1, republish={"src": "b.x.>", "dest": "a.>"})
+    publish_at_once(js, ["a.x.x.x.x.x.end", "b.x.x.x.x.x.end"] * count)
+    eventually(lambda: (a.state("last_seq"), b.state("last_seq")) == (6 * count, 6 * count), 30)
+    assert "in a cycle" not in js.log
 
 
 def test_a_message_that_a_client_forwards_with_its_headers_is_republished_every_time(js):

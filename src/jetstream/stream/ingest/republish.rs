@@ -1,16 +1,19 @@
 //! Publishes each stored message again under another subject, once it is durable, and without allocating.
 //!
-//! No message is dropped for a stream that is slow to take it: that stream holds this one until it has caught up.
+//! No message is dropped for a stream that is slow to take it: that stream holds this one until it has caught up. Only
+//! a cycle of streams stops messages: those that keep going round, and surplus copies where it multiplies them.
 
+use hashbrown::HashSet;
 use smallvec::SmallVec;
 
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::response::StoredMessage;
 use crate::jetstream::api::{Renaming, Republish, decimal};
-use crate::jetstream::context::{Command, Context};
+use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::Stream;
+use crate::rings::Hold;
 use crate::store::{Content, Wait};
 use crate::subject::filter_matches;
 
@@ -18,12 +21,41 @@ use crate::subject::filter_matches;
 const HOPS: &str = "Corelay-Republish-Hops";
 /// A message that has made this many is taken to be going round in a cycle, and goes no further.
 const HOPS_MAX: u64 = 16;
+/// A random number that a message gets with its first hop, and that all its later copies keep.
+const CHAIN: &str = "Corelay-Republish-Chain";
+/// With this many, a stream forgets the hops that it has passed on in a runaway cycle.
+const REMEMBERED_HOPS_MAX: usize = 1 << 16;
+
+/// One step of a message from stream to stream. Two messages have the same one only if they are copies of one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Hop {
+    chain: u64,
+    count: u64,
+}
+
+impl Hop {
+    /// The hop that a stored message would make next; `None` if no stream has sent it. A client that forwards a message
+    /// with its headers starts the count again.
+    #[inline]
+    fn next(block: &[u8], cx: &mut Context) -> Option<Self> {
+        headers::find(block, b"Nats-Stream")?;
+        let number = |name: &str| headers::find(block, name.as_bytes()).and_then(decimal::number);
+        let (chain, count) = match (cx.client == ClientId::BROKER, number(HOPS)) {
+            (true, made) => (number(CHAIN), made.unwrap_or(0).saturating_add(1)),
+            (false, Some(_)) => (None, 0),
+            (false, None) => return None,
+        };
+        Some(Self { chain: chain.unwrap_or_else(|| cx.random()), count })
+    }
+}
 
 pub struct Republisher {
     renaming: Renaming,
     is_headers_only: bool,
     /// The destination has placeholders, so the config's check for a cycle proves nothing.
     may_loop: bool,
+    /// The hops that the stream has passed on while its cycle was running away.
+    passed: HashSet<Hop>,
     has_warned: bool,
 }
 
@@ -31,40 +63,36 @@ impl Republisher {
     pub fn new(config: &Republish) -> Option<Self> {
         let may_loop = config.dest.split('.').any(|token| token.starts_with(['$', '{']));
         let renaming = config.transform().compile()?;
-        Some(Self { renaming, is_headers_only: config.headers_only, may_loop, has_warned: false })
+        Some(Self {
+            renaming,
+            is_headers_only: config.headers_only,
+            may_loop,
+            passed: HashSet::new(),
+            has_warned: false,
+        })
+    }
+
+    /// Whether a copy of the same message has made this hop before.
+    #[cold]
+    fn is_surplus(&mut self, hop: Hop) -> bool {
+        if self.passed.len() == REMEMBERED_HOPS_MAX {
+            self.passed.clear();
+        }
+        !self.passed.insert(hop)
     }
 
     #[cold]
-    pub fn warn_of_cycle(&mut self, stream: &str) {
+    fn warn_of_cycle(&mut self, stream: &str) {
         if !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!("Stream '{stream}' republishes in a cycle, and stops the messages that keep coming back");
         }
     }
 }
 
-/// What [`HOPS`] is to say, if anything. A client that forwards a message with its headers starts the count again.
-#[inline]
-fn next_hop(block: &[u8], sender: ClientId) -> Option<u64> {
-    headers::find(block, b"Nats-Stream")?;
-    let made = headers::find(block, HOPS.as_bytes()).and_then(decimal::number);
-    if sender == ClientId::BROKER { Some(made.unwrap_or(0).saturating_add(1)) } else { made.map(|_| 0) }
-}
-
 impl Stream {
     #[inline]
     pub(in crate::jetstream::stream) fn republishes(&self, subject: &[u8]) -> bool {
         self.ingest.republisher.as_ref().is_some_and(|republisher| republisher.renaming.matches(subject))
-    }
-
-    /// Whether the message has been republished twice or more, and would be again. Streams that merely wait for each
-    /// other form a cycle too, but their messages do not.
-    #[cold]
-    pub(in crate::jetstream::stream) fn continues_cycle(
-        &mut self,
-        Command { message, client, .. }: &Command<'_>,
-    ) -> bool {
-        let subject = self.ingest.rename(message.subject);
-        self.republishes(&subject) && next_hop(message.headers(), *client).is_some_and(|hop| hop > 1)
     }
 
     /// Call before storing a message.
@@ -80,9 +108,10 @@ impl Stream {
         content: &Content<'_>,
         previous: StreamSeq,
     ) {
+        let is_runaway = self.hold(cx) == Some(Hold::Shed);
         let Some(republisher) = &mut self.ingest.republisher else { return };
-        let hop = next_hop(content.headers, cx.client);
-        if hop.is_some_and(|hop| hop > HOPS_MAX) {
+        let hop = Hop::next(content.headers, cx);
+        if hop.is_some_and(|hop| hop.count > HOPS_MAX || is_runaway && republisher.is_surplus(hop)) {
             return republisher.warn_of_cycle(&self.state.config().name);
         }
         let Republisher { renaming, is_headers_only, may_loop, .. } = republisher;
@@ -98,9 +127,9 @@ impl Stream {
         let totals = self.state.store().totals();
         let (subject, seq, time) = (content.subject, totals.last_seq.0, totals.last_time);
         let message = StoredMessage { subject, seq, headers: content.headers, payload: content.payload, time };
-        let mut numbers = SmallVec::<[_; 3]>::from_slice(&[(headers::LAST_SEQUENCE, previous.0)]);
+        let mut numbers = SmallVec::<[_; 4]>::from_slice(&[(headers::LAST_SEQUENCE, previous.0)]);
         numbers.extend(is_headers_only.then_some((headers::MSG_SIZE, content.payload.len() as u64)));
-        numbers.extend(hop.map(|hop| (HOPS, hop)));
+        numbers.extend(hop.into_iter().flat_map(|hop| [(HOPS, hop.count), (CHAIN, hop.chain)]));
         block.clear();
         headers::write_located(block, &self.state.config().name, &message, &numbers);
         let payload = if *is_headers_only { &[] } else { content.payload };

@@ -156,7 +156,7 @@ impl Stream {
         {
             self.state.store().spend(0)?;
             self.wait_for_output_room(cx)?;
-            if self.hold(cx) == Some(Hold::Refuse) && serving.position.last_seq > 0 {
+            if self.hold(cx) == Some(Hold::Shed) && serving.position.last_seq > 0 {
                 break;
             }
             let (next, left) = match &mut serving.step {
