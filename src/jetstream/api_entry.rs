@@ -1,7 +1,8 @@
 //! Where an API request arrives: on the shard of the client that sent it.
 //!
 //! One that names a stream goes on to that stream's shard over the same ring as the client's publishes, and so stays in
-//! order with them. The rest are answered here, from the registry.
+//! order with them. The rest are answered here, from the registry. One that creates a stream goes on once the catalog
+//! has the stream.
 
 use std::sync::Arc;
 
@@ -9,44 +10,65 @@ use super::Service;
 use super::address::Address;
 use super::api::response::{AccountInfo, INFOS_MAX, NAMES_MAX, SYSTEM_RESPONSE, StreamInfo, StreamList, Streams};
 use super::api::{ApiError, Body, Endpoint, Request, StreamConfig};
+use super::catalog::Proposal;
 use super::catalog::account::JetStreamAccount;
-use super::catalog::registry::ListQuery;
+use super::catalog::registry::{ListQuery, MakeStream};
 use super::context::{Answer, Command, Context};
 use super::stream::Stream;
+use crate::base::ids::ClientId;
+
+/// What the API has done with a request.
+pub enum Reception {
+    Answered,
+    /// This stream is to answer.
+    ForStream(Address),
+    /// The request must come again once the catalog has created its stream.
+    Waits(Proposal),
+}
+
+fn follow(creation: Proposal) -> Result<Reception, ApiError> {
+    match creation.outcome() {
+        Some(outcome) => outcome.map(Reception::ForStream),
+        None => Ok(Reception::Waits(creation)),
+    }
+}
 
 impl Context {
-    /// Returns the stream that is to answer, if this did not.
-    pub fn receive_request(&mut self, service: &Service, command: &Command<'_>) -> Option<Address> {
+    pub fn receive_request(&mut self, service: &Service, command: &Command<'_>) -> Reception {
         let message = &command.message;
-        let endpoint = Endpoint::find(message.subject)?;
+        let Some(endpoint) = Endpoint::find(message.subject) else { return Reception::Answered };
         let (account, kind) = (self.outputs.account, endpoint.response_type);
         let js_account = service.registry.js_account(account);
         if endpoint.is_account_purge() {
-            return self.purge_account(service, command, &js_account);
+            return self.purge_account(service, command, &js_account).map_or(Reception::Answered, Reception::ForStream);
         }
         if !js_account.is_served() {
             let is_system =
                 *js_account.name == service.account_config().system_account && message.subject != b"$JS.API.INFO";
             let kind = if is_system { SYSTEM_RESPONSE } else { kind };
             self.answer_now(command, &Answer::error(kind, &ApiError::not_enabled_for_account()));
-            return None;
+            return Reception::Answered;
         }
         if let Ok(name) = str::from_utf8(endpoint.names(message.subject)[0])
             && let Some(address) = service.registry.find(account, name)
         {
-            return Some(address);
+            return Reception::ForStream(address);
         }
-        let request = Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
+        let Some(request) =
+            Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)
+        else {
+            return Reception::Answered;
+        };
         let answer = match request.body {
             Ok(Body::StreamCreate { config, pedantic }) => {
-                match self.create_stream(service, &js_account, *config, pedantic) {
-                    Ok(address) => return Some(address),
+                match self.create_stream(service, &js_account, *config, pedantic).and_then(follow) {
+                    Ok(reception) => return reception,
                     Err(error) => Answer::error(kind, &error),
                 }
             }
             Ok(Body::StreamRestore(config)) => {
-                match self.begin_restore(service, &js_account, *config, command.client) {
-                    Ok(address) => return Some(address),
+                match self.begin_restore(service, &js_account, *config, command.client).and_then(follow) {
+                    Ok(reception) => return reception,
                     Err(error) => Answer::error(kind, &error),
                 }
             }
@@ -64,7 +86,7 @@ impl Context {
             Err(error) => Answer::error(kind, &error),
         };
         self.answer_now(command, &answer);
-        None
+        Reception::Answered
     }
 
     fn create_stream(
@@ -73,13 +95,32 @@ impl Context {
         js_account: &JetStreamAccount,
         config: StreamConfig,
         pedantic: bool,
-    ) -> Result<Address, ApiError> {
+    ) -> Result<Proposal, ApiError> {
         let (seed, created) = (self.random(), self.time_of_day());
         config.check_mirror_direct()?;
         let config = config.checked(&js_account.effective_limits().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.outputs.account, config, pedantic)?);
-        let make = |place, folder| Stream::create(service, place, Arc::clone(&config), created, (folder, seed));
-        service.registry.find_or_create(self.outputs.account, Arc::clone(&config), make)
+        let own = Arc::clone(&config);
+        let make: MakeStream =
+            Box::new(move |host, place, folder| Stream::create(host, place, own, created, (folder, seed)));
+        service.registry.propose_creation(service, self.outputs.account, config, make)
+    }
+
+    fn begin_restore(
+        &mut self,
+        service: &Service,
+        js_account: &JetStreamAccount,
+        config: StreamConfig,
+        client: ClientId,
+    ) -> Result<Proposal, ApiError> {
+        let (seed, created) = (self.random(), self.time_of_day());
+        let config = config.checked(&js_account.effective_limits().streams, false)?.settle_seal();
+        let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
+        let own = Arc::clone(&config);
+        let make: MakeStream = Box::new(move |host, place, folder| {
+            Stream::to_restore(host, place, (own, client), created, (folder, seed))
+        });
+        service.registry.propose_creation(service, self.outputs.account, config, make)
     }
 
     fn list_streams(&self, service: &Service, offset: usize, filter: Option<&str>) -> StreamList {

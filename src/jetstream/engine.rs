@@ -4,9 +4,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::address::{Address, CommandKind, StreamSlot};
-use super::context::{Command, Context, Subscribers};
+use super::api::Endpoint;
+use super::api_entry::Reception;
+use super::context::{Answer, Command, Context, Subscribers};
 use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream};
+use super::waiting_requests::{WaitingRequest, WaitingRequests};
 use super::{ConsumerInfoJob, Service};
 use crate::base::ids::{ShardId, SubId};
 use crate::base::time::{Nanos, SteadyTime};
@@ -16,7 +19,7 @@ use crate::rings::Origin;
 use crate::store::{Completion, Request};
 use crate::sublist::Target;
 
-/// With this much of the API's answers unsent, its clients pause. Streams' outputs do not count, or a flood of those
+/// With this much of the API's answers unsent or requests waiting, its clients pause. Streams' outputs do not count, or a flood of those
 /// would hold every account's clients for as long as it lasted.
 const READY_BYTES_ENOUGH: usize = 8 << 20;
 const TIMERS_PER_TURN_MAX: usize = 64;
@@ -56,6 +59,7 @@ pub struct Engine {
     timers: BTreeSet<(SteadyTime, StreamSlot)>,
     /// The streams' requests to the disk. Each stream has a few under way at most.
     requests: VecDeque<(StreamSlot, Request)>,
+    waiting: WaitingRequests,
     cache_bytes: usize,
     /// What the caches held after they were last trimmed.
     trimmed_bytes: usize,
@@ -72,6 +76,7 @@ impl Engine {
             runnable: VecDeque::new(),
             timers: BTreeSet::new(),
             requests: VecDeque::new(),
+            waiting: WaitingRequests::default(),
             cache_bytes: 0,
             trimmed_bytes: 0,
             is_api_congested: false,
@@ -176,7 +181,16 @@ impl Engine {
             if self.streams.len() <= slot.index() {
                 self.streams.resize_with(slot.index() + 1, || None);
             }
-            self.streams[slot.index()] = Some(StreamEntry { stream, is_runnable: false, timer: None, cache_bytes: 0 });
+            match &mut self.streams[slot.index()] {
+                // The catalog has given the slot away, so it has removed the stream that has yet to notice that.
+                Some(entry) => {
+                    let mut removed = std::mem::replace(&mut entry.stream, stream);
+                    self.cx.outputs.speak_for(removed.address());
+                    removed.finish_leaving(&mut self.cx);
+                    assert!(removed.is_gone(), "a slot is reused only after its stream's removal");
+                }
+                vacant => *vacant = Some(StreamEntry { stream, is_runnable: false, timer: None, cache_bytes: 0 }),
+            }
             self.wake(slot);
         }
     }
@@ -195,13 +209,10 @@ impl Engine {
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (kind, slot) = Address::parts(sub);
         let command = Command { kind, message: *message, client: origin.client, conn: origin.conn };
-        self.cx.outputs.speak_for(Address { account: origin.account, ..Address::of_api(self.cx.shard()) });
         if kind == CommandKind::Api {
-            let stream = self.cx.receive_request(&self.service, &command);
-            self.update_api_congestion();
-            return stream.map_or(Handled::Answered, |stream| Handled::Forward(stream.target(CommandKind::Request)));
+            return self.handle_request(&command, origin);
         }
-        if self.streams.get(slot.index()).is_none_or(Option::is_none) {
+        if self.stream_of(sub).is_none() {
             self.unpark(slot);
         }
         match self.streams.get_mut(slot.index()) {
@@ -210,11 +221,49 @@ impl Engine {
                 stream.handle(&mut self.cx, &command);
                 self.wake(slot);
             }
-            _ => self.cx.turn_away(&command),
+            _ => {
+                self.speak_for_api(origin);
+                self.cx.turn_away(&command);
+            }
         }
         if kind == CommandKind::Request { Handled::Answered } else { Handled::Taken }
     }
 
+    fn speak_for_api(&mut self, requester: &Origin) {
+        self.cx.outputs.speak_for(Address { account: requester.account, ..Address::of_api(self.cx.shard()) });
+    }
+
+    #[inline(never)]
+    fn handle_request(&mut self, command: &Command<'_>, origin: &Origin) -> Handled {
+        self.speak_for_api(origin);
+        let handled = match self.cx.receive_request(&self.service, command) {
+            Reception::Answered => Handled::Answered,
+            Reception::ForStream(stream) => Handled::Forward(stream.target(CommandKind::Request)),
+            Reception::Waits(proposal) => {
+                self.waiting.push(proposal, &command.message, *origin);
+                Handled::Answered
+            }
+        };
+        self.update_api_congestion();
+        handled
+    }
+
+    /// A request whose stream the catalog has now created. It should be handed to the API again. Those that the catalog
+    /// has refused are answered on the way.
+    #[inline]
+    pub fn poll_resumed_request(&mut self) -> Option<WaitingRequest> {
+        loop {
+            let (request, outcome) = self.waiting.poll_decided()?;
+            let Err(error) = outcome else { return Some(request) };
+            let (message, Origin { client, conn, .. }) = (request.message(), request.origin);
+            let endpoint = Endpoint::find(message.subject).expect("only a request to an endpoint waits");
+            self.speak_for_api(&request.origin);
+            let command = Command { kind: CommandKind::Api, message, client, conn };
+            self.cx.answer_now(&command, &Answer::error(endpoint.response_type, &error));
+        }
+    }
+
+    #[inline]
     fn stream_of(&mut self, sub: SubId) -> Option<&mut Stream> {
         let (kind, slot) = Address::parts(sub);
         let stream = &mut *self.streams.get_mut(slot.index())?.as_mut()?.stream;
@@ -234,7 +283,7 @@ impl Engine {
 
     fn update_api_congestion(&mut self) {
         let is_held = self.service.rings.sender_holds.is_held(self.api().conn);
-        let is_congested = is_held || self.cx.outputs.api_ready_bytes() > READY_BYTES_ENOUGH;
+        let is_congested = is_held || self.cx.outputs.api_ready_bytes() + self.waiting.bytes() > READY_BYTES_ENOUGH;
         if std::mem::replace(&mut self.is_api_congested, is_congested) != is_congested {
             self.cx.host.set_congested(Address::of_api(self.cx.shard()), is_congested);
         }
@@ -334,7 +383,7 @@ impl Engine {
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
-        let api = self.is_api_congested.then_some(self.cx.now + PACING_POLL);
+        let api = (self.is_api_congested || !self.waiting.is_empty()).then_some(self.cx.now + PACING_POLL);
         self.timers.first().map(|&(at, _)| at).into_iter().chain(api).min()
     }
 
@@ -346,7 +395,9 @@ impl Engine {
 
     /// Whether every command has been carried out and answered.
     pub fn has_answered_all(&self) -> bool {
-        !self.has_outputs() && self.streams.iter().flatten().all(|entry| entry.stream.has_answered_all())
+        !self.has_outputs()
+            && self.waiting.is_empty()
+            && self.streams.iter().flatten().all(|entry| entry.stream.has_answered_all())
     }
 
     /// After `stop`: whether the disk has everything.

@@ -27,6 +27,7 @@ mod service_host;
 pub mod standalone;
 mod stream;
 mod trace;
+mod waiting_requests;
 
 pub use address::StreamSlot;
 pub use api::GoDuration;

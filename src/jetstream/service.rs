@@ -202,6 +202,24 @@ impl Service {
         self.account_config().is_on
     }
 
+    /// From now on, a change to the catalog waits until [`Service::apply_catalog_change`] is called for it.
+    #[cfg(test)]
+    pub fn await_catalog_agreement(&self) {
+        self.registry.await_agreement();
+    }
+
+    /// How many changes to the catalog wait to be agreed on.
+    #[cfg(test)]
+    pub fn pending_catalog_changes(&self) -> usize {
+        self.registry.pending_count()
+    }
+
+    /// Applies the oldest of those changes.
+    #[cfg(test)]
+    pub fn apply_catalog_change(&self) {
+        self.registry.apply_next(self);
+    }
+
     /// Empty if it has none.
     pub(super) fn domain(&self) -> &str {
         self.settings.domain.as_deref().unwrap_or_default()

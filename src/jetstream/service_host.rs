@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Service;
 use super::address::{Address, CommandKind};
 use super::api::{ApiError, Storage, StreamConfig};
+use super::catalog::Proposal;
 use super::host::{BatchUsage, Host, SharedLimits, StreamUsage};
 use crate::base::ids::{AccountId, ConnAddr, EntryKind, ShardId};
 use crate::config;
@@ -92,20 +93,20 @@ impl Host for Service {
         self.check_lineage(account, config, pedantic)
     }
 
-    fn begin_update(&self, address: Address, config: &Arc<StreamConfig>) -> Result<(), ApiError> {
-        self.registry.begin_update(address, config)
+    fn propose_update(&self, address: Address, config: &Arc<StreamConfig>) -> Proposal {
+        self.registry.propose_update(self, address, Arc::clone(config))
     }
 
-    fn confirm_update(&self, address: Address) {
-        self.registry.confirm_update(address.slot);
+    fn confirm_update(&self, address: Address) -> Proposal {
+        self.registry.confirm_update(self, address.slot)
     }
 
     fn bring_online(&self, address: Address, config: &Arc<StreamConfig>) {
-        self.registry.bring_online(address, config);
+        self.registry.bring_online(self, address, config);
     }
 
-    fn remove_stream(&self, address: Address) {
-        self.registry.remove(address.slot);
+    fn propose_removal(&self, address: Address) -> Proposal {
+        self.registry.propose_removal(self, address.slot)
     }
 
     fn claim_direct_gets(&self, account: AccountId, origin: &str) -> bool {

@@ -160,6 +160,7 @@ impl Dispatcher {
     /// Returns whether anything moved.
     pub fn advance_streams(&mut self, resolver: &mut Resolver) -> bool {
         self.send_notices();
+        self.resume_requests();
         let now = self.connections.now;
         let runnable = self.streams().engine_at(now).fire_timers();
         let (mut batches, mut full_slices) = (0, 0);
@@ -176,6 +177,16 @@ impl Dispatcher {
             }
         }
         batches > 0
+    }
+
+    /// Hands the API the requests that have waited for the catalog.
+    fn resume_requests(&mut self) {
+        let now = self.connections.now;
+        while let Some(request) = self.streams().engine_at(now).poll_resumed_request() {
+            let api = self.streams().engine.api();
+            self.port.begin_message();
+            self.hand_over(api, &Envelope::new(request.message(), request.origin), &mut Backpressure::default());
+        }
     }
 
     /// Tells streams of the subscriptions that they watch for.

@@ -2,6 +2,7 @@
 //!
 //! The catalog (`state`) decides which streams exist: their names, subjects and reserved space. Local placement says on
 //! which shard and in which directory this server keeps each. The registry holds both, and is what others call.
+//! They propose a change to it, and wait for the outcome.
 
 pub mod account;
 pub mod account_config;
@@ -14,6 +15,7 @@ pub mod listing;
 pub mod memory_limit;
 mod name_index;
 mod placement;
+mod proposal;
 pub mod registry;
 mod reservations;
 mod state;
@@ -21,4 +23,5 @@ mod unopened;
 
 pub use account_listing::AccountListing;
 pub use name_index::{Identity, NameIndex};
+pub use proposal::Proposal;
 pub use unopened::{Unopened, UnopenedStreams};

@@ -120,6 +120,10 @@ impl LocalPlacement {
         self.shards[address.shard.index()].count -= 1;
     }
 
+    pub fn is_placed(&self, slot: StreamSlot) -> bool {
+        self.streams.contains_key(&slot)
+    }
+
     pub fn address(&self, slot: StreamSlot) -> Address {
         self.streams[&slot].address
     }

@@ -4,7 +4,7 @@
 //! one. Lists are made from what each stream last reported as durable, and ask no other shard anything.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tracing::debug;
@@ -14,11 +14,13 @@ use super::lineage::DirectGetClaims;
 use super::listing::Listing;
 use super::placement::LocalPlacement;
 pub use super::placement::Place;
+use super::proposal::Proposal;
 use super::state::{Catalog, CatalogChange, Limits};
 use crate::base::ids::{AccountId, ShardId};
 use crate::jetstream::address::{Address, StreamSlot};
 use crate::jetstream::api::response::{Page, Usage};
 use crate::jetstream::api::{ApiError, Storage, StreamConfig};
+use crate::jetstream::host::Host;
 use crate::jetstream::stream::{RecoveredStream, Stream};
 use crate::store::Folder;
 
@@ -32,9 +34,24 @@ pub struct ListQuery<'a> {
     pub limit: usize,
 }
 
+/// Builds a new stream once the catalog has taken it and it has a place.
+pub type MakeStream = Box<dyn FnOnce(&dyn Host, Place, Folder) -> Stream + Send>;
+
+/// A change that has been proposed and has yet to take effect.
+struct Pending {
+    change: CatalogChange,
+    /// Only for a creation.
+    make: Option<MakeStream>,
+    proposal: Proposal,
+}
+
 struct Streams {
     catalog: Catalog,
     placement: LocalPlacement,
+    /// A stream has a few of these at most, and the API's clients pause while many of their creations wait.
+    pending: VecDeque<Pending>,
+    /// Whether a change waits until it has been agreed on. Otherwise it takes effect as it is proposed.
+    awaits_agreement: bool,
     server_tags: Arc<[String]>,
     /// Why no stream may be created for now.
     suspension: Option<String>,
@@ -50,9 +67,33 @@ pub struct Registry {
 }
 
 impl Streams {
-    /// For a change that no limit applies to.
-    fn record(&mut self, change: CatalogChange) -> StreamSlot {
-        self.catalog.apply(change).expect("the change carries no limits")
+    fn propose(&mut self, host: &dyn Host, change: CatalogChange, make: Option<MakeStream>) -> Proposal {
+        let proposal = Proposal::default();
+        let pending = Pending { change, make, proposal: proposal.clone() };
+        if self.awaits_agreement {
+            self.pending.push_back(pending);
+        } else {
+            self.apply(host, pending);
+        }
+        proposal
+    }
+
+    /// Makes a change in the catalog, has the placement follow it, and tells the proposer.
+    fn apply(&mut self, host: &dyn Host, Pending { change, make, proposal }: Pending) {
+        let is_removal = matches!(change, CatalogChange::Remove(_));
+        let outcome = self.catalog.apply(change).map(|slot| {
+            // Of two creations of one name, the second finds the first one's stream.
+            if let Some(make) = make.filter(|_| !self.placement.is_placed(slot)) {
+                let folder = self.placement.next_folder();
+                self.place(slot, folder, |place| make(host, place, folder));
+            }
+            let address = self.placement.address(slot);
+            if is_removal {
+                self.placement.remove(slot);
+            }
+            address
+        });
+        proposal.decide(outcome);
     }
 
     fn place(&mut self, slot: StreamSlot, folder: Folder, make: impl FnOnce(Place) -> Stream) -> Address {
@@ -80,6 +121,8 @@ impl Registry {
         let streams = Mutex::new(Streams {
             catalog: Catalog::default(),
             placement: LocalPlacement::new(shards, last_folder),
+            pending: VecDeque::new(),
+            awaits_agreement: false,
             server_tags: Arc::default(),
             suspension: None,
         });
@@ -158,7 +201,7 @@ impl Registry {
         make: impl FnOnce(Place) -> Stream,
     ) -> Address {
         let mut streams = self.streams();
-        let slot = streams.record(CatalogChange::Adopt { account, config });
+        let slot = streams.catalog.apply(CatalogChange::Adopt { account, config }).expect("no limit applies to it");
         let address = streams.place(slot, folder, make);
         if streams.placement.account(account).js_account.is_served() {
             streams.placement.ask_for_review(slot);
@@ -166,46 +209,58 @@ impl Registry {
         address
     }
 
-    /// The account's stream of this config's name, which `make` supplies if there is none.
-    pub fn find_or_create(
+    /// From now on, changes wait for [`Registry::apply_next`].
+    #[cfg(test)]
+    pub fn await_agreement(&self) {
+        self.streams().awaits_agreement = true;
+    }
+
+    #[cfg(test)]
+    pub fn pending_count(&self) -> usize {
+        self.streams().pending.len()
+    }
+
+    /// Applies the oldest change that waits, which has been agreed on.
+    #[cfg(test)]
+    pub fn apply_next(&self, host: &dyn Host) {
+        let mut streams = self.streams();
+        let pending = streams.pending.pop_front().expect("only a proposed change is agreed on");
+        streams.apply(host, pending);
+    }
+
+    /// The outcome is the account's stream of this config's name, which `make` supplies if there is none by then.
+    pub fn propose_creation(
         &self,
+        host: &dyn Host,
         account: AccountId,
         config: Arc<StreamConfig>,
-        make: impl FnOnce(Place, Folder) -> Stream,
-    ) -> Result<Address, ApiError> {
+        make: MakeStream,
+    ) -> Result<Proposal, ApiError> {
         let mut streams = self.streams();
-        if let Some(slot) = streams.catalog.find(account, &config.name) {
-            return Ok(streams.placement.address(slot));
-        }
-        if let Some(cause) = &streams.suspension {
+        if let Some(cause) =
+            streams.suspension.as_ref().filter(|_| streams.catalog.find(account, &config.name).is_none())
+        {
             return Err(ApiError::stream_create_failed(format_args!(
                 "the name may belong to a stream whose own name cannot be read: {cause}"
             )));
         }
         let limits = streams.limits(account, &self.quota);
-        let slot = streams.catalog.apply(CatalogChange::Create { account, config, limits })?;
-        let folder = streams.placement.next_folder();
-        Ok(streams.place(slot, folder, |place| make(place, folder)))
+        Ok(streams.propose(host, CatalogChange::Create { account, config, limits }, Some(make)))
     }
 
     /// Claims what a new config needs. `confirm_update` gives up what only the old one did.
-    pub fn begin_update(&self, address: Address, config: &Arc<StreamConfig>) -> Result<(), ApiError> {
+    pub fn propose_update(&self, host: &dyn Host, address: Address, config: Arc<StreamConfig>) -> Proposal {
         let mut streams = self.streams();
         let limits = Some(streams.limits(address.account, &self.quota));
-        streams
-            .catalog
-            .apply(CatalogChange::BeginUpdate { slot: address.slot, config: Arc::clone(config), limits })
-            .map(drop)
+        streams.propose(host, CatalogChange::BeginUpdate { slot: address.slot, config, limits }, None)
     }
 
-    pub fn confirm_update(&self, slot: StreamSlot) {
-        self.streams().record(CatalogChange::ConfirmUpdate(slot));
+    pub fn confirm_update(&self, host: &dyn Host, slot: StreamSlot) -> Proposal {
+        self.streams().propose(host, CatalogChange::ConfirmUpdate(slot), None)
     }
 
-    pub fn remove(&self, slot: StreamSlot) {
-        let mut streams = self.streams();
-        streams.record(CatalogChange::Remove(slot));
-        streams.placement.remove(slot);
+    pub fn propose_removal(&self, host: &dyn Host, slot: StreamSlot) -> Proposal {
+        self.streams().propose(host, CatalogChange::Remove(slot), None)
     }
 
     /// The stream in this slot, if it is this shard's and has not been taken.
@@ -229,10 +284,10 @@ impl Registry {
     }
 
     /// Gives an offline stream its real config, whatever today's limits are.
-    pub fn bring_online(&self, address: Address, config: &Arc<StreamConfig>) {
-        let mut streams = self.streams();
-        streams.record(CatalogChange::BeginUpdate { slot: address.slot, config: Arc::clone(config), limits: None });
-        streams.record(CatalogChange::ConfirmUpdate(address.slot));
+    pub fn bring_online(&self, host: &dyn Host, address: Address, config: &Arc<StreamConfig>) {
+        let (mut streams, slot) = (self.streams(), address.slot);
+        streams.propose(host, CatalogChange::BeginUpdate { slot, config: Arc::clone(config), limits: None }, None);
+        streams.propose(host, CatalogChange::ConfirmUpdate(slot), None);
         streams.placement.mark_online(address);
     }
 

@@ -8,6 +8,7 @@ use crate::base::ids::{AccountId, ConnAddr, ShardId};
 use crate::config;
 use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::{ApiError, Storage, StreamConfig};
+use crate::jetstream::catalog::Proposal;
 use crate::jetstream::catalog::account::{Capacity, Quota};
 use crate::jetstream::catalog::memory_limit::MemoryLimit;
 use crate::jetstream::context::{Readiness, Subscribers};
@@ -33,6 +34,8 @@ pub struct State {
     pub watches: Vec<String>,
     /// What the stream has asked of the catalog, in order.
     pub catalog_calls: Vec<&'static str>,
+    /// While this is `Some`, the catalog keeps its proposals there, with the outcomes that they are to have.
+    pub undecided: Option<Vec<(Proposal, Result<Address, ApiError>)>>,
 }
 
 pub struct FakeHost {
@@ -52,6 +55,23 @@ impl FakeHost {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
+    }
+
+    /// Decides the proposals that have waited.
+    pub fn agree(&self) {
+        let mut state = self.state();
+        let undecided = state.undecided.iter_mut().flat_map(|undecided| undecided.drain(..));
+        undecided.for_each(|(proposal, outcome)| proposal.decide(outcome));
+    }
+
+    fn propose(&self, call: &'static str, outcome: Result<Address, ApiError>) -> Proposal {
+        let (mut state, proposal) = (self.state(), Proposal::default());
+        state.catalog_calls.extend(outcome.is_ok().then_some(call));
+        match &mut state.undecided {
+            Some(undecided) => undecided.push((proposal.clone(), outcome)),
+            None => proposal.decide(outcome),
+        }
+        proposal
     }
 
     fn has_client(&self, subject: &[u8]) -> bool {
@@ -134,25 +154,21 @@ impl Host for FakeHost {
         Ok(config)
     }
 
-    fn begin_update(&self, _: Address, config: &Arc<StreamConfig>) -> Result<(), ApiError> {
-        let mut state = self.state();
-        if config.subjects.iter().any(|subject| state.captured.contains(subject)) {
-            return Err(ApiError::subjects_overlap());
-        }
-        state.catalog_calls.push("begin_update");
-        Ok(())
+    fn propose_update(&self, address: Address, config: &Arc<StreamConfig>) -> Proposal {
+        let overlaps = config.subjects.iter().any(|subject| self.state().captured.contains(subject));
+        self.propose("update", if overlaps { Err(ApiError::subjects_overlap()) } else { Ok(address) })
     }
 
-    fn confirm_update(&self, _: Address) {
-        self.state().catalog_calls.push("confirm_update");
+    fn confirm_update(&self, address: Address) -> Proposal {
+        self.propose("confirm_update", Ok(address))
     }
 
     fn bring_online(&self, _: Address, _: &Arc<StreamConfig>) {
         self.state().catalog_calls.push("bring_online");
     }
 
-    fn remove_stream(&self, _: Address) {
-        self.state().catalog_calls.push("remove_stream");
+    fn propose_removal(&self, address: Address) -> Proposal {
+        self.propose("removal", Ok(address))
     }
 
     fn claim_direct_gets(&self, _: AccountId, _: &str) -> bool {

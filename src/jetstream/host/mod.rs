@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicUsize;
 
 use super::address::{Address, CommandKind};
 use super::api::{ApiError, Storage, StreamConfig};
+use super::catalog::Proposal;
 use super::catalog::account::Quota;
 use super::catalog::memory_limit::MemoryLimit;
 use crate::base::ids::{AccountId, ConnAddr, ShardId};
@@ -60,7 +61,7 @@ pub trait Host: Send + Sync {
     /// Counts an answered API request in the statistics of its account and of the server. Returns the account's name.
     fn count_request(&self, account: AccountId, is_error: bool) -> Arc<str>;
 
-    // The catalog.
+    // The catalog. A change may have to wait there, and changes take effect in order.
 
     /// Whether the account has a stream of this name, online or not.
     fn has_stream(&self, account: AccountId, name: &str) -> bool;
@@ -70,13 +71,13 @@ pub trait Host: Send + Sync {
     fn check_origins(&self, account: AccountId, config: StreamConfig, pedantic: bool)
     -> Result<StreamConfig, ApiError>;
     /// Claims the subjects and the space that a stream's new config needs. The old config's subjects stay claimed.
-    fn begin_update(&self, address: Address, config: &Arc<StreamConfig>) -> Result<(), ApiError>;
+    fn propose_update(&self, address: Address, config: &Arc<StreamConfig>) -> Proposal;
     /// Gives up the subjects that only a stream's former configs had, now that its update is durable.
-    fn confirm_update(&self, address: Address);
+    fn confirm_update(&self, address: Address) -> Proposal;
     /// Gives a stream that was offline its real config.
     fn bring_online(&self, address: Address, config: &Arc<StreamConfig>);
     /// Gives up a stream's name, subjects and space, now that it has no files.
-    fn remove_stream(&self, address: Address);
+    fn propose_removal(&self, address: Address) -> Proposal;
     /// Claims the right to answer the direct gets for a stream that is absent. Only one mirror at a time succeeds.
     fn claim_direct_gets(&self, account: AccountId, origin: &str) -> bool;
     fn release_direct_gets(&self, account: AccountId, origin: String);

@@ -1,30 +1,24 @@
 //! Answers the API's requests to one stream. An answer leaves once all that it confirms is durable.
 
-use std::sync::Arc;
-
 use super::error::{CommandError, refuse_if};
-use super::ingest::Ingest;
 use super::query::lookup::stored_message;
 use super::retention::Removal;
-use super::state::OwedSweep;
-use super::{Role, Stage, Stream};
+use super::{Stage, Stream};
 use crate::base::ids::StreamSeq;
 use crate::jetstream::address::CommandKind;
-use crate::jetstream::api::Retention;
-use crate::jetstream::api::advisory::{Action, Advisory, Client};
+use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::message::status;
 use crate::jetstream::api::response::{Consumers, Deleted, Found, NAMES_MAX, Page, Purged, StreamCreated, StreamInfo};
-use crate::jetstream::api::{ApiError, Body, Purge, Request, Storage, StreamConfig};
+use crate::jetstream::api::{ApiError, Body, Purge, Request, Storage};
 use crate::jetstream::context::{Answer, Command, Context};
-use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::store::{Access, Condition, Filter, Wait};
+use crate::store::{Access, Filter, Wait};
 
 /// What parsing a request and writing its answer are charged, besides a unit per byte.
 const REQUEST_COST: u32 = 5_000;
-const DELETED: Deleted = Deleted { success: true };
+pub(super) const DELETED: Deleted = Deleted { success: true };
 
-fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
+pub(super) fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
     let request = Request::parse(message.subject, message.headers(), message.payload(), cx.host.settings().strict);
     request.expect("the API forwards only requests to its endpoints")
 }
@@ -108,42 +102,6 @@ impl Stream {
         })
     }
 
-    fn update(&mut self, cx: &mut Context, config: StreamConfig, pedantic: bool) -> Result<StreamInfo, CommandError> {
-        if !self.is_midway() {
-            let host = Arc::clone(&cx.host);
-            let config = config.checked(&self.js_account.effective_limits().streams, pedantic)?;
-            let config = host.check_origins(self.address.account, config, pedantic)?;
-            StreamConfig::check_update(self.state.config(), &config)?;
-            let config = Arc::new(config.settle_seal());
-            config.check_consumers(self.state.consumers().iter().map(|consumer| consumer.config()))?;
-            self.make_feeds_durable(cx, &config)?;
-            host.begin_update(self.address, &config)?;
-            self.subscriptions.listen(&*host, Some(self.state.config()), Some(&config));
-
-            self.batches.follow(&config);
-            self.ingest = Ingest::new(&*host, &config, cx.random());
-            self.cleanup.follow_config(&config);
-            self.summaries.invalidate();
-            if config.retention != self.state.config().retention && config.retention == Retention::Interest {
-                self.add_sweep(OwedSweep::of_everything());
-            }
-            self.prepare_promotion(&config);
-            self.state.set_config(config);
-            self.follow_origins(&*host);
-            self.state.store_mut().require();
-            self.stage = Stage::Applied(self.state.store().required());
-            self.advise(cx, &Advisory::Stream { stream: &self.state.config().name.clone(), action: Action::Modify });
-        }
-        self.enforce_limits(cx)?;
-        // On a full disk the old subjects stay claimed, so that a delete behind this can make room.
-        if matches!(self.stage, Stage::Applied(commit) if commit <= self.state.store().committed()) {
-            cx.host.confirm_update(self.address);
-        } else if self.state.store().is_writing() {
-            return Err(CommandError::Wait);
-        }
-        Ok(self.info(cx)?)
-    }
-
     fn purge(&mut self, cx: &mut Context, request: &Purge) -> Result<u64, CommandError> {
         refuse_if(self.state.config().sealed, ApiError::stream_sealed)?;
         refuse_if(self.state.config().deny_purge, ApiError::purge_denied)?;
@@ -200,78 +158,10 @@ impl Stream {
         Ok(self.state.store_mut().erasure()?.map_err(ApiError::message_delete_failed)?)
     }
 
-    /// The request stays at the head of the inbox until `unregister` answers it.
-    fn begin_deletion(&mut self, cx: &mut Context) -> Wait {
-        // Earlier commands get their answers first.
-        self.state.store_mut().require();
-        if *self.state.store().condition() == Condition::Ready
-            && self.state.store().is_writing()
-            && self.state.store().required() > self.state.store().committed()
-        {
-            return Wait;
-        }
-        self.stage = Stage::Start;
-        self.state.store_mut().destroy();
-        self.release_subjects(&*cx.host);
-        self.role = Role::Deleting;
-        Wait
-    }
-
-    /// Unsubscribes from the subjects of the config, unless a deletion has done so.
-    pub(super) fn release_subjects(&self, host: &dyn Host) {
-        if self.role.captures_subjects() {
-            self.subscriptions.listen(host, Some(self.state.config()), None);
-        }
-    }
-
-    /// Takes a stream that has no files any more, or never had, out of the broker.
-    pub(super) fn unregister(&mut self, cx: &mut Context) {
-        if self.role.is_restoring() {
-            return self.unregister_unrestored(cx);
-        }
-        let failure = match self.state.store().condition() {
-            Condition::NotCreated(cause) => {
-                Some(ApiError::stream_create_failed(format_args!("cannot store it: {cause}")))
-            }
-            _ => None,
-        };
-        self.outbox.abandon(&mut cx.outputs, &self.refusal(&ApiError::stream_not_found()));
-        self.release_subjects(&*cx.host);
-        self.end_sourcing(cx);
-        self.subscriptions.close(&*cx.host, "");
-        for id in self.state.consumers().ids().collect::<Vec<_>>() {
-            let consumer = self.state.consumers_mut().remove(id);
-            self.unregister_consumer(cx, consumer);
-        }
-        if failure.is_none() {
-            self.advise(cx, &Advisory::Stream { stream: &self.state.config().name.clone(), action: Action::Delete });
-        }
-        self.outbox.release(&mut cx.outputs, self.state.store().required());
-        cx.host.remove_stream(self.address);
-        let mut is_deletion = failure.is_none();
-        while let Some(command) = self.inbox.front() {
-            match (command.kind == CommandKind::Request).then(|| parse(cx, &command)).zip(Some(&failure)) {
-                Some((Request { endpoint, body: Ok(Body::StreamCreate { .. }), .. }, Some(error))) => {
-                    cx.answer_now(&command, &Answer::error(endpoint.response_type, error));
-                }
-                Some((Request { body: Ok(Body::AccountPurge), .. }, _)) => {
-                    is_deletion = false;
-                    cx.turn_away(&command);
-                }
-                Some((Request { endpoint, .. }, _)) if std::mem::take(&mut is_deletion) => {
-                    cx.answer_now(&command, &Answer::new(endpoint.response_type, &DELETED));
-                }
-                _ => cx.turn_away(&command),
-            }
-            self.inbox.pop();
-        }
-        self.role = Role::Gone;
-    }
-
     /// A stream that has failed can be deleted, and refuses everything else.
     #[cold]
     pub(super) fn attempt_unready(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
-        let error = self.failure().ok_or(Wait)?;
+        let error = self.failure().filter(|_| !self.role.is_leaving()).ok_or(Wait)?;
         let is_deletion = command.kind == CommandKind::Request
             && matches!(parse(cx, command).body, Ok(Body::StreamDelete | Body::AccountPurge));
         if is_deletion && !self.state.store_mut().take_has_outlived_destroy() {

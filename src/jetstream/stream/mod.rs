@@ -8,6 +8,7 @@ mod admin;
 pub mod backup;
 mod congestion;
 mod consumers;
+mod deletion;
 mod error;
 mod inbox;
 mod ingest;
@@ -27,6 +28,7 @@ mod summaries;
 #[cfg(test)]
 mod tests;
 mod timesheets;
+mod update;
 
 use self::ingest::atomic;
 use self::query::direct;
@@ -56,8 +58,7 @@ use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 use crate::store::{
-    CommitId, Completion, Condition, Cursor, CursorBuilder, Folder, LastSearch, NextSearch, Request, SubjectListing,
-    Wait,
+    Completion, Condition, Cursor, CursorBuilder, Folder, LastSearch, NextSearch, Request, SubjectListing, Wait,
 };
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
@@ -90,8 +91,7 @@ enum Stage {
     Serving(Box<direct::Serving>),
     Committing(Box<atomic::BatchCommit>),
     Erasing,
-    /// The command's change is made, and this commit covers it.
-    Applied(CommitId),
+    Updating(update::Progress),
 }
 
 pub struct Stream {
@@ -317,7 +317,9 @@ impl Stream {
         self.state.store_mut().advance(cx.now);
         has_more |= self.state.store().has_fetched();
         self.release(cx);
-        if matches!(self.state.store().condition(), Condition::Destroyed | Condition::NotCreated(_)) {
+        if self.role.is_leaving() {
+            self.finish_leaving(cx);
+        } else if matches!(self.state.store().condition(), Condition::Destroyed | Condition::NotCreated(_)) {
             self.unregister(cx);
         }
         self.report_usage(&*cx.host);

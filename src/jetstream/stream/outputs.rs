@@ -48,7 +48,7 @@ impl Stream {
     pub(super) fn report_usage(&mut self, host: &dyn Host) {
         let storage = self.state.config().storage;
         let is_counted = match self.role {
-            Role::Gone => false,
+            Role::Leaving { .. } | Role::Gone => false,
             Role::Dormant { .. } => storage == Storage::Memory,
             Role::Leader { .. } | Role::Restoring(_) | Role::Offline | Role::Deleting => true,
         };

@@ -16,7 +16,7 @@ pub const UNWRITTEN_BYTES_ENOUGH: usize = 8 << 20;
 const INBOX_BYTES_ENOUGH: usize = 1 << 20;
 /// With this much unsent, the stream takes no further command.
 const OUTPUT_BYTES_ENOUGH: usize = 16 << 20;
-/// Nobody says when a reader has caught up, so a stream that waits for one looks this often.
+/// Nobody says when a reader has caught up or the catalog has decided, so whoever waits for that looks this often.
 pub const PACING_POLL: Nanos = MILLISECOND;
 
 impl Stream {
@@ -24,20 +24,20 @@ impl Stream {
     #[inline]
     pub(super) fn wait_for_output_room(&mut self, cx: &Context) -> Result<(), Wait> {
         if self.outbox.bytes() + cx.outputs.ready_bytes() > OUTPUT_BYTES_ENOUGH {
-            return self.retry_soon(cx);
+            return Err(self.retry_soon(cx));
         }
         self.wait_for_receivers(cx)
     }
 
     #[inline]
     pub(super) fn wait_for_receivers(&mut self, cx: &Context) -> Result<(), Wait> {
-        if matches!(self.hold(cx), Some(Hold::WaitFor(_))) { self.retry_soon(cx) } else { Ok(()) }
+        if matches!(self.hold(cx), Some(Hold::WaitFor(_))) { Err(self.retry_soon(cx)) } else { Ok(()) }
     }
 
     #[cold]
-    fn retry_soon(&mut self, cx: &Context) -> Result<(), Wait> {
+    pub(super) fn retry_soon(&mut self, cx: &Context) -> Wait {
         self.retry_at = Some(cx.now + PACING_POLL);
-        Err(Wait)
+        Wait
     }
 
     #[inline]

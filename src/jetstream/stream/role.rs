@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! created, or read at start-up ─┐
-//!            Restoring ─────────┼─> Dormant <─> Leader ─> Deleting ─> Gone
+//!            Restoring ─────────┼─> Dormant <─> Leader ─> Deleting ─> Leaving ─> Gone
 //!              Offline ─────────┘
 //! ```
 //!
-//! A dormant or an offline stream can be deleted too, and a restore that fails goes straight to `Gone`.
+//! A dormant or an offline stream can be deleted too, and a restore that fails goes straight to `Leaving`.
 
 use super::backup::Restore;
+use crate::jetstream::catalog::Proposal;
 
 pub enum Role {
     /// The stream takes commands, delivers, expires messages and fires schedules. Its changes are its own decisions.
@@ -25,6 +26,12 @@ pub enum Role {
     Offline,
     /// The stream has given up its subjects, and its files are being removed. A removal that fails leaves it so.
     Deleting,
+    /// The stream has no files, and waits for the catalog to free its name before it answers anybody.
+    Leaving {
+        removal: Proposal,
+        /// The restore that has failed, if that is why the stream leaves.
+        restore: Option<Box<Restore>>,
+    },
     /// The stream has left the catalog, and has no request under way.
     Gone,
 }
@@ -50,9 +57,14 @@ impl Role {
         matches!(self, Self::Restoring(_))
     }
 
+    #[inline]
+    pub fn is_leaving(&self) -> bool {
+        matches!(self, Self::Leaving { .. })
+    }
+
     /// Whether the stream subscribes to the subjects of its config while its account has JetStream.
     pub fn captures_subjects(&self) -> bool {
-        !matches!(self, Self::Deleting | Self::Gone)
+        !matches!(self, Self::Deleting | Self::Leaving { .. } | Self::Gone)
     }
 
     /// Only a leader and a dormant stream change their role with their account.
@@ -67,7 +79,7 @@ impl Role {
     pub fn poll_announcement(&mut self) -> bool {
         match self {
             Self::Leader { is_announced } | Self::Dormant { is_announced } => !std::mem::replace(is_announced, true),
-            Self::Restoring(_) | Self::Offline | Self::Deleting | Self::Gone => false,
+            Self::Restoring(_) | Self::Offline | Self::Deleting | Self::Leaving { .. } | Self::Gone => false,
         }
     }
 

@@ -244,7 +244,36 @@ fn an_update_moves_the_subscriptions_only_if_the_catalog_grants_its_subjects() {
     assert!(refusal["error"].is_object() && it.route("s.a").is_some());
     it.request("STREAM.UPDATE.S", &config_with(json!({"subjects": ["free"]})).to_string());
     assert_eq!(["s.a", "free"].map(|subject| it.route(subject)), [None, Some(CommandKind::Publish)]);
-    assert_eq!(it.host.state().catalog_calls, ["begin_update", "confirm_update"]);
+    assert_eq!(it.host.state().catalog_calls, ["update", "confirm_update"]);
+}
+
+#[test]
+fn an_update_and_the_commands_behind_it_wait_for_the_catalog() {
+    let mut it = Fixture::new(json!({}));
+    it.host.state().undecided = Some(Vec::new());
+    let config = config_with(json!({"subjects": ["s.>", "t"], "max_msg_size": 1})).to_string();
+    assert_eq!(it.handle(CommandKind::Request, "$JS.API.STREAM.UPDATE.S", "", &config), []);
+    assert_eq!(it.send("s.a", "too long"), []);
+    assert!(it.advance(SECOND).is_empty() && it.route("t").is_none());
+    it.host.agree();
+    assert!(it.advance(SECOND).is_empty(), "the old subjects are not free yet");
+    it.host.agree();
+    let [update, publish] = &it.advance(SECOND)[..] else { panic!("both are answered") };
+    assert_eq!(update.json()["config"]["max_msg_size"], 1);
+    assert_eq!(publish.json()["error"]["err_code"], 10054);
+    assert_eq!(it.host.state().catalog_calls, ["update", "confirm_update"]);
+}
+
+#[test]
+fn a_deletion_is_answered_only_once_the_catalog_has_freed_the_name() {
+    let mut it = Fixture::new(json!({"storage": "file"}));
+    it.host.state().undecided = Some(Vec::new());
+    assert_eq!(it.handle(CommandKind::Request, "$JS.API.STREAM.DELETE.S", "", ""), []);
+    assert!(it.advance(SECOND).is_empty() && !it.stream.is_gone());
+    it.host.agree();
+    assert_eq!(it.advance(MILLISECOND)[0].json()["success"], true);
+    assert!(it.stream.is_gone());
+    assert_eq!(it.host.state().catalog_calls, ["removal"]);
 }
 
 #[test]
@@ -256,7 +285,7 @@ fn a_deleted_stream_leaves_nothing_behind_in_its_host() {
     assert_eq!(it.request("STREAM.DELETE.S", "")["success"], true);
     let state = it.host.state();
     assert!(it.stream.is_gone() && state.subscriptions.is_empty() && state.watches.is_empty());
-    assert_eq!(state.catalog_calls, ["remove_stream"]);
+    assert_eq!(state.catalog_calls, ["removal"]);
     assert_eq!(it.host.quota.used_bytes(Storage::File), 0);
 }
 

@@ -1,4 +1,6 @@
 //! One life of a broker: its shards, and the workers that carry out their disk requests late and in any order.
+//!
+//! In a third of the lives, changes to the catalog take effect late too, as they do when servers must agree on them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -47,6 +49,8 @@ pub struct Machine {
     origin: Instant,
     shards: usize,
     tasks: Vec<Task>,
+    /// When the oldest change that waits in the catalog takes effect.
+    agreement_at: Option<Instant>,
     delay_us_max: u64,
     rng: Rng,
 }
@@ -107,6 +111,9 @@ impl Machine {
             rings,
             Some((opened, capacity)),
         );
+        if seed.is_multiple_of(3) {
+            shared.jetstream.get().unwrap().await_catalog_agreement();
+        }
         let origin = Instant::now();
         let mut world = World::around(rng.u64(..), shards, &shared, origin + now);
         for id in ShardId::all(shards) {
@@ -123,6 +130,7 @@ impl Machine {
             origin,
             shards,
             tasks: Vec::new(),
+            agreement_at: None,
             delay_us_max,
             rng,
         }
@@ -143,17 +151,34 @@ impl Machine {
     }
 
     pub fn is_disk_idle(&self) -> bool {
-        self.tasks.is_empty()
+        self.tasks.is_empty() && self.agreement_at.is_none()
     }
 
     /// When a shard or a worker next has something to do.
     pub fn next_event(&self) -> Option<Duration> {
-        self.tasks.iter().map(|task| task.due).chain(self.world.deadline()).min().map(|at| at - self.origin)
+        self.next_task().into_iter().chain(self.world.deadline()).min().map(|at| at - self.origin)
     }
 
-    /// Lets a shard or a worker take one step. Returns false if none can until time passes.
+    fn next_task(&self) -> Option<Instant> {
+        self.tasks.iter().map(|task| task.due).chain(self.agreement_at).min()
+    }
+
+    /// Lets a shard, a worker or the catalog take one step. Returns false if none can until time passes.
     pub fn step(&mut self) -> bool {
-        self.rng.u8(..3) == 0 && self.step_worker() || self.step_shard() || self.step_worker()
+        self.rng.u8(..3) == 0 && self.step_worker() || self.step_catalog() || self.step_shard() || self.step_worker()
+    }
+
+    fn step_catalog(&mut self) -> bool {
+        let (service, now) = (self.world.shared.jetstream.get().unwrap(), self.world.now);
+        if service.pending_catalog_changes() == 0 {
+            return false;
+        }
+        let is_due = *self.agreement_at.get_or_insert_with(|| now + Duration::from_micros(self.rng.u64(..3000))) <= now;
+        if is_due {
+            self.agreement_at = None;
+            service.apply_catalog_change();
+        }
+        is_due
     }
 
     fn step_shard(&mut self) -> bool {
@@ -233,7 +258,7 @@ impl Machine {
     fn finish(&mut self) {
         for _ in 0..super::STEPS_AT_ONCE_MAX {
             if !self.step() {
-                let Some(due) = self.tasks.iter().map(|task| task.due).min() else { return };
+                let Some(due) = self.next_task() else { return };
                 self.world.now = due;
             }
         }

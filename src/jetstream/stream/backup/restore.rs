@@ -11,8 +11,7 @@ use tracing::{info, warn};
 
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
-use crate::jetstream::Service;
-use crate::jetstream::address::{Address, CommandKind};
+use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::advisory::Client;
 use crate::jetstream::api::advisory::{Action, Advisory};
 use crate::jetstream::api::message::headers;
@@ -20,7 +19,6 @@ use crate::jetstream::api::response::{self, StreamInfo};
 use crate::jetstream::api::stream::transfer::{Event, RESTORED_RESPONSE, RestoreBegun};
 use crate::jetstream::api::{ApiError, Body, Request, Storage, StreamConfig};
 use crate::jetstream::archive::{Entry, Fault, Item, Reader, Summary};
-use crate::jetstream::catalog::account::JetStreamAccount;
 use crate::jetstream::catalog::memory_limit::Pressure;
 use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::context::{Answer, Command, Context};
@@ -93,26 +91,9 @@ fn as_failure(error: ApiError) -> ApiError {
     if is_kept { error } else { ApiError::restore_failed(error.description) }
 }
 
-impl Context {
-    /// The stream of this config's name, which is made for the client's restore if there is none.
-    pub fn begin_restore(
-        &mut self,
-        service: &Service,
-        js_account: &JetStreamAccount,
-        config: StreamConfig,
-        client: ClientId,
-    ) -> Result<Address, ApiError> {
-        let (seed, created) = (self.random(), self.time_of_day());
-        let config = config.checked(&js_account.effective_limits().streams, false)?.settle_seal();
-        let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
-        let make =
-            |place, folder| Stream::to_restore(service, place, (Arc::clone(&config), client), created, (folder, seed));
-        service.registry.find_or_create(self.outputs.account, Arc::clone(&config), make)
-    }
-}
-
 impl Stream {
-    fn to_restore(
+    /// A stream that waits for the chunks of this client's archive.
+    pub fn to_restore(
         host: &dyn Host,
         place: Place,
         (config, client): (Arc<StreamConfig>, ClientId),
@@ -249,7 +230,7 @@ impl Stream {
         self.role = Role::Restoring(restore);
         // Files that cannot be removed now go at the next start.
         if self.state.store_mut().take_has_outlived_destroy() {
-            self.unregister_unrestored(cx);
+            self.unregister(cx);
         } else if is_over {
             self.state.store_mut().destroy();
         }
@@ -386,10 +367,9 @@ impl Stream {
         }
     }
 
-    /// Gives up its name, now that it has no files, and then says why.
-    pub(in crate::jetstream::stream) fn unregister_unrestored(&mut self, cx: &mut Context) {
-        let failure = match (self.state.store().condition(), self.role.restore_mut().and_then(|it| it.failure.clone()))
-        {
+    /// Tells the client why its restore has failed. The stream has given up its files and its name by now.
+    pub(in crate::jetstream::stream) fn report_failed_restore(&mut self, cx: &mut Context, restore: Box<Restore>) {
+        let failure = match (self.state.store().condition(), restore.failure.clone()) {
             (Condition::NotCreated(cause), _) => ApiError::restore_failed(format_args!("cannot store it: {cause}")),
             (_, failure) => failure.expect("only a failure ends it"),
         };
@@ -399,7 +379,7 @@ impl Stream {
             self.state.config().name,
             failure.description
         );
-        cx.host.remove_stream(self.address);
+        self.role = Role::Restoring(restore);
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front() {
             if command.kind == CommandKind::Request {
@@ -415,6 +395,5 @@ impl Stream {
         let (destination, mut payload) = (restore.last_reply.as_deref().unwrap_or_default(), Vec::new());
         response::write_error(&mut payload, RESTORED_RESPONSE, &failure);
         cx.outputs.push(OutputKind::Publish, Parts { destination, payload: &payload, ..Parts::default() });
-        self.role = Role::Gone;
     }
 }
