@@ -5,6 +5,7 @@
 //!
 //! [`Accounts`] makes every change. It keeps the [`AccountTable`], and the imports' entries in the trie. Each shard has
 //! a copy of the table, which it reads without a lock and keeps current by applying the [`AccountChanges`].
+//! Monitoring and JetStream read [`Accounts`] itself, off the shards.
 
 mod account;
 mod imports;

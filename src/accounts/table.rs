@@ -1,5 +1,6 @@
 //! The accounts and imports in force, in the form in which a shard consults them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
@@ -36,6 +37,7 @@ pub struct AccountChanges {
     changes: Vec<TableChange>,
     /// The accounts that have gone, or whose limits have changed.
     to_review: HashSet<AccountId>,
+    affected: BTreeSet<AccountId>,
 }
 
 impl AccountTable {
@@ -117,6 +119,15 @@ impl AccountTable {
 }
 
 impl AccountChanges {
+    /// The accounts that have come, changed or gone, and those at the other end of an import that may have.
+    pub fn affected(&self) -> impl Iterator<Item = AccountId> {
+        self.affected.iter().copied()
+    }
+
+    pub(super) fn note_affected(&mut self, account: AccountId) {
+        self.affected.insert(account);
+    }
+
     /// Whether the account's connections may have to close.
     pub fn affect_connections_of(&self, account: AccountId) -> bool {
         self.to_review.contains(&account)

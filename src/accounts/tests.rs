@@ -93,7 +93,7 @@ fn an_import_is_in_force_only_while_its_exporter_exists_and_allows_it() {
 }
 
 #[test]
-fn an_import_that_stays_keeps_its_id_and_takes_the_new_terms_of_its_export() {
+fn an_import_that_stays_keeps_its_id_and_takes_the_new_settings_of_its_export() {
     let both = config(&[EXPORTER, IMPORTER]);
     let (mut broker, mut exporter) = (Broker::new(&both), account(&both, "E"));
     let before = broker.shared_between_e_and_i();
@@ -178,4 +178,34 @@ fn any_history_of_changes_ends_where_a_fresh_start_would() {
             assert_eq!(paths(&broker), paths(&Broker::new(&config)), "seed {seed}");
         }
     }
+}
+
+#[test]
+fn accounts_are_listed_in_the_configs_order_and_then_as_they_were_added() {
+    let listed = |broker: &Broker| {
+        let names = broker.accounts.list().into_iter().map(|(_, account)| account.name.as_str());
+        names.filter(|name| !name.starts_with('$')).collect::<String>()
+    };
+    let first = config(&["A: {}", "B: {}", "C: {}"]);
+    let mut broker = Broker::new(&first);
+    broker.remove("A");
+    assert_eq!(listed(&broker), "BC");
+    broker.insert(&account(&first, "A"));
+    broker.insert(&account(&config(&["B: {limits: {max_connections: 1}}"]), "B"));
+    assert_eq!(listed(&broker), "BCA");
+    broker.change(|accounts| accounts.configure(&config(&["C: {}", "A: {}", "B: {}"])));
+    assert_eq!(listed(&broker), "CAB");
+}
+
+#[test]
+fn a_change_affects_the_accounts_at_both_ends_of_its_imports_and_no_other() {
+    let mut broker = Broker::new(&config(&[EXPORTER, IMPORTER, "X: {}"]));
+    let [exporter, importer, other] = ["E", "I", "X"].map(|name| broker.id(name));
+    let leaving = |broker: &Broker, id| -> Vec<_> {
+        broker.accounts.imports_leaving(id).iter().map(|(name, import)| format!("{name} {}", import.subject)).collect()
+    };
+    assert_eq!([leaving(&broker, exporter), leaving(&broker, importer)], [["I news"], ["I ask"]]);
+    let affected: Vec<_> = broker.remove("E").affected().collect();
+    assert!(affected.contains(&exporter) && affected.contains(&importer) && !affected.contains(&other));
+    assert!(leaving(&broker, exporter).is_empty() && leaving(&broker, importer).is_empty());
 }

@@ -14,7 +14,7 @@ use super::account::Account;
 use super::imports::{Candidate, ImportKey};
 use super::table::{AccountChanges, AccountTable, TableChange};
 use crate::base::ids::{AccountId, ImportId, SubId};
-use crate::config::{self, Config};
+use crate::config::{self, Config, ExportKind};
 use crate::sublist::{Sublist, Target};
 
 pub struct Accounts {
@@ -26,6 +26,9 @@ pub struct Accounts {
     domain: Option<String>,
     /// What each account that exists was made from.
     configs: BTreeMap<AccountId, config::Account>,
+    /// Orders the accounts that exist: as the last config had them, and then as they were added.
+    ranks: HashMap<AccountId, usize>,
+    next_rank: usize,
     /// By exporter and then by importer, so that the imports from one account are found together.
     sharing: BTreeMap<(AccountId, AccountId), Sharing>,
     /// The ids of the imports in force, by their indexes.
@@ -51,6 +54,8 @@ impl Accounts {
             sublist,
             domain: None,
             configs: BTreeMap::new(),
+            ranks: HashMap::new(),
+            next_rank: 0,
             sharing: BTreeMap::new(),
             import_ids: Slab::new(),
             last_import_id: ImportId(0),
@@ -65,6 +70,51 @@ impl Accounts {
         &self.table
     }
 
+    /// The accounts that exist, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = (AccountId, &config::Account)> {
+        self.configs.iter().map(|(&id, config)| (id, config))
+    }
+
+    /// The accounts that exist: in the last config's order, and then in the order in which they were added.
+    pub fn list(&self) -> Vec<(AccountId, &config::Account)> {
+        let mut accounts: Vec<_> = self.iter().collect();
+        accounts.sort_by_key(|(id, _)| self.ranks[id]);
+        accounts
+    }
+
+    /// Returns what the account was made from, or `None` if it does not exist.
+    pub fn config_of(&self, id: AccountId) -> Option<&config::Account> {
+        self.configs.get(&id)
+    }
+
+    /// The imports in force that take messages out of an account, each with its importer's name. They are the account's
+    /// own imports of services, and every account's imports of its streams.
+    pub fn imports_leaving(&self, id: AccountId) -> Vec<(&str, &config::Import)> {
+        let Some(account) = self.config_of(id) else { return Vec::new() };
+        let mut importers: Vec<_> = self.importers_from(id).chain([id]).collect();
+        importers.sort_by_key(|importer| self.ranks[importer]);
+        importers.dedup();
+        let leaves = |importer: &str, import: &config::Import| match import.kind {
+            ExportKind::Service => importer == account.name,
+            ExportKind::Stream => import.account == account.name,
+        };
+        let imports = importers
+            .iter()
+            .map(|importer| &self.configs[importer])
+            .flat_map(|importer| importer.imports.iter().map(|import| (&*importer.name, import)));
+        imports.filter(|(importer, import)| leaves(importer, import) && self.is_in_force(importer, import)).collect()
+    }
+
+    fn importers_from(&self, exporter: AccountId) -> impl Iterator<Item = AccountId> {
+        let pairs = self.sharing.range((exporter, AccountId(0))..=(exporter, AccountId(u32::MAX)));
+        pairs.map(|(&(_, importer), _)| importer)
+    }
+
+    fn is_in_force(&self, importer: &str, import: &config::Import) -> bool {
+        let exporter = self.sublist.find_account(&import.account).and_then(|id| self.config_of(id));
+        exporter.is_some_and(|exporter| import.check_access(importer, &exporter.exports).is_ok())
+    }
+
     /// The trie already reflects these changes. A shard that has yet to apply them ignores the new imports.
     pub fn take_changes(&mut self) -> AccountChanges {
         std::mem::take(&mut self.changes)
@@ -77,6 +127,7 @@ impl Accounts {
         let gone: Vec<_> = self.configs.keys().copied().filter(|id| !kept.contains(id)).collect();
         gone.into_iter().for_each(|id| self.remove(id));
         self.set_domain(config.jetstream.as_ref().and_then(|jetstream| jetstream.domain.as_deref()));
+        self.ranks.clear();
         self.insert(accounts);
     }
 
@@ -90,6 +141,8 @@ impl Accounts {
     /// Puts an account in the table, without its imports. Returns its id and its earlier config, unless nothing has changed.
     fn replace(&mut self, config: &config::Account) -> Option<(AccountId, Option<config::Account>)> {
         let id = self.sublist.account_id(&config.name);
+        self.ranks.entry(id).or_insert(self.next_rank);
+        self.next_rank += 1;
         if self.configs.get(&id) == Some(config) {
             return None;
         }
@@ -102,6 +155,7 @@ impl Accounts {
     /// Removes an account, if it exists. Its imports end, and so do those from it.
     pub fn remove(&mut self, id: AccountId) {
         let Some(before) = self.configs.remove(&id) else { return };
+        self.ranks.remove(&id);
         self.record(TableChange::SetAccount(id, Arc::new(Account::absent(&before.name, self.table.find(id)))));
         self.update_imports(id, Some(&before));
     }
@@ -135,8 +189,10 @@ impl Accounts {
         let config = self.configs.get(&id);
         let have_exports_changed = before.map(|before| &before.exports) != config.map(|config| &config.exports);
         let (before, mut wanted) = (self.imports_by_exporter(before), self.imports_by_exporter(config));
+        self.changes.note_affected(id);
         for exporter in before.into_keys().filter(|exporter| !wanted.contains_key(exporter)) {
             if let Some(ended) = self.sharing.remove(&(exporter, id)) {
+                self.changes.note_affected(exporter);
                 self.end_imports(ended.in_force);
             }
         }
@@ -152,7 +208,7 @@ impl Accounts {
             imports.iter().position(|import| *import.account == *name).unwrap_or(usize::MAX)
         });
         if have_exports_changed {
-            stale.extend(self.sharing.range((id, AccountId(0))..=(id, AccountId(u32::MAX))).map(|(&pair, _)| pair));
+            stale.extend(self.importers_from(id).map(|importer| (id, importer)));
         }
         stale.into_iter().for_each(|(exporter, importer)| self.rebuild_imports(exporter, importer));
     }
@@ -169,6 +225,8 @@ impl Accounts {
 
     /// Puts in force what the importer wants and the exporter allows. An import that stays keeps its id.
     fn rebuild_imports(&mut self, exporter: AccountId, importer: AccountId) {
+        self.changes.note_affected(exporter);
+        self.changes.note_affected(importer);
         let mut sharing = self.sharing.remove(&(exporter, importer)).unwrap_or_default();
         let mut before = std::mem::take(&mut sharing.in_force);
         for candidate in self.allowed_imports(exporter, importer, &sharing.wanted) {

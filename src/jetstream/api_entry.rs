@@ -43,8 +43,7 @@ impl Context {
             return self.purge_account(service, command, &js_account).map_or(Reception::Answered, Reception::ForStream);
         }
         if !js_account.is_served() {
-            let is_system =
-                *js_account.name == service.account_config().system_account && message.subject != b"$JS.API.INFO";
+            let is_system = *js_account.name == service.config().system_account && message.subject != b"$JS.API.INFO";
             let kind = if is_system { SYSTEM_RESPONSE } else { kind };
             self.answer_now(command, &Answer::error(kind, &ApiError::not_enabled_for_account()));
             return Reception::Answered;

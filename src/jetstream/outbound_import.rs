@@ -1,7 +1,7 @@
 //! The imports that take messages out of an account, as far as a push consumer needs them to find its subscriber.
 
 use crate::base::ids::AccountId;
-use crate::config::{Access, ExportKind};
+use crate::config::{ExportKind, Import};
 use crate::subject::{Transform, filter_matches};
 
 /// An import, seen from the account that messages leave.
@@ -19,16 +19,15 @@ pub enum OutboundImport {
 }
 
 impl OutboundImport {
-    /// Every import of the config, with the name of the account that it takes messages out of.
-    pub fn all(access: &Access) -> impl Iterator<Item = (&str, Self)> {
-        let imports = access.accounts.iter().flat_map(|account| account.imports.iter().map(move |it| (account, it)));
-        imports.map(|(importer, import)| match import.kind {
-            ExportKind::Service => (&*importer.name, Self::Service { filter: import.local_subject.clone() }),
-            ExportKind::Stream => {
-                let (filter, rename) = (import.subject.clone(), import.rename.clone());
-                (&*import.account, Self::Stream { filter, importer: importer.name.clone(), rename })
-            }
-        })
+    pub fn new(importer: &str, import: &Import) -> Self {
+        match import.kind {
+            ExportKind::Service => Self::Service { filter: import.local_subject.clone() },
+            ExportKind::Stream => Self::Stream {
+                filter: import.subject.clone(),
+                importer: importer.into(),
+                rename: import.rename.clone(),
+            },
+        }
     }
 
     pub fn is_service_on(&self, subject: &str) -> bool {

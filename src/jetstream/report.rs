@@ -301,8 +301,8 @@ impl Service {
 
     /// A report that has counted no stream yet; `None` if a reload has turned JetStream off.
     fn outline(&self, accounts: usize) -> Option<Report> {
-        let account_config = Some(self.account_config()).filter(|account_config| account_config.is_on)?;
-        let (settings, capacity) = (&account_config.settings, self.registry.quota.capacity());
+        let config = Some(self.config()).filter(|config| config.is_on)?;
+        let (settings, capacity) = (&config.settings, self.registry.quota.capacity());
         Some(Report {
             stats: Stats { accounts, api: self.registry.api.stats(), ..Stats::default() },
             disabled: false,

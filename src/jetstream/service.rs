@@ -1,5 +1,6 @@
 //! What all shards' streams have in common, and how they are brought back from the disk.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -13,7 +14,8 @@ use super::catalog::registry::Registry;
 use super::catalog::{NameIndex, Unopened, UnopenedStreams};
 use super::host::BatchUsage;
 use super::stream::{EffectObserver, RecoveredStream, Stream};
-use super::{AccountConfig, Capacity};
+use super::{Capacity, ServiceConfig};
+use crate::accounts::Accounts;
 use crate::base::ids::AccountId;
 use crate::base::time::{Nanos, SECOND};
 use crate::config::{self, Config, GLOBAL_ACCOUNT, SyncInterval};
@@ -27,13 +29,15 @@ const ASYNC_SYNC_INTERVAL: Nanos = SECOND;
 const DELIVERY_WINDOW_BYTES_MAX: usize = 4 << 20;
 
 pub struct Service {
-    /// As at start-up. What a reload may change is read from the account config, or from an account's terms.
+    /// The settings at start-up. What a reload may change is read from `config`, or from an account's effective limits.
     pub(super) settings: config::JetStream,
-    pub(super) account_config: Mutex<Arc<AccountConfig>>,
+    pub(super) config: Mutex<Arc<ServiceConfig>>,
+    /// The accounts in which the API is subscribed. They include all that have JetStream.
+    pub(super) api_accounts: Mutex<BTreeSet<AccountId>>,
     pub(super) directory: PathBuf,
     pub(super) unopened: UnopenedStreams,
     pub(super) server_name: String,
-    /// The account config's, for readers on the message path, which take no lock.
+    /// A copy of the limit in `config`, for readers on the message path, which take no lock.
     pub(super) max_payload: AtomicUsize,
     /// A batch of direct gets ends here, so that it cannot make a slow consumer of whoever asked for it.
     pub(super) batch_bytes_enough: usize,
@@ -100,17 +104,17 @@ impl Opened {
 impl Service {
     /// Subscribes the API and the opened streams. Each shard takes its share of those with `Engine::open_streams`.
     pub fn new(
-        (settings, config): (&config::JetStream, &Config),
+        (settings, config, accounts): (&config::JetStream, &Config, &Accounts),
         server_name: String,
         network: (Arc<Sublist>, Arc<Rings>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        let account_config = AccountConfig::new(settings, &config.access, false).with_server_settings(config);
-        Self::under(account_config, &config.limits, server_name, network, capacity, opened)
+        let service_config = (ServiceConfig::new(settings, config), Some(accounts));
+        Self::under(service_config, &config.limits, server_name, network, capacity, opened)
     }
 
-    /// The same for shards that have no engine yet. It subscribes nothing until a reload's account config switches it on.
+    /// The same for shards that have no engine yet. It subscribes nothing until a reload switches it on.
     pub fn switched_off(
         (settings, config): (&config::JetStream, &Config),
         server_name: String,
@@ -118,22 +122,24 @@ impl Service {
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        Self::under(AccountConfig::switched_off(settings), &config.limits, server_name, network, capacity, opened)
+        let service_config = (ServiceConfig::switched_off(settings), None);
+        Self::under(service_config, &config.limits, server_name, network, capacity, opened)
     }
 
     fn under(
-        account_config: AccountConfig,
+        (config, accounts): (ServiceConfig, Option<&Accounts>),
         limits: &config::Limits,
         server_name: String,
         (sublist, rings): (Arc<Sublist>, Arc<Rings>),
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        let settings = &account_config.settings;
+        let settings = &config.settings;
         let shards = rings.shards();
         let service = Self {
             settings: settings.clone(),
-            account_config: Mutex::default(),
+            config: Mutex::default(),
+            api_accounts: Mutex::default(),
             directory: opened.directory,
             unopened: UnopenedStreams::default(),
             server_name,
@@ -151,7 +157,10 @@ impl Service {
             effect_observer: opened.effect_observer,
         };
         service.registry.quota.set_capacity(capacity);
-        service.apply(account_config);
+        service.set_config(config);
+        if let Some(accounts) = accounts {
+            service.update_all_accounts(accounts);
+        }
         service.register_all(opened.streams, opened.unopened);
         Arc::new(service)
     }
@@ -188,8 +197,8 @@ impl Service {
         account
     }
 
-    pub(super) fn account_config(&self) -> Arc<AccountConfig> {
-        Arc::clone(&self.account_config.lock().expect("a panic aborts"))
+    pub(super) fn config(&self) -> Arc<ServiceConfig> {
+        Arc::clone(&self.config.lock().expect("a panic aborts"))
     }
 
     /// The limit that is in force, which a reload may change.
@@ -199,7 +208,7 @@ impl Service {
 
     /// False once a reload has turned JetStream off.
     pub fn is_on(&self) -> bool {
-        self.account_config().is_on
+        self.config().is_on
     }
 
     /// From now on, a change to the catalog waits until [`Service::apply_catalog_change`] is called for it.

@@ -64,7 +64,7 @@ impl Host for Service {
     }
 
     fn system_account(&self) -> AccountId {
-        self.enrol(&self.account_config().system_account)
+        self.enrol(&self.config().system_account)
     }
 
     fn count_request(&self, account: AccountId, is_error: bool) -> Arc<str> {

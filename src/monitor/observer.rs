@@ -10,6 +10,7 @@ use super::clock::{Clock, Moment, Time};
 use super::latency::LatencyHistory;
 use super::process::{self, CpuMeter};
 use crate::base::ids::AccountId;
+use crate::config;
 use crate::driver::{Remote, stopwatch};
 use crate::metrics::{ShardTotals, Usage};
 use crate::shard::{Settings, Shard};
@@ -89,7 +90,20 @@ impl Observer {
         self.remote.shared.system_account
     }
 
-    /// The account may have left the config since the broker started.
+    /// The ids and names of the accounts that exist, in the order in which reports list them.
+    pub fn accounts(&self) -> Vec<(AccountId, String)> {
+        self.remote.shared.read_accounts(|accounts| {
+            accounts.list().into_iter().map(|(id, account)| (id, account.name.clone())).collect()
+        })
+    }
+
+    /// Returns `None` unless the account exists.
+    pub fn account_config(&self, name: &str) -> Option<(AccountId, config::Account)> {
+        let id = self.find_account(name)?;
+        self.remote.shared.read_accounts(|accounts| Some((id, accounts.config_of(id)?.clone())))
+    }
+
+    /// This also finds an account that has been removed since the broker started.
     pub fn find_account(&self, name: &str) -> Option<AccountId> {
         self.remote.shared.sublist.find_account(name)
     }

@@ -118,10 +118,8 @@ fn add_process(registry: &mut Registry, observer: &Observer) {
 }
 
 fn add_clients(registry: &mut Registry, observer: &Observer) {
-    let (settings, totals) = (observer.settings(), observer.totals());
-    let accounts = settings.config.access.accounts.iter().filter_map(|account| {
-        Some((vec![("account", account.name.clone())], totals.of(observer.find_account(&account.name)?)))
-    });
+    let totals = observer.totals();
+    let accounts = observer.accounts().into_iter().map(|(id, name)| (vec![("account", name)], totals.of(id)));
     register(registry, "account", &OF_USAGE, &accounts.collect::<Vec<_>>());
     let shards: Vec<_> = (0..).map(|id: u32| vec![("shard", id.to_string())]).zip(totals.0).collect();
     let usages: Vec<_> = shards.iter().map(|(labels, totals)| (labels.clone(), totals.usage())).collect();

@@ -1,11 +1,14 @@
 //! What differs between two configs, and whether a running broker can follow. No secret is ever part of the answer.
 //!
-//! What nats-server refuses to reload is refused here too. Each struct but `JetStream`, which its service judges, is
-//! taken apart in full, so that a new setting does not compile until it has been placed on one side or the other.
+//! What nats-server refuses to reload is refused here too. Each struct is taken apart in full, so that a new setting does
+//! not compile until it has been placed on one side or the other.
 
 use std::fmt::Debug;
 
-use crate::config::{Access, Config, JetStream, Limits, Listeners, Logging, Login, Runtime, Tuning, WebSocket};
+use crate::config::{
+    Access, BatchLimits, Config, JetStream, JetStreamLimits, Limits, Listeners, Logging, Login, Runtime, Tuning,
+    WebSocket,
+};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct ConfigChanges {
@@ -182,7 +185,7 @@ impl ConfigChanges {
         }
     }
 
-    /// What JetStream cannot follow depends on its state, so it does its own refusing.
+    /// Lists what has changed. [`check_jetstream`] does the refusing.
     fn jetstream(&mut self, old: Option<&JetStream>, new: Option<&JetStream>) {
         self.shown("jetstream", &old.is_some(), &new.is_some());
         let Some((old, new)) = old.zip(new) else { return };
@@ -214,6 +217,55 @@ impl ConfigChanges {
     }
 }
 
+/// Says why JetStream cannot go from its `old` settings to `new` ones. The old ones need not be in the last config: the
+/// store stays open while a reload has switched JetStream off, so the settings that it last had still bind.
+pub fn check_jetstream(old: &JetStream, new: &JetStream) -> Result<(), String> {
+    let JetStream {
+        store_dir,
+        domain,
+        sync_interval,
+        strict,
+        cache_size,
+        max_memory_stream_bytes,
+        max_file_stream_bytes,
+        max_dedup_pending,
+        max_memory_store,
+        max_file_store,
+        limits,
+    } = new;
+    // A reload may change each of these.
+    let JetStreamLimits {
+        max_ack_pending: _,
+        max_request_batch: _,
+        duplicate_window: _,
+        default_max_consumers: _,
+        batch: BatchLimits { max_inflight_per_stream: _, max_inflight_total: _, max_msgs: _, timeout: _ },
+    } = limits;
+    let mut changes = ConfigChanges::default();
+    changes.fixed("store_dir", &old.store_dir, store_dir);
+    changes.fixed("domain", &old.domain, domain);
+    changes.fixed("sync_interval", &old.sync_interval, sync_interval);
+    changes.fixed("strict", &old.strict, strict);
+    changes.fixed("cache_size", &old.cache_size, cache_size);
+    changes.fixed("max_memory_stream_bytes", &old.max_memory_stream_bytes, max_memory_stream_bytes);
+    changes.fixed("max_file_stream_bytes", &old.max_file_stream_bytes, max_file_stream_bytes);
+    changes.fixed("max_dedup_pending", &old.max_dedup_pending, max_dedup_pending);
+    if let Some(key) = changes.refused.first() {
+        return Err(format!("config reload not supported for jetstream {key}"));
+    }
+    check_only_grows("max_memory_store", old.max_memory_store, *max_memory_store)?;
+    check_only_grows("max_file_store", old.max_file_store, *max_file_store)
+}
+
+fn check_only_grows(key: &str, old: Option<u64>, new: Option<u64>) -> Result<(), String> {
+    match (old, new) {
+        _ if old == new => Ok(()),
+        (Some(old), Some(new)) if new > old => Ok(()),
+        (Some(_), Some(_)) => Err(format!("config reload not supported for decreasing jetstream {key}")),
+        _ => Err(format!("config reload not supported for setting or removing jetstream {key}")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -239,6 +291,16 @@ mod tests {
         assert_eq!(between(&one, &none).refused, ["websocket tls"]);
         assert_eq!(between(&none, &one).refused, ["websocket tls"]);
         assert_eq!(between(&one, &other), ConfigChanges { refused: vec![], accepted: vec!["websocket tls".into()] });
+    }
+
+    #[test]
+    fn the_limits_of_jetstreams_store_may_only_grow() {
+        let change = |old, new| {
+            let [old, new] = [old, new].map(|max_file_store| JetStream { max_file_store, ..JetStream::default() });
+            check_jetstream(&old, &new).is_ok()
+        };
+        assert!(change(Some(1), Some(2)) && change(None, None));
+        assert!(!change(Some(2), Some(1)) && !change(None, Some(1)) && !change(Some(1), None));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::advice;
 use super::broker::{Broker, server_info};
-use super::changes::ConfigChanges;
+use super::changes::{ConfigChanges, check_jetstream};
 use super::storage::Storage;
 use crate::config::{Config, ConfigError, JetStream};
 use crate::jetstream::Service;
@@ -61,8 +61,11 @@ impl Broker {
         let running = self.remote.shared.jetstream.get();
         let to_open = config.jetstream.as_ref().filter(|_| running.is_none());
         let first_jetstream = to_open.map(|settings| self.open_jetstream(settings, config)).transpose()?;
-        // `commit` checks this too, but by then the process has opened its files.
         if let Some(service) = running.or(first_jetstream.as_ref().map(|(_, service)| service)) {
+            if let Some(settings) = &config.jetstream {
+                check_jetstream(&service.last_settings(), settings).map_err(ReloadError::Conflict)?;
+            }
+            // `commit` checks this too, but by then the process has opened its files.
             service.prepare(config).map_err(ReloadError::Conflict)?;
         }
         Ok(Prepared { broker: self, config, transports, changes: changes.accepted, first_jetstream, _alone: alone })

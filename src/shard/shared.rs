@@ -1,6 +1,6 @@
 //! What all the shards of one broker have in common, and the part of it that a reload replaces.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -59,7 +59,7 @@ impl Shared {
         let logins = Logins::new(config, &sublist, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
             let network = (Arc::clone(&sublist), Arc::clone(&rings));
-            Service::new((settings, config), info.server_name.clone(), network, capacity, opened)
+            Service::new((settings, config, &accounts), info.server_name.clone(), network, capacity, opened)
         });
         let settings = Mutex::new(Arc::new(Settings { config: config.clone(), info, logins, transports }));
         Arc::new(Self {
@@ -85,32 +85,47 @@ impl Shared {
         Arc::clone(&self.settings.lock().expect("a panic aborts"))
     }
 
+    fn lock_accounts(&self) -> MutexGuard<'_, Accounts> {
+        self.accounts.lock().expect("a panic aborts")
+    }
+
     /// A copy of the accounts, for a shard that is starting.
     pub(super) fn account_table(&self) -> AccountTable {
-        self.accounts.lock().expect("a panic aborts").table().clone()
+        self.lock_accounts().table().clone()
+    }
+
+    /// Reads the accounts in force. It takes a lock, so it is not for a shard to call.
+    pub(crate) fn read_accounts<T>(&self, read: impl FnOnce(&Accounts) -> T) -> T {
+        read(&self.lock_accounts())
     }
 
     /// Adds, replaces or removes accounts. Every shard must be given the update, and the updates in their order.
+    #[cfg_attr(not(test), expect(dead_code, reason = "a reload is the only source of accounts, and it calls `install`"))]
     pub(crate) fn change_accounts(&self, change: impl FnOnce(&mut Accounts)) -> Update {
-        let mut accounts = self.accounts.lock().expect("a panic aborts");
+        let mut accounts = self.lock_accounts();
         change(&mut accounts);
-        Update { settings: None, have_login_rules_changed: false, accounts: accounts.take_changes() }
+        let changes = accounts.take_changes();
+        if let Some(service) = self.jetstream.get() {
+            service.update_accounts(&accounts, &changes);
+        }
+        Update { settings: None, have_login_rules_changed: false, accounts: changes }
     }
 
     /// Replaces the settings and the accounts, or changes nothing and says why. Every shard must be given the update
     /// before this is called again.
     pub(crate) fn install(&self, config: &Config, info: ServerInfo, transports: Transports) -> Result<Update, String> {
         let jetstream = self.jetstream.get();
-        let jetstream_accounts = jetstream.map(|service| service.prepare(config)).transpose()?;
-        let update = self.change_accounts(|accounts| accounts.configure(config));
+        let mut accounts = self.lock_accounts();
+        let service_config = jetstream.map(|service| service.prepare(config)).transpose()?;
+        accounts.configure(config);
         let before = self.settings();
         let logins = Logins::new(config, &self.sublist, Some(&before.logins));
         let have_login_rules_changed = !logins.has_the_rules_of(&before.logins);
         let settings = Arc::new(Settings { config: config.clone(), info, logins, transports });
-        if let Some((service, accounts)) = jetstream.zip(jetstream_accounts) {
-            service.apply(accounts);
+        if let Some((service, service_config)) = jetstream.zip(service_config) {
+            service.apply(service_config, &accounts);
         }
         *self.settings.lock().expect("a panic aborts") = Arc::clone(&settings);
-        Ok(Update { settings: Some(settings), have_login_rules_changed, ..update })
+        Ok(Update { settings: Some(settings), have_login_rules_changed, accounts: accounts.take_changes() })
     }
 }

@@ -24,7 +24,7 @@ impl Context {
         let Request { endpoint, body, .. } =
             Request::parse(message.subject, message.headers(), message.payload(), service.settings.strict)?;
         let name = String::from_utf8_lossy(endpoint.names(message.subject)[0]);
-        let answer = if *sender.name != service.account_config().system_account {
+        let answer = if *sender.name != service.config().system_account {
             Answer::error(
                 endpoint.response_type,
                 &ApiError::stream_failed("only the system account can purge an account"),

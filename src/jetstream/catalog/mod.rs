@@ -5,7 +5,7 @@
 //! They propose a change to it, and wait for the outcome.
 
 pub mod account;
-pub mod account_config;
+mod account_changes;
 mod account_listing;
 mod account_purge;
 mod claims;

@@ -20,20 +20,17 @@ pub struct StatzOptions {
 
 /// The names of all accounts, or the details of one.
 pub fn accountz(observer: &Observer, name: &str) -> Result<Value, String> {
-    let settings = observer.settings();
-    let access = &settings.config.access;
     let report = match name {
-        "" => json!({"accounts": access.accounts.iter().map(|account| &account.name).collect::<Vec<_>>()}),
+        "" => json!({"accounts": observer.accounts().into_iter().map(|(_, name)| name).collect::<Vec<_>>()}),
         _ => json!({"account_detail": account_detail(observer, name)?}),
     };
-    Ok(stamped(observer, joined(report, sparse(json!({"system_account": access.system_account})))))
+    let system_account = observer.system_account().map(|id| observer.account_name(id));
+    Ok(stamped(observer, joined(report, sparse(json!({"system_account": system_account.as_deref()})))))
 }
 
 pub fn account_detail(observer: &Observer, name: &str) -> Result<Value, String> {
-    let settings = observer.settings();
-    let access = &settings.config.access;
-    let found = access.accounts.iter().find(|account| account.name == name).zip(observer.find_account(name));
-    let (Account { mappings, exports, imports, .. }, id) = found.ok_or(format!("Account {name} does not exist"))?;
+    let found = observer.account_config(name);
+    let (id, Account { mappings, exports, imports, .. }) = found.ok_or(format!("Account {name} does not exist"))?;
     let totals = observer.totals();
     let always = json!({
         "account_name": name,
@@ -48,7 +45,7 @@ pub fn account_detail(observer: &Observer, name: &str) -> Result<Value, String> 
         "sublist_stats": SublistStats::new(&totals, Some(id)),
     });
     let if_any = json!({
-        "is_system": access.system_account.as_deref() == Some(name),
+        "is_system": observer.system_account() == Some(id),
         "mappings": mappings.iter().map(mapping).collect::<Map<_, _>>(),
         "exports": exports.iter().map(export).collect::<Vec<_>>(),
         "imports": imports.iter().map(import).collect::<Vec<_>>(),
@@ -97,11 +94,11 @@ fn import(import: &Import) -> Value {
 }
 
 pub fn accstatz(observer: &Observer, StatzOptions { accounts, include_unused }: &StatzOptions) -> Value {
-    let (settings, totals) = (observer.settings(), observer.totals());
-    let names = settings.config.access.accounts.iter().map(|account| &account.name);
-    let stats = names.filter(|name| accounts.is_empty() || accounts.contains(name)).filter_map(|name| {
-        let usage = totals.of(observer.find_account(name)?);
-        (*include_unused || usage.connections > 0).then(|| account_stat(name, usage))
+    let totals = observer.totals();
+    let wanted = observer.accounts().into_iter().filter(|(_, name)| accounts.is_empty() || accounts.contains(name));
+    let stats = wanted.filter_map(|(id, name)| {
+        let usage = totals.of(id);
+        (*include_unused || usage.connections > 0).then(|| account_stat(&name, usage))
     });
     stamped(observer, json!({"account_statz": stats.collect::<Vec<_>>()}))
 }

@@ -146,8 +146,8 @@ fn by_kind(clients: u64) -> Value {
 
 pub fn statsz(observer: &Observer) -> Value {
     let totals = observer.totals();
-    let (settings, usage) = (observer.settings(), totals.usage());
-    let accounts = settings.config.access.accounts.iter().filter_map(|account| observer.find_account(&account.name));
+    let usage = totals.usage();
+    let accounts = observer.accounts().into_iter().map(|(id, _)| id);
     // The broker's own client keeps the system account active.
     let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == observer.system_account());
     let always = json!({

@@ -130,14 +130,14 @@ impl System {
         Ok(system)
     }
 
-    /// Call when settings have come into force.
+    /// Call when new settings or changed accounts have come into force.
     pub fn follow_settings(&self) {
-        let settings = self.context.observer.settings();
-        let access = &settings.config.access;
-        let mut imports = access.accounts.iter().flat_map(|account| &account.imports);
-        let is_exported =
-            imports.any(|it| it.kind == ExportKind::Stream && Some(&it.account) == access.system_account.as_ref());
-        self.context.observer.remote.shared.event_sink.set_exported(is_exported);
+        let shared = &self.context.observer.remote.shared;
+        let is_exported = shared.read_accounts(|accounts| {
+            let mut imports = shared.system_account.into_iter().flat_map(|id| accounts.imports_leaving(id));
+            imports.any(|(_, import)| import.kind == ExportKind::Stream)
+        });
+        shared.event_sink.set_exported(is_exported);
         self.queue.push(Work::Wake);
     }
 

@@ -18,7 +18,7 @@ use super::StartError;
 use super::machine::memory_bytes;
 use crate::config::{Config, JetStream, SyncInterval};
 use crate::driver::{RealDisk, Remote, Workers};
-use crate::jetstream::{AccountConfig, Capacity, Opened, Service};
+use crate::jetstream::{Capacity, Opened, Service, ServiceConfig};
 use crate::store::RootError;
 
 /// A store that is locked and read. Its streams go to the shards, and the rest to a [`Watcher`].
@@ -45,7 +45,7 @@ impl Storage {
         };
         let memory_bytes = settings.max_memory_store.unwrap_or_else(|| memory_bytes() / 4 * 3);
         let capacity = Capacity { memory_bytes, file_bytes };
-        AccountConfig::check(config, capacity).map_err(refusal)?;
+        ServiceConfig::check(config, capacity).map_err(refusal)?;
         let workers = Arc::new(Workers::start(Arc::clone(&disk)).map_err(StartError::Threads)?);
         let watched = Watched { disk, disk_share, name_index: std::mem::take(&mut opened.name_index) };
         Ok((Self { workers, capacity, location, watched }, opened))

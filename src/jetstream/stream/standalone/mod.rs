@@ -13,6 +13,7 @@ use std::sync::Arc;
 pub use self::consumers::{ConsumerStart, ConsumerView};
 use super::state::{Change, Provenance, StreamDefinition, StreamState};
 use super::{RecoveredStream, Role, Stream};
+use crate::accounts::Accounts;
 use crate::base::ids::{ShardId, StreamSeq};
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::config::{Config, JetStream};
@@ -92,9 +93,11 @@ impl<'a> StandaloneStore<'a> {
         let unopened = opened.unopened.drain(..).map(HealthProblem::from).collect();
         let (config, last_folder) = (Config::default(), opened.last_folder);
         let rings = Rings::new(1, RingLimits::for_max_pending(config.limits.max_pending));
-        let (links, capacity) =
-            ((Arc::new(Sublist::new(1)), Arc::new(rings)), Capacity { memory_bytes: 0, file_bytes: 0 });
-        let service = Service::new((&JetStream::default(), &config), String::new(), links, capacity, opened);
+        let sublist = Arc::new(Sublist::new(1));
+        let accounts = Accounts::new(&config, Arc::clone(&sublist));
+        let (network, capacity) = ((sublist, Arc::new(rings)), Capacity { memory_bytes: 0, file_bytes: 0 });
+        let service =
+            Service::new((&JetStream::default(), &config, &accounts), String::new(), network, capacity, opened);
         (Self { disk, clock, mode, service, last_folder }, streams, unopened)
     }
 
