@@ -2,6 +2,7 @@
 
 mod close_reason;
 mod connect;
+mod content_encoding;
 mod decoder;
 mod errors;
 pub mod headers;
@@ -17,6 +18,7 @@ pub mod split_check;
 
 pub use close_reason::CloseReason;
 pub use connect::{ClientMetadata, ConnectOptions, Credentials, SECRET_FIELDS, redact_connect};
+pub use content_encoding::ContentEncoding;
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
 pub use info::{API_LEVEL, Greeting, NATS_VERSION, ServerInfo};

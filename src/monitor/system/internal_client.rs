@@ -13,6 +13,7 @@ use serde::Deserialize;
 use tracing::warn;
 
 use crate::driver::Remote;
+use crate::protocol::ContentEncoding;
 use crate::protocol::headers::HeaderBlock;
 use crate::protocol::server_op::{Message, ServerOp, parse_op};
 
@@ -26,7 +27,7 @@ const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 pub struct Request {
     pub subject: String,
     pub reply: Option<Vec<u8>>,
-    pub accept_encoding: String,
+    pub encoding: ContentEncoding,
     /// Who asked, if the request came through an import.
     pub origin: Option<Origin>,
     pub body: Vec<u8>,
@@ -47,11 +48,11 @@ impl From<Message<'_>> for Request {
             let mut fields = HeaderBlock(message.headers).lenient_fields();
             fields.find(|&(other, _)| other == name.as_bytes()).map(|(_, value)| value)
         };
-        let encodings = header("Accept-Encoding").unwrap_or_default();
+        let encodings = header("Accept-Encoding").filter(|names| !names.is_empty());
         Self {
             subject: String::from_utf8_lossy(message.subject).into(),
             reply: message.reply.map(Vec::from),
-            accept_encoding: String::from_utf8_lossy(&encodings[..encodings.len().min(256)]).to_lowercase(),
+            encoding: ContentEncoding::negotiate(encodings.map(|names| &names[..names.len().min(256)])),
             origin: header("Nats-Request-Info").map(|json| serde_json::from_slice(json).unwrap_or_default()),
             body: message.payload[..message.payload.len().min(BODY_BYTES_MAX)].into(),
         }
@@ -82,16 +83,15 @@ impl InternalClient {
         !self.is_closing.load(SeqCst)
     }
 
-    /// A message that meets a broken connection is lost.
-    pub fn publish(&self, subject: &[u8], content_encoding: Option<&str>, payload: &[u8]) {
+    /// `headers` is a whole header block, or empty. A message that meets a broken connection is lost.
+    pub fn publish(&self, subject: &[u8], headers: &str, payload: &[u8]) {
         // An account's name may have a space, and a subject may not.
         if subject.iter().any(u8::is_ascii_whitespace) {
             return;
         }
-        let headers = content_encoding.map(|name| format!("NATS/1.0\r\nContent-Encoding: {name}\r\n\r\n"));
-        let (name, rest) = match headers {
-            Some(headers) => ("HPUB ", format!(" {} {}\r\n{headers}", headers.len(), headers.len() + payload.len())),
-            None => ("PUB ", format!(" {}\r\n", payload.len())),
+        let (name, rest) = match headers.len() {
+            0 => ("PUB ", format!(" {}\r\n", payload.len())),
+            len => ("HPUB ", format!(" {len} {}\r\n{headers}", len + payload.len())),
         };
         self.write(&[name.as_bytes(), subject, rest.as_bytes(), payload, b"\r\n"].concat());
     }

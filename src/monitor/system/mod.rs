@@ -215,7 +215,7 @@ impl SystemContext {
     }
 
     fn publish(&self, subject: impl AsRef<[u8]>, message: &Value) {
-        self.link.publish(subject.as_ref(), None, message.to_string().as_bytes());
+        self.link.publish(subject.as_ref(), "", message.to_string().as_bytes());
     }
 
     fn publish_statsz(&self, subject: Option<&[u8]>) {

@@ -1,7 +1,5 @@
 //! The envelope of an answer: which requests are meant for this broker, how errors look, and compression.
 
-use std::io::{self, Write};
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -77,7 +75,7 @@ impl SystemContext {
     pub(super) fn report(&self, request: &Request, data: &impl Serialize) -> Result<(), Refusal> {
         let reply = request.reply.as_ref().ok_or(Refusal::Silence)?;
         let json = serde_json::to_vec(&Envelope { server: self.server(), data }).expect("reports serialize");
-        let (encoding, payload) = encode(&request.accept_encoding, json).expect("a vector takes every write");
+        let (headers, payload) = request.encoding.encode(json, usize::MAX);
         // The requester would be cut off as a slow consumer.
         let bytes_max =
             (self.observer.settings().config.limits.max_pending / 4 * 3).min(crate::shard::INTERNAL_BYTES_MAX / 2);
@@ -88,7 +86,7 @@ impl SystemContext {
             )
             .into());
         }
-        self.link.publish(reply, encoding, &payload);
+        self.link.publish(reply, &headers, &payload);
         Ok(())
     }
 
@@ -102,20 +100,5 @@ impl SystemContext {
             Err(Refusal::Malformed(text)) => self.publish(reply, &error(400, text)),
             Err(Refusal::Failed(text)) => self.publish(reply, &error(500, text)),
         }
-    }
-}
-
-/// The `Content-Encoding`, if one was asked for, and the payload.
-fn encode(accepted: &str, json: Vec<u8>) -> io::Result<(Option<&'static str>, Vec<u8>)> {
-    if accepted.contains("snappy") || accepted.contains("s2") {
-        let mut encoder = snap::write::FrameEncoder::new(Vec::new());
-        encoder.write_all(&json)?;
-        Ok((Some("snappy"), encoder.into_inner().map_err(|error| error.into_error())?))
-    } else if accepted.contains("gzip") {
-        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        encoder.write_all(&json)?;
-        Ok((Some("gzip"), encoder.finish()?))
-    } else {
-        Ok(((!accepted.is_empty()).then_some("identity"), json))
     }
 }

@@ -7,7 +7,6 @@
 //! pay only for [`Dispatcher::may_trace`], and only if they have headers.
 
 mod calls;
-mod encoding;
 mod export;
 mod report;
 mod request;
@@ -29,6 +28,8 @@ use crate::shard::peer::operations::{self, RESERVED_SUBJECTS};
 use crate::subject;
 use crate::sublist::Resolver;
 
+/// Deflating a larger report would hold up the shard. Snappy needs no limit: it is about as fast as writing the JSON.
+const DEFLATED_BYTES_MAX: usize = 64 << 10;
 /// How much of an invalid destination the log shows.
 const LOGGED_BYTES_MAX: usize = 128;
 
@@ -151,7 +152,7 @@ impl Dispatcher {
     fn send_report(&mut self, resolver: &mut Resolver, report: Report, backpressure: &mut Backpressure) {
         let json = report.to_json(&self.connections);
         self.connections.work.add(json.len());
-        let ((headers, payload), mut tail) = (report.request.encoding.encode(json), Vec::new());
+        let ((headers, payload), mut tail) = (report.request.encoding.encode(json, DEFLATED_BYTES_MAX), Vec::new());
         let message = Message::compose(&report.request.destination, b"", headers.as_bytes(), &payload, &mut tail);
         let origin = self.connections.own_origin(OriginKind::TraceReport, report.account);
         self.deliver_all(resolver, &Envelope::new(message, origin), ImportPath::default(), backpressure);

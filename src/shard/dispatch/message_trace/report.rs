@@ -240,11 +240,12 @@ impl Waiting {
 
 #[cfg(test)]
 mod tests {
-    use super::super::encoding::Encoding;
     use super::*;
+    use crate::protocol::ContentEncoding;
 
     fn report(id: u64, header_bytes: usize) -> Report {
-        let request = TraceRequest { destination: b"t".into(), is_dry_run: false, encoding: Encoding::Unasked };
+        let request =
+            TraceRequest { destination: b"t".into(), is_dry_run: false, encoding: ContentEncoding::Unspecified };
         let mut tail = Vec::new();
         Report::new(
             id,

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::encoding::Encoding;
 use super::text;
 use crate::config::SampledReports;
+use crate::protocol::ContentEncoding;
 use crate::protocol::headers::{HeaderBlock, LINE_END};
 
 pub const DESTINATION: &[u8] = b"Nats-Trace-Dest";
@@ -17,7 +17,7 @@ pub struct TraceRequest {
     /// Where the report goes. Nothing has checked yet that this is a subject.
     pub destination: Vec<u8>,
     pub is_dry_run: bool,
-    pub encoding: Encoding,
+    pub encoding: ContentEncoding,
 }
 
 impl TraceRequest {
@@ -39,7 +39,7 @@ impl TraceRequest {
             Some(destination) => destination,
             None => by_account.filter(|it| has_parent && rng.u8(..100) < it.percent)?.subject.as_bytes(),
         };
-        Some(Self { destination: destination.to_vec(), is_dry_run, encoding: Encoding::accepted(encodings) })
+        Some(Self { destination: destination.to_vec(), is_dry_run, encoding: ContentEncoding::negotiate(encodings) })
     }
 }
 
