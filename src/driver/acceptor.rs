@@ -32,7 +32,7 @@ pub struct Listener {
     pub listener_kind: ListenerKind,
 }
 
-/// Dropping it closes the listeners.
+/// The thread that accepts connections. Dropping this closes the listeners.
 pub struct Acceptor {
     stop: Arc<Waker>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -84,7 +84,7 @@ impl AcceptLoop {
         let mut warnings = LogThrottle::default();
         let mut is_paused = false;
         loop {
-            // An interrupted wait is as good as a finished one: no listener blocks.
+            // An interrupted wait can be treated as a finished one, since the listeners are non-blocking.
             _ = if is_paused { poll(&mut watched[..1], Some(&PAUSE)) } else { poll(&mut watched, None) };
             if !watched[0].revents().is_empty() {
                 return;

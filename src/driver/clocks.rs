@@ -7,7 +7,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::shard::Stopwatch;
 
-/// An `Instant` is of that clock, but does not show its value. The closest of a few pairs of readings tells it.
+/// One moment, as an `Instant` and in nanoseconds of `CLOCK_MONOTONIC`. `Instant` uses that clock but hides its value,
+/// so this takes the tightest of a few pairs of readings.
 static ORIGIN: LazyLock<(Instant, u64)> = LazyLock::new(|| {
     let pair = |_| {
         let (before, value, after) = (Instant::now(), clock_gettime(ClockId::Monotonic), Instant::now());
@@ -21,7 +22,8 @@ pub fn time_of_day() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// Readings of one moment. If the thread lost its CPU between the two, that would look like a step of the time of day.
+/// Reads both clocks at one moment. It retries if the thread lost its CPU in between, which would look like a step in
+/// the time of day.
 pub fn now_and_time_of_day() -> (Instant, Duration) {
     loop {
         let (now, time_of_day) = (Instant::now(), time_of_day());

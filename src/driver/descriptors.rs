@@ -1,16 +1,19 @@
-//! Divides the limit on open files, so that no crowd of connections leaves streams, the log or a reload without one.
+//! Divides up the limit on open files, so that connections can never take the descriptors that streams, the log or a
+//! reload need.
 //!
-//! It cannot take back what connections already hold when the limit is lowered. The kernel gives out the lowest free
-//! descriptor and the limit bounds its number, so nothing is counted: connections are kept from the highest numbers.
+//! If the limit is lowered, it cannot take back what connections already hold. It needs no counting: the kernel hands
+//! out the lowest free descriptor, so it is enough to keep connections from the highest numbers.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::{Resource, getrlimit};
 
-/// Half is for the segments that shards keep open, and half for the files of work that is under way.
+/// The descriptors reserved for the store. Half are for the segments that shards keep open, and half for work that is
+/// under way.
 const STORE_RESERVE_MAX: u64 = 1024;
-/// Half is for the log, reloads and OCSP, and monitoring connections may have the other half.
+/// The descriptors reserved for the process. Half are for the log, reloads and OCSP, and monitoring connections may
+/// have the other half.
 const PROCESS_RESERVE_MAX: u64 = 32;
 
 #[derive(Debug, Clone, Copy)]
@@ -31,7 +34,7 @@ impl DescriptorBudget {
         Self { limit, store_reserve, process_reserve: PROCESS_RESERVE_MAX.min(limit / 16) }
     }
 
-    /// The segments that all shards together may keep open.
+    /// How many segments all shards together may keep open.
     pub fn open_segments_max(self) -> usize {
         self.store_reserve as usize / 2
     }
@@ -41,7 +44,8 @@ impl DescriptorBudget {
         self.check(listener, self.store_reserve + self.process_reserve)
     }
 
-    /// The same with a little more room, so that health checks are answered while clients wait.
+    /// Like `check_client_connection`, but with a little more room, so that health checks are answered while clients
+    /// wait.
     pub fn check_monitoring_connection(self, listener: impl AsFd) -> io::Result<()> {
         self.check(listener, self.store_reserve + self.process_reserve / 2)
     }

@@ -15,11 +15,11 @@ use signal_hook::consts::SIGXFSZ;
 
 use crate::store::{Disk, DiskFile, Reserve, RootError, Space};
 
-/// A job that finds no descriptor tries this often, so that a brief shortage fails no request.
+/// A job that runs out of descriptors tries this many times, so that a brief shortage fails no request.
 const DESCRIPTOR_TRIES_MAX: u32 = 10;
 const DESCRIPTOR_PAUSE: Duration = Duration::from_millis(20);
 
-/// Has a write beyond `RLIMIT_FSIZE` fail with an error, where by default it ends the process.
+/// Makes a write beyond `RLIMIT_FSIZE` fail with an error. By default it would kill the process.
 pub fn survive_file_size_limit() {
     static CAUGHT: Once = Once::new();
     CAUGHT.call_once(|| _ = signal_hook::flag::register(SIGXFSZ, Arc::default()).expect("it may be caught"));
@@ -41,13 +41,13 @@ fn with_descriptor<T>(work: impl Fn() -> io::Result<T>) -> io::Result<T> {
 
 pub struct RealDisk {
     root: PathBuf,
-    /// Locking the directory itself leaves nothing behind, and the lock goes with the process.
+    /// The directory, which is locked itself. That leaves no lock file behind, and the lock ends with the process.
     locked: File,
     reserve: Reserve,
 }
 
 impl RealDisk {
-    /// Makes the directory, durably, if it is not there.
+    /// Locks the directory, and first creates it durably if it does not exist.
     pub fn lock(root: &Path) -> Result<Self, RootError> {
         survive_file_size_limit();
         let root = std::path::absolute(root)?;

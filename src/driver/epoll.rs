@@ -26,14 +26,15 @@ use crate::shard::{Sent, Shard};
 
 const WAKER: Token = Token(usize::MAX);
 const EVENTS_PER_TURN_MAX: usize = 1024;
-/// A turn reads no further connection once it has read this much; they go first in the next.
+/// Once a turn has read this much, it reads no further connection. Those that are left go first in the next turn.
 const TURN_BYTES_ENOUGH: usize = 1 << 20;
 
 pub struct Epoll {
     poll: Poll,
     events: Events,
     sockets: Sockets<Watched>,
-    /// Sockets that may have input, each once. An edge comes only once, so they stay until a read finds the end.
+    /// The sockets that may have input, each listed once. epoll reports an edge only once, so a socket stays listed
+    /// until a read drains it.
     readable: VecDeque<ConnId>,
     buffer: Box<[u8]>,
 }
@@ -41,7 +42,7 @@ pub struct Epoll {
 struct Watched {
     socket: Socket,
     is_listed: bool,
-    /// The end of input is behind whatever is unread, and no further edge will tell of it.
+    /// The client has closed its side. The end of input follows any unread bytes, and no further edge will report it.
     is_ending: bool,
     pieces: ReadSplitter,
 }

@@ -15,23 +15,23 @@ use crate::base::ids::ShardId;
 use crate::shard::Shard;
 use crate::store::{Completion, FileId, Request};
 
-/// What became of a request that the driver took.
+/// The outcome of a request that the driver carried out itself.
 pub enum Attempt {
     Done(Completion),
-    /// It was cut short, and a worker should do all of it again to learn why.
+    /// The transfer was cut short or failed. A worker repeats the whole request, to finish it or learn the error.
     Unfinished(Request),
 }
 
 pub struct Files {
     workers: Arc<Workers>,
     completion_queue: Arc<CompletionQueue>,
-    /// With when each was last used.
+    /// The open files, each with the value of `uses` at its last use.
     open: HashMap<FileId, (Arc<File>, u64)>,
     uses: u64,
     closes: u64,
-    /// Requests under way: prompt ones, then chores.
+    /// The number of requests under way: first those that clients wait for, and then background jobs.
     under_way: [usize; 2],
-    /// Empty between turns; it only keeps its memory.
+    /// A scratch buffer, which is empty between turns.
     done: Vec<(Label, Completion)>,
 }
 
@@ -49,7 +49,7 @@ impl Files {
         }
     }
 
-    /// Whether a thread that may need this shard's CPU has work that clients wait for.
+    /// Whether clients are waiting for file work, whose thread may need this shard's CPU.
     pub fn is_awaited(&self) -> bool {
         self.under_way[0] > 0
     }
@@ -81,7 +81,8 @@ impl Files {
         }
     }
 
-    /// Closing the last descriptor of a removed file frees its blocks, which takes too long for a shard.
+    /// Has a worker close the file. Closing the last descriptor of a removed file frees its blocks, which takes too
+    /// long for a shard.
     fn close(&mut self, id: FileId) {
         let file = self.open.remove(&id).map(|(file, _)| (id, file));
         let label = Label { slot: crate::jetstream::StreamSlot(0), is_chore: true, file, closes: self.closes };
@@ -102,7 +103,7 @@ impl Files {
         }
         for (label, completion) in done.drain(..) {
             self.under_way[usize::from(label.is_chore)] -= 1;
-            // A file that was opened before a close may be the one that has gone.
+            // Keep the file open only if none was closed meanwhile, since this one may have been deleted.
             if let Some((id, file)) =
                 label.file.filter(|(id, _)| label.closes == self.closes && !self.open.contains_key(id))
             {
@@ -113,7 +114,7 @@ impl Files {
         self.done = done;
     }
 
-    /// Beyond this shard's share of the descriptors, the file that was used longest ago makes way.
+    /// Keeps a file open. If the shard has used its share of descriptors, the least recently used file is closed.
     fn keep(&mut self, id: FileId, file: Arc<File>) {
         let open_max = (DescriptorBudget::now(true).open_segments_max() / self.completion_queue.mailboxes.len()).max(2);
         while self.open.len() >= open_max

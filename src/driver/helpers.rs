@@ -1,4 +1,5 @@
-//! Threads for the shards' [`Job`]s. They start with the first job, and give way to the shards when CPUs are short.
+//! Thread pools for the shards' [`Job`]s, such as password checks and TLS handshakes. They start with the first job,
+//! and run at a lower priority than the shards.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,7 @@ use crate::base::ids::ShardId;
 use crate::shard::{Cost, Job};
 
 const THREADS_PER_COST_MAX: usize = 8;
-/// These mostly sleep, so their number does not follow the CPUs.
+/// The threads for jobs that mostly wait. Their number does not depend on the CPUs.
 const WAITING_THREADS: usize = 32;
 
 type Task = (ShardId, Job);
@@ -47,13 +48,13 @@ impl Helpers {
     }
 }
 
-/// The first thread starts the others when the first job comes.
+/// Starts a pool with one thread, which starts the others when the first job arrives.
 fn start_pool(mailboxes: &Arc<[Mailbox]>, threads: usize, niceness: i32) -> std::io::Result<Sender<Task>> {
     let (sender, receiver) = mpsc::channel();
     let mailboxes = Arc::clone(mailboxes);
     let first = move || {
         let Ok(task) = receiver.recv() else { return };
-        // Threads inherit it. Failing to give way costs only latency.
+        // The other threads inherit the priority. If it cannot be lowered, that costs only latency.
         _ = setpriority_process(Some(gettid()), niceness);
         let tasks = Arc::new(Mutex::new(receiver));
         for _ in 1..threads {

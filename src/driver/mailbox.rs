@@ -13,7 +13,7 @@ use super::workers::Workers;
 use crate::jetstream::Service;
 use crate::shard::{NewConnection, ShardTask};
 
-/// Beyond this the sender waits, and new clients wait in the listener's backlog.
+/// With this many commands queued, the sender blocks, and new clients wait in the listener's backlog.
 const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
@@ -23,9 +23,9 @@ pub enum Command {
     OpenStreams,
     /// A reload is switching JetStream on in a broker that started without it.
     AddJetStream(Arc<Service>, Arc<Workers>),
-    /// The shard drops the sender once all that it has read is delivered.
+    /// Stop reading. The shard drops the sender once all that it has read is delivered.
     StopReading(Sender<()>),
-    /// The thread ends when the last connection has.
+    /// Close every connection. The thread ends once the last one is closed.
     CloseAll,
 }
 
@@ -59,7 +59,7 @@ impl Mailbox {
         Ok((Self { commands, waker: Waker::new()? }, receiver))
     }
 
-    /// A shard that has ended needs no commands, so failure is no error.
+    /// Sends a command and wakes the shard. A command for a shard that has ended is dropped.
     pub fn send(&self, command: Command) {
         if self.commands.send(command).is_ok() {
             self.waker.wake();

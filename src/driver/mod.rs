@@ -1,7 +1,7 @@
 //! Threads, sockets, files and the clock: everything that shards leave to others.
 //!
-//! One thread accepts connections and deals them out. Each shard has a pinned thread that runs the same turn loop over
-//! either io_uring or epoll.
+//! One thread accepts connections and assigns them to shards. Each shard has a pinned thread that runs the same turn
+//! loop over either io_uring or epoll.
 
 mod acceptor;
 mod clocks;
@@ -33,7 +33,7 @@ pub use remote::Remote;
 pub use shard_threads::{Placement, ShardThreads};
 pub use workers::Workers;
 
-/// A broken invariant stops the process, so that no thread carries on beside a dead one.
+/// Runs `work`, and aborts the process if it panics, so that no thread carries on beside a dead one.
 pub(crate) fn or_abort(work: impl FnOnce()) {
     if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
         std::process::abort();

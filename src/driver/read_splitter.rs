@@ -1,15 +1,16 @@
-//! Lets a stall show in the timestamps of a connection that usually sends little, for one more read per burst.
+//! Splits the reads of a connection that usually sends little, so that a stall shows in their kernel timestamps. It
+//! costs one more read per burst.
 //!
-//! A read has only the timestamp of its newest segment, which would hide a stall behind which a client kept sending. So
-//! such a connection is read a piece at a time, until a piece turns out not to have waited.
+//! A read has only the timestamp of its newest TCP segment, which hides a stall during which the client kept sending.
+//! So such a connection is read in small pieces, until a piece turns out not to have waited.
 
 use std::time::Duration;
 
 const PIECE_BYTES: usize = 4 << 10;
 const PIECES_MAX: u8 = 16;
-/// Reads in a row that would have fitted a piece, and show that it usually sends little.
+/// This many short reads in a row show that the connection usually sends little.
 const SHORT_READS_ENOUGH: u8 = 16;
-/// A piece that waited less is the start of a burst or a large message, and no backlog.
+/// A piece that waited less than this is the start of a burst or a large message, rather than a backlog.
 const STALL_MIN: Duration = Duration::from_millis(1);
 
 pub struct ReadSplitter {
@@ -22,13 +23,13 @@ impl ReadSplitter {
         Self { short_reads: 0, left: PIECES_MAX }
     }
 
-    /// `None` if the next read may be as long as any.
+    /// The most that the next read may take, or `None` for no limit.
     #[inline]
     pub fn next_len(&self) -> Option<usize> {
         (self.left > 0).then_some(PIECE_BYTES)
     }
 
-    /// `waited` says how long ago the bytes came, if that is known. It is called only for a full piece.
+    /// `waited` returns how long ago the bytes arrived, if that is known. It is called only for a full piece.
     #[inline]
     pub fn note_read(&mut self, len: usize, waited: impl FnOnce() -> Option<Duration>) {
         if len >= PIECE_BYTES {

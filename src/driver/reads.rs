@@ -1,4 +1,4 @@
-//! Where in memory both drivers put a long read.
+//! Aligns the buffers of long reads, for both drivers.
 
 /// How much longer than its reads a buffer must be, to leave room for [`padding`].
 pub const PADDING_BYTES_MAX: usize = 4096;

@@ -1,4 +1,4 @@
-//! How a thread that is no shard has the shards do something, and waits for what they say.
+//! Lets other threads run work on the shards, and wait for the results.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -24,8 +24,8 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// Has each shard take one short step in each turn until the step gives an answer. The answers are in the shards'
-    /// order; a shard that has stopped gives none.
+    /// Runs a short step on each shard in every turn, until the step returns a result. The results are in the shards'
+    /// order, and a shard that has stopped gives none.
     pub fn ask<T, Step>(&self, mut step_for: impl FnMut(ShardId) -> Step) -> Vec<T>
     where
         T: Send + 'static,
@@ -35,7 +35,7 @@ impl Remote {
         answers.into_iter().filter_map(|answer| answer.recv().ok()).collect()
     }
 
-    /// The same for one shard, without waiting.
+    /// Like [`Remote::ask`], for one shard and without waiting.
     pub fn ask_one<T: Send + 'static>(
         &self,
         id: ShardId,
@@ -66,12 +66,12 @@ impl Remote {
         for mailbox in self.mailboxes.iter() {
             mailbox.send(Command::AddJetStream(Arc::clone(&service), Arc::clone(workers)));
         }
-        // A shard obeys its commands in order.
+        // A shard handles its commands in order, so this waits for the ones above.
         self.ask(|_| |_, _| Some(()));
         _ = self.shared.jetstream.set(service);
     }
 
-    /// It asks the shards only for the details of consumers.
+    /// Builds JetStream's report. Only the details of consumers need to be fetched from the shards.
     pub fn jetstream_report(&self, options: &ReportOptions) -> Report {
         let now = Timestamp::ZERO + Nanos::from(std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
         let mut report = self.shared.jetstream.get().map(|service| service.report(options, now)).unwrap_or_default();

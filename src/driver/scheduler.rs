@@ -9,13 +9,13 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::metrics::ThreadUsage;
 
-/// The least that the kernel allows.
+/// The shortest time slice that the kernel allows.
 const SLICE_NS: u64 = 100_000;
 
 /// Lets this thread take the CPU from another task as soon as it wakes, without waiting for the end of that one's slice.
 /// Its share of the CPU stays the same, so this needs no privilege. Kernels before 6.12 ignore it.
 pub fn ask_for_short_slices() {
-    // SAFETY: it holds only integers.
+    // SAFETY: `sched_attr` holds only integers.
     let mut settings: libc::sched_attr = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel writes no more than the size given.
     let failed = unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size_of_val(&settings), 0) };
@@ -26,9 +26,9 @@ pub fn ask_for_short_slices() {
     }
 }
 
-/// How long this thread has been ready to run while another had its CPU; zero if the kernel will not say.
+/// How long this thread has been runnable while another task had its CPU. Zero if the kernel does not report that.
 pub fn time_denied() -> Duration {
-    // Three numbers. A shard calls this between messages, so it allocates nothing.
+    // The file holds three numbers. A shard calls this between messages, so it must not allocate.
     let mut figures = [0; 64];
     let len = File::open("/proc/thread-self/schedstat").and_then(|mut file| file.read(&mut figures)).unwrap_or(0);
     let nanos = str::from_utf8(&figures[..len]).ok().and_then(|figures| figures.split(' ').nth(1)?.parse().ok());
@@ -39,7 +39,7 @@ pub fn time_denied() -> Duration {
 pub fn thread_usage() -> ThreadUsage {
     // The times in `rusage` may be a tick old.
     let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    // SAFETY: it holds only integers.
+    // SAFETY: `rusage` holds only integers.
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel writes one `rusage`.
     unsafe { libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage) };

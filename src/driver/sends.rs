@@ -1,4 +1,4 @@
-//! What both drivers offer a socket in one send, and what they make of the result.
+//! What both drivers pass to a socket in one send, and how they interpret the result.
 
 use std::io;
 use std::io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
@@ -6,7 +6,7 @@ use std::io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
 use crate::base::ids::ConnId;
 use crate::shard::{Sent, Shard};
 
-/// Slices in one send. A large message takes two, and one read may bring 64 of them.
+/// The most slices in one send. A large message takes two, and one read may bring 64 such messages.
 pub const SEND_SLICES_MAX: usize = 128;
 /// A send offers no further slice once it holds this much, so that one backlog cannot make a turn long.
 const SEND_BYTES_ENOUGH: usize = 1 << 20;

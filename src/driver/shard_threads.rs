@@ -1,4 +1,4 @@
-//! The shards' threads: starts all of them or none, and stops them without losing what they have read.
+//! The shards' threads. Either all of them start or none does, and they stop without losing what they have read.
 
 use std::io;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub struct Placement {
     pub spin: Duration,
 }
 
-/// Dropping it flushes and closes every connection, and waits for the threads.
+/// Dropping this flushes and closes every connection, and waits for the threads.
 pub struct ShardThreads {
     mailboxes: Arc<[Mailbox]>,
     shared: Arc<Shared>,
@@ -82,7 +82,7 @@ impl ShardThreads {
         let body = move || {
             let hosted = driver.host().and_then(|run| pin_to(cpu).map(|()| run));
             let Ok(run) = hosted.map_err(|error| report.send(error)) else { return };
-            // Built after pinning, so that its memory is near its CPU.
+            // The shard is built after pinning, so that its memory is near its CPU.
             let shard = Shard::new(id, shared, fastrand::u64(..), Instant::now());
             drop(report);
             super::or_abort(|| run(Turns { id, shard, commands, mailboxes, helpers, files, spin }));

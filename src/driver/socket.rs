@@ -26,12 +26,12 @@ impl Socket {
         Self { stream, _counted: counted, timestamps: Timestamps::default() }
     }
 
-    /// This fails only if the client has gone, which reading finds out.
+    /// Shuts down the sending side. That fails only if the client has gone, which the next read will show.
     pub fn end_output(&self) {
         _ = self.stream.shutdown(Shutdown::Write);
     }
 
-    /// Has the kernel note when input arrives, or stop that. Returns whether it does.
+    /// Turns the kernel's receive timestamps on or off, and returns whether they are on.
     ///
     /// Only TCP has such timestamps, and a Unix socket's control messages could bring descriptors instead.
     #[inline]
@@ -64,7 +64,7 @@ impl Socket {
         usize::try_from(len).map(|len| (len, control.timestamp())).map_err(|_| io::Error::last_os_error())
     }
 
-    /// What has been sent and has not reached the client's machine; 0 if the kernel will not say.
+    /// How many sent bytes have not reached the client's machine. 0 if the kernel does not report that.
     pub fn unacknowledged_bytes(&self) -> usize {
         let mut bytes: libc::c_int = 0;
         // SAFETY: the descriptor is open, and this request writes one `int`.
@@ -83,14 +83,14 @@ pub struct Control {
 
 impl Control {
     pub fn new() -> Self {
-        // SAFETY: it holds only integers.
+        // SAFETY: `Control` holds only integers.
         unsafe { std::mem::zeroed() }
     }
 
     #[inline]
     pub fn parse(bytes: &[u8]) -> Option<Duration> {
         let bytes = bytes.get(..size_of::<Self>())?;
-        // SAFETY: there are enough bytes, and it holds only integers.
+        // SAFETY: there are enough bytes, and `Control` holds only integers.
         unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() }.timestamp()
     }
 

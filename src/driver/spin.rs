@@ -1,4 +1,4 @@
-//! Decides whether a shard with nothing to do polls or sleeps. It polls only on a CPU that others leave to it.
+//! Decides whether an idle shard busy-polls or sleeps. It polls only on a CPU that other tasks leave alone.
 //!
 //! A thread that wakes can take the CPU from another task at once. One that was preempted while it polled must wait
 //! for the scheduler's next tick, which may be 4 ms away. So beside other work, polling makes the tail far longer.
@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 /// A turn that took this long may have been preempted.
 const LONG_TURN: Duration = Duration::from_micros(500);
-/// Others may take one part in this many of the CPU.
+/// Other tasks may take one part in this many of the CPU.
 const TOLERATED_PARTS: u32 = 100;
-/// What they may take beyond that share: two ticks, so that a passing task changes nothing.
+/// What other tasks may take beyond that share. It is two scheduler ticks, so that a passing task changes nothing.
 const TOLERATED_BURST: Duration = Duration::from_millis(8);
-/// Finding out that they are still there costs another burst, so each rest in a row is twice as long as the last.
+/// The bounds on a rest, during which the shard does not poll. Finding out that the other tasks are still there costs
+/// another burst, so each consecutive rest is twice as long as the last.
 const REST_MIN: Duration = Duration::from_secs(2);
 const REST_MAX: Duration = Duration::from_secs(32);
 
@@ -23,9 +24,9 @@ pub struct Spin {
     rest_until: Instant,
     /// When the last turn began, if the shard polled after it.
     polling_since: Option<Instant>,
-    /// When long turns will have fallen back to the tolerated share.
+    /// When the time lost in long turns will be back within the tolerated share.
     repaid_at: Instant,
-    /// When they last rose from that share, and the time denied until then.
+    /// When the lost time last rose above that share, and the thread's total wait for its CPU at that moment.
     before: (Instant, Duration),
 }
 
@@ -35,7 +36,8 @@ impl Spin {
         Self { length, until: now, rest, rest_until: now, polling_since: None, repaid_at: now, before }
     }
 
-    /// `time_denied` gives how long the thread has waited for its CPU in all. It is called only after some long turns.
+    /// `time_denied` returns how long the thread has waited for its CPU in total. It is called only after some long
+    /// turns.
     #[inline]
     pub fn start_turn(&mut self, now: Instant, time_denied: impl Fn() -> Duration) {
         if let Some(since) = self.polling_since.take()
@@ -50,13 +52,14 @@ impl Spin {
         if self.repaid_at <= now {
             (self.repaid_at, self.before) = (now, (now, time_denied()));
         }
-        // One long stop says nothing of the next, so it never fills the allowance alone.
+        // One long stall says nothing about the next, so it never uses up the allowance alone.
         self.repaid_at += length.min(TOLERATED_BURST / 2) * TOLERATED_PARTS;
         if self.repaid_at <= now + TOLERATED_BURST * TOLERATED_PARTS {
             return;
         }
         self.repaid_at = now;
-        // Turns are also long for their own work, or when a virtual CPU is stopped. Sleeping would shorten neither.
+        // A turn may also be long because of its own work, or because a virtual CPU was stopped. Sleeping would help in
+        // neither case.
         let (began, denied_before) = self.before;
         if time_denied().saturating_sub(denied_before) > (now - began) / TOLERATED_PARTS + TOLERATED_BURST / 2 {
             let is_in_a_row = began < self.rest_until + REST_MIN;

@@ -19,7 +19,8 @@ use crate::metrics::Counter;
 use crate::shard::{Action, Shard};
 use crate::store::Request;
 
-/// New connections that one turn takes on, so that a storm of them leaves the others' latency alone.
+/// The most commands, such as new connections, that one turn handles. So a storm of them does not hurt other clients'
+/// latency.
 const COMMANDS_PER_TURN_MAX: usize = 16;
 /// How often a shard with streams is told the time of day.
 const WALL_CLOCK_EVERY: Duration = Duration::from_millis(10);
@@ -28,7 +29,7 @@ const WALL_CLOCK_EVERY: Duration = Duration::from_millis(10);
 pub trait Io {
     fn adopt(&mut self, shard: &mut Shard, now: Instant, id: ConnId, socket: Socket);
 
-    /// Tells the shard what has happened, without waiting, giving each connection a bounded share.
+    /// Tells the shard what has happened on its sockets, without waiting. Each connection gets a bounded share.
     fn receive(&mut self, shard: &mut Shard, now: Instant) -> Activity;
 
     /// Offers each of these sockets its output once, and tells the shard what they took.
@@ -40,20 +41,20 @@ pub trait Io {
 
     fn close(&mut self, id: ConnId);
 
-    /// Hands back a request that it cannot do.
+    /// Starts a request on an open file. Returns the request if this driver cannot do it without blocking.
     fn start_on_file(&mut self, label: Label, request: Request) -> Option<(Label, Request)> {
         Some((label, request))
     }
 
-    /// What `receive` has found to be over.
+    /// Returns the next file request that `receive` has seen finish.
     fn poll_file(&mut self) -> Option<(Label, Attempt)> {
         None
     }
 
-    /// Whether `receive` is known to have something to tell.
+    /// Whether `receive` is already known to have something to report.
     fn has_news(&self) -> bool;
 
-    /// Sleeps until a socket or the waker has news, or for the timeout. It may return early.
+    /// Sleeps until a socket or the waker is ready, or for the timeout. It may return early.
     async fn wait(&mut self, timeout: Option<Duration>);
 }
 

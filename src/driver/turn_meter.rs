@@ -1,8 +1,8 @@
-//! Times a shard's turns, and says of the slow ones what they did and whether the thread had its CPU.
+//! Times a shard's turns. For a slow turn it records what the turn did, and whether the thread had its CPU.
 //!
-//! A turn that finds nothing to do costs no clock read of its own, and any other at most two. What the kernel has counted
-//! for the thread takes system calls, so that is read after a slow turn, and otherwise rationed. A slow turn's figures
-//! therefore include what the 2 ms before it had. With the debug log on, they are read after every turn.
+//! A turn that finds nothing to do needs no extra clock read, and any other needs at most two. Reading the thread's
+//! usage takes system calls, so that is done after a slow turn and otherwise only now and then. A slow turn's figures
+//! therefore include up to 2 ms before it. With the debug log on, the usage is read after every turn.
 
 use std::time::{Duration, Instant};
 
@@ -13,9 +13,9 @@ use crate::base::ids::ShardId;
 use crate::metrics::{Counter, Phases, SlowTurn, ThreadUsage, TurnWork};
 use crate::shard::{Shard, Stopwatch};
 
-/// The recorder is offered no shorter turn.
+/// Shorter turns are not offered to the flight recorder.
 const SLOW_TURN_NS: u64 = 50_000;
-/// The debug log names turns that take more CPU.
+/// The debug log reports turns that take more CPU time than this.
 const LOGGED_CPU_NS: u64 = 1_000_000;
 /// The thread's usage is read again after this long awake, or this many sleeps, which use CPU outside any turn.
 const USAGE_AWAKE_NS_MAX: u64 = 2_000_000;
@@ -25,9 +25,9 @@ pub struct TurnMeter {
     id: ShardId,
     stopwatch: Stopwatch,
     is_logging: bool,
-    /// `None` if the turn is not timed, or over.
+    /// When the current turn began. `None` if the turn is not timed, or is over.
     began: Option<Instant>,
-    /// When its phases ended, if it had them.
+    /// When the turn finished receiving and advancing, if it had those phases.
     received: Option<Instant>,
     advanced: Option<Instant>,
     asleep_since: Option<Instant>,
@@ -53,7 +53,7 @@ impl TurnMeter {
         Self { id, stopwatch, is_logging, began: None, received: None, advanced: None, asleep_since: None, usage: None }
     }
 
-    /// Ends the last turn, unless a sleep has.
+    /// Starts timing a turn. It also ends the previous turn, unless a sleep has done so.
     #[inline]
     pub fn start_turn(&mut self, shard: &mut Shard, now: Instant) {
         match self.asleep_since.take() {
@@ -67,13 +67,13 @@ impl TurnMeter {
         }
     }
 
-    /// Call if sockets had anything.
+    /// Call after receiving, if any socket had input.
     #[inline]
     pub fn end_receiving(&mut self) {
         self.received = self.began.map(|_| Instant::now());
     }
 
-    /// Call if there is anything to send.
+    /// Call before sending, if there is anything to send.
     #[inline]
     pub fn start_sending(&mut self, shard: &mut Shard) {
         self.advanced = self.began.map(|_| Instant::now()).inspect(|&now| shard.handle_sends_begin(now));
@@ -118,7 +118,7 @@ impl TurnMeter {
     ) {
         let Some(Reading { usage: spent, awake_ns, parks }) = self.read_usage(shard) else { return };
         if is_recorded {
-            // The turns before it were short, so whatever time the thread lost is taken to be this one's.
+            // The turns before this one were short, so any time that the thread lost is attributed to this turn.
             let cpu_ns = wall_ns.saturating_sub(awake_ns.saturating_sub(spent.cpu_ns));
             let voluntary_switches = spent.voluntary_switches.saturating_sub(parks);
             let (start_ns, usage) = (self.stopwatch.ns_of(began), ThreadUsage { cpu_ns, voluntary_switches, ..spent });
@@ -135,7 +135,7 @@ impl TurnMeter {
         }
     }
 
-    /// Returns the difference from the last reading.
+    /// Reads the thread's usage, and returns the difference from the last reading.
     #[cold]
     fn read_usage(&mut self, shard: &mut Shard) -> Option<Reading> {
         let usage = scheduler::thread_usage();

@@ -1,7 +1,7 @@
 //! The threads that do the file work which would block a shard. They are not pinned.
 //!
-//! Long chores have threads of their own, so that an append never waits behind a compaction. The queues need no limit:
-//! each stream has only a few requests under way.
+//! Background jobs have threads of their own, so that an append never waits behind a compaction. The queues need no
+//! limit, since each stream has only a few requests under way.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -15,11 +15,11 @@ use crate::base::ids::ShardId;
 use crate::jetstream::StreamSlot;
 use crate::store::{Completion, DiskFile, FileId, Request};
 
-/// They mostly wait for the disk, which can do several syncs at once.
+/// The threads for work that clients wait for. They mostly wait for the disk, which can do several syncs at once.
 const PROMPT_THREADS: usize = 12;
 const CHORE_THREADS: usize = 2;
 
-/// What travels with a request and comes back with its completion.
+/// The context of a request, which comes back with its completion.
 pub struct Label {
     pub slot: StreamSlot,
     pub is_chore: bool,
@@ -40,14 +40,14 @@ struct Task(Arc<CompletionQueue>, Label, Request);
 
 #[derive(Default)]
 struct Queue {
-    /// With whether the threads are to end once it is empty.
+    /// The tasks, and whether the threads should end once none is left.
     tasks: Mutex<(VecDeque<Task>, bool)>,
     changed: Condvar,
 }
 
-/// Dropping it waits for the work that is under way, and then unlocks the store.
+/// Dropping this waits for the work that is under way, and then unlocks the store.
 pub struct Workers {
-    /// For prompt work, then for chores.
+    /// The queue for work that clients wait for, and then the one for background jobs.
     queues: [Arc<Queue>; 2],
     threads: Vec<JoinHandle<()>>,
 }

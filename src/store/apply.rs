@@ -1,6 +1,6 @@
 //! Applies an [`Effect`] to a store. Recovery, a restore and a follower all go through [`Store::apply`].
 //!
-//! An effect that has to wait has changed nothing, or only what applying it again leaves as it is.
+//! If `apply` returns [`ApplyError::Wait`], it is safe to apply the same effect again.
 
 use super::effect::Effect;
 use super::index::block::place_from;
@@ -14,11 +14,11 @@ use crate::base::time::{SteadyTime, Timestamp};
 /// Why an effect has not been applied.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ApplyError {
-    /// Apply it again after a completion, or in the next turn if [`Store::is_spent`].
+    /// Apply the effect again after a completion, or in the next turn if [`Store::is_spent`].
     Wait,
-    /// The disk refuses it for now, for this reason.
+    /// The disk cannot take the effect for now, for the reason given.
     Refused(String),
-    /// It cannot follow the effects before it, or cannot be read.
+    /// The effect is malformed, or does not fit the effects before it.
     Invalid,
 }
 
@@ -29,7 +29,7 @@ impl From<Wait> for ApplyError {
 }
 
 impl Store {
-    /// Makes the change, and logs it unless recovery has just read it from the log. It never blocks.
+    /// Applies the effect, and logs it unless recovery has just read it from the log. Never blocks.
     pub fn apply(&mut self, now: SteadyTime, effect: &Effect<'_>) -> Result<(), ApplyError> {
         match *effect {
             Effect::Message { seq, time, ref content } => self.apply_message(now, seq, time, content.clone())?,
@@ -82,7 +82,7 @@ impl Store {
         Ok(())
     }
 
-    /// Reads the index of no block that lies outside the run.
+    /// Removes the messages from `first` to `last`. Only the indexes of blocks within that range are read.
     fn remove_run(&mut self, first: StreamSeq, last: StreamSeq) -> Result<(), Wait> {
         let mut next = first;
         while next <= last.min(self.totals.last_seq)
@@ -103,7 +103,7 @@ impl Store {
         Ok(())
     }
 
-    /// The first try removes the message, and the later ones wait for its bytes to be overwritten.
+    /// The first call removes the message. Later calls wait until its bytes have been overwritten.
     fn apply_erasure(&mut self, now: SteadyTime, seq: StreamSeq, id: &[u8]) -> Result<(), ApplyError> {
         let refusal = |error: std::io::Error| ApplyError::Refused(error.to_string());
         if !self.is_erasing() {

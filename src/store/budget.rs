@@ -2,40 +2,40 @@
 
 use super::Store;
 
-/// What work is charged, in about as many nanoseconds as it takes.
+/// The costs of kinds of work. One unit is roughly a nanosecond.
 pub mod cost {
-    /// What one stream may use in a turn.
+    /// The budget of one stream for one turn, which is called its slice.
     pub const SLICE: u32 = 100_000;
     pub const BLOCK: u32 = 50;
     pub const MATCH: u32 = 25;
     pub const REMOVAL: u32 = 100;
-    /// A search of the subjects' index, or a change to it.
+    /// The cost of searching or changing the index of subjects.
     pub const SEEK: u32 = 500;
 
-    /// Matching one subject, which may be long.
+    /// The cost of matching one subject, which grows with its length.
     #[inline]
     pub fn of_match(subject: &[u8]) -> u32 {
         MATCH + subject.len() as u32 / 4
     }
 }
 
-/// Call again after a completion, or in the next turn if [`Store::is_spent`].
+/// The call could not finish. Repeat it after a completion, or in the next turn if [`Store::is_spent`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Wait;
 
 impl Store {
-    /// Starts a slice.
+    /// Gives the store a full budget, at the start of its slice of a turn.
     pub fn refuel(&self) {
         self.budget.set(cost::SLICE);
     }
 
-    /// Adds to the slice, for work that is rationed in another way.
+    /// Adds to the budget, for work that the caller limits in another way.
     #[inline]
     pub fn grant(&self, budget: u32) {
         self.budget.set((self.budget.get() + budget).min(cost::SLICE));
     }
 
-    /// Cuts what is left of the slice down to `share`, and returns the rest, for [`Store::grant`].
+    /// Lowers the remaining budget to `share`. Returns what was taken away, which [`Store::grant`] can give back.
     pub(super) fn withhold_beyond(&self, share: u32) -> u32 {
         let budget = self.budget.get();
         self.budget.set(budget.min(share));
@@ -52,7 +52,7 @@ impl Store {
         self.budget.set(self.budget.get().saturating_sub(budget));
     }
 
-    /// Charges for work, unless the slice is over.
+    /// Charges for work that is about to be done, or returns [`Wait`] if the budget is spent.
     #[inline]
     pub fn spend(&self, budget: u32) -> Result<(), Wait> {
         if self.is_spent() {

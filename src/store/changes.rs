@@ -1,7 +1,7 @@
-//! Adds to a store and takes from it. Each change applies at once, and is staged for the next commit.
+//! Adds messages to a store and removes them. Each change applies at once, and is staged for the next commit.
 //!
-//! These are the only ways to change what a store holds, and each records its [`Effect`]. They take what the caller has
-//! already looked up, where [`Store::apply`] has to look it up first.
+//! These are the only ways to change what a store holds, and each records its [`Effect`]. They take the ids and entries
+//! that the caller has already looked up, whereas [`Store::apply`] looks them up itself.
 
 use super::MessageSlot;
 use super::effect::Effect;
@@ -15,13 +15,14 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SECOND, Timestamp};
 
 impl Store {
-    /// No sequence may be placed beyond this, which leaves room for all the messages that could follow.
+    /// The highest sequence that a caller may choose. It leaves room for all the messages that could follow.
     pub const PLACED_SEQ_MAX: StreamSeq = StreamSeq(1 << 63);
 
-    /// Every change from here until [`Store::end_group`] survives a crash together with the others, or none does. Groups
-    /// may nest. Messages need [`Store::admit_group`] first, and [`Store::admit`] always agrees within a group.
+    /// Begins a group: the changes from here until [`Store::end_group`] survive a crash together or not at all. Groups
+    /// may nest. Call [`Store::admit_group`] first if the group has messages; [`Store::admit`] always succeeds within a
+    /// group.
     ///
-    /// A group may outlast a turn, but nothing is committed meanwhile, so it must not wait for a write.
+    /// A group may outlast a turn. Nothing is committed while it is open, so its owner must not wait for a write.
     #[inline]
     pub fn begin_group(&mut self) {
         if let Some(log) = self.log_mut() {
@@ -47,7 +48,7 @@ impl Store {
         self.files().is_some_and(|files| files.log.is_in_group())
     }
 
-    /// Stores a message, after [`Store::admit`]. `subject` is what [`Store::find_subject`] gave.
+    /// Stores a message that [`Store::admit`] has made room for. `subject` is the result of [`Store::find_subject`].
     #[inline]
     pub fn append(
         &mut self,
@@ -59,7 +60,8 @@ impl Store {
         (seq, self.place(seq, time, content, subject))
     }
 
-    /// Stores a message under a sequence beyond the last and up to [`Store::PLACED_SEQ_MAX`], with exactly this time.
+    /// Stores a message with exactly this sequence and time. The sequence must be beyond the last one, and at most
+    /// [`Store::PLACED_SEQ_MAX`].
     #[inline]
     pub fn append_at(
         &mut self,
@@ -85,7 +87,7 @@ impl Store {
             self.close_block();
         }
         self.take_place(seq, time);
-        // Admitting it may have committed the removal of the subject's last message, which frees the id.
+        // `admit` may have committed the removal of the subject's last message, which frees the subject's id.
         let subject_id = subject
             .filter(|&id| !self.subjects.text(id).is_empty())
             .unwrap_or_else(|| self.subjects.insert(content.subject));
@@ -99,7 +101,7 @@ impl Store {
         subject_id
     }
 
-    /// The same for a message whose record is in the log already, and whose subject has the number that the record gives.
+    /// Indexes a message that recovery has read from the log. Its subject keeps the id that its record gives.
     pub(super) fn index_logged_message(
         &mut self,
         seq: StreamSeq,
@@ -113,7 +115,7 @@ impl Store {
         self.account_for(&stored, Entry::new(&stored, slot.offset, previous), slot.place);
     }
 
-    /// Uses up a sequence, and remembers an id unless it is empty, for a message that is not kept.
+    /// Uses up a sequence for a message that is not kept. The message's id is remembered, unless it is empty.
     pub fn skip(&mut self, now: Timestamp, id: &[u8]) -> StreamSeq {
         let (seq, time) = self.next_place(now);
         if id.is_empty() {
@@ -131,8 +133,8 @@ impl Store {
         }
     }
 
-    /// Sets the last sequence and its time with no message, unless the stream is beyond it or `last` is beyond
-    /// [`Store::PLACED_SEQ_MAX`]. Outputs wait for it.
+    /// Sets the last sequence and its time without storing a message, and makes outputs wait for that. Does nothing if
+    /// `last` is before the stream's last sequence or beyond [`Store::PLACED_SEQ_MAX`].
     pub fn set_last(&mut self, last: StreamSeq, time: Timestamp) {
         if (self.totals.last_seq..=Self::PLACED_SEQ_MAX).contains(&last) {
             self.advance_to(last, time);
@@ -152,7 +154,8 @@ impl Store {
         }
     }
 
-    /// Remembers the id of a message that has no record. An erased one's sequence is used up already.
+    /// Remembers the id of a message that has no record. Also uses up its sequence, unless the message was stored and
+    /// then erased.
     pub(super) fn keep_id(&mut self, id: MessageId<'_>) {
         self.record(|| Effect::IdKept(id));
         if id.seq > self.totals.last_seq {
@@ -179,7 +182,7 @@ impl Store {
         self.last_id = id.into();
     }
 
-    /// Forgets the oldest ids, up to the first for whose sequence and time `is_recent` holds.
+    /// Forgets ids, oldest first, until `is_recent` holds for an id's sequence and time or the budget is spent.
     pub fn expire_ids(&mut self, is_recent: impl Fn(StreamSeq, Timestamp) -> bool) {
         let mut expired = None;
         while !self.is_spent()
@@ -193,8 +196,9 @@ impl Store {
         }
     }
 
-    /// The times that a store gives rise strictly, so that a time names a place in the stream. They follow a clock that
-    /// has been set back by more than a second, or every message would be from the future until it had caught up.
+    /// Returns the next message's sequence and time. Times rise strictly, so that a time identifies a place in the
+    /// stream. The exception is a clock that has been set back by more than a second: times then follow the clock, or
+    /// else every message would be dated in the future until the clock had caught up.
     #[inline]
     fn next_place(&self, now: Timestamp) -> (StreamSeq, Timestamp) {
         let after_last = self.totals.last_time.saturating_add(Nanos(1));
@@ -224,7 +228,8 @@ impl Store {
         }
     }
 
-    /// The removal reaches the log with the next commit. No output waits for it until [`Store::require`].
+    /// Removes a message. The removal reaches the log with the next commit, but no output waits for it until
+    /// [`Store::require`] is called.
     #[inline]
     pub fn remove(&mut self, found: &Found) {
         if let Some(recorder) = &mut self.recorder {
@@ -233,12 +238,13 @@ impl Store {
         self.remove_unrecorded(found);
     }
 
-    /// Records that there is no such message, for an owner that had noted something about it. The log needs no record.
+    /// Records the removal of a message that is already gone, so that a copy of the owner drops its notes about that
+    /// message too. Nothing is logged.
     pub fn record_absence(&mut self, seq: StreamSeq) {
         self.record(|| Effect::Removed { first: seq, last: seq });
     }
 
-    /// For a caller that records an effect of its own.
+    /// Removes a message without recording an effect. The caller records its own.
     #[inline]
     pub(super) fn remove_unrecorded(&mut self, found: &Found) {
         self.charge(cost::REMOVAL);
@@ -277,7 +283,7 @@ impl Store {
         self.index.kill(found);
     }
 
-    /// Notes that a message which is about to be removed could not be read.
+    /// Counts a message as lost to damage. The caller then removes it.
     pub fn report_lost(&mut self, found: &Found) {
         self.lost.add(Some(found.entry.seq), self.size_of_entry(&found.entry));
     }
@@ -306,13 +312,13 @@ impl Store {
         (blocks, bytes, std::mem::take(&mut self.subjects))
     }
 
-    /// Logs a change of the owner's, after the removals so far, and records it as an `Effect::Note`.
+    /// Logs a change to the owner's state, after the removals so far, and records it as an `Effect::Note`.
     pub fn note(&mut self, write: impl Fn(&mut Vec<u8>)) {
         self.record_note(&write);
         self.log_note(write);
     }
 
-    /// Records an `Effect::Note` that the log is not to have, or has in another form.
+    /// Records an `Effect::Note` without logging it. The log either does not need the note or has it in another form.
     pub fn record_note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         if let Some(recorder) = &mut self.recorder {
             let mut note = Vec::new();
@@ -321,7 +327,7 @@ impl Store {
         }
     }
 
-    /// Logs a note that is no effect as it stands, since it is local to this store. Recovery hands it back.
+    /// Logs a note without recording an effect, because the note is valid only in this store. Recovery hands it back.
     pub fn log_note(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.flush_skipped();
         self.flush_removed();

@@ -1,17 +1,17 @@
 //! Variable-length integers and byte strings, as indexes, notes and checkpoints hold them.
 
-/// Appends to a buffer.
+/// Appends encoded values to a buffer.
 pub trait Put {
-    /// Seven bits to a byte, lowest first; the top bit says that more follow.
+    /// Appends a varint: seven bits to a byte, lowest first, with the top bit set if more bytes follow.
     fn put(&mut self, number: u64);
 
-    /// Zigzag, so that a small negative number is short too.
+    /// Appends a zigzag varint, in which a small negative number is short too.
     #[inline]
     fn put_signed(&mut self, number: i64) {
         self.put((number << 1 ^ number >> 63) as u64);
     }
 
-    /// The length, then the bytes.
+    /// Appends the length, and then the bytes.
     fn put_bytes(&mut self, bytes: &[u8]);
 }
 
@@ -31,7 +31,7 @@ impl Put for Vec<u8> {
     }
 }
 
-/// Takes from the front of a buffer. `None` means that it is cut short or malformed.
+/// Reads values from the front of a buffer. A method returns `None` if its value is cut short or malformed.
 pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -52,7 +52,7 @@ impl<'a> Reader<'a> {
         None
     }
 
-    /// A number that must fit a narrower type.
+    /// Reads a number that must fit in `T`.
     #[inline]
     pub fn narrow<T: TryFrom<u64>>(&mut self) -> Option<T> {
         self.number()?.try_into().ok()

@@ -23,7 +23,7 @@ impl Store {
         }
     }
 
-    /// Has every change so far written soon, without requiring it.
+    /// Starts writing the changes so far soon, without making outputs wait for them.
     pub fn hurry(&mut self) {
         if let Some(log) = self.log_mut() {
             log.hurry();
@@ -50,7 +50,7 @@ impl Store {
         self.files().map_or_else(|| self.covering(), |files| files.log.required())
     }
 
-    /// The last commit that this store has written. It may yet be taken back.
+    /// The last commit that this store has written. Until it is committed, it may still be taken back.
     #[inline]
     pub fn written(&self) -> CommitId {
         match self.files() {
@@ -65,8 +65,8 @@ impl Store {
         self.recorder.as_ref().map_or(self.written(), |recorder| recorder.committed(self.written()))
     }
 
-    /// From now on every change comes out of [`Store::poll_effects`], and is committed only after
-    /// [`Store::confirm_effects`]. No group may be open.
+    /// Starts recording effects. From now on [`Store::poll_effects`] returns every change, and a change is committed
+    /// only after [`Store::confirm_effects`]. No group may be open.
     pub fn record_effects(&mut self) {
         self.recorder = Some(Box::default());
     }
@@ -76,13 +76,13 @@ impl Store {
         self.recorder.is_some()
     }
 
-    /// The next batch of effects. It may come before this store has written it.
+    /// Returns the next batch of effects, possibly before this store has written it.
     #[inline]
     pub fn poll_effects(&mut self) -> Option<EffectBatch> {
         self.recorder.as_mut()?.poll_batch()
     }
 
-    /// Says that the batches up to the one of this number are safe with whoever took them.
+    /// Tells the store that the batches up to `number` are safe with their receiver.
     pub fn confirm_effects(&mut self, number: u64) {
         if let Some(recorder) = &mut self.recorder {
             recorder.confirm(number);
@@ -94,7 +94,7 @@ impl Store {
         self.recorder.as_deref().is_some_and(Recorder::has_open)
     }
 
-    /// `effect` is called only if somebody takes the store's effects.
+    /// Records an effect. The closure is called only while the store is recording.
     #[inline]
     pub(super) fn record<'a>(&mut self, effect: impl FnOnce() -> Effect<'a>) {
         if let Some(recorder) = &mut self.recorder {
@@ -102,7 +102,7 @@ impl Store {
         }
     }
 
-    /// Makes a batch of the effects that no commit of the log is going to take: all those of a store in memory, and
+    /// Closes a batch of the effects that no commit of the log will cover. These are all effects of a memory store, and
     /// those that a file store does not log.
     #[inline]
     pub(super) fn seal_unlogged_effects(&mut self) {

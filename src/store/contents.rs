@@ -10,7 +10,7 @@ use crate::base::time::{SECOND, SteadyTime, Timestamp};
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoreContents {
     pub totals: Totals,
-    /// One for each message. It is `None` where only an index on the disk could tell.
+    /// The sequence of each message, or `None` where it is known only to an index that is not in memory.
     pub seqs: Vec<Option<StreamSeq>>,
     pub counts_by_subject: BTreeMap<String, u64>,
     pub ids: BTreeSet<(StreamSeq, Timestamp, String)>,
@@ -21,7 +21,7 @@ fn text(bytes: &[u8]) -> String {
     bytes.escape_ascii().to_string()
 }
 
-/// A checksum of all that a message has besides its sequence.
+/// A checksum of everything in a message except its sequence.
 pub fn digest(time: Timestamp, Content { subject, headers, payload, id }: &Content<'_>) -> u32 {
     let numbers = [time.0, subject.len() as i64, headers.len() as i64, id.start as i64, id.end as i64];
     let numbers = numbers.map(i64::to_le_bytes);
@@ -29,7 +29,8 @@ pub fn digest(time: Timestamp, Content { subject, headers, payload, id }: &Conte
 }
 
 impl Store {
-    /// It reads nothing and leaves the caches as they are, so it changes nothing that the store does next.
+    /// Describes the store without reading the disk or touching the caches, so the store's later behaviour is
+    /// unaffected.
     pub fn contents(&self) -> StoreContents {
         let subjects = (0..self.subjects.slots()).map(SubjectId).filter(|&id| self.count_of(id) > 0);
         let mut ids = BTreeSet::new();

@@ -29,27 +29,27 @@ pub enum Effect<'a> {
         seq: StreamSeq,
         time: Timestamp,
     },
-    /// The id of a message that has no record is remembered, and its sequence is used up.
+    /// The id of a message that has no record is remembered, and the message's sequence is used up.
     IdKept(MessageId<'a>),
-    /// The messages from `first` to `last` are removed, as far as they are there.
+    /// Any messages from `first` to `last` are removed.
     Removed {
         first: StreamSeq,
         last: StreamSeq,
     },
-    /// A message is removed and its bytes are overwritten. Its id, unless that is empty, is still remembered.
+    /// A message is removed and its bytes are overwritten. Its id, if it had one, is still remembered.
     Erased {
         seq: StreamSeq,
         id: &'a [u8],
     },
     /// Every message is removed.
     Cleared,
-    /// The oldest ids are forgotten, up to that of this sequence. The log has no record of it.
+    /// The ids of the messages up to this sequence are forgotten. This is not logged.
     IdsExpired {
         until: StreamSeq,
     },
-    /// An id comes from a backup. Only a checkpoint makes it durable.
+    /// An id is restored from a backup. Only a checkpoint makes it durable.
     IdRestored(MessageId<'a>),
-    /// The same for the id of the last message.
+    /// The id of the last message is restored from a backup. Only a checkpoint makes it durable.
     LastIdRestored(&'a [u8]),
     /// The effects up to [`Effect::GroupEnded`] survive a crash together. They hold this many messages and bytes.
     GroupBegan {
@@ -109,7 +109,7 @@ impl<'a> Effect<'a> {
                 head(tag::LAST_ID_RESTORED, &[]);
                 out.put_bytes(id);
             }
-            // Its length is fixed, so that it can be written again once the group has ended.
+            // The counts have a fixed width, so that they can be filled in once the group has ended.
             Self::GroupBegan { messages, bytes } => {
                 head(tag::GROUP_BEGAN, &[]);
                 out.extend_from_slice([messages, bytes].map(u32::to_le_bytes).as_flattened());
@@ -156,14 +156,14 @@ impl<'a> Effect<'a> {
     }
 }
 
-/// The effects of one commit, in order. No group reaches beyond a batch.
+/// The effects of one commit, in order. A group never spans two batches.
 #[derive(Debug, Clone)]
 pub struct EffectBatch {
-    /// Counts a store's batches from 1, since it began to record them.
+    /// Numbers a store's batches from 1, starting when the store began to record.
     pub number: u64,
-    /// The first commit of the store that made the batch that cannot be committed without it.
+    /// The first of the recording store's commits that must wait for this batch to be confirmed.
     pub commit: CommitId,
-    /// Where the log of the store that made the batch ends after it. `None` for a store in memory.
+    /// Where the recording store's log ends after this batch. `None` for a memory store.
     pub log_end: Option<LogPosition>,
     pub(super) bytes: Vec<u8>,
 }

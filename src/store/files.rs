@@ -1,4 +1,4 @@
-//! A file stream's side of the store: its log, its cache and the requests that it has for the driver.
+//! The part of a store that only a file stream has: its log, its cache and its requests for the driver.
 
 use std::collections::VecDeque;
 use std::io;
@@ -30,25 +30,26 @@ use super::{Durability, Medium, Store, Totals};
 use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
 
-/// What a stream that is waiting for a read keeps, whatever its share of the cache, so that it always gets on.
+/// A stream that waits for a read keeps this much cached, whatever its share of the cache, so that it always makes
+/// progress.
 const BLOCKS_KEPT_MIN: usize = 32;
 const EXTENTS_KEPT_MIN: usize = 16;
 
 /// Whether a store can be used.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Condition {
-    /// Its directory is being made.
+    /// The store's directory is being created.
     Creating,
-    /// That failed, and left nothing.
+    /// Creating the directory failed, and left nothing behind.
     NotCreated(String),
     Ready,
-    /// A write or sync failed. Memory is ahead of the disk, so it must serve nothing until a restart.
+    /// A write or sync failed. Memory is ahead of the disk, so the store must serve nothing until a restart.
     Failed(String),
     Destroying,
     Destroyed,
 }
 
-/// Counts the requests that have yet to complete.
+/// Queues requests for the driver, and counts those that have yet to complete.
 #[derive(Default)]
 pub struct Requests {
     unsent: VecDeque<Request>,
@@ -90,7 +91,7 @@ impl Files {
     }
 }
 
-/// A stream's directory appears whole or not at all.
+/// Creates a stream's directory with its first segment and checkpoint. It appears whole or not at all.
 fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: SpaceRequest) -> io::Result<SpaceGrant> {
     let (draft, Head { seed, segments, .. }) = (folder.passing_path(), &snapshot.head);
     let make = || {
@@ -109,7 +110,7 @@ fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: S
     made.inspect_err(|_| reserve::forget(disk, folder))
 }
 
-/// A stream's directory goes whole or not at all.
+/// Removes a stream's directory. After a crash it is either whole or gone.
 fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
     match reserve::draw_on(disk, 0, || disk.rename(&folder.path(), &folder.passing_path())) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -123,12 +124,12 @@ fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
 }
 
 impl Store {
-    /// A new file store whose first notes are these. It is `Condition::Creating` until they are on disk.
+    /// Creates a file store that starts with these notes. It is `Condition::Creating` until they are on disk.
     pub fn create(folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
         Self::create_after(StreamSeq::NONE, folder, seed, notes)
     }
 
-    /// The same for a store whose first message will follow `last_seq`.
+    /// Like [`Store::create`], for a store whose first message will follow `last_seq`.
     pub fn create_after(last_seq: StreamSeq, folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
         let totals = Totals { last_seq, ..Totals::default() };
         let segments = [Segment::new(SegmentId::log(1), totals.last_seq.next(), SEGMENT_BYTES_MIN.into())].into();
@@ -143,9 +144,9 @@ impl Store {
         store
     }
 
-    /// Stands for a directory that could not be opened. It reads and writes nothing, and can only be destroyed.
+    /// A placeholder for a directory that could not be opened. It reads and writes nothing, and can only be destroyed.
     pub fn unopened(folder: Folder, cause: String) -> Self {
-        // Dropping the requests drops the one that would have made the directory.
+        // Replacing the requests drops the one that would have created the directory.
         Self {
             condition: Condition::Failed(cause),
             requests: Requests::default(),
@@ -164,7 +165,7 @@ impl Store {
         self.files_mut().into_iter().for_each(|files| files.log.set_durability(durability));
     }
 
-    /// Turning it on compresses every sealed segment in time. Turning it off leaves those that are compressed.
+    /// With compression on, every sealed segment is compressed eventually. Turning it off decompresses nothing.
     pub fn set_compression(&mut self, compresses: bool) {
         if let Some(files) = self.files_mut().filter(|files| files.compresses != compresses) {
             files.compresses = compresses;
@@ -205,7 +206,7 @@ impl Store {
         }
     }
 
-    /// Has another thread do something that may block. A completion follows.
+    /// Runs a job that may block on another thread. A completion follows.
     pub fn run_aside(&mut self, job: impl FnOnce() + Send + 'static) {
         self.requests.push(Request::Job(Box::new(move |_| {
             job();
@@ -263,7 +264,8 @@ impl Store {
                     files.cache.keep_written(segment, offset, Arc::make_mut(&mut bytes));
                 }
                 files.log.recycle(bytes);
-                // A sealed segment cannot be copied until now, and an idle stream has no other review coming.
+                // This write was to a sealed segment, which compaction could not copy until now. An idle stream would
+                // not review its segments again otherwise.
                 if segment != self.index.active().id {
                     files.maintenance.review_soon();
                 }
@@ -291,7 +293,8 @@ impl Store {
         self.condition = Condition::Failed(cause.to_string());
     }
 
-    /// Logs the sequences that were skipped, ahead of a record that comes after them and could outlive a torn write.
+    /// Logs any skipped sequences. Call it before logging a later record, which could otherwise survive a torn write
+    /// without them.
     pub(super) fn flush_skipped(&mut self) {
         let last = (self.totals.last_seq, self.totals.last_time);
         self.files_mut()
@@ -319,20 +322,21 @@ impl Store {
         commit
     }
 
-    /// Ends the open block with its index.
+    /// Closes the open block by logging its index.
     pub(super) fn close_block(&mut self) {
         self.flush_skipped();
         if let Medium::Files(files) = &mut self.medium
             && !self.index.open_entries().is_empty()
         {
-            // Its entries leave removed messages out of their subjects' chains, so it must not outlive those removals.
+            // The index leaves removed messages out of their subjects' chains, so those removals must be in the log
+            // before it.
             files.log.flush_removed();
             let index = files.log.push(Kind::Index, |body| encode_index(self.index.open_entries(), body));
             self.index.close_block(index);
         }
     }
 
-    /// Syncs all that there is, for a shutdown. Returns whether that is done.
+    /// Commits and syncs everything, for a shutdown. Returns whether that is finished.
     pub fn sync_all(&mut self, now: SteadyTime) -> bool {
         let Medium::Files(files) = &mut self.medium else { return true };
         match self.condition {
@@ -352,7 +356,8 @@ impl Store {
         self.files().map_or(0, |files| files.cache.bytes() + self.index.resident_bytes())
     }
 
-    /// Cuts the cache to about `bytes_max`. Entries get the better part, since they are smaller and used more.
+    /// Trims the cache to about `bytes_max`. Index entries have priority over message bytes, since they are smaller and
+    /// used more.
     pub fn trim_cache(&mut self, bytes_max: usize) {
         let Medium::Files(files) = &mut self.medium else { return };
         let is_reading = !files.fetches.is_empty() || self.has_fetched;

@@ -7,7 +7,7 @@ use crate::subject::{self, Trie, Walk};
 /// Beyond this many patterns, a trie is quicker than trying each.
 const TRIED_IN_TURN_MAX: usize = 4;
 
-/// With no patterns, it matches everything.
+/// A set of subject patterns. A filter with no patterns matches everything.
 #[derive(Default)]
 pub struct Filter {
     patterns: Vec<Box<[u8]>>,
@@ -16,7 +16,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// An empty pattern is none.
+    /// Empty patterns are ignored.
     pub fn new<T: AsRef<[u8]>>(patterns: impl IntoIterator<Item = T>) -> Self {
         let mut patterns: Vec<Box<[u8]>> = patterns.into_iter().map(|pattern| pattern.as_ref().into()).collect();
         patterns.retain(|pattern| !pattern.is_empty());
@@ -43,7 +43,7 @@ impl Filter {
         self.patterns.is_empty()
     }
 
-    /// Whether its patterns are all the subjects that it matches.
+    /// Whether the filter has patterns and none has a wildcard, so that they are the very subjects that it matches.
     pub fn is_literal(&self) -> bool {
         self.is_literal
     }
@@ -53,7 +53,7 @@ impl Filter {
         self.is_everything() || self.first_match(subject).is_some()
     }
 
-    /// The place of the first of its patterns that matches.
+    /// Returns the index of the first pattern that matches.
     #[inline]
     pub(in crate::store) fn first_match(&self, subject: &[u8]) -> Option<usize> {
         let Some((trie, walk)) = self.trie.as_deref() else {

@@ -1,11 +1,14 @@
 //! One stream's messages, in memory or in a segmented log. `docs/reference/store-format.md` specifies the files.
 //!
 //! A change applies at once, and is safe when [`Store::committed`] reaches the [`Store::required`] of that moment. Each
-//! change is also an [`Effect`], which another store can [apply](Store::apply). Memory follows the cache, the live subjects
-//! and the ids, with a few bits per message besides.
+//! change is also an [`Effect`], which another store can [apply](Store::apply). A file store's memory use depends on
+//! its cache, its subjects and its ids, plus a few bits per message.
 //!
 //! A store does no I/O and never blocks. A call that needs something from the disk, or has used up its slice of the
 //! turn, changes nothing that can be seen and returns [`Wait`].
+//!
+//! The store's **owner** is the stream's state. It keeps its config, consumers and so on in the same log, as opaque
+//! **notes**.
 
 mod apply;
 mod budget;
@@ -84,37 +87,39 @@ use crate::base::time::{Nanos, Timestamp};
 pub const FORMAT: u32 = 3;
 /// The oldest format that opens.
 const FORMAT_MIN: u32 = 2;
-/// The lowest number that a segment or a checkpoint may carry. A store of format 2 can hold files that were begun under 1.
+/// The lowest format number that a segment or a checkpoint may carry. A store of format 2 can hold files that were
+/// created under format 1.
 const FILE_FORMAT_MIN: u32 = 1;
 
-/// Lost sequences that a store lists; it counts the rest.
+/// The most lost sequences that a store lists. It only counts the rest.
 const LOST_LISTED_MAX: usize = 1024;
 
 /// When a commit counts as done.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Durability {
-    /// When it is synced.
+    /// A commit is done when it is synced.
     Always,
-    /// When the kernel has it. It is synced within this time.
+    /// A commit is done when the kernel has it. It is synced within this time.
     Every(Nanos),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Totals {
     pub messages: u64,
-    /// As [`Store::size_of`] counts them.
+    /// The messages' total size, as [`Store::size_of`] counts it.
     pub bytes: u64,
     pub last_seq: StreamSeq,
     pub last_time: Timestamp,
 }
 
-/// The messages that damage has cost since the store was opened.
+/// The messages that have been lost to damage since the store was opened.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Lost {
     pub count: u64,
     pub bytes: u64,
     pub seqs: Vec<StreamSeq>,
-    /// How many went together with their index. Their sequences may be unknown, so no effect says that they are gone.
+    /// How many were lost together with their index. Their sequences may be unknown, so no effect records their
+    /// removal.
     pub with_index: u64,
 }
 
@@ -140,7 +145,8 @@ pub enum Request {
     Job(Job),
     /// Long work, which must not hold up the other requests.
     BackgroundJob(Job),
-    /// The file is gone, or all of the folder's are, and a descriptor would keep the space. It has no completion.
+    /// Closes a deleted segment, or all of a folder's, since an open descriptor would keep the space in use. It has no
+    /// completion.
     Close(Folder, Option<SegmentId>),
 }
 
@@ -158,7 +164,7 @@ pub enum JobResult {
     Prepared(io::Result<segment::Prepared>),
     Reserved(io::Result<reserve::SpaceGrant>),
     Rebuilt(BlockKey, io::Result<Vec<Entry>>),
-    /// With the offset of a page that had to be rebuilt.
+    /// Carries the offset of a page that had to be rebuilt from parity, if any.
     Decompressed(Read, io::Result<Option<u64>>),
     Maintenance(TaskResult),
 }
@@ -171,11 +177,12 @@ struct Files {
     fetches: Fetches,
     space: LogSpace,
     maintenance: Maintenance,
-    /// Whether what is written is likely to be read soon.
+    /// Whether written bytes stay in the cache, because they are likely to be read soon.
     keeps_written: bool,
     /// Whether sealed segments are to be compressed.
     compresses: bool,
-    /// While recovery replays the log, which then takes no change: where the last message that it read lies.
+    /// Where the last replayed message lies. It is set only while recovery replays the log, and nothing is logged
+    /// meanwhile.
     replayed: Option<MessageSlot>,
 }
 
@@ -183,7 +190,7 @@ struct Files {
 #[derive(Clone, Copy)]
 struct MessageSlot {
     offset: u32,
-    /// Its position in its block.
+    /// The message's position in its block.
     place: usize,
     subject_id: SubjectId,
 }
@@ -208,7 +215,7 @@ pub struct Store {
     chain: Option<Chain>,
     known_counts: RefCell<KnownCounts>,
     requests: Requests,
-    /// `None` unless somebody takes the store's effects.
+    /// `None` unless the store is recording its effects.
     recorder: Option<Box<Recorder>>,
     budget: Cell<u32>,
     has_fetched: bool,
@@ -252,7 +259,7 @@ impl Store {
         if let Medium::Files(files) = &mut self.medium { Some(files) } else { None }
     }
 
-    /// The log that changes are staged in. A store in memory has none, and neither has one that is replaying its own.
+    /// The log in which changes are staged. It is `None` for a memory store, and during a replay.
     #[inline]
     fn log_mut(&mut self) -> Option<&mut Log> {
         self.files_mut().filter(|files| files.replayed.is_none()).map(|files| &mut files.log)
@@ -263,7 +270,7 @@ impl Store {
         self.files().map(|files| files.folder)
     }
 
-    /// Nothing else may be called on a store that is not ready, but for what drives its files.
+    /// Unless the store is ready, call only the methods that drive its I/O.
     #[inline]
     pub fn condition(&self) -> &Condition {
         &self.condition
@@ -287,13 +294,13 @@ impl Store {
         Ok(self.first)
     }
 
-    /// The same without a read. It may name a message that was removed a moment ago.
+    /// Like [`Store::first`], but without a read. It may name a message that was removed a moment ago.
     pub fn first_roughly(&self) -> Option<(StreamSeq, Timestamp)> {
         let block = || self.index.block_from(StreamSeq::NONE).map(|at| self.index.block(at));
         self.first.or_else(|| block().map(|block| (block.first_seq, block.last_time)))
     }
 
-    /// What a message counts for in limits and statistics: what it would take in nats-server's stores.
+    /// A message's size for limits and statistics. That is the size that it would have in nats-server's stores.
     #[inline]
     pub fn size_of(&self, content_len: usize, has_headers: bool) -> u64 {
         content_len as u64 + if self.files().is_some() { 30 + 4 * u64::from(has_headers) } else { 16 }
@@ -323,12 +330,12 @@ impl Store {
         self.subjects.get(id).map_or(0, |subject| subject.count)
     }
 
-    /// The id of the last message, whether or not that is still there.
+    /// The id of the last message, even if that message has been removed.
     pub fn last_id(&self) -> &[u8] {
         &self.last_id
     }
 
-    /// The message that had this id, and for whose sequence and time `is_recent` holds.
+    /// Finds the sequence of a message that had this id, and for whose sequence and time `is_recent` holds.
     #[inline]
     pub fn seq_of_id(&self, id: &[u8], is_recent: impl Fn(StreamSeq, Timestamp) -> bool) -> Option<StreamSeq> {
         self.ids.find(id, |seen| is_recent(seen.seq, seen.time)).map(|seen| seen.seq)
@@ -344,7 +351,7 @@ impl Store {
         self.files().map_or(0, |files| files.log.unwritten_bytes())
     }
 
-    /// Whether a read has ended since the last call, so that whoever waits should ask again.
+    /// Returns whether a read has finished since the last call. If so, calls that returned [`Wait`] should be repeated.
     pub fn take_has_fetched(&mut self) -> bool {
         std::mem::take(&mut self.has_fetched)
     }
@@ -358,7 +365,7 @@ impl Store {
         self.condition == Condition::Ready && self.files().is_some_and(|files| !files.log.is_stuck())
     }
 
-    /// Whether it has failed because it could not be destroyed, since the last call.
+    /// Returns whether an attempt to destroy the store has failed since the last call.
     pub fn take_has_outlived_destroy(&mut self) -> bool {
         std::mem::take(&mut self.has_outlived_destroy)
     }

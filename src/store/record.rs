@@ -1,4 +1,4 @@
-//! The records of a segment. One that passes [`Record::at`] is whole, and is where its writer put it.
+//! The records of a segment. A record that passes [`Record::at`] is intact, and is where its writer put it.
 //!
 //! The header's checksum is seeded with the segment's salt and the record's offset, so a reader can search for the next
 //! record after damage, and no payload can pose as one. `docs/reference/store-format.md` gives the layout.
@@ -20,16 +20,17 @@ pub enum Kind {
     Message = 1,
     /// A message's record whose text has been overwritten.
     Erased,
-    /// The entries of the block of messages that it ends.
+    /// The entries of the block of messages that this record closes.
     Index,
-    /// Ends every write: how far the file was synced before it, the last sequence, and any next segment.
+    /// Ends every write. It holds how far the file was synced before the write, the last sequence, and the next segment
+    /// if any.
     Mark,
     Removed,
     /// Every message so far is removed.
     Cleared,
     /// The id of a message that has no record.
     Id,
-    /// What the store's owner wants remembered.
+    /// A change to the state of the store's owner. The store does not look inside.
     Note,
 }
 
@@ -43,9 +44,11 @@ impl Kind {
 #[derive(Debug, Clone, Copy)]
 pub struct Record<'a> {
     pub kind: Kind,
-    /// For a message, its place in its block. For what is written twice, 0 and then 1.
+    /// For a message, its position in its block. For a record that is written twice, 0 in the first copy and 1 in the
+    /// second.
     pub place: u16,
-    /// It counts only if the log goes on to a record that is not bound.
+    /// Set from the start of a group to the end of its commit. Recovery keeps such a record only if the mark that
+    /// closes the commit is on disk.
     pub is_bound: bool,
     pub body: &'a [u8],
 }
@@ -55,7 +58,7 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 }
 
 impl<'a> Record<'a> {
-    /// The record at the start of `bytes`, which lie at `offset` in a segment.
+    /// Verifies and returns the record at the start of `bytes`, which lie at `offset` in their segment.
     #[inline]
     pub fn at(bytes: &'a [u8], salt: u32, offset: u32) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
@@ -65,7 +68,7 @@ impl<'a> Record<'a> {
         Some(Self { kind, place: u16::from_le_bytes(field(header, 14)), is_bound: header[13] & 1 != 0, body })
     }
 
-    /// The first whole record in `bytes`, and how far in it starts.
+    /// Finds the first intact record in `bytes`, and returns it with its distance from their start.
     pub fn search(bytes: &'a [u8], salt: u32, offset: u32) -> Option<(usize, Self)> {
         let starts = bytes.get(12..)?.iter().enumerate().filter(|&(_, &kind)| Kind::from_byte(kind).is_some());
         starts.into_iter().find_map(|(at, _)| Some((at, Self::at(&bytes[at..], salt, offset + at as u32)?)))
@@ -76,7 +79,7 @@ impl<'a> Record<'a> {
     }
 }
 
-/// Fills in the header of `record`, which holds room for one and then the body.
+/// Fills in the header of `record`, which consists of room for a header and then the body.
 #[inline]
 pub fn seal(record: &mut [u8], kind: Kind, place: u16, salt: u32, offset: u32) {
     seal_bound(record, kind, false, place, salt, offset);
@@ -100,21 +103,21 @@ pub fn reseal(record: &mut [u8], kind: Kind, is_bound: bool, place: u16, salt: u
     record[..4].copy_from_slice(&checksum.to_le_bytes());
 }
 
-/// Reused once its subject has no messages and the log says so.
+/// A subject's number within one store. It is reused once the subject has no messages and their removal is logged.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct SubjectId(pub u32);
 
 impl SubjectId {
-    /// Stands in an index for a record that could not be read.
+    /// The subject of an index entry whose record could not be read.
     pub const UNKNOWN: Self = Self(u32::MAX);
-    /// Subjects in one stream. A publish to one more is refused.
+    /// The most subjects in one stream. A publish to a further one is refused.
     pub const COUNT_MAX: u32 = 1 << 30;
 }
 
-/// What a publisher gave.
+/// A message as its publisher sent it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Content<'a> {
-    /// At most `u16::MAX` bytes, and so are the headers.
+    /// The subject and the headers each have at most `u16::MAX` bytes.
     pub subject: &'a [u8],
     pub headers: &'a [u8],
     pub payload: &'a [u8],
@@ -143,7 +146,7 @@ pub struct Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
-    /// Appends the record, with its header yet to be sealed.
+    /// Appends the record. The caller then seals its header.
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>) {
         let Content { subject, headers, payload, id } = &self.content;

@@ -1,7 +1,7 @@
 //! Collects a store's effects into batches, and remembers which batches await confirmation.
 //!
-//! Only a store whose effects somebody takes has a recorder. It sets no limit of its own: a batch holds what one commit
-//! does, and a store whose batches go unconfirmed releases no output, which pauses its publishers.
+//! Only a store that records its effects has a recorder. The recorder needs no limit of its own: a batch holds one
+//! commit's effects, and a store with unconfirmed batches releases no output, which pauses its publishers.
 
 use std::collections::VecDeque;
 
@@ -23,10 +23,10 @@ pub struct Recorder {
     unconfirmed: VecDeque<(u64, CommitId)>,
 }
 
-/// Nested groups count as the outermost.
+/// A group that has begun. Nested groups are recorded as part of the outermost.
 struct OpenGroup {
     depth: u32,
-    /// Where its [`Effect::GroupBegan`] lies.
+    /// The offset of the group's [`Effect::GroupBegan`] in `open`.
     start: usize,
     messages: u32,
 }
@@ -92,7 +92,7 @@ impl Recorder {
         }
     }
 
-    /// A store in memory has no log, so its batches are its commits. This is the last of them.
+    /// The last commit of a memory store. Such a store has no log, so its batches are its commits.
     pub fn last_sealed(&self) -> CommitId {
         CommitId::numbered(self.sealed_count)
     }

@@ -6,7 +6,7 @@ use super::disk::{Append, AppendError, Disk, DiskFile, FileId, Read};
 use super::{Completion, Request};
 
 impl Append {
-    /// For a driver that may block.
+    /// Writes, and syncs if asked to, on this thread. Blocks.
     pub fn run(self, file: io::Result<&dyn DiskFile>) -> Completion {
         let written = file.and_then(|file| file.write(self.offset.into(), &self.bytes).map(|()| file));
         let sync = |file: &dyn DiskFile| if self.is_synced { file.sync().map_err(AppendError::Sync) } else { Ok(()) };
@@ -15,7 +15,7 @@ impl Append {
 }
 
 impl Read {
-    /// For a driver that may block.
+    /// Reads on this thread. Blocks.
     pub fn run(mut self, file: io::Result<&dyn DiskFile>) -> Completion {
         let result = file.and_then(|file| file.read(self.offset.into(), &mut self.buffer));
         let result = result.map(|len| self.buffer.truncate(len));
@@ -29,7 +29,7 @@ impl Request {
         if let Self::Append(Append { file, .. }) | Self::Read(Read { file, .. }) = self { Some(*file) } else { None }
     }
 
-    /// Carries it out on this thread, with no descriptor kept.
+    /// Carries out the request on this thread, and keeps no file open afterwards.
     pub fn run(self, disk: &dyn Disk) -> Option<Completion> {
         fn with<T>(file: io::Result<Box<dyn DiskFile>>, run: impl FnOnce(io::Result<&dyn DiskFile>) -> T) -> T {
             match file {

@@ -1,4 +1,5 @@
-//! The store's directory as a whole. One that belongs to another program or a later version is left untouched.
+//! The store's root directory and its manifest. A directory that belongs to another program or a later version is left
+//! untouched.
 
 use std::io;
 use std::path::Path;
@@ -48,7 +49,7 @@ pub fn check_root(disk: &dyn Disk) -> Result<Option<Vec<Folder>>, RootError> {
     Ok(read_root(disk)?.map(|(_, folders)| folders))
 }
 
-/// The same, with the store's format.
+/// Like [`check_root`], but also returns the store's format.
 fn read_root(disk: &dyn Disk) -> Result<Option<(u64, Vec<Folder>)>, RootError> {
     let names = disk.list(Path::new(""))?;
     // nats-server keeps each account's streams in a directory of its own.
@@ -103,7 +104,8 @@ fn write_manifest(disk: &dyn Disk) -> io::Result<()> {
     disk.rename(Path::new(MANIFEST_DRAFT), Path::new(MANIFEST))
 }
 
-/// For a disk that has no room for a draft. A manifest lies within one sector, so a crash leaves the old or the new one.
+/// Overwrites the manifest in place, for a disk that has no room for a draft. A manifest lies within one sector, so a
+/// crash leaves the old or the new one.
 fn overwrite_manifest(disk: &dyn Disk) -> io::Result<()> {
     let file = disk.open(Path::new(MANIFEST))?;
     let len = file.len()?.min(u16::MAX.into()) as usize;
@@ -134,7 +136,7 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     disk.sync_dir(Path::new(""))?;
     disk.sync_dir(parent)?;
     for name in disk.list(parent)?.iter().filter(|name| leftover_named(name).is_some()) {
-        // What is left of a deleted stream that could not be read may be beyond removing too, and harms no other.
+        // The remains of a deleted stream that was unreadable may be impossible to remove. They harm no other stream.
         if let Err(error) = disk::remove_if_there(disk, &parent.join(name)) {
             warn!("Cannot remove {}: {error}", parent.join(name).display());
         }

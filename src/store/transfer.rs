@@ -1,4 +1,5 @@
-//! What a store offers to those who fill or copy all of it: work on another thread, or on their own.
+//! Helpers for code that fills or copies a whole store. They run work on another thread, or the store's requests on the
+//! caller's.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -7,7 +8,7 @@ use super::JobResult;
 use super::{Condition, Disk, Request, Store};
 use crate::base::time::{SteadyTime, Timestamp};
 
-/// The result of [`Store::delegate`], once there is one. The store's owner is woken for it.
+/// Receives the result of [`Store::delegate`]. A completion wakes the store's owner when it is ready.
 pub struct Delegated<T>(Arc<Mutex<Option<T>>>);
 
 impl<T> Delegated<T> {
@@ -17,10 +18,12 @@ impl<T> Delegated<T> {
 }
 
 impl Store {
-    /// The times that may come from outside: 1970 to 2116, so that their sums and differences cannot overflow.
+    /// The range of times that are accepted from outside: 1970 to 2116, so that their sums and differences cannot
+    /// overflow.
     pub const LOADED_TIMES: Range<Timestamp> = Timestamp::ZERO..Timestamp(i64::MAX / 2);
 
-    /// Has a few milliseconds of work done on a thread that may block. The store's files outlast it.
+    /// Runs a few milliseconds of work on a thread that may block. The store's files are not destroyed until it has
+    /// finished.
     pub fn delegate<T: Send + 'static>(&mut self, work: impl FnOnce(&dyn Disk) -> T + Send + 'static) -> Delegated<T> {
         let result = Arc::new(Mutex::new(None));
         let slot = Arc::clone(&result);
@@ -37,7 +40,7 @@ impl Store {
         self.requests.discard(garbage);
     }
 
-    /// Carries out the store's requests on this thread, in a driver's place. Returns whether there were any.
+    /// Carries out the store's requests on this thread, as a driver would. Returns whether there were any.
     pub fn run_requests(&mut self, disk: &dyn Disk, now: SteadyTime) -> bool {
         let mut has_run = false;
         while let Some(request) = self.poll_request() {
@@ -54,7 +57,7 @@ impl Store {
         self.run_requests(disk, now)
     }
 
-    /// Removes the store and its files on this thread. Returns whether it could.
+    /// Removes the store and its files on this thread. Returns whether that succeeded.
     pub fn destroy_now(&mut self, disk: &dyn Disk) -> bool {
         self.destroy();
         while self.condition == Condition::Destroying {

@@ -1,7 +1,8 @@
-//! One connection's transport: it unwraps what the socket brings and wraps what the protocol sends, both in order.
+//! One connection's TLS and WebSocket layers. The codec unwraps the bytes from the socket, and wraps the bytes that the
+//! protocol sends.
 //!
-//! It wraps more only when the socket has taken all that it wrapped before. So a slow client's backlog stays in the
-//! connection's output, where `max_pending` counts it, and an idle codec holds no buffer.
+//! It wraps more output only when the socket has taken all that it wrapped before. So a slow client's backlog stays in
+//! the connection's output, where `max_pending` counts it, and an idle codec holds no buffer.
 
 use super::pool::BufferPool;
 use super::tls::{self, Records, TlsFacts};
@@ -9,7 +10,7 @@ use super::websocket::{self, Deflate, InflateLimits, WebFacts, WebSocket};
 use crate::config::Limits;
 use crate::protocol::CloseReason;
 
-/// Room for the framing of a batch, beyond a 128th of its length.
+/// A batch's buffer has room for framing: this much, plus a 128th of the batch's length.
 const FRAMING_BYTES: usize = 64;
 /// Room for an operation's name and line ends.
 const OPERATION_BYTES: usize = 128;
@@ -27,10 +28,10 @@ pub struct Workspace {
 pub struct Codec {
     pub(super) tls: Option<(Box<Records>, TlsFacts)>,
     pub(super) websocket: Option<Box<WebSocket>>,
-    /// What is wrapped, and how much of it the socket has taken.
+    /// The wrapped output. The socket has taken `sent_len` bytes of it.
     wire: Vec<u8>,
     sent_len: usize,
-    /// What to say once the output is all wrapped.
+    /// The reason to send in a close frame or TLS alert, once all the output is wrapped.
     pending_close: Option<CloseReason>,
 }
 
@@ -38,7 +39,8 @@ pub struct Codec {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InflateMode {
     Paused,
-    /// About a control line, because what follows `CONNECT` is held for as long as its check takes.
+    /// Inflates about one control line at a time, because what follows `CONNECT` is buffered while the login is
+    /// checked.
     BeforeLogin,
     Full,
 }
@@ -92,13 +94,13 @@ impl Codec {
         self.websocket.as_ref().map(|websocket| &websocket.facts)
     }
 
-    /// Whether the connection can do without it from now on.
+    /// Whether the codec has nothing left to do, so that the connection can drop it.
     pub fn is_needless(&self) -> bool {
         self.tls.is_none() && self.websocket.is_none() && self.wire.is_empty()
     }
 
-    /// Appends the protocol's bytes in `input` to `plain`, also where it returns the end of input, which takes effect after
-    /// them and the backlog.
+    /// Unwraps `input`, and appends the protocol's bytes to `plain`. It may append bytes and also return
+    /// [`EndOfInput`], which takes effect after those bytes and the backlog.
     pub fn unwrap(
         &mut self,
         input: &[u8],
@@ -134,7 +136,7 @@ impl Codec {
         Ok(opened?)
     }
 
-    /// Input that a later `unwrap` will go on with, even if it is given none.
+    /// The length of the buffered input. A later `unwrap` continues with it, even if given no new input.
     pub fn backlog_len(&self) -> usize {
         self.websocket.as_ref().map_or(0, |websocket| websocket.backlog_len())
     }
@@ -179,7 +181,7 @@ impl Codec {
         taken
     }
 
-    /// Sends part of an opening, under whatever TLS there is by now.
+    /// Queues bytes of the opening for the socket, encrypted if TLS is already set up.
     pub fn send_now(&mut self, bytes: &[u8]) {
         match &mut self.tls {
             Some((records, _)) => records.seal([bytes], &mut self.wire),
@@ -187,7 +189,7 @@ impl Codec {
         }
     }
 
-    /// What is ready for the socket.
+    /// The wrapped bytes that the socket has yet to take.
     pub fn wire(&self) -> &[u8] {
         &self.wire[self.sent_len..]
     }
@@ -200,19 +202,19 @@ impl Codec {
         }
     }
 
-    /// Whether it has something to send even if the protocol has not.
+    /// Whether the codec has something to send, even if the protocol has no output.
     pub fn has_unsent(&self) -> bool {
         !self.wire.is_empty()
             || self.pending_close.is_some()
             || self.websocket.as_ref().is_some_and(|websocket| websocket.owes_pong())
     }
 
-    /// Has a close frame and a TLS alert follow the output.
+    /// Arranges for a WebSocket close frame and a TLS alert to follow the remaining output.
     pub fn close(&mut self, close_reason: CloseReason) {
         self.pending_close = Some(close_reason).filter(|_| self.tls.is_some() || self.websocket.is_some());
     }
 
-    /// Forgets what a socket that has failed will never take.
+    /// Drops all unsent bytes, for a socket that has failed.
     pub fn abandon(&mut self, workspace: &mut Workspace) {
         self.pending_close = None;
         self.websocket.iter_mut().for_each(|websocket| websocket.forget_pongs());

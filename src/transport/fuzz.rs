@@ -1,5 +1,5 @@
-//! Properties of the parsers here that hold for any bytes, for fuzzers and seeded tests: none panics, and each gives
-//! the same result however its input is split.
+//! Checks for fuzzers and seeded tests. For any input, no parser here may panic, and each must give the same result
+//! however the input is split.
 
 use super::proxy::{self, Verdict};
 #[cfg(feature = "fuzzing")]
@@ -10,7 +10,7 @@ use crate::config::{WebOrigin, WebSocket};
 
 const INFLATED_BYTES_MAX: usize = 100_000;
 
-/// Where pieces of `len` bytes end, the last at `len`.
+/// Returns random offsets at which to split `len` bytes. The last offset is `len`.
 pub(super) fn cuts(len: usize, seed: u64) -> impl Iterator<Item = usize> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let longest = 1 << rng.u32(0..10);
@@ -27,7 +27,7 @@ pub fn assert_proxy_headers_ignore_cuts(input: &[u8], seed: u64) {
     }
 }
 
-/// Checks `input` as the request that opens a WebSocket. Nothing of it may reach the response.
+/// Checks `input` as the request that opens a WebSocket. No part of the request may be copied into the response.
 pub fn assert_upgrades_ignore_cuts(input: &[u8], seed: u64) {
     let origin = WebOrigin { is_https: false, host: "a".into(), port: 80 };
     let settings = WebSocket {
@@ -62,7 +62,7 @@ pub fn assert_frames_ignore_cuts(input: &[u8], seed: u64) {
     }
 }
 
-/// The bytes that the frames carry, the answers to pings, and the end.
+/// Returns the bytes that the frames carry, the answers to pings, and why reading ended.
 pub(super) fn read_frames(
     input: &[u8],
     cuts: impl IntoIterator<Item = usize>,
@@ -110,7 +110,7 @@ mod tests {
         bytes
     }
 
-    /// Messages as this server writes them, with pings between them; and what they carry.
+    /// Returns frames as this server writes them, with pings between them, and the bytes that they carry.
     fn conversation(rng: &mut Rng) -> (Vec<u8>, Vec<u8>) {
         let facts = WebFacts { is_compressed: rng.bool(), is_browser: rng.bool(), ..WebFacts::default() };
         let (mut writer, mut deflate) = (websocket::WebSocket::new(facts, Vec::new()), Deflate::default());

@@ -1,7 +1,8 @@
-//! Says when the head of an HTTP request is worth parsing, so that one that trickles in costs no more than its length.
+//! Decides when the head of an HTTP request is worth parsing, so that a head which trickles in costs time in proportion
+//! to its length.
 //!
 //! httparse starts over at each call. So it is called at the blank line that ends a head, and before that only often
-//! enough to refuse what is not HTTP: at every byte of the start, and then each time that the length has doubled.
+//! enough to refuse what is not HTTP: at each of the first bytes, and then whenever the length has doubled.
 
 use memchr::memchr_iter;
 
@@ -10,7 +11,8 @@ use memchr::memchr_iter;
 pub const HEAD_BYTES_MAX: usize = 64 << 10;
 const START_BYTES: usize = 256;
 
-/// What to parse of `bytes`, of which `seen_len` had come at the last call. They must not begin with a blank line.
+/// Returns the part of `bytes` to parse now, if any. `seen_len` is their length at the last call. They must not begin
+/// with a blank line.
 pub fn due_for_parsing(bytes: &[u8], seen_len: usize) -> Option<&[u8]> {
     let bytes = &bytes[..bytes.len().min(HEAD_BYTES_MAX)];
     let ends_blank_line = |at: usize| matches!(bytes[..seen_len + at], [.., b'\n'] | [.., b'\n', b'\r']);

@@ -35,7 +35,7 @@ pub enum ListenerKind {
     Internal,
 }
 
-/// What connections need from files that the config names.
+/// The listeners' TLS setups, loaded from the files that the config names.
 #[derive(Default)]
 pub struct Transports {
     client: Option<Endpoint>,
@@ -48,7 +48,7 @@ impl Transports {
         Self::read(config, true)
     }
 
-    /// Finds what `load` would find wrong with the files, without the network.
+    /// Checks the files as `load` would, without using the network.
     pub fn check(config: &Config) -> Result<(), String> {
         Self::read(config, false).map(drop)
     }
@@ -64,7 +64,8 @@ impl Transports {
         })
     }
 
-    /// For the monitoring port: the client port's certificates, and no demand for the client's.
+    /// The TLS config of the monitoring port. It has the client port's certificates, and asks for no client
+    /// certificate.
     pub fn https(&self) -> Option<Arc<rustls::ServerConfig>> {
         self.client.as_ref().map(|endpoint| Arc::clone(&endpoint.anonymous))
     }
@@ -83,7 +84,7 @@ impl Transports {
 #[derive(Clone, Copy)]
 pub struct Security<'a> {
     pub tls: &'a Tls,
-    /// A client that has had `INFO` in the clear may go on so.
+    /// A client that has received `INFO` in the clear may continue without TLS.
     pub is_optional: bool,
     first: HandshakeFirst,
 }
@@ -100,7 +101,8 @@ impl<'a> Security<'a> {
             }
             ListenerKind::Tcp | ListenerKind::Unix => {
                 let tls = listeners.tls.as_ref()?;
-                // Nobody can overhear a Unix socket, but where certificates say who may come in, they say it here too.
+                // Nobody can overhear a Unix socket, so TLS is optional there unless client certificates decide who may
+                // connect.
                 if listener_kind == ListenerKind::Unix && !tls::verifies(tls) && tls.pinned_certs.is_empty() {
                     return Some(Self { tls, is_optional: true, first: HandshakeFirst::No });
                 }
@@ -114,15 +116,15 @@ impl<'a> Security<'a> {
         tls::verifies(self.tls)
     }
 
-    /// Whether a connection with this TLS, or none, may begin the protocol. A reload during its opening may have
-    /// unpinned its certificate, or asked for one.
+    /// Whether a connection may begin the protocol, given its TLS session if it has one. A reload during the opening
+    /// may have unpinned its certificate, or started to require one.
     pub fn lets_begin(listener_kind: ListenerKind, config: &Config, facts: Option<&TlsFacts>) -> bool {
         let needs_certificate = Security::of(listener_kind, config).is_some_and(|security| security.verifies());
         Self::allows(listener_kind, config, facts)
             && !(needs_certificate && facts.is_some_and(|it| it.client.is_none()))
     }
 
-    /// Whether a connection with this TLS, or none, passes its listener's `pinned_certs`.
+    /// Whether a connection passes its listener's `pinned_certs`, given its TLS session if it has one.
     pub fn allows(listener_kind: ListenerKind, config: &Config, facts: Option<&TlsFacts>) -> bool {
         Security::of(listener_kind, config)
             .is_none_or(|security| facts.is_none() && security.is_optional || tls::is_pinned(security.tls, facts))

@@ -1,7 +1,8 @@
-//! What comes before the NATS protocol: a PROXY header, a TLS handshake and a WebSocket request, in that order.
+//! The opening of a connection: a PROXY header, a TLS handshake and a WebSocket request, in that order, before the NATS
+//! protocol begins.
 //!
-//! No byte of a client that owes TLS reaches the protocol in the clear. Each stage has a deadline, and holds about
-//! 64 KiB at most, beyond the read that it is given.
+//! If TLS is required, no unencrypted byte reaches the protocol. Each stage has a deadline, and buffers about 64 KiB at
+//! most beyond the read that it is given.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use crate::config::{Config, HandshakeFirst};
 use crate::protocol::CloseReason;
 
 const PROXY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Without `handshake_timeout`, nats-server waits for ever.
+/// The default `handshake_timeout`. nats-server has none, and waits for ever.
 const WEBSOCKET_TIMEOUT: Duration = Duration::from_secs(10);
 const THROTTLED: &[u8] = b"-ERR 'Connection throttling is active. Please try again later.'\r\n";
 const NOT_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n";
@@ -23,7 +24,7 @@ const NOT_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP r
 pub struct Opening {
     listener_kind: ListenerKind,
     stage: Stage,
-    /// What has come, and no stage has taken.
+    /// Received bytes that no stage has consumed yet.
     input: Vec<u8>,
     deadline: Instant,
     info: Info,
@@ -34,10 +35,10 @@ enum Stage {
     /// It is not yet known whether TLS follows.
     Choice,
     Handshake(Handshake),
-    /// The handshake is on another thread.
+    /// Another thread is taking a step of the handshake.
     Computing,
     Computed(Progress),
-    /// The decrypted request, as far as it has come.
+    /// Holds the decrypted bytes of the WebSocket request so far.
     Request(Vec<u8>),
     Done,
 }
@@ -46,20 +47,20 @@ enum Stage {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Info {
     Now,
-    /// Then, unless the client has begun a handshake.
+    /// At this time, unless the client has begun a handshake by then.
     At(Instant),
     WhenOpen,
     Sent,
 }
 
-/// What an opening needs of its shard.
+/// What the shard must do next for an opening.
 pub enum Step {
     Wait,
     /// Send `INFO` in the clear.
     Greet,
-    /// The client's real address.
+    /// Use this as the client's address. It comes from the PROXY header.
     Proxied(SocketAddr),
-    /// Have another thread take a step of this, and give the result to [`Opening::handle_progress`].
+    /// Run a step of this handshake on another thread, and pass the result to [`Opening::handle_progress`].
     Compute(Handshake),
     /// The protocol begins. `rest` is for the codec to unwrap.
     Open {
@@ -77,7 +78,7 @@ pub struct OpeningContext<'a> {
 }
 
 impl Opening {
-    /// `None` where the protocol begins at once.
+    /// Returns `None` if the connection needs no opening, so that the protocol begins at once.
     pub fn begin(listener_kind: ListenerKind, config: &Config, now: Instant) -> Option<Self> {
         let security = Security::of(listener_kind, config);
         let info = match security.map_or(HandshakeFirst::No, |security| security.first) {
@@ -108,7 +109,7 @@ impl Opening {
         matches!(self.stage, Stage::Proxy)
     }
 
-    /// When `step` is next due without input.
+    /// When to call `step` again if no input arrives.
     pub fn deadline(&self) -> Instant {
         if let Info::At(at) = self.info { at.min(self.deadline) } else { self.deadline }
     }
@@ -125,7 +126,7 @@ impl Opening {
         self.stage = Stage::Computed(progress);
     }
 
-    /// Call until it returns `Wait`, `Open` or the end of input.
+    /// Advances the opening. Call it until it returns `Wait`, `Open` or an error.
     pub fn step(
         &mut self,
         codec: &mut Codec,
@@ -165,7 +166,7 @@ impl Opening {
         Some(Step::Wait)
     }
 
-    /// Health checks connect and say nothing, so only a PROXY header that never ends is a fault.
+    /// Health checks connect and send nothing, so only an unfinished PROXY header is logged as a fault.
     fn timeout(&self) -> EndOfInput {
         match self.stage {
             Stage::Proxy if !self.input.is_empty() => proxy_fault("it did not end in time"),
@@ -275,7 +276,8 @@ impl Opening {
         let settings = cx.config.listeners.websocket.as_ref().ok_or(gone)?;
         let judged_len = request.len();
         let input = std::mem::take(&mut self.input);
-        // The codec gives the end of input again at its next call, so one that follows a whole request is not lost.
+        // The codec reports the end of input again at its next call, so an end that follows a whole request is not
+        // lost.
         let opened = codec.unwrap(&input, (&cx.config.limits, InflateMode::BeforeLogin), &mut request, workspace);
         match upgrade::judge(&request, judged_len, settings) {
             Ok(None) => opened.map(|()| self.wait_in(Stage::Request(request))),

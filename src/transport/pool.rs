@@ -1,8 +1,8 @@
 //! Buffers that a shard's codecs borrow, so that a busy codec allocates nothing and an idle one holds nothing.
 
-/// The least capacity in each class: a short message, a whole TLS record, and a batch, which grows as needed.
+/// The minimum capacity of each size class: a short message, a whole TLS record, and a batch, which grows as needed.
 const CLASS_BYTES: [usize; 3] = [1 << 10, 20 << 10, 128 << 10];
-/// Spare memory kept in each class; what comes back beyond it is freed.
+/// The most spare memory that each class keeps. A buffer that is returned beyond that is freed.
 const SPARE_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Default)]
@@ -12,7 +12,7 @@ pub struct BufferPool {
 }
 
 impl BufferPool {
-    /// An empty buffer that suits `len` bytes.
+    /// Returns an empty buffer of the size class for `len` bytes.
     pub fn take(&mut self, len: usize) -> Vec<u8> {
         let class = CLASS_BYTES.iter().position(|&size| len <= size).unwrap_or(CLASS_BYTES.len() - 1);
         let Some(spare) = self.buffers[class].pop() else { return Vec::with_capacity(len.max(CLASS_BYTES[class])) };
@@ -20,7 +20,7 @@ impl BufferPool {
         spare
     }
 
-    /// Leaves `buffer` empty and without memory.
+    /// Takes back the memory of `buffer`, and leaves it empty.
     pub fn give(&mut self, buffer: &mut Vec<u8>) {
         let mut buffer = std::mem::take(buffer);
         if let Some(class) = CLASS_BYTES.iter().rposition(|&size| buffer.capacity() >= size)

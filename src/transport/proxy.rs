@@ -13,7 +13,7 @@ const V2_FIXED_BYTES: usize = 16;
 pub enum Verdict {
     /// The connection does not begin with a header.
     Absent,
-    /// It takes at most 64 KiB and 16 bytes to tell.
+    /// More bytes are needed. A header has at most 64 KiB and 16 bytes.
     Incomplete,
     /// A header of `len` bytes. A proxy's own health check has no client.
     Header { len: usize, client: Option<SocketAddr> },

@@ -17,9 +17,9 @@ use crate::driver::reads::{PADDING_BYTES_MAX, padding};
 /// The two groups of receive buffers. The number is the group's id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Size {
-    /// Many, for connections that send a little at a time.
+    /// There are many of these, for connections that send a little at a time.
     Small = 0,
-    /// A few, for connections that stream.
+    /// There are a few of these, for connections that stream.
     Large = 1,
 }
 
@@ -28,13 +28,13 @@ impl Size {
         [4 << 10, 512 << 10][self as usize]
     }
 
-    /// A power of two.
+    /// The number of buffers in the group. It is a power of two.
     pub const fn count(self) -> usize {
         [512, 8][self as usize]
     }
 }
 
-/// Each is on offer except while it is being read.
+/// The small buffers. The kernel has each of them, except while its bytes are being read.
 pub struct SmallBuffers {
     offers: Offers,
     buffers: Pages,
@@ -63,7 +63,7 @@ impl SmallBuffers {
         unsafe { self.offers.push(id, self.start_of(id)) }
     }
 
-    /// The first `bytes` of the buffers.
+    /// The first `bytes` of the buffers' memory.
     pub fn memory(&self, bytes: usize) -> libc::iovec {
         libc::iovec { iov_base: self.start_of(0).cast(), iov_len: bytes.min(self.buffers.len) }
     }
@@ -73,10 +73,11 @@ impl SmallBuffers {
     }
 }
 
-/// These count references, so that a message can be sent from where it was received.
+/// The large buffers. They are reference-counted, so that a message can be sent from where it was received.
 pub struct LargeBuffers {
     offers: Offers,
-    /// By id. Each is empty, and the kernel writes into its capacity, which it gets when it is first offered.
+    /// The buffers, by id. Each is empty, and the kernel writes into its spare capacity, which is allocated when it is
+    /// first offered.
     buffers: [BytesMut; Self::COUNT],
     /// The buffers that the kernel does not have, most recently used last.
     spare: Vec<u16>,
@@ -102,8 +103,9 @@ impl LargeBuffers {
         buffer.split().freeze()
     }
 
-    /// Offers buffers until the kernel has `count`, or all of them. It uses them in the order offered, so offering no
-    /// more than are needed keeps the same few in the cache. One that is still referred to is replaced by a new one.
+    /// Offers buffers until the kernel has `count`, or all of them. The kernel uses them in the order offered, so
+    /// offering no more than are needed keeps the same few in the cache. A buffer that is still referenced is replaced
+    /// by a new one.
     pub fn offer_up_to(&mut self, count: usize) {
         while Self::COUNT - self.spare.len() < count
             && let Some(id) = self.spare.pop()

@@ -15,15 +15,16 @@ use crate::driver::files::Attempt;
 use crate::driver::workers::Label;
 use crate::store::{AppendError, Completion, Request};
 
-/// Marks a completion as one of these; the rest of its tag is the operation's key, and a bit for its sync.
+/// Marks the completion of a file operation. The rest of the tag is the operation's key, and a bit for its sync.
 pub const FILE_TAG: u64 = 1 << 61;
-/// The kernel does at once what it can without blocking. A larger copy would make the turn long.
+/// The kernel runs an operation inline if it can do so without blocking. A larger copy would make the turn long, so it
+/// is forced to run asynchronously.
 const INLINE_BYTES_MAX: usize = 256 << 10;
 
 struct Op {
     label: Label,
     request: Request,
-    /// The write or read did all that it was asked.
+    /// The write or read transferred all of its bytes.
     is_whole: bool,
     sync: io::Result<()>,
     completions_left: u8,
@@ -36,7 +37,7 @@ pub struct FileOps {
 }
 
 impl FileOps {
-    /// Hands back what the ring cannot do.
+    /// Submits an append or a read of an open file. Returns any other request.
     pub fn start(&mut self, ring: &mut Ring, label: Label, mut request: Request) -> Option<(Label, Request)> {
         let Some(file) = label.file.as_ref().map(|(_, file)| Fd(file.as_raw_fd())) else {
             return Some((label, request));
@@ -96,7 +97,8 @@ impl FileOps {
 }
 
 impl Drop for FileOps {
-    /// A shard ends with none under way, unless it panics.
+    /// Leaks the buffers of operations under way, which the kernel may still use. There are none unless the shard has
+    /// panicked.
     fn drop(&mut self) {
         self.ops.drain().for_each(std::mem::forget);
     }

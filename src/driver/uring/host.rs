@@ -10,16 +10,16 @@ use std::time::Duration;
 use glommio::io::BufferedFile;
 use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement, ReactorErrorKind};
 
-/// The executor's three rings carry next to nothing, and their pages count as locked memory.
+/// The executor's three rings are barely used, and their pages count as locked memory, so they are small.
 const RING_DEPTH: usize = 16;
-/// Enough for those rings.
+/// Enough locked memory for the executor's rings.
 pub const LOCKED_BYTES: usize = 32 << 10;
 
 pub struct Executor(LocalExecutor);
 
 impl Executor {
-    /// Call before pinning the thread, or the executor's helper thread would share the shard's CPU. The pinning is
-    /// ours because glommio's ignores cpusets.
+    /// Call before pinning the thread, or the executor's helper thread would share the shard's CPU. corelay pins the
+    /// thread itself, because glommio's pinning ignores cpusets.
     pub fn new() -> io::Result<Self> {
         let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(RING_DEPTH);
         builder.make().map(Self).map_err(|error| match error {
@@ -38,7 +38,7 @@ impl Executor {
 /// An eventfd that a task can wait for. It must be made and dropped inside the executor.
 pub struct Signal {
     file: Rc<BufferedFile>,
-    /// A read outlives a wait that timed out. Glommio cancels a dropped one only later, and until then it could
+    /// The read is kept when a wait times out. Glommio cancels a dropped read only later, and until then it could
     /// swallow the write that the next wait depends on.
     read: Option<Pin<Box<dyn Future<Output = ()>>>>,
 }

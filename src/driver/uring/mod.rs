@@ -35,9 +35,9 @@ use crate::store::Request;
 const PARK_AFTER: Duration = Duration::from_millis(10);
 /// How long a shard with no timer at all stays parked.
 const PARK_MAX: Duration = Duration::from_secs(3600);
-/// Full small buffers in a row that show a connection to be streaming.
+/// A connection counts as streaming after it has filled this many small buffers in a row.
 const FULL_READS_TO_GROW: u8 = 3;
-/// Reads in a row that would have fitted a small buffer, and show that it no longer is.
+/// A connection stops counting as streaming after this many reads in a row that would have fitted a small buffer.
 const SHORT_READS_TO_SHRINK: u8 = 16;
 
 /// A ring that is ready for its thread.
@@ -48,7 +48,7 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    /// Fails where io_uring is missing or forbidden, which glommio would answer with a panic.
+    /// Fails if io_uring is missing or forbidden, where glommio would panic.
     ///
     /// An executor locks as much optional buffer memory as the limit lets it, which could leave later shards none for
     /// their rings. So each shard's need is reserved here, before any executor is made.
@@ -59,7 +59,8 @@ impl Prepared {
         Ok(Self { ring, signal, waker: waker.as_fd().as_raw_fd() })
     }
 
-    /// Call on the shard's thread, one shard at a time. Returns what runs the shard.
+    /// Creates the executor, and returns the function that runs the shard. Call it on the shard's thread, for one shard
+    /// at a time.
     pub fn host(mut self) -> io::Result<impl FnOnce(Turns)> {
         self.ring.release_locked_memory()?;
         let executor = Executor::new()?;
@@ -79,7 +80,7 @@ struct Uring {
     waker: RawFd,
     sockets: Sockets<Watched>,
     last_epoch: u32,
-    /// By buffer size: sockets that need a new receive, longest-waiting first.
+    /// The sockets that need a new receive, by buffer size and longest-waiting first.
     unarmed: [VecDeque<Tag>; 2],
     file_ops: FileOps,
     completions: Vec<Completion>,
@@ -90,10 +91,10 @@ struct Watched {
     socket: Socket,
     epoch: u32,
     reading: Reading,
-    /// The buffers that its next receive will use, and how many reads in a row have argued for the others.
+    /// The buffer size for the socket's next receive. `streak` counts the reads in a row that suited the other size.
     size: Size,
     streak: u8,
-    /// Its last receive asked for the kernel's timestamps.
+    /// The socket's last receive asked for the kernel's timestamps.
     is_stamped: bool,
     awaits_writable: bool,
 }
@@ -101,7 +102,7 @@ struct Watched {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {
     Paused,
-    /// It is in `unarmed`.
+    /// The socket is in `unarmed`.
     Queued,
     Armed(Size),
     Cancelling,
@@ -152,7 +153,7 @@ impl Watched {
         unarmed[self.size as usize].push_back(self.tag(id, Operation::Received(self.size)));
     }
 
-    /// A long read fills a small buffer.
+    /// `is_long` says whether the read filled a small buffer, or would have.
     fn note_read(&mut self, is_long: bool) {
         let (argues, enough, other) = match self.size {
             Size::Small => (is_long, FULL_READS_TO_GROW, Size::Large),
@@ -209,13 +210,15 @@ impl Uring {
                 || !shard.wants_input(tag.id)
                 || watched.socket.follow_timestamps(shard.wants_kernel_time(tag.id)) != watched.is_stamped)
         {
-            // A multishot receive cannot be paused. What it completes in the meantime, the shard holds.
+            // A multishot receive cannot be paused, only cancelled. The shard buffers whatever it delivers in the
+            // meantime.
             watched.reading = Reading::Cancelling;
             self.ring.cancel(tag.pack());
         }
     }
 
-    /// Starts no more receives than there are buffers, so that sockets which found none do not all fail again.
+    /// Starts receives for queued sockets. It starts no more than there are buffers, so that sockets which found none
+    /// do not all fail again.
     fn arm(&mut self, shard: &Shard) {
         for size in [Size::Small, Size::Large] {
             let queue = &mut self.unarmed[size as usize];
@@ -298,7 +301,7 @@ impl Io for Uring {
             }
             shard.handle_sent(now, id, sent);
         }
-        // Only now has the shard let go of the large buffers that it was lent.
+        // Receives start only now, once the shard has released the large buffers that it borrowed.
         self.arm(shard);
     }
 

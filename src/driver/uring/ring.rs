@@ -1,8 +1,8 @@
 //! A shard's own io_uring, behind an interface that is safe to use.
 //!
-//! The kernel may use two kinds of our memory: receive buffers, which live as long as the ring, and the bytes of
-//! sends, which never wait for a socket and are over before [`Ring::send_all`] returns. Files' buffers are their
-//! caller's concern.
+//! The kernel may use two kinds of memory from here. Receive buffers live as long as the ring. Sends never wait for a
+//! socket, so the kernel has finished with their bytes before [`Ring::send_all`] returns. For file operations, the
+//! caller must keep the buffers alive.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -20,25 +20,25 @@ use crate::driver::sends::SEND_SLICES_MAX;
 const SUBMISSIONS_MAX: u32 = 128;
 /// Completions beyond this wait in the kernel, and are not lost.
 const COMPLETIONS_MAX: u32 = 1024;
-/// Slices in all the sends of one submission.
+/// The most slices in all the sends of one submission.
 const SLICES_MAX: usize = 1024;
-/// What a large receive may take when several connections are streaming.
+/// A large receive may take at least this much, however many connections are streaming.
 const SHARED_READ_BYTES_MIN: usize = 128 << 10;
 /// Marks a send's completion; the rest of its tag is its place among the sends.
 const SEND_TAG: u64 = 1 << 63;
-/// Marks a completion that says nothing of use.
+/// Marks a completion that can be ignored.
 const IGNORED_TAG: u64 = 1 << 62;
 
 /// The bytes of one receive.
 pub enum Received<'a> {
-    /// With whether they filled their buffer.
+    /// The flag says whether the bytes filled their buffer.
     Small(&'a [u8], bool),
-    /// References may be kept until the next [`Ring::receive`]. One that is kept longer costs an allocation.
+    /// References may be kept until the next [`Ring::receive`]. Keeping one longer costs an allocation.
     Large(&'a Bytes),
 }
 
 pub struct Completion {
-    /// What the operation was submitted with; below 2^62.
+    /// The tag that the operation was submitted with. It is below 2^62.
     pub tag: u64,
     result: i32,
     flags: u32,
@@ -49,7 +49,7 @@ impl Completion {
         usize::try_from(self.result).map_err(|_| io::Error::from_raw_os_error(-self.result))
     }
 
-    /// Whether the operation is over, or will complete again.
+    /// Whether this is the operation's last completion.
     pub fn is_last(&self) -> bool {
         !cqueue::more(self.flags)
     }
@@ -60,7 +60,7 @@ pub struct Ring {
     small: SmallBuffers,
     large: LargeBuffers,
     stamps: ReceiveTimestamps,
-    /// Receives into large buffers whose completions have not been through `with_received`.
+    /// The number of receives into large buffers whose completions `with_received` has not handled yet.
     large_receives: usize,
     /// Completions that have been taken from the kernel and not yet handed on.
     completed: Vec<Completion>,
@@ -99,7 +99,8 @@ impl Ring {
         })
     }
 
-    /// Receives into small buffers until cancelled, or once, up to `budget` bytes, into a large one.
+    /// Starts a receive. With small buffers it continues until cancelled. With a large one it reads once, up to
+    /// `budget` bytes.
     pub fn receive(&mut self, socket: RawFd, (size, is_stamped): (Size, bool), budget: usize, tag: u64) {
         let entry = match size {
             Size::Small if is_stamped => {
@@ -122,8 +123,8 @@ impl Ring {
         unsafe { self.push(&entry.user_data(tag)) }
     }
 
-    /// Completes each time that the descriptor becomes ready, until cancelled. A poll that completed once would do so
-    /// at once, for ever, on a half-closed socket, because io_uring always reports that.
+    /// Starts a poll that completes each time the descriptor becomes ready, until cancelled. A one-shot poll would
+    /// complete at once every time on a half-closed socket, because io_uring always reports that state.
     pub fn watch(&mut self, descriptor: RawFd, events: libc::c_short, tag: u64) {
         // SAFETY: it refers to no memory.
         unsafe { self.push(&opcode::PollAdd::new(Fd(descriptor), events as u32).multi(true).build().user_data(tag)) }
@@ -134,7 +135,7 @@ impl Ring {
         unsafe { self.push(&opcode::AsyncCancel::new(tag).build().user_data(IGNORED_TAG)) }
     }
 
-    /// Closing through the ring keeps the descriptor's number from being reused under operations queued before.
+    /// Closes a socket through the ring, so that its number cannot be reused while earlier operations on it are queued.
     pub fn close(&mut self, socket: OwnedFd) {
         // SAFETY: it refers to no memory, and the descriptor is ours to close.
         unsafe { self.push(&opcode::Close::new(Fd(socket.into_raw_fd())).build().user_data(IGNORED_TAG)) }
@@ -199,7 +200,7 @@ impl Ring {
         self.headers.clear();
     }
 
-    /// Exchanges the empty `completions` for all that have come. It makes no system call if there is nothing to do.
+    /// Swaps the empty `completions` for all that have arrived. It makes no system call if there is nothing to do.
     pub fn take_completions(&mut self, completions: &mut Vec<Completion>) {
         let queue = self.uring.submission();
         let needs_kernel = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
@@ -216,8 +217,8 @@ impl Ring {
         !self.completed.is_empty()
     }
 
-    /// Lets `read` see the bytes of a receive, which are none at the end of input, and their timestamp. Then it frees
-    /// their buffer. Call it once for each such completion, with the size and stamping that `receive` was given.
+    /// Passes a receive's bytes and timestamp to `read`, and then frees their buffer. The bytes are empty at the end of
+    /// input. Call it once for each such completion, with the size and stamping that `receive` was given.
     #[inline]
     pub fn with_received(
         &mut self,
@@ -238,7 +239,7 @@ impl Ring {
         }
         let read_small = |bytes: &[u8]| {
             let (bytes, time) = if is_stamped { self.stamps.unpack(bytes) } else { (bytes, None) };
-            // The kernel counts what it put before the bytes.
+            // The kernel's result includes the header that it put before the bytes.
             completion.result = completion.result.min(bytes.len() as i32);
             read(Received::Small(bytes, len == size.bytes()), time);
         };
@@ -253,13 +254,14 @@ impl Ring {
         !self.uring.completion().is_empty()
     }
 
-    /// Makes completions signal `eventfd`, though only between calls to `set_signalling`.
+    /// Registers an eventfd for completions to signal. They do so only while `set_signalling` has turned that on.
     pub fn register_eventfd(&mut self, eventfd: BorrowedFd<'_>) -> io::Result<()> {
         self.uring.completion().disable_eventfd();
         self.uring.submitter().register_eventfd(eventfd.as_raw_fd())
     }
 
-    /// Returns whether any completion is already there, which will not be signalled.
+    /// Turns signalling on or off. Returns whether a completion is already waiting, since that one will not be
+    /// signalled.
     pub fn set_signalling(&mut self, is_on: bool) -> bool {
         let queue = self.uring.completion();
         if is_on {
@@ -291,7 +293,7 @@ impl Ring {
         }
     }
 
-    /// Puts them in one submission, as entries that are linked must be.
+    /// Puts the entries in one submission, which linked entries require.
     ///
     /// # Safety
     /// Whatever memory they refer to must stay valid until they complete.
@@ -318,7 +320,8 @@ impl Ring {
 }
 
 impl Drop for Ring {
-    /// Closing a ring ends its operations only some time later, and the receive buffers are about to be freed.
+    /// Cancels all operations and waits for that. Closing the ring would end them only later, after the receive buffers
+    /// have been freed.
     fn drop(&mut self) {
         _ = self.uring.submit();
         _ = self.uring.submitter().register_sync_cancel(None, CancelBuilder::any());
@@ -328,7 +331,8 @@ impl Drop for Ring {
     }
 }
 
-/// A signal, a timeout or a momentary shortage only means trying again.
+/// Panics if `io_uring_enter` failed for any reason but a signal, a timeout or a momentary shortage, which only call
+/// for a retry.
 fn check(entered: io::Result<usize>) {
     if let Err(error) = entered {
         let passes =

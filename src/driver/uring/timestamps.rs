@@ -1,7 +1,7 @@
 //! The message headers of receives that come with the kernel's timestamp.
 //!
-//! A multishot receive has the timestamp at the start of each buffer. A single one has it written to a slot here, so
-//! this must outlive the ring's operations.
+//! A multishot receive puts the timestamp at the start of each buffer. A single receive writes it to a slot here, so
+//! these slots must outlive the ring's operations.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -11,19 +11,19 @@ use io_uring::types::RecvMsgOut;
 
 use crate::driver::socket::Control;
 
-/// Single receives under way that get a timestamp. Further ones go without.
+/// How many single receives can get a timestamp at once. Any further ones go without.
 const SLOTS: usize = 32;
 
 struct Slot {
     header: libc::msghdr,
-    /// Only its length counts, since the kernel picks the buffer.
+    /// Only the slice's length matters, since the kernel picks the buffer.
     slice: libc::iovec,
     control: Control,
 }
 
 pub struct ReceiveTimestamps {
     multishot: Box<libc::msghdr>,
-    /// The tag of the receive that the kernel may use each slot for.
+    /// For each slot, the tag of the receive that is using it.
     tags: [Option<u64>; SLOTS],
     slots: Box<[UnsafeCell<Slot>]>,
 }
@@ -47,7 +47,8 @@ impl ReceiveTimestamps {
         (&buffer[buffer.len() - parts.payload_data().len()..], Control::parse(parts.control_data()))
     }
 
-    /// A header for one receive of up to `len` bytes. It is the kernel's until `take` is called with the same tag.
+    /// Returns a header for one receive of up to `len` bytes. The kernel owns it until `take` is called with the same
+    /// tag.
     pub fn lend(&mut self, tag: u64, len: usize) -> Option<*mut libc::msghdr> {
         let index = self.tags.iter().position(Option::is_none)?;
         self.tags[index] = Some(tag);

@@ -1,4 +1,5 @@
-//! A checkpoint's file. It gives back its data whole after damage to any one page, and to most runs of pages.
+//! The file that holds a checkpoint. Its data can be read in full after damage to any one page, and to most runs of
+//! pages.
 //!
 //! A small checkpoint is one frame, written twice. A large one is compressed and its frames have parity, since the disk
 //! must have room for the old checkpoint and the new one at once.
@@ -20,16 +21,16 @@ const DOUBLED_FRAME_BYTES: usize = 256 << 10;
 const FRAME_BYTES: usize = 64 << 10;
 /// A stripe has this many frames of data at most, and then its parity frames.
 const DATA_FRAMES_MAX: usize = 32;
-/// Each covers every fourth frame of its stripe, so any four frames in a row can be rebuilt.
+/// Each parity frame covers every fourth frame of its stripe, so any four frames in a row can be rebuilt.
 const PARITY_FRAMES: usize = 4;
 
-/// The most that the file takes for this much data.
+/// An upper bound on the file's length for this much data.
 pub fn file_bytes_max(data_bytes: u64) -> u64 {
     let doubled_bytes = (data_bytes + HEADER_BYTES as u64).next_multiple_of(PAGE_BYTES as u64);
     if doubled_bytes <= DOUBLED_FRAME_BYTES as u64 {
         return 2 * doubled_bytes;
     }
-    // Snappy and the frames each add 8 bytes to 64 KiB.
+    // Snappy and the frame headers each add 8 bytes per 64 KiB.
     let frames = (data_bytes + data_bytes / 1024).div_ceil(FRAME_BYTES as u64);
     (frames + frames.div_ceil(DATA_FRAMES_MAX as u64) * PARITY_FRAMES as u64) * FRAME_BYTES as u64
 }
@@ -48,7 +49,8 @@ fn data_in(frame: &[u8], checksum_seed: u32) -> Option<&[u8]> {
     (crc32c_append(checksum_seed, checked) == u32::from_le_bytes(*checksum)).then_some(&checked[4..])
 }
 
-/// No doubled frame has this seed, which tells the two layouts apart.
+/// The checksum seed of the striped frame at `position`. No doubled frame uses such a seed, so it tells the two layouts
+/// apart.
 fn striped_seed(position: usize) -> u32 {
     !(position as u32)
 }
@@ -60,13 +62,13 @@ fn xor_into(sum: &mut [u8], frame: &[u8]) {
 /// Writes a large checkpoint's frames.
 struct Stripes<'a> {
     file: &'a dyn DiskFile,
-    /// Less than a frame's data.
+    /// Data that has yet to be written. It fits in one frame.
     pending: Vec<u8>,
-    /// Frames in the file so far.
+    /// The number of frames in the file so far.
     position: usize,
-    /// Frames of data in the stripe so far.
+    /// The number of data frames in the current stripe.
     data_frames: usize,
-    /// By position modulo their number.
+    /// The running parity, indexed by a frame's position modulo `PARITY_FRAMES`.
     parity: [Vec<u8>; PARITY_FRAMES],
 }
 
@@ -123,7 +125,7 @@ pub struct Frames<'a> {
     file: &'a dyn DiskFile,
     /// The caller appends data here.
     pub pending: Vec<u8>,
-    /// Once the data is known to be large.
+    /// Set once the data has outgrown a doubled frame.
     striped: Option<FrameEncoder<Stripes<'a>>>,
 }
 
@@ -132,13 +134,13 @@ impl<'a> Frames<'a> {
         Self { file, pending: Vec::new(), striped: None }
     }
 
-    /// Writes what it can of the pending data, and at the end all of it.
+    /// Writes as much of the pending data as can be written yet, or all of it if `is_end`.
     pub fn flush(&mut self, is_end: bool) -> io::Result<()> {
         if self.striped.is_none() && self.pending.len() <= DOUBLED_FRAME_BYTES - HEADER_BYTES {
             return if is_end { self.file.write(0, &frame_of(&self.pending, 0, PAGE_BYTES).repeat(2)) } else { Ok(()) };
         }
         let encoder = self.striped.get_or_insert_with(|| FrameEncoder::new(Stripes::new(self.file)));
-        // The encoder would make a chunk of its own for the end of a longer piece.
+        // Given a longer piece, the encoder would put its end in a short chunk of its own.
         self.pending.chunks(PAGE_BYTES).try_for_each(|piece| encoder.write_all(piece))?;
         self.pending.clear();
         if is_end {
@@ -152,35 +154,35 @@ impl<'a> Frames<'a> {
 
 pub struct Contents {
     pub data: Vec<u8>,
-    /// The file is damaged, and the data is whole all the same.
+    /// The file is damaged, although all of its data could be recovered.
     pub has_damage: bool,
 }
 
-/// `None` if the damage is beyond repair.
+/// Reads a checkpoint's file. Returns `None` if it is damaged beyond repair.
 pub fn read(file: &dyn DiskFile) -> io::Result<Option<Contents>> {
     let len = file.len()?;
     let start = read_around_damage(file, 0, len.min((2 * PARITY_FRAMES * FRAME_BYTES) as u64) as usize)?;
     let is_striped =
         start.chunks(FRAME_BYTES).enumerate().any(|(at, frame)| data_in(frame, striped_seed(at)).is_some());
-    // A checkpoint of one frame of data may have only its copy in a parity frame left.
+    // A striped checkpoint with one data frame looks unstriped if only the parity copy of that frame is left.
     if !is_striped && let Some(contents) = read_doubled(file, len)? {
         return Ok(Some(contents));
     }
     read_striped(file, len)
 }
 
-/// The start of the data in a file that [`read`] gives up on, for a salvage. A large checkpoint yields what comes before
-/// the damage. Any other yields its own bytes, with the damage and with both copies.
+/// Returns what a salvage can still use of a file that [`read`] gives up on. For a large checkpoint, that is the data
+/// before the damage. Otherwise it is the file's raw bytes, including the damage and both copies.
 pub fn read_remains(file: &dyn DiskFile) -> io::Result<Vec<u8>> {
     let bytes = read_around_damage(file, 0, file.len()?.min((DATA_FRAMES_MAX * FRAME_BYTES) as u64) as usize)?;
     let frames = bytes.chunks(FRAME_BYTES).enumerate().map_while(|(at, frame)| data_in(frame, striped_seed(at)));
     let mut data = Vec::new();
-    // The stream of Snappy's chunks is cut short, and what was decoded until then stays in `data`.
+    // Decoding fails where the Snappy stream is cut short, and leaves what it has decoded in `data`.
     _ = FrameDecoder::new(&frames.collect::<Vec<_>>().concat()[..]).read_to_end(&mut data);
     Ok(if data.is_empty() { bytes } else { data })
 }
 
-/// Format 2 writes any number of frames twice.
+/// Reads frames that are each written twice. A checkpoint of format 2 may have any number of them.
 fn read_doubled(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
     let mut contents = Contents { data: Vec::new(), has_damage: false };
     for (count, start) in (0..).zip((0..len).step_by(2 * DOUBLED_FRAME_BYTES)) {
@@ -199,7 +201,7 @@ fn read_striped(file: &dyn DiskFile, len: u64) -> io::Result<Option<Contents>> {
     for first in (0..frames).step_by(stripe_frames) {
         let count = stripe_frames.min(frames - first);
         let stripe = read_around_damage(file, (first * FRAME_BYTES) as u64, count * FRAME_BYTES)?;
-        // Each is zeros, or else what the damage has changed.
+        // The XOR of each parity group. It is all zeros, or else shows the bits that damage has changed.
         let mut errors: [_; PARITY_FRAMES] = std::array::from_fn(|_| vec![0; FRAME_BYTES]);
         for (position, frame) in (first..).zip(stripe.chunks(FRAME_BYTES)) {
             xor_into(&mut errors[position % PARITY_FRAMES], frame);

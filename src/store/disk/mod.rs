@@ -1,4 +1,4 @@
-//! The one way to a disk, real or simulated.
+//! The interface to a disk, real or simulated. All of a store's I/O goes through it.
 //!
 //! A store never calls [`Disk`] while it serves. It hands out [`Request`](super::Request)s, which a driver carries out in any order
 //! and answers with [`Completion`](super::Completion)s.
@@ -18,7 +18,7 @@ pub const SEGMENT_BYTES_MAX: u32 = 64 << 20;
 
 const PAGE_BYTES: usize = 4096;
 
-/// A read that fails this often in a row has met a bad sector.
+/// A read that fails this many times in a row is taken to have met a bad sector.
 pub const READ_TRIES_MAX: u8 = 3;
 
 pub const CHECKPOINT: &str = "checkpoint";
@@ -27,7 +27,7 @@ pub const CHECKPOINT: &str = "checkpoint";
 /// to a directory after `sync_dir`.
 pub trait Disk: Send + Sync {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
-    /// An empty file, in place of any that is there.
+    /// Creates an empty file, replacing any that is there.
     fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
     fn create_dir(&self, path: &Path) -> io::Result<()>;
     /// The names in a directory, sorted.
@@ -39,7 +39,7 @@ pub trait Disk: Send + Sync {
     fn space(&self) -> io::Result<Space>;
     fn reserve(&self) -> &Reserve;
 
-    /// No write may reach beyond this in any file.
+    /// The largest size that any file may have.
     fn file_bytes_max(&self) -> u64 {
         u64::MAX
     }
@@ -47,27 +47,27 @@ pub trait Disk: Send + Sync {
 
 pub trait DiskFile {
     fn len(&self) -> io::Result<u64>;
-    /// A length beyond which the file holds only zeros.
+    /// Returns a length beyond which the file holds only zeros.
     fn data_len(&self) -> io::Result<u64>;
     /// Fills as much of `buffer` as the file has, and returns how much that was.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
-    /// Extends the file with zeros that later writes can replace without finding the disk full.
+    /// Extends the file with zeros, and reserves their space so that overwriting them cannot find the disk full.
     fn allocate(&self, len: u64) -> io::Result<()>;
     fn truncate(&self, len: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 
-    /// Its length, less what takes no space on the disk.
+    /// The file's length without its holes, which take no space on the disk.
     fn allocated_len(&self) -> io::Result<u64> {
         self.len()
     }
 
-    /// After a sync, whether or not that failed: has reads show what the disk holds.
+    /// Drops the file's cached pages, so that reads show what the disk holds. Call it after a sync, even a failed one.
     fn drop_cache(&self) -> io::Result<()> {
         Ok(())
     }
 
-    /// Up to `len` bytes.
+    /// Reads up to `len` bytes.
     fn read_vec(&self, offset: u64, len: u64) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; len as usize];
         let len = self.read(offset, &mut bytes)?;
@@ -93,13 +93,13 @@ impl Folder {
         format!("{}/{:08}", Self::PARENT, self.0).into()
     }
 
-    /// Its name while it is being made or removed. Start-up removes what has such a name.
+    /// The directory's path while it is being created or removed. Start-up removes any directory with such a name.
     pub fn passing_path(self) -> PathBuf {
         self.path().with_extension("tmp")
     }
 }
 
-/// One of a stream's files of records. A number is used once in a stream's life.
+/// Names a segment: one of the files that hold a stream's records. A stream never reuses a number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentId {
     pub number: u64,
@@ -109,14 +109,14 @@ pub struct SegmentId {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Form {
     Log,
-    /// Compaction wrote it, so it holds only old messages and is never replayed.
+    /// A segment that compaction wrote. It holds only old messages, and is never replayed.
     Pack,
-    /// Offsets and lengths in it are those of the plain pack that it stands for.
+    /// A pack that is stored compressed. Offsets and lengths refer to its uncompressed contents.
     CompressedPack,
 }
 
 impl Form {
-    /// In the order of their numbers in a checkpoint.
+    /// A checkpoint stores a form as its position in this list.
     pub const ALL: [Self; 3] = [Self::Log, Self::Pack, Self::CompressedPack];
 
     fn extension(self) -> &'static str {
@@ -157,7 +157,7 @@ impl FileId {
     }
 }
 
-/// Bytes of a segment.
+/// A range of bytes in a segment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Span {
     pub offset: u32,
@@ -173,7 +173,7 @@ impl Span {
 pub struct Append {
     pub file: FileId,
     pub offset: u32,
-    /// The driver lets go of them before it answers.
+    /// The driver drops its reference to the bytes before it reports the completion.
     pub bytes: Arc<Vec<u8>>,
     /// Sync the file after the write.
     pub is_synced: bool,
@@ -188,7 +188,7 @@ pub enum AppendError {
 pub struct Read {
     pub file: FileId,
     pub offset: u32,
-    /// As long as the read; the driver cuts it to what the file had.
+    /// The buffer's length says how much to read. The driver truncates it if the file ends sooner.
     pub buffer: Vec<u8>,
 }
 
@@ -210,17 +210,19 @@ pub fn is_passing(error: &io::Error) -> bool {
     is_full_or_too_large(error) || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 
-/// How far messages may reach in a segment. The rest of what a file may hold is for the records that are not admitted.
+/// The offset up to which messages may fill a segment. The rest of the largest possible file is kept for records that
+/// need no admission.
 pub fn log_bytes_max(disk: &dyn Disk) -> u64 {
     disk.file_bytes_max() / 4 * 3
 }
 
-/// Removes what may be gone already.
+/// Removes a file or directory, and succeeds if it is already gone.
 pub fn remove_if_there(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     disk.remove(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// Reads `len` bytes, with zeros for what the file lacks. A bad sector reads as ones, so as not to pass for a torn write.
+/// Reads `len` bytes, with zeros beyond the file's end. A bad sector reads as all ones, so that it is not mistaken for
+/// a torn write.
 pub fn read_around_damage(file: &dyn DiskFile, start: u64, len: usize) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; len];
     if file.read(start, &mut bytes).is_ok() {

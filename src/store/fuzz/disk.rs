@@ -9,7 +9,7 @@ use crate::store::{Disk, DiskFile, Reserve, Space};
 
 static PAGE: [u8; 4096] = [0; 4096];
 
-/// Files by their paths. A directory is no more than the start of those.
+/// The files, by path. A directory exists only as a prefix of paths.
 pub type Image = BTreeMap<PathBuf, Vec<u8>>;
 
 #[derive(Clone, Default)]
@@ -17,7 +17,7 @@ pub struct MemoryDisk(Arc<Mutex<Image>>, Arc<Reserve>);
 
 struct MemoryFile(MemoryDisk, PathBuf);
 
-/// Without the pages of zeros at its end.
+/// The length of `bytes` without the pages of zeros at their end.
 pub fn used_len(bytes: &[u8]) -> usize {
     let pages = bytes.chunks(PAGE.len()).rposition(|page| *page != PAGE[..page.len()]).map_or(0, |last| last + 1);
     bytes.len().min(pages * PAGE.len())

@@ -1,5 +1,5 @@
-//! What the fuzzers run on a store. Their input says how to spoil a sample stream, which is then checked, recovered and
-//! read from end to end.
+//! The store's fuzz harnesses. The input says how to damage a sample stream, which is then checked, recovered and read
+//! from end to end.
 
 mod disk;
 mod sample;
@@ -23,7 +23,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{SECOND, SteadyTime};
 
 pub const FOLDER: Folder = Folder(1);
-/// One input spoils this many places at most, so that something is left.
+/// One input damages at most this many places, so that something is left.
 const CHANGES_MAX: usize = 8;
 
 /// An owner that only collects its notes.
@@ -68,14 +68,15 @@ fn wait_for<T>(store: &mut Store, disk: &dyn Disk, mut search: impl FnMut(&Store
     panic!("a search never ends");
 }
 
-/// What a broker makes of a stream.
+/// What a broker finds when it opens a stream.
 struct Opened {
     served: Messages,
     notes: Vec<Vec<u8>>,
     inspection: Inspection,
 }
 
-/// `None` if it cannot be opened. Whatever the files hold, the check fails a stream with a message that is not served.
+/// Returns `None` if the stream cannot be opened. Asserts that the check reports damage whenever a message cannot be
+/// served.
 fn open(disk: &MemoryDisk) -> Option<Opened> {
     let mut inspection = Inspection::new(FOLDER);
     inspection.log(disk, |_| {}).ok()?;
@@ -97,15 +98,15 @@ fn open(disk: &MemoryDisk) -> Option<Opened> {
     Some(Opened { served, notes, inspection })
 }
 
-/// The input's first bit picks one.
+/// Picks a sample by the input's first bit.
 fn sample_for(input: &[u8]) -> &'static Sample {
     &SAMPLES[usize::from(input.first().is_some_and(|&first| first >= 0x80))]
 }
 
-/// Damage as a disk does it, in six bytes for each place: the file, the kind, the offset and a value.
+/// Damages a stream as a disk might. Each change takes six bytes of input: the file, the kind, the offset and a value.
 ///
-/// Nothing is served but what was published, and a second recovery finds what the first did. One bad byte costs one
-/// message at most, which the check names, and revives none.
+/// Asserts that only published messages are served, and that a second recovery finds what the first did. One bad byte
+/// may cost at most one message, which the check must name, and must bring no removed message back.
 pub fn assert_damage_is_contained(input: &[u8]) {
     let sample = sample_for(input);
     let (mut image, changes) = (sample.image.clone(), input.as_chunks().0);
@@ -193,9 +194,10 @@ fn forge_checkpoint(image: &mut Image, [len, at]: [usize; 2], text: &[u8]) {
     *file = [&crc32c_append(0, &checked).to_le_bytes()[..], &checked].concat().repeat(2);
 }
 
-/// Any content under valid checksums. Each change is a kind, two numbers and a length, then that many bytes.
+/// Writes arbitrary content under valid checksums. Each change is a kind, two numbers, a length and that many bytes.
 ///
-/// The stream is refused, or else read to its end in order. An index that can be read can be written again.
+/// Asserts that the stream is either refused or read to its end in order, and that any index that decodes can be
+/// encoded again.
 pub fn assert_forgery_is_survived(mut input: &[u8]) {
     if let Some(entries) = decode_index(input) {
         let mut body = Vec::new();

@@ -12,7 +12,7 @@ use crate::store::{Content, Store};
 
 pub const SEED: u64 = 0x5eed;
 
-/// The subject, headers and payload of each, end to end.
+/// Each message's subject, headers and payload, concatenated.
 pub type Messages = BTreeMap<StreamSeq, Vec<u8>>;
 
 #[derive(Default)]
@@ -64,7 +64,7 @@ impl Writer {
         writer
     }
 
-    /// Lets time pass, and does all that is then due.
+    /// Advances the clock, and does all the work that is then due.
     pub fn pass(&mut self, time: Nanos) {
         self.now += time;
         loop {
@@ -86,7 +86,7 @@ impl Writer {
         self.store_message(Content { subject: &subject, headers: &headers, payload: &payload, id: 4..7 });
     }
 
-    /// Passes the time that a stream takes to tidy up.
+    /// Advances the clock far enough for the stream to finish its maintenance.
     #[cfg(test)]
     pub fn rest(&mut self) {
         (0..3).for_each(|_| self.pass(SECOND));

@@ -1,4 +1,4 @@
-//! Groups, placed messages and compression, on a disk in memory that the tests cut and spoil.
+//! Tests of groups, chosen sequences and compression, on a disk in memory that the tests truncate and damage.
 
 use std::path::PathBuf;
 
@@ -53,7 +53,8 @@ fn a_forged_table_or_frame_is_survived() {
     }
 }
 
-/// Two messages, and then a group of two more, a removal and a note. With the log's path and where the group lies in it.
+/// Writes two messages, and then a group with two more, a removal and a note. Also returns the log's path and the
+/// group's byte range in it.
 fn with_group() -> (Writer, PathBuf, std::ops::Range<usize>) {
     let mut writer = Writer::new(Vec::new());
     (1..=2).for_each(|number| writer.publish(number, 10));
@@ -196,7 +197,7 @@ fn erasing_takes_a_message_out_of_its_frames() {
             memchr::memmem::find(&file.read_vec(0, file.len().unwrap()).unwrap(), bytes).is_some()
         })
     };
-    // The ninth lies in two frames.
+    // The ninth message spans two frames.
     for seq in [9, 100] {
         let secret = writer.sample.held[&StreamSeq(seq)][..50].to_vec();
         assert!(holds(&writer, &secret));

@@ -1,5 +1,5 @@
-//! A block: up to 1,024 consecutive messages of one segment. What memory always holds of it is small; its entries are
-//! in an index record, and are read when needed.
+//! A block: up to 1,024 consecutive messages of one segment. Only a small summary of each block is always in memory.
+//! Its entries, one for each message, are in an index record and are read when needed.
 
 use super::subjects::SubjectId;
 use crate::base::ids::StreamSeq;
@@ -10,7 +10,7 @@ use crate::store::record::{MESSAGE_OVERHEAD_BYTES, Stored};
 
 pub const BLOCK_ENTRIES_MAX: usize = 1024;
 
-/// What an index says of one message.
+/// The index's entry for one message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Entry {
     pub seq: StreamSeq,
@@ -19,12 +19,12 @@ pub struct Entry {
     pub subject: SubjectId,
     /// Twice the length of the subject, headers and payload, plus one if there are headers.
     size: u32,
-    /// The subject has no message that is fewer sequences back than this; 0 if it has no earlier one.
+    /// A lower bound on the distance, in sequences, back to the subject's previous message. 0 if the subject has none.
     gap: u32,
 }
 
 impl Entry {
-    /// The subject has no message between `previous` and this one.
+    /// `previous` is an upper bound on the sequence of the subject's previous message.
     #[inline]
     pub fn new(stored: &Stored<'_>, offset: u32, previous: StreamSeq) -> Self {
         let size = (stored.content.len() as u32) << 1 | u32::from(!stored.content.headers.is_empty());
@@ -32,13 +32,13 @@ impl Entry {
         Self { seq: stored.seq, time: stored.time, offset, subject: stored.subject_id, size, gap }
     }
 
-    /// Fills the places of unreadable records, up to `len`, and keeps the entries sorted.
+    /// Pads `entries` to `len` with placeholders for unreadable records. The entries stay sorted.
     pub fn pad(entries: &mut Vec<Self>, len: usize) {
         let (seq, time) = entries.last().map_or((StreamSeq::NONE, Timestamp::ZERO), |last| (last.seq, last.time));
         entries.resize(len, Self { seq, time, offset: 0, subject: SubjectId::UNKNOWN, size: 0, gap: 1 });
     }
 
-    /// The subject, headers and payload together.
+    /// The length of the subject, headers and payload together.
     #[inline]
     pub fn content_len(&self) -> u32 {
         self.size >> 1
@@ -54,7 +54,7 @@ impl Entry {
         Span { offset: self.offset, len: MESSAGE_OVERHEAD_BYTES as u32 + self.content_len() }
     }
 
-    /// No earlier message of its subject lies after this.
+    /// An upper bound on the sequence of the subject's previous message.
     #[inline]
     pub fn previous(&self) -> StreamSeq {
         if self.gap == 0 { StreamSeq::NONE } else { StreamSeq(self.seq.0.saturating_sub(self.gap.into())) }
@@ -90,7 +90,7 @@ pub fn decode_index(body: &[u8]) -> Option<Vec<Entry>> {
     Some(entries)
 }
 
-/// The place of the first entry at or after `seq`.
+/// Returns the position of the first entry at or after `seq`.
 #[inline]
 pub fn place_from(entries: &[Entry], seq: StreamSeq) -> usize {
     let guess = seq.0.saturating_sub(entries.first().map_or(0, |first| first.seq.0)) as usize;
@@ -104,13 +104,14 @@ pub fn place_from(entries: &[Entry], seq: StreamSeq) -> usize {
 pub struct Block {
     pub first_seq: StreamSeq,
     pub last_seq: StreamSeq,
-    /// No message in it or before it is later. So blocks are sorted by this, even where times step back.
+    /// No message in this block or an earlier one has a later time. So blocks are sorted by this, even where times step
+    /// back.
     pub last_time: Timestamp,
-    /// From its first message to the end of its last; other records may lie between.
+    /// The bytes from the block's first message to the end of its last. Other records may lie among them.
     pub records: Span,
-    /// Empty while the block is open, and if the record was lost.
+    /// Where the block's index record is. The span is empty while the block is open, or if the record was lost.
     pub index: Span,
-    /// Places, whether or not their messages are still there.
+    /// The number of entries, including those of removed messages.
     pub count: u16,
     pub live_count: u16,
     live: [u64; BLOCK_ENTRIES_MAX / 64],
@@ -150,7 +151,7 @@ impl Block {
         self.live_count -= 1;
     }
 
-    /// The places from `start` on whose messages are still there.
+    /// The positions, from `start` on, of the messages that have not been removed.
     #[inline]
     pub fn live_from(&self, mut start: usize) -> impl Iterator<Item = usize> {
         std::iter::from_fn(move || {

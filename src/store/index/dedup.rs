@@ -1,4 +1,4 @@
-//! The ids of recent messages, whether or not the messages are still there. Memory goes back as they expire.
+//! The ids of recent messages, including messages that have been removed. Memory is freed as the ids expire.
 //!
 //! Ids lie in a queue of chunks, oldest first, and a table finds them by hash.
 
@@ -9,13 +9,13 @@ use super::table::Table;
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 
-/// A chunk takes no further id once it holds this much, so an id's start fits 16 bits.
+/// A chunk takes no further id once it holds this much, so an id's offset fits in 16 bits.
 const CHUNK_BYTES: usize = 60 << 10;
 const FIELDS_BYTES: usize = 18;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Position {
-    /// Counts chunks since the start, and wraps.
+    /// The chunk's number. Numbers rise with each chunk, and wrap around.
     chunk: u32,
     offset: u16,
 }
@@ -54,14 +54,14 @@ impl<'a> MessageId<'a> {
 pub struct Dedup {
     full: VecDeque<Arc<Vec<u8>>>,
     full_capacity: usize,
-    /// The chunk after the full ones.
+    /// The chunk that takes new ids. It follows the full ones.
     open: Vec<u8>,
     oldest: Position,
     by_id: Table<Position>,
     bytes: u64,
 }
 
-/// The ids at one moment, sharing the full chunks.
+/// The ids at one moment. It shares the full chunks with the live table.
 pub struct DedupSnapshot {
     chunks: Vec<Arc<Vec<u8>>>,
     start: usize,
@@ -94,7 +94,7 @@ impl Dedup {
         MessageId::read(&self.chunk(position)[position.offset.into()..])
     }
 
-    /// The message that had this id and that `is_recent` holds for.
+    /// Finds a message that had this id and for which `is_recent` holds.
     #[inline]
     pub fn find(&self, id: &[u8], is_recent: impl Fn(&MessageId<'_>) -> bool) -> Option<MessageId<'_>> {
         let is_it = |position| self.at(position).is_some_and(|seen| seen.id == id && is_recent(&seen));
@@ -117,7 +117,7 @@ impl Dedup {
         self.at(self.oldest)
     }
 
-    /// Forgets the oldest id unless `is_recent` holds for it, and returns its sequence if it did.
+    /// Forgets the oldest id and returns its sequence, unless `is_recent` holds for it.
     pub fn expire_one(&mut self, is_recent: impl Fn(&MessageId<'_>) -> bool) -> Option<StreamSeq> {
         let seen = self.at(self.oldest).filter(|seen| !is_recent(seen))?;
         let (seq, hash, len) = (seen.seq, self.by_id.hash(seen.id), seen.encoded_len());

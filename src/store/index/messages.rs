@@ -1,6 +1,8 @@
-//! Which messages a stream holds, and where. It keeps a few bits per message; the entries of a block are a cache.
+//! Records which messages a stream holds, and where. It always keeps a few bits per message, and caches the entries of
+//! blocks.
 //!
-//! A block goes with its last message, and a sealed segment with its last block, so a search meets no empty stretches.
+//! A block is dropped with its last message, and a sealed segment with its last block, so a search never has to cross
+//! an empty stretch.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -16,19 +18,19 @@ use crate::store::Wait;
 use crate::store::disk::{SegmentId, Span};
 use crate::store::index::recency::Recency;
 
-/// Blocks that may be asked for between two polls. Whoever asks beyond that asks again.
+/// How many blocks can be requested between two polls. A request beyond that is dropped, and its caller repeats it.
 const WANTED_MAX: usize = 8;
-/// About what a memory stream's segment takes besides its entries and records: its block, and its places in the tables.
+/// A memory segment's approximate overhead besides its entries and records: its block, and its slots in the tables.
 const MEMORY_SEGMENT_BYTES: usize = 1024;
 
 #[derive(Debug, Clone)]
 pub struct Segment {
     pub id: SegmentId,
-    /// It has no message before this, and earlier segments have none from here on.
+    /// This segment has no message before this sequence, and earlier segments have none from it on.
     pub first_seq: StreamSeq,
-    /// What its file takes, or would take if it were not compressed.
+    /// The size of the segment's file, before any compression.
     pub file_bytes: u64,
-    /// The records of the messages that are still there.
+    /// The size of the records of the messages that have not been removed.
     pub live_bytes: u64,
     /// Shared with a checkpoint or a compaction that is under way.
     pub blocks: Arc<VecDeque<Block>>,
@@ -39,7 +41,7 @@ impl Segment {
         Self { id, first_seq, file_bytes, live_bytes: 0, blocks: Arc::default() }
     }
 
-    /// Adds a closed block of these entries, of which there must be one at least.
+    /// Adds a closed block with these entries. There must be at least one.
     pub fn push_block(&mut self, entries: &[Entry], index: Span) {
         let mut block = Block::starting_with(&entries[0]);
         entries.iter().enumerate().for_each(|(place, entry)| block.add(entry, place));
@@ -55,14 +57,14 @@ pub struct BlockKey {
     pub first_seq: StreamSeq,
 }
 
-/// Where a block is in the index of messages, until the next change.
+/// A block's position in the [`MessageIndex`]. It is valid only until the store next changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct At {
     pub segment: usize,
     pub block: usize,
 }
 
-/// A message that is there. It holds until the next change.
+/// A message that a search has found. It is valid only until the store next changes.
 #[derive(Debug, Clone, Copy)]
 pub struct Found {
     pub entry: Entry,
@@ -76,17 +78,17 @@ struct Resident {
 }
 
 pub struct MessageIndex {
-    /// In sequence order. The last takes new messages, and may be empty.
+    /// The segments, in sequence order. The last is the active one, which takes new messages and may be empty.
     pub segments: VecDeque<Segment>,
     /// Segments that have left `segments`, for the owner to dispose of.
     pub emptied: Vec<Segment>,
-    /// The entries of the last block while it takes more; empty otherwise.
+    /// The entries of the last block while that is open. Empty otherwise.
     open: Vec<Entry>,
     resident: Recency<Resident>,
     resident_by_key: HashMap<BlockKey, usize>,
     resident_bytes: usize,
     spare: Vec<Entry>,
-    /// Where the last search ended. The next usually ends there too.
+    /// Where the last search ended. The next search usually ends in the same block.
     hint: Cell<At>,
     wanted: RefCell<Vec<BlockKey>>,
 }
@@ -136,7 +138,7 @@ impl MessageIndex {
         self.open.push(entry);
     }
 
-    /// No message in the first `count` segments is later than this.
+    /// An upper bound on the times of the messages in the first `count` segments.
     fn latest_time_in(&self, count: usize) -> Timestamp {
         let last = self.segments.range(..count).rev().find_map(|segment| segment.blocks.back());
         last.map_or(Timestamp::MIN, |block| block.last_time)
@@ -157,7 +159,7 @@ impl MessageIndex {
         self.drop_if_dead(at);
     }
 
-    /// Seals the active segment, whose last block must be closed.
+    /// Seals the active segment and makes `segment` the active one. The last block must be closed first.
     pub fn start_segment(&mut self, segment: Segment) {
         if self.active().blocks.is_empty() {
             self.emptied.extend(self.segments.pop_back());
@@ -187,7 +189,7 @@ impl MessageIndex {
         }
     }
 
-    /// Puts one segment in the place of sealed ones that held the same messages, and returns those.
+    /// Replaces some sealed segments with one that holds the same messages, and returns the replaced ones.
     pub fn replace(&mut self, sealed: Range<usize>, mut packed: Segment) -> Vec<Segment> {
         let mut latest = self.latest_time_in(sealed.start);
         for block in Arc::make_mut(&mut packed.blocks) {
@@ -205,7 +207,7 @@ impl MessageIndex {
         replaced
     }
 
-    /// Forgets every message. What it returns takes a while to free.
+    /// Forgets every message. The result is slow to free, so drop it on another thread.
     pub fn clear(&mut self) -> impl Send + use<> {
         self.emptied.extend(self.segments.drain(..self.segments.len() - 1));
         let active = self.active_mut();
@@ -271,7 +273,7 @@ impl MessageIndex {
         })
     }
 
-    /// A block's entries, or a note that they are wanted.
+    /// Returns a block's entries. If they are not in memory, asks for them to be read and returns [`Wait`].
     #[inline]
     pub fn entries(&self, at: At) -> Result<&[Entry], Wait> {
         if self.is_open(at) {
@@ -327,7 +329,7 @@ impl MessageIndex {
         }
     }
 
-    /// The sequence of each message, where that is known without a read. It does not count as a use of any block.
+    /// The sequence of each message, where that is known without a read. Leaves the order of eviction as it is.
     #[cfg(test)]
     pub fn known_seqs(&self) -> Vec<Option<StreamSeq>> {
         let mut seqs = Vec::new();
@@ -349,13 +351,14 @@ impl MessageIndex {
         self.resident_bytes
     }
 
-    /// For a memory stream, whose segments have one block each.
+    /// The index's memory use. It is valid only for a memory stream, whose segments have one block each.
     pub fn memory_bytes(&self) -> usize {
         let unsealed = self.open.capacity() + self.spare.capacity();
         self.resident_bytes + unsealed * size_of::<Entry>() + self.segments.len() * MEMORY_SEGMENT_BYTES
     }
 
-    /// Evicts the least recently used entries until `bytes_max` or only `blocks_min` are left.
+    /// Evicts the entries of the least recently used blocks, until at most `bytes_max` or only `blocks_min` blocks are
+    /// left.
     pub fn trim(&mut self, bytes_max: usize, blocks_min: usize, is_on_disk: impl Fn(SegmentId, Span) -> bool) {
         let mut next = self.resident.oldest_key();
         for _ in blocks_min..self.resident.len() {

@@ -9,5 +9,5 @@ pub mod recount;
 pub mod subjects;
 mod table;
 
-/// About what the allocator adds to each block, with its rounding.
+/// The approximate overhead of one heap allocation, including its rounding.
 pub const ALLOCATION_OVERHEAD_BYTES: usize = 16;

@@ -1,4 +1,4 @@
-//! Brings what is about to be looked up into the CPU's cache. It changes nothing that can be seen.
+//! Prefetches into the CPU's cache what is about to be looked up. This has no visible effect.
 //!
 //! Finding a subject's last message follows five pointers, and in a large stream each is a cache miss. Taking one step for
 //! many subjects at a time lets those misses overlap.
@@ -9,21 +9,22 @@ use super::block::place_from;
 use super::messages::Found;
 use crate::store::{Access, Store};
 
-/// About as many misses as a core can have under way.
+/// About as many cache misses as a core can have in flight.
 pub const WARMED_AT_ONCE: usize = 16;
 const CACHE_LINE_BYTES: usize = 64;
 /// The hardware fetches the rest of a longer message by itself.
 const CONTENT_BYTES_ENOUGH: usize = 256;
 const COST_EACH: u32 = 400;
 
-/// One step for each that has come this far.
+/// Follows one more pointer for each lookup that has not failed yet.
 #[inline(always)]
 fn step<T: Copy, U>(all: [Option<T>; WARMED_AT_ONCE], next: impl Fn(T) -> Option<U>) -> [Option<U>; WARMED_AT_ONCE] {
     black_box(all.map(|one| next(one?)))
 }
 
 impl Store {
-    /// For each subject, its last message's entry, and its record too if the flag is set. What is on disk is asked for.
+    /// Prefetches the entry of each subject's last message, and also its record if the flag is set. Requests a read for
+    /// whatever is only on disk.
     pub fn warm(&self, wanted: [Option<(&[u8], bool)>; WARMED_AT_ONCE]) {
         self.charge(wanted.iter().flatten().count() as u32 * COST_EACH);
         let hashed = step(wanted, |(text, is_read)| Some((self.subjects.hash(text), is_read)));

@@ -1,4 +1,4 @@
-//! Values in the order of their last use. Every step takes constant time, so evicting a few never looks at the rest.
+//! A list of values in the order of their last use, for LRU eviction. Every operation takes constant time.
 
 use std::cell::Cell;
 use std::ops::{Index, IndexMut};
@@ -11,7 +11,7 @@ struct Node<V> {
     newer: Cell<Option<usize>>,
 }
 
-/// A key names its value until that is removed.
+/// A key is valid until its value is removed.
 pub struct Recency<V> {
     nodes: Slab<Node<V>>,
     oldest: Cell<Option<usize>>,
@@ -43,7 +43,7 @@ impl<V> Recency<V> {
         self.nodes[key].newer.get()
     }
 
-    /// It counts as a use.
+    /// Adds a value as the most recently used, and returns its key.
     pub fn insert(&mut self, value: V) -> usize {
         let key = self.nodes.insert(Node { value, older: Cell::new(None), newer: Cell::new(None) });
         self.link(key);

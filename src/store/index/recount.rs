@@ -1,22 +1,23 @@
-//! Corrects the totals after a message was lost together with its index, when nothing says whose count it was in.
+//! Counts a store's messages again after one was lost together with its index, since nothing then says which subject it
+//! had or how large it was.
 //!
-//! No checkpoint is taken meanwhile, so a restart before the end finds the loss again.
+//! No checkpoint is taken meanwhile, so a restart before the recount ends finds the loss again.
 
 use super::subjects::SubjectId;
 use crate::base::ids::StreamSeq;
 use crate::store::{Store, Wait, cost};
 
-/// A removal starts it again.
+/// The progress of a recount. Any removal makes it start over.
 #[derive(Default)]
 pub struct Recount {
     next: StreamSeq,
     bytes: u64,
-    /// By subject id, for those that have yet to be corrected.
+    /// The new counts, by subject id, of the subjects that have yet to be corrected.
     counts: Vec<u64>,
 }
 
 impl Store {
-    /// Returns whether it corrected anything, in which case every cursor is wrong.
+    /// Continues any recount. Returns `true` when one has just finished, which makes every cursor out of date.
     #[inline]
     pub fn recount(&mut self) -> Result<bool, Wait> {
         let Some(mut recount) = self.recount.take() else { return Ok(false) };

@@ -1,4 +1,5 @@
-//! A hash table that never stops to move all its entries: it is many small tables, and each grows and shrinks alone.
+//! A hash table that never pauses to rehash all its entries. It consists of many small tables, each of which grows and
+//! shrinks alone.
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
@@ -13,11 +14,11 @@ pub struct Table<T> {
     /// Empty until the first insertion.
     parts: Vec<HashTable<(ShortHash, T)>>,
     keys: RandomState,
-    /// What the parts' entries take, with their spare room.
+    /// The memory that the parts have allocated, including spare capacity.
     allocated_bytes: usize,
 }
 
-/// A key's part and its hash there, from different bits.
+/// The part that a key belongs to, and its hash within that part. The two come from different bits.
 #[derive(Clone, Copy)]
 pub struct Hashed(usize, ShortHash);
 
@@ -49,7 +50,7 @@ impl<T: Copy + PartialEq> Table<T> {
         if let Ok(entry) = part.find_entry(hash.wide(), |&(_, other)| other == value) {
             entry.remove();
         }
-        // The capacity would leave out the buckets of removed entries.
+        // `capacity()` would not count the buckets that removed entries still occupy.
         if part.num_buckets() > 3 * part.len() + 16 {
             self.allocated_bytes -= part.allocation_size();
             part.shrink_to(part.len() + part.len() / 4, |(hash, _)| hash.wide());

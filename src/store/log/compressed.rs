@@ -1,7 +1,8 @@
-//! A compressed pack, which reads as the plain pack that it was made from. All of it blocks, so no shard calls it.
+//! A compressed pack, which reads like the plain pack that it was made from. Everything here blocks, so no shard calls
+//! it.
 //!
-//! The pack is cut into frames that are compressed each by itself, so a read decodes only those that it touches. They
-//! follow a table of their offsets, and all of that lies in [pages with parity](super::parity).
+//! The pack is cut into frames that are compressed separately, so a read decodes only the frames that it touches. A
+//! table of their offsets comes first, and the whole file is stored in [pages with parity](super::parity).
 
 use std::io;
 
@@ -12,36 +13,37 @@ use super::parity::{self, Pages, STRIPE_DATA_BYTES};
 use crate::store::disk::reserve;
 use crate::store::disk::{AppendError, Disk, DiskFile, FileId};
 
-/// A pack that is being written again. It is renamed over the old one.
+/// The name of a pack while it is being rewritten. The file is then renamed over the old one.
 pub const PACK_DRAFT: &str = "pack.tmp";
 const FRAME_BYTES: usize = 32 << 10;
 /// After the segment's header come the pack's length and the table, all of them `u32`.
 const LEN_AT: usize = SEGMENT_HEADER_BYTES as usize;
 const TABLE_AT: usize = LEN_AT + 4;
-/// The table lies in the first stripe.
+/// The table must fit in the first stripe.
 const FRAMES_MAX: usize = (STRIPE_DATA_BYTES - TABLE_AT) / 4 - 1;
-/// A stored frame starts with one of these. An empty one was lost to damage.
+/// A stored frame starts with one of these bytes. An empty frame is one that was lost to damage.
 const PLAIN: u8 = 0;
 const SNAPPY: u8 = 1;
-/// What a lost frame reads as. No record's checksum passes it.
+/// A lost frame reads as this byte throughout, which fails every record's checksum.
 const LOST: u8 = 0xff;
 
 pub struct Compressor<'a> {
     file: &'a dyn DiskFile,
     salt: u32,
     encoder: snap::raw::Encoder,
-    /// Less than a frame.
+    /// Input that does not yet fill a frame.
     plain: Vec<u8>,
     plain_len: usize,
     frames: usize,
     frames_max: usize,
-    /// The first stripe, which is written last because it holds the table, and then what has yet to fill a stripe.
+    /// The first stripe, followed by output that does not yet fill a stripe. The first stripe is written last, because
+    /// it holds the table.
     stored: Vec<u8>,
     written_stripes: usize,
 }
 
 impl<'a> Compressor<'a> {
-    /// For a pack of `len_max` bytes at most.
+    /// Starts a pack of at most `len_max` uncompressed bytes.
     pub fn new(file: &'a dyn DiskFile, id: FileId, seed: Seed, len_max: u64) -> Self {
         let frames_max = (len_max.div_ceil(FRAME_BYTES as u64) as usize).min(FRAMES_MAX);
         let mut stored = header(seed, id.segment);
@@ -90,7 +92,7 @@ impl<'a> Compressor<'a> {
         self.stored[at..at + 4].copy_from_slice(&(number as u32).to_le_bytes());
     }
 
-    /// The caller syncs the file.
+    /// Writes the rest of the pack. The caller syncs the file.
     pub fn finish(mut self) -> io::Result<()> {
         let last = std::mem::take(&mut self.plain);
         if !last.is_empty() {
@@ -117,7 +119,7 @@ impl Compressed {
         Ok(self.pages.read(at, 4 * N)?.map(|bytes| std::array::from_fn(|place| number(&bytes, place))))
     }
 
-    /// Empty if it is lost.
+    /// Reads a frame as it is stored. The result is empty if the frame is lost.
     fn stored_frame(&self, frame: usize) -> io::Result<Vec<u8>> {
         let is_sound = |[start, end]: &[usize; 2]| (*start..=start + FRAME_BYTES + 1).contains(end);
         let Some([start, end]) = self.numbers(TABLE_AT + 4 * frame)?.filter(is_sound) else { return Ok(Vec::new()) };
@@ -125,7 +127,7 @@ impl Compressed {
     }
 }
 
-/// Fills all of `frame`, whatever is stored.
+/// Decodes a stored frame into `frame`, and fills whatever is missing with [`LOST`].
 fn decode(stored: &[u8], frame: &mut [u8]) {
     let len = match stored.split_first() {
         Some((&SNAPPY, data)) => snap::raw::Decoder::new().decompress(data, frame).unwrap_or(0),
@@ -142,7 +144,7 @@ fn read_only<T>() -> io::Result<T> {
 }
 
 impl DiskFile for Compressed {
-    /// Where that is lost, the most that it could be.
+    /// If the stored length is lost, this returns the largest possible one.
     fn len(&self) -> io::Result<u64> {
         let len = self
             .numbers(LEN_AT)
@@ -154,7 +156,7 @@ impl DiskFile for Compressed {
         self.len()
     }
 
-    /// What is lost, or beyond the end, reads as ones.
+    /// Bytes that are lost, or beyond the end, read as all ones.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let (mut frame, mut done) = (vec![0; FRAME_BYTES], 0);
         while done < buffer.len() {
@@ -212,6 +214,6 @@ pub fn overwrite(
         disk.rename(&draft, &id.path())
     };
     reserve::draw_on(disk, len, || replace().inspect_err(|_| _ = disk.remove(&draft))).map_err(AppendError::Write)?;
-    // Until the new name is durable, a power cut brings back bytes that a later erasure would take to be gone.
+    // Until the rename is durable, a power cut would bring back bytes that a later erasure assumes are gone.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Sync)
 }

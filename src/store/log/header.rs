@@ -1,11 +1,11 @@
-//! What a segment starts with, and the salt that ties its records to their file.
+//! A segment's header, and the salt that ties the segment's records to its file.
 
 use crate::store::disk::SegmentId;
 
-/// Records start here.
+/// The first record starts at this offset.
 pub const SEGMENT_HEADER_BYTES: u32 = 32;
 
-/// A stream's random number, from which each segment's salt follows.
+/// A stream's random number, from which each segment's salt is derived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Seed(pub u64);
 
@@ -16,7 +16,8 @@ impl Seed {
     }
 }
 
-/// No record depends on it, so damage to it costs nothing. It lets a file be salvaged alone.
+/// Builds a segment's header. No record depends on the header, so damage to it loses nothing. It lets a salvage read
+/// the file without a checkpoint.
 pub fn header(seed: Seed, segment: SegmentId) -> Vec<u8> {
     header_of(crate::store::FORMAT, seed, segment)
 }

@@ -1,6 +1,8 @@
-//! The end of a stream's log. What is staged becomes a commit, and commits reach the disk one at a time, in order.
+//! The writing end of a stream's log. Staged records are sealed into a commit, and commits reach the disk one at a
+//! time, in order.
 //!
-//! One commit holds everything that was staged while the last was being written, so one sync covers it all.
+//! A commit holds everything that was staged while the previous one was being written, so one sync covers it all. Each
+//! commit ends with a mark: a record of the last sequence and of how far the file is synced.
 
 pub mod compressed;
 pub mod header;
@@ -20,11 +22,11 @@ use super::record::{HEADER_BYTES, Kind, Stored};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
 
-/// Removals wait in a list of ranges up to this long.
+/// Removals collect in a list of ranges, which is logged once it is this long.
 const REMOVED_BYTES_ENOUGH: usize = 16 << 10;
 const RETRY_AFTER: Nanos = Nanos::from_millis(100);
 
-/// Numbers commits in order.
+/// Identifies a commit. Later commits have higher ids.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CommitId(u64);
 
@@ -51,11 +53,12 @@ struct Commit {
     offset: u32,
     bytes: Arc<Vec<u8>>,
     is_synced: bool,
-    /// Its bytes are zeros that go over a torn write, and the next commit has the same offset.
+    /// The bytes are zeros that overwrite a torn write. The next commit has the same offset.
     is_blank: bool,
 }
 
-/// Removed sequences as runs, each given by its distance from the end of the one before and its length less one.
+/// Removed sequences, as runs. Each run is encoded as its distance from the end of the previous one, and its length
+/// minus one.
 #[derive(Default)]
 struct Removed {
     runs: Vec<u8>,
@@ -80,21 +83,22 @@ pub struct Log {
     staged: Vec<u8>,
     staged_at: u32,
     removed: Removed,
-    /// The staged commit. It is sealed as soon as it is `required` or `is_urgent`.
+    /// The id of the commit that is being staged. It is sealed once it is `required` or `is_urgent`.
     staging: CommitId,
     required: CommitId,
     is_urgent: bool,
-    /// The staged commit has a record that a client could notice, which an index or a plain mark is not.
+    /// The staged commit has a record that a client could notice. An index or an ordinary mark is not such a record.
     has_changes: bool,
-    /// The last sealed commit that had such a record, or that an output waits for.
+    /// The last sealed commit that had a record which a client could notice, or that an output waits for.
     last_change: CommitId,
     /// A sequence was used up with no record of its own, so only a mark keeps it from being issued again.
     pub has_skipped: bool,
-    /// Groups that have begun and not ended. There is no commit meanwhile.
+    /// The number of groups that have begun and not ended. Nothing is sealed while there are any.
     open_groups: u32,
-    /// A group has begun in the staged commit, so the rest of that commit is kept whole or not at all.
+    /// A group has begun in the staged commit, so the rest of that commit survives a crash whole or not at all.
     is_binding: bool,
-    /// The number of the segment that follows the next commit, or 0. Its mark names that, so that a missing file shows.
+    /// The number of the segment that follows the next commit, or 0. The commit's mark records it, so that recovery
+    /// notices a missing file.
     pub successor: u64,
     /// Sealed commits. The first is being written, unless it awaits `retry_at`.
     queue: VecDeque<Commit>,
@@ -104,27 +108,27 @@ pub struct Log {
     written: CommitId,
     /// The last commit that was written has not been synced.
     has_unsynced: bool,
-    /// Of the active segment.
+    /// The offset up to which the active segment is synced.
     synced_until: u32,
     sync_at: Option<SteadyTime>,
-    /// The last commit held records, and no mark after it says yet that they were synced.
+    /// The last commit held records, and no later mark says yet that they were synced.
     awaits_sync_mark: bool,
     spare: Option<Arc<Vec<u8>>>,
 }
 
-/// What became of a write.
+/// The outcome of a write.
 pub enum Written {
-    /// These bytes are now at this offset. The log would like the buffer, or another, back.
+    /// The bytes are now at this offset. Pass the buffer, or another one, to [`Log::recycle`].
     Done(SegmentId, u32, Arc<Vec<u8>>),
     /// A torn write has been overwritten.
     Blanked,
-    /// This many bytes will be tried again.
+    /// The write, of this many bytes, failed and will be retried.
     Stuck(usize, io::Error),
     Failed(io::Error),
 }
 
 impl Log {
-    /// The file is synced up to `end`.
+    /// Continues a log whose file is synced up to `end`.
     pub fn new(file: FileId, end: u32, seed: Seed) -> Self {
         Self {
             file,
@@ -155,7 +159,7 @@ impl Log {
         }
     }
 
-    /// For a new log: has this many bytes after its end zeroed and synced before anything is written there.
+    /// Queues a synced write of `len` zeros at the log's end, ahead of any commit. Call it only on a new `Log`.
     pub fn blank_first(&mut self, len: u32) {
         let (segment, offset, bytes) = (self.file.segment, self.staged_at, Arc::new(vec![0; len as usize]));
         self.queued_bytes += bytes.len();
@@ -213,18 +217,19 @@ impl Log {
         self.retry_at.is_some()
     }
 
-    /// The commit that will cover every change so far. So housekeeping that finds the disk full holds up no read.
+    /// The commit that will cover every change so far. Commits of pure maintenance do not count, so that one which
+    /// finds the disk full holds up no read.
     pub fn covering(&self) -> CommitId {
         if self.has_staged() { self.staging } else { self.last_change }
     }
 
-    /// Makes outputs from now on wait for everything so far.
+    /// Makes all later outputs wait for every change so far.
     #[inline]
     pub fn require(&mut self) {
         self.required = self.covering();
     }
 
-    /// Has what is staged written soon, with no output waiting for it.
+    /// Has the staged records written soon, without making outputs wait for them.
     pub fn hurry(&mut self) {
         self.is_urgent |= self.has_staged();
     }
@@ -244,7 +249,7 @@ impl Log {
         self.open_groups > 0
     }
 
-    /// Returns the record's offset.
+    /// Stages a message's record, and returns its offset.
     #[inline]
     pub fn push_message(&mut self, stored: &Stored<'_>, place: usize) -> u32 {
         let (start, offset) = (self.staged.len(), self.end());
@@ -271,7 +276,7 @@ impl Log {
         Span { offset, len: self.end() - offset }
     }
 
-    /// For a record whose loss would revive messages or lose others.
+    /// Stages two copies of a record whose loss would bring back removed messages or lose others.
     pub fn push_twice(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) {
         let start = self.staged.len();
         self.push(kind, write_body);
@@ -280,7 +285,7 @@ impl Log {
         record::reseal(&mut self.staged[copy..], kind, self.is_binding, 1, self.seed.salt(self.file.segment), offset);
     }
 
-    /// Returns whether the list of removals has grown long enough to be flushed.
+    /// Adds a sequence to the list of removals. Returns whether the list is now long enough to be flushed.
     #[inline]
     pub fn list_removed(&mut self, seq: StreamSeq) -> bool {
         match &mut self.removed.open {
@@ -329,7 +334,7 @@ impl Log {
             && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
     }
 
-    /// Seals what is staged, after `flush_removed`.
+    /// Seals the staged records into a commit. Call `flush_removed` first.
     pub fn commit(&mut self, now: SteadyTime, last: (StreamSeq, Timestamp), must_sync: bool) -> CommitId {
         assert!(!self.is_in_group(), "a group lies within one commit");
         let is_synced = match self.durability {
@@ -341,7 +346,8 @@ impl Log {
         self.sync_at.take_if(|_| is_synced);
         self.awaits_sync_mark = is_synced && self.has_staged();
         let successor = std::mem::take(&mut self.successor);
-        // The mark is what makes bound records count, so damage to one copy of it must not undo them.
+        // A group's records count only if this mark is on disk. It is written twice, so that damage to one copy cannot
+        // undo them.
         self.has_skipped |= std::mem::take(&mut self.is_binding);
         self.push_mark(last, successor);
         let (commit, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
@@ -356,14 +362,16 @@ impl Log {
         commit
     }
 
-    /// Call after a synced `commit`, so that only the newest segment can ever have a torn end.
+    /// Moves on to a new segment. Call it after a synced `commit`, so that only the newest segment can ever have a torn
+    /// end.
     pub fn roll(&mut self, segment: SegmentId) {
         self.file.segment = segment;
         (self.staged_at, self.synced_until) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
         self.awaits_sync_mark = false;
     }
 
-    /// Frees buffers, and has a mark vouch for the last commit so that damage to it cannot pass for a torn write.
+    /// Call when the stream is idle. It frees buffers, and has a mark record that the last commit was synced, so that
+    /// damage to that commit cannot be mistaken for a torn write.
     pub fn rest(&mut self) {
         self.is_urgent |= self.awaits_sync_mark;
         self.spare = None;
@@ -381,7 +389,8 @@ impl Log {
         self.is_writing = false;
         match result {
             Err(AppendError::Write(error)) if disk::is_passing(&error) => return self.retry_later(now, error),
-            // A filesystem that copies on write may find no space until now. The retry writes all that was unsynced.
+            // A copy-on-write filesystem may run out of space only at the sync. A retry is safe, because it rewrites
+            // all that was unsynced.
             Err(AppendError::Sync(error)) if disk::is_full(&error) && !self.has_unsynced => {
                 return self.retry_later(now, error);
             }
@@ -420,7 +429,7 @@ impl Log {
         }
     }
 
-    /// How much of a segment can be read from its file.
+    /// The offset up to which a segment can be read from its file.
     pub fn written_until(&self, segment: SegmentId) -> u32 {
         let staged_at = if segment == self.file.segment { self.staged_at } else { u32::MAX };
         self.queue.iter().find(|commit| commit.segment == segment).map_or(staged_at, |commit| commit.offset)

@@ -1,7 +1,7 @@
-//! A file of checksummed pages, in which one damaged or unreadable page in each 128 KiB costs nothing.
+//! A file of checksummed pages that survives one damaged or unreadable page in each 128 KiB.
 //!
-//! Pages lie in stripes of 32. The first of a stripe is the XOR of the others, checksums included, so a page that is
-//! rebuilt from it proves itself.
+//! Pages lie in stripes of 32. A stripe's first page is the XOR of the others, checksums included, so a page that is
+//! rebuilt from it can be verified.
 
 use std::cell::Cell;
 use std::io;
@@ -44,7 +44,7 @@ pub fn write_stripe(file: &dyn DiskFile, salt: u32, stripe: usize, data: &[u8]) 
 pub struct Pages {
     file: Box<dyn DiskFile>,
     salt: u32,
-    /// Where the last page lies that had to be rebuilt.
+    /// The offset of the last page that had to be rebuilt.
     pub repaired_at: Cell<Option<u64>>,
 }
 
@@ -63,8 +63,8 @@ impl Pages {
         page[..CHECKSUM_BYTES] == checksum(self.salt, number, &page[CHECKSUM_BYTES..])
     }
 
-    /// `None` if damage has destroyed any of the data. An error of the medium that parity cannot make up for is passed
-    /// on, since it may not last.
+    /// Returns `None` if damage has destroyed any of the data. An I/O error that parity cannot make up for is returned
+    /// as an error, since it may be temporary.
     pub fn read(&self, start: usize, len: usize) -> io::Result<Option<Vec<u8>>> {
         let page_of = |at: usize| at / STRIPE_DATA_BYTES * STRIPE_PAGES + 1 + at % STRIPE_DATA_BYTES / PAGE_DATA_BYTES;
         let numbers = page_of(start)..page_of(start + len.max(1) - 1) + 1;

@@ -1,4 +1,4 @@
-//! Blocking work on one segment's file: making it, walking its records, and overwriting one.
+//! Blocking operations on one segment's file: creating it, iterating over its records, and overwriting one of them.
 
 use std::io;
 use std::path::Path;
@@ -31,13 +31,13 @@ pub fn create(disk: &dyn Disk, folder: &Path, seed: Seed, segment: SegmentId, le
     made.inspect_err(|_| _ = disk.remove(&path))
 }
 
-/// What a segment is made for. It takes what those later in this list take, too.
+/// What a segment may be used for. Each purpose also allows those later in this list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
     Messages,
-    /// Those that replace expired messages. It may take most of the reserve.
+    /// The markers that replace expired messages. Such a segment may take most of the reserve.
     Markers,
-    /// Deletes and acks. It lets the active segment be freed, so it may take the disk's last space.
+    /// Deletes and acks. Such a segment lets the active one be freed, so it may take the disk's last space.
     Removals,
 }
 
@@ -46,7 +46,7 @@ pub enum Purpose {
 pub struct SegmentSize {
     pub wanted_bytes: u32,
     pub needed_bytes: u32,
-    /// What it must serve, if the disk has no space for messages.
+    /// What the segment is needed for, if the disk has no space for messages.
     pub purpose: Purpose,
 }
 
@@ -79,7 +79,7 @@ pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: SegmentSize) ->
     }
 }
 
-/// The whole records in some bytes of a segment, with their offsets. It steps over damage.
+/// Iterates over the intact records in some bytes of a segment, with their offsets. Damage is skipped.
 pub fn records(bytes: &[u8], salt: u32, offset: u32) -> impl Iterator<Item = (u32, Record<'_>)> {
     let mut at = 0;
     std::iter::from_fn(move || {
@@ -94,7 +94,7 @@ pub fn read_span(file: &dyn DiskFile, span: Span) -> io::Result<Vec<u8>> {
     read_around_damage(file, span.offset.into(), span.len as usize)
 }
 
-/// A block's entries, if `bytes` hold its index record whole.
+/// Decodes a block's entries, if `bytes` hold its index record intact.
 pub fn index_in(bytes: &[u8], salt: u32, block: &Block) -> Option<Vec<Entry>> {
     let record = Record::at(bytes, salt, block.index.offset).filter(|record| record.kind == Kind::Index)?;
     let fits = |entries: &Vec<Entry>| block.live_from(0).all(|place| is_within(&entries[place], block));
@@ -108,7 +108,7 @@ fn is_within(entry: &Entry, block: &Block) -> bool {
             && entry.span().end() <= block.records.end()
 }
 
-/// A block's entries, from its messages' own records.
+/// Rebuilds a block's entries from the records of its messages.
 pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
     let (bytes, mut entries) = (read_span(file, block.records)?, Vec::new());
     for (offset, record) in records(&bytes, salt, block.records.offset) {
@@ -129,7 +129,7 @@ pub fn rebuild_index(file: &dyn DiskFile, salt: u32, block: &Block) -> io::Resul
     Ok(entries)
 }
 
-/// Overwrites a message's subject, headers and payload, and leaves a record that still holds its place.
+/// Overwrites a message's subject, headers and payload. What is left is a valid record of the same length.
 pub fn erase(
     disk: &dyn Disk,
     id: FileId,
@@ -138,7 +138,7 @@ pub fn erase(
     entry: &Entry,
     place: u16,
 ) -> Result<(), AppendError> {
-    // Zeros would pass for a torn write. Nothing is taken from the old record, since that may be damaged.
+    // Zeros would look like a torn write. Nothing is copied from the old record, since that may be damaged.
     let (span, filler, mut bytes) = (entry.span(), vec![0xff; entry.content_len() as usize], Vec::new());
     let (subject, rest) = filler.split_at(filler.len().min(1));
     let (headers, payload) = rest.split_at(rest.len().min(entry.has_headers().into()));
@@ -149,7 +149,7 @@ pub fn erase(
         return compressed::overwrite(disk, id, seed, file_bytes, span.offset, &bytes);
     }
     let file = disk.open(&id.path()).map_err(AppendError::Write)?;
-    // A filesystem that copies on write needs space for this, and may not say so until the sync.
+    // A copy-on-write filesystem needs space for this, and may not report the lack of it until the sync.
     let overwrite = || {
         file.write(span.offset.into(), &bytes)?;
         match file.sync() {
@@ -158,6 +158,6 @@ pub fn erase(
         }
     };
     reserve::draw_on(disk, span.len.into(), overwrite).map_err(AppendError::Write)?.map_err(AppendError::Sync)?;
-    // A compaction that failed has removed its copy, which a power cut could still bring back.
+    // A failed compaction may have removed a copy of the message. Without this sync, a power cut could bring that back.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Write)
 }

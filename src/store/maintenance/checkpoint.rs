@@ -1,7 +1,7 @@
-//! Everything that a stream's log up to some point amounts to, but for the messages' text. Recovery starts from it, and
-//! older segments matter only for the messages that they still hold.
+//! A checkpoint: the state that a stream's log amounts to at some point, apart from the contents of messages. Recovery
+//! starts from it, and needs older segments only for the messages that they still hold.
 //!
-//! It replaces the last one atomically.
+//! Each checkpoint replaces the previous one atomically.
 
 use crate::store::disk::CHECKPOINT;
 use crate::store::disk::checkpoint_file;
@@ -23,12 +23,13 @@ use crate::store::log::header::Seed;
 use crate::store::{FILE_FORMAT_MIN, FORMAT, Totals};
 
 pub const CHECKPOINT_DRAFT: &str = "checkpoint.tmp";
-/// More than a checkpoint takes for its head, for a segment or a block, and for a subject besides its text.
+/// Upper bounds on what a checkpoint takes for its head, a segment, a block, and a subject without its text.
 pub const HEAD_BYTES: u64 = 256;
 pub const SEGMENT_BYTES: u64 = 32;
 pub const BLOCK_BYTES: u64 = 176;
 pub const SUBJECT_BYTES: u64 = 16;
-/// No broker writes numbers near these, and sums of smaller ones cannot overflow.
+/// A checkpoint with larger numbers is refused. No broker writes any near these, and sums of smaller ones cannot
+/// overflow.
 const OFFSET_MAX: u32 = 1 << 29;
 const COUNT_MAX: u64 = 3 << 62;
 
@@ -36,7 +37,7 @@ const COUNT_MAX: u64 = 3 << 62;
 #[derive(Debug, Clone)]
 pub struct Head {
     pub seed: Seed,
-    /// Replay starts here, in the last of the segments.
+    /// The offset in the last segment at which replay starts.
     pub offset: u32,
     pub next_number: u64,
     pub totals: Totals,
@@ -59,7 +60,7 @@ pub struct Checkpoint {
 }
 
 impl Snapshot {
-    /// Durable when it returns the length of its file.
+    /// Writes the checkpoint durably, and returns the length of its file.
     pub fn write(&self, disk: &dyn Disk, folder: &Path) -> io::Result<u64> {
         let draft = folder.join(CHECKPOINT_DRAFT);
         let written = disk.create(&draft).and_then(|file| {
@@ -113,7 +114,7 @@ impl Snapshot {
 }
 
 impl Checkpoint {
-    /// Also returns whether its file has damage that could be made up for.
+    /// Reads a checkpoint. Also returns whether its file had damage that could be repaired.
     pub fn read(disk: &dyn Disk, folder: &Path) -> io::Result<(Self, bool)> {
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "both copies of its checkpoint are damaged");
         let file = disk.open(&folder.join(CHECKPOINT))?;
@@ -152,7 +153,7 @@ impl Checkpoint {
     }
 }
 
-/// Whether segments and blocks are in the order that the index of messages's searches rely on.
+/// Whether the segments and blocks are in the order that searches of the message index rely on.
 fn is_searchable(segments: &VecDeque<Segment>, last_seq: StreamSeq) -> bool {
     let mut next = StreamSeq::NONE;
     let mut reaches = |first: StreamSeq, end: StreamSeq| std::mem::replace(&mut next, end) <= first;

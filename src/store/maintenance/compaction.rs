@@ -1,5 +1,5 @@
-//! Copies what is left in sealed segments that are mostly gaps into one packed segment, while the stream goes on. The same
-//! copy compresses them.
+//! Compaction copies the remaining messages of sparse sealed segments into one new segment, a pack, while the stream
+//! keeps running. Compression uses the same copy.
 //!
 //! The sources stay until a checkpoint names the copy, so a crash at any point loses nothing.
 
@@ -21,13 +21,13 @@ use crate::store::record::{self, HEADER_BYTES, Kind};
 
 /// A segment with less waste is not worth a copy.
 const WASTE_BYTES_MIN: u64 = 16 << 10;
-/// A segment this small joins its neighbour's copy however full it is, so that small files do not pile up.
+/// A segment this small is included in its neighbour's copy however full it is, so that small files do not pile up.
 const SMALL_BYTES: u64 = 1 << 20;
 const PACKED_BYTES_MAX: u64 = 32 << 20;
 const SOURCES_MAX: usize = 16;
 const READ_BYTES: u32 = 1 << 20;
 const WRITE_BYTES: usize = 1 << 20;
-/// An index takes no more than this for each message, its own header included.
+/// An upper bound on an index's size per message, including the index's own header.
 const INDEX_BYTES_EACH_MAX: u64 = 64;
 
 pub fn waste_bytes(segment: &Segment) -> u64 {
@@ -38,14 +38,14 @@ fn is_sparse(segment: &Segment) -> bool {
     waste_bytes(segment) > segment.live_bytes.max(WASTE_BYTES_MIN)
 }
 
-/// About what the copy of a segment takes, and exactly that for a pack that has all its messages.
+/// Estimates the size of a segment's copy. The estimate is exact for a pack that still has all its messages.
 fn packed_bytes(segment: &Segment) -> u64 {
     let index_bytes = |block: &Block| u64::from(block.index.len) * u64::from(block.live_count) / u64::from(block.count);
     segment.live_bytes.saturating_add(segment.blocks.iter().map(index_bytes).sum())
 }
 
-/// On a full disk, a copy is worth freeing an eighth of what it writes. That includes the unused end of a small log,
-/// which is a quarter of the segments that a full disk gives out.
+/// On a full disk, a copy is worthwhile if it frees an eighth of what it writes. The gain includes the unused end of a
+/// small log, which is a quarter of each segment that a full disk gives out.
 fn is_worth_copying_on_a_full_disk(segment: &Segment) -> bool {
     let gain_bytes_min = (WASTE_BYTES_MIN / 2).max(segment.live_bytes / 8);
     waste_bytes(segment) > gain_bytes_min && segment.file_bytes.saturating_sub(packed_bytes(segment)) > gain_bytes_min
@@ -54,9 +54,9 @@ fn is_worth_copying_on_a_full_disk(segment: &Segment) -> bool {
 /// Chooses the sealed segments to copy.
 pub struct Candidates<'a> {
     pub segments: &'a VecDeque<Segment>,
-    /// These are left out.
+    /// The segments to leave out.
     pub unreadable: &'a [SegmentId],
-    /// The disk is sure to have room for a pack of this size. Neighbours are joined only within it.
+    /// The disk is sure to have room for a pack of this size. Neighbours are added only up to it.
     pub pack_bytes_max: u64,
 }
 
@@ -66,14 +66,14 @@ impl Candidates<'_> {
         sealed.filter(|(_, segment)| !self.unreadable.contains(&segment.id))
     }
 
-    /// Those whose compaction would free the most.
+    /// Chooses the segments whose compaction would free the most.
     pub fn sparsest(&self) -> Option<Range<usize>> {
         let (best, _) = self.sealed().filter(|(_, it)| is_sparse(it)).max_by_key(|(_, it)| waste_bytes(it))?;
         Some(self.with_neighbours(best))
     }
 
-    /// For a full disk: the one that frees the most for what its copy takes, among those that are sure to fit if any is.
-    /// With `has_margin`, its neighbours share the copy, and so the checkpoint that frees them.
+    /// Chooses for a full disk: the segment that frees the most per byte copied, preferring those that are sure to fit.
+    /// With `has_margin` its neighbours are included, so that one checkpoint frees them all.
     pub fn cheapest(&self, has_margin: bool) -> Option<Range<usize>> {
         let cost = |it: &Segment| (it.live_bytes > self.pack_bytes_max, it.live_bytes / (waste_bytes(it) >> 10));
         let (best, _) =
@@ -81,7 +81,7 @@ impl Candidates<'_> {
         Some(if has_margin { self.with_neighbours(best) } else { best..best + 1 })
     }
 
-    /// The oldest that is due to be written again, however full it is.
+    /// Chooses the oldest segment that is due to be rewritten, however full it is.
     pub fn oldest(&self, is_due: impl Fn(SegmentId) -> bool) -> Option<Range<usize>> {
         let (oldest, _) = self.sealed().find(|(_, segment)| is_due(segment.id))?;
         Some(self.with_neighbours(oldest))
@@ -109,7 +109,7 @@ impl Candidates<'_> {
 }
 
 pub struct Compaction {
-    /// As they were when it began.
+    /// The segments to copy, as they were when the compaction began.
     pub sources: Vec<Segment>,
     pub target: FileId,
     pub seed: Seed,
@@ -117,7 +117,7 @@ pub struct Compaction {
 
 pub enum Outcome {
     Packed(Segment),
-    /// This block has lost a message, and the store must learn that first.
+    /// This block has lost a message. The store must account for that before the block can be copied.
     Damaged(BlockKey),
     Unreadable(SegmentId, io::Error),
 }
@@ -254,7 +254,8 @@ impl Compaction {
         Ok(packer.packed)
     }
 
-    /// Swaps the copy in, less what was removed meanwhile. Returns the segments that are no longer needed.
+    /// Replaces the sources with the copy, without the messages that were removed meanwhile. Returns the segments that
+    /// are no longer needed.
     pub fn finish(self, index: &mut MessageIndex, mut packed: Segment) -> Vec<Segment> {
         let blocks = Arc::make_mut(&mut packed.blocks);
         let mut copied = 0;

@@ -1,6 +1,6 @@
-//! Housekeeping on a stream's files, one task at a time and off the shard: checkpoints, compaction and erasing.
+//! Maintenance of a stream's files: checkpoints, compaction and erasure. Tasks run one at a time, off the shard.
 //!
-//! A segment that is no longer needed is retired, and its file goes once a later checkpoint is durable.
+//! A segment that is no longer needed is retired, and its file is deleted once a later checkpoint is durable.
 
 pub mod checkpoint;
 mod compaction;
@@ -32,19 +32,20 @@ const TAIL_BYTES_ENOUGH: u64 = 32 << 20;
 /// A busy stream may waste this much in sealed segments, or as much as its messages take, before it compacts. Its oldest
 /// segments are usually about to go by themselves.
 const BUSY_WASTE_BYTES_MAX: u64 = 8 << 20;
-/// A stream that has written nothing for this long tidies up.
+/// A stream that has written nothing for this long counts as idle, and frees what it can.
 const IDLE_AFTER: Nanos = Nanos::from_millis(1000);
 const REVIEW_EVERY: Nanos = Nanos::from_millis(50);
 const RETRY_AFTER: Nanos = Nanos::from_millis(1000);
-/// Compaction leaves a segment that it could not read alone for this long.
+/// After failing to read a segment, compaction leaves it alone for this long.
 const UNREADABLE_FOR: Nanos = Nanos::from_secs(60);
-/// Notes in the log hold room in the reserve until a checkpoint sums them up. Fewer are not worth one.
+/// Logged notes take room in the reserve until a checkpoint replaces them. Fewer bytes than this are not worth a
+/// checkpoint.
 const LOGGED_NOTES_BYTES_MIN: u64 = 64 << 10;
-/// A stream that wastes more than this looks out for others that are short of space.
+/// A stream that wastes more than this checks regularly whether other streams are short of space.
 const SHARED_WASTE_BYTES_MIN: u64 = 128 << 10;
 
 pub enum TaskResult {
-    /// With the retired segments whose files are still there.
+    /// Carries the retired segments whose files could not be deleted.
     Checkpoint(io::Result<()>, Vec<Segment>),
     Compaction(Compaction, io::Result<Outcome>),
     Erasure(Result<(), AppendError>),
@@ -54,9 +55,9 @@ pub enum TaskResult {
 enum Task {
     #[default]
     None,
-    /// The owner is being asked for its notes.
+    /// The store is waiting for its owner to supply the notes for a checkpoint.
     CheckpointWanted,
-    /// It starts once this commit is committed, since what it does cannot be undone.
+    /// The job starts once this commit is committed, since what it does cannot be undone.
     Queued(CommitId, Job),
     Running,
 }
@@ -65,33 +66,34 @@ enum Task {
 pub struct Maintenance {
     task: Task,
     retired: Vec<Segment>,
-    /// A snapshot reads the segments whose numbers are below this, so their files stay. 0 if none is under way.
+    /// A snapshot is reading the segments with numbers below this, so their files must stay. 0 if there is no snapshot.
     pub held_below: u64,
-    /// Those that the running checkpoint will remove.
+    /// The retired segments that the running checkpoint will delete.
     leaving: Vec<SegmentId>,
-    /// Some retired segments hold copies of messages that are still there, which an erasure would miss.
+    /// Some retired segments hold copies of live messages, which an erasure would miss.
     has_copies: bool,
     is_erasure_waiting: bool,
     /// An erasure has begun, and its outcome has not been asked for.
     is_erasing: bool,
     erased: Option<io::Result<()>>,
-    /// Log since the last checkpoint, in sealed segments, less the offset where it begins.
+    /// The size of the sealed segments' logs since the last checkpoint, minus that checkpoint's offset. Adding the
+    /// active log's end gives the bytes that a restart would replay.
     tail_bytes: i64,
-    /// A new checkpoint is due, as when the file of the last is damaged.
+    /// A new checkpoint is due in any case, for example because the last one's file is damaged.
     pub is_checkpoint_owed: bool,
-    /// A compressed pack that has used its parity, and is to be written again.
+    /// A compressed pack that had to be repaired from its parity, and is to be rewritten.
     repaired: Option<SegmentId>,
     /// Segments that compaction could not read, and when it tries them again.
     unreadable: (Vec<SegmentId>, SteadyTime),
-    /// The notes of the last checkpoint.
+    /// The size of the last checkpoint's notes.
     notes_bytes: u64,
-    /// The notes since. The next checkpoint's exceed the last one's by no more than this.
+    /// The size of the notes logged since the last checkpoint. It bounds how much the next checkpoint's notes can grow.
     logged_notes_bytes: u64,
-    /// What a checkpoint would have taken for its head and the index of messages at the last review.
+    /// The size of a checkpoint's head and message index, as estimated at the last review.
     index_bytes: u64,
     review_at: Option<SteadyTime>,
     idle_at: SteadyTime,
-    /// The last task failed. Nothing is logged again until one succeeds.
+    /// The last task failed. No further failure is reported until a task has succeeded.
     has_failed: bool,
     pause_until: SteadyTime,
 }
@@ -135,7 +137,7 @@ impl Maintenance {
         !matches!(self.task, Task::None) && !self.has_failed
     }
 
-    /// Returns whether that is news.
+    /// Notes that a pack was repaired from its parity. Returns `false` if that was already known.
     pub fn note_repaired(&mut self, segment: SegmentId) -> bool {
         self.review_soon();
         self.repaired.replace(segment) != Some(segment)
@@ -155,7 +157,7 @@ impl Maintenance {
 }
 
 impl Store {
-    /// A bound on the data of a checkpoint that began now.
+    /// An upper bound on the data of a checkpoint that began now.
     #[inline]
     pub(super) fn checkpoint_bytes(&self) -> u64 {
         let Some(Files { maintenance, .. }) = self.files() else { return 0 };
@@ -216,7 +218,7 @@ impl Store {
             self.reclaim_space(now, is_idle, is_disk_full);
         }
         let Medium::Files(files) = &mut self.medium else { return };
-        // An erasure that still waits says so again before the next review.
+        // An erasure that is still waiting sets the flag again before the next review.
         let is_erasure_waiting = std::mem::take(&mut files.maintenance.is_erasure_waiting);
         let is_pressing = is_idle || is_disk_full || is_erasure_waiting;
         if self.is_checkpoint_due(is_pressing) {
@@ -228,7 +230,7 @@ impl Store {
 
     fn is_checkpoint_due(&self, is_pressing: bool) -> bool {
         let Some(Files { maintenance, log, .. }) = self.files() else { return false };
-        // Notes in the log mostly replace each other.
+        // Logged notes mostly replace each other, so they add little to a checkpoint.
         let data_bytes = self.checkpoint_bytes() - maintenance.logged_notes_bytes;
         let cost_bytes = 2 * data_bytes;
         let retired_bytes: u64 = maintenance
@@ -275,7 +277,7 @@ impl Store {
                 .or_else(|| candidates.oldest(is_due))
         };
         let Some(chosen) = chosen else {
-            // Compression, which the pressure has held up, may be due.
+            // The shortage of space may have held up a compression that is due.
             if files.space.pressure.relieve() {
                 maintenance.review_by(now + REVIEW_EVERY);
             }
@@ -294,19 +296,21 @@ impl Store {
         })));
     }
 
-    /// If so, the owner should log what it has not yet, and call [`Store::checkpoint`].
+    /// Whether a checkpoint is due. If so, the owner should log any notes that it has held back, and call
+    /// [`Store::checkpoint`].
     pub fn wants_checkpoint(&self) -> bool {
         let is_wanted =
             |files: &Files| matches!(files.maintenance.task, Task::CheckpointWanted) && !files.log.is_in_group();
         self.condition == Condition::Ready && self.recount.is_none() && self.files().is_some_and(is_wanted)
     }
 
-    /// `notes` must amount to all the notes so far.
+    /// Starts a checkpoint. `notes` must describe the owner's whole state, since they replace all earlier notes.
     pub fn checkpoint(&mut self, now: SteadyTime, notes: Vec<Vec<u8>>) {
         self.checkpoint_with(now, notes, (0, Vec::new));
     }
 
-    /// The same, with about `more_bytes` of further notes that are too many to write on the shard.
+    /// Like [`Store::checkpoint`], with about `more_bytes` of further notes. `more` encodes those on another thread,
+    /// because that would take too long on the shard.
     pub fn checkpoint_with(
         &mut self,
         now: SteadyTime,
@@ -349,8 +353,8 @@ impl Store {
         maintenance.task = Task::Queued(commit, Box::new(job));
     }
 
-    /// Waits for a checkpoint that covers every change so far, and says whether it could be written. `has_asked` is
-    /// false at the first call.
+    /// Waits for a checkpoint that covers every change so far, and returns whether it could be written. Pass
+    /// `has_asked` as false at the first call, and unchanged after that.
     pub fn insist_on_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
         let Medium::Files(files) = &mut self.medium else { return Ok(true) };
         let maintenance = &mut files.maintenance;
@@ -417,14 +421,14 @@ impl Store {
             }
         }
         maintenance.has_failed = result.is_err();
-        // A publish that waits for space goes on waiting only if it finds the next task under way.
+        // Start the next task at once: a publish that waits for space is refused unless it finds a task under way.
         if files.space.is_disk_full() && !maintenance.is_erasure_waiting {
             self.maintain(now);
         }
     }
 
-    /// Waits until each message is in one file only, and no task could copy it. The inner error says that this
-    /// cannot be brought about for now.
+    /// Waits until each message is in only one file, and no task that could copy it is running. The inner error means
+    /// that this is impossible for now.
     pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
         assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
         let Some(maintenance) = self.files_mut().map(|files| &mut files.maintenance) else { return Ok(Ok(())) };
@@ -438,7 +442,7 @@ impl Store {
         Ok(if maintenance.has_copies { Err(io::Error::other("older copies of it cannot be removed")) } else { Ok(()) })
     }
 
-    /// Removes a message and overwrites its record, after `prepare_erasure`. Its id is remembered all the same.
+    /// Removes a message and overwrites its record. Call `prepare_erasure` first. The message's id is still remembered.
     pub fn erase(&mut self, now: SteadyTime, found: &Found, id: &[u8]) {
         let (segment, entry, place) = (self.index.key(found.at).segment, found.entry, found.place as u16);
         let file_bytes = self.index.segments[found.at.segment].file_bytes;
@@ -460,7 +464,7 @@ impl Store {
         self.files_mut().into_iter().for_each(|files| files.maintenance.task = Task::Queued(commit, Box::new(job)));
     }
 
-    /// How the last `erase` ended.
+    /// Waits for the outcome of the last `erase`.
     pub fn erasure(&mut self) -> Result<io::Result<()>, Wait> {
         let Some(Files { maintenance, .. }) = self.files_mut() else { return Ok(Ok(())) };
         let outcome = maintenance.erased.take().ok_or(Wait)?;

@@ -1,9 +1,10 @@
-//! What a memory stream really takes of the process's memory. For small messages that is several times their size.
+//! The memory that a memory stream really uses. For small messages, that is several times their size.
 
 use crate::store::{Medium, Store};
 
 impl Store {
-    /// Its records, their index, its subjects and its ids, in constant time. It is 0 for a file stream.
+    /// The memory used by the records, their index, the subjects and the ids. It takes constant time, and is 0 for a
+    /// file stream.
     #[inline]
     pub fn memory_bytes(&self) -> u64 {
         let Medium::Memory(memory) = &self.medium else { return 0 };

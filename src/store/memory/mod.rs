@@ -28,7 +28,7 @@ pub struct MemorySegments {
 }
 
 impl MemorySegments {
-    /// Returns the record's offset. Its header holds only its length.
+    /// Appends a record and returns its offset. In memory, a record's header holds only its length.
     #[inline]
     pub fn push(&mut self, index: &mut MessageIndex, stored: &Stored<'_>) -> u32 {
         let is_full = self.active.len() + MESSAGE_OVERHEAD_BYTES + stored.content.len() > MEMORY_SEGMENT_BYTES_MAX;
@@ -43,12 +43,12 @@ impl MemorySegments {
         offset
     }
 
-    /// That of the record at the start of `bytes`.
+    /// The length of the record at the start of `bytes`.
     pub fn record_len(bytes: &[u8]) -> usize {
         u32::from_ne_bytes(*bytes.first_chunk().expect("a record has a header")) as usize
     }
 
-    /// A segment's records as they are now.
+    /// Returns a snapshot of a segment's records.
     pub fn share(&self, segment: SegmentId) -> Arc<Vec<u8>> {
         self.sealed.get(&segment).map_or_else(|| Arc::new(self.active.clone()), Arc::clone)
     }
@@ -97,7 +97,8 @@ impl MemorySegments {
         self.seal(segment, bytes);
     }
 
-    /// Call after a removal from this segment. The oldest is left alone, since it is usually about to go.
+    /// Frees emptied segments, and repacks `segment` if it is mostly gaps. Call it after a removal from that segment.
+    /// The oldest segment is never repacked, since it is usually about to empty.
     #[inline]
     pub fn tidy(&mut self, index: &mut MessageIndex, segment: usize) {
         while let Some(emptied) = index.emptied.pop() {
@@ -140,7 +141,7 @@ impl MemorySegments {
         index.admit(index.key(At { segment: first, block: 0 }), kept);
     }
 
-    /// What it returns takes a while to free.
+    /// Forgets every record. The result is slow to free, so drop it on another thread.
     pub fn clear(&mut self) -> Self {
         std::mem::replace(self, Self { active_number: self.active_number, ..Self::default() })
     }

@@ -1,7 +1,8 @@
-//! Stretches of segments that were lately written or read. A record never straddles two of them.
+//! Caches extents: byte ranges of segments that were recently written or read. A record never spans two extents.
 //!
-//! One reader that goes through a stream cycles through a few buffers, so it evicts nothing and faults in no memory. What
-//! several readers share, or one has used only a little of, stays for as long as there is room.
+//! During a replay by one reader, each buffer is reused once the reader has passed it, so the replay evicts nothing
+//! else and faults in no memory. An extent that several readers share, or that has been read only in small part, stays
+//! for as long as there is room.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
@@ -9,11 +10,11 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::store::disk::{SegmentId, Span};
 use crate::store::index::recency::Recency;
 
-/// What one read fetches for a reader that goes in order, and what small writes are gathered into.
+/// How much one read fetches for a sequential reader. Small writes are also gathered into extents of this size.
 pub const EXTENT_BYTES: usize = 256 << 10;
-/// A read of this much is taken to be for such a reader.
+/// A read of at least this much is assumed to be for a sequential reader.
 const LONG_READ_BYTES: usize = 16 << 10;
-/// The later long reads that one outlasts in any case, so that a second reader can show itself.
+/// A long read stays cached for at least this many further long reads, so that a second reader has time to use it.
 const ON_TRIAL_MAX: usize = 4;
 const SPARE_BUFFERS_MAX: usize = 32;
 
@@ -22,7 +23,7 @@ type Start = (SegmentId, u32);
 struct Extent {
     start: Start,
     bytes: Vec<u8>,
-    /// It came from the log's own buffer, so its checksums need no checking.
+    /// The bytes came from the log's own buffer, so their checksums need not be verified.
     is_trusted: bool,
     served_bytes: Cell<usize>,
 }
@@ -36,7 +37,8 @@ impl Extent {
         Some((bytes, self.is_trusted))
     }
 
-    /// It has repaid its read, so reading it again could at worst cost about what its deliveries did.
+    /// Whether about one reader's worth of bytes has been served. Fetching such an extent again costs at most about
+    /// what its deliveries did.
     fn was_read_through_once(&self) -> bool {
         (self.bytes.len() / 2..self.bytes.len() / 2 * 3).contains(&self.served_bytes.get())
     }
@@ -46,7 +48,7 @@ impl Extent {
 pub struct Cache {
     extents: Recency<Extent>,
     by_start: BTreeMap<Start, usize>,
-    /// The latest long reads, some of which may have been evicted.
+    /// The starts of the latest long reads. Some of those extents may have been evicted.
     on_trial: VecDeque<Start>,
     bytes: usize,
     spare: Vec<Vec<u8>>,
@@ -57,7 +59,7 @@ impl Cache {
         self.bytes
     }
 
-    /// The span's bytes, and whether they can be trusted.
+    /// Returns the span's bytes, and whether they can be trusted without verifying checksums.
     #[inline]
     pub fn get(&self, segment: SegmentId, span: Span) -> Option<(&[u8], bool)> {
         self.extents.newest()?.serve(segment, span).or_else(|| {
@@ -66,12 +68,13 @@ impl Cache {
         })
     }
 
-    /// Where the extent that `get` would try for this offset starts, or 0. One that starts earlier would be hidden by it.
+    /// The start of the extent that `get` would try for this offset, or 0. That extent would hide a new one that starts
+    /// earlier.
     pub fn last_start(&self, segment: SegmentId, offset: u32) -> u32 {
         self.by_start.range((segment, 0)..=(segment, offset)).next_back().map_or(0, |(&(_, start), _)| start)
     }
 
-    /// A buffer of this length, with whatever it held before.
+    /// Returns a buffer of this length, whose contents are arbitrary.
     pub fn buffer(&mut self, len: usize) -> Vec<u8> {
         let fitting = self.spare.iter().rposition(|spare| (len..=4 * len).contains(&spare.capacity()));
         let Some(mut buffer) = fitting.map(|position| self.spare.swap_remove(position)) else { return vec![0; len] };
@@ -92,7 +95,7 @@ impl Cache {
         self.insert((segment, offset), bytes, false);
     }
 
-    /// Keeps bytes that were just written. It may take them, and leave another buffer in their place.
+    /// Caches bytes that were just written. It may take the buffer, and leave another in its place.
     pub fn keep_written(&mut self, segment: SegmentId, offset: u32, bytes: &mut Vec<u8>) {
         if let Some((&(found_in, start), &key)) = self.by_start.range(..(segment, offset)).next_back()
             && let last = &mut self.extents[key]
@@ -121,7 +124,7 @@ impl Cache {
         }
     }
 
-    /// Evicts the least recently used until `bytes_max` or only `extents_min` are left.
+    /// Evicts the least recently used extents, until at most `bytes_max` or only `extents_min` extents are left.
     pub fn trim(&mut self, bytes_max: usize, extents_min: usize) {
         while self.bytes > bytes_max
             && self.extents.len() > extents_min
@@ -149,7 +152,7 @@ impl Cache {
 mod tests {
     use super::*;
 
-    /// Fetches 20 extents in a row, serves the start of each some `times`, and returns how many are left.
+    /// Caches 20 extents in a row, reads the start of each `times` times, and returns how many stay cached.
     fn kept_after_serving(len: usize, times: usize) -> usize {
         let (mut cache, segment) = (Cache::default(), SegmentId::log(1));
         for offset in (0..20).map(|number| number * EXTENT_BYTES as u32) {

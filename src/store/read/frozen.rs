@@ -1,7 +1,7 @@
-//! A store's messages as they were at one moment, for another thread to read while the store goes on changing.
+//! A view of a store's messages at one moment, for another thread to read while the store keeps changing.
 //!
-//! Only an erasure reaches back: a file stream's erased message reads as a damaged one. A view shares the store's tables
-//! and buffers, and the store keeps the files that it needs until [`Store::thaw`].
+//! Only an erasure affects an existing view: a file stream's erased message then reads as a damaged one. A view shares
+//! the store's tables and buffers, and the store keeps the files that the view needs until [`Store::thaw`].
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,9 +17,9 @@ use crate::store::memory::MemorySegments;
 use crate::store::record::{HEADER_BYTES, Stored};
 use crate::store::{Access, CommitId, Disk, Medium, Store, Wait};
 
-/// What a view of files keeps of what it has read.
+/// The size of a file view's own cache.
 const CACHE_BYTES_MAX: usize = 1 << 20;
-/// Rounds of reads that one message may take. A bad sector counts as damage well within them.
+/// The most rounds of reads that one message may take. A bad sector counts as damage long before that.
 const ROUNDS_MAX: usize = 32;
 
 pub struct Frozen {
@@ -31,9 +31,9 @@ pub struct Frozen {
 }
 
 enum Source {
-    /// Each is let go once it has been read.
+    /// Each segment is dropped once it has been read.
     MemorySegments(VecDeque<FrozenSegment>),
-    /// A store that only ever reads, its next sequence, and a clock that makes its retries due.
+    /// A read-only store, the next sequence to read, and a made-up clock that makes retries due.
     Files(Box<Store>, StreamSeq, SteadyTime),
 }
 
@@ -45,12 +45,12 @@ struct FrozenSegment {
 /// What a view holds at one sequence.
 pub enum FrozenMessage<'a> {
     Message(Stored<'a>),
-    /// It is damaged, or has been erased since.
+    /// The message is damaged, or has been erased since the view was taken.
     Unreadable(StreamSeq),
 }
 
 impl Store {
-    /// Its cost follows the number of segments.
+    /// Takes a view, in time proportional to the number of segments.
     pub fn freeze(&mut self, now: SteadyTime) -> Result<Frozen, Wait> {
         if self.is_in_group() {
             return Err(Wait);
@@ -75,7 +75,7 @@ impl Store {
         Ok(Frozen { source, commit, ids: self.ids.snapshot(), last_id: self.last_id.clone() })
     }
 
-    /// Call once no view will be read again.
+    /// Lets the store delete and compact the files that views have held. Call it once no view will be read again.
     pub fn thaw(&mut self) {
         if let Some(files) = self.files_mut() {
             files.maintenance.held_below = 0;
@@ -83,7 +83,8 @@ impl Store {
         }
     }
 
-    /// Reads the first message from `next` on, which it moves. `None` is the end.
+    /// Passes the first message from `next` on to `see`, and moves `next` past it. Returns what `see` did, or `None` at
+    /// the end.
     fn show_next(
         &self,
         next: &mut StreamSeq,
@@ -97,8 +98,8 @@ impl Store {
 }
 
 impl Frozen {
-    /// Shows `see` the next messages until it says that it has had enough, or a little beyond. Returns whether there
-    /// are no more. It blocks.
+    /// Passes the next messages to `see` until it returns `true`, and perhaps a few more. Returns whether the view is
+    /// exhausted. Blocks.
     pub fn read(&mut self, disk: &dyn Disk, mut see: impl FnMut(FrozenMessage<'_>) -> bool) -> io::Result<bool> {
         let (store, next, now) = match &mut self.source {
             Source::Files(store, next, now) => (store, next, now),
@@ -122,14 +123,14 @@ impl Frozen {
         Err(io::Error::other(format!("the messages from sequence {} on cannot be read", next.0)))
     }
 
-    /// Messages so far that were lost together with their index, and so were never shown.
+    /// Counts the messages so far that were lost together with their index, and so were never passed to `see`.
     pub fn lost_count(&self) -> u64 {
         if let Source::Files(store, ..) = &self.source { store.lost().count } else { 0 }
     }
 }
 
 impl FrozenSegment {
-    /// Returns whether `see` has had enough.
+    /// Passes every message of the segment to `see`, and returns whether it has had enough.
     fn show(&self, see: &mut impl FnMut(FrozenMessage<'_>) -> bool) -> bool {
         let mut has_enough = false;
         for block in self.blocks.iter() {

@@ -1,5 +1,5 @@
-//! Fetches the records and indexes that a search waited for. A failed read is tried again, and only a sector that keeps
-//! failing counts as damage.
+//! Fetches the records and indexes that searches are waiting for. A failed read is retried, and only a sector that
+//! keeps failing counts as damage.
 
 pub mod cache;
 pub mod cursor;
@@ -28,12 +28,14 @@ use super::{Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};
 
-/// Reads of one stream at once. Whoever asks beyond that asks again when one ends.
+/// The most reads that one stream has under way. A request beyond that is dropped, and its caller repeats it when a
+/// read ends.
 const FETCHES_MAX: usize = 8;
 const RETRY_AFTER: Nanos = Nanos::from_millis(100);
-/// A read of one message takes the whole window around it, so that random reads do not cache the same bytes many times.
+/// A read of one message fetches the whole aligned window around it, so that random reads do not cache the same bytes
+/// many times.
 const WINDOW_BYTES: u32 = 8 << 10;
-/// And this much more, for the record that lies across the window's end.
+/// A read extends this far beyond its window, for a record that crosses the window's end.
 const OVERHANG_BYTES: u32 = 512;
 
 /// Whether a reader is likely to want the following messages too.
@@ -45,7 +47,7 @@ pub enum Access {
 
 #[derive(Clone, Copy, PartialEq)]
 enum FetchTarget {
-    /// The record that is needed, which the read may reach beyond.
+    /// The record that is needed. The read may cover more.
     Record(Span),
     Index(BlockKey),
     Rebuild(BlockKey),
@@ -55,7 +57,7 @@ struct Fetch {
     segment: SegmentId,
     span: Span,
     wanted: FetchTarget,
-    /// `None` while it is under way.
+    /// When to start the read, or `None` while it is under way.
     start_at: Option<SteadyTime>,
     failures: u8,
 }
@@ -76,7 +78,7 @@ impl Fetches {
             ) => one == other,
             _ => false,
         };
-        // A completion is matched to its fetch by where it starts.
+        // A completion is matched to its fetch by the offset, so two fetches must not start at the same one.
         let is_in_the_way = |fetch: &Fetch| covers(fetch) || span.len > 0 && fetch.span.offset == span.offset;
         if fetches.len() < FETCHES_MAX && !fetches.iter().any(|fetch| fetch.segment == segment && is_in_the_way(fetch))
         {
@@ -100,7 +102,7 @@ impl Fetches {
 }
 
 impl Files {
-    /// A record's bytes, and whether they can be trusted.
+    /// Returns a record's bytes, and whether they can be trusted without verifying checksums.
     #[inline]
     fn record(&self, segment: SegmentId, span: Span, block_end: u32, access: Access) -> Result<(&[u8], bool), Wait> {
         let unwritten = self.log.unwritten(segment, span.offset).and_then(|bytes| bytes.get(..span.len as usize));
@@ -152,7 +154,7 @@ fn request_for(mut read: Read, seed: Seed) -> Request {
 }
 
 impl Store {
-    /// A message's content. `None` means that its record is damaged, and the caller should [`Store::report_lost`].
+    /// Reads a message. `None` means that its record is damaged, and the caller should call [`Store::report_lost`].
     #[inline]
     pub fn read(&self, found: &Found, access: Access) -> Result<Option<Stored<'_>>, Wait> {
         let body = match (self.unchecked_record(found, access)?, self.files()) {
@@ -229,7 +231,7 @@ impl Store {
             }
             read.buffer.clear();
         }
-        // What the file lacks reads as zeros, which no checksum passes.
+        // Bytes beyond the file's end read as zeros, which fail every checksum.
         read.buffer.resize(fetch.span.len as usize, 0);
         let FetchTarget::Index(key) = fetch.wanted else {
             if self.index.segments.iter().rev().any(|segment| segment.id == fetch.segment) {
@@ -258,7 +260,7 @@ impl Store {
         }
     }
 
-    /// A message that neither the index nor its own record describes is lost.
+    /// Caches a block's entries. A message that neither the index nor its own record describes counts as lost.
     fn admit_block(&mut self, key: BlockKey, mut entries: Vec<Entry>) {
         let Some(at) = self.index.locate(key) else { return };
         let block = self.index.block(at);
@@ -276,7 +278,8 @@ impl Store {
             self.first = None;
             self.forget(&found);
         }
-        // Replaying this removal reads the block, and so finds the loss again until a checkpoint has it.
+        // Log a removal within this block. Replaying it reads the block, so a restart finds the loss again until a
+        // checkpoint has recorded it.
         if let (Some(seq), Some(files)) = (witness, self.files_mut()) {
             files.log.list_removed(seq);
             files.maintenance.want_checkpoint();
@@ -284,7 +287,7 @@ impl Store {
     }
 }
 
-/// The first sequence in a block under which no message is known to be there.
+/// Returns the first sequence in the block's range that has no known live message.
 fn first_missing(block: &Block, entries: &[Entry]) -> Option<StreamSeq> {
     let known = block.live_from(0).map(|place| entries[place]).filter(|entry| entry.subject != SubjectId::UNKNOWN);
     let seq = known.fold(block.first_seq, |seq, entry| if entry.seq == seq { seq.next() } else { seq });

@@ -1,5 +1,5 @@
-//! Verifies a stream's files: both copies of the checkpoint, the log since, every index and every message that is still
-//! there. It only reads, and holds no more in memory than recovery does.
+//! Verifies a stream's files: both copies of the checkpoint, the log after it, every index and every live message. It
+//! only reads, and holds no more in memory than recovery does.
 //!
 //! The records of removed messages from before the checkpoint are not looked at, since nothing reads them again.
 
@@ -19,7 +19,7 @@ use crate::store::maintenance::checkpoint::{Checkpoint, Head};
 use crate::store::record::{Kind, Record, Stored};
 use crate::store::{Lost, Store};
 
-/// Findings that are listed for one stream; further damage is counted.
+/// The most findings that are listed for one stream. Further damage is only counted.
 const FINDINGS_LISTED_MAX: usize = 100;
 const READ_BYTES: u32 = 1 << 20;
 /// Recovery refuses a longer segment.
@@ -49,17 +49,17 @@ pub enum Finding {
     Unreadable(io::Error),
 }
 
-/// The check of one stream. Call [`Inspection::log`], and then [`Inspection::messages`] with what recovery gives.
+/// The check of one stream. Call [`Inspection::log`], and then [`Inspection::messages`] with the recovered store.
 #[derive(Debug)]
 pub struct Inspection {
     folder: Folder,
     pub findings: Vec<Finding>,
-    /// Findings of damage, listed or not.
+    /// The number of findings of damage, including those that are not listed.
     pub damage_count: u64,
     pub lost: Lost,
 }
 
-/// What the messages add up to.
+/// The totals of the messages that were found.
 struct Counts {
     messages: u64,
     bytes: u64,
@@ -91,7 +91,7 @@ impl SegmentReader {
         u64::from(span.end()) <= self.len
     }
 
-    /// As much of `span` as the file has.
+    /// Reads as much of `span` as the file has.
     fn read(&mut self, span: Span) -> io::Result<&[u8]> {
         let within = |end: u32| u64::from(end).min(self.len) as u32;
         let (start, end) = (within(span.offset), within(span.end()));
@@ -104,7 +104,7 @@ impl SegmentReader {
         Ok(&self.bytes[(start - self.offset) as usize..(end - self.offset) as usize])
     }
 
-    /// Everything from `start` on, but for zeros at the end.
+    /// Reads everything from `start` on, except for zeros at the end.
     fn rest(&self, start: u32) -> io::Result<Vec<u8>> {
         let Some(file) = &self.file else { return Ok(Vec::new()) };
         let len = file.data_len()?.min(FILE_BYTES_MAX) as u32;
@@ -112,7 +112,7 @@ impl SegmentReader {
     }
 }
 
-/// The segment that a mark says will follow its own.
+/// Returns the next segment, if the mark names one.
 fn successor_in(mark: &Record<'_>) -> Option<SegmentId> {
     let mut body = Reader(mark.body);
     std::iter::from_fn(|| body.number()).nth(3).filter(|&number| number > 0).map(SegmentId::log)
@@ -134,7 +134,7 @@ impl Inspection {
         }
     }
 
-    /// Checks the checkpoint, that its segments are there, and the log since. It hands over each note.
+    /// Checks the checkpoint, that its segments exist, and the log after it. Passes each note to `handle_note`.
     pub fn log(&mut self, disk: &dyn Disk, mut handle_note: impl FnMut(&[u8])) -> io::Result<()> {
         let (Checkpoint { head, .. }, has_damage) = Checkpoint::read(disk, &self.folder.path())?;
         if has_damage {
@@ -182,7 +182,8 @@ impl Inspection {
                     Item::Record(..) => {}
                 }
             }
-            // No write makes a file shorter than it was allocated. Only trimming does, and that leaves whole records.
+            // A write never makes a file shorter than it was allocated. Only trimming does, and that ends the file at a
+            // whole record.
             if (u64::from(start)..allocated_bytes).contains(&window.len) && window.len != u64::from(tail.end()) {
                 self.add(Finding::Short(id, window.len));
             } else if tail.is_torn() {
@@ -193,7 +194,7 @@ impl Inspection {
         Ok(())
     }
 
-    /// Checks what a freshly recovered store holds against its files, and reports the bytes that it gets through.
+    /// Checks a freshly recovered store against its files. Reports progress to `advance`, in bytes.
     pub fn messages(&mut self, disk: &dyn Disk, store: &Store, mut advance: impl FnMut(u64)) -> io::Result<()> {
         self.lost = store.lost.clone();
         let by_subject = vec![0; store.subjects.slots() as usize];
@@ -267,7 +268,8 @@ impl Inspection {
         Ok(())
     }
 
-    /// The open block has no index yet, and neither has one whose index the log has lost.
+    /// Reads a block's entries from its index, or else rebuilds them. The open block has no index yet, and the log may
+    /// have lost another's.
     fn entries(&mut self, window: &mut SegmentReader, salt: u32, block: &Block) -> io::Result<Vec<Entry>> {
         if block.index.len > 0 && window.has(block.index) {
             match segment::index_in(window.read(block.index)?, salt, block) {

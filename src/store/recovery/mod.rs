@@ -1,10 +1,10 @@
-//! Opens a stream's directory: its checkpoint, then the log since.
+//! Opens a stream's directory, by reading its checkpoint and then replaying the log after it.
 //!
-//! It yields every synced record that is whole, and makes what it keeps durable before the store serves. It removes
-//! only files that the checkpoint has no use for, and changes nothing unless it could read the rest.
+//! Recovery yields every synced record that is intact, and makes what it keeps durable before the store serves. It
+//! removes only files that the checkpoint does not need, and changes nothing unless it could read the rest.
 //!
-//! Each record becomes an [`Effect`], which the store's [`Owner`] applies as it would one from another server. What is
-//! left to recovery is local: offsets, subject numbers, indexes, and what damage has hidden.
+//! Each record becomes an [`Effect`], which the store's [`Owner`] applies as it would one from another server. Recovery
+//! itself handles only what is local: offsets, subject numbers, indexes, and what damage has hidden.
 
 pub mod check;
 mod newest;
@@ -39,22 +39,23 @@ use super::{Files, MessageSlot};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SECOND, SteadyTime, Timestamp};
 
-/// No segment that the broker wrote comes near this.
+/// A longer segment is refused. No segment that a broker wrote comes near this.
 const FILE_BYTES_MAX: u64 = 16 * SEGMENT_BYTES_MAX as u64;
 const CACHE_BYTES_MAX: usize = 64 << 20;
-/// Rounds of reads in which nothing moves, before an index is given up on.
+/// Recovery gives up on an index after this many rounds of reads without progress.
 const READ_ROUNDS_MAX: u32 = 100;
 /// How far beyond the known subjects an id in the log may lie. Only lost records make it lie beyond at all.
 const SUBJECT_ID_LEAP_MAX: u32 = 1 << 22;
 
-/// What keeps a store, and the state that its notes add up to.
+/// Holds a store, and the state that the store's notes add up to.
 pub trait Owner {
-    /// An owner that has seen no note yet.
+    /// Creates an owner that has seen no note yet.
     fn new(store: Store) -> Self;
 
     fn store_mut(&mut self) -> &mut Store;
 
-    /// Takes the checkpoint's notes, and then the effects of the log since. It passes on to [`Store::apply`] all but notes.
+    /// Receives the checkpoint's notes, and then the effects of the log. It must pass every effect but a note on to
+    /// [`Store::apply`].
     fn apply(&mut self, now: SteadyTime, effect: &Effect<'_>) -> Result<(), ApplyError>;
 }
 
@@ -62,17 +63,17 @@ struct Recovery<'a, O> {
     disk: &'a dyn Disk,
     folder: Folder,
     owner: O,
-    /// Records were lost since the last that gave a sequence.
+    /// Records have been lost since the last record that had a sequence.
     is_after_damage: bool,
     /// The segment that the last mark said would follow.
     successor: Option<SegmentId>,
 }
 
-/// How the end of the log is made sure of.
+/// How recovery makes sure that the end of the log is really on the disk.
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     Rewriting,
-    /// Rewriting has failed for lack of space, and left the file to be read as it is on the disk.
+    /// Rewriting has failed for lack of space, so the file is read again without the kernel's cached pages.
     Rereading,
 }
 
@@ -83,7 +84,7 @@ pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
     }
 }
 
-/// `None` if the method needs space that the disk lacks.
+/// Returns `None` if the method needs space that the disk lacks.
 fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<O>> {
     let (Checkpoint { mut head, subjects, ids }, has_damage) = Checkpoint::read(disk, &folder.path())?;
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
@@ -118,12 +119,12 @@ fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::
                 format!("its newest segment, {}, is missing", successor.name()),
             ));
         }
-        // It was never written, but must stay for as long as a replay meets the mark that names it.
+        // The successor was never written, but its file must stay for as long as a replay meets the mark that names it.
         recovery.files().maintenance.retire(Segment::new(successor, StreamSeq::NONE, 1));
         needed.push(successor);
     }
 
-    // The checkpoint's name may not be durable yet, and what goes next is safe to lose only once it is.
+    // The checkpoint's name may not be durable yet. The files below can be deleted safely only once it is.
     disk.sync_dir(&folder.path())?;
     needed.extend(logs);
     needed.sort_unstable();
@@ -135,7 +136,7 @@ fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::
     if !recovery.resume(&newest, method)? {
         return Ok(None);
     }
-    // It is listed with its first message from the start. An unreadable index is no reason not to open.
+    // Find the first message now, so that lists show it from the start. An unreadable index is no reason not to open.
     _ = recovery.wait_for(|owner| owner.store_mut().first_from(StreamSeq::NONE));
     let store = recovery.store();
     _ = store.first();
@@ -163,7 +164,8 @@ impl<O: Owner> Recovery<'_, O> {
         }
     }
 
-    /// Fails for a file that is unrecognisable, where one with no records is only unused, or torn in its first write.
+    /// Whether a segment has any record from `start` on. A file without records is merely unused, or torn in its first
+    /// write, unless its header is unrecognisable too: that is an error.
     fn has_records(&mut self, segment: SegmentId, start: u32) -> io::Result<bool> {
         let (file, seed) = (self.disk.open(&self.file(segment).path())?, self.files().seed);
         let header = read_around_damage(&*file, 0, SEGMENT_HEADER_BYTES as usize)?;
@@ -243,7 +245,7 @@ impl<O: Owner> Recovery<'_, O> {
                 rewritten => rewritten.map(|()| 0)?,
             },
         };
-        // The limit on the size of files may be lower than when the segment was made.
+        // The limit on file sizes may be lower now than when the segment was created.
         let bytes_max = disk::log_bytes_max(self.disk);
         self.store().index.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
         let files = self.files();
@@ -254,8 +256,8 @@ impl<O: Owner> Recovery<'_, O> {
         } else if u64::from(end) > bytes_max {
             self.start_segment(end)?;
         }
-        // Clients are about to see what was kept, so it must be able to take damage as a whole commit can. On a full disk
-        // that write would hold up every read.
+        // Clients are about to see what was kept, so close it like a normal commit, which makes it as safe against
+        // damage. Skip that on a full disk, where the write would hold up every read.
         if method == Method::Rewriting {
             let log = &mut self.files().log;
             if let Some((kind @ (Kind::Removed | Kind::Cleared | Kind::Note), body)) = &newest.unfinished {
@@ -267,7 +269,7 @@ impl<O: Owner> Recovery<'_, O> {
         Ok(true)
     }
 
-    /// Goes on in a new segment, without a further write to the one that ends here.
+    /// Continues the log in a new segment, without writing again to the one that ends at `end`.
     fn start_segment(&mut self, end: u32) -> io::Result<()> {
         let (seed, segment) = (self.files().seed, SegmentId::log(self.files().space.take_number()));
         let order = SegmentSize { wanted_bytes: 0, needed_bytes: SEGMENT_BYTES_MIN, purpose: Purpose::Removals };
@@ -285,14 +287,15 @@ impl<O: Owner> Recovery<'_, O> {
             Err(ApplyError::Wait) => Err(Wait),
             outcome => Ok(outcome),
         });
-        // Recovery has checked all but the notes, and a change that the log has already needs no space.
+        // Only a note can fail here: recovery has checked the other effects, and a change that is already logged needs
+        // no space.
         applied?.map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "its settings cannot be read"))
     }
 
-    /// Does the reads that `attempt` waits for.
+    /// Repeats `attempt` until it succeeds, and does the reads that it waits for in between.
     fn wait_for<T>(&mut self, mut attempt: impl FnMut(&mut O) -> Result<T, Wait>) -> io::Result<T> {
         let mut rounds = 0;
-        // The store's retries of a failed read fall due by this clock.
+        // A made-up clock, which makes the store's retries of a failed read due.
         let mut now = SteadyTime::ZERO;
         loop {
             self.store().refuel();
@@ -348,7 +351,8 @@ impl<O: Owner> Recovery<'_, O> {
         self.apply(&Effect::Message { seq, time, content })
     }
 
-    /// An id is used again only after its subject's messages were removed, even if both records of that are lost.
+    /// Frees a subject id that the log is about to reuse. An id is reused only after its subject's messages were
+    /// removed, so they must go even if both records of that removal are lost.
     fn release(&mut self, id: SubjectId) -> io::Result<()> {
         if self.store().count_of(id) > 0 {
             let mut from = StreamSeq::NONE;
@@ -392,7 +396,7 @@ impl<O: Owner> Recovery<'_, O> {
             }
             Kind::Cleared => {
                 self.apply(&Effect::Cleared)?;
-                // The store has left what it held to a worker to free.
+                // Run the job in which the store frees what it held.
                 self.owner.store_mut().run_requests(self.disk, SteadyTime::ZERO);
             }
             Kind::Id => {

@@ -1,7 +1,8 @@
 //! Makes the end of a stream's newest segment safe to serve and to write after.
 //!
-//! After a failed sync the kernel shows pages that it will never write. Writing them again cures that, but needs space
-//! on a filesystem that copies on write. Without space they are dropped instead, and the log is read again from the disk.
+//! After a failed sync, the kernel's cache shows pages that it will never write. Writing them again cures that, but
+//! needs space on a copy-on-write filesystem. Without space the pages are dropped instead, and the log is read again
+//! from the disk.
 
 use std::io;
 
@@ -19,13 +20,13 @@ pub struct Newest {
     pub synced_until: u32,
     pub end: u32,
     pub is_torn: bool,
-    /// The last record, unless it is a mark: a write was cut short after it.
+    /// The last record, if it is not a mark. That means that a write was cut short after it.
     pub unfinished: Option<(Kind, Vec<u8>)>,
 }
 
 impl Newest {
-    /// Trims a torn write, and writes again what no mark vouches for. If the error is that the file cannot take the
-    /// write, then it reads from now on as it is on the disk.
+    /// Trims a torn write, and rewrites whatever no mark shows to be synced. If the file has no room for that, this
+    /// drops its cached pages before it returns the error.
     pub fn rewrite(&self, disk: &dyn Disk, file: &dyn DiskFile) -> io::Result<()> {
         let (len, unvouched_bytes) = (file.len()?, self.end - self.synced_until);
         match reserve::draw_on(disk, unvouched_bytes.into(), || self.trim_and_write(disk, file, len)) {
@@ -53,8 +54,8 @@ impl Newest {
         file.sync()
     }
 
-    /// Cuts the file at the end of its log, which also frees the space that was allocated ahead. Returns how many bytes
-    /// after the end are not known to be gone.
+    /// Truncates the file at the end of its log, which also frees the space that was allocated ahead. Returns how many
+    /// torn bytes may remain after the end.
     pub fn cut(&self, file: &dyn DiskFile) -> io::Result<u32> {
         match file.truncate(self.end.into()).and_then(|()| file.sync()) {
             Err(error) if disk::is_full(&error) && !self.is_torn => Ok(0),

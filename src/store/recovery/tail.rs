@@ -1,9 +1,12 @@
-//! Tells a torn write at the end of a log, which is trimmed, from damage, which costs only the records that it hit.
+//! Tells a torn write at the end of a log from damage. A torn write is trimmed, whereas damage loses only the records
+//! that it hit.
 //!
-//! An unreadable stretch is damage if a later mark says that it had been synced. Otherwise it is torn if nothing whole
-//! follows it, or if it holds a sector of zeros: a write that a power cut interrupts is lost by whole sectors.
+//! An unreadable stretch is damage if a later mark says that it had been synced. Otherwise it is torn if no intact
+//! record follows it, or if it holds a sector of zeros: a power cut loses whole sectors of the write that it
+//! interrupts.
 //!
-//! Bound records that no other record follows are part of the torn write, which is what keeps a group whole.
+//! A group counts only if the mark that closes its commit is on disk. Otherwise all its records, which are flagged as
+//! bound, are treated as part of the torn write.
 
 use crate::store::codec::Reader;
 use crate::store::log::segment;
@@ -13,7 +16,7 @@ const SECTOR_BYTES: usize = 512;
 
 pub enum Item<'a> {
     Record(u32, Record<'a>),
-    /// It starts at this offset.
+    /// An unreadable stretch, which starts at this offset.
     Damage(u32),
 }
 
@@ -27,7 +30,7 @@ pub struct Tail<'a> {
     /// A segment is synced before the next is written, so only the newest can be torn.
     is_newest: bool,
     vouched_until: Option<u32>,
-    /// Bound records before this offset are known to count.
+    /// Bound records before this offset are known to belong to finished commits.
     closed_until: u32,
 }
 
@@ -53,12 +56,12 @@ impl<'a> Tail<'a> {
         }
     }
 
-    /// Once it is exhausted: where the log goes on.
+    /// The offset at which the log continues. Valid once the iterator is exhausted.
     pub fn end(&self) -> u32 {
         self.start + self.at as u32
     }
 
-    /// Once it is exhausted: whether there are bytes to trim.
+    /// Whether there are bytes to trim. Valid once the iterator is exhausted.
     pub fn is_torn(&self) -> bool {
         self.is_newest && !is_blank(&self.bytes[self.at..])
     }
@@ -71,7 +74,7 @@ impl<'a> Tail<'a> {
         }
         let len = match Record::search(rest, self.salt, offset) {
             Some((len, _)) if !self.is_newest => len,
-            // What lies beyond the synced part is judged by itself, since a torn write may follow the damage at once.
+            // End the damage where the synced part ends, since a torn write may follow it directly.
             Some((len, _)) if self.vouched_until() > offset => len.min((self.vouched_until() - offset) as usize),
             Some((len, _)) => Some(len).filter(|&len| !has_blank_sector(rest, offset, len))?,
             None => Some(rest.len()).filter(|_| !self.is_newest)?,
@@ -99,7 +102,7 @@ impl<'a> Tail<'a> {
     }
 }
 
-/// Whether a sector in the first `len` of these bytes is zero from its start, or from theirs, to its end.
+/// Whether any sector in the first `len` bytes is all zeros. Of the first sector, only the part within `bytes` counts.
 fn has_blank_sector(bytes: &[u8], offset: u32, len: usize) -> bool {
     let (first, rest) = bytes.split_at((SECTOR_BYTES - offset as usize % SECTOR_BYTES).min(bytes.len()));
     is_blank(first)

@@ -1,7 +1,8 @@
 //! Cuts a log back to the end of an earlier commit, so that recovery yields the store as it was then.
 //!
-//! Only commits that were never [committed](Store::committed) may be cut off: a checkpoint or an erasure
-//! cannot be undone. A crash meanwhile leaves a log that ends at some commit between the two, and the cut can be repeated.
+//! Only commits that were never [committed](Store::committed) may be cut off, since a checkpoint or an erasure cannot
+//! be undone. A crash during the cut leaves a log that ends at some commit between the old end and the new, and the cut
+//! can be repeated.
 
 use std::io;
 
@@ -12,7 +13,7 @@ use crate::store::log::header::SEGMENT_HEADER_BYTES;
 use crate::store::maintenance::checkpoint::Checkpoint;
 
 impl Store {
-    /// No store may have the folder open. It blocks, and the cut is durable when it returns.
+    /// Cuts the log at `end`, durably. It blocks, and no store may have the folder open.
     ///
     /// It fails with [`io::ErrorKind::InvalidInput`], and changes nothing, if the checkpoint is later than `end`.
     pub fn truncate_log(disk: &dyn Disk, folder: Folder, end: LogPosition) -> io::Result<()> {
@@ -23,7 +24,8 @@ impl Store {
         }
         let names = disk.list(&folder.path())?;
         let segments = names.iter().filter_map(|name| SegmentId::from_name(name));
-        // A mark may name the next segment, so later ones are emptied and not removed. Recovery removes those it can.
+        // A mark may name the next segment, so later segments are emptied rather than removed. Recovery removes those
+        // that it can.
         for later in segments.filter(|id| id.form == Form::Log && id.number > end.segment.number).rev() {
             cut(disk, FileId { folder, segment: later }, SEGMENT_HEADER_BYTES)?;
         }

@@ -1,8 +1,9 @@
-//! Finds the chain by which trusted certificates vouch for a peer, under the rules of Go's `crypto/x509`. Every
-//! certificate in it is current, is fit for the peer's role, demands nothing unknown, and may sign the one before it.
+//! Verifies a peer's certificate chain by the rules of Go's `crypto/x509`. Each certificate in the chain must be
+//! current, be fit for the peer's role, have no unknown critical extension, and be allowed to sign the one before it.
 //!
 //! webpki builds chains from [normalized](super::normalized) copies, and checks their signatures, dates, path lengths
-//! and name constraints. The rest is judged here, and so is the trusted certificate, which webpki takes for a bare key.
+//! and name constraints. This file checks the rest. That includes the trusted certificate, which webpki treats as a
+//! bare key.
 
 use std::sync::Arc;
 
@@ -18,10 +19,10 @@ use super::der::parse_certificate;
 use super::normalized::{Normalized, OnOriginals};
 use super::policies;
 
-/// The issuers of a certificate, nearest first. One that is itself trusted has none.
+/// The issuers of a certificate, nearest first. A certificate that is itself trusted has none.
 type Issuers = Vec<CertificateDer<'static>>;
 
-/// What the peer is.
+/// Whether the peer is a client or a server.
 #[derive(Debug, Clone, Copy)]
 pub enum Role {
     Client,
@@ -32,9 +33,9 @@ pub enum Role {
 pub struct Authorities {
     role: Role,
     listed: Vec<CertificateDer<'static>>,
-    /// Those of `listed` that may sign, which can be none.
+    /// The certificates in `listed` that may sign others. There may be none.
     signers: Vec<CertificateDer<'static>>,
-    /// One for each signer.
+    /// The trust anchor of each signer.
     anchors: Vec<TrustAnchor<'static>>,
     algorithms: &'static [&'static dyn SignatureVerificationAlgorithm],
 }
@@ -75,13 +76,13 @@ impl Authorities {
         self.build_chain(&copies.ok_or(CertificateError::BadEncoding)?, now).map_err(explain)
     }
 
-    /// The first of `copies` is the peer's own.
+    /// Builds a chain for the first of `copies`, which is the peer's own certificate.
     fn build_chain(&self, copies: &[Normalized<'_>], now: UnixTime) -> Result<Issuers, Error> {
         let leaf = EndEntityCert::try_from(copies[0].der())?;
         let intermediates: Vec<_> = copies[1..].iter().map(|copy| CertificateDer::from(&**copy.der())).collect();
         let algorithms: Vec<_> = self.algorithms.iter().map(|&algorithm| OnOriginals { algorithm, copies }).collect();
         let algorithms: Vec<_> = algorithms.iter().map(|it| it as &dyn SignatureVerificationAlgorithm).collect();
-        // The copies name no usage, so webpki passes them for either.
+        // The copies have no extended key usage, so webpki accepts them for either role.
         let usage = KeyUsage::client_auth();
         // After a refusal webpki tries other paths, such as the one to a renewed authority.
         let check = |path: &VerifiedPath<'_>| self.judge(path, copies, now).map(drop);
@@ -89,7 +90,7 @@ impl Authorities {
         self.judge(&path, copies, now)
     }
 
-    /// Checks what webpki leaves out.
+    /// Makes the checks that webpki leaves out.
     fn judge<'a>(
         &self,
         path: &'a VerifiedPath<'a>,
@@ -124,7 +125,8 @@ pub fn check_name(leaf: &X509Certificate<'_>, name: &ServerName<'_>) -> Result<(
     EndEntityCert::try_from(copy.der()).and_then(|leaf| leaf.verify_is_valid_for_subject_name(name)).map_err(explain)
 }
 
-/// webpki refuses an intermediate of version 1, because it has no basic constraints.
+/// Whether a certificate may sign others. Version 1 passes here only to serve as a root: webpki refuses such an
+/// intermediate, because it has no basic constraints.
 fn may_sign(certificate: &X509Certificate<'_>, role: Role) -> bool {
     (certificate.is_ca() || certificate.version() == X509Version::V1)
         && certificate.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
@@ -145,7 +147,7 @@ fn is_current(certificate: &X509Certificate<'_>, now: UnixTime) -> bool {
     ASN1Time::from_timestamp(now.as_secs() as i64).is_ok_and(|now| certificate.validity().is_valid_at(now))
 }
 
-/// Whether its extensions are unambiguous, and demand nothing that goes unchecked.
+/// Whether a certificate's extensions are unambiguous, and every critical one is checked.
 fn is_understood(certificate: &X509Certificate<'_>) -> bool {
     let is_known = |extension: &X509Extension<'_>| {
         matches!(
@@ -171,7 +173,7 @@ fn is_understood(certificate: &X509Certificate<'_>) -> bool {
         && extensions.iter().all(|extension| !extension.critical || is_known(extension))
 }
 
-/// This chooses the alert that the peer gets.
+/// Converts webpki's error. The result decides which alert the peer gets.
 fn explain(error: Error) -> CertificateError {
     match error {
         Error::BadDer | Error::BadDerTime => CertificateError::BadEncoding,

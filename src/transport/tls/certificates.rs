@@ -1,4 +1,4 @@
-//! The server's own certificates. A client gets the first that suits it and bears the name it asked for.
+//! The server's own certificates. A client gets the first one that it supports and that has the name it asked for.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -39,14 +39,14 @@ impl Certificate {
         Ok(Self { stapler: Stapler::start(&self.key, cert_file, tls, config)?, ..self })
     }
 
-    /// rustls gives `host` in lower case.
+    /// Whether the certificate is for `host`, which rustls gives in lower case.
     fn bears(&self, host: &str) -> bool {
         let parent = host.split_once('.').map(|(_, parent)| parent);
         self.hosts.iter().any(|own| own == host || parent.is_some() && own.strip_prefix("*.") == parent)
     }
 }
 
-/// A chain, and the key of its first certificate.
+/// Loads a certificate chain, and the key of its first certificate.
 pub fn load_pair(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
     let chain = pem::certificates("cert_file", cert_file)?;
     let key = provider.key_provider.load_private_key(pem::private_key(key_file)?).map_err(|_| {
@@ -62,7 +62,7 @@ pub fn load_pair(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -
     Ok(CertifiedKey::new(chain, key))
 }
 
-/// There is at least one.
+/// A listener's certificates. There is at least one.
 #[derive(Debug)]
 pub struct Certificates(pub Vec<Certificate>);
 

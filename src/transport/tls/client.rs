@@ -1,4 +1,5 @@
-//! TLS for the tools that dial a server. They judge certificates, and read their own, as the broker does.
+//! TLS for the tools that connect to a server. They verify certificates, and load their own, in the same way as the
+//! broker.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use super::{default_provider, pem};
 /// `authorities` replace the system's. `identity` is a certificate file and its key file.
 pub fn client_config(authorities: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig, String> {
     let mut provider = default_provider();
-    // Go's servers choose this suite whatever the order, so servers that follow the client must get it too.
+    // Go's servers choose this suite whatever the order. Putting it first gets the same from servers that follow the
+    // client's order.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     provider.kx_groups.push(&P521);
     let trusted = match authorities {
@@ -42,7 +44,7 @@ pub fn client_config(authorities: Option<&Path>, identity: Option<(&Path, &Path)
     Ok(config)
 }
 
-/// Accepts a server that holds the key of a certificate that is vouched for, and that has the name that was dialled.
+/// Accepts a server whose certificate has a trusted chain and the name that was dialled, if the server holds its key.
 #[derive(Debug)]
 struct ServerVerifier {
     authorities: Authorities,

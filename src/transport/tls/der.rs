@@ -12,7 +12,7 @@ pub const IDENTIFIER: u8 = 0x06;
 pub const SEQUENCE: u8 = 0x30;
 pub const FIELD_0: u8 = 0xa0;
 
-/// Values that follow each other.
+/// A reader of consecutive DER values.
 #[derive(Clone, Copy)]
 pub struct Values<'a>(pub &'a [u8]);
 
@@ -66,7 +66,7 @@ impl<'a> Signed<'a> {
     }
 }
 
-/// The identifier of a key's algorithm, and the key.
+/// Returns the identifier of the certificate's key algorithm, and the key.
 pub fn public_key<'a>(certificate: &'a X509Certificate<'_>) -> Option<(&'a [u8], &'a [u8])> {
     let mut fields = Values(certificate.public_key().raw).enter(SEQUENCE)?;
     Some((fields.take(SEQUENCE)?, fields.take(BIT_STRING)?.strip_prefix(&[0])?))

@@ -1,4 +1,5 @@
-//! The server's side of a TLS handshake, in steps that any thread can take. It takes no byte beyond the handshake's.
+//! The server's side of a TLS handshake, in steps that any thread can run. It consumes no byte beyond the handshake's
+//! own.
 
 use std::sync::Arc;
 
@@ -10,15 +11,15 @@ use super::hello::HelloFilter;
 use super::identity::Identity;
 use super::records::{Records, record_len};
 
-/// All that a client may send in a handshake. A long chain of certificates takes a quarter of it.
+/// The most that a client may send in a handshake. A long chain of certificates takes a quarter of it.
 const RECEIVED_BYTES_MAX: usize = 64 << 10;
 
-/// What a handshake settled.
+/// What a handshake has negotiated.
 #[derive(Debug, Clone)]
 pub struct TlsFacts {
     /// `1.2` or `1.3`.
     pub version: &'static str,
-    /// By its IANA name.
+    /// The suite's IANA name.
     pub cipher_suite: &'static str,
     /// The handshake came before `INFO`.
     pub is_first: bool,
@@ -28,19 +29,19 @@ pub struct TlsFacts {
 
 pub struct Handshake {
     config: Arc<ServerConfig>,
-    /// It is made by the first step, so that a client that sends nothing costs nothing.
+    /// The first step creates the connection, so that a client that sends nothing costs nothing.
     connection: Option<Box<UnbufferedServerConnection>>,
-    /// What has come, and no step has taken.
+    /// Received bytes that no step has consumed yet.
     pub input: Vec<u8>,
     filter: HelloFilter,
-    /// What rustls has seen and still needs. It leaves a message here until all of its records have come.
+    /// Bytes that rustls has seen and still needs. rustls leaves a message here until all of its records have arrived.
     offered: Vec<u8>,
     received_len: usize,
 }
 
-/// What a step came to.
+/// The result of one step.
 pub struct Progress {
-    /// For the client, however it went.
+    /// Bytes to send to the client, even if the step failed.
     pub output: Vec<u8>,
     pub outcome: Result<Outcome, String>,
 }
@@ -60,7 +61,7 @@ impl Handshake {
         self.connection.is_some()
     }
 
-    /// The length of the next record, if all of it has come.
+    /// The length of the next record, if all of it has arrived.
     pub fn next_record_len(&self) -> Result<Option<usize>, &'static str> {
         self.first_record_len(&self.input)
     }
@@ -72,7 +73,7 @@ impl Handshake {
         }
     }
 
-    /// Answers the records that have come. This signs and verifies, so it is not for a shard to call.
+    /// Answers the records that have arrived. This signs and verifies, which is too slow for a shard to do.
     pub fn step(self) -> Progress {
         let mut output = Vec::new();
         let outcome = self.answer(&mut output).map_err(|cause| cause.to_string());
@@ -97,7 +98,7 @@ impl Handshake {
             unseen = &unseen[len..];
             self.received_len += len;
             if let Err(cause) = self.process(&mut connection, output, |_| true) {
-                // An alert may be waiting.
+                // rustls may have an alert to send.
                 _ = self.process(&mut connection, output, |connection| connection.wants_write());
                 return Err(cause);
             }

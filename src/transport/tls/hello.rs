@@ -1,8 +1,9 @@
-//! Lets in a client whose server name is no DNS name, such as `host:4222`, as if it had named no server.
+//! Accepts a client whose server name is no DNS name, such as `host:4222`, as if it had named no server.
 //!
-//! rustls refuses such a ClientHello and has no setting for it. So the name's extension is masked: it gets a type that
-//! rustls passes over. The transcript must still be of what the client sent, so the hash that rustls is given puts the
-//! type back. A hello that arrives with the masked type is refused, and so no change on the wire goes unnoticed.
+//! rustls refuses such a ClientHello and has no setting for it. So the name's extension is masked: its type is changed
+//! to one that rustls ignores. The transcript must still cover what the client sent, so the hash function that rustls
+//! uses restores the type. A hello that arrives with the masked type is refused, so no change on the wire goes
+//! unnoticed.
 
 use std::borrow::Cow;
 
@@ -14,16 +15,17 @@ use super::records::{HANDSHAKE, HEADER_BYTES, PLAIN_BYTES_MAX};
 
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: [u8; 2] = [0, 0];
-/// From the range for private use.
+/// An extension type from the range for private use.
 const MASKED_SERVER_NAME: [u8; 2] = [0xff, 0x5c];
 const HOST_NAME: u8 = 0;
 const MESSAGE_HEADER_BYTES: usize = 4;
 const VERSION_AND_RANDOM_BYTES: usize = 34;
 
-/// Stands between a client's records and rustls during a handshake. It holds one hello, of under 64 KiB, and a record.
+/// Filters a client's records on their way to rustls during a handshake. It buffers at most one hello, of under 64 KiB,
+/// and a record.
 #[derive(Default)]
 pub struct HelloFilter {
-    /// As far as it has come.
+    /// The part of the hello that has arrived so far.
     hello: Vec<u8>,
 }
 
@@ -56,7 +58,8 @@ impl HelloFilter {
     }
 }
 
-/// Any other message, and a longer one, is for rustls to refuse.
+/// Whether more of a hello is expected. Any other message, or a hello of 64 KiB or more, is passed on for rustls to
+/// refuse.
 fn is_incomplete(hello: &[u8]) -> bool {
     match *hello {
         [CLIENT_HELLO, 0, high, low, ref body @ ..] => body.len() < usize::from(u16::from_be_bytes([high, low])),
@@ -77,7 +80,7 @@ fn mask(hello: &mut [u8]) -> Result<(), &'static str> {
     Ok(())
 }
 
-/// Handshake messages as they were sent, given them as rustls saw them.
+/// Restores handshake messages from the form that rustls saw to the form that the client sent.
 pub fn unmask(messages: &[u8]) -> Cow<'_, [u8]> {
     let mut sent = Cow::Borrowed(messages);
     if let Some((at, _)) = find_extension(messages, MASKED_SERVER_NAME) {
@@ -86,10 +89,10 @@ pub fn unmask(messages: &[u8]) -> Cow<'_, [u8]> {
     sent
 }
 
-/// Where the extension begins, and its content, if the first of `messages` is a hello that has it.
+/// Returns an extension's offset and content, if the first of `messages` is a hello that has it.
 fn find_extension(messages: &[u8], wanted: [u8; 2]) -> Option<(usize, &[u8])> {
     let mut fields = take_vector(&mut messages.strip_prefix(&[CLIENT_HELLO])?, 3)?.get(VERSION_AND_RANDOM_BYTES..)?;
-    // The session id, the cipher suites and the compression methods.
+    // Skip the session id, the cipher suites and the compression methods.
     for len_bytes in [1, 2, 1] {
         take_vector(&mut fields, len_bytes)?;
     }
@@ -114,7 +117,8 @@ fn take_vector<'a>(bytes: &mut &'a [u8], len_bytes: usize) -> Option<&'a [u8]> {
     bytes.split_off(..len)
 }
 
-/// The same suite, for connections behind a [`HelloFilter`]. rustls wants static suites, so call it once for each.
+/// Wraps a suite for connections behind a [`HelloFilter`]. It leaks the result, since rustls wants static suites, so
+/// call it once per suite.
 pub fn with_unmasking(suite: SupportedCipherSuite) -> SupportedCipherSuite {
     let wrap = |common: &CipherSuiteCommon| CipherSuiteCommon {
         hash_provider: Box::leak(Box::new(UnmaskingHash(common.hash_provider))),
@@ -165,7 +169,7 @@ impl Context for UnmaskingContext {
         self.0.finish()
     }
 
-    /// rustls gives a hello whole and by itself. If it did not, the handshake would fail at `Finished`.
+    /// rustls passes a hello whole and by itself. If it ever did not, the handshake would fail at `Finished`.
     fn update(&mut self, data: &[u8]) {
         self.0.update(&unmask(data));
     }

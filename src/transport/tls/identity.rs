@@ -1,4 +1,4 @@
-//! Who a client's certificate says that it is, in the forms and the order in which nats-server looks for its user.
+//! The names in a client's certificate, in the forms and the order in which nats-server tries them to find its user.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
@@ -23,7 +23,7 @@ pub struct Identity {
 #[derive(Debug, Clone)]
 pub struct PeerCertificate {
     pub subject: String,
-    /// What `pinned_certs` lists.
+    /// The hash of the public key, which is what `pinned_certs` lists.
     pub spki_sha256: [u8; 32],
     pub cert_sha256: [u8; 32],
 }

@@ -1,6 +1,6 @@
 //! TLS 1.2 and 1.3 for one listener, as its `tls` block asks. What the block forbids is never negotiated.
 //!
-//! Sessions are not resumed, so every client's certificate is judged by the settings and responders of the moment.
+//! Sessions are not resumed, so every client's certificate is checked against the current settings and OCSP responders.
 
 mod authorities;
 mod certificates;
@@ -43,7 +43,7 @@ pub use self::records::{End, HANDSHAKE, HEADER_BYTES, Records, record_len};
 use self::verifier::Verifier;
 use crate::config::{Config, Tls, TlsVersion};
 
-/// Fastest first, which is also the order that nats-server prefers.
+/// The cipher suites, fastest first. That is also the order that nats-server prefers.
 static SUITES: [SupportedCipherSuite; 9] = [
     cipher_suite::TLS13_AES_128_GCM_SHA256,
     cipher_suite::TLS13_AES_256_GCM_SHA384,
@@ -55,7 +55,7 @@ static SUITES: [SupportedCipherSuite; 9] = [
     cipher_suite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
     cipher_suite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
 ];
-/// By nats-server's names, which are all that a config may give.
+/// The key exchange groups under nats-server's names, which are the only ones that a config may use.
 static CURVES: [(&str, &dyn SupportedKxGroup); 7] = [
     ("X25519MLKEM768", kx_group::X25519MLKEM768),
     ("SecP256r1MLKEM768", kx_group::SECP256R1MLKEM768),
@@ -70,16 +70,16 @@ const RATE_PERIOD: Duration = Duration::from_secs(1);
 /// One listener's TLS. Its clients' handshakes must pass through a [`HelloFilter`].
 pub struct Endpoint {
     pub config: Arc<ServerConfig>,
-    /// The same, but it asks for no client certificate.
+    /// Like `config`, but it asks for no client certificate.
     pub anonymous: Arc<ServerConfig>,
-    /// When its first certificate expires.
+    /// When the listener's first certificate expires.
     pub not_after: jiff::Timestamp,
     /// When the current second of `connection_rate_limit` began, and the handshakes since.
     rate: Mutex<Option<(Instant, u64)>>,
 }
 
 impl Endpoint {
-    /// Without `staples`, no responder is asked.
+    /// Loads the certificates. If `staples` is false, no OCSP responder is asked.
     pub fn load(tls: &Tls, config: &Config, staples: bool) -> Result<Self, String> {
         let provider =
             Arc::new(CryptoProvider { cipher_suites: suites(tls), kx_groups: curves(tls), ..default_provider() });
@@ -91,7 +91,7 @@ impl Endpoint {
         if certificates.0.is_empty() {
             return Err("cert_file and key_file are missing".into());
         }
-        // As in nats-server, this stops a start and passes `-t`.
+        // As in nats-server, this error stops the broker from starting, but `-t` does not report it.
         if staples && tls.ocsp_peer.is_some() && !verifies(tls) {
             return Err("ocsp_peer needs verify, or clients show no certificate to check".into());
         }
@@ -151,7 +151,7 @@ fn suite_name(suite: SupportedCipherSuite) -> &'static str {
     }
 }
 
-/// As in Go, the list restricts TLS 1.2 only.
+/// As in Go, `cipher_suites` restricts only TLS 1.2.
 fn suites(tls: &Tls) -> Vec<SupportedCipherSuite> {
     static UNMASKING: LazyLock<[SupportedCipherSuite; 9]> = LazyLock::new(|| SUITES.map(hello::with_unmasking));
     for name in tls.cipher_suites.iter().filter(|&name| SUITES.iter().all(|&suite| suite_name(suite) != name)) {

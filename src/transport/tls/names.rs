@@ -20,7 +20,7 @@ const STANDARD_TYPES: [(&str, &str); 9] = [
 ];
 const DOMAIN_COMPONENT: (&str, &str) = ("0.9.2342.19200300.100.1.25", "DC");
 
-/// Its parts, most specific first. Each is a sorted set of types in upper case with their values.
+/// A name's parts, most specific first. Each part is a sorted set of attribute types, in upper case, with their values.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct DistinguishedName(Vec<Vec<(String, Vec<u8>)>>);
 
@@ -67,7 +67,7 @@ impl DistinguishedName {
     }
 }
 
-/// The users whose names are distinguished names, by those names' parts in any order.
+/// Finds the users whose names are distinguished names, by the parts of those names in any order.
 #[derive(PartialEq)]
 pub struct Directory(HashMap<DistinguishedName, Vec<(DistinguishedName, String)>>);
 
@@ -80,7 +80,7 @@ impl Directory {
         Self(by_parts)
     }
 
-    /// Those with the parts in the same order come first.
+    /// Returns the users whose names have the same parts. Those with the parts in the same order come first.
     pub(super) fn matches<'a>(&'a self, name: &'a DistinguishedName) -> impl Iterator<Item = &'a String> {
         let alike = self.0.get(&name.sorted()).into_iter().flatten();
         alike.clone().filter(move |(own, _)| own == name).chain(alike).map(|(_, user)| user)

@@ -1,8 +1,10 @@
-//! A certificate in the one form that webpki takes, whose signature still counts only for the bytes that were signed.
+//! A copy of a certificate in the one form that webpki accepts. Its signature is still checked against the original
+//! bytes.
 //!
-//! webpki refuses sound certificates: those of version 1, a peer's that calls itself a CA, `anyExtendedKeyUsage` and
-//! critical policies. So it gets a copy of version 3 that has only the extensions that it is trusted to judge: names,
-//! name constraints, and an issuer's basic constraints. The caller must judge all the others, on the original.
+//! webpki refuses some sound certificates: those of version 1, a peer's that calls itself a CA, and those with
+//! `anyExtendedKeyUsage` or critical policies. So it gets a copy of version 3 with only the extensions that it is
+//! trusted to check: names, name constraints, and an issuer's basic constraints. The caller must check all other
+//! extensions on the original.
 
 use rustls::pki_types::{AlgorithmIdentifier, CertificateDer, InvalidSignature, SignatureVerificationAlgorithm};
 use x509_parser::certificate::X509Certificate;
@@ -27,8 +29,8 @@ pub struct Normalized<'a> {
 }
 
 impl<'a> Normalized<'a> {
-    /// `position` is its place among the certificates that the peer sent, where the peer's own is 0. It replaces the
-    /// serial number, so that two copies are never equal and each leads back to its own original.
+    /// `position` is the certificate's index among those that the peer sent, where the peer's own is 0. It replaces the
+    /// serial number, so that no two copies are equal and each identifies its original.
     pub fn new(original: &'a X509Certificate<'a>, position: u16) -> Option<Self> {
         let mut outer = Values(original.as_raw()).enter(SEQUENCE)?;
         let original_body = outer.take_whole()?;
@@ -67,7 +69,7 @@ fn encode_extension(extension: &X509Extension<'_>) -> Vec<u8> {
     encode(SEQUENCE, &[encode(IDENTIFIER, extension.oid.as_bytes()), encode(OCTET_STRING, extension.value)].concat())
 }
 
-/// An algorithm that, asked about the signature on a copy, checks it against the original.
+/// Wraps a signature algorithm, so that the signature on a copy is verified against the original certificate.
 #[derive(Debug)]
 pub struct OnOriginals<'a> {
     pub algorithm: &'static dyn SignatureVerificationAlgorithm,

@@ -7,10 +7,10 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::base::text::Text;
 
-/// Many times a system's whole bundle of authorities.
+/// This is many times the size of a system's whole bundle of authorities.
 const FILE_BYTES_MAX: u64 = 16 << 20;
 
-/// At least one certificate. `key` names the setting, for messages.
+/// Reads a file's certificates, of which there must be at least one. `key` names the setting, for error messages.
 pub fn certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read(key, path)?.as_bytes()).collect();
     match found {
@@ -32,7 +32,7 @@ pub fn authorities(ca_file: Option<&Path>) -> Result<Vec<CertificateDer<'static>
     }
 }
 
-/// A key in PKCS#1, PKCS#8 or SEC1. No message quotes the file.
+/// Reads a key in PKCS#1, PKCS#8 or SEC1. No error message quotes the file's contents.
 pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
     let text = read("key_file", path)?;
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
@@ -46,15 +46,16 @@ pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
 
 fn read(key: &str, path: &Path) -> Result<String, String> {
     let text = Text::read(path, FILE_BYTES_MAX).map_err(|error| format!("cannot read {key} {path:?}: {error}"))?;
-    // No other program that shares the file would read it.
+    // UTF-16 is refused, since no other program that shares the file could read it.
     if text.was_utf16() {
         return Err(format!("{key} {path:?} is in UTF-16; save it as UTF-8"));
     }
     let text = text.lossy();
-    // DER begins with the tag of a sequence, and then a long length, whose first byte is no character.
+    // DER begins with the tag of a sequence, which reads as `0`, and then a long length, whose first byte is invalid
+    // UTF-8.
     if text.starts_with("0\u{fffd}") {
         return Err(format!("{key} {path:?} is in DER; convert it to PEM"));
     }
-    // Indentation, and the byte order marks of files that were joined, are left out.
+    // Strip indentation, and the byte order marks of files that were concatenated.
     Ok(text.split(['\n', '\u{feff}']).flat_map(|line| [line.trim(), "\n"]).collect())
 }

@@ -1,7 +1,7 @@
-//! Certificate policies (RFC 5280, section 6.1), for a verifier that takes any policy. A chain fails only if one of its
-//! certificates demands a policy and none holds from the top to the end, or if it maps `anyPolicy`.
+//! Certificate policies (RFC 5280, section 6.1), for a verifier that accepts any policy. A chain fails only if it maps
+//! `anyPolicy`, or if one of its certificates requires a policy and none is valid along the whole chain.
 //!
-//! Which policies hold is never asked, so only the last level of the RFC's tree is kept.
+//! No caller asks which policies are valid, so only the last level of the RFC's tree is kept.
 
 use std::collections::HashSet;
 
@@ -61,7 +61,8 @@ impl<'a> PolicyRules<'a> {
     }
 }
 
-/// The state on the way down a chain. Each count is of the certificates that may come before its rule applies.
+/// The state of the validation on its way down a chain. Each count says how many more certificates may come before its
+/// rule applies.
 struct Path<'a> {
     /// The policies by which the next certificate can continue the chain.
     expected: HashSet<&'a [u8]>,

@@ -1,7 +1,8 @@
-//! Protects and opens TLS records once the handshake is over, with one copy each way and no allocation.
+//! The TLS record layer, which encrypts and decrypts once the handshake is over. It copies once each way and allocates
+//! nothing.
 //!
-//! rustls allocates for every record and keeps buffers for every connection. So it does the handshake and derives the
-//! keys, and this does what kernel TLS would: RFC 8446 section 5, RFC 5288 and RFC 7905.
+//! rustls allocates for every record and keeps buffers for every connection. So rustls only does the handshake and
+//! derives the keys, and this file does what kernel TLS would: RFC 8446 section 5, RFC 5288 and RFC 7905.
 
 use aws_lc_rs::aead::{self, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use rustls::kernel::KernelConnection;
@@ -15,7 +16,7 @@ pub const PLAIN_BYTES_MAX: usize = 16 << 10;
 const BODY_BYTES_MAX: usize = PLAIN_BYTES_MAX + 2048;
 const TAG_BYTES: usize = 16;
 const EXPLICIT_NONCE_BYTES: usize = 8;
-/// RFC 8446 section 5.5 allows an AES-GCM key a little more.
+/// The key is updated after this many records. RFC 8446 section 5.5 allows an AES-GCM key a little more.
 const RECORDS_PER_KEY_MAX: u64 = 1 << 24;
 /// A key update costs far more than its bytes, and no client needs many in one read.
 const KEY_UPDATES_PER_READ_MAX: u32 = 32;
@@ -30,11 +31,11 @@ const FATAL: u8 = 2;
 /// Why no more records will be opened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum End {
-    /// The client said that it is done.
+    /// The client sent `close_notify`.
     Closed,
-    /// The client gave up, with this alert.
+    /// The client sent this error alert.
     Alerted(AlertDescription),
-    /// The client is told this.
+    /// The client broke the protocol, and is sent this alert.
     Fault(AlertDescription),
 }
 
@@ -74,7 +75,7 @@ impl Cipher {
         Self { key, iv: iv.as_ref().try_into().expect("these ciphers have one nonce length"), sequence }
     }
 
-    /// The sequence number and nonce of the next record. Neither is given twice.
+    /// Returns the sequence number and nonce of the next record. Neither is ever repeated.
     fn next(&mut self) -> (u64, [u8; NONCE_LEN]) {
         let (sequence, mut nonce) = (self.sequence, self.iv);
         self.sequence = sequence.checked_add(1).expect("no connection lives for 2^64 records");
@@ -119,7 +120,8 @@ impl Records {
         if self.form == Form::Tls12Gcm { EXPLICIT_NONCE_BYTES } else { 0 }
     }
 
-    /// Appends the data of each whole record to `plain`, up to the end or the first fault. Nothing follows those.
+    /// Decrypts each whole record, and appends its data to `plain`. After a closing alert or a fault, all further input
+    /// is ignored.
     pub fn open(&mut self, input: &[u8], plain: &mut Vec<u8>, pool: &mut BufferPool) -> Result<(), End> {
         if self.end.is_none() {
             let mut partial = std::mem::take(&mut self.partial);
@@ -169,7 +171,7 @@ impl Records {
         outcome
     }
 
-    /// Appends a record's content to `plain`, and returns its type.
+    /// Decrypts a record, appends its content to `plain`, and returns its type.
     fn decrypt(&mut self, record: &[u8], plain: &mut Vec<u8>) -> Result<u8, AlertDescription> {
         const FORGED: AlertDescription = AlertDescription::BadRecordMac;
         let (head, body) = record.split_at(HEADER_BYTES);
@@ -206,16 +208,17 @@ impl Records {
             {
                 *key_updates += 1;
                 self.incoming = Cipher::new(self.keys.update_rx_secret().expect("TLS 1.3 has key updates"));
-                // It is due before the next data, so any number of requests need one answer.
+                // The server's own update is due only before its next data, so one update answers any number of
+                // requests.
                 self.owes_key_update |= wants_ours == 1;
                 Ok(())
             }
-            // Renegotiation is among these.
+            // This also refuses renegotiation.
             _ => Err(End::Fault(AlertDescription::UnexpectedMessage)),
         }
     }
 
-    /// Appends records to `wire` that carry `pieces`. All but the last are full.
+    /// Encrypts `pieces`, and appends the records to `wire`. All but the last record are full.
     pub fn seal<'a>(&mut self, pieces: impl IntoIterator<Item = &'a [u8]>, wire: &mut Vec<u8>) {
         let (mut start, mut room) = (None, 0);
         for mut piece in pieces {
@@ -235,7 +238,7 @@ impl Records {
         start.inspect(|&start| self.finish_record(APPLICATION_DATA, start, wire));
     }
 
-    /// Appends the last record.
+    /// Appends the alert that ends the session, unless the client has sent an error alert.
     pub fn seal_close_notify(&mut self, wire: &mut Vec<u8>) {
         let alert = match self.end {
             Some(End::Alerted(_)) => return,

@@ -1,4 +1,4 @@
-//! The handshake and the records against rustls's own client, in memory.
+//! Tests the handshake and the record layer against rustls's own client, in memory.
 
 use std::io::{Read, Write};
 

@@ -15,7 +15,7 @@ use super::ocsp::PeerCheck;
 #[derive(Debug)]
 pub struct Verifier {
     authorities: Authorities,
-    /// Everything in `ca_file` is named, since a client shows only a certificate whose issuer is.
+    /// The subjects of all certificates in `ca_file`. A client presents only a certificate whose issuer is among these.
     hints: Vec<DistinguishedName>,
     peer_check: Option<PeerCheck>,
     algorithms: WebPkiSupportedAlgorithms,
@@ -69,7 +69,7 @@ impl ClientCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        // In this version the client signs the messages themselves, not their hash.
+        // In TLS 1.2 the client signs the messages themselves rather than their hash, so they must be unmasked here.
         verify_tls12_signature(&unmask(message), certificate, signed, &self.algorithms)
     }
 

@@ -1,18 +1,18 @@
-//! permessage-deflate (RFC 7692) without context takeover, so that a shard's connections share one compressor, and
-//! one holds an inflater only in the middle of a message.
+//! permessage-deflate (RFC 7692) without context takeover. So a shard's connections share one compressor, and a
+//! connection holds an inflater only in the middle of a message.
 
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress, Status};
 
 use super::reader::End;
 
-/// What ends a flush. Senders leave it out.
+/// The bytes that end a sync flush. Senders leave them out.
 const FLUSH_MARK: [u8; 4] = [0, 0, 0xff, 0xff];
 const WINDOW_BYTES: usize = 32 << 10;
 
-/// Each part is made when it is first needed.
+/// A shard's compression state. Each part is allocated when it is first needed.
 #[derive(Default)]
 pub struct Deflate {
-    /// What `inflate` takes next.
+    /// The input for the next call of `inflate`.
     pub piece: Vec<u8>,
     window: Vec<u8>,
     compressed: Vec<u8>,
@@ -23,7 +23,7 @@ pub struct Deflate {
 /// One message that is being inflated.
 pub struct Inflation {
     inflater: Decompress,
-    /// A sender may end the stream, and what follows in its message is padding.
+    /// The sender has ended the deflate stream, so the rest of its message is padding.
     has_ended: bool,
 }
 
@@ -37,7 +37,8 @@ impl Deflate {
         self.spare_inflater = Some(inflation.inflater);
     }
 
-    /// Empties `piece`, and appends what it holds to `plain`. No message yields more than `bytes_max`.
+    /// Inflates and empties `piece`, and appends the result to `plain`. A message that yields more than `bytes_max` is
+    /// an error.
     pub fn inflate(
         &mut self,
         inflation: &mut Inflation,
@@ -54,7 +55,7 @@ impl Deflate {
         outcome
     }
 
-    /// The payload of one message that carries `pieces`.
+    /// Compresses `pieces` into the payload of one message.
     pub fn compress<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) -> &[u8] {
         let compressor = self.compressor.get_or_insert_with(|| Compress::new(Compression::fast(), false));
         self.window.resize(WINDOW_BYTES, 0);

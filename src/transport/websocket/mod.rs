@@ -1,4 +1,5 @@
-//! The server's side of RFC 6455, as a stream of bytes: where frames begin and end means nothing to the NATS protocol.
+//! The server's side of RFC 6455. It carries a plain stream of bytes, since frame boundaries mean nothing to the NATS
+//! protocol.
 
 mod deflate;
 pub(super) mod reader;
@@ -24,19 +25,20 @@ const CONTROL_BYTES_MAX: usize = 125;
 const BROWSER_FRAME_BYTES_MAX: usize = 4096;
 /// Less than this gains nothing from compression.
 const COMPRESSED_BYTES_MIN: usize = 65;
-/// What one connection compresses in a turn: it takes up to a millisecond.
+/// The most that one connection compresses in a turn. That takes up to a millisecond.
 const COMPRESSED_BYTES_MAX: usize = 64 << 10;
 
 pub struct WebSocket {
     pub facts: WebFacts,
     reader: Reader,
-    /// Frames that have come and are not yet read. The driver stops reading soon, so this is at most a few reads.
+    /// Received frames that have not been decoded yet. The driver soon stops reading, so this holds at most a few
+    /// reads.
     backlog: Vec<u8>,
     end: Option<End>,
 }
 
 impl WebSocket {
-    /// `backlog` is what followed the request.
+    /// `backlog` holds the bytes that followed the upgrade request.
     pub fn new(facts: WebFacts, backlog: Vec<u8>) -> Self {
         Self { reader: Reader::new(facts.is_compressed, facts.allows_unmasked), facts, backlog, end: None }
     }
@@ -52,7 +54,8 @@ impl WebSocket {
         }
     }
 
-    /// Appends to `plain` what the backlog and `input` carry, or as much as one turn should inflate.
+    /// Decodes the backlog and `input`, and appends their payload to `plain`. Compressed input beyond one turn's share
+    /// stays in the backlog.
     pub fn read(
         &mut self,
         input: &[u8],

@@ -1,6 +1,6 @@
 //! Turns a client's frames into the bytes that they carry, giving the same result however the frames are split.
 //!
-//! No message is assembled: the NATS parser takes pieces. So a frame of any length costs no memory here.
+//! Messages are never assembled, since the NATS parser accepts pieces. So a frame of any length costs no memory here.
 
 use super::deflate::{Deflate, Inflation};
 use super::{BINARY, CLOSE, COMPRESSED, CONTINUATION, CONTROL_BYTES_MAX, FINAL, PING, PONG, TEXT, push_frame};
@@ -14,14 +14,14 @@ const GROWTH_MAX: usize = 1 << 10;
 const INFLATED_BYTES_ENOUGH: usize = 256 << 10;
 const MESSAGE_COST: usize = 1 << 10;
 const INPUT_COST: usize = 4;
-/// Beyond this many unsent answers the older ones are dropped, as RFC 6455 section 5.5.3 allows.
+/// Beyond this many bytes of unsent pongs the older ones are dropped, as RFC 6455 section 5.5.3 allows.
 pub const PONG_BYTES_MAX: usize = 32 << 10;
 
 /// How much may be inflated.
 #[derive(Debug, Clone, Copy)]
 pub struct InflateLimits {
     pub message_bytes_max: usize,
-    /// Lowers `INFLATED_BYTES_ENOUGH`. The last piece can yield as much again.
+    /// Lowers `INFLATED_BYTES_ENOUGH` for one call. The call's last piece can yield as much again.
     pub call_bytes_enough: usize,
 }
 
@@ -56,7 +56,7 @@ pub struct Reader {
 struct Frame {
     opcode: u8,
     left: u64,
-    /// Rotated to fit the next byte.
+    /// The masking key, rotated so that its first byte applies to the next byte of payload.
     mask: [u8; 4],
 }
 
@@ -65,7 +65,8 @@ impl Reader {
         Self { allows_compression, allows_unmasked, ..Self::default() }
     }
 
-    /// Appends to `plain`, and leaves in `input` what it has not taken. Only inflating makes it stop early.
+    /// Decodes frames from the front of `input`, and appends their payload to `plain`. It leaves some input only if it
+    /// has inflated enough for one call.
     pub fn read(
         &mut self,
         input: &mut &[u8],
@@ -109,7 +110,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Takes bytes of a header, and returns the frame once they are all there.
+    /// Consumes bytes of a header, and returns the frame once its header is complete.
     fn begin(&mut self, input: &mut &[u8], deflate: &mut Deflate) -> Result<Option<Frame>, End> {
         if !self.gather(input, 2) {
             return Ok(None);
@@ -176,7 +177,7 @@ impl Reader {
 }
 
 impl Frame {
-    /// Moves `len` bytes of payload from `input` to `to`, without their mask.
+    /// Moves `len` bytes of payload from `input` to `to`, and unmasks them.
     fn take(&mut self, input: &mut &[u8], len: usize, to: &mut Vec<u8>) {
         let start = to.len();
         to.extend_from_slice(input.split_off(..len).expect("it is no longer"));

@@ -1,4 +1,4 @@
-//! Judges the HTTP request that opens a WebSocket, giving the same verdict however its bytes are split.
+//! Checks the HTTP request that opens a WebSocket. The result is the same however the request's bytes are split.
 
 use std::fmt::Write;
 use std::net::IpAddr;
@@ -16,14 +16,14 @@ const KEY_SUFFIX: &str = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 const BAD_REQUEST: &str = "400 Bad Request";
 const TOO_LARGE: &str = "431 Request Header Fields Too Large";
 
-/// What the request settled.
+/// What the upgrade request has negotiated.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct WebFacts {
     pub is_compressed: bool,
     pub allows_unmasked: bool,
     pub is_browser: bool,
     pub is_safari: bool,
-    /// What a proxy says the client's address is. Anyone can say it, so it is only for the log.
+    /// The client's address according to `X-Forwarded-For`. Anyone can send that header, so it is only for the log.
     pub forwarded_for: Option<IpAddr>,
     pub cookies: Cookies,
 }
@@ -52,7 +52,7 @@ pub struct Upgrade {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rejection {
     status: &'static str,
-    /// For the log.
+    /// The reason, for the log.
     pub reason: &'static str,
 }
 
@@ -71,7 +71,7 @@ fn require(holds: bool, status: &'static str, reason: &'static str) -> Result<()
     if holds { Ok(()) } else { Err(Rejection { status, reason }) }
 }
 
-/// `None` asks for more. `judged_len` is how long `bytes` were at the last call.
+/// Returns `None` if the request is not complete yet. `judged_len` is the length of `bytes` at the last call.
 pub fn judge(bytes: &[u8], judged_len: usize, settings: &WebSocket) -> Result<Option<Upgrade>, Rejection> {
     require(bytes.first().is_none_or(u8::is_ascii_alphabetic), BAD_REQUEST, "the client does not speak HTTP")?;
     if let Some(head) = due_for_parsing(bytes, judged_len) {
@@ -94,7 +94,7 @@ impl Request<'_, '_> {
         self.0.headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
     }
 
-    /// A value that is not UTF-8 is there all the same, and equals nothing.
+    /// Returns a header's first value. One that is not UTF-8 counts as present, but equals no expected value.
     fn first(&self, name: &str) -> Option<&str> {
         let value = self.all(name).next().filter(|value| !value.is_empty());
         value.map(|value| str::from_utf8(value).unwrap_or("\u{fffd}"))
@@ -145,7 +145,7 @@ impl Request<'_, '_> {
             is_compressed: settings.compression && self.items("Sec-WebSocket-Extensions", b',').any(offers_deflate),
             allows_unmasked: self.first("Nats-No-Masking") == Some("true"),
             is_browser: agent.starts_with("Mozilla/"),
-            // Other browsers name Safari too, but not its version.
+            // Other browsers also send `Safari/`, but not `Version/`.
             is_safari: agent.contains("Version/") && agent.contains("Safari/"),
             forwarded_for: self.items("X-Forwarded-For", b',').next().and_then(|address| address.parse().ok()),
             cookies: Cookies {

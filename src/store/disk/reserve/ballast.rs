@@ -1,4 +1,4 @@
-//! The file that holds space back from other programs. Only its size matters, so a crash can do it no harm.
+//! The ballast: a file that keeps disk space from other programs. Only its size matters, so a crash cannot harm it.
 
 use std::io;
 use std::path::Path;
@@ -7,7 +7,8 @@ use crate::store::disk::{self, Disk};
 
 const NAME: &str = "reserve";
 
-/// What removing it would free. That is less than its length in a sparse copy, and where allocating reserves nothing.
+/// The space that removing the ballast would free. That is less than its length if it was copied sparsely, or if the
+/// filesystem reserves nothing on allocation.
 pub fn len(disk: &dyn Disk) -> io::Result<u64> {
     match disk.open(Path::new(NAME)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
@@ -15,7 +16,7 @@ pub fn len(disk: &dyn Disk) -> io::Result<u64> {
     }
 }
 
-/// A failure may leave it at any length up to the new one.
+/// Extends the ballast. After a failure, it may have any length up to `len`.
 pub fn grow(disk: &dyn Disk, len: u64) -> io::Result<()> {
     let file = match disk.open(Path::new(NAME)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(Path::new(NAME)),
@@ -29,7 +30,7 @@ pub fn shrink(disk: &dyn Disk, len: u64) {
         let cut = disk.open(Path::new(NAME)).and_then(|file| file.truncate(len));
         !cut.is_err_and(|error| disk::is_full(&error))
     };
-    // A filesystem that copies on write may need space to cut a file.
+    // A copy-on-write filesystem may need space to truncate a file. Removing the file is the fallback.
     if !is_cut {
         _ = disk.remove(Path::new(NAME));
     }

@@ -1,4 +1,4 @@
-//! Adds up what the next checkpoints of all streams need of a disk.
+//! Adds up the disk space that the next checkpoints of all streams need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use crate::store::disk::Folder;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Lengths {
     pub current_bytes: u64,
-    /// A bound on the one that will replace it.
+    /// An upper bound on the length of the next checkpoint.
     pub next_bytes: u64,
 }
 
@@ -18,7 +18,7 @@ impl Lengths {
     }
 }
 
-/// It has an entry for each file stream.
+/// The lengths of every file stream's checkpoints.
 #[derive(Default)]
 pub struct Ledger {
     streams: BTreeMap<Folder, Lengths>,
@@ -49,8 +49,8 @@ impl Ledger {
         self.by_next_bytes.last().map_or(0, |&(bytes, _)| bytes)
     }
 
-    /// The space in which the streams can write any number of checkpoints, one at a time. Each keeps what its checkpoint
-    /// grows by, and has the old and the new one for a moment.
+    /// The space that lets the streams write any number of checkpoints, one at a time. That is the growth of every
+    /// checkpoint, plus room for the largest to exist twice while it is replaced.
     pub fn needed_bytes(&self) -> u64 {
         self.growth_bytes + self.largest_bytes()
     }

@@ -1,8 +1,9 @@
-//! Space can always be freed: what checkpoints, compaction, deletes and acks need of a disk is set aside before messages
-//! get any of it.
+//! Makes sure that space can always be freed. The disk space that checkpoints, compaction, deletes and acks need is set
+//! aside before messages get any.
 //!
-//! Other programs do not ask, so a ballast file holds the most important part: room for checkpoints, and for the records
-//! of deletes. Work that finds the disk full is given what it needs of that. All of this blocks, so only jobs call it.
+//! Other programs ignore this accounting, so a ballast file occupies the most important part: the room for checkpoints
+//! and for the records of deletes. Work that finds the disk full shrinks the ballast by what it needs. Everything here
+//! blocks, so only jobs call it.
 
 mod ballast;
 mod ledger;
@@ -17,18 +18,19 @@ use super::checkpoint_file::file_bytes_max;
 use crate::store::disk::{self, Disk, Folder};
 use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 
-/// What the ballast holds for deletes and acks.
+/// The least and the most that the ballast holds for deletes and acks.
 const REMOVAL_BYTES: (u64, u64) = (192 << 10, 1 << 20);
 /// The ballast follows the growth of checkpoints in steps, so that not every new stream extends it.
 const GROWTH_STEP_BYTES: u64 = 256 << 10;
-/// Work is given this much of the ballast beyond its own length, for the filesystem's records of it.
+/// The ballast gives up this much more than a write's length, for the filesystem's metadata.
 const OVERHEAD_BYTES: u64 = 16 << 10;
 
-/// What has been set aside of one disk. Each [`Disk`] has one.
+/// Accounts for the space that is set aside on one disk. Each [`Disk`] has one.
 #[derive(Default)]
 pub struct Reserve {
     state: Mutex<State>,
-    /// Checkpoints share it until they find the disk full, since there is room for only one.
+    /// Checkpoints normally share this lock. One that finds the disk full takes it exclusively, since the ballast has
+    /// room for only one at a time.
     checkpoints: RwLock<()>,
     refusals: Refusals,
 }
@@ -36,11 +38,11 @@ pub struct Reserve {
 #[derive(Default)]
 struct State {
     ledger: Ledger,
-    /// For files that are being made.
+    /// The space claimed for files that are being created.
     claimed_bytes: u64,
 }
 
-/// Counts the times that any stream of a disk was refused space. A shard may read it.
+/// Counts how often any stream on a disk has been refused space. A shard may read it, since it takes no lock.
 #[derive(Clone, Default)]
 pub struct Refusals(Arc<AtomicU64>);
 
@@ -50,7 +52,7 @@ impl Refusals {
     }
 }
 
-/// A disk's space at one moment. Nothing is claimed or given up while it exists.
+/// A disk's space at one moment. It holds the reserve's lock, so nothing is claimed or released while it exists.
 struct Budget<'a> {
     disk: &'a dyn Disk,
     state: MutexGuard<'a, State>,
@@ -76,7 +78,7 @@ impl<'a> Budget<'a> {
         (self.total_bytes / 16).clamp(REMOVAL_BYTES.0, REMOVAL_BYTES.1)
     }
 
-    /// Half is for the copy of a segment, and half for consumers' progress.
+    /// Space that messages may not take. Half is for compaction's copy of a segment, and half for consumers' progress.
     fn margin_bytes(&self) -> u64 {
         (self.total_bytes / 16).min(2 * u64::from(SEGMENT_BYTES_MAX))
     }
@@ -85,12 +87,12 @@ impl<'a> Budget<'a> {
         (self.margin_bytes().min(self.file_bytes_max) / 2).max(SEGMENT_BYTES_MIN.into()) as u32
     }
 
-    /// With the ballast.
+    /// The free space that nobody has claimed, counting the ballast as free.
     fn unclaimed_bytes(&self) -> u64 {
         self.free_bytes.saturating_add(self.ballast_bytes).saturating_sub(self.state.claimed_bytes)
     }
 
-    /// What is left beyond the checkpoints' room and `kept_bytes`, if those fit.
+    /// The space left after the checkpoints' room and `kept_bytes`, or `None` if those do not fit.
     fn beyond(&self, kept_bytes: u64) -> Option<u64> {
         self.unclaimed_bytes().checked_sub(self.state.ledger.needed_bytes() + kept_bytes)
     }
@@ -101,12 +103,12 @@ impl<'a> Budget<'a> {
 
     fn ballast_bytes_wanted(&self) -> u64 {
         let (needed_bytes, largest_bytes) = (self.state.ledger.needed_bytes(), self.state.ledger.largest_bytes());
-        // A checkpoint keeps what it grew by, and the one after it must still fit.
+        // A checkpoint's growth is permanent, and the next checkpoint must still fit after it.
         let growth_bytes = (needed_bytes - largest_bytes) / GROWTH_STEP_BYTES * GROWTH_STEP_BYTES;
         (self.removal_bytes() + largest_bytes + growth_bytes).min(self.file_bytes_max)
     }
 
-    /// Call when there is space for messages.
+    /// Resizes the ballast to what is wanted. Call it only while there is space for messages.
     fn fit_ballast(&self) -> io::Result<()> {
         let wanted_bytes = self.ballast_bytes_wanted();
         if self.ballast_bytes > wanted_bytes {
@@ -120,14 +122,14 @@ impl<'a> Budget<'a> {
         SpaceClaim { disk: self.disk, bytes }
     }
 
-    /// Has the other streams give back what they can.
+    /// Returns a disk-full error, and counts the refusal so that other streams give back the space that they can spare.
     fn refuse(&self) -> io::Error {
         self.disk.reserve().refusals.0.fetch_add(1, Ordering::Relaxed);
         io::Error::from_raw_os_error(libc::ENOSPC)
     }
 }
 
-/// Space for a file that is being made. Drop it once the file has the space, or is gone.
+/// Holds space for a file that is being created. Drop it once the file occupies the space, or is gone.
 pub struct SpaceClaim<'a> {
     disk: &'a dyn Disk,
     bytes: u64,
@@ -145,7 +147,8 @@ impl Drop for SpaceClaim<'_> {
     }
 }
 
-/// Claims a segment for messages: as large as is wanted if that leaves others their share, and at least what is needed.
+/// Claims a segment for messages. It gets at least `needed_bytes`, and up to `wanted_bytes` if that leaves other
+/// streams their share.
 pub fn claim_for_messages(disk: &dyn Disk, wanted_bytes: u32, needed_bytes: u32) -> io::Result<SpaceClaim<'_>> {
     let (budget, needed_bytes) = (Budget::of(disk)?, u64::from(needed_bytes));
     if needed_bytes > disk::log_bytes_max(disk) {
@@ -157,14 +160,16 @@ pub fn claim_for_messages(disk: &dyn Disk, wanted_bytes: u32, needed_bytes: u32)
     Ok(budget.claim(share_bytes.max(needed_bytes)))
 }
 
-/// Claims a segment for the markers that replace expired messages. They leave room only for checkpoints and deletes.
+/// Claims a segment for the markers that replace expired messages. Markers may use all but the room for checkpoints and
+/// deletes.
 pub fn claim_for_markers(disk: &dyn Disk, bytes: u32) -> io::Result<SpaceClaim<'_>> {
     let budget = Budget::of(disk)?;
     budget.beyond(budget.removal_bytes() / 2 + u64::from(bytes)).ok_or_else(|| budget.refuse())?;
     Ok(budget.claim(bytes.into()))
 }
 
-/// Claims a pack. Its sources go only with a checkpoint, so there must be room for both.
+/// Claims space for a pack. The segments that it replaces are deleted only after a checkpoint, so there must be room
+/// for that too.
 pub fn claim_for_pack(disk: &dyn Disk, folder: Folder, bytes: u64) -> io::Result<SpaceClaim<'_>> {
     let budget = Budget::of(disk)?;
     let checkpoint_bytes = budget.state.ledger.get(folder).unwrap_or_default().next_bytes;
@@ -174,21 +179,21 @@ pub fn claim_for_pack(disk: &dyn Disk, folder: Folder, bytes: u64) -> io::Result
     Ok(budget.claim(bytes))
 }
 
-/// How much data a stream's next checkpoint may have.
+/// Asks for room for the data of a stream's next checkpoint.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct SpaceRequest {
-    /// If it were written now. That much is set aside whether or not it fits.
+    /// The checkpoint's size if it were written now. That much is set aside whether or not it fits.
     pub held_bytes: u64,
     pub needed_bytes: u64,
-    /// What the stream would like beyond its need, so that it asks less often.
+    /// Extra room that the stream would like, so that it has to ask less often.
     pub headroom_bytes: u64,
 }
 
 /// The answer to a [`SpaceRequest`].
 pub struct SpaceGrant {
-    /// The data that there is room for. After an error, the last grant still holds.
+    /// How much checkpoint data there is room for. After an error, the previous grant still holds.
     pub covered_bytes: io::Result<u64>,
-    /// Consumers' progress has used up its part of the margin, or another program has.
+    /// The part of the margin that is for consumers' progress is used up, by that progress or by another program.
     pub is_margin_spent: bool,
     /// Compaction is sure of room for a pack of this size.
     pub pack_bytes_max: u64,
@@ -230,7 +235,8 @@ fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, demand: Space
         budget.state.ledger.set(folder, Lengths { next_bytes, ..before });
         let is_too_large = next_bytes > budget.file_bytes_max;
         if !is_too_large && budget.for_messages().is_some() {
-            // After a start, the ballast may be for streams that have yet to ask. A tight disk would not give it back.
+            // After a start, the ballast may include room for streams that have yet to ask. Keep it on a tight disk,
+            // where it might not be regained.
             let is_kept = budget.ballast_bytes > budget.ballast_bytes_wanted().max(budget.free_bytes);
             return if is_kept { Ok(covered_bytes) } else { budget.fit_ballast().map(|()| covered_bytes) };
         } else if !is_too_large && next_bytes <= before.next_bytes {
@@ -242,7 +248,7 @@ fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, demand: Space
     }
 }
 
-/// Call once a stream's files are gone.
+/// Releases the room of a stream whose files are gone.
 pub fn forget(disk: &dyn Disk, folder: Folder) {
     lock(disk).ledger.remove(folder);
 }
@@ -264,7 +270,7 @@ pub fn write_checkpoint(disk: &dyn Disk, folder: Folder, write: impl Fn() -> io:
     Ok(())
 }
 
-/// Takes back as much of the ballast as there is room for, before another program does.
+/// Grows the ballast back as far as there is room, before another program takes the space.
 pub fn refill(disk: &dyn Disk) {
     if let Ok(_alone) = disk.reserve().checkpoints.try_write()
         && let Ok(budget) = Budget::of(disk)
@@ -275,7 +281,7 @@ pub fn refill(disk: &dyn Disk) {
     }
 }
 
-/// Gives up enough of the ballast to write this much.
+/// Shrinks the ballast enough to make room for a write of `bytes`.
 pub fn release(disk: &dyn Disk, bytes: u64) {
     let _state = lock(disk);
     if let Ok(len @ 1..) = ballast::len(disk) {
@@ -283,7 +289,7 @@ pub fn release(disk: &dyn Disk, bytes: u64) {
     }
 }
 
-/// Does `work`, which writes about this much, and again with space from the ballast if the disk was full.
+/// Runs `work`, which writes about `bytes`. If the disk is full, releases space from the ballast and runs it again.
 pub fn draw_on<T>(disk: &dyn Disk, bytes: u64, work: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match work() {
         Err(error) if disk::is_full(&error) => retry_on_ballast(disk, bytes, work),

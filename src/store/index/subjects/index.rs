@@ -1,8 +1,9 @@
-//! Narrows a pattern down to the subjects that may match it, in under 50 bytes a subject however long or deep that is.
+//! Narrows a pattern down to the subjects that may match it. It takes under 50 bytes per subject, however long the
+//! subject is.
 //!
-//! One tree has the ids in the order of their texts, so the subjects under a literal prefix lie together. The other lists
-//! them by single tokens and by depth, which serves a pattern whose telling part comes after a wildcard. Neither keeps
-//! any text.
+//! One tree has the ids in the order of their texts, so the subjects under a literal prefix lie together. The other
+//! lists them by single tokens and by depth, for patterns whose selective part comes after a wildcard. Neither tree
+//! stores any text.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -13,15 +14,15 @@ use super::slots::{Chunks, SubjectId};
 use super::tree::Tree;
 use crate::subject::{is_wildcard, tokens};
 
-/// Subjects are listed by their tokens in these places, counted from 0, and by their last token.
+/// Subjects are listed by their tokens at these positions, counted from 0, and by their last token.
 const LISTED_PLACES: Range<usize> = 1..4;
 /// Deeper subjects are listed as if they had this many tokens.
 const DEPTH_MAX: usize = 14;
 const DEPTH_SHIFT: u32 = 60;
 const ID_BITS: u32 = 32;
 
-/// One subject in one list. From the top: the subject's depth in a list of last tokens and else 0, the hash of a token
-/// and its place, and the subject's id.
+/// One subject's entry in one list. From the highest bits down, it holds the subject's depth (0 unless the list is of
+/// last tokens), the hash of a token and its position, and the subject's id.
 pub type Posting = u64;
 
 pub struct Index {
@@ -30,7 +31,7 @@ pub struct Index {
 }
 
 impl Index {
-    /// Indexes the subjects that have messages. It sorts them, which is much quicker than to insert each.
+    /// Builds the index of the subjects that have messages. Sorting them is much quicker than inserting each.
     pub fn of(subjects: &Chunks) -> Self {
         let all = || {
             let subjects = (0..subjects.slots()).map(SubjectId).filter_map(|id| Some((id, subjects.get(id)?)));
@@ -41,7 +42,7 @@ impl Index {
         postings.sort_unstable();
         let by_token = Tree::from_sorted(postings.into_iter());
 
-        // The first bytes in which subjects differ settle most comparisons, without a look at the texts.
+        // The eight bytes after the prefix that all subjects share settle most comparisons, without reading the texts.
         let shared_len = all().map(|(_, text)| text).reduce(shared_prefix).map_or(0, <[u8]>::len);
         let mut ids: Vec<_> = all().map(|(id, text)| (leading_bytes(&text[shared_len..]), id)).collect();
         ids.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| text_key(subjects, a.1).cmp(&text_key(subjects, b.1))));
@@ -61,12 +62,12 @@ impl Index {
         for_each_posting(id, key.0, |posting| _ = self.by_token.remove(posting, |other| other < posting));
     }
 
-    /// The first subject whose text is at least `from`, and some that follow it.
+    /// Returns the first subject whose text is at least `from`, and some that follow it.
     pub fn texts_from(&self, subjects: &Chunks, from: &[u8]) -> &[SubjectId] {
         self.by_text.run_at(self.by_text.rank(|id| subjects.text(id) < from))
     }
 
-    /// Where the subjects that start with these bytes stand in the order of all texts.
+    /// Returns the ranks, in the order of texts, of the subjects that start with `prefix`.
     pub fn ranks_under(&self, subjects: &Chunks, prefix: &[u8]) -> Range<usize> {
         let is_before_end = |text: &[u8]| text < prefix || text.starts_with(prefix);
         self.by_text.rank(|id| subjects.text(id) < prefix)..self.by_text.rank(|id| is_before_end(subjects.text(id)))
@@ -76,7 +77,7 @@ impl Index {
         self.by_text.run_at(rank).first().copied()
     }
 
-    /// The shortest list that has every subject which matches the pattern, and its length.
+    /// Returns the shortest list that contains every match of the pattern, and its length.
     pub fn shortest_list(&self, pattern: &[u8]) -> (Range<Posting>, usize) {
         let (depth, last) = (tokens(pattern).count(), tokens(pattern).last().unwrap_or_default());
         let of_token = |list: Posting| list..list + (1 << ID_BITS);
@@ -92,7 +93,7 @@ impl Index {
         others.fold(with_len(of_end), |shortest, other| if other.1 < shortest.1 { other } else { shortest })
     }
 
-    /// Takes the first subjects off a list, up to `len_max`. It gives none only if none is left.
+    /// Takes up to `len_max` subjects off the front of a list. Returns none only if the list is exhausted.
     pub fn take_from(&self, list: &mut Range<Posting>, len_max: usize) -> impl DoubleEndedIterator<Item = SubjectId> {
         let run = self.by_token.run_at(self.by_token.rank(|posting| posting < list.start));
         let run = &run[..run.partition_point(|&posting| posting < list.end).min(len_max)];
@@ -100,13 +101,13 @@ impl Index {
         run.iter().map(|&posting| SubjectId(posting as u32))
     }
 
-    /// Spare capacity and branches add about a sixth to the items.
+    /// Spare capacity and branch nodes add about a sixth to the size of the items.
     pub fn memory_bytes(&self) -> usize {
         (self.by_text.len() * size_of::<SubjectId>() + self.by_token.len() * size_of::<Posting>()) * 7 / 6
     }
 }
 
-/// Only a forged checkpoint has one text twice.
+/// The key that orders subjects. The id breaks ties, which only a forged checkpoint can cause.
 #[inline]
 fn text_key(subjects: &Chunks, id: SubjectId) -> (&[u8], u32) {
     (subjects.text(id), id.0)
@@ -116,7 +117,7 @@ fn shared_prefix<'a>(one: &'a [u8], other: &'a [u8]) -> &'a [u8] {
     if other.starts_with(one) { one } else { &one[..one.iter().zip(other).take_while(|(a, b)| a == b).count()] }
 }
 
-/// A number that sorts as the first eight bytes do.
+/// Returns a number that sorts as the text's first eight bytes do.
 fn leading_bytes(text: &[u8]) -> u64 {
     let (mut bytes, len) = ([0; 8], text.len().min(8));
     bytes[..len].copy_from_slice(&text[..len]);
@@ -130,7 +131,7 @@ fn for_each_posting(id: SubjectId, text: &[u8], mut visit: impl FnMut(Posting)) 
     visit(of_depth(depth) | of_place(depth - 1, last) | Posting::from(id.0));
 }
 
-/// Those in [`LISTED_PLACES`], but for the last token.
+/// The tokens at [`LISTED_PLACES`], with their positions. The last token is left out.
 fn listed_tokens(text: &[u8], depth: usize) -> impl Iterator<Item = (usize, &[u8])> {
     tokens(text).enumerate().take(LISTED_PLACES.end.min(depth - 1)).skip(LISTED_PLACES.start)
 }
@@ -139,8 +140,8 @@ fn of_depth(depth: usize) -> Posting {
     (depth.min(DEPTH_MAX) as u64) << DEPTH_SHIFT
 }
 
-/// Tokens with one hash share a list, which only makes it less useful. So the hash needs no secret, and with none a
-/// simulation's seed replays.
+/// The posting bits for a token at a position. A collision only makes a list less selective, so the hash needs no
+/// secret key. A fixed key also lets a simulation replay from its seed.
 fn of_place(place: usize, token: &[u8]) -> Posting {
     FixedState::default().hash_one((place, token)) >> (u64::BITS - DEPTH_SHIFT + ID_BITS) << ID_BITS
 }

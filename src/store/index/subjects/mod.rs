@@ -1,7 +1,7 @@
-//! The subjects that a stream's messages have, each under a number that records and indexes use in its place.
+//! The subjects of a stream's messages. Each has a numeric id, which records and indexes use instead of the text.
 //!
-//! A subject takes under 150 bytes besides its text, and gives them back when it goes. A literal is found by its hash, and
-//! the matches of a wildcard through an [`Index`].
+//! A subject takes under 150 bytes besides its text, and frees them when it is removed. A literal is found by its hash,
+//! and the matches of a wildcard through an [`Index`].
 
 mod index;
 mod pass;
@@ -23,7 +23,7 @@ use crate::base::short_bytes;
 use crate::store::filter::Filter;
 use crate::store::index::ALLOCATION_OVERHEAD_BYTES;
 
-/// Fewer subjects are quicker to try in turn than to keep in an index.
+/// With fewer slots than this, trying every subject is quicker than keeping an index.
 const INDEXED_SLOTS_MIN: u32 = 128;
 /// The most ids that `emptied` keeps room for.
 const EMPTIED_KEPT_MAX: usize = 1024;
@@ -32,14 +32,14 @@ const EMPTIED_KEPT_MAX: usize = 1024;
 pub struct Subjects {
     slots: Slots,
     by_text: Table<SubjectId>,
-    /// Of those that have messages. There is none during recovery, and while there are few slots.
+    /// Indexes the subjects that have messages. It is `None` during recovery, and while there are few slots.
     index: Option<Index>,
     /// Subjects whose count has reached 0 since `release_emptied`.
     emptied: Vec<SubjectId>,
-    /// Those that have messages.
+    /// The number of subjects that have messages.
     count: u64,
     text_bytes: u64,
-    /// What the texts take that are too long for their slots.
+    /// The heap memory of texts that are too long to be stored inline.
     spilled_bytes: usize,
 }
 
@@ -57,7 +57,7 @@ impl Subjects {
         self.slots.memory_bytes() + self.spilled_bytes + self.by_text.memory_bytes() + index_bytes
     }
 
-    /// Every id is below this.
+    /// The number of slots. Every id is below it.
     pub fn slots(&self) -> u32 {
         self.slots.all().slots()
     }
@@ -72,13 +72,13 @@ impl Subjects {
         self.slots.get_mut(id)
     }
 
-    /// It is empty for a vacant slot.
+    /// Returns a subject's text, which is empty for a vacant slot.
     #[inline]
     pub fn text(&self, id: SubjectId) -> &[u8] {
         self.slots.all().text(id)
     }
 
-    /// It may have no messages.
+    /// Finds a subject by its text. The subject may have no messages.
     #[inline]
     pub fn find(&self, text: &[u8]) -> Option<SubjectId> {
         self.by_text.find(self.by_text.hash(text), |id| short_bytes::equal(self.text(id), text))
@@ -89,13 +89,13 @@ impl Subjects {
         self.by_text.hash(text)
     }
 
-    /// Most likely the subject that has this hash. It reads nothing of it.
+    /// Returns the subject that most likely has this hash, without comparing any text.
     #[inline]
     pub fn guess(&self, hash: Hashed) -> Option<&Subject> {
         self.get(self.by_text.find(hash, |_| true)?)
     }
 
-    /// Where the filter's subjects stand in the order of all texts, if they stand together and that order is kept.
+    /// Returns the ranks of the filter's subjects in the order of texts, if they are contiguous and there is an index.
     pub fn ranks_of(&self, filter: &Filter) -> Option<Range<usize>> {
         match filter.patterns() {
             [] => self.ranks_under(b""),
@@ -112,7 +112,7 @@ impl Subjects {
         self.index.as_ref()?.id_at(rank)
     }
 
-    /// Gives a new subject an id. A message must follow.
+    /// Gives a new subject an id. The caller must then add a message to it.
     pub fn insert(&mut self, text: &[u8]) -> SubjectId {
         let id = self.slots.lowest_vacant();
         self.insert_at(id, Subject { text: SmallVec::from_slice(text), ..Subject::default() });
@@ -120,7 +120,7 @@ impl Subjects {
         id
     }
 
-    /// For recovery, which ends with `ensure_index`. The slot must be vacant and the text new.
+    /// Puts a new subject in a vacant slot. Recovery calls this directly, and `ensure_index` once at its end.
     pub fn insert_at(&mut self, id: SubjectId, mut subject: Subject) {
         // A `SmallVec` that is converted from a slice rounds its capacity up to a power of two.
         subject.text.shrink_to_fit();
@@ -142,7 +142,7 @@ impl Subjects {
         }
     }
 
-    /// Returns a bound on the subject's previous message.
+    /// Counts a subject's new message. Returns an upper bound on the sequence of its previous one.
     #[inline]
     pub fn add_message(&mut self, id: SubjectId, seq: StreamSeq) -> StreamSeq {
         let subject = self.get_mut(id).expect("the caller found or inserted it");
@@ -158,7 +158,8 @@ impl Subjects {
         StreamSeq::NONE
     }
 
-    /// `previous` is what `add_message` returned for it. Returns whether the subject left the index.
+    /// Counts a message's removal, given the `previous` that `add_message` returned for it. Returns whether its subject
+    /// left the index.
     #[inline]
     pub fn remove_message(&mut self, id: SubjectId, seq: StreamSeq, previous: StreamSeq) -> bool {
         let Some(subject) = self.get_mut(id).filter(|subject| subject.count > 0) else { return false };
@@ -187,13 +188,14 @@ impl Subjects {
         }
     }
 
-    /// Whether so many wait for `release_emptied` that any more would make it a long step.
+    /// Whether so many subjects await `release_emptied` that any more would make that call slow.
     #[inline]
     pub fn has_many_emptied(&self) -> bool {
         self.emptied.len() >= EMPTIED_KEPT_MAX
     }
 
-    /// Call once the removals are in the log, so that a replay finds each id free before it is used again.
+    /// Frees the ids of subjects with no messages. Call it once the removals are in the log, so that a replay finds
+    /// each id free before it is reused.
     pub fn release_emptied(&mut self) {
         while let Some(id) = self.emptied.pop() {
             if self.get(id).is_some_and(|subject| subject.count == 0)

@@ -1,4 +1,5 @@
-//! Finds each subject that has messages and matches a filter once, in no promised order and in short steps.
+//! Visits each subject that has messages and matches a filter. It visits each once, in no particular order and in short
+//! steps.
 
 use super::Subjects;
 use super::slots::SubjectId;
@@ -6,20 +7,21 @@ use super::walk::{Step, Walk, literal_prefix, prefix_of_all};
 use crate::store::budget::cost;
 use crate::store::filter::Filter;
 
-/// A pattern is broad if one subject in this many matches it. To try all in the order of their ids is then quicker,
-/// since that is about the order of their memory and of their messages.
+/// A pattern is broad if one subject in this many matches it. Trying all subjects in id order is then quicker, since
+/// that is roughly the order of their memory and of their messages.
 const BROAD_SHARE: usize = 4;
-/// The cost of a pass is not worked out for more patterns than this.
+/// The cost of a pass is not estimated for a filter with more patterns than this.
 const PATTERNS_ESTIMATED_MAX: usize = 16;
 
-/// How far a pass has come. Subjects may go meanwhile, but may come only if the filter matches everything.
+/// The progress of a pass. Subjects may be removed meanwhile, but may be added only if the filter matches everything.
 #[derive(Debug, Default)]
 pub struct SubjectPass {
     current: Option<SubjectId>,
-    /// A subject belongs to the first pattern that it matches. Those of the patterns before this one are done.
+    /// The index of the current pattern; the earlier ones are done. A subject is visited under the first pattern that
+    /// it matches.
     pattern: usize,
     way: Strategy,
-    /// Those of its walks so far.
+    /// The steps that the pass's walks have taken so far.
     steps: u64,
 }
 
@@ -28,12 +30,12 @@ enum Strategy {
     #[default]
     Undecided,
     Walk(Box<Walk>),
-    /// Every subject is tried, from this one on, for all the patterns that are left.
+    /// Tries every subject from this id on, against all the remaining patterns.
     ById(SubjectId),
 }
 
 impl SubjectPass {
-    /// The subject that it has come to.
+    /// The subject that the pass is at.
     pub(in crate::store) fn current(&self) -> Option<SubjectId> {
         self.current
     }
@@ -43,7 +45,7 @@ impl SubjectPass {
         self.current = None;
     }
 
-    /// Takes a step, which may give it a current subject. Returns what that cost, or `None` at the end.
+    /// Takes one step, which may set the current subject. Returns the step's cost, or `None` at the end of the pass.
     pub(in crate::store) fn step(&mut self, subjects: &Subjects, filter: &Filter) -> Option<u32> {
         let (all, first) = (subjects.slots.all(), self.pattern);
         match &mut self.way {
@@ -101,7 +103,7 @@ impl SubjectPass {
         self.way = Strategy::Undecided;
     }
 
-    /// About the most subjects that a pass would look at.
+    /// Estimates an upper bound on the number of subjects that a pass would look at.
     pub(in crate::store) fn len_max(subjects: &Subjects, filter: &Filter) -> u64 {
         let of_pattern = |pattern: &[u8]| match (literal_prefix(pattern), &subjects.index) {
             (prefix, _) if prefix.len() == pattern.len() => 1,

@@ -1,4 +1,4 @@
-//! Subjects by their ids. A vacant slot takes next to no memory, however the subjects that are left lie scattered.
+//! Stores subjects by id. A vacant slot takes almost no memory, however scattered the remaining subjects are.
 //!
 //! A snapshot costs a pointer per 256 slots: chunks are shared, and copied when they next change.
 
@@ -16,7 +16,7 @@ const CHUNK_GROUPS: usize = 4;
 const CHUNK_SLOTS: usize = CHUNK_GROUPS * GROUP_SLOTS;
 
 impl SubjectId {
-    /// Its chunk, its group in that, and its bit in the group.
+    /// Returns the id's chunk, its group within that chunk, and its bit within that group.
     #[inline]
     fn address(self) -> (usize, usize, u64) {
         let id = self.0 as usize;
@@ -28,7 +28,8 @@ impl SubjectId {
 pub struct Subject {
     pub text: SmallVec<[u8; 24]>,
     pub count: u64,
-    /// Its messages lie between these two. They are bounds: a removal leaves them loose, and a search tightens them.
+    /// The subject's messages lie between `first` and `last`. Both are only bounds: a removal leaves them loose, and a
+    /// search tightens them.
     pub first: StreamSeq,
     pub last: StreamSeq,
 }
@@ -41,7 +42,7 @@ struct Group {
 }
 
 impl Group {
-    /// Where the subject of this bit is, or would be.
+    /// The position in `subjects` that the slot with this bit has, or would have.
     #[inline]
     fn place(&self, bit: u64) -> usize {
         let place = if self.taken == u64::MAX { bit.trailing_zeros() } else { (self.taken & (bit - 1)).count_ones() };
@@ -56,7 +57,7 @@ impl Group {
 
 type Chunk = [Group; CHUNK_GROUPS];
 
-/// Every slot. A clone is a snapshot.
+/// All the slots. Cloning this takes a snapshot.
 #[derive(Clone, Default)]
 pub struct Chunks {
     chunks: Vec<Option<Arc<Chunk>>>,
@@ -64,7 +65,7 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    /// Every id is below this.
+    /// The number of slots. Every id is below it.
     pub fn slots(&self) -> u32 {
         self.slots
     }
@@ -81,7 +82,7 @@ impl Chunks {
         self.get(id).map_or(&[], |subject| &subject.text)
     }
 
-    /// The first slot from this one on that has a subject, or an earlier one: it looks no further than one group.
+    /// Skips vacant slots from `from` on. It looks at only one group, so the slot that it returns may be vacant too.
     pub fn skip_vacant(&self, from: SubjectId) -> SubjectId {
         let (chunk, group, bit) = from.address();
         let (taken, step) = match self.chunks.get(chunk) {
@@ -118,7 +119,7 @@ impl Slots {
         group.subjects.get_mut(place)
     }
 
-    /// The lowest is used first, so that the chunks of a stream that has shrunk empty out.
+    /// Returns the lowest vacant id. Using that first lets the later chunks of a stream that has shrunk empty out.
     pub fn lowest_vacant(&self) -> SubjectId {
         let Some(&chunk) = self.with_room.first() else { return SubjectId(self.all.slots) };
         let groups = self.all.chunks[chunk].iter().flat_map(|chunk| chunk.iter()).enumerate();
@@ -183,7 +184,7 @@ impl Slots {
         Some(subject)
     }
 
-    /// Without the texts that are too long for their slots.
+    /// The memory use, not counting texts that are too long to be stored inline.
     pub fn memory_bytes(&self) -> usize {
         self.all.chunks.capacity() * size_of::<usize>()
             + self.chunks_held * (size_of::<Chunk>() + (CHUNK_GROUPS + 2) * ALLOCATION_OVERHEAD_BYTES)
@@ -195,7 +196,7 @@ fn capacity_of(chunk: &Chunk) -> usize {
     chunk.iter().map(|group| group.subjects.capacity()).sum()
 }
 
-/// Copies the chunk if a snapshot has it. The copy has no spare capacity, which the running total must follow.
+/// Copies the chunk if a snapshot shares it. The copy has no spare capacity, so the running total is adjusted.
 #[inline]
 fn unshare<'a>(chunk: &'a mut Arc<Chunk>, subjects_capacity: &mut usize) -> &'a mut Chunk {
     if Arc::strong_count(chunk) > 1 {

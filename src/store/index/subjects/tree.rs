@@ -1,7 +1,8 @@
-//! A sorted list whose every change and search takes logarithmic time, and moves a few KiB at most.
+//! A sorted list in which every change and search takes logarithmic time, and moves a few KiB at most.
 //!
-//! The caller gives the order with each call, so an item can stand for a key that is kept elsewhere. `BTreeSet` can do
-//! neither that nor count the items before a key. It is a B+ tree whose branches know each child's last item and length.
+//! It is a B+ tree whose branches know each child's last item and length. The caller supplies the ordering with each
+//! call, so an item can stand for a key that is stored elsewhere. `BTreeSet` can neither do that nor count the items
+//! before a key.
 
 const LEAF_ITEMS_MAX: usize = 256;
 const BRANCH_CHILDREN_MAX: usize = 64;
@@ -13,7 +14,7 @@ pub struct Tree<T> {
     len: usize,
 }
 
-/// Only the root may be empty.
+/// Only the root node may be empty.
 enum Node<T> {
     Leaf(Vec<T>),
     Branch(Vec<Child<T>>),
@@ -25,7 +26,7 @@ struct Child<T> {
     node: Node<T>,
 }
 
-/// Each `is_before` must hold for some first part of the items, and for no others.
+/// Each `is_before` must be true for a prefix of the items and false for the rest, as for `partition_point`.
 impl<T: Copy + PartialEq> Tree<T> {
     pub fn from_sorted(items: impl ExactSizeIterator<Item = T>) -> Self {
         let len = items.len();
@@ -36,7 +37,7 @@ impl<T: Copy + PartialEq> Tree<T> {
         Self { root: level.pop().unwrap_or_default(), len }
     }
 
-    /// Puts `item` behind those that are before it.
+    /// Inserts `item` after the items for which `is_before` holds.
     pub fn insert(&mut self, item: T, is_before: impl Fn(T) -> bool) {
         self.root.insert(item, &is_before);
         self.len += 1;
@@ -46,7 +47,7 @@ impl<T: Copy + PartialEq> Tree<T> {
         }
     }
 
-    /// Returns whether `item` was there, behind those that are before it.
+    /// Removes `item`, which must follow the items for which `is_before` holds. Returns whether it was there.
     pub fn remove(&mut self, item: T, is_before: impl Fn(T) -> bool) -> bool {
         let was_there = self.root.remove(item, &is_before);
         self.len -= usize::from(was_there);
@@ -58,7 +59,7 @@ impl<T: Copy + PartialEq> Tree<T> {
         was_there
     }
 
-    /// How many items are before some key.
+    /// Counts the items for which `is_before` holds.
     pub fn rank(&self, is_before: impl Fn(T) -> bool) -> usize {
         let (mut node, mut rank) = (&self.root, 0);
         loop {
@@ -73,7 +74,7 @@ impl<T: Copy + PartialEq> Tree<T> {
         }
     }
 
-    /// The item of this rank and some that follow it. It is empty only beyond the last.
+    /// Returns the item of this rank and some that follow it. The result is empty only beyond the last item.
     pub fn run_at(&self, mut rank: usize) -> &[T] {
         let mut node = &self.root;
         loop {
@@ -96,12 +97,12 @@ impl<T: Copy + PartialEq> Tree<T> {
     }
 }
 
-/// The child that has the first item which is not before, or else the last child.
+/// Finds the child with the first item for which `is_before` is false, or else the last child.
 fn place_among<T: Copy>(children: &[Child<T>], is_before: &impl Fn(T) -> bool) -> usize {
     children[..children.len() - 1].partition_point(|child| is_before(child.last))
 }
 
-/// Parts of up to `len_max`, and of half that at least unless there is only one.
+/// Splits into parts of at most `len_max`. Unless there is only one part, each has at least half that.
 fn split_evenly<E>(mut all: impl ExactSizeIterator<Item = E>, len_max: usize) -> impl Iterator<Item = Vec<E>> {
     (1..=all.len().div_ceil(len_max)).rev().map(move |parts_left| {
         let len = all.len().div_ceil(parts_left);
@@ -212,7 +213,7 @@ impl<T: Copy + PartialEq> Node<T> {
         }
     }
 
-    /// Makes one child of the one at `place` and the next, or two of equal size.
+    /// Merges the child at `place` with the next one, and splits the result evenly if it is too large.
     fn join(children: &mut Vec<Child<T>>, place: usize) {
         let mut node = std::mem::take(&mut children[place].node);
         match (&mut node, children.remove(place + 1).node) {

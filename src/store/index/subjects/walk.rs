@@ -1,7 +1,8 @@
-//! Goes through the subjects that may match one pattern, each once, for about twice the cost of the better of two ways.
+//! Visits each subject that may match one pattern once. It has two strategies, and costs at most about twice the better
+//! one.
 //!
-//! It starts in the order of the texts, and leaps over each stretch that cannot match. If that has wasted as many steps
-//! as the pattern's shortest list of tokens is long, it goes through that list for the rest.
+//! It starts in the order of the texts, and skips each stretch that cannot match. Once it has wasted as many steps as
+//! the pattern's shortest posting list is long, it uses that list for the rest.
 
 use std::ops::Range;
 
@@ -11,17 +12,18 @@ use super::index::{Index, Posting};
 use super::slots::{Chunks, SubjectId};
 use crate::subject::{first_token, is_wildcard, tokens};
 
-/// Ids that one search of a tree fetches.
+/// How many ids one search of a tree fetches.
 const BATCH_LEN_MAX: usize = 32;
-/// Fewer wasted steps than this cost less than to look for a list.
+/// Fewer wasted steps than this cost less than looking for a posting list.
 const MISSES_TOLERATED: usize = 16;
 
-/// Subjects may go between its steps, but none may come.
+/// The progress of a walk. Subjects may be removed between its steps, but none may be added.
 #[derive(Debug)]
 pub struct Walk {
-    /// The walk in the order of texts has dealt with all below this. It may be further while `batch` has ids.
+    /// The walk in text order has finished with every text below this one. It may have got further while `batch` has
+    /// ids.
     from: Vec<u8>,
-    /// The next is the last.
+    /// The ids that have been fetched, in reverse order.
     batch: SmallVec<[SubjectId; BATCH_LEN_MAX]>,
     misses: usize,
     /// What is left of the shortest list, and its whole length.
@@ -33,7 +35,7 @@ pub enum Step {
     /// The subject may match.
     Candidate(SubjectId),
     Missed,
-    /// It searched a tree.
+    /// The step searched a tree for more ids.
     Fetched,
     Ended,
 }
@@ -88,19 +90,19 @@ impl Walk {
     }
 }
 
-/// How a subject fits a pattern, and what follows for those after it in the order of texts.
+/// How a subject compares with a pattern, and what that implies for the subjects after it in text order.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Fit<'a> {
-    /// But perhaps for an empty token.
+    /// The subject matches, unless it has an empty token.
     MatchScan,
     Differs,
-    /// It differs, as do all before the text that these two parts make.
+    /// The subject does not match, and nor does any before the concatenation of these two parts.
     NoneBefore(&'a [u8], &'a [u8]),
     NoneLater,
 }
 
 fn fit<'a>(mut pattern: &'a [u8], text: &'a [u8]) -> Fit<'a> {
-    // The byte after the dot leads beyond every subject that goes on from there.
+    // `/` is the byte after `.`, so this skips every subject that continues from that dot.
     let beyond = |dot: usize| Fit::NoneBefore(&text[..dot], b"/");
     let mut start = 0;
     loop {
@@ -123,13 +125,13 @@ fn fit<'a>(mut pattern: &'a [u8], text: &'a [u8]) -> Fit<'a> {
     }
 }
 
-/// All that comes before the first wildcard, the dot included.
+/// Returns the part of the pattern before its first wildcard, including the dot.
 pub fn literal_prefix(pattern: &[u8]) -> &[u8] {
     let len: usize = tokens(pattern).take_while(|token| !is_wildcard(token)).map(|token| token.len() + 1).sum();
     &pattern[..len.min(pattern.len())]
 }
 
-/// The prefix of a pattern that matches all that starts so.
+/// If the pattern is a literal prefix followed by `>`, returns that prefix.
 pub fn prefix_of_all(pattern: &[u8]) -> Option<&[u8]> {
     let prefix = literal_prefix(pattern);
     (pattern[prefix.len()..] == *b">").then_some(prefix)

@@ -8,7 +8,7 @@ use super::refusal::{REFUSAL_LASTS, Refusal};
 use crate::base::time::SteadyTime;
 use crate::store::disk::reserve::SpaceRequest;
 
-/// Every demand is for this much more than the stream holds.
+/// Every request asks for this much more than the stream holds.
 const STEP_BYTES: u64 = 1 << 10;
 const HEADROOM_BYTES_MIN: u64 = 4 << 10;
 /// Less than this is not worth giving back.
@@ -17,11 +17,11 @@ const SURPLUS_BYTES_MIN: u64 = 64 << 10;
 #[derive(Default)]
 pub struct CheckpointRoom {
     covered_bytes: u64,
-    /// The next demand is due when the data is no longer within these.
+    /// The next request is due when the size of the data leaves this range.
     settled: std::ops::Range<u64>,
-    /// What a waiting message needs, or 0.
+    /// The room that a waiting message needs, or 0.
     needed_bytes: u64,
-    /// The demand that is under way.
+    /// The request that is under way.
     asked: Option<SpaceRequest>,
     answered_at: SteadyTime,
     refusal: Option<Refusal>,
@@ -37,7 +37,7 @@ impl CheckpointRoom {
         data_bytes <= self.covered_bytes
     }
 
-    /// The answer to the last demand, if that was refused.
+    /// The refusal of the last request, if it was refused.
     pub fn refusal(&self) -> Option<&Refusal> {
         self.refusal.as_ref()
     }
@@ -50,14 +50,14 @@ impl CheckpointRoom {
         self.needed_bytes = self.needed_bytes.max(data_bytes);
     }
 
-    /// Asks again, unless the last answer is fresh.
+    /// Asks for room again, unless the last answer is recent.
     pub fn renew(&mut self, now: SteadyTime, held_bytes: u64) {
         if now >= self.answered_at + REFUSAL_LASTS {
             self.ask_for(held_bytes);
         }
     }
 
-    /// Gives back what a stream that holds this much has no use for.
+    /// Gives back the room that a stream with `held_bytes` of checkpoint data does not need.
     pub fn trim(&mut self, held_bytes: u64) {
         if self.covered_bytes > held_bytes + headroom_for(held_bytes) + SURPLUS_BYTES_MIN {
             self.ask_for(held_bytes);
@@ -98,7 +98,7 @@ impl CheckpointRoom {
 mod tests {
     use super::*;
 
-    /// Grants in full whatever is demanded, and returns whether anything was.
+    /// Grants any request in full, and returns whether there was one.
     fn follow(room: &mut CheckpointRoom, held_bytes: u64) -> bool {
         let Some(demand) = room.poll_demand(held_bytes) else { return false };
         room.handle_answer(SteadyTime::ZERO, Ok(demand.needed_bytes + demand.headroom_bytes));

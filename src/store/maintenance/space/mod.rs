@@ -1,5 +1,6 @@
-//! Keeps allocated space ahead of the log. A message is admitted only against space that is already there, and while the
-//! next checkpoint has its room. So a full disk refuses a message, and never fails its write or keeps it from being freed.
+//! Keeps allocated space ahead of the log. A message is admitted only if its space is already allocated and the next
+//! checkpoint has its room. So a full disk refuses a message up front, and never fails its write or keeps it from being
+//! freed.
 //!
 //! Segments are sized by the stream's rate and size: a thousand quiet streams take little, and a busy one rolls rarely.
 
@@ -27,20 +28,20 @@ use crate::store::log::segment::{self, Prepared, Purpose, SegmentSize};
 use crate::store::record::MESSAGE_OVERHEAD_BYTES;
 use crate::store::{Medium, Store, Wait};
 
-/// The end of a segment takes no message, so that there is room to record deletes and acks.
+/// This much at the end of a segment takes no messages, so that there is room to record deletes and acks.
 const SLACK_BYTES: u32 = 16 << 10;
-/// What a group's messages may take. It keeps offsets far from what a checkpoint refuses.
+/// The most that a group's messages may take. It keeps offsets far below those that a checkpoint refuses.
 const GROUP_BYTES_MAX: usize = 256 << 20;
-/// More than an entry in an index usually takes.
+/// A generous estimate of one index entry's encoded size.
 const INDEX_ENTRY_BYTES: usize = 16;
 /// A segment should take about this long to fill.
 const FILL_TIME: Nanos = Nanos::from_millis(2000);
 const GROWTH_MAX: u64 = 8;
-/// What a quiet stream may keep allocated beyond its needs.
+/// How much an idle stream may keep allocated beyond its needs.
 const IDLE_WASTE_BYTES_MAX: u64 = 1 << 20;
-/// The same on a disk that is full.
+/// How much an idle stream may keep allocated beyond its needs on a full disk.
 const FULL_DISK_WASTE_BYTES_MAX: u64 = 2 * SEGMENT_BYTES_MIN as u64;
-/// A compressed stream keeps its plain end smaller by this factor, or that would be most of what it takes.
+/// A compressed stream's uncompressed segments are smaller by this factor. Otherwise they would be most of its size.
 const COMPRESSED_SCALE: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,21 +56,21 @@ pub struct LogSpace {
     spare: Spare,
     /// The size of segment that a waiting message needs.
     needed_bytes: u32,
-    /// That message is a marker.
+    /// The waiting message is a marker for an expired one.
     is_marker_waiting: bool,
     rolled_at: SteadyTime,
-    /// The active segment is mostly waste or is worth compressing, and should be sealed so that it can go.
+    /// The active segment is mostly waste or is worth compressing, so it should be sealed for compaction to take it.
     is_reclaiming: bool,
-    /// What the active segment takes.
+    /// What the active segment may be used for.
     purpose: Purpose,
-    /// The last attempt at reclaiming failed, and the next is not before this.
+    /// After a failed attempt to reclaim space, the earliest time for the next.
     reclaim_at: SteadyTime,
-    /// Why the disk last gave no segment, until it gives one for messages.
+    /// Why the disk last refused a segment. It is cleared when the disk gives one for messages.
     refusal: Option<Refusal>,
-    /// That refusal was of space from the reserve too.
+    /// The last refusal also covered the reserve that markers may use.
     are_markers_refused: bool,
     checkpoint_room: CheckpointRoom,
-    /// The last grant said so.
+    /// The last [`SpaceGrant`] said that the margin is used up.
     is_margin_spent: bool,
     pack_bytes_max: u64,
     pub pressure: Pressure,
@@ -105,7 +106,7 @@ impl LogSpace {
     }
 
     pub fn note_failed_write(&mut self, now: SteadyTime, error: &io::Error) {
-        // Allocation has guaranteed nothing, so further messages would be written at the cost of the reserve.
+        // The preallocation has turned out to guarantee nothing, so further messages would eat into the reserve.
         if disk::is_full(error) {
             self.purpose = Purpose::Removals;
         }
@@ -116,7 +117,7 @@ impl LogSpace {
         self.refusal.is_some() || self.checkpoint_room.refusal().is_some()
     }
 
-    /// Files have been removed, so the disk is worth asking again.
+    /// Call when files have been deleted, so that the disk is asked for space again.
     pub fn note_freed(&mut self) {
         self.refusal.iter_mut().for_each(Refusal::lapse);
         self.checkpoint_room.note_freed();
@@ -148,13 +149,14 @@ impl Files {
         self.maintenance.is_busy() || self.space.is_reclaiming
     }
 
-    /// A stream that turns over within its limits only slows its publishers, while its housekeeping catches up.
+    /// Refuses a message, or has it wait if maintenance may soon free space. So a stream that turns over within its
+    /// limits only slows its publishers down.
     fn refuse(&self, now: SteadyTime, refusal: &Refusal) -> Result<Result<(), String>, Wait> {
         if refusal.is_recent(now) && self.is_freeing_space() { Err(Wait) } else { Ok(Err(refusal.cause().into())) }
     }
 }
 
-/// What a message needs of a segment.
+/// The space that a message needs in a segment, including the slack.
 #[inline]
 fn room_for(content_len: usize) -> u32 {
     (MESSAGE_OVERHEAD_BYTES + content_len) as u32 + SLACK_BYTES
@@ -167,7 +169,8 @@ impl Store {
         self.admit_growing(now, content_len, 0)
     }
 
-    /// The same for what may add `growth_bytes` to a checkpoint. The margin absorbs what one message adds.
+    /// Like [`Store::admit`], for a change that may add `growth_bytes` to a checkpoint. A single message can pass 0,
+    /// since the margin covers what it adds.
     #[inline]
     fn admit_growing(
         &mut self,
@@ -183,7 +186,7 @@ impl Store {
         self.make_room(now, content_len, checkpoint_bytes)
     }
 
-    /// Whether the active segment takes this now.
+    /// Whether the active segment can take a record with this much content now.
     #[inline]
     fn has_room(&self, content_len: usize, purpose: Purpose) -> bool {
         self.files().is_none_or(|files| {
@@ -193,8 +196,8 @@ impl Store {
         })
     }
 
-    /// Makes room in one segment for `count` messages whose content comes to `content_len` in all, and for their indexes.
-    /// `payload_len` of that content is known never to reach a checkpoint.
+    /// Makes room in one segment for `count` messages and their index entries. `content_len` is their total content,
+    /// and `payload_len` is the part of it that never reaches a checkpoint.
     #[inline]
     pub fn admit_group(
         &mut self,
@@ -212,7 +215,7 @@ impl Store {
         }
     }
 
-    /// Makes room for the marker of an expired message, from the reserve if need be. Returns whether there is any.
+    /// Makes room for the marker of an expired message, from the reserve if necessary. Returns whether there is room.
     pub fn admit_marker(&mut self, now: SteadyTime, content_len: usize) -> Result<bool, Wait> {
         if self.admit(now, content_len)?.is_ok() || self.has_room(content_len, Purpose::Markers) {
             return Ok(true);
@@ -226,12 +229,13 @@ impl Store {
         Err(Wait)
     }
 
-    /// Whether the log can be written, and it was for lack of space that the disk last gave no segment.
+    /// Whether the log can still be written, and the disk refused the last segment only for lack of space.
     pub fn only_lacks_space(&self) -> bool {
         self.is_writing() && self.files().and_then(|it| it.space.refusal.as_ref()).is_some_and(Refusal::is_for_space)
     }
 
-    /// Whether a consumer's progress, which is logged without being admitted, may grow large. Ask again after a while.
+    /// Whether consumers' progress, which is logged without admission, may keep growing. If not, ask again after a
+    /// while.
     #[inline]
     pub fn admit_progress(&mut self, now: SteadyTime) -> bool {
         if self.files().is_none_or(|files| !files.space.is_margin_spent) {
@@ -309,7 +313,7 @@ impl Store {
         (wanted as u32).next_power_of_two()
     }
 
-    /// Gives up allocated space that a stream which has gone quiet, or whose disk is full, has no use for.
+    /// Gives up allocated space that the stream does not need, when it is idle or its disk is full.
     pub(super) fn reclaim_space(&mut self, now: SteadyTime, is_idle: bool, is_disk_full: bool) {
         let checkpoint_bytes = self.checkpoint_bytes();
         let Medium::Files(files) = &mut self.medium else { return };
@@ -324,7 +328,8 @@ impl Store {
             && !space.is_reclaiming
         {
             files.maintenance.retire(Segment::new(id, active.first_seq, len.into()));
-            // A message that asked for it and was refused since must not have it made again. One that waits asks anew.
+            // Clear `needed_bytes`, or a message that has since been refused would have the spare created again. A
+            // message that is still waiting asks again.
             (space.spare, space.needed_bytes) = (Spare::None, 0);
         }
         let removed_bytes = u64::from(files.log.end()).saturating_sub(active.live_bytes);
@@ -359,7 +364,8 @@ impl Store {
             Spare::Ready(..) | Spare::Preparing(_) => return,
             Spare::None => {}
         }
-        // Acks and deletes go on in small segments, each freed by a checkpoint, so a full disk takes any number of them.
+        // On a full disk, acks and deletes continue in small segments. A checkpoint frees each one, so there is no
+        // limit to them.
         space.is_reclaiming |= space.is_disk_full()
             && u64::from(end + SLACK_BYTES / 2) > len
             && now >= space.reclaim_at
@@ -387,7 +393,7 @@ impl Store {
         match result {
             Ok(spare) => {
                 space.spare = Spare::Ready(spare);
-                // A stream that went idle while it was being made has no other review coming.
+                // A stream that went idle while the spare was being created would not be reviewed again otherwise.
                 files.maintenance.review_by(now + FILL_TIME);
                 if spare.purpose != Purpose::Messages {
                     space.note_refusal(now, &io::Error::from_raw_os_error(libc::ENOSPC));
@@ -437,7 +443,8 @@ impl Store {
         self.follow_space(now, was_disk_full);
     }
 
-    /// Logs that the disk has begun or ceased to refuse space, and starts what may free some before a publish looks.
+    /// Logs when the disk starts or stops refusing space. On a full disk it also starts maintenance at once, so that a
+    /// waiting publish finds it under way.
     fn follow_space(&mut self, now: SteadyTime, was_disk_full: bool) {
         let Some(Files { space, folder, .. }) = self.files() else { return };
         match space.refusal.as_ref().or(space.checkpoint_room.refusal()) {

@@ -1,4 +1,4 @@
-//! Tells a stream that has space to give back when another stream of its disk has been refused some.
+//! Tells a stream that could give back space when another stream on its disk has been refused some.
 
 use crate::base::time::{Nanos, SteadyTime};
 use crate::store::disk::reserve::Refusals;
@@ -18,7 +18,7 @@ impl Pressure {
         self.refusals = refusals;
     }
 
-    /// A stream with nothing to give back sets no timer.
+    /// Checks for refusals regularly, but only while the stream has space to give back.
     pub fn watch(&mut self, now: SteadyTime, has_waste: bool) {
         self.look_at = has_waste.then(|| self.look_at.unwrap_or(now + LOOK_EVERY));
     }
@@ -27,7 +27,7 @@ impl Pressure {
         self.look_at
     }
 
-    /// Returns whether a stream has been refused since the last look.
+    /// Returns whether any stream has been refused since the last check.
     #[inline]
     pub fn handle_timeout(&mut self, now: SteadyTime) -> bool {
         let Some(look_at) = self.look_at.as_mut().filter(|at| **at <= now) else { return false };

@@ -1,4 +1,4 @@
-//! Remembers that the disk gave no space, so that a flood of publishes is refused without asking it for each.
+//! Remembers that the disk refused space, so that a flood of publishes can be refused without asking the disk for each.
 
 use std::io;
 
@@ -41,7 +41,7 @@ impl Refusal {
         now < self.since + WAIT_FOR_MAINTENANCE
     }
 
-    /// Has the disk asked again at the next need.
+    /// Ends the refusal early, so that the disk is asked again when space is next needed.
     pub fn lapse(&mut self) {
         self.stands_until = SteadyTime::MIN;
     }

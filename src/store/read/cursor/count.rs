@@ -1,4 +1,5 @@
-//! Counts the messages that match a filter, as a known number and the stretches of the stream that correct it.
+//! Counts the messages that match a filter. A count starts from a known number, and scans ranges of the stream to add
+//! to it or subtract from it.
 
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ pub struct Count {
     added: u64,
     subtracted: u64,
     stretches: SmallVec<[(Range<StreamSeq>, Sign); 2]>,
-    /// The entries and whole blocks that it has looked at.
+    /// How many entries and whole blocks have been scanned.
     steps: u64,
 }
 
@@ -43,7 +44,7 @@ impl Count {
         self
     }
 
-    /// The sequences that it has yet to look at.
+    /// How many sequences are left to scan.
     pub fn span(&self) -> u64 {
         self.stretches.iter().fold(0, |sum, (seqs, _)| sum.saturating_add(seqs.end - seqs.start))
     }
@@ -52,7 +53,7 @@ impl Count {
         self.steps
     }
 
-    /// Becomes `other`, which must come to the same number, if that is less work.
+    /// Switches to `other` if that has less to scan. Both must lead to the same number.
     pub fn prefer(&mut self, other: Self) {
         if other.span() < self.span() {
             *self = other;

@@ -1,6 +1,8 @@
-//! Remembers counts that were long to make, and keeps them exact, so that the next page counts only from the last.
+//! Remembers counts that were expensive to make, and keeps them exact. The count for a reader's next page can then
+//! start from the previous page's.
 //!
-//! An append costs it nothing, since each count names the end that the stream had. A removal costs a match per filter.
+//! An append costs nothing here, since each count records the range that it covers. A removal costs one match per
+//! filter.
 
 use std::ops::Range;
 
@@ -8,26 +10,26 @@ use super::count::Count;
 use crate::base::ids::StreamSeq;
 use crate::store::Filter;
 
-/// With one more, the least recently used is forgotten.
+/// Beyond this many filters, the least recently used one is forgotten.
 const FILTERS_MAX: usize = 256;
-/// Several readers may page through one filter. With one more, one of the two closest is forgotten.
+/// Several readers may page through one filter. Beyond this many counts, one of the two closest is forgotten.
 const COUNTS_PER_FILTER_MAX: usize = 32;
 /// The counts of a longer filter are not kept.
 const FILTER_BYTES_MAX: usize = 1024;
-/// A filter that is not asked for during this many removals is forgotten, so that it stops costing them anything.
+/// A filter that is unused for this many removals is forgotten, so that it stops slowing them down.
 const REMOVALS_UNUSED_MAX: u32 = 1 << 16;
 
 #[derive(Debug, Clone)]
 pub struct Known {
     pub seqs: Range<StreamSeq>,
-    /// The messages among `seqs` that match.
+    /// The number of matching messages in `seqs`.
     pub count: u64,
-    /// None of them lies before this.
+    /// No matching message in `seqs` lies before this.
     pub first: StreamSeq,
 }
 
 impl Known {
-    /// The way from here to the count of `wanted`. Nothing lies before `floor`.
+    /// Returns a [`Count`] of `wanted` that starts from this known one. The store has no message before `floor`.
     pub fn adjusted_to(&self, wanted: &Range<StreamSeq>, floor: StreamSeq) -> Count {
         let (start, end) = (self.seqs.start.max(floor), self.seqs.end.max(floor));
         Count::starting_at(self.count).plus(wanted.start..start).minus(start..wanted.start).plus(end..wanted.end)
@@ -36,17 +38,17 @@ impl Known {
 
 struct OfFilter {
     filter: Filter,
-    /// In the order of their starts.
+    /// The filter's counts, sorted by where their ranges start.
     counts: Vec<Known>,
     removals_unused: u32,
 }
 
-/// The most recently used filter is the last.
+/// The known counts of each filter. The most recently used filter comes last.
 #[derive(Default)]
 pub struct KnownCounts(Vec<OfFilter>);
 
 impl KnownCounts {
-    /// The count from which that of `wanted` is quickest to make.
+    /// Returns the known count from which `wanted` can be counted most quickly.
     pub fn nearest(&mut self, filter: &Filter, wanted: &Range<StreamSeq>, floor: StreamSeq) -> Option<Known> {
         self.touch(filter)?.counts.iter().min_by_key(|known| known.adjusted_to(wanted, floor).span()).cloned()
     }

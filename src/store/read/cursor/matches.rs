@@ -1,13 +1,13 @@
-//! Goes once through the messages that match a filter, for an owner that has no use for their count.
+//! Iterates once over the messages that match a filter, for a caller that does not need their count.
 
 use super::{Cursor, CursorBuilder};
 use crate::base::ids::StreamSeq;
 use crate::store::{Filter, Found, Store, Wait};
 
-/// Messages may go meanwhile, but none may come.
+/// Messages may be removed during the scan, but none may be added.
 pub struct MatchScan {
     filter: Filter,
-    /// Until it has made the cursor.
+    /// `None` once the cursor has been built.
     builder: Option<CursorBuilder>,
     cursor: Cursor,
 }
@@ -17,7 +17,7 @@ impl MatchScan {
         Self { filter, builder: Some(CursorBuilder::new(StreamSeq::NONE, StreamSeq::NONE)), cursor: Cursor::default() }
     }
 
-    /// The next message, oldest first. It moves beyond that.
+    /// Returns the next message, oldest first, and moves past it.
     pub fn next(&mut self, store: &Store) -> Result<Option<Found>, Wait> {
         if let Some(builder) = &mut self.builder {
             self.cursor = store.build_cursor(builder, &self.filter)?;

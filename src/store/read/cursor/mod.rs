@@ -1,8 +1,8 @@
-//! Reads the messages that match a filter in order, and knows exactly how many are left.
+//! A cursor reads the messages that match a filter in order, and knows exactly how many are left.
 //!
-//! A `CursorBuilder` counts them from the table of subjects where it can, and otherwise over the shortest stretch of the stream
-//! that will do: from the start, from the end, or from a count that is known. If they are few and far between, it lists
-//! them by following each subject's chain, so that the cursor never scans the stretches between.
+//! A [`CursorBuilder`] counts them from the table of subjects if it can. Otherwise it scans the shortest range that
+//! will do: from the start, from the end, or from a remembered count. If the matches are sparse, it lists them by
+//! following each subject's chain of previous messages, so that the cursor never scans the gaps.
 
 mod count;
 mod known;
@@ -20,22 +20,22 @@ use crate::store::index::messages::Found;
 use crate::store::index::subjects::{Subject, SubjectId, SubjectPass};
 use crate::store::{Filter, Store, Totals, Wait, cost};
 
-/// The most messages that are listed for being sparse.
+/// The most sparse messages that a cursor lists.
 const LISTED_MAX: u64 = 1 << 16;
 /// Messages are sparse if at least this many others lie between two, on average.
 const SPARSE_GAP_MIN: u64 = 256;
 /// This many messages are quicker to scan than to count by subject.
 const SCANNED_ANYWAY: u64 = 4096;
-/// A count that took fewer steps is made again when it is next needed.
+/// A count that took fewer steps than this is not worth remembering.
 const REMEMBERED_STEPS_MIN: u64 = 512;
 
-/// Its owner reports each matching message that is added or removed.
+/// The cursor's owner must report each matching message that is added or removed.
 #[derive(Debug, Default)]
 pub struct Cursor {
-    /// Nothing that it wants lies before this.
+    /// No message that the cursor has yet to return lies before this.
     next: StreamSeq,
     left: u64,
-    /// Up to `listed_until` it wants these and no others.
+    /// Up to `listed_until`, the cursor returns these messages and no others.
     listed: BTreeSet<StreamSeq>,
     listed_until: StreamSeq,
 }
@@ -62,19 +62,19 @@ impl Cursor {
         }
     }
 
-    /// Moves beyond the message that [`Store::peek`] gave.
+    /// Moves past the message that [`Store::peek`] returned.
     #[inline]
     pub fn pass(&mut self, seq: StreamSeq) {
         self.handle_removed(seq);
         self.next = seq.next();
     }
 
-    /// Whether it will pass over this message, which matches its filter and lies ahead of it.
+    /// Whether the cursor will skip this message, which matches its filter and lies ahead of it.
     pub fn skips(&self, seq: StreamSeq) -> bool {
         seq <= self.listed_until && !self.listed.contains(&seq)
     }
 
-    /// Whether its next messages are far apart.
+    /// Whether the cursor's next messages are listed and far apart.
     #[inline]
     pub fn is_listed(&self) -> bool {
         self.listed
@@ -88,29 +88,29 @@ impl Cursor {
     }
 }
 
-/// The making of a cursor. The store must not change until it is over.
+/// Builds a [`Cursor`] over one or more turns. The store must not change until that is finished.
 #[derive(Debug)]
 pub struct CursorBuilder {
-    /// Where the messages start that it has yet to count.
+    /// The first sequence that has yet to be counted.
     from: StreamSeq,
     /// About how many messages will be read from the cursor.
     likely_reads: u64,
     stage: Stage,
     pass: SubjectPass,
-    /// The quickest way so far to count by scanning.
+    /// The quickest scan found so far that yields the count.
     count: Count,
     /// No match from `from` on lies before this.
     first: StreamSeq,
-    /// The subjects that it has tallied and the messages that it has listed.
+    /// How many subjects have been tallied and messages listed.
     steps: u64,
-    /// The store's, when the count began.
+    /// The store's totals when the count began.
     totals: Option<Totals>,
     cursor: Cursor,
 }
 
 #[derive(Debug)]
 enum Stage {
-    /// Up to this sequence, only the last message of each subject is wanted.
+    /// Lists the last message of each subject, as of this sequence.
     ListLatest(StreamSeq, AsOfSearch),
     Plan,
     Tally(Tally),
@@ -121,13 +121,13 @@ enum Stage {
 #[derive(Debug)]
 struct Tally {
     all: Sum,
-    /// Without the subjects that end before the builder's start. The others may have messages before it too.
+    /// Leaves out the subjects that end before the builder's start. The others may have messages before the start too.
     reaching: Sum,
-    /// With more, to scan is quicker.
+    /// With more subjects than this, scanning is quicker.
     subjects_max: u64,
 }
 
-/// The messages of some subjects, and bounds on their sequences.
+/// The number of messages on some subjects, and bounds on their sequences.
 #[derive(Debug, Clone, Copy)]
 struct Sum {
     count: u64,
@@ -148,26 +148,26 @@ impl Sum {
 #[derive(Debug, Default)]
 struct Listing {
     len: u64,
-    /// With more, to scan is quicker.
+    /// With more messages than this, scanning is quicker.
     len_max: u64,
-    /// How far down the current subject's chain it has come.
+    /// The position reached in the current subject's chain.
     chain: Option<StreamSeq>,
 }
 
-/// What a stage ends with.
+/// The result of a stage.
 enum Outcome {
     Next(Stage),
     Counted(u64),
 }
 
 impl CursorBuilder {
-    /// For a cursor of which [`Store::should_list`] holds.
+    /// Rebuilds a cursor for which [`Store::should_list`] holds, with its messages listed.
     pub fn to_list(cursor: &Cursor) -> Self {
         let stage = Stage::List(Listing { len_max: u64::MAX, ..Listing::default() });
         Self { stage, ..Self::new(cursor.next.max(cursor.listed_until.next()), StreamSeq::NONE) }
     }
 
-    /// Up to `latest_until`, only the last message of each subject is wanted.
+    /// Builds a cursor that starts at `from`. Up to `latest_until`, it returns only the last message of each subject.
     pub fn new(from: StreamSeq, latest_until: StreamSeq) -> Self {
         let has_latest = latest_until >= from && latest_until != StreamSeq::NONE;
         Self {
@@ -183,7 +183,8 @@ impl CursorBuilder {
         }
     }
 
-    /// For a cursor of which about `len` messages will be read. That only makes it quicker: it has all the others too.
+    /// Builds a cursor from which about `len` messages will be read. `len` is only a hint: the cursor still has all the
+    /// matches.
     pub fn of_page(from: StreamSeq, len: u64) -> Self {
         Self { likely_reads: len, ..Self::new(from, StreamSeq::NONE) }
     }
@@ -248,7 +249,7 @@ impl CursorBuilder {
         Outcome::Next(Stage::Tally(Tally { all: Sum::EMPTY, reaching: Sum::EMPTY, subjects_max }))
     }
 
-    /// How much of a span the reads will go through, if its `count` matches lie evenly.
+    /// Estimates how much of a span the reads will cover, if its `count` matches are evenly spread.
     fn share_read(&self, span: u64, count: u64) -> u64 {
         (u128::from(span) * u128::from(self.likely_reads.min(count)) / u128::from(count.max(1))) as u64
     }
@@ -279,7 +280,7 @@ impl CursorBuilder {
         }
         let scan_span = self.count.span().saturating_add(self.share_read(last - self.first, count));
         let len_max = (scan_span / SPARSE_GAP_MIN).min(LISTED_MAX);
-        // If some of the tally lie before the start, only trying shows how few are left.
+        // If some of the tallied messages lie before the start, only listing can show how few are left.
         let is_sparse = count <= len_max || first < self.from && len_max > 0;
         Ok(Outcome::Next(if is_sparse { Stage::List(Listing { len_max, ..Listing::default() }) } else { Stage::Count }))
     }
@@ -304,7 +305,7 @@ impl CursorBuilder {
     }
 
     fn finish(&mut self, store: &Store, filter: &Filter, count: u64) -> Cursor {
-        // Damage may have cost messages while it counted.
+        // Messages may have been lost to damage during the count.
         let is_exact = self.totals == Some(store.totals) && store.recount.is_none();
         if is_exact && self.steps + self.count.steps() >= REMEMBERED_STEPS_MIN {
             let known = Known { seqs: self.from..store.totals.last_seq.next(), count, first: self.first };
@@ -319,7 +320,7 @@ impl CursorBuilder {
 }
 
 impl Listing {
-    /// The next message down a subject's chain, unless that is before `from`.
+    /// Returns the next older message in a subject's chain, unless that is before `from`.
     fn step_down(&mut self, store: &Store, id: SubjectId, from: StreamSeq) -> Result<Option<StreamSeq>, Wait> {
         store.spend(cost::BLOCK)?;
         let chain = self.chain.get_or_insert_with(|| store.subjects.get(id).map_or(StreamSeq::NONE, |it| it.last));
@@ -337,7 +338,8 @@ impl Listing {
 }
 
 impl Store {
-    /// Whether so much has come since the cursor was made, and so little of it matches, that to list beats to scan.
+    /// Whether so many messages have arrived since the cursor was built, and so few match, that listing them is quicker
+    /// than scanning.
     #[inline]
     pub fn should_list(&self, cursor: &Cursor, filter: &Filter) -> bool {
         let distance = self.totals.last_seq - cursor.next;
@@ -348,7 +350,7 @@ impl Store {
             && distance >= 2 * SubjectPass::len_max(&self.subjects, filter)
     }
 
-    /// The cursor's next message.
+    /// Returns the cursor's next message, without moving past it.
     #[inline]
     pub fn peek(&self, cursor: &mut Cursor, filter: &Filter) -> Result<Option<Found>, Wait> {
         if cursor.left == 0 {
@@ -367,7 +369,7 @@ impl Store {
             let (cost_each, matches) = self.matcher(filter);
             self.scan(&mut cursor.next, cost_each, matches)?
         };
-        // Only a message that was lost together with its index can have been counted and not be there.
+        // A counted message can be missing only if it was lost together with its index.
         cursor.left = if found.is_some() { cursor.left } else { 0 };
         Ok(found)
     }

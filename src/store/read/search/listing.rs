@@ -6,12 +6,12 @@ use std::ops::Range;
 use crate::store::index::subjects::{SubjectId, SubjectPass};
 use crate::store::{Filter, Store, Wait, cost};
 
-/// Copying a subject's text and putting it in order.
+/// The cost of copying a subject's text and sorting it in.
 const COST_EACH: u32 = 4 * cost::REMOVAL;
 
 pub struct SubjectListing {
     filter: Filter,
-    /// The places of the page among the matches.
+    /// The page's positions among all the matches.
     page: Range<usize>,
     way: Strategy,
     total: usize,
@@ -19,9 +19,10 @@ pub struct SubjectListing {
 }
 
 enum Strategy {
-    /// The index has the matches side by side, and these ranks are left of the page. No other page is looked at.
+    /// The matches are contiguous in the index, and these ranks of the page are left. No other page is visited.
     Ranks(Range<usize>),
-    /// It keeps the first matches, up to the end of the page, and then drops those before its start.
+    /// Visits all matches, and keeps the first ones up to the end of the page. Then drops those before the page's
+    /// start.
     Pass(SubjectPass),
 }
 
@@ -47,7 +48,7 @@ impl SubjectListing {
         }
     }
 
-    /// The store must not change until this has succeeded.
+    /// Continues the listing. The store must not change until this has succeeded.
     pub fn go_on(&mut self, store: &Store) -> Result<(), Wait> {
         let add = |counts: &mut BTreeMap<String, u64>, id: SubjectId| {
             counts.insert(String::from_utf8_lossy(store.subject(id)).into(), store.count_of(id));
@@ -80,7 +81,7 @@ impl SubjectListing {
         Ok(())
     }
 
-    /// How many subjects match, and the messages on each of the page's.
+    /// Returns the number of matching subjects, and the message count of each subject on the page.
     pub fn finish(self) -> (usize, BTreeMap<String, u64>) {
         (self.total, self.counts)
     }

@@ -16,7 +16,7 @@ use crate::store::index::messages::Found;
 use crate::store::index::subjects::{SubjectId, SubjectPass};
 use crate::store::{Filter, Store, Wait, cost};
 
-/// How far a walk back to a subject's first message has come. Any removal ends it.
+/// The progress of a walk back along a subject's chain to its first message. Any removal cancels the walk.
 #[derive(Debug, Clone, Copy)]
 pub struct Chain {
     subject: SubjectId,
@@ -24,7 +24,7 @@ pub struct Chain {
     steps_left: u64,
 }
 
-/// How far a search for the last message that matches a filter has come.
+/// The progress of a search for the last message that matches a filter.
 #[derive(Debug, Default)]
 pub struct LastSearch {
     race: Race,
@@ -35,11 +35,12 @@ pub struct LastSearch {
     until: Option<StreamSeq>,
 }
 
-/// How far a search for a subject's last message as of some sequence has come.
+/// The progress of a search for a subject's last message as of some sequence.
 #[derive(Debug, Default)]
 pub struct AsOfSearch {
     race: Race,
-    /// One side comes down the subject's chain from its last message, and the other scans back from the sequence.
+    /// Two searches race. `chain` follows the subject's chain back from its last message, and `scan` goes back from the
+    /// sequence.
     chain: Option<StreamSeq>,
     scan: Option<StreamSeq>,
 }
@@ -56,7 +57,7 @@ impl Store {
         self.scan(&mut from, 0, |_| true)
     }
 
-    /// The first message at or after `from` that is wanted. `from` moves up to it, or as far as the search came.
+    /// Finds the first wanted message at or after `from`. Moves `from` up to that message, or as far as the search got.
     #[inline]
     pub fn scan(
         &self,
@@ -81,7 +82,8 @@ impl Store {
         Ok(None)
     }
 
-    /// Where the messages stored at or after `time` begin. Earlier ones may follow, where times step back.
+    /// Returns the first sequence whose time is at or after `time`. Where times step back, later messages may still
+    /// have earlier times.
     pub fn seq_from_time(&self, time: Timestamp) -> Result<StreamSeq, Wait> {
         let Some(at) = self.index.block_from_time(time) else { return Ok(self.totals.last_seq.next()) };
         let entries = self.index.entries(at)?;
@@ -89,7 +91,7 @@ impl Store {
         Ok(found.map_or(self.index.block(at).last_seq.next(), |entry| entry.seq))
     }
 
-    /// The subject's last message at or before `until`, which moves down as the search goes on.
+    /// Finds the subject's last message at or before `until`, and moves `until` down as the search proceeds.
     ///
     /// Each entry bounds its subject's previous message, so this reads only the blocks that hold the subject, except
     /// where removals have broken that chain.
@@ -113,13 +115,13 @@ impl Store {
         Ok(None)
     }
 
-    /// The same for a walk down the subject's chain, whose `until` may start far beyond its last message.
+    /// Like [`Store::last_until`], for an `until` that may start far beyond the subject's last message.
     pub fn last_of_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
         *until = self.subjects.get(id).map_or(StreamSeq::NONE, |subject| subject.last.min(*until));
         self.last_until(id, until)
     }
 
-    /// The subject's last message at or before `as_of`, which may lie anywhere.
+    /// Finds the subject's last message at or before `as_of`, which may be any sequence.
     pub fn last_as_of(&self, search: &mut AsOfSearch, id: SubjectId, as_of: StreamSeq) -> Result<Option<Found>, Wait> {
         let Some(subject) = self.subjects.get(id).filter(|subject| subject.first <= as_of) else { return Ok(None) };
         let AsOfSearch { race, chain, scan } = search;
@@ -141,7 +143,7 @@ impl Store {
         })
     }
 
-    /// Bounds that meet name a subject's one message, so its block need not be read.
+    /// If a subject's bounds are equal, returns the sequence of its only message. That saves reading its block.
     pub(super) fn only_seq_of(&self, id: SubjectId) -> Option<StreamSeq> {
         self.subjects.get(id).filter(|subject| subject.first == subject.last).map(|subject| subject.last)
     }
@@ -176,7 +178,7 @@ impl Store {
         found
     }
 
-    /// Gives up where the chain is broken.
+    /// Finds a subject's first message by following its chain back. Returns `None` if removals have broken the chain.
     fn first_by_chain(&mut self, subject: SubjectId, count: u64) -> Result<Option<Found>, Wait> {
         let mut chain = match self.chain.filter(|chain| chain.subject == subject) {
             Some(chain) => chain,
@@ -198,7 +200,7 @@ impl Store {
         }
     }
 
-    /// The next subject that has messages and matches. The pass stays on it.
+    /// Returns the next matching subject that has messages. The pass stays on that subject until it is advanced.
     pub fn next_subject(&self, pass: &mut SubjectPass, filter: &Filter) -> Result<Option<SubjectId>, Wait> {
         loop {
             if let Some(id) = pass.current().filter(|&id| self.count_of(id) > 0) {
@@ -211,7 +213,7 @@ impl Store {
         }
     }
 
-    /// Tells whether an entry's subject matches, and what each such test costs.
+    /// Returns the cost of testing whether an entry's subject matches, and the test.
     #[inline]
     pub(super) fn matcher(&self, filter: &Filter) -> (u32, impl Fn(&Entry) -> bool) {
         let only = match filter.patterns() {
@@ -225,7 +227,7 @@ impl Store {
         (if only.is_some() || filter.is_everything() { 2 } else { cost::MATCH }, matches)
     }
 
-    /// The store must not change between the calls of one search.
+    /// Finds the last message that matches. The store must not change between the calls of one search.
     pub fn last_matching(&mut self, search: &mut LastSearch, filter: &Filter) -> Result<Option<Found>, Wait> {
         let LastSearch { race, pass, best, until } = search;
         let until = until.get_or_insert(self.totals.last_seq);
@@ -254,13 +256,13 @@ impl Store {
         Ok(*best)
     }
 
-    /// The last message at or before `until` that matches. `until` moves down to it, or as far as the search came.
+    /// Finds the last match at or before `until`. Moves `until` down to that message, or as far as the search got.
     fn scan_back(&self, until: &mut StreamSeq, filter: &Filter) -> Result<Option<Found>, Wait> {
         let (cost_each, matches) = self.matcher(filter);
         while let Some(at) = self.index.block_until(*until) {
             let (block, entries) = (self.index.block(at), self.index.entries(at)?);
             let end = entries.partition_point(|entry| entry.seq <= *until);
-            // The places of lost records repeat the sequence before them, and a step must not end among those.
+            // The placeholders for lost records repeat the sequence before them, so a step must not end among them.
             let start = entries.get(end.saturating_sub(SCAN_STEP)).map_or(0, |entry| place_from(entries, entry.seq));
             if let Some(place) = (start..end).rfind(|&place| block.is_live(place) && matches(&entries[place])) {
                 *until = entries[place].seq;

@@ -1,4 +1,5 @@
-//! Finds the first message from some sequence on that matches a filter. It counts none of those that follow.
+//! Finds the first message from some sequence on that matches a filter. Unlike a cursor, it does not count the later
+//! matches.
 
 use super::race::{Race, SCAN_STEP, Side};
 use crate::base::ids::StreamSeq;
@@ -7,11 +8,11 @@ use crate::store::{Filter, Found, Store, Wait, cost};
 
 #[derive(Debug)]
 pub struct NextSearch {
-    /// Nothing before this matches. The scan moves it.
+    /// No message before this matches. The scan moves it forward.
     from: StreamSeq,
     race: Race,
     pass: SubjectPass,
-    /// How far down the current subject's chain it has come.
+    /// The position reached in the current subject's chain.
     chain: Option<StreamSeq>,
     /// The first match among the subjects so far.
     best: StreamSeq,
@@ -22,7 +23,7 @@ impl NextSearch {
         Self { from, race: Race::default(), pass: SubjectPass::default(), chain: None, best: StreamSeq::MAX }
     }
 
-    /// The store must not change between the calls of one search.
+    /// Continues the search. The store must not change between the calls of one search.
     pub fn go_on(&mut self, store: &mut Store, filter: &Filter) -> Result<Option<Found>, Wait> {
         if filter.is_everything() {
             return store.first_from(self.from);

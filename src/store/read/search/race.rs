@@ -1,12 +1,13 @@
-//! Runs two ways to one answer in turns, so that a search costs about twice what the better of them does.
+//! Alternates between two strategies for one search, so that it costs about twice what the better one does.
 //!
-//! Going by subject is quick where few match, and scanning the messages where many do. Only trying tells which holds.
+//! Going by subject is quick if few subjects match, and scanning the messages is quick if many do. Only trying shows
+//! which is the case.
 
 use std::borrow::Borrow;
 
 use crate::store::{Store, Wait};
 
-/// What a side may use before the other has its turn.
+/// The budget that one side may use before the other has its turn.
 const SHARE: u32 = 2_000;
 /// A scan looks at this many messages at a time, so that it keeps to its share.
 pub const SCAN_STEP: usize = 64;
@@ -21,7 +22,7 @@ pub enum Side {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Race {
     side: Side,
-    /// A read costs more than a share, so the side that waited for one gets one more step only.
+    /// A read costs more than a share, so the side that waited for one gets only one more step.
     has_waited_for_read: bool,
 }
 

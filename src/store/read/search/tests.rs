@@ -1,4 +1,5 @@
-//! Holds every search to a model that tries each message, and the cost of a narrow one to what it matches.
+//! Checks every search against a model that tries each message, and checks that a narrow search costs in proportion to
+//! its matches.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,9 +16,9 @@ use crate::subject::matches_naively;
 struct Trial {
     writer: Writer,
     model: BTreeMap<StreamSeq, String>,
-    /// What searches have been charged.
+    /// The total budget that searches have used.
     fuel_used: u64,
-    /// What a search gets in a turn.
+    /// The budget that a search gets in a turn.
     slice: u32,
 }
 
@@ -92,7 +93,7 @@ impl Trial {
         self.finish(|store| store.last_as_of(&mut search, id, as_of)).map(|found| found.entry.seq)
     }
 
-    /// The count, and the first `len_max` messages.
+    /// Returns the cursor's count, and its first `len_max` messages.
     fn read(&mut self, filter: &Filter, mut builder: CursorBuilder, len_max: usize) -> (u64, Vec<StreamSeq>) {
         let mut cursor: Cursor = self.finish(|store| store.build_cursor(&mut builder, filter));
         let (count, mut seqs) = (cursor.left(), Vec::new());
@@ -149,7 +150,7 @@ impl Trial {
     }
 }
 
-/// Some sort before the dot and some after it, and one is a prefix of others.
+/// Some of these sort before the dot and some after it, and one is a prefix of others.
 const TOKENS: [&str; 9] = ["a", "a", "a", "b", "ab", "a-", "a/", "*", "a-token-too-long-for-a-slot"];
 
 fn any_subject(rng: &mut Rng) -> String {
@@ -193,7 +194,7 @@ fn every_search_agrees_with_trying_each_message() {
             if round == 2 && trial.writer.store.files().is_some() {
                 trial.reopen();
             }
-            // The first three come back in each round, so their known counts have to follow the changes.
+            // The first three filters recur in each round, so their known counts have to follow the changes.
             let lasting = [">", "a.>", &subjects[0]].map(|pattern| vec![pattern.to_string()]);
             for patterns in lasting.into_iter().chain((0..14).map(|_| any_patterns(rng)).collect::<Vec<_>>()) {
                 trial.writer.store.trim_cache(0);

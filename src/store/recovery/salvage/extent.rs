@@ -1,6 +1,6 @@
-//! Stretches of segments, and their messages in the order of their sequences.
+//! Extents, which are byte ranges of segments, and the merging of their messages into sequence order.
 //!
-//! A pack and the segments that it was made from hold the same sequences, so several stretches may be open at once.
+//! A pack and the segments that it was made from hold the same sequences, so several extents may be open at once.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,7 +14,7 @@ use crate::store::log::parity::Pages;
 use crate::store::log::segment;
 use crate::store::record::{HEADER_BYTES, Kind, Record, Stored};
 
-/// An extent grows no longer than this, but one record may be longer.
+/// An extent grows no longer than this, unless a single record is longer.
 const EXTENT_BYTES_MAX: u32 = 1 << 20;
 
 /// A segment whose salt is known.
@@ -34,7 +34,7 @@ impl Salted {
     }
 }
 
-/// The message in a record, if a stream could have stored it.
+/// Returns the message in a record, if it is one that a stream could have stored.
 pub fn message_in<'a>(record: &Record<'a>) -> Option<Stored<'a>> {
     let is_plausible = |stored: &Stored<'_>| {
         (StreamSeq(1)..=Store::PLACED_SEQ_MAX).contains(&stored.seq) && !stored.content.subject.is_empty()
@@ -46,12 +46,13 @@ pub fn message_in<'a>(record: &Record<'a>) -> Option<Stored<'a>> {
 pub struct Extent {
     pub segment: Salted,
     pub span: Span,
-    /// No message in it is earlier, but for removed ones.
+    /// No live message in the extent is earlier than this.
     pub first_seq: StreamSeq,
 }
 
 impl Extent {
-    /// Takes in a later record, unless that lies in another segment or too far on.
+    /// Extends the extent over a later record, unless that lies in another segment or too far on. Returns whether it
+    /// did.
     pub fn grow(&mut self, segment: Salted, record: Span) -> bool {
         let fits =
             self.segment == segment && (self.span.end()..=self.span.offset + EXTENT_BYTES_MAX).contains(&record.end());
@@ -89,7 +90,7 @@ impl Loaded {
     }
 }
 
-/// Shows each sequence that the extents have a whole message for once, in rising order.
+/// Passes the extents' intact messages to `see` in sequence order, and each sequence only once.
 pub fn merge<E: From<io::Error>>(
     disk: &dyn Disk,
     mut extents: Vec<Extent>,

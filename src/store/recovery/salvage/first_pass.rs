@@ -26,11 +26,11 @@ const FILE_BYTES_MAX: u64 = 5 * SEGMENT_BYTES_MAX as u64;
 pub struct FirstPass<'a> {
     disk: &'a dyn Disk,
     folder: Folder,
-    /// The checkpoint's, if that can be read.
+    /// The seed from the checkpoint, if that can be read.
     seed: Option<Seed>,
     pub live_messages: LiveMessages,
     pub extents: Vec<Extent>,
-    /// The parts of segments that no checkpoint sums up and that hold ids, each with the time of its latest id.
+    /// The extents that hold ids and that no checkpoint covers, each with the time of its latest id.
     pub with_ids: Vec<(Extent, Timestamp)>,
     /// The files in which nothing can be recognised.
     pub unreadable: Vec<SegmentId>,
@@ -53,13 +53,14 @@ impl<'a> FirstPass<'a> {
         Ok(names.iter().filter_map(|name| SegmentId::from_name(name)).collect())
     }
 
-    /// Up to `len_max` bytes of a log or a plain pack, and the file's length. One that cannot be opened reads as empty.
+    /// Returns up to `len_max` bytes of a log or a plain pack, and the file's length. A file that is lost reads as
+    /// empty.
     fn read(&self, id: SegmentId, len_max: u64) -> io::Result<(Vec<u8>, u64)> {
         let read = |file: Box<dyn DiskFile>| Ok((read_start(&*file, len_max)?, file.len()?));
         Ok(unless_lost(self.disk.open(&self.file(id).path()).and_then(read))?.unwrap_or_default())
     }
 
-    /// Takes the messages that a checkpoint lists, and then the log since.
+    /// Collects the messages that a checkpoint lists, and then reads the log after it.
     pub fn after_checkpoint(&mut self, head: &Head, see: &mut dyn FnMut(Note<'_>)) -> io::Result<()> {
         self.seed = Some(head.seed);
         self.live_messages.advance(head.totals.last_seq, head.totals.last_time, &head.last_id);
@@ -72,7 +73,7 @@ impl<'a> FirstPass<'a> {
         self.take_logs(active, head.offset, see)
     }
 
-    /// Takes every message in every file, less those that the logs remove.
+    /// Collects every message in every file, except those that the logs remove.
     pub fn without_checkpoint(&mut self, see: &mut dyn FnMut(Note<'_>)) -> io::Result<()> {
         let mut last = (StreamSeq::NONE, Timestamp::ZERO);
         // Packs come first, since a log of any number may remove their messages.
@@ -103,7 +104,7 @@ impl<'a> FirstPass<'a> {
         Ok(())
     }
 
-    /// Returns the sequence and time of its last message.
+    /// Collects a pack's messages, and returns the sequence and time of the last.
     fn take_pack(&mut self, id: SegmentId) -> io::Result<(StreamSeq, Timestamp)> {
         let (file, mut last) = (self.file(id), (StreamSeq::NONE, Timestamp::ZERO));
         let found = if id.form == Form::CompressedPack {
@@ -151,7 +152,7 @@ impl<'a> FirstPass<'a> {
                 unused.push(id);
             }
         }
-        // Without a checkpoint, nothing tells a log that was lost from one that was freed.
+        // Without a checkpoint, a log that was lost cannot be told from one that was freed.
         let missing = if self.seed.is_some() { Gap::Records } else { Gap::Segments };
         self.live_messages.successor = Some(first);
         self.is_end_known = offset == SEGMENT_HEADER_BYTES;
@@ -161,7 +162,8 @@ impl<'a> FirstPass<'a> {
             }
             self.take_log(id, if id == first { offset } else { SEGMENT_HEADER_BYTES }, count == used.len(), see)?;
         }
-        // A log is made with its header before a mark names it, so one that has nothing else was never written.
+        // A log is created with its header before a mark names it. So a successor that has only its header was never
+        // written.
         self.is_end_known &= self.live_messages.successor.is_none_or(|next| unused.contains(&next));
         if !self.is_end_known {
             self.live_messages.handle_gap(Gap::Records);
@@ -234,7 +236,7 @@ impl<'a> FirstPass<'a> {
     }
 }
 
-/// It leaves out the zeros at the end of the file.
+/// Reads up to `len_max` bytes, without the zeros at the end of the file.
 fn read_start(file: &dyn DiskFile, len_max: u64) -> io::Result<Vec<u8>> {
     read_around_damage(file, 0, file.data_len()?.min(len_max) as usize)
 }

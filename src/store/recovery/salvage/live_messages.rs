@@ -1,4 +1,4 @@
-//! Works out from the records that are left which messages a stream should hold, and what cannot be known.
+//! Works out, from the surviving records, which messages a stream should hold and what cannot be known.
 
 use super::extent::message_in;
 use super::seq_set::SeqSet;
@@ -13,7 +13,7 @@ use crate::store::{Lost, Store};
 /// A longer run of sequences that damage has hidden counts as lost at once, whatever removals follow.
 const HIDDEN_RUN_MAX: u64 = 1 << 24;
 
-/// What lies between the last record that gave a sequence and the next.
+/// What is missing between the last record that had a sequence and the next one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Gap {
     #[default]
@@ -22,12 +22,13 @@ pub enum Gap {
     Record,
     /// Records of any kind were lost.
     Records,
-    /// Segments are missing, which may have been freed since their messages were gone.
+    /// Segments are missing. They may simply have been freed once their messages were gone.
     Segments,
 }
 
 impl Gap {
-    /// For an unreadable stretch. It is one record if either its length or its body's checksum says so.
+    /// Classifies an unreadable stretch. It is a single record if either the length or the body's checksum in its
+    /// header fits.
     pub fn of_damage(bytes: &[u8]) -> Self {
         let Some((header, body)) = bytes.split_first_chunk::<HEADER_BYTES>() else { return Self::Record };
         let is_one =
@@ -40,7 +41,7 @@ impl Gap {
 pub struct LiveMessages {
     /// The messages that were stored and not removed, whether or not they can be read.
     pub live: SeqSet,
-    /// Those that were lost and are not in `live`.
+    /// The messages that were lost and are not in `live`.
     pub lost: Lost,
     pub last_seq: StreamSeq,
     pub last_time: Timestamp,
@@ -50,7 +51,7 @@ pub struct LiveMessages {
     /// Removals and notes may have been lost while the stream's last sequence was this or lower.
     doubtful_until: Option<StreamSeq>,
     gap: Gap,
-    /// All was removed after a gap, so it takes the next sequence to say how much that was.
+    /// The stream was cleared after a gap, so only the next known sequence will show how much that removed.
     is_clear_pending: bool,
 }
 
@@ -59,7 +60,7 @@ impl LiveMessages {
         self.gap = self.gap.max(gap);
     }
 
-    /// Takes the records of the logs in their order, but for notes.
+    /// Call with each record of the logs, in order. Notes are ignored.
     pub fn handle_record(&mut self, record: &Record<'_>) {
         let mut body = Reader(record.body);
         match record.kind {
@@ -112,7 +113,7 @@ impl LiveMessages {
         }
     }
 
-    /// Ends any gap, now that the stream is known to have come as far as `seq` by then.
+    /// Ends any gap, given that the stream had reached `seq` by its end.
     fn reach(&mut self, seq: StreamSeq) {
         let gap = std::mem::take(&mut self.gap);
         if gap >= Gap::Records {
@@ -130,8 +131,8 @@ impl LiveMessages {
         }
     }
 
-    /// Comes after the last record. If removals and notes may have been lost, returns the last sequence that those could
-    /// have been about.
+    /// Call after the last record. If removals and notes may have been lost, returns the last sequence that they could
+    /// have concerned.
     pub fn finish(&mut self) -> Option<StreamSeq> {
         self.reach(self.last_seq);
         self.doubtful_until

@@ -1,7 +1,7 @@
-//! Reads what is left of a stream, whether or not it opens. It yields only messages that are whole, each once and in
-//! order, and none whose removal is still on record. It changes nothing.
+//! Reads what is left of a stream, whether or not it can be opened. A salvage yields only intact messages, each once
+//! and in order, and none whose removal is still on record. It changes nothing.
 //!
-//! What it cannot know, it reports: whether removals were lost, and whether later sequences were issued.
+//! It reports what it cannot know: whether removals were lost, and whether later sequences were issued.
 //!
 //! It holds the checkpoint, one segment and about a bit for each message in memory. A first pass finds the messages and
 //! their removals, and a second reads those that remain.
@@ -31,19 +31,19 @@ use crate::store::record::{Content, Kind, Record};
 
 const COPY_BYTES: usize = 1 << 20;
 
-/// What the store's owner wanted remembered.
+/// A note of the store's owner, as far as it could be read.
 pub enum Note<'a> {
     Whole(&'a [u8]),
-    /// The start of a checkpoint that cannot be read. Notes may lie in it, but no checksum vouches for them.
+    /// The start of a checkpoint that cannot be read. It may contain notes, but no checksum covers them.
     Remains(&'a [u8]),
 }
 
 pub struct Salvage {
     extents: Vec<Extent>,
     with_ids: Vec<(Extent, Timestamp)>,
-    /// The checkpoint's.
+    /// The ids from the checkpoint.
     ids: Dedup,
-    /// The messages that have yet to be shown, and after that those that could not be read.
+    /// The messages that the second pass has yet to yield. After that pass, those that could not be read.
     unshown: SeqSet,
     pub last_time: Timestamp,
     pub last_id: Vec<u8>,
@@ -53,7 +53,7 @@ pub struct Salvage {
 /// What could and could not be learnt of a stream.
 #[derive(Debug)]
 pub struct Outcome {
-    /// Without one, messages that were lost with a whole file are not counted.
+    /// Without a checkpoint, messages that were lost with a whole file are not counted.
     pub has_checkpoint: bool,
     /// The files in which nothing can be recognised.
     pub unreadable: Vec<SegmentId>,
@@ -61,11 +61,12 @@ pub struct Outcome {
     /// The highest sequence on record, and whether it is certain that no higher one was issued.
     pub last_seq: StreamSeq,
     pub is_end_known: bool,
-    /// Notes may have been lost, and removals of messages up to this sequence.
+    /// If set, notes may have been lost, and so may removals of messages up to this sequence.
     pub doubtful_until: Option<StreamSeq>,
 }
 
-/// `None` for what is gone or ruined. Any other error, such as a missing permission, is no reason to give up on the data.
+/// Turns an error into `None` if the data is gone or ruined. Any other error, such as a missing permission, is no
+/// reason to give up on the data.
 fn unless_lost<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => Ok(None),
@@ -80,7 +81,7 @@ fn id_in<'a>(record: &Record<'a>) -> Option<MessageId<'a>> {
 }
 
 impl Salvage {
-    /// Makes the first pass, and shows the notes in their order.
+    /// Makes the first pass, and passes the notes to `see` in order.
     pub fn begin(disk: &dyn Disk, folder: Folder, mut see: impl FnMut(Note<'_>)) -> io::Result<Self> {
         let (mut first_pass, mut ids) = (FirstPass::new(disk, folder), Dedup::default());
         let checkpoint = unless_lost(Checkpoint::read(disk, &folder.path()))?;
@@ -113,7 +114,7 @@ impl Salvage {
         })
     }
 
-    /// Makes the second pass. After it, the outcome has all that was lost.
+    /// Makes the second pass, and passes the messages to `see`. Afterwards, the outcome lists all that was lost.
     pub fn show_messages<E: From<io::Error>>(
         &mut self,
         disk: &dyn Disk,
@@ -127,7 +128,7 @@ impl Salvage {
         Ok(())
     }
 
-    /// Comes after the messages, and shows each id in the form that [`MessageId::read`] takes. Those of lost
+    /// Passes each id to `see`, encoded as [`MessageId::read`] expects. Call it after `show_messages`. The ids of lost
     /// messages are left out, so that their publishers can send them again.
     pub fn show_ids<E: From<io::Error>>(
         &self,

@@ -1,4 +1,5 @@
-//! Finds a segment's salt without the checkpoint's seed: in its header, or else from the checksums that the salt went into.
+//! Finds a segment's salt without the checkpoint's seed. It comes from the segment's header, or else is computed back
+//! from a checksum.
 
 use std::io;
 
@@ -11,7 +12,7 @@ use crate::store::log::segment::{self};
 use crate::store::record::{HEADER_BYTES, Record};
 
 const PAGE_BYTES: usize = 4096;
-/// CRC-32C's, with its lowest power first.
+/// The polynomial of CRC-32C, with its lowest power first.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 
 /// The seed from which CRC-32C gives `checksum` for `data`. Each step of a CRC can be undone.
@@ -24,13 +25,13 @@ fn number_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-/// What the header of this segment says, if `bytes` start with one.
+/// Returns the salt in the segment's header, if `bytes` start with that header.
 pub fn in_header(bytes: &[u8], id: SegmentId) -> Option<u32> {
     let is_header = bytes.starts_with(b"corelay segment\n") && bytes.get(24..32)? == id.number.to_le_bytes();
     number_at(bytes, 20).filter(|_| is_header)
 }
 
-/// For all the bytes of a log or a plain pack. `None` if it has no record to be found.
+/// Finds the salt of a log or a plain pack, given all its bytes. Returns `None` if no record can be found.
 pub fn of_plain(bytes: &[u8], id: SegmentId) -> Option<u32> {
     let has_records = |&salt: &u32| segment::records(bytes, salt, 0).next().is_some();
     let implied_at = |at: usize| {
@@ -39,14 +40,15 @@ pub fn of_plain(bytes: &[u8], id: SegmentId) -> Option<u32> {
             .then(|| at + HEADER_BYTES + number_at(header, 8).unwrap_or(0) as usize)?;
         let rest = bytes.get(next..)?;
         let salt = seed_of(number_at(header, 0)?, &header[4..]) ^ at as u32;
-        // Any header agrees with some salt, so it takes the next record to prove one.
+        // Any record header agrees with some salt, so the salt is proved only if the next record agrees too.
         Record::at(rest, salt, next as u32).map(|_| salt)
     };
     let mut starts = SEGMENT_HEADER_BYTES as usize..bytes.len().saturating_sub(HEADER_BYTES);
     in_header(bytes, id).filter(has_records).or_else(|| starts.find_map(implied_at))
 }
 
-/// For a compressed pack. `None` if its first page is beyond repair, and with it the table of its frames.
+/// Finds the salt of a compressed pack. Returns `None` if its first page, which holds the table of frames, is beyond
+/// repair.
 pub fn of_compressed(disk: &dyn Disk, id: FileId) -> io::Result<Option<u32>> {
     let bytes = read_around_damage(&*disk.open(&id.path())?, 0, 3 * PAGE_BYTES)?;
     // Where there is only one page of data, the parity page is a copy of it.

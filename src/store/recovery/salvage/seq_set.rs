@@ -7,11 +7,11 @@ use crate::base::ids::StreamSeq;
 
 #[derive(Default)]
 pub struct SeqSet {
-    /// By the sequence of the lowest bit, divided by 64. None is 0.
+    /// Bitmaps, keyed by the sequence of their lowest bit divided by 64. No stored bitmap is 0.
     words: BTreeMap<u64, u64>,
 }
 
-/// The bits of word `index` that lie in `run`, which touches it.
+/// The bits of word `index` that lie in `run`. The run must overlap the word.
 fn mask(index: u64, run: &RangeInclusive<u64>) -> u64 {
     let low = run.start().saturating_sub(index * 64);
     let high = (run.end() - index * 64).min(63);
@@ -27,14 +27,14 @@ impl SeqSet {
         self.words.get(&(seq.0 / 64)).is_some_and(|word| word >> (seq.0 % 64) & 1 != 0)
     }
 
-    /// Returns whether it was there.
+    /// Removes a sequence, and returns whether it was in the set.
     pub fn remove(&mut self, seq: StreamSeq) -> bool {
         let was_there = self.contains(seq);
         self.remove_run(seq.0..=seq.0);
         was_there
     }
 
-    /// Its cost follows what the set holds of the run, however long that is.
+    /// Removes a run of sequences. The cost depends on how many of them are in the set, not on the run's length.
     pub fn remove_run(&mut self, run: RangeInclusive<u64>) {
         let mut from = run.start() / 64;
         while !run.is_empty()

@@ -1,4 +1,5 @@
-//! A TLS client that can send any record. rustls protects and opens its records, so it shares no code with [`Records`].
+//! A TLS client that can send any record. rustls encrypts and decrypts its records, so it shares no code with
+//! [`Records`].
 
 use std::sync::{Arc, LazyLock};
 
@@ -47,13 +48,13 @@ static PAIRS: LazyLock<Vec<Pair>> = LazyLock::new(|| {
 pub struct Client {
     suite: SupportedCipherSuite,
     keys: KernelConnection<ClientConnectionData>,
-    /// Each with the sequence number of its next record.
+    /// The ciphers of both directions, each with the sequence number of its next record.
     outgoing: (u64, Box<dyn MessageEncrypter>),
     incoming: (u64, Box<dyn MessageDecrypter>),
 }
 
 impl Client {
-    /// Shakes hands on the suite that `choice` picks, and returns the server's end too.
+    /// Completes a handshake on the suite that `choice` picks, and returns the server's end too.
     pub fn connect(choice: u8) -> (Self, Box<Records>) {
         let Pair { suite, client, server } = &PAIRS[usize::from(choice) % PAIRS.len()];
         let mut connection = UnbufferedClientConnection::new(client.clone(), "a".try_into().unwrap()).unwrap();
@@ -77,7 +78,7 @@ impl Client {
         self.suite.tls13().is_some()
     }
 
-    /// The next record. Only TLS 1.3 has padding.
+    /// Encrypts the next record. Only TLS 1.3 has padding.
     pub fn seal(&mut self, mut typ: ContentType, content: &[u8], padding_len: usize) -> Vec<u8> {
         let mut content = content.to_vec();
         if self.is_tls13() && padding_len > 0 {
@@ -134,7 +135,7 @@ fn answer(connection: &mut UnbufferedClientConnection, mut received: Vec<u8>) ->
     sent
 }
 
-/// The key, the whole nonce, and how much of that TLS 1.2 leaves out of its records.
+/// Returns the key, the whole nonce, and how many bytes of the nonce TLS 1.2 leaves out of its records.
 fn parts(secrets: ConnectionTrafficSecrets) -> (AeadKey, Iv, usize) {
     match secrets {
         ConnectionTrafficSecrets::Aes128Gcm { key, iv } | ConnectionTrafficSecrets::Aes256Gcm { key, iv } => {

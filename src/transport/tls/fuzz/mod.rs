@@ -9,7 +9,7 @@ mod records;
 pub use self::ocsp::assert_only_signed_answers_count;
 pub use self::records::assert_only_authentic_records_count;
 
-/// The next byte of a script, which goes on with zeros after its end.
+/// Takes the next byte of a script, or zero once the script has ended.
 fn next_byte(script: &mut &[u8]) -> u8 {
     script.split_off_first().copied().unwrap_or(0)
 }
@@ -22,7 +22,7 @@ fn next_u16(script: &mut &[u8]) -> usize {
 mod tests {
     use super::*;
 
-    /// Half of the bytes are small, since those are the ones that mean most.
+    /// Makes a random script. Half of its bytes are small numbers, since those select most of the cases.
     fn script(seed: u64) -> Vec<u8> {
         let mut rng = fastrand::Rng::with_seed(seed);
         (0..rng.usize(..40)).map(|_| if rng.bool() { rng.u8(..4) } else { rng.u8(..) }).collect()

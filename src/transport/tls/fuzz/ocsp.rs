@@ -1,4 +1,5 @@
-//! Has an authority and its would-be delegates sign OCSP responses that a script damages, before signing or after.
+//! Signs OCSP responses as an authority or as one of its would-be delegates. A script damages them before or after the
+//! signing.
 
 use std::sync::LazyLock;
 
@@ -14,21 +15,21 @@ use crate::transport::tls::ocsp::message::{Answer, BASIC_RESPONSE, ENUMERATED, S
 use crate::transport::tls::ocsp::message::{CertId, Status, is_successful};
 
 const ED25519: &[u8] = b"\x2b\x65\x70";
-/// Each as DER and as RFC 3339 write it.
+/// Each time is given in DER's form and in RFC 3339's.
 const THIS_UPDATE: (&[u8], &str) = (b"20260102030405Z", "2026-01-02T03:04:05Z");
 const NEXT_UPDATE: (&[u8], &str) = (b"20270203040506.7Z", "2027-02-03T04:05:06Z");
 
 struct Signer {
     key: KeyPair,
     certificate: Vec<u8>,
-    /// Whether its word counts for the issuer's.
+    /// Whether this signer may answer for the issuer.
     is_authorized: bool,
 }
 
 /// The issuer, the certificate in question, and then the others who might sign.
 static SIGNERS: LazyLock<[Signer; 5]> = LazyLock::new(|| {
     let new_key = || KeyPair::generate_for(&PKCS_ED25519).unwrap();
-    // The two authorities have one name.
+    // The two authorities have the same name.
     let [issuer, impostor] = [(); 2].map(|()| {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -51,8 +52,8 @@ static SIGNERS: LazyLock<[Signer; 5]> = LazyLock::new(|| {
     ]
 });
 
-/// A response counts only if the issuer or its valid delegate has signed it and it names the certificate. It then reads as
-/// it was written, and no change after the signing gives another answer.
+/// Asserts that a response is accepted only if the issuer or its valid delegate has signed it and it names the
+/// certificate. It must then read as it was written, and no change after the signing may give another answer.
 pub fn assert_only_signed_answers_count(input: &[u8]) {
     let [issuer, certificate] = [0, 1].map(|index| parse_certificate(&SIGNERS[index].certificate).unwrap());
     let cert_id = CertId { certificate: &certificate, issuer: &issuer };
@@ -90,7 +91,7 @@ pub fn assert_only_signed_answers_count(input: &[u8]) {
     }
 }
 
-/// An answer, and the fields that say it in a `SingleResponse`.
+/// Returns an answer, and the fields that encode it in a `SingleResponse`.
 fn chosen_answer(choice: u8) -> (Answer, Vec<u8>) {
     let this_update = encode(TIME, THIS_UPDATE.0);
     let (status, mut fields) = match choice % 3 {

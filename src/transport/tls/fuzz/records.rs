@@ -8,12 +8,12 @@ use crate::transport::fuzz::cuts;
 use crate::transport::pool::BufferPool;
 use crate::transport::tls::records::{End, PLAIN_BYTES_MAX, Records};
 
-/// No read then holds more key updates than the record layer allows.
+/// With no more steps than this, no read holds more key updates than the record layer allows.
 const STEPS_MAX: usize = 32;
 const KEY_UPDATE: [u8; 4] = [24, 0, 0, 1];
 
-/// The data that comes out is exactly that of the authentic records before the first fault or closing alert, however the
-/// bytes are cut. rustls can read the echo of that data, and the alert that follows it.
+/// Asserts that the output is exactly the data of the authentic records before the first fault or closing alert,
+/// however the bytes are split. rustls must be able to read the echo of that data, and the alert that follows it.
 pub fn assert_only_authentic_records_count(mut script: &[u8]) {
     let (client, mut records) = Client::connect(next_byte(&mut script));
     let seed = next_byte(&mut script).into();
@@ -43,14 +43,14 @@ pub fn assert_only_authentic_records_count(mut script: &[u8]) {
     session.assert_echo_is_readable(&mut records, outcome, 1 + 80 * seed as usize);
 }
 
-/// What must become of the connection.
+/// The state that the connection must end in.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Expected {
     Open,
     Closed,
     Alerted,
     Refused,
-    /// It is refused, unless the server still waits for the rest of a record.
+    /// The connection is refused, unless the server is still waiting for the rest of a record.
     TamperedWith,
 }
 
@@ -107,7 +107,7 @@ impl Session {
         }
     }
 
-    /// Does to one record what somebody on the path could.
+    /// Drops, repeats or alters one record, as an attacker on the path could.
     fn tamper(&mut self, how: u8, bit: u8, at: usize) {
         let content = b"tampered with";
         let mut record = self.client.seal(ApplicationData, content, 0);

@@ -1,7 +1,7 @@
-//! Keeps OCSP responses across reloads and restarts, a file for each certificate.
+//! Keeps OCSP responses across reloads and restarts, in one file for each certificate.
 //!
-//! Whoever reads a response checks it again, so a damaged or planted file is only a miss. If the directory cannot be
-//! written, the responses are kept in memory.
+//! Every response that is read from here is verified again, so a damaged or planted file is only a cache miss. If the
+//! directory cannot be written, the responses are kept in memory.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -16,9 +16,9 @@ use super::fetch::RESPONSE_BYTES_MAX;
 use super::message::Status;
 use crate::transport::tls::identity::sha256;
 
-/// Beyond this, the responses that are only in memory are forgotten.
+/// Beyond this size, the responses that are only in memory are all forgotten.
 const UNSAVED_BYTES_MAX: usize = 64 << 20;
-/// Files go after this long. Public authorities' responses last ten days at most.
+/// Files are deleted at this age. Public authorities' responses last ten days at most.
 const FILE_AGE_MAX: Duration = Duration::from_secs(30 * 24 * 3600);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 const REVOKED: &str = "revoked";
@@ -59,7 +59,7 @@ impl Cache {
         })
     }
 
-    /// Call for a response that is out of date.
+    /// Drops a response that is out of date, unless it is a revocation that must be preserved.
     pub fn expire(&self, certificate: &[u8], status: Status) {
         if status != Status::Revoked || !self.preserves_revoked {
             self.remove(&key(certificate), &mut self.state.lock().expect("a panic aborts"));
@@ -89,7 +89,7 @@ impl Cache {
         state.unsaved.insert(key, response.to_vec());
     }
 
-    /// Removes old files, and only those that it could have written.
+    /// Removes old files, but only those whose names this cache could have given them.
     fn sweep(&self, state: &mut State) {
         if state.swept_at.is_some_and(|at| at.elapsed() < SWEEP_INTERVAL) {
             return;

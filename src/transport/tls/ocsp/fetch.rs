@@ -1,4 +1,4 @@
-//! Gets one response from an OCSP responder over HTTP, within a time and a size. It follows no redirect.
+//! Fetches one response from an OCSP responder over HTTP, with limits on time and size. It follows no redirect.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -14,12 +14,12 @@ use ureq::{Agent, Body};
 use super::message::is_successful;
 use crate::transport::tls::{default_provider, pem};
 
-/// Many times a response that comes with its signer's chain.
+/// This is many times the size of a response that includes its signer's chain.
 pub const RESPONSE_BYTES_MAX: usize = 256 << 10;
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-/// The first response that any of `urls` gives. Each has `timeout`.
+/// Tries `urls` in order, each for up to `timeout`, and returns the first response.
 pub fn fetch(urls: &[String], request: &[u8], timeout: Duration) -> Result<Vec<u8>, String> {
     let mut failure = "no responder is named".to_owned();
     for url in urls {
@@ -31,8 +31,8 @@ pub fn fetch(urls: &[String], request: &[u8], timeout: Duration) -> Result<Vec<u
     Err(failure)
 }
 
-/// GET is what caches in front of a responder serve. A responder that takes only POST may turn it down in any way: with
-/// an HTTP status, an OCSP status, a web page or a closed connection.
+/// Tries GET first, since caches in front of a responder serve that, and then POST. A responder that takes only POST
+/// may refuse GET in any way: with an HTTP status, an OCSP status, a web page or a closed connection.
 fn ask(url: &str, request: &[u8], timeout: Duration) -> Outcome<Vec<u8>> {
     let began = Instant::now();
     let agent = agent(&url.parse()?, timeout)?;
@@ -44,7 +44,8 @@ fn ask(url: &str, request: &[u8], timeout: Duration) -> Outcome<Vec<u8>> {
     }
     let post = agent.post(url).content_type("application/ocsp-request");
     let by_post = body_of(post.config().timeout_global(Some(time_left)).build().send(request));
-    // A responder that refuses has been reached, which matters to `allow_when_ca_unreachable`.
+    // Prefer a refusal to an error: it shows that the responder was reached, which matters to
+    // `allow_when_ca_unreachable`.
     by_post.or_else(|cause| by_get.map_err(|_| cause))
 }
 

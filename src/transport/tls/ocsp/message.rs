@@ -37,7 +37,7 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// `lifetime` stands in for a missing `next_update`.
+    /// Whether the answer is valid at `now`. An answer without a `next_update` lasts for `lifetime`.
     pub fn is_current(&self, now: Timestamp, skew: Duration, lifetime: Duration) -> bool {
         let later = |time: Timestamp, by| time.saturating_add(by).unwrap_or(Timestamp::MAX);
         let ends_at = self.next_update.unwrap_or(later(self.this_update, lifetime));
@@ -53,18 +53,19 @@ pub struct CertId<'a> {
 }
 
 impl CertId<'_> {
-    /// Those of the issuer's name and key.
+    /// The hashes of the issuer's name and key.
     fn hashes(self, algorithm: &'static Algorithm) -> [Vec<u8>; 2] {
         let key = public_key(self.issuer).map_or(&[][..], |(_, key)| key);
         [self.issuer.subject().as_raw(), key].map(|bytes| digest::digest(algorithm, bytes).as_ref().to_vec())
     }
 
-    /// RFC 5019 has every responder take SHA-1 here, where it only names the issuer.
+    /// Encodes the request. It uses SHA-1, which RFC 5019 has every responder accept, and which only identifies the
+    /// issuer here.
     pub fn request(self) -> Vec<u8> {
         let algorithm = encode(SEQUENCE, &[encode(IDENTIFIER, SHA1), encode(NULL, &[])].concat());
         let [name, key] = self.hashes(&digest::SHA1_FOR_LEGACY_USE_ONLY).map(|hash| encode(OCTET_STRING, &hash));
         let id = [algorithm, name, key, encode(INTEGER, self.certificate.raw_serial())].concat();
-        // CertID, Request, requestList, TBSRequest and OCSPRequest.
+        // The five nested sequences are CertID, Request, requestList, TBSRequest and OCSPRequest.
         (0..5).fold(id, |content, _| encode(SEQUENCE, &content))
     }
 
@@ -109,7 +110,7 @@ impl CertId<'_> {
     }
 }
 
-/// Whether it has the form of an answer, rather than of a refusal. It may still be forged.
+/// Whether a response has the form of an answer rather than a refusal. It may still be forged.
 pub fn is_successful(response: &[u8]) -> bool {
     open(response).is_some()
 }

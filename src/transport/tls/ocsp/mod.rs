@@ -1,6 +1,6 @@
 //! Asks issuers whether certificates are revoked (RFC 6960): the server's own, for stapling, and its clients'.
 //!
-//! No response counts unless the issuer or its delegate has signed it. All of this blocks, so no shard comes here.
+//! A response counts only if the issuer or its delegate has signed it. Everything here blocks, so no shard calls it.
 
 mod cache;
 mod fetch;

@@ -22,7 +22,8 @@ impl PeerCheck {
         Self { settings, cache }
     }
 
-    /// Call only with the chain that was verified, so that no stranger chooses what is dialled or who may answer.
+    /// Whether the client may connect. Pass only a chain that has been verified, so that no stranger chooses which URL
+    /// is dialled or who may answer.
     pub fn admits(&self, leaf: &X509Certificate<'_>, issuers: &[X509Certificate<'_>]) -> bool {
         let mut links = std::iter::once(leaf).chain(issuers).zip(issuers);
         let verdict = links.try_for_each(|(certificate, issuer)| self.judge(CertId { certificate, issuer }));

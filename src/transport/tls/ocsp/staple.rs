@@ -1,4 +1,5 @@
-//! `ocsp`: staples a current response to one of the server's certificates, which is not shown without one.
+//! `ocsp`: staples a current response to one of the server's certificates. Without such a response, that certificate is
+//! not presented.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -21,10 +22,10 @@ use crate::transport::tls::pem;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
-/// A response is renewed half way to its end, within these bounds.
+/// A response is renewed halfway to its expiry, within these bounds.
 const RENEWAL_MIN: Duration = Duration::from_secs(1);
 const RENEWAL_MAX: Duration = Duration::from_secs(24 * 3600);
-/// While there is no current response, no client gets in.
+/// How soon to retry once the response has expired. It is short, since no client can connect meanwhile.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// RFC 7633: the TLS Feature extension, and `status_request` in it.
 const TLS_FEATURE: &str = "1.3.6.1.5.5.7.1.24";
@@ -32,12 +33,13 @@ const STATUS_REQUEST: &[u8] = &[0x02, 0x01, 0x05];
 
 static STOP: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
-/// Says how to stop the process when a mode demands it. Without this the broker only refuses handshakes.
+/// Sets the function that stops the process when the OCSP mode demands that. Without one, the broker only refuses
+/// handshakes.
 pub fn on_revocation(stop: impl Fn() + Send + Sync + 'static) {
     _ = STOP.set(Box::new(stop));
 }
 
-/// Its thread ends when it is dropped.
+/// Keeps one certificate's staple current, on a thread that ends when this is dropped.
 #[derive(Debug)]
 pub struct Stapler {
     renewal: Arc<Renewal>,
@@ -56,7 +58,7 @@ struct Renewal {
 }
 
 impl Stapler {
-    /// `None` if this certificate gets no staple. Otherwise it has its first when this returns.
+    /// Returns `None` if this certificate gets no staple. Otherwise the first staple is ready when this returns.
     pub fn start(
         key: &Arc<CertifiedKey>,
         cert_file: &Path,
@@ -117,7 +119,7 @@ impl Stapler {
             .map_err(|error| format!("ocsp: cannot start a thread: {error}"))
     }
 
-    /// The certificate with its staple, unless that has run out.
+    /// Returns the certificate with its staple, unless the staple has expired or its status is forbidden.
     pub fn stapled(&self) -> Option<Arc<CertifiedKey>> {
         let (key, answer) = self.renewal.current.lock().expect("a panic aborts").clone()?;
         (is_current(answer) && !self.renewal.forbids(answer.status)).then_some(key)
