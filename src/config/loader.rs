@@ -6,10 +6,11 @@ use std::path::Path;
 use super::error::{ConfigError, Origin};
 use super::keys::{self, Draft};
 use super::reader::Reader;
+use super::settings::validate;
 use super::settings::{Config, ConfigFile};
 use super::source::Source;
 use super::value::{Entry, Value};
-use super::{digest, syntax, validate};
+use super::{digest, syntax};
 
 /// Warnings about single entries that are spelled out; the rest are only counted.
 const WARNINGS_MAX: usize = 100;

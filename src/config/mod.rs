@@ -3,12 +3,9 @@
 //! A key is applied, refused with its place, or named in a warning: none is passed over. `syntax` turns text into a tree
 //! of values, `keys` says what each key means, `reader` walks the one by the other, and `loader` adds the flags.
 
-mod access;
 mod digest;
 mod error;
-mod jetstream;
 mod keys;
-mod listeners;
 mod loader;
 #[cfg(any(test, feature = "fuzzing"))]
 mod memory;
@@ -18,28 +15,26 @@ mod source;
 mod syntax;
 #[cfg(test)]
 mod tests;
-mod tuning;
 mod units;
 mod unsupported;
-mod validate;
 mod value;
 
 use std::path::Path;
 
-pub(crate) use access::*;
 pub use error::ConfigError;
-pub use jetstream::{BatchLimits, JetStream, JetStreamLimits, SyncInterval};
-pub(crate) use listeners::*;
 pub(crate) use loader::Loader;
 #[cfg(test)]
 pub(crate) use memory::Memory;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use memory::read_in_memory;
+pub(crate) use settings::access::*;
+pub use settings::jetstream::{BatchLimits, JetStream, JetStreamLimits, SyncInterval};
+pub(crate) use settings::listeners::*;
+pub use settings::tuning::Tuning;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};
 #[allow(unused_imports)]
 pub(crate) use settings::{ConfigFile, LOOPBACK_HOST, LogFormat, RemoteSyslog, WriteTimeout};
 pub(crate) use source::{Source, System};
-pub use tuning::Tuning;
 
 impl Config {
     /// Reads and validates a config file in nats-server's format.

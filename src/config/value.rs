@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::access::Secret;
 use super::error::{Origin, quote};
+use super::settings::access::Secret;
+use super::settings::validate::DURATION_MAX;
 use super::units;
-use super::validate::DURATION_MAX;
 
 /// A value. Members are shared, so a variable costs the same however often it is used.
 #[derive(Debug, Clone, PartialEq)]

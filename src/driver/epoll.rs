@@ -15,10 +15,10 @@ use tracing::warn;
 
 use super::clocks::time_of_day;
 use super::mailbox::Waker;
-use super::read_splitter::ReadSplitter;
-use super::reads::{PADDING_BYTES_MAX, padding};
-use super::sends::{SEND_SLICES_MAX, send_slices, sent};
-use super::socket::Socket;
+use super::net::read_splitter::ReadSplitter;
+use super::net::reads::{PADDING_BYTES_MAX, padding};
+use super::net::sends::{SEND_SLICES_MAX, send_slices, sent};
+use super::net::socket::Socket;
 use super::turn::{Activity, Io, Sockets, Turns};
 use crate::base::ids::ConnId;
 use crate::config::Tuning;

@@ -8,8 +8,8 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, sync_channel};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::socket::Socket;
-use super::workers::Workers;
+use super::files::workers::Workers;
+use super::net::socket::Socket;
 use crate::jetstream::Service;
 use crate::shard::{NewConnection, ShardTask};
 

@@ -3,35 +3,25 @@
 //! One thread accepts connections and assigns them to shards. Each shard has a pinned thread that runs the same turn
 //! loop over either io_uring or epoll.
 
-mod acceptor;
 mod clocks;
-mod connection_counts;
 mod descriptors;
-mod disk;
 mod epoll;
 mod files;
 mod helpers;
 mod mailbox;
-mod read_splitter;
-mod reads;
+mod net;
 mod remote;
-mod scheduler;
-mod sends;
 mod shard_threads;
-mod socket;
-mod spin;
 mod turn;
-mod turn_meter;
 mod uring;
-mod workers;
 
-pub use acceptor::{Acceptor, Listener};
 pub use clocks::stopwatch;
 pub use descriptors::DescriptorBudget;
-pub use disk::{RealDisk, survive_file_size_limit};
+pub use files::disk::{RealDisk, survive_file_size_limit};
+pub use files::workers::Workers;
+pub use net::acceptor::{Acceptor, Listener};
 pub use remote::Remote;
 pub use shard_threads::{Placement, ShardThreads};
-pub use workers::Workers;
 
 /// Runs `work`, and aborts the process if it panics, so that no thread carries on beside a dead one.
 pub(crate) fn or_abort(work: impl FnOnce()) {

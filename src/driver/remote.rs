@@ -5,9 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
+use super::files::workers::Workers;
 use super::mailbox::{Command, Mailbox};
-use super::socket::Socket;
-use super::workers::Workers;
+use super::net::socket::Socket;
 use crate::base::ids::{ClientId, ShardId};
 use crate::base::permits::ConnectionPermit;
 use crate::base::time::{Nanos, Timestamp};

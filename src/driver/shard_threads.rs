@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use super::Kind;
 use super::epoll::Epoll;
 use super::files::Files;
+use super::files::workers::Workers;
 use super::helpers::Helpers;
 use super::mailbox::{Command, Mailbox};
 use super::remote::Remote;
 use super::turn::Turns;
 use super::uring::Prepared;
-use super::workers::Workers;
 use crate::base::ids::ShardId;
 use crate::shard::{Shard, Shared};
 

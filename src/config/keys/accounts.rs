@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use super::server::positive;
 use super::sharing::{self, Sharing};
 use super::{authorization, import_checks, is_integer, jetstream, mappings, permissions};
-use crate::config::access::{
-    Account, AccountJetStream, AccountLimits, DEFAULT_SYSTEM_ACCOUNT, GLOBAL_ACCOUNT, Mapping, Permissions,
-    SampledReports, User,
-};
 use crate::config::error::quote;
 use crate::config::reader::{Block, Located, Outcome, Reader, block, idle, key, nest};
 use crate::config::settings::Config;
+use crate::config::settings::access::{
+    Account, AccountJetStream, AccountLimits, DEFAULT_SYSTEM_ACCOUNT, GLOBAL_ACCOUNT, Mapping, Permissions,
+    SampledReports, User,
+};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::{Draft, permissions};
-use crate::config::access::{Access, Credential, GLOBAL_ACCOUNT, Login, Permissions, Secret, User};
 use crate::config::error::quote;
 use crate::config::reader::{Block, Located, Outcome, Reader, block, key, nest, refused};
+use crate::config::settings::access::{Access, Credential, GLOBAL_ACCOUNT, Login, Permissions, Secret, User};
 use crate::config::unsupported::AUTH_CALLOUT;
 use crate::config::value::{Entry, Value};
 

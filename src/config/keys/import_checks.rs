@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::sharing::Sharing;
-use crate::config::access::{Account, Export, ExportKind, Import, ResponseType};
 use crate::config::error::quote;
 use crate::config::reader::{Located, Reader};
+use crate::config::settings::access::{Account, Export, ExportKind, Import, ResponseType};
 use crate::subject::filters_overlap;
 
 /// The place of each account in the list, by its name.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Draft, is_boolean, is_integer, is_text};
 use crate::config::error::quote;
-use crate::config::jetstream::{JetStream, JetStreamLimits, SyncInterval};
 use crate::config::reader::{Block, Outcome, Reader, block, idle, key, nest, refused};
+use crate::config::settings::jetstream::{JetStream, JetStreamLimits, SyncInterval};
 use crate::config::unsupported::ENCRYPTION;
 use crate::config::value::{Entry, Value};
 

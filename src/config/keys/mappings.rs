@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::config::access::{Destination, Mapping};
 use crate::config::error::quote;
 use crate::config::reader::{Block, Outcome, Reader, block, key};
+use crate::config::settings::access::{Destination, Mapping};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 use crate::subject::Transform;

@@ -1,8 +1,8 @@
 //! The keys of the monitoring port.
 
 use super::{Draft, server};
-use crate::config::listeners::{Listeners, Monitoring};
 use crate::config::reader::Reader;
+use crate::config::settings::listeners::{Listeners, Monitoring};
 use crate::config::value::Value;
 
 /// Each is off unless given, and only one may be on.

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::{Draft, TOP};
 use crate::config::reader::{Block, key};
+use crate::config::settings::tuning;
 use crate::config::settings::{IoMode, LogFormat};
+use crate::config::units;
 use crate::config::value::Value;
-use crate::config::{tuning, units};
 use crate::metrics::Sampling;
 
 pub static BLOCK: Block<Draft> = Block {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::server::positive;
-use crate::config::access::{Permissions, ResponseAllowance, SubjectRules, User};
 use crate::config::error::quote;
 use crate::config::reader::{Block, Located, Outcome, Reader, block, key, nest};
+use crate::config::settings::access::{Permissions, ResponseAllowance, SubjectRules, User};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 

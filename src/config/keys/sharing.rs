@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::config::access::{Export, ExportKind, Import, ResponseType, SampledReports};
 use crate::config::error::quote;
 use crate::config::reader::{Block, Located, Outcome, Reader, block, key, nest};
+use crate::config::settings::access::{Export, ExportKind, Import, ResponseType, SampledReports};
 use crate::config::units;
 use crate::config::value::{Entry, Value};
 use crate::subject::{Transform, TransformError, is_valid_literal};

@@ -7,10 +7,10 @@ use super::server::positive;
 use super::{Draft, is_boolean, is_text};
 use crate::config::did_you_mean;
 use crate::config::error::{Origin, quote};
-use crate::config::listeners::{
+use crate::config::reader::{Block, Outcome, Reader, block, idle, key, nest, refused};
+use crate::config::settings::listeners::{
     CIPHER_SUITES, CURVES, HandshakeFirst, INSECURE_CIPHER_SUITES, Ocsp, OcspCache, OcspMode, OcspPeer, Tls, TlsVersion,
 };
-use crate::config::reader::{Block, Outcome, Reader, block, idle, key, nest, refused};
 use crate::config::unsupported::CERTIFICATE_STORE;
 use crate::config::value::{Entry, Value};
 

@@ -3,10 +3,10 @@
 use super::authorization::{Credentials, check_no_auth_user};
 use super::server;
 use super::tls::{self, TlsDraft};
-use crate::config::access::Access;
 use crate::config::error::quote;
-use crate::config::listeners::{WebOrigin, WebSocket};
 use crate::config::reader::{Block, Outcome, Reader, block, key, nest, refused};
+use crate::config::settings::access::Access;
+use crate::config::settings::listeners::{WebOrigin, WebSocket};
 use crate::config::units;
 use crate::config::unsupported::OPERATOR_JWTS;
 use crate::config::value::{Entry, Value};

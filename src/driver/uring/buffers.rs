@@ -12,7 +12,7 @@ use io_uring::IoUring;
 use io_uring::types::BufRingEntry;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use crate::driver::reads::{PADDING_BYTES_MAX, padding};
+use crate::driver::net::reads::{PADDING_BYTES_MAX, padding};
 
 /// The two groups of receive buffers. The number is the group's id.
 #[derive(Clone, Copy, PartialEq, Eq)]

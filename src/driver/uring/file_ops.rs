@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::ring::Ring;
 use crate::driver::files::Attempt;
-use crate::driver::workers::Label;
+use crate::driver::files::workers::Label;
 use crate::store::{AppendError, Completion, Request};
 
 /// Marks the completion of a file operation. The rest of the tag is the operation's key, and a bit for its sync.

@@ -15,7 +15,7 @@ use io_uring::{IoUring, Probe, cqueue, opcode, squeue};
 
 use super::buffers::{LargeBuffers, Size, SmallBuffers};
 use super::timestamps::ReceiveTimestamps;
-use crate::driver::sends::SEND_SLICES_MAX;
+use crate::driver::net::sends::SEND_SLICES_MAX;
 
 const SUBMISSIONS_MAX: u32 = 128;
 /// Completions beyond this wait in the kernel, and are not lost.

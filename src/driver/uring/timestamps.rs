@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use io_uring::types::RecvMsgOut;
 
-use crate::driver::socket::Control;
+use crate::driver::net::socket::Control;
 
 /// How many single receives can get a timestamp at once. Any further ones go without.
 const SLOTS: usize = 32;

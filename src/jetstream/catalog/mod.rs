@@ -5,9 +5,6 @@
 //! They propose a change to it, and wait for the outcome.
 
 pub mod account;
-mod account_changes;
-mod account_listing;
-mod account_purge;
 mod claims;
 pub mod health;
 pub mod lineage;
@@ -21,7 +18,7 @@ mod reservations;
 mod state;
 mod unopened;
 
-pub use account_listing::AccountListing;
+pub use account::listing::AccountListing;
 pub use name_index::{Identity, NameIndex};
 pub use proposal::Proposal;
 pub use unopened::{Unopened, UnopenedStreams};

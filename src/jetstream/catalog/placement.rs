@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::account::JetStreamAccount;
-use super::account_listing::AccountListing;
+use super::account::listing::AccountListing;
 use super::listing::Listing;
 use crate::base::ids::{AccountId, ShardId};
 use crate::jetstream::address::{Address, StreamSlot};

@@ -5,9 +5,9 @@ use std::cell::OnceCell;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use super::headers::Headers;
-use super::options::{self, Options};
-use super::secrets;
+use super::nats::headers::Headers;
+use super::nats::options::{self, Options};
+use super::nats::secrets;
 use crate::protocol::{ControlLine, ProtocolError, Sender, Verb};
 
 /// A frame's number, from 1, and its time since the epoch.

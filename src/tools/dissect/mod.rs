@@ -7,24 +7,17 @@
 //! ```
 
 mod capture;
-mod connection;
 mod fields;
 mod filter;
-mod flows;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
-mod headers;
 mod item;
-mod options;
+mod nats;
 mod output;
-mod packet;
 mod pool;
-mod reader;
-mod reassembly;
-mod requests;
-mod secrets;
 #[cfg(any(test, feature = "fuzzing"))]
 mod synthetic;
+mod tcp;
 #[cfg(test)]
 mod tests;
 mod warnings;
@@ -36,11 +29,11 @@ pub use output::{Form, one_line};
 
 use crate::subject::filter_matches;
 use capture::{Capture, CaptureError, Frame};
-use flows::Flows;
 use item::{Item, Notice, Observer, Operation, Place};
+use nats::requests::Requests;
 use output::{Out, Printer};
-use packet::{Packets, Unread};
-use requests::Requests;
+use tcp::flows::Flows;
+use tcp::packet::{Packets, Unread};
 use warnings::Warnings;
 
 const NATS_PORT: u16 = 4222;

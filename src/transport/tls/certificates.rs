@@ -9,10 +9,10 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
-use super::der::parse_certificate;
-use super::identity::alternative_names;
 use super::ocsp::Stapler;
-use super::pem;
+use super::x509::der::parse_certificate;
+use super::x509::identity::alternative_names;
+use super::x509::pem;
 use crate::config::{Config, Tls};
 
 #[derive(Debug)]

@@ -11,11 +11,12 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::sign::SingleCertAndKey;
 use rustls::{CipherSuite, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use super::authorities::{Authorities, Role, check_name};
 use super::certificates::load_pair;
+use super::default_provider;
 use super::p521::P521;
 use super::verifier::{parse, verify_tls12_signature, verify_tls13_signature};
-use super::{default_provider, pem};
+use super::x509::authorities::{Authorities, Role, check_name};
+use super::x509::pem;
 
 /// `authorities` replace the system's. `identity` is a certificate file and its key file.
 pub fn client_config(authorities: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig, String> {

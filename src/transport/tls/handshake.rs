@@ -8,8 +8,8 @@ use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
 use rustls::{ProtocolVersion, ServerConfig};
 
 use super::hello::HelloFilter;
-use super::identity::Identity;
 use super::records::{Records, record_len};
+use super::x509::identity::Identity;
 
 /// The most that a client may send in a handshake. A long chain of certificates takes a quarter of it.
 const RECEIVED_BYTES_MAX: usize = 64 << 10;

@@ -2,26 +2,21 @@
 //!
 //! Sessions are not resumed, so every client's certificate is checked against the current settings and OCSP responders.
 
-mod authorities;
 mod certificates;
 mod client;
-mod der;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod handshake;
 mod hello;
-mod identity;
-mod names;
-mod normalized;
 mod ocsp;
 mod p521;
-mod pem;
-mod policies;
 mod records;
 #[cfg(test)]
 mod tests;
 mod verifier;
+mod x509;
 
+use self::x509::pem;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
@@ -35,12 +30,12 @@ use self::certificates::{Certificate, Certificates};
 pub use self::client::client_config;
 pub use self::handshake::{Handshake, Outcome, Progress, TlsFacts};
 pub use self::hello::HelloFilter;
-pub use self::identity::{Identity, PeerCertificate};
-pub use self::names::Directory;
 use self::ocsp::PeerCheck;
 pub use self::ocsp::on_revocation;
 pub use self::records::{End, HANDSHAKE, HEADER_BYTES, Records, record_len};
 use self::verifier::Verifier;
+pub use self::x509::identity::{Identity, PeerCertificate};
+pub use self::x509::names::Directory;
 use crate::config::{Config, Tls, TlsVersion};
 
 /// The cipher suites, fastest first. That is also the order that nats-server prefers.

@@ -7,10 +7,10 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
 use x509_parser::certificate::X509Certificate;
 
-use super::authorities::{Authorities, Role};
-use super::der::{parse_certificate, public_key};
 use super::hello::unmask;
 use super::ocsp::PeerCheck;
+use super::x509::authorities::{Authorities, Role};
+use super::x509::der::{parse_certificate, public_key};
 
 #[derive(Debug)]
 pub struct Verifier {

@@ -3,21 +3,16 @@
 //! Each thread runs one event loop over its share of the connections, and each connection has a role. Frames are
 //! patched and checked in place, and the clock is read for each turn of the loop, never for each message.
 
-mod churn;
 mod client;
 mod clients;
 mod dialer;
 mod fault;
 mod flow;
-mod idle;
-mod publisher;
-mod request;
 mod role;
 mod schedule;
 mod stamp;
 mod stream;
 mod subjects;
-mod subscriber;
 mod tally;
 mod wire;
 mod worker;

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::out::{Out, write_ip, write_number, write_seconds};
 use crate::protocol::Verb;
 use crate::tools::dissect::fields;
-use crate::tools::dissect::headers::Headers;
 use crate::tools::dissect::item::Item;
+use crate::tools::dissect::nats::headers::Headers;
 
 /// Opens the object.
 pub fn write_place(line: &mut Vec<u8>, item: &Item<'_>) {

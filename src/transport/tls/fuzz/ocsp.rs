@@ -9,10 +9,10 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, Extend
 use rcgen::{KeyPair, PKCS_ED25519, SigningKey};
 
 use super::{next_byte, next_u16};
-use crate::transport::tls::der::{BIT_STRING, FIELD_0, IDENTIFIER, INTEGER, OCTET_STRING, SEQUENCE};
-use crate::transport::tls::der::{encode, parse_certificate};
 use crate::transport::tls::ocsp::message::{Answer, BASIC_RESPONSE, ENUMERATED, SHA1, SHA256, TIME};
 use crate::transport::tls::ocsp::message::{CertId, Status, is_successful};
+use crate::transport::tls::x509::der::{BIT_STRING, FIELD_0, IDENTIFIER, INTEGER, OCTET_STRING, SEQUENCE};
+use crate::transport::tls::x509::der::{encode, parse_certificate};
 
 const ED25519: &[u8] = b"\x2b\x65\x70";
 /// Each time is given in DER's form and in RFC 3339's.

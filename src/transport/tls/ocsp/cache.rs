@@ -14,7 +14,7 @@ use tracing::warn;
 
 use super::fetch::RESPONSE_BYTES_MAX;
 use super::message::Status;
-use crate::transport::tls::identity::sha256;
+use crate::transport::tls::x509::identity::sha256;
 
 /// Beyond this size, the responses that are only in memory are all forgotten.
 const UNSAVED_BYTES_MAX: usize = 64 << 20;

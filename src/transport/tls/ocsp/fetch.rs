@@ -12,7 +12,8 @@ use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::message::is_successful;
-use crate::transport::tls::{default_provider, pem};
+use crate::transport::tls::default_provider;
+use crate::transport::tls::x509::pem;
 
 /// This is many times the size of a response that includes its signer's chain.
 pub const RESPONSE_BYTES_MAX: usize = 256 << 10;

@@ -6,7 +6,7 @@ use aws_lc_rs::digest::{self, Algorithm};
 use jiff::Timestamp;
 use x509_parser::certificate::X509Certificate;
 
-use crate::transport::tls::der::{
+use crate::transport::tls::x509::der::{
     FIELD_0, IDENTIFIER, INTEGER, OCTET_STRING, SEQUENCE, Signed, Values, encode, is_issued_by, parse_certificate,
     public_key,
 };

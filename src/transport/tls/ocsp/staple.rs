@@ -17,8 +17,8 @@ use super::fetch::fetch;
 use super::message::{Answer, CertId, Status};
 use super::responders;
 use crate::config::{Config, OcspMode, Tls};
-use crate::transport::tls::der::{SEQUENCE, Values, is_issued_by, parse_certificate};
-use crate::transport::tls::pem;
+use crate::transport::tls::x509::der::{SEQUENCE, Values, is_issued_by, parse_certificate};
+use crate::transport::tls::x509::pem;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const CLOCK_SKEW: Duration = Duration::from_secs(30);

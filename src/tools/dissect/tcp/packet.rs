@@ -8,8 +8,8 @@ use std::net::IpAddr;
 use etherparse::defrag::IpDefragBuf;
 use etherparse::{IpFragOffset, IpNumber, Ipv6ExtensionSlice, LaxIpSlice, LenSource, TcpSlice};
 
-use super::capture::Frame;
-use super::item::Endpoint;
+use crate::tools::dissect::capture::Frame;
+use crate::tools::dissect::item::Endpoint;
 
 /// Fragmented datagrams, of up to 64 KiB, that are put together at once. The oldest makes way, and shows as a gap.
 const DATAGRAMS_MAX: usize = 64;

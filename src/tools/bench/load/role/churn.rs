@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use super::Fault;
-use super::role::{Context, Role};
-use super::schedule::Schedule;
+use super::{Context, Role};
+use crate::tools::bench::load::Fault;
+use crate::tools::bench::load::schedule::Schedule;
 
 /// A longer backlog goes out over several turns.
 const PAIRS_PER_TURN_MAX: u64 = 1024;

@@ -1,19 +1,22 @@
 //! The loop of a shard's thread, whichever driver does its I/O.
 
+mod meter;
+mod scheduler;
+mod spin;
+
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant, SystemTime};
 
 use tracing::debug;
 
+use self::meter::TurnMeter;
+use self::spin::Spin;
+use super::files::workers::Label;
 use super::files::{Attempt, Files};
 use super::helpers::Helpers;
 use super::mailbox::{Command, Mailbox};
-use super::scheduler;
-use super::socket::Socket;
-use super::spin::Spin;
-use super::turn_meter::TurnMeter;
-use super::workers::Label;
+use super::net::socket::Socket;
 use crate::base::ids::{ConnId, ShardId};
 use crate::metrics::Counter;
 use crate::shard::{Action, Shard};

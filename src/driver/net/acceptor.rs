@@ -12,14 +12,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::warn;
 
 use super::connection_counts::ConnectionCounts;
-use super::descriptors::DescriptorBudget;
-use super::mailbox::{Command, Waker};
-use super::remote::Remote;
-use super::shard_threads::ShardThreads;
 use super::socket::Socket;
 use crate::base::ids::ClientId;
 use crate::base::log_throttle::LogThrottle;
 use crate::base::permits::ConnectionPermits;
+use crate::driver::descriptors::DescriptorBudget;
+use crate::driver::mailbox::{Command, Waker};
+use crate::driver::remote::Remote;
+use crate::driver::shard_threads::ShardThreads;
 use crate::shard::NewConnection;
 use crate::transport::ListenerKind;
 

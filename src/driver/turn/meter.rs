@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use tracing::{Level, debug, enabled};
 
-use super::{clocks, scheduler};
+use super::scheduler;
 use crate::base::ids::ShardId;
+use crate::driver::clocks;
 use crate::metrics::{Counter, Phases, SlowTurn, ThreadUsage, TurnWork};
 use crate::shard::{Shard, Stopwatch};
 

@@ -6,11 +6,11 @@
 
 use std::sync::Arc;
 
-use super::flow::{Flow, Purpose};
-use super::role::{Context, Role};
-use super::schedule::Schedule;
-use super::subjects::Rows;
-use super::{Fault, stamp};
+use super::{Context, Role};
+use crate::tools::bench::load::flow::{Flow, Purpose};
+use crate::tools::bench::load::schedule::Schedule;
+use crate::tools::bench::load::subjects::Rows;
+use crate::tools::bench::load::{Fault, stamp};
 
 /// The most that one write carries, unless a single message is larger.
 const BATCH_BYTES_MAX: usize = 256 << 10;

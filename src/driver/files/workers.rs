@@ -10,8 +10,8 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 
 use super::disk::RealDisk;
-use super::mailbox::Mailbox;
 use crate::base::ids::ShardId;
+use crate::driver::mailbox::Mailbox;
 use crate::jetstream::StreamSlot;
 use crate::store::{Completion, DiskFile, FileId, Request};
 
@@ -58,7 +58,9 @@ impl Workers {
         for index in 0..PROMPT_THREADS + CHORE_THREADS {
             let (queue, disk) = (Arc::clone(&workers.queues[usize::from(index >= PROMPT_THREADS)]), Arc::clone(&disk));
             let work = move || std::iter::from_fn(|| queue.next()).for_each(|task| task.run(&disk));
-            workers.threads.push(thread::Builder::new().name("corelay-disk".into()).spawn(|| super::or_abort(work))?);
+            workers
+                .threads
+                .push(thread::Builder::new().name("corelay-disk".into()).spawn(|| crate::driver::or_abort(work))?);
         }
         Ok(workers)
     }

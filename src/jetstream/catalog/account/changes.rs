@@ -3,7 +3,7 @@
 
 use tracing::{info, warn};
 
-use super::account::EffectiveLimits;
+use super::EffectiveLimits;
 use crate::accounts::{AccountChanges, Accounts};
 use crate::base::ids::{AccountId, ShardId};
 use crate::config::{Account, AccountJetStream, ExportKind, GLOBAL_ACCOUNT};

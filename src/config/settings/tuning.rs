@@ -1,7 +1,7 @@
 //! The sizes inside a shard that an experiment may vary. They change how fast it is, never what it does.
 
-use super::syntax::classify;
-use super::value::Value;
+use crate::config::syntax::classify;
+use crate::config::value::Value;
 use crate::sublist::CacheSizes;
 
 /// The sizes inside a shard. The defaults suit every load that the benchmarks cover.
@@ -34,7 +34,7 @@ impl Tuning {
     }
 
     /// Each key that is out of range, and why.
-    pub(super) fn violations(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub(in crate::config) fn violations(&self) -> impl Iterator<Item = (&'static str, String)> {
         let Self { read_budget, l1_size, generation_stripes: stripes } = *self;
         let (l1_sizes, stripes_max) = (CacheSizes::L1_ENTRIES, CacheSizes::STRIPES_MAX);
         let (l1_min, l1_max) = (l1_sizes.start(), l1_sizes.end());
@@ -68,14 +68,14 @@ fn typed(value: &Value) -> Result<Value, String> {
     }
 }
 
-pub(super) fn read_budget(value: &Value) -> Result<usize, String> {
+pub(in crate::config) fn read_budget(value: &Value) -> Result<usize, String> {
     match typed(value)? {
         size @ (Value::Integer(_) | Value::Size(..)) => size.count(),
         _ => Err(value.mismatch("a size like 64KB")),
     }
 }
 
-pub(super) fn l1_size(value: &Value) -> Result<usize, String> {
+pub(in crate::config) fn l1_size(value: &Value) -> Result<usize, String> {
     match typed(value)? {
         Value::Bool(false) => Ok(0),
         count @ (Value::Integer(_) | Value::Size(..)) => count.count(),

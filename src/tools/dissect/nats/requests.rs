@@ -6,8 +6,8 @@ use std::hash::BuildHasher;
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 
-use super::item::{Place, Stamp};
 use crate::protocol::{ControlLine, Sender};
+use crate::tools::dissect::item::{Place, Stamp};
 
 /// A request is remembered until at least this many later ones wait too, and at most twice as many.
 const GENERATION_MAX: usize = 50_000;

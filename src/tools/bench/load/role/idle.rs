@@ -1,9 +1,9 @@
 //! Holds one subscription in silence. Once the server has been measured, one message proves that it was kept.
 
-use super::Fault;
-use super::role::{Context, Role};
+use super::{Context, Role};
 use crate::base::text::printable;
 use crate::protocol::server_op::Message;
+use crate::tools::bench::load::Fault;
 
 pub struct Idler {
     subject: String,

@@ -3,7 +3,7 @@
 use x509_parser::asn1_rs::{Any, FromDer};
 use x509_parser::certificate::X509Certificate;
 
-use super::default_provider;
+use crate::transport::tls::default_provider;
 
 pub const INTEGER: u8 = 0x02;
 pub const BIT_STRING: u8 = 0x03;

@@ -1,12 +1,18 @@
 //! The settings themselves, with nats-server's names and defaults.
 
+pub mod access;
+pub mod jetstream;
+pub mod listeners;
+pub mod tuning;
+pub mod validate;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::access::Access;
-use super::jetstream::JetStream;
-use super::listeners::Listeners;
+use self::access::Access;
+use self::jetstream::JetStream;
+use self::listeners::Listeners;
 
 /// As a host, this is the loopback address of both families, whatever a resolver says.
 pub(crate) const LOOPBACK_HOST: &str = "localhost";

@@ -6,9 +6,9 @@
 
 use std::collections::VecDeque;
 
-use super::item::{GapCause, Stamp};
 use super::packet::Segment;
-use super::pool::Pool;
+use crate::tools::dissect::item::{GapCause, Stamp};
+use crate::tools::dissect::pool::Pool;
 
 /// For all connections together. A connection that finds it spent gives up its own first hole.
 const EARLY_BYTES_MAX: usize = 16 << 20;

@@ -9,9 +9,9 @@ use hashbrown::{HashSet, HashTable};
 use slab::Slab;
 
 use super::connection::{Connection, Shared};
-use super::item::{Endpoint, Observer, Stamp};
 use super::packet::Segment;
-use super::pool::Pool;
+use crate::tools::dissect::item::{Endpoint, Observer, Stamp};
+use crate::tools::dissect::pool::Pool;
 
 /// At the limit an eighth is forgotten: first those that are closed or not NATS, and then those silent for longest.
 const CONNECTIONS_MAX: usize = 50_000;

@@ -1,5 +1,9 @@
 //! An account as JetStream knows it: what it may use, and what it does. A publish reads both without a lock.
 
+mod changes;
+pub mod listing;
+mod purge;
+
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 

@@ -8,23 +8,23 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::error::{ConfigError, Origin, quote};
 use super::jetstream::{JetStream, SyncInterval};
-use super::settings::{Config, Runtime};
+use super::{Config, Runtime};
 use crate::base::cpu_list::CPUS_MAX;
+use crate::config::error::{ConfigError, Origin, quote};
 
 const COUNT_MAX: usize = i32::MAX as usize;
 const PENDING_BYTES_MAX: usize = 1 << 40;
 const STORE_BYTES_MAX: u64 = 1 << 62;
 const WINDOW_MIN: Duration = Duration::from_millis(100);
 const TOKENS_MAX: usize = 255;
-pub(super) const DURATION_MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub(in crate::config) const DURATION_MAX: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const CLOSED_CLIENTS_MAX: usize = 10_000_000;
 /// For the names and hosts that every client is sent in INFO.
 const NAME_BYTES_MAX: usize = 1024;
 
 /// A broken rule.
-pub(super) struct Violation {
+pub(in crate::config) struct Violation {
     /// The keys that could have caused it, likeliest first.
     pub keys: Vec<&'static str>,
     pub cause: String,
@@ -37,7 +37,7 @@ impl Config {
     }
 }
 
-pub(super) fn violations(config: &Config) -> Vec<Violation> {
+pub(in crate::config) fn violations(config: &Config) -> Vec<Violation> {
     let (limits, runtime) = (&config.limits, &config.runtime);
     let durations = Duration::from_nanos(1)..=DURATION_MAX;
     let mut found = Findings(Vec::new());

@@ -5,12 +5,12 @@
 
 use std::sync::Arc;
 
-use super::flow::{Flow, Purpose};
-use super::role::{Context, Role};
-use super::subjects::Interest;
-use super::tally::{Sample, Tally};
-use super::{Fault, stamp};
+use super::{Context, Role};
 use crate::protocol::server_op::Message;
+use crate::tools::bench::load::flow::{Flow, Purpose};
+use crate::tools::bench::load::subjects::Interest;
+use crate::tools::bench::load::tally::{Sample, Tally};
+use crate::tools::bench::load::{Fault, stamp};
 
 pub struct Subscriber {
     flow: Arc<Flow>,

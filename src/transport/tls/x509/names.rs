@@ -81,7 +81,10 @@ impl Directory {
     }
 
     /// Returns the users whose names have the same parts. Those with the parts in the same order come first.
-    pub(super) fn matches<'a>(&'a self, name: &'a DistinguishedName) -> impl Iterator<Item = &'a String> {
+    pub(in crate::transport::tls) fn matches<'a>(
+        &'a self,
+        name: &'a DistinguishedName,
+    ) -> impl Iterator<Item = &'a String> {
         let alike = self.0.get(&name.sorted()).into_iter().flatten();
         alike.clone().filter(move |(own, _)| own == name).chain(alike).map(|(_, user)| user)
     }

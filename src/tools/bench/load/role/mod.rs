@@ -1,5 +1,11 @@
 //! What one connection does during a run. The worker owns the socket and answers PINGs; a role has the traffic.
 
+pub mod churn;
+pub mod idle;
+pub mod publisher;
+pub mod request;
+pub mod subscriber;
+
 use super::Fault;
 use super::tally::{Clock, Tally};
 use super::wire::Output;

@@ -9,9 +9,9 @@ use std::mem::take;
 
 use memchr::memchr;
 
-use super::item::{Notice, Operation};
-use super::pool::Pool;
 use crate::protocol::{ControlLine, ProtocolError, Sender, Verb};
+use crate::tools::dissect::item::{Notice, Operation};
+use crate::tools::dissect::pool::Pool;
 
 /// INFO is the longest line, and a large cluster's list of addresses stays far below this.
 const LINE_BYTES_MAX: usize = 1 << 20;

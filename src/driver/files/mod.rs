@@ -1,16 +1,19 @@
 //! One shard's file I/O. An append or a read of a file that is open goes to the driver, if that can do it without
 //! blocking; everything else goes to the workers, which also open files.
 
+pub mod disk;
+pub mod workers;
+
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Instant;
 
 use hashbrown::HashMap;
 
+use self::workers::{CompletionQueue, Label, Workers};
 use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
-use super::workers::{CompletionQueue, Label, Workers};
 use crate::base::ids::ShardId;
 use crate::shard::Shard;
 use crate::store::{Completion, FileId, Request};

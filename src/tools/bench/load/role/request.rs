@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use super::role::{Context, Role};
-use super::{Fault, stamp};
+use super::{Context, Role};
 use crate::base::text::printable;
 use crate::protocol::server_op::Message;
+use crate::tools::bench::load::{Fault, stamp};
 
 /// Hex digits in the last token of a reply subject.
 const TOKEN_BYTES: usize = 8;

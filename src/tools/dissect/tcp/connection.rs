@@ -1,11 +1,11 @@
 //! One TCP connection: decides whether it carries NATS and which end is the server, and reads both directions.
 
-use super::item::{Endpoint, Notice, Observer, Operation, Place, Stamp};
 use super::packet::Segment;
-use super::pool::Pool;
-use super::reader::{Reader, Sink};
 use super::reassembly::{Piece, Reassembly};
 use crate::protocol::{Sender, Verb};
+use crate::tools::dissect::item::{Endpoint, Notice, Observer, Operation, Place, Stamp};
+use crate::tools::dissect::nats::reader::{Reader, Sink};
+use crate::tools::dissect::pool::Pool;
 
 /// Enough for a name, some blanks and a brace.
 const FIRST_BYTES_MAX: usize = 14;

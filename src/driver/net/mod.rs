@@ -1,0 +1,8 @@
+//! What both drivers share of networking: accepting connections, their sockets, and the shape of reads and sends.
+
+pub mod acceptor;
+mod connection_counts;
+pub mod read_splitter;
+pub mod reads;
+pub mod sends;
+pub mod socket;
