@@ -44,7 +44,7 @@ struct Watched {
     is_listed: bool,
     /// The client has closed its side. The end of input follows any unread bytes, and no further edge will report it.
     is_ending: bool,
-    pieces: ReadSplitter,
+    splitter: ReadSplitter,
 }
 
 impl Epoll {
@@ -80,7 +80,7 @@ impl Epoll {
         }
         let start = padding(self.buffer.as_ptr());
         let is_stamped = watched.socket.follow_timestamps(shard.wants_kernel_time(id));
-        let len_max = watched.pieces.next_len().filter(|_| is_stamped).unwrap_or(shard.read_budget());
+        let len_max = watched.splitter.next_len().filter(|_| is_stamped).unwrap_or(shard.read_budget());
         let buffer = &mut self.buffer[start..][..len_max];
         let read = if is_stamped {
             watched.socket.read_stamped(buffer)
@@ -89,7 +89,7 @@ impl Epoll {
         };
         match read {
             Ok((len @ 1.., received)) => {
-                watched.pieces.note_read(len, || received.map(|at| time_of_day().saturating_sub(at)));
+                watched.splitter.note_read(len, || received.map(|at| time_of_day().saturating_sub(at)));
                 shard.handle_kernel_time(received);
                 shard.handle_input(now, id, &buffer[..len]);
                 if len == buffer.len() || watched.is_ending {
@@ -119,7 +119,7 @@ impl Io for Epoll {
         let interest = Interest::READABLE | Interest::WRITABLE;
         let watch =
             self.poll.registry().register(&mut SourceFd(&socket.stream.as_raw_fd()), Token(id.index()), interest);
-        self.sockets.insert(id, Watched { socket, is_listed: false, is_ending: false, pieces: ReadSplitter::new() });
+        self.sockets.insert(id, Watched { socket, is_listed: false, is_ending: false, splitter: ReadSplitter::new() });
         if let Err(error) = watch {
             warn!("Closing a new connection that epoll cannot watch: {error}");
             shard.handle_sent(now, id, Sent::Failed(error.kind()));

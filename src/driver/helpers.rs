@@ -80,6 +80,6 @@ fn serve(tasks: &Mutex<Receiver<Task>>, mailboxes: &[Mailbox]) {
 
 fn carry_out((shard, job): Task, mailboxes: &[Mailbox]) {
     if job.deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        super::or_abort(|| mailboxes[shard.index()].send(Command::Visit((job.run)())));
+        super::or_abort(|| mailboxes[shard.index()].send(Command::RunTask((job.run)())));
     }
 }

@@ -18,7 +18,7 @@ const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
     Adopt(Socket, NewConnection),
-    Visit(ShardTask),
+    RunTask(ShardTask),
     /// Every shard is running, so streams from the disk may start.
     OpenStreams,
     /// A reload is switching JetStream on in a broker that started without it.

@@ -43,7 +43,7 @@ impl Remote {
     ) -> mpsc::Receiver<T> {
         let (sender, receiver) = mpsc::channel();
         let task = move |shard: &mut Shard, now| step(shard, now).map(|answer| sender.send(answer)).is_some();
-        self.mailboxes[id.index()].send(Command::Visit(Box::new(task)));
+        self.mailboxes[id.index()].send(Command::RunTask(Box::new(task)));
         receiver
     }
 

@@ -19,7 +19,7 @@ use crate::base::ids::ShardId;
 use crate::shard::{Shard, Shared};
 
 /// How long a shutdown waits for messages that are between shards, or held for a paused publisher.
-const DELIVERY_PATIENCE: Duration = Duration::from_secs(2);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where and how shards run.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -120,7 +120,7 @@ impl Drop for ShardThreads {
         let (when_delivered, delivered) = mpsc::channel();
         self.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::StopReading(when_delivered.clone())));
         drop(when_delivered);
-        _ = delivered.recv_timeout(DELIVERY_PATIENCE);
+        _ = delivered.recv_timeout(DELIVERY_TIMEOUT);
         self.mailboxes.iter().for_each(|mailbox| mailbox.send(Command::CloseAll));
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }

@@ -92,8 +92,13 @@ impl Files {
 }
 
 /// Creates a stream's directory with its first segment and checkpoint. It appears whole or not at all.
-fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: SpaceRequest) -> io::Result<SpaceGrant> {
-    let (draft, Head { seed, segments, .. }) = (folder.passing_path(), &snapshot.head);
+fn create_folder(
+    disk: &dyn Disk,
+    folder: Folder,
+    snapshot: &Snapshot,
+    request: SpaceRequest,
+) -> io::Result<SpaceGrant> {
+    let (draft, Head { seed, segments, .. }) = (folder.temporary_path(), &snapshot.head);
     let make = || {
         disk.create_dir(&draft)?;
         segment::create(disk, &draft, *seed, segments[0].id, SEGMENT_BYTES_MIN)?;
@@ -101,7 +106,7 @@ fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: S
         disk.rename(&draft, &folder.path())?;
         disk.sync_dir(Folder::PARENT.as_ref())
     };
-    let made = reserve::cover_checkpoint(disk, folder, demand).and_then(|grant| {
+    let made = reserve::cover_checkpoint(disk, folder, request).and_then(|grant| {
         let covered_bytes = Ok(grant.covered_bytes?);
         let _claim = reserve::claim_for_messages(disk, SEGMENT_BYTES_MIN, SEGMENT_BYTES_MIN)?;
         make().inspect_err(|_| _ = remove_folder(disk, folder))?;
@@ -112,12 +117,12 @@ fn create_folder(disk: &dyn Disk, folder: Folder, snapshot: &Snapshot, demand: S
 
 /// Removes a stream's directory. After a crash it is either whole or gone.
 fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
-    match reserve::draw_on(disk, 0, || disk.rename(&folder.path(), &folder.passing_path())) {
+    match reserve::with_ballast(disk, 0, || disk.rename(&folder.path(), &folder.temporary_path())) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => disk.sync_dir(Folder::PARENT.as_ref())?,
     }
-    if let Err(error) = disk::remove_if_there(disk, &folder.passing_path()) {
-        warn!("Cannot remove {}: {error}", folder.passing_path().display());
+    if let Err(error) = disk::remove_if_there(disk, &folder.temporary_path()) {
+        warn!("Cannot remove {}: {error}", folder.temporary_path().display());
     }
     reserve::forget(disk, folder);
     Ok(())
@@ -137,8 +142,8 @@ impl Store {
         let head = Head { seed, offset, next_number: 2, totals, last_id: Vec::new(), segments, notes };
         let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
         let snapshot = Snapshot { head, subjects: Default::default(), ids: Dedup::default().snapshot() };
-        let demand = store.poll_demand().expect("nothing is reserved yet");
-        let job = move |disk: &dyn Disk| JobResult::Created(create_folder(disk, folder, &snapshot, demand));
+        let request = store.poll_space_request().expect("nothing is reserved yet");
+        let job = move |disk: &dyn Disk| JobResult::Created(create_folder(disk, folder, &snapshot, request));
         store.requests.push(Request::Job(Box::new(job)));
         (store.condition, store.totals) = (Condition::Creating, totals);
         store

@@ -120,7 +120,7 @@ fn overwrite_manifest(disk: &dyn Disk) -> io::Result<()> {
 pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     let (format, folders) = read_root(disk)?.unwrap_or_default();
     if format < FORMAT.into() {
-        match reserve::draw_on(disk, MANIFEST_BYTES_MAX, || write_manifest(disk)) {
+        match reserve::with_ballast(disk, MANIFEST_BYTES_MAX, || write_manifest(disk)) {
             Err(error) if format > 0 && disk::is_full(&error) => overwrite_manifest(disk)?,
             written => written?,
         }
@@ -130,7 +130,7 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     }
     let parent = Path::new(Folder::PARENT);
     if disk.list(parent).is_err() {
-        reserve::draw_on(disk, 0, || disk.create_dir(parent))?;
+        reserve::with_ballast(disk, 0, || disk.create_dir(parent))?;
     }
     // A broker that was killed may have left names that are not durable yet.
     disk.sync_dir(Path::new(""))?;

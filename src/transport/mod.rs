@@ -118,7 +118,7 @@ impl<'a> Security<'a> {
 
     /// Whether a connection may begin the protocol, given its TLS session if it has one. A reload during the opening
     /// may have unpinned its certificate, or started to require one.
-    pub fn lets_begin(listener_kind: ListenerKind, config: &Config, facts: Option<&TlsFacts>) -> bool {
+    pub fn may_begin_protocol(listener_kind: ListenerKind, config: &Config, facts: Option<&TlsFacts>) -> bool {
         let needs_certificate = Security::of(listener_kind, config).is_some_and(|security| security.verifies());
         Self::allows(listener_kind, config, facts)
             && !(needs_certificate && facts.is_some_and(|it| it.client.is_none()))

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 
-use self::workers::{CompletionQueue, Label, Workers};
+use self::workers::{CompletionQueue, RequestContext, Workers};
 use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
@@ -35,7 +35,7 @@ pub struct Files {
     /// The number of requests under way: first those that clients wait for, and then background jobs.
     under_way: [usize; 2],
     /// A scratch buffer, which is empty between turns.
-    done: Vec<(Label, Completion)>,
+    done: Vec<(RequestContext, Completion)>,
 }
 
 impl Files {
@@ -63,8 +63,8 @@ impl Files {
 
     pub fn start(&mut self, shard: &mut Shard, io: &mut impl Io) {
         while let Some((slot, request)) = shard.poll_disk() {
-            let is_chore = matches!(request, Request::BackgroundJob(_));
-            let mut label = Label { slot, is_chore, file: None, closes: self.closes };
+            let is_background = matches!(request, Request::BackgroundJob(_));
+            let mut context = RequestContext { slot, is_background, file: None, closes: self.closes };
             if let Request::Close(folder, segment) = request {
                 self.closes += 1;
                 let is_gone = |id: &FileId| id.folder == folder && segment.is_none_or(|it| it == id.segment);
@@ -73,13 +73,13 @@ impl Files {
                 }
                 continue;
             }
-            self.under_way[usize::from(is_chore)] += 1;
+            self.under_way[usize::from(is_background)] += 1;
             if let Some((id, (file, used))) = request.file().and_then(|id| Some((id, self.open.get_mut(&id)?))) {
                 self.uses += 1;
-                (label.file, *used) = (Some((id, Arc::clone(file))), self.uses);
+                (context.file, *used) = (Some((id, Arc::clone(file))), self.uses);
             }
-            if let Some((label, request)) = io.start_on_file(label, request) {
-                self.workers.submit(&self.completion_queue, label, request);
+            if let Some((context, request)) = io.start_on_file(context, request) {
+                self.workers.submit(&self.completion_queue, context, request);
             }
         }
     }
@@ -88,8 +88,9 @@ impl Files {
     /// long for a shard.
     fn close(&mut self, id: FileId) {
         let file = self.open.remove(&id).map(|(file, _)| (id, file));
-        let label = Label { slot: crate::jetstream::StreamSlot(0), is_chore: true, file, closes: self.closes };
-        self.workers.submit(&self.completion_queue, label, Request::Close(id.folder, Some(id.segment)));
+        let context =
+            RequestContext { slot: crate::jetstream::StreamSlot(0), is_background: true, file, closes: self.closes };
+        self.workers.submit(&self.completion_queue, context, Request::Close(id.folder, Some(id.segment)));
     }
 
     /// Tells the shard what has completed.
@@ -98,21 +99,21 @@ impl Files {
         if was_woken && !self.is_idle() {
             std::mem::swap(&mut done, &mut self.completion_queue.done.lock().expect("a panic aborts"));
         }
-        while let Some((label, attempt)) = io.poll_file() {
+        while let Some((context, attempt)) = io.poll_file() {
             match attempt {
-                Attempt::Done(completion) => done.push((label, completion)),
-                Attempt::Unfinished(request) => self.workers.submit(&self.completion_queue, label, request),
+                Attempt::Done(completion) => done.push((context, completion)),
+                Attempt::Unfinished(request) => self.workers.submit(&self.completion_queue, context, request),
             }
         }
-        for (label, completion) in done.drain(..) {
-            self.under_way[usize::from(label.is_chore)] -= 1;
+        for (context, completion) in done.drain(..) {
+            self.under_way[usize::from(context.is_background)] -= 1;
             // Keep the file open only if none was closed meanwhile, since this one may have been deleted.
             if let Some((id, file)) =
-                label.file.filter(|(id, _)| label.closes == self.closes && !self.open.contains_key(id))
+                context.file.filter(|(id, _)| context.closes == self.closes && !self.open.contains_key(id))
             {
                 self.keep(id, file);
             }
-            shard.handle_disk(now, label.slot, completion);
+            shard.handle_disk(now, context.slot, completion);
         }
         self.done = done;
     }

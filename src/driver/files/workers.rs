@@ -16,13 +16,13 @@ use crate::jetstream::StreamSlot;
 use crate::store::{Completion, DiskFile, FileId, Request};
 
 /// The threads for work that clients wait for. They mostly wait for the disk, which can do several syncs at once.
-const PROMPT_THREADS: usize = 12;
-const CHORE_THREADS: usize = 2;
+const FOREGROUND_THREADS: usize = 12;
+const BACKGROUND_THREADS: usize = 2;
 
 /// The context of a request, which comes back with its completion.
-pub struct Label {
+pub struct RequestContext {
     pub slot: StreamSlot,
-    pub is_chore: bool,
+    pub is_background: bool,
     /// The request's file, if it has one and that is open.
     pub file: Option<(FileId, Arc<File>)>,
     /// How many times the shard had closed files when it made the request.
@@ -33,10 +33,10 @@ pub struct Label {
 pub struct CompletionQueue {
     pub shard: ShardId,
     pub mailboxes: Arc<[Mailbox]>,
-    pub done: Mutex<Vec<(Label, Completion)>>,
+    pub done: Mutex<Vec<(RequestContext, Completion)>>,
 }
 
-struct Task(Arc<CompletionQueue>, Label, Request);
+struct Task(Arc<CompletionQueue>, RequestContext, Request);
 
 #[derive(Default)]
 struct Queue {
@@ -55,8 +55,9 @@ pub struct Workers {
 impl Workers {
     pub fn start(disk: Arc<RealDisk>) -> io::Result<Self> {
         let mut workers = Self { queues: Default::default(), threads: Vec::new() };
-        for index in 0..PROMPT_THREADS + CHORE_THREADS {
-            let (queue, disk) = (Arc::clone(&workers.queues[usize::from(index >= PROMPT_THREADS)]), Arc::clone(&disk));
+        for index in 0..FOREGROUND_THREADS + BACKGROUND_THREADS {
+            let (queue, disk) =
+                (Arc::clone(&workers.queues[usize::from(index >= FOREGROUND_THREADS)]), Arc::clone(&disk));
             let work = move || std::iter::from_fn(|| queue.next()).for_each(|task| task.run(&disk));
             workers
                 .threads
@@ -65,9 +66,9 @@ impl Workers {
         Ok(workers)
     }
 
-    pub fn submit(&self, completion_queue: &Arc<CompletionQueue>, label: Label, request: Request) {
-        let queue = &self.queues[usize::from(label.is_chore)];
-        queue.tasks.lock().expect("a panic aborts").0.push_back(Task(Arc::clone(completion_queue), label, request));
+    pub fn submit(&self, completion_queue: &Arc<CompletionQueue>, context: RequestContext, request: Request) {
+        let queue = &self.queues[usize::from(context.is_background)];
+        queue.tasks.lock().expect("a panic aborts").0.push_back(Task(Arc::clone(completion_queue), context, request));
         queue.changed.notify_one();
     }
 }
@@ -83,7 +84,7 @@ impl Queue {
     }
 }
 
-impl Label {
+impl RequestContext {
     fn open(&mut self, disk: &RealDisk, id: FileId) -> io::Result<&dyn DiskFile> {
         let file = self.file.take().map_or_else(|| disk.open_file(&id.path()).map(Arc::new), |(_, file)| Ok(file))?;
         Ok(&*self.file.insert((id, file)).1)
@@ -92,14 +93,14 @@ impl Label {
 
 impl Task {
     fn run(self, disk: &RealDisk) {
-        let Self(completion_queue, mut label, request) = self;
+        let Self(completion_queue, mut context, request) = self;
         let completion = match (request.file(), request) {
-            (Some(id), Request::Append(append)) => Some(append.run(label.open(disk, id))),
-            (Some(id), Request::Read(read)) => Some(read.run(label.open(disk, id))),
+            (Some(id), Request::Append(append)) => Some(append.run(context.open(disk, id))),
+            (Some(id), Request::Read(read)) => Some(read.run(context.open(disk, id))),
             (_, request) => request.run(disk),
         };
         if let Some(completion) = completion {
-            completion_queue.done.lock().expect("a panic aborts").push((label, completion));
+            completion_queue.done.lock().expect("a panic aborts").push((context, completion));
             completion_queue.mailboxes[completion_queue.shard.index()].waker.wake();
         }
     }

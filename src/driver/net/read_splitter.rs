@@ -47,11 +47,11 @@ impl ReadSplitter {
 mod tests {
     use super::*;
 
-    fn reads_of_a_megabyte(pieces: &mut ReadSplitter, waited: Option<Duration>) -> usize {
+    fn reads_of_a_megabyte(splitter: &mut ReadSplitter, waited: Option<Duration>) -> usize {
         let (mut left, mut reads) = (1 << 20, 0);
         while left > 0 {
-            let len = pieces.next_len().unwrap_or(left);
-            pieces.note_read(len, || waited);
+            let len = splitter.next_len().unwrap_or(left);
+            splitter.note_read(len, || waited);
             (left, reads) = (left - len, reads + 1);
         }
         reads
@@ -59,11 +59,11 @@ mod tests {
 
     #[test]
     fn only_a_quiet_connections_backlog_is_read_in_many_pieces() {
-        let mut pieces = ReadSplitter::new();
+        let mut splitter = ReadSplitter::new();
         for (waited, reads) in [(Some(STALL_MIN / 2), 2), (Some(STALL_MIN), 17), (None, 2)] {
-            assert_eq!(reads_of_a_megabyte(&mut pieces, waited), reads);
-            assert_eq!(reads_of_a_megabyte(&mut pieces, waited), 1);
-            (0..=SHORT_READS_ENOUGH).for_each(|_| pieces.note_read(100, || panic!("a short read needs no clock")));
+            assert_eq!(reads_of_a_megabyte(&mut splitter, waited), reads);
+            assert_eq!(reads_of_a_megabyte(&mut splitter, waited), 1);
+            (0..=SHORT_READS_ENOUGH).for_each(|_| splitter.note_read(100, || panic!("a short read needs no clock")));
         }
     }
 }

@@ -12,7 +12,7 @@ use tracing::debug;
 
 use self::meter::TurnMeter;
 use self::spin::Spin;
-use super::files::workers::Label;
+use super::files::workers::RequestContext;
 use super::files::{Attempt, Files};
 use super::helpers::Helpers;
 use super::mailbox::{Command, Mailbox};
@@ -45,12 +45,12 @@ pub trait Io {
     fn close(&mut self, id: ConnId);
 
     /// Starts a request on an open file. Returns the request if this driver cannot do it without blocking.
-    fn start_on_file(&mut self, label: Label, request: Request) -> Option<(Label, Request)> {
-        Some((label, request))
+    fn start_on_file(&mut self, context: RequestContext, request: Request) -> Option<(RequestContext, Request)> {
+        Some((context, request))
     }
 
     /// Returns the next file request that `receive` has seen finish.
-    fn poll_file(&mut self) -> Option<(Label, Attempt)> {
+    fn poll_file(&mut self) -> Option<(RequestContext, Attempt)> {
         None
     }
 
@@ -113,7 +113,7 @@ impl Turns {
                 self.shard.count(Counter::WakeupsReceived, 1);
             }
             if activity.was_woken || command_state.may_have_more {
-                self.obey(&mut command_state, io, now);
+                self.handle_commands(&mut command_state, io, now);
             }
             if let Some(files) = &mut self.files {
                 files.finish(&mut self.shard, io, now, activity.was_woken);
@@ -171,7 +171,7 @@ impl Turns {
         );
     }
 
-    fn obey(&mut self, command_state: &mut CommandState, io: &mut impl Io, now: Instant) {
+    fn handle_commands(&mut self, command_state: &mut CommandState, io: &mut impl Io, now: Instant) {
         command_state.may_have_more = true;
         for _ in 0..COMMANDS_PER_TURN_MAX {
             match self.commands.try_recv() {
@@ -179,7 +179,7 @@ impl Turns {
                     let id = self.shard.handle_open(now, new_connection);
                     io.adopt(&mut self.shard, now, id, socket);
                 }
-                Ok(Command::Visit(task)) => self.shard.handle_task(task),
+                Ok(Command::RunTask(task)) => self.shard.handle_task(task),
                 Ok(Command::OpenStreams) => self.shard.open_streams(),
                 Ok(Command::AddJetStream(service, workers)) => {
                     self.files = Some(Files::new(self.id, workers, Arc::clone(&self.mailboxes)));

@@ -36,7 +36,7 @@ impl Size {
 
 /// The small buffers. The kernel has each of them, except while its bytes are being read.
 pub struct SmallBuffers {
-    offers: Offers,
+    buffer_ring: BufferRing,
     buffers: Pages,
 }
 
@@ -46,9 +46,9 @@ impl SmallBuffers {
 
     pub fn register(uring: &IoUring) -> io::Result<Self> {
         let buffers = Pages::new(Self::COUNT * Self::BYTES)?;
-        let mut group = Self { offers: Offers::register(uring, Size::Small)?, buffers };
+        let mut group = Self { buffer_ring: BufferRing::register(uring, Size::Small)?, buffers };
         // SAFETY: each buffer is offered once, and lives as long as the group.
-        (0..Self::COUNT as u16).for_each(|id| unsafe { group.offers.push(id, group.start_of(id)) });
+        (0..Self::COUNT as u16).for_each(|id| unsafe { group.buffer_ring.push(id, group.start_of(id)) });
         Ok(group)
     }
 
@@ -60,7 +60,7 @@ impl SmallBuffers {
         // SAFETY: the range is inside the pages, and the kernel does not touch it until it is offered again.
         read(unsafe { std::slice::from_raw_parts(self.start_of(id), len) });
         // SAFETY: the kernel has let go of this buffer, and so has `read`.
-        unsafe { self.offers.push(id, self.start_of(id)) }
+        unsafe { self.buffer_ring.push(id, self.start_of(id)) }
     }
 
     /// The first `bytes` of the buffers' memory.
@@ -75,7 +75,7 @@ impl SmallBuffers {
 
 /// The large buffers. They are reference-counted, so that a message can be sent from where it was received.
 pub struct LargeBuffers {
-    offers: Offers,
+    buffer_ring: BufferRing,
     /// The buffers, by id. Each is empty, and the kernel writes into its spare capacity, which is allocated when it is
     /// first offered.
     buffers: [BytesMut; Self::COUNT],
@@ -88,8 +88,8 @@ impl LargeBuffers {
     const COUNT: usize = Size::Large.count();
 
     pub fn register(uring: &IoUring) -> io::Result<Self> {
-        let offers = Offers::register(uring, Size::Large)?;
-        Ok(Self { offers, buffers: Default::default(), spare: (0..Self::COUNT as u16).collect() })
+        let buffer_ring = BufferRing::register(uring, Size::Large)?;
+        Ok(Self { buffer_ring, buffers: Default::default(), spare: (0..Self::COUNT as u16).collect() })
     }
 
     /// # Safety
@@ -117,19 +117,19 @@ impl LargeBuffers {
             buffer.put_bytes(0, padding(buffer.as_ptr()));
             buffer.advance(buffer.len());
             // SAFETY: it was spare, its capacity is long enough and ours alone, and only `take` touches it next.
-            unsafe { self.offers.push(id, buffer.spare_capacity_mut().as_mut_ptr().cast()) }
+            unsafe { self.buffer_ring.push(id, buffer.spare_capacity_mut().as_mut_ptr().cast()) }
         }
     }
 }
 
 /// The ring through which a group's buffers are offered to the kernel.
-struct Offers {
+struct BufferRing {
     entries: Pages,
     size: Size,
     tail: u16,
 }
 
-impl Offers {
+impl BufferRing {
     fn register(uring: &IoUring, size: Size) -> io::Result<Self> {
         let entries = Pages::new(size.count() * size_of::<BufRingEntry>())?;
         let (address, count) = (entries.start.as_ptr() as u64, size.count() as u16);

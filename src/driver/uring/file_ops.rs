@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::ring::Ring;
 use crate::driver::files::Attempt;
-use crate::driver::files::workers::Label;
+use crate::driver::files::workers::RequestContext;
 use crate::store::{AppendError, Completion, Request};
 
 /// Marks the completion of a file operation. The rest of the tag is the operation's key, and a bit for its sync.
@@ -22,7 +22,7 @@ pub const FILE_TAG: u64 = 1 << 61;
 const INLINE_BYTES_MAX: usize = 256 << 10;
 
 struct Op {
-    label: Label,
+    context: RequestContext,
     request: Request,
     /// The write or read transferred all of its bytes.
     is_whole: bool,
@@ -33,14 +33,19 @@ struct Op {
 #[derive(Default)]
 pub struct FileOps {
     ops: Slab<Op>,
-    done: VecDeque<(Label, Attempt)>,
+    done: VecDeque<(RequestContext, Attempt)>,
 }
 
 impl FileOps {
     /// Submits an append or a read of an open file. Returns any other request.
-    pub fn start(&mut self, ring: &mut Ring, label: Label, mut request: Request) -> Option<(Label, Request)> {
-        let Some(file) = label.file.as_ref().map(|(_, file)| Fd(file.as_raw_fd())) else {
-            return Some((label, request));
+    pub fn start(
+        &mut self,
+        ring: &mut Ring,
+        context: RequestContext,
+        mut request: Request,
+    ) -> Option<(RequestContext, Request)> {
+        let Some(file) = context.file.as_ref().map(|(_, file)| Fd(file.as_raw_fd())) else {
+            return Some((context, request));
         };
         let tag = FILE_TAG | (self.ops.vacant_key() as u64) << 1;
         let (transfer, len, is_synced) = match &mut request {
@@ -52,14 +57,14 @@ impl FileOps {
                 let entry = opcode::Read::new(file, read.buffer.as_mut_ptr(), read.buffer.len() as u32);
                 (entry.offset(read.offset.into()).build(), read.buffer.len(), false)
             }
-            _ => return Some((label, request)),
+            _ => return Some((context, request)),
         };
         let place = if len > INLINE_BYTES_MAX { Flags::ASYNC } else { Flags::empty() };
         let link = if is_synced { Flags::IO_LINK } else { Flags::empty() };
         let sync = opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build().user_data(tag | 1);
         let entries = [transfer.flags(place | link).user_data(tag), sync];
         let completions_left = 1 + u8::from(is_synced);
-        self.ops.insert(Op { label, request, is_whole: false, sync: Ok(()), completions_left });
+        self.ops.insert(Op { context, request, is_whole: false, sync: Ok(()), completions_left });
         // SAFETY: the buffer is on the heap, so moving its owner into `ops` left it in place. It stays there with the
         // descriptor, untouched, until `complete` has seen every entry's completion, and `drop` leaks it before that.
         unsafe { ring.push_together(&entries[..completions_left.into()]) };
@@ -77,7 +82,7 @@ impl FileOps {
         }
         op.completions_left -= 1;
         if op.completions_left == 0 {
-            let Op { label, request, is_whole, sync, .. } = self.ops.remove(key);
+            let Op { context, request, is_whole, sync, .. } = self.ops.remove(key);
             // A sync that was cancelled never ran, so running it now hides no failure.
             let was_cancelled = sync.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ECANCELED));
             let attempt = match request {
@@ -87,11 +92,11 @@ impl FileOps {
                 }
                 request => Attempt::Unfinished(request),
             };
-            self.done.push_back((label, attempt));
+            self.done.push_back((context, attempt));
         }
     }
 
-    pub fn poll(&mut self) -> Option<(Label, Attempt)> {
+    pub fn poll(&mut self) -> Option<(RequestContext, Attempt)> {
         self.done.pop_front()
     }
 }

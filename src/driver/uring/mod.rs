@@ -22,7 +22,7 @@ use self::file_ops::{FILE_TAG, FileOps};
 use self::host::{Executor, Signal};
 use self::ring::{Completion, Received, Ring};
 use super::files::Attempt;
-use super::files::workers::Label;
+use super::files::workers::RequestContext;
 use super::mailbox::Waker;
 use super::net::sends::{send_slices, sent};
 use super::net::socket::Socket;
@@ -328,11 +328,11 @@ impl Io for Uring {
         self.ring.close(watched.socket.stream.into());
     }
 
-    fn start_on_file(&mut self, label: Label, request: Request) -> Option<(Label, Request)> {
-        self.file_ops.start(&mut self.ring, label, request)
+    fn start_on_file(&mut self, context: RequestContext, request: Request) -> Option<(RequestContext, Request)> {
+        self.file_ops.start(&mut self.ring, context, request)
     }
 
-    fn poll_file(&mut self) -> Option<(Label, Attempt)> {
+    fn poll_file(&mut self) -> Option<(RequestContext, Attempt)> {
         self.file_ops.poll()
     }
 

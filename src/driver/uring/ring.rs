@@ -59,7 +59,7 @@ pub struct Ring {
     uring: IoUring,
     small: SmallBuffers,
     large: LargeBuffers,
-    stamps: ReceiveTimestamps,
+    timestamps: ReceiveTimestamps,
     /// The number of receives into large buffers whose completions `with_received` has not handled yet.
     large_receives: usize,
     /// Completions that have been taken from the kernel and not yet handed on.
@@ -68,7 +68,7 @@ pub struct Ring {
     headers: Vec<libc::msghdr>,
 }
 
-// SAFETY: the pointers in `slices` and `headers` mean nothing between calls, those in `stamps` lead into its own heap
+// SAFETY: the pointers in `slices` and `headers` mean nothing between calls, those in `timestamps` lead into its own heap
 // memory, and the ring is not tied to a thread.
 unsafe impl Send for Ring {}
 
@@ -90,7 +90,7 @@ impl Ring {
         Ok(Self {
             small: SmallBuffers::register(&uring)?,
             large: LargeBuffers::register(&uring)?,
-            stamps: ReceiveTimestamps::new(),
+            timestamps: ReceiveTimestamps::new(),
             large_receives: 0,
             uring,
             completed: Vec::with_capacity(COMPLETIONS_MAX as usize),
@@ -104,7 +104,7 @@ impl Ring {
     pub fn receive(&mut self, socket: RawFd, (size, is_stamped): (Size, bool), budget: usize, tag: u64) {
         let entry = match size {
             Size::Small if is_stamped => {
-                opcode::RecvMsgMulti::new(Fd(socket), self.stamps.multishot_header(), size as u16).build()
+                opcode::RecvMsgMulti::new(Fd(socket), self.timestamps.multishot_header(), size as u16).build()
             }
             Size::Small => opcode::RecvMulti::new(Fd(socket), size as u16).build(),
             Size::Large => {
@@ -112,7 +112,7 @@ impl Ring {
                 self.large.offer_up_to(self.large_receives);
                 // Long reads cost the kernel less per byte, but several at once would make a turn long.
                 let len = (size.bytes() / self.large_receives).max(SHARED_READ_BYTES_MIN).min(budget) as u32;
-                let receive = match is_stamped.then(|| self.stamps.lend(tag, len as usize)).flatten() {
+                let receive = match is_stamped.then(|| self.timestamps.lend(tag, len as usize)).flatten() {
                     Some(header) => opcode::RecvMsg::new(Fd(socket), header).buf_group(size as u16).build(),
                     None => opcode::Recv::new(Fd(socket), std::ptr::null_mut(), len).buf_group(size as u16).build(),
                 };
@@ -228,7 +228,7 @@ impl Ring {
     ) {
         self.large_receives -= usize::from(size == Size::Large);
         // SAFETY: a large receive is a single one, and this is its completion.
-        let time = (size == Size::Large).then(|| unsafe { self.stamps.take(completion.tag) }).flatten();
+        let time = (size == Size::Large).then(|| unsafe { self.timestamps.take(completion.tag) }).flatten();
         let Some(buffer) = cqueue::buffer_select(completion.flags) else { return };
         completion.flags &= !1;
         let len = completion.result.max(0) as usize;
@@ -238,7 +238,7 @@ impl Ring {
             return read(Received::Large(&unsafe { self.large.take(buffer, len) }), time);
         }
         let read_small = |bytes: &[u8]| {
-            let (bytes, time) = if is_stamped { self.stamps.unpack(bytes) } else { (bytes, None) };
+            let (bytes, time) = if is_stamped { self.timestamps.unpack(bytes) } else { (bytes, None) };
             // The kernel's result includes the header that it put before the bytes.
             completion.result = completion.result.min(bytes.len() as i32);
             read(Received::Small(bytes, len == size.bytes()), time);

@@ -9,11 +9,11 @@ use super::stream::Stream;
 use crate::transport::http_head::{HEAD_BYTES_MAX, due_for_parsing};
 
 /// For the TLS handshake and the first request together, and for each later request once it has begun.
-const HEAD_PATIENCE: Duration = Duration::from_secs(5);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than any usual interval between scrapes.
-const IDLE_PATIENCE: Duration = Duration::from_secs(150);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
 /// For the client to take any more of its answer.
-const SEND_PATIENCE: Duration = Duration::from_secs(30);
+const SEND_TIMEOUT: Duration = Duration::from_secs(30);
 const LINGER: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 4 << 10;
 
@@ -53,7 +53,7 @@ pub struct HttpConnection {
 
 impl HttpConnection {
     pub fn new(stream: Stream, now: Instant) -> Self {
-        let deadline = Some(now + HEAD_PATIENCE);
+        let deadline = Some(now + HEAD_TIMEOUT);
         Self { stream, deadline, since: now, phase: Phase::Reading, input: Vec::new(), seen_len: 0 }
     }
 
@@ -62,7 +62,7 @@ impl HttpConnection {
     }
 
     pub fn answer(&mut self, bytes: Vec<u8>, is_last: bool, now: Instant) {
-        self.enter(Phase::Sending { bytes, sent: 0, is_last }, now, Some(SEND_PATIENCE));
+        self.enter(Phase::Sending { bytes, sent: 0, is_last }, now, Some(SEND_TIMEOUT));
     }
 
     /// Does about one read or write.
@@ -80,7 +80,7 @@ impl HttpConnection {
             Phase::Waiting => return Ok(Step::Blocked),
             Phase::Sending { bytes, sent, .. } if *sent < bytes.len() => {
                 *sent += self.stream.write(&bytes[*sent..])?;
-                self.deadline = Some(now + SEND_PATIENCE);
+                self.deadline = Some(now + SEND_TIMEOUT);
             }
             Phase::Sending { is_last: true, .. } => {
                 self.stream.flush()?;
@@ -90,11 +90,7 @@ impl HttpConnection {
             Phase::Sending { .. } => {
                 self.stream.flush()?;
                 self.input.shrink_to_fit();
-                self.enter(
-                    Phase::Reading,
-                    now,
-                    Some(if self.input.is_empty() { IDLE_PATIENCE } else { HEAD_PATIENCE }),
-                );
+                self.enter(Phase::Reading, now, Some(if self.input.is_empty() { IDLE_TIMEOUT } else { HEAD_TIMEOUT }));
             }
             Phase::Lingering if self.stream.read(&mut [0; READ_BYTES])? == 0 => return Ok(Step::Over),
             Phase::Lingering => {}
@@ -120,7 +116,7 @@ impl HttpConnection {
                 if len == 0 {
                     return Ok(Step::Over);
                 }
-                self.deadline = self.deadline.min(Some(now + HEAD_PATIENCE));
+                self.deadline = self.deadline.min(Some(now + HEAD_TIMEOUT));
                 self.input.extend_from_slice(&buffer[..len]);
             }
             Err(status) => self.answer(Response::refusal(status).into_bytes(false, true), true, now),

@@ -42,9 +42,9 @@ struct HealthError {
 }
 
 impl From<HealthProblem> for HealthError {
-    fn from(ailment: HealthProblem) -> Self {
-        let (text, none) = (ailment.to_string(), String::new);
-        let (status_code, kind, place) = match ailment {
+    fn from(problem: HealthProblem) -> Self {
+        let (text, none) = (problem.to_string(), String::new);
+        let (status_code, kind, place) = match problem {
             HealthProblem::Unopened { .. } => (503, "STREAM", Default::default()),
             HealthProblem::Offline { account, stream, .. } | HealthProblem::Stopped { account, stream, .. } => {
                 (503, "STREAM", [account, stream, none()])

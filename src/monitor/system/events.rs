@@ -53,7 +53,7 @@ impl<'a> EventPublisher<'a> {
             }
             Event::Disconnected(closed) => {
                 let account = context.observer.account_name(closed.conn.account);
-                let advisory = || context.advisory("client_disconnect", farewell(closed, &account, now));
+                let advisory = || context.advisory("client_disconnect", disconnect_event(closed, &account, now));
                 context.publish(format!("$SYS.ACCOUNT.{account}.DISCONNECT"), &advisory());
                 if closed.reason.is_failed_login() {
                     context.publish(self.server_subject("CLIENT.AUTH.ERR"), &advisory());
@@ -153,7 +153,7 @@ fn client(conn: &ConnFacts, account: &str, now: Moment) -> Value {
 }
 
 /// Its `sent` and `received` are from the client's side.
-fn farewell(ClosedConnection { conn, at, reason, .. }: &ClosedConnection, account: &str, now: Moment) -> Value {
+fn disconnect_event(ClosedConnection { conn, at, reason, .. }: &ClosedConnection, account: &str, now: Moment) -> Value {
     let end = sparse(json!({"stop": now.time_of(*at), "rtt": conn.rtt.as_nanos() as u64}));
     json!({
         "client": joined(client(conn, account, now), end),

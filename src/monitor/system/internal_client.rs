@@ -21,7 +21,7 @@ use crate::protocol::server_op::{Message, ServerOp, parse_op};
 const BODY_BYTES_MAX: usize = 64 << 10;
 const READ_BYTES: usize = 4 << 10;
 /// How long a shutdown waits for a shard to read the last events.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Request {
@@ -162,7 +162,7 @@ impl InternalClient {
     pub fn close(&self) {
         self.write(b"PING\r\n");
         let is_flushed = self.is_flushed.0.lock().expect("a panic aborts");
-        drop(self.is_flushed.1.wait_timeout_while(is_flushed, CLOSING_PATIENCE, |is_flushed| !*is_flushed));
+        drop(self.is_flushed.1.wait_timeout_while(is_flushed, CLOSING_TIMEOUT, |is_flushed| !*is_flushed));
         _ = self.writer.lock().expect("a panic aborts").shutdown(Shutdown::Both);
     }
 }

@@ -46,7 +46,7 @@ pub struct System {
 /// What the threads share.
 struct SystemContext {
     observer: Arc<Observer>,
-    link: InternalClient,
+    client: InternalClient,
     last_seq: AtomicU64,
     /// Takes `RELOAD` requests to the thread that carries them out.
     reloads: Mutex<Option<SyncSender<Request>>>,
@@ -101,10 +101,10 @@ impl Queue {
 
 impl System {
     pub fn start(observer: &Arc<Observer>) -> io::Result<Self> {
-        let (link, socket) =
+        let (client, socket) =
             InternalClient::open(observer.remote.clone(), requests::filters(&observer.settings().info.server_id))?;
         let context =
-            SystemContext { observer: Arc::clone(observer), link, last_seq: 0.into(), reloads: Mutex::default() };
+            SystemContext { observer: Arc::clone(observer), client, last_seq: 0.into(), reloads: Mutex::default() };
         let ((sender, work), (imports, imported)) = (mpsc::channel(), mpsc::channel());
         let queue = Queue { sender, backlog: Arc::default() };
         let mut system = Self { context: Arc::new(context), queue, publisher: None, others: Vec::new() };
@@ -117,10 +117,10 @@ impl System {
             Some(account) => _ = lines.lock().expect("a panic aborts").join(account, request).then(|| imports.send(())),
             None => queue.push(Work::Request(request)),
         };
-        system.others.push(spawn("system-link", move || context.link.read(socket, sort))?);
+        system.others.push(spawn("system-link", move || context.client.read(socket, sort))?);
         let context = Arc::clone(&system.context);
         let requests = imported.into_iter().filter_map(move |()| waiting.lock().expect("a panic aborts").serve());
-        let answer = move || requests.take_while(|_| context.link.is_open()).for_each(|it| context.answer(it));
+        let answer = move || requests.take_while(|_| context.client.is_open()).for_each(|it| context.answer(it));
         system.others.push(spawn("system-imports", answer)?);
         let (context, backlog) = (Arc::clone(&system.context), Arc::clone(&system.queue.backlog));
         system.publisher = Some(spawn("system-events", move || context.run(&work, &backlog))?);
@@ -162,10 +162,10 @@ impl System {
 
 impl Drop for System {
     fn drop(&mut self) {
-        self.context.link.hurry();
+        self.context.client.hurry();
         self.queue.push(Work::Stop);
         _ = self.publisher.take().map(JoinHandle::join);
-        self.context.link.close();
+        self.context.client.close();
         self.others.drain(..).for_each(|thread| _ = thread.join());
     }
 }
@@ -181,7 +181,7 @@ impl SystemContext {
             next.as_ref().ok().and_then(|work| backlog.count_of(work)).map(|(count, _)| count.fetch_sub(1, SeqCst));
             match next {
                 Ok(Work::Event(event)) => publisher.tell(&event),
-                Ok(Work::Request(request)) if self.link.is_open() => self.answer(request),
+                Ok(Work::Request(request)) if self.client.is_open() => self.answer(request),
                 Ok(Work::LameDuck) => publisher.tell_of_server("LAMEDUCK"),
                 Ok(Work::Request(_) | Work::Wake) | Err(RecvTimeoutError::Timeout) => {}
                 Ok(Work::Stop) | Err(RecvTimeoutError::Disconnected) => return publisher.tell_of_server("SHUTDOWN"),
@@ -215,7 +215,7 @@ impl SystemContext {
     }
 
     fn publish(&self, subject: impl AsRef<[u8]>, message: &Value) {
-        self.link.publish(subject.as_ref(), "", message.to_string().as_bytes());
+        self.client.publish(subject.as_ref(), "", message.to_string().as_bytes());
     }
 
     fn publish_statsz(&self, subject: Option<&[u8]>) {

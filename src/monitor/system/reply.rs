@@ -86,7 +86,7 @@ impl SystemContext {
             )
             .into());
         }
-        self.link.publish(reply, &headers, &payload);
+        self.client.publish(reply, &headers, &payload);
         Ok(())
     }
 

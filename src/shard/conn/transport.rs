@@ -244,7 +244,11 @@ impl Connections {
     fn finish_opening(&mut self, id: ConnId, owes_info: bool) {
         let ping_interval = self.ping_interval(id);
         let conn = &mut self.table[id];
-        if !Security::lets_begin(conn.socket.listener_kind(), &self.settings.config, conn.socket.transport.tls()) {
+        if !Security::may_begin_protocol(
+            conn.socket.listener_kind(),
+            &self.settings.config,
+            conn.socket.transport.tls(),
+        ) {
             error!("{conn} - TLS handshake error: a reload has asked for a certificate that it did not show");
             return self.close(id, CloseReason::TlsHandshakeFailure);
         }

@@ -94,7 +94,7 @@ impl Folder {
     }
 
     /// The directory's path while it is being created or removed. Start-up removes any directory with such a name.
-    pub fn passing_path(self) -> PathBuf {
+    pub fn temporary_path(self) -> PathBuf {
         self.path().with_extension("tmp")
     }
 }
@@ -206,7 +206,7 @@ pub fn is_full_or_too_large(error: &io::Error) -> bool {
 }
 
 /// Whether the same work may succeed once space, memory or descriptors are free.
-pub fn is_passing(error: &io::Error) -> bool {
+pub fn is_transient(error: &io::Error) -> bool {
     is_full_or_too_large(error) || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 

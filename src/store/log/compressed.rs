@@ -213,7 +213,8 @@ pub fn overwrite(
         file.sync()?;
         disk.rename(&draft, &id.path())
     };
-    reserve::draw_on(disk, len, || replace().inspect_err(|_| _ = disk.remove(&draft))).map_err(AppendError::Write)?;
+    reserve::with_ballast(disk, len, || replace().inspect_err(|_| _ = disk.remove(&draft)))
+        .map_err(AppendError::Write)?;
     // Until the rename is durable, a power cut would bring back bytes that a later erasure assumes are gone.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Sync)
 }

@@ -372,7 +372,7 @@ impl Log {
 
     /// Call when the stream is idle. It frees buffers, and has a mark record that the last commit was synced, so that
     /// damage to that commit cannot be mistaken for a torn write.
-    pub fn rest(&mut self) {
+    pub fn handle_idle(&mut self) {
         self.is_urgent |= self.awaits_sync_mark;
         self.spare = None;
         self.staged.shrink_to_fit();
@@ -388,7 +388,7 @@ impl Log {
     pub fn handle_appended(&mut self, now: SteadyTime, result: Result<(), AppendError>) -> Written {
         self.is_writing = false;
         match result {
-            Err(AppendError::Write(error)) if disk::is_passing(&error) => return self.retry_later(now, error),
+            Err(AppendError::Write(error)) if disk::is_transient(&error) => return self.retry_later(now, error),
             // A copy-on-write filesystem may run out of space only at the sync. A retry is safe, because it rewrites
             // all that was unsynced.
             Err(AppendError::Sync(error)) if disk::is_full(&error) && !self.has_unsynced => {

@@ -65,7 +65,7 @@ pub fn prepare(disk: &dyn Disk, file: FileId, seed: Seed, order: SegmentSize) ->
         disk.sync_dir(&folder).inspect_err(|_| _ = disk.remove(&file.path()))?;
         Ok(Prepared { id: file.segment, len, purpose })
     };
-    let make_from_reserve = |len: u32| reserve::draw_on(disk, len.into(), || make(len, order.purpose));
+    let make_from_reserve = |len: u32| reserve::with_ballast(disk, len.into(), || make(len, order.purpose));
     let claim = reserve::claim_for_messages(disk, order.wanted_bytes, order.needed_bytes);
     match claim.and_then(|claim| make(claim.bytes() as u32, Purpose::Messages)) {
         Err(error) if disk::is_full(&error) && order.purpose == Purpose::Markers => {
@@ -157,7 +157,7 @@ pub fn erase(
             synced => Ok(synced),
         }
     };
-    reserve::draw_on(disk, span.len.into(), overwrite).map_err(AppendError::Write)?.map_err(AppendError::Sync)?;
+    reserve::with_ballast(disk, span.len.into(), overwrite).map_err(AppendError::Write)?.map_err(AppendError::Sync)?;
     // A failed compaction may have removed a copy of the message. Without this sync, a power cut could bring that back.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Write)
 }

@@ -136,7 +136,11 @@ impl From<io::Error> for CopyError {
 
 impl CopyError {
     fn reading(source: &Segment, error: io::Error) -> Self {
-        if disk::is_passing(&error) { Self::Failed(error) } else { Self::Source(Outcome::Unreadable(source.id, error)) }
+        if disk::is_transient(&error) {
+            Self::Failed(error)
+        } else {
+            Self::Source(Outcome::Unreadable(source.id, error))
+        }
     }
 }
 
@@ -199,10 +203,12 @@ impl Compaction {
     pub fn run(&self, disk: &dyn Disk) -> io::Result<Outcome> {
         let bytes = self.sources.iter().map(packed_bytes).fold(0, u64::saturating_add);
         let _claim = reserve::claim_for_pack(disk, self.target.folder, bytes)?;
-        reserve::draw_on(disk, bytes, || match self.copy(disk).inspect_err(|_| _ = disk.remove(&self.target.path())) {
-            Ok(packed) => Ok(Outcome::Packed(packed)),
-            Err(CopyError::Source(outcome)) => Ok(outcome),
-            Err(CopyError::Failed(error)) => Err(error),
+        reserve::with_ballast(disk, bytes, || {
+            match self.copy(disk).inspect_err(|_| _ = disk.remove(&self.target.path())) {
+                Ok(packed) => Ok(Outcome::Packed(packed)),
+                Err(CopyError::Source(outcome)) => Ok(outcome),
+                Err(CopyError::Failed(error)) => Err(error),
+            }
         })
     }
 

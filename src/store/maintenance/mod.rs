@@ -199,7 +199,7 @@ impl Store {
     fn review(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
         let is_idle = now >= files.maintenance.idle_at;
-        let is_disk_full = files.space.is_disk_full() || files.space.pressure.is_felt();
+        let is_disk_full = files.space.is_disk_full() || files.space.pressure.is_active();
         files.maintenance.review_at = (!is_idle).then_some(files.maintenance.idle_at);
         if self.recount.is_some() {
             return files.maintenance.review_by(now + REVIEW_EVERY);
@@ -211,8 +211,8 @@ impl Store {
         let waste_bytes = files.space.spare_bytes() + segments.iter().map(compaction::waste_bytes).sum::<u64>();
         files.space.pressure.watch(now, waste_bytes > SHARED_WASTE_BYTES_MIN);
         if is_idle {
-            files.log.rest();
-            files.cache.rest();
+            files.log.handle_idle();
+            files.cache.handle_idle();
         }
         if is_idle || is_disk_full {
             self.reclaim_space(now, is_idle, is_disk_full);
@@ -278,7 +278,7 @@ impl Store {
         };
         let Some(chosen) = chosen else {
             // The shortage of space may have held up a compression that is due.
-            if files.space.pressure.relieve() {
+            if files.space.pressure.clear() {
                 maintenance.review_by(now + REVIEW_EVERY);
             }
             return;

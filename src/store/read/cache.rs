@@ -134,7 +134,7 @@ impl Cache {
         }
     }
 
-    pub fn rest(&mut self) {
+    pub fn handle_idle(&mut self) {
         self.spare = Vec::new();
     }
 

@@ -29,7 +29,7 @@ impl Newest {
     /// drops its cached pages before it returns the error.
     pub fn rewrite(&self, disk: &dyn Disk, file: &dyn DiskFile) -> io::Result<()> {
         let (len, unvouched_bytes) = (file.len()?, self.end - self.synced_until);
-        match reserve::draw_on(disk, unvouched_bytes.into(), || self.trim_and_write(disk, file, len)) {
+        match reserve::with_ballast(disk, unvouched_bytes.into(), || self.trim_and_write(disk, file, len)) {
             Err(error) if disk::is_full_or_too_large(&error) => {
                 sync_if_room(file)?;
                 file.drop_cache()?;

@@ -194,12 +194,12 @@ impl Import<'_> {
 
     /// A new stream would hide one of its name that cannot be opened, and one whose name cannot be read may have any.
     fn check_name_is_free(&self, name: &str) -> Result<(), Failure> {
-        let may_have_name = |ailment: &&HealthProblem| match ailment {
+        let may_have_name = |problem: &&HealthProblem| match problem {
             HealthProblem::Offline { account, stream, .. } => *account == self.account && stream == name,
             _ => true,
         };
-        self.unopened.iter().find(may_have_name).map_or(Ok(()), |ailment| {
-            Err(Failure::Refused(format!("it could hide a stream that is here; mend or remove that first: {ailment}")))
+        self.unopened.iter().find(may_have_name).map_or(Ok(()), |problem| {
+            Err(Failure::Refused(format!("it could hide a stream that is here; mend or remove that first: {problem}")))
         })
     }
 

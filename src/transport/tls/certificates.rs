@@ -40,7 +40,7 @@ impl Certificate {
     }
 
     /// Whether the certificate is for `host`, which rustls gives in lower case.
-    fn bears(&self, host: &str) -> bool {
+    fn is_for_host(&self, host: &str) -> bool {
         let parent = host.split_once('.').map(|(_, parent)| parent);
         self.hosts.iter().any(|own| own == host || parent.is_some() && own.strip_prefix("*.") == parent)
     }
@@ -69,7 +69,7 @@ pub struct Certificates(pub Vec<Certificate>);
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let suits = |certificate: &&Certificate| {
-            hello.server_name().is_none_or(|host| certificate.bears(host))
+            hello.server_name().is_none_or(|host| certificate.is_for_host(host))
                 && certificate.key.key.choose_scheme(hello.signature_schemes()).is_some()
         };
         let chosen = self.0.iter().find(suits).or(self.0.first())?;

@@ -62,7 +62,7 @@ impl ServerCertVerifier for ServerVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let leaf = parse(leaf)?;
-        self.authorities.vouch_for(&leaf, intermediates, now)?;
+        self.authorities.verify_chain(&leaf, intermediates, now)?;
         check_name(&leaf, name)?;
         Ok(ServerCertVerified::assertion())
     }

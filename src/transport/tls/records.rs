@@ -164,7 +164,7 @@ impl Records {
         let start = plain.len();
         let outcome = match self.decrypt(record, plain) {
             Ok(APPLICATION_DATA) => return Ok(()),
-            Ok(kind) => self.obey(kind, &plain[start..], key_updates),
+            Ok(kind) => self.handle_control_record(kind, &plain[start..], key_updates),
             Err(alert) => Err(End::Fault(alert)),
         };
         plain.truncate(start);
@@ -195,7 +195,7 @@ impl Records {
     }
 
     #[cold]
-    fn obey(&mut self, kind: u8, content: &[u8], key_updates: &mut u32) -> Result<(), End> {
+    fn handle_control_record(&mut self, kind: u8, content: &[u8], key_updates: &mut u32) -> Result<(), End> {
         match (kind, content) {
             (ALERT, &[level, alert]) => match AlertDescription::from(alert) {
                 AlertDescription::CloseNotify => Err(End::Closed),

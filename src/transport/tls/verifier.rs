@@ -54,7 +54,7 @@ impl ClientCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let leaf = parse(leaf)?;
-        let issuers = self.authorities.vouch_for(&leaf, intermediates, now)?;
+        let issuers = self.authorities.verify_chain(&leaf, intermediates, now)?;
         if let Some(check) = &self.peer_check
             && !check.admits(&leaf, &issuers.iter().map(parse).collect::<Result<Vec<_>, _>>()?)
         {

@@ -201,15 +201,15 @@ pub struct SpaceGrant {
 }
 
 /// Sets aside the room for a stream's next checkpoint.
-pub fn cover_checkpoint(disk: &dyn Disk, folder: Folder, demand: SpaceRequest) -> io::Result<SpaceGrant> {
+pub fn cover_checkpoint(disk: &dyn Disk, folder: Folder, request: SpaceRequest) -> io::Result<SpaceGrant> {
     let mut budget = Budget::of(disk)?;
     let before = match budget.state.ledger.get(folder) {
         Some(lengths) => lengths,
         None => Lengths { current_bytes: checkpoint_len(disk, folder)?, next_bytes: 0 },
     };
-    let covered_bytes = cover(&mut budget, folder, before, demand);
+    let covered_bytes = cover(&mut budget, folder, before, request);
     if covered_bytes.is_err() {
-        let next_bytes = before.next_bytes.max(file_bytes_max(demand.held_bytes));
+        let next_bytes = before.next_bytes.max(file_bytes_max(request.held_bytes));
         budget.state.ledger.set(folder, Lengths { next_bytes, ..before });
     }
     Ok(SpaceGrant {
@@ -227,10 +227,10 @@ fn checkpoint_len(disk: &dyn Disk, folder: Folder) -> io::Result<u64> {
     }
 }
 
-fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, demand: SpaceRequest) -> io::Result<u64> {
-    let mut headroom_bytes = demand.headroom_bytes.min(budget.for_messages().unwrap_or(0) / 8);
+fn cover(budget: &mut Budget<'_>, folder: Folder, before: Lengths, request: SpaceRequest) -> io::Result<u64> {
+    let mut headroom_bytes = request.headroom_bytes.min(budget.for_messages().unwrap_or(0) / 8);
     loop {
-        let covered_bytes = demand.needed_bytes + headroom_bytes;
+        let covered_bytes = request.needed_bytes + headroom_bytes;
         let next_bytes = file_bytes_max(covered_bytes);
         budget.state.ledger.set(folder, Lengths { next_bytes, ..before });
         let is_too_large = next_bytes > budget.file_bytes_max;
@@ -290,7 +290,7 @@ pub fn release(disk: &dyn Disk, bytes: u64) {
 }
 
 /// Runs `work`, which writes about `bytes`. If the disk is full, releases space from the ballast and runs it again.
-pub fn draw_on<T>(disk: &dyn Disk, bytes: u64, work: impl Fn() -> io::Result<T>) -> io::Result<T> {
+pub fn with_ballast<T>(disk: &dyn Disk, bytes: u64, work: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match work() {
         Err(error) if disk::is_full(&error) => retry_on_ballast(disk, bytes, work),
         done => done,
@@ -320,8 +320,8 @@ mod tests {
     }
 
     fn ask(disk: &SimDisk, folder: u64, needed_bytes: u64) -> io::Result<u64> {
-        let demand = SpaceRequest { held_bytes: 0, needed_bytes, headroom_bytes: 0 };
-        cover_checkpoint(disk, Folder(folder), demand)?.covered_bytes
+        let request = SpaceRequest { held_bytes: 0, needed_bytes, headroom_bytes: 0 };
+        cover_checkpoint(disk, Folder(folder), request)?.covered_bytes
     }
 
     fn write(disk: &SimDisk, name: &str, len: u64) -> io::Result<u64> {
@@ -364,7 +364,7 @@ mod tests {
         ask(&disk, 1, 4 * MIB).unwrap();
         for name in ["first", "second", "third"] {
             disk.device().now.fill(0);
-            draw_on(&disk, 64 << 10, || write(&disk, name, 64 << 10)).unwrap();
+            with_ballast(&disk, 64 << 10, || write(&disk, name, 64 << 10)).unwrap();
         }
         disk.device().now.fill(0);
         write_checkpoint(&disk, Folder(1), || write(&disk, "draft", file_bytes_max(4 * MIB))).unwrap();

@@ -20,7 +20,7 @@ pub struct SubjectPass {
     /// The index of the current pattern; the earlier ones are done. A subject is visited under the first pattern that
     /// it matches.
     pattern: usize,
-    way: Strategy,
+    strategy: Strategy,
     /// The steps that the pass's walks have taken so far.
     steps: u64,
 }
@@ -48,7 +48,7 @@ impl SubjectPass {
     /// Takes one step, which may set the current subject. Returns the step's cost, or `None` at the end of the pass.
     pub(in crate::store) fn step(&mut self, subjects: &Subjects, filter: &Filter) -> Option<u32> {
         let (all, first) = (subjects.slots.all(), self.pattern);
-        match &mut self.way {
+        match &mut self.strategy {
             Strategy::Undecided => self.begin_pattern(subjects, filter),
             Strategy::ById(next) if next.0 >= all.slots() => None,
             Strategy::ById(next) => {
@@ -76,7 +76,7 @@ impl SubjectPass {
 
     fn begin_pattern(&mut self, subjects: &Subjects, filter: &Filter) -> Option<u32> {
         if filter.is_everything() {
-            self.way = Strategy::ById(SubjectId(0));
+            self.strategy = Strategy::ById(SubjectId(0));
             return Some(0);
         }
         let pattern = filter.patterns().get(self.pattern)?;
@@ -90,17 +90,18 @@ impl SubjectPass {
         let has_walked_all = self.steps > subjects.count();
         let is_broad = |count: usize| count * BROAD_SHARE >= subjects.slots() as usize;
         let ranks = prefix_of_all(pattern).and_then(|prefix| subjects.ranks_under(prefix));
-        self.way = if subjects.index.is_none() || has_walked_all || ranks.is_some_and(|ranks| is_broad(ranks.len())) {
-            Strategy::ById(SubjectId(0))
-        } else {
-            Strategy::Walk(Box::new(Walk::new(pattern)))
-        };
+        self.strategy =
+            if subjects.index.is_none() || has_walked_all || ranks.is_some_and(|ranks| is_broad(ranks.len())) {
+                Strategy::ById(SubjectId(0))
+            } else {
+                Strategy::Walk(Box::new(Walk::new(pattern)))
+            };
         Some(cost::SEEK)
     }
 
     fn end_pattern(&mut self) {
         self.pattern += 1;
-        self.way = Strategy::Undecided;
+        self.strategy = Strategy::Undecided;
     }
 
     /// Estimates an upper bound on the number of subjects that a pass would look at.

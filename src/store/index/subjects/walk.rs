@@ -54,18 +54,18 @@ impl Walk {
         let is_behind = text < &self.from[..];
         let fit = match (is_behind, self.is_on_list) {
             (true, _) => Fit::Differs,
-            (false, true) => Fit::MatchScan,
+            (false, true) => Fit::Matches,
             (false, false) => fit(pattern, text),
         };
         match fit {
             Fit::NoneLater => return Step::Ended,
             Fit::NoneBefore(start, end) => self.leap_to(start, end),
-            Fit::MatchScan | Fit::Differs if self.batch.is_empty() && !is_behind && !self.is_on_list => {
+            Fit::Matches | Fit::Differs if self.batch.is_empty() && !is_behind && !self.is_on_list => {
                 self.leap_to(text, b"\0");
             }
-            Fit::MatchScan | Fit::Differs => {}
+            Fit::Matches | Fit::Differs => {}
         }
-        if fit == Fit::MatchScan {
+        if fit == Fit::Matches {
             return Step::Candidate(id);
         }
         self.misses += 1;
@@ -94,7 +94,7 @@ impl Walk {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Fit<'a> {
     /// The subject matches, unless it has an empty token.
-    MatchScan,
+    Matches,
     Differs,
     /// The subject does not match, and nor does any before the concatenation of these two parts.
     NoneBefore(&'a [u8], &'a [u8]),
@@ -109,7 +109,7 @@ fn fit<'a>(mut pattern: &'a [u8], text: &'a [u8]) -> Fit<'a> {
         let (literal, wildcards) = pattern.split_at(literal_prefix(pattern).len());
         let rest = &text[start..];
         if wildcards.is_empty() && rest == literal {
-            return Fit::MatchScan;
+            return Fit::Matches;
         } else if rest < literal {
             return Fit::NoneBefore(&text[..start], literal);
         } else if wildcards.is_empty() || !rest.starts_with(literal) {
@@ -117,7 +117,7 @@ fn fit<'a>(mut pattern: &'a [u8], text: &'a [u8]) -> Fit<'a> {
         }
         let end = start + literal.len() + first_token(&rest[literal.len()..]).len();
         match (wildcards, end == text.len()) {
-            (b">", _) | (b"*", true) => return Fit::MatchScan,
+            (b">", _) | (b"*", true) => return Fit::Matches,
             (b"*", false) => return beyond(end),
             (_, true) => return Fit::Differs,
             (_, false) => (pattern, start) = (&wildcards[2..], end + 1),

@@ -65,7 +65,7 @@ impl CheckpointRoom {
     }
 
     #[inline]
-    pub fn poll_demand(&mut self, held_bytes: u64) -> Option<SpaceRequest> {
+    pub fn poll_space_request(&mut self, held_bytes: u64) -> Option<SpaceRequest> {
         if self.asked.is_some() || self.needed_bytes == 0 && self.settled.contains(&held_bytes) {
             return None;
         }
@@ -75,7 +75,7 @@ impl CheckpointRoom {
     }
 
     pub fn handle_answer(&mut self, now: SteadyTime, covered_bytes: io::Result<u64>) {
-        let SpaceRequest { held_bytes, .. } = self.asked.take().expect("an answer follows a demand");
+        let SpaceRequest { held_bytes, .. } = self.asked.take().expect("an answer follows a request");
         let ask_at = match covered_bytes {
             Ok(covered_bytes) => {
                 self.covered_bytes = covered_bytes;
@@ -100,19 +100,19 @@ mod tests {
 
     /// Grants any request in full, and returns whether there was one.
     fn follow(room: &mut CheckpointRoom, held_bytes: u64) -> bool {
-        let Some(demand) = room.poll_demand(held_bytes) else { return false };
-        room.handle_answer(SteadyTime::ZERO, Ok(demand.needed_bytes + demand.headroom_bytes));
+        let Some(request) = room.poll_space_request(held_bytes) else { return false };
+        room.handle_answer(SteadyTime::ZERO, Ok(request.needed_bytes + request.headroom_bytes));
         true
     }
 
     #[test]
-    fn it_stays_ahead_of_growth_with_few_demands_and_gives_back_after_a_purge() {
-        let (mut room, mut demands) = (CheckpointRoom::default(), 0);
+    fn it_stays_ahead_of_growth_with_few_requests_and_gives_back_after_a_purge() {
+        let (mut room, mut requests) = (CheckpointRoom::default(), 0);
         for held_bytes in (1000..100_000_000).step_by(1000) {
-            demands += u32::from(follow(&mut room, held_bytes));
+            requests += u32::from(follow(&mut room, held_bytes));
             assert!(room.covers(held_bytes + 1000));
         }
-        assert!(demands < 100, "{demands}");
+        assert!(requests < 100, "{requests}");
         assert!(follow(&mut room, 1000) && !room.covers(10_000));
     }
 
@@ -120,9 +120,9 @@ mod tests {
     fn a_refusal_leaves_the_last_grant_and_is_not_repeated_unasked() {
         let mut room = CheckpointRoom::default();
         follow(&mut room, 100_000);
-        room.poll_demand(120_000).unwrap();
+        room.poll_space_request(120_000).unwrap();
         room.handle_answer(SteadyTime::ZERO, Err(io::ErrorKind::StorageFull.into()));
-        assert!(room.covers(125_000) && room.refusal().is_some() && room.poll_demand(120_000).is_none());
+        assert!(room.covers(125_000) && room.refusal().is_some() && room.poll_space_request(120_000).is_none());
         room.ask_for(130_000);
         assert!(follow(&mut room, 120_000) && room.covers(130_000) && room.refusal().is_none());
     }

@@ -413,15 +413,15 @@ impl Store {
         self.follow_space(now, was_disk_full);
     }
 
-    pub(in crate::store) fn poll_demand(&mut self) -> Option<SpaceRequest> {
+    pub(in crate::store) fn poll_space_request(&mut self) -> Option<SpaceRequest> {
         let held_bytes = self.checkpoint_bytes();
-        self.files_mut()?.space.checkpoint_room.poll_demand(held_bytes)
+        self.files_mut()?.space.checkpoint_room.poll_space_request(held_bytes)
     }
 
     pub(in crate::store) fn reserve_for_checkpoint(&mut self) {
-        if let (Some(demand), Some(&Files { folder, .. })) = (self.poll_demand(), self.files()) {
+        if let (Some(request), Some(&Files { folder, .. })) = (self.poll_space_request(), self.files()) {
             let job = move |disk: &dyn crate::store::Disk| {
-                JobResult::Reserved(reserve::cover_checkpoint(disk, folder, demand))
+                JobResult::Reserved(reserve::cover_checkpoint(disk, folder, request))
             };
             self.requests.push(Request::Job(Box::new(job)));
         }

@@ -10,7 +10,7 @@ pub struct Pressure {
     refusals: Refusals,
     seen_count: u64,
     look_at: Option<SteadyTime>,
-    is_felt: bool,
+    is_active: bool,
 }
 
 impl Pressure {
@@ -34,16 +34,16 @@ impl Pressure {
         *look_at = now + LOOK_EVERY;
         let count = self.refusals.count();
         let is_news = std::mem::replace(&mut self.seen_count, count) != count;
-        self.is_felt |= is_news;
+        self.is_active |= is_news;
         is_news
     }
 
-    pub fn is_felt(&self) -> bool {
-        self.is_felt
+    pub fn is_active(&self) -> bool {
+        self.is_active
     }
 
     /// Call once the stream has given back all that it can. Returns whether it had been asked to.
-    pub fn relieve(&mut self) -> bool {
-        std::mem::take(&mut self.is_felt)
+    pub fn clear(&mut self) -> bool {
+        std::mem::take(&mut self.is_active)
     }
 }

@@ -13,7 +13,7 @@ pub struct SubjectListing {
     filter: Filter,
     /// The page's positions among all the matches.
     page: Range<usize>,
-    way: Strategy,
+    strategy: Strategy,
     total: usize,
     counts: BTreeMap<String, u64>,
 }
@@ -33,7 +33,7 @@ impl SubjectListing {
             return Self {
                 filter,
                 page,
-                way: Strategy::Pass(SubjectPass::default()),
+                strategy: Strategy::Pass(SubjectPass::default()),
                 total: 0,
                 counts: BTreeMap::new(),
             };
@@ -41,7 +41,7 @@ impl SubjectListing {
         let rank = |place: usize| ranks.start + place.min(ranks.len());
         Self {
             filter,
-            way: Strategy::Ranks(rank(page.start)..rank(page.end)),
+            strategy: Strategy::Ranks(rank(page.start)..rank(page.end)),
             page,
             total: ranks.len(),
             counts: BTreeMap::new(),
@@ -54,7 +54,7 @@ impl SubjectListing {
             counts.insert(String::from_utf8_lossy(store.subject(id)).into(), store.count_of(id));
             store.charge(COST_EACH + cost::of_match(store.subject(id)));
         };
-        match &mut self.way {
+        match &mut self.strategy {
             Strategy::Ranks(ranks) => {
                 while ranks.start < ranks.end {
                     store.spend(0)?;

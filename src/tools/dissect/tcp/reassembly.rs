@@ -15,12 +15,12 @@ const EARLY_BYTES_MAX: usize = 16 << 20;
 /// In one direction, with the same consequence. A full window of Linux's default 6 MiB has about half as many.
 const EARLY_SEGMENTS_MAX: usize = 8192;
 /// What the receiver has acknowledged will not be sent again, but a capture from several queues may show it late.
-const ACKED_PATIENCE_NS: i64 = 1_000_000_000;
-const ACKED_PATIENCE_PACKETS: u8 = 32;
+const ACKED_WAIT_NS: i64 = 1_000_000_000;
+const ACKED_WAIT_PACKETS: u8 = 32;
 /// For a hole that the receiver lacks too. Linux retransmits for about this long.
-const UNACKED_PATIENCE_NS: i64 = 900_000_000_000;
+const UNACKED_WAIT_NS: i64 = 900_000_000_000;
 /// For a hole in a direction whose receiver is not in the capture.
-const ONE_WAY_PATIENCE_NS: i64 = 30_000_000_000;
+const ONE_WAY_WAIT_NS: i64 = 30_000_000_000;
 /// How much data may be captured ahead of its own SYN.
 const BEFORE_SYN_BYTES_MAX: i64 = 1 << 20;
 /// A sequence number further than this from what has been seen does not belong to the same connection.
@@ -184,11 +184,11 @@ impl Reassembly {
             let (is_acked, waited_ns) = (self.acked >= Some(early.offset), now_ns - early.stamp.time_ns);
             self.waited_packets = if is_acked { self.waited_packets.saturating_add(packets) } else { 0 };
             let patience_ns = match self.acked {
-                _ if is_acked => ACKED_PATIENCE_NS,
-                Some(_) => UNACKED_PATIENCE_NS,
-                None => ONE_WAY_PATIENCE_NS,
+                _ if is_acked => ACKED_WAIT_NS,
+                Some(_) => UNACKED_WAIT_NS,
+                None => ONE_WAY_WAIT_NS,
             };
-            if waited_ns <= patience_ns && self.waited_packets <= ACKED_PATIENCE_PACKETS {
+            if waited_ns <= patience_ns && self.waited_packets <= ACKED_WAIT_PACKETS {
                 return;
             }
             self.give_up_hole(pool, out);

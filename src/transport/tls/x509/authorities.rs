@@ -54,7 +54,7 @@ impl Authorities {
         Self { role, listed, signers, anchors, algorithms }
     }
 
-    pub fn vouch_for(
+    pub fn verify_chain(
         &self,
         leaf: &X509Certificate<'_>,
         intermediates: &[CertificateDer<'_>],
