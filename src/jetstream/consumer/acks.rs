@@ -44,7 +44,7 @@ impl Consumer {
         ack: Option<Ack<'_>>,
     ) -> Result<Step, Wait> {
         let seq = StreamSeq(about.stream_seq);
-        self.active_at = Some(cx.now());
+        self.active_at = cx.now();
         if self.config.ack_policy == AckPolicy::All
             && matches!(ack, Some(Ack::Done | Ack::Next { .. } | Ack::Term { .. }))
             && let Some(step) = self.settle_oldest(cx, seq.previous())?

@@ -76,7 +76,8 @@ impl Consumer {
 
     /// The consumer has just been created or updated. Its inactivity timeout starts now.
     pub fn handle_registered(&mut self, cx: &mut ConsumerContext<'_>) {
-        self.active_at = Some(cx.now());
+        self.is_registered = true;
+        self.active_at = cx.now();
         self.refresh_subscriber(cx);
     }
 

@@ -232,7 +232,7 @@ impl Consumer {
         if !next.is_redelivery() {
             self.pass(cx.store(), &next.found);
         }
-        self.active_at = Some(now);
+        self.active_at = now;
         self.push.handle_sent(now);
         if needs_ack {
             self.redeliver_by(now.saturating_add(self.ack_wait(next.deliveries())));

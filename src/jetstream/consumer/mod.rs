@@ -74,8 +74,10 @@ pub struct Consumer {
     replay: Option<Replay>,
     /// `None` unless the config names a subject for dead letters.
     dead_letter_sender: Option<Box<DeadLetterSender>>,
-    /// When a reader last showed itself. `None` has the next timer look for a subscriber and start the inactivity timeout.
-    active_at: Option<SteadyTime>,
+    /// When a reader last showed itself.
+    active_at: SteadyTime,
+    /// While this is false, the next timer looks for a subscriber and starts the inactivity timeout.
+    is_registered: bool,
     /// No pending message is due for redelivery before this.
     redeliver_at: Option<SteadyTime>,
     /// The end of a pause, until that has been announced.
@@ -101,7 +103,8 @@ impl Consumer {
             pulls: Pulls::default(),
             push: Push::default(),
             replay: None,
-            active_at: None,
+            active_at: SteadyTime::ZERO,
+            is_registered: false,
             redeliver_at: Some(SteadyTime::ZERO),
             has_started: false,
         }

@@ -26,7 +26,7 @@ impl Consumer {
         if !self.has_started {
             self.start_recovered(cx);
         }
-        if self.active_at.is_none() {
+        if !self.is_registered {
             self.handle_registered(cx);
         }
         if self.resumes_at.take_if(|at| *at <= now).is_some() {
@@ -73,7 +73,7 @@ impl Consumer {
 
     /// Has the next timeout look for the subscriber again, and give a reader the usual time to come.
     pub(super) fn forget_activity(&mut self) {
-        self.active_at = None;
+        self.is_registered = false;
     }
 
     #[cold]
@@ -124,7 +124,7 @@ impl Consumer {
             return None;
         }
         let grace = if self.config.is_push() { Nanos::ZERO } else { INACTIVITY_GRACE };
-        Some(self.active_at.unwrap_or(SteadyTime::ZERO).saturating_add(threshold).saturating_add(grace))
+        Some(self.active_at.saturating_add(threshold).saturating_add(grace))
     }
 
     fn has_expired(&mut self, cx: &mut ConsumerContext<'_>) -> bool {
@@ -136,7 +136,7 @@ impl Consumer {
         let pending = self.progress.pending();
         let is_in_use = !self.pulls.is_empty() || !self.config.is_push() && pending.len() > pending.due_count();
         if is_in_use {
-            self.active_at = Some(cx.now());
+            self.active_at = cx.now();
         }
         !is_in_use
     }

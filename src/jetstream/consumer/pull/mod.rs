@@ -31,7 +31,7 @@ impl Consumer {
         if request.no_wait || self.pulls.len() >= waiting_max {
             self.prune_pulls(cx);
         }
-        self.active_at = Some(cx.now());
+        self.active_at = cx.now();
         let available = self.undelivered_count() + self.progress.pending().due_count() as u64;
         if request.no_wait && available == 0 && request.expires.is_none() {
             cx.send_status(inbox, status::NO_MESSAGES);
@@ -58,7 +58,7 @@ impl Consumer {
     /// A pull that has waited until its end counts as activity.
     pub(super) fn expire_pulls(&mut self, cx: &mut ConsumerContext<'_>) {
         if self.pulls.end_expired(cx) {
-            self.active_at = Some(cx.now());
+            self.active_at = cx.now();
         }
     }
 

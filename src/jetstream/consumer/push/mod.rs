@@ -42,7 +42,7 @@ impl Consumer {
             return self.push.replace_subscriber(subscriber);
         }
         self.push.bind(cx.now(), subscriber);
-        self.active_at = Some(cx.now());
+        self.active_at = cx.now();
         cx.set_timer(self.deadline());
         cx.wake();
     }

@@ -31,6 +31,27 @@ fn a_push_consumer_delivers_only_while_its_subject_has_a_subscriber() {
 }
 
 #[test]
+fn an_ack_before_the_first_timer_does_not_keep_a_recovered_consumer_from_finding_its_subscriber() {
+    let mut it = bound(json!({}));
+    it.store("s.a");
+    let delivery = it.run().remove(0);
+    it.store("s.a");
+    it.restart();
+    assert_eq!(summaries(&it.ack(&delivery, "+ACK")), ["2"]);
+}
+
+#[test]
+fn an_ack_does_not_cancel_the_lookup_that_a_reload_asks_for() {
+    let mut it = bound(json!({}));
+    it.store("s.a");
+    let delivery = it.run().remove(0);
+    it.host.state().clients.remove("d");
+    it.table.forget_activity();
+    it.ack(&delivery, "+ACK");
+    assert!(!it.table[it.id].is_bound());
+}
+
+#[test]
 fn a_heartbeat_comes_one_interval_after_the_last_thing_sent() {
     let mut it = bound(json!({"idle_heartbeat": 2 * SECOND}));
     it.advance(SECOND);
