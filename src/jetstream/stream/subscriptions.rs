@@ -2,6 +2,8 @@
 //!
 //! While its account has no JetStream, or it is being restored, a stream has none of them in the trie.
 
+use std::sync::Arc;
+
 use hashbrown::HashSet;
 
 use super::Stream;
@@ -19,7 +21,7 @@ pub struct Subscriptions {
     /// The filters that follow from no config: inboxes, and the subjects of transfers and of origins.
     private: Vec<(String, CommandKind)>,
     /// Where receipts for dead letters come, once a consumer has asked for one.
-    dead_letter_inbox: Option<String>,
+    dead_letter_inbox: Option<Arc<str>>,
 }
 
 impl Subscriptions {
@@ -71,9 +73,10 @@ impl Subscriptions {
     }
 
     /// The prefix of the inbox for receipts of dead letters. The first call opens it.
-    pub fn dead_letter_inbox(&mut self, cx: &mut Context) -> String {
-        let prefix = self.dead_letter_inbox.take().unwrap_or_else(|| self.open_inbox(cx, CommandKind::DeadLetter));
-        self.dead_letter_inbox.insert(prefix).clone()
+    pub fn dead_letter_inbox(&mut self, cx: &mut Context) -> Arc<str> {
+        let prefix =
+            self.dead_letter_inbox.take().unwrap_or_else(|| self.open_inbox(cx, CommandKind::DeadLetter).into());
+        Arc::clone(self.dead_letter_inbox.insert(prefix))
     }
 
     /// Closes the private subscriptions whose filters start with `prefix`. Commands that are on their way still come.

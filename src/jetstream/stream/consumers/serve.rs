@@ -107,9 +107,9 @@ impl Stream {
         while let Some(seq) = self.state.consumers_mut()[id].next_dead_letter() {
             self.state.store().spend(DELIVERY_COST)?;
             self.check_room_for_output(cx, bytes_max)?;
-            let wants_receipt = interest == DeadLetterInterest::Stream;
-            let prefix = if wants_receipt { self.subscriptions.dead_letter_inbox(cx) } else { String::new() };
-            let removal = self.with_consumer(cx, id, |it, cx| it.send_dead_letter(cx, seq, interest, &prefix))?;
+            let inbox = (interest == DeadLetterInterest::Stream).then(|| self.subscriptions.dead_letter_inbox(cx));
+            let prefix = inbox.as_deref().unwrap_or_default();
+            let removal = self.with_consumer(cx, id, |it, cx| it.send_dead_letter(cx, seq, interest, prefix))?;
             self.remove_for_consumer(cx, removal);
         }
         Ok(())
