@@ -1,7 +1,7 @@
 //! Answers the API's requests to one stream. An answer leaves once all that it confirms is durable.
 
 use super::error::{CommandError, refuse_if};
-use super::query::lookup::stored_message;
+use super::query::stored_message;
 use super::retention::Removal;
 use super::{Stage, Stream};
 use crate::base::ids::StreamSeq;
@@ -117,7 +117,7 @@ impl Stream {
             return Ok(totals.messages);
         }
         if !matches!(self.stage, Stage::Purging { .. }) {
-            let cursor = self.build_cursor(StreamSeq::NONE, StreamSeq::NONE, &filter)?;
+            let cursor = self.stage.build_cursor(self.state.store(), StreamSeq::NONE, StreamSeq::NONE, &filter)?;
             self.stage =
                 Stage::Purging { left: cursor.left().saturating_sub(request.keep.unwrap_or(0)), cursor, purged: 0 };
         }

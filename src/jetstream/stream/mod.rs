@@ -21,17 +21,15 @@ mod recovered;
 mod retention;
 mod role;
 mod sourcing;
+mod stage;
 pub mod standalone;
 pub mod state;
 mod subscriptions;
 mod summaries;
 #[cfg(test)]
 mod tests;
-mod timesheets;
 mod update;
 
-use self::ingest::atomic;
-use self::query::direct;
 use std::sync::Arc;
 
 use self::congestion::Congestion;
@@ -43,6 +41,7 @@ pub use self::pacing::PACING_POLL;
 pub use self::recovered::RecoveredStream;
 use self::retention::Cleanup;
 use self::role::Role;
+use self::stage::Stage;
 use self::state::{Change, StreamDefinition, StreamState};
 use self::subscriptions::Subscriptions;
 use self::summaries::Summaries;
@@ -57,42 +56,13 @@ use super::host::{Host, StreamUsage};
 use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
-use crate::store::{
-    Completion, Condition, Cursor, CursorBuilder, Folder, LastSearch, NextSearch, Request, SubjectListing, Wait,
-};
+use crate::store::{Completion, Condition, Folder, Request, Wait};
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
 const FLUSH_AFTER: Nanos = Nanos::from_millis(200);
 /// What a command from the inbox is charged, and what one that comes straight from a connection may use.
 const COMMAND_COST: u32 = 100;
 const COMMAND_GRANT: u32 = 400;
-
-/// How far the command at the head of the inbox has come.
-#[derive(Default)]
-enum Stage {
-    #[default]
-    Start,
-    FindingLast(LastSearch),
-    /// The search is over, and the command may still have to wait for something else.
-    Found(StreamSeq),
-    /// A cursor is being made from this sequence.
-    BuildingCursor(StreamSeq, Box<CursorBuilder>),
-    Seeking(NextSearch),
-    Purging {
-        cursor: Cursor,
-        left: u64,
-        purged: u64,
-    },
-    Describing {
-        subjects: Option<SubjectListing>,
-        next: StreamSeq,
-        deleted: Vec<u64>,
-    },
-    Serving(Box<direct::Serving>),
-    Committing(Box<atomic::BatchCommit>),
-    Erasing,
-    Updating(update::Progress),
-}
 
 pub struct Stream {
     address: Address,
@@ -255,7 +225,7 @@ impl Stream {
 
     #[inline]
     fn is_midway(&self) -> bool {
-        !matches!(self.stage, Stage::Start)
+        self.stage.is_midway()
     }
 
     /// Finishes what must come before any command or delivery.

@@ -1,16 +1,16 @@
 //! What a stream says, and when: each output, and each state that lists show, waits for the commit that covers it.
 
-use std::sync::Arc;
-
-use super::summaries::SummaryKey;
+use super::sourcing::Sourcing;
 use super::{Role, Stage, Stream};
+use crate::base::time::SteadyTime;
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::{ApiError, Storage};
-use crate::jetstream::catalog::listing::{Outage, StreamSummary};
+use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::host::{Host, StreamUsage};
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::store::{Condition, Wait};
+use crate::metrics::Timesheet;
+use crate::store::Condition;
 
 impl Stream {
     /// Sends an output once everything that it may have observed is durable.
@@ -37,7 +37,7 @@ impl Stream {
         });
     }
 
-    /// For a stream from the disk, which is durable as it is.
+    /// Lists a stream that is durable as it is, such as one from the disk, and counts it in the quotas.
     pub(super) fn show_at_once(&mut self, host: &dyn Host) {
         self.publish_summary();
         self.summaries.release(self.state.store().covering());
@@ -64,21 +64,12 @@ impl Stream {
         }
     }
 
-    /// Publishes a new summary, unless the stream is unchanged since the last one.
+    /// Lists show neither a half-stored batch nor a stream that is being restored.
     pub(super) fn publish_summary(&mut self) {
-        let key = SummaryKey::new(self.state.store(), self.state.consumers().listed_len());
-        if self.summaries.is_current(key) || matches!(self.stage, Stage::Committing(_)) || self.role.is_restoring() {
-            return;
+        if !matches!(self.stage, Stage::Committing(_)) && !self.role.is_restoring() {
+            let gauges = || self.sourcing.as_deref().map(Sourcing::gauges).unwrap_or_default();
+            self.summaries.update(&mut self.state, gauges);
         }
-        let (commit, exact) = (self.state.store().covering(), self.state_info());
-        let key = exact.is_ok().then_some(key);
-        let summary = StreamSummary {
-            config: Arc::clone(self.state.config()),
-            created: self.state.created(),
-            gauges: self.gauges(),
-            state: exact.unwrap_or_else(|Wait| self.rough_state_info()),
-        };
-        self.summaries.push(commit, summary, key);
     }
 
     /// Lets go of what was waiting for commits that are now committed. Lists come first, so they never lag behind an ack.
@@ -101,5 +92,19 @@ impl Stream {
             Some(cause) => ApiError::stream_offline(cause),
             None => ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")),
         })
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.outbox.bytes()
+    }
+
+    /// Keeps a sampled command's timesheet with it in the inbox, or else with the last output that it made. The command
+    /// has just been handled, and `output_bytes` was `bytes_before` before that.
+    pub fn await_answer(&mut self, now: SteadyTime, bytes_before: usize, sheet: &Timesheet) {
+        if self.inbox.is_empty() {
+            self.outbox.attach(bytes_before, sheet, 0);
+        } else {
+            self.inbox.attach(now, sheet);
+        }
     }
 }

@@ -3,20 +3,23 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::query::{rough_state_info, state_info};
+use super::state::StreamState;
+use crate::jetstream::catalog::lineage::Gauges;
 use crate::jetstream::catalog::listing::{Listing, StreamSummary};
-use crate::store::{CommitId, Store};
+use crate::store::{CommitId, Store, Wait};
 
 pub struct Summaries {
     listing: Arc<Listing>,
-    /// One for each commit at most.
+    /// The summaries that wait for their commits, one for each commit at most.
     waiting: VecDeque<(CommitId, StreamSummary)>,
-    /// That of the last summary; `None` if the next must be made whether or not the key has changed.
+    /// The key of the last summary. `None` has the next one made whether or not the key has changed.
     last_key: Option<SummaryKey>,
 }
 
 /// Under one config, a stream's summary cannot change unless one of these does.
 #[derive(Clone, Copy, PartialEq)]
-pub struct SummaryKey {
+struct SummaryKey {
     last_seq: u64,
     messages: u64,
     bytes: u64,
@@ -26,7 +29,7 @@ pub struct SummaryKey {
 }
 
 impl SummaryKey {
-    pub fn new(store: &Store, consumers: usize) -> Self {
+    fn new(store: &Store, consumers: usize) -> Self {
         let (totals, subjects, lost) = (store.totals(), store.subject_count(), store.lost().count);
         Self { last_seq: totals.last_seq.0, messages: totals.messages, bytes: totals.bytes, subjects, lost, consumers }
     }
@@ -41,22 +44,31 @@ impl Summaries {
         &self.listing
     }
 
-    pub fn is_current(&self, key: SummaryKey) -> bool {
-        self.last_key == Some(key)
-    }
-
-    /// For a change that the key does not show.
+    /// Has the next summary made, after a change of the config.
     pub fn invalidate(&mut self) {
         self.last_key = None;
     }
 
-    /// A summary without a key is only approximate, and is followed by another.
-    pub fn push(&mut self, commit: CommitId, summary: StreamSummary, key: Option<SummaryKey>) {
+    /// Makes a new summary, unless the stream is unchanged since the last one.
+    pub fn update(&mut self, state: &mut StreamState, gauges: impl FnOnce() -> Gauges) {
+        let key = SummaryKey::new(state.store(), state.consumers().listed_len());
+        if self.last_key == Some(key) {
+            return;
+        }
+        let commit = state.store().covering();
+        let exact = state_info(state);
+        // A summary that is only approximate is followed by another.
+        self.last_key = exact.is_ok().then_some(key);
+        let summary = StreamSummary {
+            config: Arc::clone(state.config()),
+            created: state.created(),
+            gauges: gauges(),
+            state: exact.unwrap_or_else(|Wait| rough_state_info(state)),
+        };
         if self.waiting.back().is_some_and(|(other, _)| *other == commit) {
             self.waiting.pop_back();
         }
         self.waiting.push_back((commit, summary));
-        self.last_key = key;
     }
 
     /// Lists the summaries that wait for no later commit.

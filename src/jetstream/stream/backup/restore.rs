@@ -25,6 +25,7 @@ use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::error::{CommandError, refuse_if};
+use crate::jetstream::stream::query::{rough_state_info, state_info};
 use crate::jetstream::stream::state::{Change, StreamDefinition, StreamState};
 use crate::jetstream::stream::{Role, Stream};
 use crate::store::{Condition, Delegated, Folder, Wait};
@@ -337,8 +338,10 @@ impl Stream {
     fn finish_restore(&mut self, cx: &mut Context, restore: &Restore) {
         cx.host.set_subscription(&restore.subject, self.address, CommandKind::Transfer, false);
         self.follow_account(&*cx.host);
-        let (stream, state) =
-            (self.state.config().name.clone(), self.state_info().unwrap_or_else(|Wait| self.rough_state_info()));
+        let (stream, state) = (
+            self.state.config().name.clone(),
+            state_info(&mut self.state).unwrap_or_else(|Wait| rough_state_info(&self.state)),
+        );
         self.advise(cx, &Advisory::Stream { stream: &stream, action: Action::Create });
         for id in self.state.consumers().ids().collect::<Vec<_>>() {
             let consumer = self.state.consumers()[id].config().name.clone();

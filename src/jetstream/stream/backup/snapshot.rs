@@ -19,6 +19,7 @@ use crate::jetstream::context::{Answer, Command, Context, Readiness, Subscribers
 use crate::jetstream::output::Parts;
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
+use crate::jetstream::stream::query::state_info;
 use crate::jetstream::stream::state::consumer_note;
 use crate::store::{Access, CommitId, Condition, Delegated, Wait};
 
@@ -102,7 +103,7 @@ impl Stream {
         refuse_if(self.transfers.backups.len() >= BACKUPS_MAX, || {
             ApiError::snapshot_failed(format_args!("the stream has {BACKUPS_MAX} snapshots under way"))
         })?;
-        let state = self.state_info()?;
+        let state = state_info(&mut self.state)?;
         let (frozen, mut notes) =
             (self.state.store_mut().freeze(cx.now)?, Vec::from_iter(self.state.positions().notes()));
         let mut consumer_count = 0;

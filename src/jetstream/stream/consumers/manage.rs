@@ -7,10 +7,10 @@ use crate::jetstream::api::response::{ConsumerInfo, Consumers, INFOS_MAX, Page};
 use crate::jetstream::api::{Admission, ConsumerAction, ConsumerConfig, DeliverPolicy, GivenTime, Retention};
 use crate::jetstream::consumer::{Consumer, ConsumerId};
 use crate::jetstream::context::{Answer, Context};
+use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::CommandError;
 use crate::jetstream::stream::state::OwedSweep;
-use crate::jetstream::stream::{Stage, Stream};
-use crate::store::{Condition, Cursor, CursorBuilder, Filter, Wait};
+use crate::store::{Condition, Filter, Wait};
 
 const DESCRIPTIONS_PER_STEP_MAX: usize = 32;
 const GENERATED_NAME_LEN: usize = 8;
@@ -65,12 +65,9 @@ impl Stream {
     ) -> Result<ConsumerId, Wait> {
         let is_latest = config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { self.state.store().totals().last_seq } else { StreamSeq::NONE };
-        let start = match self.stage {
-            Stage::BuildingCursor(start, _) => start,
-            _ => self.start_of(&config)?,
-        };
+        let start = self.stage.cursor_start().map_or_else(|| self.start_of(&config), Ok)?;
         let mut consumer = Consumer::new(&self.state.config().name, config, cx.time_of_day(), latest_until);
-        let cursor = self.build_cursor(start, latest_until, consumer.filter())?;
+        let cursor = self.stage.build_cursor(self.state.store(), start, latest_until, consumer.filter())?;
         consumer.start_at(cx.clock(), start, cursor, self.state.store().totals().last_seq);
         let id = self.register_consumer(cx, consumer);
         self.with_consumer(cx, id, |consumer, cx| consumer.announce(cx, Action::Create));
@@ -85,27 +82,14 @@ impl Stream {
             DeliverPolicy::All | DeliverPolicy::LastPerSubject => first,
             DeliverPolicy::New => end,
             DeliverPolicy::Last => {
-                Some(self.last_matching(&Filter::new(config.filters()))?).filter(|&last| last >= first).unwrap_or(end)
+                let last = self.stage.last_matching(self.state.store_mut(), &Filter::new(config.filters()))?;
+                if last >= first { last } else { end }
             }
             DeliverPolicy::ByStartSequence => StreamSeq(config.opt_start_seq),
             DeliverPolicy::ByStartTime => {
                 self.state.store().seq_from_time(config.opt_start_time.unwrap_or_default().0)?
             }
         }))
-    }
-
-    /// Makes a cursor, as the stage of the current command.
-    pub(in crate::jetstream::stream) fn build_cursor(
-        &mut self,
-        from: StreamSeq,
-        latest_until: StreamSeq,
-        filter: &Filter,
-    ) -> Result<Cursor, Wait> {
-        if !matches!(self.stage, Stage::BuildingCursor(..)) {
-            self.stage = Stage::BuildingCursor(from, Box::new(CursorBuilder::new(from, latest_until)));
-        }
-        let Stage::BuildingCursor(_, builder) = &mut self.stage else { unreachable!("the stage was just set") };
-        self.state.store().build_cursor(builder, filter)
     }
 
     /// Puts a new or changed consumer in the table, logs it, and lets it hear from its readers.
@@ -139,8 +123,10 @@ impl Stream {
         let old = &self.state.consumers()[id];
         let mut new = old.successor(&self.state.config().name, config);
         let (change, next) = (old.change_to(&new), old.progress().delivered.seq.next());
-        let cursor =
-            change.needs_cursor().then(|| self.build_cursor(next, new.latest_until(), new.filter())).transpose()?;
+        let cursor = change
+            .needs_cursor()
+            .then(|| self.stage.build_cursor(self.state.store(), next, new.latest_until(), new.filter()))
+            .transpose()?;
         if change.has_new_filter {
             self.owe_sweep(OwedSweep::of_consumer(&self.state.consumers()[id]));
         }
@@ -198,8 +184,8 @@ impl Stream {
 
     /// Without `seq`, the consumer goes back to its ack floor.
     fn reset_consumer(&mut self, cx: &mut Context, id: ConsumerId, seq: Option<u64>) -> Result<WasReset, CommandError> {
-        let start = match (&self.stage, seq) {
-            (Stage::BuildingCursor(start, _), _) => *start,
+        let start = match (self.stage.cursor_start(), seq) {
+            (Some(start), _) => start,
             (_, Some(seq)) => {
                 let config = self.state.consumers()[id].config();
                 let by_time = config.opt_start_time.map(|time| self.state.store().seq_from_time(time.0)).transpose()?;
@@ -214,7 +200,7 @@ impl Stream {
         };
         let consumer = &self.state.consumers()[id];
         let (filter, latest_until) = (Filter::new(consumer.config().filters()), consumer.latest_until());
-        let cursor = self.build_cursor(start, latest_until, &filter)?;
+        let cursor = self.stage.build_cursor(self.state.store(), start, latest_until, &filter)?;
         self.owe_sweep(OwedSweep::of_consumer(&self.state.consumers()[id]));
         self.with_consumer(cx, id, |consumer, cx| consumer.reset(cx, start, cursor));
         self.state.log_consumer(id);

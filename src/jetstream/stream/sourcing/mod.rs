@@ -78,6 +78,10 @@ impl Sourcing {
         })
     }
 
+    pub fn gauges(&self) -> Gauges {
+        self.gauges.clone()
+    }
+
     fn wake_by(&mut self, at: SteadyTime) {
         self.due_at = Some(self.due_at.map_or(at, |earlier| earlier.min(at)));
     }
@@ -208,6 +212,6 @@ impl Stream {
     }
 
     pub(super) fn gauges(&self) -> Gauges {
-        self.sourcing.as_ref().map(|sourcing| sourcing.gauges.clone()).unwrap_or_default()
+        self.sourcing.as_deref().map(Sourcing::gauges).unwrap_or_default()
     }
 }

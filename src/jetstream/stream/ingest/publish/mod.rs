@@ -15,8 +15,8 @@ use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Discard, PublishHeaders, Retention};
 use crate::jetstream::context::Context;
 use crate::jetstream::output::{OutputKind, Parts};
+use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::stream::{Stage, Stream};
 use crate::jetstream::{StreamTrace, TraceLabel};
 use crate::protocol::Message;
 use crate::store::{Content, Filter, Found, SubjectId, Wait};
@@ -222,7 +222,9 @@ impl Stream {
         refuse_if(is_overtaken, ApiError::guard_overtaken)?;
         Ok(match (other, ahead) {
             (Some(filter), _) if !subject::is_valid_filter(filter) => StreamSeq::NONE,
-            (Some(filter), None) if !subject::is_valid_literal(filter) => self.last_matching(&Filter::new([filter]))?,
+            (Some(filter), None) if !subject::is_valid_literal(filter) => {
+                self.stage.last_matching(self.state.store_mut(), &Filter::new([filter]))?
+            }
             (Some(filter), Some(ahead)) if !subject::is_valid_literal(filter) => {
                 let found = self.state.store_mut().last_matching(&mut ahead.search, &Filter::new([filter]))?;
                 found.map_or(StreamSeq::NONE, |found| found.entry.seq)
@@ -254,19 +256,6 @@ impl Stream {
         let last_id = self.state.store().last_id();
         let is_other_id = guards.expected_last_msg_id.is_some_and(|id| id != last_id);
         refuse_if(is_other_id, || ApiError::wrong_last_msg_id(String::from_utf8_lossy(last_id)))
-    }
-
-    /// The last message that matches, or none. The command keeps the result as its stage.
-    pub(in crate::jetstream::stream) fn last_matching(&mut self, filter: &Filter) -> Result<StreamSeq, Wait> {
-        if !self.is_midway() {
-            self.stage = Stage::FindingLast(Default::default());
-        }
-        if let Stage::FindingLast(search) = &mut self.stage {
-            let found = self.state.store_mut().last_matching(search, filter)?;
-            self.stage = Stage::Found(found.map_or(StreamSeq::NONE, |found| found.entry.seq));
-        }
-        let Stage::Found(seq) = self.stage else { unreachable!("a command searches before its other stages") };
-        Ok(seq)
     }
 
     #[inline]
