@@ -235,11 +235,7 @@ impl Service {
     }
 
     pub(super) fn durability(&self, config: &StreamConfig) -> Durability {
-        match (self.settings.sync_interval, config.persist_mode) {
-            (SyncInterval::Every(interval), _) => Durability::Every(Nanos::from(interval)),
-            (SyncInterval::Always, PersistMode::Async) => Durability::Every(ASYNC_SYNC_INTERVAL),
-            (SyncInterval::Always, PersistMode::Default) => Durability::Always,
-        }
+        durability_of(&self.settings, config)
     }
 
     /// Starts or stops sending the messages that match `filter` to a stream, as commands of this kind.
@@ -250,5 +246,14 @@ impl Service {
         } else {
             self.sublist.unsubscribe(address.account, filter, target);
         }
+    }
+}
+
+/// When a commit of a stream with this config counts as done.
+pub(super) fn durability_of(settings: &config::JetStream, config: &StreamConfig) -> Durability {
+    match (settings.sync_interval, config.persist_mode) {
+        (SyncInterval::Every(interval), _) => Durability::Every(Nanos::from(interval)),
+        (SyncInterval::Always, PersistMode::Async) => Durability::Every(ASYNC_SYNC_INTERVAL),
+        (SyncInterval::Always, PersistMode::Default) => Durability::Always,
     }
 }

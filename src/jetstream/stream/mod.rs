@@ -4,6 +4,7 @@
 //! the inbox. It changes nothing before its last wait, unless it keeps a [`Stage`]; while it does, nothing else touches
 //! the store.
 
+mod access;
 mod admin;
 pub mod backup;
 mod congestion;
@@ -32,6 +33,7 @@ mod update;
 
 use std::sync::Arc;
 
+use self::access::StreamAccess;
 use self::congestion::Congestion;
 use self::inbox::Inbox;
 use self::ingest::Ingest;
@@ -132,7 +134,8 @@ impl Stream {
     fn new(host: &dyn Host, Place { address, js_account, listing }: Place, mut state: StreamState, role: Role) -> Self {
         let config = Arc::clone(state.config());
         state.store_mut().set_durability(host.durability(&config));
-        listing.consumers().extend(state.consumers().iter().map(|consumer| consumer.name().into()));
+        let summaries = Summaries::new(listing);
+        summaries.list_consumers(&state);
         let mut stream = Self {
             address,
             js_account,
@@ -147,7 +150,7 @@ impl Stream {
             matched: Vec::new(),
             outbox: Outbox::default(),
             pub_ack: PubAck::new(&config.name).in_domain(host.domain()),
-            summaries: Summaries::new(listing),
+            summaries,
             transfers: backup::Transfers::default(),
             reported: StreamUsage::default(),
             cleanup: Cleanup::new(&state),
@@ -164,6 +167,12 @@ impl Stream {
     #[inline]
     pub fn address(&self) -> Address {
         self.address
+    }
+
+    #[inline]
+    fn access(&mut self) -> StreamAccess<'_> {
+        let Self { address, js_account, state, outbox, subscriptions, .. } = self;
+        StreamAccess { address: *address, account: js_account, state, outbox, subscriptions }
     }
 
     /// Carries out a command now if it can, and otherwise in its turn. `run` must follow.

@@ -44,6 +44,11 @@ impl Summaries {
         &self.listing
     }
 
+    /// Adds the names of consumers that the state has from the disk or from an archive to the listing.
+    pub fn list_consumers(&self, state: &StreamState) {
+        self.listing.consumers().extend(state.consumers().iter().map(|consumer| consumer.name().into()));
+    }
+
     /// Has the next summary made, after a change of the config.
     pub fn invalidate(&mut self) {
         self.last_key = None;

@@ -8,8 +8,9 @@ use tracing::warn;
 use crate::base::time::{Nanos, SECOND, SteadyTime};
 use crate::jetstream::Opened;
 use crate::jetstream::api::Storage;
-use crate::jetstream::stream::{RecoveredStream, Stream};
-use crate::store::{Access, Condition, Disk, Store, Wait};
+use crate::jetstream::stream::RecoveredStream;
+use crate::jetstream::stream::state::StreamState;
+use crate::store::{Access, Disk, Store, Wait};
 
 /// What is kept of the files while they are read.
 const CACHE_BYTES_MAX: usize = 8 << 20;
@@ -65,21 +66,17 @@ fn copy_next(files: &Store, memory: &mut Store, duplicate_window: Nanos) -> Resu
     Ok(true)
 }
 
-impl Stream {
-    /// Takes them off the disk once the stream is served or deleted, so that no restart brings back their old state.
-    #[cold]
-    pub(super) fn release_imported_memory(&mut self) {
-        if self.role.is_dormant() && *self.state.store().condition() == Condition::Ready {
-            return;
-        }
-        self.state.stop_logging_memory_consumers();
-        if let Some(mut files) = self.transfers.import_files.take() {
-            let name = self.state.config().name.clone();
-            self.state.store_mut().delegate(move |disk| {
-                if !files.destroy_now(disk) {
-                    warn!("The files of the imported memory stream '{name}' remain, so a restart will serve them");
-                }
-            });
-        }
+/// Takes an import's memory consumers off the disk, and its `files` if it is a memory stream, so that no restart brings
+/// back their old state.
+#[cold]
+pub fn release(state: &mut StreamState, files: Option<Box<Store>>) {
+    state.stop_logging_memory_consumers();
+    if let Some(mut files) = files {
+        let name = state.config().name.clone();
+        state.store_mut().delegate(move |disk| {
+            if !files.destroy_now(disk) {
+                warn!("The files of the imported memory stream '{name}' remain, so a restart will serve them");
+            }
+        });
     }
 }

@@ -4,15 +4,13 @@
 //! is served. What passes the checks becomes an [`Effect`], which the state applies as it would one from its log.
 
 use crate::base::ids::StreamSeq;
-use crate::base::time::{SteadyTime, Timestamp};
+use crate::base::time::{Clock, Timestamp};
 use crate::jetstream::api::message::directives::Directives;
 use crate::jetstream::api::{
     ApiError, ConsumerAction, ConsumerConfig, ConsumerDefaults, ExistingConsumers, PublishHeaders, Retention,
 };
 use crate::jetstream::archive::Entry;
 use crate::jetstream::consumer::Consumer;
-use crate::jetstream::context::Context;
-use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
 use crate::jetstream::stream::ingest::publish::{check_size, range_in};
 use crate::jetstream::stream::ingest::ttl_of_copy;
@@ -29,7 +27,7 @@ const UNWRITTEN_BYTES_ENOUGH: usize = 4 << 20;
 /// An archive that gives more positions of sources than this loses the rest.
 const POSITIONS_MAX: usize = 2 * REMEMBERED_MAX;
 
-/// Why a client could not have published it.
+/// Why a client could not have published this message.
 fn problem_with(content: &Content<'_>) -> Option<&'static str> {
     if content.subject.is_empty() || content.subject.iter().any(|byte| matches!(byte, b' ' | b'\t' | b'\n')) {
         return Some("its subject is not valid");
@@ -37,14 +35,35 @@ fn problem_with(content: &Content<'_>) -> Option<&'static str> {
     check_size(content, -1).is_err().then_some("it is too large")
 }
 
-impl Stream {
-    /// Stores a message under its own sequence and time. Its id is remembered if `keeps_id`.
-    pub(in crate::jetstream::stream) fn load_message(
-        &mut self,
-        cx: &mut Context,
-        entry: &Entry<'_>,
-        keeps_id: bool,
-    ) -> Result<(), CommandError> {
+/// Loads into a state for one slice of a turn.
+pub struct Loader<'a> {
+    state: &'a mut StreamState,
+    clock: Clock,
+    /// Room for the note of a message's TTL or schedule.
+    note: Vec<u8>,
+}
+
+/// Which ids of loaded messages count in the search for duplicates.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MessageIds {
+    /// The ids are loaded apart from the messages.
+    Ignored,
+    FromHeaders {
+        takes_short_ids: bool,
+    },
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(state: &'a mut StreamState, clock: Clock) -> Self {
+        Self { state, clock, note: Vec::new() }
+    }
+
+    pub fn state(&self) -> &StreamState {
+        self.state
+    }
+
+    /// Stores a message under its own sequence and time.
+    pub fn load_message(&mut self, entry: &Entry<'_>, ids: MessageIds) -> Result<(), CommandError> {
         let (Entry { seq, time, content }, totals) = (entry, *self.state.store().totals());
         let refusal =
             |problem: &str| ApiError::store_failed(format_args!("message {} cannot be stored: {problem}", seq.0));
@@ -59,17 +78,23 @@ impl Stream {
         }
         self.state.store().spend(MESSAGE_COST)?;
         let group = Effect::GroupBegan { messages: 1, bytes: content.len() as u32 };
-        self.state.apply(cx.now, &group).map_err(|error| command_error(error, refusal))?;
+        self.state.apply(self.clock.now, &group).map_err(|error| command_error(error, refusal))?;
         self.state.store().charge(content.len() as u32 / 4);
-        let takes_short_id = cx.limits.takes_short_ids;
-        let id = keeps_id.then(|| PublishHeaders::scan(content.headers, takes_short_id).msg_id).flatten();
+        let id = match ids {
+            MessageIds::Ignored => None,
+            MessageIds::FromHeaders { takes_short_ids } => {
+                PublishHeaders::scan(content.headers, takes_short_ids).msg_id
+            }
+        };
         let content = Content { id: id.map_or(0..0, |id| range_in(content.headers, id)), ..content.clone() };
         for change in self.changes_asked_by(*seq, *time, content.headers) {
-            self.load(cx.now, &Effect::Note(&change.to_note()));
+            self.note.clear();
+            change.write(&mut self.note);
+            self.state.apply(self.clock.now, &Effect::Note(&self.note)).expect("the note has just been written");
         }
-        self.load(cx.now, &Effect::Message { seq: *seq, time: *time, content });
-        self.load(cx.now, &Effect::GroupEnded);
-        let expired_until = cx.time_of_day() - self.state.config().duplicate_window;
+        self.load(&Effect::Message { seq: *seq, time: *time, content });
+        self.load(&Effect::GroupEnded);
+        let expired_until = self.clock.time_of_day - self.state.config().duplicate_window;
         self.state.store_mut().expire_ids(|_, time| time > expired_until);
         Ok(())
     }
@@ -90,43 +115,38 @@ impl Stream {
     }
 
     /// Applies an effect that has been checked, and that needs no room or has been given it.
-    fn load(&mut self, now: SteadyTime, effect: &Effect<'_>) {
-        self.state.apply(now, effect).expect("nothing can refuse it");
+    fn load(&mut self, effect: &Effect<'_>) {
+        self.state.apply(self.clock.now, effect).expect("nothing can refuse it");
     }
 
     /// Takes ids from the front of `piece`, oldest first, and stops at what is no id.
-    pub(in crate::jetstream::stream) fn load_ids(&mut self, cx: &Context, piece: &mut &[u8]) -> Result<(), Wait> {
-        let expired_until = cx.time_of_day() - self.state.config().duplicate_window;
+    pub fn load_ids(&mut self, piece: &mut &[u8]) -> Result<(), Wait> {
+        let expired_until = self.clock.time_of_day - self.state.config().duplicate_window;
         while let Some(id) = MessageId::read(piece).filter(|id| is_plausible(id.time)) {
             self.state.store().spend(cost::REMOVAL)?;
             if id.time > expired_until && !id.id.is_empty() {
-                self.load(cx.now, &Effect::IdRestored(id));
+                self.load(&Effect::IdRestored(id));
             }
             *piece = &piece[id.encoded_len()..];
         }
         Ok(())
     }
 
-    pub(in crate::jetstream::stream) fn load_last_id(&mut self, now: SteadyTime, id: &[u8]) {
-        self.load(now, &Effect::LastIdRestored(id));
+    pub fn load_last_id(&mut self, id: &[u8]) {
+        self.load(&Effect::LastIdRestored(id));
     }
 
     /// Uses up the sequences of the last messages, which are gone. A `time` of zero is not known.
-    pub(in crate::jetstream::stream) fn load_last(&mut self, now: SteadyTime, seq: StreamSeq, time: Timestamp) {
+    pub fn load_last(&mut self, seq: StreamSeq, time: Timestamp) {
         let totals = *self.state.store().totals();
         if totals.last_seq < seq && seq <= Store::PLACED_SEQ_MAX {
             let time = if time != Timestamp::ZERO && is_plausible(time) { time } else { totals.last_time };
-            self.load(now, &Effect::Advanced { seq, time });
+            self.load(&Effect::Advanced { seq, time });
         }
     }
 
-    /// Adds a consumer with its progress, in place of any of its name.
-    pub(in crate::jetstream::stream) fn load_consumer(
-        &mut self,
-        now: SteadyTime,
-        mut consumer: Consumer,
-        defaults: &ConsumerDefaults,
-    ) -> Result<(), ApiError> {
+    /// Adds a consumer with its progress, in place of any of its name. A hidden consumer is left out.
+    pub fn load_consumer(&mut self, mut consumer: Consumer, defaults: &ConsumerDefaults) -> Result<(), ApiError> {
         self.state.store().charge(CONSUMER_COST);
         // A mirror or a source makes its hidden consumer again when it needs one.
         if consumer.config().direct {
@@ -158,16 +178,16 @@ impl Stream {
             consumer = given.successor(&self.state.config().name, config);
             consumer.take_over(&mut given, None);
         }
-        let applied = self.state.apply(now, &Effect::Note(&state::consumer_note(&consumer)));
+        let applied = self.state.apply(self.clock.now, &Effect::Note(&state::consumer_note(&consumer)));
         applied.map_err(|_| ApiError::consumer_create_failed("its name or its progress is impossible"))?;
-        self.summaries.listing().consumers().insert(consumer.name().into());
         Ok(())
     }
 
     /// Of a stream's own notes, a snapshot holds the positions of its sources. The rest follows from its messages.
-    pub(super) fn load_note(&mut self, now: SteadyTime, note: &[u8]) -> Result<(), ApiError> {
+    pub fn load_note(&mut self, note: &[u8]) -> Result<(), ApiError> {
         let is_taken = StreamState::is_position_note(note)
-            && (self.state.positions().len() >= POSITIONS_MAX || self.state.apply(now, &Effect::Note(note)).is_ok());
+            && (self.state.positions().len() >= POSITIONS_MAX
+                || self.state.apply(self.clock.now, &Effect::Note(note)).is_ok());
         if is_taken {
             Ok(())
         } else {
@@ -176,13 +196,13 @@ impl Stream {
     }
 
     /// Makes an unfinished stream count, and waits for the checkpoint that says so.
-    pub(in crate::jetstream::stream) fn finish_loading(&mut self, now: SteadyTime) -> Result<(), CommandError> {
-        let applied = self.state.apply(now, &Effect::Note(&Change::Finished.to_note()));
+    pub fn finish(&mut self) -> Result<(), CommandError> {
+        let applied = self.state.apply(self.clock.now, &Effect::Note(&Change::Finished.to_note()));
         applied.map_err(|error| command_error(error, |cause| ApiError::store_failed(cause)))
     }
 
     /// Waits until all that was loaded is in a durable checkpoint. `has_asked` starts as false.
-    pub(in crate::jetstream::stream) fn save_loaded(&mut self, has_asked: &mut bool) -> Result<(), CommandError> {
+    pub fn save(&mut self, has_asked: &mut bool) -> Result<(), CommandError> {
         self.state.store_mut().first()?;
         let is_saved: Result<bool, Wait> = self.state.store_mut().insist_on_checkpoint(has_asked);
         refuse_if(!is_saved?, || ApiError::store_failed("the disk is full, or cannot be written to"))

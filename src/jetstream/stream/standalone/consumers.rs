@@ -6,13 +6,12 @@ use crate::base::time::Timestamp;
 use crate::jetstream::api::{ConsumerConfig, ConsumerDefaults, DeliverPolicy};
 use crate::jetstream::archive::{Pair, progress_at};
 use crate::jetstream::consumer::{Consumer, Progress};
-use crate::jetstream::stream::Stream;
 use crate::store::{Found, cost};
 
 pub struct ConsumerView<'a> {
     pub config: &'a ConsumerConfig,
     pub created: Timestamp,
-    /// How many it has made.
+    /// How many deliveries the consumer has made.
     pub deliveries: u64,
     /// How many of those are below its ack floor.
     pub settled: u64,
@@ -35,7 +34,7 @@ pub struct RemovedConsumer(Consumer);
 
 impl StandaloneStream<'_> {
     pub fn consumers(&self) -> impl Iterator<Item = ConsumerView<'_>> {
-        self.stream.state.consumers().iter().map(|consumer| ConsumerView {
+        self.state.consumers().iter().map(|consumer| ConsumerView {
             config: consumer.config(),
             created: consumer.created(),
             deliveries: consumer.progress().delivered.consumer_seq.0,
@@ -51,10 +50,10 @@ impl StandaloneStream<'_> {
     ) -> Result<(), StandaloneError> {
         // Times do not say what the stream held when the consumer began if they are a mirror's origin's, or if a restore
         // has given the stream and its consumers new creation times.
-        let oldest = self.finish(|stream, _| Ok(stream.state.store().first_from(StreamSeq::NONE)?))?;
+        let oldest = self.finish(|Self { state, .. }| Ok(state.store().first_from(StreamSeq::NONE)?))?;
         let is_restored = oldest.is_some_and(|oldest| oldest.entry.time < self.created());
         let has_own_times = self.config().mirror.is_none() && !is_restored;
-        let at_creation = self.finish(|stream, _| Ok(stream.state.store().seq_from_time(created)?))?;
+        let at_creation = self.finish(|Self { state, .. }| Ok(state.store().seq_from_time(created)?))?;
         let is_latest = has_own_times && config.deliver_policy == DeliverPolicy::LastPerSubject;
         let latest_until = if is_latest { at_creation.previous() } else { StreamSeq::NONE };
         let consumer = Consumer::new(&self.config().name, config, created, latest_until);
@@ -77,7 +76,7 @@ impl StandaloneStream<'_> {
     fn start_of(&mut self, consumer: &Consumer, at_creation: Option<StreamSeq>) -> Result<StreamSeq, StandaloneError> {
         let (config, filter) = (consumer.config(), consumer.filter());
         let (mut next, mut last) = (StreamSeq::NONE, None);
-        self.finish(|Stream { state, .. }, _| match (config.deliver_policy, at_creation) {
+        self.finish(|Self { state, .. }| match (config.deliver_policy, at_creation) {
             (DeliverPolicy::ByStartSequence, _) => Ok(StreamSeq(config.opt_start_seq)),
             (DeliverPolicy::ByStartTime, _) => {
                 Ok(state.store().seq_from_time(config.opt_start_time.unwrap_or_default().0)?)
@@ -98,9 +97,9 @@ impl StandaloneStream<'_> {
     }
 
     pub fn remove_consumer(&mut self, name: &str) -> Option<RemovedConsumer> {
-        let id = self.stream.find_consumer(name).ok()?;
-        let consumer = self.stream.state.consumers_mut().remove(id);
-        self.stream.state.log_deletion(&consumer);
+        let id = self.state.consumers().find(name.as_bytes())?;
+        let consumer = self.state.consumers_mut().remove(id);
+        self.state.log_deletion(&consumer);
         Some(RemovedConsumer(consumer))
     }
 
@@ -110,8 +109,6 @@ impl StandaloneStream<'_> {
 
     fn load_consumer(&mut self, consumer: Consumer) -> Result<(), StandaloneError> {
         let defaults = ConsumerDefaults { consumers_max: None, ..ConsumerDefaults::default() };
-        self.stream
-            .load_consumer(self.cx.now, consumer, &defaults)
-            .map_err(|error| StandaloneError(error.description.into()))
+        self.loader().load_consumer(consumer, &defaults).map_err(|error| StandaloneError(error.description.into()))
     }
 }

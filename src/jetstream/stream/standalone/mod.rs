@@ -1,6 +1,7 @@
 //! A stream with no broker around it, for an import to fill. Every call blocks until the disk has done what it needs.
 //!
-//! The stream is dormant, so nothing in it expires, fires or is delivered. It is the broker's own code that writes it.
+//! Such a stream is only a [`StreamState`], so nothing in it expires, fires or is delivered. It is filled by the same
+//! [`Loader`] as a stream that is being restored.
 
 mod consumers;
 mod positions;
@@ -11,23 +12,18 @@ use std::io;
 use std::sync::Arc;
 
 pub use self::consumers::{ConsumerStart, ConsumerView};
+use super::RecoveredStream;
+use super::backup::{Loader, MessageIds};
+use super::error::CommandError;
 use super::state::{Change, Provenance, StreamDefinition, StreamState};
-use super::{RecoveredStream, Role, Stream};
-use crate::accounts::Accounts;
-use crate::base::ids::{ShardId, StreamSeq};
-use crate::base::time::{SteadyTime, Timestamp};
-use crate::config::{Config, JetStream};
-use crate::jetstream::address::Address;
+use crate::base::ids::StreamSeq;
+use crate::base::time::{Clock, Nanos, SteadyTime, Timestamp};
+use crate::config::JetStream;
 use crate::jetstream::api::StreamConfig;
 use crate::jetstream::archive::Entry;
-use crate::jetstream::catalog::account::JetStreamAccount;
-use crate::jetstream::catalog::registry::Place;
-use crate::jetstream::context::Context;
-use crate::jetstream::stream::error::CommandError;
-use crate::jetstream::{Capacity, HealthProblem, Opened, Service};
-use crate::rings::{RingLimits, Rings};
+use crate::jetstream::service::durability_of;
+use crate::jetstream::{HealthProblem, Opened};
 use crate::store::{self, Condition, Disk, Filter, Folder, Found, RootError, SubjectPass, Totals};
-use crate::sublist::Sublist;
 
 const CACHE_BYTES_MAX: usize = 8 << 20;
 /// Steps in which nothing moves, before the disk is given up on.
@@ -38,7 +34,6 @@ pub struct StandaloneStore<'a> {
     disk: &'a dyn Disk,
     clock: fn() -> Timestamp,
     mode: Mode,
-    service: Arc<Service>,
     last_folder: Folder,
 }
 
@@ -88,17 +83,9 @@ impl<'a> StandaloneStore<'a> {
         Ok(Self::with(disk, clock, Opened::read_folders(disk, &folders.unwrap_or_default(), 1), Mode::ReadOnly))
     }
 
-    fn with(disk: &'a dyn Disk, clock: fn() -> Timestamp, mut opened: Opened, mode: Mode) -> Contents<'a> {
-        let streams = std::mem::take(&mut opened.streams);
-        let unopened = opened.unopened.drain(..).map(HealthProblem::from).collect();
-        let (config, last_folder) = (Config::default(), opened.last_folder);
-        let rings = Rings::new(1, RingLimits::for_max_pending(config.limits.max_pending));
-        let sublist = Arc::new(Sublist::new(1));
-        let accounts = Accounts::new(&config, Arc::clone(&sublist));
-        let (network, capacity) = ((sublist, Arc::new(rings)), Capacity { memory_bytes: 0, file_bytes: 0 });
-        let service =
-            Service::new((&JetStream::default(), &config, &accounts), String::new(), network, capacity, opened);
-        (Self { disk, clock, mode, service, last_folder }, streams, unopened)
+    fn with(disk: &'a dyn Disk, clock: fn() -> Timestamp, opened: Opened, mode: Mode) -> Contents<'a> {
+        let unopened = opened.unopened.into_iter().map(HealthProblem::from).collect();
+        (Self { disk, clock, mode, last_folder: opened.last_folder }, opened.streams, unopened)
     }
 
     /// Of several streams with one name only the newest counts, as in the broker. It is the first.
@@ -117,26 +104,23 @@ impl<'a> StandaloneStore<'a> {
         newest.into_values().collect()
     }
 
-    fn place(account: &str) -> Place {
-        let (address, js_account) = (Address::of_api(ShardId(0)), Arc::new(JetStreamAccount::named(account.into())));
-        Place { address, js_account, listing: Arc::default() }
+    fn stream_of(&self, mut state: StreamState, folder: Folder) -> StandaloneStream<'a> {
+        let durability = durability_of(&JetStream::default(), state.config());
+        state.store_mut().set_durability(durability);
+        let now = SteadyTime::starting_at((self.clock)());
+        StandaloneStream { state, folder, now, disk: self.disk, clock: self.clock, mode: self.mode }
     }
 
-    fn host(&self, stream: Stream, folder: Folder) -> StandaloneStream<'a> {
-        let mut cx = Context::new(ShardId(0), Arc::<Service>::clone(&self.service), 0);
-        cx.now = SteadyTime::starting_at((self.clock)());
-        StandaloneStream { stream, folder, cx, disk: self.disk, clock: self.clock, mode: self.mode }
-    }
-
-    pub fn take(&self, saved: RecoveredStream) -> StandaloneStream<'a> {
-        let (place, folder) = (Self::place(saved.state.account()), saved.folder);
-        self.host(Stream::open(&*self.service, place, saved), folder)
+    pub fn take(&self, mut saved: RecoveredStream) -> StandaloneStream<'a> {
+        // This makes `StandaloneStream::first_seq` exact, unless it needs a read.
+        _ = saved.state.store_mut().first();
+        self.stream_of(saved.state, saved.folder)
     }
 
     /// An empty stream that is never stored, to find out which consumers it would take. The config has been checked.
     pub fn scratch(&self, config: StreamConfig, created: Timestamp) -> StandaloneStream<'a> {
         let state = StreamState::in_memory(StreamDefinition { account: String::new(), created, config: config.into() });
-        self.host(Stream::new(&*self.service, Self::place(""), state, Role::OPENED), Folder(0))
+        self.stream_of(state, Folder(0))
     }
 
     /// The config has been checked. Whatever its storage, the stream is kept in files until a broker serves it. It has
@@ -156,62 +140,62 @@ impl<'a> StandaloneStore<'a> {
         }
         self.last_folder.0 += 1;
         state.create_files(self.last_folder, fastrand::u64(..));
-        let stream = Stream::new(&*self.service, Self::place(account), state, Role::OPENED);
-        let mut offline = self.host(stream, self.last_folder);
-        offline.step().map(|_| offline)
+        let mut stream = self.stream_of(state, self.last_folder);
+        stream.step().map(|_| stream)
     }
 }
 
 pub struct StandaloneStream<'a> {
-    stream: Stream,
+    state: StreamState,
     folder: Folder,
     mode: Mode,
-    cx: Context,
+    /// The time of the last step.
+    now: SteadyTime,
     disk: &'a dyn Disk,
     clock: fn() -> Timestamp,
 }
 
 impl StandaloneStream<'_> {
     pub fn account(&self) -> &str {
-        &self.stream.js_account.name
+        self.state.account()
     }
 
     pub fn config(&self) -> &StreamConfig {
-        self.stream.state.config()
+        self.state.config()
     }
 
     pub fn created(&self) -> Timestamp {
-        self.stream.state.created()
+        self.state.created()
     }
 
     pub fn totals(&self) -> Totals {
-        *self.stream.state.store().totals()
+        *self.state.store().totals()
     }
 
     pub fn subject_count(&self) -> u64 {
-        self.stream.state.store().subject_count()
+        self.state.store().subject_count()
     }
 
-    /// `None` unless it was imported.
+    /// `None` unless the stream was imported.
     pub fn provenance(&self) -> Option<&Provenance> {
-        self.stream.state.provenance()
+        self.state.provenance()
     }
 
     /// Does a driver's work. Returns whether there was any.
     pub fn step(&mut self) -> Result<bool, StandaloneError> {
-        let Self { stream, cx, disk, clock, mode, .. } = self;
-        cx.now = cx.now.max(SteadyTime::starting_at(clock()));
-        if *mode == Mode::ReadOnly {
-            return Ok(stream.state.store_mut().run_reads(*disk, cx.now, CACHE_BYTES_MAX));
+        self.now = self.now.max(SteadyTime::starting_at((self.clock)()));
+        let Self { ref mut state, now, disk, mode, .. } = *self;
+        if mode == Mode::ReadOnly {
+            return Ok(state.store_mut().run_reads(disk, now, CACHE_BYTES_MAX));
         }
-        if *stream.state.store().condition() == Condition::Ready {
-            stream.state.store_mut().hurry();
-            stream.state.maintain(cx.now);
+        if *state.store().condition() == Condition::Ready {
+            state.store_mut().hurry();
+            state.maintain(now);
         }
-        stream.state.store_mut().advance(cx.now);
-        stream.state.store_mut().trim_cache(CACHE_BYTES_MAX);
-        let has_run = stream.state.store_mut().run_requests(*disk, cx.now);
-        match stream.state.store().condition() {
+        state.store_mut().advance(now);
+        state.store_mut().trim_cache(CACHE_BYTES_MAX);
+        let has_run = state.store_mut().run_requests(disk, now);
+        match state.store().condition() {
             Condition::Failed(cause) | Condition::NotCreated(cause) => {
                 Err(StandaloneError(format!("the disk failed: {cause}")))
             }
@@ -219,62 +203,67 @@ impl StandaloneStream<'_> {
         }
     }
 
+    /// Calls `attempt` until it needs nothing more from the disk.
     fn finish<T>(
         &mut self,
-        mut attempt: impl FnMut(&mut Stream, &mut Context) -> Result<T, CommandError>,
+        mut attempt: impl FnMut(&mut Self) -> Result<T, CommandError>,
     ) -> Result<T, StandaloneError> {
         let mut idle_steps = 0;
         while idle_steps < IDLE_STEPS_MAX {
-            self.stream.state.store().refuel();
-            let recounted = self.stream.state.store_mut().recount().map_err(CommandError::from);
-            match recounted.and_then(|_| attempt(&mut self.stream, &mut self.cx)) {
+            self.state.store().refuel();
+            let recounted = self.state.store_mut().recount().map_err(CommandError::from);
+            match recounted.and_then(|_| attempt(self)) {
                 Ok(value) => return Ok(value),
                 Err(CommandError::Refused(error)) => return Err(StandaloneError(error.description.into())),
-                Err(CommandError::Wait) if self.stream.state.store().is_spent() => {}
+                Err(CommandError::Wait) if self.state.store().is_spent() => {}
                 Err(CommandError::Wait) => idle_steps = if self.step()? { 0 } else { idle_steps + 1 },
             }
         }
         Err(StandaloneError("the disk is full, or keeps failing".into()))
     }
 
+    fn loader(&mut self) -> Loader<'_> {
+        Loader::new(&mut self.state, Clock { now: self.now, time_of_day: self.now.time_of_day(Nanos::ZERO) })
+    }
+
     /// The provenance reaches the log ahead of every later change.
     pub fn set_provenance(&mut self, provenance: Provenance) {
-        self.stream.state.change(Change::Imported(Box::new(provenance)));
+        self.state.change(Change::Imported(Box::new(provenance)));
     }
 
     /// The caller has checked the config.
     pub fn set_config(&mut self, config: StreamConfig) {
-        self.stream.state.set_config(Arc::new(config));
+        self.state.set_config(Arc::new(config));
     }
 
     pub fn add_message(&mut self, entry: &Entry<'_>) -> Result<(), StandaloneError> {
-        self.finish(|stream, cx| stream.load_message(cx, entry, true))
+        self.finish(|stream| stream.loader().load_message(entry, MessageIds::FromHeaders { takes_short_ids: false }))
     }
 
     /// Uses up the sequences until this one.
     pub fn set_last(&mut self, seq: StreamSeq, time: Timestamp) {
-        self.stream.load_last(self.cx.now, seq, time);
+        self.loader().load_last(seq, time);
     }
 
     /// `None` if there is no such message.
     pub fn time_of(&mut self, seq: StreamSeq) -> Result<Option<Timestamp>, StandaloneError> {
-        self.finish(|stream, _| Ok(stream.state.store().find(seq)?.map(|found| found.entry.time)))
+        self.finish(|Self { state, .. }| Ok(state.store().find(seq)?.map(|found| found.entry.time)))
     }
 
     /// At or shortly before the first message.
     pub fn first_seq(&self) -> Option<StreamSeq> {
-        self.stream.state.store().first_roughly().map(|(seq, _)| seq)
+        self.state.store().first_roughly().map(|(seq, _)| seq)
     }
 
     pub fn last_message(&mut self) -> Result<Option<LastMessage>, StandaloneError> {
         let mut search = Default::default();
         let last =
-            self.finish(|stream, _| Ok(stream.state.store_mut().last_matching(&mut search, &Filter::default())?))?;
-        let state = &self.stream.state;
+            self.finish(|Self { state, .. }| Ok(state.store_mut().last_matching(&mut search, &Filter::default())?))?;
+        let state = &self.state;
         Ok(last.map(|Found { entry, .. }| LastMessage {
             seq: entry.seq,
             time: entry.time,
-            bytes: self.stream.state.store().size_of_entry(&entry),
+            bytes: self.state.store().size_of_entry(&entry),
             expires_at: state.ttls().get(entry.seq),
             is_schedule: state.schedules().get(entry.seq).is_some(),
         }))
@@ -282,12 +271,12 @@ impl StandaloneStream<'_> {
 
     /// Removes the messages from `first` on that come before `end`.
     pub fn remove_between(&mut self, mut first: StreamSeq, end: StreamSeq) -> Result<(), StandaloneError> {
-        self.finish(|stream, _| {
+        self.finish(|Self { state, .. }| {
             while first < end
-                && let Some(found) = stream.state.store().first_from(first)?.filter(|found| found.entry.seq < end)
+                && let Some(found) = state.store().first_from(first)?.filter(|found| found.entry.seq < end)
             {
-                stream.state.store().spend(0)?;
-                stream.state.remove(&found);
+                state.store().spend(0)?;
+                state.remove(&found);
                 first = found.entry.seq.next();
             }
             Ok(())
@@ -301,11 +290,11 @@ impl StandaloneStream<'_> {
             return Ok(());
         }
         let mut pass = SubjectPass::default();
-        self.finish(|stream, _| {
-            while let Some(id) = stream.state.store().next_subject(&mut pass, &Filter::default())? {
-                while stream.state.store().count_of(id) > 1 {
-                    stream.state.store().spend(0)?;
-                    stream.state.store_mut().first_of(id)?.inspect(|oldest| stream.state.remove(oldest));
+        self.finish(|Self { state, .. }| {
+            while let Some(id) = state.store().next_subject(&mut pass, &Filter::default())? {
+                while state.store().count_of(id) > 1 {
+                    state.store().spend(0)?;
+                    state.store_mut().first_of(id)?.inspect(|oldest| state.remove(oldest));
                 }
                 pass.advance();
             }
@@ -316,7 +305,7 @@ impl StandaloneStream<'_> {
     /// Makes everything so far durable, and quick to open.
     pub fn save(&mut self) -> Result<(), StandaloneError> {
         let mut has_asked = false;
-        self.finish(|stream, _| stream.save_loaded(&mut has_asked))
+        self.finish(|stream| stream.loader().save(&mut has_asked))
     }
 
     /// Makes a [`Creation::Replacement`] count, and only then removes the stream that it replaces.
@@ -325,14 +314,14 @@ impl StandaloneStream<'_> {
             replaces: Some(old.folder.0),
             ..self.provenance().cloned().unwrap_or_default()
         });
-        self.finish(|stream, cx| stream.finish_loading(cx.now))?;
+        self.finish(|stream| stream.loader().finish())?;
         self.save()?;
         old.destroy()
     }
 
     pub fn destroy(mut self) -> Result<(), StandaloneError> {
-        self.stream.state.store_mut().destroy();
-        while *self.stream.state.store().condition() != Condition::Destroyed {
+        self.state.store_mut().destroy();
+        while *self.state.store().condition() != Condition::Destroyed {
             self.step()?;
         }
         Ok(())

@@ -47,7 +47,7 @@ impl StandaloneStream<'_> {
     /// `reported` has the `sources` of a stream's info, if that gives positions, and the last sequence at that time.
     /// Later messages give theirs in their headers. Returns the origins whose positions may be further on than is known.
     pub fn set_positions(&mut self, reported: Option<(&[Value], StreamSeq)>) -> Result<Vec<String>, StandaloneError> {
-        let config = Arc::clone(self.stream.state.config());
+        let config = Arc::clone(self.state.config());
         let (infos, reported_until) = reported.unwrap_or((&[], StreamSeq(config.first_seq).previous()));
         let sourced = self.read_sourced_messages(&config.sources, reported_until.next())?;
         // The info names no consumer.
@@ -65,7 +65,7 @@ impl StandaloneStream<'_> {
                 uncertain.push(source.name.clone());
             }
         }
-        self.stream.state.import_positions(loaded);
+        self.state.import_positions(loaded);
         Ok(uncertain)
     }
 
@@ -80,11 +80,11 @@ impl StandaloneStream<'_> {
         if sources.is_empty() {
             return Ok(sourced);
         }
-        self.finish(|stream, _| {
-            while let Some(found) = stream.state.store().first_from(next)? {
-                stream.state.store().spend(cost::BLOCK)?;
+        self.finish(|Self { state, .. }| {
+            while let Some(found) = state.store().first_from(next)? {
+                state.store().spend(cost::BLOCK)?;
                 let stored =
-                    if found.entry.has_headers() { stream.state.store().read(&found, Access::InOrder)? } else { None };
+                    if found.entry.has_headers() { state.store().read(&found, Access::InOrder)? } else { None };
                 let seq = found.entry.seq;
                 if let Some((text, origin_seq)) = stored.and_then(|stored| read_label(stored.content.headers))
                     && let Some(last) = sourced.by_label.get_mut(&text)

@@ -15,6 +15,7 @@ use crate::jetstream::api::{StreamConfig, StreamDefaults};
 use crate::jetstream::archive::Entry;
 use crate::jetstream::catalog::{Identity, NameIndex};
 use crate::jetstream::stream::RecoveredStream;
+use crate::jetstream::stream::backup::MessageIds;
 use crate::jetstream::stream::state::{Change, StreamDefinition, StreamState};
 use crate::store::Effect;
 use crate::store::recovery::salvage::{self, Note, Outcome, Salvage};
@@ -122,7 +123,7 @@ impl<'a> Repair<'a> {
         saved.state.replace_store(store);
         let mut stream = self.standalone.take(saved);
         stream.step()?;
-        let owed: Vec<_> = stream.stream.state.rollups().iter().map(|it| it.before).collect();
+        let owed: Vec<_> = stream.state.rollups().iter().map(|it| it.before).collect();
         stream.forget_stale_notes(salvage.outcome.doubtful_until.is_some() || !salvage.outcome.has_checkpoint);
         let may_have_returned_until = stream.load_salvage(self.old, &mut salvage, &owed)?;
         stream.save()?;
@@ -133,7 +134,7 @@ impl<'a> Repair<'a> {
             was_renamed,
             messages: stream.totals().messages,
             last_seq: stream.totals().last_seq,
-            consumers: stream.stream.state.consumers().iter().map(|consumer| consumer.config().name.clone()).collect(),
+            consumers: stream.state.consumers().iter().map(|consumer| consumer.config().name.clone()).collect(),
             unreadable_notes,
             may_have_returned_until,
             outcome: salvage.outcome,
@@ -253,14 +254,13 @@ impl StandaloneStream<'_> {
     /// Progress is logged as changes, so where `some_are_lost` a message may look acknowledged and not be. Each consumer
     /// then goes back to its ack floor, and nothing is removed for want of a consumer that may be among the lost.
     fn forget_stale_notes(&mut self, some_are_lost: bool) {
-        let stream = &mut self.stream;
-        stream.state.forget_message_notes();
+        self.state.forget_message_notes();
         if !some_are_lost {
             return;
         }
-        stream.state.change(Change::SweepsFinished);
-        for id in stream.state.consumers().ids().collect::<Vec<_>>() {
-            stream.state.consumers_mut()[id].rewind_to_floor();
+        self.state.change(Change::SweepsFinished);
+        for id in self.state.consumers().ids().collect::<Vec<_>>() {
+            self.state.consumers_mut()[id].rewind_to_floor();
         }
     }
 
@@ -274,7 +274,7 @@ impl StandaloneStream<'_> {
         let (doubtful_until, mut last_doubtful) = (salvage.outcome.doubtful_until, None);
         salvage.show_messages(old, |seq, time, content| {
             let entry = Entry { seq, time, content };
-            self.finish(|stream, cx| stream.load_message(cx, &entry, false))?;
+            self.finish(|stream| stream.loader().load_message(&entry, MessageIds::Ignored))?;
             last_doubtful = Some(seq).filter(|_| Some(seq) <= doubtful_until).or(last_doubtful);
             // A copy may have been stored while the stream allowed no rollups, and then it has removed nothing.
             let is_copy = self.config().mirror.is_some()
@@ -286,7 +286,7 @@ impl StandaloneStream<'_> {
         })?;
         let expired_until = (self.clock)() - self.config().duplicate_window;
         salvage.show_ids(old, expired_until, |mut id| {
-            Ok::<_, RepairError>(self.finish(|stream, cx| Ok(stream.load_ids(cx, &mut id)?))?)
+            Ok::<_, RepairError>(self.finish(|stream| Ok(stream.loader().load_ids(&mut id)?))?)
         })?;
         let mut last_seq = salvage.outcome.last_seq.max(StreamSeq(self.config().first_seq.saturating_sub(1)));
         // A mirror's sequences are its origin's, from which it copies the lost messages again.
@@ -294,8 +294,8 @@ impl StandaloneStream<'_> {
             last_seq = last_seq.plus(SKIPPED_SEQS).min(Store::PLACED_SEQ_MAX);
             salvage.last_id.clear();
         }
-        self.stream.load_last(self.cx.now, last_seq, salvage.last_time);
-        self.stream.load_last_id(self.cx.now, &salvage.last_id);
+        self.loader().load_last(last_seq, salvage.last_time);
+        self.loader().load_last_id(&salvage.last_id);
         Ok(last_doubtful)
     }
 
@@ -303,19 +303,17 @@ impl StandaloneStream<'_> {
     fn roll_up(&mut self, Entry { seq, content, .. }: &Entry<'_>) -> Result<(), StandaloneError> {
         let asked = Directives::scan(content.headers).rollup.filter(|_| self.config().allows_rollups());
         let Some(Ok(rollup)) = asked.map(Rollup::parse) else { return Ok(()) };
-        self.finish(|stream, _| {
+        self.finish(|Self { state, .. }| {
             loop {
-                stream.state.store().spend(0)?;
-                let oldest = match (rollup, stream.state.store().find_subject(content.subject)) {
-                    (Rollup::All, _) => stream.state.store().first_from(StreamSeq::NONE)?,
+                state.store().spend(0)?;
+                let oldest = match (rollup, state.store().find_subject(content.subject)) {
+                    (Rollup::All, _) => state.store().first_from(StreamSeq::NONE)?,
                     // A wildcard counts as a literal, since a broker of format 2 removed no other subject for it.
-                    (Rollup::Subject | Rollup::Matching, Some(subject)) => {
-                        stream.state.store_mut().first_of(subject)?
-                    }
+                    (Rollup::Subject | Rollup::Matching, Some(subject)) => state.store_mut().first_of(subject)?,
                     (Rollup::Subject | Rollup::Matching, None) => None,
                 };
                 let Some(found) = oldest.filter(|found| found.entry.seq < *seq) else { return Ok(()) };
-                stream.state.remove(&found);
+                state.remove(&found);
             }
         })
     }

@@ -134,7 +134,8 @@ impl Change {
         note
     }
 
-    pub(super) fn write(&self, note: &mut Vec<u8>) {
+    /// Appends the note that [`Change::to_note`] returns.
+    pub fn write(&self, note: &mut Vec<u8>) {
         match self {
             Self::Configured(definition) => definition.write(note),
             Self::BeganEmpty => note.put(kind::BEGAN_EMPTY),
