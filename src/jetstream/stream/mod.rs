@@ -15,6 +15,7 @@ mod inbox;
 mod ingest;
 mod observer;
 mod offline;
+mod origins;
 mod outputs;
 mod pacing;
 mod query;

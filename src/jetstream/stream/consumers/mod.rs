@@ -4,6 +4,7 @@
 //! and carries out the removals that they return.
 
 mod commands;
+mod feeding;
 mod manage;
 mod serve;
 

@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::next_tick;
 use crate::base::time::{Clock, Nanos, SECOND, SteadyTime, Timestamp};
-use crate::jetstream::api::message::source_wire::{Delivered, Label, SourceKey};
+use crate::jetstream::api::message::source_wire::{Delivered, Label, LastCopied, SourceKey};
 use crate::jetstream::api::stream::source::Source;
-use crate::jetstream::api::{ApiError, Renaming};
+use crate::jetstream::api::{ApiError, Renaming, SourcingMode};
 use crate::jetstream::catalog::lineage::Gauge;
 use crate::jetstream::stream::inbox::Inbox;
 use crate::jetstream::stream::state::source_history::{History, Position};
+use crate::store::{Store, Wait};
 
 /// The wait before the first new attempt. It doubles with each failure, up to the most.
 const RETRY_AFTER: Nanos = Nanos::from_millis(50);
@@ -36,7 +37,7 @@ pub struct Link {
     pub source: Source,
     pub label: Label,
     pub key: SourceKey,
-    /// The name that it asks for. A hidden consumer's has a suffix.
+    /// The name that the link asks for its consumer. The origin adds a suffix to that of a hidden one.
     pub stable_name: String,
     pub renamings: Vec<Renaming>,
     pub gauge: Arc<Gauge>,
@@ -45,10 +46,10 @@ pub struct Link {
     heard_at: SteadyTime,
     error: Option<ApiError>,
 
-    /// The subjects that it listens to: for deliveries, and for the answer to its request. Empty if it does not.
+    /// The subjects of the deliveries and of the answer to the link's request. Each is empty while it is not subscribed.
     pub deliver_subject: String,
     pub reply_subject: String,
-    /// Of the last consumer that it had.
+    /// The name of the last consumer that the link had.
     pub consumer: String,
     pub ack_prefix: String,
     pub flow_prefix: String,
@@ -117,7 +118,23 @@ impl Link {
         self.gauge.seq.store(self.position.span.last_seq(), Relaxed);
     }
 
-    /// Whether it has dropped deliveries, for which it must ask again.
+    /// What an origin must have had, for the link to go on after it.
+    pub fn last_copied(&self, role: SourcingMode, store: &Store) -> Result<Option<LastCopied>, Wait> {
+        if role == SourcingMode::Source {
+            return Ok(self.position.span.last_copied());
+        }
+        let totals = store.totals();
+        let times = match store.find(totals.last_seq)? {
+            Some(last) => last.entry.time..=last.entry.time,
+            None if totals.last_time == Timestamp::ZERO => Timestamp::MIN..=Timestamp::MAX,
+            // The last sequence may be one that the mirror passed over, and then this is only a bound.
+            None => Timestamp::MIN..=totals.last_time,
+        };
+        let has_begun = totals.last_seq.0 >= self.source.opt_start_seq.max(1);
+        Ok(has_begun.then_some(LastCopied { seq: totals.last_seq.0, times }))
+    }
+
+    /// Whether the link has dropped deliveries, for which it must ask again.
     pub fn has_dropped_some(&self) -> bool {
         matches!(self.phase, Phase::Overrun) && self.done.consumer_seq != self.received
     }
@@ -131,7 +148,7 @@ impl Link {
         self.source == other.source && self.stable_name == other.stable_name
     }
 
-    /// The request that deletes its durable consumer, unless that is the user's or it is known to have none.
+    /// The request that deletes the link's durable consumer, unless that is the user's or is known not to exist.
     pub fn deletion_of_durable(&self) -> Option<String> {
         let may_have_one = self.source.consumer.is_none() && (self.takes_acks || self.consumer.is_empty());
         may_have_one.then(|| self.source.request_subject("DELETE", &self.stable_name))
@@ -141,7 +158,7 @@ impl Link {
         matches!(self.phase, Phase::Up | Phase::Overrun)
     }
 
-    /// When it next has to act, unless its origin speaks.
+    /// When the link next has to act, unless its origin speaks.
     pub fn deadline(&self) -> SteadyTime {
         match self.phase {
             Phase::Down { retry_at } => retry_at,

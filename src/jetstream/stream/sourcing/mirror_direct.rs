@@ -4,77 +4,78 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Sourcing, next_tick};
+use super::link::Link;
+use super::next_tick;
+use crate::base::time::SteadyTime;
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::{direct, status};
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::jetstream::stream::Stream;
+use crate::jetstream::stream::access::StreamAccess;
 use crate::protocol::Message;
-use crate::store::Wait;
 
 /// A mirror starts to answer once it is this close to its origin.
 const LAG_MAX: u64 = 10;
 
-impl Stream {
-    pub(super) fn review_mirror_direct(&mut self, cx: &Context, sourcing: &mut Sourcing) {
-        let Some(link) = sourcing
-            .links
-            .first()
-            .filter(|_| self.state.config().mirror.is_some() && self.state.config().mirror_direct)
-        else {
-            return;
-        };
-        let (account, origin) = (self.address.account, &link.source.name);
-        let has_copied = link.is_connected() || self.state.store().totals().last_seq.0 > 0;
+#[derive(Default)]
+pub struct MirrorDirect {
+    /// The origin whose direct gets the mirror has claimed and subscribed to.
+    origin: Option<String>,
+}
+
+impl MirrorDirect {
+    /// Starts or stops answering for the origin of `link`. Returns when to look again, if the mirror cannot start yet.
+    pub fn review(&mut self, cx: &Context, stream: &mut StreamAccess<'_>, link: &Link) -> Option<SteadyTime> {
+        if stream.state.config().mirror.is_none() || !stream.state.config().mirror_direct {
+            return None;
+        }
+        let (account, origin) = (stream.address.account, &link.source.name);
         if cx.host.stream_config(account, origin).is_some() {
-            return self.stop_mirror_direct(&*cx.host, sourcing);
-        } else if sourcing.answers_gets_for.is_some() {
-            return;
+            self.stop(&*cx.host, stream);
+        } else if self.origin.is_none() {
+            let has_copied = link.is_connected() || stream.state.store().totals().last_seq.0 > 0;
+            if !(has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && cx.host.claim_direct_gets(account, origin)) {
+                return Some(next_tick(cx.now));
+            }
+            for filter in direct::filters(origin) {
+                stream.subscriptions.open(&*cx.host, filter, CommandKind::Copy);
+            }
+            self.origin = Some(origin.clone());
         }
-        if has_copied && link.gauge.lag.load(Relaxed) < LAG_MAX && cx.host.claim_direct_gets(account, origin) {
-            direct::filters(origin)
-                .into_iter()
-                .for_each(|filter| self.subscriptions.open(&*cx.host, filter, CommandKind::Copy));
-            sourcing.answers_gets_for = Some(origin.clone());
-        } else {
-            sourcing.wake_by(next_tick(cx.now));
+        None
+    }
+
+    pub fn stop(&mut self, host: &dyn Host, stream: &mut StreamAccess<'_>) {
+        if let Some(origin) = self.origin.take() {
+            for filter in direct::filters(&origin) {
+                stream.subscriptions.close_one(host, &filter, CommandKind::Copy);
+            }
+            host.release_direct_gets(stream.address.account, origin);
         }
     }
 
-    pub(super) fn stop_mirror_direct(&mut self, host: &dyn Host, sourcing: &mut Sourcing) {
-        if let Some(origin) = sourcing.answers_gets_for.take() {
-            direct::filters(&origin)
-                .iter()
-                .for_each(|filter| self.subscriptions.close_one(host, filter, CommandKind::Copy));
-            host.release_direct_gets(self.address.account, origin);
-        }
-    }
-
-    /// Takes whatever is for no link. That may also be for one that has hung up.
-    pub(super) fn answer_get_for_origin(
+    /// Takes a message that is for no link, and returns whether the stream is to answer it as a direct get. The message
+    /// may also be for a link that has disconnected. A get that `is_midway` is always finished.
+    pub fn handle_message(
         &mut self,
         cx: &mut Context,
-        sourcing: &mut Sourcing,
-        get: &Message<'_>,
-    ) -> Result<(), Wait> {
-        let Some(origin) =
-            sourcing.answers_gets_for.as_ref().filter(|_| get.subject.starts_with(b"$JS.API.DIRECT.GET."))
-        else {
-            return Ok(());
+        stream: &mut StreamAccess<'_>,
+        message: &Message<'_>,
+        is_midway: bool,
+    ) -> bool {
+        let Some(origin) = self.origin.as_ref().filter(|_| message.subject.starts_with(b"$JS.API.DIRECT.GET.")) else {
+            return false;
         };
-        let Some(config) = cx.host.stream_config(self.address.account, origin).filter(|_| !self.is_midway()) else {
-            return self.get_directly(cx, get);
+        let Some(config) = cx.host.stream_config(stream.address.account, origin).filter(|_| !is_midway) else {
+            return true;
         };
         // The origin is back. It has had this request too, if it takes any.
         if !config.allow_direct {
-            cx.outputs.push(
-                OutputKind::Publish,
-                Parts { destination: get.reply(), headers: status::UNAVAILABLE, ..Parts::default() },
-            );
+            let parts = Parts { destination: message.reply(), headers: status::UNAVAILABLE, ..Parts::default() };
+            cx.outputs.push(OutputKind::Publish, parts);
         }
-        self.stop_mirror_direct(&*cx.host, sourcing);
-        Ok(())
+        self.stop(&*cx.host, stream);
+        false
     }
 }
