@@ -52,7 +52,7 @@ impl Store {
         self.budget.set(self.budget.get().saturating_sub(budget));
     }
 
-    /// Charges for work that is about to be done, or returns [`Wait`] if the budget is spent.
+    /// Charges for work that is about to be done, or returns `Wait` if the budget is spent.
     #[inline]
     pub fn spend(&self, budget: u32) -> Result<(), Wait> {
         if self.is_spent() {

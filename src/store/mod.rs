@@ -351,7 +351,7 @@ impl Store {
         self.files().map_or(0, |files| files.log.unwritten_bytes())
     }
 
-    /// Returns whether a read has finished since the last call. If so, calls that returned [`Wait`] should be repeated.
+    /// Returns whether a read has finished since the last call. If so, calls that returned `Wait` should be repeated.
     pub fn take_has_fetched(&mut self) -> bool {
         std::mem::take(&mut self.has_fetched)
     }

@@ -115,7 +115,7 @@ impl Store {
         Ok(None)
     }
 
-    /// Like [`Store::last_until`], for an `until` that may start far beyond the subject's last message.
+    /// Like `last_until`, for an `until` that may start far beyond the subject's last message.
     pub fn last_of_until(&self, id: SubjectId, until: &mut StreamSeq) -> Result<Option<Found>, Wait> {
         *until = self.subjects.get(id).map_or(StreamSeq::NONE, |subject| subject.last.min(*until));
         self.last_until(id, until)
