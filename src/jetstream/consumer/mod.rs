@@ -43,7 +43,7 @@ use self::pull::Pulls;
 pub use self::push::DeliverSubjects;
 use self::push::Push;
 use self::replay::Replay;
-pub use self::table::{ConsumerId, ConsumerTable};
+pub use self::table::{ConsumerId, ConsumerTable, OwnedConsumerTable};
 pub use self::timers::Activity;
 use super::address::CommandKind;
 use super::api::{AckPolicy, AckSubject, ConsumerConfig, DeliverPolicy, PullRequest, ReplayPolicy};

@@ -34,7 +34,7 @@ impl Stream {
     fn try_request(&mut self, cx: &mut Context, command: &Command<'_>) -> Result<(), Wait> {
         let Request { endpoint, consumer, body, .. } = parse(cx, command);
         let kind = endpoint.response_type;
-        if self.serve_copy(cx, command, (kind, &consumer), &body)? {
+        if self.consumer_manager().serve_copy(cx, command, (kind, &consumer), &body)? {
             return Ok(());
         }
         let answer =
@@ -82,20 +82,24 @@ impl Stream {
                 Answer::new(kind, &DELETED)
             }
             Body::ConsumerCreate { config, action, pedantic } => {
-                Answer::new(kind, &self.create_consumer(cx, *config, action, pedantic)?)
+                Answer::new(kind, &self.consumer_manager().create(cx, *config, action, pedantic)?)
             }
             Body::ConsumerDelete => {
-                self.delete_consumer(cx, self.find_consumer(consumer)?);
+                let mut consumers = self.consumer_manager();
+                consumers.delete(cx, consumers.find(consumer)?);
                 Answer::new(kind, &DELETED)
             }
-            Body::ConsumerInfo => Answer::new(kind, &self.describe_consumer(cx, self.find_consumer(consumer)?)?),
-            Body::ConsumerControl(control) => self.control_consumer(cx, kind, consumer, control)?,
+            Body::ConsumerInfo => {
+                let mut consumers = self.consumer_manager();
+                Answer::new(kind, &consumers.describe(cx, consumers.find(consumer)?)?)
+            }
+            Body::ConsumerControl(control) => self.consumer_manager().control(cx, kind, consumer, control)?,
             Body::ConsumerNames { offset } => {
                 let page = Page::new(self.state.consumers().listed_len(), offset, NAMES_MAX);
                 let names = self.state.consumers().page(page).into_iter().map(|id| self.state.consumers()[id].name());
                 Answer::new(kind, &Consumers { page, consumers: names.collect() })
             }
-            Body::ConsumerList { offset } => Answer::new(kind, &self.list_consumers(cx, offset)?),
+            Body::ConsumerList { offset } => Answer::new(kind, &self.consumer_manager().list(cx, offset)?),
             Body::AccountInfo | Body::StreamNames { .. } | Body::StreamList { .. } => {
                 unreachable!("it names no stream")
             }

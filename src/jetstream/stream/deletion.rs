@@ -50,10 +50,7 @@ impl Stream {
         self.release_subjects(&*cx.host);
         self.end_sourcing(cx);
         self.subscriptions.close(&*cx.host, "");
-        for id in self.state.consumers().ids().collect::<Vec<_>>() {
-            let consumer = self.state.consumers_mut().remove(id);
-            self.unregister_consumer(cx, consumer);
-        }
+        self.consumer_manager().end_all(cx);
         if self.creation_failure().is_none() {
             self.advise(cx, &Advisory::Stream { stream: &self.state.config().name.clone(), action: Action::Delete });
         }

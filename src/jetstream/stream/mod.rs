@@ -50,7 +50,7 @@ use self::subscriptions::Subscriptions;
 use self::summaries::Summaries;
 use super::address::{Address, CommandKind};
 use super::api::advisory::{Action, Advisory};
-use super::api::{PubAck, Retention, Storage, StreamConfig};
+use super::api::{PubAck, Storage, StreamConfig};
 use super::catalog::account::JetStreamAccount;
 use super::catalog::registry::Place;
 use super::consumer::ConsumerId;
@@ -335,10 +335,6 @@ impl Stream {
         }
         self.state.maintain(cx.now);
         self.publish_summary();
-    }
-
-    fn keeps_for_consumers(&self) -> bool {
-        self.state.config().retention != Retention::Limits
     }
 
     pub fn poll_request(&mut self) -> Option<Request> {

@@ -33,7 +33,7 @@ impl Stream {
     ) -> Result<StreamInfo, CommandError> {
         if !self.is_midway() {
             let config = self.check_update(cx, config, pedantic)?;
-            self.make_feeds_durable(cx, &config)?;
+            self.consumer_manager().make_feeds_durable(cx, &config)?;
             self.stage = Stage::Updating(Progress::Proposed(cx.host.propose_update(self.address, &config), config));
         }
         if let Stage::Updating(Progress::Proposed(proposal, config)) = &self.stage {

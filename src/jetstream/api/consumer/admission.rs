@@ -99,12 +99,12 @@ mod tests {
     use super::*;
     use crate::base::ids::StreamSeq;
     use crate::jetstream::api::consumer::rules::tests::{check, stream};
-    use crate::jetstream::consumer::{Consumer, ConsumerTable};
+    use crate::jetstream::consumer::{Consumer, OwnedConsumerTable};
 
-    fn table(configs: impl IntoIterator<Item = ConsumerConfig>) -> ConsumerTable {
-        let mut table = ConsumerTable::default();
+    fn table(configs: impl IntoIterator<Item = ConsumerConfig>) -> OwnedConsumerTable {
+        let mut table = OwnedConsumerTable::default();
         for config in configs {
-            table.insert(Consumer::new("S", config, Default::default(), StreamSeq::NONE));
+            table.put(Consumer::new("S", config, Default::default(), StreamSeq::NONE));
         }
         table
     }

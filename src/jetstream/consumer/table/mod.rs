@@ -7,7 +7,7 @@ mod schedule;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Bound, Index, IndexMut};
+use std::ops::{Bound, Deref, DerefMut, Index, IndexMut};
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -61,6 +61,40 @@ pub struct ConsumerTable {
     rebuild: Option<Box<(ConsumerId, CursorRebuild)>>,
     /// Room for the consumers that a removal concerns.
     scratch: Vec<ConsumerId>,
+}
+
+/// A table, with the right to add, replace and remove its consumers. A stream's state has that right, since it must log
+/// each such change, and lends others only the [`ConsumerTable`].
+#[derive(Default)]
+pub struct OwnedConsumerTable(ConsumerTable);
+
+impl OwnedConsumerTable {
+    /// Adds a consumer, or puts it in the place of the one that has its name and kind. Its timer fires at once.
+    pub fn put(&mut self, consumer: Consumer) -> ConsumerId {
+        let Some(id) = self.find(consumer.name().as_bytes()) else { return self.0.insert(consumer) };
+        self.0.replace(id, consumer);
+        id
+    }
+
+    pub fn remove(&mut self, id: ConsumerId) -> Consumer {
+        self.0.remove(id)
+    }
+}
+
+impl Deref for OwnedConsumerTable {
+    type Target = ConsumerTable;
+
+    #[inline]
+    fn deref(&self) -> &ConsumerTable {
+        &self.0
+    }
+}
+
+impl DerefMut for OwnedConsumerTable {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut ConsumerTable {
+        &mut self.0
+    }
 }
 
 impl Index<ConsumerId> for ConsumerTable {
@@ -148,7 +182,7 @@ impl ConsumerTable {
     }
 
     /// The consumer's name must be new. Its timer fires at once.
-    pub fn insert(&mut self, consumer: Consumer) -> ConsumerId {
+    pub(super) fn insert(&mut self, consumer: Consumer) -> ConsumerId {
         let id = ConsumerId(self.members.vacant_key() as u32);
         let is_exempt = consumer.config.feeds_a_copy();
         self.exempt_count += usize::from(is_exempt);
@@ -162,7 +196,7 @@ impl ConsumerTable {
         id
     }
 
-    pub fn remove(&mut self, id: ConsumerId) -> Consumer {
+    pub(super) fn remove(&mut self, id: ConsumerId) -> Consumer {
         self.remove_from_indexes(id);
         let Member { consumer, is_exempt } = self.members.remove(id.index());
         self.exempt_count -= usize::from(is_exempt);
@@ -178,7 +212,7 @@ impl ConsumerTable {
     }
 
     /// Puts an updated consumer, of the same name and kind, in the place of the old one. Its timer fires at once.
-    pub fn replace(&mut self, id: ConsumerId, consumer: Consumer) {
+    pub(super) fn replace(&mut self, id: ConsumerId, consumer: Consumer) {
         self.remove_from_indexes(id);
         self[id] = consumer;
         self.add_to_indexes(id);

@@ -6,6 +6,7 @@
 
 use hashbrown::HashSet;
 
+use super::ConsumerManager;
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::base::time::Nanos;
 use crate::jetstream::api::message::headers;
@@ -14,8 +15,8 @@ use crate::jetstream::api::{AckPolicy, ApiError, Body, ConsumerConfig, Retention
 use crate::jetstream::consumer::{Consumer, ConsumerId, Progress};
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
+use crate::jetstream::stream::state::StreamState;
 use crate::store::{Wait, cost};
 
 /// Consumers of one stream, beyond which it feeds no further copy. No configured limit counts those.
@@ -37,9 +38,9 @@ fn made_durable(config: ConsumerConfig) -> ConsumerConfig {
     }
 }
 
-impl Stream {
+impl ConsumerManager<'_> {
     /// Answers a request that a copy makes, and returns whether it was one.
-    pub(in crate::jetstream::stream) fn serve_copy(
+    pub fn serve_copy(
         &mut self,
         cx: &mut Context,
         command: &Command<'_>,
@@ -53,63 +54,34 @@ impl Stream {
             // Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way.
             Ok(Body::ConsumerCreate { .. }) if command.client != ClientId::BROKER => return Ok(false),
             Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => {
-                self.check_expectations(expected, last_copied()).and_then(|()| self.create_feed(cx, (**config).clone()))
+                check_expectations(self.stream.state, expected, last_copied())
+                    .and_then(|()| self.create_feed(cx, (**config).clone()))
             }
             _ if expected.is_some() && message.subject.starts_with(b"$JS.API.CONSUMER.RESET.") => {
-                let id = self.check_expectations(None, last_copied()).and_then(|()| Ok(self.find_consumer(consumer)?));
+                let id =
+                    check_expectations(self.stream.state, None, last_copied()).and_then(|()| Ok(self.find(consumer)?));
                 id.map(|id| self.rewind_feed(cx, id, StreamSeq::MAX))
             }
             _ => return Ok(false),
         };
         let answer = match outcome {
-            Ok(id) => Answer::new(kind, &self.describe_consumer(cx, id)?),
+            Ok(id) => Answer::new(kind, &self.describe(cx, id)?),
             Err(CommandError::Refused(error)) => Answer::error(kind, &error),
             Err(CommandError::Wait) => return Err(Wait),
         };
-        let block = OriginIdentity::headers(self.state.created());
-        self.state.log_progress();
-        self.state.store_mut().require();
+        let block = OriginIdentity::headers(self.stream.state.created());
+        self.stream.state.log_progress();
+        self.stream.state.store_mut().require();
         cx.answer(command, &answer, |outputs, kind, parts| {
             let headers = if kind == OutputKind::Answer { &block } else { parts.headers };
-            self.outbox.push(outputs, self.state.store().required(), kind, Parts { headers, ..parts });
+            self.stream.outbox.push(outputs, self.stream.state.store().required(), kind, Parts { headers, ..parts });
         });
         Ok(true)
     }
 
-    /// Refuses a copy that has come to where it is in another stream of this name, or in messages that this one has lost.
-    fn check_expectations(&self, identity: Option<&[u8]>, last_copied: Option<LastCopied>) -> Result<(), CommandError> {
-        let own = source_wire::identity(self.state.created());
-        let is_same = identity.is_none_or(|expected| expected == own.as_bytes())
-            && last_copied.map_or(Ok(true), |last| self.has_had(&last))?;
-        refuse_if(!is_same, || ApiError::identity_mismatch(&own))
-    }
-
-    /// Whether the copy's last message is one of this stream's, as far as the messages that are left can tell.
-    fn has_had(&self, LastCopied { seq, times }: &LastCopied) -> Result<bool, Wait> {
-        let (seq, totals) = (StreamSeq(*seq), self.state.store().totals());
-        if totals.last_seq < seq {
-            return Ok(false);
-        }
-        let next_time = match self.state.store().first_from(seq)? {
-            Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
-            next => next.map_or(totals.last_time, |next| next.entry.time),
-        };
-        // This stream issued that sequence itself, and is younger than the message. A creation time that is later than what
-        // follows only shows that the clock has stepped back.
-        let is_younger = *times.end() < self.state.created() && self.state.created() <= next_time;
-        if self.state.began_empty() && self.state.config().first_seq <= seq.0 && is_younger {
-            return Ok(false);
-        }
-        // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
-        // what follows, it only shows that the clock has stepped back.
-        let after = times.end().saturating_add(Nanos(1));
-        let newer = self.state.store().first_from(self.state.store().seq_from_time(after)?)?;
-        Ok(!newer.is_some_and(|it| it.entry.seq < seq && (after..=next_time).contains(&it.entry.time)))
-    }
-
     fn create_feed(&mut self, cx: &mut Context, mut config: ConsumerConfig) -> Result<ConsumerId, CommandError> {
         if config.direct && config.sourcing && !config.name.is_empty() {
-            if self.keeps_for_consumers() || self.find_consumer(&config.name).is_ok() {
+            if self.stream.state.keeps_for_consumers() || self.find(&config.name).is_ok() {
                 config = made_durable(config);
             } else {
                 config.name = format!("{}-{}", config.name, cx.random_name(SUFFIX_LEN));
@@ -119,13 +91,13 @@ impl Stream {
         if config.name.is_empty() {
             config.name = cx.random_name(2 * SUFFIX_LEN);
         }
-        let Ok(id) = self.find_consumer(&config.name) else {
-            refuse_if(self.state.consumers().len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
-            let id = self.add_consumer(cx, config)?;
+        let Ok(id) = self.find(&config.name) else {
+            refuse_if(self.stream.state.consumers().len() >= CONSUMERS_MAX, ApiError::maximum_consumers)?;
+            let id = self.add(cx, config)?;
             self.delete_superseded_feeds(cx, id, true);
             return Ok(id);
         };
-        let old = self.state.consumers()[id].config();
+        let old = self.stream.state.consumers()[id].config();
         let is_same_kind = (old.direct, old.sourcing, old.ack_policy, old.mem_storage, old.is_push())
             == (config.direct, config.sourcing, config.ack_policy, config.mem_storage, config.is_push());
         refuse_if(!is_same_kind || old.flow_control != config.flow_control, || {
@@ -133,10 +105,10 @@ impl Stream {
         })?;
         // A copy that was restored, or has a wider filter now, wants messages that its consumer has passed.
         let wanted = self.start_of(&config)?;
-        let old = self.state.consumers()[id].config();
+        let old = self.stream.state.consumers()[id].config();
         (config.deliver_policy, config.opt_start_seq) = (old.deliver_policy, old.opt_start_seq);
         (config.opt_start_time, config.pause_until) = (old.opt_start_time, old.pause_until);
-        let id = if *old == config { id } else { self.update_consumer(cx, id, config)? };
+        let id = if *old == config { id } else { self.update(cx, id, config)? };
         self.rewind_feed(cx, id, wanted);
         self.delete_superseded_feeds(cx, id, false);
         Ok(id)
@@ -149,9 +121,9 @@ impl Stream {
     /// A namesake in another account may read this stream too, so that account's consumer gives way only to one that
     /// `is_new`, and only if nobody reads it.
     fn delete_superseded_feeds(&mut self, cx: &mut Context, id: ConsumerId, is_new: bool) {
-        let config = self.state.consumers()[id].config();
+        let config = self.stream.state.consumers()[id].config();
         let is_local = |it: &SourcingStream<'_>| {
-            *it.account == *self.js_account.name && source_wire::is_local_delivery(&config.deliver_subject)
+            *it.account == *self.stream.account.name && source_wire::is_local_delivery(&config.deliver_subject)
         };
         let Some(sourcing_stream) = SourcingStream::of(config).filter(|it| !config.direct && is_local(it)) else {
             return;
@@ -165,68 +137,99 @@ impl Stream {
                     it.stream == sourcing_stream.stream && (is_new || it.account == sourcing_stream.account)
                 })
         };
-        let feeds = self.state.consumers().listed_after(prefix.as_bytes());
+        let feeds = self.stream.state.consumers().listed_after(prefix.as_bytes());
         let mut others: Vec<_> =
-            feeds.take_while(|&it| self.state.consumers()[it].config().name.starts_with(prefix)).collect();
-        self.state.store().charge(others.len() as u32 * cost::MATCH);
-        others.retain(|&other| other != id && is_of_same_copy(self.state.consumers()[other].config()));
+            feeds.take_while(|&it| self.stream.state.consumers()[it].config().name.starts_with(prefix)).collect();
+        self.stream.state.store().charge(others.len() as u32 * cost::MATCH);
+        others.retain(|&other| other != id && is_of_same_copy(self.stream.state.consumers()[other].config()));
         let Some(copy) =
-            others.first().and_then(|_| cx.host.stream_config(self.address.account, sourcing_stream.stream))
+            others.first().and_then(|_| cx.host.stream_config(self.stream.address.account, sourcing_stream.stream))
         else {
             return;
         };
         let names: HashSet<_> = sourcing_stream.consumer_names(copy.origins()).into_iter().collect();
-        others.retain(|&other| !names.contains(&self.state.consumers()[other].config().name));
+        others.retain(|&other| !names.contains(&self.stream.state.consumers()[other].config().name));
         for other in others {
-            self.with_consumer(cx, other, Consumer::refresh_subscriber);
-            if !self.state.consumers()[other].is_bound() {
-                self.delete_consumer(cx, other);
+            self.stream.with_consumer(cx, other, Consumer::refresh_subscriber);
+            if !self.stream.state.consumers()[other].is_bound() {
+                self.delete(cx, other);
             }
         }
     }
 
     /// The stream's `consumer_limits` are for its users' consumers.
     fn checked_feed(&self, config: ConsumerConfig) -> Result<ConsumerConfig, ApiError> {
-        let stream = StreamConfig { consumer_limits: Default::default(), ..(**self.state.config()).clone() };
+        let stream = StreamConfig { consumer_limits: Default::default(), ..(**self.stream.state.config()).clone() };
         let config = ConsumerConfig { mem_storage: config.mem_storage || config.direct, ..config };
-        config.checked(&stream, &self.js_account.effective_limits().consumers, false)
+        config.checked(&stream, &self.stream.account.effective_limits().consumers, false)
     }
 
     /// See [`Consumer::rewind_for_reader`]. A request may wait after this, and then call it again.
     fn rewind_feed(&mut self, cx: &mut Context, id: ConsumerId, wanted: StreamSeq) -> ConsumerId {
-        if self.state.consumers_mut()[id].rewind_for_reader(cx.now, wanted) {
-            self.state.log_consumer(id);
+        if self.stream.state.consumers_mut()[id].rewind_for_reader(cx.now, wanted) {
+            self.stream.state.log_consumer(id);
         }
         id
     }
 
     /// Comes before an update that has the stream keep messages for its consumers, of which a copy must then be one.
     /// Each durable consumer starts where its hidden one did, since only the copy knows how much of that is safe.
-    pub(in crate::jetstream::stream) fn make_feeds_durable(
-        &mut self,
-        cx: &mut Context,
-        new: &StreamConfig,
-    ) -> Result<(), CommandError> {
-        if self.keeps_for_consumers() || new.retention == Retention::Limits {
+    pub fn make_feeds_durable(&mut self, cx: &mut Context, new: &StreamConfig) -> Result<(), CommandError> {
+        if self.stream.state.keeps_for_consumers() || new.retention == Retention::Limits {
             return Ok(());
         }
         let is_hidden_feed = |id: &ConsumerId| {
-            self.state.consumers()[*id].config().direct && self.state.consumers()[*id].config().sourcing
+            self.stream.state.consumers()[*id].config().direct && self.stream.state.consumers()[*id].config().sourcing
         };
-        for id in self.state.consumers().ids().filter(is_hidden_feed).collect::<Vec<_>>() {
-            let mut config = self.state.consumers()[id].config().clone();
+        for id in self.stream.state.consumers().ids().filter(is_hidden_feed).collect::<Vec<_>>() {
+            let mut config = self.stream.state.consumers()[id].config().clone();
             let Some((name, _)) = config.name.rsplit_once('-') else { continue };
             config.name = name.into();
-            if self.find_consumer(&config.name).is_err() {
+            if self.find(&config.name).is_err() {
                 // Nobody listens here. The copy gives a subject when it asks again.
                 config.deliver_subject = format!("$JS.M.{}", cx.random_name(2 * SUFFIX_LEN));
                 let config = self.checked_feed(made_durable(config))?;
                 let progress = Progress::starting_at(self.start_of(&config)?);
-                let twin = Consumer::new(&self.state.config().name, config, cx.time_of_day(), StreamSeq::NONE);
-                self.register_consumer(cx, twin.with_progress(progress));
+                let twin = Consumer::new(self.stream.name(), config, cx.time_of_day(), StreamSeq::NONE);
+                self.register(cx, twin.with_progress(progress));
             }
-            self.delete_consumer(cx, id);
+            self.delete(cx, id);
         }
         Ok(())
     }
+}
+
+/// Refuses a copy that has come to where it is in another stream of this name, or in messages that this one has lost.
+fn check_expectations(
+    state: &StreamState,
+    identity: Option<&[u8]>,
+    last_copied: Option<LastCopied>,
+) -> Result<(), CommandError> {
+    let own = source_wire::identity(state.created());
+    let is_same = identity.is_none_or(|expected| expected == own.as_bytes())
+        && last_copied.map_or(Ok(true), |last| has_had(state, &last))?;
+    refuse_if(!is_same, || ApiError::identity_mismatch(&own))
+}
+
+/// Whether the copy's last message is one of this stream's, as far as the messages that are left can tell.
+fn has_had(state: &StreamState, LastCopied { seq, times }: &LastCopied) -> Result<bool, Wait> {
+    let (seq, totals) = (StreamSeq(*seq), state.store().totals());
+    if totals.last_seq < seq {
+        return Ok(false);
+    }
+    let next_time = match state.store().first_from(seq)? {
+        Some(found) if found.entry.seq == seq => return Ok(times.contains(&found.entry.time)),
+        next => next.map_or(totals.last_time, |next| next.entry.time),
+    };
+    // This stream issued that sequence itself, and is younger than the message. A creation time that is later than what
+    // follows only shows that the clock has stepped back.
+    let is_younger = *times.end() < state.created() && state.created() <= next_time;
+    if state.began_empty() && state.config().first_seq <= seq.0 && is_younger {
+        return Ok(false);
+    }
+    // A newer message under an earlier sequence shows that the sequences were issued again. If it is also newer than
+    // what follows, it only shows that the clock has stepped back.
+    let after = times.end().saturating_add(Nanos(1));
+    let newer = state.store().first_from(state.store().seq_from_time(after)?)?;
+    Ok(!newer.is_some_and(|it| it.entry.seq < seq && (after..=next_time).contains(&it.entry.time)))
 }

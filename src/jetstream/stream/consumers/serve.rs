@@ -23,7 +23,7 @@ impl Stream {
                 Activity::Expired if self.is_midway() || self.state.consumers().is_rebuilding() => {
                     self.state.consumers_mut().set_timer(id, cx.now + BUSY_RETRY);
                 }
-                Activity::Expired => self.delete_consumer(cx, id),
+                Activity::Expired => self.consumer_manager().delete(cx, id),
             }
         }
     }
@@ -145,7 +145,8 @@ impl Stream {
 
     /// Tells the readers of every waiting pull that the server is shutting down.
     pub(in crate::jetstream::stream) fn end_all_pulls(&mut self, cx: &mut Context) {
-        let (consumers, mut cx) = self.lend_to_consumers(cx);
+        let mut stream = self.access();
+        let (consumers, mut cx) = stream.lend_to_consumers(cx);
         consumers.handle_shutdown(&mut cx);
     }
 }

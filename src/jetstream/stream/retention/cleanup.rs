@@ -68,6 +68,10 @@ impl Cleanup {
         self.subjects = trims_subjects.then(SubjectPass::default);
     }
 
+    pub fn add_sweep(&mut self, sweep: &OwedSweep) {
+        self.sweeps.push_back(Sweep::from(sweep));
+    }
+
     #[inline]
     pub fn note_added(&mut self, config: &StreamConfig, subject: SubjectId) {
         if config.max_msgs_per_subject > 0 {

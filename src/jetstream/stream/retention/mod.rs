@@ -142,7 +142,8 @@ impl Stream {
     /// Takes a message that is about to be removed away from the consumers.
     #[inline]
     pub(super) fn remove_from_consumers(&mut self, cx: &mut Context, found: &Found, removal: Removal) {
-        let (consumers, mut cx) = self.lend_to_consumers(cx);
+        let mut stream = self.access();
+        let (consumers, mut cx) = stream.lend_to_consumers(cx);
         consumers.handle_removal(&mut cx, found, removal == Removal::Announced);
     }
 
@@ -162,7 +163,7 @@ impl Stream {
     #[inline]
     pub(super) fn release_message(&mut self, cx: &mut Context, found: &Found) {
         if self.state.config().retention == Retention::WorkQueue
-            || self.keeps_for_consumers() && self.consumer_needing(found).is_none()
+            || self.state.keeps_for_consumers() && self.consumer_needing(found).is_none()
         {
             self.remove(cx, found, Removal::Silent);
         }

@@ -20,7 +20,7 @@ impl OwedSweep {
         Self { from: StreamSeq::NONE, patterns: Vec::new() }
     }
 
-    /// Over the messages that this consumer needs now, unless it is known to need none.
+    /// A sweep over the messages that this consumer needs now, unless it is known to need none.
     pub fn of_consumer(consumer: &Consumer) -> Option<Self> {
         let patterns = consumer.filter().patterns().iter().map(|pattern| pattern.to_vec()).collect();
         consumer.first_needed().map(|from| Self { from, patterns })
@@ -34,20 +34,10 @@ fn covers(wide: &Filter, narrow: &Filter) -> bool {
 }
 
 impl Stream {
-    /// Call before the change that calls for it is logged. Without that change, a sweep finds every message needed.
-    pub(in crate::jetstream::stream) fn owe_sweep(&mut self, sweep: Option<OwedSweep>) {
-        if let Some(sweep) = sweep.filter(|_| self.state.config().retention == Retention::Interest) {
-            self.add_sweep(sweep);
-        }
-    }
-
-    /// The same for a stream that is about to become an interest stream.
+    /// Call it before the stream takes the config that makes it an interest stream.
     pub(in crate::jetstream::stream) fn add_sweep(&mut self, sweep: OwedSweep) {
-        self.cleanup.sweeps.push_back(Sweep::from(&sweep));
-        // After a crash, the stream could not tell what the consumers in memory had needed.
-        if !self.state.consumers().has_any_in_memory() {
-            self.state.change(Change::SweepOwed(sweep));
-        }
+        self.cleanup.add_sweep(&sweep);
+        self.state.owe_sweep(sweep);
     }
 
     #[cold]

@@ -98,9 +98,7 @@ impl StandaloneStream<'_> {
 
     pub fn remove_consumer(&mut self, name: &str) -> Option<RemovedConsumer> {
         let id = self.state.consumers().find(name.as_bytes())?;
-        let consumer = self.state.consumers_mut().remove(id);
-        self.state.log_deletion(&consumer);
-        Some(RemovedConsumer(consumer))
+        Some(RemovedConsumer(self.state.delete_consumer(id, None)))
     }
 
     pub fn put_back(&mut self, RemovedConsumer(consumer): RemovedConsumer) -> Result<(), StandaloneError> {

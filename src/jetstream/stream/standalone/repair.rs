@@ -259,9 +259,7 @@ impl StandaloneStream<'_> {
             return;
         }
         self.state.change(Change::SweepsFinished);
-        for id in self.state.consumers().ids().collect::<Vec<_>>() {
-            self.state.consumers_mut()[id].rewind_to_floor();
-        }
+        self.state.rewind_consumers();
     }
 
     /// Returns the last message that the old stream may have removed. The rollups of the `owed` may be unfinished.

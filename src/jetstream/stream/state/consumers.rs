@@ -5,7 +5,7 @@
 //!
 //! A consumer with `mem_storage` has the same effects as any other, and none of them goes to the log.
 
-use super::{StreamState, note_kind as kind};
+use super::{OwedSweep, StreamState, note_kind as kind};
 use crate::base::ids::StreamSeq;
 use crate::base::time::Timestamp;
 use crate::jetstream::api::{ConsumerConfig, StreamConfig};
@@ -60,8 +60,7 @@ impl StreamState {
         &self.consumers
     }
 
-    /// Whoever adds, replaces or removes a consumer here must call [`StreamState::log_consumer`] or
-    /// [`StreamState::log_deletion`]. The table itself knows whose progress has changed.
+    /// See [`StreamState`] for the changes after which the caller must call [`StreamState::log_consumer`].
     #[inline]
     pub fn consumers_mut(&mut self) -> &mut ConsumerTable {
         &mut self.consumers
@@ -94,8 +93,38 @@ impl StreamState {
         }
     }
 
-    /// The same for a consumer that has been taken out of the table.
-    pub fn log_deletion(&mut self, consumer: &Consumer) {
+    /// Adds a consumer, or puts it in the place of the one that it updates, and logs it.
+    pub fn put_consumer(&mut self, consumer: Consumer) -> ConsumerId {
+        let id = self.consumers.put(consumer);
+        self.log_consumer(id);
+        id
+    }
+
+    /// Removes a consumer and logs that, after the sweep that its going calls for.
+    pub fn delete_consumer(&mut self, id: ConsumerId, sweep: Option<OwedSweep>) -> Consumer {
+        let consumer = self.consumers.remove(id);
+        if let Some(sweep) = sweep {
+            self.owe_sweep(sweep);
+        }
+        self.log_deletion(&consumer);
+        consumer
+    }
+
+    /// Removes all consumers, in the order of their names, from a stream that has no files and so nothing to log.
+    pub fn take_consumers(&mut self) -> Vec<Consumer> {
+        assert!(*self.store.condition() != Condition::Ready, "a store that works must log each deletion");
+        let ids: Vec<_> = self.consumers.ids().collect();
+        ids.into_iter().map(|id| self.consumers.remove(id)).collect()
+    }
+
+    /// Has every consumer go back to its ack floor, for a salvage. Only a checkpoint makes it durable.
+    pub fn rewind_consumers(&mut self) {
+        for id in self.consumers.ids().collect::<Vec<_>>() {
+            self.consumers[id].rewind_to_floor();
+        }
+    }
+
+    fn log_deletion(&mut self, consumer: &Consumer) {
         let is_logged = self.logs(consumer);
         note(&mut self.store, is_logged, |note| write_deletion(note, consumer));
         if is_logged {
@@ -142,7 +171,7 @@ impl StreamState {
         }
         let is_logged = self.logs(&consumer);
         note(&mut self.store, is_logged, |note| note.extend_from_slice(whole));
-        self.consumers.insert(consumer);
+        self.consumers.put(consumer);
         Some(())
     }
 
@@ -158,8 +187,7 @@ impl StreamState {
 
     pub(super) fn apply_deletion(&mut self, mut body: Reader<'_>) -> Option<()> {
         if let Some(id) = self.consumers.find(body.bytes()?) {
-            let consumer = self.consumers.remove(id);
-            self.log_deletion(&consumer);
+            self.delete_consumer(id, None);
         }
         Some(())
     }

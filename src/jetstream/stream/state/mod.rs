@@ -40,8 +40,8 @@ pub use self::provenance::Provenance;
 use self::source_history::History;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
-use crate::jetstream::api::{Compression, StreamConfig};
-use crate::jetstream::consumer::ConsumerTable;
+use crate::jetstream::api::{Compression, Retention, StreamConfig};
+use crate::jetstream::consumer::OwnedConsumerTable;
 use crate::store::{ApplyError, Effect, Folder, Found, Owner, Reader, Store, SubjectId, Wait, cost};
 
 /// The deadline of a message that never expires.
@@ -51,6 +51,17 @@ pub const UNPLANNED: Timestamp = Timestamp::MIN;
 /// About what a deadline takes in a checkpoint.
 const DEADLINE_BYTES: usize = 8;
 
+/// All of a stream that outlives a restart. It lends two of its parts for writing, because the paths that every message
+/// takes call them directly.
+///
+/// **The store**, through [`StreamState::store_mut`]. Each method of [`Store`] that changes messages, ids or the last
+/// sequence records its own effect, so a borrower cannot make such a change unseen. The others only search, drive the
+/// disk, or count the damage to this copy, which is no effect. Two kinds of call are left to the state: notes, and
+/// the removal of single messages, whose deadlines must go with them.
+///
+/// **The consumers**, through [`StreamState::consumers_mut`]. A borrower cannot add, replace or remove one. A consumer
+/// that changes its progress has the table mark it, and [`StreamState::log_progress`] notes all that are marked. Only
+/// after a pause, a reset or a rewind must the borrower call [`StreamState::log_consumer`].
 pub struct StreamState {
     store: Store,
     definition: StreamDefinition,
@@ -58,7 +69,7 @@ pub struct StreamState {
     began_empty: bool,
     completeness: Completeness,
     provenance: Option<Provenance>,
-    consumers: ConsumerTable,
+    consumers: OwnedConsumerTable,
     /// An imported stream logs its consumers with `mem_storage` too, until a broker serves it.
     logs_memory_consumers: bool,
     ttls: Deadlines,
@@ -91,7 +102,7 @@ impl Owner for StreamState {
             began_empty: false,
             completeness: Completeness::Whole,
             provenance: None,
-            consumers: ConsumerTable::default(),
+            consumers: OwnedConsumerTable::default(),
             logs_memory_consumers: false,
             ttls: Deadlines::default(),
             schedules: Deadlines::default(),
@@ -123,7 +134,7 @@ impl StreamState {
         self.store = Store::create_after(self.store.totals().last_seq, folder, seed, self.notes());
     }
 
-    /// For a store that holds the same messages on another medium, or is about to.
+    /// The new store must hold the same messages on another medium, or be about to. Returns the old one.
     pub fn replace_store(&mut self, store: Store) -> Store {
         std::mem::replace(&mut self.store, store)
     }
@@ -266,7 +277,7 @@ impl StreamState {
         &self.store
     }
 
-    /// Messages are removed through [`StreamState::remove`], and notes are written by the state alone.
+    /// Remove a message through [`StreamState::remove`] or [`StreamState::erase`], and write no note here.
     #[inline]
     pub fn store_mut(&mut self) -> &mut Store {
         &mut self.store
@@ -279,6 +290,12 @@ impl StreamState {
     #[inline]
     pub fn config(&self) -> &Arc<StreamConfig> {
         &self.definition.config
+    }
+
+    /// Whether messages stay only for as long as consumers need them.
+    #[inline]
+    pub fn keeps_for_consumers(&self) -> bool {
+        self.config().retention != Retention::Limits
     }
 
     /// Replaces the config, and nothing else.
@@ -352,7 +369,7 @@ impl StreamState {
         self.change(Change::RollupOwed { rollup, are_earlier_done: self.rollups.is_empty() });
     }
 
-    /// For the oldest rollup, once it has nothing left to remove. That is no effect, since doing it again changes nothing.
+    /// Forgets the oldest rollup, which has nothing left to remove. That is no effect: doing it again changes nothing.
     pub fn drop_finished_rollup(&mut self) {
         self.rollups.pop_front();
     }
@@ -360,6 +377,14 @@ impl StreamState {
     /// The sweeps that a restart would carry out.
     pub fn sweeps(&self) -> &[OwedSweep] {
         &self.sweeps
+    }
+
+    /// Call it before the change that calls for the sweep. Without that change, a sweep finds every message needed.
+    pub fn owe_sweep(&mut self, sweep: OwedSweep) {
+        // After a crash, the stream could not tell what the consumers in memory had needed.
+        if !self.consumers.has_any_in_memory() {
+            self.change(Change::SweepOwed(sweep));
+        }
     }
 
     /// Removes a message, with its TTL or its schedule.
@@ -375,7 +400,7 @@ impl StreamState {
         self.store.erase(now, found, id);
     }
 
-    /// For a deadline that has come, and whose message a purge or damage has taken.
+    /// Forgets a deadline that has come, and whose message a purge or damage has taken.
     pub fn forget_absent(&mut self, seq: StreamSeq) {
         self.forget_deadlines(seq);
         self.store.record_absence(seq);
@@ -410,7 +435,8 @@ impl StreamState {
         Ok(())
     }
 
-    /// For a salvage, whose messages bring their TTLs, schedules and rollups again. Only a checkpoint makes it durable.
+    /// Prepares for a salvage, whose messages bring their TTLs, schedules and rollups again. Only a checkpoint makes it
+    /// durable.
     pub fn forget_message_notes(&mut self) {
         self.ttls = Deadlines::default();
         self.schedules = Deadlines::default();
