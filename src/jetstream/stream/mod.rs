@@ -349,7 +349,7 @@ impl Stream {
         ];
         let own = timers.into_iter().filter(|_| self.role.is_leader()).chain([self.flush_at]);
         let own = own.filter(|_| *self.state.store().condition() == Condition::Ready);
-        own.chain([self.retry_at, self.batches.expire_at, self.state.store().deadline(), self.transfer_deadline()])
+        own.chain([self.retry_at, self.batches.deadline(), self.state.store().deadline(), self.transfer_deadline()])
             .flatten()
             .min()
     }

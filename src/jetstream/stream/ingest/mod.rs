@@ -3,11 +3,8 @@
 //! A check may wait or refuse, and changes nothing. It gives a [`Draft`], which is then stored without fail, together
 //! with all that it leaves the stream to do: after a crash there is both or neither.
 
-pub mod atomic;
-mod batch_share;
 pub mod batches;
 mod counter;
-mod fast;
 mod lookahead;
 pub mod publish;
 mod republish;
