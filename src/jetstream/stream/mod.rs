@@ -39,6 +39,7 @@ use self::congestion::Congestion;
 use self::inbox::Inbox;
 use self::ingest::Ingest;
 use self::ingest::batches::Batches;
+use self::ingest::lookahead::{key_to_warm, look_ahead};
 pub use self::observer::EffectObserver;
 pub use self::pacing::PACING_POLL;
 pub use self::recovered::RecoveredStream;
@@ -176,11 +177,28 @@ impl Stream {
         StreamAccess { address: *address, account: js_account, state, outbox, subscriptions }
     }
 
+    /// Subscribes or unsubscribes the stream, and moves its watches, as its account now requires.
+    pub fn follow_account(&mut self, host: &dyn Host) {
+        let is_served = self.js_account.is_served() && !self.role.is_restoring();
+        self.role.follow_account(is_served);
+        let imports = self.js_account.outbound_imports();
+        if is_served == self.subscriptions.is_suspended() {
+            self.subscriptions.set_suspended(host, &self.state, self.role.captures_subjects(), !is_served);
+            if is_served {
+                self.reconnect_origins(host);
+            }
+            self.state.consumers_mut().forget_activity();
+        }
+        if self.subscriptions.follow_imports(host, self.state.consumers(), imports) {
+            self.state.consumers_mut().forget_activity();
+        }
+    }
+
     /// Carries out a command now if it can, and otherwise in its turn. `run` must follow.
     #[inline]
     pub fn handle(&mut self, cx: &mut Context, command: &Command<'_>) {
         self.state.store().grant(COMMAND_GRANT);
-        if !self.inbox.is_empty() || self.key_to_warm(command).is_some() || self.attempt(cx, command).is_err() {
+        if !self.inbox.is_empty() || key_to_warm(&self.state, command).is_some() || self.attempt(cx, command).is_err() {
             self.inbox.push(command);
         }
         if self.congestion.is_congested() {
@@ -313,7 +331,7 @@ impl Stream {
             && let bytes_before = self.outbox.bytes()
             && self.state.store().spend(COMMAND_COST).is_ok()
         {
-            self.look_ahead(&inbox);
+            look_ahead(&self.state, &inbox);
             if self.attempt(cx, &command).is_err() {
                 break;
             }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
-use super::Stream;
+use super::state::StreamState;
 use crate::jetstream::address::{Address, CommandKind};
 use crate::jetstream::api::message::direct;
 use crate::jetstream::api::{ConsumerConfig, StreamConfig};
-use crate::jetstream::consumer::{Consumer, DeliverSubjects};
+use crate::jetstream::consumer::{Consumer, ConsumerTable, DeliverSubjects};
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
+use crate::jetstream::outbound_import::OutboundImport;
 
 pub struct Subscriptions {
     address: Address,
@@ -112,46 +113,39 @@ impl Subscriptions {
             self.deliver_subjects.set_watch(host, &config.deliver_subject, is_on);
         }
     }
-}
 
-impl Stream {
-    /// Subscribes or unsubscribes the stream, and moves its watches, as its account now requires.
-    pub fn follow_account(&mut self, host: &dyn Host) {
-        let is_served = self.js_account.is_served() && !self.role.is_restoring();
-        self.role.follow_account(is_served);
-        let imports = self.js_account.outbound_imports();
-        if is_served == self.subscriptions.is_suspended {
-            self.set_suspended(host, !is_served);
-        }
-        if *imports != *self.subscriptions.deliver_subjects.imports() {
-            self.state
-                .consumers()
-                .iter()
-                .for_each(|consumer| self.subscriptions.set_watch(host, consumer.config(), false));
-            self.subscriptions.deliver_subjects.set_imports(imports);
-            self.state
-                .consumers()
-                .iter()
-                .for_each(|consumer| self.subscriptions.set_watch(host, consumer.config(), true));
-            self.state.consumers_mut().forget_activity();
-        }
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended
     }
 
-    fn set_suspended(&mut self, host: &dyn Host, is_suspended: bool) {
+    /// Takes all subscriptions out of the trie, or puts them back. Those of the config count if `captures_subjects`.
+    pub fn set_suspended(&mut self, host: &dyn Host, state: &StreamState, captures_subjects: bool, is_suspended: bool) {
         // The calls below change nothing while the stream is suspended, so it is awake for them either way.
-        self.subscriptions.is_suspended = false;
-        let config = Some(&**self.state.config()).filter(|_| self.role.captures_subjects());
-        self.subscriptions.listen(host, config.filter(|_| is_suspended), config.filter(|_| !is_suspended));
-        for consumer in self.state.consumers().iter() {
-            self.subscriptions.set_for_consumer(host, &self.state.config().name, consumer, !is_suspended);
+        self.is_suspended = false;
+        let config = Some(&**state.config()).filter(|_| captures_subjects);
+        self.listen(host, config.filter(|_| is_suspended), config.filter(|_| !is_suspended));
+        for consumer in state.consumers().iter() {
+            self.set_for_consumer(host, &state.config().name, consumer, !is_suspended);
         }
-        for (filter, kind) in &self.subscriptions.private {
+        for (filter, kind) in &self.private {
             host.set_subscription(filter, self.address, *kind, !is_suspended);
         }
-        self.subscriptions.is_suspended = is_suspended;
-        if !is_suspended {
-            self.reconnect_origins(host);
+        self.is_suspended = is_suspended;
+    }
+
+    /// Moves the watches on deliver subjects to the accounts that import them now. Returns whether those have changed.
+    pub fn follow_imports(
+        &mut self,
+        host: &dyn Host,
+        consumers: &ConsumerTable,
+        imports: Arc<[OutboundImport]>,
+    ) -> bool {
+        if *imports == *self.deliver_subjects.imports() {
+            return false;
         }
-        self.state.consumers_mut().forget_activity();
+        consumers.iter().for_each(|consumer| self.set_watch(host, consumer.config(), false));
+        self.deliver_subjects.set_imports(imports);
+        consumers.iter().for_each(|consumer| self.set_watch(host, consumer.config(), true));
+        true
     }
 }

@@ -11,13 +11,11 @@ use serde::Deserialize;
 use super::Draft;
 use crate::jetstream::api::message::directives::{self, Directives};
 use crate::jetstream::api::message::headers;
-use crate::jetstream::api::{ApiError, PublishHeaders};
-use crate::jetstream::context::Context;
-use crate::jetstream::stream::Stream;
+use crate::jetstream::api::{ApiError, PublishHeaders, StreamConfig};
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::store::Access;
+use crate::store::{Content, Store};
 
-/// Of an increment and of a total. The time that a conversion takes grows with the square of this.
+/// The digits of an increment and of a total. The time that a conversion takes grows with the square of this.
 const DIGITS_MAX: usize = 10_000;
 const SOURCES: &str = "Nats-Counter-Sources";
 /// What an increment is charged, and what each byte of its total and its sources is.
@@ -65,63 +63,54 @@ impl Total {
         self.sources = serde_json::to_vec(&sources).expect("every key is a string");
         Ok(value - before.and_then(|text| parse_integer(text.as_bytes())).unwrap_or_default())
     }
-}
 
-impl Stream {
-    /// Whether a publisher may send this increment, if it is one.
-    pub(super) fn check_increment(
-        &self,
-        payload: &[u8],
-        guards: &PublishHeaders<'_>,
-        asked: &Directives<'_>,
-    ) -> Result<(), CommandError> {
-        let Some(increment) = asked.increment else { return Ok(()) };
-        refuse_if(parse_integer(increment).is_none(), ApiError::increment_invalid)?;
-        refuse_if(!self.state.config().allow_msg_counter, ApiError::counters_disabled)?;
-        refuse_if(!payload.is_empty(), ApiError::increment_has_payload)?;
-        refuse_if(asked.rollup.is_some() || guards.expects_anything(), ApiError::increment_invalid)
+    /// The total that a subject's last message holds.
+    pub fn read(content: &Content<'_>) -> Result<Self, ApiError> {
+        let sources = headers::find(content.headers, SOURCES.as_bytes()).unwrap_or_default().to_vec();
+        Ok(Self { value: value_in(content.payload)?, text: String::new(), sources })
     }
 
-    /// Makes the draft hold its subject's new total. `ahead` is the total after the earlier drafts of its group.
-    pub(super) fn add_increment(
-        &mut self,
-        cx: &mut Context,
+    /// Adds a draft's increment, and makes the draft hold the new total. `origin` is its `Nats-Stream-Source`.
+    pub fn add(
+        mut self,
+        store: &Store,
         draft: &mut Draft<'_>,
-        asked: &Directives<'_>,
-        ahead: Option<&Total>,
+        increment: &[u8],
+        origin: Option<&[u8]>,
     ) -> Result<(), CommandError> {
-        let given = asked.increment.ok_or_else(ApiError::increment_missing)?;
-        let mut total = ahead.map_or_else(|| self.total_of(cx, &draft.subject), |total| Ok(total.clone()))?;
-        let change = match asked.stream_source {
-            None => parse_integer(given).ok_or_else(ApiError::increment_invalid)?,
+        let change = match origin {
+            None => parse_integer(increment).ok_or_else(ApiError::increment_invalid)?,
             Some(origin) => {
-                let change = total.follow_source(origin, &draft.subject, &value_in(&draft.payload)?)?;
+                let change = self.follow_source(origin, &draft.subject, &value_in(&draft.payload)?)?;
                 draft.set_header(directives::INCREMENT, change.to_string().as_bytes());
                 change
             }
         };
-        total.value += change;
-        total.text = total.value.to_string();
-        self.state.store().charge(COST + COST_PER_BYTE * (total.text.len() + total.sources.len()) as u32);
-        refuse_if(total.text.trim_start_matches('-').len() > DIGITS_MAX, ApiError::message_too_large)?;
-        if !total.sources.is_empty() {
-            draft.set_header(SOURCES, &total.sources);
+        self.value += change;
+        self.text = self.value.to_string();
+        store.charge(COST + COST_PER_BYTE * (self.text.len() + self.sources.len()) as u32);
+        refuse_if(self.text.trim_start_matches('-').len() > DIGITS_MAX, ApiError::message_too_large)?;
+        if !self.sources.is_empty() {
+            draft.set_header(SOURCES, &self.sources);
         }
-        draft.payload = [br#"{"val":""#, total.text.as_bytes(), br#""}"#].concat().into();
-        draft.consequences.total = Some(total);
+        draft.payload = [br#"{"val":""#, self.text.as_bytes(), br#""}"#].concat().into();
+        draft.consequences.total = Some(self);
         Ok(())
     }
+}
 
-    /// The increment that finds a total damaged is refused, so that its sender knows. Later ones go on from the last good one.
-    fn total_of(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Total, CommandError> {
-        let Some(found) = self.last_on(subject)? else { return Ok(Total::default()) };
-        let Some(stored) = self.state.store().read(&found, Access::Single)? else {
-            self.remove_damaged(cx, &found);
-            return Err(ApiError::counter_broken().into());
-        };
-        let sources = headers::find(stored.content.headers, SOURCES.as_bytes()).unwrap_or_default().to_vec();
-        Ok(Total { value: value_in(stored.content.payload)?, text: String::new(), sources })
-    }
+/// Whether a publisher may send this increment, if the message is one.
+pub fn check_increment(
+    config: &StreamConfig,
+    payload: &[u8],
+    guards: &PublishHeaders<'_>,
+    asked: &Directives<'_>,
+) -> Result<(), CommandError> {
+    let Some(increment) = asked.increment else { return Ok(()) };
+    refuse_if(parse_integer(increment).is_none(), ApiError::increment_invalid)?;
+    refuse_if(!config.allow_msg_counter, ApiError::counters_disabled)?;
+    refuse_if(!payload.is_empty(), ApiError::increment_has_payload)?;
+    refuse_if(asked.rollup.is_some() || guards.expects_anything(), ApiError::increment_invalid)
 }
 
 #[cfg(test)]

@@ -5,10 +5,11 @@
 
 pub mod batches;
 mod counter;
-mod lookahead;
+mod firing;
+pub mod lookahead;
 pub mod publish;
 mod republish;
-mod schedules;
+pub mod schedules;
 mod zones;
 
 use std::borrow::Cow;
@@ -18,7 +19,7 @@ use std::ops::Range;
 use self::counter::Total;
 use self::publish::{Candidate, Displacement, PublishOutcome, Room, check_size, range_in};
 use self::republish::Republisher;
-use self::zones::Zones;
+pub use self::zones::Zones;
 use super::Stream;
 use super::state::{Change, Due, OwedRollup, RollupScope};
 use crate::jetstream::host::Host;
@@ -30,7 +31,7 @@ use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, PublishHeaders, Renaming, StreamConfig};
 use crate::jetstream::context::Context;
-use crate::store::{Content, LastSearch, Store};
+use crate::store::{Access, Content, LastSearch, Store};
 
 /// The most that the notes of one message take in the log.
 const NOTES_BYTES_MAX: usize = 512;
@@ -304,14 +305,14 @@ impl Stream {
         mut ahead: Option<&mut EarlierDrafts>,
     ) -> Result<(), CommandError> {
         refuse_if(asked.batch_id.is_some() && ahead.is_none(), ApiError::atomic_disabled)?;
-        self.check_increment(&draft.payload, guards, asked)?;
+        counter::check_increment(self.state.config(), &draft.payload, guards, asked)?;
         guards.check_stream(&self.state.config().name)?;
         refuse_if(
             !self.state.config().allow_msg_ttl && asked.ttl.and_then(Ttl::parse).is_some(),
             ApiError::ttl_disabled,
         )?;
         self.check_sequences(&draft.subject, guards, ahead.as_deref_mut())?;
-        self.check_schedule(cx, draft, asked)?;
+        schedules::check_schedule(&mut self.state, &mut self.ingest.zones, cx.time_of_day(), draft, asked)?;
         self.check_cancellation(cx, &draft.subject, asked, ahead.as_deref())?;
         refuse_if(asked.stream_source.is_some(), ApiError::source_header_not_allowed)
     }
@@ -346,13 +347,16 @@ impl Stream {
         }?;
         draft.consequences.purges = asked.ended_schedule().filter(|_| allows_rollups).map(Vec::from);
         if self.state.config().allow_msg_counter {
-            self.add_increment(cx, draft, asked, subject_ahead.and_then(|it| it.total.as_ref()))?;
+            let increment = asked.increment.ok_or_else(ApiError::increment_missing)?;
+            let earlier = subject_ahead.and_then(|it| it.total.clone());
+            let total = earlier.map_or_else(|| self.total_of(cx, &draft.subject), Ok)?;
+            total.add(self.state.store(), draft, increment, asked.stream_source)?;
         }
         self.plan_ttl(draft, asked)?;
         if asked.scheduler.is_none() && draft.consequences.rollup.is_none() {
             draft.consequences.stops = match subject_ahead {
                 Some(earlier) => earlier.is_schedule.then_some(earlier.last),
-                None => self.schedule_on(&draft.subject)?,
+                None => schedules::schedule_on(&mut self.state, &draft.subject)?,
             };
         }
         draft.consequences.follows = match subject_ahead {
@@ -361,6 +365,16 @@ impl Stream {
             None => Some(self.last_seq_of(&draft.subject)?),
         };
         Ok(())
+    }
+
+    /// The increment that finds a total damaged is refused, so that its sender knows. Later ones go on from the last good one.
+    fn total_of(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Total, CommandError> {
+        let Some(found) = self.last_on(subject)? else { return Ok(Total::default()) };
+        let Some(stored) = self.state.store().read(&found, Access::Single)? else {
+            self.remove_damaged(cx, &found);
+            return Err(ApiError::counter_broken().into());
+        };
+        Ok(Total::read(&stored.content)?)
     }
 
     fn plan_ttl(&self, draft: &mut Draft<'_>, asked: &Directives<'_>) -> Result<(), CommandError> {

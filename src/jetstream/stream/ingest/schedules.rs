@@ -1,261 +1,81 @@
-//! Messages that make their stream store another, later or again and again.
-//!
-//! A firing is one group with the schedule's next time, or with its removal, so no crash loses or doubles one. Firings
-//! that were missed while the broker was down become one. They take turns with commands, and never hold those up.
+//! Schedules: messages that make their stream store another, later or again and again. This is what their headers mean.
 
-use super::{Checked, Draft, EarlierDrafts, Producer};
+use super::{Draft, Zones};
 use crate::base::ids::StreamSeq;
-use crate::base::time::{Nanos, SECOND, Timestamp};
+use crate::base::time::Timestamp;
 use crate::jetstream::api::message::directives::{self, Directives, Rollup, Ttl};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::{ApiError, Pattern};
-use crate::jetstream::context::Context;
-use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::stream::pacing::UNWRITTEN_BYTES_ENOUGH;
-use crate::jetstream::stream::state::{Change, Due, UNPLANNED};
-
-use crate::store::{Access, Content, Wait};
+use crate::jetstream::stream::state::StreamState;
+use crate::store::{Store, Wait};
 use crate::subject;
 
-/// After a firing was refused for want of space, and after its zone could not be found.
-const RETRY_AFTER: Nanos = SECOND;
-const ZONE_RETRY_AFTER: Nanos = Nanos::from_secs(60);
-/// What working out a time is charged, and what a firing is besides its bytes.
+/// What working out a time is charged.
 const PLANNING_COST: u32 = 2_000;
-const FIRING_COST: u32 = 2_000;
 
-/// A message's headers and payload.
-type Body = (Vec<u8>, Vec<u8>);
-
-/// Whether a firing goes without this header, which would make it a schedule itself or keep it from being stored.
-fn is_left_behind(name: &[u8]) -> bool {
-    name.starts_with(directives::SCHEDULE.as_bytes())
-        || name.starts_with(b"Nats-Expected-")
-        || matches!(name, b"Nats-Msg-Id" | b"Msg-ID" | b"Nats-TTL" | b"Nats-Rollup")
+/// Returns `None` unless the message is a schedule. It waits while the schedule's time zone is being read.
+pub fn pattern_of(
+    store: &mut Store,
+    zones: &mut Zones,
+    asked: &Directives<'_>,
+) -> Result<Option<Pattern>, CommandError> {
+    let zone = asked.schedule_zone.map(|name| zones.get(store, name)).transpose()?;
+    let zone = zone.map(|zone| zone.ok_or_else(ApiError::schedule_zone_invalid)).transpose()?;
+    store.charge(PLANNING_COST);
+    let parse = |text| Pattern::parse(text, zone).ok_or_else(ApiError::schedule_pattern_invalid);
+    Ok(asked.schedule.map(parse).transpose()?)
 }
 
-/// Some are about the message itself, and would come again.
-fn may_pass(error: &ApiError) -> bool {
-    ![ApiError::message_too_large(), ApiError::headers_too_large(), ApiError::too_large_to_store()].contains(error)
+/// Makes a publisher's draft a schedule, if it asks to be one.
+pub fn check_schedule(
+    state: &mut StreamState,
+    zones: &mut Zones,
+    now: Timestamp,
+    draft: &mut Draft<'_>,
+    asked: &Directives<'_>,
+) -> Result<(), CommandError> {
+    if asked.schedule.or(asked.schedule_zone).is_none() {
+        return Ok(());
+    }
+    refuse_if(!state.config().allow_msg_schedules, ApiError::schedules_disabled)?;
+    let Some(pattern) = pattern_of(state.store_mut(), zones, asked)? else { return Ok(()) };
+    let first = pattern.next(now, now).ok_or_else(ApiError::schedule_pattern_invalid)?;
+    refuse_if(asked.schedule_ttl.is_some_and(|ttl| Ttl::parse(ttl).is_none()), ApiError::schedule_ttl_invalid)?;
+    refuse_if(asked.schedule_rollup.is_some_and(|rollup| rollup != b"sub"), ApiError::schedule_rollup_invalid)?;
+    refuse_if(asked.schedule_ttl.is_some() && !state.config().allow_msg_ttl, ApiError::ttl_disabled)?;
+    let is_sibling = |other: &[u8]| {
+        let is_own = |own: &String| subject::filter_matches(own.as_bytes(), other);
+        is_publishable(other) && *other != *draft.subject && state.config().subjects.iter().any(is_own)
+    };
+    refuse_if(!asked.schedule_target.is_some_and(is_sibling), ApiError::schedule_target_invalid)?;
+    let is_unfit = |source| !is_sibling(source) || Some(source) == asked.schedule_target;
+    refuse_if(asked.schedule_source.is_some_and(is_unfit), ApiError::schedule_source_invalid)?;
+    match asked.rollup {
+        Some(rollup) => refuse_if(Rollup::parse(rollup) != Ok(Rollup::Subject), ApiError::schedule_rollup_invalid)?,
+        None => draft.set_header(directives::ROLLUP, b"sub"),
+    }
+    draft.consequences.rollup = Some(Rollup::Subject);
+    draft.consequences.fires_at = Some(first.max(Timestamp::ZERO));
+    Ok(())
 }
 
-impl Stream {
-    pub(in crate::jetstream::stream) fn pattern_of(
-        &mut self,
-        asked: &Directives<'_>,
-    ) -> Result<Option<Pattern>, CommandError> {
-        let zone = asked.schedule_zone.map(|name| self.ingest.zones.get(self.state.store_mut(), name)).transpose()?;
-        let zone = zone.map(|zone| zone.ok_or_else(ApiError::schedule_zone_invalid)).transpose()?;
-        self.state.store().charge(PLANNING_COST);
-        let parse = |text| Pattern::parse(text, zone).ok_or_else(ApiError::schedule_pattern_invalid);
-        Ok(asked.schedule.map(parse).transpose()?)
+/// The running schedule on a subject. It has rolled up the earlier messages, so it is the first.
+pub fn schedule_on(state: &mut StreamState, subject: &[u8]) -> Result<Option<StreamSeq>, Wait> {
+    if state.schedules().is_empty() {
+        return Ok(None);
     }
-
-    /// Makes a publisher's draft a schedule, if it asks to be one.
-    pub(super) fn check_schedule(
-        &mut self,
-        cx: &Context,
-        draft: &mut Draft<'_>,
-        asked: &Directives<'_>,
-    ) -> Result<(), CommandError> {
-        if asked.schedule.or(asked.schedule_zone).is_none() {
-            return Ok(());
-        }
-        refuse_if(!self.state.config().allow_msg_schedules, ApiError::schedules_disabled)?;
-        let Some(pattern) = self.pattern_of(asked)? else { return Ok(()) };
-        let first = pattern.next(cx.time_of_day(), cx.time_of_day()).ok_or_else(ApiError::schedule_pattern_invalid)?;
-        refuse_if(asked.schedule_ttl.is_some_and(|ttl| Ttl::parse(ttl).is_none()), ApiError::schedule_ttl_invalid)?;
-        refuse_if(asked.schedule_rollup.is_some_and(|rollup| rollup != b"sub"), ApiError::schedule_rollup_invalid)?;
-        refuse_if(asked.schedule_ttl.is_some() && !self.state.config().allow_msg_ttl, ApiError::ttl_disabled)?;
-        let is_sibling = |other: &[u8]| {
-            let is_own = |own: &String| subject::filter_matches(own.as_bytes(), other);
-            is_publishable(other) && *other != *draft.subject && self.state.config().subjects.iter().any(is_own)
-        };
-        refuse_if(!asked.schedule_target.is_some_and(is_sibling), ApiError::schedule_target_invalid)?;
-        let is_unfit = |source| !is_sibling(source) || Some(source) == asked.schedule_target;
-        refuse_if(asked.schedule_source.is_some_and(is_unfit), ApiError::schedule_source_invalid)?;
-        match asked.rollup {
-            Some(rollup) => refuse_if(Rollup::parse(rollup) != Ok(Rollup::Subject), ApiError::schedule_rollup_invalid)?,
-            None => draft.set_header(directives::ROLLUP, b"sub"),
-        }
-        (draft.consequences.rollup, draft.consequences.fires_at) =
-            (Some(Rollup::Subject), Some(first.max(Timestamp::ZERO)));
-        Ok(())
-    }
-
-    /// A publisher may name a scheduler only to end its schedule.
-    pub(super) fn check_cancellation(
-        &mut self,
-        cx: &mut Context,
-        own_subject: &[u8],
-        asked: &Directives<'_>,
-        ahead: Option<&EarlierDrafts>,
-    ) -> Result<(), CommandError> {
-        if asked.schedule_next.or(asked.scheduler).is_none() {
-            return Ok(());
-        }
-        let scheduler = asked.ended_schedule().filter(|&it| is_publishable(it) && it != own_subject);
-        let scheduler = scheduler.ok_or_else(ApiError::scheduler_invalid)?;
-        refuse_if(!self.state.config().allow_msg_schedules, ApiError::schedules_disabled)?;
-        let is_other = match ahead.and_then(|ahead| ahead.subjects.get(scheduler)) {
-            Some(earlier) => !earlier.is_schedule,
-            None => {
-                self.last_body(cx, scheduler)?.is_some_and(|(block, _)| Directives::scan(&block).schedule.is_none())
-            }
-        };
-        refuse_if(is_other, ApiError::scheduler_invalid)
-    }
-
-    /// The running schedule on a subject. It has rolled up the earlier messages, so it is the first.
-    pub(super) fn schedule_on(&mut self, subject: &[u8]) -> Result<Option<StreamSeq>, Wait> {
-        if self.state.schedules().is_empty() {
-            return Ok(None);
-        }
-        let first =
-            self.state.store().find_subject(subject).map_or(Ok(None), |id| self.state.store_mut().first_of(id))?;
-        Ok(first.map(|found| found.entry.seq).filter(|&seq| self.state.schedules().get(seq).is_some()))
-    }
-
-    fn last_body(&mut self, cx: &mut Context, subject: &[u8]) -> Result<Option<Body>, Wait> {
-        while let Some(found) = self.last_on(subject)? {
-            match self.state.store().read(&found, Access::Single)? {
-                Some(stored) => return Ok(Some((stored.content.headers.into(), stored.content.payload.into()))),
-                None => self.remove_damaged(cx, &found),
-            }
-        }
-        Ok(None)
-    }
-
-    #[inline]
-    pub(in crate::jetstream::stream) fn next_firing(&self) -> Option<Timestamp> {
-        let soonest = if !self.cleanup.has_replans() { self.state.schedules().soonest() } else { Some(UNPLANNED) };
-        soonest.filter(|_| !self.state.config().sealed)
-    }
-
-    /// Fires those that are due, in a slice of their own.
-    #[inline]
-    pub(in crate::jetstream::stream) fn fire_schedules(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        if self.next_firing().is_none_or(|at| at > cx.time_of_day()) {
-            return Ok(());
-        }
-        // The other work of this turn must still show as unfinished.
-        let was_spent = self.state.store().is_spent();
-        self.state.store().refuel();
-        let outcome = self.fire_all_due(cx);
-        self.state.store().charge(if was_spent { u32::MAX } else { 0 });
-        outcome
-    }
-
-    fn fire_all_due(&mut self, cx: &mut Context) -> Result<(), Wait> {
-        loop {
-            self.catch_up(cx)?;
-            self.replan_schedules(cx)?;
-            self.wait_for_output_room(cx)?;
-            let has_room = self.state.store().unwritten_bytes() <= UNWRITTEN_BYTES_ENOUGH;
-            let Some(due) = self.state.schedules().first_due(cx.time_of_day()).filter(|_| has_room) else {
-                return Ok(());
-            };
-            self.state.store().spend(FIRING_COST)?;
-            self.fire_schedule(cx, due)?;
-        }
-    }
-
-    fn fire_schedule(&mut self, cx: &mut Context, Due { seq, at }: Due) -> Result<(), Wait> {
-        let Some(found) = self.state.store().find(seq)? else {
-            self.state.forget_absent(seq);
-            return Ok(());
-        };
-        let Some(stored) = self.state.store().read(&found, Access::InOrder)? else {
-            self.remove_damaged(cx, &found);
-            return Ok(());
-        };
-        let (scheduler, block) = (stored.content.subject.to_vec(), stored.content.headers.to_vec());
-        let (asked, payload) = (Directives::scan(&block), stored.content.payload.to_vec());
-        self.state.store().charge(found.entry.content_len() / 2);
-        let next = match (self.pattern_of(&asked), asked.schedule_target) {
-            (Err(CommandError::Wait), _) => return Err(Wait),
-            (Err(CommandError::Refused(error)), _) if error == ApiError::schedule_zone_invalid() => {
-                self.postpone_firing(seq, cx.time_of_day() + ZONE_RETRY_AFTER, &error);
-                return Ok(());
-            }
-            (Ok(Some(pattern)), Some(_)) if at == UNPLANNED => {
-                // A later message that is no firing has stopped it.
-                let last = self.last_body(cx, &scheduler)?.unwrap_or_default().0;
-                let is_running = last == block || Directives::scan(&last).scheduler.is_some();
-                pattern
-                    .next(found.entry.time, cx.time_of_day())
-                    .filter(|_| is_running)
-                    .map(|first| first.max(Timestamp::ZERO))
-            }
-            (Ok(Some(pattern)), Some(target)) if is_publishable(target) => {
-                let sampled = asked.schedule_source.map_or(Ok(None), |source| self.last_body(cx, source))?;
-                let (carried, payload) = sampled.as_ref().map_or((&block, &payload), |body| (&body.0, &body.1));
-                let next = pattern.next(at, cx.time_of_day()).filter(|_| pattern.repeats());
-                let headers = &firing_headers(carried, &scheduler, &asked, next.map(|next| pattern.format(next)));
-                return self.store_firing(cx, seq, Content { subject: target, headers, payload, id: 0..0 }, next);
-            }
-            _ => None,
-        };
-        self.plan_firing(seq, next);
-        Ok(())
-    }
-
-    fn store_firing(
-        &mut self,
-        cx: &mut Context,
-        schedule: StreamSeq,
-        firing: Content<'_>,
-        next: Option<Timestamp>,
-    ) -> Result<(), Wait> {
-        let admitted = self.check_message(cx, firing, Producer::Stream, None).and_then(|checked| {
-            let Checked::Draft(draft) = checked else { unreachable!("a firing has no id") };
-            self.state.store_mut().admit(cx.now, draft.log_len())?.map_err(ApiError::store_failed)?;
-            Ok(draft)
-        });
-        match admitted {
-            Ok(draft) => {
-                self.state.store_mut().begin_group();
-                self.apply_message(cx, &draft);
-                self.plan_firing(schedule, next);
-                self.state.store_mut().end_group();
-            }
-            Err(CommandError::Wait) => return Err(Wait),
-            Err(CommandError::Refused(error)) if may_pass(&error) => {
-                self.postpone_firing(schedule, cx.time_of_day() + RETRY_AFTER, &error)
-            }
-            Err(CommandError::Refused(error)) => {
-                tracing::warn!(
-                    "Stream '{}' skips a firing of message {}: {error}",
-                    self.state.config().name,
-                    schedule.0
-                );
-                self.plan_firing(schedule, next);
-            }
-        }
-        Ok(())
-    }
-
-    pub(in crate::jetstream::stream) fn plan_firing(&mut self, seq: StreamSeq, next: Option<Timestamp>) {
-        match next {
-            Some(at) => self.state.change(Change::FiringsPlanned([Due { seq, at }].into())),
-            None => self.state.change(Change::Unscheduled(seq)),
-        }
-    }
-
-    fn postpone_firing(&mut self, seq: StreamSeq, at: Timestamp, cause: &ApiError) {
-        tracing::debug!("Stream '{}' cannot fire message {} for now: {cause}", self.state.config().name, seq.0);
-        self.state.change(Change::FiringPostponed(Due { seq, at }));
-    }
+    let first = state.store().find_subject(subject).map_or(Ok(None), |id| state.store_mut().first_of(id))?;
+    Ok(first.map(|found| found.entry.seq).filter(|&seq| state.schedules().get(seq).is_some()))
 }
 
 /// A header's value may hold what no subject on the wire can.
-fn is_publishable(subject: &[u8]) -> bool {
+pub fn is_publishable(subject: &[u8]) -> bool {
     subject::is_valid_literal(subject) && !subject.iter().any(u8::is_ascii_whitespace)
 }
 
 /// `next` is the time of the firing after this one.
-fn firing_headers(carried: &[u8], scheduler: &[u8], asked: &Directives<'_>, next: Option<String>) -> Vec<u8> {
+pub fn firing_headers(carried: &[u8], scheduler: &[u8], asked: &Directives<'_>, next: Option<String>) -> Vec<u8> {
     let mut block = Vec::new();
     headers::reopen_without(&mut block, carried, is_left_behind);
     let next = next.as_ref().map_or(directives::PURGE, |next| next.as_bytes());
@@ -270,4 +90,11 @@ fn firing_headers(carried: &[u8], scheduler: &[u8], asked: &Directives<'_>, next
     }
     block.extend_from_slice(headers::LINE_END);
     block
+}
+
+/// Whether a firing goes without this header, which would make it a schedule itself or keep it from being stored.
+fn is_left_behind(name: &[u8]) -> bool {
+    name.starts_with(directives::SCHEDULE.as_bytes())
+        || name.starts_with(b"Nats-Expected-")
+        || matches!(name, b"Nats-Msg-Id" | b"Msg-ID" | b"Nats-TTL" | b"Nats-Rollup")
 }

@@ -6,10 +6,11 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
+use super::clock_steps::Replans;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 use crate::jetstream::api::StreamConfig;
-use crate::jetstream::stream::state::{ClockStep, OwedSweep, StreamState};
+use crate::jetstream::stream::state::{OwedSweep, StreamState};
 use crate::store::{Cursor, CursorBuilder, Filter, MatchScan, SubjectId, SubjectPass};
 
 #[derive(Default)]
@@ -22,8 +23,7 @@ pub struct Cleanup {
     pub(super) rollup_scan: Option<Box<MatchScan>>,
     /// Oldest first: at most one for each consumer that went within a slice of a turn.
     pub(super) sweeps: VecDeque<Sweep>,
-    /// Steps of the clock that the schedules have yet to follow, each with the next schedule to look at.
-    pub(super) replans: VecDeque<(ClockStep, StreamSeq)>,
+    pub replans: Replans,
     /// When the oldest message or id is next looked at.
     pub(super) expire_at: Option<SteadyTime>,
     /// The log could not be written when a marker was due, so nothing expires before this.
@@ -82,11 +82,6 @@ impl Cleanup {
     #[inline]
     pub fn take_has_made_room(&mut self) -> bool {
         std::mem::take(&mut self.has_made_room)
-    }
-
-    #[inline]
-    pub fn has_replans(&self) -> bool {
-        !self.replans.is_empty()
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {

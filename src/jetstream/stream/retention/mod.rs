@@ -4,19 +4,18 @@
 
 mod cleanup;
 mod clock_steps;
-
 mod expiry;
 pub mod sweep;
 
 pub use self::cleanup::Cleanup;
 use super::Stream;
-use super::state::{OwedRollup, RollupScope};
+use super::state::{Change, ClockStep, OwedRollup, RollupScope};
 use crate::base::ids::StreamSeq;
-use crate::base::time::{Clock, Nanos};
+use crate::base::time::{Clock, Nanos, Timestamp};
 use crate::jetstream::api::{Discard, Retention};
 use crate::jetstream::consumer::ConsumerId;
 use crate::jetstream::context::Context;
-use crate::store::{Filter, Found, MatchScan, SubjectId, SubjectPass, Wait, cost};
+use crate::store::{Condition, Filter, Found, MatchScan, SubjectId, SubjectPass, Wait, cost};
 
 /// A stream that nobody is using expires messages and ids no more often than this.
 const EXPIRY_GRAIN: Nanos = Nanos::from_millis(20);
@@ -123,6 +122,23 @@ impl Stream {
         let message = self.next_expiry(clock.time_of_day).ok().flatten();
         let soonest = [id, message, self.next_firing()].into_iter().flatten().min();
         self.cleanup.expire_at = soonest.map(|at| clock.timer_for(at).max(clock.now + EXPIRY_GRAIN));
+    }
+
+    /// The context has the time of day after the step.
+    #[cold]
+    pub fn handle_clock_step(&mut self, cx: &Context, size: Nanos) {
+        if *self.state.store().condition() != Condition::Ready || self.role.is_restoring() {
+            return;
+        }
+        let step = ClockStep { last_seq: self.state.store().totals().last_seq, size };
+        if self.state.store().totals().messages > 0 || self.state.store().oldest_id().is_some() {
+            self.state.change(Change::ClockStepped(step));
+        }
+        self.cleanup.stalled_until = Timestamp::ZERO;
+        if !self.state.schedules().is_empty() {
+            self.cleanup.replans.push(step);
+        }
+        self.state.consumers_mut().handle_clock_step(cx.clock(), size);
     }
 
     #[inline]

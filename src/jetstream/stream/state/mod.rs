@@ -335,6 +335,11 @@ impl StreamState {
         &self.schedules
     }
 
+    /// Sets when a schedule fires next, or stops it.
+    pub fn plan_firing(&mut self, seq: StreamSeq, next: Option<Timestamp>) {
+        self.change(next.map_or(Change::Unscheduled(seq), |at| Change::FiringsPlanned([Due { seq, at }].into())));
+    }
+
     pub fn aged_from(&self) -> StreamSeq {
         self.aged_from
     }
