@@ -120,7 +120,7 @@ impl Consumer {
         self.progress.skip_to(first)
     }
 
-    /// For when the store has changed in a way that the cursor could not follow.
+    /// Drops the cursor, after the store has changed in a way that it could not follow.
     pub(super) fn forget_cursor(&mut self) {
         self.cursor = None;
     }

@@ -22,7 +22,7 @@ pub struct Inbox {
     pushed: u64,
     popped: u64,
     seen: Cell<u64>,
-    /// Of sampled commands, each with its number and when it came.
+    /// The timesheets of sampled commands, each with the command's number and when it came.
     timesheets: VecDeque<(u64, SteadyTime, Timesheet)>,
 }
 

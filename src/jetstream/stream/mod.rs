@@ -3,6 +3,10 @@
 //! A command that needs the disk, or more than a slice of the turn, returns [`Wait`] and is tried again from the head of
 //! the inbox. It changes nothing before its last wait, unless it keeps a [`Stage`]; while it does, nothing else touches
 //! the store.
+//!
+//! `Stream` itself keeps the decisions that need several of its parts: whether a message is stored (`ingest`), when one
+//! goes (`retention`), and whose turn it is. Sourcing, restores, snapshots, batches, gets and the management of consumers
+//! are types of their own. They borrow a [`StreamAccess`] or less, and hand back each message to store or remove.
 
 mod access;
 mod admin;
@@ -376,7 +380,7 @@ impl Stream {
         self.state.store().cache_bytes()
     }
 
-    /// Returns what is left.
+    /// Returns the bytes that are left in the cache.
     pub fn trim_cache(&mut self, bytes_max: usize) -> usize {
         self.state.store_mut().trim_cache(bytes_max);
         self.state.store().cache_bytes()

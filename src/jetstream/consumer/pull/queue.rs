@@ -28,7 +28,7 @@ pub struct Pin {
 
 #[derive(Default)]
 pub struct Pulls {
-    /// In the order in which they are to be served.
+    /// The pulls, in the order in which they are to be served.
     waiting: VecDeque<Pull>,
     pin: Option<Box<Pin>>,
 }

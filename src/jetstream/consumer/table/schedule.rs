@@ -18,7 +18,7 @@ struct Flags {
 /// An entry of a list counts only while the consumer's flag is set, so a removal leaves the lists alone.
 #[derive(Default)]
 pub struct Schedule {
-    /// By the consumer's id.
+    /// Each consumer's flags, by its id.
     flags: Vec<Flags>,
     /// The consumers that may have something to send.
     awake: VecDeque<ConsumerId>,

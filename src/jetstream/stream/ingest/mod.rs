@@ -163,7 +163,7 @@ impl Draft<'_> {
 #[expect(clippy::large_enum_variant, reason = "it is only ever returned, and a box would allocate")]
 pub enum Checked<'a> {
     Draft(Draft<'a>),
-    /// With the sequence of the original.
+    /// The message repeats the one with this sequence.
     Duplicate(StreamSeq),
 }
 
@@ -172,12 +172,12 @@ pub enum Checked<'a> {
 pub struct EarlierDrafts {
     pub(super) messages: u64,
     pub(super) bytes: u64,
-    /// Of the stored messages that they are known to remove.
+    /// The bytes of the stored messages that the drafts are known to remove.
     pub(super) replaced_bytes: u64,
     pub(super) has_rolled_up_others: bool,
     pub(super) subjects: HashMap<Vec<u8>, EarlierOnSubject>,
     ids: HashSet<Vec<u8>>,
-    /// Of the message that is being checked.
+    /// The search for the guard of the message that is being checked.
     pub(super) search: LastSearch,
 }
 

@@ -21,7 +21,7 @@ pub struct Cleanup {
     pub(super) subjects: Option<SubjectPass>,
     /// How far the first rollup has come, if its scope is a filter.
     pub(super) rollup_scan: Option<Box<MatchScan>>,
-    /// Oldest first: at most one for each consumer that went within a slice of a turn.
+    /// The sweeps under way, oldest first: at most one for each consumer that went within a slice of a turn.
     pub(super) sweeps: VecDeque<Sweep>,
     pub replans: Replans,
     /// When the oldest message or id is next looked at.

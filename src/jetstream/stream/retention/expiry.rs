@@ -15,7 +15,7 @@ use crate::jetstream::stream::ingest::{Consequences, Draft, Producer};
 use crate::jetstream::stream::state::{Change, NEVER};
 use crate::store::{Access, Found, Wait, cost};
 
-/// While a marker cannot be written, and removing its message would not cure that.
+/// How long expiry waits if a marker cannot be written, and removing its message would not cure that.
 const RETRY_AFTER: Nanos = SECOND;
 const MARKER_COST: u32 = 1_000;
 

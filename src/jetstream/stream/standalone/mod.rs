@@ -63,7 +63,7 @@ pub struct LastMessage {
     pub seq: StreamSeq,
     pub time: Timestamp,
     pub bytes: u64,
-    /// By its own TTL.
+    /// When the message's own TTL ends.
     pub expires_at: Option<Timestamp>,
     pub is_schedule: bool,
 }
@@ -74,7 +74,7 @@ impl<'a> StandaloneStore<'a> {
         Ok(Self::with(disk, clock, Opened::read(disk, 1)?, Mode::ReadWrite))
     }
 
-    /// For a disk that cannot be written to, and need hold no store. Its streams must only be read.
+    /// Opens a disk that cannot be written to, and need hold no store. Its streams must only be read.
     pub fn inspect(disk: &'a dyn Disk, clock: fn() -> Timestamp) -> Result<Contents<'a>, RootError> {
         let folders = match store::check_root(disk) {
             Err(RootError::Io(error)) if error.kind() == io::ErrorKind::NotFound => None,

@@ -23,7 +23,7 @@ struct LastSourced {
 /// What the headers of a stream's messages say, from some sequence on.
 #[derive(Default)]
 struct SourcedMessages {
-    /// By the text of a source's label. Only the stream's own sources have entries.
+    /// The last message of each source, by the text of its label. Only the stream's own sources have entries.
     by_label: BTreeMap<String, Option<LastSourced>>,
     /// The last sequence that has no message.
     last_gap: StreamSeq,

@@ -20,7 +20,7 @@ pub struct ClockStep {
 
 #[derive(Default)]
 pub struct Ages {
-    /// By rising sequence, what to add to the timestamps up to that one and after the one before.
+    /// What to add to the timestamps up to each sequence and after the one before, in order of sequence.
     shifts: Vec<(StreamSeq, Nanos)>,
     /// The messages up to this sequence were already there at this time, whatever their timestamps say.
     seen: Option<(StreamSeq, Timestamp)>,

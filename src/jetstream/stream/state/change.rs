@@ -65,7 +65,7 @@ pub struct OwedRollup {
 #[derive(Debug, Clone, PartialEq)]
 pub enum RollupScope {
     All,
-    /// By this store's number for it. If the number is used again, that is for messages after `before`.
+    /// One subject, by this store's number for it. If the number is used again, that is for messages after `before`.
     Subject(SubjectId),
     Matching(Box<[u8]>),
 }
@@ -74,7 +74,7 @@ pub enum RollupScope {
 #[derive(Debug, Clone, PartialEq)]
 pub struct OwedSweep {
     pub from: StreamSeq,
-    /// With none, every subject matches.
+    /// With no pattern, every subject matches.
     pub patterns: Vec<Vec<u8>>,
 }
 
@@ -104,7 +104,7 @@ impl StreamDefinition {
 }
 
 impl Change {
-    /// Whether it goes to the log. Every change is an effect either way.
+    /// Whether the change goes to the log. Every change is an effect either way.
     pub(super) fn is_logged(&self) -> bool {
         match self {
             Self::Unfinished | Self::Finished | Self::FiringPostponed(_) | Self::AgedFrom(_) => false,

@@ -66,7 +66,7 @@ impl StreamState {
         &mut self.consumers
     }
 
-    /// The same, with what the consumers read.
+    /// Lends the consumers together with the store and the config that they read.
     #[inline]
     pub fn split_consumers(&mut self) -> (&mut ConsumerTable, &Store, &StreamConfig) {
         (&mut self.consumers, &self.store, &self.definition.config)

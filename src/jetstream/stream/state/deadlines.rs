@@ -18,7 +18,7 @@ pub struct Due {
     pub at: Timestamp,
 }
 
-/// In order of sequence, and never empty.
+/// One deadline or more, in order of sequence.
 pub type Entries = Arc<Vec<Due>>;
 
 struct Chunk {

@@ -350,7 +350,7 @@ impl StreamState {
         self.ages.start(seq, time)
     }
 
-    /// The same for the oldest message or id. It notices if that is from the future, as a restart would do again.
+    /// The start of the oldest message's or id's age. This notices one from the future, as a restart would do again.
     #[inline]
     pub fn age_start_of_oldest(&mut self, oldest: (StreamSeq, Timestamp), time_of_day: Timestamp) -> Timestamp {
         self.ages.check_oldest(oldest, self.store.totals().last_seq, time_of_day);
@@ -363,7 +363,7 @@ impl StreamState {
         self.store.expire_ids(|seq, time| self.ages.start(seq, time) > expired_until);
     }
 
-    /// Oldest first.
+    /// The rollups that may still have messages to remove, oldest first.
     #[inline]
     pub fn rollups(&self) -> &VecDeque<OwedRollup> {
         &self.rollups
@@ -399,7 +399,7 @@ impl StreamState {
         self.store.remove(found);
     }
 
-    /// The same with [`Store::erase`].
+    /// Removes a message like [`StreamState::remove`], and has its record overwritten.
     pub fn erase(&mut self, now: SteadyTime, found: &Found, id: &[u8]) {
         self.forget_deadlines(found.entry.seq);
         self.store.erase(now, found, id);

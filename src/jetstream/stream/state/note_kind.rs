@@ -15,10 +15,10 @@ pub const AGED: u64 = 14;
 pub const SWEEP: u64 = 15;
 pub const CLOCK_STEP: u64 = 16;
 pub const POSITION: u64 = 20;
-/// For progress with held messages or dead letters, which a corelay that knows neither would misread.
+/// These two carry progress with held messages or dead letters, which a corelay that knows neither would misread.
 pub const EXTENDED_CONSUMER: u64 = 30;
 pub const EXTENDED_PROGRESS: u64 = 31;
-/// Only a checkpoint has it, so no lost record can leave a whole stream looking unfinished.
+/// Only a checkpoint has this note, so no lost record can leave a whole stream looking unfinished.
 pub const UNFINISHED: u64 = 50;
 pub const IMPORTED: u64 = 51;
 

@@ -199,14 +199,14 @@ impl Record {
 #[derive(Default)]
 struct Removed {
     by_filter: Trie<Vec<SourceKey>>,
-    /// Of all the messages that they copied.
+    /// The latest time of all the messages that the removed sources copied.
     latest: Option<Timestamp>,
 }
 
 #[derive(Default)]
 pub struct History {
     records: BTreeMap<SourceKey, Record>,
-    /// By origin, as of the last call of [`History::follow`].
+    /// The removed sources of each origin, as of the last call of [`History::follow`].
     removed: HashMap<String, Removed>,
     walk: Walk,
 }
@@ -236,7 +236,7 @@ impl History {
         self.records.iter().map(|(&key, record)| record.to_note(key))
     }
 
-    /// For a position whose origin's identity is not known.
+    /// Adds a position whose origin's identity is not known.
     pub fn insert(&mut self, key: SourceKey, span: Span) {
         self.records.entry(key).or_default().position = Position { span, ..Position::default() };
     }
@@ -304,7 +304,7 @@ impl History {
         self.records.get(&key).map(|record| record.position.clone()).unwrap_or_default()
     }
 
-    /// Returns what writes the note of it.
+    /// Returns a function that writes the new position's note.
     pub fn set_position(&mut self, key: SourceKey, position: &Position) -> impl Fn(&mut Vec<u8>) {
         let record = self.records.entry(key).or_default();
         record.position.span = position.span;
@@ -312,7 +312,7 @@ impl History {
         move |note| record.write_position(key, note)
     }
 
-    /// For a source whose origin is not the one that it has copied `span` from. Returns the note to log.
+    /// Restarts a source whose origin is not the one that it has copied `span` from. Returns the note to log.
     pub fn start_again(&mut self, key: SourceKey, span: Span, identity: &str) -> Vec<u8> {
         let record = self.records.entry(key).or_default();
         record.position = Position { span: Span::default(), identity: identity.into() };
@@ -326,7 +326,7 @@ impl History {
         record.to_note(key)
     }
 
-    /// For a source whose filters are those of the user's consumer. Returns a note to log if they have changed.
+    /// Gives a source the filters of the user's consumer. Returns a note to log if they have changed.
     pub fn set_filters(&mut self, key: SourceKey, filters: Vec<String>) -> Option<Vec<u8>> {
         let record = self.records.get_mut(&key)?;
         let details = record.details.as_mut().filter(|details| details.filters != filters)?;

@@ -28,9 +28,9 @@ const SUBJECT_BYTES_MAX: usize = u16::MAX as usize;
 
 pub(in crate::jetstream::stream) enum PublishOutcome {
     New(StreamSeq),
-    /// With its counter's total.
+    /// The message is stored, and its counter has this total.
     Counted(StreamSeq, Box<str>),
-    /// With the sequence of the original.
+    /// The message repeats the one with this sequence.
     Duplicate(StreamSeq),
 }
 
