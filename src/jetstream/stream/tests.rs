@@ -302,3 +302,13 @@ fn a_stream_is_unsubscribed_and_lets_nothing_expire_while_its_account_has_no_jet
     assert!(it.route("s.a").is_some());
     assert_eq!(it.message_count(), 0);
 }
+
+#[test]
+fn a_batch_of_direct_gets_that_outlasts_a_slice_has_each_message_once() {
+    let mut it = Fixture::new(json!({"allow_direct": true}));
+    let payloads: Vec<_> = (0..600).map(|number| format!("{number:0999}")).collect();
+    payloads.iter().for_each(|payload| _ = it.send("s.a", payload));
+    let mut sent = it.send("$JS.API.DIRECT.GET.S", r#"{"seq":1,"batch":1000}"#);
+    assert_eq!(sent.pop().unwrap().summary(), "204 EOB");
+    assert!(sent.iter().map(|it| &it.payload).eq(&payloads));
+}

@@ -220,3 +220,60 @@ fn command_error(error: ApplyError, refusal: impl FnOnce(&str) -> ApiError) -> C
 fn is_plausible(time: Timestamp) -> bool {
     Store::LOADED_TIMES.contains(&time)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::time::{SECOND, SteadyTime};
+    use crate::jetstream::api::StreamConfig;
+    use crate::jetstream::stream::state::StreamDefinition;
+
+    const TIME: Timestamp = Timestamp(1 << 60);
+
+    fn new_state() -> StreamState {
+        let config = StreamConfig { allow_msg_ttl: true, duplicate_window: 60 * SECOND, ..StreamConfig::default() };
+        StreamState::in_memory(StreamDefinition { config: config.into(), ..StreamDefinition::default() })
+    }
+
+    fn loader(state: &mut StreamState) -> Loader<'_> {
+        state.store().refuel();
+        Loader::new(state, Clock { now: SteadyTime::ZERO, time_of_day: TIME })
+    }
+
+    fn entry<'a>(seq: u64, subject: &'a str, headers: &'a str) -> Entry<'a> {
+        let content = Content { subject: subject.as_bytes(), headers: headers.as_bytes(), payload: b"", id: 0..0 };
+        Entry { seq: StreamSeq(seq), time: TIME, content }
+    }
+
+    #[test]
+    fn each_message_brings_its_own_ttl() {
+        let mut state = new_state();
+        let mut loader = loader(&mut state);
+        for (seq, headers) in [(3, "NATS/1.0\r\nNats-TTL: 5\r\n\r\n"), (7, "NATS/1.0\r\nNats-TTL: 9\r\n\r\n")] {
+            assert!(loader.load_message(&entry(seq, "s", headers), MessageIds::Ignored).is_ok());
+        }
+        let deadlines = [3, 7].map(|seq| state.ttls().get(StreamSeq(seq)));
+        assert_eq!(deadlines, [Some(TIME + 5 * SECOND), Some(TIME + 9 * SECOND)]);
+    }
+
+    #[test]
+    fn an_id_is_remembered_only_if_the_ids_come_from_the_headers() {
+        let from_headers = MessageIds::FromHeaders { takes_short_ids: false };
+        for (ids, original) in [(MessageIds::Ignored, None), (from_headers, Some(StreamSeq(1)))] {
+            let mut state = new_state();
+            assert!(loader(&mut state).load_message(&entry(1, "s", "NATS/1.0\r\nNats-Msg-Id: x\r\n\r\n"), ids).is_ok());
+            assert_eq!(state.store().seq_of_id(b"x", |_, _| true), original);
+        }
+    }
+
+    #[test]
+    fn what_no_client_could_have_published_is_refused() {
+        let mut state = new_state();
+        let mut loader = loader(&mut state);
+        assert!(loader.load_message(&entry(5, "s", ""), MessageIds::Ignored).is_ok());
+        for bad in [entry(5, "s", ""), entry(6, "a b", ""), Entry { time: Timestamp::MAX, ..entry(6, "s", "") }] {
+            assert!(matches!(loader.load_message(&bad, MessageIds::Ignored), Err(CommandError::Refused(_))));
+        }
+        assert_eq!(state.store().totals().messages, 1);
+    }
+}

@@ -213,3 +213,53 @@ impl BatchCommit {
         Ok(self.drafts.pop_front())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ids::ShardId;
+    use crate::jetstream::host::fake::FakeHost;
+
+    struct Fixture {
+        batches: AtomicBatches,
+        cx: Context,
+    }
+
+    impl Fixture {
+        fn new() -> Self {
+            Self { batches: AtomicBatches::default(), cx: Context::new(ShardId(0), FakeHost::new(), 0) }
+        }
+
+        fn stage(&mut self, seq: u64, step: Step) -> Result<Staging, Refusal> {
+            let part = Part { id: b"id", seq: Some(seq), step: Some(step) };
+            let content = Content { subject: b"s", headers: b"", payload: b"x", id: 0..0 };
+            self.batches.stage(&self.cx, &JetStreamAccount::named("A".into()), &part, &content)
+        }
+    }
+
+    #[test]
+    fn a_commit_takes_its_batch_out_of_the_open_ones() {
+        let mut it = Fixture::new();
+        assert!(matches!(it.stage(1, Step::Add), Ok(Staging::OpenUntil(_))));
+        assert!(matches!(it.stage(2, Step::Commit), Ok(Staging::Complete(commit)) if commit.message_count() == 2));
+        assert_eq!(it.batches.next_expiry(), None);
+    }
+
+    #[test]
+    fn a_gap_abandons_a_batch_with_one_advisory() {
+        let mut it = Fixture::new();
+        assert!(it.stage(1, Step::Add).is_ok());
+        assert!(matches!(it.stage(3, Step::Add), Err((_, Some(AbandonReason::Incomplete)))));
+        assert!(matches!(it.stage(2, Step::Add), Err((_, None))));
+    }
+
+    #[test]
+    fn each_message_puts_off_the_expiry_of_its_batch() {
+        let mut it = Fixture::new();
+        let Ok(Staging::OpenUntil(first)) = it.stage(1, Step::Add) else { panic!("the batch opens") };
+        it.cx.now += Nanos(1);
+        assert!(it.stage(2, Step::Add).is_ok());
+        assert!(it.batches.expire(first).is_empty());
+        assert_eq!(it.batches.expire(first + Nanos(1)), [Box::from(&b"id"[..])]);
+    }
+}
