@@ -100,7 +100,10 @@ impl Shared {
     }
 
     /// Adds, replaces or removes accounts. Every shard must be given the update, and the updates in their order.
-    #[cfg_attr(not(test), expect(dead_code, reason = "a reload is the only source of accounts, and it calls `install`"))]
+    #[cfg_attr(
+        not(test),
+        expect(dead_code, reason = "a reload is the only source of accounts, and it calls `install`")
+    )]
     pub(crate) fn change_accounts(&self, change: impl FnOnce(&mut Accounts)) -> Update {
         let mut accounts = self.lock_accounts();
         change(&mut accounts);

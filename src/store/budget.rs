@@ -25,7 +25,7 @@ pub struct Wait;
 
 impl Store {
     /// Gives the store a full budget, at the start of its slice of a turn.
-    pub fn refuel(&self) {
+    pub fn reset_budget(&self) {
         self.budget.set(cost::SLICE);
     }
 

@@ -24,9 +24,9 @@ impl Store {
     }
 
     /// Starts writing the changes so far soon, without making outputs wait for them.
-    pub fn hurry(&mut self) {
+    pub fn write_soon(&mut self) {
         if let Some(log) = self.log_mut() {
-            log.hurry();
+            log.write_soon();
         }
     }
 

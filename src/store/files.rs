@@ -212,7 +212,7 @@ impl Store {
     }
 
     /// Runs a job that may block on another thread. A completion follows.
-    pub fn run_aside(&mut self, job: impl FnOnce() + Send + 'static) {
+    pub fn spawn_blocking(&mut self, job: impl FnOnce() + Send + 'static) {
         self.requests.push(Request::Job(Box::new(move |_| {
             job();
             JobResult::Nothing

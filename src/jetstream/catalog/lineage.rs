@@ -83,7 +83,7 @@ impl Service {
 
 /// How the copying of one origin stands. Its stream writes it, and any thread may read it.
 #[derive(Default)]
-pub struct Gauge {
+pub struct SourceStatus {
     pub lag: AtomicU64,
     pub seq: AtomicU64,
     /// 0 for never.
@@ -91,7 +91,7 @@ pub struct Gauge {
     error: Mutex<Option<ApiError>>,
 }
 
-impl Gauge {
+impl SourceStatus {
     pub fn set_error(&self, error: Option<ApiError>) {
         *self.error.lock().expect("a panic aborts") = error;
     }
@@ -99,9 +99,9 @@ impl Gauge {
 
 /// One for each of a config's origins, in their order.
 #[derive(Clone, Default)]
-pub struct Gauges(pub Option<Arc<[Arc<Gauge>]>>);
+pub struct SourceStatuses(pub Option<Arc<[Arc<SourceStatus>]>>);
 
-impl Gauges {
+impl SourceStatuses {
     pub fn read(&self, config: &StreamConfig, now: Timestamp) -> OriginsInfo {
         let gauges = self.0.as_deref().unwrap_or_default();
         let mut infos = config.origins().iter().zip(gauges).map(|(source, gauge)| SourceInfo {

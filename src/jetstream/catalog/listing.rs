@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::AccountListing;
-use super::lineage::Gauges;
+use super::lineage::SourceStatuses;
 use crate::base::time::Timestamp;
 use crate::jetstream::address::StreamSlot;
 use crate::jetstream::api::response::{StateInfo, Usage};
@@ -16,7 +16,7 @@ pub struct StreamSummary {
     pub config: Arc<StreamConfig>,
     pub created: Timestamp,
     pub state: StateInfo,
-    pub gauges: Gauges,
+    pub gauges: SourceStatuses,
 }
 
 impl StreamSummary {

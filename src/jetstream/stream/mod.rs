@@ -289,7 +289,7 @@ impl Stream {
         if self.failure().is_some() {
             self.release(cx);
         }
-        self.state.store().refuel();
+        self.state.store().reset_budget();
         self.drain_inbox(cx);
         self.expire_batches(cx);
         self.pause_sourcing();
@@ -297,7 +297,7 @@ impl Stream {
         if *self.state.store().condition() == Condition::Ready && !self.role.is_leader() {
             self.persist(cx, is_stopping);
         } else if *self.state.store().condition() == Condition::Ready {
-            self.state.store().refuel();
+            self.state.store().reset_budget();
             self.fire_consumer_timers(cx);
             let is_caught_up = !self.is_midway() && self.catch_up(cx).is_ok();
             let is_caught_up = self.run_sourcing(cx, is_caught_up && !is_stopping);
@@ -353,7 +353,7 @@ impl Stream {
         }
         if self.flush_at.take_if(|at| *at <= cx.now || is_stopping).is_some() {
             self.state.log_progress();
-            self.state.store_mut().hurry();
+            self.state.store_mut().write_soon();
         }
         self.state.maintain(cx.now);
         self.publish_summary();

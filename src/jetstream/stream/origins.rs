@@ -4,7 +4,7 @@ use super::sourcing::{Delivery, Received, Sourcing};
 use super::{COMMAND_COST, Stream};
 use crate::base::time::SteadyTime;
 use crate::jetstream::api::StreamConfig;
-use crate::jetstream::catalog::lineage::Gauges;
+use crate::jetstream::catalog::lineage::SourceStatuses;
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::host::Host;
 use crate::store::Wait;
@@ -114,7 +114,7 @@ impl Stream {
         self.sourcing.as_ref()?.deadline()
     }
 
-    pub(super) fn gauges(&self) -> Gauges {
+    pub(super) fn gauges(&self) -> SourceStatuses {
         self.sourcing.as_deref().map(Sourcing::gauges).unwrap_or_default()
     }
 }

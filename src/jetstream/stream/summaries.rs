@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::query::{rough_state_info, state_info};
 use super::state::StreamState;
-use crate::jetstream::catalog::lineage::Gauges;
+use crate::jetstream::catalog::lineage::SourceStatuses;
 use crate::jetstream::catalog::listing::{Listing, StreamSummary};
 use crate::store::{CommitId, Store, Wait};
 
@@ -55,7 +55,7 @@ impl Summaries {
     }
 
     /// Makes a new summary, unless the stream is unchanged since the last one.
-    pub fn update(&mut self, state: &mut StreamState, gauges: impl FnOnce() -> Gauges) {
+    pub fn update(&mut self, state: &mut StreamState, gauges: impl FnOnce() -> SourceStatuses) {
         let key = SummaryKey::new(state.store(), state.consumers().listed_len());
         if self.last_key == Some(key) {
             return;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::imports::{ImportPath, ServiceRequest};
-use super::walk::{Claim, Visitor};
+use super::walk::{BudgetUse, Visitor};
 use super::{Backpressure, Dispatcher};
 use crate::accounts::Import;
 use crate::base::ids::{ConnAddr, ShardId};
@@ -24,7 +24,7 @@ impl Visitor for Deliver<'_> {
 
     #[inline]
     fn group(&mut self, dispatcher: &mut Dispatcher, group: Group<'_>, envelope: &Envelope<'_>) -> bool {
-        let taken = dispatcher.choose_member(group, envelope, Claim::Spend, |dispatcher, member| {
+        let taken = dispatcher.choose_member(group, envelope, BudgetUse::Spend, |dispatcher, member| {
             let recipient = Recipient::Member { sub: member.target.sub, group: group.name };
             dispatcher.deliver_to(member.target, envelope, recipient, self.0).then_some(())
         });

@@ -116,7 +116,7 @@ impl Exclusion {
 
 /// Whether choosing a queue member counts towards its auto-unsubscribe.
 #[derive(Clone, Copy)]
-pub enum Claim {
+pub enum BudgetUse {
     Spend,
     /// For a dry run.
     Peek,
@@ -224,7 +224,7 @@ impl Dispatcher {
         &mut self,
         group: Group<'_>,
         envelope: &Envelope<'_>,
-        claim: Claim,
+        claim: BudgetUse,
         mut offer: impl FnMut(&mut Self, &Member) -> Option<T>,
     ) -> Option<T> {
         let random = self.rng.u32(..);
@@ -234,8 +234,8 @@ impl Dispatcher {
             self.connections.work.add(MATCH_ENTRY);
             let may_have_it = Exclusion::of_member(envelope, member).is_none()
                 && match claim {
-                    Claim::Spend => member.budget.claim(),
-                    Claim::Peek => member.budget.has_any(),
+                    BudgetUse::Spend => member.budget.claim(),
+                    BudgetUse::Peek => member.budget.has_any(),
                 };
             if may_have_it { offer(self, member) } else { None }
         })

@@ -146,9 +146,9 @@ impl Follower {
         self.now += Nanos::from_millis(70);
         loop {
             let store = self.state.store_mut();
-            store.refuel();
+            store.reset_budget();
             _ = store.recount();
-            store.hurry();
+            store.write_soon();
             store.advance(self.now);
             store.trim_cache(0);
             store.take_has_fetched();

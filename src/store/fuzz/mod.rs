@@ -56,7 +56,7 @@ pub fn stream_with_notes(notes: Vec<Vec<u8>>) -> impl Disk {
 
 fn wait_for<T>(store: &mut Store, disk: &dyn Disk, mut search: impl FnMut(&Store) -> Result<T, Wait>) -> T {
     for round in 1..100 {
-        store.refuel();
+        store.reset_budget();
         if let Ok(found) = search(store) {
             return found;
         }

@@ -68,7 +68,7 @@ impl Writer {
     pub fn pass(&mut self, time: Nanos) {
         self.now += time;
         loop {
-            self.store.refuel();
+            self.store.reset_budget();
             self.store.advance(self.now);
             if self.store.wants_checkpoint() {
                 self.store.checkpoint(self.now, self.sample.notes.clone());

@@ -230,7 +230,7 @@ impl Log {
     }
 
     /// Has the staged records written soon, without making outputs wait for them.
-    pub fn hurry(&mut self) {
+    pub fn write_soon(&mut self) {
         self.is_urgent |= self.has_staged();
     }
 

@@ -355,7 +355,7 @@ impl Store {
 
     /// Waits for a checkpoint that covers every change so far, and returns whether it could be written. Pass
     /// `has_asked` as false at the first call, and unchanged after that.
-    pub fn insist_on_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
+    pub fn force_checkpoint(&mut self, has_asked: &mut bool) -> Result<bool, Wait> {
         let Medium::Files(files) = &mut self.medium else { return Ok(true) };
         let maintenance = &mut files.maintenance;
         match maintenance.task {

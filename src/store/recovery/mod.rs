@@ -298,7 +298,7 @@ impl<O: Owner> Recovery<'_, O> {
         // A made-up clock, which makes the store's retries of a failed read due.
         let mut now = SteadyTime::ZERO;
         loop {
-            self.store().refuel();
+            self.store().reset_budget();
             let messages = self.store().totals.messages;
             if let Ok(found) = attempt(&mut self.owner) {
                 return Ok(found);

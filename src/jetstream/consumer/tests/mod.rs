@@ -86,7 +86,7 @@ impl Fixture {
     }
 
     fn lend(&mut self) -> (&mut ConsumerTable, ConsumerContext<'_>) {
-        self.store.refuel();
+        self.store.reset_budget();
         let view = StreamView {
             config: &self.stream,
             account: AccountId::GLOBAL,

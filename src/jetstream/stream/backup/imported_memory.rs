@@ -61,7 +61,7 @@ fn copy_next(files: &Store, memory: &mut Store, duplicate_window: Nanos) -> Resu
     let Some(stored) = files.read(&found, Access::InOrder)? else { return Ok(false) };
     let subject = memory.find_subject(stored.content.subject);
     memory.append_at(stored.seq, stored.time, stored.content, subject);
-    memory.refuel();
+    memory.reset_budget();
     memory.expire_ids(|_, time| time > stored.time - duplicate_window);
     Ok(true)
 }

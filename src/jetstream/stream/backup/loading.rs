@@ -204,7 +204,7 @@ impl<'a> Loader<'a> {
     /// Waits until all that was loaded is in a durable checkpoint. `has_asked` starts as false.
     pub fn save(&mut self, has_asked: &mut bool) -> Result<(), CommandError> {
         self.state.store_mut().first()?;
-        let is_saved: Result<bool, Wait> = self.state.store_mut().insist_on_checkpoint(has_asked);
+        let is_saved: Result<bool, Wait> = self.state.store_mut().force_checkpoint(has_asked);
         refuse_if(!is_saved?, || ApiError::store_failed("the disk is full, or cannot be written to"))
     }
 }
@@ -236,7 +236,7 @@ mod tests {
     }
 
     fn loader(state: &mut StreamState) -> Loader<'_> {
-        state.store().refuel();
+        state.store().reset_budget();
         Loader::new(state, Clock { now: SteadyTime::ZERO, time_of_day: TIME })
     }
 

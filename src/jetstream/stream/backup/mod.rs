@@ -84,7 +84,7 @@ impl Stream {
         if !self.role.is_restoring() && self.transfers.snapshots.is_empty() {
             return false;
         }
-        self.state.store().refuel();
+        self.state.store().reset_budget();
         self.run_restore(cx, is_stopping);
         self.run_snapshots(cx, subscribers, is_stopping);
         self.state.store().is_spent()

@@ -157,7 +157,7 @@ impl Stream {
 
     /// Adds a few consumers to those `found`, in the order of their names. Returns whether there are no more.
     pub fn describe_more_consumers(&mut self, cx: &mut Context, found: &mut Vec<ConsumerInfo>, may_wait: bool) -> bool {
-        self.state.store().refuel();
+        self.state.store().reset_budget();
         for _ in 0..DESCRIPTIONS_PER_STEP_MAX {
             let last = found.last().map_or("", |last| &last.name);
             let Some(id) = self.state.consumers().listed_after(last.as_bytes()).next() else { return true };

@@ -78,7 +78,7 @@ impl Stream {
         }
         // The other work of this turn must still show as unfinished.
         let was_spent = self.state.store().is_spent();
-        self.state.store().refuel();
+        self.state.store().reset_budget();
         let outcome = self.fire_all_due(cx);
         self.state.store().charge(if was_spent { u32::MAX } else { 0 });
         outcome

@@ -33,7 +33,7 @@ impl Zones {
             self.0.clear();
         }
         let (slot, name) = (Arc::clone(self.0.entry(name.into()).or_default()), name.to_owned());
-        store.run_aside(move || {
+        store.spawn_blocking(move || {
             let zone = if name == "Local" { Some(TimeZone::system()) } else { TimeZone::get(&name).ok() };
             slot.get_or_init(|| zone.filter(|zone| !zone.is_unknown()));
         });

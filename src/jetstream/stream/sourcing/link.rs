@@ -8,7 +8,7 @@ use crate::base::time::{Clock, Nanos, SECOND, SteadyTime, Timestamp};
 use crate::jetstream::api::message::source_wire::{Delivered, Label, LastCopied, SourceKey};
 use crate::jetstream::api::stream::source::Source;
 use crate::jetstream::api::{ApiError, Renaming, SourcingMode};
-use crate::jetstream::catalog::lineage::Gauge;
+use crate::jetstream::catalog::lineage::SourceStatus;
 use crate::jetstream::stream::inbox::Inbox;
 use crate::jetstream::stream::state::source_history::{History, Position};
 use crate::store::{Store, Wait};
@@ -40,7 +40,7 @@ pub struct Link {
     /// The name that the link asks for its consumer. The origin adds a suffix to that of a hidden one.
     pub stable_name: String,
     pub renamings: Vec<Renaming>,
-    pub gauge: Arc<Gauge>,
+    pub gauge: Arc<SourceStatus>,
     pub phase: Phase,
     failures: u32,
     heard_at: SteadyTime,

@@ -29,7 +29,7 @@ use super::state::source_history::Span;
 use crate::base::time::{Nanos, SECOND, SteadyTime};
 use crate::jetstream::api::message::source_wire::SourcingStream;
 use crate::jetstream::api::{SourcingMode, StreamConfig};
-use crate::jetstream::catalog::lineage::Gauges;
+use crate::jetstream::catalog::lineage::SourceStatuses;
 use crate::jetstream::context::Context;
 use crate::jetstream::host::Host;
 
@@ -46,7 +46,7 @@ pub struct Sourcing {
     role: SourcingMode,
     /// One link for each of the config's origins, in their order.
     links: Vec<Link>,
-    gauges: Gauges,
+    gauges: SourceStatuses,
     /// The links that listen to each subject. Only named consumers can share one.
     links_by_subject: HashMap<Box<[u8]>, Vec<usize>>,
     /// What the reply subjects of the requests to origins start with. It is empty until the first request.
@@ -69,7 +69,7 @@ impl Sourcing {
         Box::new(Self {
             role: SourcingMode::Source,
             links: Vec::new(),
-            gauges: Gauges::default(),
+            gauges: SourceStatuses::default(),
             links_by_subject: HashMap::new(),
             inbox: String::new(),
             busy: Vec::new(),
@@ -82,7 +82,7 @@ impl Sourcing {
         })
     }
 
-    pub fn gauges(&self) -> Gauges {
+    pub fn gauges(&self) -> SourceStatuses {
         self.gauges.clone()
     }
 
@@ -127,7 +127,7 @@ impl Sourcing {
         self.links_by_subject.values_mut().for_each(renumber);
         renumber(&mut self.busy);
         self.held_bytes = links.iter().map(|link| link.held.bytes()).sum();
-        self.gauges = Gauges(Some(links.iter().map(|link| Arc::clone(&link.gauge)).collect()));
+        self.gauges = SourceStatuses(Some(links.iter().map(|link| Arc::clone(&link.gauge)).collect()));
         self.links = links;
         self.wake_by(SteadyTime::ZERO);
     }

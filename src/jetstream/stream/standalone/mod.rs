@@ -189,7 +189,7 @@ impl StandaloneStream<'_> {
             return Ok(state.store_mut().run_reads(disk, now, CACHE_BYTES_MAX));
         }
         if *state.store().condition() == Condition::Ready {
-            state.store_mut().hurry();
+            state.store_mut().write_soon();
             state.maintain(now);
         }
         state.store_mut().advance(now);
@@ -210,7 +210,7 @@ impl StandaloneStream<'_> {
     ) -> Result<T, StandaloneError> {
         let mut idle_steps = 0;
         while idle_steps < IDLE_STEPS_MAX {
-            self.state.store().refuel();
+            self.state.store().reset_budget();
             let recounted = self.state.store_mut().recount().map_err(CommandError::from);
             match recounted.and_then(|_| attempt(self)) {
                 Ok(value) => return Ok(value),

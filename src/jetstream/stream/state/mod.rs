@@ -174,7 +174,7 @@ impl StreamState {
         }
         if let Completeness::Finishing { has_asked } = &mut self.completeness {
             self.store.first()?;
-            if !self.store.insist_on_checkpoint(has_asked)? {
+            if !self.store.force_checkpoint(has_asked)? {
                 return Err(ApplyError::Refused("the disk is full, or cannot be written to".into()));
             }
             self.completeness = Completeness::Whole;

@@ -40,8 +40,8 @@ impl Replica {
     fn drive(&mut self) {
         self.now += Nanos::from_millis(60);
         loop {
-            self.state.store.refuel();
-            self.state.store.hurry();
+            self.state.store.reset_budget();
+            self.state.store.write_soon();
             self.state.store.advance(self.now);
             self.state.maintain(self.now);
             if !self.state.store.run_requests(&self.disk, self.now) {
@@ -123,7 +123,7 @@ fn a_checkpoint_and_a_follower_have_every_note_but_those_of_removed_messages() {
     leader.state.change(Change::ClockStepped(ClockStep { last_seq: StreamSeq(600), size: SECOND }));
     leader.state.change(Change::AgedFrom(StreamSeq(9)));
     let mut has_asked = false;
-    while leader.state.store.insist_on_checkpoint(&mut has_asked).is_err() {
+    while leader.state.store.force_checkpoint(&mut has_asked).is_err() {
         follower.follow(&mut leader);
     }
     leader.apply(&Effect::Removed { first: StreamSeq(200), last: StreamSeq(300) });
@@ -175,7 +175,7 @@ fn neither_a_checkpoint_nor_an_erasure_runs_ahead_of_what_is_committed() {
         let mut has_asked = false;
         let mut attempt = |Replica { state, now, .. }: &mut Replica| match erases {
             true => state.apply(*now, &Effect::Erased { seq: StreamSeq(1), id: b"" }).is_ok(),
-            false => state.store.insist_on_checkpoint(&mut has_asked).is_ok(),
+            false => state.store.force_checkpoint(&mut has_asked).is_ok(),
         };
         for _ in 0..10 {
             assert!(!attempt(&mut replica));

@@ -10,7 +10,7 @@ use crate::jetstream::{Output, TraceLabel};
 use crate::protocol::Message;
 use crate::rings::{Envelope, Origin, Recipient};
 use crate::shard::conn::Connection;
-use crate::shard::dispatch::walk::{Claim, Exclusion};
+use crate::shard::dispatch::walk::{BudgetUse, Exclusion};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
 use crate::shard::work::MATCH_ENTRY;
 use crate::sublist::{Group, Resolver, Target};
@@ -112,7 +112,7 @@ impl Dispatcher {
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> Outcome {
-        let claim = if call.is_dry_run { Claim::Peek } else { Claim::Spend };
+        let claim = if call.is_dry_run { BudgetUse::Peek } else { BudgetUse::Spend };
         let taken = self.choose_member(group, envelope, claim, |dispatcher, member| {
             let outcome = dispatcher.call(call, member.target, Some(group.name), envelope, backpressure);
             Some(outcome).filter(|outcome| !matches!(outcome, Outcome::Declined(_)))

@@ -3,7 +3,7 @@
 //! It works only while a driver has lent a [`Stopwatch`], the broker has a monitoring port and sampling is not off. A
 //! message that is not sampled then costs a comparison, and each of its deliveries another. Once warm it never allocates.
 
-mod following;
+mod current_sample;
 mod read_times;
 mod reading;
 mod waiting;
@@ -11,7 +11,7 @@ mod waiting;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use self::following::Following;
+use self::current_sample::CurrentSample;
 pub use self::read_times::HeldReads;
 use self::read_times::{KernelTime, ReadTimes};
 pub(crate) use self::reading::{Flight, LogPage};
@@ -72,7 +72,7 @@ pub struct Probe {
     busiest_work: usize,
     walks_before: u64,
     read_times: ReadTimes,
-    following: Following,
+    current_sample: CurrentSample,
     stopwatch: Option<Stopwatch>,
     sends_began: Instant,
     /// `None` until sampling is first on.
@@ -151,7 +151,7 @@ impl Probe {
             busiest_work: 0,
             walks_before: 0,
             read_times: ReadTimes::new(now),
-            following: Following::new(0),
+            current_sample: CurrentSample::new(0),
             stopwatch: None,
             sends_began: now,
             recordings: None,
@@ -164,7 +164,7 @@ impl Probe {
         let sampling = monitoring.latency_sampling;
         if sampling != self.sampler.sampling() {
             let (_, seed) = self.read_times.compare_clocks(&stopwatch);
-            (self.sampler, self.following) = (Sampler::new(sampling, seed), Following::new(!seed));
+            (self.sampler, self.current_sample) = (Sampler::new(sampling, seed), CurrentSample::new(!seed));
             if sampling != Sampling::Off {
                 self.recordings.get_or_insert_with(Recordings::new).make_room(sampling);
             }

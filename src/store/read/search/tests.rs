@@ -17,7 +17,7 @@ struct Trial {
     writer: Writer,
     model: BTreeMap<StreamSeq, String>,
     /// The total budget that searches have used.
-    fuel_used: u64,
+    budget_used: u64,
     /// The budget that a search gets in a turn.
     slice: u32,
 }
@@ -28,7 +28,7 @@ impl Trial {
         if is_in_memory {
             writer.store = Store::in_memory();
         }
-        Self { writer, model: BTreeMap::new(), fuel_used: 0, slice }
+        Self { writer, model: BTreeMap::new(), budget_used: 0, slice }
     }
 
     fn append(&mut self, subject: String) {
@@ -58,7 +58,7 @@ impl Trial {
         for _ in 0..1_000_000 {
             self.writer.store.budget.set(self.slice);
             let outcome = search(&mut self.writer.store);
-            self.fuel_used += u64::from(self.slice - self.writer.store.budget.get());
+            self.budget_used += u64::from(self.slice - self.writer.store.budget.get());
             match outcome {
                 Ok(found) => return found,
                 Err(Wait) if self.writer.store.is_spent() => {}
@@ -217,13 +217,13 @@ fn a_narrow_search_is_charged_no_more_among_many_subjects_and_messages() {
         let patterns = ["s.mine.*", "s.mine.>", "s.*.rare", "*.mine.*", "*.*.rare.>", "s.*", "*.*.*.*.er", "s.alone"];
         let middle = StreamSeq(u64::from(others) / 2);
         patterns.map(|pattern| {
-            let (filter, before) = (Filter::new([pattern]), trial.fuel_used);
+            let (filter, before) = (Filter::new([pattern]), trial.budget_used);
             assert!(trial.last(&filter).is_some() && trial.next(&filter, middle).is_some(), "{pattern}");
             assert!(trial.as_of("s.alone", middle).is_some() && trial.listing(Filter::new([pattern]), 0, 9).0 > 0);
             for builder in [CursorBuilder::new(middle, StreamSeq::NONE), CursorBuilder::new(StreamSeq::NONE, middle)] {
                 assert!(trial.read(&filter, builder, 9).0 > 0, "{pattern}");
             }
-            (pattern, trial.fuel_used - before)
+            (pattern, trial.budget_used - before)
         })
     };
     for ((pattern, few), (_, many)) in fuel_among(3_000).into_iter().zip(fuel_among(30_000)) {
@@ -242,7 +242,7 @@ fn paging_through_ten_times_the_messages_is_charged_ten_times_as_much() {
             let (count, seqs) = trial.read(&filter, CursorBuilder::of_page(StreamSeq(from), 10), 10);
             assert_eq!((count, seqs[0].0), ((len + 1 - from) / step, from));
         }
-        trial.fuel_used
+        trial.budget_used
     };
     for pattern in [">", "s.0.*"] {
         let (short, long) = (fuel_for(4_000, pattern), fuel_for(40_000, pattern));

@@ -203,7 +203,7 @@ mod tests {
     fn measure(store: &Store, displaced: Displaced, bytes_enough: u64) -> (u64, usize) {
         let mut displacement = Displacement::default();
         let in_turn = |turn| {
-            store.refuel();
+            store.reset_budget();
             displacement.measure(store, displaced, bytes_enough).ok().map(|bytes| (bytes, turn))
         };
         (1..100).find_map(in_turn).expect("it makes progress")

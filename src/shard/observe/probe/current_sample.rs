@@ -10,7 +10,7 @@ use crate::rings::Batch;
 use crate::shard::dispatch::Dispatcher;
 use crate::sublist::Resolver;
 
-pub struct Following {
+pub struct CurrentSample {
     sheet: Timesheet,
     deliveries: u32,
     /// The delivery that will take over as `receiver`.
@@ -23,7 +23,7 @@ pub struct Following {
     rng: fastrand::Rng,
 }
 
-impl Following {
+impl CurrentSample {
     pub fn new(seed: u64) -> Self {
         let (sheet, rng) = (Timesheet::default(), fastrand::Rng::with_seed(seed));
         Self { sheet, deliveries: 0, next_choice: 1, receiver: ConnId(0), message_before: 0, stream: None, rng }
@@ -41,29 +41,29 @@ impl Probe {
     #[inline(always)]
     pub fn note_delivery(&mut self, id: ConnId) {
         if self.is_following {
-            self.following.deliveries += 1;
-            if self.following.deliveries == self.following.next_choice {
-                self.following.choose(id);
+            self.current_sample.deliveries += 1;
+            if self.current_sample.deliveries == self.current_sample.next_choice {
+                self.current_sample.choose(id);
             }
         }
     }
 
     /// What is delivered next is the broker's answer to the message.
     pub fn note_answer(&mut self) {
-        self.following.sheet.is_answer = true;
+        self.current_sample.sheet.is_answer = true;
     }
 
     /// Ends a stage of the followed message. A shard that has never sampled keeps no recordings, and ends none.
     fn lap(&mut self, stage: Stage, at_ns: u64) {
-        self.recordings.iter_mut().for_each(|recordings| recordings.lap(&mut self.following.sheet, stage, at_ns));
+        self.recordings.iter_mut().for_each(|recordings| recordings.lap(&mut self.current_sample.sheet, stage, at_ns));
     }
 }
 
 impl Dispatcher {
     fn follow(&mut self, sheet: &Timesheet) {
-        let Probe { is_following, following, .. } = &mut self.connections.probe;
-        (*is_following, following.sheet, following.message_before) = (true, *sheet, self.port.last_message());
-        (following.deliveries, following.next_choice) = (0, 1);
+        let Probe { is_following, current_sample, .. } = &mut self.connections.probe;
+        (*is_following, current_sample.sheet, current_sample.message_before) = (true, *sheet, self.port.last_message());
+        (current_sample.deliveries, current_sample.next_choice) = (0, 1);
     }
 
     /// Call for a message that has just been parsed, at the end of the sampler's countdown.
@@ -111,12 +111,12 @@ impl Dispatcher {
     /// Call before the followed message is given to one of this shard's streams.
     #[cold]
     pub fn follow_into_stream(&mut self, sub: SubId, message: &Message<'_>) {
-        let following = &mut self.connections.probe.following;
+        let current_sample = &mut self.connections.probe.current_sample;
         if message.shape.reply_len != 0
-            && !following.sheet.is_answer
+            && !current_sample.sheet.is_answer
             && let Some(bytes) = self.streams.as_mut().and_then(|streams| streams.engine.output_bytes(sub))
         {
-            following.stream = Some((sub, bytes));
+            current_sample.stream = Some((sub, bytes));
         }
     }
 
@@ -133,9 +133,9 @@ impl Dispatcher {
         let probe = &mut self.connections.probe;
         probe.is_following = false;
         probe.lap(Stage::Route, probe.stopwatch.map_or(0, |it| it.now_ns()));
-        let Following { sheet, deliveries, receiver, message_before, .. } = probe.following;
+        let CurrentSample { sheet, deliveries, receiver, message_before, .. } = probe.current_sample;
         self.port.attach(message_before, &sheet);
-        if let Some(((sub, bytes_before), streams)) = probe.following.stream.take().zip(self.streams.as_mut()) {
+        if let Some(((sub, bytes_before), streams)) = probe.current_sample.stream.take().zip(self.streams.as_mut()) {
             streams.engine.await_answer(sub, bytes_before, &sheet);
         }
         if deliveries > 0 {
