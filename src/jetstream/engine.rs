@@ -13,7 +13,7 @@ use super::waiting_requests::{WaitingRequest, WaitingRequests};
 use super::{ConsumerInfoJob, Service};
 use crate::base::ids::{ShardId, SubId};
 use crate::base::time::{Nanos, SteadyTime};
-use crate::metrics::Timesheet;
+use crate::metrics::Timing;
 use crate::protocol::Message;
 use crate::rings::Origin;
 use crate::store::{Completion, Request};
@@ -275,10 +275,10 @@ impl Engine {
         self.stream_of(sub).map(|stream| stream.output_bytes())
     }
 
-    /// Has the answer to the message that was just handled carry this timesheet.
-    pub fn await_answer(&mut self, sub: SubId, output_bytes_before: usize, sheet: &Timesheet) {
+    /// Has the answer to the message that was just handled carry this timing.
+    pub fn await_answer(&mut self, sub: SubId, output_bytes_before: usize, timing: &Timing) {
         let now = self.cx.now;
-        self.stream_of(sub).into_iter().for_each(|stream| stream.await_answer(now, output_bytes_before, sheet));
+        self.stream_of(sub).into_iter().for_each(|stream| stream.await_answer(now, output_bytes_before, timing));
     }
 
     fn update_api_congestion(&mut self) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::address::Address;
 use crate::base::ids::{AccountId, ConnAddr};
-use crate::metrics::Timesheet;
+use crate::metrics::Timing;
 use crate::protocol::{Message, Shape};
 use crate::store::CommitId;
 
@@ -60,7 +60,7 @@ pub struct OutputBatch {
     pub sender: ConnAddr,
     bytes: Vec<u8>,
     /// For each output that answers a sampled command: where the answer ends, and how long the command was in the inbox.
-    timesheets: Vec<(usize, Timesheet, u64)>,
+    timings: Vec<(usize, Timing, u64)>,
 }
 
 impl OutputBatch {
@@ -81,12 +81,12 @@ impl OutputBatch {
         self.bytes.len() - start
     }
 
-    /// The timesheet of the command that this output answers, if that was sampled, and its time in the inbox.
+    /// The timing of the command that this output answers, if that was sampled, and its time in the inbox.
     #[inline]
-    pub fn timesheet(&self, output: &Output<'_>) -> Option<(&Timesheet, u64)> {
+    pub fn timing(&self, output: &Output<'_>) -> Option<(&Timing, u64)> {
         let end = output.message.tail.as_ptr_range().end.addr() - self.bytes.as_ptr().addr();
-        let index = self.timesheets.binary_search_by_key(&end, |&(end, ..)| end).ok()?;
-        Some((&self.timesheets[index].1, self.timesheets[index].2))
+        let index = self.timings.binary_search_by_key(&end, |&(end, ..)| end).ok()?;
+        Some((&self.timings[index].1, self.timings[index].2))
     }
 
     #[inline]
@@ -192,7 +192,7 @@ impl OutputQueue {
     pub fn recycle(&mut self, mut batch: OutputBatch) {
         if self.spare.len() < SPARE_BATCHES_MAX && batch.bytes.capacity() <= 4 * BATCH_BYTES_ENOUGH {
             batch.bytes.clear();
-            batch.timesheets.clear();
+            batch.timings.clear();
             self.spare.push(batch);
         }
     }
@@ -235,10 +235,10 @@ impl Outbox {
         }
     }
 
-    /// Gives the timesheet to the last output, if there has been one since the outbox held `bytes_before`.
-    pub fn attach(&mut self, bytes_before: usize, sheet: &Timesheet, queued_ns: u64) {
+    /// Gives the timing to the last output, if there has been one since the outbox held `bytes_before`.
+    pub fn attach(&mut self, bytes_before: usize, timing: &Timing, queued_ns: u64) {
         if let Some(Held { batch, .. }) = self.held.back_mut().filter(|_| self.bytes > bytes_before) {
-            batch.timesheets.push((batch.bytes.len(), *sheet, queued_ns));
+            batch.timings.push((batch.bytes.len(), *timing, queued_ns));
         }
     }
 

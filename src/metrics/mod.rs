@@ -6,7 +6,7 @@ mod histograms;
 mod recorder;
 mod samples;
 mod sampling;
-mod timesheet;
+mod timing;
 mod turns;
 
 use std::iter::Sum;
@@ -19,7 +19,7 @@ pub use self::histograms::{Distribution, Distributions, Histograms, Measure};
 pub use self::recorder::Recorder;
 pub use self::samples::{SamplePage, SampledMessage, Stage};
 pub use self::sampling::{Sampler, Sampling};
-pub use self::timesheet::{Identity, Timesheet};
+pub use self::timing::{Identity, Timing};
 pub use self::turns::{Phases, SlowTurn, ThreadUsage, TurnWork};
 
 /// Messages, and the bytes of their headers and payloads.

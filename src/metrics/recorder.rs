@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{SlowTurn, Timesheet};
+use super::{SlowTurn, Timing};
 
 const SECOND_NS: u64 = 1_000_000_000;
 const SECONDS: usize = 60;
@@ -13,7 +13,7 @@ pub trait Timed: Copy {
     fn length_ns(&self) -> u64;
 }
 
-impl Timed for Timesheet {
+impl Timed for Timing {
     fn end_ns(&self) -> u64 {
         self.end_ns()
     }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::{BatchSeq, Envelope, Origin};
 use crate::base::ids::SubId;
-use crate::metrics::Timesheet;
+use crate::metrics::Timing;
 use crate::protocol::{Message, Run, Shape};
 
 /// Whom a message is for on the shard that receives it.
@@ -107,8 +107,8 @@ pub struct Batch {
     frame_lens: Vec<u16>,
     shared_tails: Vec<Bytes>,
     runs: usize,
-    /// The timesheets of the sampled messages, each with its message's number.
-    timesheets: Vec<(usize, Timesheet)>,
+    /// The timings of the sampled messages, each with its message's number.
+    timings: Vec<(usize, Timing)>,
     pub(super) depth: usize,
     pub(super) seq: BatchSeq,
     /// What each recipient of the last message adds to the weight.
@@ -183,14 +183,14 @@ impl Batch {
         record.bytes_end = self.bytes.len() as u32;
     }
 
-    /// Gives the timesheet to the last message.
-    pub(super) fn attach(&mut self, sheet: &Timesheet) {
-        self.timesheets.push((self.records.len() - 1, *sheet));
+    /// Gives the timing to the last message.
+    pub(super) fn attach(&mut self, timing: &Timing) {
+        self.timings.push((self.records.len() - 1, *timing));
     }
 
     #[inline]
-    pub(crate) fn timesheets(&self) -> &[(usize, Timesheet)] {
-        &self.timesheets
+    pub(crate) fn timings(&self) -> &[(usize, Timing)] {
+        &self.timings
     }
 
     pub fn messages(&self) -> usize {
@@ -251,7 +251,7 @@ impl Batch {
         self.bytes.clear();
         self.frame_lens.clear();
         self.shared_tails.clear();
-        self.timesheets.clear();
+        self.timings.clear();
         self.runs = 0;
     }
 }

@@ -7,7 +7,7 @@ use super::doorbell::Senders;
 use super::sequencer::ReorderBuffer;
 use super::{Batch, BatchSeq, Envelope, Recipient, RingLimits, Rings};
 use crate::base::ids::{ConnAddr, ConnId, ShardId, SubId};
-use crate::metrics::Timesheet;
+use crate::metrics::Timing;
 use crate::protocol::Run;
 
 /// Emptied batches kept for reuse; the rest are freed.
@@ -98,15 +98,15 @@ impl Port {
         self.last_message
     }
 
-    /// Sends the timesheet along to each shard that has had a message since `message_before`.
-    pub(crate) fn attach(&mut self, message_before: u64, sheet: &Timesheet) {
+    /// Sends the timing along to each shard that has had a message since `message_before`.
+    pub(crate) fn attach(&mut self, message_before: u64, timing: &Timing) {
         for to in &self.busy {
             let outbound = &mut self.outbounds[to.index()];
             outbound
                 .open
                 .iter_mut()
                 .filter(|_| outbound.last_message > message_before)
-                .for_each(|open| open.attach(sheet));
+                .for_each(|open| open.attach(timing));
         }
     }
 

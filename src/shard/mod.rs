@@ -36,7 +36,7 @@ use self::dispatch::Dispatcher;
 pub(crate) use self::dispatch::import_budget::STACK_BYTES;
 pub(crate) use self::observe::events::Event;
 pub(crate) use self::observe::facts::{ClosedConnection, ConnFacts, SubFacts};
-pub(crate) use self::observe::probe::{Flight, LogPage, Stopwatch};
+pub(crate) use self::observe::probe::{FlightRecording, LogPage, Stopwatch};
 pub(crate) use self::reload::{Reload, Update};
 pub(crate) use self::shared::Settings;
 pub use self::shared::Shared;

@@ -61,7 +61,7 @@ fn page(world: &mut World, shard: u8, cursor: u64, limit: usize) -> LogPage {
 }
 
 fn samples(world: &mut World, shard: u8) -> Vec<SampledMessage> {
-    page(world, shard, 0, usize::MAX).sheets.iter().map(|sheet| sheet.report(ShardId(shard))).collect()
+    page(world, shard, 0, usize::MAX).timings.iter().map(|timing| timing.report(ShardId(shard))).collect()
 }
 
 fn subscriber(world: &mut World, shard: u8, subscription: &str) -> usize {
@@ -219,7 +219,7 @@ fn a_publish_behind_a_read_of_the_disk_waits_in_the_stream_and_then_for_its_sync
         stored.settle(|_| true);
     }
     stored.world.clients[client].publish("$JS.API.STREAM.MSG.GET.S back", r#"{"seq":1}"#);
-    // The one without a reply has no answer, and must not take its neighbour's timesheet.
+    // The one without a reply has no answer, and must not take its neighbour's timing.
     ["s", "s back"].into_iter().for_each(|subject| stored.world.clients[client].publish(subject, "behind"));
     stored.settle(|_| false);
     skip(&mut stored.world, 2 * MS);
@@ -285,8 +285,8 @@ fn the_log_says_what_it_has_lost() {
     config.listeners.monitoring.latency_sampling = Sampling::Auto;
     world.reload(&config);
     world.settle();
-    let LogPage { missed, next, end, sheets, .. } = page(&mut world, 0, 100, 300);
-    assert_eq!((missed, sheets[0].report(ShardId(0)).ordinal, next, end), (376, 477, 776, 1500));
+    let LogPage { missed, next, end, timings, .. } = page(&mut world, 0, 100, 300);
+    assert_eq!((missed, timings[0].report(ShardId(0)).ordinal, next, end), (376, 477, 776, 1500));
     assert_eq!(page(&mut world, 0, u64::MAX, 1).next, 1500);
 
     world.clients[reader].room = 0;

@@ -7,7 +7,7 @@ use crate::base::ids::{ClientId, ConnAddr};
 use crate::base::time::SteadyTime;
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::context::Command;
-use crate::metrics::Timesheet;
+use crate::metrics::Timing;
 use crate::protocol::{Message, Shape};
 
 const FIELDS_BYTES: usize = 36;
@@ -22,8 +22,8 @@ pub struct Inbox {
     pushed: u64,
     popped: u64,
     seen: Cell<u64>,
-    /// The timesheets of sampled commands, each with the command's number and when it came.
-    timesheets: VecDeque<(u64, SteadyTime, Timesheet)>,
+    /// The timings of sampled commands, each with the command's number and when it came.
+    timings: VecDeque<(u64, SteadyTime, Timing)>,
 }
 
 #[inline]
@@ -86,13 +86,13 @@ impl Inbox {
         })
     }
 
-    /// Gives the timesheet to the last command.
-    pub fn attach(&mut self, now: SteadyTime, sheet: &Timesheet) {
-        self.timesheets.push_back((self.pushed, now, *sheet));
+    /// Gives the timing to the last command.
+    pub fn attach(&mut self, now: SteadyTime, timing: &Timing) {
+        self.timings.push_back((self.pushed, now, *timing));
     }
 
-    /// Returns the command's timesheet, if it has one, and when it came.
-    pub fn pop(&mut self) -> Option<(SteadyTime, Timesheet)> {
+    /// Returns the command's timing, if it has one, and when it came.
+    pub fn pop(&mut self) -> Option<(SteadyTime, Timing)> {
         self.popped += 1;
         self.taken += self.front().map_or(0, |command| bytes_of(&command));
         if self.bytes() == 0 {
@@ -100,7 +100,7 @@ impl Inbox {
             self.bytes.shrink_to(KEPT_BYTES_MAX);
             self.taken = 0;
         }
-        self.timesheets.front().filter(|(number, ..)| *number <= self.popped)?;
-        self.timesheets.pop_front().map(|(_, came, sheet)| (came, sheet))
+        self.timings.front().filter(|(number, ..)| *number <= self.popped)?;
+        self.timings.pop_front().map(|(_, came, timing)| (came, timing))
     }
 }

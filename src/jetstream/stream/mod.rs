@@ -339,8 +339,8 @@ impl Stream {
             if self.attempt(cx, &command).is_err() {
                 break;
             }
-            if let Some((came, sheet)) = inbox.pop() {
-                self.outbox.attach(bytes_before, &sheet, (cx.now - came).0 as u64);
+            if let Some((came, timing)) = inbox.pop() {
+                self.outbox.attach(bytes_before, &timing, (cx.now - came).0 as u64);
             }
         }
         self.inbox = inbox;

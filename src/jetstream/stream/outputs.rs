@@ -9,7 +9,7 @@ use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::host::{Host, StreamUsage};
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::metrics::Timesheet;
+use crate::metrics::Timing;
 use crate::store::Condition;
 
 impl Stream {
@@ -98,13 +98,13 @@ impl Stream {
         self.outbox.bytes()
     }
 
-    /// Keeps a sampled command's timesheet with it in the inbox, or else with the last output that it made. The command
+    /// Keeps a sampled command's timing with it in the inbox, or else with the last output that it made. The command
     /// has just been handled, and `output_bytes` was `bytes_before` before that.
-    pub fn await_answer(&mut self, now: SteadyTime, bytes_before: usize, sheet: &Timesheet) {
+    pub fn await_answer(&mut self, now: SteadyTime, bytes_before: usize, timing: &Timing) {
         if self.inbox.is_empty() {
-            self.outbox.attach(bytes_before, sheet, 0);
+            self.outbox.attach(bytes_before, timing, 0);
         } else {
-            self.inbox.attach(now, sheet);
+            self.inbox.attach(now, timing);
         }
     }
 }

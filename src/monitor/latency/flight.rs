@@ -6,7 +6,7 @@ use crate::base::ids::ShardId;
 use crate::metrics::{SampledMessage, SlowTurn, Stage};
 use crate::monitor::Observer;
 use crate::monitor::clock::Time;
-use crate::shard::Flight;
+use crate::shard::FlightRecording;
 
 /// The turns that one message names.
 const TURNS_PER_MESSAGE_MAX: usize = 3;
@@ -34,20 +34,21 @@ pub struct MessageEntry {
 }
 
 /// By shard.
-pub struct Flights<'a> {
+pub struct FlightRecordings<'a> {
     observer: &'a Observer,
-    flights: Vec<Flight>,
+    flights: Vec<FlightRecording>,
 }
 
-impl<'a> Flights<'a> {
+impl<'a> FlightRecordings<'a> {
     pub fn take(observer: &'a Observer, since_ns: u64) -> Self {
-        let mut flights: Vec<_> = (0..observer.remote.shared.rings.shards()).map(|_| Flight::default()).collect();
+        let mut flights: Vec<_> =
+            (0..observer.remote.shared.rings.shards()).map(|_| FlightRecording::default()).collect();
         for (id, flight) in observer.remote.ask(|id| move |shard, now| Some((id, shard.flight(now, since_ns)))) {
             flights[id.index()] = flight;
         }
-        for Flight { turns, messages } in &mut flights {
+        for FlightRecording { turns, messages } in &mut flights {
             turns.sort_unstable_by_key(|turn| std::cmp::Reverse(turn.wall_ns));
-            messages.sort_unstable_by_key(|sheet| std::cmp::Reverse(sheet.total_ns()));
+            messages.sort_unstable_by_key(|timing| std::cmp::Reverse(timing.total_ns()));
         }
         Self { observer, flights }
     }
@@ -59,8 +60,8 @@ impl<'a> Flights<'a> {
 
     /// Slowest first.
     pub fn messages(&self, shard: ShardId) -> impl Iterator<Item = MessageEntry> {
-        self.flights[shard.index()].messages.iter().map(move |sheet| {
-            let message = sheet.report(shard);
+        self.flights[shard.index()].messages.iter().map(move |timing| {
+            let message = timing.report(shard);
             let mostly = message.stages_ns.iter().max_by_key(|(_, ns)| **ns).map(|(&stage, _)| stage);
             MessageEntry { time: self.time_of(message.start_ns), mostly, during: self.during(&message), message }
         })

@@ -30,10 +30,10 @@ pub fn samples(observer: &Observer, options: &SampleOptions) -> Result<SamplePag
     let id = ShardId::all(shards).nth(options.shard);
     let id = id.ok_or_else(|| format!("There is no shard {}: they go from 0 to {}", options.shard, shards - 1))?;
     let limit = if options.limit == 0 { PAGE_LEN_MAX } else { options.limit.min(PAGE_LEN_MAX) };
-    let mut page = LogPage { limit, next: options.cursor, sheets: Vec::with_capacity(limit), ..LogPage::default() };
+    let mut page = LogPage { limit, next: options.cursor, timings: Vec::with_capacity(limit), ..LogPage::default() };
     let page =
         observer.remote.ask_one(id, move |shard, _| shard.copy_log(&mut page).then(|| std::mem::take(&mut page)));
-    let LogPage { next, end, missed, abandoned, sheets, .. } = page.recv().map_err(|_| "The broker is stopping")?;
+    let LogPage { next, end, missed, abandoned, timings, .. } = page.recv().map_err(|_| "The broker is stopping")?;
     Ok(SamplePage {
         shard: id.0,
         shards,
@@ -43,7 +43,7 @@ pub fn samples(observer: &Observer, options: &SampleOptions) -> Result<SamplePag
         end,
         missed,
         abandoned,
-        messages: sheets.iter().map(|sheet| sheet.report(id)).collect(),
+        messages: timings.iter().map(|timing| timing.report(id)).collect(),
     })
 }
 

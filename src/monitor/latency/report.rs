@@ -3,7 +3,7 @@
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
-use super::flight::{Flights, MessageEntry, TurnEntry};
+use super::flight::{FlightRecordings, MessageEntry, TurnEntry};
 use super::history::Figures;
 use crate::base::ids::ShardId;
 use crate::metrics::{Counter, Distribution, Measure, Stage};
@@ -115,7 +115,7 @@ pub fn latencyz(observer: &Observer, options: &LatencyOptions) -> Result<Latency
     let reading = latency_history.read(&observer.remote);
     let (now_ns, figures) = (reading.at_ns, reading.since(&earlier));
     let (interval_ns, slowest) = (now_ns - earlier.at_ns, options.slowest.unwrap_or(SLOWEST_DEFAULT));
-    let flights = Flights::take(observer, if slowest == 0 { u64::MAX } else { earlier.at_ns });
+    let flights = FlightRecordings::take(observer, if slowest == 0 { u64::MAX } else { earlier.at_ns });
     let mut all = Figures::default();
     for shard in &figures {
         all.counters.add(&shard.counters);

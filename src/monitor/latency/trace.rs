@@ -6,7 +6,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::flight::Flights;
+use super::flight::FlightRecordings;
 use crate::base::ids::ShardId;
 use crate::monitor::Observer;
 
@@ -72,7 +72,7 @@ impl Track {
 }
 
 pub fn trace(observer: &Observer) -> Trace {
-    let (flights, mut events) = (Flights::take(observer, 0), Vec::new());
+    let (flights, mut events) = (FlightRecordings::take(observer, 0), Vec::new());
     for shard in ShardId::all(observer.remote.shared.rings.shards()) {
         let track = Track::new(shard, 0);
         events.push(track.label("process_name", &format!("shard {}", shard.0)));

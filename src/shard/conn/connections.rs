@@ -296,7 +296,7 @@ impl Connections {
             self.actions.push_back((id, Action::ResumeInput));
         }
         if discards_output {
-            self.abandon_timesheets(id);
+            self.abandon_timings(id);
         }
         self.wind_down_transport(id);
         self.update_congestion(id);

@@ -86,8 +86,8 @@ impl Connections {
             conn.socket.transport.consume(len, &mut self.workspace);
         }
         self.probe.note_send(len);
-        if !conn.stats.timesheets.is_empty() {
-            self.finish_timesheets(id);
+        if !conn.stats.timings.is_empty() {
+            self.finish_timings(id);
         }
     }
 

@@ -15,7 +15,7 @@ use crate::shard::conn::connections::Connections;
 /// What monitoring knows about one connection, beyond its state.
 pub struct ConnStats {
     /// The sampled messages in the connection's output.
-    pub timesheets: Queue,
+    pub timings: Queue,
     opened_at: Instant,
     /// When the peer last published, subscribed, unsubscribed or was sent a message.
     active_at: Instant,
@@ -34,7 +34,7 @@ pub struct ConnStats {
 impl ConnStats {
     pub fn new(now: Instant) -> Self {
         Self {
-            timesheets: Queue::default(),
+            timings: Queue::default(),
             opened_at: now,
             active_at: now,
             received: Volume::default(),

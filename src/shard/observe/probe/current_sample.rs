@@ -1,17 +1,17 @@
-//! Follows a sampled message while it is dispatched, by the same way as any other, and sends its timesheet after it: to one
+//! Follows a sampled message while it is dispatched, by the same way as any other, and sends its timing after it: to one
 //! of its receivers here, chosen at random, to each other shard that gets it, and to a stream that will answer it.
 
 use super::Probe;
 use super::read_times::Read;
 use crate::base::ids::{ClientId, ConnId, SubId};
-use crate::metrics::{Counter, Identity, Measure, Stage, Timesheet};
+use crate::metrics::{Counter, Identity, Measure, Stage, Timing};
 use crate::protocol::Message;
 use crate::rings::Batch;
 use crate::shard::dispatch::Dispatcher;
 use crate::sublist::Resolver;
 
 pub struct CurrentSample {
-    sheet: Timesheet,
+    timing: Timing,
     deliveries: u32,
     /// The delivery that will take over as `receiver`.
     next_choice: u32,
@@ -25,8 +25,8 @@ pub struct CurrentSample {
 
 impl CurrentSample {
     pub fn new(seed: u64) -> Self {
-        let (sheet, rng) = (Timesheet::default(), fastrand::Rng::with_seed(seed));
-        Self { sheet, deliveries: 0, next_choice: 1, receiver: ConnId(0), message_before: 0, stream: None, rng }
+        let (timing, rng) = (Timing::default(), fastrand::Rng::with_seed(seed));
+        Self { timing, deliveries: 0, next_choice: 1, receiver: ConnId(0), message_before: 0, stream: None, rng }
     }
 
     /// These skips give every delivery the same chance to be the last one chosen, without a draw for each.
@@ -50,19 +50,20 @@ impl Probe {
 
     /// What is delivered next is the broker's answer to the message.
     pub fn note_answer(&mut self) {
-        self.current_sample.sheet.is_answer = true;
+        self.current_sample.timing.is_answer = true;
     }
 
     /// Ends a stage of the followed message. A shard that has never sampled keeps no recordings, and ends none.
     fn lap(&mut self, stage: Stage, at_ns: u64) {
-        self.recordings.iter_mut().for_each(|recordings| recordings.lap(&mut self.current_sample.sheet, stage, at_ns));
+        self.recordings.iter_mut().for_each(|recordings| recordings.lap(&mut self.current_sample.timing, stage, at_ns));
     }
 }
 
 impl Dispatcher {
-    fn follow(&mut self, sheet: &Timesheet) {
+    fn follow(&mut self, timing: &Timing) {
         let Probe { is_following, current_sample, .. } = &mut self.connections.probe;
-        (*is_following, current_sample.sheet, current_sample.message_before) = (true, *sheet, self.port.last_message());
+        (*is_following, current_sample.timing, current_sample.message_before) =
+            (true, *timing, self.port.last_message());
         (current_sample.deliveries, current_sample.next_choice) = (0, 1);
     }
 
@@ -84,7 +85,7 @@ impl Dispatcher {
         let start_ns = age.map_or(taken_ns, |age| parsed_ns.saturating_sub(age.as_nanos() as u64));
         let identity =
             Identity { cid: conn.client().0, ordinal, shard: self.connections.id.0, bytes: message.shape.body_len };
-        self.follow(&Timesheet::new(identity, weight, start_ns));
+        self.follow(&Timing::new(identity, weight, start_ns));
         let probe = &mut self.connections.probe;
         if age.is_some() {
             probe.lap(Stage::Socket, taken_ns);
@@ -97,13 +98,13 @@ impl Dispatcher {
 
     /// Call before a stream's answer to a sampled message is sent. The message waited `queued_ns` in the inbox.
     #[cold]
-    pub fn follow_answer(&mut self, sheet: &Timesheet, queued_ns: u64) {
+    pub fn follow_answer(&mut self, timing: &Timing, queued_ns: u64) {
         let Some(now_ns) = self.connections.probe.stopwatch.map(|it| it.now_ns()) else { return };
-        self.follow(sheet);
+        self.follow(timing);
         let probe = &mut self.connections.probe;
         probe.note_answer();
         if queued_ns > 0 {
-            probe.lap(Stage::Stream, now_ns.min(sheet.end_ns() + queued_ns));
+            probe.lap(Stage::Stream, now_ns.min(timing.end_ns() + queued_ns));
         }
         probe.lap(Stage::Sync, now_ns);
     }
@@ -113,7 +114,7 @@ impl Dispatcher {
     pub fn follow_into_stream(&mut self, sub: SubId, message: &Message<'_>) {
         let current_sample = &mut self.connections.probe.current_sample;
         if message.shape.reply_len != 0
-            && !current_sample.sheet.is_answer
+            && !current_sample.timing.is_answer
             && let Some(bytes) = self.streams.as_mut().and_then(|streams| streams.engine.output_bytes(sub))
         {
             current_sample.stream = Some((sub, bytes));
@@ -124,22 +125,22 @@ impl Dispatcher {
     #[inline]
     pub fn stop_following(&mut self) {
         if self.connections.probe.is_following {
-            self.pass_timesheet_on();
+            self.pass_timing_on();
         }
     }
 
     #[cold]
-    fn pass_timesheet_on(&mut self) {
+    fn pass_timing_on(&mut self) {
         let probe = &mut self.connections.probe;
         probe.is_following = false;
         probe.lap(Stage::Route, probe.stopwatch.map_or(0, |it| it.now_ns()));
-        let CurrentSample { sheet, deliveries, receiver, message_before, .. } = probe.current_sample;
-        self.port.attach(message_before, &sheet);
+        let CurrentSample { timing, deliveries, receiver, message_before, .. } = probe.current_sample;
+        self.port.attach(message_before, &timing);
         if let Some(((sub, bytes_before), streams)) = probe.current_sample.stream.take().zip(self.streams.as_mut()) {
-            streams.engine.await_answer(sub, bytes_before, &sheet);
+            streams.engine.await_answer(sub, bytes_before, &timing);
         }
         if deliveries > 0 {
-            self.connections.await_send(receiver, sheet, deliveries);
+            self.connections.await_send(receiver, timing, deliveries);
         }
     }
 
@@ -150,7 +151,7 @@ impl Dispatcher {
         probe.turn.batches += 1;
         probe.record(Measure::BatchMessages, batch.messages() as u64);
         probe.record(Measure::RingDepth, batch.depth() as u64);
-        if batch.timesheets().is_empty() {
+        if batch.timings().is_empty() {
             batch.for_each(|item| self.receive(resolver, item));
         } else {
             self.receive_sampled(resolver, batch);
@@ -159,14 +160,14 @@ impl Dispatcher {
 
     #[inline(never)]
     fn receive_sampled(&mut self, resolver: &mut Resolver, batch: &Batch) {
-        let (mut sheets, mut next_change) = (batch.timesheets(), 0);
+        let (mut timings, mut next_change) = (batch.timings(), 0);
         batch.for_each_numbered(|number, item| {
             if number >= next_change {
                 self.stop_following();
-                next_change = sheets.first().map_or(usize::MAX, |&(sampled, _)| sampled);
-                if let Some(((_, sheet), rest)) = sheets.split_first().filter(|_| number >= next_change) {
-                    self.follow_from_ring(sheet);
-                    (sheets, next_change) = (rest, number + 1);
+                next_change = timings.first().map_or(usize::MAX, |&(sampled, _)| sampled);
+                if let Some(((_, timing), rest)) = timings.split_first().filter(|_| number >= next_change) {
+                    self.follow_from_ring(timing);
+                    (timings, next_change) = (rest, number + 1);
                 }
             }
             self.receive(resolver, item);
@@ -175,9 +176,9 @@ impl Dispatcher {
     }
 
     #[cold]
-    fn follow_from_ring(&mut self, sheet: &Timesheet) {
+    fn follow_from_ring(&mut self, timing: &Timing) {
         if let Some(stopwatch) = self.connections.probe.stopwatch {
-            self.follow(sheet);
+            self.follow(timing);
             self.connections.probe.lap(Stage::Ring, stopwatch.now_ns());
         }
     }

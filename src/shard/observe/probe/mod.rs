@@ -14,14 +14,13 @@ use std::time::{Duration, Instant};
 use self::current_sample::CurrentSample;
 pub use self::read_times::HeldReads;
 use self::read_times::{KernelTime, ReadTimes};
-pub(crate) use self::reading::{Flight, LogPage};
+pub(crate) use self::reading::{FlightRecording, LogPage};
 pub use self::waiting::Queue;
 use self::waiting::Waiting;
 use crate::base::ids::ConnId;
 use crate::config::Config;
 use crate::metrics::{
-    Counter, Counters, Histograms, Measure, Recorder, Sampler, Sampling, SlowTurn, Stage, ThreadUsage, Timesheet,
-    TurnWork,
+    Counter, Counters, Histograms, Measure, Recorder, Sampler, Sampling, SlowTurn, Stage, ThreadUsage, Timing, TurnWork,
 };
 use crate::shard::Shard;
 
@@ -83,11 +82,11 @@ struct Recordings {
     histograms: Box<Histograms>,
     laps: Vec<(Stage, u32, u64)>,
     waiting: Waiting,
-    log: VecDeque<Timesheet>,
+    log: VecDeque<Timing>,
     logged_max: usize,
     /// How many have ever been logged.
     log_end: u64,
-    slow_messages: Recorder<Timesheet>,
+    slow_messages: Recorder<Timing>,
     slow_turns: Recorder<SlowTurn>,
 }
 
@@ -116,11 +115,11 @@ impl Recordings {
     }
 
     #[inline]
-    fn lap(&mut self, sheet: &mut Timesheet, stage: Stage, at_ns: u64) {
+    fn lap(&mut self, timing: &mut Timing, stage: Stage, at_ns: u64) {
         if self.laps.len() == LAPS_MAX {
             self.record_laps();
         }
-        self.laps.push((stage, sheet.weight, sheet.lap(stage, at_ns)));
+        self.laps.push((stage, timing.weight, timing.lap(stage, at_ns)));
     }
 
     #[inline]
@@ -130,13 +129,13 @@ impl Recordings {
         }
     }
 
-    fn finish(&mut self, sheet: &Timesheet) {
-        self.histograms.record(Measure::Total, sheet.total_ns(), sheet.weight);
-        self.slow_messages.offer(sheet);
+    fn finish(&mut self, timing: &Timing) {
+        self.histograms.record(Measure::Total, timing.total_ns(), timing.weight);
+        self.slow_messages.offer(timing);
         if self.log.len() == self.logged_max {
             self.log.pop_front();
         }
-        self.log.push_back(*sheet);
+        self.log.push_back(*timing);
         self.log_end += 1;
     }
 }

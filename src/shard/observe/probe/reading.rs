@@ -2,17 +2,17 @@
 
 use std::time::Instant;
 
-use crate::metrics::{Counter, Counters, Histograms, SlowTurn, Timesheet};
+use crate::metrics::{Counter, Counters, Histograms, SlowTurn, Timing};
 use crate::shard::Shard;
 
-/// Timesheets that one step copies from the log.
+/// Timings that one step copies from the log.
 const COPIED_PER_STEP_MAX: usize = 256;
 
 /// What a shard's flight recorder holds.
 #[derive(Default)]
-pub(crate) struct Flight {
+pub(crate) struct FlightRecording {
     pub turns: Vec<SlowTurn>,
-    pub messages: Vec<Timesheet>,
+    pub messages: Vec<Timing>,
 }
 
 /// A part of a shard's log, while it is being copied.
@@ -23,7 +23,7 @@ pub(crate) struct LogPage {
     pub end: u64,
     pub missed: u64,
     pub abandoned: u64,
-    pub sheets: Vec<Timesheet>,
+    pub timings: Vec<Timing>,
 }
 
 impl Shard {
@@ -45,13 +45,13 @@ impl Shard {
         counters
     }
 
-    pub(crate) fn flight(&self, now: Instant, since_ns: u64) -> Flight {
+    pub(crate) fn flight(&self, now: Instant, since_ns: u64) -> FlightRecording {
         let probe = &self.dispatcher.connections.probe;
         let Some((recordings, stopwatch)) = probe.recordings.as_ref().zip(probe.stopwatch) else {
-            return Flight::default();
+            return FlightRecording::default();
         };
         let now_ns = stopwatch.ns_of(now);
-        Flight {
+        FlightRecording {
             turns: recordings.slow_turns.recent(now_ns, since_ns),
             messages: recordings.slow_messages.recent(now_ns, since_ns),
         }
@@ -68,10 +68,10 @@ impl Shard {
         page.missed += first.saturating_sub(page.next);
         page.next = page.next.clamp(first, recordings.log_end);
         let count =
-            ((recordings.log_end - page.next) as usize).min(page.limit - page.sheets.len()).min(COPIED_PER_STEP_MAX);
-        page.sheets.extend(recordings.log.range((page.next - first) as usize..).take(count));
+            ((recordings.log_end - page.next) as usize).min(page.limit - page.timings.len()).min(COPIED_PER_STEP_MAX);
+        page.timings.extend(recordings.log.range((page.next - first) as usize..).take(count));
         page.next += count as u64;
         (page.end, page.abandoned) = (recordings.log_end, probe.counters[Counter::AbandonedSamples]);
-        page.next == page.end || page.sheets.len() == page.limit
+        page.next == page.end || page.timings.len() == page.limit
     }
 }

@@ -1,13 +1,13 @@
-//! The timesheets of messages in connections' output. Each is finished by the send that takes its message's last byte.
+//! The timings of messages in connections' output. Each is finished by the send that takes its message's last byte.
 
 use slab::Slab;
 
 use super::Probe;
 use crate::base::ids::ConnId;
-use crate::metrics::{Counter, Stage, Timesheet};
+use crate::metrics::{Counter, Stage, Timing};
 use crate::shard::conn::connections::Connections;
 
-/// One connection's timesheets, oldest first, linked through the shard's [`Waiting`].
+/// One connection's timings, oldest first, linked through the shard's [`Waiting`].
 #[derive(Default)]
 pub struct Queue {
     first: u32,
@@ -23,7 +23,7 @@ impl Queue {
 }
 
 struct Entry {
-    sheet: Timesheet,
+    timing: Timing,
     /// Where the sampled message ends, among all the bytes that the connection's output has had.
     end: u64,
     next: u32,
@@ -42,11 +42,11 @@ impl Waiting {
     }
 
     /// Returns whether there was room. A subscriber that has stopped reading leaves half of it to the others.
-    fn push(&mut self, queue: &mut Queue, sheet: Timesheet, end: u64) -> bool {
+    fn push(&mut self, queue: &mut Queue, timing: Timing, end: u64) -> bool {
         if self.entries.len() >= self.len_max || queue.len as usize >= self.len_max / 2 {
             return false;
         }
-        let key = self.entries.insert(Entry { sheet, end, next: 0 }) as u32;
+        let key = self.entries.insert(Entry { timing, end, next: 0 }) as u32;
         if queue.is_empty() {
             queue.first = key;
         } else {
@@ -56,34 +56,34 @@ impl Waiting {
         true
     }
 
-    fn pop_up_to(&mut self, queue: &mut Queue, position: u64) -> Option<Timesheet> {
+    fn pop_up_to(&mut self, queue: &mut Queue, position: u64) -> Option<Timing> {
         if queue.is_empty() || self.entries[queue.first as usize].end > position {
             return None;
         }
-        let Entry { sheet, next, .. } = self.entries.remove(queue.first as usize);
+        let Entry { timing, next, .. } = self.entries.remove(queue.first as usize);
         (queue.first, queue.len) = (next, queue.len - 1);
-        Some(sheet)
+        Some(timing)
     }
 }
 
 impl Connections {
-    /// Keeps the timesheet of the message at the end of this connection's output, until that is sent.
-    pub(super) fn await_send(&mut self, id: ConnId, mut sheet: Timesheet, recipients: u32) {
+    /// Keeps the timing of the message at the end of this connection's output, until that is sent.
+    pub(super) fn await_send(&mut self, id: ConnId, mut timing: Timing, recipients: u32) {
         let (conn, Probe { recordings: Some(recordings), counters, .. }) = (&mut self.table[id], &mut self.probe)
         else {
             return;
         };
-        sheet.recipients = recipients;
-        sheet.set_receiver(conn.client());
+        timing.recipients = recipients;
+        timing.set_receiver(conn.client());
         let end = conn.socket.output.consumed() + conn.socket.output.len() as u64;
-        if !(conn.socket.takes_output() && recordings.waiting.push(&mut conn.stats.timesheets, sheet, end)) {
+        if !(conn.socket.takes_output() && recordings.waiting.push(&mut conn.stats.timings, timing, end)) {
             counters[Counter::AbandonedSamples] += 1;
         }
     }
 
-    /// Call after a send to a connection that has timesheets.
+    /// Call after a send to a connection that has timings.
     #[cold]
-    pub fn finish_timesheets(&mut self, id: ConnId) {
+    pub fn finish_timings(&mut self, id: ConnId) {
         let conn = &mut self.table[id];
         let Probe { recordings: Some(recordings), stopwatch: Some(stopwatch), sends_began, .. } = &mut self.probe
         else {
@@ -94,19 +94,19 @@ impl Connections {
             return;
         }
         let (began_ns, sent_ns) = (stopwatch.ns_of(self.now.max(*sends_began)), stopwatch.now_ns());
-        while let Some(mut sheet) =
-            recordings.waiting.pop_up_to(&mut conn.stats.timesheets, conn.socket.output.consumed())
+        while let Some(mut timing) =
+            recordings.waiting.pop_up_to(&mut conn.stats.timings, conn.socket.output.consumed())
         {
-            recordings.lap(&mut sheet, Stage::Output, began_ns);
-            recordings.lap(&mut sheet, Stage::Send, sent_ns);
-            recordings.finish(&sheet);
+            recordings.lap(&mut timing, Stage::Output, began_ns);
+            recordings.lap(&mut timing, Stage::Send, sent_ns);
+            recordings.finish(&timing);
         }
     }
 
     /// Call when a connection's output is discarded.
-    pub fn abandon_timesheets(&mut self, id: ConnId) {
+    pub fn abandon_timings(&mut self, id: ConnId) {
         let Probe { recordings: Some(recordings), counters, .. } = &mut self.probe else { return };
-        while recordings.waiting.pop_up_to(&mut self.table[id].stats.timesheets, u64::MAX).is_some() {
+        while recordings.waiting.pop_up_to(&mut self.table[id].stats.timings, u64::MAX).is_some() {
             counters[Counter::AbandonedSamples] += 1;
         }
     }

@@ -13,7 +13,7 @@ pub struct Identity {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Timesheet {
+pub struct Timing {
     identity: Identity,
     /// How many messages it stands for.
     pub weight: u32,
@@ -27,7 +27,7 @@ pub struct Timesheet {
     visited: u16,
 }
 
-impl Timesheet {
+impl Timing {
     pub fn new(identity: Identity, weight: u32, start_ns: u64) -> Self {
         Self { identity, weight, start_ns, end_ns: start_ns, ..Self::default() }
     }
