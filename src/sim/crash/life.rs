@@ -133,7 +133,7 @@ impl<'a> Life<'a> {
         self.run.stats.count(event::OUT_OF_DELIVERIES, exhausted);
         let stopped = self.run.testers.iter().filter(|tester| tester.has_stopped_stream()).count();
         self.run.stats.count("streams stopped by a failed write or sync", stopped);
-        self.machine.count_follower_checks(&mut self.run.stats);
+        self.machine.count_events(&mut self.run.stats);
         let mut device = self.machine.disk.device();
         self.run.stats.count_failures(&device);
         (device.crashed.take().unwrap_or_else(|| device.now.clone()), self.was_audited)

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::followers::Followers;
-use super::stats::{CrashPoint, Stats};
+use super::stats::{CrashPoint, Stats, event};
 use crate::base::ids::ShardId;
 use crate::config::{Access, Config, JetStream, SyncInterval};
 use crate::jetstream::{Capacity, Opened, StreamSlot};
@@ -51,6 +51,7 @@ pub struct Machine {
     tasks: Vec<Task>,
     /// When the oldest change that waits in the catalog takes effect.
     agreement_at: Option<Instant>,
+    late_catalog_changes: usize,
     delay_us_max: u64,
     rng: Rng,
 }
@@ -131,6 +132,7 @@ impl Machine {
             shards,
             tasks: Vec::new(),
             agreement_at: None,
+            late_catalog_changes: 0,
             delay_us_max,
             rng,
         }
@@ -144,7 +146,8 @@ impl Machine {
         self.world.now = self.origin + now;
     }
 
-    pub fn count_follower_checks(&self, stats: &mut Stats) {
+    pub fn count_events(&self, stats: &mut Stats) {
+        stats.count(event::LATE_CATALOG_CHANGE, self.late_catalog_changes);
         if let Some(followers) = &self.followers {
             followers.count_checks(stats);
         }
@@ -176,6 +179,7 @@ impl Machine {
         let is_due = *self.agreement_at.get_or_insert_with(|| now + Duration::from_micros(self.rng.u64(..3000))) <= now;
         if is_due {
             self.agreement_at = None;
+            self.late_catalog_changes += 1;
             service.apply_catalog_change();
         }
         is_due

@@ -13,6 +13,7 @@ pub mod event {
     pub const CONSUMER_UPDATE: &str = "other updates of consumers";
     pub const STREAM_UPDATE: &str = "updates of streams";
     pub const OVERTAKING: &str = "requests that overtook another client's";
+    pub const LATE_CATALOG_CHANGE: &str = "changes to the catalog that had to wait";
     pub const NO_SPACE: &str = "refusals to a feature's client for lack of space";
     pub const FAILED_READ: &str = "failed reads";
     pub const FAILED_WRITE: &str = "failed writes and syncs";

@@ -26,6 +26,7 @@ fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
         CONSUMER_UPDATE,
         STREAM_UPDATE,
         OVERTAKING,
+        LATE_CATALOG_CHANGE,
         COMPARISON,
         WAIT,
         CUT,

@@ -124,9 +124,9 @@ impl<'a> Lives<'a> {
             self.stats.count_crash(CrashPoint::Append);
             let mut next = self.start(image, true);
             audit(&mut next)?;
-            next.machine.count_follower_checks(self.stats);
+            next.machine.count_events(self.stats);
         }
-        broker.machine.count_follower_checks(self.stats);
+        broker.machine.count_events(self.stats);
         Ok(())
     }
 
@@ -136,7 +136,7 @@ impl<'a> Lives<'a> {
             0 => broker.pass(Duration::from_millis(self.rng.u64(..1500))),
             _ => broker.step_times(self.rng.usize(..60)),
         };
-        broker.machine.count_follower_checks(self.stats);
+        broker.machine.count_events(self.stats);
         let mut device = broker.machine.disk.device();
         device.crash();
         self.stats.count_crash(broker.machine.crash_point.unwrap_or(CrashPoint::Other));
