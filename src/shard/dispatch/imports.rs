@@ -85,6 +85,8 @@ struct ResponseLimits {
     import: ImportId,
     response_type: ResponseType,
     threshold: Duration,
+    /// See [`Request::is_answered`].
+    is_answered: bool,
 }
 
 fn needs_stand_in(reply: &[u8]) -> bool {
@@ -118,6 +120,7 @@ impl Dispatcher {
             import: service.id,
             response_type: service.response_type,
             threshold: service.response_threshold,
+            is_answered: false,
         };
         let slot = self.stand_in(resolver, envelope, import.to, limits, &mut measurement, &mut reply);
         let (there, path) = request.in_exporter(subject);
@@ -163,7 +166,7 @@ impl Dispatcher {
         resolver: &mut Resolver,
         Envelope { message, origin, .. }: &Envelope<'_>,
         to: AccountId,
-        ResponseLimits { import, response_type, threshold }: ResponseLimits,
+        ResponseLimits { import, response_type, threshold, is_answered }: ResponseLimits,
         measurement: &mut Option<Box<Measurement>>,
         out: &mut Vec<u8>,
     ) -> Option<u32> {
@@ -182,6 +185,7 @@ impl Dispatcher {
             threshold,
             expires_at: self.connections.now + threshold,
             secret,
+            is_answered,
             measurement: measurement.take(),
         });
         out.extend_from_slice(self.connections.accounts.response_prefix().as_bytes());
@@ -294,16 +298,13 @@ impl Dispatcher {
         if mapped == Mapped::No {
             destination.extend_from_slice(&request.reply);
         }
-        let measurement = self.requests.take_measurement(key.slot);
-        if response_type == ResponseType::Singleton || message.shape.body_len == 0 {
-            self.requests.remove(key.slot);
-        }
+        let is_last = response_type == ResponseType::Singleton || message.shape.body_len == 0;
+        let measurement = self.requests.note_response(key.slot, is_last);
 
         let mut response = envelope.forwarded(OriginKind::Response, account, &destination);
-        let limits = ResponseLimits { import, response_type, threshold };
+        let limits = ResponseLimits { import, response_type, threshold, is_answered: true };
         if needs_stand_in(message.reply()) {
-            // A response that asks for an answer is a request too. With no room for that, it arrives as a plain response.
-            if self.admit_request(origin.account, import) {
+            if self.requests.has_free_slot() {
                 self.stand_in(resolver, envelope, account, limits, &mut None, &mut reply);
             }
             let subject = response.message.subject;

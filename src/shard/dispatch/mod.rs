@@ -11,6 +11,7 @@ pub mod forecast;
 pub mod import_budget;
 pub mod imports;
 mod message_trace;
+mod request_room;
 pub mod requester;
 mod responses;
 mod service_latency;

@@ -1,27 +1,22 @@
 //! Requests that have gone to another account, and the reply subjects that stand in for their own there.
 //!
 //! The shard that sent a request on remembers it. The stand-in names that shard, a slot and a secret, and works only in
-//! the account that got the request, until its responses are done or its threshold has passed. No request is forgotten
-//! sooner: at a limit, it is the new one that is refused.
+//! the account that got the request, until its responses are done or its threshold has passed.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 use tracing::error;
 
+use super::request_room::{Answered, Charge, Unanswered};
 use super::service_latency::Measurement;
 use crate::base::ids::{AccountId, ConnId, ImportId, ShardId};
 use crate::base::log_throttle::LogThrottle;
 use crate::config::ResponseType;
 use crate::rings::RequestKey;
 
-/// The memory for one account's requests through one import, on one shard. It holds some 1,600,000.
-const IMPORT_BYTES_MAX: usize = 256 << 20;
-/// The same for all of its imports together, so that one service that never answers leaves room for the others.
-const ACCOUNT_BYTES_MAX: usize = 2 * IMPORT_BYTES_MAX;
 /// The requests of one shard that a [`RequestId`] can name.
 const SLOTS_MAX: usize = 1 << 28;
 const SLOTS_PER_TURN_MAX: usize = 1024;
@@ -39,12 +34,15 @@ pub struct Request {
     pub threshold: Duration,
     pub expires_at: Instant,
     pub secret: u32,
+    /// The request has had a response, or is itself a response that invites an answer.
+    pub is_answered: bool,
     pub measurement: Option<Box<Measurement>>,
 }
 
 impl Request {
-    fn bytes(&self) -> usize {
-        size_of::<Self>() + self.reply.len() + self.measurement.as_ref().map_or(0, |it| it.bytes)
+    fn charge(&self) -> Charge {
+        let bytes = size_of::<Self>() + self.reply.len() + self.measurement.as_ref().map_or(0, |it| it.bytes);
+        Charge { account: self.account, import: self.import, bytes }
     }
 }
 
@@ -85,42 +83,11 @@ impl RequestId {
     }
 }
 
-/// The memory that requests take, by the requester's account.
-#[derive(Default)]
-struct Usage {
-    by_account: Vec<usize>,
-    /// An import has an entry only while it has requests.
-    by_import: HashMap<(AccountId, ImportId), usize>,
-}
-
-impl Usage {
-    fn has_room(&self, account: AccountId, import: ImportId) -> bool {
-        let bytes = self.by_account.get(account.index()).copied().unwrap_or(0);
-        bytes < IMPORT_BYTES_MAX
-            || bytes < ACCOUNT_BYTES_MAX
-                && self.by_import.get(&(account, import)).is_none_or(|&it| it < IMPORT_BYTES_MAX)
-    }
-
-    fn add(&mut self, &Request { account, import, .. }: &Request, bytes: usize) {
-        if self.by_account.len() <= account.index() {
-            self.by_account.resize(account.index() + 1, 0);
-        }
-        self.by_account[account.index()] += bytes;
-        *self.by_import.entry((account, import)).or_default() += bytes;
-    }
-
-    fn subtract(&mut self, &Request { account, import, .. }: &Request, bytes: usize) {
-        self.by_account[account.index()] -= bytes;
-        self.by_import
-            .entry((account, import))
-            .and_replace_entry_with(|_, before| (before > bytes).then_some(before - bytes));
-    }
-}
-
 #[derive(Default)]
 pub struct Requests {
     slots: Slab<Request>,
-    usage: Usage,
+    unanswered: Unanswered,
+    answered: Answered,
     /// At or after the first expiry.
     sweep_at: Option<Instant>,
     /// In a sweep: its next slot, and the first expiry among the requests that it has left or not seen.
@@ -137,9 +104,13 @@ impl Requests {
         (hasher.hash_one(*count) as u32) << 1 | u32::from(is_measured)
     }
 
-    /// Whether one more request of this account can be remembered.
+    /// Whether one more unanswered request of this account can be remembered.
     pub fn has_room(&self, account: AccountId, import: ImportId) -> bool {
-        self.slots.len() < SLOTS_MAX && self.usage.has_room(account, import)
+        self.has_free_slot() && self.unanswered.has_room(account, import)
+    }
+
+    pub fn has_free_slot(&self) -> bool {
+        self.slots.len() < SLOTS_MAX
     }
 
     #[cold]
@@ -154,10 +125,33 @@ impl Requests {
 
     /// Call only if there is room. Returns the request's slot.
     pub fn insert(&mut self, request: Request) -> u32 {
-        self.usage.add(&request, request.bytes());
         let first = self.sweep.as_mut().map_or(&mut self.sweep_at, |(_, first)| first);
         *first = earlier(*first, request.expires_at);
-        self.slots.insert(request) as u32
+        let slot = self.slots.insert(request) as u32;
+        self.count(slot);
+        slot
+    }
+
+    /// Counts a request against its limit, and forgets the answered requests that must make room for it.
+    fn count(&mut self, slot: u32) {
+        let request = &self.slots[slot as usize];
+        let charge = request.charge();
+        if !request.is_answered {
+            return self.unanswered.add(charge);
+        }
+        self.answered.add(slot, charge);
+        while let Some(oldest) = self.answered.surplus(charge.account) {
+            self.remove(oldest);
+        }
+    }
+
+    fn uncount(&mut self, slot: u32) {
+        let request = &self.slots[slot as usize];
+        if request.is_answered {
+            self.answered.remove(slot, request.charge());
+        } else {
+            self.unanswered.remove(request.charge());
+        }
     }
 
     /// The request that a response in account `responder` may answer now.
@@ -166,17 +160,23 @@ impl Requests {
         (request.secret == key.secret && request.responder == responder && now < request.expires_at).then_some(request)
     }
 
-    pub fn take_measurement(&mut self, slot: u32) -> Option<Box<Measurement>> {
-        let request = self.slots.get_mut(slot as usize)?;
-        let measurement = request.measurement.take()?;
-        self.usage.subtract(request, measurement.bytes);
-        Some(measurement)
+    /// Notes a response to a request that `find` has returned. The first response takes the request's measurement.
+    pub fn note_response(&mut self, slot: u32, is_last: bool) -> Option<Box<Measurement>> {
+        if is_last {
+            return self.remove(slot)?.measurement;
+        }
+        self.uncount(slot);
+        let request = &mut self.slots[slot as usize];
+        request.is_answered = true;
+        let measurement = request.measurement.take();
+        self.count(slot);
+        measurement
     }
 
     pub fn remove(&mut self, slot: u32) -> Option<Request> {
-        let request = self.slots.try_remove(slot as usize)?;
-        self.usage.subtract(&request, request.bytes());
-        Some(request)
+        self.slots.get(slot as usize)?;
+        self.uncount(slot);
+        Some(self.slots.remove(slot as usize))
     }
 
     #[inline]
@@ -202,6 +202,7 @@ impl Requests {
             self.sweep_at = first.map(|at| at.max(now + SWEEP_REST_MIN + Duration::from_micros(end as u64)));
             if self.slots.is_empty() {
                 self.slots = Slab::new();
+                self.answered = Answered::default();
             }
         }
         expired
@@ -228,6 +229,7 @@ mod tests {
             threshold: SECOND,
             expires_at,
             secret: 7,
+            is_answered: false,
             measurement: None,
         }
     }
@@ -264,20 +266,19 @@ mod tests {
         (0..3000).for_each(|count| _ = requests.insert(request(1, 5, start + SECOND * (1 + count % 3))));
         let sweeps = std::iter::from_fn(|| requests.deadline().map(|at| requests.sweep(at))).take(100).count();
         assert!(sweeps <= 12, "{sweeps}");
-        let Requests { slots, usage, .. } = requests;
-        assert_eq!((slots.capacity(), usage.by_account[1], usage.by_import.len()), (0, 0, 0));
+        assert_eq!(requests.slots.capacity(), 0);
     }
 
     #[test]
-    fn a_full_import_leaves_room_for_another_and_a_full_account_for_other_accounts() {
-        let (mut usage, at) = (Usage::default(), Instant::now());
-        let through = |import| Request { import: ImportId(import), ..request(1, 5, at) };
-        let room = |usage: &Usage| [(1, 1), (1, 3), (2, 1)].map(|it| usage.has_room(AccountId(it.0), ImportId(it.1)));
-        usage.add(&through(1), IMPORT_BYTES_MAX);
-        assert_eq!(room(&usage), [false, true, true]);
-        usage.add(&through(2), IMPORT_BYTES_MAX);
-        assert_eq!(room(&usage), [false, false, true]);
-        usage.subtract(&through(1), 1);
-        assert_eq!(room(&usage), [true; 3]);
+    fn requests_that_are_answered_as_they_come_never_fill_their_import_and_push_out_no_unanswered_one() {
+        let (mut requests, start) = (Requests::default(), Instant::now());
+        let waiting = RequestKey { slot: requests.insert(request(1, 5, start + SECOND)), secret: 7 };
+        for _ in 0..300 {
+            assert!(requests.has_room(AccountId(1), ImportId(1)));
+            let slot = requests.insert(request(1, 1 << 20, start + SECOND));
+            requests.note_response(slot, false);
+        }
+        assert_eq!(requests.slots.len(), 128);
+        assert!(!requests.find(start, waiting, AccountId(9)).unwrap().is_answered);
     }
 }

@@ -99,11 +99,11 @@ def test_too_many_unanswered_requests_refuse_a_new_one_and_forget_no_earlier_one
     service.flush()
     first_inbox, first = asker.inbox()
     asker.pub("slow", b"", first_inbox)
-    for _ in range(4096):
+    for _ in range(2048):
         asker.pub("slow", b"", "r" * (64 << 10))
     assert asker.request("slow").status[0] == 503
     eventually(lambda: "too many earlier ones await a response" in server.log)
     service.pub(service.next(requests).reply, b"late")
     assert asker.next(first).data == b"late"
     asker.pub("other", b"", "inbox")
-    assert any(service.next(requests).subject == "other" for _ in range(4097))
+    assert any(service.next(requests).subject == "other" for _ in range(2049))
