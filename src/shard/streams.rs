@@ -23,6 +23,7 @@ const REQUEST_WORK: usize = 32 << 10;
 const STREAMS_PER_TURN_MAX: usize = 64;
 const FULL_SLICES_PER_TURN_MAX: usize = 2;
 const OUTPUT_BATCHES_PER_TURN_MAX: usize = 16;
+const RESUMED_REQUESTS_PER_TURN_MAX: usize = 32;
 const NO_RESPONDERS: &[u8] = b"NATS/1.0 503\r\n\r\n";
 
 pub struct Streams {
@@ -182,7 +183,8 @@ impl Dispatcher {
     /// Hands the API the requests that have waited for the catalog.
     fn resume_requests(&mut self) {
         let now = self.connections.now;
-        while let Some(request) = self.streams().engine_at(now).poll_resumed_request() {
+        for _ in 0..RESUMED_REQUESTS_PER_TURN_MAX {
+            let Some(request) = self.streams().engine_at(now).poll_resumed_request() else { return };
             let api = self.streams().engine.api();
             self.port.begin_message();
             self.hand_over(api, &Envelope::new(request.message(), request.origin), &mut Backpressure::default());
