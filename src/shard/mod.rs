@@ -79,6 +79,8 @@ pub struct NewConnection {
 pub enum Action {
     /// Read again, if [`Shard::wants_input`].
     ResumeInput,
+    /// Shut down the reading side. The bytes that have arrived can still be read.
+    EndInput,
     /// Shut down the sending side.
     EndOutput,
     /// Tell [`Shard::handle_unacknowledged`] how many bytes the kernel has yet to get across.

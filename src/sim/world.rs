@@ -271,7 +271,7 @@ impl World {
             let index = owner(&self.clients, conn).expect("the shard acts only on open connections");
             match action {
                 Action::ResumeInput => {}
-                Action::EndOutput => self.clients[index].hang_up(),
+                Action::EndInput | Action::EndOutput => self.clients[index].hang_up(),
                 Action::CountUnacknowledged => shard.handle_unacknowledged(self.now, conn, 0),
                 Action::Close => self.clients[index].conn = None,
             }

@@ -31,6 +31,11 @@ impl Socket {
         _ = self.stream.shutdown(Shutdown::Write);
     }
 
+    /// The shutdown fails only if the connection has ended, and then so has its input.
+    pub fn end_input(&self) {
+        _ = self.stream.shutdown(Shutdown::Read);
+    }
+
     /// Turns the kernel's receive timestamps on or off, and returns whether they are on.
     ///
     /// Only TCP has such timestamps, and a Unix socket's control messages could bring descriptors instead.

@@ -137,6 +137,7 @@ impl Turns {
             while let Some((id, action)) = self.shard.poll_action() {
                 match action {
                     Action::ResumeInput => io.resume_input(id),
+                    Action::EndInput => io.socket(id).end_input(),
                     Action::EndOutput => io.socket(id).end_output(),
                     Action::CountUnacknowledged => {
                         self.shard.handle_unacknowledged(now, id, io.socket(id).unacknowledged_bytes())

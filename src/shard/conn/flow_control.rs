@@ -12,7 +12,7 @@ use super::send_state::{CLOSING_PATIENCE, FullSend, FullSocketAction};
 use super::socket::{Linger, Phase};
 use crate::base::ids::{ConnAddr, ConnId};
 use crate::protocol::CloseReason;
-use crate::shard::Sent;
+use crate::shard::{Action, Sent};
 
 /// How often a lingering connection is looked at, and so the least that it waits for the peer to close too.
 const LINGER_CHECK: Duration = Duration::from_millis(250);
@@ -69,8 +69,13 @@ impl Connections {
                 let conn = &mut self.table[id];
                 debug!("{conn} - Error sending: {error}");
                 conn.socket.note_close_reason(CloseReason::WriteError);
-                let phase = if conn.socket.takes_input() { Phase::Unreachable } else { Phase::Closed };
-                self.enter(id, phase);
+                if conn.socket.takes_input() {
+                    // What has arrived is still carried out. More must not come, since the connection counts as closed.
+                    self.actions.push_back((id, Action::EndInput));
+                    self.enter(id, Phase::Unreachable);
+                } else {
+                    self.enter(id, Phase::Closed);
+                }
             }
         }
         self.update_congestion(id);

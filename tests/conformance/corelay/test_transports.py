@@ -276,6 +276,19 @@ def test_a_unix_socket_is_another_way_in_and_its_file_goes_with_the_broker(start
     assert socket_path.read_text() == "precious"
 
 
+def test_a_client_that_can_no_longer_be_written_to_has_its_input_carried_out_and_is_closed(start, socket_path):
+    server = start(config=f'corelay {{ unix_socket: "{socket_path}" }}')
+    local, reader = local_client(server, socket_path), server.client()
+    local.connect()
+    sid = reader.sub("a")
+    reader.flush()
+    local.sock.shutdown(socket.SHUT_RD)
+    local.send("PING\r\nPUB a 4\r\nlast\r\n")
+    assert reader.next(sid).data == b"last"
+    with pytest.raises(BrokenPipeError):
+        eventually(lambda: local.send("PONG\r\n"))
+
+
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_unix_socket_needs_tls_only_where_certificates_say_who_may_come_in(start, ca, socket_path, verify):
     server = start(config=ca.block(f"verify: {verify}") + f'corelay {{ unix_socket: "{socket_path}" }}')
