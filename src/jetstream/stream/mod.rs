@@ -183,6 +183,9 @@ impl Stream {
 
     /// Subscribes or unsubscribes the stream, and moves its watches, as its account now requires.
     pub fn follow_account(&mut self, host: &dyn Host) {
+        if self.role.is_leaving() {
+            return;
+        }
         let is_served = self.js_account.is_served() && !self.role.is_restoring();
         self.role.follow_account(is_served);
         let imports = self.js_account.outbound_imports();

@@ -16,7 +16,8 @@ use crate::store::CommitId;
 
 /// The steps of an update, in order.
 pub enum Progress {
-    /// The catalog has been asked for what this config needs.
+    /// The catalog has been asked for what this config needs. If the disk fails meanwhile, the stopped stream keeps that
+    /// claim until it is deleted or the server restarts.
     Proposed(Proposal, Arc<StreamConfig>),
     /// The stream has the new config, and this commit covers that.
     Applied(CommitId),
