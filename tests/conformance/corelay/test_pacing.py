@@ -88,5 +88,8 @@ def test_a_chain_that_passes_two_streams_several_times_and_then_ends_loses_nothi
 def test_a_message_that_a_client_forwards_with_its_headers_is_republished_every_time(js):
     s = stream(js, republish={"src": "s.>", "dest": "seen.>"})
     sid = s.client.sub("seen.>")
-    ok(s.publish("s.a", "x", {"Nats-Stream": "OTHER", "Corelay-Republish-Hops": "16"}))
-    assert s.client.next(sid).headers["Corelay-Republish-Hops"] == "0"
+    forwarded = {"Corelay-Republish-Hops": "16", "Corelay-Republish-Chain": "7"}
+    for headers in (forwarded, forwarded | {"Nats-Stream": "OTHER"}):
+        ok(s.publish("s.a", "x", headers))
+        seen = s.client.next(sid).headers
+        assert seen["Corelay-Republish-Hops"] == "0" and seen["Corelay-Republish-Chain"] != "7"

@@ -433,7 +433,7 @@ impl Stream {
         }
         self.state.store_mut().end_group();
         if let Some(previous) = consequences.follows.filter(|_| is_kept) {
-            self.republish(cx, &content, previous);
+            self.republish(cx, &content, draft.producer, previous);
         }
         seq
     }

@@ -1,4 +1,4 @@
-//! Publishes each stored message again under another subject, once it is durable, and without allocating.
+//! Publishes each stored message again under another subject, once it is durable.
 //!
 //! No message is dropped for a stream that is slow to take it: that stream holds this one until it has caught up. Only
 //! a cycle of streams stops messages: those that keep going round, and surplus copies where it multiplies them.
@@ -6,6 +6,7 @@
 use hashbrown::HashSet;
 use smallvec::SmallVec;
 
+use super::Producer;
 use crate::base::ids::{ClientId, StreamSeq};
 use crate::jetstream::api::message::headers;
 use crate::jetstream::api::response::StoredMessage;
@@ -37,13 +38,14 @@ impl Hop {
     /// The hop that a stored message would make next; `None` if no stream has sent it. A client that forwards a message
     /// with its headers starts the count again.
     #[inline]
-    fn next(block: &[u8], cx: &mut Context) -> Option<Self> {
-        headers::find(block, b"Nats-Stream")?;
+    fn next(block: &[u8], producer: Producer, cx: &mut Context) -> Option<Self> {
         let number = |name: &str| headers::find(block, name.as_bytes()).and_then(decimal::number);
-        let (chain, count) = match (cx.client == ClientId::BROKER, number(HOPS)) {
-            (true, made) => (number(CHAIN), made.unwrap_or(0).saturating_add(1)),
-            (false, Some(_)) => (None, 0),
-            (false, None) => return None,
+        let is_from_client = producer == Producer::Publisher && cx.client != ClientId::BROKER;
+        let (chain, count) = match number(HOPS) {
+            Some(_) if is_from_client => (None, 0),
+            Some(made) => (number(CHAIN), made.saturating_add(1)),
+            None if !is_from_client && headers::find(block, b"Nats-Stream").is_some() => (None, 1),
+            None => return None,
         };
         Some(Self { chain: chain.unwrap_or_else(|| cx.random()), count })
     }
@@ -54,7 +56,7 @@ pub struct Republisher {
     is_headers_only: bool,
     /// The destination has placeholders, so the config's check for a cycle proves nothing.
     may_loop: bool,
-    /// The hops that the stream has passed on while its cycle was running away.
+    /// The hops that the stream has passed on since its cycle ran away. Otherwise it is empty, and takes no memory.
     passed: HashSet<Hop>,
     has_warned: bool,
 }
@@ -106,11 +108,15 @@ impl Stream {
         &mut self,
         cx: &mut Context,
         content: &Content<'_>,
+        producer: Producer,
         previous: StreamSeq,
     ) {
         let is_runaway = self.hold(cx) == Some(Hold::Shed);
         let Some(republisher) = &mut self.ingest.republisher else { return };
-        let hop = Hop::next(content.headers, cx);
+        if !is_runaway && !republisher.passed.is_empty() {
+            republisher.passed = HashSet::new();
+        }
+        let hop = Hop::next(content.headers, producer, cx);
         if hop.is_some_and(|hop| hop.count > HOPS_MAX || is_runaway && republisher.is_surplus(hop)) {
             return republisher.warn_of_cycle(&self.state.config().name);
         }

@@ -92,9 +92,11 @@ pub fn firing_headers(carried: &[u8], scheduler: &[u8], asked: &Directives<'_>, 
     block
 }
 
-/// Whether a firing goes without this header, which would make it a schedule itself or keep it from being stored.
+/// Whether a firing goes without this header, which would make it a schedule or a republish itself, or keep it from
+/// being stored.
 fn is_left_behind(name: &[u8]) -> bool {
     name.starts_with(directives::SCHEDULE.as_bytes())
         || name.starts_with(b"Nats-Expected-")
+        || name.starts_with(b"Corelay-Republish-")
         || matches!(name, b"Nats-Msg-Id" | b"Msg-ID" | b"Nats-TTL" | b"Nats-Rollup")
 }
