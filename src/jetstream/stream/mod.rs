@@ -11,17 +11,14 @@
 mod access;
 mod admin;
 pub mod backup;
-mod congestion;
 mod consumers;
-mod deletion;
 mod error;
-mod inbox;
+mod flow_control;
 mod ingest;
 mod observer;
 mod offline;
 mod origins;
 mod outputs;
-mod pacing;
 mod query;
 mod recovered;
 mod retention;
@@ -34,18 +31,17 @@ mod subscriptions;
 mod summaries;
 #[cfg(test)]
 mod tests;
-mod update;
 
 use std::sync::Arc;
 
 use self::access::StreamAccess;
-use self::congestion::Congestion;
-use self::inbox::Inbox;
+use self::flow_control::congestion::Congestion;
+use self::flow_control::inbox::Inbox;
+pub use self::flow_control::pacing::PACING_POLL;
 use self::ingest::Ingest;
 use self::ingest::batches::Batches;
 use self::ingest::lookahead::{key_to_warm, look_ahead};
 pub use self::observer::EffectObserver;
-pub use self::pacing::PACING_POLL;
 pub use self::recovered::RecoveredStream;
 use self::retention::Cleanup;
 use self::role::Role;

@@ -3,9 +3,9 @@
 //! A command that waits is tried again from its start, and a search that it has begun goes on from its [`Stage`]. While
 //! a command is midway, nothing else touches the store, so the search stays valid.
 
+use super::admin::update;
 use super::ingest::batches::BatchCommit;
 use super::query::{BatchGet, DetailListing};
-use super::update;
 use crate::base::ids::StreamSeq;
 use crate::store::{Cursor, CursorBuilder, Filter, Found, LastSearch, NextSearch, Store, Wait};
 

@@ -26,7 +26,7 @@ use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::access::StreamAccess;
 use crate::jetstream::stream::admin::parse;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::stream::inbox::Inbox;
+use crate::jetstream::stream::flow_control::inbox::Inbox;
 use crate::jetstream::stream::state::{Change, StreamState};
 use crate::store::{Condition, Delegated, Store, Wait};
 

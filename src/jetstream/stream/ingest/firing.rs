@@ -12,7 +12,7 @@ use crate::jetstream::api::message::directives::Directives;
 use crate::jetstream::context::Context;
 use crate::jetstream::stream::Stream;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::stream::pacing::UNWRITTEN_BYTES_ENOUGH;
+use crate::jetstream::stream::flow_control::pacing::UNWRITTEN_BYTES_ENOUGH;
 use crate::jetstream::stream::state::{Change, Due, UNPLANNED};
 use crate::store::{Access, Content, Wait};
 

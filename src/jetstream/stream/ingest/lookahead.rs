@@ -3,7 +3,7 @@
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::message::direct;
 use crate::jetstream::context::Command;
-use crate::jetstream::stream::inbox::Inbox;
+use crate::jetstream::stream::flow_control::inbox::Inbox;
 use crate::jetstream::stream::state::StreamState;
 use crate::store::{Condition, WARMED_AT_ONCE};
 

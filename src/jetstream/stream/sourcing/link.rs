@@ -9,7 +9,7 @@ use crate::jetstream::api::message::source_wire::{Delivered, Label, LastCopied, 
 use crate::jetstream::api::stream::source::Source;
 use crate::jetstream::api::{ApiError, Renaming, SourcingMode};
 use crate::jetstream::catalog::lineage::SourceStatus;
-use crate::jetstream::stream::inbox::Inbox;
+use crate::jetstream::stream::flow_control::inbox::Inbox;
 use crate::jetstream::stream::state::source_history::{History, Position};
 use crate::store::{Store, Wait};
 

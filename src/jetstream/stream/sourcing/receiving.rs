@@ -16,7 +16,7 @@ use crate::jetstream::context::{Command, Context};
 use crate::jetstream::output::{OutputKind, Parts};
 use crate::jetstream::stream::access::StreamAccess;
 use crate::jetstream::stream::error::{CommandError, refuse_if};
-use crate::jetstream::stream::inbox::Inbox;
+use crate::jetstream::stream::flow_control::inbox::Inbox;
 use crate::jetstream::stream::ingest::publish::check_size;
 use crate::jetstream::stream::ingest::{Ingest, Producer};
 use crate::jetstream::stream::state::StreamState;

@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use super::error::CommandError;
-use super::ingest::Ingest;
-use super::state::OwedSweep;
-use super::{Stage, Stream};
 use crate::jetstream::api::advisory::{Action, Advisory};
 use crate::jetstream::api::response::StreamInfo;
 use crate::jetstream::api::{Retention, StreamConfig};
 use crate::jetstream::catalog::Proposal;
 use crate::jetstream::context::Context;
+use crate::jetstream::stream::error::CommandError;
+use crate::jetstream::stream::ingest::Ingest;
+use crate::jetstream::stream::state::OwedSweep;
+use crate::jetstream::stream::{Stage, Stream};
 use crate::store::CommitId;
 
 /// The steps of an update, in order.
@@ -26,7 +26,7 @@ pub enum Progress {
 }
 
 impl Stream {
-    pub(super) fn update(
+    pub(in crate::jetstream::stream) fn update(
         &mut self,
         cx: &mut Context,
         config: StreamConfig,

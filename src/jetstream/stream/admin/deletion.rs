@@ -1,12 +1,12 @@
 //! Ends a stream: first its files go, then the catalog frees its name, and only then does anybody get an answer.
 
-use super::admin::{DELETED, parse};
-use super::{Role, Stage, Stream};
+use super::{DELETED, parse};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::advisory::{Action, Advisory};
 use crate::jetstream::api::{ApiError, Body, Request};
 use crate::jetstream::context::{Answer, Context};
 use crate::jetstream::host::Host;
+use crate::jetstream::stream::{Role, Stage, Stream};
 use crate::store::{Condition, Wait};
 
 impl Stream {
@@ -28,14 +28,14 @@ impl Stream {
     }
 
     /// Unsubscribes from the subjects of the config, unless a deletion has done so.
-    pub(super) fn release_subjects(&self, host: &dyn Host) {
+    pub(in crate::jetstream::stream) fn release_subjects(&self, host: &dyn Host) {
         if self.role.captures_subjects() {
             self.subscriptions.listen(host, Some(self.state.config()), None);
         }
     }
 
     /// Takes a stream that has no files any more, or never had, out of the broker.
-    pub(super) fn unregister(&mut self, cx: &mut Context) {
+    pub(in crate::jetstream::stream) fn unregister(&mut self, cx: &mut Context) {
         if !self.role.is_restoring() {
             self.shut_down(cx);
         }

@@ -1,5 +1,8 @@
 //! Answers the API's requests to one stream. An answer leaves once all that it confirms is durable.
 
+mod deletion;
+pub mod update;
+
 use super::error::{CommandError, refuse_if};
 use super::query::stored_message;
 use super::retention::Removal;

@@ -3,11 +3,12 @@
 //! Nothing is dropped to that end. A stream whose outputs back up takes no command, so its own inbox fills and its
 //! senders pause in their turn.
 
-use super::{Stream, inbox};
+use super::inbox;
 use crate::base::time::{MILLISECOND, Nanos};
 use crate::jetstream::address::CommandKind;
 use crate::jetstream::api::ApiError;
 use crate::jetstream::context::{Command, Context};
+use crate::jetstream::stream::Stream;
 use crate::rings::Hold;
 use crate::store::Wait;
 
@@ -22,7 +23,7 @@ pub const PACING_POLL: Nanos = MILLISECOND;
 impl Stream {
     /// Waits while its outputs have backed up, here or in a stream that captures them.
     #[inline]
-    pub(super) fn wait_for_output_room(&mut self, cx: &Context) -> Result<(), Wait> {
+    pub(in crate::jetstream::stream) fn wait_for_output_room(&mut self, cx: &Context) -> Result<(), Wait> {
         if self.outbox.bytes() + cx.outputs.ready_bytes() > OUTPUT_BYTES_ENOUGH {
             return Err(self.retry_soon(cx));
         }
@@ -30,24 +31,28 @@ impl Stream {
     }
 
     #[inline]
-    pub(super) fn wait_for_receivers(&mut self, cx: &Context) -> Result<(), Wait> {
+    pub(in crate::jetstream::stream) fn wait_for_receivers(&mut self, cx: &Context) -> Result<(), Wait> {
         if matches!(self.hold(cx), Some(Hold::WaitFor(_))) { Err(self.retry_soon(cx)) } else { Ok(()) }
     }
 
     #[cold]
-    pub(super) fn retry_soon(&mut self, cx: &Context) -> Wait {
+    pub(in crate::jetstream::stream) fn retry_soon(&mut self, cx: &Context) -> Wait {
         self.retry_at = Some(cx.now + PACING_POLL);
         Wait
     }
 
     #[inline]
-    pub(super) fn hold(&self, cx: &Context) -> Option<Hold> {
+    pub(in crate::jetstream::stream) fn hold(&self, cx: &Context) -> Option<Hold> {
         cx.limits.rings.sender_holds.hold_on(self.address.conn())
     }
 
     /// Refuses a request whose answer would feed a cycle of streams that has run away. Returns whether it did.
     #[inline]
-    pub(super) fn refuse_in_runaway_cycle(&mut self, cx: &mut Context, command: &Command<'_>) -> bool {
+    pub(in crate::jetstream::stream) fn refuse_in_runaway_cycle(
+        &mut self,
+        cx: &mut Context,
+        command: &Command<'_>,
+    ) -> bool {
         let feeds_cycle = matches!(command.kind, CommandKind::DirectGet | CommandKind::Request)
             && self.hold(cx) == Some(Hold::Shed)
             && cx.host.is_captured(cx.shard(), self.address.account, command.message.reply());
@@ -64,13 +69,13 @@ impl Stream {
 
     /// For a command that has come although the stream is congested. Its sender is held if it has sent too many.
     #[cold]
-    pub(super) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {
+    pub(in crate::jetstream::stream) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {
         let is_delivery = command.kind == CommandKind::Copy || command.message.reply().starts_with(b"$JS.ACK.");
         self.congestion.count(cx, self.address, command.conn, inbox::bytes_of(command), is_delivery);
     }
 
     #[inline]
-    pub(super) fn update_congestion(&mut self, cx: &Context) {
+    pub(in crate::jetstream::stream) fn update_congestion(&mut self, cx: &Context) {
         let is_congested = self.inbox.bytes() > INBOX_BYTES_ENOUGH
             || self.state.store().unwritten_bytes() > UNWRITTEN_BYTES_ENOUGH && self.state.store().is_writing();
         self.congestion.set(cx, self.address, is_congested);
