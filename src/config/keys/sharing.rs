@@ -1,4 +1,4 @@
-//! An account's exports and imports, each judged by itself. `links` judges them together.
+//! An account's exports and imports, each judged by itself. `import_checks` judges them together.
 
 use std::time::Duration;
 
