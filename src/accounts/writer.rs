@@ -98,10 +98,11 @@ impl Accounts {
             ExportKind::Service => importer == account.name,
             ExportKind::Stream => import.account == account.name,
         };
-        let imports = importers
-            .iter()
-            .map(|importer| &self.configs[importer])
-            .flat_map(|importer| importer.imports.iter().map(|import| (&*importer.name, import)));
+        let imports = importers.into_iter().flat_map(|importer| {
+            let imports = if importer == id { &account.imports } else { &self.sharing[&(id, importer)].wanted };
+            let name = &*self.configs[&importer].name;
+            imports.iter().map(move |import| (name, import))
+        });
         imports.filter(|(importer, import)| leaves(importer, import) && self.is_in_force(importer, import)).collect()
     }
 
@@ -203,10 +204,11 @@ impl Accounts {
             stale.push((exporter, id));
         }
         let imports = self.configs.get(&id).map_or(&[][..], |config| &config.imports);
-        stale.sort_by_cached_key(|&(exporter, _)| {
-            let name = self.sublist.account_name(exporter);
-            imports.iter().position(|import| *import.account == *name).unwrap_or(usize::MAX)
-        });
+        let mut first_imports = HashMap::new();
+        for (position, import) in imports.iter().enumerate() {
+            first_imports.entry(self.sublist.account_id(&import.account)).or_insert(position);
+        }
+        stale.sort_by_key(|(exporter, _)| first_imports.get(exporter).copied().unwrap_or(usize::MAX));
         if have_exports_changed {
             stale.extend(self.importers_from(id).map(|importer| (id, importer)));
         }

@@ -122,7 +122,7 @@ impl Service {
         capacity: Capacity,
         opened: Opened,
     ) -> Arc<Self> {
-        let service_config = (ServiceConfig::switched_off(settings), None);
+        let service_config = (ServiceConfig::switched_off(settings, config), None);
         Self::under(service_config, &config.limits, server_name, network, capacity, opened)
     }
 

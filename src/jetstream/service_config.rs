@@ -29,8 +29,8 @@ impl ServiceConfig {
         }
     }
 
-    pub(super) fn switched_off(settings: &JetStream) -> Self {
-        Self { settings: settings.clone(), ..Self::default() }
+    pub(super) fn switched_off(settings: &JetStream, config: &Config) -> Self {
+        Self { is_on: false, ..Self::new(settings, config) }
     }
 
     /// Says why a broker cannot start with this config.
@@ -79,7 +79,7 @@ impl Service {
     /// Checks that the config's accounts fit, and changes nothing. The result is for [`Service::apply`].
     pub fn prepare(&self, config: &Config) -> Result<ServiceConfig, String> {
         let Some(settings) = &config.jetstream else {
-            return Ok(ServiceConfig::switched_off(&self.config().settings));
+            return Ok(ServiceConfig::switched_off(&self.config().settings, config));
         };
         let served = self.registry.js_accounts().into_iter().filter(|(_, account)| account.is_served());
         let in_force: Vec<_> = served.map(|(_, account)| account.effective_limits().limits).collect();

@@ -28,7 +28,10 @@ impl Service {
     pub(in crate::jetstream) fn update_all_accounts(&self, accounts: &Accounts) {
         let (config, before) = (self.config(), self.api_accounts.lock().expect("a panic aborts").clone());
         let removed = before.into_iter().filter(|&id| accounts.config_of(id).is_none());
-        for id in removed.chain(accounts.list().into_iter().map(|(id, _)| id)) {
+        // Those that lose JetStream go first, so that their streams' space is never reserved beside that of new ones.
+        let mut kept = accounts.list();
+        kept.sort_by_key(|(_, account)| account.jetstream.is_some());
+        for id in removed.chain(kept.into_iter().map(|(id, _)| id)) {
             self.update_account(&config, accounts, id);
         }
     }
