@@ -14,7 +14,7 @@ use crate::subject::Walk;
 use crate::sublist::Target;
 
 impl Host for Service {
-    fn settings(&self) -> &config::JetStream {
+    fn startup_settings(&self) -> &config::JetStream {
         &self.settings
     }
 

@@ -92,7 +92,7 @@ fn toggle<T: PartialEq>(list: &mut Vec<T>, item: T, is_on: bool) {
 }
 
 impl Host for FakeHost {
-    fn settings(&self) -> &config::JetStream {
+    fn startup_settings(&self) -> &config::JetStream {
         &self.settings
     }
 

@@ -27,7 +27,7 @@ pub trait Host: Send + Sync {
     // The server's settings.
 
     /// The JetStream settings as they were at start-up.
-    fn settings(&self) -> &config::JetStream;
+    fn startup_settings(&self) -> &config::JetStream;
     fn server_name(&self) -> &str;
     /// The limit that is in force, which a reload may change.
     fn max_payload(&self) -> usize;
@@ -36,7 +36,7 @@ pub trait Host: Send + Sync {
 
     /// The JetStream domain, which is empty if the server has none.
     fn domain(&self) -> &str {
-        self.settings().domain.as_deref().unwrap_or_default()
+        self.startup_settings().domain.as_deref().unwrap_or_default()
     }
 
     // Routing.

@@ -22,7 +22,8 @@ const REQUEST_COST: u32 = 5_000;
 pub(super) const DELETED: Deleted = Deleted { success: true };
 
 pub(super) fn parse(cx: &Context, Command { message, .. }: &Command<'_>) -> Request {
-    let request = Request::parse(message.subject, message.headers(), message.payload(), cx.host.settings().strict);
+    let request =
+        Request::parse(message.subject, message.headers(), message.payload(), cx.host.startup_settings().strict);
     request.expect("the API forwards only requests to its endpoints")
 }
 

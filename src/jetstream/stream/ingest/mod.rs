@@ -86,7 +86,7 @@ impl Ingest {
         let (zones, rng) = (Zones::default(), fastrand::Rng::with_seed(seed));
         Self {
             is_plain,
-            bytes_max: config.bytes_max(&host.settings().into()).unwrap_or(u64::MAX),
+            bytes_max: config.bytes_max(&host.startup_settings().into()).unwrap_or(u64::MAX),
             renaming,
             republisher,
             zones,
