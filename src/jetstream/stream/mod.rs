@@ -226,6 +226,9 @@ impl Stream {
         }
         if !self.is_midway() {
             self.catch_up(cx)?;
+            if matches!(command.kind, CommandKind::Ack | CommandKind::Request) {
+                self.state.store().pace_removals(cx.now)?;
+            }
             if self.refuse_in_runaway_cycle(cx, command) {
                 return Ok(());
             }

@@ -96,6 +96,8 @@ pub struct Maintenance {
     /// The last task failed. No further failure is reported until a task has succeeded.
     has_failed: bool,
     pause_until: SteadyTime,
+    /// After a failed compaction, the earliest time for the next. Checkpoints go on, since they free the log's space.
+    compact_at: SteadyTime,
 }
 
 impl Maintenance {
@@ -134,7 +136,17 @@ impl Maintenance {
 
     /// Whether a task is under way that may free space.
     pub fn is_busy(&self) -> bool {
-        !matches!(self.task, Task::None) && !self.has_failed
+        self.has_task() && !self.has_failed
+    }
+
+    /// Whether a task is under way, whatever became of the last one.
+    pub fn has_task(&self) -> bool {
+        !matches!(self.task, Task::None)
+    }
+
+    /// Whether some segments' files wait for a checkpoint to delete them.
+    pub fn has_files_to_delete(&self) -> bool {
+        !self.retired.is_empty() || !self.leaving.is_empty()
     }
 
     /// Notes that a pack was repaired from its parity. Returns `false` if that was already known.
@@ -254,6 +266,9 @@ impl Store {
             || files.log.written_until(segments[segments.len().saturating_sub(2)].id) < u32::MAX
         {
             return;
+        }
+        if now < maintenance.compact_at {
+            return maintenance.review_by(maintenance.compact_at);
         }
         match &mut maintenance.unreadable {
             (unreadable, retry_at) if unreadable.is_empty() || *retry_at <= now => unreadable.clear(),
@@ -376,6 +391,7 @@ impl Store {
         let maintenance = &mut files.maintenance;
         maintenance.task = Task::None;
         maintenance.review_soon();
+        let is_compaction = matches!(report, TaskResult::Compaction(..));
         let result = match report {
             TaskResult::Checkpoint(result, left) => {
                 for segment in maintenance.leaving.drain(..) {
@@ -415,7 +431,8 @@ impl Store {
             TaskResult::Erasure(Err(AppendError::Sync(error))) => return self.fail(&error),
         };
         if let Err(error) = &result {
-            maintenance.pause_until = now + RETRY_AFTER;
+            let retry_at = if is_compaction { &mut maintenance.compact_at } else { &mut maintenance.pause_until };
+            *retry_at = now + RETRY_AFTER;
             if !maintenance.has_failed {
                 warn!("Cannot tidy {} for now: {error}", files.folder.path().display());
             }
@@ -474,5 +491,62 @@ impl Store {
 
     pub(super) fn is_erasing(&self) -> bool {
         self.files().is_some_and(|files| files.maintenance.is_erasing)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::disk::{Image, SimDisk};
+    use crate::store::{Content, Folder};
+
+    const NOW: SteadyTime = SteadyTime::ZERO;
+
+    fn settle(store: &mut Store, disk: &SimDisk) {
+        loop {
+            store.reset_budget();
+            store.advance(NOW);
+            let Some(request) = store.poll_request() else { return };
+            request.run(disk).into_iter().for_each(|done| store.handle_completion(NOW, done));
+        }
+    }
+
+    fn new_store() -> Store {
+        let (mut store, disk) = (Store::create(Folder(1), 0, Vec::new()), SimDisk::new(Image::blank(), 0));
+        crate::store::open_root(&disk).unwrap();
+        settle(&mut store, &disk);
+        store
+    }
+
+    #[test]
+    fn a_failed_compaction_does_not_hold_up_a_checkpoint() {
+        let mut store = new_store();
+        let &Files { folder, seed, .. } = store.files().unwrap();
+        let compaction =
+            Compaction { sources: Vec::new(), target: FileId { folder, segment: SegmentId::log(9) }, seed };
+        store.handle_maintenance(NOW, TaskResult::Compaction(compaction, Err(io::ErrorKind::StorageFull.into())));
+        store.files_mut().unwrap().maintenance.want_checkpoint();
+        store.maintain(NOW);
+        assert!(store.wants_checkpoint());
+    }
+
+    #[test]
+    fn on_a_full_disk_removals_wait_at_the_end_of_a_segment_until_files_have_been_deleted() {
+        let mut store = new_store();
+        let emptied = store.index.active().clone();
+        let files = store.files_mut().unwrap();
+        files.space.note_failed_write(NOW, &io::Error::from_raw_os_error(libc::ENOSPC));
+        files.maintenance.retire(emptied);
+        files.maintenance.task = Task::Running;
+        assert_eq!(store.pace_removals(NOW), Ok(()));
+        let payload = vec![0; store.index.active().file_bytes as usize - (10 << 10)];
+        store.append(
+            NOW.time_of_day(Nanos::ZERO),
+            Content { subject: b"s", headers: b"", payload: &payload, id: 0..0 },
+            None,
+        );
+        assert_eq!(store.pace_removals(NOW), Err(Wait));
+        store.files_mut().unwrap().maintenance.retired.clear();
+        assert_eq!(store.pace_removals(NOW), Ok(()));
     }
 }

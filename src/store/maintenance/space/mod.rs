@@ -247,6 +247,20 @@ impl Store {
         false
     }
 
+    /// Call before an ack or a delete, which need no admission. On a full disk it waits at the end of a segment for the
+    /// task that is freeing space. Otherwise those records could use up the reserve, and the checkpoint that would refill
+    /// it would wait for ever for its commit.
+    #[inline]
+    pub fn pace_removals(&self, now: SteadyTime) -> Result<(), Wait> {
+        let Some(Files { space, maintenance, log, .. }) = self.files() else { return Ok(()) };
+        let must_wait = space.is_disk_full()
+            && u64::from(log.end() + SLACK_BYTES / 4 * 3) > self.index.active().file_bytes
+            && maintenance.has_task()
+            && (maintenance.has_files_to_delete() || now < space.reclaim_at)
+            && !log.is_stuck();
+        if must_wait { Err(Wait) } else { Ok(()) }
+    }
+
     #[cold]
     fn make_room(
         &mut self,
