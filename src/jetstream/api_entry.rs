@@ -26,13 +26,6 @@ pub enum Reception {
     Waits(Proposal),
 }
 
-fn follow(creation: Proposal) -> Result<Reception, ApiError> {
-    match creation.outcome() {
-        Some(outcome) => outcome.map(Reception::ForStream),
-        None => Ok(Reception::Waits(creation)),
-    }
-}
-
 impl Context {
     pub fn receive_request(&mut self, service: &Service, command: &Command<'_>) -> Reception {
         let message = &command.message;
@@ -58,68 +51,65 @@ impl Context {
         else {
             return Reception::Answered;
         };
-        let answer = match request.body {
-            Ok(Body::StreamCreate { config, pedantic }) => {
-                match self.create_stream(service, &js_account, *config, pedantic).and_then(follow) {
-                    Ok(reception) => return reception,
-                    Err(error) => Answer::error(kind, &error),
-                }
+        let outcome = request.body.and_then(|body| self.serve(service, &js_account, command, kind, body));
+        outcome.unwrap_or_else(|error| {
+            self.answer_now(command, &Answer::error(kind, &error));
+            Reception::Answered
+        })
+    }
+
+    /// Serves a request that names no existing stream.
+    fn serve(
+        &mut self,
+        service: &Service,
+        js_account: &JetStreamAccount,
+        command: &Command<'_>,
+        kind: &'static str,
+        body: Body,
+    ) -> Result<Reception, ApiError> {
+        let answer = match body {
+            Body::StreamCreate { config, pedantic } => {
+                config.check_mirror_direct()?;
+                let config = config.checked(&js_account.effective_limits().streams, pedantic)?;
+                return self.propose_stream(service, config, pedantic, None);
             }
-            Ok(Body::StreamRestore(config)) => {
-                match self.begin_restore(service, &js_account, *config, command.client).and_then(follow) {
-                    Ok(reception) => return reception,
-                    Err(error) => Answer::error(kind, &error),
-                }
+            Body::StreamRestore(config) => {
+                let config = config.checked(&js_account.effective_limits().streams, false)?.settle_seal();
+                return self.propose_stream(service, config, false, Some(command.client));
             }
-            Ok(Body::AccountInfo) => Answer::new(kind, &self.account_info(service, &js_account)),
-            Ok(Body::StreamNames { offset, subject }) => {
+            Body::AccountInfo => Answer::new(kind, &self.account_info(service, js_account)),
+            Body::StreamNames { offset, subject } => {
                 let query = ListQuery { filter: subject.as_deref(), includes_offline: true, offset, limit: NAMES_MAX };
-                let (page, listings) = service.registry.page(account, query);
+                let (page, listings) = service.registry.page(self.outputs.account, query);
                 let names = listings.iter().filter_map(|listing| Some(listing.summary()?.config.name.clone()));
                 Answer::new(kind, &Streams { page, streams: names.collect() })
             }
-            Ok(Body::StreamList { offset, subject }) => {
+            Body::StreamList { offset, subject } => {
                 Answer::new(kind, &self.list_streams(service, offset, subject.as_deref()))
             }
-            Ok(_) => Answer::error(kind, &ApiError::stream_not_found()),
-            Err(error) => Answer::error(kind, &error),
+            _ => return Err(ApiError::stream_not_found()),
         };
         self.answer_now(command, &answer);
-        Reception::Answered
+        Ok(Reception::Answered)
     }
 
-    fn create_stream(
+    /// Asks the catalog for a new stream, which is empty unless a client is about to restore it.
+    fn propose_stream(
         &mut self,
         service: &Service,
-        js_account: &JetStreamAccount,
         config: StreamConfig,
         pedantic: bool,
-    ) -> Result<Proposal, ApiError> {
+        restorer: Option<ClientId>,
+    ) -> Result<Reception, ApiError> {
         let (seed, created) = (self.random(), self.time_of_day());
-        config.check_mirror_direct()?;
-        let config = config.checked(&js_account.effective_limits().streams, pedantic)?;
         let config = Arc::new(service.check_lineage(self.outputs.account, config, pedantic)?);
         let own = Arc::clone(&config);
-        let make: MakeStream =
-            Box::new(move |host, place, folder| Stream::create(host, place, own, created, (folder, seed)));
-        service.registry.propose_creation(service, self.outputs.account, config, make)
-    }
-
-    fn begin_restore(
-        &mut self,
-        service: &Service,
-        js_account: &JetStreamAccount,
-        config: StreamConfig,
-        client: ClientId,
-    ) -> Result<Proposal, ApiError> {
-        let (seed, created) = (self.random(), self.time_of_day());
-        let config = config.checked(&js_account.effective_limits().streams, false)?.settle_seal();
-        let config = Arc::new(service.check_lineage(self.outputs.account, config, false)?);
-        let own = Arc::clone(&config);
-        let make: MakeStream = Box::new(move |host, place, folder| {
-            Stream::to_restore(host, place, (own, client), created, (folder, seed))
+        let make: MakeStream = Box::new(move |host, place, folder| match restorer {
+            Some(client) => Stream::to_restore(host, place, (own, client), created, (folder, seed)),
+            None => Stream::create(host, place, own, created, (folder, seed)),
         });
-        service.registry.propose_creation(service, self.outputs.account, config, make)
+        let creation = service.registry.propose_creation(service, self.outputs.account, config, make)?;
+        creation.outcome().map_or(Ok(Reception::Waits(creation)), |outcome| outcome.map(Reception::ForStream))
     }
 
     fn list_streams(&self, service: &Service, offset: usize, filter: Option<&str>) -> StreamList {

@@ -212,21 +212,28 @@ impl Engine {
         if kind == CommandKind::Api {
             return self.handle_request(&command, origin);
         }
-        if self.stream_of(sub).is_none() {
+        if !self.hand_to_stream(sub, &command) {
             self.unpark(slot);
-        }
-        match self.streams.get_mut(slot.index()) {
-            Some(Some(StreamEntry { stream, .. })) if stream.address().generation == sub.generation => {
-                self.cx.outputs.speak_for(stream.address());
-                stream.handle(&mut self.cx, &command);
-                self.wake(slot);
-            }
-            _ => {
+            if !self.hand_to_stream(sub, &command) {
                 self.speak_for_api(origin);
                 self.cx.turn_away(&command);
             }
         }
         if kind == CommandKind::Request { Handled::Answered } else { Handled::Taken }
+    }
+
+    /// Returns false if the engine does not have the stream.
+    #[inline]
+    fn hand_to_stream(&mut self, sub: SubId, command: &Command<'_>) -> bool {
+        let slot = Address::parts(sub).1;
+        let Some(Some(StreamEntry { stream, .. })) = self.streams.get_mut(slot.index()) else { return false };
+        if stream.address().generation != sub.generation {
+            return false;
+        }
+        self.cx.outputs.speak_for(stream.address());
+        stream.handle(&mut self.cx, command);
+        self.wake(slot);
+        true
     }
 
     fn speak_for_api(&mut self, requester: &Origin) {
