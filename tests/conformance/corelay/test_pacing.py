@@ -33,7 +33,23 @@ def test_a_message_that_two_streams_republish_to_each_other_comes_to_rest(js):
     two = stream(js, "TWO", republish={"src": "two.>", "dest": "one.>"})
     ok(one.publish("one.a"))
     eventually(lambda: "in a cycle" in js.log)
-    assert (one.state("messages"), two.state("messages")) == (9, 9)
+    assert (one.state("messages"), two.state("messages")) == (10, 9)
+
+
+def test_a_long_chain_of_republishes_reaches_its_end(js):
+    one = stream(js, "ONE", republish={"src": "one.x.>", "dest": "two.>"})
+    two = stream(js, "TWO", republish={"src": "two.x.>", "dest": "one.>"})
+    ok(one.publish("one." + "x." * 100 + "end"))
+    eventually(lambda: (one.state("messages"), two.state("messages")) == (51, 50))
+    assert "in a cycle" not in js.log
+
+
+def test_a_cycle_that_lengthens_its_subject_comes_to_rest(js):
+    one = stream(js, "ONE", storage="memory", republish={"src": "one.>", "dest": "two.x.>"})
+    two = stream(js, "TWO", storage="memory", republish={"src": "two.>", "dest": "one.>"})
+    ok(one.publish("one.a"))
+    eventually(lambda: "in a cycle" in js.log, 30)
+    assert (one.state("messages"), two.state("messages")) == (513, 513)
 
 
 def test_a_cycle_that_doubles_its_messages_takes_bounded_memory_and_refuses_no_request(start):

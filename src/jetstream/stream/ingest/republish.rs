@@ -3,6 +3,9 @@
 //! No message is dropped for a stream that is slow to take it: that stream holds this one until it has caught up. Only
 //! a cycle of streams stops messages: those that keep going round, and surplus copies where it multiplies them.
 
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
 use hashbrown::HashSet;
 use smallvec::SmallVec;
 
@@ -20,8 +23,13 @@ use crate::subject::filter_matches;
 
 /// Counts the streams that have republished what another had republished.
 const HOPS: &str = "Corelay-Republish-Hops";
-/// A message that has made this many is taken to be going round in a cycle, and goes no further.
-const HOPS_MAX: u64 = 16;
+/// A message that has made this many goes no further. That ends a cycle which changes the subject on every round.
+const HOPS_MAX: u64 = 1024;
+/// A hash of the stream and subject where a message was at its last hop whose count is a power of two. A message that
+/// comes back there is in a cycle. This is Brent's method, which finds a cycle of any length with one number.
+const VISITED: &str = "Corelay-Republish-Visited";
+/// Shorter chains go without that header.
+const HOPS_UNWATCHED: u64 = 16;
 /// A random number that a message gets with its first hop, and that all its later copies keep.
 const CHAIN: &str = "Corelay-Republish-Chain";
 /// With this many, a stream forgets the hops that it has passed on in a runaway cycle.
@@ -48,6 +56,17 @@ impl Hop {
             None => return None,
         };
         Some(Self { chain: chain.unwrap_or_else(|| cx.random()), count })
+    }
+
+    /// Whether the message has come back to `place`, or has gone too far to tell.
+    fn is_in_cycle(self, block: &[u8], place: u64) -> bool {
+        let visited = || headers::find(block, VISITED.as_bytes()).and_then(decimal::number);
+        self.count > HOPS_MAX || self.count > HOPS_UNWATCHED && visited() == Some(place)
+    }
+
+    fn fields(self, place: u64) -> impl Iterator<Item = (&'static str, u64)> {
+        let is_remembered = self.count >= HOPS_UNWATCHED && self.count.is_power_of_two();
+        [(HOPS, self.count), (CHAIN, self.chain)].into_iter().chain(is_remembered.then_some((VISITED, place)))
     }
 }
 
@@ -112,12 +131,14 @@ impl Stream {
         previous: StreamSeq,
     ) {
         let is_runaway = self.hold(cx) == Some(Hold::Shed);
+        let slot = self.address().slot;
         let Some(republisher) = &mut self.ingest.republisher else { return };
         if !is_runaway && !republisher.passed.is_empty() {
             republisher.passed = HashSet::new();
         }
         let hop = Hop::next(content.headers, producer, cx);
-        if hop.is_some_and(|hop| hop.count > HOPS_MAX || is_runaway && republisher.is_surplus(hop)) {
+        let place = hop.map_or(0, |_| FixedState::default().hash_one((slot.0, content.subject)));
+        if hop.is_some_and(|hop| hop.is_in_cycle(content.headers, place) || is_runaway && republisher.is_surplus(hop)) {
             return republisher.warn_of_cycle(&self.state.config().name);
         }
         let Republisher { renaming, is_headers_only, may_loop, .. } = republisher;
@@ -133,9 +154,9 @@ impl Stream {
         let totals = self.state.store().totals();
         let (subject, seq, time) = (content.subject, totals.last_seq.0, totals.last_time);
         let message = StoredMessage { subject, seq, headers: content.headers, payload: content.payload, time };
-        let mut numbers = SmallVec::<[_; 4]>::from_slice(&[(headers::LAST_SEQUENCE, previous.0)]);
+        let mut numbers = SmallVec::<[_; 5]>::from_slice(&[(headers::LAST_SEQUENCE, previous.0)]);
         numbers.extend(is_headers_only.then_some((headers::MSG_SIZE, content.payload.len() as u64)));
-        numbers.extend(hop.into_iter().flat_map(|hop| [(HOPS, hop.count), (CHAIN, hop.chain)]));
+        numbers.extend(hop.into_iter().flat_map(|hop| hop.fields(place)));
         block.clear();
         headers::write_located(block, &self.state.config().name, &message, &numbers);
         let payload = if *is_headers_only { &[] } else { content.payload };
