@@ -4,8 +4,9 @@
 //! If the limit is lowered, it cannot take back what connections already hold. It needs no counting: the kernel hands
 //! out the lowest free descriptor, so it is enough to keep connections from the highest numbers.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -37,6 +38,16 @@ impl DescriptorBudget {
     /// How many segments all shards together may keep open.
     pub fn open_segments_max(self) -> usize {
         self.store_reserve as usize / 2
+    }
+
+    /// For a file of the store's that stays open. Once clients have all their descriptors, the lowest free ones are the
+    /// process's, and such a file would keep health checks out.
+    pub fn leave_process_reserve(self, file: File) -> File {
+        let store_start = self.limit - self.store_reserve;
+        if !(store_start - self.process_reserve..store_start).contains(&(file.as_raw_fd() as u64)) {
+            return file;
+        }
+        rustix::io::fcntl_dupfd_cloexec(&file, store_start as RawFd).map_or(file, File::from)
     }
 
     /// Fails if a client that `listener` accepted now would take a reserved descriptor.
@@ -74,6 +85,16 @@ mod tests {
         assert_eq!(shares(1024, true), (256, 128, 32));
         assert_eq!(shares(100, true), (25, 12, 6));
         assert_eq!(shares(1024, false), (0, 0, 32));
+    }
+
+    #[test]
+    fn a_segment_gives_up_a_descriptor_only_if_that_is_reserved_for_the_process() {
+        let file = tempfile::tempfile().unwrap();
+        let number = file.as_raw_fd();
+        let file = DescriptorBudget::of(1 << 30, true).leave_process_reserve(file);
+        assert_eq!(file.as_raw_fd(), number);
+        let tight = DescriptorBudget { limit: number as u64 + 24, store_reserve: 20, process_reserve: 4 };
+        assert!(tight.leave_process_reserve(file).as_raw_fd() >= number + 4);
     }
 
     #[test]

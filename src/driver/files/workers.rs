@@ -11,6 +11,7 @@ use std::thread::{self, JoinHandle};
 
 use super::disk::RealDisk;
 use crate::base::ids::ShardId;
+use crate::driver::descriptors::DescriptorBudget;
 use crate::driver::mailbox::Mailbox;
 use crate::jetstream::StreamSlot;
 use crate::store::{Completion, DiskFile, FileId, Request};
@@ -86,7 +87,10 @@ impl Queue {
 
 impl RequestContext {
     fn open(&mut self, disk: &RealDisk, id: FileId) -> io::Result<&dyn DiskFile> {
-        let file = self.file.take().map_or_else(|| disk.open_file(&id.path()).map(Arc::new), |(_, file)| Ok(file))?;
+        let file = match self.file.take() {
+            Some((_, file)) => file,
+            None => Arc::new(DescriptorBudget::now(true).leave_process_reserve(disk.open_file(&id.path())?)),
+        };
         Ok(&*self.file.insert((id, file)).1)
     }
 }
