@@ -43,6 +43,14 @@ fn throughput_scenarios_run_and_verify() {
 }
 
 #[test]
+fn a_running_server_is_named_as_it_names_itself() {
+    let server = Server::start();
+    let report = json_of(bench("idle --connections 1 --warmup 0 --duration 1ms").args(server.flags()));
+    let printed = std::process::Command::new(server_binary()).arg("-v").output().unwrap().stdout;
+    assert_eq!(report["servers"][0]["version"], String::from_utf8(printed).unwrap().trim());
+}
+
+#[test]
 fn every_message_due_in_the_measured_time_is_timed_once_per_subscription() {
     let (server, directory) = (Server::start(), tempfile::tempdir().unwrap());
     let mixed = path_in(&directory, "mixed.toml");
@@ -141,6 +149,11 @@ fn compare_runs_each_server_and_writes_the_report() {
     assert_eq!(report["scenarios"][1]["cases"][0]["latency"]["count"], 2000);
     assert_eq!(report["scenarios"][2]["verdicts"][0]["met"], true);
     assert_eq!(report["jitter"]["count"], 100_000);
+    let ratio = &report["scenarios"][1]["cases"][0]["ratios"]["p50"];
+    let [low, value, high] =
+        [&ratio["interval"]["low"], &ratio["value"], &ratio["interval"]["high"]].map(|bound| bound.as_f64().unwrap());
+    assert!(low <= value && value <= high && ratio["interval"]["pairing"] == "paired", "{ratio}");
+    assert_eq!(ratio["interval"]["within_noise"], low <= 1.0 && 1.0 <= high);
 
     let read = |name: &str| fs::read_to_string(format!("{out}/{name}")).unwrap();
     assert_eq!(serde_json::from_str::<Value>(&read("results.json")).unwrap(), report);

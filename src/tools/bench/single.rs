@@ -14,7 +14,6 @@ use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
 use super::results::{Case, Report, ScenarioReport, ServerEntry, ServerKind, Spin};
 use super::scenario::{Measure, Scenario};
-use crate::base::text::printable;
 use crate::tools::client::{Connection, ServerUrl, Tls};
 
 /// Rare enough that drawing the bar does not show in the figures.
@@ -74,7 +73,7 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
         hdr_log.as_mut().map(|log| log.append(&scenario.name, &case, &outcome)).transpose()?;
         case.add(&outcome);
         cases.push(case);
-        version = printable(outcome.server_version.as_bytes());
+        version = outcome.server_version;
     }
     let mut report = Report::new(1, options.threads, None, options.generator_cpus.clone());
     report.servers.push(ServerEntry { label, kind: ServerKind::Other, version, command: None });

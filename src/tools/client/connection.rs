@@ -23,13 +23,29 @@ const READ_BYTES: usize = 64 << 10;
 pub struct ServerInfo {
     pub server_id: String,
     pub client_id: u64,
+    /// Of nats-server. corelay gives the one that it is compatible with, since clients choose features by it.
     pub version: String,
+    corelay_version: Option<String>,
+    /// The version of Go that built nats-server.
+    go: String,
     pub max_payload: Option<usize>,
     pub tls_required: bool,
     pub tls_available: bool,
     pub nonce: String,
     pub headers: bool,
     pub jetstream: bool,
+}
+
+impl ServerInfo {
+    /// The program and its own version, as its `-v` prints them.
+    pub fn product(&self) -> String {
+        let product = match &self.corelay_version {
+            Some(version) => format!("corelay: v{version}"),
+            None if self.go.starts_with("go") => format!("nats-server: v{}", self.version),
+            None => format!("a NATS server that calls its version {:?}", self.version),
+        };
+        printable(product.as_bytes())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -289,5 +305,18 @@ impl<'a> Message<'a> {
             Some(b"503") => Err(ClientError::NoResponders),
             Some(status) => Err(ClientError::Status(printable(status))),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_is_named_by_its_own_version() {
+        let product = |json| serde_json::from_str::<ServerInfo>(json).unwrap().product();
+        assert_eq!(product(r#"{"version":"2.15.1","go":"go1.26","corelay_version":"0.1.0"}"#), "corelay: v0.1.0");
+        assert_eq!(product(r#"{"version":"2.15.3","go":"go1.26"}"#), "nats-server: v2.15.3");
+        assert_eq!(product(r#"{"version":"7\n"}"#), r#"a NATS server that calls its version "7\n""#);
     }
 }

@@ -43,7 +43,7 @@ pub struct JoinKeys {
 
 impl Clients {
     pub fn single(connection: Connection, role: impl Role + 'static) -> Result<Self, BenchError> {
-        let server_version = connection.info().version.clone();
+        let server_version = connection.info().product();
         Ok(Self { active: vec![Client::new(connection, Box::new(role))?], server_version, ..Self::default() })
     }
 }
@@ -157,7 +157,7 @@ impl ClientsBuilder<'_> {
     fn add(&mut self, subscribe: &[u8], role: impl Role + 'static) -> Result<u64, BenchError> {
         let connection = self.dialer.open(subscribe)?;
         let client_id = connection.info().client_id;
-        self.clients.server_version.clone_from(&connection.info().version);
+        self.clients.server_version = connection.info().product();
         self.clients.active.push(Client::new(connection, Box::new(role))?);
         Ok(client_id)
     }

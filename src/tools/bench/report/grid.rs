@@ -138,7 +138,7 @@ pub fn table(report: &Report, scenario: &ScenarioReport) -> Option<Table> {
         row.extend(report.grid.0.iter().map(|axis| case.settings.get(axis.setting).unwrap_or_default().into()));
         for Metric { read, show, ratio: figure, .. } in metrics(scenario) {
             let spread = read(case).map(|Estimate { value, min, max }| Spread { median: value, min, max });
-            let ratio = figure.map(|figure| ratio(report, scenario, case, figure)).unwrap_or_default();
+            let ratio = figure.map(|figure| ratio(case, figure)).unwrap_or_default();
             row.extend([median(spread, *show), range(case, spread, *show), ratio]);
         }
         let cpus = case.server_cpus.as_ref().filter(|_| report.grid.varies(SHARDS));

@@ -1,8 +1,8 @@
 //! The report as one page that needs no other file, no script and no network.
 
 use super::plots::{Plot, Section};
-use super::table::{Table, escape_html};
-use super::{explanation, grid, prose, stream_tables, tables};
+use super::table::{Legends, Table, escape_html};
+use super::{explanation, grid, notes, prose, stream_tables, tables};
 use crate::tools::bench::results::{Report, ScenarioReport};
 use crate::tools::bench::scenario::Measure;
 
@@ -15,8 +15,9 @@ pub fn page(report: &Report, plots: &[Plot]) -> String {
         format!("<div class=\"plots\">\n{figures}</div>\n")
     };
     let mut sections: Vec<(String, String)> = Vec::new();
+    let mut legends = Legends::default();
     let mut add = |table: Option<Table>, lead: String| {
-        sections.extend(table.map(|table| (table.title.clone(), lead + &legend(&table) + &table.html())));
+        sections.extend(table.map(|table| (table.title.clone(), lead + &table.html(legends.first_use(&table)))));
     };
     add(tables::targets(report), String::new());
     let about = |scenario: &ScenarioReport| format!("<p>{}</p>\n", escape_html(&prose::load(&scenario.settings)));
@@ -46,7 +47,7 @@ pub fn page(report: &Report, plots: &[Plot]) -> String {
     add(stream_tables::disk(report), String::new());
     add(tables::jitter(report), String::new());
 
-    let notes: String = prose::notes(report).iter().map(|note| format!("<li>{}</li>\n", escape_html(note))).collect();
+    let notes: String = notes::all(report).iter().map(|note| format!("<li>{}</li>\n", escape_html(note))).collect();
     if !notes.is_empty() {
         let after_targets = usize::from(tables::targets(report).is_some());
         sections.insert(after_targets, ("Notes".into(), format!("<ul class=\"notes\">\n{notes}</ul>\n")));
@@ -67,10 +68,6 @@ pub fn page(report: &Report, plots: &[Plot]) -> String {
          <h1>corelay bench</h1>\n{}<nav>\n{links}</nav>\n{body}</body>\n</html>\n",
         definitions(prose::conditions(report).into_iter())
     )
-}
-
-fn legend(table: &Table) -> String {
-    format!("<p class=\"legend\">{}</p>\n", escape_html(&table.legend))
 }
 
 fn definitions(pairs: impl Iterator<Item = (String, String)>) -> String {

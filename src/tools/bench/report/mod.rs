@@ -5,6 +5,7 @@ mod explanation;
 mod grid;
 mod html;
 mod logs;
+mod notes;
 mod plots;
 mod prose;
 mod stream_tables;
@@ -16,7 +17,7 @@ use std::fs;
 use std::path::Path;
 
 pub use self::logs::{HdrLog, SampleFile};
-use self::table::Table;
+use self::table::{Legends, Table};
 use super::BenchError;
 use super::results::Report;
 
@@ -28,7 +29,7 @@ pub fn text(report: &Report) -> String {
         parts.extend(explanation::table(scenario).as_ref().map(Table::text));
         parts.push(explanation::findings(scenario).iter().map(|finding| format!("{finding}\n")).collect());
     }
-    parts.push(prose::notes(report).iter().map(|note| format!("Note: {note}\n")).collect());
+    parts.push(notes::all(report).iter().map(|note| format!("Note: {note}\n")).collect());
     // The verdicts come last, where a terminal leaves them in view.
     parts.extend(tables::targets(report).as_ref().map(Table::text));
     parts.retain(|part: &String| !part.is_empty());
@@ -43,12 +44,14 @@ fn markdown(report: &Report) -> String {
     let bullet = |line: String| format!("- {}\n", table::escape_markdown(&line));
     let conditions = prose::conditions(report).into_iter().map(|(name, value)| bullet(format!("{name}: {value}")));
     let mut parts = vec!["# Benchmark results\n".into(), conditions.collect::<String>()];
-    parts.extend(tables::targets(report).into_iter().chain(tables::all(report)).map(|table| table.markdown()));
+    let mut legends = Legends::default();
+    let mut show = |table: Table| table.markdown(legends.first_use(&table));
+    parts.extend(tables::targets(report).into_iter().chain(tables::all(report)).map(&mut show));
     for scenario in &report.scenarios {
         let findings = || explanation::findings(scenario).into_iter().map(bullet).collect::<String>();
-        parts.extend(explanation::table(scenario).map(|table| format!("{}\n{}", table.markdown(), findings())));
+        parts.extend(explanation::table(scenario).map(|table| format!("{}\n{}", show(table), findings())));
     }
-    let notes: String = prose::notes(report).into_iter().map(bullet).collect();
+    let notes: String = notes::all(report).into_iter().map(bullet).collect();
     parts.extend((!notes.is_empty()).then(|| format!("## Notes\n\n{notes}")));
     parts.join("\n")
 }

@@ -129,9 +129,12 @@ fn throughput(report: &Report, measure: Measure, figure: Figure) -> Option<Strin
     for scenario in report.measuring(measure) {
         for case in scenario.defaults().filter(|case| Some(case.server.as_str()) != baseline) {
             let Some(rate) = figure.read(scenario, case) else { continue };
-            let (value, label) = match figure.ratio(scenario, case, peer) {
-                Some(ratio) if peer == Some(&case.server) => (ratio, show_count(rate)),
-                Some(ratio) => (ratio, format!("{} ({})", show_ratio(ratio), show_count(rate))),
+            let (value, label) = match case.ratios.get(&figure) {
+                Some(ratio) => {
+                    let mark = if ratio.is_within_noise() { "~" } else { "" };
+                    (ratio.value, format!("{mark}{} ({})", show_ratio(ratio.value), show_count(rate)))
+                }
+                None if peer == Some(&case.server) => (1.0, show_count(rate)),
                 None if peer.is_none() => (rate, show_count(rate)),
                 None => continue,
             };

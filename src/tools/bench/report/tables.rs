@@ -2,7 +2,9 @@
 
 use super::table::{MET, MISSED, Table, figures, words};
 use super::{grid, stream_tables};
-use crate::tools::bench::results::{Case, Figure, Latency, Report, ScenarioReport, ServerKind, Spread, Verdict};
+use crate::tools::bench::results::{
+    Case, Figure, Interval, Latency, Ratio, Report, ScenarioReport, ServerKind, Spread, Verdict,
+};
 use crate::tools::bench::scenario::Measure;
 use crate::tools::bench::units::{digits, show_bytes, show_count, show_nanos, show_percent, show_ratio};
 
@@ -31,13 +33,22 @@ pub fn range(case: &Case, spread: Option<Spread>, show: fn(f64) -> String) -> St
     spread.filter(|_| case.runs.len() > 1).map(|s| format!("{} – {}", show(s.min), show(s.max))).unwrap_or_default()
 }
 
-pub fn ratio(report: &Report, scenario: &ScenarioReport, case: &Case, figure: Figure) -> String {
-    let peer = report.label_of(ServerKind::Peer).filter(|&peer| peer != case.server);
-    cell(figure.ratio(scenario, case, peer), show_ratio)
+/// The ratio to the peer, with its interval, and marked if it is within noise.
+pub fn ratio(case: &Case, figure: Figure) -> String {
+    let show = |ratio: &Ratio| {
+        format!("{}{}", if ratio.is_within_noise() { "~" } else { "" }, with_interval(ratio.value, ratio.interval))
+    };
+    case.ratios.get(&figure).map(show).unwrap_or_default()
+}
+
+fn with_interval(ratio: f64, interval: Option<Interval>) -> String {
+    let interval = interval.map(|Interval { low, high, .. }| format!(" ({}–{})", digits(low), digits(high)));
+    show_ratio(ratio) + &interval.unwrap_or_default()
 }
 
 pub fn ratios_legend(report: &Report) -> String {
-    report.label_of(ServerKind::Peer).map(|peer| format!(" Ratios are to {peer}.")).unwrap_or_default()
+    let legend = |peer| format!(" Ratios are to {peer}, with their 95% confidence intervals in brackets.");
+    report.label_of(ServerKind::Peer).map(legend).unwrap_or_default()
 }
 
 pub fn setup_time(case: &Case) -> String {
@@ -77,15 +88,14 @@ pub fn case_name(scenario: &ScenarioReport, case: &Case) -> String {
 pub fn targets(report: &Report) -> Option<Table> {
     let (subject, peer) = report.label_of(ServerKind::Subject).zip(report.label_of(ServerKind::Peer))?;
     let row = |scenario: &ScenarioReport, verdict: &Verdict| {
-        let (name, show): (_, fn(f64) -> String) = match verdict.figure {
-            Figure::Throughput => ("msgs per CPU second", show_count),
-            Figure::WallClock => ("msgs per second", show_count),
-            Figure::P50 => ("p50 latency", show_nanos),
-            Figure::P99 => ("p99 latency", show_nanos),
-            Figure::Restart => ("time to restart", show_nanos),
-            Figure::Memory => ("resident memory", show_bytes),
-            Figure::Cpu => ("CPU use", show_percent),
+        let name = verdict.figure.name();
+        let show = match verdict.figure {
+            Figure::Throughput | Figure::WallClock => show_count,
+            Figure::P50 | Figure::P99 | Figure::Restart => show_nanos,
+            Figure::Memory => show_bytes,
+            Figure::Cpu => show_percent,
         };
+        let result = if verdict.met { MET } else { MISSED };
         let sign = if verdict.figure.more_is_better() { '≥' } else { '≤' };
         let bound = if verdict.figure == Figure::Cpu { show_percent } else { show_ratio }(verdict.target);
         vec![
@@ -96,16 +106,17 @@ pub fn targets(report: &Report) -> Option<Table> {
             },
             cell(verdict.measured, show),
             cell(verdict.peer, show),
-            cell(verdict.ratio, show_ratio),
+            verdict.ratio.map(|ratio| with_interval(ratio, verdict.interval)).unwrap_or_default(),
             format!("{sign} {bound}"),
-            if verdict.met { MET } else { MISSED }.into(),
+            if verdict.is_within_noise() { format!("{result} (within noise)") } else { result.into() },
         ]
     };
     let verdicts = || report.scenarios.iter().flat_map(|s| s.verdicts.iter().map(move |verdict| (s, verdict)));
     let met = verdicts().filter(|(_, verdict)| verdict.met).count();
     Table::new(
         &format!("Targets: {met} of {} met", verdicts().count()),
-        "Messages per CPU second are measured without spinning, and everything else on default settings.",
+        "Messages per CPU second are measured without spinning, and everything else on default settings. A result is \
+         within noise if the target lies in the ratio's 95% confidence interval, which is in brackets.",
         vec![
             words("Scenario"),
             words("Figure"),
@@ -127,10 +138,10 @@ pub fn throughput(report: &Report) -> Option<Table> {
             case.server.clone(),
             median(unspun.summary.msgs_per_cpu_s, show_count),
             range(unspun, unspun.summary.msgs_per_cpu_s, show_count),
-            ratio(report, scenario, case, Figure::Throughput),
+            ratio(case, Figure::Throughput),
             median(summary.msgs_per_s, show_count),
             range(case, summary.msgs_per_s, show_count),
-            ratio(report, scenario, case, Figure::WallClock),
+            ratio(case, Figure::WallClock),
             median(summary.server_cpu, show_percent),
             median(summary.peak_bytes, show_bytes),
             median(summary.generator_busy, show_percent),
@@ -169,8 +180,8 @@ pub fn latency(report: &Report, scenario: &ScenarioReport) -> Option<Table> {
         let rest = [
             median(summary.p99_ns_by_run.filter(|_| case.runs.len() > 1), show_nanos),
             range(case, summary.p99_ns_by_run, show_nanos),
-            ratio(report, scenario, case, Figure::P50),
-            ratio(report, scenario, case, Figure::P99),
+            ratio(case, Figure::P50),
+            ratio(case, Figure::P99),
             median(summary.server_cpu, show_percent),
             median(summary.peak_bytes, show_bytes),
             cell(summary.send_lag_p99_ns.map(|ns| ns as f64), show_nanos),
@@ -194,12 +205,18 @@ pub fn held_rates(scenario: &ScenarioReport) -> Option<Table> {
     let (bound, top) = (scenario.settings.sweep.p99?, scenario.settings.sweep.rates.last().copied());
     let rows = scenario.held_rates.iter().zip(scenario.series()).map(|(held, cases)| {
         let more = if held.rate == top { " or more" } else { "" };
-        vec![cases[0].label(), held.rate.map_or("none".into(), |rate| format!("{}/s{more}", show_count(rate as f64)))]
+        let show = |&rate: &u64| format!("{}/s", show_count(rate as f64));
+        vec![
+            cases[0].label(),
+            held.rate.as_ref().map_or("none".into(), |rate| show(rate) + more),
+            held.passed_above.iter().map(show).collect::<Vec<_>>().join(", "),
+        ]
     });
     Table::new(
         &format!("Highest rate with p99 within {}: {}", show_nanos(bound.0 as f64), scenario.name),
-        "Among the rates of the sweep.",
-        vec![words("Server"), figures("Rate")],
+        "The highest rate of the sweep that passed, as did every lower one. A rate that passed above one that did not \
+         points to a stall or a noisy machine.",
+        vec![words("Server"), figures("Rate"), words("Passed above a miss")],
         rows.collect(),
     )
 }
@@ -213,7 +230,7 @@ pub fn footprint(report: &Report) -> Option<Table> {
             digits(connections),
             median(summary.resident_bytes, show_bytes),
             range(case, summary.resident_bytes, show_bytes),
-            ratio(report, scenario, case, Figure::Memory),
+            ratio(case, Figure::Memory),
             median(summary.peak_bytes, show_bytes),
             median(summary.server_cpu, show_percent),
             setup_time(case),

@@ -1,9 +1,11 @@
 //! The runs of one server, on one setting, under one load.
 
+use std::collections::BTreeMap;
+
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::{Latency, Spread};
+use super::{Figure, Latency, Ratio, Spread};
 use crate::tools::bench::explain::Explanation;
 use crate::tools::bench::grid::Point;
 use crate::tools::bench::host::Cpus;
@@ -124,6 +126,9 @@ pub struct Case {
     pub error: Option<String>,
     #[serde(flatten)]
     pub summary: Summary,
+    /// To the peer's figures under the same load.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub ratios: BTreeMap<Figure, Ratio>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<Explanation>,
     pub runs: Vec<Run>,
@@ -148,6 +153,7 @@ impl Case {
             server_cpus,
             error: None,
             summary: Summary::default(),
+            ratios: BTreeMap::new(),
             runs: Vec::new(),
             timeline: Vec::new(),
             load: load.clone(),

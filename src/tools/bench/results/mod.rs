@@ -1,14 +1,18 @@
 //! What the rig found, as `--json` prints it. Rates are medians of runs; percentiles come from merged histograms.
 
 mod case;
+mod figure;
+mod ratio;
 mod stats;
 mod verdict;
 
 use serde::Serialize;
 
 pub use self::case::{Case, Spin, Warning};
+pub use self::figure::Figure;
+pub use self::ratio::{Interval, Pairing, Ratio};
 pub use self::stats::{Latency, Spread};
-pub use self::verdict::{Figure, HeldRate, Verdict};
+pub use self::verdict::{HeldRate, Verdict};
 use super::grid::Grid;
 use super::host::{Cpus, Machine};
 use super::scenario::{Measure, Scenario};
@@ -143,6 +147,9 @@ impl ScenarioReport {
             held_rates: Vec::new(),
             skipped,
         };
+        if let Some(peer) = label_of(servers, ServerKind::Peer) {
+            report.relate_to(peer);
+        }
         if let Some((subject, peer)) = label_of(servers, ServerKind::Subject).zip(label_of(servers, ServerKind::Peer)) {
             report.verdicts = verdict::judge(&report, subject, peer);
             if let Some(control) = label_of(servers, ServerKind::Control) {
@@ -151,6 +158,16 @@ impl ScenarioReport {
         }
         report.held_rates = verdict::held_rates(&report);
         report
+    }
+
+    /// Gives the other servers' cases their ratios.
+    fn relate_to(&mut self, peer: &str) {
+        for index in 0..self.cases.len() {
+            let case = &self.cases[index];
+            let figures = Figure::compared(self.measure).iter().filter(|_| case.server != peer);
+            let ratios = figures.filter_map(|&figure| Some((figure, figure.ratio(self, case, peer)?))).collect();
+            self.cases[index].ratios = ratios;
+        }
     }
 
     /// The cases on default settings that have figures: one for each step of the sweep and server.

@@ -2,47 +2,8 @@
 
 use serde::Serialize;
 
-use super::{Case, ScenarioReport, Spin};
+use super::{Case, Figure, Interval, ScenarioReport, Spin};
 use crate::tools::bench::grid::Point;
-
-/// A figure that can have a target.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Figure {
-    Throughput,
-    WallClock,
-    P50,
-    P99,
-    Restart,
-    Memory,
-    Cpu,
-}
-
-impl Figure {
-    /// The figure of the server whose case on default settings is `case`.
-    pub fn read(self, scenario: &ScenarioReport, case: &Case) -> Option<f64> {
-        let summary = &case.summary;
-        Some(match self {
-            Self::Throughput => scenario.without_spin(case).summary.msgs_per_cpu_s?.median,
-            Self::WallClock => summary.msgs_per_s?.median,
-            Self::P50 => summary.latency.as_ref()?.p50_ns as f64,
-            Self::P99 => summary.latency.as_ref()?.p99_ns as f64,
-            Self::Restart => summary.restart_ns?.median,
-            Self::Memory => summary.resident_bytes?.median,
-            Self::Cpu => summary.server_cpu?.median,
-        })
-    }
-
-    /// The figure as a multiple of `peer`'s under the same load.
-    pub fn ratio(self, scenario: &ScenarioReport, case: &Case, peer: Option<&str>) -> Option<f64> {
-        let peers = self.read(scenario, scenario.counterpart(case, peer?)?).filter(|&figure| figure > 0.0)?;
-        Some(self.read(scenario, case)? / peers)
-    }
-
-    pub fn more_is_better(self) -> bool {
-        matches!(self, Self::Throughput | Self::WallClock)
-    }
-}
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Verdict {
@@ -54,30 +15,43 @@ pub struct Verdict {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unsecured: Option<Option<f64>>,
     pub ratio: Option<f64>,
+    /// Of the ratio.
+    pub interval: Option<Interval>,
     /// A bound on the ratio; for CPU use, on the figure itself.
     pub target: f64,
     pub met: bool,
 }
 
-/// The highest rate of a sweep whose p99 was within the bound, if any was.
+impl Verdict {
+    /// Whether the target lies in the ratio's interval, so that other runs may well give the other verdict.
+    pub fn is_within_noise(&self) -> bool {
+        self.interval.is_some_and(|interval| interval.contains(self.target))
+    }
+}
+
+/// How far up a sweep a server kept its p99 within the bound.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct HeldRate {
     pub server: String,
     pub spin: Spin,
     #[serde(skip_serializing_if = "Point::is_empty")]
     pub settings: Point,
+    /// The last rate before the first that failed or exceeded the bound; absent if that was the lowest.
     pub rate: Option<u64>,
+    /// Rates above that first one which were within the bound again.
+    pub passed_above: Vec<u64>,
 }
 
 pub fn judge(scenario: &ScenarioReport, subject: &str, peer: &str) -> Vec<Verdict> {
     let case_of = |server: &str| scenario.defaults().find(|case| case.server == server);
     let verdict = |figure: Figure, target: f64| {
         let read = |server| figure.read(scenario, case_of(server)?);
-        let ratio =
-            case_of(subject).filter(|_| figure != Figure::Cpu).and_then(|c| figure.ratio(scenario, c, Some(peer)));
+        let ratio = case_of(subject).filter(|_| figure != Figure::Cpu).and_then(|c| figure.ratio(scenario, c, peer));
+        let interval = ratio.and_then(|ratio| ratio.interval);
+        let ratio = ratio.map(|ratio| ratio.value);
         let judged = if figure == Figure::Cpu { read(subject) } else { ratio };
         let met = judged.is_some_and(|value| if figure.more_is_better() { value >= target } else { value <= target });
-        Verdict { figure, measured: read(subject), peer: read(peer), unsecured: None, ratio, target, met }
+        Verdict { figure, measured: read(subject), peer: read(peer), unsecured: None, ratio, interval, target, met }
     };
     let target = scenario.settings.target;
     [
@@ -100,26 +74,45 @@ pub fn judge_cost(scenario: &ScenarioReport, subject: &str, control: &str) -> Ve
     let case_of = |server: &str| scenario.defaults().find(|case| case.server == server);
     let verdict = |figure: Figure| {
         let read = |server| figure.read(scenario, case_of(server)?);
-        let ratio = case_of(subject).and_then(|case| figure.ratio(scenario, case, Some(control)));
+        let ratio = case_of(subject).and_then(|case| figure.ratio(scenario, case, control));
+        let interval = ratio.and_then(|ratio| ratio.interval);
+        let ratio = ratio.map(|ratio| ratio.value);
         let met = ratio.is_some_and(|ratio| ratio >= target);
-        Verdict { figure, measured: read(subject), peer: None, unsecured: Some(read(control)), ratio, target, met }
+        Verdict {
+            figure,
+            measured: read(subject),
+            peer: None,
+            unsecured: Some(read(control)),
+            ratio,
+            interval,
+            target,
+            met,
+        }
     };
     [Figure::Throughput, Figure::WallClock].map(verdict).into()
 }
 
 pub fn held_rates(scenario: &ScenarioReport) -> Vec<HeldRate> {
     let Some(bound) = scenario.settings.sweep.p99 else { return Vec::new() };
-    let holds = |case: &&&Case| {
+    // A case that failed has no latency.
+    let holds = |case: &&Case| {
         case.summary.latency.as_ref().is_some_and(|latency| latency.p99_ns <= bound.0)
             && case.runs.iter().all(|run| !run.gave_up)
     };
-    let held = |cases: Vec<&Case>| HeldRate {
-        server: cases[0].server.clone(),
-        spin: cases[0].spin,
-        settings: cases[0].settings.clone(),
-        rate: cases.iter().filter(holds).filter_map(|case| case.rate).max(),
+    let held = |first: &Case| {
+        // The rates of a sweep rise.
+        let mut steps = scenario.cases.iter().filter(|case| case.label() == first.label());
+        let rate = steps.by_ref().take_while(holds).last().and_then(|case| case.rate);
+        let passed_above = steps.filter(holds).filter_map(|case| case.rate).collect();
+        HeldRate {
+            server: first.server.clone(),
+            spin: first.spin,
+            settings: first.settings.clone(),
+            rate,
+            passed_above,
+        }
     };
-    scenario.series().into_iter().map(held).collect()
+    scenario.series().into_iter().map(|cases| held(cases[0])).collect()
 }
 
 #[cfg(test)]
@@ -163,11 +156,44 @@ mod tests {
     }
 
     #[test]
-    fn a_sweep_names_the_highest_rate_within_its_bound() {
+    fn a_sweep_is_held_up_to_its_first_rate_that_fails_or_exceeds_the_bound() {
+        const WITHIN: Option<u64> = Some(900_000);
+        const BEYOND: Option<u64> = Some(1_100_000);
+        const FAILED: Option<u64> = None;
         let sweep = load("sweep").unwrap();
-        let points = sweep.points();
-        let cases = [50_000, 900_000, 1_100_000].iter().zip(&points);
-        let cases = cases.map(|(&ns, point)| case("a", Spin::Default, point, outcome(1, 1, &[(ns, 100)]))).collect();
-        assert_eq!(ScenarioReport::new(&sweep, cases, Vec::new(), &[]).held_rates[0].rate, points[1].rate);
+        let rates = &sweep.sweep.rates;
+        let held = |p99s: [Option<u64>; 3]| {
+            let cases = p99s.into_iter().zip(sweep.points()).map(|(p99_ns, point)| {
+                let mut case = case("a", Spin::Default, &point, outcome(1, 1, &[(p99_ns.unwrap_or(1), 100)]));
+                if p99_ns.is_none() {
+                    case.fail("lost".into());
+                }
+                case
+            });
+            let held = ScenarioReport::new(&sweep, cases.collect(), Vec::new(), &[]).held_rates.remove(0);
+            (held.rate, held.passed_above)
+        };
+        assert_eq!(held([WITHIN, WITHIN, BEYOND]), (Some(rates[1]), vec![]));
+        assert_eq!(held([WITHIN, BEYOND, WITHIN]), (Some(rates[0]), vec![rates[2]]));
+        assert_eq!(held([WITHIN, FAILED, WITHIN]), (Some(rates[0]), vec![rates[2]]));
+        assert_eq!(held([FAILED, WITHIN, WITHIN]), (None, vec![rates[1], rates[2]]));
+    }
+
+    #[test]
+    fn a_target_inside_the_interval_is_within_noise() {
+        let load = load("js-one").unwrap();
+        let runs = |server, delivered: [u64; 3]| {
+            let mut case = Case::new(server, Spin::Default, &load, None);
+            delivered.into_iter().for_each(|count| case.add(&outcome(count, 1, &[])));
+            case
+        };
+        let judged = |ours| {
+            let cases = vec![runs("ours", ours), runs("peer", [100, 100, 100])];
+            let verdict = judge(&ScenarioReport::new(&load, cases, Vec::new(), &[]), "ours", "peer").remove(0);
+            (verdict.met, verdict.is_within_noise())
+        };
+        assert_eq!(judged([110, 125, 140]), (true, true));
+        assert_eq!(judged([199, 200, 201]), (true, false));
+        assert_eq!(judged([99, 100, 101]), (false, false));
     }
 }
