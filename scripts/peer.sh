@@ -1,4 +1,5 @@
 # Sourced by the measuring scripts. Builds corelay and installs nats-server, and sets `corelay`, `peer` and `target`.
+# SERVER_BIN and NATS_SERVER name binaries to use instead.
 # shellcheck shell=bash
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -8,5 +9,5 @@ source "$root/scripts/tools.sh"
 find_peer
 peer=$NATS_SERVER
 
-cargo build --release --locked --manifest-path "$root/Cargo.toml" --target-dir "$target"
-corelay=$target/release/corelay
+[[ -n ${SERVER_BIN:-} ]] || cargo build --release --locked --manifest-path "$root/Cargo.toml" --target-dir "$target"
+corelay=${SERVER_BIN:-$target/release/corelay}
