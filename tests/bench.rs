@@ -32,6 +32,9 @@ fn throughput_scenarios_run_and_verify() {
         "churn --subjects 1000",
         "medium --publishers 3 --subjects 7 --threads 2",
         "reqrep --connections 20 --threads 2",
+        "reqrep --connections 5 -H A:1 --size-max 1KiB --slow-workers 1",
+        "medium -H A:1 -H B:2",
+        "mixed --threads 2 --slow-workers 1",
     ] {
         let report = json_of(bench(&format!("{args} --warmup 0 --duration 300ms")).args(server.flags()));
         let run = &first_case(&report)["runs"][0];
@@ -62,6 +65,10 @@ fn every_message_due_in_the_measured_time_is_timed_once_per_subscription() {
         ("busy", "", 200),
         ("frozen", "", 200),
         (mixed.as_str(), "", 2 * (200 + 20)),
+        (mixed.as_str(), "--queue-members 3 --threads 2", 2 * (200 + 20)),
+        ("mixed", "--slow-workers 1", 200),
+        ("reqrep-latency", "--arrivals constant --slow-workers 1 --threads 2", 200),
+        ("reqrep-latency", "--arrivals constant --window 1", 200),
     ] {
         let mut command = bench(&format!("--rate 1000 --warmup 100ms --duration 200ms {flags}"));
         let report = json_of(command.arg(scenario).args(server.flags()));
@@ -106,6 +113,15 @@ fn a_server_frozen_for_200_ms_shows_in_the_percentiles() {
 }
 
 #[test]
+fn a_slow_workers_backlog_counts_as_latency() {
+    let server = Server::start();
+    let mut command = bench("quiet --rate 1000 --warmup 0 --duration 100ms --slow-workers 1 --work-time 3ms");
+    // The last of 100 messages is due after 99 ms, and cannot be done before 300 ms.
+    let latency = first_case(&json_of(command.args(server.flags())))["latency"].clone();
+    assert!(latency["count"] == 100 && latency["max_ns"].as_u64().unwrap() >= 200_000_000, "{latency}");
+}
+
+#[test]
 fn a_lost_duplicated_reordered_or_damaged_message_fails_the_run() {
     let server = Server::start();
     let twenty = "quiet --rate 200 --warmup 0 --duration 100ms --timeout 3s";
@@ -118,6 +134,10 @@ fn a_lost_duplicated_reordered_or_damaged_message_fails_the_run() {
         (twenty, Tamper::Damage, 5, "message 5 arrived with the wrong payload"),
         ("small --duration 20s", Tamper::Drop, 1000, "message 1000 was lost or reordered"),
         ("reqrep --connections 1 --duration 20s", Tamper::Duplicate, 0, "was duplicated"),
+        (&format!("{twenty} --queue-members 1"), Tamper::Drop, 5, "message 5 was lost"),
+        (&format!("{twenty} --queue-members 2 --rate 2k"), Tamper::Duplicate, 5, "was duplicated"),
+        (&format!("{twenty} --queue-members 1"), Tamper::Delay, 5, "message 5 was reordered"),
+        ("reqrep-latency --connections 1 --rate 1k --duration 100ms", Tamper::Duplicate, 0, "was duplicated"),
     ] {
         let error = error_of(bench(args).args(["--server", &tampering_proxy(server.port, tamper, at)]));
         assert!(error.contains(expected), "{args}, {tamper:?} at {at}: {error}");

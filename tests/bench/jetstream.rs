@@ -70,6 +70,49 @@ fn a_bucket_is_put_to_and_read_back_and_a_wrong_ack_fails_the_run() {
 }
 
 #[test]
+fn many_streams_and_many_connections_run_in_files_and_in_memory() {
+    let (_store, server) = start();
+    for args in [
+        "js-many-streams --threads 2",
+        "js-many-clients --threads 2",
+        "js-dedup --streams 2 --connections 5 --in-flight 20 --storage memory -H A:1 --size-max 2KiB",
+        "kv-put --subjects 20 --streams 2 --connections 5 --in-flight 9 -H A:1 --size-max 2KiB --threads 2",
+        "kv-get --subjects 20 --streams 3 --storage memory",
+    ] {
+        let report = json_of(bench(&format!("{args} --warmup 0 --duration 150ms")).args(server.flags()));
+        assert_eq!(report["scenarios"][0]["measure"], "stream", "{args}");
+    }
+    assert_eq!(stream_count(&server), 0);
+}
+
+#[test]
+fn every_publish_put_get_and_delivery_that_is_due_is_timed_once() {
+    let (_store, server) = start();
+    for (args, count) in [
+        ("js-publish-latency", 200),
+        ("js-publish-latency --streams 2 --in-flight 1 --threads 2", 200),
+        ("kv-put-latency --subjects 50", 200),
+        ("kv-get-latency --subjects 50", 200),
+        ("js-deliver-latency -H A:1", 200),
+        ("js-deliver-latency --streams 2 --connections 3 --size-max 2KiB --threads 2", 600),
+        ("js-deliver-latency --queue-members 3 --slow-workers 1 --storage memory", 200),
+    ] {
+        let mut command = bench(&format!("{args} --rate 1000 --arrivals constant --warmup 100ms --duration 200ms"));
+        assert_eq!(first_case(&json_of(command.args(server.flags())))["latency"]["count"], count, "{args}");
+    }
+    assert_eq!(stream_count(&server), 0);
+}
+
+#[test]
+fn publishers_that_share_a_stream_must_not_share_a_sequence() {
+    let (_store, server) = start();
+    // Whichever of them gets the first sequence is told 2, and another has that already.
+    let proxy = selective_proxy(server.port, "\"seq\":1}", Tamper::Rewrite(":1}", ":2}"), 0);
+    let error = error_of(bench("js-many-clients --connections 4 --warmup 0 --duration 50ms --server").arg(proxy));
+    assert!(error.contains("a sequence of its own") || error.contains("publish 2 was not acknowledged"), "{error}");
+}
+
+#[test]
 fn a_run_ends_when_its_store_is_full() {
     let (_store, server) = start();
     let report =
@@ -89,6 +132,8 @@ fn consuming_counts_each_stored_message_once() {
         let report = json_of(bench(&format!("--messages {count}")).arg(scenario).args(server.flags()));
         assert_eq!(first_case(&report)["runs"][0]["delivered"], count, "{scenario}");
     }
+    let shared = "js-consume --messages 301 --streams 2 --connections 2 --queue-members 2 --slow-workers 1 -H A:1";
+    assert_eq!(first_case(&json_of(bench(shared).args(server.flags())))["runs"][0]["delivered"], 602);
     assert_eq!(stream_count(&server), 0);
 }
 
@@ -179,7 +224,10 @@ fn what_a_jetstream_scenario_cannot_do_is_one_line() {
         ("js-publish", "JetStream is not enabled there"),
         ("js-restart", "needs `corelay bench compare`"),
         ("js-consume --in-flight 5", "--in-flight does not apply"),
-        ("js-publish --connections 5", "--connections does not apply"),
+        ("js-restart --connections 5", "--connections does not apply"),
+        ("js-consume --rate 5", "--rate does not apply"),
+        ("js-many-streams --connections 5", "one for each stream"),
+        ("js-publish-latency --rate 10M", "store_max must hold the"),
         ("js-consume --messages 100M", "fit in `store_max`"),
     ] {
         let error = error_of(bench(args).args(["--server", &plain]));

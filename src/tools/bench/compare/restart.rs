@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use super::launch::Running;
 use super::runner::Runner;
 use crate::tools::bench::BenchError;
-use crate::tools::bench::load::{Outcome, Stream};
+use crate::tools::bench::load::{Outcome, Streams};
 
 pub fn run(runner: &Runner) -> Result<Outcome, String> {
     // The thread that watches for the server must keep off the server's CPU.
@@ -22,16 +22,16 @@ pub fn run(runner: &Runner) -> Result<Outcome, String> {
 fn fill_and_restart(runner: &Runner) -> Result<Outcome, String> {
     let filling = Instant::now();
     // Dropping a server sends it SIGKILL, and waits until it is gone.
-    let (stream, filled) = runner.drive(runner.start()?, |setup| {
-        let mut stream = Stream::create(runner.load, setup)?;
-        stream.fill(setup).map(|filled| (stream, filled))
+    let (streams, filled) = runner.drive(runner.start()?, |setup| {
+        let streams = Streams::create(runner.load, setup)?;
+        streams.fill(setup).map(|filled| (streams, filled))
     })?;
     let (setup, began, restarting) = (filling.elapsed(), SystemTime::now(), Instant::now());
     // A second attempt would hide a recovery that failed.
     let server = Running::start_once(|ports| runner.command(ports), runner.is_monitored(), &runner.cpus.server)
         .map_err(|reason| format!("cannot start the server again: {reason}"))?;
     let recovered = runner.drive(server, |again| {
-        stream.await_contents(again)?;
+        streams.await_contents(again)?;
         let elapsed_ns = restarting.elapsed().as_nanos() as u64;
         let used = again.process.map(|process| Ok::<_, BenchError>((process.cpu_ns()?, process.memory()?)));
         Ok((elapsed_ns, used.transpose()?))

@@ -1,4 +1,5 @@
 //! Matches each delivery with the server's record of the same message to the same connection, and divides its latency.
+//! A request has two records: its own, and its reply's.
 //! The parts add up to the latency whatever the server claims, since each is cut to the time that the client saw.
 
 use hashbrown::HashMap;
@@ -6,7 +7,7 @@ use hashbrown::HashMap;
 use super::log::Log;
 use super::parts::{Part, Times};
 use crate::metrics::{SampledMessage, Stage};
-use crate::tools::bench::load::{JoinKeys, Sample};
+use crate::tools::bench::load::{JoinKeys, Sample, TimedTo};
 
 pub struct Join<'a> {
     join_keys: &'a JoinKeys,
@@ -20,7 +21,8 @@ pub struct Join<'a> {
 impl<'a> Join<'a> {
     /// Each publisher's `samples` are in the order sent.
     pub fn new(samples: &[Sample], join_keys: &'a JoinKeys, log: &'a Log) -> Self {
-        let delivered = log.messages.iter().filter(|record| !record.is_answer);
+        let delivered =
+            log.messages.iter().filter(|record| record.is_answer == (join_keys.timed_to == TimedTo::Answer));
         let records = delivered.map(|record| ((record.cid, record.ordinal, record.receiver_cid), record)).collect();
         let mut writes_ns: HashMap<u32, Vec<u64>> = HashMap::new();
         for sample in samples {
@@ -34,23 +36,40 @@ impl<'a> Join<'a> {
 
     /// Its parts, and how many messages it stands for. `None` if the server did not sample this delivery.
     pub fn divide(&self, sample: &Sample) -> Option<(Times, u32)> {
-        let publisher = self.join_keys.publishers.get(&sample.publisher)?;
-        let subscriber = self.join_keys.subscribers.get(&(sample.publisher, sample.subscriber))?;
-        let record = self.records.get(&(*publisher, sample.seq + 1, *subscriber))?;
+        let (record, reply) = self.records_of(sample)?;
         let mut walk = Walk { at_ns: sample.due_ns, end_ns: sample.received_ns, times: Times::default() };
         walk.until(Part::Late, sample.sent_ns);
-        let mut stage_end_ns = sample.sent_ns;
+        let mut start_ns = sample.sent_ns;
         if self.shares_clock {
-            stage_end_ns = record.start_ns.saturating_sub(self.join_keys.origin_ns);
-            walk.until(Part::Inbound, stage_end_ns.min(self.next_write_ns(sample)));
-            walk.until(Part::Broker(Stage::Socket), stage_end_ns);
+            start_ns = record.start_ns.saturating_sub(self.join_keys.origin_ns);
+            walk.until(Part::Inbound, start_ns.min(self.next_write_ns(sample)));
+            walk.until(Part::Broker(Stage::Socket), start_ns);
         }
-        for (&stage, &time_ns) in &record.stages_ns {
-            stage_end_ns = stage_end_ns.saturating_add(time_ns);
-            walk.until(Part::Broker(stage), stage_end_ns);
+        walk.through(record, start_ns);
+        if let Some(reply) = reply {
+            // Both records are on the server's clock, whichever that is.
+            let reply_start_ns = start_ns.saturating_add(reply.start_ns.saturating_sub(record.start_ns));
+            walk.until(Part::Responder, reply_start_ns);
+            walk.through(reply, reply_start_ns);
         }
         walk.until(if self.shares_clock { Part::Outbound } else { Part::Transit }, u64::MAX);
-        Some((walk.times, record.weight.max(1)))
+        let weight = record.weight.max(1).saturating_mul(reply.map_or(1, |reply| reply.weight.max(1)));
+        Some((walk.times, weight))
+    }
+
+    /// The message's record, and its reply's if it is timed to one.
+    fn records_of(&self, sample: &Sample) -> Option<(&'a SampledMessage, Option<&'a SampledMessage>)> {
+        let JoinKeys { timed_to, publishers, subscribers, responders, .. } = self.join_keys;
+        let record = |from: u64, seq: u64, to: u64| self.records.get(&(from, seq.checked_add(1)?, to)).copied();
+        let publisher = *publishers.get(&sample.publisher)?;
+        let receiver = match timed_to {
+            TimedTo::Delivery => *subscribers.get(&(sample.publisher, sample.subscriber))?,
+            TimedTo::Answer => publisher,
+            TimedTo::Reply => *responders.get(&sample.subscriber)?,
+        };
+        let reply =
+            if *timed_to == TimedTo::Reply { Some(record(receiver, sample.reply_seq, publisher)?) } else { None };
+        Some((record(publisher, sample.seq, receiver)?, reply))
     }
 
     /// The kernel stamps a read with the arrival of its newest bytes, so a broker that has not been reading takes every
@@ -70,6 +89,14 @@ struct Walk {
 }
 
 impl Walk {
+    /// Goes through the stages of a record, of which the first begins at `at_ns`.
+    fn through(&mut self, record: &SampledMessage, mut at_ns: u64) {
+        for (&stage, &time_ns) in &record.stages_ns {
+            at_ns = at_ns.saturating_add(time_ns);
+            self.until(Part::Broker(stage), at_ns);
+        }
+    }
+
     fn until(&mut self, part: Part, until_ns: u64) {
         let time_ns = until_ns.min(self.end_ns).saturating_sub(self.at_ns);
         self.times.add(part, time_ns);
@@ -87,11 +114,12 @@ pub(super) mod tests {
 
     /// One publisher, which is client 5, and its subscribers 6 and 7.
     pub fn join_keys() -> JoinKeys {
-        JoinKeys { origin_ns: ORIGIN_NS, publishers: [(0, 5)].into(), subscribers: [((0, 0), 6), ((0, 1), 7)].into() }
+        let (publishers, subscribers) = ([(0, 5)].into(), [((0, 0), 6), ((0, 1), 7)].into());
+        JoinKeys { origin_ns: ORIGIN_NS, publishers, subscribers, ..JoinKeys::default() }
     }
 
     pub fn sample(seq: u64, [due_ns, sent_ns, received_ns]: [u64; 3]) -> Sample {
-        Sample { publisher: 0, subscriber: 0, seq, due_ns, sent_ns, received_ns }
+        Sample { seq, due_ns, sent_ns, received_ns, ..Sample::default() }
     }
 
     /// `start_ns` is on the run's clock.
@@ -101,7 +129,11 @@ pub(super) mod tests {
     }
 
     fn divided(samples: &[Sample], messages: &[SampledMessage], shares_clock: bool) -> Value {
-        let (join_keys, log) = (join_keys(), Log { shares_clock, messages: messages.into(), ..Log::default() });
+        divided_by(join_keys(), samples, messages, shares_clock)
+    }
+
+    fn divided_by(join_keys: JoinKeys, samples: &[Sample], messages: &[SampledMessage], shares_clock: bool) -> Value {
+        let log = Log { shares_clock, messages: messages.into(), ..Log::default() };
         let join = Join::new(samples, &join_keys, &log);
         json!(samples.iter().map(|sample| Some(join.divide(sample)?.0)).collect::<Vec<_>>())
     }
@@ -121,6 +153,27 @@ pub(super) mod tests {
         assert_eq!(divided(&samples, &records, true), json!([parts, null]));
         let parts = json!({"late": 10, "parse": 20, "send": 30, "transit": 40});
         assert_eq!(divided(&samples, &records, false), json!([parts, null]));
+    }
+
+    #[test]
+    fn a_publish_is_divided_by_the_record_of_its_ack_and_not_of_its_delivery() {
+        let ack = SampledMessage { receiver_cid: 5, is_answer: true, ..record(0, 0, &[(Stage::Sync, 70)]) };
+        let records = [ack, record(0, 0, &[(Stage::Route, 1)])];
+        let keys = JoinKeys { timed_to: TimedTo::Answer, ..join_keys() };
+        assert_eq!(divided_by(keys, &[sample(0, [0, 0, 100])], &records, true), json!([{"sync": 70, "outbound": 30}]));
+    }
+
+    #[test]
+    fn a_request_is_divided_by_its_own_record_and_its_replys() {
+        let keys = || JoinKeys { timed_to: TimedTo::Reply, responders: [(1, 6)].into(), ..join_keys() };
+        let samples = [8, 9].map(|reply_seq| Sample { subscriber: 1, reply_seq, ..sample(3, [0, 0, 100]) });
+        let reply =
+            SampledMessage { cid: 6, receiver_cid: 5, ..record(8, 60, &[(Stage::Parse, 5), (Stage::Send, 15)]) };
+        let records = [record(3, 4, &[(Stage::Parse, 6), (Stage::Send, 10)]), reply];
+        let parts = json!({"inbound": 4, "parse": 11, "send": 25, "responder": 40, "outbound": 20});
+        assert_eq!(divided_by(keys(), &samples, &records, true), json!([parts, null]));
+        let parts = json!({"parse": 11, "send": 25, "responder": 40, "transit": 24});
+        assert_eq!(divided_by(keys(), &samples, &records, false), json!([parts, null]));
     }
 
     #[test]

@@ -11,6 +11,8 @@ pub enum Part {
     /// From then until the broker's first stage.
     Inbound,
     Broker(Stage),
+    /// From a request's last stage until the first of its reply.
+    Responder,
     /// From the broker's last stage until the rig had read it.
     Outbound,
     /// Inbound and outbound together, which only a common clock can tell apart.
@@ -23,19 +25,21 @@ pub enum Part {
 pub enum Side {
     Before,
     Inside,
+    Between,
     After,
     BeforeOrAfter,
 }
 
 impl Part {
-    pub const COUNT: usize = Stage::ALL.len() + 4;
+    pub const COUNT: usize = Stage::ALL.len() + 5;
 
     /// In the order that a message goes through them.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Late, Self::Inbound]
-            .into_iter()
-            .chain(Stage::ALL.map(Self::Broker))
-            .chain([Self::Outbound, Self::Transit])
+        [Self::Late, Self::Inbound].into_iter().chain(Stage::ALL.map(Self::Broker)).chain([
+            Self::Responder,
+            Self::Outbound,
+            Self::Transit,
+        ])
     }
 
     /// Its place in [`Part::all`].
@@ -44,6 +48,7 @@ impl Part {
             Self::Late => 0,
             Self::Inbound => 1,
             Self::Broker(stage) => 2 + stage as usize,
+            Self::Responder => Self::COUNT - 3,
             Self::Outbound => Self::COUNT - 2,
             Self::Transit => Self::COUNT - 1,
         }
@@ -54,6 +59,7 @@ impl Part {
             Self::Late => "late",
             Self::Inbound => "inbound",
             Self::Broker(stage) => stage.name(),
+            Self::Responder => "responder",
             Self::Outbound => "outbound",
             Self::Transit => "transit",
         }
@@ -63,6 +69,7 @@ impl Part {
         match self {
             Self::Late | Self::Inbound => Side::Before,
             Self::Broker(_) => Side::Inside,
+            Self::Responder => Side::Between,
             Self::Outbound => Side::After,
             Self::Transit => Side::BeforeOrAfter,
         }
@@ -81,6 +88,7 @@ impl Part {
             Self::Broker(Stage::Sync) => "waiting for a stream's commit",
             Self::Broker(Stage::Output) => "in its subscriber's output, behind the rest of the turn or a full socket",
             Self::Broker(Stage::Send) => "in the broker's send call",
+            Self::Responder => "on the way to the responder, with it, or on the way back",
             Self::Outbound => "in the kernel, or waiting for the subscriber to read it",
             Self::Transit => "on the way to the broker and back, which has another clock",
         }

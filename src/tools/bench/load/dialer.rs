@@ -5,6 +5,7 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use super::Setup;
+use super::body::Body;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::scenario::{Kind, Scenario};
 use crate::tools::client::Connection;
@@ -20,7 +21,8 @@ pub struct Dialer<'a> {
 impl<'a> Dialer<'a> {
     pub fn new(scenario: &Scenario, setup: &'a Setup) -> Self {
         let background = scenario.background.as_ref().and_then(|background| background.size).unwrap_or(scenario.size);
-        let payload_bytes_max = if scenario.kind == Kind::Idle { 0 } else { scenario.size.0.max(background.0) };
+        let measured = Body::of(scenario).headers().len() + scenario.largest_size();
+        let payload_bytes_max = if scenario.kind == Kind::Idle { 0 } else { measured.max(background.0) };
         Self { setup, payload_bytes_max }
     }
 

@@ -8,6 +8,8 @@ pub enum Fault {
     Gap { expected: u64, got: u64 },
     #[error("message {got} was duplicated: it arrived again when message {expected} was next")]
     Duplicate { expected: u64, got: u64 },
+    #[error("message {seq} was reordered or duplicated: it arrived after message {by}")]
+    Overtaken { seq: u64, by: u64 },
     #[error("message {expected} was lost, or the server has stalled: it did not arrive before the timeout")]
     Missing { expected: u64 },
     #[error("message {expected} arrived with the wrong {part}")]
@@ -25,6 +27,8 @@ pub enum Fault {
          messages, up to sequence {last_seq}"
     )]
     Count { expected: u64, kept: u64, messages: u64, last_seq: u64 },
+    #[error("{count} publishes were acknowledged, and not each with a sequence of its own from 1 to {count}")]
+    Sequences { count: u64 },
     #[error("the id of message {seq} was sent again, and was not reported as its duplicate")]
     IdForgotten { seq: u64 },
     #[error("{expected} messages were received, but the consumer counts {got} deliveries")]
@@ -40,6 +44,12 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// `is_right` says whether this part of message `expected` arrived as it was sent.
+    #[inline(always)]
+    pub fn check_part(is_right: bool, expected: u64, part: &'static str) -> Result<(), Self> {
+        if is_right { Ok(()) } else { Err(Self::Damaged { expected, part }) }
+    }
+
     /// Checks that the message which arrived is the one that was next.
     pub fn check_order(expected: u64, got: Option<u64>) -> Result<(), Self> {
         match got {

@@ -3,11 +3,16 @@
 //! Each thread runs one event loop over its share of the connections, and each connection has a role. Frames are
 //! patched and checked in place, and the clock is read for each turn of the loop, never for each message.
 
+mod body;
 mod client;
 mod clients;
 mod dialer;
 mod fault;
 mod flow;
+mod frames;
+mod messaging;
+mod pacer;
+mod receipts;
 mod role;
 mod schedule;
 mod stamp;
@@ -17,7 +22,7 @@ mod tally;
 mod wire;
 mod worker;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
@@ -26,10 +31,10 @@ use hdrhistogram::Histogram;
 
 use self::client::Client;
 use self::clients::Clients;
-pub use self::clients::JoinKeys;
+pub use self::clients::{JoinKeys, TimedTo};
 pub use self::fault::Fault;
 pub use self::stamp::{STAMP_BYTES, TIMED_STAMP_BYTES};
-pub use self::stream::Stream;
+pub use self::stream::Streams;
 use self::tally::{Clock, Tally};
 pub use self::tally::{Counts, Sample, histogram};
 use self::worker::{SharedState, Worker, WorkerOutcome};
@@ -39,7 +44,7 @@ use super::monitor::CacheCounts;
 use super::scenario::{Kind, Scenario};
 use crate::tools::client::{ServerUrl, Tls};
 
-/// Samples are held in memory until the run ends, at 40 bytes each.
+/// Samples are held in memory until the run ends, at 48 bytes each.
 const SAMPLES_MAX: f64 = 50e6;
 
 /// Where and how to run a scenario.
@@ -58,6 +63,13 @@ pub struct Setup<'a> {
     /// How long the server may be silent while something is outstanding.
     pub timeout: Duration,
     pub keep_samples: bool,
+}
+
+impl Setup<'_> {
+    /// How long after a run's end a backlog of timed messages is still worked off.
+    fn grace_ns(&self) -> u64 {
+        self.timeout.as_nanos() as u64
+    }
 }
 
 /// What one run measured.
@@ -93,12 +105,12 @@ pub struct Outcome {
 /// Runs one point of a scenario.
 pub fn run(scenario: &Scenario, setup: &Setup) -> Result<Outcome, BenchError> {
     reserve_connections(scenario.connection_count())?;
-    if scenario.kind.is_jetstream() {
-        return stream::run(scenario, setup);
-    }
     let samples_expected = setup.keep_samples.then(|| samples_expected(scenario)).transpose()?;
+    if scenario.kind.is_jetstream() {
+        return stream::run(scenario, setup, samples_expected);
+    }
     let connecting = Instant::now();
-    run_clients(scenario, setup, clients::connect(scenario, setup)?, connecting, samples_expected)
+    run_clients(scenario, setup, messaging::connect(scenario, setup)?, connecting, samples_expected)
 }
 
 /// Runs the load on clients that are connected. `preparing` is when the work to set them up began.
@@ -129,7 +141,10 @@ fn spins(scenario: &Scenario, setup: &Setup) -> bool {
 
 /// A little above the number of timed deliveries, since Poisson arrivals vary.
 pub fn samples_expected(scenario: &Scenario) -> Result<usize, BenchError> {
-    let copies = scenario.literal_count() as f64 / scenario.subjects as f64 + f64::from(scenario.wildcards > 0);
+    let copies = match scenario.kind {
+        Kind::PubSub => scenario.literal_count() as f64 / scenario.subjects as f64 + f64::from(scenario.wildcards > 0),
+        _ => 1.0,
+    };
     let published = scenario.rate.unwrap_or(0) as f64 * scenario.duration.duration().as_secs_f64();
     let expected = published * copies * scenario.subscribers as f64;
     if expected > SAMPLES_MAX {
@@ -148,11 +163,13 @@ fn work(
     samples_expected: Option<usize>,
 ) -> Result<((Clock, SystemTime), Vec<WorkerOutcome>), BenchError> {
     let timed = scenario.rate.is_some();
+    let measured_ns = scenario.warmup.0..scenario.warmup.0 + scenario.duration.0;
     let shared = SharedState {
         workers: shares.len(),
         spin: spins(scenario, setup),
         speaks_nats: setup.speaks_nats,
         timeout_ns: setup.timeout.as_nanos() as u64,
+        measured_ns: [measured_ns.start, measured_ns.end].map(AtomicU64::new),
         done: AtomicUsize::new(0),
         settled: AtomicUsize::new(0),
         closed: AtomicUsize::new(0),
@@ -165,9 +182,8 @@ fn work(
             Some(cpus) => cpus.one(index).pin_thread(),
             None => Ok(()),
         };
-        let measured_ns = scenario.warmup.0..scenario.warmup.0 + scenario.duration.0;
-        let receives = share.iter().any(|client| !client.role.is_source());
-        let tally = Tally::new(measured_ns, timed, samples_expected.filter(|_| receives));
+        let receives = share.iter().any(|client| client.role.is_receiver());
+        let tally = Tally::new(measured_ns.clone(), timed, samples_expected.filter(|_| receives));
         let worker = Worker::new(&shared, share, tally, || {
             ready.wait();
             start.get_or_init(|| (Clock(Instant::now()), SystemTime::now())).0

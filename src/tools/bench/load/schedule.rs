@@ -1,6 +1,6 @@
 //! When each message of an open-loop load is due. The times depend on the seed alone, never on the server.
 
-use crate::tools::bench::scenario::Arrivals;
+use crate::tools::bench::scenario::{Arrivals, Scenario};
 
 pub struct Schedule {
     arrivals: Arrivals,
@@ -18,8 +18,14 @@ impl Schedule {
         Self { arrivals, gap_ns: 1e9 / rate, burst, random, offset_ns: 0.0, index: 0, due_ns: 0.0 }
     }
 
+    /// One of `count` senders' share of the scenario's rate, if it has one.
+    pub fn share_of(scenario: &Scenario, index: usize, count: usize) -> Option<Self> {
+        let (rate, seed) = (scenario.rate? as f64 / count as f64, scenario.seed.wrapping_add(index as u64));
+        Some(Self::new(rate, scenario.arrivals, scenario.burst, seed).staggered(index as f64 / count as f64))
+    }
+
     /// Starts later by this share of the gap between messages, so that several publishers take turns.
-    pub fn staggered(self, share: f64) -> Self {
+    fn staggered(self, share: f64) -> Self {
         let offset_ns = self.gap_ns * share;
         Self { offset_ns, due_ns: offset_ns, ..self }
     }

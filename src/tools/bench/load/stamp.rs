@@ -1,7 +1,8 @@
 //! What the rig writes into a payload.
 //!
 //! The sequence number stands at both ends, so that a payload spliced from two messages is noticed without comparing
-//! every byte. A timed payload also carries when it was due and when it was sent.
+//! every byte. A timed payload also carries when it was due and when it was sent. A requester keeps those times
+//! itself, and a reply says in their place who sent it.
 
 /// The smallest payload: a sequence number at each end.
 pub const STAMP_BYTES: usize = 16;
@@ -37,6 +38,12 @@ pub fn seq(payload: &[u8]) -> Option<u64> {
     (seq == get(payload, payload.len() - 8)).then_some(seq)
 }
 
+/// As [`seq`], for a payload of any length.
+#[inline(always)]
+pub fn read_seq(payload: &[u8]) -> Option<u64> {
+    if payload.len() < STAMP_BYTES { None } else { seq(payload) }
+}
+
 #[inline(always)]
 pub fn put_times(payload: &mut [u8], due_ns: u64, sent_ns: u64) {
     put(payload, DUE_AT, due_ns);
@@ -49,7 +56,19 @@ pub fn times(payload: &[u8]) -> (u64, u64) {
     (get(payload, DUE_AT), get(payload, SENT_AT))
 }
 
-/// A control line, a payload of `size` bytes that awaits its stamp, and the closing CRLF.
-pub fn frame(line: &[u8], size: usize) -> Vec<u8> {
-    [line, &vec![FILLER; size], b"\r\n"].concat()
+pub fn put_responder(payload: &mut [u8], responder: u32, reply_seq: u64) {
+    put_times(payload, responder.into(), reply_seq);
+}
+
+/// The responder's number, and the reply's among those that it has sent.
+pub fn responder(payload: &[u8]) -> (u32, u64) {
+    let (responder, reply_seq) = times(payload);
+    (responder as u32, reply_seq)
+}
+
+/// Compares every byte with that of message `seq`, but for the times of a timed one.
+pub fn is_whole(payload: &[u8], seq: u64, is_timed: bool) -> bool {
+    let filler_at = if is_timed { SENT_AT + 8 } else { DUE_AT };
+    read_seq(payload) == Some(seq)
+        && payload.get(filler_at..payload.len() - 8).is_some_and(|filler| filler.iter().all(|&byte| byte == FILLER))
 }

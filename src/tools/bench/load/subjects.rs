@@ -5,6 +5,8 @@
 
 use std::io::Write;
 
+use super::body::Body;
+
 /// Subjects share this many parents when no wildcards set the number.
 const GROUPS_DEFAULT: usize = 100;
 
@@ -48,6 +50,36 @@ pub struct Interest {
     pub wrap_stride: u64,
 }
 
+impl Interest {
+    /// The SUB operations of a member of this queue group.
+    pub fn subscribe_in(&self, queue: &str) -> Vec<u8> {
+        let mut subscribe = Vec::new();
+        for line in self.subscribe.split_inclusive(|&byte| byte == b'\n') {
+            let (filter, sid) = line.split_at(memchr::memrchr(b' ', line).expect("a sid follows the filter"));
+            [filter, b" ", queue.as_bytes(), sid].into_iter().for_each(|part| subscribe.extend_from_slice(part));
+        }
+        subscribe
+    }
+
+    /// The MSG line of message `seq`, if these subscriptions bring it.
+    pub fn line_of(&self, seq: u64) -> Option<&[u8]> {
+        let place = seq % (self.last_place() + self.wrap_stride);
+        (place.is_multiple_of(self.stride) && place <= self.last_place())
+            .then(|| self.lines.get((place / self.stride) as usize))
+    }
+
+    /// The next message that they bring after `seq`, which is one of them.
+    pub fn following(&self, seq: u64) -> u64 {
+        let is_last = seq % (self.last_place() + self.wrap_stride) == self.last_place();
+        seq + if is_last { self.wrap_stride } else { self.stride }
+    }
+
+    /// Where in the rotation the last of their messages is.
+    fn last_place(&self) -> u64 {
+        (self.lines.count() as u64 - 1) * self.stride
+    }
+}
+
 pub struct Subjects {
     root: String,
     groups: usize,
@@ -75,31 +107,31 @@ impl Subjects {
     }
 
     /// Literal subscriptions on `count` of the subjects, spread evenly through the rotation.
-    pub fn literals(&self, count: usize, size: usize) -> Interest {
+    pub fn literals(&self, count: usize, body: &Body) -> Interest {
         let stride = self.names.count() / count;
         let mut subscribe = Vec::new();
         for index in 0..count {
-            push_op(&mut subscribe, "SUB", self.names.get(index * stride), format_args!("{}", sid(index, count)));
+            push_sub(&mut subscribe, self.names.get(index * stride), sid(index, count));
         }
         let lines = Rows::build(count, |row, index| {
-            push_op(row, "MSG", self.names.get(index * stride), format_args!("{} {size}", sid(index, count)));
+            body.push_delivery_line(row, self.names.get(index * stride), sid(index, count));
         });
         let wrap_stride = self.names.count() - (count - 1) * stride;
         Interest { subscribe, lines, stride: stride as u64, wrap_stride: wrap_stride as u64 }
     }
 
     /// `ROOT.GROUP.*` for each group, so that every subject matches exactly one subscription.
-    pub fn wildcards(&self, size: usize) -> Interest {
+    pub fn wildcards(&self, body: &Body) -> Interest {
         let mut subscribe = Vec::new();
         for group in 0..self.groups {
             let mut filter = self.root.clone().into_bytes();
             push_token(&mut filter, group, self.groups);
             filter.extend_from_slice(b".*");
-            push_op(&mut subscribe, "SUB", &filter, format_args!("{}", sid(group, self.groups)));
+            push_sub(&mut subscribe, &filter, sid(group, self.groups));
         }
         let lines = Rows::build(self.names.count(), |row, index| {
             let sid = sid(group_of(index, self.groups), self.groups);
-            push_op(row, "MSG", self.names.get(index), format_args!("{sid} {size}"));
+            body.push_delivery_line(row, self.names.get(index), sid);
         });
         Interest { subscribe, lines, stride: 1, wrap_stride: 1 }
     }
@@ -128,11 +160,10 @@ fn push_token(subject: &mut Vec<u8>, index: usize, count: usize) {
     write!(subject, ".{index:0width$}").expect("a Vec takes every write");
 }
 
-fn push_op(out: &mut Vec<u8>, name: &str, subject: &[u8], rest: std::fmt::Arguments) {
-    out.extend_from_slice(name.as_bytes());
-    out.push(b' ');
+fn push_sub(out: &mut Vec<u8>, subject: &[u8], sid: usize) {
+    out.extend_from_slice(b"SUB ");
     out.extend_from_slice(subject);
-    write!(out, " {rest}\r\n").expect("a Vec takes every write");
+    write!(out, " {sid}\r\n").expect("a Vec takes every write");
 }
 
 #[cfg(test)]
@@ -141,15 +172,19 @@ mod tests {
 
     #[test]
     fn literals_are_spread_through_the_rotation() {
-        let interest = Subjects::new("b".into(), 11, 2).literals(3, 16);
+        let interest = Subjects::new("b".into(), 11, 2).literals(3, &Body::plain(16));
         assert_eq!(interest.subscribe, b"SUB b.0.00 1\r\nSUB b.0.03 2\r\nSUB b.1.06 3\r\n");
         assert_eq!(interest.lines.get(2), b"MSG b.1.06 3 16\r\n");
         assert_eq!((interest.stride, interest.wrap_stride), (3, 5));
+        assert_eq!(interest.subscribe_in("q"), b"SUB b.0.00 q 1\r\nSUB b.0.03 q 2\r\nSUB b.1.06 q 3\r\n");
+        let brought: Vec<_> = (0..22).filter(|&seq| interest.line_of(seq).is_some()).collect();
+        assert_eq!((&brought[..], interest.line_of(17)), (&[0, 3, 6, 11, 14, 17][..], Some(interest.lines.get(2))));
+        assert!(brought.windows(2).all(|pair| interest.following(pair[0]) == pair[1]));
     }
 
     #[test]
     fn each_subject_arrives_on_its_groups_wildcard() {
-        let interest = Subjects::new("b".into(), 3, 2).wildcards(16);
+        let interest = Subjects::new("b".into(), 3, 2).wildcards(&Body::plain(16));
         assert_eq!(interest.subscribe, b"SUB b.0.* 1\r\nSUB b.1.* 2\r\n");
         assert_eq!(interest.lines.bytes, b"MSG b.0.0 1 16\r\nMSG b.1.1 2 16\r\nMSG b.1.2 2 16\r\n");
     }

@@ -67,12 +67,16 @@ impl Sub for Counts {
     }
 }
 
-/// One delivery of a timed message.
+/// One delivery of a timed message, or the answer to a timed request.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Sample {
     pub publisher: u32,
+    /// For a request, its responder.
     pub subscriber: u32,
+    /// The message's place among those of its publisher, from 0.
     pub seq: u64,
+    /// For a request, its reply's place among those of the responder.
+    pub reply_seq: u64,
     pub due_ns: u64,
     pub sent_ns: u64,
     pub received_ns: u64,
@@ -114,6 +118,11 @@ impl Tally {
             gave_up: false,
             was_cut_short: false,
         }
+    }
+
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        !self.intervals.is_empty()
     }
 
     /// Lets the measured time begin now, if it has not yet.

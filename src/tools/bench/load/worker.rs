@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
@@ -34,6 +34,8 @@ pub struct SharedState {
     pub speaks_nats: bool,
     /// How long the server may be silent while something is outstanding.
     pub timeout_ns: u64,
+    /// The start and the end of the measured time, which any worker may bring forward for all.
+    pub measured_ns: [AtomicU64; 2],
     pub done: AtomicUsize,
     pub settled: AtomicUsize,
     pub closed: AtomicUsize,
@@ -56,7 +58,8 @@ pub struct WorkerOutcome {
 pub struct Worker<'a> {
     shared: &'a SharedState,
     clients: &'a mut [Client],
-    sources: Vec<usize>,
+    /// Each one's index among the clients, and when it next needs a tick.
+    sources: Vec<(usize, u64)>,
     poll: Poll,
     events: Events,
     scratch: Scratch,
@@ -82,7 +85,8 @@ impl<'a> Worker<'a> {
             }
             Ok(poll)
         });
-        let sources = (0..clients.len()).filter(|&index| clients[index].role.is_source()).collect();
+        let sources =
+            (0..clients.len()).filter(|&index| clients[index].role.is_source()).map(|index| (index, 0)).collect();
         let (events, scratch) = (Events::with_capacity(EVENTS_PER_TURN_MAX), Scratch::new());
         // Other workers wait in `start`, so it is called even when this one cannot go on.
         let clock = start();
@@ -163,8 +167,19 @@ impl<'a> Worker<'a> {
     fn work_until(&mut self, end_ns: fn(&Tally) -> u64) -> Result<(), BenchError> {
         loop {
             self.turn()?;
+            self.share_measured_time();
             if self.now_ns >= end_ns(&self.tally) || self.is_aborted() {
                 return Ok(());
+            }
+        }
+    }
+
+    fn share_measured_time(&mut self) {
+        let own_ns = [&mut self.tally.measured_ns.start, &mut self.tally.measured_ns.end];
+        for (own_ns, shared_ns) in own_ns.into_iter().zip(&self.shared.measured_ns) {
+            match shared_ns.load(Ordering::Relaxed) {
+                earliest_ns if earliest_ns <= *own_ns => *own_ns = earliest_ns,
+                _ => _ = shared_ns.fetch_min(*own_ns, Ordering::Relaxed),
             }
         }
     }
@@ -226,8 +241,9 @@ impl<'a> Worker<'a> {
 
     fn tick_sources(&mut self) -> Result<bool, Fault> {
         let mut worked = false;
-        for &index in &self.sources {
-            let client = &mut self.clients[index];
+        let now_ns = if self.tally.is_timed() { self.clock.now_ns() } else { self.now_ns };
+        for (index, wake_ns) in self.sources.iter_mut().filter(|(_, wake_ns)| *wake_ns <= now_ns) {
+            let client = &mut self.clients[*index];
             let cx = &mut Context { output: &mut client.output, tally: &mut self.tally, clock: self.clock };
             match client.role.tick(cx) {
                 Ok(sent) => worked |= sent,
@@ -237,6 +253,7 @@ impl<'a> Worker<'a> {
                     return Err(fault);
                 }
             }
+            *wake_ns = client.role.wake_ns();
         }
         Ok(worked)
     }

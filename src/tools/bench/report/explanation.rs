@@ -23,6 +23,7 @@ const COLORS: [RGBColor; Part::COUNT] = [
     RGBColor(51, 34, 136),
     RGBColor(86, 180, 233),
     RGBColor(0, 114, 178),
+    RGBColor(105, 110, 119),
     RGBColor(205, 209, 215),
     RGBColor(172, 177, 185),
 ];
@@ -51,7 +52,9 @@ pub fn findings(scenario: &ScenarioReport) -> Vec<String> {
         let Explanation { slowest, threshold_ns, shares_clock, .. } = explanation;
         let largest = slowest.parts.iter().max_by(|a, b| a.share.total_cmp(&b.share))?;
         let on = |side: Side| percent(slowest.share(|other| other == side));
-        let sides = format!(" ({} before it, {} after it)", on(Side::Before), on(Side::After));
+        let responder = slowest.portion(Part::Responder).map(|it| format!("{} at the responder, ", percent(it.share)));
+        let responder = responder.unwrap_or_default();
+        let sides = format!(" ({} before it, {responder}{} after it)", on(Side::Before), on(Side::After));
         Some(format!(
             "{}: the slowest 1% took {} or more, and {} of those {} were matched. They spent {} of their time outside \
              the broker{}. The largest part is {}, with {}: {}.",

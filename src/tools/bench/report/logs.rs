@@ -76,10 +76,11 @@ impl SampleFile {
     }
 
     pub fn append(&mut self, rate: u64, samples: &[Sample]) -> Result<(), BenchError> {
-        let written =
-            samples.iter().try_for_each(|Sample { publisher, subscriber, seq, due_ns, sent_ns, received_ns }| {
+        let written = samples.iter().try_for_each(
+            |Sample { publisher, subscriber, seq, due_ns, sent_ns, received_ns, .. }| {
                 writeln!(self.file, "{rate},{publisher},{subscriber},{seq},{due_ns},{sent_ns},{received_ns}")
-            });
+            },
+        );
         written.and_then(|()| self.file.flush()).map_err(BenchError::write(&self.path))
     }
 }

@@ -1,7 +1,7 @@
 //! What a report says in words: where and how it was measured.
 
 use crate::tools::bench::results::Report;
-use crate::tools::bench::scenario::{Arrivals, Kind, Measure, Scenario};
+use crate::tools::bench::scenario::{Arrivals, Kind, Measure, Scenario, Storage};
 use crate::tools::bench::units::{show_bytes, show_nanos};
 
 fn plural(count: usize, noun: &str) -> String {
@@ -46,7 +46,14 @@ pub fn conditions(report: &Report) -> Vec<(String, String)> {
 pub fn load(scenario: &Scenario) -> String {
     let mut facts = vec![plural(scenario.connection_count(), "connection")];
     if scenario.kind != Kind::Idle {
-        facts.push(format!("{} payloads", show_bytes(scenario.size.0 as f64)));
+        let largest = scenario.size_max.map(|size| format!(" to {}", show_bytes(size.0 as f64))).unwrap_or_default();
+        facts.push(format!("{}{largest} payloads", show_bytes(scenario.size.0 as f64)));
+    }
+    facts.extend((!scenario.headers.is_empty()).then(|| plural(scenario.headers.count(), "header")));
+    facts.extend(scenario.queue_members.map(|members| format!("groups of {members}")));
+    if scenario.slow_workers > 0 {
+        let work_time = show_nanos(scenario.work_time.0 as f64);
+        facts.push(format!("{} at {work_time} a message", plural(scenario.slow_workers, "slow worker")));
     }
     if scenario.measure() == Measure::Latency {
         facts.push(match scenario.arrivals {
@@ -57,13 +64,17 @@ pub fn load(scenario: &Scenario) -> String {
     }
     let (duration, warmup) = (show_nanos(scenario.duration.0 as f64), show_nanos(scenario.warmup.0 as f64));
     if scenario.kind.is_jetstream() {
-        facts.push(plural(scenario.subjects, if scenario.kind.is_key_value() { "key" } else { "subject" }));
+        let (stream, subject) = if scenario.kind.is_key_value() { ("bucket", "key") } else { ("stream", "subject") };
+        facts.push(format!("{} of {}", plural(scenario.streams, stream), plural(scenario.subjects, subject)));
+        facts.extend((scenario.storage == Storage::Memory).then(|| "memory storage".into()));
         facts.extend(scenario.sync_interval.map(|interval| format!("sync_interval {interval}")));
     }
     facts.push(match scenario.kind {
         Kind::PubSub | Kind::Request | Kind::Idle => format!("{duration} after a warm-up of {warmup}"),
-        Kind::Publish | Kind::Put | Kind::Get => {
-            format!("{} in flight for {duration} after a warm-up of {warmup}", scenario.in_flight)
+        Kind::Publish | Kind::Deliver | Kind::Put | Kind::Get => {
+            let limit = if scenario.measure() == Measure::Latency { "up to " } else { "" };
+            let each = if scenario.connections.max(scenario.streams) > 1 { " on each connection" } else { "" };
+            format!("{limit}{} in flight{each} for {duration} after a warm-up of {warmup}", scenario.in_flight)
         }
         Kind::Consume => format!(
             "{} messages, {} of {} at a time",

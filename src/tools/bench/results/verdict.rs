@@ -133,12 +133,12 @@ mod tests {
         let small = load("small").unwrap();
         let cases = vec![
             case("ours", Spin::Default, &small, outcome(700, 1_000_000_000, &[])),
-            case("ours", Spin::Off, &small, outcome(500, 500_000_000, &[])),
+            case("ours", Spin::Off, &small, outcome(750, 500_000_000, &[])),
             case("peer", Spin::Default, &small, outcome(100, 1_000_000_000, &[])),
         ];
         let mut report = ScenarioReport::new(&small, cases, Vec::new(), &[]);
         let judged = |report: &_| judge(report, "ours", "peer").iter().map(|v| (v.ratio, v.met)).collect::<Vec<_>>();
-        assert_eq!(judged(&report), [(Some(10.0), true), (Some(7.0), false)]);
+        assert_eq!(judged(&report), [(Some(15.0), true), (Some(7.0), false)]);
         report.cases[1].fail("lost".into());
         assert_eq!(judged(&report)[0], (None, false));
     }

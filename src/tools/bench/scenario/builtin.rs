@@ -23,10 +23,13 @@ const FILES: &[(&str, &str)] = scenarios![
     "medium-tls",
     "quiet",
     "busy",
+    "reqrep-latency",
     "idle",
     "sweep",
     "scaling",
     "frozen",
+    "mixed",
+    "slow-worker",
     "rotating",
     "million",
     "hot",
@@ -38,6 +41,8 @@ const FILES: &[(&str, &str)] = scenarios![
     "idle-tenth",
     "js-publish",
     "js-dedup",
+    "js-many-streams",
+    "js-many-clients",
     "js-fsync",
     "js-fsync-one",
     "js-one",
@@ -46,6 +51,10 @@ const FILES: &[(&str, &str)] = scenarios![
     "js-restart",
     "kv-put",
     "kv-get",
+    "js-publish-latency",
+    "js-deliver-latency",
+    "kv-put-latency",
+    "kv-get-latency",
 ];
 
 pub fn all() -> impl Iterator<Item = Scenario> {
@@ -95,8 +104,8 @@ mod tests {
     #[test]
     fn groups_expand_without_repeats() {
         let selected = select(&["Quiet".into(), "targets".into()]).unwrap();
-        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (22, "quiet", "small"));
+        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (24, "quiet", "small"));
         let count = |group: &str| select(&[group.into()]).unwrap().len();
-        assert_eq!((count("jetstream"), count("core") + count("jetstream")), (10, count("all")));
+        assert_eq!((count("jetstream"), count("core") + count("jetstream")), (16, count("all")));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Kind, Measure, Permissions, Scenario, TimeSpan};
+use super::{Kind, Measure, Permissions, Scenario, Storage, TimeSpan};
 use crate::subject;
 use crate::tools::bench::load::{STAMP_BYTES, TIMED_STAMP_BYTES};
 
@@ -19,6 +19,10 @@ const PREFIX_BYTES_MAX: usize = 1000;
 const IN_FLIGHT_MAX: u64 = 1_000_000;
 /// With fewer windows than this in a store, the warm-up could leave nothing to measure.
 const WINDOWS_PER_STORE_MIN: u64 = 8;
+/// Poisson arrivals vary, so a store must hold this many times the messages that are scheduled on average.
+const SCHEDULED_MARGIN: f64 = 1.05;
+const STREAMS_MAX: usize = 10_000;
+const WORK_TIME_MAX: TimeSpan = TimeSpan::from_millis(1000);
 const BATCH_MAX: u64 = 1_000_000;
 /// A consumer's default `max_waiting`.
 const PULLS_MAX: u64 = 512;
@@ -43,28 +47,11 @@ fn within<T: PartialOrd + std::fmt::Display>(
     require(range.contains(&value), key, format!("must be from {} to {}, not {value}", range.start(), range.end()))
 }
 
-/// Whether a top-level key means anything to this kind of scenario.
-pub fn applies(key: &str, kind: Kind) -> bool {
-    match key {
-        "description" | "kind" | "prefix" | "shards" | "tls" | "permissions" | "target" => true,
-        "duration" | "warmup" => !matches!(kind, Kind::Consume | Kind::Restart),
-        "size" => kind != Kind::Idle,
-        "connections" => matches!(kind, Kind::Request | Kind::Idle),
-        "subjects" => kind == Kind::PubSub || kind.is_jetstream(),
-        "sync_interval" | "store_max" => kind.is_jetstream(),
-        "in_flight" => kind == Kind::Publish || kind.is_key_value(),
-        "ids" => kind == Kind::Publish,
-        "messages" => matches!(kind, Kind::Consume | Kind::Restart),
-        "batch" | "pulls" => kind == Kind::Consume,
-        "responders" => kind == Kind::Request,
-        _ => kind == Kind::PubSub,
-    }
-}
-
 pub fn check(scenario: &Scenario) -> Result<(), Problem> {
     check_load(scenario)?;
-    check_stream(scenario)?;
+    check_receivers(scenario)?;
     check_sweep(scenario)?;
+    check_stream(scenario)?;
     check_target(scenario)
 }
 
@@ -73,6 +60,8 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
     require(s.warmup <= TIME_MAX, "warmup", "must be at most 24h")?;
     let stamp_bytes = if s.measure() == Measure::Latency { TIMED_STAMP_BYTES } else { STAMP_BYTES };
     within("size", s.size.0, stamp_bytes..=SIZE_BYTES_MAX)?;
+    within("size_max", s.largest_size(), s.size.0..=SIZE_BYTES_MAX)?;
+    s.headers.check().map_err(|rule| Problem { key: "headers", rule })?;
     let is_token =
         |token: &str| !token.is_empty() && token.bytes().all(|b| b.is_ascii_graphic() && !b"*>".contains(&b));
     require(
@@ -90,11 +79,12 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
     within("shards", s.shards.unwrap_or(1), 1..=SHARDS_MAX)?;
     within("publishers", s.publishers, 1..=CONNECTIONS_MAX)?;
     within("subscribers", s.subscribers, 1..=CONNECTIONS_MAX)?;
+    within("streams", s.streams, 1..=STREAMS_MAX)?;
     within("connections", s.connections, 1..=CONNECTIONS_MAX)?;
     within("responders", s.responders, 1..=CONNECTIONS_MAX)?;
     within("frozen", s.frozen, 0..=CONNECTIONS_MAX)?;
     let publishers_max = s.publishers.saturating_mul(s.sweep.shards.iter().copied().max().unwrap_or(1).max(1));
-    within("subjects", s.subjects, 1..=SUBJECTS_MAX.min(SUBJECTS_TOTAL_MAX / publishers_max).max(1))?;
+    within("subjects", s.subjects, 1..=SUBJECTS_MAX.min(SUBJECTS_TOTAL_MAX / publishers_max.max(s.streams)).max(1))?;
     within("wildcards", s.wildcards, 0..=s.subjects)?;
     within("literals", s.literal_count(), usize::from(s.wildcards == 0)..=s.subjects)?;
     within("window", s.window.0, 1..=WINDOW_BYTES_MAX)?;
@@ -109,31 +99,54 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
     Ok(())
 }
 
+fn check_receivers(s: &Scenario) -> Result<(), Problem> {
+    within("queue_members", s.member_count(), 1..=CONNECTIONS_MAX / s.subscribers)?;
+    within("slow_workers", s.slow_workers, 0..=s.receiver_count())?;
+    require((TimeSpan(1)..=WORK_TIME_MAX).contains(&s.work_time), "work_time", "must be above zero, and at most 1s")
+}
+
 fn check_stream(s: &Scenario) -> Result<(), Problem> {
+    if !s.kind.is_jetstream() {
+        return Ok(());
+    }
     within("in_flight", s.in_flight, 1..=IN_FLIGHT_MAX)?;
     within("batch", s.batch, 1..=BATCH_MAX)?;
     within("pulls", s.pulls, 1..=PULLS_MAX)?;
-    let fitting = s.messages_max();
+    require(
+        !s.kind.takes("connections") || s.connections >= s.streams,
+        "connections",
+        format!("must be at least {}, which is one for each stream, not {}", s.streams, s.connections),
+    )?;
+    let survives = s.kind != Kind::Restart || s.storage == Storage::File;
+    require(survives, "storage", "must be file, since a stream in memory does not survive a restart")?;
+    check_store(s)
+}
+
+fn check_store(s: &Scenario) -> Result<(), Problem> {
+    let (fitting, filled) = (s.messages_max(), s.messages_filled());
+    let holds = |needed: u64, what: String| {
+        require(fitting >= needed, "store_max", format!("must hold {what}, and holds {fitting}"))
+    };
+    let in_flight = s.in_flight * s.connections.max(s.streams) as u64;
+    let fastest = Scenario { rate: s.sweep.rates.last().copied().or(s.rate), ..s.clone() };
     match s.kind {
-        Kind::PubSub | Kind::Request | Kind::Idle => Ok(()),
-        Kind::Publish => require(
-            fitting >= WINDOWS_PER_STORE_MIN * s.in_flight,
-            "store_max",
-            format!("must hold {WINDOWS_PER_STORE_MIN} times the messages in flight, and holds {fitting}"),
-        ),
-        Kind::Put => require(
-            fitting >= WINDOWS_PER_STORE_MIN * (s.in_flight + s.messages_filled()),
-            "store_max",
-            format!("must hold {WINDOWS_PER_STORE_MIN} times the keys and the puts in flight, and holds {fitting}"),
-        ),
-        Kind::Get => {
-            require(fitting >= s.messages_filled(), "store_max", format!("must hold every key, and holds {fitting}"))
-        }
         Kind::Consume | Kind::Restart => require(
-            (1..=fitting).contains(&s.messages),
+            (s.streams as u64..=fitting).contains(&s.messages),
             "messages",
-            format!("must be from 1 to the {fitting} that fit in `store_max`, not {}", s.messages),
+            format!("must be from {} to the {fitting} that fit in `store_max`, not {}", s.streams, s.messages),
         ),
+        Kind::Get => holds(filled, "every key".into()),
+        _ if fastest.rate.is_some() => {
+            let needed = filled + (fastest.messages_scheduled() * SCHEDULED_MARGIN).ceil() as u64;
+            holds(needed, format!("the {needed} messages that a run at this rate may store"))
+        }
+        _ => {
+            let what = if s.kind == Kind::Put { "keys and the puts" } else { "messages" };
+            holds(
+                WINDOWS_PER_STORE_MIN * (in_flight + filled),
+                format!("{WINDOWS_PER_STORE_MIN} times the {what} in flight"),
+            )
+        }
     }
 }
 
@@ -144,6 +157,7 @@ fn check_sweep(s: &Scenario) -> Result<(), Problem> {
     require(sweep.shards.len() <= SWEEP_STEPS_MAX && sweep.shards.is_sorted_by(|a, b| a < b), "sweep.shards", &rule)?;
     sweep.rates.iter().try_for_each(|&rate| within("sweep.rates", rate, 1..=RATE_MAX))?;
     sweep.shards.iter().try_for_each(|&shards| within("sweep.shards", shards, 1..=SHARDS_MAX))?;
+    require(sweep.shards.is_empty() || s.kind == Kind::PubSub, "sweep.shards", "needs the kind \"pubsub\"")?;
     require(sweep.rates.is_empty() || sweep.shards.is_empty(), "sweep.shards", "cannot be swept along with rates")?;
     require(sweep.rates.is_empty() || s.rate.is_none(), "rate", "cannot be set when rates are swept")?;
     require(sweep.shards.is_empty() || s.shards.is_none(), "shards", "cannot be set when shards are swept")?;

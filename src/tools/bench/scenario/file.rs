@@ -5,7 +5,7 @@ use std::path::Path;
 
 use toml::de::DeTable;
 
-use super::check::{applies, check};
+use super::check::check;
 use super::{Scenario, builtin};
 use crate::base::text::{Text, line_at, printable};
 use crate::tools::bench::BenchError;
@@ -48,10 +48,13 @@ pub(super) fn parse(name: &str, text: &str) -> Result<Scenario, (usize, String)>
     if table.is_empty() {
         return Err((1, "the file sets nothing".into()));
     }
-    let scenario = Scenario { name: name.into(), ..toml::from_str(text).map_err(located)? };
-    if let Some(key) = table.keys().find(|key| !applies(key.get_ref(), scenario.kind)) {
+    let mut scenario = Scenario { name: name.into(), ..toml::from_str(text).map_err(located)? };
+    if let Some(key) = table.keys().find(|key| !scenario.kind.takes(key.get_ref())) {
         let kind = scenario.kind.name();
         return Err((line(key.span().start), format!("`{}` does not apply when kind is \"{kind}\"", key.get_ref())));
+    }
+    if offset_of(&table, "connections").is_none() {
+        scenario.give_each_stream_a_connection();
     }
     check(&scenario).map_err(|problem| {
         (line(offset_of(&table, problem.key).unwrap_or(0)), format!("`{}` {}", problem.key, problem.rule))
@@ -101,6 +104,15 @@ mod tests {
             ("kind = \"js-publish\"\n[target]\nthroughput = 2", 3, "not something that this scenario measures"),
             ("\n[permissions.publish]\nallow = [\"a..b\"]", 2, "`permissions` must list subjects"),
             ("[target]\nkept = 0.5", 2, "not something that this scenario measures"),
+            ("size = 64\nsize_max = 32", 2, "`size_max` must be from 64 to"),
+            ("\n[headers]\n\"a b\" = \"c\"", 2, "`headers` must have ASCII names"),
+            ("[headers]\na = \"b\\r\\nc\"", 1, "cannot have a line break"),
+            ("[headers]\nNats-Rollup = \"all\"", 1, "a server acts on Nats- headers"),
+            ("queue_members = 3\nslow_workers = 4", 2, "`slow_workers` must be from 0 to 3, not 4"),
+            ("kind = \"kv-put\"\nstreams = 4\nconnections = 2", 3, "one for each stream"),
+            ("kind = \"js-restart\"\nstorage = \"memory\"", 2, "does not survive a restart"),
+            ("kind = \"js-publish\"\nstore_max = \"1MB\"\nrate = 9000", 2, "that a run at this rate may store"),
+            ("kind = \"request\"\n[sweep]\nshards = [1, 2]", 3, "needs the kind"),
             ("# nothing", 1, "sets nothing"),
         ] {
             let (found, message) = parse("x", text).unwrap_err();

@@ -3,28 +3,26 @@
 mod builtin;
 mod check;
 mod file;
+mod headers;
+mod kind;
 mod overrides;
 mod permissions;
+mod stored;
 mod sync_interval;
 
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub use builtin::{all, select};
 pub use file::load;
+pub use headers::Headers;
+pub use kind::Kind;
 pub use overrides::Overrides;
 pub use permissions::{PREFIX_MARK, Permissions, Rules};
 pub use sync_interval::SyncInterval;
 
 use super::units::{Bytes, TimeSpan, from_text};
-
-/// What a stored message is taken to need beside its payload and the prefix: the rest of its subject, and its record.
-const RECORD_OVERHEAD_BYTES: usize = 64;
-/// What stands in place of the prefix in a bucket's subjects.
-const BUCKET_PREFIX_BYTES: usize = "$KV.bench".len();
-/// What its id adds to that.
-const ID_OVERHEAD_BYTES: usize = 56;
 
 /// One scenario file. `docs/reference/bench.md` describes each key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -39,6 +37,9 @@ pub struct Scenario {
     #[serde(rename(serialize = "warmup_ns"))]
     pub warmup: TimeSpan,
     pub size: Bytes,
+    /// With this, payloads are spread from `size` up to it, evenly on a logarithmic scale.
+    pub size_max: Option<Bytes>,
+    pub headers: Headers,
     /// The first tokens of every subject.
     pub prefix: String,
     /// The CPUs that `compare` gives the server; all of `--server-cpus` if absent.
@@ -50,8 +51,15 @@ pub struct Scenario {
 
     /// Each has subjects and subscribers of its own.
     pub publishers: usize,
-    /// For each publisher.
+    /// For each publisher, or the consumers of each stream.
     pub subscribers: usize,
+    /// Makes each subscriber a queue group of this many connections. A consumer is pulled from by as many.
+    pub queue_members: Option<usize>,
+    /// How many of the responders, or of the receiving connections of each publisher or stream, are slow.
+    pub slow_workers: usize,
+    /// What a slow worker spends on each message.
+    #[serde(rename(serialize = "work_time_ns"))]
+    pub work_time: TimeSpan,
     pub subjects: usize,
     pub literals: Option<usize>,
     pub wildcards: usize,
@@ -68,19 +76,22 @@ pub struct Scenario {
     pub frozen: usize,
     pub background: Option<Background>,
 
-    /// Requesters, or idle connections.
+    /// Requesters, idle connections, or those that publish, put or get, which are dealt out to the streams in turn.
     pub connections: usize,
     pub responders: usize,
 
-    /// Publishes, puts or gets that await their answer.
+    /// Streams, or buckets. Each has subjects and consumers of its own.
+    pub streams: usize,
+    pub storage: Storage,
+    /// Publishes, puts or gets that await their answer, on each connection.
     pub in_flight: u64,
     /// Whether each publish has a `Nats-Msg-Id`.
     pub ids: bool,
-    /// What a stream is filled with, before it is consumed or its server restarted.
+    /// What the streams together are filled with, before they are consumed or their server restarted.
     pub messages: u64,
     /// Messages that one pull asks for.
     pub batch: u64,
-    /// Pulls that are open at once.
+    /// Pulls that a connection has open at once.
     pub pulls: u64,
     /// For the config file that `compare` writes; each server's default if absent.
     pub sync_interval: Option<SyncInterval>,
@@ -100,12 +111,17 @@ impl Default for Scenario {
             duration: TimeSpan::from_millis(1000),
             warmup: TimeSpan::from_millis(250),
             size: Bytes(128),
+            size_max: None,
+            headers: Headers::default(),
             prefix: "bench".into(),
             shards: None,
             tls: false,
             permissions: None,
             publishers: 1,
             subscribers: 1,
+            queue_members: None,
+            slow_workers: 0,
+            work_time: TimeSpan::from_millis(1),
             subjects: 1,
             literals: None,
             wildcards: 0,
@@ -119,6 +135,8 @@ impl Default for Scenario {
             background: None,
             connections: 1,
             responders: 1,
+            streams: 1,
+            storage: Storage::File,
             in_flight: 4000,
             ids: false,
             messages: 500_000,
@@ -129,44 +147,6 @@ impl Default for Scenario {
             sweep: Sweep::default(),
             target: Target::default(),
         }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    PubSub,
-    Request,
-    Idle,
-    Publish,
-    Consume,
-    Restart,
-    Put,
-    Get,
-}
-
-impl Kind {
-    const ALL: [Self; 8] =
-        [Self::PubSub, Self::Request, Self::Idle, Self::Publish, Self::Consume, Self::Restart, Self::Put, Self::Get];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::PubSub => "pubsub",
-            Self::Request => "request",
-            Self::Idle => "idle",
-            Self::Publish => "js-publish",
-            Self::Consume => "js-consume",
-            Self::Restart => "js-restart",
-            Self::Put => "kv-put",
-            Self::Get => "kv-get",
-        }
-    }
-
-    pub fn is_jetstream(self) -> bool {
-        matches!(self, Self::Publish | Self::Consume | Self::Restart) || self.is_key_value()
-    }
-
-    pub fn is_key_value(self) -> bool {
-        matches!(self, Self::Put | Self::Get)
     }
 }
 
@@ -189,6 +169,13 @@ pub enum Arrivals {
     Constant,
     Poisson,
     Burst,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Storage {
+    File,
+    Memory,
 }
 
 /// Open-loop traffic beside the measured load. It is verified, but neither counted nor timed.
@@ -237,35 +224,50 @@ impl Scenario {
     pub fn measure(&self) -> Measure {
         match self.kind {
             Kind::Idle => Measure::Footprint,
-            Kind::PubSub if self.rate.is_some() || !self.sweep.rates.is_empty() => Measure::Latency,
+            _ if self.rate.is_some() || !self.sweep.rates.is_empty() => Measure::Latency,
             Kind::PubSub | Kind::Request => Measure::Throughput,
-            Kind::Publish | Kind::Consume | Kind::Put | Kind::Get => Measure::Stream,
+            Kind::Publish | Kind::Deliver | Kind::Consume | Kind::Put | Kind::Get => Measure::Stream,
             Kind::Restart => Measure::Restart,
         }
     }
 
-    /// An estimate, on the high side, of the disk space that one message takes.
-    fn record_bytes(&self) -> u64 {
-        let prefix_bytes = if self.kind.is_key_value() { BUCKET_PREFIX_BYTES } else { self.prefix.len() };
-        (self.size.0 + prefix_bytes + RECORD_OVERHEAD_BYTES + usize::from(self.ids) * ID_OVERHEAD_BYTES) as u64
+    pub fn largest_size(&self) -> usize {
+        self.size_max.unwrap_or(self.size).0
     }
 
-    /// How many messages fit in `store_max`. Reply subjects and ids number them in 32 bits.
-    pub fn messages_max(&self) -> u64 {
-        (self.store_max.0 as u64 / self.record_bytes()).min(u32::MAX.into())
+    /// The mean payload size, rounded up.
+    pub fn mean_size(&self) -> usize {
+        let (least, most) = (self.size.0 as f64, self.largest_size() as f64);
+        if most > least { ((most - least) / (most / least).ln()).ceil() as usize } else { self.size.0 }
     }
 
-    /// What a stream is filled with, where that comes before the measurement.
-    pub fn messages_filled(&self) -> u64 {
-        if self.kind.is_key_value() { self.subjects as u64 } else { self.messages }
+    /// How many messages an open-loop run schedules on average, in its warm-up and its measured time.
+    pub fn messages_scheduled(&self) -> f64 {
+        self.rate.unwrap_or(0) as f64 * (self.warmup.duration() + self.duration.duration()).as_secs_f64()
     }
 
-    /// The disk space that one run may need.
-    pub fn stored_bytes_max(&self) -> u64 {
+    /// The connections that share one subscriber's or consumer's messages.
+    pub fn member_count(&self) -> usize {
+        self.queue_members.unwrap_or(1)
+    }
+
+    /// The connections that receive from one publisher or stream, or the responders.
+    pub fn receiver_count(&self) -> usize {
         match self.kind {
-            Kind::PubSub | Kind::Request | Kind::Idle => 0,
-            Kind::Publish | Kind::Put => self.store_max.0 as u64,
-            Kind::Consume | Kind::Restart | Kind::Get => self.messages_filled() * self.record_bytes(),
+            Kind::Request => self.responders,
+            Kind::Deliver | Kind::Consume => self.subscribers * self.member_count(),
+            Kind::PubSub => {
+                let per_subscriber = usize::from(self.literal_count() > 0) + usize::from(self.wildcards > 0);
+                self.subscribers * per_subscriber * self.member_count()
+            }
+            Kind::Idle | Kind::Publish | Kind::Restart | Kind::Put | Kind::Get => 0,
+        }
+    }
+
+    /// For a scenario whose user has chosen its streams, and not its connections.
+    fn give_each_stream_a_connection(&mut self) {
+        if self.kind.takes("connections") {
+            self.connections = self.connections.max(self.streams);
         }
     }
 
@@ -277,12 +279,13 @@ impl Scenario {
     /// The connections that one run opens.
     pub fn connection_count(&self) -> usize {
         match self.kind {
-            Kind::Publish | Kind::Consume | Kind::Restart | Kind::Put | Kind::Get => 1,
-            Kind::Idle => self.connections,
+            Kind::Idle | Kind::Publish | Kind::Put | Kind::Get => self.connections,
+            Kind::Restart => self.streams,
+            Kind::Consume => self.streams * self.receiver_count(),
+            Kind::Deliver => self.streams * (1 + self.receiver_count()),
             Kind::Request => self.connections + self.responders,
             Kind::PubSub => {
-                let per_subscriber = usize::from(self.literal_count() > 0) + usize::from(self.wildcards > 0);
-                self.publishers * (1 + self.subscribers * per_subscriber)
+                self.publishers * (1 + self.receiver_count())
                     + self.frozen
                     + usize::from(self.churn > 0)
                     + 2 * usize::from(self.background.is_some())
@@ -322,19 +325,23 @@ impl Scenario {
     pub fn suits_relay(&self) -> bool {
         self.kind == Kind::PubSub
             && (self.publishers, self.subjects, self.wildcards, self.churn, self.frozen) == (1, 1, 0, 0, 0)
+            && (self.size_max, self.queue_members, self.slow_workers) == (None, None, 0)
+            && self.headers.is_empty()
             && self.background.is_none()
             && self.shards.is_none()
             && !self.is_secured()
     }
 }
 
-impl FromStr for Kind {
+impl FromStr for Storage {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        (Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()))).ok_or_else(|| {
-            format!("{text:?} is not a kind of scenario; use one of {}", Self::ALL.map(Self::name).join(", "))
-        })
+        match text.trim().to_ascii_lowercase().as_str() {
+            "file" => Ok(Self::File),
+            "memory" => Ok(Self::Memory),
+            _ => Err(format!("{text:?} is not a kind of storage; use file or memory")),
+        }
     }
 }
 
@@ -351,13 +358,7 @@ impl FromStr for Arrivals {
     }
 }
 
-impl Serialize for Kind {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
-    }
-}
-
-impl<'de> Deserialize<'de> for Kind {
+impl<'de> Deserialize<'de> for Storage {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         from_text(deserializer)
     }

@@ -1,7 +1,7 @@
 //! The flags that replace a scenario's values.
 
-use super::check::{applies, check};
-use super::{Arrivals, Kind, Scenario, Sweep, Target};
+use super::check::check;
+use super::{Arrivals, Scenario, Storage, Sweep, Target};
 use crate::tools::bench::BenchError;
 use crate::tools::bench::units::{Bytes, TimeSpan, parse_count};
 
@@ -11,12 +11,34 @@ pub struct Overrides {
     /// Payload size, such as 128 or 16KiB
     #[arg(long)]
     size: Option<Bytes>,
+    /// Spread payload sizes from --size up to this
+    #[arg(long, value_name = "SIZE")]
+    size_max: Option<Bytes>,
+    /// A header for every message; repeat it for more
+    #[arg(long, short = 'H', value_name = "NAME:VALUE", value_parser = parse_header)]
+    header: Vec<(String, String)>,
     /// Messages a second, open loop; several, with commas, make a rate sweep
     #[arg(long, value_parser = parse_count, value_delimiter = ',')]
     rate: Vec<u64>,
-    /// Subscribers for each publisher, requesters, or idle connections
+    /// Subscribers for each publisher, consumers for each stream, or else connections that request, publish, put, get
+    /// or idle
     #[arg(long, value_name = "N", value_parser = parse_count)]
     connections: Option<u64>,
+    /// Make each subscriber a queue group of this many connections, or have as many pull from each consumer
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    queue_members: Option<u64>,
+    /// Receiving connections that spend --work-time on each message
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    slow_workers: Option<u64>,
+    /// What a slow worker spends on each message
+    #[arg(long, value_name = "TIME")]
+    work_time: Option<TimeSpan>,
+    /// Streams or buckets, each with a connection of its own at least
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    streams: Option<u64>,
+    /// file or memory
+    #[arg(long, value_name = "KIND")]
+    storage: Option<Storage>,
     /// Publishers, each with subjects and subscribers of its own
     #[arg(long, value_name = "N", value_parser = parse_count)]
     publishers: Option<u64>,
@@ -35,13 +57,13 @@ pub struct Overrides {
     /// Messages in each burst
     #[arg(long, value_name = "N", value_parser = parse_count)]
     burst: Option<u64>,
-    /// Seed of Poisson arrivals
+    /// Seed of Poisson arrivals, and of the order of sizes
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Bytes on their way to subscribers, at which publishers wait
     #[arg(long, value_name = "SIZE")]
     window: Option<Bytes>,
-    /// Publishes to a stream, puts or gets that await their answer
+    /// Publishes to a stream, puts or gets that await their answer, on each connection
     #[arg(long, value_name = "N", value_parser = parse_count)]
     in_flight: Option<u64>,
     /// Messages stored before a stream is consumed or its server restarted
@@ -58,13 +80,21 @@ pub struct Overrides {
     prefix: Option<String>,
 }
 
+fn parse_header(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once(':').ok_or("write NAME:VALUE, as in Content-Type:application/json")?;
+    Ok((name.trim().into(), value.trim().into()))
+}
+
 impl Overrides {
     /// The scenario with these flags applied. A target belongs to its load, so a change of load drops it.
     pub fn apply(&self, original: &Scenario) -> Result<Scenario, BenchError> {
         let refuse = |problem: String| BenchError::Input(format!("{}: {problem}", original.name));
         // `--connections` stands for another key in each kind that has several.
-        let is_taken =
-            |key: &str| if key == "connections" { !original.kind.is_jetstream() } else { applies(key, original.kind) };
+        let is_taken = |flag: &str| match flag {
+            "connections" => original.kind.takes("connections") || original.kind.takes("subscribers"),
+            "header" => original.kind.takes("headers"),
+            key => original.kind.takes(key),
+        };
         if let Some(key) = self.flags_given().find(|key| !is_taken(key)) {
             return Err(refuse(format!("--{} does not apply to this kind of scenario", key.replace('_', "-"))));
         }
@@ -89,6 +119,13 @@ impl Overrides {
     fn flags_given(&self) -> impl Iterator<Item = &'static str> {
         [
             ("size", self.size.is_some()),
+            ("size_max", self.size_max.is_some()),
+            ("header", !self.header.is_empty()),
+            ("queue_members", self.queue_members.is_some()),
+            ("slow_workers", self.slow_workers.is_some()),
+            ("work_time", self.work_time.is_some()),
+            ("streams", self.streams.is_some()),
+            ("storage", self.storage.is_some()),
             ("rate", !self.rate.is_empty()),
             ("publishers", self.publishers.is_some()),
             ("subjects", self.subjects.is_some()),
@@ -110,10 +147,17 @@ impl Overrides {
         scenario.burst = self.burst.unwrap_or(scenario.burst);
         scenario.in_flight = self.in_flight.unwrap_or(scenario.in_flight);
         scenario.messages = self.messages.unwrap_or(scenario.messages);
-        match (count(self.connections), scenario.kind) {
-            (None, _) => {}
-            (Some(connections), Kind::PubSub) => scenario.subscribers = connections,
-            (Some(connections), _) => scenario.connections = connections,
+        scenario.size_max = self.size_max.or(scenario.size_max);
+        scenario.headers.extend(self.header.iter().cloned());
+        scenario.queue_members = count(self.queue_members).or(scenario.queue_members);
+        scenario.slow_workers = count(self.slow_workers).unwrap_or(scenario.slow_workers);
+        scenario.work_time = self.work_time.unwrap_or(scenario.work_time);
+        scenario.streams = count(self.streams).unwrap_or(scenario.streams);
+        scenario.storage = self.storage.unwrap_or(scenario.storage);
+        match count(self.connections) {
+            None => scenario.give_each_stream_a_connection(),
+            Some(connections) if scenario.kind.takes("subscribers") => scenario.subscribers = connections,
+            Some(connections) => scenario.connections = connections,
         }
         if let Some(subjects) = count(self.subjects) {
             scenario.subjects = subjects;

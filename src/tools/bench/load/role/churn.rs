@@ -27,6 +27,10 @@ impl Role for Churner {
         true
     }
 
+    fn is_receiver(&self) -> bool {
+        false
+    }
+
     fn start(&mut self, cx: &mut Context) -> Result<(), Fault> {
         Ok(cx.output.send(format!("SUB {}.0 0\r\n", self.inbox).as_bytes())?)
     }

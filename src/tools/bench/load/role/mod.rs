@@ -2,8 +2,10 @@
 
 pub mod churn;
 pub mod idle;
+pub mod member;
 pub mod publisher;
 pub mod request;
+pub mod slow;
 pub mod subscriber;
 
 use super::Fault;
@@ -25,9 +27,19 @@ pub trait Role: Send {
         Ok(())
     }
 
-    /// Whether the role sends of its own accord, and so needs `tick` on every turn of the loop.
+    /// Whether the role sends of its own accord, and so needs a `tick` in turns of the loop.
     fn is_source(&self) -> bool {
         false
+    }
+
+    /// Whether the role may time messages, and so needs room for samples.
+    fn is_receiver(&self) -> bool {
+        true
+    }
+
+    /// A source needs no `tick` before this time. Only a `tick` may bring it forward.
+    fn wake_ns(&self) -> u64 {
+        0
     }
 
     /// Whether the role has a fixed amount to do. The measured time is then the time to settle, with no warm-up.

@@ -1,23 +1,18 @@
 //! Publishes numbered messages: on a schedule (open loop), or as fast as the window allows (closed loop).
 //!
-//! It never has more than the window in flight, so no server is pushed into slow-consumer handling. A scheduled message
-//! that the window holds back keeps its due time, so the wait counts as latency. Frames are rendered once; sending
-//! patches only their stamps and subjects.
+//! It never has more than the window in flight, so no server is pushed into slow-consumer handling.
 
 use std::sync::Arc;
 
 use super::{Context, Role};
 use crate::tools::bench::load::flow::{Flow, Purpose};
-use crate::tools::bench::load::schedule::Schedule;
+use crate::tools::bench::load::frames::Frames;
+use crate::tools::bench::load::pacer::Pacer;
 use crate::tools::bench::load::subjects::Rows;
 use crate::tools::bench::load::{Fault, stamp};
 
-/// The most that one write carries, unless a single message is larger.
-const BATCH_BYTES_MAX: usize = 256 << 10;
 /// The window holds at least this many batches, so that the server has work while one is being received.
 const BATCHES_PER_WINDOW: u64 = 4;
-/// The length of `PUB ` and of `MSG `.
-const SUBJECT_AT: usize = 4;
 
 pub struct Publisher {
     flow: Arc<Flow>,
@@ -25,66 +20,54 @@ pub struct Publisher {
     window_msgs: u64,
     /// Messages below this sequence number fit the window, as of the last look at the subscribers.
     window_end: u64,
-    schedule: Option<Schedule>,
-    /// How long after the run's end a backlog may still be sent.
-    grace_ns: u64,
-    held_back: bool,
-    released_ns: u64,
+    pacer: Option<Pacer>,
+    /// When the messages of one write were due. It only keeps its memory between writes.
+    due_ns: Vec<u64>,
 }
 
-/// Rendered frames, and the place in the sequence and the rotation that the next one takes.
+/// The frames, and the place in the sequence and the rotation that the next one takes.
 struct Batch {
-    frames: Vec<u8>,
-    frame_len: usize,
-    payload_at: usize,
-    subjects: Rows,
+    frames: Frames,
+    /// Where the subject starts in a frame.
     subject_at: usize,
+    subjects: Rows,
+    name_at: usize,
     seq: u64,
 }
 
 impl Batch {
-    fn capacity(&self) -> u64 {
-        (self.frames.len() / self.frame_len) as u64
-    }
-
-    /// Makes the next `count` messages, or fewer if `accept` declines a payload, and returns their frames.
+    /// Makes the next `count` messages. `finish` gets each one's payload.
     #[inline(always)]
-    fn fill(&mut self, count: u64, mut accept: impl FnMut(&mut [u8]) -> bool) -> &[u8] {
+    fn fill(&mut self, count: u64, mut finish: impl FnMut(&mut [u8])) -> &[u8] {
         let (width, names) = (self.subjects.width, &self.subjects.bytes[..]);
-        let (mut seq, mut subject_at) = (self.seq, self.subject_at);
-        for frame in self.frames[..count as usize * self.frame_len].chunks_exact_mut(self.frame_len) {
-            let payload = &mut frame[self.payload_at..self.frame_len - 2];
-            if !accept(payload) {
-                break;
-            }
-            stamp::put_seq(payload, seq);
-            seq += 1;
-            if names.len() > width {
-                frame[SUBJECT_AT..][..width].copy_from_slice(&names[subject_at..][..width]);
-                subject_at = if subject_at + width == names.len() { 0 } else { subject_at + width };
-            }
-        }
-        let filled = (seq - self.seq) as usize;
-        (self.seq, self.subject_at) = (seq, subject_at);
-        &self.frames[..filled * self.frame_len]
+        let (subject_at, mut name_at) = (self.subject_at, self.name_at);
+        let frames = self.frames.fill(
+            self.seq,
+            count,
+            #[inline(always)]
+            |seq, head, payload| {
+                stamp::put_seq(payload, seq);
+                finish(payload);
+                if names.len() > width {
+                    head[subject_at..][..width].copy_from_slice(&names[name_at..][..width]);
+                    name_at = if name_at + width == names.len() { 0 } else { name_at + width };
+                }
+            },
+        );
+        self.seq += count;
+        self.name_at = name_at;
+        frames
     }
 }
 
 impl Publisher {
-    /// `line` is the control line for the first of `subjects`.
-    pub fn new(
-        flow: Arc<Flow>,
-        line: &[u8],
-        subjects: Rows,
-        window_msgs: u64,
-        schedule: Option<Schedule>,
-        grace_ns: u64,
-    ) -> Self {
-        let frame = stamp::frame(line, flow.size);
-        let count = (BATCH_BYTES_MAX / frame.len()).min((window_msgs / BATCHES_PER_WINDOW) as usize).max(1);
-        let frames = frame.repeat(count);
-        let batch = Batch { frames, frame_len: frame.len(), payload_at: line.len(), subjects, subject_at: 0, seq: 0 };
-        Self { flow, batch, window_msgs, window_end: 0, schedule, grace_ns, held_back: false, released_ns: 0 }
+    /// `line` is the control line for the first of `subjects`, up to its lengths.
+    pub fn new(flow: Arc<Flow>, line: Vec<u8>, subjects: Rows, window_msgs: u64, pacer: Option<Pacer>) -> Self {
+        let subject_at = memchr::memchr(b' ', &line).expect("a subject follows the operation") + 1;
+        let frames = Frames::new(line, Arc::clone(&flow.body), window_msgs / BATCHES_PER_WINDOW);
+        let due_ns = Vec::with_capacity(if pacer.is_some() { frames.capacity() as usize } else { 0 });
+        let batch = Batch { frames, subject_at, subjects, name_at: 0, seq: 0 };
+        Self { flow, batch, window_msgs, window_end: 0, pacer, due_ns }
     }
 
     /// How many messages may be sent now, up to one batch.
@@ -92,62 +75,10 @@ impl Publisher {
         if !cx.output.is_drained() {
             return 0;
         }
-        if self.window_end < self.batch.seq + self.batch.capacity() {
+        if self.window_end < self.batch.seq + self.batch.frames.capacity() {
             self.window_end = self.flow.oldest_awaited() + self.window_msgs;
         }
-        (self.window_end - self.batch.seq).min(self.batch.capacity())
-    }
-
-    fn send_batch(&mut self, now_ns: u64, cx: &mut Context) -> Result<bool, Fault> {
-        if now_ns >= cx.tally.measured_ns.end {
-            self.flow.set_total(self.batch.seq);
-            return Ok(false);
-        }
-        let room = self.room(cx);
-        if room < self.batch.capacity() {
-            return Ok(false);
-        }
-        cx.output.send(self.batch.fill(room, |_| true))?;
-        Ok(true)
-    }
-
-    fn send_due(&mut self, first_due_ns: u64, now_ns: u64, cx: &mut Context) -> Result<bool, Fault> {
-        let measured_ns = cx.tally.measured_ns.clone();
-        if first_due_ns >= measured_ns.end || now_ns >= measured_ns.end + self.grace_ns {
-            cx.tally.gave_up |= first_due_ns < measured_ns.end;
-            self.flow.set_total(self.batch.seq);
-            return Ok(false);
-        }
-        if first_due_ns > now_ns {
-            return Ok(false);
-        }
-        let room = self.room(cx);
-        if room == 0 {
-            self.held_back = true;
-            return Ok(false);
-        }
-        if std::mem::take(&mut self.held_back) {
-            self.released_ns = now_ns;
-        }
-        let schedule = self.schedule.as_mut().expect("only a scheduled publisher has messages due");
-        let (timed, released_ns) = (self.flow.purpose == Purpose::Timed, self.released_ns);
-        let send_lag = &mut cx.tally.send_lag;
-        let frames = self.batch.fill(room, |payload| {
-            let due_ns = schedule.due_ns();
-            if due_ns > now_ns || due_ns >= measured_ns.end {
-                return false;
-            }
-            if timed {
-                stamp::put_times(payload, due_ns, now_ns);
-                if due_ns >= measured_ns.start {
-                    send_lag.saturating_record(now_ns - due_ns.max(released_ns));
-                }
-            }
-            schedule.advance();
-            true
-        });
-        cx.output.send(frames)?;
-        Ok(true)
+        (self.window_end - self.batch.seq).min(self.batch.frames.capacity())
     }
 }
 
@@ -156,15 +87,43 @@ impl Role for Publisher {
         true
     }
 
+    fn is_receiver(&self) -> bool {
+        false
+    }
+
+    fn wake_ns(&self) -> u64 {
+        self.pacer.as_ref().map_or(0, Pacer::wake_ns)
+    }
+
     fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
         if self.flow.total().is_some() {
             return Ok(false);
         }
-        let now_ns = cx.clock.now_ns();
-        match &self.schedule {
-            Some(schedule) => self.send_due(schedule.due_ns(), now_ns, cx),
-            None => self.send_batch(now_ns, cx),
+        let (room, now_ns) = (self.room(cx), cx.clock.now_ns());
+        let Some(pacer) = &mut self.pacer else {
+            if now_ns >= cx.tally.measured_ns.end {
+                self.flow.set_total(self.batch.seq);
+            } else if room == self.batch.frames.capacity() {
+                cx.output.send(self.batch.fill(room, |_| {}))?;
+                return Ok(true);
+            }
+            return Ok(false);
+        };
+        self.due_ns.clear();
+        pacer.release(now_ns, room, cx.tally, |due_ns| self.due_ns.push(due_ns));
+        let (count, is_timed) = (self.due_ns.len() as u64, self.flow.purpose == Purpose::Timed);
+        if count > 0 {
+            let mut due_ns = self.due_ns.iter();
+            cx.output.send(self.batch.fill(count, |payload| {
+                if is_timed && let Some(&due_ns) = due_ns.next() {
+                    stamp::put_times(payload, due_ns, now_ns);
+                }
+            }))?;
         }
+        if pacer.is_finished() {
+            self.flow.set_total(self.batch.seq);
+        }
+        Ok(count > 0)
     }
 
     fn outstanding(&self) -> Option<Fault> {

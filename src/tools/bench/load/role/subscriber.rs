@@ -1,7 +1,8 @@
 //! Receives one publisher's messages, and accepts each only if it is the next one, on the right subject and sid.
 //!
 //! The subscriber knows the exact control line that must come next, so the usual frame costs a few word comparisons and
-//! is never parsed. Anything else takes the slow path, which either accepts another spelling or names the fault.
+//! is never parsed. Anything else takes the slow path, which either accepts another spelling or names the fault. With a
+//! spread of sizes, every frame does.
 
 use std::sync::Arc;
 
@@ -12,9 +13,47 @@ use crate::tools::bench::load::subjects::Interest;
 use crate::tools::bench::load::tally::{Sample, Tally};
 use crate::tools::bench::load::{Fault, stamp};
 
+/// A connection that receives a flow's messages, alone or in a queue group.
+pub struct Receiver {
+    pub flow: Arc<Flow>,
+    /// Its number among those of its flow.
+    pub index: u32,
+}
+
+impl Receiver {
+    /// Checks all but the order of message `seq`. `line` has the subject and the sid that it should come with.
+    pub fn check(&self, seq: u64, line: &[u8], message: &Message) -> Result<(), Fault> {
+        self.flow.body.check(seq, message)?;
+        let mut fields = line.split(|&byte| byte == b' ').skip(1);
+        Fault::check_part(fields.next() == Some(message.subject), seq, "subject")?;
+        Fault::check_part(fields.next() == Some(message.sid), seq, "sid")?;
+        Fault::check_part(message.reply.is_none(), seq, "reply subject")
+    }
+
+    pub fn accept(&self, seq: u64, payload: &[u8], cx: &mut Context) {
+        if self.flow.purpose == Purpose::Timed {
+            self.time(seq, payload, cx.clock.now_ns(), cx.tally);
+        }
+        self.count(1, cx.tally);
+    }
+
+    #[inline(always)]
+    pub fn time(&self, seq: u64, payload: &[u8], received_ns: u64, tally: &mut Tally) {
+        let (publisher, subscriber, (due_ns, sent_ns)) = (self.flow.index, self.index, stamp::times(payload));
+        tally.record(Sample { publisher, subscriber, seq, reply_seq: 0, due_ns, sent_ns, received_ns });
+    }
+
+    #[inline(always)]
+    pub fn count(&self, count: usize, tally: &mut Tally) {
+        match self.flow.purpose {
+            Purpose::Background => tally.counts.background_delivered += count as u64,
+            Purpose::Counted | Purpose::Timed => tally.counts.delivered += count as u64,
+        }
+    }
+}
+
 pub struct Subscriber {
-    flow: Arc<Flow>,
-    index: u32,
+    receiver: Receiver,
     interest: Arc<Interest>,
     next: Position,
 }
@@ -55,19 +94,22 @@ fn same_line(a: &[u8], b: &[u8]) -> bool {
 }
 
 impl Subscriber {
-    pub fn new(flow: Arc<Flow>, index: u32, interest: Arc<Interest>) -> Self {
-        Self { flow, index, interest, next: Position::default() }
+    pub fn new(receiver: Receiver, interest: Arc<Interest>) -> Self {
+        Self { receiver, interest, next: Position::default() }
     }
 
     /// Passes each leading frame that is as expected to `accept`, and returns the position after them and their number.
     #[inline(always)]
     fn scan(&self, input: &[u8], mut accept: impl FnMut(u64, &[u8])) -> (Position, usize) {
-        let (interest, size) = (&*self.interest, self.flow.size);
+        let (interest, body) = (&*self.interest, &*self.receiver.flow.body);
         let (mut next, mut count) = (self.next, 0);
+        let (Some(size), own_headers) = (body.fixed_size(), body.headers()) else { return (next, count) };
         for frame in input.chunks_exact(self.frame_len()) {
             let (line, rest) = frame.split_at(interest.lines.width);
+            let (headers, rest) = rest.split_at(own_headers.len());
             let (payload, end) = rest.split_at(size);
-            if !(same_line(line, next.line(interest)) && stamp::seq(payload) == Some(next.seq) && end == b"\r\n") {
+            let has_head = same_line(line, next.line(interest)) && (own_headers.is_empty() || headers == own_headers);
+            if !(has_head && stamp::seq(payload) == Some(next.seq) && end == b"\r\n") {
                 break;
             }
             accept(next.seq, payload);
@@ -77,68 +119,48 @@ impl Subscriber {
         (next, count)
     }
 
+    /// Where all payloads have one size.
     fn frame_len(&self) -> usize {
-        self.interest.lines.width + self.flow.size + 2
-    }
-
-    #[inline(always)]
-    fn time(&self, seq: u64, payload: &[u8], received_ns: u64, tally: &mut Tally) {
-        let (due_ns, sent_ns) = stamp::times(payload);
-        tally.record(Sample { publisher: self.flow.index, subscriber: self.index, seq, due_ns, sent_ns, received_ns });
-    }
-
-    fn count(&self, count: usize, tally: &mut Tally) {
-        match self.flow.purpose {
-            Purpose::Background => tally.counts.background_delivered += count as u64,
-            Purpose::Counted | Purpose::Timed => tally.counts.delivered += count as u64,
-        }
+        let body = &self.receiver.flow.body;
+        self.interest.lines.width + body.headers().len() + body.size(0) + 2
     }
 
     fn check(&self, message: &Message) -> Result<(), Fault> {
-        let expected = self.next.seq;
-        let require = |holds: bool, part| if holds { Ok(()) } else { Err(Fault::Damaged { expected, part }) };
-        require(message.payload.len() == self.flow.size, "size")?;
-        Fault::check_order(expected, stamp::seq(message.payload))?;
-        let mut fields = self.next.line(&self.interest).split(|&byte| byte == b' ').skip(1);
-        require(fields.next() == Some(message.subject), "subject")?;
-        require(fields.next() == Some(message.sid), "sid")?;
-        require(message.reply.is_none(), "reply subject")
+        Fault::check_order(self.next.seq, stamp::read_seq(message.payload))?;
+        self.receiver.check(self.next.seq, self.next.line(&self.interest), message)
     }
 }
 
 impl Role for Subscriber {
     fn take_expected(&mut self, input: &[u8], cx: &mut Context) -> usize {
-        let (next, count) = if self.flow.purpose == Purpose::Timed {
-            let received_ns = cx.clock.now_ns();
-            self.scan(input, |seq, payload| self.time(seq, payload, received_ns, cx.tally))
-        } else {
-            self.scan(input, |_, _| {})
+        let (next, count) = match (self.receiver.flow.body.fixed_size(), self.receiver.flow.purpose) {
+            (None, _) => return 0,
+            (_, Purpose::Timed) => {
+                let received_ns = cx.clock.now_ns();
+                self.scan(input, |seq, payload| self.receiver.time(seq, payload, received_ns, cx.tally))
+            }
+            _ => self.scan(input, |_, _| {}),
         };
         self.next = next;
-        self.count(count, cx.tally);
+        self.receiver.count(count, cx.tally);
         count * self.frame_len()
     }
 
     fn handle_message(&mut self, message: &Message, cx: &mut Context) -> Result<(), Fault> {
         self.check(message)?;
-        if self.flow.purpose == Purpose::Timed {
-            self.time(self.next.seq, message.payload, cx.clock.now_ns(), cx.tally);
-        }
+        self.receiver.accept(self.next.seq, message.payload, cx);
         self.next = self.next.following(&self.interest);
-        self.count(1, cx.tally);
         Ok(())
     }
 
     fn end_read(&mut self, _cx: &mut Context) -> Result<(), Fault> {
-        self.flow.set_awaited(self.index, self.next.seq);
+        self.receiver.flow.set_awaited(self.receiver.index, self.next.seq);
         Ok(())
     }
 
     fn outstanding(&self) -> Option<Fault> {
-        self.flow
-            .total()
-            .is_none_or(|total| self.next.seq < total)
-            .then_some(Fault::Missing { expected: self.next.seq })
+        let expected = self.next.seq;
+        self.receiver.flow.total().is_none_or(|total| expected < total).then_some(Fault::Missing { expected })
     }
 }
 
@@ -146,12 +168,15 @@ impl Role for Subscriber {
 mod tests {
     use super::*;
     use crate::protocol::server_op::{ServerOp, parse_op};
+    use crate::tools::bench::load::body::Body;
     use crate::tools::bench::load::subjects::Subjects;
 
     /// Subscribed to subjects 0 and 2 of 5, so that it expects messages 0, 2, 5, 7 and so on.
     fn subscriber() -> Subscriber {
-        let interest = Subjects::new("bench".into(), 5, 0).literals(2, 16);
-        Subscriber::new(Arc::new(Flow::new(0, Purpose::Counted, 16, 1)), 0, Arc::new(interest))
+        let body = Arc::new(Body::plain(16));
+        let interest = Subjects::new("bench".into(), 5, 0).literals(2, &body);
+        let flow = Arc::new(Flow::new(0, Purpose::Counted, body, 1));
+        Subscriber::new(Receiver { flow, index: 0 }, Arc::new(interest))
     }
 
     fn frame(line: &str, seq: u64) -> Vec<u8> {

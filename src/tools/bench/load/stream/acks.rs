@@ -1,4 +1,5 @@
-//! Accepts a stream's acknowledgement only if it is a success, for the next publish, with the next sequence.
+//! Accepts a stream's acknowledgement only if it is a success, for the next publish, with the next sequence. Where
+//! the stream has other publishers, any later sequence will do.
 //!
 //! The JSON of one acknowledgement is parsed, and shows how this server spells them. Those after it must be the same
 //! bytes but for two counters, and cost one comparison. Any other takes the slow path again.
@@ -7,10 +8,10 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use super::frames::{TOKEN_BYTES, token};
 use crate::base::text::printable;
 use crate::protocol::server_op::Message;
 use crate::tools::bench::load::Fault;
+use crate::tools::bench::load::frames::{TOKEN_BYTES, token};
 use crate::tools::client::parse_answer;
 
 #[derive(Deserialize)]
@@ -25,7 +26,10 @@ pub struct Acks {
     stream: String,
     /// A reply subject without its token.
     reply_prefix: Vec<u8>,
+    /// The number of the last publish that was acknowledged, and its sequence.
     count: u64,
+    last_seq: u64,
+    is_only_publisher: bool,
     /// The frame that should come next; empty while its spelling is unknown.
     expected: Vec<u8>,
     /// Where the sequence stands in that frame.
@@ -36,21 +40,51 @@ impl Acks {
     /// `stored` publishes have been acknowledged already.
     pub fn new(stream: &str, inbox: &str, stored: u64) -> Self {
         let reply_prefix = format!("{inbox}.").into_bytes();
-        Self { stream: stream.into(), reply_prefix, count: stored, expected: Vec::new(), digits: 0..0 }
+        let (stream, expected) = (stream.into(), Vec::new());
+        Self { stream, reply_prefix, count: stored, last_seq: stored, is_only_publisher: true, expected, digits: 0..0 }
+    }
+
+    pub fn among_other_publishers(self) -> Self {
+        Self { is_only_publisher: false, ..self }
     }
 
     pub fn count(&self) -> u64 {
         self.count
     }
 
+    pub fn last_seq(&self) -> u64 {
+        self.last_seq
+    }
+
     /// Takes the leading frames that are as expected, up to the one for publish `last`, and returns their length.
-    pub fn take_expected(&mut self, input: &[u8], last: u64) -> usize {
+    /// `accept` gets the number and the sequence of each publish.
+    #[inline]
+    pub fn take_expected(&mut self, input: &[u8], last: u64, mut accept: impl FnMut(u64, u64)) -> usize {
         let mut used = 0;
-        while self.count < last && !self.expected.is_empty() && input[used..].starts_with(&self.expected) {
+        while self.count < last
+            && !self.expected.is_empty()
+            && let Some(seq) = self.match_next(&input[used..])
+        {
             used += self.expected.len();
-            self.advance();
+            self.advance(seq);
+            accept(self.count, seq);
         }
         used
+    }
+
+    /// The sequence in the frame that `input` starts with, if that is as expected.
+    #[inline(always)]
+    fn match_next(&self, input: &[u8]) -> Option<u64> {
+        let frame = input.get(..self.expected.len())?;
+        if self.is_only_publisher {
+            return (frame == self.expected).then_some(self.last_seq + 1);
+        }
+        let Range { start, end } = self.digits;
+        let push_digit =
+            |seq: u64, digit: &u8| seq.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into());
+        let seq = frame[start..end].iter().try_fold(0, push_digit)?;
+        (seq > self.last_seq && frame[..start] == self.expected[..start] && frame[end..] == self.expected[end..])
+            .then_some(seq)
     }
 
     /// Accepts another spelling, or names the fault. `last` is the last publish that was sent.
@@ -68,11 +102,12 @@ impl Acks {
         if answered != expected {
             return Err(bad(format!("the acknowledgement of publish {answered} came in its place")));
         }
-        if ack.stream != self.stream || ack.seq != expected || ack.duplicate {
+        let is_in_order = if self.is_only_publisher { ack.seq == self.last_seq + 1 } else { ack.seq > self.last_seq };
+        if ack.stream != self.stream || !is_in_order || ack.duplicate {
             return Err(bad(format!("it answered {}", printable(message.payload))));
         }
-        self.learn(message, expected);
-        self.advance();
+        self.learn(message, ack.seq);
+        self.advance(ack.seq);
         Ok(())
     }
 
@@ -94,13 +129,17 @@ impl Acks {
 
     /// Counts one acknowledgement, and turns its frame into the next one's.
     #[inline(always)]
-    fn advance(&mut self) {
+    fn advance(&mut self, seq: u64) {
         self.count += 1;
+        self.last_seq = seq;
         if self.expected.is_empty() {
             return;
         }
         let token_at = b"MSG ".len() + self.reply_prefix.len();
         self.expected[token_at..][..TOKEN_BYTES].copy_from_slice(&token(self.count + 1));
+        if !self.is_only_publisher {
+            return;
+        }
         for digit in self.expected[self.digits.clone()].iter_mut().rev() {
             if *digit < b'9' {
                 *digit += 1;
@@ -128,9 +167,13 @@ mod tests {
 
     /// How many acknowledgements were accepted, and how many of them had to be parsed.
     fn read(input: &str, last: u64) -> Result<(u64, u64), String> {
-        let (mut acks, mut input, mut parsed) = (Acks::new("S1", "in", 0), input.as_bytes(), 0);
+        read_with(Acks::new("S1", "in", 0), input, last)
+    }
+
+    fn read_with(mut acks: Acks, input: &str, last: u64) -> Result<(u64, u64), String> {
+        let (mut input, mut parsed) = (input.as_bytes(), 0);
         loop {
-            input = &input[acks.take_expected(input, last)..];
+            input = &input[acks.take_expected(input, last, |_, _| {})..];
             let Ok(Some((ServerOp::Message(message), len))) = parse_op(input) else {
                 return Ok((acks.count(), parsed));
             };
@@ -144,6 +187,17 @@ mod tests {
         assert_eq!(read(&(1..=1200).map(good).collect::<String>(), 1200), Ok((1200, 4)));
         let other = |seq| frame(seq, &format!(r#"{{"domain":"1", "seq": {seq}, "stream":"S1"}}"#));
         assert_eq!(read(&(1..=1200).map(other).collect::<String>(), 1200), Ok((1200, 4)));
+    }
+
+    #[test]
+    fn among_other_publishers_any_later_sequence_is_accepted() {
+        let read = |seqs: &[u64]| {
+            let frames =
+                seqs.iter().zip(1..).map(|(seq, number)| frame(number, &format!(r#"{{"stream":"S1","seq":{seq}}}"#)));
+            read_with(Acks::new("S1", "in", 0).among_other_publishers(), &frames.collect::<String>(), 9)
+        };
+        assert_eq!(read(&[3, 7, 8, 40, 99, 100]), Ok((6, 3)));
+        assert!([[3, 7, 7], [3, 7, 5]].iter().all(|seqs| read(seqs).unwrap_err().starts_with("publish 3 was not")));
     }
 
     #[test]

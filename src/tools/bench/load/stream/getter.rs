@@ -1,10 +1,15 @@
-//! Gets keys from a bucket with a fixed number of requests in flight. It accepts only the answer to the next request,
-//! and only if that holds the value and the revision that the key was last given.
+//! Gets keys from a bucket. It accepts only the answer to the next request, and only if that holds the value and the
+//! revision that the key was last given.
 
-use super::frames::{Frames, Order, token};
+use std::sync::Arc;
+
+use super::ledger::Ledger;
+use super::sender::Sender;
 use crate::base::text::printable;
 use crate::protocol::headers::HeaderBlock;
 use crate::protocol::server_op::Message;
+use crate::tools::bench::load::body::Body;
+use crate::tools::bench::load::frames::token;
 use crate::tools::bench::load::role::{Context, Role};
 use crate::tools::bench::load::subjects::Rows;
 use crate::tools::bench::load::{Fault, stamp};
@@ -12,33 +17,24 @@ use crate::tools::bench::load::{Fault, stamp};
 /// What a bucket should hold.
 pub struct Contents {
     /// Each key's subject.
-    pub keys: Rows,
-    /// Each key's revision, which is stamped on its value too.
-    pub revisions: Vec<u32>,
-    pub value_bytes: usize,
+    pub keys: Arc<Rows>,
+    pub ledger: Arc<Ledger>,
+    pub body: Arc<Body>,
 }
 
 pub struct Getter {
-    frames: Frames,
+    sender: Sender,
     contents: Contents,
     /// A reply subject without its token.
     reply_prefix: Vec<u8>,
-    in_flight: u64,
-    /// The number of the last request that was answered, and of the last that is to be made, if that is known.
+    /// The number of the last request that was answered.
     answered: u64,
-    last: Option<u64>,
 }
 
 impl Contents {
-    /// After `stored` puts in the scattered order, which must have reached every key.
-    pub fn after(stored: u64, keys: Rows, value_bytes: usize) -> Self {
-        let mut revisions = vec![0; keys.count()];
-        (1..=stored).for_each(|seq| revisions[Order::Scattered.index(seq, keys.count())] = seq as u32);
-        Self { keys, revisions, value_bytes }
-    }
-
     fn check(&self, key: usize, answer: &Message) -> Result<(), String> {
-        let (value, revision) = (answer.answer().map_err(|error| error.to_string())?, self.revisions[key]);
+        let value = answer.answer().map_err(|error| error.to_string())?;
+        let (revision, number) = self.ledger.last_put(key);
         let (mut subject, mut seq) = (None, None);
         for (name, value) in HeaderBlock(answer.headers).fields() {
             match name {
@@ -52,7 +48,7 @@ impl Contents {
             Err(format!("the answer is for `{}`", printable(subject)))
         } else if seq != itoa::Buffer::new().format(revision).as_bytes() {
             Err(format!("the answer has revision `{}`, and the last put had {revision}", printable(seq)))
-        } else if value.len() != self.value_bytes || stamp::seq(value) != Some(revision.into()) {
+        } else if stamp::read_seq(value) != Some(number) || self.body.check(number, answer).is_err() {
             Err("the answer has the wrong value".into())
         } else {
             Ok(())
@@ -61,24 +57,13 @@ impl Contents {
 }
 
 impl Getter {
-    /// Gets each key once.
-    pub fn of_every_key(stream: &str, contents: Contents, inbox: &str, in_flight: u64) -> Self {
-        let (prefix, last) = (format!("$JS.API.DIRECT.GET.{stream}."), contents.keys.count() as u64);
-        let subjects = contents.keys.prefixed(prefix.as_bytes());
-        let frames = Frames::new(subjects, inbox, None, 0, in_flight).in_order(Order::Scattered, 0);
-        let reply_prefix = format!("{inbox}.").into_bytes();
-        Self { frames, contents, reply_prefix, in_flight, answered: 0, last: Some(last) }
-    }
-
-    /// Gets keys at random instead, for as long as the run lasts.
-    pub fn at_random(self) -> Self {
-        let answered = self.contents.keys.count() as u64;
-        Self { frames: self.frames.in_order(Order::Scattered, answered), answered, last: None, ..self }
+    pub fn new(sender: Sender, contents: Contents, inbox: &str) -> Self {
+        Self { answered: sender.answered(), sender, contents, reply_prefix: format!("{inbox}.").into_bytes() }
     }
 
     /// The key of the request whose answer is next.
     fn next_key(&self) -> usize {
-        Order::Scattered.index(self.answered + 1, self.contents.revisions.len())
+        self.sender.requests().order().index(self.answered + 1, self.contents.ledger.key_count())
     }
 
     fn fault(&self, problem: String) -> Fault {
@@ -88,7 +73,7 @@ impl Getter {
     fn accept(&mut self, answer: &Message) -> Result<(), Fault> {
         let reply_token = answer.subject.strip_prefix(&self.reply_prefix[..]);
         let reply_token = reply_token.ok_or_else(|| Fault::Stray(printable(answer.subject)))?;
-        if self.answered == self.frames.made() || reply_token != token(self.answered + 1) {
+        if self.answered == self.sender.requests().made() || reply_token != token(self.answered + 1) {
             return Err(self.fault("the answer to another request came in its place".into()));
         }
         self.contents.check(self.next_key(), answer).map_err(|problem| self.fault(problem))?;
@@ -103,16 +88,15 @@ impl Role for Getter {
     }
 
     fn is_task(&self) -> bool {
-        self.last.is_some()
+        self.sender.is_task()
+    }
+
+    fn wake_ns(&self) -> u64 {
+        self.sender.wake_ns()
     }
 
     fn tick(&mut self, cx: &mut Context) -> Result<bool, Fault> {
-        let room = self.last.unwrap_or(u64::MAX).min(self.answered + self.in_flight) - self.frames.made();
-        if room == 0 || !cx.output.is_drained() {
-            return Ok(false);
-        }
-        cx.output.send(self.frames.make(room))?;
-        Ok(true)
+        self.sender.send(self.answered, cx)
     }
 
     fn handle_message(&mut self, message: &Message, cx: &mut Context) -> Result<(), Fault> {
@@ -121,27 +105,37 @@ impl Role for Getter {
         Ok(())
     }
 
+    fn end_read(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        self.sender.handle_answers(self.answered, cx);
+        Ok(())
+    }
+
     fn stop(&mut self) {
-        self.last = Some(self.frames.made());
+        self.sender.stop();
     }
 
     fn outstanding(&self) -> Option<Fault> {
-        let is_owed = self.last.is_none_or(|last| self.answered < last);
-        is_owed.then(|| self.fault("no answer came before the timeout".into()))
+        (!self.sender.is_settled()).then(|| self.fault("no answer came before the timeout".into()))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::requests::Requests;
+    use super::super::sender::Quota;
     use super::*;
     use crate::tools::bench::load::subjects::Subjects;
 
     #[test]
     fn only_the_last_value_of_the_right_key_is_accepted() {
         let answer = |reply: &str, headers: &str, stamped: u64| {
-            let contents = Contents { keys: Subjects::keys("$KV.B", 2), revisions: vec![7, 2], value_bytes: 16 };
-            let mut getter = Getter::of_every_key("KV_B", contents, "in", 4);
-            assert!(getter.frames.make(2).starts_with(b"PUB $JS.API.DIRECT.GET.KV_B.$KV.B.key0 in.00000001 0\r\n\r\n"));
+            let (keys, ledger) = (Arc::new(Subjects::keys("$KV.B", 2)), Arc::new(Ledger::new(2)));
+            ledger.note_put(0, 7, 7);
+            let mut requests = Requests::new(Arc::new(keys.prefixed(b"GET.")), "in", None, &Body::plain(0), 4);
+            assert!(requests.make(2, |_| {}).starts_with(b"PUB GET.$KV.B.key0 in.00000001 0\r\n\r\n"));
+            let contents = Contents { keys, ledger, body: Arc::new(Body::plain(16)) };
+            let sender = Sender::new(0, requests, 4, Quota::Exactly(0));
+            let mut getter = Getter { answered: 0, ..Getter::new(sender, contents, "in") };
             let mut payload = [0; 16];
             stamp::put_seq(&mut payload, stamped);
             let (subject, headers) = (reply.as_bytes(), headers.as_bytes());

@@ -1,158 +1,156 @@
-//! The JetStream loads. A run succeeds only if every publish was acknowledged with the next sequence, the stream then
-//! holds exactly those messages, a consumer got each of them once, in order, and each get gave its key's last value.
+//! The JetStream loads. A run succeeds only if every publish was acknowledged with a sequence of its own, each stream
+//! then holds exactly those messages, a consumer got each of them once, in order, and each get gave its key's last value.
 //!
-//! Every run has a stream of its own, with file storage and the server's defaults otherwise, on subjects that no other
-//! run uses.
+//! Every run has streams of its own, on the server's defaults but for their storage, on subjects that no other run uses.
 
 mod acks;
 mod admin;
-mod frames;
+mod clients;
 mod getter;
+mod ledger;
 mod publisher;
 mod puller;
+mod requests;
+mod sender;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use self::admin::Admin;
-use self::frames::{Frames, Order};
-use self::getter::{Contents, Getter};
-use self::publisher::{Quota, StreamPublisher};
-use self::puller::Puller;
-use super::clients::Clients;
-use super::dialer::Dialer;
-use super::role::Role;
+use self::ledger::Ledger;
+use super::body::Body;
 use super::subjects::{Rows, Subjects};
 use super::{Outcome, Setup, run_clients};
 use crate::tools::bench::BenchError;
 use crate::tools::bench::host::interrupt;
 use crate::tools::bench::scenario::{Kind, Scenario};
 
-/// Publishes in flight while a stream is filled for a later measurement.
-const FILL_IN_FLIGHT: u64 = 4000;
 /// The pause before a server that is still recovering is asked again.
 const RETRY_GAP: Duration = Duration::from_millis(1);
 
-/// A run's stream. It outlasts connections, and the server too.
-pub struct Stream<'a> {
+/// A run's streams. They outlast connections, and the server too.
+pub struct Streams<'a> {
     scenario: &'a Scenario,
+    body: Arc<Body>,
+    streams: Vec<Stream>,
+}
+
+struct Stream {
     name: String,
     /// The first tokens of its subjects.
     root: String,
-    /// Acknowledged publishes, which is also the last sequence.
-    stored: u64,
+    subjects: Arc<Rows>,
+    ledger: Arc<Ledger>,
 }
 
-/// Runs a scenario that needs no restart, and deletes its stream whatever the result.
-pub fn run(scenario: &Scenario, setup: &Setup) -> Result<Outcome, BenchError> {
+/// Runs a scenario that needs no restart, and deletes its streams whatever the result.
+pub fn run(scenario: &Scenario, setup: &Setup, samples_expected: Option<usize>) -> Result<Outcome, BenchError> {
     let began = Instant::now();
-    let mut stream = Stream::create(scenario, setup)?;
-    let outcome = stream.measure(setup, began);
-    let deleted = Admin::connect(&stream, setup).and_then(|mut admin| admin.delete_stream());
+    let streams = Streams::create(scenario, setup)?;
+    let outcome = streams.measure(setup, began, samples_expected);
+    let deleted = streams.delete(setup);
     outcome.and_then(|outcome| deleted.map(|()| outcome))
 }
 
-impl<'a> Stream<'a> {
+impl<'a> Streams<'a> {
+    /// Leaves none behind if it fails.
     pub fn create(scenario: &'a Scenario, setup: &Setup) -> Result<Self, BenchError> {
-        let id = random_token(8);
-        let (name, root) = if scenario.kind.is_key_value() {
-            (format!("KV_bench-{id}"), format!("$KV.bench-{id}"))
-        } else {
-            (format!("bench-{id}"), format!("{}.{id}", scenario.prefix))
-        };
-        let stream = Self { scenario, name, root, stored: 0 };
-        Admin::connect(&stream, setup)?.create_stream()?;
-        Ok(stream)
+        let mut admin = Admin::connect(scenario, setup)?;
+        let mut created = Self { scenario, body: Arc::new(Body::of(scenario)), streams: Vec::new() };
+        for _ in 0..scenario.streams {
+            let stream = Stream::new(scenario);
+            if let Err(error) = interrupt::check().and_then(|()| admin.create_stream(&stream)) {
+                // Why the run failed matters more than a second failure.
+                _ = created.delete(setup);
+                return Err(error);
+            }
+            created.streams.push(stream);
+        }
+        Ok(created)
     }
 
-    fn measure(&mut self, setup: &Setup, began: Instant) -> Result<Outcome, BenchError> {
-        let (scenario, inbox) = (self.scenario, new_inbox());
-        if scenario.kind != Kind::Publish {
+    fn delete(&self, setup: &Setup) -> Result<(), BenchError> {
+        let mut admin = Admin::connect(self.scenario, setup)?;
+        self.streams.iter().try_for_each(|stream| admin.delete_stream(stream))
+    }
+
+    fn measure(&self, setup: &Setup, began: Instant, samples_expected: Option<usize>) -> Result<Outcome, BenchError> {
+        let (scenario, kind) = (self.scenario, self.scenario.kind);
+        if scenario.messages_filled() > 0 {
             self.fill(setup)?;
         }
-        match scenario.kind {
-            Kind::Consume => self.consume(setup, began),
-            Kind::Get => self.play(self.getter(&inbox, scenario.in_flight).at_random(), &inbox, setup, began),
-            _ => {
-                let outcome = self.store(setup, began, scenario.in_flight, Quota::AtMost(scenario.messages_max()))?;
-                if scenario.kind == Kind::Put {
-                    self.play(self.getter(&inbox, scenario.in_flight), &inbox, setup, began)?;
-                }
-                Ok(outcome)
-            }
+        if kind.has_consumers() {
+            let mut admin = Admin::connect(scenario, setup)?;
+            self.streams.iter().try_for_each(|stream| admin.create_consumers(stream))?;
         }
-    }
-
-    /// Stores the scenario's number of messages, or a value for each key.
-    pub fn fill(&mut self, setup: &Setup) -> Result<Outcome, BenchError> {
-        self.store(setup, Instant::now(), FILL_IN_FLIGHT, Quota::Exactly(self.scenario.messages_filled()))
-    }
-
-    /// Publishes, and checks what the stream then holds.
-    fn store(&mut self, setup: &Setup, began: Instant, in_flight: u64, quota: Quota) -> Result<Outcome, BenchError> {
-        let (scenario, inbox) = (self.scenario, new_inbox());
-        let id_prefix = scenario.ids.then(|| random_token(frames::ID_PREFIX_BYTES));
-        let frames = Frames::new(self.subjects(), &inbox, id_prefix.as_deref(), scenario.size.0, in_flight)
-            .in_order(self.order(), self.stored);
-        let (acks, acked) = (acks::Acks::new(&self.name, &inbox, self.stored), Arc::new(AtomicU64::new(self.stored)));
-        let publisher = StreamPublisher::new(frames, acks, in_flight, quota, Arc::clone(&acked));
-        let outcome = self.play(publisher, &inbox, setup, began)?;
-        self.stored = acked.load(Ordering::Relaxed);
-
-        let mut admin = Admin::connect(self, setup)?;
-        if let Some(id_prefix) = id_prefix {
-            admin.check_last_id_is_known(&id_prefix)?;
+        let clients = match kind {
+            Kind::Consume => self.connect_readers(setup),
+            Kind::Deliver => self.connect_publishers_and_readers(setup),
+            Kind::Get => self.connect_getters(setup),
+            _ => self.connect_publishers(setup),
+        };
+        let outcome = run_clients(scenario, setup, clients?, began, samples_expected)?;
+        if !matches!(kind, Kind::Consume | Kind::Get) {
+            self.check_stored(setup)?;
         }
-        admin.check_contents()?;
+        if kind == Kind::Put {
+            run_clients(scenario, setup, self.connect_read_back(setup)?, began, None)?;
+        }
         Ok(outcome)
     }
 
-    fn consume(&self, setup: &Setup, began: Instant) -> Result<Outcome, BenchError> {
-        Admin::connect(self, setup)?.create_consumer()?;
-        let inbox = new_inbox();
-        self.play(Puller::new(self, &inbox, setup.timeout), &inbox, setup, began)
+    /// Stores the scenario's number of messages, or a value for each key.
+    pub fn fill(&self, setup: &Setup) -> Result<Outcome, BenchError> {
+        let began = Instant::now();
+        let outcome = run_clients(self.scenario, setup, self.connect_fillers(setup)?, began, None)?;
+        self.check_stored(setup)?;
+        Ok(outcome)
     }
 
-    fn getter(&self, inbox: &str, in_flight: u64) -> Getter {
-        let contents = Contents::after(self.stored, self.subjects(), self.scenario.size.0);
-        Getter::of_every_key(&self.name, contents, inbox, in_flight)
+    /// Checks the streams against what they have just acknowledged.
+    fn check_stored(&self, setup: &Setup) -> Result<(), BenchError> {
+        let mut admin = Admin::connect(self.scenario, setup)?;
+        self.streams.iter().try_for_each(|stream| {
+            stream.ledger.check_sequences()?;
+            admin.check_last_id_is_known(stream)?;
+            admin.check_contents(stream, &self.body)
+        })
     }
 
-    /// Waits until a server that has just been started reports the right count and returns the last message.
+    /// Waits until a server that has just been started reports each stream's count and returns its last message.
     pub fn await_contents(&self, setup: &Setup) -> Result<(), BenchError> {
-        let mut admin = Admin::connect(self, setup)?;
-        let deadline = Instant::now() + setup.timeout;
-        loop {
-            match admin.check_contents() {
-                Err(_) if Instant::now() < deadline => interrupt::check()?,
-                checked => return checked,
+        let mut admin = Admin::connect(self.scenario, setup)?;
+        for stream in &self.streams {
+            let deadline = Instant::now() + setup.timeout;
+            while let Err(error) = admin.check_contents(stream, &self.body) {
+                if Instant::now() >= deadline {
+                    return Err(error);
+                }
+                interrupt::check()?;
+                std::thread::sleep(RETRY_GAP);
             }
-            std::thread::sleep(RETRY_GAP);
         }
+        Ok(())
     }
+}
 
-    fn play(
-        &self,
-        role: impl Role + 'static,
-        inbox: &str,
-        setup: &Setup,
-        began: Instant,
-    ) -> Result<Outcome, BenchError> {
-        let connection = Dialer::new(self.scenario, setup).open(format!("SUB {inbox}.* 1\r\n").as_bytes())?;
-        run_clients(self.scenario, setup, Clients::single(connection, role)?, began, None)
-    }
-
-    fn subjects(&self) -> Rows {
-        if self.scenario.kind.is_key_value() {
-            Subjects::keys(&self.root, self.scenario.subjects)
+impl Stream {
+    fn new(scenario: &Scenario) -> Self {
+        let (id, count) = (random_token(8), scenario.subjects);
+        if scenario.kind.is_key_value() {
+            let root = format!("$KV.bench-{id}");
+            let subjects = Arc::new(Subjects::keys(&root, count));
+            Self { name: format!("KV_bench-{id}"), root, subjects, ledger: Arc::new(Ledger::new(count)) }
         } else {
-            Subjects::new(self.root.clone(), self.scenario.subjects, 0).names
+            let root = format!("{}.{id}", scenario.prefix);
+            let subjects = Arc::new(Subjects::new(root.clone(), count, 0).names);
+            Self { name: format!("bench-{id}"), root, subjects, ledger: Arc::new(Ledger::new(0)) }
         }
     }
 
-    fn order(&self) -> Order {
-        if self.scenario.kind.is_key_value() { Order::Scattered } else { Order::Rotation }
+    /// Acknowledged publishes, which is also the last sequence.
+    fn stored(&self) -> u64 {
+        self.ledger.acked().count
     }
 }
 
