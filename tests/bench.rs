@@ -8,6 +8,8 @@ mod access;
 mod experiments;
 #[path = "bench/jetstream.rs"]
 mod jetstream;
+#[path = "bench/sources.rs"]
+mod sources;
 #[path = "bench/support.rs"]
 mod support;
 

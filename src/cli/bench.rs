@@ -18,6 +18,7 @@ use crate::tools::bench::{BenchError, compare, report, single};
 use crate::tools::client::{Credentials, ServerUrl, Tls};
 
 const EXPLAINED_BY_DEFAULT: &str = "quiet";
+const COMPARED_BY_DEFAULT: &str = "targets";
 
 /// Measures any NATS server's throughput and latency, and verifies every message
 #[derive(Parser)]
@@ -33,7 +34,7 @@ struct Bench {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Start server binaries, pinned, and compare them in interleaved runs
+    /// Compare server binaries, running servers and saved results, in interleaved runs
     Compare(Box<CompareArgs>),
     /// List the built-in scenarios
     List,
@@ -72,15 +73,20 @@ struct RunArgs {
 
 #[derive(Args)]
 struct CompareArgs {
-    /// Built-in scenarios, scenario files, or the groups targets, extras, core, jetstream and all
-    #[arg(value_name = "SCENARIO", default_value = "targets")]
+    /// Built-in scenarios, scenario files, or the groups targets, extras, core, jetstream and all [default: those of the
+    /// first saved results, or else targets]
+    #[arg(value_name = "SCENARIO")]
     scenarios: Vec<String>,
-    /// A server to start, as `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`; targets apply to the first
-    #[arg(short, long = "server", value_name = "COMMAND", required = true)]
+    /// A server to start, as `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`; a running one, as `[LABEL:] URL`; or saved
+    /// results, as `[LABEL:] FILE.json[#SERVER]` or the directory of an --out. Targets apply to the first
+    #[arg(short, long = "server", value_name = "SERVER", required = true)]
     servers: Vec<String>,
     /// The server that ratios refer to, written in the same way
-    #[arg(long, value_name = "COMMAND")]
+    #[arg(long, value_name = "SERVER")]
     peer: Option<String>,
+    /// A running server's process id, to measure its CPU time and memory
+    #[arg(long = "pid", value_name = "[LABEL=]PID")]
+    pids: Vec<String>,
     /// Let one server run only some of the scenarios
     #[arg(long, value_name = "LABEL=SCENARIO,...")]
     only: Vec<String>,
@@ -238,11 +244,15 @@ fn run(args: RunArgs) -> Result<(), BenchError> {
 
 fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
     let common = &args.common;
-    let scenarios = scenario::select(&args.scenarios)?;
+    let lineup = compare::Lineup::parse(&args.servers, args.peer.as_deref())?;
+    let scenarios = if args.scenarios.is_empty() {
+        lineup.saved_scenarios().map_or_else(|| scenario::select(&[COMPARED_BY_DEFAULT.into()]), Ok)?
+    } else {
+        scenario::select(&args.scenarios)?
+    };
     let scenarios: Vec<_> = scenarios.iter().map(|s| common.overrides.apply(s)).collect::<Result<_, _>>()?;
     let options = compare::Options {
-        servers: args.servers,
-        peer: args.peer,
+        pids: args.pids,
         only: args.only,
         grid: Grid::parse(&args.grid)?,
         explain: common.explain,
@@ -258,7 +268,7 @@ fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
         tls: common.login.tls()?,
     };
     common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
-    let report = compare::run(&scenarios, &options)?;
+    let report = compare::run(&scenarios, lineup, &options)?;
     publish(&report, common)?;
     report.failure(args.check).map_or(Ok(()), |failure| Err(BenchError::Unmet(failure)))
 }

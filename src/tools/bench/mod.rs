@@ -15,6 +15,7 @@ pub mod monitor;
 mod progress;
 pub mod report;
 pub mod results;
+mod running;
 pub mod scenario;
 pub mod single;
 pub mod units;

@@ -2,19 +2,20 @@
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{slice, thread};
 
 use super::BenchError;
 use super::explain::{Explainer, LogPosition, sampling_for};
-use super::host::{Cpus, Process, interrupt};
+use super::host::{Cpus, Process, interrupt, reserve_connections};
 use super::load::{self, Outcome, Setup};
 use super::monitor::{Monitor, MonitorError};
 use super::progress::{Progress, planned};
 use super::report::{HdrLog, SampleFile};
-use super::results::{Case, Report, ScenarioReport, ServerEntry, ServerKind, Spin};
+use super::results::{Case, Origin, Report, ScenarioReport, ServerEntry, ServerKind, Spin};
+use super::running::{Survey, survey};
 use super::scenario::{Measure, Scenario};
-use crate::tools::client::{Connection, ServerUrl, Tls};
+use crate::tools::client::{ServerInfo, ServerUrl, Tls};
 
 /// Rare enough that drawing the bar does not show in the figures.
 const REDRAW: Duration = Duration::from_millis(250);
@@ -53,8 +54,10 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
         timeout: options.timeout,
         keep_samples: samples.is_some() || options.explain.is_some(),
     };
-    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, &setup))?;
     let points = scenario.points();
+    points.iter().try_for_each(|point| reserve_connections(point.connection_count()))?;
+    let Survey { info, streams_checked } = survey(&url, &options.tls, options.timeout, slice::from_ref(scenario))?;
+    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, &url, &info))?;
     let progress = Progress::new(points.iter().map(planned).sum());
     progress.describe(scenario.name.clone());
     let label = url.to_string();
@@ -76,7 +79,8 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
         version = outcome.server_version;
     }
     let mut report = Report::new(1, options.threads, None, options.generator_cpus.clone());
-    report.servers.push(ServerEntry { label, kind: ServerKind::Other, version, command: None });
+    let origin = Origin::Running { streams_checked };
+    report.servers.push(ServerEntry { label, kind: ServerKind::Other, version, command: None, origin });
     report.scenarios.push(ScenarioReport::new(scenario, cases, Vec::new(), &report.servers));
     Ok(report)
 }
@@ -99,12 +103,10 @@ fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
 }
 
 /// Client ids repeat from server to server, so another server's samples would match, and mean nothing.
-fn check_monitor(monitor: &Monitor, setup: &Setup) -> Result<(), BenchError> {
-    let connection = Connection::open(setup.url, setup.tls, "corelay bench", setup.timeout);
-    let connection = connection.map_err(|source| BenchError::Server { url: Box::new(setup.url.clone()), source })?;
+fn check_monitor(monitor: &Monitor, url: &ServerUrl, info: &ServerInfo) -> Result<(), BenchError> {
     let problem = match monitor.server_id() {
-        Ok(id) if id == connection.info().server_id => return Ok(()),
-        Ok(_) => format!("it belongs to another server than {}", setup.url),
+        Ok(id) if id == info.server_id => return Ok(()),
+        Ok(_) => format!("it belongs to another server than {url}"),
         Err(MonitorError::NotFound(_)) => "it is no monitoring port, or its http_base_path is missing".into(),
         Err(error) => error.to_string(),
     };

@@ -8,7 +8,7 @@ mod jetstream;
 mod tls;
 mod url;
 
-pub use connection::{ClientError, Connection};
+pub use connection::{ClientError, Connection, ServerInfo};
 pub use credentials::Credentials;
 pub use jetstream::parse_answer;
 pub use tls::{Session, Tls};

@@ -1,8 +1,12 @@
-//! Compares server binaries on this machine. Every run gets a fresh, pinned server, and the servers take turns run by
-//! run, so that a change in the machine's speed falls on all of them alike.
+//! Compares servers. They take turns run by run, so that a change in the machine's speed falls on all of them alike.
+//!
+//! A binary is started afresh and pinned for every run. A server that is already running is taken as it is, and saved
+//! results take no turns.
 
+mod binary;
 mod config;
 mod disk;
+mod external;
 mod jitter;
 mod launch;
 mod placement;
@@ -11,16 +15,19 @@ pub mod relay;
 mod restart;
 mod runner;
 mod server;
+mod spec;
 mod store;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+use self::binary::Binary;
 use self::config::RunConfig;
 use self::placement::Placement;
 use self::plan::{Entry, Step};
 use self::runner::Runner;
-use self::server::Server;
+pub use self::server::Lineup;
+use self::server::{Server, Source};
 use self::store::StoreRoot;
 use super::BenchError;
 use super::explain::Explainer;
@@ -34,12 +41,11 @@ use super::scenario::{Kind, Scenario};
 use crate::tools::client::{Credentials, Tls};
 
 pub struct Options {
-    /// Command lines. Targets are judged for the first.
-    pub servers: Vec<String>,
-    pub peer: Option<String>,
+    /// `[LABEL=]PID`, for a running server whose CPU time and memory are to be measured.
+    pub pids: Vec<String>,
     /// `LABEL=SCENARIO,...`, for a server that is to run only some scenarios.
     pub only: Vec<String>,
-    /// The settings on which each corelay among `servers` runs.
+    /// The settings on which each corelay that the rig starts runs, unless it is the peer.
     pub grid: Grid,
     /// Whether to say where the time of timed scenarios went.
     pub explain: bool,
@@ -52,7 +58,7 @@ pub struct Options {
     pub hdr_log: Option<PathBuf>,
     /// Where each run that has a config file gets a directory.
     pub store_dir: PathBuf,
-    /// For servers whose own command asks for them, in scenarios that do not configure their own.
+    /// For running servers, and for those whose own command asks for them in scenarios that do not configure their own.
     pub credentials: Credentials,
     pub tls: Tls,
 }
@@ -60,6 +66,8 @@ pub struct Options {
 struct Comparison<'a> {
     options: &'a Options,
     threads: usize,
+    /// False if the rig starts no server and was given no CPUs, and so cannot know which are free.
+    pins_generator: bool,
     progress: Progress,
     hdr_log: Option<HdrLog>,
     /// Present if any scenario needs a config file.
@@ -67,34 +75,40 @@ struct Comparison<'a> {
 }
 
 /// A failed run is recorded in its case and the rest go on, so that one fault does not cost a long comparison.
-pub fn run(scenarios: &[Scenario], options: &Options) -> Result<Report, BenchError> {
+pub fn run(scenarios: &[Scenario], lineup: Lineup, options: &Options) -> Result<Report, BenchError> {
     let placement = Placement::choose(options.server_cpus.as_ref(), options.generator_cpus.as_ref())?;
-    let servers = server::from_options(options, scenarios)?;
+    let servers = lineup.assemble(scenarios, options)?;
     plan::check(scenarios, &servers, options)?;
-    let needs_stores = scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
+    let starts_servers = servers.iter().any(Server::is_started);
+    let needs_stores = starts_servers && scenarios.iter().any(|scenario| scenario.kind.is_jetstream());
     let needs_configs = scenarios.iter().any(Scenario::needs_config);
-    let stores =
-        needs_configs.then(|| interrupt::catch().and_then(|()| StoreRoot::open(&options.store_dir))).transpose()?;
+    needs_configs.then(interrupt::catch).transpose()?;
+    let stores = (starts_servers && needs_configs).then(|| StoreRoot::open(&options.store_dir)).transpose()?;
+    let has_baselines = starts_servers && options.baselines;
     let plans: Vec<_> = scenarios
         .iter()
         .map(|scenario| plan::steps(scenario, &servers, &placement, stores.as_ref(), options))
         .collect();
     let steps = plans.iter().flat_map(|(steps, _)| steps);
-    let run_time: Duration = steps.map(|step| planned(&step.load) * step.entries.len() as u32).sum();
-    let probe_time = (jitter::DURATION + disk::DURATION * u32::from(needs_stores)) * u32::from(options.baselines);
+    let run_time: Duration = steps
+        .map(|step| planned(&step.load) * step.entries.iter().filter(|entry| entry.is_to_be_run()).count() as u32)
+        .sum();
+    let probe_time = (jitter::DURATION + disk::DURATION * u32::from(needs_stores)) * u32::from(has_baselines);
     let mut comparison = Comparison {
         options,
         threads: options.threads.unwrap_or(placement.generator.count()),
+        pins_generator: starts_servers || options.generator_cpus.is_some(),
         hdr_log: options.hdr_log.as_deref().map(HdrLog::create).transpose()?,
         progress: Progress::new((run_time + probe_time) * options.runs as u32),
         stores,
     };
 
-    let (server_cpus, generator_cpus) = (placement.server.clone(), placement.generator.clone());
-    let mut report = Report::new(options.runs, comparison.threads, Some(server_cpus), Some(generator_cpus));
+    let server_cpus = starts_servers.then(|| placement.server.clone());
+    let generator_cpus = comparison.pins_generator.then(|| placement.generator.clone());
+    let mut report = Report::new(options.runs, comparison.threads, server_cpus, generator_cpus);
     report.servers = servers.iter().map(Server::entry).collect();
     report.grid = options.grid.clone();
-    if options.baselines {
+    if has_baselines {
         report.jitter = comparison.probe_jitter(&placement.server.one(0))?;
     }
     if needs_stores {
@@ -142,11 +156,12 @@ impl Comparison<'_> {
     }
 
     fn run_step(&mut self, step: &mut Step) -> Result<(), BenchError> {
-        let (runs, count) = (self.options.runs, step.entries.len());
+        let mut entries: Vec<_> = step.entries.iter_mut().filter(|entry| entry.is_to_be_run()).collect();
+        let (runs, count) = (self.options.runs, entries.len());
         for round in 0..runs {
             // Each round starts with another server, so that none always follows the same one.
             for turn in 0..count {
-                let entry = &mut step.entries[(round + turn) % count];
+                let entry = &mut *entries[(round + turn) % count];
                 let label = entry.case.label();
                 self.progress.describe(format!("{}: {label}, run {} of {runs}", step.load.name, round + 1));
                 if entry.case.error.is_none() {
@@ -168,8 +183,19 @@ impl Comparison<'_> {
     }
 
     fn run_once(&self, entry: &mut Entry, load: &Scenario) -> Result<Outcome, String> {
-        let Entry { server, cpus, case, explainer } = entry;
-        let load = &server.variant_of(load);
+        let server = entry.server;
+        match &server.source {
+            Source::Started(binary) => self.start_and_run(binary, entry, &server.variant_of(load)),
+            Source::Running(external) => {
+                let cpus = self.pins_generator.then_some(&entry.cpus);
+                external.run(load, cpus, self.threads).map_err(|error| error.to_string())
+            }
+            Source::Saved(_) => unreachable!("saved results take no turns"),
+        }
+    }
+
+    fn start_and_run(&self, server: &Binary, entry: &mut Entry, load: &Scenario) -> Result<Outcome, String> {
+        let Entry { cpus, case, explainer, .. } = entry;
         let stores = self.stores.as_ref().filter(|_| load.needs_config());
         let directory = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
         let Options { credentials, tls, timeout, .. } = self.options;

@@ -9,7 +9,7 @@ pub struct Placement {
 }
 
 /// The CPUs of one run.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct RunCpus {
     pub server: Cpus,
     pub generator: Cpus,

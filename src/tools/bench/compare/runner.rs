@@ -3,10 +3,10 @@
 use std::process::Command;
 use std::time::Duration;
 
+use super::binary::Binary;
 use super::config::RunConfig;
 use super::launch::{Ports, Running};
 use super::placement::RunCpus;
-use super::server::Server;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::explain::{Explainer, LogPosition, sampling_for};
 use crate::tools::bench::grid::Point;
@@ -17,7 +17,7 @@ use crate::tools::bench::scenario::Scenario;
 use crate::tools::client::ServerUrl;
 
 pub struct Runner<'a> {
-    pub server: &'a Server,
+    pub server: &'a Binary,
     pub spin: Spin,
     pub point: &'a Point,
     pub load: &'a Scenario,

@@ -1,90 +1,114 @@
-//! The servers of a comparison: their command lines, their names, and the settings on which each one runs.
+//! The servers of a comparison: their names, their standing, where their figures come from, and what each one runs.
 
-use std::path::Path;
-use std::process::Command;
-
-use super::{Options, launch};
+use super::Options;
+use super::binary::Binary;
+use super::external::External;
+use super::spec::{Spec, Target};
 use crate::base::text::printable;
 use crate::tools::bench::BenchError;
-use crate::tools::bench::results::{ServerEntry, ServerKind, Spin};
-use crate::tools::bench::scenario::{Measure, Scenario};
+use crate::tools::bench::results::{Origin, Saved, ServerEntry, ServerKind};
+use crate::tools::bench::scenario::{self, Scenario};
 
 const RELAY_LABEL: &str = "bare relay";
 
-#[derive(Clone)]
 pub struct Server {
     pub label: String,
     kind: ServerKind,
-    line: CommandLine,
-    /// What `-v` prints.
-    version: String,
+    pub source: Source,
     /// The scenarios that it runs, if not all.
     only: Option<Vec<String>>,
 }
 
-/// `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`, quoted as in a shell, though no shell runs it.
-#[derive(Debug, Clone, Default, PartialEq)]
-struct CommandLine {
-    label: Option<String>,
-    env: Vec<(String, String)>,
-    binary: String,
-    args: Vec<String>,
+pub enum Source {
+    Started(Binary),
+    Running(Box<External>),
+    Saved(Box<Saved>),
 }
 
-impl CommandLine {
-    fn parse(text: &str) -> Option<Self> {
-        if Path::new(text).is_file() {
-            return Some(Self { binary: text.into(), ..Self::default() });
-        }
-        let mut words = shlex::split(text)?.into_iter().peekable();
-        let label = words.next_if(|word| word.len() > 1 && word.ends_with(':'));
-        let label = label.map(|word| printable(&word.as_bytes()[..word.len() - 1]));
-        let is_name = |name: &str| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
-        let mut env = Vec::new();
-        while let Some((name, value)) = words.peek()?.split_once('=').filter(|(name, _)| is_name(name)) {
-            env.push((name.into(), value.into()));
-            words.next();
-        }
-        Some(Self { label, env, binary: words.next()?, args: words.collect() })
-    }
-
-    fn command(&self) -> Command {
-        let mut command = Command::new(&self.binary);
-        command.envs(self.env.iter().map(|(name, value)| (name, value)));
-        command
-    }
+/// The servers as the user named them, each with a label of its own.
+pub struct Lineup {
+    specs: Vec<Spec>,
+    /// The peer is the last.
+    has_peer: bool,
 }
 
-/// The servers, then the peer, then the first server again as its own control, then the bare relay.
-pub fn from_options(options: &Options, scenarios: &[Scenario]) -> Result<Vec<Server>, BenchError> {
-    // Targets are for default settings, so a grid has no subject to judge.
-    let has_subject = options.grid.is_empty();
-    let kinds = has_subject.then_some(ServerKind::Subject).into_iter().chain(std::iter::repeat(ServerKind::Other));
-    let given = options.servers.iter().zip(kinds).chain(options.peer.iter().map(|text| (text, ServerKind::Peer)));
-    let mut servers: Vec<Server> = Vec::new();
-    for (text, kind) in given {
-        let mut server = Server::new(text, kind)?;
-        if server.label == RELAY_LABEL || servers.iter().any(|earlier| earlier.label == server.label) {
-            server.label = format!("{} #{}", server.label, servers.len() + 1);
+impl Lineup {
+    /// Targets are judged for the first of `servers`.
+    pub fn parse(servers: &[String], peer: Option<&str>) -> Result<Self, BenchError> {
+        let mut specs: Vec<Spec> = Vec::new();
+        for text in servers.iter().map(String::as_str).chain(peer) {
+            let mut spec = Spec::parse(text)?;
+            if spec.label == RELAY_LABEL || specs.iter().any(|earlier| earlier.label == spec.label) {
+                spec.label = format!("{} #{}", spec.label, specs.len() + 1);
+            }
+            specs.push(spec);
         }
-        servers.push(server);
+        Ok(Self { specs, has_peer: peer.is_some() })
     }
-    for only in &options.only {
-        restrict(&mut servers, only, scenarios)?;
+
+    /// The scenarios of the first saved results, as they were run, if there are any.
+    pub fn saved_scenarios(&self) -> Option<Vec<Scenario>> {
+        self.specs.iter().find_map(|spec| match &spec.target {
+            Target::Saved(saved) => Some(saved.scenarios().cloned().collect()),
+            Target::Command(_) | Target::Url(_) => None,
+        })
     }
-    for scenario in scenarios.iter().filter(|scenario| scenario.needs_config()) {
-        servers.iter().try_for_each(|server| server.check_leaves_config_to_rig(scenario))?;
+
+    /// The servers, then the peer, then the first server again as its own control, then the bare relay. Each has been
+    /// asked for its version.
+    pub(super) fn assemble(self, scenarios: &[Scenario], options: &Options) -> Result<Vec<Server>, BenchError> {
+        let (pids, count) = (self.pids(&options.pids)?, self.specs.len());
+        let mut servers = Vec::new();
+        for (Spec { label, target }, pid) in self.specs.into_iter().zip(pids) {
+            let kind = match servers.len() {
+                index if self.has_peer && index + 1 == count => ServerKind::Peer,
+                // Targets are for default settings, so a grid has no subject to judge.
+                0 if options.grid.is_empty() => ServerKind::Subject,
+                _ => ServerKind::Other,
+            };
+            let source = match target {
+                Target::Command(line) => Source::Started(Binary::new(line)?),
+                Target::Url(url) => Source::Running(Box::new(External::connect(url, pid, scenarios, options)?)),
+                Target::Saved(saved) => Source::Saved(saved),
+            };
+            servers.push(Server { label, kind, source, only: None });
+        }
+        for only in &options.only {
+            restrict(&mut servers, only, scenarios)?;
+        }
+        for scenario in scenarios.iter().filter(|scenario| scenario.needs_config()) {
+            servers.iter().try_for_each(|server| server.check_leaves_config_to_rig(scenario))?;
+        }
+        if scenarios.iter().any(|load| load.target.kept.is_some()) {
+            servers.extend(servers.first().and_then(Server::control));
+        }
+        let suits_relay = scenarios.iter().flat_map(Scenario::points).any(|load| load.suits_relay());
+        if options.baselines && suits_relay && servers.iter().any(Server::is_started) {
+            let source = Source::Started(Binary::relay()?);
+            servers.push(Server { label: RELAY_LABEL.into(), kind: ServerKind::Baseline, source, only: None });
+        }
+        Ok(servers)
     }
-    if let Some(subject) =
-        servers.first().filter(|_| has_subject && scenarios.iter().any(|load| load.target.kept.is_some()))
-    {
-        let label = format!("{} unsecured", subject.label);
-        servers.push(Server { label, kind: ServerKind::Control, ..subject.clone() });
+
+    /// Each server's process id, from texts of the form `[LABEL=]PID`.
+    fn pids(&self, texts: &[String]) -> Result<Vec<Option<u32>>, BenchError> {
+        let mut pids = vec![None; self.specs.len()];
+        for text in texts {
+            let refuse = |problem: &str| BenchError::Input(format!("--pid {}: {problem}", printable(text.as_bytes())));
+            let (label, pid) = text.rsplit_once('=').map_or((None, text.as_str()), |(label, pid)| (Some(label), pid));
+            let is_meant = |&index: &usize| {
+                let spec = &self.specs[index];
+                matches!(spec.target, Target::Url(_)) && label.is_none_or(|label| spec.label == label)
+            };
+            let index = match (0..self.specs.len()).filter(is_meant).collect::<Vec<_>>()[..] {
+                [index] => index,
+                [] => return Err(refuse("it names no running server; give one as in --server 'LABEL: URL'")),
+                _ => return Err(refuse("several servers are running, so write LABEL=PID")),
+            };
+            pids[index] = Some(pid.trim().parse().map_err(|_| refuse("write a process id, or LABEL=PID"))?);
+        }
+        Ok(pids)
     }
-    if options.baselines && scenarios.iter().flat_map(Scenario::points).any(|load| load.suits_relay()) {
-        servers.push(Server::relay()?);
-    }
-    Ok(servers)
 }
 
 fn restrict(servers: &mut [Server], only: &str, scenarios: &[Scenario]) -> Result<(), BenchError> {
@@ -93,12 +117,7 @@ fn restrict(servers: &mut [Server], only: &str, scenarios: &[Scenario]) -> Resul
     let server = servers.iter_mut().find(|server| server.label == label);
     let server = server.ok_or_else(|| refuse("no server has that label; give one as in --server 'LABEL: BINARY'"))?;
     for name in names.split(',').map(str::trim) {
-        if !scenarios
-            .iter()
-            .cloned()
-            .chain(crate::tools::bench::scenario::all())
-            .any(|s| s.name.eq_ignore_ascii_case(name))
-        {
+        if !scenarios.iter().cloned().chain(scenario::all()).any(|s| s.name.eq_ignore_ascii_case(name)) {
             return Err(refuse(&format!("there is no scenario {name:?}")));
         }
         server.only.get_or_insert_default().push(name.into());
@@ -107,55 +126,37 @@ fn restrict(servers: &mut [Server], only: &str, scenarios: &[Scenario]) -> Resul
 }
 
 impl Server {
-    fn new(text: &str, kind: ServerKind) -> Result<Self, BenchError> {
-        // With a quote left open, there is no telling where a secret ends.
-        let words = shlex::split(text).unwrap_or_else(|| text.split_whitespace().take(1).map(Into::into).collect());
-        let failed = |reason: String| BenchError::Launch { command: redacted(&words), reason };
-        let line =
-            CommandLine::parse(text).ok_or_else(|| failed("it names no binary, or leaves a quote open".into()))?;
-        let version = launch::version(line.command()).map_err(failed)?;
-        let file_name = Path::new(&line.binary).file_name().unwrap_or_default();
-        let label = line.label.clone().unwrap_or_else(|| printable(file_name.as_encoded_bytes()));
-        Ok(Self { label, kind, line, version, only: None })
+    fn binary(&self) -> Option<&Binary> {
+        match &self.source {
+            Source::Started(binary) => Some(binary),
+            Source::Running(_) | Source::Saved(_) => None,
+        }
     }
 
-    fn relay() -> Result<Self, BenchError> {
-        let binary = std::env::current_exe().map_err(BenchError::system("find the rig's own binary"))?;
-        Ok(Self {
-            label: RELAY_LABEL.into(),
-            kind: ServerKind::Baseline,
-            line: CommandLine { binary: binary.to_string_lossy().into(), ..CommandLine::default() },
-            version: "copies bytes between sockets and parses nothing".into(),
-            only: None,
-        })
+    pub fn is_started(&self) -> bool {
+        self.binary().is_some()
     }
 
-    pub fn speaks_nats(&self) -> bool {
-        self.kind != ServerKind::Baseline
-    }
-
-    pub fn is_corelay(&self) -> bool {
-        self.version.starts_with("corelay")
+    /// The subject again, to be run without TLS and permissions. Only a server that the rig configures can be.
+    fn control(&self) -> Option<Self> {
+        let source = Source::Started(self.binary().filter(|_| self.kind == ServerKind::Subject)?.clone());
+        let label = format!("{} unsecured", self.label);
+        Some(Self { label, kind: ServerKind::Control, source, only: self.only.clone() })
     }
 
     /// The peer keeps its own settings even if it is corelay, so that ratios are to one thing.
     pub fn follows_grid(&self) -> bool {
-        self.is_corelay() && self.kind != ServerKind::Peer
+        self.binary().is_some_and(Binary::is_corelay) && self.kind != ServerKind::Peer
     }
 
-    /// The spin settings on which it runs this load; none if it does not run the load.
-    pub fn spins(&self, load: &Scenario) -> &'static [Spin] {
+    pub fn takes_part_in(&self, load: &Scenario) -> bool {
         let chosen = self.only.as_ref().is_none_or(|names| names.iter().any(|n| n.eq_ignore_ascii_case(&load.name)));
-        let is_needed = self.kind != ServerKind::Control || load.target.kept.is_some();
-        if !chosen || !is_needed || !(self.speaks_nats() || load.suits_relay()) {
-            return &[];
-        }
-        let can_spin = match load.measure() {
-            Measure::Latency => self.is_corelay() || !self.speaks_nats(),
-            Measure::Throughput => self.is_corelay(),
-            Measure::Footprint | Measure::Stream | Measure::Restart => false,
+        let is_needed = match self.kind {
+            ServerKind::Control => load.target.kept.is_some(),
+            ServerKind::Baseline => load.suits_relay(),
+            ServerKind::Subject | ServerKind::Other | ServerKind::Peer => true,
         };
-        if can_spin { &[Spin::Default, Spin::Off] } else { &[Spin::Default] }
+        chosen && is_needed
     }
 
     /// The load as this server runs it.
@@ -163,14 +164,8 @@ impl Server {
         if self.kind == ServerKind::Control { load.unsecured() } else { load.clone() }
     }
 
-    /// A config file or a store of the command's own would silently replace the scenario's.
     fn check_leaves_config_to_rig(&self, load: &Scenario) -> Result<(), BenchError> {
-        let names_store = |arg: &&String| match flag_name(arg) {
-            Some("c" | "config") => true,
-            Some("sd" | "store_dir") => load.kind.is_jetstream(),
-            _ => false,
-        };
-        match self.line.args.iter().find(names_store).filter(|_| !self.spins(load).is_empty()) {
+        match self.binary().and_then(|binary| binary.own_config_flag(load)).filter(|_| self.takes_part_in(load)) {
             Some(flag) => Err(BenchError::Input(format!(
                 "{}: the rig writes the config file and chooses the store, so {} cannot have {}",
                 load.name,
@@ -181,92 +176,16 @@ impl Server {
         }
     }
 
-    pub fn command(&self, port: u16, spin: Spin, load: &Scenario, config: Option<&Path>) -> Command {
-        let mut command = self.line.command();
-        if self.speaks_nats() {
-            command.args(["-a", "127.0.0.1", "-p", &port.to_string()]);
-            if let Some(config) = config {
-                command.arg("-c").arg(config);
-            }
-            command.args(&self.line.args);
-            command.envs((spin == Spin::Off).then_some(("CORELAY_SPIN", "0")));
-        } else {
-            command.args(["bench", "relay", "--port", &port.to_string(), "--sinks", &load.subscribers.to_string()]);
-            command.args((spin == Spin::Default && load.measure() == Measure::Latency).then_some("--spin"));
-        }
-        command
-    }
-
-    /// How the report names it. Settings that it inherits from the rig's environment are part of its command.
+    /// How the report names it.
     pub fn entry(&self) -> ServerEntry {
-        let CommandLine { env, binary, args, .. } = &self.line;
-        let inherited = std::env::vars_os()
-            .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()))
-            .filter(|(name, _)| {
-                if self.is_corelay() { name.starts_with("CORELAY_") } else { GO_SETTINGS.contains(&name.as_str()) }
-            });
-        let settings = inherited.chain(env.iter().cloned()).map(|(name, value)| format!("{name}={value}"));
-        // Reports get published, and a directory says nothing about the measurement.
-        let binary = Path::new(binary).file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let words: Vec<_> = settings.chain([binary]).chain(args.iter().cloned()).collect();
-        ServerEntry {
-            label: self.label.clone(),
-            kind: self.kind,
-            version: self.version.clone(),
-            command: self.speaks_nats().then(|| redacted(&words)),
-        }
-    }
-}
-
-fn flag_name(word: &str) -> Option<&str> {
-    word.strip_prefix('-')?.trim_start_matches('-').split('=').next()
-}
-
-/// The words as a line, less the values of flags and variables whose names suggest a secret.
-fn redacted(words: &[String]) -> String {
-    let names_secret = |name: &str| {
-        ["pass", "pwd", "auth", "token", "secret", "seed"].iter().any(|hint| name.to_ascii_lowercase().contains(hint))
-    };
-    let mut is_secret = false;
-    let shown = words.iter().map(|word| match word.split_once('=') {
-        _ if std::mem::take(&mut is_secret) => "[REDACTED]".into(),
-        Some((name, _)) if names_secret(name) => format!("{name}=[REDACTED]"),
-        Some(_) => word.clone(),
-        None => {
-            is_secret = flag_name(word).is_some_and(names_secret);
-            word.clone()
-        }
-    });
-    printable(shown.collect::<Vec<_>>().join(" ").as_bytes())
-}
-
-/// What tunes nats-server from the environment.
-const GO_SETTINGS: [&str; 3] = ["GOGC", "GOMAXPROCS", "GOMEMLIMIT"];
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_report_shows_no_secret_of_a_command() {
-        let words = shlex::split("NATS_TOKEN=a corelay --user ann -pass 'b c' --auth=d -p 1").unwrap();
-        assert_eq!(
-            redacted(&words),
-            "NATS_TOKEN=[REDACTED] corelay --user ann -pass [REDACTED] --auth=[REDACTED] -p 1"
-        );
-    }
-
-    #[test]
-    fn a_command_line_has_a_label_settings_and_arguments() {
-        let expected = CommandLine {
-            label: Some("epoll".into()),
-            env: vec![("CORELAY_IO".into(), "epoll".into())],
-            binary: "my builds/a=b".into(),
-            args: vec!["-c".into(), "x=$HOME".into()],
+        let (version, command, origin) = match &self.source {
+            Source::Started(binary) => (binary.version().into(), binary.shown_command(), Origin::Started),
+            Source::Running(external) => (external.version(), None, external.origin()),
+            Source::Saved(saved) => {
+                let ServerEntry { version, command, origin, .. } = saved.entry();
+                (version.clone(), command.clone(), origin.clone())
+            }
         };
-        assert_eq!(CommandLine::parse("epoll: CORELAY_IO=epoll 'my builds/a=b' -c x=$HOME"), Some(expected));
-        for text in ["", "label:", "A=b", "'open"] {
-            assert_eq!(CommandLine::parse(text), None, "{text}");
-        }
+        ServerEntry { label: self.label.clone(), kind: self.kind, version, command, origin }
     }
 }

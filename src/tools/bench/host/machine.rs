@@ -3,12 +3,13 @@
 use std::fmt;
 use std::fs::read_to_string;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{proc_bytes, proc_field};
+use crate::base::text::printable;
 use crate::tools::bench::units::show_bytes;
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Machine {
     pub cpu_model: String,
     pub cpus: usize,
@@ -38,6 +39,20 @@ impl Machine {
                 .map_or("unknown".into(), |name| name.trim().into()),
             is_virtual: proc_field(&cpuinfo, "flags").is_some_and(|flags| flags.split(' ').any(|f| f == "hypervisor")),
         }
+    }
+
+    /// Whether nothing tells them apart but the CPU's clock and the usable memory, which vary on one machine too.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.cpu_model.split(" at ").next() == other.cpu_model.split(" at ").next()
+            && (self.cpus, self.is_virtual) == (other.cpus, other.is_virtual)
+            && (&self.kernel, &self.congestion_control) == (&other.kernel, &other.congestion_control)
+    }
+
+    /// For a description that was read from a file.
+    pub fn printable(self) -> Self {
+        let [cpu_model, kernel, congestion_control] =
+            [&self.cpu_model, &self.kernel, &self.congestion_control].map(|text| printable(text.as_bytes()));
+        Self { cpu_model, kernel, congestion_control, ..self }
     }
 }
 

@@ -2,8 +2,10 @@
 
 use super::tables::{case_name, load_name};
 use crate::base::text::counted;
-use crate::tools::bench::results::{Case, RUNS_TRUSTED_MIN, Report, ScenarioReport, ServerKind, Warning};
-use crate::tools::bench::scenario::Measure;
+use crate::tools::bench::results::{
+    Case, Origin, Pairing, RUNS_TRUSTED_MIN, Report, ScenarioReport, ServerEntry, ServerKind, Warning,
+};
+use crate::tools::bench::scenario::{Measure, Scenario};
 
 /// Texts in the order of their first use, each with the places that it is about.
 #[derive(Default)]
@@ -50,6 +52,13 @@ pub fn all(report: &Report) -> Vec<String> {
         notes.add_by_case(scenario, |case| case.error.iter().map(|error| format!("FAILED: {error}")).collect());
     }
     about_method(report, &mut notes);
+    for server in &report.servers {
+        match server.origin {
+            Origin::Started => {}
+            Origin::Running { streams_checked } => about_running(report, server, streams_checked, &mut notes),
+            Origin::Saved { .. } => about_saved(report, server, &mut notes),
+        }
+    }
     about_noise(report, &mut notes);
     about_explanations(report, &mut notes);
     report.scenarios.iter().for_each(|scenario| about_scenario(report, scenario, &mut notes));
@@ -57,30 +66,80 @@ pub fn all(report: &Report) -> Vec<String> {
 }
 
 fn about_method(report: &Report, notes: &mut Notes) {
-    if report.server_cpus.is_some() && report.runs < RUNS_TRUSTED_MIN {
+    if report.is_comparison() && report.has_new_runs() && report.runs < RUNS_TRUSTED_MIN {
         let runs = counted(report.runs as u64, "run");
         notes.add(format!("only {runs} of each case; figures to be quoted need at least {RUNS_TRUSTED_MIN}"));
     }
-    if cfg!(debug_assertions) {
+    if cfg!(debug_assertions) && report.has_new_runs() {
         notes.add("the rig is a debug build, which is too slow to measure anything");
-    }
-    if report.server_cpus.is_none() {
-        let unmeasured =
-            |scenario: &ScenarioReport| scenario.cases.iter().any(|case| case.summary.server_cpu.is_none());
-        if report.measuring(Measure::Footprint).any(unmeasured) {
-            notes.add("give --pid to measure the server's memory and CPU use");
-        }
-        for scenario in &report.scenarios {
-            if let Some(interval) = scenario.settings.sync_interval {
-                let text =
-                    format!("the scenario calls for sync_interval {interval}, which only the server's config can set");
-                notes.add_at(text, &scenario.name);
-            }
-        }
     }
     if let Some(store) = report.store.as_ref().filter(|store| store.in_memory) {
         let filesystem = &store.filesystem;
         notes.add(format!("the stores were on {filesystem}, where a sync does nothing; give a --store-dir on a disk"));
+    }
+}
+
+fn about_running(report: &Report, server: &ServerEntry, streams_checked: bool, notes: &mut Notes) {
+    if !streams_checked {
+        notes.add_at("the rig could not find out whether a stream stores its subjects", &server.label);
+    }
+    for scenario in report.scenarios.iter().filter(|it| it.cases.iter().any(|case| case.server == server.label)) {
+        let sync_interval = scenario.settings.sync_interval.map(|interval| format!("sync_interval {interval}"));
+        let permissions = scenario.settings.permissions.as_ref().map(|_| "permissions".into());
+        for setting in sync_interval.into_iter().chain(permissions) {
+            let text = format!("the scenario calls for {setting}, which only a running server's own config can set");
+            notes.add_at(text, &scenario.name);
+        }
+    }
+    let has_process = report.cases_of(server).any(|case| case.summary.server_cpu.is_some());
+    if !report.is_comparison() {
+        if !has_process && report.measuring(Measure::Footprint).next().is_some() {
+            notes.add("give --pid to measure the server's memory and CPU use");
+        }
+        return;
+    }
+    notes.add_at(
+        "a running server keeps its own CPUs, settings, store and other clients, and is not restarted between runs, so \
+         a ratio compares those too",
+        &server.label,
+    );
+    let usage = if has_process {
+        "a running server's CPU time includes any spinning, and its memory includes what it did before the run"
+    } else {
+        "a running server's CPU time and memory are not measured; on this machine, give --pid LABEL=PID"
+    };
+    notes.add_at(usage, &server.label);
+    if let Some(cpus) = &report.generator_cpus {
+        notes.add(format!("a server that runs on this machine must be kept off the generator's CPU {cpus}"));
+    }
+}
+
+fn about_saved(report: &Report, server: &ServerEntry, notes: &mut Notes) {
+    let own = report.conditions_of(server);
+    // Two saved servers would otherwise each name the other.
+    let earlier = report.servers.iter().take_while(|other| other.label != server.label).count();
+    for (index, other) in report.servers.iter().enumerate() {
+        let is_new = !matches!(other.origin, Origin::Saved { .. });
+        let is_rival = !matches!(other.kind, ServerKind::Baseline | ServerKind::Control) && (is_new || index < earlier);
+        let differences = own.differences(&report.conditions_of(other));
+        if is_rival && !differences.is_empty() {
+            let text = format!("saved results were measured under other conditions: {}", differences.join(", "));
+            notes.add_at(text, &format!("{} against {}", server.label, other.label));
+        }
+    }
+    for scenario in &report.scenarios {
+        let times = |load: &Scenario| (load.duration, load.warmup);
+        let mut cases = scenario.cases.iter().filter(|case| case.server == server.label);
+        if cases.any(|case| times(case.load()) != times(&scenario.settings)) {
+            let place = format!("{}: {}", scenario.name, server.label);
+            notes.add_at("saved runs had another duration or warm-up", &place);
+        }
+    }
+    if report.cases_of(server).any(|case| case.error.is_none() && case.runs.len() < RUNS_TRUSTED_MIN) {
+        notes.add_at(
+            format!("saved results have under {RUNS_TRUSTED_MIN} runs of a case, too few to quote"),
+            &server.label,
+        );
     }
 }
 
@@ -93,6 +152,12 @@ fn about_noise(report: &Report, notes: &mut Notes) {
              difference from {peer}; more --runs narrow the interval"
         ));
     }
+    if ratios().filter_map(|ratio| ratio.interval).any(|interval| interval.pairing == Pairing::Unpaired) {
+        notes.add(
+            "saved runs did not take turns with the others and cannot be paired with them, so a change in the \
+             machine's speed since then passes for a difference, whatever the interval says",
+        );
+    }
     if ratios().any(|ratio| ratio.interval.is_none()) {
         notes.add("a ratio has a confidence interval only if both servers have two runs or more, none of them zero");
     }
@@ -103,6 +168,10 @@ fn about_explanations(report: &Report, notes: &mut Notes) {
         return;
     }
     notes.add("timing messages slows the server, so quote figures from runs without --explain");
+    let is_started = |server: &&ServerEntry| matches!(server.origin, Origin::Started);
+    for server in report.servers.iter().filter(|server| report.is_comparison() && !is_started(server)) {
+        notes.add_at("compare explains only a server that it starts", &server.label);
+    }
     for scenario in &report.scenarios {
         if scenario.measure != Measure::Latency {
             notes.add_at("not explained, for lack of a rate", &scenario.name);
@@ -117,6 +186,10 @@ fn about_explanations(report: &Report, notes: &mut Notes) {
 fn about_scenario(report: &Report, scenario: &ScenarioReport, notes: &mut Notes) {
     for reason in &scenario.skipped {
         notes.add_at(format!("skipped: {reason}"), &scenario.name);
+    }
+    let has = |kind| report.label_of(kind).is_some();
+    if scenario.settings.target.kept.is_some() && has(ServerKind::Subject) && !has(ServerKind::Control) {
+        notes.add_at("what TLS and permissions cost is judged only for a server that the rig starts", &scenario.name);
     }
     let shares = |case: &&Case| {
         case.server_cpus.as_ref().zip(report.generator_cpus.as_ref()).is_some_and(|(a, b)| a.overlaps(b))

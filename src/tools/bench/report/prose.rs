@@ -1,6 +1,6 @@
 //! What a report says in words: where and how it was measured.
 
-use crate::tools::bench::results::Report;
+use crate::tools::bench::results::{Origin, Report, ServerEntry};
 use crate::tools::bench::scenario::{Arrivals, Kind, Measure, Scenario, Storage};
 use crate::tools::bench::units::{show_bytes, show_nanos};
 
@@ -12,19 +12,24 @@ fn plural(count: usize, noun: &str) -> String {
 pub fn conditions(report: &Report) -> Vec<(String, String)> {
     let mut generator = plural(report.generator_threads, "thread");
     generator.extend(report.generator_cpus.iter().map(|cpus| format!(" on CPU {cpus}")));
-    let mut lines = vec![("Date".into(), report.date.clone()), ("Machine".into(), report.machine.to_string())];
-    match &report.server_cpus {
-        Some(cpus) => {
-            let runs = plural(report.runs, "interleaved run");
-            lines.push((
-                "Method".into(),
-                format!("{runs} on loopback; servers on CPU {cpus}, generator with {generator}"),
-            ));
-        }
-        None => {
-            lines.push(("Generator".into(), generator));
-            lines.extend(report.scenarios.iter().map(|scenario| (scenario.name.clone(), load(&scenario.settings))));
-        }
+    let mut lines = Vec::new();
+    if report.has_new_runs() {
+        lines.extend([("Date".into(), report.date.clone()), ("Machine".into(), report.machine.to_string())]);
+        let runs = plural(report.runs, "interleaved run");
+        let is_started = |server: &ServerEntry| matches!(server.origin, Origin::Started);
+        lines.push(match &report.server_cpus {
+            Some(cpus) if report.servers.iter().all(is_started) => {
+                ("Method".into(), format!("{runs} on loopback; servers on CPU {cpus}, generator with {generator}"))
+            }
+            Some(cpus) => {
+                ("Method".into(), format!("{runs}; started servers on CPU {cpus}, generator with {generator}"))
+            }
+            None if report.is_comparison() => ("Method".into(), format!("{runs}; generator with {generator}")),
+            None => ("Generator".into(), generator),
+        });
+    }
+    if !report.is_comparison() {
+        lines.extend(report.scenarios.iter().map(|scenario| (scenario.name.clone(), load(&scenario.settings))));
     }
     if !report.grid.is_empty() {
         let axes: Vec<_> =
@@ -37,7 +42,14 @@ pub fn conditions(report: &Report) -> Vec<(String, String)> {
         let command = server.command.as_ref().filter(|&command| *command != server.label);
         let command = command.map(|command| format!(", run as {command}")).unwrap_or_default();
         let version = server.version.strip_prefix(&format!("{}: ", server.label)).unwrap_or(&server.version);
-        lines.push((server.label.clone(), format!("{version}{command}")));
+        let origin = match &server.origin {
+            Origin::Running { .. } if report.is_comparison() => ", already running".into(),
+            Origin::Started | Origin::Running { .. } => String::new(),
+            Origin::Saved { file, date, conditions } => {
+                format!("; saved in {file} at {date}, on {}", conditions.machine)
+            }
+        };
+        lines.push((server.label.clone(), format!("{version}{command}{origin}")));
     }
     lines
 }

@@ -11,8 +11,8 @@ const CHAR_PIXELS: usize = 9;
 const CELL_PADDING_PIXELS: usize = 20;
 /// Longer words wrap where room is short.
 const WORDS_CHARS_MAX: usize = 24;
-/// Columns with these headings mean nothing without the one before them.
-const DEPENDENT_HEADINGS: [&str; 2] = ["Range", "Ratio"];
+/// Columns with these headings are read together with the one before them.
+const DEPENDENT_HEADINGS: [&str; 3] = ["Range", "Ratio", "p99 ratio"];
 
 /// A column's heading, and whether it holds words (aligned left) rather than figures.
 #[derive(Clone)]

@@ -42,7 +42,9 @@ pub fn ratio(case: &Case, figure: Figure) -> String {
 }
 
 fn with_interval(ratio: f64, interval: Option<Interval>) -> String {
-    let interval = interval.map(|Interval { low, high, .. }| format!(" ({}–{})", digits(low), digits(high)));
+    // Two runs that lie far apart give bounds of many digits.
+    let show = |bound: f64| if (1e-3..1e4).contains(&bound) { digits(bound) } else { format!("{bound:.0e}") };
+    let interval = interval.map(|Interval { low, high, .. }| format!(" ({}–{})", show(low), show(high)));
     show_ratio(ratio) + &interval.unwrap_or_default()
 }
 
@@ -95,7 +97,11 @@ pub fn targets(report: &Report) -> Option<Table> {
             Figure::Memory => show_bytes,
             Figure::Cpu => show_percent,
         };
-        let result = if verdict.met { MET } else { MISSED };
+        let result = match verdict.met {
+            true => MET,
+            false if scenario.lacks_figure(verdict) => "not measured",
+            false => MISSED,
+        };
         let sign = if verdict.figure.more_is_better() { '≥' } else { '≤' };
         let bound = if verdict.figure == Figure::Cpu { show_percent } else { show_ratio }(verdict.target);
         vec![

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use hdrhistogram::Histogram;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Figure, Latency, Ratio, Spread};
+use super::{Figure, Latency, Pairing, Ratio, Rounds, Spread};
 use crate::tools::bench::explain::Explanation;
 use crate::tools::bench::grid::Point;
 use crate::tools::bench::host::Cpus;
@@ -23,15 +23,17 @@ const SEND_LAG_SHARE_MAX: f64 = 0.25;
 const PREEMPTED_SHARE_MAX: f64 = 0.05;
 /// Churn or background traffic below this share of its rate was not the load that the scenario describes.
 const SIDE_LOAD_SHARE_MIN: f64 = 0.95;
+/// No run is longer than this, or shorter than a nanosecond. Within that, every rate is finite.
+const SECONDS_MAX: f64 = 1e9;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Spin {
     Default,
     Off,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Warning {
     Disturbed,
@@ -64,7 +66,8 @@ impl Warning {
     }
 }
 
-#[derive(Serialize)]
+/// Results of earlier versions are read into this too, so a new field needs a default.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Run {
     pub setup_s: f64,
     pub elapsed_s: f64,
@@ -83,14 +86,27 @@ pub struct Run {
     pub cut_short: bool,
 }
 
+impl Run {
+    pub(super) fn is_plausible(&self) -> bool {
+        let is_time = |seconds: f64| (1e-9..SECONDS_MAX).contains(&seconds);
+        is_time(self.elapsed_s) && self.server_cpu_s.is_none_or(|seconds| seconds == 0.0 || is_time(seconds))
+    }
+}
+
 /// The latency of the messages due in one interval.
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct IntervalLatency {
     /// Measured time before it, with the runs laid end to end.
     pub at_s: f64,
     pub p50_ns: u64,
     pub p99_ns: u64,
     pub max_ns: u64,
+}
+
+impl IntervalLatency {
+    pub(super) fn is_plausible(&self) -> bool {
+        (0.0..SECONDS_MAX).contains(&self.at_s)
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -134,6 +150,8 @@ pub struct Case {
     pub runs: Vec<Run>,
     pub timeline: Vec<IntervalLatency>,
     #[serde(skip)]
+    rounds: Rounds,
+    #[serde(skip)]
     load: Scenario,
     #[serde(skip)]
     latencies: Histogram<u64>,
@@ -156,6 +174,7 @@ impl Case {
             ratios: BTreeMap::new(),
             runs: Vec::new(),
             timeline: Vec::new(),
+            rounds: Rounds::Current,
             load: load.clone(),
             latencies: histogram(),
             send_lags: histogram(),
@@ -176,6 +195,21 @@ impl Case {
 
     pub fn has_load_of(&self, other: &Self) -> bool {
         (self.rate, self.shards) == (other.rate, other.shards)
+    }
+
+    pub fn load(&self) -> &Scenario {
+        &self.load
+    }
+
+    pub fn pairing_with(&self, other: &Self) -> Pairing {
+        if self.rounds == other.rounds { Pairing::Paired } else { Pairing::Unpaired }
+    }
+
+    /// Takes on saved runs, and sums up what can be without their histograms.
+    pub(super) fn restore(&mut self, rounds: Rounds, runs: Vec<Run>) {
+        self.rounds = rounds;
+        self.runs = runs;
+        self.summary = self.summarize();
     }
 
     pub fn fail(&mut self, error: String) {

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::case::Run;
-use super::{Case, Pairing, Ratio, ScenarioReport};
+use super::{Case, Ratio, ScenarioReport};
 use crate::tools::bench::scenario::Measure;
 
 /// A figure that can have a target.
@@ -67,7 +67,7 @@ impl Figure {
         let by_run = |case| -> Vec<f64> {
             self.source(scenario, case).runs.iter().filter_map(|run| self.read_run(run)).collect()
         };
-        Some(Ratio::new(value, &by_run(case), &by_run(counterpart), Pairing::Paired))
+        Some(Ratio::new(value, &by_run(case), &by_run(counterpart), case.pairing_with(counterpart)))
     }
 
     /// The case whose runs give this figure for `case`.

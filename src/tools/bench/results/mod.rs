@@ -2,15 +2,20 @@
 
 mod case;
 mod figure;
+mod origin;
 mod ratio;
+mod saved;
 mod stats;
 mod verdict;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::case::{Case, Spin, Warning};
 pub use self::figure::Figure;
+use self::origin::Rounds;
+pub use self::origin::{Conditions, Origin};
 pub use self::ratio::{Interval, Pairing, Ratio};
+pub use self::saved::Saved;
 pub use self::stats::{Latency, Spread};
 pub use self::verdict::{HeldRate, Verdict};
 use super::grid::Grid;
@@ -27,7 +32,7 @@ pub struct Report {
     pub machine: Machine,
     pub runs: usize,
     pub generator_threads: usize,
-    /// Present when the rig started the servers.
+    /// Present when the rig started a server.
     pub server_cpus: Option<Cpus>,
     pub generator_cpus: Option<Cpus>,
     pub servers: Vec<ServerEntry>,
@@ -58,10 +63,11 @@ pub struct ServerEntry {
     pub kind: ServerKind,
     pub version: String,
     pub command: Option<String>,
+    pub origin: Origin,
 }
 
 /// A server's place in a comparison.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ServerKind {
     /// Targets are judged for this one.
@@ -110,6 +116,36 @@ impl Report {
         label_of(&self.servers, kind)
     }
 
+    /// Whether anything was run for it, rather than read from saved results.
+    pub fn has_new_runs(&self) -> bool {
+        self.servers.iter().any(|server| !matches!(server.origin, Origin::Saved { .. }))
+    }
+
+    /// False for one run against one running server.
+    pub fn is_comparison(&self) -> bool {
+        self.server_cpus.is_some() || self.servers.len() > 1 || self.runs > 1
+    }
+
+    pub fn cases_of<'a>(&'a self, server: &'a ServerEntry) -> impl Iterator<Item = &'a Case> {
+        self.scenarios.iter().flat_map(|scenario| &scenario.cases).filter(|case| case.server == server.label)
+    }
+
+    pub fn conditions_of(&self, server: &ServerEntry) -> Conditions {
+        let is_started = match &server.origin {
+            Origin::Saved { conditions, .. } => return (**conditions).clone(),
+            Origin::Started => true,
+            Origin::Running { .. } => false,
+        };
+        Conditions {
+            rig_version: self.rig_version.into(),
+            machine: self.machine.clone(),
+            generator_threads: self.generator_threads,
+            server_cpu_count: self.server_cpus.as_ref().filter(|_| is_started).map(Cpus::count),
+            filesystem: self.store.as_ref().filter(|_| is_started).map(|store| store.filesystem.clone()),
+            is_explained: self.cases_of(server).any(|case| case.explanation.is_some()),
+        }
+    }
+
     /// What went wrong, if a run failed, if nothing could be run, or, with `check_targets`, if a target was missed.
     pub fn failure(&self, check_targets: bool) -> Option<String> {
         let cases =
@@ -121,7 +157,11 @@ impl Report {
         let nothing_ran =
             skipped.filter(|_| cases().next().is_none()).map(|why| format!("nothing could be run: {why}"));
         let missed = self.scenarios.iter().filter(|scenario| scenario.verdicts.iter().any(|verdict| !verdict.met));
-        let missed: Vec<_> = missed.map(|scenario| scenario.name.as_str()).collect();
+        let name = |scenario: &ScenarioReport| {
+            let is_measured = scenario.verdicts.iter().any(|verdict| !verdict.met && !scenario.lacks_figure(verdict));
+            format!("{}{}", scenario.name, if is_measured { "" } else { " (not measured)" })
+        };
+        let missed: Vec<_> = missed.map(name).collect();
         failed
             .or(nothing_ran)
             .or((check_targets && !missed.is_empty()).then(|| format!("missed: {}", missed.join(", "))))
@@ -168,6 +208,12 @@ impl ScenarioReport {
             let ratios = figures.filter_map(|&figure| Some((figure, figure.ratio(self, case, peer)?))).collect();
             self.cases[index].ratios = ratios;
         }
+    }
+
+    /// Whether the verdict has nothing to go by, though no run failed: a server was left out, or cannot give the figure.
+    pub fn lacks_figure(&self, verdict: &Verdict) -> bool {
+        let judged = if verdict.figure == Figure::Cpu { verdict.measured } else { verdict.ratio };
+        judged.is_none() && self.cases.iter().all(|case| case.error.is_none())
     }
 
     /// The cases on default settings that have figures: one for each step of the sweep and server.

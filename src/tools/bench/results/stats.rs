@@ -1,7 +1,7 @@
 //! Summaries of repeated figures and of histograms.
 
 use hdrhistogram::Histogram;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Spread {
@@ -19,7 +19,7 @@ impl Spread {
     }
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Latency {
     pub count: u64,
     pub p50_ns: u64,
@@ -48,6 +48,13 @@ impl Latency {
             max_ns: histogram.max(),
             curve: curve.collect(),
         })
+    }
+
+    /// Draws the curve through the named percentiles, which are all that saved results have.
+    pub(super) fn with_curve(self) -> Self {
+        let nines = [2f64.log10(), 1.0, 2.0, 3.0, 4.0];
+        let nanos = [self.p50_ns, self.p90_ns, self.p99_ns, self.p999_ns, self.p9999_ns].map(|ns| ns as f64);
+        Self { curve: nines.into_iter().zip(nanos).collect(), ..self }
     }
 }
 
