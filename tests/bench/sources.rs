@@ -129,3 +129,14 @@ fn a_source_that_cannot_be_used_is_one_line() {
         assert!(error.contains(expected) && !error.contains("s3cret"), "{args:?}: {error}");
     }
 }
+
+#[test]
+fn a_login_that_may_not_list_streams_still_runs_and_the_report_says_so() {
+    let directory = tempfile::tempdir().unwrap();
+    let (config, store) = (path_in(&directory, "server.conf"), path_in(&directory, "store"));
+    fs::write(&config, "authorization { users: [{user: ann, password: pw, permissions: {publish: \"bench.>\"}}] }")
+        .unwrap();
+    let server = Server::start_with(&["-c", &config, "-js", "-sd", &store]);
+    let report = json_of(bench("small --warmup 0 --duration 10ms --user ann --password pw").args(server.flags()));
+    assert_eq!(report["servers"][0]["origin"]["streams_checked"], false);
+}
