@@ -1,17 +1,19 @@
 //! A store's directory that cannot be changed: nothing in it is ever opened for writing.
 //!
-//! Recovery's repairs seem to succeed and are dropped. It reads nothing back that it has repaired.
+//! Recovery's repairs seem to succeed and are dropped. It reads nothing back that it has repaired. A segment reads as it
+//! will once the journals have been replayed.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::store::{Disk, DiskFile, Reserve, RootError, Space};
+use crate::store::{Disk, DiskFile, Reserve, RootError, Space, Unreplayed};
 
 pub struct ReadOnlyDisk {
     root: PathBuf,
     /// Shared with other checks. It keeps a broker out.
     _locked: Option<File>,
+    unreplayed: Unreplayed,
     reserve: Reserve,
 }
 
@@ -24,22 +26,28 @@ impl ReadOnlyDisk {
             TryLockError::WouldBlock => RootError::InUse,
             TryLockError::Error(error) => error.into(),
         })?;
-        Ok(Self { root: root.into(), _locked: Some(locked), reserve: Reserve::default() })
+        let disk = Self { _locked: Some(locked), ..Self::absent(root) };
+        Ok(Self { unreplayed: Unreplayed::read(&disk)?, ..disk })
+    }
+
+    /// A sentence for each damaged journal.
+    pub fn journal_damage(&self) -> Vec<String> {
+        self.unreplayed.damage.iter().map(ToString::to_string).collect()
     }
 
     /// For a directory that does not exist.
     pub fn absent(root: &Path) -> Self {
-        Self { root: root.into(), _locked: None, reserve: Reserve::default() }
+        Self { root: root.into(), _locked: None, unreplayed: Unreplayed::default(), reserve: Reserve::default() }
     }
 }
 
 impl Disk for ReadOnlyDisk {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
-        Ok(Box::new(ReadOnlyFile(File::open(self.root.join(path))?)))
+        Ok(self.unreplayed.overlay(Box::new(ReadOnlyFile(File::open(self.root.join(path))?)), path))
     }
 
     fn create(&self, _: &Path) -> io::Result<Box<dyn DiskFile>> {
-        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        Ok(Box::new(ReadOnlyFile(File::open("/dev/null")?)))
     }
 
     fn create_dir(&self, _: &Path) -> io::Result<()> {
@@ -54,7 +62,7 @@ impl Disk for ReadOnlyDisk {
     }
 
     fn rename(&self, _: &Path, _: &Path) -> io::Result<()> {
-        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        Ok(())
     }
 
     fn remove(&self, _: &Path) -> io::Result<()> {

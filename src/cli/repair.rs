@@ -49,7 +49,7 @@ pub fn main(args: &RepairArgs) -> ExitCode {
     }
 }
 
-/// Returns how many streams were damaged.
+/// Returns how many streams and journals were damaged.
 fn run(args: &RepairArgs) -> Result<usize, String> {
     let (old, folders) = open(&args.dir).map_err(|refusal| refusal.to_string())?;
     let new_dir = &args.new_dir;
@@ -76,7 +76,9 @@ fn run(args: &RepairArgs) -> Result<usize, String> {
     let damaged = damaged.inspect_err(|_| _ = fs::remove_dir_all(&unfinished))?;
     let copied = counted((checks.len() - damaged) as u64, "stream");
     say(&format!("{copied} copied whole and {damaged} damaged; the new store is in {new_dir:?}"));
-    Ok(damaged)
+    let journal_damage = old.journal_damage();
+    journal_damage.iter().for_each(|line| say(line));
+    Ok(damaged + journal_damage.len())
 }
 
 /// With standard output gone, the status is all that is left to say it.

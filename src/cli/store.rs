@@ -76,7 +76,7 @@ pub fn main(arguments: Vec<OsString>) -> ExitCode {
         Command::Import(args) => return super::import::main(*args),
     };
     match open(&dir) {
-        Ok((disk, folders)) if check(&disk, &folders) == 0 => ExitCode::SUCCESS,
+        Ok((disk, folders)) if check(&disk, &folders) => ExitCode::SUCCESS,
         Ok(_) => ExitCode::FAILURE,
         Err(refusal) => super::report(&format!("cannot check {dir:?}: {refusal}"), ExitCode::from(2)),
     }
@@ -102,11 +102,13 @@ pub(super) fn progress_bar(disk: &dyn Disk, folders: &[Folder]) -> ProgressBar {
     bar.with_style(style.expect("a valid template").progress_chars("=> "))
 }
 
-/// Prints the report, and returns how many streams are damaged.
-fn check(disk: &dyn Disk, folders: &[Folder]) -> usize {
+/// Prints the report, and returns whether the store is sound.
+fn check(disk: &ReadOnlyDisk, folders: &[Folder]) -> bool {
     let bar = progress_bar(disk, folders);
     // With standard output gone, the status is all that is left to say it.
     let print = |text: &str| bar.suspend(|| _ = writeln!(io::stdout(), "{text}"));
+    let journal_damage = disk.journal_damage();
+    journal_damage.iter().for_each(|line| print(line));
     let mut damaged = 0;
     for &folder in folders {
         let checked = Checked::new(disk, folder, &bar);
@@ -114,9 +116,13 @@ fn check(disk: &dyn Disk, folders: &[Folder]) -> usize {
         print(&checked.describe(folder));
     }
     bar.finish_and_clear();
-    let verdict = if damaged == 0 { "no damage".into() } else { format!("{damaged} damaged") };
+    let verdict = match (damaged, journal_damage.is_empty()) {
+        (0, true) => "no damage".into(),
+        (0, false) => "and a journal is damaged".into(),
+        _ => format!("{damaged} damaged"),
+    };
     print(&format!("{} checked, {verdict}", counted(folders.len() as u64, "stream")));
-    damaged
+    damaged == 0 && journal_damage.is_empty()
 }
 
 /// For the progress bar alone. What cannot be read is reported by the check.

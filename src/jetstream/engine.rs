@@ -16,7 +16,7 @@ use crate::base::time::{Nanos, SteadyTime};
 use crate::metrics::Timing;
 use crate::protocol::Message;
 use crate::rings::Origin;
-use crate::store::{Completion, Request};
+use crate::store::{Completion, JobResult, Journal, Request, Writer};
 use crate::sublist::Target;
 
 /// With this much of the API's answers unsent or requests waiting, its clients pause. Streams' outputs do not count, or a flood of those
@@ -41,6 +41,13 @@ pub enum Handled {
     Forward(Target),
 }
 
+/// Who has made a request to the disk, and gets its completion.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum DiskUser {
+    Stream(StreamSlot),
+    Journal,
+}
+
 /// A stream, with what its engine needs to schedule it.
 struct StreamEntry {
     stream: Box<Stream>,
@@ -59,6 +66,7 @@ pub struct Engine {
     timers: BTreeSet<(SteadyTime, StreamSlot)>,
     /// The streams' requests to the disk. Each stream has a few under way at most.
     requests: VecDeque<(StreamSlot, Request)>,
+    journal: Journal,
     waiting: WaitingRequests,
     cache_bytes: usize,
     /// What the caches held after they were last trimmed.
@@ -71,6 +79,7 @@ impl Engine {
     pub fn new(shard: ShardId, service: Arc<Service>, seed: u64) -> Self {
         Self {
             cx: Context::new(shard, Arc::<Service>::clone(&service), seed),
+            journal: Journal::new(service.rings.shards(), seed.rotate_left(32)),
             service,
             streams: Vec::new(),
             runnable: VecDeque::new(),
@@ -188,6 +197,7 @@ impl Engine {
                     self.cx.outputs.speak_for(removed.address());
                     removed.finish_leaving(&mut self.cx);
                     assert!(removed.is_gone(), "a slot is reused only after its stream's removal");
+                    removed.store_mut().leave_journal(self.cx.now, &mut self.journal, Writer(slot.0));
                 }
                 vacant => *vacant = Some(StreamEntry { stream, is_runnable: false, timer: None, cache_bytes: 0 }),
             }
@@ -296,10 +306,37 @@ impl Engine {
         }
     }
 
-    pub fn handle_completion(&mut self, slot: StreamSlot, completion: Completion) {
-        let entry = self.streams[slot.index()].as_mut().expect("a stream stays until its requests are answered");
-        entry.stream.handle_completion(self.cx.now, completion);
-        self.wake(slot);
+    pub fn handle_completion(&mut self, user: DiskUser, completion: Completion) {
+        match (user, completion) {
+            (DiskUser::Stream(slot), completion) => {
+                let entry =
+                    self.streams[slot.index()].as_mut().expect("a stream stays until its requests are answered");
+                entry.stream.handle_completion(self.cx.now, completion);
+                self.wake(slot);
+            }
+            (DiskUser::Journal, Completion::Job(JobResult::Journal(completion))) => {
+                self.journal.handle_completion(self.cx.now, completion);
+                self.pass_on_notices();
+            }
+            (DiskUser::Journal, _) => panic!("a completion answers a request"),
+        }
+    }
+
+    /// Writes the small commits of all streams together. Call it at the end of each turn.
+    #[inline]
+    pub fn advance_journal(&mut self) {
+        self.journal.advance(self.cx.now);
+        self.pass_on_notices();
+    }
+
+    #[inline]
+    fn pass_on_notices(&mut self) {
+        while let Some((Writer(slot), notice)) = self.journal.poll_notice() {
+            if let Some(entry) = &mut self.streams[usize::from(slot)] {
+                entry.stream.store_mut().handle_notice(notice);
+                self.wake(StreamSlot(slot));
+            }
+        }
     }
 
     /// Wakes the streams whose time has come, and returns how many have work.
@@ -321,7 +358,9 @@ impl Engine {
         let Some(slot) = self.runnable.pop_front() else { return false };
         let entry = self.streams[slot.index()].as_mut().expect("a stream leaves when it runs");
         self.cx.outputs.speak_for(entry.stream.address());
+        entry.stream.store_mut().look_at_journal(&self.journal);
         let mut has_more = entry.stream.run(&mut self.cx, subscribers, self.is_stopping);
+        entry.stream.store_mut().write_journal(&mut self.journal, Writer(slot.0));
         if let Some(observer) = &self.service.effect_observer {
             has_more |= entry.stream.share_effects(&**observer);
         }
@@ -341,6 +380,7 @@ impl Engine {
         if entry.is_runnable {
             self.runnable.push_back(slot);
         } else if is_gone {
+            entry.stream.store_mut().leave_journal(self.cx.now, &mut self.journal, Writer(slot.0));
             self.streams[slot.index()] = None;
         }
         self.trim_caches();
@@ -381,22 +421,24 @@ impl Engine {
         self.cx.outputs.ready_bytes() > 0
     }
 
-    pub fn poll_request(&mut self) -> Option<(StreamSlot, Request)> {
-        self.requests.pop_front()
+    pub fn poll_request(&mut self) -> Option<(DiskUser, Request)> {
+        let of_journal = self.journal.poll_request().map(|request| (DiskUser::Journal, request));
+        of_journal.or_else(|| self.requests.pop_front().map(|(slot, request)| (DiskUser::Stream(slot), request)))
     }
 
     pub fn has_work(&self) -> bool {
-        !self.runnable.is_empty() || !self.requests.is_empty()
+        !self.runnable.is_empty() || !self.requests.is_empty() || self.journal.has_requests()
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
         let api = (self.is_api_congested || !self.waiting.is_empty()).then_some(self.cx.now + PACING_POLL);
-        self.timers.first().map(|&(at, _)| at).into_iter().chain(api).min()
+        self.timers.first().map(|&(at, _)| at).into_iter().chain(api).chain(self.journal.deadline()).min()
     }
 
     /// From now on no consumer delivers, and every change is synced at once.
     pub fn stop(&mut self) {
         self.is_stopping = true;
+        self.journal.stop();
         (0..self.streams.len()).for_each(|index| self.wake(StreamSlot(index as u16)));
     }
 
@@ -409,6 +451,8 @@ impl Engine {
 
     /// After `stop`: whether the disk has everything.
     pub fn has_stopped(&self) -> bool {
-        !self.has_work() && self.streams.iter().flatten().all(|entry| entry.stream.has_stopped())
+        !self.has_work()
+            && self.journal.has_stopped()
+            && self.streams.iter().flatten().all(|entry| entry.stream.has_stopped())
     }
 }

@@ -30,6 +30,7 @@ mod stream;
 mod trace;
 mod waiting_requests;
 
+#[cfg(test)]
 pub use address::StreamSlot;
 pub use api::GoDuration;
 pub use api::message::source_wire::is_request_of_a_copy;
@@ -38,7 +39,7 @@ pub use catalog::account::Capacity;
 pub use catalog::health::{HealthProblem, HealthScope};
 pub use consumer::ImportedInbox;
 pub use context::{Readiness, Subscribers};
-pub use engine::{Engine, Handled};
+pub use engine::{DiskUser, Engine, Handled};
 pub use output::{Output, OutputKind};
 pub use report::{AccountDetail, ConsumerInfoJob, Report, ReportOptions, StreamDetail, UnservedStream};
 pub use service::{Opened, Service};

@@ -96,6 +96,12 @@ impl Opened {
         Self { directory: PathBuf::new(), streams, unopened, name_index, effect_observer: None, last_folder }
     }
 
+    /// Why each stream that could not be opened is offline.
+    #[cfg(test)]
+    pub fn offline_causes(&self) -> Vec<&str> {
+        self.unopened.iter().map(|unopened| &*unopened.cause).collect()
+    }
+
     pub fn stored_bytes(&self) -> u64 {
         self.streams.iter().map(|saved| saved.state.store().totals().bytes).sum()
     }

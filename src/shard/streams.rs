@@ -10,7 +10,7 @@ use super::dispatch::{Backpressure, Deliver, Dispatcher};
 use super::wall_clock::WallClock;
 use crate::base::ids::{AccountId, SubId};
 use crate::base::short_bytes;
-use crate::jetstream::{ConsumerInfoJob, Engine, Handled, ImportedInbox, Output, OutputKind, StreamSlot};
+use crate::jetstream::{ConsumerInfoJob, DiskUser, Engine, Handled, ImportedInbox, Output, OutputKind};
 use crate::protocol::Message;
 use crate::rings::{Barrier, Envelope, Origin, OriginKind, Port, Recipient};
 use crate::store::{Completion, Request};
@@ -177,6 +177,7 @@ impl Dispatcher {
                 break;
             }
         }
+        self.streams().engine.advance_journal();
         batches > 0
     }
 
@@ -329,11 +330,11 @@ impl Shard {
     }
 
     /// Each must be answered through [`Shard::handle_disk`], unless it has no completion.
-    pub fn poll_disk(&mut self) -> Option<(StreamSlot, Request)> {
+    pub fn poll_disk(&mut self) -> Option<(DiskUser, Request)> {
         self.dispatcher.streams.as_mut()?.engine.poll_request()
     }
 
-    pub fn handle_disk(&mut self, now: Instant, slot: StreamSlot, completion: Completion) {
-        self.dispatcher.streams().engine_at(now).handle_completion(slot, completion);
+    pub fn handle_disk(&mut self, now: Instant, user: DiskUser, completion: Completion) {
+        self.dispatcher.streams().engine_at(now).handle_completion(user, completion);
     }
 }

@@ -109,10 +109,10 @@ impl Run {
     fn step(&mut self) -> bool {
         let has_stepped = self.world.step();
         for id in ShardId::all(self.shards) {
-            while let Some((slot, request)) = self.world.shard(id).poll_disk() {
+            while let Some((user, request)) = self.world.shard(id).poll_disk() {
                 let now = self.world.now;
                 self.world.wake(id);
-                request.run(&self.disk).into_iter().for_each(|it| self.world.shard(id).handle_disk(now, slot, it));
+                request.run(&self.disk).into_iter().for_each(|it| self.world.shard(id).handle_disk(now, user, it));
             }
         }
         has_stepped

@@ -8,7 +8,7 @@ use super::disk::{Image, SimDisk};
 use super::{Event, World, seeds};
 use crate::base::ids::ShardId;
 use crate::config::{Config, JetStream};
-use crate::jetstream::{Capacity, Opened, StreamSlot};
+use crate::jetstream::{Capacity, DiskUser, Opened};
 use crate::metrics::{SampledMessage, Sampling, Stage};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
@@ -173,7 +173,7 @@ fn a_stop_within_a_turn_is_the_sockets_time_for_what_came_meanwhile() {
 struct Stored {
     world: World,
     disk: SimDisk,
-    requests: Vec<(StreamSlot, Request)>,
+    requests: Vec<(DiskUser, Request)>,
 }
 
 impl Stored {
@@ -199,9 +199,9 @@ impl Stored {
                 continue;
             }
             let Some(index) = self.requests.iter().position(|(_, request)| is_allowed(request)) else { return };
-            let ((slot, request), now) = (self.requests.remove(index), self.world.now);
+            let ((user, request), now) = (self.requests.remove(index), self.world.now);
             self.world.wake(ShardId(0));
-            request.run(&self.disk).into_iter().for_each(|it| self.world.shard(ShardId(0)).handle_disk(now, slot, it));
+            request.run(&self.disk).into_iter().for_each(|it| self.world.shard(ShardId(0)).handle_disk(now, user, it));
         }
         panic!("the shard never went to sleep");
     }
@@ -226,7 +226,7 @@ fn a_publish_behind_a_read_of_the_disk_waits_in_the_stream_and_then_for_its_sync
     stored.world.clients[client].publish("s back", "later");
     stored.settle(|_| false);
     skip(&mut stored.world, 3 * MS);
-    stored.settle(|request| !matches!(request, Request::Append(_)));
+    stored.settle(|request| !matches!(request, Request::Append(_) | Request::Journal(_)));
     skip(&mut stored.world, 7 * MS);
     stored.settle(|_| true);
 

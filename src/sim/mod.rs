@@ -18,6 +18,6 @@ use client::{Client, Event};
 use world::World;
 
 /// How many seeds a test tries. `CORELAY_SIM_SEEDS` asks for a longer run.
-fn seeds(quick: u64) -> std::ops::Range<u64> {
+pub fn seeds(quick: u64) -> std::ops::Range<u64> {
     0..std::env::var("CORELAY_SIM_SEEDS").map_or(quick, |count| count.parse().expect("CORELAY_SIM_SEEDS is a number"))
 }

@@ -108,7 +108,7 @@ impl Store {
         let refusal = |error: std::io::Error| ApplyError::Refused(error.to_string());
         if !self.is_erasing() {
             let Some(found) = self.find(seq)? else { return Ok(()) };
-            self.prepare_erasure()?.map_err(refusal)?;
+            self.prepare_erasure(seq)?.map_err(refusal)?;
             self.erase(now, &found, id);
         }
         self.erasure()?.map_err(refusal)

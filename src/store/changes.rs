@@ -332,9 +332,8 @@ impl Store {
         self.flush_skipped();
         self.flush_removed();
         if let Some(files) = self.files_mut().filter(|files| files.replayed.is_none()) {
-            let start = files.log.end();
-            files.log.push_twice(Kind::Note, write);
-            files.maintenance.note_logged_note((files.log.end() - start) / 2);
+            let span = files.log.push_twice(Kind::Note, write);
+            files.maintenance.note_logged_note(span.len);
         }
     }
 }

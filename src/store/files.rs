@@ -15,10 +15,11 @@ use super::disk::{self, Disk, FileId, Folder, SegmentId};
 use super::index::block::encode_index;
 use super::index::dedup::Dedup;
 use super::index::messages::Segment;
-
+use super::journal::redo;
+use super::journaling::Journaling;
 use super::log::header::{SEGMENT_HEADER_BYTES, Seed};
 use super::log::segment::{self};
-use super::log::{CommitId, Log, Written};
+use super::log::{CommitId, Contents, Log, SegmentWrite, Written};
 use super::maintenance::Maintenance;
 use super::maintenance::checkpoint::{Head, Snapshot};
 use super::maintenance::space::LogSpace;
@@ -28,7 +29,7 @@ use super::record::Kind;
 use super::{Completion, Request};
 use super::{Durability, Medium, Store, Totals};
 use crate::base::ids::StreamSeq;
-use crate::base::time::SteadyTime;
+use crate::base::time::{SteadyTime, Timestamp};
 
 /// A stream that waits for a read keeps this much cached, whatever its share of the cache, so that it always makes
 /// progress.
@@ -80,6 +81,7 @@ impl Files {
             folder,
             seed: head.seed,
             log: Log::new(FileId { folder, segment }, head.offset, head.seed),
+            journaling: Journaling::default(),
             cache: Cache::default(),
             fetches: Fetches::default(),
             space: LogSpace::new(head.next_number),
@@ -124,6 +126,8 @@ fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
     if let Err(error) = disk::remove_if_there(disk, &folder.temporary_path()) {
         warn!("Cannot remove {}: {error}", folder.temporary_path().display());
     }
+    // Start-up removes a redo file whose stream is gone.
+    _ = redo::remove(disk, folder);
     reserve::forget(disk, folder);
     Ok(())
 }
@@ -204,7 +208,7 @@ impl Store {
             self.provide_space(now);
         }
         if self.files().is_some_and(|files| files.log.is_commit_due(now)) {
-            self.commit(now, false);
+            self.commit(now);
         }
         if let Some(append) = self.files_mut().and_then(|files| files.log.poll_append(now)) {
             self.requests.push(Request::Append(append));
@@ -257,6 +261,7 @@ impl Store {
             Completion::Job(JobResult::Prepared(result)) => self.handle_prepared(now, result),
             Completion::Job(JobResult::Reserved(result)) => self.handle_reserved(now, result),
             Completion::Job(JobResult::Maintenance(outcome)) => self.handle_maintenance(now, outcome),
+            Completion::Job(JobResult::Journal(_)) => panic!("only the journal makes its requests"),
         }
     }
 
@@ -264,7 +269,8 @@ impl Store {
         let Medium::Files(files) = &mut self.medium else { return };
         let was_stuck = files.log.is_stuck();
         match files.log.handle_appended(now, result) {
-            Written::Done(segment, offset, mut bytes) => {
+            Written::Done(SegmentWrite { contents: Contents::Repair, .. }) => {}
+            Written::Done(SegmentWrite { segment, offset, mut bytes, .. }) => {
                 if files.keeps_written {
                     files.cache.keep_written(segment, offset, Arc::make_mut(&mut bytes));
                 }
@@ -275,7 +281,6 @@ impl Store {
                     files.maintenance.review_soon();
                 }
             }
-            Written::Blanked => {}
             Written::Stuck(len, error) => {
                 if !was_stuck {
                     warn!("Cannot write to {} for now: {error}", files.folder.path().display());
@@ -305,7 +310,7 @@ impl Store {
         self.files_mut()
             .into_iter()
             .filter(|files| files.log.has_skipped)
-            .for_each(|files| files.log.push_mark(last, 0));
+            .for_each(|files| files.log.push_mark(last, None));
     }
 
     pub fn flush_removed(&mut self) {
@@ -316,13 +321,29 @@ impl Store {
         self.subjects.release_emptied();
     }
 
-    pub(super) fn commit(&mut self, now: SteadyTime, must_sync: bool) -> CommitId {
+    /// Seals the staged changes for the journal if that takes them, and otherwise for the segment.
+    fn commit(&mut self, now: SteadyTime) {
+        self.seal(now, |Files { log, journaling, .. }, last| {
+            match log.bytes_for_journal().is_some_and(|bytes| journaling.admit(bytes, last.0)) {
+                true => log.commit_to_journal(last),
+                false => log.flush(now, last, false),
+            }
+        });
+    }
+
+    /// Seals the staged changes. Once that commit is written, the segments hold every change so far.
+    pub(super) fn flush(&mut self, now: SteadyTime, must_sync: bool) -> CommitId {
+        self.seal(now, |files, last| files.log.flush(now, last, must_sync))
+    }
+
+    fn seal(&mut self, now: SteadyTime, seal: impl FnOnce(&mut Files, (StreamSeq, Timestamp)) -> CommitId) -> CommitId {
         self.flush_removed();
         let Medium::Files(files) = &mut self.medium else { return self.covering() };
         if files.log.has_staged() {
             files.maintenance.note_activity(now);
         }
-        let commit = files.log.commit(now, (self.totals.last_seq, self.totals.last_time), must_sync);
+        let commit = seal(files, (self.totals.last_seq, self.totals.last_time));
+        files.journaling.sealed_seq = self.totals.last_seq;
         self.seal_effects(commit);
         commit
     }
@@ -348,7 +369,7 @@ impl Store {
             Condition::Ready if files.log.is_synced() || files.log.is_stuck() => true,
             Condition::Ready => {
                 if !files.log.is_in_group() && (files.log.has_staged() || files.log.is_settled()) {
-                    self.commit(now, true);
+                    self.flush(now, true);
                 }
                 false
             }

@@ -24,6 +24,8 @@ pub mod filter;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod index;
+mod journal;
+mod journaling;
 mod log;
 mod maintenance;
 mod memory;
@@ -44,7 +46,7 @@ pub use self::budget::{Wait, cost};
 pub use self::codec::{Put, Reader};
 pub use self::disk::reserve::Reserve;
 use self::disk::{Append, Read, reserve};
-pub use self::disk::{AppendError, Disk, DiskFile, FileId, Folder, SegmentId, Space};
+pub use self::disk::{AppendError, Disk, DiskFile, Folder, SegmentId, Space};
 pub use self::effect::{Effect, EffectBatch};
 pub use self::files::Condition;
 use self::files::Requests;
@@ -59,6 +61,10 @@ pub use self::index::prefetch::WARMED_AT_ONCE;
 use self::index::recount::Recount;
 use self::index::subjects::Subjects;
 pub use self::index::subjects::{SubjectId, SubjectPass};
+pub use self::journal::file::{JournalCompletion, JournalWrite};
+pub use self::journal::format::JournalId;
+pub use self::journal::{Journal, Writer};
+use self::journaling::Journaling;
 pub use self::log::CommitId;
 use self::log::Log;
 use self::log::header::Seed;
@@ -77,7 +83,9 @@ pub use self::read::search::{AsOfSearch, LastSearch, NextSearch, SubjectListing}
 pub use self::record::Content;
 use self::recorder::Recorder;
 pub use self::recovery::check::{Finding, Inspection};
+pub use self::recovery::replay::Unreplayed;
 pub use self::recovery::{Owner, recover};
+pub use self::request::FileName;
 pub use self::root::{RootError, check_root, last_leftover, list_folders, open_root};
 pub use self::transfer::Delegated;
 use crate::base::ids::StreamSeq;
@@ -141,6 +149,7 @@ pub type Job = Box<dyn FnOnce(&dyn Disk) -> JobResult + Send>;
 pub enum Request {
     Append(Append),
     Read(Read),
+    Journal(JournalWrite),
     /// Short work that clients may be waiting for.
     Job(Job),
     /// Long work, which must not hold up the other requests.
@@ -148,12 +157,20 @@ pub enum Request {
     /// Closes a deleted segment, or all of a folder's, since an open descriptor would keep the space in use. It has no
     /// completion.
     Close(Folder, Option<SegmentId>),
+    /// The same for a journal.
+    CloseJournal(JournalId),
 }
 
 pub enum Completion {
     Appended(Result<(), AppendError>),
     Read(Read, io::Result<()>),
     Job(JobResult),
+}
+
+impl Completion {
+    pub fn of_journal_write(write: JournalWrite, result: io::Result<()>) -> Self {
+        Self::Job(JobResult::Journal(JournalCompletion::Written(write, result)))
+    }
 }
 
 /// What a job has to report.
@@ -167,12 +184,15 @@ pub enum JobResult {
     /// Carries the offset of a page that had to be rebuilt from parity, if any.
     Decompressed(Read, io::Result<Option<u64>>),
     Maintenance(TaskResult),
+    /// This is for the shard's [`Journal`], not for a store.
+    Journal(JournalCompletion),
 }
 
 struct Files {
     folder: Folder,
     seed: Seed,
     log: Log,
+    journaling: Journaling,
     cache: Cache,
     fetches: Fetches,
     space: LogSpace,

@@ -22,8 +22,7 @@ pub enum Kind {
     Erased,
     /// The entries of the block of messages that this record closes.
     Index,
-    /// Ends every write. It holds how far the file was synced before the write, the last sequence, and the next segment
-    /// if any.
+    /// Ends every commit.
     Mark,
     Removed,
     /// Every message so far is removed.
@@ -32,20 +31,26 @@ pub enum Kind {
     Id,
     /// A change to the state of the store's owner. The store does not look inside.
     Note,
+    /// Fills a page.
+    Padding,
+    /// The second copy of a record in an earlier page.
+    Copy,
 }
 
 impl Kind {
-    fn from_byte(byte: u8) -> Option<Self> {
+    pub fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        [Message, Erased, Index, Mark, Removed, Cleared, Id, Note].get(usize::from(byte).wrapping_sub(1)).copied()
+        [Message, Erased, Index, Mark, Removed, Cleared, Id, Note, Padding, Copy]
+            .get(usize::from(byte).wrapping_sub(1))
+            .copied()
     }
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Record<'a> {
     pub kind: Kind,
-    /// For a message, its position in its block. For a record that is written twice, 0 in the first copy and 1 in the
-    /// second.
+    /// For a message, its position in its block. Otherwise 2 if the record has a copy, or 1 if it is the copy that
+    /// directly follows a record in format 2.
     pub place: u16,
     /// Set from the start of a group to the end of its commit. Recovery keeps such a record only if the mark that
     /// closes the commit is on disk.

@@ -9,6 +9,7 @@ use tracing::{info, warn};
 
 use super::disk::reserve;
 use super::disk::{self, Disk, Folder};
+use super::recovery::replay::replay_journals;
 use super::{FORMAT, FORMAT_MIN};
 use crate::base::text::Text;
 
@@ -113,7 +114,7 @@ fn overwrite_manifest(disk: &dyn Disk) -> io::Result<()> {
     file.sync()
 }
 
-/// Makes the store if there is none, and removes what an interrupted create or delete left behind.
+/// Makes the store if there is none, removes what an interrupted create or delete left behind, and replays the journals.
 ///
 /// A store of an earlier format gets a new manifest and nothing else. That is durable before any stream is written to,
 /// so no older broker meets a record that it would misread.
@@ -142,6 +143,7 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
         }
     }
     disk.sync_dir(parent)?;
+    replay_journals(disk)?;
     Ok(folders)
 }
 

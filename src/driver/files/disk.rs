@@ -8,12 +8,12 @@ use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
-use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, fstatvfs, seek, syncfs};
+use rustix::fs::{Advice, FallocateFlags, OFlags, SeekFrom, fadvise, fallocate, fcntl_setfl, fstatvfs, seek, syncfs};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use signal_hook::consts::SIGXFSZ;
 
-use crate::store::{Disk, DiskFile, Reserve, RootError, Space};
+use crate::store::{Disk, DiskFile, FileName, Reserve, RootError, Space};
 
 /// A job that runs out of descriptors tries this many times, so that a brief shortage fails no request.
 const DESCRIPTOR_TRIES_MAX: u32 = 10;
@@ -66,7 +66,16 @@ impl RealDisk {
         &self.root
     }
 
-    pub(super) fn open_file(&self, path: &Path) -> io::Result<File> {
+    /// Opens a file that a shard keeps open. A journal bypasses the kernel's cache, where the filesystem lets it.
+    pub(super) fn open_for_shard(&self, name: FileName) -> io::Result<File> {
+        let file = self.open_file(&name.path())?;
+        if matches!(name, FileName::Journal(_)) {
+            _ = fcntl_setfl(&file, OFlags::DIRECT);
+        }
+        Ok(file)
+    }
+
+    fn open_file(&self, path: &Path) -> io::Result<File> {
         OpenOptions::new().read(true).write(true).open(self.root.join(path))
     }
 }

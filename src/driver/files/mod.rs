@@ -16,7 +16,7 @@ use super::mailbox::Mailbox;
 use super::turn::Io;
 use crate::base::ids::ShardId;
 use crate::shard::Shard;
-use crate::store::{Completion, FileId, Request};
+use crate::store::{Completion, FileName, Request};
 
 /// The outcome of a request that the driver carried out itself.
 pub enum Attempt {
@@ -29,7 +29,7 @@ pub struct Files {
     workers: Arc<Workers>,
     completion_queue: Arc<CompletionQueue>,
     /// The open files, each with the value of `uses` at its last use.
-    open: HashMap<FileId, (Arc<File>, u64)>,
+    open: HashMap<FileName, (Arc<File>, u64)>,
     uses: u64,
     closes: u64,
     /// The number of requests under way: first those that clients wait for, and then background jobs.
@@ -62,17 +62,13 @@ impl Files {
     }
 
     pub fn start(&mut self, shard: &mut Shard, io: &mut impl Io) {
-        while let Some((slot, request)) = shard.poll_disk() {
-            let is_background = matches!(request, Request::BackgroundJob(_));
-            let mut context = RequestContext { slot, is_background, file: None, closes: self.closes };
-            if let Request::Close(folder, segment) = request {
-                self.closes += 1;
-                let is_gone = |id: &FileId| id.folder == folder && segment.is_none_or(|it| it == id.segment);
-                while let Some(&id) = self.open.keys().find(|id| is_gone(id)) {
-                    self.close(id);
-                }
+        while let Some((user, request)) = shard.poll_disk() {
+            if matches!(request, Request::Close(..) | Request::CloseJournal(_)) {
+                self.close(&request);
                 continue;
             }
+            let is_background = matches!(request, Request::BackgroundJob(_));
+            let mut context = RequestContext { user, is_background, file: None, closes: self.closes };
             self.under_way[usize::from(is_background)] += 1;
             if let Some((id, (file, used))) = request.file().and_then(|id| Some((id, self.open.get_mut(&id)?))) {
                 self.uses += 1;
@@ -84,13 +80,14 @@ impl Files {
         }
     }
 
-    /// Has a worker close the file. Closing the last descriptor of a removed file frees its blocks, which takes too
-    /// long for a shard.
-    fn close(&mut self, id: FileId) {
-        let file = self.open.remove(&id).map(|(file, _)| (id, file));
-        let context =
-            RequestContext { slot: crate::jetstream::StreamSlot(0), is_background: true, file, closes: self.closes };
-        self.workers.submit(&self.completion_queue, context, Request::Close(id.folder, Some(id.segment)));
+    /// Has a worker close the files that a request names. Closing the last descriptor of a removed file frees its
+    /// blocks, which takes too long for a shard.
+    fn close(&mut self, request: &Request) {
+        self.closes += 1;
+        let closing: Vec<_> = self.open.extract_if(|&name, _| request.closes(name)).collect();
+        if !closing.is_empty() {
+            self.workers.drop_in_background(closing);
+        }
     }
 
     /// Tells the shard what has completed.
@@ -113,13 +110,13 @@ impl Files {
             {
                 self.keep(id, file);
             }
-            shard.handle_disk(now, context.slot, completion);
+            shard.handle_disk(now, context.user, completion);
         }
         self.done = done;
     }
 
     /// Keeps a file open. If the shard has used its share of descriptors, the least recently used file is closed.
-    fn keep(&mut self, id: FileId, file: Arc<File>) {
+    fn keep(&mut self, id: FileName, file: Arc<File>) {
         let open_max = (DescriptorBudget::now(true).open_segments_max() / self.completion_queue.mailboxes.len()).max(2);
         while self.open.len() >= open_max
             && let Some((&oldest, _)) = self.open.iter().min_by_key(|(_, (_, used))| *used)

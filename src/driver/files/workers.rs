@@ -13,8 +13,8 @@ use super::disk::RealDisk;
 use crate::base::ids::ShardId;
 use crate::driver::descriptors::DescriptorBudget;
 use crate::driver::mailbox::Mailbox;
-use crate::jetstream::StreamSlot;
-use crate::store::{Completion, DiskFile, FileId, Request};
+use crate::jetstream::DiskUser;
+use crate::store::{Completion, DiskFile, FileName, Request};
 
 /// The threads for work that clients wait for. They mostly wait for the disk, which can do several syncs at once.
 const FOREGROUND_THREADS: usize = 12;
@@ -22,10 +22,10 @@ const BACKGROUND_THREADS: usize = 2;
 
 /// The context of a request, which comes back with its completion.
 pub struct RequestContext {
-    pub slot: StreamSlot,
+    pub user: DiskUser,
     pub is_background: bool,
     /// The request's file, if it has one and that is open.
-    pub file: Option<(FileId, Arc<File>)>,
+    pub file: Option<(FileName, Arc<File>)>,
     /// How many times the shard had closed files when it made the request.
     pub closes: u64,
 }
@@ -37,7 +37,10 @@ pub struct CompletionQueue {
     pub done: Mutex<Vec<(RequestContext, Completion)>>,
 }
 
-struct Task(Arc<CompletionQueue>, RequestContext, Request);
+enum Task {
+    Request(Arc<CompletionQueue>, RequestContext, Request),
+    Drop(Box<dyn Send>),
+}
 
 #[derive(Default)]
 struct Queue {
@@ -68,13 +71,24 @@ impl Workers {
     }
 
     pub fn submit(&self, completion_queue: &Arc<CompletionQueue>, context: RequestContext, request: Request) {
-        let queue = &self.queues[usize::from(context.is_background)];
-        queue.tasks.lock().expect("a panic aborts").0.push_back(Task(Arc::clone(completion_queue), context, request));
-        queue.changed.notify_one();
+        self.queues[usize::from(context.is_background)].push(Task::Request(
+            Arc::clone(completion_queue),
+            context,
+            request,
+        ));
+    }
+
+    pub fn drop_in_background(&self, garbage: impl Send + 'static) {
+        self.queues[1].push(Task::Drop(Box::new(garbage)));
     }
 }
 
 impl Queue {
+    fn push(&self, task: Task) {
+        self.tasks.lock().expect("a panic aborts").0.push_back(task);
+        self.changed.notify_one();
+    }
+
     fn next(&self) -> Option<Task> {
         let is_idle = |(tasks, is_ending): &mut (VecDeque<Task>, bool)| tasks.is_empty() && !*is_ending;
         self.changed
@@ -86,10 +100,10 @@ impl Queue {
 }
 
 impl RequestContext {
-    fn open(&mut self, disk: &RealDisk, id: FileId) -> io::Result<&dyn DiskFile> {
+    fn open(&mut self, disk: &RealDisk, id: FileName) -> io::Result<&dyn DiskFile> {
         let file = match self.file.take() {
             Some((_, file)) => file,
-            None => Arc::new(DescriptorBudget::now(true).leave_process_reserve(disk.open_file(&id.path())?)),
+            None => Arc::new(DescriptorBudget::now(true).leave_process_reserve(disk.open_for_shard(id)?)),
         };
         Ok(&*self.file.insert((id, file)).1)
     }
@@ -97,11 +111,13 @@ impl RequestContext {
 
 impl Task {
     fn run(self, disk: &RealDisk) {
-        let Self(completion_queue, mut context, request) = self;
-        let completion = match (request.file(), request) {
-            (Some(id), Request::Append(append)) => Some(append.run(context.open(disk, id))),
-            (Some(id), Request::Read(read)) => Some(read.run(context.open(disk, id))),
-            (_, request) => request.run(disk),
+        let (completion_queue, mut context, request) = match self {
+            Self::Request(completion_queue, context, request) => (completion_queue, context, request),
+            Self::Drop(garbage) => return drop(garbage),
+        };
+        let completion = match request.file() {
+            Some(name) => Some(request.run_on(context.open(disk, name))),
+            None => request.run(disk),
         };
         if let Some(completion) = completion {
             completion_queue.done.lock().expect("a panic aborts").push((context, completion));

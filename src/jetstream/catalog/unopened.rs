@@ -20,7 +20,7 @@ use crate::store::{Disk, Folder, Inspection};
 /// A stream's directory that could not be opened.
 pub struct Unopened {
     folder: Folder,
-    cause: String,
+    pub cause: String,
     identity: Option<Identity>,
 }
 

@@ -60,7 +60,7 @@ use super::host::{Host, StreamUsage};
 use super::output::Outbox;
 use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime, Timestamp};
-use crate::store::{Completion, Condition, Folder, Request, Wait};
+use crate::store::{Completion, Condition, Folder, Request, Store, Wait};
 
 /// Consumers' progress and unconfirmed removals go to the log within this.
 const FLUSH_AFTER: Nanos = Nanos::from_millis(200);
@@ -359,6 +359,12 @@ impl Stream {
         }
         self.state.maintain(cx.now);
         self.publish_summary();
+    }
+
+    /// For the engine, which connects the store to the shard's journal.
+    #[inline]
+    pub fn store_mut(&mut self) -> &mut Store {
+        self.state.store_mut()
     }
 
     pub fn poll_request(&mut self) -> Option<Request> {

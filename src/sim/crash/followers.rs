@@ -207,6 +207,7 @@ impl Follower {
             self.assert_reopens_to(&copy_of(disk), folder, self.state.contents());
         }
         let copy = copy_of(leaders_disk);
+        crate::store::open_root(&copy).expect("the journals replay");
         match Store::truncate_log(&copy, folder, batch.log_end.expect("it is in files")) {
             // The leader has written a later checkpoint.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return &[],

@@ -11,7 +11,7 @@ use super::followers::Followers;
 use super::stats::{CrashPoint, Stats, event};
 use crate::base::ids::ShardId;
 use crate::config::{Access, Config, JetStream, SyncInterval};
-use crate::jetstream::{Capacity, Opened, StreamSlot};
+use crate::jetstream::{Capacity, DiskUser, Opened};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
 use crate::shard::Shared;
@@ -32,7 +32,7 @@ enum Stage {
 struct Task {
     due: Instant,
     shard: ShardId,
-    slot: StreamSlot,
+    user: DiskUser,
     stage: Stage,
 }
 
@@ -52,6 +52,7 @@ pub struct Machine {
     /// When the oldest change that waits in the catalog takes effect.
     agreement_at: Option<Instant>,
     late_catalog_changes: usize,
+    overtaking_writes: usize,
     delay_us_max: u64,
     rng: Rng,
 }
@@ -78,7 +79,9 @@ pub fn recover(disk: &SimDisk, operations: u32, rng: &mut Rng, stats: &mut Stats
     device.crash_in = None;
     device.failure_in = None;
     device.read_failure_percent = 0;
-    Ok(opened.unwrap_or_else(|error| panic!("the store cannot be opened: {error}")))
+    let opened = opened.unwrap_or_else(|error| panic!("the store cannot be opened: {error}"));
+    assert_eq!(opened.offline_causes(), [""; 0]);
+    Ok(opened)
 }
 
 impl Machine {
@@ -133,6 +136,7 @@ impl Machine {
             tasks: Vec::new(),
             agreement_at: None,
             late_catalog_changes: 0,
+            overtaking_writes: 0,
             delay_us_max,
             rng,
         }
@@ -148,6 +152,7 @@ impl Machine {
 
     pub fn count_events(&self, stats: &mut Stats) {
         stats.count(event::LATE_CATALOG_CHANGE, self.late_catalog_changes);
+        stats.count(event::OVERLAP, self.overtaking_writes);
         if let Some(followers) = &self.followers {
             followers.count_checks(stats);
         }
@@ -188,18 +193,18 @@ impl Machine {
     fn step_shard(&mut self) -> bool {
         let has_stepped = self.world.step();
         for shard in ShardId::all(self.shards) {
-            while let Some((slot, request)) = self.world.shard(shard).poll_disk() {
-                self.schedule(shard, slot, Stage::Requested(request));
+            while let Some((user, request)) = self.world.shard(shard).poll_disk() {
+                self.schedule(shard, user, Stage::Requested(request));
             }
         }
         has_stepped
     }
 
-    fn schedule(&mut self, shard: ShardId, slot: StreamSlot, stage: Stage) {
+    fn schedule(&mut self, shard: ShardId, user: DiskUser, stage: Stage) {
         // A chore has a thread of its own, and much can happen while it waits.
         let slowness = if matches!(stage, Stage::Requested(Request::BackgroundJob(_))) { 4 } else { 1 };
         let delay_us = if self.rng.bool() { 0 } else { self.rng.u64(..=self.delay_us_max * slowness) };
-        self.tasks.push(Task { due: self.world.now + Duration::from_micros(delay_us), shard, slot, stage });
+        self.tasks.push(Task { due: self.world.now + Duration::from_micros(delay_us), shard, user, stage });
     }
 
     fn step_worker(&mut self) -> bool {
@@ -208,14 +213,14 @@ impl Machine {
         let Some(index) = (start..start + len).map(|it| it % len).find(|&it| self.tasks[it].due <= now) else {
             return false;
         };
-        let Task { shard, slot, stage, .. } = self.tasks.swap_remove(index);
+        let Task { shard, user, stage, .. } = self.tasks.swap_remove(index);
         match stage {
             Stage::Requested(request) => {
-                self.run(request).into_iter().for_each(|it| self.schedule(shard, slot, Stage::Completed(it)));
+                self.run(request).into_iter().for_each(|it| self.schedule(shard, user, Stage::Completed(it)));
             }
             Stage::Completed(completion) => {
                 self.world.wake(shard);
-                self.world.shard(shard).handle_disk(now, slot, completion);
+                self.world.shard(shard).handle_disk(now, user, completion);
             }
         }
         true
@@ -227,6 +232,11 @@ impl Machine {
                 (CrashPoint::RollOver, self.crash_chances.1, 3)
             }
             Request::Append(_) => (CrashPoint::Append, self.crash_chances.0, 3),
+            Request::Journal(write) => {
+                let is_earlier = |task: &Task| matches!(&task.stage, Stage::Requested(Request::Journal(it)) if it.id == write.id && it.number < write.number);
+                self.overtaking_writes += usize::from(self.tasks.iter().any(is_earlier));
+                (CrashPoint::Journal, self.crash_chances.0, 3)
+            }
             Request::BackgroundJob(_) => (CrashPoint::Erasure, self.crash_chances.1, OPERATIONS_PER_JOB / 2),
             _ => (CrashPoint::Other, self.crash_chances.1, OPERATIONS_PER_JOB),
         };

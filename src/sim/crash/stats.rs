@@ -14,6 +14,7 @@ pub mod event {
     pub const STREAM_UPDATE: &str = "updates of streams";
     pub const OVERTAKING: &str = "requests that overtook another client's";
     pub const LATE_CATALOG_CHANGE: &str = "changes to the catalog that had to wait";
+    pub const OVERLAP: &str = "writes to a journal that overtook an earlier one";
     pub const NO_SPACE: &str = "refusals to a feature's client for lack of space";
     pub const FAILED_READ: &str = "failed reads";
     pub const FAILED_WRITE: &str = "failed writes and syncs";
@@ -25,6 +26,7 @@ pub mod event {
 pub enum CrashPoint {
     Recovery,
     Append,
+    Journal,
     RollOver,
     Checkpoint,
     Compaction,
@@ -92,6 +94,7 @@ impl fmt::Display for Stats {
             let when = match point {
                 CrashPoint::Recovery => "during recovery",
                 CrashPoint::Append => "during an append",
+                CrashPoint::Journal => "during a write to a journal",
                 CrashPoint::RollOver => "during a roll-over",
                 CrashPoint::Checkpoint => "during a checkpoint",
                 CrashPoint::Compaction => "during a compaction",

@@ -15,8 +15,8 @@ fn stats_of(seeds: impl IntoIterator<Item = u64>) -> Stats {
 
 #[test]
 fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
-    let stats = stats_of(crate::sim::seeds(22));
-    assert_eq!(stats.crashes.len(), 9, "some kind of moment was never struck:\n{stats}");
+    let stats = stats_of(crate::sim::seeds(24));
+    assert_eq!(stats.crashes.len(), 10, "some kind of moment was never struck:\n{stats}");
     use super::followers::{COMPARISON, CUT, CUT_ACROSS_SEGMENTS, WAIT};
     use event::*;
     for event in [
@@ -26,6 +26,7 @@ fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
         CONSUMER_UPDATE,
         STREAM_UPDATE,
         OVERTAKING,
+        OVERLAP,
         LATE_CATALOG_CHANGE,
         COMPARISON,
         WAIT,

@@ -13,6 +13,7 @@ const MESSAGE_HEADER_BYTES: usize = 44;
 const KIND_MESSAGE: u8 = 1;
 const KIND_INDEX: u8 = 3;
 const KIND_ID: u8 = 7;
+const KIND_LAST: u8 = 10;
 
 /// A message as it was before a bit of its record was flipped.
 #[derive(Debug, Clone)]
@@ -44,6 +45,8 @@ pub enum Hit {
     OtherRecord,
     /// Of a compressed pack, whose parity makes up for it.
     Page,
+    /// One copy of a write.
+    Journal,
 }
 
 impl Hit {
@@ -52,16 +55,21 @@ impl Hit {
             Self::Checkpoint => "flipped bits in checkpoints",
             Self::Message(_) => "flipped bits in messages",
             Self::Page => "flipped bits in compressed packs",
+            Self::Journal => "flipped bits in journals",
             Self::Index => "flipped bits in indexes",
             Self::Id | Self::OtherRecord => "flipped bits in other records",
         }
     }
 }
 
+pub fn is_journal(name: &str) -> bool {
+    name.starts_with("journal-")
+}
+
 /// The kind, offset and length of each record from `at` on.
 fn records(data: &[u8], mut at: usize) -> impl Iterator<Item = (u8, usize, usize)> {
     std::iter::from_fn(move || {
-        let header = data.get(at..at + RECORD_HEADER_BYTES).filter(|header| (1..=8).contains(&header[12]))?;
+        let header = data.get(at..at + RECORD_HEADER_BYTES).filter(|header| (1..=KIND_LAST).contains(&header[12]))?;
         let len = RECORD_HEADER_BYTES + u32::from_le_bytes(*header[8..].first_chunk()?) as usize;
         data.get(at..at + len)?;
         at += len;
@@ -77,7 +85,9 @@ pub fn record_ends(bytes: &[u8]) -> impl Iterator<Item = usize> {
 /// A file is hit once at most, because the store keeps two copies of what matters and no more.
 pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
     let mut files = tree.named_files();
-    files.retain(|(name, _)| *name == "checkpoint" || name.ends_with(".log") || name.ends_with("pack"));
+    files.retain(|(name, _)| {
+        *name == "checkpoint" || name.ends_with(".log") || name.ends_with("pack") || is_journal(name)
+    });
     let (name, inode) = rng.choice(files)?;
     let file = Some(tree.file(inode)).filter(|file| !file.has_flipped_bit && !file.data.is_empty())?;
     let (hit, offset) = if name == "checkpoint" {
@@ -85,12 +95,17 @@ pub fn flip_bit(tree: &mut Tree, rng: &mut Rng) -> Option<Hit> {
         let half = file.data.len().div_ceil(2);
         let within = if rng.bool() { half } else { half.min(400) };
         (Hit::Checkpoint, (half * rng.usize(..2) + rng.usize(..within)).min(file.data.len() - 1))
+    } else if is_journal(name) {
+        // Most of a journal is zeros, and most of a write is padding.
+        let pages: Vec<_> = (0..file.data.len()).step_by(4096).filter(|&at| file.data[at] != 0).collect();
+        let offset = rng.choice(pages)? + rng.usize(..200);
+        (Hit::Journal, Some(offset).filter(|&offset| offset < file.data.len() && file.is_synced_at(offset))?)
     } else if name.ends_with(".zpack") {
         (Hit::Page, Some(rng.usize(..file.data.len())).filter(|&offset| file.is_synced_at(offset))?)
     } else {
         // The kind is chosen first, or rare kinds would hardly ever be hit.
         let mut records: Vec<_> = records(&file.data, SEGMENT_HEADER_BYTES).collect();
-        let wanted = rng.u8(1..=8);
+        let wanted = rng.u8(1..=KIND_LAST);
         if records.iter().any(|record| record.0 == wanted) {
             records.retain(|record| record.0 == wanted);
         }

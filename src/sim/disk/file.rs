@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::Loss;
 
 pub const SECTOR_BYTES: usize = 512;
+const PAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Default)]
 pub struct File {
@@ -105,12 +106,16 @@ impl File {
     }
 
     pub fn cut_power(&mut self, loss: &mut Loss<'_>) {
+        let spoilt = loss.spoils_page.then(|| loss.rng.choice(self.unsynced.keys().copied())).flatten();
         for (sector, Unsynced { mut versions, is_dropped }) in std::mem::take(&mut self.unsynced) {
             if is_dropped || loss.strikes() {
                 let mut old = versions.swap_remove(if is_dropped { 0 } else { loss.rng.usize(..versions.len()) });
                 old.resize(SECTOR_BYTES, 0);
                 self.put(sector * SECTOR_BYTES, &old);
             }
+        }
+        if let Some(sector) = spoilt {
+            self.put(sector * SECTOR_BYTES / PAGE_BYTES * PAGE_BYTES, &[0; PAGE_BYTES]);
         }
         let former_lens = std::mem::take(&mut self.former_lens);
         if !former_lens.is_empty() && loss.strikes() {

@@ -35,6 +35,8 @@ pub enum Activity {
 struct Loss<'a> {
     rng: &'a mut Rng,
     percent: u8,
+    /// In each file, a page that was being written is wiped, with whatever it held that was synced.
+    spoils_page: bool,
 }
 
 impl Loss<'_> {
@@ -67,7 +69,8 @@ impl Image {
 
     pub fn cut_power(&mut self, rng: &mut Rng) {
         let percent = [0, 3, 20, 50, 50, 80, 100, 100][rng.usize(..8)];
-        self.tree.cut_power(&mut Loss { rng, percent });
+        let spoils_page = rng.u8(..3) == 0;
+        self.tree.cut_power(&mut Loss { rng, percent, spoils_page });
     }
 
     pub fn flip_bit(&mut self, rng: &mut Rng) -> Option<Hit> {
@@ -169,9 +172,13 @@ impl Device {
     }
 
     /// A disk tears a write between sectors, and with other lengths of payload any record could end where a sector does.
-    fn record_tears(&mut self, inode: Inode, offset: usize, bytes: &[u8]) {
+    /// A journal's writes are whole or absent, so one with those bytes is refused, and they go to their segment.
+    fn record_tears(&mut self, inode: Inode, offset: usize, bytes: &[u8]) -> io::Result<()> {
         if self.tears_appends_with.is_none_or(|marker| memchr::memmem::find(bytes, marker).is_none()) {
-            return;
+            return Ok(());
+        }
+        if self.now.tree.named_files().iter().any(|&(name, it)| it == inode && damage::is_journal(name)) {
+            return Err(error(libc::ENOSPC));
         }
         for len in [0].into_iter().chain(damage::record_ends(bytes)) {
             let mut image = self.now.clone();
@@ -180,6 +187,7 @@ impl Device {
             file.sync();
             self.torn.push(image);
         }
+        Ok(())
     }
 
     fn take_descriptor(&mut self) -> io::Result<()> {
@@ -346,7 +354,7 @@ impl DiskFile for Handle {
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let (mut device, offset) = (self.0.changing(), offset as usize);
         device.check_size((offset + bytes.len()) as u64)?;
-        device.record_tears(self.1, offset, bytes);
+        device.record_tears(self.1, offset, bytes)?;
         if device.cannot_copy(bytes.len()) {
             if device.rng.bool() {
                 return Err(error(libc::ENOSPC));

@@ -31,10 +31,12 @@ fn disk_with_two_sectors_of_ones() -> (SimDisk, Box<dyn DiskFile>) {
 }
 
 #[test]
-fn unsynced_sectors_and_lengths_are_lost_independently() {
+fn unsynced_sectors_and_lengths_are_lost_independently_and_may_take_their_whole_page() {
     let (disk, file) = disk_with_two_sectors_of_ones();
     file.write(512, &[2; 1024]).unwrap();
-    assert_eq!(outcomes(&disk, sectors), [&[1, 1][..], &[1, 1, 0], &[1, 1, 2], &[1, 2], &[1, 2, 0], &[1, 2, 2]]);
+    let spoilt: [&[u8]; 2] = [&[0, 0], &[0, 0, 0]];
+    let torn: [&[u8]; 6] = [&[1, 1], &[1, 1, 0], &[1, 1, 2], &[1, 2], &[1, 2, 0], &[1, 2, 2]];
+    assert_eq!(outcomes(&disk, sectors), [&spoilt[..], &torn].concat());
     file.sync().unwrap();
     assert_eq!(outcomes(&disk, sectors), [[1, 2, 2]]);
 }
@@ -53,7 +55,7 @@ fn what_a_sync_failed_to_write_is_readable_but_lost_unless_it_is_written_again()
     disk.device().failure_in = Some(0);
     assert!(file.sync().is_err() && file.sync().is_ok());
     assert_eq!(sectors(&disk), [2, 2]);
-    assert!(outcomes(&disk, sectors).iter().all(|sectors| sectors.contains(&1)));
+    assert!(outcomes(&disk, sectors).iter().all(|sectors| *sectors != [2, 2]));
     file.write(0, &[2; 1024]).and_then(|()| file.sync()).unwrap();
     assert_eq!(outcomes(&disk, sectors), [[2, 2]]);
 }

@@ -16,7 +16,8 @@ pub const SEGMENT_BYTES_MIN: u32 = 64 << 10;
 
 pub const SEGMENT_BYTES_MAX: u32 = 64 << 20;
 
-const PAGE_BYTES: usize = 4096;
+/// The unit in which a filesystem writes, and so the most that one bad or half-written sector takes with it.
+pub const PAGE_BYTES: usize = 4096;
 
 /// A read that fails this many times in a row is taken to have met a bad sector.
 pub const READ_TRIES_MAX: u8 = 3;

@@ -2,6 +2,7 @@
 //! with a group and every kind of record but a purge. The second is the same with compression.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use super::disk::{Image, MemoryDisk};
@@ -28,11 +29,13 @@ pub static SAMPLES: LazyLock<[Sample; 2]> = LazyLock::new(|| [false, true].map(s
 fn sample(compresses: bool) -> Sample {
     let mut writer = Writer::new(vec![b"first".into()]);
     writer.store.set_compression(compresses);
-    (1..=40).for_each(|number| writer.publish(number, 1500));
+    writer.publish_together(1..=40, |_| 1500);
+    writer.is_pausing = false;
     (1..=40).filter(|seq| seq % 5 != 0).for_each(|seq| writer.remove(seq, false));
+    writer.is_pausing = true;
     writer.pass(SECOND / 2);
     writer.pass(5 * SECOND);
-    (41..=70).for_each(|number| writer.publish(number, if number % 2 == 0 { 3000 } else { 10 }));
+    writer.publish_together(41..=70, |number| if number % 2 == 0 { 3000 } else { 10 });
     [(10, false), (15, true), (43, false), (45, true), (69, false)]
         .into_iter()
         .for_each(|it| writer.remove(it.0, it.1));
@@ -53,13 +56,15 @@ pub struct Writer {
     pub store: Store,
     pub now: SteadyTime,
     pub sample: Sample,
+    /// Each change is committed by itself, and so takes a page or more.
+    pub is_pausing: bool,
 }
 
 impl Writer {
     /// An empty stream with these notes.
     pub fn new(notes: Vec<Vec<u8>>) -> Self {
         let (store, sample) = (Store::create(FOLDER, SEED, notes.clone()), Sample { notes, ..Sample::default() });
-        let mut writer = Self { disk: MemoryDisk::default(), store, now: SteadyTime::ZERO, sample };
+        let mut writer = Self { disk: MemoryDisk::default(), store, now: SteadyTime::ZERO, sample, is_pausing: true };
         writer.pass(1000 * SECOND);
         writer
     }
@@ -86,6 +91,18 @@ impl Writer {
         self.store_message(Content { subject: &subject, headers: &headers, payload: &payload, id: 4..7 });
     }
 
+    /// Publishes in as few commits as the segments allow.
+    pub fn publish_together(&mut self, numbers: RangeInclusive<u8>, payload_len: impl Fn(u8) -> usize) {
+        self.is_pausing = false;
+        numbers.for_each(|number| self.publish(number, payload_len(number)));
+        self.is_pausing = true;
+        self.pause(MILLISECOND);
+    }
+
+    fn pause(&mut self, time: Nanos) {
+        if self.is_pausing { self.pass(time) } else { self.now += time }
+    }
+
     /// Advances the clock far enough for the stream to finish its maintenance.
     #[cfg(test)]
     pub fn rest(&mut self) {
@@ -101,12 +118,12 @@ impl Writer {
         let whole = [subject, headers, payload].concat();
         self.sample.published.insert(seq, whole.clone());
         self.sample.held.insert(seq, whole);
-        self.pass(200 * MILLISECOND);
+        self.pause(200 * MILLISECOND);
     }
 
     pub fn remove(&mut self, seq: u64, is_erased: bool) {
         let seq = StreamSeq(seq);
-        while is_erased && self.store.prepare_erasure().is_err() {
+        while is_erased && self.store.prepare_erasure(seq).is_err() {
             self.pass(MILLISECOND);
         }
         let found = wait_for(&mut self.store, &self.disk, |store| store.find(seq)).expect("it was published");
@@ -117,6 +134,6 @@ impl Writer {
             self.store.require();
         }
         self.sample.held.remove(&seq);
-        self.pass(MILLISECOND);
+        self.pause(MILLISECOND);
     }
 }

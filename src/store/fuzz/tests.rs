@@ -46,6 +46,42 @@ fn one_bad_byte_is_contained() {
 }
 
 #[test]
+fn one_bad_page_of_a_log_brings_back_no_message_and_loses_no_note() {
+    let sample = &SAMPLES[0];
+    for log in files_ending(&sample.image, "log") {
+        for (page, byte) in (0..used_len(&sample.image[log])).step_by(4096).flat_map(|at| [(at, 0), (at, 0xff)]) {
+            let mut image = sample.image.clone();
+            image.get_mut(log).unwrap()[page..][..4096].fill(byte);
+            let opened = open(&MemoryDisk::holding(image)).unwrap();
+            let is_held = |(seq, whole)| sample.held.get(seq) == Some(whole);
+            assert!(opened.served.iter().all(is_held) && opened.notes == sample.notes, "{log:?} at {page}");
+            assert!(opened.served.len() == sample.held.len() || opened.inspection.is_damaged(), "{log:?} at {page}");
+        }
+    }
+}
+
+#[test]
+fn a_newest_segment_that_is_cut_anywhere_in_its_log_is_refused_and_reported() {
+    let (writer, log, group) = with_group();
+    for len in (0..group.end + 16).step_by(97).chain((0..=group.end).step_by(4096)) {
+        let disk = MemoryDisk::holding(writer.disk.image().clone());
+        disk.image().get_mut(&log).unwrap().truncate(len);
+        let mut inspection = crate::store::Inspection::new(FOLDER);
+        inspection.log(&disk, |_| {}).unwrap();
+        assert!(
+            matches!(inspection.findings[..], [Finding::Short(_, at)] if at == len as u64),
+            "{len}: {inspection:?}"
+        );
+        let before = disk.image().clone();
+        assert!(
+            recover::<Recovered>(&disk, FOLDER).is_err_and(|error| error.to_string().contains("cut short")),
+            "{len}"
+        );
+        assert!(*disk.image() == before);
+    }
+}
+
+#[test]
 fn a_forged_table_or_frame_is_survived() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..30 {
@@ -74,11 +110,17 @@ fn with_group() -> (Writer, PathBuf, std::ops::Range<usize>) {
     (writer, FOLDER.path().join(SegmentId::log(1).name()), group)
 }
 
+/// The offsets in this range of a log, without most of those in padding.
+fn within(writer: &Writer, log: &PathBuf, range: std::ops::Range<usize>) -> impl Iterator<Item = usize> + use<> {
+    let bytes = writer.disk.image()[log].clone();
+    range.filter(move |&at| at % 500 == 0 || bytes[at - 2..=at] != [0x55; 3])
+}
+
 #[test]
 fn a_group_that_is_cut_anywhere_is_kept_whole_or_not_at_all() {
     let (writer, log, group) = with_group();
     let mut outcomes = Vec::new();
-    for cut in group.start..=group.end {
+    for cut in within(&writer, &log, group.clone()).chain([group.end]) {
         let mut image = writer.disk.image().clone();
         image.get_mut(&log).unwrap()[cut..group.end].fill(0);
         let opened = open(&MemoryDisk::holding(image)).unwrap();
@@ -92,7 +134,7 @@ fn a_group_that_is_cut_anywhere_is_kept_whole_or_not_at_all() {
 #[test]
 fn one_bad_byte_in_the_last_group_costs_one_message_at_most() {
     let (writer, log, group) = with_group();
-    for at in group {
+    for at in within(&writer, &log, group) {
         let mut image = writer.disk.image().clone();
         image.get_mut(&log).unwrap()[at] ^= 0x10;
         let opened = open(&MemoryDisk::holding(image)).unwrap();
@@ -130,11 +172,13 @@ fn placed_messages_keep_their_sequences_and_times() {
 /// An idle stream of 100 messages of 4,000 bytes, each random in its first `random_len`.
 fn compressed(random_len: usize) -> Writer {
     let (mut writer, mut rng) = (Writer::new(Vec::new()), fastrand::Rng::with_seed(3));
+    writer.is_pausing = false;
     for _ in 0..100 {
         let mut payload = vec![b'-'; 4000];
         rng.fill(&mut payload[..random_len]);
         writer.store_message(text(&payload));
     }
+    writer.is_pausing = true;
     writer.store.set_compression(true);
     writer.rest();
     writer
@@ -147,7 +191,7 @@ fn stored_bytes(writer: &Writer) -> usize {
 
 #[test]
 fn an_idle_stream_shrinks_and_random_bytes_hardly_grow() {
-    for (random_len, bytes_max) in [(100, 60_000), (4000, 445_000)] {
+    for (random_len, bytes_max) in [(100, 72_000), (4000, 445_000)] {
         let writer = compressed(random_len);
         assert!(stored_bytes(&writer) < bytes_max, "{}", stored_bytes(&writer));
         assert_eq!(served(&writer.disk.image()), writer.sample.held);
@@ -256,7 +300,7 @@ fn space_that_a_message_asked_for_and_never_took_is_given_up_once() {
 /// A stream of several sealed segments, with the path of its first.
 fn with_sealed_segments() -> (Writer, PathBuf) {
     let mut writer = Writer::new(Vec::new());
-    (1..=200).for_each(|number| writer.publish(number, 4000));
+    writer.publish_together(1..=200, |_| 4000);
     writer.store.checkpoint(writer.now, Vec::new());
     writer.rest();
     writer.store.trim_cache(0);

@@ -2,6 +2,7 @@
 
 use crate::store::disk::SegmentId;
 
+const MAGIC: &[u8] = b"corelay segment\n";
 /// The first record starts at this offset.
 pub const SEGMENT_HEADER_BYTES: u32 = 32;
 
@@ -27,8 +28,13 @@ pub fn is_header(bytes: &[u8], seed: Seed, segment: SegmentId) -> bool {
     (crate::store::FILE_FORMAT_MIN..=crate::store::FORMAT).any(|format| bytes == header_of(format, seed, segment))
 }
 
+/// The format that a segment was created under, if these bytes start like a header.
+pub fn format_in(bytes: &[u8]) -> Option<u32> {
+    Some(u32::from_le_bytes(*bytes.strip_prefix(MAGIC)?.first_chunk()?))
+}
+
 fn header_of(format: u32, seed: Seed, segment: SegmentId) -> Vec<u8> {
-    let mut header = b"corelay segment\n".to_vec();
+    let mut header = MAGIC.to_vec();
     header.extend_from_slice(&format.to_le_bytes());
     header.extend_from_slice(&seed.salt(segment).to_le_bytes());
     header.extend_from_slice(&segment.number.to_le_bytes());

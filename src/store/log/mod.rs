@@ -1,30 +1,42 @@
-//! The writing end of a stream's log. Staged records are sealed into a commit, and commits reach the disk one at a
-//! time, in order.
+//! The writing end of a stream's log. Staged records are sealed into a commit, and commits become durable in order.
 //!
-//! A commit holds everything that was staged while the previous one was being written, so one sync covers it all. Each
-//! commit ends with a mark: a record of the last sequence and of how far the file is synced.
+//! A small commit goes to the shard's journal, and stays in the log's buffer. A **flush** writes that whole buffer to the
+//! segment. A flush that is synced ends at a page boundary, so no later write can harm what it made durable.
+//!
+//! Each commit ends with a mark: a record of the last sequence and of how far the log is durable.
 
 pub mod compressed;
+pub mod copies;
 pub mod header;
+pub mod mark;
+pub mod padding;
 pub mod parity;
+mod queue;
+mod removed;
 pub mod segment;
 
-use super::record;
-use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
 
+use self::copies::{COPIED, Copies};
 use self::header::{SEGMENT_HEADER_BYTES, Seed};
+use self::mark::{Mark, Successor};
+use self::queue::WriteQueue;
+pub use self::queue::{Contents, SegmentWrite, Written};
+use self::removed::Removed;
 use super::Durability;
-use super::codec::Put;
-use super::disk::{self, Append, AppendError, FileId, SegmentId, Span};
-use super::record::{HEADER_BYTES, Kind, Stored};
+use super::disk::{Append, AppendError, FileId, SegmentId, Span};
+use super::record::{self, HEADER_BYTES, Kind, Record, Stored};
 use crate::base::ids::StreamSeq;
-use crate::base::time::{Nanos, SteadyTime, Timestamp};
+use crate::base::time::{SteadyTime, Timestamp};
 
-/// Removals collect in a list of ranges, which is logged once it is this long.
-const REMOVED_BYTES_ENOUGH: usize = 16 << 10;
-const RETRY_AFTER: Nanos = Nanos::from_millis(100);
+/// A stream with more than this waiting for a sync is written only once, to its own segment.
+const JOURNALED_BYTES_MAX: usize = 32 << 10;
+/// A buffer of this much is flushed, so that no flush holds up the stream's commits for long.
+const BUFFER_BYTES_ENOUGH: usize = 512 << 10;
+/// The most that sealing a commit adds to it.
+const MARK_BYTES_MAX: usize = 64;
+/// A log that is synced by a timer writes its copies once they take this much.
+const COPIES_BYTES_ENOUGH: usize = 64 << 10;
 
 /// Identifies a commit. Later commits have higher ids.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,46 +59,43 @@ pub struct LogPosition {
     pub offset: u32,
 }
 
-struct Commit {
+/// What the journal hands back once a commit is durable.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Receipt {
+    file: FileId,
+    end: u32,
     commit: CommitId,
-    segment: SegmentId,
-    offset: u32,
-    bytes: Arc<Vec<u8>>,
-    is_synced: bool,
-    /// The bytes are zeros that overwrite a torn write. The next commit has the same offset.
-    is_blank: bool,
 }
 
-/// Removed sequences, as runs. Each run is encoded as its distance from the end of the previous one, and its length
-/// minus one.
-#[derive(Default)]
-struct Removed {
-    runs: Vec<u8>,
-    written_end: StreamSeq,
-    open: Option<(StreamSeq, StreamSeq)>,
-}
-
-impl Removed {
-    fn close_run(&mut self) {
-        if let Some((first, last)) = self.open.take() {
-            self.runs.put_signed(first.0.wrapping_sub(self.written_end.0) as i64);
-            self.runs.put(last - first);
-            self.written_end = last;
-        }
-    }
+/// Commits for the journal.
+pub struct Journaled<'a> {
+    pub file: FileId,
+    pub offset: u32,
+    pub bytes: &'a [u8],
+    pub receipt: Receipt,
+    /// The log's earlier commits are all in its segments.
+    pub is_first: bool,
 }
 
 pub struct Log {
     file: FileId,
     seed: Seed,
     durability: Durability,
-    staged: Vec<u8>,
-    staged_at: u32,
+    /// What follows the last flush: first the commits that were sealed for the journal, and then the staged records.
+    buffer: Vec<u8>,
+    buffer_at: u32,
+    sealed_len: usize,
+    /// How much of the buffer the journal has taken.
+    journaled_len: usize,
+    /// The buffer holds more than marks.
+    has_records: bool,
     removed: Removed,
+    copies: Copies,
     /// The id of the commit that is being staged. It is sealed once it is `required` or `is_urgent`.
     staging: CommitId,
     required: CommitId,
     is_urgent: bool,
+    is_flush_wanted: bool,
     /// The staged commit has a record that a client could notice. An index or an ordinary mark is not such a record.
     has_changes: bool,
     /// The last sealed commit that had a record which a client could notice, or that an output waits for.
@@ -97,34 +106,16 @@ pub struct Log {
     open_groups: u32,
     /// A group has begun in the staged commit, so the rest of that commit survives a crash whole or not at all.
     is_binding: bool,
-    /// The number of the segment that follows the next commit, or 0. The commit's mark records it, so that recovery
-    /// notices a missing file.
-    pub successor: u64,
-    /// Sealed commits. The first is being written, unless it awaits `retry_at`.
-    queue: VecDeque<Commit>,
-    queued_bytes: usize,
-    is_writing: bool,
-    retry_at: Option<SteadyTime>,
+    /// The segment that follows the next commit.
+    pub successor: Option<Successor>,
+    queue: WriteQueue,
     written: CommitId,
-    /// The last commit that was written has not been synced.
-    has_unsynced: bool,
-    /// The offset up to which the active segment is synced.
+    /// The offset up to which the active segment is durable, in its file or in the journal.
     synced_until: u32,
     sync_at: Option<SteadyTime>,
     /// The last commit held records, and no later mark says yet that they were synced.
     awaits_sync_mark: bool,
     spare: Option<Arc<Vec<u8>>>,
-}
-
-/// The outcome of a write.
-pub enum Written {
-    /// The bytes are now at this offset. Pass the buffer, or another one, to [`Log::recycle`].
-    Done(SegmentId, u32, Arc<Vec<u8>>),
-    /// A torn write has been overwritten.
-    Blanked,
-    /// The write, of this many bytes, failed and will be retried.
-    Stuck(usize, io::Error),
-    Failed(io::Error),
 }
 
 impl Log {
@@ -134,24 +125,25 @@ impl Log {
             file,
             seed,
             durability: Durability::Always,
-            staged: Vec::new(),
-            staged_at: end,
+            buffer: Vec::new(),
+            buffer_at: end,
+            sealed_len: 0,
+            journaled_len: 0,
+            has_records: false,
             removed: Removed::default(),
+            copies: Copies::default(),
             staging: CommitId(1),
             required: CommitId(0),
             is_urgent: false,
+            is_flush_wanted: false,
             has_changes: false,
             last_change: CommitId(0),
             has_skipped: false,
             open_groups: 0,
             is_binding: false,
-            successor: 0,
-            queue: VecDeque::new(),
-            queued_bytes: 0,
-            is_writing: false,
-            retry_at: None,
+            successor: None,
+            queue: WriteQueue::default(),
             written: CommitId(0),
-            has_unsynced: false,
             synced_until: end,
             sync_at: None,
             awaits_sync_mark: false,
@@ -159,11 +151,15 @@ impl Log {
         }
     }
 
-    /// Queues a synced write of `len` zeros at the log's end, ahead of any commit. Call it only on a new `Log`.
-    pub fn blank_first(&mut self, len: u32) {
-        let (segment, offset, bytes) = (self.file.segment, self.staged_at, Arc::new(vec![0; len as usize]));
-        self.queued_bytes += bytes.len();
-        self.queue.push_back(Commit { commit: self.written, segment, offset, bytes, is_synced: true, is_blank: true });
+    /// Queues a synced write to the active segment, ahead of any commit. Call it only on a new `Log`.
+    pub fn repair_first(&mut self, offset: u32, bytes: Vec<u8>) {
+        let (contents, segment) = (Contents::Repair, self.file.segment);
+        self.queue.push(SegmentWrite { contents, segment, offset, bytes: Arc::new(bytes), is_synced: true });
+    }
+
+    /// Takes over the copies that a crash kept from being written. Call it only on a new `Log`.
+    pub fn owe(&mut self, copies: Copies) {
+        self.copies = copies;
     }
 
     pub fn set_durability(&mut self, durability: Durability) {
@@ -172,12 +168,18 @@ impl Log {
 
     #[inline]
     pub fn end(&self) -> u32 {
-        self.staged_at + self.staged.len() as u32
+        self.buffer_at + self.buffer.len() as u32
+    }
+
+    /// Where the log will end once its copies are written, apart from padding.
+    #[inline]
+    pub fn end_with_copies(&self) -> u32 {
+        self.end() + self.copies.len() as u32
     }
 
     #[inline]
     pub fn unwritten_bytes(&self) -> usize {
-        self.staged.len() + self.queued_bytes
+        self.buffer.len() - self.sealed_len + self.queue.bytes()
     }
 
     #[inline]
@@ -197,24 +199,33 @@ impl Log {
 
     /// The end of the last commit that was sealed.
     pub fn position(&self) -> LogPosition {
-        LogPosition { segment: self.file.segment, offset: self.staged_at }
+        LogPosition { segment: self.file.segment, offset: self.buffer_at + self.sealed_len as u32 }
     }
 
+    #[inline]
     pub fn has_staged(&self) -> bool {
-        !self.staged.is_empty() || self.removed.open.is_some() || self.has_skipped
+        self.buffer.len() > self.sealed_len || !self.removed.is_empty() || self.has_skipped
     }
 
-    /// Whether all that was staged has been written.
+    /// Whether nothing is staged, and no flush is under way.
     pub fn is_settled(&self) -> bool {
         !self.has_staged() && self.queue.is_empty()
     }
 
+    /// Whether the segments hold everything, durably and with a mark that says so.
     pub fn is_synced(&self) -> bool {
-        self.is_settled() && self.synced_until == self.staged_at && !self.awaits_sync_mark
+        self.is_settled() && self.queue.is_synced() && self.buffer.is_empty() && !self.awaits_sync_mark
     }
 
+    #[inline]
     pub fn is_stuck(&self) -> bool {
-        self.retry_at.is_some()
+        self.queue.is_stuck()
+    }
+
+    /// Whether the journal has commits that the segments may lack.
+    #[inline]
+    pub fn relies_on_journal(&self) -> bool {
+        self.journaled_len > 0 || self.queue.has_journaled()
     }
 
     /// The commit that will cover every change so far. Commits of pure maintenance do not count, so that one which
@@ -234,6 +245,11 @@ impl Log {
         self.is_urgent |= self.has_staged();
     }
 
+    /// Has all that the segments lack written to them soon.
+    pub fn flush_soon(&mut self) {
+        self.is_flush_wanted |= self.sealed_len > 0 || !self.copies.is_empty();
+    }
+
     #[inline]
     pub fn begin_group(&mut self) {
         (self.open_groups, self.is_binding) = (self.open_groups + 1, true);
@@ -249,124 +265,174 @@ impl Log {
         self.open_groups > 0
     }
 
+    #[inline]
+    fn salt(&self) -> u32 {
+        self.seed.salt(self.file.segment)
+    }
+
     /// Stages a message's record, and returns its offset.
     #[inline]
     pub fn push_message(&mut self, stored: &Stored<'_>, place: usize) -> u32 {
-        let (start, offset) = (self.staged.len(), self.end());
-        stored.write(&mut self.staged);
-        let salt = self.seed.salt(self.file.segment);
-        record::seal_bound(&mut self.staged[start..], Kind::Message, self.is_binding, place as u16, salt, offset);
+        let (start, offset, salt) = (self.buffer.len(), self.end(), self.salt());
+        stored.write(&mut self.buffer);
+        record::seal_bound(&mut self.buffer[start..], Kind::Message, self.is_binding, place as u16, salt, offset);
         self.required = self.staging;
         offset
     }
 
     pub fn push(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) -> Span {
-        let (start, offset) = (self.staged.len(), self.end());
+        self.push_at(kind, 0, write_body)
+    }
+
+    fn push_at(&mut self, kind: Kind, place: u16, write_body: impl FnOnce(&mut Vec<u8>)) -> Span {
+        let (start, offset, salt) = (self.buffer.len(), self.end(), self.salt());
         self.has_changes |= !matches!(kind, Kind::Index | Kind::Mark);
-        self.staged.extend_from_slice(&[0; HEADER_BYTES]);
-        write_body(&mut self.staged);
-        record::seal_bound(
-            &mut self.staged[start..],
-            kind,
-            self.is_binding,
-            0,
-            self.seed.salt(self.file.segment),
-            offset,
-        );
+        self.buffer.extend_from_slice(&[0; HEADER_BYTES]);
+        write_body(&mut self.buffer);
+        record::seal_bound(&mut self.buffer[start..], kind, self.is_binding, place, salt, offset);
         Span { offset, len: self.end() - offset }
     }
 
-    /// Stages two copies of a record whose loss would bring back removed messages or lose others.
-    pub fn push_twice(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) {
-        let start = self.staged.len();
-        self.push(kind, write_body);
-        let (copy, offset) = (self.staged.len(), self.end());
-        self.staged.extend_from_within(start..);
-        record::reseal(&mut self.staged[copy..], kind, self.is_binding, 1, self.seed.salt(self.file.segment), offset);
+    /// Stages a record that gets a second copy in another page.
+    pub fn push_twice(&mut self, kind: Kind, write_body: impl FnOnce(&mut Vec<u8>)) -> Span {
+        let body_start = self.buffer.len() + HEADER_BYTES;
+        let span = self.push_at(kind, COPIED, write_body);
+        let original = Record { kind, place: COPIED, is_bound: self.is_binding, body: &self.buffer[body_start..] };
+        self.copies.push(span.offset, &original);
+        span
     }
 
-    /// Adds a sequence to the list of removals. Returns whether the list is now long enough to be flushed.
+    /// Adds a sequence to the list of removals. Returns whether the list is now long enough to be logged.
     #[inline]
     pub fn list_removed(&mut self, seq: StreamSeq) -> bool {
-        match &mut self.removed.open {
-            Some((_, last)) if last.next() == seq => *last = seq,
-            _ => {
-                self.removed.close_run();
-                self.removed.open = Some((seq, seq));
-            }
-        }
-        self.removed.runs.len() >= REMOVED_BYTES_ENOUGH
+        self.removed.add(seq);
+        self.removed.is_long()
     }
 
     pub fn flush_removed(&mut self) {
-        if self.removed.open.is_some() {
-            self.removed.close_run();
-            let mut runs = std::mem::take(&mut self.removed).runs;
-            self.is_urgent |= runs.len() >= REMOVED_BYTES_ENOUGH;
-            self.push_twice(Kind::Removed, |body| body.append(&mut runs));
-            self.removed.runs = runs;
+        if !self.removed.is_empty() {
+            let mut removed = std::mem::take(&mut self.removed);
+            self.is_urgent |= removed.is_long();
+            self.push_twice(Kind::Removed, |body| removed.drain_into(body));
+            self.removed = removed;
         }
     }
 
     pub fn has_removed(&self) -> bool {
-        self.removed.open.is_some()
+        !self.removed.is_empty()
     }
 
-    pub fn push_mark(&mut self, (last_seq, last_time): (StreamSeq, Timestamp), successor: u64) {
-        let synced_until = self.synced_until;
-        let mark = |body: &mut Vec<u8>| {
-            body.put(synced_until.into());
-            body.put(last_seq.0);
-            body.put_signed(last_time.0);
-            body.put(successor);
-        };
+    pub fn push_mark(&mut self, (last_seq, last_time): (StreamSeq, Timestamp), successor: Option<Successor>) {
+        let mark = Mark { synced_until: self.synced_until, last_seq, last_time, successor };
         if std::mem::take(&mut self.has_skipped) {
             self.has_changes = true;
-            self.push_twice(Kind::Mark, mark);
+            self.push_twice(Kind::Mark, |body| mark.write(body));
         } else {
-            self.push(Kind::Mark, mark);
+            self.push(Kind::Mark, |body| mark.write(body));
         }
     }
 
+    /// A commit waits for a flush that is under way, and then takes all that was staged meanwhile.
+    #[inline]
     pub fn is_commit_due(&self, now: SteadyTime) -> bool {
-        self.queue.is_empty()
-            && !self.is_in_group()
-            && (self.required == self.staging || self.is_urgent || self.sync_at.is_some_and(|at| at <= now))
+        let is_wanted = self.required == self.staging || self.is_urgent || self.is_flush_wanted;
+        self.queue.is_empty() && !self.is_in_group() && (is_wanted || self.sync_at.is_some_and(|at| at <= now))
     }
 
-    /// Seals the staged records into a commit. Call `flush_removed` first.
-    pub fn commit(&mut self, now: SteadyTime, last: (StreamSeq, Timestamp), must_sync: bool) -> CommitId {
+    /// The most that the staged commit would take in the journal, or `None` if it should be a flush.
+    #[inline]
+    pub fn bytes_for_journal(&self) -> Option<usize> {
+        let is_suitable = self.durability == Durability::Always
+            && self.queue.is_synced()
+            && !self.is_flush_wanted
+            && self.buffer.len() < BUFFER_BYTES_ENOUGH
+            && (self.end() - self.synced_until) as usize <= JOURNALED_BYTES_MAX;
+        is_suitable.then(|| self.buffer.len() - self.journaled_len + MARK_BYTES_MAX)
+    }
+
+    /// Ends the staged commit with its mark. Call `flush_removed` first.
+    fn seal(&mut self, last: (StreamSeq, Timestamp)) -> CommitId {
         assert!(!self.is_in_group(), "a group lies within one commit");
-        let is_synced = match self.durability {
-            Durability::Always => true,
-            Durability::Every(interval) => {
-                must_sync || *self.sync_at.get_or_insert(now.saturating_add(interval)) <= now
-            }
-        };
-        self.sync_at.take_if(|_| is_synced);
-        self.awaits_sync_mark = is_synced && self.has_staged();
-        let successor = std::mem::take(&mut self.successor);
-        // A group's records count only if this mark is on disk. It is written twice, so that damage to one copy cannot
-        // undo them.
+        self.has_records |= self.has_staged();
+        let successor = self.successor.take();
+        // A group's records count only if this mark is on disk. It gets a copy, so that damage cannot undo them.
         self.has_skipped |= std::mem::take(&mut self.is_binding);
         self.push_mark(last, successor);
-        let (commit, offset, mut bytes) = (self.staging, self.staged_at, self.spare.take().unwrap_or_default());
+        let commit = self.staging;
         if std::mem::take(&mut self.has_changes) || self.required == commit {
             self.last_change = commit;
         }
-        (self.staged_at, self.staging, self.is_urgent) = (self.end(), CommitId(commit.0 + 1), false);
-        self.queued_bytes += self.staged.len();
-        std::mem::swap(&mut self.staged, Arc::make_mut(&mut bytes));
-        self.staged.clear();
-        self.queue.push_back(Commit { commit, segment: self.file.segment, offset, bytes, is_synced, is_blank: false });
+        self.staging = CommitId(commit.0 + 1);
+        self.is_urgent = false;
+        self.sealed_len = self.buffer.len();
         commit
     }
 
-    /// Moves on to a new segment. Call it after a synced `commit`, so that only the newest segment can ever have a torn
+    /// Seals the staged records into a commit, which [`Log::poll_journaled`] then returns.
+    pub fn commit_to_journal(&mut self, last: (StreamSeq, Timestamp)) -> CommitId {
+        self.awaits_sync_mark = self.has_staged();
+        self.sync_at = None;
+        self.seal(last)
+    }
+
+    #[inline]
+    pub fn poll_journaled(&mut self) -> Option<Journaled<'_>> {
+        let start = std::mem::replace(&mut self.journaled_len, self.sealed_len);
+        let receipt = Receipt { file: self.file, end: self.position().offset, commit: self.staging.previous() };
+        let (offset, bytes) = (self.buffer_at + start as u32, &self.buffer[start..self.sealed_len]);
+        (!bytes.is_empty()).then_some(Journaled { file: self.file, offset, bytes, receipt, is_first: start == 0 })
+    }
+
+    /// The receipt may be late, or be for an earlier stream in this one's place.
+    #[inline]
+    pub fn handle_receipt(&mut self, Receipt { file, end, commit }: Receipt) {
+        if file.folder == self.file.folder {
+            self.written = self.written.max(commit);
+        }
+        if file == self.file {
+            self.synced_until = self.synced_until.max(end);
+        }
+    }
+
+    /// Seals the staged records into a commit, and queues the whole buffer for the segment.
+    pub fn flush(&mut self, now: SteadyTime, last: (StreamSeq, Timestamp), must_sync: bool) -> CommitId {
+        let is_synced = match self.durability {
+            Durability::Every(interval) if !must_sync && self.sealed_len == 0 => {
+                *self.sync_at.get_or_insert(now.saturating_add(interval)) <= now
+            }
+            _ => true,
+        };
+        self.sync_at.take_if(|_| is_synced);
+        let commit = self.seal(last);
+        self.awaits_sync_mark = std::mem::take(&mut self.has_records) && is_synced;
+        if std::mem::take(&mut self.is_flush_wanted) || is_synced || self.copies.len() >= COPIES_BYTES_ENOUGH {
+            self.close_page();
+        }
+        let contents = if self.journaled_len > 0 { Contents::JournaledCommits } else { Contents::Commits }(commit);
+        let (offset, mut bytes) = (self.buffer_at, self.spare.take().unwrap_or_default());
+        self.buffer_at = self.end();
+        (self.sealed_len, self.journaled_len) = (0, 0);
+        std::mem::swap(&mut self.buffer, Arc::make_mut(&mut bytes));
+        self.buffer.clear();
+        self.queue.push(SegmentWrite { contents, segment: self.file.segment, offset, bytes, is_synced });
+        commit
+    }
+
+    /// Pads the buffer to a page boundary, and adds the copies in pages of their own.
+    fn close_page(&mut self) {
+        let (salt, end) = (self.salt(), self.end());
+        padding::push(&mut self.buffer, salt, end);
+        let end = self.end();
+        self.copies.drain_into(&mut self.buffer, salt, end);
+        let end = self.end();
+        padding::push(&mut self.buffer, salt, end);
+    }
+
+    /// Moves on to a new segment. Call it after a synced `flush`, so that only the newest segment can ever have a torn
     /// end.
     pub fn roll(&mut self, segment: SegmentId) {
         self.file.segment = segment;
-        (self.staged_at, self.synced_until) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
+        (self.buffer_at, self.synced_until) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
         self.awaits_sync_mark = false;
     }
 
@@ -375,46 +441,27 @@ impl Log {
     pub fn handle_idle(&mut self) {
         self.is_urgent |= self.awaits_sync_mark;
         self.spare = None;
-        self.staged.shrink_to_fit();
+        self.buffer.shrink_to_fit();
+        self.copies.shrink();
     }
 
+    #[inline]
     pub fn poll_append(&mut self, now: SteadyTime) -> Option<Append> {
-        let commit = self.queue.front().filter(|_| !self.is_writing && self.retry_at.is_none_or(|at| at <= now))?;
-        self.is_writing = true;
-        let file = FileId { segment: commit.segment, ..self.file };
-        Some(Append { file, offset: commit.offset, bytes: Arc::clone(&commit.bytes), is_synced: commit.is_synced })
+        self.queue.poll_append(now, self.file.folder)
     }
 
+    /// Pass the buffer of a write that is done, or another one, to [`Log::recycle`].
     pub fn handle_appended(&mut self, now: SteadyTime, result: Result<(), AppendError>) -> Written {
-        self.is_writing = false;
-        match result {
-            Err(AppendError::Write(error)) if disk::is_transient(&error) => return self.retry_later(now, error),
-            // A copy-on-write filesystem may run out of space only at the sync. A retry is safe, because it rewrites
-            // all that was unsynced.
-            Err(AppendError::Sync(error)) if disk::is_full(&error) && !self.has_unsynced => {
-                return self.retry_later(now, error);
+        let written = self.queue.handle_appended(now, result);
+        if let Written::Done(write) = &written
+            && let Contents::Commits(commit) | Contents::JournaledCommits(commit) = write.contents
+        {
+            self.written = commit;
+            if write.is_synced && write.segment == self.file.segment {
+                self.synced_until = write.offset + write.bytes.len() as u32;
             }
-            // The kernel may have dropped the pages, so a second sync would succeed without them.
-            Err(AppendError::Write(error) | AppendError::Sync(error)) => return Written::Failed(error),
-            Ok(()) => {}
         }
-        let Commit { commit, segment, offset, bytes, is_synced, is_blank } =
-            self.queue.pop_front().expect("it was written");
-        (self.written, self.retry_at) = (commit, None);
-        self.has_unsynced = !is_synced;
-        self.queued_bytes -= bytes.len();
-        if is_blank {
-            return Written::Blanked;
-        }
-        if is_synced && segment == self.file.segment {
-            self.synced_until = offset + bytes.len() as u32;
-        }
-        Written::Done(segment, offset, bytes)
-    }
-
-    fn retry_later(&mut self, now: SteadyTime, error: io::Error) -> Written {
-        self.retry_at = Some(now + RETRY_AFTER);
-        Written::Stuck(self.queue.front().map_or(0, |commit| commit.bytes.len()), error)
+        written
     }
 
     pub fn recycle(&mut self, buffer: Arc<Vec<u8>>) {
@@ -422,26 +469,21 @@ impl Log {
     }
 
     pub fn deadline(&self) -> Option<SteadyTime> {
-        if self.queue.is_empty() {
-            self.sync_at.filter(|_| !self.is_in_group())
-        } else {
-            self.retry_at.filter(|_| !self.is_writing)
-        }
+        if self.queue.is_empty() { self.sync_at.filter(|_| !self.is_in_group()) } else { self.queue.deadline() }
     }
 
     /// The offset up to which a segment can be read from its file.
     pub fn written_until(&self, segment: SegmentId) -> u32 {
-        let staged_at = if segment == self.file.segment { self.staged_at } else { u32::MAX };
-        self.queue.iter().find(|commit| commit.segment == segment).map_or(staged_at, |commit| commit.offset)
+        let buffer_at = if segment == self.file.segment { self.buffer_at } else { u32::MAX };
+        self.queue.first_offset(segment).unwrap_or(buffer_at)
     }
 
-    /// The bytes from `offset` on, if they have yet to be written.
+    /// The bytes from `offset` on, if their segment's file has yet to get them.
     #[inline]
     pub fn unwritten(&self, segment: SegmentId, offset: u32) -> Option<&[u8]> {
-        if segment == self.file.segment && offset >= self.staged_at {
-            return self.staged.get((offset - self.staged_at) as usize..);
+        if segment == self.file.segment && offset >= self.buffer_at {
+            return self.buffer.get((offset - self.buffer_at) as usize..);
         }
-        let commit = self.queue.iter().rfind(|commit| commit.segment == segment && commit.offset <= offset)?;
-        commit.bytes.get((offset - commit.offset) as usize..)
+        self.queue.bytes_from(segment, offset)
     }
 }

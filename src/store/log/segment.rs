@@ -10,6 +10,7 @@ use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, Form, Segmen
 use crate::store::disk::{SEGMENT_BYTES_MIN, read_around_damage};
 use crate::store::index::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
 use crate::store::index::subjects::SubjectId;
+use crate::store::journal::{file, redo};
 use crate::store::record::{self, Content, Kind, Record, Stored};
 
 /// Opens a segment to read its records, whatever its form.
@@ -138,6 +139,8 @@ pub fn erase(
     entry: &Entry,
     place: u16,
 ) -> Result<(), AppendError> {
+    // A redo file that is left by now has been carried out by the log's own writes, and may hold the message.
+    file::check_no_leftover(disk).and_then(|()| redo::remove(disk, id.folder)).map_err(AppendError::Write)?;
     // Zeros would look like a torn write. Nothing is copied from the old record, since that may be damaged.
     let (span, filler, mut bytes) = (entry.span(), vec![0xff; entry.content_len() as usize], Vec::new());
     let (subject, rest) = filler.split_at(filler.len().min(1));
@@ -148,16 +151,7 @@ pub fn erase(
     if id.segment.form == Form::CompressedPack {
         return compressed::overwrite(disk, id, seed, file_bytes, span.offset, &bytes);
     }
-    let file = disk.open(&id.path()).map_err(AppendError::Write)?;
-    // A copy-on-write filesystem needs space for this, and may not report the lack of it until the sync.
-    let overwrite = || {
-        file.write(span.offset.into(), &bytes)?;
-        match file.sync() {
-            Err(error) if disk::is_full(&error) => Err(error),
-            synced => Ok(synced),
-        }
-    };
-    reserve::with_ballast(disk, span.len.into(), overwrite).map_err(AppendError::Write)?.map_err(AppendError::Sync)?;
+    redo::overwrite(disk, id, span.offset, &bytes)?;
     // A failed compaction may have removed a copy of the message. Without this sync, a power cut could bring that back.
     disk.sync_dir(&id.folder.path()).map_err(AppendError::Write)
 }

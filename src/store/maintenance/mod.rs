@@ -25,6 +25,7 @@ use super::log::segment;
 use super::record::Kind;
 use super::{Condition, Medium, Store, Wait};
 use super::{Job, Request};
+use crate::base::ids::StreamSeq;
 use crate::base::time::{Nanos, SteadyTime};
 
 /// A restart replays about this much log, or twice what a checkpoint takes to write if that is more.
@@ -333,7 +334,7 @@ impl Store {
         (more_bytes, more): (usize, impl FnOnce() -> Vec<Vec<u8>> + Send + 'static),
     ) {
         self.close_block();
-        let commit = self.commit(now, true);
+        let commit = self.flush(now, true);
         let Medium::Files(files) = &mut self.medium else { return };
         let (folder, maintenance, offset) = (files.folder, &mut files.maintenance, files.log.end());
         maintenance.note_checkpoint(offset, notes.iter().map(Vec::len).sum::<usize>() + more_bytes);
@@ -444,11 +445,14 @@ impl Store {
         }
     }
 
-    /// Waits until each message is in only one file, and no task that could copy it is running. The inner error means
+    /// Waits until a message is in only one file, and no task that could copy it is running. The inner error means
     /// that this is impossible for now.
-    pub fn prepare_erasure(&mut self) -> Result<io::Result<()>, Wait> {
+    pub fn prepare_erasure(&mut self, seq: StreamSeq) -> Result<io::Result<()>, Wait> {
         assert!(!self.is_in_group(), "an erasure commits, so it cannot be part of a group");
-        let Some(maintenance) = self.files_mut().map(|files| &mut files.maintenance) else { return Ok(Ok(())) };
+        let Some(Files { maintenance, journaling, .. }) = self.files_mut() else { return Ok(Ok(())) };
+        if let Err(error) = journaling.wait_until_gone(seq)? {
+            return Ok(Err(error));
+        }
         let is_free = matches!(maintenance.task, Task::None);
         maintenance.is_erasure_waiting =
             !is_free || maintenance.has_copies && !maintenance.has_failed && maintenance.held_below == 0;
@@ -477,7 +481,7 @@ impl Store {
         let job = move |disk: &dyn Disk| {
             JobResult::Maintenance(TaskResult::Erasure(segment::erase(disk, file, seed, file_bytes, &entry, place)))
         };
-        let commit = self.commit(now, true);
+        let commit = self.flush(now, true);
         self.files_mut().into_iter().for_each(|files| files.maintenance.task = Task::Queued(commit, Box::new(job)));
     }
 

@@ -56,7 +56,7 @@ impl Store {
             return Err(Wait);
         }
         self.close_block();
-        let (commit, segments) = (self.commit(now, false), self.index.segments.clone());
+        let (commit, segments) = (self.flush(now, false), self.index.segments.clone());
         let source = match &mut self.medium {
             Medium::Memory(memory) => {
                 let memory =

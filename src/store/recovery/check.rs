@@ -5,8 +5,8 @@
 
 use std::io;
 
+use super::newest::is_cut_short;
 use super::tail::{self, Item, Tail};
-use crate::store::codec::Reader;
 use crate::store::disk::{Disk, DiskFile, FileId, Folder, Form, SegmentId, Span};
 use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use crate::store::index::block::{Block, Entry};
@@ -14,6 +14,7 @@ use crate::store::index::messages::Segment;
 use crate::store::index::subjects::SubjectId;
 use crate::store::log::compressed::Compressed;
 use crate::store::log::header::{SEGMENT_HEADER_BYTES, Seed};
+use crate::store::log::mark::{Mark, Successor};
 use crate::store::log::segment::{self};
 use crate::store::maintenance::checkpoint::{Checkpoint, Head};
 use crate::store::record::{Kind, Record, Stored};
@@ -112,12 +113,6 @@ impl SegmentReader {
     }
 }
 
-/// Returns the next segment, if the mark names one.
-fn successor_in(mark: &Record<'_>) -> Option<SegmentId> {
-    let mut body = Reader(mark.body);
-    std::iter::from_fn(|| body.number()).nth(3).filter(|&number| number > 0).map(SegmentId::log)
-}
-
 impl Inspection {
     pub fn new(folder: Folder) -> Self {
         Self { folder, findings: Vec::new(), damage_count: 0, lost: Lost::default() }
@@ -166,10 +161,13 @@ impl Inspection {
                 logs.push((id, SEGMENT_HEADER_BYTES, SEGMENT_BYTES_MIN.into()));
             }
         }
-        let mut successor = None;
-        for (count, &(id, start, allocated_bytes)) in (1..).zip(&logs) {
-            if let Some(skipped) = successor.take().filter(|&successor| successor != id) {
-                self.add(if on_disk.contains(&skipped) { Finding::Blank(skipped) } else { Finding::Missing(skipped) });
+        let mut successor: Option<Successor> = None;
+        for (count, &(id, start, mut allocated_bytes)) in (1..).zip(&logs) {
+            match successor.take() {
+                Some(named) if named.id == id => allocated_bytes = named.allocated_bytes.into(),
+                Some(skipped) if on_disk.contains(&skipped.id) => self.add(Finding::Blank(skipped.id)),
+                Some(skipped) => self.add(Finding::Missing(skipped.id)),
+                None => {}
             }
             let window = SegmentReader::open(disk, self.folder, id, head.seed)?;
             let bytes = window.rest(start)?;
@@ -178,19 +176,30 @@ impl Inspection {
                 match item {
                     Item::Damage(offset) => self.add(Finding::Record(id, offset)),
                     Item::Record(_, record) if record.kind == Kind::Note => handle_note(record.body),
-                    Item::Record(_, record) if record.kind == Kind::Mark => successor = successor_in(&record),
+                    Item::Record(_, record) if record.kind == Kind::Mark => {
+                        successor = Mark::read(&record).and_then(|mark| mark.successor)
+                    }
                     Item::Record(..) => {}
                 }
             }
-            // A write never makes a file shorter than it was allocated. Only trimming does, and that ends the file at a
-            // whole record.
-            if (u64::from(start)..allocated_bytes).contains(&window.len) && window.len != u64::from(tail.end()) {
+            if let Some(file) = window.file.as_ref().filter(|_| window.len >= start.into() || count > 1)
+                && is_cut_short(&**file, allocated_bytes, tail.end(), tail.is_torn())?
+            {
                 self.add(Finding::Short(id, window.len));
             } else if tail.is_torn() {
                 self.add(Finding::Torn(id, tail.end()));
             }
         }
-        successor.filter(|newest| !on_disk.contains(newest)).into_iter().for_each(|it| self.add(Finding::Missing(it)));
+        if let Some(Successor { id, allocated_bytes }) = successor {
+            match SegmentReader::open(disk, self.folder, id, head.seed)? {
+                SegmentReader { file: None, .. } => self.add(Finding::Missing(id)),
+                SegmentReader { file: Some(file), len, .. } => {
+                    if is_cut_short(&*file, allocated_bytes.into(), SEGMENT_HEADER_BYTES, false)? {
+                        self.add(Finding::Short(id, len));
+                    }
+                }
+            }
+        }
         Ok(())
     }
 

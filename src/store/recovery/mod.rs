@@ -7,20 +7,25 @@
 //! itself handles only what is local: offsets, subject numbers, indexes, and what damage has hidden.
 
 pub mod check;
+mod durable;
 mod newest;
+mod overlay;
+pub mod replay;
 pub mod salvage;
 mod tail;
 mod truncate;
 
+use std::collections::BTreeMap;
 use std::io;
 
 use tracing::warn;
 
-use self::newest::Newest;
+use self::newest::{Newest, Repair};
+use self::overlay::{Patch, PatchedDisk};
 use self::tail::{Item, Tail};
 use super::codec::Reader;
 use super::disk::read_around_damage;
-use super::disk::{self, Disk, FileId, Folder, Form, SegmentId, Span};
+use super::disk::{self, Disk, FileId, Folder, Form, PAGE_BYTES, SegmentId, Span};
 use super::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use super::effect::Effect;
 use super::index::block::BLOCK_ENTRIES_MAX;
@@ -29,15 +34,17 @@ use super::index::messages::Segment;
 use super::index::subjects::{Subject, SubjectId};
 use super::log::Log;
 use super::log::compressed::PACK_DRAFT;
+use super::log::copies::{self, COPIED, Copies};
 use super::log::header::SEGMENT_HEADER_BYTES;
 use super::log::header::is_header;
+use super::log::mark::{Mark, Successor};
 use super::log::segment::{self, Purpose, SegmentSize};
 use super::maintenance::checkpoint::{CHECKPOINT_DRAFT, Checkpoint};
 use super::record::{Kind, Record, Stored};
 use super::{ApplyError, Medium, Store, Wait};
 use super::{Files, MessageSlot};
 use crate::base::ids::StreamSeq;
-use crate::base::time::{SECOND, SteadyTime, Timestamp};
+use crate::base::time::{SECOND, SteadyTime};
 
 /// A longer segment is refused. No segment that a broker wrote comes near this.
 const FILE_BYTES_MAX: u64 = 16 * SEGMENT_BYTES_MAX as u64;
@@ -66,26 +73,13 @@ struct Recovery<'a, O> {
     /// Records have been lost since the last record that had a sequence.
     is_after_damage: bool,
     /// The segment that the last mark said would follow.
-    successor: Option<SegmentId>,
+    successor: Option<Successor>,
 }
 
-/// How recovery makes sure that the end of the log is really on the disk.
-#[derive(Clone, Copy, PartialEq)]
-enum Method {
-    Rewriting,
-    /// Rewriting has failed for lack of space, so the file is read again without the kernel's cached pages.
-    Rereading,
-}
-
+/// The journals must have been replayed.
 pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
-    match recover_by(Method::Rewriting, disk, folder)? {
-        Some(recovered) => Ok(recovered),
-        None => Ok(recover_by(Method::Rereading, disk, folder)?.expect("rereading needs no space")),
-    }
-}
-
-/// Returns `None` if the method needs space that the disk lacks.
-fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::Result<Option<O>> {
+    let unwritten = replay::replay_stream(disk, folder)?;
+    let disk = &PatchedDisk { disk, patches: &unwritten };
     let (Checkpoint { mut head, subjects, ids }, has_damage) = Checkpoint::read(disk, &folder.path())?;
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
     head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
@@ -95,6 +89,7 @@ fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::
     files.replayed = Some(MessageSlot { offset: 0, place: 0, subject_id: SubjectId::UNKNOWN });
     let mut needed: Vec<_> = head.segments.iter().map(|segment| segment.id).collect();
     let first = *needed.last().expect("a checkpoint has the active segment");
+    let mut allocated_bytes = head.segments.back().map_or(0, |active| active.file_bytes);
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
     let mut recovery = Recovery { disk, folder, owner: O::new(store), is_after_damage: false, successor: None };
@@ -109,19 +104,24 @@ fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::
     }
     let mut newest = recovery.segment(first, head.offset, logs.len() == 1)?;
     for &segment in &logs[1..] {
+        let named = recovery.successor.filter(|successor| successor.id == segment);
+        allocated_bytes = named.map_or(SEGMENT_BYTES_MIN, |successor| successor.allocated_bytes).into();
         recovery.roll(segment, newest.end)?;
         newest = recovery.segment(segment, SEGMENT_HEADER_BYTES, Some(&segment) == logs.last())?;
     }
-    if let Some(successor) = recovery.successor {
+    if let Some(Successor { id: successor, allocated_bytes }) = recovery.successor {
         if !on_disk.contains(&successor) {
             return Err(io::Error::new(
                 io::ErrorKind::NotFound,
                 format!("its newest segment, {}, is missing", successor.name()),
             ));
         }
+        recovery.check_length(successor, allocated_bytes.into(), SEGMENT_HEADER_BYTES, recovery.is_torn(successor)?)?;
         // The successor was never written, but its file must stay for as long as a replay meets the mark that names it.
         recovery.files().maintenance.retire(Segment::new(successor, StreamSeq::NONE, 1));
         needed.push(successor);
+    } else {
+        recovery.check_length(logs[logs.len() - 1], allocated_bytes, newest.end, newest.is_torn)?;
     }
 
     // The checkpoint's name may not be durable yet. The files below can be deleted safely only once it is.
@@ -133,16 +133,14 @@ fn recover_by<O: Owner>(method: Method, disk: &dyn Disk, folder: Folder) -> io::
         disk::remove_if_there(disk, &folder.path().join(name))?;
     }
     disk.sync_dir(&folder.path())?;
-    if !recovery.resume(&newest, method)? {
-        return Ok(None);
-    }
+    recovery.resume(newest, &unwritten)?;
     // Find the first message now, so that lists show it from the start. An unreadable index is no reason not to open.
     _ = recovery.wait_for(|owner| owner.store_mut().first_from(StreamSeq::NONE));
     let store = recovery.store();
     _ = store.first();
     store.trim_cache(0);
     store.subjects.ensure_index();
-    Ok(Some(recovery.owner))
+    Ok(recovery.owner)
 }
 
 impl<O: Owner> Recovery<'_, O> {
@@ -164,8 +162,24 @@ impl<O: Owner> Recovery<'_, O> {
         }
     }
 
+    /// Whether a segment without records holds part of its first write.
+    fn is_torn(&self, segment: SegmentId) -> io::Result<bool> {
+        Ok(!tail::is_blank(&self.read(segment, SEGMENT_HEADER_BYTES)?))
+    }
+
+    /// Refuses a newest segment that was cut short. Nothing says which sequences it had issued.
+    fn check_length(&self, segment: SegmentId, allocated_bytes: u64, end: u32, is_torn: bool) -> io::Result<()> {
+        let file = self.disk.open(&self.file(segment).path())?;
+        if newest::is_cut_short(&*file, allocated_bytes, end, is_torn)? {
+            let cause =
+                format!("its newest segment, {}, is damaged: it is cut short at byte {}", segment.name(), file.len()?);
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+        }
+        Ok(())
+    }
+
     /// Whether a segment has any record from `start` on. A file without records is merely unused, or torn in its first
-    /// write, unless its header is unrecognisable too: that is an error.
+    /// write. That may have spoilt the page with the header, but foreign bytes in other pages too are an error.
     fn has_records(&mut self, segment: SegmentId, start: u32) -> io::Result<bool> {
         let (file, seed) = (self.disk.open(&self.file(segment).path())?, self.files().seed);
         let header = read_around_damage(&*file, 0, SEGMENT_HEADER_BYTES as usize)?;
@@ -174,9 +188,9 @@ impl<O: Owner> Recovery<'_, O> {
             return Ok(true);
         }
         let bytes = self.read(segment, start)?;
-        let is_blank = tail::is_blank(&bytes);
-        match !is_blank && segment::records(&bytes, seed.salt(segment), start).next().is_some() {
-            false if !is_blank && !is_header(&header, seed, segment) => {
+        let later_pages = bytes.get(PAGE_BYTES.saturating_sub(start as usize)..).unwrap_or_default();
+        match !tail::is_blank(&bytes) && segment::records(&bytes, seed.salt(segment), start).next().is_some() {
+            false if !tail::is_blank(later_pages) && !tail::is_blank(&header) && !is_header(&header, seed, segment) => {
                 Err(io::Error::new(io::ErrorKind::InvalidData, format!("nothing in {} can be read", segment.name())))
             }
             has_records => Ok(has_records),
@@ -189,7 +203,7 @@ impl<O: Owner> Recovery<'_, O> {
 
     fn roll(&mut self, segment: SegmentId, sealed_len: u32) -> io::Result<()> {
         let file_bytes = self.disk.open(&self.file(segment).path())?.len()?;
-        if let Some(missing) = self.successor.take().filter(|&successor| successor != segment) {
+        if let Some(missing) = self.successor.take().map(|it| it.id).filter(|&successor| successor != segment) {
             warn!("{} is missing or blank", self.file(missing).path().display());
             self.is_after_damage = true;
         }
@@ -201,72 +215,92 @@ impl<O: Owner> Recovery<'_, O> {
     }
 
     fn segment(&mut self, segment: SegmentId, start: u32, is_newest: bool) -> io::Result<Newest> {
-        let (bytes, file, seed) = (self.read(segment, start)?, self.file(segment), self.files().seed);
-        self.files().log = Log::new(file, start + bytes.len() as u32, seed);
+        let (mut bytes, file, seed) = (self.read(segment, start)?, self.file(segment), self.files().seed);
+        if is_newest {
+            bytes = newest::keep_durable(self.disk, &*self.disk.open(&file.path())?, start, bytes)?;
+        }
+        let data_end = start + bytes.len() as u32;
+        self.files().log = Log::new(file, data_end, seed);
         let mut tail = Tail::new(&bytes, seed.salt(segment), start, is_newest);
-        let (mut synced_until, mut original, mut last) = (start, None, None);
+        let (mut uncopied, mut last) = (BTreeMap::new(), None::<(u32, Record<'_>)>);
         for item in &mut tail {
-            if let Item::Record(_, record) = item {
-                last = Some(record);
-            }
-            match item {
+            let (offset, record) = match item {
+                Item::Record(offset, record) => (offset, record),
                 Item::Damage(offset) => {
                     warn!("{} is damaged at byte {offset}", file.path().display());
-                    (self.is_after_damage, original) = (true, None);
+                    self.is_after_damage = true;
+                    continue;
                 }
-                Item::Record(offset, record) if matches!(record.kind, Kind::Message | Kind::Erased) => {
-                    self.message(offset, &record)?;
+            };
+            let repeats_last = || last.is_some_and(|(_, last)| (last.kind, last.body) == (record.kind, record.body));
+            match record.kind {
+                Kind::Message | Kind::Erased => self.message(offset, &record)?,
+                Kind::Padding | Kind::Copy => {
+                    copies::original_of(&record).map(|(original, _)| uncopied.remove(&original));
+                    continue;
                 }
-                Item::Record(_, record) if record.place == 1 && original == Some((record.kind, record.body)) => {}
-                Item::Record(offset, record) => {
-                    original = Some((record.kind, record.body));
-                    synced_until = synced_until.max(tail::synced_until(&record).unwrap_or(0));
+                _ if record.place == 1 && repeats_last() => {}
+                _ => {
+                    uncopied.extend((record.place == COPIED).then_some((offset, record)));
                     self.other_record(offset, &record)?;
                 }
             }
+            last = Some((offset, record));
         }
-        let (end, is_torn) = (tail.end(), tail.is_torn());
-        let unfinished = last.filter(|last| last.kind != Kind::Mark).map(|last| (last.kind, last.body.into()));
-        Ok(Newest { start, bytes, synced_until: synced_until.min(end), end, is_torn, unfinished })
+        // In format 2, the copy would have followed directly.
+        let lacks_copy =
+            |last: &Record<'_>| matches!(last.kind, Kind::Removed | Kind::Cleared | Kind::Note) && last.place == 0;
+        uncopied.extend(last.filter(|(_, last)| lacks_copy(last)));
+        let mut copies = Copies::default();
+        uncopied.iter().for_each(|(&offset, original)| copies.push(offset, original));
+        let is_unfinished = last.is_some_and(|(_, last)| last.kind != Kind::Mark);
+        Ok(Newest { end: tail.end(), data_end, is_torn: tail.is_torn(), is_unfinished, copies })
     }
 
-    /// Readies the log for its next write. Returns whether the disk had the space for that.
-    fn resume(&mut self, newest: &Newest, method: Method) -> io::Result<bool> {
-        let active = self.store().index.active().id;
-        let id = self.file(active);
-        let (file, end) = (self.disk.open(&id.path())?, newest.end);
-        if newest.is_torn && method == Method::Rewriting {
+    /// Readies the log for its next write. The disk had no space for `unwritten`, so the log starts with that.
+    fn resume(&mut self, newest: Newest, unwritten: &[Patch]) -> io::Result<()> {
+        let (active, seed) = (self.store().index.active().id, self.files().seed);
+        let (id, Newest { end, data_end, is_torn, is_unfinished, copies }) = (self.file(active), newest);
+        let needs_mark = is_torn || is_unfinished || !copies.is_empty();
+        if is_torn {
             warn!("Trimming an unfinished write at byte {end} of {}", id.path().display());
         }
-        let torn_bytes = match method {
-            Method::Rereading => newest.cut(&*file)?,
-            Method::Rewriting => match newest.rewrite(self.disk, &*file) {
-                Err(error) if disk::is_full_or_too_large(&error) => return Ok(false),
-                rewritten => rewritten.map(|()| 0)?,
-            },
-        };
         // The limit on file sizes may be lower now than when the segment was created.
         let bytes_max = disk::log_bytes_max(self.disk);
-        self.store().index.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
+        let is_too_long = u64::from(end) > bytes_max;
+        let mut repair = Repair::new(seed.salt(active), end, if is_torn { data_end } else { end });
+        let has_space = match (is_too_long, unwritten.is_empty()) {
+            (true, false) => return Err(io::ErrorKind::StorageFull.into()),
+            (true, true) if !is_torn => true,
+            (false, false) => false,
+            (_, true) => match repair.run(self.disk, id) {
+                Err(error) if disk::is_full(&error) && !is_too_long => false,
+                repaired => repaired.map(|()| true)?,
+            },
+        };
+        let len = self.disk.open(&id.path())?.len()?;
+        self.store().index.active_mut().file_bytes = len.min(bytes_max.max(end.into()));
+        let last_seq = self.store().totals.last_seq;
         let files = self.files();
-        files.log = Log::new(id, end, files.seed);
+        files.log = Log::new(id, repair.end, seed);
+        files.journaling.sealed_seq = last_seq;
         files.replayed = None;
-        if torn_bytes > 0 {
-            files.log.blank_first(torn_bytes);
-        } else if u64::from(end) > bytes_max {
+        if is_too_long {
             self.start_segment(end)?;
+        } else {
+            let patches = unwritten.iter().filter(|patch| patch.file == id).map(|it| (it.offset, it.bytes.clone()));
+            patches.chain(repair.into_remaining()).for_each(|(offset, bytes)| files.log.repair_first(offset, bytes));
+            files.log.owe(copies);
         }
         // Clients are about to see what was kept, so close it like a normal commit, which makes it as safe against
         // damage. Skip that on a full disk, where the write would hold up every read.
-        if method == Method::Rewriting {
+        if has_space {
             let log = &mut self.files().log;
-            if let Some((kind @ (Kind::Removed | Kind::Cleared | Kind::Note), body)) = &newest.unfinished {
-                log.push_twice(*kind, |out| out.extend_from_slice(body));
-            }
-            log.has_skipped = newest.is_torn || newest.unfinished.is_some();
+            log.has_skipped = needs_mark;
             log.require();
+            log.flush_soon();
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Continues the log in a new segment, without writing again to the one that ends at `end`.
@@ -370,11 +404,11 @@ impl<O: Owner> Recovery<'_, O> {
     fn other_record(&mut self, offset: u32, record: &Record<'_>) -> io::Result<()> {
         let mut body = Reader(record.body);
         match record.kind {
-            Kind::Message | Kind::Erased => {}
+            Kind::Message | Kind::Erased | Kind::Padding | Kind::Copy => {}
             Kind::Index => self.store().index.close_block(Span { offset, len: record.len() as u32 }),
             Kind::Mark => {
-                if let (Some(_), Some(seq), Some(time)) =
-                    (body.number(), body.number().map(StreamSeq), body.signed().map(Timestamp))
+                let mark = Mark::read(record);
+                if let Some(Mark { last_seq: seq, last_time: time, .. }) = mark
                     && (self.store().totals.last_seq..StreamSeq::MAX).contains(&seq)
                 {
                     if seq > self.store().totals.last_seq {
@@ -383,7 +417,7 @@ impl<O: Owner> Recovery<'_, O> {
                     self.apply(&Effect::Advanced { seq, time })?;
                 }
                 self.is_after_damage = false;
-                self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);
+                self.successor = mark.and_then(|mark| mark.successor);
             }
             Kind::Removed => {
                 let mut last = StreamSeq::NONE;

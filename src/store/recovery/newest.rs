@@ -1,70 +1,91 @@
 //! Makes the end of a stream's newest segment safe to serve and to write after.
 //!
-//! After a failed sync, the kernel's cache shows pages that it will never write. Writing them again cures that, but
-//! needs space on a copy-on-write filesystem. Without space the pages are dropped instead, and the log is read again
-//! from the disk.
+//! The log goes on at a page boundary, so that no later write shares a page with what was kept. The file keeps its
+//! length, so one that is shorter than it was allocated has been cut by something else.
 
 use std::io;
 
-use crate::store::disk::SEGMENT_BYTES_MAX;
-use crate::store::disk::reserve;
-use crate::store::disk::{self, Disk, DiskFile};
-use crate::store::record::Kind;
-
-const PAGE_BYTES: u64 = 4096;
+use super::durable::{make_durable, sync_and_drop_cache};
+use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, read_around_damage};
+use crate::store::journal::redo;
+use crate::store::log::copies::Copies;
+use crate::store::log::header::{self, SEGMENT_HEADER_BYTES};
+use crate::store::log::padding;
+use crate::store::record::HEADER_BYTES;
 
 /// The log of the newest segment, as it was found.
 pub struct Newest {
-    pub start: u32,
-    pub bytes: Vec<u8>,
-    pub synced_until: u32,
     pub end: u32,
+    /// The file is zeros from here on.
+    pub data_end: u32,
     pub is_torn: bool,
-    /// The last record, if it is not a mark. That means that a write was cut short after it.
-    pub unfinished: Option<(Kind, Vec<u8>)>,
+    /// The last record is not a mark, which means that a write was cut short after it.
+    pub is_unfinished: bool,
+    /// The records whose second copies never reached the file.
+    pub copies: Copies,
 }
 
-impl Newest {
-    /// Trims a torn write, and rewrites whatever no mark shows to be synced. If the file has no room for that, this
-    /// drops its cached pages before it returns the error.
-    pub fn rewrite(&self, disk: &dyn Disk, file: &dyn DiskFile) -> io::Result<()> {
-        let (len, unvouched_bytes) = (file.len()?, self.end - self.synced_until);
-        match reserve::with_ballast(disk, unvouched_bytes.into(), || self.trim_and_write(disk, file, len)) {
-            Err(error) if disk::is_full_or_too_large(&error) => {
-                sync_if_room(file)?;
-                file.drop_cache()?;
-                Err(error)
-            }
-            done => done,
-        }
-    }
+/// The writes that end the log cleanly, each an offset and its bytes.
+pub struct Repair {
+    /// Zeros over a torn write.
+    blank: Option<(u32, Vec<u8>)>,
+    /// Fills the last page.
+    padding: Option<(u32, Vec<u8>)>,
+    /// Where the log goes on after these.
+    pub end: u32,
+}
 
-    fn trim_and_write(&self, disk: &dyn Disk, file: &dyn DiskFile, len: u64) -> io::Result<()> {
-        let Self { start, synced_until, end, .. } = *self;
-        if self.is_torn {
-            file.truncate(end.into())?;
-            // Without the space, the next publish moves to a new segment.
-            _ = file.allocate(len.min(SEGMENT_BYTES_MAX.into()).min(disk::log_bytes_max(disk)));
+/// Returns those of `cached`, the bytes that the file showed from `start` on, that are or can be made durable.
+pub fn keep_durable(disk: &dyn Disk, file: &dyn DiskFile, start: u32, cached: Vec<u8>) -> io::Result<Vec<u8>> {
+    match make_durable(disk, file, &[(start, &cached)]) {
+        Err(error) if disk::is_full_or_too_large(&error) => {
+            sync_and_drop_cache(file)?;
+            read_around_damage(file, start.into(), cached.len())
         }
-        // The last page is included, because an earlier start may have trimmed a torn write in it.
-        let mut unvouched = self.bytes[(synced_until - start) as usize..(end - start) as usize].to_vec();
-        let page_end = u64::from(end).next_multiple_of(PAGE_BYTES).min(file.len()?).max(end.into());
-        unvouched.resize(page_end as usize - synced_until as usize, 0);
-        file.write(synced_until.into(), &unvouched)?;
-        file.sync()
-    }
-
-    /// Truncates the file at the end of its log, which also frees the space that was allocated ahead. Returns how many
-    /// torn bytes may remain after the end.
-    pub fn cut(&self, file: &dyn DiskFile) -> io::Result<u32> {
-        match file.truncate(self.end.into()).and_then(|()| file.sync()) {
-            Err(error) if disk::is_full(&error) && !self.is_torn => Ok(0),
-            Err(error) if disk::is_full(&error) => Ok(self.start + self.bytes.len() as u32 - self.end),
-            done => done.map(|()| 0),
-        }
+        made => made.map(|()| cached),
     }
 }
 
-fn sync_if_room(file: &dyn DiskFile) -> io::Result<()> {
-    file.sync().or_else(|error| if disk::is_full(&error) { Ok(()) } else { Err(error) })
+/// Whether a segment whose log ends at `end` may have lost records with the end of its file.
+pub fn is_cut_short(file: &dyn DiskFile, allocated_bytes: u64, end: u32, is_torn: bool) -> io::Result<bool> {
+    let (len, end) = (file.len()?, u64::from(end));
+    if len >= allocated_bytes || is_torn {
+        return Ok(len < allocated_bytes);
+    }
+    // Under format 2, a broker trimmed a torn write by shortening the file.
+    let header = read_around_damage(file, 0, SEGMENT_HEADER_BYTES as usize)?;
+    let was_trimmed = len == end && header::format_in(&header).is_some_and(|format| format <= 2);
+    Ok(!was_trimmed && len < end + HEADER_BYTES as u64)
+}
+
+impl Repair {
+    /// For a log that ends at `end`, in a file that has other bytes up to `torn_end`.
+    pub fn new(salt: u32, end: u32, torn_end: u32) -> Self {
+        let mut padding = Vec::new();
+        if end != SEGMENT_HEADER_BYTES {
+            padding::push(&mut padding, salt, end);
+        }
+        let padded_end = end + padding.len() as u32;
+        let blank = (torn_end > padded_end).then(|| (padded_end, vec![0; (torn_end - padded_end) as usize]));
+        Self { blank, padding: (!padding.is_empty()).then_some((end, padding)), end: padded_end }
+    }
+
+    /// Carries out the writes. The zeros come first, since the padding would join the log to what follows it.
+    pub fn run(&mut self, disk: &dyn Disk, id: FileId) -> io::Result<()> {
+        if let Some((offset, zeros)) = &self.blank {
+            make_durable(disk, &*disk.open(&id.path())?, &[(*offset, zeros)])?;
+            self.blank = None;
+        }
+        if let Some((offset, padding)) = &self.padding {
+            redo::overwrite(disk, id, *offset, padding)
+                .map_err(|(AppendError::Write(it) | AppendError::Sync(it))| it)?;
+            self.padding = None;
+        }
+        Ok(())
+    }
+
+    /// The writes that `run` has not done, in order.
+    pub fn into_remaining(self) -> impl Iterator<Item = (u32, Vec<u8>)> {
+        self.blank.into_iter().chain(self.padding)
+    }
 }

@@ -7,10 +7,15 @@
 //!
 //! A group counts only if the mark that closes its commit is on disk. Otherwise all its records, which are flagged as
 //! bound, are treated as part of the torn write.
+//!
+//! A damaged record that has a copy is yielded in its own place, from that copy.
 
-use crate::store::codec::Reader;
-use crate::store::log::segment;
-use crate::store::record::{Kind, Record};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use crate::store::log::mark::Mark;
+use crate::store::log::{copies, segment};
+use crate::store::record::Record;
 
 const SECTOR_BYTES: usize = 512;
 
@@ -32,11 +37,10 @@ pub struct Tail<'a> {
     vouched_until: Option<u32>,
     /// Bound records before this offset are known to belong to finished commits.
     closed_until: u32,
-}
-
-/// How far a mark says that its file was synced.
-pub fn synced_until(record: &Record<'_>) -> Option<u32> {
-    Reader(record.body).narrow().filter(|_| record.kind == Kind::Mark)
+    /// The end of the last stretch that was found to be damage.
+    damaged_until: u32,
+    /// The records that have copies, by offset. They are collected at the first damage.
+    originals: Option<Rc<BTreeMap<u32, Record<'a>>>>,
 }
 
 pub fn is_blank(bytes: &[u8]) -> bool {
@@ -53,6 +57,8 @@ impl<'a> Tail<'a> {
             is_newest,
             vouched_until: None,
             closed_until: if is_newest { 0 } else { u32::MAX },
+            damaged_until: 0,
+            originals: None,
         }
     }
 
@@ -66,8 +72,33 @@ impl<'a> Tail<'a> {
         self.is_newest && !is_blank(&self.bytes[self.at..])
     }
 
+    /// Moves to the end of the damage, or to the next record within it that has a copy.
     #[cold]
     fn step_over_damage(&mut self) -> Option<Item<'a>> {
+        let offset = self.end();
+        if offset >= self.damaged_until {
+            self.damaged_until = offset + self.damage_len()? as u32;
+        }
+        let (rest, salt) = (&self.bytes[self.at..], self.salt);
+        let originals = self.originals.get_or_insert_with(|| {
+            let precedes =
+                |at: u32, (offset, original): &(u32, Record<'_>)| *offset as usize + original.len() <= at as usize;
+            let later = segment::records(rest, salt, offset);
+            Rc::new(later.filter_map(|(at, copy)| copies::original_of(&copy).filter(|it| precedes(at, it))).collect())
+        });
+        let next = originals.range(offset..self.damaged_until).next().map_or(self.damaged_until, |(&at, _)| at);
+        self.at += (next - offset) as usize;
+        Some(Item::Damage(offset))
+    }
+
+    /// The copy of the next record, if that lies in damage.
+    #[cold]
+    fn copy_of_next(&self) -> Option<Record<'a>> {
+        self.originals.as_ref().filter(|_| self.end() < self.damaged_until)?.get(&self.end()).copied()
+    }
+
+    /// The length of the unreadable stretch that comes next, unless it ends the log.
+    fn damage_len(&mut self) -> Option<usize> {
         let (offset, rest) = (self.end(), &self.bytes[self.at..]);
         if is_blank(rest) {
             return None;
@@ -79,8 +110,7 @@ impl<'a> Tail<'a> {
             Some((len, _)) => Some(len).filter(|&len| !has_blank_sector(rest, offset, len))?,
             None => Some(rest.len()).filter(|_| !self.is_newest)?,
         };
-        self.at += len;
-        Some(Item::Damage(offset))
+        Some(len)
     }
 
     /// Whether the bound record that comes next belongs to a write that was finished.
@@ -92,13 +122,16 @@ impl<'a> Tail<'a> {
             _ => None,
         });
         self.vouched_until = ahead.vouched_until;
+        self.originals = ahead.originals;
         self.closed_until = closing.unwrap_or_else(|| self.vouched_until());
         self.end() < self.closed_until
     }
 
     fn vouched_until(&mut self) -> u32 {
         let later = segment::records(&self.bytes[self.at..], self.salt, self.end());
-        *self.vouched_until.get_or_insert_with(|| later.filter_map(|(_, it)| synced_until(&it)).max().unwrap_or(0))
+        *self
+            .vouched_until
+            .get_or_insert_with(|| later.filter_map(|(_, it)| Some(Mark::read(&it)?.synced_until)).max().unwrap_or(0))
     }
 }
 
@@ -115,7 +148,7 @@ impl<'a> Iterator for Tail<'a> {
     #[inline]
     fn next(&mut self) -> Option<Item<'a>> {
         let offset = self.end();
-        let Some(record) = Record::at(&self.bytes[self.at..], self.salt, offset) else {
+        let Some(record) = Record::at(&self.bytes[self.at..], self.salt, offset).or_else(|| self.copy_of_next()) else {
             return self.step_over_damage();
         };
         if record.is_bound && offset >= self.closed_until && !self.is_closed() {

@@ -1,6 +1,7 @@
 """What was confirmed is still so after a kill, with no time to settle, and after damage to the log's tail."""
 
 import itertools
+import os
 import random
 import signal
 from contextlib import suppress
@@ -8,6 +9,8 @@ from contextlib import suppress
 import pytest
 
 from jetstream_helpers import backlog, meta, ok, payload, pick, restart, seqs, stream
+from store_helpers import check, overwrite
+from wire import eventually
 
 
 def fill_randomly(s, count):
@@ -102,27 +105,84 @@ def test_an_erased_message_is_in_no_file_once_confirmed_and_its_neighbours_survi
     assert (held(s), s.publish("s.a")["seq"]) == (sent, 6)
 
 
-@pytest.mark.parametrize("damage", ["garbage after the records", "garbage after the file", "cut short"])
+def newest_segment(js, needle):
+    """Kills the broker once its segment has all that its journal had."""
+    restart(js, signal.SIGKILL)
+    js.stop(signal.SIGKILL)
+    (segment,) = [path for path in files_with(js, needle) if path.suffix == ".log"]
+    return segment
+
+
+@pytest.mark.parametrize("damage", ["garbage after the records", "garbage after the file"])
 def test_a_torn_tail_is_trimmed_and_the_log_goes_on(js, damage):
     s = stream(js)
     sent = fill_randomly(s, 10)
-    js.stop(signal.SIGKILL)
-    (segment,) = [path for path in files_with(js, sent[10]) if path.suffix == ".log"]
-    data, garbage = segment.read_bytes(), random.Random(0).randbytes(777)
-    with segment.open("r+b") as file:
-        if damage == "cut short":
-            file.truncate(data.index(sent.pop(10)) + 100)
-        else:
-            # A segment may be allocated ahead, as zeros, and its last record may end in a few zeros of its own.
-            file.seek(len(data) if damage == "garbage after the file" else min(len(data), len(data.rstrip(b"\0")) + 16))
-            file.write(garbage)
+    segment = newest_segment(js, sent[10])
+    data = segment.read_bytes()
+    # A segment is allocated ahead, as zeros.
+    offset = len(data) if damage == "garbage after the file" else len(data.rstrip(b"\0"))
+    overwrite(segment, offset, random.Random(0).randbytes(777))
     js.start()
     s.client = js.client()
     assert held(s) == sent
-    seq = ok(s.publish("s.a", "after"))["seq"]
-    assert seq in (max(sent) + 1, 11)
+    assert ok(s.publish("s.a", "after"))["seq"] == 11
     restart(js, signal.SIGKILL, s)
-    assert held(s) == sent | {seq: b"after"}
+    assert held(s) == sent | {11: b"after"}
+
+
+@pytest.mark.parametrize("kept", ["part of a message", "whole pages", "nothing"])
+def test_a_newest_segment_that_is_cut_short_is_damage_and_no_sequence_is_issued_again(js, kept):
+    s = stream(js)
+    sent = fill_randomly(s, 20)
+    segment = newest_segment(js, sent[20])
+    data = segment.read_bytes()
+    length = {"part of a message": data.index(sent[20]) + 100, "whole pages": 4096, "nothing": 0}[kept]
+    os.truncate(segment, length)
+    status, output = check(js.folder / "store")
+    assert status == 1 and f"{segment.name} is cut short at byte {length}" in output
+    js.start()
+    s.client = js.client()
+    assert "cut short" in s.publish("s.a")["error"]["description"] and "cut short" in js.log
+    assert js.stop() == 0
+    segment.write_bytes(data)
+    js.start()
+    s.client = js.client()
+    assert (held(s), s.publish("s.a")["seq"]) == (sent, 21)
+
+
+def test_streams_that_shared_a_journal_open_whole_on_another_number_of_shards(start, tmp_path):
+    store = ("-js", "-sd", str(tmp_path / "shared"))
+    server = start(*store, "--shards", "3")
+    streams = [stream(server, f"S{number}") for number in range(12)]
+    for round_ in range(30):
+        for s in streams:
+            ok(s.publish(f"{s.name.lower()}.a", f"{s.name} {round_}"))
+    server.stop(signal.SIGKILL)
+    assert len(list((tmp_path / "shared/jetstream").glob("journal-*"))) == 3
+    status, output = check(tmp_path / "shared")
+    assert (status, output.count("ok, 30 messages")) == (0, 12)
+    server = start(*store, "--shards", "2")
+    for s in streams:
+        s.client = server.client()
+        assert list(held(s).values()) == [f"{s.name} {round_}".encode() for round_ in range(30)]
+        s.fill(*[f"{s.name.lower()}.a"] * 5)
+    assert server.stop() == 0
+    assert not list((tmp_path / "shared/jetstream").glob("journal-*"))
+
+
+def test_the_messages_of_a_deleted_stream_leave_the_journal(js):
+    s, other = stream(js), stream(js, "OTHER")
+    sent = fill_randomly(s, 20)
+    other.fill("other.a")
+    ok(s.api("DELETE"))
+
+    def is_gone():
+        with suppress(FileNotFoundError):
+            return not files_with(js, sent[20])
+
+    eventually(is_gone)
+    restart(js, signal.SIGKILL, other)
+    assert other.stored() == [1]
 
 
 @pytest.mark.parametrize("sync_interval", ["always", '"2m"'])

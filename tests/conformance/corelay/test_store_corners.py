@@ -76,7 +76,7 @@ def test_a_write_that_is_torn_after_an_index_keeps_the_removals_that_the_index_a
     delete = frame("$JS.API.STREAM.MSG.DELETE.S", '{"seq":3,"no_erase":true}')
     s.client.send(delete + frame("s.a", "new") + frame("s.filler", b"x" * 1200, inbox))
     ok(s.client.next(sid).json())
-    js.stop(signal.SIGKILL)
+    assert js.stop() == 0
     (path,) = (path for path in segments(js) if b"s.anew" in path.read_bytes())
     data = path.read_bytes()
     end = max(offset + length for offset, kind, length in records(data) if kind == INDEX)

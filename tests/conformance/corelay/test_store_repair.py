@@ -236,7 +236,7 @@ def test_a_rollup_that_a_copy_did_not_obey_removes_nothing_in_a_repair(js, repai
     eventually(lambda: t.state("messages") == 3)
     ok(t.update(allow_rollup_hdrs=True))
     t.fill("t", "t")
-    js.stop(signal.SIGKILL)
+    assert js.stop() == 0
     log, offset = find(folder_of(js, 2), "*.log", MESSAGE, 4)
     flip(log, offset + 20)
     _, client = repair(js.folder / "store")
@@ -292,7 +292,7 @@ def test_copies_get_their_lost_messages_from_their_origin_again(js, repair):
     for number in range(30):
         ok(s.publish("s.a", str(number).ljust(10_000)))
     eventually(lambda: [it.state("messages") for it in copies] == [30, 30])
-    js.stop(signal.SIGKILL)
+    assert js.stop() == 0
     for number in (2, 3):
         logs(folder_of(js, number))[-1][0].unlink()
     _, client = repair(js.folder / "store")

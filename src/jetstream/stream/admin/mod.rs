@@ -158,7 +158,7 @@ impl Stream {
                 return Ok(());
             }
             let id = self.state.store().read(&found, Access::Single)?.map(|stored| stored.content.id().to_vec());
-            self.state.store_mut().prepare_erasure()?.map_err(ApiError::message_delete_failed)?;
+            self.state.store_mut().prepare_erasure(seq)?.map_err(ApiError::message_delete_failed)?;
             self.remove_from_consumers(cx, &found, Removal::Announced);
             self.state.erase(cx.now, &found, &id.unwrap_or_default());
             self.stage = Stage::Erasing;

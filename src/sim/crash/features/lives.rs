@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::faults::{DiskFaults, FaultSet};
 use super::{Broker, Crashed};
 use crate::config::Access;
+use crate::jetstream::Opened;
 use crate::sim::crash::machine::{Machine, recover};
 use crate::sim::crash::run::SeedReporter;
 use crate::sim::crash::stats::{CrashPoint, Stats, event};
@@ -94,6 +95,12 @@ impl<'a> Lives<'a> {
                 image.cut_power(&mut self.rng);
             }
             self.now += Duration::from_millis(self.rng.u64(1..300));
+            if self.file_bytes_max < u64::MAX {
+                // What a crash has left is mended under the limit that it was written under.
+                let unlimited = SimDisk::new(image, 0);
+                Opened::read(&unlimited, 1).expect("the disk has no faults");
+                image = unlimited.device().now.clone();
+            }
             let disk = SimDisk::new(image, self.rng.u64(..));
             disk.device().file_bytes_max = self.file_bytes_max;
             let opened = match recover(&disk, RECOVERY_OPERATIONS, &mut self.rng, self.stats) {

@@ -160,6 +160,13 @@ pub fn claim_for_messages(disk: &dyn Disk, wanted_bytes: u32, needed_bytes: u32)
     Ok(budget.claim(share_bytes.max(needed_bytes)))
 }
 
+/// Claims more space for a journal. No stream needs it, so a refusal asks nobody to give any back.
+pub fn claim_for_journal(disk: &dyn Disk, bytes: u32) -> io::Result<SpaceClaim<'_>> {
+    let budget = Budget::of(disk)?;
+    budget.for_messages().filter(|&usable| usable / 2 >= bytes.into()).ok_or(io::ErrorKind::StorageFull)?;
+    Ok(budget.claim(bytes.into()))
+}
+
 /// Claims a segment for the markers that replace expired messages. Markers may use all but the room for checkpoints and
 /// deletes.
 pub fn claim_for_markers(disk: &dyn Disk, bytes: u32) -> io::Result<SpaceClaim<'_>> {

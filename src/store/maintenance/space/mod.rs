@@ -24,12 +24,13 @@ use crate::store::disk::{self, FileId, SegmentId};
 use crate::store::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 use crate::store::index::messages::Segment;
 use crate::store::log::header::SEGMENT_HEADER_BYTES;
+use crate::store::log::mark::Successor;
 use crate::store::log::segment::{self, Prepared, Purpose, SegmentSize};
 use crate::store::record::MESSAGE_OVERHEAD_BYTES;
 use crate::store::{Medium, Store, Wait};
 
-/// This much at the end of a segment takes no messages, so that there is room to record deletes and acks.
-const SLACK_BYTES: u32 = 16 << 10;
+/// This much at the end of a segment takes no messages, so that there is room for padding, and to record deletes and acks.
+const SLACK_BYTES: u32 = 24 << 10;
 /// The most that a group's messages may take. It keeps offsets far below those that a checkpoint refuses.
 const GROUP_BYTES_MAX: usize = 256 << 20;
 /// A generous estimate of one index entry's encoded size.
@@ -190,7 +191,7 @@ impl Store {
     #[inline]
     fn has_room(&self, content_len: usize, purpose: Purpose) -> bool {
         self.files().is_none_or(|files| {
-            u64::from(files.log.end() + room_for(content_len)) <= self.index.active().file_bytes
+            u64::from(files.log.end_with_copies() + room_for(content_len)) <= self.index.active().file_bytes
                 && !files.log.is_stuck()
                 && files.space.purpose <= purpose
         })
@@ -254,7 +255,7 @@ impl Store {
     pub fn pace_removals(&self, now: SteadyTime) -> Result<(), Wait> {
         let Some(Files { space, maintenance, log, .. }) = self.files() else { return Ok(()) };
         let must_wait = space.is_disk_full()
-            && u64::from(log.end() + SLACK_BYTES / 4 * 3) > self.index.active().file_bytes
+            && u64::from(log.end_with_copies() + SLACK_BYTES / 4 * 3) > self.index.active().file_bytes
             && maintenance.has_task()
             && (maintenance.has_files_to_delete() || now < space.reclaim_at)
             && !log.is_stuck();
@@ -302,9 +303,9 @@ impl Store {
         let Spare::Ready(Prepared { id, len, purpose }) = std::mem::replace(&mut files.space.spare, Spare::None) else {
             panic!("no spare is ready")
         };
-        files.log.successor = id.number;
+        files.log.successor = Some(Successor { id, allocated_bytes: len });
         self.close_block();
-        self.commit(now, true);
+        self.flush(now, true);
         let Medium::Files(files) = &mut self.medium else { return };
         let space = &mut files.space;
         space.purpose = purpose;
@@ -363,7 +364,7 @@ impl Store {
 
     pub(in crate::store) fn provide_space(&mut self, now: SteadyTime) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let (space, end, len) = (&mut files.space, files.log.end(), self.index.active().file_bytes);
+        let (space, end, len) = (&mut files.space, files.log.end_with_copies(), self.index.active().file_bytes);
         match space.spare {
             Spare::Ready(spare) if spare.purpose != Purpose::Messages => return self.roll(now),
             Spare::Ready(spare) if spare.len < space.needed_bytes => {

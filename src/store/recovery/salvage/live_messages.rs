@@ -7,6 +7,7 @@ use crate::base::time::Timestamp;
 use crate::store::codec::Reader;
 use crate::store::disk::SegmentId;
 use crate::store::index::dedup::MessageId;
+use crate::store::log::mark::Mark;
 use crate::store::record::{HEADER_BYTES, Kind, Record};
 use crate::store::{Lost, Store};
 
@@ -75,14 +76,14 @@ impl LiveMessages {
                 }
             }
             Kind::Mark => {
-                if let (Some(_), Some(seq), Some(time)) =
-                    (body.number(), body.number().map(StreamSeq), body.signed().map(Timestamp))
+                let mark = Mark::read(record);
+                if let Some(Mark { last_seq: seq, last_time: time, .. }) = mark
                     && seq <= Store::PLACED_SEQ_MAX
                 {
                     self.reach(seq);
                     self.advance(seq, time, b"");
                 }
-                self.successor = body.number().filter(|&number| number > 0).map(SegmentId::log);
+                self.successor = mark.and_then(|mark| Some(mark.successor?.id));
             }
             Kind::Removed => {
                 let mut last = 0_u64;
@@ -102,7 +103,7 @@ impl LiveMessages {
                     self.advance(seen.seq, seen.time, seen.id);
                 }
             }
-            Kind::Index | Kind::Note => {}
+            Kind::Index | Kind::Note | Kind::Padding | Kind::Copy => {}
         }
     }
 

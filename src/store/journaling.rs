@@ -1,0 +1,109 @@
+//! A store's side of its shard's [`Journal`]. A store that is never shown one writes every commit to its own segment.
+//!
+//! The shard calls [`Store::look_at_journal`] before each slice of the stream's work, and [`Store::write_journal`] after
+//! it. Nothing else may touch the journal in between.
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use super::journal::format::{Entry, JournalId};
+use super::journal::{Journal, Notice, View, Writer};
+use super::log::Journaled;
+use super::{Condition, Files, Medium, Store, Wait};
+use crate::base::ids::StreamSeq;
+use crate::base::time::SteadyTime;
+
+/// What a store knows of the journal, and wants from it.
+#[derive(Default)]
+pub struct Journaling {
+    view: View,
+    /// The last file that the store has written to, and the range of the messages that it put there.
+    used: Option<(JournalId, RangeInclusive<StreamSeq>)>,
+    /// The last sequence of the last commit.
+    pub sealed_seq: StreamSeq,
+    wants_file: bool,
+    wants_discard: bool,
+}
+
+impl Journaling {
+    /// Whether the journal takes a commit of this size, which ends with `last_seq`.
+    #[inline]
+    pub fn admit(&mut self, bytes: usize, last_seq: StreamSeq) -> bool {
+        self.wants_file |= self.view.file.is_none();
+        let Some(file) = self.view.file.filter(|_| bytes <= self.view.room_bytes) else { return false };
+        let earlier = self.used.take().filter(|(used, seqs)| *used == file && !seqs.is_empty());
+        self.used = Some((file, earlier.map_or(self.sealed_seq.next(), |(_, seqs)| *seqs.start())..=last_seq));
+        true
+    }
+
+    /// Waits until the journal has no copy of a message. The inner error means that this is impossible for now.
+    pub fn wait_until_gone(&mut self, seq: StreamSeq) -> Result<io::Result<()>, Wait> {
+        match &self.used {
+            Some((file, seqs)) if self.view.file == Some(*file) && seqs.contains(&seq) => {
+                if self.view.is_stuck {
+                    return Ok(Err(io::Error::other("its copy in the journal cannot be removed")));
+                }
+                self.wants_discard = true;
+                Err(Wait)
+            }
+            _ => Ok(Ok(())),
+        }
+    }
+}
+
+impl Store {
+    #[inline]
+    pub fn look_at_journal(&mut self, journal: &Journal) {
+        if let Some(Files { journaling, .. }) = self.files_mut() {
+            journaling.view = journal.view();
+            // An erasure that still waits asks again in this slice.
+            journaling.wants_discard = false;
+        }
+    }
+
+    /// Hands the journal the commit of this slice, if there is one for it.
+    #[inline]
+    pub fn write_journal(&mut self, journal: &mut Journal, writer: Writer) {
+        let Medium::Files(files) = &mut self.medium else { return };
+        let Files { log, journaling, .. } = &mut **files;
+        journaling.view.room_bytes = 0;
+        if let Some(Journaled { file, offset, bytes, receipt, is_first }) = log.poll_journaled() {
+            journal.append(writer, Entry { file, offset, bytes }, receipt, is_first);
+        } else if log.relies_on_journal() {
+            let is_stuck = match self.condition {
+                Condition::Ready => log.is_stuck(),
+                Condition::Failed(_) => true,
+                _ => false,
+            };
+            journal.set_stuck(writer, is_stuck);
+        } else {
+            journal.release(writer);
+        }
+        if std::mem::take(&mut journaling.wants_file) {
+            journal.want_file();
+        }
+        if std::mem::take(&mut journaling.wants_discard) {
+            journal.discard_for(writer);
+        }
+    }
+
+    /// Call once the stream is gone.
+    pub fn leave_journal(&self, now: SteadyTime, journal: &mut Journal, writer: Writer) {
+        journal.release(writer);
+        let used = self.files().and_then(|files| files.journaling.used.as_ref());
+        if used.is_some_and(|(file, _)| journal.view().file == Some(*file)) {
+            journal.discard_soon(now);
+        }
+    }
+
+    #[inline]
+    pub fn handle_notice(&mut self, notice: Notice) {
+        let is_ready = self.condition == Condition::Ready;
+        let Some(Files { log, .. }) = self.files_mut().filter(|_| is_ready) else { return };
+        match notice {
+            Notice::Durable(receipt) => log.handle_receipt(receipt),
+            Notice::Flush => log.flush_soon(),
+            Notice::Discard => {}
+        }
+    }
+}

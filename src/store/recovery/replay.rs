@@ -1,0 +1,184 @@
+//! Copies what the journals hold into the streams' segments, before any stream is opened.
+//!
+//! Every write that a journal confirmed is replayed, unless both its copies are damaged, which is reported. A crash
+//! during a replay leaves the journals as they were. A stream whose files cannot be written keeps its share in a redo
+//! file, and holds up no other.
+//!
+//! A full disk that copies on write may have room for neither. The journals then stay until the next start, as
+//! **leftovers**, and each stream is opened with its share in memory.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tracing::error;
+
+use super::durable::make_durable;
+use super::overlay::{Patch, patched};
+use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage};
+use crate::store::journal::format::{Entry, JournalId, Write};
+use crate::store::journal::{file, redo};
+use crate::store::maintenance::checkpoint::Checkpoint;
+
+/// Nothing beyond this is read. No journal that a broker wrote comes near it.
+const FILE_BYTES_MAX: u64 = 256 << 20;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum JournalDamage {
+    #[error("{file} has lost {1} of its writes, so any stream may lack its last changes", file = .0.path().display())]
+    Lost(JournalId, u64),
+    #[error("{file} is cut short at byte {1}, so any stream may lack its last changes", file = .0.path().display())]
+    Short(JournalId, u64),
+}
+
+/// What a store's journals and redo files hold that its segments may lack.
+#[derive(Default)]
+pub struct Unreplayed {
+    patches: BTreeMap<Folder, Vec<Patch>>,
+    /// Each journal, with the name that it has now.
+    journals: Vec<(JournalId, PathBuf)>,
+    pub damage: Vec<JournalDamage>,
+}
+
+impl Unreplayed {
+    /// Changes nothing.
+    pub fn read(disk: &dyn Disk) -> io::Result<Self> {
+        let (mut unreplayed, names) = (Self::default(), disk.list(Path::new(""))?);
+        for folder in names.iter().filter_map(|name| redo::folder_named(name)) {
+            match redo::read(disk, folder) {
+                // The stream reports that when it is opened.
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
+                entries => unreplayed.add_entries(&entries?.unwrap_or_default()),
+            }
+        }
+        unreplayed.read_journals(disk, &names, JournalId::from_leftover_name)?;
+        unreplayed.read_journals(disk, &names, JournalId::from_name)?;
+        Ok(unreplayed)
+    }
+
+    fn read_journals(
+        &mut self,
+        disk: &dyn Disk,
+        names: &[String],
+        id_of: fn(&str) -> Option<JournalId>,
+    ) -> io::Result<()> {
+        for (id, name) in names.iter().filter_map(|name| Some((id_of(name)?, name))) {
+            let read =
+                |file: Box<dyn DiskFile>| read_around_damage(&*file, 0, file.len()?.min(FILE_BYTES_MAX) as usize);
+            let with_name = |error: io::Error| io::Error::new(error.kind(), format!("{name}: {error}"));
+            self.add_journal(id, &disk.open(Path::new(name)).and_then(read).map_err(with_name)?);
+            self.journals.push((id, name.into()));
+        }
+        Ok(())
+    }
+
+    /// Joins the entries that follow each other in one segment.
+    fn add_entries(&mut self, entries: &[u8]) {
+        for Entry { file, offset, bytes } in Entry::read_all(entries) {
+            let patches = self.patches.entry(file.folder).or_default();
+            match patches.last_mut() {
+                Some(last) if (last.file, last.end()) == (file, offset.into()) => last.bytes.extend_from_slice(bytes),
+                _ => patches.push(Patch { file, offset, bytes: bytes.into() }),
+            }
+        }
+    }
+
+    fn add_journal(&mut self, id: JournalId, bytes: &[u8]) {
+        let mut writes = BTreeMap::new();
+        for write in (0..bytes.len()).step_by(PAGE_BYTES).filter_map(|at| Write::at(id, &bytes[at..])) {
+            writes.entry(write.header.number).or_insert(write);
+        }
+        let newest = writes.last_key_value().map(|(_, write)| write.header);
+        // A crash while the file is made may leave it with any length, but only with zeros.
+        let file_bytes = newest.map_or(file::BYTES_MIN, |newest| newest.file_bytes);
+        if bytes.len() < file_bytes as usize && bytes.iter().any(|&byte| byte != 0) {
+            self.damage.push(JournalDamage::Short(id, bytes.len() as u64));
+        }
+        let Some(newest) = newest else { return };
+        let (mut expected, mut lost_count) = (newest.needed_from, 0);
+        for (&number, write) in writes.range(newest.needed_from..) {
+            // A write that was under way is missing, so none after it was confirmed.
+            if number > expected.max(newest.synced_before) {
+                break;
+            }
+            lost_count += number - expected;
+            expected = number.saturating_add(1);
+            self.add_entries(&write.entries);
+        }
+        lost_count += newest.synced_before.saturating_sub(expected);
+        self.damage.extend((lost_count > 0).then_some(JournalDamage::Lost(id, lost_count)));
+    }
+
+    /// Has `file`, which is at `path`, read as it will after a replay.
+    pub fn overlay(&self, file: Box<dyn DiskFile>, path: &Path) -> Box<dyn DiskFile> {
+        let folder = path.parent().and_then(|parent| parent.file_name()?.to_str()?.parse().ok()).map(Folder);
+        patched(file, path, folder.and_then(|folder| self.patches.get(&folder)).map_or(&[], |patches| patches))
+    }
+}
+
+/// Whether a segment that is not there was deleted by the broker, alone or with its stream.
+fn was_deleted(disk: &dyn Disk, FileId { folder, segment }: FileId) -> io::Result<bool> {
+    if disk.list(&folder.path()).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+        return Ok(true);
+    }
+    let listed = Checkpoint::read(disk, &folder.path())?.0.head.segments;
+    let is_later = segment.form == Form::Log && listed.back().is_some_and(|active| active.id.number < segment.number);
+    Ok(!is_later && listed.iter().all(|it| it.id != segment))
+}
+
+fn apply(disk: &dyn Disk, patches: &[Patch]) -> io::Result<()> {
+    for patches in patches.chunk_by(|one, next| one.file == next.file) {
+        let id = patches[0].file;
+        match disk.open(&id.path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && was_deleted(disk, id)? => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(io::Error::new(error.kind(), format!("{} is missing", id.segment.name())));
+            }
+            file => {
+                let wanted: Vec<_> = patches.iter().map(|patch| (patch.offset, &patch.bytes[..])).collect();
+                make_durable(disk, &*file?, &wanted)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn keep_for_later(disk: &dyn Disk, folder: Folder, patches: &[Patch]) -> io::Result<()> {
+    let mut entries = Vec::new();
+    patches.iter().for_each(|it| Entry { file: it.file, offset: it.offset, bytes: &it.bytes }.write(&mut entries));
+    redo::write(disk, folder, &entries)
+}
+
+/// Replays all journals, and removes them.
+pub fn replay_journals(disk: &dyn Disk) -> io::Result<()> {
+    let Unreplayed { patches, journals, damage } = Unreplayed::read(disk)?;
+    damage.iter().for_each(|damage| error!("{damage}"));
+    let mut are_needed = false;
+    for (folder, patches) in patches {
+        match apply(disk, &patches) {
+            Ok(()) => redo::remove(disk, folder)?,
+            Err(_) => match keep_for_later(disk, folder, &patches) {
+                Err(error) if disk::is_full_or_too_large(&error) => are_needed = true,
+                kept => kept?,
+            },
+        }
+    }
+    for (id, path) in &journals {
+        if are_needed { disk.rename(path, &id.leftover_path()) } else { disk.remove(path) }?;
+    }
+    let drafts = disk.list(Path::new(""))?.into_iter().filter(|name| redo::is_draft(name));
+    drafts.into_iter().try_for_each(|name| disk.remove(Path::new(&name)))?;
+    if journals.is_empty() { Ok(()) } else { disk.sync_dir(Path::new("")) }
+}
+
+/// Replays what a start has left for one stream. Returns the patches instead if the disk has no space for them.
+pub fn replay_stream(disk: &dyn Disk, folder: Folder) -> io::Result<Vec<Patch>> {
+    let mut unreplayed = Unreplayed::default();
+    unreplayed.add_entries(&redo::read(disk, folder)?.unwrap_or_default());
+    unreplayed.read_journals(disk, &disk.list(Path::new(""))?, JournalId::from_leftover_name)?;
+    let Some(patches) = unreplayed.patches.remove(&folder) else { return Ok(Vec::new()) };
+    match apply(disk, &patches) {
+        Err(error) if disk::is_full(&error) => Ok(patches),
+        applied => applied.and_then(|()| redo::remove(disk, folder)).map(|()| Vec::new()),
+    }
+}
