@@ -282,7 +282,11 @@ impl Dispatcher {
             self.serve(api, &Envelope::new(*message, *origin), backpressure);
             return None;
         }
-        let matches = resolver.resolve(origin.account, destination);
+        // Most clients use a reply subject once, and a look in the cache would cost more than the walk.
+        let matches = match kind {
+            OutputKind::Answer => resolver.resolve_uncached(origin.account, destination),
+            _ => resolver.resolve(origin.account, destination),
+        };
         let only = matches.only().filter(|&only| self.is_subscription_here(only));
         if let Some(only) = only {
             self.deliver_here(only, (message, Some(destination)), None, backpressure);

@@ -21,6 +21,8 @@ pub struct Journaling {
     used: Option<(JournalId, RangeInclusive<StreamSeq>)>,
     /// The last sequence of the last commit.
     pub sealed_seq: StreamSeq,
+    /// A journal from an earlier start may hold the messages up to this one, and stays until the next start.
+    pub left_over_until: StreamSeq,
     wants_file: bool,
     wants_discard: bool,
 }
@@ -39,6 +41,9 @@ impl Journaling {
     /// Waits until the journal has no copy of a message. The inner error means that this is impossible for now.
     pub fn wait_until_gone(&mut self, seq: StreamSeq) -> Result<io::Result<()>, Wait> {
         match &self.used {
+            _ if seq <= self.left_over_until => {
+                Ok(Err(io::Error::other("its copy in an old journal cannot be removed before a restart")))
+            }
             Some((file, seqs)) if self.view.file == Some(*file) && seqs.contains(&seq) => {
                 if self.view.is_stuck {
                     return Ok(Err(io::Error::other("its copy in the journal cannot be removed")));

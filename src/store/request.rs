@@ -10,15 +10,16 @@ use super::{Completion, JournalId, JournalWrite, Request};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum FileName {
     Segment(FileId),
-    /// It is written in whole pages and never read, so it needs no cache.
-    Journal(JournalId),
+    /// It is written in whole pages and never read, so it needs no cache. Each lane of writes opens it anew, since the
+    /// kernel reports a failed write only once to each open file.
+    Journal(JournalId, u8),
 }
 
 impl FileName {
     pub fn path(self) -> PathBuf {
         match self {
             Self::Segment(id) => id.path(),
-            Self::Journal(id) => id.path(),
+            Self::Journal(id, _) => id.path(),
         }
     }
 }
@@ -55,7 +56,7 @@ impl Request {
     pub fn file(&self) -> Option<FileName> {
         match self {
             Self::Append(Append { file, .. }) | Self::Read(Read { file, .. }) => Some(FileName::Segment(*file)),
-            Self::Journal(write) => Some(FileName::Journal(write.id)),
+            Self::Journal(write) => Some(FileName::Journal(write.id, write.lane())),
             _ => None,
         }
     }
@@ -66,7 +67,7 @@ impl Request {
             (&Self::Close(folder, segment), FileName::Segment(id)) => {
                 id.folder == folder && segment.is_none_or(|it| it == id.segment)
             }
-            (&Self::CloseJournal(closed), FileName::Journal(id)) => id == closed,
+            (&Self::CloseJournal(closed), FileName::Journal(id, _)) => id == closed,
             _ => false,
         }
     }

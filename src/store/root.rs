@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::disk::reserve;
 use super::disk::{self, Disk, Folder};
-use super::recovery::replay::replay_journals;
+use super::recovery::replay::{Unreplayed, replay_journals};
 use super::{FORMAT, FORMAT_MIN};
 use crate::base::text::Text;
 
@@ -95,7 +95,9 @@ fn leftover_named(name: &str) -> Option<Folder> {
 
 /// The highest number among the leftovers that [`open_root`] could not remove. A new stream needs a higher one.
 pub fn last_leftover(disk: &dyn Disk) -> Option<Folder> {
-    disk.list(Path::new(Folder::PARENT)).ok()?.iter().filter_map(|name| leftover_named(name)).max()
+    let names = disk.list(Path::new(Folder::PARENT)).unwrap_or_default();
+    let in_journals = Unreplayed::read(disk).ok().and_then(|unreplayed| unreplayed.last_folder());
+    names.iter().filter_map(|name| leftover_named(name)).max().max(in_journals)
 }
 
 fn write_manifest(disk: &dyn Disk) -> io::Result<()> {

@@ -69,7 +69,7 @@ impl RealDisk {
     /// Opens a file that a shard keeps open. A journal bypasses the kernel's cache, where the filesystem lets it.
     pub(super) fn open_for_shard(&self, name: FileName) -> io::Result<File> {
         let file = self.open_file(&name.path())?;
-        if matches!(name, FileName::Journal(_)) {
+        if matches!(name, FileName::Journal(..)) {
             _ = fcntl_setfl(&file, OFlags::DIRECT);
         }
         Ok(file)

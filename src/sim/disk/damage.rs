@@ -63,7 +63,7 @@ impl Hit {
 }
 
 pub fn is_journal(name: &str) -> bool {
-    name.starts_with("journal-")
+    name.starts_with("journal-") && !name.ends_with(".tmp")
 }
 
 /// The kind, offset and length of each record from `at` on.

@@ -301,7 +301,9 @@ impl Disk for SimDisk {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut device = self.changing();
-        device.note(Activity::Deletion);
+        if from.starts_with(Folder::PARENT) {
+            device.note(Activity::Deletion);
+        }
         device.now.tree.rename(from, to)
     }
 

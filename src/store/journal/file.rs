@@ -6,8 +6,10 @@ use std::io;
 use std::path::Path;
 
 use super::format::JournalId;
-use crate::store::disk::{self, Disk, PAGE_BYTES, reserve};
+use crate::store::disk::{self, Disk, DiskFile, PAGE_BYTES, reserve};
 
+/// A second write keeps the disk busy while the first is synced. More only make each one smaller.
+pub const UNDER_WAY_MAX: usize = 2;
 /// A journal starts this small, so that a quiet broker takes little space.
 pub const BYTES_MIN: u32 = 256 << 10;
 /// Streams write their segments at least once for each half of this.
@@ -49,6 +51,13 @@ pub struct JournalWrite {
     pub buffer: PageBuffer,
 }
 
+impl JournalWrite {
+    /// Differs between the writes that are under way.
+    pub fn lane(&self) -> u8 {
+        (self.number % UNDER_WAY_MAX as u64) as u8
+    }
+}
+
 pub enum JournalCompletion {
     Written(JournalWrite, io::Result<()>),
     /// Carries the file's new length.
@@ -65,25 +74,23 @@ pub fn extend(disk: &dyn Disk, id: JournalId, len: u32, shards: usize) -> io::Re
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     let _claim = reserve::claim_for_journal(disk, step_bytes)?;
-    let file = if len == 0 { disk.create(&id.path()) } else { disk.open(&id.path()) }?;
-    let filled = file.write(len.into(), &vec![0; step_bytes as usize]).and_then(|()| file.sync());
-    match filled.and_then(|()| if len == 0 { disk.sync_dir(Path::new("")) } else { Ok(()) }) {
+    let fill = |file: Box<dyn DiskFile>| {
+        let filled = file.write(len.into(), &vec![0; step_bytes as usize]).and_then(|()| file.sync());
         // A direct write over cached pages would have to drop them first.
-        Ok(()) => _ = file.drop_cache(),
-        Err(error) => {
-            _ = if len == 0 { disk.remove(&id.path()) } else { file.truncate(len.into()) };
-            return Err(error);
-        }
+        filled.map(|()| _ = file.drop_cache()).inspect_err(|_| _ = file.truncate(len.into()))
+    };
+    if len > 0 {
+        return disk.open(&id.path()).and_then(fill).map(|()| len + step_bytes);
     }
-    Ok(len + step_bytes)
+    // The file appears at its full length, so that a shorter one is known to be damaged.
+    let draft = id.path().with_extension("tmp");
+    let made = disk.create(&draft).and_then(fill).and_then(|()| disk.rename(&draft, &id.path()));
+    let durable = made.and_then(|()| disk.sync_dir(Path::new("")));
+    durable.map(|()| step_bytes).inspect_err(|_| [draft, id.path()].iter().for_each(|path| _ = disk.remove(path)))
 }
 
-/// Fails while a journal from an earlier start is left, which may hold any message of that time.
-pub fn check_no_leftover(disk: &dyn Disk) -> io::Result<()> {
-    match disk.list(Path::new(""))?.into_iter().find(|name| JournalId::from_leftover_name(name).is_some()) {
-        Some(name) => Err(io::Error::other(format!("{name} may hold a copy of it until the broker is restarted"))),
-        None => Ok(()),
-    }
+pub fn is_draft(name: &str) -> bool {
+    name.strip_suffix(".tmp").and_then(JournalId::from_name).is_some()
 }
 
 pub fn remove(disk: &dyn Disk, id: JournalId) -> io::Result<()> {

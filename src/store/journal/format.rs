@@ -12,6 +12,8 @@ use crate::store::codec::{Put, Reader};
 use crate::store::disk::{FileId, Folder, Form, PAGE_BYTES, SegmentId};
 
 pub const HEADER_BYTES: usize = 40;
+/// The most that one copy of a journal's write takes. A commit that does not fit goes to its own segment.
+pub const COPY_BYTES_MAX: usize = 1 << 20;
 /// The most that an entry takes beyond its bytes.
 pub const ENTRY_OVERHEAD_BYTES: usize = 32;
 const NAME_PREFIX: &str = "journal-";

@@ -33,6 +33,8 @@ use crate::base::time::{Nanos, SECOND, SteadyTime};
 
 /// How long the journal waits after the disk has failed or refused a job.
 const RETRY_AFTER: Nanos = SECOND;
+/// How long streams go without a journal after a write to one has failed.
+const REPLACE_BROKEN_AFTER: Nanos = Nanos::from_secs(10);
 /// The messages of a deleted stream leave the journal within about this time.
 const FORGET_AFTER: Nanos = SECOND;
 
@@ -203,6 +205,7 @@ impl Journal {
             self.requests.push_back(Request::Journal(write));
         }
         let (written_bytes, file_bytes) = (writes.ring.written_bytes(), writes.ring.file_bytes());
+        let flush_before = if phase == Phase::Open { writes.ring.flush_before() } else { u64::MAX };
         let may_extend = phase == Phase::Open && may_start_job && writes.extend_at <= now;
         let Some(oldest) = oldest else {
             if phase != Phase::Open && may_start_job && self.writes_under_way == 0 {
@@ -214,8 +217,6 @@ impl Journal {
         if may_extend && written_bytes - oldest.bytes > u64::from(file_bytes / 4) {
             self.extend(id, file_bytes);
         }
-        let flush_before =
-            if phase == Phase::Open { written_bytes.saturating_sub((file_bytes / 2).into()) } else { u64::MAX };
         while let Some(writer) = self.holds.poll_older_than(flush_before) {
             self.notices.push_back((writer, Notice::Flush));
         }
@@ -268,8 +269,10 @@ impl Journal {
             }
             (JournalCompletion::Extended(Err(_)), State::Present(writes, _)) => writes.extend_at = now + RETRY_AFTER,
             (JournalCompletion::Removed(result), State::Present(writes, phase)) => {
-                if result.is_err() || *phase == Phase::Broken {
+                if result.is_err() {
                     self.retry_at = now + RETRY_AFTER;
+                } else if *phase == Phase::Broken {
+                    self.retry_at = now + REPLACE_BROKEN_AFTER;
                 }
                 match result {
                     Ok(()) => (self.state, self.discard_at) = (State::Absent, None),

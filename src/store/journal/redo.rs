@@ -13,8 +13,8 @@ use crate::store::disk::{self, AppendError, Disk, FileId, Folder, PAGE_BYTES, re
 const NAME_PREFIX: &str = "redo-";
 /// Stands in for a journal's id. A redo file is never searched, so its id need not be secret.
 const ID: JournalId = JournalId(u64::from_be_bytes(*b"redofile"));
-/// Nothing longer is read. A redo file holds no more than a journal does.
-const FILE_BYTES_MAX: u64 = 256 << 20;
+/// Nothing longer is read. A redo file holds a journal or a message at most, twice.
+const FILE_BYTES_MAX: u64 = 512 << 20;
 
 fn path_of(folder: Folder) -> PathBuf {
     format!("{NAME_PREFIX}{:08}", folder.0).into()
@@ -61,15 +61,13 @@ pub fn remove(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
 }
 
 /// Overwrites part of a segment and syncs it. No power cut can harm the other bytes of the pages that it touches.
+/// After a crash the overwrite is finished at the next start, unless the disk had no room for a copy of it all.
 pub fn overwrite(disk: &dyn Disk, id: FileId, offset: u32, bytes: &[u8]) -> Result<(), AppendError> {
     let file = disk.open(&id.path()).map_err(AppendError::Write)?;
     let (start, end) = (offset as usize, offset as usize + bytes.len());
-    let protect = || {
+    let protect = |pages: &[usize]| {
         let (mut entries, file_len) = (Vec::new(), (file.len()? as usize).max(end));
-        // Only the first and the last page hold other bytes.
-        let mut edges = vec![start / PAGE_BYTES * PAGE_BYTES, (end - 1) / PAGE_BYTES * PAGE_BYTES];
-        edges.dedup();
-        for at in edges {
+        for &at in pages {
             let mut page = read_around_damage(&*file, at as u64, PAGE_BYTES.min(file_len - at))?;
             let (from, to) = (start.max(at), end.min(at + PAGE_BYTES));
             page[from - at..to - at].copy_from_slice(&bytes[from - start..to - start]);
@@ -77,7 +75,13 @@ pub fn overwrite(disk: &dyn Disk, id: FileId, offset: u32, bytes: &[u8]) -> Resu
         }
         write(disk, id.folder, &entries)
     };
-    protect().map_err(AppendError::Write)?;
+    let pages: Vec<_> = (start / PAGE_BYTES * PAGE_BYTES..end).step_by(PAGE_BYTES).collect();
+    let protected = match (protect(&pages), &pages[..]) {
+        // Only the first and the last page hold other bytes.
+        (Err(error), &[first, _, .., last]) if disk::is_full_or_too_large(&error) => protect(&[first, last]),
+        (protected, _) => protected,
+    };
+    protected.map_err(AppendError::Write)?;
     // A copy-on-write filesystem needs space for this, and may not report the lack of it until the sync.
     let write_and_sync = || {
         file.write(offset.into(), bytes)?;

@@ -197,7 +197,7 @@ fn a_write_that_has_lost_both_copies_is_reported_and_later_ones_are_kept() {
 #[test]
 fn a_journal_that_is_cut_short_is_reported() {
     let shard = Shard::with_journaled(3);
-    for len in [30, 2 * PAGE_BYTES as u64] {
+    for len in [0, 30, 2 * PAGE_BYTES as u64] {
         let (disk, id) = (shard.crashed_disk(0), shard.journal_id());
         disk.open(&id.path()).unwrap().truncate(len).unwrap();
         assert_eq!(Unreplayed::read(&disk).unwrap().damage, [JournalDamage::Short(id, len)]);

@@ -5,18 +5,14 @@
 
 use std::collections::VecDeque;
 
-use super::file::{JournalWrite, PageBuffer};
-use super::format::{self, ENTRY_OVERHEAD_BYTES, Entry, HEADER_BYTES, Header, JournalId};
+use super::file::{JournalWrite, PageBuffer, UNDER_WAY_MAX};
+use super::format::{self, COPY_BYTES_MAX, ENTRY_OVERHEAD_BYTES, Entry, HEADER_BYTES, Header, JournalId};
 use super::holds::{Position, Writer};
 use super::ring::Ring;
 use crate::base::time::SteadyTime;
 use crate::store::disk::PAGE_BYTES;
 use crate::store::log::Receipt;
 
-/// A second write keeps the disk busy while the first is synced. More only make each one smaller.
-const UNDER_WAY_MAX: usize = 2;
-/// The most that one write holds. Beyond that, a commit goes to its own segment.
-const ENTRIES_BYTES_MAX: usize = 1 << 20;
 /// With less room for entries than this, a write with none is worth the space that it frees.
 const ROOM_BYTES_ENOUGH: usize = 32 << 10;
 
@@ -65,7 +61,7 @@ impl Writes {
     /// The most bytes that the next entry may have. It leaves room for one more write, which may be needed to free any.
     #[inline]
     pub fn room_bytes(&self) -> usize {
-        let copy_bytes = (self.ring.room_bytes() as usize / 2).saturating_sub(2 * PAGE_BYTES).min(ENTRIES_BYTES_MAX);
+        let copy_bytes = (self.ring.room_bytes() as usize / 2).saturating_sub(2 * PAGE_BYTES).min(COPY_BYTES_MAX);
         copy_bytes.saturating_sub(HEADER_BYTES + self.entries.len() + ENTRY_OVERHEAD_BYTES)
     }
 

@@ -10,7 +10,7 @@ use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, Form, Segmen
 use crate::store::disk::{SEGMENT_BYTES_MIN, read_around_damage};
 use crate::store::index::block::{BLOCK_ENTRIES_MAX, Block, Entry, decode_index};
 use crate::store::index::subjects::SubjectId;
-use crate::store::journal::{file, redo};
+use crate::store::journal::redo;
 use crate::store::record::{self, Content, Kind, Record, Stored};
 
 /// Opens a segment to read its records, whatever its form.
@@ -140,7 +140,7 @@ pub fn erase(
     place: u16,
 ) -> Result<(), AppendError> {
     // A redo file that is left by now has been carried out by the log's own writes, and may hold the message.
-    file::check_no_leftover(disk).and_then(|()| redo::remove(disk, id.folder)).map_err(AppendError::Write)?;
+    redo::remove(disk, id.folder).map_err(AppendError::Write)?;
     // Zeros would look like a torn write. Nothing is copied from the old record, since that may be damaged.
     let (span, filler, mut bytes) = (entry.span(), vec![0xff; entry.content_len() as usize], Vec::new());
     let (subject, rest) = filler.split_at(filler.len().min(1));

@@ -30,7 +30,7 @@ pub const BLOCK_BYTES: u64 = 176;
 pub const SUBJECT_BYTES: u64 = 16;
 /// A checkpoint with larger numbers is refused. No broker writes any near these, and sums of smaller ones cannot
 /// overflow.
-const OFFSET_MAX: u32 = 1 << 29;
+pub const OFFSET_MAX: u32 = 1 << 29;
 const COUNT_MAX: u64 = 3 << 62;
 
 /// The small parts of a checkpoint.

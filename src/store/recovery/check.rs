@@ -191,13 +191,14 @@ impl Inspection {
             }
         }
         if let Some(Successor { id, allocated_bytes }) = successor {
-            match SegmentReader::open(disk, self.folder, id, head.seed)? {
-                SegmentReader { file: None, .. } => self.add(Finding::Missing(id)),
-                SegmentReader { file: Some(file), len, .. } => {
-                    if is_cut_short(&*file, allocated_bytes.into(), SEGMENT_HEADER_BYTES, false)? {
-                        self.add(Finding::Short(id, len));
-                    }
+            let window = SegmentReader::open(disk, self.folder, id, head.seed)?;
+            let is_torn = !tail::is_blank(&window.rest(SEGMENT_HEADER_BYTES)?);
+            match &window.file {
+                None => self.add(Finding::Missing(id)),
+                Some(file) if is_cut_short(&**file, allocated_bytes.into(), SEGMENT_HEADER_BYTES, is_torn)? => {
+                    self.add(Finding::Short(id, window.len));
                 }
+                Some(_) => {}
             }
         }
         Ok(())

@@ -22,6 +22,7 @@ use tracing::warn;
 
 use self::newest::{Newest, Repair};
 use self::overlay::{Patch, PatchedDisk};
+use self::replay::Unfinished;
 use self::tail::{Item, Tail};
 use super::codec::Reader;
 use super::disk::read_around_damage;
@@ -78,7 +79,7 @@ struct Recovery<'a, O> {
 
 /// The journals must have been replayed.
 pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
-    let unwritten = replay::replay_stream(disk, folder)?;
+    let Unfinished { patches: unwritten, is_in_leftover } = replay::replay_stream(disk, folder)?;
     let disk = &PatchedDisk { disk, patches: &unwritten };
     let (Checkpoint { mut head, subjects, ids }, has_damage) = Checkpoint::read(disk, &folder.path())?;
     let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
@@ -133,7 +134,10 @@ pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
         disk::remove_if_there(disk, &folder.path().join(name))?;
     }
     disk.sync_dir(&folder.path())?;
-    recovery.resume(newest, &unwritten)?;
+    recovery.resume(newest, allocated_bytes, &unwritten)?;
+    if is_in_leftover {
+        recovery.files().journaling.left_over_until = recovery.store().totals.last_seq;
+    }
     // Find the first message now, so that lists show it from the start. An unreadable index is no reason not to open.
     _ = recovery.wait_for(|owner| owner.store_mut().first_from(StreamSeq::NONE));
     let store = recovery.store();
@@ -258,7 +262,7 @@ impl<O: Owner> Recovery<'_, O> {
     }
 
     /// Readies the log for its next write. The disk had no space for `unwritten`, so the log starts with that.
-    fn resume(&mut self, newest: Newest, unwritten: &[Patch]) -> io::Result<()> {
+    fn resume(&mut self, newest: Newest, allocated_bytes: u64, unwritten: &[Patch]) -> io::Result<()> {
         let (active, seed) = (self.store().index.active().id, self.files().seed);
         let (id, Newest { end, data_end, is_torn, is_unfinished, copies }) = (self.file(active), newest);
         let needs_mark = is_torn || is_unfinished || !copies.is_empty();
@@ -268,6 +272,12 @@ impl<O: Owner> Recovery<'_, O> {
         // The limit on file sizes may be lower now than when the segment was created.
         let bytes_max = disk::log_bytes_max(self.disk);
         let is_too_long = u64::from(end) > bytes_max;
+        let file = self.disk.open(&id.path())?;
+        if file.len()? < allocated_bytes {
+            // Either keeps a file that has lost only zeros from passing for damaged once the log reaches its end.
+            _ = file.allocate(allocated_bytes.min(SEGMENT_BYTES_MAX.into()));
+            self.files().maintenance.want_checkpoint();
+        }
         let mut repair = Repair::new(seed.salt(active), end, if is_torn { data_end } else { end });
         let has_space = match (is_too_long, unwritten.is_empty()) {
             (true, false) => return Err(io::ErrorKind::StorageFull.into()),
@@ -278,8 +288,7 @@ impl<O: Owner> Recovery<'_, O> {
                 repaired => repaired.map(|()| true)?,
             },
         };
-        let len = self.disk.open(&id.path())?.len()?;
-        self.store().index.active_mut().file_bytes = len.min(bytes_max.max(end.into()));
+        self.store().index.active_mut().file_bytes = file.len()?.min(bytes_max.max(end.into()));
         let last_seq = self.store().totals.last_seq;
         let files = self.files();
         files.log = Log::new(id, repair.end, seed);

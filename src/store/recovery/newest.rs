@@ -6,7 +6,7 @@
 use std::io;
 
 use super::durable::{make_durable, sync_and_drop_cache};
-use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, read_around_damage};
+use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, PAGE_BYTES, read_around_damage};
 use crate::store::journal::redo;
 use crate::store::log::copies::Copies;
 use crate::store::log::header::{self, SEGMENT_HEADER_BYTES};
@@ -52,9 +52,11 @@ pub fn is_cut_short(file: &dyn DiskFile, allocated_bytes: u64, end: u32, is_torn
     if len >= allocated_bytes || is_torn {
         return Ok(len < allocated_bytes);
     }
-    // Under format 2, a broker trimmed a torn write by shortening the file.
+    // Under format 2, a broker trimmed a torn write by shortening the file. Its writes did not end at page boundaries.
     let header = read_around_damage(file, 0, SEGMENT_HEADER_BYTES as usize)?;
-    let was_trimmed = len == end && header::format_in(&header).is_some_and(|format| format <= 2);
+    let was_trimmed = len == end
+        && !end.is_multiple_of(PAGE_BYTES as u64)
+        && header::format_in(&header).is_some_and(|format| format <= 2);
     Ok(!was_trimmed && len < end + HEADER_BYTES as u64)
 }
 

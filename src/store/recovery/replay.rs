@@ -1,6 +1,7 @@
 //! Copies what the journals hold into the streams' segments, before any stream is opened.
 //!
-//! Every write that a journal confirmed is replayed, unless both its copies are damaged, which is reported. A crash
+//! Every write that a journal confirmed is replayed, unless both its copies are damaged. That is reported if a
+//! later write shows it. A crash
 //! during a replay leaves the journals as they were. A stream whose files cannot be written keeps its share in a redo
 //! file, and holds up no other.
 //!
@@ -15,10 +16,10 @@ use tracing::error;
 
 use super::durable::make_durable;
 use super::overlay::{Patch, patched};
-use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage};
-use crate::store::journal::format::{Entry, JournalId, Write};
+use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage, reserve};
+use crate::store::journal::format::{COPY_BYTES_MAX, Entry, JournalId, Write};
 use crate::store::journal::{file, redo};
-use crate::store::maintenance::checkpoint::Checkpoint;
+use crate::store::maintenance::checkpoint::{Checkpoint, OFFSET_MAX};
 
 /// Nothing beyond this is read. No journal that a broker wrote comes near it.
 const FILE_BYTES_MAX: u64 = 256 << 20;
@@ -74,7 +75,7 @@ impl Unreplayed {
 
     /// Joins the entries that follow each other in one segment.
     fn add_entries(&mut self, entries: &[u8]) {
-        for Entry { file, offset, bytes } in Entry::read_all(entries) {
+        for Entry { file, offset, bytes } in Entry::read_all(entries).filter(|it| it.offset < OFFSET_MAX) {
             let patches = self.patches.entry(file.folder).or_default();
             match patches.last_mut() {
                 Some(last) if (last.file, last.end()) == (file, offset.into()) => last.bytes.extend_from_slice(bytes),
@@ -85,13 +86,13 @@ impl Unreplayed {
 
     fn add_journal(&mut self, id: JournalId, bytes: &[u8]) {
         let mut writes = BTreeMap::new();
-        for write in (0..bytes.len()).step_by(PAGE_BYTES).filter_map(|at| Write::at(id, &bytes[at..])) {
+        let write_at = |at: usize| Write::at(id, &bytes[at..bytes.len().min(at + COPY_BYTES_MAX)]);
+        for write in (0..bytes.len()).step_by(PAGE_BYTES).filter_map(write_at) {
             writes.entry(write.header.number).or_insert(write);
         }
         let newest = writes.last_key_value().map(|(_, write)| write.header);
-        // A crash while the file is made may leave it with any length, but only with zeros.
         let file_bytes = newest.map_or(file::BYTES_MIN, |newest| newest.file_bytes);
-        if bytes.len() < file_bytes as usize && bytes.iter().any(|&byte| byte != 0) {
+        if bytes.len() < file_bytes as usize {
             self.damage.push(JournalDamage::Short(id, bytes.len() as u64));
         }
         let Some(newest) = newest else { return };
@@ -107,6 +108,11 @@ impl Unreplayed {
         }
         lost_count += newest.synced_before.saturating_sub(expected);
         self.damage.extend((lost_count > 0).then_some(JournalDamage::Lost(id, lost_count)));
+    }
+
+    /// The highest number among the streams that it has bytes for.
+    pub fn last_folder(&self) -> Option<Folder> {
+        self.patches.keys().next_back().copied()
     }
 
     /// Has `file`, which is at `path`, read as it will after a replay.
@@ -164,21 +170,37 @@ pub fn replay_journals(disk: &dyn Disk) -> io::Result<()> {
         }
     }
     for (id, path) in &journals {
-        if are_needed { disk.rename(path, &id.leftover_path()) } else { disk.remove(path) }?;
+        let leftover = id.leftover_path();
+        if !are_needed {
+            disk.remove(path)?;
+        } else if *path != leftover {
+            reserve::with_ballast(disk, 0, || disk.rename(path, &leftover))?;
+        }
     }
-    let drafts = disk.list(Path::new(""))?.into_iter().filter(|name| redo::is_draft(name));
+    let drafts = disk.list(Path::new(""))?.into_iter().filter(|name| redo::is_draft(name) || file::is_draft(name));
     drafts.into_iter().try_for_each(|name| disk.remove(Path::new(&name)))?;
     if journals.is_empty() { Ok(()) } else { disk.sync_dir(Path::new("")) }
 }
 
-/// Replays what a start has left for one stream. Returns the patches instead if the disk has no space for them.
-pub fn replay_stream(disk: &dyn Disk, folder: Folder) -> io::Result<Vec<Patch>> {
+/// What one stream's replay could not finish.
+#[derive(Default)]
+pub struct Unfinished {
+    /// The disk has no space for these.
+    pub patches: Vec<Patch>,
+    /// A leftover journal holds some of the stream's messages.
+    pub is_in_leftover: bool,
+}
+
+/// Replays what a start has left for one stream.
+pub fn replay_stream(disk: &dyn Disk, folder: Folder) -> io::Result<Unfinished> {
     let mut unreplayed = Unreplayed::default();
-    unreplayed.add_entries(&redo::read(disk, folder)?.unwrap_or_default());
     unreplayed.read_journals(disk, &disk.list(Path::new(""))?, JournalId::from_leftover_name)?;
-    let Some(patches) = unreplayed.patches.remove(&folder) else { return Ok(Vec::new()) };
-    match apply(disk, &patches) {
-        Err(error) if disk::is_full(&error) => Ok(patches),
-        applied => applied.and_then(|()| redo::remove(disk, folder)).map(|()| Vec::new()),
-    }
+    let is_in_leftover = unreplayed.patches.contains_key(&folder);
+    unreplayed.add_entries(&redo::read(disk, folder)?.unwrap_or_default());
+    let Some(patches) = unreplayed.patches.remove(&folder) else { return Ok(Unfinished::default()) };
+    let patches = match apply(disk, &patches) {
+        Err(error) if disk::is_full(&error) => patches,
+        applied => applied.and_then(|()| redo::remove(disk, folder)).map(|()| Vec::new())?,
+    };
+    Ok(Unfinished { patches, is_in_leftover })
 }

@@ -153,7 +153,7 @@ def logs(js):
     s = stream(js)
     for _ in range(300):
         ok(s.publish("s.a", bytes(10_000)))
-    js.stop(signal.SIGKILL)
+    assert js.stop() == 0
     held = {
         path: [struct.unpack_from("<Q", body)[0] for _, kind, body in records(path) if kind == MESSAGE]
         for path in sorted((js.folder / "store").rglob("*.log"))

@@ -261,7 +261,7 @@ def test_a_subject_with_a_carriage_return_is_salvaged(js, repair):
     s = stream(js)
     s.client.send(b"PUB s.a\rb 1\r\nx\r\n")
     s.fill("s.a", "s.a")
-    js.stop(signal.SIGKILL)
+    assert js.stop() == 0
     log, offset = find(folder_of(js), "*.log", MESSAGE, 2)
     flip(log, offset + 20)
     _, client = repair(js.folder / "store")
