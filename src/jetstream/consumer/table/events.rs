@@ -154,6 +154,10 @@ impl ConsumerTable {
         let Some(&mut (id, ref mut rebuild)) = self.rebuild.as_deref_mut() else { return Ok(()) };
         let consumer = &mut self.members[id.index()].consumer;
         consumer.continue_rebuild(store, rebuild, |seq| _ = self.outside_filter.insert((seq, id)))?;
+        // The rebuild has dropped the messages that were removed without a note of it.
+        if consumer.progress().has_changed() {
+            self.schedule.mark_dirty(id);
+        }
         self.rebuild = None;
         self.wake_stalled();
         Ok(())
