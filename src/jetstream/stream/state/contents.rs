@@ -109,6 +109,8 @@ impl StreamState {
 #[derive(Debug, Clone, Default)]
 pub struct Unlogged {
     ids_expired_until: StreamSeq,
+    /// The log keeps an erased message's id, even one that had expired.
+    erased: Vec<StreamSeq>,
     has_postponed_firings: bool,
 }
 
@@ -116,6 +118,7 @@ impl Unlogged {
     pub fn handle_effect(&mut self, effect: &Effect<'_>) {
         match *effect {
             Effect::IdsExpired { until } => self.ids_expired_until = self.ids_expired_until.max(until),
+            Effect::Erased { seq, .. } => self.erased.push(seq),
             Effect::Note(note) => self.has_postponed_firings |= Reader(note).number() == Some(note_kind::POSTPONED),
             _ => {}
         }
@@ -135,6 +138,7 @@ impl Contents {
     /// Panics unless a state that was read from the log of this one holds the same, as far as a log holds it.
     #[track_caller]
     pub fn assert_matches_reopened(mut self, mut reopened: Self, unlogged: &Unlogged) {
+        reopened.store.ids.retain(|id| !unlogged.erased.contains(&id.0) || self.store.ids.contains(id));
         for it in [&mut self, &mut reopened] {
             it.store.ids.retain(|(seq, ..)| *seq > unlogged.ids_expired_until);
             it.consumers.retain(|_, consumer| !consumer.is_in_memory);

@@ -48,6 +48,10 @@ fn fill_and_purge(lives: &mut Lives, copies_on_write: bool) -> Result<(), Crashe
     lives.image().copies_on_write = copies_on_write;
     let mut model = Model { subject_len: [10, 2000][lives.rng.usize(..2)], ..Model::default() };
     while let Some(mut broker) = lives.next() {
+        // A read that finds damage must log the loss before it is answered.
+        if model.is_reserve_taken && !broker.damaged.is_empty() {
+            broker.machine.disk.device().now.free();
+        }
         model.audit(&mut broker)?;
         _ = model.fill_and_purge(&mut broker);
         lives.end(broker);
