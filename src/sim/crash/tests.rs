@@ -52,16 +52,20 @@ pub fn setting(name: &str) -> Option<u64> {
 #[ignore = "scripts/simulate runs it"]
 fn long_run() {
     let (mut stats, start) = (Stats::default(), Instant::now());
+    let run_chosen = |seed, stats: &mut Stats, is_traced| {
+        if features::is_chosen(features::MAIN) {
+            run(seed, stats, is_traced);
+        }
+        features::run(seed, stats, is_traced);
+    };
     if let Some(seed) = setting("REPLAY") {
-        run(seed, &mut stats, true);
-        return features::run(seed, &mut stats, true);
+        return run_chosen(seed, &mut stats, true);
     }
     let (crashes, time) = (setting("CRASHES"), setting("SECONDS").map(Duration::from_secs));
     let first = setting("SEED").unwrap_or(0);
     let mut seed = first;
     while crashes.is_none_or(|it| stats.crash_count() < it) && time.is_none_or(|it| start.elapsed() < it) {
-        run(seed, &mut stats, false);
-        features::run(seed, &mut stats, false);
+        run_chosen(seed, &mut stats, false);
         seed += 1;
     }
     println!(

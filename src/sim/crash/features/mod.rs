@@ -37,6 +37,8 @@ use self::lives::Lives;
 use self::msg::{Msg, Stored};
 use super::stats::{Stats, event};
 
+/// The name of the workload that is not a feature's.
+pub const MAIN: &str = "main";
 /// A test run tries up to this many further seeds of a workload, until it has met every disk fault.
 const EXTRA_SEEDS_MAX: u64 = 20;
 
@@ -80,17 +82,22 @@ impl Workload {
     }
 }
 
-/// Runs every workload on the seed.
-pub fn run(seed: u64, stats: &mut Stats, is_traced: bool) {
-    WORKLOADS.iter().for_each(|workload| workload.run_seed(seed, stats, is_traced));
+/// Whether a workload is to run. `CORELAY_SIM_FEATURE` may name the only one.
+pub fn is_chosen(name: &str) -> bool {
+    let Ok(only) = std::env::var("CORELAY_SIM_FEATURE") else { return true };
+    assert!(only == MAIN || WORKLOADS.iter().any(|it| it.name == only), "there is no workload {only:?}");
+    only == name
 }
 
-/// `CORELAY_SIM_FEATURE` names one workload, and `CORELAY_SIM_REPLAY` one seed to trace.
+/// Runs the chosen workloads on the seed.
+pub fn run(seed: u64, stats: &mut Stats, is_traced: bool) {
+    WORKLOADS.iter().filter(|it| is_chosen(it.name)).for_each(|workload| workload.run_seed(seed, stats, is_traced));
+}
+
+/// `CORELAY_SIM_REPLAY` names one seed to trace.
 #[test]
 fn each_feature_keeps_the_promises() {
-    let only = std::env::var("CORELAY_SIM_FEATURE").ok();
-    assert!(only.iter().all(|only| WORKLOADS.iter().any(|it| it.name == only)), "there is no workload {only:?}");
-    for workload in WORKLOADS.iter().filter(|it| only.as_ref().is_none_or(|only| only == it.name)) {
+    for workload in WORKLOADS.iter().filter(|it| is_chosen(it.name)) {
         let mut stats = Stats::default();
         if let Some(seed) = super::tests::setting("REPLAY") {
             workload.run_seed(seed, &mut stats, true);
