@@ -38,6 +38,11 @@ enum Command {
     Compare(Box<CompareArgs>),
     /// List the built-in scenarios
     List,
+    /// Print a built-in scenario's file, to start your own from
+    Show {
+        /// Its name, as `list` gives it
+        scenario: String,
+    },
     /// The baseline that `compare` starts
     #[command(hide = true)]
     Relay {
@@ -90,8 +95,9 @@ struct CompareArgs {
     /// Let one server run only some of the scenarios
     #[arg(long, value_name = "LABEL=SCENARIO,...")]
     only: Vec<String>,
-    /// Run corelay on each of these values, and on every combination with those of another --grid. SETTING is io, spin,
-    /// shards, read_budget, l1_size, generation_stripes or latency_sampling
+    /// Run on each of these values, and on every combination with those of another --grid. SETTING is a scenario's, such
+    /// as size, subscribers or streams, or corelay's: io, spin, shards, read_budget, l1_size, generation_stripes or
+    /// latency_sampling
     #[arg(long, value_name = "SETTING=VALUE,...", conflicts_with = "check")]
     grid: Vec<String>,
     /// Runs of each server in each scenario
@@ -208,6 +214,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         Some(Command::List) => {
             print(&scenario::all().map(|s| format!("{:<20}{}\n", s.name, s.description)).collect::<String>())
         }
+        Some(Command::Show { scenario }) => scenario::text(&scenario).and_then(print),
         Some(Command::Relay { port, sinks, spin }) => {
             compare::relay::run(port, sinks, spin).map_err(BenchError::system("relay"))
         }

@@ -44,6 +44,66 @@ fn a_grid_runs_each_point_on_its_settings_beside_the_peer() {
 }
 
 #[test]
+fn a_grid_of_a_scenarios_settings_runs_every_server_on_each_load() {
+    let (_turn, directory) = (take_turn(), tempfile::tempdir().unwrap());
+    let mut command = bench("compare quiet --rate 500 --runs 1 --no-baselines --warmup 0 --duration 100ms");
+    command.args("--grid fanout=1,3 --grid spin=0 --grid size=1KiB".split(' '));
+    let report = json_of(command.args(["--server", CORELAY, "--peer", CORELAY, "--out", &path_in(&directory, "")]));
+
+    let cases = report["scenarios"][0]["cases"].as_array().unwrap();
+    let found: Vec<_> = cases.iter().map(|case| json!([case["settings"], case["latency"]["count"]])).collect();
+    let expected = [("1", 50), ("3", 150)].map(|(subscribers, count)| {
+        let ours = json!({"subscribers": subscribers, "spin": "0", "size": "1KiB"});
+        [json!([ours, count]), json!([{"subscribers": subscribers, "size": "1KiB"}, count])]
+    });
+    assert_eq!(found, expected.concat());
+    assert!(fs::read_to_string(directory.path().join("quiet-grid-p99.svg")).unwrap().contains("against subscribers"));
+}
+
+#[test]
+fn a_shown_scenario_loads_unchanged() {
+    let (server, directory) = (Server::start(), tempfile::tempdir().unwrap());
+    let copy = path_in(&directory, "mine.toml");
+    fs::write(&copy, bench("show Mixed").output().unwrap().stdout).unwrap();
+    let settings = |scenario: &str| {
+        let report = json_of(bench("--warmup 0 --duration 10ms").arg(scenario).args(server.flags()));
+        report["scenarios"][0]["settings"].clone()
+    };
+    assert_eq!(settings(&copy), settings("mixed"));
+    assert!(error_of(&mut bench("show smal")).contains("did you mean \"small\"?"));
+}
+
+#[test]
+fn a_server_started_as_advised_explains_requests_acks_and_gets() {
+    if is_another_server() {
+        return;
+    }
+    let ((_reservation, port), store) = (reserved_port(), tempfile::tempdir().unwrap());
+    let explain = |scenario: &str, server: &Server| {
+        let mut command = bench(&format!("{scenario} --explain --monitor {port} --rate 500 --arrivals constant"));
+        command.args(["--warmup", "0", "--duration", "200ms"]).args(server.flags());
+        command
+    };
+    let error = error_of(&mut explain("js-publish-latency", &Server::start()));
+    let advised = error.split('`').nth(1).unwrap().split(' ');
+    let server = Server::start_with(&advised.chain(["-sd", &path_in(&store, "store")]).collect::<Vec<_>>());
+    for (scenario, part) in [
+        ("reqrep-latency --slow-workers 4", "responder"),
+        ("js-publish-latency", "sync"),
+        ("kv-put-latency --subjects 20", "sync"),
+        ("kv-get-latency --subjects 20", "route"),
+    ] {
+        let explanation = first_case(&json_of(&mut explain(scenario, &server)))["explanation"].clone();
+        assert!(
+            explanation["all"]["matched"] == 100 && explanation["problems"] == json!([]),
+            "{scenario}: {explanation}"
+        );
+        let parts = explanation["all"]["parts"].as_array().unwrap();
+        assert!(parts.iter().any(|it| it["part"] == part), "{scenario}: {explanation}");
+    }
+}
+
+#[test]
 fn the_least_read_budget_and_no_l1_lose_no_message() {
     let _turn = take_turn();
     let mut command =
@@ -89,7 +149,7 @@ fn what_cannot_be_explained_or_varied_is_one_line_that_says_what_to_set() {
         r#"{"shard":0,"shards":1,"sampling":"off","now_ns":0,"next":0,"end":0,"missed":0,"abandoned":0,"messages":[]}"#;
     let (server, closed) = (mock("INFO {\"server_id\":\"A\"}\r\nPONG\r\n"), reserved_port());
     for (monitor, expected) in [
-        (closed.1.to_string(), "start the server with -m PORT, and name that with --monitor"),
+        (closed.1.to_string(), " --latency_sampling 1`, or name the port that it has with --monitor"),
         (mock_monitor(&[]), "it is no monitoring port"),
         (mock_monitor(&[("/varz", r#"{"server_id":"B"}"#)]), "it belongs to another server"),
         (mock_monitor(&[VARZ]), "there is no /latencyz/samples, so this server does not time messages"),
@@ -100,9 +160,11 @@ fn what_cannot_be_explained_or_varied_is_one_line_that_says_what_to_set() {
         assert!(error.contains(expected), "{error}");
     }
     let error = error_of(bench("small --explain").args(["--server", &server, "--monitor", &closed.1.to_string()]));
-    assert!(error.contains("give a --rate"), "{error}");
+    assert!(error.contains("add `--rate 1000 --size 32`"), "{error}");
     for (args, expected) in [
-        ("small --explain", "give a --rate"),
+        ("js-restart --explain", "such as `js-publish-latency`"),
+        ("quiet --grid size=16,64", "--grid size=16: quiet: size must be from 32"),
+        ("quiet --grid streams=1,2", "--grid streams does not apply"),
         ("small --grid strypes=1", "did you mean \"stripes\"?"),
         ("scaling --grid shards=1", "it sweeps shards itself"),
     ] {

@@ -1,11 +1,12 @@
-//! A grid of corelay's settings. Every point of one that parses is a set of flags that the broker accepts, because the
-//! broker's own reader checks each value.
+//! A grid of corelay's settings and a scenario's. Those of corelay are flags that the broker accepts at every point of a
+//! grid that parses, because the broker's own reader checks each value.
 
 use std::fmt;
 
 use serde::{Serialize, Serializer};
 
 use super::BenchError;
+use super::scenario::{Overrides, Scenario};
 use crate::base::text::printable;
 use crate::config::{Config, Loader, System, did_you_mean};
 
@@ -14,11 +15,22 @@ const POINTS_MAX: usize = 64;
 
 pub const SHARDS: &str = "shards";
 pub const SAMPLING: &str = "latency_sampling";
-/// Each is the name of a flag and of a key.
+/// corelay's own. Each is the name of a flag and of a key.
 const SETTINGS: [&str; 7] = ["io", "spin", SHARDS, "read_budget", "l1_size", "generation_stripes", SAMPLING];
 /// What people call some of them.
-const ALIASES: [(&str, &str); 4] =
-    [("driver", "io"), ("l1", "l1_size"), ("stripes", "generation_stripes"), ("sampling", SAMPLING)];
+const ALIASES: [(&str, &str); 6] = [
+    ("driver", "io"),
+    ("l1", "l1_size"),
+    ("stripes", "generation_stripes"),
+    ("sampling", SAMPLING),
+    ("fanout", "subscribers"),
+    ("fan_out", "subscribers"),
+];
+
+/// Whether a setting is corelay's, and not a scenario's.
+fn is_of_server(setting: &str) -> bool {
+    SETTINGS.contains(&setting)
+}
 
 /// Every combination of its axes' values. Without an axis there is one point, which sets nothing.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -47,7 +59,10 @@ impl Grid {
             }
             grid.0.push(axis);
         }
-        let count: usize = grid.0.iter().map(|axis| axis.values.len()).product();
+        if grid.varies("connections") && grid.varies("subscribers") {
+            return Err(BenchError::Input("--grid: where there are subscribers, connections means them too".into()));
+        }
+        let count = grid.0.iter().fold(1_usize, |count, axis| count.saturating_mul(axis.values.len()));
         if count > POINTS_MAX {
             return Err(BenchError::Input(format!("the grid has {count} points, and may have {POINTS_MAX}; split it")));
         }
@@ -60,6 +75,29 @@ impl Grid {
 
     pub fn varies(&self, setting: &str) -> bool {
         self.0.iter().any(|axis| axis.setting == setting)
+    }
+
+    pub fn varies_server(&self) -> bool {
+        self.0.iter().any(|axis| is_of_server(axis.setting))
+    }
+
+    /// The scenario at each combination of the values of its own settings.
+    pub fn loads(&self, scenario: &Scenario) -> Result<Vec<(Point, Scenario)>, BenchError> {
+        let axes = Self(self.0.iter().filter(|axis| !is_of_server(axis.setting)).cloned().collect());
+        if let Some(GridAxis { setting, .. }) = axes.0.iter().find(|it| !Overrides::applies(it.setting, scenario.kind))
+        {
+            let name = &scenario.name;
+            return Err(BenchError::Input(format!("{name}: --grid {setting} does not apply to this kind of scenario")));
+        }
+        let at = |point: Point| {
+            let mut overrides = Overrides::default();
+            point.0.iter().for_each(|(setting, value)| overrides.set(setting, value).expect("the axis has read it"));
+            match overrides.apply(scenario) {
+                Ok(load) => Ok((point, load)),
+                Err(error) => Err(BenchError::Input(format!("--grid {point}: {error}"))),
+            }
+        };
+        axes.points().into_iter().map(at).collect()
     }
 
     /// The last axis changes fastest.
@@ -79,31 +117,48 @@ impl GridAxis {
         if values.len() > POINTS_MAX {
             return Err(format!("a grid may have {POINTS_MAX} points"));
         }
-        let mut seen: Vec<Config> = Vec::new();
-        for value in &values {
-            let config = config_with(setting, value)?;
-            if let Some(earlier) = seen.iter().position(|other| *other == config) {
-                return Err(format!("{value} is the same as {}", values[earlier]));
-            }
-            seen.push(config);
+        if values.iter().any(String::is_empty) {
+            return Err("a value is empty".into());
+        }
+        if is_of_server(setting) {
+            check_values(&values, |value| config_with(setting, value))?;
+        } else {
+            check_values(&values, |value| {
+                let mut overrides = Overrides::default();
+                overrides.set(setting, value).map(|()| overrides)
+            })?;
         }
         Ok(Self { setting, values })
     }
 }
 
+/// Each value must be readable, and mean something else than those before it.
+fn check_values<T: PartialEq>(values: &[String], read: impl Fn(&str) -> Result<T, String>) -> Result<(), String> {
+    let mut seen = Vec::new();
+    for value in values {
+        let meaning = read(value)?;
+        if let Some(earlier) = seen.iter().position(|other| *other == meaning) {
+            return Err(format!("{value} is the same as {}", values[earlier]));
+        }
+        seen.push(meaning);
+    }
+    Ok(())
+}
+
 fn setting_named(name: &str) -> Result<&'static str, String> {
     let name = name.trim().trim_start_matches('-').to_lowercase().replace('-', "_");
-    let known = || SETTINGS.into_iter().zip(SETTINGS).chain(ALIASES);
+    if name == "rate" {
+        return Err("rates are swept with --rate RATE,RATE, which works beside a grid too".into());
+    }
+    let known = || SETTINGS.into_iter().chain(Overrides::KEYS).map(|setting| (setting, setting)).chain(ALIASES);
     known().find(|(spelling, _)| *spelling == name).map(|(_, setting)| setting).ok_or_else(|| {
         let hint = did_you_mean(&name, known().map(|(spelling, _)| spelling));
-        format!("a grid can vary {}, and nothing else{hint}", SETTINGS.join(", "))
+        let (servers, scenarios) = (SETTINGS.join(", "), Overrides::KEYS.join(", "));
+        format!("a grid can vary {servers}, a scenario's {scenarios}, and nothing else{hint}")
     })
 }
 
 fn config_with(setting: &str, value: &str) -> Result<Config, String> {
-    if value.is_empty() {
-        return Err("a value is empty".into());
-    }
     let mut loader = Loader::new(&System);
     loader.set_flag(setting, setting, value.into());
     // The caller names the flag, and the reader names it once or twice more.
@@ -126,8 +181,17 @@ impl Point {
         self.get(SHARDS).map(|count| count.parse().expect("the broker's reader took it for a count"))
     }
 
+    /// corelay's.
     pub fn flags(&self) -> impl Iterator<Item = String> {
-        self.0.iter().map(|(setting, value)| format!("--{setting}={value}"))
+        self.0
+            .iter()
+            .filter(|(setting, _)| is_of_server(setting))
+            .map(|(setting, value)| format!("--{setting}={value}"))
+    }
+
+    /// The scenario's settings among them.
+    pub fn of_load(&self) -> Self {
+        self.only(|setting| !is_of_server(setting))
     }
 
     pub fn only(&self, keeps: impl Fn(&str) -> bool) -> Self {
@@ -168,10 +232,26 @@ mod tests {
     }
 
     #[test]
+    fn a_scenarios_settings_change_its_load_and_are_no_flags_of_the_server() {
+        let grid = parse(&["size=64,1KiB", "spin=0", "Fan-out=2,1k"]).unwrap();
+        let loads = |name| grid.loads(&crate::tools::bench::scenario::load(name).unwrap());
+        let found: Vec<_> = loads("quiet").unwrap().iter().map(|(_, it)| (it.size.0, it.subscribers)).collect();
+        assert_eq!(found, [(64, 2), (64, 1000), (1024, 2), (1024, 1000)]);
+        let last = grid.points().pop().unwrap();
+        assert_eq!(last.flags().collect::<Vec<_>>(), ["--spin=0"]);
+        assert_eq!(last.of_load(), loads("quiet").unwrap()[3].0);
+        assert!(loads("reqrep").unwrap_err().to_string().starts_with("reqrep: --grid subscribers does not apply"));
+        Overrides::KEYS.iter().for_each(|key| _ = Overrides::default().set(key, "1"));
+    }
+
+    #[test]
     fn each_mistake_names_its_cause() {
         for (texts, expected) in [
             (&["l1_sise=4"][..], "and nothing else; did you mean \"l1_size\"?"),
             (&["port=1"], "--grid port=1: a grid can vary io, spin, shards,"),
+            (&["size=1KiB,1024"], "1024 is the same as 1KiB"),
+            (&["storage=disk"], "use file or memory"),
+            (&["rate=1,2"], "rates are swept with --rate"),
             (&["spin"], "write SETTING=VALUE,VALUE"),
             (&["spin=0,"], "a value is empty"),
             (&["io=uring,kqueue"], "--grid io=uring,kqueue: expected auto, uring or epoll, found \"kqueue\""),

@@ -2,8 +2,8 @@
 //! was due, so that a stall is never hidden. `docs/reference/bench.md` is its manual.
 //!
 //! A [`scenario`] describes a load, `load` generates it once, [`single`] and [`compare`] decide which runs to make,
-//! [`results`] sums them up, and [`report`] shows them. A [`grid`] varies the broker's settings, and `explain` adds the
-//! server's view of each message.
+//! [`results`] sums them up, and [`report`] shows them. A [`grid`] varies the broker's settings or a
+//! scenario's, and `explain` adds the server's view of each message.
 
 pub mod compare;
 mod error;

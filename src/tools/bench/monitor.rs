@@ -82,6 +82,10 @@ impl Monitor {
         }
     }
 
+    pub fn port(&self) -> &str {
+        self.authority.rsplit_once(':').expect("an authority has a port").1
+    }
+
     pub fn server_id(&self) -> Result<String, MonitorError> {
         #[derive(Deserialize)]
         struct Varz {

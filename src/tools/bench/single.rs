@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use super::BenchError;
-use super::explain::{Explainer, LogPosition, sampling_for};
+use super::explain::{Explainer, LogPosition, advice, sampling_for};
 use super::host::{Cpus, Process, interrupt, reserve_connections};
 use super::load::{self, Outcome, Setup};
 use super::monitor::{Monitor, MonitorError};
@@ -57,7 +57,7 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     let points = scenario.points();
     points.iter().try_for_each(|point| reserve_connections(point.connection_count()))?;
     let Survey { info, streams_checked } = survey(&url, &options.tls, options.timeout, slice::from_ref(scenario))?;
-    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, &url, &info))?;
+    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, scenario, &url, &info))?;
     let progress = Progress::new(points.iter().map(planned).sum());
     progress.describe(scenario.name.clone());
     let label = url.to_string();
@@ -87,30 +87,48 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
 
 fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
     let refuse = |problem: &str| Err(BenchError::Input(format!("{}: {problem}", scenario.name)));
+    // This comes first, since `compare` would refuse the same.
+    let given = [
+        ("--explain", options.explain.is_some()),
+        ("--samples", options.samples.is_some()),
+        ("--hdr-log", options.hdr_log.is_some()),
+    ];
+    if let Some((flag, _)) = given.iter().find(|(_, is_given)| *is_given && scenario.measure() != Measure::Latency) {
+        return refuse(&format!("{flag} needs timed messages; {}", advice::timing(scenario)));
+    }
     if !scenario.sweep.shards.is_empty() {
         return refuse("a sweep of shards restarts the server, so it needs `corelay bench compare`");
     }
     if scenario.measure() == Measure::Restart {
         return refuse("it kills and restarts the server, so it needs `corelay bench compare`");
     }
-    if scenario.measure() != Measure::Latency && (options.samples.is_some() || options.hdr_log.is_some()) {
-        return refuse("--samples and --hdr-log need timed messages; give a --rate, or choose a latency scenario");
-    }
-    if scenario.measure() != Measure::Latency && options.explain.is_some() {
-        return refuse("--explain needs timed messages; give a --rate, or choose a latency scenario");
-    }
     options.generator_cpus.as_ref().map_or(Ok(()), |cpus| cpus.check_allowed("--generator-cpus"))
 }
 
 /// Client ids repeat from server to server, so another server's samples would match, and mean nothing.
-fn check_monitor(monitor: &Monitor, url: &ServerUrl, info: &ServerInfo) -> Result<(), BenchError> {
+fn check_monitor(monitor: &Monitor, scenario: &Scenario, url: &ServerUrl, info: &ServerInfo) -> Result<(), BenchError> {
+    if info.product().starts_with("nats-server") {
+        return Err(unexplained(format!(
+            "{url} is {}, and only corelay times messages; leave the flag out",
+            info.product()
+        )));
+    }
     let problem = match monitor.server_id() {
         Ok(id) if id == info.server_id => return Ok(()),
         Ok(_) => format!("it belongs to another server than {url}"),
         Err(MonitorError::NotFound(_)) => "it is no monitoring port, or its http_base_path is missing".into(),
+        Err(error @ MonitorError::Connect(_)) => {
+            let flags = advice::server_flags(scenario, monitor.port());
+            let cure = format!("start corelay with `{flags}`, or name the port that it has with --monitor");
+            return Err(unexplained(format!("{monitor}: {error}; {cure}")));
+        }
         Err(error) => error.to_string(),
     };
-    Err(unexplained(format!("{monitor}: {problem}; start the server with -m PORT, and name that with --monitor")))
+    // Something else has this port, so corelay cannot.
+    let flags = advice::server_flags(scenario, "PORT");
+    Err(unexplained(format!(
+        "{monitor}: {problem}; start corelay with `{flags}` on a free port, and add --monitor PORT"
+    )))
 }
 
 fn unexplained(problem: String) -> BenchError {

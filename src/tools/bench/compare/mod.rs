@@ -45,7 +45,7 @@ pub struct Options {
     pub pids: Vec<String>,
     /// `LABEL=SCENARIO,...`, for a server that is to run only some scenarios.
     pub only: Vec<String>,
-    /// The settings on which each corelay that the rig starts runs, unless it is the peer.
+    /// The loads on which every server runs, and the settings of each corelay that the rig starts, unless it is the peer.
     pub grid: Grid,
     /// Whether to say where the time of timed scenarios went.
     pub explain: bool,
@@ -88,7 +88,7 @@ pub fn run(scenarios: &[Scenario], lineup: Lineup, options: &Options) -> Result<
     let plans: Vec<_> = scenarios
         .iter()
         .map(|scenario| plan::steps(scenario, &servers, &placement, stores.as_ref(), options))
-        .collect();
+        .collect::<Result<_, _>>()?;
     let steps = plans.iter().flat_map(|(steps, _)| steps);
     let run_time: Duration = steps
         .map(|step| planned(&step.load) * step.entries.iter().filter(|entry| entry.is_to_be_run()).count() as u32)

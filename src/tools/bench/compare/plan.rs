@@ -6,7 +6,7 @@ use super::placement::{Placement, RunCpus};
 use super::server::{Server, Source};
 use super::store::StoreRoot;
 use crate::tools::bench::BenchError;
-use crate::tools::bench::explain::{Explainer, sampling_for};
+use crate::tools::bench::explain::{Explainer, advice, sampling_for};
 use crate::tools::bench::grid::{Point, SHARDS};
 use crate::tools::bench::host::reserve_connections;
 use crate::tools::bench::load::samples_expected;
@@ -36,22 +36,47 @@ impl Entry<'_> {
 /// Refuses a grid or an explanation that these scenarios and servers leave without meaning.
 pub fn check(scenarios: &[Scenario], servers: &[Server], options: &Options) -> Result<(), BenchError> {
     let refuse = |problem: String| Err(BenchError::Input(problem));
-    if !servers.iter().any(Server::follows_grid) && (options.explain || !options.grid.is_empty()) {
+    if !servers.iter().any(Server::follows_grid) && (options.explain || options.grid.varies_server()) {
         let flag = if options.explain { "--explain" } else { "--grid" };
         return refuse(format!("{flag} needs a --server that is corelay, given as a command for the rig to start"));
     }
     if let Some(swept) = scenarios.iter().find(|it| !it.sweep.shards.is_empty() && options.grid.varies(SHARDS)) {
         return refuse(format!("{}: it sweeps shards itself, so --grid cannot", swept.name));
     }
-    if options.explain && scenarios.iter().all(|scenario| scenario.measure() != Measure::Latency) {
-        return refuse("--explain needs timed messages; give a --rate, or choose a latency scenario".into());
+    if let [first, ..] = scenarios
+        && options.explain
+        && scenarios.iter().all(|scenario| scenario.measure() != Measure::Latency)
+    {
+        // A rate would apply to all of the scenarios, and may not suit all.
+        let advice = if scenarios.len() == 1 { advice::timing(first) } else { advice::timed_scenario(first) };
+        return refuse(format!("--explain needs timed messages; {advice}"));
     }
     Ok(())
 }
 
-/// The steps of a scenario that this machine can hold, and what is left out, with the reason.
+/// The steps of a scenario that this machine can hold, at each of the grid's loads, and what is left out, with the reason.
 pub fn steps<'a>(
     scenario: &Scenario,
+    servers: &'a [Server],
+    placement: &Placement,
+    stores: Option<&StoreRoot>,
+    options: &Options,
+) -> Result<(Vec<Step<'a>>, Vec<String>), BenchError> {
+    let (mut steps, mut skipped) = (Vec::new(), Vec::new());
+    for (point, load) in options.grid.loads(scenario)? {
+        let (more, reasons) = sweep_steps(&load, &point, servers, placement, stores, options);
+        steps.extend(more);
+        skipped.extend(reasons.into_iter().map(|it| if point.is_empty() { it } else { format!("at {point}: {it}") }));
+    }
+    // The report takes one step of a sweep at a time.
+    steps.sort_by_key(|step| (step.load.rate, step.load.shards));
+    Ok((steps, skipped))
+}
+
+/// `scenario` has the grid's settings that `load_point` names.
+fn sweep_steps<'a>(
+    scenario: &Scenario,
+    load_point: &Point,
     servers: &'a [Server],
     placement: &Placement,
     stores: Option<&StoreRoot>,
@@ -77,7 +102,7 @@ pub fn steps<'a>(
                 break;
             }
         };
-        let planner = Planner { scenario, load: &load, placement, cpus, is_explained, options };
+        let planner = Planner { scenario, load: &load, load_point, placement, cpus, is_explained, options };
         let mut entries = Vec::new();
         for planned in servers().flat_map(|server| planner.entries(server)) {
             match planned {
@@ -95,6 +120,7 @@ pub fn steps<'a>(
 struct Planner<'a> {
     scenario: &'a Scenario,
     load: &'a Scenario,
+    load_point: &'a Point,
     placement: &'a Placement,
     /// Unless a point of the grid asks for others.
     cpus: RunCpus,
@@ -105,7 +131,9 @@ struct Planner<'a> {
 impl Planner<'_> {
     /// Each of the server's entries, or why it is left out.
     fn entries<'s>(&self, server: &'s Server) -> Vec<Result<Entry<'s>, String>> {
-        let as_it_is = |case| Ok(Entry { server, cpus: self.cpus.clone(), case, explainer: None });
+        let as_it_is = |case: Case| {
+            Ok(Entry { server, cpus: self.cpus.clone(), case: case.at(self.load_point.clone()), explainer: None })
+        };
         let left_out = |reason: &str| vec![Err(format!("{}, because {reason}", server.label))];
         match &server.source {
             Source::Started(binary) => {
@@ -132,8 +160,12 @@ impl Planner<'_> {
         if grid.is_empty() {
             return binary.spins(self.load).iter().map(|&spin| (spin, Point::default())).collect();
         }
-        let points = if server.follows_grid() { grid.points() } else { vec![Point::default()] };
-        points.into_iter().map(|point| (Spin::Default, point)).collect()
+        let points = if server.follows_grid() { grid.points() } else { vec![self.load_point.clone()] };
+        points
+            .into_iter()
+            .filter(|point| point.of_load() == *self.load_point)
+            .map(|point| (Spin::Default, point))
+            .collect()
     }
 
     fn started<'s>(&self, server: &'s Server, binary: &Binary, spin: Spin, point: Point) -> Result<Entry<'s>, String> {

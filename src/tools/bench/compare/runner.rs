@@ -31,7 +31,7 @@ pub struct Runner<'a> {
 impl Runner<'_> {
     /// A monitoring port switches sampling on, so a plain comparison opens none.
     pub fn is_monitored(&self) -> bool {
-        self.server.is_corelay() && (self.is_explained || !self.point.is_empty())
+        self.server.is_corelay() && (self.is_explained || self.point.flags().next().is_some())
     }
 
     pub fn command(&self, ports: Ports) -> Command {

@@ -1,5 +1,6 @@
 //! Fetches the messages that a server sampled during a run. An error says what to set.
 
+use super::advice;
 use crate::base::text::printable;
 use crate::config::Runtime;
 use crate::metrics::{SamplePage, SampledMessage};
@@ -31,7 +32,7 @@ impl<'a> LogPosition<'a> {
     pub fn at_end(monitor: &'a Monitor, advised: u64) -> Result<Self, String> {
         let first = page(monitor, 0, u64::MAX)?;
         if first.sampling == "off" {
-            return Err(format!("the server samples no messages; start it with --latency_sampling {advised}"));
+            return Err(format!("the server samples no messages; {}", advice::sampling(advised)));
         }
         let others = (1..first.shards.min(Runtime::SHARDS_MAX)).map(|shard| Ok(page(monitor, shard, u64::MAX)?.end));
         Ok(Self { monitor, cursors: [Ok(first.end)].into_iter().chain(others).collect::<Result<_, String>>()? })

@@ -3,6 +3,7 @@
 //!
 //! `log` fetches what the server sampled, `join` matches it with the client's times, and `summary` sums up the runs.
 
+pub mod advice;
 mod join;
 mod log;
 mod parts;

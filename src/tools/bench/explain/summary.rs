@@ -5,10 +5,11 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
+use super::advice;
 use super::join::Join;
 use super::log::Log;
 use super::parts::{Part, Side, Times};
-use crate::tools::bench::load::{JoinKeys, Sample};
+use crate::tools::bench::load::{JoinKeys, Sample, TimedTo};
 
 /// With fewer of the slowest matched, one odd message can decide the picture.
 const MATCHED_ENOUGH: u64 = 30;
@@ -80,6 +81,7 @@ pub struct Explainer {
     runs_planned: usize,
     runs: usize,
     advised_sampling: u64,
+    timed_to: TimedTo,
     all: Sums,
     /// The latencies that may still be among the slowest 1% after the last run, slowest first.
     slowest: Vec<(u64, Option<Box<Delivery>>)>,
@@ -107,6 +109,7 @@ impl Explainer {
         let log = log.unwrap_or_default();
         let join = Join::new(samples, join_keys, &log);
         self.runs += 1;
+        self.timed_to = join_keys.timed_to;
         samples.iter().for_each(|sample| self.all.add(join.divide(sample)));
 
         // The runs of a case follow one schedule, so each has as many deliveries as this one.
@@ -153,7 +156,7 @@ impl Explainer {
             let cure = if sampling.parse().is_ok_and(|one_in: u64| one_in >= advised) {
                 "other traffic filled it, so raise its --latency_sampling".into()
             } else {
-                format!("start it with --latency_sampling {advised}")
+                advice::sampling(advised)
             };
             problems.push(format!(
                 "the server's log dropped its {} oldest samples, so only the end of a run is explained; {cure}",
@@ -161,10 +164,14 @@ impl Explainer {
             ));
         }
         if matched < MATCHED_ENOUGH.min(deliveries) {
-            let cure = if sampling.parse().is_ok_and(|one_in: u64| one_in <= advised) {
-                "it follows a message to one subscriber on each shard, so use fewer subscribers or more runs".into()
-            } else {
-                format!("start it with --latency_sampling {advised}")
+            let cure = match sampling.parse::<u64>().ok().filter(|&one_in| one_in <= advised) {
+                None => advice::sampling(advised),
+                Some(2..) if self.timed_to == TimedTo::Reply => {
+                    "a request counts only if its reply is sampled too, so \
+                     lower --rate or --duration until the server's log holds a run at --latency_sampling 1"
+                        .into()
+                }
+                Some(_) => "each sample follows a message to one receiver, so raise --rate or --duration".into(),
             };
             problems.push(format!(
                 "only {matched} of the slowest {deliveries} deliveries were matched, which is too few to rely on: the \

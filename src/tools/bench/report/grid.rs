@@ -170,7 +170,7 @@ pub fn plots(report: &Report, scenario: &ScenarioReport) -> Vec<Plot> {
     let baseline = report.label_of(ServerKind::Baseline);
     let cases: Vec<_> = scenario.defaults().filter(|case| Some(case.server.as_str()) != baseline).collect();
     let mut plots = Vec::new();
-    for step in cases.chunk_by(|a, b| a.has_load_of(b)) {
+    for step in cases.chunk_by(|a, b| a.has_step_of(b)) {
         let (step_name, has_steps) = (step_name(scenario, step[0]), scenario.settings.points().len() > 1);
         let step_number = step[0].rate.filter(|_| !scenario.settings.sweep.rates.is_empty());
         let step_number = step_number.or(step[0].shards.map(|shards| shards as u64)).filter(|_| has_steps);

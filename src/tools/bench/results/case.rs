@@ -194,6 +194,11 @@ impl Case {
     }
 
     pub fn has_load_of(&self, other: &Self) -> bool {
+        self.has_step_of(other) && self.settings.of_load() == other.settings.of_load()
+    }
+
+    /// Whether both are at the same step of a sweep, wherever they are in a grid.
+    pub fn has_step_of(&self, other: &Self) -> bool {
         (self.rate, self.shards) == (other.rate, other.shards)
     }
 

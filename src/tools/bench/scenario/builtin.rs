@@ -1,6 +1,8 @@
 //! The scenarios in `perf/scenarios`, built into the binary.
 
 use super::{Scenario, Target, file};
+use crate::base::text::printable;
+use crate::config::did_you_mean;
 use crate::tools::bench::BenchError;
 
 macro_rules! scenarios {
@@ -59,6 +61,14 @@ const FILES: &[(&str, &str)] = scenarios![
 
 pub fn all() -> impl Iterator<Item = Scenario> {
     FILES.iter().map(|(name, text)| file::parse(name, text).expect("built-in scenarios are valid"))
+}
+
+/// The file of a built-in scenario, with its comments.
+pub fn text(name: &str) -> Result<&'static str, BenchError> {
+    FILES.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|&(_, text)| text).ok_or_else(|| {
+        let (shown, hint) = (printable(name.as_bytes()), did_you_mean(name, FILES.iter().map(|&(own, _)| own)));
+        BenchError::Input(format!("{shown}: `corelay bench list` has no such scenario{hint}"))
+    })
 }
 
 pub(super) fn find(name: &str) -> Option<Scenario> {

@@ -59,7 +59,9 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
     require((TimeSpan::from_millis(1)..=TIME_MAX).contains(&s.duration), "duration", "must be from 1ms to 24h")?;
     require(s.warmup <= TIME_MAX, "warmup", "must be at most 24h")?;
     let stamp_bytes = if s.measure() == Measure::Latency { TIMED_STAMP_BYTES } else { STAMP_BYTES };
-    within("size", s.size.0, stamp_bytes..=SIZE_BYTES_MAX)?;
+    let why =
+        if (STAMP_BYTES..stamp_bytes).contains(&s.size.0) { ": with a rate, a payload carries its times" } else { "" };
+    within("size", s.size.0, stamp_bytes..=SIZE_BYTES_MAX).map_err(|it| Problem { rule: it.rule + why, ..it })?;
     within("size_max", s.largest_size(), s.size.0..=SIZE_BYTES_MAX)?;
     s.headers.check().map_err(|rule| Problem { key: "headers", rule })?;
     let is_token =

@@ -14,7 +14,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub use builtin::{all, select};
+pub use builtin::{all, select, text};
 pub use file::load;
 pub use headers::Headers;
 pub use kind::Kind;

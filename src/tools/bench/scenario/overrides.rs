@@ -1,11 +1,11 @@
 //! The flags that replace a scenario's values.
 
 use super::check::check;
-use super::{Arrivals, Scenario, Storage, Sweep, Target};
+use super::{Arrivals, Kind, Scenario, Storage, Sweep, Target};
 use crate::tools::bench::BenchError;
 use crate::tools::bench::units::{Bytes, TimeSpan, parse_count};
 
-#[derive(Debug, Clone, Default, clap::Args)]
+#[derive(Debug, Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Changing the scenario")]
 pub struct Overrides {
     /// Payload size, such as 128 or 16KiB
@@ -24,6 +24,12 @@ pub struct Overrides {
     /// or idle
     #[arg(long, value_name = "N", value_parser = parse_count)]
     connections: Option<u64>,
+    /// Subscribers for each publisher, or consumers for each stream
+    #[arg(long, value_name = "N", value_parser = parse_count, conflicts_with = "connections")]
+    subscribers: Option<u64>,
+    /// Members of the queue group that answers requests
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    responders: Option<u64>,
     /// Make each subscriber a queue group of this many connections, or have as many pull from each consumer
     #[arg(long, value_name = "N", value_parser = parse_count)]
     queue_members: Option<u64>,
@@ -69,6 +75,12 @@ pub struct Overrides {
     /// Messages stored before a stream is consumed or its server restarted
     #[arg(long, value_name = "N", value_parser = parse_count)]
     messages: Option<u64>,
+    /// Messages that one pull asks for
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    batch: Option<u64>,
+    /// Pulls that a connection has open at once
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    pulls: Option<u64>,
     /// The most that a JetStream run may store
     #[arg(long, value_name = "SIZE")]
     store_max: Option<Bytes>,
@@ -86,16 +98,71 @@ fn parse_header(text: &str) -> Result<(String, String), String> {
 }
 
 impl Overrides {
+    /// The keys that [`Overrides::set`] takes.
+    pub const KEYS: [&str; 19] = [
+        "size",
+        "size_max",
+        "publishers",
+        "subscribers",
+        "queue_members",
+        "slow_workers",
+        "work_time",
+        "subjects",
+        "connections",
+        "responders",
+        "window",
+        "arrivals",
+        "burst",
+        "streams",
+        "storage",
+        "in_flight",
+        "messages",
+        "batch",
+        "pulls",
+    ];
+
+    /// Does what the flag for one of [`Overrides::KEYS`] does.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let count = || parse_count(value).map(Some);
+        match key {
+            "size" => self.size = Some(value.parse()?),
+            "size_max" => self.size_max = Some(value.parse()?),
+            "publishers" => self.publishers = count()?,
+            "subscribers" => self.subscribers = count()?,
+            "queue_members" => self.queue_members = count()?,
+            "slow_workers" => self.slow_workers = count()?,
+            "work_time" => self.work_time = Some(value.parse()?),
+            "subjects" => self.subjects = count()?,
+            "connections" => self.connections = count()?,
+            "responders" => self.responders = count()?,
+            "window" => self.window = Some(value.parse()?),
+            "arrivals" => self.arrivals = Some(value.parse()?),
+            "burst" => self.burst = count()?,
+            "streams" => self.streams = count()?,
+            "storage" => self.storage = Some(value.parse()?),
+            "in_flight" => self.in_flight = count()?,
+            "messages" => self.messages = count()?,
+            "batch" => self.batch = count()?,
+            "pulls" => self.pulls = count()?,
+            _ => unreachable!("{key} is not among the keys"),
+        }
+        Ok(())
+    }
+
+    /// Whether a flag, named as a key, means anything to this kind of scenario.
+    pub fn applies(flag: &str, kind: Kind) -> bool {
+        match flag {
+            // It stands for the subscribers in each kind that has those.
+            "connections" => kind.takes("connections") || kind.takes("subscribers"),
+            "header" => kind.takes("headers"),
+            key => kind.takes(key),
+        }
+    }
+
     /// The scenario with these flags applied. A target belongs to its load, so a change of load drops it.
     pub fn apply(&self, original: &Scenario) -> Result<Scenario, BenchError> {
         let refuse = |problem: String| BenchError::Input(format!("{}: {problem}", original.name));
-        // `--connections` stands for another key in each kind that has several.
-        let is_taken = |flag: &str| match flag {
-            "connections" => original.kind.takes("connections") || original.kind.takes("subscribers"),
-            "header" => original.kind.takes("headers"),
-            key => original.kind.takes(key),
-        };
-        if let Some(key) = self.flags_given().find(|key| !is_taken(key)) {
+        if let Some(key) = self.flags_given().find(|key| !Self::applies(key, original.kind)) {
             return Err(refuse(format!("--{} does not apply to this kind of scenario", key.replace('_', "-"))));
         }
         let mut scenario = original.clone();
@@ -126,6 +193,10 @@ impl Overrides {
             ("work_time", self.work_time.is_some()),
             ("streams", self.streams.is_some()),
             ("storage", self.storage.is_some()),
+            ("subscribers", self.subscribers.is_some()),
+            ("responders", self.responders.is_some()),
+            ("batch", self.batch.is_some()),
+            ("pulls", self.pulls.is_some()),
             ("rate", !self.rate.is_empty()),
             ("publishers", self.publishers.is_some()),
             ("subjects", self.subjects.is_some()),
@@ -154,6 +225,10 @@ impl Overrides {
         scenario.work_time = self.work_time.unwrap_or(scenario.work_time);
         scenario.streams = count(self.streams).unwrap_or(scenario.streams);
         scenario.storage = self.storage.unwrap_or(scenario.storage);
+        scenario.subscribers = count(self.subscribers).unwrap_or(scenario.subscribers);
+        scenario.responders = count(self.responders).unwrap_or(scenario.responders);
+        scenario.batch = self.batch.unwrap_or(scenario.batch);
+        scenario.pulls = self.pulls.unwrap_or(scenario.pulls);
         match count(self.connections) {
             None => scenario.give_each_stream_a_connection(),
             Some(connections) if scenario.kind.takes("subscribers") => scenario.subscribers = connections,
