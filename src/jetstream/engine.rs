@@ -8,7 +8,7 @@ use super::api::Endpoint;
 use super::api_entry::Reception;
 use super::context::{Answer, Command, Context, Subscribers};
 use super::output::OutputBatch;
-use super::stream::{PACING_POLL, Stream};
+use super::stream::{PACING_POLL, Stream, StreamMark};
 use super::waiting_requests::{WaitingRequest, WaitingRequests};
 use super::{ConsumerInfoJob, Service};
 use crate::base::ids::{ShardId, SubId};
@@ -287,15 +287,15 @@ impl Engine {
         (kind != CommandKind::Api && stream.address().generation == sub.generation).then_some(stream)
     }
 
-    /// The bytes of output that the stream behind this subscription holds back.
-    pub fn output_bytes(&mut self, sub: SubId) -> Option<usize> {
-        self.stream_of(sub).map(|stream| stream.output_bytes())
+    /// Call before a sampled message is handled. `None` if no stream is behind this subscription.
+    pub fn mark(&mut self, sub: SubId) -> Option<StreamMark> {
+        self.stream_of(sub).map(|stream| stream.mark(Address::parts(sub).0))
     }
 
-    /// Has the answer to the message that was just handled carry this timing.
-    pub fn await_answer(&mut self, sub: SubId, output_bytes_before: usize, timing: &Timing) {
+    /// Has the answer to the message that was just handled, and its first delivery, carry this timing.
+    pub fn follow_command(&mut self, sub: SubId, before: StreamMark, timing: &Timing) {
         let now = self.cx.now;
-        self.stream_of(sub).into_iter().for_each(|stream| stream.await_answer(now, output_bytes_before, timing));
+        self.stream_of(sub).into_iter().for_each(|stream| stream.follow_command(now, before, timing));
     }
 
     fn update_api_congestion(&mut self) {

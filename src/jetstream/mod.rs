@@ -28,6 +28,7 @@ mod service_host;
 pub mod standalone;
 mod stream;
 mod trace;
+mod undelivered;
 mod waiting_requests;
 
 #[cfg(test)]
@@ -45,6 +46,7 @@ pub use report::{AccountDetail, ConsumerInfoJob, Report, ReportOptions, StreamDe
 pub use service::{Opened, Service};
 pub use service_config::ServiceConfig;
 pub use stream::RecoveredStream;
+pub use stream::StreamMark;
 pub use stream::state::StreamDefinition;
 pub use trace::{StreamTrace, TraceLabel};
 #[cfg(test)]

@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 
 use super::address::Address;
-use crate::base::ids::{AccountId, ConnAddr};
-use crate::metrics::Timing;
+use super::undelivered::{StoredSample, Undelivered};
+use crate::base::ids::{AccountId, ConnAddr, StreamSeq};
+use crate::base::time::SteadyTime;
+use crate::metrics::{StreamWaits, Timing};
 use crate::protocol::{Message, Shape};
 use crate::store::CommitId;
 
@@ -59,8 +61,8 @@ pub struct OutputBatch {
     /// The stream that sends them, or the API.
     pub sender: ConnAddr,
     bytes: Vec<u8>,
-    /// For each output that answers a sampled command: where the answer ends, and how long the command was in the inbox.
-    timings: Vec<(usize, Timing, u64)>,
+    /// For each output that answers or delivers a sampled message: where the output ends, and the message's times.
+    timings: Vec<(usize, Timing, StreamWaits)>,
 }
 
 impl OutputBatch {
@@ -81,9 +83,9 @@ impl OutputBatch {
         self.bytes.len() - start
     }
 
-    /// The timing of the command that this output answers, if that was sampled, and its time in the inbox.
+    /// The times of the message that this output answers or delivers, if that was sampled.
     #[inline]
-    pub fn timing(&self, output: &Output<'_>) -> Option<(&Timing, u64)> {
+    pub fn timing(&self, output: &Output<'_>) -> Option<(&Timing, StreamWaits)> {
         let end = output.message.tail.as_ptr_range().end.addr() - self.bytes.as_ptr().addr();
         let index = self.timings.binary_search_by_key(&end, |&(end, ..)| end).ok()?;
         Some((&self.timings[index].1, self.timings[index].2))
@@ -209,6 +211,7 @@ struct Held {
 pub struct Outbox {
     held: VecDeque<Held>,
     bytes: usize,
+    undelivered: Undelivered,
 }
 
 impl Outbox {
@@ -235,10 +238,31 @@ impl Outbox {
         }
     }
 
-    /// Gives the timing to the last output, if there has been one since the outbox held `bytes_before`.
-    pub fn attach(&mut self, bytes_before: usize, timing: &Timing, queued_ns: u64) {
-        if let Some(Held { batch, .. }) = self.held.back_mut().filter(|_| self.bytes > bytes_before) {
-            batch.timings.push((batch.bytes.len(), *timing, queued_ns));
+    /// Gives the timing to the last output, which has just been pushed.
+    pub fn attach(&mut self, timing: &Timing, waits: StreamWaits) {
+        if let Some(Held { batch, .. }) = self.held.back_mut() {
+            batch.timings.push((batch.bytes.len(), *timing, waits));
+        }
+    }
+
+    pub fn await_delivery(&mut self, sample: StoredSample) {
+        self.undelivered.push(sample);
+    }
+
+    /// Call when the delivery of this message has just been pushed.
+    #[inline]
+    pub fn note_delivery(&mut self, now: SteadyTime, seq: StreamSeq) {
+        if !self.undelivered.is_empty()
+            && let Some((timing, waits)) = self.undelivered.take(now, seq)
+        {
+            self.attach(&timing, waits);
+        }
+    }
+
+    #[inline]
+    pub fn note_commit(&mut self, now: SteadyTime, committed: CommitId) {
+        if !self.undelivered.is_empty() {
+            self.undelivered.handle_commit(now, committed);
         }
     }
 

@@ -19,7 +19,7 @@ pub use self::histograms::{Distribution, Distributions, Histograms, Measure};
 pub use self::recorder::Recorder;
 pub use self::samples::{SamplePage, SampledMessage, Stage};
 pub use self::sampling::{Sampler, Sampling};
-pub use self::timing::{Identity, Timing};
+pub use self::timing::{Identity, StreamWaits, Timing};
 pub use self::turns::{Phases, SlowTurn, ThreadUsage, TurnWork};
 
 /// Messages, and the bytes of their headers and payloads.

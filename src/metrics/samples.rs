@@ -22,8 +22,10 @@ pub enum Stage {
     Ring,
     /// In a stream's inbox.
     Stream,
-    /// Its answer waited for a stream's commit.
+    /// Its answer or its delivery waited for a stream's commit.
     Sync,
+    /// Committed, until a consumer first delivered it.
+    Consumer,
     /// In its receiver's output, until the sends that took its last byte began.
     Output,
     /// From then until the send returned.
@@ -31,7 +33,7 @@ pub enum Stage {
 }
 
 impl Stage {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Socket,
         Self::Paused,
         Self::Parse,
@@ -39,12 +41,13 @@ impl Stage {
         Self::Ring,
         Self::Stream,
         Self::Sync,
+        Self::Consumer,
         Self::Output,
         Self::Send,
     ];
 
     pub fn name(self) -> &'static str {
-        ["socket", "paused", "parse", "route", "ring", "stream", "sync", "output", "send"][self as usize]
+        ["socket", "paused", "parse", "route", "ring", "stream", "sync", "consumer", "output", "send"][self as usize]
     }
 }
 

@@ -12,11 +12,21 @@ pub struct Identity {
     pub bytes: u32,
 }
 
+/// What a stream says of a sampled message's time in it. The rest of that time was the wait for a commit.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct StreamWaits {
+    pub inbox_ns: u64,
+    /// Present for a consumer's delivery of the message, and absent for the stream's answer to it.
+    pub consumer_ns: Option<u64>,
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Timing {
     identity: Identity,
     /// How many messages it stands for.
     pub weight: u32,
+    /// Whether it has a reply subject, on which a stream may answer it.
+    pub has_reply: bool,
     pub is_answer: bool,
     pub recipients: u32,
     receiver_cid: u64,
@@ -42,6 +52,10 @@ impl Timing {
         spent_ns
     }
 
+    pub fn has_visited(&self, stage: Stage) -> bool {
+        self.visited >> stage as u16 & 1 != 0
+    }
+
     pub fn end_ns(&self) -> u64 {
         self.end_ns
     }
@@ -57,7 +71,7 @@ impl Timing {
     /// `shard` is the one that sent it.
     pub fn report(&self, shard: ShardId) -> SampledMessage {
         let Identity { cid, ordinal, shard: from_shard, bytes } = self.identity;
-        let visited = Stage::ALL.into_iter().filter(|&stage| self.visited >> stage as u16 & 1 != 0);
+        let visited = Stage::ALL.into_iter().filter(|&stage| self.has_visited(stage));
         SampledMessage {
             cid,
             ordinal,

@@ -214,8 +214,8 @@ impl Dispatcher {
                 Origin { conn: batch.sender, ..self.connections.own_origin(OriginKind::JetStream, batch.account) };
             let mut last = None;
             for output in batch.outputs() {
-                if let Some((timing, queued_ns)) = batch.timing(&output) {
-                    self.follow_answer(timing, queued_ns);
+                if let Some((timing, waits)) = batch.timing(&output) {
+                    self.follow_from_stream(timing, waits);
                 }
                 match last {
                     _ if matches!(output.kind, OutputKind::Request | OutputKind::ToOrigin) => {

@@ -241,6 +241,39 @@ fn a_publish_behind_a_read_of_the_disk_waits_in_the_stream_and_then_for_its_sync
 }
 
 #[test]
+fn a_stored_message_is_followed_through_its_commit_and_its_wait_for_a_pull_to_its_first_delivery() {
+    let mut stored = Stored::new();
+    let (publisher, reader) = (stored.world.connect(""), stored.world.connect(""));
+    stored.world.clients[reader].send("SUB back 1\r\n");
+    let consumer = r#"{"stream_name":"S","config":{"durable_name":"C","ack_policy":"none"}}"#;
+    for (subject, body) in [("STREAM.CREATE.S", r#"{"name":"S","subjects":["s"]}"#), ("CONSUMER.CREATE.S.C", consumer)]
+    {
+        stored.world.clients[reader].publish(&format!("$JS.API.{subject} back"), body);
+        stored.settle(|_| true);
+    }
+    stored.world.clients[publisher].send("SUB ack 1\r\n");
+    stored.world.clients[reader].publish("$JS.API.CONSUMER.MSG.NEXT.S.C back", "1");
+    stored.settle(|_| true);
+    // A pull awaits the first. The second has to wait for one, and has no ack to be followed to.
+    ["s ack", "s"].into_iter().for_each(|subject| stored.world.clients[publisher].publish(subject, "x"));
+    stored.settle(|_| false);
+    skip(&mut stored.world, 7 * MS);
+    stored.settle(|_| true);
+    skip(&mut stored.world, 3 * MS);
+    stored.world.clients[reader].publish("$JS.API.CONSUMER.MSG.NEXT.S.C back", "1");
+    stored.settle(|_| true);
+
+    let published = samples(&mut stored.world, 0).into_iter().filter(|it| it.cid == publisher as u64 + 1);
+    let found: BTreeSet<_> = published.map(|it| (it.ordinal, it.is_answer, stages_ms(&it))).collect();
+    let expected = [
+        (1, true, vec![(Stage::Sync, 7)]),
+        (1, false, vec![(Stage::Sync, 7)]),
+        (2, false, vec![(Stage::Sync, 7), (Stage::Consumer, 3)]),
+    ];
+    assert_eq!(found, expected.into());
+}
+
+#[test]
 fn a_publisher_that_waits_for_a_slow_reader_is_paused_even_for_a_quick_one() {
     let mut world = timed_world(0, 1, 1);
     let (slow, quick) = (subscriber(&mut world, 0, "slow"), subscriber(&mut world, 0, "quick"));

@@ -74,7 +74,7 @@ fn a_shown_scenario_loads_unchanged() {
 }
 
 #[test]
-fn a_server_started_as_advised_explains_requests_acks_and_gets() {
+fn a_server_started_as_advised_explains_requests_acks_gets_and_deliveries() {
     if is_another_server() {
         return;
     }
@@ -90,6 +90,8 @@ fn a_server_started_as_advised_explains_requests_acks_and_gets() {
     for (scenario, part) in [
         ("reqrep-latency --slow-workers 4", "responder"),
         ("js-publish-latency", "sync"),
+        ("js-deliver-latency", "sync"),
+        ("js-deliver-latency --storage memory --batch 1 --pulls 1 --slow-workers 1 --work-time 5ms", "consumer"),
         ("kv-put-latency --subjects 20", "sync"),
         ("kv-get-latency --subjects 20", "route"),
     ] {

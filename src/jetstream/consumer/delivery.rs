@@ -158,6 +158,7 @@ impl Consumer {
             }
         }
         cx.outbox.push(&mut cx.shard.outputs, store.required(), OutputKind::Publish, parts);
+        cx.outbox.note_delivery(now, found.entry.seq);
         store.charge(DELIVERY_COST + (size / 2) as u32);
         self.record_delivery(cx, next, size);
         Ok((!self.needs_acks() && cx.stream.keeps_for_consumers()).then_some(Removal::Release(*found)))

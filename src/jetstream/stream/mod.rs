@@ -31,6 +31,7 @@ mod subscriptions;
 mod summaries;
 #[cfg(test)]
 mod tests;
+mod timing;
 
 use std::sync::Arc;
 
@@ -49,6 +50,7 @@ use self::stage::Stage;
 use self::state::{Change, StreamDefinition, StreamState};
 use self::subscriptions::Subscriptions;
 use self::summaries::Summaries;
+pub use self::timing::StreamMark;
 use super::address::{Address, CommandKind};
 use super::api::advisory::{Action, Advisory};
 use super::api::{PubAck, Storage, StreamConfig};
@@ -334,7 +336,7 @@ impl Stream {
     fn drain_inbox(&mut self, cx: &mut Context) {
         let mut inbox = std::mem::take(&mut self.inbox);
         while let Some(command) = inbox.front()
-            && let bytes_before = self.outbox.bytes()
+            && let before = self.mark(command.kind)
             && self.state.store().spend(COMMAND_COST).is_ok()
         {
             look_ahead(&self.state, &inbox);
@@ -342,7 +344,7 @@ impl Stream {
                 break;
             }
             if let Some((came, timing)) = inbox.pop() {
-                self.outbox.attach(bytes_before, &timing, (cx.now - came).0 as u64);
+                self.follow_effects(before, &timing, (cx.now - came).0 as u64);
             }
         }
         self.inbox = inbox;

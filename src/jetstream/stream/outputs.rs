@@ -2,14 +2,12 @@
 
 use super::sourcing::Sourcing;
 use super::{Role, Stage, Stream};
-use crate::base::time::SteadyTime;
 use crate::jetstream::api::advisory::Advisory;
 use crate::jetstream::api::{ApiError, Storage};
 use crate::jetstream::catalog::listing::Outage;
 use crate::jetstream::context::{Answer, Command, Context};
 use crate::jetstream::host::{Host, StreamUsage};
 use crate::jetstream::output::{OutputKind, Parts};
-use crate::metrics::Timing;
 use crate::store::Condition;
 
 impl Stream {
@@ -77,6 +75,7 @@ impl Stream {
         let committed = self.state.store().committed();
         self.summaries.release(committed);
         self.outbox.release(&mut cx.outputs, committed);
+        self.outbox.note_commit(cx.now, committed);
         if let Some(error) = self.failure() {
             if self.summaries.listing().outage().is_none() {
                 self.summaries.listing().set_outage(Some(Outage::Stopped(error.description.to_string())));
@@ -92,19 +91,5 @@ impl Stream {
             Some(cause) => ApiError::stream_offline(cause),
             None => ApiError::store_failed(format_args!("the stream has stopped after a disk error: {cause}")),
         })
-    }
-
-    pub fn output_bytes(&self) -> usize {
-        self.outbox.bytes()
-    }
-
-    /// Keeps a sampled command's timing with it in the inbox, or else with the last output that it made. The command
-    /// has just been handled, and `output_bytes` was `bytes_before` before that.
-    pub fn await_answer(&mut self, now: SteadyTime, bytes_before: usize, timing: &Timing) {
-        if self.inbox.is_empty() {
-            self.outbox.attach(bytes_before, timing, 0);
-        } else {
-            self.inbox.attach(now, timing);
-        }
     }
 }

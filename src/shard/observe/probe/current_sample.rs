@@ -1,10 +1,11 @@
 //! Follows a sampled message while it is dispatched, by the same way as any other, and sends its timing after it: to one
-//! of its receivers here, chosen at random, to each other shard that gets it, and to a stream that will answer it.
+//! of its receivers here, chosen at random, to each other shard that gets it, and to a stream that will answer or store it.
 
 use super::Probe;
 use super::read_times::Read;
 use crate::base::ids::{ClientId, ConnId, SubId};
-use crate::metrics::{Counter, Identity, Measure, Stage, Timing};
+use crate::jetstream::StreamMark;
+use crate::metrics::{Counter, Identity, Measure, Stage, StreamWaits, Timing};
 use crate::protocol::Message;
 use crate::rings::Batch;
 use crate::shard::dispatch::Dispatcher;
@@ -18,8 +19,8 @@ pub struct CurrentSample {
     receiver: ConnId,
     /// The port's last message before this message.
     message_before: u64,
-    /// A stream that got it, and how much output that held before.
-    stream: Option<(SubId, usize)>,
+    /// A stream that got it, and where that stood before.
+    stream: Option<(SubId, StreamMark)>,
     rng: fastrand::Rng,
 }
 
@@ -96,28 +97,33 @@ impl Dispatcher {
         probe.lap(Stage::Parse, parsed_ns);
     }
 
-    /// Call before a stream's answer to a sampled message is sent. The message waited `queued_ns` in the inbox.
+    /// Call before a stream's answer to a sampled message is sent, or a consumer's delivery of one.
     #[cold]
-    pub fn follow_answer(&mut self, timing: &Timing, queued_ns: u64) {
+    pub fn follow_from_stream(&mut self, timing: &Timing, StreamWaits { inbox_ns, consumer_ns }: StreamWaits) {
         let Some(now_ns) = self.connections.probe.stopwatch.map(|it| it.now_ns()) else { return };
         self.follow(timing);
         let probe = &mut self.connections.probe;
-        probe.note_answer();
-        if queued_ns > 0 {
-            probe.lap(Stage::Stream, now_ns.min(timing.end_ns() + queued_ns));
+        if inbox_ns > 0 {
+            probe.lap(Stage::Stream, now_ns.min(timing.end_ns() + inbox_ns));
         }
-        probe.lap(Stage::Sync, now_ns);
+        // A late delivery may wait for a later commit too. That counts as `sync`, though it came last.
+        probe.lap(Stage::Sync, now_ns.saturating_sub(consumer_ns.unwrap_or(0)));
+        match consumer_ns {
+            Some(_) => probe.lap(Stage::Consumer, now_ns),
+            None => probe.note_answer(),
+        }
     }
 
-    /// Call before the followed message is given to one of this shard's streams.
+    /// Call before the followed message is given to one of this shard's streams. It is followed through only one.
     #[cold]
     pub fn follow_into_stream(&mut self, sub: SubId, message: &Message<'_>) {
-        let current_sample = &mut self.connections.probe.current_sample;
-        if message.shape.reply_len != 0
-            && !current_sample.timing.is_answer
-            && let Some(bytes) = self.streams.as_mut().and_then(|streams| streams.engine.output_bytes(sub))
+        let CurrentSample { timing, stream, .. } = &mut self.connections.probe.current_sample;
+        if !timing.is_answer
+            && !timing.has_visited(Stage::Consumer)
+            && let Some(before) = self.streams.as_mut().and_then(|streams| streams.engine.mark(sub))
         {
-            current_sample.stream = Some((sub, bytes));
+            timing.has_reply = message.shape.reply_len != 0;
+            *stream = Some((sub, before));
         }
     }
 
@@ -136,8 +142,8 @@ impl Dispatcher {
         probe.lap(Stage::Route, probe.stopwatch.map_or(0, |it| it.now_ns()));
         let CurrentSample { timing, deliveries, receiver, message_before, .. } = probe.current_sample;
         self.port.attach(message_before, &timing);
-        if let Some(((sub, bytes_before), streams)) = probe.current_sample.stream.take().zip(self.streams.as_mut()) {
-            streams.engine.await_answer(sub, bytes_before, &timing);
+        if let Some(((sub, before), streams)) = probe.current_sample.stream.take().zip(self.streams.as_mut()) {
+            streams.engine.follow_command(sub, before, &timing);
         }
         if deliveries > 0 {
             self.connections.await_send(receiver, timing, deliveries);

@@ -86,6 +86,7 @@ impl Part {
             Self::Broker(Stage::Ring) => "on the way to another shard",
             Self::Broker(Stage::Stream) => "in a stream's inbox",
             Self::Broker(Stage::Sync) => "waiting for a stream's commit",
+            Self::Broker(Stage::Consumer) => "stored, and waiting for its consumer to have a pull and room for it",
             Self::Broker(Stage::Output) => "in its subscriber's output, behind the rest of the turn or a full socket",
             Self::Broker(Stage::Send) => "in the broker's send call",
             Self::Responder => "on the way to the responder, with it, or on the way back",

@@ -21,6 +21,7 @@ const COLORS: [RGBColor; Part::COUNT] = [
     RGBColor(204, 121, 167),
     RGBColor(153, 153, 51),
     RGBColor(51, 34, 136),
+    RGBColor(17, 119, 51),
     RGBColor(86, 180, 233),
     RGBColor(0, 114, 178),
     RGBColor(105, 110, 119),
