@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 
 use memchr::memchr;
 
-use super::parse::{NAME_BYTES_MAX, Parsed, parse, parse_plain_pub};
+use super::parse::{NAME_BYTES_MAX, Parsed, parse, parse_plain_hpub, parse_plain_pub};
 use super::run::RUN_MESSAGES_MAX;
 use super::{Message, Op, ParseLimits, ProtocolError, Run};
 
@@ -54,6 +54,11 @@ impl Decoder {
                     None => (len, handler.handle_pub(&message)),
                 };
                 rest = &rest[taken..];
+                continue;
+            }
+            if let Some((message, len)) = parse_plain_hpub(rest, limits) {
+                rest = &rest[len..];
+                flow = handler.handle(Op::HPub(message));
                 continue;
             }
             self.expected_len = match parse(rest, limits, &mut scratch.respelled)? {

@@ -83,6 +83,29 @@ pub(super) fn parse_plain_pub<'a>(input: &'a [u8], limits: &ParseLimits) -> Opti
     Some((Message { subject, tail: &tail[..tail.len() - after.len()], shape }, input.len() - after.len()))
 }
 
+/// The same for an `HPUB` that has headers.
+#[inline(never)]
+pub(super) fn parse_plain_hpub<'a>(input: &'a [u8], limits: &ParseLimits) -> Option<(Message<'a>, usize)> {
+    let arguments = input.strip_prefix(b"HPUB ")?;
+    let (subject, tail) = arguments.split_at(word_len(arguments)?);
+    let sizes = |input: &'a [u8]| {
+        let (header_len, rest) = leading_size(input)?;
+        Some((header_len, size_and_line_end(rest.strip_prefix(b" ")?)?))
+    };
+    let rest = tail.strip_prefix(b" ")?;
+    let mut reply_len = 0;
+    let (header_len, (body_len, body)) = sizes(rest).or_else(|| {
+        reply_len = word_len(rest)?;
+        sizes(rest[reply_len..].strip_prefix(b" ")?)
+    })?;
+    let after = body.get(body_len..)?.strip_prefix(b"\r\n")?;
+    if !(1..=body_len).contains(&header_len) || !limits.allow(arguments.len() - body.len() - 2, body_len) {
+        return None;
+    }
+    let shape = Shape { reply_len: reply_len as u32, header_len: header_len as u32, body_len: body_len as u32 };
+    Some((Message { subject, tail: &tail[..tail.len() - after.len()], shape }, input.len() - after.len()))
+}
+
 /// How many bytes come before the first blank or control character, looking at eight at a time. `None` if there are
 /// none, or if the input ends too soon to tell.
 #[inline(always)]
@@ -102,6 +125,13 @@ pub(super) fn word_len(input: &[u8]) -> Option<usize> {
 /// Reads `<digits>\r\n`, and returns the number and what follows.
 #[inline(always)]
 pub(super) fn size_and_line_end(input: &[u8]) -> Option<(usize, &[u8])> {
+    let (size, rest) = leading_size(input)?;
+    Some((size, rest.strip_prefix(b"\r\n")?))
+}
+
+/// Reads the digits at the start, and returns the number and what follows.
+#[inline(always)]
+fn leading_size(input: &[u8]) -> Option<(usize, &[u8])> {
     let (mut size, mut digits) = (0, 0);
     while let digit @ b'0'..=b'9' = *input.get(digits)? {
         if digits == SIZE_DIGITS_MAX {
@@ -110,7 +140,7 @@ pub(super) fn size_and_line_end(input: &[u8]) -> Option<(usize, &[u8])> {
         size = size * 10 + usize::from(digit - b'0');
         digits += 1;
     }
-    input[digits..].strip_prefix(b"\r\n").filter(|_| digits > 0).map(|rest| (size, rest))
+    (digits > 0).then(|| (size, &input[digits..]))
 }
 
 #[derive(Clone, Copy, PartialEq)]

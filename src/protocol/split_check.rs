@@ -43,7 +43,7 @@ fn decode(
 mod tests {
     use super::*;
 
-    const OPS: [&str; 17] = [
+    const OPS: [&str; 19] = [
         "PUB orders.new 2\r\nhi\r\n",
         "PUB orders.new 0\r\n\r\n",
         "PUB orders.new 1 1\r\nx\r\n",
@@ -53,6 +53,8 @@ mod tests {
         "pub\ta  r 2 \nhi\r\n",
         "PUB aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 1\r\nx\r\n",
         "HPUB a r 12 14\r\nNATS/1.0\r\n\r\nhi\r\n",
+        "HPUB orders.new 12 12\r\nNATS/1.0\r\n\r\n\r\n",
+        "HPUB a 7 012 13\r\nNATS/1.0\r\n\r\nx\r\n",
         "HPUB a 0 1\r\nx\r\n",
         "SUB a.* 1\r\n",
         "sub a q 2\n",
