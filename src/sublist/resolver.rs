@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::l1::L1;
+use super::l1::{L1, Place};
 use super::l2::{Handle, HeldMatches, Signature};
 use super::matches::Matches;
 use super::tries::Sublist;
@@ -70,7 +70,17 @@ impl Resolver {
     #[inline(always)]
     pub fn resolve(&mut self, account: AccountId, subject: &[u8]) -> &Matches {
         self.walker.stats.lookups += 1;
-        let Some(index) = self.l1.find(account, subject) else { return self.walk(account, subject) };
+        let index = match self.l1.find_repeated(account, subject) {
+            Some(index) => index,
+            None => {
+                let Some(place) = self.l1.place(account, subject) else { return self.walk(account, subject) };
+                if self.l1.is_in_scan() {
+                    return self.walk_first(place, account, subject);
+                }
+                let Some(index) = self.l1.find(place, account, subject) else { return self.walk(account, subject) };
+                index
+            }
+        };
         let entry = self.l1.entry(index);
         let is_current = entry.generation == Some(self.walker.sublist.generations.current(entry.stripe));
         match entry.large {
@@ -91,6 +101,15 @@ impl Resolver {
     #[inline(always)]
     fn walk(&mut self, account: AccountId, subject: &[u8]) -> &Matches {
         let found = self.walker.walk(account, subject, &mut self.uncached);
+        self.walker.matches(found, &self.uncached)
+    }
+
+    /// In a scan, the subject's set has left the CPU's cache and will not hold the subject. The walk hides its fetch.
+    #[inline(never)]
+    fn walk_first(&mut self, place: Place, account: AccountId, subject: &[u8]) -> &Matches {
+        self.l1.prefetch(place);
+        let found = self.walker.walk(account, subject, &mut self.uncached);
+        self.l1.find(place, account, subject);
         self.walker.matches(found, &self.uncached)
     }
 
@@ -261,11 +280,11 @@ mod tests {
         let stripe = |subject: &str| sublist.generations.stripe(G, subject.as_bytes());
         let inbox = (0..).map(|n| format!("_INBOX{n}.x")).find(|inbox| stripe(inbox) != stripe("orders")).unwrap();
         sublist.subscribe(G, inbox.as_bytes(), target(1));
-        assert_eq!(walks_for(&hot), 0);
+        assert_eq!([walks_for(&hot), walks_for(&hot)], [1, 0], "only a hit shows that the scan has ended");
 
         sublist.subscribe(G, b"*.1", target(2));
         assert_eq!(walks_for(&hot), 20);
-        assert_eq!((resolver.stats().lookups, resolver.stats().invalidations), (200_000 + 5 * 20, 20));
+        assert_eq!((resolver.stats().lookups, resolver.stats().invalidations), (200_000 + 6 * 20, 20));
     }
 
     #[test]
@@ -278,7 +297,7 @@ mod tests {
                 (0..64).for_each(|n| _ = resolver.resolve(G, format!("orders.{n}").as_bytes()));
                 resolver.stats().walks - before
             };
-            let warm = [round(), round(), round()][2];
+            let warm = [round(), round(), round(), round()][3];
             sublist.subscribe(G, b"_INBOX.x", target(0));
             (warm, round())
         };
