@@ -1,7 +1,7 @@
 //! A store's directory that cannot be changed: nothing in it is ever opened for writing.
 //!
-//! Recovery's repairs seem to succeed and are dropped. It reads nothing back that it has repaired. A segment reads as it
-//! will once the journals have been replayed.
+//! Recovery's repairs seem to succeed and are dropped. It reads nothing back that it has repaired. The streams read as
+//! they will once the journals have been replayed.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -43,7 +43,7 @@ impl ReadOnlyDisk {
 
 impl Disk for ReadOnlyDisk {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
-        Ok(self.unreplayed.overlay(Box::new(ReadOnlyFile(File::open(self.root.join(path))?)), path))
+        self.unreplayed.open(path, || Ok(Box::new(ReadOnlyFile(File::open(self.root.join(path))?))))
     }
 
     fn create(&self, _: &Path) -> io::Result<Box<dyn DiskFile>> {
@@ -55,8 +55,9 @@ impl Disk for ReadOnlyDisk {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
-        let names = fs::read_dir(self.root.join(path))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
-        let mut names = names.collect::<io::Result<Vec<String>>>()?;
+        let mut names = self.unreplayed.list(path, || {
+            fs::read_dir(self.root.join(path))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+        })?;
         names.sort_unstable();
         Ok(names)
     }

@@ -360,7 +360,7 @@ impl Engine {
         self.cx.outputs.speak_for(entry.stream.address());
         entry.stream.store_mut().look_at_journal(&self.journal);
         let mut has_more = entry.stream.run(&mut self.cx, subscribers, self.is_stopping);
-        entry.stream.store_mut().write_journal(&mut self.journal, Writer(slot.0));
+        entry.stream.store_mut().write_journal(self.cx.now, &mut self.journal, Writer(slot.0));
         if let Some(observer) = &self.service.effect_observer {
             has_more |= entry.stream.share_effects(&**observer);
         }

@@ -6,28 +6,18 @@ use std::sync::Arc;
 
 use tracing::{error, warn};
 
-use super::Files;
-use super::JobResult;
-use super::disk::SEGMENT_BYTES_MIN;
-use super::disk::reserve;
-use super::disk::reserve::{SpaceGrant, SpaceRequest};
-use super::disk::{self, Disk, FileId, Folder, SegmentId};
+use super::creation::{Draft, folder};
+use super::disk::{self, FileId, Folder, reserve};
 use super::index::block::encode_index;
-use super::index::dedup::Dedup;
-use super::index::messages::Segment;
-use super::journal::redo;
 use super::journaling::Journaling;
-use super::log::header::{SEGMENT_HEADER_BYTES, Seed};
-use super::log::segment::{self};
 use super::log::{CommitId, Contents, Log, SegmentWrite, Written};
 use super::maintenance::Maintenance;
-use super::maintenance::checkpoint::{Head, Snapshot};
+use super::maintenance::checkpoint::Head;
 use super::maintenance::space::LogSpace;
 use super::read::Fetches;
 use super::read::cache::Cache;
 use super::record::Kind;
-use super::{Completion, Request};
-use super::{Durability, Medium, Store, Totals};
+use super::{Completion, Durability, Files, JobResult, Medium, Request, Store};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 
@@ -39,7 +29,7 @@ const EXTENTS_KEPT_MIN: usize = 16;
 /// Whether a store can be used.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Condition {
-    /// The store's directory is being created.
+    /// The store would not survive a crash yet.
     Creating,
     /// Creating the directory failed, and left nothing behind.
     NotCreated(String),
@@ -81,6 +71,7 @@ impl Files {
             folder,
             seed: head.seed,
             log: Log::new(FileId { folder, segment }, head.offset, head.seed),
+            draft: None,
             journaling: Journaling::default(),
             cache: Cache::default(),
             fetches: Fetches::default(),
@@ -93,76 +84,7 @@ impl Files {
     }
 }
 
-/// Creates a stream's directory with its first segment and checkpoint. It appears whole or not at all.
-fn create_folder(
-    disk: &dyn Disk,
-    folder: Folder,
-    snapshot: &Snapshot,
-    request: SpaceRequest,
-) -> io::Result<SpaceGrant> {
-    let (draft, Head { seed, segments, .. }) = (folder.temporary_path(), &snapshot.head);
-    let make = || {
-        disk.create_dir(&draft)?;
-        segment::create(disk, &draft, *seed, segments[0].id, SEGMENT_BYTES_MIN)?;
-        reserve::write_checkpoint(disk, folder, || snapshot.write(disk, &draft))?;
-        disk.rename(&draft, &folder.path())?;
-        disk.sync_dir(Folder::PARENT.as_ref())
-    };
-    let made = reserve::cover_checkpoint(disk, folder, request).and_then(|grant| {
-        let covered_bytes = Ok(grant.covered_bytes?);
-        let _claim = reserve::claim_for_messages(disk, SEGMENT_BYTES_MIN, SEGMENT_BYTES_MIN)?;
-        make().inspect_err(|_| _ = remove_folder(disk, folder))?;
-        Ok(SpaceGrant { covered_bytes, ..grant })
-    });
-    made.inspect_err(|_| reserve::forget(disk, folder))
-}
-
-/// Removes a stream's directory. After a crash it is either whole or gone.
-fn remove_folder(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
-    match reserve::with_ballast(disk, 0, || disk.rename(&folder.path(), &folder.temporary_path())) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-        _ => disk.sync_dir(Folder::PARENT.as_ref())?,
-    }
-    if let Err(error) = disk::remove_if_there(disk, &folder.temporary_path()) {
-        warn!("Cannot remove {}: {error}", folder.temporary_path().display());
-    }
-    // Start-up removes a redo file whose stream is gone.
-    _ = redo::remove(disk, folder);
-    reserve::forget(disk, folder);
-    Ok(())
-}
-
 impl Store {
-    /// Creates a file store that starts with these notes. It is `Condition::Creating` until they are on disk.
-    pub fn create(folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
-        Self::create_after(StreamSeq::NONE, folder, seed, notes)
-    }
-
-    /// Like [`Store::create`], for a store whose first message will follow `last_seq`.
-    pub fn create_after(last_seq: StreamSeq, folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
-        let totals = Totals { last_seq, ..Totals::default() };
-        let segments = [Segment::new(SegmentId::log(1), totals.last_seq.next(), SEGMENT_BYTES_MIN.into())].into();
-        let (seed, offset) = (Seed(seed), SEGMENT_HEADER_BYTES);
-        let head = Head { seed, offset, next_number: 2, totals, last_id: Vec::new(), segments, notes };
-        let mut store = Self::new(Medium::Files(Box::new(Files::new(folder, &head))), head.segments.clone());
-        let snapshot = Snapshot { head, subjects: Default::default(), ids: Dedup::default().snapshot() };
-        let request = store.poll_space_request().expect("nothing is reserved yet");
-        let job = move |disk: &dyn Disk| JobResult::Created(create_folder(disk, folder, &snapshot, request));
-        store.requests.push(Request::Job(Box::new(job)));
-        (store.condition, store.totals) = (Condition::Creating, totals);
-        store
-    }
-
-    /// A placeholder for a directory that could not be opened. It reads and writes nothing, and can only be destroyed.
-    pub fn unopened(folder: Folder, cause: String) -> Self {
-        // Replacing the requests drops the one that would have created the directory.
-        Self {
-            condition: Condition::Failed(cause),
-            requests: Requests::default(),
-            ..Self::create(folder, 0, Vec::new())
-        }
-    }
-
     /// Removes the store and its files. It is `Condition::Destroyed` once that is durable.
     pub fn destroy(&mut self) {
         let garbage = self.forget_all();
@@ -190,9 +112,14 @@ impl Store {
     pub fn advance(&mut self, now: SteadyTime) {
         if self.condition == Condition::Destroying && self.requests.unanswered == 0 {
             let Medium::Files(files) = &mut self.medium else { return self.condition = Condition::Destroyed };
-            let folder = files.folder;
+            let (folder, is_in_journal) = (files.folder, files.journaling.may_hold_creation());
             self.requests.push(Request::Close(folder, None));
-            self.requests.push(Request::Job(Box::new(move |disk| JobResult::Destroyed(remove_folder(disk, folder)))));
+            self.requests.push(Request::Job(Box::new(move |disk| {
+                JobResult::Destroyed(folder::remove(disk, folder, is_in_journal))
+            })));
+        }
+        if let Some(draft) = self.live_draft() {
+            draft.handle_timeout(now);
         }
         if self.condition != Condition::Ready {
             return;
@@ -224,30 +151,39 @@ impl Store {
     }
 
     pub fn poll_request(&mut self) -> Option<Request> {
-        self.requests.unsent.pop_front()
+        let has_unsent = !self.requests.unsent.is_empty();
+        let Some(draft) = self.live_draft().filter(|draft| !draft.is_being_written()) else {
+            return self.requests.unsent.pop_front();
+        };
+        if has_unsent {
+            draft.finish_soon();
+        }
+        let request = draft.poll_finish()?;
+        self.requests.unanswered += 1;
+        Some(request)
     }
 
     /// When `advance` next has something to do, if no completion comes first.
     pub fn deadline(&self) -> Option<SteadyTime> {
-        let files = self.files().filter(|_| self.condition == Condition::Ready)?;
-        let Files { log, fetches, maintenance, space, .. } = files;
-        [log.deadline(), fetches.deadline(), maintenance.deadline(), space.pressure.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        let Files { draft, log, fetches, maintenance, space, .. } = self.files()?;
+        let of_draft = draft.as_ref().and_then(Draft::deadline);
+        match self.condition {
+            Condition::Creating => of_draft,
+            Condition::Ready => [of_draft, log.deadline(), fetches.deadline(), maintenance.deadline()]
+                .into_iter()
+                .chain([space.pressure.deadline()])
+                .flatten()
+                .min(),
+            _ => None,
+        }
     }
 
     pub fn handle_completion(&mut self, now: SteadyTime, completion: Completion) {
         self.requests.unanswered -= 1;
         match completion {
             Completion::Job(JobResult::Nothing) => {}
-            Completion::Job(JobResult::Created(Ok(grant))) => {
-                self.condition = Condition::Ready;
-                self.handle_reserved(now, Ok(grant));
-            }
-            Completion::Job(JobResult::Created(Err(error))) => {
-                self.condition = Condition::NotCreated(error.to_string())
-            }
+            Completion::Job(JobResult::Drafted(result)) => self.handle_drafted(now, result),
+            Completion::Job(JobResult::Finished(result)) => self.handle_finished(now, result),
             Completion::Job(JobResult::Destroyed(Ok(()))) => self.condition = Condition::Destroyed,
             Completion::Job(JobResult::Destroyed(Err(error))) => {
                 self.fail(&error);
@@ -366,7 +302,8 @@ impl Store {
     pub fn sync_all(&mut self, now: SteadyTime) -> bool {
         let Medium::Files(files) = &mut self.medium else { return true };
         match self.condition {
-            Condition::Ready if files.log.is_synced() || files.log.is_stuck() => true,
+            Condition::Creating | Condition::Ready if files.log.is_stuck() => true,
+            Condition::Ready if files.log.is_synced() => true,
             Condition::Ready => {
                 if !files.log.is_in_group() && (files.log.has_staged() || files.log.is_settled()) {
                     self.flush(now, true);

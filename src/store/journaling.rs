@@ -6,9 +6,10 @@
 use std::io;
 use std::ops::RangeInclusive;
 
+use super::creation::folder::NewFolder;
 use super::journal::format::{Entry, JournalId};
 use super::journal::{Journal, Notice, View, Writer};
-use super::log::Journaled;
+use super::log::{JOURNALED_BYTES_MAX, Journaled, Receipt};
 use super::{Condition, Files, Medium, Store, Wait};
 use crate::base::ids::StreamSeq;
 use crate::base::time::SteadyTime;
@@ -23,6 +24,10 @@ pub struct Journaling {
     pub sealed_seq: StreamSeq,
     /// A journal from an earlier start may hold the messages up to this one, and stays until the next start.
     pub left_over_until: StreamSeq,
+    /// The file that has the store's creation. Once the store is being destroyed, that is one which was still there.
+    created_in: Option<JournalId>,
+    /// The journal has asked a store that was still a draft to flush.
+    pub was_asked_to_flush: bool,
     wants_file: bool,
     wants_discard: bool,
 }
@@ -36,6 +41,11 @@ impl Journaling {
         let earlier = self.used.take().filter(|(used, seqs)| *used == file && !seqs.is_empty());
         self.used = Some((file, earlier.map_or(self.sealed_seq.next(), |(_, seqs)| *seqs.start())..=last_seq));
         true
+    }
+
+    pub fn may_hold_creation(&mut self) -> bool {
+        self.created_in = self.created_in.filter(|&file| self.view.file == Some(file));
+        self.created_in.is_some()
     }
 
     /// Waits until the journal has no copy of a message. The inner error means that this is impossible for now.
@@ -66,17 +76,26 @@ impl Store {
         }
     }
 
-    /// Hands the journal the commit of this slice, if there is one for it.
+    /// Hands the journal the store's creation or the commit of this slice, if there is one for it.
     #[inline]
-    pub fn write_journal(&mut self, journal: &mut Journal, writer: Writer) {
+    pub fn write_journal(&mut self, now: SteadyTime, journal: &mut Journal, writer: Writer) {
         let Medium::Files(files) = &mut self.medium else { return };
-        let Files { log, journaling, .. } = &mut **files;
+        let Files { draft, log, journaling, .. } = &mut **files;
+        if let Some(draft) = draft.as_mut().filter(|_| self.condition == Condition::Creating)
+            && let Some(entry) = draft.entry_for_journal().filter(|entry| entry.bytes.len() <= JOURNALED_BYTES_MAX)
+            && journaling.admit(entry.bytes.len(), journaling.sealed_seq)
+        {
+            journal.append_creation(now, writer, entry, Receipt::of_file(entry.file));
+            journaling.created_in = journaling.view.file;
+            draft.defer();
+        }
+        let relies_for_creation = draft.is_some() && journaling.created_in.is_some();
         journaling.view.room_bytes = 0;
         if let Some(Journaled { file, offset, bytes, receipt, is_first }) = log.poll_journaled() {
-            journal.append(writer, Entry { file, offset, bytes }, receipt, is_first);
-        } else if log.relies_on_journal() {
+            journal.append(writer, Entry { file, offset, bytes }, receipt, is_first && !relies_for_creation);
+        } else if log.relies_on_journal() || relies_for_creation {
             let is_stuck = match self.condition {
-                Condition::Ready => log.is_stuck(),
+                Condition::Creating | Condition::Ready => log.is_stuck(),
                 Condition::Failed(_) => true,
                 _ => false,
             };
@@ -95,20 +114,32 @@ impl Store {
     /// Call once the stream is gone.
     pub fn leave_journal(&self, now: SteadyTime, journal: &mut Journal, writer: Writer) {
         journal.release(writer);
-        let used = self.files().and_then(|files| files.journaling.used.as_ref());
-        if used.is_some_and(|(file, _)| journal.view().file == Some(*file)) {
+        let Some(Files { folder, journaling, .. }) = self.files() else { return };
+        if journaling.used.as_ref().is_some_and(|(file, _)| journal.view().file == Some(*file)) {
             journal.discard_soon(now);
+        }
+        if let Some(file) = journaling.created_in {
+            journal.remove_tombstone_after(file, *folder);
         }
     }
 
     #[inline]
     pub fn handle_notice(&mut self, notice: Notice) {
-        let is_ready = self.condition == Condition::Ready;
-        let Some(Files { log, .. }) = self.files_mut().filter(|_| is_ready) else { return };
-        match notice {
-            Notice::Durable(receipt) => log.handle_receipt(receipt),
-            Notice::Flush => log.flush_soon(),
-            Notice::Discard => {}
+        let (Medium::Files(files), Condition::Creating | Condition::Ready) = (&mut self.medium, &self.condition) else {
+            return;
+        };
+        match (notice, &mut files.draft) {
+            (Notice::Durable(receipt), _) if !NewFolder::is_creation(receipt.file()) => {
+                files.log.handle_receipt(receipt)
+            }
+            (Notice::Durable(receipt), _) if receipt.file().folder == files.folder => self.condition = Condition::Ready,
+            (Notice::Flush, None) => files.log.flush_soon(),
+            (Notice::Flush, Some(draft)) => {
+                draft.finish_soon();
+                files.journaling.was_asked_to_flush = true;
+            }
+            (Notice::FinishDraft, Some(draft)) => draft.finish_soon(),
+            (Notice::Durable(_) | Notice::FinishDraft | Notice::Discard, _) => {}
         }
     }
 }

@@ -17,6 +17,7 @@ mod codec;
 mod commits;
 #[cfg(test)]
 pub mod contents;
+mod creation;
 mod disk;
 mod effect;
 mod files;
@@ -44,6 +45,7 @@ use std::io;
 pub use self::apply::ApplyError;
 pub use self::budget::{Wait, cost};
 pub use self::codec::{Put, Reader};
+use self::creation::Draft;
 pub use self::disk::reserve::Reserve;
 use self::disk::{Append, Read, reserve};
 pub use self::disk::{AppendError, Disk, DiskFile, Folder, SegmentId, Space};
@@ -176,7 +178,8 @@ impl Completion {
 /// What a job has to report.
 pub enum JobResult {
     Nothing,
-    Created(io::Result<reserve::SpaceGrant>),
+    Drafted(io::Result<reserve::SpaceGrant>),
+    Finished(io::Result<()>),
     Destroyed(io::Result<()>),
     Prepared(io::Result<segment::Prepared>),
     Reserved(io::Result<reserve::SpaceGrant>),
@@ -192,6 +195,7 @@ struct Files {
     folder: Folder,
     seed: Seed,
     log: Log,
+    draft: Option<Draft>,
     journaling: Journaling,
     cache: Cache,
     fetches: Fetches,

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
+use super::creation::folder::make_tombstone;
 use super::disk::reserve;
 use super::disk::{self, Disk, Folder};
 use super::recovery::replay::{Unreplayed, replay_journals};
@@ -90,7 +91,7 @@ fn manifest_text() -> String {
 }
 
 fn leftover_named(name: &str) -> Option<Folder> {
-    name.strip_suffix(".tmp").and_then(folder_named)
+    name.strip_suffix(".tmp").or_else(|| name.strip_suffix(".new")).and_then(folder_named)
 }
 
 /// The highest number among the leftovers that [`open_root`] could not remove. A new stream needs a higher one.
@@ -121,7 +122,7 @@ fn overwrite_manifest(disk: &dyn Disk) -> io::Result<()> {
 /// A store of an earlier format gets a new manifest and nothing else. That is durable before any stream is written to,
 /// so no older broker meets a record that it would misread.
 pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
-    let (format, folders) = read_root(disk)?.unwrap_or_default();
+    let (format, _) = read_root(disk)?.unwrap_or_default();
     if format < FORMAT.into() {
         match reserve::with_ballast(disk, MANIFEST_BYTES_MAX, || write_manifest(disk)) {
             Err(error) if format > 0 && disk::is_full(&error) => overwrite_manifest(disk)?,
@@ -138,15 +139,27 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     // A broker that was killed may have left names that are not durable yet.
     disk.sync_dir(Path::new(""))?;
     disk.sync_dir(parent)?;
-    for name in disk.list(parent)?.iter().filter(|name| leftover_named(name).is_some()) {
-        // The remains of a deleted stream that was unreadable may be impossible to remove. They harm no other stream.
-        if let Err(error) = disk::remove_if_there(disk, &parent.join(name)) {
-            warn!("Cannot remove {}: {error}", parent.join(name).display());
-        }
+    let leftovers: Vec<_> = disk.list(parent)?.iter().filter_map(|name| leftover_named(name)).collect();
+    for &folder in &leftovers {
+        remove_leftover(disk, &folder.draft_path());
+        // The replay may need the space, and must still see that the stream was deleted.
+        _ = make_tombstone(disk, folder);
+    }
+    let unreplayed = replay_journals(disk)?;
+    for folder in leftovers.into_iter().filter(|&folder| !unreplayed.has_entries_for(folder)) {
+        remove_leftover(disk, &folder.removed_path());
     }
     disk.sync_dir(parent)?;
-    replay_journals(disk)?;
+    let mut folders = list_folders(disk)?;
+    folders.extend(unreplayed.unmade_folders());
     Ok(folders)
+}
+
+/// The remains of a deleted stream that was unreadable may be impossible to remove. They harm no other stream.
+fn remove_leftover(disk: &dyn Disk, path: &Path) {
+    if let Err(error) = disk::remove_if_there(disk, path) {
+        warn!("Cannot remove {}: {error}", path.display());
+    }
 }
 
 #[cfg(test)]

@@ -43,6 +43,11 @@ fn frame_of(data: &[u8], checksum_seed: u32, padded_to: usize) -> Vec<u8> {
     frame
 }
 
+/// The whole file of a small checkpoint.
+pub fn doubled(data: &[u8]) -> Vec<u8> {
+    frame_of(data, 0, PAGE_BYTES).repeat(2)
+}
+
 fn data_in(frame: &[u8], checksum_seed: u32) -> Option<&[u8]> {
     let (checksum, rest) = frame.split_first_chunk()?;
     let checked = rest.get(..4 + u32::from_le_bytes(*rest.first_chunk()?) as usize)?;
@@ -137,7 +142,7 @@ impl<'a> Frames<'a> {
     /// Writes as much of the pending data as can be written yet, or all of it if `is_end`.
     pub fn flush(&mut self, is_end: bool) -> io::Result<()> {
         if self.striped.is_none() && self.pending.len() <= DOUBLED_FRAME_BYTES - HEADER_BYTES {
-            return if is_end { self.file.write(0, &frame_of(&self.pending, 0, PAGE_BYTES).repeat(2)) } else { Ok(()) };
+            return if is_end { self.file.write(0, &doubled(&self.pending)) } else { Ok(()) };
         }
         let encoder = self.striped.get_or_insert_with(|| FrameEncoder::new(Stripes::new(self.file)));
         // Given a longer piece, the encoder would put its end in a short chunk of its own.

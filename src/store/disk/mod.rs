@@ -90,12 +90,21 @@ pub struct Folder(pub u64);
 impl Folder {
     pub const PARENT: &str = "streams";
 
-    pub fn path(self) -> PathBuf {
-        format!("{}/{:08}", Self::PARENT, self.0).into()
+    pub fn name(self) -> String {
+        format!("{:08}", self.0)
     }
 
-    /// The directory's path while it is being created or removed. Start-up removes any directory with such a name.
-    pub fn temporary_path(self) -> PathBuf {
+    pub fn path(self) -> PathBuf {
+        Path::new(Self::PARENT).join(self.name())
+    }
+
+    /// The directory's path until it is durable. Start-up removes any directory with such a name.
+    pub fn draft_path(self) -> PathBuf {
+        self.path().with_extension("new")
+    }
+
+    /// The directory's path once its stream is deleted. Start-up removes those too.
+    pub fn removed_path(self) -> PathBuf {
         self.path().with_extension("tmp")
     }
 }
@@ -130,7 +139,7 @@ impl Form {
 }
 
 impl SegmentId {
-    pub fn log(number: u64) -> Self {
+    pub const fn log(number: u64) -> Self {
         Self { number, form: Form::Log }
     }
 

@@ -63,6 +63,7 @@ pub enum JournalCompletion {
     /// Carries the file's new length.
     Extended(io::Result<u32>),
     Removed(io::Result<()>),
+    TombstonesRemoved,
 }
 
 /// Makes the file if `len` is 0, and otherwise extends it by a step. Returns its new length.

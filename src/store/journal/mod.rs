@@ -7,6 +7,7 @@
 //! the first small commit, and is **discarded**, once all streams have flushed, at a stop, for an erasure, and after an
 //! error. So a store that was stopped cleanly has none, and nothing in one depends on the number of shards.
 
+mod creations;
 pub mod file;
 pub mod format;
 mod holds;
@@ -21,12 +22,13 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use tracing::warn;
 
+use self::creations::Creations;
 use self::file::JournalCompletion;
 use self::format::{Entry, JournalId};
 use self::holds::Holds;
 pub use self::holds::Writer;
 use self::writes::Writes;
-use super::disk::{self, Disk};
+use super::disk::{self, Disk, Folder};
 use super::log::Receipt;
 use super::{JobResult, Request};
 use crate::base::time::{Nanos, SECOND, SteadyTime};
@@ -43,6 +45,7 @@ const FORGET_AFTER: Nanos = SECOND;
 pub enum Notice {
     Durable(Receipt),
     Flush,
+    FinishDraft,
     /// The discard that the stream waits for has ended, or cannot end.
     Discard,
 }
@@ -77,6 +80,7 @@ enum State {
 pub struct Journal {
     state: State,
     holds: Holds,
+    creations: Creations,
     /// The streams that wait for the file to be discarded.
     waiting: Vec<Writer>,
     is_wanted: bool,
@@ -98,6 +102,7 @@ impl Journal {
         Self {
             state: State::Absent,
             holds: Holds::default(),
+            creations: Creations::default(),
             waiting: Vec::new(),
             is_wanted: false,
             is_stopping: false,
@@ -135,6 +140,17 @@ impl Journal {
             self.holds.add(writer, writes.position());
         }
         writes.push(writer, entry, receipt);
+    }
+
+    /// The same for the entry with which a new stream begins.
+    pub(super) fn append_creation(&mut self, now: SteadyTime, writer: Writer, entry: Entry<'_>, receipt: Receipt) {
+        self.append(writer, entry, receipt, true);
+        self.creations.add_draft(now, writer);
+    }
+
+    /// Removes a deleted stream's tombstone once the file that has its creation is gone.
+    pub(super) fn remove_tombstone_after(&mut self, file: JournalId, folder: Folder) {
+        self.creations.add_tombstone(folder, self.view().file == Some(file));
     }
 
     /// The stream no longer relies on the journal.
@@ -178,7 +194,8 @@ impl Journal {
 
     /// After `stop`: whether the file is gone, or must stay for the next start.
     pub fn has_stopped(&self) -> bool {
-        !self.has_job && self.writes_under_way == 0 && (matches!(self.state, State::Absent) || self.view().is_stuck)
+        let is_idle = !self.has_job && self.writes_under_way == 0 && !self.creations.has_removable();
+        is_idle && (matches!(self.state, State::Absent) || self.view().is_stuck)
     }
 
     /// Starts what is due. Call it once the streams have had their turn, so that one write takes all their commits.
@@ -186,6 +203,15 @@ impl Journal {
     pub fn advance(&mut self, now: SteadyTime) {
         if self.discard_at.take_if(|at| *at <= now).is_some() {
             self.begin_discard();
+        }
+        self.notices.extend(self.creations.poll_draft(now).map(|writer| (writer, Notice::FinishDraft)));
+        if self.creations.has_removable() && !self.has_job {
+            let folders = self.creations.take_removable();
+            self.start_job(move |disk| {
+                // A start removes any that are left.
+                folders.iter().for_each(|folder| _ = disk.remove(&folder.removed_path()));
+                JournalCompletion::TombstonesRemoved
+            });
         }
         let may_start_job = !self.has_job && self.retry_at <= now;
         let State::Present(writes, phase) = &mut self.state else {
@@ -275,7 +301,10 @@ impl Journal {
                     self.retry_at = now + REPLACE_BROKEN_AFTER;
                 }
                 match result {
-                    Ok(()) => (self.state, self.discard_at) = (State::Absent, None),
+                    Ok(()) => {
+                        (self.state, self.discard_at) = (State::Absent, None);
+                        self.creations.handle_file_removed();
+                    }
                     Err(error) if std::mem::replace(phase, Phase::Undeletable) != Phase::Undeletable => {
                         warn!("Cannot remove {} for now: {error}", writes.id.path().display());
                     }
@@ -283,6 +312,7 @@ impl Journal {
                 }
                 self.end_waits();
             }
+            (JournalCompletion::TombstonesRemoved, _) => {}
             _ => panic!("a completion answers a request"),
         }
         self.has_job = false;
@@ -305,6 +335,6 @@ impl Journal {
     /// When `advance` next has something to do, if nothing else happens first.
     pub fn deadline(&self) -> Option<SteadyTime> {
         let retries = matches!(self.state, State::Present(_, Phase::Undeletable)) && !self.has_job;
-        self.discard_at.into_iter().chain(retries.then_some(self.retry_at)).min()
+        [self.discard_at, retries.then_some(self.retry_at), self.creations.deadline()].into_iter().flatten().min()
     }
 }

@@ -56,7 +56,7 @@ impl Shard {
                 store.checkpoint(self.now, Vec::new());
             }
             store.advance(self.now);
-            store.write_journal(&mut self.journal, Writer(index as u16));
+            store.write_journal(self.now, &mut self.journal, Writer(index as u16));
             self.requests.extend(std::iter::from_fn(|| Some((Some(index), store.poll_request()?))));
         }
         self.journal.advance(self.now);

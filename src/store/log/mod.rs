@@ -21,7 +21,7 @@ use self::copies::{COPIED, Copies};
 use self::header::{SEGMENT_HEADER_BYTES, Seed};
 use self::mark::{Mark, Successor};
 use self::queue::WriteQueue;
-pub use self::queue::{Contents, SegmentWrite, Written};
+pub use self::queue::{Contents, RETRY_AFTER, SegmentWrite, Written};
 use self::removed::Removed;
 use super::Durability;
 use super::disk::{Append, AppendError, FileId, SegmentId, Span};
@@ -30,7 +30,7 @@ use crate::base::ids::StreamSeq;
 use crate::base::time::{SteadyTime, Timestamp};
 
 /// A stream with more than this waiting for a sync is written only once, to its own segment.
-const JOURNALED_BYTES_MAX: usize = 32 << 10;
+pub const JOURNALED_BYTES_MAX: usize = 32 << 10;
 /// A buffer of this much is flushed, so that no flush holds up the stream's commits for long.
 const BUFFER_BYTES_ENOUGH: usize = 512 << 10;
 /// The most that sealing a commit adds to it.
@@ -65,6 +65,17 @@ pub struct Receipt {
     file: FileId,
     end: u32,
     commit: CommitId,
+}
+
+impl Receipt {
+    /// For an entry that holds no commit.
+    pub fn of_file(file: FileId) -> Self {
+        Self { file, end: 0, commit: CommitId::default() }
+    }
+
+    pub fn file(self) -> FileId {
+        self.file
+    }
 }
 
 /// Commits for the journal.
@@ -109,6 +120,8 @@ pub struct Log {
     /// The segment that follows the next commit.
     pub successor: Option<Successor>,
     queue: WriteQueue,
+    /// The segment cannot be written to for now, since its directory could not be made.
+    is_blocked: bool,
     written: CommitId,
     /// The offset up to which the active segment is durable, in its file or in the journal.
     synced_until: u32,
@@ -143,6 +156,7 @@ impl Log {
             is_binding: false,
             successor: None,
             queue: WriteQueue::default(),
+            is_blocked: false,
             written: CommitId(0),
             synced_until: end,
             sync_at: None,
@@ -219,7 +233,11 @@ impl Log {
 
     #[inline]
     pub fn is_stuck(&self) -> bool {
-        self.queue.is_stuck()
+        self.queue.is_stuck() || self.is_blocked
+    }
+
+    pub fn set_blocked(&mut self, is_blocked: bool) {
+        self.is_blocked = is_blocked;
     }
 
     /// Whether the journal has commits that the segments may lack.

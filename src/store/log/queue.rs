@@ -10,7 +10,7 @@ use super::CommitId;
 use crate::base::time::{Nanos, SteadyTime};
 use crate::store::disk::{self, Append, AppendError, FileId, Folder, SegmentId};
 
-const RETRY_AFTER: Nanos = Nanos::from_millis(100);
+pub const RETRY_AFTER: Nanos = Nanos::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contents {

@@ -59,6 +59,38 @@ pub struct Checkpoint {
     pub ids: Dedup,
 }
 
+impl Head {
+    /// The whole data of a checkpoint that has no subjects and no ids.
+    pub fn encode_without_messages(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.encode_until_segments(&mut out);
+        self.segments.iter().for_each(|segment| encode_segment(segment, &mut out));
+        out.put(0);
+        out.put_bytes(b"");
+        out
+    }
+
+    fn encode_until_segments(&self, out: &mut Vec<u8>) {
+        let Self { seed, offset, next_number, totals, last_id, segments, notes } = self;
+        let Totals { messages, bytes, last_seq, last_time } = *totals;
+        for number in [FORMAT.into(), seed.0, (*offset).into(), *next_number, messages, bytes, last_seq.0] {
+            out.put(number);
+        }
+        out.put_signed(last_time.0);
+        out.put_bytes(last_id);
+        out.put(notes.len() as u64);
+        notes.iter().for_each(|note| out.put_bytes(note));
+        out.put(segments.len() as u64);
+    }
+}
+
+fn encode_segment(Segment { id, first_seq, file_bytes, live_bytes, blocks }: &Segment, out: &mut Vec<u8>) {
+    for number in [id.number, id.form as u64, first_seq.0, *file_bytes, *live_bytes, blocks.len() as u64] {
+        out.put(number);
+    }
+    blocks.iter().for_each(|block| block.encode(out));
+}
+
 impl Snapshot {
     /// Writes the checkpoint durably, and returns the length of its file.
     pub fn write(&self, disk: &dyn Disk, folder: &Path) -> io::Result<u64> {
@@ -74,22 +106,9 @@ impl Snapshot {
     }
 
     fn encode(&self, frames: &mut Frames<'_>) -> io::Result<()> {
-        let Head { seed, offset, next_number, totals, last_id, segments, notes } = &self.head;
-        let out = &mut frames.pending;
-        let Totals { messages, bytes, last_seq, last_time } = *totals;
-        for number in [FORMAT.into(), seed.0, (*offset).into(), *next_number, messages, bytes, last_seq.0] {
-            out.put(number);
-        }
-        out.put_signed(last_time.0);
-        out.put_bytes(last_id);
-        out.put(notes.len() as u64);
-        notes.iter().for_each(|note| out.put_bytes(note));
-        out.put(segments.len() as u64);
-        for Segment { id, first_seq, file_bytes, live_bytes, blocks } in segments {
-            for number in [id.number, id.form as u64, first_seq.0, *file_bytes, *live_bytes, blocks.len() as u64] {
-                frames.pending.put(number);
-            }
-            blocks.iter().for_each(|block| block.encode(&mut frames.pending));
+        self.head.encode_until_segments(&mut frames.pending);
+        for segment in &self.head.segments {
+            encode_segment(segment, &mut frames.pending);
             frames.flush(false)?;
         }
         frames.pending.put(self.subjects.slots().into());

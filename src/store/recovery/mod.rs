@@ -14,6 +14,7 @@ pub mod replay;
 pub mod salvage;
 mod tail;
 mod truncate;
+mod unmade;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -25,6 +26,7 @@ use self::overlay::{Patch, PatchedDisk};
 use self::replay::Unfinished;
 use self::tail::{Item, Tail};
 use super::codec::Reader;
+use super::creation::Draft;
 use super::disk::read_around_damage;
 use super::disk::{self, Disk, FileId, Folder, Form, PAGE_BYTES, SegmentId, Span};
 use super::disk::{SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
@@ -144,6 +146,7 @@ pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
     _ = store.first();
     store.trim_cache(0);
     store.subjects.ensure_index();
+    recovery.files().draft = overlay::creation_in(&unwritten).map(Draft::recovered);
     Ok(recovery.owner)
 }
 

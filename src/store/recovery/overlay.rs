@@ -1,10 +1,13 @@
-//! Shows segments as they will be after a replay that has not been written.
+//! Shows a stream's files as they will be after a replay that has not been written.
 
 use std::io;
 use std::path::Path;
 
+use super::unmade::UnmadeFile;
+use crate::store::creation::folder::NewFolder;
 use crate::store::disk::reserve::Reserve;
 use crate::store::disk::{Disk, DiskFile, FileId, Space};
+use crate::store::journal::format::Entry;
 
 /// Bytes that belong at an offset of a segment.
 #[derive(Clone)]
@@ -15,6 +18,10 @@ pub struct Patch {
 }
 
 impl Patch {
+    pub fn entry(&self) -> Entry<'_> {
+        Entry { file: self.file, offset: self.offset, bytes: &self.bytes }
+    }
+
     pub fn end(&self) -> u64 {
         u64::from(self.offset) + self.bytes.len() as u64
     }
@@ -26,13 +33,29 @@ struct PatchedFile {
     patched_len: u64,
 }
 
-/// Has `file`, which is at `path`, read as if its patches had been written to it.
-pub fn patched(file: Box<dyn DiskFile>, path: &Path, patches: &[Patch]) -> Box<dyn DiskFile> {
+/// The directory that these patches create, if they do.
+pub fn creation_in(patches: &[Patch]) -> Option<NewFolder> {
+    patches.iter().find_map(|patch| NewFolder::from_entry(patch.entry()))
+}
+
+/// Opens the file at `path` as it will be once its stream's patches are written. `open` opens it as it is.
+pub fn open_patched(
+    path: &Path,
+    patches: &[Patch],
+    open: impl FnOnce() -> io::Result<Box<dyn DiskFile>>,
+) -> io::Result<Box<dyn DiskFile>> {
+    let file =
+        creation_in(patches).and_then(|new| UnmadeFile::at(&new, path)).map_or_else(open, |it| Ok(Box::new(it)))?;
     let patches: Vec<_> = patches.iter().filter(|patch| patch.file.path() == path).cloned().collect();
-    match patches.iter().map(Patch::end).max() {
+    Ok(match patches.iter().map(Patch::end).max() {
         Some(patched_len) => Box::new(PatchedFile { file, patches, patched_len }),
         None => file,
-    }
+    })
+}
+
+/// The names in the directory at `path`, if these patches create that.
+pub fn list_unmade(path: &Path, patches: &[Patch]) -> Option<Vec<String>> {
+    creation_in(patches).filter(|new| new.folder.path() == path).map(|_| UnmadeFile::names())
 }
 
 impl DiskFile for PatchedFile {
@@ -87,7 +110,7 @@ pub struct PatchedDisk<'a> {
 
 impl Disk for PatchedDisk<'_> {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
-        Ok(patched(self.disk.open(path)?, path, self.patches))
+        open_patched(path, self.patches, || self.disk.open(path))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
@@ -99,7 +122,7 @@ impl Disk for PatchedDisk<'_> {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
-        self.disk.list(path)
+        list_unmade(path, self.patches).map_or_else(|| self.disk.list(path), Ok)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -111,7 +134,7 @@ impl Disk for PatchedDisk<'_> {
     }
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
-        self.disk.sync_dir(path)
+        if list_unmade(path, self.patches).is_some() { Ok(()) } else { self.disk.sync_dir(path) }
     }
 
     fn space(&self) -> io::Result<Space> {

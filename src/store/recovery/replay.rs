@@ -1,9 +1,8 @@
 //! Copies what the journals hold into the streams' segments, before any stream is opened.
 //!
-//! Every write that a journal confirmed is replayed, unless both its copies are damaged. That is reported if a
-//! later write shows it. A crash
-//! during a replay leaves the journals as they were. A stream whose files cannot be written keeps its share in a redo
-//! file, and holds up no other.
+//! Every write that a journal confirmed is replayed, unless both its copies are damaged. That is reported if a later
+//! write shows it. A crash during a replay leaves the journals as they were. A stream whose files cannot be made or
+//! written keeps its share in a redo file, and holds up no other.
 //!
 //! A full disk that copies on write may have room for neither. The journals then stay until the next start, as
 //! **leftovers**, and each stream is opened with its share in memory.
@@ -15,7 +14,8 @@ use std::path::{Path, PathBuf};
 use tracing::error;
 
 use super::durable::make_durable;
-use super::overlay::{Patch, patched};
+use super::overlay::{self, Patch, creation_in};
+use crate::store::creation::folder::NewFolder;
 use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage, reserve};
 use crate::store::journal::format::{COPY_BYTES_MAX, Entry, JournalId, Write};
 use crate::store::journal::{file, redo};
@@ -54,6 +54,7 @@ impl Unreplayed {
         }
         unreplayed.read_journals(disk, &names, JournalId::from_leftover_name)?;
         unreplayed.read_journals(disk, &names, JournalId::from_name)?;
+        unreplayed.patches.values_mut().try_for_each(|patches| drop_past_creation(disk, patches))?;
         Ok(unreplayed)
     }
 
@@ -110,16 +111,50 @@ impl Unreplayed {
         self.damage.extend((lost_count > 0).then_some(JournalDamage::Lost(id, lost_count)));
     }
 
+    pub fn has_entries_for(&self, folder: Folder) -> bool {
+        self.patches.contains_key(&folder)
+    }
+
     /// The highest number among the streams that it has bytes for.
     pub fn last_folder(&self) -> Option<Folder> {
         self.patches.keys().next_back().copied()
     }
 
-    /// Has `file`, which is at `path`, read as it will after a replay.
-    pub fn overlay(&self, file: Box<dyn DiskFile>, path: &Path) -> Box<dyn DiskFile> {
-        let folder = path.parent().and_then(|parent| parent.file_name()?.to_str()?.parse().ok()).map(Folder);
-        patched(file, path, folder.and_then(|folder| self.patches.get(&folder)).map_or(&[], |patches| patches))
+    /// The streams whose directories a replay makes.
+    pub fn unmade_folders(&self) -> impl Iterator<Item = Folder> {
+        self.patches.values().filter_map(|patches| Some(creation_in(patches)?.folder))
     }
+
+    fn patches_in(&self, directory: Option<&Path>) -> &[Patch] {
+        let folder = directory.and_then(|path| path.file_name()?.to_str()?.parse().ok()).map(Folder);
+        folder.and_then(|folder| self.patches.get(&folder)).map_or(&[], |patches| patches)
+    }
+
+    /// Opens a file as it will be after a replay. `open` opens it as it is.
+    pub fn open(
+        &self,
+        path: &Path,
+        open: impl FnOnce() -> io::Result<Box<dyn DiskFile>>,
+    ) -> io::Result<Box<dyn DiskFile>> {
+        overlay::open_patched(path, self.patches_in(path.parent()), open)
+    }
+
+    /// Lists a directory in the same way, but not in order.
+    pub fn list(&self, path: &Path, list: impl FnOnce() -> io::Result<Vec<String>>) -> io::Result<Vec<String>> {
+        let mut names = overlay::list_unmade(path, self.patches_in(Some(path))).map_or_else(list, Ok)?;
+        if path == Path::new(Folder::PARENT) {
+            names.extend(self.unmade_folders().map(Folder::name));
+        }
+        Ok(names)
+    }
+}
+
+/// Leaves out the creation of a stream whose directory has been finished or deleted since.
+fn drop_past_creation(disk: &dyn Disk, patches: &mut Vec<Patch>) -> io::Result<()> {
+    if !creation_in(patches).map_or(Ok(false), |new| new.is_unmade(disk))? {
+        patches.retain(|patch| !NewFolder::is_creation(patch.file));
+    }
+    Ok(())
 }
 
 /// Whether a segment that is not there was deleted by the broker, alone or with its stream.
@@ -133,7 +168,9 @@ fn was_deleted(disk: &dyn Disk, FileId { folder, segment }: FileId) -> io::Resul
 }
 
 fn apply(disk: &dyn Disk, patches: &[Patch]) -> io::Result<()> {
-    for patches in patches.chunk_by(|one, next| one.file == next.file) {
+    creation_in(patches).map_or(Ok(()), |new| new.finish(disk))?;
+    for patches in patches.chunk_by(|one, next| one.file == next.file).filter(|it| !NewFolder::is_creation(it[0].file))
+    {
         let id = patches[0].file;
         match disk.open(&id.path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && was_deleted(disk, id)? => {}
@@ -151,12 +188,12 @@ fn apply(disk: &dyn Disk, patches: &[Patch]) -> io::Result<()> {
 
 fn keep_for_later(disk: &dyn Disk, folder: Folder, patches: &[Patch]) -> io::Result<()> {
     let mut entries = Vec::new();
-    patches.iter().for_each(|it| Entry { file: it.file, offset: it.offset, bytes: &it.bytes }.write(&mut entries));
+    patches.iter().for_each(|patch| patch.entry().write(&mut entries));
     redo::write(disk, folder, &entries)
 }
 
-/// Replays all journals, and removes them.
-pub fn replay_journals(disk: &dyn Disk) -> io::Result<()> {
+/// Replays all journals, and removes them. Returns what is left for [`replay_stream`].
+pub fn replay_journals(disk: &dyn Disk) -> io::Result<Unreplayed> {
     let Unreplayed { patches, journals, damage } = Unreplayed::read(disk)?;
     damage.iter().for_each(|damage| error!("{damage}"));
     let mut are_needed = false;
@@ -179,13 +216,16 @@ pub fn replay_journals(disk: &dyn Disk) -> io::Result<()> {
     }
     let drafts = disk.list(Path::new(""))?.into_iter().filter(|name| redo::is_draft(name) || file::is_draft(name));
     drafts.into_iter().try_for_each(|name| disk.remove(Path::new(&name)))?;
-    if journals.is_empty() { Ok(()) } else { disk.sync_dir(Path::new("")) }
+    if !journals.is_empty() {
+        disk.sync_dir(Path::new(""))?;
+    }
+    Unreplayed::read(disk)
 }
 
 /// What one stream's replay could not finish.
 #[derive(Default)]
 pub struct Unfinished {
-    /// The disk has no space for these.
+    /// These could not be written.
     pub patches: Vec<Patch>,
     /// A leftover journal holds some of the stream's messages.
     pub is_in_leftover: bool,
@@ -197,9 +237,11 @@ pub fn replay_stream(disk: &dyn Disk, folder: Folder) -> io::Result<Unfinished> 
     unreplayed.read_journals(disk, &disk.list(Path::new(""))?, JournalId::from_leftover_name)?;
     let is_in_leftover = unreplayed.patches.contains_key(&folder);
     unreplayed.add_entries(&redo::read(disk, folder)?.unwrap_or_default());
-    let Some(patches) = unreplayed.patches.remove(&folder) else { return Ok(Unfinished::default()) };
+    let Some(mut patches) = unreplayed.patches.remove(&folder) else { return Ok(Unfinished::default()) };
+    drop_past_creation(disk, &mut patches)?;
     let patches = match apply(disk, &patches) {
-        Err(error) if disk::is_full(&error) => patches,
+        // A stream that has no directory must still open, or its name would be free.
+        Err(error) if disk::is_full(&error) || creation_in(&patches).is_some() => patches,
         applied => applied.and_then(|()| redo::remove(disk, folder)).map(|()| Vec::new())?,
     };
     Ok(Unfinished { patches, is_in_leftover })
