@@ -15,6 +15,7 @@ use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
 use crate::base::ids::ShardId;
+use crate::jetstream::DiskUser;
 use crate::shard::Shard;
 use crate::store::{Completion, FileName, Request};
 
@@ -34,6 +35,8 @@ pub struct Files {
     closes: u64,
     /// The number of requests under way: first those that clients wait for, and then background jobs.
     under_way: [usize; 2],
+    /// How many of the first are writes to the journal that the driver has started itself.
+    journal_writes: usize,
     /// A scratch buffer, which is empty between turns.
     done: Vec<(RequestContext, Completion)>,
 }
@@ -48,13 +51,19 @@ impl Files {
             uses: 0,
             closes: 0,
             under_way: [0; 2],
+            journal_writes: 0,
             done: Vec::new(),
         }
     }
 
     /// Whether clients are waiting for file work, whose thread may need this shard's CPU.
     pub fn is_awaited(&self) -> bool {
-        self.under_way[0] > 0
+        self.under_way[0] > self.journal_writes
+    }
+
+    /// Such a write needs no thread, apart from a moment of the kernel's between the transfer and the sync.
+    pub fn is_writing_journal(&self) -> bool {
+        self.journal_writes > 0
     }
 
     pub fn is_idle(&self) -> bool {
@@ -74,8 +83,9 @@ impl Files {
                 self.uses += 1;
                 (context.file, *used) = (Some((id, Arc::clone(file))), self.uses);
             }
-            if let Some((context, request)) = io.start_on_file(context, request) {
-                self.workers.submit(&self.completion_queue, context, request);
+            match io.start_on_file(context, request) {
+                Some((context, request)) => self.workers.submit(&self.completion_queue, context, request),
+                None => self.journal_writes += usize::from(user == DiskUser::Journal),
             }
         }
     }
@@ -97,6 +107,7 @@ impl Files {
             std::mem::swap(&mut done, &mut self.completion_queue.done.lock().expect("a panic aborts"));
         }
         while let Some((context, attempt)) = io.poll_file() {
+            self.journal_writes -= usize::from(context.user == DiskUser::Journal);
             match attempt {
                 Attempt::Done(completion) => done.push((context, completion)),
                 Attempt::Unfinished(request) => self.workers.submit(&self.completion_queue, context, request),

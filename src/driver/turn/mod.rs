@@ -155,7 +155,11 @@ impl Turns {
             }
             // Spinning would keep the CPU from the thread that does the disk's work.
             let spins = !self.files.as_ref().is_some_and(Files::is_awaited) && spin.goes_on(now);
-            if spins || command_state.may_have_more || io.has_news() {
+            if command_state.may_have_more || io.has_news() {
+                std::hint::spin_loop();
+            } else if spins && self.files.as_ref().is_some_and(Files::is_writing_journal) && !has_moved {
+                std::thread::yield_now();
+            } else if spins {
                 std::hint::spin_loop();
             } else if self.shard.try_sleep() {
                 let now = Instant::now();
