@@ -1,5 +1,7 @@
 //! Stores that share a journal, on a simulated disk whose requests the tests carry out in the order that they choose.
 
+use std::path::Path;
+
 use fastrand::Rng;
 
 use super::{Journal, Writer};
@@ -10,8 +12,8 @@ use crate::store::disk::{FileId, PAGE_BYTES};
 use crate::store::fuzz::Recovered;
 use crate::store::recovery::replay::JournalDamage;
 use crate::store::{
-    CommitId, Completion, Content, Disk, Folder, JobResult, JournalId, Request, SegmentId, Store, Unreplayed,
-    open_root, recover,
+    CommitId, Completion, Condition, Content, Disk, Folder, JobResult, JournalId, Request, SegmentId, Store,
+    Unreplayed, open_root, recover,
 };
 
 /// On a disk of this size, a journal cannot grow.
@@ -262,4 +264,87 @@ fn what_was_committed_survives_a_power_cut_at_any_moment_while_the_ring_turns() 
         }
         assert!(laps > 5, "seed {seed}: {laps} laps");
     }
+}
+
+impl Shard {
+    /// Adds a stream with one message, which only the journal has.
+    fn create_with_message(&mut self) -> Folder {
+        let (index, folder) = (self.stores.len(), Folder(self.stores.len() as u64));
+        self.stores.push(Store::create(folder, 1, Vec::new()));
+        self.settle();
+        let (_, commit) = self.publish(index, 10).unwrap();
+        self.settle();
+        assert!(self.stores[index].committed() >= commit && !self.has_directory(&folder.path()));
+        folder
+    }
+
+    fn has_directory(&self, path: &Path) -> bool {
+        self.disk.list(path).is_ok()
+    }
+
+    fn pass_time(&mut self, millis: i64) {
+        self.now += Nanos::from_millis(millis);
+        self.settle();
+    }
+}
+
+#[test]
+fn a_stream_is_created_with_one_write_and_its_directory_is_finished_soon_after() {
+    let mut shard = Shard::new(1);
+    shard.stores.push(Store::create(Folder(1), 1, Vec::new()));
+    shard.turn();
+    shard.run(0);
+    shard.turn();
+    assert!(matches!(shard.requests[..], [(None, Request::Journal(_))]));
+    assert_eq!((shard.stores[1].condition(), reopen(&shard.crashed_disk(0))), (&Condition::Creating, vec![1]));
+    shard.run(0);
+    assert_eq!((shard.stores[1].condition(), reopen(&shard.crashed_disk(0))), (&Condition::Ready, vec![1, 0]));
+    shard.pass_time(100);
+    assert_eq!(shard.disk.list(Folder::PARENT.as_ref()).unwrap(), ["00000000", "00000001"]);
+}
+
+#[test]
+fn a_new_stream_keeps_its_commits_wherever_they_went() {
+    let mut shard = Shard::new(1);
+    let folder = shard.create_with_message();
+    (0..20).for_each(|seed| assert_eq!(reopen(&shard.crashed_disk(seed)), [1, 1]));
+    while shard.publish(1, 200_000).is_none() {
+        shard.settle();
+    }
+    shard.settle();
+    assert!(shard.has_directory(&folder.path()));
+    (0..20).for_each(|seed| assert_eq!(reopen(&shard.crashed_disk(seed)), [1, 2]));
+}
+
+#[test]
+fn a_deleted_stream_is_not_made_again_from_the_journal() {
+    for finish_after_millis in [0, 100] {
+        let mut shard = Shard::new(1);
+        let folder = shard.create_with_message();
+        shard.pass_time(finish_after_millis);
+        shard.stores[1].destroy();
+        shard.settle();
+        assert_eq!(*shard.stores[1].condition(), Condition::Destroyed);
+        shard.stores.pop().unwrap().leave_journal(shard.now, &mut shard.journal, Writer(1));
+        (0..20).for_each(|seed| assert_eq!(reopen(&shard.crashed_disk(seed)), [1]));
+        assert_eq!(shard.disk.list(&folder.removed_path()).unwrap(), [""; 0]);
+        shard.pass_time(1000);
+        assert_eq!(shard.disk.list(Folder::PARENT.as_ref()).unwrap(), ["00000000"]);
+        (0..20).for_each(|seed| assert_eq!(reopen(&shard.crashed_disk(seed)), [1]));
+    }
+}
+
+#[test]
+fn a_new_stream_opens_on_a_disk_that_has_no_space_for_its_directory() {
+    let mut shard = Shard::new(1);
+    let folder = shard.create_with_message();
+    let disk = shard.crashed_disk(0);
+    [&*folder.draft_path(), "reserve".as_ref()].into_iter().for_each(|path| _ = disk.remove(path));
+    [Folder::PARENT, ""].into_iter().for_each(|path| disk.sync_dir(path.as_ref()).unwrap());
+    disk.device().now.fill(0);
+    assert_eq!(reopen(&disk), [1, 1]);
+    assert!(disk.list(&folder.path()).is_err());
+    let roomy = SimDisk::new(disk.device().now.with_room(), 0);
+    assert_eq!(reopen(&roomy), [1, 1]);
+    assert!(roomy.list(&folder.path()).is_ok());
 }
