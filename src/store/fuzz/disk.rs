@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::store::{Disk, DiskFile, Reserve, Space};
+use crate::store::{Disk, DiskFile, Folder, Reserve, Space};
 
 static PAGE: [u8; 4096] = [0; 4096];
 
@@ -53,7 +53,8 @@ impl Disk for MemoryDisk {
         let name = |file: &PathBuf| Some(file.strip_prefix(path).ok()?.iter().next()?.to_string_lossy().into());
         let mut names: Vec<_> = self.image().keys().filter_map(name).collect();
         names.dedup();
-        Ok(names)
+        let is_of_a_stream = path.parent() == Some(Folder::PARENT.as_ref());
+        if names.is_empty() && is_of_a_stream { Err(io::ErrorKind::NotFound.into()) } else { Ok(names) }
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {

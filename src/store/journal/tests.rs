@@ -35,7 +35,9 @@ impl Shard {
         open_root(&disk).unwrap();
         let stores = (0..streams).map(|number| Store::create(Folder(number), number, Vec::new())).collect();
         let mut shard = Self { disk, journal: Journal::new(1, 7), stores, requests: Vec::new(), now: SteadyTime::ZERO };
+        shard.journal.stop();
         shard.settle();
+        shard.journal = Journal::new(1, 7);
         (0..streams as usize).for_each(|stream| _ = shard.publish(stream, 10).unwrap());
         shard.settle();
         shard
@@ -68,7 +70,7 @@ impl Shard {
 
     fn pass_on_notices(&mut self) {
         while let Some((Writer(index), notice)) = self.journal.poll_notice() {
-            self.stores[usize::from(index)].handle_notice(notice);
+            self.stores.get_mut(usize::from(index)).into_iter().for_each(|store| store.handle_notice(notice));
         }
     }
 
