@@ -301,6 +301,7 @@ impl Store {
     /// Commits and syncs everything, for a shutdown. Returns whether that is finished.
     pub fn sync_all(&mut self, now: SteadyTime) -> bool {
         let Medium::Files(files) = &mut self.medium else { return true };
+        files.draft.iter_mut().for_each(Draft::give_up_if_stuck);
         match self.condition {
             Condition::Creating | Condition::Ready if files.log.is_stuck() => true,
             Condition::Ready if files.log.is_synced() => true,

@@ -205,9 +205,10 @@ impl Service {
     }
 
     fn reopen_nameless(&self, disk: &dyn Disk, folder: Folder) {
+        let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
         match RecoveredStream::read(disk, folder).map(|saved| saved.unless_unfinished(disk)) {
             Ok(Some(saved)) => self.register_saved(saved),
-            Err(error) if !disk.list(&folder.path()).is_err_and(|it| it.kind() == io::ErrorKind::NotFound) => {
+            Err(error) if !is_not_found(&error) || !disk.list(&folder.path()).is_err_and(|it| is_not_found(&it)) => {
                 self.register_unopened(Unopened::identify(disk, folder, &error, &NameIndex::default()));
             }
             Ok(None) | Err(_) => {

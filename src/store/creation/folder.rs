@@ -27,18 +27,18 @@ pub struct NewFolder {
     pub checkpoint: Vec<u8>,
 }
 
-/// Whether there is such a directory. One that is damaged or forbidden is there.
+/// Whether the directory of streams has this entry. It lists that large directory only if the entry cannot be read.
 fn exists(disk: &dyn Disk, path: &Path) -> io::Result<bool> {
     match disk.list(path) {
+        Ok(_) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        Err(error) if disk::is_transient(&error) => Err(error),
-        _ => Ok(true),
+        Err(_) => Ok(disk.list(Folder::PARENT.as_ref())?.iter().any(|name| path.ends_with(name))),
     }
 }
 
-fn create_dir_unless_there(disk: &dyn Disk, path: &Path) -> io::Result<()> {
-    disk.create_dir(path)
-        .or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+/// Whether a stream's directory has been neither finished nor deleted.
+pub fn is_unmade(disk: &dyn Disk, folder: Folder) -> io::Result<bool> {
+    Ok(!exists(disk, &folder.path())? && !exists(disk, &folder.removed_path())?)
 }
 
 fn open_or_create(disk: &dyn Disk, path: &Path) -> io::Result<Box<dyn DiskFile>> {
@@ -69,15 +69,13 @@ impl NewFolder {
         header(self.seed, FIRST_SEGMENT)
     }
 
-    /// Whether the directory has been neither finished nor deleted.
-    pub fn is_unmade(&self, disk: &dyn Disk) -> io::Result<bool> {
-        Ok(!exists(disk, &self.folder.path())? && !exists(disk, &self.folder.removed_path())?)
-    }
-
     /// Returns the segment and the checkpoint, which are not synced.
     fn write_files(&self, disk: &dyn Disk) -> io::Result<[Box<dyn DiskFile>; 2]> {
         let draft = self.folder.draft_path();
-        create_dir_unless_there(disk, &draft)?;
+        match disk.create_dir(&draft) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => created?,
+        }
         let segment = open_or_create(disk, &draft.join(FIRST_SEGMENT.name()))?;
         segment.allocate(SEGMENT_BYTES_MIN.into())?;
         segment.write(0, &self.segment_header())?;
@@ -106,15 +104,17 @@ impl NewFolder {
     /// Makes the directory durable under its own name, from a draft in any state or from none. It may be repeated after
     /// a failure.
     pub fn finish(&self, disk: &dyn Disk) -> io::Result<()> {
-        reserve::with_ballast(disk, 4 * PAGE_BYTES as u64, || {
-            if !exists(disk, &self.folder.path())? {
-                // The files are written again, since the kernel may have failed to write them and forgotten that.
-                self.write_files(disk)?.iter().try_for_each(|file| file.sync())?;
-                disk.sync_dir(&self.folder.draft_path())?;
-                disk.rename(&self.folder.draft_path(), &self.folder.path())?;
-            }
-            disk.sync_dir(Folder::PARENT.as_ref())
-        })
+        if !exists(disk, &self.folder.path())? {
+            // The files are written again, since the kernel may have failed to write them and forgotten that.
+            self.write_files(disk)?.iter().try_for_each(|file| file.sync())?;
+            disk.sync_dir(&self.folder.draft_path())?;
+            disk.rename(&self.folder.draft_path(), &self.folder.path())?;
+        }
+        disk.sync_dir(Folder::PARENT.as_ref())
+    }
+
+    pub fn finish_with_ballast(&self, disk: &dyn Disk) -> io::Result<()> {
+        reserve::with_ballast(disk, 4 * PAGE_BYTES as u64, || self.finish(disk))
     }
 }
 
@@ -122,6 +122,17 @@ impl NewFolder {
 pub fn make_tombstone(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
     let path = folder.removed_path();
     disk.list(&path)?.iter().try_for_each(|name| disk.remove(&path.join(name)))
+}
+
+/// Renames a stream's directory or its draft to the name of a removed one. Returns whether there was either.
+fn rename_to_removed(disk: &dyn Disk, folder: Folder) -> io::Result<bool> {
+    for path in [folder.path(), folder.draft_path()] {
+        match reserve::with_ballast(disk, 0, || disk.rename(&path, &folder.removed_path())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            renamed => return renamed.map(|()| true),
+        }
+    }
+    exists(disk, &folder.removed_path())
 }
 
 /// Removes a stream's directory, or its draft.
@@ -132,23 +143,24 @@ pub fn remove(disk: &dyn Disk, folder: Folder, is_in_journal: bool) -> io::Resul
     let is_leftover = |name: &String| JournalId::from_leftover_name(name).is_some();
     let needs_tombstone = is_in_journal || disk.list(Path::new("")).map_or(true, |names| names.iter().any(is_leftover));
     let removed = folder.removed_path();
-    let has_directory = reserve::with_ballast(disk, 0, || {
-        for path in [folder.path(), folder.draft_path()] {
-            match disk.rename(&path, &removed) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                renamed => return renamed.map(|()| true),
-            }
+    if rename_to_removed(disk, folder)? {
+        disk.sync_dir(Folder::PARENT.as_ref())?;
+        let freed = match redo::remove(disk, folder) {
+            Ok(()) if !needs_tombstone => disk::remove_if_there(disk, &removed),
+            _ => make_tombstone(disk, folder),
+        };
+        if let Err(error) = freed {
+            warn!("Cannot remove {}: {error}", removed.display());
         }
-        if needs_tombstone { create_dir_unless_there(disk, &removed).map(|()| true) } else { Ok(false) }
-    })?;
-    disk.sync_dir(Folder::PARENT.as_ref())?;
-    let freed = match redo::remove(disk, folder) {
-        Ok(()) if !needs_tombstone => disk::remove_if_there(disk, &removed),
-        Err(error) if !has_directory => return Err(error),
-        _ => make_tombstone(disk, folder),
-    };
-    if let Err(error) = freed {
-        warn!("Cannot remove {}: {error}", removed.display());
+    } else {
+        if needs_tombstone {
+            // An empty file serves as well, and takes no space.
+            reserve::with_ballast(disk, 0, || disk.create(&removed))?;
+        }
+        disk.sync_dir(Folder::PARENT.as_ref())?;
+        redo::remove(disk, folder)?;
+        // An earlier attempt may have removed the redo file, and then failed to sync.
+        disk.sync_dir(Path::new(""))?;
     }
     reserve::forget(disk, folder);
     Ok(())

@@ -22,7 +22,10 @@ use super::log::header::{SEGMENT_HEADER_BYTES, Seed};
 use super::maintenance::checkpoint::Head;
 use super::{Condition, Files, JobResult, Medium, Request, Store, Totals};
 use crate::base::ids::StreamSeq;
-use crate::base::time::SteadyTime;
+use crate::base::time::{Nanos, SteadyTime};
+
+/// The wait after a failure to finish a draft doubles up to this, since thousands may be waiting for space.
+const RETRY_AFTER_MAX: Nanos = Nanos::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -35,6 +38,7 @@ enum Phase {
     Finishing,
     /// The disk had no space to finish it, and is tried again at this time.
     Stuck(SteadyTime),
+    GivenUp,
 }
 
 /// A store's directory until it is finished. The store's other requests wait meanwhile.
@@ -43,12 +47,14 @@ pub struct Draft {
     phase: Phase,
     /// A journal or a redo file has the creation, so it is too late to refuse it.
     is_promised: bool,
+    /// The last wait after a failure.
+    waited: Option<Nanos>,
 }
 
 impl Draft {
     /// For a directory that a start could not make.
     pub fn recovered(contents: NewFolder) -> Self {
-        Self { contents: Arc::new(contents), phase: Phase::Deferred, is_promised: true }
+        Self { contents: Arc::new(contents), phase: Phase::Deferred, is_promised: true, waited: None }
     }
 
     /// The entry that a journal may take now. Call [`Draft::defer`] if it does.
@@ -64,6 +70,19 @@ impl Draft {
     pub fn finish_soon(&mut self) {
         if self.phase == Phase::Deferred {
             self.phase = Phase::Due;
+        }
+    }
+
+    fn retry_later(&mut self, now: SteadyTime) {
+        let wait = self.waited.map_or(RETRY_AFTER, |waited| (waited + waited).min(RETRY_AFTER_MAX));
+        self.waited = Some(wait);
+        self.phase = Phase::Stuck(now + wait);
+    }
+
+    /// For a shutdown. The next start makes the directory.
+    pub fn give_up_if_stuck(&mut self) {
+        if let Phase::Stuck(_) = self.phase {
+            self.phase = Phase::GivenUp;
         }
     }
 
@@ -87,9 +106,9 @@ impl Draft {
             return None;
         }
         self.phase = Phase::Finishing;
-        let (contents, is_promised) = (Arc::clone(&self.contents), self.is_promised);
+        let (contents, is_promised, is_retry) = (Arc::clone(&self.contents), self.is_promised, self.waited.is_some());
         Some(Request::Job(Box::new(move |disk| {
-            let finished = contents.finish(disk);
+            let finished = if is_retry { contents.finish(disk) } else { contents.finish_with_ballast(disk) };
             if finished.is_err() && !is_promised {
                 _ = folder::remove(disk, contents.folder, false);
             }
@@ -108,7 +127,7 @@ impl Store {
     pub fn create_after(last_seq: StreamSeq, folder: Folder, seed: u64, notes: Vec<Vec<u8>>) -> Self {
         let head = first_head(last_seq, seed, notes);
         let contents = Arc::new(NewFolder::new(folder, &head));
-        let draft = Draft { contents: Arc::clone(&contents), phase: Phase::Writing, is_promised: false };
+        let draft = Draft { contents: Arc::clone(&contents), phase: Phase::Writing, is_promised: false, waited: None };
         let files = Files { draft: Some(draft), ..Files::new(folder, &head) };
         let mut store = Self::new(Medium::Files(Box::new(files)), head.segments);
         let request = store.poll_space_request().expect("nothing is reserved yet");
@@ -162,7 +181,7 @@ impl Store {
                 if !files.log.is_stuck() {
                     warn!("Cannot make {} for now: {error}", files.folder.path().display());
                 }
-                files.draft.iter_mut().for_each(|draft| draft.phase = Phase::Stuck(now + RETRY_AFTER));
+                files.draft.iter_mut().for_each(|draft| draft.retry_later(now));
                 files.log.set_blocked(true);
                 files.space.note_failed_write(now, &error);
             }

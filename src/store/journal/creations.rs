@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::holds::Writer;
+use super::holds::{Position, Writer};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::store::disk::Folder;
 
@@ -14,8 +14,8 @@ const FINISH_EVERY: Nanos = Nanos::from_millis(5);
 
 #[derive(Default)]
 pub struct Creations {
-    /// Oldest first. A stream may have finished its draft already.
-    drafts: VecDeque<Writer>,
+    /// Oldest first, each with the number of its write. A stream may have finished its draft already.
+    drafts: VecDeque<(Writer, u64)>,
     finish_at: SteadyTime,
     tombstones: Vec<Folder>,
     /// The tombstones that no file needs any more.
@@ -23,8 +23,11 @@ pub struct Creations {
 }
 
 impl Creations {
-    pub fn add_draft(&mut self, now: SteadyTime, writer: Writer) {
-        self.drafts.push_back(writer);
+    pub fn add_draft(&mut self, now: SteadyTime, writer: Writer, since: Position, oldest_held: Position) {
+        while self.drafts.front().is_some_and(|&(_, write_number)| write_number < oldest_held.write_number) {
+            self.drafts.pop_front();
+        }
+        self.drafts.push_back((writer, since.write_number));
         self.finish_at = now + QUIET_ENOUGH;
     }
 
@@ -33,7 +36,7 @@ impl Creations {
     pub fn poll_draft(&mut self, now: SteadyTime) -> Option<Writer> {
         self.deadline().filter(|&at| at <= now)?;
         self.finish_at = now + FINISH_EVERY;
-        self.drafts.pop_front()
+        self.drafts.pop_front().map(|(writer, _)| writer)
     }
 
     #[inline]

@@ -145,7 +145,9 @@ impl Journal {
     /// The same for the entry with which a new stream begins.
     pub(super) fn append_creation(&mut self, now: SteadyTime, writer: Writer, entry: Entry<'_>, receipt: Receipt) {
         self.append(writer, entry, receipt, true);
-        self.creations.add_draft(now, writer);
+        if let (State::Present(writes, _), Some(oldest_held)) = (&self.state, self.holds.oldest()) {
+            self.creations.add_draft(now, writer, writes.position(), oldest_held);
+        }
     }
 
     /// Removes a deleted stream's tombstone once the file that has its creation is gone.

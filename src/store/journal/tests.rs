@@ -336,17 +336,44 @@ fn a_deleted_stream_is_not_made_again_from_the_journal() {
     }
 }
 
-#[test]
-fn a_new_stream_opens_on_a_disk_that_has_no_space_for_its_directory() {
+/// A full disk after a crash, on which the last stream has no directory and no draft.
+fn full_disk_with_unmade_stream() -> (SimDisk, Folder) {
     let mut shard = Shard::new(1);
     let folder = shard.create_with_message();
     let disk = shard.crashed_disk(0);
     [&*folder.draft_path(), "reserve".as_ref()].into_iter().for_each(|path| _ = disk.remove(path));
     [Folder::PARENT, ""].into_iter().for_each(|path| disk.sync_dir(path.as_ref()).unwrap());
     disk.device().now.fill(0);
+    (disk, folder)
+}
+
+#[test]
+fn a_new_stream_opens_on_a_disk_that_has_no_space_for_its_directory() {
+    let (disk, folder) = full_disk_with_unmade_stream();
     assert_eq!(reopen(&disk), [1, 1]);
     assert!(disk.list(&folder.path()).is_err());
     let roomy = SimDisk::new(disk.device().now.with_room(), 0);
     assert_eq!(reopen(&roomy), [1, 1]);
     assert!(roomy.list(&folder.path()).is_ok());
+}
+
+#[test]
+fn such_a_stream_can_be_deleted_and_stays_so() {
+    let (disk, folder) = full_disk_with_unmade_stream();
+    open_root(&disk).unwrap();
+    let mut store = recover::<Recovered>(&disk, folder).unwrap().store;
+    _ = disk.remove(&folder.draft_path());
+    assert!(store.destroy_now(&disk));
+    assert_eq!(reopen(&disk), [1]);
+    let roomy = SimDisk::new(disk.device().now.with_room(), 0);
+    assert_eq!([reopen(&roomy), reopen(&roomy)], [[1]; 2]);
+    assert_eq!(roomy.list(Folder::PARENT.as_ref()).unwrap(), ["00000000"]);
+}
+
+#[test]
+fn a_damaged_redo_file_that_may_be_all_of_a_stream_is_reported() {
+    let disk = Shard::new(1).crashed_disk(0);
+    disk.create("redo-00000005".as_ref()).unwrap().write(0, &[1; 2 * PAGE_BYTES]).unwrap();
+    assert_eq!(open_root(&disk).unwrap(), [Folder(0), Folder(5)]);
+    assert_eq!(recover::<Recovered>(&disk, Folder(5)).err().unwrap().to_string(), "redo-00000005 is damaged");
 }

@@ -7,7 +7,7 @@
 //! A full disk that copies on write may have room for neither. The journals then stay until the next start, as
 //! **leftovers**, and each stream is opened with its share in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use tracing::error;
 
 use super::durable::make_durable;
 use super::overlay::{self, Patch, creation_in};
-use crate::store::creation::folder::NewFolder;
+use crate::store::creation::folder::{NewFolder, is_unmade};
 use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage, reserve};
 use crate::store::journal::format::{COPY_BYTES_MAX, Entry, JournalId, Write};
 use crate::store::journal::{file, redo};
@@ -38,6 +38,8 @@ pub struct Unreplayed {
     patches: BTreeMap<Folder, Vec<Patch>>,
     /// Each journal, with the name that it has now.
     journals: Vec<(JournalId, PathBuf)>,
+    /// The streams whose redo files are damaged, each with whether that was all there is of it.
+    unreadable: BTreeMap<Folder, bool>,
     pub damage: Vec<JournalDamage>,
 }
 
@@ -48,7 +50,9 @@ impl Unreplayed {
         for folder in names.iter().filter_map(|name| redo::folder_named(name)) {
             match redo::read(disk, folder) {
                 // The stream reports that when it is opened.
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    unreplayed.unreadable.insert(folder, is_unmade(disk, folder)?);
+                }
                 entries => unreplayed.add_entries(&entries?.unwrap_or_default()),
             }
         }
@@ -112,17 +116,19 @@ impl Unreplayed {
     }
 
     pub fn has_entries_for(&self, folder: Folder) -> bool {
-        self.patches.contains_key(&folder)
+        self.patches.contains_key(&folder) || self.unreadable.contains_key(&folder)
     }
 
     /// The highest number among the streams that it has bytes for.
     pub fn last_folder(&self) -> Option<Folder> {
-        self.patches.keys().next_back().copied()
+        self.patches.keys().next_back().max(self.unreadable.keys().next_back()).copied()
     }
 
-    /// The streams whose directories a replay makes.
+    /// The streams that have no directories yet.
     pub fn unmade_folders(&self) -> impl Iterator<Item = Folder> {
-        self.patches.values().filter_map(|patches| Some(creation_in(patches)?.folder))
+        let created = self.patches.values().filter_map(|patches| Some(creation_in(patches)?.folder));
+        let unreadable = self.unreadable.iter().filter_map(|(&folder, &is_unmade)| is_unmade.then_some(folder));
+        created.chain(unreadable).collect::<BTreeSet<_>>().into_iter()
     }
 
     fn patches_in(&self, directory: Option<&Path>) -> &[Patch] {
@@ -151,7 +157,7 @@ impl Unreplayed {
 
 /// Leaves out the creation of a stream whose directory has been finished or deleted since.
 fn drop_past_creation(disk: &dyn Disk, patches: &mut Vec<Patch>) -> io::Result<()> {
-    if !creation_in(patches).map_or(Ok(false), |new| new.is_unmade(disk))? {
+    if !creation_in(patches).map_or(Ok(false), |new| is_unmade(disk, new.folder))? {
         patches.retain(|patch| !NewFolder::is_creation(patch.file));
     }
     Ok(())
@@ -168,7 +174,7 @@ fn was_deleted(disk: &dyn Disk, FileId { folder, segment }: FileId) -> io::Resul
 }
 
 fn apply(disk: &dyn Disk, patches: &[Patch]) -> io::Result<()> {
-    creation_in(patches).map_or(Ok(()), |new| new.finish(disk))?;
+    creation_in(patches).map_or(Ok(()), |new| new.finish_with_ballast(disk))?;
     for patches in patches.chunk_by(|one, next| one.file == next.file).filter(|it| !NewFolder::is_creation(it[0].file))
     {
         let id = patches[0].file;
@@ -194,7 +200,7 @@ fn keep_for_later(disk: &dyn Disk, folder: Folder, patches: &[Patch]) -> io::Res
 
 /// Replays all journals, and removes them. Returns what is left for [`replay_stream`].
 pub fn replay_journals(disk: &dyn Disk) -> io::Result<Unreplayed> {
-    let Unreplayed { patches, journals, damage } = Unreplayed::read(disk)?;
+    let Unreplayed { patches, journals, damage, .. } = Unreplayed::read(disk)?;
     damage.iter().for_each(|damage| error!("{damage}"));
     let mut are_needed = false;
     for (folder, patches) in patches {
