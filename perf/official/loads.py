@@ -40,7 +40,7 @@ def nats_bench(server: Server, cli: str, words: str, stream: str, messages: int)
 
 
 def stream_creation_ns(server: Server, streams: int) -> float:
-    """The mean, since a cost that is put off until a later request is still a cost."""
+    """The mean time to the answer, so that one slow request counts too."""
     with connect(server) as client:
         client.create_stream("warm-up")
         return fmean(client.create_stream(f"S{number}") for number in range(streams))

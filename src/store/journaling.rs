@@ -83,9 +83,10 @@ impl Store {
         let Files { draft, log, journaling, .. } = &mut **files;
         if let Some(draft) = draft.as_mut().filter(|_| self.condition == Condition::Creating)
             && let Some(entry) = draft.entry_for_journal().filter(|entry| entry.bytes.len() <= JOURNALED_BYTES_MAX)
+            && journal.note_creation(now)
             && journaling.admit(entry.bytes.len(), journaling.sealed_seq)
         {
-            journal.append_creation(now, writer, entry, Receipt::of_file(entry.file));
+            journal.append_creation(writer, entry, Receipt::of_file(entry.file));
             journaling.created_in = journaling.view.file;
             draft.defer();
         }

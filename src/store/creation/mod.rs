@@ -1,9 +1,9 @@
-//! Creates a file store. It is ready once it would survive a crash, which takes one write to the shard's journal.
+//! Creates a file store. It is ready once it would survive a crash.
 //!
-//! The store first writes its directory as an unsynced **draft**, so that a lack of space shows at once. The journal then
-//! takes its first checkpoint, from which a start can make the directory again. The draft is **finished**, which takes
-//! four syncs, when the journal says so or when the store first needs its files. With no room in a journal, the store
-//! is ready only then.
+//! The store first writes its directory as an unsynced **draft**, so that a lack of space shows at once. It then
+//! **finishes** the draft, which takes four syncs. In a burst of creations, it is ready sooner: the shard's journal takes
+//! its first checkpoint, from which a start can make the directory again. Such a draft is finished when the journal says
+//! so, or when the store first needs its files.
 
 pub mod folder;
 

@@ -1,7 +1,7 @@
-//! Tracks the streams whose creations are in a journal's file. Each has a place in the file, which limits their number.
+//! Decides which creations of streams go to a journal, and tracks those. The file's size limits their number.
 //!
-//! Their drafts are finished one by one once no more streams are being created, so that those syncs delay neither a run
-//! of creations nor the commits of other streams. The tombstones of those that are deleted stay as long as the file.
+//! Only a burst of creations does. Its drafts are finished one by one once it has ended, so that their syncs delay
+//! neither the burst nor the commits of other streams. The tombstone of a deleted stream stays as long as the file.
 
 use std::collections::VecDeque;
 
@@ -9,11 +9,17 @@ use super::holds::{Position, Writer};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::store::disk::Folder;
 
+/// A burst ends after this long without a creation.
 const QUIET_ENOUGH: Nanos = Nanos::from_millis(100);
+/// So many creations of a burst make their directories at once, since nobody would notice the time that a few save.
+/// The simulator's brokers make too few streams to get beyond that.
+const DIRECT_MAX: u32 = if cfg!(test) { 0 } else { 8 };
 const FINISH_EVERY: Nanos = Nanos::from_millis(5);
 
 #[derive(Default)]
 pub struct Creations {
+    burst_len: u32,
+    burst_until: SteadyTime,
     /// Oldest first, each with the number of its write. A stream may have finished its draft already.
     drafts: VecDeque<(Writer, u64)>,
     finish_at: SteadyTime,
@@ -23,12 +29,19 @@ pub struct Creations {
 }
 
 impl Creations {
-    pub fn add_draft(&mut self, now: SteadyTime, writer: Writer, since: Position, oldest_held: Position) {
+    /// Counts a creation, and returns whether it should go to the journal.
+    pub fn note_creation(&mut self, now: SteadyTime) -> bool {
+        self.burst_len = if now < self.burst_until { self.burst_len.saturating_add(1) } else { 1 };
+        self.burst_until = now + QUIET_ENOUGH;
+        self.finish_at = self.burst_until;
+        self.burst_len > DIRECT_MAX
+    }
+
+    pub fn add_draft(&mut self, writer: Writer, since: Position, oldest_held: Position) {
         while self.drafts.front().is_some_and(|&(_, write_number)| write_number < oldest_held.write_number) {
             self.drafts.pop_front();
         }
         self.drafts.push_back((writer, since.write_number));
-        self.finish_at = now + QUIET_ENOUGH;
     }
 
     /// The next stream to tell to finish its draft.

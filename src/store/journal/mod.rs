@@ -143,11 +143,16 @@ impl Journal {
     }
 
     /// The same for the entry with which a new stream begins.
-    pub(super) fn append_creation(&mut self, now: SteadyTime, writer: Writer, entry: Entry<'_>, receipt: Receipt) {
+    pub(super) fn append_creation(&mut self, writer: Writer, entry: Entry<'_>, receipt: Receipt) {
         self.append(writer, entry, receipt, true);
         if let (State::Present(writes, _), Some(oldest_held)) = (&self.state, self.holds.oldest()) {
-            self.creations.add_draft(now, writer, writes.position(), oldest_held);
+            self.creations.add_draft(writer, writes.position(), oldest_held);
         }
+    }
+
+    /// Call once for each new stream. Returns whether its creation should go to the journal.
+    pub(super) fn note_creation(&mut self, now: SteadyTime) -> bool {
+        self.creations.note_creation(now)
     }
 
     /// Removes a deleted stream's tombstone once the file that has its creation is gone.

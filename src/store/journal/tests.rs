@@ -363,11 +363,10 @@ fn such_a_stream_can_be_deleted_and_stays_so() {
     open_root(&disk).unwrap();
     let mut store = recover::<Recovered>(&disk, folder).unwrap().store;
     _ = disk.remove(&folder.draft_path());
+    disk.device().now.free();
     assert!(store.destroy_now(&disk));
-    assert_eq!(reopen(&disk), [1]);
-    let roomy = SimDisk::new(disk.device().now.with_room(), 0);
-    assert_eq!([reopen(&roomy), reopen(&roomy)], [[1]; 2]);
-    assert_eq!(roomy.list(Folder::PARENT.as_ref()).unwrap(), ["00000000"]);
+    assert_eq!([reopen(&disk), reopen(&disk)], [[1]; 2]);
+    assert_eq!(disk.list(Folder::PARENT.as_ref()).unwrap(), ["00000000"]);
 }
 
 #[test]

@@ -3,12 +3,13 @@
 import itertools
 import os
 import random
+import shutil
 import signal
 from contextlib import suppress
 
 import pytest
 
-from jetstream_helpers import backlog, meta, ok, payload, pick, restart, seqs, stream
+from jetstream_helpers import Stream, backlog, meta, ok, payload, pick, restart, seqs, stream
 from store_helpers import check, overwrite
 from wire import eventually
 
@@ -168,6 +169,38 @@ def test_streams_that_shared_a_journal_open_whole_on_another_number_of_shards(st
         s.fill(*[f"{s.name.lower()}.a"] * 5)
     assert server.stop() == 0
     assert not list((tmp_path / "shared/jetstream").glob("journal-*"))
+
+
+@pytest.mark.parametrize("loses_drafts", [False, True])
+def test_a_burst_of_creations_and_deletions_survives_a_kill(js, loses_drafts):
+    client, folder = js.client(), js.folder / "store/jetstream/streams"
+    streams = [Stream(client, f"S{number:03}") for number in range(120)]
+    for s in streams:
+        ok(s.create())
+        ok(s.publish(f"{s.name.lower()}.a", s.name))
+    for s in streams[-4:]:
+        ok(s.api("DELETE"))
+    js.stop(signal.SIGKILL)
+    if loses_drafts:
+        # A power cut may take all that has not been synced.
+        for draft in folder.glob("*.new"):
+            shutil.rmtree(draft)
+    status, output = check(js.folder / "store")
+    assert (status, output.count("ok, 1 message")) == (0, 116)
+    js.start()
+    client = js.client()
+    assert client.api("STREAM.NAMES")["streams"] == [s.name for s in streams[:-4]]
+    assert all(held(Stream(client, s.name)) == {1: s.name.encode()} for s in streams[:-4])
+    assert sorted(path.name for path in folder.iterdir()) == [f"{number:08}" for number in range(1, 117)]
+
+
+def test_a_burst_of_creations_and_deletions_leaves_only_plain_directories(js):
+    client, folder = js.client(), js.folder / "store/jetstream/streams"
+    streams = [Stream(client, f"S{number}") for number in range(120)]
+    for s in streams:
+        ok(s.create())
+    ok(streams[-1].api("DELETE"))
+    eventually(lambda: sorted(os.listdir(folder)) == [f"{number:08}" for number in range(1, 120)], 20)
 
 
 def test_the_messages_of_a_deleted_stream_leave_the_journal(js):
