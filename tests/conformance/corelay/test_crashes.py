@@ -176,7 +176,7 @@ def test_a_burst_of_creations_and_deletions_survives_a_kill(js, loses_drafts):
     client, folder = js.client(), js.folder / "store/jetstream/streams"
     streams = [Stream(client, f"S{number:03}") for number in range(120)]
     for s in streams:
-        ok(s.create())
+        ok(s.create(subjects=[f"{s.name.lower()}.>"]))
         ok(s.publish(f"{s.name.lower()}.a", s.name))
     for s in streams[-4:]:
         ok(s.api("DELETE"))
@@ -198,7 +198,7 @@ def test_a_burst_of_creations_and_deletions_leaves_only_plain_directories(js):
     client, folder = js.client(), js.folder / "store/jetstream/streams"
     streams = [Stream(client, f"S{number}") for number in range(120)]
     for s in streams:
-        ok(s.create())
+        ok(s.create(subjects=[f"{s.name.lower()}.>"]))
     ok(streams[-1].api("DELETE"))
     eventually(lambda: sorted(os.listdir(folder)) == [f"{number:08}" for number in range(1, 120)], 20)
 

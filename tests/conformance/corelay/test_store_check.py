@@ -2,7 +2,6 @@
 
 import os
 import pty
-import signal
 import struct
 import subprocess
 from contextlib import suppress
