@@ -137,7 +137,7 @@ fn a_lost_duplicated_reordered_or_damaged_message_fails_the_run() {
         ("small --duration 20s", Tamper::Drop, 1000, "message 1000 was lost or reordered"),
         ("reqrep --connections 1 --duration 20s", Tamper::Duplicate, 0, "was duplicated"),
         (&format!("{twenty} --queue-members 1"), Tamper::Drop, 5, "message 5 was lost"),
-        (&format!("{twenty} --queue-members 2 --rate 2k"), Tamper::Duplicate, 5, "was duplicated"),
+        (&format!("{twenty} --queue-members 2"), Tamper::Duplicate, 5, "was duplicated"),
         (&format!("{twenty} --queue-members 1"), Tamper::Delay, 5, "message 5 was reordered"),
         ("reqrep-latency --connections 1 --rate 1k --duration 100ms", Tamper::Duplicate, 0, "was duplicated"),
     ] {

@@ -257,11 +257,14 @@ fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {
     } else {
         scenario::select(&args.scenarios)?
     };
-    let scenarios: Vec<_> = scenarios.iter().map(|s| common.overrides.apply(s)).collect::<Result<_, _>>()?;
+    let scenarios: Vec<_> = scenarios.iter().map(|s| common.overrides.apply_unchecked(s)).collect::<Result<_, _>>()?;
+    let grid = Grid::parse(&args.grid)?;
+    scenarios.iter().try_for_each(|scenario| grid.loads(scenario, &common.overrides).map(drop))?;
     let options = compare::Options {
         pids: args.pids,
         only: args.only,
-        grid: Grid::parse(&args.grid)?,
+        grid,
+        overrides: common.overrides.clone(),
         explain: common.explain,
         runs: args.runs.get().into(),
         baselines: !args.no_baselines,

@@ -1,6 +1,7 @@
 //! The timings of a stream's sampled messages, from when they are stored until a consumer first delivers them.
 //!
-//! A timing is dropped after `KEPT_FOR`, or when `SAMPLES_MAX` newer ones wait. Nothing else depends on any of them.
+//! A timing is dropped after `KEPT_FOR`. While `SAMPLES_MAX` wait, no more are taken: the oldest are the next to be
+//! delivered, so a backlog still shows. Nothing else depends on any of them.
 
 use std::collections::VecDeque;
 
@@ -36,10 +37,9 @@ impl Undelivered {
     }
 
     pub fn push(&mut self, sample: StoredSample) {
-        if self.samples.len() == SAMPLES_MAX {
-            self.samples.pop_front();
+        if self.samples.len() < SAMPLES_MAX {
+            self.samples.push_back((sample, None));
         }
-        self.samples.push_back((sample, None));
     }
 
     /// From now on, the messages of commits up to this one wait only for a consumer.
@@ -58,8 +58,8 @@ impl Undelivered {
         let (StoredSample { timing, inbox_ns, .. }, committed_at) = self.samples.remove(index)?;
         self.trim();
         // A consumer that takes a message before its commit is done has added nothing to its time.
-        let consumer_ns = committed_at.map_or(0, |at| (now - at).0 as u64);
-        Some((timing, StreamWaits { inbox_ns, consumer_ns: Some(consumer_ns) }))
+        let waited = committed_at.map_or(Nanos::ZERO, |at| now - at);
+        (waited <= KEPT_FOR).then_some((timing, StreamWaits { inbox_ns, consumer_ns: Some(waited.0 as u64) }))
     }
 
     fn trim(&mut self) {
@@ -98,8 +98,10 @@ mod tests {
     fn what_no_consumer_takes_is_limited_in_number_and_in_time() {
         let mut undelivered = Undelivered::default();
         (1..=SAMPLES_MAX as u64 + 1).for_each(|seq| store(&mut undelivered, seq));
-        assert!(undelivered.take(at(0), StreamSeq(1)).is_none() && undelivered.take(at(0), StreamSeq(2)).is_some());
-        [0, 60_001].into_iter().for_each(|now| undelivered.handle_commit(at(now), CommitId::default()));
+        undelivered.handle_commit(at(0), CommitId::default());
+        let taken = [(0, 1), (0, SAMPLES_MAX as u64 + 1), (60_001, 2)];
+        assert_eq!(taken.map(|(now, seq)| undelivered.take(at(now), StreamSeq(seq)).is_some()), [true, false, false]);
+        undelivered.handle_commit(at(60_001), CommitId::default());
         assert!(undelivered.is_empty() && undelivered.samples.capacity() <= SPARE_MAX);
     }
 }

@@ -162,7 +162,7 @@ fn what_cannot_be_explained_or_varied_is_one_line_that_says_what_to_set() {
         assert!(error.contains(expected), "{error}");
     }
     let error = error_of(bench("small --explain").args(["--server", &server, "--monitor", &closed.1.to_string()]));
-    assert!(error.contains("add `--rate 1000 --size 32`"), "{error}");
+    assert!(error.contains("add `--rate 1000 --size 32`") && error.contains("--latency_sampling 1`"), "{error}");
     for (args, expected) in [
         ("js-restart --explain", "such as `js-publish-latency`"),
         ("quiet --grid size=16,64", "--grid size=16: quiet: size must be from 32"),

@@ -81,8 +81,8 @@ impl Grid {
         self.0.iter().any(|axis| is_of_server(axis.setting))
     }
 
-    /// The scenario at each combination of the values of its own settings.
-    pub fn loads(&self, scenario: &Scenario) -> Result<Vec<(Point, Scenario)>, BenchError> {
+    /// The scenario at each combination of the values of its own settings. `flags` have been applied to it.
+    pub fn loads(&self, scenario: &Scenario, flags: &Overrides) -> Result<Vec<(Point, Scenario)>, BenchError> {
         let axes = Self(self.0.iter().filter(|axis| !is_of_server(axis.setting)).cloned().collect());
         if let Some(GridAxis { setting, .. }) = axes.0.iter().find(|it| !Overrides::applies(it.setting, scenario.kind))
         {
@@ -90,10 +90,11 @@ impl Grid {
             return Err(BenchError::Input(format!("{name}: --grid {setting} does not apply to this kind of scenario")));
         }
         let at = |point: Point| {
-            let mut overrides = Overrides::default();
+            let mut overrides = flags.kept_in_grid(scenario.kind);
             point.0.iter().for_each(|(setting, value)| overrides.set(setting, value).expect("the axis has read it"));
             match overrides.apply(scenario) {
                 Ok(load) => Ok((point, load)),
+                Err(error) if point.is_empty() => Err(error),
                 Err(error) => Err(BenchError::Input(format!("--grid {point}: {error}"))),
             }
         };
@@ -234,7 +235,7 @@ mod tests {
     #[test]
     fn a_scenarios_settings_change_its_load_and_are_no_flags_of_the_server() {
         let grid = parse(&["size=64,1KiB", "spin=0", "Fan-out=2,1k"]).unwrap();
-        let loads = |name| grid.loads(&crate::tools::bench::scenario::load(name).unwrap());
+        let loads = |name| grid.loads(&crate::tools::bench::scenario::load(name).unwrap(), &Overrides::default());
         let found: Vec<_> = loads("quiet").unwrap().iter().map(|(_, it)| (it.size.0, it.subscribers)).collect();
         assert_eq!(found, [(64, 2), (64, 1000), (1024, 2), (1024, 1000)]);
         let last = grid.points().pop().unwrap();
@@ -242,6 +243,22 @@ mod tests {
         assert_eq!(last.of_load(), loads("quiet").unwrap()[3].0);
         assert!(loads("reqrep").unwrap_err().to_string().starts_with("reqrep: --grid subscribers does not apply"));
         Overrides::KEYS.iter().for_each(|key| _ = Overrides::default().set(key, "1"));
+    }
+
+    #[test]
+    fn flags_hold_at_every_point_and_only_the_points_must_be_valid() {
+        let loads = |name, (key, value), axis| {
+            let mut flags = Overrides::default();
+            flags.set(key, value).unwrap();
+            let scenario = flags.apply_unchecked(&crate::tools::bench::scenario::load(name).unwrap()).unwrap();
+            parse(&[axis]).unwrap().loads(&scenario, &flags)
+        };
+        assert_eq!(loads("quiet", ("slow_workers", "2"), "queue_members=4,8").unwrap().len(), 2);
+        assert!(
+            loads("js-publish", ("connections", "4"), "streams=1,4").unwrap().iter().all(|it| it.1.connections == 4)
+        );
+        let error = loads("js-publish", ("connections", "4"), "streams=1,8").unwrap_err();
+        assert!(error.to_string().starts_with("--grid streams=8: js-publish: "), "{error}");
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{slice, thread};
 
 use super::BenchError;
-use super::explain::{Explainer, LogPosition, advice, sampling_for};
+use super::explain::{Explainer, LogPosition, advice};
 use super::host::{Cpus, Process, interrupt, reserve_connections};
 use super::load::{self, Outcome, Setup};
 use super::monitor::{Monitor, MonitorError};
@@ -62,13 +62,14 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     progress.describe(scenario.name.clone());
     let label = url.to_string();
     let (mut cases, mut version) = (Vec::new(), String::new());
+    let sampling = advice::sampling_for_all_steps(scenario);
     for point in &points {
-        let position = options.explain.as_ref().map(|monitor| LogPosition::at_end(monitor, sampling_for(point)));
+        let position = options.explain.as_ref().map(|monitor| LogPosition::at_end(monitor, sampling));
         let position = position.transpose().map_err(unexplained)?;
         let outcome = run_with_progress(point, &setup, &progress)?;
         let mut case = Case::new(&label, Spin::Default, point, None);
         case.explanation = position.map(|position| {
-            let mut explainer = Explainer::new(1, sampling_for(point));
+            let mut explainer = Explainer::new(1, sampling).of_load(point);
             explainer.add(&outcome.samples, &outcome.join_keys, position.read_on());
             explainer.explanation()
         });
@@ -94,7 +95,11 @@ fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
         ("--hdr-log", options.hdr_log.is_some()),
     ];
     if let Some((flag, _)) = given.iter().find(|(_, is_given)| *is_given && scenario.measure() != Measure::Latency) {
-        return refuse(&format!("{flag} needs timed messages; {}", advice::timing(scenario)));
+        let advice = match &options.explain {
+            Some(monitor) => advice::timing_and_server_flags(scenario, monitor.port()),
+            None => advice::timing(scenario),
+        };
+        return refuse(&format!("{flag} needs timed messages; {advice}"));
     }
     if !scenario.sweep.shards.is_empty() {
         return refuse("a sweep of shards restarts the server, so it needs `corelay bench compare`");

@@ -130,8 +130,11 @@ impl Recordings {
     }
 
     fn finish(&mut self, timing: &Timing) {
-        self.histograms.record(Measure::Total, timing.total_ns(), timing.weight);
-        self.slow_messages.offer(timing);
+        // A worker that pulls every few seconds would otherwise hide every stall of the broker's own.
+        if !timing.has_visited(Stage::Consumer) {
+            self.histograms.record(Measure::Total, timing.total_ns(), timing.weight);
+            self.slow_messages.offer(timing);
+        }
         if self.log.len() == self.logged_max {
             self.log.pop_front();
         }

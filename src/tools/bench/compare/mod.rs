@@ -37,7 +37,7 @@ use super::load::{Outcome, histogram};
 use super::progress::{Progress, planned};
 use super::report::HdrLog;
 use super::results::{Latency, Report, ScenarioReport, Spread, StoreReport};
-use super::scenario::{Kind, Scenario};
+use super::scenario::{Kind, Overrides, Scenario};
 use crate::tools::client::{Credentials, Tls};
 
 pub struct Options {
@@ -47,6 +47,8 @@ pub struct Options {
     pub only: Vec<String>,
     /// The loads on which every server runs, and the settings of each corelay that the rig starts, unless it is the peer.
     pub grid: Grid,
+    /// The flags that have changed the scenarios.
+    pub overrides: Overrides,
     /// Whether to say where the time of timed scenarios went.
     pub explain: bool,
     pub runs: usize,

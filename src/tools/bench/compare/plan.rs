@@ -63,7 +63,7 @@ pub fn steps<'a>(
     options: &Options,
 ) -> Result<(Vec<Step<'a>>, Vec<String>), BenchError> {
     let (mut steps, mut skipped) = (Vec::new(), Vec::new());
-    for (point, load) in options.grid.loads(scenario)? {
+    for (point, load) in options.grid.loads(scenario, &options.overrides)? {
         let (more, reasons) = sweep_steps(&load, &point, servers, placement, stores, options);
         steps.extend(more);
         skipped.extend(reasons.into_iter().map(|it| if point.is_empty() { it } else { format!("at {point}: {it}") }));
@@ -175,7 +175,8 @@ impl Planner<'_> {
             server,
             case: Case::new(&server.label, spin, self.load, Some(cpus.server.clone())).at(point),
             cpus,
-            explainer: is_explained.then(|| Explainer::new(self.options.runs, sampling_for(self.load))),
+            explainer: is_explained
+                .then(|| Explainer::new(self.options.runs, sampling_for(self.load)).of_load(self.load)),
         })
     }
 }

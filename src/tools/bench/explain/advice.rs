@@ -31,10 +31,23 @@ pub fn timed_scenario(scenario: &Scenario) -> String {
     format!("choose a scenario with a rate, such as `{name}`")
 }
 
+/// The same for a running server, which will then need its flags too.
+pub fn timing_and_server_flags(scenario: &Scenario, port: &str) -> String {
+    format!("{}; corelay must run with `{}`", timing(scenario), flags(port, 1, scenario.kind))
+}
+
+/// A running server keeps one setting through a sweep.
+pub fn sampling_for_all_steps(scenario: &Scenario) -> u64 {
+    scenario.points().iter().map(sampling_for).max().unwrap_or(1)
+}
+
 /// Every flag that corelay needs for this scenario to be explained, with its monitoring port on `port`.
 pub fn server_flags(scenario: &Scenario, port: &str) -> String {
-    let sampling = scenario.points().iter().map(sampling_for).max().unwrap_or(1);
-    let jetstream = if scenario.kind.is_jetstream() { " -js" } else { "" };
+    flags(port, sampling_for_all_steps(scenario), scenario.kind)
+}
+
+fn flags(port: &str, sampling: u64, kind: Kind) -> String {
+    let jetstream = if kind.is_jetstream() { " -js" } else { "" };
     format!("-m {port} --latency_sampling {sampling}{jetstream}")
 }
 

@@ -90,7 +90,7 @@ impl Part {
             Self::Broker(Stage::Output) => "in its subscriber's output, behind the rest of the turn or a full socket",
             Self::Broker(Stage::Send) => "in the broker's send call",
             Self::Responder => "on the way to the responder, with it, or on the way back",
-            Self::Outbound => "in the kernel, or waiting for the subscriber to read it",
+            Self::Outbound => "in the kernel, waiting for the subscriber to read it, or with a slow worker",
             Self::Transit => "on the way to the broker and back, which has another clock",
         }
     }

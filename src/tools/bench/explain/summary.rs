@@ -10,6 +10,7 @@ use super::join::Join;
 use super::log::Log;
 use super::parts::{Part, Side, Times};
 use crate::tools::bench::load::{JoinKeys, Sample, TimedTo};
+use crate::tools::bench::scenario::{Kind, Scenario};
 
 /// With fewer of the slowest matched, one odd message can decide the picture.
 const MATCHED_ENOUGH: u64 = 30;
@@ -82,6 +83,7 @@ pub struct Explainer {
     runs: usize,
     advised_sampling: u64,
     timed_to: TimedTo,
+    has_several_consumers: bool,
     all: Sums,
     /// The latencies that may still be among the slowest 1% after the last run, slowest first.
     slowest: Vec<(u64, Option<Box<Delivery>>)>,
@@ -94,6 +96,10 @@ pub struct Explainer {
 impl Explainer {
     pub fn new(runs_planned: usize, advised_sampling: u64) -> Self {
         Self { runs_planned, advised_sampling, shares_clock: true, ..Self::default() }
+    }
+
+    pub fn of_load(self, load: &Scenario) -> Self {
+        Self { has_several_consumers: load.kind == Kind::Deliver && load.subscribers > 1, ..self }
     }
 
     /// A run whose log could not be had still counts, with nothing matched.
@@ -163,7 +169,13 @@ impl Explainer {
                 self.missed
             ));
         }
-        if matched < MATCHED_ENOUGH.min(deliveries) {
+        if self.has_several_consumers {
+            problems.push(
+                "the server follows a message only to the first of its consumers, so the slower ones are not \
+                 explained; use --subscribers 1"
+                    .into(),
+            );
+        } else if matched < MATCHED_ENOUGH.min(deliveries) {
             let cure = match sampling.parse::<u64>().ok().filter(|&one_in| one_in <= advised) {
                 None => advice::sampling(advised),
                 Some(2..) if self.timed_to == TimedTo::Reply => {

@@ -1,6 +1,6 @@
 //! The flags that replace a scenario's values.
 
-use super::check::check;
+use super::check::{Problem, check};
 use super::{Arrivals, Kind, Scenario, Storage, Sweep, Target};
 use crate::tools::bench::BenchError;
 use crate::tools::bench::units::{Bytes, TimeSpan, parse_count};
@@ -18,7 +18,7 @@ pub struct Overrides {
     #[arg(long, short = 'H', value_name = "NAME:VALUE", value_parser = parse_header)]
     header: Vec<(String, String)>,
     /// Messages a second, open loop; several, with commas, make a rate sweep
-    #[arg(long, value_parser = parse_count, value_delimiter = ',')]
+    #[arg(long, value_parser = parse_count, value_delimiter = ',', action = clap::ArgAction::Set)]
     rate: Vec<u64>,
     /// Subscribers for each publisher, consumers for each stream, or else connections that request, publish, put, get
     /// or idle
@@ -161,6 +161,19 @@ impl Overrides {
 
     /// The scenario with these flags applied. A target belongs to its load, so a change of load drops it.
     pub fn apply(&self, original: &Scenario) -> Result<Scenario, BenchError> {
+        let scenario = self.apply_unchecked(original)?;
+        let refuse =
+            |problem: Problem| BenchError::Input(format!("{}: {} {}", original.name, problem.key, problem.rule));
+        check(&scenario).map_err(refuse).map(|()| scenario)
+    }
+
+    /// The flags that a point of a grid would otherwise undo.
+    pub fn kept_in_grid(&self, kind: Kind) -> Self {
+        Self { connections: self.connections.filter(|_| !kind.takes("subscribers")), ..Self::default() }
+    }
+
+    /// For a scenario that a grid is yet to change, and then to check.
+    pub fn apply_unchecked(&self, original: &Scenario) -> Result<Scenario, BenchError> {
         let refuse = |problem: String| BenchError::Input(format!("{}: {problem}", original.name));
         if let Some(key) = self.flags_given().find(|key| !Self::applies(key, original.kind)) {
             return Err(refuse(format!("--{} does not apply to this kind of scenario", key.replace('_', "-"))));
@@ -178,7 +191,6 @@ impl Overrides {
         scenario.store_max = self.store_max.unwrap_or(scenario.store_max);
         scenario.sweep.p99 = self.p99.or(scenario.sweep.p99);
         scenario.prefix = self.prefix.clone().unwrap_or(scenario.prefix);
-        check(&scenario).map_err(|problem| refuse(format!("{} {}", problem.key, problem.rule)))?;
         Ok(scenario)
     }
 
