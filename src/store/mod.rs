@@ -384,9 +384,9 @@ impl Store {
         self.has_fetched
     }
 
-    /// Whether what is unwritten can be expected to reach the disk soon.
+    /// Whether the changes so far can be expected to be committed soon.
     pub fn is_writing(&self) -> bool {
-        self.condition == Condition::Ready && self.files().is_some_and(|files| !files.log.is_stuck())
+        self.condition == Condition::Ready && self.files().is_none_or(|files| !files.log.is_stuck())
     }
 
     /// Returns whether an attempt to destroy the store has failed since the last call.

@@ -102,6 +102,7 @@ pub fn place_from(entries: &[Entry], seq: StreamSeq) -> usize {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Block {
+    /// The sequence at place 0. If that record was lost or erased, it is the highest that it can have had.
     pub first_seq: StreamSeq,
     pub last_seq: StreamSeq,
     /// No message in this block or an earlier one has a later time. So blocks are sorted by this, even where times step
@@ -137,6 +138,12 @@ impl Block {
         self.records.len = entry.span().end() - self.records.offset;
         (self.count, self.live_count) = (place as u16 + 1, self.live_count + 1);
         self.live[place / 64] |= 1 << (place % 64);
+    }
+
+    /// The sequence at a place, if the block has no gaps.
+    pub fn seq_if_dense(&self, place: usize) -> Option<StreamSeq> {
+        let is_dense = (self.last_seq - self.first_seq).checked_add(1) == Some(self.count.into());
+        is_dense.then(|| self.first_seq.plus(place as u64))
     }
 
     #[inline]

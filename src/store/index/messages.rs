@@ -125,6 +125,8 @@ impl MessageIndex {
     pub fn add(&mut self, entry: Entry, place: usize) {
         if self.open.is_empty() {
             let mut block = Block::starting_with(&entry);
+            let lowest = self.active().blocks.back().map_or(self.active().first_seq, |last| last.last_seq.next());
+            block.first_seq = StreamSeq(entry.seq.0.saturating_sub(place as u64)).max(lowest).min(entry.seq);
             block.last_time = block.last_time.max(self.latest_time_in(self.segments.len()));
             Arc::make_mut(&mut self.active_mut().blocks).push_back(block);
         }
@@ -338,10 +340,11 @@ impl MessageIndex {
                 let at = At { segment, block: index };
                 let resident = self.resident_by_key.get(&self.key(at)).map(|&place| &self.resident[place].entries);
                 let entries = if self.is_open(at) { Some(&self.open) } else { resident };
-                let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
-                seqs.extend(block.live_from(0).map(|place| {
-                    entries.map(|entries| entries[place].seq).or(is_dense.then(|| block.first_seq.plus(place as u64)))
-                }));
+                seqs.extend(
+                    block
+                        .live_from(0)
+                        .map(|place| entries.map(|entries| entries[place].seq).or(block.seq_if_dense(place))),
+                );
             }
         }
         seqs
@@ -368,6 +371,28 @@ impl MessageIndex {
             if self.locate(key).is_none_or(|at| is_on_disk(key.segment, self.block(at).index)) {
                 self.evict(key);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::SubjectId;
+
+    #[test]
+    fn a_block_whose_first_record_is_gone_gives_a_sequence_only_if_it_has_no_gap() {
+        for (last, expected) in [(4, Some(StreamSeq(3))), (5, None)] {
+            let mut index = MessageIndex::new([Segment::new(SegmentId::log(1), StreamSeq(1), 0)].into());
+            let mut entries = Vec::new();
+            Entry::pad(&mut entries, 1);
+            let mut entry = entries[0];
+            entry.subject = SubjectId(0);
+            for (place, seq) in [(1, 2), (2, 3), (3, last)] {
+                entry.seq = StreamSeq(seq);
+                index.add(entry, place);
+            }
+            assert_eq!(index.active().blocks[0].seq_if_dense(2), expected);
         }
     }
 }

@@ -268,6 +268,11 @@ impl Log {
         self.is_flush_wanted |= self.sealed_len > 0 || !self.copies.is_empty();
     }
 
+    /// Has the next flush synced, even in a log that is synced by a timer.
+    pub fn sync_soon(&mut self) {
+        self.sync_at = Some(SteadyTime::ZERO);
+    }
+
     #[inline]
     pub fn begin_group(&mut self) {
         (self.open_groups, self.is_binding) = (self.open_groups + 1, true);

@@ -267,13 +267,12 @@ impl Store {
         let len = entries.len().max(block.count.into());
         Entry::pad(&mut entries, len);
         let is_unknown = |found: &Found| found.entry.subject == SubjectId::UNKNOWN;
-        let unknown: Vec<_> =
-            block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown).collect();
-        let is_dense = block.last_seq - block.first_seq + 1 == u64::from(block.count);
+        let unknown = block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown);
+        let unknown: Vec<_> = unknown.map(|found| (block.seq_if_dense(found.place), found)).collect();
         let witness = first_missing(block, &entries).filter(|_| !unknown.is_empty());
         self.index.admit(key, entries);
-        for found in unknown {
-            self.lost.add(is_dense.then(|| key.first_seq.plus(found.place as u64)), 0);
+        for (seq, found) in unknown {
+            self.lost.add(seq, 0);
             self.lost.with_index += 1;
             self.first = None;
             self.forget(&found);

@@ -251,13 +251,12 @@ impl Inspection {
     ) -> io::Result<()> {
         let salt = store.files().expect("it was recovered from files").seed.salt(window.id);
         let entries = self.entries(window, salt, block)?;
-        let is_dense = (block.last_seq - block.first_seq).checked_add(1) == Some(block.count.into());
         for place in block.live_from(0) {
             let entry = entries[place];
             counts.messages += 1;
             if entry.subject == SubjectId::UNKNOWN {
                 counts.has_unknown = true;
-                self.lost.add(is_dense.then(|| block.first_seq.plus(place as u64)), 0);
+                self.lost.add(block.seq_if_dense(place), 0);
                 continue;
             }
             counts.bytes += store.size_of_entry(&entry);

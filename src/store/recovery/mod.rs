@@ -311,6 +311,9 @@ impl<O: Owner> Recovery<'_, O> {
             log.has_skipped = needs_mark;
             log.require();
             log.flush_soon();
+            if needs_mark {
+                log.sync_soon();
+            }
         }
         Ok(())
     }

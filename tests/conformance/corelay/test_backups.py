@@ -116,6 +116,7 @@ def test_a_damaged_message_costs_itself_unless_a_check_is_asked_for_and_a_delete
             file.seek(file.read().index(text))
             file.write(b"?")
 
+    eventually(lambda: b"fourth" in log.read_bytes())
     damage(b"second")
     chunks, _ = gather(s.client, s.client.sub("late"))
     copy = Stream(s.client, "T")

@@ -172,12 +172,14 @@ def test_no_sequence_of_a_lost_newest_segment_is_issued_again(busy, repair, fate
 @pytest.mark.parametrize("which", [0, 1], ids=["active at the checkpoint", "later"])
 def test_a_lost_segment_costs_its_own_messages_and_says_what_it_may_have_recorded(busy, repair, fate, which):
     path, lost = logs(folder_of(busy))[which]
+    # Which segment has the removal depends on how soon the journal was there.
+    removed = [] if any(kind == REMOVED for _, kind, _ in records(path)) else [3]
     fate(path)
     report, client = repair(busy.folder / "store")
     s = Stream(client)
     assert f"messages lost, by sequence: {lost[0]}-{lost[-1]}" in report
     assert ("may have returned" in report) == bool(which)
-    assert s.stored() == [seq for seq in range(1, 101) if seq not in [3, *lost]]
+    assert s.stored() == [seq for seq in range(1, 101) if seq not in [*removed, *lost]]
     assert s.publish_id("s.a", f"id{lost[-1]}")["seq"] == 101
 
 

@@ -87,16 +87,17 @@ impl<'a> FirstPass<'a> {
     }
 
     fn take_block(&mut self, segment: Salted, file: Option<&dyn DiskFile>, block: &Block) -> io::Result<()> {
-        let is_dense = (block.last_seq - block.first_seq).checked_add(1) == Some(block.count.into());
-        let entries = match file.filter(|_| !is_dense) {
+        // In format 2, a block that had lost its first record began with the sequence of a later place.
+        let needs_index = block.seq_if_dense(0).is_none() || !block.is_live(0);
+        let entries = match file.filter(|_| needs_index) {
             Some(file) => segment::index_in(&segment::read_span(file, block.index)?, segment.salt, block)
                 .map_or_else(|| segment::rebuild_index(file, segment.salt, block), Ok)?,
             None => Vec::new(),
         };
         for place in block.live_from(0) {
-            match entries.get(place).filter(|entry| entry.subject != SubjectId::UNKNOWN) {
-                Some(entry) => self.live_messages.live.insert(entry.seq),
-                None if is_dense => self.live_messages.live.insert(block.first_seq.plus(place as u64)),
+            let entry = entries.get(place).filter(|entry| entry.subject != SubjectId::UNKNOWN);
+            match entry.map(|entry| entry.seq).or(block.seq_if_dense(place)) {
+                Some(seq) => self.live_messages.live.insert(seq),
                 None => self.live_messages.lost.add(None, 0),
             }
         }
