@@ -337,3 +337,26 @@ fn a_loss_that_was_found_is_in_the_log_before_any_checkpoint_has_it() {
     assert!(writer.disk.image()[&checkpoint] == before);
     assert_eq!(recover::<Recovered>(&writer.disk, FOLDER).unwrap().store.totals().messages, messages);
 }
+
+#[test]
+fn a_successor_that_was_never_written_stays_while_a_mark_names_it() {
+    let mut writer = Writer::new(Vec::new());
+    let active = |writer: &Writer| writer.store.index.active().id;
+    while active(&writer) == SegmentId::log(1) {
+        writer.publish(1, 3000);
+    }
+    let successor = FileId { folder: FOLDER, segment: active(&writer) }.path();
+    writer.disk.image().get_mut(&successor).unwrap().fill(0);
+    // The first start goes on in the earlier segment, so the second finds later marks there.
+    writer.store = recover::<Recovered>(&writer.disk, FOLDER).unwrap().store;
+    writer.store.log_note(|note| note.push(1));
+    writer.store.require();
+    writer.store.advance(writer.now);
+    while let Some(request) = writer.store.poll_request() {
+        if matches!(request, crate::store::Request::Append(_)) {
+            request.run(&writer.disk);
+        }
+    }
+    recover::<Recovered>(&writer.disk, FOLDER).unwrap();
+    assert!(writer.disk.image().contains_key(&successor));
+}

@@ -77,6 +77,8 @@ struct Recovery<'a, O> {
     is_after_damage: bool,
     /// The segment that the last mark said would follow.
     successor: Option<Successor>,
+    /// Those that any mark has named.
+    named: Vec<SegmentId>,
 }
 
 /// The journals must have been replayed.
@@ -95,7 +97,8 @@ pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
     let mut allocated_bytes = head.segments.back().map_or(0, |active| active.file_bytes);
     let store = Store::new(Medium::Files(Box::new(files)), head.segments);
     let store = Store { subjects, ids, totals: head.totals, last_id: head.last_id, ..store };
-    let mut recovery = Recovery { disk, folder, owner: O::new(store), is_after_damage: false, successor: None };
+    let owner = O::new(store);
+    let mut recovery = Recovery { disk, folder, owner, is_after_damage: false, successor: None, named: Vec::new() };
     head.notes.iter().try_for_each(|note| recovery.apply(&Effect::Note(note)))?;
 
     recovery.has_records(first, head.offset)?;
@@ -120,11 +123,16 @@ pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
             ));
         }
         recovery.check_length(successor, allocated_bytes.into(), SEGMENT_HEADER_BYTES, recovery.is_torn(successor)?)?;
-        // The successor was never written, but its file must stay for as long as a replay meets the mark that names it.
-        recovery.files().maintenance.retire(Segment::new(successor, StreamSeq::NONE, 1));
-        needed.push(successor);
     } else {
         recovery.check_length(logs[logs.len() - 1], allocated_bytes, newest.end, newest.is_torn)?;
+    }
+    // A successor that was never written must stay for as long as a replay meets the mark that names it. Damage to later
+    // marks could make that the last one again.
+    for unused in std::mem::take(&mut recovery.named) {
+        if on_disk.contains(&unused) && !logs.contains(&unused) && !needed.contains(&unused) {
+            recovery.files().maintenance.retire(Segment::new(unused, StreamSeq::NONE, 1));
+            needed.push(unused);
+        }
     }
 
     // The checkpoint's name may not be durable yet. The files below can be deleted safely only once it is.
@@ -433,6 +441,7 @@ impl<O: Owner> Recovery<'_, O> {
                 }
                 self.is_after_damage = false;
                 self.successor = mark.and_then(|mark| mark.successor);
+                self.named.extend(self.successor.map(|successor| successor.id));
             }
             Kind::Removed => {
                 let mut last = StreamSeq::NONE;

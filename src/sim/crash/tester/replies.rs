@@ -129,7 +129,8 @@ impl Tester {
             match *code {
                 // A crash may come before it has cleared up.
                 code::NOT_CREATED => [op, &Op::Delete].into_iter().for_each(|op| self.model.carry_out(op)),
-                code::NOT_DELETED if !description.contains("older copies") => self.model.carry_out(op),
+                // An erasure that cannot get rid of other copies is refused before it removes the message.
+                code::NOT_DELETED if !description.contains("cannot be removed") => self.model.carry_out(op),
                 _ => return,
             }
             return self.confirmed.stream = self.model.journal.len();
