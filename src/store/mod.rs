@@ -170,8 +170,12 @@ pub enum Completion {
 }
 
 impl Completion {
-    pub fn of_journal_write(write: JournalWrite, result: io::Result<()>) -> Self {
+    fn of_journal_write(write: JournalWrite, result: io::Result<()>) -> Self {
         Self::Job(JobResult::Journal(JournalCompletion::Written(write, result)))
+    }
+
+    pub fn is_of_journal_write(&self) -> bool {
+        matches!(self, Self::Job(JobResult::Journal(JournalCompletion::Written(..))))
     }
 }
 

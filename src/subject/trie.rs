@@ -93,12 +93,15 @@ impl<V> Trie<V> {
         let mut next = None;
         if !children.literal.is_empty() {
             let hash = ShortHash::of(token, &self.hasher);
-            children.literal.find(hash.wide(), |&(other, id)| {
-                if other == hash {
-                    next = self.node(id).label.matched_len(rest).map(|len| (id, at + len));
+            // The compiler would not inline the closure that `find` takes.
+            for &(other, id) in children.literal.iter_hash(hash.wide()) {
+                if other == hash
+                    && let Some(len) = self.node(id).label.matched_len(rest)
+                {
+                    next = Some((id, at + len));
+                    break;
                 }
-                next.is_some()
-            });
+            }
         }
         if let Some(star) = children.star {
             let label = &self.node(star).label;

@@ -181,8 +181,10 @@ impl Matches {
     /// Sorts what was added. It needs no lock, so it is apart from `add`.
     #[inline(always)]
     pub(super) fn finish(&mut self) {
-        self.plain.sort_unstable_by_key(|target| target.conn);
-        self.repeats_a_connection = self.plain.windows(2).any(|pair| pair[0].conn == pair[1].conn);
+        self.repeats_a_connection = self.plain.len() > 1 && {
+            self.plain.sort_unstable_by_key(|target| target.conn);
+            self.plain.windows(2).any(|pair| pair[0].conn == pair[1].conn)
+        };
         if let Some(queues) = &mut self.queues {
             queues.sort_into_groups();
         }

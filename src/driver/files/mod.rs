@@ -15,7 +15,6 @@ use super::descriptors::DescriptorBudget;
 use super::mailbox::Mailbox;
 use super::turn::Io;
 use crate::base::ids::ShardId;
-use crate::jetstream::DiskUser;
 use crate::shard::Shard;
 use crate::store::{Completion, FileName, Request};
 
@@ -28,6 +27,8 @@ pub enum Attempt {
 
 pub struct Files {
     workers: Arc<Workers>,
+    /// They start with the first write to a journal.
+    journal_workers: Option<Arc<Workers>>,
     completion_queue: Arc<CompletionQueue>,
     /// The open files, each with the value of `uses` at its last use.
     open: HashMap<FileName, (Arc<File>, u64)>,
@@ -35,7 +36,7 @@ pub struct Files {
     closes: u64,
     /// The number of requests under way: first those that clients wait for, and then background jobs.
     under_way: [usize; 2],
-    /// How many of the first are writes to the journal that the driver has started itself.
+    /// How many of the first are writes to the journal.
     journal_writes: usize,
     /// A scratch buffer, which is empty between turns.
     done: Vec<(RequestContext, Completion)>,
@@ -46,6 +47,7 @@ impl Files {
         let completion_queue = Arc::new(CompletionQueue { shard, mailboxes, done: Default::default() });
         Self {
             workers,
+            journal_workers: None,
             completion_queue,
             open: HashMap::new(),
             uses: 0,
@@ -56,12 +58,12 @@ impl Files {
         }
     }
 
-    /// Whether clients are waiting for file work, whose thread may need this shard's CPU.
+    /// Whether clients are waiting for file work, whose thread may need this shard's CPU for long.
     pub fn is_awaited(&self) -> bool {
         self.under_way[0] > self.journal_writes
     }
 
-    /// Such a write needs no thread, apart from a moment of the kernel's between the transfer and the sync.
+    /// The worker of such a write needs a CPU only for moments.
     pub fn is_writing_journal(&self) -> bool {
         self.journal_writes > 0
     }
@@ -83,11 +85,20 @@ impl Files {
                 self.uses += 1;
                 (context.file, *used) = (Some((id, Arc::clone(file))), self.uses);
             }
-            match io.start_on_file(context, request) {
-                Some((context, request)) => self.workers.submit(&self.completion_queue, context, request),
-                None => self.journal_writes += usize::from(user == DiskUser::Journal),
+            if matches!(request, Request::Journal(_)) {
+                self.start_journal_write(context, request);
+            } else if let Some((context, request)) = io.start_on_file(context, request) {
+                self.workers.submit(&self.completion_queue, context, request);
             }
         }
+    }
+
+    /// A direct write on a ring would end in a kernel thread that is bound to the CPU of the disk's interrupt. A busy
+    /// program there can delay that thread until the next tick, so every driver leaves the journal to workers.
+    fn start_journal_write(&mut self, context: RequestContext, request: Request) {
+        let start = || self.workers.start_for_journal().map_or_else(|_| Arc::clone(&self.workers), Arc::new);
+        self.journal_workers.get_or_insert_with(start).submit(&self.completion_queue, context, request);
+        self.journal_writes += 1;
     }
 
     /// Has a worker close the files that a request names. Closing the last descriptor of a removed file frees its
@@ -107,7 +118,6 @@ impl Files {
             std::mem::swap(&mut done, &mut self.completion_queue.done.lock().expect("a panic aborts"));
         }
         while let Some((context, attempt)) = io.poll_file() {
-            self.journal_writes -= usize::from(context.user == DiskUser::Journal);
             match attempt {
                 Attempt::Done(completion) => done.push((context, completion)),
                 Attempt::Unfinished(request) => self.workers.submit(&self.completion_queue, context, request),
@@ -115,6 +125,7 @@ impl Files {
         }
         for (context, completion) in done.drain(..) {
             self.under_way[usize::from(context.is_background)] -= 1;
+            self.journal_writes -= usize::from(completion.is_of_journal_write());
             // Keep the file open only if none was closed meanwhile, since this one may have been deleted.
             if let Some((id, file)) =
                 context.file.filter(|(id, _)| context.closes == self.closes && !self.open.contains_key(id))

@@ -1,4 +1,4 @@
-//! The threads that do the file work which would block a shard. They are not pinned.
+//! The threads that do the file work which would block a shard. Those that all shards share are not pinned.
 //!
 //! Background jobs have threads of their own, so that an append never waits behind a compaction. The queues need no
 //! limit, since each stream has only a few requests under way.
@@ -14,7 +14,7 @@ use crate::base::ids::ShardId;
 use crate::driver::descriptors::DescriptorBudget;
 use crate::driver::mailbox::Mailbox;
 use crate::jetstream::DiskUser;
-use crate::store::{Completion, DiskFile, FileName, Request};
+use crate::store::{Completion, DiskFile, FileName, JournalWrite, Request};
 
 /// The threads for work that clients wait for. They mostly wait for the disk, which can do several syncs at once.
 const FOREGROUND_THREADS: usize = 12;
@@ -51,6 +51,7 @@ struct Queue {
 
 /// Dropping this waits for the work that is under way, and then unlocks the store.
 pub struct Workers {
+    disk: Arc<RealDisk>,
     /// The queue for work that clients wait for, and then the one for background jobs.
     queues: [Arc<Queue>; 2],
     threads: Vec<JoinHandle<()>>,
@@ -58,14 +59,22 @@ pub struct Workers {
 
 impl Workers {
     pub fn start(disk: Arc<RealDisk>) -> io::Result<Self> {
-        let mut workers = Self { queues: Default::default(), threads: Vec::new() };
-        for index in 0..FOREGROUND_THREADS + BACKGROUND_THREADS {
+        Self::with_threads(disk, "corelay-disk", FOREGROUND_THREADS, BACKGROUND_THREADS)
+    }
+
+    /// Starts threads for the calling shard's journal. They inherit its CPU, which it gives up while it waits for them.
+    /// On another CPU, a shard that polls could keep them waiting until the next tick.
+    pub fn start_for_journal(&self) -> io::Result<Self> {
+        Self::with_threads(Arc::clone(&self.disk), "corelay-journal", JournalWrite::UNDER_WAY_MAX, 0)
+    }
+
+    fn with_threads(disk: Arc<RealDisk>, name: &str, foreground: usize, background: usize) -> io::Result<Self> {
+        let mut workers = Self { disk, queues: Default::default(), threads: Vec::new() };
+        for index in 0..foreground + background {
             let (queue, disk) =
-                (Arc::clone(&workers.queues[usize::from(index >= FOREGROUND_THREADS)]), Arc::clone(&disk));
+                (Arc::clone(&workers.queues[usize::from(index >= foreground)]), Arc::clone(&workers.disk));
             let work = move || std::iter::from_fn(|| queue.next()).for_each(|task| task.run(&disk));
-            workers
-                .threads
-                .push(thread::Builder::new().name("corelay-disk".into()).spawn(|| crate::driver::or_abort(work))?);
+            workers.threads.push(thread::Builder::new().name(name.into()).spawn(|| crate::driver::or_abort(work))?);
         }
         Ok(workers)
     }

@@ -157,7 +157,7 @@ impl Turns {
             let spins = !self.files.as_ref().is_some_and(Files::is_awaited) && spin.goes_on(now);
             if command_state.may_have_more || io.has_news() {
                 std::hint::spin_loop();
-            } else if spins && self.files.as_ref().is_some_and(Files::is_writing_journal) && !has_moved {
+            } else if spins && self.files.as_ref().is_some_and(Files::is_writing_journal) {
                 std::thread::yield_now();
             } else if spins {
                 std::hint::spin_loop();

@@ -13,7 +13,7 @@ use slab::Slab;
 use super::ring::Ring;
 use crate::driver::files::Attempt;
 use crate::driver::files::workers::RequestContext;
-use crate::store::{AppendError, Completion, JournalWrite, Request};
+use crate::store::{AppendError, Completion, Request};
 
 /// Marks the completion of a file operation. The rest of the tag is the operation's key, and a bit for its sync.
 pub const FILE_TAG: u64 = 1 << 61;
@@ -48,15 +48,10 @@ impl FileOps {
             return Some((context, request));
         };
         let tag = FILE_TAG | (self.ops.vacant_key() as u64) << 1;
-        let (transfer, copied_bytes, is_synced) = match &mut request {
+        let (transfer, len, is_synced) = match &mut request {
             Request::Append(append) => {
                 let write = opcode::Write::new(file, append.bytes.as_ptr(), append.bytes.len() as u32);
                 (write.offset(append.offset.into()).build(), append.bytes.len(), append.is_synced)
-            }
-            Request::Journal(JournalWrite { offset, buffer, .. }) => {
-                let write = opcode::Write::new(file, buffer.as_slice().as_ptr(), buffer.as_slice().len() as u32);
-                // The write syncs itself, and a direct one copies nothing.
-                (write.offset((*offset).into()).rw_flags(libc::RWF_DSYNC).build(), 0, false)
             }
             Request::Read(read) => {
                 let entry = opcode::Read::new(file, read.buffer.as_mut_ptr(), read.buffer.len() as u32);
@@ -64,7 +59,7 @@ impl FileOps {
             }
             _ => return Some((context, request)),
         };
-        let place = if copied_bytes > INLINE_BYTES_MAX { Flags::ASYNC } else { Flags::empty() };
+        let place = if len > INLINE_BYTES_MAX { Flags::ASYNC } else { Flags::empty() };
         let link = if is_synced { Flags::IO_LINK } else { Flags::empty() };
         let sync = opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build().user_data(tag | 1);
         let entries = [transfer.flags(place | link).user_data(tag), sync];
@@ -82,11 +77,6 @@ impl FileOps {
         match &op.request {
             _ if tag & 1 != 0 => op.sync = result.map(drop),
             Request::Append(append) => op.is_whole = result.ok() == Some(append.bytes.len()),
-            // Repeating a write that failed in its sync would hide the failure.
-            Request::Journal(write) => {
-                op.is_whole = result.as_ref().ok() == Some(&write.buffer.as_slice().len());
-                op.sync = result.map(drop);
-            }
             Request::Read(read) => op.is_whole = result.ok() == Some(read.buffer.len()),
             _ => unreachable!("only these are started"),
         }
@@ -99,9 +89,6 @@ impl FileOps {
                 Request::Read(read) if is_whole => Attempt::Done(Completion::Read(read, Ok(()))),
                 Request::Append(_) if !was_cancelled && (is_whole || sync.is_err()) => {
                     Attempt::Done(Completion::Appended(sync.map_err(AppendError::Sync)))
-                }
-                Request::Journal(write) if !was_cancelled && (is_whole || sync.is_err()) => {
-                    Attempt::Done(Completion::of_journal_write(write, sync))
                 }
                 request => Attempt::Unfinished(request),
             };

@@ -52,6 +52,8 @@ pub struct JournalWrite {
 }
 
 impl JournalWrite {
+    pub const UNDER_WAY_MAX: usize = UNDER_WAY_MAX;
+
     /// Differs between the writes that are under way.
     pub fn lane(&self) -> u8 {
         (self.number % UNDER_WAY_MAX as u64) as u8
