@@ -83,12 +83,10 @@ pub fn overwrite(disk: &dyn Disk, id: FileId, offset: u32, bytes: &[u8]) -> Resu
     };
     protected.map_err(AppendError::Write)?;
     // A copy-on-write filesystem needs space for this, and may not report the lack of it until the sync.
-    let write_and_sync = || {
-        file.write(offset.into(), bytes)?;
-        match file.sync() {
-            Err(error) if disk::is_full(&error) => Err(error),
-            synced => Ok(synced),
-        }
+    // After any other failure, only the redo file keeps the pages safe. So the stream must stop before it replaces that.
+    let write_and_sync = || match file.write(offset.into(), bytes).and_then(|()| file.sync()) {
+        Err(error) if disk::is_full_or_too_large(&error) => Err(error),
+        synced => Ok(synced),
     };
     let synced = reserve::with_ballast(disk, bytes.len() as u64, write_and_sync).map_err(AppendError::Write)?;
     synced.map_err(AppendError::Sync)?;

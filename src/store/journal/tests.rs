@@ -8,7 +8,7 @@ use super::{Journal, Writer};
 use crate::base::ids::StreamSeq;
 use crate::base::time::{MILLISECOND, Nanos, SteadyTime};
 use crate::sim::disk::{Image, SimDisk};
-use crate::store::disk::{FileId, PAGE_BYTES};
+use crate::store::disk::{AppendError, FileId, PAGE_BYTES};
 use crate::store::fuzz::Recovered;
 use crate::store::recovery::replay::JournalDamage;
 use crate::store::{
@@ -375,4 +375,31 @@ fn a_damaged_redo_file_that_may_be_all_of_a_stream_is_reported() {
     disk.create("redo-00000005".as_ref()).unwrap().write(0, &[1; 2 * PAGE_BYTES]).unwrap();
     assert_eq!(open_root(&disk).unwrap(), [Folder(0), Folder(5)]);
     assert_eq!(recover::<Recovered>(&disk, Folder(5)).err().unwrap().to_string(), "redo-00000005 is damaged");
+}
+
+#[test]
+fn the_draft_of_a_redo_file_is_gone_for_good_after_a_start() {
+    let disk = SimDisk::new(Image::blank(), 0);
+    open_root(&disk).unwrap();
+    let draft = disk.create("redo-00000001.tmp".as_ref()).unwrap();
+    draft.write(0, b"secret").and_then(|()| draft.sync()).unwrap();
+    open_root(&disk).unwrap();
+    assert!(!disk.device().now.holds(b"secret"));
+}
+
+#[test]
+fn an_overwrite_that_fails_midway_stops_its_stream() {
+    let file = FileId { folder: Folder(0), segment: SegmentId::log(1) };
+    let mut stops = 0;
+    for operation in 0..12 {
+        let disk = Shard::new(1).crashed_disk(0);
+        let read = || disk.open(&file.path()).unwrap().read_vec(0, 4096).unwrap();
+        let before = read();
+        disk.device().failure_in = Some(operation);
+        match super::redo::overwrite(&disk, file, 100, &[7; 2000]) {
+            Err(AppendError::Sync(_)) => stops += 1,
+            _ => assert!(read() == before || read()[100..2100] == [7; 2000], "operation {operation}"),
+        }
+    }
+    assert_eq!(stops, 2, "the write and its sync");
 }

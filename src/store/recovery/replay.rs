@@ -222,9 +222,8 @@ pub fn replay_journals(disk: &dyn Disk) -> io::Result<Unreplayed> {
     }
     let drafts = disk.list(Path::new(""))?.into_iter().filter(|name| redo::is_draft(name) || file::is_draft(name));
     drafts.into_iter().try_for_each(|name| disk.remove(Path::new(&name)))?;
-    if !journals.is_empty() {
-        disk.sync_dir(Path::new(""))?;
-    }
+    // A draft that a power cut brought back could hold a message that has since been erased.
+    disk.sync_dir(Path::new(""))?;
     Unreplayed::read(disk)
 }
 
