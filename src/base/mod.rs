@@ -5,7 +5,6 @@ pub mod duration;
 pub mod ids;
 pub mod log_throttle;
 pub mod permits;
-pub mod prefetch;
 pub mod short_bytes;
 pub mod short_hash;
 pub mod text;

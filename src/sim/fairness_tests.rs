@@ -62,7 +62,7 @@ fn subjects_that_no_cache_has_use_up_their_share_of_the_turn() {
     let mut world = World::new(0, 1, Limits::default());
     let scanner = world.connect("");
     world.settle();
-    let input: String = (0..5000).map(|number| format!("PUB a.{number} 0\r\n\r\n")).collect();
+    let input: String = (0..5000).map(|number| format!("PUB a.{number}.b 0\r\n\r\n")).collect();
     let (now, conn) = (world.now, world.clients[scanner].conn.unwrap());
     world.wake(ShardId(0));
     world.shard(ShardId(0)).handle_input(now, conn, input.as_bytes());

@@ -114,6 +114,45 @@ impl<V> Trie<V> {
         next
     }
 
+    /// Calls `found` with the literal token that a filter has after tokens which match `parent`, for each that has one.
+    /// Gives up, and returns false, if there are more than `max`.
+    pub fn for_each_token_after(
+        &self,
+        parent: &[u8],
+        max: usize,
+        walk: &mut Walk,
+        found: &mut dyn FnMut(&[u8]),
+    ) -> bool {
+        let (mut branch, mut count) = (Some((None, 0)), 0);
+        while let Some((node, at)) = branch.take().or_else(|| walk.0.pop().map(|(id, at)| (Some(id), at))) {
+            let Some(children) = self.children_of(node) else { continue };
+            let Some(rest) = parent.get(at..) else {
+                count += children.literal.len();
+                if count <= max {
+                    children.literal.iter().for_each(|&(_, id)| found(first_token(&self.node(id).label.text)));
+                }
+                continue;
+            };
+            let literal = self.child(node, rest).filter(|_| !is_wildcard(first_token(rest)));
+            'children: for id in literal.into_iter().chain(children.star) {
+                let mut at = at;
+                for wanted in tokens(&self.node(id).label.text) {
+                    match parent.get(at..).map(first_token) {
+                        Some(token) if wanted == b"*" || wanted == token => at += token.len() + 1,
+                        Some(_) => continue 'children,
+                        None => {
+                            count += 1;
+                            Some(wanted).filter(|it| !is_wildcard(it)).into_iter().for_each(&mut *found);
+                            continue 'children;
+                        }
+                    }
+                }
+                walk.0.push((id, at));
+            }
+        }
+        count <= max
+    }
+
     /// Whether `accepts` holds for the value of a filter that has some subject in common with `filter`.
     pub fn any_overlap(&self, filter: &[u8], mut accepts: impl FnMut(&V) -> bool) -> bool {
         let mut branches = vec![(None, filter)];

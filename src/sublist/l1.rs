@@ -14,7 +14,6 @@ use super::generations::{Generation, Stripe};
 use super::l2::Handle;
 use super::matches::Matches;
 use crate::base::ids::AccountId;
-use crate::base::prefetch::prefetch;
 use crate::base::short_bytes;
 
 const WAYS: usize = 4;
@@ -22,8 +21,6 @@ const WAYS: usize = 4;
 const SUBJECT_BYTES_MAX: usize = 512;
 /// Each ack has a subject of its own. Its set has usually left the CPU's cache, and costs more to fetch than a walk does.
 const NEVER_REPEATED: &[u8] = b"$JS.ACK.";
-/// After this many misses in a row, the next lookup is expected to miss too.
-const MISSES_IN_A_SCAN: u32 = 64;
 
 #[derive(Default)]
 pub struct Entry {
@@ -58,13 +55,6 @@ struct Set {
     hand: u8,
 }
 
-/// Where a subject belongs in the cache.
-#[derive(Clone, Copy)]
-pub struct Place {
-    set_index: usize,
-    tag: u16,
-}
-
 pub struct L1 {
     /// A power of two of them, or none when the cache is off.
     sets: Box<[Set]>,
@@ -73,7 +63,6 @@ pub struct L1 {
     /// The entry that was found twice running. Publishers often repeat a subject, and a repeat needs no hashing.
     repeated: Option<usize>,
     last_found: usize,
-    misses_in_a_row: u32,
     hasher: RandomState,
 }
 
@@ -86,26 +75,19 @@ impl L1 {
             entries: Vec::with_capacity(size),
             repeated: None,
             last_found: 0,
-            misses_in_a_row: 0,
             hasher: RandomState::default(),
         }
     }
 
-    /// The index of the subject's entry, if the last two lookups found that too.
+    /// The place of the subject's entry, if it has one or has just earned one.
     #[inline(always)]
-    pub fn find_repeated(&mut self, account: AccountId, subject: &[u8]) -> Option<usize> {
+    pub fn find(&mut self, account: AccountId, subject: &[u8]) -> Option<usize> {
         if let Some(index) = self.repeated
             && self.entries[index].is_for(account, subject)
         {
             return Some(index);
         }
         self.repeated = None;
-        None
-    }
-
-    /// `None` if the subject is never cached.
-    #[inline(always)]
-    pub fn place(&self, account: AccountId, subject: &[u8]) -> Option<Place> {
         if self.sets.is_empty() || subject.starts_with(NEVER_REPEATED) {
             return None;
         }
@@ -113,36 +95,19 @@ impl L1 {
         hasher.write(subject);
         hasher.write_u32(account.0);
         let hash = hasher.finish();
-        Some(Place { set_index: hash as usize & (self.sets.len() - 1), tag: ((hash >> 48) as u16).max(1) })
-    }
-
-    #[inline(always)]
-    pub fn is_in_scan(&self) -> bool {
-        self.misses_in_a_row >= MISSES_IN_A_SCAN
-    }
-
-    #[inline(always)]
-    pub fn prefetch(&self, place: Place) {
-        prefetch(&self.sets[place.set_index]);
-    }
-
-    /// The index of the subject's entry, if it has one or has just earned one.
-    #[inline(always)]
-    pub fn find(&mut self, Place { set_index, tag }: Place, account: AccountId, subject: &[u8]) -> Option<usize> {
+        let (set_index, tag) = (hash as usize & (self.sets.len() - 1), ((hash >> 48) as u16).max(1));
         let set = &mut self.sets[set_index];
         for way in 0..WAYS {
             if set.tags[way] == tag {
                 let index = usize::from(set.entries[way]);
                 if self.entries[index].is_for(account, subject) {
                     set.used |= 1 << way;
-                    self.misses_in_a_row = 0;
                     self.repeated = (std::mem::replace(&mut self.last_found, index) == index).then_some(index);
                     return Some(index);
                 }
             }
         }
-        self.misses_in_a_row = self.misses_in_a_row.saturating_add(1);
-        if set.seen_once.into_iter().any(|seen| seen == tag) {
+        if set.seen_once.contains(&tag) {
             return self.admit(set_index, tag, account, subject);
         }
         set.seen_once[usize::from(set.next_seen) % WAYS] = tag;
@@ -170,7 +135,6 @@ impl L1 {
             way
         };
         set.tags[way] = tag;
-        self.misses_in_a_row = 0;
         set.used |= 1 << way;
         let index = usize::from(set.entries[way]);
         let entry = &mut self.entries[index];

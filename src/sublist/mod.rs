@@ -3,7 +3,8 @@
 //! Once a change to the [`Sublist`] has returned, every later [`Resolver::resolve`] on any shard reflects it.
 //!
 //! The sublist holds the tries that all shards share. Each shard resolves through its own L1, which takes no lock and
-//! writes nothing shared; on a miss it walks the trie, and takes a large result from L2 instead of building it again.
+//! writes nothing shared, and has a like cache for siblings. On a miss it walks the trie, and takes a large result from
+//! L2 instead of building it again.
 
 mod accounts;
 mod generations;
@@ -13,6 +14,7 @@ mod l2;
 mod lock;
 mod matches;
 mod resolver;
+mod siblings;
 mod sizes;
 mod tries;
 

@@ -1,10 +1,11 @@
-//! One shard's way from a subject to its matches: L1, then the trie, with L2 for large results.
+//! One shard's way from a subject to its matches: L1 and the cache of siblings, then the trie, with L2 for large results.
 
 use std::sync::Arc;
 
-use super::l1::{L1, Place};
+use super::l1::L1;
 use super::l2::{Handle, HeldMatches, Signature};
 use super::matches::Matches;
+use super::siblings::{self, Lookup, Siblings, TOKENS_MAX};
 use super::tries::Sublist;
 use crate::base::ids::{AccountId, ShardId};
 use crate::subject::Walk;
@@ -16,7 +17,7 @@ const SMALL_MATCHES_MAX: usize = 32;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct ResolverStats {
     pub lookups: u64,
-    /// The lookups that L1 could not answer.
+    /// The lookups that no cache of the shard could answer.
     pub walks: u64,
     /// The walks for an entry of L1 whose generation was old.
     pub invalidations: u64,
@@ -27,6 +28,7 @@ pub struct ResolverStats {
 
 pub struct Resolver {
     l1: L1,
+    siblings: Siblings,
     walker: Walker,
     /// The result of a subject that has no entry.
     uncached: Matches,
@@ -53,7 +55,7 @@ enum Found {
 
 impl Resolver {
     pub fn new(shard: ShardId, sublist: Arc<Sublist>) -> Self {
-        let l1 = L1::new(sublist.l1_entries);
+        let (l1, siblings) = (L1::new(sublist.l1_entries), Siblings::new(sublist.l1_entries > 0));
         let walker = Walker {
             shard,
             sublist,
@@ -64,22 +66,21 @@ impl Resolver {
             entries_built: 0,
             stats: ResolverStats::default(),
         };
-        Self { l1, walker, uncached: Matches::default() }
+        Self { l1, siblings, walker, uncached: Matches::default() }
     }
 
     #[inline(always)]
     pub fn resolve(&mut self, account: AccountId, subject: &[u8]) -> &Matches {
         self.walker.stats.lookups += 1;
-        let index = match self.l1.find_repeated(account, subject) {
-            Some(index) => index,
-            None => {
-                let Some(place) = self.l1.place(account, subject) else { return self.walk(account, subject) };
-                if self.l1.is_in_scan() {
-                    return self.walk_first(place, account, subject);
-                }
-                let Some(index) = self.l1.find(place, account, subject) else { return self.walk(account, subject) };
-                index
+        let are_siblings_first = self.siblings.is_asked_first();
+        if are_siblings_first && let Some(index) = self.find_sibling(account, subject) {
+            return &self.siblings.entry(index).matches;
+        }
+        let Some(index) = self.l1.find(account, subject) else {
+            if !are_siblings_first && let Some(index) = self.find_sibling(account, subject) {
+                return &self.siblings.entry(index).matches;
             }
+            return self.walk(account, subject);
         };
         let entry = self.l1.entry(index);
         let is_current = entry.generation == Some(self.walker.sublist.generations.current(entry.stripe));
@@ -104,13 +105,29 @@ impl Resolver {
         self.walker.matches(found, &self.uncached)
     }
 
-    /// In a scan, the subject's set has left the CPU's cache and will not hold the subject. The walk hides its fetch.
+    /// The entry that has the matches of the subject's siblings, if those are the subject's too.
     #[inline(never)]
-    fn walk_first(&mut self, place: Place, account: AccountId, subject: &[u8]) -> &Matches {
-        self.l1.prefetch(place);
-        let found = self.walker.walk(account, subject, &mut self.uncached);
-        self.l1.find(place, account, subject);
-        self.walker.matches(found, &self.uncached)
+    fn find_sibling(&mut self, account: AccountId, subject: &[u8]) -> Option<usize> {
+        match self.siblings.find(account, subject, &self.walker.sublist.generations) {
+            Lookup::Hit(index) => Some(index),
+            Lookup::Miss => None,
+            Lookup::Unfilled(index) => {
+                let found = self.walker.walk(account, subject, &mut self.siblings.entry_mut(index).matches);
+                let is_small = matches!(found, Found::Small);
+                self.siblings.settle(index, is_small);
+                is_small.then_some(index)
+            }
+            Lookup::Earned => {
+                let (Walker { shard, sublist, walk, .. }, (parent, _)) = (&mut self.walker, siblings::split(subject)?);
+                self.siblings.admit((account, parent), &sublist.generations, |found| {
+                    sublist.tries.read(*shard, |tries| {
+                        let trie = tries.by_account.get(account.index());
+                        trie.is_none_or(|trie| trie.for_each_token_after(parent, TOKENS_MAX, walk, found))
+                    })
+                });
+                None
+            }
+        }
     }
 
     #[inline(never)]
@@ -197,7 +214,7 @@ impl Walker {
 mod tests {
     use super::*;
     use crate::base::ids::{ClientId, ConnAddr, ConnId, SubId};
-    use crate::subject::{arbitrary, matches_naively};
+    use crate::subject::{arbitrary, is_valid_filter, matches_naively};
     use crate::sublist::{CacheSizes, Target};
 
     const G: AccountId = AccountId::GLOBAL;
@@ -268,7 +285,7 @@ mod tests {
     fn hot_subjects_survive_a_scan_and_churn_on_another_stripe() {
         let (sublist, [mut resolver, _]) = setup();
         sublist.subscribe(G, b"orders.*", target(0));
-        let hot: Vec<_> = (0..20).map(|n| format!("orders.{n}")).collect();
+        let hot: Vec<_> = (0..20).map(|n| format!("orders.{n}.x")).collect();
         let mut walks_for = |subjects: &[String]| {
             let before = resolver.stats().walks;
             subjects.iter().for_each(|subject| _ = resolver.resolve(G, subject.as_bytes()));
@@ -276,15 +293,56 @@ mod tests {
         };
         assert_eq!([walks_for(&hot), walks_for(&hot), walks_for(&hot)], [20, 20, 0]);
 
-        walks_for(&(0..200_000).map(|n| format!("scan.{n}")).collect::<Vec<_>>());
+        walks_for(&(0..200_000).map(|n| format!("scan.{n}.x")).collect::<Vec<_>>());
         let stripe = |subject: &str| sublist.generations.stripe(G, subject.as_bytes());
         let inbox = (0..).map(|n| format!("_INBOX{n}.x")).find(|inbox| stripe(inbox) != stripe("orders")).unwrap();
         sublist.subscribe(G, inbox.as_bytes(), target(1));
-        assert_eq!([walks_for(&hot), walks_for(&hot)], [1, 0], "only a hit shows that the scan has ended");
+        assert_eq!(walks_for(&hot), 0);
 
-        sublist.subscribe(G, b"*.1", target(2));
+        sublist.subscribe(G, b"*.1.x", target(2));
         assert_eq!(walks_for(&hot), 20);
-        assert_eq!((resolver.stats().lookups, resolver.stats().invalidations), (200_000 + 6 * 20, 20));
+        assert_eq!((resolver.stats().lookups, resolver.stats().invalidations), (200_000 + 5 * 20, 20));
+    }
+
+    #[test]
+    fn siblings_share_one_entry_and_agree_with_the_naive_matcher_under_churn() {
+        for seed in 0..40 {
+            let (mut rng, (sublist, [mut resolver, _])) = (fastrand::Rng::with_seed(seed), setup());
+            let parents = [(); 3].map(|()| arbitrary::subject(&mut rng));
+            let mut filters = Vec::new();
+            for step in 0..12 {
+                if step % 4 == 3 {
+                    let (filter, target): (String, _) = filters.swap_remove(rng.usize(..filters.len()));
+                    sublist.unsubscribe(G, filter.as_bytes(), target);
+                } else {
+                    let start = arbitrary::filter(&mut rng).replace('>', "*");
+                    let start = if rng.bool() { &start } else { &parents[step as usize % 3] };
+                    let end = rng.choice(["*", ">", "7", "8", "7.x", "*.x"]).unwrap();
+                    let filter = Some(format!("{start}.{end}")).filter(|it| is_valid_filter(it.as_bytes()));
+                    filters.push((filter.unwrap_or(">".into()), target(step)));
+                    sublist.subscribe(G, filters.last().unwrap().0.as_bytes(), target(step));
+                }
+                for (parent, number) in parents.iter().flat_map(|it| (0..90).map(move |number| (it, number))) {
+                    let token =
+                        if number % 10 < 8 { format!("{step}-{number}") } else { (number % 10 - 1).to_string() };
+                    let subject = format!("{parent}.{token}");
+                    let matching = filters.iter().filter(|(it, _)| matches_naively(it.as_bytes(), subject.as_bytes()));
+                    let mut expected: Vec<_> = matching.map(|&(_, target)| (Vec::new(), target)).collect();
+                    expected.sort();
+                    assert_eq!(flatten(resolver.resolve(G, subject.as_bytes())), expected, "seed {seed}: {subject}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_scan_of_siblings_walks_only_for_those_that_a_filter_names() {
+        let (sublist, [mut resolver, _]) = setup();
+        sublist.subscribe(G, b"orders.*.*", target(0));
+        sublist.subscribe(G, b"*.eu.5000", target(1));
+        let weights = (0..10_000).map(|n| resolver.resolve(G, format!("orders.eu.{n}").as_bytes()).weight());
+        assert_eq!(weights.sum::<usize>(), 10_001);
+        assert!(resolver.stats().walks < 200, "{:?}", resolver.stats());
     }
 
     #[test]
@@ -294,10 +352,10 @@ mod tests {
             let (sublist, [mut resolver, _]) = setup_with(CacheSizes { l1_entries, stripes });
             let mut round = || {
                 let before = resolver.stats().walks;
-                (0..64).for_each(|n| _ = resolver.resolve(G, format!("orders.{n}").as_bytes()));
+                (0..64).for_each(|n| _ = resolver.resolve(G, format!("orders.{n}.x").as_bytes()));
                 resolver.stats().walks - before
             };
-            let warm = [round(), round(), round(), round()][3];
+            let warm = [round(), round(), round()][2];
             sublist.subscribe(G, b"_INBOX.x", target(0));
             (warm, round())
         };
@@ -324,6 +382,7 @@ mod tests {
                 assert_eq!(resolver.resolve(G, format!("jobs.{n}").as_bytes()).weight(), 1000);
             }
         }
-        assert_eq!(resolvers.map(|it| (it.stats().large_builds, it.stats().l2_hits)), [(2, 98), (0, 100)]);
+        // Each shard walks once more, to learn that the result is too large for an entry of siblings.
+        assert_eq!(resolvers.map(|it| (it.stats().large_builds, it.stats().l2_hits)), [(2, 99), (0, 101)]);
     }
 }
