@@ -1,5 +1,5 @@
-//! Holds what memory streams really take to the server's default limit, so that a publish is refused before the kernel
-//! ends the broker.
+//! Holds the memory that streams really take to the server's default limit, so that a publish is refused before the
+//! kernel ends the broker. A file stream counts with its subjects and its ids.
 //!
 //! A limit that the config sets is about the messages' bytes alone, as in nats-server. Small messages take several times
 //! their bytes, so that counting cannot guard a limit which stands for the machine's memory.
@@ -41,6 +41,12 @@ impl MemoryLimit {
             excess if excess <= bytes_max / MARGIN_DIVISOR => Pressure::AtLimit,
             _ => Pressure::Beyond,
         }
+    }
+
+    /// Goes by what the streams have reported.
+    #[inline]
+    pub fn is_beyond_margin(&self) -> bool {
+        self.pressure(0, 0) == Pressure::Beyond
     }
 
     pub fn report(&self, before: u64, now: u64) {

@@ -11,6 +11,7 @@ use crate::config::GLOBAL_ACCOUNT;
 use crate::jetstream::address::{Address, CommandKind, StreamSlot};
 use crate::jetstream::api::{Storage, StreamConfig, StreamDefaults};
 use crate::jetstream::catalog::account::{Capacity, EffectiveLimits, JetStreamAccount};
+use crate::jetstream::catalog::memory_limit::MemoryLimit;
 use crate::jetstream::catalog::registry::Place;
 use crate::jetstream::context::{Command, Context};
 use crate::jetstream::host::fake::{FakeHost, Sent};
@@ -233,6 +234,20 @@ fn the_servers_quota_takes_the_message_that_crosses_it_and_no_more() {
     assert_eq!(it.send("s.a", &"x".repeat(100))[0].json()["seq"], 1);
     assert_eq!(it.send("s.a", "")[0].json()["error"]["description"], "insufficient resources");
     it.request("STREAM.PURGE.S", "");
+    assert_eq!(it.send("s.a", "")[0].json()["seq"], 2);
+}
+
+#[test]
+fn once_memory_is_spent_a_file_stream_takes_only_messages_that_need_none() {
+    let mut it = Fixture::new(json!({"storage": "file"}));
+    it.cx.limits.memory = Arc::new(MemoryLimit::new(Some(800)));
+    it.cx.limits.memory.report(0, 900);
+    assert_eq!(it.send("s.a", "")[0].json()["seq"], 1);
+    assert!(it.stream.reported.memory_bytes > 0);
+    it.cx.limits.memory.report(900, 901);
+    assert_eq!(it.send("s.b", "")[0].json()["error"]["err_code"], 10023);
+    let with_id = it.handle(it.route("s.a").unwrap(), "s.a", "NATS/1.0\r\nNats-Msg-Id: 1\r\n\r\n", "");
+    assert_eq!(with_id[0].json()["error"]["err_code"], 10023);
     assert_eq!(it.send("s.a", "")[0].json()["seq"], 2);
 }
 

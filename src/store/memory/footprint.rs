@@ -1,14 +1,17 @@
-//! The memory that a memory stream really uses. For small messages, that is several times their size.
+//! The memory that a stream really uses, apart from caches. For a memory stream of small messages, that is several
+//! times their size.
 
 use crate::store::{Medium, Store};
 
 impl Store {
-    /// The memory used by the records, their index, the subjects and the ids. It takes constant time, and is 0 for a
-    /// file stream.
+    /// The memory used by the subjects and the ids, and in a memory stream by the records and their index. It takes
+    /// constant time.
     #[inline]
     pub fn memory_bytes(&self) -> u64 {
-        let Medium::Memory(memory) = &self.medium else { return 0 };
-        let tables = self.index.memory_bytes() + self.subjects.memory_bytes() + self.ids.memory_bytes();
-        (memory.memory_bytes() + tables) as u64
+        let messages = match &self.medium {
+            Medium::Memory(memory) => memory.memory_bytes() + self.index.memory_bytes(),
+            Medium::Files(_) => 0,
+        };
+        (messages + self.subjects.memory_bytes() + self.ids.memory_bytes()) as u64
     }
 }

@@ -98,7 +98,7 @@ impl Stream {
             (self.state.config().storage, self.reported.stored_bytes, self.state.store().totals().bytes);
         let added =
             ahead.map_or(0, |it| it.bytes) + self.state.store().size_of(content.len(), !content.headers.is_empty());
-        let pressure = self.memory_pressure(cx);
+        let pressure = self.memory_pressure(cx, content);
         refuse_if(pressure == Pressure::Beyond, ApiError::insufficient_resources)?;
         // As in nats-server, the server takes the message that crosses its limit, and an account does not.
         let (bytes_max, refusal): (_, fn() -> ApiError) =
@@ -113,9 +113,13 @@ impl Stream {
     }
 
     #[inline]
-    pub(in crate::jetstream::stream) fn memory_pressure(&self, cx: &Context) -> Pressure {
+    fn memory_pressure(&self, cx: &Context, content: &Content<'_>) -> Pressure {
+        let store = self.state.store();
+        let takes_memory = || !content.id().is_empty() || store.find_subject(content.subject).is_none();
         match self.state.config().storage {
-            Storage::Memory => cx.limits.memory.pressure(self.reported.memory_bytes, self.state.store().memory_bytes()),
+            Storage::Memory => cx.limits.memory.pressure(self.reported.memory_bytes, store.memory_bytes()),
+            // Memory streams stop growing at the limit, which leaves the margin to file streams.
+            Storage::File if cx.limits.memory.is_beyond_margin() && takes_memory() => Pressure::Beyond,
             Storage::File => Pressure::Below,
         }
     }
