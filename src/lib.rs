@@ -69,7 +69,9 @@ pub mod fuzz {
     };
     pub use crate::monitor::assert_requests_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
-    pub use crate::store::fuzz::{assert_damage_is_contained, assert_forgery_is_survived};
+    pub use crate::store::fuzz::{
+        assert_damage_is_contained, assert_forgery_is_survived, assert_journals_are_survived,
+    };
     #[cfg(feature = "tools")]
     pub use crate::tools::dissect::fuzz::{
         assert_captures_are_survived, assert_delivery_does_not_matter, assert_filters_are_read_soundly,

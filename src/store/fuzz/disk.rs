@@ -1,4 +1,4 @@
-//! A disk in memory that never fails and is never full.
+//! A disk in memory that is never full.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::store::{Disk, DiskFile, Folder, Reserve, Space};
 
+/// A forged offset must not take all memory, since a file here has no holes.
+const FILE_BYTES_MAX: u64 = 128 << 20;
 static PAGE: [u8; 4096] = [0; 4096];
 
 /// The files, by path. A directory exists only as a prefix of paths.
@@ -116,6 +118,9 @@ impl DiskFile for MemoryFile {
     }
 
     fn truncate(&self, len: u64) -> io::Result<()> {
+        if len > FILE_BYTES_MAX {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         self.with(|file| {
             file.truncate(len as usize);
             file.extend_from_slice(&vec![0; len as usize - file.len()]);

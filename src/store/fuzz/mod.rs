@@ -2,6 +2,7 @@
 //! from end to end.
 
 mod disk;
+mod journal;
 mod sample;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use crc32c::crc32c_append;
 
 use self::disk::{Image, MemoryDisk, used_len};
+pub use self::journal::assert_journals_are_survived;
 pub(super) use self::sample::Writer;
 use self::sample::{Messages, SAMPLES, SEED, Sample};
 use super::index::block::{decode_index, encode_index};

@@ -38,6 +38,15 @@ fn the_samples_are_sound_and_have_every_kind_of_file() {
 }
 
 #[test]
+fn a_forged_journal_is_survived() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let input: Vec<_> = (0..200).map(|_| if rng.bool() { rng.u8(..8) } else { rng.u8(..) }).collect();
+        super::assert_journals_are_survived(&input);
+    }
+}
+
+#[test]
 fn one_bad_byte_is_contained() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
