@@ -94,6 +94,7 @@ impl Turns {
         let mut wall_clock_at = Instant::now();
         let mut spin = Spin::new(self.spin, wall_clock_at);
         scheduler::ask_for_short_slices();
+        let is_real_time = scheduler::is_real_time();
         let mut meter = TurnMeter::new(self.id, &mut self.shard);
         let mut has_slept = false;
         loop {
@@ -155,11 +156,11 @@ impl Turns {
             }
             // Spinning would keep the CPU from the thread that does the disk's work.
             let spins = !self.files.as_ref().is_some_and(Files::is_awaited) && spin.goes_on(now);
-            if command_state.may_have_more || io.has_news() {
-                std::hint::spin_loop();
-            } else if spins && self.files.as_ref().is_some_and(Files::is_writing_journal) {
+            let has_more = command_state.may_have_more || io.has_news();
+            let may_yield = if has_more { is_real_time } else { spins };
+            if may_yield && self.files.as_ref().is_some_and(Files::is_writing_journal) {
                 std::thread::yield_now();
-            } else if spins {
+            } else if has_more || spins {
                 std::hint::spin_loop();
             } else if self.shard.try_sleep() {
                 let now = Instant::now();

@@ -26,6 +26,12 @@ pub fn ask_for_short_slices() {
     }
 }
 
+/// Whether this thread keeps its CPU from the threads that it starts, unless it yields.
+pub fn is_real_time() -> bool {
+    // SAFETY: the call takes no pointer.
+    matches!(unsafe { libc::sched_getscheduler(0) }, libc::SCHED_FIFO | libc::SCHED_RR)
+}
+
 /// How long this thread has been runnable while another task had its CPU. Zero if the kernel does not report that.
 pub fn time_denied() -> Duration {
     // The file holds three numbers. A shard calls this between messages, so it must not allocate.
