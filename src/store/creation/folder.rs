@@ -28,7 +28,7 @@ pub struct NewFolder {
 }
 
 /// Whether the directory of streams has this entry. It lists that large directory only if the entry cannot be read.
-fn exists(disk: &dyn Disk, path: &Path) -> io::Result<bool> {
+pub fn exists(disk: &dyn Disk, path: &Path) -> io::Result<bool> {
     match disk.list(path) {
         Ok(_) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
@@ -39,11 +39,6 @@ fn exists(disk: &dyn Disk, path: &Path) -> io::Result<bool> {
 /// Whether a stream's directory has been neither finished nor deleted.
 pub fn is_unmade(disk: &dyn Disk, folder: Folder) -> io::Result<bool> {
     Ok(!exists(disk, &folder.path())? && !exists(disk, &folder.removed_path())?)
-}
-
-fn open_or_create(disk: &dyn Disk, path: &Path) -> io::Result<Box<dyn DiskFile>> {
-    disk.open(path)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { disk.create(path) } else { Err(error) })
 }
 
 impl NewFolder {
@@ -76,10 +71,10 @@ impl NewFolder {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             created => created?,
         }
-        let segment = open_or_create(disk, &draft.join(FIRST_SEGMENT.name()))?;
+        let segment = disk::open_or_create(disk, &draft.join(FIRST_SEGMENT.name()))?;
         segment.allocate(SEGMENT_BYTES_MIN.into())?;
         segment.write(0, &self.segment_header())?;
-        let checkpoint = open_or_create(disk, &draft.join(CHECKPOINT))?;
+        let checkpoint = disk::open_or_create(disk, &draft.join(CHECKPOINT))?;
         let mut frames = Frames::new(&*checkpoint);
         frames.pending.clone_from(&self.checkpoint);
         frames.flush(true)?;

@@ -227,6 +227,13 @@ pub fn log_bytes_max(disk: &dyn Disk) -> u64 {
 }
 
 /// Removes a file or directory, and succeeds if it is already gone.
+pub fn open_or_create(disk: &dyn Disk, path: &Path) -> io::Result<Box<dyn DiskFile>> {
+    match disk.open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(path),
+        file => file,
+    }
+}
+
 pub fn remove_if_there(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     disk.remove(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

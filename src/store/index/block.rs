@@ -146,6 +146,14 @@ impl Block {
         is_dense.then(|| self.first_seq.plus(place as u64))
     }
 
+    /// As [`Block::seq_if_dense`], unless the entries that are known contradict it. In format 2, a block that had lost
+    /// its first record began with the sequence of a later place, and so could seem to have no gap.
+    pub fn infer_seqs<'a>(&'a self, entries: &[Entry]) -> impl Fn(usize) -> Option<StreamSeq> + use<'a> {
+        let mut known = entries.iter().enumerate().filter(|(_, entry)| entry.subject != SubjectId::UNKNOWN);
+        let agrees = known.all(|(place, entry)| self.seq_if_dense(place) == Some(entry.seq));
+        move |place| self.seq_if_dense(place).filter(|_| agrees)
+    }
+
     #[inline]
     pub fn is_live(&self, place: usize) -> bool {
         self.live.get(place / 64).is_some_and(|word| word >> (place % 64) & 1 != 0)
@@ -199,5 +207,22 @@ impl Block {
         });
         let live_count = live.iter().map(|word| word.count_ones() as u16).sum();
         Some(Self { first_seq, last_seq, last_time, records, index, count, live_count, live })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_sequence_is_inferred_that_a_known_entry_contradicts() {
+        let mut entries = Vec::new();
+        Entry::pad(&mut entries, 4);
+        entries[1] = Entry { seq: StreamSeq(2), subject: SubjectId(0), ..entries[1] };
+        for (first, expected) in [(1, Some(StreamSeq(3))), (2, None)] {
+            let (first_seq, last_seq) = (StreamSeq(first), StreamSeq(first + 3));
+            let block = Block { first_seq, last_seq, count: 4, ..Block::starting_with(&entries[1]) };
+            assert_eq!(block.infer_seqs(&entries)(2), expected);
+        }
     }
 }

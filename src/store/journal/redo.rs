@@ -65,6 +65,10 @@ pub fn remove(disk: &dyn Disk, folder: Folder) -> io::Result<()> {
 pub fn overwrite(disk: &dyn Disk, id: FileId, offset: u32, bytes: &[u8]) -> Result<(), AppendError> {
     let file = disk.open(&id.path()).map_err(AppendError::Write)?;
     let (start, end) = (offset as usize, offset as usize + bytes.len());
+    // No start could carry out a redo file for pages beyond the limit.
+    if end.next_multiple_of(PAGE_BYTES) as u64 > disk.file_bytes_max() {
+        return Err(AppendError::Write(io::ErrorKind::FileTooLarge.into()));
+    }
     let protect = |pages: &[usize]| {
         let (mut entries, file_len) = (Vec::new(), (file.len()? as usize).max(end));
         for &at in pages {

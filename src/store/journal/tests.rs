@@ -403,3 +403,13 @@ fn an_overwrite_that_fails_midway_stops_its_stream() {
     }
     assert_eq!(stops, 2, "the write and its sync");
 }
+
+#[test]
+fn an_overwrite_beyond_the_limit_on_a_file_is_refused_and_leaves_no_redo_file() {
+    let file = FileId { folder: Folder(0), segment: SegmentId::log(1) };
+    let disk = Shard::new(1).crashed_disk(0);
+    disk.device().file_bytes_max = 8 * PAGE_BYTES as u64;
+    let refused = super::redo::overwrite(&disk, file, 8 * PAGE_BYTES as u32, &[7; 100]);
+    assert!(matches!(refused, Err(AppendError::Write(error)) if error.kind() == std::io::ErrorKind::FileTooLarge));
+    assert_eq!(super::redo::read(&disk, file.folder).unwrap(), None);
+}

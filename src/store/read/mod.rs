@@ -268,7 +268,10 @@ impl Store {
         Entry::pad(&mut entries, len);
         let is_unknown = |found: &Found| found.entry.subject == SubjectId::UNKNOWN;
         let unknown = block.live_from(0).map(|place| Found { entry: entries[place], at, place }).filter(is_unknown);
-        let unknown: Vec<_> = unknown.map(|found| (block.seq_if_dense(found.place), found)).collect();
+        let unknown: Vec<_> = {
+            let seq_at = std::cell::LazyCell::new(|| block.infer_seqs(&entries));
+            unknown.map(|found| (seq_at(found.place), found)).collect()
+        };
         let witness = first_missing(block, &entries).filter(|_| !unknown.is_empty());
         self.index.admit(key, entries);
         for (seq, found) in unknown {

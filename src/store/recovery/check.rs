@@ -251,12 +251,13 @@ impl Inspection {
     ) -> io::Result<()> {
         let salt = store.files().expect("it was recovered from files").seed.salt(window.id);
         let entries = self.entries(window, salt, block)?;
+        let seq_at = block.infer_seqs(&entries);
         for place in block.live_from(0) {
             let entry = entries[place];
             counts.messages += 1;
             if entry.subject == SubjectId::UNKNOWN {
                 counts.has_unknown = true;
-                self.lost.add(block.seq_if_dense(place), 0);
+                self.lost.add(seq_at(place), 0);
                 continue;
             }
             counts.bytes += store.size_of_entry(&entry);

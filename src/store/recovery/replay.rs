@@ -15,7 +15,7 @@ use tracing::error;
 
 use super::durable::make_durable;
 use super::overlay::{self, Patch, creation_in};
-use crate::store::creation::folder::{NewFolder, is_unmade};
+use crate::store::creation::folder::{NewFolder, exists, is_unmade};
 use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage, reserve};
 use crate::store::journal::format::{COPY_BYTES_MAX, Entry, JournalId, Write};
 use crate::store::journal::{file, redo};
@@ -165,7 +165,7 @@ fn drop_past_creation(disk: &dyn Disk, patches: &mut Vec<Patch>) -> io::Result<(
 
 /// Whether a segment that is not there was deleted by the broker, alone or with its stream.
 fn was_deleted(disk: &dyn Disk, FileId { folder, segment }: FileId) -> io::Result<bool> {
-    if disk.list(&folder.path()).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+    if !exists(disk, &folder.path())? {
         return Ok(true);
     }
     let listed = Checkpoint::read(disk, &folder.path())?.0.head.segments;

@@ -18,11 +18,7 @@ pub fn len(disk: &dyn Disk) -> io::Result<u64> {
 
 /// Extends the ballast. After a failure, it may have any length up to `len`.
 pub fn grow(disk: &dyn Disk, len: u64) -> io::Result<()> {
-    let file = match disk.open(Path::new(NAME)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(Path::new(NAME)),
-        file => file,
-    };
-    file?.allocate(len)
+    disk::open_or_create(disk, Path::new(NAME))?.allocate(len)
 }
 
 pub fn shrink(disk: &dyn Disk, len: u64) {

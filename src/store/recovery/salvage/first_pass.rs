@@ -94,9 +94,10 @@ impl<'a> FirstPass<'a> {
                 .map_or_else(|| segment::rebuild_index(file, segment.salt, block), Ok)?,
             None => Vec::new(),
         };
+        let seq_at = block.infer_seqs(&entries);
         for place in block.live_from(0) {
             let entry = entries.get(place).filter(|entry| entry.subject != SubjectId::UNKNOWN);
-            match entry.map(|entry| entry.seq).or(block.seq_if_dense(place)) {
+            match entry.map(|entry| entry.seq).or(seq_at(place)) {
                 Some(seq) => self.live_messages.live.insert(seq),
                 None => self.live_messages.lost.add(None, 0),
             }
