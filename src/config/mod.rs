@@ -29,6 +29,7 @@ pub(crate) use memory::Memory;
 pub use memory::read_in_memory;
 pub(crate) use settings::access::*;
 pub use settings::jetstream::{BatchLimits, JetStream, JetStreamLimits, SyncInterval};
+pub(crate) use settings::links::*;
 pub(crate) use settings::listeners::*;
 pub use settings::tuning::Tuning;
 pub use settings::{Config, IoMode, Limits, Logging, Runtime};

@@ -33,6 +33,7 @@ impl ConfigChanges {
             logging,
             access,
             listeners,
+            links: _,
             lame_duck_duration,
             lame_duck_grace_period,
             ports_file_dir,

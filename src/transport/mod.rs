@@ -33,6 +33,10 @@ pub enum ListenerKind {
     WebSocket,
     /// The broker's own client in the system account. It needs no login, and counts as no connection.
     Internal,
+    /// The last three are also the kinds of the links that this server has dialled.
+    Route,
+    Leaf,
+    Gateway,
 }
 
 /// The listeners' TLS setups, loaded from the files that the config names.
@@ -94,7 +98,7 @@ impl<'a> Security<'a> {
     pub fn of(listener_kind: ListenerKind, config: &'a Config) -> Option<Self> {
         let listeners = &config.listeners;
         match listener_kind {
-            ListenerKind::Internal => None,
+            ListenerKind::Internal | ListenerKind::Route | ListenerKind::Leaf | ListenerKind::Gateway => None,
             ListenerKind::WebSocket => {
                 let tls = listeners.websocket.as_ref()?.tls.as_ref()?;
                 Some(Self { tls, is_optional: false, first: HandshakeFirst::Always })

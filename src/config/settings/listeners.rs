@@ -44,6 +44,10 @@ pub struct Tls {
     pub connection_rate_limit: Option<u64>,
     /// `None` unless clients' certificates are checked with their issuers.
     pub ocsp_peer: Option<OcspPeer>,
+    /// When this server dials, it takes any certificate.
+    pub insecure: bool,
+    /// The certificate of a route or a gateway that dials in must name the host of a configured URL.
+    pub checks_known_urls: bool,
 }
 
 impl Default for Tls {
@@ -62,6 +66,8 @@ impl Default for Tls {
             pinned_certs: Vec::new(),
             connection_rate_limit: None,
             ocsp_peer: None,
+            insecure: false,
+            checks_known_urls: false,
         }
     }
 }

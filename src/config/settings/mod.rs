@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod jetstream;
+pub mod links;
 pub mod listeners;
 pub mod tuning;
 pub mod validate;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use self::access::Access;
 use self::jetstream::JetStream;
+use self::links::Links;
 use self::listeners::Listeners;
 
 /// As a host, this is the loopback address of both families, whatever a resolver says.
@@ -44,6 +46,7 @@ pub struct Config {
     pub logging: Logging,
     pub(crate) access: Access,
     pub(crate) listeners: Listeners,
+    pub(crate) links: Links,
     /// The time in which lame duck mode closes every connection, the grace period included.
     pub(crate) lame_duck_duration: Duration,
     /// The time before it closes the first.
@@ -73,6 +76,7 @@ impl Default for Config {
             logging: Logging::default(),
             access: Access::default(),
             listeners: Listeners::default(),
+            links: Links::default(),
             lame_duck_duration: Duration::from_secs(120),
             lame_duck_grace_period: Duration::from_secs(10),
             ports_file_dir: None,
