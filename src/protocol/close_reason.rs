@@ -46,6 +46,26 @@ pub enum CloseReason {
     ProxyNotTrusted,
     #[error("Proxy Required")]
     ProxyRequired,
+    #[error("Incorrect Port")]
+    WrongPort,
+    #[error("Duplicate Route")]
+    DuplicateRoute,
+    #[error("Route Removed")]
+    RouteRemoved,
+    #[error("Cluster Name Conflict")]
+    ClusterNameConflict,
+    #[error("Cluster Names Identical")]
+    ClusterNamesIdentical,
+    #[error("Duplicate Server Name")]
+    DuplicateServerName,
+    #[error("Duplicate Remote LeafNode Connection")]
+    DuplicateLeaf,
+    #[error("Minimum Version Required")]
+    MinimumVersionRequired,
+    #[error("Wrong Gateway")]
+    WrongGateway,
+    #[error("Missing Account")]
+    MissingAccount,
 }
 
 impl CloseReason {

@@ -33,10 +33,12 @@ pub enum ListenerKind {
     WebSocket,
     /// The broker's own client in the system account. It needs no login, and counts as no connection.
     Internal,
-    /// The last three are also the kinds of the links that this server has dialled.
+    /// These three are also the kinds of the links that this server has dialled.
     Route,
     Leaf,
     Gateway,
+    /// What a WebSocket connection becomes once it has asked for `/leafnode`.
+    LeafWebSocket,
 }
 
 /// The listeners' TLS setups, loaded from the files that the config names.
@@ -99,7 +101,7 @@ impl<'a> Security<'a> {
         let listeners = &config.listeners;
         match listener_kind {
             ListenerKind::Internal | ListenerKind::Route | ListenerKind::Leaf | ListenerKind::Gateway => None,
-            ListenerKind::WebSocket => {
+            ListenerKind::WebSocket | ListenerKind::LeafWebSocket => {
                 let tls = listeners.websocket.as_ref()?.tls.as_ref()?;
                 Some(Self { tls, is_optional: false, first: HandshakeFirst::Always })
             }

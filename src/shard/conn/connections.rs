@@ -129,7 +129,7 @@ impl Connections {
     pub fn open(&mut self, new: NewConnection) -> ConnId {
         let peer = match new.listener_kind {
             ListenerKind::Tcp | ListenerKind::Unix | ListenerKind::WebSocket => Peer::client(),
-            ListenerKind::Route | ListenerKind::Leaf | ListenerKind::Gateway => Peer::client(),
+            ListenerKind::Route | ListenerKind::Leaf | ListenerKind::Gateway | ListenerKind::LeafWebSocket => Peer::client(),
             ListenerKind::Internal => {
                 Peer::internal(self.accounts.system_account().expect("the internal client needs a system account"))
             }
