@@ -21,6 +21,7 @@ pub(super) enum Action {
 
 const SERVER: &str = "Server";
 const JETSTREAM: &str = "JetStream";
+const CLUSTER: &str = "Cluster";
 const LOGIN: &str = "Authentication";
 const TLS: &str = "TLS";
 const LOGGING: &str = "Logging";
@@ -30,8 +31,7 @@ const GENERAL: &str = "General";
 const AFTER_HELP: &str = "\
 -DV is -D and -V together; -VV and -DVV also trace the system account.
 One dash works like two, and a value follows a space or '=': -port=4222. Turn a switch off with '=false': -T=false.
-Flags override CORELAY_* variables, which override the file.
-nats-server's flags for clustering are refused by name.";
+Flags override CORELAY_* variables, which override the file.";
 
 const TLS_HELP: &str = "\
 --tlscert and --tlskey switch TLS on. A config file has more settings, in a tls block:
@@ -55,6 +55,7 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
     let logging = |flag: Arg| flag.help_heading(LOGGING);
     let login = |name, value_name| valued(name, value_name).help_heading(LOGIN);
     let tls = |flag: Arg| flag.help_heading(TLS);
+    let cluster = |flag: Arg| flag.help_heading(CLUSTER);
     let hidden = |name| valued(name, "VALUE").hide(true);
     vec![
         (server("addr", "HOST").short('a').visible_alias("net")
@@ -82,6 +83,15 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
             &["jetstream"]),
         (valued("store_dir", "DIR").visible_alias("sd").help_heading(JETSTREAM).help("Directory for file streams"),
             &["store_dir"]),
+        (cluster(valued("cluster", "URL")).visible_alias("cluster_listen")
+            .help("Listen for routes here, like nats://0.0.0.0:6222"), &["cluster"]),
+        (cluster(valued("routes", "URLS")).help("Servers to connect to, with commas between them"), &["routes"]),
+        (cluster(valued("cluster_name", "NAME")).help("The cluster's name"), &["cluster_name"]),
+        (cluster(valued("cluster_advertise", "HOST[:PORT]")).help("Address that other servers are told"),
+            &["cluster_advertise"]),
+        (cluster(switch("no_advertise")).help("Do not tell clients of the other servers"), &["no_advertise"]),
+        (cluster(valued("connect_retries", "N")).help("Further attempts to reach a discovered server [default: 0]"),
+            &["connect_retries"]),
         (logging(valued("log", "FILE")).short('l').help("Append to this file, not standard error"), &["log_file"]),
         (logging(valued("log_size_limit", "BYTES")).help("Begin a new file at this size"), &["log_size_limit"]),
         (logging(switch("syslog")).short('s').help("Log to the local syslog"), &["syslog"]),
@@ -114,12 +124,6 @@ fn settings() -> Vec<(Arg, &'static [&'static str])> {
             .help("Time one message in N, all, auto or off [default: auto] [env: CORELAY_LATENCY_SAMPLING]"),
             &["latency_sampling"]),
         (hidden("profile"), &["prof_port"]),
-        (hidden("connect_retries"), &["connect_retries"]),
-        (switch("no_advertise").hide(true), &["no_advertise"]),
-        (hidden("cluster").alias("cluster_listen"), &["cluster"]),
-        (hidden("cluster_advertise"), &["cluster"]),
-        (hidden("cluster_name"), &["cluster"]),
-        (hidden("routes"), &["cluster"]),
     ]
 }
 
@@ -170,6 +174,8 @@ pub(super) fn parse(arguments: Vec<OsString>, source: &dyn Source) -> Result<Act
         )));
     } else if word.is_some() && ["pass", "auth"].iter().any(|&secret| spellings.contains_key(secret)) {
         return Err("an argument is not a flag; a password or token with spaces needs quotes".into());
+    } else if word.as_ref().is_some_and(|word| word.as_encoded_bytes().contains(&b'@')) {
+        return Err("an argument is not a flag; a list of URLs takes commas and no spaces".into());
     } else if let Some(word) = word {
         let is_boolean = word.eq_ignore_ascii_case("true") || word.eq_ignore_ascii_case("false");
         let hint = if is_boolean { "a switch takes its value after '=', as in -D=false" } else { "-h lists the flags" };
@@ -324,13 +330,38 @@ mod tests {
     }
 
     #[test]
-    fn clustering_is_refused_by_name_and_profiling_has_no_effect() {
-        for name in ["cluster", "cluster_listen", "cluster_advertise", "cluster_name", "routes"] {
-            assert_eq!(error(&format!("-{name} secret")), format!("flag -{name}: corelay does not support clustering"));
+    fn empty_flags_ask_for_nothing_and_profiling_has_no_effect() {
+        assert_eq!(config("--tls=false --tlsverify=false -m 0 --routes= --cluster="), Config::default());
+        assert_eq!(config("--profile 6060").warnings, ["These settings have no effect in corelay: --profile"]);
+    }
+
+    #[test]
+    fn cluster_flags_override_the_block() {
+        let source = Memory::default().with_file("f", "cluster { name: a, port: 1, routes: [x], pool_size: 5 }");
+        let line = "-c f --cluster_listen nats://u:p@h:-1 --cluster_name b --routes nats://y:2,nats://z:3 \
+                    --cluster_advertise o:4 --no_advertise --connect_retries 6";
+        let links = config_with(line, &source).links;
+        let (cluster, name) = (links.cluster.unwrap(), links.cluster_name.unwrap());
+        assert_eq!(Vec::from_iter(cluster.routes.iter().map(ToString::to_string)), ["y:2", "z:3"]);
+        assert_eq!((name.as_str(), cluster.pool_size, cluster.retries.connect_retries), ("b", Some(5), 6));
+        let listener = cluster.listener;
+        assert_eq!((listener.host.as_str(), listener.port, listener.users[0].name.as_str()), ("h", 0, "u"));
+        assert_eq!((listener.advertise, listener.no_advertise), (Some(("o".into(), Some(4))), true));
+        assert_eq!(config_with("-c f --cluster=", &source).links.cluster, None);
+    }
+
+    #[test]
+    fn a_mistake_in_a_cluster_flag_is_named_without_its_login() {
+        for (line, start) in [
+            ("--routes nats://u:secret@h:1", "flag --routes: routes need a cluster port"),
+            ("--cluster nats://secret@h:1", "flag --cluster: the URL's user needs a password"),
+            ("--cluster nats://u:secret@h", "flag --cluster: expected a URL with a port"),
+            ("--cluster nats://:1 -js", "flag --cluster: corelay does not support JetStream in a cluster"),
+            ("--routes nats://h:1, nats://u:secret@h:2", "an argument is not a flag"),
+        ] {
+            let found = error(line);
+            assert!(found.starts_with(start) && !found.contains("secret"), "{found}");
         }
-        assert_eq!(config("--tls=false --tlsverify=false -m 0 --routes="), Config::default());
-        let warnings = config("--profile 6060 -no_advertise").warnings;
-        assert_eq!(warnings, ["These settings have no effect in corelay: --profile, -no_advertise"]);
     }
 
     #[test]

@@ -63,7 +63,7 @@ impl<'a> Loader<'a> {
         let Self { source, draft, mut reader } = self;
         // A flag that stands for two keys, or a variable that many users share, would say the same thing again.
         reader.problems.dedup();
-        let mut config = draft.finish(&mut reader);
+        let mut config = draft.finish(source, &mut reader);
         for (key, file) in &reader.files {
             if let Err(error) = source.try_open(&file.value) {
                 reader.problems.push(file.origin.about(key, &format!("cannot read {:?}: {error}", file.value)));

@@ -5,9 +5,7 @@ use super::value::Value;
 #[derive(Clone, Copy)]
 pub(super) struct Unsupported(&'static str);
 
-pub(super) const CLUSTERING: Unsupported = Unsupported("clustering");
-pub(super) const GATEWAYS: Unsupported = Unsupported("gateways");
-pub(super) const LEAF_NODES: Unsupported = Unsupported("leaf nodes");
+pub(super) const HTTPS_PROXIES: Unsupported = Unsupported("HTTPS proxies");
 pub(super) const MQTT: Unsupported = Unsupported("MQTT");
 pub(super) const OPERATOR_JWTS: Unsupported = Unsupported("operator JWTs");
 pub(super) const AUTH_CALLOUT: Unsupported = Unsupported("auth callout");

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::server::positive;
 use super::sharing::{self, Sharing};
-use super::{authorization, import_checks, is_integer, jetstream, mappings, permissions};
+use super::{authorization, import_checks, jetstream, mappings, permissions};
 use crate::config::error::quote;
 use crate::config::reader::{Block, Located, Outcome, Reader, block, idle, key, nest};
 use crate::config::settings::Config;
@@ -113,7 +113,7 @@ pub static LIMITS: Block<AccountLimits> = block("accounts.limits", &[
     key(&["max_connections", "max_conn"], |l, v| limit(v).map(|n| l.max_connections = n)),
     key(&["max_subscriptions", "max_subs"], |l, v| limit(v).map(|n| l.max_subscriptions = n)),
     key(&["max_payload", "max_pay"], |l, v| limit(v).map(|n| l.max_payload = n)),
-    idle(&["max_leafnodes", "max_leafs"], is_integer),
+    key(&["max_leafnodes", "max_leafs"], |l, v| limit(v).map(|n| l.max_leafnodes = n)),
 ]);
 
 /// -1 is no limit, and 0 allows nothing.

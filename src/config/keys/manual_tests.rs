@@ -42,7 +42,9 @@ fn listings() -> Vec<Listing> {
         accounts::ACCOUNT, accounts::LIMITS, accounts::JETSTREAM, accounts::MESSAGE_TRACE, sharing::EXPORT,
         sharing::LATENCY, sharing::IMPORT, sharing::REMOTE, mappings::DESTINATION, tls::BLOCK, tls::PAIR, tls::OCSP_PEER,
         tls::OCSP, tls::OCSP_CACHE, websocket::BLOCK, websocket::AUTHORIZATION, authorization::PROXIES,
-        authorization::PROXY, jetstream::BLOCK, jetstream::LIMITS, jetstream::BATCH, own::BLOCK
+        authorization::PROXY, cluster::BLOCK, cluster::AUTHORIZATION, gateway::BLOCK, gateway::AUTHORIZATION,
+        gateway::REMOTE, leafnodes::BLOCK, leafnodes::AUTHORIZATION, leafnodes::USER, leaf_remotes::BLOCK,
+        leaf_remotes::PROXY, compression::BLOCK, jetstream::BLOCK, jetstream::LIMITS, jetstream::BATCH, own::BLOCK
     }
 }
 

@@ -35,9 +35,6 @@ pub fn read(reader: &mut Reader, mappings: &mut Vec<Mapping>, entry: &Entry) -> 
             Value::Array(_) => reader.each_member(entry, add)?,
             value => given.push(Weighted { subject: value.text()?.into(), percent: Some(100), cluster: None }),
         }
-        if given.iter().any(|to| to.cluster.is_some()) {
-            reader.idle.insert("mappings for a cluster".into());
-        }
         let mapping = Mapping { destinations: destinations(&source, given)?, source };
         match earlier.remove(&mapping.source) {
             Some(index) => mappings[index] = mapping,
@@ -53,19 +50,28 @@ fn destinations(source: &str, given: Vec<Weighted>) -> Result<Vec<Destination>, 
         let refusal = |cause: &str| format!("destination {}: {cause}", quote(&subject));
         let transform = Transform::new(source, &subject).map_err(|error| refusal(&error.to_string()))?;
         let percent = percent.ok_or_else(|| refusal("it needs a weight"))?;
-        let is_for_a_cluster = cluster.is_some();
-        let total = totals.entry(cluster).or_insert(0);
+        let total = totals.entry(cluster.clone()).or_insert(0);
         *total += percent;
         if *total > 100 {
             return Err("the weights add up to more than 100".into());
         } else if !seen.insert(subject.clone()) {
             return Err(refusal("it is listed twice"));
         }
-        // This server is in no cluster, but a source among the destinations drops what is left over wherever it is.
-        if !is_for_a_cluster || subject == source {
-            let weight_percent = if is_for_a_cluster { 0 } else { percent };
-            destinations.push(Destination { subject, transform, weight_percent });
-        }
+        destinations.push(Destination { subject, transform, weight_percent: percent, cluster });
     }
     Ok(destinations)
+}
+
+/// Keeps the destinations that are for `cluster`, or those that are for no cluster if it has none.
+pub fn keep_for_cluster(mapping: &mut Mapping, cluster: Option<&str>) {
+    let Mapping { source, destinations } = mapping;
+    let scope = cluster.filter(|_| destinations.iter().any(|to| to.cluster.as_deref() == cluster));
+    destinations.retain_mut(|to| {
+        let applies = to.cluster.as_deref() == scope;
+        if !applies {
+            to.weight_percent = 0;
+        }
+        // A source among the destinations drops what is left over, whichever cluster it is for.
+        applies || to.subject == *source
+    });
 }

@@ -5,8 +5,17 @@
 
 mod accounts;
 mod authorization;
+mod cluster;
+mod compression;
+mod credentials_file;
+mod gateway;
 mod import_checks;
 mod jetstream;
+mod leaf_remotes;
+mod leafnodes;
+#[cfg(test)]
+mod link_tests;
+mod links;
 #[cfg(test)]
 mod manual_tests;
 mod mappings;
@@ -22,7 +31,9 @@ mod websocket;
 
 use super::reader::{Block, Reader, block, idle, key, nest, refused};
 use super::settings::Config;
-use super::unsupported::{CLUSTERING, GATEWAYS, LEAF_NODES, MQTT, OPERATOR_JWTS};
+use super::settings::links::Links;
+use super::source::Source;
+use super::unsupported::{MQTT, OPERATOR_JWTS};
 use super::value::Value;
 pub(super) use own::VARIABLES;
 use server::{limit, positive};
@@ -41,6 +52,7 @@ pub(super) struct Draft {
     tls: Option<tls::TlsDraft>,
     monitoring: monitoring::Ports,
     websocket: Option<websocket::WebSocketDraft>,
+    links: links::LinksDraft,
 }
 
 impl Draft {
@@ -53,7 +65,7 @@ impl Draft {
         self.authorization.check_file(self.accounts.has_users(), reader);
     }
 
-    pub fn finish(self, reader: &mut Reader) -> Config {
+    pub fn finish(self, source: &dyn Source, reader: &mut Reader) -> Config {
         let mut config = self.config;
         config.jetstream = self.has_jetstream.then(|| config.jetstream.take().unwrap_or_default());
         // What could not be read would be missed here, and be reported again under other keys.
@@ -63,6 +75,11 @@ impl Draft {
             config.listeners.tls = self.tls.and_then(|tls| tls.finish(reader));
             config.listeners.websocket = self.websocket.and_then(|web| web.finish(&config.access, reader));
             self.monitoring.finish(&mut config.listeners, reader);
+            self.links.finish(&mut config, source, reader);
+            let cluster = links::effective_cluster_name(&config).map(String::from);
+            for mapping in config.access.accounts.iter_mut().flat_map(|account| &mut account.mappings) {
+                mappings::keep_for_cluster(mapping, cluster.as_deref());
+            }
         }
         config.host = self.host.unwrap_or_else(|| server::default_host(&config, self.default_host));
         config
@@ -100,7 +117,7 @@ pub(super) static TOP: Block<Draft> = Block {
         key(&["max_control_line"], |d, v| v.count().map(|n| limit(d, n, |limits| &mut limits.max_control_line))),
         key(&["max_pending"], |d, v| v.count().map(|n| limit(d, n, |limits| &mut limits.max_pending))),
         key(&["write_deadline"], |d, v| v.duration().map(|time| limit(d, time, |limits| &mut limits.write_deadline))),
-        key(&["write_timeout"], server::write_timeout),
+        key(&["write_timeout"], |d, v| server::write_timeout(v).map(|policy| d.config.limits.write_timeout = policy)),
         key(&["ping_interval"], |d, v| v.duration().map(|time| limit(d, time, |limits| &mut limits.ping_interval))),
         key(&["ping_max"], |d, v| v.count().map(|n| limit(d, n, |limits| &mut limits.ping_max))),
         key(&["max_connections", "max_conn"], |d, v| {
@@ -148,6 +165,19 @@ pub(super) static TOP: Block<Draft> = Block {
         key(&["http_base_path"], monitoring::base_path),
         key(&["max_closed_clients"], monitoring::max_closed_clients),
 
+        nest(&["cluster"], |r, d, e| r.fill(&cluster::BLOCK, &mut d.links.cluster, e)),
+        nest(&["gateway"], |r, d, e| r.fill(&gateway::BLOCK, &mut d.links.gateway, e)),
+        nest(&["leafnodes", "leaf"], |r, d, e| r.fill(&leafnodes::BLOCK, &mut d.links.leafnodes, e)),
+        key(&["connect_error_reports"], |d, v| {
+            let count = server::error_reports(v, Links::default().connect_error_reports);
+            count.map(|n| d.config.links.connect_error_reports = n)
+        }),
+        key(&["reconnect_error_reports"], |d, v| {
+            let count = server::error_reports(v, Links::default().reconnect_error_reports);
+            count.map(|n| d.config.links.reconnect_error_reports = n)
+        }),
+        nest(&["default_js_domain"], |r, d, e| links::default_domains(r, &mut d.config, e)),
+
         nest(&["jetstream"], jetstream::read),
         key(&["store_dir", "storedir"], jetstream::store_dir),
         nest(&["corelay"], |r, d, e| r.fill(&own::BLOCK, d, e)),
@@ -155,14 +185,8 @@ pub(super) static TOP: Block<Draft> = Block {
         idle(&["prof_port"], is_integer),
         idle(&["prof_block_rate"], is_integer),
         idle(&["no_sublist_cache", "disable_sublist_cache"], is_boolean),
-        idle(&["connect_error_reports"], is_integer),
-        idle(&["reconnect_error_reports"], is_integer),
         idle(&["feature_flags"], |v| v.map()?.iter().try_for_each(|entry| is_boolean(&entry.value))),
-        idle(&["default_js_domain"], |v| v.map()?.iter().try_for_each(|entry| is_text(&entry.value))),
 
-        refused(&["cluster"], CLUSTERING),
-        refused(&["gateway"], GATEWAYS),
-        refused(&["leafnodes", "leaf"], LEAF_NODES),
         refused(&["mqtt"], MQTT),
         refused(&["operator", "operators", "root", "roots", "root_operator", "root_operators"], OPERATOR_JWTS),
         refused(&["trusted", "trusted_keys"], OPERATOR_JWTS),
@@ -188,8 +212,12 @@ static FLAGS: Block<Draft> = block("flags", &[
     }),
     nest(&["tlsverify"], tls::verify_flag),
     nest(&["tls"], tls::switch_flag),
-    idle(&["no_advertise"], is_boolean),
-    idle(&["connect_retries"], is_integer),
+    nest(&["cluster"], |r, d, e| d.links.cluster.listen_flag(r, e)),
+    nest(&["routes"], |r, d, e| d.links.cluster.routes_flag(r, e)),
+    key(&["cluster_name"], |d, v| links::name(v).map(|name| d.links.cluster.name = name)),
+    key(&["cluster_advertise"], |d, v| server::advertised(v).map(|to| d.links.cluster.listener.advertise = to)),
+    key(&["no_advertise"], |d, v| v.boolean().map(|on| d.links.cluster.listener.no_advertise = on)),
+    key(&["connect_retries"], |d, v| links::retries(v).map(|n| d.links.cluster.retries.connect_retries = n)),
 ]);
 
 fn is_integer(value: &Value) -> Result<(), String> {

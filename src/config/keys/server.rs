@@ -109,9 +109,18 @@ pub fn lame_duck_grace_period(draft: &mut Draft, value: &Value) -> Result<(), St
     Ok(())
 }
 
-pub fn write_timeout(draft: &mut Draft, value: &Value) -> Result<(), String> {
-    let policies = [("default", WriteTimeout::Default), ("close", WriteTimeout::Close), ("retry", WriteTimeout::Retry)];
-    value.choice(&policies).map(|policy| draft.config.limits.write_timeout = policy)
+pub fn write_timeout(value: &Value) -> Result<WriteTimeout, String> {
+    value.choice(&[("default", WriteTimeout::Default), ("close", WriteTimeout::Close), ("retry", WriteTimeout::Retry)])
+}
+
+/// `None` leaves the choice to the kind of link.
+pub fn link_write_timeout(value: &Value) -> Result<Option<WriteTimeout>, String> {
+    write_timeout(value).map(|policy| Some(policy).filter(|&policy| policy != WriteTimeout::Default))
+}
+
+/// How often failed attempts to connect are logged; 0 or less means `default`.
+pub fn error_reports(value: &Value, default: u32) -> Result<u32, String> {
+    positive(value).map(|count| count.unwrap_or(default))
 }
 
 /// Sets a kind of tracing, and tracing itself with it.

@@ -133,7 +133,7 @@ fn an_accounts_limits_read_zero_as_nats_server_does() {
     let account = config(text).access.accounts.remove(1);
     assert_eq!(
         account.limits,
-        AccountLimits { max_connections: Some(0), max_subscriptions: None, max_payload: Some(9) }
+        AccountLimits { max_connections: Some(0), max_subscriptions: None, max_payload: Some(9), max_leafnodes: None }
     );
     assert_eq!(account.jetstream, Some(AccountJetStream { max_memory: Some(0), ..AccountJetStream::default() }));
 }
@@ -227,8 +227,9 @@ fn tls_and_websocket_keys_reach_their_settings() {
 
 #[test]
 fn settings_without_effect_share_one_warning() {
-    let text = "prof_port: 1, jetstream { unique_tag: a }, accounts { A { limits { max_leafs: 1 } }, B { limits { max_leafs: 1 } } }";
-    let names = "accounts.limits.max_leafnodes, jetstream.unique_tag, prof_port";
+    let account = "{ jetstream { cluster_traffic: owner } }";
+    let text = &format!("prof_port: 1, jetstream {{ unique_tag: a }}, accounts {{ A {account}, B {account} }}");
+    let names = "accounts.jetstream.cluster_traffic, jetstream.unique_tag, prof_port";
     assert_eq!(config(text).warnings, [format!("These settings have no effect in corelay: {names}")]);
 }
 
@@ -252,8 +253,8 @@ fn a_security_setting_that_nats_server_passes_over_is_refused_or_has_its_own_war
 #[test]
 fn what_corelay_lacks_is_refused_by_name_even_if_it_is_a_variable() {
     for (text, problem) in [
-        ("cluster {}, X: $cluster, X: 1, port: $X", "cluster: corelay does not support clustering"),
-        ("Leaf { port: 1 }", "Leaf: corelay does not support leaf nodes"),
+        ("mqtt {}, X: $mqtt, X: 1, port: $X", "mqtt: corelay does not support MQTT"),
+        ("Mqtt { port: 1 }", "Mqtt: corelay does not support MQTT"),
         ("authorization { auth_callout {} }", "auth_callout: corelay does not support auth callout"),
         ("resolver: MEMORY", "resolver: corelay does not support operator JWTs"),
     ] {

@@ -1,4 +1,4 @@
-//! The `tls` block of either listener, the `--tls*` flags, and OCSP.
+//! The `tls` block of any listener or remote, the `--tls*` flags, and OCSP.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,7 +17,18 @@ use crate::config::value::{Entry, Value};
 /// How long `handshake_first: auto` waits for a client to begin.
 const FALLBACK_DELAY: Duration = Duration::from_millis(50);
 
+/// What a `tls` block secures, which decides what some of its keys mean.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A port for clients or leaf nodes.
+    Listener,
+    /// Routes or gateways, where both sides show a certificate.
+    Mutual,
+    LeafRemote,
+}
+
 pub struct TlsDraft {
+    purpose: Purpose,
     pub tls: Tls,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
@@ -27,7 +38,8 @@ pub struct TlsDraft {
 
 impl TlsDraft {
     fn at(entry: &Entry) -> Self {
-        Self { tls: Tls::default(), cert_file: None, key_file: None, origin: entry.origin.clone() }
+        let origin = entry.origin.clone();
+        Self { purpose: Purpose::Listener, tls: Tls::default(), cert_file: None, key_file: None, origin }
     }
 
     pub fn finish(mut self, reader: &mut Reader) -> Option<Tls> {
@@ -42,6 +54,14 @@ impl TlsDraft {
         }
         self.tls.verify |= self.tls.verify_and_map;
         Some(self.tls)
+    }
+
+    /// The side that dials may do without a certificate.
+    pub fn finish_for_dialling(self, reader: &mut Reader) -> Tls {
+        if self.cert_file.is_none() && self.key_file.is_none() {
+            return self.tls;
+        }
+        self.finish(reader).unwrap_or_default()
     }
 }
 
@@ -64,11 +84,13 @@ pub static BLOCK: Block<TlsDraft> = block("tls", &[
     }),
     key(&["allow_insecure_cipher_suites"], |d, v| v.boolean().map(|on| d.tls.allow_insecure_cipher_suites = on)),
     key(&["curve_preferences"], |d, v| names(v, CURVES).map(|names| d.tls.curve_preferences = names)),
-    // It concerns the servers that this one dials, of which there are none.
-    idle(&["insecure"], is_boolean),
-    idle(&["verify_cert_and_check_known_urls"], |v| match v.boolean()? {
-        true => Err("it is for routes and gateways, not for clients".into()),
-        false => Ok(()),
+    key(&["insecure"], |d, v| v.boolean().map(|on| d.tls.insecure = on)),
+    key(&["verify_cert_and_check_known_urls"], |d, v| match v.boolean()? {
+        true if d.purpose != Purpose::Mutual => Err("it is for routes and gateways, not for clients or leaf nodes".into()),
+        on => {
+            d.tls.checks_known_urls = on;
+            Ok(())
+        }
     }),
     refused(&["cert_store"], CERTIFICATE_STORE),
     // These only pick from that store.
@@ -79,7 +101,11 @@ pub static BLOCK: Block<TlsDraft> = block("tls", &[
 ]);
 
 pub fn read(reader: &mut Reader, entry: &Entry) -> Outcome<TlsDraft> {
-    let mut draft = TlsDraft::at(entry);
+    read_for(reader, entry, Purpose::Listener)
+}
+
+pub fn read_for(reader: &mut Reader, entry: &Entry, purpose: Purpose) -> Outcome<TlsDraft> {
+    let mut draft = TlsDraft { purpose, ..TlsDraft::at(entry) };
     reader.fill(&BLOCK, &mut draft, entry)?;
     let weak = draft.tls.cipher_suites.iter().find(|name| INSECURE_CIPHER_SUITES.contains(&name.as_str()));
     if let Some(name) = weak.filter(|_| !draft.tls.allow_insecure_cipher_suites) {
@@ -87,7 +113,26 @@ pub fn read(reader: &mut Reader, entry: &Entry) -> Outcome<TlsDraft> {
     } else if draft.cert_file.is_some() && !draft.tls.certificates.is_empty() {
         return Err("cert_file and certs cannot be combined".into());
     }
+    fit_to_purpose(&mut draft.tls, purpose, reader);
     Ok(draft)
+}
+
+fn fit_to_purpose(tls: &mut Tls, purpose: Purpose, reader: &mut Reader) {
+    let is_handshake_first = tls.handshake_first != HandshakeFirst::No;
+    match purpose {
+        Purpose::Listener if tls.insecure => {
+            tls.insecure = false;
+            reader.idle.insert("tls.insecure".into());
+        }
+        Purpose::Mutual => {
+            tls.verify = true;
+            tls.handshake_first = HandshakeFirst::No;
+            reader.idle.extend(is_handshake_first.then(|| "tls.handshake_first of routes and gateways".into()));
+        }
+        // Only the side that listens can wait and see.
+        Purpose::LeafRemote if is_handshake_first => tls.handshake_first = HandshakeFirst::Always,
+        Purpose::Listener | Purpose::LeafRemote => {}
+    }
 }
 
 /// A flag overrides only its own part of the block, so that it cannot drop a check that the file asks for.

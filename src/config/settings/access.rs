@@ -131,6 +131,7 @@ pub struct AccountLimits {
     /// On each connection.
     pub max_subscriptions: Option<usize>,
     pub max_payload: Option<usize>,
+    pub max_leafnodes: Option<usize>,
 }
 
 /// `None` sets no limit.
@@ -242,4 +243,6 @@ pub struct Destination {
     pub subject: String,
     pub transform: Transform,
     pub weight_percent: u8,
+    /// The cluster that it was written for. Those that do not apply to this server are left out, or have no weight.
+    pub cluster: Option<String>,
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::WriteTimeout;
 use super::access::{Secret, SubjectRules, User};
+use super::link_url::UrlParts;
 use super::listeners::Tls;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -101,6 +102,8 @@ pub struct Cluster {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Leafnodes {
     pub listener: Option<LinkListener>,
+    /// The account of leaf nodes that need no login, in place of `$G`.
+    pub default_account: Option<String>,
     /// For the links that this server accepts.
     pub compression: Compression,
     /// The oldest version that may connect, as major, minor and patch.
@@ -136,6 +139,8 @@ pub struct LeafRemote {
     pub ignore_discovered_servers: bool,
     pub ws_compression: bool,
     pub ws_no_masking: bool,
+    /// For making the TCP connection.
+    pub dial_timeout: Duration,
     pub first_info_timeout: Duration,
     /// This link is not told of other leaf nodes' interest.
     pub isolate: bool,
@@ -197,7 +202,7 @@ pub enum LinkScheme {
 impl LinkUrl {
     /// Reads a URL, or a bare `host:port` as servers gossip it. `default_port` is for a URL that has none.
     pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self, String> {
-        todo!("{text} {default_port:?}")
+        UrlParts::of(text)?.into_url(default_port)
     }
 }
 
@@ -218,6 +223,7 @@ pub enum Compression {
     Accept,
     Fixed(S2Level),
     /// One to four ascending round-trip times: the longest for no compression, for `Fast`, for `Better` and for `Best`.
+    /// A zero skips its level, and the last is never zero.
     Auto(Vec<Duration>),
 }
 

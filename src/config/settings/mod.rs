@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod jetstream;
+pub mod link_url;
 pub mod links;
 pub mod listeners;
 pub mod tuning;
