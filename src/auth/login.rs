@@ -1,109 +1,21 @@
-//! Judges credentials. Whatever is too slow for a shard comes back as a [`Check`], to be run elsewhere; the attempt is
+//! Judges credentials. Whatever is too slow for a shard comes back as a `Check`, to be run elsewhere; the attempt is
 //! then judged again, so a verdict always comes from the rules that are in force when it is given.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use hashbrown::HashMap;
 
+use super::attempt::{Attempt, REJECTED, Rejection, Verdict, require};
+use super::link_rules::{LinkPorts, LinkRules, usual_timeout};
+use super::listed_user::{CONNECTION_TYPES, ListedUser, password};
 use super::nonce::NonceKey;
 use super::password::Password;
-use super::permissions::Permissions;
 use super::user::User;
 use crate::base::ids::{AccountId, ClientId};
 use crate::config::{self, Config, Credential, GLOBAL_ACCOUNT, Secret, Tls};
-use crate::protocol::Credentials;
 use crate::sublist::Sublist;
 use crate::transport::{Directory, Identity, ListenerKind};
-
-const TIMEOUT: Duration = Duration::from_secs(2);
-
-/// What one connection has shown, and what checks have found out about it. It is kept for reloads to judge again.
-#[derive(Default)]
-pub struct Attempt {
-    pub credentials: Credentials,
-    /// The user that its certificate names, on a listener that maps certificates.
-    pub certificate_user: Option<String>,
-    /// The client has stopped sending, and has probably given up.
-    pub has_left: Arc<AtomicBool>,
-    password_finding: Option<(Arc<Password>, bool)>,
-    signature_finding: Option<bool>,
-    /// The trusted key that made the proxy's signature, if any did.
-    proxy_finding: Option<Option<String>>,
-}
-
-pub enum Verdict {
-    /// `None` is a client of `$G` that needed no login.
-    Admit(Option<Arc<User>>),
-    Reject(Rejection),
-    Wait(Check),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Rejection {
-    Credentials,
-    ProxyNotTrusted,
-    ProxyRequired,
-}
-
-pub enum Check {
-    Password { expected: Arc<Password>, given: Secret },
-    Signature { key: String, signature: String },
-    Proxy { keys: Vec<String>, signature: String },
-}
-
-impl Check {
-    /// Does the slow part, and returns what notes the result.
-    pub fn run(self, nonce: &str) -> Box<dyn FnOnce(&mut Attempt) + Send> {
-        match self {
-            Self::Password { expected, given } => {
-                let is_right = expected.matches(&given);
-                Box::new(move |attempt| attempt.password_finding = Some((expected, is_right)))
-            }
-            Self::Signature { key, signature } => {
-                let is_right = has_signed(&key, &signature, nonce);
-                Box::new(move |attempt| attempt.signature_finding = Some(is_right))
-            }
-            Self::Proxy { keys, signature } => {
-                let signer = keys.into_iter().find(|key| has_signed(key, &signature, nonce));
-                Box::new(|attempt| attempt.proxy_finding = Some(signer))
-            }
-        }
-    }
-}
-
-fn has_signed(key: &str, signature: &str, nonce: &str) -> bool {
-    let signature = BASE64_URL_SAFE_NO_PAD.decode(signature).or_else(|_| BASE64_STANDARD.decode(signature));
-    let key = nkeys::KeyPair::from_public_key(key);
-    key.ok().zip(signature.ok()).is_some_and(|(key, signature)| key.verify(nonce.as_bytes(), &signature).is_ok())
-}
-
-impl Attempt {
-    /// The trusted proxy that it came through.
-    pub fn proxy(&self) -> Option<&str> {
-        self.proxy_finding.as_ref()?.as_deref()
-    }
-
-    pub fn new(credentials: Credentials) -> Self {
-        Self { credentials, ..Self::default() }
-    }
-
-    fn prove(&self, expected: &Arc<Password>, given: &str) -> Result<(), Verdict> {
-        let given = Secret(given.into());
-        let found = self.password_finding.as_ref().filter(|(checked, _)| Arc::ptr_eq(checked, expected));
-        match found.map(|&(_, is_right)| is_right).or_else(|| expected.matches_quickly(&given)) {
-            Some(is_right) => require(is_right),
-            None => Err(Verdict::Wait(Check::Password { expected: Arc::clone(expected), given })),
-        }
-    }
-}
-
-fn require(condition: bool) -> Result<(), Verdict> {
-    if condition { Ok(()) } else { Err(Verdict::Reject(Rejection::Credentials)) }
-}
 
 /// Who may log in, and how.
 pub struct Logins {
@@ -111,21 +23,12 @@ pub struct Logins {
     users: HashMap<String, Arc<ListedUser>>,
     directory: Directory,
     has_nkeys: bool,
-    /// The client port's, then the WebSocket port's.
-    listeners: [ListenerRules; 2],
+    /// In the order of `CONNECTION_TYPES`.
+    listeners: [ListenerRules; CONNECTION_TYPES.len()],
+    links: LinkPorts,
     trusted_proxies: Vec<String>,
     proxy_required: bool,
     nonce_key: NonceKey,
-}
-
-struct ListedUser {
-    /// What the rest was made from.
-    config: config::User,
-    user: Arc<User>,
-    /// `None` for an nkey.
-    password: Option<Arc<Password>>,
-    /// Which of the listeners are open to the user.
-    listeners: [bool; 2],
 }
 
 /// What one listener asks for.
@@ -141,13 +44,27 @@ struct ListenerRules {
     timeout: Duration,
 }
 
-fn listener_index(listener_kind: ListenerKind) -> usize {
-    usize::from(listener_kind == ListenerKind::WebSocket)
+/// The place in `CONNECTION_TYPES`. Routes and gateways have none, since the clients' rules never apply to them.
+fn listener_index(listener_kind: ListenerKind) -> Option<usize> {
+    match listener_kind {
+        ListenerKind::Tcp | ListenerKind::Unix | ListenerKind::Internal => Some(0),
+        ListenerKind::WebSocket => Some(1),
+        ListenerKind::Leaf => Some(2),
+        ListenerKind::LeafWebSocket => Some(3),
+        ListenerKind::Route | ListenerKind::Gateway => None,
+    }
 }
 
-/// A hash that a reload leaves alone keeps what is known about it.
-fn password(secret: &Secret, before: Option<&Arc<Password>>) -> Arc<Password> {
-    before.filter(|before| before.is_hash(secret)).cloned().unwrap_or_else(|| Arc::new(Password::new(secret)))
+/// Whose rules decide on a connection.
+enum Rules<'a> {
+    /// Those of clients, at this place in `CONNECTION_TYPES`.
+    Client(usize),
+    /// The same, since the leaf node port has no users.
+    LeafAsClient(usize, &'a LinkRules),
+    Leaf(&'a LinkRules),
+    RouteOrGateway(&'a LinkRules),
+    /// The config has no port for this kind of link.
+    Closed,
 }
 
 impl ListenerRules {
@@ -176,14 +93,13 @@ impl ListenerRules {
             && !access.has_authorization_block
             && access.accounts.len() == 2
             && access.users.iter().all(|user| is_system(&user.account));
-        let after_tls = tls.map(|tls| tls.timeout + Duration::from_secs(1));
         Self {
             needs_login: single.is_some() || !access.users.is_empty(),
             single,
             login: login.clone(),
             admits_strangers,
             maps_certificates: tls.is_some_and(|tls| tls.verify_and_map),
-            timeout: own.timeout.or(access.login.timeout).or(after_tls).unwrap_or(TIMEOUT),
+            timeout: own.timeout.or(access.login.timeout).unwrap_or_else(|| usual_timeout(tls)),
         }
     }
 
@@ -194,47 +110,37 @@ impl ListenerRules {
     }
 }
 
-impl ListedUser {
-    /// Returns `before` itself if nothing about the user has changed.
-    fn new(config: &config::User, sublist: &Sublist, before: Option<&Arc<Self>>) -> Arc<Self> {
-        if let Some(same) = before.filter(|before| before.config == *config) {
-            return Arc::clone(same);
-        }
-        let (kind, password) = match &config.credential {
-            Credential::Password(secret) => {
-                ("user", Some(password(secret, before.and_then(|it| it.password.as_ref()))))
-            }
-            Credential::Nkey => ("nkey", None),
-        };
-        let user = User {
-            name: config.name.clone(),
-            label: format!("{}/{kind}:{}", config.account, config.name),
-            account: sublist.account_id(&config.account),
-            permissions: config.permissions.as_ref().map(Permissions::new),
-        };
-        let types = &config.connection_types;
-        let listeners = ["STANDARD", "WEBSOCKET"].map(|kind| types.is_empty() || types.iter().any(|it| it == kind));
-        Arc::new(Self { config: config.clone(), user: Arc::new(user), password, listeners })
-    }
-}
-
 impl Logins {
     pub fn new(config: &Config, sublist: &Sublist, before: Option<&Self>) -> Self {
         let (access, listeners) = (&config.access, &config.listeners);
         let listed = |user: &config::User| {
             (user.name.clone(), ListedUser::new(user, sublist, before.and_then(|before| before.users.get(&user.name))))
         };
-        let websocket = listeners.websocket.as_ref().map(|websocket| (&websocket.login, websocket.tls.as_ref()));
-        let listeners =
-            [(0, Some((&access.login, listeners.tls.as_ref()))), (1, websocket)].map(|(index, listener)| {
-                let (login, tls) = listener.unwrap_or((&access.login, None));
-                ListenerRules::new(config, login, tls, before.map(|before| &before.listeners[index]))
-            });
+        let websocket = listeners.websocket.as_ref();
+        let leaf = config.links.leafnodes.listener.as_ref().filter(|leaf| leaf.users.is_empty());
+        let leaf_tls = leaf.and_then(|leaf| leaf.tls.as_ref());
+        // Of the WebSocket port's own login, only `no_auth_user` applies to leaf nodes.
+        let no_auth_user = websocket.and_then(|web| web.login.no_auth_user.clone());
+        let leaf_websocket_login = config::Login {
+            no_auth_user: no_auth_user.or_else(|| access.login.no_auth_user.clone()),
+            ..access.login.clone()
+        };
+        let logins = [
+            (&access.login, listeners.tls.as_ref()),
+            websocket.map_or((&access.login, None), |web| (&web.login, web.tls.as_ref())),
+            (&access.login, leaf_tls),
+            (&leaf_websocket_login, leaf_tls),
+        ];
+        let listeners = std::array::from_fn(|index| {
+            let (login, tls) = logins[index];
+            ListenerRules::new(config, login, tls, before.map(|before| &before.listeners[index]))
+        });
         Self {
             users: access.users.iter().map(listed).collect(),
             directory: Directory::new(access.users.iter().map(|user| user.name.as_str())),
             has_nkeys: access.users.iter().any(|user| user.credential == Credential::Nkey),
             listeners,
+            links: LinkPorts::new(&config.links, sublist, before.map(|before| &before.links)),
             trusted_proxies: access.trusted_proxies.clone(),
             proxy_required: access.proxy_required,
             nonce_key: before.map_or_else(NonceKey::random, |before| before.nonce_key.clone()),
@@ -244,7 +150,8 @@ impl Logins {
     /// Whether a connection that `before` admitted would be admitted in the same way now, provided that its user, if it
     /// has one, passes [`Logins::still_has`].
     pub fn has_the_rules_of(&self, before: &Self) -> bool {
-        let Self { users, directory, has_nkeys, listeners, trusted_proxies, proxy_required, nonce_key: _ } = self;
+        let Self { users, directory, has_nkeys, listeners, links, trusted_proxies, proxy_required, nonce_key: _ } =
+            self;
         // Any user that comes, goes or changes may be the one that a certificate names. Where several distinguished
         // names fit a certificate, their order decides.
         let has_the_same_users = || {
@@ -253,6 +160,7 @@ impl Logins {
                 && *directory == before.directory
         };
         listeners.iter().zip(&before.listeners).all(|(new, old)| new.judges_like(old))
+            && links.judges_like(&before.links)
             && (has_nkeys, trusted_proxies, proxy_required)
                 == (&before.has_nkeys, &before.trusted_proxies, &before.proxy_required)
             && users.is_empty() == before.users.is_empty()
@@ -263,7 +171,7 @@ impl Logins {
     pub fn still_has(&self, user: &Arc<User>) -> bool {
         let singles = self.listeners.iter().filter_map(|listener| Some(&listener.single.as_ref()?.0));
         let listed = self.users.get(&user.name).map(|listed| &listed.user);
-        singles.chain(listed).any(|known| Arc::ptr_eq(known, user))
+        singles.chain(listed).chain(self.links.users_named(&user.name)).any(|known| Arc::ptr_eq(known, user))
     }
 
     /// What a client must sign to prove its nkey.
@@ -271,21 +179,45 @@ impl Logins {
         self.nonce_key.nonce(client)
     }
 
-    /// How long a client has to log in; `None` if it need not.
+    fn rules(&self, listener_kind: ListenerKind) -> Rules<'_> {
+        let is_leaf = matches!(listener_kind, ListenerKind::Leaf | ListenerKind::LeafWebSocket);
+        match (listener_index(listener_kind), self.links.rules(listener_kind)) {
+            (Some(_), Some(link)) if link.has_users() => Rules::Leaf(link),
+            (Some(index), Some(link)) => Rules::LeafAsClient(index, link),
+            (Some(index), None) if !is_leaf => Rules::Client(index),
+            (None, Some(link)) => Rules::RouteOrGateway(link),
+            (_, None) => Rules::Closed,
+        }
+    }
+
+    /// How long a connection has to log in; `None` for a client that need not.
     pub fn timeout(&self, listener_kind: ListenerKind) -> Option<Duration> {
-        let listener = &self.listeners[listener_index(listener_kind)];
-        (listener.needs_login || self.proxy_required).then_some(listener.timeout)
+        match self.rules(listener_kind) {
+            Rules::Client(index) => {
+                let listener = &self.listeners[index];
+                (listener.needs_login || self.proxy_required).then_some(listener.timeout)
+            }
+            Rules::LeafAsClient(_, link) | Rules::Leaf(link) | Rules::RouteOrGateway(link) => Some(link.timeout()),
+            Rules::Closed => Some(usual_timeout(None)),
+        }
     }
 
-    /// Whether `INFO` says `auth_required`.
+    /// Whether `INFO` says `auth_required`. As in nats-server, it always does to a leaf node.
     pub fn need_credentials(&self, listener_kind: ListenerKind) -> bool {
-        let listener = &self.listeners[listener_index(listener_kind)];
-        listener.needs_login && listener.login.no_auth_user.is_none()
+        match self.rules(listener_kind) {
+            Rules::Client(index) => {
+                let listener = &self.listeners[index];
+                listener.needs_login && listener.login.no_auth_user.is_none()
+            }
+            Rules::RouteOrGateway(link) => link.has_users(),
+            Rules::LeafAsClient(..) | Rules::Leaf(_) | Rules::Closed => true,
+        }
     }
 
-    /// Whether this is a named user who is not on the list.
+    /// Whether this is a named user who is on no list.
     pub fn has_lost(&self, user: Option<&User>) -> bool {
-        user.is_some_and(|user| !user.name.is_empty() && !self.users.contains_key(&user.name))
+        let is_listed = |name: &str| self.users.contains_key(name) || self.links.users_named(name).next().is_some();
+        user.is_some_and(|user| !user.name.is_empty() && !is_listed(&user.name))
     }
 
     pub fn need_nonce(&self) -> bool {
@@ -294,8 +226,11 @@ impl Logins {
 
     /// The user that a certificate names; none if this listener maps no certificates.
     pub fn certificate_user(&self, identity: &Identity, listener_kind: ListenerKind) -> Option<&str> {
-        let listener =
-            Some(listener_index(listener_kind)).filter(|&listener| self.listeners[listener].maps_certificates)?;
+        let listener = match self.rules(listener_kind) {
+            Rules::Client(index) | Rules::LeafAsClient(index, _) if self.listeners[index].maps_certificates => index,
+            Rules::Leaf(link) | Rules::RouteOrGateway(link) => return link.certificate_user(identity),
+            _ => return None,
+        };
         identity.find_user(&self.directory, |name| {
             let (name, listed) = self.users.get_key_value(name)?;
             (listed.listeners[listener] && listed.password.is_some()).then_some(name.as_str())
@@ -307,15 +242,28 @@ impl Logins {
     }
 
     fn identify(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<Arc<User>>, Verdict> {
-        let is_proxied = self.is_proxied(attempt)?;
+        match self.rules(listener_kind) {
+            Rules::Client(index) => self.identify_client(attempt, index),
+            Rules::LeafAsClient(index, link) => {
+                let user = self.identify_client(attempt, index)?;
+                Ok(if self.listeners[index].needs_login { user } else { link.default_user() })
+            }
+            Rules::Leaf(link) => link.identify_user(attempt, attempt.is_proxied(&self.trusted_proxies)?).map(Some),
+            Rules::RouteOrGateway(link) => link.identify_server(attempt),
+            Rules::Closed => Err(REJECTED),
+        }
+    }
+
+    fn identify_client(&self, attempt: &Attempt, index: usize) -> Result<Option<Arc<User>>, Verdict> {
+        let is_proxied = attempt.is_proxied(&self.trusted_proxies)?;
         let through_proxy = |is_required: bool| {
             if is_required && !is_proxied { Err(Verdict::Reject(Rejection::ProxyRequired)) } else { Ok(()) }
         };
-        let (listener, given) = (&self.listeners[listener_index(listener_kind)], &attempt.credentials);
+        let (listener, given) = (&self.listeners[index], &attempt.credentials);
         if !listener.needs_login {
             return through_proxy(self.proxy_required).map(|()| None);
         }
-        if let Some(listed) = self.claimed_user(attempt, listener_kind)? {
+        if let Some(listed) = self.claimed_user(attempt, index)? {
             through_proxy(self.proxy_required || listed.config.proxy_required)?;
             self.check_user(listed, attempt, listener)?;
             return Ok(Some(Arc::clone(&listed.user)));
@@ -329,23 +277,13 @@ impl Logins {
         Ok(listener.single.as_ref().map(|(user, _)| Arc::clone(user)))
     }
 
-    fn is_proxied(&self, attempt: &Attempt) -> Result<bool, Verdict> {
-        let (keys, signature) = (&self.trusted_proxies, &attempt.credentials.proxy_signature);
-        match &attempt.proxy_finding {
-            None if signature.is_empty() || keys.is_empty() => Ok(false),
-            None => Err(Verdict::Wait(Check::Proxy { keys: keys.clone(), signature: signature.clone() })),
-            Some(Some(key)) if keys.contains(key) => Ok(true),
-            Some(_) => Err(Verdict::Reject(Rejection::ProxyNotTrusted)),
-        }
-    }
-
     /// Who the client says that it is, if that is for the list of users to decide.
-    fn claimed_user(&self, attempt: &Attempt, listener_kind: ListenerKind) -> Result<Option<&ListedUser>, Verdict> {
-        let (listener, given) = (&self.listeners[listener_index(listener_kind)], &attempt.credentials);
+    fn claimed_user(&self, attempt: &Attempt, index: usize) -> Result<Option<&ListedUser>, Verdict> {
+        let (listener, given) = (&self.listeners[index], &attempt.credentials);
         let (name, is_nkey) = if self.has_nkeys && !given.nkey.is_empty() {
             (&given.nkey, Some(true))
         } else if listener.maps_certificates && !self.users.is_empty() {
-            (attempt.certificate_user.as_ref().ok_or(Verdict::Reject(Rejection::Credentials))?, Some(false))
+            (attempt.certificate_user.as_ref().ok_or(REJECTED)?, Some(false))
         } else if let Some(name) = listener.login.no_auth_user.as_ref().filter(|_| given.names_nobody()) {
             (name, None)
         } else if given.user.is_empty() || listener.single.as_ref().is_some_and(|(user, _)| user.name == given.user) {
@@ -353,9 +291,7 @@ impl Logins {
         } else {
             (&given.user, Some(false))
         };
-        let fits = |it: &&ListedUser| {
-            it.listeners[listener_index(listener_kind)] && is_nkey.is_none_or(|is| is == it.password.is_none())
-        };
+        let fits = |it: &&ListedUser| it.listeners[index] && is_nkey.is_none_or(|is| is == it.password.is_none());
         match self.users.get(name).map(Arc::as_ref).filter(fits) {
             None if self.users.is_empty() => Ok(None),
             listed => require(listed.is_some()).map(|()| listed),
@@ -365,17 +301,17 @@ impl Logins {
     fn check_user(&self, listed: &ListedUser, attempt: &Attempt, listener: &ListenerRules) -> Result<(), Verdict> {
         let (given, is_default) =
             (&attempt.credentials, listener.login.no_auth_user.as_ref() == Some(&listed.user.name));
-        match (&listed.password, attempt.signature_finding) {
-            (None, _) if is_default => Ok(()),
-            (None, Some(is_right)) => require(is_right),
-            (None, None) => {
-                Err(Verdict::Wait(Check::Signature { key: given.nkey.clone(), signature: given.signature.clone() }))
-            }
-            (Some(_), _) if is_default && given.names_nobody() && !listener.maps_certificates => Ok(()),
-            (Some(password), _) => {
+        match &listed.password {
+            None if is_default => Ok(()),
+            None => attempt.prove_nkey(),
+            Some(_) if is_default && given.names_nobody() && !listener.maps_certificates => Ok(()),
+            Some(password) => {
                 // A user without a password is there for a certificate, and its name alone must not do elsewhere.
-                let is_mappable =
-                    (0..2).any(|index| self.listeners[index].maps_certificates && listed.listeners[index]);
+                let is_mappable = self
+                    .listeners
+                    .iter()
+                    .zip(listed.listeners)
+                    .any(|(rules, is_open)| rules.maps_certificates && is_open);
                 require(listener.maps_certificates || is_default || !(is_mappable && password.is_empty()))?;
                 attempt.prove(password, &given.password)
             }
@@ -387,6 +323,7 @@ impl Logins {
 mod tests {
     use super::*;
     use crate::config::read_in_memory;
+    use crate::protocol::Credentials;
 
     const ANN: &str = "{user: ann, password: pw}";
 
