@@ -1,12 +1,12 @@
 //! Warnings about settings that work, but leave a broker less safe than its operator may think.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use tracing::warn;
 
 use super::listener::Addresses;
 use crate::auth::{Attempt, Logins, Verdict};
-use crate::config::{Config, Credential, Secret, Tls};
+use crate::config::{Config, Credential, LOOPBACK_HOST, Links, Secret, Tls};
 use crate::shard::Settings;
 use crate::transport::ListenerKind;
 
@@ -32,12 +32,57 @@ fn warnings(config: &Config, logins: &Logins, tcp: SocketAddr, websocket: Option
 
     let blocks = [Some(&access.login), web.map(|web| &web.login)].into_iter().flatten();
     let single = blocks.filter_map(|login| login.user.as_ref().map(|(_, password)| password));
-    let listed = access.users.iter().filter_map(|user| match &user.credential {
+    // A server logs in to the routes and gateways that it discovers with its own password, so that cannot be a hash.
+    let leaf_users = config.links.leafnodes.listener.iter().flat_map(|listener| &listener.users);
+    let listed = access.users.iter().chain(leaf_users).filter_map(|user| match &user.credential {
         Credential::Password(password) => Some(password),
         Credential::Nkey => None,
     });
     let has_plaintext = single.chain(listed).any(is_plaintext);
-    exposed.chain(has_plaintext.then(|| "Plaintext passwords detected, use nkeys or bcrypt".into())).collect()
+    let plaintext = has_plaintext.then(|| "Plaintext passwords detected, use nkeys or bcrypt".into());
+    exposed
+        .chain(exposed_links(config, logins, websocket))
+        .chain(unverified_links(&config.links))
+        .chain(plaintext)
+        .collect()
+}
+
+fn exposed_links(config: &Config, logins: &Logins, websocket: Option<SocketAddr>) -> Vec<String> {
+    let links = &config.links;
+    let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+    let verifies = |tls: &Option<Tls>| tls.as_ref().is_some_and(|tls| tls.verify);
+    let ports = [
+        ("Route port", ListenerKind::Route, links.cluster.as_ref().map(|cluster| &cluster.listener)),
+        ("Gateway port", ListenerKind::Gateway, links.gateway.as_ref().map(|gateway| &gateway.listener)),
+        ("Leaf node port", ListenerKind::Leaf, links.leafnodes.listener.as_ref()),
+    ];
+    let reachable = ports.into_iter().filter_map(|(name, kind, listener)| {
+        let listener = listener?;
+        let is_local = listener.host == LOOPBACK_HOST || listener.host.parse().is_ok_and(is_loopback);
+        (!is_local && !verifies(&listener.tls)).then_some((name, kind))
+    });
+    // The WebSocket port's own user or token does not bind leaf nodes.
+    let web = config.listeners.websocket.as_ref().zip(websocket);
+    let web = web.filter(|(web, address)| !is_loopback(address.ip()) && !verifies(&web.tls));
+    reachable
+        .chain(web.map(|_| ("Leaf node path of the WebSocket port", ListenerKind::LeafWebSocket)))
+        .filter(|&(_, kind)| matches!(logins.judge(&Attempt::default(), kind), Verdict::Admit(_)))
+        .map(|(name, _)| format!("{name} is open beyond loopback with no authentication: whoever reaches it is let in"))
+        .collect()
+}
+
+fn unverified_links(links: &Links) -> Vec<String> {
+    let is_insecure = |tls: &Option<Tls>| tls.as_ref().is_some_and(|tls| tls.insecure);
+    let routes = links.cluster.iter().any(|cluster| is_insecure(&cluster.listener.tls));
+    let gateways = links.gateway.iter().any(|gateway| {
+        is_insecure(&gateway.listener.tls) || gateway.remotes.iter().any(|remote| is_insecure(&remote.tls))
+    });
+    let leaves = links.leafnodes.remotes.iter().any(|remote| is_insecure(&remote.tls));
+    [("routes", routes), ("gateways", gateways), ("leaf node remotes", leaves)]
+        .into_iter()
+        .filter(|&(_, is_insecure)| is_insecure)
+        .map(|(kind, _)| format!("Insecure TLS: this server accepts any certificate from the {kind} that it dials"))
+        .collect()
 }
 
 fn is_plaintext(Secret(password): &Secret) -> bool {
@@ -73,6 +118,20 @@ mod tests {
             ("websocket { port: 1, no_tls: true, authorization { token: t } }", &["Client"]),
         ] {
             assert_eq!(advice(text, "::"), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_open_or_unverified_link_is_pointed_out() {
+        for (text, expected) in [
+            ("cluster { port: 1 }, authorization { token: t }", &["Route"][..]),
+            ("cluster { listen: '127.0.0.1:1' }", &[]),
+            ("cluster { port: 1, authorization { user: a, password: p } }", &[]),
+            ("gateway { name: a, port: 1 }, leaf { port: 2 }", &["Gateway", "Leaf"]),
+            ("leaf { port: 1 }, authorization { token: t }", &[]),
+            ("leaf { remotes: [{url: a, tls { insecure: true }}] }", &["Insecure"]),
+        ] {
+            assert_eq!(advice(text, "::1"), expected, "{text}");
         }
     }
 

@@ -6,8 +6,8 @@
 use std::fmt::Debug;
 
 use crate::config::{
-    Access, BatchLimits, Config, JetStream, JetStreamLimits, Limits, Listeners, Logging, Login, Runtime, Tuning,
-    WebSocket,
+    Access, BatchLimits, Cluster, Config, Gateway, JetStream, JetStreamLimits, Leafnodes, Limits, LinkListener, Links,
+    Listeners, Logging, Login, Runtime, Tuning, WebSocket,
 };
 
 #[derive(Debug, Default, PartialEq)]
@@ -33,7 +33,7 @@ impl ConfigChanges {
             logging,
             access,
             listeners,
-            links: _,
+            links,
             lame_duck_duration,
             lame_duck_grace_period,
             ports_file_dir,
@@ -64,6 +64,7 @@ impl ConfigChanges {
         changes.logging(&old.logging, logging);
         changes.access(&old.access, access);
         changes.listeners(&old.listeners, listeners);
+        changes.links(&old.links, links);
         changes.jetstream(old.jetstream.as_ref(), jetstream.as_ref());
         changes
     }
@@ -186,6 +187,94 @@ impl ConfigChanges {
         }
     }
 
+    fn links(&mut self, old: &Links, new: &Links) {
+        let Links {
+            cluster_name,
+            cluster,
+            leafnodes,
+            gateway,
+            connect_error_reports,
+            reconnect_error_reports,
+            default_js_domains,
+        } = new;
+        self.optional("cluster name", &old.cluster_name, cluster_name);
+        self.shown("connect_error_reports", &old.connect_error_reports, connect_error_reports);
+        self.shown("reconnect_error_reports", &old.reconnect_error_reports, reconnect_error_reports);
+        self.named("default_js_domain", &old.default_js_domains, default_js_domains);
+        match (&old.cluster, cluster) {
+            (Some(old), Some(new)) => self.cluster(old, new),
+            (old, new) => self.fixed("cluster port", old, new),
+        }
+        match (&old.gateway, gateway) {
+            (Some(old), Some(new)) => self.gateway(old, new),
+            (old, new) => self.fixed("gateway port", old, new),
+        }
+        self.leafnodes(&old.leafnodes, leafnodes);
+    }
+
+    fn cluster(&mut self, old: &Cluster, new: &Cluster) {
+        let Cluster { listener, routes, pool_size, pinned_accounts, compression, import, export, retries, timeouts } =
+            new;
+        self.link_listener("cluster", ["cluster host", "cluster port"], &old.listener, listener);
+        self.named("cluster routes", &old.routes, routes);
+        self.named("cluster pool_size", &old.pool_size, pool_size);
+        self.named("cluster accounts", &old.pinned_accounts, pinned_accounts);
+        self.named("cluster compression", &old.compression, compression);
+        self.named("cluster permissions", &(&old.import, &old.export), &(import, export));
+        self.named("cluster retries", &old.retries, retries);
+        self.named("cluster timeouts", &old.timeouts, timeouts);
+    }
+
+    fn gateway(&mut self, old: &Gateway, new: &Gateway) {
+        let Gateway { name, listener, remotes, own_urls, reject_unknown, retries, timeouts } = new;
+        self.fixed("gateway name", &old.name, name);
+        self.link_listener("gateway", ["gateway host", "gateway port"], &old.listener, listener);
+        self.named("gateway gateways", &(&old.remotes, &old.own_urls), &(remotes, own_urls));
+        self.shown("gateway reject_unknown_cluster", &old.reject_unknown, reject_unknown);
+        self.named("gateway retries", &old.retries, retries);
+        self.named("gateway timeouts", &old.timeouts, timeouts);
+    }
+
+    fn leafnodes(&mut self, old: &Leafnodes, new: &Leafnodes) {
+        let Leafnodes {
+            listener,
+            default_account,
+            compression,
+            min_version,
+            isolate,
+            remotes,
+            reconnect_interval,
+            timeouts,
+        } = new;
+        match (&old.listener, listener) {
+            (Some(old), Some(new)) => self.link_listener("leafnodes", ["leafnodes host", "leafnodes port"], old, new),
+            (old, new) => self.fixed("leafnodes port", old, new),
+        }
+        self.optional("leafnodes account", &old.default_account, default_account);
+        self.named("leafnodes compression", &old.compression, compression);
+        self.named("leafnodes min_version", &old.min_version, min_version);
+        self.shown("leafnodes isolate_leafnode_interest", &old.isolate, isolate);
+        self.named("leafnodes remotes", &old.remotes, remotes);
+        self.optional("leafnodes reconnect", &old.reconnect_interval, reconnect_interval);
+        self.named("leafnodes timeouts", &old.timeouts, timeouts);
+    }
+
+    fn link_listener(
+        &mut self,
+        block: &str,
+        [host_key, port_key]: [&'static str; 2],
+        old: &LinkListener,
+        new: &LinkListener,
+    ) {
+        let LinkListener { host, port, advertise, no_advertise, tls, users, auth_timeout } = new;
+        self.fixed(host_key, &old.host, host);
+        self.fixed(port_key, &old.port, port);
+        self.named(&format!("{block} advertise"), &old.advertise, advertise);
+        self.shown(&format!("{block} no_advertise"), &old.no_advertise, no_advertise);
+        self.named(&format!("{block} tls"), &old.tls, tls);
+        self.named(&format!("{block} authorization"), &(&old.users, &old.auth_timeout), &(users, auth_timeout));
+    }
+
     /// Lists what has changed. [`check_jetstream`] does the refusing.
     fn jetstream(&mut self, old: Option<&JetStream>, new: Option<&JetStream>) {
         self.shown("jetstream", &old.is_some(), &new.is_some());
@@ -302,6 +391,28 @@ mod tests {
         };
         assert!(change(Some(1), Some(2)) && change(None, None));
         assert!(!change(Some(2), Some(1)) && !change(None, Some(1)) && !change(Some(1), None));
+    }
+
+    #[test]
+    fn the_ports_of_links_and_the_name_of_a_gateway_need_a_restart() {
+        for (old, new, refused) in [
+            ("", "cluster { port: 1 }", "cluster port"),
+            ("cluster { port: 1 }", "cluster { port: 1, host: h }", "cluster host"),
+            ("leaf { port: 1 }", "leaf { port: 2 }", "leafnodes port"),
+            ("gateway { name: a, port: 1 }", "", "gateway port"),
+            ("gateway { name: a, port: 1 }", "gateway { name: b, port: 1 }", "gateway name"),
+        ] {
+            assert_eq!(between(old, &format!("port: 7\n{new}")).refused, [refused]);
+        }
+    }
+
+    #[test]
+    fn the_rest_of_a_link_may_change_and_is_only_named() {
+        let new = "port: 7, leaf { remotes: [{url: 'nats://u:hush@h'}] }
+            cluster { port: -1, routes: ['nats://u:hush@h'], authorization { user: u, password: hush } }";
+        let changes = between("cluster { port: -1 }", new);
+        assert_eq!(changes.refused, [""; 0]);
+        assert_eq!(changes.accepted, ["cluster authorization", "cluster routes", "leafnodes remotes"]);
     }
 
     #[test]
