@@ -78,6 +78,6 @@ pub mod fuzz {
     };
     pub use crate::transport::fuzz::{
         assert_frames_ignore_cuts, assert_only_authentic_records_count, assert_only_signed_answers_count,
-        assert_proxy_headers_ignore_cuts, assert_upgrades_ignore_cuts,
+        assert_proxy_headers_ignore_cuts, assert_s2_streams_are_read_soundly, assert_upgrades_ignore_cuts,
     };
 }

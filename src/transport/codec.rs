@@ -1,13 +1,14 @@
-//! One connection's TLS and WebSocket layers. The codec unwraps the bytes from the socket, and wraps the bytes that the
-//! protocol sends.
+//! One connection's TLS and WebSocket layers, and the compression of its output. The codec unwraps the bytes from the
+//! socket, and wraps the bytes that the protocol sends.
 //!
 //! It wraps more output only when the socket has taken all that it wrapped before. So a slow client's backlog stays in
 //! the connection's output, where `max_pending` counts it, and an idle codec holds no buffer.
 
 use super::pool::BufferPool;
-use super::tls::{self, Records, TlsFacts};
+use super::s2::{BlockEncoder, Compressor};
+use super::tls::{self, Records, Session, TlsFacts};
 use super::websocket::{self, Deflate, InflateLimits, WebFacts, WebSocket};
-use crate::config::Limits;
+use crate::config::{Limits, S2Level};
 use crate::protocol::CloseReason;
 
 /// A batch's buffer has room for framing: this much, plus a 128th of the batch's length.
@@ -22,12 +23,16 @@ pub struct Workspace {
     deflate: Deflate,
     /// WebSocket frames on their way into or out of TLS.
     frames: Vec<u8>,
+    block_encoder: BlockEncoder,
+    /// S2 chunks on their way into WebSocket or TLS.
+    chunks: Vec<u8>,
 }
 
 #[derive(Default)]
 pub struct Codec {
     pub(super) tls: Option<(Box<Records>, TlsFacts)>,
     pub(super) websocket: Option<Box<WebSocket>>,
+    compressor: Option<Compressor>,
     /// The wrapped output. The socket has taken `sent_len` bytes of it.
     wire: Vec<u8>,
     sent_len: usize,
@@ -86,6 +91,29 @@ impl From<&websocket::End> for EndOfInput {
 }
 
 impl Codec {
+    /// Takes over the session of a handshake that this server began.
+    pub fn start_tls(&mut self, Session { records, facts }: Session) {
+        self.tls = Some((records, facts));
+    }
+
+    /// Takes the client's side of a WebSocket. `backlog` holds the bytes that followed the server's response.
+    pub fn start_dialled_websocket(&mut self, facts: WebFacts, backlog: Vec<u8>) {
+        self.websocket = Some(Box::new(WebSocket::dialled(facts, backlog)));
+    }
+
+    /// Lets the next `plain_len` bytes of output go out as they are, and makes all after them an S2 stream. Once that
+    /// is arranged, another call only sets the level.
+    pub fn start_compression(&mut self, plain_len: usize, level: S2Level) {
+        self.compressor.get_or_insert_with(|| Compressor::new(plain_len, level)).set_level(level);
+    }
+
+    /// This has no effect before `start_compression`.
+    pub fn set_compression_level(&mut self, level: S2Level) {
+        if let Some(compressor) = &mut self.compressor {
+            compressor.set_level(level);
+        }
+    }
+
     pub fn tls(&self) -> Option<&TlsFacts> {
         self.tls.as_ref().map(|(_, facts)| facts)
     }
@@ -96,7 +124,7 @@ impl Codec {
 
     /// Whether the codec has nothing left to do, so that the connection can drop it.
     pub fn is_needless(&self) -> bool {
-        self.tls.is_none() && self.websocket.is_none() && self.wire.is_empty()
+        self.tls.is_none() && self.websocket.is_none() && self.compressor.is_none() && self.wire.is_empty()
     }
 
     /// Unwraps `input`, and appends the protocol's bytes to `plain`. It may append bytes and also return
@@ -106,7 +134,7 @@ impl Codec {
         input: &[u8],
         (limits, inflate_mode): (&Limits, InflateMode),
         plain: &mut Vec<u8>,
-        Workspace { pool, deflate, frames }: &mut Workspace,
+        Workspace { pool, deflate, frames, .. }: &mut Workspace,
     ) -> Result<(), EndOfInput> {
         let Some(websocket) = &mut self.websocket else {
             match &mut self.tls {
@@ -124,7 +152,12 @@ impl Codec {
             websocket.hold(input);
         } else {
             let inflate_limits = InflateLimits {
-                message_bytes_max: limits.max_payload + limits.max_control_line + OPERATION_BYTES,
+                // A server puts any number of operations in one message. The limit on a call still bounds memory.
+                message_bytes_max: if websocket.facts.is_leaf {
+                    usize::MAX
+                } else {
+                    limits.max_payload + limits.max_control_line + OPERATION_BYTES
+                },
                 call_bytes_enough: if inflate_mode == InflateMode::BeforeLogin {
                     limits.max_control_line
                 } else {
@@ -146,11 +179,12 @@ impl Codec {
         &mut self,
         output: impl Iterator<Item = &'a [u8]>,
         (len, len_max): (usize, usize),
-        Workspace { pool, deflate, frames }: &mut Workspace,
+        Workspace { pool, deflate, frames, block_encoder, chunks }: &mut Workspace,
     ) -> usize {
         if !self.wire.is_empty() || len == 0 && !self.has_unsent() {
             return 0;
         }
+        let len_max = self.compressor.as_ref().map_or(len_max, |compressor| compressor.batch_len(len_max));
         let taken = len.min(self.websocket.as_ref().map_or(len_max, |websocket| websocket.batch_len(len_max)));
         let pending_close = self.pending_close.take_if(|_| taken == len);
         let pieces = output.scan(taken, |left, piece| {
@@ -159,11 +193,37 @@ impl Codec {
             (!piece.is_empty()).then_some(piece)
         });
         self.wire = pool.take(taken + taken / 128 + FRAMING_BYTES);
+        match &mut self.compressor {
+            None => self.enclose(pieces, taken, pending_close, (deflate, frames)),
+            Some(compressor) if self.tls.is_none() && self.websocket.is_none() => {
+                compressor.write(pieces, &mut self.wire, block_encoder);
+            }
+            Some(compressor) => {
+                chunks.clear();
+                compressor.write(pieces, chunks, block_encoder);
+                self.enclose([&chunks[..]].into_iter(), chunks.len(), pending_close, (deflate, frames));
+            }
+        }
+        if self.wire.is_empty() {
+            pool.give(&mut self.wire);
+        }
+        taken
+    }
+
+    /// Passes `pieces`, which are `len` bytes in all, through WebSocket and TLS to the wire.
+    #[inline]
+    fn enclose<'a>(
+        &mut self,
+        pieces: impl Iterator<Item = &'a [u8]>,
+        len: usize,
+        pending_close: Option<CloseReason>,
+        (deflate, frames): (&mut Deflate, &mut Vec<u8>),
+    ) {
         match (&mut self.websocket, &mut self.tls) {
             (Some(websocket), tls) => {
                 frames.clear();
                 let to = if tls.is_some() { &mut *frames } else { &mut self.wire };
-                websocket.write(pieces, taken, to, deflate);
+                websocket.write(pieces, len, to, deflate);
                 pending_close.inspect(|&close_reason| websocket.write_close(close_reason, to));
                 if let Some((records, _)) = tls {
                     records.seal([&frames[..]], &mut self.wire);
@@ -175,10 +235,6 @@ impl Codec {
         if let Some(((records, _), _)) = self.tls.as_mut().zip(pending_close) {
             records.seal_close_notify(&mut self.wire);
         }
-        if self.wire.is_empty() {
-            pool.give(&mut self.wire);
-        }
-        taken
     }
 
     /// Queues bytes of the opening for the socket, encrypted if TLS is already set up.

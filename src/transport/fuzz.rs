@@ -3,9 +3,11 @@
 
 use super::proxy::{self, Verdict};
 #[cfg(feature = "fuzzing")]
+pub use super::s2::fuzz::assert_s2_streams_are_read_soundly;
+#[cfg(feature = "fuzzing")]
 pub use super::tls::fuzz::{assert_only_authentic_records_count, assert_only_signed_answers_count};
 use super::websocket::reader::{PONG_BYTES_MAX, Reader};
-use super::websocket::{Deflate, End, InflateLimits, upgrade};
+use super::websocket::{Deflate, End, InflateLimits, Masking, upgrade};
 use crate::config::{WebOrigin, WebSocket};
 
 const INFLATED_BYTES_MAX: usize = 100_000;
@@ -68,7 +70,7 @@ pub(super) fn read_frames(
     cuts: impl IntoIterator<Item = usize>,
     seed: u64,
 ) -> (Vec<u8>, Vec<u8>, Option<End>) {
-    let (mut reader, mut deflate) = (Reader::new(seed & 1 == 0, seed & 2 == 0), Deflate::default());
+    let (mut reader, mut deflate) = (Reader::new(seed & 1 == 0, seed & 2 == 0, Masking::Off), Deflate::default());
     let call_bytes_enough = if seed & 4 == 0 { usize::MAX } else { 4096 };
     let inflate_limits = InflateLimits { message_bytes_max: INFLATED_BYTES_MAX, call_bytes_enough };
     let (mut plain, mut start) = (Vec::new(), 0);
@@ -151,6 +153,26 @@ mod tests {
             assert!(plain.len() - before < 3 * limits.max_control_line);
         }
         assert!(plain == data);
+    }
+
+    #[test]
+    fn only_a_leaf_may_send_a_compressed_message_beyond_the_payload_limit() {
+        let data = vec![b'x'; 3 << 20];
+        for is_leaf in [false, true] {
+            let facts = || WebFacts { is_leaf, is_compressed: true, ..WebFacts::default() };
+            let mut frames = Vec::new();
+            let mut writer = websocket::WebSocket::dialled(facts(), Vec::new());
+            writer.write([&data[..]].into_iter(), data.len(), &mut frames, &mut Deflate::default());
+            let mut codec = Codec::default();
+            codec.websocket = Some(Box::new(websocket::WebSocket::new(facts(), frames)));
+            let (mut plain, mut workspace) = (Vec::new(), Workspace::default());
+            while codec.backlog_len() > 0 {
+                let before = plain.len();
+                _ = codec.unwrap(&[], (&Limits::default(), InflateMode::Full), &mut plain, &mut workspace);
+                assert!(plain.len() - before < 1 << 20);
+            }
+            assert_eq!(plain == data, is_leaf);
+        }
     }
 
     #[test]

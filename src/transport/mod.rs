@@ -1,29 +1,33 @@
-//! What lies between a socket and the NATS protocol: the PROXY protocol, TLS and WebSocket.
+//! What lies between a socket and the NATS protocol: the PROXY protocol, TLS, WebSocket and S2.
 //!
 //! A connection that needs any of them has an [`Opening`] until they are set up, and a [`Codec`] from then on. Neither
 //! does I/O or reads a clock. A plain connection has neither.
 
 mod codec;
+mod connectors;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod http_head;
 mod opening;
 mod pool;
 mod proxy;
+pub mod s2;
 mod tls;
 mod websocket;
 
 use std::sync::Arc;
 
 pub use self::codec::{Codec, EndOfInput, InflateMode, Workspace};
+use self::connectors::Connectors;
 pub use self::opening::{Opening, OpeningContext, Step};
+pub use self::s2::{Decompressor, S2Error};
 use self::tls::Endpoint;
 pub use self::tls::{
-    Directory, HEADER_BYTES as RECORD_HEADER_BYTES, Handshake, HelloFilter, Identity, PeerCertificate, Progress,
-    TlsFacts, client_config, on_revocation, record_len,
+    ClientHandshake, Connector, Directory, HEADER_BYTES as RECORD_HEADER_BYTES, Handshake, HelloFilter, Identity,
+    PeerCertificate, Progress, TlsFacts, client_config, on_revocation, record_len,
 };
-pub use self::websocket::WebFacts;
-use crate::config::{Config, HandshakeFirst, Tls};
+pub use self::websocket::{UpgradeRequest, WebFacts};
+use crate::config::{Config, HandshakeFirst, LinkListener, Tls};
 
 /// The listener that a connection came through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,11 +45,34 @@ pub enum ListenerKind {
     LeafWebSocket,
 }
 
-/// The listeners' TLS setups, loaded from the files that the config names.
+impl ListenerKind {
+    /// Whether this is the client port or its Unix socket, which the top-level settings are for.
+    fn is_client_port(self) -> bool {
+        matches!(self, Self::Tcp | Self::Unix)
+    }
+
+    /// The `tls` block of a port that other servers connect to.
+    fn link_tls(self, config: &Config) -> Option<&Tls> {
+        let links = &config.links;
+        let listener: &LinkListener = match self {
+            Self::Route => &links.cluster.as_ref()?.listener,
+            Self::Leaf => links.leafnodes.listener.as_ref()?,
+            Self::Gateway => &links.gateway.as_ref()?.listener,
+            _ => return None,
+        };
+        listener.tls.as_ref()
+    }
+}
+
+/// The TLS setups of the listeners and for dialling, loaded from the files that the config names.
 #[derive(Default)]
 pub struct Transports {
     client: Option<Endpoint>,
     websocket: Option<Endpoint>,
+    route: Option<Endpoint>,
+    leaf: Option<Endpoint>,
+    gateway: Option<Endpoint>,
+    pub(crate) connectors: Connectors,
 }
 
 impl Transports {
@@ -63,10 +90,15 @@ impl Transports {
         let load = |block: &str, tls: Option<&Tls>| {
             tls.map(|tls| Endpoint::load(tls, config, staples)).transpose().map_err(|cause| format!("{block}: {cause}"))
         };
+        let mutual = |kind: ListenerKind| kind.link_tls(config).map(|tls| Tls { verify: true, ..tls.clone() });
         let listeners = &config.listeners;
         Ok(Self {
             client: load("tls", listeners.tls.as_ref())?,
             websocket: load("websocket tls", listeners.websocket.as_ref().and_then(|web| web.tls.as_ref()))?,
+            route: load("cluster tls", mutual(ListenerKind::Route).as_ref())?,
+            leaf: load("leafnodes tls", ListenerKind::Leaf.link_tls(config))?,
+            gateway: load("gateway tls", mutual(ListenerKind::Gateway).as_ref())?,
+            connectors: Connectors::load(config)?,
         })
     }
 
@@ -82,7 +114,13 @@ impl Transports {
     }
 
     fn endpoint(&self, listener_kind: ListenerKind) -> Option<&Endpoint> {
-        if listener_kind == ListenerKind::WebSocket { self.websocket.as_ref() } else { self.client.as_ref() }
+        match listener_kind {
+            ListenerKind::Tcp | ListenerKind::Unix | ListenerKind::Internal => self.client.as_ref(),
+            ListenerKind::WebSocket | ListenerKind::LeafWebSocket => self.websocket.as_ref(),
+            ListenerKind::Route => self.route.as_ref(),
+            ListenerKind::Leaf => self.leaf.as_ref(),
+            ListenerKind::Gateway => self.gateway.as_ref(),
+        }
     }
 }
 
@@ -100,7 +138,14 @@ impl<'a> Security<'a> {
     pub fn of(listener_kind: ListenerKind, config: &'a Config) -> Option<Self> {
         let listeners = &config.listeners;
         match listener_kind {
-            ListenerKind::Internal | ListenerKind::Route | ListenerKind::Leaf | ListenerKind::Gateway => None,
+            ListenerKind::Internal => None,
+            ListenerKind::Route | ListenerKind::Gateway => {
+                Some(Self { tls: listener_kind.link_tls(config)?, is_optional: false, first: HandshakeFirst::Always })
+            }
+            ListenerKind::Leaf => {
+                let tls = listener_kind.link_tls(config)?;
+                Some(Self { tls, is_optional: false, first: tls.handshake_first })
+            }
             ListenerKind::WebSocket | ListenerKind::LeafWebSocket => {
                 let tls = listeners.websocket.as_ref()?.tls.as_ref()?;
                 Some(Self { tls, is_optional: false, first: HandshakeFirst::Always })

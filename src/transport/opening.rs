@@ -88,12 +88,13 @@ impl Opening {
             HandshakeFirst::Within(delay) => Info::At(now + delay),
         };
         let (stage, timeout) = match listener_kind {
-            ListenerKind::Internal => return None,
+            // A leaf node's WebSocket has had its opening as any other.
+            ListenerKind::Internal | ListenerKind::LeafWebSocket => return None,
             ListenerKind::WebSocket => {
                 let timeout = config.listeners.websocket.as_ref().and_then(|websocket| websocket.handshake_timeout);
                 (Stage::Choice, timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(WEBSOCKET_TIMEOUT))
             }
-            _ if config.listeners.proxy_protocol => (Stage::Proxy, PROXY_TIMEOUT),
+            _ if listener_kind.is_client_port() && config.listeners.proxy_protocol => (Stage::Proxy, PROXY_TIMEOUT),
             _ => (Stage::Choice, security?.tls.timeout),
         };
         let began = if let Info::At(at) = info { at } else { now };
@@ -210,7 +211,7 @@ impl Opening {
                 _ => return Ok(None),
             }
         }
-        let limit = security.tls.connection_rate_limit.filter(|_| self.listener_kind != ListenerKind::WebSocket);
+        let limit = security.tls.connection_rate_limit.filter(|_| self.listener_kind.is_client_port());
         if limit.is_some_and(|limit| !endpoint.admits(limit, cx.now)) {
             codec.send_now(THROTTLED);
             return Err(EndOfInput { close_reason: CloseReason::TooManyConnections, fault: None });

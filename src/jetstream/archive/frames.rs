@@ -1,29 +1,19 @@
 //! The frames of an S2 stream: a kind, a length of three bytes, and for those that hold bytes a checksum of them.
 
-use super::{Fault, damaged, s2};
+use super::{Fault, damaged};
+pub use crate::transport::s2::START;
+use crate::transport::s2::{
+    BLOCK_BYTES, COMPRESSED, IDENTIFIER, PLAIN, SKIPPABLE, SNAPPY_START, block, checksum, head,
+};
 
-const COMPRESSED: u8 = 0x00;
-const PLAIN: u8 = 0x01;
-/// Kinds from here on are skipped by a reader that does not know them.
-const SKIPPABLE: u8 = 0x80;
 const EXTRA: u8 = 0xc0;
-const IDENTIFIER: u8 = 0xff;
-
-pub const START: &[u8] = b"\xff\x06\x00\x00S2sTwO";
-const SNAPPY_START: &[u8] = b"\xff\x06\x00\x00sNaPpY";
 const EXTRA_TAG: &[u8] = b"corelay";
-/// Snappy finds no match beyond this, so larger blocks would gain nothing.
-const BLOCK_BYTES: usize = 64 << 10;
 
 /// Whose bytes a frame holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Channel {
     Entries,
     Extras,
-}
-
-fn checksum(bytes: &[u8]) -> [u8; 4] {
-    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
 /// Appends as many frames as `bytes` need.
@@ -36,8 +26,8 @@ pub fn write(out: &mut Vec<u8>, channel: Channel, bytes: &[u8]) {
             Channel::Entries if len < block.len() => (COMPRESSED, &[][..], &room[..len]),
             Channel::Entries => (PLAIN, &[][..], block),
         };
-        let head = u32::from(kind) | ((tag.len() + 4 + body.len()) as u32) << 8;
-        [&head.to_le_bytes(), tag, &checksum(block), body].into_iter().for_each(|part| out.extend_from_slice(part));
+        let head = head(kind, tag.len() + 4 + body.len());
+        [&head[..], tag, &checksum(block), body].into_iter().for_each(|part| out.extend_from_slice(part));
     }
 }
 
@@ -77,8 +67,8 @@ impl<'a> Frame<'a> {
         let (start, body) = (out.len(), &self.body[if self.kind == EXTRA { EXTRA_TAG.len() } else { 0 }..]);
         let is_whole = body.split_first_chunk().is_some_and(|(expected, block)| {
             let unpacked = match self.kind {
-                PLAIN => (block.len() <= s2::BLOCK_BYTES_MAX).then(|| out.extend_from_slice(block)),
-                _ => s2::decompress(block, out),
+                PLAIN => (block.len() <= block::BLOCK_BYTES_MAX).then(|| out.extend_from_slice(block)),
+                _ => block::decompress(block, out),
             };
             // A record takes two bytes at least, and far more once it is read.
             let is_bounded = self.kind != EXTRA || out.len() - start <= BLOCK_BYTES;

@@ -11,7 +11,6 @@ mod frames;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod reader;
-mod s2;
 mod states;
 mod store_files;
 #[cfg(test)]

@@ -4,16 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use rustls::SignatureScheme;
+use rustls::client::ResolvesClientCert;
 use rustls::crypto::CryptoProvider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use x509_parser::extensions::GeneralName;
 
-use super::ocsp::Stapler;
+use super::ocsp::{Stapler, gets_staple};
 use super::x509::der::parse_certificate;
-use super::x509::identity::alternative_names;
+use super::x509::identity::{covers_host, dns_names};
 use super::x509::pem;
-use crate::config::{Config, Tls};
+use crate::config::{Config, OcspMode, Tls};
 
 #[derive(Debug)]
 pub struct Certificate {
@@ -27,22 +28,26 @@ impl Certificate {
     pub fn load(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -> Result<Self, String> {
         let key = load_pair(cert_file, key_file, provider)?;
         let leaf = parse_certificate(&key.cert[0]).expect("it was loaded");
-        let hosts = alternative_names(&leaf).iter().filter_map(|name| match name {
-            GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
-            _ => None,
-        });
         let not_after = Timestamp::from_second(leaf.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
-        Ok(Self { hosts: hosts.collect(), not_after, stapler: None, key: Arc::new(key) })
+        Ok(Self { hosts: dns_names(&leaf), not_after, stapler: None, key: Arc::new(key) })
     }
 
     pub fn with_staple(self, cert_file: &Path, tls: &Tls, config: &Config) -> Result<Self, String> {
         Ok(Self { stapler: Stapler::start(&self.key, cert_file, tls, config)?, ..self })
     }
 
+    pub fn gets_staple(&self, mode: OcspMode) -> bool {
+        gets_staple(&parse_certificate(&self.key.cert[0]).expect("it was loaded"), mode)
+    }
+
+    /// Whether one of these distinguished names has issued a certificate of the chain.
+    fn has_issuer_among(&self, names: &[&[u8]]) -> bool {
+        self.key.cert.iter().filter_map(|der| parse_certificate(der)).any(|it| names.contains(&it.issuer().as_raw()))
+    }
+
     /// Whether the certificate is for `host`, which rustls gives in lower case.
     fn is_for_host(&self, host: &str) -> bool {
-        let parent = host.split_once('.').map(|(_, parent)| parent);
-        self.hosts.iter().any(|own| own == host || parent.is_some() && own.strip_prefix("*.") == parent)
+        covers_host(&self.hosts, host)
     }
 }
 
@@ -62,7 +67,7 @@ pub fn load_pair(cert_file: &Path, key_file: &Path, provider: &CryptoProvider) -
     Ok(CertifiedKey::new(chain, key))
 }
 
-/// A listener's certificates. There is at least one.
+/// A `tls` block's certificates. A listener has at least one.
 #[derive(Debug)]
 pub struct Certificates(pub Vec<Certificate>);
 
@@ -74,5 +79,18 @@ impl ResolvesServerCert for Certificates {
         };
         let chosen = self.0.iter().find(suits).or(self.0.first())?;
         chosen.stapler.as_ref().map_or_else(|| Some(Arc::clone(&chosen.key)), Stapler::stapled)
+    }
+}
+
+/// A server that this one dials gets the first certificate from an authority that it asks for, or else the first.
+impl ResolvesClientCert for Certificates {
+    fn resolve(&self, authorities: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        let mut usable = self.0.iter().filter(|certificate| certificate.key.key.choose_scheme(schemes).is_some());
+        let chosen = usable.clone().find(|certificate| certificate.has_issuer_among(authorities)).or(usable.next())?;
+        Some(Arc::clone(&chosen.key))
+    }
+
+    fn has_certs(&self) -> bool {
+        !self.0.is_empty()
     }
 }

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use rustls::server::UnbufferedServerConnection;
-use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
-use rustls::{ProtocolVersion, ServerConfig};
+use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus};
+use rustls::{CommonState, ProtocolVersion, ServerConfig};
 
 use super::hello::HelloFilter;
-use super::records::{Records, record_len};
+use super::records::{Keys, Records, record_len};
 use super::x509::identity::Identity;
 
 /// The most that a client may send in a handshake. A long chain of certificates takes a quarter of it.
@@ -23,8 +23,21 @@ pub struct TlsFacts {
     pub cipher_suite: &'static str,
     /// The handshake came before `INFO`.
     pub is_first: bool,
-    /// What the client's certificate says, if it was asked for one.
+    /// What the client's certificate says, if it was asked for one. On a link that this server has dialled, it is the
+    /// other server's certificate.
     pub client: Option<Arc<Identity>>,
+}
+
+impl TlsFacts {
+    pub(super) fn of(connection: &CommonState) -> Result<Self, &'static str> {
+        let suite = connection.negotiated_cipher_suite().ok_or("no cipher suite was agreed")?;
+        Ok(Self {
+            version: if connection.protocol_version() == Some(ProtocolVersion::TLSv1_3) { "1.3" } else { "1.2" },
+            cipher_suite: super::suite_name(suite),
+            is_first: false,
+            client: connection.peer_certificates().map(Identity::of).transpose()?.map(Arc::new),
+        })
+    }
 }
 
 pub struct Handshake {
@@ -103,15 +116,10 @@ impl Handshake {
                 return Err(cause);
             }
         }
-        let suite = connection.negotiated_cipher_suite().ok_or("no cipher suite was agreed")?;
-        let facts = TlsFacts {
-            version: if connection.protocol_version() == Some(ProtocolVersion::TLSv1_3) { "1.3" } else { "1.2" },
-            cipher_suite: super::suite_name(suite),
-            is_first: false,
-            client: connection.peer_certificates().map(Identity::of).transpose()?.map(Arc::new),
-        };
+        let facts = TlsFacts::of(&connection)?;
         let (secrets, keys) = connection.dangerous_into_kernel_connection()?;
-        Ok(Outcome::Finished { records: Box::new(Records::new(secrets, keys)), facts, rest: unseen.to_vec() })
+        let records = Box::new(Records::new(secrets, Keys::Server(keys)));
+        Ok(Outcome::Finished { records, facts, rest: unseen.to_vec() })
     }
 
     fn process(
@@ -124,13 +132,7 @@ impl Handshake {
         while !is_waiting && goes_on(connection) {
             let UnbufferedStatus { discard, state } = connection.process_tls_records(&mut self.offered);
             match state? {
-                ConnectionState::EncodeTlsData(mut data) => {
-                    if let Err(EncodeError::InsufficientSize(need)) = data.encode(&mut []) {
-                        let start = output.len();
-                        output.resize(start + need.required_size, 0);
-                        data.encode(&mut output[start..])?;
-                    }
-                }
+                ConnectionState::EncodeTlsData(data) => encode(data, output)?,
                 ConnectionState::TransmitTlsData(data) => data.done(),
                 ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_) => is_waiting = true,
                 _ => return Err("the client broke off".into()),
@@ -139,4 +141,14 @@ impl Handshake {
         }
         Ok(())
     }
+}
+
+/// Appends a record that rustls wants sent.
+pub(super) fn encode<Side>(mut data: EncodeTlsData<'_, Side>, output: &mut Vec<u8>) -> Result<(), EncodeError> {
+    if let Err(EncodeError::InsufficientSize(need)) = data.encode(&mut []) {
+        let start = output.len();
+        output.resize(start + need.required_size, 0);
+        data.encode(&mut output[start..])?;
+    }
+    Ok(())
 }

@@ -1,9 +1,12 @@
-//! TLS 1.2 and 1.3 for one listener, as its `tls` block asks. What the block forbids is never negotiated.
+//! TLS 1.2 and 1.3 for one listener or for dialling, as a `tls` block asks. What the block forbids is never
+//! negotiated.
 //!
 //! Sessions are not resumed, so every client's certificate is checked against the current settings and OCSP responders.
 
 mod certificates;
 mod client;
+mod client_handshake;
+mod connector;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod handshake;
@@ -11,6 +14,7 @@ mod hello;
 mod ocsp;
 mod p521;
 mod records;
+mod server_messages;
 #[cfg(test)]
 mod tests;
 mod verifier;
@@ -23,11 +27,13 @@ use std::time::{Duration, Instant};
 use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::{ServerConfig, SupportedCipherSuite};
+use rustls::{ServerConfig, SupportedCipherSuite, SupportedProtocolVersion};
 use tracing::warn;
 
 use self::certificates::{Certificate, Certificates};
 pub use self::client::client_config;
+pub use self::client_handshake::{ClientHandshake, Session};
+pub use self::connector::Connector;
 pub use self::handshake::{Handshake, Outcome, Progress, TlsFacts};
 pub use self::hello::HelloFilter;
 use self::ocsp::PeerCheck;
@@ -91,8 +97,7 @@ impl Endpoint {
             return Err("ocsp_peer needs verify, or clients show no certificate to check".into());
         }
         let peer_check = tls.ocsp_peer.map(|settings| PeerCheck::new(settings, &config.listeners.ocsp_cache));
-        let has_older = provider.cipher_suites.iter().any(|suite| suite.tls13().is_none());
-        let versions = if has_older { rustls::ALL_VERSIONS } else { &[&rustls::version::TLS13] };
+        let versions = versions(&provider);
         let build = |verifier| {
             let builder = ServerConfig::builder_with_provider(Arc::clone(&provider)).with_protocol_versions(versions);
             let builder = builder.map_err(|error| error.to_string())?.with_client_cert_verifier(verifier);
@@ -146,16 +151,25 @@ fn suite_name(suite: SupportedCipherSuite) -> &'static str {
     }
 }
 
-/// As in Go, `cipher_suites` restricts only TLS 1.2.
+/// A listener's suites.
 fn suites(tls: &Tls) -> Vec<SupportedCipherSuite> {
     static UNMASKING: LazyLock<[SupportedCipherSuite; 9]> = LazyLock::new(|| SUITES.map(hello::with_unmasking));
     for name in tls.cipher_suites.iter().filter(|&name| SUITES.iter().all(|&suite| suite_name(suite) != name)) {
         warn!("The cipher suite {name} is not available, so no client will get it");
     }
-    let is_listed =
-        |suite| tls.cipher_suites.is_empty() || tls.cipher_suites.iter().any(|name| name == suite_name(suite));
-    let allows_older = tls.min_version == TlsVersion::V1_2;
-    UNMASKING.into_iter().filter(|&suite| suite.tls13().is_some() || allows_older && is_listed(suite)).collect()
+    UNMASKING.into_iter().filter(|&suite| allows_suite(tls, suite)).collect()
+}
+
+/// As in Go, `cipher_suites` restricts only TLS 1.2.
+fn allows_suite(tls: &Tls, suite: SupportedCipherSuite) -> bool {
+    let is_listed = tls.cipher_suites.is_empty() || tls.cipher_suites.iter().any(|name| name == suite_name(suite));
+    suite.tls13().is_some() || tls.min_version == TlsVersion::V1_2 && is_listed
+}
+
+fn versions(provider: &CryptoProvider) -> &'static [&'static SupportedProtocolVersion] {
+    static NEWEST: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
+    let has_older = provider.cipher_suites.iter().any(|suite| suite.tls13().is_none());
+    if has_older { rustls::ALL_VERSIONS } else { NEWEST }
 }
 
 fn curves(tls: &Tls) -> Vec<&'static dyn SupportedKxGroup> {

@@ -5,10 +5,12 @@
 //! derives the keys, and this file does what kernel TLS would: RFC 8446 section 5, RFC 5288 and RFC 7905.
 
 use aws_lc_rs::aead::{self, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use rustls::client::ClientConnectionData;
 use rustls::kernel::KernelConnection;
 use rustls::server::ServerConnectionData;
 use rustls::{AlertDescription, ConnectionTrafficSecrets, ExtractedSecrets, ProtocolVersion};
 
+use super::server_messages::{KeyUpdate, ServerMessages};
 use crate::transport::pool::BufferPool;
 
 pub const HEADER_BYTES: usize = 5;
@@ -24,18 +26,18 @@ const KEY_UPDATES_PER_READ_MAX: u32 = 32;
 const ALERT: u8 = 21;
 pub const HANDSHAKE: u8 = 22;
 const APPLICATION_DATA: u8 = 23;
-const KEY_UPDATE: u8 = 24;
+pub(super) const KEY_UPDATE: u8 = 24;
 const WARNING: u8 = 1;
 const FATAL: u8 = 2;
 
 /// Why no more records will be opened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum End {
-    /// The client sent `close_notify`.
+    /// The peer sent `close_notify`.
     Closed,
-    /// The client sent this error alert.
+    /// The peer sent this error alert.
     Alerted(AlertDescription),
-    /// The client broke the protocol, and is sent this alert.
+    /// The peer broke the protocol, and is sent this alert.
     Fault(AlertDescription),
 }
 
@@ -43,11 +45,50 @@ pub struct Records {
     form: Form,
     incoming: Cipher,
     outgoing: Cipher,
-    keys: KernelConnection<ServerConnectionData>,
+    keys: Keys,
     /// The start of a record that straddles two reads.
     partial: Vec<u8>,
     owes_key_update: bool,
     end: Option<End>,
+}
+
+/// What derives the next keys, by the side that this end took in the handshake.
+pub enum Keys {
+    Server(KernelConnection<ServerConnectionData>),
+    Client(KernelConnection<ClientConnectionData>, ServerMessages),
+}
+
+impl Keys {
+    fn version(&self) -> ProtocolVersion {
+        match self {
+            Self::Server(keys) => keys.protocol_version(),
+            Self::Client(keys, _) => keys.protocol_version(),
+        }
+    }
+
+    fn next_incoming(&mut self) -> Cipher {
+        let secret = match self {
+            Self::Server(keys) => keys.update_rx_secret(),
+            Self::Client(keys, _) => keys.update_rx_secret(),
+        };
+        Cipher::new(secret.expect("TLS 1.3 has key updates"))
+    }
+
+    fn next_outgoing(&mut self) -> Cipher {
+        let secret = match self {
+            Self::Server(keys) => keys.update_tx_secret(),
+            Self::Client(keys, _) => keys.update_tx_secret(),
+        };
+        Cipher::new(secret.expect("TLS 1.3 has key updates"))
+    }
+
+    /// Reads a record of the handshake messages that TLS 1.3 allows after the handshake.
+    fn read_messages(&mut self, content: &[u8]) -> Result<Option<KeyUpdate>, AlertDescription> {
+        match self {
+            Self::Server(_) => KeyUpdate::parse(content).map(Some),
+            Self::Client(_, messages) => messages.read(content),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -106,9 +147,9 @@ fn tls12_aad(sequence: u64, kind: u8, plain_len: usize) -> [u8; 13] {
 }
 
 impl Records {
-    pub fn new(secrets: ExtractedSecrets, keys: KernelConnection<ServerConnectionData>) -> Self {
+    pub fn new(secrets: ExtractedSecrets, keys: Keys) -> Self {
         let form = match secrets.tx.1 {
-            _ if keys.protocol_version() == ProtocolVersion::TLSv1_3 => Form::Tls13,
+            _ if keys.version() == ProtocolVersion::TLSv1_3 => Form::Tls13,
             ConnectionTrafficSecrets::Chacha20Poly1305 { .. } => Form::Tls12ChaCha,
             _ => Form::Tls12Gcm,
         };
@@ -203,14 +244,14 @@ impl Records {
                 _ if level == WARNING && self.form != Form::Tls13 => Ok(()),
                 alert => Err(End::Alerted(alert)),
             },
-            (HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, wants_ours @ (0 | 1)])
-                if self.form == Form::Tls13 && *key_updates < KEY_UPDATES_PER_READ_MAX =>
-            {
-                *key_updates += 1;
-                self.incoming = Cipher::new(self.keys.update_rx_secret().expect("TLS 1.3 has key updates"));
-                // The server's own update is due only before its next data, so one update answers any number of
-                // requests.
-                self.owes_key_update |= wants_ours == 1;
+            (HANDSHAKE, _) if self.form == Form::Tls13 && *key_updates < KEY_UPDATES_PER_READ_MAX => {
+                if let Some(update) = self.keys.read_messages(content).map_err(End::Fault)? {
+                    *key_updates += 1;
+                    self.incoming = self.keys.next_incoming();
+                    // This end's own update is due only before its next data, so one update answers any number of
+                    // requests.
+                    self.owes_key_update |= update.wants_ours;
+                }
                 Ok(())
             }
             // This also refuses renegotiation.
@@ -238,7 +279,7 @@ impl Records {
         start.inspect(|&start| self.finish_record(APPLICATION_DATA, start, wire));
     }
 
-    /// Appends the alert that ends the session, unless the client has sent an error alert.
+    /// Appends the alert that ends the session, unless the peer has sent an error alert.
     pub fn seal_close_notify(&mut self, wire: &mut Vec<u8>) {
         let alert = match self.end {
             Some(End::Alerted(_)) => return,
@@ -253,7 +294,7 @@ impl Records {
     fn update_key(&mut self, wire: &mut Vec<u8>) {
         if self.form == Form::Tls13 {
             self.seal_message(HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, 0], wire);
-            self.outgoing = Cipher::new(self.keys.update_tx_secret().expect("TLS 1.3 has key updates"));
+            self.outgoing = self.keys.next_outgoing();
             self.owes_key_update = false;
         }
     }

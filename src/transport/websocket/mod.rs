@@ -1,13 +1,18 @@
-//! The server's side of RFC 6455. It carries a plain stream of bytes, since frame boundaries mean nothing to the NATS
+//! Both sides of RFC 6455. It carries a plain stream of bytes, since frame boundaries mean nothing to the NATS
 //! protocol.
 
 mod deflate;
+mod frame;
 pub(super) mod reader;
+mod request;
 pub(super) mod upgrade;
 
 pub use self::deflate::Deflate;
+pub use self::frame::Masking;
+use self::frame::{OpenFrame, push_frame};
 use self::reader::Reader;
 pub use self::reader::{End, InflateLimits};
+pub use self::request::UpgradeRequest;
 pub use self::upgrade::WebFacts;
 use crate::protocol::CloseReason;
 
@@ -31,6 +36,7 @@ const COMPRESSED_BYTES_MAX: usize = 64 << 10;
 pub struct WebSocket {
     pub facts: WebFacts,
     reader: Reader,
+    masking: Masking,
     /// Received frames that have not been decoded yet. The driver soon stops reading, so this holds at most a few
     /// reads.
     backlog: Vec<u8>,
@@ -40,7 +46,14 @@ pub struct WebSocket {
 impl WebSocket {
     /// `backlog` holds the bytes that followed the upgrade request.
     pub fn new(facts: WebFacts, backlog: Vec<u8>) -> Self {
-        Self { reader: Reader::new(facts.is_compressed, facts.allows_unmasked), facts, backlog, end: None }
+        let reader = Reader::new(facts.is_compressed, facts.allows_unmasked, Masking::Off);
+        Self { facts, reader, masking: Masking::Off, backlog, end: None }
+    }
+
+    /// The client's side. `backlog` holds the bytes that followed the server's response.
+    pub fn dialled(facts: WebFacts, backlog: Vec<u8>) -> Self {
+        let masking = if facts.allows_unmasked { Masking::Off } else { Masking::On };
+        Self { reader: Reader::new(facts.is_compressed, true, masking), facts, masking, backlog, end: None }
     }
 
     pub fn backlog_len(&self) -> usize {
@@ -105,22 +118,26 @@ impl WebSocket {
                 deflate.compress(pieces).chunks(if self.facts.is_safari { usize::MAX } else { frame_len_max });
             let mut first = COMPRESSED | BINARY;
             while let Some(fragment) = fragments.next() {
-                push_frame(if fragments.len() == 0 { first | FINAL } else { first }, fragment, wire);
+                push_frame(if fragments.len() == 0 { first | FINAL } else { first }, fragment, self.masking, wire);
                 first = CONTINUATION;
             }
             return;
         }
         let (mut unframed, mut room) = (len, 0);
+        let mut frame = None;
         for mut piece in pieces {
             while !piece.is_empty() {
                 if room == 0 {
                     room = unframed.min(frame_len_max);
                     unframed -= room;
-                    push_header(FINAL | BINARY, room, wire);
+                    frame = Some(OpenFrame::begin(FINAL | BINARY, room, self.masking, wire));
                 }
                 let fits = piece.split_off(..room.min(piece.len())).expect("it is no longer");
                 wire.extend_from_slice(fits);
                 room -= fits.len();
+                if let Some(full) = frame.take_if(|_| room == 0) {
+                    full.finish(wire);
+                }
             }
         }
     }
@@ -132,7 +149,7 @@ impl WebSocket {
             Some(End::Violation(words)) if close_reason == CloseReason::ProtocolViolation => close_payload(1002, words),
             _ => close_payload(close_code(close_reason), &close_reason.to_string()),
         };
-        push_frame(FINAL | CLOSE, &payload, wire);
+        push_frame(FINAL | CLOSE, &payload, self.masking, wire);
     }
 }
 
@@ -158,20 +175,4 @@ fn close_code(close_reason: CloseReason) -> u16 {
 
 fn close_payload(code: u16, reason: &str) -> Vec<u8> {
     code.to_be_bytes().into_iter().chain(reason.bytes()).take(CONTROL_BYTES_MAX).collect()
-}
-
-fn push_frame(first: u8, payload: &[u8], wire: &mut Vec<u8>) {
-    push_header(first, payload.len(), wire);
-    wire.extend_from_slice(payload);
-}
-
-fn push_header(first: u8, len: usize, wire: &mut Vec<u8>) {
-    match len {
-        ..=125 => wire.extend_from_slice(&[first, len as u8]),
-        126..=0xffff => wire.extend_from_slice(&[first, 126, (len >> 8) as u8, len as u8]),
-        _ => {
-            wire.extend_from_slice(&[first, 127]);
-            wire.extend_from_slice(&(len as u64).to_be_bytes());
-        }
-    }
 }

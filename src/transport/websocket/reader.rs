@@ -1,11 +1,11 @@
-//! Turns a client's frames into the bytes that they carry, giving the same result however the frames are split.
+//! Turns a peer's frames into the bytes that they carry, giving the same result however the frames are split.
 //!
 //! Messages are never assembled, since the NATS parser accepts pieces. So a frame of any length costs no memory here.
 
 use super::deflate::{Deflate, Inflation};
-use super::{BINARY, CLOSE, COMPRESSED, CONTINUATION, CONTROL_BYTES_MAX, FINAL, PING, PONG, TEXT, push_frame};
+use super::frame::{MASKED, Masking, apply_mask, push_frame};
+use super::{BINARY, CLOSE, COMPRESSED, CONTINUATION, CONTROL_BYTES_MAX, FINAL, PING, PONG, TEXT};
 
-const MASKED: u8 = 0x80;
 const HEADER_BYTES_MAX: usize = 14;
 /// About the most that one compressed byte inflates to.
 const GROWTH_MAX: usize = 1 << 10;
@@ -41,6 +41,7 @@ pub enum End {
 pub struct Reader {
     allows_compression: bool,
     allows_unmasked: bool,
+    pong_masking: Masking,
     header: [u8; HEADER_BYTES_MAX],
     header_len: usize,
     frame: Option<Frame>,
@@ -61,8 +62,8 @@ struct Frame {
 }
 
 impl Reader {
-    pub fn new(allows_compression: bool, allows_unmasked: bool) -> Self {
-        Self { allows_compression, allows_unmasked, ..Self::default() }
+    pub fn new(allows_compression: bool, allows_unmasked: bool, pong_masking: Masking) -> Self {
+        Self { allows_compression, allows_unmasked, pong_masking, ..Self::default() }
     }
 
     /// Decodes frames from the front of `input`, and appends their payload to `plain`. It leaves some input only if it
@@ -171,7 +172,7 @@ impl Reader {
         if self.pongs.len() >= PONG_BYTES_MAX {
             self.pongs.clear();
         }
-        push_frame(FINAL | PONG, &self.control, &mut self.pongs);
+        push_frame(FINAL | PONG, &self.control, self.pong_masking, &mut self.pongs);
         self.control.clear();
     }
 }
@@ -181,10 +182,7 @@ impl Frame {
     fn take(&mut self, input: &mut &[u8], len: usize, to: &mut Vec<u8>) {
         let start = to.len();
         to.extend_from_slice(input.split_off(..len).expect("it is no longer"));
-        let (words, rest) = to[start..].as_chunks_mut();
-        let mask = u32::from_ne_bytes(self.mask);
-        words.iter_mut().for_each(|word| *word = (u32::from_ne_bytes(*word) ^ mask).to_ne_bytes());
-        rest.iter_mut().zip(self.mask).for_each(|(byte, mask)| *byte ^= mask);
+        apply_mask(&mut to[start..], self.mask);
         self.mask.rotate_left(len % 4);
         self.left -= len as u64;
     }

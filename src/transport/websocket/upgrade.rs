@@ -10,7 +10,9 @@ use base64::engine::general_purpose::STANDARD;
 use crate::config::{WebOrigin, WebSocket};
 use crate::transport::http_head::{HEAD_BYTES_MAX, due_for_parsing};
 
-const HEADERS_MAX: usize = 128;
+pub(super) const HEADERS_MAX: usize = 128;
+pub(super) const LEAF_PATH: &str = "/leafnode";
+pub(super) const DEFLATE_TERMS: &str = "permessage-deflate; server_no_context_takeover; client_no_context_takeover";
 const KEY_SUFFIX: &str = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 
 const BAD_REQUEST: &str = "400 Bad Request";
@@ -19,6 +21,8 @@ const TOO_LARGE: &str = "431 Request Header Fields Too Large";
 /// What the upgrade request has negotiated.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct WebFacts {
+    /// The request was for `/leafnode`, so the other end is a server.
+    pub is_leaf: bool,
     pub is_compressed: bool,
     pub allows_unmasked: bool,
     pub is_browser: bool,
@@ -112,7 +116,6 @@ impl Request<'_, '_> {
     fn answer(&self, request_len: usize, settings: &WebSocket) -> Result<Upgrade, Rejection> {
         let path = self.0.path.and_then(|target| target.split('?').next()).unwrap_or_default();
         require(!path.ends_with("/mqtt"), "404 Not Found", "MQTT is not available")?;
-        require(!path.ends_with("/leafnode"), "404 Not Found", "leaf nodes are not available")?;
         require(self.0.method == Some("GET"), "405 Method Not Allowed", "request method must be GET")?;
         let host = self.first("Host").filter(|_| self.all("Host").count() == 1);
         require(host.is_some(), BAD_REQUEST, "'Host' missing in request")?;
@@ -130,11 +133,11 @@ impl Request<'_, '_> {
             let is_listed = allowed.is_empty() || origin.is_some_and(|origin| allowed.contains(&origin));
             require(is_listed, "403 Forbidden", "origin not allowed: not in the allowed list")?;
         }
-        let facts = self.facts(settings);
+        let facts = self.facts(path.ends_with(LEAF_PATH), settings);
         Ok(Upgrade { request_len, response: acceptance(key, &facts, settings), facts })
     }
 
-    fn facts(&self, settings: &WebSocket) -> WebFacts {
+    fn facts(&self, is_leaf: bool, settings: &WebSocket) -> WebFacts {
         let agent = self.first("User-Agent").unwrap_or_default();
         let cookie = |wanted: &Option<String>| {
             let cookies = self.items("Cookie", b';').filter_map(|cookie| cookie.split_once('='));
@@ -142,9 +145,10 @@ impl Request<'_, '_> {
             Some(value.strip_prefix('"').and_then(|value| value.strip_suffix('"')).unwrap_or(value).to_owned())
         };
         WebFacts {
+            is_leaf,
             is_compressed: settings.compression && self.items("Sec-WebSocket-Extensions", b',').any(offers_deflate),
             allows_unmasked: self.first("Nats-No-Masking") == Some("true"),
-            is_browser: agent.starts_with("Mozilla/"),
+            is_browser: !is_leaf && agent.starts_with("Mozilla/"),
             // Other browsers also send `Safari/`, but not `Version/`.
             is_safari: agent.contains("Version/") && agent.contains("Safari/"),
             forwarded_for: self.items("X-Forwarded-For", b',').next().and_then(|address| address.parse().ok()),
@@ -168,15 +172,19 @@ fn offers_deflate(offer: &str) -> bool {
     words.next().is_some_and(|name| name.eq_ignore_ascii_case("permessage-deflate")) && !words.any(shrinks_window)
 }
 
+/// The value of `Sec-WebSocket-Accept` that answers `key`.
+pub(super) fn proof(key: &str) -> String {
+    STANDARD.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, format!("{key}{KEY_SUFFIX}").as_bytes()))
+}
+
 fn acceptance(key: &str, facts: &WebFacts, settings: &WebSocket) -> String {
-    let proof = STANDARD.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, format!("{key}{KEY_SUFFIX}").as_bytes()));
     let mut response = String::from("HTTP/1.1 101 Switching Protocols\r\n");
     let mut add = |name: &str, value: &str| write!(response, "{name}: {value}\r\n").expect("a string takes all");
     add("Upgrade", "websocket");
     add("Connection", "Upgrade");
-    add("Sec-WebSocket-Accept", &proof);
+    add("Sec-WebSocket-Accept", &proof(key));
     if facts.is_compressed {
-        add("Sec-WebSocket-Extensions", "permessage-deflate; server_no_context_takeover; client_no_context_takeover");
+        add("Sec-WebSocket-Extensions", DEFLATE_TERMS);
     }
     if facts.allows_unmasked {
         add("Nats-No-Masking", "true");

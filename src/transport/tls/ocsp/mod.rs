@@ -13,7 +13,7 @@ use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::oid_registry::OID_PKIX_ACCESS_DESCRIPTOR_OCSP;
 
 pub use self::peer::PeerCheck;
-pub use self::staple::{Stapler, on_revocation};
+pub use self::staple::{Stapler, check_staple, gets_staple, on_revocation};
 
 /// The responders that a certificate names.
 fn responders(certificate: &X509Certificate<'_>) -> Vec<String> {

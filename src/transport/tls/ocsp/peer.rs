@@ -29,7 +29,7 @@ impl PeerCheck {
         let verdict = links.try_for_each(|(certificate, issuer)| self.judge(CertId { certificate, issuer }));
         if let Err(cause) = &verdict {
             let outcome = if self.settings.warn_only { "allowed by warn_only" } else { "rejected" };
-            warn!("The client {:?} is not OCSP valid, and is {outcome}: {cause}", leaf.subject().to_string());
+            warn!("The peer {:?} is not OCSP valid, and is {outcome}: {cause}", leaf.subject().to_string());
         }
         verdict.is_ok() || self.settings.warn_only
     }

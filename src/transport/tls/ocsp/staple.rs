@@ -66,13 +66,11 @@ impl Stapler {
         config: &Config,
     ) -> Result<Option<Self>, String> {
         let (leaf, ocsp) = (parse_certificate(&key.cert[0]).expect("it was loaded"), &config.listeners.ocsp);
-        match (ocsp.mode, must_staple(&leaf)) {
-            (OcspMode::Never, true) => {
+        if !gets_staple(&leaf, ocsp.mode) {
+            if must_staple(&leaf) {
                 warn!("The certificate in {cert_file:?} has MustStaple, but OCSP is disabled");
-                return Ok(None);
             }
-            (OcspMode::Always, _) | (_, true) => {}
-            (_, false) => return Ok(None),
+            return Ok(None);
         }
         let has_issued = |der: &CertificateDer<'_>| parse_certificate(der).is_some_and(|it| is_issued_by(&leaf, &it));
         let issuer = key.cert[1..].iter().find(|der| has_issued(der)).cloned();
@@ -160,6 +158,26 @@ impl Renewal {
         let Some(ends_at) = ends_at else { return RENEWAL_MAX };
         let left = Duration::try_from(ends_at.duration_since(Timestamp::now()));
         left.map_or(RETRY_AFTER, |left| (left / 2).clamp(RENEWAL_MIN, RENEWAL_MAX))
+    }
+}
+
+pub fn gets_staple(certificate: &X509Certificate<'_>, mode: OcspMode) -> bool {
+    mode == OcspMode::Always || mode != OcspMode::Never && must_staple(certificate)
+}
+
+/// Checks that another server's staple is its issuer's current word that the certificate is good.
+pub fn check_staple(
+    certificate: &X509Certificate<'_>,
+    issuer: &X509Certificate<'_>,
+    staple: &[u8],
+) -> Result<(), String> {
+    if staple.is_empty() {
+        return Err("it is missing".into());
+    }
+    match (CertId { certificate, issuer }).read(staple)? {
+        answer if !is_current(answer) => Err("it is not current".into()),
+        Answer { status: Status::Good, .. } => Ok(()),
+        Answer { status, .. } => Err(format!("its status is {status}")),
     }
 }
 

@@ -14,6 +14,8 @@ pub struct Identity {
     pub chain: Vec<PeerCertificate>,
     /// Email addresses, then DNS names, then URIs.
     names: Vec<String>,
+    /// The DNS names alone.
+    hosts: Vec<String>,
     /// `None` if the subject has an attribute that a user's name cannot spell.
     distinguished_name: Option<DistinguishedName>,
     /// The subject as Go prints it: with its domain components last, and without them.
@@ -34,6 +36,21 @@ pub fn sha256(bytes: &[u8]) -> [u8; 32] {
 
 pub fn alternative_names<'a>(certificate: &'a X509Certificate<'_>) -> &'a [GeneralName<'a>] {
     certificate.subject_alternative_name().ok().flatten().map_or(&[], |names| &names.value.general_names)
+}
+
+/// A certificate's DNS names, in lower case.
+pub fn dns_names(certificate: &X509Certificate<'_>) -> Vec<String> {
+    let names = alternative_names(certificate).iter().filter_map(|name| match name {
+        GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
+        _ => None,
+    });
+    names.collect()
+}
+
+/// Whether one of `dns_names` stands for `host`. All are in lower case, and a wildcard stands for one label.
+pub fn covers_host(dns_names: &[String], host: &str) -> bool {
+    let parent = host.split_once('.').map(|(_, parent)| parent);
+    dns_names.iter().any(|name| name == host || parent.is_some() && name.strip_prefix("*.") == parent)
 }
 
 impl Identity {
@@ -58,10 +75,16 @@ impl Identity {
         };
         Ok(Self {
             chain: chain.iter().map(describe).collect(),
+            hosts: dns_names(&chain[0]),
             names: names.into_iter().map(|(_, name)| name.to_owned()).collect(),
             distinguished_name: subject.distinguished_name(),
             spellings: subject.spellings(),
         })
+    }
+
+    /// Whether one of the certificate's DNS names stands for `host`.
+    pub fn is_for_host(&self, host: &str) -> bool {
+        covers_host(&self.hosts, &host.to_ascii_lowercase())
     }
 
     /// The user that this certificate names. `named` finds a user by its exact name.

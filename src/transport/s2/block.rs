@@ -1,16 +1,24 @@
 //! Decompresses a block of S2, which is Snappy with one more operation: a copy that repeats the last offset. Any input
 //! gives its bytes or `None`. The `snap` crate writes blocks that are S2 too, but refuses that operation.
 
-use crate::store::Reader;
-
 /// The most that a block holds.
 pub const BLOCK_BYTES_MAX: usize = 4 << 20;
+/// A length is at most this many bytes, of seven bits each.
+const LENGTH_BYTES_MAX: usize = 5;
+
+/// Returns the length that a block claims to decompress to, and its operations.
+pub fn split_len(block: &[u8]) -> Option<(usize, &[u8])> {
+    let last = block.iter().take(LENGTH_BYTES_MAX).position(|&byte| byte < 0x80)?;
+    let (digits, operations) = block.split_at(last + 1);
+    let len = digits.iter().rev().fold(0, |sum, &byte| sum << 7 | u64::from(byte & 0x7f));
+    Some((len.try_into().ok()?, operations))
+}
 
 /// Appends the block's bytes. After a `None`, some of them may be there.
 pub fn decompress(block: &[u8], out: &mut Vec<u8>) -> Option<()> {
-    let mut from = Reader(block);
-    let len = from.narrow().filter(|&len| len <= BLOCK_BYTES_MAX)?;
-    let (mut rest, start, mut offset) = (from.0, out.len(), 0);
+    let (len, mut rest) = split_len(block).filter(|&(len, _)| len <= BLOCK_BYTES_MAX)?;
+    let start = out.len();
+    let mut offset = 0;
     let end = start + len;
     out.reserve(len);
     while let Some(&tag) = rest.split_off_first() {
@@ -54,11 +62,10 @@ pub fn decompress(block: &[u8], out: &mut Vec<u8>) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Put;
 
     fn decompressed(len: usize, operations: &[u8]) -> Option<Vec<u8>> {
-        let (mut block, mut out) = (Vec::new(), b"earlier".to_vec());
-        block.put(len as u64);
+        let mut block = vec![len as u8 | 0x80, (len >> 7) as u8 | 0x80, (len >> 14) as u8];
+        let mut out = b"earlier".to_vec();
         block.extend(operations);
         decompress(&block, &mut out).map(|()| out.split_off(7))
     }
