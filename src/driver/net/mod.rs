@@ -1,7 +1,9 @@
-//! What both drivers share of networking: accepting connections, their sockets, and the shape of reads and sends.
+//! What both drivers share of networking: accepting and dialling connections, their sockets, and the shape of reads
+//! and sends.
 
 pub mod acceptor;
 mod connection_counts;
+pub mod dial;
 pub mod read_splitter;
 pub mod reads;
 pub mod sends;
