@@ -60,12 +60,13 @@ struct RunArgs {
     /// A built-in scenario, or the path of a scenario file [default with --explain: quiet]
     #[arg(required_unless_present = "explain")]
     scenario: Option<String>,
-    /// The server, as `nats://[USER:PASSWORD@ | TOKEN@ | SEED@]HOST[:PORT]`, or the same with `tls://`
-    #[arg(short, long, value_name = "URL", default_value = "nats://127.0.0.1:4222")]
-    server: String,
-    /// The server's process id, to measure its CPU time and memory
-    #[arg(long)]
-    pid: Option<u32>,
+    /// The server, as `nats://[USER:PASSWORD@ | TOKEN@ | SEED@]HOST[:PORT]`, or the same with `tls://`. Name linked
+    /// servers with commas, or repeat the flag: publishers use the first, and subscribers the others
+    #[arg(short, long = "server", value_name = "URL", default_value = "nats://127.0.0.1:4222")]
+    servers: Vec<String>,
+    /// The server's process id, to measure its CPU time and memory; those of several are summed
+    #[arg(long = "pid", value_name = "PID", value_delimiter = ',')]
+    pids: Vec<u32>,
     /// The server's monitoring port, as `PORT` or `http://HOST[:PORT][/PATH]` [default: 8222 on the server's host]
     #[arg(long, value_name = "URL", requires = "explain")]
     monitor: Option<String>,
@@ -78,8 +79,8 @@ struct RunArgs {
 
 #[derive(Args)]
 struct CompareArgs {
-    /// Built-in scenarios, scenario files, or the groups targets, extras, core, jetstream and all [default: those of the
-    /// first saved results, or else targets]
+    /// Built-in scenarios, scenario files, or the groups targets, extras, core, jetstream, links and all [default:
+    /// those of the first saved results, or else targets]
     #[arg(value_name = "SCENARIO")]
     scenarios: Vec<String>,
     /// A server to start, as `[LABEL:] [NAME=VALUE...] BINARY [ARGUMENT...]`; a running one, as `[LABEL:] URL`; or saved
@@ -232,13 +233,16 @@ fn run(args: RunArgs) -> Result<(), BenchError> {
     let common = &args.common;
     let scenario =
         common.overrides.apply(&scenario::load(args.scenario.as_deref().unwrap_or(EXPLAINED_BY_DEFAULT))?)?;
-    let url: ServerUrl = args.server.parse()?;
-    let monitor = || Monitor::parse(args.monitor.as_deref(), &url.host, common.timeout.duration());
+    let mut urls = parse_urls(&args.servers)?;
+    if let Some(credentials) = common.login.credentials()? {
+        urls.iter_mut().for_each(|url| url.credentials = credentials.clone());
+    }
+    let monitor = || Monitor::parse(args.monitor.as_deref(), &urls[0].host, common.timeout.duration());
     let options = single::Options {
         explain: common.explain.then(monitor).transpose().map_err(BenchError::Input)?,
-        url: ServerUrl { credentials: common.login.credentials()?.unwrap_or(url.credentials), ..url },
+        urls,
         tls: common.login.tls()?,
-        pid: args.pid,
+        pids: args.pids,
         threads: common.threads.map(usize::from).or(common.generator_cpus.as_ref().map(Cpus::count)).unwrap_or(1),
         generator_cpus: common.generator_cpus.clone(),
         timeout: common.timeout.duration(),
@@ -247,6 +251,18 @@ fn run(args: RunArgs) -> Result<(), BenchError> {
     };
     common.out.as_deref().map_or(Ok(()), report::prepare_directory)?;
     publish(&single::run(&scenario, &options)?, common)
+}
+
+/// Each text has one URL, or several with commas between them.
+fn parse_urls(texts: &[String]) -> Result<Vec<ServerUrl>, BenchError> {
+    // If the comma belongs to a login, the part before it would be looked up as a host, and shown in the error.
+    let may_end_a_login = |part: &str| part.contains('@') && !part.contains("://");
+    if texts.iter().any(|text| text.split(',').skip(1).any(may_end_a_login)) {
+        return Err(BenchError::Input(
+            "--server: write a comma in a login as %2C, and begin each URL that has a login with its scheme".into(),
+        ));
+    }
+    texts.iter().flat_map(|text| text.split(',')).map(|text| Ok(text.parse()?)).collect()
 }
 
 fn run_comparison(args: CompareArgs) -> Result<(), BenchError> {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::load::Fault;
 use crate::tools::client::{ClientError, ServerUrl, UrlError};
@@ -18,6 +19,8 @@ pub enum BenchError {
     TooLarge(String),
     #[error("{url}: {source}")]
     Server { url: Box<ServerUrl>, source: ClientError },
+    #[error("no message from {from} reached a subscriber on {to} within {timeout:?}; are the servers linked?")]
+    Unlinked { from: Box<ServerUrl>, to: Box<ServerUrl>, timeout: Duration },
     #[error("the run failed: {0}")]
     Run(#[from] Fault),
     #[error("cannot start {command}: {reason}")]

@@ -1,4 +1,4 @@
-//! Runs one scenario, once, against a server that is already running.
+//! Runs one scenario, once, against a server that is already running, or several that are linked.
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -7,7 +7,7 @@ use std::{slice, thread};
 
 use super::BenchError;
 use super::explain::{Explainer, LogPosition, advice};
-use super::host::{Cpus, Process, interrupt, reserve_connections};
+use super::host::{Cpus, Processes, interrupt, reserve_connections};
 use super::load::{self, Outcome, Setup};
 use super::monitor::{Monitor, MonitorError};
 use super::progress::{Progress, planned};
@@ -21,10 +21,11 @@ use crate::tools::client::{ServerInfo, ServerUrl, Tls};
 const REDRAW: Duration = Duration::from_millis(250);
 
 pub struct Options {
-    pub url: ServerUrl,
+    /// At least one. Publishers and requesters connect to the first, and subscribers and responders to any others.
+    pub urls: Vec<ServerUrl>,
     pub tls: Tls,
-    /// The server's process, for its CPU time and memory.
-    pub pid: Option<u32>,
+    /// The servers' processes, whose CPU time and memory are summed.
+    pub pids: Vec<u32>,
     pub threads: usize,
     pub generator_cpus: Option<Cpus>,
     pub timeout: Duration,
@@ -39,15 +40,17 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     if scenario.kind.is_jetstream() {
         interrupt::catch()?;
     }
-    let process = options.pid.map(Process::open).transpose()?;
+    let processes = Processes::open(&options.pids)?;
     let mut samples = options.samples.as_deref().map(SampleFile::create).transpose()?;
     let mut hdr_log = options.hdr_log.as_deref().map(HdrLog::create).transpose()?;
-    let url = ServerUrl { demands_tls: options.url.demands_tls || scenario.tls, ..options.url.clone() };
+    let secured = |url: &ServerUrl| ServerUrl { demands_tls: url.demands_tls || scenario.tls, ..url.clone() };
+    let urls: Vec<_> = options.urls.iter().map(secured).collect();
     let setup = Setup {
-        url: &url,
+        url: &urls[0],
+        linked_urls: &urls[1..],
         tls: &options.tls,
         speaks_nats: true,
-        process: process.as_ref(),
+        processes: processes.as_ref(),
         threads: options.threads,
         cpus: options.generator_cpus.as_ref(),
         shares_cpus: options.generator_cpus.is_none() && Cpus::allowed()?.count() <= options.threads,
@@ -56,12 +59,12 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
     };
     let points = scenario.points();
     points.iter().try_for_each(|point| reserve_connections(point.connection_count()))?;
-    let Survey { info, streams_checked } = survey(&url, &options.tls, options.timeout, slice::from_ref(scenario))?;
-    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, scenario, &url, &info))?;
+    let surveys = survey_each(&urls, scenario, options)?;
+    options.explain.as_ref().map_or(Ok(()), |monitor| check_monitor(monitor, scenario, &urls[0], &surveys[0].info))?;
     let progress = Progress::new(points.iter().map(planned).sum());
     progress.describe(scenario.name.clone());
-    let label = url.to_string();
-    let (mut cases, mut version) = (Vec::new(), String::new());
+    let label = urls.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+    let mut cases = Vec::new();
     let sampling = advice::sampling_for_all_steps(scenario);
     for point in &points {
         let position = options.explain.as_ref().map(|monitor| LogPosition::at_end(monitor, sampling));
@@ -77,18 +80,37 @@ pub fn run(scenario: &Scenario, options: &Options) -> Result<Report, BenchError>
         hdr_log.as_mut().map(|log| log.append(&scenario.name, &case, &outcome)).transpose()?;
         case.add(&outcome);
         cases.push(case);
-        version = outcome.server_version;
     }
     let mut report = Report::new(1, options.threads, None, options.generator_cpus.clone());
-    let origin = Origin::Running { streams_checked };
+    let origin = Origin::Running { streams_checked: surveys.iter().all(|survey| survey.streams_checked) };
+    let mut products: Vec<_> = surveys.iter().map(|survey| survey.info.product()).collect();
+    products.dedup();
+    let version = products.join(" and ");
     report.servers.push(ServerEntry { label, kind: ServerKind::Other, version, command: None, origin });
     report.scenarios.push(ScenarioReport::new(scenario, cases, Vec::new(), &report.servers));
     Ok(report)
 }
 
+/// Refuses a server that is named twice, since its messages would cross no link.
+fn survey_each(urls: &[ServerUrl], scenario: &Scenario, options: &Options) -> Result<Vec<Survey>, BenchError> {
+    let mut surveys: Vec<Survey> = Vec::new();
+    for url in urls {
+        let found = survey(url, &options.tls, options.timeout, slice::from_ref(scenario))?;
+        if let Some(earlier) = surveys.iter().position(|other| other.info.server_id == found.info.server_id) {
+            return Err(BenchError::Input(format!("{} and {url} are the same server", urls[earlier])));
+        }
+        surveys.push(found);
+    }
+    Ok(surveys)
+}
+
 fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
     let refuse = |problem: &str| Err(BenchError::Input(format!("{}: {problem}", scenario.name)));
-    // This comes first, since `compare` would refuse the same.
+    let has_several = options.urls.len() > 1;
+    if has_several && options.explain.is_some() {
+        return refuse("--explain cannot follow a message from one server to another");
+    }
+    // This comes early, since `compare` would refuse the same.
     let given = [
         ("--explain", options.explain.is_some()),
         ("--samples", options.samples.is_some()),
@@ -106,6 +128,12 @@ fn check(scenario: &Scenario, options: &Options) -> Result<(), BenchError> {
     }
     if scenario.measure() == Measure::Restart {
         return refuse("it kills and restarts the server, so it needs `corelay bench compare`");
+    }
+    if has_several && !scenario.kind.takes("link") {
+        return refuse("only the kinds \"pubsub\" and \"request\" take several servers");
+    }
+    if !has_several && scenario.link.is_some() {
+        return refuse("it needs two linked servers; give --server URL1,URL2, or use `corelay bench compare`");
     }
     options.generator_cpus.as_ref().map_or(Ok(()), |cpus| cpus.check_allowed("--generator-cpus"))
 }

@@ -1,4 +1,4 @@
-//! The config file of one run, and what a client needs to get into a server that reads it.
+//! The config files of one run, and what a client needs to get into a server that reads one.
 //!
 //! Passwords and keys are made afresh for each run, and go with its directory.
 
@@ -15,13 +15,21 @@ use crate::tools::client::{Credentials, Tls};
 const USER: &str = "bench";
 
 pub struct RunConfig {
-    pub file: Option<PathBuf>,
+    /// Absent if the run needs no config file.
+    directory: Option<PathBuf>,
+    /// What all of the run's servers have in their files.
+    shared_text: String,
     pub credentials: Credentials,
     pub tls: Tls,
 }
 
 impl RunConfig {
-    /// Writes what `load` calls for into `directory`, and takes on the credentials and the trust that go with it.
+    pub fn new(credentials: Credentials, tls: Tls) -> Self {
+        Self { directory: None, shared_text: String::new(), credentials, tls }
+    }
+
+    /// Works out the settings that `load` calls for, with their files in `directory`, and takes on the credentials
+    /// and the trust that go with it.
     pub fn prepare(&mut self, load: &Scenario, directory: &StoreDir) -> Result<(), BenchError> {
         let mut text = String::new();
         if load.kind.is_jetstream() {
@@ -41,8 +49,17 @@ impl RunConfig {
             text += &format!("tls {{\n  cert_file: {certificate}\n  key_file: {key}\n  timeout: 10\n}}\n");
             self.tls = Tls::load(Some(&files[0]), None, false).map_err(BenchError::Input)?;
         }
-        let path = self.file.insert(directory.path().join("server.conf"));
-        fs::write(&*path, text).map_err(BenchError::write(path))
+        self.directory = Some(directory.path().into());
+        self.shared_text = text;
+        Ok(())
+    }
+
+    /// Writes the config file of the server with this client port, if the run needs one. It ends with `own_text`.
+    pub fn write(&self, port: u16, own_text: &str) -> Result<Option<PathBuf>, BenchError> {
+        let Some(directory) = &self.directory else { return Ok(None) };
+        let path = directory.join(format!("server-{port}.conf"));
+        fs::write(&path, [&self.shared_text, own_text].concat()).map_err(BenchError::write(&path))?;
+        Ok(Some(path))
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Options;
 use super::placement::RunCpus;
 use crate::tools::bench::BenchError;
-use crate::tools::bench::host::{Cpus, Process};
+use crate::tools::bench::host::{Cpus, Processes};
 use crate::tools::bench::load::{self, Outcome, Setup};
 use crate::tools::bench::results::Origin;
 use crate::tools::bench::running::{self, Survey};
@@ -18,7 +18,7 @@ pub struct External {
     tls: Tls,
     timeout: Duration,
     survey: Survey,
-    process: Option<Process>,
+    processes: Option<Processes>,
 }
 
 impl External {
@@ -32,9 +32,9 @@ impl External {
         if url.credentials == Credentials::None {
             url.credentials = options.credentials.clone();
         }
-        let process = pid.map(Process::open).transpose()?;
+        let processes = Processes::open(pid.as_slice())?;
         let survey = running::survey(&url, &options.tls, options.timeout, scenarios)?;
-        Ok(Self { url, tls: options.tls.clone(), timeout: options.timeout, survey, process })
+        Ok(Self { url, tls: options.tls.clone(), timeout: options.timeout, survey, processes })
     }
 
     pub fn version(&self) -> String {
@@ -51,9 +51,13 @@ impl External {
         let obstacles = [
             (scenario.measure() == Measure::Restart, "the rig restarts only a server that it started"),
             (!scenario.sweep.shards.is_empty(), "the rig sets the shards only of a server that it started"),
+            (scenario.link.is_some(), "the rig links only servers that it started"),
             (scenario.kind.is_jetstream() && !info.jetstream, "JetStream is not enabled there"),
             (scenario.tls && !(info.tls_required || info.tls_available), "it does not offer TLS"),
-            (scenario.measure() == Measure::Footprint && self.process.is_none(), "its memory is unknown without --pid"),
+            (
+                scenario.measure() == Measure::Footprint && self.processes.is_none(),
+                "its memory is unknown without --pid",
+            ),
         ];
         obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
     }
@@ -63,9 +67,10 @@ impl External {
         let url = ServerUrl { demands_tls: self.url.demands_tls || load.tls, ..self.url.clone() };
         let setup = Setup {
             url: &url,
+            linked_urls: &[],
             tls: &self.tls,
             speaks_nats: true,
-            process: self.process.as_ref(),
+            processes: self.processes.as_ref(),
             threads,
             cpus: cpus.map(|cpus| &cpus.generator),
             shares_cpus: match cpus {

@@ -1,4 +1,4 @@
-//! Starts a server, pinned, on a free loopback port. It ends when its handle is dropped, or when the rig dies.
+//! Starts a server, pinned, on free loopback ports. It ends when its handle is dropped, or when the rig dies.
 //!
 //! Readiness is read from /proc rather than probed, so the load's connections are the first that the server sees, and
 //! are sure to reach this server and no other.
@@ -15,7 +15,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::base::text::printable;
-use crate::tools::bench::host::{Cpus, Process};
+use crate::tools::bench::BenchError;
+use crate::tools::bench::host::Cpus;
 use crate::tools::client::ServerUrl;
 
 const START_TIMEOUT: Duration = Duration::from_secs(20);
@@ -34,67 +35,83 @@ struct Spawned {
     output: File,
 }
 
+/// Which ports a server needs beside the one for clients.
+#[derive(Clone, Copy)]
+pub struct Listeners {
+    pub monitoring: bool,
+    pub links: bool,
+}
+
 #[derive(Clone, Copy)]
 pub struct Ports {
     pub clients: u16,
     pub monitoring: Option<u16>,
+    pub links: Option<u16>,
 }
 
 impl Ports {
-    fn find_free(is_monitored: bool) -> io::Result<Self> {
-        // Both are held at once, so that they differ.
-        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-        let (clients, monitoring) = (bind()?, is_monitored.then(bind).transpose()?);
-        let port = |listener: &TcpListener| listener.local_addr().map(|address| address.port());
-        Ok(Self { clients: port(&clients)?, monitoring: monitoring.as_ref().map(port).transpose()? })
+    fn find_free(listeners: Listeners) -> io::Result<Self> {
+        // All are held at once, so that they differ.
+        let mut held = Vec::new();
+        let mut find = || -> io::Result<u16> {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+            let port = listener.local_addr()?.port();
+            held.push(listener);
+            Ok(port)
+        };
+        Ok(Self {
+            clients: find()?,
+            monitoring: listeners.monitoring.then(&mut find).transpose()?,
+            links: listeners.links.then(&mut find).transpose()?,
+        })
+    }
+
+    fn all(self) -> impl Iterator<Item = u16> {
+        [Some(self.clients), self.monitoring, self.links].into_iter().flatten()
     }
 }
 
+/// Makes the command that starts a server on the given ports.
+pub type MakeCommand<'a> = &'a dyn Fn(Ports) -> Result<Command, BenchError>;
+
 pub struct Running {
-    pub url: ServerUrl,
-    pub monitoring_port: Option<u16>,
-    pub process: Process,
+    pub ports: Ports,
     spawned: Spawned,
 }
 
 impl Running {
-    pub fn start(command: impl Fn(Ports) -> Command, is_monitored: bool, cpus: &Cpus) -> Result<Self, String> {
+    pub fn start(command: MakeCommand, listeners: Listeners, cpus: &Cpus) -> Result<Self, String> {
         for _ in 1..START_ATTEMPTS {
-            if let Ok(running) = Self::attempt(&command, is_monitored, cpus)? {
+            if let Ok(running) = Self::attempt(command, listeners, cpus)? {
                 return Ok(running);
             }
         }
-        Self::start_once(command, is_monitored, cpus)
+        Self::start_once(command, listeners, cpus)
     }
 
-    pub fn start_once(command: impl Fn(Ports) -> Command, is_monitored: bool, cpus: &Cpus) -> Result<Self, String> {
-        Self::attempt(command, is_monitored, cpus)?
+    pub fn start_once(command: MakeCommand, listeners: Listeners, cpus: &Cpus) -> Result<Self, String> {
+        Self::attempt(command, listeners, cpus)?
     }
 
     /// The inner error is a server that ended, which another attempt may cure.
-    fn attempt(
-        command: impl Fn(Ports) -> Command,
-        is_monitored: bool,
-        cpus: &Cpus,
-    ) -> Result<Result<Self, String>, String> {
-        let ports = Ports::find_free(is_monitored).map_err(|error| error.to_string())?;
-        let mut spawned = Spawned::new(command(ports), Some(cpus)).map_err(|error| error.to_string())?;
+    fn attempt(command: MakeCommand, listeners: Listeners, cpus: &Cpus) -> Result<Result<Self, String>, String> {
+        let ports = Ports::find_free(listeners).map_err(|error| error.to_string())?;
+        let command = command(ports).map_err(|error| error.to_string())?;
+        let mut spawned = Spawned::new(command, Some(cpus)).map_err(|error| error.to_string())?;
         let pid = spawned.child.id();
-        let is_ready =
-            || [ports.clients].into_iter().chain(ports.monitoring).all(|port| listens(pid, port).unwrap_or(false));
-        match spawned.wait_until(START_TIMEOUT, is_ready) {
-            Wait::Done => {
-                let process = Process::open(pid).map_err(|error| error.to_string())?;
-                Ok(Ok(Self {
-                    url: ServerUrl::loopback(ports.clients),
-                    monitoring_port: ports.monitoring,
-                    process,
-                    spawned,
-                }))
-            }
+        match spawned.wait_until(START_TIMEOUT, || ports.all().all(|port| listens(pid, port).unwrap_or(false))) {
+            Wait::Done => Ok(Ok(Self { ports, spawned })),
             Wait::Exited(status) => Ok(Err(spawned.describe_exit(status))),
             Wait::TimedOut => Err(format!("its process did not listen on the port within {START_TIMEOUT:?}")),
         }
+    }
+
+    pub fn url(&self) -> ServerUrl {
+        ServerUrl::loopback(self.ports.clients)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.spawned.child.id()
     }
 
     /// How the server ended, if it has.

@@ -9,6 +9,7 @@ mod disk;
 mod external;
 mod jitter;
 mod launch;
+mod link;
 mod placement;
 mod plan;
 pub mod relay;
@@ -201,7 +202,7 @@ impl Comparison<'_> {
         let stores = self.stores.as_ref().filter(|_| load.needs_config());
         let directory = stores.map(StoreRoot::fresh).transpose().map_err(|error| error.to_string())?;
         let Options { credentials, tls, timeout, .. } = self.options;
-        let mut config = RunConfig { file: None, credentials: credentials.clone(), tls: tls.clone() };
+        let mut config = RunConfig::new(credentials.clone(), tls.clone());
         if let Some(directory) = &directory {
             config.prepare(load, directory).map_err(|error| error.to_string())?;
         }

@@ -43,6 +43,10 @@ pub fn check(scenarios: &[Scenario], servers: &[Server], options: &Options) -> R
     if let Some(swept) = scenarios.iter().find(|it| !it.sweep.shards.is_empty() && options.grid.varies(SHARDS)) {
         return refuse(format!("{}: it sweeps shards itself, so --grid cannot", swept.name));
     }
+    let is_linked_and_timed = |it: &&Scenario| it.link.is_some() && it.measure() == Measure::Latency;
+    if let Some(linked) = scenarios.iter().find(is_linked_and_timed).filter(|_| options.explain) {
+        return refuse(format!("{}: --explain cannot follow a message from one server to another", linked.name));
+    }
     if let [first, ..] = scenarios
         && options.explain
         && scenarios.iter().all(|scenario| scenario.measure() != Measure::Latency)

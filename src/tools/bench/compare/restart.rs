@@ -28,12 +28,12 @@ fn fill_and_restart(runner: &Runner) -> Result<Outcome, String> {
     })?;
     let (setup, began, restarting) = (filling.elapsed(), SystemTime::now(), Instant::now());
     // A second attempt would hide a recovery that failed.
-    let server = Running::start_once(|ports| runner.command(ports), runner.is_monitored(), &runner.cpus.server)
+    let server = Running::start_once(&|ports| runner.command(ports, None), runner.listeners(None), &runner.cpus.server)
         .map_err(|reason| format!("cannot start the server again: {reason}"))?;
-    let recovered = runner.drive(server, |again| {
+    let recovered = runner.drive(vec![server], |again| {
         streams.await_contents(again)?;
         let elapsed_ns = restarting.elapsed().as_nanos() as u64;
-        let used = again.process.map(|process| Ok::<_, BenchError>((process.cpu_ns()?, process.memory()?)));
+        let used = again.processes.map(|server| Ok::<_, BenchError>((server.cpu_ns()?, server.memory()?)));
         Ok((elapsed_ns, used.transpose()?))
     });
     let (elapsed_ns, server) = recovered.map_err(|error| format!("after the restart: {error}"))?;

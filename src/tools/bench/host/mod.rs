@@ -11,7 +11,7 @@ pub use clock::{monotonic_ns, monotonic_ns_at};
 pub use cpus::Cpus;
 pub use limits::reserve_connections;
 pub use machine::Machine;
-pub use process::{Memory, Process};
+pub use process::{Memory, Processes};
 
 /// The value after `NAME:` in a file of /proc.
 fn proc_field<'a>(text: &'a str, name: &str) -> Option<&'a str> {

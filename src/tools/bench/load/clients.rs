@@ -1,4 +1,4 @@
-//! A run's connections, each with its role. Once one has been added, the server knows its subscriptions.
+//! A run's connections, each with its role. Once one has been added, its own server knows its subscriptions.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,6 @@ pub struct Clients {
     pub active: Vec<Client>,
     /// Subscribers that are never read.
     pub frozen: Vec<Connection>,
-    pub server_version: String,
     pub join_keys: JoinKeys,
 }
 
@@ -49,32 +48,43 @@ pub enum TimedTo {
 
 pub struct ClientsBuilder<'a> {
     scenario: &'a Scenario,
-    grace_ns: u64,
+    setup: &'a Setup<'a>,
     dialer: Dialer<'a>,
+    /// How many receiving connections have been opened.
+    receivers: usize,
     clients: Clients,
 }
 
 impl<'a> ClientsBuilder<'a> {
     pub fn new(scenario: &'a Scenario, setup: &'a Setup, timed_to: TimedTo) -> Self {
         let clients = Clients { join_keys: JoinKeys { timed_to, ..JoinKeys::default() }, ..Clients::default() };
-        Self { scenario, grace_ns: setup.grace_ns(), dialer: Dialer::new(scenario, setup), clients }
+        Self { scenario, setup, dialer: Dialer::new(scenario, setup), receivers: 0, clients }
     }
 
     pub fn finish(self) -> Clients {
         self.clients
     }
 
-    /// Returns the connection's client id.
-    pub fn add(&mut self, subscribe: &[u8], role: Box<dyn Role>) -> Result<u64, BenchError> {
-        let connection = self.dialer.open(subscribe)?;
+    /// Adds a connection on the subscribers' side, and returns its client id.
+    pub fn add_receiver(&mut self, subscribe: &[u8], role: Box<dyn Role>) -> Result<u64, BenchError> {
+        let connection = self.open_receiver(subscribe)?;
+        self.add(connection, role)
+    }
+
+    fn open_receiver(&mut self, subscribe: &[u8]) -> Result<Connection, BenchError> {
+        let url = self.setup.receiver_url(self.receivers);
+        self.receivers += 1;
+        self.dialer.open_at(url, subscribe)
+    }
+
+    fn add(&mut self, connection: Connection, role: Box<dyn Role>) -> Result<u64, BenchError> {
         let client_id = connection.info().client_id;
-        self.clients.server_version = connection.info().product();
         self.clients.active.push(Client::new(connection, role)?);
         Ok(client_id)
     }
 
     pub fn add_publisher(&mut self, index: u32, subscribe: &[u8], role: Box<dyn Role>) -> Result<(), BenchError> {
-        let client_id = self.add(subscribe, role)?;
+        let client_id = self.add(self.dialer.open(subscribe)?, role)?;
         self.clients.join_keys.publishers.insert(index, client_id);
         Ok(())
     }
@@ -86,20 +96,21 @@ impl<'a> ClientsBuilder<'a> {
         subscribe: &[u8],
         role: Box<dyn Role>,
     ) -> Result<(), BenchError> {
-        let client_id = self.add(subscribe, self.slowed(index, role))?;
+        let client_id = self.add_receiver(subscribe, self.slowed(index, role))?;
         self.clients.join_keys.subscribers.insert((publisher, index), client_id);
         Ok(())
     }
 
     /// The first few may be slow workers.
     pub fn add_responder(&mut self, index: u32, subscribe: &[u8], role: Box<dyn Role>) -> Result<(), BenchError> {
-        let client_id = self.add(subscribe, self.slowed(index, role))?;
+        let client_id = self.add_receiver(subscribe, self.slowed(index, role))?;
         self.clients.join_keys.responders.insert(index, client_id);
         Ok(())
     }
 
     pub fn add_frozen(&mut self, subscribe: &[u8]) -> Result<(), BenchError> {
-        self.clients.frozen.push(self.dialer.open(subscribe)?);
+        let connection = self.open_receiver(subscribe)?;
+        self.clients.frozen.push(connection);
         Ok(())
     }
 
@@ -133,7 +144,7 @@ impl<'a> ClientsBuilder<'a> {
 
     fn slowed(&self, index: u32, role: Box<dyn Role>) -> Box<dyn Role> {
         if (index as usize) < self.scenario.slow_workers {
-            Box::new(Slow::new(role, self.scenario.work_time.0, self.grace_ns))
+            Box::new(Slow::new(role, self.scenario.work_time.0, self.setup.grace_ns()))
         } else {
             role
         }

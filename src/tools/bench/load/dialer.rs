@@ -8,7 +8,7 @@ use super::Setup;
 use super::body::Body;
 use crate::tools::bench::BenchError;
 use crate::tools::bench::scenario::{Kind, Scenario};
-use crate::tools::client::Connection;
+use crate::tools::client::{Connection, ServerUrl};
 
 /// Subscriptions are confirmed in pieces of about this size, so that the timeout applies to each piece.
 const SUBSCRIBE_BYTES_MAX: usize = 256 << 10;
@@ -26,8 +26,13 @@ impl<'a> Dialer<'a> {
         Self { setup, payload_bytes_max }
     }
 
+    /// Connects to the server of publishers and requesters.
     pub fn open(&self, subscribe: &[u8]) -> Result<Connection, BenchError> {
-        let Setup { url, tls, timeout, speaks_nats, .. } = *self.setup;
+        self.open_at(self.setup.url, subscribe)
+    }
+
+    pub fn open_at(&self, url: &ServerUrl, subscribe: &[u8]) -> Result<Connection, BenchError> {
+        let Setup { tls, timeout, speaks_nats, .. } = *self.setup;
         let failed = |source| BenchError::Server { url: Box::new(url.clone()), source };
         let opened = if speaks_nats {
             Connection::open(url, tls, "corelay bench", timeout)

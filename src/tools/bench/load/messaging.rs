@@ -7,6 +7,7 @@ use super::body::Body;
 use super::clients::{Clients, ClientsBuilder, TimedTo};
 use super::flow::{Flow, Purpose};
 use super::pacer::Pacer;
+use super::probe;
 use super::receipts::{Membership, Receipts};
 use super::role::churn::Churner;
 use super::role::idle::Idler;
@@ -31,6 +32,8 @@ struct FlowPlan {
 
 pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Clients, BenchError> {
     let timed_to = if scenario.kind == Kind::Request { TimedTo::Reply } else { TimedTo::Delivery };
+    // A link that comes up later is told of the subscriptions in any order, so the second probe could overtake them.
+    probe::await_interest(scenario, setup)?;
     let mut builder = ClientsBuilder::new(scenario, setup, timed_to);
     match scenario.kind {
         Kind::PubSub => pub_sub(scenario, setup, &mut builder)?,
@@ -43,6 +46,7 @@ pub fn connect(scenario: &Scenario, setup: &Setup) -> Result<Clients, BenchError
             unreachable!("a JetStream load connects its own clients")
         }
     }
+    probe::await_interest(scenario, setup)?;
     Ok(builder.finish())
 }
 
@@ -62,12 +66,12 @@ fn pub_sub(scenario: &Scenario, setup: &Setup, builder: &mut ClientsBuilder) -> 
     plans.rotate_left(1);
     plans.into_iter().try_for_each(|plan| plan.add_publisher(setup, builder))?;
     if let Some(plan) = FlowPlan::background(scenario, setup) {
-        builder.add(&plan.interests[0].subscribe, plan.subscriber(0))?;
+        builder.add_receiver(&plan.interests[0].subscribe, plan.subscriber(0))?;
         plan.add_publisher(setup, builder)?;
     }
     if scenario.churn > 0 {
         let schedule = Schedule::new(scenario.churn as f64, Arrivals::Constant, 1, 0);
-        builder.add(b"", Box::new(Churner::new(format!("_INBOX.{}.churn", scenario.prefix), schedule)))?;
+        builder.add_receiver(b"", Box::new(Churner::new(format!("_INBOX.{}.churn", scenario.prefix), schedule)))?;
     }
     (0..scenario.frozen).try_for_each(|_| builder.add_frozen(&frozen_interest.subscribe))
 }

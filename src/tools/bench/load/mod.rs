@@ -12,6 +12,7 @@ mod flow;
 mod frames;
 mod messaging;
 mod pacer;
+mod probe;
 mod receipts;
 mod role;
 mod schedule;
@@ -39,7 +40,7 @@ use self::tally::{Clock, Tally};
 pub use self::tally::{Counts, Sample, histogram};
 use self::worker::{SharedState, Worker, WorkerOutcome};
 use super::BenchError;
-use super::host::{Cpus, Memory, Process, monotonic_ns_at, reserve_connections};
+use super::host::{Cpus, Memory, Processes, monotonic_ns_at, reserve_connections};
 use super::monitor::CacheCounts;
 use super::scenario::{Kind, Scenario};
 use crate::tools::client::{ServerUrl, Tls};
@@ -50,12 +51,15 @@ const SAMPLES_MAX: f64 = 50e6;
 /// Where and how to run a scenario.
 #[derive(Clone, Copy)]
 pub struct Setup<'a> {
+    /// The server of publishers and requesters.
     pub url: &'a ServerUrl,
+    /// The servers of subscribers and responders, which are linked to that one. With none, it has those too.
+    pub linked_urls: &'a [ServerUrl],
     pub tls: &'a Tls,
     /// False for the bare relay.
     pub speaks_nats: bool,
-    /// The server's process, if it is on this machine and is to be measured.
-    pub process: Option<&'a Process>,
+    /// The servers' processes, if they are on this machine and are to be measured.
+    pub processes: Option<&'a Processes>,
     pub threads: usize,
     pub cpus: Option<&'a Cpus>,
     /// Whether the server needs the generator's CPUs too. The generator then sleeps when it can, and is free to move.
@@ -65,7 +69,13 @@ pub struct Setup<'a> {
     pub keep_samples: bool,
 }
 
-impl Setup<'_> {
+impl<'a> Setup<'a> {
+    /// The server of the receiving connection with this number. They are dealt out in turn, from the last server back.
+    fn receiver_url(&self, number: usize) -> &'a ServerUrl {
+        let count = self.linked_urls.len();
+        if count == 0 { self.url } else { &self.linked_urls[count - 1 - number % count] }
+    }
+
     /// How long after a run's end a backlog of timed messages is still worked off.
     fn grace_ns(&self) -> u64 {
         self.timeout.as_nanos() as u64
@@ -74,7 +84,6 @@ impl Setup<'_> {
 
 /// What one run measured.
 pub struct Outcome {
-    pub server_version: String,
     /// The time taken to connect and subscribe.
     pub setup: Duration,
     /// When the measured time began.
@@ -130,7 +139,7 @@ fn run_clients(
     let ((clock, started), outcomes) = work(scenario, setup, &mut shares, samples_expected)?;
     let began = started + scenario.warmup.duration();
     let join_keys = JoinKeys { origin_ns: monotonic_ns_at(clock.0), ..clients.join_keys };
-    Ok(Outcome { join_keys, ..merge(outcomes, spins(scenario, setup), clients.server_version, setup_time, began) })
+    Ok(Outcome { join_keys, ..merge(outcomes, spins(scenario, setup), setup_time, began) })
 }
 
 /// A schedule is kept only by never sleeping. Other loads spin where that costs the server nothing, to spare it the
@@ -189,7 +198,7 @@ fn work(
             start.get_or_init(|| (Clock(Instant::now()), SystemTime::now())).0
         });
         pinned.map_err(BenchError::system("pin the generator"))?;
-        worker.map_err(BenchError::system("poll the sockets"))?.run(setup.process.filter(|_| index == 0))
+        worker.map_err(BenchError::system("poll the sockets"))?.run(setup.processes.filter(|_| index == 0))
     };
     let outcomes: Result<Vec<_>, _> = thread::scope(|scope| {
         let (run_worker, failed) = (&run_worker, &shared.failed);
@@ -203,16 +212,9 @@ fn work(
     Ok((*start.get().expect("the workers have started"), outcomes?.into_iter().flatten().collect()))
 }
 
-fn merge(
-    outcomes: Vec<WorkerOutcome>,
-    spins: bool,
-    server_version: String,
-    setup: Duration,
-    began: SystemTime,
-) -> Outcome {
+fn merge(outcomes: Vec<WorkerOutcome>, spins: bool, setup: Duration, began: SystemTime) -> Outcome {
     let first = &outcomes[0];
     let mut outcome = Outcome {
-        server_version,
         setup,
         began,
         elapsed_ns: first.elapsed_ns.max(1),

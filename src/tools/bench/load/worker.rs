@@ -18,7 +18,7 @@ use super::role::{Context, Role};
 use super::tally::{Clock, Counts, Tally};
 use super::wire::Scratch;
 use crate::tools::bench::BenchError;
-use crate::tools::bench::host::{Memory, Process, interrupt};
+use crate::tools::bench::host::{Memory, Processes, interrupt};
 
 /// Sources get a turn at least this often, in connections served.
 const EVENTS_PER_TURN_MAX: usize = 256;
@@ -106,9 +106,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Returns `None` if another worker failed.
-    pub fn run(mut self, server: Option<&Process>) -> Result<Option<WorkerOutcome>, BenchError> {
+    pub fn run(mut self, server: Option<&Processes>) -> Result<Option<WorkerOutcome>, BenchError> {
         let is_task = self.clients.iter().all(|client| client.role.is_task());
-        let cpu_ns = || server.map(Process::cpu_ns).transpose();
+        let cpu_ns = || server.map(Processes::cpu_ns).transpose();
         for client in self.clients.iter_mut() {
             // The handshake's last read may have brought more than its PONG.
             client.receive(&mut self.scratch, &mut self.tally, self.clock, false)?;
@@ -133,7 +133,7 @@ impl<'a> Worker<'a> {
 
         self.clients.iter_mut().for_each(|client| client.role.stop());
         self.settle(&self.shared.settled)?;
-        let memory = server.map(Process::memory).transpose()?;
+        let memory = server.map(Processes::memory).transpose()?;
         if self.shared.speaks_nats && !self.is_aborted() {
             self.for_each_role(|role, cx| role.close(cx))?;
             self.clients.iter_mut().try_for_each(Client::ping)?;

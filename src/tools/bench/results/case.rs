@@ -318,7 +318,6 @@ pub(super) mod tests {
         let mut interval = histogram();
         latencies.iter().for_each(|&(value, count)| interval.record_n(value, count).unwrap());
         Outcome {
-            server_version: String::new(),
             setup: Duration::ZERO,
             began: SystemTime::UNIX_EPOCH,
             elapsed_ns: 1_000_000_000,

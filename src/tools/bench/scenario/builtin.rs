@@ -23,6 +23,10 @@ const FILES: &[(&str, &str)] = scenarios![
     "cross",
     "medium-permissions",
     "medium-tls",
+    "route",
+    "route-subjects",
+    "route-reqrep",
+    "leaf",
     "quiet",
     "busy",
     "reqrep-latency",
@@ -75,7 +79,7 @@ pub(super) fn find(name: &str) -> Option<Scenario> {
     all().find(|scenario| scenario.name.eq_ignore_ascii_case(name))
 }
 
-/// Loads names, paths and the groups `targets`, `extras`, `core`, `jetstream` and `all`, each scenario once.
+/// Loads names, paths and the groups `targets`, `extras`, `core`, `jetstream`, `links` and `all`, each scenario once.
 pub fn select(names: &[String]) -> Result<Vec<Scenario>, BenchError> {
     let has_target = |scenario: &Scenario| scenario.target != Target::default();
     let mut selected: Vec<Scenario> = Vec::new();
@@ -86,6 +90,7 @@ pub fn select(names: &[String]) -> Result<Vec<Scenario>, BenchError> {
             "extras" => all().filter(|scenario| !has_target(scenario)).collect(),
             "core" => all().filter(|scenario| !scenario.kind.is_jetstream()).collect(),
             "jetstream" => all().filter(|scenario| scenario.kind.is_jetstream()).collect(),
+            "links" => all().filter(|scenario| scenario.link.is_some()).collect(),
             _ => vec![file::load(name)?],
         };
         for scenario in group {
@@ -114,8 +119,9 @@ mod tests {
     #[test]
     fn groups_expand_without_repeats() {
         let selected = select(&["Quiet".into(), "targets".into()]).unwrap();
-        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (24, "quiet", "small"));
+        assert_eq!((selected.len(), selected[0].name.as_str(), selected[1].name.as_str()), (28, "quiet", "small"));
         let count = |group: &str| select(&[group.into()]).unwrap().len();
         assert_eq!((count("jetstream"), count("core") + count("jetstream")), (16, count("all")));
+        assert_eq!(count("links"), 4);
     }
 }

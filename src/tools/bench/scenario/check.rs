@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Kind, Measure, Permissions, Scenario, Storage, TimeSpan};
+use super::{Kind, Link, Measure, Permissions, Scenario, Storage, TimeSpan};
 use crate::subject;
 use crate::tools::bench::load::{STAMP_BYTES, TIMED_STAMP_BYTES};
 
@@ -78,6 +78,8 @@ fn check_load(s: &Scenario) -> Result<(), Problem> {
     };
     let has_rules = s.permissions.iter().flat_map(Permissions::entries).all(is_rule);
     require(has_rules, "permissions", "must list subjects, each with an optional queue name")?;
+    let locks_out_leaf = s.link == Some(Link::Leaf) && s.permissions.is_some();
+    require(!locks_out_leaf, "permissions", "cannot be set with a leaf link, since the leaf node has no login")?;
     within("shards", s.shards.unwrap_or(1), 1..=SHARDS_MAX)?;
     within("publishers", s.publishers, 1..=CONNECTIONS_MAX)?;
     within("subscribers", s.subscribers, 1..=CONNECTIONS_MAX)?;

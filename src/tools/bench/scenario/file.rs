@@ -113,6 +113,9 @@ mod tests {
             ("kind = \"js-restart\"\nstorage = \"memory\"", 2, "does not survive a restart"),
             ("kind = \"js-publish\"\nstore_max = \"1MB\"\nrate = 9000", 2, "that a run at this rate may store"),
             ("kind = \"request\"\n[sweep]\nshards = [1, 2]", 3, "needs the kind"),
+            ("\nlink = \"gateway\"", 2, "use route or leaf"),
+            ("kind = \"js-publish\"\nlink = \"route\"", 2, "`link` does not apply"),
+            ("link = \"leaf\"\n[permissions.publish]\ndeny = [\"a\"]", 2, "cannot be set with a leaf link"),
             ("# nothing", 1, "sets nothing"),
         ] {
             let (found, message) = parse("x", text).unwrap_err();

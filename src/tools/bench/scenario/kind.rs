@@ -73,7 +73,7 @@ impl Kind {
             "subjects" => self == Self::PubSub || self.is_jetstream(),
             "subscribers" | "queue_members" => self == Self::PubSub || self.has_consumers(),
             "slow_workers" | "work_time" => matches!(self, Self::PubSub | Self::Request) || self.has_consumers(),
-            "window" => matches!(self, Self::PubSub | Self::Request),
+            "window" | "link" => matches!(self, Self::PubSub | Self::Request),
             "responders" => self == Self::Request,
             "streams" | "storage" | "sync_interval" | "store_max" => self.is_jetstream(),
             "in_flight" => self.is_jetstream() && !has_fixed_work,

@@ -5,6 +5,7 @@ mod check;
 mod file;
 mod headers;
 mod kind;
+mod link;
 mod overrides;
 mod permissions;
 mod stored;
@@ -18,6 +19,7 @@ pub use builtin::{all, select, text};
 pub use file::load;
 pub use headers::Headers;
 pub use kind::Kind;
+pub use link::Link;
 pub use overrides::Overrides;
 pub use permissions::{PREFIX_MARK, Permissions, Rules};
 pub use sync_interval::SyncInterval;
@@ -48,6 +50,8 @@ pub struct Scenario {
     pub tls: bool,
     /// Of the user that `compare` configures.
     pub permissions: Option<Permissions>,
+    /// Puts subscribers and responders on a second server, which `compare` joins to the first in this way.
+    pub link: Option<Link>,
 
     /// Each has subjects and subscribers of its own.
     pub publishers: usize,
@@ -117,6 +121,7 @@ impl Default for Scenario {
             shards: None,
             tls: false,
             permissions: None,
+            link: None,
             publishers: 1,
             subscribers: 1,
             queue_members: None,
@@ -318,7 +323,7 @@ impl Scenario {
 
     /// Whether `compare` writes its servers a config file.
     pub fn needs_config(&self) -> bool {
-        self.kind.is_jetstream() || self.is_secured()
+        self.kind.is_jetstream() || self.is_secured() || self.link.is_some()
     }
 
     /// Whether a relay that only copies one socket to others can carry this load.
@@ -329,6 +334,7 @@ impl Scenario {
             && self.headers.is_empty()
             && self.background.is_none()
             && self.shards.is_none()
+            && self.link.is_none()
             && !self.is_secured()
     }
 }

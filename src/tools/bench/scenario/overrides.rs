@@ -1,7 +1,7 @@
 //! The flags that replace a scenario's values.
 
 use super::check::{Problem, check};
-use super::{Arrivals, Kind, Scenario, Storage, Sweep, Target};
+use super::{Arrivals, Kind, Link, Scenario, Storage, Sweep, Target};
 use crate::tools::bench::BenchError;
 use crate::tools::bench::units::{Bytes, TimeSpan, parse_count};
 
@@ -51,6 +51,9 @@ pub struct Overrides {
     /// Subjects in rotation, or keys in a bucket
     #[arg(long, value_name = "N", value_parser = parse_count)]
     subjects: Option<u64>,
+    /// Have `compare` start a second server for subscribers and responders, joined by a route or as a leaf
+    #[arg(long, value_name = "route|leaf")]
+    link: Option<Link>,
     /// Measured time of each run, such as 500ms or 10s
     #[arg(long, value_name = "TIME")]
     duration: Option<TimeSpan>,
@@ -217,6 +220,7 @@ impl Overrides {
             ("connections", self.connections.is_some()),
             ("in_flight", self.in_flight.is_some()),
             ("messages", self.messages.is_some()),
+            ("link", self.link.is_some()),
         ]
         .into_iter()
         .filter_map(|(flag, given)| given.then_some(flag))
@@ -231,6 +235,7 @@ impl Overrides {
         scenario.in_flight = self.in_flight.unwrap_or(scenario.in_flight);
         scenario.messages = self.messages.unwrap_or(scenario.messages);
         scenario.size_max = self.size_max.or(scenario.size_max);
+        scenario.link = self.link.or(scenario.link);
         scenario.headers.extend(self.header.iter().cloned());
         scenario.queue_members = count(self.queue_members).or(scenario.queue_members);
         scenario.slow_workers = count(self.slow_workers).unwrap_or(scenario.slow_workers);
