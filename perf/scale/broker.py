@@ -12,6 +12,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,30 @@ PAYLOAD = b"x" * 128
 PATIENCE_SECONDS = 120
 
 
-class Broker:
-    """One process with one shard, on the first CPU."""
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
-    def __init__(self, binary: str, folder: Path, settings: str = "", files_max: int | None = None) -> None:
+
+class Broker:
+    """One process with one shard, on the first CPU unless it is given another."""
+
+    def __init__(
+        self,
+        binary: str,
+        folder: Path,
+        config: str,
+        files_max: int | None = None,
+        port: int | None = None,
+        cpu: int | None = None,
+        env: dict[str, str] | None = None,
+    ) -> None:
         self.binary, self.folder, self.files_max = binary, folder, files_max
         self.log, self.config = folder / "log", folder / "conf"
-        self.config.write_text(f"jetstream {{\nstore_dir: {json.dumps(str(folder))}\n{settings}\n}}\n")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port: int = probe.getsockname()[1]
-        self.cpu = min(os.sched_getaffinity(os.getppid()))
+        self.config.write_text(config)
+        self.env = os.environ | (env or {})
+        self.port = port or free_ports(1)[0]
+        self.cpu = min(os.sched_getaffinity(os.getppid())) if cpu is None else cpu
         self.start()
 
     def start(self) -> None:
@@ -42,7 +56,7 @@ class Broker:
 
         command = [self.binary, "-a", "127.0.0.1", "-p", str(self.port), "-c", str(self.config), "-D"]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=confine)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.env, preexec_fn=confine)
         while "Server is ready" not in self.log.read_text():
             if self.process.poll() is not None:
                 raise RuntimeError(f"{self.binary} did not start:\n{self.log.read_text()}")
@@ -51,6 +65,10 @@ class Broker:
     def stop(self) -> None:
         self.process.send_signal(signal.SIGINT)
         self.process.wait(PATIENCE_SECONDS)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
     def restart_cold(self) -> None:
         """Also drops the store from the kernel's cache."""
@@ -78,6 +96,10 @@ class Broker:
 
     def peak_mib(self) -> float:
         return self._number("status", "VmHWM") / 1024
+
+    def cpu_seconds(self) -> float:
+        """User and kernel time, from the clock that clock_getcpuclockid(3) names."""
+        return time.clock_gettime((~self.process.pid << 3) | 2)
 
     def read_mib(self) -> float:
         """What it has read from the device."""
@@ -107,6 +129,15 @@ class Client:
                 self.socket.sendall(b"PONG\r\n")
         words = line.split()
         return words, self.input.read(int(words[-1]) + 2)[:-2]
+
+    def round_trip(self, operations: bytes) -> None:
+        """Returns once the server has carried them out. No message may arrive meanwhile."""
+        self.socket.sendall(operations + b"PING\r\n")
+        while not (line := self.input.readline()).startswith(b"PONG"):
+            if not line or line.startswith(b"-ERR"):
+                raise RuntimeError(f"the server hung up: {line!r}")
+            if line.startswith(b"PING"):
+                self.socket.sendall(b"PONG\r\n")
 
     def answer(self) -> Any:
         answer = json.loads(self.receive()[1])

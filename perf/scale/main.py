@@ -1,4 +1,4 @@
-"""Measures streams at a size and at a tenth of it. scripts/scale runs it."""
+"""Measures streams, and a server that joins another, at a size and at a tenth of it. scripts/scale runs it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import bare
+import joining
 from broker import Broker, Client
 
 RARE_EVERY = 100_000
@@ -32,12 +33,12 @@ class Run:
     @contextmanager
     def broker(self, binary: str | None = None, settings: str = "", files_max: int | None = None) -> Iterator[Broker]:
         with tempfile.TemporaryDirectory(dir=self.parent) as folder:
-            broker = Broker(binary or self.corelay, Path(folder), settings, files_max)
+            config = f"jetstream {{\nstore_dir: {json.dumps(folder)}\n{settings}\n}}\n"
+            broker = Broker(binary or self.corelay, Path(folder), config, files_max)
             try:
                 yield broker
             finally:
-                broker.process.kill()
-                broker.process.wait()
+                broker.kill()
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -199,12 +200,17 @@ def objects(run: Run) -> Iterator[str]:
             yield f"{kind} object of {mib} MiB put in {put:.1f} s and got in {get:.1f} s, peak {peak:.0f} MiB"
 
 
+def join(run: Run) -> Iterator[str]:
+    for binary in filter(None, [run.corelay, run.peer]):
+        yield from joining.measure(binary, run.parent, max(1_000_000 // run.divisor, 1))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (messages, tables, breadth, churn, background, objects)}
+    parts = {part.__name__: part for part in (messages, tables, breadth, churn, background, objects, join)}
     parser = argparse.ArgumentParser(prog="scripts/scale", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--corelay", required=True)
-    parser.add_argument("--peer", help="a nats-server to measure beside it under background work")
+    parser.add_argument("--peer", help="a nats-server to measure beside it in background and join")
     parser.add_argument("--store-dir", type=Path, required=True, help="needs 4 GiB")
     parser.add_argument("--divisors", type=int, nargs="+", default=[10, 1])
     arguments = parser.parse_args()
