@@ -4,10 +4,14 @@
 
 #[path = "bench/access.rs"]
 mod access;
+#[path = "bench/cluster_script.rs"]
+mod cluster_script;
 #[path = "bench/experiments.rs"]
 mod experiments;
 #[path = "bench/jetstream.rs"]
 mod jetstream;
+#[path = "bench/links.rs"]
+mod links;
 #[path = "bench/sources.rs"]
 mod sources;
 #[path = "bench/support.rs"]

@@ -63,7 +63,7 @@ pub fn take_turn() -> MutexGuard<'static, ()> {
 pub struct Server {
     child: Child,
     pub port: u16,
-    _turn: MutexGuard<'static, ()>,
+    _turn: Option<MutexGuard<'static, ()>>,
 }
 
 impl Server {
@@ -72,7 +72,15 @@ impl Server {
     }
 
     pub fn start_with(args: &[&str]) -> Self {
-        let turn = take_turn();
+        Self::spawn(args, Some(take_turn()))
+    }
+
+    /// Another server, which shares this one's turn.
+    pub fn start_beside(&self, args: &[&str]) -> Self {
+        Self::spawn(args, None)
+    }
+
+    fn spawn(args: &[&str], turn: Option<MutexGuard<'static, ()>>) -> Self {
         let (_reservation, port) = reserved_port();
         let mut command = Command::new(server_binary());
         command.args(["-a", "127.0.0.1", "-p", &port.to_string()]).args(args);
