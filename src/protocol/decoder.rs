@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 
 use memchr::memchr;
 
+use super::link::{self, Dialect, LinkHandler};
 use super::parse::{NAME_BYTES_MAX, Parsed, parse, parse_plain_hpub, parse_plain_pub};
 use super::run::RUN_MESSAGES_MAX;
 use super::{Message, Op, ParseLimits, ProtocolError, Run};
@@ -44,7 +45,9 @@ impl Decoder {
         let mut rest = input;
         let mut flow = ControlFlow::Continue(());
         if !self.partial.is_empty() {
-            flow = self.finish_partial(&mut rest, limits, &mut scratch.respelled, handler)?;
+            flow = self.finish_partial(&mut rest, limits, |whole| {
+                Ok(parse(whole, limits, &mut scratch.respelled)?.map(|op| handler.handle(op)))
+            })?;
         }
         while flow.is_continue() && !rest.is_empty() {
             if let Some((message, len)) = parse_plain_pub(rest, limits) {
@@ -75,12 +78,56 @@ impl Decoder {
         Ok(input.len() - rest.len())
     }
 
+    /// Does the same for a link's operations.
+    #[inline(always)]
+    pub fn feed_link(
+        &mut self,
+        input: &[u8],
+        dialect: Dialect,
+        limits: &ParseLimits,
+        scratch: &mut Scratch,
+        handler: &mut impl LinkHandler,
+    ) -> Result<usize, ProtocolError> {
+        let mut rest = input;
+        let mut flow = ControlFlow::Continue(());
+        if !self.partial.is_empty() {
+            flow = self.finish_partial(&mut rest, limits, |whole| {
+                Ok(link::parse(whole, dialect, limits, &mut scratch.respelled)?.map(|op| handler.handle(op)))
+            })?;
+        }
+        while flow.is_continue() && !rest.is_empty() {
+            let taken;
+            (taken, flow) = match link::parse_plain(rest, dialect, limits) {
+                Some((account, message, len)) => {
+                    match Run::gather(rest, (&message, len), limits, &mut scratch.frame_lens) {
+                        Some(run) => handler.handle_run(account, run),
+                        None => (len, handler.handle_plain(account, &message)),
+                    }
+                }
+                None => match link::parse(rest, dialect, limits, &mut scratch.respelled)? {
+                    Parsed::Complete(op, len) => (len, handler.handle(op)),
+                    Parsed::NeedsLine => self.keep(rest, None),
+                    Parsed::NeedsBytes(len) => self.keep(rest, Some(len)),
+                },
+            };
+            rest = &rest[taken..];
+        }
+        Ok(input.len() - rest.len())
+    }
+
+    /// Takes the start of an operation.
+    fn keep(&mut self, start: &[u8], expected_len: Option<usize>) -> (usize, ControlFlow<()>) {
+        self.partial.extend_from_slice(start);
+        self.expected_len = expected_len;
+        (start.len(), ControlFlow::Continue(()))
+    }
+
+    /// `carry_out` parses what has come of the operation, and handles it if it is whole.
     fn finish_partial(
         &mut self,
         rest: &mut &[u8],
         limits: &ParseLimits,
-        scratch: &mut Vec<u8>,
-        handler: &mut impl Handler,
+        mut carry_out: impl FnMut(&[u8]) -> Result<Parsed<ControlFlow<()>>, ProtocolError>,
     ) -> Result<ControlFlow<()>, ProtocolError> {
         while !rest.is_empty() {
             let before = self.partial.len();
@@ -100,9 +147,8 @@ impl Decoder {
             if !can_change {
                 continue;
             }
-            match parse(&self.partial, limits, scratch)? {
-                Parsed::Complete(op, _) => {
-                    let flow = handler.handle(op);
+            match carry_out(&self.partial)? {
+                Parsed::Complete(flow, _) => {
                     self.partial.clear();
                     return Ok(flow);
                 }

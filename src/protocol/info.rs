@@ -51,6 +51,13 @@ pub struct Greeting<'a> {
     /// The broker is in lame duck mode.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ldm: bool,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub cluster: &'a str,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cluster_dynamic: bool,
+    /// The servers that the client may turn to.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub connect_urls: &'a [String],
 }
 
 #[derive(Serialize)]

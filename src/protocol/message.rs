@@ -29,7 +29,20 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub fn append_tail(reply: &[u8], headers: &[u8], payload: &[u8], buffer: &mut Vec<u8>) -> Shape {
-        let body_len = headers.len() + payload.len();
+        let body_len = (headers.len() + payload.len()) as u32;
+        let shape = Shape { reply_len: reply.len() as u32, header_len: headers.len() as u32, body_len };
+        Self::append_line_end(reply, shape, buffer);
+        if !headers.is_empty() {
+            buffer.extend_from_slice(headers);
+        }
+        buffer.extend_from_slice(payload);
+        buffer.extend_from_slice(b"\r\n");
+        shape
+    }
+
+    /// Appends the part of a tail that comes before the body.
+    #[inline(always)]
+    pub(super) fn append_line_end(reply: &[u8], shape: Shape, buffer: &mut Vec<u8>) {
         let mut argument = |text: &[u8]| {
             buffer.push(b' ');
             buffer.extend_from_slice(text);
@@ -37,17 +50,11 @@ impl<'a> Message<'a> {
         if !reply.is_empty() {
             argument(reply);
         }
-        if !headers.is_empty() {
-            argument(itoa::Buffer::new().format(headers.len()).as_bytes());
+        if shape.header_len != 0 {
+            argument(itoa::Buffer::new().format(shape.header_len).as_bytes());
         }
-        argument(itoa::Buffer::new().format(body_len).as_bytes());
+        argument(itoa::Buffer::new().format(shape.body_len).as_bytes());
         buffer.extend_from_slice(b"\r\n");
-        if !headers.is_empty() {
-            buffer.extend_from_slice(headers);
-        }
-        buffer.extend_from_slice(payload);
-        buffer.extend_from_slice(b"\r\n");
-        Shape { reply_len: reply.len() as u32, header_len: headers.len() as u32, body_len: body_len as u32 }
     }
 
     /// Empty if no answer is wanted.

@@ -1,4 +1,4 @@
-//! The NATS client protocol: what clients send, and what the broker says back.
+//! The NATS wire formats: what clients send, what the broker says back, and in [`link`] what servers say to each other.
 
 mod close_reason;
 mod connect;
@@ -8,6 +8,7 @@ mod errors;
 pub mod headers;
 mod info;
 mod line;
+pub mod link;
 mod message;
 mod parse;
 mod run;

@@ -51,19 +51,40 @@ impl ParseLimits {
     }
 }
 
-pub(super) enum Parsed<'a> {
+pub(super) enum Parsed<T> {
     /// An operation and the bytes that it took.
-    Complete(Op<'a>, usize),
+    Complete(T, usize),
     /// The control line has not ended.
     NeedsLine,
     /// The control line announced an operation of this many bytes in all.
     NeedsBytes(usize),
 }
 
+impl<T> Parsed<T> {
+    pub fn map<U>(self, handle: impl FnOnce(T) -> U) -> Parsed<U> {
+        match self {
+            Self::Complete(op, len) => Parsed::Complete(handle(op), len),
+            Self::NeedsLine => Parsed::NeedsLine,
+            Self::NeedsBytes(len) => Parsed::NeedsBytes(len),
+        }
+    }
+}
+
 /// The way nearly every message arrives: `PUB`, single spaces, CRLF, and all of it at hand. `None` decides nothing.
 #[inline(always)]
 pub(super) fn parse_plain_pub<'a>(input: &'a [u8], limits: &ParseLimits) -> Option<(Message<'a>, usize)> {
-    let arguments = input.strip_prefix(b"PUB ")?;
+    let (message, after) = parse_plain_arguments(input.strip_prefix(b"PUB ")?, 0, limits)?;
+    Some((message, input.len() - after.len()))
+}
+
+/// Reads such a message from its subject on, and returns what follows it. Its line has `earlier_len` bytes of other
+/// arguments before that.
+#[inline(always)]
+pub(super) fn parse_plain_arguments<'a>(
+    arguments: &'a [u8],
+    earlier_len: usize,
+    limits: &ParseLimits,
+) -> Option<(Message<'a>, &'a [u8])> {
     let (subject, tail) = arguments.split_at(word_len(arguments)?);
     let mut rest = tail.strip_prefix(b" ")?;
     let mut reply_len = 0;
@@ -76,11 +97,11 @@ pub(super) fn parse_plain_pub<'a>(input: &'a [u8], limits: &ParseLimits) -> Opti
         }
     };
     let after = body.get(body_len..)?.strip_prefix(b"\r\n")?;
-    if !limits.allow(arguments.len() - body.len() - 2, body_len) {
+    if !limits.allow(earlier_len + arguments.len() - body.len() - 2, body_len) {
         return None;
     }
     let shape = Shape { reply_len: reply_len as u32, header_len: 0, body_len: body_len as u32 };
-    Some((Message { subject, tail: &tail[..tail.len() - after.len()], shape }, input.len() - after.len()))
+    Some((Message { subject, tail: &tail[..tail.len() - after.len()], shape }, after))
 }
 
 /// The same for an `HPUB` that has headers.
@@ -176,22 +197,13 @@ pub(super) fn parse<'a>(
     input: &'a [u8],
     limits: &ParseLimits,
     scratch: &'a mut Vec<u8>,
-) -> Result<Parsed<'a>, ProtocolError> {
+) -> Result<Parsed<Op<'a>>, ProtocolError> {
     let Some((name, name_len)) = parse_name(input)? else { return Ok(Parsed::NeedsLine) };
-    let line_bytes_max = limits.control_line_bytes_max + LINE_SLACK_BYTES;
-    let window = &input[..input.len().min(line_bytes_max + 1)];
-    let newline = memchr(b'\n', window);
-    let line = &window[..newline.unwrap_or(window.len())];
-    let start = name_len + line[name_len..].iter().take_while(|&&byte| is_blank(byte)).count();
-    let arguments = line[start..].strip_suffix(b"\r").unwrap_or(&line[start..]);
-    if line.len() > line_bytes_max || arguments.len() > limits.control_line_bytes_max {
-        return Err(ProtocolError::ControlLineTooLong);
-    }
-    let Some(newline) = newline else { return Ok(Parsed::NeedsLine) };
+    let Some((start, arguments, line_len)) = split_line(input, name_len, limits)? else { return Ok(Parsed::NeedsLine) };
     let op = match name {
         Name::Pub | Name::HPub => {
             let announced = parse_pub_line(arguments, name == Name::HPub, limits)?;
-            return announced.with_body(input, start, newline + 1, scratch);
+            return announced.with_body(input, start, line_len, scratch);
         }
         Name::Sub => parse_sub(arguments)?,
         Name::Unsub => parse_unsub(arguments)?,
@@ -202,12 +214,50 @@ pub(super) fn parse<'a>(
         Name::Ok => Op::Ok,
         Name::Err => Op::Err(arguments),
     };
-    Ok(Parsed::Complete(op, newline + 1))
+    Ok(Parsed::Complete(op, line_len))
+}
+
+/// Where the arguments start, the arguments, and the length of the whole line.
+type Line<'a> = (usize, &'a [u8], usize);
+
+/// Finds the control line that starts with a name of this length. Returns `None` if it has not ended.
+pub(super) fn split_line<'a>(
+    input: &'a [u8],
+    name_len: usize,
+    limits: &ParseLimits,
+) -> Result<Option<Line<'a>>, ProtocolError> {
+    let line_bytes_max = limits.control_line_bytes_max + LINE_SLACK_BYTES;
+    let window = &input[..input.len().min(line_bytes_max + 1)];
+    let newline = memchr(b'\n', window);
+    let line = &window[..newline.unwrap_or(window.len())];
+    let start = name_len + line[name_len..].iter().take_while(|&&byte| is_blank(byte)).count();
+    let arguments = line[start..].strip_suffix(b"\r").unwrap_or(&line[start..]);
+    if line.len() > line_bytes_max || arguments.len() > limits.control_line_bytes_max {
+        return Err(ProtocolError::ControlLineTooLong);
+    }
+    Ok(newline.map(|newline| (start, arguments, newline + 1)))
+}
+
+/// Where the body of a message that takes `len` bytes in all ends. Returns `None` if it has not all come.
+pub(super) fn body_end(input: &[u8], len: usize) -> Result<Option<usize>, ProtocolError> {
+    match input.get(len - 2..) {
+        Some([b'\r', b'\n', ..]) => Ok(Some(len - 2)),
+        None | Some([] | [b'\r']) => Ok(None),
+        Some(_) => Err(ProtocolError::UnterminatedPayload),
+    }
+}
+
+pub(super) fn parse_name(input: &[u8]) -> Result<Option<(Name, usize)>, ProtocolError> {
+    find_name(input, &NAMES)
 }
 
 /// Fails at the first byte that no name has, so that a stray HTTP or TLS client is not kept waiting.
-pub(super) fn parse_name(input: &[u8]) -> Result<Option<(Name, usize)>, ProtocolError> {
-    for (text, name, needs_blank) in NAMES {
+#[inline(always)]
+pub(super) fn find_name<N: Copy>(
+    input: &[u8],
+    names: &[(&[u8], N, bool)],
+) -> Result<Option<(N, usize)>, ProtocolError> {
+    for &(text, name, needs_blank) in names {
         if !text.iter().zip(input).all(|(wanted, byte)| *wanted == byte.to_ascii_uppercase()) {
             continue;
         }
@@ -263,14 +313,9 @@ impl<'a> PubLine<'a> {
         arguments_at: usize,
         body_at: usize,
         scratch: &'a mut Vec<u8>,
-    ) -> Result<Parsed<'a>, ProtocolError> {
-        let body_end = body_at + self.shape.body_len as usize;
-        let end = body_end + 2;
-        match input.get(body_end..) {
-            Some([b'\r', b'\n', ..]) => {}
-            None | Some([] | [b'\r']) => return Ok(Parsed::NeedsBytes(end)),
-            Some(_) => return Err(ProtocolError::UnterminatedPayload),
-        }
+    ) -> Result<Parsed<Op<'a>>, ProtocolError> {
+        let end = body_at + self.shape.body_len as usize + 2;
+        let Some(body_end) = body_end(input, end)? else { return Ok(Parsed::NeedsBytes(end)) };
         let message = if self.plain_len.is_some_and(|len| arguments_at + len + 2 == body_at) {
             Message { subject: self.subject, tail: &input[arguments_at + self.subject.len()..end], shape: self.shape }
         } else {
