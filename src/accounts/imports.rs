@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::mappings::Rename;
 use crate::base::ids::{AccountId, ImportId};
 use crate::config::{self, ExportKind, ResponseType, SampledReports};
+use crate::subject::Transform;
 
 const RESPONSE_THRESHOLD: Duration = Duration::from_secs(120);
 
@@ -49,8 +50,8 @@ pub(super) struct ImportKey {
     /// The account that messages leave, and the filter there.
     pub from: AccountId,
     pub filter: String,
-    filter_there: String,
-    is_service: bool,
+    pub filter_there: String,
+    pub is_service: bool,
 }
 
 /// An import that has no numbers yet.
@@ -114,6 +115,10 @@ impl Candidate {
                 },
             }
         })
+    }
+
+    pub fn transform(&self) -> Option<&Transform> {
+        if let Rename::Transform(transform) = &self.import.rename { Some(transform) } else { None }
     }
 
     pub fn numbered(mut self, id: ImportId, index: usize) -> Import {

@@ -92,6 +92,10 @@ impl Mappings {
         self.reaches_plain_subjects
     }
 
+    pub fn for_each_source(&self, mut found: impl FnMut(&[u8])) {
+        self.by_source.for_each(|source, _| found(source));
+    }
+
     pub fn cover(&self, subject: &[u8], walk: &mut Walk) -> bool {
         self.find(subject, walk).is_some()
     }

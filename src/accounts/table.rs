@@ -54,7 +54,8 @@ impl AccountTable {
     }
 
     /// Returns `None` for an id that is newer than this copy of the table, or that only the store has named.
-    pub(super) fn find(&self, id: AccountId) -> Option<&Account> {
+    #[inline]
+    pub fn find(&self, id: AccountId) -> Option<&Account> {
         self.accounts.get(id.index()).map(|account| &**account)
     }
 

@@ -15,6 +15,7 @@ use super::imports::{Candidate, ImportKey};
 use super::table::{AccountChanges, AccountTable, TableChange};
 use crate::base::ids::{AccountId, ImportId, SubId};
 use crate::config::{self, Config, ExportKind};
+use crate::sublist::announced::StreamImport;
 use crate::sublist::{Sublist, Target};
 
 pub struct Accounts {
@@ -165,14 +166,20 @@ impl Accounts {
     fn set_domain(&mut self, domain: Option<&str>) {
         if self.domain.as_deref() != domain {
             self.domain = domain.map(Into::into);
-            for (&id, config) in &self.configs {
-                let account = Account::new(config, domain, self.table.find(id));
-                self.table.record(TableChange::SetAccount(id, Arc::new(account)), &mut self.changes);
-            }
+            let rebuilt = |(&id, config)| (id, Arc::new(Account::new(config, domain, self.table.find(id))));
+            let accounts: Vec<_> = self.configs.iter().map(rebuilt).collect();
+            accounts.into_iter().for_each(|(id, account)| self.record(TableChange::SetAccount(id, account)));
         }
     }
 
     fn record(&mut self, change: TableChange) {
+        if let TableChange::SetAccount(id, account) = &change {
+            let sources = |account: &Account, is_on| {
+                account.mappings.for_each_source(|source| self.sublist.set_alias(*id, source, is_on));
+            };
+            sources(account, true);
+            self.table.find(*id).into_iter().for_each(|before| sources(before, false));
+        }
         self.table.record(change, &mut self.changes);
     }
 
@@ -238,6 +245,11 @@ impl Accounts {
             let index = before.remove(&candidate.key).unwrap_or_else(|| self.begin_import(&candidate.key));
             let id = self.import_ids[index];
             sharing.in_force.insert(candidate.key.clone(), index);
+            if !candidate.key.is_service {
+                let subjects = [&*candidate.key.filter, &candidate.key.filter_there];
+                let import = StreamImport::new(exporter, subjects, candidate.transform());
+                self.sublist.set_stream_import(importer, id, Some(import));
+            }
             self.record(TableChange::SetImport(id, Arc::new(candidate.numbered(id, index))));
         }
         self.end_imports(before);
@@ -262,6 +274,9 @@ impl Accounts {
             self.last_import_id.0.checked_add(1).expect("a broker has under 2^32 imports in its life");
         let entry = Target::of_account(SubId::of_import(self.last_import_id));
         self.sublist.subscribe(key.from, key.filter.as_bytes(), entry);
+        if key.is_service {
+            self.sublist.set_alias(key.from, key.filter.as_bytes(), true);
+        }
         self.import_ids.insert(self.last_import_id)
     }
 
@@ -269,6 +284,10 @@ impl Accounts {
         for (key, index) in imports {
             let id = self.import_ids.remove(index);
             self.sublist.unsubscribe(key.from, key.filter.as_bytes(), Target::of_account(SubId::of_import(id)));
+            match self.table.import(id) {
+                Some(import) if !key.is_service => self.sublist.set_stream_import(import.to, id, None),
+                _ => self.sublist.set_alias(key.from, key.filter.as_bytes(), false),
+            }
             self.record(TableChange::RemoveImport(id));
         }
     }

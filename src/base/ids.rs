@@ -114,17 +114,67 @@ pub enum EntryKind {
     Import(ImportId),
     /// All the reply subjects that stand in for those of other accounts.
     Responses,
+    /// The interest of another server. With [`Via::Local`], it is that of an account here which imports the subject.
+    Link(Via),
+}
+
+/// The kind of link that a message or an interest has come over.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Via {
+    /// None: it is from this server.
+    #[default]
+    Local,
+    Route,
+    /// A leaf link at whose other end is a leaf node of this server.
+    Leaf,
+    /// A leaf link at whose other end is this server's hub.
+    Hub,
+    Gateway,
+}
+
+impl Via {
+    #[inline]
+    pub fn is_leaf_link(self) -> bool {
+        matches!(self, Self::Leaf | Self::Hub)
+    }
+}
+
+/// A link to another server, as any shard can name it. No later connection has the same name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId {
+    pub conn: ConnAddr,
+    /// The low half of the connection's [`ClientId`].
+    pub serial: u32,
+}
+
+impl LinkId {
+    pub fn new(conn: ConnAddr, client: ClientId) -> Self {
+        Self { conn, serial: client.0 as u32 }
+    }
 }
 
 impl SubId {
     /// The kinds divide the slots among them. Subscriptions have all that lie before JetStream's.
     const FIRST_JETSTREAM_SLOT: u32 = 1 << 31;
+    const FIRST_LINK_SLOT: u32 = 3 << 30;
+    /// A link's slots have the [`Via`] above this many bits.
+    pub const LINK_INDEX_BITS: u32 = 24;
     const IMPORT_SLOT: u32 = u32::MAX - 1;
     pub const RESPONSES: Self = Self { slot: u32::MAX, generation: 0 };
 
     /// JetStream chooses the meaning of `bits`, which must fit in the low 24 bits of the slot.
     pub fn of_jetstream(bits: u32, generation: u32) -> Self {
         Self { slot: Self::FIRST_JETSTREAM_SLOT | bits, generation }
+    }
+
+    /// `index` tells apart the entries that one link has under one filter.
+    pub fn of_link(via: Via, index: u32, serial: u32) -> Self {
+        Self { slot: Self::FIRST_LINK_SLOT | (via as u32) << Self::LINK_INDEX_BITS | index, generation: serial }
+    }
+
+    #[inline(always)]
+    pub fn is_link(self) -> bool {
+        (Self::FIRST_LINK_SLOT..Self::IMPORT_SLOT).contains(&self.slot)
     }
 
     pub fn of_import(id: ImportId) -> Self {
@@ -135,7 +185,16 @@ impl SubId {
     pub fn kind(self) -> EntryKind {
         match self.slot {
             ..Self::FIRST_JETSTREAM_SLOT => EntryKind::Subscription,
-            Self::FIRST_JETSTREAM_SLOT..Self::IMPORT_SLOT => EntryKind::JetStream,
+            Self::FIRST_JETSTREAM_SLOT..Self::FIRST_LINK_SLOT => EntryKind::JetStream,
+            Self::FIRST_LINK_SLOT..Self::IMPORT_SLOT => {
+                EntryKind::Link(match (self.slot - Self::FIRST_LINK_SLOT) >> Self::LINK_INDEX_BITS {
+                    0 => Via::Local,
+                    1 => Via::Route,
+                    2 => Via::Leaf,
+                    3 => Via::Hub,
+                    _ => Via::Gateway,
+                })
+            }
             Self::IMPORT_SLOT => EntryKind::Import(ImportId(self.generation)),
             u32::MAX => EntryKind::Responses,
         }
@@ -143,7 +202,7 @@ impl SubId {
 }
 
 /// One import of one account. It is never reused, so an entry that outlives its import leads nowhere.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ImportId(pub u32);
 
 /// A space of subjects that no other account can see.

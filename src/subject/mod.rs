@@ -4,6 +4,7 @@
 //! one or more. In a published subject they are ordinary tokens. A subject with an empty token matches nothing.
 
 mod deny_filter;
+mod literals;
 mod relations;
 mod transform;
 mod trie;

@@ -6,10 +6,10 @@
 //! Nothing recurses: a subject of a thousand tokens needs no more stack than one of two.
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
+use super::literals::Literals;
 use super::{filters_overlap, first_token, has_no_empty_token, is_wildcard, tokens};
 use crate::base::short_bytes;
 use crate::base::short_hash::ShortHash;
@@ -38,7 +38,7 @@ struct Label {
 /// Nodes by the first token of their label.
 #[derive(Default)]
 struct Children {
-    literal: HashTable<(ShortHash, NodeId)>,
+    literal: Literals,
     star: Option<NodeId>,
     arrow: Option<NodeId>,
 }
@@ -94,7 +94,7 @@ impl<V> Trie<V> {
         if !children.literal.is_empty() {
             let hash = ShortHash::of(token, &self.hasher);
             // The compiler would not inline the closure that `find` takes.
-            for &(other, id) in children.literal.iter_hash(hash.wide()) {
+            for &(other, id) in children.literal.part(hash).iter_hash(hash.wide()) {
                 if other == hash
                     && let Some(len) = self.node(id).label.matched_len(rest)
                 {
@@ -170,6 +170,19 @@ impl<V> Trie<V> {
             }
         }
         false
+    }
+
+    /// Calls `found` with every filter and its value.
+    pub fn for_each(&self, mut found: impl FnMut(&[u8], &V)) {
+        let (mut filter, mut branches) = (Vec::new(), Vec::from_iter(self.top.ids().map(|id| (id, 0))));
+        while let Some((id, parent_len)) = branches.pop() {
+            let node = self.node(id);
+            filter.truncate(parent_len);
+            filter.extend_from_slice(&node.label.text);
+            node.value.iter().for_each(|value| found(&filter, value));
+            filter.push(b'.');
+            branches.extend(node.children.iter().flat_map(|children| children.ids()).map(|id| (id, filter.len())));
+        }
     }
 
     /// The value stored under exactly this filter, which `make` supplies if there is none.
@@ -257,9 +270,7 @@ impl<V> Trie<V> {
         match branch {
             Branch::Star => children.star = Some(id),
             Branch::Arrow => children.arrow = Some(id),
-            Branch::Literal(hash) => {
-                _ = children.literal.insert_unique(hash.wide(), (hash, id), |entry| entry.0.wide())
-            }
+            Branch::Literal(hash) => children.literal.insert(hash, id),
         }
     }
 
@@ -269,13 +280,7 @@ impl<V> Trie<V> {
         match branch {
             Branch::Star => children.star = None,
             Branch::Arrow => children.arrow = None,
-            Branch::Literal(hash) => {
-                let literal = &mut children.literal;
-                literal.find_entry(hash.wide(), |entry| entry.1 == id).expect("a node is in its parent").remove();
-                if literal.capacity() > 16 + 8 * literal.len() {
-                    literal.shrink_to(2 * literal.len(), |entry| entry.0.wide());
-                }
-            }
+            Branch::Literal(hash) => children.literal.remove(hash, id),
         }
         if let (0, Some(parent)) = (children.len(), parent) {
             self.node_mut(parent).children = None;
@@ -290,7 +295,8 @@ impl<V> Trie<V> {
             b">" => children.arrow,
             token => {
                 let is_it = |entry: &(ShortHash, NodeId)| first_token(&self.node(entry.1).label.text) == token;
-                children.literal.find(ShortHash::of(token, &self.hasher).wide(), is_it).map(|entry| entry.1)
+                let hash = ShortHash::of(token, &self.hasher);
+                children.literal.part(hash).find(hash.wide(), is_it).map(|entry| entry.1)
             }
         }
     }

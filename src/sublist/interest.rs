@@ -60,14 +60,19 @@ impl Interest {
         self.queued.as_mut()?.members.get_mut(target).map(|entry| &mut entry.member)
     }
 
-    pub fn remove(&mut self, target: Target) {
-        if self.plain.remove(target).is_none()
-            && let Some(queued) = &mut self.queued
-            && let Some(entry) = queued.members.remove(target)
-        {
-            queued.names_weight -= name_weight(&entry.group);
+    pub fn remove(&mut self, target: Target) -> Option<Removed> {
+        if self.plain.remove(target).is_some() {
+            return Some(Removed { group: None });
         }
+        let queued = self.queued.as_mut()?;
+        let entry = queued.members.remove(target)?;
+        queued.names_weight -= name_weight(&entry.group);
+        Some(Removed { group: Some(entry.group) })
     }
+}
+
+pub struct Removed {
+    pub group: Option<Box<[u8]>>,
 }
 
 pub trait Listed {

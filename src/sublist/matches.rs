@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use smallvec::SmallVec;
 
 use super::interest::{Interest, name_weight};
-use crate::base::ids::{ClientId, ConnAddr, ConnId, EntryKind, ShardId, SubId};
+use crate::base::ids::{ClientId, ConnAddr, ConnId, EntryKind, LinkId, ShardId, SubId};
 use crate::subject::DenyFilter;
 
 /// An entry of the trie, as any shard can name it.
@@ -25,6 +25,12 @@ impl Target {
     pub fn of_account(sub: SubId) -> Self {
         Self { conn: ConnAddr::new(ShardId(0), ConnId::of_stream(u16::MAX)), sub }
     }
+
+    /// For an entry of another server.
+    #[inline(always)]
+    pub fn link(self) -> LinkId {
+        LinkId { conn: self.conn, serial: self.sub.generation }
+    }
 }
 
 /// A subscription in a queue group.
@@ -35,6 +41,43 @@ pub struct Member {
     pub budget: MemberBudget,
     /// What its permissions keep from it, which must go to another member.
     pub deny_filter: Option<Arc<DenyFilter>>,
+    /// Set if the entry stands for the members behind a link.
+    pub remote: Option<Arc<RemoteMembers>>,
+}
+
+impl Member {
+    pub fn new(target: Target, client: ClientId) -> Self {
+        Self { target, client, budget: MemberBudget::default(), deny_filter: None, remote: None }
+    }
+}
+
+#[derive(Debug)]
+pub struct RemoteMembers {
+    /// How many there are.
+    pub weight: u32,
+    pub preference: Preference,
+    /// The cluster that they are in, if a leaf link leads there.
+    pub origin: Option<Arc<[u8]>>,
+    pub link: Arc<LinkTraits>,
+}
+
+/// A message goes to members of the first of these that has any.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Preference {
+    /// In this cluster, on equal terms with this server's own.
+    Cluster,
+    /// Across a leaf link, of this server or of another in the cluster.
+    LeafLink,
+    Gateway,
+}
+
+/// What a shard needs to know of a link that may be another shard's.
+#[derive(Debug, Default)]
+pub struct LinkTraits {
+    pub is_corelay: bool,
+    pub rtt_us: AtomicU32,
+    /// Its entries are on their way out of the trie.
+    pub has_ended: AtomicBool,
 }
 
 /// How many more messages may be sent to a queue member, from all shards together. The default has no limit.
@@ -65,11 +108,24 @@ impl MemberBudget {
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
     pub name: &'a [u8],
+    /// This server's own.
     members: &'a [NamedMember],
+    remote: &'a [NamedMember],
 }
 
 impl<'a> Group<'a> {
-    /// Every member once, starting from the one that `random` selects.
+    /// The entries of links, by their preference.
+    #[inline]
+    pub fn remote(self) -> impl ExactSizeIterator<Item = (&'a Member, &'a RemoteMembers)> + Clone {
+        self.remote.iter().map(|named| (&named.member, named.member.remote.as_deref().expect("they are sorted so")))
+    }
+
+    #[inline]
+    pub fn local_count(self) -> usize {
+        self.members.len()
+    }
+
+    /// Every member on this server once, starting from the one that `random` selects.
     #[inline]
     pub fn members_from(self, random: u32) -> impl Iterator<Item = &'a Member> {
         let (before, after) = self.members.split_at(((u64::from(random) * self.members.len() as u64) >> 32) as usize);
@@ -80,7 +136,7 @@ impl<'a> Group<'a> {
 /// The result of matching one subject. Refilling it reuses its memory.
 #[derive(Clone, Default)]
 pub struct Matches {
-    /// Sorted by connection, so subscriptions come first.
+    /// Sorted by connection, so subscriptions come first. Links come last, each once.
     plain: SmallVec<[Target; 2]>,
     repeats_a_connection: bool,
     queues: Option<Box<Queues>>,
@@ -89,9 +145,10 @@ pub struct Matches {
 #[derive(Clone, Default)]
 struct Queues {
     names: Vec<u8>,
-    /// Sorted by name.
+    /// Sorted by name, with this server's own first.
     members: Vec<NamedMember>,
-    groups: Vec<Range<usize>>,
+    /// Where each group starts, where its own members end, and where it ends.
+    groups: Vec<[usize; 3]>,
 }
 
 #[derive(Clone)]
@@ -106,11 +163,15 @@ impl Matches {
         &self.plain
     }
 
-    /// Splits the plain entries into connections' subscriptions and the entries of all other kinds.
+    /// Splits the plain entries into connections' subscriptions, the entries of all other kinds, and links.
     #[inline(always)]
-    pub fn subscriptions_and_others(&self) -> (&[Target], &[Target]) {
-        let last = self.plain.iter().rposition(|target| matches!(target.sub.kind(), EntryKind::Subscription));
-        self.plain.split_at(last.map_or(0, |last| last + 1))
+    pub fn parts(&self) -> [&[Target]; 3] {
+        let end_of =
+            |entries: &[Target], is_it: fn(&Target) -> bool| entries.iter().rposition(is_it).map_or(0, |at| at + 1);
+        let (here, links) = self.plain.split_at(end_of(&self.plain, |target| !target.sub.is_link()));
+        let (subscriptions, others) =
+            here.split_at(end_of(here, |it| matches!(it.sub.kind(), EntryKind::Subscription)));
+        [subscriptions, others, links]
     }
 
     /// The entry that matches, if there is just one and it is in no queue group.
@@ -132,12 +193,15 @@ impl Matches {
 
     #[inline]
     pub fn groups(&self) -> impl Iterator<Item = Group<'_>> {
-        self.queues.iter().flat_map(|queues| {
-            queues.groups.iter().map(|range| {
-                let members = &queues.members[range.clone()];
-                Group { name: &queues.names[members[0].name.clone()], members }
-            })
-        })
+        (0..self.group_count()).map(|index| self.group(index))
+    }
+
+    #[inline]
+    pub fn group(&self, index: usize) -> Group<'_> {
+        let Queues { names, members, groups } = self.queues.as_deref().expect("there is such a group");
+        let [start, local_end, end] = groups[index];
+        let name = &names[members[start].name.clone()];
+        Group { name, members: &members[start..local_end], remote: &members[local_end..end] }
     }
 
     /// The size of the result, in subscribers.
@@ -182,7 +246,10 @@ impl Matches {
     #[inline(always)]
     pub(super) fn finish(&mut self) {
         self.repeats_a_connection = self.plain.len() > 1 && {
-            self.plain.sort_unstable_by_key(|target| target.conn);
+            self.plain.sort_unstable_by_key(|target| (target.sub.is_link(), target.link()));
+            if self.plain.last().is_some_and(|last| last.sub.is_link()) {
+                self.plain.dedup_by(|one, other| one.sub.is_link() && one.link() == other.link());
+            }
             self.plain.windows(2).any(|pair| pair[0].conn == pair[1].conn)
         };
         if let Some(queues) = &mut self.queues {
@@ -195,10 +262,11 @@ impl Queues {
     fn sort_into_groups(&mut self) {
         let Self { names, members, groups } = self;
         let name = |named: &NamedMember| &names[named.name.clone()];
-        members.sort_unstable_by(|one, other| name(one).cmp(name(other)));
+        let preference = |named: &NamedMember| named.member.remote.as_ref().map(|remote| remote.preference);
+        members.sort_unstable_by(|one, other| name(one).cmp(name(other)).then(preference(one).cmp(&preference(other))));
         let mut start = 0;
         for group in members.chunk_by(|one, other| one.name == other.name || name(one) == name(other)) {
-            groups.push(start..start + group.len());
+            groups.push([start, start + group.partition_point(|it| preference(it).is_none()), start + group.len()]);
             start += group.len();
         }
     }

@@ -7,10 +7,12 @@
 //! L2 instead of building it again.
 
 mod accounts;
+pub mod announced;
 mod generations;
 mod interest;
 mod l1;
 mod l2;
+mod links;
 mod lock;
 mod matches;
 mod resolver;
@@ -18,7 +20,8 @@ mod siblings;
 mod sizes;
 mod tries;
 
-pub use matches::{Group, Matches, Member, MemberBudget, Target};
+pub use links::{EntryChange, LinkChange};
+pub use matches::{Group, LinkTraits, Matches, Member, MemberBudget, Preference, RemoteMembers, Target};
 pub use resolver::{Resolver, ResolverStats};
 pub use sizes::CacheSizes;
 pub use tries::{Sublist, Watchers};

@@ -136,7 +136,8 @@ impl Transform {
         Self::strict(&self.destination_filter(), &tokens.join("."))
     }
 
-    fn places(&self) -> impl Iterator<Item = usize> {
+    /// For each wildcard of a `strict` transform's results, the place of the token that it takes.
+    pub fn places(&self) -> impl Iterator<Item = usize> {
         self.parts.iter().filter_map(|part| if let Part::Token { place } = part { Some(*place) } else { None })
     }
 
