@@ -1,0 +1,1 @@
+//! Topologies of several servers, joined by hand.
