@@ -102,6 +102,7 @@ fn ring(criterion: &mut Criterion) {
     let [mut sender, mut receiver] = [0, 1].map(|id| Port::new(ShardId(id), Arc::clone(&rings)));
     let mut buffer = Vec::new();
     let origin = Origin {
+        via: Default::default(),
         kind: OriginKind::Client,
         client: ClientId(1),
         conn: target(0).conn,

@@ -21,6 +21,7 @@ mod auth;
 mod base;
 #[doc(hidden)]
 pub mod cli;
+mod cluster;
 mod config;
 mod driver;
 mod jetstream;
@@ -48,7 +49,7 @@ pub use server::{Broker, ReloadError, StartError};
 /// The parts that benchmarks and allocation tests drive directly. Any release may change them.
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId};
+    pub use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, StreamSeq, SubId, Via};
     pub use crate::base::permits::ConnectionPermit;
     pub use crate::protocol::{Decoder, Message, Op, ParseLimits, Scratch, ServerInfo};
     pub use crate::rings::{BatchItem, Envelope, Origin, OriginKind, Port, Recipient, RingLimits, Rings};
@@ -68,6 +69,7 @@ pub mod fuzz {
         assert_archives_are_read_soundly, assert_notes_are_read_soundly, assert_requests_are_judged_soundly,
     };
     pub use crate::monitor::assert_requests_are_read_soundly;
+    pub use crate::protocol::link::fuzz::assert_links_are_read_soundly;
     pub use crate::protocol::split_check::assert_cuts_do_not_matter;
     pub use crate::store::fuzz::{
         assert_damage_is_contained, assert_forgery_is_survived, assert_journals_are_survived,

@@ -108,14 +108,14 @@ fn a_good_file_passes_the_check_and_creates_nothing() {
 
 #[test]
 fn every_problem_has_a_line_with_or_without_the_check() {
-    for flags in ["-c c --routes r", "-t -c c --routes r"] {
+    for flags in ["-c c --cluster r", "-t -c c --cluster r"] {
         let mut process = Process::start(flags, &[("c", "prot: 1\nmqtt {\n}\n")], &[("CORELAY_SPIN", "-1s")]);
         assert_eq!(process.status(), Some(1));
         let expected = [
             "corelay: c:1: unknown key \"prot\"; did you mean \"port\"?",
             "corelay: c:2: mqtt: corelay does not support MQTT",
             "corelay: environment variable CORELAY_SPIN: \"-1s\" is negative",
-            "corelay: flag --routes: corelay does not support clustering",
+            "corelay: flag --cluster: expected a URL with a port, like nats://0.0.0.0:6222",
         ];
         assert_eq!(process.file("stderr").lines().collect::<Vec<_>>(), expected);
     }

@@ -10,14 +10,18 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::files::workers::Workers;
 use super::net::socket::Socket;
+use crate::cluster::DialPlan;
 use crate::jetstream::Service;
 use crate::shard::{NewConnection, ShardTask};
+use crate::transport::Codec;
 
 /// With this many commands queued, the sender blocks, and new clients wait in the listener's backlog.
 const COMMANDS_MAX: usize = 256;
 
 pub enum Command {
     Adopt(Socket, NewConnection),
+    /// A link that this server has dialled, with its transport and what has been read from it.
+    AdoptDialled(Socket, NewConnection, (Box<DialPlan>, Option<Box<Codec>>), Vec<u8>),
     RunTask(ShardTask),
     /// Every shard is running, so streams from the disk may start.
     OpenStreams,

@@ -20,6 +20,8 @@ pub use descriptors::DescriptorBudget;
 pub use files::disk::{RealDisk, survive_file_size_limit};
 pub use files::workers::Workers;
 pub use net::acceptor::{Acceptor, Listener};
+pub use net::adopter::Adopter;
+pub use net::linker::Linker;
 pub use remote::Remote;
 pub use shard_threads::{Placement, ShardThreads};
 

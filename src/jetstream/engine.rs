@@ -11,7 +11,7 @@ use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream, StreamMark};
 use super::waiting_requests::{WaitingRequest, WaitingRequests};
 use super::{ConsumerInfoJob, Service};
-use crate::base::ids::{ShardId, SubId};
+use crate::base::ids::{ShardId, SubId, Via};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::metrics::Timing;
 use crate::protocol::Message;
@@ -19,6 +19,8 @@ use crate::rings::Origin;
 use crate::store::{Completion, JobResult, Journal, Request, Writer};
 use crate::sublist::Target;
 
+/// What may wait for a stream, or for the API, before it takes no more from other servers. nats-server has the same.
+const LINK_BACKLOG_BYTES_MAX: usize = 128 << 20;
 /// With this much of the API's answers unsent or requests waiting, its clients pause. Streams' outputs do not count, or a flood of those
 /// would hold every account's clients for as long as it lasted.
 const READY_BYTES_ENOUGH: usize = 8 << 20;
@@ -219,7 +221,9 @@ impl Engine {
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (kind, slot) = Address::parts(sub);
         let command = Command { kind, message: *message, client: origin.client, conn: origin.conn };
-        if kind == CommandKind::Api {
+        if origin.via != Via::Local && self.refuses_from_link(sub, &command) {
+            return Handled::Taken;
+        } else if kind == CommandKind::Api {
             return self.handle_request(&command, origin);
         }
         if !self.hand_to_stream(sub, &command) {
@@ -230,6 +234,24 @@ impl Engine {
             }
         }
         if kind == CommandKind::Request { Handled::Answered } else { Handled::Taken }
+    }
+
+    /// A link cannot be paused, so beyond a bound its commands are refused, and those for a flooded API are dropped.
+    #[inline(never)]
+    fn refuses_from_link(&mut self, sub: SubId, command: &Command<'_>) -> bool {
+        if command.kind == CommandKind::Api {
+            return self.cx.outputs.api_ready_bytes() + self.waiting.bytes() > LINK_BACKLOG_BYTES_MAX;
+        }
+        let slot = Address::parts(sub).1;
+        let Some(Some(StreamEntry { stream, .. })) = self.streams.get_mut(slot.index()) else { return false };
+        let is_refused =
+            stream.address().generation == sub.generation && stream.backlog_bytes() > LINK_BACKLOG_BYTES_MAX;
+        if is_refused {
+            self.cx.outputs.speak_for(stream.address());
+            stream.refuse_overload(&mut self.cx, command);
+            self.wake(slot);
+        }
+        is_refused
     }
 
     /// Returns false if the engine does not have the stream.

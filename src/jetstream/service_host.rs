@@ -44,7 +44,7 @@ impl Host for Service {
 
     fn is_captured(&self, shard: ShardId, account: AccountId, subject: &[u8]) -> bool {
         let captures = |Target { sub, .. }: &Target| match sub.kind() {
-            EntryKind::Subscription => false,
+            EntryKind::Subscription | EntryKind::Link(_) => false,
             EntryKind::JetStream => Address::parts(*sub).0 == CommandKind::Publish,
             EntryKind::Import(_) | EntryKind::Responses => true,
         };

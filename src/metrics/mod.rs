@@ -89,11 +89,24 @@ impl Sum for Usage {
     }
 }
 
+/// What one shard's links of one kind have done.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct LinkTotals {
+    /// The only gauge.
+    pub open: u64,
+    pub received: Volume,
+    pub delivered: Volume,
+    pub slow_consumers: u64,
+    pub stale_connections: u64,
+}
+
 /// One shard's counters since it started.
 #[derive(Debug, Clone, Default)]
 pub struct ShardTotals {
     /// By the account's index. One that has had no client here may lie beyond the end.
     pub accounts: Vec<Usage>,
+    /// For routes, leaf links and gateways.
+    pub links: [LinkTotals; 3],
     pub accepted: u64,
     pub failed_logins: u64,
     /// Subjects that were matched in the trie, because no cache had them.

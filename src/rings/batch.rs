@@ -3,8 +3,9 @@
 use bytes::Bytes;
 
 use super::{BatchSeq, Envelope, Origin};
-use crate::base::ids::SubId;
+use crate::base::ids::{AccountId, ConnAddr, LinkId, SubId};
 use crate::metrics::Timing;
+use crate::protocol::link::Forwarding;
 use crate::protocol::{Message, Run, Shape};
 
 /// Whom a message is for on the shard that receives it.
@@ -14,6 +15,8 @@ pub enum Recipient<'a> {
     Subscription(SubId),
     /// The member of a queue group that the sender has chosen.
     Member { sub: SubId, group: &'a [u8] },
+    /// Another server. The origin has 65,535 bytes at most.
+    Link(LinkId, Forwarding<'a>),
     /// A stream or one of its consumers.
     JetStream(SubId),
     /// The request to an imported service that the message answers.
@@ -37,6 +40,8 @@ pub struct RequestKey {
 pub enum BatchItem<'a> {
     Message(&'a Envelope<'a>, Recipient<'a>),
     Run(Run<'a>, SubId),
+    /// With the run's account, and the leaf cluster that it has come from.
+    RunToLink(Run<'a>, LinkId, AccountId, &'a [u8]),
 }
 
 struct Record {
@@ -56,8 +61,11 @@ enum Contents {
         tail_len: u32,
     },
     Run {
-        count: usize,
-        payload_bytes: usize,
+        account: AccountId,
+        count: u32,
+        prefix_len: u32,
+        frames_len: u32,
+        payload_bytes: u32,
     },
 }
 
@@ -66,6 +74,7 @@ enum Contents {
 enum Address {
     Subscription(SubId),
     Member { sub: SubId, group_len: u32 },
+    Link { conn: ConnAddr, serial: u32, origin_len: u16, groups_len: u32, is_for_groups_only: bool },
     JetStream(SubId),
     Response(RequestKey),
     Responder(RequestKey),
@@ -84,6 +93,10 @@ impl Address {
         match self {
             Self::Subscription(sub) => Recipient::Subscription(sub),
             Self::Member { sub, group_len } => Recipient::Member { sub, group: take(group_len) },
+            Self::Link { conn, serial, origin_len, groups_len, is_for_groups_only } => {
+                let (origin, groups) = (take(origin_len.into()), take(groups_len));
+                Recipient::Link(LinkId { conn, serial }, Forwarding { origin, groups, is_for_groups_only })
+            }
             Self::JetStream(sub) => Recipient::JetStream(sub),
             Self::Response(key) => Recipient::Response(key),
             Self::Responder(key) => Recipient::Responder(key),
@@ -102,7 +115,7 @@ pub struct Batch {
     records: Vec<Record>,
     addresses: Vec<Address>,
     /// For a message: its subject, its tail unless that is shared, its destination if it is forwarded, and its
-    /// recipients' bytes. For a run: its frames.
+    /// recipients' bytes. For a run: its frames, and the same.
     bytes: Vec<u8>,
     frame_lens: Vec<u16>,
     shared_tails: Vec<Bytes>,
@@ -135,11 +148,13 @@ impl Batch {
         self.push_record(contents, (subject, destination_len), subject.len() + tail.len());
     }
 
-    pub(super) fn push_run(&mut self, run: Run<'_>) {
+    pub(super) fn push_run(&mut self, run: Run<'_>, account: AccountId) {
         self.runs += 1;
         self.bytes.extend_from_slice(run.frames);
         self.frame_lens.extend_from_slice(run.frame_lens);
-        let contents = Contents::Run { count: run.frame_lens.len(), payload_bytes: run.payload_bytes };
+        let [count, prefix_len, frames_len, payload_bytes] =
+            [run.frame_lens.len(), run.prefix_len, run.frames.len(), run.payload_bytes].map(|len| len as u32);
+        let contents = Contents::Run { account, count, prefix_len, frames_len, payload_bytes };
         self.push_record(contents, (run.subject(), 0), run.frames.len());
     }
 
@@ -171,6 +186,10 @@ impl Batch {
         let address = match recipient {
             Recipient::Subscription(sub) => Address::Subscription(sub),
             Recipient::Member { sub, group } => Address::Member { sub, group_len: self.push_bytes(group) },
+            Recipient::Link(LinkId { conn, serial }, Forwarding { origin, groups, is_for_groups_only }) => {
+                let (origin_len, groups_len) = (self.push_bytes(origin) as u16, self.push_bytes(groups));
+                Address::Link { conn, serial, origin_len, groups_len, is_for_groups_only }
+            }
             Recipient::JetStream(sub) => Address::JetStream(sub),
             Recipient::Response(key) => Address::Response(key),
             Recipient::Responder(key) => Address::Responder(key),
@@ -219,14 +238,20 @@ impl Batch {
             (bytes_start, recipients_start) = (record.bytes_end as usize, record.recipients_end as usize);
             let subject_len = record.subject_len as usize;
             match record.contents {
-                Contents::Run { count, payload_bytes } => {
-                    let frame_lens = all_frame_lens.split_off(..count).expect("the lengths were pushed");
-                    let run = Run { frames: bytes, frame_lens, subject_len, payload_bytes };
+                Contents::Run { account, count, prefix_len, frames_len, payload_bytes } => {
+                    let frame_lens = all_frame_lens.split_off(..count as usize).expect("the lengths were pushed");
+                    let (frames, mut rest) = bytes.split_at(frames_len as usize);
+                    let (prefix_len, payload_bytes) = (prefix_len as usize, payload_bytes as usize);
+                    let run = Run { frames, frame_lens, prefix_len, subject_len, payload_bytes };
                     for address in addresses {
-                        let Address::Subscription(sub) = *address else {
-                            unreachable!("a run goes to subscriptions only")
+                        let item = match address.recipient(&mut rest) {
+                            Recipient::Subscription(sub) => BatchItem::Run(run, sub),
+                            Recipient::Link(link, forwarding) => {
+                                BatchItem::RunToLink(run, link, account, forwarding.origin)
+                            }
+                            _ => unreachable!("a run goes to subscriptions and links only"),
                         };
-                        visit(number, BatchItem::Run(run, sub));
+                        visit(number, item);
                     }
                 }
                 Contents::Message { origin, shape, tail_len } => {
@@ -236,7 +261,7 @@ impl Batch {
                     let destination = if origin.kind.is_forwarded() { destination } else { subject };
                     let shared_tail = if own_tail.is_empty() { shared_tails.next() } else { None };
                     let message = Message { subject, tail: shared_tail.map_or(own_tail, |tail| tail), shape };
-                    let envelope = Envelope { message, destination, shared_tail, origin };
+                    let envelope = Envelope { destination, shared_tail, ..Envelope::new(message, origin) };
                     addresses
                         .iter()
                         .for_each(|address| visit(number, BatchItem::Message(&envelope, address.recipient(&mut rest))));
@@ -259,16 +284,18 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::ids::{AccountId, ClientId, ConnAddr};
+    use crate::base::ids::ClientId;
     use crate::rings::OriginKind;
 
     #[test]
     fn each_kind_of_recipient_gets_the_message_with_its_destination() {
         let (sub, key) = (SubId { slot: 1, generation: 2 }, RequestKey { slot: 3, secret: 4 });
+        let link = LinkId { conn: ConnAddr::default(), serial: 5 };
         let recipients = [
             Recipient::Member { sub, group: b"workers" },
             Recipient::Subscription(sub),
             Recipient::Trace(b"note"),
+            Recipient::Link(link, Forwarding { origin: b"edge", groups: b"q1 q2", is_for_groups_only: true }),
             Recipient::JetStream(sub),
             Recipient::Response(key),
             Recipient::Responder(key),
@@ -278,7 +305,8 @@ mod tests {
         let message = Message::compose(b"orders", b"reply", b"", b"body", &mut tail);
         for (kind, destination) in [(OriginKind::JetStream, &b"inbox"[..]), (OriginKind::Client, b"orders")] {
             let (client, conn, account) = (ClientId(1), ConnAddr::default(), AccountId::GLOBAL);
-            let origin = Origin { kind, client, conn, account, echo: true, wants_status: false };
+            let origin =
+                Origin { kind, via: Default::default(), client, conn, account, echo: true, wants_status: false };
             batch.push_message(&Envelope { destination, ..Envelope::new(message, origin) });
             recipients.iter().for_each(|&recipient| batch.push_recipient(recipient));
             expected.extend(recipients.map(|recipient| (origin, destination, recipient)));

@@ -2,8 +2,9 @@
 
 use bytes::Bytes;
 
-use crate::base::ids::{AccountId, ClientId, ConnAddr};
+use crate::base::ids::{AccountId, ClientId, ConnAddr, Via};
 use crate::protocol::Message;
+use crate::protocol::link::Forwarding;
 
 /// Who chose the subject that a message is matched by. The rules of dispatch match on this exhaustively, so a new kind
 /// does not compile until each rule has decided about it.
@@ -41,6 +42,8 @@ impl OriginKind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Origin {
     pub kind: OriginKind,
+    /// For a message from another server, `client` and `conn` are its link's.
+    pub via: Via,
     pub client: ClientId,
     pub conn: ConnAddr,
     /// The account that the message is in now. An import changes it.
@@ -62,13 +65,56 @@ pub struct Envelope<'a> {
     /// The message's tail again, if it is large and its recipients share one copy.
     pub shared_tail: Option<&'a Bytes>,
     pub origin: Origin,
+    /// The cluster that the message must not go back to over a leaf link, or empty. It does not cross a ring, and neither
+    /// do the next two.
+    pub leaf_origin: &'a [u8],
+    /// `None` if every queue group that matches gets the message.
+    pub groups: Option<&'a GroupFilter<'a>>,
+    /// An import has brought the message into its present account.
+    pub has_left_account: bool,
+}
+
+/// Which queue groups this server must serve, where others have been served elsewhere.
+#[derive(Clone, Copy, Default)]
+pub struct GroupFilter<'a> {
+    /// What the server that chose this one has said of it.
+    pub chosen: Option<Forwarding<'a>>,
+    /// The groups that other servers serve for the exporter's account.
+    pub served: Forwarding<'a>,
+}
+
+impl GroupFilter<'_> {
+    /// For a message that has come for plain subscriptions alone.
+    pub const NONE: Self = {
+        let nothing = Forwarding { origin: b"", groups: b"", is_for_groups_only: false };
+        Self { chosen: Some(nothing), served: nothing }
+    };
 }
 
 impl<'a> Envelope<'a> {
     /// Addresses a message to its own subject.
     #[inline(always)]
     pub fn new(message: Message<'a>, origin: Origin) -> Self {
-        Self { message, destination: message.subject, shared_tail: None, origin }
+        let (destination, leaf_origin) = (message.subject, &[][..]);
+        Self { message, destination, shared_tail: None, origin, leaf_origin, groups: None, has_left_account: false }
+    }
+
+    #[inline]
+    pub fn is_for_group(&self, name: &[u8]) -> bool {
+        self.groups
+            .is_none_or(|it| it.chosen.is_none_or(|chosen| chosen.names_group(name)) && !it.served.names_group(name))
+    }
+
+    /// Whether the plain subscriptions have had the message already.
+    #[inline]
+    pub fn is_for_groups_only(&self) -> bool {
+        self.groups.and_then(|groups| groups.chosen).is_some_and(|chosen| chosen.is_for_groups_only)
+    }
+
+    /// As in nats-server, a message that changes accounts may go back to its leaf node, and not to its hub.
+    fn imported(self, message: Message<'a>, origin: Origin) -> Self {
+        let leaf_origin = if origin.via == Via::Hub { self.leaf_origin } else { &[] };
+        Self { leaf_origin, has_left_account: true, ..Self::new(message, origin) }
     }
 
     /// Returns the destination if the broker chose it; see [`OriginKind::is_forwarded`].
@@ -93,14 +139,16 @@ impl<'a> Envelope<'a> {
     /// stored under, and any other shows its new destination.
     pub fn forwarded(self, kind: OriginKind, account: AccountId, destination: &'a [u8]) -> Self {
         let subject = if self.destination == self.message.subject { destination } else { self.message.subject };
-        let origin = Origin { kind, account, wants_status: false, ..self.origin };
-        Self { destination, ..Self::new(Message { subject, ..self.message }, origin) }
+        // Only this server knows where a response belongs, so it may go over any link.
+        let via = if kind == OriginKind::Response { Via::Local } else { self.origin.via };
+        let origin = Origin { kind, via, account, wants_status: false, ..self.origin };
+        Self { destination, ..self.imported(Message { subject, ..self.message }, origin) }
     }
 
     /// Moves the message into another account as a request. A service acts on the subject, so it sees only the one that
     /// the import has let through. The kind of origin stays, so a request gains no rights on the way.
     pub fn sent_to_service(self, account: AccountId, subject: &'a [u8]) -> Self {
-        Self::new(Message { subject, ..self.message }, Origin { account, wants_status: false, ..self.origin })
+        self.imported(Message { subject, ..self.message }, Origin { account, wants_status: false, ..self.origin })
     }
 }
 
@@ -112,7 +160,8 @@ mod tests {
 
     fn envelope<'a>(kind: OriginKind, subject: &'a [u8], destination: &'a [u8]) -> Envelope<'a> {
         let (client, conn) = (ClientId(1), ConnAddr::default());
-        let origin = Origin { kind, client, conn, account: AccountId::GLOBAL, echo: true, wants_status: true };
+        let origin =
+            Origin { kind, via: Via::Local, client, conn, account: AccountId::GLOBAL, echo: true, wants_status: true };
         Envelope { destination, ..Envelope::new(Message { subject, tail: b"", shape: Default::default() }, origin) }
     }
 

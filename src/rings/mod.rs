@@ -27,7 +27,7 @@ use crossbeam_utils::CachePadded;
 pub use self::batch::{Batch, BatchItem, Recipient, RequestKey};
 use self::congestion::CongestionBoard;
 use self::doorbell::Doorbell;
-pub use self::envelope::{Envelope, Origin, OriginKind};
+pub use self::envelope::{Envelope, GroupFilter, Origin, OriginKind};
 pub use self::payloads::{PayloadPool, SHARED_BYTES_MIN};
 pub use self::port::{Barrier, Port};
 pub use self::sender_holds::{Hold, SenderHolds, Senders};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::doorbell::Senders;
 use super::sequencer::ReorderBuffer;
 use super::{Batch, BatchSeq, Envelope, Recipient, RingLimits, Rings};
-use crate::base::ids::{ConnAddr, ConnId, ShardId, SubId};
+use crate::base::ids::{AccountId, ConnAddr, ConnId, ShardId};
 use crate::metrics::Timing;
 use crate::protocol::Run;
 
@@ -116,8 +116,8 @@ impl Port {
         self.batch_holding(to, |batch| batch.push_message(envelope)).push_recipient(recipient);
     }
 
-    pub fn send_run(&mut self, to: ShardId, run: Run<'_>, sub: SubId) {
-        self.batch_holding(to, |batch| batch.push_run(run)).push_recipient(Recipient::Subscription(sub));
+    pub fn send_run(&mut self, to: ShardId, run: Run<'_>, account: AccountId, recipient: Recipient<'_>) {
+        self.batch_holding(to, |batch| batch.push_run(run, account)).push_recipient(recipient);
     }
 
     /// The batch that ends with the current message, which `push` adds if it is not there yet.
@@ -279,6 +279,13 @@ impl Port {
         }
     }
 
+    /// Has a shard take a turn soon, for work that has come to it by another way than its rings.
+    pub fn wake(&mut self, shard: ShardId) {
+        if self.rings.doorbells[shard.index()].announce_batch(self.id.index()) {
+            self.to_wake.push(shard);
+        }
+    }
+
     /// A sleeping shard that the driver must wake.
     pub fn poll_wake(&mut self) -> Option<ShardId> {
         self.to_wake.pop()
@@ -332,7 +339,7 @@ fn take_first(senders: &mut Senders) -> Option<ShardId> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::ids::{AccountId, ClientId};
+    use crate::base::ids::{AccountId, ClientId, SubId, Via};
     use crate::protocol::Message;
     use crate::rings::{BatchItem, Origin, OriginKind};
 
@@ -351,6 +358,7 @@ mod tests {
             account: AccountId::GLOBAL,
             echo: true,
             wants_status: false,
+            via: Via::default(),
         };
         let envelope = Envelope::new(Message::compose(b"a", b"", b"", &[payload], &mut buffer), origin);
         port.begin_message();

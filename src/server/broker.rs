@@ -3,22 +3,24 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use rustix::process::Resource;
 use tracing::{info, warn};
 
 use super::advice;
+use super::endpoints::endpoints;
 use super::listener::{self, Addresses};
 use super::machine::{Machine, Plan, raise_limit};
 use super::storage::{Storage, Watcher};
 use crate::base::cpu_list;
 use crate::config::{Config, ConfigError, IoMode};
-use crate::driver::{Acceptor, Kind, Placement, Remote, ShardThreads, Workers};
+use crate::driver::{Acceptor, Adopter, Kind, Linker, Placement, Remote, ShardThreads, Workers};
 use crate::monitor::Monitor;
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
 use crate::shard::{self, ClientHandle, DisconnectCause, Shared};
-use crate::transport::Transports;
+use crate::transport::{ListenerKind, Transports};
 
 /// Why a broker did not start.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +53,9 @@ pub enum StartError {
 pub struct Broker {
     // Fields drop in order: no connection may arrive once the shards are closing.
     pub(super) acceptor: Acceptor,
+    /// For routes and gateways, which a lame duck still takes.
+    _link_acceptor: Option<Acceptor>,
+    _linker: Linker,
     pub(super) monitor: Monitor,
     /// Set once JetStream has been on.
     pub(super) watcher: OnceLock<Watcher>,
@@ -89,11 +94,19 @@ impl Broker {
         let websocket_port = addresses.websocket.map(|address| address.port());
         let monitor =
             Monitor::start(shard_threads.remote(), monitor_port, websocket_port).map_err(StartError::Threads)?;
-        let acceptor = Acceptor::start(listeners, &shard_threads).map_err(StartError::Threads)?;
+        shared.cluster.change(|topology| topology.start(Instant::now(), endpoints(config, &addresses)));
+        let adopter = Adopter::new(shard_threads.remote());
+        let (link_listeners, listeners): (Vec<_>, _) = listeners
+            .into_iter()
+            .partition(|it| matches!(it.listener_kind, ListenerKind::Route | ListenerKind::Gateway));
+        let acceptor = Acceptor::start(listeners, &adopter).map_err(StartError::Threads)?;
+        let link_acceptor = (!link_listeners.is_empty()).then(|| Acceptor::start(link_listeners, &adopter));
+        let link_acceptor = link_acceptor.transpose().map_err(StartError::Threads)?;
 
         info!("Starting corelay {}", env!("CARGO_PKG_VERSION"));
         info!("  Name:     {}", info.server_name);
         info!("  ID:       {}", info.server_id);
+        config.links.cluster_name.iter().for_each(|name| info!("  Cluster:  {name}"));
         log_plan(&plan, kind);
         info!("  Files:    {} open at most", open_files_max.map_or("any number".into(), |max| max.to_string()));
         let mut watcher = OnceLock::new();
@@ -104,9 +117,12 @@ impl Broker {
         monitor.local_addr().inspect(|address| listener::log_monitor_port(config, address.port()));
         addresses.log(config);
         advice::log(&shared.settings(), &addresses);
+        let linker = Linker::start(adopter).map_err(StartError::Threads)?;
         info!("Server is ready");
         Ok(Self {
             acceptor,
+            _link_acceptor: link_acceptor,
+            _linker: linker,
             monitor,
             remote: shard_threads.remote(),
             watcher,

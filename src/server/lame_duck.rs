@@ -32,6 +32,7 @@ impl LameDuck {
     pub fn begin(broker: &Broker) -> Option<Self> {
         info!("Entering lame duck mode, stop accepting new clients");
         broker.acceptor.stop();
+        broker.remote.shared.cluster.change(|topology| topology.enter_lame_duck());
         broker.monitor.announce_lame_duck();
         if broker.clients().is_empty() {
             return None;

@@ -1,4 +1,4 @@
-//! Opens the sockets that clients connect to: all of them or none.
+//! Opens the sockets that clients and other servers connect to: all of them or none.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
@@ -9,6 +9,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tracing::{info, warn};
 
 use super::StartError;
+use crate::cluster::LinkKind;
 use crate::config::{Config, LOOPBACK_HOST};
 use crate::driver::Listener;
 use crate::transport::ListenerKind;
@@ -22,6 +23,8 @@ const FREE_PORT_TRIES_MAX: usize = 16;
 pub struct Addresses {
     pub tcp: SocketAddr,
     pub websocket: Option<SocketAddr>,
+    /// By [`LinkKind`].
+    pub links: [Option<SocketAddr>; 3],
     unix: Option<SocketFile>,
 }
 
@@ -38,6 +41,11 @@ impl Addresses {
         let tcp = open(&config.host, config.port, ListenerKind::Tcp)?;
         let websocket = config.listeners.websocket.as_ref();
         let websocket = websocket.map(|web| open(&web.host, web.port, ListenerKind::WebSocket)).transpose()?;
+        let mut links = [None; 3];
+        for (kind, address) in LinkKind::ALL.into_iter().zip(&mut links) {
+            *address =
+                kind.listener(&config.links).map(|it| open(&it.host, it.port, kind.listener_kind())).transpose()?;
+        }
         let mut unix = None;
         if let Some(path) = &config.listeners.unix_socket {
             let (socket, file) =
@@ -45,7 +53,7 @@ impl Addresses {
             listeners.push(Listener { socket, listener_kind: ListenerKind::Unix });
             unix = Some(file);
         }
-        Ok((Self { tcp, websocket, unix }, listeners))
+        Ok((Self { tcp, websocket, links, unix }, listeners))
     }
 
     pub fn log(&self, config: &Config) {
@@ -54,6 +62,11 @@ impl Addresses {
             info!("Listening for websocket clients on {scheme}://{}", host_and_port(&web.host, address.port()));
             if web.tls.is_none() {
                 warn!("Websocket not configured with TLS: its traffic can be read on the way");
+            }
+        }
+        for (kind, address) in LinkKind::ALL.into_iter().zip(self.links) {
+            if let Some((listener, address)) = kind.listener(&config.links).zip(address) {
+                info!("Listening for {kind} connections on {}", host_and_port(&listener.host, address.port()));
             }
         }
         if let Some(file) = &self.unix {

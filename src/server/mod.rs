@@ -4,6 +4,7 @@ mod advice;
 mod broker;
 mod cgroup;
 mod changes;
+mod endpoints;
 mod lame_duck;
 mod listener;
 mod log;

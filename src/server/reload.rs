@@ -2,12 +2,14 @@
 
 use std::cmp::Reverse;
 use std::sync::{Arc, MutexGuard};
+use std::time::Instant;
 
 use tracing::info;
 
 use super::advice;
 use super::broker::{Broker, server_info};
 use super::changes::{ConfigChanges, check_jetstream};
+use super::endpoints::endpoints;
 use super::storage::Storage;
 use crate::config::{Config, ConfigError, JetStream};
 use crate::jetstream::Service;
@@ -113,7 +115,13 @@ impl Prepared<'_> {
         }
         let old = broker.remote.shared.settings();
         let info = server_info(config, old.info.server_id.clone(), broker.local_addr().port());
-        broker.remote.reload(config, info, transports).map_err(ReloadError::Conflict)?;
+        broker.remote.reload(config, info.clone(), transports).map_err(ReloadError::Conflict)?;
+        let endpoints = endpoints(config, &broker.addresses);
+        broker
+            .remote
+            .shared
+            .cluster
+            .change(|topology| topology.reload(Instant::now(), &config.links, &info, endpoints));
         when_certain();
         if config.limits.max_connections < old.config.limits.max_connections {
             broker.close_excess(config.limits.max_connections);

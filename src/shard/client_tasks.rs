@@ -43,10 +43,18 @@ pub(crate) fn list_clients() -> impl FnMut(&mut Shard, Instant) -> Option<Vec<Cl
 /// Tells each client that takes updates that the broker is about to stop. A client that is still logging in hears it
 /// after its first `PONG`.
 pub(crate) fn announce_lame_duck() -> impl FnMut(&mut Shard, Instant) -> Option<()> + Send + use<> {
+    let mut announce = announce_cluster();
+    move |shard, now| {
+        shard.dispatcher.connections.is_lame_duck = true;
+        announce(shard, now)
+    }
+}
+
+/// Sends each client that takes updates a new `INFO`, with the servers that there are now.
+pub(crate) fn announce_cluster() -> impl FnMut(&mut Shard, Instant) -> Option<()> + Send + use<> {
     let mut next = 0;
     move |shard, now| {
         let connections = shard.connections_at(now);
-        connections.is_lame_duck = true;
         let end = connections.table.slot_count().min(next + ACTS_PER_STEP_MAX);
         for slot in std::mem::replace(&mut next, end)..end {
             if let Some((id, conn)) = connections.table.in_slot(slot)

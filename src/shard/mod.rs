@@ -30,7 +30,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub(crate) use self::client_tasks::{ClientHandle, DisconnectCause, announce_lame_duck, disconnect, list_clients};
+pub(crate) use self::client_tasks::{
+    ClientHandle, DisconnectCause, announce_cluster, announce_lame_duck, disconnect, list_clients,
+};
 use self::conn::connections::Connections;
 use self::dispatch::Dispatcher;
 pub(crate) use self::dispatch::import_budget::STACK_BYTES;
@@ -180,8 +182,13 @@ impl Shard {
         if self.dispatcher.streams.is_some() {
             has_moved |= self.dispatcher.advance_streams(&mut self.resolver);
         }
-        self.dispatcher.port.flush();
-        self.dispatcher.connections.post_events();
+        let Dispatcher { connections, port, .. } = &mut self.dispatcher;
+        connections.advance_links();
+        if connections.shared.sublist.changes.needs_wakes() {
+            connections.shared.sublist.changes.take_wakes().for_each(|shard| port.wake(shard));
+        }
+        port.flush();
+        connections.post_events();
         has_moved
     }
 
@@ -239,6 +246,7 @@ impl Shard {
         connections.flush_due.is_empty()
             && connections.actions.is_empty()
             && !connections.has_orphans()
+            && !connections.has_link_work()
             && connections.notices.is_empty()
             && !connections.events.has_unposted()
             && self.tasks.is_empty()

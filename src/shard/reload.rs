@@ -63,7 +63,8 @@ impl Reload {
 impl Connections {
     /// Returns whether the update affects the connection's pin, its login or its account's limits.
     fn review_if_affected(&mut self, id: ConnId, update: &Update) -> bool {
-        if update.settings.is_some() && self.table[id].socket.takes_input() {
+        let has_dialled = self.table[id].peer.link().is_some_and(|link| link.dial.is_some());
+        if update.settings.is_some() && self.table[id].socket.takes_input() && !has_dialled {
             self.check_pin(id);
             if !self.table[id].socket.takes_input() {
                 return true;
@@ -71,10 +72,13 @@ impl Connections {
         }
         let conn = &self.table[id];
         // A connection that has yet to log in will do so under the new settings.
-        let Some(account) = conn.peer.membership().filter(|_| conn.is_open_client()) else { return false };
+        let Some(account) = conn.peer.membership().filter(|_| conn.socket.takes_input() && conn.peer.login().is_some())
+        else {
+            return false;
+        };
         let user = conn.peer.login().and_then(Login::user);
         let has_user_changed = || user.is_some_and(|user| !self.settings.logins.still_has(user));
-        if update.have_login_rules_changed || update.settings.is_some() && has_user_changed() {
+        if !has_dialled && (update.have_login_rules_changed || update.settings.is_some() && has_user_changed()) {
             self.judge(id);
         } else if update.accounts.affect_connections_of(account) {
             self.enforce_account_limits(id);

@@ -10,6 +10,7 @@ use super::reload::Update;
 use crate::accounts::{AccountTable, Accounts};
 use crate::auth::Logins;
 use crate::base::ids::AccountId;
+use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::jetstream::{Capacity, Opened, Service};
 use crate::protocol::ServerInfo;
@@ -28,6 +29,7 @@ pub struct Shared {
     pub(crate) websocket_port: OnceLock<u16>,
     pub(crate) sublist: Arc<Sublist>,
     pub(crate) rings: Arc<Rings>,
+    pub(crate) cluster: Cluster,
     pub(crate) event_sink: EventSink,
     /// Set once every shard has an engine for it. It stays when a reload switches JetStream off.
     pub(crate) jetstream: OnceLock<Arc<Service>>,
@@ -55,6 +57,10 @@ impl Shared {
     ) -> Arc<Self> {
         let sublist = Arc::new(Sublist::with_caches(shards, config.runtime.tuning.caches()));
         let rings = Arc::new(Rings::new(shards, rings));
+        if config.links.has_any() {
+            sublist.start_announcing();
+        }
+        let cluster = Cluster::new(&config.links, &info, Instant::now());
         let accounts = Accounts::new(config, Arc::clone(&sublist));
         let logins = Logins::new(config, &sublist, None);
         let jetstream = config.jetstream.as_ref().zip(store).map(|(settings, (opened, capacity))| {
@@ -70,6 +76,7 @@ impl Shared {
             websocket_port: OnceLock::new(),
             sublist,
             rings,
+            cluster,
             event_sink: EventSink::default(),
             jetstream: jetstream.map(OnceLock::from).unwrap_or_default(),
         })
@@ -120,6 +127,9 @@ impl Shared {
         let jetstream = self.jetstream.get();
         let mut accounts = self.lock_accounts();
         let service_config = jetstream.map(|service| service.prepare(config)).transpose()?;
+        if config.links.has_any() {
+            self.sublist.start_announcing();
+        }
         accounts.configure(config);
         let before = self.settings();
         let logins = Logins::new(config, &self.sublist, Some(&before.logins));

@@ -1,7 +1,8 @@
 //! Takes the requests of a mirror or a source to the API of the account that it copies from.
 //!
 //! A user chooses the subjects of these requests, so they go where a client's would, through mappings and imported
-//! services. Only an API hears them, and only as a request to create, reset or delete a consumer.
+//! services. Only an API hears them, and only as a request to create, reset or delete a consumer. A request for another
+//! domain's API crosses the links that want it.
 
 use super::dispatch::imports::{ImportPath, ServiceRequest};
 use super::dispatch::walk::Visitor;
@@ -9,6 +10,7 @@ use super::dispatch::{Backpressure, Dispatcher};
 use crate::accounts::{Import, Mapped};
 use crate::jetstream::Engine;
 use crate::protocol::Message;
+use crate::protocol::link::Forwarding;
 use crate::rings::{Envelope, Origin, OriginKind};
 use crate::sublist::{Group, Resolver, Target};
 
@@ -60,6 +62,16 @@ impl Visitor for ApiRequest<'_> {
 
     fn group(&mut self, _: &mut Dispatcher, _: Group<'_>, _: &Envelope<'_>) -> bool {
         false
+    }
+
+    fn link(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        link: Target,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+    ) -> bool {
+        dispatcher.send_to_link(link.link(), forwarding, envelope, self.backpressure)
     }
 
     fn jetstream(&mut self, dispatcher: &mut Dispatcher, target: Target, envelope: &Envelope<'_>) -> bool {

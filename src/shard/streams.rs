@@ -292,6 +292,10 @@ impl Dispatcher {
             self.deliver_here(only, (message, Some(destination)), None, backpressure);
         } else {
             let (envelope, deliver) = (&envelope_of(output, origin), &mut Deliver(backpressure));
+            if self.connections.shared.cluster.replies.has_any(self.connections.now) {
+                self.deliver_all(resolver, envelope, ImportPath::default(), deliver.0);
+                return None;
+            }
             let visited = self.visit_matches(matches, envelope, deliver);
             self.finish_walk(resolver, visited, envelope, ImportPath::default(), deliver);
         }

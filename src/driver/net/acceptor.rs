@@ -1,4 +1,4 @@
-//! Accepts connections on a thread of its own, and gives each to the shard that has the fewest.
+//! Accepts connections on a thread of its own.
 //!
 //! When memory or the descriptors for connections run out, it pauses: clients wait in the listener's backlog and nothing spins.
 
@@ -11,16 +11,10 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::warn;
 
-use super::connection_counts::ConnectionCounts;
-use super::socket::Socket;
-use crate::base::ids::ClientId;
+use super::adopter::Adopter;
 use crate::base::log_throttle::LogThrottle;
-use crate::base::permits::ConnectionPermits;
 use crate::driver::descriptors::DescriptorBudget;
 use crate::driver::mailbox::{Command, Waker};
-use crate::driver::remote::Remote;
-use crate::driver::shard_threads::ShardThreads;
-use crate::shard::NewConnection;
 use crate::transport::ListenerKind;
 
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -38,24 +32,17 @@ pub struct Acceptor {
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-struct AcceptLoop {
-    shards: Remote,
-    counts: Arc<ConnectionCounts>,
-    permits: ConnectionPermits,
-    last_client: u64,
-}
+struct AcceptLoop(Arc<Adopter>);
 
 impl Acceptor {
-    pub fn start(listeners: Vec<Listener>, shard_threads: &ShardThreads) -> io::Result<Self> {
+    pub fn start(listeners: Vec<Listener>, adopter: &Arc<Adopter>) -> io::Result<Self> {
         listeners.iter().try_for_each(|listener| listener.socket.set_nonblocking(true))?;
-        let shards = shard_threads.remote();
         if let Some(listener) = listeners.iter().find(|listener| listener.listener_kind == ListenerKind::WebSocket)
             && let Some(address) = listener.socket.local_addr()?.as_socket()
         {
-            _ = shards.shared.websocket_port.set(address.port());
+            _ = adopter.shards.shared.websocket_port.set(address.port());
         }
-        let counts = ConnectionCounts::new(shards.mailboxes.len());
-        let accept_loop = AcceptLoop { counts, shards, permits: ConnectionPermits::default(), last_client: 0 };
+        let accept_loop = AcceptLoop(Arc::clone(adopter));
         let stop = Arc::new(Waker::new()?);
         let stopped = Arc::clone(&stop);
         let thread = thread::Builder::new()
@@ -78,7 +65,7 @@ impl Drop for Acceptor {
 }
 
 impl AcceptLoop {
-    fn run(mut self, listeners: &[Listener], stop: &Waker) {
+    fn run(self, listeners: &[Listener], stop: &Waker) {
         let mut watched = vec![PollFd::new(stop, PollFlags::IN)];
         watched.extend(listeners.iter().map(|listener| PollFd::new(&listener.socket, PollFlags::IN)));
         let mut warnings = LogThrottle::default();
@@ -101,9 +88,9 @@ impl AcceptLoop {
         }
     }
 
-    fn accept(&mut self, listener: &Listener) -> io::Result<()> {
-        let shard = self.counts.emptiest().ok_or_else(|| io::Error::other("every shard is full"))?;
-        let settings = self.shards.shared.settings();
+    fn accept(&self, listener: &Listener) -> io::Result<()> {
+        let shard = self.0.pick_shard()?;
+        let settings = self.0.shards.shared.settings();
         DescriptorBudget::now(settings.config.jetstream.is_some()).check_client_connection(&listener.socket)?;
         let (stream, address) = listener.socket.accept()?;
         if listener.listener_kind != ListenerKind::Unix {
@@ -111,15 +98,8 @@ impl AcceptLoop {
             _ = stream.set_tcp_nodelay(true);
         }
         stream.set_nonblocking(true)?;
-        self.last_client += 1;
-        let counted = self.counts.counted(shard);
-        let new_connection = NewConnection {
-            client: ClientId(self.last_client),
-            address: address.as_socket().unwrap_or(LOCAL_ADDRESS),
-            listener_kind: listener.listener_kind,
-            permit: self.permits.take(settings.config.limits.max_connections),
-        };
-        self.shards.mailboxes[shard.index()].send(Command::Adopt(Socket::new(stream, Some(counted)), new_connection));
+        let address = address.as_socket().unwrap_or(LOCAL_ADDRESS);
+        self.0.hand_over(shard, (stream, address), listener.listener_kind, Command::Adopt);
         Ok(())
     }
 }

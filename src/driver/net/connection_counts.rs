@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::ids::{ConnId, ShardId};
 
-/// Only the acceptor adds to these counts.
 pub struct ConnectionCounts {
     by_shard: Box<[AtomicUsize]>,
 }

@@ -2,8 +2,10 @@
 //! and sends.
 
 pub mod acceptor;
+pub mod adopter;
 mod connection_counts;
 pub mod dial;
+pub mod linker;
 pub mod read_splitter;
 pub mod reads;
 pub mod sends;

@@ -185,6 +185,12 @@ impl Turns {
                     let id = self.shard.handle_open(now, new_connection);
                     io.adopt(&mut self.shard, now, id, socket);
                 }
+                // A shard that is closing would wait for it in vain.
+                Ok(Command::AdoptDialled(..)) if command_state.is_closing => {}
+                Ok(Command::AdoptDialled(socket, new_connection, dial, input)) => {
+                    let id = self.shard.handle_dialled(now, new_connection, dial, &input);
+                    io.adopt(&mut self.shard, now, id, socket);
+                }
                 Ok(Command::RunTask(task)) => self.shard.handle_task(task),
                 Ok(Command::OpenStreams) => self.shard.open_streams(),
                 Ok(Command::AddJetStream(service, workers)) => {

@@ -44,6 +44,7 @@ errors! {
     // Resources.
     account_exceeded() = 400, 10002, "resource limits exceeded for account";
     insufficient_resources() = 503, 10023, "insufficient resources";
+    too_many_requests() = 429, 10167, "too many requests";
     maximum_consumers() = 400, 10026, "maximum consumers limit reached";
     maximum_streams() = 400, 10027, "maximum number of streams reached";
     memory_exceeded() = 500, 10028, "insufficient memory resources available";

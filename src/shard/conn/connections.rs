@@ -14,7 +14,8 @@ use super::buffers::Buffers;
 use super::socket::{Phase, SocketState};
 use super::table::ConnTable;
 use crate::accounts::AccountTable;
-use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId};
+use crate::base::ids::{AccountId, ClientId, ConnAddr, ConnId, ShardId, SubId, Via};
+use crate::cluster::{DialPlan, LinkKind};
 use crate::config::Limits;
 use crate::metrics::ShardTotals;
 use crate::protocol::{CloseReason, ProtocolError};
@@ -23,12 +24,13 @@ use crate::shard::observe::events::Events;
 use crate::shard::observe::probe::Probe;
 use crate::shard::observe::totals::ConnStats;
 use crate::shard::peer::Peer;
+use crate::shard::peer::link::LinkTable;
 use crate::shard::subscriptions::{Orphans, Subscription, Subscriptions};
 use crate::shard::work::{TRIE_WRITE, Work};
 use crate::shard::{Action, Job, NewConnection, Settings, Shared};
 use crate::subject::Walk;
 use crate::sublist::{MemberBudget, Target, Watchers};
-use crate::transport::{ListenerKind, Workspace};
+use crate::transport::{Codec, ListenerKind, Workspace};
 
 /// Subscriptions of closed connections that one turn takes out of the trie.
 const ORPHANS_PER_TURN_MAX: usize = 256;
@@ -55,6 +57,7 @@ pub struct Connections {
     pub now: Instant,
     pub table: ConnTable,
     pub subs: Subscriptions,
+    pub links: LinkTable,
     pub buffers: Buffers,
     pub(super) workspace: Workspace,
     /// The read being handled, if its driver has lent it; otherwise empty.
@@ -94,6 +97,7 @@ impl Connections {
             now,
             table: ConnTable::default(),
             subs: Subscriptions::default(),
+            links: LinkTable::default(),
             buffers: Buffers::default(),
             workspace: Workspace::default(),
             lent_input: Bytes::new(),
@@ -127,13 +131,37 @@ impl Connections {
     }
 
     pub fn open(&mut self, new: NewConnection) -> ConnId {
-        let peer = match new.listener_kind {
-            ListenerKind::Tcp | ListenerKind::Unix | ListenerKind::WebSocket => Peer::client(),
-            ListenerKind::Route | ListenerKind::Leaf | ListenerKind::Gateway | ListenerKind::LeafWebSocket => Peer::client(),
-            ListenerKind::Internal => {
+        let peer = match LinkKind::of(new.listener_kind) {
+            Some(kind) => Peer::server(kind, None),
+            None if new.listener_kind == ListenerKind::Internal => {
                 Peer::internal(self.accounts.system_account().expect("the internal client needs a system account"))
             }
+            None => Peer::client(),
         };
+        let id = self.insert(new, peer);
+        self.welcome(id);
+        id
+    }
+
+    /// For a link whose transport the dial has set up.
+    pub(in crate::shard) fn open_dialled(
+        &mut self,
+        new: NewConnection,
+        plan: Box<DialPlan>,
+        codec: Option<Box<Codec>>,
+    ) -> ConnId {
+        let id = self.insert(new, Peer::server(plan.purpose.kind(), Some(plan)));
+        self.table[id].socket.transport.adopt(codec);
+        self.greet(id);
+        id
+    }
+
+    /// The limits for one connection, which for a link may differ from the server's.
+    pub fn limits_of(&self, id: ConnId) -> Limits {
+        self.table[id].peer.link().map_or(self.limits, |link| link.limits(&self.settings.config))
+    }
+
+    fn insert(&mut self, new: NewConnection, peer: Peer) -> ConnId {
         let socket = SocketState::new(new, self.now + self.limits.ping_interval);
         let conn = Connection { socket, peer, stats: ConnStats::new(self.now) };
         if conn.peer.is_client() {
@@ -141,7 +169,6 @@ impl Connections {
         }
         let id = self.table.insert(conn);
         self.count_open(id);
-        self.welcome(id);
         id
     }
 
@@ -153,7 +180,7 @@ impl Connections {
     /// The origin of what the broker publishes in its own name.
     pub fn own_origin(&self, kind: OriginKind, account: AccountId) -> Origin {
         let conn = self.address(ConnId::of_stream(u16::MAX));
-        Origin { kind, client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
+        Origin { kind, via: Via::Local, client: ClientId::BROKER, conn, account, echo: true, wants_status: false }
     }
 
     /// A sid that the connection already uses keeps its first subscription.
@@ -175,6 +202,7 @@ impl Connections {
         }
         self.notify(watchers, filter);
         self.count_subscribe(id);
+        self.slow_down_for_links();
     }
 
     fn notify(&mut self, mut watchers: Watchers, filter: &[u8]) {
@@ -214,6 +242,7 @@ impl Connections {
         } else {
             let watchers = self.shared.sublist.unsubscribe(conn.peer.account(), &sub.filter, target);
             self.notify(watchers, &sub.filter);
+            self.slow_down_for_links();
         }
     }
 
@@ -247,7 +276,9 @@ impl Connections {
         let conn = &mut self.table[id];
         if conn.socket.takes_input() {
             conn.socket.note_close_reason(reason);
-            debug!("{conn} - Client connection closed: {reason}");
+            if conn.peer.link().is_none() {
+                debug!("{conn} - Client connection closed: {reason}");
+            }
             let is_reachable = conn.socket.takes_output();
             let deadline = self.now + self.limits.write_deadline;
             self.enter(id, if is_reachable { Phase::Flushing { deadline } } else { Phase::Closed });
@@ -295,6 +326,9 @@ impl Connections {
         }
         if !socket.takes_input() {
             self.actions.push_back((id, Action::ResumeInput));
+        }
+        if !socket.takes_input() && peer.link().is_some() {
+            self.end_link(id);
         }
         if discards_output {
             self.abandon_timings(id);

@@ -97,10 +97,11 @@ impl Connections {
     }
 
     fn handle_full_socket(&mut self, id: ConnId, taken_len: usize) {
+        let limits = self.limits_of(id);
         let conn = &mut self.table[id];
-        let (deadline, pending) = (self.limits.write_deadline, conn.socket.unsent_len());
+        let (deadline, pending) = (limits.write_deadline, conn.socket.unsent_len());
         let send = FullSend { taken_len, unsent_len: pending, is_closing: !conn.socket.takes_output() };
-        match conn.socket.sending.handle_full_send(self.now, send, &self.limits) {
+        match conn.socket.sending.handle_full_send(self.now, send, &limits) {
             FullSocketAction::Wait => {}
             FullSocketAction::Extended => {
                 info!(

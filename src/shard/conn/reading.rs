@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::Connection;
 use super::input::{HeldBytes, Pause};
 use super::socket::Phase;
 use crate::base::ids::ConnId;
@@ -48,7 +49,7 @@ impl Shard {
     }
 
     #[inline]
-    fn feed_or_hold(&mut self, id: ConnId, bytes: &[u8], is_paused: bool) {
+    pub(in crate::shard) fn feed_or_hold(&mut self, id: ConnId, bytes: &[u8], is_paused: bool) {
         let mut rest = bytes;
         if !is_paused {
             rest = &bytes[self.feed(id, bytes)..];
@@ -97,9 +98,10 @@ impl Shard {
     fn feed(&mut self, id: ConnId, bytes: &[u8]) -> usize {
         let connections = &mut self.dispatcher.connections;
         let hold = connections.shared.rings.sender_holds.hold_on(connections.address(id));
-        let socket = &mut connections.table[id].socket;
-        // The peer has flooded a stream that its messages reach by a way which it cannot see from here.
-        if let Some(Hold::WaitFor(stream)) = hold {
+        let Connection { socket, peer, .. } = &mut connections.table[id];
+        // The peer has flooded a stream that its messages reach by a way which it cannot see from here. A link carries
+        // the messages of many, so the stream refuses what is too much instead.
+        if let Some(Hold::WaitFor(stream)) = hold.filter(|_| peer.link().is_none()) {
             socket.input.set_pause(Pause::Stream(stream));
             return 0;
         }

@@ -11,6 +11,7 @@ use super::send_state::SendState;
 use super::transport::Transport;
 use crate::base::ids::ClientId;
 use crate::base::permits::ConnectionPermit;
+use crate::cluster::LinkKind;
 use crate::protocol::CloseReason;
 use crate::shard::NewConnection;
 use crate::transport::ListenerKind;
@@ -89,6 +90,10 @@ impl SocketState {
 
     pub(super) fn set_proxied_address(&mut self, address: SocketAddr) {
         self.address = address;
+    }
+
+    pub(super) fn set_listener_kind(&mut self, listener_kind: ListenerKind) {
+        self.listener_kind = listener_kind;
     }
 
     pub fn listener_kind(&self) -> ListenerKind {
@@ -174,6 +179,7 @@ impl fmt::Display for SocketState {
         if let Some(address) = self.transport.websocket().and_then(|websocket| websocket.forwarded_for) {
             write!(f, "{address}/")?;
         }
-        write!(f, "{} - cid:{}", self.address, self.client)
+        let letter = LinkKind::of(self.listener_kind).map_or('c', |kind| ['r', 'l', 'g'][kind as usize]);
+        write!(f, "{} - {letter}id:{}", self.address, self.client)
     }
 }

@@ -86,11 +86,11 @@ impl Connections {
     pub(super) fn ping_interval(&self, id: ConnId) -> Duration {
         let websocket = self.settings.config.listeners.websocket.as_ref();
         let own = websocket.filter(|_| self.table[id].socket.listener_kind() == ListenerKind::WebSocket);
-        own.and_then(|own| own.ping_interval).filter(|own| !own.is_zero()).unwrap_or(self.limits.ping_interval)
+        own.and_then(|own| own.ping_interval).filter(|own| !own.is_zero()).unwrap_or(self.limits_of(id).ping_interval)
     }
 
     fn check_alive(&mut self, id: ConnId) {
-        let ping_interval = self.ping_interval(id);
+        let (ping_interval, ping_max) = (self.ping_interval(id), self.limits_of(id).ping_max);
         let conn = &mut self.table[id];
         conn.socket.output.shrink();
         if !conn.peer.answers_pings() {
@@ -101,9 +101,10 @@ impl Connections {
         if conn.socket.input.pause().is_some() {
             return;
         }
-        match conn.socket.keepalive.check(self.limits.ping_max) {
-            Liveness::Alive => {}
-            Liveness::NeedsPing => {
+        match conn.socket.keepalive.check(ping_max) {
+            // A link's round trip decides its compression, and which gateway is the nearest.
+            Liveness::Alive if conn.peer.link().is_none() => {}
+            Liveness::Alive | Liveness::NeedsPing => {
                 conn.stats.note_ping(self.now);
                 self.write(id, PING);
             }

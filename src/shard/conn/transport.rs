@@ -12,7 +12,10 @@ use super::connections::Connections;
 use super::input::Pause;
 use super::socket::{Phase, SocketState};
 use crate::base::ids::{ClientId, ConnId};
+use crate::cluster::LinkKind;
+use crate::config::S2Level;
 use crate::protocol::{CloseReason, Credentials, Greeting, ProtocolError, ServerInfo};
+use crate::shard::peer::Peer;
 use crate::shard::{Cost, Job, Shard, ShardTask};
 use crate::transport::{
     Codec, EndOfInput, Handshake, InflateMode, ListenerKind, Opening, OpeningContext, Progress, Security, Step,
@@ -36,6 +39,14 @@ pub struct Transport {
 impl Transport {
     pub(super) fn new(is_admitted: bool) -> Self {
         Self { codec: None, opening: None, is_admitted }
+    }
+
+    pub(super) fn adopt(&mut self, codec: Option<Box<Codec>>) {
+        self.codec = codec;
+    }
+
+    pub fn set_compression_level(&mut self, level: S2Level) {
+        self.codec.iter_mut().for_each(|codec| codec.set_compression_level(level));
     }
 
     #[inline]
@@ -116,6 +127,22 @@ impl Connections {
         if !self.table[id].socket.transport.is_admitted {
             self.fail(id, ProtocolError::TooManyConnections);
         }
+    }
+
+    /// Compresses all output after that which is waiting.
+    pub fn start_compression(&mut self, id: ConnId, level: S2Level) {
+        let SocketState { transport, output, .. } = &mut self.table[id].socket;
+        transport.codec.get_or_insert_default().start_compression(output.len(), level);
+    }
+
+    /// Makes a link of a WebSocket that has asked to be one.
+    fn become_leaf_link(&mut self, id: ConnId) {
+        self.uncount_client(id);
+        let Connection { socket, peer, .. } = &mut self.table[id];
+        socket.release_permit();
+        socket.set_listener_kind(ListenerKind::LeafWebSocket);
+        socket.transport.is_admitted = true;
+        *peer = Peer::server(LinkKind::Leaf, None);
     }
 
     /// Adds what depends on the listener to an `INFO`.
@@ -257,6 +284,13 @@ impl Connections {
         conn.socket.keepalive.schedule_check(self.now + ping_interval);
         if let Some(tls) = conn.socket.transport.tls() {
             debug!("{conn} - TLS handshake complete: version {}, cipher suite {}", tls.version, tls.cipher_suite);
+        }
+        if conn.socket.transport.websocket().is_some_and(|facts| facts.is_leaf) {
+            if self.settings.config.links.leafnodes.listener.is_none() {
+                error!("{conn} - Not configured to accept leaf node connections");
+                return self.close(id, CloseReason::WrongPort);
+            }
+            self.become_leaf_link(id);
         }
         if owes_info {
             self.greet(id);

@@ -6,9 +6,10 @@ use super::imports::{ImportPath, ServiceRequest};
 use super::walk::{BudgetUse, Visitor};
 use super::{Backpressure, Dispatcher};
 use crate::accounts::Import;
-use crate::base::ids::{ConnAddr, ShardId};
+use crate::base::ids::{ConnAddr, LinkId, ShardId, Via};
 use crate::protocol::Message;
-use crate::rings::{Envelope, Origin, Recipient};
+use crate::protocol::link::Forwarding;
+use crate::rings::{Envelope, GroupFilter, Origin, Recipient};
 use crate::shard::peer::delivery::Delivery;
 use crate::shard::work::MATCH_ENTRY;
 use crate::sublist::{Group, Resolver, Target};
@@ -29,6 +30,17 @@ impl Visitor for Deliver<'_> {
             dispatcher.deliver_to(member.target, envelope, recipient, self.0).then_some(())
         });
         taken.is_some()
+    }
+
+    #[inline]
+    fn link(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        link: Target,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+    ) -> bool {
+        dispatcher.send_to_link(link.link(), forwarding, envelope, self.0)
     }
 
     #[inline]
@@ -76,7 +88,29 @@ impl Dispatcher {
         path: ImportPath,
         backpressure: &mut Backpressure,
     ) -> bool {
-        self.walk(resolver, envelope, path, &mut Deliver(backpressure))
+        self.send_if_routed_reply(resolver, envelope, backpressure)
+            || self.walk(resolver, envelope, path, &mut Deliver(backpressure))
+    }
+
+    /// Returns false if the link is on this shard and did not take the message.
+    #[inline(always)]
+    pub fn send_to_link(
+        &mut self,
+        link: LinkId,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+        backpressure: &mut Backpressure,
+    ) -> bool {
+        if link.conn.shard() != self.connections.id {
+            self.port.send(link.conn.shard(), envelope, Recipient::Link(link, forwarding));
+            self.note_sent(link.conn, backpressure);
+            return true;
+        }
+        let delivery = self.connections.forward(link, forwarding, envelope);
+        if delivery == Delivery::Congested {
+            backpressure.slow_subscriber = Some(link.conn);
+        }
+        delivery != Delivery::Gone
     }
 
     /// Returns false if the subscription is on this shard and did not take the message.
@@ -132,16 +166,29 @@ impl Dispatcher {
         }
     }
 
-    /// Handles a message from another shard whose subscriber has gone.
+    /// Handles a message from another shard whose subscriber or link has gone.
     #[cold]
     pub(super) fn redirect(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, gone: Recipient<'_>) {
-        let offer = |dispatcher: &mut Self, group: Group<'_>| {
-            Deliver(&mut Backpressure::default()).group(dispatcher, group, envelope)
+        let (origin, groups) = match gone {
+            Recipient::Member { group, .. } => (&[][..], group),
+            Recipient::Link(_, Forwarding { origin, groups, .. }) => (origin, groups),
+            _ => Default::default(),
         };
-        if let Recipient::Member { group, .. } = gone
-            && self.revisit_group(resolver, envelope, group, offer) == Some(true)
-        {
-            return;
+        if !groups.is_empty() {
+            let chosen = Some(Forwarding { origin, groups, is_for_groups_only: true });
+            let groups = Some(&GroupFilter { chosen, ..GroupFilter::default() });
+            // Other servers of the cluster may have members still.
+            let via = if envelope.origin.via == Via::Route { Via::Local } else { envelope.origin.via };
+            let again =
+                Envelope { leaf_origin: origin, groups, origin: Origin { via, ..envelope.origin }, ..*envelope };
+            self.port.begin_message();
+            let matches = resolver.resolve(envelope.origin.account, envelope.destination);
+            let is_taken =
+                self.visit_groups_and_links(matches, &again, false, &mut Deliver(&mut Backpressure::default()));
+            self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
+            if is_taken {
+                return;
+            }
         }
         self.send_no_responders(resolver, envelope);
     }

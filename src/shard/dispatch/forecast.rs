@@ -8,6 +8,7 @@ use super::walk::Visitor;
 use crate::accounts::Import;
 use crate::base::ids::{AccountId, ConnAddr, EntryKind};
 use crate::jetstream::{Readiness, Subscribers};
+use crate::protocol::link::Forwarding;
 use crate::protocol::{Message, Shape};
 use crate::rings::{Envelope, OriginKind};
 use crate::sublist::{Group, Resolver, Target};
@@ -127,6 +128,11 @@ impl Visitor for Forecast {
         let has_room = group.members_from(0).any(|member| !is_busy(dispatcher, member.target.conn));
         self.groups =
             self.groups.max(if has_room { AccountReadiness::OthersReady } else { AccountReadiness::OthersBusy });
+        true
+    }
+
+    fn link(&mut self, dispatcher: &mut Dispatcher, link: Target, _: Forwarding<'_>, _: &Envelope<'_>) -> bool {
+        self.add_plain(dispatcher, link);
         true
     }
 

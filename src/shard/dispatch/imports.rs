@@ -208,13 +208,15 @@ impl Dispatcher {
             return true;
         }
         let leads_away = |target: &Target| match target.sub.kind() {
-            EntryKind::Subscription | EntryKind::JetStream => target.conn.shard() != here,
+            EntryKind::Subscription | EntryKind::JetStream | EntryKind::Link(_) => target.conn.shard() != here,
             EntryKind::Import(id) => accounts.import(id).is_some_and(|import| import.service.is_some()),
             EntryKind::Responses => self.request_id(reply).is_some_and(|id| id.shard != here || id.is_relayed),
         };
         let matches = resolver.resolve_uncached(account, reply);
         matches.plain().iter().any(leads_away)
-            || matches.groups().any(|group| group.members_from(0).any(|member| leads_away(&member.target)))
+            || matches
+                .groups()
+                .any(|group| group.remote().len() > 0 || group.members_from(0).any(|it| leads_away(&it.target)))
     }
 
     /// Takes a message for a stand-in reply subject to the shard that remembers its request. Returns whether anybody

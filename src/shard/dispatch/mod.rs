@@ -6,6 +6,7 @@
 //! [`walk`] decides who gets a message. This file has the ways in, with their fast paths: a client's publish, a run of
 //! publishes, and what another shard has sent.
 
+pub mod crossing;
 mod deliver;
 pub mod forecast;
 pub mod import_budget;
@@ -14,9 +15,11 @@ mod message_trace;
 mod request_room;
 pub mod requester;
 mod responses;
+mod routed_replies;
 mod service_latency;
 pub mod walk;
 
+use self::crossing::{Assignment, may_pass};
 pub use self::deliver::Deliver;
 use self::import_budget::ImportBudget;
 use self::imports::ImportPath;
@@ -27,7 +30,8 @@ use super::conn::connections::Connections;
 use super::peer::delivery::Delivery;
 use super::streams::Streams;
 use super::work::{BUDGET_MIN, MATCH_ENTRY};
-use crate::base::ids::{ConnAddr, EntryKind};
+use crate::base::ids::{ConnAddr, EntryKind, Via};
+use crate::protocol::link::Forwarding;
 use crate::protocol::{Message, Run};
 use crate::rings::{Barrier, BatchItem, Envelope, Origin, PayloadPool, Port, Recipient};
 use crate::sublist::{Resolver, Target};
@@ -41,6 +45,8 @@ pub struct Dispatcher {
     /// `None` without JetStream.
     pub streams: Option<Box<Streams>>,
     pending_imports: PendingImports,
+    /// Empty between messages; it only keeps its memory.
+    assignments: Vec<Assignment>,
     import_budget: ImportBudget,
     requests: Requests,
     traces: Traces,
@@ -69,6 +75,7 @@ impl Dispatcher {
             rng: fastrand::Rng::with_seed(seed),
             streams,
             pending_imports: PendingImports::default(),
+            assignments: Vec::new(),
             import_budget: ImportBudget::default(),
             requests: Requests::default(),
             traces: Traces::default(),
@@ -94,6 +101,11 @@ impl Dispatcher {
                 self.serve(only, &Envelope::new(*message, *origin), backpressure);
                 true
             }
+            Some(only) if only.sub.is_link() => {
+                self.port.begin_message();
+                let origin = Origin { wants_status: origin.wants_status && message.shape.reply_len != 0, ..*origin };
+                self.send_to_link(only.link(), Forwarding::default(), &Envelope::new(*message, origin), backpressure)
+            }
             _ => {
                 let (envelope, deliver) = (&Envelope::new(*message, *origin), &mut Deliver(backpressure));
                 let visited = self.visit_matches(matches, envelope, deliver);
@@ -105,40 +117,82 @@ impl Dispatcher {
         }
     }
 
+    /// Dispatches a message from another server, which has been mapped and authorized.
+    #[inline(always)]
+    pub fn relay(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, backpressure: &mut Backpressure) {
+        let matches = resolver.resolve(envelope.origin.account, envelope.destination);
+        match matches.only() {
+            Some(only) if self.is_subscription_here(only) && !envelope.is_for_groups_only() => {
+                self.deliver_here(only, (&envelope.message, envelope.forwarded_to()), None, backpressure);
+            }
+            _ => {
+                let deliver = &mut Deliver(backpressure);
+                let visited = self.visit_matches(matches, envelope, deliver);
+                self.finish_walk(resolver, visited, envelope, ImportPath::default(), deliver);
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn is_subscription_here(&self, target: Target) -> bool {
         (target.conn.shard() == self.connections.id) & matches!(target.sub.kind(), EntryKind::Subscription)
     }
 
-    /// Gives each subscriber the start of a client's run in one piece, and returns that piece.
+    /// Gives each subscriber and each link the start of a run in one piece, and returns that piece. `leaf_origin` is as
+    /// in an [`Envelope`].
     ///
-    /// Returns `None` if the messages must go one by one: where anything but plain subscriptions matches, or where a
+    /// Returns `None` if the messages must go one by one: where anything else matches, or where a
     /// connection would get the run twice over and so out of order.
     pub fn publish_run<'a>(
         &mut self,
         resolver: &mut Resolver,
         run: Run<'a>,
-        origin: &Origin,
+        (origin, leaf_origin): (&Origin, &[u8]),
         backpressure: &mut Backpressure,
     ) -> Option<Run<'a>> {
         let matches = resolver.resolve(origin.account, run.subject());
-        let (subscriptions, others) = matches.subscriptions_and_others();
+        let [subscriptions, others, links] = matches.parts();
         if matches.group_count() > 0 || !others.is_empty() || matches.repeats_a_connection() {
             return None;
         }
-        let run = run.truncated(BUDGET_MIN / subscriptions.len().max(1));
+        let run = run.truncated(BUDGET_MIN / matches.plain().len().max(1));
         self.port.begin_message();
-        self.connections.work.add(subscriptions.len() * MATCH_ENTRY);
+        self.connections.work.add(matches.plain().len() * MATCH_ENTRY);
         for &target in subscriptions.iter().filter(|&&target| !is_unwanted_echo(origin, target)) {
             if target.conn.shard() != self.connections.id {
-                self.port.send_run(target.conn.shard(), run, target.sub);
+                self.port.send_run(target.conn.shard(), run, origin.account, Recipient::Subscription(target.sub));
                 self.note_sent(target.conn, backpressure);
             } else if self.connections.deliver_run(target.sub, run) == Delivery::Congested {
                 backpressure.slow_subscriber = Some(target.conn);
             }
         }
+        if !links.is_empty() {
+            self.send_run_to_links(run, links, (origin, leaf_origin), backpressure);
+        }
         self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
         Some(run)
+    }
+
+    fn send_run_to_links(
+        &mut self,
+        run: Run<'_>,
+        links: &[Target],
+        (origin, leaf_origin): (&Origin, &[u8]),
+        backpressure: &mut Backpressure,
+    ) {
+        let is_open = |link: &&Target| {
+            matches!(link.sub.kind(), EntryKind::Link(to) if may_pass(origin.via, to, run.subject()))
+                && (origin.via == Via::Local || link.conn != origin.conn)
+        };
+        for link in links.iter().filter(is_open).map(|link| link.link()) {
+            if link.conn.shard() != self.connections.id {
+                let recipient = Recipient::Link(link, Forwarding { origin: leaf_origin, ..Forwarding::default() });
+                self.port.send_run(link.conn.shard(), run, origin.account, recipient);
+                self.note_sent(link.conn, backpressure);
+            } else if self.connections.forward_run(link, origin.account, leaf_origin, run) == Delivery::Congested {
+                backpressure.slow_subscriber = Some(link.conn);
+            }
+        }
     }
 
     /// Delivers what another shard has sent. It never waits and never refuses.
@@ -146,7 +200,15 @@ impl Dispatcher {
     pub fn receive(&mut self, resolver: &mut Resolver, item: BatchItem<'_>) {
         match item {
             BatchItem::Run(run, sub) => _ = self.connections.deliver_run(sub, run),
+            BatchItem::RunToLink(run, link, account, origin) => {
+                _ = self.connections.forward_run(link, account, origin, run)
+            }
             BatchItem::Message(envelope, recipient) => match recipient {
+                Recipient::Link(link, forwarding) => {
+                    if self.connections.forward(link, forwarding, envelope) == Delivery::Gone {
+                        self.redirect(resolver, envelope, recipient);
+                    }
+                }
                 Recipient::Subscription(sub) | Recipient::Member { sub, .. } => {
                     let message = (&envelope.message, envelope.forwarded_to());
                     if self.connections.deliver(sub, message, envelope.shared_tail) == Delivery::Gone {

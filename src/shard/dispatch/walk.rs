@@ -1,6 +1,7 @@
-//! The one walk that decides who gets a message. Every rule about that is in this file.
+//! The one walk that decides who gets a message. Every rule about that is in this file, or for links in
+//! [`super::crossing`].
 //!
-//! In each account, the walk visits the plain subscriptions, then each queue group, then JetStream, and last the
+//! In each account, the walk visits the plain subscriptions, then each queue group, then the links to other servers, then JetStream, and last the
 //! imports, which lead on to other accounts. It does nothing to those that it finds. A [`Visitor`] does:
 //!
 //! | Visitor | What it does |
@@ -10,16 +11,19 @@
 //! | `Forecast` | Tells a consumer whether its readers have room, and delivers nothing |
 //! | `ApiRequest` | Takes a mirror's or a source's request to an API, and lets nobody else hear it |
 //!
-//! The fast paths in the parent module skip the walk only where it would find plain subscriptions or JetStream alone.
+//! The fast paths in the parent module skip the walk only where it would find plain subscriptions, links or JetStream alone.
 
 use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use super::Dispatcher;
 use super::imports::{ImportPath, ServiceRequest};
 use crate::accounts::{Import, Mapped};
-use crate::base::ids::{ClientId, EntryKind, ImportId};
+use crate::base::ids::{ClientId, EntryKind, ImportId, Via};
 use crate::jetstream::{Engine, is_request_of_a_copy};
-use crate::rings::{Envelope, Origin, OriginKind, SHARED_BYTES_MIN};
+use crate::protocol::link::Forwarding;
+use crate::rings::{Envelope, GroupFilter, Origin, OriginKind, SHARED_BYTES_MIN};
 use crate::shard::work::MATCH_ENTRY;
 use crate::subject::DenyFilter;
 use crate::sublist::{Group, Matches, Member, Resolver, Target};
@@ -34,6 +38,15 @@ pub trait Visitor {
 
     /// Visits a queue group. [`Dispatcher::choose_member`] says which member gets the message.
     fn group(&mut self, dispatcher: &mut Dispatcher, group: Group<'_>, envelope: &Envelope<'_>) -> bool;
+
+    /// Visits another server, which has plain subscribers or is to serve the groups that are named.
+    fn link(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        link: Target,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+    ) -> bool;
 
     /// Visits a stream, one of its consumers, or the API.
     fn jetstream(&mut self, dispatcher: &mut Dispatcher, target: Target, envelope: &Envelope<'_>) -> bool;
@@ -72,7 +85,17 @@ pub trait Visitor {
 /// The entries that lead out of the accounts being walked, innermost account last. They wait here because the matches
 /// of one subject must be put down before those of another can be resolved.
 #[derive(Default)]
-pub struct PendingImports(Vec<PendingImport>);
+pub struct PendingImports {
+    entries: Vec<PendingImport>,
+    /// The names of the queue groups that links serve in those accounts, each with a space after it.
+    served_groups: Vec<u8>,
+}
+
+impl PendingImports {
+    pub(super) fn note_served(&mut self, groups: &[u8]) {
+        self.served_groups.extend_from_slice(groups);
+    }
+}
 
 #[derive(Clone, Copy)]
 enum PendingImport {
@@ -84,8 +107,9 @@ enum PendingImport {
 #[must_use = "give it to `finish_walk` or `skip_imports`"]
 pub struct Visited {
     is_heard: bool,
-    /// How many pending imports there were before the visit.
+    /// How many pending imports there were before the visit, and how many bytes of served groups.
     earlier_imports: usize,
+    earlier_groups_len: usize,
 }
 
 /// Why a subscription that matches may not have a message.
@@ -183,19 +207,20 @@ impl Dispatcher {
         self.port.begin_message();
         self.connections.work.add(matches.plain().len() * MATCH_ENTRY);
 
-        let earlier_imports = self.pending_imports.0.len();
-        let (subscriptions, others) = matches.subscriptions_and_others();
-        let mut is_heard = false;
-        for &target in subscriptions {
+        let earlier_imports = self.pending_imports.entries.len();
+        let earlier_groups_len = self.pending_imports.served_groups.len();
+        let [subscriptions, others, links] = matches.parts();
+        let (is_for_all, mut is_heard) = (!envelope.is_for_groups_only(), false);
+        for &target in if is_for_all { subscriptions } else { &[] } {
             is_heard |= self.visit_entry(target, envelope, visitor);
         }
-        for group in matches.groups() {
-            is_heard |= visitor.group(self, group, envelope);
+        if matches.group_count() > 0 || !links.is_empty() {
+            is_heard |= self.visit_groups_and_links(matches, envelope, !others.is_empty(), visitor);
         }
-        for &target in others {
+        for &target in others.iter().filter(|it| is_for_all || matches!(it.sub.kind(), EntryKind::Import(_))) {
             is_heard |= self.visit_entry(target, envelope, visitor);
         }
-        Visited { is_heard, earlier_imports }
+        Visited { is_heard, earlier_imports, earlier_groups_len }
     }
 
     #[inline(always)]
@@ -210,9 +235,10 @@ impl Dispatcher {
                 visitor.excluded(self, target, envelope);
             }
             EntryKind::JetStream => return visitor.jetstream(self, target, envelope),
+            EntryKind::Link(_) => unreachable!("links are visited with the queue groups"),
             EntryKind::Import(_) | EntryKind::Responses if !may_leave_account(kind) => {}
-            EntryKind::Import(id) => self.pending_imports.0.push(PendingImport::Import(id)),
-            EntryKind::Responses => self.pending_imports.0.push(PendingImport::Responses),
+            EntryKind::Import(id) => self.pending_imports.entries.push(PendingImport::Import(id)),
+            EntryKind::Responses => self.pending_imports.entries.push(PendingImport::Responses),
         }
         false
     }
@@ -246,58 +272,69 @@ impl Dispatcher {
     pub fn finish_walk(
         &mut self,
         resolver: &mut Resolver,
-        Visited { is_heard, earlier_imports }: Visited,
+        visited: Visited,
         envelope: &Envelope<'_>,
         path: ImportPath,
         visitor: &mut impl Visitor,
     ) -> bool {
         self.connections.work.add(resolver.take_entries_built() * MATCH_ENTRY);
-        let has_imports = self.pending_imports.0.len() > earlier_imports;
-        is_heard | (has_imports && self.follow_imports(resolver, earlier_imports, envelope, path, visitor))
+        let has_imports = self.pending_imports.entries.len() > visited.earlier_imports;
+        let is_heard =
+            visited.is_heard | (has_imports && self.follow_imports(resolver, &visited, envelope, path, visitor));
+        self.pending_imports.served_groups.truncate(visited.earlier_groups_len);
+        is_heard
     }
 
     /// Ends a walk after its first half. Returns whether the walk would have gone on.
     pub fn skip_imports(&mut self, visited: Visited) -> bool {
-        self.pending_imports.0.drain(visited.earlier_imports..).len() > 0
+        self.pending_imports.served_groups.truncate(visited.earlier_groups_len);
+        self.pending_imports.entries.drain(visited.earlier_imports..).len() > 0
     }
 
     #[inline(never)]
     fn follow_imports(
         &mut self,
         resolver: &mut Resolver,
-        earlier: usize,
+        &Visited { earlier_imports: earlier, earlier_groups_len, .. }: &Visited,
         envelope: &Envelope<'_>,
         path: ImportPath,
         visitor: &mut impl Visitor,
     ) -> bool {
         let accounts = Arc::clone(&self.connections.accounts);
+        let served = SmallVec::<[u8; 128]>::from_slice(&self.pending_imports.served_groups[earlier_groups_len..]);
+        let served = Forwarding { groups: &served, ..Forwarding::default() };
+        let groups = GroupFilter { served, ..envelope.groups.copied().unwrap_or_default() };
         let mut is_heard = false;
-        self.import_budget.enter_imports(self.pending_imports.0.len() - earlier);
-        for index in earlier..self.pending_imports.0.len() {
+        self.import_budget.enter_imports(self.pending_imports.entries.len() - earlier);
+        for index in earlier..self.pending_imports.entries.len() {
             self.connections.work.add(IMPORT_WORK);
-            is_heard |= match self.pending_imports.0[index] {
+            is_heard |= match self.pending_imports.entries[index] {
                 PendingImport::Import(id) => accounts
                     .import(id)
-                    .is_some_and(|import| self.follow_import(resolver, import, envelope, path, visitor)),
+                    .is_some_and(|import| self.follow_import(resolver, import, (envelope, &groups), path, visitor)),
                 PendingImport::Responses => visitor.response(self, resolver, envelope, path),
             };
         }
-        self.pending_imports.0.truncate(earlier);
+        self.pending_imports.entries.truncate(earlier);
         self.import_budget.leave_imports(self.connections.now, accounts.name_of(envelope.origin.account));
         is_heard
     }
 
-    /// As in nats-server, services chain and streams do not: only a message of the exporter's own is streamed.
+    /// As in nats-server, services chain and streams do not: only a message of the exporter's own is streamed. A
+    /// request enters a service on the first server of a cluster that has it. `groups` is for a stream's copy.
     fn follow_import(
         &mut self,
         resolver: &mut Resolver,
         import: &Import,
-        envelope: &Envelope<'_>,
+        (envelope, groups): (&Envelope<'_>, &GroupFilter<'_>),
         path: ImportPath,
         visitor: &mut impl Visitor,
     ) -> bool {
         let len = envelope.message.subject.len() + envelope.message.tail.len();
         let may_pass = match &import.service {
+            Some(_) if matches!(envelope.origin.via, Via::Route | Via::Gateway) || envelope.is_for_groups_only() => {
+                false
+            }
             Some(service) => self.import_budget.enter_service(service, path.services_passed(), len),
             None => !path.has_left_account(),
         };
@@ -319,7 +356,7 @@ impl Dispatcher {
             is_heard
         } else {
             let copy = envelope.forwarded(OriginKind::StreamImport, import.to, &renamed);
-            visitor.stream_import(self, resolver, import, &copy)
+            visitor.stream_import(self, resolver, import, &Envelope { groups: Some(groups), ..copy })
         };
         [mapped, renamed].into_iter().for_each(|buffer| self.connections.buffers.give_vec(buffer));
         is_heard
@@ -356,6 +393,10 @@ mod tests {
 
         fn group(&mut self, dispatcher: &mut Dispatcher, _: Group<'_>, envelope: &Envelope<'_>) -> bool {
             self.note(dispatcher, "group", envelope)
+        }
+
+        fn link(&mut self, dispatcher: &mut Dispatcher, _: Target, _: Forwarding<'_>, envelope: &Envelope<'_>) -> bool {
+            self.note(dispatcher, "link", envelope)
         }
 
         fn jetstream(&mut self, dispatcher: &mut Dispatcher, _: Target, envelope: &Envelope<'_>) -> bool {
@@ -401,12 +442,19 @@ mod tests {
     /// Connection 2 publishes in A, and wants no echo.
     fn visits(shard: &mut Shard, subject: &str) -> Vec<String> {
         let (account, kind, mut tail) = (account_a(shard), OriginKind::Client, Vec::new());
-        let origin =
-            Origin { kind, client: ClientId(2), conn: target(2).conn, account, echo: false, wants_status: false };
+        let origin = Origin {
+            kind,
+            via: Via::Local,
+            client: ClientId(2),
+            conn: target(2).conn,
+            account,
+            echo: false,
+            wants_status: false,
+        };
         let envelope = Envelope::new(Message::compose(subject.as_bytes(), b"", b"", b"", &mut tail), origin);
         let mut log = Log::default();
         shard.dispatcher.walk(&mut shard.resolver, &envelope, ImportPath::default(), &mut log);
-        assert!(shard.dispatcher.pending_imports.0.is_empty());
+        assert!(shard.dispatcher.pending_imports.entries.is_empty());
         log.0
     }
 

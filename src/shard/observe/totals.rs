@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use super::events::Event;
 use super::probe::Queue;
 use crate::base::ids::{AccountId, ConnId};
-use crate::metrics::{ShardTotals, Usage, Volume};
+use crate::metrics::{LinkTotals, ShardTotals, Usage, Volume};
 use crate::protocol::CloseReason;
 use crate::shard::Shard;
 use crate::shard::conn::connections::Connections;
+use crate::shard::peer::Peer;
 
 /// What monitoring knows about one connection, beyond its state.
 pub struct ConnStats {
@@ -108,13 +109,44 @@ impl Connections {
 
     /// Like nats-server, it counts a connection in `$G` until it has logged in.
     pub fn count_open(&mut self, id: ConnId) {
-        if !self.table[id].peer.is_client() {
+        if matches!(self.table[id].peer, Peer::Internal { .. }) {
             self.events.internal = Some(id);
-        } else {
+        } else if self.table[id].peer.is_client() {
             self.totals.accepted += 1;
             self.probe.turn.new_connections += 1;
             self.count_in(id, Some(self.table[id].peer.account()));
         }
+    }
+
+    /// For a connection that has turned out to be a link.
+    pub fn uncount_client(&mut self, id: ConnId) {
+        self.totals.accepted -= 1;
+        self.count_in(id, None);
+    }
+
+    fn link_totals(&mut self, id: ConnId) -> Option<&mut LinkTotals> {
+        Some(&mut self.totals.links[self.table[id].peer.link()?.kind as usize])
+    }
+
+    /// Call with 1 when a link opens, and with -1 when it ends.
+    pub fn count_link(&mut self, id: ConnId, change: i64) {
+        self.count_delivered(id);
+        let reason = self.table[id].socket.close_reason();
+        let Some(totals) = self.link_totals(id) else { return };
+        totals.open = totals.open.wrapping_add_signed(change);
+        match reason {
+            Some(CloseReason::SlowConsumerPendingBytes | CloseReason::SlowConsumerWriteDeadline) => {
+                totals.slow_consumers += 1
+            }
+            Some(CloseReason::Stale) => totals.stale_connections += 1,
+            _ => {}
+        }
+    }
+
+    /// Counts what a link has brought for one account.
+    pub fn count_relayed(&mut self, id: ConnId, _account: AccountId, volume: Volume) {
+        self.count_received(id, volume);
+        self.link_totals(id).into_iter().for_each(|totals| totals.received += volume);
     }
 
     /// Call once the connection has its account, user and metadata.
@@ -181,6 +213,7 @@ impl Connections {
         if fresh.msgs != 0 {
             conn.stats.active_at = self.now;
             self.count(id, |usage| usage.delivered += fresh);
+            self.link_totals(id).into_iter().for_each(|totals| totals.delivered += fresh);
         }
     }
 

@@ -16,6 +16,7 @@ use crate::protocol::{CloseReason, Credentials, Greeting, ParseLimits, ProtocolE
 use crate::shard::conn::connections::Connections;
 use crate::shard::conn::{Connection, Pause};
 use crate::shard::{Cost, INTERNAL_BYTES_MAX, Job, Shard, ShardTask};
+use crate::transport::ListenerKind;
 
 /// How long credentials that came in time may wait for their check.
 const CHECK_PATIENCE: Duration = Duration::from_secs(30);
@@ -26,20 +27,25 @@ impl Connections {
     /// Sends the first `INFO`, and starts the time that the client has to log in.
     pub fn greet(&mut self, id: ConnId) {
         self.await_login(id);
-        self.write_info(id);
+        if self.table[id].peer.link().is_some() { self.greet_link(id) } else { self.write_info(id) }
     }
 
     pub fn await_login(&mut self, id: ConnId) {
         let Connection { socket, peer, .. } = &mut self.table[id];
         peer.session_mut().note_greeting();
-        if let Some(login) = peer.login_mut() {
+        let (is_link, has_dialled) = peer.link().map_or((false, false), |link| (true, link.dial.is_some()));
+        if let Some(login) = peer.login_mut().filter(|_| !has_dialled) {
             login.set_deadline(self.settings.logins.timeout(socket.listener_kind()).map(|timeout| self.now + timeout));
+        }
+        if is_link {
+            self.await_handshake(id);
         }
         self.reschedule(id);
     }
 
     /// Tells a client what is true of the server, and of its account once it has had its first `PONG`.
     pub fn write_info(&mut self, id: ConnId) {
+        let directory = self.directory();
         self.write_composed(id, |connections, line| {
             let Connection { socket, peer, .. } = &connections.table[id];
             let (logins, accounts, session) = (&connections.settings.logins, &connections.accounts, peer.session());
@@ -50,6 +56,12 @@ impl Connections {
                 remote_account: session.is_confirmed().then(|| accounts.name_of(peer.account())),
                 acc_is_sys: session.is_confirmed() && accounts.system_account() == Some(peer.account()),
                 ldm: connections.is_lame_duck,
+                cluster: &directory.cluster_name,
+                cluster_dynamic: directory.is_name_dynamic,
+                connect_urls: match socket.listener_kind() {
+                    ListenerKind::WebSocket => &directory.websocket_urls,
+                    _ => &directory.client_urls,
+                },
                 ..Greeting::default()
             };
             let mut info = connections.settings.info.clone();
@@ -138,10 +150,14 @@ impl Connections {
     }
 
     fn admit(&mut self, id: ConnId, user: Option<Arc<User>>) {
+        let is_link = self.table[id].peer.link().is_some();
         let Some(login) = self.table[id].peer.login_mut() else { return };
         let account = self.accounts.get(account_of(user.as_deref()));
         if !account.exists {
             self.reject(id, Rejection::Credentials);
+        } else if is_link {
+            login.admit_uncounted(user);
+            self.finish_link_login(id);
         } else if login.admit(user, account) {
             self.count_login(id);
         } else {
@@ -156,7 +172,10 @@ impl Connections {
             return self.close(id, CloseReason::ClientClosed);
         }
         let have_permissions_changed = login.replace_user(user);
-        if self.enforce_account_limits(id) && have_permissions_changed {
+        if have_permissions_changed && self.table[id].peer.link().is_some() {
+            // A leaf node learns its permissions only in its handshake.
+            self.close(id, CloseReason::ClientClosed);
+        } else if self.enforce_account_limits(id) && have_permissions_changed {
             self.review_subscriptions(id);
         }
     }

@@ -120,6 +120,11 @@ impl Connections {
         if is_last {
             self.unsubscribe(id, sub_id);
         }
+        self.after_output(id)
+    }
+
+    #[inline]
+    pub(super) fn after_output(&mut self, id: ConnId) -> Delivery {
         self.output_grew(id);
         let conn = &self.table[id];
         match (conn.socket.takes_output(), conn.socket.sending.is_congested()) {

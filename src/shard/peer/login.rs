@@ -113,11 +113,16 @@ impl Login {
 
     /// Ends the login as this user, whose account is given. Returns false if the account has no room for the client.
     pub(super) fn admit(&mut self, user: Option<Arc<User>>, account: &Account) -> bool {
+        self.admit_uncounted(user);
+        self.permit = account.take_permit();
+        self.permit.is_some()
+    }
+
+    /// The same for a link, which is not among its account's connections.
+    pub(super) fn admit_uncounted(&mut self, user: Option<Arc<User>>) {
         self.deadline = None;
         self.account = account_of(user.as_deref());
         self.user = user;
-        self.permit = account.take_permit();
-        self.permit.is_some()
     }
 
     /// Takes a later version of the user, in the same account. Returns whether its permissions differ.
@@ -151,9 +156,13 @@ impl Login {
     #[inline]
     pub(super) fn may_publish(&mut self, subject: &[u8], now: Instant, walk: &mut Walk) -> bool {
         let Some(permissions) = self.user.as_ref().and_then(|user| user.permissions.as_ref()) else { return true };
-        let opened = self.open_replies.as_mut().zip(permissions.responses());
-        permissions.may_publish(subject, walk)
-            || opened.is_some_and(|(replies, allowance)| replies.spend(now, subject, allowance))
+        permissions.may_publish(subject, walk) || self.may_respond(subject, now)
+    }
+
+    /// Whether `allow_responses` has opened this subject. If so, the response is counted.
+    pub(super) fn may_respond(&mut self, subject: &[u8], now: Instant) -> bool {
+        let allowance = self.permissions().and_then(Permissions::responses);
+        self.open_replies.as_mut().zip(allowance).is_some_and(|(replies, it)| replies.spend(now, subject, it))
     }
 
     /// Call when the client is sent a request. With `allow_responses`, it may then publish to the reply subject.

@@ -1,12 +1,13 @@
 //! What is at the other end of a connection, and what is spoken with it.
 //!
 //! A [`Peer`] owns all the state that depends on the protocol: its decoder, its session and its login. The socket's side
-//! of a connection asks it only what this file offers, and each method here matches on every kind of peer. So a new kind,
-//! such as a route, a leaf node or a gateway, is a variant here and a handler beside `operations.rs`.
+//! of a connection asks it only what this file offers, and each method here matches on every kind of peer.
+//! A client's operations are carried out in `operations.rs`, and another server's in [`link`].
 
 mod admission;
 pub mod delivery;
 mod encoder;
+pub mod link;
 mod login;
 pub mod operations;
 mod permissions;
@@ -16,12 +17,15 @@ mod session;
 use std::fmt;
 use std::time::Instant;
 
+use self::link::Link;
 pub use self::login::Login;
 pub use self::session::Session;
+use super::conn::connections::Connections;
 use super::dispatch::Dispatcher;
 use crate::auth::Permissions;
 use crate::base::ids::{AccountId, ConnId};
-use crate::protocol::{ClientMetadata, Scratch};
+use crate::cluster::{DialPlan, LinkKind};
+use crate::protocol::{ClientMetadata, Decoder, ProtocolError, Scratch};
 use crate::sublist::Resolver;
 
 pub enum Peer {
@@ -30,6 +34,8 @@ pub enum Peer {
     /// The broker's own client in the system account. It speaks the client protocol, but it does not log in, no limit
     /// for clients applies to it, and monitoring leaves it out.
     Internal { session: Session, account: AccountId },
+    /// Another server. Of its session it uses only the decoder, and it logs in only if it has dialled.
+    Link { session: Session, login: Login, link: Box<Link> },
 }
 
 impl Peer {
@@ -41,17 +47,34 @@ impl Peer {
         Self::Internal { session: Session::default(), account: system_account }
     }
 
+    /// `dial` is `None` if the other server has dialled.
+    pub fn server(kind: LinkKind, dial: Option<Box<DialPlan>>) -> Self {
+        Self::Link { session: Session::quiet(), login: Login::default(), link: Box::new(Link::new(kind, dial)) }
+    }
+
+    #[inline(always)]
+    pub fn link(&self) -> Option<&Link> {
+        if let Self::Link { link, .. } = self { Some(link) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn link_mut(&mut self) -> Option<&mut Link> {
+        if let Self::Link { link, .. } = self { Some(link) } else { None }
+    }
+
     /// Whether the limits for clients apply to the peer, and monitoring counts it as one.
     #[inline]
     pub fn is_client(&self) -> bool {
         match self {
             Self::Client { .. } => true,
-            Self::Internal { .. } => false,
+            Self::Internal { .. } | Self::Link { .. } => false,
         }
     }
 
+    /// A link may change its encoding during the handshake, so it gets no `PING` until that is over.
     pub fn answers_pings(&self) -> bool {
         match self {
+            Self::Link { link, .. } => link.open.is_some(),
             Self::Client { .. } => true,
             Self::Internal { .. } => false,
         }
@@ -60,14 +83,14 @@ impl Peer {
     #[inline(always)]
     pub fn session(&self) -> &Session {
         match self {
-            Self::Client { session, .. } | Self::Internal { session, .. } => session,
+            Self::Client { session, .. } | Self::Internal { session, .. } | Self::Link { session, .. } => session,
         }
     }
 
     #[inline(always)]
     pub fn session_mut(&mut self) -> &mut Session {
         match self {
-            Self::Client { session, .. } | Self::Internal { session, .. } => session,
+            Self::Client { session, .. } | Self::Internal { session, .. } | Self::Link { session, .. } => session,
         }
     }
 
@@ -75,7 +98,7 @@ impl Peer {
     #[inline]
     pub fn login(&self) -> Option<&Login> {
         match self {
-            Self::Client { login, .. } => Some(login),
+            Self::Client { login, .. } | Self::Link { login, .. } => Some(login),
             Self::Internal { .. } => None,
         }
     }
@@ -83,7 +106,7 @@ impl Peer {
     #[inline]
     pub fn login_mut(&mut self) -> Option<&mut Login> {
         match self {
-            Self::Client { login, .. } => Some(login),
+            Self::Client { login, .. } | Self::Link { login, .. } => Some(login),
             Self::Internal { .. } => None,
         }
     }
@@ -94,6 +117,7 @@ impl Peer {
         match self {
             Self::Client { login, .. } => login.account(),
             Self::Internal { account, .. } => *account,
+            Self::Link { login, link, .. } => link.account().unwrap_or(login.account()),
         }
     }
 
@@ -108,10 +132,14 @@ impl Peer {
         self.login()?.permissions()
     }
 
-    /// Set while the peer has yet to log in.
+    /// Set while the peer has yet to log in, or to finish its handshake.
     #[inline]
     pub fn login_deadline(&self) -> Option<Instant> {
-        self.login()?.deadline()
+        match self {
+            Self::Client { login, .. } => login.deadline(),
+            Self::Internal { .. } => None,
+            Self::Link { login, link, .. } => login.deadline().into_iter().chain(link.deadline()).min(),
+        }
     }
 
     /// How many bytes of an unfinished operation the peer's decoder holds.
@@ -125,6 +153,7 @@ impl Peer {
         if let Some(login) = self.login_mut() {
             login.set_deadline(None);
         }
+        self.link_mut().into_iter().for_each(Link::await_transport);
     }
 
     /// The peer has closed its sending side.
@@ -143,8 +172,36 @@ impl Dispatcher {
         let may_parse = match self.connections.table[id].peer {
             Peer::Client { .. } => self.connections.lets_in(id, bytes),
             Peer::Internal { .. } => true,
+            Peer::Link { .. } => return link::feed(self, resolver, scratch, id, bytes),
         };
         if may_parse { operations::feed(self, resolver, scratch, id, bytes) } else { bytes.len() }
+    }
+}
+
+impl Connections {
+    /// Takes a peer's decoder for one read, and lends it a buffer.
+    #[inline]
+    fn take_decoder(&mut self, id: ConnId) -> Decoder {
+        let mut decoder = std::mem::take(self.table[id].peer.session_mut().decoder());
+        if let Some(buffer) = decoder.idle_buffer() {
+            *buffer = self.buffers.take_vec();
+        }
+        decoder
+    }
+
+    /// Returns how many bytes the decoder has taken, or `None` if it has failed the connection.
+    #[inline]
+    fn return_decoder(
+        &mut self,
+        id: ConnId,
+        mut decoder: Decoder,
+        outcome: Result<usize, ProtocolError>,
+    ) -> Option<usize> {
+        if let Some(buffer) = decoder.idle_buffer() {
+            self.buffers.give_vec(std::mem::take(buffer));
+        }
+        *self.table[id].peer.session_mut().decoder() = decoder;
+        outcome.map_err(|error| self.fail(id, error)).ok()
     }
 }
 
@@ -155,6 +212,9 @@ impl fmt::Display for Peer {
             let version = if version.is_empty() { String::new() } else { format!("v{version}") };
             let parts: Vec<&str> = [&*version, lang, name].into_iter().filter(|part| !part.is_empty()).collect();
             write!(f, " - {:?}", parts.join(":"))?;
+        }
+        if let Some(link) = self.link().filter(|link| !link.remote.name.is_empty()) {
+            write!(f, " - {:?}", link.remote.name)?;
         }
         match self.login().and_then(Login::admitted_user) {
             Some(user) => write!(f, " - {:?}", user.label),

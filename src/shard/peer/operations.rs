@@ -7,10 +7,10 @@ use tracing::error;
 use super::{Login, protocol_trace};
 use crate::accounts::Mapped;
 use crate::auth::Permissions;
-use crate::base::ids::ConnId;
+use crate::base::ids::{ConnId, Via};
 use crate::metrics::Volume;
 use crate::protocol::{CloseReason, Handler, Message, Op, PONG, ProtocolError, Refusal, Run, Scratch, ServerInfo};
-use crate::rings::{Barrier, Origin, OriginKind};
+use crate::rings::{Barrier, Envelope, Origin, OriginKind};
 use crate::shard::conn::connections::Connections;
 use crate::shard::conn::{Connection, Pause};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
@@ -36,24 +36,11 @@ pub(super) fn feed(
 ) -> usize {
     let connections = &mut dispatcher.connections;
     let limits = connections.parse_limits(id);
-    let mut decoder = std::mem::take(connections.table[id].peer.session_mut().decoder());
-    if let Some(buffer) = decoder.idle_buffer() {
-        *buffer = connections.buffers.take_vec();
-    }
-
+    let mut decoder = connections.take_decoder(id);
     let mut operations = Operations::begin(dispatcher, resolver, id);
     let outcome = decoder.feed(bytes, &limits, scratch, &mut operations);
     operations.end();
-
-    let connections = &mut dispatcher.connections;
-    if let Some(buffer) = decoder.idle_buffer() {
-        connections.buffers.give_vec(std::mem::take(buffer));
-    }
-    *connections.table[id].peer.session_mut().decoder() = decoder;
-    outcome.unwrap_or_else(|error| {
-        connections.fail(id, error);
-        bytes.len()
-    })
+    dispatcher.connections.return_decoder(id, decoder, outcome).unwrap_or(bytes.len())
 }
 
 /// Handles what the decoder finds in one read.
@@ -114,10 +101,11 @@ impl<'a> Operations<'a> {
         if self.profile.answers_each || self.is_suspect(subject) {
             return false;
         }
-        let Connections { table, accounts, walk, .. } = &mut self.dispatcher.connections;
+        let Connections { table, accounts, walk, shared, now, .. } = &mut self.dispatcher.connections;
         let conn = &table[self.id];
         conn.peer.permissions().is_none_or(|permissions| permissions.may_publish(subject, walk))
             && !accounts.get(conn.peer.account()).mappings.cover(subject, walk)
+            && shared.cluster.replies.find(*now, conn.peer.account(), subject).is_none()
     }
 
     /// As in nats-server, a subject is mapped first, and permissions apply to what it becomes.
@@ -142,7 +130,10 @@ impl<'a> Operations<'a> {
 
     #[inline(never)]
     fn authorize_and_publish(&mut self, message: &Message<'_>) {
-        if authorize_publish(&mut self.dispatcher.connections, self.id, message).is_ok() {
+        let envelope = &Envelope::new(*message, self.profile.origin);
+        if authorize_publish(&mut self.dispatcher.connections, self.id, message).is_ok()
+            && !self.dispatcher.send_if_routed_reply(self.resolver, envelope, &mut self.backpressure)
+        {
             self.dispatcher.publish(self.resolver, message, &self.profile.origin, &mut self.backpressure);
         }
     }
@@ -356,7 +347,7 @@ impl Handler for Operations<'_> {
         }
         if (!self.needs_checks(run.subject()) || self.would_pass_as_it_is(run.subject()))
             && let Some(taken) =
-                self.dispatcher.publish_run(self.resolver, run, &self.profile.origin, &mut self.backpressure)
+                self.dispatcher.publish_run(self.resolver, run, (&self.profile.origin, b""), &mut self.backpressure)
         {
             self.received.add(taken.frame_lens.len(), taken.payload_bytes);
             return (taken.frames.len(), self.after_publish());
@@ -379,7 +370,7 @@ struct Profile {
     origin: Origin,
     /// Each message needs `+OK` or a line in the protocol trace.
     answers_each: bool,
-    /// Each message needs that, a permission or a look at the mappings.
+    /// Each message needs that, a permission, or a look at the mappings or at the replies that other clusters wait for.
     checks_all: bool,
     is_pedantic: bool,
 }
@@ -393,9 +384,17 @@ impl Profile {
         let answers_each = options.verbose || connections.is_tracing;
         let checks_all = answers_each
             || conn.peer.permissions().is_some_and(Permissions::restricts_publishing)
-            || connections.accounts.get(account).mappings.reach_plain_subjects();
-        let origin =
-            Origin { kind: OriginKind::Client, client, conn: connections.address(id), account, echo, wants_status };
+            || connections.accounts.get(account).mappings.reach_plain_subjects()
+            || connections.shared.cluster.replies.has_any(connections.now);
+        let origin = Origin {
+            kind: OriginKind::Client,
+            via: Via::Local,
+            client,
+            conn: connections.address(id),
+            account,
+            echo,
+            wants_status,
+        };
         Self { origin, answers_each, checks_all, is_pedantic: options.pedantic }
     }
 }

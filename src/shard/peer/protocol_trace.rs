@@ -3,12 +3,13 @@
 use tracing::trace;
 
 use crate::config::Logging;
+use crate::protocol::link::{Interest, LinkMessage, LinkOp};
 use crate::protocol::{Message, Op, redact_connect};
 use crate::shard::conn::Connection;
 
 /// The broker's own client is traced only with `trace_verbose`.
 pub fn shows(conn: &Connection, logging: &Logging) -> bool {
-    conn.peer.is_client() || logging.trace_verbose
+    conn.peer.login().is_some() || logging.trace_verbose
 }
 
 #[cold]
@@ -32,6 +33,28 @@ pub fn operation(conn: &Connection, op: &Op<'_>, logging: &Logging) {
     }
 }
 
+#[cold]
+pub fn link_operation(conn: &Connection, op: &LinkOp<'_>, logging: &Logging) {
+    let like_a_client = match *op {
+        LinkOp::Message(LinkMessage { account, message, forwarding }) => {
+            let name = [b"MSG", forwarding.origin, account, forwarding.groups].into_iter().filter(|it| !it.is_empty());
+            return publish(conn, &text(&name.collect::<Vec<_>>().join(&b' ')), &message, logging);
+        }
+        LinkOp::Interest(Interest { account, filter, group, origin, weight }) => {
+            let words = [origin.unwrap_or_default(), account, filter, group.unwrap_or_default()];
+            let words = words.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(&b' ');
+            return trace!("{conn} - <<- [INTEREST {} {weight}]", text(&words));
+        }
+        LinkOp::Info(json) => return trace!("{conn} - <<- [INFO {}]", text(json)),
+        LinkOp::Connect(json) => Op::Connect(json),
+        LinkOp::Ping => Op::Ping,
+        LinkOp::Pong => Op::Pong,
+        LinkOp::Err(words) => Op::Err(words),
+        LinkOp::Ignored => Op::Ok,
+    };
+    operation(conn, &like_a_client, logging);
+}
+
 fn publish(conn: &Connection, name: &str, message: &Message<'_>, logging: &Logging) {
     trace!("{conn} - <<- [{name} {}{}]", text(message.subject), text(message.arguments()));
     let body = message.body();
@@ -51,7 +74,12 @@ pub fn delivery(conn: &Connection, sid: &[u8], message: &Message<'_>) {
 
 #[cold]
 pub fn control_line(conn: &Connection, line: &[u8]) {
-    trace!("{conn} - ->> [{}]", text(line.trim_ascii_end()));
+    for line in line.trim_ascii_end().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_end) {
+        match line.strip_prefix(b"CONNECT ") {
+            Some(json) => trace!("{conn} - ->> [CONNECT {}]", redact_connect(json)),
+            None => trace!("{conn} - ->> [{}]", text(line)),
+        }
+    }
 }
 
 /// The log escapes control characters itself.

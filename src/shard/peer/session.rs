@@ -28,6 +28,11 @@ enum Handshake {
 }
 
 impl Session {
+    /// For a peer that wants no `+OK`.
+    pub(super) fn quiet() -> Self {
+        Self { options: ConnectOptions { verbose: false, ..ConnectOptions::default() }, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn options(&self) -> &ConnectOptions {
         &self.options

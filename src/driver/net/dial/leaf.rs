@@ -26,7 +26,7 @@ pub fn dial(
         Some(proxy) => {
             proxy::open_tunnel(proxy, &plan.url).map_err(|cause| DialError::Failed(format!("proxy error: {cause}")))?
         }
-        None => connect_directly(plan)?,
+        None => connect_directly(plan, remote.dial_timeout)?,
     };
     let start_tls = |connection: &mut Connection| {
         connection.start_tls(configured.map_or_else(|| transports.connectors.implicit(config), Ok)?, plan)

@@ -19,7 +19,7 @@ use crate::cluster::{DialError, DialPlan, DialPurpose};
 use crate::config::{Config, Tls};
 use crate::transport::{Codec, Connector, ListenerKind, Transports};
 
-/// For each address of the host.
+/// For each address of a route's or a gateway's host.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Dialled {
@@ -50,7 +50,7 @@ pub fn dial(plan: &DialPlan, config: &Config, transports: &Transports) -> Result
         }
     };
     let connector = find_connector(transports, kind, tls)?;
-    let mut connection = connect_directly(plan)?;
+    let mut connection = connect_directly(plan, CONNECT_TIMEOUT)?;
     if let Some(connector) = connector {
         connection.start_tls(connector, plan).map_err(DialError::Failed)?;
     }
@@ -69,7 +69,7 @@ fn find_connector<'a>(
     tls.map(|tls| transports.connectors.find(kind, tls).ok_or_else(outdated)).transpose()
 }
 
-fn connect_directly(plan: &DialPlan) -> Result<Connection, DialError> {
+fn connect_directly(plan: &DialPlan, timeout: Duration) -> Result<Connection, DialError> {
     let mut found = match plan.address {
         Some(address) => vec![address],
         None => addresses::look_up(&plan.url.host, plan.url.port).map_err(DialError::Failed)?,
@@ -78,5 +78,5 @@ fn connect_directly(plan: &DialPlan) -> Result<Connection, DialError> {
     if found.is_empty() {
         return Err(DialError::OwnAddress);
     }
-    addresses::connect_to_any(found, CONNECT_TIMEOUT).map_err(DialError::Failed)
+    addresses::connect_to_any(found, timeout).map_err(DialError::Failed)
 }

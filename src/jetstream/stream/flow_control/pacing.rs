@@ -67,6 +67,18 @@ impl Stream {
         true
     }
 
+    /// What waits to be carried out or to be written.
+    pub fn backlog_bytes(&self) -> usize {
+        self.inbox.bytes() + self.state.store().unwritten_bytes()
+    }
+
+    #[cold]
+    pub fn refuse_overload(&self, cx: &mut Context, command: &Command<'_>) {
+        if !command.message.reply().is_empty() {
+            self.refuse_command(cx, command, &ApiError::too_many_requests());
+        }
+    }
+
     /// For a command that has come although the stream is congested. Its sender is held if it has sent too many.
     #[cold]
     pub(in crate::jetstream::stream) fn count_sender(&mut self, cx: &Context, command: &Command<'_>) {

@@ -10,6 +10,7 @@ use crate::accounts::Import;
 use crate::base::ids::EntryKind;
 use crate::jetstream::Engine;
 use crate::protocol::Message;
+use crate::protocol::link::Forwarding;
 use crate::rings::Envelope;
 use crate::shard::dispatch::forecast::Forecast;
 use crate::shard::dispatch::imports::{ImportPath, ServiceRequest};
@@ -72,6 +73,16 @@ impl Visitor for Tracer<'_> {
         let call = self.new_call(dispatcher);
         let outcome = dispatcher.call_group(call, group, envelope, self.backpressure);
         self.record(dispatcher, call, outcome)
+    }
+
+    fn link(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        link: Target,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+    ) -> bool {
+        self.is_dry_run() || dispatcher.send_to_link(link.link(), forwarding, envelope, self.backpressure)
     }
 
     /// Only a message to be stored makes an event. A dry run of a request or an ack goes nowhere.

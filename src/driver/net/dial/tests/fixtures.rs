@@ -85,6 +85,7 @@ pub fn remote(port: u16, scheme: LinkScheme, tls: Option<Tls>) -> LeafRemote {
     LeafRemote {
         urls: vec![url(port, scheme)],
         account: "$G".into(),
+        dial_timeout: std::time::Duration::from_secs(2),
         nkey_seed: None,
         credentials: None,
         tls,
