@@ -39,6 +39,11 @@ fn the_promises_hold_through_crashes_at_every_kind_of_moment() {
 }
 
 #[test]
+fn a_checkpoint_during_the_rebuild_of_a_cursor_is_not_ahead_of_the_log() {
+    assert!(stats_of([61145]).has(super::followers::CUT));
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     assert_eq!(stats_of(100..104), stats_of(100..104));
 }

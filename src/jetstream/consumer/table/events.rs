@@ -153,11 +153,13 @@ impl ConsumerTable {
     pub fn continue_rebuild(&mut self, store: &Store) -> Result<(), Wait> {
         let Some(&mut (id, ref mut rebuild)) = self.rebuild.as_deref_mut() else { return Ok(()) };
         let consumer = &mut self.members[id.index()].consumer;
-        consumer.continue_rebuild(store, rebuild, |seq| _ = self.outside_filter.insert((seq, id)))?;
-        // The rebuild has dropped the messages that were removed without a note of it.
+        let outcome = consumer.continue_rebuild(store, rebuild, |seq| _ = self.outside_filter.insert((seq, id)));
+        // The rebuild drops the messages that were removed without a note of it. A checkpoint may come while it waits,
+        // and must not be ahead of the log.
         if consumer.progress().has_changed() {
             self.schedule.mark_dirty(id);
         }
+        outcome?;
         self.rebuild = None;
         self.wake_stalled();
         Ok(())
