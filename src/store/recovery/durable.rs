@@ -2,6 +2,7 @@
 //!
 //! After a failed sync, the kernel's cache shows pages that it will never write. Writing everything again would cure
 //! that, but a power cut could then spoil a page that was safe. So the cache is dropped, and the file is read again.
+//! Whatever may be nowhere else must go through [`rescue`](super::rescue).
 
 use std::io;
 

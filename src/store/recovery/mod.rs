@@ -11,6 +11,7 @@ mod durable;
 mod newest;
 mod overlay;
 pub mod replay;
+mod rescue;
 pub mod salvage;
 mod tail;
 mod truncate;
@@ -86,7 +87,11 @@ pub fn recover<O: Owner>(disk: &dyn Disk, folder: Folder) -> io::Result<O> {
     let Unfinished { patches: unwritten, is_in_leftover } = replay::replay_stream(disk, folder)?;
     let disk = &PatchedDisk { disk, patches: &unwritten };
     let (Checkpoint { mut head, subjects, ids }, has_damage) = Checkpoint::read(disk, &folder.path())?;
-    let on_disk: Vec<_> = disk.list(&folder.path())?.iter().filter_map(|name| SegmentId::from_name(name)).collect();
+    let names = disk.list(&folder.path())?;
+    for segment in names.iter().filter_map(|name| rescue::segment_named(name)) {
+        rescue::finish(disk, FileId { folder, segment })?;
+    }
+    let on_disk: Vec<_> = names.iter().filter_map(|name| SegmentId::from_name(name)).collect();
     head.next_number = on_disk.iter().map(|id| id.number + 1).fold(head.next_number, u64::max);
     let mut files = Files::new(folder, &head);
     files.maintenance.is_checkpoint_owed = has_damage;
@@ -232,7 +237,7 @@ impl<O: Owner> Recovery<'_, O> {
     fn segment(&mut self, segment: SegmentId, start: u32, is_newest: bool) -> io::Result<Newest> {
         let (mut bytes, file, seed) = (self.read(segment, start)?, self.file(segment), self.files().seed);
         if is_newest {
-            bytes = newest::keep_durable(self.disk, &*self.disk.open(&file.path())?, start, bytes)?;
+            bytes = newest::keep_durable(self.disk, file, seed.salt(segment), start, bytes)?;
         }
         let data_end = start + bytes.len() as u32;
         self.files().log = Log::new(file, data_end, seed);

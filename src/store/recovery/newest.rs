@@ -6,12 +6,14 @@
 use std::io;
 
 use super::durable::{make_durable, sync_and_drop_cache};
+use super::rescue;
 use crate::store::disk::{self, AppendError, Disk, DiskFile, FileId, PAGE_BYTES, read_around_damage};
 use crate::store::journal::redo;
-use crate::store::log::copies::Copies;
+use crate::store::log::copies::{COPIED, Copies};
 use crate::store::log::header::{self, SEGMENT_HEADER_BYTES};
-use crate::store::log::padding;
-use crate::store::record::HEADER_BYTES;
+use crate::store::log::mark::Mark;
+use crate::store::log::{padding, segment};
+use crate::store::record::{HEADER_BYTES, Kind};
 
 /// The log of the newest segment, as it was found.
 pub struct Newest {
@@ -36,14 +38,30 @@ pub struct Repair {
 }
 
 /// Returns those of `cached`, the bytes that the file showed from `start` on, that are or can be made durable.
-pub fn keep_durable(disk: &dyn Disk, file: &dyn DiskFile, start: u32, cached: Vec<u8>) -> io::Result<Vec<u8>> {
-    match make_durable(disk, file, &[(start, &cached)]) {
+pub fn keep_durable(disk: &dyn Disk, id: FileId, salt: u32, start: u32, cached: Vec<u8>) -> io::Result<Vec<u8>> {
+    match rescue::make_cached_durable(disk, id, start, &cached, unsynced_from(&cached, salt, start)) {
         Err(error) if disk::is_full_or_too_large(&error) => {
-            sync_and_drop_cache(file)?;
-            read_around_damage(file, start.into(), cached.len())
+            let file = disk.open(&id.path())?;
+            sync_and_drop_cache(&*file)?;
+            read_around_damage(&*file, start.into(), cached.len())
         }
         made => made.map(|()| cached),
     }
+}
+
+/// The offset up to which the marks say that the log is durable, if any change lies beyond it.
+fn unsynced_from(bytes: &[u8], salt: u32, start: u32) -> Option<u32> {
+    let (mut synced_until, mut last_change) = (start, None);
+    for (offset, record) in segment::records(bytes, salt, start) {
+        if let Some(mark) = Mark::read(&record) {
+            synced_until = synced_until.max(mark.synced_until);
+        }
+        // A mark has a copy if it alone shows a change.
+        if record.place == COPIED || !matches!(record.kind, Kind::Mark | Kind::Index | Kind::Padding | Kind::Copy) {
+            last_change = Some(offset);
+        }
+    }
+    (last_change? >= synced_until).then_some(synced_until)
 }
 
 /// Whether a segment whose log ends at `end` may have lost records with the end of its file.

@@ -15,6 +15,7 @@ use tracing::error;
 
 use super::durable::make_durable;
 use super::overlay::{self, Patch, creation_in};
+use super::{rescue, tail};
 use crate::store::creation::folder::{NewFolder, exists, is_unmade};
 use crate::store::disk::{self, Disk, DiskFile, FileId, Folder, Form, PAGE_BYTES, read_around_damage, reserve};
 use crate::store::journal::format::{COPY_BYTES_MAX, Entry, JournalId, Write};
@@ -40,6 +41,8 @@ pub struct Unreplayed {
     journals: Vec<(JournalId, PathBuf)>,
     /// The streams whose redo files are damaged, each with whether that was all there is of it.
     unreadable: BTreeMap<Folder, bool>,
+    /// The streams that have entries in redo files or leftovers.
+    carried_over: BTreeSet<Folder>,
     pub damage: Vec<JournalDamage>,
 }
 
@@ -57,6 +60,7 @@ impl Unreplayed {
             }
         }
         unreplayed.read_journals(disk, &names, JournalId::from_leftover_name)?;
+        unreplayed.carried_over = unreplayed.patches.keys().copied().collect();
         unreplayed.read_journals(disk, &names, JournalId::from_name)?;
         unreplayed.patches.values_mut().try_for_each(|patches| drop_past_creation(disk, patches))?;
         Ok(unreplayed)
@@ -173,7 +177,23 @@ fn was_deleted(disk: &dyn Disk, FileId { folder, segment }: FileId) -> io::Resul
     Ok(!is_later && listed.iter().all(|it| it.id != segment))
 }
 
-fn apply(disk: &dyn Disk, patches: &[Patch]) -> io::Result<()> {
+/// Makes durable what a segment shows after `patches`, since writing those drops its cache.
+fn keep_rest(disk: &dyn Disk, file: &dyn DiskFile, patches: &[Patch]) -> io::Result<()> {
+    let (id, end) = (patches[0].file, patches.iter().map(Patch::end).fold(0, u64::max));
+    rescue::finish(disk, id)?;
+    let rest = read_around_damage(file, end, file.data_len()?.min(super::FILE_BYTES_MAX).saturating_sub(end) as usize)?;
+    if tail::is_blank(&rest) {
+        return Ok(());
+    }
+    match rescue::make_cached_durable(disk, id, end as u32, &rest, Some(end as u32)) {
+        Err(error) if disk::is_full_or_too_large(&error) => Ok(()),
+        made => made,
+    }
+}
+
+/// A log that is synced by a timer puts no commit in a journal. So only patches that were carried over, in a redo file or
+/// a leftover, can be followed by commits that were acknowledged without a sync.
+fn apply(disk: &dyn Disk, patches: &[Patch], were_carried_over: bool) -> io::Result<()> {
     creation_in(patches).map_or(Ok(()), |new| new.finish_with_ballast(disk))?;
     for patches in patches.chunk_by(|one, next| one.file == next.file).filter(|it| !NewFolder::is_creation(it[0].file))
     {
@@ -184,8 +204,12 @@ fn apply(disk: &dyn Disk, patches: &[Patch]) -> io::Result<()> {
                 return Err(io::Error::new(error.kind(), format!("{} is missing", id.segment.name())));
             }
             file => {
+                let file = file?;
+                if were_carried_over {
+                    keep_rest(disk, &*file, patches)?;
+                }
                 let wanted: Vec<_> = patches.iter().map(|patch| (patch.offset, &patch.bytes[..])).collect();
-                make_durable(disk, &*file?, &wanted)?;
+                make_durable(disk, &*file, &wanted)?;
             }
         }
     }
@@ -200,11 +224,11 @@ fn keep_for_later(disk: &dyn Disk, folder: Folder, patches: &[Patch]) -> io::Res
 
 /// Replays all journals, and removes them. Returns what is left for [`replay_stream`].
 pub fn replay_journals(disk: &dyn Disk) -> io::Result<Unreplayed> {
-    let Unreplayed { patches, journals, damage, .. } = Unreplayed::read(disk)?;
+    let Unreplayed { patches, journals, carried_over, damage, .. } = Unreplayed::read(disk)?;
     damage.iter().for_each(|damage| error!("{damage}"));
     let mut are_needed = false;
     for (folder, patches) in patches {
-        match apply(disk, &patches) {
+        match apply(disk, &patches, carried_over.contains(&folder)) {
             Ok(()) => redo::remove(disk, folder)?,
             Err(_) => match keep_for_later(disk, folder, &patches) {
                 Err(error) if disk::is_full_or_too_large(&error) => are_needed = true,
@@ -244,7 +268,7 @@ pub fn replay_stream(disk: &dyn Disk, folder: Folder) -> io::Result<Unfinished> 
     unreplayed.add_entries(&redo::read(disk, folder)?.unwrap_or_default());
     let Some(mut patches) = unreplayed.patches.remove(&folder) else { return Ok(Unfinished::default()) };
     drop_past_creation(disk, &mut patches)?;
-    let patches = match apply(disk, &patches) {
+    let patches = match apply(disk, &patches, true) {
         // A stream that has no directory must still open, or its name would be free.
         Err(error) if disk::is_full(&error) || creation_in(&patches).is_some() => patches,
         applied => applied.and_then(|()| redo::remove(disk, folder)).map(|()| Vec::new())?,
