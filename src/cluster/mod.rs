@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::Instant;
 
 pub use self::dial::{DialError, DialPlan, DialPurpose};
-pub use self::directory::{Directory, RoutedServer};
+pub use self::directory::Directory;
 pub use self::leaves::LeafKey;
 pub use self::orders::Order;
 pub use self::own::{Endpoints, LinkKind};

@@ -10,9 +10,12 @@ use super::clock::{Clock, Moment, Time};
 use super::latency::LatencyHistory;
 use super::process::{self, CpuMeter};
 use crate::base::ids::AccountId;
+use crate::cluster::{Directory, LinkKind};
 use crate::config;
 use crate::driver::{Remote, stopwatch};
 use crate::metrics::{ShardTotals, Usage};
+use crate::shard::observe::links::{self, LinkFacts};
+use crate::shard::observe::survey::Findings;
 use crate::shard::{Settings, Shard};
 
 pub struct Observer {
@@ -84,6 +87,18 @@ impl Observer {
             let mut step = begin();
             move |shard: &mut Shard, _| step(shard)
         })
+    }
+
+    /// The open links of one kind or of all, oldest first.
+    pub fn links(&self, kind: Option<LinkKind>, with_interest: bool) -> Vec<LinkFacts> {
+        let found = self.survey(|| links::links(kind, with_interest));
+        let mut all: Vec<_> = found.into_iter().flat_map(Findings::into_kept).collect();
+        all.sort_unstable_by_key(|link| link.conn.client.0);
+        all
+    }
+
+    pub fn directory(&self) -> Arc<Directory> {
+        self.remote.shared.cluster.directory()
     }
 
     pub fn system_account(&self) -> Option<AccountId> {

@@ -43,11 +43,13 @@ const ENDPOINTS: &[(&str, &str, Handler)] = &[
     ("/metrics", "Prometheus metrics", |observer, _| {
         Ok(Response { status: 200, content_type: prometheus::CONTENT_TYPE, body: prometheus::scrape(observer).into() })
     }),
-    ("/routez", "", |observer, request| query::subs(request).map(|_| Response::json(&reports::routez(observer)))),
-    ("/gatewayz", "", |observer, request| {
-        query::flag(request, "accs").and(query::subs(request)).map(|_| Response::json(&reports::gatewayz(observer)))
+    ("/routez", "Routes", |observer, request| Ok(Response::json(&reports::routez(observer, &query::links(request)?)))),
+    ("/leafz", "Leaf nodes", |observer, request| {
+        Ok(Response::json(&reports::leafz(observer, &query::links(request)?)))
     }),
-    ("/leafz", "", |observer, request| query::flag(request, "subs").map(|_| Response::json(&reports::leafz(observer)))),
+    ("/gatewayz", "Gateways", |observer, request| {
+        Ok(Response::json(&reports::gatewayz(observer, &query::links(request)?)))
+    }),
     ("/ipqueuesz", "", |_, request| query::flag(request, "all").map(|_| Response::json(&json!({})))),
     ("/raftz", "", |_, _| Ok(Response::text(404, "No Raft nodes registered"))),
 ];

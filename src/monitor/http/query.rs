@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::request::Request;
 use crate::monitor::latency::{LatencyOptions, SampleOptions};
-use crate::monitor::reports::{ConnzOptions, HealthOptions, JszOptions, State, SubszOptions};
+use crate::monitor::reports::{ConnzOptions, HealthOptions, JszOptions, LinkOptions, State, SubszOptions};
 
 pub fn flag(request: &Request, name: &str) -> Result<bool, String> {
     match &*request.parameter(name) {
@@ -22,7 +22,7 @@ fn number<T: FromStr + Default>(request: &Request, name: &str, kind: &str) -> Re
 }
 
 /// Whether subscriptions are wanted as a list, and whether in detail.
-pub fn subs(request: &Request) -> Result<(bool, bool), String> {
+fn subs(request: &Request) -> Result<(bool, bool), String> {
     let in_detail = request.parameter("subs").eq_ignore_ascii_case("detail");
     Ok((!in_detail && flag(request, "subs")?, in_detail))
 }
@@ -48,6 +48,18 @@ pub fn connz(request: &Request) -> Result<ConnzOptions, String> {
         user: request.parameter("user").into(),
         acc: request.parameter("acc").into(),
         filter_subject: String::new(),
+    })
+}
+
+pub fn links(request: &Request) -> Result<LinkOptions, String> {
+    let (subscriptions, subscriptions_detail) = subs(request)?;
+    Ok(LinkOptions {
+        subscriptions,
+        subscriptions_detail,
+        // `/leafz` has the first name, and `/gatewayz` the second.
+        account: [request.parameter("acc"), request.parameter("acc_name")].concat(),
+        accounts: flag(request, "accs")?,
+        name: request.parameter("gw_name").into(),
     })
 }
 

@@ -292,7 +292,7 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
         last_activity: now.time_of(conn.active_at),
         stop: closed.map(|closed| now.time_of(closed.at)),
         reason: closed.map(|closed| closed.reason.to_string()),
-        rtt: GoDuration(nanos(conn.rtt)).to_string(),
+        rtt: round_trip(conn),
         uptime: uptime(row.lifetime(now.instant)),
         idle: uptime(row.end(now.instant) - conn.active_at),
         pending_bytes: conn.pending_bytes,
@@ -313,6 +313,16 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
         subscriptions_list: listed.iter().map(|sub| text(&sub.filter)).collect(),
         subscriptions_list_detail: detailed.iter().map(|sub| SubDetail::new(sub, None)).collect(),
     }
+}
+
+/// One open connection, as the report shows it by default.
+pub fn conn_info(observer: &Observer, conn: &ConnFacts) -> serde_json::Value {
+    let row = Row::Open(Box::new(conn.clone()));
+    serde_json::json!(describe(observer, &row, &[], &ConnzOptions::default(), observer.clock.now()))
+}
+
+pub fn round_trip(conn: &ConnFacts) -> String {
+    GoDuration(nanos(conn.rtt)).to_string()
 }
 
 /// Empty and 0 for a Unix socket.

@@ -6,6 +6,7 @@ mod accounts;
 mod connz;
 mod health;
 mod jetstream;
+mod links;
 mod server;
 mod subsz;
 
@@ -16,7 +17,8 @@ pub use self::accounts::{StatzOptions, account_detail, account_stat, accountz, a
 pub use self::connz::{ConnzOptions, State, connz, ip_and_port, protocol_name};
 pub use self::health::{HealthOptions, healthz, is_healthy};
 pub use self::jetstream::{JszOptions, account_jsz, jsz};
-pub use self::server::{gatewayz, leafz, routez, statsz, varz};
+pub use self::links::{LinkOptions, gatewayz, leafz, routez};
+pub use self::server::{statsz, varz};
 pub use self::subsz::{SubszOptions, subsz};
 use super::Observer;
 use super::clock::Time;

@@ -1,4 +1,4 @@
-//! The broker as a whole: `/varz`, its short form `STATSZ`, and the reports on peers, of which it has none.
+//! The broker as a whole: `/varz`, and its short form `STATSZ`.
 
 use std::time::Duration;
 
@@ -175,16 +175,4 @@ pub fn statsz(observer: &Observer) -> Value {
         "jetstream": jetstream::summary(observer, false),
     });
     joined(always, sparse(if_any))
-}
-
-pub fn routez(observer: &Observer) -> Value {
-    stamped(observer, json!({"server_name": observer.settings().info.server_name, "num_routes": 0, "routes": []}))
-}
-
-pub fn gatewayz(observer: &Observer) -> Value {
-    stamped(observer, json!({"outbound_gateways": {}, "inbound_gateways": {}}))
-}
-
-pub fn leafz(observer: &Observer) -> Value {
-    stamped(observer, json!({"leafnodes": 0, "leafs": []}))
 }

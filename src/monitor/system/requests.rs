@@ -11,7 +11,7 @@ use super::SystemContext;
 use super::internal_client::Request;
 use super::reply::Refusal;
 use crate::base::ids::{AccountId, ClientId, ConnId};
-use crate::monitor::reports::{self, ConnzOptions, JszOptions, StatzOptions, SubszOptions};
+use crate::monitor::reports::{self, ConnzOptions, JszOptions, LinkOptions, StatzOptions, SubszOptions};
 use crate::shard::Shard;
 use crate::shard::observe::survey::{self, Scope, SubQuery, Subjects};
 use crate::subject;
@@ -108,9 +108,9 @@ impl SystemContext {
             "VARZ" => self.report(request, &reports::varz(observer)),
             "SUBSZ" => self.report(request, &reports::subsz(observer, &request.options()?)?),
             "CONNZ" => self.report(request, &reports::connz(observer, &request.options()?)?),
-            "ROUTEZ" => self.report(request, &reports::routez(observer)),
-            "GATEWAYZ" => self.report(request, &reports::gatewayz(observer)),
-            "LEAFZ" => self.report(request, &reports::leafz(observer)),
+            "ROUTEZ" => self.report(request, &reports::routez(observer, &request.options()?)),
+            "GATEWAYZ" => self.report(request, &reports::gatewayz(observer, &request.options()?)),
+            "LEAFZ" => self.report(request, &reports::leafz(observer, &request.options()?)),
             "ACCOUNTZ" => {
                 self.report(request, &reports::accountz(observer, &request.options::<OneAccount>()?.account)?)
             }
@@ -139,7 +139,9 @@ impl SystemContext {
             "CONNZ" => {
                 self.report(request, &reports::connz(observer, &ConnzOptions { acc: only, ..request.options()? })?)
             }
-            "LEAFZ" => self.report(request, &reports::leafz(observer)),
+            "LEAFZ" => {
+                self.report(request, &reports::leafz(observer, &LinkOptions { account: only, ..request.options()? }))
+            }
             "JSZ" => {
                 let options = JszOptions { account: only, ..request.options()? };
                 self.report(request, &reports::account_jsz(observer, &options)?)

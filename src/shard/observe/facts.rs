@@ -12,6 +12,7 @@ use crate::shard::peer::Login;
 use crate::shard::subscriptions::Subscription;
 use crate::transport::{ListenerKind, TlsFacts};
 
+#[derive(Clone)]
 pub struct ConnFacts {
     pub client: ClientId,
     pub shard: ShardId,

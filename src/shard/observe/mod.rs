@@ -4,6 +4,7 @@
 
 pub mod events;
 pub mod facts;
+pub(crate) mod links;
 pub mod probe;
 pub(crate) mod survey;
 pub mod totals;

@@ -15,9 +15,9 @@ use crate::shard::subscriptions::Subscription;
 use crate::subject;
 
 /// The work of one step. Looking at an entry costs 1, and the rest is in proportion.
-const STEP_COST_MAX: usize = 2048;
-const COPY_COST: usize = 8;
-const BYTES_PER_COST: usize = 32;
+pub(super) const STEP_COST_MAX: usize = 2048;
+pub(super) const COPY_COST: usize = 8;
+pub(super) const BYTES_PER_COST: usize = 32;
 
 /// Which connections a survey is about. Each part that is given narrows it.
 #[derive(Clone, Default)]
@@ -54,7 +54,7 @@ impl<T> Default for Findings<T> {
 impl<T> Findings<T> {
     const PIECE_LEN: usize = 256;
 
-    fn keep(&mut self, found: T) {
+    pub(super) fn keep(&mut self, found: T) {
         if self.kept.is_multiple_of(Self::PIECE_LEN) {
             self.pieces.push(Vec::with_capacity(Self::PIECE_LEN));
         }

@@ -24,6 +24,15 @@ def login(server, user):
     return server.client(user=user, **{"pass": "pw"})
 
 
+def test_a_cluster_block_without_routes_runs_as_one_server(start):
+    """The config in the usual container image has such a block, and people copy it for single servers."""
+    block = f'listen: "{HOST}:{free_port()}", authorization {{ user: peer, password: pw, timeout: 2 }}, routes = []'
+    client = start(config=f"cluster {{ {block} }}").client()
+    sid = client.sub("a")
+    client.pub("a", "hello")
+    assert client.next(sid).data == b"hello"
+
+
 def test_a_reload_switches_jetstream_on(start, tmp_path):
     """Adding the block to a running broker's file needs no restart."""
     server = start(config="max_payload: 1MB")
