@@ -1,5 +1,9 @@
 //! An account's limits and mappings, and the count of its connections.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::mappings::Mappings;
 use crate::base::permits::{ConnectionPermit, ConnectionPermits};
 use crate::config::{self, AccountLimits, SampledReports};
@@ -14,6 +18,8 @@ pub struct Account {
     pub exists: bool,
     /// Counts the connections on all shards. All versions of the account share it.
     connections: ConnectionPermits,
+    /// Those on other servers, as the system account last heard. It is shared in the same way.
+    connections_elsewhere: Arc<AtomicUsize>,
 }
 
 impl Account {
@@ -26,6 +32,7 @@ impl Account {
             message_trace: config.message_trace.clone(),
             exists: true,
             connections: before.map(|before| before.connections.clone()).unwrap_or_default(),
+            connections_elsewhere: before.map(|before| Arc::clone(&before.connections_elsewhere)).unwrap_or_default(),
         }
     }
 
@@ -34,9 +41,14 @@ impl Account {
         Self { exists: false, ..Self::new(&config::Account::named(name), None, before) }
     }
 
-    /// Returns `None` if the account has `max_connections` already.
+    pub fn set_connections_elsewhere(&self, count: usize) {
+        self.connections_elsewhere.store(count, Relaxed);
+    }
+
+    /// Returns `None` if the account has `max_connections` already, on all servers together.
     pub fn take_permit(&self) -> Option<ConnectionPermit> {
-        self.connections.take(self.limits.max_connections.unwrap_or(usize::MAX))
+        let max = self.limits.max_connections.unwrap_or(usize::MAX);
+        self.connections.take(max.saturating_sub(self.connections_elsewhere.load(Relaxed)))
     }
 
     /// Revokes the permit if the account has more than `max_connections`, and returns whether it did.

@@ -14,6 +14,8 @@ use std::ops::{AddAssign, Sub};
 
 use serde::Serialize;
 
+use crate::base::ids::AccountId;
+
 pub use self::counters::{Counter, Counters};
 pub use self::histograms::{Distribution, Distributions, Histograms, Measure};
 pub use self::recorder::Recorder;
@@ -43,6 +45,15 @@ impl AddAssign for Volume {
     }
 }
 
+impl std::ops::Add for Volume {
+    type Output = Self;
+
+    fn add(mut self, more: Self) -> Self {
+        self += more;
+        self
+    }
+}
+
 impl Sub for Volume {
     type Output = Self;
 
@@ -55,10 +66,14 @@ impl Sub for Volume {
 /// What the clients of one account have done on one shard, or a sum of such.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Usage {
-    /// The only gauge: those that are open now.
+    /// These two are the only gauges: what is open now.
     pub connections: u64,
+    pub leaf_links: u64,
     pub received: Volume,
     pub delivered: Volume,
+    /// The account's messages on routes, leaf links and gateways.
+    pub received_on_links: [Volume; 3],
+    pub sent_on_links: [Volume; 3],
     pub subscribes: u64,
     pub unsubscribes: u64,
     pub slow_consumers: u64,
@@ -68,6 +83,15 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// From clients and other servers.
+    pub fn all_received(&self) -> Volume {
+        self.received_on_links.into_iter().fold(self.received, |sum, more| sum + more)
+    }
+
+    pub fn all_sent(&self) -> Volume {
+        self.sent_on_links.into_iter().fold(self.delivered, |sum, more| sum + more)
+    }
+
     pub fn subscriptions(&self) -> u64 {
         self.subscribes.saturating_sub(self.unsubscribes)
     }
@@ -77,6 +101,10 @@ impl Sum for Usage {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::default(), |mut sum, part| {
             sum.connections += part.connections;
+            sum.leaf_links += part.leaf_links;
+            sum.received_on_links =
+                std::array::from_fn(|kind| sum.received_on_links[kind] + part.received_on_links[kind]);
+            sum.sent_on_links = std::array::from_fn(|kind| sum.sent_on_links[kind] + part.sent_on_links[kind]);
             sum.received += part.received;
             sum.delivered += part.delivered;
             sum.subscribes += part.subscribes;
@@ -94,8 +122,6 @@ impl Sum for Usage {
 pub struct LinkTotals {
     /// The only gauge.
     pub open: u64,
-    pub received: Volume,
-    pub delivered: Volume,
     pub slow_consumers: u64,
     pub stale_connections: u64,
 }
@@ -114,6 +140,14 @@ pub struct ShardTotals {
 }
 
 impl ShardTotals {
+    #[inline]
+    pub fn of_mut(&mut self, account: AccountId) -> &mut Usage {
+        if self.accounts.len() <= account.index() {
+            self.accounts.resize(account.index() + 1, Usage::default());
+        }
+        &mut self.accounts[account.index()]
+    }
+
     pub fn usage(&self) -> Usage {
         self.accounts.iter().copied().sum()
     }

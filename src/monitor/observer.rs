@@ -13,7 +13,7 @@ use crate::base::ids::AccountId;
 use crate::cluster::{Directory, LinkKind};
 use crate::config;
 use crate::driver::{Remote, stopwatch};
-use crate::metrics::{ShardTotals, Usage};
+use crate::metrics::{LinkTotals, ShardTotals, Usage};
 use crate::shard::observe::links::{self, LinkFacts};
 use crate::shard::observe::survey::Findings;
 use crate::shard::{Settings, Shard};
@@ -43,6 +43,15 @@ impl Totals {
 
     pub fn of(&self, account: AccountId) -> Usage {
         self.0.iter().filter_map(|shard| shard.accounts.get(account.index()).copied()).sum()
+    }
+
+    pub fn links(&self, kind: LinkKind) -> LinkTotals {
+        let sum = |read: fn(&LinkTotals) -> u64| self.0.iter().map(|shard| read(&shard.links[kind as usize])).sum();
+        LinkTotals {
+            open: sum(|it| it.open),
+            slow_consumers: sum(|it| it.slow_consumers),
+            stale_connections: sum(|it| it.stale_connections),
+        }
     }
 
     pub fn accepted(&self) -> u64 {
@@ -91,6 +100,9 @@ impl Observer {
 
     /// The open links of one kind or of all, oldest first.
     pub fn links(&self, kind: Option<LinkKind>, with_interest: bool) -> Vec<LinkFacts> {
+        if !self.settings().config.links.has_any() {
+            return Vec::new();
+        }
         let found = self.survey(|| links::links(kind, with_interest));
         let mut all: Vec<_> = found.into_iter().flat_map(Findings::into_kept).collect();
         all.sort_unstable_by_key(|link| link.conn.client.0);

@@ -1,6 +1,6 @@
 //! `/metrics`, in the OpenMetrics text format. Counters never fall while the process lives.
 //!
-//! Series are per shard, account and stream. None is per connection or subject, so clients cannot multiply them.
+//! Series are per shard, account, stream and link. None is per client or subject, so clients cannot multiply them.
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder};
@@ -10,8 +10,10 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::{Observer, latency, process, reports};
+use crate::cluster::LinkKind;
 use crate::jetstream::{ReportOptions, StreamDetail, UnservedStream};
-use crate::metrics::{ShardTotals, Usage};
+use crate::metrics::{LinkTotals, ShardTotals, Usage};
+use crate::shard::observe::links::LinkFacts;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -43,6 +45,25 @@ const OF_SHARD: [Measure<ShardTotals>; 3] = [
     ("accepted_connections", Count, "Connections accepted", |it| it.accepted),
     ("failed_logins", Count, "Clients turned away for their credentials", |it| it.failed_logins),
     ("trie_walks", Count, "Subjects that no cache had a route for", |it| it.trie_walks),
+];
+
+/// The oldest links have series, routes and gateways first. Any more count only in those of their kind.
+const LINKS_WITH_SERIES_MAX: usize = 4096;
+
+const OF_LINK: [Measure<LinkFacts>; 7] = [
+    ("received_messages", Count, "Messages from the other server", |it| it.conn.received.msgs),
+    ("received_bytes", Count, "Bytes of headers and payloads from the other server", |it| it.conn.received.bytes),
+    ("sent_messages", Count, "Messages to the other server", |it| it.conn.delivered.msgs),
+    ("sent_bytes", Count, "Bytes of headers and payloads to the other server", |it| it.conn.delivered.bytes),
+    ("pending_bytes", Level, "Bytes that wait to be sent", |it| it.conn.pending_bytes as u64),
+    ("round_trip_microseconds", Level, "The time that the last PING took", |it| it.conn.rtt.as_micros() as u64),
+    ("subscriptions", Level, "Filters and queue groups that the other server wants", |it| it.conn.subscriptions as u64),
+];
+
+const OF_LINK_KIND: [Measure<LinkTotals>; 3] = [
+    ("open", Level, "Links to other servers", |it| it.open),
+    ("slow", Count, "Links cut off for reading too slowly", |it| it.slow_consumers),
+    ("stale", Count, "Links cut off for not answering PINGs", |it| it.stale_connections),
 ];
 
 const OF_STREAM: [Measure<StreamDetail>; 8] = [
@@ -92,6 +113,7 @@ pub fn scrape(observer: &Observer) -> String {
     let mut registry = Registry::default();
     add_process(&mut registry, observer);
     add_clients(&mut registry, observer);
+    add_links(&mut registry, observer);
     latency::register(&mut registry, observer);
     add_jetstream(&mut registry, observer);
     let mut text = String::new();
@@ -125,6 +147,33 @@ fn add_clients(registry: &mut Registry, observer: &Observer) {
     let usages: Vec<_> = shards.iter().map(|(labels, totals)| (labels.clone(), totals.usage())).collect();
     register(registry, "shard", &OF_USAGE, &usages);
     register(registry, "shard", &OF_SHARD, &shards);
+}
+
+fn add_links(registry: &mut Registry, observer: &Observer) {
+    if !observer.settings().config.links.has_any() {
+        return;
+    }
+    let totals = observer.totals();
+    register(
+        registry,
+        "links",
+        &OF_LINK_KIND,
+        &LinkKind::ALL.map(|kind| (vec![("kind", kind.to_string())], totals.links(kind))),
+    );
+    let labelled = |link: LinkFacts| {
+        let peer = if link.kind == LinkKind::Gateway { &link.remote.cluster } else { &link.remote.name };
+        let account = link.account.map(|id| observer.account_name(id).to_string()).unwrap_or_default();
+        let id = link.conn.client.0.to_string();
+        (vec![("kind", link.kind.to_string()), ("peer", peer.clone()), ("account", account), ("id", id)], link)
+    };
+    let mut links = observer.links(None, false);
+    links.sort_by_key(|link| link.kind == LinkKind::Leaf);
+    register(
+        registry,
+        "link",
+        &OF_LINK,
+        &links.into_iter().take(LINKS_WITH_SERIES_MAX).map(labelled).collect::<Vec<_>>(),
+    );
 }
 
 fn add_jetstream(registry: &mut Registry, observer: &Observer) {

@@ -39,7 +39,7 @@ pub fn account_detail(observer: &Observer, name: &str) -> Result<Value, String> 
         "expired": false,
         "complete": true,
         "jetstream_enabled": jetstream::is_enabled_for(observer, name),
-        "leafnode_connections": 0,
+        "leafnode_connections": totals.of(id).leaf_links,
         "client_connections": totals.of(id).connections,
         "subscriptions": totals.of(id).subscriptions(),
         "sublist_stats": SublistStats::new(&totals, Some(id)),
@@ -98,23 +98,24 @@ pub fn accstatz(observer: &Observer, StatzOptions { accounts, include_unused }: 
     let wanted = observer.accounts().into_iter().filter(|(_, name)| accounts.is_empty() || accounts.contains(name));
     let stats = wanted.filter_map(|(id, name)| {
         let usage = totals.of(id);
-        (*include_unused || usage.connections > 0).then(|| account_stat(&name, usage))
+        (*include_unused || usage.connections + usage.leaf_links > 0).then(|| account_stat(&name, usage))
     });
     stamped(observer, json!({"account_statz": stats.collect::<Vec<_>>()}))
 }
 
 pub fn account_stat(name: &str, usage: Usage) -> Value {
-    let none = Volume::default();
-    let traffic = |volume: Volume| joined(json!(volume), json!({"gateways": none, "routes": none, "leafs": none}));
+    let traffic = |all: Volume, [routes, leafs, gateways]: [Volume; 3]| {
+        joined(json!(all), json!({"gateways": gateways, "routes": routes, "leafs": leafs}))
+    };
     json!({
         "acc": name,
         "name": name,
         "conns": usage.connections,
-        "leafnodes": 0,
-        "total_conns": usage.connections,
+        "leafnodes": usage.leaf_links,
+        "total_conns": usage.connections + usage.leaf_links,
         "num_subscriptions": usage.subscriptions(),
-        "sent": traffic(usage.delivered),
-        "received": traffic(usage.received),
+        "sent": traffic(usage.all_sent(), usage.sent_on_links),
+        "received": traffic(usage.all_received(), usage.received_on_links),
         "slow_consumers": usage.slow_consumers,
     })
 }

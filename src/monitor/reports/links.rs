@@ -11,6 +11,7 @@ use super::{ip_and_port, joined, sparse, stamped, text};
 use crate::base::ids::{AccountId, Via};
 use crate::cluster::LinkKind;
 use crate::config::SubjectRules;
+use crate::metrics::Volume;
 use crate::monitor::Observer;
 use crate::monitor::clock::uptime;
 use crate::shard::observe::facts::ConnFacts;
@@ -165,4 +166,24 @@ fn accounts_of(observer: &Observer, options: &LinkOptions, link: LinkFacts) -> V
         joined(joined(always, counts), options.list(observer, &link.conn, interest.into_iter()))
     };
     accounts.map(describe).collect()
+}
+
+/// The routes and gateways in `STATSZ`.
+pub(super) fn link_stats(observer: &Observer) -> Value {
+    let route = |LinkFacts { conn, remote, .. }| json!({"rid": conn.client.0, "name": remote.name, "sent": conn.delivered, "received": conn.received, "pending": conn.pending_bytes});
+    let routes: Vec<_> = observer.links(Some(LinkKind::Route), false).into_iter().map(route).collect();
+    let (outbound, inbound): (Vec<_>, Vec<_>) =
+        observer.links(Some(LinkKind::Gateway), false).into_iter().partition(|link| link.is_dialled);
+    let gateway = |LinkFacts { conn, remote, .. }| {
+        let its = inbound.iter().filter(|link| link.remote.cluster == remote.cluster);
+        let received = its.clone().fold(Volume::default(), |sum, link| sum + link.conn.received);
+        json!({
+            "gwid": conn.client.0,
+            "name": remote.cluster,
+            "sent": conn.delivered,
+            "received": received,
+            "inbound_connections": its.count(),
+        })
+    };
+    json!({"routes": routes, "gateways": outbound.into_iter().map(gateway).collect::<Vec<_>>()})
 }

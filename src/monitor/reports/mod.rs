@@ -6,6 +6,7 @@ mod accounts;
 mod connz;
 mod health;
 mod jetstream;
+mod link_settings;
 mod links;
 mod server;
 mod subsz;

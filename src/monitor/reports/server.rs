@@ -4,9 +4,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::link_settings::link_settings;
+use super::links::link_stats;
 use super::{jetstream, joined, nanos, sparse, stamped};
+use crate::cluster::LinkKind;
 use crate::config::{Config, Tls, WebSocket, WriteTimeout};
+use crate::metrics::LinkTotals;
 use crate::monitor::clock::{Time, uptime};
+use crate::monitor::observer::Totals;
 use crate::monitor::{Observer, process};
 use crate::protocol::NATS_VERSION;
 use crate::shard::Settings;
@@ -16,7 +21,7 @@ pub fn varz(observer: &Observer) -> Value {
     // Read first: whoever sees a new load time must see that reload's settings.
     let loaded_at = observer.loaded_at();
     let (settings, totals) = (observer.settings(), observer.totals());
-    let usage = totals.usage();
+    let (usage, [slow, stale]) = (totals.usage(), cut_off(&totals));
     let identity = json!({
         "server_name": settings.info.server_name,
         "version": NATS_VERSION,
@@ -38,26 +43,27 @@ pub fn varz(observer: &Observer) -> Value {
     let traffic = json!({
         "connections": usage.connections,
         "total_connections": totals.accepted(),
-        "routes": 0,
-        "remotes": 0,
-        "leafnodes": 0,
-        "in_msgs": usage.received.msgs,
-        "in_bytes": usage.received.bytes,
+        "routes": totals.links(LinkKind::Route).open,
+        "remotes": observer.directory().servers.len(),
+        "leafnodes": usage.leaf_links,
+        "in_msgs": usage.all_received().msgs,
+        "in_bytes": usage.all_received().bytes,
         "in_client_msgs": usage.received.msgs,
         "in_client_bytes": usage.received.bytes,
-        "out_msgs": usage.delivered.msgs,
-        "out_bytes": usage.delivered.bytes,
+        "out_msgs": usage.all_sent().msgs,
+        "out_bytes": usage.all_sent().bytes,
         "out_client_msgs": usage.delivered.msgs,
         "out_client_bytes": usage.delivered.bytes,
-        "slow_consumers": usage.slow_consumers,
-        "slow_consumer_stats": by_kind(usage.slow_consumers),
-        "stale_connections": usage.stale_connections,
-        "stale_connection_stats": by_kind(usage.stale_connections),
+        "slow_consumers": slow.0,
+        "slow_consumer_stats": slow.1,
+        "stale_connections": stale.0,
+        "stale_connection_stats": stale.1,
         "stalled_clients": usage.stalls,
         "subscriptions": usage.subscriptions(),
         "http_req_stats": observer.http_requests(),
     });
-    stamped(observer, joined(joined(identity, traffic), configured(observer, &settings)))
+    let parts = [traffic, configured(observer, &settings), link_settings(&settings, &observer.directory())];
+    stamped(observer, parts.into_iter().fold(identity, joined))
 }
 
 fn configured(observer: &Observer, Settings { config, transports, .. }: &Settings) -> Value {
@@ -81,9 +87,6 @@ fn configured(observer: &Observer, Settings { config, transports, .. }: &Setting
         "write_deadline": nanos(limits.write_deadline),
         "config_digest": config.file.as_ref().map_or("", |file| &file.digest),
         "websocket": listeners.websocket.as_ref().map_or_else(|| json!({}), |it| websocket(observer, it, transports)),
-        "cluster": {},
-        "gateway": {},
-        "leaf": {},
         "mqtt": {},
     });
     let proxies: Vec<_> = access.trusted_proxies.iter().map(|key| json!({"key": key})).collect();
@@ -94,11 +97,7 @@ fn configured(observer: &Observer, Settings { config, transports, .. }: &Setting
         "tls_ocsp_peer_verify": tls.is_some_and(|tls| tls.ocsp_peer.is_some()),
         "tls_cert_not_after": transports.not_after(ListenerKind::Tcp).map(Time),
         "max_subscriptions": limits.max_subscriptions,
-        "write_timeout": match limits.write_timeout {
-            WriteTimeout::Default => "",
-            WriteTimeout::Close => "close",
-            WriteTimeout::Retry => "retry",
-        },
+        "write_timeout": write_timeout(limits.write_timeout),
         "tags": config.server_tags,
         "metadata": config.server_metadata,
         "system_account": access.system_account,
@@ -130,23 +129,41 @@ fn websocket(observer: &Observer, settings: &WebSocket, transports: &Transports)
     }))
 }
 
-fn authority(host: &str, port: Option<u16>) -> String {
+pub(super) fn write_timeout(policy: WriteTimeout) -> &'static str {
+    match policy {
+        WriteTimeout::Default => "",
+        WriteTimeout::Close => "close",
+        WriteTimeout::Retry => "retry",
+    }
+}
+
+pub(super) fn authority(host: &str, port: Option<u16>) -> String {
     let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
     port.map_or(host.clone(), |port| format!("{host}:{port}"))
 }
 
 /// Without a fraction if it has none, as Go writes a float.
-fn seconds(duration: Duration) -> Value {
+pub(super) fn seconds(duration: Duration) -> Value {
     if duration.subsec_nanos() == 0 { duration.as_secs().into() } else { duration.as_secs_f64().into() }
 }
 
-fn by_kind(clients: u64) -> Value {
-    json!({"clients": clients, "routes": 0, "gateways": 0, "leafs": 0})
+/// The connections that were too slow, and those that were stale: how many, and how many of each kind.
+fn cut_off(totals: &Totals) -> [(u64, Value); 2] {
+    let by_kind = |clients: u64, read: fn(&LinkTotals) -> u64| {
+        let [routes, leafs, gateways] = LinkKind::ALL.map(|kind| read(&totals.links(kind)));
+        (
+            clients + routes + leafs + gateways,
+            json!({"clients": clients, "routes": routes, "gateways": gateways, "leafs": leafs}),
+        )
+    };
+    let usage = totals.usage();
+    [by_kind(usage.slow_consumers, |it| it.slow_consumers), by_kind(usage.stale_connections, |it| it.stale_connections)]
 }
 
-pub fn statsz(observer: &Observer) -> Value {
+/// `other_servers` are those that the system account has heard from.
+pub fn statsz(observer: &Observer, other_servers: usize) -> Value {
     let totals = observer.totals();
-    let usage = totals.usage();
+    let (usage, [slow, stale]) = (totals.usage(), cut_off(&totals));
     let accounts = observer.accounts().into_iter().map(|(id, _)| id);
     // The broker's own client keeps the system account active.
     let active = accounts.filter(|&id| totals.of(id).connections > 0 || Some(id) == observer.system_account());
@@ -159,20 +176,20 @@ pub fn statsz(observer: &Observer) -> Value {
         "connections": usage.connections,
         "total_connections": totals.accepted(),
         "active_accounts": active.count(),
-        "active_servers": 1,
+        "active_servers": 1 + other_servers.max(observer.directory().servers.len()),
         "subscriptions": usage.subscriptions(),
-        "sent": usage.delivered,
+        "sent": usage.all_sent(),
         "sent_to_clients": usage.delivered,
-        "received": usage.received,
+        "received": usage.all_received(),
         "received_from_clients": usage.received,
-        "slow_consumers": usage.slow_consumers,
+        "slow_consumers": slow.0,
     });
     let if_any = json!({
-        "slow_consumer_stats": (usage.slow_consumers > 0).then(|| by_kind(usage.slow_consumers)),
-        "stale_connections": usage.stale_connections,
-        "stale_connection_stats": (usage.stale_connections > 0).then(|| by_kind(usage.stale_connections)),
+        "slow_consumer_stats": (slow.0 > 0).then_some(slow.1),
+        "stale_connections": stale.0,
+        "stale_connection_stats": (stale.0 > 0).then_some(stale.1),
         "stalled_clients": usage.stalls,
         "jetstream": jetstream::summary(observer, false),
     });
-    joined(always, sparse(if_any))
+    joined(always, sparse(joined(if_any, link_stats(observer))))
 }

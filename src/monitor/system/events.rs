@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::SystemContext;
+use super::internal_client::Request;
 use crate::base::ids::AccountId;
 use crate::metrics::Usage;
 use crate::monitor::clock::Moment;
@@ -15,6 +17,8 @@ use crate::shard::{ClosedConnection, ConnFacts, Event};
 const STATSZ_EVERY: Duration = Duration::from_secs(10);
 /// Heartbeats begin at this interval, and slow down by halves.
 const STATSZ_FIRST_AFTER: Duration = Duration::from_secs(1);
+/// Long enough for a new link to bring its interest, and for one heartbeat to greet many servers.
+const GREETING_AFTER: Duration = Duration::from_millis(250);
 const CONNS_EVERY: Duration = Duration::from_secs(30);
 /// While events keep coming, accounts' connection counts are published only this often.
 const CONNS_DELAY_MAX: Duration = Duration::from_millis(250);
@@ -26,6 +30,20 @@ pub struct EventPublisher<'a> {
     /// Accounts whose number of connections has changed since it was last published, which was at `counted_at`.
     changed: HashSet<AccountId>,
     counted_at: Instant,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AccountCounts {
+    server: Sender,
+    acc: String,
+    conns: u32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Sender {
+    id: String,
 }
 
 struct Heartbeats {
@@ -60,7 +78,45 @@ impl<'a> EventPublisher<'a> {
                 }
                 self.changed.insert(closed.conn.account);
             }
+            Event::LinksChanged(leaf_account) => {
+                self.changed.extend(leaf_account);
+                if leaf_account.is_none_or(|account| context.observer.system_account() == Some(account)) {
+                    context.count_other_servers();
+                    self.greet();
+                }
+            }
         }
+    }
+
+    /// Takes note of another server's heartbeat, shutdown, or count of an account's connections.
+    pub fn hear(&mut self, news: &Request) {
+        let (observer, tokens) = (&self.context.observer, news.subject.split('.').collect::<Vec<_>>());
+        let counts: AccountCounts =
+            if tokens[1] == "ACCOUNT" { news.options().unwrap_or_default() } else { Default::default() };
+        let id = if tokens[1] == "ACCOUNT" { &counts.server.id } else { tokens[2] };
+        if id.is_empty() || id == observer.settings().info.server_id {
+            return;
+        }
+        let is_routed = observer.directory().servers.iter().any(|server| server.id == id);
+        let is_new = self.context.change_roster(|roster| {
+            if tokens[3] == "SHUTDOWN" {
+                roster.forget(id);
+                return false;
+            }
+            let is_new = roster.note_sign_of_life(Instant::now(), id, is_routed);
+            observer.find_account(&counts.acc).inspect(|&account| roster.note_connections(id, account, counts.conns));
+            is_new
+        });
+        if is_new {
+            self.greet();
+        }
+    }
+
+    /// Brings the next heartbeats forward, for a server that may not know this one.
+    fn greet(&mut self) {
+        let soon = Instant::now() + GREETING_AFTER;
+        let due = self.heartbeats.get_or_insert(Heartbeats { statsz_at: soon, conns_at: soon });
+        (due.statsz_at, due.conns_at) = (due.statsz_at.min(soon), due.conns_at.min(soon));
     }
 
     /// `what` is `LAMEDUCK` or `SHUTDOWN`.
@@ -101,7 +157,7 @@ impl<'a> EventPublisher<'a> {
         if is_heartbeat {
             let known = totals.0.iter().map(|shard| shard.accounts.len()).max().unwrap_or(0);
             let accounts = (0..known as u32).map(AccountId).filter(|&id| id != AccountId::GLOBAL);
-            self.changed.extend(accounts.filter(|&id| totals.of(id).connections > 0));
+            self.changed.extend(accounts.filter(|&id| totals.of(id).connections + totals.of(id).leaf_links > 0));
         }
         for id in self.changed.drain() {
             let name = observer.account_name(id);

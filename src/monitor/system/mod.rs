@@ -9,6 +9,7 @@ mod fair_queue;
 mod internal_client;
 mod reply;
 mod requests;
+mod roster;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -23,6 +24,7 @@ use tracing::warn;
 use self::events::EventPublisher;
 use self::fair_queue::FairQueue;
 use self::internal_client::{InternalClient, Request};
+use self::roster::Roster;
 use super::reports::{joined, sparse};
 use super::{Observer, spawn};
 use crate::config::ExportKind;
@@ -48,6 +50,7 @@ struct SystemContext {
     observer: Arc<Observer>,
     client: InternalClient,
     last_seq: AtomicU64,
+    roster: Mutex<Roster>,
     /// Takes `RELOAD` requests to the thread that carries them out.
     reloads: Mutex<Option<SyncSender<Request>>>,
 }
@@ -103,8 +106,13 @@ impl System {
     pub fn start(observer: &Arc<Observer>) -> io::Result<Self> {
         let (client, socket) =
             InternalClient::open(observer.remote.clone(), requests::filters(&observer.settings().info.server_id))?;
-        let context =
-            SystemContext { observer: Arc::clone(observer), client, last_seq: 0.into(), reloads: Mutex::default() };
+        let context = SystemContext {
+            observer: Arc::clone(observer),
+            client,
+            last_seq: 0.into(),
+            roster: Mutex::default(),
+            reloads: Mutex::default(),
+        };
         let ((sender, work), (imports, imported)) = (mpsc::channel(), mpsc::channel());
         let queue = Queue { sender, backlog: Arc::default() };
         let mut system = Self { context: Arc::new(context), queue, publisher: None, others: Vec::new() };
@@ -181,6 +189,7 @@ impl SystemContext {
             next.as_ref().ok().and_then(|work| backlog.count_of(work)).map(|(count, _)| count.fetch_sub(1, SeqCst));
             match next {
                 Ok(Work::Event(event)) => publisher.tell(&event),
+                Ok(Work::Request(news)) if requests::is_news(&news) => publisher.hear(&news),
                 Ok(Work::Request(request)) if self.client.is_open() => self.answer(request),
                 Ok(Work::LameDuck) => publisher.tell_of_server("LAMEDUCK"),
                 Ok(Work::Request(_) | Work::Wake) | Err(RecvTimeoutError::Timeout) => {}
@@ -209,8 +218,7 @@ impl SystemContext {
             "time": self.observer.clock.now().time,
         });
         let domain = jetstream.and_then(|settings| settings.domain.as_ref());
-        let if_set =
-            json!({"domain": domain, "tags": settings.config.server_tags, "metadata": settings.config.server_metadata});
+        let if_set = json!({"cluster": self.observer.directory().cluster_name, "domain": domain, "tags": settings.config.server_tags, "metadata": settings.config.server_metadata});
         joined(always, sparse(if_set))
     }
 
@@ -218,9 +226,29 @@ impl SystemContext {
         self.client.publish(subject.as_ref(), "", message.to_string().as_bytes());
     }
 
+    /// An account's `max_connections` holds for all servers together, so accounts learn of each change.
+    fn change_roster<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> T {
+        let mut roster = self.roster.lock().expect("a panic aborts");
+        let result = change(&mut roster);
+        for (id, count) in roster.take_changes() {
+            self.observer.remote.shared.read_accounts(|all| {
+                all.table().find(id).into_iter().for_each(|it| it.set_connections_elsewhere(count))
+            });
+        }
+        result
+    }
+
+    fn count_other_servers(&self) -> usize {
+        let directory = self.observer.directory();
+        self.change_roster(|roster| {
+            roster.forget_lost(Instant::now(), |id| directory.servers.iter().any(|server| server.id == id));
+            roster.len()
+        })
+    }
+
     fn publish_statsz(&self, subject: Option<&[u8]>) {
         let heartbeat = format!("$SYS.SERVER.{}.STATSZ", self.observer.settings().info.server_id);
-        let statsz = super::reports::statsz(&self.observer);
+        let statsz = super::reports::statsz(&self.observer, self.count_other_servers());
         self.publish(subject.unwrap_or(heartbeat.as_bytes()), &json!({"server": self.server(), "statsz": statsz}));
     }
 }

@@ -36,14 +36,14 @@ struct ServerFilter {
 }
 
 impl ServerFilter {
-    fn admits(&self, Settings { info, config, .. }: &Settings) -> bool {
+    fn admits(&self, Settings { info, config, .. }: &Settings, cluster: &str) -> bool {
         let fits = |ours: &str, wanted: &str| {
             wanted.is_empty() || if self.exact_match { ours == wanted } else { ours.contains(wanted) }
         };
         let domain = config.jetstream.as_ref().and_then(|settings| settings.domain.as_ref());
         fits(&info.server_name, &self.server_name)
             && fits(&info.host, &self.host)
-            && self.cluster.is_empty()
+            && fits(cluster, &self.cluster)
             && self.tags.iter().all(|tag| config.server_tags.contains(&tag.trim().to_lowercase()))
             && (self.domain.is_empty() || domain == Some(&self.domain))
     }
@@ -69,7 +69,11 @@ struct Envelope<'a, T> {
 
 impl SystemContext {
     pub(super) fn check_filter(&self, request: &Request) -> Result<(), Refusal> {
-        request.options::<ServerFilter>()?.admits(&self.observer.settings()).then_some(()).ok_or(Refusal::Silence)
+        request
+            .options::<ServerFilter>()?
+            .admits(&self.observer.settings(), &self.observer.directory().cluster_name)
+            .then_some(())
+            .ok_or(Refusal::Silence)
     }
 
     pub(super) fn report(&self, request: &Request, data: &impl Serialize) -> Result<(), Refusal> {

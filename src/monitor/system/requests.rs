@@ -35,8 +35,14 @@ const SERVER_REPORTS: [&str; 14] = [
 ];
 const SERVER_ORDERS: [&str; 3] = ["KICK", "LDM", "RELOAD"];
 const ACCOUNT_REPORTS: [&str; 7] = ["SUBSZ", "CONNZ", "LEAFZ", "JSZ", "INFO", "STATZ", "CONNS"];
+/// What other servers publish, and this one takes note of.
+const NEWS: [&str; 3] = ["$SYS.SERVER.*.STATSZ", "$SYS.SERVER.*.SHUTDOWN", "$SYS.ACCOUNT.*.SERVER.CONNS"];
 
-/// Only what is answered, so that any other request finds no responders.
+pub fn is_news(message: &Request) -> bool {
+    NEWS.iter().any(|filter| subject::filter_matches(filter.as_bytes(), message.subject.as_bytes()))
+}
+
+/// Other servers' news, and only the requests that are answered, so that any other finds no responders.
 pub fn filters(server_id: &str) -> Vec<String> {
     let of_all = SERVER_REPORTS.iter().map(|name| format!("SERVER.PING.{name}"));
     let of_one = SERVER_REPORTS.iter().chain(&SERVER_ORDERS).map(|name| format!("SERVER.{server_id}.{name}"));
@@ -47,7 +53,7 @@ pub fn filters(server_id: &str) -> Vec<String> {
         .chain(of_account)
         .chain(others)
         .map(|rest| format!("$SYS.REQ.{rest}"))
-        .chain(["$SYS.DEBUG.SUBSCRIBERS".into()])
+        .chain(["$SYS.DEBUG.SUBSCRIBERS"].into_iter().chain(NEWS).map(String::from))
         .collect()
 }
 

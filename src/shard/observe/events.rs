@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use super::facts::{ClosedConnection, ConnFacts};
-use crate::base::ids::ConnId;
+use crate::base::ids::{AccountId, ConnId};
 use crate::protocol::CloseReason;
 use crate::shard::conn::connections::Connections;
 
@@ -20,13 +20,15 @@ const EVICTIONS_MAX: usize = 4;
 pub enum Event {
     Connected(Box<ConnFacts>),
     Disconnected(Arc<ClosedConnection>),
+    /// A link has opened or ended. A leaf link comes with its account.
+    LinksChanged(Option<AccountId>),
 }
 
 /// Where all shards post their events.
 #[derive(Default)]
 pub struct EventSink {
     reader: OnceLock<Box<dyn Fn(Event) + Send + Sync>>,
-    /// Clients in the system account.
+    /// Clients in the system account, and links that carry it.
     listeners: AtomicIsize,
     is_exported: AtomicBool,
     closed_connections: AtomicU64,

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use super::events::Event;
 use super::probe::Queue;
 use crate::base::ids::{AccountId, ConnId};
-use crate::metrics::{LinkTotals, ShardTotals, Usage, Volume};
+use crate::cluster::LinkKind;
+use crate::metrics::{ShardTotals, Usage, Volume};
 use crate::protocol::CloseReason;
 use crate::shard::Shard;
 use crate::shard::conn::connections::Connections;
@@ -103,7 +104,7 @@ impl Connections {
     fn count(&mut self, id: ConnId, change: impl FnOnce(&mut Usage)) {
         let conn = &self.table[id];
         if conn.peer.is_client() {
-            change(usage_of(&mut self.totals, conn.peer.account()));
+            change(self.totals.of_mut(conn.peer.account()));
         }
     }
 
@@ -124,15 +125,18 @@ impl Connections {
         self.count_in(id, None);
     }
 
-    fn link_totals(&mut self, id: ConnId) -> Option<&mut LinkTotals> {
-        Some(&mut self.totals.links[self.table[id].peer.link()?.kind as usize])
-    }
-
     /// Call with 1 when a link opens, and with -1 when it ends.
     pub fn count_link(&mut self, id: ConnId, change: i64) {
-        self.count_delivered(id);
-        let reason = self.table[id].socket.close_reason();
-        let Some(totals) = self.link_totals(id) else { return };
+        let (reason, Some(link)) = (self.table[id].socket.close_reason(), self.table[id].peer.link()) else { return };
+        let (kind, leaf_account) = (link.kind, link.account().filter(|_| link.kind == LinkKind::Leaf));
+        if let Some(usage) = leaf_account.map(|account| self.totals.of_mut(account)) {
+            usage.leaf_links = usage.leaf_links.wrapping_add_signed(change);
+        }
+        if self.accounts.system_account().is_some_and(|system| leaf_account.is_none_or(|it| it == system)) {
+            self.shared.event_sink.count_listener(change as isize);
+        }
+        self.announce(|_| Event::LinksChanged(leaf_account));
+        let totals = &mut self.totals.links[kind as usize];
         totals.open = totals.open.wrapping_add_signed(change);
         match reason {
             Some(CloseReason::SlowConsumerPendingBytes | CloseReason::SlowConsumerWriteDeadline) => {
@@ -144,9 +148,11 @@ impl Connections {
     }
 
     /// Counts what a link has brought for one account.
-    pub fn count_relayed(&mut self, id: ConnId, _account: AccountId, volume: Volume) {
+    pub fn count_relayed(&mut self, id: ConnId, account: AccountId, volume: Volume) {
         self.count_received(id, volume);
-        self.link_totals(id).into_iter().for_each(|totals| totals.received += volume);
+        if let Some(link) = self.table[id].peer.link().filter(|_| volume.msgs != 0) {
+            self.totals.of_mut(account).received_on_links[link.kind as usize] += volume;
+        }
     }
 
     /// Call once the connection has its account, user and metadata.
@@ -188,7 +194,7 @@ impl Connections {
         let before = std::mem::replace(&mut self.table[id].stats.counted_in, account);
         for (account, change) in [(account, 1), (before, -1)] {
             let Some(account) = account else { continue };
-            let usage = usage_of(&mut self.totals, account);
+            let usage = self.totals.of_mut(account);
             usage.connections = usage.connections.wrapping_add_signed(change);
             if Some(account) == self.accounts.system_account() {
                 self.shared.event_sink.count_listener(change as isize);
@@ -213,7 +219,6 @@ impl Connections {
         if fresh.msgs != 0 {
             conn.stats.active_at = self.now;
             self.count(id, |usage| usage.delivered += fresh);
-            self.link_totals(id).into_iter().for_each(|totals| totals.delivered += fresh);
         }
     }
 
@@ -234,14 +239,6 @@ impl Connections {
         stats.stalls = stats.stalls.saturating_add(1);
         self.count(id, |usage| usage.stalls += 1);
     }
-}
-
-#[inline]
-fn usage_of(totals: &mut ShardTotals, account: AccountId) -> &mut Usage {
-    if totals.accounts.len() <= account.index() {
-        totals.accounts.resize(account.index() + 1, Usage::default());
-    }
-    &mut totals.accounts[account.index()]
 }
 
 impl Shard {
