@@ -135,12 +135,9 @@ impl LinkRules {
     /// The user, or else the known host, that a certificate names.
     pub fn certificate_user(&self, identity: &Identity) -> Option<&str> {
         // As in nats-server, the order of a distinguished name's parts counts here.
-        identity.find_user(&Directory::new([].into_iter()), |name| self.named_by(name))
-    }
-
-    fn named_by(&self, name: &str) -> Option<&str> {
-        let user = self.users.get_key_value(name).filter(|_| self.maps_certificates).map(|(name, _)| name);
-        user.or_else(|| self.known_hosts.iter().flatten().find(|host| names_host(name, host))).map(String::as_str)
+        let named = |name: &str| self.users.get_key_value(name).filter(|_| self.maps_certificates).map(|it| it.0);
+        let user = identity.find_user(&Directory::new([].into_iter()), named);
+        user.or_else(|| self.known_hosts.iter().flatten().find(|host| identity.is_for_host(host))).map(String::as_str)
     }
 
     /// Judges a route or a gateway. Where a certificate decides, no password is asked for.
@@ -170,14 +167,6 @@ impl LinkRules {
             None => require(!given.signature.is_empty()).and_then(|()| attempt.prove_nkey())?,
         }
         Ok(Arc::clone(&listed.user))
-    }
-}
-
-/// Whether a DNS name in a certificate stands for `host`. A first label of `*` stands for any one label.
-fn names_host(name: &str, host: &str) -> bool {
-    match name.strip_prefix("*.") {
-        Some(domain) => host.split_once('.').is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(domain)),
-        None => name.eq_ignore_ascii_case(host),
     }
 }
 
@@ -249,10 +238,6 @@ mod tests {
             "cluster {{ port: 1, routes: ['a.b.c:1'], authorization {{ user: r, password: pw }}
                 tls {{ {TLS}, verify_and_map: true, verify_cert_and_check_known_urls: true }} }}"
         );
-        let ports = LinkPorts::new(&read_in_memory(text.as_bytes()).unwrap().links, &Sublist::new(1), None);
-        let rules = ports.rules(Route).unwrap();
-        assert_eq!(["r", "A.b.C", "*.b.c"].map(|name| rules.named_by(name)), [Some("r"), Some("a.b.c"), Some("a.b.c")]);
-        assert_eq!(["*.c", "a.*.c", "*.a.b.c", "x.b.c"].map(|name| rules.named_by(name)), [None; 4]);
         assert_eq!(outcome(&logins(&text), certified("r"), Route), "$G/user:r");
         assert_eq!(outcome(&logins(&text), certified("a.b.c"), Route), "anybody");
         assert_eq!(outcome(&logins(&text), login("r", "pw"), Route), "rejected");

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::own::Endpoints;
-use crate::base::ids::LinkId;
+use crate::base::ids::{ConnAddr, LinkId};
 use crate::protocol::link::{NameHash, ReplyRoute, pool_index};
 
 #[derive(Debug, Default, PartialEq)]
@@ -55,6 +55,12 @@ impl Directory {
 
     pub fn gateway_to(&self, cluster: NameHash) -> Option<LinkId> {
         self.gateways.iter().find(|gateway| gateway.hash == cluster)?.outbound
+    }
+
+    /// Whether this connection is a route or an outbound gateway.
+    pub fn has_link_at(&self, conn: ConnAddr) -> bool {
+        let routes = self.servers.iter().flat_map(|it| it.pool.iter().flatten().chain(it.pinned.values()));
+        routes.chain(self.gateways.iter().flat_map(|it| &it.outbound)).any(|link| link.conn == conn)
     }
 
     /// Whether a client's `INFO` says the same under both.

@@ -76,6 +76,12 @@ impl<'a> Run<'a> {
         &self.frames[self.prefix_len..][..self.subject_len]
     }
 
+    /// The length of its frames, if each had this many bytes apart from its subject and tail.
+    #[inline(always)]
+    pub fn len_with_prefix(&self, prefix_len: usize) -> usize {
+        self.frames.len() - self.frame_lens.len() * self.prefix_len + self.frame_lens.len() * prefix_len
+    }
+
     /// The messages at the start that fit in `bytes`, and at least one.
     pub fn truncated(self, bytes: usize) -> Self {
         let (mut count, mut len) = (self.frame_lens.len(), self.frames.len());

@@ -72,10 +72,10 @@ impl Connections {
         }
         let conn = &self.table[id];
         // A connection that has yet to log in will do so under the new settings.
-        let Some(account) = conn.peer.membership().filter(|_| conn.socket.takes_input() && conn.peer.login().is_some())
-        else {
+        if !conn.peer.has_logged_in() || !conn.socket.takes_input() {
             return false;
-        };
+        }
+        let account = conn.peer.account();
         let user = conn.peer.login().and_then(Login::user);
         let has_user_changed = || user.is_some_and(|user| !self.settings.logins.still_has(user));
         if !has_dialled && (update.have_login_rules_changed || update.settings.is_some() && has_user_changed()) {

@@ -83,6 +83,8 @@ impl State {
             if has_news_for_clients {
                 // Waiting joins the news that come meanwhile into one more round.
                 shards.ask(|_| announce_cluster());
+                // That wait may have swallowed a wake-up.
+                continue;
             }
             match next_at {
                 Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),

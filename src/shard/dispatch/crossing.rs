@@ -151,7 +151,9 @@ impl Dispatcher {
         // The server that chose this one did not know that its last member had gone.
         let goes_back = chosen.is_none() && is_from_route && !is_second_offer && !envelope.has_left_account;
         let is_route = |member: &Member, remote: &RemoteMembers| {
-            via_of(member.target) == Via::Route && takes_second_offer(member, remote)
+            // While members here may only not have this message, nats-server could send it back for ever.
+            let will_end = remote.link.is_corelay || group.local_count() == 0;
+            via_of(member.target) == Via::Route && will_end && takes_second_offer(member, remote)
         };
         let chosen = if goes_back { self.draw(group, envelope, Preference::Cluster, 0, is_route) } else { chosen };
         if let Some((member, remote)) = chosen.filter(|(member, _)| via_of(member.target) != Via::Local) {

@@ -88,18 +88,31 @@ impl<'a> Requester<'a> {
     }
 }
 
+/// What a header line says of the requester, in any spelling that a client might accept.
+fn claim_in(line: &[u8]) -> Option<&[u8]> {
+    let mut parts = line.splitn(2, |&byte| byte == b':');
+    parts.next()?.trim_ascii().eq_ignore_ascii_case(REQUEST_INFO_HEADER).then(|| parts.next().unwrap_or_default())
+}
+
+/// If the headers name a requester, puts them in `out` with this as its account, and returns true.
+pub fn bind_requester(given: &[u8], account: &str, out: &mut Vec<u8>) -> bool {
+    let Some(claim) = HeaderBlock(given).possible_lines().find_map(claim_in) else { return false };
+    let mut requester: serde_json::Map<_, _> = serde_json::from_slice(claim).unwrap_or_default();
+    // Go reads names in any case.
+    requester.retain(|name, _| !name.eq_ignore_ascii_case("acc"));
+    requester.insert("acc".into(), account.into());
+    out.clear();
+    write_headers(given, &requester, out);
+    true
+}
+
 /// Appends a header block: `given`, with the requester in place of whatever claimed to be it.
 ///
 /// Clients differ in what they take for the end of a line, so every such end becomes a CRLF.
-pub fn write_headers(given: &[u8], requester: &Requester<'_>, out: &mut Vec<u8>) {
-    let is_ours = |line: &[u8]| {
-        line.split(|&byte| byte == b':')
-            .next()
-            .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(REQUEST_INFO_HEADER))
-    };
+pub fn write_headers(given: &[u8], requester: &impl Serialize, out: &mut Vec<u8>) {
     let mut lines = HeaderBlock(given).possible_lines().peekable();
     let first = lines.next_if(|line| line.starts_with(VERSION)).unwrap_or(VERSION);
-    for line in [first].into_iter().chain(lines.filter(|line| !is_ours(line))) {
+    for line in [first].into_iter().chain(lines.filter(|line| claim_in(line).is_none())) {
         out.extend_from_slice(line);
         out.extend_from_slice(b"\r\n");
     }

@@ -80,7 +80,7 @@ impl Connections {
         }
         sub.delivered += run.frame_lens.len() as u64;
         conn.stats.note_delivered(run.frame_lens.len(), run.payload_bytes);
-        let len = run.frames.len() + run.frame_lens.len() * sid_len;
+        let len = run.len_with_prefix("MSG ".len() + sid_len);
         let mut room = conn.socket.output.extend(len, &mut self.buffers);
         for tail in run.tails() {
             room = write_msg(room, subject, (&sid, sid_len), tail);

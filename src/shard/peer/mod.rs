@@ -126,6 +126,11 @@ impl Peer {
         (self.session().is_greeted() && self.login_deadline().is_none()).then_some(self.account())
     }
 
+    /// A link may have, and yet be in its handshake.
+    pub fn has_logged_in(&self) -> bool {
+        self.session().is_greeted() && self.login().is_some_and(|login| login.deadline().is_none())
+    }
+
     /// `None` if the peer may do anything.
     #[inline]
     pub fn permissions(&self) -> Option<&Permissions> {

@@ -19,7 +19,7 @@ use crate::protocol::{Message, PONG, ProtocolError, Run};
 use crate::rings::{Envelope, GroupFilter, Origin, OriginKind};
 use crate::shard::conn::Pause;
 use crate::shard::conn::connections::Connections;
-use crate::shard::dispatch::{Backpressure, Dispatcher};
+use crate::shard::dispatch::{Backpressure, Dispatcher, bind_requester};
 use crate::shard::peer::protocol_trace;
 use crate::shard::work::{TRIE_WRITE, WorkBudget};
 use crate::subject::is_valid_filter;
@@ -164,9 +164,13 @@ impl<'a> LinkOperations<'a> {
         if !self.dispatcher.connections.may_receive(id, message.subject) {
             return;
         }
-        let [mut tail, mut mapped] = [(); 2].map(|()| self.dispatcher.connections.buffers.take_vec());
         let (route, subject) =
             ReplyRoute::split(message.subject).map_or((None, message.subject), |(it, rest)| (Some(it), rest));
+        // The next server would take off a second route, and deliver a subject that nobody has checked.
+        if ReplyRoute::split(subject).is_some() {
+            return;
+        }
+        let [mut tail, mut mapped] = [(); 2].map(|()| self.dispatcher.connections.buffers.take_vec());
         let Dispatcher { connections, rng, .. } = &mut *self.dispatcher;
         let mappings = &connections.accounts.get(self.origin.account).mappings;
         let is_mappable = self.origin.via.is_leaf_link() && route.is_none() && !mappings.is_empty();
@@ -201,12 +205,21 @@ impl<'a> LinkOperations<'a> {
         let connections = &mut dispatcher.connections;
         let is_foreign =
             |it: &ReplyRoute| connections.directory().reply_route.is_none_or(|own| own.cluster != it.cluster);
-        if let Some(reply_route) = reply_route.filter(is_foreign) {
+        if let Some(reply_route) = reply_route.filter(is_foreign)
+            && connections.may_route_replies(self.id)
+        {
             connections.shared.cluster.replies.insert(connections.now, origin.account, reply, reply_route);
         }
-        let message = match reply.len() == message.reply().len() {
-            true => Message { subject, ..*message },
-            false => Message::compose(subject, reply, message.headers(), message.payload(), tail),
+        // A leaf link speaks only for its own account, unless that is the system account.
+        let is_bound = origin.via.is_leaf_link() && connections.accounts.system_account() != Some(origin.account);
+        let (account_name, headers) = (connections.accounts.name_of(origin.account), &mut connections.scratch);
+        let is_request = message.has_headers() && !reply.is_empty();
+        let message = if is_bound && is_request && bind_requester(message.headers(), account_name, headers) {
+            Message::compose(subject, reply, headers, message.payload(), tail)
+        } else if reply.len() == message.reply().len() {
+            Message { subject, ..*message }
+        } else {
+            Message::compose(subject, reply, message.headers(), message.payload(), tail)
         };
         let groups = GroupFilter { chosen: forwarding, ..GroupFilter::default() };
         let leaf_origin = forwarding.map(|it| it.origin).filter(|it| !it.is_empty()).unwrap_or(&self.leaf_origin);
@@ -235,16 +248,19 @@ impl<'a> LinkOperations<'a> {
     #[inline(always)]
     fn after_operation(&mut self) -> ControlFlow<()> {
         let work = self.dispatcher.connections.work.with_walks(self.resolver.walks());
-        if !(self.backpressure.has_filled_ring | self.backpressure.is_flush_due) && !self.budget.may_be_spent(work) {
+        let Backpressure { has_filled_ring, is_flush_due, slow_subscriber, .. } = &self.backpressure;
+        let may_stall = self.origin.via.is_leaf_link() & slow_subscriber.is_some();
+        if !(has_filled_ring | is_flush_due | may_stall) && !self.budget.may_be_spent(work) {
             return ControlFlow::Continue(());
         }
         self.pause_if_needed()
     }
 
-    /// A full ring and a spent budget pause a link for a moment. A slow subscriber never does.
+    /// A full ring and a spent budget pause a link for a moment. A slow subscriber never does. A leaf link also
+    /// waits for a route or a gateway that lags, as a client does, since every account would suffer if that were cut off.
     #[inline(never)]
     fn pause_if_needed(&mut self) -> ControlFlow<()> {
-        let Backpressure { has_filled_ring, is_flush_due, awaits_relay, barrier, .. } = self.backpressure;
+        let Backpressure { has_filled_ring, is_flush_due, awaits_relay, barrier, slow_subscriber } = self.backpressure;
         self.backpressure = Backpressure { barrier, ..Backpressure::default() };
         if is_flush_due {
             self.dispatcher.port.flush();
@@ -252,7 +268,12 @@ impl<'a> LinkOperations<'a> {
         let connections = &mut self.dispatcher.connections;
         let work = connections.work.with_walks(self.resolver.walks());
         let has_spent_budget = self.budget.is_spent(work, connections.flush_due.len());
+        let slow_link =
+            slow_subscriber.filter(|&it| self.origin.via.is_leaf_link() && connections.directory().has_link_at(it));
         let socket = &mut connections.table[self.id].socket;
+        if let Some(pause) = slow_link.and_then(|link| socket.input.pause_for(link, connections.now)) {
+            socket.input.pause_unless_paused(pause);
+        }
         if awaits_relay {
             socket.input.await_relay();
         }
@@ -327,6 +348,13 @@ impl Connections {
             self.links.account_ids.insert(name.into(), account);
             Some(account)
         })
+    }
+
+    /// A route takes a subject's messages away from their subscribers here, so a leaf node may not give one.
+    fn may_route_replies(&self, id: ConnId) -> bool {
+        let Link { kind, dial, open, .. } = self.link(id);
+        let is_hub = open.as_ref().is_some_and(|open| open.via == Via::Hub);
+        *kind != LinkKind::Leaf || is_hub && (dial.is_some() || self.table[id].peer.permissions().is_none())
     }
 
     /// Whether the link's rules let a message in. One that they do not is dropped.

@@ -16,6 +16,8 @@ use crate::transport::Decompressor;
 /// The longest line, and the largest S2 block, of a link that is not open yet. It may send no message.
 const HANDSHAKE_BYTES_MAX: usize = 64 << 10;
 const CONTROL_LINE_BYTES_MAX: usize = 1 << 20;
+/// Half of what nats-server takes by default, so that a leaf's line still fits when it is passed on with more in it.
+const LEAF_LINE_BYTES_MAX: usize = 32 << 10;
 const BLOCK_BYTES_MAX: usize = 4 << 20;
 /// The most that a NATS server can be configured to carry. Routes and gateways take it whatever `max_payload` says.
 const MESSAGE_BYTES_MAX: usize = 64 << 20;
@@ -36,10 +38,14 @@ impl Connections {
         if !matches!(link.stage, Stage::Open) {
             return ParseLimits { control_line_bytes_max: HANDSHAKE_BYTES_MAX, payload_bytes_max: 0, run_bytes_max };
         }
-        let message_bytes_max =
-            if link.kind == LinkKind::Leaf { self.leaf_payload_bytes_max(id) } else { MESSAGE_BYTES_MAX };
+        let (line_bytes_max, message_bytes_max) = match link.kind {
+            LinkKind::Leaf => {
+                (LEAF_LINE_BYTES_MAX.max(self.limits.max_control_line * 8), self.leaf_payload_bytes_max(id))
+            }
+            _ => (CONTROL_LINE_BYTES_MAX.max(self.limits.max_control_line * 16), MESSAGE_BYTES_MAX),
+        };
         ParseLimits {
-            control_line_bytes_max: CONTROL_LINE_BYTES_MAX.max(self.limits.max_control_line * 2),
+            control_line_bytes_max: line_bytes_max,
             payload_bytes_max: message_bytes_max + ADDED_HEADER_BYTES_MAX,
             run_bytes_max,
         }

@@ -57,12 +57,13 @@ impl Connections {
         self.announce_changes();
         let Some(id) = self.find_link(link) else { return Delivery::Gone };
         let (conn, Envelope { message, destination, origin, .. }) = (&mut self.table[id], envelope);
-        let Some(Link { dialect, open: Some(open), .. }) = conn.peer.link() else { return Delivery::Gone };
+        let Some(Link { kind, dialect, open: Some(open), .. }) = conn.peer.link() else { return Delivery::Gone };
         if !open.takes(destination, forwarding) {
             return Delivery::Gone;
         }
         self.probe.note_delivery(id);
         conn.stats.note_delivered(1, message.shape.body_len as usize);
+        self.totals.of_mut(origin.account).sent_on_links[*kind as usize].add(1, message.shape.body_len as usize);
         let is_reply_plain = message.shape.reply_len == 0
             || !(origin.kind.is_forwarded()
                 || open.via == Via::Gateway
@@ -136,7 +137,7 @@ impl Connections {
         self.announce_changes();
         let Some(id) = self.find_link(link) else { return Delivery::Gone };
         let (conn, forwarding) = (&mut self.table[id], Forwarding { origin: leaf_origin, ..Forwarding::default() });
-        let Some(Link { dialect, open: Some(open), .. }) = conn.peer.link() else { return Delivery::Gone };
+        let Some(Link { kind, dialect, open: Some(open), .. }) = conn.peer.link() else { return Delivery::Gone };
         if !open.takes(run.subject(), forwarding) {
             return Delivery::Gone;
         } else if self.is_tracing || dialect.is_route() && !leaf_origin.is_empty() {
@@ -146,9 +147,9 @@ impl Connections {
             return run.messages().fold(Delivery::Gone, forward);
         }
         conn.stats.note_delivered(run.frame_lens.len(), run.payload_bytes);
+        self.totals.of_mut(account).sent_on_links[*kind as usize].add(run.frame_lens.len(), run.payload_bytes);
         let account = if dialect.names_account() { self.accounts.name_of(account).as_bytes() } else { b"" };
-        let count = run.frame_lens.len();
-        let len = run.frames.len() - count * run.prefix_len + count * prefix_len(account);
+        let len = run.len_with_prefix(prefix_len(account));
         let mut room = conn.socket.output.extend(len, &mut self.buffers);
         for tail in run.tails() {
             room = write_plain(room, dialect.message_name(), account, run.subject(), tail);

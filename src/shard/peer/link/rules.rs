@@ -60,10 +60,6 @@ impl LinkRules {
         self.0.as_deref().filter(|rules| !(rules.are_only_for_system_subjects && is_plain))
     }
 
-    pub fn settings(&self) -> Option<&config::Permissions> {
-        self.0.as_ref().map(|rules| &rules.permissions.settings)
-    }
-
     /// Whether a subject that starts with neither `$` nor `_` may need a check.
     pub fn reach_plain_subjects(&self) -> bool {
         self.0.as_ref().is_some_and(|rules| !rules.are_only_for_system_subjects)

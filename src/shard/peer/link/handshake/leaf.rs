@@ -99,8 +99,11 @@ impl Connections {
     ) {
         let (config, is_system) = (&self.settings.config, self.accounts.system_account() == Some(account));
         keep_jetstream_local(config, (self.accounts.name_of(account), is_system), &mut permissions);
-        let origin = match (&*self.link(id).remote.cluster, via) {
-            ("", Via::Hub) => NO_ORIGIN.into(),
+        let remote = &self.link(id).remote;
+        let origin = match (&*remote.cluster, via) {
+            ("", Via::Hub) if check_cluster_name(&remote.id).is_ok() && !remote.id.is_empty() => {
+                remote.id.as_bytes().into()
+            }
             ("", _) => format!("{}~{}", self.settings.info.server_id, self.table[id].client()).as_bytes().into(),
             (cluster, _) => cluster.as_bytes().into(),
         };
@@ -179,7 +182,9 @@ impl Connections {
                     .cluster
                     .change(|topology| topology.admit_remote(self.now, self.link_id(id), &dial, info))?;
                 self.link_mut(id).remote.account.clone_from(&info.remote_account);
-                let publish = rules_of(info.import.as_ref(), &settings.deny_imports);
+                let mut publish = rules_of(info.import.as_ref(), &settings.deny_imports);
+                // The hub applies the denial of a single queue group.
+                publish.deny.retain(|entry| entry.split_ascii_whitespace().count() == 1);
                 let subscribe = rules_of(info.export.as_ref(), &settings.deny_exports);
                 let permissions = Permissions { publish, subscribe, responses: None };
                 let via = if settings.is_hub { Via::Leaf } else { Via::Hub };
