@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from topology import net  # noqa: F401
 from wire import HOST, free_port
 
 
