@@ -15,9 +15,10 @@ import (
 // Only a failing test waits this long.
 const patience = 20 * time.Second
 
-// A broker is a process of the binary that SERVER_BIN names. It ends with its test.
+// A broker is a server's process. It ends with its test.
 type broker struct {
 	t       *testing.T
+	binary  string
 	address string
 	flags   []string
 	process *exec.Cmd
@@ -26,7 +27,17 @@ type broker struct {
 
 func startBroker(t *testing.T, flags ...string) *broker {
 	t.Helper()
-	b := &broker{t: t, address: reserveAddress(t), flags: flags}
+	return startProgram(t, "SERVER_BIN", flags...)
+}
+
+// startProgram runs the server whose binary this environment variable names.
+func startProgram(t *testing.T, variable string, flags ...string) *broker {
+	t.Helper()
+	binary := os.Getenv(variable)
+	if binary == "" {
+		t.Fatalf("set %s to the server's binary", variable)
+	}
+	b := &broker{t: t, binary: binary, address: reserveAddress(t), flags: flags}
 	t.Cleanup(func() {
 		b.stop()
 		if t.Failed() {
@@ -62,11 +73,7 @@ func reserveAddress(t *testing.T) string {
 func (b *broker) start() {
 	host, port, err := net.SplitHostPort(b.address)
 	check(b.t, err)
-	binary := os.Getenv("SERVER_BIN")
-	if binary == "" {
-		b.t.Fatal("set SERVER_BIN to the broker's binary")
-	}
-	process := exec.Command(binary, append([]string{"-a", host, "-p", port}, b.flags...)...)
+	process := exec.Command(b.binary, append([]string{"-a", host, "-p", port}, b.flags...)...)
 	// Of two values for one variable, the later wins.
 	process.Env = append([]string{"CORELAY_SHARDS=4"}, os.Environ()...)
 	process.Stderr = &b.log

@@ -50,7 +50,7 @@ export class Broker {
     if (jetstream) broker.#store = await mkdtemp(join(tmpdir(), "corelay-"));
     t.after(async () => {
       await Promise.all(broker.#clients.map((client) => client.close()));
-      await broker.#stop();
+      await broker.kill();
       if (jetstream) await rm(broker.#store, { recursive: true });
     });
     await broker.#start();
@@ -59,7 +59,7 @@ export class Broker {
 
   /** Kills the broker with SIGKILL, and starts it again. */
   async restart() {
-    await this.#stop();
+    await this.kill();
     await this.#start();
   }
 
@@ -95,7 +95,7 @@ export class Broker {
     }
   }
 
-  async #stop() {
+  async kill() {
     this.#process?.kill("SIGKILL");
     await this.#exited;
   }

@@ -6,6 +6,8 @@ import os
 
 import pytest
 
+from topology import net  # noqa: F401
+
 PATIENCE_SECONDS = 60  # Only a failing test takes this long.
 
 
