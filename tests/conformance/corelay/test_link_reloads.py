@@ -1,4 +1,4 @@
-"""A reload applies to the leaf links that are open, which nats-server leaves as they were."""
+"""A reload applies to the links that are open. nats-server fails these cases."""
 
 from access_helpers import imported, imports, users
 from topology import (
@@ -6,8 +6,10 @@ from topology import (
     accounts,
     arrives,
     ask,
+    cluster,
     converse,
     heard,
+    meshed,
     never,
     settle,
     soon,
@@ -46,3 +48,23 @@ def test_imports_that_a_reload_adds_reach_a_connected_leaf(net):
     settle(hub.login("shop"), responder)
     settle(requester, hub.login("buyer"))
     assert ask(requester, "help", responder).subject == "help"
+
+
+def test_a_reload_narrows_and_widens_what_a_route_exports(net):
+    a = net.start("a", cluster())
+    b = net.start("b", cluster(a.route_port))
+    meshed(a, b)
+    publisher, subscriber = a.client(), b.subscriber("x.*")
+    a.reload(cluster(extra='permissions { export: {deny: "x.kept"} }'))
+    soon(lambda: heard(subscriber, publisher, "x.kept", "x.open") == ["x.open"])
+    a.reload(cluster())
+    soon(lambda: heard(subscriber, publisher, "x.kept", "x.open") == ["x.kept", "x.open"])
+
+
+def test_an_account_that_a_reload_adds_one_server_at_a_time_spans_the_cluster(net):
+    a, b = net.cluster("a b", accounts("OLD"))
+    a.reload(accounts("OLD", "NEW") + cluster())
+    early = a.subscriber("news", user="new")
+    settle(b.login("old"), a.login("old"))
+    b.reload(accounts("OLD", "NEW") + cluster(a.route_port))
+    assert heard(early, b.login("new"), "news") == ["news"]

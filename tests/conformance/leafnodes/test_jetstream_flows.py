@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
-from jetstream_helpers import MS, SECOND, bodies, bucket, meta, ok, payload, pick, stream, until_status
-from topology import accepts, accounts, domain, remote, settle, solicits, soon, url
+from access_helpers import imported, imports
+from jetstream_helpers import MS, SECOND, Stream, bodies, bucket, meta, ok, payload, pick, stream, until_status
+from topology import accepts, accounts, domain, remote, settle, solicits, soon, unanswered, url
 from wire import eventually
 
 CATCH_UP = 90  # If its first request is lost, nats-server waits some 40 seconds before the next.
@@ -157,3 +158,50 @@ def test_default_js_domain_lets_the_plain_api_of_a_leaf_without_jetstream_reach_
     client = net.leaf("leaf", hub, 'default_js_domain: {"$G": hub}\n').client()
     settle(client, stream(hub).client)
     assert ok(client.api("STREAM.NAMES"))["streams"] == ["S"]
+
+
+def test_an_empty_default_js_domain_on_both_sides_lets_the_plain_api_cross(net):
+    opening = 'default_js_domain: {"$G": ""}\n'
+    hub = net.start("hub", opening + 'jetstream { store_dir: "store" }\n' + accepts())
+    client = net.leaf("leaf", hub, opening).client()
+    settle(client, bucket(hub).client)
+    assert ok(client.api("STREAM.NAMES"))["streams"] == ["KV_B"]
+    assert client.request("$KV.B.colour", "red").json()["seq"] == 1
+
+
+def test_a_stream_draws_messages_over_the_link_while_it_exists_and_republishes_them_back(sides):
+    home, away = sides
+    s, client = stream(home, republish={"src": "s.>", "dest": "copy.>"}), away.subscriber("copy.>")
+    settle(client, s.client)
+    settle(s.client, client)
+    assert client.request("s.a", "hello").json()["seq"] == 1
+    copy = client.next()
+    assert (copy.subject, copy.data, copy.headers["Nats-Sequence"]) == ("copy.a", b"hello", "1")
+    ok(s.api("DELETE"))
+    soon(lambda: unanswered(client, "s.a"))
+
+
+def test_a_source_empties_a_work_queue_across_the_link(sides):
+    home, away = sides
+    origin = stream(home, retention="workqueue")
+    origin.fill(*["s.a"] * 10)
+    copy = stream(away, "COPY", sources=[external(home)])
+    eventually(lambda: copy.state("messages") == 10, CATCH_UP)
+    soon(lambda: origin.state("messages") == 0)
+
+
+def test_a_leaf_pulls_from_a_stream_that_its_account_imports_at_the_hub(net):
+    served = ["$JS.API.CONSUMER.MSG.NEXT.S.C", "$JS.ACK.>"]
+    exports = ", ".join(f'{{service: "{subject}", response_type: stream}}' for subject in served)
+    wanted = imports(imported("service", "SHOP", served[0], "to: next"), imported("service", "SHOP", served[1]))
+    config = accounts(SHOP=f"jetstream: on\nexports: [{exports}]", BUYER=wanted)
+    hub = net.start("hub", domain("hub") + config + accepts())
+    s, client = Stream(hub.login("shop")), net.leaf("leaf", hub, login="buyer:pw").client()
+    ok(s.create(subjects=["s.>"]))
+    s.fill("s.a")
+    consumer = s.consumer()
+    settle(client, hub.login("buyer"))
+    msg = client.request("next", "1")
+    assert (msg.subject, msg.data) == ("s.a", b"1")
+    client.pub(msg.reply, "+ACK")
+    soon(lambda: consumer.position("ack_floor") == (1, 1))

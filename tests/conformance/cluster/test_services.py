@@ -1,0 +1,86 @@
+"""Permissions, mappings, tracing and the system account's services, when the two ends are on different servers."""
+
+import json
+
+import pytest
+
+from access_helpers import imported, imports, no_publish, subjects, users
+from topology import accepts, accounts, ask, cluster, heard, received, settle, soon
+
+
+def test_allow_responses_lets_a_service_answer_a_remote_request_once(net):
+    a, b = net.cluster("a b", users(service='allow_responses: true, publish: "probe.*"'))
+    requester, responder = a.login("free"), b.subscriber("help", user="service")
+    settle(requester, responder)
+    request = ask(requester, "help", responder)
+    responder.pub(request.reply, "again")
+    assert no_publish(request.reply)[0].encode() in responder.control()
+
+
+def test_a_mapping_for_one_cluster_holds_only_there(net):
+    config = 'mappings { order: [{dest: "to.east", weight: 100%, cluster: east}, {dest: "to.any", weight: 100%}] }\n'
+    east, west = net.supercluster(config, east="e", west="w")
+    subscriber = west.subscriber("to.*")
+    assert heard(subscriber, east.client(), "order") == ["to.east"]
+    assert heard(subscriber, west.client(), "order") == ["to.any"]
+
+
+def test_the_latency_of_a_service_on_another_server_is_reported(net):
+    exports = 'exports: [{service: help, latency: {sampling: 100, subject: "latency"}}]'
+    a, b = net.cluster("a b", accounts("SYS", SHOP=exports, BUYER=imports(imported("service", "SHOP", "help"))))
+    responder, watcher = b.login("shop", name="desk"), a.subscriber("latency", user="shop")
+    responder.sub("help")
+    settle(watcher, responder)
+    settle(responder, watcher)
+    ask(a.login("buyer"), "help", responder)
+    report = watcher.next().json()
+    assert (report["status"], report["requestor"]["acc"], report["responder"]["name"]) == (200, "BUYER", "desk")
+    assert watcher.drain() == []
+
+
+@pytest.mark.parametrize("only", [False, True], ids=["delivered", "trace_only"])
+def test_a_trace_has_an_event_from_each_server_on_the_way(net, only):
+    e1, _, w = net.supercluster(accounts("SYS", "APP") + accepts(), east="e1 e2", west="w")
+    publisher, subscriber = net.leaf("leaf", e1, login="app:pw").client(), w.subscriber("news", user="app")
+    watcher = e1.subscriber("trace", user="app")
+    settle(publisher, subscriber, watcher)
+    settle(subscriber, watcher)
+    publisher.pub("news", "x", headers={"Nats-Trace-Dest": "trace"} | ({"Nats-Trace-Only": "true"} if only else {}))
+    events = {event["server"]["name"]: event for event in (watcher.next().json() for _ in range(3))}
+    assert {name: event.get("hops", 0) for name, event in events.items()} == {"leaf": 1, "e1": 1, "w": 0}
+    assert [events[name]["ingress"]["name"] for name in ("e1", "w")] == ["leaf", "e1"]
+    assert subjects(received(subscriber, publisher)) == ([] if only else ["news"])
+
+
+def test_an_ordinary_user_lists_its_accounts_connections_on_all_servers(net):
+    a, b = net.cluster("a b", accounts("SYS", "APP", "OTHER"))
+    client = a.login("app", name="near")
+    b.login("app", name="far")
+    b.login("other", name="stranger")
+
+    def names():
+        inbox, sid = client.inbox()
+        client.pub("$SYS.REQ.ACCOUNT.PING.CONNZ", reply=inbox)
+        return sorted(it["name"] for msg in client.drain(sid, 0.4) for it in msg.json()["data"]["connections"])
+
+    soon(lambda: names() == ["far", "near"])
+
+
+def test_a_client_of_another_server_can_be_kicked(net):
+    a, b = net.cluster("a b", accounts("SYS", "APP"))
+    admin, victim = a.login("sys"), b.login("app")
+    settle(admin, b.login("sys"))
+    answer = admin.request(f"$SYS.REQ.SERVER.{b.id}.KICK", json.dumps({"cid": victim.info["client_id"]})).json()
+    assert "error" not in answer
+    assert victim.closed()
+
+
+def test_a_reload_pins_an_account_and_changes_the_pool_without_losing_interest(net):
+    a, b = net.cluster("a b", accounts("APP", "OTHER"))
+    subscribers = {user: b.subscriber("news", user=user) for user in ("app", "other")}
+    changed = "pool_size: 2\naccounts: [APP]"
+    a.reload(accounts("APP", "OTHER") + cluster(extra=changed))
+    b.reload(accounts("APP", "OTHER") + cluster(a.route_port, extra=changed))
+    soon(lambda: sorted(route.get("account", "") for route in a.routes()) == ["", "", "$SYS", "APP"])
+    for user, subscriber in subscribers.items():
+        assert heard(subscriber, a.login(user), "news") == ["news"]
