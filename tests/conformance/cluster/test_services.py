@@ -48,7 +48,7 @@ def test_a_trace_has_an_event_from_each_server_on_the_way(net, only):
     publisher.pub("news", "x", headers={"Nats-Trace-Dest": "trace"} | ({"Nats-Trace-Only": "true"} if only else {}))
     events = {event["server"]["name"]: event for event in (watcher.next().json() for _ in range(3))}
     assert {name: event.get("hops", 0) for name, event in events.items()} == {"leaf": 1, "e1": 1, "w": 0}
-    assert [events[name]["ingress"]["name"] for name in ("e1", "w")] == ["leaf", "e1"]
+    assert [events[name]["events"][0]["name"] for name in ("e1", "w")] == ["leaf", "e1"]
     assert subjects(received(subscriber, publisher)) == ([] if only else ["news"])
 
 
