@@ -125,6 +125,11 @@ impl Topology {
         self.routes.check(&mut self.own, &mut self.orders, dial.zip(Some(address)), info)
     }
 
+    pub fn agree_on_name(&mut self, theirs: &str, is_dynamic: bool) -> Result<(), LinkRefusal> {
+        self.is_directory_stale = true;
+        self.routes.agree_on_name(&mut self.own, &mut self.orders, theirs, is_dynamic)
+    }
+
     /// `connection` is the link, its dial if this server has made it, and the address of its other end.
     pub fn admit_route(
         &mut self,

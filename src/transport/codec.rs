@@ -5,7 +5,7 @@
 //! the connection's output, where `max_pending` counts it, and an idle codec holds no buffer.
 
 use super::pool::BufferPool;
-use super::s2::{BlockEncoder, Compressor};
+use super::s2::{BlockEncoder, CompressedFrames, Compressor};
 use super::tls::{self, Records, Session, TlsFacts};
 use super::websocket::{self, Deflate, InflateLimits, WebFacts, WebSocket};
 use crate::config::{Limits, S2Level};
@@ -21,10 +21,10 @@ const OPERATION_BYTES: usize = 128;
 pub struct Workspace {
     pub(super) pool: BufferPool,
     deflate: Deflate,
-    /// WebSocket frames on their way into or out of TLS.
+    /// WebSocket frames on their way into or out of S2 or TLS.
     frames: Vec<u8>,
     block_encoder: BlockEncoder,
-    /// S2 chunks on their way into WebSocket or TLS.
+    /// S2 chunks on their way into or out of TLS.
     chunks: Vec<u8>,
 }
 
@@ -33,6 +33,8 @@ pub struct Codec {
     pub(super) tls: Option<(Box<Records>, TlsFacts)>,
     pub(super) websocket: Option<Box<WebSocket>>,
     compressor: Option<Compressor>,
+    /// The input of a compressed WebSocket. Any other link decompresses its own, as it parses.
+    compressed_frames: Option<Box<CompressedFrames>>,
     /// The wrapped output. The socket has taken `sent_len` bytes of it.
     wire: Vec<u8>,
     sent_len: usize,
@@ -90,6 +92,29 @@ impl From<&websocket::End> for EndOfInput {
     }
 }
 
+/// What output passes after WebSocket: S2, and then TLS.
+struct OuterLayers<'a> {
+    compression: Option<(&'a mut Compressor, &'a mut BlockEncoder, &'a mut Vec<u8>)>,
+    records: Option<&'a mut Records>,
+    wire: &'a mut Vec<u8>,
+}
+
+impl OuterLayers<'_> {
+    #[inline]
+    fn write<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) {
+        match (&mut self.compression, &mut self.records) {
+            (None, None) => pieces.for_each(|piece| self.wire.extend_from_slice(piece)),
+            (None, Some(records)) => records.seal(pieces, self.wire),
+            (Some((compressor, encoder, _)), None) => compressor.write(pieces, self.wire, encoder),
+            (Some((compressor, encoder, chunks)), Some(records)) => {
+                chunks.clear();
+                compressor.write(pieces, chunks, encoder);
+                records.seal([&chunks[..]], self.wire);
+            }
+        }
+    }
+}
+
 impl Codec {
     /// Takes over the session of a handshake that this server began.
     pub fn start_tls(&mut self, Session { records, facts }: Session) {
@@ -101,10 +126,11 @@ impl Codec {
         self.websocket = Some(Box::new(WebSocket::dialled(facts, backlog)));
     }
 
-    /// Lets the next `plain_len` bytes of output go out as they are, and makes all after them an S2 stream. Once that
-    /// is arranged, another call only sets the level.
+    /// Lets the next `plain_len` bytes of output go out as they are, and makes all after them an S2 stream. So is a
+    /// WebSocket's input from now on.
     pub fn start_compression(&mut self, plain_len: usize, level: S2Level) {
-        self.compressor.get_or_insert_with(|| Compressor::new(plain_len, level)).set_level(level);
+        self.compressor = Some(Compressor::new(plain_len, level));
+        self.compressed_frames = self.websocket.as_ref().map(|_| Box::default());
     }
 
     /// This has no effect before `start_compression`.
@@ -134,7 +160,7 @@ impl Codec {
         input: &[u8],
         (limits, inflate_mode): (&Limits, InflateMode),
         plain: &mut Vec<u8>,
-        Workspace { pool, deflate, frames, .. }: &mut Workspace,
+        Workspace { pool, deflate, frames, chunks, .. }: &mut Workspace,
     ) -> Result<(), EndOfInput> {
         let Some(websocket) = &mut self.websocket else {
             match &mut self.tls {
@@ -144,10 +170,16 @@ impl Codec {
             return Ok(());
         };
         frames.clear();
-        let (opened, input) = match &mut self.tls {
-            Some((records, _)) => (records.open(input, frames, pool), &frames[..]),
+        chunks.clear();
+        let (opened, mut input) = match &mut self.tls {
+            Some((records, _)) => (records.open(input, chunks, pool), &chunks[..]),
             None => (Ok(()), input),
         };
+        if let Some(compressed) = &mut self.compressed_frames {
+            let fault = |error| EndOfInput::fault(CloseReason::ProtocolViolation, format!("{error}"));
+            compressed.read(input, inflate_mode, frames).map_err(fault)?;
+            input = frames;
+        }
         if inflate_mode == InflateMode::Paused && (websocket.facts.is_compressed || websocket.backlog_len() > 0) {
             websocket.hold(input);
         } else {
@@ -172,6 +204,7 @@ impl Codec {
     /// The length of the buffered input. A later `unwrap` continues with it, even if given no new input.
     pub fn backlog_len(&self) -> usize {
         self.websocket.as_ref().map_or(0, |websocket| websocket.backlog_len())
+            + self.compressed_frames.as_ref().map_or(0, |compressed| compressed.backlog_len())
     }
 
     /// Wraps up to `len_max` of the `len` bytes in `output`, and returns how many it took.
@@ -186,6 +219,9 @@ impl Codec {
         }
         let len_max = self.compressor.as_ref().map_or(len_max, |compressor| compressor.batch_len(len_max));
         let taken = len.min(self.websocket.as_ref().map_or(len_max, |websocket| websocket.batch_len(len_max)));
+        let plain_len = self.compressor.as_mut().and_then(|compressor| compressor.pass_plain(taken));
+        let (taken, compressor) =
+            (plain_len.unwrap_or(taken), self.compressor.as_mut().filter(|_| plain_len.is_none()));
         let pending_close = self.pending_close.take_if(|_| taken == len);
         let pieces = output.scan(taken, |left, piece| {
             let piece = &piece[..piece.len().min(*left)];
@@ -193,48 +229,29 @@ impl Codec {
             (!piece.is_empty()).then_some(piece)
         });
         self.wire = pool.take(taken + taken / 128 + FRAMING_BYTES);
-        match &mut self.compressor {
-            None => self.enclose(pieces, taken, pending_close, (deflate, frames)),
-            Some(compressor) if self.tls.is_none() && self.websocket.is_none() => {
-                compressor.write(pieces, &mut self.wire, block_encoder);
+        let mut outer = OuterLayers {
+            compression: compressor.map(|compressor| (compressor, block_encoder, chunks)),
+            records: self.tls.as_mut().map(|(records, _)| &mut **records),
+            wire: &mut self.wire,
+        };
+        match &mut self.websocket {
+            Some(websocket) => {
+                frames.clear();
+                let is_outermost = outer.compression.is_none() && outer.records.is_none();
+                let to = if is_outermost { &mut *outer.wire } else { &mut *frames };
+                websocket.write(pieces, taken, to, deflate);
+                pending_close.inspect(|&close_reason| websocket.write_close(close_reason, to));
+                outer.write([&frames[..]].into_iter());
             }
-            Some(compressor) => {
-                chunks.clear();
-                compressor.write(pieces, chunks, block_encoder);
-                self.enclose([&chunks[..]].into_iter(), chunks.len(), pending_close, (deflate, frames));
-            }
+            None => outer.write(pieces),
+        }
+        if let Some(((records, _), _)) = self.tls.as_mut().zip(pending_close) {
+            records.seal_close_notify(&mut self.wire);
         }
         if self.wire.is_empty() {
             pool.give(&mut self.wire);
         }
         taken
-    }
-
-    /// Passes `pieces`, which are `len` bytes in all, through WebSocket and TLS to the wire.
-    #[inline]
-    fn enclose<'a>(
-        &mut self,
-        pieces: impl Iterator<Item = &'a [u8]>,
-        len: usize,
-        pending_close: Option<CloseReason>,
-        (deflate, frames): (&mut Deflate, &mut Vec<u8>),
-    ) {
-        match (&mut self.websocket, &mut self.tls) {
-            (Some(websocket), tls) => {
-                frames.clear();
-                let to = if tls.is_some() { &mut *frames } else { &mut self.wire };
-                websocket.write(pieces, len, to, deflate);
-                pending_close.inspect(|&close_reason| websocket.write_close(close_reason, to));
-                if let Some((records, _)) = tls {
-                    records.seal([&frames[..]], &mut self.wire);
-                }
-            }
-            (None, Some((records, _))) => records.seal(pieces, &mut self.wire),
-            (None, None) => pieces.for_each(|piece| self.wire.extend_from_slice(piece)),
-        }
-        if let Some(((records, _), _)) = self.tls.as_mut().zip(pending_close) {
-            records.seal_close_notify(&mut self.wire);
-        }
     }
 
     /// Queues bytes of the opening for the socket, encrypted if TLS is already set up.

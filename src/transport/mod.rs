@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use self::codec::{Codec, EndOfInput, InflateMode, Workspace};
 use self::connectors::Connectors;
 pub use self::opening::{Opening, OpeningContext, Step};
-pub use self::s2::Decompressor;
+pub use self::s2::{Decompressor, READ_BLOCK_BYTES_MAX};
 use self::tls::Endpoint;
 pub use self::tls::{
     ClientHandshake, Connector, Directory, HEADER_BYTES as RECORD_HEADER_BYTES, Handshake, HelloFilter, Identity,

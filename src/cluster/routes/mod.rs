@@ -135,17 +135,27 @@ impl Routes {
             let text = format!("Remote server has a duplicate name: {:?}", info.server_name);
             return Err(LinkRefusal::new(CloseReason::DuplicateServerName, text));
         }
-        let (ours, theirs) = (&own.cluster_name, &info.cluster);
+        self.agree_on_name(own, orders, &info.cluster, info.cluster_dynamic)
+    }
+
+    /// A configured name beats one that a server has made up. Of two such, the greater wins.
+    pub fn agree_on_name(
+        &mut self,
+        own: &mut OwnServer,
+        orders: &mut Orders,
+        theirs: &str,
+        is_dynamic: bool,
+    ) -> Result<(), LinkRefusal> {
+        let ours = &*own.cluster_name;
         if theirs.is_empty() || theirs == ours {
             return Ok(());
-        } else if !own.is_name_dynamic || info.cluster_dynamic && ours > theirs {
+        } else if !own.is_name_dynamic || is_dynamic && ours > theirs {
             // The other server will take this one's name, if it has none of its own.
             let text = format!("Rejecting connection, cluster name {theirs:?} does not match {ours:?}");
-            let text = if info.cluster_dynamic { String::new() } else { text };
+            let text = if is_dynamic { String::new() } else { text };
             return Err(LinkRefusal::new(CloseReason::ClusterNameConflict, text));
         }
-        own.cluster_name.clone_from(theirs);
-        own.is_name_dynamic = info.cluster_dynamic;
+        (own.cluster_name, own.is_name_dynamic) = (theirs.into(), is_dynamic);
         self.reconnect_all(orders);
         Ok(())
     }

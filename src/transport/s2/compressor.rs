@@ -50,15 +50,17 @@ impl Compressor {
         if self.level == S2Level::Uncompressed { wanted } else { wanted.min(COMPRESSED_BYTES_MAX) }
     }
 
+    /// If the stream is still to begin, counts up to `len` bytes as having passed by, and returns how many.
+    pub fn pass_plain(&mut self, len: usize) -> Option<usize> {
+        let passed = (self.plain_len > 0).then(|| len.min(self.plain_len))?;
+        self.plain_len -= passed;
+        Some(passed)
+    }
+
     /// Appends the chunks that hold `pieces`. All but the last are full.
     pub fn write<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>, encoder: &mut BlockEncoder) {
         let mut open_at = None;
         for mut piece in pieces {
-            if self.plain_len > 0 {
-                let plain = piece.split_off(..self.plain_len.min(piece.len())).expect("it is no longer");
-                out.extend_from_slice(plain);
-                self.plain_len -= plain.len();
-            }
             while !piece.is_empty() {
                 let start = *open_at.get_or_insert_with(|| self.begin_chunk(out));
                 let full_at = start + DATA_AT + BLOCK_BYTES;

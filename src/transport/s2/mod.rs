@@ -6,11 +6,16 @@
 pub mod block;
 mod compressor;
 mod decompressor;
+mod frames;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 
 pub use self::compressor::{BlockEncoder, Compressor};
 pub use self::decompressor::Decompressor;
+pub use self::frames::CompressedFrames;
+
+/// The largest block that is read from a server that has logged in.
+pub const READ_BLOCK_BYTES_MAX: usize = 4 << 20;
 
 pub const COMPRESSED: u8 = 0x00;
 pub const PLAIN: u8 = 0x01;

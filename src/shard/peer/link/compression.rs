@@ -73,7 +73,6 @@ impl LinkCompression {
             _ => None,
         };
         self.agreed = Some(agreed);
-        self.input = if self.level.is_some() { Input::Awaited } else { Input::Plain };
         Ok(self.level)
     }
 

@@ -11,14 +11,13 @@ use crate::shard::conn::connections::Connections;
 use crate::shard::dispatch::Dispatcher;
 use crate::shard::work::WorkBudget;
 use crate::sublist::Resolver;
-use crate::transport::Decompressor;
+use crate::transport::{Decompressor, READ_BLOCK_BYTES_MAX};
 
 /// The longest line, and the largest S2 block, of a link that is not open yet. It may send no message.
 const HANDSHAKE_BYTES_MAX: usize = 64 << 10;
 const CONTROL_LINE_BYTES_MAX: usize = 1 << 20;
 /// Half of what nats-server takes by default, so that a leaf's line still fits when it is passed on with more in it.
 const LEAF_LINE_BYTES_MAX: usize = 32 << 10;
-const BLOCK_BYTES_MAX: usize = 4 << 20;
 /// The most that a NATS server can be configured to carry. Routes and gateways take it whatever `max_payload` says.
 const MESSAGE_BYTES_MAX: usize = 64 << 20;
 /// Room for the headers that servers add to a message of the largest size.
@@ -104,7 +103,7 @@ impl Reading<'_> {
         let (connections, mut len) = (&mut self.dispatcher.connections, 1);
         if decompressor.unread().is_empty() {
             let is_open = matches!(connections.link(self.id).stage, Stage::Open);
-            match decompressor.fill(bytes, if is_open { BLOCK_BYTES_MAX } else { HANDSHAKE_BYTES_MAX }) {
+            match decompressor.fill(bytes, if is_open { READ_BLOCK_BYTES_MAX } else { HANDSHAKE_BYTES_MAX }) {
                 Ok(taken) => len = taken,
                 Err(error) => connections.refuse_link(self.id, &LinkRefusal::violation(error.to_string())),
             }

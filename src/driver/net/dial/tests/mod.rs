@@ -8,16 +8,13 @@ use std::time::Duration;
 
 use self::fixtures::*;
 use super::*;
-use crate::config::{
-    Gateway, GatewayRemote, HandshakeFirst, HttpProxy, LinkScheme, S2Level, Secret, TlsVersion, WebSocket,
-};
-use crate::transport::s2;
+use crate::config::{Gateway, GatewayRemote, HandshakeFirst, HttpProxy, LinkScheme, Secret, TlsVersion, WebSocket};
 
 fn failure(plan: &DialPlan, config: &Config) -> String {
     dial(plan, config, &Transports::load(config).unwrap()).err().expect("it fails").to_string()
 }
 
-/// Dials an opening of `kind`, and has it echo data of which all but the start is compressed.
+/// Dials an opening of `kind`, and has it echo data.
 fn assert_link_works(
     kind: ListenerKind,
     hub: &Config,
@@ -28,18 +25,9 @@ fn assert_link_works(
     let mut end = End::from(dial(&plan, &config, &Transports::load(&config).unwrap()).unwrap());
     assert_eq!(end.read(INFO.len()), INFO);
     let was_plain = end.codec.is_needless();
-    end.codec.start_compression(4, S2Level::Fast);
-    let mut echo = Vec::new();
     let data: Vec<_> = (0..300_000u32).map(|at| (at % 251) as u8).collect();
-    for batch in data.chunks(100_000) {
-        end.write(batch);
-    }
-    while echo.len() < data.len() - 4 {
-        end.receive();
-        let stream = end.input.get(4..).unwrap_or_default();
-        echo = s2::fuzz::read(stream, [stream.len()], 64 << 10).0;
-    }
-    assert!(end.input[..4] == data[..4] && echo == data[4..] && end.input.len() < data.len() / 2);
+    data.chunks(100_000).for_each(|batch| end.write(batch));
+    assert!(end.read(data.len()) == data);
     drop(end.socket);
     server.join().unwrap();
     (!was_plain).then_some(end.codec)

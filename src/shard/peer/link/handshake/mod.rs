@@ -13,6 +13,7 @@ mod gateway;
 mod leaf;
 mod route;
 
+use super::compression::Input;
 use super::{HANDSHAKE_TIMEOUT, Link, Stage};
 use crate::base::ids::ConnId;
 use crate::cluster::{LinkKind, LinkRefusal};
@@ -79,11 +80,14 @@ impl Connections {
         complete: impl FnOnce(&mut LinkInfo),
     ) -> Result<bool, LinkRefusal> {
         let (own, rtt) = (self.own_compression(id), self.now - self.table[id].stats.opened_at());
+        let is_websocket = self.table[id].socket.transport.websocket().is_some();
         let link = self.link_mut(id);
         if link.compression.is_agreed() {
             return Ok(false);
         }
         let Some(level) = link.compression.agree(&own, theirs, rtt)? else { return Ok(false) };
+        // A WebSocket's transport decompresses its input.
+        link.compression.input = if is_websocket { Input::Plain } else { Input::Awaited };
         if link.dial.is_some() {
             self.write_link_info(id, complete);
             self.start_compression(id, level);
@@ -147,9 +151,16 @@ impl Connections {
     /// Call once the credentials of a link that has dialled in are accepted.
     pub fn finish_link_login(&mut self, id: ConnId) {
         let link = self.link_mut(id);
-        if let (Stage::Login(connect), LinkKind::Leaf) = (std::mem::replace(&mut link.stage, Stage::Info), link.kind)
-            && let Err(refusal) = self.admit_leaf(id, &connect)
-        {
+        let Stage::Login(connect) = std::mem::replace(&mut link.stage, Stage::Info) else { return };
+        let outcome = match link.kind {
+            LinkKind::Leaf => self.admit_leaf(id, &connect),
+            // A server that will not take this one's cluster name sends nothing after its `CONNECT`.
+            LinkKind::Route => {
+                self.shared.cluster.change(|it| it.agree_on_name(&connect.cluster, connect.cluster_dynamic))
+            }
+            LinkKind::Gateway => Ok(()),
+        };
+        if let Err(refusal) = outcome {
             self.refuse_link(id, &refusal);
         }
     }
