@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::subsz::SubDetail;
 use super::{Page, Stamp, is_default, nanos, text};
 use crate::base::ids::{AccountId, ClientId};
+use crate::cluster::LinkKind;
 use crate::jetstream::GoDuration;
 use crate::monitor::Observer;
 use crate::monitor::clock::{Moment, Time, uptime};
@@ -69,6 +70,7 @@ pub struct Connz {
 struct ConnInfo {
     cid: u64,
     kind: &'static str,
+    #[serde(skip_serializing_if = "is_default")]
     r#type: &'static str,
     shard: u8,
     ip: String,
@@ -283,7 +285,7 @@ fn describe(observer: &Observer, row: &Row, subs: &[SubFacts], options: &ConnzOp
     };
     ConnInfo {
         cid: conn.client.0,
-        kind: "Client",
+        kind: kind_name(conn),
         r#type: protocol_name(conn),
         shard: conn.shard.0,
         ip,
@@ -333,6 +335,15 @@ pub fn ip_and_port(conn: &ConnFacts) -> (String, u16) {
     (conn.address.ip().to_canonical().to_string(), conn.address.port())
 }
 
+pub fn kind_name(conn: &ConnFacts) -> &'static str {
+    LinkKind::of(conn.listener_kind).map_or("Client", LinkKind::title)
+}
+
+/// Empty for a link.
 pub fn protocol_name(conn: &ConnFacts) -> &'static str {
-    if conn.listener_kind == ListenerKind::WebSocket { "websocket" } else { "nats" }
+    match conn.listener_kind {
+        ListenerKind::WebSocket => "websocket",
+        kind if LinkKind::of(kind).is_some() => "",
+        _ => "nats",
+    }
 }

@@ -135,7 +135,7 @@ pub fn gatewayz(observer: &Observer, options: &LinkOptions) -> Value {
         }
         let is_configured = directory.gateways.iter().any(|known| known.name == name && known.is_configured);
         let mut connection = conn_info(observer, &link.conn);
-        (connection["kind"], connection["name"]) = ("Gateway".into(), link.remote.id.clone().into());
+        connection["name"] = link.remote.id.clone().into();
         let mut entry = json!({"configured": is_configured, "connection": connection});
         if shows_accounts {
             entry = joined(entry, sparse(json!({"accounts": accounts_of(observer, options, link)})));

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use self::accounts::{StatzOptions, account_detail, account_stat, accountz, accstatz, user_info};
-pub use self::connz::{ConnzOptions, State, connz, ip_and_port, protocol_name};
+pub use self::connz::{ConnzOptions, State, connz, ip_and_port, kind_name, protocol_name};
 pub use self::health::{HealthOptions, healthz, is_healthy};
 pub use self::jetstream::{JszOptions, account_jsz, jsz};
 pub use self::links::{LinkOptions, gatewayz, leafz, routez};

@@ -203,7 +203,7 @@ fn client(conn: &ConnFacts, account: &str, now: Moment) -> Value {
         "name": conn.metadata.name,
         "lang": conn.metadata.lang,
         "ver": conn.metadata.version,
-        "kind": "Client",
+        "kind": reports::kind_name(conn),
         "client_type": reports::protocol_name(conn),
     }))
 }

@@ -23,6 +23,7 @@ use self::socket::SocketState;
 use super::observe::totals::ConnStats;
 use super::peer::Peer;
 use crate::base::ids::ClientId;
+use crate::cluster::LinkKind;
 
 pub struct Connection {
     pub socket: SocketState,
@@ -35,6 +36,12 @@ impl Connection {
     #[inline(always)]
     pub fn client(&self) -> ClientId {
         self.socket.client()
+    }
+
+    /// Whether reports of connections show it. As in nats-server, they have open clients and leaf links.
+    pub fn is_listed(&self) -> bool {
+        self.stats.is_counted()
+            || self.peer.link().is_some_and(|link| link.kind == LinkKind::Leaf && link.open.is_some())
     }
 
     /// Whether this is a client that the broker still listens to.

@@ -35,6 +35,7 @@ pub struct ConnFacts {
     pub received: Volume,
     pub delivered: Volume,
     pub stalls: u32,
+    /// For a link, those of the other server.
     pub subscriptions: usize,
 }
 
@@ -70,6 +71,9 @@ impl SubFacts {
 impl Connections {
     pub fn facts(&self, id: ConnId) -> ConnFacts {
         let Connection { socket, peer, stats } = &self.table[id];
+        let open_link = peer.link().and_then(|link| link.open.as_ref());
+        let name =
+            peer.link().map(|link| ClientMetadata { name: link.remote.name.as_str().into(), ..Default::default() });
         ConnFacts {
             client: socket.client(),
             shard: self.id,
@@ -80,7 +84,7 @@ impl Connections {
             membership: peer.membership(),
             user: peer.login().map(user_name).unwrap_or_default(),
             proxy: peer.login().and_then(Login::proxy).map(Box::from),
-            metadata: peer.session().metadata().cloned().unwrap_or_default(),
+            metadata: name.or_else(|| peer.session().metadata().cloned()).unwrap_or_default(),
             opened_at: stats.opened_at(),
             active_at: stats.active_at(),
             rtt: stats.rtt(),
@@ -88,7 +92,7 @@ impl Connections {
             received: stats.received(),
             delivered: stats.delivered(),
             stalls: stats.stalls(),
-            subscriptions: peer.session().sids.len(),
+            subscriptions: open_link.map_or(peer.session().sids.len(), |open| open.interest.len()),
         }
     }
 

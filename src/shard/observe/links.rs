@@ -11,7 +11,6 @@ use crate::shard::conn::connections::Connections;
 use crate::shard::peer::link::{Link, OpenLink, RemoteServer};
 
 pub struct LinkFacts {
-    /// Its `subscriptions` are those of the other server.
     pub conn: ConnFacts,
     pub kind: LinkKind,
     pub via: Via,
@@ -63,7 +62,7 @@ impl Connections {
 
     fn link_facts(&self, id: ConnId, link: &Link, open: &OpenLink) -> LinkFacts {
         LinkFacts {
-            conn: ConnFacts { subscriptions: open.interest.len(), ..self.facts(id) },
+            conn: self.facts(id),
             kind: link.kind,
             via: open.via,
             remote: link.remote.clone(),

@@ -73,7 +73,7 @@ pub fn connections(scope: Scope) -> impl FnMut(&Shard) -> Option<Findings<ConnFa
     move |shard| {
         let (connections, mut cost) = (&shard.dispatcher.connections, 0);
         while next < connections.table.slot_count() && cost < STEP_COST_MAX {
-            let conn = connections.table.in_slot(next).map(|(_, conn)| conn).filter(|conn| conn.stats.is_counted());
+            let conn = connections.table.in_slot(next).map(|(_, conn)| conn).filter(|conn| conn.is_listed());
             if let Some(conn) = conn.filter(|conn| scope.covers(conn.peer.membership(), conn.client())) {
                 let text =
                     conn.peer.session().metadata().map_or(0, |it| it.name.len() + it.lang.len() + it.version.len());
@@ -183,9 +183,9 @@ pub fn locate(client: ClientId) -> impl FnMut(&Shard) -> Option<Option<ConnId>> 
         let table = &shard.dispatcher.connections.table;
         let mut slots = next..table.slot_count().min(next + STEP_COST_MAX);
         next = slots.end;
-        match slots.find(|&slot| {
-            table.in_slot(slot).is_some_and(|(_, conn)| conn.client() == client && conn.stats.is_counted())
-        }) {
+        match slots
+            .find(|&slot| table.in_slot(slot).is_some_and(|(_, conn)| conn.client() == client && conn.is_listed()))
+        {
             Some(slot) => Some(Some(ConnId(slot as u32))),
             None => (next >= table.slot_count()).then_some(None),
         }

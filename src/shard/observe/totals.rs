@@ -136,6 +136,11 @@ impl Connections {
             self.shared.event_sink.count_listener(change as isize);
         }
         self.announce(|_| Event::LinksChanged(leaf_account));
+        if kind == LinkKind::Leaf && change > 0 {
+            self.announce(|connections| Event::Connected(Box::new(connections.facts(id))));
+        } else if kind == LinkKind::Leaf {
+            self.remember_closed(id, reason.unwrap_or(CloseReason::ClientClosed));
+        }
         let totals = &mut self.totals.links[kind as usize];
         totals.open = totals.open.wrapping_add_signed(change);
         match reason {
