@@ -75,6 +75,14 @@ impl Mappings {
         mappings
     }
 
+    /// Sends requests that name no JetStream domain to this one.
+    pub fn add_default_domain(&mut self, domain: &str) {
+        for (rest, old) in DOMAIN_MAPPINGS {
+            let rename = Rename::Prefix { old_len: old.len(), new: format!("$JS.{domain}.API.").as_bytes().into() };
+            self.add(&format!("{old}{rest}"), vec![(rename, 100)], false);
+        }
+    }
+
     fn add(&mut self, source: &str, renames: Vec<(Rename, u8)>, loses_the_rest: bool) {
         let rank = (!is_valid_literal(source.as_bytes()), self.count);
         self.by_source.get_or_insert_with(source.as_bytes(), || Choice { rank, renames, loses_the_rest });

@@ -14,7 +14,7 @@ use super::account::Account;
 use super::imports::{Candidate, ImportKey};
 use super::table::{AccountChanges, AccountTable, TableChange};
 use crate::base::ids::{AccountId, ImportId, SubId};
-use crate::config::{self, Config, ExportKind};
+use crate::config::{self, Config, ExportKind, GLOBAL_ACCOUNT};
 use crate::sublist::announced::StreamImport;
 use crate::sublist::{Sublist, Target};
 
@@ -25,6 +25,8 @@ pub struct Accounts {
     sublist: Arc<Sublist>,
     /// The JetStream domain.
     domain: Option<String>,
+    /// By account, the domain that serves one without JetStream of its own.
+    default_domains: BTreeMap<String, String>,
     /// What each account that exists was made from.
     configs: BTreeMap<AccountId, config::Account>,
     /// Orders the accounts that exist: as the last config had them, and then as they were added.
@@ -49,11 +51,15 @@ impl Accounts {
     /// Starts with the config's accounts. The system account cannot change afterwards.
     pub fn new(config: &Config, sublist: Arc<Sublist>) -> Self {
         config.access.accounts.iter().for_each(|account| _ = sublist.account_id(&account.name));
+        let mut default_domains = config.links.default_js_domains.clone();
+        default_domains
+            .retain(|name, domain| !(domain.is_empty() || name == GLOBAL_ACCOUNT && config.jetstream.is_some()));
         let mut accounts = Self {
             table: AccountTable::new(config.access.system_account.as_deref().map(|name| sublist.account_id(name))),
             changes: AccountChanges::default(),
             sublist,
             domain: None,
+            default_domains,
             configs: BTreeMap::new(),
             ranks: HashMap::new(),
             next_rank: 0,
@@ -149,9 +155,15 @@ impl Accounts {
             return None;
         }
         self.extend_table_to(id);
-        let account = Account::new(config, self.domain.as_deref(), self.table.find(id));
+        let account = self.build(id, config);
         self.record(TableChange::SetAccount(id, Arc::new(account)));
         Some((id, self.configs.insert(id, config.clone())))
+    }
+
+    fn build(&self, id: AccountId, config: &config::Account) -> Account {
+        let mut account = Account::new(config, self.domain.as_deref(), self.table.find(id));
+        self.default_domains.get(&config.name).inspect(|domain| account.mappings.add_default_domain(domain));
+        account
     }
 
     /// Removes an account, if it exists. Its imports end, and so do those from it.
@@ -166,7 +178,7 @@ impl Accounts {
     fn set_domain(&mut self, domain: Option<&str>) {
         if self.domain.as_deref() != domain {
             self.domain = domain.map(Into::into);
-            let rebuilt = |(&id, config)| (id, Arc::new(Account::new(config, domain, self.table.find(id))));
+            let rebuilt = |(&id, config)| (id, Arc::new(self.build(id, config)));
             let accounts: Vec<_> = self.configs.iter().map(rebuilt).collect();
             accounts.into_iter().for_each(|(id, account)| self.record(TableChange::SetAccount(id, account)));
         }

@@ -1,4 +1,4 @@
-//! The `cluster`, `gateway` and `leaf` blocks of `/varz`. No URL shows its login.
+//! The `cluster`, `gateway` and `leaf` blocks of `/varz`, and the cluster's addresses. No URL shows its login.
 
 use std::time::Duration;
 
@@ -43,11 +43,12 @@ pub fn link_settings(settings: &Settings, directory: &Directory) -> Value {
     });
     let block =
         |kind, own: Option<Value>| own.map_or_else(|| json!({}), |own| sparse(joined(own, common(settings, kind))));
-    json!({
+    let blocks = json!({
         "cluster": block(LinkKind::Route, cluster),
         "gateway": block(LinkKind::Gateway, gateway),
         "leaf": block(LinkKind::Leaf, leaf),
-    })
+    });
+    joined(blocks, sparse(json!({"connect_urls": directory.client_urls, "ws_connect_urls": directory.websocket_urls})))
 }
 
 fn common(Settings { config, transports, .. }: &Settings, kind: LinkKind) -> Value {

@@ -133,7 +133,8 @@ pub fn gatewayz(observer: &Observer, options: &LinkOptions) -> Value {
         if !["", &name].contains(&&*options.name) {
             continue;
         }
-        let is_configured = directory.gateways.iter().any(|known| known.name == name && known.is_configured);
+        let is_configured =
+            is_dialled && directory.gateways.iter().any(|known| known.name == name && known.is_configured);
         let mut connection = conn_info(observer, &link.conn);
         connection["name"] = link.remote.id.clone().into();
         let mut entry = json!({"configured": is_configured, "connection": connection});

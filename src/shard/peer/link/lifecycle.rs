@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tracing::{debug, error, info};
 
@@ -21,6 +21,8 @@ use crate::shard::{NewConnection, Shard};
 use crate::sublist::{LinkChange, LinkTraits};
 use crate::transport::Codec;
 
+/// The first round trip includes the handshake's end and the interest that follows it.
+const SECOND_PING_AFTER: Duration = Duration::from_secs(1);
 /// The entries of ended links that one turn takes out of the trie.
 const REMOVALS_PER_TURN_MAX: usize = 128;
 /// What is kept of another server's error, for the log.
@@ -67,7 +69,7 @@ impl Connections {
         self.count_link(id, 1);
         let ping_interval = self.limits_of(id).ping_interval;
         let conn = &mut self.table[id];
-        conn.socket.keepalive.schedule_check(now + ping_interval);
+        conn.socket.keepalive.schedule_check(now + ping_interval.min(SECOND_PING_AFTER));
         conn.stats.note_ping(now);
         self.reschedule(id);
         self.write(id, PING);
