@@ -196,6 +196,25 @@ impl Dispatcher {
         Some(slot)
     }
 
+    /// Writes a subject by which other servers' trace reports get from the exporter's account to `destination` in the
+    /// importer's. Returns its slot, or `None` if there can be none.
+    pub(super) fn stand_in_for_reports(
+        &mut self,
+        resolver: &mut Resolver,
+        &ServiceRequest { import, service, envelope, .. }: &ServiceRequest<'_>,
+        destination: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Option<u32> {
+        if !self.requests.has_free_slot() {
+            return None;
+        }
+        let (response_type, threshold) = (ResponseType::Stream, service.response_threshold);
+        let limits = ResponseLimits { import: service.id, response_type, threshold, is_answered: true };
+        let mut tail = Vec::new();
+        let asking = envelope.with_message(Message::compose(b"", destination, b"", b"", &mut tail));
+        self.stand_in(resolver, &asking, import.to, limits, &mut None, out)
+    }
+
     /// Reads a stand-in reply subject.
     fn request_id(&self, subject: &[u8]) -> Option<RequestId> {
         RequestId::read(subject.strip_prefix(self.connections.accounts.response_prefix().as_bytes())?)

@@ -24,6 +24,7 @@ pub use self::deliver::Deliver;
 use self::import_budget::ImportBudget;
 use self::imports::ImportPath;
 use self::message_trace::Traces;
+pub use self::message_trace::{Report as TraceReport, Screened};
 pub use self::requester::bind_requester;
 use self::responses::Requests;
 use self::walk::{PendingImports, is_unwanted_echo};

@@ -1,12 +1,16 @@
 //! What a service, or JetStream's API, is told about whoever asks. A client cannot forge it: the header is replaced at
-//! every service import, and on the way to the API.
+//! every service import, and on the way to the API. A leaf node cannot claim an account other than its link's.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Serialize;
+use serde::ser::SerializeMap;
+use smallvec::SmallVec;
 
 use crate::base::ids::AccountId;
+use crate::cluster::{Directory, LinkKind};
 use crate::protocol::REQUEST_INFO_HEADER;
 use crate::protocol::headers::{HeaderBlock, VERSION};
 use crate::rings::Origin;
@@ -38,10 +42,33 @@ pub struct Requester<'a> {
     pub rtt: Option<u64>,
     #[serde(skip_serializing_if = "str::is_empty")]
     server: &'a str,
+    #[serde(flatten)]
+    clusters: Option<Clusters>,
+    /// The server that the requester is connected to, or the leaf node itself.
+    #[serde(skip)]
+    home: &'a str,
     #[serde(skip_serializing_if = "str::is_empty")]
     kind: &'a str,
     #[serde(skip_serializing_if = "str::is_empty")]
     client_type: &'a str,
+}
+
+/// This server's cluster, and those that it has gateways to.
+struct Clusters(Arc<Directory>);
+
+impl Serialize for Clusters {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (Directory { cluster_name, gateways, .. }, mut fields) = (&*self.0, serializer.serialize_map(None)?);
+        if !cluster_name.is_empty() {
+            fields.serialize_entry("cluster", cluster_name)?;
+        }
+        let others: SmallVec<[&str; 8]> =
+            gateways.iter().filter(|it| it.outbound.is_some()).map(|it| it.name.as_str()).collect();
+        if !others.is_empty() {
+            fields.serialize_entry("alts", &others[..])?;
+        }
+        fields.end()
+    }
 }
 
 fn as_text<S: serde::Serializer>(time: &Option<Timestamp>, serializer: S) -> Result<S::Ok, S::Error> {
@@ -49,14 +76,17 @@ fn as_text<S: serde::Serializer>(time: &Option<Timestamp>, serializer: S) -> Res
 }
 
 impl<'a> Requester<'a> {
-    /// Describes a message's publisher. Without `is_detailed`, or for anybody but a client of this shard, the description
-    /// holds little more than the account.
+    /// Describes a message's publisher. Without `is_detailed`, or for anybody but a client or a leaf node of this
+    /// shard, the description holds little more than the account.
     pub fn of(connections: &'a Connections, origin: &Origin, is_detailed: bool) -> Self {
         let settings = &connections.settings;
         let acc = connections.accounts.name_of(origin.account);
         let conn = connections.table.find(origin.conn.conn(), origin.client);
+        let conn = conn.filter(|conn| conn.peer.link().is_none_or(|link| link.kind == LinkKind::Leaf));
+        let leaf = conn.and_then(|conn| conn.peer.link());
+        let home = leaf.map_or(settings.info.server_name.as_str(), |leaf| leaf.remote.name.as_str());
         let rtt = conn.map(|conn| conn.stats.rtt().as_nanos() as u64).filter(|&rtt| rtt > 0);
-        let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, ..Self::default() } };
+        let Some(conn) = conn.filter(|_| is_detailed) else { return Self { acc, rtt, home, ..Self::default() } };
         let metadata = conn.peer.session().metadata();
         Self {
             start: Some(connections.shared.time_of(conn.stats.opened_at())),
@@ -69,13 +99,19 @@ impl<'a> Requester<'a> {
                 .login()
                 .and_then(Login::user)
                 .map_or("", |user| if user.name.is_empty() { "[REDACTED]" } else { &user.name }),
-            name: metadata.map_or("", |it| &it.name),
+            name: if leaf.is_some_and(|leaf| leaf.dial.is_none()) { home } else { metadata.map_or("", |it| &it.name) },
             lang: metadata.map_or("", |it| &it.lang),
             ver: metadata.map_or("", |it| &it.version),
             rtt,
-            server: &settings.info.server_name,
-            kind: "Client",
-            client_type: if conn.socket.listener_kind() == ListenerKind::WebSocket { "websocket" } else { "nats" },
+            server: home,
+            clusters: Some(Clusters(connections.shared.cluster.directory())),
+            home,
+            kind: if leaf.is_some() { "Leafnode" } else { "Client" },
+            client_type: match conn.socket.listener_kind() {
+                _ if leaf.is_some() => "",
+                ListenerKind::WebSocket => "websocket",
+                _ => "nats",
+            },
         }
     }
 
@@ -83,7 +119,8 @@ impl<'a> Requester<'a> {
     pub fn add_path(&mut self, connections: &'a Connections, via: Option<AccountId>, names_server: bool) {
         self.svc = via.map_or("", |via| connections.accounts.name_of(via));
         if names_server {
-            self.server = &connections.settings.info.server_name;
+            self.server = self.home;
+            self.clusters.get_or_insert_with(|| Clusters(connections.shared.cluster.directory()));
         }
     }
 }

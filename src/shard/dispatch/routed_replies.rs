@@ -3,12 +3,24 @@
 //! Such a reply goes nowhere else on its way. That server delivers it as if it had been published there.
 
 use super::imports::ImportPath;
+use super::walk::Visitor;
 use super::{Backpressure, Deliver, Dispatcher};
 use crate::base::ids::{EntryKind, LinkId, Via};
 use crate::protocol::Message;
 use crate::protocol::link::{Forwarding, ReplyRoute};
 use crate::rings::{Envelope, Origin};
 use crate::sublist::Resolver;
+
+/// A visitor that also takes a reply to the link that its route has chosen.
+pub trait RoutedVisitor: Visitor {
+    fn routed_reply(&mut self, dispatcher: &mut Dispatcher, link: LinkId, envelope: &Envelope<'_>) -> bool;
+}
+
+impl RoutedVisitor for Deliver<'_> {
+    fn routed_reply(&mut self, dispatcher: &mut Dispatcher, link: LinkId, envelope: &Envelope<'_>) -> bool {
+        dispatcher.send_to_link(link, Forwarding::default(), envelope, self.0)
+    }
+}
 
 impl Dispatcher {
     /// Returns false, and does nothing, unless the message answers a recent request from another cluster.
@@ -19,9 +31,19 @@ impl Dispatcher {
         envelope: &Envelope<'_>,
         backpressure: &mut Backpressure,
     ) -> bool {
+        self.visit_if_routed_reply(resolver, envelope, &mut Deliver(backpressure))
+    }
+
+    #[inline]
+    pub(super) fn visit_if_routed_reply(
+        &mut self,
+        resolver: &mut Resolver,
+        envelope: &Envelope<'_>,
+        visitor: &mut impl RoutedVisitor,
+    ) -> bool {
         let replies = &self.connections.shared.cluster.replies;
         let route = replies.find(self.connections.now, envelope.origin.account, envelope.destination);
-        route.is_some_and(|route| self.send_towards(resolver, route, envelope, backpressure))
+        route.is_some_and(|route| self.send_towards(resolver, route, envelope, visitor))
     }
 
     /// Handles a message from a link whose subject had a route. The envelope has the subject without it.
@@ -31,7 +53,7 @@ impl Dispatcher {
         resolver: &mut Resolver,
         route: ReplyRoute,
         envelope: &Envelope<'_>,
-        backpressure: &mut Backpressure,
+        visitor: &mut impl RoutedVisitor,
     ) {
         let (via, account) = (envelope.origin.via, envelope.origin.account);
         let directory = self.connections.directory();
@@ -40,13 +62,13 @@ impl Dispatcher {
                 let route = directory.route_to(route.server, self.connections.accounts.name_of(account));
                 route.filter(|_| via == Via::Gateway)
             }
-            _ if !via.is_leaf_link() || self.send_towards(resolver, route, envelope, backpressure) => return,
+            _ if !via.is_leaf_link() || self.send_towards(resolver, route, envelope, visitor) => return,
             _ => None,
         };
-        if !next_hop.is_some_and(|link| self.send_routed(link, route, envelope, backpressure)) {
+        if !next_hop.is_some_and(|link| self.send_routed(link, route, envelope, visitor)) {
             let origin = Origin { via: if via.is_leaf_link() { via } else { Via::Local }, ..envelope.origin };
             let envelope = Envelope { origin, groups: None, ..*envelope };
-            self.walk(resolver, &envelope, ImportPath::default(), &mut Deliver(backpressure));
+            self.walk(resolver, &envelope, ImportPath::default(), visitor);
         }
     }
 
@@ -57,7 +79,7 @@ impl Dispatcher {
         resolver: &mut Resolver,
         route: ReplyRoute,
         envelope: &Envelope<'_>,
-        backpressure: &mut Backpressure,
+        visitor: &mut impl RoutedVisitor,
     ) -> bool {
         let link = self.connections.directory().gateway_to(route.cluster).or_else(|| {
             let mut subject = self.connections.buffers.take_vec();
@@ -69,7 +91,7 @@ impl Dispatcher {
                 links.iter().find(|it| it.sub.kind() == EntryKind::Link(Via::Hub) && it.conn != envelope.origin.conn);
             hub.map(|hub| hub.link())
         });
-        link.is_some_and(|link| self.send_routed(link, route, envelope, backpressure))
+        link.is_some_and(|link| self.send_routed(link, route, envelope, visitor))
     }
 
     fn send_routed(
@@ -77,7 +99,7 @@ impl Dispatcher {
         link: LinkId,
         route: ReplyRoute,
         envelope: &Envelope<'_>,
-        backpressure: &mut Backpressure,
+        visitor: &mut impl RoutedVisitor,
     ) -> bool {
         let mut routed = self.connections.buffers.take_vec();
         route.write(&mut routed);
@@ -85,7 +107,7 @@ impl Dispatcher {
         let subject = if envelope.message.subject == envelope.destination { &routed } else { envelope.message.subject };
         let envelope = Envelope { destination: &routed, message: Message { subject, ..envelope.message }, ..*envelope };
         self.port.begin_message();
-        let is_sent = self.send_to_link(link, Forwarding::default(), &envelope, backpressure);
+        let is_sent = visitor.routed_reply(self, link, &envelope);
         self.port.begin_message();
         self.connections.buffers.give_vec(routed);
         is_sent

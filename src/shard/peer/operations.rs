@@ -13,7 +13,7 @@ use crate::protocol::{CloseReason, Handler, Message, Op, PONG, ProtocolError, Re
 use crate::rings::{Barrier, Envelope, Origin, OriginKind};
 use crate::shard::conn::connections::Connections;
 use crate::shard::conn::{Connection, Pause};
-use crate::shard::dispatch::{Backpressure, Dispatcher};
+use crate::shard::dispatch::{Backpressure, Dispatcher, Screened};
 use crate::shard::work::WorkBudget;
 use crate::subject;
 use crate::sublist::Resolver;
@@ -283,16 +283,28 @@ impl<'a> Operations<'a> {
         Ok(())
     }
 
+    #[inline(never)]
+    fn publish_maybe_traced(&mut self, message: &Message<'_>) {
+        let (origin, mut tail) = (self.profile.origin, self.dispatcher.connections.buffers.take_vec());
+        match self.dispatcher.screen_for_trace(message, &origin, &mut tail) {
+            Screened::Untraced(message) => _ = self.publish(&message),
+            Screened::Traced(mut report) => {
+                self.received.add(1, message.shape.body_len as usize);
+                self.dispatcher.publish_traced(self.resolver, message, &origin, &mut report, &mut self.backpressure);
+                self.dispatcher.finish_trace(self.resolver, report, &mut self.backpressure);
+            }
+            Screened::Dropped => self.received.add(1, message.shape.body_len as usize),
+        }
+        self.dispatcher.connections.buffers.give_vec(tail);
+    }
+
     fn carry_out(&mut self, op: Op<'_>) -> Result<(), ProtocolError> {
         match op {
             Op::HPub(_) if !self.conn().peer.session().options().headers => {
                 return Err(ProtocolError::HeadersNotSupported);
             }
-            Op::HPub(message)
-                if self.dispatcher.may_trace(&message, self.profile.origin.account)
-                    && self.dispatcher.trace(self.resolver, &message, &self.profile.origin, &mut self.backpressure) =>
-            {
-                self.received.add(1, message.shape.body_len as usize)
+            Op::HPub(message) if self.dispatcher.may_trace(&message, self.profile.origin.account) => {
+                self.publish_maybe_traced(&message);
             }
             Op::Pub(message) | Op::HPub(message) => _ = self.publish(&message),
             Op::Sub { filter, queue, sid } => self.subscribe(filter, queue, sid),

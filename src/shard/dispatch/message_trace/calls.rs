@@ -1,15 +1,15 @@
-//! Takes a traced message to one subscriber, and tells the report what became of it. Every call gets one answer.
+//! Takes a traced message to one subscriber or link, and tells the report what became of it. Every call gets one answer.
 //!
 //! The subscriber's own shard describes it and delivers in one step, so a report names the queue member that really got
 //! the message, and a subscription that the message ends. Calls use the rings, as the message itself would.
 
-use super::report::{CLIENT, Event};
-use super::text;
-use crate::base::ids::{ConnAddr, ShardId, SubId};
+use super::report::{Event, Party};
+use super::{request, text};
+use crate::base::ids::{ConnAddr, LinkId, ShardId, SubId};
 use crate::jetstream::{Output, TraceLabel};
 use crate::protocol::Message;
+use crate::protocol::link::{Forwarding, LINK_PROTOCOL};
 use crate::rings::{Envelope, Origin, Recipient};
-use crate::shard::conn::Connection;
 use crate::shard::dispatch::walk::{BudgetUse, Exclusion};
 use crate::shard::dispatch::{Backpressure, Dispatcher};
 use crate::shard::work::MATCH_ENTRY;
@@ -17,6 +17,16 @@ use crate::sublist::{Group, Resolver, Target};
 
 /// What a call and an answer are charged.
 const CALL_WORK: usize = 64 * MATCH_ENTRY;
+
+/// Over a ring, an answer is its label alone. A call has one of these after its label, then three words, then names.
+const TO_SUBSCRIPTION: u8 = 0;
+const TO_LINK: u8 = 1;
+const TO_LINK_FOR_GROUPS_ONLY: u8 = 2;
+
+const DENIED: &str = "Not delivered because subscription denies this subject";
+const DRY_RUN_UNSUPPORTED: &str = "Not delivered because remote does not support message tracing";
+const TRACE_UNSUPPORTED: &str =
+    "Message delivered but remote does not support message tracing so no trace event generated from there";
 
 /// A place in a report.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -51,15 +61,13 @@ impl ReportSlot {
     }
 }
 
-pub fn name_of(conn: &Connection) -> Option<String> {
-    conn.peer.session().metadata().map(|it| it.name.to_string()).filter(|name| !name.is_empty())
+fn note_of(call: ReportSlot, callee: u8, words: [u32; 3], [first, second]: [&[u8]; 2]) -> Vec<u8> {
+    [call.label().bytes(), &[callee], words.map(u32::to_ne_bytes).as_flattened(), first, second].concat()
 }
 
 impl Dispatcher {
     /// Calls on a subscription, on whichever shard it is. `group` names the queue group whose other members may take its
     /// place. The envelope must be the port's current message.
-    ///
-    /// Over a ring, a call is its label, its target and its group, and an answer is the label alone.
     pub(super) fn call(
         &mut self,
         call: ReportSlot,
@@ -72,8 +80,8 @@ impl Dispatcher {
         if target.conn.shard() == self.connections.id {
             return self.call_here(call, target, envelope, backpressure);
         }
-        let words = [target.conn.to_bits(), target.sub.slot, target.sub.generation].map(u32::to_ne_bytes);
-        let note = [call.label().bytes(), words.as_flattened(), group.unwrap_or_default()].concat();
+        let words = [target.conn.to_bits(), target.sub.slot, target.sub.generation];
+        let note = note_of(call, TO_SUBSCRIPTION, words, [group.unwrap_or_default(), b""]);
         self.port.send(target.conn.shard(), envelope, Recipient::Trace(&note));
         self.note_sent(target.conn, backpressure);
         Outcome::Sent
@@ -88,20 +96,59 @@ impl Dispatcher {
     ) -> Outcome {
         let Some(sub) = self.connections.subs.get_mut(target.sub) else { return Outcome::Declined(None) };
         let conn = &self.connections.table[sub.conn];
-        let (cid, name, is_listed) = (conn.client().0, name_of(conn), conn.peer.is_client());
+        let (to, is_listed) = (Party::of(conn), conn.peer.is_client());
         let (filter, queue) = (text(&sub.filter), sub.group().map(text));
         let (message, is_open) = ((&envelope.message, envelope.forwarded_to()), conn.socket.takes_output());
         let obstacle = match Exclusion::of(envelope, conn.client(), sub.deny_filter()) {
-            Some(Exclusion::NoEcho) => Some("of no echo"),
-            Some(Exclusion::Denied) => Some("subscription denies this subject"),
+            Some(Exclusion::NoEcho) => Some("Not delivered because of no echo"),
+            Some(Exclusion::Denied) => Some(DENIED),
             None if is_open && call.is_dry_run => None,
             None if is_open && self.deliver_here(target, message, envelope.shared_tail, backpressure) => None,
-            None => Some("client is closed"),
+            None => Some("Not delivered because client is closed"),
         };
-        let error = obstacle.map(|obstacle| format!("Not delivered because {obstacle}"));
-        let event =
-            is_listed.then_some(Event::Egress { kind: CLIENT, cid, name, acc: None, sub: filter, queue, error });
+        let error = obstacle.map(String::from);
+        let event = is_listed.then_some(Event::Egress { to, hop: None, acc: None, sub: Some(filter), queue, error });
         if obstacle.is_none() { Outcome::Taken(event) } else { Outcome::Declined(event) }
+    }
+
+    /// Calls on a link, on whichever shard it is. The envelope must be the port's current message, and name its hop.
+    /// A dry run crosses too, if the other server will not deliver it.
+    pub(super) fn call_link(
+        &mut self,
+        call: ReportSlot,
+        link: LinkId,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+        backpressure: &mut Backpressure,
+    ) -> Outcome {
+        self.connections.work.add(CALL_WORK);
+        if link.conn.shard() != self.connections.id {
+            let Forwarding { origin, groups, is_for_groups_only } = forwarding;
+            let callee = if is_for_groups_only { TO_LINK_FOR_GROUPS_ONLY } else { TO_LINK };
+            let note = note_of(call, callee, [link.conn.to_bits(), link.serial, origin.len() as u32], [origin, groups]);
+            self.port.send(link.conn.shard(), envelope, Recipient::Trace(&note));
+            self.note_sent(link.conn, backpressure);
+            return Outcome::Sent;
+        }
+        let Some(id) = self.connections.find_link(link) else { return Outcome::Declined(None) };
+        let conn = &self.connections.table[id];
+        let Some((remote, open)) = conn.peer.link().and_then(|link| Some((&link.remote, link.open.as_ref()?))) else {
+            return Outcome::Declined(None);
+        };
+        if open.leads_back_to(forwarding.origin) {
+            return Outcome::Declined(None);
+        }
+        let (to, can_trace) = (Party::of(conn), remote.has_headers && remote.protocol >= LINK_PROTOCOL);
+        let (is_taken, error) = if !open.takes(envelope.destination, forwarding) {
+            (false, Some(DENIED))
+        } else if call.is_dry_run && !can_trace {
+            (false, Some(DRY_RUN_UNSUPPORTED))
+        } else {
+            (self.send_to_link(link, forwarding, envelope, backpressure), (!can_trace).then_some(TRACE_UNSUPPORTED))
+        };
+        let (hop, error) = (request::hop(envelope.message.headers()), error.map(String::from));
+        let event = Some(Event::Egress { to, hop, acc: None, sub: None, queue: None, error });
+        if is_taken { Outcome::Taken(event) } else { Outcome::Declined(event) }
     }
 
     /// Calls on a random member that can take the message, or else on one that can say why it may not.
@@ -130,12 +177,41 @@ impl Dispatcher {
     pub fn receive_trace(&mut self, resolver: &mut Resolver, envelope: &Envelope<'_>, note: &[u8]) {
         let (label, rest) = TraceLabel::split(note);
         let (call, backpressure) = (ReportSlot::of(label), &mut Backpressure::default());
-        let Some((words, group)) = rest.split_first_chunk::<12>() else {
+        let Some(([callee, words @ ..], names)) = rest.split_first_chunk::<13>() else {
             let event = serde_json::from_slice(envelope.message.payload()).expect("another shard wrote it");
             return self.answer(resolver, call, event, &envelope.origin, backpressure);
         };
-        let [conn, slot, generation] = std::array::from_fn(|index| u32::from_ne_bytes(words.as_chunks().0[index]));
-        let target = Target { conn: ConnAddr::from_bits(conn), sub: SubId { slot, generation } };
+        let [conn, second, third] = std::array::from_fn(|index| u32::from_ne_bytes(words.as_chunks().0[index]));
+        let conn = ConnAddr::from_bits(conn);
+        let outcome = if *callee == TO_SUBSCRIPTION {
+            let target = Target { conn, sub: SubId { slot: second, generation: third } };
+            self.receive_call(resolver, call, target, names, envelope, backpressure)
+        } else {
+            let (link, (origin, groups)) = (LinkId { conn, serial: second }, names.split_at(third as usize));
+            let forwarding = Forwarding { origin, groups, is_for_groups_only: *callee == TO_LINK_FOR_GROUPS_ONLY };
+            let outcome = self.call_link(call, link, forwarding, envelope, backpressure);
+            match outcome {
+                Outcome::Declined(_) if call.is_dry_run => self.send_no_responders(resolver, envelope),
+                Outcome::Declined(_) => self.redirect(resolver, envelope, Recipient::Link(link, forwarding)),
+                Outcome::Sent | Outcome::Taken(_) => {}
+            }
+            outcome
+        };
+        if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
+            self.answer(resolver, call, event, &envelope.origin, backpressure);
+        }
+    }
+
+    /// Takes a call on a subscription. `group` is empty if it is in none.
+    fn receive_call(
+        &mut self,
+        resolver: &mut Resolver,
+        call: ReportSlot,
+        target: Target,
+        group: &[u8],
+        envelope: &Envelope<'_>,
+        backpressure: &mut Backpressure,
+    ) -> Outcome {
         let group = Some(group).filter(|name| !name.is_empty());
         let mut outcome = self.call(call, target, group, envelope, backpressure);
         if let (Outcome::Declined(_), Some(name)) = (&outcome, group) {
@@ -145,9 +221,7 @@ impl Dispatcher {
         if let Outcome::Declined(_) = outcome {
             self.send_no_responders(resolver, envelope);
         }
-        if let Outcome::Taken(event) | Outcome::Declined(event) = outcome {
-            self.answer(resolver, call, event, &envelope.origin, backpressure);
-        }
+        outcome
     }
 
     /// Takes what a stream on this shard says of a traced message.
@@ -186,12 +260,7 @@ impl Dispatcher {
             self.note_sent_to_shard(call.shard, backpressure);
         } else if let Some(mut report) = self.traces.waiting.remove(call.report) {
             report.fill(self.connections.now, call.place, event);
-            if report.is_complete() {
-                self.send_report(resolver, report, backpressure);
-            } else {
-                self.traces.waiting.insert(report);
-                self.shed_reports(resolver, backpressure);
-            }
+            self.finish_trace(resolver, report, backpressure);
         }
     }
 }

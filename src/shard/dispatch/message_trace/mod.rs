@@ -2,6 +2,7 @@
 //!
 //! A traced message reaches those that it would otherwise, in the same order with its publisher's others; a dry run
 //! reaches nobody and changes nothing. A report shows nothing beyond an import that does not allow tracing.
+//! Each server on the way sends a report of its own, and the hops that they name join them into a tree.
 //!
 //! A traced message takes the same walk as any other, with a [`Tracer`] as its visitor, which allocates. Other messages
 //! pay only for [`Dispatcher::may_trace`], and only if they have headers.
@@ -15,13 +16,16 @@ mod tracer;
 use memchr::memmem::Finder;
 use tracing::error;
 
-use self::report::{Event, Report, Waiting};
-use self::request::{DESTINATION, TraceRequest};
+pub use self::report::Report;
+use self::report::{Event, Party, Waiting};
+use self::request::{DESTINATION, NoTrace, TraceRequest};
 use self::tracer::Tracer;
 use super::imports::ImportPath;
 use super::{Backpressure, Dispatcher};
 use crate::accounts::Mapped;
-use crate::base::ids::AccountId;
+use crate::base::ids::{AccountId, Via};
+use crate::base::log_throttle::LogThrottle;
+use crate::protocol::link::ReplyRoute;
 use crate::protocol::{Message, Refusal};
 use crate::rings::{Envelope, Origin, OriginKind};
 use crate::shard::peer::operations::{self, RESERVED_SUBJECTS};
@@ -36,12 +40,27 @@ const LOGGED_BYTES_MAX: usize = 128;
 pub struct Traces {
     destination_header: Box<Finder<'static>>,
     waiting: Waiting,
+    /// For the traces that links ask for and do not get.
+    refusals: LogThrottle,
 }
 
 impl Default for Traces {
     fn default() -> Self {
-        Self { destination_header: Box::new(Finder::new(DESTINATION)), waiting: Waiting::default() }
+        Self {
+            destination_header: Box::new(Finder::new(DESTINATION)),
+            waiting: Waiting::default(),
+            refusals: LogThrottle::default(),
+        }
     }
+}
+
+/// What becomes of a message whose headers may ask for a trace.
+pub enum Screened<'a> {
+    /// The message goes on like any other, in this form.
+    Untraced(Message<'a>),
+    /// The report has its first event. It must be given to [`Dispatcher::finish_trace`].
+    Traced(Report),
+    Dropped,
 }
 
 impl Dispatcher {
@@ -52,49 +71,80 @@ impl Dispatcher {
             || self.connections.accounts.get(account).message_trace.is_some()
     }
 
-    /// Does all that there is to do with a client's message, or returns false if it is to be published untraced.
+    /// Reads what a message from a client or a link asks for. `tail` holds the message if its headers must change.
     #[inline(never)]
-    pub fn trace(
+    pub fn screen_for_trace<'a>(
         &mut self,
-        resolver: &mut Resolver,
-        message: &Message<'_>,
+        message: &Message<'a>,
         origin: &Origin,
-        backpressure: &mut Backpressure,
-    ) -> bool {
-        let (connections, id) = (&mut self.connections, origin.conn.conn());
-        let by_account = connections.accounts.get(origin.account).message_trace.as_ref();
-        let Some(request) = TraceRequest::read(message.headers(), by_account, &mut self.rng) else { return false };
-        let (conn, destination) = (&connections.table[id], &request.destination[..]);
+        tail: &'a mut Vec<u8>,
+    ) -> Screened<'a> {
+        let (id, is_first_server) = (origin.conn.conn(), origin.via == Via::Local);
+        let by_account = self.connections.accounts.get(origin.account).message_trace.as_ref();
+        let request = match TraceRequest::read(message.headers(), by_account, is_first_server, &mut self.rng) {
+            Ok(request) => request,
+            Err(NoTrace::NotAsked) => return Screened::Untraced(*message),
+            Err(NoTrace::NotSampled) => return Screened::Untraced(self.disarmed(message, tail)),
+            Err(NoTrace::NamesOriginAccount { is_dry_run }) => {
+                let message = self.disarmed(message, tail);
+                return self.decline_trace(message, origin, is_dry_run, "it names an origin account");
+            }
+        };
+        let (connections, destination) = (&mut self.connections, &request.destination[..]);
         if !is_subject(destination) || destination.len() > connections.limits.max_control_line {
             let start = String::from_utf8_lossy(&destination[..destination.len().min(LOGGED_BYTES_MAX)]);
-            error!("{conn} - Cannot trace a message: {start:?} is not a subject to send the report to");
-            if request.is_dry_run {
-                connections.acknowledge(id);
-            }
-            return request.is_dry_run;
+            let reason = format!("{start:?} is not a subject to send the report to");
+            return self.decline_trace(*message, origin, request.is_dry_run, &reason);
         }
-        if operations::is_under(destination, &RESERVED_SUBJECTS)
-            || conn
-                .peer
-                .permissions()
-                .is_some_and(|permissions| !permissions.may_publish(destination, &mut connections.walk))
-        {
-            connections.refuse(id, Refusal::Publish(destination));
-            return true;
+        let conn = &connections.table[id];
+        let is_allowed = match conn.peer.link().and_then(|link| link.open.as_ref()) {
+            Some(open) => open.rules.may_receive(destination, &mut connections.walk),
+            None => conn.peer.permissions().is_none_or(|it| it.may_publish(destination, &mut connections.walk)),
+        };
+        if !is_allowed || operations::is_under(destination, &RESERVED_SUBJECTS) {
+            if is_first_server {
+                connections.refuse(id, Refusal::Publish(destination));
+            } else if self.traces.refusals.allows(connections.now) {
+                error!("{conn} - Publish Violation on {:?}", text(destination));
+            }
+            return Screened::Dropped;
         }
         let mut report = Report::new(self.traces.waiting.next_id(), request, message, origin.account);
-        self.admit(resolver, message, origin, &mut report, backpressure);
-        if report.is_complete() {
-            self.send_report(resolver, report, backpressure);
-        } else {
-            self.traces.waiting.insert(report);
-            self.shed_reports(resolver, backpressure);
-        }
-        true
+        report.hop = request::hop(message.headers()).filter(|_| !is_first_server);
+        let (acc, subj) = (connections.accounts.name_of(origin.account).into(), text(message.subject));
+        report.add(connections.now, Event::Ingress { from: Party::of(conn), acc, subj, error: None });
+        Screened::Traced(report)
     }
 
-    /// Maps and authorizes the message as for any other publish, and then walks it.
-    fn admit(
+    fn decline_trace<'a>(
+        &mut self,
+        message: Message<'a>,
+        origin: &Origin,
+        is_dry_run: bool,
+        reason: &str,
+    ) -> Screened<'a> {
+        let (id, is_from_client) = (origin.conn.conn(), origin.via == Via::Local);
+        if is_from_client || self.traces.refusals.allows(self.connections.now) {
+            error!("{} - Cannot trace a message: {reason}", self.connections.table[id]);
+        }
+        if is_dry_run && is_from_client {
+            self.connections.acknowledge(id);
+        }
+        if is_dry_run { Screened::Dropped } else { Screened::Untraced(message) }
+    }
+
+    /// Copies the message with headers that start no new trace.
+    fn disarmed<'a>(&mut self, message: &Message<'a>, tail: &'a mut Vec<u8>) -> Message<'a> {
+        let mut headers = self.connections.buffers.take_vec();
+        request::write_disarmed(message.headers(), &mut headers);
+        let copy = Message::compose(message.subject, message.reply(), &headers, message.payload(), tail);
+        self.connections.buffers.give_vec(headers);
+        self.connections.work.add(copy.tail.len());
+        copy
+    }
+
+    /// Maps and authorizes a client's message as for any other publish, and then walks it.
+    pub fn publish_traced(
         &mut self,
         resolver: &mut Resolver,
         message: &Message<'_>,
@@ -110,35 +160,42 @@ impl Dispatcher {
         let mapped = mappings.apply(message.subject, &mut connections.walk, &mut self.rng, &mut renamed);
         let admitted =
             Message { subject: if mapped == Mapped::Renamed { &renamed } else { message.subject }, ..*message };
-        let error = if mapped == Mapped::Dropped {
-            connections.acknowledge(id);
-            Some("Not delivered because its mapping drops a share of messages".into())
-        } else {
-            operations::authorize_publish(connections, id, &admitted).err().map(|refusal| refusal.to_string())
-        };
-        let (is_refused, conn) = (error.is_some(), &connections.table[id]);
-        let (name, acc) = (calls::name_of(conn), connections.accounts.get(origin.account).name.clone());
-        let subj = text(message.subject);
-        report.add(
-            connections.now,
-            Event::Ingress { kind: report::CLIENT, cid: conn.client().0, name, acc, subj, error },
-        );
-        if mapped == Mapped::Renamed {
-            report.add(connections.now, Event::Mapping { to: text(&renamed) });
+        report.note_mapping(connections.now, mapped, &renamed);
+        if mapped == Mapped::Dropped {
+            return connections.acknowledge(id);
+        } else if let Err(refusal) = operations::authorize_publish(connections, id, &admitted) {
+            return report.set_ingress_error(refusal.to_string());
         }
-        if !is_refused
-            && !Tracer::walk(
-                self,
-                resolver,
-                (&Envelope::new(admitted, *origin), ImportPath::default()),
-                None,
-                report,
-                backpressure,
-            )
-            && origin.wants_status
-            && !message.reply().is_empty()
-        {
+        let envelope = Envelope::new(admitted, *origin);
+        let is_heard = Tracer::new(report, backpressure).walk(self, resolver, &envelope, ImportPath::default());
+        if !is_heard && origin.wants_status && !message.reply().is_empty() {
             self.tell_requester(resolver, &admitted, origin);
+        }
+    }
+
+    /// Walks a message from another server, which has been mapped and authorized. `route` is what its subject had.
+    pub fn relay_traced(
+        &mut self,
+        resolver: &mut Resolver,
+        route: Option<ReplyRoute>,
+        envelope: &Envelope<'_>,
+        report: &mut Report,
+        backpressure: &mut Backpressure,
+    ) {
+        let mut tracer = Tracer::new(report, backpressure);
+        match route {
+            Some(route) => self.receive_routed_reply(resolver, route, envelope, &mut tracer),
+            None => _ = tracer.walk(self, resolver, envelope, ImportPath::default()),
+        }
+    }
+
+    /// Sends the report, or keeps it until other shards and streams have answered.
+    pub fn finish_trace(&mut self, resolver: &mut Resolver, report: Report, backpressure: &mut Backpressure) {
+        if report.is_complete() {
+            self.send_report(resolver, report, backpressure);
+        } else {
+            self.traces.waiting.insert(report);
+            self.shed_reports(resolver, backpressure);
         }
     }
 

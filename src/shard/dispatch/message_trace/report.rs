@@ -1,6 +1,7 @@
 //! One message's report, in nats-server's JSON, and the reports that wait to hear from other shards or from streams.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,13 +10,20 @@ use serde_json::{Value, json};
 
 use super::export::Export;
 use super::request::{self, TraceRequest};
+use super::text;
+use crate::accounts::Mapped;
 use crate::base::ids::AccountId;
+use crate::cluster::LinkKind;
 use crate::jetstream::StreamTrace;
-use crate::protocol::{Message, NATS_VERSION};
+use crate::protocol::{Message, NATS_VERSION, Refusal};
+use crate::shard::conn::Connection;
 use crate::shard::conn::connections::Connections;
 
-/// nats-server's number for a connection that is no route, gateway or leaf node.
-pub const CLIENT: u8 = 0;
+/// nats-server's numbers for the kinds of connection.
+const CLIENT: u8 = 0;
+const ROUTE: u8 = 1;
+const GATEWAY: u8 = 2;
+const LEAF: u8 = 4;
 
 /// Beyond this, a report takes no further event and says that it is incomplete.
 const REPORT_BYTES_MAX: usize = 4 << 20;
@@ -25,15 +33,38 @@ const WAITING_BYTES_MAX: usize = 64 << 20;
 const REPORT_BYTES: usize = 512;
 const STEP_BYTES: usize = 256;
 
+/// The connection that a message comes in on, or leaves by.
+#[derive(Serialize, Deserialize)]
+pub struct Party {
+    kind: u8,
+    cid: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+}
+
+impl Party {
+    pub fn of(conn: &Connection) -> Self {
+        let kind = match conn.peer.link().map(|link| link.kind) {
+            None => CLIENT,
+            Some(LinkKind::Route) => ROUTE,
+            Some(LinkKind::Gateway) => GATEWAY,
+            Some(LinkKind::Leaf) => LEAF,
+        };
+        let name = match conn.peer.link() {
+            Some(link) => Some(link.remote.name.clone()),
+            None => conn.peer.session().metadata().map(|it| it.name.to_string()),
+        };
+        Self { kind, cid: conn.client().0, name: name.filter(|name| !name.is_empty()) }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type")]
 pub enum Event {
     #[serde(rename = "in")]
     Ingress {
-        kind: u8,
-        cid: u64,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        name: Option<String>,
+        #[serde(flatten)]
+        from: Party,
         acc: String,
         subj: String,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,13 +80,15 @@ pub enum Event {
     JetStream(StreamTrace),
     #[serde(rename = "eg")]
     Egress {
-        kind: u8,
-        cid: u64,
+        #[serde(flatten)]
+        to: Party,
+        /// What the server behind a link gets as `Nats-Trace-Hop`.
         #[serde(skip_serializing_if = "Option::is_none")]
-        name: Option<String>,
+        hop: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         acc: Option<String>,
-        sub: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        sub: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         queue: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -67,13 +100,13 @@ impl Event {
     fn text_bytes(&self) -> usize {
         let len = |text: &Option<String>| text.as_ref().map_or(0, String::len);
         match self {
-            Self::Ingress { name, acc, subj, error, .. } => len(name) + acc.len() + subj.len() + len(error),
+            Self::Ingress { from, acc, subj, error } => len(&from.name) + acc.len() + subj.len() + len(error),
             Self::Mapping { to } => to.len(),
             Self::StreamExport { acc, to } => acc.len() + to.len(),
             Self::ServiceImport { acc, from, to } => acc.len() + from.len() + to.len(),
             Self::JetStream(StreamTrace { stream, subject, error, .. }) => stream.len() + len(subject) + len(error),
-            Self::Egress { name, acc, sub, queue, error, .. } => {
-                len(name) + len(acc) + sub.len() + len(queue) + len(error)
+            Self::Egress { to, hop, acc, sub, queue, error } => {
+                len(&to.name) + len(hop) + len(acc) + len(sub) + len(queue) + len(error)
             }
         }
     }
@@ -99,6 +132,9 @@ pub struct Report {
     pub id: u64,
     pub request: TraceRequest,
     pub account: AccountId,
+    /// The hop that brought the message here. `None` on the publisher's server.
+    pub hop: Option<String>,
+    hops_begun: u32,
     headers: Vec<u8>,
     message_bytes: u32,
     steps: Vec<Step>,
@@ -118,6 +154,8 @@ struct TimedEvent<'a> {
 struct ReportJson<'a> {
     server: Value,
     request: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hops: Option<NonZeroUsize>,
     events: Vec<TimedEvent<'a>>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     incomplete: bool,
@@ -126,7 +164,55 @@ struct ReportJson<'a> {
 impl Report {
     pub fn new(id: u64, request: TraceRequest, message: &Message<'_>, account: AccountId) -> Self {
         let (headers, message_bytes) = (message.headers().to_vec(), message.shape.body_len);
-        Self { id, request, account, headers, message_bytes, steps: Vec::new(), awaited: 0, bytes: 0, has_gaps: false }
+        Self {
+            id,
+            request,
+            account,
+            hop: None,
+            hops_begun: 0,
+            headers,
+            message_bytes,
+            steps: Vec::new(),
+            awaited: 0,
+            bytes: 0,
+            has_gaps: false,
+        }
+    }
+
+    /// Says in the first event why the message goes nowhere.
+    pub fn set_ingress_error(&mut self, reason: String) {
+        if let Some(Step::Known(_, _, Event::Ingress { error, .. })) = self.steps.first_mut() {
+            self.bytes += reason.len();
+            *error = Some(reason);
+        }
+    }
+
+    pub fn note_denial(&mut self, subject: &[u8]) {
+        self.set_ingress_error(Refusal::Publish(subject).to_string());
+    }
+
+    /// `subject` is what the account's mappings have made of the message's own.
+    pub fn note_mapping(&mut self, now: Instant, mapped: Mapped, subject: &[u8]) {
+        match mapped {
+            Mapped::No => {}
+            Mapped::Renamed => self.add(now, Event::Mapping { to: text(subject) }),
+            Mapped::Dropped => {
+                self.set_ingress_error("Not delivered because its mapping drops a share of messages".into());
+            }
+        }
+    }
+
+    /// Names the next link that the message crosses.
+    pub fn begin_hop(&mut self) -> String {
+        self.hops_begun += 1;
+        match &self.hop {
+            Some(earlier) => format!("{earlier}.{}", self.hops_begun),
+            None => self.hops_begun.to_string(),
+        }
+    }
+
+    pub fn hops_begun(&self) -> u32 {
+        self.hops_begun
     }
 
     pub fn is_complete(&self) -> bool {
@@ -168,9 +254,11 @@ impl Report {
             return;
         };
         let export = delivery_path.export.as_ref();
-        if let Event::Egress { acc, sub, .. } = &mut event {
+        if let Event::Egress { to: Party { kind: CLIENT | LEAF, .. }, acc, sub, .. } = &mut event {
             acc.clone_from(&delivery_path.account);
-            export.inspect(|export| *sub = export.narrowed_to(sub));
+            if let Some((export, sub)) = export.zip(sub.as_mut()) {
+                *sub = export.narrowed_to(sub);
+            }
         }
         let export = export.map(|it| Box::new(Event::StreamExport { acc: it.account.clone(), to: it.to.clone() }));
         if self.charge(event.text_bytes() + export.as_ref().map_or(0, |export| export.text_bytes())) {
@@ -181,10 +269,12 @@ impl Report {
     pub fn to_json(&self, connections: &Connections) -> Vec<u8> {
         let (info, config) = (&connections.settings.info, &connections.settings.config);
         let time = |at| connections.shared.time_of(at).to_string();
+        let directory = connections.shared.cluster.directory();
         let mut server = json!({
             "name": info.server_name,
             "host": info.host,
             "id": info.server_id,
+            "cluster": Some(&directory.cluster_name).filter(|name| !name.is_empty()),
             "domain": info.domain,
             "ver": NATS_VERSION,
             "tags": Some(&config.server_tags).filter(|tags| !tags.is_empty()),
@@ -204,7 +294,9 @@ impl Report {
             }
         }
         let request = json!({"header": request::by_name(&self.headers), "msgsize": self.message_bytes});
-        let whole = ReportJson { server, request, events, incomplete: self.has_gaps || !self.is_complete() };
+        let hops = events.iter().filter(|it| matches!(it.event, Event::Egress { hop: Some(_), .. })).count();
+        let hops = NonZeroUsize::new(hops);
+        let whole = ReportJson { server, request, hops, events, incomplete: self.has_gaps || !self.is_complete() };
         serde_json::to_vec(&whole).expect("it is plain data")
     }
 }

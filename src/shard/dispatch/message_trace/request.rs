@@ -8,6 +8,11 @@ use crate::protocol::ContentEncoding;
 use crate::protocol::headers::{HeaderBlock, LINE_END};
 
 pub const DESTINATION: &[u8] = b"Nats-Trace-Dest";
+pub const DRY_RUN: &[u8] = b"Nats-Trace-Only";
+/// The links that the message has crossed. `2.1` is the first link out of the server behind the second link.
+pub const HOP: &[u8] = b"Nats-Trace-Hop";
+/// Older servers named the account of the report with this. Anybody could forge it, so it turns tracing off.
+const ORIGIN_ACCOUNT: &[u8] = b"Nats-Trace-Origin-Account";
 /// A destination that turns tracing off, `traceparent` included.
 const DISABLED: &[u8] = b"trace disabled";
 const VERSION_LINE: &[u8] = b"NATS/1.0\r\n";
@@ -20,26 +25,48 @@ pub struct TraceRequest {
     pub encoding: ContentEncoding,
 }
 
+/// Why a message is not traced.
+#[derive(Debug, PartialEq)]
+pub enum NoTrace {
+    NotAsked,
+    /// It has a `traceparent`, and is not in the account's sample.
+    NotSampled,
+    NamesOriginAccount {
+        is_dry_run: bool,
+    },
+}
+
 impl TraceRequest {
-    /// Allocates nothing unless the message is to be traced.
-    pub fn read(block: &[u8], by_account: Option<&SampledReports>, rng: &mut fastrand::Rng) -> Option<Self> {
-        let (mut destination, mut only, mut encodings, mut has_parent) = (None, None, None, false);
+    /// Allocates nothing unless the message is to be traced. Only the first server on a message's way draws the sample.
+    pub fn read(
+        block: &[u8],
+        by_account: Option<&SampledReports>,
+        is_first_server: bool,
+        rng: &mut fastrand::Rng,
+    ) -> Result<Self, NoTrace> {
+        let (mut destination, mut only, mut encodings) = (None, None, None);
+        let (mut has_parent, mut names_origin_account) = (false, false);
         for (name, value) in fields(block) {
             match name {
                 DESTINATION => _ = destination.get_or_insert(value),
-                b"Nats-Trace-Only" => _ = only.get_or_insert(value),
+                DRY_RUN => _ = only.get_or_insert(value),
+                ORIGIN_ACCOUNT => names_origin_account = true,
                 b"Accept-Encoding" => _ = encodings.get_or_insert(value),
                 _ => has_parent |= name.eq_ignore_ascii_case(b"traceparent") && is_sampled(value),
             }
         }
         let is_true = |value: &[u8]| ["1", "true", "on"].iter().any(|it| value.eq_ignore_ascii_case(it.as_bytes()));
         let is_dry_run = destination.and(only).is_some_and(is_true);
-        let destination = match destination {
-            Some(DISABLED) => return None,
-            Some(destination) => destination,
-            None => by_account.filter(|it| has_parent && rng.u8(..100) < it.percent)?.subject.as_bytes(),
+        let destination = match (destination, by_account.filter(|_| has_parent)) {
+            (Some(DISABLED), _) | (None, None) => return Err(NoTrace::NotAsked),
+            _ if names_origin_account => return Err(NoTrace::NamesOriginAccount { is_dry_run }),
+            (Some(destination), _) => destination,
+            (None, Some(reports)) if is_first_server && rng.u8(..100) >= reports.percent => {
+                return Err(NoTrace::NotSampled);
+            }
+            (None, Some(reports)) => reports.subject.as_bytes(),
         };
-        Some(Self { destination: destination.to_vec(), is_dry_run, encoding: ContentEncoding::negotiate(encodings) })
+        Ok(Self { destination: destination.to_vec(), is_dry_run, encoding: ContentEncoding::negotiate(encodings) })
     }
 }
 
@@ -63,15 +90,28 @@ pub fn by_name(block: &[u8]) -> BTreeMap<String, Vec<String>> {
     all
 }
 
-/// A traced message's block for a stream or a service, whose headers may be published again and must not ask anew.
-pub fn disarmed(block: &[u8]) -> Vec<u8> {
-    let is_destination = |line: &[u8]| line.strip_prefix(DESTINATION).is_some_and(|rest| rest.starts_with(b":"));
-    let kept = HeaderBlock(block).lines().filter(|line| !line.is_empty() && !is_destination(line));
-    kept.flat_map(|line| [line, LINE_END])
-        .chain([DESTINATION, b": ", DISABLED, LINE_END, LINE_END])
-        .flatten()
-        .copied()
-        .collect()
+pub fn hop(block: &[u8]) -> Option<String> {
+    fields(block).find(|&(name, _)| name == HOP).map(|(_, value)| text(value))
+}
+
+/// Appends the block with these headers in place of any that have their names. An empty value only removes.
+pub fn write_replacing(block: &[u8], headers: &[(&[u8], &[u8])], out: &mut Vec<u8>) {
+    let is_replaced = |line: &[u8]| {
+        headers.iter().any(|&(name, _)| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(b":")))
+    };
+    for line in HeaderBlock(block).lines().filter(|line| !line.is_empty() && !is_replaced(line)) {
+        out.extend_from_slice(line);
+        out.extend_from_slice(LINE_END);
+    }
+    for &(name, value) in headers.iter().filter(|(_, value)| !value.is_empty()) {
+        [name, b": ", value, LINE_END].into_iter().for_each(|part| out.extend_from_slice(part));
+    }
+    out.extend_from_slice(LINE_END);
+}
+
+/// Appends the block in a form that starts no trace, on another server or if it is published again.
+pub fn write_disarmed(block: &[u8], out: &mut Vec<u8>) {
+    write_replacing(block, &[(DESTINATION, DISABLED)], out);
 }
 
 #[cfg(test)]
@@ -80,7 +120,8 @@ mod tests {
 
     fn read(lines: &str, percent: u8, rng: &mut fastrand::Rng) -> Option<(String, bool)> {
         let by_account = SampledReports { subject: "account".into(), percent };
-        let request = TraceRequest::read(format!("NATS/1.0\r\n{lines}\r\n\r\n").as_bytes(), Some(&by_account), rng)?;
+        let block = format!("NATS/1.0\r\n{lines}\r\n\r\n");
+        let request = TraceRequest::read(block.as_bytes(), Some(&by_account), true, rng).ok()?;
         Some((text(&request.destination), request.is_dry_run))
     }
 
@@ -92,6 +133,7 @@ mod tests {
             ("traceparent: 00-a-b-01\r\nNats-Trace-Dest: a", Some(("a", false))),
             ("traceparent: 00-a-b-01\r\nNats-Trace-Dest: trace disabled", None),
             ("traceparent: 00-a-b-02\r\ntraceparent: 00-a-b-1\r\ntraceparent: 00-a-b-01-c", None),
+            ("Nats-Trace-Dest: a\r\nNats-Trace-Origin-Account: A", None),
             ("nats-trace-dest: a\r\nNats-Trace-Dest:\r\nX: Nats-Trace-Dest: a", None),
         ] {
             let expected = expected.map(|(destination, is_dry_run)| (destination.into(), is_dry_run));
@@ -107,9 +149,17 @@ mod tests {
     }
 
     #[test]
+    fn later_servers_draw_no_sample() {
+        let (by_account, mut rng) = (SampledReports { subject: "t".into(), percent: 1 }, fastrand::Rng::with_seed(1));
+        let block = b"NATS/1.0\r\ntraceparent: 00-a-b-01\r\n\r\n";
+        assert!((0..100).all(|_| TraceRequest::read(block, Some(&by_account), false, &mut rng).is_ok()));
+    }
+
+    #[test]
     fn a_disarmed_block_keeps_the_rest_and_asks_for_nothing() {
-        let block = disarmed(b"NATS/1.0\r\nNats-Trace-Dest: a\r\nK: 1\n2\r\nNats-Trace-Dest:b\r\n\r\n");
+        let mut block = Vec::new();
+        write_disarmed(b"NATS/1.0\r\nNats-Trace-Dest: a\r\nK: 1\n2\r\nNats-Trace-Dest:b\r\n\r\n", &mut block);
         assert_eq!(text(&block), "NATS/1.0\r\nK: 1\n2\r\nNats-Trace-Dest: trace disabled\r\n\r\n");
-        assert_eq!(TraceRequest::read(&block, None, &mut fastrand::Rng::with_seed(1)), None);
+        assert_eq!(TraceRequest::read(&block, None, true, &mut fastrand::Rng::with_seed(1)), Err(NoTrace::NotAsked));
     }
 }

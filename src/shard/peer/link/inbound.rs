@@ -19,7 +19,7 @@ use crate::protocol::{Message, PONG, ProtocolError, Run};
 use crate::rings::{Envelope, GroupFilter, Origin, OriginKind};
 use crate::shard::conn::Pause;
 use crate::shard::conn::connections::Connections;
-use crate::shard::dispatch::{Backpressure, Dispatcher, bind_requester};
+use crate::shard::dispatch::{Backpressure, Deliver, Dispatcher, Screened, TraceReport, bind_requester};
 use crate::shard::peer::protocol_trace;
 use crate::shard::work::{TRIE_WRITE, WorkBudget};
 use crate::subject::is_valid_filter;
@@ -161,7 +161,33 @@ impl<'a> LinkOperations<'a> {
             return debug!("{conn} - Unknown account {:?}", String::from_utf8_lossy(account));
         }
         self.received.add(1, message.shape.body_len as usize);
-        if !self.dispatcher.connections.may_receive(id, message.subject) {
+        if message.has_headers() && self.dispatcher.may_trace(&message, self.origin.account) {
+            self.admit_maybe_traced(&message, forwarding);
+        } else {
+            self.admit(&message, forwarding, None);
+        }
+    }
+
+    #[inline(never)]
+    fn admit_maybe_traced(&mut self, message: &Message<'_>, forwarding: Forwarding<'_>) {
+        let mut tail = self.dispatcher.connections.buffers.take_vec();
+        match self.dispatcher.screen_for_trace(message, &self.origin, &mut tail) {
+            Screened::Untraced(message) => self.admit(&message, forwarding, None),
+            Screened::Traced(mut report) => {
+                self.admit(message, forwarding, Some(&mut report));
+                self.dispatcher.finish_trace(self.resolver, report, &mut self.backpressure);
+            }
+            Screened::Dropped => {}
+        }
+        self.dispatcher.connections.buffers.give_vec(tail);
+    }
+
+    /// Applies the link's rules and the account's mappings. A traced message comes with its report.
+    fn admit(&mut self, message: &Message<'_>, forwarding: Forwarding<'_>, mut report: Option<&mut TraceReport>) {
+        if !self.dispatcher.connections.may_receive(self.id, message.subject) {
+            if let Some(report) = report {
+                report.note_denial(message.subject);
+            }
             return;
         }
         let (route, subject) =
@@ -174,12 +200,17 @@ impl<'a> LinkOperations<'a> {
         let Dispatcher { connections, rng, .. } = &mut *self.dispatcher;
         let mappings = &connections.accounts.get(self.origin.account).mappings;
         let is_mappable = self.origin.via.is_leaf_link() && route.is_none() && !mappings.is_empty();
-        match if is_mappable { mappings.apply(subject, &mut connections.walk, rng, &mut mapped) } else { Mapped::No } {
-            Mapped::No => self.dispatch((route, subject), &message, Some(forwarding), &mut tail),
+        let outcome =
+            if is_mappable { mappings.apply(subject, &mut connections.walk, rng, &mut mapped) } else { Mapped::No };
+        if let Some(report) = &mut report {
+            report.note_mapping(connections.now, outcome, &mapped);
+        }
+        match outcome {
+            Mapped::No => self.dispatch((route, subject), message, Some(forwarding), report, &mut tail),
             // The other server cannot know the groups of what the subject becomes.
             Mapped::Renamed => {
                 let forwarding = Some(forwarding).filter(|it| !it.groups.is_empty());
-                self.dispatch((None, &mapped), &message, forwarding, &mut tail);
+                self.dispatch((None, &mapped), message, forwarding, report, &mut tail);
             }
             Mapped::Dropped => {}
         }
@@ -192,6 +223,7 @@ impl<'a> LinkOperations<'a> {
         (route, destination): (Option<ReplyRoute>, &[u8]),
         message: &Message<'_>,
         forwarding: Option<Forwarding<'_>>,
+        report: Option<&mut TraceReport>,
         tail: &mut Vec<u8>,
     ) {
         let (dispatcher, mut origin) = (&mut *self.dispatcher, self.origin);
@@ -225,8 +257,11 @@ impl<'a> LinkOperations<'a> {
         let leaf_origin = forwarding.map(|it| it.origin).filter(|it| !it.is_empty()).unwrap_or(&self.leaf_origin);
         let envelope = Envelope { destination, leaf_origin, groups: Some(&groups), ..Envelope::new(message, origin) };
         let (resolver, backpressure) = (&mut *self.resolver, &mut self.backpressure);
+        if let Some(report) = report {
+            return dispatcher.relay_traced(resolver, route, &envelope, report, backpressure);
+        }
         match route {
-            Some(route) => dispatcher.receive_routed_reply(resolver, route, &envelope, backpressure),
+            Some(route) => dispatcher.receive_routed_reply(resolver, route, &envelope, &mut Deliver(backpressure)),
             None if origin.via == Via::Leaf && dispatcher.send_if_routed_reply(resolver, &envelope, backpressure) => {}
             None => dispatcher.relay(resolver, &envelope, backpressure),
         }

@@ -37,9 +37,13 @@ fn prefix_len(account: &[u8]) -> usize {
 
 impl OpenLink {
     #[inline(always)]
-    fn takes(&self, subject: &[u8], forwarding: Forwarding<'_>) -> bool {
-        (forwarding.origin.is_empty() || *self.origin != *forwarding.origin)
-            && (!forwarding.groups.is_empty() || self.rules.may_send(subject))
+    pub fn leads_back_to(&self, leaf_origin: &[u8]) -> bool {
+        !leaf_origin.is_empty() && *self.origin == *leaf_origin
+    }
+
+    #[inline(always)]
+    pub fn takes(&self, subject: &[u8], forwarding: Forwarding<'_>) -> bool {
+        !self.leads_back_to(forwarding.origin) && (!forwarding.groups.is_empty() || self.rules.may_send(subject))
     }
 }
 
