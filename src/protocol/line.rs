@@ -9,7 +9,7 @@ use super::parse::{
 use super::{Op, ParseLimits, ProtocolError};
 
 /// Above the 64 MiB that NATS servers can be configured to carry.
-const MESSAGE_BYTES_MAX: usize = 128 << 20;
+pub const MESSAGE_BYTES_MAX: usize = 128 << 20;
 const LIMITS: ParseLimits =
     ParseLimits { control_line_bytes_max: usize::MAX, payload_bytes_max: MESSAGE_BYTES_MAX, run_bytes_max: 0 };
 
@@ -33,17 +33,50 @@ pub enum Verb {
     Pong,
     Ok,
     Err,
+    /// This and the rest pass only between servers, which share `HMsg` with clients.
+    RMsg,
+    LMsg,
+    RSub,
+    RUnsub,
+    LSub,
+    LUnsub,
+    AccountSub,
+    AccountUnsub,
 }
 
 impl Verb {
-    pub const ALL: [Self; 12] = {
+    pub const ALL: [Self; 20] = {
         use Verb::*;
-        [Info, Connect, Pub, HPub, Sub, Unsub, Msg, HMsg, Ping, Pong, Ok, Err]
+        [
+            Info,
+            Connect,
+            Pub,
+            HPub,
+            Sub,
+            Unsub,
+            Msg,
+            HMsg,
+            Ping,
+            Pong,
+            Ok,
+            Err,
+            RMsg,
+            LMsg,
+            RSub,
+            RUnsub,
+            LSub,
+            LUnsub,
+            AccountSub,
+            AccountUnsub,
+        ]
     };
 
     #[inline]
     pub fn name(self) -> &'static str {
-        ["INFO", "CONNECT", "PUB", "HPUB", "SUB", "UNSUB", "MSG", "HMSG", "PING", "PONG", "+OK", "-ERR"][self as usize]
+        [
+            "INFO", "CONNECT", "PUB", "HPUB", "SUB", "UNSUB", "MSG", "HMSG", "PING", "PONG", "+OK", "-ERR", "RMSG",
+            "LMSG", "RS+", "RS-", "LS+", "LS-", "A+", "A-",
+        ][self as usize]
     }
 
     /// `None` for what both sides send.
@@ -51,13 +84,17 @@ impl Verb {
         match self {
             Self::Connect | Self::Pub | Self::HPub | Self::Sub | Self::Unsub => Some(Sender::Client),
             Self::Info | Self::Msg | Self::HMsg | Self::Ok | Self::Err => Some(Sender::Server),
-            Self::Ping | Self::Pong => None,
+            _ => None,
         }
+    }
+
+    pub fn is_only_between_servers(self) -> bool {
+        self as usize >= Self::RMsg as usize
     }
 
     #[inline]
     pub fn has_body(self) -> bool {
-        matches!(self, Self::Pub | Self::HPub | Self::Msg | Self::HMsg)
+        matches!(self, Self::Pub | Self::HPub | Self::Msg | Self::HMsg | Self::RMsg | Self::LMsg)
     }
 
     #[inline]
@@ -80,11 +117,15 @@ pub struct ControlLine<'a> {
     pub reply: &'a [u8],
     pub sid: &'a [u8],
     /// The JSON of INFO and CONNECT, the queue group of SUB, the count of UNSUB, the unquoted message of -ERR, or
-    /// whatever follows PING, PONG or +OK.
+    /// whatever follows PING, PONG or +OK. Between servers, it is also the queue groups of a message or an interest.
     pub text: &'a [u8],
     pub headers_len: u32,
     /// Headers and payload together.
     pub total_len: u32,
+    /// These three are given only between servers. The origin is a leaf node's cluster, and the weight a group's.
+    pub account: &'a [u8],
+    pub origin: &'a [u8],
+    pub weight: u32,
 }
 
 impl<'a> ControlLine<'a> {
@@ -108,10 +149,10 @@ impl<'a> ControlLine<'a> {
                 (reply, sizes_and_line_end(rest, verb)?)
             }
         };
-        Some((Self { verb, subject, reply, sid, text: b"", headers_len, total_len }, input.len() - body.len()))
+        Some((Self { subject, reply, sid, headers_len, total_len, ..Self::bare(verb) }, input.len() - body.len()))
     }
 
-    /// Reads a line in any spelling. It includes its line feed.
+    /// Reads a line of a client's connection, in any spelling. It includes its line feed.
     pub fn parse(line: &'a [u8]) -> Result<Self, ProtocolError> {
         let starts_with = |name: &[u8]| {
             line.get(name.len()).is_some_and(|&next| is_blank(next)) && line[..name.len()].eq_ignore_ascii_case(name)
@@ -154,8 +195,19 @@ impl<'a> ControlLine<'a> {
     }
 
     #[inline]
-    fn bare(verb: Verb) -> Self {
-        Self { verb, subject: b"", reply: b"", sid: b"", text: b"", headers_len: 0, total_len: 0 }
+    pub fn bare(verb: Verb) -> Self {
+        Self {
+            verb,
+            subject: b"",
+            reply: b"",
+            sid: b"",
+            text: b"",
+            headers_len: 0,
+            total_len: 0,
+            account: b"",
+            origin: b"",
+            weight: 0,
+        }
     }
 
     #[inline]
@@ -163,7 +215,7 @@ impl<'a> ControlLine<'a> {
         let DeliveryLine { subject, sid, reply, headers_len, total_len } =
             DeliveryLine::parse(arguments, verb.has_headers()).ok_or(ProtocolError::WrongArguments(verb.name()))?;
         let (reply, headers_len, total_len) = (reply.unwrap_or_default(), headers_len as u32, total_len as u32);
-        Ok(Self { verb, subject, reply, sid, text: b"", headers_len, total_len })
+        Ok(Self { subject, reply, sid, headers_len, total_len, ..Self::bare(verb) })
     }
 }
 

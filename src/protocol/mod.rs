@@ -23,7 +23,7 @@ pub use content_encoding::ContentEncoding;
 pub use decoder::{Decoder, Handler, Scratch};
 pub use errors::{ProtocolError, Refusal};
 pub use info::{API_LEVEL, Greeting, NATS_VERSION, ServerInfo};
-pub use line::{ControlLine, DeliveryLine, Sender, Verb};
+pub use line::{ControlLine, DeliveryLine, MESSAGE_BYTES_MAX, Sender, Verb};
 pub use message::{Message, Shape};
 pub use parse::{Op, ParseLimits};
 pub use run::Run;

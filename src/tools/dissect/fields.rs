@@ -43,7 +43,7 @@ pub enum Field {
 }
 
 /// In the order of `Verb::ALL`.
-const OPERATIONS: [&str; 12] = [
+const OPERATIONS: [&str; Verb::ALL.len()] = [
     "nats.info",
     "nats.connect",
     "nats.pub",
@@ -56,6 +56,14 @@ const OPERATIONS: [&str; 12] = [
     "nats.pong",
     "nats.ok",
     "nats.err",
+    "nats.rmsg",
+    "nats.lmsg",
+    "nats.rsub",
+    "nats.runsub",
+    "nats.lsub",
+    "nats.lunsub",
+    "nats.asub",
+    "nats.aunsub",
 ];
 
 #[rustfmt::skip]
@@ -68,6 +76,10 @@ const PLAIN: &[(&str, Type, Getter)] = &[
     ("nats.subscription.id", Type::Text, |it, probe| texts(it.sid(), probe)),
     ("nats.subscription.group", Type::Text, |it, probe| texts(it.group(), probe)),
     ("nats.subscription.max_msgs", Type::Integer, |it, probe| integers(it.max_msgs(), probe)),
+    ("nats.subscription.weight", Type::Integer, |it, probe| integers(it.weight(), probe)),
+    ("nats.account", Type::Text, |it, probe| texts(it.account(), probe)),
+    ("nats.origin", Type::Text, |it, probe| texts(it.origin(), probe)),
+    ("nats.queues", Type::Text, |it, probe| texts(it.queues(), probe)),
     ("nats.total_length", Type::Integer, |it, probe| integers(it.total_len(), probe)),
     ("nats.headers.length", Type::Integer, |it, probe| integers(it.headers_len(), probe)),
     ("nats.body.length", Type::Integer, |it, probe| integers(it.payload_len(), probe)),

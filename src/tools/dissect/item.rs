@@ -9,6 +9,7 @@ use super::nats::headers::Headers;
 use super::nats::options::{self, Options};
 use super::nats::secrets;
 use crate::protocol::{ControlLine, ProtocolError, Sender, Verb};
+use crate::transport::s2::S2Error;
 
 /// A frame's number, from 1, and its time since the epoch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,6 +74,8 @@ pub enum Notice {
     Skipped(u64),
     #[error("malformed operation: {0}")]
     Malformed(ProtocolError),
+    #[error("cannot decompress: {0}")]
+    BadCompression(S2Error),
     #[error("the data ends within an operation")]
     Unfinished,
     #[error("too many connections are within an operation at once; this one is skipped")]
@@ -130,7 +133,25 @@ impl<'a> Item<'a> {
     }
 
     pub fn group(&self) -> Option<&'a [u8]> {
-        filled(self.text_of(Verb::Sub)?)
+        let is_interest = matches!(self.verb(), Verb::Sub | Verb::RSub | Verb::RUnsub | Verb::LSub | Verb::LUnsub);
+        filled(self.operation.line.text).filter(|_| is_interest)
+    }
+
+    /// The queue groups that a message between servers is for, with blanks between them.
+    pub fn queues(&self) -> Option<&'a [u8]> {
+        filled(self.operation.line.text).filter(|_| self.verb().has_body())
+    }
+
+    pub fn weight(&self) -> Option<u64> {
+        Some(u64::from(self.operation.line.weight)).filter(|&weight| weight > 0)
+    }
+
+    pub fn account(&self) -> Option<&'a [u8]> {
+        filled(self.operation.line.account)
+    }
+
+    pub fn origin(&self) -> Option<&'a [u8]> {
+        filled(self.operation.line.origin)
     }
 
     #[inline]
@@ -147,7 +168,8 @@ impl<'a> Item<'a> {
     }
 
     pub fn headers_len(&self) -> Option<u64> {
-        self.verb().has_headers().then_some(self.operation.line.headers_len.into())
+        let len = self.operation.line.headers_len;
+        (self.verb().has_headers() || len > 0).then_some(len.into())
     }
 
     pub fn payload_len(&self) -> Option<u64> {
@@ -181,7 +203,7 @@ impl<'a> Item<'a> {
     #[inline]
     pub fn payload(&self) -> Option<&'a [u8]> {
         let Operation { line, body, .. } = self.operation;
-        let is_masked = !self.shows_secrets && secrets::is_secret_payload(line.subject);
+        let is_masked = !self.shows_secrets && secrets::has_secret_payload(line);
         let payload = body.get(line.headers_len as usize..).unwrap_or_default();
         line.verb.has_body().then_some(if is_masked { secrets::MASK.as_bytes() } else { payload })
     }
@@ -195,6 +217,7 @@ impl<'a> Item<'a> {
         let parse = || {
             let mut options = options::parse(self.json()?)?;
             if !self.shows_secrets {
+                secrets::mask_token_as_user(&mut options);
                 options.iter_mut().for_each(|(name, value)| secrets::mask(name, value));
             }
             Some(options)

@@ -1,9 +1,9 @@
 //! Lists the NATS operations in a packet capture, in one pass and in bounded memory, whatever the capture holds.
 //!
-//! It does not decrypt TLS, and it reads neither WebSocket nor the protocols between servers.
+//! It does not decrypt TLS, and it does not read WebSocket.
 //!
 //! ```text
-//! capture ─ packet ─ flows ─ connection ─ reassembly ─ reader ─ requests ─ filter ─ output
+//! capture ─ packet ─ flows ─ connection ─ reassembly ─ direction ─ reader ─ requests ─ filter ─ output
 //! ```
 
 mod capture;

@@ -10,7 +10,7 @@ mod decompressor;
 pub mod fuzz;
 
 pub use self::compressor::{BlockEncoder, Compressor};
-pub use self::decompressor::Decompressor;
+pub use self::decompressor::{Decompressor, S2Error};
 
 pub const COMPRESSED: u8 = 0x00;
 pub const PLAIN: u8 = 0x01;

@@ -9,6 +9,8 @@ use std::mem::take;
 
 use memchr::memchr;
 
+use super::link::parse_line;
+use crate::protocol::link::Dialect;
 use crate::protocol::{ControlLine, ProtocolError, Sender, Verb};
 use crate::tools::dissect::item::{Notice, Operation};
 use crate::tools::dissect::pool::Pool;
@@ -18,7 +20,7 @@ const LINE_BYTES_MAX: usize = 1 << 20;
 /// A longer message is listed with this much of its headers and payload.
 const KEPT_BYTES_MAX: usize = 16 << 20;
 /// What all connections may hold of unfinished operations before new ones are listed without their payloads.
-const PAYLOADS_BUDGET_BYTES: usize = 20 << 20;
+pub const PAYLOADS_BUDGET_BYTES: usize = 20 << 20;
 /// The same, before new ones are skipped.
 const LINES_BUDGET_BYTES: usize = 28 << 20;
 
@@ -26,6 +28,8 @@ const LINES_BUDGET_BYTES: usize = 28 << 20;
 pub trait Sink {
     /// `None` while it is not known which side this is.
     fn sender(&self) -> Option<Sender>;
+    /// `None` unless the connection is known to be a link between servers.
+    fn dialect(&self) -> Option<Dialect>;
     fn operation(&mut self, operation: &Operation<'_>);
     fn notice(&mut self, notice: Notice);
 }
@@ -61,6 +65,8 @@ struct Body {
     /// False for a message that a second look found, so that no byte is searched more than twice.
     may_look_again: bool,
     has_gap: bool,
+    /// What its line was read in.
+    dialect: Option<Dialect>,
 }
 
 enum Scan<'a> {
@@ -80,13 +86,13 @@ fn scan_plain(input: &[u8]) -> Option<Operation<'_>> {
     rest.starts_with(b"\r\n").then_some(Operation { line, body, wire_len: line_len + body.len() + 2, has_gap: false })
 }
 
-fn scan(input: &[u8]) -> Scan<'_> {
+fn scan(input: &[u8], dialect: Option<Dialect>) -> Scan<'_> {
     let Some(newline) = memchr(b'\n', input) else {
         let is_hopeless = !Verb::could_begin(input);
         return if is_hopeless { Scan::Bad(ProtocolError::UnknownOperation, input.len()) } else { Scan::NeedsLine };
     };
     let line_len = newline + 1;
-    let line = match ControlLine::parse(&input[..line_len]) {
+    let line = match parse_line(&input[..line_len], dialect) {
         Ok(line) => line,
         Err(error) => return Scan::Bad(error, line_len),
     };
@@ -111,6 +117,11 @@ impl Reader {
 
     pub fn is_sure(&self) -> bool {
         self.is_sure
+    }
+
+    /// Whether it knows its place, and is within no payload.
+    pub fn is_at_line(&self) -> bool {
+        matches!(self.state, State::Line)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -174,12 +185,14 @@ impl Reader {
 
     fn read_in_place<'a>(&mut self, mut input: &'a [u8], pool: &mut Pool, out: &mut impl Sink) -> &'a [u8] {
         while !input.is_empty() {
-            if let Some(operation) = scan_plain(input) {
+            if out.dialect().is_none()
+                && let Some(operation) = scan_plain(input)
+            {
                 out.operation(&operation);
                 input = &input[operation.wire_len..];
                 continue;
             }
-            match scan(input) {
+            match scan(input, out.dialect()) {
                 Scan::Whole(operation) => {
                     out.operation(&operation);
                     input = &input[operation.wire_len..];
@@ -249,6 +262,7 @@ impl Reader {
             left_len: line.total_len + 2,
             may_look_again: true,
             has_gap: false,
+            dialect: out.dialect(),
         });
     }
 
@@ -275,7 +289,7 @@ impl Reader {
 
     fn complete(&mut self, body: Body, pool: &mut Pool, out: &mut impl Sink) {
         let (text, kept) = self.held.split_at(body.line_len as usize);
-        let line = ControlLine::parse(text).expect("it was read before");
+        let line = parse_line(text, body.dialect).expect("it was read before");
         let wire_len = text.len() + line.total_len as usize + 2;
         out.operation(&Operation { line, body: kept, wire_len, has_gap: body.has_gap });
         pool.give_back(take(&mut self.held));
@@ -287,7 +301,7 @@ impl Reader {
     fn reject_body(&mut self, body: Body, pool: &mut Pool, out: &mut impl Sink) {
         let held = take(&mut self.held);
         let (text, kept) = held.split_at(body.line_len as usize);
-        let total_len = ControlLine::parse(text).expect("it was read before").total_len as usize;
+        let total_len = parse_line(text, body.dialect).expect("it was read before").total_len as usize;
         let passed_len = total_len - body.left_len.saturating_sub(2) as usize;
         (self.state, self.is_guessing) = (State::Seeking, false);
         self.skipped_len += text.len() as u64;
@@ -309,11 +323,12 @@ impl Reader {
         let (mut start, mut at) = (0, 0);
         while at < input.len() && !(self.is_sure && at > start) {
             let is_likely = |line: &ControlLine<'_>, text: &[u8]| {
-                line.verb.sender().zip(out.sender()).is_none_or(|(usual, sender)| usual == sender)
+                let sender = out.sender().filter(|_| out.dialect().is_none());
+                line.verb.sender().zip(sender).is_none_or(|(usual, sender)| usual == sender)
                     && (self.is_sure || looks_genuine(line, text, at == 0))
             };
             let rest = &input[at..];
-            at += match scan(rest) {
+            at += match scan(rest, out.dialect()) {
                 Scan::Whole(it) if is_likely(&it.line, &rest[..it.wire_len]) => {
                     at += it.wire_len;
                     continue;
@@ -361,10 +376,5 @@ fn looks_genuine(line: &ControlLine<'_>, text: &[u8], may_be_cut: bool) -> bool 
 }
 
 fn other_protocol(line: &[u8]) -> Option<&'static str> {
-    let is_any = |names: &[&str]| names.iter().any(|name| line.starts_with(name.as_bytes()));
-    if is_any(&["RS+ ", "RS- ", "RMSG ", "LS+ ", "LS- ", "LMSG ", "A+ ", "A- "]) {
-        Some("a link between servers")
-    } else {
-        is_any(&["GET /", "HTTP/1."]).then_some("HTTP or WebSocket")
-    }
+    (line.starts_with(b"GET /") || line.starts_with(b"HTTP/1.")).then_some("HTTP or WebSocket")
 }

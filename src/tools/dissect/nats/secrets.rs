@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::protocol::SECRET_FIELDS;
+use super::options::Options;
+use crate::protocol::{ControlLine, SECRET_FIELDS};
 
 pub const MASK: &str = "[REDACTED]";
 
@@ -16,9 +17,18 @@ pub fn is_secret_header(name: &[u8]) -> bool {
     SECRET_HEADERS.iter().any(|secret| name.eq_ignore_ascii_case(secret.as_bytes()))
 }
 
-/// An auth callout carries the whole CONNECT of another client.
-pub fn is_secret_payload(subject: &[u8]) -> bool {
-    subject == b"$SYS.REQ.USER.AUTH"
+/// An auth callout carries the whole CONNECT of another client. On a link whose dialect was guessed, the subject may
+/// have been taken for another word of the line.
+pub fn has_secret_payload(line: &ControlLine<'_>) -> bool {
+    [line.subject, line.account, line.sid, line.reply].into_iter().any(|word| word == b"$SYS.REQ.USER.AUTH")
+}
+
+/// A leaf node sends the token in its URL as a user's name too.
+pub fn mask_token_as_user(options: &mut Options<'_>) {
+    let token = options.iter().find(|(name, value)| name == "auth_token" && value != "").map(|it| it.1.clone());
+    for (_, user) in options.iter_mut().filter(|(name, value)| name == "user" && Some(value) == token.as_ref()) {
+        *user = MASK.into();
+    }
 }
 
 fn is_secret_option(name: &str) -> bool {

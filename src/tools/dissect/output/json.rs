@@ -56,6 +56,10 @@ pub fn write_operation(out: &mut Out<'_>, item: &Item<'_>) {
     text(out, "nats.subscription.id", item.sid());
     text(out, "nats.subscription.group", item.group());
     number(out, "nats.subscription.max_msgs", item.max_msgs());
+    number(out, "nats.subscription.weight", item.weight());
+    text(out, "nats.account", item.account());
+    text(out, "nats.origin", item.origin());
+    text(out, "nats.queues", item.queues());
     text(out, "nats.err_msg", item.error());
     number(out, "nats.total_length", item.total_len());
     number(out, "nats.headers.length", item.headers_len());

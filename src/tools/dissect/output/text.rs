@@ -74,6 +74,10 @@ pub fn write_summary(out: &mut Out<'_>, item: &Item<'_>) {
     text(out, " group=", item.group(), "");
     text(out, " sid=", item.sid(), "");
     text(out, " reply=", item.reply(), "");
+    number(out, " weight=", item.weight(), "");
+    text(out, " account=", item.account(), "");
+    text(out, " origin=", item.origin(), "");
+    text(out, " queues=", item.queues(), "");
     number(out, " max=", item.max_msgs(), "");
     if let Some(len) = item.headers_len() {
         number(out, " status=", item.headers().and_then(|headers| headers.status()), "");
@@ -114,6 +118,10 @@ pub fn write_tree(out: &mut Out<'_>, item: &Item<'_>) {
     text(out, "    nats.subscription.id: ", item.sid(), "\n");
     text(out, "    nats.subscription.group: ", item.group(), "\n");
     number(out, "    nats.subscription.max_msgs: ", item.max_msgs(), "\n");
+    number(out, "    nats.subscription.weight: ", item.weight(), "\n");
+    text(out, "    nats.account: ", item.account(), "\n");
+    text(out, "    nats.origin: ", item.origin(), "\n");
+    text(out, "    nats.queues: ", item.queues(), "\n");
     text(out, "    nats.err_msg: ", item.error(), "\n");
     number(out, "    nats.total_length: ", item.total_len(), "\n");
     number(out, "    nats.headers.length: ", item.headers_len(), "\n");

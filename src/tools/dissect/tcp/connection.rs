@@ -2,8 +2,11 @@
 
 use super::packet::Segment;
 use super::reassembly::{Piece, Reassembly};
+use crate::protocol::link::Dialect;
 use crate::protocol::{Sender, Verb};
 use crate::tools::dissect::item::{Endpoint, Notice, Observer, Operation, Place, Stamp};
+use crate::tools::dissect::nats::direction::Direction;
+use crate::tools::dissect::nats::link::Handshake;
 use crate::tools::dissect::nats::reader::{Reader, Sink};
 use crate::tools::dissect::pool::Pool;
 
@@ -36,7 +39,7 @@ pub struct Connection {
 
 struct Session {
     facts: Facts,
-    readers: [Reader; 2],
+    readers: [Direction; 2],
     first_bytes: [FirstBytes; 2],
 }
 
@@ -49,6 +52,7 @@ struct Facts {
     knows_server: bool,
     /// An operation other than INFO was seen, so TLS can no longer begin.
     is_plain: bool,
+    handshake: Handshake,
 }
 
 /// The first bytes of a direction, while they may yet spell INFO or CONNECT.
@@ -70,7 +74,7 @@ impl Connection {
             _ => (usize::from(ends[1].port <= ends[0].port), false),
         };
         let kind = if is_listed[server] { Kind::Nats } else { Kind::Undecided };
-        let facts = Facts { id, ends, kind, server, knows_server, is_plain: false };
+        let facts = Facts { id, ends, kind, server, knows_server, is_plain: false, handshake: Handshake::default() };
         let session = Session { facts, readers: Default::default(), first_bytes: Default::default() };
         Self { reassemblies: Default::default(), session, was_reset: false, last_frame: 0 }
     }
@@ -113,7 +117,7 @@ impl Connection {
         if segment.is_syn {
             for (end, seq) in [(end, Some(segment.seq.wrapping_add(1))), (1 - end, segment.ack)] {
                 if seq.is_some_and(|seq| self.reassemblies[end].start_at(seq)) {
-                    self.session.readers[end] = Reader::at_start();
+                    self.session.readers[end] = Direction::at_start();
                 }
             }
         }
@@ -221,7 +225,7 @@ impl Session {
             Some(sender) => {
                 facts.kind = Kind::Nats;
                 facts.learn_role(end, sender);
-                self.readers[end] = Reader::at_start();
+                self.readers[end] = Direction::at_start();
             }
             None if opening.is_refuted => {
                 self.readers[end].lose_place(bytes.len(), pool);
@@ -294,6 +298,11 @@ impl<O: Observer> Sink for Reporter<'_, O> {
     }
 
     #[inline]
+    fn dialect(&self) -> Option<Dialect> {
+        self.facts.handshake.dialect()
+    }
+
+    #[inline]
     fn operation(&mut self, operation: &Operation<'_>) {
         let verb = operation.line.verb;
         if self.facts.kind == Kind::Ignored {
@@ -304,7 +313,11 @@ impl<O: Observer> Sink for Reporter<'_, O> {
             self.facts.learn_role(self.end, sender);
             self.place.sender = sender;
         }
-        self.facts.is_plain |= verb != Verb::Info;
+        if verb == Verb::Info {
+            self.facts.handshake.handle_info(self.end, operation.line.text);
+        } else {
+            self.facts.is_plain = true;
+        }
         self.observer.operation(&self.place, operation);
     }
 

@@ -1,6 +1,7 @@
 //! Whole captures, built here, against what must be listed for them.
 
 mod formats;
+mod links;
 mod listing;
 mod streams;
 

@@ -251,6 +251,4 @@ fn tls_and_other_protocols_are_named_once_and_skipped() {
     assert_lists(&opened(&mut wire(), &tls)[4..], &[], &encrypted);
     let carried = opened(&mut wire(), &[(CLIENT, b"PUB a 13\r\n"), (CLIENT, record), (CLIENT, b"\r\n")]);
     assert_lists(&carried, &["PUB a bytes=13"], &[]);
-    let route = opened(&mut wire(), &[(SERVER, b"INFO {}\r\nRS+ $G a\r\nPING\r\n"), (CLIENT, b"RS+ $G b\r\n")]);
-    assert_lists(&route, &["INFO"], &["the connection is a link between servers, and is skipped"]);
 }
