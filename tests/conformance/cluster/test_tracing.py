@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from topology import accepts, accounts, received, settle, soon
 
 CLIENT, ROUTE, GATEWAY, LEAF = 0, 1, 2, 4

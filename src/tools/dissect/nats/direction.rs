@@ -8,12 +8,10 @@ use std::mem::take;
 use super::reader::{PAYLOADS_BUDGET_BYTES, Reader, Sink};
 use crate::tools::dissect::item::Notice;
 use crate::tools::dissect::pool::Pool;
-use crate::transport::s2::{COMPRESSED, Decompressor, IDENTIFIER, PLAIN, S2Error, START};
+use crate::transport::s2::{COMPRESSED, Decompressor, IDENTIFIER, PLAIN, READ_BLOCK_BYTES_MAX, S2Error, START};
 
 /// Compression starts after one of a direction's first lines, or never.
 const HANDSHAKE_LINES_MAX: u8 = 6;
-/// The largest that S2 allows.
-const BLOCK_BYTES_MAX: usize = 4 << 20;
 /// A chunk's kind and length.
 const HEAD_BYTES: usize = 4;
 
@@ -88,7 +86,7 @@ impl Direction {
             return self.lose_place(input.len(), pool);
         }
         let mut decompressor = Decompressor::default();
-        decompressor.fill(START, BLOCK_BYTES_MAX).expect("it is how a stream starts");
+        decompressor.fill(START, READ_BLOCK_BYTES_MAX).expect("it is how a stream starts");
         while !input.is_empty() {
             match self.read_chunk(&mut input, &mut decompressor, pool) {
                 Ok(()) => self.reader.handle_bytes(decompressor.unread(), pool, out),
@@ -111,8 +109,8 @@ impl Direction {
         pool: &mut Pool,
     ) -> Result<(), Notice> {
         let len = chunk_len(&self.chunk).unwrap_or(HEAD_BYTES);
-        if len > BLOCK_BYTES_MAX + 2 * HEAD_BYTES {
-            return Err(Notice::BadCompression(S2Error::TooLarge { len, len_max: BLOCK_BYTES_MAX }));
+        if len > READ_BLOCK_BYTES_MAX + 2 * HEAD_BYTES {
+            return Err(Notice::BadCompression(S2Error::TooLarge { len, len_max: READ_BLOCK_BYTES_MAX }));
         } else if !pool.reserve(&mut self.chunk, len, PAYLOADS_BUDGET_BYTES) {
             return Err(Notice::NoRoom);
         }
@@ -120,7 +118,7 @@ impl Direction {
         (piece, *input) = input.split_at(input.len().min(len - self.chunk.len()));
         self.chunk.extend_from_slice(piece);
         if chunk_len(&self.chunk) == Some(self.chunk.len()) {
-            decompressor.fill(&self.chunk, BLOCK_BYTES_MAX).map_err(Notice::BadCompression)?;
+            decompressor.fill(&self.chunk, READ_BLOCK_BYTES_MAX).map_err(Notice::BadCompression)?;
             pool.give_back(take(&mut self.chunk));
             self.encoding = Encoding::Compressed;
         }
