@@ -11,7 +11,7 @@ mod frames;
 pub mod fuzz;
 
 pub use self::compressor::{BlockEncoder, Compressor};
-pub use self::decompressor::Decompressor;
+pub use self::decompressor::{Decompressor, S2Error};
 pub use self::frames::CompressedFrames;
 
 /// The largest block that is read from a server that has logged in.
