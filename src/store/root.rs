@@ -136,6 +136,7 @@ pub fn open_root(disk: &dyn Disk) -> Result<Vec<Folder>, RootError> {
     if disk.list(parent).is_err() {
         reserve::with_ballast(disk, 0, || disk.create_dir(parent))?;
     }
+    reserve::sync_ballast(disk);
     // A broker that was killed may have left names that are not durable yet.
     disk.sync_dir(Path::new(""))?;
     disk.sync_dir(parent)?;

@@ -1,4 +1,6 @@
-//! The ballast: a file that keeps disk space from other programs. Only its size matters, so a crash cannot harm it.
+//! The ballast: a file that keeps disk space from other programs. Only its size matters.
+//!
+//! Its growth is synced, since a disk may be too full by the next start to regain what a power cut took back.
 
 use std::io;
 use std::path::Path;
@@ -18,7 +20,20 @@ pub fn len(disk: &dyn Disk) -> io::Result<u64> {
 
 /// Extends the ballast. After a failure, it may have any length up to `len`.
 pub fn grow(disk: &dyn Disk, len: u64) -> io::Result<()> {
-    disk::open_or_create(disk, Path::new(NAME))?.allocate(len)
+    let file = disk::open_or_create(disk, Path::new(NAME))?;
+    let is_new = file.len()? == 0;
+    let allocated = file.allocate(len);
+    // A failure here costs nothing until a power cut, so it is no reason to refuse a message.
+    _ = file.sync();
+    if is_new {
+        _ = disk.sync_dir(Path::new(""));
+    }
+    allocated
+}
+
+/// Syncs the growth that a broker was killed in. The caller syncs the directory.
+pub fn sync(disk: &dyn Disk) {
+    _ = disk.open(Path::new(NAME)).and_then(|file| file.sync());
 }
 
 pub fn shrink(disk: &dyn Disk, len: u64) {

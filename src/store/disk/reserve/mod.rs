@@ -12,6 +12,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
+pub use self::ballast::sync as sync_ballast;
 use self::ledger::{Ledger, Lengths};
 use super::CHECKPOINT;
 use super::checkpoint_file::file_bytes_max;
@@ -387,6 +388,27 @@ mod tests {
             disk.rename("draft".as_ref(), "checkpoint".as_ref()).unwrap();
             disk.sync_dir("".as_ref()).unwrap();
             refill(&disk);
+        }
+    }
+
+    #[test]
+    fn a_power_cut_does_not_take_the_ballast_back() {
+        let assert_is_kept = |disk: &SimDisk| {
+            for seed in 0..20 {
+                let mut image = disk.device().now.clone();
+                image.cut_power(&mut fastrand::Rng::with_seed(seed));
+                assert_eq!(ballast::len(&SimDisk::new(image, 0)).unwrap(), ballast::len(disk).unwrap());
+            }
+        };
+        for operation in 0..4 {
+            let disk = disk_of(32 * MIB);
+            crate::store::open_root(&disk).unwrap();
+            disk.device().crash_in = Some(operation);
+            ask(&disk, 1, 100).unwrap();
+            assert_is_kept(&disk);
+            let killed = SimDisk::new(disk.device().crashed.take().unwrap(), 0);
+            crate::store::open_root(&killed).unwrap();
+            assert_is_kept(&killed);
         }
     }
 
