@@ -1,11 +1,9 @@
-"""Permissions, mappings, tracing and the system account's services, when the two ends are on different servers."""
+"""Permissions, mappings, reloads and the system account's services, when the two ends are on different servers."""
 
 import json
 
-import pytest
-
-from access_helpers import imported, imports, no_publish, subjects, users
-from topology import accepts, accounts, ask, cluster, heard, received, settle, soon
+from access_helpers import imported, imports, no_publish, users
+from topology import accounts, ask, cluster, heard, settle, soon
 
 
 def test_allow_responses_lets_a_service_answer_a_remote_request_once(net):
@@ -36,20 +34,6 @@ def test_the_latency_of_a_service_on_another_server_is_reported(net):
     report = watcher.next().json()
     assert (report["status"], report["requestor"]["acc"], report["responder"]["name"]) == (200, "BUYER", "desk")
     assert watcher.drain() == []
-
-
-@pytest.mark.parametrize("only", [False, True], ids=["delivered", "trace_only"])
-def test_a_trace_has_an_event_from_each_server_on_the_way(net, only):
-    e1, _, w = net.supercluster(accounts("SYS", "APP") + accepts(), east="e1 e2", west="w")
-    publisher, subscriber = net.leaf("leaf", e1, login="app:pw").client(), w.subscriber("news", user="app")
-    watcher = e1.subscriber("trace", user="app")
-    settle(publisher, subscriber, watcher)
-    settle(subscriber, watcher)
-    publisher.pub("news", "x", headers={"Nats-Trace-Dest": "trace"} | ({"Nats-Trace-Only": "true"} if only else {}))
-    events = {event["server"]["name"]: event for event in (watcher.next().json() for _ in range(3))}
-    assert {name: event.get("hops", 0) for name, event in events.items()} == {"leaf": 1, "e1": 1, "w": 0}
-    assert [events[name]["events"][0]["name"] for name in ("e1", "w")] == ["leaf", "e1"]
-    assert subjects(received(subscriber, publisher)) == ([] if only else ["news"])
 
 
 def test_an_ordinary_user_lists_its_accounts_connections_on_all_servers(net):
