@@ -85,6 +85,8 @@ impl ClientId {
     pub const INTERNAL: Self = Self(u64::MAX);
     /// The sender of what the broker publishes by itself, such as a stream's outputs. No connection has this number.
     pub const BROKER: Self = Self(0);
+    /// Stands for whoever has sent a stream a command over a link.
+    pub const BEYOND_A_LINK: Self = Self(u64::MAX - 1);
 }
 
 impl fmt::Display for ClientId {

@@ -11,7 +11,7 @@ use super::output::OutputBatch;
 use super::stream::{PACING_POLL, Stream, StreamMark};
 use super::waiting_requests::{WaitingRequest, WaitingRequests};
 use super::{ConsumerInfoJob, Service};
-use crate::base::ids::{ShardId, SubId, Via};
+use crate::base::ids::{ClientId, ShardId, SubId, Via};
 use crate::base::time::{Nanos, SteadyTime};
 use crate::metrics::Timing;
 use crate::protocol::Message;
@@ -220,7 +220,8 @@ impl Engine {
     #[inline]
     pub fn handle_message(&mut self, sub: SubId, message: &Message<'_>, origin: &Origin) -> Handled {
         let (kind, slot) = Address::parts(sub);
-        let command = Command { kind, message: *message, client: origin.client, conn: origin.conn };
+        let client = if origin.via == Via::Local { origin.client } else { ClientId::BEYOND_A_LINK };
+        let command = Command { kind, message: *message, client, conn: origin.conn };
         if origin.via != Via::Local && self.refuses_from_link(sub, &command) {
             return Handled::Taken;
         } else if kind == CommandKind::Api {

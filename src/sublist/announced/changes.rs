@@ -45,7 +45,7 @@ impl BitOr for Audiences {
 pub struct Change {
     pub account: AccountId,
     pub key: Arc<[u8]>,
-    /// The cluster of the leaf node whose interest it is, if it is one of this server's.
+    /// The cluster whose interest it is, if that came over one of this server's leaf links.
     pub leaf: Option<Arc<[u8]>>,
     pub audiences: Audiences,
 }

@@ -75,7 +75,7 @@ impl Announced {
         if is_group && holder.kind == HolderKind::Shadow {
             self.changed_shadows.push((account, Arc::clone(key)));
         }
-        let leaf = holder.origin.filter(|_| holder.kind == HolderKind::Leaf);
+        let leaf = holder.origin.filter(|_| matches!(holder.kind, HolderKind::Leaf | HolderKind::Hub));
         board.post(audiences, || Change { account, key: Arc::clone(key), leaf: leaf.cloned(), audiences });
     }
 

@@ -52,7 +52,12 @@ impl ConsumerManager<'_> {
         let last_copied = || LastCopied::read(message.headers());
         let outcome = match body {
             // Only a copy is free of a stream's limits. A client that sets `direct` or `sourcing` goes the ordinary way.
-            Ok(Body::ConsumerCreate { .. }) if command.client != ClientId::BROKER => return Ok(false),
+            // Beyond a link, the two cannot be told apart.
+            Ok(Body::ConsumerCreate { .. })
+                if ![ClientId::BROKER, ClientId::BEYOND_A_LINK].contains(&command.client) =>
+            {
+                return Ok(false);
+            }
             Ok(Body::ConsumerCreate { config, .. }) if config.feeds_a_copy() => {
                 check_expectations(self.stream.state, expected, last_copied())
                     .and_then(|()| self.create_feed(cx, (**config).clone()))
