@@ -103,7 +103,12 @@ impl Candidate {
         let services = services.into_iter().filter(move |_| is_one_token && importer != system);
         services.zip(0..).map(move |((subject, filter_there, shares), number)| {
             let rename = Rename::Prefix { old_len: subject.len(), new: filter_there.as_bytes().into() };
-            let service = ServiceImport::unnumbered(ExportId { exporter: system, place: u32::MAX - number }, shares);
+            let mut service =
+                ServiceImport::unnumbered(ExportId { exporter: system, place: u32::MAX - number }, shares);
+            // Every server of a cluster answers a ping.
+            if subject.contains(".PING.") {
+                service.response_type = ResponseType::Stream;
+            }
             Self {
                 key: ImportKey { from: importer, filter: subject.into(), filter_there, is_service: true },
                 import: Import {
