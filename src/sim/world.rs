@@ -1,5 +1,6 @@
 //! The simulated driver.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,8 @@ use fastrand::Rng;
 
 use super::Client;
 use crate::base::ids::{ClientId, ShardId};
-use crate::base::permits::ConnectionPermits;
+use crate::base::permits::{ConnectionPermit, ConnectionPermits};
+use crate::cluster::{DialPlan, LinkKind};
 use crate::config::{Config, Limits};
 use crate::protocol::ServerInfo;
 use crate::rings::RingLimits;
@@ -47,6 +49,11 @@ enum Step {
     Asleep { deadline: Option<Instant> },
 }
 
+pub fn tiny_rings(seed: u64) -> RingLimits {
+    let mut rng = Rng::with_seed(!seed);
+    RingLimits { batches_max: rng.usize(1..4), bytes_max: rng.usize(1..2000), batch_bytes_max: rng.usize(1..400) }
+}
+
 impl World {
     /// The rings are tiny, so that they fill all the time.
     pub fn new(seed: u64, shards: usize, limits: Limits) -> Self {
@@ -54,13 +61,12 @@ impl World {
     }
 
     pub fn configured(seed: u64, shards: usize, config: &Config) -> Self {
-        let mut rng = Rng::with_seed(!seed);
-        let rings = RingLimits {
-            batches_max: rng.usize(1..4),
-            bytes_max: rng.usize(1..2000),
-            batch_bytes_max: rng.usize(1..400),
-        };
-        Self::around(seed, shards, &Shared::new(config, ServerInfo::default(), shards, rings), Instant::now())
+        Self::around(
+            seed,
+            shards,
+            &Shared::new(config, ServerInfo::default(), shards, tiny_rings(seed)),
+            Instant::now(),
+        )
     }
 
     pub fn with_rings(seed: u64, shards: usize, limits: Limits, rings: RingLimits) -> Self {
@@ -108,6 +114,21 @@ impl World {
         let mut client = Client::new(shard, self.cores[shard.index()].shard.handle_open(self.now, new_connection));
         client.send(&format!("CONNECT {{\"verbose\":false,\"pedantic\":false,\"headers\":true{options}}}\r\n"));
         self.clients.push(client);
+        self.clients.len() - 1
+    }
+
+    /// Gives a random shard a socket to another server, and returns its place in `clients`. `dial` is `None` if the
+    /// other server has dialled.
+    pub fn open_link(&mut self, kind: LinkKind, address: SocketAddr, dial: Option<Box<DialPlan>>) -> usize {
+        let (id, now) = (ShardId(self.rng.u8(..self.cores.len() as u8)), self.now);
+        let (client, permit) = (ClientId(self.clients.len() as u64 + 1), Some(ConnectionPermit::UNCOUNTED));
+        let new_connection = NewConnection { client, address, listener_kind: kind.listener_kind(), permit };
+        self.wake(id);
+        let conn = match dial {
+            Some(plan) => self.shard(id).handle_dialled(now, new_connection, (plan, None), &[]),
+            None => self.shard(id).handle_open(now, new_connection),
+        };
+        self.clients.push(Client::new(id, conn));
         self.clients.len() - 1
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::features;
 use super::run::run;
 use super::stats::{Stats, event};
+use crate::sim::setting;
 
 /// A run panics at the first promise that is broken.
 fn stats_of(seeds: impl IntoIterator<Item = u64>) -> Stats {
@@ -46,11 +47,6 @@ fn a_checkpoint_during_the_rebuild_of_a_cursor_is_not_ahead_of_the_log() {
 #[test]
 fn a_seed_replays_exactly() {
     assert_eq!(stats_of(100..104), stats_of(100..104));
-}
-
-pub fn setting(name: &str) -> Option<u64> {
-    let value = std::env::var(format!("CORELAY_SIM_{name}")).ok().filter(|value| !value.is_empty())?;
-    Some(value.parse().unwrap_or_else(|_| panic!("CORELAY_SIM_{name} is no number")))
 }
 
 #[test]

@@ -99,7 +99,7 @@ pub fn run(seed: u64, stats: &mut Stats, is_traced: bool) {
 fn each_feature_keeps_the_promises() {
     for workload in WORKLOADS.iter().filter(|it| is_chosen(it.name)) {
         let mut stats = Stats::default();
-        if let Some(seed) = super::tests::setting("REPLAY") {
+        if let Some(seed) = crate::sim::setting("REPLAY") {
             workload.run_seed(seed, &mut stats, true);
             continue;
         }
