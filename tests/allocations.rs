@@ -1,12 +1,12 @@
 //! Once warm, a real broker relays messages without allocating, within a shard and across shards, on both drivers.
-//! That holds with every message sampled, too.
+//! That holds with every message sampled, too, and over a route or a leaf link.
 //! A stream allocates for its tables as they grow and for each block and segment, but not for each message.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
@@ -188,6 +188,60 @@ fn assert_crosses_accounts_without_allocating(shards: usize) {
     assert!(counts.len() < ROUNDS_MAX, "{shards} shards with accounts allocated in every round: {counts:?}");
 }
 
+/// Two brokers with a `cluster` or a `leafnodes` block. The second dials the first.
+fn start_linked(block: &str, compression: &str, shards: usize) -> [Broker; 2] {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let dialling = match block {
+        "cluster" => format!("listen: '127.0.0.1:-1', routes: ['nats://{address}'], compression: {compression}"),
+        _ => format!("remotes: [{{url: 'nats://{address}', compression: {compression}}}]"),
+    };
+    [format!("listen: '{address}', compression: {compression}"), dialling].map(|settings| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("listen: '127.0.0.1:-1', {block} {{ {settings} }}")).unwrap();
+        let mut config = Config::from_file(&file).unwrap();
+        // A shard parks while the other broker works, and parking in glommio allocates.
+        (config.runtime.io, config.runtime.shards) = (IoMode::Epoll, Some(shards));
+        Broker::start(&config).unwrap()
+    })
+}
+
+/// Each round sends every kind of message over the link, in both directions.
+fn assert_link_carries_without_allocating(block: &str, compression: &str, shards: usize) {
+    let brokers = start_linked(block, compression, shards);
+    let mut clients = [0, 1].map(|side| {
+        let script = format!("SUB {side}.plain.> 1\r\nSUB {side}.work pool 2\r\nSUB {side}.ready 3\r\n");
+        Client::connect(&brokers[side], &format!("CONNECT {{\"headers\":true}}\r\n{script}"))
+    });
+    for to in [0, 1] {
+        let is_ready = (0..3000).any(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            clients[1 - to].flush(&format!("PUB {to}.ready 0\r\n\r\n"));
+            clients[to].flush("") > 0
+        });
+        assert!(is_ready, "no {block} link came up");
+        clients[to].flush("UNSUB 3\r\n");
+    }
+    let mut serial = 0;
+    let mut round = || {
+        let before = BROKER_ALLOCATIONS.load(Ordering::Relaxed);
+        for to in [0, 1].repeat(BURSTS_PER_ROUND / 2) {
+            let mut script = format!("PUB {to}.plain.large 20000\r\n{}\r\n", "x".repeat(20_000));
+            script += &format!("PUB {to}.plain.run 3\r\nrun\r\n").repeat(30);
+            for _ in 0..50 {
+                serial += 1;
+                script += &format!("PUB {to}.plain.{serial:09} back 2\r\nhi\r\nPUB {to}.work back 0\r\n\r\n");
+                script += &format!("HPUB {to}.plain.headers 12 13\r\nNATS/1.0\r\n\r\nx\r\n");
+            }
+            clients[1 - to].flush(&script);
+            assert_eq!(clients[to].exchange("", 1 + 30 + 50 * 3).len(), 1 + 30 + 50 * 3);
+        }
+        BROKER_ALLOCATIONS.load(Ordering::Relaxed) - before
+    };
+    assert_ne!(round(), 0, "a cold link allocates, so the count must be broken");
+    let counts: Vec<_> = (0..ROUNDS_MAX).map(|_| round()).take_while(|&count| count > 0).collect();
+    assert!(counts.len() < ROUNDS_MAX, "{block} with {compression} and {shards} shards always allocated: {counts:?}");
+}
+
 /// Each round publishes with ids to a work queue, pulls the messages, and acknowledges them.
 fn assert_streams_allocate_by_the_block(io: IoMode, storage: &str) {
     const BATCH: usize = 1000;
@@ -285,6 +339,11 @@ fn a_warm_broker_allocates_nothing() {
     ["file", "memory"].into_iter().for_each(assert_puts_allocate_by_the_block);
     assert_copies_allocate_by_the_block();
     [1, 2].into_iter().for_each(assert_crosses_accounts_without_allocating);
+    for block in ["cluster", "leafnodes"] {
+        for (compression, shards) in [("off", 1), ("off", 2), ("s2_fast", 1), ("s2_fast", 2)] {
+            assert_link_carries_without_allocating(block, compression, shards);
+        }
+    }
     for io in [IoMode::Uring, IoMode::Epoll] {
         for (shards, is_sampling) in [(1, false), (2, false), (2, true)] {
             assert_relays_without_allocating(io, shards, is_sampling);
