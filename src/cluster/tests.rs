@@ -217,3 +217,14 @@ fn a_lame_duck_keeps_its_routes_but_is_offered_to_no_client_and_takes_no_leaf_no
     }
     assert_eq!(duck.admit_leaf(link(2), (1, "a"), 1), Err(CloseReason::ServerShutdown));
 }
+
+#[test]
+fn a_server_without_a_cluster_name_takes_one_that_is_configured_or_greater() {
+    let mut node = Node::start(5, "cluster { port: 6222 }");
+    for (theirs, is_dynamic, expected) in
+        [("ID4", true, "ID5"), ("ID6", true, "ID6"), ("C", false, "C"), ("ID7", true, "C"), ("D", false, "C")]
+    {
+        let outcome = node.change(|topology, _| topology.agree_on_name(theirs, is_dynamic));
+        assert_eq!((&*node.cluster.directory().cluster_name, outcome.is_ok()), (expected, theirs == expected));
+    }
+}
