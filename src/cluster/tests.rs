@@ -228,3 +228,19 @@ fn a_server_without_a_cluster_name_takes_one_that_is_configured_or_greater() {
         assert_eq!((&*node.cluster.directory().cluster_name, outcome.is_ok()), (expected, theirs == expected));
     }
 }
+
+#[test]
+fn a_server_that_may_have_missed_gossip_is_named_to_the_others_again() {
+    let [mut seed, early, late] = [1, 2, 3].map(|number| Node::start(number, "cluster { name: C, port: 6222 }"));
+    let admit = |seed: &mut Node, serial, other: &Node, route_pool_idx| {
+        let (info, address) = (LinkInfo { route_pool_idx, ..other.route_info() }, ([192, 0, 2, other.number], 1));
+        seed.change(|topology, now| topology.admit_route(now, (link(serial), None, address.into()), &info)).unwrap();
+        seed.sent.drain(..).map(|(to, info)| (to.serial, info.server_id)).collect::<Vec<_>>()
+    };
+    admit(&mut seed, 1, &early, 0);
+    admit(&mut seed, 2, &early, 1);
+    assert_eq!(admit(&mut seed, 3, &late, 0), [(1, "ID3".into())]);
+    seed.end(LinkKind::Route, link(1), None);
+    assert_eq!(admit(&mut seed, 4, &early, 0), [(3, "ID2".into())]);
+    assert_eq!(admit(&mut seed, 5, &early, 2), []);
+}

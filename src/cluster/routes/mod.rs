@@ -45,6 +45,8 @@ struct Server {
     pool: Vec<Option<LinkId>>,
     pinned: BTreeMap<String, LinkId>,
     is_pooled: bool,
+    /// A connection of its pool has ended since one was last admitted. Gossip may have been lost with it.
+    may_have_missed_gossip: bool,
 }
 
 impl Server {
@@ -184,7 +186,9 @@ impl Routes {
         let lane = placed?;
         self.server_ids.insert(link, info.server_id.clone());
         self.seeds.note_admission(now, dial.map(|dial| dial.id), &info.server_id, &mut orders.rng);
-        if !was_known || account.is_some() {
+        let server = self.servers.get_mut(&info.server_id).expect("it has just been placed");
+        // The servers that it has not heard of will dial it, and the others ignore the news.
+        if account.is_some() || std::mem::take(&mut server.may_have_missed_gossip) || !was_known {
             let route_account = account.unwrap_or_default();
             let own_url = format!("nats-route://{}/", SocketAddr::new(address.ip().to_canonical(), info.port));
             let ip = if info.ip.is_empty() { own_url } else { info.ip.clone() };
@@ -211,7 +215,14 @@ impl Routes {
         let pool_len = own_size.map_or(1, |size| size.max(info.route_pool_size as usize));
         let server = self.servers.entry(info.server_id.clone()).or_insert_with(|| {
             let (hash, pinned) = (NameHash::of(&info.server_id), BTreeMap::new());
-            Server { info: info.clone(), hash, pool: Vec::new(), pinned, is_pooled: own_size.is_some() }
+            Server {
+                info: info.clone(),
+                hash,
+                pool: Vec::new(),
+                pinned,
+                is_pooled: own_size.is_some(),
+                may_have_missed_gossip: false,
+            }
         });
         server.pool.resize(server.pool.len().max(pool_len), None);
         let duplicate = Err(LinkRefusal::quiet(CloseReason::DuplicateRoute));
@@ -299,6 +310,7 @@ impl Routes {
             return dial.into_iter().for_each(|dial| self.seeds.handle_refusal(now, dial.id, retries, &mut orders.rng));
         };
         let server = self.servers.get_mut(&id).expect("a server stays while it has a connection");
+        server.may_have_missed_gossip |= server.pool.contains(&Some(link));
         server.pool.iter_mut().for_each(|place| _ = place.take_if(|it| *it == link));
         server.pinned.retain(|_, it| *it != link);
         let is_gone = server.links().next().is_none();
