@@ -1,6 +1,7 @@
 //! Properties of S2 streams that hold for any input, for fuzzers and seeded tests.
 
-use super::{BLOCK_BYTES, Decompressor, S2Error, START};
+use super::decompressor::S2Error;
+use super::{BLOCK_BYTES, Decompressor, START};
 use crate::config::S2Level;
 use crate::transport::fuzz::cuts;
 use crate::transport::{Codec, Workspace};
