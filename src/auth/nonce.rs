@@ -18,6 +18,9 @@ impl NonceKey {
     pub fn random() -> Self {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).expect("Linux has getrandom");
+        // A simulation seeds this generator. It must, to replay, since a nonce changes the length of a compressed `INFO`.
+        #[cfg(test)]
+        fastrand::fill(&mut secret);
         Self(hmac::Key::new(hmac::HMAC_SHA256, &secret))
     }
 

@@ -27,7 +27,7 @@ struct Run {
 
 /// Panics at the first promise that is broken. Returns how many deliveries crossed a link, by [`Weather`].
 pub fn run(seed: u64, shape: Shape, is_traced: bool) -> [usize; 3] {
-    // A server draws the prefix of its service replies from the thread's generator.
+    // A server draws its nonces and the prefix of its service replies from the thread's generator.
     fastrand::seed(!seed);
     let mut rng = Rng::with_seed(seed);
     let texts = estate::configs(shape, &mut rng);

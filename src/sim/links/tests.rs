@@ -43,5 +43,7 @@ fn gateways_keep_their_promises_and_converge() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    assert_eq!(run(100, Shape::Gateways, false), run(100, Shape::Gateways, false));
+    for shape in [Shape::Leaves, Shape::Gateways] {
+        assert_eq!(run(100, shape, false), run(100, shape, false), "{shape:?}");
+    }
 }
