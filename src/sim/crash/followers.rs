@@ -121,7 +121,7 @@ impl EffectObserver for Followers {
         if [leader, &follower.state].iter().any(|state| state.store().lost().with_index > 0) {
             return;
         }
-        leader.contents().assert_matches_follower(follower.state.contents());
+        leader.contents().assert_matches_follower(follower.state.contents(), &follower.unlogged);
         *counts.entry(COMPARISON).or_default() += 1;
         for &event in follower.maybe_cut(leader.store(), leaders_disk, disk, rng) {
             *counts.entry(event).or_default() += 1;

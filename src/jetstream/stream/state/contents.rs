@@ -128,7 +128,10 @@ impl Unlogged {
 impl Contents {
     /// Panics unless a follower that has applied all of this leader's effects holds the same.
     #[track_caller]
-    pub fn assert_matches_follower(mut self, mut follower: Self) {
+    pub fn assert_matches_follower(mut self, mut follower: Self, unlogged: &Unlogged) {
+        // An erased message's id is listed again after later ones, so a leader may come to that entry in its next turn.
+        self.store.ids.retain(|(seq, ..)| *seq > unlogged.ids_expired_until);
+        follower.store.ids.retain(|(seq, ..)| *seq > unlogged.ids_expired_until);
         // A follower keeps a finished rollup until the next one says that it is done.
         follower.rollups.retain(|rollup| self.rollups.contains(rollup));
         self.settle_unknowns(&mut follower);
