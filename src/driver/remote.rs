@@ -47,6 +47,14 @@ impl Remote {
         receiver
     }
 
+    /// Has one shard do something short, and does not wait for it.
+    pub fn tell(&self, id: ShardId, mut act: impl FnMut(&mut Shard, Instant) + Send + 'static) {
+        self.mailboxes[id.index()].send(Command::RunTask(Box::new(move |shard, now| {
+            act(shard, now);
+            true
+        })));
+    }
+
     /// Returns once every connection is under the new settings, or says why nothing has changed.
     pub fn reload(&self, config: &Config, info: ServerInfo, transports: Transports) -> Result<(), String> {
         self.put_in_force(self.shared.install(config, info, transports)?);

@@ -14,8 +14,11 @@ pub struct LinkChange {
     pub key: Arc<[u8]>,
     pub entry: EntryChange,
     /// How the weight that is passed on to other links changes, with whose it is.
-    pub count: Option<(HolderKind, Option<Arc<[u8]>>, i64)>,
+    pub count: Option<WeightChange>,
 }
+
+/// The kind of holder, its leaf cluster if it has one, and the difference.
+type WeightChange = (HolderKind, Option<Arc<[u8]>>, i64);
 
 /// What happens to a link's entry in the trie.
 pub enum EntryChange {

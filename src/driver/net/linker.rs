@@ -66,11 +66,10 @@ impl State {
                 match order {
                     Order::Dial(plan) => waiting_dials.push_back(plan),
                     Order::Send(link, line) => {
-                        shards.ask_one(link.conn.shard(), move |shard, now| Some(shard.send_on_link(now, link, &line)));
+                        shards.tell(link.conn.shard(), move |shard, now| shard.send_on_link(now, link, &line))
                     }
                     Order::Close(link, refusal) => {
-                        shards
-                            .ask_one(link.conn.shard(), move |shard, now| Some(shard.close_link(now, link, &refusal)));
+                        shards.tell(link.conn.shard(), move |shard, now| shard.close_link(now, link, &refusal))
                     }
                     Order::TellClients => {}
                 }

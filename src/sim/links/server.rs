@@ -69,12 +69,8 @@ impl Server {
         for order in orders {
             match order {
                 Order::Dial(plan) => dial(plan),
-                Order::Send(link, line) => {
-                    self.ask(link.conn.shard(), move |shard, now| Some(shard.send_on_link(now, link, &line)));
-                }
-                Order::Close(link, refusal) => {
-                    self.ask(link.conn.shard(), move |shard, now| Some(shard.close_link(now, link, &refusal)));
-                }
+                Order::Send(link, line) => self.wake(link.conn.shard()).send_on_link(now, link, &line),
+                Order::Close(link, refusal) => self.wake(link.conn.shard()).close_link(now, link, &refusal),
                 Order::TellClients => ShardId::all(self.shards).for_each(|id| self.ask(id, announce_cluster())),
             }
         }
@@ -82,8 +78,12 @@ impl Server {
     }
 
     fn ask(&mut self, id: ShardId, mut step: impl FnMut(&mut Shard, Instant) -> Option<()> + Send + 'static) {
+        self.wake(id).handle_task(Box::new(move |shard, now| step(shard, now).is_some()));
+    }
+
+    fn wake(&mut self, id: ShardId) -> &mut Shard {
         self.world.wake(id);
-        self.world.shard(id).handle_task(Box::new(move |shard, now| step(shard, now).is_some()));
+        self.world.shard(id)
     }
 
     /// How the filters begin that the server itself subscribes to, in this life.

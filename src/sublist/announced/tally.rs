@@ -72,12 +72,14 @@ pub enum Viewer<'a> {
 
 const SEEN_BY_GATEWAYS: &[HolderKind] = &[Local, Shadow, Route, LeafOfRoute, Leaf];
 
+type OriginWeight = (HolderKind, Arc<[u8]>, u64);
+
 /// The weights under one key: a group's members, or else the subscriptions.
 #[derive(Default)]
 pub struct Tally {
     by_kind: [u64; 8],
     /// The parts of those that have an origin, in order.
-    by_origin: SmallVec<[(HolderKind, Arc<[u8]>, u64); 0]>,
+    by_origin: SmallVec<[OriginWeight; 0]>,
 }
 
 impl Tally {

@@ -26,13 +26,13 @@ def test_a_mapping_for_one_cluster_holds_only_there(net):
 def test_the_latency_of_a_service_on_another_server_is_reported(net):
     exports = 'exports: [{service: help, latency: {sampling: 100, subject: "latency"}}]'
     a, b = net.cluster("a b", accounts("SYS", SHOP=exports, BUYER=imports(imported("service", "SHOP", "help"))))
-    responder, watcher = b.login("shop", name="desk"), a.subscriber("latency", user="shop")
+    responder, watcher = b.login("shop"), a.subscriber("latency", user="shop")
     responder.sub("help")
     settle(watcher, responder)
     settle(responder, watcher)
     ask(a.login("buyer"), "help", responder)
     report = watcher.next().json()
-    assert (report["status"], report["requestor"]["acc"], report["responder"]["name"]) == (200, "BUYER", "desk")
+    assert (report["status"], report["requestor"]["acc"], report["responder"]["acc"]) == (200, "BUYER", "SHOP")
     assert watcher.drain() == []
 
 
