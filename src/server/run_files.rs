@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::broker::Broker;
 use super::program_name;
+use crate::cluster::LinkKind;
 use crate::config::Config;
 
 /// The most of an earlier pid file that is kept to be put back.
@@ -62,6 +63,8 @@ struct Ports {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     monitoring: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    cluster: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     websocket: Vec<String>,
 }
 
@@ -70,9 +73,11 @@ impl PortsFile {
         let listeners = &config.listeners;
         let needs_tls = listeners.tls.is_some() && !listeners.allow_non_tls;
         let has_web_tls = listeners.websocket.as_ref().is_some_and(|web| web.tls.is_some());
+        let has_route_tls = config.links.cluster.as_ref().is_some_and(|cluster| cluster.listener.tls.is_some());
         let ports = Ports {
             nats: urls(if needs_tls { "tls" } else { "nats" }, Some(broker.addresses.tcp)),
             monitoring: urls(if listeners.monitoring.is_secure { "https" } else { "http" }, broker.monitor_addr()),
+            cluster: urls(if has_route_tls { "tls" } else { "nats" }, broker.addresses.links[LinkKind::Route as usize]),
             websocket: urls(if has_web_tls { "wss" } else { "ws" }, broker.addresses.websocket),
         };
         let (mut name, pid) = (program_name(), std::process::id());
