@@ -22,7 +22,9 @@ fn free_ports() -> u16 {
 }
 
 fn script(first_port: u16) -> Command {
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster"));
+    // Tests that run in the background inherit an ignored SIGINT, which a script cannot trap.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster")]);
     for (flag, offset) in [("--port", 0), ("--cluster-port", 3), ("--http-port", 6)] {
         command.args([flag, &(first_port + offset).to_string()]);
     }
