@@ -1,7 +1,7 @@
 //! A store's directory that cannot be changed: nothing in it is ever opened for writing.
 //!
 //! Recovery's repairs seem to succeed and are dropped. It reads nothing back that it has repaired. The streams read as
-//! they will once the journals have been replayed.
+//! they will once the journals and rescue files have been replayed.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -27,7 +27,7 @@ impl ReadOnlyDisk {
             TryLockError::Error(error) => error.into(),
         })?;
         let disk = Self { _locked: Some(locked), ..Self::absent(root) };
-        Ok(Self { unreplayed: Unreplayed::read(&disk)?, ..disk })
+        Ok(Self { unreplayed: Unreplayed::read(&disk)?.with_rescued(&disk), ..disk })
     }
 
     /// A sentence for each damaged journal.

@@ -66,6 +66,19 @@ impl Unreplayed {
         Ok(unreplayed)
     }
 
+    /// Adds what rescue files hold, for a reader that cannot put it back. Recovery reports a file that cannot be read.
+    pub fn with_rescued(mut self, disk: &dyn Disk) -> Self {
+        let folders = disk.list(Path::new(Folder::PARENT)).unwrap_or_default();
+        for folder in folders.iter().filter_map(|name| name.parse().ok()).map(Folder) {
+            let names = disk.list(&folder.path()).unwrap_or_default();
+            let files = names.iter().filter_map(|name| Some(FileId { folder, segment: rescue::segment_named(name)? }));
+            for patch in files.filter_map(|id| rescue::read(disk, id).ok()?) {
+                self.patches.entry(folder).or_default().push(patch);
+            }
+        }
+        self
+    }
+
     fn read_journals(
         &mut self,
         disk: &dyn Disk,
