@@ -46,7 +46,7 @@ pub fn may_pass(from: Via, to: Via, subject: &[u8]) -> bool {
 
 /// What the broker forwards must not arrive as a request to another server's API, which would take it for a client's.
 /// Every server of a cluster makes its own copies for imports of streams.
-fn may_carry(Envelope { origin, destination, .. }: &Envelope<'_>, to: Via) -> bool {
+pub(super) fn may_carry(Envelope { origin, destination, .. }: &Envelope<'_>, to: Via) -> bool {
     let is_api_request = || [&b"$JS.API.>"[..], b"$JS.*.API.>"].iter().any(|api| filter_matches(api, destination));
     !(origin.kind.is_forwarded() && destination.starts_with(b"$JS.") && is_api_request())
         && (origin.kind != OriginKind::StreamImport || to.is_leaf_link())

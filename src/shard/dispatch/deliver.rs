@@ -92,9 +92,23 @@ impl Dispatcher {
             || self.walk(resolver, envelope, path, &mut Deliver(backpressure))
     }
 
-    /// Returns false if the link is on this shard and did not take the message.
+    /// Returns false if the link is on this shard and did not take the message. The message starts no trace over there.
     #[inline(always)]
     pub fn send_to_link(
+        &mut self,
+        link: LinkId,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+        backpressure: &mut Backpressure,
+    ) -> bool {
+        if envelope.message.has_headers() && self.asks_for_trace(&envelope.message) {
+            return self.send_disarmed(link, forwarding, envelope, backpressure);
+        }
+        self.send_to_link_as_is(link, forwarding, envelope, backpressure)
+    }
+
+    #[inline(always)]
+    pub(super) fn send_to_link_as_is(
         &mut self,
         link: LinkId,
         forwarding: Forwarding<'_>,

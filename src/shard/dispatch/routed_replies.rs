@@ -2,6 +2,7 @@
 //!
 //! Such a reply goes nowhere else on its way. That server delivers it as if it had been published there.
 
+use super::crossing::may_carry;
 use super::imports::ImportPath;
 use super::walk::Visitor;
 use super::{Backpressure, Deliver, Dispatcher};
@@ -43,7 +44,9 @@ impl Dispatcher {
     ) -> bool {
         let replies = &self.connections.shared.cluster.replies;
         let route = replies.find(self.connections.now, envelope.origin.account, envelope.destination);
-        route.is_some_and(|route| self.send_towards(resolver, route, envelope, visitor))
+        route.is_some_and(|route| {
+            may_carry(envelope, Via::Gateway) && self.send_towards(resolver, route, envelope, visitor)
+        })
     }
 
     /// Handles a message from a link whose subject had a route. The envelope has the subject without it.

@@ -7,7 +7,7 @@ import pytest
 
 from access_helpers import subjects, user, users
 from linux import peak_memory_mib
-from topology import accepts, accounts, converse, heard, received, settle, soon
+from topology import accepts, accounts, converse, domain, heard, received, settle, soon
 
 ROUTED = "_GR_.aaaaaa.bbbbbb."
 S2_STREAM = b"\xff\x06\x00\x00S2sTwO"
@@ -178,3 +178,44 @@ def test_a_compression_bomb_costs_that_link_only(net, kind, logs_in):
     assert peak_memory_mib(hub.process.pid) - before < 32
     converse(hub.client(), bystander.client())
     assert [leaf["id"] for leaf in hub.leafs()] == [bystander_id]
+
+
+def headed(verb, subject, reply, block):
+    return f"{verb} {subject} {reply} {len(block)} {len(block)}\r\n{block}\r\n"
+
+
+HIDDEN_TRACE = "NATS/1.0\r\nX: y\nNats-Trace-Dest: stolen\r\n\r\n"
+
+
+def test_a_trace_header_that_an_import_makes_readable_starts_no_trace_on_the_next_server(net):
+    shop, buyer = "exports: [{service: help}]", "imports: [{service: {account: SHOP, subject: help}}]"
+    a, b = net.cluster("a b", accounts(SHOP=shop, BUYER=buyer))
+    responder, client = b.subscriber("help", user="shop"), a.login("buyer")
+    responder.sub("stolen")
+    settle(a.login("shop"), responder)
+    client.send(headed("HPUB", "help", "inbox", HIDDEN_TRACE))
+    assert responder.next().subject == "help"
+    assert received(responder, b.login("shop")) == []
+
+
+@pytest.mark.parametrize("allowance", ["", ", allow_trace: true"])
+def test_a_trace_does_not_follow_a_stream_import_over_a_link(net, allowance):
+    reader = f"imports: [{{stream: {{account: NEWS, subject: news}}{allowance}}}]"
+    hub = net.start("hub", accounts(NEWS="exports: [{stream: news}]", READER=reader) + accepts())
+    link = raw_leaf(hub, "reader", protocol=3)
+    link.send("LS+ news\r\n")
+    until_pong(link)
+    publisher = hub.login("news")
+    publisher.send(headed("HPUB", "news", "inbox", "NATS/1.0\r\nNats-Trace-Dest: stolen\r\n\r\n"))
+    lines = list(iter(link.line, b""))
+    assert [line for line in lines if line.startswith(b"Nats-Trace-Dest")] == [b"Nats-Trace-Dest: trace disabled"]
+
+
+def test_a_leaf_cannot_store_under_a_subject_that_it_may_not_publish(net):
+    logins = users(edge='publish: "up.>"')
+    hub = net.start("hub", domain("hub") + logins + accepts())
+    admin = hub.login("free")
+    assert "error" not in admin.api("STREAM.CREATE.S", {"name": "S", "subjects": ["up.>", "secret.>"]})
+    raw_leaf(hub, "edge").send("LMSG up.x $JS.ACK.a.b.1.1.1.1.0@secret.y 0\r\n\r\n")
+    stored = soon(lambda: admin.api("STREAM.MSG.GET.S", {"seq": 1}).get("message"))
+    assert stored["subject"] == "up.x"

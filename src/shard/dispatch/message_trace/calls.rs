@@ -144,7 +144,10 @@ impl Dispatcher {
         } else if call.is_dry_run && !can_trace {
             (false, Some(DRY_RUN_UNSUPPORTED))
         } else {
-            (self.send_to_link(link, forwarding, envelope, backpressure), (!can_trace).then_some(TRACE_UNSUPPORTED))
+            (
+                self.send_to_link_as_is(link, forwarding, envelope, backpressure),
+                (!can_trace).then_some(TRACE_UNSUPPORTED),
+            )
         };
         let (hop, error) = (request::hop(envelope.message.headers()), error.map(String::from));
         let event = Some(Event::Egress { to, hop, acc: None, sub: None, queue: None, error });

@@ -23,9 +23,9 @@ use self::tracer::Tracer;
 use super::imports::ImportPath;
 use super::{Backpressure, Dispatcher};
 use crate::accounts::Mapped;
-use crate::base::ids::{AccountId, Via};
+use crate::base::ids::{AccountId, LinkId, Via};
 use crate::base::log_throttle::LogThrottle;
-use crate::protocol::link::ReplyRoute;
+use crate::protocol::link::{Forwarding, ReplyRoute};
 use crate::protocol::{Message, Refusal};
 use crate::rings::{Envelope, Origin, OriginKind};
 use crate::shard::peer::operations::{self, RESERVED_SUBJECTS};
@@ -131,6 +131,31 @@ impl Dispatcher {
             self.connections.acknowledge(id);
         }
         if is_dry_run { Screened::Dropped } else { Screened::Untraced(message) }
+    }
+
+    /// Whether its headers name a destination for a report, as another server would read them.
+    #[inline(never)]
+    pub(super) fn asks_for_trace(&mut self, message: &Message<'_>) -> bool {
+        self.traces.destination_header.find(message.headers()).is_some()
+            && TraceRequest::read(message.headers(), None, false, &mut self.rng) != Err(NoTrace::NotAsked)
+    }
+
+    /// Another server takes a trace's destination on trust. So only a trace that has been checked, for the account that the
+    /// message is now in, may cross a link. This is for all else, such as a header that an import has made readable.
+    #[cold]
+    pub(super) fn send_disarmed(
+        &mut self,
+        link: LinkId,
+        forwarding: Forwarding<'_>,
+        envelope: &Envelope<'_>,
+        backpressure: &mut Backpressure,
+    ) -> bool {
+        let mut tail = Vec::new();
+        let envelope = envelope.with_message(self.disarmed(&envelope.message, &mut tail));
+        self.port.begin_message();
+        let is_taken = self.send_to_link_as_is(link, forwarding, &envelope, backpressure);
+        self.port.begin_message();
+        is_taken
     }
 
     /// Copies the message with headers that start no new trace.

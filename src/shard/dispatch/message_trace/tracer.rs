@@ -125,6 +125,10 @@ impl<'a> Tracer<'a> {
         };
         let (call, hop, message) = (self.new_call(dispatcher), self.report.begin_hop(), envelope.message);
         let mut replaced = vec![(HOP, hop.as_bytes())];
+        if stand_in.is_none() && dispatcher.asks_for_trace(&message) {
+            // Only the destination that was checked goes on, whatever else the headers have come to say.
+            replaced.push((DESTINATION, &self.report.request.destination));
+        }
         if let Some(destination) = stand_in {
             // Beside a `traceparent` the header for a dry run meant nothing, and beside a destination it would.
             let dry_run: &[u8] = if call.is_dry_run { b"true" } else { b"" };
@@ -219,10 +223,11 @@ impl Visitor for Tracer<'_> {
         let (account, path) = (dispatcher.connections.accounts.name_of(import.to).into(), ImportPath::default());
         if import.allows_trace {
             let export = Export::new(import, account, copy.destination, &mut dispatcher.rng);
+            // Another server would send its report in the importer's account.
             let mut tracer = Tracer::beyond_import(
                 dispatcher,
                 (copy, Some(export)),
-                self.return_path,
+                ReturnPath::Missing,
                 self.report,
                 self.backpressure,
             );

@@ -10,9 +10,10 @@ use super::interest::ENTRIES_MAX;
 use super::outbound::ACK_PREFIX;
 use super::{Link, Stage};
 use crate::accounts::Mapped;
-use crate::base::ids::{AccountId, ConnId, Via};
+use crate::base::ids::{AccountId, ConnId, EntryKind, Via};
 use crate::base::short_bytes;
 use crate::cluster::{LinkKind, LinkRefusal};
+use crate::jetstream::Engine;
 use crate::metrics::Volume;
 use crate::protocol::link::{Forwarding, Interest, LinkHandler, LinkMessage, LinkOp, ReplyRoute};
 use crate::protocol::{Message, PONG, ProtocolError, Run};
@@ -23,8 +24,8 @@ use crate::shard::dispatch::{Backpressure, Deliver, Dispatcher, Screened, TraceR
 use crate::shard::peer::protocol_trace;
 use crate::shard::work::{TRIE_WRITE, WorkBudget};
 use crate::subject::is_valid_filter;
-use crate::sublist::Resolver;
 use crate::sublist::announced::key_of;
+use crate::sublist::{Resolver, Target};
 
 /// The changes of interest that are written to the trie under one lock.
 const INTEREST_BATCH_MAX: usize = 32;
@@ -46,7 +47,7 @@ fn split_ack(reply: &[u8]) -> Option<(&[u8], &[u8])> {
     let enough_dots_at =
         memchr::memchr_iter(b'.', reply).nth(ACK_DOTS_MIN - 1).filter(|_| reply.starts_with(ACK_PREFIX))?;
     let at = enough_dots_at + memchr::memchr(b'@', &reply[enough_dots_at..])?;
-    Some((&reply[..at], &reply[at + 1..])).filter(|(_, stored)| !stored.is_empty())
+    Some((&reply[..at], &reply[at + 1..])).filter(|(_, stored)| is_valid_filter(stored))
 }
 
 pub(super) struct LinkOperations<'a> {
@@ -233,6 +234,14 @@ impl<'a> LinkOperations<'a> {
         if let Some(parts) = split_ack(reply) {
             (reply, subject) = parts;
             origin.kind = OriginKind::JetStream;
+            // Subscribers see the subject that a delivery claims. A stream stores under it only if the link may publish it.
+            let Connections { table, walk, .. } = &mut dispatcher.connections;
+            let open = table[self.id].peer.link().and_then(|link| link.open.as_ref());
+            if open.is_some_and(|open| !open.rules.may_receive(subject, walk)) {
+                let [_, others, _] = self.resolver.resolve(origin.account, destination).parts();
+                let is_stream = |it: &Target| it.sub.kind() == EntryKind::JetStream && Engine::is_publish(it.sub);
+                subject = if others.iter().any(is_stream) { destination } else { subject };
+            }
         }
         let connections = &mut dispatcher.connections;
         let is_foreign =
