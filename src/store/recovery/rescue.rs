@@ -95,9 +95,94 @@ mod tests {
     use std::path::Path;
 
     use super::*;
+    use crate::base::time::{Nanos, SteadyTime};
     use crate::sim::disk::{Image, SimDisk};
-    use crate::store::Unreplayed;
-    use crate::store::disk::Folder;
+    use crate::store::fuzz::Recovered;
+    use crate::store::journal::format::Entry;
+    use crate::store::journal::redo;
+    use crate::store::{Content, Durability, Folder, Store, Unreplayed, open_root, recover};
+
+    const FILE: FileId = FileId { folder: Folder(0), segment: SegmentId::log(1) };
+    const MESSAGES: u64 = 3;
+
+    /// A stream that is synced by a timer has acknowledged its messages, and then a sync has failed.
+    fn after_failed_sync() -> SimDisk {
+        let (disk, now) = (SimDisk::new(Image::blank(), 0), SteadyTime::ZERO);
+        open_root(&disk).unwrap();
+        let mut store = Store::create(FILE.folder, 1, Vec::new());
+        store.set_durability(Durability::Every(Nanos::from_secs(60)));
+        store.run_requests(&disk, now);
+        for _ in 0..MESSAGES {
+            let content = Content { subject: b"s", payload: &[b'x'; 5000], ..Content::default() };
+            while store.admit(now, 5001).is_err() {
+                store.run_requests(&disk, now);
+            }
+            store.append(now.time_of_day(Nanos::ZERO), content, store.find_subject(b"s"));
+            store.advance(now);
+            store.run_requests(&disk, now);
+            assert_eq!(store.committed(), store.required());
+        }
+        disk.device().failure_in = Some(0);
+        disk.open(&FILE.path()).unwrap().sync().unwrap_err();
+        disk
+    }
+
+    fn start(disk: &SimDisk) -> io::Result<u64> {
+        open_root(disk).map_err(io::Error::other)?;
+        Ok(recover::<Recovered>(disk, FILE.folder)?.store.totals().messages)
+    }
+
+    /// The disk after a start that is killed, or that fails, at each of its operations.
+    fn interrupted_starts(image: &Image) -> Vec<Image> {
+        let mut images = Vec::new();
+        for operation in 0.. {
+            let [killed, failed] = [(); 2].map(|()| SimDisk::new(image.clone(), operation.into()));
+            killed.device().crash_in = Some(operation);
+            failed.device().failure_in = Some(operation);
+            _ = (start(&killed), start(&failed));
+            let Some(crashed) = killed.device().crashed.take() else { break };
+            images.extend([crashed, failed.device().now.clone()]);
+        }
+        images
+    }
+
+    fn assert_nothing_is_lost(image: Image) {
+        let disk = SimDisk::new(image, 0);
+        assert_eq!(start(&disk).unwrap(), MESSAGES);
+        disk.device().now.cut_power(&mut fastrand::Rng::with_seed(0));
+        assert!(disk.open(&path_of(FILE)).is_err());
+        assert_eq!(start(&disk).unwrap(), MESSAGES);
+    }
+
+    #[test]
+    fn what_only_the_cache_holds_survives_two_starts_that_are_interrupted_anywhere() {
+        let once = interrupted_starts(&after_failed_sync().device().now);
+        once.iter().flat_map(interrupted_starts).for_each(assert_nothing_is_lost);
+    }
+
+    #[test]
+    fn it_survives_the_replay_of_a_redo_file_too() {
+        let (disk, mut entries) = (after_failed_sync(), Vec::new());
+        let first_page = disk.open(&FILE.path()).unwrap().read_vec(0, 4096).unwrap();
+        Entry { file: FILE, offset: 0, bytes: &first_page }.write(&mut entries);
+        redo::write(&disk, FILE.folder, &entries).unwrap();
+        interrupted_starts(&disk.device().now).into_iter().for_each(assert_nothing_is_lost);
+    }
+
+    #[test]
+    fn a_rescue_file_that_is_torn_or_outdated_changes_nothing() {
+        for (offset, is_torn) in [(32, false), (40_000, true)] {
+            let disk = after_failed_sync();
+            save(&disk, FILE, offset, &[7; 1000]).unwrap();
+            if is_torn {
+                disk.open(&path_of(FILE)).unwrap().truncate(512).unwrap();
+            }
+            let read = || disk.open(&FILE.path()).unwrap().read_vec(0, 1 << 16).unwrap();
+            let before = read();
+            finish(&disk, FILE).unwrap();
+            assert!(read() == before && disk.open(&path_of(FILE)).is_err());
+        }
+    }
 
     #[test]
     fn a_reader_that_writes_nothing_sees_what_only_a_rescue_file_has() {
