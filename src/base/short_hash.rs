@@ -2,20 +2,18 @@
 
 use std::hash::{BuildHasher, Hasher};
 
-use foldhash::fast::RandomState;
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ShortHash(u32);
 
 impl ShortHash {
     #[inline]
-    pub fn of(bytes: &[u8], keys: &RandomState) -> Self {
+    pub fn of(bytes: &[u8], keys: &impl BuildHasher) -> Self {
         Self::with_spare_bits(bytes, keys).0
     }
 
     /// Also returns bits that say nothing about the short hash, to choose between tables with.
     #[inline]
-    pub fn with_spare_bits(bytes: &[u8], keys: &RandomState) -> (Self, u32) {
+    pub fn with_spare_bits(bytes: &[u8], keys: &impl BuildHasher) -> (Self, u32) {
         let mut hasher = keys.build_hasher();
         hasher.write(bytes);
         let hash = hasher.finish();

@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
 use crate::base::ids::{ConnId, SubId};
 use crate::base::short_hash::ShortHash;
 use crate::subject::DenyFilter;
+
+#[cfg(not(test))]
+type SidHasher = foldhash::fast::RandomState;
+/// A closed connection's subscriptions end in the order of their hashes, which a simulation must be able to replay.
+#[cfg(test)]
+type SidHasher = foldhash::fast::FixedState;
 
 pub struct Subscription {
     pub conn: ConnId,
@@ -107,7 +112,7 @@ pub struct Orphans(hashbrown::hash_table::IntoIter<(ShortHash, u32)>);
 pub struct Subscriptions {
     slots: Vec<Slot>,
     vacant: Vec<u32>,
-    hasher: RandomState,
+    hasher: SidHasher,
 }
 
 impl Sids {
