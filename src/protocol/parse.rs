@@ -288,8 +288,6 @@ pub(super) fn parse_pub_line<'a>(
     let name = if is_hpub { "HPUB" } else { "PUB" };
     let (words, count) = split::<4>(arguments, is_blank);
     let (subject, reply, header_size, size): (_, &[u8], &[u8], _) = match (is_hpub, count) {
-        // Another server would take it for a blank, and read other arguments than those that were checked here.
-        _ if arguments.contains(&b'\r') => return Err(ProtocolError::WrongArguments(name)),
         (false, 2) => (words[0], b"", b"0", words[1]),
         (false, 3) => (words[0], words[1], b"0", words[2]),
         (true, 3) => (words[0], b"", words[1], words[2]),

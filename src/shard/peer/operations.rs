@@ -303,6 +303,13 @@ impl<'a> Operations<'a> {
             Op::HPub(_) if !self.conn().peer.session().options().headers => {
                 return Err(ProtocolError::HeadersNotSupported);
             }
+            // Another server would take it for a blank, and read other subjects than those that are checked here.
+            Op::Pub(message) | Op::HPub(message)
+                if self.dispatcher.connections.settings.config.links.has_any()
+                    && [message.subject, message.reply()].iter().any(|subject| subject.contains(&b'\r')) =>
+            {
+                return Err(ProtocolError::WrongArguments("PUB"));
+            }
             Op::HPub(message) if self.dispatcher.may_trace(&message, self.profile.origin.account) => {
                 self.publish_maybe_traced(&message);
             }

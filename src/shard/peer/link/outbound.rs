@@ -100,7 +100,11 @@ impl Connections {
             self.reply_route_for(id, &origin, message.reply()).into_iter().for_each(|route| route.write(&mut reply));
             reply.extend_from_slice(message.reply());
         }
-        if message.subject != ReplyRoute::strip(destination) && message.reply().starts_with(ACK_PREFIX) {
+        // A subject that was stored before this server had links may hold a CR, which would break the line.
+        if message.subject != ReplyRoute::strip(destination)
+            && message.reply().starts_with(ACK_PREFIX)
+            && !message.subject.contains(&b'\r')
+        {
             reply.extend(b"@".iter().chain(message.subject));
         }
         let conn = &mut self.table[id];
